@@ -1,0 +1,104 @@
+//! Postcard values and raw byte strings, one after another, read without copying the byte strings.
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Bytes that are not what they claim to be.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("malformed data: {0}")]
+pub struct Malformed(pub(crate) &'static str);
+
+/// Encodes one value with postcard.
+pub fn encode(value: &impl Serialize) -> Bytes {
+    let mut encoder = Encoder::with_capacity(64);
+    encoder.put(value);
+    encoder.finish()
+}
+
+/// Decodes exactly one value. Postcard alone would accept bytes after it.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Malformed> {
+    match postcard::take_from_bytes(bytes).map_err(unreadable)? {
+        (value, []) => Ok(value),
+        _ => Err(TRAILING),
+    }
+}
+
+const TRAILING: Malformed = Malformed("bytes after the end");
+const CUT_SHORT: Malformed = Malformed("cut short");
+
+fn unreadable(error: postcard::Error) -> Malformed {
+    match error {
+        postcard::Error::DeserializeUnexpectedEnd => CUT_SHORT,
+        _ => Malformed("a field has an impossible value"),
+    }
+}
+
+pub(crate) fn ensure(holds: bool, otherwise: &'static str) -> Result<(), Malformed> {
+    holds.then_some(()).ok_or(Malformed(otherwise))
+}
+
+pub(crate) struct Encoder(Vec<u8>);
+
+impl Encoder {
+    pub(crate) fn with_capacity(bytes: usize) -> Self {
+        Self(Vec::with_capacity(bytes))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn put(&mut self, value: &impl Serialize) {
+        postcard::to_io(value, &mut self.0).expect("our types encode, and a Vec takes any write");
+    }
+
+    pub(crate) fn put_bytes(&mut self, bytes: &[u8]) {
+        self.put(&bytes.len());
+        self.0.extend_from_slice(bytes);
+    }
+
+    pub(crate) fn finish(self) -> Bytes {
+        self.0.into()
+    }
+}
+
+pub(crate) struct Decoder<'a> {
+    bytes: &'a Bytes,
+    at: usize,
+}
+
+impl<'a> Decoder<'a> {
+    pub(crate) fn new(bytes: &'a Bytes) -> Self {
+        Self { bytes, at: 0 }
+    }
+
+    pub(crate) fn at(&self) -> usize {
+        self.at
+    }
+
+    pub(crate) fn take<T: DeserializeOwned>(&mut self) -> Result<T, Malformed> {
+        let (value, rest) = postcard::take_from_bytes(&self.bytes[self.at..]).map_err(unreadable)?;
+        self.at = self.bytes.len() - rest.len();
+        Ok(value)
+    }
+
+    pub(crate) fn take_count(&mut self, most: usize) -> Result<usize, Malformed> {
+        let count = self.take()?;
+        ensure(count <= most, "more items than the protocol allows")?;
+        Ok(count)
+    }
+
+    pub(crate) fn take_bytes(&mut self, most: usize) -> Result<Bytes, Malformed> {
+        let length = self.take_count(most)?;
+        if length > self.bytes.len() - self.at {
+            return Err(CUT_SHORT);
+        }
+        self.at += length;
+        Ok(self.bytes.slice(self.at - length..self.at))
+    }
+
+    pub(crate) fn finish(self) -> Result<(), Malformed> {
+        (self.at == self.bytes.len()).then_some(()).ok_or(TRAILING)
+    }
+}

@@ -1,0 +1,210 @@
+//! One atomic change to a stream.
+
+use std::str::FromStr;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::codec::{Decoder, Encoder, ensure};
+use crate::hash::{Domain, Fields};
+use crate::name::checked_text;
+use crate::{Framing, Hash, Incarnation, Malformed, NameError, Records, RecordsError, decode, encode, limits};
+
+/// A media type, with any parameters, as it may stand in a `Content-Type` header.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ContentType(Arc<str>);
+checked_text!(ContentType);
+
+impl ContentType {
+    pub fn json() -> Self {
+        Self("application/json".into())
+    }
+
+    pub fn binary() -> Self {
+        Self("application/octet-stream".into())
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.essence().eq_ignore_ascii_case("application/json")
+    }
+
+    pub fn is_text(&self) -> bool {
+        self.0.get(..5).is_some_and(|kind| kind.eq_ignore_ascii_case("text/"))
+    }
+
+    /// Whether the two agree apart from letter case and parameters.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self.essence().eq_ignore_ascii_case(other.essence())
+    }
+
+    fn essence(&self) -> &str {
+        self.0.split(';').next().unwrap_or_default().trim_end()
+    }
+}
+
+impl FromStr for ContentType {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let parsed = Self(text.trim().into());
+        let is_token = |part: &str| {
+            !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"!#$&^_.+-".contains(&byte))
+        };
+        let shaped =
+            parsed.essence().split_once('/').is_some_and(|(kind, subtype)| is_token(kind) && is_token(subtype));
+        if shaped && parsed.0.len() <= 255 && parsed.0.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+            Ok(parsed)
+        } else {
+            Err(NameError::new("content type", text, "write one like application/json or text/plain"))
+        }
+    }
+}
+
+/// What a delta does. Its records, if it has any, are appended after a create and before a close.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    Create { content_type: ContentType, close: bool },
+    Append { content_type: ContentType, create: bool, close: bool },
+    Close,
+    Delete,
+}
+
+impl Change {
+    /// Whether it closes or deletes, which takes more than the right to append.
+    pub fn ends_stream(&self) -> bool {
+        match self {
+            Self::Create { close, .. } | Self::Append { close, .. } => *close,
+            Self::Close | Self::Delete => true,
+        }
+    }
+
+    /// The type of the stream that it makes if there is none.
+    pub fn creates(&self) -> Option<&ContentType> {
+        match self {
+            Self::Create { content_type, .. } | Self::Append { content_type, create: true, .. } => Some(content_type),
+            _ => None,
+        }
+    }
+}
+
+/// The hash of a key that a client chose so that a repeat commits nothing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IdempotencyKey([u8; 16]);
+
+impl IdempotencyKey {
+    /// The key for a whole request.
+    pub fn new(key: &[u8]) -> Self {
+        Self::from_fields(Fields::hashed_in(Domain::IdempotencyKey).bytes(key))
+    }
+
+    /// The key for record `number` of an input that a client named `key`.
+    pub fn for_record(key: &[u8], number: u64) -> Self {
+        Self::from_fields(Fields::hashed_in(Domain::IdempotencyKey).bytes(key).number(number))
+    }
+
+    fn from_fields(fields: Fields) -> Self {
+        let hash = fields.finish();
+        Self(std::array::from_fn(|n| hash.0[n]))
+    }
+
+    pub fn as_bytes(&self) -> &[u8; 16] {
+        &self.0
+    }
+}
+
+/// Something that the host checks before it commits a delta.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Condition {
+    /// Only on the stream that the origin knew, not on a later one of the same name.
+    Incarnation(Incarnation),
+    /// Only if no delta with this key has committed on the stream.
+    Once(IdempotencyKey),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Head {
+    change: Change,
+    conditions: Vec<Condition>,
+    framing: Framing,
+    count: u32,
+}
+
+/// One atomic change: create, append, close or delete.
+#[derive(Debug, Clone)]
+pub struct Delta {
+    head: Head,
+    /// The head as its origin encoded it: these are the bytes that are hashed.
+    head_bytes: Bytes,
+    records: Records,
+    hash: OnceLock<Hash>,
+}
+
+impl Delta {
+    pub fn new(change: Change, conditions: Vec<Condition>, records: Records) -> Self {
+        let head = Head { change, conditions, framing: records.framing(), count: records.count() };
+        Self { head_bytes: encode(&head), head, records, hash: OnceLock::new() }
+    }
+
+    pub fn change(&self) -> &Change {
+        &self.head.change
+    }
+
+    pub fn conditions(&self) -> &[Condition] {
+        &self.head.conditions
+    }
+
+    pub fn records(&self) -> &Records {
+        &self.records
+    }
+
+    pub fn idempotency_key(&self) -> Option<IdempotencyKey> {
+        self.head.conditions.iter().find_map(|condition| match condition {
+            Condition::Once(key) => Some(*key),
+            Condition::Incarnation(_) => None,
+        })
+    }
+
+    pub fn hash(&self) -> Hash {
+        *self.hash.get_or_init(|| {
+            Fields::hashed_in(Domain::Delta).bytes(&self.head_bytes).hash(&self.records.hash()).finish()
+        })
+    }
+
+    /// At least the bytes that it takes in a run.
+    pub fn size(&self) -> usize {
+        self.head_bytes.len() + self.records.body().len() + 8
+    }
+
+    /// Whether its records, if it has any, are of the kind that its change calls for.
+    pub fn is_coherent(&self) -> bool {
+        let Head { change, framing, count, .. } = &self.head;
+        match change {
+            Change::Append { .. } if *count == 0 => false,
+            _ if *count == 0 => true,
+            Change::Create { content_type, .. } | Change::Append { content_type, .. } => {
+                content_type.is_json() == (*framing == Framing::JsonArray)
+            }
+            Change::Close | Change::Delete => false,
+        }
+    }
+
+    /// Checks a delta that came from another server, and gives the record bytes that it holds.
+    pub fn check(&self) -> Result<usize, RecordsError> {
+        if self.is_coherent() { self.records.check() } else { Err(RecordsError::Mislabelled) }
+    }
+
+    pub(crate) fn encode(&self, encoder: &mut Encoder) {
+        encoder.put_bytes(&self.head_bytes);
+        encoder.put_bytes(self.records.body());
+    }
+
+    pub(crate) fn decode(decoder: &mut Decoder<'_>) -> Result<Self, Malformed> {
+        let head_bytes = decoder.take_bytes(limits::DELTA_HEAD_BYTES)?;
+        let head: Head = decode(&head_bytes)?;
+        ensure(head.count as usize <= limits::DELTA_RECORDS, "a delta has too many records")?;
+        let records = Records::unchecked(head.framing, head.count, decoder.take_bytes(limits::BODY_BYTES)?);
+        Ok(Self { head, head_bytes, records, hash: OnceLock::new() })
+    }
+}

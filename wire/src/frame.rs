@@ -1,0 +1,158 @@
+//! The frames of a link. Each is a big-endian `u32` length and then that many bytes of postcard.
+//!
+//! Postcard has no field tags, so a released frame never changes: new variants go at the end, and a
+//! new meaning takes a new [`PROTOCOL`].
+
+use bytes::{Buf, Bytes, BytesMut};
+use serde::{Deserialize, Serialize};
+
+use crate::codec::ensure;
+use crate::{
+    Grants, Hash, HostWord, LaneId, Malformed, Mark, Pattern, Position, SealedOutcomes, ServerName, StreamName, decode,
+    limits,
+};
+
+/// The version of the wire protocol, as TLS negotiates it (ALPN).
+pub const PROTOCOL: &[u8] = b"tidepost/1";
+
+const LENGTH_BYTES: usize = 4;
+
+/// How far a follower has committed what one host offers it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor {
+    /// Stands for the patterns that chose the streams. With other patterns the cursor is void.
+    pub view: Hash,
+    /// A place in the host's commit index.
+    pub position: Position,
+    /// Stands for the history there. If the host has another, the cursor is void.
+    pub hash: Hash,
+}
+
+/// One of the sender's lanes to the receiver.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LaneOffer {
+    pub lane: LaneId,
+    /// The sender has the outcomes through this number, and resends nothing at or below it.
+    pub floor: u64,
+    pub length: u64,
+}
+
+/// The first frame in each direction.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    pub from: ServerName,
+    pub to: ServerName,
+    /// The sender drops a link that is silent for this long.
+    pub dead_after_ms: u64,
+    /// What the receiver may do with the sender's streams.
+    pub grants: Grants,
+    /// Which of the receiver's streams the sender wants a copy of.
+    pub follow: Vec<Pattern>,
+    pub cursor: Option<Cursor>,
+    /// The sender's lanes that are not wholly settled, and its newest, oldest first.
+    pub lanes: Vec<LaneOffer>,
+}
+
+/// All that a receiver has to tell a sender, counted from the start of the connection. It is also
+/// the heartbeat.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ack {
+    /// Data bytes taken. Every message that ends within them is on disk.
+    pub received: u64,
+    /// A message may start while the cost of those before it is below this.
+    pub credit: u64,
+    /// History messages committed: the ack of their notices.
+    pub committed: u64,
+    /// Outcome frames whose outcomes are on disk.
+    pub settled: u64,
+    /// The position of the newest run that the sender of this ack has for its follower, once known.
+    pub announced: Option<Position>,
+}
+
+/// Why a server ends a connection.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Goodbye {
+    /// Nothing is wrong: it is stopping, or its settings changed, or it has another connection.
+    Leaving,
+    /// It does not know the other side by this key and name.
+    Refused(String),
+    /// It met something that it cannot go on from.
+    Fault(String),
+}
+
+/// One thing said on a link.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Frame {
+    Hello(Box<Hello>),
+    /// The answer to a hello: how far each of its lanes is on the host's disk.
+    Welcome {
+        held: Vec<u64>,
+    },
+    Goodbye(Goodbye),
+    /// A piece of a message, at this offset among all data bytes of the connection.
+    Data {
+        offset: u64,
+        ends_message: bool,
+        bytes: Bytes,
+    },
+    Ack(Ack),
+    /// The commit notice for each run of the history message with this number.
+    Notices {
+        message: u64,
+        words: Vec<HostWord>,
+        /// Where the follower stands once they commit. Absent while it is filled from its marks.
+        cursor: Option<Cursor>,
+    },
+    Outcomes {
+        number: u64,
+        batches: Vec<SealedOutcomes>,
+    },
+    /// The host cannot use the follower's cursor, and asks for the next page of its marks.
+    AskMarks {
+        page: u64,
+    },
+    Marks {
+        page: u64,
+        marks: Vec<(StreamName, Mark)>,
+        more: bool,
+    },
+    /// The follower's mark for this stream is not in the host's history.
+    Diverged(StreamName),
+    /// The host has repeated all that it may have sent before this connection and still stands by.
+    Replayed,
+}
+
+impl Frame {
+    /// Appends the frame, with its length.
+    pub fn write_to(&self, buffer: &mut Vec<u8>) {
+        let start = buffer.len();
+        buffer.extend_from_slice(&[0; LENGTH_BYTES]);
+        postcard::to_io(self, &mut *buffer).expect("frames encode, and a Vec takes any write");
+        let length = (buffer.len() - start - LENGTH_BYTES) as u32;
+        buffer[start..start + LENGTH_BYTES].copy_from_slice(&length.to_be_bytes());
+    }
+
+    /// Takes the first frame out of `buffer`, once all of it is there.
+    pub fn read_from(buffer: &mut BytesMut) -> Result<Option<Self>, Malformed> {
+        let Some((length, rest)) = buffer.split_first_chunk::<LENGTH_BYTES>() else {
+            return Ok(None);
+        };
+        let length = u32::from_be_bytes(*length) as usize;
+        ensure(length <= limits::FRAME_BYTES, "a frame is longer than the limit of 2 MiB")?;
+        let Some(body) = rest.get(..length) else {
+            return Ok(None);
+        };
+        let frame: Self = decode(body)?;
+        buffer.advance(LENGTH_BYTES + length);
+        if let Self::Hello(hello) = &frame {
+            let lists = [&hello.follow, &hello.grants.read, &hello.grants.append, &hello.grants.write];
+            ensure(lists.iter().all(|list| list.len() <= limits::PATTERNS), "a hello has too many patterns")?;
+            ensure(hello.lanes.len() <= limits::HELLO_LANES, "a hello has too many lanes")?;
+            ensure(
+                hello.lanes.iter().all(|lane| lane.floor <= lane.length && lane.length < 1 << 62),
+                "a lane's length is impossible",
+            )?;
+        }
+        Ok(Some(frame))
+    }
+}

@@ -1,0 +1,168 @@
+//! A server's ed25519 keys, and the forms in which people and TLS handle them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use data_encoding::BASE32_NOPAD;
+use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
+use ed25519_dalek::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, KeypairBytes};
+use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
+use serde::{Deserialize, Serialize};
+
+use crate::Hash;
+use crate::hash::Fields;
+
+const WORD_PREFIX: &str = "tp1";
+const CHECK_BYTES: usize = 3;
+
+/// Text that is not a usable key.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum KeyError {
+    #[error("this is not a Tidepost public key: give the one word that `tidepost id` prints on that server")]
+    NotAKey,
+    #[error("this public key was cut or mistyped: copy it again from `tidepost id` on that server")]
+    Mistyped,
+    #[error("this public key is weak, so anyone could sign for it: make a new one with `tidepost init`")]
+    Weak,
+    #[error("this is not an ed25519 private key in PKCS#8 PEM form")]
+    NotPem,
+}
+
+/// A signature that its supposed signer did not make over these bytes.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("a signature does not match")]
+pub struct BadSignature;
+
+/// An ed25519 signature.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signature([u8; 32], [u8; 32]);
+
+/// The key by which peers know a server. Its text is one word with a checksum.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PublicKey(VerifyingKey);
+
+impl PublicKey {
+    fn checked(key: VerifyingKey) -> Result<Self, KeyError> {
+        if key.is_weak() { Err(KeyError::Weak) } else { Ok(Self(key)) }
+    }
+
+    /// Reads the DER `SubjectPublicKeyInfo` that TLS carries.
+    pub fn from_spki(der: &[u8]) -> Result<Self, KeyError> {
+        Self::checked(VerifyingKey::from_public_key_der(der).map_err(|_| KeyError::NotAKey)?)
+    }
+
+    pub fn to_spki(&self) -> Vec<u8> {
+        self.0.to_public_key_der().expect("an ed25519 key has a DER form").into_vec()
+    }
+
+    pub(crate) fn verify(&self, fields: &Fields, signature: &Signature) -> Result<(), BadSignature> {
+        let signature = ed25519_dalek::Signature::from_components(signature.0, signature.1);
+        self.0.verify_strict(fields.as_bytes(), &signature).map_err(|_| BadSignature)
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let key = self.0.as_bytes();
+        let checked = [key, &Hash::of(key).0[..CHECK_BYTES]].concat();
+        write!(f, "{WORD_PREFIX}{}", BASE32_NOPAD.encode(&checked).to_ascii_lowercase())
+    }
+}
+
+impl fmt::Debug for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for PublicKey {
+    type Err = KeyError;
+
+    fn from_str(text: &str) -> Result<Self, KeyError> {
+        let word = text.trim().to_ascii_lowercase();
+        let digits = word.strip_prefix(WORD_PREFIX).ok_or(KeyError::NotAKey)?.to_ascii_uppercase();
+        let bytes = BASE32_NOPAD.decode(digits.as_bytes()).map_err(|_| KeyError::Mistyped)?;
+        match bytes.split_first_chunk::<32>() {
+            Some((key, check)) if *check == Hash::of(key).0[..CHECK_BYTES] => {
+                Self::checked(VerifyingKey::from_bytes(key).map_err(|_| KeyError::Mistyped)?)
+            }
+            _ => Err(KeyError::Mistyped),
+        }
+    }
+}
+
+/// The key with which a server signs.
+#[derive(Clone)]
+pub struct SecretKey(SigningKey);
+
+impl SecretKey {
+    /// The key for 32 secret, random bytes.
+    pub fn from_seed(seed: [u8; 32]) -> Self {
+        Self(SigningKey::from_bytes(&seed))
+    }
+
+    pub fn from_pem(pem: &str) -> Result<Self, KeyError> {
+        SigningKey::from_pkcs8_pem(pem.trim()).map(Self).map_err(|_| KeyError::NotPem)
+    }
+
+    pub fn to_pem(&self) -> String {
+        self.pkcs8().to_pkcs8_pem(LineEnding::LF).expect("an ed25519 key has a PEM form").to_string()
+    }
+
+    /// The PKCS#8 DER that TLS signs with.
+    pub fn to_der(&self) -> Vec<u8> {
+        self.pkcs8().to_pkcs8_der().expect("an ed25519 key has a DER form").as_bytes().to_vec()
+    }
+
+    pub fn public(&self) -> PublicKey {
+        PublicKey(self.0.verifying_key())
+    }
+
+    /// Leaves out the public half, with which OpenSSL 3.0 cannot read the file.
+    fn pkcs8(&self) -> KeypairBytes {
+        KeypairBytes { secret_key: self.0.to_bytes(), public_key: None }
+    }
+
+    pub(crate) fn sign(&self, fields: &Fields) -> Signature {
+        let signature = self.0.sign(fields.as_bytes());
+        Signature(*signature.r_bytes(), *signature.s_bytes())
+    }
+}
+
+impl fmt::Debug for SecretKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SecretKey of {}", self.public())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_public_key_survives_pasting_but_not_a_typo() {
+        let key = SecretKey::from_seed([7; 32]).public();
+        let word = key.to_string();
+        assert_eq!(format!(" {}\r\n", word.to_uppercase()).parse(), Ok(key));
+        assert_eq!(word[..word.len() - 1].parse::<PublicKey>(), Err(KeyError::Mistyped));
+        let typo = format!("{}{}{}", &word[..9], if &word[9..10] == "a" { "b" } else { "a" }, &word[10..]);
+        assert_eq!(typo.parse::<PublicKey>(), Err(KeyError::Mistyped));
+    }
+
+    #[test]
+    fn a_weak_key_is_refused() {
+        let mut identity = [0; 32];
+        identity[0] = 1;
+        let weak = PublicKey(VerifyingKey::from_bytes(&identity).unwrap());
+        assert_eq!(weak.to_string().parse::<PublicKey>(), Err(KeyError::Weak));
+        assert_eq!(PublicKey::from_spki(&weak.to_spki()), Err(KeyError::Weak));
+    }
+
+    #[test]
+    fn the_key_file_is_the_short_pkcs8_form_with_either_line_ending() {
+        let key = SecretKey::from_seed([7; 32]);
+        assert_eq!(key.to_der().len(), 48);
+        let read = SecretKey::from_pem(&key.to_pem().replace('\n', "\r\n")).unwrap();
+        assert_eq!(read.public(), key.public());
+    }
+}

@@ -1,0 +1,31 @@
+//! The limits that every server holds every other to. They are part of the protocol.
+
+const KIB: usize = 1024;
+const MIB: usize = 1024 * KIB;
+
+/// Record bytes in one delta.
+pub const DELTA_BYTES: usize = 16 * MIB;
+/// A delta's records as they were posted, with the separators between them.
+pub const BODY_BYTES: usize = DELTA_BYTES + MIB;
+/// Records in one delta.
+pub const DELTA_RECORDS: usize = 100_000;
+/// Nesting of arrays and objects in one JSON record.
+pub const JSON_DEPTH: usize = 128;
+/// What a delta says besides its records.
+pub const DELTA_HEAD_BYTES: usize = 4 * KIB;
+/// Deltas in one sealed batch.
+pub const BATCH_DELTAS: usize = 2048;
+/// Runs in one sealed batch, and batches or runs in one message.
+pub const BATCH_RUNS: usize = 256;
+/// One sealed batch: room for the largest delta.
+pub const BATCH_BYTES: usize = BODY_BYTES + 512 * KIB;
+/// One message: room for the largest batch.
+pub const MESSAGE_BYTES: usize = BATCH_BYTES + 512 * KIB;
+/// One frame. Messages are cut into pieces that fit.
+pub const FRAME_BYTES: usize = 2 * MIB;
+/// Lanes that a hello lists.
+pub const HELLO_LANES: usize = 1024;
+/// Patterns in one list of grants or of streams to follow.
+pub const PATTERNS: usize = 1024;
+/// No honest Lamport stamp comes near this, and counting on from it cannot overflow.
+pub const LAMPORT: u64 = 1 << 62;

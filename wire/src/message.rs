@@ -1,0 +1,73 @@
+//! A message: the unit on a link that is in flight, acked and resent.
+
+use bytes::Bytes;
+
+use crate::codec::{Decoder, Encoder, ensure};
+use crate::{AppliedRun, Malformed, Placement, limits};
+
+const DELTAS: u8 = 0;
+const HISTORY: u8 = 1;
+
+/// Data for the receiver's inbound FIFO.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Message {
+    /// The bytes of sealed batches, from an origin to their host.
+    Deltas(Vec<Bytes>),
+    /// Applied runs, from a host to a follower.
+    History(Vec<AppliedRun>),
+}
+
+impl Message {
+    /// What an item of this many bytes takes of the receiver's credit. The surcharge bounds the
+    /// number of rows in a share as well as their bytes.
+    pub fn cost_of_item(bytes: usize) -> u64 {
+        bytes as u64 + 1024
+    }
+
+    /// What the message takes of the receiver's credit.
+    pub fn cost(&self) -> u64 {
+        match self {
+            Self::Deltas(batches) => batches.iter().map(|batch| Self::cost_of_item(batch.len())).sum(),
+            Self::History(runs) => {
+                Self::cost_of_item(0) + runs.iter().map(|applied| Self::cost_of_item(applied.run.len())).sum::<u64>()
+            }
+        }
+    }
+
+    pub fn to_bytes(&self) -> Bytes {
+        let mut encoder = Encoder::with_capacity(self.cost() as usize);
+        match self {
+            Self::Deltas(batches) => {
+                encoder.put(&(DELTAS, batches.len()));
+                batches.iter().for_each(|batch| encoder.put_bytes(batch));
+            }
+            Self::History(runs) => {
+                encoder.put(&(HISTORY, runs.len()));
+                for applied in runs {
+                    encoder.put(&applied.placement);
+                    encoder.put_bytes(&applied.run);
+                }
+            }
+        }
+        encoder.finish()
+    }
+
+    /// The batches and runs of the result are slices of `bytes`.
+    pub fn from_bytes(bytes: &Bytes) -> Result<Self, Malformed> {
+        let mut decoder = Decoder::new(bytes);
+        let kind: u8 = decoder.take()?;
+        let items = 0..decoder.take_count(limits::BATCH_RUNS)?;
+        let message = match kind {
+            DELTAS => Self::Deltas(items.map(|_| decoder.take_bytes(limits::BATCH_BYTES)).collect::<Result<_, _>>()?),
+            HISTORY => Self::History(items.map(|_| applied_run(&mut decoder)).collect::<Result<_, _>>()?),
+            _ => return Err(Malformed("a message is of no known kind")),
+        };
+        decoder.finish().map(|()| message)
+    }
+}
+
+fn applied_run(decoder: &mut Decoder<'_>) -> Result<AppliedRun, Malformed> {
+    let placement: Placement = decoder.take()?;
+    ensure(placement.lamport < limits::LAMPORT, "a Lamport stamp is absurd")?;
+    Ok(AppliedRun { placement, run: decoder.take_bytes(limits::BATCH_BYTES)? })
+}

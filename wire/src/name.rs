@@ -1,0 +1,174 @@
+//! Names of servers and streams. A value of one of these types is valid, however it was made.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// Text that is not a valid name, with the rule that it breaks.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{text:?} is not a valid {kind}: {rule}")]
+pub struct NameError {
+    kind: &'static str,
+    text: String,
+    rule: &'static str,
+}
+
+impl NameError {
+    pub(crate) fn new(kind: &'static str, text: &str, rule: &'static str) -> Self {
+        let text = text.chars().take(80).collect();
+        Self { kind, text, rule }
+    }
+}
+
+/// Gives a newtype over `Arc<str>` its conversions, all through its `FromStr`.
+macro_rules! checked_text {
+    ($name:ident) => {
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = $crate::NameError;
+
+            fn try_from(text: String) -> Result<Self, Self::Error> {
+                text.parse()
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                std::fmt::Debug::fmt(&self.0, f)
+            }
+        }
+    };
+}
+pub(crate) use checked_text;
+
+/// A server's DNS-like name, in lower case.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ServerName(Arc<str>);
+checked_text!(ServerName);
+
+impl FromStr for ServerName {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        let bad_label = |label: &str| label.is_empty() || label.starts_with('-') || label.ends_with('-');
+        let rule = if text.is_empty() || text.len() > 253 {
+            "use 1 to 253 characters"
+        } else if !text.bytes().all(allowed) {
+            "use only ASCII letters, digits, '-', '_' and '.'"
+        } else if text.split('.').any(bad_label) {
+            "no part between dots may be empty, or start or end with '-'"
+        } else {
+            return Ok(Self(text.to_ascii_lowercase().into()));
+        };
+        Err(NameError::new("server name", text, rule))
+    }
+}
+
+/// The part of a stream's name before the `@`.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct StreamName(Arc<str>);
+checked_text!(StreamName);
+
+impl StreamName {
+    /// The stream of this name at `host`.
+    pub fn at(&self, host: &ServerName) -> StreamRef {
+        StreamRef { host: host.clone(), name: self.clone() }
+    }
+
+    pub(crate) fn broken_rule(text: &str) -> Option<&'static str> {
+        if text.is_empty() || text.len() > 255 {
+            Some("use 1 to 255 bytes")
+        } else if text.chars().any(|c| c == '@' || c.is_control()) {
+            Some("leave out '@' and control characters")
+        } else if text.split('/').any(|part| matches!(part, "" | "." | "..")) {
+            Some("no part between slashes may be empty, '.' or '..'")
+        } else {
+            None
+        }
+    }
+}
+
+impl FromStr for StreamName {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        match Self::broken_rule(text) {
+            Some(rule) => Err(NameError::new("stream name", text, rule)),
+            None => Ok(Self(text.into())),
+        }
+    }
+}
+
+/// A stream's full name, `NAME@HOST`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct StreamRef {
+    pub host: ServerName,
+    pub name: StreamName,
+}
+
+impl StreamRef {
+    /// Reads `NAME@HOST`, or `NAME` at `default_host`.
+    pub fn parse(text: &str, default_host: &ServerName) -> Result<Self, NameError> {
+        if text.contains('@') { text.parse() } else { Ok(text.parse::<StreamName>()?.at(default_host)) }
+    }
+}
+
+impl FromStr for StreamRef {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let (name, host) = text.rsplit_once('@').ok_or_else(|| NameError::new("stream", text, "write NAME@HOST"))?;
+        Ok(Self { name: name.parse()?, host: host.parse()? })
+    }
+}
+
+impl fmt::Display for StreamRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.name, self.host)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn server_names_ignore_case_and_refuse_what_dns_would() {
+        assert_eq!("North.Example".parse::<ServerName>().unwrap().as_str(), "north.example");
+        for bad in ["", "a b", "a..b", "-a", "a-", "nörth", "a@b", &"a".repeat(254)] {
+            assert!(bad.parse::<ServerName>().is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn stream_names_hold_slashes_but_nothing_that_climbs_or_hides() {
+        let here = "south".parse().unwrap();
+        assert_eq!(StreamRef::parse("a/b ü", &here).unwrap().to_string(), "a/b ü@south");
+        assert_eq!(StreamRef::parse("Notes@NORTH", &here).unwrap().to_string(), "Notes@north");
+        for bad in ["", "a@b@c", "a//b", "/a", "a/", "a/../b", ".", "a\n", "a\u{9b}", "@north", "a@", &"é".repeat(128)]
+        {
+            assert!(StreamRef::parse(bad, &here).is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_name_cannot_be_decoded_either() {
+        assert!(crate::decode::<StreamName>(&crate::encode(&"a/../b")).is_err());
+    }
+}

@@ -1,0 +1,77 @@
+//! What became of deltas at their host.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{ContentType, HostWord, LaneId, StreamName, Tail};
+
+/// Why a host did not commit a delta. The text gives the cause and the remedy.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Rejection {
+    #[error(
+        "the host has not granted this server that change to the stream; ask its operator for --append, or --write to close and delete"
+    )]
+    NotGranted,
+    #[error(
+        "its records take {bytes} bytes and the host admits {limit}; send smaller deltas, or raise limits.max_delta at the host"
+    )]
+    TooLarge { bytes: u64, limit: u64 },
+    #[error("its records are not what the delta says they are; submit them again from their source")]
+    Malformed,
+    #[error("the stream does not exist; create it first, or append with --create")]
+    NoStream,
+    #[error(
+        "the stream was deleted and made again since this server last heard of it; submit again if the new one should have it"
+    )]
+    Replaced,
+    #[error("the stream exists already, as {} {content_type}; use that one, or delete it first", if *.closed { "closed" } else { "open" })]
+    Exists { content_type: ContentType, closed: bool },
+    #[error("the stream holds {content_type}; send that content type")]
+    WrongType { content_type: ContentType },
+    #[error("the stream is closed at version {}; append to another one", .0.version)]
+    Closed(Tail),
+    #[error("its idempotency key was used before with other records; send the same records, or use a new key")]
+    KeyReused,
+}
+
+/// What became of one delta.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// It is in the history, and this is the stream's end just after it.
+    Committed(Tail),
+    /// What it asks for was done before, and this was the stream's end then.
+    Duplicate(Tail),
+    Rejected(Rejection),
+}
+
+/// The outcomes of one run's deltas.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunOutcomes {
+    pub stream: StreamName,
+    /// The stream's index after the run: a copy that has come this far shows these outcomes.
+    pub index: u64,
+    pub outcomes: Vec<Outcome>,
+}
+
+/// The outcomes of one batch's deltas.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcomes {
+    pub lane: LaneId,
+    pub first: u64,
+    pub runs: Vec<RunOutcomes>,
+}
+
+impl Outcomes {
+    /// Each outcome, with its lane number and its run.
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &RunOutcomes, &Outcome)> {
+        let outcomes = self.runs.iter().flat_map(|run| run.outcomes.iter().map(move |outcome| (run, outcome)));
+        (0..).zip(outcomes).map(|(n, (run, outcome))| (self.first.saturating_add(n), run, outcome))
+    }
+}
+
+/// Encoded [`Outcomes`], under their host's seal.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SealedOutcomes {
+    pub encoded: Bytes,
+    pub word: HostWord,
+}

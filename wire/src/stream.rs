@@ -1,0 +1,85 @@
+//! How far a stream's history has come, and what the stream is at that point.
+
+use serde::{Deserialize, Serialize};
+
+use crate::hash::{Domain, Fields};
+use crate::{Change, ContentType, Delta, Hash, StreamRef};
+
+/// A point in the history of one stream name. Later points compare greater.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Place {
+    /// The index of the latest create or delete.
+    pub since: u64,
+    /// Records since then.
+    pub version: u64,
+    /// Deltas committed under this name, through all its deletes and creates.
+    pub index: u64,
+}
+
+/// A place, with the hash of all history up to it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    pub place: Place,
+    pub hash: Hash,
+}
+
+/// Tells a stream from earlier and later ones of the same name: the start of the history hash after
+/// the delta that created it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Incarnation(#[serde(with = "postcard::fixint::be")] pub u64);
+
+/// The end of a stream, as a writer is told it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tail {
+    pub incarnation: Incarnation,
+    pub version: u64,
+    pub closed: bool,
+}
+
+/// What a stream has between its create and its delete.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Life {
+    pub incarnation: Incarnation,
+    pub content_type: ContentType,
+    pub closed: bool,
+}
+
+/// The result of a stream name's history so far.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamState {
+    pub mark: Mark,
+    /// Absent before the first create and after a delete.
+    pub life: Option<Life>,
+}
+
+impl StreamState {
+    /// The state before any history.
+    pub fn start(stream: &StreamRef) -> Self {
+        let hash =
+            Fields::hashed_in(Domain::HistoryStart).text(stream.name.as_str()).text(stream.host.as_str()).finish();
+        Self { mark: Mark { place: Place::default(), hash }, life: None }
+    }
+
+    pub fn tail(&self) -> Option<Tail> {
+        let life = self.life.as_ref()?;
+        Some(Tail { incarnation: life.incarnation, version: self.mark.place.version, closed: life.closed })
+    }
+
+    /// Takes in a delta that the host accepted, with the history hash after it. It judges nothing.
+    pub(crate) fn advance(&mut self, delta: &Delta, hash: Hash) {
+        let index = self.mark.place.index + 1;
+        let fresh = Place { since: index, version: 0, index };
+        self.mark = Mark { place: Place { index, ..self.mark.place }, hash };
+        if *delta.change() == Change::Delete {
+            (self.mark.place, self.life) = (fresh, None);
+        } else if let (None, Some(content_type)) = (&self.life, delta.change().creates()) {
+            let incarnation = Incarnation(u64::from_be_bytes(std::array::from_fn(|n| hash.0[n])));
+            self.life = Some(Life { incarnation, content_type: content_type.clone(), closed: false });
+            self.mark.place = fresh;
+        }
+        if let Some(life) = &mut self.life {
+            self.mark.place.version += u64::from(delta.records().count());
+            life.closed |= delta.change().ends_stream();
+        }
+    }
+}
