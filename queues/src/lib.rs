@@ -1,1 +1,38 @@
+//! What a Tidepost server keeps on disk: its queues, its history and their payloads.
+//!
+//! Changes gather in a [`Store`], which reads its own writes. They leave it as a [`Commit`], which a
+//! [`Writer`] puts on a [`Disk`] whole or not at all. Only that gives a [`Durable`], and only a
+//! `Durable` opens the [`Gate`] behind which acks and replies wait.
 
+mod commit;
+mod dead;
+mod disk;
+mod error;
+mod follower_fifo;
+mod history;
+mod host_fifo;
+mod local;
+mod outbox;
+mod payload;
+mod receipts;
+mod rows;
+mod store;
+mod table;
+mod tally;
+mod verify;
+
+pub use commit::{Commit, CommitNumber, Durable, Gate, Writer};
+pub use dead::DeadLetter;
+pub use disk::{Disk, RowChanges, SegmentId};
+pub use error::{Result, StoreError};
+pub use follower_fifo::{Following, HeldRun};
+pub use history::{FollowerCursor, HistoryEntry, StoredRun, StreamRow};
+pub use host_fifo::{HostEntry, Lane};
+pub use local::LocalDisk;
+pub use outbox::{OutboxCursors, OwnLane, SentBatch};
+pub use payload::{Extent, Owner};
+pub use receipts::{BatchReceipt, Span, Unpinned, UnsettledKey, UsedKey};
+pub use rows::Rows;
+pub use store::{LastRun, Store};
+pub use tally::Tally;
+pub use verify::Verified;

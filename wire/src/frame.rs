@@ -46,6 +46,8 @@ pub struct Hello {
     pub dead_after_ms: u64,
     /// What the receiver may do with the sender's streams.
     pub grants: Grants,
+    /// The most record bytes that the sender admits in one delta.
+    pub max_delta: u64,
     /// Which of the receiver's streams the sender wants a copy of.
     pub follow: Vec<Pattern>,
     pub cursor: Option<Cursor>,

@@ -19,7 +19,9 @@ pub const BATCH_DELTAS: usize = 2048;
 pub const BATCH_RUNS: usize = 256;
 /// One sealed batch: room for the largest delta.
 pub const BATCH_BYTES: usize = BODY_BYTES + 512 * KIB;
-/// One message: room for the largest batch.
+/// One run on its way to a follower. A withheld delta's hash can be longer than the delta was.
+pub const RUN_BYTES: usize = BATCH_BYTES + 128 * KIB;
+/// One message: room for the largest batch or run.
 pub const MESSAGE_BYTES: usize = BATCH_BYTES + 512 * KIB;
 /// One frame. Messages are cut into pieces that fit.
 pub const FRAME_BYTES: usize = 2 * MIB;

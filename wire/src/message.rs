@@ -69,5 +69,5 @@ impl Message {
 fn applied_run(decoder: &mut Decoder<'_>) -> Result<AppliedRun, Malformed> {
     let placement: Placement = decoder.take()?;
     ensure(placement.lamport < limits::LAMPORT, "a Lamport stamp is absurd")?;
-    Ok(AppliedRun { placement, run: decoder.take_bytes(limits::BATCH_BYTES)? })
+    Ok(AppliedRun { placement, run: decoder.take_bytes(limits::RUN_BYTES)? })
 }

@@ -1,0 +1,107 @@
+//! From a transaction to the proof that it is on disk.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Deref;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{Disk, Result, RowChanges, SegmentId};
+
+/// Counts a store's commits from 1, across restarts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CommitNumber(pub(crate) u64);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Append {
+    pub(crate) segment: SegmentId,
+    pub(crate) at: u64,
+    pub(crate) bytes: Bytes,
+}
+
+/// One transaction, as plain data.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Commit {
+    pub(crate) number: CommitNumber,
+    pub(crate) appends: Vec<Append>,
+    pub(crate) rows: RowChanges,
+    /// Segments to which no row refers once `rows` are written.
+    pub(crate) unused: Vec<SegmentId>,
+}
+
+/// A value that may be told to the world, because all that it vouches for is synced.
+///
+/// It has a private field and no other constructor: only a [`Writer`] makes one, and a [`Gate`]
+/// passes its proof on.
+#[derive(Debug)]
+pub struct Durable<T>(T);
+
+impl<T> Durable<T> {
+    pub fn into_inner(self) -> T {
+        self.0
+    }
+}
+
+impl<T> Deref for Durable<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// Puts commits on a disk, one at a time and in order.
+pub struct Writer {
+    disk: Arc<dyn Disk>,
+}
+
+impl Writer {
+    pub fn new(disk: Arc<dyn Disk>) -> Self {
+        Self { disk }
+    }
+
+    /// After an error the commit may or may not be on disk, and no later one may be written.
+    pub fn write(&mut self, commit: &Commit) -> Result<Durable<CommitNumber>> {
+        for Append { segment, at, bytes } in &commit.appends {
+            self.disk.append(*segment, *at, bytes)?;
+        }
+        for segment in commit.appends.iter().map(|append| append.segment).collect::<BTreeSet<_>>() {
+            self.disk.sync(segment)?;
+        }
+        // A crash here leaves segment tails that no row refers to. The next start cuts them.
+        self.disk.commit(&commit.rows)?;
+        // A crash here leaves whole segments that no row refers to. The next start removes them.
+        for segment in &commit.unused {
+            self.disk.cut(*segment, 0)?;
+        }
+        Ok(Durable(commit.number))
+    }
+}
+
+/// Holds values back until the commit that each depends on is durable, and keeps their order.
+pub struct Gate<T> {
+    held: VecDeque<(CommitNumber, T)>,
+}
+
+impl<T> Default for Gate<T> {
+    fn default() -> Self {
+        Self { held: VecDeque::new() }
+    }
+}
+
+impl<T> Gate<T> {
+    /// Holds `value` until all that `store` has been given so far is on disk.
+    pub fn hold(&mut self, store: &crate::Store, value: T) {
+        self.held.push_back((store.barrier(), value));
+    }
+
+    /// The next value whose commit `store` knows to be durable.
+    pub fn release(&mut self, store: &crate::Store) -> Option<Durable<T>> {
+        self.held.pop_front_if(|(needs, _)| *needs <= store.durable()).map(|(_, value)| Durable(value))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+}

@@ -1,0 +1,88 @@
+//! A follower's inbound FIFOs, one for each host: applied runs that wait for their commit notices.
+
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{Cursor, HostWord, Life, Pattern, ServerName, StreamState};
+
+use crate::table::{Key, Table};
+use crate::{Result, Rows, Store, StoredRun};
+
+/// One run in a follower's FIFO.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct HeldRun {
+    /// Its place in the FIFO.
+    pub number: u64,
+    /// Its lane numbers, the withheld ones too.
+    pub slots: std::ops::RangeInclusive<u64>,
+    pub records: u64,
+    pub run: StoredRun,
+    /// What the stream is after it.
+    pub life: Option<Life>,
+    pub notice: Option<HostWord>,
+}
+
+impl HeldRun {
+    pub fn state_after(&self) -> StreamState {
+        StreamState { mark: self.run.after, life: self.life.clone() }
+    }
+}
+
+/// What a follower knows of one host.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Following {
+    /// No run in the FIFO has a lower number. A scan from zero would wade through every deletion.
+    pub fifo_start: u64,
+    pub cursor: Option<Cursor>,
+    /// What the host last said that this server may read.
+    pub readable: Vec<Pattern>,
+    /// The most record bytes that it last said that it admits in one delta.
+    pub max_delta: Option<u64>,
+}
+
+fn fifo(host: &ServerName) -> Key<HeldRun> {
+    Key::new(Table::FollowerFifo).server(host)
+}
+
+fn following_key(host: &ServerName) -> Key<Following> {
+    Key::new(Table::Following).server(host)
+}
+
+/// Keyed by hash as well as place, so that both branches of a fork are kept.
+fn aside_key(run: &StoredRun) -> Key<StoredRun> {
+    Key::new(Table::Aside).stream(&run.stream).place(run.after.place).bytes(run.after.hash.as_bytes())
+}
+
+impl Rows {
+    pub fn following(&self, host: &ServerName) -> Result<Following> {
+        Ok(self.get(following_key(host))?.unwrap_or_default())
+    }
+
+    /// The first `limit` runs from `host` whose number is at least `start`.
+    pub fn held_runs(&self, host: &ServerName, start: u64, limit: usize) -> Result<Vec<HeldRun>> {
+        self.scan(fifo(host).number(start)..fifo(host).end(), limit)
+    }
+}
+
+impl Store {
+    pub fn set_following(&mut self, host: &ServerName, following: &Following) {
+        self.put(following_key(host), following);
+    }
+
+    /// Adds a run to its host's FIFO, or replaces it.
+    pub fn hold_run(&mut self, held: &HeldRun) {
+        self.put(fifo(&held.run.stream.host).number(held.number), held);
+    }
+
+    /// Removes a run from its FIFO. Its payload now belongs to the caller.
+    pub fn dequeue_run(&mut self, held: &HeldRun) {
+        self.delete(fifo(&held.run.stream.host).number(held.number));
+    }
+
+    /// Keeps a run of a broken stream as evidence, outside any FIFO.
+    pub fn set_aside(&mut self, run: &StoredRun) -> Result<()> {
+        if self.get(aside_key(run))?.is_some() {
+            return self.release_payload(&run.payload);
+        }
+        self.put(aside_key(run), run);
+        Ok(())
+    }
+}

@@ -1,0 +1,121 @@
+//! The host's inbound FIFO: all input for the streams hosted here, in the order that it will apply.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{Batch, DeltaId, LaneId, Message, Rejection, ServerName, Timestamp};
+
+use crate::table::{Key, Table};
+use crate::{Extent, Owner, Result, Rows, Store, StoreError, Tally};
+
+/// One batch in the FIFO, with all that was decided about it on entry. Replay decides nothing anew.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct HostEntry {
+    pub origin: ServerName,
+    pub last: DeltaId,
+    pub deltas: u64,
+    pub time: Timestamp,
+    /// The stamp of the first delta.
+    pub lamport: u64,
+    /// By rising lane number.
+    pub refused: Vec<(u64, Rejection)>,
+    pub payload: Extent,
+}
+
+impl HostEntry {
+    fn tally(&self) -> Tally {
+        Tally { deltas: self.deltas, bytes: self.payload.length() }
+    }
+
+    fn cost(&self) -> u64 {
+        Message::cost_of_item(self.payload.length() as usize)
+    }
+}
+
+/// Whose a lane is, and how far it has come here. This mark finds a resend for ever.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Lane {
+    pub origin: ServerName,
+    pub host: ServerName,
+    /// At the host, the last number that entered the FIFO.
+    pub admitted: u64,
+}
+
+fn entry_key(number: u64) -> Key<HostEntry> {
+    Key::new(Table::HostFifo).number(number)
+}
+
+fn lane_key(lane: LaneId) -> Key<Lane> {
+    Key::new(Table::Lanes).number(lane.0)
+}
+
+fn share_key(origin: &ServerName) -> Key<u64> {
+    Key::new(Table::Shares).server(origin)
+}
+
+impl Rows {
+    pub fn host_entry(&self, number: u64) -> Result<HostEntry> {
+        let entry = self.get(entry_key(number))?;
+        entry.ok_or_else(|| StoreError::damaged(format_args!("entry {number} of the inbound FIFO")))
+    }
+
+    pub fn read_batch(&self, payload: &Extent) -> Result<Batch> {
+        self.decoded(payload, Batch::from_bytes)
+    }
+
+    pub fn lane(&self, lane: LaneId) -> Result<Option<Lane>> {
+        self.get(lane_key(lane))
+    }
+
+    /// The cost, as credit counts it, of what `origin` has in the FIFO.
+    pub fn host_fifo_share(&self, origin: &ServerName) -> Result<u64> {
+        Ok(self.get(share_key(origin))?.unwrap_or(0))
+    }
+}
+
+impl Store {
+    /// The numbers of the entries in the FIFO.
+    pub fn host_fifo(&self) -> Range<u64> {
+        self.meta.host_fifo.clone()
+    }
+
+    pub fn host_fifo_tally(&self) -> Tally {
+        self.meta.host_fifo_tally
+    }
+
+    /// Adds a batch at the back, stamps it, and moves its lane's mark in the same transaction.
+    pub fn enqueue_at_host(&mut self, batch: &Batch, time: Timestamp, refused: Vec<(u64, Rejection)>) -> Result<()> {
+        let (header, last, deltas) = (batch.header(), batch.last(), batch.delta_count());
+        self.observe_lamport(header.lamport);
+        let lamport = self.take_stamps(deltas);
+        let payload = self.put_payload(Owner::History, batch.bytes())?;
+        let entry = HostEntry { origin: header.origin.clone(), last, deltas, time, lamport, refused, payload };
+        self.set_lane(
+            last.lane,
+            &Lane { origin: header.origin.clone(), host: header.host.clone(), admitted: last.number },
+        );
+        self.push_host_entry(&entry)
+    }
+
+    /// Adds an entry at the back, as it is.
+    pub fn push_host_entry(&mut self, entry: &HostEntry) -> Result<()> {
+        self.put(entry_key(self.meta.host_fifo.end), entry);
+        self.put(share_key(&entry.origin), &(self.host_fifo_share(&entry.origin)? + entry.cost()));
+        self.meta.host_fifo.end += 1;
+        self.meta.host_fifo_tally += entry.tally();
+        Ok(())
+    }
+
+    /// Removes `entry`, which is the front one. Its payload now belongs to whoever applied it.
+    pub fn dequeue_at_host(&mut self, entry: &HostEntry) -> Result<()> {
+        self.delete(entry_key(self.meta.host_fifo.start));
+        self.put(share_key(&entry.origin), &self.host_fifo_share(&entry.origin)?.saturating_sub(entry.cost()));
+        self.meta.host_fifo.start += 1;
+        self.meta.host_fifo_tally -= entry.tally();
+        Ok(())
+    }
+
+    pub fn set_lane(&mut self, id: LaneId, lane: &Lane) {
+        self.put(lane_key(id), lane);
+    }
+}

@@ -1,0 +1,126 @@
+//! The real disk: a directory with a fjall database for rows and plain files for segments.
+
+mod database;
+mod segments;
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+
+use self::database::Database;
+use self::segments::Segments;
+use crate::{Disk, Result, RowChanges, SegmentId, StoreError};
+
+/// The version of everything in a data directory.
+const FORMAT: u32 = 1;
+const FORMAT_FILE: &str = "format";
+const FORMAT_PREFIX: &str = "tidepost data ";
+
+/// A data directory.
+pub struct LocalDisk {
+    path: PathBuf,
+    database: Database,
+    segments: Segments,
+}
+
+impl LocalDisk {
+    /// Opens the directory, and makes it first if it is missing or empty.
+    pub fn open(path: &Path) -> Result<Self> {
+        if !path.join(FORMAT_FILE).exists() {
+            create(path)?;
+        }
+        check_format(path)?;
+        Ok(Self { path: path.to_owned(), database: Database::open(path)?, segments: Segments::new(path) })
+    }
+
+    /// The bytes that this process may still write to the file system.
+    pub fn free_bytes(&self) -> Result<u64> {
+        let space = rustix::fs::statvfs(&self.path).map_err(|error| StoreError::io("measure free space", error))?;
+        Ok(space.f_bavail.saturating_mul(space.f_frsize))
+    }
+}
+
+/// The format file is written last, and marks the directory as made. Until then a crash leaves only
+/// a marker and files that hold nothing, so the next start begins again. (A fjall database whose
+/// creation was cut short never opens.)
+fn create(path: &Path) -> Result<()> {
+    let failed = |error| StoreError::io(format_args!("create {}", path.display()), error);
+    let marker = path.join("format.new");
+    fs::create_dir_all(path).map_err(failed)?;
+    let parts = [path.join(database::DIRECTORY), path.join(segments::DIRECTORY)];
+    if parts.iter().any(|part| part.exists()) && !marker.exists() {
+        return Err(StoreError::damaged(format_args!("{} (it is missing)", path.join(FORMAT_FILE).display())));
+    }
+    fs::write(&marker, format!("{FORMAT_PREFIX}{FORMAT}\n")).and_then(|()| sync(path)).map_err(failed)?;
+    for part in parts.iter().filter(|part| part.exists()) {
+        fs::remove_dir_all(part).map_err(failed)?;
+    }
+    fs::create_dir(path.join(segments::DIRECTORY)).map_err(failed)?;
+    Database::create(path)?;
+    // fjall does not sync all the directories that it makes.
+    sync_tree(path).map_err(failed)?;
+    fs::rename(&marker, path.join(FORMAT_FILE)).map_err(failed)?;
+    sync(path).and_then(|()| sync(&path.join(".."))).map_err(failed)
+}
+
+fn check_format(path: &Path) -> Result<()> {
+    let file = path.join(FORMAT_FILE);
+    let text = fs::read(&file).map_err(|error| StoreError::io(format_args!("read {}", file.display()), error))?;
+    match String::from_utf8_lossy(&text).trim().strip_prefix(FORMAT_PREFIX).and_then(|number| number.parse().ok()) {
+        Some(FORMAT) => Ok(()),
+        Some(found) if found > FORMAT => Err(StoreError::NewerFormat { path: path.to_owned(), found, known: FORMAT }),
+        _ => Err(StoreError::damaged(file.display())),
+    }
+}
+
+fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+fn sync_tree(directory: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        // A file system mounted here has a directory that only root may open.
+        if entry.file_name() != "lost+found" {
+            if entry.file_type()?.is_dir() { sync_tree(&entry.path())? } else { sync(&entry.path())? }
+        }
+    }
+    sync(directory)
+}
+
+impl Disk for LocalDisk {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.database.get(key)
+    }
+
+    fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>> {
+        self.database.scan(keys, limit)
+    }
+
+    fn commit(&self, changes: &RowChanges) -> Result<()> {
+        self.database.commit(changes)
+    }
+
+    fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()> {
+        self.segments.append(segment, at, bytes)
+    }
+
+    fn sync(&self, segment: SegmentId) -> Result<()> {
+        self.segments.sync(segment)
+    }
+
+    fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
+        self.segments.read(segment, start, length)
+    }
+
+    fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {
+        self.segments.cut(segment, length)
+    }
+
+    fn segments(&self) -> Result<Vec<(SegmentId, u64)>> {
+        self.segments.list()
+    }
+}

@@ -1,0 +1,107 @@
+//! Segment files.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use bytes::Bytes;
+
+use crate::{Result, SegmentId, StoreError};
+
+pub(super) const DIRECTORY: &str = "segments";
+
+struct Unsynced {
+    file: File,
+    is_new: bool,
+}
+
+pub(super) struct Segments {
+    directory: PathBuf,
+    /// A write and its sync use one descriptor, because only that one is sure to hear of an error.
+    unsynced: Mutex<BTreeMap<SegmentId, Unsynced>>,
+}
+
+impl Segments {
+    pub(super) fn new(data: &Path) -> Self {
+        Self { directory: data.join(DIRECTORY), unsynced: Mutex::default() }
+    }
+
+    fn path(&self, segment: SegmentId) -> PathBuf {
+        self.directory.join(segment.to_string())
+    }
+
+    fn failed(&self, verb: &str, segment: SegmentId, error: io::Error) -> StoreError {
+        StoreError::io(format_args!("{verb} {}", self.path(segment).display()), error)
+    }
+
+    fn unsynced(&self) -> MutexGuard<'_, BTreeMap<SegmentId, Unsynced>> {
+        self.unsynced.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()> {
+        let failed = |error| self.failed("write", segment, error);
+        let mut unsynced = self.unsynced();
+        let open = match unsynced.remove(&segment) {
+            Some(open) => open,
+            None => {
+                let is_new = at == 0;
+                let file = OpenOptions::new().write(true).create(is_new).truncate(is_new).open(self.path(segment));
+                Unsynced { file: file.map_err(failed)?, is_new }
+            }
+        };
+        unsynced.entry(segment).or_insert(open).file.write_all_at(bytes, at).map_err(failed)
+    }
+
+    pub(super) fn sync(&self, segment: SegmentId) -> Result<()> {
+        let Some(Unsynced { file, is_new }) = self.unsynced().remove(&segment) else {
+            return Ok(());
+        };
+        let synced = file.sync_data().and_then(|()| if is_new { super::sync(&self.directory) } else { Ok(()) });
+        synced.map_err(|error| self.failed("sync", segment, error))
+    }
+
+    pub(super) fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
+        let mut bytes = Vec::with_capacity(length);
+        let read = File::open(self.path(segment)).and_then(|mut file| {
+            file.seek(SeekFrom::Start(start))?;
+            file.take(length as u64).read_to_end(&mut bytes)
+        });
+        let damaged = |how| Err(StoreError::damaged(format_args!("{} ({how})", self.path(segment).display())));
+        match read {
+            Ok(read) if read == length => Ok(bytes.into()),
+            Ok(_) => damaged("it is too short"),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => damaged("it is missing"),
+            Err(error) => Err(self.failed("read", segment, error)),
+        }
+    }
+
+    pub(super) fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {
+        let path = self.path(segment);
+        let cut = match length {
+            0 => fs::remove_file(path),
+            _ => OpenOptions::new().write(true).open(path).and_then(|file| file.set_len(length)),
+        };
+        cut.or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound => Ok(()),
+            _ => Err(self.failed("shorten", segment, error)),
+        })
+    }
+
+    pub(super) fn list(&self) -> Result<Vec<(SegmentId, u64)>> {
+        let list = || {
+            let mut segments = Vec::new();
+            for entry in fs::read_dir(&self.directory)? {
+                let entry = entry?;
+                let name = entry.file_name();
+                if let Some(number) = name.to_str().and_then(|name| name.strip_suffix(".seg")?.parse().ok()) {
+                    segments.push((SegmentId(number), entry.metadata()?.len()));
+                }
+            }
+            io::Result::Ok(segments)
+        };
+        list().map_err(|error| StoreError::io(format_args!("list {}", self.directory.display()), error))
+    }
+}

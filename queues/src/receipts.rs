@@ -1,0 +1,152 @@
+//! What became of each delta, and the keys by which a repeat of one is known.
+
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{
+    Batch, DeltaId, Hash, IdempotencyKey, Incarnation, Outcomes, SealedOutcomes, ServerName, StreamName, StreamRef,
+    Tail, decode,
+};
+
+use crate::table::{Key, Table};
+use crate::{Result, Rows, Store, StoreError};
+
+/// The deltas of one run, as far as a queue listing needs them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Span {
+    pub stream: StreamName,
+    pub first: u64,
+    pub last: u64,
+}
+
+/// The receipts of one batch. Its origin and its host both keep them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum BatchReceipt {
+    Waiting {
+        spans: Vec<Span>,
+        /// At an origin that is not the host, the offset in the sent log after this batch.
+        sent_end: Option<u64>,
+        /// At the origin, the keys that are free again once the batch is settled, by span.
+        keys: Vec<(u32, IdempotencyKey)>,
+    },
+    Settled(SealedOutcomes),
+}
+
+impl BatchReceipt {
+    /// The receipt of a batch that came from another server.
+    pub fn admitted(batch: &Batch) -> Self {
+        Self::Waiting { spans: spans(batch), sent_end: None, keys: Vec::new() }
+    }
+
+    /// The receipt of a batch that was submitted here.
+    pub fn submitted(batch: &Batch, sent_end: Option<u64>) -> Self {
+        let keys = (0..).zip(batch.runs()).flat_map(|(span, run)| {
+            run.deltas().filter_map(move |(_, delta)| delta.idempotency_key().map(|key| (span, key)))
+        });
+        Self::Waiting { spans: spans(batch), sent_end, keys: keys.collect() }
+    }
+
+    /// Decodes outcomes that were checked before they were stored.
+    pub fn outcomes(sealed: &SealedOutcomes) -> Result<Outcomes> {
+        decode(&sealed.encoded).map_err(|_| StoreError::damaged("a receipt"))
+    }
+}
+
+fn spans(batch: &Batch) -> Vec<Span> {
+    batch.runs().iter().map(|run| Span { stream: run.stream.clone(), first: run.first, last: run.last() }).collect()
+}
+
+/// At the host: an idempotency key under which a delta committed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct UsedKey {
+    pub records: Hash,
+    pub tail: Tail,
+}
+
+/// At the origin: an idempotency key whose delta has no outcome yet.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct UnsettledKey {
+    pub records: Hash,
+    pub id: DeltaId,
+}
+
+/// This server asked to create or delete the stream, so its copy may be of another incarnation than
+/// the one that its next delta is meant for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unpinned {
+    UntilSettled(DeltaId),
+    /// Until the copy has reached this index.
+    UntilCopied(u64),
+}
+
+/// Keyed by the last delta of each batch.
+fn receipts() -> Key<(u64, BatchReceipt)> {
+    Key::new(Table::Receipts)
+}
+
+fn used_key(stream: &StreamRef, incarnation: Incarnation, key: IdempotencyKey) -> Key<UsedKey> {
+    Key::new(Table::UsedKeys).stream(stream).number(incarnation.0).bytes(key.as_bytes())
+}
+
+fn unsettled_key(stream: &StreamRef, key: IdempotencyKey) -> Key<UnsettledKey> {
+    Key::new(Table::UnsettledKeys).stream(stream).bytes(key.as_bytes())
+}
+
+fn unpinned_key(stream: &StreamRef) -> Key<Unpinned> {
+    Key::new(Table::Unpinned).stream(stream)
+}
+
+impl Rows {
+    /// The receipts of the batch that ends with `last`.
+    pub fn batch_receipt(&self, last: DeltaId) -> Result<Option<BatchReceipt>> {
+        Ok(self.get(receipts().delta(last))?.map(|(_, receipt)| receipt))
+    }
+
+    /// The first `limit` batches of the lane that end at or after `id`, each with its last number.
+    pub fn batch_receipts_from(&self, id: DeltaId, limit: usize) -> Result<Vec<(u64, BatchReceipt)>> {
+        self.scan(receipts().delta(id)..receipts().number(id.lane.0).end(), limit)
+    }
+
+    pub fn used_key(&self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) -> Result<Option<UsedKey>> {
+        self.get(used_key(stream, life, key))
+    }
+
+    pub fn unsettled_key(&self, stream: &StreamRef, key: IdempotencyKey) -> Result<Option<UnsettledKey>> {
+        self.get(unsettled_key(stream, key))
+    }
+
+    pub fn unpinned(&self, stream: &StreamRef) -> Result<Option<Unpinned>> {
+        self.get(unpinned_key(stream))
+    }
+}
+
+impl Store {
+    pub fn set_batch_receipt(&mut self, last: DeltaId, receipt: BatchReceipt) {
+        self.put(receipts().delta(last), &(last.number, receipt));
+    }
+
+    /// Stores a batch's outcomes, and frees the keys that it held while it waited for them.
+    pub fn settle_batch(&mut self, host: &ServerName, last: DeltaId, outcomes: SealedOutcomes) -> Result<()> {
+        if let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? {
+            for (span, key) in keys {
+                let span = spans.get(span as usize).ok_or_else(|| StoreError::damaged("a receipt"))?;
+                self.delete(unsettled_key(&span.stream.at(host), key));
+            }
+        }
+        self.set_batch_receipt(last, BatchReceipt::Settled(outcomes));
+        Ok(())
+    }
+
+    pub fn set_used_key(&mut self, stream: &StreamRef, key: IdempotencyKey, used: &UsedKey) {
+        self.put(used_key(stream, used.tail.incarnation, key), used);
+    }
+
+    pub fn set_unsettled_key(&mut self, stream: &StreamRef, key: IdempotencyKey, unsettled: &UnsettledKey) {
+        self.put(unsettled_key(stream, key), unsettled);
+    }
+
+    pub fn set_unpinned(&mut self, stream: &StreamRef, unpinned: Option<Unpinned>) {
+        match unpinned {
+            Some(unpinned) => self.put(unpinned_key(stream), &unpinned),
+            None => self.delete(unpinned_key(stream)),
+        }
+    }
+}

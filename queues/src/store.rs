@@ -1,0 +1,179 @@
+//! The open transaction, in which changes gather until the writer is free.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{Hash, Position, ServerName, encode, limits};
+
+use crate::table::{Key, Table};
+use crate::{Commit, CommitNumber, Disk, Durable, Owner, Result, Rows, SegmentId, StoreError, Tally};
+
+/// What a store knows of the last time that a server ran on it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LastRun {
+    #[default]
+    Never,
+    Started,
+    Stopped,
+}
+
+/// The counters that nearly every commit moves. They are one row, written once a commit.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Meta {
+    server: Option<ServerName>,
+    commit: CommitNumber,
+    last_run: LastRun,
+    paused: bool,
+    lamport: u64,
+    pub(crate) position: Position,
+    pub(crate) digest: Option<Hash>,
+    pub(crate) broken: u64,
+    pub(crate) last_payload: u64,
+    pub(crate) last_segment: u64,
+    pub(crate) host_fifo: std::ops::Range<u64>,
+    pub(crate) host_fifo_tally: Tally,
+}
+
+fn meta_key() -> Key<Meta> {
+    Key::new(Table::Meta)
+}
+
+/// A server's rows, with the changes that it has made and the disk may not have yet.
+pub struct Store {
+    pub(crate) rows: Rows,
+    pub(crate) meta: Meta,
+    /// The segment that each owner is filling. Every run starts its own.
+    pub(crate) filling: BTreeMap<Owner, SegmentId>,
+    /// Whether the open transaction holds something that an ack or a reply may depend on.
+    urgent: bool,
+    durable: CommitNumber,
+}
+
+impl Deref for Store {
+    type Target = Rows;
+
+    fn deref(&self) -> &Rows {
+        &self.rows
+    }
+}
+
+impl Store {
+    /// Opens the store of the server with this name, and clears away what a crash left half done.
+    pub fn open(disk: Arc<dyn Disk>, name: &ServerName) -> Result<Self> {
+        let rows = Rows::new(disk);
+        let mut meta = rows.get(meta_key())?.unwrap_or_default();
+        let found = meta.server.get_or_insert_with(|| name.clone());
+        if found != name {
+            return Err(StoreError::OtherServer { found: found.clone(), wanted: name.clone() });
+        }
+        rows.cut_unused_segments()?;
+        Ok(Self { rows, durable: meta.commit, meta, filling: BTreeMap::new(), urgent: false })
+    }
+
+    pub(crate) fn put<V: Serialize>(&mut self, key: Key<V>, value: &V) {
+        self.put_bytes(key.into_bytes(), encode(value));
+    }
+
+    pub(crate) fn put_bytes(&mut self, key: Vec<u8>, value: Bytes) {
+        self.rows.open.rows.insert(key, Some(value));
+        self.urgent = true;
+    }
+
+    /// Writes a row that is not worth a sync of its own, because a peer can tell it again.
+    pub(crate) fn put_lazily<V: Serialize>(&mut self, key: Key<V>, value: &V) {
+        self.rows.open.rows.insert(key.into_bytes(), Some(encode(value)));
+    }
+
+    pub(crate) fn delete<V>(&mut self, key: Key<V>) {
+        self.rows.open.rows.insert(key.into_bytes(), None);
+        self.urgent = true;
+    }
+
+    /// Makes the next commit due, and makes what is held from now on wait for it.
+    pub fn hurry(&mut self) {
+        self.urgent = true;
+    }
+
+    /// Whether [`Store::take_commit`] has something to give.
+    pub fn commit_is_due(&self) -> bool {
+        self.urgent
+    }
+
+    /// Whether there are lazy writes, which leave with the next commit.
+    pub fn has_unsaved(&self) -> bool {
+        !self.rows.open.rows.is_empty()
+    }
+
+    /// Ends the open transaction. Reads go on seeing it.
+    pub fn take_commit(&mut self) -> Option<Arc<Commit>> {
+        if !mem::take(&mut self.urgent) {
+            return None;
+        }
+        self.meta.commit.0 += 1;
+        let mut commit = mem::take(&mut self.rows.open);
+        commit.number = self.meta.commit;
+        commit.rows.insert(meta_key().into_bytes(), Some(encode(&self.meta)));
+        let commit = Arc::new(commit);
+        self.rows.in_flight.push_back(commit.clone());
+        Some(commit)
+    }
+
+    /// Takes note that a commit, and so every one before it, is on disk.
+    pub fn confirm(&mut self, commit: Durable<CommitNumber>) {
+        self.durable = commit.into_inner();
+        self.rows.in_flight.retain(|commit| commit.number > self.durable);
+    }
+
+    /// Whether all that anything may depend on is on disk.
+    pub fn is_synced(&self) -> bool {
+        self.barrier() == self.durable
+    }
+
+    /// The commit after which all that has been written so far is on disk.
+    pub(crate) fn barrier(&self) -> CommitNumber {
+        CommitNumber(self.meta.commit.0 + u64::from(self.urgent))
+    }
+
+    pub(crate) fn durable(&self) -> CommitNumber {
+        self.durable
+    }
+
+    pub fn last_run(&self) -> LastRun {
+        self.meta.last_run
+    }
+
+    pub fn set_last_run(&mut self, last_run: LastRun) {
+        self.meta.last_run = last_run;
+        self.hurry();
+    }
+
+    /// Whether the operator has stopped applying.
+    pub fn paused(&self) -> bool {
+        self.meta.paused
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        self.meta.paused = paused;
+        self.hurry();
+    }
+
+    /// The highest Lamport stamp seen.
+    pub fn lamport(&self) -> u64 {
+        self.meta.lamport
+    }
+
+    /// Takes in another server's stamp, but never so high a one that ours would become absurd.
+    pub fn observe_lamport(&mut self, stamp: u64) {
+        self.meta.lamport = self.meta.lamport.max(stamp.min(limits::LAMPORT / 2));
+    }
+
+    /// The first of `count` new stamps.
+    pub(crate) fn take_stamps(&mut self, count: u64) -> u64 {
+        self.meta.lamport += count;
+        self.meta.lamport - count + 1
+    }
+}

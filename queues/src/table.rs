@@ -1,0 +1,118 @@
+//! The tables of the store, and keys that sort as their parts do.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use tidepost_wire::{DeltaId, Place, ServerName, StreamRef};
+
+/// The first byte of a key. Its high bits choose the [`Space`].
+#[derive(Clone, Copy)]
+pub(crate) enum Table {
+    Meta = 0x01,
+    Segments = 0x02,
+    Streams = 0x03,
+    Broken = 0x04,
+    Lanes = 0x05,
+    Shares = 0x06,
+    Outboxes = 0x07,
+    OwnLanes = 0x08,
+    Following = 0x09,
+    Followers = 0x0a,
+    DeadTallies = 0x0b,
+    Unpinned = 0x0c,
+    UnsettledKeys = 0x0d,
+    HostFifo = 0x0e,
+    FollowerFifo = 0x0f,
+
+    History = 0x41,
+    HistoryIndex = 0x42,
+    Receipts = 0x43,
+    UsedKeys = 0x44,
+    Sent = 0x45,
+    Dead = 0x46,
+    Aside = 0x47,
+
+    Payloads = 0x81,
+}
+
+/// Rows that change alike are kept together, so that compacting one kind does not rewrite another.
+#[derive(Clone, Copy)]
+pub(crate) enum Space {
+    /// Small rows that are overwritten or soon deleted.
+    State,
+    /// Rows that are written once and kept.
+    Log,
+    Payload,
+}
+
+impl Space {
+    pub(crate) fn of(key: &[u8]) -> Self {
+        match key.first() {
+            Some(0x80..) => Self::Payload,
+            Some(0x40..) => Self::Log,
+            _ => Self::State,
+        }
+    }
+}
+
+/// The key of a row that holds a `V`, or the start of such keys.
+pub(crate) struct Key<V>(Vec<u8>, PhantomData<V>);
+
+impl<V> Key<V> {
+    pub(crate) fn new(table: Table) -> Self {
+        let mut bytes = Vec::with_capacity(64);
+        bytes.push(table as u8);
+        Self(bytes, PhantomData)
+    }
+
+    pub(crate) fn bytes(mut self, bytes: &[u8]) -> Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    pub(crate) fn number(self, number: u64) -> Self {
+        self.bytes(&number.to_be_bytes())
+    }
+
+    /// Names hold no control character, so a zero ends one.
+    fn name(self, name: &str) -> Self {
+        self.bytes(name.as_bytes()).bytes(&[0])
+    }
+
+    pub(crate) fn server(self, server: &ServerName) -> Self {
+        self.name(server.as_str())
+    }
+
+    pub(crate) fn stream(self, stream: &StreamRef) -> Self {
+        self.server(&stream.host).name(stream.name.as_str())
+    }
+
+    pub(crate) fn delta(self, id: DeltaId) -> Self {
+        self.number(id.lane.0).number(id.number)
+    }
+
+    pub(crate) fn place(self, place: Place) -> Self {
+        self.number(place.since).number(place.version).number(place.index)
+    }
+
+    /// The first key after this one.
+    pub(crate) fn successor(self) -> Self {
+        self.bytes(&[0])
+    }
+
+    /// The first key after all that start with this one.
+    pub(crate) fn end(mut self) -> Self {
+        while self.0.pop_if(|last| *last == u8::MAX).is_some() {}
+        *self.0.last_mut().expect("no table is numbered 255") += 1;
+        self
+    }
+
+    /// All keys that start with this one.
+    pub(crate) fn all(self) -> Range<Self> {
+        Self(self.0.clone(), PhantomData)..self.end()
+    }
+
+    pub(crate) fn into_bytes(self) -> Vec<u8> {
+        self.0
+    }
+}

@@ -1,0 +1,85 @@
+//! Things that happen in a node, for logs, metrics and tests. None carries a payload.
+
+use std::time::Duration;
+
+use tidepost_wire::{DeltaId, Rejection, ServerName, StreamRef};
+
+/// The eight steps of the protocol.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Step {
+    /// 1. A remote synced deltas to its outbound queue.
+    Queued,
+    /// 2. The host synced deltas to its inbound FIFO.
+    Admitted,
+    /// 3. The host applied deltas in memory.
+    Applied,
+    /// 4. The host sent applied deltas to a follower.
+    Sent,
+    /// 5. A follower synced them to its inbound FIFO.
+    Held,
+    /// 6. A follower shows them as tentative.
+    Tentative,
+    /// 7. The host committed deltas and dequeued them.
+    HostCommitted,
+    /// 8. A follower committed deltas and dequeued them.
+    FollowerCommitted,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    Step(Step),
+    /// A transaction took this long to write and sync.
+    Synced(Duration),
+    /// Records of streams hosted at `host` were committed here.
+    Committed {
+        host: ServerName,
+        records: u64,
+    },
+    /// A message was acked, this long after it was first sent.
+    Acked {
+        peer: ServerName,
+        delay: Duration,
+    },
+    /// A batch that was accepted here got its outcomes, this long afterwards.
+    Settled {
+        host: ServerName,
+        delay: Duration,
+    },
+    Retransmitted {
+        peer: ServerName,
+    },
+    /// Deltas from this server arrived again, or repeated an idempotency key.
+    Duplicates {
+        from: ServerName,
+        deltas: u64,
+    },
+    /// Input was turned away. The reason is one of a few fixed words.
+    Refused {
+        peer: Option<ServerName>,
+        reason: &'static str,
+        detail: String,
+    },
+    LinkUp {
+        peer: ServerName,
+    },
+    /// A link ended, or could not be made for a cause that differs from the last.
+    LinkDown {
+        peer: ServerName,
+        cause: String,
+    },
+    Broken {
+        stream: StreamRef,
+        reason: String,
+    },
+    DeadLetter {
+        id: DeltaId,
+        stream: StreamRef,
+        reason: Rejection,
+    },
+    /// This host no longer holds deltas of a lane, through `through`, whose outcomes it once gave.
+    LaneGap {
+        origin: ServerName,
+        through: DeltaId,
+    },
+}

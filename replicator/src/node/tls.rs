@@ -1,0 +1,174 @@
+//! Mutual TLS 1.3 with raw ed25519 public keys (RFC 7250): no certificates and no authority.
+//!
+//! TLS proves which key the other end holds. A dialler insists on the key that it has pinned. A
+//! listener takes any key this far, and the protocol then tells a stranger why it is refused.
+
+use std::io;
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
+use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls13_signature_with_raw_key};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage};
+use rustls::sign::CertifiedKey;
+use rustls::version::TLS13;
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+};
+use tidepost_wire::{PROTOCOL, PublicKey, SecretKey};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+
+pub(super) type Stream = TlsStream<TcpStream>;
+
+#[derive(Clone)]
+pub(super) struct Tls {
+    provider: Arc<CryptoProvider>,
+    identity: Arc<CertifiedKey>,
+    acceptor: TlsAcceptor,
+}
+
+impl Tls {
+    pub(super) fn new(key: &SecretKey) -> Result<Self, Error> {
+        let provider = Arc::new(aws_lc_rs::default_provider());
+        let signer = provider.key_provider.load_private_key(PrivateKeyDer::Pkcs8(key.to_der().into()))?;
+        let identity = Arc::new(CertifiedKey::new(vec![key.public().to_spki().into()], signer));
+        let mut config = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .with_client_cert_verifier(Arc::new(RawKey { provider: provider.clone(), pinned: None }))
+            .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(identity.clone())));
+        config.alpn_protocols = vec![PROTOCOL.to_vec()];
+        // A resumed session proves no key, and would let a removed one back in.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Ok(Self { provider, identity, acceptor: Arc::new(config).into() })
+    }
+
+    pub(super) async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, PublicKey)> {
+        socket.set_nodelay(true)?;
+        identified(self.acceptor.accept(socket).await?.into())
+    }
+
+    pub(super) async fn connect(&self, socket: TcpStream, pinned: PublicKey) -> io::Result<(Stream, PublicKey)> {
+        socket.set_nodelay(true)?;
+        let mut config = ClientConfig::builder_with_provider(self.provider.clone())
+            .with_protocol_versions(&[&TLS13])
+            .map_err(io::Error::other)?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(RawKey {
+                provider: self.provider.clone(),
+                pinned: Some(pinned),
+            }))
+            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.identity.clone())));
+        config.alpn_protocols = vec![PROTOCOL.to_vec()];
+        config.resumption = Resumption::disabled();
+        // An address in place of a name, so that no name goes out in the clear.
+        let name = ServerName::from(socket.peer_addr()?.ip());
+        identified(TlsConnector::from(Arc::new(config)).connect(name, socket).await.map_err(explain)?.into())
+    }
+}
+
+fn identified(stream: Stream) -> io::Result<(Stream, PublicKey)> {
+    let (_, session) = stream.get_ref();
+    // rustls lets through a client that offers no protocol at all.
+    if session.alpn_protocol() != Some(PROTOCOL) {
+        return Err(io::Error::other("the other end does not speak Tidepost's protocol"));
+    }
+    let spki =
+        session.peer_certificates().and_then(<[_]>::first).ok_or_else(|| io::Error::other("it showed no key"))?;
+    let key = PublicKey::from_spki(spki).map_err(io::Error::other)?;
+    Ok((stream, key))
+}
+
+fn explain(error: io::Error) -> io::Error {
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(Error::InvalidCertificate(CertificateError::ApplicationVerificationFailure)) => io::Error::other(
+            "the server there holds another key than the one pinned here; check the address, and compare the key with `tidepost id` there",
+        ),
+        Some(Error::InvalidMessage(_)) => io::Error::other("it does not speak TLS; give the peer's link.listen port"),
+        _ => error,
+    }
+}
+
+#[derive(Debug)]
+struct RawKey {
+    provider: Arc<CryptoProvider>,
+    pinned: Option<PublicKey>,
+}
+
+impl RawKey {
+    fn check(&self, spki: &CertificateDer<'_>) -> Result<(), Error> {
+        let key = PublicKey::from_spki(spki).map_err(|_| CertificateError::BadEncoding)?;
+        if self.pinned.is_some_and(|pinned| pinned != key) {
+            return Err(CertificateError::ApplicationVerificationFailure.into());
+        }
+        Ok(())
+    }
+}
+
+/// The methods that the two verifier traits have in common.
+macro_rules! signature_checks {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            _: &[u8],
+            _: &CertificateDer<'_>,
+            _: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            spki: &CertificateDer<'_>,
+            signed: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            let (spki, algorithms) =
+                (SubjectPublicKeyInfoDer::from(&spki[..]), &self.provider.signature_verification_algorithms);
+            verify_tls13_signature_with_raw_key(message, &spki, signed, algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            vec![SignatureScheme::ED25519]
+        }
+
+        fn requires_raw_public_keys(&self) -> bool {
+            true
+        }
+    };
+}
+
+impl ServerCertVerifier for RawKey {
+    signature_checks!();
+
+    fn verify_server_cert(
+        &self,
+        spki: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        self.check(spki).map(|()| ServerCertVerified::assertion())
+    }
+}
+
+impl ClientCertVerifier for RawKey {
+    signature_checks!();
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        spki: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        self.check(spki).map(|()| ClientCertVerified::assertion())
+    }
+}

@@ -1,0 +1,150 @@
+//! What every part of the protocol works with: the store, the time, and the two ways out.
+//!
+//! An [`Action`] leaves at once. An [`Effect`] vouches for something, so it waits behind the gate
+//! until all that was written before it is on disk.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tidepost_queues::{Durable, Gate, Store, StoreError};
+use tidepost_wire::{BadSignature, Frame, Malformed, Position, PublicKey, SecretKey, ServerName};
+
+use super::link::Vouched;
+use super::{Action, ConnectionId, Now, Reply, Ticket};
+use crate::{Event, Settings};
+
+/// Something that may be done only after a sync.
+#[derive(Debug)]
+pub(super) enum Effect {
+    Say(ConnectionId, Frame),
+    Reply(Ticket, Reply),
+    Report(Event),
+    /// Our hello and welcome have left, so other frames may follow.
+    Open(ConnectionId),
+    Ack(ConnectionId, Vouched),
+    /// The sent log for `host` may be sent through this offset.
+    Queued {
+        host: ServerName,
+        end: u64,
+    },
+    /// The host's FIFO may be applied up to this entry.
+    Admitted {
+        end: u64,
+    },
+    /// The FIFO from `host` is tentative up to this entry.
+    Held {
+        host: ServerName,
+        end: u64,
+    },
+    /// Notices may be sent for the commit index through here.
+    Committed(Position),
+}
+
+pub(crate) struct Context {
+    pub(super) settings: Settings,
+    pub(super) key: SecretKey,
+    pub(super) store: Store,
+    pub(super) now: Now,
+    /// The commit index is on disk through here.
+    pub(super) committed: Position,
+    /// Some part stopped at its budget, and has more to do at once.
+    pub(super) busy: bool,
+    /// For jitter only.
+    pub(super) rng: fastrand::Rng,
+    gate: Gate<Effect>,
+    actions: VecDeque<Action>,
+}
+
+impl Context {
+    pub(super) fn new(settings: Settings, key: SecretKey, store: Store, now: Now, rng: fastrand::Rng) -> Self {
+        let (committed, gate, actions) = (store.position(), Gate::default(), VecDeque::new());
+        Self { settings, key, store, now, committed, busy: true, rng, gate, actions }
+    }
+
+    pub(super) fn name(&self) -> &ServerName {
+        &self.settings.name
+    }
+
+    pub(super) fn elapsed(&self) -> Duration {
+        self.now.elapsed
+    }
+
+    pub(super) fn key_of(&self, server: &ServerName) -> Option<PublicKey> {
+        if server == self.name() { Some(self.key.public()) } else { Some(self.settings.peers.get(server)?.key) }
+    }
+
+    pub(super) fn act(&mut self, action: Action) {
+        self.actions.push_back(action);
+    }
+
+    pub(super) fn send(&mut self, connection: ConnectionId, frame: Frame) {
+        self.act(Action::Send(connection, frame));
+    }
+
+    pub(super) fn report(&mut self, event: Event) {
+        self.act(Action::Report(event));
+    }
+
+    pub(super) fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub(super) fn after_sync(&mut self, effect: Effect) {
+        self.gate.hold(&self.store, effect);
+    }
+
+    pub(super) fn reply(&mut self, ticket: Ticket, reply: Reply) {
+        self.after_sync(Effect::Reply(ticket, reply));
+    }
+
+    pub(super) fn next_effect(&mut self) -> Option<Durable<Effect>> {
+        self.gate.release(&self.store)
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.gate.is_empty() && self.actions.is_empty() && self.store.is_synced()
+    }
+}
+
+/// Why the work on a link could not go on.
+#[derive(Debug)]
+pub(crate) enum Trouble {
+    /// It ends the connection, and leaves the store in order.
+    Link { reason: &'static str, detail: String },
+    /// It ends the node, because the open transaction may be half made.
+    Store(StoreError),
+}
+
+impl Trouble {
+    /// The peer broke a rule of the protocol.
+    pub(super) fn protocol(detail: impl ToString) -> Self {
+        Self::Link { reason: "protocol", detail: detail.to_string() }
+    }
+
+    /// Stored data could not be read for sending. Nothing was being written, so only the link ends.
+    pub(super) fn unreadable(error: StoreError) -> Self {
+        Self::Link { reason: "unreadable", detail: error.to_string() }
+    }
+}
+
+impl From<StoreError> for Trouble {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
+}
+
+impl From<Malformed> for Trouble {
+    fn from(error: Malformed) -> Self {
+        Self::Link { reason: "malformed", detail: error.to_string() }
+    }
+}
+
+impl From<BadSignature> for Trouble {
+    fn from(error: BadSignature) -> Self {
+        Self::Link { reason: "bad_seal", detail: error.to_string() }
+    }
+}
+
+pub(super) fn ensure(holds: bool, otherwise: &str) -> Result<(), Trouble> {
+    if holds { Ok(()) } else { Err(Trouble::protocol(otherwise)) }
+}

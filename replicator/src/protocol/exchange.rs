@@ -1,0 +1,268 @@
+//! The traffic on a connection once the peer has said hello: each frame to the part that it is for.
+
+use std::time::Duration;
+
+use tidepost_queues::{Result, Tally};
+use tidepost_wire::{
+    Ack, Frame, Grants, Hello, Message, Outcomes, Position, SealedOutcomes, ServerName, Statement, WordChecker, decode,
+};
+
+use super::ConnectionId;
+use super::context::{Context, Effect, Trouble, ensure};
+use super::follower::{Intake, Replica};
+use super::host::{Feeder, HostFifo, Lag, Teller, admit, held_of_lanes};
+use super::link::{Receiver, Sender, Vouched};
+use super::origin::{Offer, Outbox, Settlement, Waiters};
+use super::rate::Rate;
+use crate::PeerSettings;
+
+/// A peer cannot ask for heartbeats more often than this.
+const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
+
+/// What is kept for one peer, whether or not it is connected.
+pub(super) struct Queues {
+    pub(super) peer: ServerName,
+    pub(super) settings: PeerSettings,
+    pub(super) outbox: Outbox,
+    pub(super) replica: Replica,
+    pub(super) lag: Lag,
+    pub(super) drained: Rate,
+}
+
+/// What all peers share.
+pub(super) struct Shared {
+    pub(super) fifo: HostFifo,
+    pub(super) waiters: Waiters,
+}
+
+pub(super) struct Exchange {
+    connection: ConnectionId,
+    /// What the peer lets this server do with its streams.
+    grants: Grants,
+    words: WordChecker,
+    /// False until our hello and welcome have left.
+    open: bool,
+    heartbeat: Duration,
+    acked_at: Duration,
+    /// A message of deltas carries the point in the sent log at which it ends.
+    sender: Sender<Option<Tally>>,
+    receiver: Receiver,
+    /// The lanes of our hello, and after the peer's welcome the offset in the sent log to go on from.
+    offers: Vec<Offer>,
+    shipped: Option<u64>,
+    /// Deltas and history take turns.
+    history_is_next: bool,
+    outcome_frames: u64,
+    teller: Teller,
+    feeder: Feeder,
+    intake: Intake,
+}
+
+impl Exchange {
+    pub(super) fn new(
+        cx: &mut Context,
+        queues: &mut Queues,
+        connection: ConnectionId,
+        offers: Vec<Offer>,
+        hello: Hello,
+    ) -> Result<Self, Trouble> {
+        let Queues { peer, settings, replica, lag, .. } = queues;
+        let held = held_of_lanes(cx, peer, &hello.lanes)?;
+        let exchange = Self {
+            connection,
+            words: WordChecker::new(peer.clone(), settings.key),
+            open: false,
+            heartbeat: (settings.link.dead_after.min(Duration::from_millis(hello.dead_after_ms)) / 4)
+                .max(SHORTEST_HEARTBEAT),
+            acked_at: cx.elapsed(),
+            sender: Sender::new(connection, peer.clone(), settings.link),
+            receiver: Receiver::default(),
+            offers,
+            shipped: None,
+            history_is_next: false,
+            outcome_frames: 0,
+            teller: Teller::new(&hello.lanes),
+            feeder: Feeder::new(cx, connection, &hello, settings, lag)?,
+            intake: Intake::new(cx, replica, &hello, &settings.follow)?,
+            grants: hello.grants,
+        };
+        cx.after_sync(Effect::Say(connection, Frame::Welcome { held }));
+        cx.after_sync(Effect::Open(connection));
+        Ok(exchange)
+    }
+
+    /// Any frame may come twice, and the second changes nothing.
+    pub(super) fn frame(
+        &mut self,
+        cx: &mut Context,
+        shared: &mut Shared,
+        queues: &mut Queues,
+        frame: Frame,
+    ) -> Result<(), Trouble> {
+        match frame {
+            Frame::Welcome { held } if self.shipped.is_none() => {
+                ensure(held.len() == self.offers.len(), "a welcome does not answer our hello")?;
+                self.shipped = Some(queues.outbox.welcomed(cx, &self.offers, &held).map_err(Trouble::unreadable)?);
+            }
+            Frame::Hello(_) | Frame::Welcome { .. } | Frame::Goodbye(_) => {}
+            Frame::Data { offset, ends_message, bytes } => {
+                if let Some(message) = self.receiver.piece(offset, ends_message, bytes)? {
+                    self.message(cx, shared, queues, message)?;
+                }
+            }
+            Frame::Ack(ack) => self.ack(cx, queues, &ack)?,
+            Frame::Notices { message, words, cursor } => {
+                if !self.intake.notices(cx, &mut queues.replica, &mut self.words, (message, words, cursor))? {
+                    self.receiver.repeat();
+                }
+            }
+            Frame::Outcomes { number, .. } if number < self.outcome_frames => {}
+            Frame::Outcomes { number, batches } => {
+                ensure(number == self.outcome_frames && self.shipped.is_some(), "outcomes came out of order")?;
+                batches.into_iter().try_for_each(|sealed| self.outcomes(cx, shared, queues, sealed))?;
+                self.outcome_frames += 1;
+            }
+            Frame::AskMarks { page } => self.intake.send_marks(cx, &mut queues.replica, self.connection, page)?,
+            Frame::Marks { page, marks, more } => self.feeder.marks(cx, (page, more), marks)?,
+            Frame::Diverged(stream) => self.intake.diverged(cx, &mut queues.replica, &stream)?,
+            Frame::Replayed => self.intake.replayed(cx, &mut queues.replica)?,
+        }
+        Ok(())
+    }
+
+    fn message(
+        &mut self,
+        cx: &mut Context,
+        shared: &mut Shared,
+        queues: &mut Queues,
+        message: Message,
+    ) -> Result<(), Trouble> {
+        let (cost, origin) = (message.cost(), (&queues.peer, &queues.settings));
+        match message {
+            Message::Deltas(batches) => {
+                batches.into_iter().try_for_each(|batch| admit(cx, &mut shared.fifo, &mut self.teller, origin, batch))
+            }
+            Message::History(runs) => self.intake.history(cx, &mut queues.replica, runs, cost),
+        }
+    }
+
+    fn ack(&mut self, cx: &mut Context, queues: &mut Queues, ack: &Ack) -> Result<(), Trouble> {
+        let mut deltas = self.feeder.acked(cx, &mut queues.lag, ack.committed)?;
+        for end in self.sender.acked(cx, ack)?.into_iter().flatten() {
+            deltas += queues.outbox.acked(cx, end);
+        }
+        queues.drained.add(cx.elapsed(), deltas);
+        self.intake.announce(ack.announced);
+        self.teller.acked(ack.settled)
+    }
+
+    fn outcomes(
+        &mut self,
+        cx: &mut Context,
+        shared: &mut Shared,
+        queues: &mut Queues,
+        sealed: SealedOutcomes,
+    ) -> Result<(), Trouble> {
+        self.words.check(Statement::outcomes(cx.name(), &sealed.encoded), &sealed.word)?;
+        let outcomes: Outcomes = decode(&sealed.encoded)?;
+        let batch = queues.outbox.batch_for(cx, &outcomes)?;
+        let (host, last, accepted_at, payload) = (&queues.peer, batch.last, batch.time, &batch.payload);
+        let settlement = Settlement { host, last, accepted_at, payload, outcomes: &outcomes, sealed };
+        settlement.record(cx, &mut shared.waiters, |stream| queues.copies(stream))?;
+        let acked = queues.outbox.settled(cx, &batch);
+        queues.drained.add(cx.elapsed(), acked);
+        Ok(())
+    }
+
+    /// Sends whatever may be sent now.
+    pub(super) fn work(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<(), Trouble> {
+        if !self.open {
+            return Ok(());
+        }
+        let committed = self.intake.advance(cx, &mut queues.replica);
+        self.receiver.vouch(cx, self.connection, committed, self.outcome_frames);
+        self.teller.tell(cx, self.connection)?;
+        self.sender.resend_if_due(cx);
+        self.sender.transmit(cx);
+        let mut idle_turns = 0;
+        while idle_turns < 2 && self.sender.has_room() {
+            idle_turns = if self.take_turn(cx, queues).map_err(Trouble::unreadable)? { 0 } else { idle_turns + 1 };
+        }
+        self.feeder.notify(cx, self.sender.sent());
+
+        if self.acked_at + self.heartbeat <= cx.elapsed() {
+            self.receiver.repeat();
+        }
+        let held = cx.store.host_fifo_share(&queues.peer)? + self.intake.cost(cx, &queues.replica);
+        if let Some(ack) = self.receiver.ack(held, queues.lag.goal(cx)) {
+            self.acked_at = cx.elapsed();
+            cx.send(self.connection, Frame::Ack(ack));
+        }
+        Ok(())
+    }
+
+    /// Starts a message of the kind whose turn it is, and tells whether there was one.
+    fn take_turn(&mut self, cx: &mut Context, queues: &Queues) -> Result<bool> {
+        self.history_is_next = !self.history_is_next;
+        if self.history_is_next {
+            return self.feeder.feed(cx, |cx, message| self.sender.push(cx, message, None));
+        }
+        let Some(shipped) = &mut self.shipped else {
+            return Ok(false);
+        };
+        let Some((message, end)) = queues.outbox.message_after(cx, *shipped)? else {
+            return Ok(false);
+        };
+        *shipped = end.deltas;
+        self.sender.push(cx, &message, Some(end));
+        Ok(true)
+    }
+
+    pub(super) fn due(&self) -> Option<Duration> {
+        let heartbeat = self.open.then_some(self.acked_at + self.heartbeat);
+        [heartbeat, self.sender.due(), self.feeder.due()].into_iter().flatten().min()
+    }
+
+    pub(super) fn opened(&mut self) {
+        self.open = true;
+    }
+
+    pub(super) fn acknowledge(&mut self, vouched: Vouched) {
+        self.receiver.acknowledge(vouched);
+    }
+
+    pub(super) fn hurry(&mut self, now: Duration) {
+        self.sender.hurry(now);
+    }
+
+    pub(super) fn grants(&self) -> &Grants {
+        &self.grants
+    }
+
+    pub(super) fn sender(&self) -> &Sender<Option<Tally>> {
+        &self.sender
+    }
+
+    pub(super) fn announced(&self) -> Option<Position> {
+        self.intake.announced()
+    }
+}
+
+impl Queues {
+    pub(super) fn load(cx: &mut Context, peer: &ServerName, settings: &PeerSettings) -> Result<Self> {
+        Ok(Self {
+            peer: peer.clone(),
+            settings: settings.clone(),
+            outbox: Outbox::load(cx, peer)?,
+            replica: Replica::load(cx, peer)?,
+            lag: Lag::load(cx, peer, &settings.grants.read)?,
+            drained: Rate::default(),
+        })
+    }
+
+    /// Whether this server keeps a copy of the peer's stream, as far as it knows.
+    pub(super) fn copies(&self, stream: &tidepost_wire::StreamName) -> bool {
+        let lists = [&self.settings.follow, &self.replica.following().readable];
+        lists.iter().all(|patterns| tidepost_wire::Pattern::any_matches(patterns, stream))
+    }
+}

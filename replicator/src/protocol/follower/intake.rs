@@ -1,0 +1,264 @@
+//! What a follower makes of the history and notices on one connection. It believes none of it:
+//! each run must extend what is held or repeat it exactly.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use tidepost_queues::{Owner, Result, StoredRun};
+use tidepost_wire::{
+    AppliedRun, Cursor, Frame, Hello, HostWord, Mark, Pattern, Placement, Position, Run, Statement, StreamName,
+    StreamRef, StreamState, WordChecker,
+};
+
+use super::Replica;
+use crate::Event;
+use crate::protocol::ConnectionId;
+use crate::protocol::context::{Context, Effect, Trouble, ensure};
+use crate::protocol::link::Receiver;
+
+const MARKS_IN_PAGE: usize = 1024;
+
+/// A history message that has not been committed.
+struct Arrived {
+    /// For each run that needs a notice: its number in the FIFO, and what the notice must say.
+    runs: Vec<Option<(u64, Statement)>>,
+    cost: u64,
+    cursor: Option<Cursor>,
+}
+
+/// How a run stands to what the follower has of its stream.
+enum Fit {
+    Next(StreamState),
+    /// The same run is in the FIFO, with this number and this mark after it.
+    Held(u64, Mark),
+    Committed,
+    Conflict(String),
+}
+
+pub(crate) struct Intake {
+    follow: Vec<Pattern>,
+    arrived: VecDeque<Arrived>,
+    arrived_cost: u64,
+    /// The messages that have been committed, and those whose notices have come.
+    committed: u64,
+    noticed: u64,
+    /// Runs from earlier connections that have no notice, and that the host has not repeated.
+    unrepeated: BTreeSet<u64>,
+    pages: u64,
+    last_marked: Option<StreamName>,
+    announced: Option<Position>,
+}
+
+impl Intake {
+    pub(crate) fn new(cx: &mut Context, replica: &mut Replica, hello: &Hello, follow: &[Pattern]) -> Result<Self> {
+        replica.update(cx, |following| {
+            (following.readable, following.max_delta) = (hello.grants.read.clone(), Some(hello.max_delta));
+        });
+        let mut intake = Self {
+            follow: follow.to_vec(),
+            arrived: VecDeque::new(),
+            arrived_cost: 0,
+            committed: 0,
+            noticed: 0,
+            unrepeated: replica.runs_from(0).filter(|held| held.notice.is_none()).map(|held| held.number).collect(),
+            pages: 0,
+            last_marked: None,
+            announced: None,
+        };
+        // These runs take no credit, or a full FIFO could never be repeated. This bounds them instead.
+        if replica.cost() > Receiver::EXCESS {
+            intake.replayed(cx, replica)?;
+        }
+        Ok(intake)
+    }
+
+    pub(crate) fn history(
+        &mut self,
+        cx: &mut Context,
+        replica: &mut Replica,
+        runs: Vec<AppliedRun>,
+        cost: u64,
+    ) -> Result<(), Trouble> {
+        let total = runs.iter().map(|applied| applied.run.len()).sum();
+        let runs: Result<Vec<_>, _> = runs.into_iter().map(|applied| self.take(cx, replica, applied, total)).collect();
+        // Also after a bad run, for the sake of the good ones before it.
+        if total > 0 {
+            replica.await_sync(cx);
+        }
+        self.arrived.push_back(Arrived { runs: runs?, cost, cursor: None });
+        self.arrived_cost += cost;
+        Ok(())
+    }
+
+    fn take(
+        &mut self,
+        cx: &mut Context,
+        replica: &mut Replica,
+        AppliedRun { placement, run: bytes }: AppliedRun,
+        total: usize,
+    ) -> Result<Option<(u64, Statement)>, Trouble> {
+        let run = Run::from_bytes(&bytes)?;
+        let stream = run.stream.at(replica.host());
+        ensure(run.deltas().next().is_some(), "a run holds no delta")?;
+        ensure(Pattern::any_matches(&self.follow, &run.stream), "history came for a stream that is not followed")?;
+        let fit = fit(cx, replica, &stream, &placement, &run)?;
+        if let Fit::Held(..) | Fit::Committed = fit {
+            cx.report(Event::Duplicates { from: stream.host.clone(), deltas: run.deltas().count() as u64 });
+        }
+        let (before, conflict) = match fit {
+            Fit::Committed => return Ok(None),
+            Fit::Held(number, after) => {
+                self.unrepeated.remove(&number);
+                return Ok(Some((number, Statement::notice(&run.stream, &after))));
+            }
+            Fit::Next(before) => (before, None),
+            Fit::Conflict(reason) => (StreamState { mark: placement.before, life: None }, Some(reason)),
+        };
+        let after = placement.state_after(before, &run);
+        let withheld =
+            (run.first..).zip(&run.slots).filter(|(_, slot)| slot.delta().is_none()).map(|(n, _)| n).collect();
+        let payload = cx.store.put_payload_among(Owner::History, &bytes, total)?;
+        let stored = StoredRun { stream: stream.clone(), placement, after: after.mark, payload, withheld };
+        if let Some(reason) = conflict {
+            replica.break_stream(cx, &stream, reason)?;
+            cx.store.set_aside(&stored)?;
+            return Ok(None);
+        }
+        cx.store.observe_lamport(stored.placement.stamp(&run, run.last()));
+        let statement = Statement::notice(&run.stream, &after.mark);
+        Ok(Some((replica.hold(cx, &run, stored, after), statement)))
+    }
+
+    /// Takes the notices of the next message, and tells whether they were. Any others are repeats,
+    /// or early and will be resent.
+    pub(crate) fn notices(
+        &mut self,
+        cx: &mut Context,
+        replica: &mut Replica,
+        host: &mut WordChecker,
+        (message, words, cursor): (u64, Vec<HostWord>, Option<Cursor>),
+    ) -> Result<bool, Trouble> {
+        let next = self.arrived.get_mut((self.noticed - self.committed) as usize);
+        let Some(arrived) = next.filter(|_| message == self.noticed) else {
+            return Ok(false);
+        };
+        ensure(words.len() == arrived.runs.len(), "notices do not match their message")?;
+        for (run, word) in arrived.runs.iter().zip(words) {
+            if let Some((number, statement)) = *run {
+                host.check(statement, &word)?;
+                replica.notice(cx, number, word);
+            }
+        }
+        arrived.cursor = cursor;
+        self.noticed += 1;
+        Ok(true)
+    }
+
+    /// Moves the cursor past the messages whose runs have all left the FIFO, in the transaction that
+    /// took them out, and gives the number of messages committed.
+    pub(crate) fn advance(&mut self, cx: &mut Context, replica: &mut Replica) -> u64 {
+        let mut cursor = None;
+        while self.committed < self.noticed
+            && let Some(arrived) = self
+                .arrived
+                .pop_front_if(|arrived| !arrived.runs.iter().flatten().any(|(number, _)| replica.holds(*number)))
+        {
+            self.committed += 1;
+            self.arrived_cost -= arrived.cost;
+            cursor = arrived.cursor.or(cursor);
+        }
+        if cursor.is_some() {
+            replica.update(cx, |following| following.cursor = cursor);
+        }
+        self.committed
+    }
+
+    /// The host cannot use our cursor, and asks what we hold.
+    pub(crate) fn send_marks(
+        &mut self,
+        cx: &mut Context,
+        replica: &mut Replica,
+        connection: ConnectionId,
+        page: u64,
+    ) -> Result<()> {
+        if page != self.pages {
+            return Ok(());
+        }
+        replica.update(cx, |following| following.cursor = None);
+        let rows = cx.store.streams_of(replica.host(), self.last_marked.as_ref(), MARKS_IN_PAGE)?;
+        let marks: Vec<_> = rows.into_iter().map(|row| (row.stream.name, row.state.mark)).collect();
+        let more = marks.len() == MARKS_IN_PAGE;
+        self.pages += 1;
+        self.last_marked = marks.last().map(|(name, _)| name.clone()).or(self.last_marked.take());
+        cx.after_sync(Effect::Say(connection, Frame::Marks { page, marks, more }));
+        Ok(())
+    }
+
+    pub(crate) fn diverged(&self, cx: &mut Context, replica: &mut Replica, name: &StreamName) -> Result<()> {
+        let stream = name.at(replica.host());
+        let place = cx.store.stream_state(&stream)?.mark.place;
+        if place.index == 0 {
+            return Ok(());
+        }
+        let reason = format!("its host no longer has the history that is held here, through version {}", place.version);
+        replica.break_stream(cx, &stream, reason)
+    }
+
+    /// The host has repeated all that it stands by, so it disowns the rest or no longer grants it.
+    pub(crate) fn replayed(&mut self, cx: &mut Context, replica: &mut Replica) -> Result<()> {
+        std::mem::take(&mut self.unrepeated).into_iter().try_for_each(|number| replica.discard(cx, number))
+    }
+
+    pub(crate) fn announce(&mut self, position: Option<Position>) {
+        self.announced = position.and(self.announced.max(position));
+    }
+
+    /// The position that the host has said that our copies should reach.
+    pub(crate) fn announced(&self) -> Option<Position> {
+        self.announced
+    }
+
+    /// What the host has in the FIFO that counts against its credit.
+    pub(crate) fn cost(&self, cx: &Context, replica: &Replica) -> u64 {
+        if cx.store.paused() { self.arrived_cost.max(replica.cost()) } else { self.arrived_cost }
+    }
+}
+
+fn fit(
+    cx: &mut Context,
+    replica: &mut Replica,
+    stream: &StreamRef,
+    placement: &Placement,
+    run: &Run,
+) -> Result<Fit, Trouble> {
+    let before = placement.before;
+    ensure(before.place.index.max(before.place.version) < 1 << 62, "a run's place is impossible")?;
+    if let Some(reason) = cx.store.broken_reason(stream)? {
+        return Ok(Fit::Conflict(reason));
+    }
+    let head = replica.head(cx, stream)?;
+    if before == head.mark {
+        let author = cx.key_of(&placement.origin).map(|key| placement.verify_author(&key, &stream.host, run));
+        if author.is_some_and(|seal| seal.is_err()) {
+            let (origin, version) = (&placement.origin, before.place.version);
+            return Ok(Fit::Conflict(format!(
+                "the deltas after version {version} lack the seal of {origin}, their origin"
+            )));
+        }
+        return Ok(Fit::Next(head));
+    }
+    if before.place.index > head.mark.place.index {
+        // With no cursor, the next connection starts from our marks.
+        replica.update(cx, |following| following.cursor = None);
+        return Err(Trouble::Link { reason: "gap", detail: format!("history of {stream} came with a gap before it") });
+    }
+    let repeats = |ours: &StoredRun| ours.placement.before == before && ours.after.hash == placement.hash_after(run);
+    let same = match replica.run_after(&stream.name, before.place.index) {
+        Some(held) => repeats(&held.run).then_some(Fit::Held(held.number, held.run.after)),
+        None => match cx.store.history_after(stream, before.place, 1)?.pop() {
+            Some(position) => repeats(&cx.store.history_at(position)?.run).then_some(Fit::Committed),
+            None => None,
+        },
+    };
+    let version = before.place.version;
+    Ok(same.unwrap_or_else(|| Fit::Conflict(format!("its host sent another history after version {version}"))))
+}

@@ -1,0 +1,237 @@
+//! The FIFO from one host, and the tentative state that it stands for.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::mem;
+
+use tidepost_queues::{Following, HeldRun, Result, StoredRun, Tally};
+use tidepost_wire::{HostWord, Message, Run, ServerName, StreamName, StreamRef, StreamState};
+
+use crate::protocol::context::{Context, Effect};
+use crate::protocol::origin::Waiters;
+use crate::{Event, Step};
+
+pub(crate) struct Replica {
+    host: ServerName,
+    following: Following,
+    /// The whole FIFO, by number, without the payloads. The host's share bounds it.
+    held: BTreeMap<u64, HeldRun>,
+    by_stream: BTreeMap<StreamName, VecDeque<u64>>,
+    tally: Tally,
+    /// The number of the next run, and of the first that is not yet on disk.
+    end: u64,
+    synced: u64,
+    /// Streams that have a run with a notice.
+    noticed: BTreeSet<StreamName>,
+    /// Whether anything has happened that could let one of them commit.
+    stirred: bool,
+}
+
+impl Replica {
+    /// Rebuilds the tentative state from the FIFO.
+    pub(crate) fn load(cx: &Context, host: &ServerName) -> Result<Self> {
+        let following = cx.store.following(host)?;
+        let runs = cx.store.held_runs(host, following.fifo_start, usize::MAX)?;
+        let end = runs.last().map_or(following.fifo_start, |last| last.number + 1);
+        let mut replica = Self {
+            host: host.clone(),
+            following,
+            held: BTreeMap::new(),
+            by_stream: BTreeMap::new(),
+            tally: Tally::default(),
+            end,
+            synced: end,
+            noticed: BTreeSet::new(),
+            stirred: true,
+        };
+        runs.into_iter().for_each(|held| replica.remember(held));
+        Ok(replica)
+    }
+
+    fn remember(&mut self, held: HeldRun) {
+        let name = &held.run.stream.name;
+        if held.notice.is_some() {
+            self.noticed.insert(name.clone());
+        }
+        self.by_stream.entry(name.clone()).or_default().push_back(held.number);
+        self.tally += held.run.tally();
+        self.held.insert(held.number, held);
+    }
+
+    /// Takes a run out of the FIFO, from the end of its stream's queue that `pick` chooses.
+    fn dequeue(
+        &mut self,
+        cx: &mut Context,
+        stream: &StreamName,
+        pick: impl FnOnce(&mut VecDeque<u64>, &BTreeMap<u64, HeldRun>) -> Option<u64>,
+    ) -> Option<HeldRun> {
+        let queue = self.by_stream.get_mut(stream)?;
+        let number = pick(queue, &self.held)?;
+        if queue.is_empty() {
+            self.by_stream.remove(stream);
+        }
+        let held = self.held.remove(&number)?;
+        self.tally -= held.run.tally();
+        cx.store.dequeue_run(&held);
+        Some(held)
+    }
+
+    pub(super) fn host(&self) -> &ServerName {
+        &self.host
+    }
+
+    pub(crate) fn following(&self) -> &Following {
+        &self.following
+    }
+
+    /// Changes what is known of the host, and stores it if that made a difference.
+    pub(super) fn update(&mut self, cx: &mut Context, change: impl FnOnce(&mut Following)) {
+        let before = self.following.clone();
+        self.following.fifo_start = self.held.keys().next().copied().unwrap_or(self.end);
+        change(&mut self.following);
+        if self.following != before {
+            cx.store.set_following(&self.host, &self.following);
+        }
+    }
+
+    /// The state of a stream with all that is in the FIFO.
+    pub(super) fn head(&self, cx: &Context, stream: &StreamRef) -> Result<StreamState> {
+        match self.runs_of(&stream.name).next_back() {
+            Some(newest) => Ok(newest.state_after()),
+            None => cx.store.stream_state(stream),
+        }
+    }
+
+    fn runs_of(&self, stream: &StreamName) -> impl DoubleEndedIterator<Item = &HeldRun> {
+        self.by_stream.get(stream).into_iter().flatten().map(|number| &self.held[number])
+    }
+
+    /// The run in the FIFO that holds the delta after `index` of its stream.
+    pub(super) fn run_after(&self, stream: &StreamName, index: u64) -> Option<&HeldRun> {
+        let queue = self.by_stream.get(stream)?;
+        let at = queue.partition_point(|number| self.held[number].run.after.place.index <= index);
+        Some(&self.held[queue.get(at)?]).filter(|held| held.run.placement.before.place.index <= index)
+    }
+
+    /// Step 5. Gives the run's number in the FIFO.
+    pub(super) fn hold(&mut self, cx: &mut Context, run: &Run, stored: StoredRun, after: StreamState) -> u64 {
+        let records = run.deltas().map(|(_, delta)| u64::from(delta.records().count())).sum();
+        let held = HeldRun {
+            number: self.end,
+            slots: run.first..=run.last(),
+            records,
+            run: stored,
+            life: after.life,
+            notice: None,
+        };
+        cx.store.hold_run(&held);
+        self.remember(held);
+        self.end += 1;
+        self.end - 1
+    }
+
+    /// Asks for step 6, which follows once what is held is on disk.
+    pub(super) fn await_sync(&self, cx: &mut Context) {
+        cx.after_sync(Effect::Held { host: self.host.clone(), end: self.end });
+    }
+
+    pub(crate) fn synced(&mut self, cx: &mut Context, end: u64) {
+        (self.synced, self.stirred) = (end, true);
+        cx.report(Event::Step(Step::Held));
+        if !cx.store.paused() {
+            cx.report(Event::Step(Step::Tentative));
+        }
+    }
+
+    /// The tentative runs of a stream, oldest first.
+    pub(crate) fn tentative(&self, stream: &StreamName) -> impl Iterator<Item = &HeldRun> {
+        self.runs_of(stream).take_while(|held| held.number < self.synced)
+    }
+
+    /// Gives a run its notice, which has been checked.
+    pub(super) fn notice(&mut self, cx: &mut Context, number: u64, notice: HostWord) {
+        if let Some(held) = self.held.get_mut(&number).filter(|held| held.notice.is_none()) {
+            held.notice = Some(notice);
+            self.noticed.insert(held.run.stream.name.clone());
+            self.stirred = true;
+            // Otherwise it is about to commit, and if a crash comes first the host repeats it.
+            if cx.store.paused() {
+                cx.store.hold_run(held);
+            }
+        }
+    }
+
+    /// Step 8: one transaction commits the runs that have their notices and takes them out of the FIFO.
+    pub(crate) fn commit(&mut self, cx: &mut Context, waiters: &mut Waiters) {
+        if cx.store.paused() || !mem::take(&mut self.stirred) {
+            return;
+        }
+        let (synced, before, mut records) = (self.synced, cx.store.position(), 0);
+        let may_commit = |held: &HeldRun| held.notice.is_some() && held.number < synced;
+        for name in mem::take(&mut self.noticed) {
+            let mut state = None;
+            while let Some(held) = self.dequeue(cx, &name, |queue, all| queue.pop_front_if(|n| may_commit(&all[n]))) {
+                state = Some(held.state_after());
+                records += held.records;
+                cx.store.append_history(held.run, held.notice.expect("only a run with a notice is picked"));
+            }
+            if let Some(state) = state {
+                let (stream, index) = (name.at(&self.host), state.mark.place.index);
+                cx.store.set_stream_state(stream.clone(), state);
+                waiters.copied(cx, &stream, index);
+            }
+            if self.runs_of(&name).next().is_some_and(|oldest| oldest.notice.is_some()) {
+                self.noticed.insert(name);
+            }
+        }
+        if cx.store.position() > before {
+            self.update(cx, |_| {});
+            cx.after_sync(Effect::Committed(cx.store.position()));
+            cx.after_sync(Effect::Report(Event::Step(Step::FollowerCommitted)));
+            cx.after_sync(Effect::Report(Event::Committed { host: self.host.clone(), records }));
+        }
+    }
+
+    /// Stops a stream on evidence from its host. What it had committed stays; what was tentative is
+    /// set aside.
+    pub(super) fn break_stream(&mut self, cx: &mut Context, stream: &StreamRef, reason: String) -> Result<()> {
+        if cx.store.broken_reason(stream)?.is_none() {
+            cx.store.mark_broken(stream, reason.clone());
+            // So that it is listed even if nothing of it had committed.
+            cx.store.set_stream_state(stream.clone(), cx.store.stream_state(stream)?);
+            cx.after_sync(Effect::Report(Event::Broken { stream: stream.clone(), reason }));
+        }
+        while let Some(held) = self.dequeue(cx, &stream.name, |queue, _| queue.pop_back()) {
+            cx.store.set_aside(&held.run)?;
+        }
+        Ok(())
+    }
+
+    /// Drops a run that its host no longer stands by, and all that follow it in its stream.
+    pub(super) fn discard(&mut self, cx: &mut Context, number: u64) -> Result<()> {
+        let Some(name) = self.held.get(&number).map(|held| held.run.stream.name.clone()) else {
+            return Ok(());
+        };
+        while let Some(held) = self.dequeue(cx, &name, |queue, _| queue.pop_back_if(|newest| *newest >= number)) {
+            cx.store.release_payload(&held.run.payload)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn holds(&self, number: u64) -> bool {
+        self.held.contains_key(&number)
+    }
+
+    /// The runs from this number on.
+    pub(crate) fn runs_from(&self, number: u64) -> impl Iterator<Item = &HeldRun> {
+        self.held.range(number..).map(|(_, held)| held)
+    }
+
+    pub(crate) fn tally(&self) -> Tally {
+        self.tally
+    }
+
+    /// What the FIFO takes of the host's share.
+    pub(super) fn cost(&self) -> u64 {
+        self.tally.bytes + self.held.len() as u64 * Message::cost_of_item(0)
+    }
+}

@@ -1,0 +1,87 @@
+//! The door of the host's FIFO. Whatever needs the clock or the configuration is decided here.
+
+use bytes::Bytes;
+use tidepost_queues::{BatchReceipt, Lane};
+use tidepost_wire::{Batch, Delta, DeltaId, Grants, LaneId, LaneOffer, Rejection, ServerName, StreamName};
+
+use super::{HostFifo, Teller};
+use crate::protocol::context::{Context, Trouble, ensure};
+use crate::{Event, PeerSettings};
+
+/// Step 2: checks a batch from `origin` and queues it, unless its lane's mark shows it to be a resend.
+pub(crate) fn admit(
+    cx: &mut Context,
+    fifo: &mut HostFifo,
+    teller: &mut Teller,
+    (origin, settings): (&ServerName, &PeerSettings),
+    bytes: Bytes,
+) -> Result<(), Trouble> {
+    let batch = Batch::from_bytes(bytes)?;
+    let header = batch.header();
+    if header.origin != *origin || header.host != *cx.name() {
+        let detail = format!("a batch from {} to {} came from {origin} to {}", header.origin, header.host, cx.name());
+        return Err(Trouble::Link { reason: "misaddressed", detail });
+    }
+    batch.verify(&settings.key)?;
+    let admitted = mark(cx, origin, header.lane)?;
+    if batch.last().number <= admitted {
+        cx.report(Event::Duplicates { from: origin.clone(), deltas: batch.delta_count() });
+        return teller.expect(&batch);
+    }
+    ensure(batch.first().number == admitted + 1, "a batch is not the next in its lane")?;
+    // The origin has the outcomes of every lane before the first that it offered.
+    if let Some(DeltaId { lane, number }) = header.follows.filter(|_| !teller.starts_with(header.lane)) {
+        ensure(mark(cx, origin, lane)? >= number, "a lane began before the one that it follows was whole")?;
+    }
+    teller.expect(&batch)?;
+    let mut refused = Vec::new();
+    for run in batch.runs() {
+        let judge = |(number, delta)| Some((number, refusal(cx, &settings.grants, &run.stream, delta)?));
+        refused.extend(run.deltas().filter_map(judge));
+    }
+    for (_, rejection) in &refused {
+        let reason = match rejection {
+            Rejection::NotGranted => "not_granted",
+            Rejection::TooLarge { .. } => "too_large",
+            _ => "malformed",
+        };
+        cx.report(Event::Refused { peer: Some(origin.clone()), reason, detail: format!("a delta: {rejection}") });
+    }
+    cx.store.set_batch_receipt(batch.last(), BatchReceipt::admitted(&batch));
+    Ok(fifo.enqueue(cx, batch, refused)?)
+}
+
+fn refusal(cx: &Context, grants: &Grants, stream: &StreamName, delta: &Delta) -> Option<Rejection> {
+    if !grants.may_submit(stream, delta) {
+        return Some(Rejection::NotGranted);
+    }
+    let Ok(bytes) = delta.check() else {
+        return Some(Rejection::Malformed);
+    };
+    let (bytes, limit) = (bytes as u64, cx.settings.max_delta);
+    (bytes > limit).then_some(Rejection::TooLarge { bytes, limit })
+}
+
+/// How far a lane of `origin` has entered the FIFO.
+fn mark(cx: &Context, origin: &ServerName, lane: LaneId) -> Result<u64, Trouble> {
+    let Some(lane) = cx.store.lane(lane)? else {
+        return Ok(0);
+    };
+    ensure(lane.origin == *origin && lane.host == *cx.name(), "a lane belongs to another server")?;
+    Ok(lane.admitted)
+}
+
+/// The mark of each lane that `origin` offers. One that is below the origin's floor can never be
+/// filled, so the gap is reported and the mark moves on.
+pub(crate) fn held_of_lanes(cx: &mut Context, origin: &ServerName, offers: &[LaneOffer]) -> Result<Vec<u64>, Trouble> {
+    let mut held = Vec::with_capacity(offers.len());
+    for &LaneOffer { lane, floor, .. } in offers {
+        let admitted = mark(cx, origin, lane)?;
+        if admitted < floor {
+            cx.store.set_lane(lane, &Lane { origin: origin.clone(), host: cx.name().clone(), admitted: floor });
+            cx.report(Event::LaneGap { origin: origin.clone(), through: lane.delta(floor) });
+        }
+        held.push(admitted.max(floor));
+    }
+    Ok(held)
+}

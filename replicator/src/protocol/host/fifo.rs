@@ -1,0 +1,180 @@
+//! Working through the host's FIFO. The result depends on committed state and the FIFO alone, so a
+//! replay after a crash gives the same history, to the bit.
+
+use std::collections::BTreeMap;
+
+use tidepost_queues::{HostEntry, Result, StoredRun, UsedKey};
+use tidepost_wire::{
+    Authorship, Batch, HostWord, Outcome, Outcomes, Placement, Rejection, RunOutcomes, SealedOutcomes, Statement,
+    encode,
+};
+
+use super::judge::objection;
+use crate::protocol::context::{Context, Effect};
+use crate::protocol::origin::{Settlement, Waiters};
+use crate::{Event, Step};
+
+/// Entries keep their parsed and hashed batches in memory up to this many bytes in all.
+const PARSED_BYTES: usize = 32 << 20;
+/// One transaction applies about this much at most, in bytes with a surcharge for each delta.
+const TRANSACTION_COST: u64 = 16 << 20;
+const DELTA_COST: u64 = 512;
+
+pub(crate) struct HostFifo {
+    /// The entries before this one are on disk. Only those may be applied, because a follower
+    /// must never see an order that a crash could change.
+    synced: u64,
+    parsed: BTreeMap<u64, Batch>,
+    parsed_bytes: usize,
+    /// What has been applied in the open transaction.
+    applied_cost: u64,
+}
+
+/// One entry's results, before the host has signed them.
+struct Applied {
+    entry: HostEntry,
+    runs: Vec<StoredRun>,
+    outcomes: Outcomes,
+    records: u64,
+}
+
+impl HostFifo {
+    pub(crate) fn load(cx: &Context) -> Self {
+        Self { synced: cx.store.host_fifo().end, parsed: BTreeMap::new(), parsed_bytes: 0, applied_cost: 0 }
+    }
+
+    pub(crate) fn enqueue(&mut self, cx: &mut Context, batch: Batch, refused: Vec<(u64, Rejection)>) -> Result<()> {
+        let number = cx.store.host_fifo().end;
+        cx.store.enqueue_at_host(&batch, cx.now.wall, refused)?;
+        cx.after_sync(Effect::Admitted { end: number + 1 });
+        if self.parsed_bytes + memory(&batch) <= PARSED_BYTES {
+            self.parsed_bytes += memory(&batch);
+            self.parsed.insert(number, batch);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn synced(&mut self, end: u64) {
+        self.synced = end;
+    }
+
+    pub(crate) fn commit_taken(&mut self) {
+        self.applied_cost = 0;
+    }
+
+    /// Step 3, and the writes of step 7. History, outcomes and the dequeue all go into the open
+    /// transaction, so a crash leaves either all of them or the entries still queued.
+    pub(crate) fn apply(&mut self, cx: &mut Context, waiters: &mut Waiters) -> Result<()> {
+        let mut round = Vec::new();
+        while cx.store.host_fifo().start < self.synced && !cx.store.paused() && self.applied_cost < TRANSACTION_COST {
+            let number = cx.store.host_fifo().start;
+            let entry = cx.store.host_entry(number)?;
+            let batch = match self.parsed.remove(&number) {
+                Some(batch) => {
+                    self.parsed_bytes -= memory(&batch);
+                    batch
+                }
+                None => cx.store.read_batch(&entry.payload)?,
+            };
+            self.applied_cost += entry.payload.length() + entry.deltas * DELTA_COST;
+            cx.store.dequeue_at_host(&entry)?;
+            round.push(Applied::new(cx, entry, &batch)?);
+        }
+        if round.is_empty() { Ok(()) } else { sign_and_record(cx, waiters, round) }
+    }
+}
+
+fn memory(batch: &Batch) -> usize {
+    batch.bytes().len() + (batch.delta_count() * DELTA_COST) as usize
+}
+
+impl Applied {
+    fn new(cx: &mut Context, entry: HostEntry, batch: &Batch) -> Result<Self> {
+        let outcomes = Outcomes { lane: entry.last.lane, first: batch.first().number, runs: Vec::new() };
+        let mut applied = Self { entry, runs: Vec::new(), outcomes, records: 0 };
+        for (n, authorship) in batch.authorships().into_iter().enumerate() {
+            applied.apply_run(cx, batch, n, authorship)?;
+        }
+        Ok(applied)
+    }
+
+    fn apply_run(&mut self, cx: &mut Context, batch: &Batch, n: usize, authorship: Option<Authorship>) -> Result<()> {
+        let (run, entry) = (&batch.runs()[n], &self.entry);
+        let stream = run.stream.at(cx.name());
+        let mut state = cx.store.stream_state(&stream)?;
+        let (origin, lamport) = (entry.origin.clone(), entry.lamport + (run.first - self.outcomes.first));
+        let placement =
+            Placement { origin, lane: entry.last.lane, time: entry.time, lamport, before: state.mark, authorship };
+        let (mut outcomes, mut withheld) = (Vec::with_capacity(run.slots.len()), Vec::new());
+        for (number, delta) in run.deltas() {
+            let key = delta.idempotency_key();
+            let objection = match entry.refused.binary_search_by_key(&number, |(number, _)| *number) {
+                Ok(at) => Some(Outcome::Rejected(entry.refused[at].1.clone())),
+                Err(_) => match (key, &state.life) {
+                    (Some(key), Some(life)) => {
+                        objection(&state, delta, cx.store.used_key(&stream, life.incarnation, key)?)
+                    }
+                    _ => objection(&state, delta, None),
+                },
+            };
+            if let Some(outcome) = objection {
+                withheld.push(number);
+                outcomes.push(outcome);
+                continue;
+            }
+            placement.advance(&mut state, run, number, delta);
+            if let (Some(key), Some(tail)) = (key, state.tail()) {
+                cx.store.set_used_key(&stream, key, &UsedKey { records: delta.records().hash(), tail });
+            }
+            self.records += u64::from(delta.records().count());
+            outcomes.push(Outcome::Committed(state.tail().unwrap_or_default()));
+        }
+        self.outcomes.runs.push(RunOutcomes { stream: run.stream.clone(), index: state.mark.place.index, outcomes });
+        if state.mark != placement.before {
+            let payload = entry.payload.part(batch.bytes(), batch.range_of(n));
+            self.runs.push(StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld });
+            cx.store.set_stream_state(stream, state);
+        }
+        Ok(())
+    }
+}
+
+/// One signature covers every notice and outcome of the round. None leaves before the commit.
+fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>) -> Result<()> {
+    let host = cx.name().clone();
+    let encoded: Vec<_> = round.iter().map(|applied| encode(&applied.outcomes)).collect();
+    let mut statements = Vec::new();
+    for (applied, encoded) in round.iter().zip(&encoded) {
+        statements.push(Statement::outcomes(&applied.entry.origin, encoded));
+        statements.extend(applied.runs.iter().map(|run| Statement::notice(&run.stream.name, &run.after)));
+    }
+    let mut words = HostWord::seal(&host, &cx.key, &statements).into_iter();
+    let mut word = || words.next().expect("there is a word for each statement");
+    let records = round.iter().map(|applied| applied.records).sum();
+    for (Applied { entry, runs, outcomes, .. }, encoded) in round.into_iter().zip(encoded) {
+        let sealed = SealedOutcomes { encoded, word: word() };
+        let duplicates = outcomes.iter().filter(|(.., outcome)| matches!(outcome, Outcome::Duplicate(_))).count();
+        if duplicates > 0 {
+            cx.report(Event::Duplicates { from: entry.origin.clone(), deltas: duplicates as u64 });
+        }
+        if entry.origin == host {
+            let (last, accepted_at, payload) = (entry.last, entry.time, &entry.payload);
+            Settlement { host: &host, last, accepted_at, payload, outcomes: &outcomes, sealed }.record(
+                cx,
+                waiters,
+                |_| false,
+            )?;
+        } else {
+            cx.store.settle_batch(&host, entry.last, sealed)?;
+        }
+        if runs.is_empty() {
+            cx.store.release_payload(&entry.payload)?;
+        }
+        runs.into_iter().for_each(|run| cx.store.append_history(run, word()));
+    }
+    cx.report(Event::Step(Step::Applied));
+    cx.after_sync(Effect::Committed(cx.store.position()));
+    cx.after_sync(Effect::Report(Event::Step(Step::HostCommitted)));
+    cx.after_sync(Effect::Report(Event::Committed { host, records }));
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! What one follower has yet to take. It is counted in memory, so a dead follower costs no writes.
+
+use tidepost_queues::{FollowerCursor, Result, Tally};
+use tidepost_wire::{Pattern, Position, ServerName, Timestamp};
+
+use super::view::View;
+use crate::protocol::context::Context;
+
+/// Entries counted in one turn.
+const BUDGET: u64 = 4096;
+
+pub(crate) struct Lag {
+    follower: ServerName,
+    view: View,
+    /// The follower has committed the view through here.
+    committed: Position,
+    /// `tally` is what the view holds after `committed` and through here.
+    counted: Position,
+    tally: Tally,
+    oldest: Option<Timestamp>,
+    /// The last entry of the view that has been counted.
+    newest: Position,
+}
+
+impl Lag {
+    pub(crate) fn load(cx: &Context, follower: &ServerName, read: &[Pattern]) -> Result<Self> {
+        let (follow, committed) = match cx.store.follower_cursor(follower)? {
+            Some(cursor) if cursor.read == read => (cursor.follow, cursor.committed),
+            // Other grants void the cursor. What the follower holds is not known until it says.
+            Some(cursor) => (cursor.follow, Position(0)),
+            None => (vec![Pattern::all()], Position(0)),
+        };
+        Ok(Self::new(follower.clone(), View::new(read.to_vec(), follow), committed))
+    }
+
+    fn new(follower: ServerName, view: View, committed: Position) -> Self {
+        Self { follower, view, committed, counted: committed, tally: Tally::default(), oldest: None, newest: committed }
+    }
+
+    /// Counts again from `committed`.
+    pub(super) fn restart(&mut self, cx: &mut Context, view: &View, committed: Position) {
+        let moved = self.view != *view || self.committed != committed;
+        *self = Self::new(self.follower.clone(), view.clone(), committed);
+        if moved {
+            self.save(cx);
+        }
+    }
+
+    /// The follower has committed a message that held `tally`.
+    pub(super) fn took(&mut self, tally: Tally, next: Option<Timestamp>) {
+        self.tally -= tally;
+        self.oldest = next.or(self.oldest).filter(|_| self.tally.deltas > 0);
+    }
+
+    /// With that, it has committed the view through `position`.
+    pub(super) fn reached(&mut self, cx: &mut Context, position: Position) {
+        if self.counted <= position {
+            *self = Self::new(self.follower.clone(), self.view.clone(), position);
+        }
+        self.committed = position;
+        self.save(cx);
+    }
+
+    fn save(&self, cx: &mut Context) {
+        let (read, follow) = (self.view.read.clone(), self.view.follow.clone());
+        cx.store.set_follower_cursor(&self.follower, &FollowerCursor { read, follow, committed: self.committed });
+    }
+
+    pub(crate) fn count(&mut self, cx: &mut Context) -> Result<()> {
+        let head = cx.store.position();
+        if self.view.is_empty() {
+            self.counted = head;
+        }
+        for position in (self.counted.0 + 1..=head.0.min(self.counted.0 + BUDGET)).map(Position) {
+            let entry = cx.store.history_at(position)?;
+            self.counted = position;
+            if self.view.shows(cx, &entry) {
+                self.tally += entry.run.tally();
+                self.oldest.get_or_insert(entry.run.placement.time);
+                self.newest = position;
+            }
+        }
+        cx.busy |= self.counted < head;
+        Ok(())
+    }
+
+    /// The position that the follower has to reach, once that has been counted.
+    pub(crate) fn goal(&self, cx: &Context) -> Option<Position> {
+        (self.counted >= cx.store.position()).then_some(self.newest)
+    }
+
+    /// What waits, and when the oldest of it was taken in.
+    pub(crate) fn waiting(&self) -> (Tally, Option<Timestamp>) {
+        (self.tally, self.oldest)
+    }
+}

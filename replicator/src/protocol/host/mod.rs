@@ -1,0 +1,16 @@
+//! The server as a host: steps 2, 3, 4 and 7.
+
+mod admit;
+mod catch_up;
+mod feeder;
+mod fifo;
+mod judge;
+mod lag;
+mod teller;
+mod view;
+
+pub(super) use admit::{admit, held_of_lanes};
+pub(super) use feeder::Feeder;
+pub(super) use fifo::HostFifo;
+pub(super) use lag::Lag;
+pub(super) use teller::Teller;

@@ -1,0 +1,43 @@
+//! The part of the commit index that one follower is sent: what it may read and has asked for.
+
+use tidepost_queues::{HistoryEntry, Result};
+use tidepost_wire::{Cursor, Hash, Pattern, Position, StreamName, encode};
+
+use crate::protocol::context::Context;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct View {
+    pub(super) read: Vec<Pattern>,
+    pub(super) follow: Vec<Pattern>,
+    hash: Hash,
+}
+
+impl View {
+    pub(super) fn new(read: Vec<Pattern>, follow: Vec<Pattern>) -> Self {
+        Self { hash: Hash::of(&encode(&(&read, &follow))), read, follow }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.read.is_empty() || self.follow.is_empty()
+    }
+
+    pub(super) fn has(&self, stream: &StreamName) -> bool {
+        Pattern::any_matches(&self.read, stream) && Pattern::any_matches(&self.follow, stream)
+    }
+
+    /// Whether an entry is in the view. The commit index also holds copies of other hosts' streams.
+    pub(super) fn shows(&self, cx: &Context, entry: &HistoryEntry) -> bool {
+        entry.run.stream.host == *cx.name() && self.has(&entry.run.stream.name)
+    }
+
+    /// The cursor of a follower that has committed all of the view through `position`.
+    pub(super) fn cursor_at(&self, cx: &Context, position: Position) -> Result<Cursor> {
+        let hash = if position.0 == 0 { self.hash } else { cx.store.history_at(position)?.digest };
+        Ok(Cursor { view: self.hash, position, hash })
+    }
+
+    /// Whether this host, with the history that it has now, could have given out `cursor`.
+    pub(super) fn knows(&self, cx: &Context, cursor: &Cursor) -> Result<bool> {
+        Ok(cursor.position <= cx.committed && self.cursor_at(cx, cursor.position)? == *cursor)
+    }
+}

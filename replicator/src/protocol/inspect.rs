@@ -1,0 +1,91 @@
+//! What a node can say of itself. The answers include writes that are not yet on disk, so a caller
+//! passes a barrier before it shows them.
+
+use tidepost_queues::{Result, Rows, Tally};
+use tidepost_wire::{PublicKey, ServerName, StreamRef, Timestamp};
+
+use super::Core;
+use super::peer::Peer;
+use crate::{Depth, Head, PeerStatus, Settings, Status};
+
+const BROKEN_LISTED: usize = 1000;
+
+impl Core {
+    pub fn rows(&self) -> &Rows {
+        &self.cx.store
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.cx.settings
+    }
+
+    /// The key of this server or of a peer.
+    pub fn key_of(&self, server: &ServerName) -> Option<PublicKey> {
+        self.cx.key_of(server)
+    }
+
+    /// Where a stream stands, with or without its tentative deltas.
+    pub fn head(&self, stream: &StreamRef, tentative: bool) -> Result<Head> {
+        let (committed, broken) = (self.cx.store.stream_state(stream)?, self.cx.store.broken_reason(stream)?);
+        let max_delta = (stream.host == *self.cx.name()).then_some(self.cx.settings.max_delta);
+        let state = committed.clone();
+        let mut head = Head { stream: stream.clone(), committed, state, broken, max_delta, tentative: Vec::new() };
+        if let Some(replica) = self.peers.get(&stream.host).map(|host| &host.queues.replica) {
+            head.max_delta = replica.following().max_delta;
+            for held in replica.tentative(&stream.name).take_while(|_| tentative && !self.cx.store.paused()) {
+                head.state = held.state_after();
+                head.tentative.push(held.run.clone());
+            }
+        }
+        Ok(head)
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        let (store, fifo) = (&self.cx.store, self.cx.store.host_fifo());
+        let replicas = || self.peers.values().map(|peer| &peer.queues.replica);
+        let front = (!fifo.is_empty()).then(|| store.host_entry(fifo.start)).transpose()?.map(|entry| entry.time);
+        let fronts = replicas().filter_map(|replica| Some(replica.runs_from(0).next()?.run.placement.time));
+        let inbound = replicas().fold(store.host_fifo_tally(), |total, replica| total + replica.tally());
+        Ok(Status {
+            name: self.cx.name().clone(),
+            started_at: self.started.wall,
+            last_exit: self.last_exit,
+            paused: store.paused(),
+            inbound: self.depth(inbound, fronts.chain(front).min()),
+            dead: self.depth(store.dead_total()?, None),
+            broken_count: store.broken_count(),
+            broken: store.broken_after(None, BROKEN_LISTED)?.into_iter().map(|(stream, _)| stream).collect(),
+            peers: self.peers.values().map(|peer| self.peer_status(peer)).collect::<Result<_>>()?,
+        })
+    }
+
+    fn peer_status(&self, peer: &Peer) -> Result<PeerStatus> {
+        let (now, queues) = (self.cx.elapsed(), &peer.queues);
+        let stretch = |from: Tally, to: Tally| {
+            let oldest = (from.deltas < to.deltas).then(|| self.cx.store.sent_batch_after(&queues.peer, from.deltas));
+            Result::<_>::Ok(self.depth(to - from, oldest.transpose()?.map(|batch| batch.time)))
+        };
+        let (cursors, (lag, lag_since)) = (queues.outbox.cursors(), queues.lag.waiting());
+        let sender = peer.exchange().map(|exchange| exchange.sender());
+        Ok(PeerStatus {
+            name: queues.peer.clone(),
+            link: peer.state(),
+            live: peer.heard_at().is_some_and(|heard| now < heard + queues.settings.link.expire_after),
+            outbound: stretch(cursors.acked, cursors.end)?,
+            unsettled: stretch(cursors.settled, cursors.acked)?,
+            follower_lag: self.depth(lag, lag_since),
+            lag_known: queues.lag.goal(&self.cx).is_some(),
+            behind: self.has_links() && peer.is_behind(now - self.started.elapsed),
+            drain_per_s: queues.drained.per_s(now),
+            in_flight: sender.map_or(0, |sender| sender.in_flight()),
+            window: sender.map_or(0, |sender| sender.window()),
+            ack_delay: sender.and_then(|sender| sender.ack_delay()),
+            retry_in: peer.retry_at().filter(|_| self.has_links()).map(|due| due.saturating_sub(now)),
+            last_error: peer.last_error().cloned(),
+        })
+    }
+
+    fn depth(&self, Tally { deltas, bytes }: Tally, oldest: Option<Timestamp>) -> Depth {
+        Depth { deltas, bytes, oldest: oldest.map(|time| self.cx.now.wall.since(time)) }
+    }
+}

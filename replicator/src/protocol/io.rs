@@ -1,0 +1,83 @@
+//! All that goes into the protocol and comes out of it.
+
+use std::time::Duration;
+
+use tidepost_queues::{CommitNumber, Durable};
+use tidepost_wire::{DeltaId, Frame, PublicKey, ServerName, Timestamp};
+
+use crate::{Event, PeerSettings, Receipt, Refusal, Settings, Submission};
+
+/// The time, on both clocks.
+#[derive(Debug, Clone, Copy)]
+pub struct Now {
+    /// The monotonic clock, from any start. Every timer uses it.
+    pub elapsed: Duration,
+    pub wall: Timestamp,
+}
+
+/// One connection, as the driver numbers them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId(pub u64);
+
+/// One request that will get one [`Reply`], as the driver numbers them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(pub u64);
+
+/// Something that happened, or that is asked for.
+#[derive(Debug)]
+pub enum Input {
+    Submit(Ticket, Submission),
+    /// Asks for a receipt, and waits this long for the delta to be settled.
+    Watch(Ticket, DeltaId, Duration),
+    /// Asks to be told once all that has been seen so far is on disk.
+    Barrier(Ticket),
+    /// Nobody is waiting for this reply any more.
+    Cancel(Ticket),
+    Configure(Box<Settings>),
+    Pause(bool),
+    /// Ends the waits for the next dial and the next resend: of one peer, or of all.
+    Retry(Option<ServerName>),
+    /// Answers whoever waits, ends the links and records a clean exit.
+    Stop,
+    /// A commit is on disk.
+    Synced(Durable<CommitNumber>),
+    /// TLS has shown that the other end holds `key`. `dialled` is the peer that we dialled, if we did.
+    Connected {
+        connection: ConnectionId,
+        key: Box<PublicKey>,
+        dialled: Option<ServerName>,
+    },
+    DialFailed {
+        peer: ServerName,
+        cause: String,
+    },
+    /// Bytes arrived, and completed these frames. There may be none.
+    Received(ConnectionId, Vec<Frame>),
+    /// Bytes arrived that are no frame.
+    Garbled(ConnectionId, tidepost_wire::Malformed),
+    Disconnected {
+        connection: ConnectionId,
+        cause: String,
+    },
+}
+
+/// Something for the driver to do.
+#[derive(Debug)]
+pub enum Action {
+    /// To be answered with one [`Input::Connected`] or [`Input::DialFailed`].
+    Dial(ServerName, Box<PeerSettings>),
+    Send(ConnectionId, Frame),
+    /// Sends what is left, and closes.
+    Close(ConnectionId),
+    Reply(Ticket, Reply),
+    Report(Event),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Reply {
+    Receipt(Receipt),
+    Refused(Refusal),
+    /// This server has no receipt with that id.
+    Unknown,
+    Synced,
+}

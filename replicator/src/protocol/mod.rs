@@ -1,0 +1,306 @@
+//! The whole protocol of one server, as a state machine that owns no socket, thread or clock.
+//!
+//! A driver repeats four things: it gives [`Core::handle`] what has happened, calls [`Core::work`],
+//! performs each [`Core::next_action`], and when its writer is free hands it [`Core::take_commit`].
+//! The node and the simulator are the two drivers. This module is public for the simulator alone,
+//! and may change in any release.
+
+mod context;
+mod exchange;
+mod follower;
+mod host;
+mod inspect;
+mod io;
+mod link;
+mod listing;
+mod origin;
+mod peer;
+mod rate;
+mod submit;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidepost_queues::{Commit, Disk, Durable, LastRun, Result, Store};
+use tidepost_wire::{Frame, Goodbye, Hash, PublicKey, SecretKey, ServerName};
+
+use self::context::{Context, Effect};
+use self::exchange::Shared;
+use self::host::HostFifo;
+pub use self::io::{Action, ConnectionId, Input, Now, Reply, Ticket};
+pub use self::listing::QueueCursor;
+use self::origin::{Lanes, Waiters};
+use self::peer::Peer;
+use crate::{Event, Exit, Settings, Step};
+
+/// Lazy writes wait this long for a commit that is needed anyway.
+const LAZY_WRITES: Duration = Duration::from_secs(1);
+
+/// What a node is opened for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// To run as a server.
+    Serve,
+    /// To queue and apply, with no links. How the last run ended stays on record.
+    Offline,
+    /// Only to report. It applies nothing and writes nothing.
+    Inspect,
+}
+
+pub struct Core {
+    cx: Context,
+    mode: Mode,
+    lanes: Lanes,
+    shared: Shared,
+    peers: BTreeMap<ServerName, Peer>,
+    started: Now,
+    last_exit: Option<Exit>,
+    stopping: bool,
+    save_at: Option<Duration>,
+}
+
+impl Core {
+    /// `seed` must be secret, and different at every start. After an error from any method the core
+    /// must be dropped: what it had not committed is then lost, and nobody was told of it.
+    pub fn open(
+        disk: Arc<dyn Disk>,
+        key: SecretKey,
+        settings: Settings,
+        mode: Mode,
+        seed: [u8; 32],
+        now: Now,
+    ) -> Result<Self> {
+        let mut store = Store::open(disk, &settings.name)?;
+        let last_exit = match store.last_run() {
+            LastRun::Never => None,
+            LastRun::Started => Some(Exit::Crash),
+            LastRun::Stopped => Some(Exit::Clean),
+        };
+        if mode == Mode::Serve {
+            store.set_last_run(LastRun::Started);
+        }
+        let jitter = u64::from_be_bytes(std::array::from_fn(|n| Hash::of(&seed).as_bytes()[n]));
+        let cx = Context::new(settings.clone(), key, store, now, fastrand::Rng::with_seed(jitter));
+        let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };
+        let (lanes, peers) = (Lanes::new(seed), BTreeMap::new());
+        let mut core = Self { cx, mode, lanes, shared, peers, started: now, last_exit, stopping: false, save_at: None };
+        core.configure(settings)?;
+        // A report is asked for once, so it waits for the counts that a server makes as it runs.
+        while mode == Mode::Inspect && core.cx.busy {
+            core.work(now)?;
+        }
+        Ok(core)
+    }
+
+    pub fn handle(&mut self, now: Now, input: Input) -> Result<()> {
+        self.cx.now = now;
+        let (cx, shared) = (&mut self.cx, &mut self.shared);
+        match input {
+            Input::Submit(ticket, submission) => self.submit(ticket, submission)?,
+            Input::Watch(ticket, id, wait) => self.watch(ticket, id, wait)?,
+            Input::Barrier(ticket) => cx.reply(ticket, Reply::Synced),
+            Input::Cancel(ticket) => drop(shared.waiters.remove(ticket)),
+            Input::Configure(settings) => self.configure(*settings)?,
+            Input::Pause(paused) if self.mode != Mode::Inspect => cx.store.set_paused(paused),
+            Input::Pause(_) => {}
+            Input::Retry(only) => {
+                let chosen = self.peers.iter_mut().filter(|(name, _)| only.as_ref().is_none_or(|only| only == *name));
+                chosen.for_each(|(_, peer)| peer.retry(now.elapsed));
+            }
+            Input::Stop => self.stop()?,
+            Input::Synced(commit) => cx.store.confirm(commit),
+            Input::Connected { connection, key, dialled } => self.connected(connection, &key, dialled.as_ref())?,
+            Input::DialFailed { peer, cause } => {
+                if let Some(peer) = self.peers.get_mut(&peer) {
+                    peer.dial_ended(cx, shared, Some(cause));
+                }
+            }
+            Input::Received(connection, frames) => {
+                if let Some(peer) = peer_on(&mut self.peers, connection) {
+                    peer.received(cx, shared, frames)?;
+                }
+            }
+            Input::Garbled(connection, error) => {
+                if let Some(peer) = peer_on(&mut self.peers, connection) {
+                    peer.survive(cx, shared, Err(error.into()))?;
+                }
+            }
+            Input::Disconnected { connection, cause } => {
+                if let Some(peer) = peer_on(&mut self.peers, connection) {
+                    peer.disconnected(cx, shared, cause);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Does all that can be done now, within each part's budget.
+    pub fn work(&mut self, now: Now) -> Result<()> {
+        (self.cx.now, self.cx.busy) = (now, false);
+        self.release_effects();
+        loop {
+            self.turn()?;
+            if !self.release_effects() {
+                break;
+            }
+        }
+        if self.cx.store.has_unsaved() && *self.save_at.get_or_insert(now.elapsed + LAZY_WRITES) <= now.elapsed {
+            self.save_at = None;
+            self.cx.store.hurry();
+        }
+        Ok(())
+    }
+
+    fn turn(&mut self) -> Result<()> {
+        let has_links = self.has_links();
+        let (cx, shared) = (&mut self.cx, &mut self.shared);
+        if self.mode != Mode::Inspect && !self.stopping {
+            shared.fifo.apply(cx, &mut shared.waiters)?;
+            self.peers.values_mut().for_each(|peer| peer.queues.replica.commit(cx, &mut shared.waiters));
+        }
+        for peer in self.peers.values_mut() {
+            peer.queues.lag.count(cx)?;
+            if has_links {
+                peer.work(cx, shared)?;
+            }
+        }
+        self.expire_waiters(self.cx.elapsed())
+    }
+
+    /// Ends the open transaction, if anything waits for it. Its result is an [`Input::Synced`].
+    pub fn take_commit(&mut self) -> Result<Option<Arc<Commit>>> {
+        if self.mode == Mode::Inspect || !self.cx.store.commit_is_due() {
+            return Ok(None);
+        }
+        self.seal_all()?;
+        self.shared.fifo.commit_taken();
+        self.save_at = None;
+        Ok(self.cx.store.take_commit())
+    }
+
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.cx.next_action()
+    }
+
+    /// When [`Core::work`] must next be called, if nothing happens before.
+    pub fn due(&self) -> Option<Duration> {
+        let links = self.peers.values().filter(|_| self.has_links()).map(Peer::due);
+        let busy = self.cx.busy.then_some(self.cx.elapsed());
+        links.chain([busy, self.save_at, self.shared.waiters.due()]).flatten().min()
+    }
+
+    /// Whether [`Input::Stop`] has run its course.
+    pub fn has_stopped(&self) -> bool {
+        self.stopping && self.cx.is_quiet()
+    }
+
+    fn has_links(&self) -> bool {
+        self.mode == Mode::Serve && !self.stopping
+    }
+
+    fn release_effects(&mut self) -> bool {
+        let mut any = false;
+        while let Some(effect) = self.cx.next_effect() {
+            any = true;
+            self.perform(effect);
+        }
+        any
+    }
+
+    /// The only road to an ack, a notice or a receipt.
+    fn perform(&mut self, effect: Durable<Effect>) {
+        let cx = &mut self.cx;
+        match effect.into_inner() {
+            Effect::Say(connection, frame) => {
+                if peer_on(&mut self.peers, connection).is_some() {
+                    cx.send(connection, frame);
+                }
+            }
+            Effect::Reply(ticket, reply) => cx.act(Action::Reply(ticket, reply)),
+            Effect::Report(event) => cx.report(event),
+            Effect::Open(connection) => {
+                if let Some(exchange) = peer_on(&mut self.peers, connection).and_then(Peer::exchange_mut) {
+                    exchange.opened();
+                }
+            }
+            Effect::Ack(connection, vouched) => {
+                if let Some(exchange) = peer_on(&mut self.peers, connection).and_then(Peer::exchange_mut) {
+                    exchange.acknowledge(vouched);
+                }
+            }
+            Effect::Queued { host, end } => {
+                if let Some(host) = self.peers.get_mut(&host) {
+                    host.queues.outbox.synced(end);
+                }
+            }
+            Effect::Admitted { end } => {
+                self.shared.fifo.synced(end);
+                cx.report(Event::Step(Step::Admitted));
+            }
+            Effect::Held { host, end } => {
+                if let Some(host) = self.peers.get_mut(&host) {
+                    host.queues.replica.synced(cx, end);
+                }
+            }
+            Effect::Committed(position) => cx.committed = position,
+        }
+    }
+
+    fn connected(&mut self, connection: ConnectionId, key: &PublicKey, dialled: Option<&ServerName>) -> Result<()> {
+        let has_links = self.has_links();
+        let (cx, shared) = (&mut self.cx, &mut self.shared);
+        if let Some(peer) = dialled.and_then(|name| self.peers.get_mut(name)) {
+            let failure = (peer.queues.settings.key != *key).then(|| "its key was changed during the dial".into());
+            peer.dial_ended(cx, shared, failure);
+        }
+        let goodbye = match self.peers.values_mut().find(|peer| peer.queues.settings.key == *key) {
+            _ if !has_links => Goodbye::Leaving,
+            Some(peer) => return peer.connected(cx, connection, dialled.is_some()),
+            None => {
+                let detail = format!("a connection with the key {key}, which is no peer's");
+                cx.report(Event::Refused { peer: None, reason: "unknown_key", detail });
+                Goodbye::Refused(format!("it has no peer with the key {key}; run `tidepost peer add` there"))
+            }
+        };
+        cx.send(connection, Frame::Goodbye(goodbye));
+        cx.act(Action::Close(connection));
+        Ok(())
+    }
+
+    /// What is queued for a peer that is left out stays on disk, and goes on when the peer is back.
+    fn configure(&mut self, mut settings: Settings) -> Result<()> {
+        self.seal_all()?;
+        settings.name = self.cx.name().clone();
+        settings.peers.remove(&settings.name);
+        let hello_changed = mem::replace(&mut self.cx.settings, settings.clone()).max_delta != settings.max_delta;
+        let (cx, shared) = (&mut self.cx, &mut self.shared);
+        for (name, mut peer) in self.peers.extract_if(.., |name, _| !settings.peers.contains_key(name)) {
+            peer.leave(cx, shared, "it is no longer a peer");
+            shared.waiters.host_is_away(cx, &name);
+        }
+        for (name, wanted) in &settings.peers {
+            match self.peers.get_mut(name) {
+                Some(peer) if peer.queues.settings == *wanted && !hello_changed => {}
+                Some(peer) => peer.configure(cx, shared, wanted)?,
+                None => drop(self.peers.insert(name.clone(), Peer::load(cx, name, wanted)?)),
+            }
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        self.stopping = true;
+        self.peers.values_mut().for_each(|peer| peer.leave(&mut self.cx, &mut self.shared, "this server is stopping"));
+        if self.mode == Mode::Serve {
+            self.cx.store.set_last_run(LastRun::Stopped);
+        }
+        self.expire_waiters(Duration::MAX)
+    }
+}
+
+fn peer_on(peers: &mut BTreeMap<ServerName, Peer>, connection: ConnectionId) -> Option<&mut Peer> {
+    peers.values_mut().find(|peer| peer.connection() == Some(connection))
+}

@@ -1,0 +1,11 @@
+//! The server as an origin: step 1, and what it does with outcomes.
+
+mod lanes;
+mod outbox;
+mod settle;
+mod waiters;
+
+pub(super) use lanes::Lanes;
+pub(super) use outbox::{Offer, Outbox};
+pub(super) use settle::{Settlement, pin};
+pub(super) use waiters::{Waiter, Waiters};

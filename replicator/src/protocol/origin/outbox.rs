@@ -1,0 +1,132 @@
+//! The outbound queue to one host, and its unsettled deltas: two cursors over the sent log.
+
+use tidepost_queues::{BatchReceipt, OutboxCursors, Result, SentBatch, Tally};
+use tidepost_wire::{Batch, LaneOffer, Message, Outcomes, ServerName, limits};
+
+use crate::protocol::context::{Context, Effect, Trouble, ensure};
+use crate::protocol::link::MESSAGE_TARGET;
+use crate::{Event, Step};
+
+/// A lane that a hello listed, with the offset in the sent log at which it starts.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Offer {
+    pub(crate) lane: LaneOffer,
+    start: u64,
+}
+
+pub(crate) struct Outbox {
+    host: ServerName,
+    cursors: OutboxCursors,
+    /// The log is on disk, and so may be sent, through this offset.
+    synced: u64,
+}
+
+impl Outbox {
+    pub(crate) fn load(cx: &mut Context, host: &ServerName) -> Result<Self> {
+        let cursors = cx.store.outbox_cursors(host)?;
+        cx.after_sync(Effect::Queued { host: host.clone(), end: cursors.end.deltas });
+        Ok(Self { host: host.clone(), cursors, synced: 0 })
+    }
+
+    pub(crate) fn cursors(&self) -> &OutboxCursors {
+        &self.cursors
+    }
+
+    /// Step 1. A crash before the sync loses the batch, and nobody has been told that it was queued.
+    pub(crate) fn enqueue(&mut self, cx: &mut Context, batch: &Batch) -> Result<()> {
+        cx.store.enqueue_outbound(batch, cx.now.wall, &mut self.cursors)?;
+        let end = self.cursors.end.deltas;
+        cx.store.set_batch_receipt(batch.last(), BatchReceipt::submitted(batch, Some(end)));
+        cx.after_sync(Effect::Queued { host: self.host.clone(), end });
+        cx.after_sync(Effect::Report(Event::Step(Step::Queued)));
+        Ok(())
+    }
+
+    pub(crate) fn synced(&mut self, end: u64) {
+        self.synced = end;
+    }
+
+    /// The lanes for a hello, from that of the last settled delta on.
+    pub(crate) fn offers(&self, cx: &Context) -> Result<Vec<Offer>> {
+        let OutboxCursors { settled, end, lane_start, .. } = self.cursors;
+        let lanes = cx.store.own_lanes(&self.host, lane_start, limits::HELLO_LANES + 1)?;
+        let ends = lanes.iter().skip(1).map(|next| next.start).chain([end.deltas]);
+        let offers = lanes.iter().zip(ends).take(limits::HELLO_LANES).map(|(own, end)| {
+            let length = end - own.start;
+            let floor = settled.deltas.saturating_sub(own.start).min(length);
+            Offer { lane: LaneOffer { lane: own.lane, floor, length }, start: own.start }
+        });
+        Ok(offers.collect())
+    }
+
+    /// Takes the host's word for what it holds of each lane, and gives the offset to send from.
+    /// That is before what was once acked if the host has lost some of it.
+    pub(crate) fn welcomed(&mut self, cx: &mut Context, offers: &[Offer], held: &[u64]) -> Result<u64> {
+        let mut offset = self.cursors.settled.deltas;
+        for (offer, held) in offers.iter().zip(held) {
+            offset = offset.max(offer.start + offer.lane.length.min(*held));
+            if *held < offer.lane.length {
+                break;
+            }
+        }
+        let end = self.cursors.end;
+        let acked = if offset < end.deltas { cx.store.sent_batch_after(&self.host, offset)?.start() } else { end };
+        if acked != self.cursors.acked {
+            self.cursors.acked = acked;
+            cx.store.set_outbox_cursors(&self.host, &self.cursors);
+        }
+        Ok(acked.deltas)
+    }
+
+    /// The next message after `offset`, with the point in the log at which it ends.
+    pub(crate) fn message_after(&self, cx: &Context, offset: u64) -> Result<Option<(Message, Tally)>> {
+        if offset >= self.synced {
+            return Ok(None);
+        }
+        let first = cx.store.sent_batch_after(&self.host, offset)?;
+        let (start, mut end, mut batches) = (first.start(), first.end, vec![cx.store.payload(&first.payload)?]);
+        if (end - start).bytes < MESSAGE_TARGET / 2 {
+            for batch in cx.store.sent_batches(&self.host, end.deltas, self.synced, 63)? {
+                if (batch.end - start).bytes > MESSAGE_TARGET {
+                    break;
+                }
+                batches.push(cx.store.payload(&batch.payload)?);
+                end = batch.end;
+            }
+        }
+        Ok(Some((Message::Deltas(batches), end)))
+    }
+
+    /// Takes deltas out of the outbound queue, and gives their number.
+    pub(crate) fn acked(&mut self, cx: &mut Context, end: Tally) -> u64 {
+        let deltas = (end - self.cursors.acked).deltas;
+        if deltas > 0 {
+            self.cursors.acked = end;
+            cx.store.set_outbox_cursors(&self.host, &self.cursors);
+        }
+        deltas
+    }
+
+    /// The oldest unsettled batch, if `outcomes` are one for each of its deltas.
+    pub(crate) fn batch_for(&self, cx: &Context, outcomes: &Outcomes) -> Result<SentBatch, Trouble> {
+        let unexpected = "outcomes came for deltas that are not the next to be settled";
+        ensure(self.cursors.settled.deltas < self.synced, unexpected)?;
+        let batch = cx.store.sent_batch_after(&self.host, self.cursors.settled.deltas)?;
+        let Some(BatchReceipt::Waiting { spans, .. }) = cx.store.batch_receipt(batch.last)? else {
+            return Err(Trouble::protocol(unexpected));
+        };
+        let ours = spans.iter().map(|span| (&span.stream, span.last - span.first + 1));
+        let theirs = outcomes.runs.iter().map(|run| (&run.stream, run.outcomes.len() as u64));
+        let first = batch.last.lane.delta(batch.last.number - batch.deltas + 1);
+        ensure(outcomes.lane.delta(outcomes.first) == first && ours.eq(theirs), unexpected)?;
+        Ok(batch)
+    }
+
+    /// Moves past the oldest unsettled batch. An outcome is an ack too; gives the deltas it acked.
+    pub(crate) fn settled(&mut self, cx: &mut Context, batch: &SentBatch) -> u64 {
+        self.cursors.settled = batch.end;
+        self.cursors.lane_start = batch.end.deltas - batch.last.number;
+        cx.store.set_outbox_cursors(&self.host, &self.cursors);
+        self.acked(cx, batch.end)
+    }
+}

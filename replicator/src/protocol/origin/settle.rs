@@ -1,0 +1,92 @@
+//! What an origin does with outcomes: it tells who waits, and keeps what was rejected.
+
+use tidepost_queues::{Extent, Result, StoreError, Unpinned};
+use tidepost_wire::{
+    Change, Condition, DeltaId, Outcome, Outcomes, Rejection, SealedOutcomes, ServerName, StreamName, StreamRef,
+    Timestamp,
+};
+
+use super::Waiters;
+use crate::Event;
+use crate::protocol::context::{Context, Effect};
+
+/// The outcomes of one batch that was accepted here.
+pub(crate) struct Settlement<'a> {
+    pub(crate) host: &'a ServerName,
+    pub(crate) last: DeltaId,
+    pub(crate) accepted_at: Timestamp,
+    pub(crate) payload: &'a Extent,
+    pub(crate) outcomes: &'a Outcomes,
+    pub(crate) sealed: SealedOutcomes,
+}
+
+impl Settlement<'_> {
+    /// Writes the receipts and the dead letters in one transaction, after which the waiters hear.
+    /// A write to a stream that `is_copied` here waits on until the copy shows it.
+    pub(crate) fn record(
+        self,
+        cx: &mut Context,
+        waiters: &mut Waiters,
+        is_copied: impl Fn(&StreamName) -> bool,
+    ) -> Result<()> {
+        cx.store.settle_batch(self.host, self.last, self.sealed.clone())?;
+        let (mut number, mut unheard) = (self.outcomes.first, Vec::new());
+        for run in &self.outcomes.runs {
+            let (stream, numbers) = (run.stream.at(self.host), number..number + run.outcomes.len() as u64);
+            number = numbers.end;
+            let mut awaited = None;
+            if self.host != cx.name() {
+                if let Some(Unpinned::UntilSettled(id)) = cx.store.unpinned(&stream)?
+                    && id.lane == self.last.lane
+                    && numbers.contains(&id.number)
+                {
+                    cx.store.set_unpinned(&stream, Some(Unpinned::UntilCopied(run.index)));
+                }
+                if is_copied(&run.stream) && !cx.store.paused() && cx.store.broken_reason(&stream)?.is_none() {
+                    awaited = (cx.store.stream_state(&stream)?.mark.place.index < run.index).then_some(run.index);
+                }
+            }
+            for (id, outcome) in numbers.map(|number| self.last.lane.delta(number)).zip(&run.outcomes) {
+                match outcome {
+                    Outcome::Rejected(reason) if !waiters.settle(cx, id, outcome, None) => unheard.push((id, reason)),
+                    Outcome::Rejected(_) => {}
+                    Outcome::Committed(_) | Outcome::Duplicate(_) => drop(waiters.settle(cx, id, outcome, awaited)),
+                }
+            }
+        }
+        self.keep_as_dead_letters(cx, &unheard)?;
+        cx.report(Event::Settled { host: self.host.clone(), delay: cx.now.wall.since(self.accepted_at) });
+        Ok(())
+    }
+
+    fn keep_as_dead_letters(&self, cx: &mut Context, rejected: &[(DeltaId, &Rejection)]) -> Result<()> {
+        if rejected.is_empty() {
+            return Ok(());
+        }
+        let batch = cx.store.read_batch(self.payload)?;
+        let mut deltas = batch.runs().iter().flat_map(|run| run.deltas().map(move |(n, delta)| (n, run, delta)));
+        for &(id, reason) in rejected {
+            let found = deltas.find(|(number, ..)| *number == id.number);
+            let (_, run, delta) = found.ok_or_else(|| StoreError::Damaged(format!("the queued delta {id}")))?;
+            let stream = run.stream.at(self.host);
+            cx.store.add_dead_letter(id, stream.clone(), delta, reason.clone(), self.accepted_at)?;
+            cx.after_sync(Effect::Report(Event::DeadLetter { id, stream, reason: reason.clone() }));
+        }
+        Ok(())
+    }
+}
+
+/// The condition that ties a change to the incarnation of `stream` that is copied here. There is
+/// none if this server's own create or delete may have replaced that one.
+pub(crate) fn pin(cx: &mut Context, stream: &StreamRef, change: &Change) -> Result<Option<Condition>> {
+    if change.creates().is_some() || cx.store.broken_reason(stream)?.is_some() {
+        return Ok(None);
+    }
+    let state = cx.store.stream_state(stream)?;
+    match cx.store.unpinned(stream)? {
+        Some(Unpinned::UntilCopied(index)) if index <= state.mark.place.index => cx.store.set_unpinned(stream, None),
+        Some(_) => return Ok(None),
+        None => {}
+    }
+    Ok(state.life.map(|life| Condition::Incarnation(life.incarnation)))
+}

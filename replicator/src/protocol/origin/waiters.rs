@@ -1,0 +1,108 @@
+//! Requests that wait for a delta's outcome, or for the local copy to show it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tidepost_wire::{DeltaId, Outcome, ServerName, StreamRef};
+
+use crate::protocol::context::Context;
+use crate::protocol::{Reply, Ticket};
+use crate::{Progress, Receipt};
+
+pub(crate) struct Waiter {
+    /// The answer if the wait ends now.
+    pub(crate) receipt: Receipt,
+    pub(crate) deadline: Duration,
+    /// A write is answered as soon as its host is away. A request for a receipt waits on.
+    pub(crate) is_write: bool,
+    /// Whether this is the request that made the delta, and so holds its records.
+    pub(crate) made_it: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Waiters {
+    /// Each with the index that it waits for the local copy to reach, once it has its outcome.
+    all: BTreeMap<Ticket, (Waiter, Option<u64>)>,
+    by_deadline: BTreeSet<(Duration, Ticket)>,
+    by_delta: BTreeSet<(DeltaId, Ticket)>,
+    by_index: BTreeSet<(StreamRef, u64, Ticket)>,
+}
+
+const FIRST: Ticket = Ticket(0);
+const LAST: Ticket = Ticket(u64::MAX);
+
+impl Waiters {
+    pub(crate) fn add(&mut self, ticket: Ticket, waiter: Waiter) {
+        self.by_delta.insert((waiter.receipt.id, ticket));
+        self.by_deadline.insert((waiter.deadline, ticket));
+        self.all.insert(ticket, (waiter, None));
+    }
+
+    pub(crate) fn remove(&mut self, ticket: Ticket) -> Option<Waiter> {
+        let (waiter, index) = self.all.remove(&ticket)?;
+        self.by_deadline.remove(&(waiter.deadline, ticket));
+        match index {
+            Some(index) => self.by_index.remove(&(waiter.receipt.stream.clone(), index, ticket)),
+            None => self.by_delta.remove(&(waiter.receipt.id, ticket)),
+        };
+        Some(waiter)
+    }
+
+    /// A repeat has joined the delta and may be told "queued", so a rejection must be kept for it.
+    pub(crate) fn joined(&mut self, id: DeltaId) {
+        for (_, ticket) in self.by_delta.range((id, FIRST)..=(id, LAST)) {
+            self.all.entry(*ticket).and_modify(|(waiter, _)| waiter.made_it = false);
+        }
+    }
+
+    /// Gives `outcome` to those who wait for it: now, or once the local copy has reached `index`.
+    /// Tells whether the request that made the delta was among them.
+    pub(crate) fn settle(&mut self, cx: &mut Context, id: DeltaId, outcome: &Outcome, index: Option<u64>) -> bool {
+        let mut handed = false;
+        while let Some(&(_, ticket)) = self.by_delta.range((id, FIRST)..=(id, LAST)).next()
+            && let Some(mut waiter) = self.remove(ticket)
+        {
+            handed |= waiter.made_it;
+            waiter.receipt.progress = Progress::Settled(outcome.clone());
+            match index {
+                None => cx.reply(ticket, Reply::Receipt(waiter.receipt)),
+                Some(index) => {
+                    self.by_index.insert((waiter.receipt.stream.clone(), index, ticket));
+                    self.by_deadline.insert((waiter.deadline, ticket));
+                    self.all.insert(ticket, (waiter, Some(index)));
+                }
+            }
+        }
+        handed
+    }
+
+    /// The local copy of `stream` has committed through `index`.
+    pub(crate) fn copied(&mut self, cx: &mut Context, stream: &StreamRef, index: u64) {
+        let reached = self.by_index.range((stream.clone(), 0, FIRST)..=(stream.clone(), index, LAST));
+        self.answer(cx, reached.map(|(_, _, ticket)| *ticket).collect());
+    }
+
+    /// Answers the writes that wait for `host`, since no outcome is coming soon.
+    pub(crate) fn host_is_away(&mut self, cx: &mut Context, host: &ServerName) {
+        let writes = self.all.iter().filter(|(_, (waiter, _))| waiter.is_write && waiter.receipt.stream.host == *host);
+        self.answer(cx, writes.map(|(ticket, _)| *ticket).collect());
+    }
+
+    fn answer(&mut self, cx: &mut Context, tickets: Vec<Ticket>) {
+        for ticket in tickets {
+            if let Some(waiter) = self.remove(ticket) {
+                cx.reply(ticket, Reply::Receipt(waiter.receipt));
+            }
+        }
+    }
+
+    pub(crate) fn due(&self) -> Option<Duration> {
+        self.by_deadline.first().map(|(deadline, _)| *deadline)
+    }
+
+    /// Takes out the next waiter whose time is up at `now`.
+    pub(crate) fn expired(&mut self, now: Duration) -> Option<(Ticket, Receipt)> {
+        let &(_, ticket) = self.by_deadline.first().filter(|(deadline, _)| *deadline <= now)?;
+        Some((ticket, self.remove(ticket)?.receipt))
+    }
+}

@@ -1,0 +1,319 @@
+//! One peer's link: getting a connection, greeting it, and ending it.
+
+use std::time::Duration;
+
+use tidepost_queues::Result;
+use tidepost_wire::{Frame, Goodbye, Hello, Position, ServerName};
+
+use super::context::{Context, Effect, Trouble};
+use super::exchange::{Exchange, Queues, Shared};
+use super::host::Lag;
+use super::link::Dialler;
+use super::origin::Offer;
+use super::{Action, ConnectionId};
+use crate::{Event, LinkState, PeerSettings};
+
+/// Two connections that begin within this time are taken as simultaneous dials.
+const SIMULTANEOUS: Duration = Duration::from_secs(2);
+/// The characters that are kept of a peer's own words.
+const QUOTE: usize = 400;
+
+struct Connection {
+    id: ConnectionId,
+    /// Of two simultaneous dials, both sides keep the one that the lower name made.
+    dialled_by_lower: bool,
+    began: Duration,
+    heard_at: Duration,
+    stage: Stage,
+}
+
+enum Stage {
+    /// Waiting for the peer's hello, with the lanes of ours.
+    Greeting(Vec<Offer>),
+    Exchanging(Box<Exchange>),
+}
+
+/// How a connection ends.
+enum End {
+    /// Nothing was wrong with what was said on it.
+    Lost(String),
+    Fault(String),
+    Refused(String),
+}
+
+pub(super) struct Peer {
+    pub(super) queues: Queues,
+    dialler: Dialler,
+    connection: Option<Connection>,
+    /// A dial was asked for, at the start or by the operator, and has had no result yet.
+    trying: bool,
+    refused: bool,
+    last_error: Option<String>,
+    heard_at: Option<Duration>,
+    /// What an earlier connection announced.
+    announced: Option<Position>,
+}
+
+impl Peer {
+    pub(super) fn load(cx: &mut Context, name: &ServerName, settings: &PeerSettings) -> Result<Self> {
+        Ok(Self {
+            queues: Queues::load(cx, name, settings)?,
+            dialler: Dialler::new(settings, cx.elapsed()),
+            connection: None,
+            trying: !settings.addresses.is_empty(),
+            refused: false,
+            last_error: None,
+            heard_at: None,
+            announced: None,
+        })
+    }
+
+    /// A hello states the settings, so new ones take a new connection.
+    pub(super) fn configure(&mut self, cx: &mut Context, shared: &mut Shared, settings: &PeerSettings) -> Result<()> {
+        self.leave(cx, shared, "the settings changed");
+        self.queues.settings = settings.clone();
+        self.queues.lag = Lag::load(cx, &self.queues.peer, &settings.grants.read)?;
+        self.dialler.configure(settings, cx.elapsed());
+        (self.trying, self.refused) = (!settings.addresses.is_empty(), false);
+        Ok(())
+    }
+
+    pub(super) fn connection(&self) -> Option<ConnectionId> {
+        self.connection.as_ref().map(|connection| connection.id)
+    }
+
+    pub(super) fn exchange(&self) -> Option<&Exchange> {
+        match &self.connection.as_ref()?.stage {
+            Stage::Exchanging(exchange) => Some(exchange),
+            Stage::Greeting(_) => None,
+        }
+    }
+
+    pub(super) fn exchange_mut(&mut self) -> Option<&mut Exchange> {
+        match &mut self.connection.as_mut()?.stage {
+            Stage::Exchanging(exchange) => Some(exchange),
+            Stage::Greeting(_) => None,
+        }
+    }
+
+    /// A new connection replaces the old one, which may be dead without our knowing.
+    pub(super) fn connected(&mut self, cx: &mut Context, id: ConnectionId, dialled_here: bool) -> Result<()> {
+        let (now, dialled_by_lower) = (cx.elapsed(), dialled_here == (*cx.name() < self.queues.peer));
+        if let Some(old) = &self.connection {
+            let keeps_old = old.dialled_by_lower && !dialled_by_lower && now < old.began + SIMULTANEOUS;
+            let loser = if keeps_old { id } else { old.id };
+            cx.send(loser, Frame::Goodbye(Goodbye::Leaving));
+            cx.act(Action::Close(loser));
+            if keeps_old {
+                return Ok(());
+            }
+        }
+        self.dialler.connected();
+        let (settings, offers) = (&self.queues.settings, self.queues.outbox.offers(cx)?);
+        let hello = Hello {
+            from: cx.name().clone(),
+            to: self.queues.peer.clone(),
+            dead_after_ms: settings.link.dead_after.as_millis() as u64,
+            grants: settings.grants.clone(),
+            max_delta: cx.settings.max_delta,
+            follow: settings.follow.clone(),
+            cursor: self.queues.replica.following().cursor,
+            lanes: offers.iter().map(|offer| offer.lane).collect(),
+        };
+        cx.after_sync(Effect::Say(id, Frame::Hello(Box::new(hello))));
+        let stage = Stage::Greeting(offers);
+        self.connection = Some(Connection { id, dialled_by_lower, began: now, heard_at: now, stage });
+        Ok(())
+    }
+
+    /// Our dial has ended. `failure` is why it gave no connection to this peer, if it gave none.
+    pub(super) fn dial_ended(&mut self, cx: &mut Context, shared: &mut Shared, failure: Option<String>) {
+        self.dialler.dial_ended();
+        if let Some(cause) = failure.filter(|_| self.connection.is_none()) {
+            self.end(cx, shared, End::Lost(cause));
+        }
+    }
+
+    pub(super) fn received(&mut self, cx: &mut Context, shared: &mut Shared, frames: Vec<Frame>) -> Result<()> {
+        if let Some(connection) = &mut self.connection {
+            connection.heard_at = cx.elapsed();
+        }
+        for frame in frames {
+            let result = self.frame(cx, shared, frame);
+            self.survive(cx, shared, result)?;
+        }
+        if self.exchange().is_some() {
+            self.heard_at = Some(cx.elapsed());
+        }
+        Ok(())
+    }
+
+    fn frame(&mut self, cx: &mut Context, shared: &mut Shared, frame: Frame) -> Result<(), Trouble> {
+        let (Some(connection), peer) = (&mut self.connection, self.queues.peer.clone()) else {
+            return Ok(());
+        };
+        match (frame, &mut connection.stage) {
+            (Frame::Goodbye(goodbye), _) => {
+                let end = match goodbye {
+                    Goodbye::Leaving => End::Lost(format!("{peer} closed the connection")),
+                    Goodbye::Refused(why) => End::Refused(format!("{peer} refused this server: {}", quote(&why))),
+                    Goodbye::Fault(why) => End::Fault(format!("{peer} ended the connection: {}", quote(&why))),
+                };
+                self.end(cx, shared, end);
+            }
+            (frame, Stage::Exchanging(exchange)) => exchange.frame(cx, shared, &mut self.queues, frame)?,
+            (Frame::Hello(hello), Stage::Greeting(_)) if hello.from != peer || hello.to != *cx.name() => {
+                let (from, to, name) = (hello.from, hello.to, cx.name());
+                let detail =
+                    format!("{name} knows this key as {peer}, but it spoke as {from} to {to}; correct the names");
+                cx.send(connection.id, Frame::Goodbye(Goodbye::Refused(detail.clone())));
+                cx.report(Event::Refused { peer: Some(peer), reason: "wrong_name", detail: detail.clone() });
+                self.end(cx, shared, End::Refused(detail));
+            }
+            (Frame::Hello(hello), Stage::Greeting(offers)) => {
+                let exchange = Exchange::new(cx, &mut self.queues, connection.id, std::mem::take(offers), *hello)?;
+                connection.stage = Stage::Exchanging(Box::new(exchange));
+                (self.trying, self.refused, self.last_error) = (false, false, None);
+                cx.report(Event::LinkUp { peer });
+            }
+            (_, Stage::Greeting(_)) => return Err(Trouble::protocol("the first frame is not a hello")),
+        }
+        Ok(())
+    }
+
+    /// Ends the connection after trouble on it. Only trouble with the store goes further.
+    pub(super) fn survive(&mut self, cx: &mut Context, shared: &mut Shared, result: Result<(), Trouble>) -> Result<()> {
+        match result {
+            Ok(()) => {}
+            Err(Trouble::Store(error)) => return Err(error),
+            Err(Trouble::Link { reason, detail }) => {
+                if let Some(id) = self.connection() {
+                    cx.send(id, Frame::Goodbye(Goodbye::Fault(detail.clone())));
+                }
+                cx.report(Event::Refused { peer: Some(self.queues.peer.clone()), reason, detail: detail.clone() });
+                self.end(cx, shared, End::Fault(detail));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn disconnected(&mut self, cx: &mut Context, shared: &mut Shared, cause: String) {
+        self.end(cx, shared, End::Lost(cause));
+    }
+
+    /// Ends the connection, if there is one, with a goodbye.
+    pub(super) fn leave(&mut self, cx: &mut Context, shared: &mut Shared, why: &str) {
+        if let Some(id) = self.connection() {
+            cx.send(id, Frame::Goodbye(Goodbye::Leaving));
+            self.end(cx, shared, End::Lost(why.into()));
+        }
+    }
+
+    fn end(&mut self, cx: &mut Context, shared: &mut Shared, end: End) {
+        let worked = self.exchange().is_some() && matches!(end, End::Lost(_));
+        self.announced = self.exchange().and_then(Exchange::announced).or(self.announced);
+        if let Some(connection) = self.connection.take() {
+            cx.act(Action::Close(connection.id));
+        }
+        self.dialler.wait(cx, worked);
+        (self.trying, self.refused) = (false, matches!(end, End::Refused(_)));
+        let (End::Lost(cause) | End::Fault(cause) | End::Refused(cause)) = end;
+        if self.last_error.replace(cause.clone()).as_ref() != Some(&cause) {
+            cx.report(Event::LinkDown { peer: self.queues.peer.clone(), cause });
+        }
+        shared.waiters.host_is_away(cx, &self.queues.peer);
+    }
+
+    pub(super) fn work(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
+        let Some(connection) = &mut self.connection else {
+            self.dialler.dial_if_due(cx, &self.queues.peer, &self.queues.settings);
+            return Ok(());
+        };
+        let (deadline, patience) = connection.deadline(&self.queues.settings);
+        if deadline <= cx.elapsed() {
+            self.end(cx, shared, End::Lost(format!("{} was silent for {patience:?}", self.queues.peer)));
+        } else if let Stage::Exchanging(exchange) = &mut connection.stage {
+            let result = exchange.work(cx, &mut self.queues);
+            self.survive(cx, shared, result)?;
+        }
+        Ok(())
+    }
+
+    /// When the link next needs attention, if nothing happens before.
+    pub(super) fn due(&self) -> Option<Duration> {
+        let Some(connection) = &self.connection else {
+            return self.dialler.due(&self.queues.settings);
+        };
+        let (deadline, _) = connection.deadline(&self.queues.settings);
+        Some(self.exchange().and_then(Exchange::due).map_or(deadline, |due| due.min(deadline)))
+    }
+
+    pub(super) fn retry(&mut self, now: Duration) {
+        if let Some(exchange) = self.exchange_mut() {
+            exchange.hurry(now);
+        } else if self.connection.is_none() {
+            self.trying = !self.queues.settings.addresses.is_empty();
+            self.dialler.hurry(now);
+        }
+    }
+
+    pub(super) fn state(&self) -> LinkState {
+        match self.exchange() {
+            Some(exchange) if exchange.sender().is_stalled() => LinkState::Stalled,
+            Some(_) => LinkState::Up,
+            None if self.refused => LinkState::Refused,
+            None => LinkState::Down,
+        }
+    }
+
+    /// Whether the link is up or may be in a moment.
+    pub(super) fn is_near(&self) -> bool {
+        self.trying || (self.connection.is_some() && self.state() != LinkState::Stalled)
+    }
+
+    /// Whether the copies here are short of what the peer has announced, or it is about to say.
+    pub(super) fn is_behind(&self, running_for: Duration) -> bool {
+        let (settings, following) = (&self.queues.settings, self.queues.replica.following());
+        // A peer that we cannot dial gets one round of its own dials to find us again.
+        let may_call = settings.addresses.is_empty() && self.heard_at.is_none() && !following.readable.is_empty();
+        let announced = match self.exchange() {
+            _ if settings.follow.is_empty() => return false,
+            Some(exchange) => exchange.announced(),
+            None if self.is_near() || (may_call && running_for < settings.link.redial_max) => None,
+            None => Some(self.announced.unwrap_or_default()),
+        };
+        announced.is_none_or(|announced| announced > following.cursor.map(|cursor| cursor.position).unwrap_or_default())
+    }
+
+    /// When the next dial or resend is due.
+    pub(super) fn retry_at(&self) -> Option<Duration> {
+        match self.exchange() {
+            Some(exchange) => exchange.sender().due().filter(|_| exchange.sender().is_stalled()),
+            None => self.dialler.due(&self.queues.settings),
+        }
+    }
+
+    pub(super) fn heard_at(&self) -> Option<Duration> {
+        self.heard_at
+    }
+
+    pub(super) fn last_error(&self) -> Option<&String> {
+        self.last_error.as_ref()
+    }
+}
+
+impl Connection {
+    /// When the connection is given up, and after how long a wait.
+    fn deadline(&self, settings: &PeerSettings) -> (Duration, Duration) {
+        let (since, patience) = match self.stage {
+            Stage::Greeting(_) => (self.began, settings.link.handshake_time()),
+            Stage::Exchanging(_) => (self.heard_at, settings.link.dead_after),
+        };
+        (since + patience, patience)
+    }
+}
+
+/// A peer's words, made fit for a log line or a terminal.
+fn quote(words: &str) -> String {
+    words.chars().take(QUOTE).map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c }).collect()
+}

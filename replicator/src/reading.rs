@@ -1,0 +1,111 @@
+//! Reading a stream, up to a head that is known to be on disk.
+
+use tidepost_queues::{Result, Rows, StoredRun};
+use tidepost_wire::{DeltaId, Place, Records, ServerName, StreamRef, StreamState, Timestamp};
+
+/// Runs that are looked up at a time.
+const RUNS: usize = 64;
+
+/// Where a stream stands on this server.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Head {
+    pub stream: StreamRef,
+    pub committed: StreamState,
+    /// The state with the tentative deltas too, if they were asked for.
+    pub state: StreamState,
+    /// Why the stream is broken, if it is.
+    pub broken: Option<String>,
+    /// The most record bytes that its host admits in one delta, if that is known.
+    pub max_delta: Option<u64>,
+    pub(crate) tentative: Vec<StoredRun>,
+}
+
+/// A delta's records, with their place.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct StoredDelta {
+    pub id: DeltaId,
+    pub origin: ServerName,
+    /// The host's clock when it took the delta in.
+    pub time: Timestamp,
+    pub lamport: u64,
+    /// The version of its first record.
+    pub version: u64,
+    pub committed: bool,
+    pub records: Records,
+}
+
+/// When a read has enough. It returns whole deltas, so it may pass these by one.
+#[derive(Debug, Clone, Copy)]
+pub struct Enough {
+    pub records: u64,
+    pub bytes: usize,
+}
+
+/// The deltas of the stream's present incarnation that hold records after version `after`. If
+/// damage lies beyond the first of them, it returns those before it, and the next read names it.
+pub fn read(rows: &Rows, head: &Head, after: u64, enough: Enough) -> Result<Vec<StoredDelta>> {
+    let mut page = Page { deltas: Vec::new(), after, left: enough };
+    match page.fill(rows, head) {
+        Err(error) if page.deltas.is_empty() => Err(error),
+        _ => Ok(page.deltas),
+    }
+}
+
+struct Page {
+    deltas: Vec<StoredDelta>,
+    after: u64,
+    left: Enough,
+}
+
+impl Page {
+    fn is_full(&self) -> bool {
+        self.left.records == 0 || self.left.bytes == 0
+    }
+
+    fn fill(&mut self, rows: &Rows, head: &Head) -> Result<()> {
+        let (end, committed) = (head.state.mark.place, head.committed.mark.place);
+        while end.since == committed.since && self.after < committed.version && !self.is_full() {
+            let from = Place { since: end.since, version: self.after, index: u64::MAX };
+            for position in rows.history_after(&head.stream, from, RUNS)? {
+                if self.after < committed.version && !self.is_full() {
+                    self.add(rows, &rows.history_at(position)?.run, true)?;
+                }
+            }
+            if self.after == from.version {
+                return Err(missing(&head.stream, self.after));
+            }
+        }
+        for run in head.tentative.iter().filter(|run| run.after.place.since == end.since) {
+            if self.after < run.after.place.version && !self.is_full() {
+                self.add(rows, run, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, rows: &Rows, stored: &StoredRun, committed: bool) -> Result<()> {
+        let (run, placement) = (rows.read_run(stored)?, &stored.placement);
+        let records: u64 = run.deltas().map(|(_, delta)| u64::from(delta.records().count())).sum();
+        let before = stored.after.place.version.checked_sub(records).filter(|before| *before <= self.after);
+        let mut end = before.ok_or_else(|| missing(&stored.stream, self.after))?;
+        for (number, delta) in run.deltas() {
+            let (records, version) = (delta.records().clone(), end + 1);
+            end += u64::from(records.count());
+            if end > self.after && !self.is_full() {
+                self.left.records = self.left.records.saturating_sub(end - self.after);
+                self.left.bytes = self.left.bytes.saturating_sub(delta.size());
+                self.after = end;
+                let (id, lamport) = (placement.lane.delta(number), placement.stamp(&run, number));
+                let (origin, time) = (placement.origin.clone(), placement.time);
+                self.deltas.push(StoredDelta { id, origin, time, lamport, version, committed, records });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn missing(stream: &StreamRef, after: u64) -> tidepost_queues::StoreError {
+    tidepost_queues::StoreError::Damaged(format!("the history of {stream} after version {after} (a run is missing)"))
+}

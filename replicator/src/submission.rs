@@ -1,0 +1,77 @@
+//! What an application hands to a node, and what it is told.
+
+use std::time::Duration;
+
+use tidepost_wire::{Change, DeltaId, IdempotencyKey, Outcome, Records, ServerName, StreamRef};
+
+/// One delta, before it has an id.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Submission {
+    pub stream: StreamRef,
+    pub change: Change,
+    pub records: Records,
+    /// The same key on the same stream commits once, at whichever server it is submitted.
+    pub key: Option<IdempotencyKey>,
+    /// How long to wait for the outcome while the host can be reached. At zero, the answer comes as
+    /// soon as the delta is on this server's disk.
+    pub wait: Duration,
+}
+
+impl Submission {
+    /// A submission with no key, which does not wait for its outcome.
+    pub fn new(stream: StreamRef, change: Change, records: Records) -> Self {
+        Self { stream, change, records, key: None, wait: Duration::ZERO }
+    }
+}
+
+/// How far an accepted delta has come. Whatever it says is on disk.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Receipt {
+    pub id: DeltaId,
+    pub stream: StreamRef,
+    pub progress: Progress,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Progress {
+    /// On its origin's disk.
+    Queued,
+    /// On its host's disk.
+    Acked,
+    Settled(Outcome),
+}
+
+/// Why a submission was not accepted. Nothing of it was queued.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    #[error("{0} is not a peer of this server; check the name after the '@', or add it with `tidepost peer add`")]
+    NotAPeer(ServerName),
+    #[error(
+        "{} has not granted this server that change to {}; ask its operator for --append, or --write to close and delete",
+        .0.host, .0.name
+    )]
+    NotGranted(StreamRef),
+    #[error(
+        "{0} does not accept this server as a peer; ask its operator to run `tidepost peer add` with our name and key"
+    )]
+    Unwelcome(ServerName),
+    #[error(
+        "the records take {bytes} bytes and this host admits {limit}; send smaller deltas, or raise limits.max_delta"
+    )]
+    TooLarge { bytes: u64, limit: u64 },
+    #[error(
+        "the queue for {host} is full ({bytes} of {limit} bytes), so nothing was accepted; let it drain, or raise limits.outbound_bytes"
+    )]
+    QueueFull { host: ServerName, bytes: u64, limit: u64 },
+    #[error("this idempotency key is in use with other records; send the same records, or use a new key")]
+    KeyReused,
+    #[error("an append needs at least one record, framed as its content type says, and a close or a delete takes none")]
+    Incoherent,
+    #[error(
+        "this server is not taking writes, because it is stopping or was opened only to report; try again once it runs"
+    )]
+    NotWriting,
+}

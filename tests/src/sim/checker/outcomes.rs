@@ -1,0 +1,134 @@
+//! Promises 2 and 3: an accepted delta commits once, in the order accepted, or is visibly rejected.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tidepost_queues::{BatchReceipt, Store, StoredRun};
+use tidepost_replicator::protocol::Ticket;
+use tidepost_replicator::{Progress, Receipt, Submission};
+use tidepost_wire::{DeltaId, Hash, Outcome, Run, ServerName, StreamRef};
+
+use super::promise;
+
+struct Submitted {
+    records: Hash,
+    /// An earlier submission had the same idempotency key, so this one may stand for that one.
+    is_repeat: bool,
+}
+
+struct Accepted {
+    origin: ServerName,
+    ticket: Ticket,
+    stream: StreamRef,
+    /// The outcome that the client was handed, if it was.
+    told: Option<Outcome>,
+}
+
+struct Committed {
+    /// Its place among all commits.
+    turn: usize,
+    stream: StreamRef,
+    records: Hash,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    submitted: BTreeMap<Ticket, Submitted>,
+    submitted_keys: BTreeSet<[u8; 16]>,
+    accepted: BTreeMap<DeltaId, Accepted>,
+    committed: BTreeMap<DeltaId, Committed>,
+    /// Each with its stream, and the index at which that incarnation began.
+    committed_keys: BTreeSet<(StreamRef, u64, [u8; 16])>,
+    /// For each origin and host: the turns of its commits, in the order of submission.
+    turns: BTreeMap<(ServerName, ServerName), BTreeMap<Ticket, usize>>,
+}
+
+impl Ledger {
+    pub(super) fn submitted(&mut self, ticket: Ticket, submission: &Submission) {
+        let is_repeat = submission.key.is_some_and(|key| !self.submitted_keys.insert(*key.as_bytes()));
+        self.submitted.insert(ticket, Submitted { records: submission.records.hash(), is_repeat });
+    }
+
+    pub(super) fn accepted(&mut self, origin: &ServerName, ticket: Ticket, receipt: &Receipt) {
+        let Some(submitted) = self.submitted.get(&ticket) else { return };
+        let told = if let Progress::Settled(outcome) = &receipt.progress { Some(outcome.clone()) } else { None };
+        if let Some(first) = self.accepted.get(&receipt.id) {
+            let is_repeat = submitted.is_repeat || self.submitted[&first.ticket].is_repeat;
+            promise!(2, is_repeat, "two deltas were given the id {}", receipt.id);
+            if told.is_some() {
+                return;
+            }
+        }
+        self.accepted
+            .insert(receipt.id, Accepted { origin: origin.clone(), ticket, stream: receipt.stream.clone(), told });
+        self.compare(receipt.id);
+    }
+
+    pub(super) fn committed(&mut self, stored: &StoredRun, run: &Run) {
+        let stream = &stored.stream;
+        for (number, delta) in run.deltas() {
+            let id = stored.placement.lane.delta(number);
+            let committed =
+                Committed { turn: self.committed.len(), stream: stream.clone(), records: delta.records().hash() };
+            promise!(2, self.committed.insert(id, committed).is_none(), "{id} was committed twice");
+            if let Some(key) = delta.idempotency_key().filter(|_| stored.after.place.version > 0) {
+                let is_new = self.committed_keys.insert((stream.clone(), stored.after.place.since, *key.as_bytes()));
+                promise!(2, is_new, "{id} was committed under an idempotency key that was used");
+            }
+            self.compare(id);
+        }
+    }
+
+    /// Once a delta is known to be both accepted and committed, it is checked against its submission.
+    fn compare(&mut self, id: DeltaId) {
+        let (Some(accepted), Some(committed)) = (self.accepted.get(&id), self.committed.get(&id)) else { return };
+        let submitted = &self.submitted[&accepted.ticket];
+        let is_same = (submitted.records, &accepted.stream) == (committed.records, &committed.stream);
+        promise!(2, is_same, "{id} was committed as something else than was submitted");
+        if !submitted.is_repeat {
+            let turns = self.turns.entry((accepted.origin.clone(), accepted.stream.host.clone())).or_default();
+            turns.insert(accepted.ticket, committed.turn);
+            let (before, after) = (turns.range(..accepted.ticket).next_back(), turns.range(accepted.ticket..).nth(1));
+            let around = [before.map(|(_, turn)| *turn), Some(committed.turn), after.map(|(_, turn)| *turn)];
+            promise!(3, around.into_iter().flatten().is_sorted(), "{id} was committed out of order");
+        }
+    }
+
+    pub(super) fn wiped(&mut self, name: &ServerName) {
+        self.accepted.retain(|_, accepted| accepted.origin != *name && accepted.stream.host != *name);
+        self.turns.retain(|(origin, host), _| origin != name && host != name);
+        self.committed.retain(|_, committed| committed.stream.host != *name);
+    }
+
+    pub(super) fn settled(&self, origin: &ServerName, store: &Store) {
+        let letters = store.dead_letters_after(None, usize::MAX).unwrap();
+        for (id, accepted) in self.accepted.iter().filter(|(_, accepted)| accepted.origin == *origin) {
+            let outcome = outcome(store, *id);
+            promise!(2, outcome.is_some(), "{id} was accepted and has no outcome");
+            promise!(2, accepted.told.is_none() || accepted.told == outcome, "{id} has had two outcomes");
+            let is_committed = matches!(outcome, Some(Outcome::Committed(_)));
+            promise!(2, is_committed == self.committed.contains_key(id), "the history belies {outcome:?} for {id}");
+            let letter = letters.iter().find(|letter| letter.id == *id);
+            if let Some(Outcome::Rejected(_)) = outcome {
+                let kept = letter.map(|letter| store.read_dead_letter(letter).unwrap().records().hash());
+                let is_kept = kept == Some(self.submitted[&accepted.ticket].records);
+                promise!(2, is_kept || accepted.told.is_some(), "{id} was rejected, and its records are lost");
+            } else {
+                promise!(2, letter.is_none(), "{id} is a dead letter, and was not rejected");
+            }
+        }
+    }
+}
+
+fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
+    let (_, BatchReceipt::Settled(sealed)) = store.batch_receipts_from(id, 1).unwrap().pop()? else { return None };
+    let outcomes = BatchReceipt::outcomes(&sealed).unwrap();
+    outcomes.iter().find(|(number, ..)| *number == id.number).map(|(.., outcome)| outcome.clone())
+}
+
+/// What has an outcome has left the FIFO, or a restart would give it a second one.
+pub(super) fn fifo_is_unsettled(name: &ServerName, store: &Store) {
+    if let Some(front) = store.host_fifo().next() {
+        let id = store.host_entry(front).unwrap().last;
+        promise!(2, outcome(store, id).is_none(), "{id} has an outcome and is still in the FIFO of {name}");
+    }
+}

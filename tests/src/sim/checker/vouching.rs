@@ -1,0 +1,139 @@
+//! Promise 1: no reply, ack or notice leaves before what it vouches for is on disk.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use tidepost_queues::{BatchReceipt, Store};
+use tidepost_replicator::protocol::ConnectionId;
+use tidepost_replicator::{Progress, Receipt};
+use tidepost_wire::{Ack, Batch, DeltaId, Frame, Message, Run, ServerName, StreamRef};
+
+use super::promise;
+use crate::sim::network::other;
+
+/// A stream, and the index that a run brings it to.
+type Reach = (StreamRef, u64);
+
+enum Content {
+    Batches(Vec<DeltaId>),
+    Runs(Vec<Reach>),
+}
+
+/// What one end of a connection has sent.
+#[derive(Default)]
+struct Sent {
+    bytes: u64,
+    pieces: Vec<u8>,
+    /// Each with the offset at which it ends.
+    unacked: VecDeque<(u64, Content)>,
+    /// By number: the history messages, and the batches in each frame of outcomes.
+    histories: Vec<Vec<Reach>>,
+    outcomes: Vec<Vec<DeltaId>>,
+    acked: Ack,
+}
+
+#[derive(Default)]
+pub(super) struct Vouching {
+    ends: BTreeMap<ConnectionId, Sent>,
+}
+
+impl Vouching {
+    pub(super) fn sent(&mut self, name: &ServerName, store: &Store, from: ConnectionId, frame: &Frame) {
+        let sent = self.ends.entry(from).or_default();
+        match frame {
+            Frame::Data { offset, ends_message, bytes } if *offset == sent.bytes => {
+                sent.bytes += bytes.len() as u64;
+                sent.pieces.extend_from_slice(bytes);
+                if *ends_message {
+                    sent.message(name, store);
+                }
+            }
+            Frame::Notices { message, .. } => {
+                for run in &sent.histories[*message as usize] {
+                    promise!(1, is_committed(store, run), "{name} sent a notice for {run:?} before its commit");
+                }
+            }
+            Frame::Outcomes { batches, .. } => {
+                let outcomes = batches.iter().map(|sealed| BatchReceipt::outcomes(sealed).unwrap());
+                let ids: Vec<_> = outcomes.map(|outcomes| outcomes.lane.delta(outcomes.first)).collect();
+                for id in &ids {
+                    promise!(1, is_settled(store, *id), "{name} sent the outcome of {id} before its commit");
+                }
+                sent.outcomes.push(ids);
+            }
+            Frame::Ack(ack) => self.ends.entry(other(from)).or_default().acked(name, store, *ack),
+            _ => {}
+        }
+    }
+}
+
+impl Sent {
+    fn message(&mut self, name: &ServerName, store: &Store) {
+        let content = match Message::from_bytes(&std::mem::take(&mut self.pieces).into()).unwrap() {
+            Message::Deltas(batches) => {
+                let ids: Vec<_> = batches.into_iter().map(|bytes| Batch::from_bytes(bytes).unwrap().last()).collect();
+                for id in &ids {
+                    promise!(1, is_stored(store, *id), "{name} sent {id} before it was in its outbound queue");
+                }
+                Content::Batches(ids)
+            }
+            Message::History(runs) => {
+                let reaches = runs.iter().map(|applied| {
+                    let (run, placement) = (Run::from_bytes(&applied.run).unwrap(), &applied.placement);
+                    let id = placement.lane.delta(run.first);
+                    promise!(1, is_stored(store, id), "{name} applied and sent {id} before it was in its FIFO");
+                    (run.stream.at(name), placement.before.place.index + run.deltas().count() as u64)
+                });
+                self.histories.push(reaches.collect());
+                Content::Runs(self.histories[self.histories.len() - 1].clone())
+            }
+        };
+        self.unacked.push_back((self.bytes, content));
+    }
+
+    /// `name`, whose store this is, acks what this end sent.
+    fn acked(&mut self, name: &ServerName, store: &Store, ack: Ack) {
+        while let Some((_, content)) = self.unacked.pop_front_if(|(end, _)| *end <= ack.received) {
+            match content {
+                Content::Batches(ids) => {
+                    ids.iter().for_each(|id| promise!(1, is_stored(store, *id), "{name} acked {id} before its sync"));
+                }
+                Content::Runs(runs) => {
+                    let held = held(store, &runs);
+                    for run in &runs {
+                        promise!(1, held.contains(run) || is_committed(store, run), "{name} acked {run:?} before its sync");
+                    }
+                }
+            }
+        }
+        for run in self.histories[self.acked.committed as usize..ack.committed as usize].iter().flatten() {
+            promise!(1, is_committed(store, run), "{name} acked the notice of {run:?} before its commit");
+        }
+        for id in self.outcomes[self.acked.settled as usize..ack.settled as usize].iter().flatten() {
+            promise!(1, is_settled(store, *id), "{name} acked the outcome of {id} before its sync");
+        }
+        self.acked = ack;
+    }
+}
+
+pub(super) fn receipt(name: &ServerName, store: &Store, Receipt { id, progress, .. }: &Receipt) {
+    let holds = if let Progress::Settled(_) = progress { is_settled(store, *id) } else { is_stored(store, *id) };
+    promise!(1, holds, "{name} answered {progress:?} for {id} before its sync");
+}
+
+fn is_stored(store: &Store, id: DeltaId) -> bool {
+    !store.batch_receipts_from(id, 1).unwrap().is_empty()
+}
+
+fn is_settled(store: &Store, id: DeltaId) -> bool {
+    matches!(store.batch_receipts_from(id, 1).unwrap().pop(), Some((_, BatchReceipt::Settled(_))))
+}
+
+fn is_committed(store: &Store, (stream, index): &Reach) -> bool {
+    store.stream_state(stream).unwrap().mark.place.index >= *index || store.broken_reason(stream).unwrap().is_some()
+}
+
+/// What is in the FIFO from the host of these runs.
+fn held(store: &Store, runs: &[Reach]) -> BTreeSet<Reach> {
+    let fifo = runs.first().map(|(stream, _)| store.held_runs(&stream.host, 0, usize::MAX).unwrap());
+    fifo.into_iter().flatten().map(|held| (held.run.stream, held.run.after.place.index)).collect()
+}

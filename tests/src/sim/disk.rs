@@ -1,0 +1,189 @@
+//! A disk in memory that loses or tears whatever was not synced when its power is cut.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bytes::Bytes;
+use tidepost_queues::{Disk, Result, RowChanges, SegmentId, StoreError};
+
+/// The first bytes of the keys that a [`Sabotage`] meddles with.
+const META: u8 = 0x01;
+const LANES: u8 = 0x05;
+const HOST_FIFO: u8 = 0x0e;
+
+/// A bug put under the real code, to show that the checker finds it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sabotage {
+    /// A commit is called synced one commit too soon.
+    AckBeforeSync,
+    /// The host's dequeue is a transaction of its own, after the commit.
+    DequeueApart,
+    /// No lane's mark is ever found, so a resend looks new.
+    NoDuplicateCheck,
+}
+
+#[derive(Default)]
+struct File {
+    bytes: Vec<u8>,
+    /// The length that is synced. Until the first sync not even the name is.
+    synced: Option<usize>,
+}
+
+#[derive(Default)]
+struct State {
+    synced_rows: BTreeMap<Vec<u8>, Bytes>,
+    /// Only a sabotaged disk has any.
+    unsynced_rows: RowChanges,
+    files: BTreeMap<SegmentId, File>,
+    /// The writes that still succeed before the power goes.
+    fuse: Option<u32>,
+    sabotage: Option<Sabotage>,
+    rows_read: u64,
+}
+
+impl State {
+    fn spend_fuse(&mut self) -> Result<()> {
+        match &mut self.fuse {
+            Some(0) => return Err(StoreError::io("write", "the power is off")),
+            Some(left) => *left -= 1,
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn sync_rows(&mut self, changes: RowChanges) -> Result<()> {
+        self.spend_fuse()?;
+        for (key, value) in changes {
+            match value {
+                Some(value) => self.synced_rows.insert(key, value),
+                None => self.synced_rows.remove(&key),
+            };
+        }
+        Ok(())
+    }
+}
+
+/// One view of a disk. The server's shows all that was written, and the checker's what is synced.
+#[derive(Clone, Default)]
+pub(super) struct SimDisk {
+    state: Arc<Mutex<State>>,
+    only_synced: bool,
+}
+
+impl SimDisk {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    /// What would be left if the power went now. It cannot be written.
+    pub(super) fn synced(&self) -> Self {
+        Self { state: self.state.clone(), only_synced: true }
+    }
+
+    pub(super) fn sabotage(&self, sabotage: Sabotage) {
+        self.state().sabotage = Some(sabotage);
+    }
+
+    /// Lets this many more writes and syncs succeed, or any number.
+    pub(super) fn set_fuse(&self, writes: Option<u32>) {
+        self.state().fuse = writes;
+    }
+
+    pub(super) fn rows_read(&self) -> u64 {
+        self.state().rows_read
+    }
+
+    /// Of what was not synced, some is lost, some is kept and some is garbled.
+    pub(super) fn cut_power(&self, rng: &mut fastrand::Rng) {
+        let mut state = self.state();
+        state.unsynced_rows.clear();
+        state.files.retain(|_, file| file.synced.is_some() || rng.bool());
+        for file in state.files.values_mut() {
+            let synced = file.synced.unwrap_or(0);
+            file.bytes.truncate(rng.usize(synced..=file.bytes.len()));
+            let torn = rng.usize(synced..=file.bytes.len());
+            file.bytes[torn..].fill(rng.u8(..));
+            file.synced = Some(file.bytes.len());
+        }
+    }
+}
+
+impl Disk for SimDisk {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        let mut state = self.state();
+        state.rows_read += u64::from(!self.only_synced);
+        Ok(match state.unsynced_rows.get(key) {
+            _ if state.sabotage == Some(Sabotage::NoDuplicateCheck) && key[0] == LANES => None,
+            Some(value) if !self.only_synced => value.clone(),
+            _ => state.synced_rows.get(key).cloned(),
+        })
+    }
+
+    fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>> {
+        let (mut state, keys) = (self.state(), keys.start.to_vec()..keys.end.to_vec());
+        let synced = state.synced_rows.range(keys.clone()).take(limit.saturating_add(state.unsynced_rows.len()));
+        let mut rows: RowChanges = synced.map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
+        if !self.only_synced {
+            rows.extend(state.unsynced_rows.range(keys).map(|(key, value)| (key.clone(), value.clone())));
+            state.rows_read += rows.len() as u64;
+        }
+        Ok(rows.into_iter().filter_map(|(key, value)| Some((key, value?))).take(limit).collect())
+    }
+
+    fn commit(&self, changes: &RowChanges) -> Result<()> {
+        let (mut state, mut changes) = (self.state(), changes.clone());
+        match state.sabotage {
+            Some(Sabotage::AckBeforeSync) => changes = std::mem::replace(&mut state.unsynced_rows, changes),
+            Some(Sabotage::DequeueApart) => {
+                let rest = changes.extract_if(.., |key, _| ![META, HOST_FIFO].contains(&key[0])).collect();
+                state.sync_rows(rest)?;
+            }
+            Some(Sabotage::NoDuplicateCheck) | None => {}
+        }
+        state.sync_rows(changes)
+    }
+
+    fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()> {
+        let mut state = self.state();
+        state.spend_fuse()?;
+        let file = state.files.entry(segment).or_default();
+        assert_eq!(file.bytes.len() as u64, at, "a write to {segment} is not at its end");
+        file.bytes.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn sync(&self, segment: SegmentId) -> Result<()> {
+        let mut state = self.state();
+        state.spend_fuse()?;
+        state.files.entry(segment).and_modify(|file| file.synced = Some(file.bytes.len()));
+        Ok(())
+    }
+
+    fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
+        let state = self.state();
+        let file = state.files.get(&segment);
+        let readable =
+            file.map(|file| if self.only_synced { &file.bytes[..file.synced.unwrap_or(0)] } else { &file.bytes });
+        let bytes = readable.and_then(|bytes| bytes.get(start as usize..start as usize + length));
+        bytes.map(Bytes::copy_from_slice).ok_or_else(|| StoreError::Damaged(segment.to_string()))
+    }
+
+    fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {
+        let mut state = self.state();
+        state.spend_fuse()?;
+        if length == 0 {
+            state.files.remove(&segment);
+        } else if let Some(file) = state.files.get_mut(&segment) {
+            file.bytes.truncate(length as usize);
+            file.synced = file.synced.map(|synced| synced.min(length as usize));
+        }
+        Ok(())
+    }
+
+    fn segments(&self) -> Result<Vec<(SegmentId, u64)>> {
+        let state = self.state();
+        let files = state.files.iter().filter(|_| !self.only_synced);
+        Ok(files.map(|(segment, file)| (*segment, file.bytes.len() as u64)).collect())
+    }
+}

@@ -1,0 +1,120 @@
+//! What a test can see of a simulation.
+
+use std::hash::Hasher;
+use std::time::Duration;
+
+use tidepost_replicator::protocol::{Core, Reply, Ticket};
+use tidepost_replicator::{Enough, Event, LinkState, PeerStatus, QueueCursor, QueuedDelta, Status, reading};
+use tidepost_wire::{Pattern, ServerName, StreamRef};
+
+use super::checker::{promise, synced};
+use super::{Sim, name};
+
+impl Sim {
+    pub fn now(&self) -> Duration {
+        self.world.now
+    }
+
+    /// Stands for all that has been said and answered, and when.
+    pub fn fingerprint(&self) -> u64 {
+        self.world.fingerprint.finish()
+    }
+
+    pub fn is_running(&self, server: &str) -> bool {
+        self.world.servers[&name(server)].core.is_some()
+    }
+
+    fn core(&self, server: &str) -> &Core {
+        self.world.servers[&name(server)].core.as_ref().unwrap_or_else(|| panic!("{server} is not running"))
+    }
+
+    pub fn reply(&self, ticket: Ticket) -> Option<&Reply> {
+        self.world.replies.get(&ticket)
+    }
+
+    pub fn status(&self, server: &str) -> Status {
+        self.core(server).status().unwrap()
+    }
+
+    pub fn peer_status(&self, server: &str, peer: &str) -> PeerStatus {
+        self.status(server).peers.into_iter().find(|status| status.name == name(peer)).unwrap()
+    }
+
+    pub(super) fn statuses(&self) -> Vec<Status> {
+        self.world.servers.values().filter_map(|server| Some(server.core.as_ref()?.status().unwrap())).collect()
+    }
+
+    /// Whether every link is up, and nothing waits anywhere but dead letters.
+    pub fn queues_are_empty(&self) -> bool {
+        let is_up = |status: &Status| status.peers.iter().all(|peer| peer.link == LinkState::Up);
+        self.statuses().iter().all(|status| status.is_drained() && is_up(status))
+    }
+
+    /// Every delta in the server's queues, and its dead letters.
+    pub fn queued(&self, server: &str) -> Vec<QueuedDelta> {
+        let (mut all, mut next) = (Vec::new(), Some(QueueCursor::start()));
+        while let Some(cursor) = next {
+            let page;
+            (page, next) = self.core(server).list_queues(cursor).unwrap();
+            all.extend(page);
+        }
+        all
+    }
+
+    /// What the server has reported in all its runs, and when.
+    pub fn events(&self, server: &str) -> impl Iterator<Item = (Duration, &Event)> {
+        let server = name(server);
+        self.world.events.iter().filter(move |(_, at, _)| *at == server).map(|(time, _, event)| (*time, event))
+    }
+
+    /// The rows that the server has read from its disk.
+    pub fn rows_read(&self, server: &str) -> u64 {
+        self.world.servers[&name(server)].disk.rows_read()
+    }
+
+    /// The committed records of a stream, which are JSON strings.
+    pub fn committed(&self, server: &str, stream: &str) -> Vec<String> {
+        self.records(server, stream, false)
+    }
+
+    /// The same, and then the tentative ones.
+    pub fn with_tentative(&self, server: &str, stream: &str) -> Vec<String> {
+        self.records(server, stream, true)
+    }
+
+    fn records(&self, server: &str, stream: &str, tentative: bool) -> Vec<String> {
+        let (core, mut texts) = (self.core(server), Vec::new());
+        let head = core.head(&stream.parse().unwrap(), tentative).unwrap();
+        while (texts.len() as u64) < head.state.mark.place.version {
+            let page = reading::read(core.rows(), &head, texts.len() as u64, Enough { records: 97, bytes: 1 << 20 });
+            for delta in page.unwrap() {
+                assert_eq!(delta.version, texts.len() as u64 + 1);
+                delta.records.for_each(|record| texts.push(serde_json::from_slice(record).unwrap())).unwrap();
+            }
+        }
+        texts
+    }
+
+    /// Once all has drained: each stream verifies, and each copy that is kept is whole or is named
+    /// as broken.
+    pub(super) fn check_copies(&self, server: &ServerName) {
+        let servers = &self.world.servers;
+        let store = synced(server, &servers[server].disk);
+        for row in store.streams_after(None, usize::MAX).unwrap() {
+            let verified = store.verify_stream(&row.stream, &row.state, |name| Some(servers.get(name)?.key.public()));
+            promise!(4, verified.is_ok(), "{} does not verify at {server}: {verified:?}", row.stream);
+        }
+        for (host, settings) in &servers[server].settings.peers {
+            let Some(granted) = servers[host].settings.peers.get(server) else { continue };
+            let is_kept = |stream: &StreamRef| {
+                granted.grants.may_read(&stream.name) && Pattern::any_matches(&settings.follow, &stream.name)
+            };
+            for row in synced(host, &servers[host].disk).streams_of(host, None, usize::MAX).unwrap() {
+                if is_kept(&row.stream) && store.broken_reason(&row.stream).unwrap().is_none() {
+                    let is_whole = store.stream_state(&row.stream).unwrap() == row.state;
+                    promise!(7, is_whole, "the copy of {} at {server} stays behind", row.stream);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! A random run: random work and random faults, and then everything must drain.
+
+use std::time::Duration;
+
+use tidepost_replicator::protocol::Input;
+use tidepost_replicator::{Event, Step, Submission};
+use tidepost_wire::{Change, ContentType, IdempotencyKey};
+
+use super::checker::promise;
+use super::{PathState, Sabotage, Sim, append, append_only, change, patterns};
+
+const SERVERS: [&str; 4] = ["north", "south", "east", "west"];
+const STREAMS: [&str; 4] = ["a", "b", "logs/1", "logs/2"];
+const PATTERN_LISTS: [&[&str]; 5] = [&["*"], &["*"], &["logs/*"], &["a", "*2"], &[]];
+const STEPS: [Step; 8] = [
+    Step::Queued,
+    Step::Admitted,
+    Step::Applied,
+    Step::Sent,
+    Step::Held,
+    Step::Tentative,
+    Step::HostCommitted,
+    Step::FollowerCommitted,
+];
+const MOVES: usize = 150;
+
+struct Run {
+    sim: Sim,
+    rng: fastrand::Rng,
+    servers: &'static [&'static str],
+    written: usize,
+    /// Submissions with an idempotency key, to be sent again anywhere.
+    keyed: Vec<Submission>,
+}
+
+/// Runs one seed to its end, and gives the simulation as it was left.
+pub fn random_run(seed: u64, sabotage: Option<Sabotage>) -> Sim {
+    let mut rng = fastrand::Rng::with_seed(!seed);
+    let servers = &SERVERS[..rng.usize(2..=SERVERS.len())];
+    let mut run = Run { sim: Sim::seeded(seed, servers), rng, servers, written: 0, keyed: Vec::new() };
+    run.set_up(sabotage);
+    // Some runs are all faults, and some have long calm stretches in which the pipeline fills.
+    let fault_chance = run.pick(&[0.05, 0.2, 0.4]);
+    for _ in 0..MOVES {
+        if run.rng.f64() < fault_chance {
+            run.fault()
+        } else {
+            run.work()
+        }
+        let longest_us = run.pick(&[100, 3_000, 3_000, 30_000, 30_000, 300_000, 3_000_000]);
+        run.sim.run_for(Duration::from_micros(run.rng.u64(..longest_us)));
+        let server = run.pick(servers);
+        if run.rng.u8(..3) == 0 {
+            run.sim.start(server);
+        }
+    }
+    run.sim.heal_and_settle();
+    for server in servers {
+        let broken = run.sim.status(server).broken;
+        promise!(3, broken.is_empty(), "{server} was sent two histories of {broken:?}");
+        for (_, event) in run.sim.events(server) {
+            let is_fault =
+                matches!(event, Event::Refused { reason: "protocol" | "gap" | "bad_seal" | "unreadable", .. });
+            assert!(!is_fault || sabotage.is_some(), "honest servers gave {server} cause for {event:?}");
+        }
+    }
+    run.sim
+}
+
+impl Run {
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.rng.usize(..choices.len())]
+    }
+
+    fn pair(&mut self) -> (&'static str, &'static str) {
+        let (count, first) = (self.servers.len(), self.rng.usize(..self.servers.len()));
+        (self.servers[first], self.servers[(first + self.rng.usize(1..count)) % count])
+    }
+
+    fn set_up(&mut self, sabotage: Option<Sabotage>) {
+        for (n, a) in self.servers.iter().enumerate() {
+            let sync_ms = self.pick(&[1, 5, 50]);
+            self.sim.set_sync_time(a, Duration::from_millis(sync_ms));
+            sabotage.inspect(|sabotage| self.sim.sabotage(a, *sabotage));
+            for b in &self.servers[..n] {
+                let (delay_ms, repeats) = (self.pick(&[1, 10, 150]), self.pick(&[0.0, 0.05, 0.3]));
+                let bytes_per_s = self.pick(&[200_000, 10_000_000, 1_000_000_000]);
+                let path = self.sim.path(a, b);
+                (path.delay, path.repeats, path.bytes_per_s) = (Duration::from_millis(delay_ms), repeats, bytes_per_s);
+                let (messages, bytes, dials) =
+                    (self.pick(&[1, 4, 1024]), self.pick(&[20_000, 32 << 20]), self.rng.bool());
+                self.sim.configure_peer(a, b, |peer| {
+                    (peer.link.max_in_flight, peer.link.max_in_flight_bytes) = (messages, bytes);
+                    peer.addresses.retain(|_| dials);
+                });
+            }
+        }
+    }
+
+    fn work(&mut self) {
+        let server = self.pick(self.servers);
+        if self.sim.is_running(server) {
+            let count = self.pick(&[1, 1, 1, 3, 8]);
+            let submissions: Vec<_> = (0..count).map(|_| self.submission()).collect();
+            let tickets = self.sim.submit_all(server, submissions);
+            if self.rng.u8(..10) == 0 {
+                self.sim.input(server, Input::Cancel(tickets[0]));
+            }
+        }
+    }
+
+    fn submission(&mut self) -> Submission {
+        let stream = format!("{}@{}", self.pick(&STREAMS), self.pick(self.servers));
+        self.written += 1;
+        // One in fifty is long enough for a segment.
+        let padding = if self.rng.u8(..50) == 0 { self.rng.usize(60_000..150_000) } else { self.rng.usize(..40) };
+        let text = format!("{}{}", self.written, ".".repeat(padding));
+        let mut submission = match self.rng.u8(..100) {
+            0..2 => change(&stream, Change::Close),
+            2..7 => change(&stream, Change::Delete),
+            7..12 => change(&stream, Change::Create { content_type: ContentType::json(), close: false }),
+            12..22 if !self.keyed.is_empty() => {
+                self.keyed[self.keyed.len() - 1 - self.rng.usize(..self.keyed.len().min(4))].clone()
+            }
+            12..32 => {
+                let mut keyed = append(&stream, &text);
+                keyed.key = Some(IdempotencyKey::new(&self.written.to_be_bytes()));
+                self.keyed.push(keyed.clone());
+                keyed
+            }
+            32..65 => append_only(&stream, &text),
+            _ => append(&stream, &text),
+        };
+        submission.wait = Duration::from_millis(self.pick(&[0, 0, 20, 5_000]));
+        submission
+    }
+
+    fn fault(&mut self) {
+        let (a, b) = self.pair();
+        match self.rng.u8(..15) {
+            0 | 1 => self.sim.power_cut(a),
+            2..=4 => {
+                let (step, victim) = (self.pick(&STEPS), self.pick(&[a, a, b]));
+                self.sim.power_cut_after(a, step, victim);
+            }
+            5 => self.sim.kill(a),
+            6 => self.sim.input(a, Input::Stop),
+            7 | 8 => self.sim.cut(a, b, PathState::Open),
+            9 => self.sim.cut(a, b, PathState::Refusing),
+            10 => self.sim.path(a, b).state = self.pick(&[PathState::Swallowing, PathState::Open]),
+            11 => self.sim.input(a, Input::Pause(self.rng.u8(..3) == 0)),
+            12 => {
+                let (read, write) = (patterns(self.pick(&PATTERN_LISTS)), patterns(self.pick(&PATTERN_LISTS)));
+                self.sim.configure_peer(a, b, |peer| (peer.grants.read, peer.grants.write) = (read, write));
+            }
+            13 => {
+                let follow = patterns(self.pick(&PATTERN_LISTS));
+                self.sim.configure_peer(a, b, |peer| peer.follow = follow);
+            }
+            _ => {
+                let limit = self.pick(&[30, 100_000, 16 << 20, 16 << 20]);
+                self.sim.configure(a, |settings| settings.max_delta = limit);
+            }
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! The simulator's driver: it runs real cores in virtual time, one happening after another.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash as _};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use tidepost_queues::{Commit, CommitNumber, Durable, Writer};
+use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
+use tidepost_replicator::{Event, Mode, Settings, Step};
+use tidepost_wire::{Frame, PublicKey, SecretKey, ServerName, Timestamp};
+
+use super::checker::Checker;
+use super::disk::SimDisk;
+use super::network::{Network, PathState, other};
+
+/// Frames cross the network in packets of this size, so that a large one is seen to be arriving.
+const PACKET_BYTES: usize = 16 * 1024;
+
+pub(super) struct Server {
+    pub(super) key: SecretKey,
+    pub(super) settings: Settings,
+    pub(super) disk: SimDisk,
+    pub(super) core: Option<Core>,
+    /// Counts its starts, so that nothing meant for one run reaches the next.
+    pub(super) run: u64,
+    /// The most time that a commit takes.
+    pub(super) sync_time: Duration,
+    /// Its wall clock at the start of the simulation.
+    pub(super) wall_start: u64,
+    pub(super) writing: Writing,
+}
+
+pub(super) enum Writing {
+    Idle,
+    Due(Arc<Commit>),
+    /// The commit is on disk, and the core has not heard yet.
+    Done,
+}
+
+impl Server {
+    pub(super) fn new(key: SecretKey, settings: Settings, wall_start: u64) -> Self {
+        let (disk, sync_time) = (SimDisk::default(), Duration::from_millis(3));
+        Self { key, settings, disk, core: None, run: 0, sync_time, wall_start, writing: Writing::Idle }
+    }
+}
+
+enum Happening {
+    Write,
+    Written(Durable<CommitNumber>),
+    Dial(ServerName, Box<PublicKey>, Duration),
+    DialFailed(ServerName, &'static str),
+    Packet(ConnectionId, Vec<u8>),
+    Closed(ConnectionId),
+}
+
+pub(super) struct World {
+    pub(super) rng: fastrand::Rng,
+    pub(super) now: Duration,
+    pub(super) servers: BTreeMap<ServerName, Server>,
+    pub(super) network: Network,
+    pub(super) checker: Checker,
+    pub(super) replies: BTreeMap<Ticket, Reply>,
+    pub(super) events: Vec<(Duration, ServerName, Event)>,
+    /// Takes in every frame, reply and event, with its time.
+    pub(super) fingerprint: DefaultHasher,
+    /// When this server reports this step, that one loses its power, before anything else happens.
+    pub(super) trap: Option<(ServerName, Step, ServerName)>,
+    agenda: BTreeMap<(Duration, u64), (ServerName, u64, Happening)>,
+    scheduled: u64,
+    unread: BTreeMap<ConnectionId, BytesMut>,
+}
+
+impl World {
+    pub(super) fn new(seed: u64) -> Self {
+        Self {
+            rng: fastrand::Rng::with_seed(seed),
+            now: Duration::ZERO,
+            servers: BTreeMap::new(),
+            network: Network::default(),
+            checker: Checker::default(),
+            replies: BTreeMap::new(),
+            events: Vec::new(),
+            fingerprint: DefaultHasher::new(),
+            trap: None,
+            agenda: BTreeMap::new(),
+            scheduled: 0,
+            unread: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn server(&mut self, name: &ServerName) -> &mut Server {
+        self.servers.get_mut(name).unwrap_or_else(|| panic!("there is no server {name}"))
+    }
+
+    fn clocks(&self, name: &ServerName) -> Now {
+        Now { elapsed: self.now, wall: Timestamp(self.servers[name].wall_start + self.now.as_millis() as u64) }
+    }
+
+    fn schedule(&mut self, at: Duration, name: &ServerName, happening: Happening) {
+        self.scheduled += 1;
+        self.agenda.insert((at, self.scheduled), (name.clone(), self.servers[name].run, happening));
+    }
+
+    pub(super) fn start(&mut self, name: &ServerName) {
+        let (seed, now) = (std::array::from_fn(|_| self.rng.u8(..)), self.clocks(name));
+        let server = self.server(name);
+        if server.core.is_none() {
+            let (disk, key, settings) = (Arc::new(server.disk.clone()), server.key.clone(), server.settings.clone());
+            server.core = Some(sound(name, Core::open(disk, key, settings, Mode::Serve, seed, now)));
+            self.turn(name);
+        }
+    }
+
+    /// Ends a server's process, part of the way through any commit that it is writing. With the
+    /// power goes what was not synced, and nobody tells its peers.
+    pub(super) fn crash(&mut self, name: &ServerName, power_goes: bool) {
+        let (fuse, mut rng) = (self.rng.u32(0..5), self.rng.fork());
+        let server = self.server(name);
+        if let Writing::Due(commit) = std::mem::replace(&mut server.writing, Writing::Idle) {
+            server.disk.set_fuse(Some(fuse));
+            drop(Writer::new(Arc::new(server.disk.clone())).write(&commit));
+            server.disk.set_fuse(None);
+        }
+        if power_goes {
+            server.disk.cut_power(&mut rng);
+        }
+        (server.core, server.run) = (None, server.run + 1);
+        self.checker.audit(name, &self.servers[name].disk);
+        for end in self.network.open_ends(name) {
+            if power_goes { self.network.end(end).open = false } else { self.close(end) }
+        }
+    }
+
+    /// Breaks a connection. Both ends hear of it, and what is on its way is lost.
+    pub(super) fn reset(&mut self, end: ConnectionId) {
+        for end in [end, other(end)] {
+            let (server, at) =
+                (self.network.end(end).server.clone(), self.now + Duration::from_millis(self.rng.u64(0..20)));
+            self.schedule(at, &server, Happening::Closed(end));
+        }
+    }
+
+    fn close(&mut self, end: ConnectionId) {
+        self.network.end(end).open = false;
+        self.unread.remove(&end);
+        if let Some(at) = self.network.arrival(end, 0, self.now, &mut self.rng) {
+            let peer = self.network.end(end).peer.clone();
+            self.schedule(at, &peer, Happening::Closed(other(end)));
+        }
+    }
+
+    /// Gives a running server an input, without a turn to act on it.
+    pub(super) fn give(&mut self, name: &ServerName, input: Input) {
+        let now = self.clocks(name);
+        if let Some(core) = &mut self.server(name).core {
+            sound(name, core.handle(now, input));
+        }
+    }
+
+    pub(super) fn input(&mut self, name: &ServerName, input: Input) {
+        self.give(name, input);
+        self.turn(name);
+    }
+
+    pub(super) fn turn(&mut self, name: &ServerName) {
+        let (now, share) = (self.clocks(name), self.rng.f64());
+        let server = self.server(name);
+        let Some(core) = &mut server.core else { return };
+        sound(name, core.work(now));
+        if let Writing::Idle = server.writing
+            && let Some(commit) = sound(name, core.take_commit())
+        {
+            server.writing = Writing::Due(commit);
+            let at = now.elapsed + server.sync_time.mul_f64(share);
+            self.schedule(at, name, Happening::Write);
+        }
+        while let Some(action) = self.server(name).core.as_mut().and_then(Core::next_action) {
+            self.perform(name, action);
+        }
+        if self.servers[name].core.as_ref().is_some_and(Core::has_stopped) {
+            self.crash(name, false);
+        }
+    }
+
+    fn perform(&mut self, name: &ServerName, action: Action) {
+        (self.now, name).hash(&mut self.fingerprint);
+        match action {
+            Action::Dial(peer, settings) => {
+                let at = self.now + self.network.path(name, &peer).delay * 4;
+                self.schedule(at, name, Happening::Dial(peer, Box::new(settings.key), settings.link.handshake_time()));
+            }
+            Action::Send(end, frame) => {
+                self.checker.sent(name, &self.servers[name].disk, end, &frame);
+                let mut bytes = Vec::new();
+                frame.write_to(&mut bytes);
+                (bytes.len(), &bytes[..bytes.len().min(512)]).hash(&mut self.fingerprint);
+                let repeat = self.network.repeat(end, &bytes, &mut self.rng);
+                [bytes].into_iter().chain(repeat).for_each(|bytes| self.send(end, &bytes));
+            }
+            Action::Close(end) => self.close(end),
+            Action::Reply(ticket, reply) => {
+                format!("{reply:?}").hash(&mut self.fingerprint);
+                self.checker.replied(name, &self.servers[name].disk, ticket, &reply);
+                self.replies.insert(ticket, reply);
+            }
+            Action::Report(event) => {
+                let sprung = self.trap.take_if(|(at, step, _)| at == name && event == Event::Step(*step));
+                self.events.push((self.now, name.clone(), event));
+                if let Some((.., victim)) = sprung {
+                    self.crash(&victim, true);
+                }
+            }
+        }
+    }
+
+    fn send(&mut self, from: ConnectionId, bytes: &[u8]) {
+        let peer = self.network.end(from).peer.clone();
+        for packet in bytes.chunks(PACKET_BYTES) {
+            if let Some(at) = self.network.arrival(from, packet.len(), self.now, &mut self.rng) {
+                self.schedule(at, &peer, Happening::Packet(other(from), packet.to_vec()));
+            }
+        }
+    }
+
+    /// Does the next thing that is due by `limit`, or else moves the time there and gives false.
+    pub(super) fn step(&mut self, limit: Duration) -> bool {
+        let timers = self.servers.iter().filter_map(|(name, server)| Some((server.core.as_ref()?.due()?, name)));
+        let timer = timers.min().map(|(at, name)| (at, name.clone()));
+        let horizon = timer.as_ref().map_or(limit, |(at, _)| limit.min(self.now.max(*at)));
+        if let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= horizon) {
+            let ((at, _), (name, run, happening)) = next.remove_entry();
+            self.now = self.now.max(at);
+            self.happen(&name, run, happening);
+        } else if let Some((at, name)) = timer.filter(|(at, _)| *at <= limit) {
+            // A turn takes time, so that a core that is always due still lets the time pass.
+            self.now = at.max(self.now + Duration::from_micros(1));
+            self.turn(&name);
+        } else {
+            self.now = self.now.max(limit);
+            return false;
+        }
+        true
+    }
+
+    fn happen(&mut self, name: &ServerName, run: u64, happening: Happening) {
+        match happening {
+            Happening::Packet(end, bytes) if self.network.end(end).open => {
+                let unread = self.unread.entry(end).or_default();
+                unread.extend_from_slice(&bytes);
+                let frames =
+                    std::iter::from_fn(|| Frame::read_from(unread).expect("a frame that was sent is valid")).collect();
+                self.input(name, Input::Received(end, frames));
+            }
+            // A machine that is up answers bytes for a connection that it does not know with a reset.
+            Happening::Packet(end, _) if self.servers[name].core.is_some() => self.close(end),
+            Happening::Packet(..) => {}
+            Happening::Closed(end) if self.network.end(end).open => {
+                self.network.end(end).open = false;
+                self.input(name, Input::Disconnected { connection: end, cause: "the connection was closed".into() });
+            }
+            Happening::Closed(_) => {}
+            _ if self.servers[name].run != run => {}
+            Happening::Write => self.write(name),
+            Happening::Written(commit) => {
+                self.server(name).writing = Writing::Idle;
+                self.input(name, Input::Synced(commit));
+            }
+            Happening::Dial(peer, key, patience) => self.dial(name, peer, key, patience),
+            Happening::DialFailed(peer, cause) => self.input(name, Input::DialFailed { peer, cause: cause.into() }),
+        }
+    }
+
+    fn write(&mut self, name: &ServerName) {
+        let server = self.server(name);
+        if let Writing::Due(commit) = std::mem::replace(&mut server.writing, Writing::Done) {
+            let durable = sound(name, Writer::new(Arc::new(server.disk.clone())).write(&commit));
+            self.checker.audit(name, &self.servers[name].disk);
+            let at = self.now + Duration::from_micros(self.rng.u64(0..200));
+            self.schedule(at, name, Happening::Written(durable));
+        }
+    }
+
+    fn dial(&mut self, name: &ServerName, peer: ServerName, key: Box<PublicKey>, patience: Duration) {
+        let answers = self.servers.get(&peer).is_some_and(|peer| peer.core.is_some() && peer.key.public() == *key);
+        match self.network.path(name, &peer).state {
+            PathState::Swallowing => self.schedule(self.now + patience, name, Happening::DialFailed(peer, "no answer")),
+            PathState::Open if answers => {
+                let (end, own_key) = (self.network.connect(name, &peer), Box::new(self.servers[name].key.public()));
+                self.input(&peer, Input::Connected { connection: other(end), key: own_key, dialled: None });
+                self.input(name, Input::Connected { connection: end, key, dialled: Some(peer) });
+            }
+            _ => self.schedule(self.now, name, Happening::DialFailed(peer, "connection refused")),
+        }
+    }
+}
+
+/// No fault of the simulator damages what was synced, so a store that fails has found a bug.
+fn sound<T>(name: &ServerName, result: tidepost_queues::Result<T>) -> T {
+    result.unwrap_or_else(|error| panic!("promise 4 is broken: the store of {name} failed: {error}"))
+}
