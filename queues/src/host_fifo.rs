@@ -49,10 +49,6 @@ fn lane_key(lane: LaneId) -> Key<Lane> {
     Key::new(Table::Lanes).number(lane.0)
 }
 
-fn share_key(origin: &ServerName) -> Key<u64> {
-    Key::new(Table::Shares).server(origin)
-}
-
 impl Rows {
     pub fn host_entry(&self, number: u64) -> Result<HostEntry> {
         let entry = self.get(entry_key(number))?;
@@ -66,17 +62,17 @@ impl Rows {
     pub fn lane(&self, lane: LaneId) -> Result<Option<Lane>> {
         self.get(lane_key(lane))
     }
-
-    /// The cost, as credit counts it, of what `origin` has in the FIFO.
-    pub fn host_fifo_share(&self, origin: &ServerName) -> Result<u64> {
-        Ok(self.get(share_key(origin))?.unwrap_or(0))
-    }
 }
 
 impl Store {
     /// The numbers of the entries in the FIFO.
     pub fn host_fifo(&self) -> Range<u64> {
         self.meta.host_fifo.clone()
+    }
+
+    /// The cost, as credit counts it, of what `origin` has in the FIFO.
+    pub fn host_fifo_share(&self, origin: &ServerName) -> u64 {
+        self.meta.shares.get(origin).copied().unwrap_or(0)
     }
 
     pub fn host_fifo_tally(&self) -> Tally {
@@ -94,25 +90,27 @@ impl Store {
             last.lane,
             &Lane { origin: header.origin.clone(), host: header.host.clone(), admitted: last.number },
         );
-        self.push_host_entry(&entry)
+        self.push_host_entry(&entry);
+        Ok(())
     }
 
     /// Adds an entry at the back, as it is.
-    pub fn push_host_entry(&mut self, entry: &HostEntry) -> Result<()> {
+    pub fn push_host_entry(&mut self, entry: &HostEntry) {
         self.put(entry_key(self.meta.host_fifo.end), entry);
-        self.put(share_key(&entry.origin), &(self.host_fifo_share(&entry.origin)? + entry.cost()));
+        *self.meta.shares.entry(entry.origin.clone()).or_default() += entry.cost();
         self.meta.host_fifo.end += 1;
         self.meta.host_fifo_tally += entry.tally();
-        Ok(())
     }
 
     /// Removes `entry`, which is the front one. Its payload now belongs to whoever applied it.
-    pub fn dequeue_at_host(&mut self, entry: &HostEntry) -> Result<()> {
+    pub fn dequeue_at_host(&mut self, entry: &HostEntry) {
         self.delete(entry_key(self.meta.host_fifo.start));
-        self.put(share_key(&entry.origin), &self.host_fifo_share(&entry.origin)?.saturating_sub(entry.cost()));
+        match self.host_fifo_share(&entry.origin).saturating_sub(entry.cost()) {
+            0 => self.meta.shares.remove(&entry.origin),
+            share => self.meta.shares.insert(entry.origin.clone(), share),
+        };
         self.meta.host_fifo.start += 1;
         self.meta.host_fifo_tally -= entry.tally();
-        Ok(())
     }
 
     pub fn set_lane(&mut self, id: LaneId, lane: &Lane) {

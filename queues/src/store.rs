@@ -36,6 +36,8 @@ pub(crate) struct Meta {
     pub(crate) last_segment: u64,
     pub(crate) host_fifo: std::ops::Range<u64>,
     pub(crate) host_fifo_tally: Tally,
+    /// Only the origins that have something in the host's FIFO.
+    pub(crate) shares: BTreeMap<ServerName, u64>,
 }
 
 fn meta_key() -> Key<Meta> {

@@ -13,7 +13,6 @@ pub(crate) enum Table {
     Streams = 0x03,
     Broken = 0x04,
     Lanes = 0x05,
-    Shares = 0x06,
     Outboxes = 0x07,
     OwnLanes = 0x08,
     Following = 0x09,
@@ -22,7 +21,7 @@ pub(crate) enum Table {
     Unpinned = 0x0c,
     UnsettledKeys = 0x0d,
     HostFifo = 0x0e,
-    FollowerFifo = 0x0f,
+    FollowerFifo = 0x06,
 
     History = 0x41,
     HistoryIndex = 0x42,

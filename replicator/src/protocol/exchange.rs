@@ -193,7 +193,7 @@ impl Exchange {
         if self.acked_at + self.heartbeat <= cx.elapsed() {
             self.receiver.repeat();
         }
-        let held = cx.store.host_fifo_share(&queues.peer)? + self.intake.cost(cx, &queues.replica);
+        let held = cx.store.host_fifo_share(&queues.peer) + self.intake.cost(cx, &queues.replica);
         if let Some(ack) = self.receiver.ack(held, queues.lag.goal(cx)) {
             self.acked_at = cx.elapsed();
             cx.send(self.connection, Frame::Ack(ack));

@@ -79,7 +79,7 @@ impl Core {
                 if bytes > limit {
                     return Ok(Some(Refusal::TooLarge { bytes, limit }));
                 }
-                self.cx.store.host_fifo_share(host)?
+                self.cx.store.host_fifo_share(host)
             }
         };
         // Whatever its size, so that a small delta never slips in behind a large one that was refused.

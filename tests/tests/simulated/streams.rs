@@ -107,6 +107,7 @@ fn a_rejection_is_a_dead_letter_if_its_client_stopped_waiting() {
 fn a_new_follower_is_filled_page_by_page_and_then_reconnects_at_the_cost_of_what_changed() {
     let streams: Vec<_> = (0..2500).map(|n| format!("logs/{n}@north")).collect();
     let mut sim = pair(1);
+    sim.configure_peer("north", "south", |peer| peer.follow.clear());
     sim.configure_peer("south", "north", |peer| peer.follow = patterns(&["*1", "*2", "*3", "*4", "*5"]));
     sim.submit_all("north", streams.iter().map(|stream| append(stream, "a")));
     sim.heal_and_settle();
@@ -121,7 +122,8 @@ fn a_new_follower_is_filled_page_by_page_and_then_reconnects_at_the_cost_of_what
     let before = sim.rows_read("north") + sim.rows_read("south");
     sim.path("north", "south").state = PathState::Open;
     sim.run_for(Duration::from_secs(5));
-    assert!(sim.rows_read("north") + sim.rows_read("south") - before < 100);
+    let read = sim.rows_read("north") + sim.rows_read("south") - before;
+    assert!(read < 100, "{read} rows were read");
     assert_eq!(sim.committed("south", &streams[7]), ["a", "b"]);
 }
 

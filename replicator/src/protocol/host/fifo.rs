@@ -77,7 +77,7 @@ impl HostFifo {
                 None => cx.store.read_batch(&entry.payload)?,
             };
             self.applied_cost += entry.payload.length() + entry.deltas * DELTA_COST;
-            cx.store.dequeue_at_host(&entry)?;
+            cx.store.dequeue_at_host(&entry);
             round.push(Applied::new(cx, entry, &batch)?);
         }
         if round.is_empty() { Ok(()) } else { sign_and_record(cx, waiters, round) }

@@ -100,7 +100,11 @@ impl Sent {
                 Content::Runs(runs) => {
                     let held = held(store, &runs);
                     for run in &runs {
-                        promise!(1, held.contains(run) || is_committed(store, run), "{name} acked {run:?} before its sync");
+                        promise!(
+                            1,
+                            held.contains(run) || is_committed(store, run),
+                            "{name} acked {run:?} before its sync"
+                        );
                     }
                 }
             }

@@ -1,0 +1,56 @@
+//! Who may use the API over the network.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+
+use super::Problem;
+use crate::server::Server;
+
+/// The routes behind the bearer token.
+pub(crate) fn guarded(server: Arc<Server>, token: &str) -> Router {
+    // BLAKE3 hashes compare in constant time, and tokens of any length have one.
+    super::router(server.clone()).layer(from_fn_with_state((server, blake3::hash(token.as_bytes())), check))
+}
+
+async fn check(
+    State((server, token)): State<(Arc<Server>, blake3::Hash)>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let authorization = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    let shown =
+        authorization.and_then(|value| value.split_once(' ')).filter(|(kind, _)| kind.eq_ignore_ascii_case("bearer"));
+    let has_token = shown.is_some_and(|(_, shown)| blake3::hash(shown.trim().as_bytes()) == token);
+    if !has_token && request.method() != Method::OPTIONS {
+        let path = request.uri().path();
+        let is_open = ["/v1/stream/", "/v1/records/", "/v1/receipts/"].iter().any(|open| path.starts_with(open));
+        if server.config().api.auth || !is_open {
+            let detail =
+                "the token is missing or unknown; send `Authorization: Bearer TOKEN` with the one in admin.token";
+            return Err(Problem::new(StatusCode::UNAUTHORIZED, detail).with_header("www-authenticate", "Bearer"));
+        }
+        check_is_local(request.headers())?;
+    }
+    Ok(next.run(request).await)
+}
+
+/// With no token to ask for, a web page must not be able to reach the API through its reader's browser.
+fn check_is_local(headers: &HeaderMap) -> Result<(), Problem> {
+    let authority = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let is_loopback = authority.is_some_and(|authority| {
+        let host = authority.host().trim_matches(['[', ']']);
+        host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    });
+    if is_loopback && !headers.contains_key(header::ORIGIN) {
+        return Ok(());
+    }
+    let detail = "with no token, only a request to localhost that comes from no web page is served; send the token";
+    Err(Problem::new(StatusCode::FORBIDDEN, detail))
+}

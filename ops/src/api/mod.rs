@@ -1,0 +1,56 @@
+//! The HTTP API. Commands use the same routes, so they work alike on a running and a stopped server.
+
+mod admin;
+mod auth;
+mod offset;
+mod problem;
+mod records;
+mod request;
+pub(crate) mod shapes;
+mod stream_read;
+mod stream_write;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+
+pub(crate) use self::auth::guarded;
+use self::problem::Problem;
+use crate::server::Server;
+
+/// The id of a write's delta, on every answer that has one.
+pub(crate) const RECEIPT_HEADER: &str = "tidepost-receipt";
+/// The most record bytes that the stream's host admits in one delta, where that is known.
+pub(crate) const MAX_DELTA_HEADER: &str = "tidepost-max-delta";
+/// Records in one request that makes a delta of each.
+pub(crate) const KEYED_RECORDS: usize = 4096;
+
+/// The routes, with no check of who asks.
+pub(crate) fn router(server: Arc<Server>) -> Router {
+    let stream = get(stream_read::get)
+        .head(stream_read::head)
+        .put(stream_write::put)
+        .post(stream_write::post)
+        .delete(stream_write::delete);
+    Router::new()
+        .route("/v1/stream/{*stream}", stream)
+        .route("/v1/records/{*stream}", get(records::get).post(stream_write::post_each))
+        .route("/v1/receipts/{id}", get(records::receipt))
+        .route("/v1/admin/status", get(admin::status))
+        .route("/v1/admin/streams", get(admin::streams))
+        .route("/v1/admin/verify", get(admin::verify))
+        .route("/v1/admin/queue", get(admin::queue))
+        .route("/v1/admin/queue/pause", post(admin::pause))
+        .route("/v1/admin/queue/resume", post(admin::resume))
+        .route("/v1/admin/retry", post(admin::retry))
+        .route("/v1/admin/peers", get(admin::peers).post(admin::add_peer))
+        .fallback(async || {
+            Problem::new(StatusCode::NOT_FOUND, "there is no such route; streams are at /v1/stream/NAME@HOST")
+        })
+        .method_not_allowed_fallback(async || {
+            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method; see the Allow header")
+        })
+        .with_state(server)
+}

@@ -1,0 +1,111 @@
+//! Errors as `application/problem+json`, and the status that each refusal and rejection gets.
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use tidepost_replicator::{Error, Receipt, Refusal};
+use tidepost_wire::{NameError, RecordsError, Rejection};
+
+use super::offset::Offset;
+use super::shapes::ProblemBody;
+
+#[derive(Debug)]
+pub(super) struct Problem {
+    status: StatusCode,
+    /// The cause and the remedy.
+    detail: String,
+    rejected: bool,
+    headers: Vec<(&'static str, String)>,
+}
+
+impl Problem {
+    pub(super) fn new(status: StatusCode, detail: impl ToString) -> Self {
+        Self { status, detail: detail.to_string(), rejected: false, headers: Vec::new() }
+    }
+
+    pub(super) fn bad_request(detail: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, detail)
+    }
+
+    pub(super) fn with_header(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.headers.push((name, value.to_string()));
+        self
+    }
+
+    pub(super) fn rejection(receipt: &Receipt, rejection: &Rejection) -> Self {
+        let status = match rejection {
+            Rejection::NotGranted => StatusCode::FORBIDDEN,
+            Rejection::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
+            Rejection::Malformed => StatusCode::BAD_REQUEST,
+            Rejection::NoStream => StatusCode::NOT_FOUND,
+            Rejection::Replaced | Rejection::Exists { .. } | Rejection::WrongType { .. } | Rejection::Closed(_) => {
+                StatusCode::CONFLICT
+            }
+            Rejection::KeyReused => StatusCode::UNPROCESSABLE_ENTITY,
+        };
+        let detail = format!("the delta for {} was rejected: {rejection}", receipt.stream);
+        let problem =
+            Self { rejected: true, ..Self::new(status, detail) }.with_header(super::RECEIPT_HEADER, receipt.id);
+        match rejection {
+            Rejection::Closed(tail) => {
+                problem.with_header("stream-closed", true).with_header("stream-next-offset", Offset::from(*tail))
+            }
+            _ => problem,
+        }
+    }
+}
+
+impl From<Refusal> for Problem {
+    fn from(refusal: Refusal) -> Self {
+        let (status, rejected) = match refusal {
+            Refusal::NotAPeer(_) => (StatusCode::NOT_FOUND, false),
+            Refusal::NotGranted(_) | Refusal::Unwelcome(_) => (StatusCode::FORBIDDEN, true),
+            Refusal::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, true),
+            Refusal::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, false),
+            Refusal::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, true),
+            Refusal::Incoherent => (StatusCode::BAD_REQUEST, false),
+            _ => (StatusCode::SERVICE_UNAVAILABLE, false),
+        };
+        Self { rejected, ..Self::new(status, refusal) }
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, error).with_header("retry-after", 1),
+            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+        }
+    }
+}
+
+impl From<NameError> for Problem {
+    fn from(error: NameError) -> Self {
+        Self::bad_request(error)
+    }
+}
+
+impl From<RecordsError> for Problem {
+    fn from(error: RecordsError) -> Self {
+        match error {
+            RecordsError::TooMany | RecordsError::TooLarge => {
+                Self::new(StatusCode::PAYLOAD_TOO_LARGE, format!("{error}; send them in several requests"))
+            }
+            _ => Self::bad_request(error),
+        }
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let Self { status, detail, rejected, headers } = self;
+        let title = status.canonical_reason().unwrap_or_default().to_owned();
+        let body = axum::Json(ProblemBody { title, status: status.as_u16(), detail, rejected });
+        let mut response = (status, [(header::CONTENT_TYPE, "application/problem+json")], body).into_response();
+        for (name, value) in headers {
+            response
+                .headers_mut()
+                .extend(HeaderValue::try_from(value).map(|value| (header::HeaderName::from_static(name), value)));
+        }
+        response
+    }
+}

@@ -1,0 +1,79 @@
+//! The parts of a request, each refused as a problem if it is bad.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{FromRequestParts, Path, Query};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode, header};
+use bytes::Bytes;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::de::DeserializeOwned;
+use tidepost_replicator::Head;
+use tidepost_wire::{ContentType, Life, RecordsError, StreamRef, limits};
+
+use super::Problem;
+use crate::server::Server;
+
+/// The stream that the path names.
+pub(super) struct Stream(pub(super) StreamRef);
+
+impl FromRequestParts<Arc<Server>> for Stream {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, Problem> {
+        let path = Path::<String>::from_request_parts(parts, server).await;
+        let Path(text) = path.map_err(|_| Problem::bad_request("the stream's name is not percent-encoded UTF-8"))?;
+        Ok(Self(StreamRef::parse(&text, &server.config().api.default_host)?))
+    }
+}
+
+/// The query string.
+pub(super) struct Params<T>(pub(super) T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let Query(params) = Query::try_from_uri(&parts.uri).map_err(|error| Problem::bad_request(error.body_text()))?;
+        Ok(Self(params))
+    }
+}
+
+/// Reads a body, and refuses one that is too long before it has all been sent.
+pub(super) async fn body(headers: &HeaderMap, body: Body) -> Result<Bytes, Problem> {
+    let declared = text(headers, "content-length").and_then(|length| length.parse::<u64>().ok());
+    if declared.is_some_and(|length| length > limits::BODY_BYTES as u64) {
+        return Err(RecordsError::TooLarge.into());
+    }
+    match Limited::new(body, limits::BODY_BYTES).collect().await {
+        Ok(collected) => Ok(collected.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(RecordsError::TooLarge.into()),
+        Err(_) => Err(Problem::bad_request("the body was cut short, so nothing was accepted; send it again")),
+    }
+}
+
+pub(super) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+pub(super) fn content_type(headers: &HeaderMap) -> Result<Option<ContentType>, Problem> {
+    Ok(headers.get(header::CONTENT_TYPE).map(|value| String::from_utf8_lossy(value.as_bytes()).parse()).transpose()?)
+}
+
+/// What the stream is, or why there is none to read.
+pub(super) fn life<'a>(server: &Server, head: &'a Head) -> Result<&'a Life, Problem> {
+    head.state.life.as_ref().ok_or_else(|| {
+        let (stream, config) = (&head.stream, server.config());
+        let detail = match &head.broken {
+            Some(reason) => format!("{stream} is broken here, and has nothing committed: {reason}"),
+            None if stream.host == config.node.name => format!("{stream} does not exist; create it first"),
+            None if config.node.peers.contains_key(&stream.host) => format!(
+                "there is no copy of {stream} here: it does not exist, has not arrived yet, or {} has not granted --read",
+                stream.host
+            ),
+            None => tidepost_replicator::Refusal::NotAPeer(stream.host.clone()).to_string(),
+        };
+        Problem::new(StatusCode::NOT_FOUND, detail)
+    })
+}

@@ -1,0 +1,258 @@
+//! How a command reaches its server: over HTTP while that runs, and otherwise by opening the data
+//! itself and calling the same routes.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use axum::body::Body;
+use axum::http::{Method, Request, Response, StatusCode, header, request};
+use bytes::Bytes;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+use tidepost_replicator::Mode;
+use tower::ServiceExt;
+
+use crate::api::shapes::{Page, ProblemBody};
+use crate::config::Config;
+use crate::failure::NotDone;
+use crate::home::{Home, Lock};
+use crate::server::{Opening, Server, bind};
+
+/// How long a command waits for a directory that another command has open.
+const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a request that is safe to repeat is tried again, and how much of that it gives a server
+/// that has died to come back before it opens the directory itself.
+const RETRY_PATIENCE: Duration = Duration::from_secs(30);
+const RESTART_PATIENCE: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_millis(25);
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/').remove(b'@');
+
+/// Text as it stands in a path or a query.
+pub(crate) fn escaped(text: impl ToString) -> String {
+    utf8_percent_encode(&text.to_string(), ESCAPED).to_string()
+}
+
+/// The server did not answer, so a write may or may not have been accepted.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct NoAnswer(String);
+
+pub(crate) enum Target {
+    Dir(Home),
+    Url { url: String, token: Option<String> },
+}
+
+enum Route {
+    Http { url: String, token: Option<String> },
+    Opened(Arc<Server>),
+}
+
+pub(crate) struct Client {
+    target: Target,
+    /// What a stopped server is opened for.
+    mode: Mode,
+    route: Option<Route>,
+    http: reqwest::Client,
+}
+
+/// A request, which can be sent more than once.
+pub(crate) struct Call {
+    head: request::Builder,
+    body: Bytes,
+}
+
+impl Call {
+    pub(crate) fn new(method: Method, path: impl AsRef<str>) -> Self {
+        Self { head: Request::builder().method(method).uri(path.as_ref()), body: Bytes::new() }
+    }
+
+    pub(crate) fn header(self, name: &'static str, value: impl ToString) -> Self {
+        Self { head: self.head.header(name, value.to_string()), ..self }
+    }
+
+    pub(crate) fn body(self, content_type: impl ToString, body: impl Into<Bytes>) -> Self {
+        Self { body: body.into(), ..self.header("content-type", content_type) }
+    }
+
+    fn build(self) -> Result<Request<Bytes>> {
+        self.head.body(self.body).context("the request cannot be written in HTTP")
+    }
+}
+
+impl Client {
+    pub(crate) fn new(target: Target) -> Result<Self> {
+        let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10)).build()?;
+        Ok(Self { target, mode: Mode::Inspect, route: None, http })
+    }
+
+    /// Sets what a stopped server is opened for. At first that is only to report.
+    pub(crate) async fn open_for(&mut self, mode: Mode) -> Result<()> {
+        self.mode = mode;
+        self.rest().await
+    }
+
+    /// Whether the last request found the server stopped.
+    pub(crate) fn is_offline(&self) -> bool {
+        matches!(self.route, Some(Route::Opened(_)))
+    }
+
+    /// Lets go of a stopped server's data until the next request, so that it can be started.
+    pub(crate) async fn rest(&mut self) -> Result<()> {
+        if let Some(Route::Opened(server)) = self.route.take_if(|route| matches!(route, Route::Opened(_))) {
+            server.node.stop().await?;
+        }
+        Ok(())
+    }
+
+    /// Sends a request once. Any answer is given back, a problem too.
+    pub(crate) async fn send(&mut self, call: Call) -> Result<Response<Bytes>> {
+        self.attempt(call.build()?).await
+    }
+
+    /// Sends a request that is safe to repeat, and repeats it while the server does not answer.
+    pub(crate) async fn send_patiently(&mut self, call: Call) -> Result<Response<Bytes>> {
+        let (request, mut failing_since) = (call.build()?, None::<Instant>);
+        loop {
+            let result = self.attempt(request.clone()).await;
+            let is_passing = match &result {
+                Ok(response) => response.status() == StatusCode::SERVICE_UNAVAILABLE && !self.is_offline(),
+                Err(error) => error.is::<NoAnswer>(),
+            };
+            let since = *failing_since.get_or_insert_with(Instant::now);
+            if !is_passing || since.elapsed() > RETRY_PATIENCE {
+                return result;
+            }
+            self.route = None;
+            tokio::time::sleep(POLL).await;
+            while matches!(&self.target, Target::Dir(home) if home.addresses().is_none())
+                && since.elapsed() < RESTART_PATIENCE
+            {
+                tokio::time::sleep(POLL).await;
+            }
+        }
+    }
+
+    pub(crate) async fn get<T: DeserializeOwned>(&mut self, path: impl AsRef<str>) -> Result<T> {
+        parsed(&self.send(Call::new(Method::GET, path)).await?)
+    }
+
+    pub(crate) async fn post<T: DeserializeOwned>(&mut self, path: impl AsRef<str>) -> Result<T> {
+        parsed(&self.send(Call::new(Method::POST, path)).await?)
+    }
+
+    /// Gives each page of a listing to `each`. `path` ends in `?` or `&`.
+    pub(crate) async fn pages<T: DeserializeOwned>(
+        &mut self,
+        path: &str,
+        mut each: impl FnMut(Vec<T>) -> Result<()>,
+    ) -> Result<()> {
+        let mut query = Some(String::new());
+        while let Some(after) = query {
+            let page: Page<T> = self.get(format!("{path}{after}")).await?;
+            each(page.items)?;
+            query = page.next.map(|next| format!("after={}", escaped(next)));
+        }
+        Ok(())
+    }
+
+    async fn attempt(&mut self, request: Request<Bytes>) -> Result<Response<Bytes>> {
+        let route = match self.route.take() {
+            Some(route) => route,
+            None => self.find().await?,
+        };
+        match self.route.insert(route) {
+            Route::Opened(server) => {
+                let (head, body) =
+                    crate::api::router(server.clone()).oneshot(request.map(Body::from)).await?.into_parts();
+                if head.status == StatusCode::SERVICE_UNAVAILABLE {
+                    server.node.stop().await?;
+                }
+                Ok(Response::from_parts(head, axum::body::to_bytes(body, usize::MAX).await?))
+            }
+            Route::Http { url, token } => {
+                let (head, body) = request.into_parts();
+                let mut request =
+                    self.http.request(head.method, format!("{url}{}", head.uri)).headers(head.headers).body(body);
+                if let Some(token) = token {
+                    request = request.bearer_auth(token);
+                }
+                let exchange = async {
+                    let mut answer = request.send().await?;
+                    let mut response = Response::new(());
+                    (*response.status_mut(), *response.headers_mut()) =
+                        (answer.status(), std::mem::take(answer.headers_mut()));
+                    answer.bytes().await.map(|body| response.map(|()| body))
+                };
+                exchange.await.map_err(|error| match error.is_builder() {
+                    true => anyhow!("the request cannot be sent; check --url and TIDEPOST_TOKEN"),
+                    false => {
+                        let cause = anyhow::Error::from(error).root_cause().to_string();
+                        NoAnswer(format!("the server at {url} did not answer ({cause}); check that it is running"))
+                            .into()
+                    }
+                })
+            }
+        }
+    }
+
+    async fn find(&self) -> Result<Route> {
+        let home = match &self.target {
+            Target::Url { url, token } => return Ok(Route::Http { url: url.clone(), token: token.clone() }),
+            Target::Dir(home) => home,
+        };
+        home.check_exists()?;
+        let began = Instant::now();
+        while began.elapsed() < LOCK_PATIENCE {
+            if let Some(mut api) = home.addresses().map(|addresses| addresses.api) {
+                if api.ip().is_unspecified() {
+                    api.set_ip(if api.is_ipv4() {
+                        IpAddr::from(Ipv4Addr::LOCALHOST)
+                    } else {
+                        Ipv6Addr::LOCALHOST.into()
+                    });
+                }
+                return Ok(Route::Http { url: format!("http://{api}"), token: Some(home.token()?) });
+            }
+            if let Some(lock) = home.try_lock()? {
+                return self.open(home.clone(), lock).await.map(Route::Opened);
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        bail!(
+            "another tidepost command has {} open; wait for it, or start the server so that both can use it",
+            home.dir.display()
+        )
+    }
+
+    async fn open(&self, home: Home, lock: Lock) -> Result<Arc<Server>> {
+        let (config, mode) = (Config::load(&home.config, &[])?, self.mode);
+        let listener = if mode == Mode::Serve { bind("link.listen", config.link_listen).await? } else { None };
+        Server::open(Opening { home, lock, config, overrides: Vec::new(), mode, listener, observer: Arc::new(|_| {}) })
+            .await
+    }
+}
+
+/// Turns a problem into the error that it describes.
+pub(crate) fn succeeded(response: &Response<Bytes>) -> Result<()> {
+    if response.status().is_success() {
+        return Ok(());
+    }
+    let is_problem =
+        response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/problem+json");
+    match serde_json::from_slice::<ProblemBody>(response.body()).ok().filter(|_| is_problem) {
+        Some(problem) if problem.rejected => Err(NotDone(problem.detail).into()),
+        Some(problem) => Err(anyhow!(problem.detail)),
+        None => bail!(
+            "the answer was {}, and not Tidepost's; check that the address is the server's api.listen",
+            response.status()
+        ),
+    }
+}
+
+pub(crate) fn parsed<'a, T: serde::Deserialize<'a>>(response: &'a Response<Bytes>) -> Result<T> {
+    succeeded(response)?;
+    serde_json::from_slice(response.body()).context("the server's answer is not what this release expects")
+}

@@ -1,0 +1,141 @@
+//! Where records come from, and gathering them into batches as they arrive.
+
+use std::fs::File;
+use std::io::{self, BufReader, IsTerminal, Read, Seek};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::split::{Format, split};
+use crate::failure::WrongUsage;
+
+/// Records that have been read and wait for a batch. Each may be large, so they are few.
+const READ_AHEAD: usize = 16;
+/// A pipe that gives nothing for this long has its batch sent as it is.
+const LULL: Duration = Duration::from_millis(5);
+
+pub(super) enum Source {
+    Arguments(Vec<String>),
+    /// A regular file, and the stretch of it that is the input. It may go on growing.
+    File {
+        name: String,
+        file: File,
+        start: u64,
+        length: u64,
+    },
+    Pipe {
+        name: String,
+        pipe: File,
+    },
+}
+
+impl Source {
+    pub(super) fn open(records: Vec<String>, path: Option<PathBuf>) -> Result<Self> {
+        let (name, file) = match path {
+            None if !records.is_empty() => return Ok(Self::Arguments(records)),
+            None if io::stdin().is_terminal() => {
+                return Err(WrongUsage("give the records as arguments, with --file, or through a pipe".into()).into());
+            }
+            Some(path) if path.as_os_str() != "-" => (path.display().to_string(), File::open(path)),
+            _ => ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from)),
+        };
+        let mut file = file.with_context(|| format!("could not open {name}"))?;
+        let about = file.metadata().with_context(|| format!("could not read {name}"))?;
+        if about.is_dir() {
+            bail!("{name} is a directory; give a file");
+        } else if !about.is_file() || about.len() == 0 {
+            return Ok(Self::Pipe { name, pipe: file });
+        }
+        let start = file.stream_position()?;
+        Ok(Self::File { name, file, start, length: about.len().saturating_sub(start) })
+    }
+
+    /// Reads what can be read twice, so that a bad line appends nothing. Gives the number of
+    /// records, and whether the first is an array.
+    pub(super) fn check(&self, format: Format) -> Result<Option<(u64, bool)>> {
+        if let Self::Pipe { .. } = self {
+            return Ok(None);
+        }
+        let (mut records, mut starts_with_array) = (0, false);
+        self.read(format, &mut |record, _| {
+            starts_with_array |= records == 0 && record.starts_with(b"[");
+            records += 1;
+            Ok(())
+        })?;
+        Ok(Some((records, starts_with_array)))
+    }
+
+    fn read(&self, format: Format, each: &mut dyn FnMut(Vec<u8>, u64) -> Result<()>) -> Result<()> {
+        match self {
+            Self::Arguments(records) => (1..).zip(records).try_for_each(|(number, record)| {
+                let text = if format == Format::Text && record.is_empty() { "\n" } else { record };
+                anyhow::ensure!(format == Format::Text || !text.trim().is_empty(), "record {number} is empty");
+                split(io::Cursor::new(text.to_owned()), format, each).with_context(|| format!("record {number}"))
+            }),
+            Self::File { name, file, start, length } => {
+                let mut file = file.try_clone()?;
+                file.seek(io::SeekFrom::Start(*start))?;
+                split(BufReader::with_capacity(1 << 16, file.take(*length)), format, each).context(name.clone())
+            }
+            Self::Pipe { name, pipe } => {
+                split(BufReader::with_capacity(1 << 16, pipe.try_clone()?), format, each).context(name.clone())
+            }
+        }
+    }
+
+    /// Starts reading on a thread of its own.
+    pub(super) fn start(self, format: Format) -> Batcher {
+        let (sender, records) = sync_channel(READ_AHEAD);
+        let lull = matches!(self, Self::Pipe { .. }).then_some(LULL);
+        std::thread::spawn(move || {
+            let result =
+                self.read(format, &mut |record, _| sender.send(Ok(record)).map_err(|_| anyhow::anyhow!("stopped")));
+            // If nobody listens, the command has already failed for another cause.
+            let _ = result.map_err(|error| sender.send(Err(error)));
+        });
+        Batcher { records, lull, next: None }
+    }
+}
+
+pub(super) enum Next {
+    Batch(Vec<Vec<u8>>),
+    /// Nothing came in the time given.
+    Idle,
+    End,
+}
+
+pub(super) struct Batcher {
+    records: Receiver<Result<Vec<u8>>>,
+    lull: Option<Duration>,
+    /// What did not fit the last batch, or ended it.
+    next: Option<Result<Vec<u8>>>,
+}
+
+impl Batcher {
+    /// Blocks until there is a batch within these limits, or one record that is larger.
+    pub(super) fn next(&mut self, most_records: usize, most_bytes: usize, patience: Duration) -> Result<Next> {
+        let first = match self.next.take().map_or_else(|| self.records.recv_timeout(patience), Ok) {
+            Ok(record) => record?,
+            Err(RecvTimeoutError::Timeout) => return Ok(Next::Idle),
+            Err(RecvTimeoutError::Disconnected) => return Ok(Next::End),
+        };
+        let (began, mut bytes, mut batch) = (std::time::Instant::now(), first.len(), vec![first]);
+        // A steady trickle never has a lull, and must not wait for a whole batch either.
+        while batch.len() < most_records && self.lull.is_none_or(|lull| began.elapsed() < lull * 20) {
+            match self.lull.map_or_else(|| self.records.recv().ok(), |lull| self.records.recv_timeout(lull).ok()) {
+                Some(Ok(record)) if bytes + record.len() <= most_bytes => {
+                    bytes += record.len();
+                    batch.push(record);
+                }
+                other => {
+                    self.next = other;
+                    break;
+                }
+            }
+        }
+        Ok(Next::Batch(batch))
+    }
+}

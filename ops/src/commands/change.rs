@@ -1,0 +1,124 @@
+//! The commands that make one change, and `receipt`, which tells what became of one.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use axum::http::{Method, Response, StatusCode};
+use bytes::Bytes;
+use tidepost_replicator::Mode;
+use tidepost_wire::{ContentType, DeltaId};
+
+use crate::api::RECEIPT_HEADER;
+use crate::api::shapes::{Page, PeerEntry, ReceiptBody, StreamEntry};
+use crate::cli::PeerAdd;
+use crate::client::{Call, Client, escaped, parsed, succeeded};
+use crate::failure::NotDone;
+use crate::output::{self, count, tell};
+
+pub(super) fn stream_call(method: Method, stream: &str) -> Call {
+    Call::new(method, format!("/v1/stream/{}", escaped(stream)))
+}
+
+/// The receipt of the write that `response` answers.
+pub(super) async fn receipt_of(client: &mut Client, response: &Response<Bytes>) -> Result<ReceiptBody> {
+    succeeded(response)?;
+    if response.status() == StatusCode::ACCEPTED {
+        return parsed(response);
+    }
+    let id =
+        response.headers().get(RECEIPT_HEADER).and_then(|id| id.to_str().ok()).context("the answer has no receipt")?;
+    parsed(&client.send_patiently(Call::new(Method::GET, format!("/v1/receipts/{}", escaped(id)))).await?)
+}
+
+/// What to say of a delta that is on disk and has no outcome yet.
+pub(super) fn queued_advice(client: &Client, receipt: &ReceiptBody) -> String {
+    let when =
+        if client.is_offline() { "once this server runs and can reach the host" } else { "when the host gets to it" };
+    format!("it is on disk here, and is applied {when}; see `tidepost receipt {}`", receipt.id)
+}
+
+async fn write(client: &mut Client, call: Call, [done, already, noun]: [&str; 3], json: bool) -> Result<()> {
+    client.open_for(Mode::Offline).await?;
+    let response = client.send(call).await?;
+    let receipt = receipt_of(client, &response).await?;
+    let stream = &receipt.stream;
+    match receipt.state.as_str() {
+        _ if json => output::json(&receipt)?,
+        "committed" => tell!("{done} {stream}"),
+        "duplicate" => tell!("{stream} {already}"),
+        _ => tell!("queued the {noun} of {stream}: {}", queued_advice(client, &receipt)),
+    }
+    Ok(())
+}
+
+pub(super) async fn create(client: &mut Client, stream: &str, content_type: &ContentType, json: bool) -> Result<()> {
+    let call = stream_call(Method::PUT, stream).header("content-type", content_type);
+    write(client, call, ["created", "exists already", "create"], json).await
+}
+
+pub(super) async fn close(client: &mut Client, stream: &str, json: bool) -> Result<()> {
+    let call = stream_call(Method::POST, stream).header("stream-closed", true);
+    write(client, call, ["closed", "is closed already", "close"], json).await
+}
+
+pub(super) async fn delete(client: &mut Client, stream: &str, dry_run: bool, yes: bool, json: bool) -> Result<()> {
+    if dry_run || (!yes && std::io::stdin().is_terminal()) {
+        let response =
+            client.send(Call::new(Method::GET, format!("/v1/admin/streams?stream={}", escaped(stream)))).await?;
+        let here = match response.status() {
+            StatusCode::NOT_FOUND => None,
+            _ => parsed::<Page<StreamEntry>>(&response)?.items.pop(),
+        };
+        let what = match &here {
+            Some(entry) => format!("{} and its {}", entry.stream, count(entry.version, "record")),
+            None => format!("{stream}, of which there is no copy here"),
+        };
+        if dry_run && json {
+            return output::json(&serde_json::json!({ "stream": stream, "dry_run": true, "copy": here }));
+        } else if dry_run {
+            return output::line(format_args!("would delete {what}, at its host and at every follower"));
+        }
+        client.rest().await?;
+        tell!("delete {what}, at its host and at every follower? [y/N]");
+        let answer = tokio::task::block_in_place(|| std::io::stdin().lines().next().transpose())?.unwrap_or_default();
+        if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+            bail!("nothing was deleted");
+        }
+    }
+    write(client, stream_call(Method::DELETE, stream), ["deleted", "is gone already", "delete"], json).await
+}
+
+pub(super) async fn receipt(client: &mut Client, id: DeltaId, wait: Option<Duration>, json: bool) -> Result<()> {
+    let mut receipt: ReceiptBody = client.get(format!("/v1/receipts/{id}")).await?;
+    if let Some(wait) = wait.filter(|_| !client.is_offline()) {
+        receipt = client.get(format!("/v1/receipts/{id}?wait={}ms", wait.as_millis())).await?;
+    }
+    let ReceiptBody { stream, state, version, reason, .. } = &receipt;
+    match (version, reason) {
+        _ if json => output::json(&receipt)?,
+        (Some(version), _) => output::line(format_args!("{id} for {stream}: {state}, at version {version}"))?,
+        (_, Some(reason)) => output::line(format_args!("{id} for {stream}: {state}: {reason}"))?,
+        (None, None) => output::line(format_args!("{id} for {stream}: {state}, with no outcome yet"))?,
+    }
+    match (wait, version) {
+        (Some(_), None) if reason.is_some() => Err(NotDone("the delta was rejected".into()).into()),
+        (Some(_), None) => Err(NotDone("there was no outcome in time; `tidepost status` shows the link".into()).into()),
+        _ => Ok(()),
+    }
+}
+
+pub(super) async fn add_peer(client: &mut Client, peer: PeerAdd, json: bool) -> Result<()> {
+    let PeerAdd { name, key, address, read, append, write, follow } = peer;
+    let peer = PeerEntry { name, key: key.to_string(), address, read, append, write, follow };
+    let call = Call::new(Method::POST, "/v1/admin/peers").body("application/json", serde_json::to_vec(&peer)?);
+    let is_new: bool = parsed(&client.send(call).await?)?;
+    let has_grants = [&peer.read, &peer.append, &peer.write].iter().any(|patterns| !patterns.is_empty());
+    match (is_new, has_grants) {
+        _ if json => output::json(&peer)?,
+        (false, _) => tell!("{} is a peer already, with these settings", peer.name),
+        (true, true) => tell!("added the peer {}", peer.name),
+        (true, false) => tell!("added the peer {}, with no grant on the streams hosted here", peer.name),
+    }
+    Ok(())
+}

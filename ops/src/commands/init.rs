@@ -1,0 +1,67 @@
+//! `tidepost init`.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+
+use anyhow::{Context, Result, bail};
+use data_encoding::HEXLOWER;
+use tidepost_wire::SecretKey;
+
+use super::random_bytes;
+use crate::cli::Init;
+use crate::config::{Config, template};
+use crate::home::{Home, read_key, write_file};
+use crate::output::{self, tell};
+
+/// The configuration is written last, so an `init` that was cut short can be run again.
+pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
+    let Init { name, listen, api, metrics, no_auth, key_file, if_missing } = options;
+    let (dir, text) = (home.dir.display(), template(&name, listen, api, metrics, !no_auth));
+    let config = Config::parse(&home.config, &text, &[])?;
+    let given = key_file.as_deref().map(read_key).transpose()?;
+    DirBuilder::new().recursive(true).mode(0o700).create(&home.dir).with_context(|| format!("could not make {dir}"))?;
+    let _lock = home.lock_config()?;
+
+    let (has_key, has_config) = (home.key_file().exists(), home.config.exists());
+    let name =
+        if has_config { Config::load(&home.config, &[])?.node.name } else { name.clone() }.eq(&name).then_some(&name);
+    let is_new = !(has_key && has_config);
+    match name {
+        _ if !is_new && !if_missing => {
+            bail!("{dir} holds a server already; give another --dir, or --if-missing to keep it")
+        }
+        None => bail!("{} is for a server with another name; give that name, or another --dir", home.config.display()),
+        Some(_) if !has_key && given.is_none() && home.data().exists() => {
+            bail!("{dir} holds data but no server.key; put the key back, or give it with --key-file")
+        }
+        Some(_) => {}
+    }
+    let key = match (has_key.then(|| home.key()).transpose()?, given) {
+        (Some(present), Some(given)) if present.public() != given.public() => {
+            bail!("{dir} holds another key than the one given; leave out --key-file, or give another --dir")
+        }
+        (Some(present), _) => present,
+        (None, given) => {
+            let key = given.map_or_else(|| random_bytes().map(SecretKey::from_seed), Ok)?;
+            write_file(&home.key_file(), &key.to_pem(), 0o600)?;
+            key
+        }
+    };
+    if !home.token_file().exists() {
+        write_file(&home.token_file(), &(HEXLOWER.encode(&random_bytes::<32>()?) + "\n"), 0o600)?;
+    }
+    if !has_config {
+        write_file(&home.config, &text, 0o644)?;
+    }
+
+    let (name, key) = (&config.node.name, key.public());
+    if json {
+        return output::json(&serde_json::json!({ "name": name, "key": key.to_string(), "created": is_new }));
+    }
+    tell!("{} {name} in {dir}, with the key {key}", if is_new { "made the server" } else { "kept the server" });
+    match config.check_exposure() {
+        Err(why) if !has_config => tell!("before it can run: {why}"),
+        _ => tell!("next: `tidepost peer add` for each peer, and `tidepost serve`"),
+    }
+    Ok(())
+}

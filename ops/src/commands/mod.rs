@@ -1,0 +1,82 @@
+//! The commands.
+
+mod append;
+mod change;
+mod demo;
+mod drain;
+mod init;
+mod listings;
+mod read;
+mod serve;
+mod status;
+
+use anyhow::Result;
+use tidepost_replicator::Mode;
+
+use crate::cli::{Cli, Command, PeerCommand, QueueCommand};
+use crate::client::{Client, Target};
+use crate::failure::WrongUsage;
+use crate::home::Home;
+use crate::output::{self, tell};
+
+pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<()> {
+    let home = Home::new(dir, config);
+    match command {
+        Command::Demo { .. } | Command::Init(_) | Command::Id | Command::Serve { .. } if url.is_some() => {
+            Err(WrongUsage("this command works on a directory, not over HTTP; leave out --url".into()).into())
+        }
+        Command::Demo { exit } => demo::run(exit).await,
+        Command::Init(options) => init::run(&home, options, json),
+        Command::Id if json => output::json(&serde_json::json!({ "key": home.key()?.public().to_string() })),
+        Command::Id => output::line(home.key()?.public()),
+        Command::Serve { set } => serve::run(home, set).await,
+        command => {
+            let token = std::env::var("TIDEPOST_TOKEN").ok().map(|token| token.trim().to_owned());
+            let mut client = Client::new(url.map_or(Target::Dir(home), |url| Target::Url { url, token }))?;
+            let result = ask(&mut client, command, json).await;
+            result.and(client.rest().await)
+        }
+    }
+}
+
+/// The commands that go through the API.
+async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
+    match command {
+        Command::Peer(PeerCommand::Add(peer)) => change::add_peer(client, *peer, json).await,
+        Command::Peer(PeerCommand::List) => listings::peers(client, json).await,
+        Command::Create { stream, content_type } => change::create(client, &stream, &content_type, json).await,
+        Command::Append(options) => append::run(client, options, json).await,
+        Command::Read { stream, after, meta } => read::run(client, &stream, after, meta || json).await,
+        Command::Streams => listings::streams(client, json).await,
+        Command::Close { stream } => change::close(client, &stream, json).await,
+        Command::Delete { stream, dry_run, yes } => change::delete(client, &stream, dry_run, yes, json).await,
+        Command::Receipt { id, wait } => change::receipt(client, id, wait, json).await,
+        Command::Status => status::run(client, json).await,
+        Command::Queue(QueueCommand::List { peer, stream, dead }) => {
+            listings::queue(client, peer, stream, dead, json).await
+        }
+        Command::Queue(QueueCommand::Pause) => {
+            client.open_for(Mode::Offline).await?;
+            client.post::<()>("/v1/admin/queue/pause").await?;
+            tell!("paused: deltas are still queued and acked, and none is applied until `tidepost queue resume`");
+            Ok(())
+        }
+        Command::Queue(QueueCommand::Resume) => {
+            client.open_for(Mode::Offline).await?;
+            client.post::<()>("/v1/admin/queue/resume").await?;
+            tell!("resumed");
+            Ok(())
+        }
+        Command::Queue(QueueCommand::Drain { peer, timeout }) => drain::run(client, peer, timeout, json).await,
+        Command::Verify { stream } => listings::verify(client, stream, json).await,
+        Command::Demo { .. } | Command::Init(_) | Command::Id | Command::Serve { .. } => {
+            unreachable!("these need no API")
+        }
+    }
+}
+
+fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| anyhow::anyhow!("could not get random bytes: {error}"))?;
+    Ok(bytes)
+}

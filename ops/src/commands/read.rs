@@ -1,0 +1,74 @@
+//! `tidepost read`.
+
+use anyhow::{Result, ensure};
+use axum::http::Method;
+use data_encoding::BASE64;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tidepost_wire::ContentType;
+
+use crate::api::shapes::RecordsPage;
+use crate::client::{Call, Client, escaped, parsed};
+use crate::output::{self, tell};
+
+const PAGE: u64 = 20_000;
+
+#[derive(Deserialize)]
+struct Record<'a> {
+    /// Not an `Option` to serde, which would take the record `null` for a missing one.
+    #[serde(borrow, default, deserialize_with = "present")]
+    data: Option<&'a RawValue>,
+    data_base64: Option<&'a str>,
+}
+
+fn present<'de, D: serde::Deserializer<'de>>(value: D) -> Result<Option<&'de RawValue>, D::Error> {
+    Deserialize::deserialize(value).map(Some)
+}
+
+/// Prints through the version that the stream had when the command began.
+pub(super) async fn run(client: &mut Client, stream: &str, mut after: u64, meta: bool) -> Result<()> {
+    let mut first: Option<(u64, String)> = None;
+    loop {
+        let limit = first.as_ref().map_or(PAGE, |(end, _)| PAGE.min(end - after));
+        let path = format!("/v1/records/{}?after={after}&limit={limit}", escaped(stream));
+        let response = client.send(Call::new(Method::GET, path)).await?;
+        let page: RecordsPage<&RawValue> = parsed(&response)?;
+        let (end, incarnation) = first.get_or_insert_with(|| (page.version, page.incarnation.clone()));
+        ensure!(*incarnation == page.incarnation, "{stream} was deleted and made again during the read; read it anew");
+        let mut text = Vec::with_capacity(response.body().len());
+        for record in &page.records {
+            if meta { write_json(&mut text, record) } else { write_data(&mut text, record, &page.content_type)? }
+        }
+        output::bytes(&text)?;
+        after += page.records.len() as u64;
+        if after >= *end || page.records.is_empty() {
+            if let Some(reason) = page.broken {
+                tell!("warning: {stream} is broken, so this is only what it had committed: {reason}");
+            }
+            return Ok(());
+        }
+    }
+}
+
+/// A line break can only stand between tokens, so dropping it changes no value.
+fn write_json(text: &mut Vec<u8>, json: &RawValue) {
+    json.get().split(['\n', '\r']).for_each(|part| text.extend_from_slice(part.as_bytes()));
+    text.push(b'\n');
+}
+
+fn write_data(text: &mut Vec<u8>, record: &RawValue, content_type: &ContentType) -> Result<()> {
+    let Record { data, data_base64 } = serde_json::from_str(record.get())?;
+    let bytes = match data {
+        Some(json) if content_type.is_json() => {
+            write_json(text, json);
+            return Ok(());
+        }
+        Some(string) => serde_json::from_str::<String>(string.get())?.into_bytes(),
+        None => BASE64.decode(data_base64.unwrap_or_default().as_bytes())?,
+    };
+    text.extend_from_slice(&bytes);
+    if content_type.is_text() && !bytes.ends_with(b"\n") {
+        text.push(b'\n');
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! `tidepost serve`.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use axum::serve::ListenerExt;
+use tidepost_replicator::{Exit, Mode, Status};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+use tracing::{error, info, warn};
+
+use crate::config::{Config, Listen, Override};
+use crate::home::{Addresses, Home, Lock};
+use crate::monitor::{Monitor, start_logging};
+use crate::server::{Opening, Server, bind};
+
+/// How long a start waits for a command that has the directory open, and for a server that is ending.
+const COMMAND_PATIENCE: Duration = Duration::from_secs(60);
+const SERVER_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a stop waits for the disk, and then for the last answers to leave.
+const STOP_PATIENCE: Duration = Duration::from_secs(5);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
+    home.check_exists()?;
+    let (config, token) = (Config::load(&home.config, &overrides)?, home.token()?);
+    config.check_exposure()?;
+    start_logging();
+    let mut hangups = signal(SignalKind::hangup())?;
+    let lock = lock(&home).await?;
+    let (mut terminations, mut interrupts) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Again, since the command that held the lock may have changed it.
+    let config = Config::load(&home.config, &overrides)?;
+
+    let listener = bind("link.listen", config.link_listen).await?;
+    let api = bind("api.listen", Listen(Some(config.api.listen))).await?.context("the API has an address")?;
+    let metrics = bind("metrics.listen", config.metrics_listen).await?;
+    let address = |listener: &Option<TcpListener>| listener.as_ref().map(TcpListener::local_addr).transpose();
+    let addresses = Addresses { link: address(&listener)?, api: api.local_addr()?, metrics: address(&metrics)? };
+    // Commands that come before the data is open wait in the listener's backlog.
+    let _announced = home.announce(&addresses)?;
+
+    let monitor = Arc::new(Monitor::default());
+    if let Some(metrics) = metrics {
+        tokio::spawn(axum::serve(metrics, monitor.clone().router()).into_future());
+    }
+    let observing = monitor.clone();
+    let observer = Arc::new(move |event: &_| observing.observe(event));
+    let server = Server::open(Opening { home, lock, config, overrides, mode: Mode::Serve, listener, observer }).await?;
+    log_start(&server.node.status().await?, &addresses);
+    monitor.opened(server.node.clone());
+
+    let (stop_api, api_stopped) = oneshot::channel::<()>();
+    let api =
+        axum::serve(api.tap_io(|socket| drop(socket.set_nodelay(true))), crate::api::guarded(server.clone(), &token));
+    let api = tokio::spawn(api.with_graceful_shutdown(async { drop(api_stopped.await) }).into_future());
+    let reloads = async {
+        while hangups.recv().await.is_some() {
+            match server.reload().await {
+                Ok(()) => info!("reloaded the configuration"),
+                Err(why) => error!("kept the old configuration: {why:#}"),
+            }
+        }
+    };
+    tokio::select! {
+        _ = terminations.recv() => {}
+        _ = interrupts.recv() => {}
+        _ = server.node.ended() => {}
+        _ = async { tokio::join!(reloads, monitor.upkeep()) } => {}
+    }
+
+    drop(stop_api);
+    let stopped = tokio::time::timeout(STOP_PATIENCE, server.node.stop()).await;
+    let _ = tokio::time::timeout(ANSWER_PATIENCE, api).await;
+    stopped.context("the disk did not answer while stopping; all that was acknowledged is on it")??;
+    info!("stopped");
+    Ok(())
+}
+
+async fn lock(home: &Home) -> Result<Lock> {
+    let (began, dir) = (Instant::now(), home.dir.display());
+    let mut has_said = false;
+    loop {
+        if let Some(lock) = home.try_lock()? {
+            return Ok(lock);
+        }
+        if began.elapsed() > SERVER_PATIENCE {
+            if home.addresses().is_some() {
+                bail!("a server is running in {dir} already; stop it first, or give another --dir");
+            } else if began.elapsed() > COMMAND_PATIENCE {
+                bail!("a tidepost command has {dir} open; let it finish, then start the server");
+            } else if !std::mem::replace(&mut has_said, true) {
+                warn!("waiting for a tidepost command that has {dir} open");
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+fn log_start(status: &Status, addresses: &Addresses) {
+    let (link, metrics) = (Listen(addresses.link), Listen(addresses.metrics));
+    info!("{} is ready: links on {link}, the API on {}, metrics on {metrics}", status.name, addresses.api);
+    if status.last_exit == Some(Exit::Crash) {
+        warn!("the last run did not stop cleanly; its queues are picked up where the disk left them");
+    }
+    if status.paused {
+        warn!("applying is paused; `tidepost queue resume` starts it again");
+    }
+}

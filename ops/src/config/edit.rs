@@ -1,0 +1,60 @@
+//! Writing the configuration for an operator, who may also edit it by hand.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, bail};
+use tidepost_wire::ServerName;
+use toml_edit::{Array, DocumentMut, Item, Table, value};
+
+use super::{Config, Listen};
+use crate::api::shapes::PeerEntry;
+use crate::home::{Home, write_file};
+use crate::text;
+
+/// The file that `init` writes.
+pub(crate) fn template(name: &ServerName, link: Listen, api: SocketAddr, metrics: Listen, auth: bool) -> String {
+    let auth = if auth { "" } else { "# Streams are open to every program on this machine.\nauth = false\n" };
+    format!(
+        "# A Tidepost server. SIGHUP reloads this file, apart from the name and the listen addresses.\n\
+         name = \"{name}\"\n\n\
+         [link]\n# Where peers dial in, or \"none\" to only dial out.\nlisten = \"{link}\"\n\n\
+         [api]\n# Where applications and commands connect.\nlisten = \"{api}\"\n{auth}\n\
+         [metrics]\n# /metrics, /healthz and /readyz.\nlisten = \"{metrics}\"\n"
+    )
+}
+
+/// Adds a peer to the file, and tells whether it was new. Nothing is written unless the result is valid.
+pub(crate) fn add_peer(home: &Home, peer: &PeerEntry) -> Result<bool> {
+    let _lock = home.lock_config()?;
+    let (path, name) = (&home.config, &peer.name);
+    let text = text::read_file(path)?;
+    match Config::parse(path, &text, &[])?.node.peers.get(name) {
+        Some(present) if PeerEntry::new(name, present) == *peer => return Ok(false),
+        Some(_) => bail!("{name} is a peer already, with other settings; edit [peers.{name}] in {}", path.display()),
+        None if peer.key == home.key()?.public().to_string() => {
+            bail!("that is this server's own key; give the one that `tidepost id` prints at {name}")
+        }
+        None => {}
+    }
+    let mut table = Table::new();
+    table["key"] = value(&peer.key);
+    table["address"] = value(Array::from_iter(&peer.address));
+    for (key, patterns) in
+        [("read", &peer.read), ("append", &peer.append), ("write", &peer.write), ("follow", &peer.follow)]
+    {
+        table[key] = value(Array::from_iter(patterns.iter().map(|pattern| pattern.as_str())));
+    }
+    let mut document: DocumentMut = text.parse()?;
+    let peers = document.entry("peers").or_insert_with(|| {
+        let mut peers = Table::new();
+        peers.set_implicit(true);
+        Item::Table(peers)
+    });
+    peers.as_table_like_mut().context("peers is not a table")?.insert(name.as_str(), Item::Table(table));
+    let mut edited = document.to_string();
+    if text.contains("\r\n") {
+        edited = edited.replace("\r\n", "\n").replace('\n', "\r\n");
+    }
+    Config::parse(path, &edited, &[]).context("the peer was not added")?;
+    write_file(path, &edited, 0o644).map(|()| true)
+}

@@ -1,0 +1,84 @@
+//! A TOML file, or a `--set`, as a flat list of settings that each know where they were written.
+
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Result, anyhow};
+use toml_edit::{Document, Item, Key, TableLike, Value};
+
+#[derive(Debug, Clone)]
+pub(super) struct Entry {
+    pub(super) path: Vec<String>,
+    /// `None` for a table with nothing in it.
+    pub(super) value: Option<Value>,
+    /// Such as `tidepost.toml, line 7`.
+    pub(super) source: String,
+}
+
+impl Entry {
+    pub(super) fn error(&self, what: impl std::fmt::Display) -> anyhow::Error {
+        anyhow!("{}: {what}", self.source)
+    }
+
+    /// Its key, with any control characters escaped.
+    pub(super) fn name(&self) -> String {
+        self.path.join(".").escape_debug().to_string()
+    }
+}
+
+pub(super) fn of_file(path: &Path, text: &str) -> Result<Vec<Entry>> {
+    let source = |span: Option<std::ops::Range<usize>>| {
+        let before = &text.as_bytes()[..span.map_or(0, |span| span.start.min(text.len()))];
+        format!("{}, line {}", path.display(), before.iter().filter(|byte| **byte == b'\n').count() + 1)
+    };
+    let document = Document::parse(text).map_err(|error| {
+        let hint =
+            if text.contains(['“', '”', '‘', '’']) { "; use straight quotes, not curly ones" } else { "" };
+        anyhow!("{}: this is not valid TOML: {}{hint}", source(error.span()), error.message())
+    })?;
+    let mut entries = Vec::new();
+    flatten(document.as_table(), &[], &|key| source(key.and_then(Key::span)), &mut entries);
+    Ok(entries)
+}
+
+fn flatten(table: &dyn TableLike, above: &[String], source: &dyn Fn(Option<&Key>) -> String, entries: &mut Vec<Entry>) {
+    for (key, item) in table.iter() {
+        let path = [above, &[key.to_owned()]].concat();
+        let value = match item.as_table_like() {
+            Some(inner) if !inner.is_empty() => {
+                flatten(inner, &path, source, entries);
+                continue;
+            }
+            Some(_) => None,
+            None => Item::into_value(item.clone()).ok(),
+        };
+        entries.push(Entry { path, value, source: source(table.key(key)) });
+    }
+}
+
+/// `KEY=VALUE` from the command line. VALUE is read as TOML, or else as a string.
+#[derive(Debug, Clone)]
+pub(crate) struct Override(Entry);
+
+impl Override {
+    pub(super) fn entries(&self) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        match self.0.value.as_ref().and_then(Value::as_inline_table) {
+            Some(table) => flatten(table, &self.0.path, &|_| self.0.source.clone(), &mut entries),
+            None => entries.push(self.0.clone()),
+        }
+        entries
+    }
+}
+
+impl FromStr for Override {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const SHAPE: &str = "write KEY=VALUE, such as api.wait=10s";
+        let (key, value) = text.split_once('=').ok_or(SHAPE)?;
+        let path = Key::parse(key).map_err(|_| SHAPE)?.iter().map(|part| part.get().to_owned()).collect();
+        let value = value.trim().parse().unwrap_or_else(|_| Value::from(value.trim()));
+        Ok(Self(Entry { path, value: Some(value), source: format!("--set {}", key.trim().escape_debug()) }))
+    }
+}

@@ -1,0 +1,127 @@
+//! `tidepost.toml`: reading it strictly, and editing it without losing its comments.
+
+mod edit;
+mod entries;
+mod keys;
+mod values;
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use tidepost_replicator::Settings;
+use tidepost_wire::ServerName;
+
+pub(crate) use self::edit::{add_peer, template};
+pub(crate) use self::entries::Override;
+pub(crate) use self::values::{Listen, parse_address, parse_duration, parse_socket};
+use crate::text;
+
+/// A server's whole configuration.
+#[derive(Debug, Clone)]
+pub(crate) struct Config {
+    pub(crate) node: Settings,
+    pub(crate) link_listen: Listen,
+    pub(crate) metrics_listen: Listen,
+    pub(crate) api: ApiConfig,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct ApiConfig {
+    pub(crate) listen: SocketAddr,
+    pub(crate) default_host: ServerName,
+    pub(crate) wait: Duration,
+    pub(crate) auth: bool,
+    pub(crate) behind_proxy: bool,
+}
+
+pub(crate) const LINK_LISTEN: &str = "0.0.0.0:7400";
+pub(crate) const API_LISTEN: &str = "127.0.0.1:7401";
+pub(crate) const METRICS_LISTEN: &str = "127.0.0.1:7402";
+
+impl Config {
+    pub(crate) fn load(path: &Path, overrides: &[Override]) -> Result<Self> {
+        Self::parse(path, &text::read_file(path)?, overrides)
+    }
+
+    /// `path` is only for the messages.
+    pub(crate) fn parse(path: &Path, text: &str, overrides: &[Override]) -> Result<Self> {
+        let mut entries = entries::of_file(path, text)?;
+        entries.extend(overrides.iter().flat_map(Override::entries));
+        let config = keys::build(path, &entries)?;
+        let api = &config.api;
+        if !api.auth && (api.behind_proxy || !api.listen.ip().is_loopback()) {
+            bail!("{}: api.auth = false is for an API on loopback, with no proxy; turn it on again", path.display());
+        }
+        Ok(config)
+    }
+
+    /// Whether the API may be opened where it is set to listen.
+    pub(crate) fn check_exposure(&self) -> Result<()> {
+        let ApiConfig { listen, behind_proxy, .. } = self.api;
+        if !listen.ip().is_loopback() && !behind_proxy {
+            bail!(
+                "api.listen is {listen}, which is off loopback, so tokens would cross the network in the clear; \
+                 listen on 127.0.0.1, or put a TLS proxy in front and set api.behind_proxy = true"
+            );
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tidepost_wire::SecretKey;
+
+    use super::*;
+
+    fn parse(text: &str, overrides: &[&str]) -> Result<Config, String> {
+        let text = text.replace("KEY", &format!("\"{}\"", SecretKey::from_seed([1; 32]).public()));
+        let overrides: Vec<_> = overrides.iter().map(|text| text.parse().unwrap()).collect();
+        Config::parse("t.toml".as_ref(), &text, &overrides).map_err(|error| format!("{error:#}"))
+    }
+
+    #[test]
+    fn values_read_as_people_write_them_and_a_peer_overrides_the_links_defaults() {
+        let text = "name = 'South'\n[peers.NORTH]\nkey = KEY\nread = '*'\nlink.dead_after = '1H 30m'\n\
+                    [link]\ndead_after = '5s'\nredial_max = '2 days'\n[limits]\nmax_delta = '1 mib'";
+        let config = parse(text, &["api.wait=250ms", "limits.outbound_bytes=1000"]).unwrap();
+        let north = &config.node.peers[&"north".parse().unwrap()];
+        assert_eq!((north.link.dead_after.as_secs(), north.link.redial_max.as_secs()), (5400, 172_800));
+        assert_eq!((config.node.max_delta, config.node.outbound_bytes), (1 << 20, 1000));
+        assert_eq!((config.api.default_host.as_str(), config.api.wait.as_millis()), ("south", 250));
+        assert_eq!(north.grants.read.len(), 1);
+    }
+
+    #[test]
+    fn each_mistake_is_named_with_its_line_and_the_way_out() {
+        let cases = [
+            (
+                "name = 'a'\n\n[link]\ndead_afer = '1s'",
+                "line 4: there is no setting link.dead_afer; did you mean link.dead_after?",
+            ),
+            ("name = 'a'\n[lnik]", "line 2: there is no setting lnik"),
+            ("name = 'a'\n[api]\nwait = 5", "line 3: api.wait: write a time"),
+            ("name = 'a'\nlimits.max_delta = '17 MiB'", "line 2: limits.max_delta: the most allowed is 16"),
+            ("name = 'a'\nflow.retry_max = '25h'", "the most allowed is 24h"),
+            ("name = 'a'\n[peers.b]\nread = ['*']", "line 3: the peer b has no key"),
+            (
+                "name = 'a'\n[peers.b]\nkey = KEY\nadress = ['x:1']",
+                "line 4: there is no setting peers.b.adress; did you mean address?",
+            ),
+            ("name = 'a'\n[peers.b]\nkey = KEY\naddress = ['b.example']", "write HOST:PORT"),
+            ("name = 'a'\n[peers.b.example]\nkey = KEY", "[peers.\"b.example\"]"),
+            ("name = 'a'\n[peers.b]\nkey = KEY\n[peers.c]\nkey = KEY", "line 5: the peers b and c have the same key"),
+            ("name = 'a'\n[peers.b]\nkey = KEY\n[peers.B]\nkey = KEY", "line 5: the peer b is there twice"),
+            ("name = 'a'\n[peers.a]\nkey = KEY", "cannot be its own peer"),
+            ("name = 'a'\nname = 'b'", "line 2"),
+            ("", "name is missing"),
+        ];
+        for (text, expected) in cases {
+            let error = parse(text, &[]).unwrap_err();
+            assert!(error.contains(expected), "{text:?} gave {error:?}");
+        }
+        assert!(parse("name = 'a'", &["api.wiat=1s"]).unwrap_err().starts_with("--set api.wiat"));
+    }
+}

@@ -1,0 +1,134 @@
+//! A server's directory: its files, who has it open, and where a running server listens.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use tidepost_wire::SecretKey;
+
+use crate::text;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Home {
+    pub(crate) dir: PathBuf,
+    pub(crate) config: PathBuf,
+}
+
+/// Where a running server listens. Its configuration cannot say, since a port there may be 0.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Addresses {
+    pub(crate) link: Option<SocketAddr>,
+    pub(crate) api: SocketAddr,
+    pub(crate) metrics: Option<SocketAddr>,
+}
+
+/// A lock that the system lifts when the process ends, however it ends.
+pub(crate) struct Lock(#[expect(dead_code, reason = "held until it is dropped")] File);
+
+impl Home {
+    pub(crate) fn new(dir: PathBuf, config: Option<PathBuf>) -> Self {
+        Self { config: config.unwrap_or_else(|| dir.join("tidepost.toml")), dir }
+    }
+
+    pub(crate) fn data(&self) -> PathBuf {
+        self.dir.join("data")
+    }
+
+    pub(crate) fn key_file(&self) -> PathBuf {
+        self.dir.join("server.key")
+    }
+
+    pub(crate) fn token_file(&self) -> PathBuf {
+        self.dir.join("admin.token")
+    }
+
+    fn addresses_file(&self) -> PathBuf {
+        self.dir.join("listening.json")
+    }
+
+    pub(crate) fn check_exists(&self) -> Result<()> {
+        let dir = self.dir.display();
+        let exists = self.key_file().try_exists().with_context(|| format!("could not look in {dir}"))?;
+        ensure!(
+            exists || self.config.exists(),
+            "there is no server in {dir}; make one with `tidepost init --name NAME`, or give --dir"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn key(&self) -> Result<SecretKey> {
+        self.check_exists()?;
+        read_key(&self.key_file())
+    }
+
+    pub(crate) fn token(&self) -> Result<String> {
+        let token = text::read_file(&self.token_file())?.trim().to_owned();
+        let is_word = token.len() >= 16 && token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(is_word, "{} must hold one secret word of at least 16 ASCII characters", self.token_file().display());
+        Ok(token)
+    }
+
+    /// The right to open the data, unless another process has it.
+    pub(crate) fn try_lock(&self) -> Result<Option<Lock>> {
+        let path = self.dir.join("lock");
+        let file = File::open(&path).or_else(|_| OpenOptions::new().append(true).create(true).open(&path));
+        let file = file.with_context(|| format!("could not open {}", path.display()))?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Lock(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => bail!("could not lock {}: {error}", path.display()),
+        }
+    }
+
+    /// Waits for the right to edit the configuration.
+    pub(crate) fn lock_config(&self) -> Result<Lock> {
+        let locked = File::open(&self.dir).and_then(|dir| dir.lock().map(|()| Lock(dir)));
+        locked.with_context(|| format!("could not lock {}", self.dir.display()))
+    }
+
+    /// Says where this process listens, for as long as it holds the lock.
+    pub(crate) fn announce(&self, addresses: &Addresses) -> Result<Lock> {
+        let text = serde_json::to_string(addresses)? + "\n";
+        Ok(Lock(replace_file(&self.addresses_file(), &text, 0o644, File::lock)?))
+    }
+
+    /// Where the server listens, if it is running. A file that nobody locks is from a run that has ended.
+    pub(crate) fn addresses(&self) -> Option<Addresses> {
+        let file = File::open(self.addresses_file()).ok()?;
+        let is_held = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+        serde_json::from_reader(io::BufReader::new(file)).ok().filter(|_| is_held)
+    }
+}
+
+pub(crate) fn read_key(path: &Path) -> Result<SecretKey> {
+    SecretKey::from_pem(&text::read_file(path)?).with_context(|| format!("could not use {}", path.display()))
+}
+
+/// Writes a file whole or not at all, and syncs it. One that exists keeps its mode and its owner.
+pub(crate) fn write_file(path: &Path, text: &str, mode: u32) -> Result<()> {
+    replace_file(path, text, mode, |_| Ok(())).map(drop)
+}
+
+fn replace_file(path: &Path, text: &str, mode: u32, prepare: impl Fn(&File) -> io::Result<()>) -> Result<File> {
+    let replace = || {
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let (dir, old) = (path.parent().unwrap_or(Path::new("/")), fs::metadata(&path).ok());
+        let mut new = tempfile::NamedTempFile::new_in(dir)?;
+        new.as_file()
+            .set_permissions(old.as_ref().map_or(fs::Permissions::from_mode(mode), |old| old.permissions()))?;
+        if let Some(old) = old {
+            // Only root may give a file away, and only root has to.
+            let _ = std::os::unix::fs::fchown(new.as_file(), Some(old.uid()), Some(old.gid()));
+        }
+        new.write_all(text.as_bytes())?;
+        new.as_file().sync_all()?;
+        prepare(new.as_file())?;
+        let file = new.persist(&path)?;
+        File::open(dir)?.sync_all().map(|()| file)
+    };
+    replace().with_context(|| format!("could not write {}", path.display()))
+}

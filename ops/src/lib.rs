@@ -1,0 +1,41 @@
+//! The `tidepost` program: configuration, commands, the HTTP API and metrics.
+//!
+//! It is a library only so that the tests can build the same program. To embed a server, use
+//! `tidepost-replicator`.
+
+mod api;
+mod cli;
+mod client;
+mod commands;
+mod config;
+mod failure;
+mod home;
+mod monitor;
+mod output;
+mod server;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::output::tell;
+
+#[doc(hidden)]
+pub fn main() -> ExitCode {
+    let cli = cli::Cli::parse();
+    let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(commands::run(cli));
+        // A thread may still be blocked on standard input.
+        runtime.shutdown_background();
+        result
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<failure::PipeClosed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            tell!("error: {error:#}");
+            failure::exit_code(&error)
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The server's log. No payload and no secret reaches it, and a line that keeps coming is thinned out.
+
+use std::collections::HashMap;
+use std::io::IsTerminal;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use tidepost_replicator::Event;
+use tidepost_wire::ServerName;
+use tracing::{error, info, warn};
+use tracing_subscriber::EnvFilter;
+
+/// Of each kind of line about each peer, this many are written in each period.
+const BURST: u64 = 5;
+const PERIOD: Duration = Duration::from_secs(30);
+
+/// Logs to standard error, at the level in `TIDEPOST_LOG`. fjall reports its workers' failures only here.
+pub(crate) fn start_logging() {
+    let filter = EnvFilter::try_from_env("TIDEPOST_LOG").unwrap_or_else(|_| "warn,tidepost=info".into());
+    let format = tracing_subscriber::fmt().with_target(false).with_ansi(std::io::stderr().is_terminal());
+    format.with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false).init();
+}
+
+#[derive(Default)]
+pub(super) struct Log {
+    /// When each period began, and the lines in it.
+    periods: Mutex<HashMap<Kind, (Instant, u64)>>,
+}
+
+type Kind = (&'static str, Option<ServerName>);
+
+impl Log {
+    pub(super) fn write(&self, event: &Event) {
+        match event {
+            Event::LinkUp { peer } if self.admits("link up", Some(peer)) => info!("the link to {peer} is up"),
+            Event::LinkDown { peer, cause } if self.admits("link down", Some(peer)) => {
+                warn!("the link to {peer} is down: {cause}");
+            }
+            Event::Refused { peer, reason, detail } if self.admits(reason, peer.as_ref()) => match peer {
+                Some(peer) => warn!(reason, "refused from {peer}: {detail}"),
+                None => warn!(reason, "refused {detail}"),
+            },
+            Event::DeadLetter { id, stream, reason } if self.admits("dead letter", Some(&stream.host)) => {
+                warn!("{id} for {stream} was rejected, and is kept as a dead letter: {reason}");
+            }
+            Event::Broken { stream, reason } if self.admits("broken", Some(&stream.host)) => {
+                error!("{stream} is broken, and takes nothing more here: {reason}");
+            }
+            Event::LaneGap { origin, through } if self.admits("gap", Some(origin)) => {
+                error!("this server has lost deltas that it once settled for {origin}, through {through}");
+            }
+            _ => {}
+        }
+    }
+
+    fn admits(&self, kind: &'static str, peer: Option<&ServerName>) -> bool {
+        let mut periods = self.periods.lock().unwrap_or_else(PoisonError::into_inner);
+        let (began, lines) = periods.entry((kind, peer.cloned())).or_insert((Instant::now(), 0));
+        if began.elapsed() >= PERIOD {
+            if *lines > BURST {
+                info!("{} more lines of the kind \"{kind}\" were left out", *lines - BURST);
+            }
+            (*began, *lines) = (Instant::now(), 0);
+        }
+        *lines += 1;
+        *lines <= BURST
+    }
+}

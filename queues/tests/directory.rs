@@ -1,0 +1,113 @@
+//! The guards of a real data directory.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tempfile::TempDir;
+use tidepost_queues::{Disk, Extent, Gate, LocalDisk, Owner, Result, SegmentId, Store, StoreError, Writer};
+
+struct Opened {
+    store: Store,
+    disk: Arc<LocalDisk>,
+}
+
+impl Opened {
+    fn at(path: &Path) -> Result<Self> {
+        let disk = Arc::new(LocalDisk::open(path)?);
+        Ok(Self { store: Store::open(disk.clone(), &"north".parse().unwrap())?, disk })
+    }
+
+    fn commit(&mut self) {
+        let commit = self.store.take_commit().unwrap();
+        self.store.confirm(Writer::new(self.disk.clone()).write(&commit).unwrap());
+    }
+
+    fn put(&mut self, length: usize) -> Extent {
+        self.store.put_payload_among(Owner::History, &Bytes::from(vec![7; length]), length).unwrap()
+    }
+}
+
+fn journal(data: &Path) -> PathBuf {
+    let files = fs::read_dir(data.join("rows")).unwrap().map(|entry| entry.unwrap().path());
+    files.into_iter().find(|path| path.extension().is_some_and(|extension| extension == "jnl")).unwrap()
+}
+
+#[test]
+fn the_gate_opens_only_for_the_commit_that_holds_the_write() {
+    let (dir, mut gate) = (TempDir::new().unwrap(), Gate::default());
+    let mut opened = Opened::at(dir.path()).unwrap();
+    opened.put(10);
+    gate.hold(&opened.store, "first");
+    let first = opened.store.take_commit().unwrap();
+    opened.put(10);
+    gate.hold(&opened.store, "second");
+    assert!(gate.release(&opened.store).is_none());
+    opened.store.confirm(Writer::new(opened.disk.clone()).write(&first).unwrap());
+    assert_eq!(gate.release(&opened.store).unwrap().into_inner(), "first");
+    assert!(gate.release(&opened.store).is_none());
+    opened.commit();
+    assert_eq!(gate.release(&opened.store).unwrap().into_inner(), "second");
+}
+
+#[test]
+fn segment_bytes_that_no_row_refers_to_are_cut_at_the_start() {
+    let dir = TempDir::new().unwrap();
+    let mut opened = Opened::at(dir.path()).unwrap();
+    let extent = opened.put(100_000);
+    opened.commit();
+    opened.disk.append(SegmentId(1), 100_000, b"torn").unwrap();
+    opened.disk.append(SegmentId(2), 0, b"orphan").unwrap();
+    drop(opened);
+
+    let mut opened = Opened::at(dir.path()).unwrap();
+    assert_eq!(opened.disk.segments().unwrap(), [(SegmentId(1), 100_000)]);
+    assert_eq!(opened.store.payload(&extent).unwrap().len(), 100_000);
+    opened.store.release_payload(&extent).unwrap();
+    opened.commit();
+    assert_eq!(opened.disk.segments().unwrap(), []);
+}
+
+#[test]
+fn a_hole_in_the_journal_is_not_taken_for_its_end() {
+    let dir = TempDir::new().unwrap();
+    let mut opened = Opened::at(dir.path()).unwrap();
+    for _ in 0..100 {
+        opened.put(1);
+        opened.commit();
+    }
+    drop(opened);
+    let mut bytes = fs::read(journal(dir.path())).unwrap();
+    bytes[4096..4608].fill(0);
+    fs::write(journal(dir.path()), bytes).unwrap();
+    assert!(matches!(Opened::at(dir.path()), Err(StoreError::RolledBack { reached: 100, .. })));
+}
+
+#[test]
+fn a_creation_that_was_cut_short_starts_again_but_lost_files_are_named() {
+    let dir = TempDir::new().unwrap();
+    fs::write(dir.path().join("format.new"), "").unwrap();
+    fs::create_dir_all(dir.path().join("rows/keyspaces")).unwrap();
+    drop(Opened::at(dir.path()).unwrap());
+    for file in ["format", "rows/version", "rows/keyspaces/1/current"].map(|file| dir.path().join(file)) {
+        let aside = dir.path().join("aside");
+        fs::rename(&file, &aside).unwrap();
+        assert!(matches!(Opened::at(dir.path()), Err(StoreError::Damaged(what)) if what.contains("missing")));
+        fs::rename(&aside, &file).unwrap();
+    }
+    Opened::at(dir.path()).unwrap();
+}
+
+#[test]
+fn a_newer_format_or_another_servers_data_is_refused() {
+    let dir = TempDir::new().unwrap();
+    let mut opened = Opened::at(dir.path()).unwrap();
+    opened.put(1);
+    opened.commit();
+    assert!(matches!(Store::open(opened.disk.clone(), &"south".parse().unwrap()), Err(StoreError::OtherServer { .. })));
+    assert!(matches!(Opened::at(dir.path()), Err(StoreError::Locked(_))));
+    drop(opened);
+    fs::write(dir.path().join("format"), "tidepost data 2\n").unwrap();
+    assert!(matches!(Opened::at(dir.path()), Err(StoreError::NewerFormat { found: 2, .. })));
+}

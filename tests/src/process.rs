@@ -1,0 +1,265 @@
+//! Real servers on loopback, driven as a user drives them: by commands and over HTTP.
+
+use std::fs::{self, OpenOptions};
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use reqwest::Method;
+use reqwest::blocking::{Client, RequestBuilder};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::proxy::Proxy;
+
+/// Only a test that fails waits this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+const ANY_PORT: &str = "127.0.0.1:0";
+
+/// Polls until `probe` gives something.
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "waited in vain for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// What a command did.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(child: Child) -> Self {
+        let output = child.wait_with_output().unwrap();
+        Self {
+            code: output.status.code(),
+            stdout: output.stdout,
+            stderr: String::from_utf8_lossy(&output.stderr).into(),
+        }
+    }
+
+    /// Asserts the exit status, and that the messages hold these words.
+    #[track_caller]
+    pub fn expect(self, code: i32, words: &str) -> Self {
+        let stderr = &self.stderr;
+        assert!(
+            self.code == Some(code) && stderr.contains(words),
+            "wanted {code} and {words:?}, got {:?}: {stderr}",
+            self.code
+        );
+        self
+    }
+
+    pub fn text(self) -> String {
+        String::from_utf8(self.stdout).unwrap()
+    }
+}
+
+/// A server's directory, and its process while it runs. Both go when it is dropped.
+pub struct Server {
+    pub name: String,
+    program: PathBuf,
+    dir: PathBuf,
+    process: Option<Child>,
+    http: Client,
+    scratch: TempDir,
+}
+
+impl Server {
+    /// Runs `init`, with free ports and these further flags.
+    pub fn init(program: &Path, name: &str, flags: &[&str]) -> Self {
+        let scratch = TempDir::new().unwrap();
+        let (dir, http) = (scratch.path().join(name), Client::builder().no_proxy().timeout(PATIENCE).build().unwrap());
+        let server = Self { name: name.into(), program: program.into(), dir, process: None, http, scratch };
+        server.ok(&[&["init", "--name", name, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT], flags]
+            .concat());
+        server
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Writes a file beside the directory, and gives its path.
+    pub fn file(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        let path = self.scratch.path().join(name);
+        fs::write(&path, content).unwrap();
+        path.to_str().unwrap().into()
+    }
+
+    pub fn edit_config(&self, edit: impl FnOnce(String) -> String) {
+        let path = self.dir.join("tidepost.toml");
+        fs::write(&path, edit(fs::read_to_string(&path).unwrap())).unwrap();
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.program);
+        command.env("TIDEPOST_DIR", &self.dir).env_remove("TIDEPOST_TOKEN").args(arguments);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Ran {
+        Ran::of(self.command(arguments).spawn().unwrap())
+    }
+
+    /// Runs a command with a pipe as its standard input.
+    pub fn pipe(&self, arguments: &[&str], input: &[u8]) -> Ran {
+        let mut child = self.command(arguments).stdin(Stdio::piped()).spawn().unwrap();
+        // It may fail before it has read everything, and then its status says so.
+        let _ = child.stdin.take().unwrap().write_all(input);
+        Ran::of(child)
+    }
+
+    /// Runs a command that must succeed, and gives its output.
+    #[track_caller]
+    pub fn ok(&self, arguments: &[&str]) -> String {
+        self.run(arguments).expect(0, "").text()
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.ok(&[arguments, &["--json"]].concat())).unwrap()
+    }
+
+    pub fn key(&self) -> String {
+        self.ok(&["id"]).trim().into()
+    }
+
+    pub fn add_peer(&self, peer: &Self, flags: &[&str]) {
+        self.ok(&[&["peer", "add", &peer.name, "--key", &peer.key()], flags].concat());
+    }
+
+    /// A port that leads to this server's link listener, through all its restarts.
+    pub fn proxy(&self) -> Proxy {
+        let dir = self.dir.clone();
+        Proxy::start(move || listening(&dir, "link"))
+    }
+
+    /// Starts `serve` with these `--set` values, and waits until it is ready.
+    pub fn start(&mut self, settings: &[&str]) {
+        let mut serve = self.command(&["serve", "--set", "link.redial_max=200ms"]);
+        serve.args(settings.iter().flat_map(|setting| ["--set", setting]));
+        self.start_as(serve);
+    }
+
+    /// The same with any command that runs the server.
+    pub fn start_as(&mut self, mut serve: Command) {
+        assert!(self.process.is_none(), "{} is running already", self.name);
+        let _ = fs::remove_file(self.dir.join("listening.json"));
+        let log = OpenOptions::new().create(true).append(true).open(self.scratch.path().join("log")).unwrap();
+        self.process = Some(serve.stdout(Stdio::null()).stderr(log).spawn().unwrap());
+        wait_until("the server to listen", || {
+            assert!(self.process.as_mut().unwrap().try_wait().unwrap().is_none(), "it did not start: {}", self.log());
+            listening(&self.dir, "api").is_some()
+        });
+        self.status();
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().expect("the server runs").id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(self.process.as_ref().expect("the server runs")), signal).unwrap();
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        self.signal(Signal::KILL);
+        self.wait();
+    }
+
+    /// SIGTERM, which must end it cleanly.
+    pub fn stop(&mut self) {
+        self.signal(Signal::TERM);
+        assert!(self.wait().success(), "{}", self.log());
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        let status = wait_for("the server to end", || self.process.as_mut().unwrap().try_wait().unwrap());
+        self.process = None;
+        // So that no proxy leads to a port that another test may be given.
+        let _ = fs::remove_file(self.dir.join("listening.json"));
+        status
+    }
+
+    /// What `serve` has written in all its runs.
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.scratch.path().join("log")).unwrap_or_default()
+    }
+
+    /// Where it listens for `link`, `api` or `metrics`.
+    pub fn address(&self, listener: &str) -> SocketAddr {
+        listening(&self.dir, listener).expect("the server listens")
+    }
+
+    pub fn token(&self) -> String {
+        fs::read_to_string(self.dir.join("admin.token")).unwrap().trim().into()
+    }
+
+    /// A request with no token.
+    pub fn anonymous(&self, method: Method, listener: &str, path: &str) -> RequestBuilder {
+        self.http.request(method, format!("http://{}{path}", self.address(listener)))
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.anonymous(method, "api", path).bearer_auth(self.token())
+    }
+
+    pub fn get(&self, path: &str) -> Value {
+        self.request(Method::GET, path).send().unwrap().json().unwrap()
+    }
+
+    pub fn status(&self) -> Value {
+        self.get("/v1/admin/status")
+    }
+
+    /// Waits until the first peer's `field` in the status has this value.
+    pub fn wait_for_peer(&self, field: &str, value: impl Into<Value>) {
+        let value = value.into();
+        wait_until(&format!("{field} to be {value} at {}", self.name), || self.status()["peers"][0][field] == value);
+    }
+
+    /// The committed version of a stream here, or 0.
+    pub fn version(&self, stream: &str) -> u64 {
+        self.get(&format!("/v1/records/{stream}?limit=0"))["version"].as_u64().unwrap_or(0)
+    }
+
+    /// The value of one series, which is written as in the scrape.
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        let scrape = self.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
+        scrape.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            let _ = process.kill().and_then(|()| process.wait());
+        }
+        if std::thread::panicking() {
+            eprintln!("the log of {}:\n{}", self.name, self.log());
+        }
+    }
+}
+
+fn listening(dir: &Path, listener: &str) -> Option<SocketAddr> {
+    let addresses: Value = serde_json::from_slice(&fs::read(dir.join("listening.json")).ok()?).ok()?;
+    addresses[listener].as_str()?.parse().ok()
+}

@@ -1,0 +1,46 @@
+//! Tests of real server processes on loopback. `TIDEPOST_BIN` names another build to test.
+
+mod commands;
+mod crashes;
+mod http;
+mod links;
+
+use std::path::PathBuf;
+
+use tidepost_tests::process::Server;
+use tidepost_tests::proxy::Proxy;
+
+fn program() -> PathBuf {
+    std::env::var_os("TIDEPOST_BIN").unwrap_or(env!("CARGO_BIN_EXE_tidepost-under-test").into()).into()
+}
+
+fn init(name: &str) -> Server {
+    Server::init(&program(), name, &[])
+}
+
+/// One running server, with no peers.
+fn alone() -> Server {
+    let mut server = init("north");
+    server.start(&[]);
+    server
+}
+
+/// north and south, stopped. south dials north through the proxy, and is granted everything there.
+fn stopped_pair() -> (Server, Server, Proxy) {
+    let (north, south) = (init("north"), init("south"));
+    let proxy = north.proxy();
+    north.add_peer(&south, &["--read", "*", "--write", "*"]);
+    south.add_peer(&north, &["--address", &proxy.address()]);
+    (north, south, proxy)
+}
+
+/// The same, running, with the link up.
+fn pair() -> (Server, Server, Proxy) {
+    let (mut north, mut south, proxy) = stopped_pair();
+    north.start(&["api.wait=100s"]);
+    south.start(&["api.wait=100s"]);
+    south.wait_for_peer("link", "up");
+    (north, south, proxy)
+}
+
+const DRAIN: &[&str] = &["queue", "drain", "--timeout", "100s"];
