@@ -1,5 +1,7 @@
 //! Tidepost's benchmarks. They run the `tidepost` that was built beside this program.
 
+mod link;
+mod plot;
 mod throughput;
 
 use clap::Parser;
@@ -8,6 +10,10 @@ use clap::Parser;
 enum Benchmark {
     /// Records a second, from an HTTP client to a committed copy at the follower
     Throughput(throughput::Options),
+    /// The share of a slow or long link that is used, and the queueing delay that is added to it
+    Link,
+    /// Plots the window and the ack delay while a link slows down and recovers
+    Window { svg: std::path::PathBuf },
 }
 
 fn main() {
@@ -15,6 +21,8 @@ fn main() {
     assert!(program.exists(), "there is no {}; run `cargo build --release --workspace` first", program.display());
     match Benchmark::parse() {
         Benchmark::Throughput(options) => throughput::run(&program, &options),
+        Benchmark::Link => link::run(&program),
+        Benchmark::Window { svg } => plot::draw(&link::slow_down_and_recover(&program), &svg),
     }
 }
 

@@ -50,7 +50,7 @@ pub(crate) enum Command {
         #[arg(long, value_name = "KEY=VALUE")]
         set: Vec<Override>,
     },
-    /// Add and list the servers that this one exchanges streams with
+    /// Add, list and remove the servers that this one exchanges streams with
     #[command(subcommand)]
     Peer(PeerCommand),
     /// Create a stream
@@ -143,6 +143,24 @@ pub(crate) enum PeerCommand {
     Add(Box<PeerAdd>),
     /// List the peers and their grants
     List,
+    /// End the wait for the next dial or resend
+    Retry { name: ServerName },
+    /// Remove a peer, and close its link. The copies of its streams stay
+    Remove(PeerRemove),
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct PeerRemove {
+    pub(crate) name: ServerName,
+    /// Also if deltas are queued for it. They become dead letters, whose outcome is unknown
+    #[arg(long)]
+    pub(crate) force: bool,
+    /// Say what would happen, and do nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    /// Do not ask first on a terminal
+    #[arg(long, short)]
+    pub(crate) yes: bool,
 }
 
 #[derive(Debug, Args)]

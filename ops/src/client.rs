@@ -26,6 +26,8 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 /// that has died to come back before it opens the directory itself.
 const RETRY_PATIENCE: Duration = Duration::from_secs(30);
 const RESTART_PATIENCE: Duration = Duration::from_secs(5);
+/// A command that has had the data open for this long lets in whoever waits for it.
+const TURN: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(25);
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/').remove(b'@');
@@ -55,6 +57,7 @@ pub(crate) struct Client {
     /// What a stopped server is opened for.
     mode: Mode,
     route: Option<Route>,
+    found_at: Instant,
     http: reqwest::Client,
 }
 
@@ -85,7 +88,7 @@ impl Call {
 impl Client {
     pub(crate) fn new(target: Target) -> Result<Self> {
         let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10)).build()?;
-        Ok(Self { target, mode: Mode::Inspect, route: None, http })
+        Ok(Self { target, mode: Mode::Inspect, route: None, found_at: Instant::now(), http })
     }
 
     /// Sets what a stopped server is opened for. At first that is only to report.
@@ -159,9 +162,10 @@ impl Client {
     }
 
     async fn attempt(&mut self, request: Request<Bytes>) -> Result<Response<Bytes>> {
+        self.take_turns().await?;
         let route = match self.route.take() {
             Some(route) => route,
-            None => self.find().await?,
+            None => self.find().await.inspect(|_| self.found_at = Instant::now())?,
         };
         match self.route.insert(route) {
             Route::Opened(server) => {
@@ -198,13 +202,28 @@ impl Client {
         }
     }
 
+    async fn take_turns(&mut self) -> Result<()> {
+        let Some(Route::Opened(server)) = self.route.as_ref().filter(|_| self.found_at.elapsed() > TURN) else {
+            return Ok(());
+        };
+        let home = server.home.clone();
+        if home.is_wanted() {
+            self.rest().await?;
+            let began = Instant::now();
+            while home.is_wanted() && began.elapsed() < TURN {
+                tokio::time::sleep(POLL).await;
+            }
+        }
+        Ok(())
+    }
+
     async fn find(&self) -> Result<Route> {
         let home = match &self.target {
             Target::Url { url, token } => return Ok(Route::Http { url: url.clone(), token: token.clone() }),
             Target::Dir(home) => home,
         };
         home.check_exists()?;
-        let began = Instant::now();
+        let (began, mut waiting) = (Instant::now(), None);
         while began.elapsed() < LOCK_PATIENCE {
             if let Some(mut api) = home.addresses().map(|addresses| addresses.api) {
                 if api.ip().is_unspecified() {
@@ -217,8 +236,10 @@ impl Client {
                 return Ok(Route::Http { url: format!("http://{api}"), token: Some(home.token()?) });
             }
             if let Some(lock) = home.try_lock()? {
+                drop(waiting);
                 return self.open(home.clone(), lock).await.map(Route::Opened);
             }
+            waiting = Some(home.queue_up()?);
             tokio::time::sleep(POLL).await;
         }
         bail!(

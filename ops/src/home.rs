@@ -72,11 +72,25 @@ impl Home {
         Ok(token)
     }
 
+    fn lock_file(&self, name: &str) -> Result<File> {
+        let path = self.dir.join(name);
+        let file = File::open(&path).or_else(|_| OpenOptions::new().append(true).create(true).open(&path));
+        file.with_context(|| format!("could not open {}", path.display()))
+    }
+
+    /// Says that this process waits for the data, so that a long command lets it in.
+    pub(crate) fn queue_up(&self) -> Result<Lock> {
+        let file = self.lock_file("lock.waiting")?;
+        file.lock_shared().map(|()| Lock(file)).context("could not lock lock.waiting")
+    }
+
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.lock_file("lock.waiting").is_ok_and(|file| file.try_lock().is_err())
+    }
+
     /// The right to open the data, unless another process has it.
     pub(crate) fn try_lock(&self) -> Result<Option<Lock>> {
-        let path = self.dir.join("lock");
-        let file = File::open(&path).or_else(|_| OpenOptions::new().append(true).create(true).open(&path));
-        let file = file.with_context(|| format!("could not open {}", path.display()))?;
+        let (path, file) = (self.dir.join("lock"), self.lock_file("lock")?);
         match file.try_lock() {
             Ok(()) => Ok(Some(Lock(file))),
             Err(TryLockError::WouldBlock) => Ok(None),
@@ -91,16 +105,23 @@ impl Home {
     }
 
     /// Says where this process listens, for as long as it holds the lock.
+    /// It writes over the last run's file, which works on a full disk too.
     pub(crate) fn announce(&self, addresses: &Addresses) -> Result<Lock> {
-        let text = serde_json::to_string(addresses)? + "\n";
-        Ok(Lock(replace_file(&self.addresses_file(), &text, 0o644, File::lock)?))
+        let (path, text) = (self.addresses_file(), serde_json::to_string(addresses)? + "\n");
+        let write = || {
+            let mut file = OpenOptions::new().write(true).create(true).truncate(false).open(&path)?;
+            file.write_all(text.as_bytes())?;
+            file.set_len(text.len() as u64)?;
+            file.lock().map(|()| Lock(file))
+        };
+        write().with_context(|| format!("could not write {}", path.display()))
     }
 
     /// Where the server listens, if it is running. A file that nobody locks is from a run that has ended.
     pub(crate) fn addresses(&self) -> Option<Addresses> {
         let file = File::open(self.addresses_file()).ok()?;
         let is_held = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
-        serde_json::from_reader(io::BufReader::new(file)).ok().filter(|_| is_held)
+        is_held.then(|| serde_json::from_reader(io::BufReader::new(file)).ok())?
     }
 }
 
@@ -110,10 +131,6 @@ pub(crate) fn read_key(path: &Path) -> Result<SecretKey> {
 
 /// Writes a file whole or not at all, and syncs it. One that exists keeps its mode and its owner.
 pub(crate) fn write_file(path: &Path, text: &str, mode: u32) -> Result<()> {
-    replace_file(path, text, mode, |_| Ok(())).map(drop)
-}
-
-fn replace_file(path: &Path, text: &str, mode: u32, prepare: impl Fn(&File) -> io::Result<()>) -> Result<File> {
     let replace = || {
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let (dir, old) = (path.parent().unwrap_or(Path::new("/")), fs::metadata(&path).ok());
@@ -126,9 +143,8 @@ fn replace_file(path: &Path, text: &str, mode: u32, prepare: impl Fn(&File) -> i
         }
         new.write_all(text.as_bytes())?;
         new.as_file().sync_all()?;
-        prepare(new.as_file())?;
-        let file = new.persist(&path)?;
-        File::open(dir)?.sync_all().map(|()| file)
+        new.persist(&path)?;
+        File::open(dir)?.sync_all()
     };
     replace().with_context(|| format!("could not write {}", path.display()))
 }

@@ -10,6 +10,7 @@ mod commands;
 mod config;
 mod failure;
 mod home;
+mod listener;
 mod monitor;
 mod output;
 mod server;

@@ -6,6 +6,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use anyhow::{Context, Result, ensure};
 use tidepost_replicator::{Mode, Node, Observer, Options};
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 
 use crate::config::{Config, Listen, Override};
 use crate::home::{Home, Lock};
@@ -14,6 +15,9 @@ pub(crate) struct Server {
     pub(crate) node: Node,
     pub(crate) home: Home,
     pub(crate) mode: Mode,
+    pub(crate) observer: Observer,
+    /// What request bodies may still take, in bytes.
+    pub(crate) body_memory: Arc<Semaphore>,
     overrides: Vec<Override>,
     config: RwLock<Arc<Config>>,
     /// Reloads take turns, so that an older file cannot be put in force after a newer one.
@@ -37,9 +41,20 @@ impl Server {
     pub(crate) async fn open(opening: Opening) -> Result<Arc<Self>> {
         let Opening { home, lock, config, overrides, mode, listener, observer } = opening;
         let mut options = Options::new(home.data(), home.key()?, config.node.clone());
-        (options.mode, options.listener, options.observer) = (mode, listener, observer);
+        (options.mode, options.listener, options.observer) = (mode, listener, observer.clone());
+        let body_memory = Arc::new(Semaphore::new(crate::api::BODIES_BYTES));
         let (node, config) = (Node::open(options).await?, RwLock::new(Arc::new(config)));
-        Ok(Arc::new(Self { node, home, mode, overrides, config, reloading: Default::default(), _lock: lock }))
+        Ok(Arc::new(Self {
+            node,
+            home,
+            mode,
+            observer,
+            body_memory,
+            overrides,
+            config,
+            reloading: Default::default(),
+            _lock: lock,
+        }))
     }
 
     pub(crate) fn config(&self) -> Arc<Config> {

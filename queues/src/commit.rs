@@ -28,6 +28,15 @@ pub struct Commit {
     pub(crate) rows: RowChanges,
     /// Segments to which no row refers once `rows` are written.
     pub(crate) unused: Vec<SegmentId>,
+    /// About how much it writes.
+    pub(crate) bytes: u64,
+}
+
+impl Commit {
+    /// About how many bytes it writes.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
 }
 
 /// A value that may be told to the world, because all that it vouches for is synced.

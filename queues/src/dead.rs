@@ -6,12 +6,13 @@ use tidepost_wire::{Delta, DeltaId, Rejection, Run, ServerName, Slot, StreamRef,
 use crate::table::{Key, Table};
 use crate::{Extent, Owner, Result, Rows, Store, Tally};
 
-/// A rejected delta.
+/// A delta that was rejected, or given up with its host.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DeadLetter {
     pub id: DeltaId,
     pub stream: StreamRef,
-    pub reason: Rejection,
+    /// `None` if its host was removed first, so that its outcome is unknown.
+    pub reason: Option<Rejection>,
     /// When it was accepted.
     pub time: Timestamp,
     /// A copy of its own, as a run of one, so that it keeps no sent log from being removed.
@@ -22,8 +23,9 @@ fn letters() -> Key<DeadLetter> {
     Key::new(Table::Dead)
 }
 
-fn tally_key(host: &ServerName) -> Key<Tally> {
-    Key::new(Table::DeadTallies).server(host)
+/// For each host, with the time of the oldest.
+fn tallies() -> Key<(Tally, Timestamp)> {
+    Key::new(Table::DeadTallies)
 }
 
 impl Rows {
@@ -41,13 +43,14 @@ impl Rows {
 
     /// The dead letters that `host` rejected.
     pub fn dead_tally(&self, host: &ServerName) -> Result<Tally> {
-        Ok(self.get(tally_key(host))?.unwrap_or_default())
+        Ok(self.get(tallies().server(host))?.unwrap_or_default().0)
     }
 
-    /// The dead letters of all hosts, those that are no longer peers too.
-    pub fn dead_total(&self) -> Result<Tally> {
-        let tallies = self.scan(Key::<Tally>::new(Table::DeadTallies).all(), usize::MAX)?;
-        Ok(tallies.into_iter().fold(Tally::default(), |total, tally| total + tally))
+    /// The dead letters of all hosts, those that are no longer peers too, and when the oldest was accepted.
+    pub fn dead_total(&self) -> Result<(Tally, Option<Timestamp>)> {
+        let hosts = self.scan(tallies().all(), usize::MAX)?;
+        let total = hosts.iter().fold(Tally::default(), |total, (tally, _)| total + *tally);
+        Ok((total, hosts.iter().map(|(_, oldest)| *oldest).min()))
     }
 }
 
@@ -57,14 +60,17 @@ impl Store {
         id: DeltaId,
         stream: StreamRef,
         delta: &Delta,
-        reason: Rejection,
+        reason: Option<Rejection>,
         time: Timestamp,
     ) -> Result<()> {
         let slots = vec![Slot::Delta(Box::new(delta.clone()))];
         let run = Run { stream: stream.name.clone(), first: id.number, slots };
         let payload = self.put_payload(Owner::DeadLetters, &run.to_bytes())?;
-        let tally = self.dead_tally(&stream.host)? + Tally { deltas: 1, bytes: payload.length() };
-        self.put(tally_key(&stream.host), &tally);
+        let (tally, oldest) = self.get(tallies().server(&stream.host))?.unwrap_or((Tally::default(), time));
+        self.put(
+            tallies().server(&stream.host),
+            &(tally + Tally { deltas: 1, bytes: payload.length() }, oldest.min(time)),
+        );
         self.put(letters().delta(id), &DeadLetter { id, stream, reason, time, payload });
         Ok(())
     }

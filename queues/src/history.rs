@@ -42,6 +42,15 @@ pub struct StreamRow {
     pub state: StreamState,
 }
 
+/// Why a copy takes nothing more.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Broken {
+    pub stream: StreamRef,
+    pub reason: String,
+    /// The cause may be a wrong key in the settings here, so other settings get another try.
+    pub awaits_key: bool,
+}
+
 /// The outbound queue to one follower: a place in the commit index.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FollowerCursor {
@@ -65,7 +74,7 @@ fn streams() -> Key<StreamRow> {
     Key::new(Table::Streams)
 }
 
-fn broken() -> Key<(StreamRef, String)> {
+fn broken() -> Key<Broken> {
     Key::new(Table::Broken)
 }
 
@@ -121,13 +130,12 @@ impl Rows {
         self.scan(start..streams().server(host).end(), limit)
     }
 
-    /// Why the stream is broken, if it is.
-    pub fn broken_reason(&self, stream: &StreamRef) -> Result<Option<String>> {
-        Ok(self.get(broken().stream(stream))?.map(|(_, reason)| reason))
+    pub fn broken(&self, stream: &StreamRef) -> Result<Option<Broken>> {
+        self.get(broken().stream(stream))
     }
 
-    /// The next `limit` broken streams, each with its reason.
-    pub fn broken_after(&self, after: Option<&StreamRef>, limit: usize) -> Result<Vec<(StreamRef, String)>> {
+    /// The next `limit` broken streams.
+    pub fn broken_after(&self, after: Option<&StreamRef>, limit: usize) -> Result<Vec<Broken>> {
         self.scan(after.map_or_else(broken, |after| broken().stream(after).successor())..broken().end(), limit)
     }
 
@@ -161,9 +169,15 @@ impl Store {
     }
 
     /// Marks a stream that is not broken yet.
-    pub fn mark_broken(&mut self, stream: &StreamRef, reason: String) {
+    pub fn mark_broken(&mut self, row: &Broken) {
         self.meta.broken += 1;
-        self.put(broken().stream(stream), &(stream.clone(), reason));
+        self.put(broken().stream(&row.stream), row);
+    }
+
+    /// Takes the mark from a stream that has one.
+    pub fn unmark_broken(&mut self, stream: &StreamRef) {
+        self.meta.broken -= 1;
+        self.delete(broken().stream(stream));
     }
 
     pub fn set_follower_cursor(&mut self, follower: &ServerName, cursor: &FollowerCursor) {

@@ -19,6 +19,8 @@ pub struct HostEntry {
     pub lamport: u64,
     /// By rising lane number.
     pub refused: Vec<(u64, Rejection)>,
+    /// How many streams its origin may have made here.
+    pub stream_quota: u64,
     pub payload: Extent,
 }
 
@@ -80,12 +82,19 @@ impl Store {
     }
 
     /// Adds a batch at the back, stamps it, and moves its lane's mark in the same transaction.
-    pub fn enqueue_at_host(&mut self, batch: &Batch, time: Timestamp, refused: Vec<(u64, Rejection)>) -> Result<()> {
+    pub fn enqueue_at_host(
+        &mut self,
+        batch: &Batch,
+        time: Timestamp,
+        refused: Vec<(u64, Rejection)>,
+        stream_quota: u64,
+    ) -> Result<()> {
         let (header, last, deltas) = (batch.header(), batch.last(), batch.delta_count());
         self.observe_lamport(header.lamport);
         let lamport = self.take_stamps(deltas);
         let payload = self.put_payload(Owner::History, batch.bytes())?;
-        let entry = HostEntry { origin: header.origin.clone(), last, deltas, time, lamport, refused, payload };
+        let entry =
+            HostEntry { origin: header.origin.clone(), last, deltas, time, lamport, refused, stream_quota, payload };
         self.set_lane(
             last.lane,
             &Lane { origin: header.origin.clone(), host: header.host.clone(), admitted: last.number },

@@ -8,14 +8,18 @@ use tidepost_wire::{Batch, DeltaId, LaneId, ServerName, Timestamp};
 use crate::table::{Key, Table};
 use crate::{Extent, Lane, Owner, Result, Rows, Store, StoreError, Tally};
 
-/// Three points in a sent log, each given as all that lies before it.
+/// Four points in a sent log, each given as all that lies before it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OutboxCursors {
+    /// What lies before this is gone. From here to `settled` it is only kept.
+    pub floor: Tally,
     pub settled: Tally,
     pub acked: Tally,
     pub end: Tally,
     /// The offset at which the lane of the last settled delta starts.
     pub lane_start: u64,
+    /// The last delta in the log.
+    pub newest: Option<DeltaId>,
 }
 
 /// One sealed batch in a sent log.
@@ -26,6 +30,7 @@ pub struct SentBatch {
     /// The log up to and including this batch.
     pub end: Tally,
     pub time: Timestamp,
+    pub settled_at: Option<Timestamp>,
     pub payload: Extent,
 }
 
@@ -43,8 +48,8 @@ pub struct OwnLane {
     pub start: u64,
 }
 
-fn cursors_key(host: &ServerName) -> Key<OutboxCursors> {
-    Key::new(Table::Outboxes).server(host)
+fn outboxes() -> Key<(ServerName, OutboxCursors)> {
+    Key::new(Table::Outboxes)
 }
 
 /// Keyed by the offset after each batch.
@@ -56,13 +61,14 @@ fn lanes(host: &ServerName) -> Key<OwnLane> {
     Key::new(Table::OwnLanes).server(host)
 }
 
-fn newest_key(host: &ServerName) -> Key<DeltaId> {
-    Key::new(Table::Outboxes).server(host).bytes(b"newest")
-}
-
 impl Rows {
     pub fn outbox_cursors(&self, host: &ServerName) -> Result<OutboxCursors> {
-        Ok(self.get(cursors_key(host))?.unwrap_or_default())
+        Ok(self.get(outboxes().server(host))?.map(|(_, cursors)| cursors).unwrap_or_default())
+    }
+
+    /// Every server that has ever had a sent log here, whether or not it is still a peer.
+    pub fn outboxes(&self) -> Result<Vec<(ServerName, OutboxCursors)>> {
+        self.scan(outboxes().all(), usize::MAX)
     }
 
     /// The first `limit` batches that end after offset `after` and at or before `through`.
@@ -82,11 +88,6 @@ impl Rows {
     pub fn own_lanes(&self, host: &ServerName, offset: u64, limit: usize) -> Result<Vec<OwnLane>> {
         self.scan(lanes(host).number(offset)..lanes(host).end(), limit)
     }
-
-    /// The last delta in the log.
-    pub fn newest_sent(&self, host: &ServerName) -> Result<Option<DeltaId>> {
-        self.get(newest_key(host))
-    }
 }
 
 impl Store {
@@ -101,14 +102,33 @@ impl Store {
         }
         let payload = self.put_payload(Owner::Sent(host.clone()), batch.bytes())?;
         cursors.end += Tally { deltas, bytes: payload.length() };
-        self.put(log(host).number(cursors.end.deltas), &SentBatch { last, deltas, end: cursors.end, time, payload });
-        self.put(newest_key(host), &last);
+        cursors.newest = Some(last);
+        let sent = SentBatch { last, deltas, end: cursors.end, time, settled_at: None, payload };
+        self.put(log(host).number(sent.end.deltas), &sent);
         self.set_outbox_cursors(host, cursors);
         Ok(())
     }
 
+    /// Moves `cursors` past the oldest unsettled batch, which is kept.
+    pub fn settle_sent(&mut self, host: &ServerName, batch: &SentBatch, time: Timestamp, cursors: &mut OutboxCursors) {
+        self.put(log(host).number(batch.end.deltas), &SentBatch { settled_at: Some(time), ..batch.clone() });
+        (cursors.settled, cursors.lane_start) = (batch.end, batch.end.deltas - batch.last.number);
+        if cursors.acked.deltas < batch.end.deltas {
+            cursors.acked = batch.end;
+        }
+        self.set_outbox_cursors(host, cursors);
+    }
+
+    /// Removes the oldest batch of the log, which is settled, and raises the floor.
+    pub fn drop_sent(&mut self, host: &ServerName, batch: &SentBatch, cursors: &mut OutboxCursors) -> Result<()> {
+        self.delete(log(host).number(batch.end.deltas));
+        cursors.floor = batch.end;
+        self.set_outbox_cursors(host, cursors);
+        self.release_payload(&batch.payload)
+    }
+
     /// A lazy write: an ack that a crash forgets is told again when the link starts.
     pub fn set_outbox_cursors(&mut self, host: &ServerName, cursors: &OutboxCursors) {
-        self.put_lazily(cursors_key(host), cursors);
+        self.put_lazily(outboxes().server(host), &(host.clone(), *cursors));
     }
 }

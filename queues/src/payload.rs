@@ -29,8 +29,15 @@ pub enum Owner {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Container {
-    Row(u64),
+    Row(Row),
     Segment(SegmentId),
+}
+
+/// One rising number keys all payload rows, so that fjall seldom has to rewrite them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Row {
+    number: u64,
+    is_sent: bool,
 }
 
 /// Where some bytes are, and their checksum.
@@ -61,7 +68,7 @@ impl Extent {
 impl fmt::Display for Extent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.container {
-            Container::Row(number) => write!(f, "payload row {number}"),
+            Container::Row(Row { number, .. }) => write!(f, "payload row {number}"),
             Container::Segment(segment) => write!(f, "segments/{segment} at byte {}", self.start),
         }
     }
@@ -78,9 +85,8 @@ fn segment_key(segment: SegmentId) -> Key<Segment> {
     Key::new(Table::Segments).number(segment.0)
 }
 
-/// One rising number keys all payload rows, so that fjall seldom has to rewrite them.
-fn row_key(number: u64) -> Key<Bytes> {
-    Key::new(Table::Payloads).number(number)
+fn row_key(Row { number, is_sent }: Row) -> Key<Bytes> {
+    Key::new(if is_sent { Table::SentPayloads } else { Table::Payloads }).number(number)
 }
 
 impl Rows {
@@ -91,7 +97,7 @@ impl Rows {
             (range.end <= bytes.len()).then(|| bytes.slice(range))
         };
         let bytes = match extent.container {
-            Container::Row(number) => self.get_bytes(&row_key(number).into_bytes())?.and_then(|row| within(&row, 0)),
+            Container::Row(row) => self.get_bytes(&row_key(row).into_bytes())?.and_then(|bytes| within(&bytes, 0)),
             Container::Segment(segment) => {
                 let appends = self.pending().flat_map(|commit| &commit.appends);
                 let mut appends = appends.filter(|append| append.segment == segment);
@@ -129,13 +135,15 @@ impl Store {
     pub fn put_payload_among(&mut self, owner: Owner, bytes: &Bytes, total: usize) -> Result<Extent> {
         if total < ROW_BYTES {
             self.meta.last_payload += 1;
+            let row = Row { number: self.meta.last_payload, is_sent: matches!(owner, Owner::Sent(_)) };
             // Copied, or the row would keep alive the whole buffer that the bytes arrived in.
-            self.put_bytes(row_key(self.meta.last_payload).into_bytes(), Bytes::copy_from_slice(bytes));
-            return Ok(Extent::new(Container::Row(self.meta.last_payload), 0, bytes));
+            self.put_bytes(row_key(row).into_bytes(), Bytes::copy_from_slice(bytes));
+            return Ok(Extent::new(Container::Row(row), 0, bytes));
         }
         let (segment, Segment { length: at, used }) = self.segment_with_room(owner)?;
         let added = bytes.len() as u64;
         self.put(segment_key(segment), &Segment { length: at + added, used: used + added });
+        self.rows.open.bytes += added;
         self.rows.open.appends.push(Append { segment, at, bytes: bytes.clone() });
         Ok(Extent::new(Container::Segment(segment), at, bytes))
     }
@@ -156,7 +164,7 @@ impl Store {
     /// Gives up a payload as it was stored, not a part of one. A segment goes with its last payload.
     pub fn release_payload(&mut self, extent: &Extent) -> Result<()> {
         match extent.container {
-            Container::Row(number) => self.delete(row_key(number)),
+            Container::Row(row) => self.delete(row_key(row)),
             Container::Segment(segment) => match self.get(segment_key(segment))? {
                 Some(row) if row.used > extent.length() => {
                     self.put(segment_key(segment), &Segment { used: row.used - extent.length(), ..row });

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    Batch, DeltaId, Hash, IdempotencyKey, Incarnation, Outcomes, SealedOutcomes, ServerName, StreamName, StreamRef,
-    Tail, decode,
+    Batch, Change, DeltaId, Hash, IdempotencyKey, Incarnation, Outcomes, SealedOutcomes, ServerName, StreamName,
+    StreamRef, Tail, decode,
 };
 
 use crate::table::{Key, Table};
@@ -28,6 +28,8 @@ pub enum BatchReceipt {
         keys: Vec<(u32, IdempotencyKey)>,
     },
     Settled(SealedOutcomes),
+    /// Its host was removed before it gave the outcomes.
+    Abandoned(Vec<Span>),
 }
 
 impl BatchReceipt {
@@ -57,14 +59,17 @@ fn spans(batch: &Batch) -> Vec<Span> {
 /// At the host: an idempotency key under which a delta committed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UsedKey {
-    pub records: Hash,
+    pub content: Hash,
     pub tail: Tail,
 }
 
 /// At the origin: an idempotency key whose delta has no outcome yet.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UnsettledKey {
-    pub records: Hash,
+    pub content: Hash,
+    pub change: Change,
+    /// [`Rows::own_deletes`] when it was accepted.
+    pub deletes: u64,
     pub id: DeltaId,
 }
 
@@ -90,6 +95,10 @@ fn unsettled_key(stream: &StreamRef, key: IdempotencyKey) -> Key<UnsettledKey> {
     Key::new(Table::UnsettledKeys).stream(stream).bytes(key.as_bytes())
 }
 
+fn deletes_key(stream: &StreamRef) -> Key<u64> {
+    Key::new(Table::OwnDeletes).stream(stream)
+}
+
 fn unpinned_key(stream: &StreamRef) -> Key<Unpinned> {
     Key::new(Table::Unpinned).stream(stream)
 }
@@ -113,6 +122,11 @@ impl Rows {
         self.get(unsettled_key(stream, key))
     }
 
+    /// How often this server has asked to delete the stream.
+    pub fn own_deletes(&self, stream: &StreamRef) -> Result<u64> {
+        Ok(self.get(deletes_key(stream))?.unwrap_or(0))
+    }
+
     pub fn unpinned(&self, stream: &StreamRef) -> Result<Option<Unpinned>> {
         self.get(unpinned_key(stream))
     }
@@ -123,15 +137,21 @@ impl Store {
         self.put(receipts().delta(last), &(last.number, receipt));
     }
 
-    /// Stores a batch's outcomes, and frees the keys that it held while it waited for them.
-    pub fn settle_batch(&mut self, host: &ServerName, last: DeltaId, outcomes: SealedOutcomes) -> Result<()> {
-        if let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? {
-            for (span, key) in keys {
-                let span = spans.get(span as usize).ok_or_else(|| StoreError::damaged("a receipt"))?;
-                self.delete(unsettled_key(&span.stream.at(host), key));
-            }
+    /// Stores a batch's outcomes, or that it will have none, and frees the keys that it held meanwhile.
+    pub fn settle_batch(&mut self, host: &ServerName, last: DeltaId, outcomes: Option<SealedOutcomes>) -> Result<()> {
+        let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? else {
+            return Err(StoreError::damaged(format_args!("the receipt of {last}")));
+        };
+        for (span, key) in keys {
+            let span = spans.get(span as usize).ok_or_else(|| StoreError::damaged("a receipt"))?;
+            self.delete(unsettled_key(&span.stream.at(host), key));
         }
-        self.set_batch_receipt(last, BatchReceipt::Settled(outcomes));
+        self.set_batch_receipt(last, outcomes.map_or(BatchReceipt::Abandoned(spans), BatchReceipt::Settled));
+        Ok(())
+    }
+
+    pub fn count_own_delete(&mut self, stream: &StreamRef) -> Result<()> {
+        self.put(deletes_key(stream), &(self.own_deletes(stream)? + 1));
         Ok(())
     }
 

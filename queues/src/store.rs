@@ -81,6 +81,7 @@ impl Store {
     }
 
     pub(crate) fn put_bytes(&mut self, key: Vec<u8>, value: Bytes) {
+        self.rows.open.bytes += (key.len() + value.len()) as u64;
         self.rows.open.rows.insert(key, Some(value));
         self.urgent = true;
     }
@@ -108,6 +109,11 @@ impl Store {
     /// Whether there are lazy writes, which leave with the next commit.
     pub fn has_unsaved(&self) -> bool {
         !self.rows.open.rows.is_empty()
+    }
+
+    /// About how many bytes are still to reach the disk.
+    pub fn unwritten_bytes(&self) -> u64 {
+        self.rows.pending().map(Commit::bytes).sum()
     }
 
     /// Ends the open transaction. Reads go on seeing it.

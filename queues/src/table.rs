@@ -22,16 +22,22 @@ pub(crate) enum Table {
     UnsettledKeys = 0x0d,
     HostFifo = 0x0e,
     FollowerFifo = 0x06,
+    Keys = 0x0f,
+    OwnDeletes = 0x10,
+    Creators = 0x11,
+    StreamCounts = 0x12,
 
     History = 0x41,
     HistoryIndex = 0x42,
     Receipts = 0x43,
     UsedKeys = 0x44,
-    Sent = 0x45,
     Dead = 0x46,
-    Aside = 0x47,
+    Aside = 0x45,
 
     Payloads = 0x81,
+
+    Sent = 0xc1,
+    SentPayloads = 0xc2,
 }
 
 /// Rows that change alike are kept together, so that compacting one kind does not rewrite another.
@@ -42,11 +48,14 @@ pub(crate) enum Space {
     /// Rows that are written once and kept.
     Log,
     Payload,
+    /// The sent logs, which are all deleted in time.
+    Sent,
 }
 
 impl Space {
     pub(crate) fn of(key: &[u8]) -> Self {
         match key.first() {
+            Some(0xc0..) => Self::Sent,
             Some(0x80..) => Self::Payload,
             Some(0x40..) => Self::Log,
             _ => Self::State,

@@ -1,8 +1,8 @@
 //! Checks a stream's stored history from its first byte: checksums, hashes and signatures.
 
-use tidepost_wire::{Mark, PublicKey, ServerName, Statement, StreamRef, StreamState, WordChecker};
+use tidepost_wire::{Mark, Statement, StreamRef, StreamState, WordChecker};
 
-use crate::{HistoryEntry, Result, Rows, StoreError};
+use crate::{HistoryEntry, KnownKeys, Result, Rows, StoreError};
 
 const PAGE: usize = 256;
 
@@ -17,15 +17,11 @@ pub struct Verified {
 
 impl Rows {
     /// Checks that the stored runs of `stream` lead from nothing to `head`, each under its host's
-    /// notice, and under its origin's seal where `key_of` knows that server.
-    pub fn verify_stream(
-        &self,
-        stream: &StreamRef,
-        head: &StreamState,
-        key_of: impl Fn(&ServerName) -> Option<PublicKey>,
-    ) -> Result<Verified> {
-        let mut notices = key_of(&stream.host).map(|key| WordChecker::new(stream.host.clone(), key));
-        let mut verified = Verified { signed: notices.is_some(), ..Verified::default() };
+    /// notice, and under its origin's seal, as far as `keys` knows those servers.
+    pub fn verify_stream(&self, stream: &StreamRef, head: &StreamState, keys: &KnownKeys) -> Result<Verified> {
+        let mut notices: Vec<_> =
+            keys.of(&stream.host).iter().map(|key| WordChecker::new(stream.host.clone(), *key)).collect();
+        let mut verified = Verified { signed: !notices.is_empty(), ..Verified::default() };
         let mut state = StreamState::start(stream);
         while state.mark.place < head.mark.place {
             let positions = self.history_after(stream, state.mark.place, PAGE)?;
@@ -35,7 +31,7 @@ impl Rows {
             for position in positions {
                 if state.mark.place < head.mark.place {
                     let entry = self.history_at(position)?;
-                    state = self.verify_run(state, &entry, notices.as_mut(), &key_of, &mut verified)?;
+                    state = self.verify_run(state, &entry, &mut notices, keys, &mut verified)?;
                 }
             }
         }
@@ -46,8 +42,8 @@ impl Rows {
         &self,
         before: StreamState,
         entry: &HistoryEntry,
-        notices: Option<&mut WordChecker>,
-        key_of: impl Fn(&ServerName) -> Option<PublicKey>,
+        notices: &mut [WordChecker],
+        keys: &KnownKeys,
         verified: &mut Verified,
     ) -> Result<StreamState> {
         let (stream, placement, mark) = (&entry.run.stream, &entry.run.placement, before.mark);
@@ -57,9 +53,9 @@ impl Rows {
         let after = placement.state_after(before, &run);
         ensure(run.stream == stream.name && after.mark == entry.run.after, "a run does not match its hash")?;
         let notice = Statement::notice(&stream.name, &after.mark);
-        ensure(notices.is_none_or(|host| host.check(notice, &entry.notice).is_ok()), "the host's signature is false")?;
-        let author = key_of(&placement.origin).map(|key| placement.verify_author(&key, &stream.host, &run));
-        ensure(author.is_none_or(|seal| seal.is_ok()), "the origin's signature is false")?;
+        let is_signed = notices.is_empty() || notices.iter_mut().any(|host| host.check(notice, &entry.notice).is_ok());
+        ensure(is_signed, "no key known for its host made the signature")?;
+        ensure(keys.allow_author(placement, &stream.host, &run), "no key known for its origin made the seal")?;
         for (_, delta) in run.deltas() {
             ensure(delta.check().is_ok(), "a delta's records are not what it says")?;
             verified.deltas += 1;

@@ -77,6 +77,19 @@ pub enum Event {
         stream: StreamRef,
         reason: Rejection,
     },
+    /// Something stored is damaged, and is held back from this peer. The rest goes on.
+    Unsendable {
+        peer: ServerName,
+        detail: String,
+    },
+    /// The disk has come down to its reserve (`true`), or has space again.
+    DiskFull(bool),
+    /// A write, a sync or a read failed. Nothing is acknowledged until the data has been opened again.
+    Failed {
+        cause: String,
+    },
+    /// The data has been opened again after that.
+    Recovered,
     /// This host no longer holds deltas of a lane, through `through`, whose outcomes it once gave.
     LaneGap {
         origin: ServerName,

@@ -18,6 +18,6 @@ pub use node::{Error, Node, Observer, Options};
 pub use protocol::{Mode, QueueCursor};
 pub use reading::{Enough, Head, StoredDelta};
 pub use settings::{LinkSettings, PeerSettings, Settings};
-pub use status::{Depth, Exit, LinkState, PeerStatus, Queue, QueuedDelta, Status};
+pub use status::{Depth, Exit, Health, LinkState, PeerStatus, Queue, QueuedDelta, Status};
 pub use submission::{Progress, Receipt, Refusal, Submission};
 pub use tidepost_queues::{StoreError, Verified};

@@ -15,12 +15,29 @@ pub struct Settings {
     pub max_delta: u64,
     /// New deltas for a host are refused while this many bytes wait for it, dead letters included.
     pub outbound_bytes: u64,
+    /// The streams that each peer may have made here.
+    pub max_streams: u64,
+    /// New data is refused when the disk has no more than this free.
+    pub min_free_disk: u64,
+    /// How long a delta is kept at its origin after it is settled.
+    pub keep_sent: Duration,
+    /// For a connection whose peer is not known yet.
+    pub link: LinkSettings,
 }
 
 impl Settings {
     /// The defaults, with no peers.
     pub fn new(name: ServerName) -> Self {
-        Self { name, peers: BTreeMap::new(), max_delta: limits::DELTA_BYTES as u64, outbound_bytes: 10 << 30 }
+        Self {
+            name,
+            peers: BTreeMap::new(),
+            max_delta: limits::DELTA_BYTES as u64,
+            outbound_bytes: 10 << 30,
+            max_streams: 1_000_000,
+            min_free_disk: 256 << 20,
+            keep_sent: Duration::from_secs(7 * 24 * 60 * 60),
+            link: LinkSettings::default(),
+        }
     }
 }
 
@@ -62,6 +79,10 @@ pub struct LinkSettings {
     pub stall_after: Duration,
     /// The longest wait between resends.
     pub retry_max: Duration,
+    /// The most data bytes sent in a second.
+    pub rate: Option<u64>,
+    /// Whether messages are compressed where that pays.
+    pub compress: bool,
 }
 
 impl LinkSettings {
@@ -81,6 +102,8 @@ impl Default for LinkSettings {
             max_in_flight_bytes: 32 << 20,
             stall_after: Duration::from_secs(10),
             retry_max: Duration::from_secs(24 * 60 * 60),
+            rate: None,
+            compress: true,
         }
     }
 }

@@ -8,6 +8,9 @@ use tidepost_wire::{DeltaId, Rejection, ServerName, StreamRef, Timestamp};
 #[non_exhaustive]
 pub struct Status {
     pub name: ServerName,
+    pub health: Health,
+    /// False while the data cannot be opened. The rest is then what was last known, or nothing.
+    pub is_current: bool,
     pub started_at: Timestamp,
     /// How the run before this one ended, if there was one.
     pub last_exit: Option<Exit>,
@@ -19,6 +22,18 @@ pub struct Status {
     /// The first thousand.
     pub broken: Vec<StreamRef>,
     pub peers: Vec<PeerStatus>,
+    /// Servers that have left the settings while deltas were queued for them. Those stay on disk.
+    pub former_peers: Vec<(ServerName, Depth)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Health {
+    Ready,
+    /// New data is refused until there is space.
+    DiskFull,
+    /// The disk failed for this cause. The node keeps trying to open it again.
+    Failed(String),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,6 +73,8 @@ pub struct PeerStatus {
     pub outbound: Depth,
     /// Acked, with no outcome yet.
     pub unsettled: Depth,
+    /// Settled, and kept for a while in case the peer loses them.
+    pub kept: Depth,
     /// What the peer has yet to take from the streams hosted here.
     pub follower_lag: Depth,
     /// False while `follower_lag` is still being counted, and so may be too low.
@@ -67,11 +84,13 @@ pub struct PeerStatus {
     /// Deltas that the peer has lately taken in a second.
     pub drain_per_s: f64,
     pub in_flight: u64,
+    /// The messages that may be in flight, and their bytes.
     pub window: u64,
+    pub window_bytes: u64,
     pub ack_delay: Option<Duration>,
     /// The time until the next dial or resend.
     pub retry_in: Option<Duration>,
-    /// Why the link is not up. It may hold the peer's own words.
+    /// Why the link is not up, or what holds its queues back. It may hold the peer's own words.
     pub last_error: Option<String>,
 }
 
@@ -83,8 +102,31 @@ impl PeerStatus {
 }
 
 impl Status {
+    /// That of a node whose data has never opened.
+    pub(crate) fn unknown(name: ServerName, started_at: Timestamp) -> Self {
+        let (inbound, dead, broken, peers, former_peers) = Default::default();
+        let (health, is_current, last_exit, paused, broken_count) = (Health::Ready, false, None, false, 0);
+        Self {
+            name,
+            health,
+            is_current,
+            started_at,
+            last_exit,
+            paused,
+            inbound,
+            dead,
+            broken_count,
+            broken,
+            peers,
+            former_peers,
+        }
+    }
+
     pub fn is_drained(&self) -> bool {
-        self.inbound.deltas == 0 && self.peers.iter().all(PeerStatus::is_drained)
+        self.is_current
+            && self.inbound.deltas == 0
+            && self.former_peers.is_empty()
+            && self.peers.iter().all(PeerStatus::is_drained)
     }
 }
 
@@ -106,5 +148,6 @@ pub enum Queue {
     Outbound,
     Unsettled,
     Inbound,
-    Dead(Rejection),
+    /// With its rejection, or `None` if its host was removed and its outcome is unknown.
+    Dead(Option<Rejection>),
 }

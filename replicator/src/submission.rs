@@ -41,6 +41,8 @@ pub enum Progress {
     /// On its host's disk.
     Acked,
     Settled(Outcome),
+    /// Its host was removed before it gave an outcome. The delta is kept as a dead letter.
+    Unknown,
 }
 
 /// Why a submission was not accepted. Nothing of it was queued.
@@ -63,9 +65,14 @@ pub enum Refusal {
     )]
     TooLarge { bytes: u64, limit: u64 },
     #[error(
-        "the queue for {host} is full ({bytes} of {limit} bytes), so nothing was accepted; let it drain, or raise limits.outbound_bytes"
+        "the queue for {host} is full ({bytes} of {limit} bytes, dead letters included), so nothing was accepted; {}, or raise limits.outbound_bytes",
+        .link.as_ref().map_or("let it drain".into(), |trouble| format!("restore the link ({trouble})"))
     )]
-    QueueFull { host: ServerName, bytes: u64, limit: u64 },
+    QueueFull { host: ServerName, bytes: u64, limit: u64, link: Option<String> },
+    #[error(
+        "the disk is full ({free} bytes are free, and limits.min_free_disk keeps {reserve}), so nothing was accepted; free some space, and writes resume by themselves"
+    )]
+    DiskFull { free: u64, reserve: u64 },
     #[error("this idempotency key is in use with other records; send the same records, or use a new key")]
     KeyReused,
     #[error("an append needs at least one record, framed as its content type says, and a close or a delete takes none")]

@@ -35,6 +35,13 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
 }
 
+/// Bytes that do not compress.
+pub fn random_bytes(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
 /// What a command did.
 #[derive(Debug)]
 pub struct Ran {
@@ -83,8 +90,16 @@ pub struct Server {
 impl Server {
     /// Runs `init`, with free ports and these further flags.
     pub fn init(program: &Path, name: &str, flags: &[&str]) -> Self {
+        Self::init_in(None, program, name, flags)
+    }
+
+    /// The same with its directory in `parent`. Its log and its input files stay elsewhere.
+    pub fn init_in(parent: Option<&Path>, program: &Path, name: &str, flags: &[&str]) -> Self {
         let scratch = TempDir::new().unwrap();
-        let (dir, http) = (scratch.path().join(name), Client::builder().no_proxy().timeout(PATIENCE).build().unwrap());
+        let (dir, http) = (
+            parent.unwrap_or(scratch.path()).join(name),
+            Client::builder().no_proxy().timeout(PATIENCE).build().unwrap(),
+        );
         let server = Self { name: name.into(), program: program.into(), dir, process: None, http, scratch };
         server.ok(&[&["init", "--name", name, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT], flags]
             .concat());
@@ -159,9 +174,8 @@ impl Server {
     }
 
     /// The same with any command that runs the server.
-    pub fn start_as(&mut self, mut serve: Command) {
+    fn start_as(&mut self, mut serve: Command) {
         assert!(self.process.is_none(), "{} is running already", self.name);
-        let _ = fs::remove_file(self.dir.join("listening.json"));
         let log = OpenOptions::new().create(true).append(true).open(self.scratch.path().join("log")).unwrap();
         self.process = Some(serve.stdout(Stdio::null()).stderr(log).spawn().unwrap());
         wait_until("the server to listen", || {
@@ -169,6 +183,17 @@ impl Server {
             listening(&self.dir, "api").is_some()
         });
         self.status();
+    }
+
+    /// Starts `serve` through a shell, after this command of it.
+    pub fn start_after(&mut self, shell_command: &str) {
+        let mut shell = Command::new("sh");
+        shell
+            .arg("-c")
+            .arg(format!("{shell_command}; exec \"$0\" --dir \"$1\" serve"))
+            .arg(&self.program)
+            .arg(&self.dir);
+        self.start_as(shell);
     }
 
     pub fn pid(&self) -> u32 {
@@ -194,8 +219,6 @@ impl Server {
     pub fn wait(&mut self) -> ExitStatus {
         let status = wait_for("the server to end", || self.process.as_mut().unwrap().try_wait().unwrap());
         self.process = None;
-        // So that no proxy leads to a port that another test may be given.
-        let _ = fs::remove_file(self.dir.join("listening.json"));
         status
     }
 
@@ -241,6 +264,19 @@ impl Server {
         self.get(&format!("/v1/records/{stream}?limit=0"))["version"].as_u64().unwrap_or(0)
     }
 
+    pub fn refusals(&self, reason: &str) -> u64 {
+        self.metric(&format!("tidepost_refused_total{{reason=\"{reason}\"}}")).unwrap_or(0.0) as u64
+    }
+
+    /// Appends bytes to a binary stream, which is made if it is missing, and gives the status.
+    pub fn post_bytes(&self, stream: &str, body: Vec<u8>, waits: bool) -> u16 {
+        let request = self.request(Method::POST, &format!("/v1/stream/{stream}?create=true")).body(body);
+        let request = request
+            .header("content-type", "application/octet-stream")
+            .header("prefer", if waits { "" } else { "respond-async" });
+        request.send().unwrap().status().as_u16()
+    }
+
     /// The value of one series, which is written as in the scrape.
     pub fn metric(&self, series: &str) -> Option<f64> {
         let scrape = self.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
@@ -259,7 +295,9 @@ impl Drop for Server {
     }
 }
 
+/// A file that nobody locks is from a run that has ended, and another test may have its ports by now.
 fn listening(dir: &Path, listener: &str) -> Option<SocketAddr> {
-    let addresses: Value = serde_json::from_slice(&fs::read(dir.join("listening.json")).ok()?).ok()?;
+    let file = fs::File::open(dir.join("listening.json")).ok().filter(|file| file.try_lock_shared().is_err())?;
+    let addresses: Value = serde_json::from_str(&std::io::read_to_string(file).ok()?).ok()?;
     addresses[listener].as_str()?.parse().ok()
 }

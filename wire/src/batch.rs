@@ -61,7 +61,7 @@ impl Authorship {
             follows: self.follows,
             lamport: self.lamport,
         };
-        key.verify(&header.signed(&self.proof.root(run.leaf()).ok_or(BadSignature)?), &self.signature)
+        key.verify(&header.signed(&self.proof.root(run.leaf())), &self.signature)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error, SeqAccess, Visitor};
 
 /// Bytes that are not what they claim to be.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -30,12 +30,41 @@ const CUT_SHORT: Malformed = Malformed("cut short");
 fn unreadable(error: postcard::Error) -> Malformed {
     match error {
         postcard::Error::DeserializeUnexpectedEnd => CUT_SHORT,
-        _ => Malformed("a field has an impossible value"),
+        _ => Malformed("a field has an impossible value, or a list is longer than the protocol allows"),
     }
 }
 
 pub(crate) fn ensure(holds: bool, otherwise: &'static str) -> Result<(), Malformed> {
     holds.then_some(()).ok_or(Malformed(otherwise))
+}
+
+/// Reads a list, and stops at `MOST` items. In memory an item can be far larger than on the wire.
+pub(crate) fn at_most<'de, const MOST: usize, D, T>(deserializer: D) -> Result<Vec<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de>,
+{
+    struct List<T>(usize, Vec<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            write!(f, "a list of at most {} items", self.0)
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Vec<T>, A::Error> {
+            while let Some(item) = items.next_element()? {
+                if self.1.len() == self.0 {
+                    return Err(A::Error::invalid_length(self.0 + 1, &self));
+                }
+                self.1.push(item);
+            }
+            Ok(self.1)
+        }
+    }
+
+    deserializer.deserialize_seq(List(MOST, Vec::new()))
 }
 
 pub(crate) struct Encoder(Vec<u8>);

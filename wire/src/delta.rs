@@ -172,6 +172,14 @@ impl Delta {
         })
     }
 
+    /// What a repeat under the same idempotency key must have in common with it.
+    pub fn content(&self) -> Hash {
+        Fields::hashed_in(Domain::Content)
+            .hash(&self.records.hash())
+            .number(self.change().ends_stream().into())
+            .finish()
+    }
+
     /// At least the bytes that it takes in a run.
     pub fn size(&self) -> usize {
         self.head_bytes.len() + self.records.body().len() + 8

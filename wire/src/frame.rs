@@ -6,7 +6,7 @@
 use bytes::{Buf, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
-use crate::codec::ensure;
+use crate::codec::{at_most, ensure};
 use crate::{
     Grants, Hash, HostWord, LaneId, Malformed, Mark, Pattern, Position, SealedOutcomes, ServerName, StreamName, decode,
     limits,
@@ -32,7 +32,7 @@ pub struct Cursor {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LaneOffer {
     pub lane: LaneId,
-    /// The sender has the outcomes through this number, and resends nothing at or below it.
+    /// The sender has settled the lane through this number, and resends nothing at or below it.
     pub floor: u64,
     pub length: u64,
 }
@@ -49,10 +49,21 @@ pub struct Hello {
     /// The most record bytes that the sender admits in one delta.
     pub max_delta: u64,
     /// Which of the receiver's streams the sender wants a copy of.
+    #[serde(deserialize_with = "at_most::<{ limits::PATTERNS }, _, _>")]
     pub follow: Vec<Pattern>,
     pub cursor: Option<Cursor>,
     /// The sender's lanes that are not wholly settled, and its newest, oldest first.
+    #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
     pub lanes: Vec<LaneOffer>,
+    /// The start of a message that the sender was receiving when the last connection ended.
+    pub partial: Option<Partial>,
+}
+
+/// The first bytes of a message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partial {
+    pub length: u64,
+    pub hash: Hash,
 }
 
 /// All that a receiver has to tell a sender, counted from the start of the connection. It is also
@@ -69,6 +80,8 @@ pub struct Ack {
     pub settled: u64,
     /// The position of the newest run that the sender of this ack has for its follower, once known.
     pub announced: Option<Position>,
+    /// When it was sent, in microseconds on the sender's monotonic clock. Only differences mean anything.
+    pub clock_us: u64,
 }
 
 /// Why a server ends a connection.
@@ -88,6 +101,7 @@ pub enum Frame {
     Hello(Box<Hello>),
     /// The answer to a hello: how far each of its lanes is on the host's disk.
     Welcome {
+        #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
         held: Vec<u64>,
     },
     Goodbye(Goodbye),
@@ -101,12 +115,14 @@ pub enum Frame {
     /// The commit notice for each run of the history message with this number.
     Notices {
         message: u64,
+        #[serde(deserialize_with = "at_most::<{ limits::BATCH_RUNS }, _, _>")]
         words: Vec<HostWord>,
         /// Where the follower stands once they commit. Absent while it is filled from its marks.
         cursor: Option<Cursor>,
     },
     Outcomes {
         number: u64,
+        #[serde(deserialize_with = "at_most::<{ limits::BATCH_RUNS }, _, _>")]
         batches: Vec<SealedOutcomes>,
     },
     /// The host cannot use the follower's cursor, and asks for the next page of its marks.
@@ -115,6 +131,7 @@ pub enum Frame {
     },
     Marks {
         page: u64,
+        #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")]
         marks: Vec<(StreamName, Mark)>,
         more: bool,
     },
@@ -122,9 +139,27 @@ pub enum Frame {
     Diverged(StreamName),
     /// The host has repeated all that it may have sent before this connection and still stands by.
     Replayed,
+    /// The message at this offset starts with the partial one of the receiver's hello. Its pieces
+    /// go on from there.
+    Resume {
+        offset: u64,
+    },
 }
 
 impl Frame {
+    /// Roughly the memory that it holds.
+    pub fn weight(&self) -> usize {
+        const ITEM: usize = 512;
+        size_of::<Self>()
+            + match self {
+                Self::Data { bytes, .. } => bytes.len(),
+                Self::Notices { words, .. } => words.len() * ITEM,
+                Self::Outcomes { batches, .. } => batches.iter().map(|sealed| sealed.encoded.len() + ITEM).sum(),
+                Self::Marks { marks, .. } => marks.len() * ITEM,
+                _ => 0,
+            }
+    }
+
     /// Appends the frame, with its length.
     pub fn write_to(&self, buffer: &mut Vec<u8>) {
         let start = buffer.len();
@@ -147,9 +182,6 @@ impl Frame {
         let frame: Self = decode(body)?;
         buffer.advance(LENGTH_BYTES + length);
         if let Self::Hello(hello) = &frame {
-            let lists = [&hello.follow, &hello.grants.read, &hello.grants.append, &hello.grants.write];
-            ensure(lists.iter().all(|list| list.len() <= limits::PATTERNS), "a hello has too many patterns")?;
-            ensure(hello.lanes.len() <= limits::HELLO_LANES, "a hello has too many lanes")?;
             ensure(
                 hello.lanes.iter().all(|lane| lane.floor <= lane.length && lane.length < 1 << 62),
                 "a lane's length is impossible",

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::codec::at_most;
 use crate::name::checked_text;
-use crate::{Delta, NameError, StreamName};
+use crate::{Delta, NameError, StreamName, limits};
 
 /// A stream name in which `*` matches anything, `/` included.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -49,10 +50,13 @@ impl FromStr for Pattern {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grants {
     /// May keep a copy.
+    #[serde(deserialize_with = "at_most::<{ limits::PATTERNS }, _, _>")]
     pub read: Vec<Pattern>,
     /// May create and append.
+    #[serde(deserialize_with = "at_most::<{ limits::PATTERNS }, _, _>")]
     pub append: Vec<Pattern>,
     /// May create, append, close and delete.
+    #[serde(deserialize_with = "at_most::<{ limits::PATTERNS }, _, _>")]
     pub write: Vec<Pattern>,
 }
 

@@ -42,6 +42,7 @@ pub(crate) enum Domain {
     Notice = 6,
     Outcomes = 7,
     IdempotencyKey = 8,
+    Content = 9,
 }
 
 /// Fields laid end to end so that no two lists of them give the same bytes.

@@ -26,7 +26,7 @@ pub use applied::{AppliedRun, Placement};
 pub use batch::{Authorship, Batch, BatchHeader};
 pub use codec::{Malformed, decode, encode};
 pub use delta::{Change, Condition, ContentType, Delta, IdempotencyKey};
-pub use frame::{Ack, Cursor, Frame, Goodbye, Hello, LaneOffer, PROTOCOL};
+pub use frame::{Ack, Cursor, Frame, Goodbye, Hello, LaneOffer, PROTOCOL, Partial};
 pub use grant::{Grants, Pattern};
 pub use hash::Hash;
 pub use id::{DeltaId, LaneId, Position, Timestamp};

@@ -27,6 +27,8 @@ pub const MESSAGE_BYTES: usize = BATCH_BYTES + 512 * KIB;
 pub const FRAME_BYTES: usize = 2 * MIB;
 /// Lanes that a hello lists.
 pub const HELLO_LANES: usize = 1024;
+/// Marks in one page of them.
+pub const PAGE_MARKS: usize = 1024;
 /// Patterns in one list of grants or of streams to follow.
 pub const PATTERNS: usize = 1024;
 /// No honest Lamport stamp comes near this, and counting on from it cannot overflow.

@@ -3,18 +3,19 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Hash;
+use crate::codec::at_most;
 use crate::hash::{Domain, Fields};
+
+/// No tree that we make is deeper.
+const DEPTH: usize = 32;
 
 /// The siblings on the way from one leaf to the root.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Proof(Vec<Hash>);
+pub(crate) struct Proof(#[serde(deserialize_with = "at_most::<DEPTH, _, _>")] Vec<Hash>);
 
 impl Proof {
-    /// No tree that we make is deeper.
-    const DEPTH: usize = 32;
-
-    pub(crate) fn root(&self, leaf: Hash) -> Option<Hash> {
-        (self.0.len() <= Self::DEPTH).then(|| self.0.iter().fold(leaf, |node, sibling| parent(&node, sibling)))
+    pub(crate) fn root(&self, leaf: Hash) -> Hash {
+        self.0.iter().fold(leaf, |node, sibling| parent(&node, sibling))
     }
 }
 
@@ -60,8 +61,8 @@ mod tests {
             let leaves: Vec<_> = (0..size).map(|n| Hash::of(&[n])).collect();
             let tree = Tree::new(leaves.clone());
             for (n, leaf) in leaves.into_iter().enumerate() {
-                assert_eq!(tree.proof(n).root(leaf), Some(tree.root()));
-                assert_ne!(tree.proof(n).root(Hash::of(b"other")), Some(tree.root()));
+                assert_eq!(tree.proof(n).root(leaf), tree.root());
+                assert_ne!(tree.proof(n).root(Hash::of(b"other")), tree.root());
             }
         }
     }

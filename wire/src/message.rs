@@ -7,6 +7,11 @@ use crate::{AppliedRun, Malformed, Placement, limits};
 
 const DELTAS: u8 = 0;
 const HISTORY: u8 = 1;
+/// Then the length of a message of another kind, and that message under zstd.
+const COMPRESSED: u8 = 2;
+
+/// The quickest level that still codes each byte by its frequency.
+const ZSTD_LEVEL: i32 = 1;
 
 /// Data for the receiver's inbound FIFO.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -52,8 +57,34 @@ impl Message {
         encoder.finish()
     }
 
-    /// The batches and runs of the result are slices of `bytes`.
+    /// The bytes of a message in a form that is at least a tenth shorter, if there is one.
+    pub fn compress(bytes: &[u8]) -> Option<Bytes> {
+        let mut packed = vec![0; bytes.len() - bytes.len() / 10];
+        let length = zstd::bulk::compress_to_buffer(bytes, &mut packed, ZSTD_LEVEL).ok()?;
+        let mut encoder = Encoder::with_capacity(length + 16);
+        encoder.put(&(COMPRESSED, bytes.len()));
+        encoder.put_bytes(&packed[..length]);
+        Some(encoder.finish())
+    }
+
+    /// Reads either form. The batches and runs of a plain message are slices of `bytes`.
     pub fn from_bytes(bytes: &Bytes) -> Result<Self, Malformed> {
+        if bytes.first() != Some(&COMPRESSED) {
+            return Self::from_plain(bytes);
+        }
+        let mut decoder = Decoder::new(bytes);
+        let (_, length): (u8, usize) = decoder.take()?;
+        ensure(
+            length <= limits::MESSAGE_BYTES,
+            "a message would be longer than the limit of 18 MiB when decompressed",
+        )?;
+        let packed = decoder.take_bytes(limits::MESSAGE_BYTES)?;
+        decoder.finish()?;
+        let plain = zstd::bulk::decompress(&packed, length).ok().filter(|plain| plain.len() == length);
+        Self::from_plain(&plain.ok_or(Malformed("a message does not decompress to the length that it states"))?.into())
+    }
+
+    fn from_plain(bytes: &Bytes) -> Result<Self, Malformed> {
         let mut decoder = Decoder::new(bytes);
         let kind: u8 = decoder.take()?;
         let items = 0..decoder.take_count(limits::BATCH_RUNS)?;

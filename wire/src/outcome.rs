@@ -3,7 +3,8 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{ContentType, HostWord, LaneId, StreamName, Tail};
+use crate::codec::at_most;
+use crate::{ContentType, HostWord, LaneId, StreamName, Tail, limits};
 
 /// Why a host did not commit a delta. The text gives the cause and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -32,6 +33,10 @@ pub enum Rejection {
     Closed(Tail),
     #[error("its idempotency key was used before with other records; send the same records, or use a new key")]
     KeyReused,
+    #[error(
+        "this server has made {limit} streams at the host, which is its quota; delete some, or raise limits.streams at the host"
+    )]
+    TooManyStreams { limit: u64 },
 }
 
 /// What became of one delta.
@@ -50,6 +55,7 @@ pub struct RunOutcomes {
     pub stream: StreamName,
     /// The stream's index after the run: a copy that has come this far shows these outcomes.
     pub index: u64,
+    #[serde(deserialize_with = "at_most::<{ limits::BATCH_DELTAS }, _, _>")]
     pub outcomes: Vec<Outcome>,
 }
 
@@ -58,6 +64,7 @@ pub struct RunOutcomes {
 pub struct Outcomes {
     pub lane: LaneId,
     pub first: u64,
+    #[serde(deserialize_with = "at_most::<{ limits::BATCH_RUNS }, _, _>")]
     pub runs: Vec<RunOutcomes>,
 }
 

@@ -71,7 +71,7 @@ impl WordChecker {
     }
 
     pub fn check(&mut self, statement: Statement, word: &HostWord) -> Result<(), BadSignature> {
-        let seal = (word.proof.root(statement.0).ok_or(BadSignature)?, word.signature);
+        let seal = (word.proof.root(statement.0), word.signature);
         if !self.checked.contains(&seal) {
             self.key.verify(&signed(&self.host, &seal.0), &seal.1)?;
             self.checked.truncate(Self::REMEMBERED - 1);

@@ -4,8 +4,6 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::extract::rejection::JsonRejection;
-use axum::http::StatusCode;
 use data_encoding::BASE64URL_NOPAD;
 use serde::Deserialize;
 use tidepost_replicator::{Error, Head, Mode, QueueCursor};
@@ -13,8 +11,7 @@ use tidepost_wire::{Pattern, ServerName, StreamRef, decode, encode};
 
 use super::Problem;
 use super::request::{self, Params};
-use super::shapes::{Page, PeerEntry, QueueEntry, StatusBody, StreamEntry, VerifyEntry};
-use crate::config;
+use super::shapes::{Page, QueueEntry, StatusBody, StreamEntry, VerifyEntry};
 use crate::server::Server;
 
 type Answer<T> = Result<Json<T>, Problem>;
@@ -105,38 +102,4 @@ pub(super) async fn pause(State(server): State<Arc<Server>>) -> Answer<()> {
 
 pub(super) async fn resume(State(server): State<Arc<Server>>) -> Answer<()> {
     Ok(Json(server.node.set_paused(false).await?))
-}
-
-#[derive(Deserialize)]
-pub(super) struct RetryParams {
-    peer: Option<ServerName>,
-}
-
-pub(super) async fn retry(
-    State(server): State<Arc<Server>>,
-    Params(RetryParams { peer }): Params<RetryParams>,
-) -> Answer<()> {
-    if let Some(peer) = peer.as_ref().filter(|peer| !server.config().node.peers.contains_key(peer)) {
-        return Err(Problem::new(
-            StatusCode::NOT_FOUND,
-            format!("{peer} is not a peer; `tidepost peer list` names them"),
-        ));
-    }
-    Ok(Json(server.node.retry(peer).await?))
-}
-
-pub(super) async fn peers(State(server): State<Arc<Server>>) -> Json<Vec<PeerEntry>> {
-    Json(server.config().node.peers.iter().map(|(name, peer)| PeerEntry::new(name, peer)).collect())
-}
-
-/// Answers whether the peer was new. It is in force by then.
-pub(super) async fn add_peer(
-    State(server): State<Arc<Server>>,
-    peer: Result<Json<PeerEntry>, JsonRejection>,
-) -> Answer<bool> {
-    let Json(peer) = peer.map_err(|error| Problem::bad_request(error.body_text()))?;
-    let conflict = |error| Problem::new(StatusCode::CONFLICT, format!("{error:#}"));
-    let is_new = tokio::task::block_in_place(|| config::add_peer(&server.home, &peer)).map_err(conflict)?;
-    server.reload().await.map_err(conflict)?;
-    Ok(Json(is_new))
 }

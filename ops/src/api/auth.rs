@@ -1,4 +1,4 @@
-//! Who may use the API over the network.
+//! Who may use the API over the network, and the count of what is refused there.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,22 +8,31 @@ use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
+use tidepost_replicator::Event;
 
-use super::Problem;
+use super::problem::{Counted, Problem};
 use crate::server::Server;
 
 /// The routes behind the bearer token.
 pub(crate) fn guarded(server: Arc<Server>, token: &str) -> Router {
     // BLAKE3 hashes compare in constant time, and tokens of any length have one.
-    super::router(server.clone()).layer(from_fn_with_state((server, blake3::hash(token.as_bytes())), check))
+    super::router(server.clone()).layer(from_fn_with_state((server, blake3::hash(token.as_bytes())), guard))
 }
 
-async fn check(
-    State((server, token)): State<(Arc<Server>, blake3::Hash)>,
-    request: Request,
-    next: Next,
-) -> Result<Response, Problem> {
+async fn guard(State((server, token)): State<(Arc<Server>, blake3::Hash)>, request: Request, next: Next) -> Response {
+    let response = match check(&server, token, &request) {
+        Ok(()) => next.run(request).await,
+        Err(problem) => problem.into_response(),
+    };
+    // The problem's own words stay out of the log, since they may quote the request.
+    if let Some(Counted(reason)) = response.extensions().get() {
+        (server.observer)(&Event::Refused { peer: None, reason, detail: format!("a request: {}", response.status()) });
+    }
+    response
+}
+
+fn check(server: &Server, token: blake3::Hash, request: &Request) -> Result<(), Problem> {
     let authorization = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
     let shown =
         authorization.and_then(|value| value.split_once(' ')).filter(|(kind, _)| kind.eq_ignore_ascii_case("bearer"));
@@ -34,11 +43,13 @@ async fn check(
         if server.config().api.auth || !is_open {
             let detail =
                 "the token is missing or unknown; send `Authorization: Bearer TOKEN` with the one in admin.token";
-            return Err(Problem::new(StatusCode::UNAUTHORIZED, detail).with_header("www-authenticate", "Bearer"));
+            return Err(Problem::new(StatusCode::UNAUTHORIZED, detail)
+                .with_header("www-authenticate", "Bearer")
+                .counted("unauthorized"));
         }
         check_is_local(request.headers())?;
     }
-    Ok(next.run(request).await)
+    Ok(())
 }
 
 /// With no token to ask for, a web page must not be able to reach the API through its reader's browser.
@@ -52,5 +63,5 @@ fn check_is_local(headers: &HeaderMap) -> Result<(), Problem> {
         return Ok(());
     }
     let detail = "with no token, only a request to localhost that comes from no web page is served; send the token";
-    Err(Problem::new(StatusCode::FORBIDDEN, detail))
+    Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("unauthorized"))
 }

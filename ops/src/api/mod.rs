@@ -2,7 +2,9 @@
 
 mod admin;
 mod auth;
+mod body;
 mod offset;
+mod peers;
 mod problem;
 mod records;
 mod request;
@@ -17,6 +19,7 @@ use axum::http::StatusCode;
 use axum::routing::{get, post};
 
 pub(crate) use self::auth::guarded;
+pub(crate) use self::body::BODIES_BYTES;
 use self::problem::Problem;
 use crate::server::Server;
 
@@ -44,8 +47,8 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .route("/v1/admin/queue", get(admin::queue))
         .route("/v1/admin/queue/pause", post(admin::pause))
         .route("/v1/admin/queue/resume", post(admin::resume))
-        .route("/v1/admin/retry", post(admin::retry))
-        .route("/v1/admin/peers", get(admin::peers).post(admin::add_peer))
+        .route("/v1/admin/retry", post(peers::retry))
+        .route("/v1/admin/peers", get(peers::list).post(peers::add).delete(peers::remove))
         .fallback(async || {
             Problem::new(StatusCode::NOT_FOUND, "there is no such route; streams are at /v1/stream/NAME@HOST")
         })

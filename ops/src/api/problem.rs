@@ -15,15 +15,29 @@ pub(super) struct Problem {
     detail: String,
     rejected: bool,
     headers: Vec<(&'static str, String)>,
+    counted: Option<Counted>,
 }
+
+/// Marks an answer as a refusal that the node has not counted, with the reason to count it by.
+#[derive(Debug, Clone)]
+pub(super) struct Counted(pub(super) &'static str);
 
 impl Problem {
     pub(super) fn new(status: StatusCode, detail: impl ToString) -> Self {
-        Self { status, detail: detail.to_string(), rejected: false, headers: Vec::new() }
+        Self { status, detail: detail.to_string(), rejected: false, headers: Vec::new(), counted: None }
     }
 
     pub(super) fn bad_request(detail: impl ToString) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, detail)
+        Self::new(StatusCode::BAD_REQUEST, detail).counted("malformed")
+    }
+
+    pub(super) fn counted(self, reason: &'static str) -> Self {
+        Self { counted: Some(Counted(reason)), ..self }
+    }
+
+    /// Adds to the detail.
+    pub(super) fn and(self, more: &str) -> Self {
+        Self { detail: format!("{}; {more}", self.detail), ..self }
     }
 
     pub(super) fn with_header(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -33,7 +47,7 @@ impl Problem {
 
     pub(super) fn rejection(receipt: &Receipt, rejection: &Rejection) -> Self {
         let status = match rejection {
-            Rejection::NotGranted => StatusCode::FORBIDDEN,
+            Rejection::NotGranted | Rejection::TooManyStreams { .. } => StatusCode::FORBIDDEN,
             Rejection::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             Rejection::Malformed => StatusCode::BAD_REQUEST,
             Rejection::NoStream => StatusCode::NOT_FOUND,
@@ -61,6 +75,7 @@ impl From<Refusal> for Problem {
             Refusal::NotGranted(_) | Refusal::Unwelcome(_) => (StatusCode::FORBIDDEN, true),
             Refusal::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, true),
             Refusal::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, false),
+            Refusal::DiskFull { .. } => (StatusCode::INSUFFICIENT_STORAGE, false),
             Refusal::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, true),
             Refusal::Incoherent => (StatusCode::BAD_REQUEST, false),
             _ => (StatusCode::SERVICE_UNAVAILABLE, false),
@@ -72,7 +87,12 @@ impl From<Refusal> for Problem {
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         match error {
-            Error::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, error).with_header("retry-after", 1),
+            Error::Unavailable { disk_full: true, .. } => {
+                Self::new(StatusCode::INSUFFICIENT_STORAGE, error).counted("disk_full")
+            }
+            Error::Stopped | Error::Interrupted(_) | Error::Unavailable { .. } => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, error).with_header("retry-after", 1)
+            }
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }
@@ -89,7 +109,9 @@ impl From<RecordsError> for Problem {
         match error {
             RecordsError::TooMany | RecordsError::TooLarge => {
                 Self::new(StatusCode::PAYLOAD_TOO_LARGE, format!("{error}; send them in several requests"))
+                    .counted("too_large")
             }
+            RecordsError::TooDeep => Self::bad_request(error).counted("too_deep"),
             _ => Self::bad_request(error),
         }
     }
@@ -97,7 +119,7 @@ impl From<RecordsError> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, detail, rejected, headers } = self;
+        let Self { status, detail, rejected, headers, counted } = self;
         let title = status.canonical_reason().unwrap_or_default().to_owned();
         let body = axum::Json(ProblemBody { title, status: status.as_u16(), detail, rejected });
         let mut response = (status, [(header::CONTENT_TYPE, "application/problem+json")], body).into_response();
@@ -105,6 +127,9 @@ impl IntoResponse for Problem {
             response
                 .headers_mut()
                 .extend(HeaderValue::try_from(value).map(|value| (header::HeaderName::from_static(name), value)));
+        }
+        if let Some(counted) = counted {
+            response.extensions_mut().insert(counted);
         }
         response
     }

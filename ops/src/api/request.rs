@@ -2,15 +2,12 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
-use bytes::Bytes;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Head;
-use tidepost_wire::{ContentType, Life, RecordsError, StreamRef, limits};
+use tidepost_wire::{ContentType, Life, StreamRef};
 
 use super::Problem;
 use crate::server::Server;
@@ -37,19 +34,6 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
         let Query(params) = Query::try_from_uri(&parts.uri).map_err(|error| Problem::bad_request(error.body_text()))?;
         Ok(Self(params))
-    }
-}
-
-/// Reads a body, and refuses one that is too long before it has all been sent.
-pub(super) async fn body(headers: &HeaderMap, body: Body) -> Result<Bytes, Problem> {
-    let declared = text(headers, "content-length").and_then(|length| length.parse::<u64>().ok());
-    if declared.is_some_and(|length| length > limits::BODY_BYTES as u64) {
-        return Err(RecordsError::TooLarge.into());
-    }
-    match Limited::new(body, limits::BODY_BYTES).collect().await {
-        Ok(collected) => Ok(collected.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(RecordsError::TooLarge.into()),
-        Err(_) => Err(Problem::bad_request("the body was cut short, so nothing was accepted; send it again")),
     }
 }
 

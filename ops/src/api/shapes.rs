@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::{
-    Exit, Head, LinkState, PeerSettings, PeerStatus, Progress, Queue, QueuedDelta, Receipt, Status, Verified,
+    Depth, Exit, Head, Health, LinkState, PeerSettings, PeerStatus, Progress, Queue, QueuedDelta, Receipt, Status,
+    Verified,
 };
 use tidepost_wire::{ContentType, Outcome, Pattern, ServerName, Timestamp};
+
+const UNKNOWN: &str = "its host was removed before it gave an outcome, so that is unknown: it may have committed there";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct ProblemBody {
@@ -49,6 +52,7 @@ impl From<&Receipt> for ReceiptBody {
         let (state, version, reason) = match &receipt.progress {
             Progress::Queued => ("queued", None, None),
             Progress::Acked => ("acked", None, None),
+            Progress::Unknown => ("unknown", None, Some(UNKNOWN.into())),
             Progress::Settled(Outcome::Committed(tail)) => ("committed", Some(tail.version), None),
             Progress::Settled(Outcome::Duplicate(tail)) => ("duplicate", Some(tail.version), None),
             Progress::Settled(Outcome::Rejected(rejection)) => ("rejected", None, Some(rejection.to_string())),
@@ -71,6 +75,10 @@ pub(crate) struct Appended {
 pub(crate) struct StatusBody {
     pub(crate) name: ServerName,
     pub(crate) state: String,
+    /// Why the state is `failed`.
+    pub(crate) error: Option<String>,
+    /// False while the data cannot be opened. The counts are then the last that were known.
+    pub(crate) current: bool,
     pub(crate) started_at: Option<String>,
     pub(crate) last_exit: Option<String>,
     pub(crate) paused: bool,
@@ -78,6 +86,22 @@ pub(crate) struct StatusBody {
     pub(crate) dead_letters: u64,
     pub(crate) broken_streams: Vec<String>,
     pub(crate) peers: Vec<PeerStatusBody>,
+    pub(crate) former_peers: Vec<FormerPeer>,
+}
+
+/// A server that has left the configuration while deltas were queued for it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FormerPeer {
+    pub(crate) name: ServerName,
+    pub(crate) queued: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Removal {
+    pub(crate) name: ServerName,
+    pub(crate) dry_run: bool,
+    /// The deltas that were, or would be, given up.
+    pub(crate) dead_letters: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -95,6 +119,8 @@ pub(crate) struct PeerStatusBody {
     pub(crate) drain_per_s: u64,
     pub(crate) in_flight: u64,
     pub(crate) window: u64,
+    pub(crate) window_bytes: u64,
+    pub(crate) kept_bytes: u64,
     pub(crate) ack_delay_ms: Option<f64>,
     pub(crate) retry_in_s: Option<f64>,
     pub(crate) last_error: Option<String>,
@@ -102,9 +128,13 @@ pub(crate) struct PeerStatusBody {
 
 impl StatusBody {
     pub(super) fn new(status: &Status, is_running: bool) -> Self {
+        let former = |(name, depth): &(ServerName, Depth)| FormerPeer { name: name.clone(), queued: depth.deltas };
         Self {
             name: status.name.clone(),
-            state: if is_running { "ready" } else { "stopped" }.into(),
+            state: if is_running { state_word(&status.health) } else { "stopped" }.into(),
+            error: if let Health::Failed(cause) = &status.health { Some(cause.clone()) } else { None },
+            current: status.is_current,
+            former_peers: status.former_peers.iter().map(former).collect(),
             started_at: is_running.then(|| time_text(status.started_at)),
             last_exit: status.last_exit.map(|exit| if exit == Exit::Clean { "clean" } else { "crash" }.into()),
             paused: status.paused,
@@ -113,6 +143,14 @@ impl StatusBody {
             broken_streams: status.broken.iter().map(ToString::to_string).collect(),
             peers: status.peers.iter().map(PeerStatusBody::from).collect(),
         }
+    }
+}
+
+pub(crate) fn state_word(health: &Health) -> &'static str {
+    match health {
+        Health::Ready => "ready",
+        Health::DiskFull => "disk_full",
+        _ => "failed",
     }
 }
 
@@ -138,6 +176,8 @@ impl From<&PeerStatus> for PeerStatusBody {
             drain_per_s: peer.drain_per_s.round() as u64,
             in_flight: peer.in_flight,
             window: peer.window,
+            window_bytes: peer.window_bytes,
+            kept_bytes: peer.kept.bytes,
             ack_delay_ms: peer.ack_delay.map(|delay| delay.as_micros() as f64 / 1000.0),
             retry_in_s: peer.retry_in.map(seconds),
             last_error: peer.last_error.clone(),
@@ -219,7 +259,7 @@ impl From<&QueuedDelta> for QueueEntry {
         let (state, reason) = match &delta.queue {
             Queue::Outbound => ("outbound", None),
             Queue::Unsettled => ("unsettled", None),
-            Queue::Dead(rejection) => ("dead", Some(rejection.to_string())),
+            Queue::Dead(rejection) => ("dead", Some(rejection.as_ref().map_or(UNKNOWN.into(), ToString::to_string))),
             _ => ("inbound", None),
         };
         let (id, peer, stream) = (delta.id.to_string(), delta.peer.clone(), delta.stream.to_string());

@@ -46,10 +46,17 @@ pub(super) async fn get(
     }
     let head = server.node.head(stream, false).await?;
     let (life, end) = (request::life(&server, &head)?, head.state.mark.place.version);
+    let is_host = head.stream.host == server.config().node.name;
     let after = match params.offset.as_deref() {
         None | Some("-1") => 0,
         Some("now") => end,
         Some(text) => match Offset::parse(text) {
+            // A copy may not have come as far as an offset that its host gave out. The host always has.
+            Some(offset) if offset.incarnation == life.incarnation && offset.version > end && is_host => {
+                return Err(Problem::bad_request(
+                    "that offset lies beyond the end of the stream; send one that was given out",
+                ));
+            }
             Some(offset) if offset.incarnation == life.incarnation => offset.version,
             Some(_) => {
                 let detail = "that offset is of another stream of this name, which was deleted; start again from -1";

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
@@ -13,6 +12,7 @@ use serde::Deserialize;
 use tidepost_replicator::{Progress, Receipt, Submission};
 use tidepost_wire::{Change, ContentType, Framing, IdempotencyKey, Outcome, Records, RecordsError, StreamRef, Tail};
 
+use super::body::Body;
 use super::offset::Offset;
 use super::request::{self, Params, Stream};
 use super::shapes::{Appended, ReceiptBody};
@@ -49,10 +49,9 @@ pub(super) async fn put(
     Stream(stream): Stream,
     uri: Uri,
     headers: HeaderMap,
-    body: Body,
+    Body(body, _memory): Body,
 ) -> Result<Response, Problem> {
     let content_type = request::content_type(&headers)?.unwrap_or_else(ContentType::binary);
-    let body = request::body(&headers, body).await?;
     let records = if body.is_empty() { Records::none() } else { records(&content_type, None, body)? };
     let change = Change::Create { content_type: content_type.clone(), close: closes(&headers) };
     let receipt = server.node.submit(submission(&server, &headers, stream, change, records)?).await??;
@@ -72,9 +71,8 @@ pub(super) async fn post(
     Stream(stream): Stream,
     Params(params): Params<PostParams>,
     headers: HeaderMap,
-    body: Body,
+    Body(body, _memory): Body,
 ) -> Result<Response, Problem> {
-    let body = request::body(&headers, body).await?;
     let (change, records) = if body.is_empty() && closes(&headers) {
         (Change::Close, Records::none())
     } else {
@@ -112,12 +110,12 @@ pub(super) async fn post_each(
     Params(params): Params<PostParams>,
     Params(EachParams { id, skip }): Params<EachParams>,
     headers: HeaderMap,
-    body: Body,
+    Body(body, _memory): Body,
 ) -> Result<Response, Problem> {
-    let (change, all) = append(&headers, &params, request::body(&headers, body).await?)?;
+    let (change, all) = append(&headers, &params, body)?;
     if all.count() as usize > KEYED_RECORDS {
         let detail = format!("this route takes at most {KEYED_RECORDS} records; send them in several requests");
-        return Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, detail));
+        return Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, detail).counted("too_large"));
     }
     if change.ends_stream() {
         return Err(Problem::bad_request("this route cannot close a stream; post that to /v1/stream"));
@@ -129,18 +127,38 @@ pub(super) async fn post_each(
         (submission.records, submission.key) = (records?, Some(IdempotencyKey::for_record(id.as_bytes(), number)));
         Ok(submission)
     });
-    let mut appended = Appended::default();
-    for answer in server.node.submit_all(submissions.collect::<Result<_, RecordsError>>()?).await? {
-        let receipt = answer?;
+    let receipts = server.node.submit_all(submissions.collect::<Result<_, RecordsError>>()?).await??;
+    let (mut appended, mut rejected) =
+        (Appended { last: receipts.last().map(ReceiptBody::from), ..Appended::default() }, Vec::new());
+    for (number, receipt) in (u64::from(skip) + 1..).zip(&receipts) {
         match &receipt.progress {
-            Progress::Settled(Outcome::Rejected(rejection)) => return Err(Problem::rejection(&receipt, rejection)),
+            Progress::Settled(Outcome::Rejected(rejection)) => rejected.push((number, receipt, rejection)),
             Progress::Settled(Outcome::Committed(_)) => appended.committed += 1,
             Progress::Settled(Outcome::Duplicate(_)) => appended.duplicate += 1,
-            Progress::Queued | Progress::Acked => appended.queued += 1,
+            _ => appended.queued += 1,
         }
-        appended.last = Some(ReceiptBody::from(&receipt));
     }
-    Ok((if appended.queued > 0 { StatusCode::ACCEPTED } else { StatusCode::OK }, Json(appended)).into_response())
+    let Some((_, receipt, rejection)) = rejected.first() else {
+        return Ok(
+            (if appended.queued > 0 { StatusCode::ACCEPTED } else { StatusCode::OK }, Json(appended)).into_response()
+        );
+    };
+    // This answer is the only word of these rejections, so it names them all.
+    let (numbers, Appended { committed, duplicate, queued, .. }) =
+        (ranges(rejected.iter().map(|(number, ..)| *number)), appended);
+    let others = format!("{committed} committed, {duplicate} there already, {queued} queued");
+    Err(Problem::rejection(receipt, rejection)
+        .and(&format!("rejected records: {numbers}; others in the request: {others}")))
+}
+
+/// Rising numbers as `1-3, 7`.
+fn ranges(numbers: impl Iterator<Item = u64>) -> String {
+    let numbers: Vec<_> = numbers.collect();
+    let ranges = numbers.chunk_by(|a, b| a + 1 == *b).map(|range| match range {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => range[0].to_string(),
+    });
+    ranges.collect::<Vec<_>>().join(", ")
 }
 
 fn alone(framing: Framing, record: &[u8]) -> Result<Records, RecordsError> {
@@ -214,7 +232,7 @@ fn answer(receipt: &Receipt, settled: impl FnOnce(bool, Tail) -> Response) -> Re
         Progress::Settled(Outcome::Committed(tail)) => settled(true, *tail),
         Progress::Settled(Outcome::Duplicate(tail)) => settled(false, *tail),
         Progress::Settled(Outcome::Rejected(rejection)) => return Err(Problem::rejection(receipt, rejection)),
-        Progress::Queued | Progress::Acked => {
+        Progress::Queued | Progress::Acked | Progress::Unknown => {
             let location = [(header::LOCATION, format!("/v1/receipts/{}", receipt.id))];
             (StatusCode::ACCEPTED, location, Json(ReceiptBody::from(receipt))).into_response()
         }

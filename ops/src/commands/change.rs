@@ -3,15 +3,14 @@
 use std::io::IsTerminal;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use axum::http::{Method, Response, StatusCode};
 use bytes::Bytes;
 use tidepost_replicator::Mode;
 use tidepost_wire::{ContentType, DeltaId};
 
 use crate::api::RECEIPT_HEADER;
-use crate::api::shapes::{Page, PeerEntry, ReceiptBody, StreamEntry};
-use crate::cli::PeerAdd;
+use crate::api::shapes::{Page, ReceiptBody, StreamEntry};
 use crate::client::{Call, Client, escaped, parsed, succeeded};
 use crate::failure::NotDone;
 use crate::output::{self, count, tell};
@@ -79,12 +78,7 @@ pub(super) async fn delete(client: &mut Client, stream: &str, dry_run: bool, yes
         } else if dry_run {
             return output::line(format_args!("would delete {what}, at its host and at every follower"));
         }
-        client.rest().await?;
-        tell!("delete {what}, at its host and at every follower? [y/N]");
-        let answer = tokio::task::block_in_place(|| std::io::stdin().lines().next().transpose())?.unwrap_or_default();
-        if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
-            bail!("nothing was deleted");
-        }
+        confirm(client, &format!("delete {what}, at its host and at every follower?")).await?;
     }
     write(client, stream_call(Method::DELETE, stream), ["deleted", "is gone already", "delete"], json).await
 }
@@ -102,23 +96,28 @@ pub(super) async fn receipt(client: &mut Client, id: DeltaId, wait: Option<Durat
         (None, None) => output::line(format_args!("{id} for {stream}: {state}, with no outcome yet"))?,
     }
     match (wait, version) {
-        (Some(_), None) if reason.is_some() => Err(NotDone("the delta was rejected".into()).into()),
+        (Some(_), None) if reason.is_some() => Err(NotDone(format!("the delta's outcome is: {state}")).into()),
         (Some(_), None) => Err(NotDone("there was no outcome in time; `tidepost status` shows the link".into()).into()),
         _ => Ok(()),
     }
 }
 
-pub(super) async fn add_peer(client: &mut Client, peer: PeerAdd, json: bool) -> Result<()> {
-    let PeerAdd { name, key, address, read, append, write, follow } = peer;
-    let peer = PeerEntry { name, key: key.to_string(), address, read, append, write, follow };
-    let call = Call::new(Method::POST, "/v1/admin/peers").body("application/json", serde_json::to_vec(&peer)?);
-    let is_new: bool = parsed(&client.send(call).await?)?;
-    let has_grants = [&peer.read, &peer.append, &peer.write].iter().any(|patterns| !patterns.is_empty());
-    match (is_new, has_grants) {
-        _ if json => output::json(&peer)?,
-        (false, _) => tell!("{} is a peer already, with these settings", peer.name),
-        (true, true) => tell!("added the peer {}", peer.name),
-        (true, false) => tell!("added the peer {}, with no grant on the streams hosted here", peer.name),
+pub(super) async fn set_paused(client: &mut Client, paused: bool, json: bool) -> Result<()> {
+    client.open_for(Mode::Offline).await?;
+    client.post::<()>(if paused { "/v1/admin/queue/pause" } else { "/v1/admin/queue/resume" }).await?;
+    match paused {
+        _ if json => output::json(&serde_json::json!({ "paused": paused }))?,
+        true => tell!("paused: deltas are still queued and acked, and none is applied until `tidepost queue resume`"),
+        false => tell!("resumed"),
     }
+    Ok(())
+}
+
+/// Asks on the terminal, and fails unless the answer is yes.
+pub(super) async fn confirm(client: &mut Client, question: &str) -> Result<()> {
+    client.rest().await?;
+    tell!("{question} [y/N]");
+    let answer = tokio::task::block_in_place(|| std::io::stdin().lines().next().transpose())?.unwrap_or_default();
+    ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was changed");
     Ok(())
 }

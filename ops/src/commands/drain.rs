@@ -8,7 +8,7 @@ use axum::http::Method;
 use tidepost_replicator::Mode;
 use tidepost_wire::ServerName;
 
-use super::status::{PAUSED, link_trouble};
+use super::status::{PAUSED, former_peer, link_trouble, server_trouble};
 use crate::api::shapes::{QueueEntry, StatusBody};
 use crate::client::{Call, Client, parsed};
 use crate::failure::NotDone;
@@ -16,6 +16,8 @@ use crate::output::{self, count, tell};
 
 const POLL: Duration = Duration::from_millis(25);
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+/// The time beyond the timeout for opening the data and for saying what is left.
+const GRACE: Duration = Duration::from_secs(5);
 /// The new dead letters that are named.
 const NAMED: usize = 10;
 
@@ -25,6 +27,14 @@ pub(super) async fn run(
     timeout: Option<Duration>,
     json: bool,
 ) -> Result<()> {
+    let limit = timeout.map_or(Duration::MAX, |timeout| timeout + GRACE);
+    let result = tokio::time::timeout(limit, drain(client, peer, timeout, json)).await;
+    result.map_err(|_| {
+        NotDone("the server gave no answer in time, so what is left is not known; check that it runs".into())
+    })?
+}
+
+async fn drain(client: &mut Client, peer: Option<ServerName>, timeout: Option<Duration>, json: bool) -> Result<()> {
     let filter = peer.as_ref().map_or(String::new(), |peer| format!("peer={peer}&"));
     let dead_path = format!("/v1/admin/queue?dead=true&{filter}");
     let mut dead_before = BTreeSet::new();
@@ -82,8 +92,9 @@ async fn wait(
     loop {
         let status: StatusBody = parsed(&client.send_patiently(Call::new(Method::GET, "/v1/admin/status")).await?)?;
         let left = left(&status, peer);
-        // While this command has a stopped server open, nobody can resume it.
-        let is_stuck = client.is_offline() && status.paused && status.inbound > 0;
+        // Neither of these will change by waiting.
+        let is_stuck = (client.is_offline() && status.paused && status.inbound > 0)
+            || (peer.is_none() && left.len() == status.former_peers.len());
         if left.is_empty() || is_stuck || timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
             return Ok((status, left));
         }
@@ -113,6 +124,8 @@ fn left(status: &StatusBody, only: Option<&ServerName>) -> Vec<String> {
         ));
         left.extend(link_trouble(peer));
     }
+    left.extend(status.former_peers.iter().filter(|_| only.is_none()).map(former_peer));
+    left.extend(server_trouble(status).filter(|_| !left.is_empty() || !status.current));
     left.extend((status.paused && !left.is_empty()).then(|| PAUSED.into()));
     left
 }

@@ -6,18 +6,18 @@ mod demo;
 mod drain;
 mod init;
 mod listings;
+mod peer;
 mod read;
 mod serve;
 mod status;
 
 use anyhow::Result;
-use tidepost_replicator::Mode;
 
 use crate::cli::{Cli, Command, PeerCommand, QueueCommand};
 use crate::client::{Client, Target};
 use crate::failure::WrongUsage;
 use crate::home::Home;
-use crate::output::{self, tell};
+use crate::output;
 
 pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<()> {
     let home = Home::new(dir, config);
@@ -42,7 +42,9 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
 /// The commands that go through the API.
 async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
     match command {
-        Command::Peer(PeerCommand::Add(peer)) => change::add_peer(client, *peer, json).await,
+        Command::Peer(PeerCommand::Add(peer)) => peer::add(client, *peer, json).await,
+        Command::Peer(PeerCommand::Remove(options)) => peer::remove(client, options, json).await,
+        Command::Peer(PeerCommand::Retry { name }) => peer::retry(client, &name, json).await,
         Command::Peer(PeerCommand::List) => listings::peers(client, json).await,
         Command::Create { stream, content_type } => change::create(client, &stream, &content_type, json).await,
         Command::Append(options) => append::run(client, options, json).await,
@@ -55,18 +57,8 @@ async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
         Command::Queue(QueueCommand::List { peer, stream, dead }) => {
             listings::queue(client, peer, stream, dead, json).await
         }
-        Command::Queue(QueueCommand::Pause) => {
-            client.open_for(Mode::Offline).await?;
-            client.post::<()>("/v1/admin/queue/pause").await?;
-            tell!("paused: deltas are still queued and acked, and none is applied until `tidepost queue resume`");
-            Ok(())
-        }
-        Command::Queue(QueueCommand::Resume) => {
-            client.open_for(Mode::Offline).await?;
-            client.post::<()>("/v1/admin/queue/resume").await?;
-            tell!("resumed");
-            Ok(())
-        }
+        Command::Queue(QueueCommand::Pause) => change::set_paused(client, true, json).await,
+        Command::Queue(QueueCommand::Resume) => change::set_paused(client, false, json).await,
         Command::Queue(QueueCommand::Drain { peer, timeout }) => drain::run(client, peer, timeout, json).await,
         Command::Verify { stream } => listings::verify(client, stream, json).await,
         Command::Demo { .. } | Command::Init(_) | Command::Id | Command::Serve { .. } => {

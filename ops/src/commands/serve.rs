@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use axum::serve::ListenerExt;
-use tidepost_replicator::{Exit, Mode, Status};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tidepost_replicator::{Exit, Mode, Observer, Status};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use crate::config::{Config, Listen, Override};
 use crate::home::{Addresses, Home, Lock};
+use crate::listener::Http;
 use crate::monitor::{Monitor, start_logging};
 use crate::server::{Opening, Server, bind};
 
@@ -22,6 +23,9 @@ const SERVER_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a stop waits for the disk, and then for the last answers to leave.
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+
+const API_CONNECTIONS: u64 = 4096;
+const METRICS_CONNECTIONS: u64 = 256;
 
 pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     home.check_exists()?;
@@ -40,22 +44,47 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     let address = |listener: &Option<TcpListener>| listener.as_ref().map(TcpListener::local_addr).transpose();
     let addresses = Addresses { link: address(&listener)?, api: api.local_addr()?, metrics: address(&metrics)? };
     // Commands that come before the data is open wait in the listener's backlog.
-    let _announced = home.announce(&addresses)?;
+    let mut announced = home.announce(&addresses);
 
-    let monitor = Arc::new(Monitor::default());
-    if let Some(metrics) = metrics {
-        tokio::spawn(axum::serve(metrics, monitor.clone().router()).into_future());
-    }
+    let (monitor, (stop_http, stop), descriptors) =
+        (Arc::new(Monitor::default()), watch::channel(false), raise_descriptor_limit());
     let observing = monitor.clone();
-    let observer = Arc::new(move |event: &_| observing.observe(event));
-    let server = Server::open(Opening { home, lock, config, overrides, mode: Mode::Serve, listener, observer }).await?;
+    let observer: Observer = Arc::new(move |event: &_| observing.observe(event));
+    let http = |router, connections: u64| Http {
+        router,
+        connections: connections as u32,
+        observer: observer.clone(),
+        stop: stop.clone(),
+    };
+    if let Some(metrics) = metrics {
+        tokio::spawn(http(monitor.clone().router(), METRICS_CONNECTIONS.min(descriptors / 16)).serve(metrics));
+    }
+    let server = Server::open(Opening {
+        home,
+        lock,
+        config,
+        overrides,
+        mode: Mode::Serve,
+        listener,
+        observer: observer.clone(),
+    })
+    .await?;
     log_start(&server.node.status().await?, &addresses);
     monitor.opened(server.node.clone());
 
-    let (stop_api, api_stopped) = oneshot::channel::<()>();
-    let api =
-        axum::serve(api.tap_io(|socket| drop(socket.set_nodelay(true))), crate::api::guarded(server.clone(), &token));
-    let api = tokio::spawn(api.with_graceful_shutdown(async { drop(api_stopped.await) }).into_future());
+    let api = tokio::spawn(
+        http(crate::api::guarded(server.clone(), &token), API_CONNECTIONS.min(descriptors / 2)).serve(api),
+    );
+    // On a full disk the first run has no file to write over.
+    let announcing = async {
+        if let Err(why) = &announced {
+            warn!("until this can be done, commands need --url: {why:#}");
+        }
+        while announced.is_err() {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            announced = server.home.announce(&addresses);
+        }
+    };
     let reloads = async {
         while hangups.recv().await.is_some() {
             match server.reload().await {
@@ -68,10 +97,10 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
         _ = terminations.recv() => {}
         _ = interrupts.recv() => {}
         _ = server.node.ended() => {}
-        _ = async { tokio::join!(reloads, monitor.upkeep()) } => {}
+        _ = async { tokio::join!(reloads, announcing, monitor.upkeep()) } => {}
     }
 
-    drop(stop_api);
+    stop_http.send_replace(true);
     let stopped = tokio::time::timeout(STOP_PATIENCE, server.node.stop()).await;
     let _ = tokio::time::timeout(ANSWER_PATIENCE, api).await;
     stopped.context("the disk did not answer while stopping; all that was acknowledged is on it")??;
@@ -79,9 +108,16 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     Ok(())
 }
 
+/// Gives the limit. Clients get only part of it, so that they cannot take what the disk needs.
+fn raise_descriptor_limit() -> u64 {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
 async fn lock(home: &Home) -> Result<Lock> {
     let (began, dir) = (Instant::now(), home.dir.display());
-    let mut has_said = false;
+    let (mut has_said, _waiting) = (false, home.queue_up()?);
     loop {
         if let Some(lock) = home.try_lock()? {
             return Ok(lock);
@@ -104,6 +140,9 @@ fn log_start(status: &Status, addresses: &Addresses) {
     info!("{} is ready: links on {link}, the API on {}, metrics on {metrics}", status.name, addresses.api);
     if status.last_exit == Some(Exit::Crash) {
         warn!("the last run did not stop cleanly; its queues are picked up where the disk left them");
+    }
+    for (name, depth) in &status.former_peers {
+        warn!("{name} is no longer a peer, and {} deltas are still queued for it; see `tidepost status`", depth.deltas);
     }
     if status.paused {
         warn!("applying is paused; `tidepost queue resume` starts it again");

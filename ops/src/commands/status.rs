@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::api::shapes::{PeerStatusBody, StatusBody};
+use crate::api::shapes::{FormerPeer, PeerStatusBody, StatusBody};
 use crate::client::Client;
 use crate::output::{self, Listing, age, count};
 
@@ -36,6 +36,8 @@ pub(super) async fn run(client: &mut Client, json: bool) -> Result<()> {
 
     let mut notes: Vec<_> =
         status.peers.iter().filter(|_| status.started_at.is_some()).filter_map(link_trouble).collect();
+    notes.extend(server_trouble(&status));
+    notes.extend(status.former_peers.iter().map(former_peer));
     notes.extend(status.paused.then(|| PAUSED.into()));
     notes.extend(
         (status.dead_letters > 0).then(|| "`tidepost queue list --dead` gives the reason for each dead letter".into()),
@@ -48,10 +50,29 @@ pub(super) async fn run(client: &mut Client, json: bool) -> Result<()> {
 
 pub(super) const PAUSED: &str = "applying is paused; `tidepost queue resume` starts it again";
 
-/// Why a link is not up, if it is not.
+/// What is wrong with the server itself, if anything is.
+pub(super) fn server_trouble(status: &StatusBody) -> Option<String> {
+    let stale = if status.current { "" } else { "; the counts are the last that were known" };
+    match (status.state.as_str(), &status.error) {
+        ("disk_full", _) => {
+            Some(format!("the disk is full, so new data is refused; free some space, and it goes on by itself{stale}"))
+        }
+        (_, Some(error)) => Some(format!("the disk has failed, and is being tried again: {error}{stale}")),
+        _ => (!status.current).then(|| "the data is being opened again".into()),
+    }
+}
+
+pub(super) fn former_peer(FormerPeer { name, queued }: &FormerPeer) -> String {
+    let queued = count(*queued, "delta");
+    format!(
+        "{name} is no longer a peer, and has {queued} queued; add it again, or run `tidepost peer remove {name} --force`"
+    )
+}
+
+/// Why a link is not up, or does not move.
 pub(super) fn link_trouble(peer: &PeerStatusBody) -> Option<String> {
     let cause = match (peer.link.as_str(), &peer.last_error) {
-        ("up", _) => return None,
+        ("up", error) => return error.clone(),
         ("stalled", _) => "it is connected and does not ack",
         (_, Some(error)) => error,
         (_, None) => "there has been no connection yet",

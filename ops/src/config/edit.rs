@@ -1,6 +1,7 @@
 //! Writing the configuration for an operator, who may also edit it by hand.
 
 use std::net::SocketAddr;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use tidepost_wire::ServerName;
@@ -23,7 +24,7 @@ pub(crate) fn template(name: &ServerName, link: Listen, api: SocketAddr, metrics
     )
 }
 
-/// Adds a peer to the file, and tells whether it was new. Nothing is written unless the result is valid.
+/// Adds a peer to the file, and tells whether it was new.
 pub(crate) fn add_peer(home: &Home, peer: &PeerEntry) -> Result<bool> {
     let _lock = home.lock_config()?;
     let (path, name) = (&home.config, &peer.name);
@@ -51,10 +52,29 @@ pub(crate) fn add_peer(home: &Home, peer: &PeerEntry) -> Result<bool> {
         Item::Table(peers)
     });
     peers.as_table_like_mut().context("peers is not a table")?.insert(name.as_str(), Item::Table(table));
+    save(path, &text, &document).context("the peer was not added").map(|()| true)
+}
+
+/// Takes a peer out of the file, if it is there. Comments above its table move to the end.
+pub(crate) fn remove_peer(home: &Home, name: &ServerName) -> Result<()> {
+    let _lock = home.lock_config()?;
+    let text = text::read_file(&home.config)?;
+    Config::parse(&home.config, &text, &[])?;
+    let mut document: DocumentMut = text.parse()?;
+    let Some(peers) = document.get_mut("peers").and_then(Item::as_table_like_mut) else { return Ok(()) };
+    let key = peers.iter().map(|(key, _)| key.to_owned()).find(|key| key.eq_ignore_ascii_case(name.as_str()));
+    let Some(removed) = key.and_then(|key| peers.remove(&key)) else { return Ok(()) };
+    let above = removed.as_table().and_then(|table| table.decor().prefix()?.as_str()).filter(|text| text.contains('#'));
+    document.set_trailing([above, document.trailing().as_str()].into_iter().flatten().collect::<String>());
+    save(&home.config, &text, &document)
+}
+
+/// Writes `document` with the line endings of `before`, if it is valid.
+fn save(path: &Path, before: &str, document: &DocumentMut) -> Result<()> {
     let mut edited = document.to_string();
-    if text.contains("\r\n") {
+    if before.contains("\r\n") {
         edited = edited.replace("\r\n", "\n").replace('\n', "\r\n");
     }
-    Config::parse(path, &edited, &[]).context("the peer was not added")?;
-    write_file(path, &edited, 0o644).map(|()| true)
+    Config::parse(path, &edited, &[])?;
+    write_file(path, &edited, 0o644)
 }

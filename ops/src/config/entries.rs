@@ -6,6 +6,13 @@ use std::str::FromStr;
 use anyhow::{Result, anyhow};
 use toml_edit::{Document, Item, Key, TableLike, Value};
 
+/// What text picks up when it is copied from a page or a chat, and is hard to see.
+const PASTED: [(&[char], &str); 3] = [
+    (&['“', '”', '‘', '’'], "; use straight quotes, not curly ones"),
+    (&['\u{a0}'], "; the line holds a no-break space, so type its spaces again"),
+    (&['`'], "; leave out the ``` lines"),
+];
+
 #[derive(Debug, Clone)]
 pub(super) struct Entry {
     pub(super) path: Vec<String>,
@@ -32,8 +39,9 @@ pub(super) fn of_file(path: &Path, text: &str) -> Result<Vec<Entry>> {
         format!("{}, line {}", path.display(), before.iter().filter(|byte| **byte == b'\n').count() + 1)
     };
     let document = Document::parse(text).map_err(|error| {
-        let hint =
-            if text.contains(['“', '”', '‘', '’']) { "; use straight quotes, not curly ones" } else { "" };
+        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+        let line = text[before.rfind('\n').map_or(0, |at| at + 1)..].lines().next().unwrap_or_default();
+        let hint = PASTED.iter().find(|(marks, _)| line.contains(*marks)).map_or("", |(_, hint)| hint);
         anyhow!("{}: this is not valid TOML: {}{hint}", source(error.span()), error.message())
     })?;
     let mut entries = Vec::new();

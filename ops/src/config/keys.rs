@@ -10,7 +10,7 @@ use tidepost_wire::{ServerName, limits};
 use toml_edit::Value;
 
 use super::entries::Entry;
-use super::values::{Parsed, duration, flag, list, number, parsed, size, text, timer};
+use super::values::{LONGEST, Parsed, duration, flag, list, number, parsed, rate, size, text, timer};
 use super::{API_LISTEN, ApiConfig, Config, LINK_LISTEN, METRICS_LISTEN, parse_address, parse_socket};
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -32,6 +32,9 @@ const SERVER: Keys<Config> = &[
     ("api.behind_proxy", |c, v| set(&mut c.api.behind_proxy, flag(v))),
     ("limits.max_delta", |c, v| set(&mut c.node.max_delta, size(v, 1..=limits::DELTA_BYTES as u64))),
     ("limits.outbound_bytes", |c, v| set(&mut c.node.outbound_bytes, size(v, 1..=u64::MAX))),
+    ("limits.min_free_disk", |c, v| set(&mut c.node.min_free_disk, size(v, 0..=u64::MAX))),
+    ("limits.streams", |c, v| set(&mut c.node.max_streams, number(v, 0..=u64::MAX))),
+    ("retention.keep_sent", |c, v| set(&mut c.node.keep_sent, duration(v, Duration::ZERO..=LONGEST))),
 ];
 
 /// For all peers at the top, and for one in its own table.
@@ -39,6 +42,7 @@ const LINK: Keys<LinkSettings> = &[
     ("link.redial_max", |l, v| set(&mut l.redial_max, timer(v))),
     ("link.dead_after", |l, v| set(&mut l.dead_after, timer(v))),
     ("link.expire_after", |l, v| set(&mut l.expire_after, timer(v))),
+    ("link.compress", |l, v| set(&mut l.compress, flag(v))),
     ("flow.max_in_flight", |l, v| set(&mut l.max_in_flight, number(v, 1..=1 << 20))),
     ("flow.max_in_flight_bytes", |l, v| set(&mut l.max_in_flight_bytes, size(v, 1024..=1 << 30))),
     ("flow.stall_after", |l, v| set(&mut l.stall_after, timer(v))),
@@ -48,6 +52,7 @@ const LINK: Keys<LinkSettings> = &[
 const PEER: Keys<PeerSettings> = &[
     ("key", |p, v| set(&mut p.key, parsed(v))),
     ("address", |p, v| set(&mut p.addresses, list(v, |item| text(item).and_then(parse_address)))),
+    ("rate", |p, v| set(&mut p.link.rate, rate(v).map(Some))),
     ("read", |p, v| set(&mut p.grants.read, list(v, parsed))),
     ("append", |p, v| set(&mut p.grants.append, list(v, parsed))),
     ("write", |p, v| set(&mut p.grants.write, list(v, parsed))),
@@ -76,6 +81,7 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
         apply(SERVER, &mut config, entry, &entry.path)?;
         apply(LINK, &mut link, entry, &entry.path)?;
     }
+    config.node.link = link;
     for (name, entries) in by_peer(of_peers)? {
         let (peer, key_entry) = build_peer(&name, &entries, link)?;
         if name == config.node.name {

@@ -13,7 +13,7 @@ use anyhow::{Result, bail};
 use tidepost_replicator::Settings;
 use tidepost_wire::ServerName;
 
-pub(crate) use self::edit::{add_peer, template};
+pub(crate) use self::edit::{add_peer, remove_peer, template};
 pub(crate) use self::entries::Override;
 pub(crate) use self::values::{Listen, parse_address, parse_duration, parse_socket};
 use crate::text;
@@ -95,6 +95,16 @@ mod tests {
     }
 
     #[test]
+    fn a_rate_is_in_bytes_or_in_bits() {
+        for (text, bytes) in
+            [("'1 MiB'", 1 << 20), ("'500 kB/s'", 500_000), ("'2 Mbit/s'", 250_000), ("'64kbps'", 8000), ("1000", 1000)]
+        {
+            let config = parse(&format!("name = 'a'\n[peers.b]\nkey = KEY\nrate = {text}"), &[]).unwrap();
+            assert_eq!(config.node.peers.values().next().unwrap().link.rate, Some(bytes), "{text}");
+        }
+    }
+
+    #[test]
     fn each_mistake_is_named_with_its_line_and_the_way_out() {
         let cases = [
             (
@@ -116,6 +126,8 @@ mod tests {
             ("name = 'a'\n[peers.b]\nkey = KEY\n[peers.B]\nkey = KEY", "line 5: the peer b is there twice"),
             ("name = 'a'\n[peers.a]\nkey = KEY", "cannot be its own peer"),
             ("name = 'a'\nname = 'b'", "line 2"),
+            ("name =\u{a0}'a'", "no-break space"),
+            ("```toml\nname = 'a'\n```", "``` lines"),
             ("", "name is missing"),
         ];
         for (text, expected) in cases {

@@ -13,7 +13,7 @@ use toml_edit::Value;
 pub(super) type Parsed<T> = Result<T, String>;
 
 /// No timer is set further off than a century.
-const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+pub(super) const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// An address to listen on, or `none`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -104,6 +104,20 @@ pub(super) fn size(value: &Value, allowed: RangeInclusive<u64>) -> Parsed<u64> {
     within(bytes.ok_or("write a size, such as \"512 KiB\" or \"10 GiB\"")?, allowed, |limit| {
         ByteSize(limit).to_string()
     })
+}
+
+/// Bytes a second, written as a size with or without `/s`, or in bits.
+pub(super) fn rate(value: &Value) -> Parsed<u64> {
+    let text = value.as_str().map_or_else(|| value.to_string(), str::to_ascii_lowercase);
+    let text = text.trim().trim_end_matches("/s").trim_end();
+    let in_bits = text.strip_suffix("bit").or(text.strip_suffix("bits")).or(text.strip_suffix("bps"));
+    let bytes = in_bits
+        .unwrap_or(text)
+        .trim()
+        .parse::<ByteSize>()
+        .map(|size| size.as_u64() / if in_bits.is_some() { 8 } else { 1 });
+    let bytes = bytes.map_err(|_| "write a rate, such as \"500 KiB/s\" or \"2 Mbit/s\"")?;
+    within(bytes, 100..=u64::MAX, |limit| format!("{limit} bytes a second"))
 }
 
 pub(super) fn number(value: &Value, allowed: RangeInclusive<u64>) -> Parsed<u64> {

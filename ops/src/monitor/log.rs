@@ -49,6 +49,17 @@ impl Log {
             Event::LaneGap { origin, through } if self.admits("gap", Some(origin)) => {
                 error!("this server has lost deltas that it once settled for {origin}, through {through}");
             }
+            Event::Unsendable { peer, detail } if self.admits("damage", Some(peer)) => {
+                error!("held back from {peer}: {detail}")
+            }
+            Event::DiskFull(true) if self.admits("disk full", None) => {
+                warn!("the disk is down to limits.min_free_disk, so new data is refused until there is space");
+            }
+            Event::DiskFull(false) if self.admits("disk space", None) => info!("the disk has space again"),
+            Event::Failed { cause } if self.admits("failure", None) => {
+                error!("nothing is acknowledged until the data has been opened again: {cause}");
+            }
+            Event::Recovered if self.admits("recovery", None) => info!("the data is open again, and takes writes"),
             _ => {}
         }
     }

@@ -98,6 +98,7 @@ fn set_gauges(status: &Status) {
     set_queue("inbound", None, status.inbound);
     set_queue("dead", None, status.dead);
     set("tidepost_broken_streams", "Streams that have stopped on a fork.", &[], status.broken_count as f64);
+    status.former_peers.iter().for_each(|(name, depth)| set_queue("outbound", Some(name), *depth));
     for peer in &status.peers {
         set_queue("outbound", Some(&peer.name), peer.outbound);
         set_queue("unsettled", Some(&peer.name), peer.unsettled);
@@ -111,6 +112,7 @@ fn set_gauges(status: &Status) {
         set("tidepost_in_flight", "Messages sent and not yet acked.", &labels, peer.in_flight as f64);
         if is_connected {
             set("tidepost_window", "Messages that may be in flight.", &labels, peer.window as f64);
+            set("tidepost_window_bytes", "Bytes that may be in flight.", &labels, peer.window_bytes as f64);
         }
     }
 }

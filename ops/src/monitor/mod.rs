@@ -15,6 +15,7 @@ use tidepost_replicator::{Event, Node};
 use self::log::Log;
 pub(crate) use self::log::start_logging;
 use self::metrics::Metrics;
+use crate::api::shapes::state_word;
 
 #[derive(Default)]
 pub(crate) struct Monitor {
@@ -51,7 +52,7 @@ impl Monitor {
 
 async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
     let (status, free_bytes) = match monitor.node.get() {
-        Some(node) => (node.status().await.ok(), node.free_bytes().await.ok()),
+        Some(node) => (node.status().await.ok().filter(|status| status.is_current), node.free_bytes().await.ok()),
         None => (None, None),
     };
     (
@@ -60,10 +61,10 @@ async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
     )
 }
 
-async fn ready(State(monitor): State<Arc<Monitor>>) -> (StatusCode, &'static str) {
-    match monitor.node.get() {
-        Some(node) if node.status().await.is_ok() => (StatusCode::OK, "ready\n"),
-        Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "stopped\n"),
-        None => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
-    }
+async fn ready(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
+    let state = match monitor.node.get() {
+        Some(node) => node.status().await.map_or("stopped", |status| state_word(&status.health)),
+        None => "starting",
+    };
+    (if state == "ready" { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, format!("{state}\n"))
 }

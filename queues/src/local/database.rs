@@ -17,7 +17,7 @@ pub(super) const DIRECTORY: &str = "rows";
 const MIB: u64 = 1024 * 1024;
 
 /// Each [`Space`], with the size of its memtable. fjall's default is 64 MiB for each.
-const KEYSPACES: [(&str, u64); 3] = [("state", 4 * MIB), ("log", 4 * MIB), ("payload", 16 * MIB)];
+const KEYSPACES: [(&str, u64); 4] = [("state", 4 * MIB), ("log", 4 * MIB), ("payload", 16 * MIB), ("sent", 8 * MIB)];
 
 /// A row below every table, which counts the batches. It is written in each keyspace that a batch
 /// deletes from, because a keyspace left with only deletions keeps old journals for ever.
@@ -27,12 +27,20 @@ const BATCHES_KEY: &[u8] = &[0];
 /// file is written after the batch and never synced, so it can lag but cannot lead.
 const HIGH_WATER_FILE: &str = "high-water";
 
+/// A row that makes a memtable worth flushing.
+const TIDY_KEY: &[u8] = &[0, 0];
+/// Fewer deletions from the sent logs than this are not worth a compaction.
+const TIDY_DELETIONS: u64 = 16;
+
 pub(super) struct Database {
     keyspaces: Vec<Keyspace>,
     database: fjall::Database,
     path: PathBuf,
     batches: AtomicU64,
     high_water: File,
+    /// From the sent logs, since they were last tidied.
+    deletions: AtomicU64,
+    tidy_step: AtomicU64,
 }
 
 impl Database {
@@ -44,6 +52,20 @@ impl Database {
     }
 
     pub(super) fn open(data: &Path) -> Result<Self> {
+        let (database, in_doubt) = Self::open_once(data)?;
+        if !in_doubt {
+            return Ok(database);
+        }
+        // After a failed sync, Linux keeps the pages in its cache and calls them clean. So a batch
+        // that was never seen to be synced counts only if it can be read from the disk itself.
+        drop(database);
+        forget_cached_journals(&data.join(DIRECTORY))
+            .map_err(|error| StoreError::io("read the journal anew", error))?;
+        Ok(Self::open_once(data)?.0)
+    }
+
+    /// Tells too whether it holds a batch beyond the high-water mark.
+    fn open_once(data: &Path) -> Result<(Self, bool)> {
         let path = data.join(DIRECTORY);
         check_whole(&path)?;
         let database = open_fjall(&path)?;
@@ -57,14 +79,14 @@ impl Database {
         let counted = keyspaces[Space::State as usize].get(BATCHES_KEY).map_err(failed("read", &path))?;
         let found = counted.and_then(|row| decode_count(&row)).unwrap_or(0);
         let file = data.join(HIGH_WATER_FILE);
-        if let Some(reached) = fs::read(&file).ok().and_then(|mark| decode_count(&mark))
-            && reached > found
-        {
+        let reached = fs::read(&file).ok().and_then(|mark| decode_count(&mark)).unwrap_or(0);
+        if reached > found {
             return Err(StoreError::RolledBack { path, reached, found });
         }
         let high_water = OpenOptions::new().write(true).create(true).truncate(false).open(&file);
         let high_water = high_water.map_err(|error| StoreError::io(format_args!("open {}", file.display()), error))?;
-        Ok(Self { keyspaces, database, path, batches: found.into(), high_water })
+        let (batches, deletions, tidy_step) = (found.into(), 0.into(), 0.into());
+        Ok((Self { keyspaces, database, path, batches, high_water, deletions, tidy_step }, found > reached))
     }
 
     fn keyspace(&self, key: &[u8]) -> &Keyspace {
@@ -92,6 +114,7 @@ impl Database {
                 None => {
                     batch.remove(self.keyspace(key), &key[..]);
                     counts_in[Space::of(key) as usize] = true;
+                    self.deletions.fetch_add(matches!(Space::of(key), Space::Sent).into(), Ordering::Relaxed);
                 }
             }
         }
@@ -102,6 +125,42 @@ impl Database {
         batch.commit().map_err(failed("write", &self.path))?;
         self.high_water.write_all_at(&count, 0).map_err(|error| StoreError::io("write the high-water file", error))
     }
+
+    /// Left alone, fjall frees deleted rows only as later writes push them along. This flushes them,
+    /// compacts them, and flushes again, which is when fjall removes old tables and journals. It starts
+    /// only when a good part of the keyspace is deletions, so its cost stays in proportion to theirs.
+    pub(super) fn tidy(&self) -> Result<()> {
+        let (sent, deletions) = (&self.keyspaces[Space::Sent as usize], self.deletions.load(Ordering::Relaxed));
+        let flush =
+            |keyspace: &Keyspace| keyspace.insert(TIDY_KEY, []).and_then(|()| keyspace.rotate_memtable().map(drop));
+        let step = self.tidy_step.load(Ordering::Relaxed);
+        let done = match step {
+            _ if sent.sealed_memtable_count() > 0 => return Ok(()),
+            0 if deletions < TIDY_DELETIONS.max(sent.approximate_len() as u64 / 4) => return Ok(()),
+            0 => {
+                self.deletions.fetch_sub(deletions, Ordering::Relaxed);
+                flush(sent)
+            }
+            1 => sent.major_compact(),
+            2 => self.keyspaces.iter().try_for_each(flush),
+            _ => flush(sent),
+        };
+        self.tidy_step.store((step + 1) % 4, Ordering::Relaxed);
+        done.map_err(failed("tidy", &self.path))
+    }
+}
+
+fn forget_cached_journals(path: &Path) -> std::io::Result<()> {
+    for entry in fs::read_dir(path)? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "jnl") {
+            let journal = File::open(path)?;
+            journal.sync_all()?;
+            #[cfg(target_os = "linux")]
+            rustix::fs::fadvise(&journal, 0, None, rustix::fs::Advice::DontNeed)?;
+        }
+    }
+    Ok(())
 }
 
 fn open_fjall(path: &Path) -> Result<fjall::Database> {

@@ -6,7 +6,7 @@ mod segments;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bytes::Bytes;
 
@@ -21,7 +21,6 @@ const FORMAT_PREFIX: &str = "tidepost data ";
 
 /// A data directory.
 pub struct LocalDisk {
-    path: PathBuf,
     database: Database,
     segments: Segments,
 }
@@ -33,13 +32,20 @@ impl LocalDisk {
             create(path)?;
         }
         check_format(path)?;
-        Ok(Self { path: path.to_owned(), database: Database::open(path)?, segments: Segments::new(path) })
+        Ok(Self { database: Database::open(path)?, segments: Segments::new(path) })
     }
 
-    /// The bytes that this process may still write to the file system.
-    pub fn free_bytes(&self) -> Result<u64> {
-        let space = rustix::fs::statvfs(&self.path).map_err(|error| StoreError::io("measure free space", error))?;
+    /// The bytes that any user may still write where a data directory is, or would be made.
+    pub fn free_bytes(path: &Path) -> Result<u64> {
+        let space = rustix::fs::statvfs(path.ancestors().find(|path| path.exists()).unwrap_or(Path::new(".")));
+        let space = space.map_err(|error| StoreError::io("measure free space", error))?;
         Ok(space.f_bavail.saturating_mul(space.f_frsize))
+    }
+
+    /// Takes a step towards giving back the space of deleted rows. To be called every second or so,
+    /// away from the writer's thread.
+    pub fn tidy(&self) -> Result<()> {
+        self.database.tidy()
     }
 }
 

@@ -1,26 +1,32 @@
 //! A running server, for a tokio program to embed.
 
+mod connection;
 mod engine;
+mod lobby;
+mod mailbox;
 mod network;
 mod queries;
+mod supervisor;
 mod tls;
+mod writer;
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread;
 use std::time::Duration;
 
-use tidepost_queues::{LocalDisk, StoreError};
+use tidepost_queues::StoreError;
 use tidepost_wire::{DeltaId, SecretKey, ServerName};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
-use self::engine::{Clock, Engine, Mailbox, Message};
+use self::mailbox::{Mailbox, Message};
 use self::network::Network;
+use self::supervisor::Supervisor;
 use self::tls::Tls;
-use crate::protocol::{Core, Input, Reply, Ticket};
+use crate::protocol::{Input, Reply, Ticket};
 use crate::{Event, Mode, Receipt, Refusal, Settings, Submission};
 
 /// Hears every [`Event`], on the protocol's thread, so it must be quick.
@@ -35,6 +41,12 @@ pub enum Error {
     /// The request may or may not have been carried out.
     #[error("the server has stopped; try again once it runs")]
     Stopped,
+    /// The request may or may not have been carried out.
+    #[error("the disk failed during the request, so its outcome is unknown: {0}")]
+    Interrupted(String),
+    /// The request was not carried out. The node keeps trying to open its data again.
+    #[error("the server cannot use its disk just now, so nothing was done: {cause}")]
+    Unavailable { cause: String, disk_full: bool },
 }
 
 /// What a node is opened with.
@@ -63,7 +75,7 @@ pub struct Node(Arc<Inner>);
 
 struct Inner {
     mailbox: Mailbox,
-    disk: Arc<LocalDisk>,
+    data: PathBuf,
     tickets: AtomicU64,
     ended: watch::Receiver<Option<Result<(), Error>>>,
 }
@@ -76,66 +88,77 @@ impl Drop for Inner {
 
 impl Node {
     /// Opens the data directory and starts the protocol. Queues left by the last run begin to drain.
-    pub async fn open(options: Options) -> Result<Self, Error> {
-        let Options { data, key, settings, mode, listener, observer } = options;
-        let tls = Tls::new(&key).map_err(|error| StoreError::io("load the key into TLS", error))?;
-        let (mut seed, clock) = ([0; 32], Clock::start());
-        getrandom::fill(&mut seed).map_err(|error| StoreError::io("get random bytes", error))?;
-        let (disk, core) = blocking(move || {
-            let disk = Arc::new(LocalDisk::open(&data)?);
-            Ok((disk.clone(), Core::open(disk, key, settings, mode, seed, clock.now())?))
-        })
-        .await?;
-
+    ///
+    /// A node that serves outlives a full or failing disk: it acknowledges nothing meanwhile, and
+    /// goes on by itself. [`Node::status`] tells how it is.
+    pub async fn open(mut options: Options) -> Result<Self, Error> {
+        let tls = Tls::new(&options.key).map_err(|error| StoreError::io("load the key into TLS", error))?;
         let ((mailbox, inbox), (end, ended)) = (Mailbox::new(), watch::channel(None));
-        let network = Network::new(Handle::current(), tls, mailbox.clone());
-        let listening = listener.map(|listener| tokio::spawn(network.clone().listen(listener)));
-        let engine = Engine::new(core, clock, network, observer);
-        let node = Self(Arc::new(Inner { mailbox: mailbox.clone(), disk: disk.clone(), tickets: 0.into(), ended }));
-        let run = move || {
-            let result = engine.run(disk, &mailbox, &inbox);
+        let network = Network::new(Handle::current(), tls, mailbox.clone(), options.settings.clone());
+        let (listener, data) = (options.listener.take(), options.data.clone());
+        let mut supervisor = Supervisor::new(options, network.clone(), mailbox.clone());
+        let (opened, supervisor) = blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;
+
+        let listening = listener.map(|listener| tokio::spawn(network.listen(listener)));
+        writer::spawn("protocol", move || {
+            let result = supervisor.run(opened, &inbox);
             listening.inspect(|task| task.abort());
             end.send_replace(Some(result.map_err(Error::from)));
-        };
-        thread::Builder::new()
-            .name("protocol".into())
-            .spawn(run)
-            .map_err(|error| StoreError::io("start a thread", error))?;
-        Ok(node)
+        })?;
+        Ok(Self(Arc::new(Inner { mailbox, data, tickets: 0.into(), ended })))
     }
 
     /// Submits a delta. Once it has a receipt, it is on disk and will get exactly one outcome.
     pub async fn submit(&self, submission: Submission) -> Result<Result<Receipt, Refusal>, Error> {
-        self.submit_all(vec![submission]).await?.pop().ok_or(Error::Stopped)
+        Ok(self.submit_all(vec![submission]).await?.map(|mut receipts| receipts.swap_remove(0)))
     }
 
-    /// Submits deltas in this order, with none of anyone else's between them.
-    pub async fn submit_all(&self, submissions: Vec<Submission>) -> Result<Vec<Result<Receipt, Refusal>>, Error> {
-        let replies = self.request(submissions, Input::Submit).await?;
-        let answers = replies.into_iter().map(|reply| match reply {
-            Reply::Receipt(receipt) => Ok(Ok(receipt)),
-            Reply::Refused(refusal) => Ok(Err(refusal)),
-            Reply::Unknown | Reply::Synced => Err(Error::Stopped),
-        });
-        answers.collect()
+    /// Submits deltas in this order, with none of anyone else's between them. This server accepts
+    /// all or none; the host then judges each by itself.
+    pub async fn submit_all(&self, submissions: Vec<Submission>) -> Result<Result<Vec<Receipt>, Refusal>, Error> {
+        let submit =
+            |tickets: Range<u64>, submissions: Vec<_>| Input::Submit(tickets.map(Ticket).zip(submissions).collect());
+        let mut receipts = Vec::with_capacity(submissions.len());
+        for reply in self.request(submissions.len(), |tickets| submit(tickets, submissions)).await? {
+            match reply {
+                Reply::Receipt(receipt) => receipts.push(receipt),
+                Reply::Refused(refusal) => return Ok(Err(refusal)),
+                Reply::Unknown | Reply::Synced | Reply::Again => return Err(Error::Stopped),
+            }
+        }
+        Ok(Ok(receipts))
     }
 
     /// The receipt of a delta that was submitted here or is hosted here, once it is settled or
     /// `wait` has passed.
     pub async fn receipt(&self, id: DeltaId, wait: Duration) -> Result<Option<Receipt>, Error> {
-        match self.request(vec![id], |ticket, id| Input::Watch(ticket, id, wait)).await?.pop() {
-            Some(Reply::Receipt(receipt)) => Ok(Some(receipt)),
+        match self.ask(|ticket| Input::Watch(ticket, id, wait)).await? {
+            Reply::Receipt(receipt) => Ok(Some(receipt)),
             _ => Ok(None),
         }
     }
 
-    /// Replaces the peers and limits. The name stays.
+    /// Replaces the peers and limits. The name stays. What is queued for a peer that is left out
+    /// stays on disk, and goes on if it is added again.
     pub async fn configure(&self, settings: Settings) -> Result<(), Error> {
-        self.tell(Input::Configure(Box::new(settings))).await
+        match self.tell(Input::Configure(Box::new(settings))).await {
+            // The next opening uses them.
+            Err(Error::Unavailable { .. } | Error::Interrupted(_)) => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Gives up on a server that is no longer a peer. Its unsettled deltas become dead letters whose
+    /// outcome is unknown. For one that is a peer, it does nothing.
+    pub async fn abandon(&self, name: &ServerName) -> Result<(), Error> {
+        self.check_writable().await?;
+        while self.ask(|ticket| Input::Abandon(ticket, name.clone())).await? == Reply::Again {}
+        Ok(())
     }
 
     /// Stops or resumes applying, across restarts too. Queueing and acking go on.
     pub async fn set_paused(&self, paused: bool) -> Result<(), Error> {
+        self.check_writable().await?;
         self.tell(Input::Pause(paused)).await
     }
 
@@ -144,8 +167,8 @@ impl Node {
         self.tell(Input::Retry(peer)).await
     }
 
-    /// Answers whoever waits, ends the links and records a clean exit. The data directory is free
-    /// once every clone of the node has been dropped.
+    /// Answers whoever waits, ends the links and records a clean exit. The data directory is
+    /// then free.
     pub async fn stop(&self) -> Result<(), Error> {
         self.0.mailbox.post(Message::Input(Input::Stop));
         self.ended().await
@@ -165,22 +188,34 @@ impl Node {
 
     /// Waits until all that the node has shown so far is on disk.
     async fn barrier(&self) -> Result<(), Error> {
-        self.request(vec![()], |ticket, ()| Input::Barrier(ticket)).await.map(drop)
+        self.ask(Input::Barrier).await.map(drop)
     }
 
-    async fn request<T>(&self, items: Vec<T>, input: impl Fn(Ticket, T) -> Input) -> Result<Vec<Reply>, Error> {
-        let first = self.0.tickets.fetch_add(items.len() as u64, Ordering::Relaxed);
-        let mut unanswered = Unanswered { mailbox: &self.0.mailbox, tickets: first..first + items.len() as u64 };
-        let (requests, receivers): (_, Vec<_>) = (unanswered.tickets.clone().map(Ticket).zip(items))
-            .map(|(ticket, item)| {
-                let (sender, receiver) = oneshot::channel();
-                ((ticket, input(ticket, item), sender), receiver)
-            })
-            .unzip();
-        self.0.mailbox.post(Message::Requests(requests));
+    async fn check_writable(&self) -> Result<(), Error> {
+        let cause = "it is full; free some space".into();
+        if self.glance(|opened| Ok(opened.awaits_space)).await? {
+            Err(Error::Unavailable { cause, disk_full: true })
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn ask(&self, input: impl FnOnce(Ticket) -> Input) -> Result<Reply, Error> {
+        self.request(1, |tickets| input(Ticket(tickets.start))).await?.pop().ok_or(Error::Stopped)
+    }
+
+    /// Gives an input with this many tickets, and waits for the reply to each.
+    async fn request(&self, count: usize, input: impl FnOnce(Range<u64>) -> Input) -> Result<Vec<Reply>, Error> {
+        let first = self.0.tickets.fetch_add(count as u64, Ordering::Relaxed);
+        let tickets = first..first + count as u64;
+        let (senders, receivers): (Vec<_>, Vec<_>) = tickets.clone().map(|_| oneshot::channel()).unzip();
+        self.0
+            .mailbox
+            .post(Message::Request(input(tickets.clone()), tickets.clone().map(Ticket).zip(senders).collect()));
+        let mut unanswered = Unanswered { mailbox: &self.0.mailbox, tickets };
         let mut replies = Vec::with_capacity(receivers.len());
         for receiver in receivers {
-            replies.push(receiver.await.map_err(|_| Error::Stopped)?);
+            replies.push(receiver.await.map_err(|_| Error::Stopped)??);
             unanswered.tickets.start += 1;
         }
         Ok(replies)
@@ -190,7 +225,7 @@ impl Node {
 /// Tells the engine when a caller gives up, so that a rejection becomes a dead letter.
 struct Unanswered<'a> {
     mailbox: &'a Mailbox,
-    tickets: std::ops::Range<u64>,
+    tickets: Range<u64>,
 }
 
 impl Drop for Unanswered<'_> {

@@ -1,15 +1,16 @@
 //! Reading from a node. Each answer is held back until all that it shows is on disk.
 
-use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tidepost_queues::{Rows, StoreError, Verified};
+use tidepost_queues::{LocalDisk, Rows, StoreError, Verified};
 use tidepost_wire::StreamRef;
 use tokio::sync::oneshot;
 
-use super::engine::Message;
+use super::engine::Opened;
+use super::mailbox::{Message, ReplyTo};
 use super::{Error, Node, blocking};
-use crate::protocol::Core;
+use crate::protocol::{Core, Ticket};
 use crate::{Enough, Head, QueueCursor, QueuedDelta, Status, StoredDelta, reading};
 
 /// A status waits this long for the disk. It must come also when the disk hangs.
@@ -18,8 +19,11 @@ const STREAMS_IN_PAGE: usize = 500;
 
 impl Node {
     pub async fn status(&self) -> Result<Status, Error> {
-        let status = self.glance(Core::status).await?;
-        tokio::time::timeout(STATUS_PATIENCE, self.barrier()).await.unwrap_or(Ok(()))?;
+        let ((sender, seen), (synced, barrier)) = (oneshot::channel(), oneshot::channel());
+        self.0.mailbox.post(Message::Status(sender, (self.ticket(), synced)));
+        let mut status = seen.await.map_err(|_| Error::Stopped)?;
+        // What it counts as done may have been lost, if the disk failed meanwhile.
+        status.is_current &= matches!(tokio::time::timeout(STATUS_PATIENCE, barrier).await, Ok(Ok(Ok(_))) | Err(_));
         Ok(status)
     }
 
@@ -30,7 +34,7 @@ impl Node {
 
     /// The deltas that hold the records after version `after`, up to `head`.
     pub async fn read(&self, head: &Head, after: u64, enough: Enough) -> Result<Vec<StoredDelta>, Error> {
-        let (rows, head) = (Rows::new(self.0.disk.clone()), head.clone());
+        let (rows, head) = (self.glance(|opened| Ok(Rows::new(opened.disk.clone()))).await?, head.clone());
         blocking(move || reading::read(&rows, &head, after, enough)).await
     }
 
@@ -50,34 +54,49 @@ impl Node {
 
     /// Checks every checksum, hash and signature of a stream's committed history, up to `head`.
     pub async fn verify(&self, head: &Head) -> Result<Verified, Error> {
-        let keys = self.glance(|core| {
-            let names = core.settings().peers.keys().chain([&core.settings().name]);
-            Ok(names.filter_map(|name| Some((name.clone(), core.key_of(name)?))).collect::<BTreeMap<_, _>>())
-        });
-        let (keys, rows, head) = (keys.await?, Rows::new(self.0.disk.clone()), head.clone());
-        blocking(move || rows.verify_stream(&head.stream, &head.committed, |name| keys.get(name).copied())).await
+        let (rows, keys) =
+            self.glance(|opened| Ok((Rows::new(opened.disk.clone()), opened.core.keys().clone()))).await?;
+        let head = head.clone();
+        blocking(move || rows.verify_stream(&head.stream, &head.committed, &keys)).await
     }
 
     /// The free bytes on the file system that holds the data.
     pub async fn free_bytes(&self) -> Result<u64, Error> {
-        let disk = self.0.disk.clone();
-        blocking(move || disk.free_bytes()).await
+        let data = self.0.data.clone();
+        blocking(move || LocalDisk::free_bytes(&data)).await
     }
 
     async fn inspect<T: Send + 'static>(
         &self,
         look: impl FnOnce(&Core) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, Error> {
-        let seen = self.glance(look).await?;
-        self.barrier().await.map(|()| seen)
+        let (synced, barrier) = oneshot::channel();
+        let seen = self.look(|opened| look(&opened.core), Some(synced)).await?;
+        barrier.await.map_err(|_| Error::Stopped)?.map(|_| seen)
     }
 
-    async fn glance<T: Send + 'static>(
+    /// Looks, and does not wait for the disk.
+    pub(super) async fn glance<T: Send + 'static>(
         &self,
-        look: impl FnOnce(&Core) -> Result<T, StoreError> + Send + 'static,
+        look: impl FnOnce(&Opened) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, Error> {
-        let (sender, receiver) = oneshot::channel();
-        self.0.mailbox.post(Message::Inspect(Box::new(move |core| drop(sender.send(look(core))))));
-        Ok(receiver.await.map_err(|_| Error::Stopped)??)
+        self.look(look, None).await
+    }
+
+    async fn look<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&Opened) -> Result<T, StoreError> + Send + 'static,
+        synced: Option<ReplyTo>,
+    ) -> Result<T, Error> {
+        let (sender, seen) = oneshot::channel();
+        let look = Box::new(move |opened: Result<&Opened, Error>| {
+            drop(sender.send(opened.and_then(|opened| Ok(look(opened)?))))
+        });
+        self.0.mailbox.post(Message::Look(look, synced.map(|synced| (self.ticket(), synced))));
+        seen.await.map_err(|_| Error::Stopped)?
+    }
+
+    fn ticket(&self) -> Ticket {
+        Ticket(self.0.tickets.fetch_add(1, Ordering::Relaxed))
     }
 }

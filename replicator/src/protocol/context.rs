@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tidepost_queues::{Durable, Gate, Store, StoreError};
-use tidepost_wire::{BadSignature, Frame, Malformed, Position, PublicKey, SecretKey, ServerName};
+use tidepost_queues::{Durable, Gate, KnownKeys, Store, StoreError};
+use tidepost_wire::{BadSignature, Frame, Malformed, Position, SecretKey, ServerName};
 
 use super::link::Vouched;
 use super::{Action, ConnectionId, Now, Reply, Ticket};
@@ -43,7 +43,10 @@ pub(super) enum Effect {
 pub(crate) struct Context {
     pub(super) settings: Settings,
     pub(super) key: SecretKey,
+    pub(super) keys: KnownKeys,
     pub(super) store: Store,
+    /// On the disk, when it was last measured.
+    pub(super) free_bytes: u64,
     pub(super) now: Now,
     /// The commit index is on disk through here.
     pub(super) committed: Position,
@@ -58,7 +61,19 @@ pub(crate) struct Context {
 impl Context {
     pub(super) fn new(settings: Settings, key: SecretKey, store: Store, now: Now, rng: fastrand::Rng) -> Self {
         let (committed, gate, actions) = (store.position(), Gate::default(), VecDeque::new());
-        Self { settings, key, store, now, committed, busy: true, rng, gate, actions }
+        Self {
+            settings,
+            key,
+            keys: KnownKeys::default(),
+            store,
+            free_bytes: u64::MAX,
+            now,
+            committed,
+            busy: true,
+            rng,
+            gate,
+            actions,
+        }
     }
 
     pub(super) fn name(&self) -> &ServerName {
@@ -67,10 +82,6 @@ impl Context {
 
     pub(super) fn elapsed(&self) -> Duration {
         self.now.elapsed
-    }
-
-    pub(super) fn key_of(&self, server: &ServerName) -> Option<PublicKey> {
-        if server == self.name() { Some(self.key.public()) } else { Some(self.settings.peers.get(server)?.key) }
     }
 
     pub(super) fn act(&mut self, action: Action) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{Result, Tally};
+use tidepost_queues::{Result, StoreError, Tally};
 use tidepost_wire::{
     Ack, Frame, Grants, Hello, Message, Outcomes, Position, SealedOutcomes, ServerName, Statement, WordChecker, decode,
 };
@@ -11,10 +11,10 @@ use super::ConnectionId;
 use super::context::{Context, Effect, Trouble, ensure};
 use super::follower::{Intake, Replica};
 use super::host::{Feeder, HostFifo, Lag, Teller, admit, held_of_lanes};
-use super::link::{Receiver, Sender, Vouched};
+use super::link::{Receiver, SHARE, Sender, Vouched};
 use super::origin::{Offer, Outbox, Settlement, Waiters};
 use super::rate::Rate;
-use crate::PeerSettings;
+use crate::{Event, PeerSettings};
 
 /// A peer cannot ask for heartbeats more often than this.
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
@@ -27,6 +27,10 @@ pub(super) struct Queues {
     pub(super) replica: Replica,
     pub(super) lag: Lag,
     pub(super) drained: Rate,
+    /// The start of a message that the last connection did not finish.
+    pub(super) partial: Vec<u8>,
+    /// The size of a message that the disk had no room for. The peer gets no credit until it has.
+    turned_away: u64,
 }
 
 /// What all peers share.
@@ -50,6 +54,8 @@ pub(super) struct Exchange {
     /// The lanes of our hello, and after the peer's welcome the offset in the sent log to go on from.
     offers: Vec<Offer>,
     shipped: Option<u64>,
+    /// Why no more deltas can be sent.
+    damage: Option<String>,
     /// Deltas and history take turns.
     history_is_next: bool,
     outcome_frames: u64,
@@ -66,7 +72,7 @@ impl Exchange {
         offers: Vec<Offer>,
         hello: Hello,
     ) -> Result<Self, Trouble> {
-        let Queues { peer, settings, replica, lag, .. } = queues;
+        let Queues { peer, settings, replica, lag, partial, .. } = queues;
         let held = held_of_lanes(cx, peer, &hello.lanes)?;
         let exchange = Self {
             connection,
@@ -75,10 +81,11 @@ impl Exchange {
             heartbeat: (settings.link.dead_after.min(Duration::from_millis(hello.dead_after_ms)) / 4)
                 .max(SHORTEST_HEARTBEAT),
             acked_at: cx.elapsed(),
-            sender: Sender::new(connection, peer.clone(), settings.link),
-            receiver: Receiver::default(),
+            sender: Sender::new(cx, connection, peer.clone(), settings.link, hello.partial),
+            receiver: Receiver::new(std::mem::take(partial)),
             offers,
             shipped: None,
+            damage: None,
             history_is_next: false,
             outcome_frames: 0,
             teller: Teller::new(&hello.lanes),
@@ -110,6 +117,7 @@ impl Exchange {
                     self.message(cx, shared, queues, message)?;
                 }
             }
+            Frame::Resume { offset } => self.receiver.resume(offset)?,
             Frame::Ack(ack) => self.ack(cx, queues, &ack)?,
             Frame::Notices { message, words, cursor } => {
                 if !self.intake.notices(cx, &mut queues.replica, &mut self.words, (message, words, cursor))? {
@@ -138,6 +146,12 @@ impl Exchange {
         message: Message,
     ) -> Result<(), Trouble> {
         let (cost, origin) = (message.cost(), (&queues.peer, &queues.settings));
+        // Credit cannot be taken back, so the connection ends. The next starts with none.
+        queues.turned_away = if cx.has_space_for(cost) { 0 } else { cost };
+        if queues.turned_away > 0 {
+            let detail = format!("the disk of {} is full; the rest is sent once it has space", cx.name());
+            return Err(Trouble::Link { reason: "disk_full", detail });
+        }
         match message {
             Message::Deltas(batches) => {
                 batches.into_iter().try_for_each(|batch| admit(cx, &mut shared.fifo, &mut self.teller, origin, batch))
@@ -194,9 +208,11 @@ impl Exchange {
             self.receiver.repeat();
         }
         let held = cx.store.host_fifo_share(&queues.peer) + self.intake.cost(cx, &queues.replica);
-        if let Some(ack) = self.receiver.ack(held, queues.lag.goal(cx)) {
+        let room =
+            if cx.has_space_for(queues.turned_away) { SHARE.saturating_sub(held).min(cx.spare_bytes()) } else { 0 };
+        if let Some(ack) = self.receiver.ack(room, queues.lag.goal(cx)) {
             self.acked_at = cx.elapsed();
-            cx.send(self.connection, Frame::Ack(ack));
+            cx.send(self.connection, Frame::Ack(Ack { clock_us: cx.elapsed().as_micros() as u64, ..ack }));
         }
         Ok(())
     }
@@ -204,14 +220,24 @@ impl Exchange {
     /// Starts a message of the kind whose turn it is, and tells whether there was one.
     fn take_turn(&mut self, cx: &mut Context, queues: &Queues) -> Result<bool> {
         self.history_is_next = !self.history_is_next;
+        let target = self.sender.message_target();
         if self.history_is_next {
-            return self.feeder.feed(cx, |cx, message| self.sender.push(cx, message, None));
+            return self.feeder.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None));
         }
-        let Some(shipped) = &mut self.shipped else {
+        let Some(shipped) = self.shipped.as_mut().filter(|_| self.damage.is_none()) else {
             return Ok(false);
         };
-        let Some((message, end)) = queues.outbox.message_after(cx, *shipped)? else {
-            return Ok(false);
+        let (message, end) = match queues.outbox.message_after(cx, *shipped, target) {
+            Ok(Some(next)) => next,
+            Ok(None) => return Ok(false),
+            // A lane keeps its order, so nothing behind the damage can go. All else on the link can.
+            Err(error @ StoreError::Damaged(_)) => {
+                let detail =
+                    self.damage.insert(format!("the outbound queue for {} is stuck: {error}", queues.peer)).clone();
+                cx.report(Event::Unsendable { peer: queues.peer.clone(), detail });
+                return Ok(false);
+            }
+            Err(error) => return Err(error),
         };
         *shipped = end.deltas;
         self.sender.push(cx, &message, Some(end));
@@ -233,6 +259,16 @@ impl Exchange {
 
     pub(super) fn hurry(&mut self, now: Duration) {
         self.sender.hurry(now);
+        self.feeder.hurry(now);
+    }
+
+    /// What cannot be sent, and why.
+    pub(super) fn damage(&self) -> Option<&String> {
+        self.damage.as_ref().or(self.feeder.damage())
+    }
+
+    pub(super) fn into_partial(self) -> Vec<u8> {
+        self.receiver.into_partial()
     }
 
     pub(super) fn grants(&self) -> &Grants {
@@ -257,6 +293,8 @@ impl Queues {
             replica: Replica::load(cx, peer)?,
             lag: Lag::load(cx, peer, &settings.grants.read)?,
             drained: Rate::default(),
+            partial: Vec::new(),
+            turned_away: 0,
         })
     }
 

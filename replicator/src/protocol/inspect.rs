@@ -1,12 +1,12 @@
 //! What a node can say of itself. The answers include writes that are not yet on disk, so a caller
 //! passes a barrier before it shows them.
 
-use tidepost_queues::{Result, Rows, Tally};
-use tidepost_wire::{PublicKey, ServerName, StreamRef, Timestamp};
+use tidepost_queues::{KnownKeys, Result, Rows, Tally};
+use tidepost_wire::{StreamRef, Timestamp};
 
 use super::Core;
 use super::peer::Peer;
-use crate::{Depth, Head, PeerStatus, Settings, Status};
+use crate::{Depth, Head, Health, PeerStatus, Settings, Status};
 
 const BROKEN_LISTED: usize = 1000;
 
@@ -19,14 +19,14 @@ impl Core {
         &self.cx.settings
     }
 
-    /// The key of this server or of a peer.
-    pub fn key_of(&self, server: &ServerName) -> Option<PublicKey> {
-        self.cx.key_of(server)
+    pub fn keys(&self) -> &KnownKeys {
+        &self.cx.keys
     }
 
     /// Where a stream stands, with or without its tentative deltas.
     pub fn head(&self, stream: &StreamRef, tentative: bool) -> Result<Head> {
-        let (committed, broken) = (self.cx.store.stream_state(stream)?, self.cx.store.broken_reason(stream)?);
+        let (committed, broken) =
+            (self.cx.store.stream_state(stream)?, self.cx.store.broken(stream)?.map(|broken| broken.reason));
         let max_delta = (stream.host == *self.cx.name()).then_some(self.cx.settings.max_delta);
         let state = committed.clone();
         let mut head = Head { stream: stream.clone(), committed, state, broken, max_delta, tentative: Vec::new() };
@@ -46,15 +46,23 @@ impl Core {
         let front = (!fifo.is_empty()).then(|| store.host_entry(fifo.start)).transpose()?.map(|entry| entry.time);
         let fronts = replicas().filter_map(|replica| Some(replica.runs_from(0).next()?.run.placement.time));
         let inbound = replicas().fold(store.host_fifo_tally(), |total, replica| total + replica.tally());
+        let (dead, dead_since) = store.dead_total()?;
+        let former = self.former_peers()?.into_iter().map(|(name, cursors)| {
+            let oldest = store.sent_batch_after(&name, cursors.settled.deltas)?.time;
+            Ok((name, self.depth(cursors.end - cursors.settled, Some(oldest))))
+        });
         Ok(Status {
             name: self.cx.name().clone(),
+            health: if self.was_full { Health::DiskFull } else { Health::Ready },
+            is_current: true,
+            former_peers: former.collect::<Result<_>>()?,
             started_at: self.started.wall,
             last_exit: self.last_exit,
             paused: store.paused(),
             inbound: self.depth(inbound, fronts.chain(front).min()),
-            dead: self.depth(store.dead_total()?, None),
+            dead: self.depth(dead, dead_since),
             broken_count: store.broken_count(),
-            broken: store.broken_after(None, BROKEN_LISTED)?.into_iter().map(|(stream, _)| stream).collect(),
+            broken: store.broken_after(None, BROKEN_LISTED)?.into_iter().map(|broken| broken.stream).collect(),
             peers: self.peers.values().map(|peer| self.peer_status(peer)).collect::<Result<_>>()?,
         })
     }
@@ -73,15 +81,17 @@ impl Core {
             live: peer.heard_at().is_some_and(|heard| now < heard + queues.settings.link.expire_after),
             outbound: stretch(cursors.acked, cursors.end)?,
             unsettled: stretch(cursors.settled, cursors.acked)?,
+            kept: self.depth(cursors.settled - cursors.floor, None),
             follower_lag: self.depth(lag, lag_since),
             lag_known: queues.lag.goal(&self.cx).is_some(),
             behind: self.has_links() && peer.is_behind(now - self.started.elapsed),
             drain_per_s: queues.drained.per_s(now),
             in_flight: sender.map_or(0, |sender| sender.in_flight()),
             window: sender.map_or(0, |sender| sender.window()),
+            window_bytes: sender.map_or(0, |sender| sender.window_bytes()),
             ack_delay: sender.and_then(|sender| sender.ack_delay()),
             retry_in: peer.retry_at().filter(|_| self.has_links()).map(|due| due.saturating_sub(now)),
-            last_error: peer.last_error().cloned(),
+            last_error: peer.last_error(),
         })
     }
 

@@ -26,7 +26,8 @@ pub struct Ticket(pub u64);
 /// Something that happened, or that is asked for.
 #[derive(Debug)]
 pub enum Input {
-    Submit(Ticket, Submission),
+    /// Deltas that are accepted together and in this order, or refused together.
+    Submit(Vec<(Ticket, Submission)>),
     /// Asks for a receipt, and waits this long for the delta to be settled.
     Watch(Ticket, DeltaId, Duration),
     /// Asks to be told once all that has been seen so far is on disk.
@@ -37,6 +38,10 @@ pub enum Input {
     Pause(bool),
     /// Ends the waits for the next dial and the next resend: of one peer, or of all.
     Retry(Option<ServerName>),
+    /// Gives up some of what is queued for a server that is no longer a peer.
+    Abandon(Ticket, ServerName),
+    /// The free bytes on the disk. To be given right after each [`Input::Synced`], and now and then besides.
+    DiskFree(u64),
     /// Answers whoever waits, ends the links and records a clean exit.
     Stop,
     /// A commit is on disk.
@@ -80,4 +85,6 @@ pub enum Reply {
     /// This server has no receipt with that id.
     Unknown,
     Synced,
+    /// Part of the work is done and on disk. The same request does more.
+    Again,
 }

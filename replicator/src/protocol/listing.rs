@@ -1,7 +1,5 @@
 //! Every delta in every queue, a bounded page at a time.
 
-use std::ops::Bound;
-
 use serde::{Deserialize, Serialize};
 use tidepost_queues::{BatchReceipt, Result};
 use tidepost_wire::{DeltaId, ServerName, Timestamp};
@@ -45,23 +43,25 @@ impl Core {
             next = match at {
                 At::HostFifo(number) => Some(self.list_host_entry(&mut page, number)?),
                 At::Sent(host, offset) => Some(self.list_sent_batch(&mut page, host, offset)?),
-                At::Held(host, number) => Some(self.list_held_run(&mut page, host, number)),
+                At::Held(host, number) => Some(self.list_held_run(&mut page, host, number)?),
                 At::Dead(after) => self.list_dead_letters(&mut page, after)?,
             };
         }
         Ok((page, next.map(QueueCursor)))
     }
 
-    fn peer_after(&self, after: Bound<&ServerName>) -> At {
-        let next = self.peers.range((after, Bound::Unbounded)).next();
-        next.map_or(At::Dead(None), |(name, _)| At::Sent(name.clone(), 0))
+    /// The start of the queues of the next peer, or former peer.
+    fn peer_after(&self, after: Option<&ServerName>) -> Result<At> {
+        let former = self.former_peers()?;
+        let names = self.peers.keys().chain(former.iter().map(|(name, _)| name));
+        Ok(names.filter(|name| Some(*name) > after).min().map_or(At::Dead(None), |name| At::Sent(name.clone(), 0)))
     }
 
     fn list_host_entry(&self, page: &mut Vec<QueuedDelta>, number: u64) -> Result<At> {
         let fifo = self.cx.store.host_fifo();
         let number = number.max(fifo.start);
         if number >= fifo.end {
-            return Ok(self.peer_after(Bound::Unbounded));
+            return self.peer_after(None);
         }
         let entry = self.cx.store.host_entry(number)?;
         self.list_batch(page, entry.last, (&entry.origin, self.cx.name()), &Queue::Inbound, entry.time)?;
@@ -102,9 +102,9 @@ impl Core {
         Ok(())
     }
 
-    fn list_held_run(&self, page: &mut Vec<QueuedDelta>, host: ServerName, number: u64) -> At {
+    fn list_held_run(&self, page: &mut Vec<QueuedDelta>, host: ServerName, number: u64) -> Result<At> {
         let Some(held) = self.peers.get(&host).and_then(|peer| peer.queues.replica.runs_from(number).next()) else {
-            return self.peer_after(Bound::Excluded(&host));
+            return self.peer_after(Some(&host));
         };
         let numbers = held.slots.clone().filter(|number| held.run.withheld.binary_search(number).is_err());
         page.extend(numbers.map(|number| QueuedDelta {
@@ -114,7 +114,7 @@ impl Core {
             queue: Queue::Inbound,
             age: self.cx.now.wall.since(held.run.placement.time),
         }));
-        At::Held(host, held.number + 1)
+        Ok(At::Held(host, held.number + 1))
     }
 
     fn list_dead_letters(&self, page: &mut Vec<QueuedDelta>, after: Option<DeltaId>) -> Result<Option<At>> {

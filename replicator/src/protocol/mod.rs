@@ -5,9 +5,11 @@
 //! The node and the simulator are the two drivers. This module is public for the simulator alone,
 //! and may change in any release.
 
+mod configure;
 mod context;
 mod exchange;
 mod follower;
+mod former;
 mod host;
 mod inspect;
 mod io;
@@ -16,6 +18,8 @@ mod listing;
 mod origin;
 mod peer;
 mod rate;
+mod receipts;
+mod space;
 mod submit;
 
 use std::collections::BTreeMap;
@@ -33,6 +37,8 @@ pub use self::io::{Action, ConnectionId, Input, Now, Reply, Ticket};
 pub use self::listing::QueueCursor;
 use self::origin::{Lanes, Waiters};
 use self::peer::Peer;
+pub use self::space::LEAST_RESERVE;
+use self::submit::Group;
 use crate::{Event, Exit, Settings, Step};
 
 /// Lazy writes wait this long for a commit that is needed anyway.
@@ -56,10 +62,14 @@ pub struct Core {
     lanes: Lanes,
     shared: Shared,
     peers: BTreeMap<ServerName, Peer>,
+    /// Writes to a host that refused us, while it is asked again.
+    parked: BTreeMap<ServerName, Vec<Group>>,
     started: Now,
     last_exit: Option<Exit>,
     stopping: bool,
     save_at: Option<Duration>,
+    /// Whether the disk was at its reserve when it was last measured.
+    was_full: bool,
 }
 
 impl Core {
@@ -86,7 +96,19 @@ impl Core {
         let cx = Context::new(settings.clone(), key, store, now, fastrand::Rng::with_seed(jitter));
         let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };
         let (lanes, peers) = (Lanes::new(seed), BTreeMap::new());
-        let mut core = Self { cx, mode, lanes, shared, peers, started: now, last_exit, stopping: false, save_at: None };
+        let mut core = Self {
+            cx,
+            mode,
+            lanes,
+            shared,
+            peers,
+            parked: BTreeMap::new(),
+            was_full: false,
+            started: now,
+            last_exit,
+            stopping: false,
+            save_at: None,
+        };
         core.configure(settings)?;
         // A report is asked for once, so it waits for the counts that a server makes as it runs.
         while mode == Mode::Inspect && core.cx.busy {
@@ -99,10 +121,12 @@ impl Core {
         self.cx.now = now;
         let (cx, shared) = (&mut self.cx, &mut self.shared);
         match input {
-            Input::Submit(ticket, submission) => self.submit(ticket, submission)?,
+            Input::Submit(group) => self.submit(group)?,
             Input::Watch(ticket, id, wait) => self.watch(ticket, id, wait)?,
             Input::Barrier(ticket) => cx.reply(ticket, Reply::Synced),
-            Input::Cancel(ticket) => drop(shared.waiters.remove(ticket)),
+            Input::Cancel(ticket) => self.cancel(ticket),
+            Input::Abandon(ticket, name) => self.abandon(ticket, &name)?,
+            Input::DiskFree(bytes) => self.measured(bytes)?,
             Input::Configure(settings) => self.configure(*settings)?,
             Input::Pause(paused) if self.mode != Mode::Inspect => cx.store.set_paused(paused),
             Input::Pause(_) => {}
@@ -166,7 +190,11 @@ impl Core {
             if has_links {
                 peer.work(cx, shared)?;
             }
+            if self.mode != Mode::Inspect {
+                peer.queues.outbox.drop_expired(cx)?;
+            }
         }
+        self.unpark()?;
         self.expire_waiters(self.cx.elapsed())
     }
 
@@ -188,13 +216,26 @@ impl Core {
     /// When [`Core::work`] must next be called, if nothing happens before.
     pub fn due(&self) -> Option<Duration> {
         let links = self.peers.values().filter(|_| self.has_links()).map(Peer::due);
+        let kept = self.peers.values().filter(|_| self.mode != Mode::Inspect).map(|peer| peer.queues.outbox.due());
         let busy = self.cx.busy.then_some(self.cx.elapsed());
-        links.chain([busy, self.save_at, self.shared.waiters.due()]).flatten().min()
+        links.chain(kept).chain([busy, self.save_at, self.shared.waiters.due()]).flatten().min()
     }
 
     /// Whether [`Input::Stop`] has run its course.
     pub fn has_stopped(&self) -> bool {
         self.stopping && self.cx.is_quiet()
+    }
+
+    fn measured(&mut self, free_bytes: u64) -> Result<()> {
+        self.cx.free_bytes = free_bytes;
+        // Once for each measurement, so that no more goes than has to.
+        if self.cx.is_short_of_space() && self.mode != Mode::Inspect {
+            self.peers.values_mut().try_for_each(|peer| peer.queues.outbox.drop_some(&mut self.cx).map(drop))?;
+        }
+        if mem::replace(&mut self.was_full, self.cx.spare_bytes() == 0) != self.was_full {
+            self.cx.report(Event::DiskFull(self.was_full));
+        }
+        Ok(())
     }
 
     fn has_links(&self) -> bool {
@@ -270,30 +311,11 @@ impl Core {
         Ok(())
     }
 
-    /// What is queued for a peer that is left out stays on disk, and goes on when the peer is back.
-    fn configure(&mut self, mut settings: Settings) -> Result<()> {
-        self.seal_all()?;
-        settings.name = self.cx.name().clone();
-        settings.peers.remove(&settings.name);
-        let hello_changed = mem::replace(&mut self.cx.settings, settings.clone()).max_delta != settings.max_delta;
-        let (cx, shared) = (&mut self.cx, &mut self.shared);
-        for (name, mut peer) in self.peers.extract_if(.., |name, _| !settings.peers.contains_key(name)) {
-            peer.leave(cx, shared, "it is no longer a peer");
-            shared.waiters.host_is_away(cx, &name);
-        }
-        for (name, wanted) in &settings.peers {
-            match self.peers.get_mut(name) {
-                Some(peer) if peer.queues.settings == *wanted && !hello_changed => {}
-                Some(peer) => peer.configure(cx, shared, wanted)?,
-                None => drop(self.peers.insert(name.clone(), Peer::load(cx, name, wanted)?)),
-            }
-        }
-        Ok(())
-    }
-
     fn stop(&mut self) -> Result<()> {
         self.stopping = true;
-        self.peers.values_mut().for_each(|peer| peer.leave(&mut self.cx, &mut self.shared, "this server is stopping"));
+        self.peers
+            .values_mut()
+            .for_each(|peer| peer.leave(&mut self.cx, &mut self.shared, Goodbye::Leaving, "this server is stopping"));
         if self.mode == Mode::Serve {
             self.cx.store.set_last_run(LastRun::Stopped);
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidepost_queues::Result;
-use tidepost_wire::{Frame, Goodbye, Hello, Position, ServerName};
+use tidepost_wire::{Frame, Goodbye, Hash, Hello, Partial, Position, ServerName};
 
 use super::context::{Context, Effect, Trouble};
 use super::exchange::{Exchange, Queues, Shared};
@@ -15,6 +15,8 @@ use crate::{Event, LinkState, PeerSettings};
 
 /// Two connections that begin within this time are taken as simultaneous dials.
 const SIMULTANEOUS: Duration = Duration::from_secs(2);
+/// A write to a host that refused us asks it again, but no sooner than this after its last answer.
+const ASK_AGAIN: Duration = Duration::from_millis(250);
 /// The characters that are kept of a peer's own words.
 const QUOTE: usize = 400;
 
@@ -48,6 +50,7 @@ pub(super) struct Peer {
     /// A dial was asked for, at the start or by the operator, and has had no result yet.
     trying: bool,
     refused: bool,
+    ended_at: Duration,
     last_error: Option<String>,
     heard_at: Option<Duration>,
     /// What an earlier connection announced.
@@ -62,6 +65,7 @@ impl Peer {
             connection: None,
             trying: !settings.addresses.is_empty(),
             refused: false,
+            ended_at: Duration::ZERO,
             last_error: None,
             heard_at: None,
             announced: None,
@@ -70,7 +74,17 @@ impl Peer {
 
     /// A hello states the settings, so new ones take a new connection.
     pub(super) fn configure(&mut self, cx: &mut Context, shared: &mut Shared, settings: &PeerSettings) -> Result<()> {
-        self.leave(cx, shared, "the settings changed");
+        if settings.key == self.queues.settings.key {
+            self.leave(cx, shared, Goodbye::Leaving, "the settings changed");
+        } else {
+            self.leave(
+                cx,
+                shared,
+                Goodbye::Refused("it now knows this server by another key".into()),
+                "its key was changed",
+            );
+            self.queues.partial = Vec::new();
+        }
         self.queues.settings = settings.clone();
         self.queues.lag = Lag::load(cx, &self.queues.peer, &settings.grants.read)?;
         self.dialler.configure(settings, cx.elapsed());
@@ -108,7 +122,9 @@ impl Peer {
                 return Ok(());
             }
         }
+        self.take_connection();
         self.dialler.connected();
+        let partial = Some(&self.queues.partial).filter(|bytes| !bytes.is_empty());
         let (settings, offers) = (&self.queues.settings, self.queues.outbox.offers(cx)?);
         let hello = Hello {
             from: cx.name().clone(),
@@ -118,6 +134,7 @@ impl Peer {
             max_delta: cx.settings.max_delta,
             follow: settings.follow.clone(),
             cursor: self.queues.replica.following().cursor,
+            partial: partial.map(|bytes| Partial { length: bytes.len() as u64, hash: Hash::of(bytes) }),
             lanes: offers.iter().map(|offer| offer.lane).collect(),
         };
         cx.after_sync(Effect::Say(id, Frame::Hello(Box::new(hello))));
@@ -202,20 +219,37 @@ impl Peer {
     }
 
     /// Ends the connection, if there is one, with a goodbye.
-    pub(super) fn leave(&mut self, cx: &mut Context, shared: &mut Shared, why: &str) {
+    pub(super) fn leave(&mut self, cx: &mut Context, shared: &mut Shared, goodbye: Goodbye, why: &str) {
         if let Some(id) = self.connection() {
-            cx.send(id, Frame::Goodbye(Goodbye::Leaving));
+            cx.send(id, Frame::Goodbye(goodbye));
             self.end(cx, shared, End::Lost(why.into()));
         }
     }
 
+    /// Takes out the connection, and keeps what outlives it.
+    fn take_connection(&mut self) -> Option<(ConnectionId, Duration)> {
+        let Connection { id, began, stage, .. } = self.connection.take()?;
+        if let Stage::Exchanging(exchange) = stage {
+            self.announced = exchange.announced().or(self.announced);
+            self.queues.partial = exchange.into_partial();
+        }
+        Some((id, began))
+    }
+
     fn end(&mut self, cx: &mut Context, shared: &mut Shared, end: End) {
         let worked = self.exchange().is_some() && matches!(end, End::Lost(_));
-        self.announced = self.exchange().and_then(Exchange::announced).or(self.announced);
-        if let Some(connection) = self.connection.take() {
-            cx.act(Action::Close(connection.id));
+        let ended = self.take_connection();
+        ended.inspect(|(id, _)| cx.act(Action::Close(*id)));
+        self.ended_at = cx.elapsed();
+        // A connection that had lasted is dialled again at once, even if it ended in a fault.
+        match ended {
+            Some((_, began))
+                if began + SIMULTANEOUS <= cx.elapsed() && (worked || self.heard_at > Some(began + SIMULTANEOUS)) =>
+            {
+                self.dialler.hurry(cx.elapsed());
+            }
+            _ => self.dialler.wait(cx, worked),
         }
-        self.dialler.wait(cx, worked);
         (self.trying, self.refused) = (false, matches!(end, End::Refused(_)));
         let (End::Lost(cause) | End::Fault(cause) | End::Refused(cause)) = end;
         if self.last_error.replace(cause.clone()).as_ref() != Some(&cause) {
@@ -257,6 +291,19 @@ impl Peer {
         }
     }
 
+    /// If the peer refused us, dials to learn whether it still does. Tells whether an answer is awaited.
+    pub(super) fn ask_again(&mut self, now: Duration) -> bool {
+        if self.refused && !self.is_near() && !self.queues.settings.addresses.is_empty() {
+            self.trying = true;
+            self.dialler.hurry(now.max(self.ended_at + ASK_AGAIN));
+        }
+        self.awaits_answer()
+    }
+
+    pub(super) fn awaits_answer(&self) -> bool {
+        self.refused && self.is_near()
+    }
+
     pub(super) fn state(&self) -> LinkState {
         match self.exchange() {
             Some(exchange) if exchange.sender().is_stalled() => LinkState::Stalled,
@@ -288,7 +335,7 @@ impl Peer {
     /// When the next dial or resend is due.
     pub(super) fn retry_at(&self) -> Option<Duration> {
         match self.exchange() {
-            Some(exchange) => exchange.sender().due().filter(|_| exchange.sender().is_stalled()),
+            Some(exchange) => exchange.sender().resend_at().filter(|_| exchange.sender().is_stalled()),
             None => self.dialler.due(&self.queues.settings),
         }
     }
@@ -297,8 +344,17 @@ impl Peer {
         self.heard_at
     }
 
-    pub(super) fn last_error(&self) -> Option<&String> {
-        self.last_error.as_ref()
+    /// Why the link is not up, or what holds back the queues on one that is.
+    pub(super) fn last_error(&self) -> Option<String> {
+        let Some(exchange) = self.exchange() else {
+            return self.last_error.clone();
+        };
+        let cursors = self.queues.outbox.cursors();
+        let is_waiting = cursors.acked != cursors.end || self.queues.lag.waiting().0.deltas > 0;
+        let is_starved = is_waiting && exchange.sender().in_flight() == 0 && !exchange.sender().has_credit();
+        let starved =
+            || format!("{} takes no more for now: it is paused or busy, or its disk is full", self.queues.peer);
+        exchange.damage().cloned().or_else(|| is_starved.then(starved))
     }
 }
 

@@ -1,70 +1,98 @@
-//! Requests from applications: accepting a delta, and telling how far one has come.
-
-use std::time::Duration;
+//! Accepting deltas from applications.
 
 use tidepost_queues::{BatchReceipt, Result, Unpinned, UnsettledKey};
 use tidepost_wire::{Change, Condition, Delta, DeltaId, ServerName, StreamRef};
 
 use super::origin::{Waiter, pin};
 use super::peer::Peer;
-use super::{Core, Mode, Reply, Ticket};
+use super::{Action, Core, Mode, Reply, Ticket};
 use crate::{Event, LinkState, Progress, Receipt, Refusal, Submission};
 
+/// Submissions that are accepted together or refused together.
+pub(super) type Group = Vec<(Ticket, Submission)>;
+
+/// How a submission stands to those with its idempotency key that are still unsettled here.
+enum Standing {
+    New,
+    Joins(DeltaId),
+    Clashes,
+}
+
 impl Core {
-    pub(super) fn submit(&mut self, ticket: Ticket, submission: Submission) -> Result<()> {
-        let Submission { stream, change, records, key, wait } = submission;
-        let mut conditions: Vec<_> = key.map(Condition::Once).into_iter().collect();
-        if self.mode != Mode::Inspect
-            && self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name))
-        {
-            conditions.extend(pin(&mut self.cx, &stream, &change)?);
+    /// A refusal by the host may be old. So a write waits while the host is asked again.
+    pub(super) fn submit(&mut self, group: Group) -> Result<()> {
+        let (now, has_links) = (self.cx.elapsed(), self.has_links());
+        let mut hosts = group.iter().map(|(_, submission)| &submission.stream.host);
+        let awaited = hosts.find(|host| {
+            self.parked.contains_key(host)
+                || (has_links && self.peers.get_mut(host).is_some_and(|host| host.ask_again(now)))
+        });
+        match awaited.cloned() {
+            Some(host) => self.parked.entry(host).or_default().push(group),
+            None => self.accept_or_refuse(group)?,
         }
-        let delta = Delta::new(change, conditions, records);
-        let unsettled = key.map(|key| self.cx.store.unsettled_key(&stream, key)).transpose()?.flatten();
-        let (id, made_it) = match unsettled {
-            Some(first) if first.records == delta.records().hash() => {
-                self.cx.report(Event::Duplicates { from: self.cx.name().clone(), deltas: 1 });
-                self.shared.waiters.joined(first.id);
-                (first.id, false)
+        Ok(())
+    }
+
+    /// Lets the writes go on whose hosts have answered, or will not.
+    pub(super) fn unpark(&mut self) -> Result<()> {
+        let is_awaited = |host: &ServerName| !self.stopping && self.peers.get(host).is_some_and(Peer::awaits_answer);
+        let groups: Vec<_> =
+            self.parked.extract_if(.., |host, _| !is_awaited(host)).flat_map(|(_, groups)| groups).collect();
+        groups.into_iter().try_for_each(|group| self.accept_or_refuse(group))
+    }
+
+    pub(super) fn cancel(&mut self, ticket: Ticket) {
+        self.shared.waiters.remove(ticket);
+        self.parked
+            .values_mut()
+            .for_each(|groups| groups.retain(|group| group.first().is_none_or(|(first, _)| *first != ticket)));
+    }
+
+    fn accept_or_refuse(&mut self, group: Group) -> Result<()> {
+        let bytes = group.iter().map(|(_, submission)| submission.records.body().len() as u64).sum();
+        let deltas: Vec<_> = group.iter().map(|(_, submission)| delta_of(submission, None)).collect();
+        for ((_, Submission { stream, .. }), delta) in group.iter().zip(&deltas) {
+            let refusal = match self.standing(stream, delta)? {
+                Standing::New => self.refusal(stream, delta, bytes)?,
+                Standing::Joins(_) => None,
+                Standing::Clashes => Some(Refusal::KeyReused),
+            };
+            if let Some(refusal) = refusal {
+                let detail = format!("a write: {refusal}");
+                self.cx.report(Event::Refused { peer: None, reason: reason(&refusal), detail });
+                group
+                    .iter()
+                    .for_each(|(ticket, _)| self.cx.act(Action::Reply(*ticket, Reply::Refused(refusal.clone()))));
+                return Ok(());
             }
-            Some(_) => return self.refuse(ticket, Refusal::KeyReused),
-            None => match self.refusal(&stream, &delta)? {
-                Some(refusal) => return self.refuse(ticket, refusal),
-                None => (self.accept(&stream, delta)?, true),
-            },
-        };
-        let (progress, outcome_is_near) = match self.peers.get(&stream.host) {
-            Some(host) => (Progress::Queued, self.mode == Mode::Serve && host.is_near()),
-            None => (Progress::Acked, !self.cx.store.paused()),
-        };
-        let receipt = Receipt { id, stream, progress };
-        if outcome_is_near && !wait.is_zero() {
-            let deadline = self.cx.elapsed().saturating_add(wait);
-            self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, made_it });
-        } else {
-            self.cx.reply(ticket, Reply::Receipt(receipt));
         }
-        Ok(())
+        group
+            .into_iter()
+            .zip(deltas)
+            .try_for_each(|((ticket, submission), delta)| self.accept(ticket, submission, delta))
     }
 
-    fn refuse(&mut self, ticket: Ticket, refusal: Refusal) -> Result<()> {
-        let reason = match &refusal {
-            Refusal::NotAPeer(_) => "not_a_peer",
-            Refusal::NotGranted(_) | Refusal::Unwelcome(_) => "not_granted",
-            Refusal::TooLarge { .. } => "too_large",
-            Refusal::QueueFull { .. } => "queue_full",
-            Refusal::KeyReused => "key_reused",
-            Refusal::Incoherent => "malformed",
-            Refusal::NotWriting => "not_writing",
+    /// A repeat joins the first only if the host would be sure to treat the two alike. Otherwise it
+    /// is queued too, and the host finds out whether it is a duplicate.
+    fn standing(&self, stream: &StreamRef, delta: &Delta) -> Result<Standing> {
+        let Some(first) =
+            delta.idempotency_key().map(|key| self.cx.store.unsettled_key(stream, key)).transpose()?.flatten()
+        else {
+            return Ok(Standing::New);
         };
-        self.cx.report(Event::Refused { peer: None, reason, detail: format!("a write: {refusal}") });
-        self.cx.act(super::Action::Reply(ticket, Reply::Refused(refusal)));
-        Ok(())
+        Ok(match (first.deletes == self.cx.store.own_deletes(stream)?, first.content == delta.content()) {
+            (true, false) => Standing::Clashes,
+            (true, true) if first.change == *delta.change() => Standing::Joins(first.id),
+            _ => Standing::New,
+        })
     }
 
-    fn refusal(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Refusal>> {
+    /// `group_bytes` is the size of all that stands or falls with the delta.
+    fn refusal(&self, stream: &StreamRef, delta: &Delta, group_bytes: u64) -> Result<Option<Refusal>> {
         let (host, settings) = (&stream.host, &self.cx.settings);
         let waiting = match self.peers.get(host) {
+            _ if !self.cx.has_space_for(group_bytes) => return Ok(Some(self.cx.disk_full())),
             _ if self.mode == Mode::Inspect || self.stopping => return Ok(Some(Refusal::NotWriting)),
             _ if !delta.is_coherent() => return Ok(Some(Refusal::Incoherent)),
             Some(peer) => match refusal_by(peer, stream, delta) {
@@ -82,24 +110,55 @@ impl Core {
                 self.cx.store.host_fifo_share(host)
             }
         };
-        // Whatever its size, so that a small delta never slips in behind a large one that was refused.
+        // The last write may pass the limit, so that even an empty queue takes one of any legal size.
         let bytes = waiting + self.lanes.unsealed_bytes(host) + self.cx.store.dead_tally(host)?.bytes;
-        let limit = settings.outbound_bytes;
-        Ok((bytes >= limit).then(|| Refusal::QueueFull { host: host.clone(), bytes, limit }))
+        let (limit, link) = (settings.outbound_bytes, || self.peers.get(host).and_then(Peer::last_error));
+        Ok((bytes >= limit).then(|| Refusal::QueueFull { host: host.clone(), bytes, limit, link: link() }))
     }
 
-    fn accept(&mut self, stream: &StreamRef, delta: Delta) -> Result<DeltaId> {
+    fn accept(&mut self, ticket: Ticket, submission: Submission, mut delta: Delta) -> Result<()> {
+        let stream = &submission.stream;
+        let (id, made_it) = if let Standing::Joins(id) = self.standing(stream, &delta)? {
+            self.cx.report(Event::Duplicates { from: self.cx.name().clone(), deltas: 1 });
+            self.shared.waiters.joined(id);
+            (id, false)
+        } else {
+            if self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name))
+                && let Some(pin) = pin(&mut self.cx, stream, delta.change())?
+            {
+                delta = delta_of(&submission, Some(pin));
+            }
+            (self.add_to_lane(stream, delta)?, true)
+        };
+        let (progress, outcome_is_near) = match self.peers.get(&stream.host) {
+            Some(host) => (Progress::Queued, self.mode == Mode::Serve && host.is_near()),
+            None => (Progress::Acked, !self.cx.store.paused()),
+        };
+        let receipt = Receipt { id, stream: submission.stream, progress };
+        if outcome_is_near && !submission.wait.is_zero() {
+            let deadline = self.cx.elapsed().saturating_add(submission.wait);
+            self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, made_it });
+        } else {
+            self.cx.reply(ticket, Reply::Receipt(receipt));
+        }
+        Ok(())
+    }
+
+    fn add_to_lane(&mut self, stream: &StreamRef, delta: Delta) -> Result<DeltaId> {
         if self.lanes.is_full(&stream.host, &delta) {
             self.seal(&stream.host)?;
         }
-        let key = delta.idempotency_key().map(|key| (key, delta.records().hash()));
-        let reshapes = delta.change().creates().is_some() || *delta.change() == Change::Delete;
-        let id = self.lanes.add(&mut self.cx, stream, delta);
-        if let Some((key, records)) = key {
-            self.cx.store.set_unsettled_key(stream, key, &UnsettledKey { records, id });
+        let (key, change) = (delta.idempotency_key().map(|key| (key, delta.content())), delta.change().clone());
+        let (id, store) = (self.lanes.add(&mut self.cx, stream, delta), &mut self.cx.store);
+        if change == Change::Delete {
+            store.count_own_delete(stream)?;
         }
-        if reshapes && stream.host != *self.cx.name() {
-            self.cx.store.set_unpinned(stream, Some(Unpinned::UntilSettled(id)));
+        if (change.creates().is_some() || change == Change::Delete) && stream.host != self.cx.settings.name {
+            store.set_unpinned(stream, Some(Unpinned::UntilSettled(id)));
+        }
+        if let Some((key, content)) = key {
+            let unsettled = UnsettledKey { content, change, deletes: store.own_deletes(stream)?, id };
+            store.set_unsettled_key(stream, key, &unsettled);
         }
         Ok(id)
     }
@@ -121,49 +180,24 @@ impl Core {
             }
         }
     }
+}
 
-    pub(super) fn watch(&mut self, ticket: Ticket, id: DeltaId, wait: Duration) -> Result<()> {
-        match self.receipt(id)? {
-            Some(receipt) if wait.is_zero() || self.stopping || matches!(receipt.progress, Progress::Settled(_)) => {
-                self.cx.reply(ticket, Reply::Receipt(receipt));
-            }
-            Some(receipt) => {
-                let deadline = self.cx.elapsed().saturating_add(wait);
-                self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: false, made_it: false });
-            }
-            None => self.cx.reply(ticket, Reply::Unknown),
-        }
-        Ok(())
-    }
+fn delta_of(submission: &Submission, pin: Option<Condition>) -> Delta {
+    let conditions = submission.key.map(Condition::Once).into_iter().chain(pin).collect();
+    Delta::new(submission.change.clone(), conditions, submission.records.clone())
+}
 
-    /// Answers the waiters whose time is up at `now`.
-    pub(super) fn expire_waiters(&mut self, now: Duration) -> Result<()> {
-        while let Some((ticket, known)) = self.shared.waiters.expired(now) {
-            let receipt = self.receipt(known.id)?.unwrap_or(known);
-            self.cx.reply(ticket, Reply::Receipt(receipt));
-        }
-        Ok(())
-    }
-
-    fn receipt(&self, id: DeltaId) -> Result<Option<Receipt>> {
-        let store = &self.cx.store;
-        let (Some(lane), Some((_, batch))) = (store.lane(id.lane)?, store.batch_receipts_from(id, 1)?.pop()) else {
-            return Ok(None);
-        };
-        let found = match batch {
-            BatchReceipt::Waiting { spans, sent_end, .. } => {
-                let acked = store.outbox_cursors(&lane.host)?.acked.deltas;
-                let progress = if sent_end.is_some_and(|end| end > acked) { Progress::Queued } else { Progress::Acked };
-                let span = spans.into_iter().find(|span| (span.first..=span.last).contains(&id.number));
-                span.map(|span| (span.stream, progress))
-            }
-            BatchReceipt::Settled(sealed) => {
-                let outcomes = BatchReceipt::outcomes(&sealed)?;
-                let found = outcomes.iter().find(|(number, ..)| *number == id.number);
-                found.map(|(_, run, outcome)| (run.stream.clone(), Progress::Settled(outcome.clone())))
-            }
-        };
-        Ok(found.map(|(stream, progress)| Receipt { id, stream: stream.at(&lane.host), progress }))
+/// The word by which a refusal is counted.
+fn reason(refusal: &Refusal) -> &'static str {
+    match refusal {
+        Refusal::NotAPeer(_) => "not_a_peer",
+        Refusal::NotGranted(_) | Refusal::Unwelcome(_) => "not_granted",
+        Refusal::TooLarge { .. } => "too_large",
+        Refusal::QueueFull { .. } => "queue_full",
+        Refusal::DiskFull { .. } => "disk_full",
+        Refusal::KeyReused => "key_reused",
+        Refusal::Incoherent => "malformed",
+        Refusal::NotWriting => "not_writing",
     }
 }
 

@@ -39,6 +39,8 @@ struct State {
     /// The writes that still succeed before the power goes.
     fuse: Option<u32>,
     sabotage: Option<Sabotage>,
+    /// The bytes that it can hold, if that is limited.
+    capacity: Option<u64>,
     rows_read: u64,
 }
 
@@ -90,8 +92,35 @@ impl SimDisk {
         self.state().fuse = writes;
     }
 
+    pub(super) fn used_bytes(&self) -> u64 {
+        let state = self.state();
+        let rows = state.synced_rows.iter().map(|(key, value)| key.len() + value.len());
+        rows.chain(state.files.values().map(|file| file.bytes.len())).sum::<usize>() as u64
+    }
+
+    /// Leaves this many bytes free, or any number.
+    pub(super) fn set_free_bytes(&self, free: Option<u64>) {
+        let capacity = free.map(|free| free + self.used_bytes());
+        self.state().capacity = capacity;
+    }
+
+    pub(super) fn free_bytes(&self) -> u64 {
+        let capacity = self.state().capacity;
+        capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(self.used_bytes()))
+    }
+
     pub(super) fn rows_read(&self) -> u64 {
         self.state().rows_read
+    }
+
+    /// Flips a bit in the first segment that holds `text`.
+    pub(super) fn damage(&self, text: &[u8]) {
+        let mut state = self.state();
+        let mut files = state.files.values_mut();
+        let found =
+            files.find_map(|file| Some((file.bytes.windows(text.len()).position(|bytes| bytes == text)?, file)));
+        let (at, file) = found.expect("a segment holds the text");
+        file.bytes[at] ^= 1;
     }
 
     /// Of what was not synced, some is lost, some is kept and some is garbled.

@@ -5,25 +5,23 @@
 
 mod checker;
 mod disk;
+mod faults;
 mod network;
 mod observe;
 mod random;
 mod world;
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{Store, Writer};
 use tidepost_replicator::protocol::{Input, Ticket};
-use tidepost_replicator::{LinkState, PeerSettings, Settings, Step, Submission};
+use tidepost_replicator::{LinkState, PeerSettings, Settings, Submission};
 use tidepost_wire::{Change, ContentType, Grants, Pattern, Records, SecretKey, ServerName};
 
 use self::checker::promise;
 pub use self::disk::Sabotage;
-use self::disk::SimDisk;
 pub use self::network::{Path, PathState};
 pub use self::random::random_run;
-use self::world::{Server, World, Writing};
+use self::world::{Server, World};
 
 /// How long anything may take that a test waits for, in virtual time.
 const PATIENCE: Duration = Duration::from_secs(3600);
@@ -40,6 +38,12 @@ fn name(text: &str) -> ServerName {
 
 pub fn patterns(texts: &[&str]) -> Vec<Pattern> {
     texts.iter().map(|text| text.parse().unwrap()).collect()
+}
+
+/// Text that compresses only a little.
+pub fn noise(seed: u64, length: usize) -> String {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    std::iter::repeat_with(|| rng.alphanumeric()).take(length).collect()
 }
 
 /// An append of one JSON string, which creates the stream if it is missing.
@@ -115,7 +119,7 @@ impl Sim {
             self.tickets += 1;
             tickets.push(Ticket(self.tickets));
             self.world.checker.submitted(Ticket(self.tickets), &submission);
-            self.world.give(&name(server), Input::Submit(Ticket(self.tickets), submission));
+            self.world.give(&name(server), Input::Submit(vec![(Ticket(self.tickets), submission)]));
         }
         self.world.turn(&name(server));
         tickets
@@ -136,56 +140,6 @@ impl Sim {
 
     pub fn input(&mut self, server: &str, input: Input) {
         self.world.input(&name(server), input);
-    }
-
-    /// Unsynced writes are lost or torn, and the server's peers are not told.
-    pub fn power_cut(&mut self, server: &str) {
-        self.world.crash(&name(server), true);
-    }
-
-    /// The same, before any of the commit that it is writing has reached the disk.
-    pub fn power_cut_before_the_commit(&mut self, server: &str) {
-        self.world.server(&name(server)).writing = Writing::Idle;
-        self.power_cut(server);
-    }
-
-    /// Cuts the power of `victim` at the moment when `server` next reports `step`.
-    pub fn power_cut_after(&mut self, server: &str, step: Step, victim: &str) {
-        self.world.trap = Some((name(server), step, name(victim)));
-    }
-
-    /// Like `kill -9`.
-    pub fn kill(&mut self, server: &str) {
-        self.world.crash(&name(server), false);
-    }
-
-    /// The server loses its data and keeps its key.
-    pub fn wipe(&mut self, server: &str) {
-        self.kill(server);
-        self.world.server(&name(server)).disk = SimDisk::default();
-        self.world.checker.wiped(&name(server));
-    }
-
-    pub fn start(&mut self, server: &str) {
-        self.world.start(&name(server));
-    }
-
-    /// Breaks the connections between two servers, and leaves the path in `state`.
-    pub fn cut(&mut self, a: &str, b: &str, state: PathState) {
-        self.path(a, b).state = state;
-        for end in self.world.network.open_ends(&name(a)) {
-            if self.world.network.end(end).peer == name(b) {
-                self.world.reset(end);
-            }
-        }
-    }
-
-    /// Changes the store of a stopped server behind its back, in one transaction.
-    pub fn tamper(&mut self, server: &str, change: impl FnOnce(&mut Store)) {
-        let disk = Arc::new(self.world.server(&name(server)).disk.clone());
-        let mut store = Store::open(disk.clone(), &name(server)).unwrap();
-        change(&mut store);
-        Writer::new(disk).write(&store.take_commit().unwrap()).unwrap();
     }
 
     pub fn run_for(&mut self, time: Duration) {
@@ -211,11 +165,14 @@ impl Sim {
     pub fn heal_and_settle(&mut self) {
         self.world.trap = None;
         self.world.network.mend();
+        self.world.servers.values().for_each(|server| server.disk.set_free_bytes(None));
         // Whoever is stopping has stopped by then.
         self.run_for(Duration::from_secs(1));
         let names: Vec<_> = self.world.servers.keys().cloned().collect();
         for name in &names {
+            self.world.server(name).meddler = None;
             self.world.start(name);
+            self.world.measure(name);
             self.world.input(name, Input::Pause(false));
         }
         let limit = self.world.now + PATIENCE;

@@ -66,6 +66,12 @@ impl Network {
         self.paths.entry([a.min(b).clone(), a.max(b).clone()]).or_default()
     }
 
+    /// How long a byte that `server` sent now would wait behind earlier ones, on its busiest connection.
+    pub(super) fn queueing(&self, server: &ServerName, now: Duration) -> Duration {
+        let ends = self.ends.iter().filter(|end| end.open && end.server == *server);
+        ends.map(|end| end.line_free_at.saturating_sub(now)).max().unwrap_or_default()
+    }
+
     pub(super) fn mend(&mut self) {
         self.paths.values_mut().for_each(|path| path.state = PathState::Open);
     }

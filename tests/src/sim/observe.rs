@@ -67,6 +67,24 @@ impl Sim {
         self.world.events.iter().filter(move |(_, at, _)| *at == server).map(|(time, _, event)| (*time, event))
     }
 
+    /// The bytes of messages that the server has sent, resends included.
+    pub fn data_bytes_sent(&self, server: &str) -> u64 {
+        self.world.servers[&name(server)].data_bytes_sent
+    }
+
+    /// How long a byte that the server sent now would wait behind its earlier ones.
+    pub fn queueing(&self, server: &str) -> Duration {
+        self.world.network.queueing(&name(server), self.now())
+    }
+
+    pub fn disk_bytes(&self, server: &str) -> u64 {
+        self.world.servers[&name(server)].disk.used_bytes()
+    }
+
+    pub fn version(&self, server: &str, stream: &str) -> u64 {
+        self.core(server).head(&stream.parse().unwrap(), false).unwrap().committed.mark.place.version
+    }
+
     /// The rows that the server has read from its disk.
     pub fn rows_read(&self, server: &str) -> u64 {
         self.world.servers[&name(server)].disk.rows_read()
@@ -101,7 +119,7 @@ impl Sim {
         let servers = &self.world.servers;
         let store = synced(server, &servers[server].disk);
         for row in store.streams_after(None, usize::MAX).unwrap() {
-            let verified = store.verify_stream(&row.stream, &row.state, |name| Some(servers.get(name)?.key.public()));
+            let verified = store.verify_stream(&row.stream, &row.state, self.core(server.as_str()).keys());
             promise!(4, verified.is_ok(), "{} does not verify at {server}: {verified:?}", row.stream);
         }
         for (host, settings) in &servers[server].settings.peers {
@@ -110,7 +128,7 @@ impl Sim {
                 granted.grants.may_read(&stream.name) && Pattern::any_matches(&settings.follow, &stream.name)
             };
             for row in synced(host, &servers[host].disk).streams_of(host, None, usize::MAX).unwrap() {
-                if is_kept(&row.stream) && store.broken_reason(&row.stream).unwrap().is_none() {
+                if is_kept(&row.stream) && store.broken(&row.stream).unwrap().is_none() {
                     let is_whole = store.stream_state(&row.stream).unwrap() == row.state;
                     promise!(7, is_whole, "the copy of {} at {server} stays behind", row.stream);
                 }

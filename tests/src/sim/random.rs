@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use tidepost_replicator::protocol::Input;
+use tidepost_replicator::protocol::{Input, Ticket};
 use tidepost_replicator::{Event, Step, Submission};
 use tidepost_wire::{Change, ContentType, IdempotencyKey};
 
 use super::checker::promise;
-use super::{PathState, Sabotage, Sim, append, append_only, change, patterns};
+use super::{PathState, Sabotage, Sim, append, append_only, change, noise, patterns};
 
 const SERVERS: [&str; 4] = ["north", "south", "east", "west"];
 const STREAMS: [&str; 4] = ["a", "b", "logs/1", "logs/2"];
@@ -80,6 +80,7 @@ impl Run {
     fn set_up(&mut self, sabotage: Option<Sabotage>) {
         for (n, a) in self.servers.iter().enumerate() {
             let sync_ms = self.pick(&[1, 5, 50]);
+            self.sim.configure(a, |settings| settings.min_free_disk = 0);
             self.sim.set_sync_time(a, Duration::from_millis(sync_ms));
             sabotage.inspect(|sabotage| self.sim.sabotage(a, *sabotage));
             for b in &self.servers[..n] {
@@ -89,7 +90,9 @@ impl Run {
                 (path.delay, path.repeats, path.bytes_per_s) = (Duration::from_millis(delay_ms), repeats, bytes_per_s);
                 let (messages, bytes, dials) =
                     (self.pick(&[1, 4, 1024]), self.pick(&[20_000, 32 << 20]), self.rng.bool());
+                let (compress, rate) = (self.rng.bool(), self.pick(&[None, None, Some(100_000)]));
                 self.sim.configure_peer(a, b, |peer| {
+                    (peer.link.compress, peer.link.rate) = (compress, rate);
                     (peer.link.max_in_flight, peer.link.max_in_flight_bytes) = (messages, bytes);
                     peer.addresses.retain(|_| dials);
                 });
@@ -114,7 +117,7 @@ impl Run {
         self.written += 1;
         // One in fifty is long enough for a segment.
         let padding = if self.rng.u8(..50) == 0 { self.rng.usize(60_000..150_000) } else { self.rng.usize(..40) };
-        let text = format!("{}{}", self.written, ".".repeat(padding));
+        let text = format!("{}.{}", self.written, noise(self.written as u64, padding));
         let mut submission = match self.rng.u8(..100) {
             0..2 => change(&stream, Change::Close),
             2..7 => change(&stream, Change::Delete),
@@ -135,9 +138,19 @@ impl Run {
         submission
     }
 
+    fn remove_and_add_again(&mut self, server: &str, peer: &str) {
+        let mut removed = None;
+        self.sim.configure(server, |settings| removed = settings.peers.remove_entry(&peer.parse().unwrap()));
+        if self.rng.bool() {
+            self.sim.input(server, Input::Abandon(Ticket(0), peer.parse().unwrap()));
+        }
+        self.sim.run_for(Duration::from_millis(self.rng.u64(..500)));
+        self.sim.configure(server, |settings| settings.peers.extend(removed));
+    }
+
     fn fault(&mut self) {
         let (a, b) = self.pair();
-        match self.rng.u8(..15) {
+        match self.rng.u8(..20) {
             0 | 1 => self.sim.power_cut(a),
             2..=4 => {
                 let (step, victim) = (self.pick(&STEPS), self.pick(&[a, a, b]));
@@ -157,6 +170,23 @@ impl Run {
                 let follow = patterns(self.pick(&PATTERN_LISTS));
                 self.sim.configure_peer(a, b, |peer| peer.follow = follow);
             }
+            14 => {
+                // Around the least reserve, and nothing at all, at which a write fails.
+                let free = self.pick(&[None, None, Some(0), Some(1 << 20), Some((2 << 20) + 30_000), Some(3 << 20)]);
+                self.sim.fill_disk(a, free);
+            }
+            15 if self.rng.u8(..3) == 0 => self.sim.withhold_acks(a),
+            15 => self.sim.meddle(a, |frame| vec![frame]),
+            16 => self.sim.input(a, Input::Retry(None)),
+            17 => {
+                let (keep_ms, streams) = (self.pick(&[0, 500, 1_000_000]), self.pick(&[2, 1000]));
+                let outbound_bytes = self.pick(&[2000, 1 << 30, 1 << 30]);
+                self.sim.configure(a, |settings| {
+                    (settings.keep_sent, settings.max_streams) = (Duration::from_millis(keep_ms), streams);
+                    settings.outbound_bytes = outbound_bytes;
+                });
+            }
+            18 => self.remove_and_add_again(a, b),
             _ => {
                 let limit = self.pick(&[30, 100_000, 16 << 20, 16 << 20]);
                 self.sim.configure(a, |settings| settings.max_delta = limit);

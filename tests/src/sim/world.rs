@@ -18,6 +18,9 @@ use super::network::{Network, PathState, other};
 /// Frames cross the network in packets of this size, so that a large one is seen to be arriving.
 const PACKET_BYTES: usize = 16 * 1024;
 
+/// Gives the frames to send in place of one.
+pub(super) type Meddler = Box<dyn FnMut(Frame) -> Vec<Frame>>;
+
 pub(super) struct Server {
     pub(super) key: SecretKey,
     pub(super) settings: Settings,
@@ -27,6 +30,11 @@ pub(super) struct Server {
     pub(super) run: u64,
     /// The most time that a commit takes.
     pub(super) sync_time: Duration,
+    /// And besides, its bytes at this pace.
+    pub(super) disk_bytes_per_s: u64,
+    /// Changes or drops each frame that it sends, as a faulty or hostile peer would.
+    pub(super) meddler: Option<Meddler>,
+    pub(super) data_bytes_sent: u64,
     /// Its wall clock at the start of the simulation.
     pub(super) wall_start: u64,
     pub(super) writing: Writing,
@@ -42,7 +50,19 @@ pub(super) enum Writing {
 impl Server {
     pub(super) fn new(key: SecretKey, settings: Settings, wall_start: u64) -> Self {
         let (disk, sync_time) = (SimDisk::default(), Duration::from_millis(3));
-        Self { key, settings, disk, core: None, run: 0, sync_time, wall_start, writing: Writing::Idle }
+        Self {
+            key,
+            settings,
+            disk,
+            core: None,
+            run: 0,
+            sync_time,
+            disk_bytes_per_s: u64::MAX,
+            meddler: None,
+            data_bytes_sent: 0,
+            wall_start,
+            writing: Writing::Idle,
+        }
     }
 }
 
@@ -109,8 +129,12 @@ impl World {
         if server.core.is_none() {
             let (disk, key, settings) = (Arc::new(server.disk.clone()), server.key.clone(), server.settings.clone());
             server.core = Some(sound(name, Core::open(disk, key, settings, Mode::Serve, seed, now)));
-            self.turn(name);
+            self.measure(name);
         }
+    }
+
+    pub(super) fn measure(&mut self, name: &ServerName) {
+        self.input(name, Input::DiskFree(self.servers[name].disk.free_bytes()));
     }
 
     /// Ends a server's process, part of the way through any commit that it is writing. With the
@@ -172,8 +196,9 @@ impl World {
         if let Writing::Idle = server.writing
             && let Some(commit) = sound(name, core.take_commit())
         {
+            let writing = Duration::from_secs_f64(commit.bytes() as f64 / server.disk_bytes_per_s as f64);
+            let at = now.elapsed + server.sync_time.mul_f64(share) + writing;
             server.writing = Writing::Due(commit);
-            let at = now.elapsed + server.sync_time.mul_f64(share);
             self.schedule(at, name, Happening::Write);
         }
         while let Some(action) = self.server(name).core.as_mut().and_then(Core::next_action) {
@@ -193,11 +218,14 @@ impl World {
             }
             Action::Send(end, frame) => {
                 self.checker.sent(name, &self.servers[name].disk, end, &frame);
-                let mut bytes = Vec::new();
-                frame.write_to(&mut bytes);
-                (bytes.len(), &bytes[..bytes.len().min(512)]).hash(&mut self.fingerprint);
-                let repeat = self.network.repeat(end, &bytes, &mut self.rng);
-                [bytes].into_iter().chain(repeat).for_each(|bytes| self.send(end, &bytes));
+                let server = self.server(name);
+                if let Frame::Data { bytes, .. } = &frame {
+                    server.data_bytes_sent += bytes.len() as u64;
+                }
+                match &mut server.meddler {
+                    Some(meddle) => meddle(frame).iter().for_each(|frame| self.send_frame(end, frame)),
+                    None => self.send_frame(end, &frame),
+                }
             }
             Action::Close(end) => self.close(end),
             Action::Reply(ticket, reply) => {
@@ -213,6 +241,14 @@ impl World {
                 }
             }
         }
+    }
+
+    fn send_frame(&mut self, from: ConnectionId, frame: &Frame) {
+        let mut bytes = Vec::new();
+        frame.write_to(&mut bytes);
+        (bytes.len(), &bytes[..bytes.len().min(512)]).hash(&mut self.fingerprint);
+        let repeat = self.network.repeat(from, &bytes, &mut self.rng);
+        [bytes].into_iter().chain(repeat).for_each(|bytes| self.send(from, &bytes));
     }
 
     fn send(&mut self, from: ConnectionId, bytes: &[u8]) {
@@ -265,7 +301,8 @@ impl World {
             Happening::Write => self.write(name),
             Happening::Written(commit) => {
                 self.server(name).writing = Writing::Idle;
-                self.input(name, Input::Synced(commit));
+                self.give(name, Input::Synced(commit));
+                self.measure(name);
             }
             Happening::Dial(peer, key, patience) => self.dial(name, peer, key, patience),
             Happening::DialFailed(peer, cause) => self.input(name, Input::DialFailed { peer, cause: cause.into() }),
@@ -275,6 +312,11 @@ impl World {
     fn write(&mut self, name: &ServerName) {
         let server = self.server(name);
         if let Writing::Due(commit) = std::mem::replace(&mut server.writing, Writing::Done) {
+            // The write fails part of the way. As the node then does, the server forgets all that it held.
+            if commit.bytes() > server.disk.free_bytes() {
+                server.writing = Writing::Due(commit);
+                return self.crash(name, false);
+            }
             let durable = sound(name, Writer::new(Arc::new(server.disk.clone())).write(&commit));
             self.checker.audit(name, &self.servers[name].disk);
             let at = self.now + Duration::from_micros(self.rng.u64(0..200));

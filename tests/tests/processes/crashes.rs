@@ -8,7 +8,7 @@ use tidepost_tests::process::{Ran, Server, wait_until};
 use tidepost_tests::proxy::Line;
 use tidepost_tests::trace::Trace;
 
-use crate::{DRAIN, pair, stopped_pair};
+use crate::{DRAIN, numbers, pair, stopped_pair};
 
 const STREAM: &str = "doc@north";
 
@@ -83,7 +83,6 @@ fn an_append_with_an_id_that_is_killed_and_run_again_adds_only_what_is_missing()
 #[test]
 fn f4_a_remote_that_lost_its_data_directory_goes_on() {
     let (north, mut south, _proxy) = pair();
-    let numbers = |range: std::ops::Range<u32>| range.map(|n| format!("{n}\n")).collect::<String>();
     south.pipe(&["append", STREAM, "--create", "--id", "a"], numbers(0..1000).as_bytes()).expect(0, "committed");
     south.kill();
     std::fs::remove_dir_all(south.dir().join("data")).unwrap();

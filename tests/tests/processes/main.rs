@@ -3,7 +3,11 @@
 mod commands;
 mod crashes;
 mod http;
+mod limits;
 mod links;
+mod peers;
+#[cfg(target_os = "linux")]
+mod system;
 
 use std::path::PathBuf;
 
@@ -27,7 +31,10 @@ fn alone() -> Server {
 
 /// north and south, stopped. south dials north through the proxy, and is granted everything there.
 fn stopped_pair() -> (Server, Server, Proxy) {
-    let (north, south) = (init("north"), init("south"));
+    peered(init("north"), init("south"))
+}
+
+fn peered(north: Server, south: Server) -> (Server, Server, Proxy) {
     let proxy = north.proxy();
     north.add_peer(&south, &["--read", "*", "--write", "*"]);
     south.add_peer(&north, &["--address", &proxy.address()]);
@@ -41,6 +48,11 @@ fn pair() -> (Server, Server, Proxy) {
     south.start(&["api.wait=100s"]);
     south.wait_for_peer("link", "up");
     (north, south, proxy)
+}
+
+/// Each number on a line.
+fn numbers(range: std::ops::Range<u64>) -> String {
+    range.map(|n| format!("{n}\n")).collect()
 }
 
 const DRAIN: &[&str] = &["queue", "drain", "--timeout", "100s"];

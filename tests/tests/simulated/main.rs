@@ -1,14 +1,17 @@
 //! Tests that run in the simulator, in virtual time.
 
+mod disks;
+mod flow;
 mod reported_faults;
 mod seeds;
 mod steps;
 mod streams;
+mod trust;
 
 use std::time::Duration;
 
 use tidepost_replicator::protocol::Reply;
-use tidepost_replicator::{Progress, Queue, Submission};
+use tidepost_replicator::{Event, Progress, Queue, Submission};
 use tidepost_tests::sim::Sim;
 use tidepost_wire::{Outcome, Rejection};
 
@@ -37,5 +40,22 @@ fn outcome(sim: &mut Sim, server: &str, mut submission: Submission) -> Outcome {
 
 fn dead_letters(sim: &Sim, server: &str) -> Vec<Rejection> {
     let queues = sim.queued(server).into_iter().map(|delta| delta.queue);
-    queues.filter_map(|queue| if let Queue::Dead(reason) = queue { Some(reason) } else { None }).collect()
+    queues.filter_map(|queue| if let Queue::Dead(reason) = queue { reason } else { None }).collect()
+}
+
+const MS: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+
+/// Sets the path between north and south.
+fn line(sim: &mut Sim, bits_per_s: u64, round_trip: Duration) {
+    let path = sim.path("north", "south");
+    (path.bytes_per_s, path.delay) = (bits_per_s / 8, round_trip / 2);
+}
+
+fn times_of(sim: &Sim, server: &str, wanted: impl Fn(&Event) -> bool) -> Vec<Duration> {
+    sim.events(server).filter(|(_, event)| wanted(event)).map(|(at, _)| at).collect()
+}
+
+fn count(sim: &Sim, server: &str, wanted: impl Fn(&Event) -> bool) -> usize {
+    times_of(sim, server, wanted).len()
 }

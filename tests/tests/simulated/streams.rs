@@ -173,3 +173,36 @@ fn a_server_that_is_not_a_peer_is_told_so_and_keeps_its_queue() {
     sim.heal_and_settle();
     assert_eq!(sim.committed("south", "notes@north"), ["a"]);
 }
+
+#[test]
+fn a_write_asks_a_host_that_refused_us_again() {
+    let mut sim = pair(1);
+    let mut removed = None;
+    sim.configure_peer("north", "south", |peer| peer.addresses.clear());
+    sim.configure("north", |settings| removed = settings.peers.pop_first());
+    sim.run_for(Duration::from_secs(100));
+    sim.run_until("a long wait", |sim| sim.peer_status("south", "north").retry_in > Some(Duration::from_secs(10)));
+    sim.configure("north", |settings| settings.peers.extend(removed));
+    assert!(matches!(outcome(&mut sim, "south", append("notes@north", "a")), Outcome::Committed(_)));
+}
+
+#[test]
+fn a_repeat_joins_the_first_only_if_the_host_would_treat_them_alike() {
+    let keyed = |mut submission: tidepost_replicator::Submission| {
+        submission.key = Some(IdempotencyKey::new(b"k"));
+        submission
+    };
+    let mut sim = pair(1);
+    sim.kill("north");
+    sim.submit_all("south", [keyed(append_only("a@north", "x")), keyed(append("a@north", "x"))]);
+    sim.submit_all(
+        "south",
+        [keyed(append("b@north", "x")), change("b@north", Change::Delete), keyed(append("b@north", "x"))],
+    );
+    sim.heal_and_settle();
+    assert_eq!([sim.committed("north", "a@north"), sim.committed("north", "b@north")], [["x"], ["x"]]);
+
+    let mut closing = keyed(append("a@north", "x"));
+    closing.change = Change::Append { content_type: ContentType::json(), create: false, close: true };
+    assert_eq!(outcome(&mut sim, "south", closing), Outcome::Rejected(Rejection::KeyReused));
+}

@@ -71,7 +71,7 @@ pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) ->
     let result = appender.send_all(source, batch_bytes).await;
     match appender.sent() {
         0 => result?,
-        sent => result.with_context(|| format!("stopped after {} had been accepted", count(sent, "record")))?,
+        sent => result.with_context(|| format!("stopped after the first {}", count(sent, "record")))?,
     }
     if appender.sent() == 0 && options.create {
         return super::change::create(appender.client, &options.stream, &appender.content_type, json).await;
@@ -96,6 +96,8 @@ impl Appender<'_> {
             _ => BATCH_RECORDS,
         };
         loop {
+            // The first goes alone, so that other input under a used id is rejected before any of it commits.
+            let batch_records = if self.options.id.is_some() && self.sent() == 0 { 1 } else { batch_records };
             match block_in_place(|| batcher.next(batch_records, batch_bytes, IDLE))? {
                 Next::Batch(records) => self.send(records).await?,
                 Next::Idle => {

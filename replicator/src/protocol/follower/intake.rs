@@ -3,19 +3,17 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use tidepost_queues::{Owner, Result, StoredRun};
+use tidepost_queues::{Broken, Owner, Result, StoredRun};
 use tidepost_wire::{
     AppliedRun, Cursor, Frame, Hello, HostWord, Mark, Pattern, Placement, Position, Run, Statement, StreamName,
-    StreamRef, StreamState, WordChecker,
+    StreamRef, StreamState, WordChecker, limits,
 };
 
 use super::Replica;
 use crate::Event;
 use crate::protocol::ConnectionId;
 use crate::protocol::context::{Context, Effect, Trouble, ensure};
-use crate::protocol::link::Receiver;
-
-const MARKS_IN_PAGE: usize = 1024;
+use crate::protocol::link::SHARE;
 
 /// A history message that has not been committed.
 struct Arrived {
@@ -31,7 +29,7 @@ enum Fit {
     /// The same run is in the FIFO, with this number and this mark after it.
     Held(u64, Mark),
     Committed,
-    Conflict(String),
+    Conflict(Broken),
 }
 
 pub(crate) struct Intake {
@@ -65,7 +63,7 @@ impl Intake {
             announced: None,
         };
         // These runs take no credit, or a full FIFO could never be repeated. This bounds them instead.
-        if replica.cost() > Receiver::EXCESS {
+        if replica.cost() > 2 * SHARE {
             intake.replayed(cx, replica)?;
         }
         Ok(intake)
@@ -111,15 +109,15 @@ impl Intake {
                 return Ok(Some((number, Statement::notice(&run.stream, &after))));
             }
             Fit::Next(before) => (before, None),
-            Fit::Conflict(reason) => (StreamState { mark: placement.before, life: None }, Some(reason)),
+            Fit::Conflict(broken) => (StreamState { mark: placement.before, life: None }, Some(broken)),
         };
         let after = placement.state_after(before, &run);
         let withheld =
             (run.first..).zip(&run.slots).filter(|(_, slot)| slot.delta().is_none()).map(|(n, _)| n).collect();
         let payload = cx.store.put_payload_among(Owner::History, &bytes, total)?;
         let stored = StoredRun { stream: stream.clone(), placement, after: after.mark, payload, withheld };
-        if let Some(reason) = conflict {
-            replica.break_stream(cx, &stream, reason)?;
+        if let Some(broken) = conflict {
+            replica.break_stream(cx, broken)?;
             cx.store.set_aside(&stored)?;
             return Ok(None);
         }
@@ -183,10 +181,10 @@ impl Intake {
         if page != self.pages {
             return Ok(());
         }
-        replica.update(cx, |following| following.cursor = None);
-        let rows = cx.store.streams_of(replica.host(), self.last_marked.as_ref(), MARKS_IN_PAGE)?;
+        replica.forget_cursor(cx);
+        let rows = cx.store.streams_of(replica.host(), self.last_marked.as_ref(), limits::PAGE_MARKS)?;
         let marks: Vec<_> = rows.into_iter().map(|row| (row.stream.name, row.state.mark)).collect();
-        let more = marks.len() == MARKS_IN_PAGE;
+        let more = marks.len() == limits::PAGE_MARKS;
         self.pages += 1;
         self.last_marked = marks.last().map(|(name, _)| name.clone()).or(self.last_marked.take());
         cx.after_sync(Effect::Say(connection, Frame::Marks { page, marks, more }));
@@ -200,7 +198,7 @@ impl Intake {
             return Ok(());
         }
         let reason = format!("its host no longer has the history that is held here, through version {}", place.version);
-        replica.break_stream(cx, &stream, reason)
+        replica.break_stream(cx, Broken { stream, reason, awaits_key: false })
     }
 
     /// The host has repeated all that it stands by, so it disowns the rest or no longer grants it.
@@ -232,23 +230,24 @@ fn fit(
 ) -> Result<Fit, Trouble> {
     let before = placement.before;
     ensure(before.place.index.max(before.place.version) < 1 << 62, "a run's place is impossible")?;
-    if let Some(reason) = cx.store.broken_reason(stream)? {
-        return Ok(Fit::Conflict(reason));
+    if let Some(broken) = cx.store.broken(stream)? {
+        return Ok(Fit::Conflict(broken));
     }
+    let conflict = |reason, awaits_key| Fit::Conflict(Broken { stream: stream.clone(), reason, awaits_key });
     let head = replica.head(cx, stream)?;
     if before == head.mark {
-        let author = cx.key_of(&placement.origin).map(|key| placement.verify_author(&key, &stream.host, run));
-        if author.is_some_and(|seal| seal.is_err()) {
-            let (origin, version) = (&placement.origin, before.place.version);
-            return Ok(Fit::Conflict(format!(
-                "the deltas after version {version} lack the seal of {origin}, their origin"
-            )));
+        if cx.keys.allow_author(placement, &stream.host, run) {
+            return Ok(Fit::Next(head));
         }
-        return Ok(Fit::Next(head));
+        let (origin, version) = (&placement.origin, before.place.version);
+        let reason = format!(
+            "the deltas after version {version} are said to come from {origin}, and no key known for it here sealed them; \
+             if its key here is wrong, correct that, and the stream goes on"
+        );
+        return Ok(conflict(reason, true));
     }
     if before.place.index > head.mark.place.index {
-        // With no cursor, the next connection starts from our marks.
-        replica.update(cx, |following| following.cursor = None);
+        replica.forget_cursor(cx);
         return Err(Trouble::Link { reason: "gap", detail: format!("history of {stream} came with a gap before it") });
     }
     let repeats = |ours: &StoredRun| ours.placement.before == before && ours.after.hash == placement.hash_after(run);
@@ -260,5 +259,5 @@ fn fit(
         },
     };
     let version = before.place.version;
-    Ok(same.unwrap_or_else(|| Fit::Conflict(format!("its host sent another history after version {version}"))))
+    Ok(same.unwrap_or_else(|| conflict(format!("its host sent another history after version {version}"), false)))
 }

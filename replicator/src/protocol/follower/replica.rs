@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 
-use tidepost_queues::{Following, HeldRun, Result, StoredRun, Tally};
+use tidepost_queues::{Broken, Following, HeldRun, Result, StoredRun, Tally};
 use tidepost_wire::{HostWord, Message, Run, ServerName, StreamName, StreamRef, StreamState};
 
 use crate::protocol::context::{Context, Effect};
@@ -91,6 +91,11 @@ impl Replica {
         if self.following != before {
             cx.store.set_following(&self.host, &self.following);
         }
+    }
+
+    /// With no cursor, the next connection starts from our marks.
+    pub(crate) fn forget_cursor(&mut self, cx: &mut Context) {
+        self.update(cx, |following| following.cursor = None);
     }
 
     /// The state of a stream with all that is in the FIFO.
@@ -193,12 +198,13 @@ impl Replica {
 
     /// Stops a stream on evidence from its host. What it had committed stays; what was tentative is
     /// set aside.
-    pub(super) fn break_stream(&mut self, cx: &mut Context, stream: &StreamRef, reason: String) -> Result<()> {
-        if cx.store.broken_reason(stream)?.is_none() {
-            cx.store.mark_broken(stream, reason.clone());
+    pub(super) fn break_stream(&mut self, cx: &mut Context, broken: Broken) -> Result<()> {
+        let stream = &broken.stream;
+        if cx.store.broken(stream)?.is_none() {
+            cx.store.mark_broken(&broken);
             // So that it is listed even if nothing of it had committed.
             cx.store.set_stream_state(stream.clone(), cx.store.stream_state(stream)?);
-            cx.after_sync(Effect::Report(Event::Broken { stream: stream.clone(), reason }));
+            cx.after_sync(Effect::Report(Event::Broken { stream: stream.clone(), reason: broken.reason }));
         }
         while let Some(held) = self.dequeue(cx, &stream.name, |queue, _| queue.pop_back()) {
             cx.store.set_aside(&held.run)?;
@@ -207,7 +213,7 @@ impl Replica {
     }
 
     /// Drops a run that its host no longer stands by, and all that follow it in its stream.
-    pub(super) fn discard(&mut self, cx: &mut Context, number: u64) -> Result<()> {
+    pub(crate) fn discard(&mut self, cx: &mut Context, number: u64) -> Result<()> {
         let Some(name) = self.held.get(&number).map(|held| held.run.stream.name.clone()) else {
             return Ok(());
         };

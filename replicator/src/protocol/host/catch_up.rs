@@ -1,16 +1,17 @@
-//! Filling a follower that has no usable cursor, stream by stream, from pages of its marks.
+//! Finding what a follower lacks when it has no usable cursor: stream by stream, from pages of its marks.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
-use tidepost_queues::{HistoryEntry, Result};
-use tidepost_wire::{Frame, Mark, Place, Position, StreamName};
+use tidepost_queues::Result;
+use tidepost_wire::{Frame, Mark, Place, StreamName};
 
+use super::rotation::Rotation;
 use super::view::View;
 use crate::protocol::ConnectionId;
 use crate::protocol::context::{Context, Trouble, ensure};
 
-/// Streams or runs that are looked up at a time.
-const LOOKAHEAD: usize = 256;
+/// Streams that are looked at in one step.
+const STREAMS: usize = 256;
 
 /// The follower's marks for the names after those of the last page.
 struct Page {
@@ -20,37 +21,18 @@ struct Page {
     through: Option<StreamName>,
 }
 
-pub(super) enum Next {
-    Run(Box<HistoryEntry>),
-    /// A step was taken that found no run.
-    Again,
-    WaitingForMarks,
-    Done,
-}
-
+#[derive(Default)]
 pub(super) struct CatchUp {
-    /// It sends what the commit index held through here.
-    pub(super) end: Position,
     pages: u64,
     page: Option<Page>,
     asked: bool,
-    /// Every stream through this name has been put in `streams`.
+    /// Every stream through this name has been looked at.
     listed: Option<StreamName>,
-    /// The streams being sent, each with the place that has been reached.
-    streams: VecDeque<(StreamName, Place)>,
-    /// The next runs of the first of them.
-    runs: VecDeque<Position>,
-    finished: bool,
 }
 
 impl CatchUp {
-    pub(super) fn new(end: Position) -> Self {
-        let (streams, runs) = (VecDeque::new(), VecDeque::new());
-        Self { end, pages: 0, page: None, asked: false, listed: None, streams, runs, finished: false }
-    }
-
     pub(super) fn ask(&mut self, cx: &mut Context, connection: ConnectionId) {
-        if self.page.is_none() && !self.asked && !self.finished {
+        if self.page.is_none() && !self.asked {
             self.asked = true;
             cx.send(connection, Frame::AskMarks { page: self.pages });
         }
@@ -83,37 +65,22 @@ impl CatchUp {
         Ok(diverged)
     }
 
-    /// Takes one bounded step.
-    pub(super) fn next(&mut self, cx: &Context, view: &View) -> Result<Next> {
-        if let Some((name, place)) = self.streams.front_mut() {
-            if self.runs.is_empty() {
-                self.runs = cx.store.history_after(&name.at(cx.name()), *place, LOOKAHEAD)?.into();
-            }
-            if let Some(position) = self.runs.pop_front().filter(|position| *position <= self.end) {
-                let entry = cx.store.history_at(position)?;
-                *place = entry.run.after.place;
-                return Ok(Next::Run(Box::new(entry)));
-            }
-            self.runs.clear();
-            self.streams.pop_front();
-            return Ok(Next::Again);
-        }
-        let Some(page) = &self.page else {
-            return Ok(if self.finished { Next::Done } else { Next::WaitingForMarks });
+    /// Adds the next few streams to `rotation`, and tells whether they were the last.
+    pub(super) fn list(&mut self, cx: &mut Context, view: &View, rotation: &mut Rotation) -> Result<bool> {
+        let Some(page) = self.page.as_ref().filter(|_| rotation.has_room()) else {
+            return Ok(false);
         };
-        let mut rows = cx.store.streams_of(cx.name(), self.listed.as_ref(), LOOKAHEAD)?;
+        let mut rows = cx.store.streams_of(cx.name(), self.listed.as_ref(), STREAMS)?;
         rows.retain(|row| page.through.as_ref().is_none_or(|through| row.stream.name <= *through));
-        let Some(last) = rows.last() else {
-            (self.finished, self.listed) = (page.through.is_none(), page.through.clone());
-            self.page = None;
-            return Ok(Next::Again);
-        };
-        self.listed = Some(last.stream.name.clone());
+        let ends_page = rows.len() < STREAMS;
+        self.listed = if ends_page { page.through.clone() } else { rows.last().map(|row| row.stream.name.clone()) };
         for row in rows.into_iter().filter(|row| view.has(&row.stream.name)) {
             let place = page.places.get(&row.stream.name).copied().unwrap_or(Some(Place::default()));
-            self.streams
-                .extend(place.filter(|place| *place < row.state.mark.place).map(|place| (row.stream.name, place)));
+            if let Some(place) = place.filter(|place| *place < row.state.mark.place) {
+                rotation.add_runs_after(cx, row.stream.name, place)?;
+            }
         }
-        Ok(Next::Again)
+        cx.busy |= !ends_page;
+        Ok(self.page.take_if(|_| ends_page).is_some_and(|page| page.through.is_none()))
     }
 }

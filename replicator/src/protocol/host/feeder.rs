@@ -3,20 +3,21 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tidepost_queues::{HistoryEntry, Result, Tally};
+use tidepost_queues::{Result, StoreError, Tally};
 use tidepost_wire::{
     AppliedRun, Cursor, Frame, Hello, HostWord, Mark, Message, Position, ServerName, StreamName, Timestamp, limits,
 };
 
 use super::Lag;
-use super::catch_up::{CatchUp, Next};
+use super::catch_up::CatchUp;
+use super::rotation::Rotation;
 use super::view::View;
 use crate::protocol::ConnectionId;
 use crate::protocol::context::{Context, Effect, Trouble, ensure};
-use crate::protocol::link::{MESSAGE_TARGET, Retry};
+use crate::protocol::link::Retry;
 use crate::{Event, PeerSettings, Step};
 
-/// Steps taken for one message. A follower's cursor also moves after this many entries that are not
+/// Entries scanned for one message. A follower's cursor also moves after this many entries that are not
 /// for it, so that reconnecting costs what changed.
 const BUDGET: u64 = 1024;
 
@@ -31,7 +32,6 @@ struct Fed {
     end: u64,
     tally: Tally,
     time: Option<Timestamp>,
-    ends_catch_up: bool,
 }
 
 pub(crate) struct Feeder {
@@ -39,11 +39,15 @@ pub(crate) struct Feeder {
     follower: ServerName,
     view: View,
     catch_up: Option<CatchUp>,
-    /// A run that did not fit the last message.
-    spare: Option<Box<HistoryEntry>>,
-    /// The commit index has been looked at through `scanned`, and the last cursor sent was at `told`.
-    scanned: Position,
-    told: Position,
+    rotation: Rotation,
+    /// Whether the next message takes the streams in rotation.
+    in_turn: bool,
+    /// The last cursor sent. A follower that is filled from its marks gets none before `first_cursor`,
+    /// since it would then be sent again what its marks showed it to have.
+    told: Option<Position>,
+    first_cursor: Position,
+    /// Why a stream is held back.
+    damage: Option<String>,
     fed: VecDeque<Fed>,
     /// The messages that have been committed, and those whose notices have been sent.
     committed: u64,
@@ -63,19 +67,21 @@ impl Feeder {
     ) -> Result<Self> {
         let view = View::new(settings.grants.read.clone(), hello.follow.clone());
         let known = match hello.cursor {
-            Some(cursor) if view.knows(cx, &cursor)? => Some(cursor.position),
+            Some(cursor) if view.knows(cx, &cursor)? && !lag.is_far_past_its_cursor() => Some(cursor.position),
             _ => None,
         };
-        let start = known.unwrap_or_default();
-        lag.restart(cx, &view, start);
+        let start = known.unwrap_or(cx.store.position());
+        lag.restart(cx, &view, known.unwrap_or_default());
         Ok(Self {
             connection,
             follower: hello.from.clone(),
             view,
-            catch_up: known.is_none().then(|| CatchUp::new(cx.store.position())),
-            spare: None,
-            scanned: start,
-            told: start,
+            catch_up: known.is_none().then(CatchUp::default),
+            rotation: Rotation::after(start),
+            in_turn: false,
+            told: known,
+            first_cursor: start,
+            damage: None,
             fed: VecDeque::new(),
             committed: 0,
             noticed: 0,
@@ -100,42 +106,49 @@ impl Feeder {
         Ok(())
     }
 
-    /// Step 4: makes the next message, if there is one, and hands it to `send`, which gives the
-    /// offset at which it ends.
-    pub(crate) fn feed(&mut self, cx: &mut Context, send: impl FnOnce(&mut Context, &Message) -> u64) -> Result<bool> {
-        let (mut runs, mut fed, mut steps) = (Vec::new(), Fed::default(), 0);
-        let was_catching_up = self.catch_up.is_some();
-        while runs.len() < limits::BATCH_RUNS && self.catch_up.is_some() == was_catching_up {
-            steps += 1;
-            let entry = match self.next(cx)? {
-                Next::Run(entry) => entry,
-                Next::Again if steps < BUDGET => continue,
-                Next::Again => {
-                    cx.busy = true;
-                    break;
-                }
-                Next::WaitingForMarks | Next::Done => break,
-            };
-            if !runs.is_empty() && (fed.tally + entry.run.tally()).bytes > MESSAGE_TARGET {
-                self.spare = Some(entry);
+    /// Step 4: makes the next message, of about `target` bytes, if there is one. It hands that to
+    /// `send`, which gives the offset at which it ends.
+    pub(crate) fn feed(
+        &mut self,
+        cx: &mut Context,
+        (lag, target): (&Lag, u64),
+        send: impl FnOnce(&mut Context, &Message) -> u64,
+    ) -> Result<bool> {
+        self.look_ahead(cx, lag)?;
+        let (mut runs, mut fed) = (Vec::new(), Fed::default());
+        while let Some(position) = self.rotation.next(self.in_turn).filter(|_| runs.len() < limits::BATCH_RUNS) {
+            let entry = cx.store.history_at(position)?;
+            if !runs.is_empty() && (fed.tally + entry.run.tally()).bytes > target {
                 break;
             }
-            fed.tally += entry.run.tally();
+            match cx.store.read_run_bytes(&entry.run) {
+                Ok(run) => runs.push(AppliedRun { run, placement: entry.run.placement.clone() }),
+                Err(error @ StoreError::Damaged(_)) => {
+                    let (stream, version) = (&entry.run.stream, entry.run.placement.before.place.version);
+                    let detail = format!("{stream} cannot be sent beyond version {version}: {error}");
+                    cx.report(Event::Unsendable { peer: self.follower.clone(), detail: detail.clone() });
+                    self.damage.get_or_insert(detail);
+                    self.rotation.hold_back(position);
+                    continue;
+                }
+                Err(error) => return Err(error),
+            }
+            self.rotation.sent(cx, position, &entry, self.in_turn)?;
+            (fed.tally, fed.needs) = (fed.tally + entry.run.tally(), fed.needs.max(position));
             fed.time.get_or_insert(entry.run.placement.time);
             fed.words.push(entry.notice);
-            runs.push(AppliedRun { run: cx.store.read_run_bytes(&entry.run)?, placement: entry.run.placement });
         }
-        match &self.catch_up {
-            Some(_) if runs.is_empty() => return Ok(false),
-            Some(catch_up) => fed.needs = catch_up.end,
-            None => {
-                let through = Position(self.scanned.0 - u64::from(self.spare.is_some()));
-                if runs.is_empty() && !was_catching_up && through.0 < self.told.0 + BUDGET {
-                    return Ok(false);
-                }
-                (self.told, fed.needs, fed.ends_catch_up) = (through, through, was_catching_up);
-                fed.cursor = Some(self.view.cursor_at(cx, through)?);
-            }
+        self.in_turn = !self.in_turn && !self.rotation.is_empty();
+
+        let through =
+            Some(self.rotation.sent_through()).filter(|at| self.catch_up.is_none() && *at >= self.first_cursor);
+        let cursor_is_due = through.is_some_and(|at| self.told.is_none_or(|told| at.0 >= told.0 + BUDGET));
+        if runs.is_empty() && !cursor_is_due {
+            return Ok(false);
+        }
+        if let Some(through) = through {
+            (self.told, fed.needs) = (Some(through), fed.needs.max(through));
+            fed.cursor = Some(self.view.cursor_at(cx, through)?);
         }
         fed.end = send(cx, &Message::History(runs));
         if fed.tally.deltas > 0 {
@@ -145,23 +158,25 @@ impl Feeder {
         Ok(true)
     }
 
-    fn next(&mut self, cx: &Context) -> Result<Next> {
-        if let Some(entry) = self.spare.take() {
-            return Ok(Next::Run(entry));
-        }
+    /// Finds more runs for the follower: by its marks first, and then in the commit index. It stays
+    /// within what `lag` has counted, so that nothing is taken off that before it was put on.
+    fn look_ahead(&mut self, cx: &mut Context, lag: &Lag) -> Result<()> {
         if let Some(catch_up) = &mut self.catch_up {
-            let next = catch_up.next(cx, &self.view)?;
-            if let Next::Done = next {
-                (self.scanned, self.catch_up) = (catch_up.end, None);
+            if !catch_up.list(cx, &self.view, &mut self.rotation)? {
+                return Ok(());
             }
-            return Ok(next);
+            self.catch_up = None;
         }
-        if self.scanned == cx.store.position() || self.view.is_empty() {
-            return Ok(Next::Done);
+        let (end, rotation) = (lag.counted().0.min(self.rotation.scanned.0 + BUDGET), &mut self.rotation);
+        while rotation.scanned.0 < end && rotation.has_room() && !self.view.is_empty() {
+            rotation.scanned.0 += 1;
+            let entry = cx.store.history_at(rotation.scanned)?;
+            if self.view.shows(cx, &entry) {
+                rotation.add_run(&entry.run.stream.name);
+            }
         }
-        self.scanned.0 += 1;
-        let entry = cx.store.history_at(self.scanned)?;
-        Ok(if self.view.shows(cx, &entry) { Next::Run(Box::new(entry)) } else { Next::Again })
+        cx.busy |= rotation.scanned < lag.counted() && rotation.has_room() && !self.view.is_empty();
+        Ok(())
     }
 
     /// Sends the control frames that are due. Data has left through offset `sent`.
@@ -184,8 +199,8 @@ impl Feeder {
         if self.noticed > self.committed && self.resend.due().is_none() {
             self.resend.wait(cx.now.elapsed, &mut cx.rng);
         }
-        let at_head = self.catch_up.is_none() && (self.scanned == cx.store.position() || self.view.is_empty());
-        let all_sent = at_head && self.spare.is_none() && self.fed.back().is_none_or(|last| last.end <= sent);
+        let at_head = self.catch_up.is_none() && (self.rotation.scanned == cx.store.position() || self.view.is_empty());
+        let all_sent = at_head && self.rotation.is_empty() && self.fed.back().is_none_or(|last| last.end <= sent);
         if self.replaying.take_if(|end| all_sent && *end <= cx.store.host_fifo().start).is_some() {
             cx.after_sync(Effect::Say(self.connection, Frame::Replayed));
         }
@@ -201,14 +216,23 @@ impl Feeder {
             self.committed += 1;
             self.resend.reset();
             deltas += fed.tally.deltas;
-            lag.took(fed.tally, self.fed.iter().find_map(|next| next.time));
-            match fed.cursor {
-                Some(cursor) if fed.ends_catch_up => lag.restart(cx, &self.view, cursor.position),
-                Some(cursor) => lag.reached(cx, cursor.position),
-                None => {}
+            lag.took(fed.tally, fed.needs, self.fed.iter().find_map(|next| next.time));
+            if let Some(cursor) = fed.cursor {
+                lag.reached(cx, cursor.position, self.first_cursor);
             }
         }
         Ok(deltas)
+    }
+
+    /// Ends the wait for the next resend of notices.
+    pub(crate) fn hurry(&mut self, now: Duration) {
+        if self.resend.due().is_some() {
+            self.resend.hurry(now);
+        }
+    }
+
+    pub(crate) fn damage(&self) -> Option<&String> {
+        self.damage.as_ref()
     }
 
     /// When the oldest notices are next resent.

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use tidepost_queues::{HostEntry, Result, StoredRun, UsedKey};
 use tidepost_wire::{
-    Authorship, Batch, HostWord, Outcome, Outcomes, Placement, Rejection, RunOutcomes, SealedOutcomes, Statement,
-    encode,
+    Authorship, Batch, Delta, HostWord, Outcome, Outcomes, Placement, Rejection, RunOutcomes, SealedOutcomes,
+    Statement, StreamRef, StreamState, encode,
 };
 
 use super::judge::objection;
@@ -45,7 +45,7 @@ impl HostFifo {
 
     pub(crate) fn enqueue(&mut self, cx: &mut Context, batch: Batch, refused: Vec<(u64, Rejection)>) -> Result<()> {
         let number = cx.store.host_fifo().end;
-        cx.store.enqueue_at_host(&batch, cx.now.wall, refused)?;
+        cx.store.enqueue_at_host(&batch, cx.now.wall, refused, cx.settings.max_streams)?;
         cx.after_sync(Effect::Admitted { end: number + 1 });
         if self.parsed_bytes + memory(&batch) <= PARSED_BYTES {
             self.parsed_bytes += memory(&batch);
@@ -107,24 +107,20 @@ impl Applied {
             Placement { origin, lane: entry.last.lane, time: entry.time, lamport, before: state.mark, authorship };
         let (mut outcomes, mut withheld) = (Vec::with_capacity(run.slots.len()), Vec::new());
         for (number, delta) in run.deltas() {
-            let key = delta.idempotency_key();
-            let objection = match entry.refused.binary_search_by_key(&number, |(number, _)| *number) {
-                Ok(at) => Some(Outcome::Rejected(entry.refused[at].1.clone())),
-                Err(_) => match (key, &state.life) {
-                    (Some(key), Some(life)) => {
-                        objection(&state, delta, cx.store.used_key(&stream, life.incarnation, key)?)
-                    }
-                    _ => objection(&state, delta, None),
-                },
-            };
-            if let Some(outcome) = objection {
+            if let Some(outcome) = objection_at_entry_or_now(cx, entry, (&stream, &state), number, delta)? {
                 withheld.push(number);
                 outcomes.push(outcome);
                 continue;
             }
+            let existed = state.life.is_some();
             placement.advance(&mut state, run, number, delta);
-            if let (Some(key), Some(tail)) = (key, state.tail()) {
-                cx.store.set_used_key(&stream, key, &UsedKey { records: delta.records().hash(), tail });
+            match (existed, state.life.is_some()) {
+                (false, true) if entry.origin != stream.host => cx.store.count_stream(&stream, &entry.origin)?,
+                (true, false) => cx.store.uncount_stream(&stream)?,
+                _ => {}
+            }
+            if let (Some(key), Some(tail)) = (delta.idempotency_key(), state.tail()) {
+                cx.store.set_used_key(&stream, key, &UsedKey { content: delta.content(), tail });
             }
             self.records += u64::from(delta.records().count());
             outcomes.push(Outcome::Committed(state.tail().unwrap_or_default()));
@@ -137,6 +133,31 @@ impl Applied {
         }
         Ok(())
     }
+}
+
+/// The outcome of a delta that must not commit: for what was decided on entry, or for what is stored now.
+fn objection_at_entry_or_now(
+    cx: &Context,
+    entry: &HostEntry,
+    (stream, state): (&StreamRef, &StreamState),
+    number: u64,
+    delta: &Delta,
+) -> Result<Option<Outcome>> {
+    if let Ok(at) = entry.refused.binary_search_by_key(&number, |(number, _)| *number) {
+        return Ok(Some(Outcome::Rejected(entry.refused[at].1.clone())));
+    }
+    let limit = entry.stream_quota;
+    Ok(match (&state.life, delta.idempotency_key()) {
+        (Some(life), Some(key)) => objection(state, delta, cx.store.used_key(stream, life.incarnation, key)?),
+        (None, _)
+            if delta.change().creates().is_some()
+                && cx.store.streams_made_by(&entry.origin)? >= limit
+                && entry.origin != stream.host =>
+        {
+            Some(Outcome::Rejected(Rejection::TooManyStreams { limit }))
+        }
+        _ => objection(state, delta, None),
+    })
 }
 
 /// One signature covers every notice and outcome of the round. None leaves before the commit.
@@ -157,6 +178,12 @@ fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>)
         if duplicates > 0 {
             cx.report(Event::Duplicates { from: entry.origin.clone(), deltas: duplicates as u64 });
         }
+        for (.., outcome) in outcomes.iter() {
+            if let Outcome::Rejected(rejection @ Rejection::TooManyStreams { .. }) = outcome {
+                let (peer, detail) = (Some(entry.origin.clone()), format!("a delta: {rejection}"));
+                cx.report(Event::Refused { peer, reason: "too_many_streams", detail });
+            }
+        }
         if entry.origin == host {
             let (last, accepted_at, payload) = (entry.last, entry.time, &entry.payload);
             Settlement { host: &host, last, accepted_at, payload, outcomes: &outcomes, sealed }.record(
@@ -165,7 +192,7 @@ fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>)
                 |_| false,
             )?;
         } else {
-            cx.store.settle_batch(&host, entry.last, sealed)?;
+            cx.store.settle_batch(&host, entry.last, Some(sealed))?;
         }
         if runs.is_empty() {
             cx.store.release_payload(&entry.payload)?;

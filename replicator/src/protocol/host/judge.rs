@@ -11,7 +11,7 @@ pub(super) fn objection(state: &StreamState, delta: &Delta, used: Option<UsedKey
         return if delta.change().creates().is_some() { None } else { reject(Rejection::NoStream) };
     };
     match used {
-        Some(used) if used.records == delta.records().hash() => return Some(Outcome::Duplicate(used.tail)),
+        Some(used) if used.content == delta.content() => return Some(Outcome::Duplicate(used.tail)),
         Some(_) => return reject(Rejection::KeyReused),
         None => {}
     }

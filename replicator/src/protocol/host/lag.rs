@@ -8,6 +8,8 @@ use crate::protocol::context::Context;
 
 /// Entries counted in one turn.
 const BUDGET: u64 = 4096;
+/// A new connection sends at most about this many bytes again before it would rather ask for marks.
+const RESENT_BYTES: u64 = 4 << 20;
 
 pub(crate) struct Lag {
     follower: ServerName,
@@ -20,6 +22,8 @@ pub(crate) struct Lag {
     oldest: Option<Timestamp>,
     /// The last entry of the view that has been counted.
     newest: Position,
+    /// Streams take turns, so the follower commits runs beyond its cursor: about this many bytes, through here.
+    past_cursor: (u64, Position),
 }
 
 impl Lag {
@@ -34,7 +38,8 @@ impl Lag {
     }
 
     fn new(follower: ServerName, view: View, committed: Position) -> Self {
-        Self { follower, view, committed, counted: committed, tally: Tally::default(), oldest: None, newest: committed }
+        let (tally, past_cursor) = Default::default();
+        Self { follower, view, committed, counted: committed, tally, oldest: None, newest: committed, past_cursor }
     }
 
     /// Counts again from `committed`.
@@ -46,19 +51,33 @@ impl Lag {
         }
     }
 
-    /// The follower has committed a message that held `tally`.
-    pub(super) fn took(&mut self, tally: Tally, next: Option<Timestamp>) {
+    /// The follower has committed a message that held `tally`, and runs through `last`.
+    pub(super) fn took(&mut self, tally: Tally, last: Position, next: Option<Timestamp>) {
         self.tally -= tally;
         self.oldest = next.or(self.oldest).filter(|_| self.tally.deltas > 0);
+        self.past_cursor = (self.past_cursor.0 + tally.bytes, self.past_cursor.1.max(last));
     }
 
-    /// With that, it has committed the view through `position`.
-    pub(super) fn reached(&mut self, cx: &mut Context, position: Position) {
-        if self.counted <= position {
-            *self = Self::new(self.follower.clone(), self.view.clone(), position);
+    /// With that, it has committed the view through `position`. Its connection began at `start`.
+    pub(super) fn reached(&mut self, cx: &mut Context, position: Position, start: Position) {
+        // After a filling from marks, the tally still holds what the follower had all along.
+        if self.newest <= position || self.committed < start {
+            let past_cursor = self.past_cursor;
+            *self = Self { past_cursor, ..Self::new(self.follower.clone(), self.view.clone(), position) };
+        }
+        if self.past_cursor.1 <= position {
+            self.past_cursor.0 = 0;
         }
         self.committed = position;
         self.save(cx);
+    }
+
+    pub(super) fn is_far_past_its_cursor(&self) -> bool {
+        self.past_cursor.0 > RESENT_BYTES
+    }
+
+    pub(super) fn counted(&self) -> Position {
+        self.counted
     }
 
     fn save(&self, cx: &mut Context) {

@@ -6,6 +6,7 @@ mod feeder;
 mod fifo;
 mod judge;
 mod lag;
+mod rotation;
 mod teller;
 mod view;
 

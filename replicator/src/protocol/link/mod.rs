@@ -1,14 +1,21 @@
 //! Moving messages over one connection, and getting a connection. Nothing here knows what they hold.
 
 mod dialler;
+mod pacer;
+mod packer;
 mod receiver;
 mod retry;
 mod sender;
+mod window;
 
 pub(super) use dialler::Dialler;
 pub(super) use receiver::{Receiver, Vouched};
 pub(super) use retry::Retry;
 pub(super) use sender::Sender;
 
-/// A message takes no more items once it holds this many bytes.
-pub(super) const MESSAGE_TARGET: u64 = 256 * 1024;
+/// How much of the inbound FIFOs one peer may fill, in the cost that credit counts. A message may
+/// start while any of it is free, so the share can be passed by one message.
+pub(super) const SHARE: u64 = 64 << 20;
+
+/// A message that was cut off can be resumed only among the first few of the next connection.
+const RESUMABLE_MESSAGES: u64 = 8;

@@ -73,7 +73,7 @@ impl Lanes {
         let Some(lane) = self.lanes.get_mut(host).filter(|lane| lane.deltas > 0) else {
             return Ok(None);
         };
-        let follows = if lane.length == lane.deltas as u64 { cx.store.newest_sent(host)? } else { None };
+        let follows = if lane.length == lane.deltas as u64 { cx.store.outbox_cursors(host)?.newest } else { None };
         let (origin, lamport) = (cx.name().clone(), cx.store.lamport());
         let header = BatchHeader { origin, host: host.clone(), lane: lane.id, follows, lamport };
         (lane.deltas, lane.bytes) = (0, 0);

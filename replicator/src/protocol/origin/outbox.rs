@@ -1,10 +1,11 @@
 //! The outbound queue to one host, and its unsettled deltas: two cursors over the sent log.
 
+use std::time::Duration;
+
 use tidepost_queues::{BatchReceipt, OutboxCursors, Result, SentBatch, Tally};
 use tidepost_wire::{Batch, LaneOffer, Message, Outcomes, ServerName, limits};
 
 use crate::protocol::context::{Context, Effect, Trouble, ensure};
-use crate::protocol::link::MESSAGE_TARGET;
 use crate::{Event, Step};
 
 /// A lane that a hello listed, with the offset in the sent log at which it starts.
@@ -15,8 +16,10 @@ pub(crate) struct Offer {
 }
 
 pub(crate) struct Outbox {
-    host: ServerName,
-    cursors: OutboxCursors,
+    pub(super) host: ServerName,
+    pub(super) cursors: OutboxCursors,
+    /// When the kept deltas are next looked at.
+    pub(super) expire_at: Duration,
     /// The log is on disk, and so may be sent, through this offset.
     synced: u64,
 }
@@ -25,7 +28,7 @@ impl Outbox {
     pub(crate) fn load(cx: &mut Context, host: &ServerName) -> Result<Self> {
         let cursors = cx.store.outbox_cursors(host)?;
         cx.after_sync(Effect::Queued { host: host.clone(), end: cursors.end.deltas });
-        Ok(Self { host: host.clone(), cursors, synced: 0 })
+        Ok(Self { host: host.clone(), cursors, expire_at: Duration::ZERO, synced: 0 })
     }
 
     pub(crate) fn cursors(&self) -> &OutboxCursors {
@@ -78,19 +81,19 @@ impl Outbox {
         Ok(acked.deltas)
     }
 
-    /// The next message after `offset`, with the point in the log at which it ends.
-    pub(crate) fn message_after(&self, cx: &Context, offset: u64) -> Result<Option<(Message, Tally)>> {
+    /// The next message after `offset`, of about `target` bytes, with the point in the log at which it ends.
+    pub(crate) fn message_after(&self, cx: &Context, offset: u64, target: u64) -> Result<Option<(Message, Tally)>> {
         if offset >= self.synced {
             return Ok(None);
         }
         let first = cx.store.sent_batch_after(&self.host, offset)?;
         let (start, mut end, mut batches) = (first.start(), first.end, vec![cx.store.payload(&first.payload)?]);
-        if (end - start).bytes < MESSAGE_TARGET / 2 {
-            for batch in cx.store.sent_batches(&self.host, end.deltas, self.synced, 63)? {
-                if (batch.end - start).bytes > MESSAGE_TARGET {
-                    break;
-                }
-                batches.push(cx.store.payload(&batch.payload)?);
+        if (end - start).bytes < target / 2 {
+            let following = cx.store.sent_batches(&self.host, end.deltas, self.synced, 63)?;
+            for batch in following.iter().take_while(|batch| (batch.end - start).bytes <= target) {
+                // One that cannot be read is named when it is the first of its message.
+                let Ok(bytes) = cx.store.payload(&batch.payload) else { break };
+                batches.push(bytes);
                 end = batch.end;
             }
         }
@@ -124,9 +127,8 @@ impl Outbox {
 
     /// Moves past the oldest unsettled batch. An outcome is an ack too; gives the deltas it acked.
     pub(crate) fn settled(&mut self, cx: &mut Context, batch: &SentBatch) -> u64 {
-        self.cursors.settled = batch.end;
-        self.cursors.lane_start = batch.end.deltas - batch.last.number;
-        cx.store.set_outbox_cursors(&self.host, &self.cursors);
-        self.acked(cx, batch.end)
+        let acked = self.acked(cx, batch.end);
+        cx.store.settle_sent(&self.host, batch, cx.now.wall, &mut self.cursors);
+        acked
     }
 }

@@ -29,7 +29,7 @@ impl Settlement<'_> {
         waiters: &mut Waiters,
         is_copied: impl Fn(&StreamName) -> bool,
     ) -> Result<()> {
-        cx.store.settle_batch(self.host, self.last, self.sealed.clone())?;
+        cx.store.settle_batch(self.host, self.last, Some(self.sealed.clone()))?;
         let (mut number, mut unheard) = (self.outcomes.first, Vec::new());
         for run in &self.outcomes.runs {
             let (stream, numbers) = (run.stream.at(self.host), number..number + run.outcomes.len() as u64);
@@ -42,7 +42,7 @@ impl Settlement<'_> {
                 {
                     cx.store.set_unpinned(&stream, Some(Unpinned::UntilCopied(run.index)));
                 }
-                if is_copied(&run.stream) && !cx.store.paused() && cx.store.broken_reason(&stream)?.is_none() {
+                if is_copied(&run.stream) && !cx.store.paused() && cx.store.broken(&stream)?.is_none() {
                     awaited = (cx.store.stream_state(&stream)?.mark.place.index < run.index).then_some(run.index);
                 }
             }
@@ -69,7 +69,7 @@ impl Settlement<'_> {
             let found = deltas.find(|(number, ..)| *number == id.number);
             let (_, run, delta) = found.ok_or_else(|| StoreError::Damaged(format!("the queued delta {id}")))?;
             let stream = run.stream.at(self.host);
-            cx.store.add_dead_letter(id, stream.clone(), delta, reason.clone(), self.accepted_at)?;
+            cx.store.add_dead_letter(id, stream.clone(), delta, Some(reason.clone()), self.accepted_at)?;
             cx.after_sync(Effect::Report(Event::DeadLetter { id, stream, reason: reason.clone() }));
         }
         Ok(())
@@ -79,7 +79,7 @@ impl Settlement<'_> {
 /// The condition that ties a change to the incarnation of `stream` that is copied here. There is
 /// none if this server's own create or delete may have replaced that one.
 pub(crate) fn pin(cx: &mut Context, stream: &StreamRef, change: &Change) -> Result<Option<Condition>> {
-    if change.creates().is_some() || cx.store.broken_reason(stream)?.is_some() {
+    if change.creates().is_some() || cx.store.broken(stream)?.is_some() {
         return Ok(None);
     }
     let state = cx.store.stream_state(stream)?;

@@ -103,6 +103,12 @@ impl Ledger {
         let letters = store.dead_letters_after(None, usize::MAX).unwrap();
         for (id, accepted) in self.accepted.iter().filter(|(_, accepted)| accepted.origin == *origin) {
             let outcome = outcome(store, *id);
+            if let Some(letter) = letters.iter().find(|letter| letter.id == *id && letter.reason.is_none()) {
+                let is_kept = store.read_dead_letter(letter).unwrap().records().hash()
+                    == self.submitted[&accepted.ticket].records;
+                promise!(2, is_kept && outcome.is_none(), "{id} was given up, and is not kept as it was");
+                continue;
+            }
             promise!(2, outcome.is_some(), "{id} was accepted and has no outcome");
             promise!(2, accepted.told.is_none() || accepted.told == outcome, "{id} has had two outcomes");
             let is_committed = matches!(outcome, Some(Outcome::Committed(_)));

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use bytes::Bytes;
 use tidepost_queues::{BatchReceipt, Store};
 use tidepost_replicator::protocol::ConnectionId;
 use tidepost_replicator::{Progress, Receipt};
-use tidepost_wire::{Ack, Batch, DeltaId, Frame, Message, Run, ServerName, StreamRef};
+use tidepost_wire::{Ack, Batch, DeltaId, Frame, Hash, Message, Partial, Run, ServerName, StreamRef};
 
 use super::promise;
 use crate::sim::network::other;
@@ -23,6 +24,10 @@ enum Content {
 struct Sent {
     bytes: u64,
     pieces: Vec<u8>,
+    /// Its whole messages, of which the other end may have got only the start.
+    messages: Vec<Bytes>,
+    /// From its hello.
+    partial: Option<Partial>,
     /// Each with the offset at which it ends.
     unacked: VecDeque<(u64, Content)>,
     /// By number: the history messages, and the batches in each frame of outcomes.
@@ -38,8 +43,19 @@ pub(super) struct Vouching {
 
 impl Vouching {
     pub(super) fn sent(&mut self, name: &ServerName, store: &Store, from: ConnectionId, frame: &Frame) {
+        if let Frame::Resume { .. } = frame {
+            let Partial { length, hash } = self.ends[&other(from)].partial.expect("a hello offered it");
+            let earlier = self
+                .ends
+                .values()
+                .flat_map(|sent| sent.messages.iter().map(|bytes| &bytes[..]).chain([&sent.pieces[..]]));
+            let start = earlier.filter_map(|bytes| bytes.get(..length as usize)).find(|start| Hash::of(start) == hash);
+            let (start, sent) = (start.expect("it was sent before").to_vec(), self.ends.entry(from).or_default());
+            (sent.bytes, sent.pieces) = (sent.bytes + length, start);
+        }
         let sent = self.ends.entry(from).or_default();
         match frame {
+            Frame::Hello(hello) => sent.partial = hello.partial,
             Frame::Data { offset, ends_message, bytes } if *offset == sent.bytes => {
                 sent.bytes += bytes.len() as u64;
                 sent.pieces.extend_from_slice(bytes);
@@ -68,7 +84,9 @@ impl Vouching {
 
 impl Sent {
     fn message(&mut self, name: &ServerName, store: &Store) {
-        let content = match Message::from_bytes(&std::mem::take(&mut self.pieces).into()).unwrap() {
+        let bytes = Bytes::from(std::mem::take(&mut self.pieces));
+        self.messages.push(bytes.clone());
+        let content = match Message::from_bytes(&bytes).unwrap() {
             Message::Deltas(batches) => {
                 let ids: Vec<_> = batches.into_iter().map(|bytes| Batch::from_bytes(bytes).unwrap().last()).collect();
                 for id in &ids {
@@ -133,7 +151,7 @@ fn is_settled(store: &Store, id: DeltaId) -> bool {
 }
 
 fn is_committed(store: &Store, (stream, index): &Reach) -> bool {
-    store.stream_state(stream).unwrap().mark.place.index >= *index || store.broken_reason(stream).unwrap().is_some()
+    store.stream_state(stream).unwrap().mark.place.index >= *index || store.broken(stream).unwrap().is_some()
 }
 
 /// What is in the FIFO from the host of these runs.

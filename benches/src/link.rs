@@ -1,0 +1,110 @@
+//! Two real servers on either side of a proxy that throttles and delays, and has a very long buffer.
+//! A backlog of random bytes is queued first, and the clock starts when the link comes up.
+
+use std::path::Path;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use tidepost_tests::process::{Server, random_bytes};
+use tidepost_tests::proxy::{Line, Proxy};
+
+const STREAM: &str = "bench@north";
+const RECORD_BYTES: usize = 16 * 1024;
+const SAMPLE_EVERY: Duration = Duration::from_millis(50);
+
+struct Rig {
+    north: Server,
+    south: Server,
+    proxy: Proxy,
+    /// Whether the backlog is history for south, or else deltas for north.
+    is_history: bool,
+    records: u64,
+}
+
+fn line(mbit_per_s: u64, round_trip: Duration) -> Line {
+    Line { delay: round_trip / 2, bits_per_s: Some(mbit_per_s * 1_000_000), ..Line::default() }
+}
+
+impl Rig {
+    fn new(program: &Path, bytes: u64, is_history: bool, line: Line) -> Self {
+        let (mut north, mut south) = (Server::init(program, "north", &[]), Server::init(program, "south", &[]));
+        let proxy = north.proxy();
+        proxy.set(Line { refuses: true, ..line });
+        north.add_peer(&south, &[if is_history { "--read" } else { "--append" }, "*"]);
+        south.add_peer(&north, &["--address", &proxy.address()]);
+        north.start(&[]);
+        south.start(&[]);
+        let rig = Self { north, south, proxy, is_history, records: bytes / RECORD_BYTES as u64 };
+        (0..rig.records)
+            .for_each(|n| assert_eq!(rig.sender().post_bytes(STREAM, random_bytes(n, RECORD_BYTES), false), 202));
+        rig.proxy.set(line);
+        rig.sender().wait_for_peer("link", "up");
+        rig
+    }
+
+    fn sender(&self) -> &Server {
+        if self.is_history { &self.north } else { &self.south }
+    }
+
+    fn receiver(&self) -> &Server {
+        if self.is_history { &self.south } else { &self.north }
+    }
+
+    fn queueing(&self) -> Duration {
+        self.proxy.queueing()[usize::from(self.is_history)]
+    }
+}
+
+pub(crate) fn run(program: &Path) {
+    println!(
+        "| Link | Traffic | Bandwidth used by records | Queueing delay, median | Queueing delay, most |\n|---|---|---|---|---|"
+    );
+    for (mbit_per_s, round_trip_ms, seconds) in [(100, 100, 20), (1, 600, 40)] {
+        for is_history in [false, true] {
+            let bytes = mbit_per_s * 125_000 * seconds;
+            let rig = Rig::new(program, bytes, is_history, line(mbit_per_s, Duration::from_millis(round_trip_ms)));
+            let (began, mut queueing) = (Instant::now(), Vec::new());
+            while rig.receiver().version(STREAM) < rig.records {
+                queueing.push(rig.queueing().as_secs_f64() * 1000.0);
+                sleep(SAMPLE_EVERY);
+            }
+            let used = (rig.records * RECORD_BYTES as u64) as f64
+                / (mbit_per_s * 125_000) as f64
+                / began.elapsed().as_secs_f64();
+            let sent: Vec<_> = (0..rig.records).flat_map(|n| random_bytes(n, RECORD_BYTES)).collect();
+            assert!(rig.receiver().run(&["read", STREAM]).stdout == sent, "the records came out changed");
+            let (most, traffic) =
+                (queueing.iter().copied().fold(0.0, f64::max), if is_history { "history" } else { "deltas" });
+            let (used, median) = (used * 100.0, crate::median(queueing));
+            println!(
+                "| {mbit_per_s} Mbit/s, {round_trip_ms} ms | {traffic} | {used:.0}% | {median:.0} ms | {most:.0} ms |"
+            );
+        }
+    }
+}
+
+/// One moment of a run.
+pub(crate) struct Sample {
+    pub(crate) seconds: f64,
+    pub(crate) link_mbit_per_s: f64,
+    pub(crate) window_kib: f64,
+    pub(crate) ack_delay_ms: f64,
+}
+
+pub(crate) fn slow_down_and_recover(program: &Path) -> Vec<Sample> {
+    let round_trip = Duration::from_millis(100);
+    let rig = Rig::new(program, 70_000_000, false, line(20, round_trip));
+    let (began, mut samples) = (Instant::now(), Vec::new());
+    for (mbit_per_s, until_s) in [(20, 8), (4, 16), (20, 24)] {
+        rig.proxy.set(line(mbit_per_s, round_trip));
+        while began.elapsed().as_secs() < until_s {
+            let peer = &rig.sender().status()["peers"][0];
+            if let (Some(window), Some(ack_delay_ms)) = (peer["window_bytes"].as_f64(), peer["ack_delay_ms"].as_f64()) {
+                let (seconds, link_mbit_per_s) = (began.elapsed().as_secs_f64(), mbit_per_s as f64);
+                samples.push(Sample { seconds, link_mbit_per_s, window_kib: window / 1024.0, ack_delay_ms });
+            }
+            sleep(SAMPLE_EVERY);
+        }
+    }
+    samples
+}

@@ -1,0 +1,104 @@
+//! `/v1/admin/peers`. A change is written to the configuration, and is in force when it is answered.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use tidepost_wire::ServerName;
+use tokio::task::block_in_place;
+
+use super::Problem;
+use super::body::Body;
+use super::request::Params;
+use super::shapes::{PeerEntry, Removal};
+use crate::config;
+use crate::output::count;
+use crate::server::Server;
+
+fn conflict(error: impl std::fmt::Display) -> Problem {
+    Problem::new(StatusCode::CONFLICT, format!("{error:#}"))
+}
+
+fn not_a_peer(name: &ServerName) -> Problem {
+    Problem::new(StatusCode::NOT_FOUND, format!("{name} is not a peer; `tidepost peer list` names them"))
+}
+
+pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Vec<PeerEntry>> {
+    Json(server.config().node.peers.iter().map(|(name, peer)| PeerEntry::new(name, peer)).collect())
+}
+
+/// Answers whether the peer was new.
+pub(super) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Result<Json<bool>, Problem> {
+    let peer: PeerEntry = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
+    let is_new = block_in_place(|| config::add_peer(&server.home, &peer)).map_err(conflict)?;
+    server.reload().await.map_err(conflict)?;
+    Ok(Json(is_new))
+}
+
+#[derive(Deserialize)]
+pub(super) struct RemoveParams {
+    peer: ServerName,
+    #[serde(default)]
+    force: bool,
+    #[serde(default)]
+    dry_run: bool,
+}
+
+/// It works on a former peer too, so a removal that a crash cut short can be finished.
+pub(super) async fn remove(
+    State(server): State<Arc<Server>>,
+    Params(RemoveParams { peer: name, force, dry_run }): Params<RemoveParams>,
+) -> Result<Json<Removal>, Problem> {
+    let Some(queued) = unsettled(&server, &name).await? else {
+        return Err(not_a_peer(&name));
+    };
+    if queued > 0 && !force {
+        return Err(conflict(format!(
+            "{} queued for {name}, so it was not removed; run `tidepost queue drain --peer {name}` first, \
+             or give --force to keep them as dead letters",
+            count(queued, "delta") + if queued == 1 { " is" } else { " are" }
+        )));
+    }
+    if dry_run {
+        return Ok(Json(Removal { name, dry_run, dead_letters: queued }));
+    }
+    block_in_place(|| config::remove_peer(&server.home, &name)).map_err(conflict)?;
+    server.reload().await.map_err(conflict)?;
+    if server.config().node.peers.contains_key(&name) {
+        return Err(conflict(format!("{name} is still a peer through `serve --set`; start the server without that")));
+    }
+    let dead_letters = unsettled(&server, &name).await?.unwrap_or(0);
+    server.node.abandon(&name).await?;
+    Ok(Json(Removal { name, dry_run, dead_letters }))
+}
+
+/// The deltas that have no outcome from a peer or a former peer, if it is either.
+async fn unsettled(server: &Server, name: &ServerName) -> Result<Option<u64>, Problem> {
+    let status = server.node.status().await?;
+    if !status.is_current {
+        return Err(Problem::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the queues cannot be read just now; see `tidepost status`",
+        ));
+    }
+    let present = status.peers.iter().map(|peer| (&peer.name, peer.outbound.deltas + peer.unsettled.deltas));
+    let former = status.former_peers.iter().map(|(name, depth)| (name, depth.deltas));
+    Ok(present.chain(former).find(|(peer, _)| *peer == name).map(|(_, deltas)| deltas))
+}
+
+#[derive(Deserialize)]
+pub(super) struct RetryParams {
+    peer: Option<ServerName>,
+}
+
+pub(super) async fn retry(
+    State(server): State<Arc<Server>>,
+    Params(RetryParams { peer }): Params<RetryParams>,
+) -> Result<Json<()>, Problem> {
+    if let Some(peer) = peer.as_ref().filter(|peer| !server.config().node.peers.contains_key(peer)) {
+        return Err(not_a_peer(peer));
+    }
+    Ok(Json(server.node.retry(peer).await?))
+}

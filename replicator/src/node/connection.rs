@@ -1,0 +1,123 @@
+//! Carrying frames between one TLS connection and the engine.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use bytes::BytesMut;
+use tidepost_wire::Frame;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+
+use super::mailbox::{Mailbox, Message};
+use super::tls::Stream;
+use crate::protocol::{ConnectionId, Input};
+
+/// Bytes asked of a socket at a time, and written to one at a time.
+const CHUNK_BYTES: usize = 256 * 1024;
+/// Reads of one connection that may wait for the engine.
+const READS_AHEAD: usize = 16;
+/// What may wait to be written besides two windows of data: notices for a whole share, and outcomes.
+const CONTROL_BYTES: usize = 96 << 20;
+/// The time for a closed connection's last frames to leave.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// The engine's end of a connection. Dropping it closes the connection.
+pub(super) struct Outlet {
+    frames: mpsc::UnboundedSender<Frame>,
+    waiting_bytes: Arc<AtomicUsize>,
+    most_bytes: usize,
+    _open: oneshot::Sender<()>,
+}
+
+impl Outlet {
+    /// Gives false if more is waiting than a peer that reads could have left there.
+    pub(super) fn send(&self, frame: Frame) -> bool {
+        let waiting = self.waiting_bytes.fetch_add(frame.weight(), Ordering::Relaxed);
+        // If the connection has ended, the engine is about to hear of it.
+        let _ = self.frames.send(frame);
+        waiting <= self.most_bytes
+    }
+}
+
+/// Runs a connection to its end. `window_bytes` is the peer's, and a stranger has none: the engine
+/// tells it why it is refused, and nothing that it sends is kept or decoded.
+pub(super) async fn carry(
+    stream: Stream,
+    id: ConnectionId,
+    connected: Input,
+    window_bytes: Option<u64>,
+    mailbox: &Mailbox,
+) {
+    let ((frames, outgoing), (open, closed)) = (mpsc::unbounded_channel(), oneshot::channel());
+    let (waiting_bytes, most_bytes) =
+        (Arc::new(AtomicUsize::new(0)), 2 * window_bytes.unwrap_or(0) as usize + CONTROL_BYTES);
+    let outlet = Outlet { frames, waiting_bytes: waiting_bytes.clone(), most_bytes, _open: open };
+    mailbox.post(Message::Connected(id, outlet, connected));
+    let (mut reader, writer) = tokio::io::split(stream);
+    // Reading goes on to the end, because closing with bytes unread would destroy our goodbye.
+    let reading = async {
+        let last = match window_bytes {
+            Some(_) => read(id, &mut reader, mailbox).await,
+            None => Input::Disconnected { connection: id, cause: "it was not a peer when it connected".into() },
+        };
+        mailbox.post(Message::Input(last));
+        tokio::io::copy(&mut reader, &mut tokio::io::sink()).await
+    };
+    // A failed write needs no report: the reads fail too, or the link goes silent.
+    tokio::select! {
+        _ = async { tokio::join!(reading, write(writer, outgoing, &waiting_bytes)) } => {}
+        () = async { let _ = closed.await; tokio::time::sleep(LINGER).await } => {}
+    }
+}
+
+/// Passes frames to the engine, and gives the input that ends the connection.
+async fn read(connection: ConnectionId, reader: &mut ReadHalf<Stream>, mailbox: &Mailbox) -> Input {
+    let (ahead, mut buffer) = (Arc::new(Semaphore::new(READS_AHEAD)), BytesMut::new());
+    loop {
+        let turn = ahead.clone().acquire_owned().await.expect("the semaphore is never closed");
+        buffer.reserve(CHUNK_BYTES);
+        let cause = match reader.read_buf(&mut buffer).await {
+            Ok(0) => Some("the connection was closed".into()),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Some("the connection was cut".into()),
+            Err(error) => Some(error.to_string()),
+            Ok(_) => None,
+        };
+        if let Some(cause) = cause {
+            return Input::Disconnected { connection, cause };
+        }
+        let mut frames = Vec::new();
+        let garbled = loop {
+            match Frame::read_from(&mut buffer) {
+                Ok(Some(frame)) => frames.push(frame),
+                Ok(None) => break None,
+                Err(error) => break Some(error),
+            }
+        };
+        mailbox.post(Message::Received(Input::Received(connection, frames), turn));
+        if let Some(error) = garbled {
+            return Input::Garbled(connection, error);
+        }
+    }
+}
+
+async fn write(
+    mut writer: WriteHalf<Stream>,
+    mut frames: mpsc::UnboundedReceiver<Frame>,
+    waiting_bytes: &AtomicUsize,
+) -> io::Result<()> {
+    let mut buffer = Vec::new();
+    while let Some(first) = frames.recv().await {
+        buffer.clear();
+        let mut next = Some(first);
+        while let Some(frame) = next {
+            frame.write_to(&mut buffer);
+            waiting_bytes.fetch_sub(frame.weight(), Ordering::Relaxed);
+            next = if buffer.len() < CHUNK_BYTES { frames.try_recv().ok() } else { None };
+        }
+        writer.write_all(&buffer).await?;
+        writer.flush().await?;
+    }
+    writer.shutdown().await
+}

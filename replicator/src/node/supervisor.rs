@@ -1,0 +1,206 @@
+//! Keeps a server going when its disk fails or fills.
+//!
+//! After a failed write or sync, nobody knows what the disk holds. So all that is in memory is
+//! dropped, nothing is acknowledged, and the data is opened again as it would be after a crash.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use tidepost_queues::{LocalDisk, Result, StoreError};
+use tidepost_wire::SecretKey;
+
+use super::engine::{Clock, Ending, Engine, Opened, STUCK_COMMIT};
+use super::mailbox::{Mailbox, Message};
+use super::network::Network;
+use super::writer::{WriterThread, start_tidying};
+use super::{Error, Observer};
+use crate::protocol::{Core, Input, LEAST_RESERVE};
+use crate::{Event, Health, LinkState, Mode, Settings, Status};
+
+/// The waits before the data is opened again. They double, until it has worked for the last of these.
+const FIRST_WAIT: Duration = Duration::from_millis(100);
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const PROVEN_AFTER: Duration = Duration::from_secs(10);
+
+pub(super) struct Supervisor {
+    pub(super) network: Network,
+    pub(super) clock: Clock,
+    pub(super) openings: u64,
+    data: PathBuf,
+    key: SecretKey,
+    settings: Settings,
+    mode: Mode,
+    observer: Observer,
+    mailbox: Mailbox,
+    /// From the first opening, and from the end of the last.
+    first_status: Option<Status>,
+    last_status: Option<Status>,
+    /// What went wrong, until a commit has succeeded again.
+    failure: Option<String>,
+    is_stopping: bool,
+}
+
+impl Supervisor {
+    pub(super) fn new(options: super::Options, network: Network, mailbox: Mailbox) -> Self {
+        let super::Options { data, key, settings, mode, observer, .. } = options;
+        let (first_status, last_status, failure, clock) = (None, None, None, Clock::start());
+        Self {
+            network,
+            clock,
+            openings: 0,
+            data,
+            key,
+            settings,
+            mode,
+            observer,
+            mailbox,
+            first_status,
+            last_status,
+            failure,
+            is_stopping: false,
+        }
+    }
+
+    fn free_bytes(&self) -> u64 {
+        LocalDisk::free_bytes(&self.data).unwrap_or(u64::MAX)
+    }
+
+    fn is_full(&self) -> bool {
+        self.free_bytes() < LEAST_RESERVE
+    }
+
+    /// The first opening. Only a full disk is waited out: any other failure is for the operator.
+    pub(super) fn open_first(&mut self) -> Result<Result<Opened>> {
+        match self.open() {
+            Err(error @ StoreError::Io { .. }) if self.mode == Mode::Serve && self.is_full() => Ok(Err(error)),
+            opened => opened.map(Ok),
+        }
+    }
+
+    fn open(&mut self) -> Result<Opened> {
+        let (mut seed, awaits_space) = ([0; 32], self.mode == Mode::Serve && self.is_full());
+        getrandom::fill(&mut seed).map_err(|error| StoreError::io("get random bytes", error))?;
+        let (disk, mode) =
+            (Arc::new(LocalDisk::open(&self.data)?), if awaits_space { Mode::Inspect } else { self.mode });
+        let mut core = Core::open(disk.clone(), self.key.clone(), self.settings.clone(), mode, seed, self.clock.now())?;
+        core.handle(self.clock.now(), Input::DiskFree(self.free_bytes()))?;
+        if self.first_status.is_none() {
+            self.first_status = Some(core.status()?);
+        }
+        if mode == Mode::Serve {
+            start_tidying(Arc::downgrade(&disk))?;
+        }
+        Ok(Opened { core, disk, awaits_space })
+    }
+
+    /// Runs until it is stopped, or meets what opening again cannot mend.
+    pub(super) fn run(mut self, mut opened: Result<Opened>, inbox: &Receiver<Message>) -> Result<()> {
+        let mut wait = FIRST_WAIT;
+        loop {
+            let began = Instant::now();
+            match opened.and_then(|opened| self.run_engine(opened, inbox)) {
+                Ok(Ending::Stuck) => {
+                    return Err(StoreError::io("write", format!("the disk gave no answer in {STUCK_COMMIT:?}")));
+                }
+                Ok(Ending::Stopped) => return Ok(()),
+                Ok(Ending::SpaceReturned) if self.is_stopping => return Ok(()),
+                Ok(Ending::SpaceReturned) => self.report(&Event::DiskFull(false)),
+                // It is locked while one of our own readers is still at work on it.
+                Err(error @ (StoreError::Io { .. } | StoreError::Locked(_))) if self.mode == Mode::Serve => {
+                    if !matches!(error, StoreError::Locked(_)) && self.failure.replace(error.to_string()).is_none() {
+                        self.report(&Event::Failed { cause: error.to_string() });
+                    }
+                    wait = if began.elapsed() > PROVEN_AFTER { FIRST_WAIT } else { LONGEST_WAIT.min(wait * 2) };
+                    self.stand_in(inbox, wait);
+                    if self.is_stopping {
+                        return Err(error);
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+            opened = self.open();
+        }
+    }
+
+    fn run_engine(&mut self, opened: Opened, inbox: &Receiver<Message>) -> Result<Ending> {
+        self.openings += 1;
+        let writer = WriterThread::start(&opened.disk, self.data.clone(), self.openings, self.mailbox.clone())?;
+        let mut engine = Engine::new(opened, writer, self);
+        let ending = engine.run(inbox);
+        let Engine { opened, writer, replies, .. } = { engine };
+        if let Err(error) = &ending {
+            replies.into_values().for_each(|waiting| drop(waiting.send(Err(Error::Interrupted(error.to_string())))));
+        }
+        self.last_status = opened.core.status().ok().or(self.last_status.take());
+        if !matches!(ending, Ok(Ending::Stuck)) {
+            writer.finish();
+        }
+        ending
+    }
+
+    /// Answers for the protocol while there is none, for this long.
+    fn stand_in(&mut self, inbox: &Receiver<Message>, time: Duration) {
+        let until = Instant::now() + time;
+        let (cause, disk_full) = (self.failure.clone().unwrap_or("it is being opened again".into()), self.is_full());
+        let error = Error::Unavailable { cause: cause.clone(), disk_full };
+        while !self.is_stopping
+            && let Some(left) = until.checked_duration_since(Instant::now())
+            && let Ok(message) = inbox.recv_timeout(left)
+        {
+            match message {
+                Message::Input(input) => self.note(&input),
+                Message::Request(_, replies) => {
+                    replies.into_iter().for_each(|(_, waiting)| drop(waiting.send(Err(error.clone()))))
+                }
+                Message::Look(look, _) => look(Err(error.clone())),
+                Message::Status(reply, _) => {
+                    let known = self.last_status.clone();
+                    let mut status =
+                        known.unwrap_or_else(|| Status::unknown(self.settings.name.clone(), self.clock.now().wall));
+                    status.peers.iter_mut().for_each(|peer| (peer.link, peer.in_flight) = (LinkState::Down, 0));
+                    status.health = if disk_full { Health::DiskFull } else { Health::Failed(cause.clone()) };
+                    let _ = reply.send(Status { is_current: false, ..self.completed(status) });
+                }
+                Message::Report(event) => self.report(&event),
+                // Dropping a connection closes it.
+                Message::Connected(..) | Message::Received(..) | Message::Writer { .. } => {}
+            }
+        }
+    }
+
+    /// Keeps what an input says that must outlive this opening.
+    pub(super) fn note(&mut self, input: &Input) {
+        match input {
+            Input::Configure(settings) => {
+                self.settings = Settings { name: self.settings.name.clone(), ..Settings::clone(settings) };
+                self.network.configure(settings);
+            }
+            Input::Stop => self.is_stopping = true,
+            _ => {}
+        }
+    }
+
+    /// Adds to the protocol's status what it cannot know: it may itself have been started again.
+    pub(super) fn completed(&self, mut status: Status) -> Status {
+        if let Some(first) = &self.first_status {
+            (status.started_at, status.last_exit) = (first.started_at, first.last_exit);
+        }
+        if let (Health::Ready, Some(cause)) = (&status.health, &self.failure) {
+            status.health = Health::Failed(cause.clone());
+        }
+        status
+    }
+
+    pub(super) fn synced(&mut self, took: Duration) {
+        self.report(&Event::Synced(took));
+        if self.failure.take().is_some() {
+            self.report(&Event::Recovered);
+        }
+    }
+
+    pub(super) fn report(&self, event: &Event) {
+        (self.observer)(event);
+    }
+}

@@ -1,0 +1,32 @@
+//! The free-space reserve. New data stops there, so that acks, commits and deletions, which need
+//! space too, can go on and the queues can drain.
+
+use super::context::Context;
+
+/// No reserve is smaller than this.
+pub const LEAST_RESERVE: u64 = 2 << 20;
+
+impl Context {
+    fn reserve(&self) -> u64 {
+        self.settings.min_free_disk.max(LEAST_RESERVE)
+    }
+
+    /// The bytes above the reserve, once all that is on its way has been written.
+    pub(super) fn spare_bytes(&self) -> u64 {
+        self.free_bytes.saturating_sub(self.store.unwritten_bytes()).saturating_sub(self.reserve())
+    }
+
+    /// Whether this much new data may be taken. The last of it may use up to half the reserve.
+    pub(super) fn has_space_for(&self, bytes: u64) -> bool {
+        self.spare_bytes() > 0 && bytes <= self.spare_bytes().saturating_add(self.reserve() / 2)
+    }
+
+    /// Whether what is only kept should go, before new data has to be refused.
+    pub(super) fn is_short_of_space(&self) -> bool {
+        self.spare_bytes() < self.reserve()
+    }
+
+    pub(super) fn disk_full(&self) -> crate::Refusal {
+        crate::Refusal::DiskFull { free: self.free_bytes, reserve: self.reserve() }
+    }
+}

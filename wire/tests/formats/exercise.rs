@@ -1,0 +1,62 @@
+//! Does with a stranger's bytes all that a server would. The fuzz targets run the same code.
+
+use bytes::{Bytes, BytesMut};
+use tidepost_wire::{Batch, Frame, Message, Outcomes, Run, SecretKey, StreamState, decode, encode};
+
+/// Whatever is read as a frame reads the same when it is written again.
+pub(crate) fn frames(bytes: &[u8]) {
+    let mut buffer = BytesMut::from(bytes);
+    while let Ok(Some(frame)) = Frame::read_from(&mut buffer) {
+        let mut again = Vec::new();
+        frame.write_to(&mut again);
+        assert_eq!(Frame::read_from(&mut BytesMut::from(&again[..])), Ok(Some(frame.clone())));
+        if let Frame::Outcomes { batches, .. } = frame {
+            for outcomes in batches.iter().filter_map(|sealed| decode::<Outcomes>(&sealed.encoded).ok()) {
+                assert!(outcomes.iter().map(|(number, ..)| number).is_sorted());
+                assert_eq!(decode(&encode(&outcomes)), Ok(outcomes));
+            }
+        }
+    }
+}
+
+/// Takes the bytes as a batch, and as a message.
+pub(crate) fn deltas(bytes: &[u8]) {
+    let bytes = Bytes::copy_from_slice(bytes);
+    batch(bytes.clone());
+    match Message::from_bytes(&bytes) {
+        Ok(Message::Deltas(batches)) => batches.into_iter().for_each(batch),
+        Ok(Message::History(runs)) => {
+            for (placement, run) in
+                runs.iter().filter_map(|applied| Some((&applied.placement, Run::from_bytes(&applied.run).ok()?)))
+            {
+                let after = placement.state_after(StreamState { mark: placement.before, life: None }, &run);
+                assert_eq!(after.mark.hash, placement.hash_after(&run));
+                records(&run);
+            }
+        }
+        Err(_) => {}
+    }
+}
+
+fn batch(bytes: Bytes) {
+    let Ok(batch) = Batch::from_bytes(bytes) else { return };
+    static STRANGER: std::sync::LazyLock<SecretKey> = std::sync::LazyLock::new(|| SecretKey::from_seed([9; 32]));
+    assert!(batch.verify(&STRANGER.public()).is_err());
+    assert_eq!(batch.delta_count(), batch.runs().iter().map(|run| run.slots.len() as u64).sum::<u64>());
+    assert_eq!(batch.authorships().len(), batch.runs().len());
+    for (n, run) in batch.runs().iter().enumerate() {
+        assert_eq!(Run::from_bytes(&batch.bytes().slice(batch.range_of(n))).unwrap().to_bytes(), run.to_bytes());
+        records(run);
+    }
+}
+
+/// Records that pass their check are as many and as long as it says.
+fn records(run: &Run) {
+    for (_, delta) in run.deltas() {
+        let (mut count, mut bytes) = (0, 0);
+        let divided = delta.records().for_each(|record| (count, bytes) = (count + 1, bytes + record.len()));
+        if let Ok(checked) = delta.check() {
+            assert_eq!((divided, count, bytes), (Ok(()), delta.records().count(), checked));
+        }
+    }
+}

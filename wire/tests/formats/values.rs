@@ -1,0 +1,225 @@
+//! Arbitrary valid values of each format.
+
+use bytes::Bytes;
+use proptest::collection::vec;
+use proptest::option;
+use proptest::prelude::*;
+use tidepost_wire::*;
+
+pub(crate) fn origin_key() -> SecretKey {
+    SecretKey::from_seed([1; 32])
+}
+
+pub(crate) fn host_key() -> SecretKey {
+    SecretKey::from_seed([2; 32])
+}
+
+pub(crate) fn server() -> impl Strategy<Value = ServerName> {
+    "[a-z0-9_]{1,6}(\\.[a-z]{1,3})?".prop_map(|text| text.parse().unwrap())
+}
+
+pub(crate) fn stream() -> impl Strategy<Value = StreamName> {
+    "[a-cé🌊 ]{1,4}(/[a-z]{1,3}){0,2}".prop_map(|text| text.parse().unwrap())
+}
+
+fn patterns() -> impl Strategy<Value = Vec<Pattern>> {
+    vec("[ab*]{1,4}".prop_map(|text| text.parse().unwrap()), 0..3)
+}
+
+fn bytes() -> impl Strategy<Value = Bytes> {
+    prop_oneof![vec(any::<u8>(), 0..40), vec(Just(b'a'), 0..400)].prop_map(Bytes::from)
+}
+
+fn hash() -> impl Strategy<Value = Hash> {
+    any::<[u8; 2]>().prop_map(|bytes| Hash::of(&bytes))
+}
+
+fn number() -> impl Strategy<Value = u64> {
+    prop_oneof![0..200u64, 0..1u64 << 61]
+}
+
+pub(crate) fn mark() -> impl Strategy<Value = Mark> {
+    (number(), number(), number(), hash())
+        .prop_map(|(since, version, index, hash)| Mark { place: Place { since, version, index }, hash })
+}
+
+pub(crate) fn json_text() -> impl Strategy<Value = String> {
+    let leaf = prop_oneof!["null|true|-?[1-9][0-9]{0,25}(\\.[0-9]0)?(e400)?", "\"([a-z\\[{é]|\\\\\"|\\\\u00e9){0,6}\""];
+    leaf.prop_recursive(3, 8, 3, |inner| {
+        prop_oneof![
+            vec(inner.clone(), 0..3).prop_map(|items| format!("[{}]", items.join(", "))),
+            inner.prop_map(|value| format!("{{\"k\" :\n{value}}}")),
+        ]
+    })
+}
+
+fn delta() -> impl Strategy<Value = Delta> {
+    let content = prop_oneof![
+        vec(json_text(), 1..4)
+            .prop_map(|texts| (ContentType::json(), Records::json(format!("[{}]", texts.join(",")).into()))),
+        bytes().prop_map(|body| ("text/plain; charset=utf-8".parse().unwrap(), Records::lines(body))),
+        bytes().prop_map(|body| (ContentType::binary(), Records::whole(body))),
+    ];
+    let condition = prop_oneof![
+        any::<u64>().prop_map(|n| Condition::Incarnation(Incarnation(n))),
+        bytes().prop_map(|key| Condition::Once(IdempotencyKey::new(&key))),
+    ];
+    (0..8, content, any::<[bool; 2]>(), vec(condition, 0..3)).prop_map(
+        |(kind, (content_type, records), [create, close], conditions)| match kind {
+            0 => Delta::new(Change::Close, conditions, Records::none()),
+            1 => Delta::new(Change::Delete, conditions, Records::none()),
+            2 => Delta::new(Change::Create { content_type, close }, conditions, records.unwrap()),
+            _ => Delta::new(Change::Append { content_type, create, close }, conditions, records.unwrap()),
+        },
+    )
+}
+
+/// Sealed with [`origin_key`].
+pub(crate) fn batch() -> impl Strategy<Value = Batch> {
+    let follows = option::of((any::<u64>(), 1..1000u64).prop_map(|(lane, number)| LaneId(lane).delta(number)));
+    let deltas = vec((0..2usize, delta()), 1..7);
+    (server(), any::<u64>(), follows, number(), number(), [stream(), stream()], deltas).prop_map(
+        |(origin, lane, follows, lamport, floor, streams, deltas)| {
+            let mut runs = Vec::<Run>::new();
+            for (first, (which, delta)) in (floor + 1..).zip(deltas) {
+                let (stream, slot) = (streams[which].clone(), Slot::Delta(Box::new(delta)));
+                match runs.last_mut().filter(|run| run.continues_with(&stream)) {
+                    Some(run) => run.slots.push(slot),
+                    None => runs.push(Run { stream, first, slots: vec![slot] }),
+                }
+            }
+            let header =
+                BatchHeader { origin, host: "the-host".parse().unwrap(), lane: LaneId(lane), follows, lamport };
+            Batch::seal(header, runs, &origin_key())
+        },
+    )
+}
+
+pub(crate) fn placement_of(batch: &Batch, run: usize) -> Placement {
+    let BatchHeader { origin, host, lane, lamport, .. } = batch.header().clone();
+    let before = StreamState::start(&batch.runs()[run].stream.at(&host)).mark;
+    Placement {
+        origin,
+        lane,
+        time: Timestamp(lamport / 3),
+        lamport,
+        before,
+        authorship: batch.authorships().swap_remove(run),
+    }
+}
+
+pub(crate) fn message() -> impl Strategy<Value = Message> {
+    let history = |batch: Batch| {
+        let applied = |(n, run): (usize, &Run)| AppliedRun { placement: placement_of(&batch, n), run: run.to_bytes() };
+        Message::History(batch.runs().iter().enumerate().map(applied).collect())
+    };
+    prop_oneof![
+        vec(batch().prop_map(|batch| batch.bytes().clone()), 0..3).prop_map(Message::Deltas),
+        batch().prop_map(history)
+    ]
+}
+
+pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
+    let outcome = (0..12, any::<u64>(), number(), any::<bool>()).prop_map(|(kind, incarnation, version, closed)| {
+        let (tail, content_type) =
+            (Tail { incarnation: Incarnation(incarnation), version, closed }, ContentType::json());
+        Outcome::Rejected(match kind {
+            0 => return Outcome::Committed(tail),
+            1 => return Outcome::Duplicate(tail),
+            2 => Rejection::NotGranted,
+            3 => Rejection::TooLarge { bytes: incarnation, limit: version },
+            4 => Rejection::Malformed,
+            5 => Rejection::NoStream,
+            6 => Rejection::Replaced,
+            7 => Rejection::Exists { content_type, closed },
+            8 => Rejection::WrongType { content_type },
+            9 => Rejection::Closed(tail),
+            10 => Rejection::KeyReused,
+            _ => Rejection::TooManyStreams { limit: version },
+        })
+    });
+    let run = (stream(), number(), vec(outcome, 1..4)).prop_map(|(stream, index, outcomes)| RunOutcomes {
+        stream,
+        index,
+        outcomes,
+    });
+    (any::<u64>(), number(), vec(run, 1..3)).prop_map(|(lane, first, runs)| Outcomes {
+        lane: LaneId(lane),
+        first,
+        runs,
+    })
+}
+
+fn cursor() -> impl Strategy<Value = Option<Cursor>> {
+    option::of((hash(), number(), hash()).prop_map(|(view, position, hash)| Cursor {
+        view,
+        position: Position(position),
+        hash,
+    }))
+}
+
+fn words() -> impl Strategy<Value = Vec<HostWord>> {
+    let notices = vec((stream(), mark()).prop_map(|(stream, mark)| Statement::notice(&stream, &mark)), 1..5);
+    (server(), notices).prop_map(|(host, notices)| HostWord::seal(&host, &host_key(), &notices))
+}
+
+fn hello() -> impl Strategy<Value = Hello> {
+    let lane = (any::<u64>(), number(), number()).prop_map(|(lane, a, b)| LaneOffer {
+        lane: LaneId(lane),
+        floor: a.min(b),
+        length: a.max(b),
+    });
+    let partial = option::of((number(), hash()).prop_map(|(length, hash)| Partial { length, hash }));
+    let lists = [patterns(), patterns(), patterns(), patterns()];
+    ([server(), server()], any::<[u64; 2]>(), lists, cursor(), vec(lane, 0..3), partial).prop_map(
+        |([from, to], [dead_after_ms, max_delta], [read, append, write, follow], cursor, lanes, partial)| Hello {
+            from,
+            to,
+            dead_after_ms,
+            grants: Grants { read, append, write },
+            max_delta,
+            follow,
+            cursor,
+            lanes,
+            partial,
+        },
+    )
+}
+
+pub(crate) fn frame() -> impl Strategy<Value = Frame> {
+    let goodbye = prop_oneof![Just(Goodbye::Leaving), ".*".prop_map(Goodbye::Refused), ".*".prop_map(Goodbye::Fault)];
+    let ack = (any::<[u64; 5]>(), option::of(number().prop_map(Position))).prop_map(
+        |([received, credit, committed, settled, clock_us], announced)| Ack {
+            received,
+            credit,
+            committed,
+            settled,
+            announced,
+            clock_us,
+        },
+    );
+    let sealed = (outcomes(), words())
+        .prop_map(|(outcomes, mut words)| SealedOutcomes { encoded: encode(&outcomes), word: words.remove(0) });
+    prop_oneof![
+        hello().prop_map(|hello| Frame::Hello(Box::new(hello))),
+        vec(number(), 0..4).prop_map(|held| Frame::Welcome { held }),
+        goodbye.prop_map(Frame::Goodbye),
+        (number(), any::<bool>(), bytes()).prop_map(|(offset, ends_message, bytes)| Frame::Data {
+            offset,
+            ends_message,
+            bytes
+        }),
+        ack.prop_map(Frame::Ack),
+        (number(), words(), cursor()).prop_map(|(message, words, cursor)| Frame::Notices { message, words, cursor }),
+        (number(), vec(sealed, 0..3)).prop_map(|(number, batches)| Frame::Outcomes { number, batches }),
+        number().prop_map(|page| Frame::AskMarks { page }),
+        (number(), vec((stream(), mark()), 0..3), any::<bool>()).prop_map(|(page, marks, more)| Frame::Marks {
+            page,
+            marks,
+            more
+        }),
+        stream().prop_map(Frame::Diverged),
+        Just(Frame::Replayed),
+        number().prop_map(|offset| Frame::Resume { offset }),
+    ]
+}
