@@ -25,6 +25,15 @@ fn not_a_peer(name: &ServerName) -> Problem {
     Problem::new(StatusCode::NOT_FOUND, format!("{name} is not a peer; `tidepost peer list` names them"))
 }
 
+fn has_a_queue(name: &ServerName, deltas: u64) -> Problem {
+    conflict(format!(
+        "{} {} queued for {name}, so it was not removed; run `tidepost queue drain --peer {name}` first, \
+         or give --force to keep them as dead letters",
+        count(deltas, "delta"),
+        if deltas == 1 { "is" } else { "are" }
+    ))
+}
+
 pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Vec<PeerEntry>> {
     Json(server.config().node.peers.iter().map(|(name, peer)| PeerEntry::new(name, peer)).collect())
 }
@@ -55,21 +64,23 @@ pub(super) async fn remove(
         return Err(not_a_peer(&name));
     };
     if queued > 0 && !force {
-        return Err(conflict(format!(
-            "{} queued for {name}, so it was not removed; run `tidepost queue drain --peer {name}` first, \
-             or give --force to keep them as dead letters",
-            count(queued, "delta") + if queued == 1 { " is" } else { " are" }
-        )));
+        return Err(has_a_queue(&name, queued));
     }
     if dry_run {
         return Ok(Json(Removal { name, dry_run, dead_letters: queued }));
     }
-    block_in_place(|| config::remove_peer(&server.home, &name)).map_err(conflict)?;
+    let edit = block_in_place(|| config::remove_peer(&server.home, &name)).map_err(conflict)?;
     server.reload().await.map_err(conflict)?;
     if server.config().node.peers.contains_key(&name) {
         return Err(conflict(format!("{name} is still a peer through `serve --set`; start the server without that")));
     }
     let dead_letters = unsettled(&server, &name).await?.unwrap_or(0);
+    // A write can slip in between the first look and the reload.
+    if dead_letters > 0 && !force {
+        block_in_place(|| edit.undo()).map_err(conflict)?;
+        server.reload().await.map_err(conflict)?;
+        return Err(has_a_queue(&name, dead_letters));
+    }
     server.node.abandon(&name).await?;
     Ok(Json(Removal { name, dry_run, dead_letters }))
 }

@@ -1,7 +1,7 @@
 //! Writing the configuration for an operator, who may also edit it by hand.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use tidepost_wire::ServerName;
@@ -9,7 +9,7 @@ use toml_edit::{Array, DocumentMut, Item, Table, value};
 
 use super::{Config, Listen};
 use crate::api::shapes::PeerEntry;
-use crate::home::{Home, write_file};
+use crate::home::{Home, Lock, write_file};
 use crate::text;
 
 /// The file that `init` writes.
@@ -56,17 +56,34 @@ pub(crate) fn add_peer(home: &Home, peer: &PeerEntry) -> Result<bool> {
 }
 
 /// Takes a peer out of the file, if it is there. Comments above its table move to the end.
-pub(crate) fn remove_peer(home: &Home, name: &ServerName) -> Result<()> {
-    let _lock = home.lock_config()?;
-    let text = text::read_file(&home.config)?;
-    Config::parse(&home.config, &text, &[])?;
-    let mut document: DocumentMut = text.parse()?;
-    let Some(peers) = document.get_mut("peers").and_then(Item::as_table_like_mut) else { return Ok(()) };
-    let key = peers.iter().map(|(key, _)| key.to_owned()).find(|key| key.eq_ignore_ascii_case(name.as_str()));
-    let Some(removed) = key.and_then(|key| peers.remove(&key)) else { return Ok(()) };
-    let above = removed.as_table().and_then(|table| table.decor().prefix()?.as_str()).filter(|text| text.contains('#'));
-    document.set_trailing([above, document.trailing().as_str()].into_iter().flatten().collect::<String>());
-    save(&home.config, &text, &document)
+pub(crate) fn remove_peer(home: &Home, name: &ServerName) -> Result<Edit> {
+    let edit = Edit { _lock: home.lock_config()?, before: text::read_file(&home.config)?, path: home.config.clone() };
+    Config::parse(&edit.path, &edit.before, &[])?;
+    let mut document: DocumentMut = edit.before.parse()?;
+    let removed = document.get_mut("peers").and_then(Item::as_table_like_mut).and_then(|peers| {
+        let key = peers.iter().map(|(key, _)| key.to_owned()).find(|key| key.eq_ignore_ascii_case(name.as_str()))?;
+        peers.remove(&key)
+    });
+    if let Some(removed) = removed {
+        let above =
+            removed.as_table().and_then(|table| table.decor().prefix()?.as_str()).filter(|text| text.contains('#'));
+        document.set_trailing([above, document.trailing().as_str()].into_iter().flatten().collect::<String>());
+        save(&edit.path, &edit.before, &document)?;
+    }
+    Ok(edit)
+}
+
+/// An edit that can still be undone. No other command edits the file until it is dropped.
+pub(crate) struct Edit {
+    _lock: Lock,
+    path: PathBuf,
+    before: String,
+}
+
+impl Edit {
+    pub(crate) fn undo(self) -> Result<()> {
+        write_file(&self.path, &self.before, 0o644)
+    }
 }
 
 /// Writes `document` with the line endings of `before`, if it is valid.

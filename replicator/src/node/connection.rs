@@ -2,8 +2,9 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use tidepost_wire::Frame;
@@ -14,8 +15,13 @@ use super::mailbox::{Mailbox, Message};
 use super::tls::Stream;
 use crate::protocol::{ConnectionId, Input};
 
-/// Bytes asked of a socket at a time, and written to one at a time.
-const CHUNK_BYTES: usize = 256 * 1024;
+/// Bytes asked of a socket at a time.
+const READ_BYTES: usize = 256 * 1024;
+/// Frames are written together until they pass this. So a piece gets TLS records of its own, and the
+/// peer can ack it without waiting for the next.
+const WRITE_BYTES: usize = 1024;
+/// How often the engine hears of bytes that have not made a whole record yet.
+const SIGN_OF_LIFE: Duration = Duration::from_millis(20);
 /// Reads of one connection that may wait for the engine.
 const READS_AHEAD: usize = 16;
 /// What may wait to be written besides two windows of data: notices for a whole share, and outcomes.
@@ -55,11 +61,12 @@ pub(super) async fn carry(
         (Arc::new(AtomicUsize::new(0)), 2 * window_bytes.unwrap_or(0) as usize + CONTROL_BYTES);
     let outlet = Outlet { frames, waiting_bytes: waiting_bytes.clone(), most_bytes, _open: open };
     mailbox.post(Message::Connected(id, outlet, connected));
+    let has_read = stream.get_ref().0.has_read.clone();
     let (mut reader, writer) = tokio::io::split(stream);
     // Reading goes on to the end, because closing with bytes unread would destroy our goodbye.
     let reading = async {
         let last = match window_bytes {
-            Some(_) => read(id, &mut reader, mailbox).await,
+            Some(_) => read(id, &mut reader, &has_read, mailbox).await,
             None => Input::Disconnected { connection: id, cause: "it was not a peer when it connected".into() },
         };
         mailbox.post(Message::Input(last));
@@ -73,16 +80,21 @@ pub(super) async fn carry(
 }
 
 /// Passes frames to the engine, and gives the input that ends the connection.
-async fn read(connection: ConnectionId, reader: &mut ReadHalf<Stream>, mailbox: &Mailbox) -> Input {
+async fn read(
+    connection: ConnectionId,
+    reader: &mut ReadHalf<Stream>,
+    has_read: &AtomicBool,
+    mailbox: &Mailbox,
+) -> Input {
     let (ahead, mut buffer) = (Arc::new(Semaphore::new(READS_AHEAD)), BytesMut::new());
     loop {
         let turn = ahead.clone().acquire_owned().await.expect("the semaphore is never closed");
-        buffer.reserve(CHUNK_BYTES);
-        let cause = match reader.read_buf(&mut buffer).await {
-            Ok(0) => Some("the connection was closed".into()),
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Some("the connection was cut".into()),
-            Err(error) => Some(error.to_string()),
-            Ok(_) => None,
+        buffer.reserve(READ_BYTES);
+        let cause = match or_sign_of_life(reader.read_buf(&mut buffer), has_read).await {
+            Some(Ok(0)) => Some("the connection was closed".into()),
+            Some(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Some("the connection was cut".into()),
+            Some(Err(error)) => Some(error.to_string()),
+            Some(Ok(_)) | None => None,
         };
         if let Some(cause) = cause {
             return Input::Disconnected { connection, cause };
@@ -102,6 +114,16 @@ async fn read(connection: ConnectionId, reader: &mut ReadHalf<Stream>, mailbox: 
     }
 }
 
+/// Gives up on `read`, which must be safe to cancel, when the socket gets bytes that do not finish it.
+async fn or_sign_of_life<T>(read: impl Future<Output = T>, has_read: &AtomicBool) -> Option<T> {
+    let (mut read, began) = (std::pin::pin!(read), Instant::now());
+    std::future::poll_fn(|cx| match (read.as_mut().poll(cx), has_read.swap(false, Ordering::Relaxed)) {
+        (Poll::Pending, true) if began.elapsed() >= SIGN_OF_LIFE => Poll::Ready(None),
+        (result, _) => result.map(Some),
+    })
+    .await
+}
+
 async fn write(
     mut writer: WriteHalf<Stream>,
     mut frames: mpsc::UnboundedReceiver<Frame>,
@@ -114,7 +136,7 @@ async fn write(
         while let Some(frame) = next {
             frame.write_to(&mut buffer);
             waiting_bytes.fetch_sub(frame.weight(), Ordering::Relaxed);
-            next = if buffer.len() < CHUNK_BYTES { frames.try_recv().ok() } else { None };
+            next = if buffer.len() < WRITE_BYTES { frames.try_recv().ok() } else { None };
         }
         writer.write_all(&buffer).await?;
         writer.flush().await?;

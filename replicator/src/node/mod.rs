@@ -6,6 +6,7 @@ mod lobby;
 mod mailbox;
 mod network;
 mod queries;
+mod socket;
 mod supervisor;
 mod tls;
 mod writer;

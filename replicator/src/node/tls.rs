@@ -21,7 +21,9 @@ use tidepost_wire::{PROTOCOL, PublicKey, SecretKey};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-pub(super) type Stream = TlsStream<TcpStream>;
+use super::socket::Socket;
+
+pub(super) type Stream = TlsStream<Socket>;
 
 #[derive(Clone)]
 pub(super) struct Tls {
@@ -47,12 +49,10 @@ impl Tls {
     }
 
     pub(super) async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, PublicKey)> {
-        socket.set_nodelay(true)?;
-        identified(self.acceptor.accept(socket).await?.into())
+        identified(self.acceptor.accept(Socket::new(socket)?).await?.into())
     }
 
     pub(super) async fn connect(&self, socket: TcpStream, pinned: PublicKey) -> io::Result<(Stream, PublicKey)> {
-        socket.set_nodelay(true)?;
         let mut config = ClientConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&TLS13])
             .map_err(io::Error::other)?
@@ -66,7 +66,9 @@ impl Tls {
         config.resumption = Resumption::disabled();
         // An address in place of a name, so that no name goes out in the clear.
         let name = ServerName::from(socket.peer_addr()?.ip());
-        identified(TlsConnector::from(Arc::new(config)).connect(name, socket).await.map_err(explain)?.into())
+        identified(
+            TlsConnector::from(Arc::new(config)).connect(name, Socket::new(socket)?).await.map_err(explain)?.into(),
+        )
     }
 }
 

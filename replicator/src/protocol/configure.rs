@@ -44,7 +44,7 @@ impl Core {
                 queues.replica.forget_cursor(cx);
             }
         }
-        Ok(())
+        self.load_former_outboxes()
     }
 
     /// Gives their hosts. If the key is still wrong, they break again.

@@ -29,6 +29,8 @@ pub(super) struct Queues {
     pub(super) drained: Rate,
     /// The start of a message that the last connection did not finish.
     pub(super) partial: Vec<u8>,
+    /// Whether the message of ours that it cut off was of deltas. That kind goes first, to be resumed.
+    deltas_were_cut: bool,
     /// The size of a message that the disk had no room for. The peer gets no credit until it has.
     turned_away: u64,
 }
@@ -57,7 +59,7 @@ pub(super) struct Exchange {
     /// Why no more deltas can be sent.
     damage: Option<String>,
     /// Deltas and history take turns.
-    history_is_next: bool,
+    history_went_last: bool,
     outcome_frames: u64,
     teller: Teller,
     feeder: Feeder,
@@ -72,7 +74,7 @@ impl Exchange {
         offers: Vec<Offer>,
         hello: Hello,
     ) -> Result<Self, Trouble> {
-        let Queues { peer, settings, replica, lag, partial, .. } = queues;
+        let Queues { peer, settings, replica, lag, partial, deltas_were_cut, .. } = queues;
         let held = held_of_lanes(cx, peer, &hello.lanes)?;
         let exchange = Self {
             connection,
@@ -86,7 +88,7 @@ impl Exchange {
             offers,
             shipped: None,
             damage: None,
-            history_is_next: false,
+            history_went_last: *deltas_were_cut,
             outcome_frames: 0,
             teller: Teller::new(&hello.lanes),
             feeder: Feeder::new(cx, connection, &hello, settings, lag)?,
@@ -219,9 +221,9 @@ impl Exchange {
 
     /// Starts a message of the kind whose turn it is, and tells whether there was one.
     fn take_turn(&mut self, cx: &mut Context, queues: &Queues) -> Result<bool> {
-        self.history_is_next = !self.history_is_next;
+        self.history_went_last = !self.history_went_last;
         let target = self.sender.message_target();
-        if self.history_is_next {
+        if self.history_went_last {
             return self.feeder.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None));
         }
         let Some(shipped) = self.shipped.as_mut().filter(|_| self.damage.is_none()) else {
@@ -267,8 +269,10 @@ impl Exchange {
         self.damage.as_ref().or(self.feeder.damage())
     }
 
-    pub(super) fn into_partial(self) -> Vec<u8> {
-        self.receiver.into_partial()
+    /// Leaves to the next connection what it needs to go on from this one.
+    pub(super) fn end(self, queues: &mut Queues) {
+        queues.deltas_were_cut = self.sender.oldest().map_or(queues.deltas_were_cut, Option::is_some);
+        queues.partial = self.receiver.into_partial();
     }
 
     pub(super) fn grants(&self) -> &Grants {
@@ -294,8 +298,14 @@ impl Queues {
             lag: Lag::load(cx, peer, &settings.grants.read)?,
             drained: Rate::default(),
             partial: Vec::new(),
+            deltas_were_cut: false,
             turned_away: 0,
         })
+    }
+
+    /// The size of a message from the peer that waits for room on the disk.
+    pub(super) fn turned_away(&self, cx: &Context) -> Option<u64> {
+        Some(self.turned_away).filter(|bytes| *bytes > 0 && !cx.has_space_for(*bytes))
     }
 
     /// Whether this server keeps a copy of the peer's stream, as far as it knows.

@@ -4,6 +4,7 @@
 use tidepost_queues::{OutboxCursors, Result};
 use tidepost_wire::ServerName;
 
+use super::context::Context;
 use super::follower::Replica;
 use super::origin::Outbox;
 use super::{Core, Mode, Reply, Ticket};
@@ -15,10 +16,11 @@ const DELTAS: u64 = 8192;
 
 impl Core {
     /// Those for which deltas are unsettled.
-    pub(super) fn former_peers(&self) -> Result<Vec<(ServerName, OutboxCursors)>> {
-        let mut outboxes = self.cx.store.outboxes()?;
-        outboxes.retain(|(name, cursors)| !self.peers.contains_key(name) && cursors.settled != cursors.end);
-        Ok(outboxes)
+    pub(super) fn former_peers(&self) -> impl Iterator<Item = (&ServerName, &OutboxCursors)> {
+        self.former
+            .iter()
+            .map(|(name, outbox)| (name, outbox.cursors()))
+            .filter(|(_, cursors)| cursors.settled != cursors.end)
     }
 
     /// Takes a bounded step: unsettled deltas become dead letters whose outcome is unknown, and then
@@ -29,7 +31,9 @@ impl Core {
             cx.reply(ticket, Reply::Unknown);
             return Ok(());
         }
-        let mut outbox = Outbox::load(cx, name)?;
+        let Some(outbox) = self.former.get_mut(name) else {
+            return discard_tentative(cx, ticket, name);
+        };
         let OutboxCursors { settled, end, .. } = *outbox.cursors();
         let unsettled = cx.store.sent_batches(name, settled.deltas, end.deltas, BATCHES)?;
         let is_within = |done: tidepost_queues::Tally| done.bytes < BYTES && done.deltas < DELTAS;
@@ -53,11 +57,24 @@ impl Core {
             cx.reply(ticket, Reply::Again);
             return Ok(());
         }
-        let mut replica = Replica::load(cx, name)?;
-        while let Some(number) = { replica.runs_from(0).next().map(|held| held.number) } {
-            replica.discard(cx, number)?;
-        }
-        cx.reply(ticket, Reply::Synced);
+        discard_tentative(cx, ticket, name)
+    }
+
+    /// To be called whenever the peers have changed.
+    pub(super) fn load_former_outboxes(&mut self) -> Result<()> {
+        let names =
+            self.cx.store.outboxes()?.into_iter().map(|(name, _)| name).filter(|name| !self.peers.contains_key(name));
+        self.former =
+            names.map(|name| Ok((name.clone(), Outbox::load(&mut self.cx, &name)?))).collect::<Result<_>>()?;
         Ok(())
     }
+}
+
+fn discard_tentative(cx: &mut Context, ticket: Ticket, host: &ServerName) -> Result<()> {
+    let mut replica = Replica::load(cx, host)?;
+    while let Some(number) = { replica.runs_from(0).next().map(|held| held.number) } {
+        replica.discard(cx, number)?;
+    }
+    cx.reply(ticket, Reply::Synced);
+    Ok(())
 }

@@ -47,9 +47,9 @@ impl Core {
         let fronts = replicas().filter_map(|replica| Some(replica.runs_from(0).next()?.run.placement.time));
         let inbound = replicas().fold(store.host_fifo_tally(), |total, replica| total + replica.tally());
         let (dead, dead_since) = store.dead_total()?;
-        let former = self.former_peers()?.into_iter().map(|(name, cursors)| {
-            let oldest = store.sent_batch_after(&name, cursors.settled.deltas)?.time;
-            Ok((name, self.depth(cursors.end - cursors.settled, Some(oldest))))
+        let former = self.former_peers().map(|(name, cursors)| {
+            let oldest = store.sent_batch_after(name, cursors.settled.deltas)?.time;
+            Ok((name.clone(), self.depth(cursors.end - cursors.settled, Some(oldest))))
         });
         Ok(Status {
             name: self.cx.name().clone(),
@@ -91,7 +91,7 @@ impl Core {
             window_bytes: sender.map_or(0, |sender| sender.window_bytes()),
             ack_delay: sender.and_then(|sender| sender.ack_delay()),
             retry_in: peer.retry_at().filter(|_| self.has_links()).map(|due| due.saturating_sub(now)),
-            last_error: peer.last_error(),
+            last_error: peer.last_error(&self.cx),
         })
     }
 

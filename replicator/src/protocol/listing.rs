@@ -43,7 +43,7 @@ impl Core {
             next = match at {
                 At::HostFifo(number) => Some(self.list_host_entry(&mut page, number)?),
                 At::Sent(host, offset) => Some(self.list_sent_batch(&mut page, host, offset)?),
-                At::Held(host, number) => Some(self.list_held_run(&mut page, host, number)?),
+                At::Held(host, number) => Some(self.list_held_run(&mut page, host, number)),
                 At::Dead(after) => self.list_dead_letters(&mut page, after)?,
             };
         }
@@ -51,17 +51,16 @@ impl Core {
     }
 
     /// The start of the queues of the next peer, or former peer.
-    fn peer_after(&self, after: Option<&ServerName>) -> Result<At> {
-        let former = self.former_peers()?;
-        let names = self.peers.keys().chain(former.iter().map(|(name, _)| name));
-        Ok(names.filter(|name| Some(*name) > after).min().map_or(At::Dead(None), |name| At::Sent(name.clone(), 0)))
+    fn peer_after(&self, after: Option<&ServerName>) -> At {
+        let names = self.peers.keys().chain(self.former.keys());
+        names.filter(|name| Some(*name) > after).min().map_or(At::Dead(None), |name| At::Sent(name.clone(), 0))
     }
 
     fn list_host_entry(&self, page: &mut Vec<QueuedDelta>, number: u64) -> Result<At> {
         let fifo = self.cx.store.host_fifo();
         let number = number.max(fifo.start);
         if number >= fifo.end {
-            return self.peer_after(None);
+            return Ok(self.peer_after(None));
         }
         let entry = self.cx.store.host_entry(number)?;
         self.list_batch(page, entry.last, (&entry.origin, self.cx.name()), &Queue::Inbound, entry.time)?;
@@ -102,7 +101,7 @@ impl Core {
         Ok(())
     }
 
-    fn list_held_run(&self, page: &mut Vec<QueuedDelta>, host: ServerName, number: u64) -> Result<At> {
+    fn list_held_run(&self, page: &mut Vec<QueuedDelta>, host: ServerName, number: u64) -> At {
         let Some(held) = self.peers.get(&host).and_then(|peer| peer.queues.replica.runs_from(number).next()) else {
             return self.peer_after(Some(&host));
         };
@@ -114,7 +113,7 @@ impl Core {
             queue: Queue::Inbound,
             age: self.cx.now.wall.since(held.run.placement.time),
         }));
-        Ok(At::Held(host, held.number + 1))
+        At::Held(host, held.number + 1)
     }
 
     fn list_dead_letters(&self, page: &mut Vec<QueuedDelta>, after: Option<DeltaId>) -> Result<Option<At>> {

@@ -35,7 +35,7 @@ use self::exchange::Shared;
 use self::host::HostFifo;
 pub use self::io::{Action, ConnectionId, Input, Now, Reply, Ticket};
 pub use self::listing::QueueCursor;
-use self::origin::{Lanes, Waiters};
+use self::origin::{Lanes, Outbox, Waiters};
 use self::peer::Peer;
 pub use self::space::LEAST_RESERVE;
 use self::submit::Group;
@@ -62,6 +62,8 @@ pub struct Core {
     lanes: Lanes,
     shared: Shared,
     peers: BTreeMap<ServerName, Peer>,
+    /// The sent logs of former peers, whose kept deltas expire like any others.
+    former: BTreeMap<ServerName, Outbox>,
     /// Writes to a host that refused us, while it is asked again.
     parked: BTreeMap<ServerName, Vec<Group>>,
     started: Now,
@@ -102,6 +104,7 @@ impl Core {
             lanes,
             shared,
             peers,
+            former: BTreeMap::new(),
             parked: BTreeMap::new(),
             was_full: false,
             started: now,
@@ -190,10 +193,8 @@ impl Core {
             if has_links {
                 peer.work(cx, shared)?;
             }
-            if self.mode != Mode::Inspect {
-                peer.queues.outbox.drop_expired(cx)?;
-            }
         }
+        self.with_outboxes(Outbox::drop_expired)?;
         self.unpark()?;
         self.expire_waiters(self.cx.elapsed())
     }
@@ -216,7 +217,8 @@ impl Core {
     /// When [`Core::work`] must next be called, if nothing happens before.
     pub fn due(&self) -> Option<Duration> {
         let links = self.peers.values().filter(|_| self.has_links()).map(Peer::due);
-        let kept = self.peers.values().filter(|_| self.mode != Mode::Inspect).map(|peer| peer.queues.outbox.due());
+        let outboxes = self.peers.values().map(|peer| &peer.queues.outbox).chain(self.former.values());
+        let kept = outboxes.filter(|_| self.mode != Mode::Inspect).map(Outbox::due);
         let busy = self.cx.busy.then_some(self.cx.elapsed());
         links.chain(kept).chain([busy, self.save_at, self.shared.waiters.due()]).flatten().min()
     }
@@ -229,13 +231,19 @@ impl Core {
     fn measured(&mut self, free_bytes: u64) -> Result<()> {
         self.cx.free_bytes = free_bytes;
         // Once for each measurement, so that no more goes than has to.
-        if self.cx.is_short_of_space() && self.mode != Mode::Inspect {
-            self.peers.values_mut().try_for_each(|peer| peer.queues.outbox.drop_some(&mut self.cx).map(drop))?;
+        if self.cx.is_short_of_space() {
+            self.with_outboxes(|outbox, cx| outbox.drop_some(cx).map(drop))?;
         }
         if mem::replace(&mut self.was_full, self.cx.spare_bytes() == 0) != self.was_full {
             self.cx.report(Event::DiskFull(self.was_full));
         }
         Ok(())
+    }
+
+    /// Changes every sent log, unless nothing may be written.
+    fn with_outboxes(&mut self, mut change: impl FnMut(&mut Outbox, &mut Context) -> Result<()>) -> Result<()> {
+        let outboxes = self.peers.values_mut().map(|peer| &mut peer.queues.outbox).chain(self.former.values_mut());
+        outboxes.filter(|_| self.mode != Mode::Inspect).try_for_each(|outbox| change(outbox, &mut self.cx))
     }
 
     fn has_links(&self) -> bool {

@@ -231,7 +231,7 @@ impl Peer {
         let Connection { id, began, stage, .. } = self.connection.take()?;
         if let Stage::Exchanging(exchange) = stage {
             self.announced = exchange.announced().or(self.announced);
-            self.queues.partial = exchange.into_partial();
+            exchange.end(&mut self.queues);
         }
         Some((id, began))
     }
@@ -345,7 +345,7 @@ impl Peer {
     }
 
     /// Why the link is not up, or what holds back the queues on one that is.
-    pub(super) fn last_error(&self) -> Option<String> {
+    pub(super) fn last_error(&self, cx: &Context) -> Option<String> {
         let Some(exchange) = self.exchange() else {
             return self.last_error.clone();
         };
@@ -354,7 +354,9 @@ impl Peer {
         let is_starved = is_waiting && exchange.sender().in_flight() == 0 && !exchange.sender().has_credit();
         let starved =
             || format!("{} takes no more for now: it is paused or busy, or its disk is full", self.queues.peer);
-        exchange.damage().cloned().or_else(|| is_starved.then(starved))
+        let no_room =
+            |bytes| format!("the disk here has no room for {bytes} bytes from {}; free some space", self.queues.peer);
+        exchange.damage().cloned().or(self.queues.turned_away(cx).map(no_room)).or_else(|| is_starved.then(starved))
     }
 }
 

@@ -1,6 +1,8 @@
 //! The free-space reserve. New data stops there, so that acks, commits and deletions, which need
 //! space too, can go on and the queues can drain.
 
+use tidepost_wire::limits;
+
 use super::context::Context;
 
 /// No reserve is smaller than this.
@@ -21,9 +23,9 @@ impl Context {
         self.spare_bytes() > 0 && bytes <= self.spare_bytes().saturating_add(self.reserve() / 2)
     }
 
-    /// Whether what is only kept should go, before new data has to be refused.
+    /// Whether what is only kept should go, before even the largest message has to be refused.
     pub(super) fn is_short_of_space(&self) -> bool {
-        self.spare_bytes() < self.reserve()
+        self.spare_bytes() < self.reserve().max(limits::MESSAGE_BYTES as u64)
     }
 
     pub(super) fn disk_full(&self) -> crate::Refusal {

@@ -112,7 +112,8 @@ impl Core {
         };
         // The last write may pass the limit, so that even an empty queue takes one of any legal size.
         let bytes = waiting + self.lanes.unsealed_bytes(host) + self.cx.store.dead_tally(host)?.bytes;
-        let (limit, link) = (settings.outbound_bytes, || self.peers.get(host).and_then(Peer::last_error));
+        let (limit, link) =
+            (settings.outbound_bytes, || self.peers.get(host).and_then(|host| host.last_error(&self.cx)));
         Ok((bytes >= limit).then(|| Refusal::QueueFull { host: host.clone(), bytes, limit, link: link() }))
     }
 
@@ -132,7 +133,9 @@ impl Core {
         };
         let (progress, outcome_is_near) = match self.peers.get(&stream.host) {
             Some(host) => (Progress::Queued, self.mode == Mode::Serve && host.is_near()),
-            None => (Progress::Acked, !self.cx.store.paused()),
+            None if stream.host == *self.cx.name() => (Progress::Acked, !self.cx.store.paused()),
+            // It has joined a delta that is queued for a former peer.
+            None => (Progress::Queued, false),
         };
         let receipt = Receipt { id, stream: submission.stream, progress };
         if outcome_is_near && !submission.wait.is_zero() {

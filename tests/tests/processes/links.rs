@@ -165,3 +165,16 @@ fn text_crosses_the_link_compressed() {
     south.ok(DRAIN);
     assert!(north.ok(&["read", "a"]) == text && proxy.bytes()[0] < text.len() as u64 / 20);
 }
+
+#[test]
+fn f14_a_line_too_thin_for_a_whole_tls_record_within_the_timeouts_is_neither_dead_nor_stalled() {
+    let (mut north, mut south, proxy) = stopped_pair();
+    // 16 KiB take over 8 s, and a piece takes under one.
+    proxy.set(Line { bits_per_s: Some(16_000), ..Line::default() });
+    let timeouts = ["link.dead_after=6s", "flow.stall_after=6s", "peers.north.follow=[]"];
+    north.start(&timeouts[..2]);
+    south.start(&timeouts);
+    assert_eq!(south.post_bytes("a@north", random_bytes(1, 20_000), false), 202);
+    south.ok(DRAIN);
+    assert_eq!((proxy.connections(), south.metric(r#"tidepost_retransmissions_total{peer="north"}"#)), (1, Some(0.0)));
+}

@@ -1,5 +1,8 @@
 //! Who gets onto a link, over real TLS, and how a peer is removed.
 
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
+
 use rustix::process::Signal;
 use serde_json::json;
 use tidepost_tests::process::{Server, wait_until};
@@ -125,4 +128,29 @@ fn peer_retry_dials_at_once() {
         south.ok(&["peer", "retry", "north"]);
     }
     assert_eq!(south.status()["peers"][0]["link"], "down");
+}
+
+#[test]
+fn peer_remove_without_force_makes_no_dead_letter_of_a_write_that_races_it() {
+    let (north, south, _proxy) = pair();
+    let (stop, stopped) = std::sync::mpsc::channel::<()>();
+    let accepted = std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let stopped = stopped;
+            let goes_on = || stopped.recv_timeout(Duration::from_millis(3)) == Err(RecvTimeoutError::Timeout);
+            std::iter::from_fn(|| goes_on().then(|| south.post_bytes("a@north", vec![1], false)))
+                .filter(|status| *status == 202)
+                .count()
+        });
+        let address = south.json(&["peer", "list"])[0]["address"][0].clone();
+        for _ in 0..30 {
+            if south.run(&["peer", "remove", "north"]).code == Some(0) {
+                south.add_peer(&north, &["--address", address.as_str().unwrap()]);
+            }
+        }
+        drop(stop);
+        writer.join().unwrap()
+    });
+    south.ok(DRAIN);
+    assert_eq!((north.version("a"), &south.status()["dead_letters"]), (accepted as u64, &json!(0)));
 }

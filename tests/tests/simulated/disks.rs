@@ -124,3 +124,36 @@ fn a_former_peers_queue_stays_in_view_until_it_is_given_up() {
     sim.heal_and_settle();
     assert_eq!(sim.committed("south", "a@north"), ["acked", "afterwards"]);
 }
+
+#[test]
+fn kept_deltas_make_room_for_the_largest_delta_however_small_the_reserve() {
+    let mut sim = pair_with_kept_deltas(86_400 * SECOND);
+    sim.configure("south", |settings| settings.min_free_disk = 4 << 20);
+    sim.fill_disk("south", Some(11 << 20));
+    sim.run_for(SECOND);
+    assert!(matches!(sim.submit("south", append("a@north", &"x".repeat(10 << 20))), Reply::Receipt(_)));
+}
+
+#[test]
+fn a_message_that_the_disk_has_no_room_for_is_named_and_waits() {
+    let mut sim = pair(1);
+    sim.configure("south", |settings| settings.min_free_disk = 4 << 20);
+    sim.fill_disk("south", Some(6 << 20));
+    sim.append("north", "a@north", ["x".repeat(10 << 20)]);
+    sim.run_for(300 * SECOND);
+    assert!(sim.peer_status("south", "north").last_error.unwrap().contains("no room for"));
+    assert_eq!(count(&sim, "south", |event| matches!(event, Event::Refused { reason: "disk_full", .. })), 1);
+    sim.heal_and_settle();
+    assert_eq!(sim.version("south", "a@north"), 1);
+}
+
+#[test]
+fn a_former_peers_kept_deltas_expire_too() {
+    let mut sim = pair_with_kept_deltas(3600 * SECOND);
+    sim.configure("south", |settings| settings.peers.clear());
+    sim.power_cut("south");
+    sim.start("south");
+    assert!(sim.disk_bytes("south") > 10_000_000);
+    sim.run_for(3700 * SECOND);
+    assert!(sim.disk_bytes("south") < 20_000);
+}

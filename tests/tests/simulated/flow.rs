@@ -256,3 +256,18 @@ fn simultaneous_dials_settle_on_one_connection() {
         assert_eq!(count(&sim, "north", |event| matches!(event, Event::LinkUp { .. })), links);
     }
 }
+
+#[test]
+fn a_flapping_link_carries_large_deltas_and_large_history_together() {
+    let mut sim = pair(1);
+    line(&mut sim, 1_000_000, 20 * MS);
+    sim.append("south", "a@north", [noise(1, 4_000_000)]);
+    sim.run_for(15 * SECOND);
+    sim.cut("north", "south", PathState::Open);
+    sim.append("south", "own@south", [noise(2, 1_000_000)]);
+    for _ in 0..10 {
+        sim.run_for(3 * SECOND);
+        sim.cut("north", "south", PathState::Open);
+    }
+    assert_eq!([sim.version("north", "a@north"), sim.version("north", "own@south")], [1, 1]);
+}

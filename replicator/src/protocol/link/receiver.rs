@@ -43,7 +43,7 @@ impl Receiver {
 
     /// What the next connection may resume, so that a link that flaps still carries a large delta.
     pub(crate) fn into_partial(self) -> Vec<u8> {
-        if self.pieces.len() > self.partial.len() { self.pieces } else { self.partial }
+        if self.pieces.is_empty() { self.partial } else { self.pieces }
     }
 
     pub(crate) fn resume(&mut self, offset: u64) -> Result<(), Trouble> {

@@ -185,9 +185,8 @@ impl<T> Sender<T> {
             let covered = std::iter::from_fn(|| self.pieces.pop_front_if(|(end, _)| *end <= ack.received));
             let newest = covered.map(|(_, piece)| piece).max_by_key(|piece| piece.synced);
             if self.is_stalled() {
-                // The delay of a stall says nothing of the path, so the window starts again.
                 self.pieces.clear();
-                self.window = Window::new(self.settings.max_in_flight_bytes, now);
+                self.window.restart(now);
             } else if let Some(piece) = newest {
                 self.window.acked(now, ack.received - self.received, &piece, Duration::from_micros(ack.clock_us));
             }
@@ -244,6 +243,11 @@ impl<T> Sender<T> {
     /// The offset through which data has left.
     pub(crate) fn sent(&self) -> u64 {
         self.sent
+    }
+
+    /// The cargo of the oldest message, which is the one that the peer may have a part of.
+    pub(crate) fn oldest(&self) -> Option<&T> {
+        self.flights.front().map(|flight| &flight.cargo)
     }
 
     pub(crate) fn in_flight(&self) -> u64 {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 /// The queueing delay that is aimed for.
 const TARGET_S: f64 = 0.025;
-const FIRST_BYTES: f64 = 32.0 * 1024.0;
+const FIRST_BYTES: f64 = 16.0 * 1024.0;
 const LEAST_BYTES: f64 = 4.0 * 1024.0;
 /// In each round trip with no queue. News of a queue takes a round trip, so this much overshoots.
 const GROWTH: f64 = 0.6;
@@ -79,6 +79,11 @@ impl Window {
             measured_at: now,
             probe: None,
         }
+    }
+
+    /// After a stall, whose delay says nothing of the path. It starts small, behind what was resent.
+    pub(super) fn restart(&mut self, now: Duration) {
+        *self = Self { bytes: LEAST_BYTES.min(self.most), ..Self::new(self.most as u64, now) };
     }
 
     pub(super) fn bytes(&self) -> u64 {
