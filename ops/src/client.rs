@@ -87,7 +87,9 @@ impl Call {
 
 impl Client {
     pub(crate) fn new(target: Target) -> Result<Self> {
-        let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10)).build()?;
+        let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
+        // Before the server would close an idle connection, so that no request meets it doing so.
+        let http = http.pool_idle_timeout(Duration::from_secs(5)).build()?;
         Ok(Self { target, mode: Mode::Inspect, route: None, found_at: Instant::now(), http })
     }
 

@@ -9,7 +9,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tidepost_replicator::{Event, Observer};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio_io_timeout::TimeoutStream;
@@ -20,8 +20,9 @@ const HEAD_TIME: Duration = Duration::from_secs(10);
 const HEAD_BYTES: usize = 64 * 1024;
 /// A client that takes nothing of its answer for this long is dropped.
 const WRITE_TIME: Duration = Duration::from_secs(30);
-/// Connections that are being told that there are too many, and for how long. Any more are just closed.
+/// Connections that are being told that there are too many. Any more are just closed.
 const TURNED_AWAY: usize = 64;
+/// How long a client may go on sending after its last answer. Closing on unread bytes would destroy that answer.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -66,8 +67,15 @@ impl Http {
         (self.observer)(&Event::Refused { peer: None, reason, detail: format!("an HTTP client: {limit}") });
     }
 
-    async fn connection(mut self, socket: TcpStream) {
+    async fn connection(mut self, mut socket: TcpStream) {
         let _ = socket.set_nodelay(true);
+        self.answer(&mut socket).await;
+        if !*self.stop.borrow() {
+            let _ = tokio::time::timeout(LINGER, finish(socket)).await;
+        }
+    }
+
+    async fn answer(&mut self, socket: &mut TcpStream) {
         let (mut socket, has_asked) = (TimeoutStream::new(socket), AtomicBool::new(false));
         socket.set_write_timeout(Some(WRITE_TIME));
         let service = service_fn(|request| {
@@ -98,14 +106,17 @@ impl Http {
     }
 }
 
-/// Answers without reading the request. It reads afterwards, or closing would destroy the answer.
+/// Answers without reading the request.
 async fn turn_away(mut socket: TcpStream, detail: &str) -> std::io::Result<()> {
     let body =
         serde_json::json!({ "title": "Service Unavailable", "status": 503, "detail": detail, "rejected": false })
             .to_string();
     let head = "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/problem+json\r\nretry-after: 1\r\nconnection: close";
     socket.write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
+    finish(socket).await
+}
+
+async fn finish(mut socket: TcpStream) -> std::io::Result<()> {
     socket.shutdown().await?;
-    while socket.read(&mut [0; 1024]).await? > 0 {}
-    Ok(())
+    tokio::io::copy(&mut socket, &mut tokio::io::sink()).await.map(drop)
 }

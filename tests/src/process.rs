@@ -17,6 +17,8 @@ use crate::proxy::Proxy;
 
 /// Only a test that fails waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// Well before a server closes an idle connection.
+const IDLE: Duration = Duration::from_secs(3);
 const ANY_PORT: &str = "127.0.0.1:0";
 
 /// Polls until `probe` gives something.
@@ -98,7 +100,7 @@ impl Server {
         let scratch = TempDir::new().unwrap();
         let (dir, http) = (
             parent.unwrap_or(scratch.path()).join(name),
-            Client::builder().no_proxy().timeout(PATIENCE).build().unwrap(),
+            Client::builder().no_proxy().timeout(PATIENCE).pool_idle_timeout(IDLE).build().unwrap(),
         );
         let server = Self { name: name.into(), program: program.into(), dir, process: None, http, scratch };
         server.ok(&[&["init", "--name", name, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT], flags]

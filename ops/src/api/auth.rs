@@ -4,9 +4,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::Router;
+use axum::body::HttpBody;
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use tidepost_replicator::Event;
@@ -21,13 +22,19 @@ pub(crate) fn guarded(server: Arc<Server>, token: &str) -> Router {
 }
 
 async fn guard(State((server, token)): State<(Arc<Server>, blake3::Hash)>, request: Request, next: Next) -> Response {
-    let response = match check(&server, token, &request) {
+    let has_body = !request.body().is_end_stream();
+    let mut response = match check(&server, token, &request) {
         Ok(()) => next.run(request).await,
         Err(problem) => problem.into_response(),
     };
     // The problem's own words stay out of the log, since they may quote the request.
     if let Some(Counted(reason)) = response.extensions().get() {
         (server.observer)(&Event::Refused { peer: None, reason, detail: format!("a request: {}", response.status()) });
+    }
+    // These may come before the body has been read, and the connection then takes no other request.
+    let is_early = response.extensions().get::<Counted>().is_some() || [404, 405].contains(&response.status().as_u16());
+    if has_body && is_early {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
 }

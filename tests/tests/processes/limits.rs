@@ -86,6 +86,20 @@ fn a_request_that_is_too_large_or_too_deep_is_refused_by_name_and_counted() {
 }
 
 #[test]
+fn a_refusal_that_comes_before_the_body_is_read_reaches_a_client_that_is_still_sending() {
+    let north = alone();
+    let head = "POST /v1/stream/a HTTP/1.1\r\nhost: x\r\ncontent-length: 2000000\r\n\r\n";
+    let said = answer(connect(&north, "api", &(head.to_owned() + &"x".repeat(2_000_000))));
+    assert!(said.contains("401 Unauthorized") && said.contains("connection: close"), "{said}");
+    for _ in 0..20 {
+        assert_eq!(
+            north.anonymous(Method::POST, "api", "/v1/stream/a").body(vec![0; 1 << 20]).send().unwrap().status(),
+            401
+        );
+    }
+}
+
+#[test]
 fn bodies_together_hold_bounded_memory() {
     let north = alone();
     let start = post_head(&north, 16 << 20) + &"x".repeat((16 << 20) - 1);
