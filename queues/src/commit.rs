@@ -1,7 +1,6 @@
 //! From a transaction to the proof that it is on disk.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::ops::Deref;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -49,14 +48,6 @@ pub struct Durable<T>(T);
 impl<T> Durable<T> {
     pub fn into_inner(self) -> T {
         self.0
-    }
-}
-
-impl<T> Deref for Durable<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
     }
 }
 

@@ -23,18 +23,16 @@ pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
     let _lock = home.lock_config()?;
 
     let (has_key, has_config) = (home.key_file().exists(), home.config.exists());
-    let name =
-        if has_config { Config::load(&home.config, &[])?.node.name } else { name.clone() }.eq(&name).then_some(&name);
+    let has_other_name = has_config && Config::load(&home.config, &[])?.node.name != name;
     let is_new = !(has_key && has_config);
-    match name {
-        _ if !is_new && !if_missing => {
-            bail!("{dir} holds a server already; give another --dir, or --if-missing to keep it")
-        }
-        None => bail!("{} is for a server with another name; give that name, or another --dir", home.config.display()),
-        Some(_) if !has_key && given.is_none() && home.data().exists() => {
-            bail!("{dir} holds data but no server.key; put the key back, or give it with --key-file")
-        }
-        Some(_) => {}
+    if !is_new && !if_missing {
+        bail!("{dir} holds a server already; give another --dir, or --if-missing to keep it");
+    }
+    if has_other_name {
+        bail!("{} is for a server with another name; give that name, or another --dir", home.config.display());
+    }
+    if !has_key && given.is_none() && home.data().exists() {
+        bail!("{dir} holds data but no server.key; put the key back, or give it with --key-file");
     }
     let key = match (has_key.then(|| home.key()).transpose()?, given) {
         (Some(present), Some(given)) if present.public() != given.public() => {

@@ -6,17 +6,13 @@ use tidepost_wire::{StreamRef, Timestamp};
 
 use super::Core;
 use super::peer::Peer;
-use crate::{Depth, Head, Health, PeerStatus, Settings, Status};
+use crate::{Depth, Head, Health, PeerStatus, Status};
 
 const BROKEN_LISTED: usize = 1000;
 
 impl Core {
     pub fn rows(&self) -> &Rows {
         &self.cx.store
-    }
-
-    pub fn settings(&self) -> &Settings {
-        &self.cx.settings
     }
 
     pub fn keys(&self) -> &KnownKeys {

@@ -94,7 +94,8 @@ impl Core {
         if mode == Mode::Serve {
             store.set_last_run(LastRun::Started);
         }
-        let jitter = u64::from_be_bytes(std::array::from_fn(|n| Hash::of(&seed).as_bytes()[n]));
+        let hashed = Hash::of(&seed);
+        let jitter = u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[n]));
         let cx = Context::new(settings.clone(), key, store, now, fastrand::Rng::with_seed(jitter));
         let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };
         let (lanes, peers) = (Lanes::new(seed), BTreeMap::new());
