@@ -1,7 +1,8 @@
 //! How a command reaches its server: over HTTP while that runs, and otherwise by opening the data
 //! itself and calling the same routes.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tidepost_replicator::Mode;
 use tower::ServiceExt;
 
-use crate::api::shapes::{Page, ProblemBody};
+use crate::api::shapes::{Page, ProblemBody, State, StatusBody};
 use crate::config::Config;
 use crate::failure::NotDone;
 use crate::home::{Home, Lock};
@@ -104,9 +105,9 @@ impl Client {
         matches!(self.route, Some(Route::Opened(_)))
     }
 
-    /// Lets go of a stopped server's data until the next request, so that it can be started.
+    /// Lets go of a stopped server's data, so that it can be started. The next request looks for the server anew.
     pub(crate) async fn rest(&mut self) -> Result<()> {
-        if let Some(Route::Opened(server)) = self.route.take_if(|route| matches!(route, Route::Opened(_))) {
+        if let Some(Route::Opened(server)) = self.route.take() {
             server.node.stop().await?;
         }
         Ok(())
@@ -132,9 +133,7 @@ impl Client {
             }
             self.route = None;
             tokio::time::sleep(POLL).await;
-            while matches!(&self.target, Target::Dir(home) if home.addresses().is_none())
-                && since.elapsed() < RESTART_PATIENCE
-            {
+            while !self.finds_it_running() && since.elapsed() < RESTART_PATIENCE {
                 tokio::time::sleep(POLL).await;
             }
         }
@@ -154,13 +153,44 @@ impl Client {
         path: &str,
         mut each: impl FnMut(Vec<T>) -> Result<()>,
     ) -> Result<()> {
+        self.pages_until(Method::GET, path, |page| each(page).map(ControlFlow::Continue)).await
+    }
+
+    /// The same, until `each` has had enough.
+    pub(crate) async fn pages_until<T: DeserializeOwned>(
+        &mut self,
+        method: Method,
+        path: &str,
+        mut each: impl FnMut(Vec<T>) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
         let mut query = Some(String::new());
         while let Some(after) = query {
-            let page: Page<T> = self.get(format!("{path}{after}")).await?;
-            each(page.items)?;
-            query = page.next.map(|next| format!("after={}", escaped(next)));
+            let page: Page<T> = parsed(&self.send(Call::new(method.clone(), format!("{path}{after}"))).await?)?;
+            let goes_on = each(page.items)?.is_continue();
+            query = page.next.filter(|_| goes_on).map(|next| format!("after={}", escaped(next)));
         }
         Ok(())
+    }
+
+    pub(crate) fn check_exists(&self) -> Result<()> {
+        if let Target::Dir(home) = &self.target { home.check_exists() } else { Ok(()) }
+    }
+
+    /// Whether there is a server to ask, as far as can be told without asking it.
+    pub(crate) fn finds_it_running(&self) -> bool {
+        !matches!(&self.target, Target::Dir(home) if home.addresses().is_none())
+    }
+
+    /// After `patience`, the status that the metrics listener gives, if the server is still opening its data.
+    pub(crate) fn status_while_starting(&self, patience: Duration) -> impl Future<Output = Option<StatusBody>> + use<> {
+        let (http, home) =
+            (self.http.clone(), if let Target::Dir(home) = &self.target { Some(home.clone()) } else { None });
+        async move {
+            tokio::time::sleep(patience).await;
+            let url = local_url(home?.addresses()?.metrics?) + "/status.json";
+            let status: StatusBody = http.get(url).send().await.ok()?.json().await.ok()?;
+            (status.state == State::Starting).then_some(status)
+        }
     }
 
     async fn attempt(&mut self, request: Request<Bytes>) -> Result<Response<Bytes>> {
@@ -227,15 +257,8 @@ impl Client {
         home.check_exists()?;
         let (began, mut waiting) = (Instant::now(), None);
         while began.elapsed() < LOCK_PATIENCE {
-            if let Some(mut api) = home.addresses().map(|addresses| addresses.api) {
-                if api.ip().is_unspecified() {
-                    api.set_ip(if api.is_ipv4() {
-                        IpAddr::from(Ipv4Addr::LOCALHOST)
-                    } else {
-                        Ipv6Addr::LOCALHOST.into()
-                    });
-                }
-                return Ok(Route::Http { url: format!("http://{api}"), token: Some(home.token()?) });
+            if let Some(addresses) = home.addresses() {
+                return Ok(Route::Http { url: local_url(addresses.api), token: Some(home.token()?) });
             }
             if let Some(lock) = home.try_lock()? {
                 drop(waiting);
@@ -256,6 +279,17 @@ impl Client {
         Server::open(Opening { home, lock, config, overrides: Vec::new(), mode, listener, observer: Arc::new(|_| {}) })
             .await
     }
+}
+
+fn local_url(mut listener: SocketAddr) -> String {
+    if listener.ip().is_unspecified() {
+        listener.set_ip(if listener.is_ipv4() {
+            IpAddr::from(Ipv4Addr::LOCALHOST)
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    format!("http://{listener}")
 }
 
 /// Turns a problem into the error that it describes.

@@ -9,6 +9,7 @@ mod client;
 mod commands;
 mod config;
 mod failure;
+mod findings;
 mod home;
 mod listener;
 mod monitor;
@@ -35,7 +36,11 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<failure::PipeClosed>() => ExitCode::SUCCESS,
         Err(error) => {
-            tell!("error: {error:#}");
+            // A server's last words belong in its log, in its format.
+            match tracing::enabled!(tracing::Level::ERROR) {
+                true => tracing::error!("{error:#}"),
+                false => tell!("error: {error:#}"),
+            }
             failure::exit_code(&error)
         }
     }

@@ -1,11 +1,14 @@
-//! Data goes to standard output and messages to standard error. A closed one is no cause to panic.
+//! Data goes to standard output and messages to standard error. A closed one is no cause to panic,
+//! and no text from a peer or a user can steer the terminal.
 
-use std::io::{self, Write};
+use std::borrow::Cow;
+use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use comfy_table::{Table, presets};
+use bytesize::ByteSize;
 use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
 
 use crate::failure::PipeClosed;
 
@@ -13,10 +16,35 @@ use crate::failure::PipeClosed;
 macro_rules! tell {
     ($($message:tt)*) => {{
         use std::io::Write as _;
-        let _ = writeln!(std::io::stderr(), $($message)*);
+        let _ = writeln!(std::io::stderr(), "{}", $crate::output::plain(&format!($($message)*)));
     }};
 }
 pub(crate) use tell;
+
+/// Writes control characters other than line feeds and tabs as escapes, and those that reorder text too.
+pub(crate) fn plain(text: &str) -> Cow<'_, str> {
+    escape_but(text, &['\n', '\t'])
+}
+
+/// The same for what must stay on its line.
+pub(crate) fn plain_line(text: &str) -> Cow<'_, str> {
+    escape_but(text, &[])
+}
+
+fn escape_but<'a>(text: &'a str, kept: &[char]) -> Cow<'a, str> {
+    let reorders =
+        |c| matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let steers = |c: char| (c.is_control() || reorders(c)) && !kept.contains(&c);
+    if !text.contains(steers) {
+        return text.into();
+    }
+    text.chars().map(|c| if steers(c) { c.escape_unicode().to_string() } else { c.into() }).collect()
+}
+
+/// Records go to a file or a pipe as they are, and to a terminal as text.
+pub(crate) fn records(records: &[u8]) -> Result<()> {
+    if io::stdout().is_terminal() { bytes(plain(&String::from_utf8_lossy(records)).as_bytes()) } else { bytes(records) }
+}
 
 pub(crate) fn bytes(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
@@ -27,11 +55,11 @@ pub(crate) fn bytes(bytes: &[u8]) -> Result<()> {
 }
 
 pub(crate) fn line(text: impl std::fmt::Display) -> Result<()> {
-    bytes(format!("{text}\n").as_bytes())
+    bytes(plain(&format!("{text}\n")).as_bytes())
 }
 
 pub(crate) fn json(value: &impl Serialize) -> Result<()> {
-    line(serde_json::to_string(value)?)
+    bytes((serde_json::to_string(value)? + "\n").as_bytes())
 }
 
 /// A listing that is printed a page at a time, as a table or as one JSON array.
@@ -39,11 +67,13 @@ pub(crate) struct Listing<const N: usize> {
     header: [&'static str; N],
     json: bool,
     rows: usize,
+    /// They only grow, so that pages line up as far as they can. A table crate would need all rows at once.
+    widths: [usize; N],
 }
 
 impl<const N: usize> Listing<N> {
     pub(crate) fn new(header: [&'static str; N], json: bool) -> Self {
-        Self { header, json, rows: 0 }
+        Self { header, json, rows: 0, widths: header.map(str::len) }
     }
 
     pub(crate) fn page<T: Serialize>(&mut self, items: &[T], row: impl Fn(&T) -> [String; N]) -> Result<()> {
@@ -54,13 +84,19 @@ impl<const N: usize> Listing<N> {
                 serde_json::to_writer(&mut text, item)?;
             }
         } else if !items.is_empty() {
-            let mut table = Table::new();
-            table.load_style(presets::NOTHING).set_header(self.header).add_rows(items.iter().map(row));
-            for column in table.column_iter_mut() {
-                column.set_padding((0, 2));
+            let header = (self.rows == 0).then(|| self.header.map(String::from));
+            let rows: Vec<_> = header.into_iter().chain(items.iter().map(row)).collect();
+            let rows: Vec<_> = rows.iter().map(|row| row.each_ref().map(|cell| plain_line(cell))).collect();
+            for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
+                self.widths[column] = self.widths[column].max(cell.width());
             }
-            for line in table.lines().skip(usize::from(self.rows > 0)) {
-                writeln!(text, "{}", line.trim_end())?;
+            for row in &rows {
+                for (cell, width) in row.iter().zip(self.widths) {
+                    text.extend_from_slice(cell.as_bytes());
+                    text.resize(text.len() + width - cell.width() + 2, b' ');
+                }
+                text.truncate(text.trim_ascii_end().len());
+                text.push(b'\n');
             }
         }
         self.rows += items.len();
@@ -84,11 +120,15 @@ pub(crate) fn count(number: u64, noun: &str) -> String {
 }
 
 /// A time in its two largest units, such as `3d 4h`.
-pub(crate) fn age(seconds: f64) -> String {
-    match Duration::try_from_secs_f64(seconds).unwrap_or_default().as_secs() {
+pub(crate) fn age(time: Duration) -> String {
+    match time.as_secs() {
         s @ 0..60 => format!("{s}s"),
         s @ 60..3600 => format!("{}m {}s", s / 60, s % 60),
         s @ 3600..86400 => format!("{}h {}m", s / 3600, s % 3600 / 60),
         s => format!("{}d {}h", s / 86400, s % 86400 / 3600),
     }
+}
+
+pub(crate) fn size(bytes: u64) -> String {
+    ByteSize(bytes).to_string()
 }

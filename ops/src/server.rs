@@ -4,21 +4,23 @@
 use std::sync::{Arc, PoisonError, RwLock};
 
 use anyhow::{Context, Result, ensure};
-use tidepost_replicator::{Mode, Node, Observer, Options};
+use tidepost_replicator::{Mode, Node, Observer, Options, Status};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
+use crate::api::shapes::StatusBody;
 use crate::config::{Config, Listen, Override};
+use crate::findings;
 use crate::home::{Home, Lock};
 
 pub(crate) struct Server {
     pub(crate) node: Node,
     pub(crate) home: Home,
-    pub(crate) mode: Mode,
+    mode: Mode,
     pub(crate) observer: Observer,
     /// What request bodies may still take, in bytes.
     pub(crate) body_memory: Arc<Semaphore>,
-    overrides: Vec<Override>,
+    pub(crate) overrides: Vec<Override>,
     config: RwLock<Arc<Config>>,
     /// Reloads take turns, so that an older file cannot be put in force after a newer one.
     reloading: tokio::sync::Mutex<()>,
@@ -61,13 +63,29 @@ impl Server {
         self.config.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Puts the file in force, apart from the listen addresses. If it is bad, nothing changes.
+    pub(crate) fn describe(&self, status: &Status) -> StatusBody {
+        let is_running = self.mode == Mode::Serve;
+        StatusBody::new(status, is_running, findings::of(status, &self.config().node, is_running))
+    }
+
+    /// Puts the file in force, apart from the listen addresses and the log's format. If it is bad, nothing changes.
     pub(crate) async fn reload(&self) -> Result<()> {
         let _turn = self.reloading.lock().await;
         let (old, mut new) = (self.config(), Config::load(&self.home.config, &self.overrides)?);
         ensure!(new.node.name == old.node.name, "a server's name cannot change; set it back to {}", old.node.name);
-        (new.link_listen, new.metrics_listen, new.api.listen) = (old.link_listen, old.metrics_listen, old.api.listen);
-        ensure!(new.api.auth || new.api.listen.ip().is_loopback(), "api.auth = false needs a restart on loopback");
+        let fixed = |config: &Config| (config.link_listen, config.metrics_listen, config.api.listen, config.log_format);
+        let awaits_restart = fixed(&new) != fixed(&old);
+        (new.link_listen, new.metrics_listen, new.api.listen, new.log_format) = fixed(&old);
+        let api = &new.api;
+        // Only a command can have opened a server whose API would be bare off loopback, and it opens no API.
+        let stays_guarded = api.behind_proxy || !old.api.behind_proxy;
+        ensure!(
+            api.listen.ip().is_loopback() || (api.auth && stays_guarded),
+            "the API listens off loopback until the next start, so api.auth and api.behind_proxy must stay on"
+        );
+        if awaits_restart {
+            tracing::warn!("the listen addresses and log.format stay as they are until the next start");
+        }
         self.node.configure(new.node.clone()).await?;
         *self.config.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);
         Ok(())

@@ -1,37 +1,96 @@
 //! Dead letters: rejected deltas that nobody was waiting for, kept whole at their origin.
+//!
+//! Each host's letters are in the order in which they were settled, which is the order in which they
+//! were accepted. So requeueing them from the front keeps their order.
+
+use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Delta, DeltaId, Rejection, Run, ServerName, Slot, StreamRef, Timestamp};
 
 use crate::table::{Key, Table};
-use crate::{Extent, Owner, Result, Rows, Store, Tally};
+use crate::{Extent, Owner, Result, Rows, Store, StoreError, Tally};
+
+/// Why a delta is a dead letter.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum DeadCause {
+    Rejected(Rejection),
+    /// Its host was removed before it gave an outcome.
+    Abandoned {
+        may_have_been_sent: bool,
+    },
+}
+
+impl fmt::Display for DeadCause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const REMOVED: &str = "its host was removed while its outcome was unknown";
+        match self {
+            Self::Rejected(rejection) => rejection.fmt(f),
+            Self::Abandoned { may_have_been_sent: true } => write!(f, "{REMOVED}; it may have committed there"),
+            Self::Abandoned { may_have_been_sent: false } => write!(f, "{REMOVED}; it was never sent"),
+        }
+    }
+}
 
 /// A delta that was rejected, or given up with its host.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DeadLetter {
+    /// Counts all the dead letters that this server has made, from 0.
+    pub number: u64,
     pub id: DeltaId,
     pub stream: StreamRef,
-    /// `None` if its host was removed first, so that its outcome is unknown.
-    pub reason: Option<Rejection>,
+    pub cause: DeadCause,
     /// When it was accepted.
     pub time: Timestamp,
     /// A copy of its own, as a run of one, so that it keeps no sent log from being removed.
     payload: Extent,
 }
 
-fn letters() -> Key<DeadLetter> {
-    Key::new(Table::Dead)
+impl DeadLetter {
+    pub fn tally(&self) -> Tally {
+        Tally { deltas: 1, bytes: self.payload.length() }
+    }
 }
 
-/// For each host, with the time of the oldest.
-fn tallies() -> Key<(Tally, Timestamp)> {
-    Key::new(Table::DeadTallies)
+/// The dead letters of one host, while it has any.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DeadQueue {
+    pub host: ServerName,
+    pub tally: Tally,
+    /// No letter has a lower number. A scan from zero would wade through every deletion.
+    start: u64,
+}
+
+fn letters(host: &ServerName) -> Key<DeadLetter> {
+    Key::new(Table::Dead).server(host)
+}
+
+fn place_of(id: DeltaId) -> Key<(ServerName, u64)> {
+    Key::new(Table::DeadIds).delta(id)
+}
+
+fn queues() -> Key<DeadQueue> {
+    Key::new(Table::DeadQueues)
 }
 
 impl Rows {
-    /// The next `limit` dead letters, by id.
-    pub fn dead_letters_after(&self, after: Option<DeltaId>, limit: usize) -> Result<Vec<DeadLetter>> {
-        self.scan(after.map_or_else(letters, |after| letters().delta(after).successor())..letters().end(), limit)
+    /// The first `limit` letters of `host` that have these numbers.
+    pub fn dead_letters(&self, host: &ServerName, numbers: Range<u64>, limit: usize) -> Result<Vec<DeadLetter>> {
+        let Some(DeadQueue { start, .. }) = self.get(queues().server(host))? else {
+            return Ok(Vec::new());
+        };
+        self.scan(letters(host).number(numbers.start.max(start))..letters(host).number(numbers.end), limit)
+    }
+
+    pub fn oldest_dead_letter(&self, host: &ServerName) -> Result<DeadLetter> {
+        let oldest = self.dead_letters(host, 0..u64::MAX, 1)?.pop();
+        oldest.ok_or_else(|| StoreError::damaged(format_args!("the dead letters for {host}")))
+    }
+
+    pub fn dead_letter(&self, id: DeltaId) -> Result<Option<DeadLetter>> {
+        self.get(place_of(id))?.map_or(Ok(None), |(host, number)| self.get(letters(&host).number(number)))
     }
 
     pub fn read_dead_letter(&self, letter: &DeadLetter) -> Result<Delta> {
@@ -43,35 +102,65 @@ impl Rows {
 
     /// The dead letters that `host` rejected.
     pub fn dead_tally(&self, host: &ServerName) -> Result<Tally> {
-        Ok(self.get(tallies().server(host))?.unwrap_or_default().0)
+        Ok(self.get(queues().server(host))?.map(|queue| queue.tally).unwrap_or_default())
     }
 
-    /// The dead letters of all hosts, those that are no longer peers too, and when the oldest was accepted.
-    pub fn dead_total(&self) -> Result<(Tally, Option<Timestamp>)> {
-        let hosts = self.scan(tallies().all(), usize::MAX)?;
-        let total = hosts.iter().fold(Tally::default(), |total, (tally, _)| total + *tally);
-        Ok((total, hosts.iter().map(|(_, oldest)| *oldest).min()))
+    /// Those of every host, whether or not it is still a peer.
+    pub fn dead_queues(&self) -> Result<Vec<DeadQueue>> {
+        self.scan(queues().all(), usize::MAX)
     }
 }
 
 impl Store {
+    /// The number that the next dead letter gets.
+    pub fn dead_letters_made(&self) -> u64 {
+        self.meta.dead_letters_made
+    }
+
     pub fn add_dead_letter(
         &mut self,
         id: DeltaId,
         stream: StreamRef,
         delta: &Delta,
-        reason: Option<Rejection>,
+        cause: DeadCause,
         time: Timestamp,
     ) -> Result<()> {
         let slots = vec![Slot::Delta(Box::new(delta.clone()))];
         let run = Run { stream: stream.name.clone(), first: id.number, slots };
-        let payload = self.put_payload(Owner::DeadLetters, &run.to_bytes())?;
-        let (tally, oldest) = self.get(tallies().server(&stream.host))?.unwrap_or((Tally::default(), time));
-        self.put(
-            tallies().server(&stream.host),
-            &(tally + Tally { deltas: 1, bytes: payload.length() }, oldest.min(time)),
-        );
-        self.put(letters().delta(id), &DeadLetter { id, stream, reason, time, payload });
+        let (payload, number) = (self.put_payload(Owner::DeadLetters, &run.to_bytes())?, self.meta.dead_letters_made);
+        self.meta.dead_letters_made += 1;
+        let (host, letter) = (stream.host.clone(), DeadLetter { number, id, stream, cause, time, payload });
+        let new = || DeadQueue { host: host.clone(), tally: Tally::default(), start: number };
+        let mut queue = self.get(queues().server(&host))?.unwrap_or_else(new);
+        queue.tally += letter.tally();
+        self.put(queues().server(&host), &queue);
+        self.put(letters(&host).number(number), &letter);
+        self.put(place_of(id), &(host, number));
+        Ok(())
+    }
+
+    /// After some of these, [`Store::find_oldest_dead_letters`] is due in the same transaction.
+    pub fn remove_dead_letter(&mut self, letter: &DeadLetter) -> Result<()> {
+        let host = &letter.stream.host;
+        match self.get(queues().server(host))? {
+            Some(queue) if queue.tally.deltas > 1 => {
+                self.put(queues().server(host), &DeadQueue { tally: queue.tally - letter.tally(), ..queue });
+            }
+            _ => self.delete(queues().server(host)),
+        }
+        self.delete(letters(host).number(letter.number));
+        self.delete(place_of(letter.id));
+        self.release_payload(&letter.payload)
+    }
+
+    /// Moves the start of each queue past the letters that have been removed.
+    pub fn find_oldest_dead_letters(&mut self) -> Result<()> {
+        for queue in self.dead_queues()? {
+            let start = self.oldest_dead_letter(&queue.host)?.number;
+            if start != queue.start {
+                self.put(queues().server(&queue.host), &DeadQueue { start, ..queue });
+            }
+        }
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! A follower's inbound FIFOs, one for each host: applied runs that wait for their commit notices.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Cursor, HostWord, Life, Pattern, ServerName, StreamState};
+use tidepost_wire::{Cursor, HostWord, Life, Pattern, ServerName, StreamRef, StreamState};
 
 use crate::table::{Key, Table};
 use crate::{Result, Rows, Store, StoredRun};
@@ -84,5 +84,15 @@ impl Store {
         }
         self.put(aside_key(run), run);
         Ok(())
+    }
+
+    /// Deletes up to `limit` of the runs that were set aside, and gives their number.
+    pub(crate) fn erase_aside(&mut self, stream: &StreamRef, limit: usize) -> Result<usize> {
+        let runs: Vec<StoredRun> = self.scan(Key::new(Table::Aside).stream(stream).all(), limit)?;
+        for run in &runs {
+            self.delete(aside_key(run));
+            self.release_payload(&run.payload)?;
+        }
+        Ok(runs.len())
     }
 }

@@ -31,8 +31,15 @@ impl StoredRun {
 pub struct HistoryEntry {
     pub run: StoredRun,
     pub notice: HostWord,
-    /// A hash of this server's commit index through this entry.
-    pub digest: Hash,
+}
+
+/// One position in the commit index.
+#[derive(Serialize, Deserialize)]
+struct Indexed {
+    /// A hash of this server's commit index through here.
+    digest: Hash,
+    /// `None` once the copy of its stream has been forgotten.
+    entry: Option<HistoryEntry>,
 }
 
 /// A stream's name and committed state.
@@ -61,7 +68,7 @@ pub struct FollowerCursor {
     pub committed: Position,
 }
 
-fn entry_key(position: Position) -> Key<HistoryEntry> {
+fn entry_key(position: Position) -> Key<Indexed> {
     Key::new(Table::History).number(position.0)
 }
 
@@ -82,11 +89,28 @@ fn follower_key(follower: &ServerName) -> Key<FollowerCursor> {
     Key::new(Table::Followers).server(follower)
 }
 
+fn missing(position: Position) -> StoreError {
+    StoreError::damaged(format_args!("entry {} of the commit index", position.0))
+}
+
 impl Rows {
-    /// The entry at a position that the commit index has reached.
+    fn indexed(&self, position: Position) -> Result<Indexed> {
+        self.get(entry_key(position))?.ok_or_else(|| missing(position))
+    }
+
+    /// The entry at a position that a stream's index gave.
     pub fn history_at(&self, position: Position) -> Result<HistoryEntry> {
-        let entry = self.get(entry_key(position))?;
-        entry.ok_or_else(|| StoreError::damaged(format_args!("entry {} of the commit index", position.0)))
+        self.history_if_kept(position)?.ok_or_else(|| missing(position))
+    }
+
+    /// The entry at any position that the commit index has reached, unless it has been forgotten.
+    pub fn history_if_kept(&self, position: Position) -> Result<Option<HistoryEntry>> {
+        Ok(self.indexed(position)?.entry)
+    }
+
+    /// A hash of the commit index through a position that it has reached.
+    pub fn digest_at(&self, position: Position) -> Result<Hash> {
+        Ok(self.indexed(position)?.digest)
     }
 
     /// The positions of the first `limit` runs of `stream` that end after `place`.
@@ -157,7 +181,21 @@ impl Store {
         let position = Position(self.meta.position.0 + 1);
         (self.meta.position, self.meta.digest) = (position, Some(digest));
         self.put(index_of(&run.stream).place(run.after.place), &position);
-        self.put(entry_key(position), &HistoryEntry { run, notice, digest });
+        self.put(entry_key(position), &Indexed { digest, entry: Some(HistoryEntry { run, notice }) });
+    }
+
+    /// Deletes a run that was copied here, and gives the place after it. Its position stays, since
+    /// the cursors of this server's own followers may name it.
+    pub(crate) fn erase_history(&mut self, position: Position) -> Result<Place> {
+        let Indexed { digest, entry } = self.indexed(position)?;
+        let run = entry.ok_or_else(|| missing(position))?.run;
+        self.put(entry_key(position), &Indexed { digest, entry: None });
+        self.delete(index_of(&run.stream).place(run.after.place));
+        self.release_payload(&run.payload).map(|()| run.after.place)
+    }
+
+    pub(crate) fn delete_stream_state(&mut self, stream: &StreamRef) {
+        self.delete(streams().stream(stream));
     }
 
     pub fn set_stream_state(&mut self, stream: StreamRef, state: StreamState) {

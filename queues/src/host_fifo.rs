@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Batch, DeltaId, LaneId, Message, Rejection, ServerName, Timestamp};
+use tidepost_wire::{Batch, DeltaId, LaneId, Message, Rejection, Run, ServerName, Timestamp};
 
 use crate::table::{Key, Table};
 use crate::{Extent, Owner, Result, Rows, Store, StoreError, Tally};
@@ -13,6 +13,7 @@ use crate::{Extent, Owner, Result, Rows, Store, StoreError, Tally};
 pub struct HostEntry {
     pub origin: ServerName,
     pub last: DeltaId,
+    /// Those that were not dropped.
     pub deltas: u64,
     pub time: Timestamp,
     /// The stamp of the first delta.
@@ -89,9 +90,10 @@ impl Store {
         refused: Vec<(u64, Rejection)>,
         stream_quota: u64,
     ) -> Result<()> {
-        let (header, last, deltas) = (batch.header(), batch.last(), batch.delta_count());
+        let (header, last, deltas) =
+            (batch.header(), batch.last(), batch.runs().iter().flat_map(Run::deltas).count() as u64);
         self.observe_lamport(header.lamport);
-        let lamport = self.take_stamps(deltas);
+        let lamport = self.take_stamps(batch.delta_count());
         let payload = self.put_payload(Owner::History, batch.bytes())?;
         let entry =
             HostEntry { origin: header.origin.clone(), last, deltas, time, lamport, refused, stream_quota, payload };

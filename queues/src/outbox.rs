@@ -1,9 +1,10 @@
 //! The sent log for each host. The outbound queue and the unsettled deltas are stretches of it.
 //!
-//! An offset counts the deltas in the log before some point, through all its lanes.
+//! An offset counts the deltas in the log before some point, through all its lanes. Dropping a delta
+//! moves no offset and no cursor: it stays as a no-op, and is only taken off the queues' depths.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Batch, DeltaId, LaneId, ServerName, Timestamp};
+use tidepost_wire::{Batch, DeltaId, LaneId, Run, ServerName, Timestamp};
 
 use crate::table::{Key, Table};
 use crate::{Extent, Lane, Owner, Result, Rows, Store, StoreError, Tally};
@@ -20,6 +21,32 @@ pub struct OutboxCursors {
     pub lane_start: u64,
     /// The last delta in the log.
     pub newest: Option<DeltaId>,
+    /// A batch that starts before this many bytes may have been sent. None is sent until this is synced.
+    pub exposed_bytes: u64,
+    /// What was dropped of all that is not settled, and of the part of it that is acked.
+    pub dropped: Tally,
+    pub dropped_acked: Tally,
+}
+
+impl OutboxCursors {
+    /// What is not acked.
+    pub fn outbound(&self) -> Tally {
+        self.end - self.acked - (self.dropped - self.dropped_acked)
+    }
+
+    /// What is acked and has no outcome.
+    pub fn unsettled(&self) -> Tally {
+        self.acked - self.settled - self.dropped_acked
+    }
+
+    /// Both together.
+    pub fn waiting(&self) -> Tally {
+        self.end - self.settled - self.dropped
+    }
+
+    pub fn may_have_sent(&self, batch: &SentBatch) -> bool {
+        batch.start().bytes < self.exposed_bytes.max(self.acked.bytes)
+    }
 }
 
 /// One sealed batch in a sent log.
@@ -27,6 +54,9 @@ pub struct OutboxCursors {
 pub struct SentBatch {
     pub last: DeltaId,
     pub deltas: u64,
+    /// Its length as it was first sealed, and how many of its deltas have been dropped since.
+    bytes: u64,
+    dropped_deltas: u64,
     /// The log up to and including this batch.
     pub end: Tally,
     pub time: Timestamp,
@@ -37,7 +67,21 @@ pub struct SentBatch {
 impl SentBatch {
     /// The log before this batch.
     pub fn start(&self) -> Tally {
-        self.end - Tally { deltas: self.deltas, bytes: self.payload.length() }
+        self.end - Tally { deltas: self.deltas, bytes: self.bytes }
+    }
+
+    pub fn holds(&self, id: DeltaId) -> bool {
+        id.lane == self.last.lane && id.number <= self.last.number && self.last.number - id.number < self.deltas
+    }
+
+    /// Whether every one of its deltas was dropped.
+    pub fn is_void(&self) -> bool {
+        self.dropped_deltas == self.deltas
+    }
+
+    pub fn dropped(&self) -> Tally {
+        let left = if self.is_void() { 0 } else { self.payload.length() };
+        Tally { deltas: self.dropped_deltas, bytes: self.bytes.saturating_sub(left) }
     }
 }
 
@@ -61,6 +105,10 @@ fn lanes(host: &ServerName) -> Key<OwnLane> {
     Key::new(Table::OwnLanes).server(host)
 }
 
+fn missing(host: &ServerName, offset: u64) -> StoreError {
+    StoreError::damaged(format_args!("the outbound queue for {host}, at delta {offset},"))
+}
+
 impl Rows {
     pub fn outbox_cursors(&self, host: &ServerName) -> Result<OutboxCursors> {
         Ok(self.get(outboxes().server(host))?.map(|(_, cursors)| cursors).unwrap_or_default())
@@ -76,12 +124,15 @@ impl Rows {
         self.scan(log(host).number(after + 1)..log(host).number(through + 1), limit)
     }
 
+    /// The batch that ends at this offset.
+    pub fn sent_batch_ending(&self, host: &ServerName, end: u64) -> Result<SentBatch> {
+        self.get(log(host).number(end))?.ok_or_else(|| missing(host, end))
+    }
+
     /// The batch that holds the first delta after `offset`, which is short of the log's end.
     pub fn sent_batch_after(&self, host: &ServerName, offset: u64) -> Result<SentBatch> {
         let batch = self.first(log(host).number(offset + 1)..log(host).end())?;
-        batch
-            .filter(|batch| batch.start().deltas <= offset)
-            .ok_or_else(|| StoreError::damaged(format_args!("the outbound queue for {host}, at delta {offset},")))
+        batch.filter(|batch| batch.start().deltas <= offset).ok_or_else(|| missing(host, offset))
     }
 
     /// The first `limit` lanes to `host` that start at or after `offset`.
@@ -101,21 +152,35 @@ impl Store {
             self.set_lane(last.lane, &Lane { origin: header.origin.clone(), host: host.clone(), admitted: 0 });
         }
         let payload = self.put_payload(Owner::Sent(host.clone()), batch.bytes())?;
-        cursors.end += Tally { deltas, bytes: payload.length() };
+        let bytes = payload.length();
+        cursors.end += Tally { deltas, bytes };
         cursors.newest = Some(last);
-        let sent = SentBatch { last, deltas, end: cursors.end, time, settled_at: None, payload };
+        let sent =
+            SentBatch { last, deltas, bytes, dropped_deltas: 0, end: cursors.end, time, settled_at: None, payload };
         self.put(log(host).number(sent.end.deltas), &sent);
         self.set_outbox_cursors(host, cursors);
         Ok(())
     }
 
-    /// Moves `cursors` past the oldest unsettled batch, which is kept.
+    /// Puts `batch` in the place of `old`, which was never sent and differs only by fewer dropped deltas.
+    pub fn replace_outbound(&mut self, old: &SentBatch, batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
+        let host = &batch.header().host;
+        self.release_payload(&old.payload)?;
+        let payload = self.put_payload(Owner::Sent(host.clone()), batch.bytes())?;
+        let dropped_deltas = batch.runs().iter().flat_map(Run::empty_slots).count() as u64;
+        let new = SentBatch { dropped_deltas, payload, ..old.clone() };
+        cursors.dropped = cursors.dropped + new.dropped() - old.dropped();
+        self.put(log(host).number(new.end.deltas), &new);
+        self.set_outbox_cursors(host, cursors);
+        Ok(())
+    }
+
+    /// Moves `cursors` past the oldest unsettled batch, which is acked and is kept.
     pub fn settle_sent(&mut self, host: &ServerName, batch: &SentBatch, time: Timestamp, cursors: &mut OutboxCursors) {
         self.put(log(host).number(batch.end.deltas), &SentBatch { settled_at: Some(time), ..batch.clone() });
         (cursors.settled, cursors.lane_start) = (batch.end, batch.end.deltas - batch.last.number);
-        if cursors.acked.deltas < batch.end.deltas {
-            cursors.acked = batch.end;
-        }
+        cursors.dropped -= batch.dropped();
+        cursors.dropped_acked -= batch.dropped();
         self.set_outbox_cursors(host, cursors);
     }
 

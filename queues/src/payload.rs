@@ -135,7 +135,7 @@ impl Store {
     pub fn put_payload_among(&mut self, owner: Owner, bytes: &Bytes, total: usize) -> Result<Extent> {
         if total < ROW_BYTES {
             self.meta.last_payload += 1;
-            let row = Row { number: self.meta.last_payload, is_sent: matches!(owner, Owner::Sent(_)) };
+            let row = Row { number: self.meta.last_payload, is_sent: owner != Owner::History };
             // Copied, or the row would keep alive the whole buffer that the bytes arrived in.
             self.put_bytes(row_key(row).into_bytes(), Bytes::copy_from_slice(bytes));
             return Ok(Extent::new(Container::Row(row), 0, bytes));

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    Batch, Change, DeltaId, Hash, IdempotencyKey, Incarnation, Outcomes, SealedOutcomes, ServerName, StreamName,
+    Batch, Change, DeltaId, Hash, IdempotencyKey, Incarnation, Outcomes, Run, SealedOutcomes, ServerName, StreamName,
     StreamRef, Tail, decode,
 };
 
@@ -15,6 +15,27 @@ pub struct Span {
     pub stream: StreamName,
     pub first: u64,
     pub last: u64,
+    /// The numbers that were dropped, rising.
+    pub dropped: Vec<u64>,
+}
+
+impl Span {
+    pub fn holds(&self, number: u64) -> bool {
+        (self.first..=self.last).contains(&number)
+    }
+
+    pub fn is_dropped(&self, number: u64) -> bool {
+        self.dropped.binary_search(&number).is_ok()
+    }
+}
+
+/// Where a batch waits for its outcomes.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Waits {
+    /// At an origin that is not the host: the offset in the sent log after it.
+    Sent(u64),
+    /// At the host: its number in the FIFO.
+    Fifo(u64),
 }
 
 /// The receipts of one batch. Its origin and its host both keep them.
@@ -22,8 +43,7 @@ pub struct Span {
 pub enum BatchReceipt {
     Waiting {
         spans: Vec<Span>,
-        /// At an origin that is not the host, the offset in the sent log after this batch.
-        sent_end: Option<u64>,
+        waits: Waits,
         /// At the origin, the keys that are free again once the batch is settled, by span.
         keys: Vec<(u32, IdempotencyKey)>,
     },
@@ -34,16 +54,16 @@ pub enum BatchReceipt {
 
 impl BatchReceipt {
     /// The receipt of a batch that came from another server.
-    pub fn admitted(batch: &Batch) -> Self {
-        Self::Waiting { spans: spans(batch), sent_end: None, keys: Vec::new() }
+    pub fn admitted(batch: &Batch, waits: Waits) -> Self {
+        Self::Waiting { spans: spans(batch), waits, keys: Vec::new() }
     }
 
     /// The receipt of a batch that was submitted here.
-    pub fn submitted(batch: &Batch, sent_end: Option<u64>) -> Self {
+    pub fn submitted(batch: &Batch, waits: Waits) -> Self {
         let keys = (0..).zip(batch.runs()).flat_map(|(span, run)| {
             run.deltas().filter_map(move |(_, delta)| delta.idempotency_key().map(|key| (span, key)))
         });
-        Self::Waiting { spans: spans(batch), sent_end, keys: keys.collect() }
+        Self::Waiting { spans: spans(batch), waits, keys: keys.collect() }
     }
 
     /// Decodes outcomes that were checked before they were stored.
@@ -53,7 +73,13 @@ impl BatchReceipt {
 }
 
 fn spans(batch: &Batch) -> Vec<Span> {
-    batch.runs().iter().map(|run| Span { stream: run.stream.clone(), first: run.first, last: run.last() }).collect()
+    let span = |run: &Run| Span {
+        stream: run.stream.clone(),
+        first: run.first,
+        last: run.last(),
+        dropped: run.empty_slots().collect(),
+    };
+    batch.runs().iter().map(span).collect()
 }
 
 /// At the host: an idempotency key under which a delta committed.
@@ -161,6 +187,14 @@ impl Store {
 
     pub fn set_unsettled_key(&mut self, stream: &StreamRef, key: IdempotencyKey, unsettled: &UnsettledKey) {
         self.put(unsettled_key(stream, key), unsettled);
+    }
+
+    /// Frees the key of a delta that is being dropped, so that no repeat joins it.
+    pub fn free_unsettled_key(&mut self, stream: &StreamRef, key: IdempotencyKey, id: DeltaId) -> Result<()> {
+        if self.unsettled_key(stream, key)?.is_some_and(|unsettled| unsettled.id == id) {
+            self.delete(unsettled_key(stream, key));
+        }
+        Ok(())
     }
 
     pub fn set_unpinned(&mut self, stream: &StreamRef, unpinned: Option<Unpinned>) {

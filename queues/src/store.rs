@@ -32,6 +32,7 @@ pub(crate) struct Meta {
     pub(crate) position: Position,
     pub(crate) digest: Option<Hash>,
     pub(crate) broken: u64,
+    pub(crate) dead_letters_made: u64,
     pub(crate) last_payload: u64,
     pub(crate) last_segment: u64,
     pub(crate) host_fifo: std::ops::Range<u64>,

@@ -17,7 +17,7 @@ pub(crate) enum Table {
     OwnLanes = 0x08,
     Following = 0x09,
     Followers = 0x0a,
-    DeadTallies = 0x0b,
+    DeadQueues = 0x0b,
     Unpinned = 0x0c,
     UnsettledKeys = 0x0d,
     HostFifo = 0x0e,
@@ -26,18 +26,21 @@ pub(crate) enum Table {
     OwnDeletes = 0x10,
     Creators = 0x11,
     StreamCounts = 0x12,
+    Holds = 0x13,
+    Forgetting = 0x14,
 
     History = 0x41,
     HistoryIndex = 0x42,
     Receipts = 0x43,
     UsedKeys = 0x44,
-    Dead = 0x46,
     Aside = 0x45,
 
     Payloads = 0x81,
 
     Sent = 0xc1,
     SentPayloads = 0xc2,
+    Dead = 0xc3,
+    DeadIds = 0xc4,
 }
 
 /// Rows that change alike are kept together, so that compacting one kind does not rewrite another.
@@ -48,7 +51,7 @@ pub(crate) enum Space {
     /// Rows that are written once and kept.
     Log,
     Payload,
-    /// The sent logs, which are all deleted in time.
+    /// The sent logs and the dead letters, which are all deleted in time.
     Sent,
 }
 

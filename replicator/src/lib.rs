@@ -7,6 +7,7 @@ mod event;
 mod node;
 #[doc(hidden)]
 pub mod protocol;
+mod queued;
 #[doc(hidden)]
 pub mod reading;
 mod settings;
@@ -16,8 +17,9 @@ mod submission;
 pub use event::{Event, Step};
 pub use node::{Error, Node, Observer, Options};
 pub use protocol::{Mode, QueueCursor};
+pub use queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedDelta, Selection};
 pub use reading::{Enough, Head, StoredDelta};
 pub use settings::{LinkSettings, PeerSettings, Settings};
-pub use status::{Depth, Exit, Health, LinkState, PeerStatus, Queue, QueuedDelta, Status};
+pub use status::{DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Status};
 pub use submission::{Progress, Receipt, Refusal, Submission};
-pub use tidepost_queues::{StoreError, Verified};
+pub use tidepost_queues::{DeadCause, StoreError, Verified};

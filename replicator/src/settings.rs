@@ -52,6 +52,8 @@ pub struct PeerSettings {
     pub grants: Grants,
     /// Which of its streams to copy, of those that it grants.
     pub follow: Vec<Pattern>,
+    /// How long it may be away before that is trouble. Only the status uses it.
+    pub expect_offline: Duration,
     pub link: LinkSettings,
 }
 
@@ -59,7 +61,7 @@ impl PeerSettings {
     /// A peer that is granted nothing, and all of whose granted streams are followed.
     pub fn new(key: PublicKey) -> Self {
         let (grants, link) = (Grants::default(), LinkSettings::default());
-        Self { key, addresses: Vec::new(), grants, follow: vec![Pattern::all()], link }
+        Self { key, addresses: Vec::new(), grants, follow: vec![Pattern::all()], expect_offline: Duration::ZERO, link }
     }
 }
 

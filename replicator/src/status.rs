@@ -1,8 +1,10 @@
 //! A node's queues and links at one moment.
 
+use std::ops::Add;
 use std::time::Duration;
 
-use tidepost_wire::{DeltaId, Rejection, ServerName, StreamRef, Timestamp};
+use tidepost_queues::DeadCause;
+use tidepost_wire::{DeltaId, ServerName, StreamRef, Timestamp};
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -17,13 +19,46 @@ pub struct Status {
     pub paused: bool,
     /// The host's FIFO and every follower FIFO together.
     pub inbound: Depth,
-    pub dead: Depth,
+    /// For each host that has any, whether or not it is still a peer.
+    pub dead: Vec<DeadLetters>,
+    /// All that this server has ever made.
+    pub dead_letters_made: u64,
     pub broken_count: u64,
     /// The first thousand.
     pub broken: Vec<StreamRef>,
     pub peers: Vec<PeerStatus>,
     /// Servers that have left the settings while deltas were queued for them. Those stay on disk.
-    pub former_peers: Vec<(ServerName, Depth)>,
+    pub former_peers: Vec<FormerPeer>,
+    /// On the disk when it was last measured, and the part of that which new data may not use.
+    pub free_bytes: Option<u64>,
+    pub reserve_bytes: u64,
+    /// The most that may wait for one host, dead letters included.
+    pub outbound_limit_bytes: u64,
+}
+
+/// The dead letters of one host.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct DeadLetters {
+    pub host: ServerName,
+    pub depth: Depth,
+    pub oldest: DeltaId,
+    /// Why that one is dead.
+    pub cause: DeadCause,
+}
+
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct FormerPeer {
+    pub name: ServerName,
+    pub outbound: Depth,
+    pub unsettled: Depth,
+}
+
+impl FormerPeer {
+    pub fn deltas(&self) -> u64 {
+        self.outbound.deltas + self.unsettled.deltas
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -52,6 +87,18 @@ pub struct Depth {
     pub oldest: Option<Duration>,
 }
 
+impl Add for Depth {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            deltas: self.deltas + other.deltas,
+            bytes: self.bytes + other.bytes,
+            oldest: self.oldest.max(other.oldest),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkState {
@@ -59,6 +106,8 @@ pub enum LinkState {
     /// Connected, but the oldest message has gone unacked for too long.
     Stalled,
     Down,
+    /// An operator keeps it closed.
+    Held,
     /// The peer does not know this server by its name and key.
     Refused,
 }
@@ -69,6 +118,9 @@ pub struct PeerStatus {
     pub name: ServerName,
     pub link: LinkState,
     pub live: bool,
+    /// How long the link has not been up, within this run.
+    pub down_for: Option<Duration>,
+    pub expect_offline: Duration,
     /// Not yet acked.
     pub outbound: Depth,
     /// Acked, with no outcome yet.
@@ -95,31 +147,43 @@ pub struct PeerStatus {
 }
 
 impl PeerStatus {
+    /// All that waits for this peer.
+    pub fn waiting(&self) -> Depth {
+        self.outbound + self.unsettled + self.follower_lag
+    }
+
     /// Whether nothing waits to go to this peer or to come from it.
     pub fn is_drained(&self) -> bool {
-        self.outbound.deltas + self.unsettled.deltas + self.follower_lag.deltas == 0 && self.lag_known && !self.behind
+        self.waiting().deltas == 0 && self.lag_known && !self.behind
     }
 }
 
 impl Status {
     /// That of a node whose data has never opened.
     pub(crate) fn unknown(name: ServerName, started_at: Timestamp) -> Self {
-        let (inbound, dead, broken, peers, former_peers) = Default::default();
-        let (health, is_current, last_exit, paused, broken_count) = (Health::Ready, false, None, false, 0);
         Self {
             name,
-            health,
-            is_current,
+            health: Health::Ready,
+            is_current: false,
             started_at,
-            last_exit,
-            paused,
-            inbound,
-            dead,
-            broken_count,
-            broken,
-            peers,
-            former_peers,
+            last_exit: None,
+            paused: false,
+            inbound: Depth::default(),
+            dead: Vec::new(),
+            dead_letters_made: 0,
+            broken_count: 0,
+            broken: Vec::new(),
+            peers: Vec::new(),
+            former_peers: Vec::new(),
+            free_bytes: None,
+            reserve_bytes: 0,
+            outbound_limit_bytes: 0,
         }
+    }
+
+    /// The dead letters that `host` rejected.
+    pub fn dead_for(&self, host: &ServerName) -> Depth {
+        self.dead.iter().find(|dead| dead.host == *host).map(|dead| dead.depth).unwrap_or_default()
     }
 
     pub fn is_drained(&self) -> bool {
@@ -128,26 +192,4 @@ impl Status {
             && self.former_peers.is_empty()
             && self.peers.iter().all(PeerStatus::is_drained)
     }
-}
-
-/// One delta in a queue.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct QueuedDelta {
-    pub id: DeltaId,
-    /// The server that it is going to or came from.
-    pub peer: ServerName,
-    pub stream: StreamRef,
-    pub queue: Queue,
-    pub age: Duration,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Queue {
-    Outbound,
-    Unsettled,
-    Inbound,
-    /// With its rejection, or `None` if its host was removed and its outcome is unknown.
-    Dead(Option<Rejection>),
 }

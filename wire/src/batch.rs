@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::codec::{Decoder, Encoder, ensure};
 use crate::hash::Fields;
 use crate::merkle::{Proof, Tree};
-use crate::{BadSignature, DeltaId, Hash, LaneId, Malformed, PublicKey, Run, SecretKey, ServerName, Signature, limits};
+use crate::{
+    BadSignature, DeltaId, Hash, LaneId, Malformed, PublicKey, Run, SecretKey, ServerName, Signature, Slot, limits,
+};
 
 /// What a seal says of all the runs under it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,7 +104,7 @@ impl Batch {
             let start = decoder.at();
             let run = Run::decode(&mut decoder, room)?;
             ensure(runs.last().is_none_or(|before| before.last() + 1 == run.first), "a batch skips a number")?;
-            ensure(run.deltas().count() == run.slots.len(), "a batch withholds a delta")?;
+            ensure(!run.slots.iter().any(|slot| matches!(slot, Slot::Withheld(_))), "a batch withholds a delta")?;
             room -= run.slots.len();
             runs.push(run);
             ranges.push(start..decoder.at());

@@ -37,6 +37,8 @@ pub enum Rejection {
         "this server has made {limit} streams at the host, which is its quota; delete some, or raise limits.streams at the host"
     )]
     TooManyStreams { limit: u64 },
+    #[error("an operator dropped it before it was sent; submit it again if it is still wanted")]
+    Dropped,
 }
 
 /// What became of one delta.

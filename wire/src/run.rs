@@ -12,13 +12,18 @@ pub enum Slot {
     Delta(Box<Delta>),
     /// A delta that did not commit. Followers get only its hash, which the origin's seal needs.
     Withheld(Hash),
+    /// A delta that its origin dropped before sending it. It keeps the lane dense, and does nothing.
+    Dropped,
 }
+
+/// What a seal covers of a dropped slot. No delta has this hash, so only the origin can drop one.
+const DROPPED: Hash = Hash([0; 32]);
 
 impl Slot {
     pub fn delta(&self) -> Option<&Delta> {
         match self {
             Self::Delta(delta) => Some(delta),
-            Self::Withheld(_) => None,
+            Self::Withheld(_) | Self::Dropped => None,
         }
     }
 
@@ -26,6 +31,7 @@ impl Slot {
         match self {
             Self::Delta(delta) => delta.hash(),
             Self::Withheld(hash) => *hash,
+            Self::Dropped => DROPPED,
         }
     }
 }
@@ -52,6 +58,11 @@ impl Run {
         (self.first..).zip(&self.slots).filter_map(|(number, slot)| Some((number, slot.delta()?)))
     }
 
+    /// The lane numbers of the slots that hold no delta.
+    pub fn empty_slots(&self) -> impl Iterator<Item = u64> {
+        (self.first..).zip(&self.slots).filter(|(_, slot)| slot.delta().is_none()).map(|(number, _)| number)
+    }
+
     /// The lane number of the last slot.
     pub fn last(&self) -> u64 {
         self.first + self.slots.len() as u64 - 1
@@ -60,7 +71,7 @@ impl Run {
     /// Replaces the deltas with these lane numbers by their hashes.
     pub fn withhold(&mut self, numbers: &[u64]) {
         for (number, slot) in (self.first..).zip(&mut self.slots) {
-            if numbers.binary_search(&number).is_ok() {
+            if slot.delta().is_some() && numbers.binary_search(&number).is_ok() {
                 *slot = Slot::Withheld(slot.hash());
             }
         }
@@ -98,7 +109,7 @@ impl Run {
                     encoder.put(&None::<Hash>);
                     delta.encode(encoder);
                 }
-                Slot::Withheld(hash) => encoder.put(&Some(hash)),
+                Slot::Withheld(_) | Slot::Dropped => encoder.put(&Some(slot.hash())),
             }
         }
     }
@@ -109,6 +120,7 @@ impl Run {
         let count = decoder.take_count(most_slots)?;
         let slots = (0..count).map(|_| match decoder.take()? {
             None => Ok(Slot::Delta(Box::new(Delta::decode(decoder)?))),
+            Some(DROPPED) => Ok(Slot::Dropped),
             Some(hash) => Ok(Slot::Withheld(hash)),
         });
         let slots = slots.collect::<Result<Vec<_>, _>>()?;

@@ -1,23 +1,21 @@
-//! `/v1/admin`: the operations behind the commands.
+//! `/v1/admin`: the status, and the streams that are kept here.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use data_encoding::BASE64URL_NOPAD;
+use axum::http::StatusCode;
 use serde::Deserialize;
-use tidepost_replicator::{Error, Head, Mode, QueueCursor};
-use tidepost_wire::{Pattern, ServerName, StreamRef, decode, encode};
+use tidepost_replicator::{Error, Head};
+use tidepost_wire::{Pattern, StreamRef};
 
-use super::Problem;
 use super::request::{self, Params};
-use super::shapes::{Page, QueueEntry, StatusBody, StreamEntry, VerifyEntry};
+use super::shapes::{Forgotten, Page, StatusBody, StreamEntry, VerifyEntry};
+use super::{Answer, Problem};
 use crate::server::Server;
 
-type Answer<T> = Result<Json<T>, Problem>;
-
 pub(super) async fn status(State(server): State<Arc<Server>>) -> Answer<StatusBody> {
-    Ok(Json(StatusBody::new(&server.node.status().await?, server.mode == Mode::Serve)))
+    Ok(Json(server.describe(&server.node.status().await?)))
 }
 
 #[derive(Deserialize)]
@@ -56,6 +54,7 @@ pub(super) async fn verify(
         let (verified, error) = match server.node.verify(&head).await {
             Ok(verified) => (verified, head.broken.as_ref().map(|reason| format!("it is broken: {reason}"))),
             Err(Error::Store(damage)) => (Default::default(), Some(damage.to_string())),
+            Err(Error::Forgotten(_)) => continue,
             Err(error) => return Err(error.into()),
         };
         items.push(VerifyEntry::new(&head, verified, error));
@@ -64,42 +63,33 @@ pub(super) async fn verify(
 }
 
 #[derive(Deserialize)]
-pub(super) struct QueueParams {
-    after: Option<String>,
-    peer: Option<ServerName>,
-    /// A pattern, which may end in `@HOST`.
-    stream: Option<String>,
+pub(super) struct ForgetParams {
+    stream: String,
     #[serde(default)]
-    dead: bool,
+    dry_run: bool,
 }
 
-pub(super) async fn queue(
+pub(super) async fn forget(
     State(server): State<Arc<Server>>,
-    Params(params): Params<QueueParams>,
-) -> Answer<Page<QueueEntry>> {
-    let cursor = match &params.after {
-        Some(after) => BASE64URL_NOPAD.decode(after.as_bytes()).ok().and_then(|bytes| decode(&bytes).ok()),
-        None => Some(if params.dead { QueueCursor::dead_letters() } else { QueueCursor::start() }),
-    };
-    let cursor = cursor.ok_or_else(|| Problem::bad_request("after is not the `next` of an earlier page"))?;
-    let streams = params.stream.as_deref().unwrap_or("*");
-    let (pattern, host): (Pattern, Option<ServerName>) = match streams.rsplit_once('@') {
-        Some((pattern, host)) => (pattern.parse()?, Some(host.parse()?)),
-        None => (streams.parse()?, None),
-    };
-    let (mut deltas, next) = server.node.list_queues(cursor).await?;
-    deltas.retain(|delta| params.peer.as_ref().is_none_or(|peer| *peer == delta.peer));
-    deltas.retain(|delta| {
-        pattern.matches(&delta.stream.name) && host.as_ref().is_none_or(|host| *host == delta.stream.host)
-    });
-    let next = next.map(|cursor| BASE64URL_NOPAD.encode(&encode(&cursor)));
-    Ok(Json(Page { items: deltas.iter().map(QueueEntry::from).collect(), next }))
-}
-
-pub(super) async fn pause(State(server): State<Arc<Server>>) -> Answer<()> {
-    Ok(Json(server.node.set_paused(true).await?))
-}
-
-pub(super) async fn resume(State(server): State<Arc<Server>>) -> Answer<()> {
-    Ok(Json(server.node.set_paused(false).await?))
+    Params(ForgetParams { stream, dry_run }): Params<ForgetParams>,
+) -> Answer<Forgotten> {
+    let config = server.config();
+    let stream = StreamRef::parse(&stream, &config.api.default_host)?;
+    if stream.host == config.node.name {
+        let detail = format!("{stream} is hosted here, so this is no copy; `tidepost delete` deletes it everywhere");
+        return Err(Problem::new(StatusCode::CONFLICT, detail));
+    }
+    let head = server.node.head(stream.clone(), true).await?;
+    if head.state.mark.place.index == 0 && head.broken.is_none() {
+        let detail = format!("there is no copy of {stream} here; `tidepost streams` lists them");
+        return Err(Problem::new(StatusCode::NOT_FOUND, detail));
+    }
+    if !dry_run {
+        server.node.forget(stream.clone()).await?;
+        tracing::info!(peer = %stream.host, %stream, "an operator deleted the copy of {stream}");
+    }
+    let followed =
+        config.node.peers.get(&stream.host).is_some_and(|host| Pattern::any_matches(&host.follow, &stream.name));
+    let (records, broken) = (head.committed.mark.place.version, head.broken.is_some());
+    Ok(Json(Forgotten { stream: stream.to_string(), dry_run, records, broken, followed }))
 }

@@ -6,6 +6,7 @@ mod body;
 mod offset;
 mod peers;
 mod problem;
+mod queue;
 mod records;
 mod request;
 pub(crate) mod shapes;
@@ -21,7 +22,10 @@ use axum::routing::{get, post};
 pub(crate) use self::auth::guarded;
 pub(crate) use self::body::BODIES_BYTES;
 use self::problem::Problem;
+pub(crate) use self::queue::MOST_IDS;
 use crate::server::Server;
+
+type Answer<T> = Result<axum::Json<T>, Problem>;
 
 /// The id of a write's delta, on every answer that has one.
 pub(crate) const RECEIPT_HEADER: &str = "tidepost-receipt";
@@ -44,11 +48,18 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .route("/v1/admin/status", get(admin::status))
         .route("/v1/admin/streams", get(admin::streams))
         .route("/v1/admin/verify", get(admin::verify))
-        .route("/v1/admin/queue", get(admin::queue))
-        .route("/v1/admin/queue/pause", post(admin::pause))
-        .route("/v1/admin/queue/resume", post(admin::resume))
+        .route("/v1/admin/forget", post(admin::forget))
+        .route("/v1/admin/queue", get(queue::list))
+        .route("/v1/admin/queue/shape", get(queue::shape))
+        .route("/v1/admin/queue/{id}", get(queue::show))
+        .route("/v1/admin/queue/drop", post(queue::drop))
+        .route("/v1/admin/queue/requeue", post(queue::requeue))
+        .route("/v1/admin/queue/pause", post(queue::pause))
+        .route("/v1/admin/queue/resume", post(queue::resume))
         .route("/v1/admin/retry", post(peers::retry))
-        .route("/v1/admin/peers", get(peers::list).post(peers::add).delete(peers::remove))
+        .route("/v1/admin/peers", get(peers::list).post(peers::add).patch(peers::set).delete(peers::remove))
+        .route("/v1/admin/peers/hold", post(peers::hold))
+        .route("/v1/admin/peers/release", post(peers::release))
         .fallback(async || {
             Problem::new(StatusCode::NOT_FOUND, "there is no such route; streams are at /v1/stream/NAME@HOST")
         })

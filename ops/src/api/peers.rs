@@ -6,14 +6,16 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
+use tidepost_replicator::LinkState;
 use tidepost_wire::ServerName;
 use tokio::task::block_in_place;
 
-use super::Problem;
 use super::body::Body;
 use super::request::Params;
-use super::shapes::{PeerEntry, Removal};
+use super::shapes::{PeerChange, PeerChanged, PeerEntry, Removal};
+use super::{Answer, Problem};
 use crate::config;
+use crate::home::Home;
 use crate::output::count;
 use crate::server::Server;
 
@@ -38,12 +40,30 @@ pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Vec<PeerEntr
     Json(server.config().node.peers.iter().map(|(name, peer)| PeerEntry::new(name, peer)).collect())
 }
 
-/// Answers whether the peer was new.
-pub(super) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Result<Json<bool>, Problem> {
-    let peer: PeerEntry = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
-    let is_new = block_in_place(|| config::add_peer(&server.home, &peer)).map_err(conflict)?;
+pub(super) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
+    change(&server, &body, config::add_peer).await
+}
+
+pub(super) async fn set(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
+    change(&server, &body, config::set_peer).await
+}
+
+async fn change(
+    server: &Server,
+    body: &[u8],
+    edit: fn(&Home, &PeerChange) -> anyhow::Result<bool>,
+) -> Answer<PeerChanged> {
+    let change: PeerChange = serde_json::from_slice(body).map_err(Problem::bad_request)?;
+    let name = &change.name;
+    if let Some((key, _)) =
+        change.settings().find(|(key, _)| server.overrides.iter().any(|set| set.sets_peer(name, key)))
+    {
+        return Err(conflict(format!("`serve --set` overrides the {key} of {name}; start the server without that")));
+    }
+    let changed = block_in_place(|| edit(&server.home, &change)).map_err(conflict)?;
     server.reload().await.map_err(conflict)?;
-    Ok(Json(is_new))
+    let peer = server.config().node.peers.get(name).map(|peer| PeerEntry::new(name, peer));
+    Ok(Json(PeerChanged { peer: peer.ok_or_else(|| not_a_peer(name))?, changed }))
 }
 
 #[derive(Deserialize)]
@@ -59,7 +79,7 @@ pub(super) struct RemoveParams {
 pub(super) async fn remove(
     State(server): State<Arc<Server>>,
     Params(RemoveParams { peer: name, force, dry_run }): Params<RemoveParams>,
-) -> Result<Json<Removal>, Problem> {
+) -> Answer<Removal> {
     let Some(queued) = unsettled(&server, &name).await? else {
         return Err(not_a_peer(&name));
     };
@@ -95,7 +115,7 @@ async fn unsettled(server: &Server, name: &ServerName) -> Result<Option<u64>, Pr
         ));
     }
     let present = status.peers.iter().map(|peer| (&peer.name, peer.outbound.deltas + peer.unsettled.deltas));
-    let former = status.former_peers.iter().map(|(name, depth)| (name, depth.deltas));
+    let former = status.former_peers.iter().map(|peer| (&peer.name, peer.deltas()));
     Ok(present.chain(former).find(|(peer, _)| *peer == name).map(|(_, deltas)| deltas))
 }
 
@@ -104,12 +124,43 @@ pub(super) struct RetryParams {
     peer: Option<ServerName>,
 }
 
+/// Answers whether the peer is held, so that nothing is tried.
 pub(super) async fn retry(
     State(server): State<Arc<Server>>,
     Params(RetryParams { peer }): Params<RetryParams>,
-) -> Result<Json<()>, Problem> {
-    if let Some(peer) = peer.as_ref().filter(|peer| !server.config().node.peers.contains_key(peer)) {
-        return Err(not_a_peer(peer));
-    }
-    Ok(Json(server.node.retry(peer).await?))
+) -> Answer<bool> {
+    peer.iter().try_for_each(|peer| check_is_peer(&server, peer))?;
+    server.node.retry(peer.clone()).await?;
+    let peers = server.node.status().await?.peers;
+    Ok(Json(peers.iter().any(|status| Some(&status.name) == peer.as_ref() && status.link == LinkState::Held)))
+}
+
+#[derive(Deserialize)]
+pub(super) struct HoldParams {
+    peer: ServerName,
+}
+
+pub(super) async fn hold(
+    State(server): State<Arc<Server>>,
+    Params(HoldParams { peer }): Params<HoldParams>,
+) -> Answer<()> {
+    set_held(&server, peer, true).await
+}
+
+pub(super) async fn release(
+    State(server): State<Arc<Server>>,
+    Params(HoldParams { peer }): Params<HoldParams>,
+) -> Answer<()> {
+    set_held(&server, peer, false).await
+}
+
+async fn set_held(server: &Server, peer: ServerName, held: bool) -> Answer<()> {
+    check_is_peer(server, &peer)?;
+    server.node.set_held(peer.clone(), held).await?;
+    tracing::info!(%peer, "an operator {} the link to {peer}", if held { "holds" } else { "released" });
+    Ok(Json(()))
+}
+
+fn check_is_peer(server: &Server, name: &ServerName) -> Result<(), Problem> {
+    server.config().node.peers.get(name).map(drop).ok_or_else(|| not_a_peer(name))
 }

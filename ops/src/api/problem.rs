@@ -51,9 +51,11 @@ impl Problem {
             Rejection::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             Rejection::Malformed => StatusCode::BAD_REQUEST,
             Rejection::NoStream => StatusCode::NOT_FOUND,
-            Rejection::Replaced | Rejection::Exists { .. } | Rejection::WrongType { .. } | Rejection::Closed(_) => {
-                StatusCode::CONFLICT
-            }
+            Rejection::Dropped
+            | Rejection::Replaced
+            | Rejection::Exists { .. }
+            | Rejection::WrongType { .. }
+            | Rejection::Closed(_) => StatusCode::CONFLICT,
             Rejection::KeyReused => StatusCode::UNPROCESSABLE_ENTITY,
         };
         let detail = format!("the delta for {} was rejected: {rejection}", receipt.stream);
@@ -93,6 +95,7 @@ impl From<Error> for Problem {
             Error::Stopped | Error::Interrupted(_) | Error::Unavailable { .. } => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error).with_header("retry-after", 1)
             }
+            Error::Forgotten(_) => Self::new(StatusCode::GONE, error),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }

@@ -3,20 +3,18 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tidepost_replicator::{Enough, StoredDelta};
-use tidepost_wire::{ContentType, DeltaId};
+use tidepost_wire::ContentType;
 
 use super::Problem;
-use super::request::{self, Params, Stream};
+use super::request::{self, Id, Params, Stream};
 use super::shapes::{ReceiptBody, RecordsPage, time_text};
-use crate::config::parse_duration;
 use crate::server::Server;
 
 const DEFAULT_LIMIT: u64 = 1000;
@@ -45,7 +43,7 @@ struct Record<'a> {
 }
 
 #[derive(Serialize)]
-enum Data<'a> {
+pub(super) enum Data<'a> {
     #[serde(rename = "data")]
     Json(&'a RawValue),
     #[serde(rename = "data")]
@@ -55,7 +53,7 @@ enum Data<'a> {
 }
 
 impl<'a> Data<'a> {
-    fn new(content_type: &ContentType, record: &'a [u8]) -> Self {
+    pub(super) fn new(content_type: &ContentType, record: &'a [u8]) -> Self {
         let readable = match str::from_utf8(record) {
             Ok(text) if content_type.is_json() => serde_json::from_str(text).ok().map(Self::Json),
             Ok(text) if content_type.is_text() => Some(Self::Text(text)),
@@ -123,13 +121,10 @@ pub(super) struct ReceiptParams {
 
 pub(super) async fn receipt(
     State(server): State<Arc<Server>>,
-    id: Result<Path<String>, PathRejection>,
+    Id(id): Id,
     Params(ReceiptParams { wait }): Params<ReceiptParams>,
 ) -> Result<Json<ReceiptBody>, Problem> {
-    let id: DeltaId = id.map(|Path(id)| id).unwrap_or_default().parse()?;
-    let wait =
-        wait.as_deref().map(parse_duration).transpose().map_err(|why| Problem::bad_request(format!("wait: {why}")))?;
-    let Some(receipt) = server.node.receipt(id, wait.unwrap_or_default()).await? else {
+    let Some(receipt) = server.node.receipt(id, request::duration("wait", wait.as_deref())?).await? else {
         let detail = format!("there is no receipt {id} here; ask the server that accepted the delta, or its host");
         return Err(Problem::new(StatusCode::NOT_FOUND, detail));
     };

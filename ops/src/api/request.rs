@@ -1,15 +1,17 @@
 //! The parts of a request, each refused as a problem if it is bad.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Head;
-use tidepost_wire::{ContentType, Life, StreamRef};
+use tidepost_wire::{ContentType, DeltaId, Life, StreamRef};
 
 use super::Problem;
+use crate::config::parse_duration;
 use crate::server::Server;
 
 /// The stream that the path names.
@@ -25,6 +27,18 @@ impl FromRequestParts<Arc<Server>> for Stream {
     }
 }
 
+/// The delta that the path names.
+pub(super) struct Id(pub(super) DeltaId);
+
+impl<S: Send + Sync> FromRequestParts<S> for Id {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
+        let path = Path::<String>::from_request_parts(parts, state).await;
+        Ok(Self(path.map(|Path(id)| id).unwrap_or_default().parse()?))
+    }
+}
+
 /// The query string.
 pub(super) struct Params<T>(pub(super) T);
 
@@ -35,6 +49,11 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
         let Query(params) = Query::try_from_uri(&parts.uri).map_err(|error| Problem::bad_request(error.body_text()))?;
         Ok(Self(params))
     }
+}
+
+/// The value of the parameter `name`, which is zero if it is left out.
+pub(super) fn duration(name: &str, text: Option<&str>) -> Result<Duration, Problem> {
+    parse_duration(text.unwrap_or("0")).map_err(|why| Problem::bad_request(format!("{name}: {why}")))
 }
 
 pub(super) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

@@ -1,6 +1,5 @@
 //! The commands that make one change, and `receipt`, which tells what became of one.
 
-use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +9,8 @@ use tidepost_replicator::Mode;
 use tidepost_wire::{ContentType, DeltaId};
 
 use crate::api::RECEIPT_HEADER;
-use crate::api::shapes::{Page, ReceiptBody, StreamEntry};
+use crate::api::shapes::{Forgotten, Page, ReceiptBody, StreamEntry};
+use crate::cli::Discarding;
 use crate::client::{Call, Client, escaped, parsed, succeeded};
 use crate::failure::NotDone;
 use crate::output::{self, count, tell};
@@ -61,8 +61,9 @@ pub(super) async fn close(client: &mut Client, stream: &str, json: bool) -> Resu
     write(client, call, ["closed", "is closed already", "close"], json).await
 }
 
-pub(super) async fn delete(client: &mut Client, stream: &str, dry_run: bool, yes: bool, json: bool) -> Result<()> {
-    if dry_run || (!yes && std::io::stdin().is_terminal()) {
+pub(super) async fn delete(client: &mut Client, stream: &str, discarding: Discarding, json: bool) -> Result<()> {
+    let dry_run = discarding.dry_run;
+    if dry_run || discarding.asks() {
         let response =
             client.send(Call::new(Method::GET, format!("/v1/admin/streams?stream={}", escaped(stream)))).await?;
         let here = match response.status() {
@@ -102,13 +103,30 @@ pub(super) async fn receipt(client: &mut Client, id: DeltaId, wait: Option<Durat
     }
 }
 
-pub(super) async fn set_paused(client: &mut Client, paused: bool, json: bool) -> Result<()> {
-    client.open_for(Mode::Offline).await?;
-    client.post::<()>(if paused { "/v1/admin/queue/pause" } else { "/v1/admin/queue/resume" }).await?;
-    match paused {
-        _ if json => output::json(&serde_json::json!({ "paused": paused }))?,
-        true => tell!("paused: deltas are still queued and acked, and none is applied until `tidepost queue resume`"),
-        false => tell!("resumed"),
+pub(super) async fn forget(client: &mut Client, stream: &str, discarding: Discarding, json: bool) -> Result<()> {
+    let path = |dry_run| format!("/v1/admin/forget?stream={}&dry_run={dry_run}", escaped(stream));
+    let what = |Forgotten { stream, records, broken, followed, .. }: &Forgotten| {
+        let then = match (followed, broken) {
+            (true, false) => {
+                "it is still followed, so it is copied anew unless `tidepost peer set --follow` leaves it out"
+            }
+            (true, true) => "its host's history takes its place, and may lack records that this copy has",
+            (false, _) => "it is not followed, so it does not come back",
+        };
+        format!("the copy of {stream}, with {}; {then}", count(*records, "record"))
+    };
+    let mut forgotten: Forgotten = client.post(path(true)).await?;
+    if discarding.asks() {
+        confirm(client, &format!("this deletes {}. Go on?", what(&forgotten))).await?;
+    }
+    if !discarding.dry_run {
+        client.open_for(Mode::Offline).await?;
+        forgotten = client.post(path(false)).await?;
+    }
+    match discarding.dry_run {
+        _ if json => output::json(&forgotten)?,
+        true => output::line(format_args!("would delete {}", what(&forgotten)))?,
+        false => tell!("deleted {}", what(&forgotten)),
     }
     Ok(())
 }

@@ -1,11 +1,13 @@
-//! The commands that list: `peer list`, `streams`, `queue list` and `verify`.
+//! The commands that list: `peer list`, `streams` and `verify`.
+
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use tidepost_wire::ServerName;
 
-use crate::api::shapes::{PeerEntry, QueueEntry, StreamEntry, VerifyEntry};
+use crate::api::shapes::{PeerEntry, StreamEntry, VerifyEntry};
 use crate::client::{Client, escaped};
-use crate::output::{Listing, age, count, tell};
+use crate::config::duration_text;
+use crate::output::{Listing, count, tell};
 
 /// The characters of a hash that a table shows.
 const SHORT_HASH: usize = 16;
@@ -19,11 +21,13 @@ fn joined(items: &[impl ToString]) -> String {
 }
 
 pub(super) async fn peers(client: &mut Client, json: bool) -> Result<()> {
-    let mut listing = Listing::new(["PEER", "ADDRESS", "READ", "APPEND", "WRITE", "FOLLOW", "KEY"], json);
+    let mut listing = Listing::new(["PEER", "ADDRESS", "READ", "APPEND", "WRITE", "FOLLOW", "OFFLINE", "KEY"], json);
     listing.page(&client.get::<Vec<PeerEntry>>("/v1/admin/peers").await?, |peer| {
         let [read, append, write, follow] =
             [&peer.read, &peer.append, &peer.write, &peer.follow].map(|list| joined(list));
-        [peer.name.to_string(), joined(&peer.address), read, append, write, follow, peer.key.clone()]
+        let offline = Duration::try_from_secs_f64(peer.expect_offline_s).ok().filter(|time| !time.is_zero());
+        let offline = offline.map_or("-".into(), duration_text);
+        [peer.name.to_string(), joined(&peer.address), read, append, write, follow, offline, peer.key.clone()]
     })?;
     listing.finish("there are no peers; add one with `tidepost peer add`")
 }
@@ -36,25 +40,6 @@ pub(super) async fn streams(client: &mut Client, json: bool) -> Result<()> {
     };
     client.pages("/v1/admin/streams?", |page| listing.page(&page, row)).await?;
     listing.finish("there are no streams; make one with `tidepost create`")
-}
-
-pub(super) async fn queue(
-    client: &mut Client,
-    peer: Option<ServerName>,
-    stream: Option<String>,
-    dead: bool,
-    json: bool,
-) -> Result<()> {
-    let mut path = format!("/v1/admin/queue?dead={dead}&");
-    path.extend(peer.map(|peer| format!("peer={peer}&")));
-    path.extend(stream.map(|pattern| format!("stream={}&", escaped(pattern))));
-    let mut listing = Listing::new(["ID", "PEER", "STREAM", "STATE", "AGE", "REASON"], json);
-    let row = |entry: &QueueEntry| {
-        let (age, reason) = (age(entry.age_s as f64), entry.reason.clone().unwrap_or_default());
-        [entry.id.clone(), entry.peer.to_string(), entry.stream.clone(), entry.state.clone(), age, reason]
-    };
-    client.pages(&path, |page| listing.page(&page, row)).await?;
-    listing.finish(if dead { "there are no dead letters" } else { "nothing is queued" })
 }
 
 pub(super) async fn verify(client: &mut Client, stream: Option<String>, json: bool) -> Result<()> {

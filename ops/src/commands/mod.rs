@@ -2,18 +2,20 @@
 
 mod append;
 mod change;
+mod check;
 mod demo;
-mod drain;
 mod init;
 mod listings;
 mod peer;
+mod queue;
 mod read;
 mod serve;
 mod status;
 
 use anyhow::Result;
+use clap::CommandFactory;
 
-use crate::cli::{Cli, Command, PeerCommand, QueueCommand};
+use crate::cli::{Cli, Command, ConfigCommand};
 use crate::client::{Client, Target};
 use crate::failure::WrongUsage;
 use crate::home::Home;
@@ -22,7 +24,9 @@ use crate::output;
 pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<()> {
     let home = Home::new(dir, config);
     match command {
-        Command::Demo { .. } | Command::Init(_) | Command::Id | Command::Serve { .. } if url.is_some() => {
+        Command::Demo { .. } | Command::Init(_) | Command::Id | Command::Serve { .. } | Command::Config(_)
+            if url.is_some() =>
+        {
             Err(WrongUsage("this command works on a directory, not over HTTP; leave out --url".into()).into())
         }
         Command::Demo { exit } => demo::run(exit).await,
@@ -30,6 +34,12 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
         Command::Id if json => output::json(&serde_json::json!({ "key": home.key()?.public().to_string() })),
         Command::Id => output::line(home.key()?.public()),
         Command::Serve { set } => serve::run(home, set).await,
+        Command::Config(ConfigCommand::Check { set }) => check::run(&home, &set, json),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tidepost", &mut script);
+            output::bytes(&script)
+        }
         command => {
             let token = std::env::var("TIDEPOST_TOKEN").ok().map(|token| token.trim().to_owned());
             let mut client = Client::new(url.map_or(Target::Dir(home), |url| Target::Url { url, token }))?;
@@ -42,26 +52,26 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
 /// The commands that go through the API.
 async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
     match command {
-        Command::Peer(PeerCommand::Add(peer)) => peer::add(client, *peer, json).await,
-        Command::Peer(PeerCommand::Remove(options)) => peer::remove(client, options, json).await,
-        Command::Peer(PeerCommand::Retry { name }) => peer::retry(client, &name, json).await,
-        Command::Peer(PeerCommand::List) => listings::peers(client, json).await,
+        Command::Peer(command) => peer::run(client, command, json).await,
         Command::Create { stream, content_type } => change::create(client, &stream, &content_type, json).await,
         Command::Append(options) => append::run(client, options, json).await,
         Command::Read { stream, after, meta } => read::run(client, &stream, after, meta || json).await,
         Command::Streams => listings::streams(client, json).await,
         Command::Close { stream } => change::close(client, &stream, json).await,
-        Command::Delete { stream, dry_run, yes } => change::delete(client, &stream, dry_run, yes, json).await,
+        Command::Delete { stream, discarding } => change::delete(client, &stream, discarding, json).await,
+        Command::Forget { stream, discarding } => change::forget(client, &stream, discarding, json).await,
         Command::Receipt { id, wait } => change::receipt(client, id, wait, json).await,
-        Command::Status => status::run(client, json).await,
-        Command::Queue(QueueCommand::List { peer, stream, dead }) => {
-            listings::queue(client, peer, stream, dead, json).await
-        }
-        Command::Queue(QueueCommand::Pause) => change::set_paused(client, true, json).await,
-        Command::Queue(QueueCommand::Resume) => change::set_paused(client, false, json).await,
-        Command::Queue(QueueCommand::Drain { peer, timeout }) => drain::run(client, peer, timeout, json).await,
+        Command::Status { watch: false } => status::run(client, json).await,
+        Command::Status { watch: true } => status::watch(client, json).await,
+        Command::Health => status::health(client, json).await,
+        Command::Queue(command) => queue::run(client, command, json).await,
         Command::Verify { stream } => listings::verify(client, stream, json).await,
-        Command::Demo { .. } | Command::Init(_) | Command::Id | Command::Serve { .. } => {
+        Command::Demo { .. }
+        | Command::Init(_)
+        | Command::Id
+        | Command::Serve { .. }
+        | Command::Config(_)
+        | Command::Completions { .. } => {
             unreachable!("these need no API")
         }
     }

@@ -39,7 +39,7 @@ pub(super) async fn run(client: &mut Client, stream: &str, mut after: u64, meta:
         for record in &page.records {
             if meta { write_json(&mut text, record) } else { write_data(&mut text, record, &page.content_type)? }
         }
-        output::bytes(&text)?;
+        output::records(&text)?;
         after += page.records.len() as u64;
         if after >= *end || page.records.is_empty() {
             if let Some(reason) = page.broken {
@@ -56,7 +56,7 @@ fn write_json(text: &mut Vec<u8>, json: &RawValue) {
     text.push(b'\n');
 }
 
-fn write_data(text: &mut Vec<u8>, record: &RawValue, content_type: &ContentType) -> Result<()> {
+pub(super) fn write_data(text: &mut Vec<u8>, record: &RawValue, content_type: &ContentType) -> Result<()> {
     let Record { data, data_base64 } = serde_json::from_str(record.get())?;
     let bytes = match data {
         Some(json) if content_type.is_json() => {

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tidepost_replicator::{Exit, Mode, Observer, Status};
+use sd_notify::NotifyState;
+use tidepost_replicator::{Mode, Observer};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -14,7 +15,7 @@ use tracing::{error, info, warn};
 use crate::config::{Config, Listen, Override};
 use crate::home::{Addresses, Home, Lock};
 use crate::listener::Http;
-use crate::monitor::{Monitor, start_logging};
+use crate::monitor::{Monitor, log_backlog, start_logging};
 use crate::server::{Opening, Server, bind};
 
 /// How long a start waits for a command that has the directory open, and for a server that is ending.
@@ -31,12 +32,13 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     home.check_exists()?;
     let (config, token) = (Config::load(&home.config, &overrides)?, home.token()?);
     config.check_exposure()?;
-    start_logging();
+    start_logging(config.log_format);
     let mut hangups = signal(SignalKind::hangup())?;
     let lock = lock(&home).await?;
     let (mut terminations, mut interrupts) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // Again, since the command that held the lock may have changed it.
     let config = Config::load(&home.config, &overrides)?;
+    config.check_exposure()?;
 
     let listener = bind("link.listen", config.link_listen).await?;
     let api = bind("api.listen", Listen(Some(config.api.listen))).await?.context("the API has an address")?;
@@ -47,7 +49,7 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     let mut announced = home.announce(&addresses);
 
     let (monitor, (stop_http, stop), descriptors) =
-        (Arc::new(Monitor::default()), watch::channel(false), raise_descriptor_limit());
+        (Arc::new(Monitor::new(config.node.name.clone())), watch::channel(false), raise_descriptor_limit());
     let observing = monitor.clone();
     let observer: Observer = Arc::new(move |event: &_| observing.observe(event));
     let http = |router, connections: u64| Http {
@@ -69,12 +71,15 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
         observer: observer.clone(),
     })
     .await?;
-    log_start(&server.node.status().await?, &addresses);
-    monitor.opened(server.node.clone());
+    monitor.opened(&server);
+    let (name, link, metrics) = (server.config().node.name.clone(), Listen(addresses.link), Listen(addresses.metrics));
+    let listening = format!("links on {link}, the API on {}, metrics on {metrics}", addresses.api);
+    info!("{name} has started, with tidepost {}: {listening}", env!("CARGO_PKG_VERSION"));
 
     let api = tokio::spawn(
         http(crate::api::guarded(server.clone(), &token), API_CONNECTIONS.min(descriptors / 2)).serve(api),
     );
+    notify(&[NotifyState::Ready, NotifyState::Status(&listening)]);
     // On a full disk the first run has no file to write over.
     let announcing = async {
         if let Err(why) = &announced {
@@ -87,19 +92,18 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     };
     let reloads = async {
         while hangups.recv().await.is_some() {
-            match server.reload().await {
-                Ok(()) => info!("reloaded the configuration"),
-                Err(why) => error!("kept the old configuration: {why:#}"),
-            }
+            reload(&server, &listening).await;
         }
     };
     tokio::select! {
+        biased;
+        _ = async { tokio::join!(log_backlog(&server.node), reloads, announcing, monitor.upkeep()) } => {}
         _ = terminations.recv() => {}
         _ = interrupts.recv() => {}
         _ = server.node.ended() => {}
-        _ = async { tokio::join!(reloads, announcing, monitor.upkeep()) } => {}
     }
 
+    notify(&[NotifyState::Stopping]);
     stop_http.send_replace(true);
     let stopped = tokio::time::timeout(STOP_PATIENCE, server.node.stop()).await;
     let _ = tokio::time::timeout(ANSWER_PATIENCE, api).await;
@@ -135,16 +139,24 @@ async fn lock(home: &Home) -> Result<Lock> {
     }
 }
 
-fn log_start(status: &Status, addresses: &Addresses) {
-    let (link, metrics) = (Listen(addresses.link), Listen(addresses.metrics));
-    info!("{} is ready: links on {link}, the API on {}, metrics on {metrics}", status.name, addresses.api);
-    if status.last_exit == Some(Exit::Crash) {
-        warn!("the last run did not stop cleanly; its queues are picked up where the disk left them");
-    }
-    for (name, depth) in &status.former_peers {
-        warn!("{name} is no longer a peer, and {} deltas are still queued for it; see `tidepost status`", depth.deltas);
-    }
-    if status.paused {
-        warn!("applying is paused; `tidepost queue resume` starts it again");
+async fn reload(server: &Server, listening: &str) {
+    notify(&[NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect::<Vec<_>>());
+    let status = match server.reload().await {
+        Ok(()) => {
+            info!("reloaded the configuration");
+            listening
+        }
+        Err(why) => {
+            error!("kept the old configuration: {why:#}");
+            "the last reload was refused, and the old configuration stays; run `tidepost config check`"
+        }
+    };
+    notify(&[NotifyState::Ready, NotifyState::Status(status)]);
+}
+
+/// Tells systemd, if that started the server.
+fn notify(states: &[NotifyState]) {
+    if let Err(why) = sd_notify::notify(states) {
+        warn!("could not write to NOTIFY_SOCKET: {why}");
     }
 }

@@ -1,82 +1,98 @@
-//! `tidepost status`.
+//! `tidepost status` and `health`.
 
-use anyhow::Result;
+use std::io::IsTerminal;
+use std::time::Duration;
 
-use crate::api::shapes::{FormerPeer, PeerStatusBody, StatusBody};
+use anyhow::{Result, ensure};
+
+use crate::api::shapes::{State, StatusBody};
 use crate::client::Client;
-use crate::output::{self, Listing, age, count};
+use crate::output::{self, Listing, age, count, size, tell};
+
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+/// Moves to the top of the terminal, and erases all below.
+const CLEAR: &[u8] = b"\x1b[H\x1b[J";
+/// The API answers once the data is open. After this long, the metrics listener is asked whether that is why.
+const START_PATIENCE: Duration = Duration::from_secs(3);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+
+async fn fetch(client: &mut Client) -> Result<StatusBody> {
+    let starting = client.status_while_starting(START_PATIENCE);
+    tokio::select! {
+        status = client.get("/v1/admin/status") => status,
+        Some(status) = starting => Ok(status),
+    }
+}
+
+/// For those who must not hang with a frozen server.
+async fn fetch_promptly(client: &mut Client) -> Result<StatusBody> {
+    let patience = if client.finds_it_running() { ANSWER_PATIENCE } else { Duration::MAX };
+    let status = tokio::time::timeout(patience, fetch(client)).await;
+    status.map_err(|_| anyhow::anyhow!("the server gave no answer in {patience:?}; it may be frozen or overloaded"))?
+}
 
 pub(super) async fn run(client: &mut Client, json: bool) -> Result<()> {
-    let status: StatusBody = client.get("/v1/admin/status").await?;
-    if json {
-        return output::json(&status);
+    print(&fetch_promptly(client).await?, json)
+}
+
+/// It outlasts a restart of the server, and lets go of a stopped one between looks so that it can start.
+pub(super) async fn watch(client: &mut Client, json: bool) -> Result<()> {
+    let mut status = Ok(fetch_promptly(client).await?);
+    loop {
+        client.rest().await?;
+        if !json {
+            output::bytes(if std::io::stdout().is_terminal() { CLEAR } else { b"\n" })?;
+        }
+        match &status {
+            Ok(status) => print(status, json)?,
+            Err(error) => tell!("{error:#}"),
+        }
+        tokio::time::sleep(WATCH_EVERY).await;
+        status = fetch_promptly(client).await;
     }
-    let since = status.started_at.as_ref().map_or(String::new(), |time| format!(" since {time}"));
+}
+
+/// It opens no data, and a peer's trouble is not this server's.
+pub(super) async fn health(client: &mut Client, json: bool) -> Result<()> {
+    client.check_exists()?;
+    let state = if client.finds_it_running() { fetch_promptly(client).await?.state } else { State::Stopped };
+    match json {
+        true => output::json(&serde_json::json!({ "healthy": state == State::Ready, "state": state }))?,
+        false => output::line(state.word())?,
+    }
+    ensure!(state == State::Ready, "the server is not ready; `tidepost status` says more");
+    Ok(())
+}
+
+fn print(status: &StatusBody, json: bool) -> Result<()> {
+    if json {
+        return output::json(status);
+    }
+    let since = status.started_at.as_ref().map_or(String::new(), |time| format!(", and was started at {time}"));
     let last_exit = match status.last_exit.as_deref() {
         Some("clean") => "; its last run stopped cleanly",
         Some(_) => "; its last run ended in a crash",
         None => "",
     };
-    output::line(format_args!("{} is {}{since}{last_exit}", status.name, status.state))?;
-    output::line(format_args!(
-        "{} inbound, {}\n",
-        count(status.inbound, "delta"),
-        count(status.dead_letters, "dead letter")
-    ))?;
-    let mut listing =
-        Listing::new(["PEER", "LINK", "OUTBOUND", "UNSETTLED", "FOLLOWER LAG", "OLDEST", "ACK DELAY"], false);
+    output::line(format_args!("{} is {}{since}{last_exit}", status.name, status.state.word()))?;
+    if status.state == State::Starting {
+        return output::line("it is opening its data");
+    }
+    let free = status.free_bytes.map_or(String::new(), |bytes| format!(", {} free", size(bytes)));
+    let (inbound, dead) = (count(status.inbound, "delta"), count(status.dead_letters, "dead letter"));
+    output::line(format_args!("{inbound} inbound, {dead}{free}\n"))?;
+    let header = ["PEER", "LINK", "OUTBOUND", "UNSETTLED", "FOLLOWER LAG", "OLDEST", "PER SECOND", "ACK DELAY"];
+    let mut listing = Listing::new(header, false);
     listing.page(&status.peers, |peer| {
-        let counts = [peer.outbound, peer.unsettled, peer.follower_lag];
-        let oldest = if counts == [0; 3] { "-".into() } else { age(peer.oldest_age_s as f64) };
+        let oldest = if peer.waiting() == 0 { "-".into() } else { age(Duration::from_secs(peer.oldest_age_s)) };
         let delay = peer.ack_delay_ms.map_or("-".into(), |ms| format!("{ms:.1} ms"));
-        let [outbound, unsettled, lag] = counts.map(|count| count.to_string());
-        [peer.name.to_string(), peer.link.clone(), outbound, unsettled, lag, oldest, delay]
+        let [outbound, unsettled, rate] = [peer.outbound, peer.unsettled, peer.drain_per_s].map(|n| n.to_string());
+        let lag = format!("{}{}", peer.follower_lag, if peer.counted { "" } else { "+" });
+        [peer.name.to_string(), peer.link.clone(), outbound, unsettled, lag, oldest, rate, delay]
     })?;
     listing.finish("there are no peers; add one with `tidepost peer add`")?;
-
-    let mut notes: Vec<_> =
-        status.peers.iter().filter(|_| status.started_at.is_some()).filter_map(link_trouble).collect();
-    notes.extend(server_trouble(&status));
-    notes.extend(status.former_peers.iter().map(former_peer));
-    notes.extend(status.paused.then(|| PAUSED.into()));
-    notes.extend(
-        (status.dead_letters > 0).then(|| "`tidepost queue list --dead` gives the reason for each dead letter".into()),
-    );
-    notes.extend(
-        status.broken_streams.iter().map(|stream| format!("{stream} is broken; `tidepost verify {stream}` says why")),
-    );
-    if notes.is_empty() { Ok(()) } else { output::line(format_args!("\n{}", notes.join("\n"))) }
-}
-
-pub(super) const PAUSED: &str = "applying is paused; `tidepost queue resume` starts it again";
-
-/// What is wrong with the server itself, if anything is.
-pub(super) fn server_trouble(status: &StatusBody) -> Option<String> {
-    let stale = if status.current { "" } else { "; the counts are the last that were known" };
-    match (status.state.as_str(), &status.error) {
-        ("disk_full", _) => {
-            Some(format!("the disk is full, so new data is refused; free some space, and it goes on by itself{stale}"))
-        }
-        (_, Some(error)) => Some(format!("the disk has failed, and is being tried again: {error}{stale}")),
-        _ => (!status.current).then(|| "the data is being opened again".into()),
+    if status.findings.is_empty() {
+        return output::line("\nnothing is stuck");
     }
-}
-
-pub(super) fn former_peer(FormerPeer { name, queued }: &FormerPeer) -> String {
-    let queued = count(*queued, "delta");
-    format!(
-        "{name} is no longer a peer, and has {queued} queued; add it again, or run `tidepost peer remove {name} --force`"
-    )
-}
-
-/// Why a link is not up, or does not move.
-pub(super) fn link_trouble(peer: &PeerStatusBody) -> Option<String> {
-    let cause = match (peer.link.as_str(), &peer.last_error) {
-        ("up", error) => return error.clone(),
-        ("stalled", _) => "it is connected and does not ack",
-        (_, Some(error)) => error,
-        (_, None) => "there has been no connection yet",
-    };
-    let retry = peer.retry_in_s.map_or(String::new(), |seconds| format!("; next try in {}", age(seconds.ceil())));
-    Some(format!("the link to {} is {}: {cause}{retry}", peer.name, peer.link))
+    status.findings.iter().try_for_each(|finding| output::line(format_args!("\n{finding}")))
 }

@@ -1,14 +1,14 @@
 //! Writing the configuration for an operator, who may also edit it by hand.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use tidepost_wire::ServerName;
-use toml_edit::{Array, DocumentMut, Item, Table, value};
+use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
 
 use super::{Config, Listen};
-use crate::api::shapes::PeerEntry;
+use crate::api::shapes::{PeerChange, PeerEntry};
 use crate::home::{Home, Lock, write_file};
 use crate::text;
 
@@ -20,55 +20,80 @@ pub(crate) fn template(name: &ServerName, link: Listen, api: SocketAddr, metrics
          name = \"{name}\"\n\n\
          [link]\n# Where peers dial in, or \"none\" to only dial out.\nlisten = \"{link}\"\n\n\
          [api]\n# Where applications and commands connect.\nlisten = \"{api}\"\n{auth}\n\
-         [metrics]\n# /metrics, /healthz and /readyz.\nlisten = \"{metrics}\"\n"
+         [metrics]\n# The status page, /metrics, /healthz and /readyz.\nlisten = \"{metrics}\"\n"
     )
 }
 
 /// Adds a peer to the file, and tells whether it was new.
-pub(crate) fn add_peer(home: &Home, peer: &PeerEntry) -> Result<bool> {
-    let _lock = home.lock_config()?;
-    let (path, name) = (&home.config, &peer.name);
-    let text = text::read_file(path)?;
-    match Config::parse(path, &text, &[])?.node.peers.get(name) {
-        Some(present) if PeerEntry::new(name, present) == *peer => return Ok(false),
-        Some(_) => bail!("{name} is a peer already, with other settings; edit [peers.{name}] in {}", path.display()),
-        None if peer.key == home.key()?.public().to_string() => {
-            bail!("that is this server's own key; give the one that `tidepost id` prints at {name}")
-        }
-        None => {}
-    }
+pub(crate) fn add_peer(home: &Home, change: &PeerChange) -> Result<bool> {
+    let (edit, name) = (Edit::begin(home)?, &change.name);
+    let (present, mut document) = (edit.peer(&edit.before, name)?, edit.before.parse::<DocumentMut>()?);
     let mut table = Table::new();
-    table["key"] = value(&peer.key);
-    table["address"] = value(Array::from_iter(&peer.address));
-    for (key, patterns) in
-        [("read", &peer.read), ("append", &peer.append), ("write", &peer.write), ("follow", &peer.follow)]
-    {
-        table[key] = value(Array::from_iter(patterns.iter().map(|pattern| pattern.as_str())));
-    }
-    let mut document: DocumentMut = text.parse()?;
+    table["key"] = value("");
+    // Written out, so that whoever edits the file sees what there is to set.
+    ["address", "read", "append", "write"].into_iter().for_each(|list| table[list] = value(Array::new()));
+    table["follow"] = value(Array::from_iter(["*"]));
+    write_settings(home, &mut table, change)?;
     let peers = document.entry("peers").or_insert_with(|| {
         let mut peers = Table::new();
         peers.set_implicit(true);
         Item::Table(peers)
     });
-    peers.as_table_like_mut().context("peers is not a table")?.insert(name.as_str(), Item::Table(table));
-    save(path, &text, &document).context("the peer was not added").map(|()| true)
+    let peers = peers.as_table_like_mut().context("peers is not a table")?;
+    peers.insert(&key_of(peers, name).unwrap_or(name.to_string()), Item::Table(table));
+    match (present, edit.peer(&document.to_string(), name).context("the peer was not added")?) {
+        (None, _) => edit.save(&document).map(|()| true),
+        (present, added) if present == added => Ok(false),
+        _ => bail!("{name} is a peer already, with other settings; change them with `tidepost peer set`"),
+    }
+}
+
+/// Replaces the settings that `change` names, and tells whether that made a difference.
+pub(crate) fn set_peer(home: &Home, change: &PeerChange) -> Result<bool> {
+    let (edit, name) = (Edit::begin(home)?, &change.name);
+    let (present, mut document) = (edit.peer(&edit.before, name)?, edit.before.parse::<DocumentMut>()?);
+    let peers = document.get_mut("peers").and_then(Item::as_table_like_mut);
+    let table = peers.and_then(|peers| peers.get_mut(&key_of(peers, name)?)?.as_table_like_mut());
+    let missing = || format!("{name} is not a peer in {}; add it with `tidepost peer add`", edit.path.display());
+    write_settings(home, table.with_context(missing)?, change)?;
+    let is_other = edit.peer(&document.to_string(), name).context("the peer was not changed")? != present;
+    is_other.then(|| edit.save(&document)).transpose().map(|_| is_other)
+}
+
+fn write_settings(home: &Home, table: &mut dyn TableLike, change: &PeerChange) -> Result<()> {
+    if change.key.as_ref().and_then(|key| key.parse().ok()) == Some(home.key()?.public()) {
+        bail!("that is this server's own key; give the one that `tidepost id` prints at {}", change.name);
+    }
+    for (key, mut new) in change.settings() {
+        match table.get_mut(key).and_then(Item::as_value_mut) {
+            // In place, so that the comments round it stay.
+            Some(old) => {
+                *new.decor_mut() = old.decor().clone();
+                *old = new;
+            }
+            None => drop(table.insert(key, Item::Value(new))),
+        }
+    }
+    Ok(())
+}
+
+/// The peer's name as the file spells it.
+fn key_of(peers: &dyn TableLike, name: &ServerName) -> Option<String> {
+    peers.iter().map(|(key, _)| key.to_owned()).find(|key| key.eq_ignore_ascii_case(name.as_str()))
 }
 
 /// Takes a peer out of the file, if it is there. Comments above its table move to the end.
 pub(crate) fn remove_peer(home: &Home, name: &ServerName) -> Result<Edit> {
-    let edit = Edit { _lock: home.lock_config()?, before: text::read_file(&home.config)?, path: home.config.clone() };
-    Config::parse(&edit.path, &edit.before, &[])?;
+    let edit = Edit::begin(home)?;
+    edit.peer(&edit.before, name)?;
     let mut document: DocumentMut = edit.before.parse()?;
-    let removed = document.get_mut("peers").and_then(Item::as_table_like_mut).and_then(|peers| {
-        let key = peers.iter().map(|(key, _)| key.to_owned()).find(|key| key.eq_ignore_ascii_case(name.as_str()))?;
-        peers.remove(&key)
-    });
+    let peers = document.get_mut("peers").and_then(Item::as_table_like_mut);
+    let removed = peers.and_then(|peers| peers.remove(&key_of(peers, name)?));
     if let Some(removed) = removed {
         let above =
             removed.as_table().and_then(|table| table.decor().prefix()?.as_str()).filter(|text| text.contains('#'));
         document.set_trailing([above, document.trailing().as_str()].into_iter().flatten().collect::<String>());
-        save(&edit.path, &edit.before, &document)?;
+        edit.save(&document)?;
     }
     Ok(edit)
 }
@@ -81,17 +106,26 @@ pub(crate) struct Edit {
 }
 
 impl Edit {
+    fn begin(home: &Home) -> Result<Self> {
+        Ok(Self { _lock: home.lock_config()?, before: text::read_file(&home.config)?, path: home.config.clone() })
+    }
+
+    /// Checks `text`, and gives the peer as it stands there.
+    fn peer(&self, text: &str, name: &ServerName) -> Result<Option<PeerEntry>> {
+        Ok(Config::parse(&self.path, text, &[])?.node.peers.get(name).map(|peer| PeerEntry::new(name, peer)))
+    }
+
+    /// Writes `document` with the line endings that the file had, if it is valid.
+    fn save(&self, document: &DocumentMut) -> Result<()> {
+        let mut edited = document.to_string();
+        if self.before.contains("\r\n") {
+            edited = edited.replace("\r\n", "\n").replace('\n', "\r\n");
+        }
+        Config::parse(&self.path, &edited, &[])?;
+        write_file(&self.path, &edited, 0o644)
+    }
+
     pub(crate) fn undo(self) -> Result<()> {
         write_file(&self.path, &self.before, 0o644)
     }
-}
-
-/// Writes `document` with the line endings of `before`, if it is valid.
-fn save(path: &Path, before: &str, document: &DocumentMut) -> Result<()> {
-    let mut edited = document.to_string();
-    if before.contains("\r\n") {
-        edited = edited.replace("\r\n", "\n").replace('\n', "\r\n");
-    }
-    Config::parse(path, &edited, &[])?;
-    write_file(path, &edited, 0o644)
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Result, anyhow};
+use tidepost_wire::ServerName;
 use toml_edit::{Document, Item, Key, TableLike, Value};
 
 /// What text picks up when it is copied from a page or a chat, and is hard to see.
@@ -69,6 +70,14 @@ fn flatten(table: &dyn TableLike, above: &[String], source: &dyn Fn(Option<&Key>
 pub(crate) struct Override(Entry);
 
 impl Override {
+    /// Whether it gives this setting of this peer.
+    pub(crate) fn sets_peer(&self, name: &ServerName, key: &str) -> bool {
+        self.entries().iter().any(|entry| match &entry.path[..] {
+            [peers, peer, setting] => peers == "peers" && peer.eq_ignore_ascii_case(name.as_str()) && setting == key,
+            _ => false,
+        })
+    }
+
     pub(super) fn entries(&self) -> Vec<Entry> {
         let mut entries = Vec::new();
         match self.0.value.as_ref().and_then(Value::as_inline_table) {

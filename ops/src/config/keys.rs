@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use tidepost_replicator::{LinkSettings, PeerSettings, Settings};
 use tidepost_wire::{ServerName, limits};
 use toml_edit::Value;
 
 use super::entries::Entry;
 use super::values::{LONGEST, Parsed, duration, flag, list, number, parsed, rate, size, text, timer};
-use super::{API_LISTEN, ApiConfig, Config, LINK_LISTEN, METRICS_LISTEN, parse_address, parse_socket};
+use super::{API_LISTEN, ApiConfig, Config, LINK_LISTEN, LogFormat, METRICS_LISTEN, parse_address, parse_socket};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -30,6 +30,7 @@ const SERVER: Keys<Config> = &[
     ("api.wait", |c, v| set(&mut c.api.wait, duration(v, Duration::ZERO..=DAY))),
     ("api.auth", |c, v| set(&mut c.api.auth, flag(v))),
     ("api.behind_proxy", |c, v| set(&mut c.api.behind_proxy, flag(v))),
+    ("log.format", |c, v| set(&mut c.log_format, parsed(v))),
     ("limits.max_delta", |c, v| set(&mut c.node.max_delta, size(v, 1..=limits::DELTA_BYTES as u64))),
     ("limits.outbound_bytes", |c, v| set(&mut c.node.outbound_bytes, size(v, 1..=u64::MAX))),
     ("limits.min_free_disk", |c, v| set(&mut c.node.min_free_disk, size(v, 0..=u64::MAX))),
@@ -57,6 +58,7 @@ const PEER: Keys<PeerSettings> = &[
     ("append", |p, v| set(&mut p.grants.append, list(v, parsed))),
     ("write", |p, v| set(&mut p.grants.write, list(v, parsed))),
     ("follow", |p, v| set(&mut p.follow, list(v, parsed))),
+    ("expect_offline", |p, v| set(&mut p.expect_offline, duration(v, Duration::ZERO..=LONGEST))),
 ];
 
 /// Later entries replace earlier ones.
@@ -68,11 +70,14 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
     let name = own.iter().rfind(|entry| entry.path == ["name"]);
     let missing = || anyhow!("{}: name is missing; add a first line such as name = \"north\"", file.display());
     let name: ServerName = value_of(name.ok_or_else(missing)?, parsed)?;
+    let source = |key: &str| own.iter().rfind(|entry| entry.path == ["api", key]).map(|entry| entry.source.clone());
+    let (listen_source, auth_source) = (source("listen").unwrap_or_default(), source("auth").unwrap_or_default());
     let default = "the defaults are addresses";
     let (listen, wait) = (API_LISTEN.parse().expect(default), Duration::from_secs(5));
     let mut config = Config {
-        api: ApiConfig { listen, default_host: name.clone(), wait, auth: true, behind_proxy: false },
+        api: ApiConfig { listen, listen_source, default_host: name.clone(), wait, auth: true, behind_proxy: false },
         node: Settings::new(name),
+        log_format: LogFormat::Text,
         link_listen: LINK_LISTEN.parse().expect(default),
         metrics_listen: METRICS_LISTEN.parse().expect(default),
     };
@@ -82,6 +87,9 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
         apply(LINK, &mut link, entry, &entry.path)?;
     }
     config.node.link = link;
+    if !config.api.auth && (config.api.behind_proxy || !config.api.listen.ip().is_loopback()) {
+        bail!("{auth_source}: api.auth = false is for an API on loopback, with no proxy; turn it on again");
+    }
     for (name, entries) in by_peer(of_peers)? {
         let (peer, key_entry) = build_peer(&name, &entries, link)?;
         if name == config.node.name {

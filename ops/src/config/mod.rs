@@ -13,9 +13,9 @@ use anyhow::{Result, bail};
 use tidepost_replicator::Settings;
 use tidepost_wire::ServerName;
 
-pub(crate) use self::edit::{add_peer, remove_peer, template};
+pub(crate) use self::edit::{add_peer, remove_peer, set_peer, template};
 pub(crate) use self::entries::Override;
-pub(crate) use self::values::{Listen, parse_address, parse_duration, parse_socket};
+pub(crate) use self::values::{Listen, LogFormat, duration_text, parse_address, parse_duration, parse_socket};
 use crate::text;
 
 /// A server's whole configuration.
@@ -25,11 +25,14 @@ pub(crate) struct Config {
     pub(crate) link_listen: Listen,
     pub(crate) metrics_listen: Listen,
     pub(crate) api: ApiConfig,
+    pub(crate) log_format: LogFormat,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct ApiConfig {
     pub(crate) listen: SocketAddr,
+    /// Where that was written.
+    listen_source: String,
     pub(crate) default_host: ServerName,
     pub(crate) wait: Duration,
     pub(crate) auth: bool,
@@ -49,20 +52,15 @@ impl Config {
     pub(crate) fn parse(path: &Path, text: &str, overrides: &[Override]) -> Result<Self> {
         let mut entries = entries::of_file(path, text)?;
         entries.extend(overrides.iter().flat_map(Override::entries));
-        let config = keys::build(path, &entries)?;
-        let api = &config.api;
-        if !api.auth && (api.behind_proxy || !api.listen.ip().is_loopback()) {
-            bail!("{}: api.auth = false is for an API on loopback, with no proxy; turn it on again", path.display());
-        }
-        Ok(config)
+        keys::build(path, &entries)
     }
 
     /// Whether the API may be opened where it is set to listen.
     pub(crate) fn check_exposure(&self) -> Result<()> {
-        let ApiConfig { listen, behind_proxy, .. } = self.api;
+        let ApiConfig { listen, listen_source, behind_proxy, .. } = &self.api;
         if !listen.ip().is_loopback() && !behind_proxy {
             bail!(
-                "api.listen is {listen}, which is off loopback, so tokens would cross the network in the clear; \
+                "{listen_source}: api.listen is {listen}, which is off loopback, so tokens would cross the network in the clear; \
                  listen on 127.0.0.1, or put a TLS proxy in front and set api.behind_proxy = true"
             );
         }
@@ -128,6 +126,8 @@ mod tests {
             ("name = 'a'\nname = 'b'", "line 2"),
             ("name =\u{a0}'a'", "no-break space"),
             ("```toml\nname = 'a'\n```", "``` lines"),
+            ("name = 'a'\n[api]\nauth = false\nbehind_proxy = true", "line 3: api.auth = false is for"),
+            ("name = 'a'\nlog.format = 'yaml'", "line 2: log.format: write"),
             ("", "name is missing"),
         ];
         for (text, expected) in cases {

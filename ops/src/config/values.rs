@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use jiff::{Span, SpanRelativeTo};
+use jiff::{Span, SpanRelativeTo, SpanRound, Unit};
 use toml_edit::Value;
 
 pub(super) type Parsed<T> = Result<T, String>;
@@ -32,6 +32,24 @@ impl fmt::Display for Listen {
         match self.0 {
             Some(address) => address.fmt(f),
             None => f.write_str("none"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
+}
+
+impl FromStr for LogFormat {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "text" => Ok(Self::Text),
+            "json" => Ok(Self::Json),
+            _ => Err("write \"text\" or \"json\""),
         }
     }
 }
@@ -61,6 +79,13 @@ pub(crate) fn parse_duration(text: &str) -> Parsed<Duration> {
     let signed = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).ok();
     let duration = signed.and_then(|signed| Duration::try_from(signed).ok()).filter(|duration| *duration <= LONGEST);
     duration.ok_or_else(|| "write a time with its unit, such as \"90s\", \"1h 30m\" or \"7d\"".into())
+}
+
+/// As it would be written in the file, such as `7d` or `1h 30m`.
+pub(crate) fn duration_text(duration: Duration) -> String {
+    let in_days = SpanRound::new().largest(Unit::Day).days_are_24_hours();
+    let span = Span::try_from(duration).and_then(|span| span.round(in_days));
+    span.map_or_else(|_| format!("{}s", duration.as_secs()), |span| format!("{span:#}"))
 }
 
 pub(super) fn text(value: &Value) -> Parsed<&str> {

@@ -9,16 +9,31 @@ use tidepost_replicator::Event;
 use tidepost_wire::ServerName;
 use tracing::{error, info, warn};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::format::debug_fn;
+
+use crate::config::LogFormat;
+use crate::output::plain_line;
 
 /// Of each kind of line about each peer, this many are written in each period.
 const BURST: u64 = 5;
 const PERIOD: Duration = Duration::from_secs(30);
 
 /// Logs to standard error, at the level in `TIDEPOST_LOG`. fjall reports its workers' failures only here.
-pub(crate) fn start_logging() {
+pub(crate) fn start_logging(format: LogFormat) {
     let filter = EnvFilter::try_from_env("TIDEPOST_LOG").unwrap_or_else(|_| "warn,tidepost=info".into());
-    let format = tracing_subscriber::fmt().with_target(false).with_ansi(std::io::stderr().is_terminal());
-    format.with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false).init();
+    let builder = tracing_subscriber::fmt().with_target(false).with_env_filter(filter);
+    let builder = builder.with_writer(std::io::stderr).log_internal_errors(false);
+    match format {
+        LogFormat::Json => builder.json().flatten_event(true).init(),
+        // Each message says in words what its other fields do.
+        LogFormat::Text => {
+            let message = debug_fn(|writer, field, value| match field.name() {
+                "message" => writer.write_str(&plain_line(&format!("{value:?}"))),
+                _ => Ok(()),
+            });
+            builder.with_ansi(std::io::stderr().is_terminal()).fmt_fields(message).init();
+        }
+    }
 }
 
 #[derive(Default)]
@@ -32,25 +47,25 @@ type Kind = (&'static str, Option<ServerName>);
 impl Log {
     pub(super) fn write(&self, event: &Event) {
         match event {
-            Event::LinkUp { peer } if self.admits("link up", Some(peer)) => info!("the link to {peer} is up"),
+            Event::LinkUp { peer } if self.admits("link up", Some(peer)) => info!(%peer, "the link to {peer} is up"),
             Event::LinkDown { peer, cause } if self.admits("link down", Some(peer)) => {
-                warn!("the link to {peer} is down: {cause}");
+                warn!(%peer, "the link to {peer} is down: {cause}");
             }
             Event::Refused { peer, reason, detail } if self.admits(reason, peer.as_ref()) => match peer {
-                Some(peer) => warn!(reason, "refused from {peer}: {detail}"),
-                None => warn!(reason, "refused {detail}"),
+                Some(peer) => warn!(%peer, reason, "refused from {peer} ({reason}): {detail}"),
+                None => warn!(reason, "refused {detail} ({reason})"),
             },
             Event::DeadLetter { id, stream, reason } if self.admits("dead letter", Some(&stream.host)) => {
-                warn!("{id} for {stream} was rejected, and is kept as a dead letter: {reason}");
+                warn!(peer = %stream.host, %stream, %id, "{id} for {stream} was rejected, and is kept as a dead letter: {reason}");
             }
             Event::Broken { stream, reason } if self.admits("broken", Some(&stream.host)) => {
-                error!("{stream} is broken, and takes nothing more here: {reason}");
+                error!(peer = %stream.host, %stream, "{stream} is broken, and takes nothing more here: {reason}");
             }
             Event::LaneGap { origin, through } if self.admits("gap", Some(origin)) => {
-                error!("this server has lost deltas that it once settled for {origin}, through {through}");
+                error!(peer = %origin, "this server has lost deltas that it once settled for {origin}, through {through}");
             }
             Event::Unsendable { peer, detail } if self.admits("damage", Some(peer)) => {
-                error!("held back from {peer}: {detail}")
+                error!(%peer, "held back from {peer}: {detail}")
             }
             Event::DiskFull(true) if self.admits("disk full", None) => {
                 warn!("the disk is down to limits.min_free_disk, so new data is refused until there is space");

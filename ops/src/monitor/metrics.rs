@@ -1,13 +1,12 @@
-//! Prometheus metrics. They are labelled by peer and never by stream, so their number is bounded.
-//!
-//! Counters and histograms follow the node's events. Gauges are made anew from its status at each
-//! scrape, so none is stale, and one that is not known is left out.
+//! Counters and histograms, which follow the node's events. Like all metrics here, they are labelled
+//! by peer and never by stream, so their number is bounded.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
-use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram, with_local_recorder};
+use metrics::{counter, describe_counter, describe_histogram, histogram, with_local_recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
-use tidepost_replicator::{Depth, Event, LinkState, Status};
+use tidepost_replicator::{Event, Status};
 use tidepost_wire::ServerName;
 
 /// From a fast disk to a day's outage, in seconds.
@@ -24,6 +23,35 @@ const RETRANSMISSIONS: &str = "tidepost_retransmissions_total";
 const DUPLICATES: &str = "tidepost_duplicates_total";
 const REFUSED: &str = "tidepost_refused_total";
 
+/// Every reason for a refusal. Each counter starts at 0, or a rate would miss its first step.
+const REASONS: [&str; 25] = [
+    "bad_seal",
+    "disk_full",
+    "diverged",
+    "gap",
+    "handshake",
+    "handshake_timeout",
+    "key_reused",
+    "malformed",
+    "misaddressed",
+    "not_a_peer",
+    "not_granted",
+    "not_writing",
+    "protocol",
+    "queue_full",
+    "slow_client",
+    "slow_peer",
+    "too_busy",
+    "too_deep",
+    "too_large",
+    "too_many_connections",
+    "too_many_streams",
+    "unauthorized",
+    "unknown_key",
+    "unreadable",
+    "wrong_name",
+];
+
 pub(super) struct Metrics(PrometheusRecorder);
 
 impl Default for Metrics {
@@ -39,12 +67,13 @@ impl Default for Metrics {
             describe_counter!(DUPLICATES, "Deltas that came again and were not applied again, by their sender.");
             describe_counter!(REFUSED, "Connections, frames, deltas and requests that were turned away.");
             let _ = (histogram!(SYNC_DURATION), counter!(COMMITTED));
+            let _ = REASONS.map(|reason| counter!(REFUSED, "reason" => reason));
         });
         Self(recorder)
     }
 }
 
-fn of(peer: &ServerName) -> [(&'static str, String); 1] {
+pub(super) fn of(peer: &ServerName) -> [(&'static str, String); 1] {
     [("peer", peer.to_string())]
 }
 
@@ -57,7 +86,10 @@ impl Metrics {
             Event::Committed { records, .. } => counter!(COMMITTED).increment(*records),
             Event::Retransmitted { peer } => counter!(RETRANSMISSIONS, &of(peer)).increment(1),
             Event::Duplicates { from, deltas } => counter!(DUPLICATES, &of(from)).increment(*deltas),
-            Event::Refused { reason, .. } => counter!(REFUSED, "reason" => *reason).increment(1),
+            Event::Refused { reason, .. } => {
+                debug_assert!(REASONS.contains(reason), "{reason} is missing from the reasons");
+                counter!(REFUSED, "reason" => *reason).increment(1);
+            }
             _ => {}
         });
     }
@@ -69,59 +101,25 @@ impl Metrics {
         }
     }
 
-    pub(super) fn render(&self, status: Option<&Status>, free_bytes: Option<u64>) -> String {
+    pub(super) fn render(&self, status: Option<&Status>) -> String {
+        let Some(status) = status.filter(|status| status.is_current) else {
+            return self.0.handle().render();
+        };
+        let peers = || status.peers.iter().map(|peer| &peer.name);
         with_local_recorder(&self.0, || {
-            // So that a rate has a zero to start from.
-            for peer in status.iter().flat_map(|status| &status.peers).map(|peer| of(&peer.name)) {
-                let _ = (histogram!(ACK_LATENCY, &peer), counter!(RETRANSMISSIONS, &peer), counter!(DUPLICATES, &peer));
+            for labels in peers().map(of) {
+                let _ = (histogram!(ACK_LATENCY, &labels), counter!(RETRANSMISSIONS, &labels));
+            }
+            for labels in peers().chain([&status.name]).map(of) {
+                let _ = (histogram!(COMMIT_LATENCY, &labels), counter!(DUPLICATES, &labels));
             }
         });
-        let gauges = PrometheusBuilder::new().build_recorder();
-        with_local_recorder(&gauges, || {
-            if let Some(status) = status {
-                set_gauges(status);
-            }
-            if let Some(bytes) = free_bytes {
-                set("tidepost_disk_free_bytes", "Free bytes where the data is.", &[], bytes as f64);
-            }
-        });
-        gauges.handle().render() + &self.0.handle().render()
-    }
-}
-
-fn set(name: &'static str, help: &'static str, labels: &[(&'static str, String)], value: f64) {
-    describe_gauge!(name, help);
-    gauge!(name, labels).set(value);
-}
-
-fn set_gauges(status: &Status) {
-    set_queue("inbound", None, status.inbound);
-    set_queue("dead", None, status.dead);
-    set("tidepost_broken_streams", "Streams that have stopped on a fork.", &[], status.broken_count as f64);
-    status.former_peers.iter().for_each(|(name, depth)| set_queue("outbound", Some(name), *depth));
-    for peer in &status.peers {
-        set_queue("outbound", Some(&peer.name), peer.outbound);
-        set_queue("unsettled", Some(&peer.name), peer.unsettled);
-        if peer.lag_known {
-            set_queue("follower", Some(&peer.name), peer.follower_lag);
-        }
-        let (labels, is_stalled) = (of(&peer.name), peer.link == LinkState::Stalled);
-        let is_connected = is_stalled || peer.link == LinkState::Up;
-        set("tidepost_link_up", "1 while there is a connection to the peer.", &labels, is_connected.into());
-        set("tidepost_link_stalled", "1 while the oldest message is overdue for its ack.", &labels, is_stalled.into());
-        set("tidepost_in_flight", "Messages sent and not yet acked.", &labels, peer.in_flight as f64);
-        if is_connected {
-            set("tidepost_window", "Messages that may be in flight.", &labels, peer.window as f64);
-            set("tidepost_window_bytes", "Bytes that may be in flight.", &labels, peer.window_bytes as f64);
-        }
-    }
-}
-
-fn set_queue(queue: &'static str, peer: Option<&ServerName>, depth: Depth) {
-    let labels: Vec<_> = peer.into_iter().flat_map(of).chain([("queue", queue.to_owned())]).collect();
-    set("tidepost_queue_depth", "Deltas in a queue.", &labels, depth.deltas as f64);
-    set("tidepost_queue_bytes", "Bytes in a queue.", &labels, depth.bytes as f64);
-    if let Some(age) = depth.oldest.or((depth.deltas == 0).then_some(Duration::ZERO)) {
-        set("tidepost_queue_oldest_age_seconds", "The age of the oldest delta in a queue.", &labels, age.as_secs_f64());
+        // The recorder cannot drop a series, so those of a peer that has been removed are left out here.
+        let names: HashSet<_> = peers().chain([&status.name]).map(ServerName::as_str).collect();
+        let is_current = |line: &&str| {
+            let peer = line.split_once("{peer=\"").and_then(|(_, rest)| rest.split_once('"'));
+            peer.is_none_or(|(name, _)| names.contains(name))
+        };
+        self.0.handle().render().split_inclusive('\n').filter(is_current).collect()
     }
 }

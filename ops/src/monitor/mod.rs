@@ -1,38 +1,55 @@
-//! What an operator's tools see: the log, and the listener with `/metrics`, `/healthz` and `/readyz`.
+//! What an operator's tools see: the log, and the listener with `/metrics`, the probes and the status page.
 
+mod backlog;
+mod gauges;
 mod log;
 mod metrics;
+mod process;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use tidepost_replicator::{Event, Node};
+use axum::{Json, Router};
+use tidepost_replicator::{Event, Status};
+use tidepost_wire::ServerName;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout_at};
 
+pub(crate) use self::backlog::log_backlog;
 use self::log::Log;
 pub(crate) use self::log::start_logging;
 use self::metrics::Metrics;
-use crate::api::shapes::state_word;
+use crate::api::shapes::{self, StatusBody};
+use crate::server::Server;
 
-#[derive(Default)]
+/// Just after a start, a scrape waits this long for the queues to be read, and then leaves out what is not known.
+const SCRAPE_PATIENCE: Duration = Duration::from_secs(2);
+const SCRAPE_POLL: Duration = Duration::from_millis(20);
+
 pub(crate) struct Monitor {
+    name: ServerName,
     metrics: Metrics,
     log: Log,
-    /// Unset while the data directory is being opened.
-    node: OnceLock<Node>,
+    /// `None` while the data is being opened.
+    server: watch::Sender<Option<Weak<Server>>>,
 }
 
 impl Monitor {
+    pub(crate) fn new(name: ServerName) -> Self {
+        Self { name, metrics: Metrics::default(), log: Log::default(), server: watch::Sender::default() }
+    }
+
     pub(crate) fn observe(&self, event: &Event) {
         self.metrics.record(event);
         self.log.write(event);
     }
 
-    pub(crate) fn opened(&self, node: Node) {
-        self.node.get_or_init(|| node);
+    pub(crate) fn opened(&self, server: &Arc<Server>) {
+        self.server.send_replace(Some(Arc::downgrade(server)));
     }
 
     /// Runs for ever. Without it, histograms that nobody scrapes would grow.
@@ -46,25 +63,47 @@ impl Monitor {
             .route("/metrics", get(scrape))
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(ready))
+            .route("/status.json", get(status))
             .with_state(self)
+    }
+
+    /// The server and its status, or else the state in which it has none.
+    async fn look(&self) -> Result<(Arc<Server>, Status), shapes::State> {
+        let server = self.server.borrow().clone().ok_or(shapes::State::Starting)?;
+        let server = server.upgrade().ok_or(shapes::State::Stopped)?;
+        let status = server.node.status().await.map_err(|_| shapes::State::Stopped)?;
+        Ok((server, status))
     }
 }
 
+fn state_of(seen: &Result<(Arc<Server>, Status), shapes::State>) -> shapes::State {
+    seen.as_ref().map_or_else(|state| *state, |(_, status)| (&status.health).into())
+}
+
 async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
-    let (status, free_bytes) = match monitor.node.get() {
-        Some(node) => (node.status().await.ok().filter(|status| status.is_current), node.free_bytes().await.ok()),
-        None => (None, None),
-    };
-    (
-        [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
-        monitor.metrics.render(status.as_ref(), free_bytes),
-    )
+    let deadline = Instant::now() + SCRAPE_PATIENCE;
+    let _ = timeout_at(deadline, monitor.server.subscribe().wait_for(Option::is_some)).await;
+    let mut seen = monitor.look().await;
+    let is_counting = |status: &Status| status.is_current && status.peers.iter().any(|peer| !peer.lag_known);
+    while seen.as_ref().is_ok_and(|(_, status)| is_counting(status)) && Instant::now() < deadline {
+        sleep(SCRAPE_POLL).await;
+        seen = monitor.look().await;
+    }
+    let status = seen.as_ref().ok().map(|(_, status)| status);
+    let text = gauges::render(state_of(&seen), status) + &monitor.metrics.render(status) + &process::render();
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
 async fn ready(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
-    let state = match monitor.node.get() {
-        Some(node) => node.status().await.map_or("stopped", |status| state_word(&status.health)),
-        None => "starting",
+    let state = state_of(&monitor.look().await);
+    let code = if state == shapes::State::Ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (code, format!("{}\n", state.word()))
+}
+
+async fn status(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
+    let body = match monitor.look().await {
+        Ok((server, status)) => server.describe(&status),
+        Err(state) => StatusBody { state, ..StatusBody::starting(monitor.name.clone()) },
     };
-    (if state == "ready" { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, format!("{state}\n"))
+    ([(header::CACHE_CONTROL, "no-store"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")], Json(body))
 }

@@ -5,6 +5,7 @@ mod engine;
 mod lobby;
 mod mailbox;
 mod network;
+mod operations;
 mod queries;
 mod socket;
 mod supervisor;
@@ -18,7 +19,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tidepost_queues::StoreError;
-use tidepost_wire::{DeltaId, SecretKey, ServerName};
+use tidepost_wire::{DeltaId, SecretKey, StreamRef};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
@@ -28,7 +29,7 @@ use self::network::Network;
 use self::supervisor::Supervisor;
 use self::tls::Tls;
 use crate::protocol::{Input, Reply, Ticket};
-use crate::{Event, Mode, Receipt, Refusal, Settings, Submission};
+use crate::{Event, Mode, Receipt, Refusal, Settings, Status, Submission};
 
 /// Hears every [`Event`], on the protocol's thread, so it must be quick.
 pub type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
@@ -48,6 +49,8 @@ pub enum Error {
     /// The request was not carried out. The node keeps trying to open its data again.
     #[error("the server cannot use its disk just now, so nothing was done: {cause}")]
     Unavailable { cause: String, disk_full: bool },
+    #[error("the copy of {0} was deleted during the read; read it anew once it has been copied again")]
+    Forgotten(StreamRef),
 }
 
 /// What a node is opened with.
@@ -76,8 +79,8 @@ pub struct Node(Arc<Inner>);
 
 struct Inner {
     mailbox: Mailbox,
-    data: PathBuf,
     tickets: AtomicU64,
+    first_status: Option<Status>,
     ended: watch::Receiver<Option<Result<(), Error>>>,
 }
 
@@ -96,17 +99,18 @@ impl Node {
         let tls = Tls::new(&options.key).map_err(|error| StoreError::io("load the key into TLS", error))?;
         let ((mailbox, inbox), (end, ended)) = (Mailbox::new(), watch::channel(None));
         let network = Network::new(Handle::current(), tls, mailbox.clone(), options.settings.clone());
-        let (listener, data) = (options.listener.take(), options.data.clone());
+        let listener = options.listener.take();
         let mut supervisor = Supervisor::new(options, network.clone(), mailbox.clone());
         let (opened, supervisor) = blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;
 
+        let first_status = supervisor.first_status.clone();
         let listening = listener.map(|listener| tokio::spawn(network.listen(listener)));
         writer::spawn("protocol", move || {
             let result = supervisor.run(opened, &inbox);
             listening.inspect(|task| task.abort());
             end.send_replace(Some(result.map_err(Error::from)));
         })?;
-        Ok(Self(Arc::new(Inner { mailbox, data, tickets: 0.into(), ended })))
+        Ok(Self(Arc::new(Inner { mailbox, tickets: 0.into(), first_status, ended })))
     }
 
     /// Submits a delta. Once it has a receipt, it is on disk and will get exactly one outcome.
@@ -124,7 +128,7 @@ impl Node {
             match reply {
                 Reply::Receipt(receipt) => receipts.push(receipt),
                 Reply::Refused(refusal) => return Ok(Err(refusal)),
-                Reply::Unknown | Reply::Synced | Reply::Again => return Err(Error::Stopped),
+                _ => return Err(Error::Stopped),
             }
         }
         Ok(Ok(receipts))
@@ -149,25 +153,6 @@ impl Node {
         }
     }
 
-    /// Gives up on a server that is no longer a peer. Its unsettled deltas become dead letters whose
-    /// outcome is unknown. For one that is a peer, it does nothing.
-    pub async fn abandon(&self, name: &ServerName) -> Result<(), Error> {
-        self.check_writable().await?;
-        while self.ask(|ticket| Input::Abandon(ticket, name.clone())).await? == Reply::Again {}
-        Ok(())
-    }
-
-    /// Stops or resumes applying, across restarts too. Queueing and acking go on.
-    pub async fn set_paused(&self, paused: bool) -> Result<(), Error> {
-        self.check_writable().await?;
-        self.tell(Input::Pause(paused)).await
-    }
-
-    /// Ends the wait for the next dial or resend, of one peer or of all.
-    pub async fn retry(&self, peer: Option<ServerName>) -> Result<(), Error> {
-        self.tell(Input::Retry(peer)).await
-    }
-
     /// Answers whoever waits, ends the links and records a clean exit. The data directory is
     /// then free.
     pub async fn stop(&self) -> Result<(), Error> {
@@ -190,15 +175,6 @@ impl Node {
     /// Waits until all that the node has shown so far is on disk.
     async fn barrier(&self) -> Result<(), Error> {
         self.ask(Input::Barrier).await.map(drop)
-    }
-
-    async fn check_writable(&self) -> Result<(), Error> {
-        let cause = "it is full; free some space".into();
-        if self.glance(|opened| Ok(opened.awaits_space)).await? {
-            Err(Error::Unavailable { cause, disk_full: true })
-        } else {
-            Ok(())
-        }
     }
 
     async fn ask(&self, input: impl FnOnce(Ticket) -> Input) -> Result<Reply, Error> {

@@ -3,15 +3,15 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tidepost_queues::{LocalDisk, Rows, StoreError, Verified};
-use tidepost_wire::StreamRef;
+use tidepost_queues::{Rows, StoreError, Verified};
+use tidepost_wire::{DeltaId, StreamRef};
 use tokio::sync::oneshot;
 
 use super::engine::Opened;
 use super::mailbox::{Message, ReplyTo};
 use super::{Error, Node, blocking};
 use crate::protocol::{Core, Ticket};
-use crate::{Enough, Head, QueueCursor, QueuedDelta, Status, StoredDelta, reading};
+use crate::{Enough, Head, OpenedDelta, QueueCursor, QueuedDelta, Selection, Status, StoredDelta, reading};
 
 /// A status waits this long for the disk. It must come also when the disk hangs.
 const STATUS_PATIENCE: Duration = Duration::from_secs(1);
@@ -27,6 +27,11 @@ impl Node {
         Ok(status)
     }
 
+    /// The queues as the last run left them, unless the disk was too full for them to be opened.
+    pub fn status_at_start(&self) -> Option<&Status> {
+        self.0.first_status.as_ref()
+    }
+
     /// Where a stream stands, with or without its tentative deltas.
     pub async fn head(&self, stream: StreamRef, tentative: bool) -> Result<Head, Error> {
         self.inspect(move |core| core.head(&stream, tentative)).await
@@ -34,8 +39,7 @@ impl Node {
 
     /// The deltas that hold the records after version `after`, up to `head`.
     pub async fn read(&self, head: &Head, after: u64, enough: Enough) -> Result<Vec<StoredDelta>, Error> {
-        let (rows, head) = (self.glance(|opened| Ok(Rows::new(opened.disk.clone()))).await?, head.clone());
-        blocking(move || reading::read(&rows, &head, after, enough)).await
+        self.read_history(head, move |rows, head| reading::read(rows, head, after, enough)).await
     }
 
     /// The next streams that have a history here, deleted ones too. An empty page is the last.
@@ -47,23 +51,40 @@ impl Node {
         .await
     }
 
-    /// The next queued deltas, and where to go on from if there may be more.
-    pub async fn list_queues(&self, cursor: QueueCursor) -> Result<(Vec<QueuedDelta>, Option<QueueCursor>), Error> {
-        self.inspect(move |core| core.list_queues(cursor)).await
+    /// The next chosen deltas in the queues, and where to go on from if there may be more.
+    pub async fn list_queues(
+        &self,
+        selection: &Selection,
+        cursor: Option<QueueCursor>,
+    ) -> Result<(Vec<QueuedDelta>, Option<QueueCursor>), Error> {
+        let selection = selection.clone();
+        self.inspect(move |core| core.list_queues(&selection, cursor)).await
+    }
+
+    /// A delta that is in some queue here, with its records.
+    pub async fn open_queued(&self, id: DeltaId) -> Result<Option<OpenedDelta>, Error> {
+        self.inspect(move |core| core.open_queued(id)).await
     }
 
     /// Checks every checksum, hash and signature of a stream's committed history, up to `head`.
     pub async fn verify(&self, head: &Head) -> Result<Verified, Error> {
-        let (rows, keys) =
-            self.glance(|opened| Ok((Rows::new(opened.disk.clone()), opened.core.keys().clone()))).await?;
-        let head = head.clone();
-        blocking(move || rows.verify_stream(&head.stream, &head.committed, &keys)).await
+        let keys = self.glance(|opened| Ok(opened.core.keys().clone())).await?;
+        self.read_history(head, move |rows, head| rows.verify_stream(&head.stream, &head.committed, &keys)).await
     }
 
-    /// The free bytes on the file system that holds the data.
-    pub async fn free_bytes(&self) -> Result<u64, Error> {
-        let data = self.0.data.clone();
-        blocking(move || LocalDisk::free_bytes(&data)).await
+    /// Reads away from the protocol's thread. A copy that is forgotten meanwhile is not called damaged.
+    async fn read_history<T: Send + 'static>(
+        &self,
+        head: &Head,
+        read: impl FnOnce(&Rows, &Head) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (rows, then) = (self.glance(|opened| Ok(Rows::new(opened.disk.clone()))).await?, head.clone());
+        let result = blocking(move || read(&rows, &then)).await;
+        let index = |head: &Head| head.committed.mark.place.index;
+        if result.is_err() && index(&self.head(head.stream.clone(), false).await?) < index(head) {
+            return Err(Error::Forgotten(head.stream.clone()));
+        }
+        result
     }
 
     async fn inspect<T: Send + 'static>(

@@ -35,7 +35,7 @@ pub(super) struct Supervisor {
     observer: Observer,
     mailbox: Mailbox,
     /// From the first opening, and from the end of the last.
-    first_status: Option<Status>,
+    pub(super) first_status: Option<Status>,
     last_status: Option<Status>,
     /// What went wrong, until a commit has succeeded again.
     failure: Option<String>,
@@ -160,6 +160,7 @@ impl Supervisor {
                     let mut status =
                         known.unwrap_or_else(|| Status::unknown(self.settings.name.clone(), self.clock.now().wall));
                     status.peers.iter_mut().for_each(|peer| (peer.link, peer.in_flight) = (LinkState::Down, 0));
+                    status.free_bytes = LocalDisk::free_bytes(&self.data).ok();
                     status.health = if disk_full { Health::DiskFull } else { Health::Failed(cause.clone()) };
                     let _ = reply.send(Status { is_current: false, ..self.completed(status) });
                 }

@@ -10,6 +10,7 @@ use tidepost_queues::{Durable, Gate, KnownKeys, Store, StoreError};
 use tidepost_wire::{BadSignature, Frame, Malformed, Position, SecretKey, ServerName};
 
 use super::link::Vouched;
+use super::origin::Synced;
 use super::{Action, ConnectionId, Now, Reply, Ticket};
 use crate::{Event, Settings};
 
@@ -22,11 +23,8 @@ pub(super) enum Effect {
     /// Our hello and welcome have left, so other frames may follow.
     Open(ConnectionId),
     Ack(ConnectionId, Vouched),
-    /// The sent log for `host` may be sent through this offset.
-    Queued {
-        host: ServerName,
-        end: u64,
-    },
+    /// The sent log for this host is on disk so far.
+    Queued(ServerName, Synced),
     /// The host's FIFO may be applied up to this entry.
     Admitted {
         end: u64,
@@ -38,6 +36,8 @@ pub(super) enum Effect {
     },
     /// Notices may be sent for the commit index through here.
     Committed(Position),
+    /// The next step of forgetting a stream may be taken.
+    Erased,
 }
 
 pub(crate) struct Context {

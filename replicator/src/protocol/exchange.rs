@@ -53,9 +53,9 @@ pub(super) struct Exchange {
     /// A message of deltas carries the point in the sent log at which it ends.
     sender: Sender<Option<Tally>>,
     receiver: Receiver,
-    /// The lanes of our hello, and after the peer's welcome the offset in the sent log to go on from.
+    /// The lanes of our hello, and after the peer's welcome the point in the sent log to go on from.
     offers: Vec<Offer>,
-    shipped: Option<u64>,
+    shipped: Option<Tally>,
     /// Why no more deltas can be sent.
     damage: Option<String>,
     /// Deltas and history take turns.
@@ -165,7 +165,7 @@ impl Exchange {
     fn ack(&mut self, cx: &mut Context, queues: &mut Queues, ack: &Ack) -> Result<(), Trouble> {
         let mut deltas = self.feeder.acked(cx, &mut queues.lag, ack.committed)?;
         for end in self.sender.acked(cx, ack)?.into_iter().flatten() {
-            deltas += queues.outbox.acked(cx, end);
+            deltas += queues.outbox.acked(cx, end)?;
         }
         queues.drained.add(cx.elapsed(), deltas);
         self.intake.announce(ack.announced);
@@ -185,7 +185,7 @@ impl Exchange {
         let (host, last, accepted_at, payload) = (&queues.peer, batch.last, batch.time, &batch.payload);
         let settlement = Settlement { host, last, accepted_at, payload, outcomes: &outcomes, sealed };
         settlement.record(cx, &mut shared.waiters, |stream| queues.copies(stream))?;
-        let acked = queues.outbox.settled(cx, &batch);
+        let acked = queues.outbox.settled(cx, &batch)?;
         queues.drained.add(cx.elapsed(), acked);
         Ok(())
     }
@@ -204,6 +204,8 @@ impl Exchange {
         while idle_turns < 2 && self.sender.has_room() {
             idle_turns = if self.take_turn(cx, queues).map_err(Trouble::unreadable)? { 0 } else { idle_turns + 1 };
         }
+        let shipped = self.shipped.filter(|_| !self.sender.is_stalled());
+        queues.outbox.set_sending(cx, shipped.map(|shipped| (shipped, self.sender.window_bytes())));
         self.feeder.notify(cx, self.sender.sent());
 
         if self.acked_at + self.heartbeat <= cx.elapsed() {
@@ -229,7 +231,7 @@ impl Exchange {
         let Some(shipped) = self.shipped.as_mut().filter(|_| self.damage.is_none()) else {
             return Ok(false);
         };
-        let (message, end) = match queues.outbox.message_after(cx, *shipped, target) {
+        let (message, end) = match queues.outbox.message_after(cx, shipped.deltas, target) {
             Ok(Some(next)) => next,
             Ok(None) => return Ok(false),
             // A lane keeps its order, so nothing behind the damage can go. All else on the link can.
@@ -241,7 +243,7 @@ impl Exchange {
             }
             Err(error) => return Err(error),
         };
-        *shipped = end.deltas;
+        *shipped = end;
         self.sender.push(cx, &message, Some(end));
         Ok(true)
     }
@@ -270,7 +272,8 @@ impl Exchange {
     }
 
     /// Leaves to the next connection what it needs to go on from this one.
-    pub(super) fn end(self, queues: &mut Queues) {
+    pub(super) fn end(self, cx: &mut Context, queues: &mut Queues) {
+        queues.outbox.set_sending(cx, None);
         queues.deltas_were_cut = self.sender.oldest().map_or(queues.deltas_were_cut, Option::is_some);
         queues.partial = self.receiver.into_partial();
     }

@@ -1,12 +1,13 @@
 //! What a node can say of itself. The answers include writes that are not yet on disk, so a caller
 //! passes a barrier before it shows them.
 
-use tidepost_queues::{KnownKeys, Result, Rows, Tally};
+use tidepost_queues::{DeadLetter, DeadQueue, KnownKeys, Result, Rows, Tally};
 use tidepost_wire::{StreamRef, Timestamp};
 
 use super::Core;
+use super::origin::Outbox;
 use super::peer::Peer;
-use crate::{Depth, Head, Health, PeerStatus, Status};
+use crate::{DeadLetters, Depth, FormerPeer, Head, Health, PeerStatus, Status};
 
 const BROKEN_LISTED: usize = 1000;
 
@@ -42,11 +43,15 @@ impl Core {
         let front = (!fifo.is_empty()).then(|| store.host_entry(fifo.start)).transpose()?.map(|entry| entry.time);
         let fronts = replicas().filter_map(|replica| Some(replica.runs_from(0).next()?.run.placement.time));
         let inbound = replicas().fold(store.host_fifo_tally(), |total, replica| total + replica.tally());
-        let (dead, dead_since) = store.dead_total()?;
-        let former = self.former_peers().map(|(name, cursors)| {
-            let oldest = store.sent_batch_after(name, cursors.settled.deltas)?.time;
-            Ok((name.clone(), self.depth(cursors.end - cursors.settled, Some(oldest))))
+        let dead = store.dead_queues()?.into_iter().map(|DeadQueue { host, tally, .. }| {
+            let DeadLetter { id, cause, time, .. } = store.oldest_dead_letter(&host)?;
+            Ok(DeadLetters { host, depth: self.depth(tally, Some(time)), oldest: id, cause })
         });
+        let former =
+            self.former.iter().filter(|(_, outbox)| outbox.cursors().waiting().deltas > 0).map(|(name, outbox)| {
+                let (outbound, unsettled) = self.depths(outbox)?;
+                Ok(FormerPeer { name: name.clone(), outbound, unsettled })
+            });
         Ok(Status {
             name: self.cx.name().clone(),
             health: if self.was_full { Health::DiskFull } else { Health::Ready },
@@ -56,7 +61,11 @@ impl Core {
             last_exit: self.last_exit,
             paused: store.paused(),
             inbound: self.depth(inbound, fronts.chain(front).min()),
-            dead: self.depth(dead, dead_since),
+            dead: dead.collect::<Result<_>>()?,
+            dead_letters_made: store.dead_letters_made(),
+            free_bytes: Some(self.cx.free_bytes).filter(|bytes| *bytes != u64::MAX),
+            reserve_bytes: self.cx.reserve(),
+            outbound_limit_bytes: self.cx.settings.outbound_bytes,
             broken_count: store.broken_count(),
             broken: store.broken_after(None, BROKEN_LISTED)?.into_iter().map(|broken| broken.stream).collect(),
             peers: self.peers.values().map(|peer| self.peer_status(peer)).collect::<Result<_>>()?,
@@ -65,18 +74,17 @@ impl Core {
 
     fn peer_status(&self, peer: &Peer) -> Result<PeerStatus> {
         let (now, queues) = (self.cx.elapsed(), &peer.queues);
-        let stretch = |from: Tally, to: Tally| {
-            let oldest = (from.deltas < to.deltas).then(|| self.cx.store.sent_batch_after(&queues.peer, from.deltas));
-            Result::<_>::Ok(self.depth(to - from, oldest.transpose()?.map(|batch| batch.time)))
-        };
+        let (outbound, unsettled) = self.depths(&queues.outbox)?;
         let (cursors, (lag, lag_since)) = (queues.outbox.cursors(), queues.lag.waiting());
         let sender = peer.exchange().map(|exchange| exchange.sender());
         Ok(PeerStatus {
             name: queues.peer.clone(),
             link: peer.state(),
             live: peer.heard_at().is_some_and(|heard| now < heard + queues.settings.link.expire_after),
-            outbound: stretch(cursors.acked, cursors.end)?,
-            unsettled: stretch(cursors.settled, cursors.acked)?,
+            down_for: peer.down_for(now),
+            expect_offline: queues.settings.expect_offline,
+            outbound,
+            unsettled,
             kept: self.depth(cursors.settled - cursors.floor, None),
             follower_lag: self.depth(lag, lag_since),
             lag_known: queues.lag.goal(&self.cx).is_some(),
@@ -91,7 +99,13 @@ impl Core {
         })
     }
 
+    /// What is outbound, and what is unsettled.
+    fn depths(&self, outbox: &Outbox) -> Result<(Depth, Depth)> {
+        let outbound = self.depth(outbox.cursors().outbound(), outbox.oldest_outbound(&self.cx)?);
+        Ok((outbound, self.depth(outbox.cursors().unsettled(), outbox.oldest_unsettled(&self.cx)?)))
+    }
+
     fn depth(&self, Tally { deltas, bytes }: Tally, oldest: Option<Timestamp>) -> Depth {
-        Depth { deltas, bytes, oldest: oldest.map(|time| self.cx.now.wall.since(time)) }
+        Depth { deltas, bytes, oldest: oldest.filter(|_| deltas > 0).map(|time| self.cx.now.wall.since(time)) }
     }
 }

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use tidepost_queues::{CommitNumber, Durable};
-use tidepost_wire::{DeltaId, Frame, PublicKey, ServerName, Timestamp};
+use tidepost_wire::{DeltaId, Frame, PublicKey, ServerName, StreamRef, Timestamp};
 
-use crate::{Event, PeerSettings, Receipt, Refusal, Settings, Submission};
+use crate::{Amended, Amendment, Event, PeerSettings, Receipt, Refusal, Settings, Submission};
 
 /// The time, on both clocks.
 #[derive(Debug, Clone, Copy)]
@@ -40,6 +40,17 @@ pub enum Input {
     Retry(Option<ServerName>),
     /// Gives up some of what is queued for a server that is no longer a peer.
     Abandon(Ticket, ServerName),
+    /// Closes a peer's link and keeps it closed, across restarts too, or ends that.
+    Hold(ServerName, bool),
+    /// Drops or requeues the first of these deltas, as many as one transaction takes.
+    Amend {
+        ticket: Ticket,
+        amendment: Amendment,
+        ids: Vec<DeltaId>,
+        dry_run: bool,
+    },
+    /// Deletes the copy of a stream that is hosted elsewhere.
+    Forget(Ticket, StreamRef),
     /// The free bytes on the disk. To be given right after each [`Input::Synced`], and now and then besides.
     DiskFree(u64),
     /// Answers whoever waits, ends the links and records a clean exit.
@@ -87,4 +98,5 @@ pub enum Reply {
     Synced,
     /// Part of the work is done and on disk. The same request does more.
     Again,
+    Amended(Vec<Amended>),
 }

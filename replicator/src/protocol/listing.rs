@@ -1,131 +1,188 @@
-//! Every delta in every queue, a bounded page at a time.
+//! The deltas in every queue, a bounded page at a time.
+
+use std::collections::BTreeMap;
+use std::ops::{Range, RangeInclusive};
 
 use serde::{Deserialize, Serialize};
-use tidepost_queues::{BatchReceipt, Result};
-use tidepost_wire::{DeltaId, ServerName, Timestamp};
+use tidepost_queues::{BatchReceipt, DeadLetter, Result, SentBatch};
+use tidepost_wire::{DeltaId, ServerName, StreamRef, Timestamp};
 
 use super::Core;
-use crate::{Queue, QueuedDelta};
+use crate::{Queue, QueuedDelta, Selection};
 
-/// A page takes no more batches once it holds this many deltas.
-const PAGE: usize = 1000;
+/// A page ends once this many rows and chosen deltas have been looked at. So it may be empty and not the last.
+const PAGE: usize = 8192;
+/// Rows that are read at a time.
+const ROWS: usize = 256;
 
-/// Where a listing of the queues goes on.
+/// Where a listing of the queues goes on. It does not chase what arrives meanwhile, so it ends.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct QueueCursor(At);
-
-/// In the order of the listing.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-enum At {
-    HostFifo(u64),
-    Sent(ServerName, u64),
-    Held(ServerName, u64),
-    Dead(Option<DeltaId>),
+pub struct QueueCursor {
+    at: At,
+    /// The number of the first dead letter that was made after the listing began.
+    dead_end: u64,
 }
 
-impl QueueCursor {
-    /// Before everything.
-    pub fn start() -> Self {
-        Self(At::HostFifo(0))
+/// In the order of the listing, each with what is left of it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+enum At {
+    HostFifo(Range<u64>),
+    Sent(ServerName, Range<u64>),
+    Held(ServerName, Range<u64>),
+    Dead(ServerName, u64),
+}
+
+struct Page<'a> {
+    selection: &'a Selection,
+    deltas: Vec<QueuedDelta>,
+    rows: usize,
+}
+
+impl Page<'_> {
+    fn is_full(&self) -> bool {
+        self.rows + self.deltas.len() >= PAGE
     }
 
-    /// Before the dead letters, which come last.
-    pub fn dead_letters() -> Self {
-        Self(At::Dead(None))
+    /// Adds deltas that differ from `like` only by their numbers, if they are chosen.
+    fn add(&mut self, like: QueuedDelta, numbers: RangeInclusive<u64>, without: &[u64]) {
+        self.rows += 1;
+        if self.selection.has(&like) {
+            let numbers = numbers.filter(|number| without.binary_search(number).is_err());
+            self.deltas.extend(numbers.map(|number| QueuedDelta { id: like.id.lane.delta(number), ..like.clone() }));
+        }
     }
 }
 
 impl Core {
-    /// The deltas from `cursor` on, and where the next page starts if there may be one.
-    pub fn list_queues(&self, cursor: QueueCursor) -> Result<(Vec<QueuedDelta>, Option<QueueCursor>)> {
-        let (mut page, mut next) = (Vec::new(), Some(cursor.0));
-        while let Some(at) = next.take_if(|_| page.len() < PAGE) {
+    /// The chosen deltas from `cursor` on, or from the start, and where the next page starts if there may be one.
+    pub fn list_queues(
+        &self,
+        selection: &Selection,
+        cursor: Option<QueueCursor>,
+    ) -> Result<(Vec<QueuedDelta>, Option<QueueCursor>)> {
+        let store = &self.cx.store;
+        let start = || QueueCursor { at: At::HostFifo(store.host_fifo()), dead_end: store.dead_letters_made() };
+        let QueueCursor { at, dead_end } = cursor.unwrap_or_else(start);
+        let (mut page, mut next) = (Page { selection, deltas: Vec::new(), rows: 0 }, Some(at));
+        while let Some(at) = next.take_if(|_| !page.is_full()) {
             next = match at {
-                At::HostFifo(number) => Some(self.list_host_entry(&mut page, number)?),
-                At::Sent(host, offset) => Some(self.list_sent_batch(&mut page, host, offset)?),
-                At::Held(host, number) => Some(self.list_held_run(&mut page, host, number)),
-                At::Dead(after) => self.list_dead_letters(&mut page, after)?,
+                At::HostFifo(numbers) => self.list_host_entry(&mut page, numbers)?,
+                At::Sent(host, offsets) => Some(self.list_sent_batches(&mut page, host, offsets)?),
+                At::Held(host, numbers) => self.list_held_run(&mut page, host, numbers)?,
+                At::Dead(host, number) => self.list_dead_letters(&mut page, host, number..dead_end)?,
             };
         }
-        Ok((page, next.map(QueueCursor)))
+        Ok((page.deltas, next.map(|at| QueueCursor { at, dead_end })))
     }
 
-    /// The start of the queues of the next peer, or former peer.
-    fn peer_after(&self, after: Option<&ServerName>) -> At {
+    pub(super) fn queued(
+        &self,
+        id: DeltaId,
+        peer: &ServerName,
+        stream: StreamRef,
+        queue: Queue,
+        time: Timestamp,
+    ) -> QueuedDelta {
+        QueuedDelta { id, peer: peer.clone(), stream, queue, age: self.cx.now.wall.since(time), cause: None }
+    }
+
+    pub(super) fn queued_dead(&self, DeadLetter { id, stream, cause, time, .. }: DeadLetter) -> QueuedDelta {
+        QueuedDelta { cause: Some(cause), ..self.queued(id, &stream.host.clone(), stream, Queue::Dead, time) }
+    }
+
+    /// The start of the queues of the next peer or former peer, and after the last the dead letters.
+    fn peer_after(&self, page: &Page, after: Option<&ServerName>) -> Result<Option<At>> {
         let names = self.peers.keys().chain(self.former.keys());
-        names.filter(|name| Some(*name) > after).min().map_or(At::Dead(None), |name| At::Sent(name.clone(), 0))
+        match names.filter(|name| Some(*name) > after && page.selection.has_peer(name)).min() {
+            Some(name) => Ok(Some(At::Sent(name.clone(), 0..self.cx.store.outbox_cursors(name)?.end.deltas))),
+            None => self.dead_queue_after(page, None),
+        }
     }
 
-    fn list_host_entry(&self, page: &mut Vec<QueuedDelta>, number: u64) -> Result<At> {
-        let fifo = self.cx.store.host_fifo();
-        let number = number.max(fifo.start);
-        if number >= fifo.end {
-            return Ok(self.peer_after(None));
-        }
-        let entry = self.cx.store.host_entry(number)?;
-        self.list_batch(page, entry.last, (&entry.origin, self.cx.name()), &Queue::Inbound, entry.time)?;
-        Ok(At::HostFifo(number + 1))
+    fn dead_queue_after(&self, Page { selection, .. }: &Page, after: Option<&ServerName>) -> Result<Option<At>> {
+        let hosts = self.cx.store.dead_queues()?.into_iter().map(|queue| queue.host);
+        let next = hosts.filter(|host| Some(host) > after && selection.has_peer(host)).min();
+        Ok(next.filter(|_| selection.queues.contains(&Queue::Dead)).map(|host| At::Dead(host, selection.dead_since)))
     }
 
-    fn list_sent_batch(&self, page: &mut Vec<QueuedDelta>, host: ServerName, offset: u64) -> Result<At> {
-        let cursors = self.cx.store.outbox_cursors(&host)?;
-        let offset = offset.max(cursors.settled.deltas);
-        if offset >= cursors.end.deltas {
-            return Ok(At::Held(host, 0));
+    fn list_host_entry(&self, page: &mut Page, numbers: Range<u64>) -> Result<Option<At>> {
+        let (store, fifo) = (&self.cx.store, self.cx.store.host_fifo());
+        let number = numbers.start.max(fifo.start);
+        if number >= numbers.end.min(fifo.end) || !page.selection.queues.contains(&Queue::Inbound) {
+            return self.peer_after(page, None);
         }
-        let batch = self.cx.store.sent_batch_after(&host, offset)?;
-        let queue = if batch.end.deltas <= cursors.acked.deltas { Queue::Unsettled } else { Queue::Outbound };
-        self.list_batch(page, batch.last, (&host, &host), &queue, batch.time)?;
-        Ok(At::Sent(host, batch.end.deltas))
+        let entry = store.host_entry(number)?;
+        let receipt = store.batch_receipt(entry.last)?;
+        self.list_batch(page, (entry.last, receipt), (&entry.origin, self.cx.name()), Queue::Inbound, entry.time);
+        Ok(Some(At::HostFifo(number + 1..numbers.end)))
+    }
+
+    fn list_sent_batches(&self, page: &mut Page, host: ServerName, mut offsets: Range<u64>) -> Result<At> {
+        let (store, queues) = (&self.cx.store, &page.selection.queues);
+        let cursors = store.outbox_cursors(&host)?;
+        let start = if queues.contains(&Queue::Unsettled) { cursors.settled } else { cursors.acked };
+        let end = if queues.contains(&Queue::Outbound) { cursors.end } else { cursors.acked };
+        offsets = offsets.start.max(start.deltas)..offsets.end.min(end.deltas);
+        if offsets.is_empty() {
+            let end = self.peers.get(&host).map_or(0, |peer| peer.queues.replica.end());
+            return Ok(At::Held(host, 0..end));
+        }
+        let first = store.sent_batch_after(&host, offsets.start)?;
+        // Large batches fill a page by themselves, and the rows after them would be read in vain.
+        let (rows, lane) = (ROWS.min(PAGE / first.deltas as usize), first.last.lane);
+        let rest = store.sent_batches(&host, first.end.deltas, offsets.end, rows)?;
+        let mut receipts: BTreeMap<_, _> = store.batch_receipts_from(first.last, rows + 1)?.into_iter().collect();
+        for SentBatch { last, end, time, .. } in [first].into_iter().chain(rest) {
+            if page.is_full() || last.lane != lane {
+                break;
+            }
+            let queue = if end.deltas <= cursors.acked.deltas { Queue::Unsettled } else { Queue::Outbound };
+            self.list_batch(page, (last, receipts.remove(&last.number)), (&host, &host), queue, time);
+            offsets.start = end.deltas;
+        }
+        Ok(At::Sent(host, offsets))
     }
 
     fn list_batch(
         &self,
-        page: &mut Vec<QueuedDelta>,
-        last: DeltaId,
+        page: &mut Page,
+        (last, receipt): (DeltaId, Option<BatchReceipt>),
         (peer, host): (&ServerName, &ServerName),
-        queue: &Queue,
+        queue: Queue,
         time: Timestamp,
-    ) -> Result<()> {
-        if let Some(BatchReceipt::Waiting { spans, .. }) = self.cx.store.batch_receipt(last)? {
+    ) {
+        if let Some(BatchReceipt::Waiting { spans, .. }) = receipt {
             for span in spans {
-                page.extend((span.first..=span.last).map(|number| QueuedDelta {
-                    id: last.lane.delta(number),
-                    peer: peer.clone(),
-                    stream: span.stream.at(host),
-                    queue: queue.clone(),
-                    age: self.cx.now.wall.since(time),
-                }));
+                page.add(
+                    self.queued(last, peer, span.stream.at(host), queue, time),
+                    span.first..=span.last,
+                    &span.dropped,
+                );
             }
         }
-        Ok(())
     }
 
-    fn list_held_run(&self, page: &mut Vec<QueuedDelta>, host: ServerName, number: u64) -> At {
-        let Some(held) = self.peers.get(&host).and_then(|peer| peer.queues.replica.runs_from(number).next()) else {
-            return self.peer_after(Some(&host));
+    fn list_held_run(&self, page: &mut Page, host: ServerName, numbers: Range<u64>) -> Result<Option<At>> {
+        let next = self.peers.get(&host).and_then(|peer| peer.queues.replica.runs_from(numbers.start).next());
+        let is_wanted = page.selection.queues.contains(&Queue::Inbound);
+        let Some(held) = next.filter(|held| held.number < numbers.end && is_wanted) else {
+            return self.peer_after(page, Some(&host));
         };
-        let numbers = held.slots.clone().filter(|number| held.run.withheld.binary_search(number).is_err());
-        page.extend(numbers.map(|number| QueuedDelta {
-            id: held.run.placement.lane.delta(number),
-            peer: host.clone(),
-            stream: held.run.stream.clone(),
-            queue: Queue::Inbound,
-            age: self.cx.now.wall.since(held.run.placement.time),
-        }));
-        At::Held(host, held.number + 1)
+        let (run, placement) = (&held.run, &held.run.placement);
+        let like = self.queued(placement.lane.delta(0), &host, run.stream.clone(), Queue::Inbound, placement.time);
+        page.add(like, held.slots.clone(), &run.withheld);
+        Ok(Some(At::Held(host, held.number + 1..numbers.end)))
     }
 
-    fn list_dead_letters(&self, page: &mut Vec<QueuedDelta>, after: Option<DeltaId>) -> Result<Option<At>> {
-        let letters = self.cx.store.dead_letters_after(after, PAGE)?;
-        let next = letters.last().map(|last| At::Dead(Some(last.id)));
-        page.extend(letters.into_iter().map(|letter| QueuedDelta {
-            id: letter.id,
-            peer: letter.stream.host.clone(),
-            stream: letter.stream,
-            queue: Queue::Dead(letter.reason),
-            age: self.cx.now.wall.since(letter.time),
-        }));
-        Ok(next)
+    fn list_dead_letters(&self, page: &mut Page, host: ServerName, numbers: Range<u64>) -> Result<Option<At>> {
+        let letters = self.cx.store.dead_letters(&host, numbers, ROWS)?;
+        let Some(next) = letters.last().map(|last| last.number + 1) else {
+            return self.dead_queue_after(page, Some(&host));
+        };
+        for letter in letters {
+            let number = letter.id.number;
+            page.add(self.queued_dead(letter), number..=number, &[]);
+        }
+        Ok(Some(At::Dead(host, next)))
     }
 }

@@ -5,16 +5,19 @@
 //! The node and the simulator are the two drivers. This module is public for the simulator alone,
 //! and may change in any release.
 
+mod amend;
 mod configure;
 mod context;
 mod exchange;
 mod follower;
+mod forget;
 mod former;
 mod host;
 mod inspect;
 mod io;
 mod link;
 mod listing;
+mod locate;
 mod origin;
 mod peer;
 mod rate;
@@ -32,6 +35,7 @@ use tidepost_wire::{Frame, Goodbye, Hash, PublicKey, SecretKey, ServerName};
 
 use self::context::{Context, Effect};
 use self::exchange::Shared;
+use self::forget::Forgetting;
 use self::host::HostFifo;
 pub use self::io::{Action, ConnectionId, Input, Now, Reply, Ticket};
 pub use self::listing::QueueCursor;
@@ -66,6 +70,7 @@ pub struct Core {
     former: BTreeMap<ServerName, Outbox>,
     /// Writes to a host that refused us, while it is asked again.
     parked: BTreeMap<ServerName, Vec<Group>>,
+    forgetting: Forgetting,
     started: Now,
     last_exit: Option<Exit>,
     stopping: bool,
@@ -100,6 +105,7 @@ impl Core {
         let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };
         let (lanes, peers) = (Lanes::new(seed), BTreeMap::new());
         let mut core = Self {
+            forgetting: Forgetting::load(&cx.store)?,
             cx,
             mode,
             lanes,
@@ -130,6 +136,14 @@ impl Core {
             Input::Barrier(ticket) => cx.reply(ticket, Reply::Synced),
             Input::Cancel(ticket) => self.cancel(ticket),
             Input::Abandon(ticket, name) => self.abandon(ticket, &name)?,
+            Input::Amend { ticket, amendment, ids, dry_run } => self.amend(ticket, amendment, &ids, dry_run)?,
+            Input::Forget(ticket, stream) => self.forget(ticket, stream)?,
+            Input::Hold(name, held) => {
+                if let Some(peer) = self.peers.get_mut(&name).filter(|_| self.mode != Mode::Inspect) {
+                    cx.store.set_held(&name, held);
+                    peer.reconsider(cx, shared)?;
+                }
+            }
             Input::DiskFree(bytes) => self.measured(bytes)?,
             Input::Configure(settings) => self.configure(*settings)?,
             Input::Pause(paused) if self.mode != Mode::Inspect => cx.store.set_paused(paused),
@@ -183,18 +197,21 @@ impl Core {
     }
 
     fn turn(&mut self) -> Result<()> {
-        let has_links = self.has_links();
-        let (cx, shared) = (&mut self.cx, &mut self.shared);
         if self.mode != Mode::Inspect && !self.stopping {
+            let (cx, shared) = (&mut self.cx, &mut self.shared);
             shared.fifo.apply(cx, &mut shared.waiters)?;
             self.peers.values_mut().for_each(|peer| peer.queues.replica.commit(cx, &mut shared.waiters));
+            self.erase_forgotten()?;
         }
+        let (has_links, cx, shared) = (self.has_links(), &mut self.cx, &mut self.shared);
         for peer in self.peers.values_mut() {
             peer.queues.lag.count(cx)?;
             if has_links {
                 peer.work(cx, shared)?;
             }
         }
+        let outboxes = self.peers.values_mut().map(|peer| &mut peer.queues.outbox);
+        outboxes.chain(self.former.values_mut()).try_for_each(|outbox| outbox.find_oldest(cx))?;
         self.with_outboxes(Outbox::drop_expired)?;
         self.unpark()?;
         self.expire_waiters(self.cx.elapsed())
@@ -281,9 +298,9 @@ impl Core {
                     exchange.acknowledge(vouched);
                 }
             }
-            Effect::Queued { host, end } => {
+            Effect::Queued(host, synced) => {
                 if let Some(host) = self.peers.get_mut(&host) {
-                    host.queues.outbox.synced(end);
+                    host.queues.outbox.synced(synced);
                 }
             }
             Effect::Admitted { end } => {
@@ -296,6 +313,7 @@ impl Core {
                 }
             }
             Effect::Committed(position) => cx.committed = position,
+            Effect::Erased => self.forgetting.is_writing = false,
         }
     }
 

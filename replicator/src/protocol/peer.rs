@@ -43,6 +43,35 @@ enum End {
     Refused(String),
 }
 
+/// Why there must be no connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Closed {
+    Held,
+    /// The copy of one of the peer's streams is being erased.
+    Forgetting,
+}
+
+impl Closed {
+    fn load(cx: &Context, peer: &ServerName) -> Result<Option<Self>> {
+        let forgetting = cx.store.is_forgetting_from(peer)?.then_some(Self::Forgetting);
+        Ok(cx.store.is_held(peer)?.then_some(Self::Held).or(forgetting))
+    }
+
+    fn goodbye(self) -> Goodbye {
+        match self {
+            Self::Held => Goodbye::Fault("its operator holds the link; `tidepost peer release` there opens it".into()),
+            Self::Forgetting => Goodbye::Leaving,
+        }
+    }
+
+    fn cause(self) -> &'static str {
+        match self {
+            Self::Held => "an operator holds it",
+            Self::Forgetting => "it is closed while a copy is deleted",
+        }
+    }
+}
+
 pub(super) struct Peer {
     pub(super) queues: Queues,
     dialler: Dialler,
@@ -50,6 +79,9 @@ pub(super) struct Peer {
     /// A dial was asked for, at the start or by the operator, and has had no result yet.
     trying: bool,
     refused: bool,
+    closed: Option<Closed>,
+    /// When the link was last seen to be up, or else when the peer was loaded.
+    up_at: Duration,
     ended_at: Duration,
     last_error: Option<String>,
     heard_at: Option<Duration>,
@@ -65,6 +97,8 @@ impl Peer {
             connection: None,
             trying: !settings.addresses.is_empty(),
             refused: false,
+            closed: Closed::load(cx, name)?,
+            up_at: cx.elapsed(),
             ended_at: Duration::ZERO,
             last_error: None,
             heard_at: None,
@@ -92,6 +126,24 @@ impl Peer {
         Ok(())
     }
 
+    /// Closes the link or lets it open again, as the store now says.
+    pub(super) fn reconsider(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
+        match (self.closed.take(), Closed::load(cx, &self.queues.peer)?) {
+            (_, Some(closed)) => {
+                self.leave(cx, shared, closed.goodbye(), closed.cause());
+                shared.waiters.host_is_away(cx, &self.queues.peer);
+                self.closed = Some(closed);
+            }
+            (Some(_), None) => {
+                (self.refused, self.last_error) = (false, None);
+                self.dialler.configure(&self.queues.settings, cx.elapsed());
+                self.trying = !self.queues.settings.addresses.is_empty();
+            }
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
     pub(super) fn connection(&self) -> Option<ConnectionId> {
         self.connection.as_ref().map(|connection| connection.id)
     }
@@ -112,6 +164,11 @@ impl Peer {
 
     /// A new connection replaces the old one, which may be dead without our knowing.
     pub(super) fn connected(&mut self, cx: &mut Context, id: ConnectionId, dialled_here: bool) -> Result<()> {
+        if let Some(closed) = self.closed {
+            cx.send(id, Frame::Goodbye(closed.goodbye()));
+            cx.act(Action::Close(id));
+            return Ok(());
+        }
         let (now, dialled_by_lower) = (cx.elapsed(), dialled_here == (*cx.name() < self.queues.peer));
         if let Some(old) = &self.connection {
             let keeps_old = old.dialled_by_lower && !dialled_by_lower && now < old.began + SIMULTANEOUS;
@@ -122,7 +179,7 @@ impl Peer {
                 return Ok(());
             }
         }
-        self.take_connection();
+        self.take_connection(cx);
         self.dialler.connected();
         let partial = Some(&self.queues.partial).filter(|bytes| !bytes.is_empty());
         let (settings, offers) = (&self.queues.settings, self.queues.outbox.offers(cx)?);
@@ -227,18 +284,18 @@ impl Peer {
     }
 
     /// Takes out the connection, and keeps what outlives it.
-    fn take_connection(&mut self) -> Option<(ConnectionId, Duration)> {
+    fn take_connection(&mut self, cx: &mut Context) -> Option<(ConnectionId, Duration)> {
         let Connection { id, began, stage, .. } = self.connection.take()?;
         if let Stage::Exchanging(exchange) = stage {
             self.announced = exchange.announced().or(self.announced);
-            exchange.end(&mut self.queues);
+            exchange.end(cx, &mut self.queues);
         }
         Some((id, began))
     }
 
     fn end(&mut self, cx: &mut Context, shared: &mut Shared, end: End) {
         let worked = self.exchange().is_some() && matches!(end, End::Lost(_));
-        let ended = self.take_connection();
+        let ended = self.take_connection(cx);
         ended.inspect(|(id, _)| cx.act(Action::Close(*id)));
         self.ended_at = cx.elapsed();
         // A connection that had lasted is dialled again at once, even if it ended in a fault.
@@ -259,8 +316,13 @@ impl Peer {
     }
 
     pub(super) fn work(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
+        if self.state() == LinkState::Up {
+            self.up_at = cx.elapsed();
+        }
         let Some(connection) = &mut self.connection else {
-            self.dialler.dial_if_due(cx, &self.queues.peer, &self.queues.settings);
+            if self.closed.is_none() {
+                self.dialler.dial_if_due(cx, &self.queues.peer, &self.queues.settings);
+            }
             return Ok(());
         };
         let (deadline, patience) = connection.deadline(&self.queues.settings);
@@ -276,10 +338,14 @@ impl Peer {
     /// When the link next needs attention, if nothing happens before.
     pub(super) fn due(&self) -> Option<Duration> {
         let Some(connection) = &self.connection else {
-            return self.dialler.due(&self.queues.settings);
+            return self.dial_at();
         };
         let (deadline, _) = connection.deadline(&self.queues.settings);
         Some(self.exchange().and_then(Exchange::due).map_or(deadline, |due| due.min(deadline)))
+    }
+
+    fn dial_at(&self) -> Option<Duration> {
+        self.dialler.due(&self.queues.settings).filter(|_| self.closed.is_none())
     }
 
     pub(super) fn retry(&mut self, now: Duration) {
@@ -308,14 +374,19 @@ impl Peer {
         match self.exchange() {
             Some(exchange) if exchange.sender().is_stalled() => LinkState::Stalled,
             Some(_) => LinkState::Up,
-            None if self.refused => LinkState::Refused,
+            None if self.closed == Some(Closed::Held) => LinkState::Held,
+            None if self.refused && self.closed.is_none() => LinkState::Refused,
             None => LinkState::Down,
         }
     }
 
+    pub(super) fn down_for(&self, now: Duration) -> Option<Duration> {
+        (self.state() != LinkState::Up).then(|| now - self.up_at)
+    }
+
     /// Whether the link is up or may be in a moment.
     pub(super) fn is_near(&self) -> bool {
-        self.trying || (self.connection.is_some() && self.state() != LinkState::Stalled)
+        (self.trying && self.closed.is_none()) || (self.connection.is_some() && self.state() != LinkState::Stalled)
     }
 
     /// Whether the copies here are short of what the peer has announced, or it is about to say.
@@ -326,6 +397,8 @@ impl Peer {
         let announced = match self.exchange() {
             _ if settings.follow.is_empty() => return false,
             Some(exchange) => exchange.announced(),
+            None if self.closed == Some(Closed::Held) => Some(self.announced.unwrap_or_default()),
+            None if self.closed.is_some() => None,
             None if self.is_near() || (may_call && running_for < settings.link.redial_max) => None,
             None => Some(self.announced.unwrap_or_default()),
         };
@@ -336,7 +409,7 @@ impl Peer {
     pub(super) fn retry_at(&self) -> Option<Duration> {
         match self.exchange() {
             Some(exchange) => exchange.sender().resend_at().filter(|_| exchange.sender().is_stalled()),
-            None => self.dialler.due(&self.queues.settings),
+            None => self.dial_at(),
         }
     }
 
@@ -347,8 +420,11 @@ impl Peer {
     /// Why the link is not up, or what holds back the queues on one that is.
     pub(super) fn last_error(&self, cx: &Context) -> Option<String> {
         let Some(exchange) = self.exchange() else {
-            return self.last_error.clone();
+            return self.closed.map(|closed| closed.cause().into()).or_else(|| self.last_error.clone());
         };
+        if exchange.sender().is_stalled() {
+            return Some(format!("{} is connected and does not ack", self.queues.peer));
+        }
         let cursors = self.queues.outbox.cursors();
         let is_waiting = cursors.acked != cursors.end || self.queues.lag.waiting().0.deltas > 0;
         let is_starved = is_waiting && exchange.sender().in_flight() == 0 && !exchange.sender().has_credit();

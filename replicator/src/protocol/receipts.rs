@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, Result, Span};
-use tidepost_wire::{DeltaId, StreamName};
+use tidepost_queues::{BatchReceipt, Result, Span, Waits};
+use tidepost_wire::{DeltaId, Outcome, Rejection, StreamName};
 
 use super::origin::Waiter;
 use super::{Core, Reply, Ticket};
@@ -43,12 +43,13 @@ impl Core {
             return Ok(None);
         };
         let found = match batch {
-            BatchReceipt::Waiting { spans, sent_end, .. } => {
+            BatchReceipt::Waiting { spans, waits, .. } => {
                 let acked = store.outbox_cursors(&lane.host)?.acked.deltas;
-                let progress = if sent_end.is_some_and(|end| end > acked) { Progress::Queued } else { Progress::Acked };
-                stream_of(spans, id).map(|stream| (stream, progress))
+                let progress =
+                    if matches!(waits, Waits::Sent(end) if end > acked) { Progress::Queued } else { Progress::Acked };
+                unless_dropped(spans, id, progress)
             }
-            BatchReceipt::Abandoned(spans) => stream_of(spans, id).map(|stream| (stream, Progress::Unknown)),
+            BatchReceipt::Abandoned(spans) => unless_dropped(spans, id, Progress::Unknown),
             BatchReceipt::Settled(sealed) => {
                 let outcomes = BatchReceipt::outcomes(&sealed)?;
                 let found = outcomes.iter().find(|(number, ..)| *number == id.number);
@@ -59,6 +60,9 @@ impl Core {
     }
 }
 
-fn stream_of(spans: Vec<Span>, id: DeltaId) -> Option<StreamName> {
-    spans.into_iter().find(|span| (span.first..=span.last).contains(&id.number)).map(|span| span.stream)
+fn unless_dropped(spans: Vec<Span>, id: DeltaId, progress: Progress) -> Option<(StreamName, Progress)> {
+    let span = spans.into_iter().find(|span| span.holds(id.number))?;
+    let progress =
+        if span.is_dropped(id.number) { Progress::Settled(Outcome::Rejected(Rejection::Dropped)) } else { progress };
+    Some((span.stream, progress))
 }

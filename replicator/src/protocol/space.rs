@@ -9,7 +9,7 @@ use super::context::Context;
 pub const LEAST_RESERVE: u64 = 2 << 20;
 
 impl Context {
-    fn reserve(&self) -> u64 {
+    pub(super) fn reserve(&self) -> u64 {
         self.settings.min_free_disk.max(LEAST_RESERVE)
     }
 
@@ -21,6 +21,11 @@ impl Context {
     /// Whether this much new data may be taken. The last of it may use up to half the reserve.
     pub(super) fn has_space_for(&self, bytes: u64) -> bool {
         self.spare_bytes() > 0 && bytes <= self.spare_bytes().saturating_add(self.reserve() / 2)
+    }
+
+    /// Whether something may be written in place of something larger. That may use the reserve.
+    pub(super) fn has_space_to_rewrite(&self, bytes: u64) -> bool {
+        self.free_bytes >= self.store.unwritten_bytes() + bytes + LEAST_RESERVE / 2
     }
 
     /// Whether what is only kept should go, before even the largest message has to be refused.

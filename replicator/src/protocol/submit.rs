@@ -1,6 +1,6 @@
 //! Accepting deltas from applications.
 
-use tidepost_queues::{BatchReceipt, Result, Unpinned, UnsettledKey};
+use tidepost_queues::{BatchReceipt, Result, Unpinned, UnsettledKey, Waits};
 use tidepost_wire::{Change, Condition, Delta, DeltaId, ServerName, StreamRef};
 
 use super::origin::{Waiter, pin};
@@ -91,24 +91,15 @@ impl Core {
     /// `group_bytes` is the size of all that stands or falls with the delta.
     fn refusal(&self, stream: &StreamRef, delta: &Delta, group_bytes: u64) -> Result<Option<Refusal>> {
         let (host, settings) = (&stream.host, &self.cx.settings);
-        let waiting = match self.peers.get(host) {
-            _ if !self.cx.has_space_for(group_bytes) => return Ok(Some(self.cx.disk_full())),
+        let waiting = match (self.unfit(stream, delta, group_bytes), self.peers.get(host)) {
+            (Some(full @ Refusal::DiskFull { .. }), _) => return Ok(Some(full)),
             _ if self.mode == Mode::Inspect || self.stopping => return Ok(Some(Refusal::NotWriting)),
-            _ if !delta.is_coherent() => return Ok(Some(Refusal::Incoherent)),
-            Some(peer) => match refusal_by(peer, stream, delta) {
+            (Some(refusal), _) => return Ok(Some(refusal)),
+            (None, Some(peer)) => match refusal_by(peer, stream, delta) {
                 Some(refusal) => return Ok(Some(refusal)),
-                None => (peer.queues.outbox.cursors().end - peer.queues.outbox.cursors().settled).bytes,
+                None => peer.queues.outbox.cursors().waiting().bytes,
             },
-            None if host != self.cx.name() => return Ok(Some(Refusal::NotAPeer(host.clone()))),
-            None => {
-                let (records, limit) = (delta.records(), settings.max_delta);
-                // The body holds separators too, so only a long one has to be measured.
-                let bytes = if records.body().len() as u64 > limit { records.check().unwrap_or(0) as u64 } else { 0 };
-                if bytes > limit {
-                    return Ok(Some(Refusal::TooLarge { bytes, limit }));
-                }
-                self.cx.store.host_fifo_share(host)
-            }
+            (None, None) => self.cx.store.host_fifo_share(host),
         };
         // The last write may pass the limit, so that even an empty queue takes one of any legal size.
         let bytes = waiting + self.lanes.unsealed_bytes(host) + self.cx.store.dead_tally(host)?.bytes;
@@ -117,20 +108,50 @@ impl Core {
         Ok((bytes >= limit).then(|| Refusal::QueueFull { host: host.clone(), bytes, limit, link: link() }))
     }
 
-    fn accept(&mut self, ticket: Ticket, submission: Submission, mut delta: Delta) -> Result<()> {
+    /// Why the delta cannot be queued here, whatever its host and its quota would say.
+    fn unfit(&self, stream: &StreamRef, delta: &Delta, group_bytes: u64) -> Option<Refusal> {
+        let (records, limit) = (delta.records(), self.cx.settings.max_delta);
+        if !self.cx.has_space_for(group_bytes) {
+            Some(self.cx.disk_full())
+        } else if !delta.is_coherent() {
+            Some(Refusal::Incoherent)
+        } else if stream.host != *self.cx.name() {
+            (!self.peers.contains_key(&stream.host)).then(|| Refusal::NotAPeer(stream.host.clone()))
+        } else {
+            // The body holds separators too, so only a long one has to be measured.
+            let bytes = if records.body().len() as u64 > limit { records.check().unwrap_or(0) as u64 } else { 0 };
+            (bytes > limit).then_some(Refusal::TooLarge { bytes, limit })
+        }
+    }
+
+    pub(super) fn refusal_of_requeue(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Refusal>> {
+        let clashes = matches!(self.standing(stream, delta)?, Standing::Clashes);
+        Ok(self.unfit(stream, delta, delta.size() as u64).or(clashes.then_some(Refusal::KeyReused)))
+    }
+
+    /// Queues a dead letter as a new delta, for the incarnation of its stream that is known now.
+    pub(super) fn enter_again(&mut self, submission: &Submission) -> Result<DeltaId> {
+        self.enter(submission, delta_of(submission, None)).map(|(id, _)| id)
+    }
+
+    /// Gives the delta's id, and whether it is new and has not joined another.
+    fn enter(&mut self, submission: &Submission, mut delta: Delta) -> Result<(DeltaId, bool)> {
         let stream = &submission.stream;
-        let (id, made_it) = if let Standing::Joins(id) = self.standing(stream, &delta)? {
+        if let Standing::Joins(id) = self.standing(stream, &delta)? {
             self.cx.report(Event::Duplicates { from: self.cx.name().clone(), deltas: 1 });
             self.shared.waiters.joined(id);
-            (id, false)
-        } else {
-            if self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name))
-                && let Some(pin) = pin(&mut self.cx, stream, delta.change())?
-            {
-                delta = delta_of(&submission, Some(pin));
-            }
-            (self.add_to_lane(stream, delta)?, true)
-        };
+            return Ok((id, false));
+        }
+        if self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name))
+            && let Some(pin) = pin(&mut self.cx, stream, delta.change())?
+        {
+            delta = delta_of(submission, Some(pin));
+        }
+        Ok((self.add_to_lane(stream, delta)?, true))
+    }
+
+    fn accept(&mut self, ticket: Ticket, submission: Submission, delta: Delta) -> Result<()> {
+        let ((id, made_it), stream) = (self.enter(&submission, delta)?, &submission.stream);
         let (progress, outcome_is_near) = match self.peers.get(&stream.host) {
             Some(host) => (Progress::Queued, self.mode == Mode::Serve && host.is_near()),
             None if stream.host == *self.cx.name() => (Progress::Acked, !self.cx.store.paused()),
@@ -178,7 +199,8 @@ impl Core {
         match self.peers.get_mut(host) {
             Some(peer) => peer.queues.outbox.enqueue(&mut self.cx, &batch),
             None => {
-                self.cx.store.set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, None));
+                let waits = Waits::Fifo(self.cx.store.host_fifo().end);
+                self.cx.store.set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, waits));
                 self.shared.fifo.enqueue(&mut self.cx, batch, Vec::new())
             }
         }

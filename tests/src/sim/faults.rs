@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use tidepost_queues::{Store, Writer};
 use tidepost_replicator::Step;
-use tidepost_replicator::protocol::{Input, Reply, Ticket};
 use tidepost_wire::{Ack, Frame, SecretKey};
 
 use super::disk::SimDisk;
@@ -95,18 +94,5 @@ impl Sim {
     /// Gives a stopped server another key.
     pub fn set_key(&mut self, server: &str, key: SecretKey) {
         self.world.server(&name(server)).key = key;
-    }
-
-    /// Gives up what the server has queued for a former peer.
-    pub fn abandon(&mut self, server: &str, former: &str) {
-        loop {
-            self.tickets += 1;
-            let ticket = Ticket(self.tickets);
-            self.input(server, Input::Abandon(ticket, name(former)));
-            self.run_until("a reply", |sim| sim.reply(ticket).is_some());
-            if self.reply(ticket) != Some(&Reply::Again) {
-                return;
-            }
-        }
     }
 }

@@ -8,6 +8,7 @@ mod disk;
 mod faults;
 mod network;
 mod observe;
+mod operator;
 mod random;
 mod world;
 
@@ -174,6 +175,7 @@ impl Sim {
             self.world.start(name);
             self.world.measure(name);
             self.world.input(name, Input::Pause(false));
+            names.iter().for_each(|peer| self.world.input(name, Input::Hold(peer.clone(), false)));
         }
         let limit = self.world.now + PATIENCE;
         let mut calm_rounds = 0;

@@ -4,7 +4,7 @@ use std::hash::Hasher;
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Core, Reply, Ticket};
-use tidepost_replicator::{Enough, Event, LinkState, PeerStatus, QueueCursor, QueuedDelta, Status, reading};
+use tidepost_replicator::{Enough, Event, LinkState, PeerStatus, QueuedDelta, Selection, Status, reading};
 use tidepost_wire::{Pattern, ServerName, StreamRef};
 
 use super::checker::{promise, synced};
@@ -24,7 +24,7 @@ impl Sim {
         self.world.servers[&name(server)].core.is_some()
     }
 
-    fn core(&self, server: &str) -> &Core {
+    pub(super) fn core(&self, server: &str) -> &Core {
         self.world.servers[&name(server)].core.as_ref().unwrap_or_else(|| panic!("{server} is not running"))
     }
 
@@ -52,11 +52,11 @@ impl Sim {
 
     /// Every delta in the server's queues, and its dead letters.
     pub fn queued(&self, server: &str) -> Vec<QueuedDelta> {
-        let (mut all, mut next) = (Vec::new(), Some(QueueCursor::start()));
+        let (mut all, mut next) = (Vec::new(), Some(None));
         while let Some(cursor) = next {
-            let page;
-            (page, next) = self.core(server).list_queues(cursor).unwrap();
+            let (page, after) = self.core(server).list_queues(&Selection::default(), cursor).unwrap();
             all.extend(page);
+            next = after.map(Some);
         }
         all
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Ticket};
-use tidepost_replicator::{Event, Step, Submission};
+use tidepost_replicator::{Amendment, Event, Step, Submission};
 use tidepost_wire::{Change, ContentType, IdempotencyKey};
 
 use super::checker::promise;
@@ -44,6 +44,8 @@ pub fn random_run(seed: u64, sabotage: Option<Sabotage>) -> Sim {
     for _ in 0..MOVES {
         if run.rng.f64() < fault_chance {
             run.fault()
+        } else if run.rng.u8(..8) == 0 {
+            run.operate()
         } else {
             run.work()
         }
@@ -136,6 +138,29 @@ impl Run {
         };
         submission.wait = Duration::from_millis(self.pick(&[0, 0, 20, 5_000]));
         submission
+    }
+
+    /// Does what an operator might, and sometimes cuts the power before that is on disk.
+    fn operate(&mut self) {
+        let (a, b) = self.pair();
+        if !self.sim.is_running(a) {
+            return;
+        }
+        self.sim.check_depths(a);
+        let chance = self.pick(&[0.3, 1.0]);
+        let ids: Vec<_> = self.sim.queued(a).iter().map(|delta| delta.id).filter(|_| self.rng.f64() < chance).collect();
+        match self.rng.u8(..10) {
+            0..3 => drop(self.sim.begin_amending(a, Amendment::Drop, &ids)),
+            3..6 => drop(self.sim.begin_amending(a, Amendment::Requeue { force: false }, &ids)),
+            6..9 => self.sim.hold(a, b, self.rng.u8(..3) == 0),
+            _ => {
+                let stream = format!("{}@{b}", self.pick(&STREAMS));
+                self.sim.begin_forgetting(a, &stream);
+            }
+        }
+        if self.rng.u8(..8) == 0 {
+            self.sim.power_cut(a);
+        }
     }
 
     fn remove_and_add_again(&mut self, server: &str, peer: &str) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Reply};
-use tidepost_replicator::{Event, Health, LinkState, Queue};
+use tidepost_replicator::{DeadCause, Event, Health, LinkState};
 use tidepost_tests::sim::{Sim, append, change, noise};
 use tidepost_wire::{Change, Outcome, Rejection};
 
@@ -112,12 +112,15 @@ fn a_former_peers_queue_stays_in_view_until_it_is_given_up() {
     numbered(0..600).into_iter().for_each(|text| sim.append("south", "a@north", [text]));
     let mut removed = None;
     sim.configure("south", |settings| removed = settings.peers.pop_first());
-    assert_eq!((sim.status("south").former_peers[0].1.deltas, sim.queued("south").len()), (601, 601));
+    assert_eq!((sim.status("south").former_peers[0].deltas(), sim.queued("south").len()), (601, 601));
     assert!(!sim.status("south").is_drained());
 
     sim.abandon("south", "north");
     assert!(sim.status("south").is_drained());
-    assert_eq!(sim.queued("south").iter().filter(|delta| delta.queue == Queue::Dead(None)).count(), 601);
+    assert_eq!(
+        sim.queued("south").iter().filter(|delta| matches!(delta.cause, Some(DeadCause::Abandoned { .. }))).count(),
+        601
+    );
 
     sim.configure("south", |settings| settings.peers.extend(removed));
     sim.append("south", "a@north", ["afterwards"]);

@@ -2,6 +2,7 @@
 
 mod disks;
 mod flow;
+mod operator;
 mod reported_faults;
 mod seeds;
 mod steps;
@@ -11,7 +12,7 @@ mod trust;
 use std::time::Duration;
 
 use tidepost_replicator::protocol::Reply;
-use tidepost_replicator::{Event, Progress, Queue, Submission};
+use tidepost_replicator::{DeadCause, Event, Progress, Submission};
 use tidepost_tests::sim::Sim;
 use tidepost_wire::{Outcome, Rejection};
 
@@ -39,8 +40,8 @@ fn outcome(sim: &mut Sim, server: &str, mut submission: Submission) -> Outcome {
 }
 
 fn dead_letters(sim: &Sim, server: &str) -> Vec<Rejection> {
-    let queues = sim.queued(server).into_iter().map(|delta| delta.queue);
-    queues.filter_map(|queue| if let Queue::Dead(reason) = queue { reason } else { None }).collect()
+    let causes = sim.queued(server).into_iter().filter_map(|delta| delta.cause);
+    causes.filter_map(|cause| if let DeadCause::Rejected(reason) = cause { Some(reason) } else { None }).collect()
 }
 
 const MS: Duration = Duration::from_millis(1);

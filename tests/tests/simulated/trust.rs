@@ -18,6 +18,8 @@ fn refusals(sim: &Sim, server: &str, wanted: &str) -> usize {
 fn pair_with_work_both_ways() -> Sim {
     let mut sim = pair(1);
     sim.cut("north", "south", PathState::Refusing);
+    sim.run_until("the cut", |sim| sim.peer_status("south", "north").link == LinkState::Down);
+    sim.run_until("the cut", |sim| sim.peer_status("north", "south").link == LinkState::Down);
     sim.append("south", "in@north", ["a"]);
     sim.append("north", "out@north", ["b"]);
     sim

@@ -74,6 +74,15 @@ proptest! {
     }
 
     #[test]
+    fn only_the_origin_can_drop_a_delta(batch in batch(), which: Index, slot: Index) {
+        let (n, key) = (which.index(batch.runs().len()), origin_key().public());
+        let mut run = batch.runs()[n].clone();
+        let at = slot.index(run.slots.len());
+        prop_assume!(std::mem::replace(&mut run.slots[at], tidepost_wire::Slot::Dropped).delta().is_some());
+        prop_assert!(placement_of(&batch, n).verify_author(&key, &batch.header().host, &run).is_err());
+    }
+
+    #[test]
     fn a_run_proves_its_author_alone_and_with_deltas_withheld(batch in batch(), which: Index, withheld: Index) {
         let n = which.index(batch.runs().len());
         let (header, key) = (batch.header(), origin_key().public());
@@ -89,6 +98,7 @@ proptest! {
 
     #[test]
     fn the_history_hash_covers_the_time_the_stamp_and_the_lane(batch in batch()) {
+        prop_assume!(batch.runs()[0].deltas().next().is_some());
         let (run, placement) = (&batch.runs()[0], placement_of(&batch, 0));
         let start = StreamState { mark: placement.before, life: None };
         prop_assert_eq!(placement.state_after(start, run).mark.hash, placement.hash_after(run));

@@ -77,12 +77,12 @@ fn delta() -> impl Strategy<Value = Delta> {
 /// Sealed with [`origin_key`].
 pub(crate) fn batch() -> impl Strategy<Value = Batch> {
     let follows = option::of((any::<u64>(), 1..1000u64).prop_map(|(lane, number)| LaneId(lane).delta(number)));
-    let deltas = vec((0..2usize, delta()), 1..7);
+    let deltas = vec((0..2usize, option::weighted(0.9, delta())), 1..7);
     (server(), any::<u64>(), follows, number(), number(), [stream(), stream()], deltas).prop_map(
         |(origin, lane, follows, lamport, floor, streams, deltas)| {
             let mut runs = Vec::<Run>::new();
             for (first, (which, delta)) in (floor + 1..).zip(deltas) {
-                let (stream, slot) = (streams[which].clone(), Slot::Delta(Box::new(delta)));
+                let (stream, slot) = (streams[which].clone(), delta.map(Box::new).map_or(Slot::Dropped, Slot::Delta));
                 match runs.last_mut().filter(|run| run.continues_with(&stream)) {
                     Some(run) => run.slots.push(slot),
                     None => runs.push(Run { stream, first, slots: vec![slot] }),
@@ -120,7 +120,7 @@ pub(crate) fn message() -> impl Strategy<Value = Message> {
 }
 
 pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
-    let outcome = (0..12, any::<u64>(), number(), any::<bool>()).prop_map(|(kind, incarnation, version, closed)| {
+    let outcome = (0..13, any::<u64>(), number(), any::<bool>()).prop_map(|(kind, incarnation, version, closed)| {
         let (tail, content_type) =
             (Tail { incarnation: Incarnation(incarnation), version, closed }, ContentType::json());
         Outcome::Rejected(match kind {
@@ -135,6 +135,7 @@ pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
             8 => Rejection::WrongType { content_type },
             9 => Rejection::Closed(tail),
             10 => Rejection::KeyReused,
+            11 => Rejection::Dropped,
             _ => Rejection::TooManyStreams { limit: version },
         })
     });

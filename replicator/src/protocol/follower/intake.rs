@@ -112,8 +112,7 @@ impl Intake {
             Fit::Conflict(broken) => (StreamState { mark: placement.before, life: None }, Some(broken)),
         };
         let after = placement.state_after(before, &run);
-        let withheld =
-            (run.first..).zip(&run.slots).filter(|(_, slot)| slot.delta().is_none()).map(|(n, _)| n).collect();
+        let withheld = run.empty_slots().collect();
         let payload = cx.store.put_payload_among(Owner::History, &bytes, total)?;
         let stored = StoredRun { stream: stream.clone(), placement, after: after.mark, payload, withheld };
         if let Some(broken) = conflict {

@@ -213,14 +213,34 @@ impl Replica {
     }
 
     /// Drops a run that its host no longer stands by, and all that follow it in its stream.
-    pub(crate) fn discard(&mut self, cx: &mut Context, number: u64) -> Result<()> {
+    pub(super) fn discard(&mut self, cx: &mut Context, number: u64) -> Result<()> {
         let Some(name) = self.held.get(&number).map(|held| held.run.stream.name.clone()) else {
             return Ok(());
         };
         while let Some(held) = self.dequeue(cx, &name, |queue, _| queue.pop_back_if(|newest| *newest >= number)) {
             cx.store.release_payload(&held.run.payload)?;
         }
+        self.update(cx, |_| {});
         Ok(())
+    }
+
+    pub(crate) fn discard_all(&mut self, cx: &mut Context) -> Result<()> {
+        while let Some(&oldest) = self.held.keys().next() {
+            self.discard(cx, oldest)?;
+        }
+        Ok(())
+    }
+
+    /// Drops the runs of a stream whose copy is being deleted, and the cursor, which vouches for that copy.
+    pub(crate) fn forget(&mut self, cx: &mut Context, stream: &StreamName) -> Result<()> {
+        self.forget_cursor(cx);
+        let oldest = self.runs_of(stream).next().map(|held| held.number);
+        oldest.map_or(Ok(()), |oldest| self.discard(cx, oldest))
+    }
+
+    /// The number of the next run.
+    pub(crate) fn end(&self) -> u64 {
+        self.end
     }
 
     pub(super) fn holds(&self, number: u64) -> bool {

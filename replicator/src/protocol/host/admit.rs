@@ -1,7 +1,7 @@
 //! The door of the host's FIFO. Whatever needs the clock or the configuration is decided here.
 
 use bytes::Bytes;
-use tidepost_queues::{BatchReceipt, Lane};
+use tidepost_queues::{BatchReceipt, Lane, Waits};
 use tidepost_wire::{Batch, Delta, DeltaId, Grants, LaneId, LaneOffer, Rejection, ServerName, StreamName};
 
 use super::{HostFifo, Teller};
@@ -47,7 +47,7 @@ pub(crate) fn admit(
         };
         cx.report(Event::Refused { peer: Some(origin.clone()), reason, detail: format!("a delta: {rejection}") });
     }
-    cx.store.set_batch_receipt(batch.last(), BatchReceipt::admitted(&batch));
+    cx.store.set_batch_receipt(batch.last(), BatchReceipt::admitted(&batch, Waits::Fifo(cx.store.host_fifo().end)));
     Ok(fifo.enqueue(cx, batch, refused)?)
 }
 

@@ -170,9 +170,8 @@ impl Feeder {
         let (end, rotation) = (lag.counted().0.min(self.rotation.scanned.0 + BUDGET), &mut self.rotation);
         while rotation.scanned.0 < end && rotation.has_room() && !self.view.is_empty() {
             rotation.scanned.0 += 1;
-            let entry = cx.store.history_at(rotation.scanned)?;
-            if self.view.shows(cx, &entry) {
-                rotation.add_run(&entry.run.stream.name);
+            if let Some(run) = self.view.run_at(cx, rotation.scanned)? {
+                rotation.add_run(&run.stream.name);
             }
         }
         cx.busy |= rotation.scanned < lag.counted() && rotation.has_room() && !self.view.is_empty();
@@ -200,7 +199,11 @@ impl Feeder {
             self.resend.wait(cx.now.elapsed, &mut cx.rng);
         }
         let at_head = self.catch_up.is_none() && (self.rotation.scanned == cx.store.position() || self.view.is_empty());
-        let all_sent = at_head && self.rotation.is_empty() && self.fed.back().is_none_or(|last| last.end <= sent);
+        // A run that is held back is not disowned, and the follower's may be its only sound copy.
+        let all_sent = at_head
+            && self.rotation.is_empty()
+            && self.damage.is_none()
+            && self.fed.back().is_none_or(|last| last.end <= sent);
         if self.replaying.take_if(|end| all_sent && *end <= cx.store.host_fifo().start).is_some() {
             cx.after_sync(Effect::Say(self.connection, Frame::Replayed));
         }

@@ -76,7 +76,7 @@ impl HostFifo {
                 }
                 None => cx.store.read_batch(&entry.payload)?,
             };
-            self.applied_cost += entry.payload.length() + entry.deltas * DELTA_COST;
+            self.applied_cost += entry.payload.length() + batch.delta_count() * DELTA_COST;
             cx.store.dequeue_at_host(&entry);
             round.push(Applied::new(cx, entry, &batch)?);
         }
@@ -106,7 +106,12 @@ impl Applied {
         let placement =
             Placement { origin, lane: entry.last.lane, time: entry.time, lamport, before: state.mark, authorship };
         let (mut outcomes, mut withheld) = (Vec::with_capacity(run.slots.len()), Vec::new());
-        for (number, delta) in run.deltas() {
+        for (number, slot) in (run.first..).zip(&run.slots) {
+            let Some(delta) = slot.delta() else {
+                withheld.push(number);
+                outcomes.push(Outcome::Rejected(Rejection::Dropped));
+                continue;
+            };
             if let Some(outcome) = objection_at_entry_or_now(cx, entry, (&stream, &state), number, delta)? {
                 withheld.push(number);
                 outcomes.push(outcome);

@@ -91,13 +91,12 @@ impl Lag {
             self.counted = head;
         }
         for position in (self.counted.0 + 1..=head.0.min(self.counted.0 + BUDGET)).map(Position) {
-            let entry = cx.store.history_at(position)?;
-            self.counted = position;
-            if self.view.shows(cx, &entry) {
-                self.tally += entry.run.tally();
-                self.oldest.get_or_insert(entry.run.placement.time);
+            if let Some(run) = self.view.run_at(cx, position)? {
+                self.tally += run.tally();
+                self.oldest.get_or_insert(run.placement.time);
                 self.newest = position;
             }
+            self.counted = position;
         }
         cx.busy |= self.counted < head;
         Ok(())

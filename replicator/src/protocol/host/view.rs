@@ -1,6 +1,6 @@
 //! The part of the commit index that one follower is sent: what it may read and has asked for.
 
-use tidepost_queues::{HistoryEntry, Result};
+use tidepost_queues::{Result, StoredRun};
 use tidepost_wire::{Cursor, Hash, Pattern, Position, StreamName, encode};
 
 use crate::protocol::context::Context;
@@ -25,14 +25,15 @@ impl View {
         Pattern::any_matches(&self.read, stream) && Pattern::any_matches(&self.follow, stream)
     }
 
-    /// Whether an entry is in the view. The commit index also holds copies of other hosts' streams.
-    pub(super) fn shows(&self, cx: &Context, entry: &HistoryEntry) -> bool {
-        entry.run.stream.host == *cx.name() && self.has(&entry.run.stream.name)
+    /// The run at `position`, if it is in the view. The commit index also holds copies of other hosts' streams.
+    pub(super) fn run_at(&self, cx: &Context, position: Position) -> Result<Option<StoredRun>> {
+        let run = cx.store.history_if_kept(position)?.map(|entry| entry.run);
+        Ok(run.filter(|run| run.stream.host == *cx.name() && self.has(&run.stream.name)))
     }
 
     /// The cursor of a follower that has committed all of the view through `position`.
     pub(super) fn cursor_at(&self, cx: &Context, position: Position) -> Result<Cursor> {
-        let hash = if position.0 == 0 { self.hash } else { cx.store.history_at(position)?.digest };
+        let hash = if position.0 == 0 { self.hash } else { cx.store.digest_at(position)? };
         Ok(Cursor { view: self.hash, position, hash })
     }
 

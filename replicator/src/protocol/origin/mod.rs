@@ -1,5 +1,6 @@
 //! The server as an origin: step 1, and what it does with outcomes.
 
+mod exposure;
 mod kept;
 mod lanes;
 mod outbox;
@@ -7,6 +8,6 @@ mod settle;
 mod waiters;
 
 pub(super) use lanes::Lanes;
-pub(super) use outbox::{Offer, Outbox};
+pub(super) use outbox::{Offer, Outbox, Synced};
 pub(super) use settle::{Settlement, pin};
 pub(super) use waiters::{Waiter, Waiters};

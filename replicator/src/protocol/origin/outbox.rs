@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, OutboxCursors, Result, SentBatch, Tally};
+use tidepost_queues::{BatchReceipt, OutboxCursors, Result, SentBatch, Tally, Waits};
 use tidepost_wire::{Batch, LaneOffer, Message, Outcomes, ServerName, limits};
 
 use crate::protocol::context::{Context, Effect, Trouble, ensure};
@@ -15,20 +15,39 @@ pub(crate) struct Offer {
     start: u64,
 }
 
+/// How far a sent log is on disk, and how far it may be sent.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Synced {
+    end: u64,
+    exposed_bytes: u64,
+}
+
 pub(crate) struct Outbox {
     pub(super) host: ServerName,
     pub(super) cursors: OutboxCursors,
     /// When the kept deltas are next looked at.
     pub(super) expire_at: Duration,
-    /// The log is on disk, and so may be sent, through this offset.
-    synced: u64,
+    synced: Synced,
+    /// How far into the log deltas are marked as sent. It is zero while the link does not move.
+    pub(super) reach_bytes: u64,
+    /// The outbound queue holds only no-ops before this offset, and whether it holds a delta just after it.
+    pub(super) void_through: u64,
+    pub(super) has_found_oldest: bool,
 }
 
 impl Outbox {
     pub(crate) fn load(cx: &mut Context, host: &ServerName) -> Result<Self> {
         let cursors = cx.store.outbox_cursors(host)?;
-        cx.after_sync(Effect::Queued { host: host.clone(), end: cursors.end.deltas });
-        Ok(Self { host: host.clone(), cursors, expire_at: Duration::ZERO, synced: 0 })
+        let (expire_at, synced, reach_bytes, void_through, has_found_oldest) = Default::default();
+        let outbox =
+            Self { host: host.clone(), cursors, expire_at, synced, reach_bytes, void_through, has_found_oldest };
+        outbox.await_sync(cx);
+        Ok(outbox)
+    }
+
+    pub(super) fn await_sync(&self, cx: &mut Context) {
+        let synced = Synced { end: self.cursors.end.deltas, exposed_bytes: self.cursors.exposed_bytes };
+        cx.after_sync(Effect::Queued(self.host.clone(), synced));
     }
 
     pub(crate) fn cursors(&self) -> &OutboxCursors {
@@ -38,15 +57,15 @@ impl Outbox {
     /// Step 1. A crash before the sync loses the batch, and nobody has been told that it was queued.
     pub(crate) fn enqueue(&mut self, cx: &mut Context, batch: &Batch) -> Result<()> {
         cx.store.enqueue_outbound(batch, cx.now.wall, &mut self.cursors)?;
-        let end = self.cursors.end.deltas;
-        cx.store.set_batch_receipt(batch.last(), BatchReceipt::submitted(batch, Some(end)));
-        cx.after_sync(Effect::Queued { host: self.host.clone(), end });
+        cx.store.set_batch_receipt(batch.last(), BatchReceipt::submitted(batch, Waits::Sent(self.cursors.end.deltas)));
+        self.expose(cx);
+        self.await_sync(cx);
         cx.after_sync(Effect::Report(Event::Step(Step::Queued)));
         Ok(())
     }
 
-    pub(crate) fn synced(&mut self, end: u64) {
-        self.synced = end;
+    pub(crate) fn synced(&mut self, synced: Synced) {
+        self.synced = synced;
     }
 
     /// The lanes for a hello, from that of the last settled delta on.
@@ -62,9 +81,9 @@ impl Outbox {
         Ok(offers.collect())
     }
 
-    /// Takes the host's word for what it holds of each lane, and gives the offset to send from.
+    /// Takes the host's word for what it holds of each lane, and gives the point to send from.
     /// That is before what was once acked if the host has lost some of it.
-    pub(crate) fn welcomed(&mut self, cx: &mut Context, offers: &[Offer], held: &[u64]) -> Result<u64> {
+    pub(crate) fn welcomed(&mut self, cx: &mut Context, offers: &[Offer], held: &[u64]) -> Result<Tally> {
         let mut offset = self.cursors.settled.deltas;
         for (offer, held) in offers.iter().zip(held) {
             offset = offset.max(offer.start + offer.lane.length.min(*held));
@@ -74,23 +93,28 @@ impl Outbox {
         }
         let end = self.cursors.end;
         let acked = if offset < end.deltas { cx.store.sent_batch_after(&self.host, offset)?.start() } else { end };
-        if acked != self.cursors.acked {
-            self.cursors.acked = acked;
+        if acked.deltas < self.cursors.acked.deltas {
+            self.cursors.dropped_acked -= self.dropped_between(cx, acked.deltas, self.cursors.acked.deltas)?;
+            (self.cursors.acked, self.void_through, self.has_found_oldest) = (acked, 0, false);
             cx.store.set_outbox_cursors(&self.host, &self.cursors);
         }
-        Ok(acked.deltas)
+        self.acked(cx, acked).map(|_| acked)
     }
 
     /// The next message after `offset`, of about `target` bytes, with the point in the log at which it ends.
     pub(crate) fn message_after(&self, cx: &Context, offset: u64, target: u64) -> Result<Option<(Message, Tally)>> {
-        if offset >= self.synced {
+        if offset >= self.synced.end {
             return Ok(None);
         }
         let first = cx.store.sent_batch_after(&self.host, offset)?;
+        let may_send = |batch: &SentBatch| batch.start().bytes < self.synced.exposed_bytes;
+        if !may_send(&first) {
+            return Ok(None);
+        }
         let (start, mut end, mut batches) = (first.start(), first.end, vec![cx.store.payload(&first.payload)?]);
         if (end - start).bytes < target / 2 {
-            let following = cx.store.sent_batches(&self.host, end.deltas, self.synced, 63)?;
-            for batch in following.iter().take_while(|batch| (batch.end - start).bytes <= target) {
+            let following = cx.store.sent_batches(&self.host, end.deltas, self.synced.end, 63)?;
+            for batch in following.iter().take_while(|batch| (batch.end - start).bytes <= target && may_send(batch)) {
                 // One that cannot be read is named when it is the first of its message.
                 let Ok(bytes) = cx.store.payload(&batch.payload) else { break };
                 batches.push(bytes);
@@ -101,19 +125,20 @@ impl Outbox {
     }
 
     /// Takes deltas out of the outbound queue, and gives their number.
-    pub(crate) fn acked(&mut self, cx: &mut Context, end: Tally) -> u64 {
-        let deltas = (end - self.cursors.acked).deltas;
-        if deltas > 0 {
-            self.cursors.acked = end;
+    pub(crate) fn acked(&mut self, cx: &mut Context, end: Tally) -> Result<u64> {
+        let before = self.cursors.outbound();
+        if end.deltas > self.cursors.acked.deltas {
+            self.cursors.dropped_acked += self.dropped_between(cx, self.cursors.acked.deltas, end.deltas)?;
+            (self.cursors.acked, self.has_found_oldest) = (end, false);
             cx.store.set_outbox_cursors(&self.host, &self.cursors);
         }
-        deltas
+        Ok((before - self.cursors.outbound()).deltas)
     }
 
     /// The oldest unsettled batch, if `outcomes` are one for each of its deltas.
     pub(crate) fn batch_for(&self, cx: &Context, outcomes: &Outcomes) -> Result<SentBatch, Trouble> {
         let unexpected = "outcomes came for deltas that are not the next to be settled";
-        ensure(self.cursors.settled.deltas < self.synced, unexpected)?;
+        ensure(self.cursors.settled.deltas < self.synced.end, unexpected)?;
         let batch = cx.store.sent_batch_after(&self.host, self.cursors.settled.deltas)?;
         let Some(BatchReceipt::Waiting { spans, .. }) = cx.store.batch_receipt(batch.last)? else {
             return Err(Trouble::protocol(unexpected));
@@ -126,9 +151,9 @@ impl Outbox {
     }
 
     /// Moves past the oldest unsettled batch. An outcome is an ack too; gives the deltas it acked.
-    pub(crate) fn settled(&mut self, cx: &mut Context, batch: &SentBatch) -> u64 {
-        let acked = self.acked(cx, batch.end);
+    pub(crate) fn settled(&mut self, cx: &mut Context, batch: &SentBatch) -> Result<u64> {
+        let acked = self.acked(cx, batch.end)?;
         cx.store.settle_sent(&self.host, batch, cx.now.wall, &mut self.cursors);
-        acked
+        Ok(acked)
     }
 }

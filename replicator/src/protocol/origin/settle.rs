@@ -1,6 +1,6 @@
 //! What an origin does with outcomes: it tells who waits, and keeps what was rejected.
 
-use tidepost_queues::{Extent, Result, StoreError, Unpinned};
+use tidepost_queues::{DeadCause, Extent, Result, StoreError, Unpinned};
 use tidepost_wire::{
     Change, Condition, DeltaId, Outcome, Outcomes, Rejection, SealedOutcomes, ServerName, StreamName, StreamRef,
     Timestamp,
@@ -64,12 +64,21 @@ impl Settlement<'_> {
             return Ok(());
         }
         let batch = cx.store.read_batch(self.payload)?;
-        let mut deltas = batch.runs().iter().flat_map(|run| run.deltas().map(move |(n, delta)| (n, run, delta)));
+        let mut slots =
+            batch.runs().iter().flat_map(|run| (run.first..).zip(&run.slots).map(move |(n, slot)| (n, run, slot)));
         for &(id, reason) in rejected {
-            let found = deltas.find(|(number, ..)| *number == id.number);
-            let (_, run, delta) = found.ok_or_else(|| StoreError::Damaged(format!("the queued delta {id}")))?;
+            let found = slots.find(|(number, ..)| *number == id.number);
+            let (_, run, slot) = found.ok_or_else(|| StoreError::Damaged(format!("the queued delta {id}")))?;
+            // Our own slot says whether it was dropped. The host's word for that would not do.
+            let Some(delta) = slot.delta() else { continue };
             let stream = run.stream.at(self.host);
-            cx.store.add_dead_letter(id, stream.clone(), delta, Some(reason.clone()), self.accepted_at)?;
+            cx.store.add_dead_letter(
+                id,
+                stream.clone(),
+                delta,
+                DeadCause::Rejected(reason.clone()),
+                self.accepted_at,
+            )?;
             cx.after_sync(Effect::Report(Event::DeadLetter { id, stream, reason: reason.clone() }));
         }
         Ok(())

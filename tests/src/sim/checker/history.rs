@@ -1,6 +1,6 @@
 //! Promises 3 and 4: all copies of a stream are prefixes of one history, and only ever grow.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tidepost_queues::{Store, StoredRun};
 use tidepost_wire::{Mark, Position, Run, ServerName, StreamRef, StreamState};
@@ -13,6 +13,8 @@ struct Seen {
     position: Position,
     /// Each stream's number of runs, and its state as worked out from their bytes.
     streams: BTreeMap<StreamRef, (usize, StreamState)>,
+    /// The copies that an operator has asked to delete, and which may so start again.
+    forgotten: BTreeSet<StreamRef>,
 }
 
 #[derive(Default)]
@@ -30,10 +32,15 @@ impl Histories {
         let mut touched = Vec::new();
         while seen.position < store.position() {
             seen.position.0 += 1;
-            let read = store.history_at(seen.position).and_then(|entry| Ok((store.read_run(&entry.run)?, entry.run)));
-            promise!(4, read.is_ok(), "{name} cannot read what it committed: {:?}", read.as_ref().err());
-            let (run, stored) = read.unwrap();
-            let stream = &stored.stream;
+            let entry = store.history_if_kept(seen.position).unwrap();
+            promise!(3, entry.is_some() || !seen.forgotten.is_empty(), "{name} has erased history unasked");
+            let Some(stored) = entry.map(|entry| entry.run) else { continue };
+            let run = store.read_run(&stored);
+            promise!(4, run.is_ok(), "{name} cannot read what it committed: {:?}", run.as_ref().err());
+            let (run, stream) = (run.unwrap(), &stored.stream);
+            if stored.placement.before.place.index == 0 && seen.forgotten.contains(stream) {
+                seen.streams.remove(stream);
+            }
             let (runs, state) = seen.streams.entry(stream.clone()).or_insert_with(|| (0, StreamState::start(stream)));
             promise!(4, stored.placement.before == state.mark, "{name} spliced {stream} at {:?}", state.mark);
             *state = stored.placement.state_after(state.clone(), &run);
@@ -48,9 +55,15 @@ impl Histories {
             touched.push(stored.stream);
         }
         for stream in touched {
-            let agrees = store.stream_state(&stream).unwrap() == seen.streams[&stream].1;
+            let state = store.stream_state(&stream).unwrap();
+            let agrees =
+                state == seen.streams[&stream].1 || (state.mark.place.index == 0 && seen.forgotten.contains(&stream));
             promise!(4, agrees, "the state of {stream} at {name} is not the result of its history");
         }
+    }
+
+    pub(super) fn forgetting(&mut self, name: &ServerName, stream: &StreamRef) {
+        self.servers.entry(name.clone()).or_default().forgotten.insert(stream.clone());
     }
 
     pub(super) fn wiped(&mut self, name: &ServerName) {

@@ -11,9 +11,9 @@ mod vouching;
 use std::sync::Arc;
 
 use tidepost_queues::Store;
-use tidepost_replicator::Submission;
 use tidepost_replicator::protocol::{ConnectionId, Reply, Ticket};
-use tidepost_wire::{Frame, ServerName};
+use tidepost_replicator::{Amendment, Submission};
+use tidepost_wire::{Delta, DeltaId, Frame, ServerName, StreamRef};
 
 use self::history::Histories;
 use self::outcomes::Ledger;
@@ -50,6 +50,15 @@ impl Checker {
             vouching::receipt(name, &synced(name, disk), receipt);
             self.ledger.accepted(name, ticket, receipt);
         }
+    }
+
+    /// An operator has asked for this. A crash may undo it, or only keep its reply from coming.
+    pub(super) fn amending(&mut self, amendment: Amendment, id: DeltaId, delta: Option<&Delta>) {
+        self.ledger.amending(amendment, id, delta);
+    }
+
+    pub(super) fn forgetting(&mut self, name: &ServerName, stream: &StreamRef) {
+        self.histories.forgetting(name, stream);
     }
 
     pub(super) fn sent(&mut self, name: &ServerName, disk: &SimDisk, from: ConnectionId, frame: &Frame) {

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tidepost_queues::{BatchReceipt, Store, StoredRun};
+use tidepost_queues::{BatchReceipt, DeadCause, Store, StoredRun};
 use tidepost_replicator::protocol::Ticket;
-use tidepost_replicator::{Progress, Receipt, Submission};
-use tidepost_wire::{DeltaId, Hash, Outcome, Run, ServerName, StreamRef};
+use tidepost_replicator::{Amendment, Progress, Receipt, Submission};
+use tidepost_wire::{Delta, DeltaId, Hash, Outcome, Records, Rejection, Run, ServerName, StreamRef};
 
 use super::promise;
 
@@ -40,12 +40,28 @@ pub(super) struct Ledger {
     committed_keys: BTreeSet<(StreamRef, u64, [u8; 16])>,
     /// For each origin and host: the turns of its commits, in the order of submission.
     turns: BTreeMap<(ServerName, ServerName), BTreeMap<Ticket, usize>>,
+    /// A requeued delta has a new id, so it is followed by its records: how often they were submitted, and committed.
+    contents: BTreeMap<Hash, (usize, usize)>,
+    /// What an operator has asked to drop, or to requeue.
+    dropped: BTreeSet<DeltaId>,
+    dropped_contents: BTreeSet<Hash>,
+    requeued: BTreeSet<DeltaId>,
 }
 
 impl Ledger {
     pub(super) fn submitted(&mut self, ticket: Ticket, submission: &Submission) {
         let is_repeat = submission.key.is_some_and(|key| !self.submitted_keys.insert(*key.as_bytes()));
         self.submitted.insert(ticket, Submitted { records: submission.records.hash(), is_repeat });
+        self.contents.entry(submission.records.hash()).or_default().0 += 1;
+    }
+
+    pub(super) fn amending(&mut self, amendment: Amendment, id: DeltaId, delta: Option<&Delta>) {
+        if amendment == Amendment::Drop {
+            self.dropped.insert(id);
+            self.dropped_contents.extend(delta.map(|delta| delta.records().hash()));
+        } else {
+            self.requeued.insert(id);
+        }
     }
 
     pub(super) fn accepted(&mut self, origin: &ServerName, ticket: Ticket, receipt: &Receipt) {
@@ -70,6 +86,15 @@ impl Ledger {
             let committed =
                 Committed { turn: self.committed.len(), stream: stream.clone(), records: delta.records().hash() };
             promise!(2, self.committed.insert(id, committed).is_none(), "{id} was committed twice");
+            if delta.records().count() > 0 {
+                let (submitted, committed) = self.contents.entry(delta.records().hash()).or_default();
+                *committed += 1;
+                promise!(
+                    2,
+                    committed <= submitted || delta.idempotency_key().is_some(),
+                    "{id} repeats records that were committed"
+                );
+            }
             if let Some(key) = delta.idempotency_key().filter(|_| stored.after.place.version > 0) {
                 let is_new = self.committed_keys.insert((stream.clone(), stored.after.place.since, *key.as_bytes()));
                 promise!(2, is_new, "{id} was committed under an idempotency key that was used");
@@ -96,45 +121,76 @@ impl Ledger {
     pub(super) fn wiped(&mut self, name: &ServerName) {
         self.accepted.retain(|_, accepted| accepted.origin != *name && accepted.stream.host != *name);
         self.turns.retain(|(origin, host), _| origin != name && host != name);
+        for lost in self.committed.values().filter(|committed| committed.stream.host == *name) {
+            self.contents.entry(lost.records).and_modify(|(_, committed)| *committed = committed.saturating_sub(1));
+        }
         self.committed.retain(|_, committed| committed.stream.host != *name);
     }
 
     pub(super) fn settled(&self, origin: &ServerName, store: &Store) {
-        let letters = store.dead_letters_after(None, usize::MAX).unwrap();
+        let hosts = store.dead_queues().unwrap();
+        let letters = hosts.iter().flat_map(|queue| store.dead_letters(&queue.host, 0..u64::MAX, usize::MAX).unwrap());
+        let letters: BTreeMap<_, _> = letters
+            .map(|letter| (letter.id, (store.read_dead_letter(&letter).unwrap().records().hash(), letter.cause)))
+            .collect();
+        let dead_contents: BTreeSet<_> = letters.values().map(|(records, _)| *records).collect();
         for (id, accepted) in self.accepted.iter().filter(|(_, accepted)| accepted.origin == *origin) {
-            let outcome = outcome(store, *id);
-            if let Some(letter) = letters.iter().find(|letter| letter.id == *id && letter.reason.is_none()) {
-                let is_kept = store.read_dead_letter(letter).unwrap().records().hash()
-                    == self.submitted[&accepted.ticket].records;
-                promise!(2, is_kept && outcome.is_none(), "{id} was given up, and is not kept as it was");
-                continue;
-            }
-            promise!(2, outcome.is_some(), "{id} was accepted and has no outcome");
+            let (outcome, letter, records) =
+                (outcome(store, *id), letters.get(id), self.submitted[&accepted.ticket].records);
+            let is_committed = self.committed.contains_key(id);
+            // What became of a requeued change with no records cannot be told from another's.
+            let has_moved_on = records == Records::none().hash()
+                || self.contents[&records].1 > 0
+                || dead_contents.contains(&records)
+                || self.dropped_contents.contains(&records);
+            let is_kept = match letter {
+                Some((kept, _)) => *kept == records,
+                None => self.dropped.contains(id) || (self.requeued.contains(id) && has_moved_on),
+            };
             promise!(2, accepted.told.is_none() || accepted.told == outcome, "{id} has had two outcomes");
-            let is_committed = matches!(outcome, Some(Outcome::Committed(_)));
-            promise!(2, is_committed == self.committed.contains_key(id), "the history belies {outcome:?} for {id}");
-            let letter = letters.iter().find(|letter| letter.id == *id);
-            if let Some(Outcome::Rejected(_)) = outcome {
-                let kept = letter.map(|letter| store.read_dead_letter(letter).unwrap().records().hash());
-                let is_kept = kept == Some(self.submitted[&accepted.ticket].records);
-                promise!(2, is_kept || accepted.told.is_some(), "{id} was rejected, and its records are lost");
-            } else {
-                promise!(2, letter.is_none(), "{id} is a dead letter, and was not rejected");
+            let Some(outcome) = outcome else {
+                let is_given_up =
+                    matches!(store.batch_receipts_from(*id, 1).unwrap()[..], [(_, BatchReceipt::Abandoned(_))]);
+                promise!(2, is_given_up, "{id} was accepted and has no outcome");
+                promise!(2, is_kept, "{id} was given up, and is not kept as it was");
+                let is_called_unsent = matches!(letter, Some((_, DeadCause::Abandoned { may_have_been_sent: false })));
+                promise!(2, !(is_called_unsent && is_committed), "{id} is said never to have been sent, and committed");
+                continue;
+            };
+            promise!(
+                2,
+                matches!(outcome, Outcome::Committed(_)) == is_committed,
+                "the history belies {outcome:?} for {id}"
+            );
+            match outcome {
+                Outcome::Rejected(Rejection::Dropped) => {
+                    promise!(2, self.dropped.contains(id), "{id} was dropped unasked")
+                }
+                Outcome::Rejected(_) => {
+                    promise!(2, is_kept || accepted.told.is_some(), "{id} was rejected, and its records are lost")
+                }
+                _ => promise!(2, letter.is_none(), "{id} is a dead letter, and was not rejected"),
             }
         }
     }
 }
 
-fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
-    let (_, BatchReceipt::Settled(sealed)) = store.batch_receipts_from(id, 1).unwrap().pop()? else { return None };
-    let outcomes = BatchReceipt::outcomes(&sealed).unwrap();
-    outcomes.iter().find(|(number, ..)| *number == id.number).map(|(.., outcome)| outcome.clone())
+pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
+    match store.batch_receipts_from(id, 1).unwrap().pop()?.1 {
+        BatchReceipt::Settled(sealed) => {
+            let outcomes = BatchReceipt::outcomes(&sealed).unwrap();
+            outcomes.iter().find(|(number, ..)| *number == id.number).map(|(.., outcome)| outcome.clone())
+        }
+        BatchReceipt::Waiting { spans, .. } | BatchReceipt::Abandoned(spans) => {
+            spans.iter().any(|span| span.is_dropped(id.number)).then_some(Outcome::Rejected(Rejection::Dropped))
+        }
+    }
 }
 
 /// What has an outcome has left the FIFO, or a restart would give it a second one.
 pub(super) fn fifo_is_unsettled(name: &ServerName, store: &Store) {
     if let Some(front) = store.host_fifo().next() {
         let id = store.host_entry(front).unwrap().last;
-        promise!(2, outcome(store, id).is_none(), "{id} has an outcome and is still in the FIFO of {name}");
+        promise!(2, !super::vouching::is_settled(store, id), "{id} has an outcome and is still in the FIFO of {name}");
     }
 }

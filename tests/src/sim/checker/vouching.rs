@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use tidepost_queues::{BatchReceipt, Store};
+use tidepost_queues::{BatchReceipt, Store, Waits};
 use tidepost_replicator::protocol::ConnectionId;
 use tidepost_replicator::{Progress, Receipt};
 use tidepost_wire::{Ack, Batch, DeltaId, Frame, Hash, Message, Partial, Run, ServerName, StreamRef};
@@ -91,6 +91,7 @@ impl Sent {
                 let ids: Vec<_> = batches.into_iter().map(|bytes| Batch::from_bytes(bytes).unwrap().last()).collect();
                 for id in &ids {
                     promise!(1, is_stored(store, *id), "{name} sent {id} before it was in its outbound queue");
+                    promise!(1, !can_be_dropped(store, *id), "{name} sent {id} before it was marked as sent");
                 }
                 Content::Batches(ids)
             }
@@ -138,7 +139,11 @@ impl Sent {
 }
 
 pub(super) fn receipt(name: &ServerName, store: &Store, Receipt { id, progress, .. }: &Receipt) {
-    let holds = if let Progress::Settled(_) = progress { is_settled(store, *id) } else { is_stored(store, *id) };
+    let holds = if let Progress::Settled(_) = progress {
+        super::outcomes::outcome(store, *id).is_some()
+    } else {
+        is_stored(store, *id)
+    };
     promise!(1, holds, "{name} answered {progress:?} for {id} before its sync");
 }
 
@@ -146,8 +151,17 @@ fn is_stored(store: &Store, id: DeltaId) -> bool {
     !store.batch_receipts_from(id, 1).unwrap().is_empty()
 }
 
-fn is_settled(store: &Store, id: DeltaId) -> bool {
+pub(super) fn is_settled(store: &Store, id: DeltaId) -> bool {
     matches!(store.batch_receipts_from(id, 1).unwrap().pop(), Some((_, BatchReceipt::Settled(_))))
+}
+
+fn can_be_dropped(store: &Store, last: DeltaId) -> bool {
+    let Some(BatchReceipt::Waiting { waits: Waits::Sent(end), .. }) = store.batch_receipt(last).unwrap() else {
+        return false;
+    };
+    store.outboxes().unwrap().iter().any(|(host, cursors)| {
+        store.sent_batch_ending(host, end).is_ok_and(|batch| batch.last == last && !cursors.may_have_sent(&batch))
+    })
 }
 
 fn is_committed(store: &Store, (stream, index): &Reach) -> bool {

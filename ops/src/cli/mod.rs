@@ -1,13 +1,19 @@
 //! The command line.
 
+mod peer;
+mod queue;
+
+use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use tidepost_wire::{ContentType, DeltaId, NameError, Pattern, PublicKey, ServerName, StreamName, StreamRef};
+use tidepost_wire::{ContentType, DeltaId, NameError, ServerName, StreamName, StreamRef};
 
-use crate::config::{self, Listen, Override, parse_address, parse_duration, parse_socket};
+pub(crate) use self::peer::{PeerCommand, PeerFlags, PeerList};
+pub(crate) use self::queue::{Chosen, Filter, QueueCommand};
+use crate::config::{self, Listen, Override, parse_duration, parse_socket};
 
 const EXIT_STATUS: &str =
     "Exit status: 0 done, 1 failed, 2 wrong usage, 3 rejected by the host or not finished in time.";
@@ -50,7 +56,12 @@ pub(crate) enum Command {
         #[arg(long, value_name = "KEY=VALUE")]
         set: Vec<Override>,
     },
-    /// Add, list and remove the servers that this one exchanges streams with
+    /// Check the configuration
+    #[command(subcommand)]
+    Config(ConfigCommand),
+    /// Print a script that completes this program's commands
+    Completions { shell: clap_complete::Shell },
+    /// Add, change, hold and remove the servers that this one exchanges streams with
     #[command(subcommand)]
     Peer(PeerCommand),
     /// Create a stream
@@ -85,12 +96,15 @@ pub(crate) enum Command {
     Delete {
         #[arg(value_parser = parse_stream)]
         stream: String,
-        /// Say what would be deleted, and do nothing
-        #[arg(long)]
-        dry_run: bool,
-        /// Do not ask first on a terminal
-        #[arg(long, short)]
-        yes: bool,
+        #[command(flatten)]
+        discarding: Discarding,
+    },
+    /// Delete the copy here of a stream that is hosted elsewhere. If it is still followed, it is copied anew
+    Forget {
+        #[arg(value_parser = parse_stream)]
+        stream: String,
+        #[command(flatten)]
+        discarding: Discarding,
     },
     /// Tell what has become of a delta
     Receipt {
@@ -99,9 +113,15 @@ pub(crate) enum Command {
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         wait: Option<Duration>,
     },
-    /// Show the queues and the links
-    Status,
-    /// List, pause, resume and drain the queues
+    /// Show the queues and the links, what is stuck, and what to do about it
+    Status {
+        /// Show it anew every second
+        #[arg(long)]
+        watch: bool,
+    },
+    /// Exit 0 if the server runs and is ready, and otherwise 1
+    Health,
+    /// Look into, drop from, requeue, pause and drain the queues
     #[command(subcommand)]
     Queue(QueueCommand),
     /// Check every checksum, hash and signature of the history here
@@ -138,23 +158,18 @@ pub(crate) struct Init {
 }
 
 #[derive(Debug, Subcommand)]
-pub(crate) enum PeerCommand {
-    /// Add a peer. It may do only what it is granted, with the streams hosted here
-    Add(Box<PeerAdd>),
-    /// List the peers and their grants
-    List,
-    /// End the wait for the next dial or resend
-    Retry { name: ServerName },
-    /// Remove a peer, and close its link. The copies of its streams stay
-    Remove(PeerRemove),
+pub(crate) enum ConfigCommand {
+    /// Check the configuration, the key and the token as `serve` would, and change nothing
+    Check {
+        /// Override a setting, as for `serve`
+        #[arg(long, value_name = "KEY=VALUE")]
+        set: Vec<Override>,
+    },
 }
 
-#[derive(Debug, Args)]
-pub(crate) struct PeerRemove {
-    pub(crate) name: ServerName,
-    /// Also if deltas are queued for it. They become dead letters, whose outcome is unknown
-    #[arg(long)]
-    pub(crate) force: bool,
+/// The flags of every command that discards something.
+#[derive(Debug, Clone, Copy, Args)]
+pub(crate) struct Discarding {
     /// Say what would happen, and do nothing
     #[arg(long)]
     pub(crate) dry_run: bool,
@@ -163,27 +178,10 @@ pub(crate) struct PeerRemove {
     pub(crate) yes: bool,
 }
 
-#[derive(Debug, Args)]
-pub(crate) struct PeerAdd {
-    pub(crate) name: ServerName,
-    /// What `tidepost id` prints there
-    #[arg(long)]
-    pub(crate) key: PublicKey,
-    /// Where to dial it. Without one, it has to dial us
-    #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
-    pub(crate) address: Vec<String>,
-    /// Streams that it may copy. In a pattern, * matches anything
-    #[arg(long, value_name = "PATTERN")]
-    pub(crate) read: Vec<Pattern>,
-    /// Streams that it may create and append to
-    #[arg(long, value_name = "PATTERN")]
-    pub(crate) append: Vec<Pattern>,
-    /// Streams that it may also close and delete
-    #[arg(long, value_name = "PATTERN")]
-    pub(crate) write: Vec<Pattern>,
-    /// Which of its streams to copy here, of those that it grants
-    #[arg(long, value_name = "PATTERN", default_value = "*")]
-    pub(crate) follow: Vec<Pattern>,
+impl Discarding {
+    pub(crate) fn asks(self) -> bool {
+        !self.dry_run && !self.yes && std::io::stdin().is_terminal()
+    }
 }
 
 #[derive(Debug, Args)]
@@ -212,33 +210,6 @@ pub(crate) struct Append {
     /// [default: the stream's, or application/json if it is not known here]
     #[arg(long, value_name = "TYPE")]
     pub(crate) content_type: Option<ContentType>,
-}
-
-#[derive(Debug, Subcommand)]
-pub(crate) enum QueueCommand {
-    /// List the deltas that are outbound, unsettled, inbound or dead letters
-    List {
-        #[arg(long, value_name = "NAME")]
-        peer: Option<ServerName>,
-        #[arg(long, value_name = "PATTERN")]
-        stream: Option<String>,
-        /// Only the dead letters
-        #[arg(long)]
-        dead: bool,
-    },
-    /// Stop applying, across restarts too. Queueing and acking go on
-    Pause,
-    /// Start applying again
-    Resume,
-    /// Wait until nothing is queued. On a stopped server, run the links until then
-    Drain {
-        /// Wait only for this peer
-        #[arg(long, value_name = "NAME")]
-        peer: Option<ServerName>,
-        /// Give up after this long, with exit status 3
-        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-        timeout: Option<Duration>,
-    },
 }
 
 /// Only the server knows its default host, so the text is checked here and resolved there.

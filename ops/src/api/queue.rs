@@ -1,0 +1,233 @@
+//! `/v1/admin/queue`. Each answer is a bounded page, so a queue of any length costs little memory.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use data_encoding::BASE64URL_NOPAD;
+use serde::Deserialize;
+use serde_json::value::{RawValue, to_raw_value};
+use tidepost_replicator::{Amendment, OpenedDelta, Queue, QueueCursor, QueuedDelta, Selection};
+use tidepost_wire::{Change, ContentType, Delta, DeltaId, ServerName, decode, encode};
+
+use super::body::Body;
+use super::records::Data;
+use super::request::{self, Id, Params};
+use super::shapes::{
+    AGE_LIMITS_S, AmendedEntry, Content, Ids, Page, QueueDetail, QueueEntry, QueueState, ReceiptBody, ShapeRow,
+};
+use super::{Answer, Problem};
+use crate::output::count;
+use crate::server::Server;
+
+/// The ids in one request.
+pub(crate) const MOST_IDS: usize = 10_000;
+
+#[derive(Deserialize)]
+pub(super) struct Filter {
+    after: Option<String>,
+    peer: Option<ServerName>,
+    /// A pattern, which may end in `@HOST`.
+    stream: Option<String>,
+    state: Option<QueueState>,
+    #[serde(default)]
+    dead: bool,
+    older_than: Option<String>,
+    #[serde(default)]
+    dead_since: u64,
+}
+
+impl Filter {
+    /// The next page of the chosen deltas that are in `among`, or else in any queue.
+    async fn page(&self, server: &Server, among: Option<&[Queue]>) -> Result<Page<QueuedDelta>, Problem> {
+        let mut selection = Selection::default();
+        (selection.peer, selection.dead_since) = (self.peer.clone(), self.dead_since);
+        selection.min_age = request::duration("older_than", self.older_than.as_deref())?;
+        selection.queues.retain(|queue| {
+            among.is_none_or(|among| among.contains(queue))
+                && self.state.is_none_or(|state| state == (*queue).into())
+                && (!self.dead || *queue == Queue::Dead)
+        });
+        let streams = self.stream.as_deref().unwrap_or("*");
+        (selection.pattern, selection.host) = match streams.rsplit_once('@') {
+            Some((pattern, host)) => (pattern.parse()?, Some(host.parse()?)),
+            None => (streams.parse()?, None),
+        };
+        let (items, next) = server.node.list_queues(&selection, self.cursor()?).await?;
+        Ok(Page { items, next: next.map(|cursor| BASE64URL_NOPAD.encode(&encode(&cursor))) })
+    }
+
+    fn cursor(&self) -> Result<Option<QueueCursor>, Problem> {
+        let parse = |after: &String| {
+            let cursor = BASE64URL_NOPAD.decode(after.as_bytes()).ok().and_then(|bytes| decode(&bytes).ok());
+            cursor.ok_or_else(|| Problem::bad_request("after is not the `next` of an earlier page"))
+        };
+        self.after.as_ref().map(parse).transpose()
+    }
+}
+
+pub(super) async fn list(
+    State(server): State<Arc<Server>>,
+    Params(filter): Params<Filter>,
+) -> Answer<Page<QueueEntry>> {
+    let Page { items, next } = filter.page(&server, None).await?;
+    Ok(Json(Page { items: items.iter().map(QueueEntry::from).collect(), next }))
+}
+
+#[derive(Deserialize)]
+pub(super) struct ShapeParams {
+    #[serde(default)]
+    by_stream: bool,
+}
+
+/// The sums of one page. Those of all pages add up to the shape.
+pub(super) async fn shape(
+    State(server): State<Arc<Server>>,
+    Params(filter): Params<Filter>,
+    Params(ShapeParams { by_stream }): Params<ShapeParams>,
+) -> Answer<Page<ShapeRow>> {
+    let (Page { items, next }, mut rows) = (filter.page(&server, None).await?, BTreeMap::new());
+    for QueuedDelta { peer, stream, queue, age, .. } in &items {
+        let stream = by_stream.then_some(stream);
+        let row = rows.entry((peer, queue, stream)).or_insert_with(|| {
+            let (peer, state, stream) = (peer.clone(), (*queue).into(), stream.map(ToString::to_string));
+            ShapeRow { peer, state, stream, total: 0, oldest_age_s: 0, ages: Default::default() }
+        });
+        (row.total, row.oldest_age_s) = (row.total + 1, row.oldest_age_s.max(age.as_secs()));
+        row.ages[AGE_LIMITS_S.partition_point(|limit| *limit <= age.as_secs())] += 1;
+    }
+    Ok(Json(Page { items: rows.into_values().collect(), next }))
+}
+
+#[derive(Deserialize)]
+pub(super) struct ShowParams {
+    #[serde(default)]
+    payload: bool,
+}
+
+pub(super) async fn show(
+    State(server): State<Arc<Server>>,
+    Id(id): Id,
+    Params(ShowParams { payload }): Params<ShowParams>,
+) -> Answer<QueueDetail> {
+    let Some(OpenedDelta { queued, delta, may_drop, .. }) = server.node.open_queued(id).await? else {
+        let fate = match server.node.receipt(id, Default::default()).await? {
+            Some(receipt) => format!("its receipt says: {}", ReceiptBody::from(&receipt).state),
+            None => "`tidepost queue list` gives the ids".into(),
+        };
+        return Err(Problem::new(StatusCode::NOT_FOUND, format!("{id} is in no queue here; {fate}")));
+    };
+    Ok(Json(QueueDetail {
+        entry: QueueEntry::from(&queued),
+        may_drop,
+        content: delta.as_ref().ok().map(content),
+        payload: delta.as_ref().ok().filter(|_| payload).map(records),
+        damage: delta.err().map(|error| error.to_string()),
+    }))
+}
+
+fn content(delta: &Delta) -> Content {
+    let (change, content_type) = match delta.change() {
+        Change::Create { content_type, .. } => ("create", Some(content_type)),
+        Change::Append { content_type, create: true, .. } => ("create if missing, append", Some(content_type)),
+        Change::Append { content_type, .. } => ("append", Some(content_type)),
+        Change::Close => ("close", None),
+        Change::Delete => ("delete", None),
+    };
+    let and_close = if content_type.is_some() && delta.change().ends_stream() { ", close" } else { "" };
+    Content {
+        change: format!("{change}{and_close}"),
+        content_type: content_type.cloned(),
+        records: delta.records().count(),
+        bytes: delta.records().body().len() as u64,
+        has_idempotency_key: delta.idempotency_key().is_some(),
+    }
+}
+
+/// A body that cannot be divided into records is given whole.
+fn records(delta: &Delta) -> Vec<Box<RawValue>> {
+    let (content_type, mut records) = (content(delta).content_type.unwrap_or_else(ContentType::binary), Vec::new());
+    if delta.records().for_each(|record| records.push(Data::new(&content_type, record))).is_err() {
+        records = vec![Data::new(&ContentType::binary(), delta.records().body())];
+    }
+    records.iter().map(|data| to_raw_value(data).expect("a record is text, or JSON that was checked")).collect()
+}
+
+#[derive(Deserialize)]
+pub(super) struct AmendParams {
+    /// In place of a body with ids: the next page of all that the filter chooses.
+    #[serde(default)]
+    all: bool,
+    #[serde(default)]
+    dry_run: bool,
+    #[serde(default)]
+    force: bool,
+}
+
+pub(super) async fn drop(
+    State(server): State<Arc<Server>>,
+    Params(filter): Params<Filter>,
+    Params(params): Params<AmendParams>,
+    Body(body, _memory): Body,
+) -> Answer<Page<AmendedEntry>> {
+    amend(&server, (Amendment::Drop, &[Queue::Outbound, Queue::Dead]), &filter, &params, &body).await
+}
+
+pub(super) async fn requeue(
+    State(server): State<Arc<Server>>,
+    Params(filter): Params<Filter>,
+    Params(params): Params<AmendParams>,
+    Body(body, _memory): Body,
+) -> Answer<Page<AmendedEntry>> {
+    amend(&server, (Amendment::Requeue { force: params.force }, &[Queue::Dead]), &filter, &params, &body).await
+}
+
+async fn amend(
+    server: &Server,
+    (amendment, among): (Amendment, &[Queue]),
+    filter: &Filter,
+    params: &AmendParams,
+    body: &[u8],
+) -> Answer<Page<AmendedEntry>> {
+    let (ids, next): (Vec<DeltaId>, _) = match (params.all, serde_json::from_slice(body)) {
+        (true, _) if body.is_empty() => {
+            let Page { items, next } = filter.page(server, Some(among)).await?;
+            (items.iter().map(|delta| delta.id).collect(), next)
+        }
+        (false, Ok(Ids { ids })) if ids.len() <= MOST_IDS => {
+            (ids.iter().map(|id| id.parse()).collect::<Result<_, _>>()?, None)
+        }
+        _ => {
+            let detail = format!("send either all=true, or a body {{\"ids\": [...]}} with at most {MOST_IDS} ids");
+            return Err(Problem::bad_request(detail));
+        }
+    };
+    let results = server.node.amend(amendment, &ids, params.dry_run).await?;
+    let items: Vec<_> = ids.iter().zip(&results).map(|(id, amended)| AmendedEntry::new(id, amended)).collect();
+    let taken = |from| items.iter().filter(|item| item.from == Some(from) && !params.dry_run).count() as u64;
+    let (dead_letters, unsent) = (taken(QueueState::Dead), taken(QueueState::Outbound));
+    if dead_letters + unsent > 0 {
+        let verb = if amendment == Amendment::Drop { "dropped" } else { "requeued" };
+        tracing::info!(
+            dead_letters,
+            unsent,
+            "an operator {verb} {} ({dead_letters} dead, {unsent} unsent)",
+            count(dead_letters + unsent, "delta")
+        );
+    }
+    Ok(Json(Page { next: next.filter(|_| items.last().is_none_or(|last| !last.stops)), items }))
+}
+
+pub(super) async fn pause(State(server): State<Arc<Server>>) -> Answer<()> {
+    server.node.set_paused(true).await?;
+    tracing::info!("an operator paused applying");
+    Ok(Json(()))
+}
+
+pub(super) async fn resume(State(server): State<Arc<Server>>) -> Answer<()> {
+    server.node.set_paused(false).await?;
+    tracing::info!("an operator resumed applying");
+    Ok(Json(()))
+}

@@ -1,0 +1,227 @@
+//! The JSON that the API answers with and the commands print. Scripts rely on these field names.
+
+mod queue;
+mod status;
+
+use serde::{Deserialize, Serialize};
+use tidepost_replicator::{Head, PeerSettings, Progress, Receipt, Verified};
+use tidepost_wire::{ContentType, Outcome, Pattern, Rejection, ServerName, Timestamp};
+
+pub(crate) use self::queue::{AGE_LIMITS_S, AmendedEntry, Content, Ids, QueueDetail, QueueEntry, QueueState, ShapeRow};
+pub(crate) use self::status::{Finding, Level, PeerStatusBody, State, StatusBody};
+
+const UNKNOWN: &str = "its host was removed before it gave an outcome, so that is unknown: it may have committed there";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ProblemBody {
+    pub(crate) title: String,
+    pub(crate) status: u16,
+    pub(crate) detail: String,
+    /// Whether this is the word of the stream's host.
+    pub(crate) rejected: bool,
+}
+
+/// Part of a listing. `next` is the `after` of the next part.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Page<T> {
+    pub(crate) items: Vec<T>,
+    pub(crate) next: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct RecordsPage<R> {
+    pub(crate) records: Vec<R>,
+    pub(crate) version: u64,
+    pub(crate) hash: String,
+    pub(crate) content_type: ContentType,
+    /// Differs between streams that have had the same name.
+    pub(crate) incarnation: String,
+    pub(crate) broken: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ReceiptBody {
+    pub(crate) id: String,
+    pub(crate) stream: String,
+    pub(crate) state: String,
+    pub(crate) version: Option<u64>,
+    pub(crate) reason: Option<String>,
+}
+
+impl From<&Receipt> for ReceiptBody {
+    fn from(receipt: &Receipt) -> Self {
+        let (state, version, reason) = match &receipt.progress {
+            Progress::Queued => ("queued", None, None),
+            Progress::Acked => ("acked", None, None),
+            Progress::Unknown => ("unknown", None, Some(UNKNOWN.into())),
+            Progress::Settled(Outcome::Committed(tail)) => ("committed", Some(tail.version), None),
+            Progress::Settled(Outcome::Duplicate(tail)) => ("duplicate", Some(tail.version), None),
+            Progress::Settled(Outcome::Rejected(why @ Rejection::Dropped)) => ("dropped", None, Some(why.to_string())),
+            Progress::Settled(Outcome::Rejected(rejection)) => ("rejected", None, Some(rejection.to_string())),
+        };
+        Self { id: receipt.id.to_string(), stream: receipt.stream.to_string(), state: state.into(), version, reason }
+    }
+}
+
+/// Numbers of records, by how far they have come, and the receipt of the last.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Appended {
+    pub(crate) committed: u64,
+    pub(crate) duplicate: u64,
+    pub(crate) queued: u64,
+    #[serde(flatten)]
+    pub(crate) last: Option<ReceiptBody>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Removal {
+    pub(crate) name: ServerName,
+    pub(crate) dry_run: bool,
+    /// The deltas that were, or would be, given up.
+    pub(crate) dead_letters: u64,
+}
+
+/// The copy that `forget` deleted, or would.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Forgotten {
+    pub(crate) stream: String,
+    pub(crate) dry_run: bool,
+    pub(crate) records: u64,
+    pub(crate) broken: bool,
+    /// Whether its host is a peer that is still followed for it, so that it is copied anew if that offers it.
+    pub(crate) followed: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct StreamEntry {
+    pub(crate) stream: String,
+    pub(crate) version: u64,
+    pub(crate) hash: String,
+    pub(crate) state: String,
+    pub(crate) content_type: Option<ContentType>,
+    /// Why it is broken.
+    pub(crate) reason: Option<String>,
+}
+
+impl StreamEntry {
+    /// A deleted stream has none.
+    pub(super) fn new(head: &Head) -> Option<Self> {
+        let (mark, life) = (head.state.mark, head.state.life.as_ref());
+        let state = match head.broken {
+            Some(_) => "broken",
+            None if life?.closed => "closed",
+            None => "open",
+        };
+        Some(Self {
+            stream: head.stream.to_string(),
+            version: mark.place.version,
+            hash: mark.hash.to_string(),
+            state: state.into(),
+            content_type: life.map(|life| life.content_type.clone()),
+            reason: head.broken.clone(),
+        })
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct VerifyEntry {
+    pub(crate) stream: String,
+    pub(crate) ok: bool,
+    pub(crate) version: u64,
+    pub(crate) hash: String,
+    /// The records checked, those of deleted streams of this name too.
+    pub(crate) records: u64,
+    /// False if its host is no longer a peer, so that its signatures could not be checked.
+    pub(crate) signed: bool,
+    pub(crate) error: Option<String>,
+}
+
+impl VerifyEntry {
+    pub(super) fn new(head: &Head, Verified { records, signed, .. }: Verified, error: Option<String>) -> Self {
+        let (stream, mark) = (head.stream.to_string(), head.state.mark);
+        Self {
+            stream,
+            ok: error.is_none(),
+            version: mark.place.version,
+            hash: mark.hash.to_string(),
+            records,
+            signed,
+            error,
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PeerEntry {
+    pub(crate) name: ServerName,
+    pub(crate) key: String,
+    pub(crate) address: Vec<String>,
+    pub(crate) read: Vec<Pattern>,
+    pub(crate) append: Vec<Pattern>,
+    pub(crate) write: Vec<Pattern>,
+    pub(crate) follow: Vec<Pattern>,
+    pub(crate) expect_offline_s: f64,
+}
+
+impl PeerEntry {
+    pub(crate) fn new(name: &ServerName, peer: &PeerSettings) -> Self {
+        let PeerSettings { key, addresses, grants, follow, expect_offline, .. } = peer.clone();
+        let expect_offline_s = expect_offline.as_secs_f64();
+        let (read, append, write) = (grants.read, grants.append, grants.write);
+        Self {
+            name: name.clone(),
+            key: key.to_string(),
+            address: addresses,
+            read,
+            append,
+            write,
+            follow,
+            expect_offline_s,
+        }
+    }
+}
+
+/// The settings that `peer add` or `peer set` names, as they stand in the peer's table.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PeerChange {
+    pub(crate) name: ServerName,
+    pub(crate) key: Option<String>,
+    pub(crate) address: Option<Vec<String>>,
+    pub(crate) read: Option<Vec<Pattern>>,
+    pub(crate) append: Option<Vec<Pattern>>,
+    pub(crate) write: Option<Vec<Pattern>>,
+    pub(crate) follow: Option<Vec<Pattern>>,
+    pub(crate) expect_offline: Option<String>,
+}
+
+impl PeerChange {
+    pub(crate) fn settings(&self) -> impl Iterator<Item = (&'static str, toml_edit::Value)> {
+        let patterns =
+            |list: &Option<Vec<Pattern>>| list.as_ref().map(|list| list.iter().map(Pattern::as_str).collect());
+        let all = [
+            ("key", self.key.as_ref().map(Into::into)),
+            ("address", self.address.as_ref().map(|list| list.iter().collect())),
+            ("read", patterns(&self.read)),
+            ("append", patterns(&self.append)),
+            ("write", patterns(&self.write)),
+            ("follow", patterns(&self.follow)),
+            ("expect_offline", self.expect_offline.as_ref().map(Into::into)),
+        ];
+        all.into_iter().filter_map(|(key, value)| Some((key, value?)))
+    }
+}
+
+/// A peer as it is afterwards.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct PeerChanged {
+    #[serde(flatten)]
+    pub(crate) peer: PeerEntry,
+    pub(crate) changed: bool,
+}
+
+/// RFC 3339, in UTC. Another server's clock may say anything.
+pub(super) fn time_text(Timestamp(ms): Timestamp) -> String {
+    let time = i64::try_from(ms).ok().and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
+    format!("{:.3}", time.unwrap_or(jiff::Timestamp::MAX))
+}

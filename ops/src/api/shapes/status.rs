@@ -1,0 +1,234 @@
+//! `tidepost status --json`.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tidepost_replicator::{Exit, Health, LinkState, PeerStatus, Status};
+use tidepost_wire::ServerName;
+
+use super::time_text;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct StatusBody {
+    pub(crate) name: ServerName,
+    pub(crate) version: String,
+    pub(crate) state: State,
+    /// Why the state is `failed`.
+    pub(crate) error: Option<String>,
+    /// False while the data cannot be opened. The counts are then the last that were known.
+    pub(crate) current: bool,
+    pub(crate) started_at: Option<String>,
+    pub(crate) last_exit: Option<String>,
+    pub(crate) paused: bool,
+    pub(crate) inbound: u64,
+    pub(crate) inbound_age_s: u64,
+    pub(crate) dead_letters: u64,
+    /// All that this server has ever made. A listing takes it as `dead_since`.
+    pub(crate) dead_letters_made: u64,
+    pub(crate) free_bytes: Option<u64>,
+    pub(crate) broken_streams: Vec<String>,
+    pub(crate) peers: Vec<PeerStatusBody>,
+    pub(crate) former_peers: Vec<FormerPeer>,
+    /// Worst first.
+    pub(crate) findings: Vec<Finding>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum State {
+    Starting,
+    Ready,
+    DiskFull,
+    Failed,
+    Stopped,
+}
+
+impl State {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Ready => "ready",
+            Self::DiskFull => "disk_full",
+            Self::Failed => "failed",
+            Self::Stopped => "stopped",
+        }
+    }
+}
+
+impl From<&Health> for State {
+    fn from(health: &Health) -> Self {
+        match health {
+            Health::Ready => Self::Ready,
+            Health::DiskFull => Self::DiskFull,
+            _ => Self::Failed,
+        }
+    }
+}
+
+/// Something that an operator should know, and what to do about it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Finding {
+    pub(crate) level: Level,
+    pub(crate) peer: Option<ServerName>,
+    /// It may hold a peer's own words.
+    pub(crate) what: String,
+    /// Commands stand in backticks.
+    pub(crate) next: String,
+    /// Whether it is a reason why a queue does not drain.
+    pub(crate) blocks: bool,
+}
+
+impl Finding {
+    /// Whether it concerns this peer, or the whole server. With no peer, all do.
+    pub(crate) fn is_about(&self, peer: Option<&ServerName>) -> bool {
+        peer.zip(self.peer.as_ref()).is_none_or(|(wanted, peer)| wanted == peer)
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let level = match self.level {
+            Level::Error => "error",
+            Level::Warning => "warning",
+            Level::Note => "note",
+        };
+        write!(f, "{level}: {}\n  next: {}", self.what, self.next)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Level {
+    Error,
+    Warning,
+    Note,
+}
+
+/// A server that has left the configuration while deltas were queued for it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FormerPeer {
+    pub(crate) name: ServerName,
+    pub(crate) queued: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct PeerStatusBody {
+    pub(crate) name: ServerName,
+    pub(crate) link: String,
+    pub(crate) liveness: String,
+    pub(crate) down_for_s: Option<u64>,
+    pub(crate) expect_offline_s: u64,
+    pub(crate) outbound: u64,
+    pub(crate) unsettled: u64,
+    pub(crate) follower_lag: u64,
+    /// False while `follower_lag` is still being counted.
+    pub(crate) counted: bool,
+    pub(crate) dead_letters: u64,
+    /// Of what is outbound or unsettled.
+    pub(crate) queued_bytes: u64,
+    /// Whether the copies here are, or may be, short of what the peer has announced.
+    pub(crate) behind: bool,
+    pub(crate) drained: bool,
+    pub(crate) oldest_age_s: u64,
+    pub(crate) drain_per_s: u64,
+    pub(crate) in_flight: u64,
+    pub(crate) window: u64,
+    pub(crate) window_bytes: u64,
+    pub(crate) kept_bytes: u64,
+    pub(crate) ack_delay_ms: Option<f64>,
+    pub(crate) retry_in_s: Option<f64>,
+    pub(crate) last_error: Option<String>,
+}
+
+impl StatusBody {
+    /// That of a server whose data is not open yet.
+    pub(crate) fn starting(name: ServerName) -> Self {
+        Self {
+            name,
+            version: env!("CARGO_PKG_VERSION").into(),
+            state: State::Starting,
+            error: None,
+            current: false,
+            started_at: None,
+            last_exit: None,
+            paused: false,
+            inbound: 0,
+            inbound_age_s: 0,
+            dead_letters: 0,
+            dead_letters_made: 0,
+            free_bytes: None,
+            broken_streams: Vec::new(),
+            peers: Vec::new(),
+            former_peers: Vec::new(),
+            findings: Vec::new(),
+        }
+    }
+
+    pub(crate) fn new(status: &Status, is_running: bool, findings: Vec<Finding>) -> Self {
+        let former =
+            status.former_peers.iter().map(|peer| FormerPeer { name: peer.name.clone(), queued: peer.deltas() });
+        Self {
+            state: if is_running { State::from(&status.health) } else { State::Stopped },
+            error: if let Health::Failed(cause) = &status.health { Some(cause.clone()) } else { None },
+            current: status.is_current,
+            started_at: is_running.then(|| time_text(status.started_at)),
+            last_exit: status.last_exit.map(|exit| if exit == Exit::Clean { "clean" } else { "crash" }.into()),
+            paused: status.paused,
+            inbound: status.inbound.deltas,
+            inbound_age_s: status.inbound.oldest.unwrap_or_default().as_secs(),
+            dead_letters: status.dead.iter().map(|dead| dead.depth.deltas).sum(),
+            dead_letters_made: status.dead_letters_made,
+            free_bytes: status.free_bytes,
+            broken_streams: status.broken.iter().map(ToString::to_string).collect(),
+            peers: status.peers.iter().map(|peer| PeerStatusBody::new(peer, status, is_running)).collect(),
+            former_peers: former.collect(),
+            findings,
+            ..Self::starting(status.name.clone())
+        }
+    }
+}
+
+impl PeerStatusBody {
+    fn new(peer: &PeerStatus, status: &Status, is_running: bool) -> Self {
+        let link = match peer.link {
+            LinkState::Up => "up",
+            LinkState::Stalled => "stalled",
+            LinkState::Held => "held",
+            LinkState::Refused => "refused",
+            _ => "down",
+        };
+        Self {
+            name: peer.name.clone(),
+            link: link.into(),
+            liveness: if peer.live { "live" } else { "expired" }.into(),
+            down_for_s: peer.down_for.filter(|_| is_running).map(|time| time.as_secs()),
+            expect_offline_s: peer.expect_offline.as_secs(),
+            outbound: peer.outbound.deltas,
+            unsettled: peer.unsettled.deltas,
+            follower_lag: peer.follower_lag.deltas,
+            counted: peer.lag_known,
+            dead_letters: status.dead_for(&peer.name).deltas,
+            queued_bytes: peer.outbound.bytes + peer.unsettled.bytes,
+            behind: peer.behind,
+            drained: peer.is_drained(),
+            oldest_age_s: peer.waiting().oldest.unwrap_or_default().as_secs(),
+            drain_per_s: peer.drain_per_s.round() as u64,
+            in_flight: peer.in_flight,
+            window: peer.window,
+            window_bytes: peer.window_bytes,
+            kept_bytes: peer.kept.bytes,
+            ack_delay_ms: peer.ack_delay.map(|delay| delay.as_micros() as f64 / 1000.0),
+            retry_in_s: peer.retry_in.map(seconds),
+            last_error: peer.last_error.clone(),
+        }
+    }
+
+    pub(crate) fn waiting(&self) -> u64 {
+        self.outbound + self.unsettled + self.follower_lag
+    }
+}
+
+fn seconds(time: Duration) -> f64 {
+    time.as_millis() as f64 / 1000.0
+}

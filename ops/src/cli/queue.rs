@@ -1,0 +1,105 @@
+//! `tidepost queue`.
+
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use tidepost_wire::{DeltaId, NameError, Pattern, ServerName};
+
+use super::Discarding;
+use crate::api::shapes::QueueState;
+use crate::config::parse_duration;
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum QueueCommand {
+    /// List the deltas that are outbound, unsettled, inbound or dead letters
+    List {
+        #[command(flatten)]
+        filter: Filter,
+        /// Stop after this many
+        #[arg(long, value_name = "N")]
+        limit: Option<usize>,
+    },
+    /// Tell what one queued delta is, why it waits, and what can be done
+    Show {
+        id: DeltaId,
+        /// Print its records instead, as `read` would
+        #[arg(long)]
+        payload: bool,
+    },
+    /// Count the deltas in each queue by age
+    Shape {
+        #[command(flatten)]
+        filter: Filter,
+        /// Give each stream a row, the fullest first
+        #[arg(long)]
+        by_stream: bool,
+    },
+    /// Discard dead letters, and outbound deltas that were never sent
+    Drop {
+        #[command(flatten)]
+        chosen: Chosen,
+        #[command(flatten)]
+        discarding: Discarding,
+    },
+    /// Submit dead letters again, each as a new delta, in their first order
+    Requeue {
+        #[command(flatten)]
+        chosen: Chosen,
+        /// Also those whose outcome is unknown, and which may then commit twice
+        #[arg(long)]
+        force: bool,
+        /// Say what would happen, and do nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Stop applying, across restarts too. Queueing and acking go on
+    Pause,
+    /// Start applying again
+    Resume,
+    /// Wait until nothing is queued. On a stopped server, run the links until then
+    Drain {
+        /// Wait only for this peer
+        #[arg(long, value_name = "NAME")]
+        peer: Option<ServerName>,
+        /// Give up after this long, with exit status 3
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        timeout: Option<Duration>,
+    },
+}
+
+#[derive(Debug, Clone, Default, Args)]
+pub(crate) struct Filter {
+    /// Only what goes to this server or came from it
+    #[arg(long, value_name = "NAME")]
+    pub(crate) peer: Option<ServerName>,
+    /// Only these streams. In a pattern, * matches anything; it may end in @HOST
+    #[arg(long, value_name = "PATTERN", value_parser = parse_streams)]
+    pub(crate) stream: Option<String>,
+    /// Only the dead letters
+    #[arg(long, conflicts_with = "state")]
+    pub(crate) dead: bool,
+    /// Only this queue
+    #[arg(long)]
+    pub(crate) state: Option<QueueState>,
+    /// Only what has waited this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub(crate) older_than: Option<Duration>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Chosen {
+    /// As `tidepost queue list` gives them
+    #[arg(value_name = "ID", required_unless_present = "all")]
+    #[arg(conflicts_with_all = ["all", "peer", "stream", "dead", "state", "older_than"])]
+    pub(crate) ids: Vec<DeltaId>,
+    /// All for which it can be done, as far as the filters let through
+    #[arg(long)]
+    pub(crate) all: bool,
+    #[command(flatten)]
+    pub(crate) filter: Filter,
+}
+
+fn parse_streams(text: &str) -> Result<String, NameError> {
+    let (pattern, host) = text.rsplit_once('@').map_or((text, None), |(pattern, host)| (pattern, Some(host)));
+    pattern.parse::<Pattern>().and(host.map(str::parse::<ServerName>).transpose()).map(|_| text.into())
+}

@@ -1,0 +1,38 @@
+//! `tidepost config check`.
+
+use anyhow::{Result, bail};
+
+use crate::config::{Config, Override};
+use crate::home::Home;
+use crate::output::{self, count, tell};
+
+/// Checks all that `serve` would before it opens the data. A file with no server beside it is checked alone.
+pub(super) fn run(home: &Home, overrides: &[Override], json: bool) -> Result<()> {
+    home.check_exists()?;
+    let (config, path) = (Config::load(&home.config, overrides)?, home.config.display());
+    config.check_exposure()?;
+    let peers = &config.node.peers;
+    if home.key_file().exists() || home.config.starts_with(&home.dir) {
+        let key = home.key()?.public();
+        home.token()?;
+        if let Some((name, _)) = peers.iter().find(|(_, peer)| peer.key == key) {
+            bail!("{path}: the peer {name} has this server's own key; give it the one that `tidepost id` prints there");
+        }
+    }
+    let unreachable = peers.iter().filter(|(_, peer)| peer.addresses.is_empty() && config.link_listen.0.is_none());
+    let warnings: Vec<_> = unreachable
+        .map(|(name, _)| format!("{name} has no address and link.listen is none, so there can be no link to it"))
+        .collect();
+    if json {
+        let name = &config.node.name;
+        return output::json(
+            &serde_json::json!({ "valid": true, "name": name, "peers": peers.len(), "warnings": warnings }),
+        );
+    }
+    warnings.iter().for_each(|warning| tell!("warning: {warning}"));
+    output::line(format_args!(
+        "{path} is valid: the server {}, with {}",
+        config.node.name,
+        count(peers.len() as u64, "peer")
+    ))
+}

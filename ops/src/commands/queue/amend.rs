@@ -1,0 +1,146 @@
+//! `tidepost queue drop` and `requeue`.
+
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use axum::http::Method;
+use serde::Serialize;
+use tidepost_replicator::Mode;
+
+use super::query;
+use crate::api::MOST_IDS;
+use crate::api::shapes::{AmendedEntry, Ids, Page, QueueState};
+use crate::cli::{Chosen, Discarding};
+use crate::client::{Call, Client, parsed};
+use crate::commands::change::confirm;
+use crate::output::{self, count, tell};
+
+/// Of the deltas that were taken, and of those that were left, the JSON lists this many and the text names this many.
+const LISTED: usize = 1000;
+const NAMED: usize = 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Verb {
+    Drop,
+    Requeue { force: bool },
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    dry_run: bool,
+    dead_letters: u64,
+    unsent: u64,
+    left: u64,
+    /// Whether it ended at the last one that was left, and did not try the rest.
+    stopped: bool,
+    first_taken: Vec<AmendedEntry>,
+    first_left: Vec<AmendedEntry>,
+}
+
+impl Report {
+    fn add(&mut self, page: Vec<AmendedEntry>) -> ControlFlow<()> {
+        for entry in page {
+            let (sum, listed) = match entry.from {
+                Some(QueueState::Dead) => (&mut self.dead_letters, &mut self.first_taken),
+                Some(_) => (&mut self.unsent, &mut self.first_taken),
+                None => (&mut self.left, &mut self.first_left),
+            };
+            (*sum, self.stopped) = (*sum + 1, entry.stops);
+            if entry.stops {
+                listed.insert(0, entry);
+            } else if listed.len() < LISTED {
+                listed.push(entry);
+            }
+        }
+        if self.stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    fn taken(&self) -> String {
+        let (letters, unsent) = (count(self.dead_letters, "dead letter"), count(self.unsent, "unsent delta"));
+        match (self.dead_letters, self.unsent) {
+            (0, 0) => "nothing".into(),
+            (_, 0) => letters,
+            (0, _) => unsent,
+            _ => format!("{letters} and {unsent}"),
+        }
+    }
+
+    fn what_was_left(&self) -> String {
+        let line = |entry: &AmendedEntry| format!("\n  {}: {}", entry.id, entry.reason.as_deref().unwrap_or_default());
+        let rest = if self.stopped { ", and those after the first below were not tried" } else { "" };
+        let were = if self.left == 1 { "was" } else { "were" };
+        let named: String = self.first_left.iter().take(NAMED).map(line).collect();
+        format!("{} {were} left alone{rest}:{named}", count(self.left, "delta"))
+    }
+}
+
+pub(super) async fn run(
+    client: &mut Client,
+    verb: Verb,
+    mut chosen: Chosen,
+    discarding: Discarding,
+    json: bool,
+) -> Result<()> {
+    if discarding.asks() {
+        let (began, report) = (Instant::now(), pass(client, verb, &chosen, true).await?);
+        if report.dead_letters + report.unsent > 0 {
+            confirm(client, &format!("drop {} for good?", report.taken())).await?;
+        }
+        // What was written while the question stood is not what it asked about.
+        chosen.filter.older_than = Some(chosen.filter.older_than.unwrap_or_default() + began.elapsed());
+    }
+    if !discarding.dry_run {
+        client.open_for(Mode::Offline).await?;
+    }
+    let report = pass(client, verb, &chosen, discarding.dry_run).await?;
+    let taken = report.taken();
+    match verb {
+        _ if json => output::json(&report)?,
+        Verb::Drop if report.dry_run => output::line(format_args!("would drop {taken}"))?,
+        Verb::Requeue { .. } if report.dry_run => output::line(format_args!("would requeue {taken}"))?,
+        Verb::Drop => tell!("dropped {taken}"),
+        Verb::Requeue { .. } => {
+            for AmendedEntry { id, new_id, .. } in report.first_taken.iter().take(NAMED) {
+                output::line(format_args!("{id} is now {}", new_id.as_deref().unwrap_or_default()))?;
+            }
+            let next = if report.dead_letters > 0 { "; `tidepost queue drain` waits for the outcomes" } else { "" };
+            tell!("requeued {taken}{next}");
+        }
+    }
+    match report.left {
+        0 => {}
+        // It was asked for all that can be dropped.
+        _ if verb == Verb::Drop && chosen.all && !report.stopped => tell!("{}", report.what_was_left()),
+        _ => bail!(report.what_was_left()),
+    }
+    Ok(())
+}
+
+async fn pass(client: &mut Client, verb: Verb, chosen: &Chosen, dry_run: bool) -> Result<Report> {
+    let path = match verb {
+        Verb::Drop => format!("/v1/admin/queue/drop?dry_run={dry_run}&"),
+        Verb::Requeue { force } => format!("/v1/admin/queue/requeue?dry_run={dry_run}&force={force}&"),
+    };
+    let mut report = Report { dry_run, ..Report::default() };
+    let all = async {
+        if chosen.all {
+            let path = format!("{path}all=true&{}", query(&chosen.filter));
+            return client.pages_until(Method::POST, &path, |page| Ok(report.add(page))).await;
+        }
+        for ids in chosen.ids.chunks(MOST_IDS) {
+            let body = serde_json::to_vec(&Ids { ids: ids.iter().map(ToString::to_string).collect() })?;
+            let response = client.send(Call::new(Method::POST, &path).body("application/json", body)).await?;
+            if report.add(parsed::<Page<_>>(&response)?.items).is_break() {
+                break;
+            }
+        }
+        Ok(())
+    };
+    match all.await {
+        Err(error) if !dry_run && report.dead_letters + report.unsent > 0 => {
+            Err(error.context(format!("it was cut short after {}, and can be run again", report.taken())))
+        }
+        result => result.map(|()| report),
+    }
+}

@@ -1,0 +1,163 @@
+//! `tidepost queue drain`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use axum::http::Method;
+use tidepost_replicator::Mode;
+use tidepost_wire::ServerName;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::progress::Progress;
+use crate::api::shapes::{Finding, PeerStatusBody, QueueEntry, StatusBody};
+use crate::client::{Call, Client, parsed};
+use crate::failure::NotDone;
+use crate::output::{self, age, count, tell};
+
+/// It looks often at first, since most drains are short.
+const FIRST_POLL: Duration = Duration::from_millis(10);
+const LONGEST_POLL: Duration = Duration::from_millis(100);
+/// The time beyond the timeout for opening the data and for saying what is left.
+const GRACE: Duration = Duration::from_secs(5);
+/// The new dead letters that are named.
+const NAMED: usize = 10;
+
+/// What a drain waits for, at one moment.
+struct Left<'a> {
+    deltas: u64,
+    /// Where they wait. It is empty once all has drained.
+    places: Vec<String>,
+    reasons: Vec<&'a Finding>,
+    /// Whether waiting cannot change it.
+    is_final: bool,
+}
+
+pub(super) async fn run(
+    client: &mut Client,
+    peer: Option<ServerName>,
+    timeout: Option<Duration>,
+    json: bool,
+) -> Result<()> {
+    // Caught, so that a stopped server whose links this runs is closed cleanly.
+    let (mut interrupts, mut terminations) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let cause = tokio::select! {
+        result = drain(client, peer, timeout, json) => return result,
+        () = tokio::time::sleep(timeout.map_or(Duration::MAX, |timeout| timeout + GRACE)) => {
+            "the server gave no answer in time, so what is left is not known; check that it runs"
+        }
+        _ = async { tokio::select! { _ = interrupts.recv() => {} _ = terminations.recv() => {} } } => {
+            "the drain was interrupted, and nothing is lost; `tidepost status` shows what is left"
+        }
+    };
+    Err(NotDone(cause.into()).into())
+}
+
+async fn drain(client: &mut Client, peer: Option<ServerName>, timeout: Option<Duration>, json: bool) -> Result<()> {
+    let (began, filter) = (Instant::now(), peer.as_ref().map_or(String::new(), |peer| format!("peer={peer}&")));
+    let before = status(client).await?;
+    if !before.former_peers.iter().any(|former| Some(&former.name) == peer.as_ref()) {
+        client.open_for(Mode::Serve).await?;
+        client.post::<bool>(format!("/v1/admin/retry?{filter}")).await?;
+    }
+    let status = wait(client, peer.as_ref(), timeout).await?;
+    let left = Left::of(&status, peer.as_ref(), client.is_offline());
+
+    let (mut dead, mut named) = (0, Vec::new());
+    if status.current && status.dead_letters_made > before.dead_letters_made {
+        let name = |page: Vec<QueueEntry>| {
+            dead += page.len() as u64;
+            let line = |letter: QueueEntry| {
+                format!("{} for {}: {}", letter.id, letter.stream, letter.reason.unwrap_or_default())
+            };
+            named.extend(page.into_iter().take(NAMED - named.len()).map(line));
+            Ok(())
+        };
+        client
+            .pages(&format!("/v1/admin/queue?dead=true&dead_since={}&{filter}", before.dead_letters_made), name)
+            .await?;
+    }
+    let reasons = left.reasons.iter().map(|Finding { what, next, .. }| format!("{what}\n    next: {next}"));
+    let lines: Vec<_> = left.places.iter().cloned().chain(reasons).collect();
+    if json {
+        let drained = lines.is_empty();
+        output::json(
+            &serde_json::json!({ "drained": drained, "left": left.places, "new_dead_letters": dead, "status": status }),
+        )?;
+    }
+    let mut failures = Vec::new();
+    if !lines.is_empty() {
+        failures.push(format!("the queues have not drained:\n  {}", lines.join("\n  ")));
+    }
+    if dead > 0 {
+        let letters = count(dead, "dead letter");
+        failures
+            .push(format!("the drain produced {letters}; see `tidepost queue list --dead`:\n  {}", named.join("\n  ")));
+    }
+    if !failures.is_empty() {
+        return Err(NotDone(failures.join("\n")).into());
+    }
+    match Left::of(&before, peer.as_ref(), false).deltas {
+        0 => tell!("drained"),
+        deltas => tell!("drained {} in {}", count(deltas, "delta"), age(began.elapsed())),
+    }
+    status.findings.iter().filter(|finding| finding.is_about(peer.as_ref())).for_each(|finding| tell!("{finding}"));
+    Ok(())
+}
+
+async fn status(client: &mut Client) -> Result<StatusBody> {
+    parsed(&client.send_patiently(Call::new(Method::GET, "/v1/admin/status")).await?)
+}
+
+/// Gives the last status.
+async fn wait(client: &mut Client, peer: Option<&ServerName>, timeout: Option<Duration>) -> Result<StatusBody> {
+    let (began, mut progress) = (Instant::now(), Progress::new());
+    loop {
+        let status = status(client).await?;
+        let left = Left::of(&status, peer, client.is_offline());
+        if left.is_final || timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
+            return Ok(status);
+        }
+        let reasons = left.reasons.iter().map(|finding| finding.what.as_str());
+        let detail: Vec<_> = left.places.iter().map(String::as_str).chain(reasons).collect();
+        progress.show(left.deltas, &detail.join("; "));
+        tokio::time::sleep((began.elapsed() / 10).clamp(FIRST_POLL, LONGEST_POLL)).await;
+    }
+}
+
+impl<'a> Left<'a> {
+    /// Nobody is expected to resume or release a server that the drain has opened itself.
+    fn of(status: &'a StatusBody, only: Option<&ServerName>, is_offline: bool) -> Self {
+        let is_chosen = |name: &ServerName| only.is_none_or(|only| only == name);
+        let mut left = Self { deltas: 0, places: Vec::new(), reasons: Vec::new(), is_final: true };
+        let mut add = |deltas, place, may_end: bool| {
+            (left.deltas, left.is_final) = (left.deltas + deltas, left.is_final && !may_end);
+            left.places.push(place);
+        };
+        if !status.current {
+            add(0, "the queues cannot be read just now".into(), true);
+        }
+        if status.inbound > 0 && only.is_none() {
+            add(status.inbound, format!("{} inbound", count(status.inbound, "delta")), true);
+        }
+        let waiting: Vec<_> = status.peers.iter().filter(|peer| !peer.drained && is_chosen(&peer.name)).collect();
+        waiting.iter().for_each(|peer| add(peer.waiting(), place(peer), !is_offline || peer.link != "held"));
+        for former in status.former_peers.iter().filter(|former| is_chosen(&former.name)) {
+            add(former.queued, format!("{}: {} queued", former.name, former.queued), false);
+        }
+        left.is_final |= is_offline && status.paused && status.inbound > 0;
+        let is_idle = |name: &ServerName| status.peers.iter().any(|peer| peer.name == *name && peer.drained);
+        let explains = |finding: &&Finding| {
+            finding.blocks && finding.is_about(only) && !finding.peer.as_ref().is_some_and(is_idle)
+        };
+        left.reasons = status.findings.iter().filter(|_| !left.places.is_empty()).filter(explains).collect();
+        left
+    }
+}
+
+fn place(peer: &PeerStatusBody) -> String {
+    let counts = [(peer.outbound, "outbound"), (peer.unsettled, "unsettled"), (peer.follower_lag, "for it to copy")];
+    let mut parts: Vec<_> = counts.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!("{n} {what}")).collect();
+    parts.extend(peer.behind.then(|| "the copies here have not caught up with it".into()));
+    parts.extend((!peer.counted).then(|| "still counting".into()));
+    format!("{}: {}", peer.name, parts.join(", "))
+}

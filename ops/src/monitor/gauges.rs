@@ -1,0 +1,101 @@
+//! Gauges. They are made anew from the status at each scrape, so none is stale, and one that is not
+//! known is left out.
+
+use std::time::Duration;
+
+use metrics::{describe_gauge, gauge, with_local_recorder};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use tidepost_replicator::{Depth, LinkState, PeerStatus, Status};
+use tidepost_wire::ServerName;
+
+use super::metrics::of;
+use crate::api::shapes::State;
+
+/// The text of all that `record` records.
+pub(super) fn scrape_of(record: impl FnOnce()) -> String {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    with_local_recorder(&recorder, record);
+    recorder.handle().render()
+}
+
+pub(super) fn set(name: &'static str, help: &'static str, labels: &[(&'static str, String)], value: f64) {
+    describe_gauge!(name, help);
+    gauge!(name, labels).set(value);
+}
+
+pub(super) fn render(state: State, status: Option<&Status>) -> String {
+    scrape_of(|| {
+        let version = [("version", env!("CARGO_PKG_VERSION").into())];
+        set("tidepost_build_info", "Always 1, with the release in its label.", &version, 1.0);
+        for each in [State::Starting, State::Ready, State::DiskFull, State::Failed] {
+            let labels = [("state", each.word().into())];
+            set("tidepost_state", "1 for the state that the server is in.", &labels, (each == state).into());
+        }
+        if let Some(bytes) = status.and_then(|status| status.free_bytes) {
+            set("tidepost_disk_free_bytes", "Free bytes where the data is.", &[], bytes as f64);
+        }
+        if let Some(status) = status.filter(|status| status.is_current) {
+            set_server(status);
+            status.peers.iter().for_each(|peer| set_peer(peer, status));
+        }
+    })
+}
+
+fn set_server(status: &Status) {
+    let (reserve, limit) = (status.reserve_bytes as f64, status.outbound_limit_bytes as f64);
+    set("tidepost_disk_reserve_bytes", "The free bytes at which new data is refused.", &[], reserve);
+    set(
+        "tidepost_outbound_limit_bytes",
+        "The most bytes that may wait for one host, with its dead letters.",
+        &[],
+        limit,
+    );
+    set("tidepost_paused", "1 while an operator has paused applying.", &[], status.paused.into());
+    set("tidepost_broken_streams", "Streams that have stopped on a fork.", &[], status.broken_count as f64);
+    set_queue("inbound", None, status.inbound);
+    set_queue("dead", Some(&status.name), Depth::default());
+    status.dead.iter().for_each(|dead| set_queue("dead", Some(&dead.host), dead.depth));
+    for former in &status.former_peers {
+        set_queue("outbound", Some(&former.name), former.outbound);
+        set_queue("unsettled", Some(&former.name), former.unsettled);
+    }
+}
+
+fn set_peer(peer: &PeerStatus, status: &Status) {
+    set_queue("outbound", Some(&peer.name), peer.outbound);
+    set_queue("unsettled", Some(&peer.name), peer.unsettled);
+    set_queue("dead", Some(&peer.name), status.dead_for(&peer.name));
+    if peer.lag_known {
+        set_queue("follower", Some(&peer.name), peer.follower_lag);
+    }
+    let set = |name, help, value| set(name, help, &of(&peer.name), value);
+    let (is_stalled, down_for) = (peer.link == LinkState::Stalled, peer.down_for.unwrap_or_default());
+    let is_connected = is_stalled || peer.link == LinkState::Up;
+    set("tidepost_link_up", "1 while there is a connection to the peer.", is_connected.into());
+    set("tidepost_link_stalled", "1 while the oldest message is overdue for its ack.", is_stalled.into());
+    set("tidepost_link_held", "1 while an operator keeps the link closed.", (peer.link == LinkState::Held).into());
+    set(
+        "tidepost_link_down_seconds",
+        "Time since the link was last up and not stalled, within this run.",
+        down_for.as_secs_f64(),
+    );
+    set(
+        "tidepost_expect_offline_seconds",
+        "How long the peer may be away with no alert.",
+        peer.expect_offline.as_secs_f64(),
+    );
+    set("tidepost_in_flight", "Messages sent and not yet acked.", peer.in_flight as f64);
+    if is_connected {
+        set("tidepost_window", "Messages that may be in flight.", peer.window as f64);
+        set("tidepost_window_bytes", "Bytes that may be in flight.", peer.window_bytes as f64);
+    }
+}
+
+fn set_queue(queue: &'static str, peer: Option<&ServerName>, depth: Depth) {
+    let labels: Vec<_> = peer.into_iter().flat_map(of).chain([("queue", queue.to_owned())]).collect();
+    set("tidepost_queue_depth", "Deltas in a queue.", &labels, depth.deltas as f64);
+    set("tidepost_queue_bytes", "Bytes in a queue.", &labels, depth.bytes as f64);
+    if let Some(age) = depth.oldest.or((depth.deltas == 0).then_some(Duration::ZERO)) {
+        set("tidepost_queue_oldest_age_seconds", "The age of the oldest delta in a queue.", &labels, age.as_secs_f64());
+    }
+}

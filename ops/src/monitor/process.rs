@@ -1,0 +1,31 @@
+//! The `process_` metrics that Prometheus's own clients give. They come from `/proc`, so only Linux has them.
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn render() -> String {
+    String::new()
+}
+
+#[cfg(target_os = "linux")]
+pub(super) fn render() -> String {
+    use super::gauges::{scrape_of, set};
+
+    let process = metrics_process::collector::collect();
+    let gauges = [
+        ("process_resident_memory_bytes", "Resident memory.", process.resident_memory_bytes),
+        ("process_virtual_memory_bytes", "Virtual memory.", process.virtual_memory_bytes),
+        ("process_open_fds", "Open file descriptors.", process.open_fds),
+        ("process_max_fds", "The most file descriptors that may be open.", process.max_fds),
+        ("process_threads", "Threads.", process.threads),
+        ("process_start_time_seconds", "When the process started, in seconds since 1970.", process.start_time_seconds),
+    ];
+    let gauges = scrape_of(|| {
+        for (name, help, value) in gauges {
+            value.inspect(|value| set(name, help, &[], *value as f64));
+        }
+    });
+    // The recorder's counters are whole numbers, and this one is not.
+    const CPU: &str = "process_cpu_seconds_total";
+    let cpu =
+        |seconds| format!("# HELP {CPU} Processor time, user and system.\n# TYPE {CPU} counter\n{CPU} {seconds}\n");
+    gauges + &process.cpu_seconds_total.map(cpu).unwrap_or_default()
+}

@@ -1,0 +1,68 @@
+//! Deleting the copy of a stream that is hosted elsewhere. The link to its host is closed until that
+//! is done, and then starts from our marks, so a stream that is still followed is copied anew.
+
+use std::collections::BTreeMap;
+
+use tidepost_queues::{Result, Rows};
+use tidepost_wire::StreamRef;
+
+use super::context::Effect;
+use super::follower::Replica;
+use super::{Core, Mode, Reply, Ticket};
+
+/// Runs that one transaction erases.
+const RUNS: usize = 2048;
+
+pub(super) struct Forgetting {
+    /// Each stream, with those who wait for it to be gone.
+    streams: BTreeMap<StreamRef, Vec<Ticket>>,
+    /// The last step is not on disk yet.
+    pub(super) is_writing: bool,
+}
+
+impl Forgetting {
+    pub(super) fn load(rows: &Rows) -> Result<Self> {
+        Ok(Self {
+            streams: rows.forgetting()?.into_iter().map(|stream| (stream, Vec::new())).collect(),
+            is_writing: false,
+        })
+    }
+}
+
+impl Core {
+    pub(super) fn forget(&mut self, ticket: Ticket, stream: StreamRef) -> Result<()> {
+        let cx = &mut self.cx;
+        if stream.host == *cx.name() || self.mode == Mode::Inspect {
+            cx.reply(ticket, Reply::Unknown);
+            return Ok(());
+        }
+        if !self.forgetting.streams.contains_key(&stream) {
+            cx.store.begin_forgetting(&stream)?;
+            match self.peers.get_mut(&stream.host) {
+                Some(host) => {
+                    host.reconsider(cx, &mut self.shared)?;
+                    host.queues.replica.forget(cx, &stream.name)?;
+                }
+                None => Replica::load(cx, &stream.host)?.forget(cx, &stream.name)?,
+            }
+        }
+        self.forgetting.streams.entry(stream).or_default().push(ticket);
+        Ok(())
+    }
+
+    /// Takes the next step, once the last is on disk.
+    pub(super) fn erase_forgotten(&mut self) -> Result<()> {
+        let (cx, Forgetting { streams, is_writing }) = (&mut self.cx, &mut self.forgetting);
+        let Some(next) = streams.first_entry().filter(|_| !*is_writing) else {
+            return Ok(());
+        };
+        if cx.store.erase_some(next.key(), RUNS)? {
+            let (stream, tickets) = next.remove_entry();
+            tickets.into_iter().for_each(|ticket| cx.reply(ticket, Reply::Synced));
+            self.peers.get_mut(&stream.host).map(|host| host.reconsider(cx, &mut self.shared)).transpose()?;
+        }
+        *is_writing = true;
+        cx.after_sync(Effect::Erased);
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! Single deltas in a node's queues: choosing them, looking at them, dropping and requeueing them.
+
+use std::time::Duration;
+
+use tidepost_queues::{DeadCause, StoreError};
+use tidepost_wire::{Delta, DeltaId, Pattern, ServerName, StreamRef};
+
+use crate::Refusal;
+
+/// Where a delta waits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Queue {
+    /// Not yet acked by its host.
+    Outbound,
+    /// Acked, with no outcome yet.
+    Unsettled,
+    /// On disk here, and not yet committed.
+    Inbound,
+    Dead,
+}
+
+/// Which deltas a listing shows. The default is all of them.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Selection {
+    pub queues: Vec<Queue>,
+    pub peer: Option<ServerName>,
+    /// The stream's name, and its host.
+    pub pattern: Pattern,
+    pub host: Option<ServerName>,
+    pub min_age: Duration,
+    /// Leaves out the dead letters that [`crate::Status::dead_letters_made`] had counted when it was this.
+    pub dead_since: u64,
+}
+
+impl Default for Selection {
+    fn default() -> Self {
+        let queues = vec![Queue::Outbound, Queue::Unsettled, Queue::Inbound, Queue::Dead];
+        Self { queues, peer: None, pattern: Pattern::all(), host: None, min_age: Duration::ZERO, dead_since: 0 }
+    }
+}
+
+impl Selection {
+    pub(crate) fn has_peer(&self, peer: &ServerName) -> bool {
+        self.peer.as_ref().is_none_or(|wanted| wanted == peer)
+    }
+
+    pub(crate) fn has(&self, delta: &QueuedDelta) -> bool {
+        self.queues.contains(&delta.queue)
+            && self.has_peer(&delta.peer)
+            && self.host.as_ref().is_none_or(|host| *host == delta.stream.host)
+            && self.pattern.matches(&delta.stream.name)
+            && delta.age >= self.min_age
+    }
+}
+
+/// One delta in a queue.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct QueuedDelta {
+    pub id: DeltaId,
+    /// The server that it is going to or came from.
+    pub peer: ServerName,
+    pub stream: StreamRef,
+    pub queue: Queue,
+    pub age: Duration,
+    /// Why it is a dead letter, if it is one.
+    pub cause: Option<DeadCause>,
+}
+
+/// The same, with what it holds.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct OpenedDelta {
+    pub queued: QueuedDelta,
+    /// An error here is about this delta's bytes alone.
+    pub delta: Result<Delta, StoreError>,
+    /// Whether it is a dead letter, or was never sent.
+    pub may_drop: bool,
+}
+
+/// What an operator does with queued deltas.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Amendment {
+    /// Deletes dead letters, and turns deltas that were never sent into no-ops.
+    Drop,
+    /// Submits dead letters again, each as a new delta. With `force`, also those that may have
+    /// committed at their host, and would then commit twice.
+    Requeue { force: bool },
+}
+
+/// What that did, or would do, to one delta.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Amended {
+    /// From this queue.
+    Dropped(Queue),
+    /// With its new id, unless it was a dry run.
+    Requeued(Option<DeltaId>),
+    /// Nothing was done to it.
+    Left(Obstacle),
+}
+
+impl Amended {
+    /// Whether the deltas after this one are not tried. They would overtake it, or meet the same.
+    pub fn stops_the_rest(&self) -> bool {
+        matches!(
+            self,
+            Self::Left(Obstacle::InDoubt | Obstacle::Refused(Refusal::DiskFull { .. } | Refusal::NotWriting))
+        )
+    }
+}
+
+/// Why a delta was left as it is.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Obstacle {
+    #[error("it is in no queue here; `tidepost receipt` tells what became of it")]
+    NotQueued,
+    #[error("its host may have it already, so only the host can settle it; wait for its outcome")]
+    MayHaveBeenSent,
+    #[error("it has been acknowledged, so it must be applied")]
+    Inbound,
+    #[error("it is not a dead letter, and is still on its way")]
+    NotDead,
+    #[error(
+        "it may have committed at its host, and would then commit twice; look in the stream there, then drop it or give --force"
+    )]
+    InDoubt,
+    #[error(transparent)]
+    Refused(Refusal),
+    #[error("{0}")]
+    Unreadable(String),
+}

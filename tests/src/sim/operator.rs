@@ -1,0 +1,90 @@
+//! What an operator does to the queues of a simulation's servers.
+
+use tidepost_replicator::protocol::{Input, Reply, Ticket};
+use tidepost_replicator::{Amended, Amendment, Queue};
+use tidepost_wire::DeltaId;
+
+use super::checker::promise;
+use super::{Sim, name};
+
+impl Sim {
+    fn ticket(&mut self) -> Ticket {
+        self.tickets += 1;
+        Ticket(self.tickets)
+    }
+
+    fn answer(&mut self, ticket: Ticket) -> Reply {
+        self.run_until("a reply", |sim| sim.reply(ticket).is_some());
+        self.world.replies[&ticket].clone()
+    }
+
+    /// The ids in one of the server's queues, in its order.
+    pub fn ids_in(&self, server: &str, queue: Queue) -> Vec<DeltaId> {
+        self.queued(server).iter().filter(|delta| delta.queue == queue).map(|delta| delta.id).collect()
+    }
+
+    /// Asks for one step of dropping or requeueing, and does not wait for it.
+    pub fn begin_amending(&mut self, server: &str, amendment: Amendment, ids: &[DeltaId]) -> Ticket {
+        let ticket = self.ticket();
+        for id in ids {
+            if let Some(opened) = self.core(server).open_queued(*id).unwrap().filter(|opened| opened.may_drop) {
+                self.world.checker.amending(amendment, *id, opened.delta.ok().as_ref());
+            }
+        }
+        self.input(server, Input::Amend { ticket, amendment, ids: ids.to_vec(), dry_run: false });
+        ticket
+    }
+
+    /// Drops or requeues, and runs until that is done.
+    pub fn amend(&mut self, server: &str, amendment: Amendment, ids: &[DeltaId]) -> Vec<Amended> {
+        let mut results = Vec::new();
+        while results.len() < ids.len() && !results.last().is_some_and(Amended::stops_the_rest) {
+            let ticket = self.begin_amending(server, amendment, &ids[results.len()..]);
+            let Reply::Amended(more) = self.answer(ticket) else { panic!("that is no answer to an amendment") };
+            results.extend(more);
+        }
+        results
+    }
+
+    /// Asks the server to delete its copy, and does not wait for it.
+    pub fn begin_forgetting(&mut self, server: &str, stream: &str) -> Ticket {
+        let (ticket, stream) = (self.ticket(), stream.parse().unwrap());
+        self.world.checker.forgetting(&name(server), &stream);
+        self.input(server, Input::Forget(ticket, stream));
+        ticket
+    }
+
+    pub fn forget(&mut self, server: &str, stream: &str) {
+        let ticket = self.begin_forgetting(server, stream);
+        assert_eq!(self.answer(ticket), Reply::Synced);
+    }
+
+    pub fn hold(&mut self, server: &str, peer: &str, held: bool) {
+        self.input(server, Input::Hold(name(peer), held));
+    }
+
+    /// Gives up what the server has queued for a former peer.
+    pub fn abandon(&mut self, server: &str, former: &str) {
+        loop {
+            let ticket = self.ticket();
+            self.input(server, Input::Abandon(ticket, name(former)));
+            if self.answer(ticket) != Reply::Again {
+                return;
+            }
+        }
+    }
+
+    /// The status counts, and the listing reads every row. They must agree.
+    pub fn check_depths(&self, server: &str) {
+        let (status, queued) = (self.status(server), self.queued(server));
+        let sent = status.peers.iter().map(|peer| (peer.outbound, peer.unsettled));
+        let sent = sent.chain(status.former_peers.iter().map(|peer| (peer.outbound, peer.unsettled)));
+        let (outbound, unsettled) =
+            sent.fold((0, 0), |(a, b), (outbound, unsettled)| (a + outbound.deltas, b + unsettled.deltas));
+        let counted =
+            [outbound, unsettled, status.inbound.deltas, status.dead.iter().map(|dead| dead.depth.deltas).sum()];
+        let listed = [Queue::Outbound, Queue::Unsettled, Queue::Inbound, Queue::Dead]
+            .map(|queue| queued.iter().filter(|delta| delta.queue == queue).count() as u64);
+        promise!(7, counted == listed, "{server} counts {counted:?} and lists {listed:?}");
+    }
+}
