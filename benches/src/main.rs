@@ -2,6 +2,7 @@
 
 mod link;
 mod plot;
+mod queues;
 mod throughput;
 
 use clap::Parser;
@@ -12,6 +13,8 @@ enum Benchmark {
     Throughput(throughput::Options),
     /// The share of a slow or long link that is used, and the queueing delay that is added to it
     Link,
+    /// The time of each queue command with a million deltas queued, and with a tenth of that
+    Queues,
     /// Plots the window and the ack delay while a link slows down and recovers
     Window { svg: std::path::PathBuf },
 }
@@ -22,6 +25,7 @@ fn main() {
     match Benchmark::parse() {
         Benchmark::Throughput(options) => throughput::run(&program, &options),
         Benchmark::Link => link::run(&program),
+        Benchmark::Queues => queues::run(&program),
         Benchmark::Window { svg } => plot::draw(&link::slow_down_and_recover(&program), &svg),
     }
 }

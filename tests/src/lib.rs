@@ -2,6 +2,7 @@
 //!
 //! All of it panics on what it does not expect, as tests do.
 
+pub mod backlog;
 pub mod process;
 pub mod proxy;
 pub mod sim;

@@ -170,6 +170,12 @@ impl Server {
 
     /// Starts `serve` with these `--set` values, and waits until it is ready.
     pub fn start(&mut self, settings: &[&str]) {
+        self.launch(settings);
+        self.status();
+    }
+
+    /// The same, but it waits only until the server listens.
+    pub fn launch(&mut self, settings: &[&str]) {
         let mut serve = self.command(&["serve", "--set", "link.redial_max=200ms"]);
         serve.args(settings.iter().flat_map(|setting| ["--set", setting]));
         self.start_as(serve);
@@ -184,7 +190,6 @@ impl Server {
             assert!(self.process.as_mut().unwrap().try_wait().unwrap().is_none(), "it did not start: {}", self.log());
             listening(&self.dir, "api").is_some()
         });
-        self.status();
     }
 
     /// Starts `serve` through a shell, after this command of it.
@@ -196,10 +201,19 @@ impl Server {
             .arg(&self.program)
             .arg(&self.dir);
         self.start_as(shell);
+        self.status();
     }
 
     pub fn pid(&self) -> u32 {
         self.process.as_ref().expect("the server runs").id()
+    }
+
+    /// The most resident memory that it has had, in bytes. Only Linux tells.
+    pub fn peak_memory(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let kib =
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")?.trim().parse::<u64>().ok());
+        kib.unwrap() << 10
     }
 
     pub fn signal(&self, signal: Signal) {

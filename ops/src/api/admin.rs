@@ -63,6 +63,7 @@ pub(super) async fn verify(
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct ForgetParams {
     stream: String,
     #[serde(default)]

@@ -67,6 +67,7 @@ async fn change(
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct RemoveParams {
     peer: ServerName,
     #[serde(default)]

@@ -25,7 +25,10 @@ use crate::server::Server;
 /// The ids in one request.
 pub(crate) const MOST_IDS: usize = 10_000;
 
+/// The parameters of all routes that choose deltas. An unknown one is refused, since a misspelt
+/// filter would otherwise drop too much.
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct Filter {
     after: Option<String>,
     peer: Option<ServerName>,
@@ -37,6 +40,15 @@ pub(super) struct Filter {
     older_than: Option<String>,
     #[serde(default)]
     dead_since: u64,
+    #[serde(default)]
+    by_stream: bool,
+    /// In place of a body with ids: the next page of all that is chosen.
+    #[serde(default)]
+    all: bool,
+    #[serde(default)]
+    dry_run: bool,
+    #[serde(default)]
+    force: bool,
 }
 
 impl Filter {
@@ -76,21 +88,11 @@ pub(super) async fn list(
     Ok(Json(Page { items: items.iter().map(QueueEntry::from).collect(), next }))
 }
 
-#[derive(Deserialize)]
-pub(super) struct ShapeParams {
-    #[serde(default)]
-    by_stream: bool,
-}
-
 /// The sums of one page. Those of all pages add up to the shape.
-pub(super) async fn shape(
-    State(server): State<Arc<Server>>,
-    Params(filter): Params<Filter>,
-    Params(ShapeParams { by_stream }): Params<ShapeParams>,
-) -> Answer<Page<ShapeRow>> {
+pub(super) async fn shape(State(server): State<Arc<Server>>, Params(filter): Params<Filter>) -> Answer<Page<ShapeRow>> {
     let (Page { items, next }, mut rows) = (filter.page(&server, None).await?, BTreeMap::new());
     for QueuedDelta { peer, stream, queue, age, .. } in &items {
-        let stream = by_stream.then_some(stream);
+        let stream = filter.by_stream.then_some(stream);
         let row = rows.entry((peer, queue, stream)).or_insert_with(|| {
             let (peer, state, stream) = (peer.clone(), (*queue).into(), stream.map(ToString::to_string));
             ShapeRow { peer, state, stream, total: 0, oldest_age_s: 0, ages: Default::default() }
@@ -155,43 +157,29 @@ fn records(delta: &Delta) -> Vec<Box<RawValue>> {
     records.iter().map(|data| to_raw_value(data).expect("a record is text, or JSON that was checked")).collect()
 }
 
-#[derive(Deserialize)]
-pub(super) struct AmendParams {
-    /// In place of a body with ids: the next page of all that the filter chooses.
-    #[serde(default)]
-    all: bool,
-    #[serde(default)]
-    dry_run: bool,
-    #[serde(default)]
-    force: bool,
-}
-
 pub(super) async fn drop(
     State(server): State<Arc<Server>>,
     Params(filter): Params<Filter>,
-    Params(params): Params<AmendParams>,
     Body(body, _memory): Body,
 ) -> Answer<Page<AmendedEntry>> {
-    amend(&server, (Amendment::Drop, &[Queue::Outbound, Queue::Dead]), &filter, &params, &body).await
+    amend(&server, (Amendment::Drop, &[Queue::Outbound, Queue::Dead]), &filter, &body).await
 }
 
 pub(super) async fn requeue(
     State(server): State<Arc<Server>>,
     Params(filter): Params<Filter>,
-    Params(params): Params<AmendParams>,
     Body(body, _memory): Body,
 ) -> Answer<Page<AmendedEntry>> {
-    amend(&server, (Amendment::Requeue { force: params.force }, &[Queue::Dead]), &filter, &params, &body).await
+    amend(&server, (Amendment::Requeue { force: filter.force }, &[Queue::Dead]), &filter, &body).await
 }
 
 async fn amend(
     server: &Server,
     (amendment, among): (Amendment, &[Queue]),
     filter: &Filter,
-    params: &AmendParams,
     body: &[u8],
 ) -> Answer<Page<AmendedEntry>> {
-    let (ids, next): (Vec<DeltaId>, _) = match (params.all, serde_json::from_slice(body)) {
+    let (ids, next): (Vec<DeltaId>, _) = match (filter.all, serde_json::from_slice(body)) {
         (true, _) if body.is_empty() => {
             let Page { items, next } = filter.page(server, Some(among)).await?;
             (items.iter().map(|delta| delta.id).collect(), next)
@@ -204,9 +192,9 @@ async fn amend(
             return Err(Problem::bad_request(detail));
         }
     };
-    let results = server.node.amend(amendment, &ids, params.dry_run).await?;
+    let results = server.node.amend(amendment, &ids, filter.dry_run).await?;
     let items: Vec<_> = ids.iter().zip(&results).map(|(id, amended)| AmendedEntry::new(id, amended)).collect();
-    let taken = |from| items.iter().filter(|item| item.from == Some(from) && !params.dry_run).count() as u64;
+    let taken = |from| items.iter().filter(|item| item.from == Some(from) && !filter.dry_run).count() as u64;
     let (dead_letters, unsent) = (taken(QueueState::Dead), taken(QueueState::Outbound));
     if dead_letters + unsent > 0 {
         let verb = if amendment == Amendment::Drop { "dropped" } else { "requeued" };

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
-use fjall::config::CompressionPolicy;
+use fjall::config::{CompressionPolicy, PartitioningPolicy};
 use fjall::{CompressionType, Keyspace, KeyspaceCreateOptions, PersistMode};
 
 use crate::table::Space;
@@ -179,6 +179,9 @@ fn keyspaces(database: &fjall::Database) -> fjall::Result<Vec<Keyspace>> {
         KeyspaceCreateOptions::default()
             .max_memtable_size(memtable_bytes)
             .data_block_compression_policy(CompressionPolicy::disabled())
+            // A large table's whole filter or index does not fit in the cache, and would be read anew for each row.
+            .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
+            .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
     };
     KEYSPACES.iter().map(|(name, bytes)| database.keyspace(name, || options(*bytes))).collect()
 }

@@ -1,11 +1,14 @@
 //! Tests of real server processes on loopback. `TIDEPOST_BIN` names another build to test.
 
 mod commands;
+mod configuration;
 mod crashes;
 mod http;
 mod limits;
 mod links;
+mod monitoring;
 mod peers;
+mod queues;
 #[cfg(target_os = "linux")]
 mod system;
 

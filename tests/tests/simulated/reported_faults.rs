@@ -282,3 +282,22 @@ fn f17_all_that_was_acknowledged_is_there_after_both_sides_lose_power() {
     committed.retain(|text| acknowledged.contains(text));
     assert!(committed == acknowledged);
 }
+
+#[test]
+fn f15_f16_a_start_and_a_status_read_no_more_rows_for_a_long_queue_or_many_streams() {
+    let rows_read = |size: u32| {
+        let mut sim = pair(1);
+        sim.submit_all("north", (0..size).map(|n| append(&format!("s{n}@north"), "a")));
+        sim.heal_and_settle();
+        sim.kill("north");
+        sim.submit_all("south", (0..size).map(|n| append(&format!("s{n}@north"), "b")));
+        sim.run_for(10 * SECOND);
+        sim.configure_peer("south", "north", |peer| peer.grants.read.clear());
+        sim.kill("south");
+        let before = sim.rows_read("south");
+        sim.start("south");
+        assert_eq!(sim.peer_status("south", "north").outbound.deltas, u64::from(size));
+        sim.rows_read("south") - before
+    };
+    assert_eq!(rows_read(10_000), rows_read(10));
+}

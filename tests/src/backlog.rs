@@ -1,0 +1,70 @@
+//! A backlog that is written straight into a stopped server's data, with the real queue code. It is
+//! what a long outage would leave, without the wait.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tidepost_queues::{BatchReceipt, LocalDisk, Store, Waits, Writer};
+use tidepost_wire::{
+    Batch, BatchHeader, Change, ContentType, Delta, LaneId, Records, Run, SecretKey, ServerName, Slot, Timestamp,
+};
+
+use crate::process::Server;
+
+const COMMIT_BYTES: u64 = 4 << 20;
+
+/// Deltas of one record each, which is the delta's number from 0.
+pub struct Backlog {
+    pub deltas: u64,
+    /// The deltas that were accepted together. At most 256 if they differ in their streams.
+    pub in_batch: u64,
+    /// They take turns. They are named `s0`, `s1` and so on.
+    pub streams: u64,
+    /// Without this, each is rejected unless its stream exists.
+    pub create: bool,
+    pub age: Duration,
+}
+
+impl Default for Backlog {
+    fn default() -> Self {
+        Self { deltas: 1, in_batch: 100, streams: 1, create: true, age: Duration::ZERO }
+    }
+}
+
+impl Backlog {
+    /// Queues it at `origin` for `host`, in a lane of its own.
+    pub fn queue(&self, origin: &Server, host: &str) {
+        let (name, host): (ServerName, ServerName) = (origin.name.parse().unwrap(), host.parse().unwrap());
+        let key = SecretKey::from_pem(&std::fs::read_to_string(origin.dir().join("server.key")).unwrap()).unwrap();
+        let disk = Arc::new(LocalDisk::open(&origin.dir().join("data")).unwrap());
+        let (mut store, mut writer) = (Store::open(disk.clone(), &name).unwrap(), Writer::new(disk));
+        let mut cursors = store.outbox_cursors(&host).unwrap();
+        let time = Timestamp((SystemTime::UNIX_EPOCH.elapsed().unwrap() - self.age).as_millis() as u64);
+        let (lane, before) = (LaneId(cursors.end.deltas + 1), cursors.newest);
+        for first in (0..self.deltas).step_by(self.in_batch as usize) {
+            let (end, follows) = (self.deltas.min(first + self.in_batch), before.filter(|_| first == 0));
+            let header = BatchHeader { origin: name.clone(), host: host.clone(), lane, follows, lamport: 0 };
+            let batch = Batch::seal(header, self.runs(first..end), &key);
+            store.enqueue_outbound(&batch, time, &mut cursors).unwrap();
+            store.set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, Waits::Sent(cursors.end.deltas)));
+            if end == self.deltas || store.unwritten_bytes() >= COMMIT_BYTES {
+                let durable = writer.write(&store.take_commit().unwrap()).unwrap();
+                store.confirm(durable);
+            }
+        }
+    }
+
+    fn runs(&self, numbers: std::ops::Range<u64>) -> Vec<Run> {
+        let mut runs = Vec::<Run>::new();
+        for n in numbers {
+            let change = Change::Append { content_type: ContentType::json(), create: self.create, close: false };
+            let delta = Delta::new(change, Vec::new(), Records::json(n.to_string().into()).unwrap());
+            let (stream, slot) = (format!("s{}", n % self.streams).parse().unwrap(), Slot::Delta(Box::new(delta)));
+            match runs.last_mut().filter(|run| run.continues_with(&stream)) {
+                Some(run) => run.slots.push(slot),
+                None => runs.push(Run { stream, first: n + 1, slots: vec![slot] }),
+            }
+        }
+        runs
+    }
+}

@@ -1,0 +1,79 @@
+//! The configuration file, as people and commands write it.
+
+use rustix::process::Signal;
+use serde_json::json;
+use tidepost_tests::process::wait_until;
+
+use crate::{alone, init, stopped_pair};
+
+#[test]
+fn a_file_as_windows_saves_it_works_and_an_edit_keeps_its_line_ends_and_comments() {
+    let (north, south) = (init("north"), init("south"));
+    let peer = format!(
+        "\n# The ship.\n[peers.SOUTH]\nkey = \"  {} \"\n# Ask first.\nread = [\"a\"] # why\n",
+        south.key().to_uppercase()
+    );
+    north.edit_config(|text| format!("\u{feff}{text}[limits]\nmax_delta = \"1 mib\"\n{peer}").replace('\n', "\r\n"));
+    assert_eq!(north.json(&["config", "check"]), json!({"valid": true, "name": "north", "peers": 1, "warnings": []}));
+    north.run(&["peer", "set", "South", "--read", "b", "--read", "c", "--expect-offline", "36H"]).expect(0, "changed");
+    north.run(&["peer", "set", "south", "--expect-offline", "1d 12h"]).expect(0, "already");
+    let text = std::fs::read_to_string(north.dir().join("tidepost.toml")).unwrap();
+    assert!(text.ends_with("# Ask first.\r\nread = [\"b\", \"c\"] # why\r\nexpect_offline = \"1d 12h\"\r\n"), "{text}");
+    assert!(text.contains("# The ship.\r\n[peers.SOUTH]"));
+}
+
+#[test]
+fn peer_set_replaces_only_what_it_names_and_refuses_what_could_not_hold() {
+    let (mut north, south, _proxy) = stopped_pair();
+    north.start(&["peers.south.follow=[]"]);
+    let peer = north.json(&["peer", "set", "south", "--append", "in/*", "--clear", "write"]);
+    assert_eq!(
+        [&peer["read"], &peer["append"], &peer["write"], &peer["key"]],
+        [&json!(["*"]), &json!(["in/*"]), &json!([]), &json!(south.key())]
+    );
+    north.run(&["peer", "set", "south"]).expect(2, "name what to change");
+    north.run(&["peer", "set", "south", "--read", "a", "--clear", "read"]).expect(2, "both");
+    north.run(&["peer", "set", "west", "--read", "a"]).expect(1, "tidepost peer add");
+    north.run(&["peer", "set", "south", "--key", &north.key()]).expect(1, "own key");
+    north.run(&["peer", "set", "south", "--follow", "a"]).expect(1, "`serve --set` overrides");
+}
+
+#[test]
+fn config_check_names_the_line_and_needs_no_server() {
+    let north = init("north");
+    let check =
+        |text: &str| north.run(&["--dir", "/nonexistent", "--config", &north.file("a.toml", text), "config", "check"]);
+    check("name = 'a'").expect(0, "");
+    check("name = 'a'\n[flow]\nstall_after = 'soon'").expect(1, "line 3: flow.stall_after");
+    check("name = 'a'\n\napi.listen = '0.0.0.0:1'").expect(1, "line 3: api.listen is 0.0.0.0:1");
+    check(&format!("name = 'a'\nlink.listen = 'none'\npeers.b.key = '{}'", north.key())).expect(0, "no link to it");
+    north.run(&["--config", "/nonexistent.toml", "config", "check"]).expect(1, "could not read");
+    std::fs::write(north.dir().join("server.key"), "nonsense").unwrap();
+    north.run(&["config", "check"]).expect(1, "server.key");
+}
+
+#[test]
+fn a_reload_cannot_leave_the_api_bare_off_loopback() {
+    let mut north = init("north");
+    north.edit_config(|text| text.replace("[api]", "[api]\nbehind_proxy = true"));
+    north.start(&["api.listen=0.0.0.0:0"]);
+    north.edit_config(|text| text.replace("behind_proxy = true", ""));
+    north.signal(Signal::HUP);
+    wait_until("the refusal", || north.log().contains("kept the old configuration: the API listens off loopback"));
+}
+
+#[test]
+fn a_reload_says_that_a_new_address_awaits_a_restart() {
+    let north = alone();
+    north.edit_config(|text| text.replacen("127.0.0.1:0", "none", 1));
+    north.signal(Signal::HUP);
+    wait_until("the warning", || north.log().contains("until the next start"));
+}
+
+#[test]
+fn completions_name_the_commands_and_need_no_server() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = init("unused").ok(&["--dir", "/nonexistent", "completions", shell]);
+        assert!(script.contains("requeue") && script.contains("expect-offline"));
+    }
+}
