@@ -8,6 +8,7 @@ mod limits;
 mod links;
 mod monitoring;
 mod peers;
+mod prometheus;
 mod queues;
 #[cfg(target_os = "linux")]
 mod system;

@@ -1,0 +1,214 @@
+# Tidepost's alerts. docs/deployment.md has a table of them.
+#
+# Every number that you may want to change is on a line marked "threshold". Times in an expression are
+# in seconds. alerts.test.yml expects the values that are here.
+#
+# Each runbook_url is relative to the root of the source tree. To point them at your copy of the manual:
+#   sed -i 's|url: docs/|url: https://git.example/tidepost/docs/|' alerts.yml
+groups:
+  - name: tidepost-servers
+    rules:
+      - alert: TidepostServerDown
+        expr: up{job="tidepost"} == 0
+        for: 2m  # threshold
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+          description: >-
+            Prometheus cannot scrape it. Its peers queue what they have for it. Run `tidepost status`
+            there. If the server is stopped, read the end of its log, and start it.
+          runbook_url: docs/runbook.md#a-server-is-down
+
+      # Until its data is open, a server has no queue or link metrics for the other alerts to see.
+      - alert: TidepostServerStillStarting
+        expr: tidepost_state{state="starting"} == 1
+        for: 10m  # threshold
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has not finished starting"
+          description: >-
+            It runs, but has not opened its data, so it takes no writes and has no links. Read its log,
+            and look for a slow disk. `tidepost health` there exits 0 once it is ready.
+          runbook_url: docs/runbook.md#a-server-is-down
+
+      - alert: TidepostDiskNearlyFull
+        expr: |
+          tidepost_disk_free_bytes - tidepost_disk_reserve_bytes
+            < 1024 ^ 3  # threshold
+          unless ignoring (state) tidepost_state{state="disk_full"} == 1
+        for: 5m  # threshold
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has {{ $value | humanize1024 }}B left above its disk reserve"
+          description: >-
+            At limits.min_free_disk it will refuse new data. Free some space, or grow the disk.
+            `tidepost queue shape` there shows how much of the data is backlog.
+          runbook_url: docs/runbook.md#a-full-disk
+
+      # A server can go in and out of the next two states, so each alert stays on for a while after.
+      - alert: TidepostDiskFull
+        expr: max_over_time(tidepost_state{state="disk_full"}[5m]) == 1  # threshold
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} refuses new data, because its disk is full"
+          description: >-
+            Writes get 507, and peers keep what they have for it. Free some space, and it goes on by
+            itself. `tidepost status` there shows the state.
+          runbook_url: docs/runbook.md#a-full-disk
+
+      - alert: TidepostDiskFailed
+        expr: max_over_time(tidepost_state{state="failed"}[5m]) == 1  # threshold
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} failed to write to its disk"
+          description: >-
+            It acknowledges nothing until a write succeeds. Run `tidepost status` there for the cause, and
+            read the kernel's log. Once the disk is sound, run `tidepost verify`.
+          runbook_url: docs/runbook.md#a-failed-disk
+
+      # A follower that catches up takes in old deltas, so age alone would not show that it is stuck.
+      - alert: TidepostInboundBacklogOld
+        expr: |
+          tidepost_queue_oldest_age_seconds{queue="inbound"}
+            > 5 * 60  # threshold
+          unless ignoring (queue) increase(tidepost_committed_records_total[5m]) > 0  # threshold
+        labels:
+          severity: warning
+        annotations:
+          summary: "Deltas have waited {{ $value | humanizeDuration }} to be committed at {{ $labels.instance }}"
+          description: >-
+            They are on its disk, and it is not applying them. Run `tidepost status` there. If applying is
+            paused, run `tidepost queue resume`.
+          runbook_url: docs/runbook.md#a-growing-backlog
+
+      - alert: TidepostWritesRefused
+        expr: increase(tidepost_refused_total{reason="queue_full"}[5m]) > 0  # threshold
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} refuses writes, because a queue is full"
+          description: >-
+            What waits for one host has reached limits.outbound_bytes, so writes for it get 429. Run
+            `tidepost queue shape` there to see which. Restore that link, or raise the limit and reload.
+          runbook_url: docs/runbook.md#a-growing-backlog
+
+      - alert: TidepostDeadLetters
+        expr: |
+          sum without (peer, queue) (tidepost_queue_depth{queue="dead"})
+            > 0  # threshold
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} holds dead letters: {{ $value | humanize }}"
+          description: >-
+            It accepted these deltas, and no host is known to have committed them. Run `tidepost queue list --dead`
+            there for the reasons, and `tidepost queue show ID` for one of them. Once the cause is gone,
+            run `tidepost queue requeue ID`.
+          runbook_url: docs/runbook.md#dead-letters
+
+      - alert: TidepostStreamBroken
+        expr: tidepost_broken_streams > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has broken streams: {{ $value | humanize }}"
+          description: >-
+            These copies take no more records. Run `tidepost status` there for their names, and then
+            `tidepost verify STREAM` there and at the host.
+          runbook_url: docs/runbook.md#a-broken-stream
+
+  # The `unless` with tidepost_expect_offline_seconds keeps each of these quiet within the peer's
+  # expect_offline. A former peer has no such series, so its backlog is not excused.
+  - name: tidepost-peers
+    rules:
+      - alert: TidepostBacklogOld
+        expr: |
+          tidepost_queue_oldest_age_seconds{queue=~"outbound|unsettled|follower"}
+            > 15 * 60  # threshold
+          unless tidepost_queue_oldest_age_seconds <= ignoring (queue) group_left () tidepost_expect_offline_seconds
+        labels:
+          severity: warning
+        annotations:
+          summary: "Deltas at {{ $labels.instance }} have waited {{ $value | humanizeDuration }} for {{ $labels.peer }}"
+          description: >-
+            They are in the {{ $labels.queue }} queue. Run `tidepost status` there for the reason, and
+            `tidepost queue shape` for the size. If the peer is held, run `tidepost peer release {{ $labels.peer }}`.
+            Once it is back, `tidepost queue drain --peer {{ $labels.peer }}` waits until it has everything.
+          runbook_url: docs/runbook.md#a-growing-backlog
+
+      - alert: TidepostLinkDown
+        expr: |
+          tidepost_link_down_seconds
+            > 5 * 60  # threshold
+          and tidepost_link_up == 0
+          unless tidepost_link_held == 1
+          unless tidepost_link_down_seconds <= tidepost_expect_offline_seconds
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has had no link to {{ $labels.peer }} for {{ $value | humanizeDuration }}"
+          description: >-
+            Run `tidepost status` there for the last error. Once the cause is gone,
+            `tidepost peer retry {{ $labels.peer }}` dials at once.
+          runbook_url: docs/runbook.md#a-link-is-down
+
+      - alert: TidepostLinkStalled
+        expr: |
+          tidepost_link_down_seconds
+            > 2 * 60  # threshold
+          and tidepost_link_stalled == 1
+          unless tidepost_link_held == 1
+          unless tidepost_link_down_seconds <= tidepost_expect_offline_seconds
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.peer }} has not acked {{ $labels.instance }} for {{ $value | humanizeDuration }}"
+          description: >-
+            They are connected, and only the oldest message is resent. Run `tidepost status` at both ends,
+            and look at the peer's disk. Once the cause is gone, `tidepost peer retry {{ $labels.peer }}`
+            resends at once.
+          runbook_url: docs/runbook.md#a-stalled-link
+
+      - record: tidepost:ack_latency_seconds:p90
+        expr: histogram_quantile(0.9, rate(tidepost_ack_latency_seconds_bucket[10m]))  # threshold
+
+      # 5 s is the default api.wait, after which a write is answered "queued". The count keeps one late
+      # ack on a quiet link from raising the alert.
+      - alert: TidepostAcksSlow
+        expr: |
+          tidepost:ack_latency_seconds:p90
+            > 5  # threshold
+          and increase(tidepost_ack_latency_seconds_count[10m]) >= 10  # threshold
+          unless tidepost_link_held == 1
+          unless tidepost:ack_latency_seconds:p90 <= tidepost_expect_offline_seconds
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.peer }} is slow to ack {{ $labels.instance }}"
+          description: >-
+            One ack in ten takes about {{ $value | humanizeDuration }} or more. An ack waits for the line and for
+            the peer's disk. Run `tidepost status` there for the window and the ack delay, and look at
+            tidepost_sync_duration_seconds at the peer.
+          runbook_url: docs/runbook.md#slow-acks
+
+      - alert: TidepostQuotaNearlyUsed
+        expr: |
+          sum without (queue) (tidepost_queue_bytes{queue=~"outbound|unsettled|dead"})
+            / ignoring (peer) group_left () tidepost_outbound_limit_bytes
+            > 0.8  # threshold
+          unless (tidepost_link_down_seconds > 0) <= tidepost_expect_offline_seconds
+        for: 5m  # threshold
+        labels:
+          severity: warning
+        annotations:
+          summary: "The queue for {{ $labels.peer }} at {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
+          description: >-
+            At limits.outbound_bytes, writes for this host are refused. Dead letters count too. Run
+            `tidepost queue shape` and `tidepost queue list --dead` there. Restore the link, or raise the
+            limit and reload.
+          runbook_url: docs/runbook.md#a-growing-backlog
