@@ -4,6 +4,7 @@ mod backlog;
 mod gauges;
 mod log;
 mod metrics;
+mod page;
 mod process;
 
 use std::sync::{Arc, Weak};
@@ -64,6 +65,7 @@ impl Monitor {
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(ready))
             .route("/status.json", get(status))
+            .merge(page::routes())
             .with_state(self)
     }
 

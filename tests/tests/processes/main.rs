@@ -7,6 +7,7 @@ mod http;
 mod limits;
 mod links;
 mod monitoring;
+mod page;
 mod peers;
 mod prometheus;
 mod queues;

@@ -1,0 +1,62 @@
+// How each peer is doing: a word and a shape for its link, and a tone for how much that matters.
+
+/** @import { Peer, Status } from "./status.js" */
+import { duration } from "./format.js";
+
+/**
+ * @typedef {typeof TONES[number]} Tone
+ * @typedef {object} Condition
+ * @property {Peer} peer
+ * @property {Peer["link"] | "away"} link
+ * @property {Tone} tone
+ * @property {string} mark
+ * @property {string} word What it has in common with the peers that are doing as it does.
+ * @property {string} phrase The same, with how long it has lasted.
+ */
+
+/** Worst first. */
+const TONES = /** @type {const} */ (["error", "warning", "quiet", "ok"]);
+const NAMES = new Intl.Collator("en", { numeric: true });
+
+/**
+ * Worst first, and like beside like.
+ * @param {Status} status
+ */
+export function conditions(status) {
+  const rank = (/** @type {Condition} */ { tone }) => TONES.indexOf(tone);
+  return status.peers
+    .map((peer) => condition(peer, status))
+    .sort((a, b) => rank(a) - rank(b) || NAMES.compare(a.word, b.word) || NAMES.compare(a.peer.name, b.peer.name));
+}
+
+/**
+ * A server that is starting or has stopped lists no peers, and its counts mean nothing.
+ * @param {Status} status
+ */
+export function isOpen({ state }) {
+  return state !== "starting" && state !== "stopped";
+}
+
+/** @param {Tone} tone */
+export function isSick(tone) {
+  return tone === "error" || tone === "warning";
+}
+
+/**
+ * @param {Peer} peer
+ * @param {Status} status
+ * @returns {Condition}
+ */
+function condition(peer, status) {
+  const worst = status.findings.find((finding) => finding.peer === peer.name)?.level;
+  const isTroubled = worst === "error" || worst === "warning";
+  const isExpected = peer.down_for_s !== null && peer.down_for_s < peer.expect_offline_s;
+  const isAway = peer.link === "down" && isExpected && !isTroubled;
+  const link = isAway ? "away" : peer.link;
+  const tone = isTroubled ? worst : link === "up" && status.current ? "ok" : "quiet";
+  const needsAttention = link === "up" && isTroubled;
+  const word = needsAttention ? "up, needs attention" : isAway ? "away as expected" : link;
+  const lasted = peer.down_for_s !== null && link !== "held" ? ` for ${duration(peer.down_for_s)}` : "";
+  const mark = needsAttention || link === "stalled" ? "warning" : link;
+  return { peer, link, tone, mark, word, phrase: word + lasted };
+}

@@ -1,0 +1,48 @@
+// What the page reads of `status.json`. docs/monitoring.md gives the meaning of each field.
+
+export interface Status {
+  name: string;
+  version: string;
+  state: "starting" | "ready" | "stopped" | "disk_full" | "failed";
+  error: string | null;
+  current: boolean;
+  started_at: string | null;
+  last_exit: "clean" | "crash" | null;
+  paused: boolean;
+  inbound: number;
+  inbound_age_s: number;
+  dead_letters: number;
+  free_bytes: number | null;
+  broken_streams: string[];
+  findings: Finding[];
+  peers: Peer[];
+}
+
+export interface Finding {
+  level: "error" | "warning" | "note";
+  peer: string | null;
+  what: string;
+  next: string;
+}
+
+export interface Peer {
+  name: string;
+  link: "up" | "stalled" | "down" | "refused" | "held";
+  outbound: number;
+  unsettled: number;
+  follower_lag: number;
+  counted: boolean;
+  behind: boolean;
+  dead_letters: number;
+  queued_bytes: number;
+  oldest_age_s: number;
+  drain_per_s: number;
+  in_flight: number;
+  window: number;
+  window_bytes: number;
+  ack_delay_ms: number | null;
+  down_for_s: number | null;
+  expect_offline_s: number;
+  retry_in_s: number | null;
+  last_error: string | null;
+}

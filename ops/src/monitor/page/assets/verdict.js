@@ -1,0 +1,86 @@
+// The band at the top and the tab's title: whether all is well, and whether that is still known.
+
+/** @import { Status } from "./status.js" */
+import { find, forceText, setLook, setText } from "./dom.js";
+import { count, duration, timeOfDay, whole } from "./format.js";
+
+/**
+ * @typedef {{status: Status, at: number}} Answer
+ * @typedef {{tone: string, mark: string, headline: string, detail: string}} Verdict
+ */
+
+const STATES = {
+  starting: "Starting",
+  stopped: "Stopped",
+  disk_full: "The disk is full",
+  failed: "The disk has failed",
+};
+
+/** @param {Status} status */
+export function showVerdict(status) {
+  show(judge(status), status.name, null);
+}
+
+/**
+ * @param {Answer | null} last
+ * @param {string | null} failure Why the last request failed, or null if its answer is only late.
+ * @param {number} now
+ */
+export function showSilence(last, failure, now) {
+  const old = last && `What you see is old: from ${timeOfDay(last.at)}, ${duration((now - last.at) / 1000)} ago.`;
+  const advice = failure && "Check that the server runs and can be reached. This page keeps trying.";
+  const verdict = {
+    tone: "silent",
+    mark: "waiting",
+    headline: failure ? "The server is not answering" : "Waiting for the server",
+    detail: [failure, advice, old].filter(Boolean).join(" "),
+  };
+  show(verdict, last?.status.name ?? "", old);
+}
+
+/**
+ * @param {Status} status
+ * @returns {Verdict}
+ */
+function judge(status) {
+  const [errors, warnings] = ["error", "warning"].map(
+    (level) => status.findings.filter((finding) => finding.level === level).length,
+  );
+  const tally = [errors && count(errors, "error"), warnings && count(warnings, "warning")].filter(Boolean).join(", ");
+  if (status.state === "starting") {
+    return { tone: "quiet", mark: "waiting", headline: STATES.starting, detail: "It is opening its data." };
+  }
+  if (status.state === "stopped") {
+    return { tone: "error", mark: "down", headline: STATES.stopped, detail: "It has closed its data." };
+  }
+  const detail = status.current ? links(status) : "The counts are the last that were known.";
+  if (status.state !== "ready") return { tone: "error", mark: "down", headline: STATES[status.state], detail };
+  const ready = `Ready. ${detail}`;
+  if (errors > 0) return { tone: "error", mark: "down", headline: tally, detail: ready };
+  if (warnings > 0) return { tone: "warning", mark: "warning", headline: tally, detail: ready };
+  return { tone: "ok", mark: "up", headline: "Healthy", detail: ready };
+}
+
+/** @param {Status} status */
+function links({ peers }) {
+  if (peers.length === 0) return "It has no peers.";
+  return `${whole(peers.filter((peer) => peer.link === "up").length)} of ${count(peers.length, "link")} up.`;
+}
+
+/**
+ * @param {Verdict} verdict
+ * @param {string} name
+ * @param {string | null} old Says how old the rest of the page is, if it is.
+ */
+function show(verdict, name, old) {
+  setLook(find(document, "#verdict"), verdict);
+  setText(find(document, "#name"), name);
+  forceText(find(document, "#headline"), verdict.headline);
+  forceText(find(document, "#detail"), verdict.detail);
+  document.title = [verdict.headline, name, "Tidepost"].filter(Boolean).join(" · ");
+
+  const notice = find(document, "#old-notice");
+  notice.hidden = old === null;
+  forceText(notice, old ?? "");
+  document.body.classList.toggle("is-old", old !== null);
+}
