@@ -67,21 +67,26 @@ tests:
       - {expr: *firing, eval_time: 5m, exp_samples: *failed}
       - {expr: *firing, eval_time: 7m, exp_samples: []}
 
-  - name: an inbound backlog, which is no peer's, and not at a follower that catches up
+  - name: an inbound backlog, which expect_offline excuses unless applying is paused
     interval: 1m
     input_series:
-      - {series: 'tidepost_queue_oldest_age_seconds{instance="a", queue="inbound"}', values: 0+60x20 0}
-      - {series: 'tidepost_committed_records_total{instance="a"}', values: 70x21}
-      - {series: 'tidepost_queue_oldest_age_seconds{instance="b", queue="inbound"}', values: 0 90000-3000x20}
-      - {series: 'tidepost_committed_records_total{instance="b"}', values: 0+500x21}
+      - {series: 'tidepost_queue_oldest_age_seconds{instance="a", peer="a", queue="inbound"}', values: 0+60x6 0x14}
+      - {series: 'tidepost_queue_oldest_age_seconds{instance="a", peer="ship", queue="inbound"}', values: 0+60x21}
+      - {series: 'tidepost_expect_offline_seconds{instance="a", peer="ship"}', values: 1200x21}
+      - {series: 'tidepost_paused{instance="a"}', values: 0x9 1 0x10}
     promql_expr_test:
       - {expr: *firing, eval_time: 5m, exp_samples: []}
       - expr: *firing
         eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="TidepostInboundBacklogOld", instance="a", peer="a", queue="inbound"}', value: 1}
+      - {expr: *firing, eval_time: 7m, exp_samples: []}
+      - expr: *firing
+        eval_time: 10m
         exp_samples: &inbound
-          - {labels: '{alertname="TidepostInboundBacklogOld", instance="a", queue="inbound"}', value: 1}
-      - {expr: *firing, eval_time: 20m, exp_samples: *inbound}
-      - {expr: *firing, eval_time: 21m, exp_samples: []}
+          - {labels: '{alertname="TidepostInboundBacklogOld", instance="a", peer="ship", queue="inbound"}', value: 1}
+      - {expr: *firing, eval_time: 20m, exp_samples: []}
+      - {expr: *firing, eval_time: 21m, exp_samples: *inbound}
 
   - name: writes are refused for a full queue, and not for other reasons
     interval: 1m
@@ -260,7 +265,7 @@ tests:
           - {labels: '{alertname="TidepostAcksSlow", peer="ship"}', value: 1}
       - {expr: *firing, eval_time: 20m, exp_samples: []}
 
-  - name: the quota counts three queues of each peer, and waits while one is away within expect_offline
+  - name: the quota counts three queues of each peer, also of one that is away within expect_offline
     interval: 1m
     input_series:
       - {series: 'tidepost_outbound_limit_bytes{instance="a"}', values: 1000x70}
@@ -270,7 +275,7 @@ tests:
       - {series: 'tidepost_queue_bytes{instance="a", peer="north", queue="follower"}', values: 5000x70}
       - {series: 'tidepost_link_down_seconds{instance="a", peer="north"}', values: 0x70}
       - {series: 'tidepost_expect_offline_seconds{instance="a", peer="north"}', values: 0x70}
-      - {series: 'tidepost_queue_bytes{instance="a", peer="ship", queue="outbound"}', values: 0 900x69}
+      - {series: 'tidepost_queue_bytes{instance="a", peer="ship", queue="outbound"}', values: 0x19 900x49}
       - {series: 'tidepost_link_down_seconds{instance="a", peer="ship"}', values: 0+60x70}
       - {series: 'tidepost_expect_offline_seconds{instance="a", peer="ship"}', values: 3600x70}
     promql_expr_test:
@@ -281,8 +286,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="TidepostQuotaNearlyUsed", instance="a", peer="north"}', value: 1}
       - {expr: *firing, eval_time: 12m, exp_samples: []}
-      - {expr: *firing, eval_time: 60m, exp_samples: []}
       - expr: *firing
-        eval_time: 66m
+        eval_time: 25m
         exp_samples:
           - {labels: '{alertname="TidepostQuotaNearlyUsed", instance="a", peer="ship"}', value: 1}

@@ -71,19 +71,21 @@ groups:
             read the kernel's log. Once the disk is sound, run `tidepost verify`.
           runbook_url: docs/runbook.md#a-failed-disk
 
-      # A follower that catches up takes in old deltas, so age alone would not show that it is stuck.
-      - alert: TidepostInboundBacklogOld
+      # A peer that is away as expected is no excuse, since writes would soon be refused.
+      - alert: TidepostQuotaNearlyUsed
         expr: |
-          tidepost_queue_oldest_age_seconds{queue="inbound"}
-            > 5 * 60  # threshold
-          unless ignoring (queue) increase(tidepost_committed_records_total[5m]) > 0  # threshold
+          sum without (queue) (tidepost_queue_bytes{queue=~"outbound|unsettled|dead"})
+            / ignoring (peer) group_left () tidepost_outbound_limit_bytes
+            > 0.8  # threshold
+        for: 5m  # threshold
         labels:
           severity: warning
         annotations:
-          summary: "Deltas have waited {{ $value | humanizeDuration }} to be committed at {{ $labels.instance }}"
+          summary: "The queue for {{ $labels.peer }} at {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
           description: >-
-            They are on its disk, and it is not applying them. Run `tidepost status` there. If applying is
-            paused, run `tidepost queue resume`.
+            At limits.outbound_bytes, writes for this host are refused. Dead letters count too. Run
+            `tidepost queue shape` and `tidepost queue list --dead` there. Restore the link, or raise the
+            limit and reload.
           runbook_url: docs/runbook.md#a-growing-backlog
 
       - alert: TidepostWritesRefused
@@ -141,6 +143,24 @@ groups:
             Once it is back, `tidepost queue drain --peer {{ $labels.peer }}` waits until it has everything.
           runbook_url: docs/runbook.md#a-growing-backlog
 
+      # What a host sent just before it went away waits for its notice. A pause is not the peer's absence.
+      - alert: TidepostInboundBacklogOld
+        expr: |
+          tidepost_queue_oldest_age_seconds{queue="inbound"}
+            > 5 * 60  # threshold
+          unless (
+            tidepost_queue_oldest_age_seconds <= ignoring (queue) group_left () tidepost_expect_offline_seconds
+            unless ignoring (peer, queue) tidepost_paused == 1
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "Deltas from {{ $labels.peer }} have waited {{ $value | humanizeDuration }} to be committed at {{ $labels.instance }}"
+          description: >-
+            They are on its disk, and it is not applying them. Run `tidepost status` there. If applying is
+            paused, run `tidepost queue resume`.
+          runbook_url: docs/runbook.md#a-growing-backlog
+
       - alert: TidepostLinkDown
         expr: |
           tidepost_link_down_seconds
@@ -195,20 +215,3 @@ groups:
             the peer's disk. Run `tidepost status` there for the window and the ack delay, and look at
             tidepost_sync_duration_seconds at the peer.
           runbook_url: docs/runbook.md#slow-acks
-
-      - alert: TidepostQuotaNearlyUsed
-        expr: |
-          sum without (queue) (tidepost_queue_bytes{queue=~"outbound|unsettled|dead"})
-            / ignoring (peer) group_left () tidepost_outbound_limit_bytes
-            > 0.8  # threshold
-          unless (tidepost_link_down_seconds > 0) <= tidepost_expect_offline_seconds
-        for: 5m  # threshold
-        labels:
-          severity: warning
-        annotations:
-          summary: "The queue for {{ $labels.peer }} at {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
-          description: >-
-            At limits.outbound_bytes, writes for this host are refused. Dead letters count too. Run
-            `tidepost queue shape` and `tidepost queue list --dead` there. Restore the link, or raise the
-            limit and reload.
-          runbook_url: docs/runbook.md#a-growing-backlog

@@ -12,6 +12,8 @@ use crate::output::{age, count, size};
 const OLD: Duration = Duration::from_secs(60);
 /// An outcome follows its ack within one sync, so one that takes this long is held up.
 const OUTCOME_OVERDUE: Duration = Duration::from_secs(10);
+/// A link that has been away for less than this may only be reconnecting.
+const RECONNECT: Duration = Duration::from_secs(5);
 /// The broken streams that are named.
 const BROKEN_NAMED: usize = 5;
 
@@ -116,15 +118,17 @@ impl Findings<'_> {
 
     fn of_link(&mut self, peer: &PeerStatus) {
         let (name, depth, down_for) = (&peer.name, peer.waiting(), peer.down_for.unwrap_or_default());
-        let with = if depth.deltas > 0 { format!(", with {}", waiting(depth)) } else { String::new() };
+        let with = if depth.deltas > 0 { format!("; {}", waiting(depth)) } else { String::new() };
         let cause = peer.last_error.as_deref().unwrap_or("there has been no connection yet");
         let retry = peer
             .retry_in
-            .map_or(String::new(), |wait| format!(" (next try in {})", age(wait + Duration::from_millis(999))));
+            .map_or(String::new(), |wait| format!(", and not in {}", age(wait + Duration::from_millis(999))));
         let is_dialled = self.settings.peers.get(name).is_some_and(|peer| !peer.addresses.is_empty());
-        let is_expected = down_for.max(depth.oldest.unwrap_or_default()) < peer.expect_offline;
+        let away_for = down_for.max(depth.oldest.unwrap_or_default());
+        let is_expected = away_for < peer.expect_offline;
         let level = match depth.deltas {
             _ if is_expected => Level::Note,
+            _ if away_for < RECONNECT => Level::Warning,
             0 => Level::Warning,
             _ => Level::Error,
         };
@@ -137,7 +141,7 @@ impl Findings<'_> {
             ),
             LinkState::Refused => (
                 Level::Error,
-                format!("the link to {name} is refused{with}: {cause}"),
+                format!("the link to {name} is refused: {cause}{with}"),
                 format!(
                     "send what `tidepost id` prints to the operator of {name}, who must add it as {}",
                     self.status.name
@@ -145,18 +149,20 @@ impl Findings<'_> {
             ),
             LinkState::Stalled => (
                 level,
-                format!("the link to {name} has been stalled for {}{with}: {cause}{retry}", age(down_for)),
+                format!("the link to {name} has been stalled for {}: {cause}{with}", age(down_for)),
                 format!(
-                    "run `tidepost status` at {name}, whose disk may hang; `tidepost peer retry {name}` resends now"
+                    "run `tidepost status` at {name}, whose disk may hang; `tidepost peer retry {name}` resends now{retry}"
                 ),
             ),
             _ => (
                 level,
-                format!("the link to {name} has been down for {}{with}: {cause}{retry}", age(down_for)),
+                format!("the link to {name} has been down for {}: {cause}{with}", age(down_for)),
                 match is_dialled {
                     _ if is_expected => format!("nothing yet, since it may be away for {}", age(peer.expect_offline)),
                     true => {
-                        format!("check that {name} runs and can be reached; `tidepost peer retry {name}` dials now")
+                        format!(
+                            "check that {name} runs and can be reached; `tidepost peer retry {name}` dials now{retry}"
+                        )
                     }
                     false => format!("it has no address here, so it must dial in; run `tidepost status` at {name}"),
                 },
@@ -225,7 +231,7 @@ impl Findings<'_> {
             Level::Warning,
             Some(host),
             format!("{} for {host}; the oldest because {cause}", count(depth.deltas, "dead letter")),
-            format!("see `tidepost queue list --dead` or `tidepost queue show {oldest}`, mend the cause, then run `tidepost queue requeue --all`"),
+            format!("see `tidepost queue list --dead` or `tidepost queue show {oldest}`, mend the cause, then run `tidepost queue requeue --all --peer {host}`"),
         );
     }
 

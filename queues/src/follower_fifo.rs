@@ -1,7 +1,7 @@
 //! A follower's inbound FIFOs, one for each host: applied runs that wait for their commit notices.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Cursor, HostWord, Life, Pattern, ServerName, StreamRef, StreamState};
+use tidepost_wire::{Cursor, HostWord, Life, Pattern, ServerName, StreamRef, StreamState, Timestamp};
 
 use crate::table::{Key, Table};
 use crate::{Result, Rows, Store, StoredRun};
@@ -14,6 +14,8 @@ pub struct HeldRun {
     /// Its lane numbers, the withheld ones too.
     pub slots: std::ops::RangeInclusive<u64>,
     pub records: u64,
+    /// On the clock here, since the host's may say anything.
+    pub arrived: Timestamp,
     pub run: StoredRun,
     /// What the stream is after it.
     pub life: Option<Life>,

@@ -35,6 +35,15 @@ impl HostEntry {
     }
 }
 
+/// What one origin has in the FIFO.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Share {
+    cost: u64,
+    tally: Tally,
+    /// When it last had nothing there.
+    since: Timestamp,
+}
+
 /// Whose a lane is, and how far it has come here. This mark finds a resend for ever.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Lane {
@@ -75,11 +84,20 @@ impl Store {
 
     /// The cost, as credit counts it, of what `origin` has in the FIFO.
     pub fn host_fifo_share(&self, origin: &ServerName) -> u64 {
-        self.meta.shares.get(origin).copied().unwrap_or(0)
+        self.meta.shares.get(origin).map_or(0, |share| share.cost)
     }
 
-    pub fn host_fifo_tally(&self) -> Tally {
-        self.meta.host_fifo_tally
+    /// What each origin has in the FIFO, and a time before which none of that entered. It is that of
+    /// the origin's oldest entry, unless the FIFO is moving and another origin's is at the front.
+    pub fn host_fifo_by_origin(&self) -> Result<Vec<(ServerName, Tally, Timestamp)>> {
+        let front = self.host_fifo().next().map(|number| self.host_entry(number)).transpose()?;
+        let front = front.map(|entry| entry.time).unwrap_or_default();
+        Ok(self
+            .meta
+            .shares
+            .iter()
+            .map(|(origin, share)| (origin.clone(), share.tally, share.since.max(front)))
+            .collect())
     }
 
     /// Adds a batch at the back, stamps it, and moves its lane's mark in the same transaction.
@@ -108,20 +126,20 @@ impl Store {
     /// Adds an entry at the back, as it is.
     pub fn push_host_entry(&mut self, entry: &HostEntry) {
         self.put(entry_key(self.meta.host_fifo.end), entry);
-        *self.meta.shares.entry(entry.origin.clone()).or_default() += entry.cost();
+        let share =
+            self.meta.shares.entry(entry.origin.clone()).or_insert(Share { since: entry.time, ..Share::default() });
+        (share.cost, share.tally) = (share.cost + entry.cost(), share.tally + entry.tally());
         self.meta.host_fifo.end += 1;
-        self.meta.host_fifo_tally += entry.tally();
     }
 
     /// Removes `entry`, which is the front one. Its payload now belongs to whoever applied it.
     pub fn dequeue_at_host(&mut self, entry: &HostEntry) {
         self.delete(entry_key(self.meta.host_fifo.start));
-        match self.host_fifo_share(&entry.origin).saturating_sub(entry.cost()) {
-            0 => self.meta.shares.remove(&entry.origin),
-            share => self.meta.shares.insert(entry.origin.clone(), share),
-        };
+        match self.meta.shares.get_mut(&entry.origin).filter(|share| share.cost > entry.cost()) {
+            Some(share) => (share.cost, share.tally) = (share.cost - entry.cost(), share.tally - entry.tally()),
+            None => drop(self.meta.shares.remove(&entry.origin)),
+        }
         self.meta.host_fifo.start += 1;
-        self.meta.host_fifo_tally -= entry.tally();
     }
 
     pub fn set_lane(&mut self, id: LaneId, lane: &Lane) {

@@ -9,8 +9,9 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Hash, Position, ServerName, encode, limits};
 
+use crate::host_fifo::Share;
 use crate::table::{Key, Table};
-use crate::{Commit, CommitNumber, Disk, Durable, Owner, Result, Rows, SegmentId, StoreError, Tally};
+use crate::{Commit, CommitNumber, Disk, Durable, Owner, Result, Rows, SegmentId, StoreError};
 
 /// What a store knows of the last time that a server ran on it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,9 +37,8 @@ pub(crate) struct Meta {
     pub(crate) last_payload: u64,
     pub(crate) last_segment: u64,
     pub(crate) host_fifo: std::ops::Range<u64>,
-    pub(crate) host_fifo_tally: Tally,
     /// Only the origins that have something in the host's FIFO.
-    pub(crate) shares: BTreeMap<ServerName, u64>,
+    pub(crate) shares: BTreeMap<ServerName, Share>,
 }
 
 fn meta_key() -> Key<Meta> {

@@ -1,5 +1,6 @@
 //! A node's queues and links at one moment.
 
+use std::collections::BTreeMap;
 use std::ops::Add;
 use std::time::Duration;
 
@@ -19,6 +20,8 @@ pub struct Status {
     pub paused: bool,
     /// The host's FIFO and every follower FIFO together.
     pub inbound: Depth,
+    /// The same by the server that it came from, which may be this one. One that has none is left out.
+    pub inbound_from: BTreeMap<ServerName, Depth>,
     /// For each host that has any, whether or not it is still a peer.
     pub dead: Vec<DeadLetters>,
     /// All that this server has ever made.
@@ -169,6 +172,7 @@ impl Status {
             last_exit: None,
             paused: false,
             inbound: Depth::default(),
+            inbound_from: BTreeMap::new(),
             dead: Vec::new(),
             dead_letters_made: 0,
             broken_count: 0,

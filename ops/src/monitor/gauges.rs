@@ -36,7 +36,7 @@ pub(super) fn render(state: State, status: Option<&Status>) -> String {
         }
         if let Some(status) = status.filter(|status| status.is_current) {
             set_server(status);
-            status.peers.iter().for_each(|peer| set_peer(peer, status));
+            status.peers.iter().for_each(set_peer);
         }
     })
 }
@@ -52,21 +52,22 @@ fn set_server(status: &Status) {
     );
     set("tidepost_paused", "1 while an operator has paused applying.", &[], status.paused.into());
     set("tidepost_broken_streams", "Streams that have stopped on a fork.", &[], status.broken_count as f64);
-    set_queue("inbound", None, status.inbound);
-    set_queue("dead", Some(&status.name), Depth::default());
-    status.dead.iter().for_each(|dead| set_queue("dead", Some(&dead.host), dead.depth));
+    for name in status.peers.iter().map(|peer| &peer.name).chain([&status.name]) {
+        ["inbound", "dead"].into_iter().for_each(|queue| set_queue(queue, name, Depth::default()));
+    }
+    status.inbound_from.iter().for_each(|(from, depth)| set_queue("inbound", from, *depth));
+    status.dead.iter().for_each(|dead| set_queue("dead", &dead.host, dead.depth));
     for former in &status.former_peers {
-        set_queue("outbound", Some(&former.name), former.outbound);
-        set_queue("unsettled", Some(&former.name), former.unsettled);
+        set_queue("outbound", &former.name, former.outbound);
+        set_queue("unsettled", &former.name, former.unsettled);
     }
 }
 
-fn set_peer(peer: &PeerStatus, status: &Status) {
-    set_queue("outbound", Some(&peer.name), peer.outbound);
-    set_queue("unsettled", Some(&peer.name), peer.unsettled);
-    set_queue("dead", Some(&peer.name), status.dead_for(&peer.name));
+fn set_peer(peer: &PeerStatus) {
+    set_queue("outbound", &peer.name, peer.outbound);
+    set_queue("unsettled", &peer.name, peer.unsettled);
     if peer.lag_known {
-        set_queue("follower", Some(&peer.name), peer.follower_lag);
+        set_queue("follower", &peer.name, peer.follower_lag);
     }
     let set = |name, help, value| set(name, help, &of(&peer.name), value);
     let (is_stalled, down_for) = (peer.link == LinkState::Stalled, peer.down_for.unwrap_or_default());
@@ -91,8 +92,8 @@ fn set_peer(peer: &PeerStatus, status: &Status) {
     }
 }
 
-fn set_queue(queue: &'static str, peer: Option<&ServerName>, depth: Depth) {
-    let labels: Vec<_> = peer.into_iter().flat_map(of).chain([("queue", queue.to_owned())]).collect();
+fn set_queue(queue: &'static str, peer: &ServerName, depth: Depth) {
+    let labels: Vec<_> = of(peer).into_iter().chain([("queue", queue.to_owned())]).collect();
     set("tidepost_queue_depth", "Deltas in a queue.", &labels, depth.deltas as f64);
     set("tidepost_queue_bytes", "Bytes in a queue.", &labels, depth.bytes as f64);
     if let Some(age) = depth.oldest.or((depth.deltas == 0).then_some(Duration::ZERO)) {

@@ -1,6 +1,8 @@
 //! What a node can say of itself. The answers include writes that are not yet on disk, so a caller
 //! passes a barrier before it shows them.
 
+use std::collections::BTreeMap;
+
 use tidepost_queues::{DeadLetter, DeadQueue, KnownKeys, Result, Rows, Tally};
 use tidepost_wire::{StreamRef, Timestamp};
 
@@ -38,11 +40,15 @@ impl Core {
     }
 
     pub fn status(&self) -> Result<Status> {
-        let (store, fifo) = (&self.cx.store, self.cx.store.host_fifo());
-        let replicas = || self.peers.values().map(|peer| &peer.queues.replica);
-        let front = (!fifo.is_empty()).then(|| store.host_entry(fifo.start)).transpose()?.map(|entry| entry.time);
-        let fronts = replicas().filter_map(|replica| Some(replica.runs_from(0).next()?.run.placement.time));
-        let inbound = replicas().fold(store.host_fifo_tally(), |total, replica| total + replica.tally());
+        let (store, mut inbound_from) = (&self.cx.store, BTreeMap::<_, Depth>::new());
+        let as_follower = self.peers.iter().filter_map(|(host, peer)| {
+            let replica = &peer.queues.replica;
+            Some((host.clone(), replica.tally(), replica.runs_from(0).next()?.arrived))
+        });
+        for (from, tally, oldest) in store.host_fifo_by_origin()?.into_iter().chain(as_follower) {
+            let depth = inbound_from.entry(from).or_default();
+            *depth = *depth + self.depth(tally, Some(oldest));
+        }
         let dead = store.dead_queues()?.into_iter().map(|DeadQueue { host, tally, .. }| {
             let DeadLetter { id, cause, time, .. } = store.oldest_dead_letter(&host)?;
             Ok(DeadLetters { host, depth: self.depth(tally, Some(time)), oldest: id, cause })
@@ -60,7 +66,8 @@ impl Core {
             started_at: self.started.wall,
             last_exit: self.last_exit,
             paused: store.paused(),
-            inbound: self.depth(inbound, fronts.chain(front).min()),
+            inbound: inbound_from.values().fold(Depth::default(), |sum, depth| sum + *depth),
+            inbound_from,
             dead: dead.collect::<Result<_>>()?,
             dead_letters_made: store.dead_letters_made(),
             free_bytes: Some(self.cx.free_bytes).filter(|bytes| *bytes != u64::MAX),

@@ -169,7 +169,7 @@ impl Core {
             return self.peer_after(page, Some(&host));
         };
         let (run, placement) = (&held.run, &held.run.placement);
-        let like = self.queued(placement.lane.delta(0), &host, run.stream.clone(), Queue::Inbound, placement.time);
+        let like = self.queued(placement.lane.delta(0), &host, run.stream.clone(), Queue::Inbound, held.arrived);
         page.add(like, held.slots.clone(), &run.withheld);
         Ok(Some(At::Held(host, held.number + 1..numbers.end)))
     }

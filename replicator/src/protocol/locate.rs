@@ -1,6 +1,6 @@
 //! Finding one queued delta by its id.
 
-use tidepost_queues::{BatchReceipt, DeadLetter, HostEntry, Result, SentBatch, StoreError, StoredRun, Waits};
+use tidepost_queues::{BatchReceipt, DeadLetter, HeldRun, HostEntry, Result, SentBatch, StoreError, Waits};
 use tidepost_wire::{Delta, DeltaId, Run, StreamRef};
 
 use super::Core;
@@ -10,7 +10,7 @@ pub(super) enum Location {
     Dead(DeadLetter),
     Sent(StreamRef, SentBatch),
     HostFifo(StreamRef, HostEntry),
-    FollowerFifo(Box<StoredRun>),
+    FollowerFifo(Box<HeldRun>),
 }
 
 impl Core {
@@ -33,7 +33,7 @@ impl Core {
         let mut held = self.peers.values().flat_map(|peer| peer.queues.replica.runs_from(0));
         let found = held.find(|held| held.run.placement.lane == id.lane && held.slots.contains(&id.number));
         let found = found.filter(|held| held.run.withheld.binary_search(&id.number).is_err());
-        Ok(found.map(|held| Location::FollowerFifo(held.run.clone().into())))
+        Ok(found.map(|held| Location::FollowerFifo(held.clone().into())))
     }
 
     /// A delta that is in some queue here, with its records.
@@ -52,8 +52,9 @@ impl Core {
             Some(Location::HostFifo(stream, entry)) => {
                 (self.queued(id, &entry.origin, stream, Queue::Inbound, entry.time), in_batch(&entry.payload), false)
             }
-            Some(Location::FollowerFifo(run)) => {
-                let queued = self.queued(id, &run.stream.host, run.stream.clone(), Queue::Inbound, run.placement.time);
+            Some(Location::FollowerFifo(held)) => {
+                let HeldRun { run, arrived, .. } = *held;
+                let queued = self.queued(id, &run.stream.host, run.stream.clone(), Queue::Inbound, arrived);
                 (queued, store.read_run(&run).and_then(|run| pick(&[run], id)), false)
             }
         };

@@ -196,6 +196,22 @@ fn a_damaged_dead_letter_is_named_stops_nothing_and_can_be_dropped() {
 }
 
 #[test]
+fn what_is_inbound_is_counted_by_its_sender_and_aged_on_the_clock_here() {
+    let mut sim = Sim::seeded(14, &["north", "south", "east"]);
+    sim.input("north", Input::Pause(true));
+    sim.append("south", "a@north", ["0", "1"]);
+    sim.run_for(100 * SECOND);
+    sim.append("north", "a@north", ["2"]);
+    sim.append("east", "b@east", ["3"]);
+    sim.run_for(10 * SECOND);
+    let inbound = sim.status("north").inbound_from;
+    let tens_of_seconds = |oldest: Option<Duration>| (oldest.unwrap().as_secs() + 5) / 10;
+    let seen: Vec<_> =
+        inbound.iter().map(|(from, depth)| (from.as_str(), depth.deltas, tens_of_seconds(depth.oldest))).collect();
+    assert_eq!(seen, [("east", 1, 1), ("north", 1, 1), ("south", 2, 11)]);
+}
+
+#[test]
 fn a_held_link_passes_nothing_either_way_across_a_restart_and_both_sides_go_on_queueing() {
     let mut sim = pair(9);
     sim.hold("north", "south", true);

@@ -124,6 +124,7 @@ pub(crate) struct PeerStatusBody {
     pub(crate) follower_lag: u64,
     /// False while `follower_lag` is still being counted.
     pub(crate) counted: bool,
+    pub(crate) inbound: u64,
     pub(crate) dead_letters: u64,
     /// Of what is outbound or unsettled.
     pub(crate) queued_bytes: u64,
@@ -208,6 +209,7 @@ impl PeerStatusBody {
             unsettled: peer.unsettled.deltas,
             follower_lag: peer.follower_lag.deltas,
             counted: peer.lag_known,
+            inbound: status.inbound_from.get(&peer.name).map_or(0, |depth| depth.deltas),
             dead_letters: status.dead_for(&peer.name).deltas,
             queued_bytes: peer.outbound.bytes + peer.unsettled.bytes,
             behind: peer.behind,

@@ -136,16 +136,19 @@ impl<'a> Left<'a> {
         if !status.current {
             add(0, "the queues cannot be read just now".into(), true);
         }
-        if status.inbound > 0 && only.is_none() {
-            add(status.inbound, format!("{} inbound", count(status.inbound, "delta")), true);
+        let from_peers = status.peers.iter().filter(|peer| is_chosen(&peer.name)).map(|peer| peer.inbound);
+        let inbound = if only.is_some() { from_peers.sum() } else { status.inbound };
+        if inbound > 0 {
+            add(inbound, format!("{} inbound", count(inbound, "delta")), true);
         }
         let waiting: Vec<_> = status.peers.iter().filter(|peer| !peer.drained && is_chosen(&peer.name)).collect();
         waiting.iter().for_each(|peer| add(peer.waiting(), place(peer), !is_offline || peer.link != "held"));
         for former in status.former_peers.iter().filter(|former| is_chosen(&former.name)) {
             add(former.queued, format!("{}: {} queued", former.name, former.queued), false);
         }
-        left.is_final |= is_offline && status.paused && status.inbound > 0;
-        let is_idle = |name: &ServerName| status.peers.iter().any(|peer| peer.name == *name && peer.drained);
+        left.is_final |= is_offline && status.paused && inbound > 0;
+        let is_idle =
+            |name: &ServerName| status.peers.iter().any(|peer| peer.name == *name && peer.drained && peer.inbound == 0);
         let explains = |finding: &&Finding| {
             finding.blocks && finding.is_about(only) && !finding.peer.as_ref().is_some_and(is_idle)
         };

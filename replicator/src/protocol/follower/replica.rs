@@ -124,6 +124,7 @@ impl Replica {
             number: self.end,
             slots: run.first..=run.last(),
             records,
+            arrived: cx.now.wall,
             run: stored,
             life: after.life,
             notice: None,
