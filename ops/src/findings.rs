@@ -48,9 +48,9 @@ pub(crate) fn of(status: &Status, settings: &Settings, is_running: bool) -> Vec<
     findings.found
 }
 
-/// "3 deltas, the oldest for 2m 5s".
+/// "3 deltas waiting for up to 2m 5s".
 fn waiting(depth: Depth) -> String {
-    let oldest = depth.oldest.map_or(String::new(), |oldest| format!(", the oldest for {}", age(oldest)));
+    let oldest = depth.oldest.map_or(String::new(), |oldest| format!(" for up to {}", age(oldest)));
     format!("{} waiting{oldest}", count(depth.deltas, "delta"))
 }
 
@@ -122,7 +122,7 @@ impl Findings<'_> {
         let cause = peer.last_error.as_deref().unwrap_or("there has been no connection yet");
         let retry = peer
             .retry_in
-            .map_or(String::new(), |wait| format!(", and not in {}", age(wait + Duration::from_millis(999))));
+            .map_or(String::new(), |wait| format!(" (the next try is in {})", age(wait + Duration::from_millis(999))));
         let is_dialled = self.settings.peers.get(name).is_some_and(|peer| !peer.addresses.is_empty());
         let away_for = down_for.max(depth.oldest.unwrap_or_default());
         let is_expected = away_for < peer.expect_offline;
@@ -173,18 +173,18 @@ impl Findings<'_> {
 
     fn of_open_link(&mut self, peer: &PeerStatus) {
         let (name, depth, rate) = (&peer.name, peer.waiting(), peer.drain_per_s);
-        let is_over = |depth: Depth, limit| depth.oldest.is_some_and(|oldest| oldest >= limit);
+        let is_over = |limit| depth.oldest.is_some_and(|oldest| oldest >= limit);
         let (ask_there, is_still) = (format!("run `tidepost status` at {name}"), rate < 0.1);
         let (level, what, next) = match &peer.last_error {
             Some(cause) => {
                 (Level::Warning, cause.clone(), format!("{ask_there}, and `tidepost verify` here if it names damage"))
             }
-            None if is_still && is_over(peer.unsettled, OUTCOME_OVERDUE) => {
+            None if peer.outcome_wait.is_some_and(|wait| wait >= OUTCOME_OVERDUE) => {
                 let what =
                     format!("{name} has acked and not applied, with {}; it may be paused", waiting(peer.unsettled));
                 (Level::Warning, what, ask_there)
             }
-            None if !is_over(depth, OLD) => return,
+            None if !is_over(OLD) => return,
             None if is_still => {
                 let what = format!("the link to {name} is up and nothing has finished lately, with {}", waiting(depth));
                 (
@@ -196,7 +196,7 @@ impl Findings<'_> {
             None => {
                 let left = age(Duration::from_secs_f64((depth.deltas as f64 / rate).ceil()));
                 let what = format!("{name} has {}, and takes {rate:.0} a second: about {left} to go", waiting(depth));
-                let level = if is_over(depth, peer.expect_offline) { Level::Warning } else { Level::Note };
+                let level = if is_over(peer.expect_offline) { Level::Warning } else { Level::Note };
                 (
                     level,
                     what,
@@ -230,14 +230,15 @@ impl Findings<'_> {
         self.mention(
             Level::Warning,
             Some(host),
-            format!("{} for {host}; the oldest because {cause}", count(depth.deltas, "dead letter")),
+            format!("{} for {host}, the oldest with this reason: {cause}", count(depth.deltas, "dead letter")),
             format!("see `tidepost queue list --dead` or `tidepost queue show {oldest}`, mend the cause, then run `tidepost queue requeue --all --peer {host}`"),
         );
     }
 
     fn of_broken(&mut self, stream: &StreamRef) {
         // A peer chose the name, so it stays out of a command that may be pasted into a shell.
-        let next = "`tidepost verify` says why; `tidepost forget STREAM` gives up this copy and takes its host's";
+        let next = "`tidepost verify` says why; this copy may be the only one, so save it with `tidepost read STREAM` \
+                    before `tidepost forget STREAM` replaces it with its host's";
         self.mention(
             Level::Error,
             Some(&stream.host),

@@ -128,6 +128,8 @@ pub struct PeerStatus {
     pub outbound: Depth,
     /// Acked, with no outcome yet.
     pub unsettled: Depth,
+    /// How long it has owed an outcome and given none.
+    pub outcome_wait: Option<Duration>,
     /// Settled, and kept for a while in case the peer loses them.
     pub kept: Depth,
     /// What the peer has yet to take from the streams hosted here.

@@ -79,6 +79,22 @@ impl Ran {
     }
 }
 
+/// A named pipe in the place of the first file that a server reads of its data.
+pub struct Gate {
+    format: PathBuf,
+    real: PathBuf,
+}
+
+impl Gate {
+    /// Waits until the server is at the gate, and lets it through once `meanwhile` has returned.
+    pub fn open_after(self, meanwhile: impl FnOnce()) {
+        let mut pipe = OpenOptions::new().write(true).open(&self.format).unwrap();
+        meanwhile();
+        fs::rename(&self.real, &self.format).unwrap();
+        pipe.write_all(&fs::read(&self.format).unwrap()).unwrap();
+    }
+}
+
 /// A server's directory, and its process while it runs. Both go when it is dropped.
 pub struct Server {
     pub name: String,
@@ -202,6 +218,17 @@ impl Server {
             .arg(&self.dir);
         self.start_as(shell);
         self.status();
+    }
+
+    /// The next opening of the data waits until the test opens the gate.
+    #[cfg(target_os = "linux")]
+    pub fn block_opening(&self) -> Gate {
+        use rustix::fs::{CWD, FileType, Mode, mknodat};
+
+        let (format, real) = (self.dir.join("data/format"), self.dir.join("data/format.real"));
+        fs::rename(&format, &real).unwrap();
+        mknodat(CWD, &format, FileType::Fifo, Mode::RWXU, 0).unwrap();
+        Gate { format, real }
     }
 
     pub fn pid(&self) -> u32 {

@@ -81,6 +81,7 @@ struct Inner {
     mailbox: Mailbox,
     tickets: AtomicU64,
     first_status: Option<Status>,
+    reopening: watch::Receiver<Option<Status>>,
     ended: watch::Receiver<Option<Result<(), Error>>>,
 }
 
@@ -103,14 +104,14 @@ impl Node {
         let mut supervisor = Supervisor::new(options, network.clone(), mailbox.clone());
         let (opened, supervisor) = blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;
 
-        let first_status = supervisor.first_status.clone();
+        let (first_status, reopening) = (supervisor.first_status.clone(), supervisor.reopening.subscribe());
         let listening = listener.map(|listener| tokio::spawn(network.listen(listener)));
         writer::spawn("protocol", move || {
             let result = supervisor.run(opened, &inbox);
             listening.inspect(|task| task.abort());
             end.send_replace(Some(result.map_err(Error::from)));
         })?;
-        Ok(Self(Arc::new(Inner { mailbox, tickets: 0.into(), first_status, ended })))
+        Ok(Self(Arc::new(Inner { mailbox, tickets: 0.into(), first_status, reopening, ended })))
     }
 
     /// Submits a delta. Once it has a receipt, it is on disk and will get exactly one outcome.

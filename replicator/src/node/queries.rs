@@ -19,9 +19,18 @@ const STREAMS_IN_PAGE: usize = 500;
 
 impl Node {
     pub async fn status(&self) -> Result<Status, Error> {
+        if let Some(last_known) = self.0.reopening.borrow().clone() {
+            return Ok(last_known);
+        }
         let ((sender, seen), (synced, barrier)) = (oneshot::channel(), oneshot::channel());
         self.0.mailbox.post(Message::Status(sender, (self.ticket(), synced)));
-        let mut status = seen.await.map_err(|_| Error::Stopped)?;
+        let mut reopening = self.0.reopening.clone();
+        let last_known = async { reopening.wait_for(Option::is_some).await.ok()?.clone() };
+        let mut status = tokio::select! {
+            biased;
+            status = seen => status.map_err(|_| Error::Stopped)?,
+            Some(status) = last_known => return Ok(status),
+        };
         // What it counts as done may have been lost, if the disk failed meanwhile.
         status.is_current &= matches!(tokio::time::timeout(STATUS_PATIENCE, barrier).await, Ok(Ok(Ok(_))) | Err(_));
         Ok(status)

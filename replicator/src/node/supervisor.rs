@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use tidepost_queues::{LocalDisk, Result, StoreError};
 use tidepost_wire::SecretKey;
+use tokio::sync::watch;
 
 use super::engine::{Clock, Ending, Engine, Opened, STUCK_COMMIT};
 use super::mailbox::{Mailbox, Message};
@@ -40,6 +41,8 @@ pub(super) struct Supervisor {
     /// What went wrong, until a commit has succeeded again.
     failure: Option<String>,
     is_stopping: bool,
+    /// The status while the data is being opened again, which can take long on a sick disk.
+    pub(super) reopening: watch::Sender<Option<Status>>,
 }
 
 impl Supervisor {
@@ -60,6 +63,7 @@ impl Supervisor {
             last_status,
             failure,
             is_stopping: false,
+            reopening: watch::Sender::default(),
         }
     }
 
@@ -120,7 +124,9 @@ impl Supervisor {
                 }
                 Err(error) => return Err(error),
             }
+            self.reopening.send_replace(Some(self.last_known_status()));
             opened = self.open();
+            self.reopening.send_replace(None);
         }
     }
 
@@ -144,7 +150,7 @@ impl Supervisor {
     fn stand_in(&mut self, inbox: &Receiver<Message>, time: Duration) {
         let until = Instant::now() + time;
         let (cause, disk_full) = (self.failure.clone().unwrap_or("it is being opened again".into()), self.is_full());
-        let error = Error::Unavailable { cause: cause.clone(), disk_full };
+        let error = Error::Unavailable { cause, disk_full };
         while !self.is_stopping
             && let Some(left) = until.checked_duration_since(Instant::now())
             && let Ok(message) = inbox.recv_timeout(left)
@@ -155,20 +161,22 @@ impl Supervisor {
                     replies.into_iter().for_each(|(_, waiting)| drop(waiting.send(Err(error.clone()))))
                 }
                 Message::Look(look, _) => look(Err(error.clone())),
-                Message::Status(reply, _) => {
-                    let known = self.last_status.clone();
-                    let mut status =
-                        known.unwrap_or_else(|| Status::unknown(self.settings.name.clone(), self.clock.now().wall));
-                    status.peers.iter_mut().for_each(|peer| (peer.link, peer.in_flight) = (LinkState::Down, 0));
-                    status.free_bytes = LocalDisk::free_bytes(&self.data).ok();
-                    status.health = if disk_full { Health::DiskFull } else { Health::Failed(cause.clone()) };
-                    let _ = reply.send(Status { is_current: false, ..self.completed(status) });
-                }
+                Message::Status(reply, _) => drop(reply.send(self.last_known_status())),
                 Message::Report(event) => self.report(&event),
                 // Dropping a connection closes it.
                 Message::Connected(..) | Message::Received(..) | Message::Writer { .. } => {}
             }
         }
+    }
+
+    fn last_known_status(&self) -> Status {
+        let unknown = || Status::unknown(self.settings.name.clone(), self.clock.now().wall);
+        let mut status = self.last_status.clone().unwrap_or_else(unknown);
+        status.peers.iter_mut().for_each(|peer| (peer.link, peer.in_flight) = (LinkState::Down, 0));
+        status.free_bytes = LocalDisk::free_bytes(&self.data).ok();
+        // With no failure, it is on its way back from a disk that was too full for any write.
+        status.health = self.failure.clone().filter(|_| !self.is_full()).map_or(Health::DiskFull, Health::Failed);
+        Status { is_current: false, ..self.completed(status) }
     }
 
     /// Keeps what an input says that must outlive this opening.

@@ -92,6 +92,7 @@ impl Core {
             expect_offline: queues.settings.expect_offline,
             outbound,
             unsettled,
+            outcome_wait: queues.outbox.outcome_wait(now),
             kept: self.depth(cursors.settled - cursors.floor, None),
             follower_lag: self.depth(lag, lag_since),
             lag_known: queues.lag.goal(&self.cx).is_some(),

@@ -32,21 +32,16 @@ const OUTBOUND: &str = r#"tidepost_queue_depth{peer="north",queue="outbound"}"#;
 #[test]
 #[cfg(target_os = "linux")]
 fn f15_a_restart_with_a_million_deltas_answers_at_once_keeps_its_memory_bounded_and_shows_progress() {
-    use rustix::fs::{CWD, FileType, Mode, mknodat};
-
     let (mut north, mut south, _proxy) = stopped_pair();
     Backlog { deltas: 1_000_000, ..Backlog::default() }.queue(&south, "north");
-    // With a pipe in place of this file, the data does not open until the test lets it.
-    let format = south.dir().join("data/format");
-    let content = std::fs::read(&format).unwrap();
-    std::fs::remove_file(&format).unwrap();
-    mknodat(CWD, &format, FileType::Fifo, Mode::RWXU, 0).unwrap();
+    let gate = south.block_opening();
     // The rate makes the drain outlast the wait for a line of progress.
     south.launch(&["peers.north.rate=4 MB/s", "link.compress=false"]);
-    assert_eq!((probe(&south, "/healthz").0, probe(&south, "/readyz")), (200, (503, "starting\n".into())));
-    assert_eq!((south.metric(OUTBOUND), south.metric(r#"tidepost_state{state="starting"}"#)), (None, Some(1.0)));
-    assert_eq!(south.json(&["status"])["state"], "starting");
-    std::fs::write(&format, content).unwrap();
+    gate.open_after(|| {
+        assert_eq!((probe(&south, "/healthz").0, probe(&south, "/readyz")), (200, (503, "starting\n".into())));
+        assert_eq!((south.metric(OUTBOUND), south.metric(r#"tidepost_state{state="starting"}"#)), (None, Some(1.0)));
+        assert_eq!(south.json(&["status"])["state"], "starting");
+    });
 
     assert_eq!(south.status()["peers"][0]["outbound"], 1_000_000);
     assert_eq!(south.metric(OUTBOUND), Some(1e6));

@@ -270,6 +270,21 @@ fn f17_a_failed_sync_acknowledges_nothing_and_the_server_recovers_by_itself() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_server_that_is_slow_to_open_its_data_again_still_says_that_its_disk_failed() {
+    let north = crate::alone();
+    let (gate, failing) = (north.block_opening(), Meddler::attach(&north, "error=EIO"));
+    assert_eq!(north.post_bytes("a", vec![1], false), 503);
+    drop(failing);
+    gate.open_after(|| {
+        assert_eq!(north.run(&["health"]).text(), "failed\n");
+        assert_eq!(north.metric(r#"tidepost_state{state="failed"}"#), Some(1.0));
+        assert_eq!(north.metric("tidepost_broken_streams"), None);
+    });
+    wait_for_state(&north, "ready");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn f17_syncs_that_fail_now_and_then_under_load_lose_and_repeat_nothing() {
     let ((north, mut south, _proxy), acknowledged) = (pair(), AtomicU64::new(0));
     under_load(&mut south, &acknowledged, |south| {

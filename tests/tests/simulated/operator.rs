@@ -212,6 +212,25 @@ fn what_is_inbound_is_counted_by_its_sender_and_aged_on_the_clock_here() {
 }
 
 #[test]
+fn a_paused_host_is_seen_to_owe_outcomes_though_it_acks_and_one_that_drains_a_backlog_is_not() {
+    let mut sim = parted(15);
+    line(&mut sim, 1_000_000, 100 * MS);
+    (0..30).for_each(|n| sim.append("south", "a@north", [noise(n, 100_000)]));
+    sim.run_for(600 * SECOND);
+    sim.path("north", "south").state = PathState::Open;
+    sim.run_until("the backlog", |sim| {
+        assert!(sim.peer_status("south", "north").outcome_wait < Some(5 * SECOND));
+        sim.status("south").is_drained()
+    });
+    sim.input("north", Input::Pause(true));
+    for _ in 0..20 {
+        sim.append("south", "a@north", ["x"]);
+        sim.run_for(SECOND);
+    }
+    assert!(sim.peer_status("south", "north").outcome_wait > Some(19 * SECOND));
+}
+
+#[test]
 fn a_held_link_passes_nothing_either_way_across_a_restart_and_both_sides_go_on_queueing() {
     let mut sim = pair(9);
     sim.hold("north", "south", true);

@@ -36,20 +36,30 @@ struct Report {
     stopped: bool,
     first_taken: Vec<AmendedEntry>,
     first_left: Vec<AmendedEntry>,
+    /// The first few reasons, each with the first delta that was left for it, and their number.
+    #[serde(skip)]
+    reasons: Vec<(String, String, u64)>,
 }
 
 impl Report {
     fn add(&mut self, page: Vec<AmendedEntry>) -> ControlFlow<()> {
         for entry in page {
+            if let Some(reason) = &entry.reason {
+                match self.reasons.iter().position(|(known, ..)| known == reason) {
+                    Some(at) => self.reasons[at].2 += 1,
+                    None if self.reasons.len() < NAMED || entry.stops => {
+                        self.reasons.push((reason.clone(), entry.id.clone(), 1))
+                    }
+                    None => {}
+                }
+            }
             let (sum, listed) = match entry.from {
                 Some(QueueState::Dead) => (&mut self.dead_letters, &mut self.first_taken),
                 Some(_) => (&mut self.unsent, &mut self.first_taken),
                 None => (&mut self.left, &mut self.first_left),
             };
             (*sum, self.stopped) = (*sum + 1, entry.stops);
-            if entry.stops {
-                listed.insert(0, entry);
-            } else if listed.len() < LISTED {
+            if listed.len() < LISTED || entry.stops {
                 listed.push(entry);
             }
         }
@@ -67,10 +77,13 @@ impl Report {
     }
 
     fn what_was_left(&self) -> String {
-        let line = |entry: &AmendedEntry| format!("\n  {}: {}", entry.id, entry.reason.as_deref().unwrap_or_default());
-        let rest = if self.stopped { ", and those after the first below were not tried" } else { "" };
+        let line = |(reason, id, deltas): &(String, String, u64)| match deltas - 1 {
+            0 => format!("\n  {id}: {reason}"),
+            more => format!("\n  {id} and {more} more: {reason}"),
+        };
+        let rest = if self.stopped { ", and those after the last were not tried" } else { "" };
         let were = if self.left == 1 { "was" } else { "were" };
-        let named: String = self.first_left.iter().take(NAMED).map(line).collect();
+        let named: String = self.reasons.iter().map(line).collect();
         format!("{} {were} left alone{rest}:{named}", count(self.left, "delta"))
     }
 }

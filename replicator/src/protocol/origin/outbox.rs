@@ -33,14 +33,24 @@ pub(crate) struct Outbox {
     /// The outbound queue holds only no-ops before this offset, and whether it holds a delta just after it.
     pub(super) void_through: u64,
     pub(super) has_found_oldest: bool,
+    /// Since when the next outcome has been due.
+    awaited_since: Duration,
 }
 
 impl Outbox {
     pub(crate) fn load(cx: &mut Context, host: &ServerName) -> Result<Self> {
         let cursors = cx.store.outbox_cursors(host)?;
-        let (expire_at, synced, reach_bytes, void_through, has_found_oldest) = Default::default();
-        let outbox =
-            Self { host: host.clone(), cursors, expire_at, synced, reach_bytes, void_through, has_found_oldest };
+        let (expire_at, synced, reach_bytes, void_through, has_found_oldest, awaited_since) = Default::default();
+        let outbox = Self {
+            host: host.clone(),
+            cursors,
+            expire_at,
+            synced,
+            reach_bytes,
+            void_through,
+            has_found_oldest,
+            awaited_since,
+        };
         outbox.await_sync(cx);
         Ok(outbox)
     }
@@ -84,6 +94,7 @@ impl Outbox {
     /// Takes the host's word for what it holds of each lane, and gives the point to send from.
     /// That is before what was once acked if the host has lost some of it.
     pub(crate) fn welcomed(&mut self, cx: &mut Context, offers: &[Offer], held: &[u64]) -> Result<Tally> {
+        self.awaited_since = cx.elapsed();
         let mut offset = self.cursors.settled.deltas;
         for (offer, held) in offers.iter().zip(held) {
             offset = offset.max(offer.start + offer.lane.length.min(*held));
@@ -127,6 +138,9 @@ impl Outbox {
     /// Takes deltas out of the outbound queue, and gives their number.
     pub(crate) fn acked(&mut self, cx: &mut Context, end: Tally) -> Result<u64> {
         let before = self.cursors.outbound();
+        if self.cursors.acked == self.cursors.settled {
+            self.awaited_since = cx.elapsed();
+        }
         if end.deltas > self.cursors.acked.deltas {
             self.cursors.dropped_acked += self.dropped_between(cx, self.cursors.acked.deltas, end.deltas)?;
             (self.cursors.acked, self.has_found_oldest) = (end, false);
@@ -154,6 +168,12 @@ impl Outbox {
     pub(crate) fn settled(&mut self, cx: &mut Context, batch: &SentBatch) -> Result<u64> {
         let acked = self.acked(cx, batch.end)?;
         cx.store.settle_sent(&self.host, batch, cx.now.wall, &mut self.cursors);
+        self.awaited_since = cx.elapsed();
         Ok(acked)
+    }
+
+    /// How long the host has owed an outcome and given none.
+    pub(crate) fn outcome_wait(&self, now: Duration) -> Option<Duration> {
+        (self.cursors.unsettled().deltas > 0).then(|| now - self.awaited_since)
     }
 }
