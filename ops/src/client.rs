@@ -57,6 +57,8 @@ pub(crate) struct Client {
     target: Target,
     /// What a stopped server is opened for.
     mode: Mode,
+    /// Whether it waits for a command that has the data open, which then has to let go of it for a moment.
+    pub(crate) asks_for_turns: bool,
     route: Option<Route>,
     found_at: Instant,
     http: reqwest::Client,
@@ -91,7 +93,7 @@ impl Client {
         let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
         // Before the server would close an idle connection, so that no request meets it doing so.
         let http = http.pool_idle_timeout(Duration::from_secs(5)).build()?;
-        Ok(Self { target, mode: Mode::Inspect, route: None, found_at: Instant::now(), http })
+        Ok(Self { target, mode: Mode::Inspect, asks_for_turns: true, route: None, found_at: Instant::now(), http })
     }
 
     /// Sets what a stopped server is opened for. At first that is only to report.
@@ -263,6 +265,9 @@ impl Client {
             if let Some(lock) = home.try_lock()? {
                 drop(waiting);
                 return self.open(home.clone(), lock).await.map(Route::Opened);
+            }
+            if !self.asks_for_turns {
+                break;
             }
             waiting = Some(home.queue_up()?);
             tokio::time::sleep(POLL).await;

@@ -32,7 +32,10 @@ pub(crate) fn of(status: &Status, settings: &Settings, is_running: bool) -> Vec<
         if is_running || peer.link == LinkState::Held {
             findings.of_link(peer);
         }
-        findings.of_quota(peer);
+        findings.of_quota(&peer.name, peer.outbound + peer.unsettled);
+    }
+    if status.is_current {
+        findings.of_quota(&status.name, status.inbound_from.get(&status.name).copied().unwrap_or_default());
     }
     status.dead.iter().for_each(|dead| findings.of_dead_letters(dead));
     status.broken.iter().take(BROKEN_NAMED).for_each(|stream| findings.of_broken(stream));
@@ -176,9 +179,12 @@ impl Findings<'_> {
         let is_over = |limit| depth.oldest.is_some_and(|oldest| oldest >= limit);
         let (ask_there, is_still) = (format!("run `tidepost status` at {name}"), rate < 0.1);
         let (level, what, next) = match &peer.last_error {
-            Some(cause) => {
-                (Level::Warning, cause.clone(), format!("{ask_there}, and `tidepost verify` here if it names damage"))
+            Some(cause) if peer.has_damage => {
+                let next = "`tidepost verify` checks the history; if it is the outbound queue, `tidepost queue drop ID` \
+                            gives up the damaged delta and lets the rest go";
+                (Level::Error, cause.clone(), next.into())
             }
+            Some(cause) => (Level::Warning, cause.clone(), ask_there),
             None if peer.outcome_wait.is_some_and(|wait| wait >= OUTCOME_OVERDUE) => {
                 let what =
                     format!("{name} has acked and not applied, with {}; it may be paused", waiting(peer.unsettled));
@@ -208,9 +214,8 @@ impl Findings<'_> {
         self.add(level, Some(name), what, next);
     }
 
-    fn of_quota(&mut self, peer: &PeerStatus) {
-        let (name, limit) = (&peer.name, self.status.outbound_limit_bytes);
-        let used = peer.outbound.bytes + peer.unsettled.bytes + self.status.dead_for(name).bytes;
+    fn of_quota(&mut self, name: &ServerName, queued: Depth) {
+        let (used, limit) = (queued.bytes + self.status.dead_for(name).bytes, self.status.outbound_limit_bytes);
         if used >= limit - limit / 5 {
             let (level, is) = if used >= limit {
                 (Level::Error, "full, so writes are refused")
@@ -239,11 +244,6 @@ impl Findings<'_> {
         // A peer chose the name, so it stays out of a command that may be pasted into a shell.
         let next = "`tidepost verify` says why; this copy may be the only one, so save it with `tidepost read STREAM` \
                     before `tidepost forget STREAM` replaces it with its host's";
-        self.mention(
-            Level::Error,
-            Some(&stream.host),
-            format!("{stream} is broken, and takes nothing more here"),
-            next,
-        );
+        self.add(Level::Error, Some(&stream.host), format!("{stream} is broken, and takes nothing more here"), next);
     }
 }

@@ -41,7 +41,7 @@ fn escape_but<'a>(text: &'a str, kept: &[char]) -> Cow<'a, str> {
     text.chars().map(|c| if steers(c) { c.escape_unicode().to_string() } else { c.into() }).collect()
 }
 
-/// Records go to a file or a pipe as they are, and to a terminal as text.
+/// Records and JSON go to a file or a pipe as they are, and to a terminal as text.
 pub(crate) fn records(records: &[u8]) -> Result<()> {
     if io::stdout().is_terminal() { bytes(plain(&String::from_utf8_lossy(records)).as_bytes()) } else { bytes(records) }
 }
@@ -59,7 +59,7 @@ pub(crate) fn line(text: impl std::fmt::Display) -> Result<()> {
 }
 
 pub(crate) fn json(value: &impl Serialize) -> Result<()> {
-    bytes((serde_json::to_string(value)? + "\n").as_bytes())
+    records((serde_json::to_string(value)? + "\n").as_bytes())
 }
 
 /// A listing that is printed a page at a time, as a table or as one JSON array.
@@ -100,7 +100,7 @@ impl<const N: usize> Listing<N> {
             }
         }
         self.rows += items.len();
-        bytes(&text)
+        records(&text)
     }
 
     pub(crate) fn finish(self, if_empty: &str) -> Result<()> {

@@ -21,6 +21,8 @@ pub enum DeadCause {
     Abandoned {
         may_have_been_sent: bool,
     },
+    /// It was never sent, and an operator dropped another delta of its damaged batch.
+    Damaged,
 }
 
 impl fmt::Display for DeadCause {
@@ -28,6 +30,9 @@ impl fmt::Display for DeadCause {
         const REMOVED: &str = "its host was removed while its outcome was unknown";
         match self {
             Self::Rejected(rejection) => rejection.fmt(f),
+            Self::Damaged => {
+                f.write_str("it was damaged on the disk here before it was sent; submit it again from its source")
+            }
             Self::Abandoned { may_have_been_sent: true } => write!(f, "{REMOVED}; it may have committed there"),
             Self::Abandoned { may_have_been_sent: false } => write!(f, "{REMOVED}; it was never sent"),
         }
@@ -46,11 +51,13 @@ pub struct DeadLetter {
     pub time: Timestamp,
     /// A copy of its own, as a run of one, so that it keeps no sent log from being removed.
     payload: Extent,
+    /// The payload is instead the damaged batch that held it, which it does not own.
+    is_damaged: bool,
 }
 
 impl DeadLetter {
     pub fn tally(&self) -> Tally {
-        Tally { deltas: 1, bytes: self.payload.length() }
+        Tally { deltas: 1, bytes: if self.is_damaged { 0 } else { self.payload.length() } }
     }
 }
 
@@ -94,6 +101,9 @@ impl Rows {
     }
 
     pub fn read_dead_letter(&self, letter: &DeadLetter) -> Result<Delta> {
+        if letter.is_damaged {
+            return Err(StoreError::damaged(letter.payload));
+        }
         self.decoded(&letter.payload, |bytes| match Run::from_bytes(&bytes).ok().and_then(|mut run| run.slots.pop()) {
             Some(Slot::Delta(delta)) => Ok(*delta),
             _ => Err(()),
@@ -128,8 +138,25 @@ impl Store {
         let slots = vec![Slot::Delta(Box::new(delta.clone()))];
         let run = Run { stream: stream.name.clone(), first: id.number, slots };
         let (payload, number) = (self.put_payload(Owner::DeadLetters, &run.to_bytes())?, self.meta.dead_letters_made);
+        self.push_dead_letter(DeadLetter { number, id, stream, cause, time, payload, is_damaged: false })
+    }
+
+    /// The same for a delta that cannot be read from `batch`.
+    pub fn add_damaged_letter(
+        &mut self,
+        id: DeltaId,
+        stream: StreamRef,
+        batch: Extent,
+        cause: DeadCause,
+        time: Timestamp,
+    ) -> Result<()> {
+        let number = self.meta.dead_letters_made;
+        self.push_dead_letter(DeadLetter { number, id, stream, cause, time, payload: batch, is_damaged: true })
+    }
+
+    fn push_dead_letter(&mut self, letter: DeadLetter) -> Result<()> {
+        let (host, number, id) = (letter.stream.host.clone(), letter.number, letter.id);
         self.meta.dead_letters_made += 1;
-        let (host, letter) = (stream.host.clone(), DeadLetter { number, id, stream, cause, time, payload });
         let new = || DeadQueue { host: host.clone(), tally: Tally::default(), start: number };
         let mut queue = self.get(queues().server(&host))?.unwrap_or_else(new);
         queue.tally += letter.tally();
@@ -150,7 +177,7 @@ impl Store {
         }
         self.delete(letters(host).number(letter.number));
         self.delete(place_of(letter.id));
-        self.release_payload(&letter.payload)
+        if letter.is_damaged { Ok(()) } else { self.release_payload(&letter.payload) }
     }
 
     /// Moves the start of each queue past the letters that have been removed.

@@ -62,12 +62,18 @@ pub struct SentBatch {
     pub time: Timestamp,
     pub settled_at: Option<Timestamp>,
     pub payload: Extent,
+    /// The payload is damaged, and stays on disk when the batch goes.
+    keeps_payload: bool,
 }
 
 impl SentBatch {
     /// The log before this batch.
     pub fn start(&self) -> Tally {
         self.end - Tally { deltas: self.deltas, bytes: self.bytes }
+    }
+
+    pub fn with_payload_kept(&self) -> Self {
+        Self { keeps_payload: true, ..self.clone() }
     }
 
     pub fn holds(&self, id: DeltaId) -> bool {
@@ -155,8 +161,17 @@ impl Store {
         let bytes = payload.length();
         cursors.end += Tally { deltas, bytes };
         cursors.newest = Some(last);
-        let sent =
-            SentBatch { last, deltas, bytes, dropped_deltas: 0, end: cursors.end, time, settled_at: None, payload };
+        let sent = SentBatch {
+            last,
+            deltas,
+            bytes,
+            dropped_deltas: 0,
+            end: cursors.end,
+            time,
+            settled_at: None,
+            payload,
+            keeps_payload: false,
+        };
         self.put(log(host).number(sent.end.deltas), &sent);
         self.set_outbox_cursors(host, cursors);
         Ok(())
@@ -165,10 +180,10 @@ impl Store {
     /// Puts `batch` in the place of `old`, which was never sent and differs only by fewer dropped deltas.
     pub fn replace_outbound(&mut self, old: &SentBatch, batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
         let host = &batch.header().host;
-        self.release_payload(&old.payload)?;
+        self.release_sent(old)?;
         let payload = self.put_payload(Owner::Sent(host.clone()), batch.bytes())?;
         let dropped_deltas = batch.runs().iter().flat_map(Run::empty_slots).count() as u64;
-        let new = SentBatch { dropped_deltas, payload, ..old.clone() };
+        let new = SentBatch { dropped_deltas, payload, keeps_payload: false, ..old.clone() };
         cursors.dropped = cursors.dropped + new.dropped() - old.dropped();
         self.put(log(host).number(new.end.deltas), &new);
         self.set_outbox_cursors(host, cursors);
@@ -189,7 +204,11 @@ impl Store {
         self.delete(log(host).number(batch.end.deltas));
         cursors.floor = batch.end;
         self.set_outbox_cursors(host, cursors);
-        self.release_payload(&batch.payload)
+        self.release_sent(batch)
+    }
+
+    fn release_sent(&mut self, batch: &SentBatch) -> Result<()> {
+        if batch.keeps_payload { Ok(()) } else { self.release_payload(&batch.payload) }
     }
 
     /// A lazy write: an ack that a crash forgets is told again when the link starts.

@@ -189,11 +189,22 @@ impl Store {
         self.put(unsettled_key(stream, key), unsettled);
     }
 
-    /// Frees the key of a delta that is being dropped, so that no repeat joins it.
-    pub fn free_unsettled_key(&mut self, stream: &StreamRef, key: IdempotencyKey, id: DeltaId) -> Result<()> {
-        if self.unsettled_key(stream, key)?.is_some_and(|unsettled| unsettled.id == id) {
-            self.delete(unsettled_key(stream, key));
+    /// Stores the receipt of a batch in which deltas have been dropped, and frees their keys so that no
+    /// repeat joins them.
+    pub fn replace_batch_receipt(&mut self, batch: &Batch, waits: Waits) -> Result<()> {
+        let (last, host) = (batch.last(), &batch.header().host);
+        let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? else {
+            return Err(StoreError::damaged(format_args!("the receipt of {last}")));
+        };
+        let dropped: Vec<_> = batch.runs().iter().flat_map(Run::empty_slots).collect();
+        for (span, key) in keys {
+            let stream = spans.get(span as usize).ok_or_else(|| StoreError::damaged("a receipt"))?.stream.at(host);
+            let holder = self.unsettled_key(&stream, key)?.map(|unsettled| unsettled.id);
+            if holder.is_some_and(|id| id.lane == last.lane && dropped.binary_search(&id.number).is_ok()) {
+                self.delete(unsettled_key(&stream, key));
+            }
         }
+        self.set_batch_receipt(last, BatchReceipt::submitted(batch, waits));
         Ok(())
     }
 

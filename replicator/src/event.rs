@@ -90,7 +90,8 @@ pub enum Event {
     },
     /// The data has been opened again after that.
     Recovered,
-    /// This host no longer holds deltas of a lane, through `through`, whose outcomes it once gave.
+    /// This host lacks deltas of a lane, through `through`, that their origin will not send: it gave
+    /// them up, or it has outcomes that this host no longer holds.
     LaneGap {
         origin: ServerName,
         through: DeltaId,

@@ -1,9 +1,10 @@
 //! Single deltas in a node's queues: choosing them, looking at them, dropping and requeueing them.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use tidepost_queues::{DeadCause, StoreError};
-use tidepost_wire::{Delta, DeltaId, Pattern, ServerName, StreamRef};
+use tidepost_wire::{Delta, DeltaId, Pattern, ServerName, StreamRef, Timestamp};
 
 use crate::Refusal;
 
@@ -30,14 +31,24 @@ pub struct Selection {
     pub pattern: Pattern,
     pub host: Option<ServerName>,
     pub min_age: Duration,
-    /// Leaves out the dead letters that [`crate::Status::dead_letters_made`] had counted when it was this.
-    pub dead_since: u64,
+    /// Only those that had that age at this [`crate::Status::time`], and none that have come since.
+    pub as_of: Option<Timestamp>,
+    /// Only the dead letters that were made while [`crate::Status::dead_letters_made`] was in this range.
+    pub dead_made: Range<u64>,
 }
 
 impl Default for Selection {
     fn default() -> Self {
         let queues = vec![Queue::Outbound, Queue::Unsettled, Queue::Inbound, Queue::Dead];
-        Self { queues, peer: None, pattern: Pattern::all(), host: None, min_age: Duration::ZERO, dead_since: 0 }
+        Self {
+            queues,
+            peer: None,
+            pattern: Pattern::all(),
+            host: None,
+            min_age: Duration::ZERO,
+            as_of: None,
+            dead_made: 0..u64::MAX,
+        }
     }
 }
 
@@ -87,7 +98,7 @@ pub enum Amendment {
     /// Deletes dead letters, and turns deltas that were never sent into no-ops.
     Drop,
     /// Submits dead letters again, each as a new delta. With `force`, also those that may have
-    /// committed at their host, and would then commit twice.
+    /// committed at their host and would then commit twice, and those that close or delete.
     Requeue { force: bool },
 }
 
@@ -107,7 +118,11 @@ impl Amended {
     pub fn stops_the_rest(&self) -> bool {
         matches!(
             self,
-            Self::Left(Obstacle::InDoubt | Obstacle::Refused(Refusal::DiskFull { .. } | Refusal::NotWriting))
+            Self::Left(
+                Obstacle::InDoubt
+                    | Obstacle::EndsStream
+                    | Obstacle::Refused(Refusal::DiskFull { .. } | Refusal::NotWriting)
+            )
         )
     }
 }
@@ -128,6 +143,10 @@ pub enum Obstacle {
         "it may have committed at its host, and would then commit twice; look in the stream there, then drop it or give --force"
     )]
     InDoubt,
+    #[error(
+        "it would close or delete whichever stream has that name now; see `tidepost queue show`, then drop it or give --force"
+    )]
+    EndsStream,
     #[error(transparent)]
     Refused(Refusal),
     #[error("{0}")]

@@ -18,6 +18,8 @@ pub struct Head {
     pub broken: Option<String>,
     /// The most record bytes that its host admits in one delta, if that is known.
     pub max_delta: Option<u64>,
+    /// Whether it is hosted by a peer that last said that it grants it, and is followed here.
+    pub is_copied: bool,
     pub(crate) tentative: Vec<StoredRun>,
 }
 

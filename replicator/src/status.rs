@@ -14,6 +14,8 @@ pub struct Status {
     pub health: Health,
     /// False while the data cannot be opened. The rest is then what was last known, or nothing.
     pub is_current: bool,
+    /// When it was taken.
+    pub time: Timestamp,
     pub started_at: Timestamp,
     /// How the run before this one ended, if there was one.
     pub last_exit: Option<Exit>,
@@ -149,6 +151,8 @@ pub struct PeerStatus {
     pub retry_in: Option<Duration>,
     /// Why the link is not up, or what holds its queues back. It may hold the peer's own words.
     pub last_error: Option<String>,
+    /// Whether something for it is damaged on the disk here.
+    pub has_damage: bool,
 }
 
 impl PeerStatus {
@@ -170,6 +174,7 @@ impl Status {
             name,
             health: Health::Ready,
             is_current: false,
+            time: started_at,
             started_at,
             last_exit: None,
             paused: false,

@@ -66,7 +66,7 @@ pub enum Refusal {
     TooLarge { bytes: u64, limit: u64 },
     #[error(
         "the queue for {host} is full ({bytes} of {limit} bytes, dead letters included), so nothing was accepted; {}, or raise limits.outbound_bytes",
-        .link.as_ref().map_or("let it drain".into(), |trouble| format!("restore the link ({trouble})"))
+        .link.as_ref().map_or("let it drain, clear its dead letters".into(), |trouble| format!("restore the link ({trouble})"))
     )]
     QueueFull { host: ServerName, bytes: u64, limit: u64, link: Option<String> },
     #[error(

@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use tidepost_replicator::{Error, Head};
-use tidepost_wire::{Pattern, StreamRef};
+use tidepost_wire::StreamRef;
 
 use super::request::{self, Params};
 use super::shapes::{Forgotten, Page, StatusBody, StreamEntry, VerifyEntry};
@@ -89,8 +89,7 @@ pub(super) async fn forget(
         server.node.forget(stream.clone()).await?;
         tracing::info!(peer = %stream.host, %stream, "an operator deleted the copy of {stream}");
     }
-    let followed =
-        config.node.peers.get(&stream.host).is_some_and(|host| Pattern::any_matches(&host.follow, &stream.name));
+    let followed = head.is_copied;
     let (records, broken) = (head.committed.mark.place.version, head.broken.is_some());
     Ok(Json(Forgotten { stream: stream.to_string(), dry_run, records, broken, followed }))
 }

@@ -23,7 +23,7 @@ fn conflict(error: impl std::fmt::Display) -> Problem {
     Problem::new(StatusCode::CONFLICT, format!("{error:#}"))
 }
 
-fn not_a_peer(name: &ServerName) -> Problem {
+pub(super) fn not_a_peer(name: &ServerName) -> Problem {
     Problem::new(StatusCode::NOT_FOUND, format!("{name} is not a peer; `tidepost peer list` names them"))
 }
 

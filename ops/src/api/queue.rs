@@ -10,9 +10,10 @@ use data_encoding::BASE64URL_NOPAD;
 use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 use tidepost_replicator::{Amendment, OpenedDelta, Queue, QueueCursor, QueuedDelta, Selection};
-use tidepost_wire::{Change, ContentType, Delta, DeltaId, ServerName, decode, encode};
+use tidepost_wire::{Change, ContentType, Delta, DeltaId, ServerName, Timestamp, decode, encode};
 
 use super::body::Body;
+use super::peers::not_a_peer;
 use super::records::Data;
 use super::request::{self, Id, Params};
 use super::shapes::{
@@ -38,8 +39,10 @@ pub(super) struct Filter {
     #[serde(default)]
     dead: bool,
     older_than: Option<String>,
+    as_of: Option<jiff::Timestamp>,
     #[serde(default)]
     dead_since: u64,
+    dead_until: Option<u64>,
     #[serde(default)]
     by_stream: bool,
     /// In place of a body with ids: the next page of all that is chosen.
@@ -55,8 +58,13 @@ impl Filter {
     /// The next page of the chosen deltas that are in `among`, or else in any queue.
     async fn page(&self, server: &Server, among: Option<&[Queue]>) -> Result<Page<QueuedDelta>, Problem> {
         let mut selection = Selection::default();
-        (selection.peer, selection.dead_since) = (self.peer.clone(), self.dead_since);
+        (selection.peer, selection.dead_made) =
+            (self.peer.clone(), self.dead_since..self.dead_until.unwrap_or(u64::MAX));
+        if let Some(peer) = self.peer.as_ref().filter(|_| self.after.is_none()) {
+            check_is_known(server, peer).await?;
+        }
         selection.min_age = request::duration("older_than", self.older_than.as_deref())?;
+        selection.as_of = self.as_of.map(|time| Timestamp(time.as_millisecond().max(0) as u64));
         selection.queues.retain(|queue| {
             among.is_none_or(|among| among.contains(queue))
                 && self.state.is_none_or(|state| state == (*queue).into())
@@ -78,6 +86,15 @@ impl Filter {
         };
         self.after.as_ref().map(parse).transpose()
     }
+}
+
+/// A misspelt name must not pass for a peer with empty queues.
+async fn check_is_known(server: &Server, name: &ServerName) -> Result<(), Problem> {
+    let status = server.node.status().await?;
+    let peers = status.peers.iter().map(|peer| &peer.name).chain(status.former_peers.iter().map(|peer| &peer.name));
+    let mut names = peers.chain(status.dead.iter().map(|dead| &dead.host)).chain(status.inbound_from.keys());
+    let is_known = *name == status.name || !status.is_current || names.any(|known| known == name);
+    is_known.then_some(()).ok_or_else(|| not_a_peer(name))
 }
 
 pub(super) async fn list(

@@ -1,5 +1,6 @@
 //! `tidepost queue`.
 
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
@@ -17,7 +18,7 @@ pub(crate) enum QueueCommand {
         filter: Filter,
         /// Stop after this many
         #[arg(long, value_name = "N")]
-        limit: Option<usize>,
+        limit: Option<NonZeroUsize>,
     },
     /// Tell what one queued delta is, why it waits, and what can be done
     Show {
@@ -45,7 +46,7 @@ pub(crate) enum QueueCommand {
     Requeue {
         #[command(flatten)]
         chosen: Chosen,
-        /// Also those whose outcome is unknown, and which may then commit twice
+        /// Also those that close or delete, and those whose outcome is unknown and which may commit twice
         #[arg(long)]
         force: bool,
         /// Say what would happen, and do nothing

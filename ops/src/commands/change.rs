@@ -110,8 +110,11 @@ pub(super) async fn forget(client: &mut Client, stream: &str, discarding: Discar
             (true, false) => {
                 "it is still followed, so it is copied anew unless `tidepost peer set --follow` leaves it out"
             }
-            (true, true) => "its host's history takes its place, and may lack records that this copy has",
-            (false, _) => "it is not followed, so it does not come back",
+            (true, true) => {
+                "its host's history takes its place, which may lack these records and give their versions to others, \
+                 so its readers here must start again"
+            }
+            (false, _) => "it is no longer both followed and granted, so it does not come back",
         };
         format!("the copy of {stream}, with {}; {then}", count(*records, "record"))
     };

@@ -1,16 +1,18 @@
 //! `tidepost config check`.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
+use super::status::fetch_promptly;
+use crate::client::{Client, Target};
 use crate::config::{Config, Override};
 use crate::home::Home;
 use crate::output::{self, count, tell};
 
-/// Checks all that `serve` would before it opens the data. A file with no server beside it is checked alone.
-pub(super) fn run(home: &Home, overrides: &[Override], json: bool) -> Result<()> {
+/// Checks all that `serve` would before it takes traffic. A file with no server beside it is checked alone.
+pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Result<()> {
     home.check_exists()?;
     let (config, path) = (Config::load(&home.config, overrides)?, home.config.display());
-    config.check_exposure()?;
+    config.check_listeners()?;
     let peers = &config.node.peers;
     if home.key_file().exists() || home.config.starts_with(&home.dir) {
         let key = home.key()?.public();
@@ -18,6 +20,12 @@ pub(super) fn run(home: &Home, overrides: &[Override], json: bool) -> Result<()>
         if let Some((name, _)) = peers.iter().find(|(_, peer)| peer.key == key) {
             bail!("{path}: the peer {name} has this server's own key; give it the one that `tidepost id` prints there");
         }
+    }
+    if home.data().exists() {
+        let mut client = Client::new(Target::Dir(home.clone()))?;
+        let name = fetch_promptly(&mut client).await.map(|status| status.name);
+        let name = client.rest().await.and(name)?;
+        ensure!(name == config.node.name, "{path}: a server's name cannot change; set it back to {name}");
     }
     let unreachable = peers.iter().filter(|(_, peer)| peer.addresses.is_empty() && config.link_listen.0.is_none());
     let warnings: Vec<_> = unreachable

@@ -57,7 +57,7 @@ pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
         return output::json(&serde_json::json!({ "name": name, "key": key.to_string(), "created": is_new }));
     }
     tell!("{} {name} in {dir}, with the key {key}", if is_new { "made the server" } else { "kept the server" });
-    match config.check_exposure() {
+    match config.check_listeners() {
         Err(why) if !has_config => tell!("before it can run: {why}"),
         _ => tell!("next: `tidepost peer add` for each peer, and `tidepost serve`"),
     }

@@ -34,7 +34,7 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
         Command::Id if json => output::json(&serde_json::json!({ "key": home.key()?.public().to_string() })),
         Command::Id => output::line(home.key()?.public()),
         Command::Serve { set } => serve::run(home, set).await,
-        Command::Config(ConfigCommand::Check { set }) => check::run(&home, &set, json),
+        Command::Config(ConfigCommand::Check { set }) => check::run(&home, &set, json).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tidepost", &mut script);

@@ -31,14 +31,14 @@ const METRICS_CONNECTIONS: u64 = 256;
 pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     home.check_exists()?;
     let (config, token) = (Config::load(&home.config, &overrides)?, home.token()?);
-    config.check_exposure()?;
+    config.check_listeners()?;
     start_logging(config.log_format);
     let mut hangups = signal(SignalKind::hangup())?;
     let lock = lock(&home).await?;
     let (mut terminations, mut interrupts) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // Again, since the command that held the lock may have changed it.
     let config = Config::load(&home.config, &overrides)?;
-    config.check_exposure()?;
+    config.check_listeners()?;
 
     let listener = bind("link.listen", config.link_listen).await?;
     let api = bind("api.listen", Listen(Some(config.api.listen))).await?.context("the API has an address")?;

@@ -25,7 +25,7 @@ async fn fetch(client: &mut Client) -> Result<StatusBody> {
 }
 
 /// For those who must not hang with a frozen server.
-async fn fetch_promptly(client: &mut Client) -> Result<StatusBody> {
+pub(super) async fn fetch_promptly(client: &mut Client) -> Result<StatusBody> {
     let patience = if client.finds_it_running() { ANSWER_PATIENCE } else { Duration::MAX };
     let status = tokio::time::timeout(patience, fetch(client)).await;
     status.map_err(|_| anyhow::anyhow!("the server gave no answer in {patience:?}; it may be frozen or overloaded"))?
@@ -38,6 +38,8 @@ pub(super) async fn run(client: &mut Client, json: bool) -> Result<()> {
 /// It outlasts a restart of the server, and lets go of a stopped one between looks so that it can start.
 pub(super) async fn watch(client: &mut Client, json: bool) -> Result<()> {
     let mut status = Ok(fetch_promptly(client).await?);
+    // A turn every second would keep cutting the links of a drain that has the data open.
+    client.asks_for_turns = false;
     loop {
         client.rest().await?;
         if !json {

@@ -55,8 +55,21 @@ impl Config {
         keys::build(path, &entries)
     }
 
-    /// Whether the API may be opened where it is set to listen.
-    pub(crate) fn check_exposure(&self) -> Result<()> {
+    /// Whether the listeners may be opened where they are set to listen.
+    pub(crate) fn check_listeners(&self) -> Result<()> {
+        let all = [("link", self.link_listen.0), ("api", Some(self.api.listen)), ("metrics", self.metrics_listen.0)];
+        let fixed: Vec<_> = all
+            .iter()
+            .filter_map(|(name, address)| Some((name, address.filter(|address| address.port() != 0)?)))
+            .collect();
+        for (n, (first, a)) in fixed.iter().enumerate() {
+            let overlaps = |b: &SocketAddr| {
+                a.ip() == b.ip() || (a.is_ipv4() == b.is_ipv4() && [a, b].iter().any(|one| one.ip().is_unspecified()))
+            };
+            if let Some((second, _)) = fixed[n + 1..].iter().find(|(_, b)| a.port() == b.port() && overlaps(b)) {
+                bail!("{first}.listen and {second}.listen both use port {}; give each its own", a.port());
+            }
+        }
         let ApiConfig { listen, listen_source, behind_proxy, .. } = &self.api;
         if !listen.ip().is_loopback() && !behind_proxy {
             bail!(

@@ -62,7 +62,8 @@ impl Log {
                 error!(peer = %stream.host, %stream, "{stream} is broken, and takes nothing more here: {reason}");
             }
             Event::LaneGap { origin, through } if self.admits("gap", Some(origin)) => {
-                error!(peer = %origin, "this server has lost deltas that it once settled for {origin}, through {through}");
+                warn!(peer = %origin, "deltas from {origin} through {through} are missing and will not come: it gave them up when it removed \
+                     this server as a peer, or else this server has lost its data");
             }
             Event::Unsendable { peer, detail } if self.admits("damage", Some(peer)) => {
                 error!(%peer, "held back from {peer}: {detail}")

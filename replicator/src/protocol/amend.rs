@@ -1,12 +1,14 @@
 //! Dropping and requeueing. Each delta leaves one place and enters the next in one transaction, so
 //! a crash leaves it in exactly one of them.
 
-use std::mem;
+use std::collections::BTreeMap;
 
 use tidepost_queues::{DeadCause, DeadLetter, Result, SentBatch, StoreError};
-use tidepost_wire::{Batch, DeltaId, Outcome, Rejection, ServerName, Slot};
+use tidepost_wire::{Batch, DeltaId, Outcome, Rejection, SecretKey, ServerName, Slot};
 
 use super::locate::Location;
+use super::origin::Outbox;
+use super::peer::Peer;
 use super::{Core, Mode, Reply, Ticket};
 use crate::{Amended, Amendment, Obstacle, Queue, Refusal, Submission};
 
@@ -60,7 +62,8 @@ impl Core {
         step.cost += letter.tally().bytes;
         let delta = match self.cx.store.read_dead_letter(&letter) {
             Ok(delta) => delta,
-            Err(error) => return unreadable(error).map(Amended::Left),
+            Err(error @ StoreError::Damaged(_)) => return Ok(Amended::Left(Obstacle::Unreadable(error.to_string()))),
+            Err(error) => return Err(error),
         };
         let mut submission = Submission::new(letter.stream.clone(), delta.change().clone(), delta.records().clone());
         submission.key = delta.idempotency_key();
@@ -70,6 +73,9 @@ impl Core {
         if letter.cause == (DeadCause::Abandoned { may_have_been_sent: true }) && submission.key.is_none() && !force {
             return Ok(Amended::Left(Obstacle::InDoubt));
         }
+        if delta.change().ends_stream() && !force {
+            return Ok(Amended::Left(Obstacle::EndsStream));
+        }
         if step.dry_run {
             return Ok(Amended::Requeued(None));
         }
@@ -77,41 +83,41 @@ impl Core {
         Ok(Amended::Requeued(Some(self.enter_again(&submission)?)))
     }
 
-    /// Drops as many of the first `ids` as are in this batch, and seals it anew.
+    /// Drops as many of the first `ids` as are in this batch, and seals it anew. Nothing of a damaged
+    /// batch can be sent, so its other deltas become dead letters.
     fn drop_from(&mut self, step: &mut Step, host: &ServerName, sent: &SentBatch, ids: &[DeltaId]) -> Result<()> {
         let ids = &ids[..ids.iter().take_while(|id| sent.holds(**id)).count()];
-        let mut leave = |obstacle| step.results.extend(vec![Amended::Left(obstacle); ids.len()]);
-        if self.cx.store.outbox_cursors(host)?.may_have_sent(sent) {
-            leave(Obstacle::MayHaveBeenSent);
+        let (cx, peer) = (&mut self.cx, self.peers.get_mut(host).map(|peer| &mut peer.queues.outbox));
+        let outbox = peer.or(self.former.get_mut(host)).expect("each sent log has its outbox");
+        if outbox.cursors().may_have_sent(sent) {
+            step.results.extend(vec![Amended::Left(Obstacle::MayHaveBeenSent); ids.len()]);
             return Ok(());
         }
-        let batch = match self.cx.store.read_batch(&sent.payload) {
-            Ok(batch) => batch,
-            Err(error) => return unreadable(error).map(leave),
-        };
-        let (mut runs, mut dropped, mut results) = (batch.runs().to_vec(), Vec::new(), Vec::new());
-        for id in ids {
-            let at = runs.partition_point(|run| run.last() < id.number);
-            let run = &mut runs[at];
-            results.push(match mem::replace(&mut run.slots[(id.number - run.first) as usize], Slot::Dropped) {
-                Slot::Delta(delta) => {
-                    dropped.push((*id, run.stream.at(host), delta.idempotency_key()));
-                    Amended::Dropped(Queue::Outbound)
-                }
-                _ => Amended::Left(Obstacle::NotQueued),
-            });
-        }
+        let mut others: BTreeMap<_, _> = outbox.deltas_of(cx, sent)?.into_iter().collect();
+        let result =
+            |was_there| if was_there { Amended::Dropped(Queue::Outbound) } else { Amended::Left(Obstacle::NotQueued) };
+        let results: Vec<_> = ids.iter().map(|id| result(others.remove(id).is_some())).collect();
         if !step.dry_run {
-            let batch = Batch::seal(batch.header().clone(), runs, &self.cx.key);
-            if !self.cx.has_space_to_rewrite(batch.bytes().len() as u64) {
-                step.results.push(left(self.cx.disk_full()));
+            let (batch, is_damaged) = match cx.store.read_batch(&sent.payload) {
+                Ok(batch) => (without(&batch, ids, &cx.key), false),
+                Err(StoreError::Damaged(_)) => (outbox.void_of(cx, sent)?, true),
+                Err(error) => return Err(error),
+            };
+            if !cx.has_space_to_rewrite(batch.bytes().len() as u64) {
+                step.results.push(left(cx.disk_full()));
                 return Ok(());
             }
-            let (cx, peer) = (&mut self.cx, self.peers.get_mut(host).map(|peer| &mut peer.queues.outbox));
-            peer.or(self.former.get_mut(host)).expect("each sent log has its outbox").replace(cx, sent, &batch)?;
-            for (id, stream, key) in dropped {
-                key.map(|key| cx.store.free_unsettled_key(&stream, key, id)).transpose()?;
+            others.retain(|_, _| is_damaged);
+            let gone: Vec<_> = ids.iter().chain(others.keys()).copied().collect();
+            let old =
+                if is_damaged { Outbox::keep_damaged(cx, sent, others, &DeadCause::Damaged)? } else { sent.clone() };
+            outbox.replace(cx, &old, &batch)?;
+            // Only now, since a reply waits for what was written before it.
+            for id in gone {
                 self.shared.waiters.settle(cx, id, &Outcome::Rejected(Rejection::Dropped), None);
+            }
+            if let Some(exchange) = self.peers.get_mut(host).and_then(Peer::exchange_mut).filter(|_| is_damaged) {
+                exchange.look_past_damage();
             }
         }
         step.cost += sent.payload.length() + SEAL_COST;
@@ -120,14 +126,17 @@ impl Core {
     }
 }
 
-fn left(refusal: Refusal) -> Amended {
-    Amended::Left(Obstacle::Refused(refusal))
+/// The batch with no-ops in place of these of its deltas.
+fn without(batch: &Batch, ids: &[DeltaId], key: &SecretKey) -> Batch {
+    let mut runs = batch.runs().to_vec();
+    for DeltaId { number, .. } in ids {
+        let at = runs.partition_point(|run| run.last() < *number);
+        let run = &mut runs[at];
+        run.slots[(number - run.first) as usize] = Slot::Dropped;
+    }
+    Batch::seal(batch.header().clone(), runs, key)
 }
 
-/// Damage to one payload is that delta's trouble. Any other error is the store's.
-fn unreadable(error: StoreError) -> Result<Obstacle> {
-    match error {
-        StoreError::Damaged(_) => Ok(Obstacle::Unreadable(error.to_string())),
-        error => Err(error),
-    }
+fn left(refusal: Refusal) -> Amended {
+    Amended::Left(Obstacle::Refused(refusal))
 }

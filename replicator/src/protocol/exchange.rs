@@ -204,7 +204,7 @@ impl Exchange {
         while idle_turns < 2 && self.sender.has_room() {
             idle_turns = if self.take_turn(cx, queues).map_err(Trouble::unreadable)? { 0 } else { idle_turns + 1 };
         }
-        let shipped = self.shipped.filter(|_| !self.sender.is_stalled());
+        let shipped = self.shipped.filter(|_| !self.sender.is_stalled() && self.damage.is_none());
         queues.outbox.set_sending(cx, shipped.map(|shipped| (shipped, self.sender.window_bytes())));
         self.feeder.notify(cx, self.sender.sent());
 
@@ -222,7 +222,7 @@ impl Exchange {
     }
 
     /// Starts a message of the kind whose turn it is, and tells whether there was one.
-    fn take_turn(&mut self, cx: &mut Context, queues: &Queues) -> Result<bool> {
+    fn take_turn(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<bool> {
         self.history_went_last = !self.history_went_last;
         let target = self.sender.message_target();
         if self.history_went_last {
@@ -236,8 +236,12 @@ impl Exchange {
             Ok(None) => return Ok(false),
             // A lane keeps its order, so nothing behind the damage can go. All else on the link can.
             Err(error @ StoreError::Damaged(_)) => {
-                let detail =
-                    self.damage.insert(format!("the outbound queue for {} is stuck: {error}", queues.peer)).clone();
+                queues.outbox.retract(cx, *shipped);
+                let stuck = cx.store.sent_batch_after(&queues.peer, shipped.deltas).ok();
+                let first = stuck.and_then(|sent| queues.outbox.deltas_of(cx, &sent).ok()?.into_iter().next());
+                let at = first.map_or(String::new(), |(id, _)| format!(" at {id}"));
+                let detail = format!("the outbound queue for {} is stuck{at}: {error}", queues.peer);
+                self.damage = Some(detail.clone());
                 cx.report(Event::Unsendable { peer: queues.peer.clone(), detail });
                 return Ok(false);
             }
@@ -264,6 +268,11 @@ impl Exchange {
     pub(super) fn hurry(&mut self, now: Duration) {
         self.sender.hurry(now);
         self.feeder.hurry(now);
+    }
+
+    /// The batch that could not be read may be gone.
+    pub(super) fn look_past_damage(&mut self) {
+        self.damage = None;
     }
 
     /// What cannot be sent, and why.

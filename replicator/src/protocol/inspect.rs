@@ -27,8 +27,10 @@ impl Core {
         let (committed, broken) =
             (self.cx.store.stream_state(stream)?, self.cx.store.broken(stream)?.map(|broken| broken.reason));
         let max_delta = (stream.host == *self.cx.name()).then_some(self.cx.settings.max_delta);
-        let state = committed.clone();
-        let mut head = Head { stream: stream.clone(), committed, state, broken, max_delta, tentative: Vec::new() };
+        let (state, is_copied) =
+            (committed.clone(), self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name)));
+        let mut head =
+            Head { stream: stream.clone(), committed, state, broken, max_delta, is_copied, tentative: Vec::new() };
         if let Some(replica) = self.peers.get(&stream.host).map(|host| &host.queues.replica) {
             head.max_delta = replica.following().max_delta;
             for held in replica.tentative(&stream.name).take_while(|_| tentative && !self.cx.store.paused()) {
@@ -63,6 +65,7 @@ impl Core {
             health: if self.was_full { Health::DiskFull } else { Health::Ready },
             is_current: true,
             former_peers: former.collect::<Result<_>>()?,
+            time: self.cx.now.wall,
             started_at: self.started.wall,
             last_exit: self.last_exit,
             paused: store.paused(),
@@ -103,6 +106,7 @@ impl Core {
             window_bytes: sender.map_or(0, |sender| sender.window_bytes()),
             ack_delay: sender.and_then(|sender| sender.ack_delay()),
             retry_in: peer.retry_at().filter(|_| self.has_links()).map(|due| due.saturating_sub(now)),
+            has_damage: peer.exchange().is_some_and(|exchange| exchange.damage().is_some()),
             last_error: peer.last_error(&self.cx),
         })
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tidepost_queues::{BatchReceipt, DeadLetter, Result, SentBatch};
@@ -60,7 +61,9 @@ impl Core {
         selection: &Selection,
         cursor: Option<QueueCursor>,
     ) -> Result<(Vec<QueuedDelta>, Option<QueueCursor>)> {
-        let store = &self.cx.store;
+        let (store, since) =
+            (&self.cx.store, selection.as_of.map_or(Duration::ZERO, |then| self.cx.now.wall.since(then)));
+        let selection = &Selection { min_age: selection.min_age.saturating_add(since), ..selection.clone() };
         let start = || QueueCursor { at: At::HostFifo(store.host_fifo()), dead_end: store.dead_letters_made() };
         let QueueCursor { at, dead_end } = cursor.unwrap_or_else(start);
         let (mut page, mut next) = (Page { selection, deltas: Vec::new(), rows: 0 }, Some(at));
@@ -69,7 +72,9 @@ impl Core {
                 At::HostFifo(numbers) => self.list_host_entry(&mut page, numbers)?,
                 At::Sent(host, offsets) => Some(self.list_sent_batches(&mut page, host, offsets)?),
                 At::Held(host, numbers) => self.list_held_run(&mut page, host, numbers)?,
-                At::Dead(host, number) => self.list_dead_letters(&mut page, host, number..dead_end)?,
+                At::Dead(host, number) => {
+                    self.list_dead_letters(&mut page, host, number..dead_end.min(selection.dead_made.end))?
+                }
             };
         }
         Ok((page.deltas, next.map(|at| QueueCursor { at, dead_end })))
@@ -102,7 +107,9 @@ impl Core {
     fn dead_queue_after(&self, Page { selection, .. }: &Page, after: Option<&ServerName>) -> Result<Option<At>> {
         let hosts = self.cx.store.dead_queues()?.into_iter().map(|queue| queue.host);
         let next = hosts.filter(|host| Some(host) > after && selection.has_peer(host)).min();
-        Ok(next.filter(|_| selection.queues.contains(&Queue::Dead)).map(|host| At::Dead(host, selection.dead_since)))
+        Ok(next
+            .filter(|_| selection.queues.contains(&Queue::Dead))
+            .map(|host| At::Dead(host, selection.dead_made.start)))
     }
 
     fn list_host_entry(&self, page: &mut Page, numbers: Range<u64>) -> Result<Option<At>> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Ticket};
-use tidepost_replicator::{Amendment, Event, Step, Submission};
+use tidepost_replicator::{Amendment, DeadCause, Event, QueuedDelta, Step, Submission};
 use tidepost_wire::{Change, ContentType, IdempotencyKey};
 
 use super::checker::promise;
@@ -151,7 +151,13 @@ impl Run {
         let ids: Vec<_> = self.sim.queued(a).iter().map(|delta| delta.id).filter(|_| self.rng.f64() < chance).collect();
         match self.rng.u8(..10) {
             0..3 => drop(self.sim.begin_amending(a, Amendment::Drop, &ids)),
-            3..6 => drop(self.sim.begin_amending(a, Amendment::Requeue { force: false }, &ids)),
+            3..6 => {
+                // With force, only a letter that may have committed could break a promise.
+                let is_in_doubt =
+                    |delta: &QueuedDelta| delta.cause == Some(DeadCause::Abandoned { may_have_been_sent: true });
+                let force = self.rng.bool() && !self.sim.queued(a).iter().any(is_in_doubt);
+                self.sim.begin_amending(a, Amendment::Requeue { force }, &ids);
+            }
             6..9 => self.sim.hold(a, b, self.rng.u8(..3) == 0),
             _ => {
                 let stream = format!("{}@{b}", self.pick(&STREAMS));

@@ -48,6 +48,9 @@ fn config_check_names_the_line_and_needs_no_server() {
     check("name = 'a'\n\napi.listen = '0.0.0.0:1'").expect(1, "line 3: api.listen is 0.0.0.0:1");
     check(&format!("name = 'a'\nlink.listen = 'none'\npeers.b.key = '{}'", north.key())).expect(0, "no link to it");
     north.run(&["--config", "/nonexistent.toml", "config", "check"]).expect(1, "could not read");
+    check("name = 'a'\napi.listen = '127.0.0.1:7400'").expect(1, "link.listen and api.listen both use port 7400");
+    north.ok(&["create", "a"]);
+    north.run(&["config", "check", "--set", "name=south"]).expect(1, "set it back to north");
     std::fs::write(north.dir().join("server.key"), "nonsense").unwrap();
     north.run(&["config", "check"]).expect(1, "server.key");
 }

@@ -13,6 +13,8 @@ mod prometheus;
 mod queues;
 #[cfg(target_os = "linux")]
 mod system;
+#[cfg(target_os = "linux")]
+mod terminal;
 
 use std::path::PathBuf;
 

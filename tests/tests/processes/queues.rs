@@ -1,5 +1,6 @@
 //! Looking into the queues, and dropping, requeueing, holding and forgetting.
 
+use std::io::{BufRead, BufReader};
 use std::time::Duration;
 
 use reqwest::Method;
@@ -77,7 +78,7 @@ fn drop_takes_only_what_was_chosen_and_never_sent_on_a_stopped_server_too() {
     south.run(&["queue", "drop", "--stream", "s1"]).expect(2, "required");
     south.run(&["queue", "drop", &first, "--stream", "s1"]).expect(2, "cannot be used with");
     south.run(&["queue", "drop", "--all", "--dead"]).expect(0, "dropped nothing");
-    south.run(&["queue", "drop", "--all", "--peer", "west"]).expect(0, "dropped nothing");
+    south.run(&["queue", "drop", "--all", "--peer", "west"]).expect(1, "west is not a peer");
     assert_eq!(
         south.ok(&["queue", "drop", "--all", "--stream", "s1", "--dry-run"]),
         "would drop 10000 unsent deltas\n"
@@ -180,8 +181,9 @@ fn forget_deletes_a_copy_and_nothing_at_its_host() {
     south.ok(DRAIN);
     assert_eq!(south.ok(&["read", "a@north"]), numbers(0..100));
 
+    north.ok(&["peer", "set", "south", "--read", "b"]);
+    wait_until("the new grants", || south.ok(&["forget", "a@north", "--dry-run"]).contains("does not come back"));
     south.stop();
-    south.ok(&["peer", "set", "north", "--follow", "b"]);
     south.run(&["forget", "a@north"]).expect(0, "does not come back");
     south.ok(DRAIN);
     assert_eq!((south.json(&["streams"]), north.version("a")), (json!([]), 100));
@@ -225,4 +227,41 @@ fn a_streams_name_cannot_reorder_what_a_terminal_shows() {
         assert!(text.contains("a\\u{202e}b@north"), "{text}");
     }
     assert_eq!(south.json(&["queue", "list"])[0]["stream"], "a\u{202e}b@north");
+}
+
+#[test]
+fn a_drain_does_not_call_a_broken_copy_drained() {
+    let (mut north, south, _proxy) = pair();
+    south.ok(&["append", "a@north", "--create", "1"]);
+    north.stop();
+    std::fs::remove_dir_all(north.dir().join("data")).unwrap();
+    north.start(&[]);
+    wait_for_finding(&south, "error", &["a@north is broken", "may be the only one"]);
+    south.run(DRAIN).expect(3, "a@north is broken");
+    south.run(&["forget", "a@north"]).expect(0, "readers here must start again");
+    south.ok(DRAIN);
+}
+
+#[test]
+fn dead_letters_that_fill_the_servers_own_quota_are_a_finding() {
+    let mut north = crate::init("north");
+    north.start(&["limits.outbound_bytes=1"]);
+    north.ok(&["append", "a", "--no-wait", "1"]);
+    wait_for_finding(&north, "error", &["the queue for north is full"]);
+    north.run(&["create", "a"]).expect(1, "dead letters");
+    north.ok(&["queue", "drop", "--all", "--dead"]);
+    north.ok(&["create", "a"]);
+}
+
+#[test]
+fn a_watch_does_not_take_turns_with_the_drain_of_a_stopped_server() {
+    let (_north, south, proxy) = stopped_pair();
+    south.ok(&["append", "a@north", "1"]);
+    let mut watch = south.command(&["status", "--watch"]).spawn().unwrap();
+    BufReader::new(watch.stdout.as_mut().unwrap()).lines().nth(1);
+    let mut drain = south.command(&["queue", "drain"]).spawn().unwrap();
+    wait_until("its dial", || proxy.connections() > 0);
+    let told = BufReader::new(watch.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    [&mut watch, &mut drain].into_iter().for_each(|child| drop(child.kill().and_then(|()| child.wait())));
+    assert!(told.contains("another tidepost command has"), "{told}");
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Reply, Ticket};
-use tidepost_replicator::{Amended, Amendment, LinkState, Obstacle, Progress, Queue, Refusal, Step};
+use tidepost_replicator::{Amended, Amendment, DeadCause, LinkState, Obstacle, Progress, Queue, Refusal, Step};
 use tidepost_tests::sim::{PathState, Sim, append, append_only, change, noise, patterns};
 use tidepost_wire::{Change, DeltaId, IdempotencyKey, Outcome, Rejection};
 
@@ -228,6 +228,83 @@ fn a_paused_host_is_seen_to_owe_outcomes_though_it_acks_and_one_that_drains_a_ba
         sim.run_for(SECOND);
     }
     assert!(sim.peer_status("south", "north").outcome_wait > Some(19 * SECOND));
+}
+
+/// The second of south's three batches is damaged, and holds two deltas. It is the first of its lane.
+fn with_a_damaged_batch(seed: u64) -> (Sim, Vec<DeltaId>) {
+    let mut sim = parted(seed);
+    sim.append("south", "a@north", ["before"]);
+    sim.kill("south");
+    sim.start("south");
+    sim.append("south", "a@north", [noise(1, 100_000), "beside".into()]);
+    sim.append("south", "a@north", ["behind"]);
+    sim.damage("south", &noise(1, 100));
+    let ids = sim.ids_in("south", Queue::Outbound);
+    (sim, ids)
+}
+
+#[test]
+fn a_damaged_outbound_batch_is_named_and_can_be_dropped_and_what_is_behind_it_then_goes() {
+    let (mut sim, ids) = with_a_damaged_batch(16);
+    sim.path("north", "south").state = PathState::Open;
+    sim.run_for(60 * SECOND);
+    assert!(sim.peer_status("south", "north").last_error.unwrap().contains(&format!("stuck at {}", ids[1])));
+    assert_eq!(sim.amend("south", Amendment::Drop, &ids[1..2]), [UNSENT]);
+    sim.run_for(SECOND);
+    assert_eq!(sim.committed("north", "a@north"), ["before", "behind"]);
+    let causes: Vec<_> = sim.queued("south").into_iter().map(|delta| (delta.id, delta.cause)).collect();
+    assert_eq!(causes, [(ids[2], Some(DeadCause::Damaged))]);
+    assert!(sim.disk_bytes("south") > 100_000, "the damaged bytes are kept");
+}
+
+#[test]
+fn giving_up_a_peer_names_a_damaged_batch_and_keeps_the_rest() {
+    let (mut sim, ids) = with_a_damaged_batch(17);
+    let mut removed = None;
+    sim.configure("south", |settings| removed = settings.peers.pop_first());
+    sim.abandon("south", "north");
+    assert_eq!(sim.ids_in("south", Queue::Dead), ids);
+    sim.configure("south", |settings| settings.peers.extend(removed));
+    let unreadable = sim
+        .amend("south", REQUEUE, &ids)
+        .iter()
+        .map(|result| matches!(result, Amended::Left(Obstacle::Unreadable(_))))
+        .collect::<Vec<_>>();
+    assert!(unreadable == [false, true, true, false] && sim.disk_bytes("south") > 100_000);
+    sim.amend("south", Amendment::Drop, &ids[1..3]);
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", "a@north"), ["before", "behind"]);
+}
+
+#[test]
+fn a_rejected_delta_that_was_damaged_after_it_was_sent_is_a_dead_letter_that_says_so() {
+    let mut sim = pair(18);
+    sim.input("north", Input::Pause(true));
+    sim.submit("south", append_only("a@north", &noise(1, 100_000)));
+    sim.run_for(SECOND);
+    sim.damage("south", &noise(1, 100));
+    sim.input("north", Input::Pause(false));
+    sim.run_for(SECOND);
+    assert_eq!(dead_letters(&sim, "south"), [Rejection::NoStream]);
+    assert!(matches!(
+        sim.amend("south", REQUEUE, &sim.ids_in("south", Queue::Dead))[..],
+        [Amended::Left(Obstacle::Unreadable(_))]
+    ));
+}
+
+#[test]
+fn a_dead_delete_is_requeued_only_by_force() {
+    let mut sim = pair(19);
+    sim.submit("south", change("a@north", Change::Delete));
+    sim.heal_and_settle();
+    sim.append("north", "a@north", ["new"]);
+    let ids = sim.ids_in("south", Queue::Dead);
+    assert_eq!(sim.amend("south", REQUEUE, &ids), [Amended::Left(Obstacle::EndsStream)]);
+    sim.heal_and_settle();
+    assert_eq!(sim.version("north", "a@north"), 1);
+    sim.amend("south", Amendment::Requeue { force: true }, &ids);
+    sim.heal_and_settle();
+    assert_eq!(sim.version("north", "a@north"), 0);
 }
 
 #[test]

@@ -88,7 +88,7 @@ pub(crate) struct Forgotten {
     pub(crate) dry_run: bool,
     pub(crate) records: u64,
     pub(crate) broken: bool,
-    /// Whether its host is a peer that is still followed for it, so that it is copied anew if that offers it.
+    /// Whether it is still followed and granted, so that it is copied anew.
     pub(crate) followed: bool,
 }
 

@@ -18,6 +18,8 @@ pub(crate) struct StatusBody {
     pub(crate) error: Option<String>,
     /// False while the data cannot be opened. The counts are then the last that were known.
     pub(crate) current: bool,
+    /// When the counts were taken. A listing takes it as `as_of`.
+    pub(crate) time: Option<String>,
     pub(crate) started_at: Option<String>,
     pub(crate) last_exit: Option<String>,
     pub(crate) paused: bool,
@@ -151,6 +153,7 @@ impl StatusBody {
             state: State::Starting,
             error: None,
             current: false,
+            time: None,
             started_at: None,
             last_exit: None,
             paused: false,
@@ -173,6 +176,7 @@ impl StatusBody {
             state: if is_running { State::from(&status.health) } else { State::Stopped },
             error: if let Health::Failed(cause) = &status.health { Some(cause.clone()) } else { None },
             current: status.is_current,
+            time: Some(time_text(status.time)),
             started_at: is_running.then(|| time_text(status.started_at)),
             last_exit: status.last_exit.map(|exit| if exit == Exit::Clean { "clean" } else { "crash" }.into()),
             paused: status.paused,

@@ -1,7 +1,6 @@
 //! `tidepost queue drop` and `requeue`.
 
 use std::ops::ControlFlow;
-use std::time::Instant;
 
 use anyhow::{Result, bail};
 use axum::http::Method;
@@ -10,9 +9,9 @@ use tidepost_replicator::Mode;
 
 use super::query;
 use crate::api::MOST_IDS;
-use crate::api::shapes::{AmendedEntry, Ids, Page, QueueState};
+use crate::api::shapes::{AmendedEntry, Ids, Page, QueueState, StatusBody};
 use crate::cli::{Chosen, Discarding};
-use crate::client::{Call, Client, parsed};
+use crate::client::{Call, Client, escaped, parsed};
 use crate::commands::change::confirm;
 use crate::output::{self, count, tell};
 
@@ -91,22 +90,24 @@ impl Report {
 pub(super) async fn run(
     client: &mut Client,
     verb: Verb,
-    mut chosen: Chosen,
+    chosen: Chosen,
     discarding: Discarding,
     json: bool,
 ) -> Result<()> {
+    let mut bounds = String::new();
     if discarding.asks() {
-        let (began, report) = (Instant::now(), pass(client, verb, &chosen, true).await?);
+        // What is written, or dies, while the question stands is not what it asked about.
+        let status: StatusBody = client.get("/v1/admin/status").await?;
+        bounds = format!("dead_until={}&as_of={}&", status.dead_letters_made, escaped(status.time.unwrap_or_default()));
+        let report = pass(client, verb, (&chosen, &bounds), true).await?;
         if report.dead_letters + report.unsent > 0 {
             confirm(client, &format!("drop {} for good?", report.taken())).await?;
         }
-        // What was written while the question stood is not what it asked about.
-        chosen.filter.older_than = Some(chosen.filter.older_than.unwrap_or_default() + began.elapsed());
     }
     if !discarding.dry_run {
         client.open_for(Mode::Offline).await?;
     }
-    let report = pass(client, verb, &chosen, discarding.dry_run).await?;
+    let report = pass(client, verb, (&chosen, &bounds), discarding.dry_run).await?;
     let taken = report.taken();
     match verb {
         _ if json => output::json(&report)?,
@@ -117,7 +118,11 @@ pub(super) async fn run(
             for AmendedEntry { id, new_id, .. } in report.first_taken.iter().take(NAMED) {
                 output::line(format_args!("{id} is now {}", new_id.as_deref().unwrap_or_default()))?;
             }
-            let next = if report.dead_letters > 0 { "; `tidepost queue drain` waits for the outcomes" } else { "" };
+            let next = if report.dead_letters > 0 {
+                "; `tidepost queue drain` waits for them, and shows any that are dead again"
+            } else {
+                ""
+            };
             tell!("requeued {taken}{next}");
         }
     }
@@ -130,7 +135,7 @@ pub(super) async fn run(
     Ok(())
 }
 
-async fn pass(client: &mut Client, verb: Verb, chosen: &Chosen, dry_run: bool) -> Result<Report> {
+async fn pass(client: &mut Client, verb: Verb, (chosen, bounds): (&Chosen, &str), dry_run: bool) -> Result<Report> {
     let path = match verb {
         Verb::Drop => format!("/v1/admin/queue/drop?dry_run={dry_run}&"),
         Verb::Requeue { force } => format!("/v1/admin/queue/requeue?dry_run={dry_run}&force={force}&"),
@@ -138,7 +143,7 @@ async fn pass(client: &mut Client, verb: Verb, chosen: &Chosen, dry_run: bool) -
     let mut report = Report { dry_run, ..Report::default() };
     let all = async {
         if chosen.all {
-            let path = format!("{path}all=true&{}", query(&chosen.filter));
+            let path = format!("{path}all=true&{bounds}{}", query(&chosen.filter));
             return client.pages_until(Method::POST, &path, |page| Ok(report.add(page))).await;
         }
         for ids in chosen.ids.chunks(MOST_IDS) {

@@ -146,15 +146,26 @@ impl<'a> Left<'a> {
         for former in status.former_peers.iter().filter(|former| is_chosen(&former.name)) {
             add(former.queued, format!("{}: {} queued", former.name, former.queued), false);
         }
+        let is_chosen_host = |stream: &&String| only.is_none_or(|only| is_hosted_at(stream, only));
+        if let broken @ 1.. = status.broken_streams.iter().filter(is_chosen_host).count() {
+            add(0, format!("{} here cannot catch up", count(broken as u64, "broken stream")), false);
+        }
         left.is_final |= is_offline && status.paused && inbound > 0;
         let is_idle =
             |name: &ServerName| status.peers.iter().any(|peer| peer.name == *name && peer.drained && peer.inbound == 0);
+        let has_broken = |name: &ServerName| status.broken_streams.iter().any(|stream| is_hosted_at(stream, name));
         let explains = |finding: &&Finding| {
-            finding.blocks && finding.is_about(only) && !finding.peer.as_ref().is_some_and(is_idle)
+            finding.blocks
+                && finding.is_about(only)
+                && finding.peer.as_ref().is_none_or(|peer| !is_idle(peer) || has_broken(peer))
         };
         left.reasons = status.findings.iter().filter(|_| !left.places.is_empty()).filter(explains).collect();
         left
     }
+}
+
+fn is_hosted_at(stream: &str, host: &ServerName) -> bool {
+    stream.rsplit_once('@').is_some_and(|(_, at)| at == host.as_str())
 }
 
 fn place(peer: &PeerStatusBody) -> String {

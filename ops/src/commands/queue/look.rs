@@ -88,8 +88,10 @@ fn describe(status: &StatusBody, QueueDetail { entry, may_drop, content, damage,
         lines.extend(content_type.as_ref().map(|kind| ("holds", records(kind))));
     }
     lines.extend(damage.clone().map(|damage| ("damage", damage)));
-    if let Some(reason) = reason {
-        lines.push(("reason", reason.clone()));
+    lines.extend(reason.clone().map(|reason| ("reason", reason)));
+    if damage.is_some() && *may_drop {
+        lines.push(("next", format!("submit it again from its source, and run `tidepost queue drop {id}`")));
+    } else if reason.is_some() {
         lines.push((
             "next",
             format!("mend the cause and run `tidepost queue requeue {id}`, or `tidepost queue drop {id}`"),

@@ -15,7 +15,7 @@ use crate::output::{self, tell};
 
 pub(super) async fn run(client: &mut Client, command: QueueCommand, json: bool) -> Result<()> {
     match command {
-        QueueCommand::List { filter, limit } => look::list(client, &filter, limit, json).await,
+        QueueCommand::List { filter, limit } => look::list(client, &filter, limit.map(Into::into), json).await,
         QueueCommand::Show { id, payload } => look::show(client, id, payload, json).await,
         QueueCommand::Shape { filter, by_stream } => look::shape(client, &filter, by_stream, json).await,
         QueueCommand::Drop { chosen, discarding } => amend::run(client, Verb::Drop, chosen, discarding, json).await,

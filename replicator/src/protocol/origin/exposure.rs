@@ -3,7 +3,7 @@
 //! The mark is synced before anything behind it is sent. While the link moves, it runs a little ahead
 //! of it: a new delta gets it with step 1, and the far end of a backlog can still be dropped.
 
-use tidepost_queues::{BatchReceipt, Result, SentBatch, Tally, Waits};
+use tidepost_queues::{Result, SentBatch, Tally, Waits};
 use tidepost_wire::{Batch, Timestamp};
 
 use super::Outbox;
@@ -37,9 +37,16 @@ impl Outbox {
         moves
     }
 
+    /// Takes the mark back to `shipped`, beyond which this connection cannot send. Its welcome showed
+    /// that the host has nothing beyond there from an earlier one, and deltas reach it by no other way.
+    pub(crate) fn retract(&mut self, cx: &mut Context, shipped: Tally) {
+        (self.cursors.exposed_bytes, self.reach_bytes, self.synced.exposed_bytes) = (shipped.bytes, 0, shipped.bytes);
+        cx.store.set_outbox_cursors(&self.host, &self.cursors);
+    }
+
     /// Puts `batch` in the place of `old`, which was never sent, with some of its deltas dropped.
     pub(crate) fn replace(&mut self, cx: &mut Context, old: &SentBatch, batch: &Batch) -> Result<()> {
-        cx.store.set_batch_receipt(old.last, BatchReceipt::submitted(batch, Waits::Sent(old.end.deltas)));
+        cx.store.replace_batch_receipt(batch, Waits::Sent(old.end.deltas))?;
         self.has_found_oldest = false;
         cx.store.replace_outbound(old, batch, &mut self.cursors)
     }

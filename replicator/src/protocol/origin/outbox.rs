@@ -19,7 +19,7 @@ pub(crate) struct Offer {
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Synced {
     end: u64,
-    exposed_bytes: u64,
+    pub(super) exposed_bytes: u64,
 }
 
 pub(crate) struct Outbox {
@@ -27,7 +27,7 @@ pub(crate) struct Outbox {
     pub(super) cursors: OutboxCursors,
     /// When the kept deltas are next looked at.
     pub(super) expire_at: Duration,
-    synced: Synced,
+    pub(super) synced: Synced,
     /// How far into the log deltas are marked as sent. It is zero while the link does not move.
     pub(super) reach_bytes: u64,
     /// The outbound queue holds only no-ops before this offset, and whether it holds a delta just after it.
@@ -75,7 +75,8 @@ impl Outbox {
     }
 
     pub(crate) fn synced(&mut self, synced: Synced) {
-        self.synced = synced;
+        // The mark may have been taken back while this was on its way to the disk.
+        self.synced = Synced { exposed_bytes: synced.exposed_bytes.min(self.cursors.exposed_bytes), ..synced };
     }
 
     /// The lanes for a hello, from that of the last settled delta on.

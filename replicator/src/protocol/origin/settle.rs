@@ -2,7 +2,7 @@
 
 use tidepost_queues::{DeadCause, Extent, Result, StoreError, Unpinned};
 use tidepost_wire::{
-    Change, Condition, DeltaId, Outcome, Outcomes, Rejection, SealedOutcomes, ServerName, StreamName, StreamRef,
+    Batch, Change, Condition, DeltaId, Outcome, Outcomes, Rejection, SealedOutcomes, ServerName, StreamName, StreamRef,
     Timestamp,
 };
 
@@ -48,7 +48,9 @@ impl Settlement<'_> {
             }
             for (id, outcome) in numbers.map(|number| self.last.lane.delta(number)).zip(&run.outcomes) {
                 match outcome {
-                    Outcome::Rejected(reason) if !waiters.settle(cx, id, outcome, None) => unheard.push((id, reason)),
+                    Outcome::Rejected(reason) if !waiters.settle(cx, id, outcome, None) => {
+                        unheard.push((id, &run.stream, reason))
+                    }
                     Outcome::Rejected(_) => {}
                     Outcome::Committed(_) | Outcome::Duplicate(_) => drop(waiters.settle(cx, id, outcome, awaited)),
                 }
@@ -59,26 +61,25 @@ impl Settlement<'_> {
         Ok(())
     }
 
-    fn keep_as_dead_letters(&self, cx: &mut Context, rejected: &[(DeltaId, &Rejection)]) -> Result<()> {
+    fn keep_as_dead_letters(&self, cx: &mut Context, rejected: &[(DeltaId, &StreamName, &Rejection)]) -> Result<()> {
         if rejected.is_empty() {
             return Ok(());
         }
-        let batch = cx.store.read_batch(self.payload)?;
-        let mut slots =
-            batch.runs().iter().flat_map(|run| (run.first..).zip(&run.slots).map(move |(n, slot)| (n, run, slot)));
-        for &(id, reason) in rejected {
-            let found = slots.find(|(number, ..)| *number == id.number);
-            let (_, run, slot) = found.ok_or_else(|| StoreError::Damaged(format!("the queued delta {id}")))?;
-            // Our own slot says whether it was dropped. The host's word for that would not do.
-            let Some(delta) = slot.delta() else { continue };
-            let stream = run.stream.at(self.host);
-            cx.store.add_dead_letter(
-                id,
-                stream.clone(),
-                delta,
-                DeadCause::Rejected(reason.clone()),
-                self.accepted_at,
-            )?;
+        let batch = match cx.store.read_batch(self.payload) {
+            Err(StoreError::Damaged(_)) => None,
+            batch => Some(batch?),
+        };
+        let mut slots = batch.iter().flat_map(Batch::runs).flat_map(|run| (run.first..).zip(&run.slots));
+        for &(id, stream, reason) in rejected {
+            let (stream, cause) = (stream.at(self.host), DeadCause::Rejected(reason.clone()));
+            // Our own slot says whether it was dropped. The host's word does only if that cannot be read.
+            match slots.find(|(number, _)| *number == id.number).map(|(_, slot)| slot.delta()) {
+                Some(Some(delta)) => cx.store.add_dead_letter(id, stream.clone(), delta, cause, self.accepted_at)?,
+                None if *reason != Rejection::Dropped => {
+                    cx.store.add_damaged_letter(id, stream.clone(), *self.payload, cause, self.accepted_at)?;
+                }
+                _ => continue,
+            }
             cx.after_sync(Effect::Report(Event::DeadLetter { id, stream, reason: reason.clone() }));
         }
         Ok(())
