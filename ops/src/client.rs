@@ -204,7 +204,7 @@ impl Client {
         match self.route.insert(route) {
             Route::Opened(server) => {
                 let (head, body) =
-                    crate::api::router(server.clone()).oneshot(request.map(Body::from)).await?.into_parts();
+                    crate::api::trusted(server.clone()).oneshot(request.map(Body::from)).await?.into_parts();
                 if head.status == StatusCode::SERVICE_UNAVAILABLE {
                     server.node.stop().await?;
                 }

@@ -16,6 +16,7 @@ mod monitor;
 mod output;
 mod server;
 mod text;
+mod token;
 
 use std::process::ExitCode;
 

@@ -15,6 +15,8 @@ use tokio::sync::{Semaphore, watch};
 use tokio_io_timeout::TimeoutStream;
 use tower::ServiceExt;
 
+use crate::api::PROTECTIONS;
+
 /// The time for a request's head to arrive, which is also how long an idle connection is kept.
 const HEAD_TIME: Duration = Duration::from_secs(10);
 const HEAD_BYTES: usize = 64 * 1024;
@@ -112,7 +114,8 @@ async fn turn_away(mut socket: TcpStream, detail: &str) -> std::io::Result<()> {
         serde_json::json!({ "title": "Service Unavailable", "status": 503, "detail": detail, "rejected": false })
             .to_string();
     let head = "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/problem+json\r\nretry-after: 1\r\nconnection: close";
-    socket.write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
+    let protections = PROTECTIONS.map(|(name, value)| format!("{name}: {value}\r\n")).concat();
+    socket.write_all(format!("{head}\r\n{protections}content-length: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
     finish(socket).await
 }
 

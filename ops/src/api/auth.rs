@@ -3,28 +3,45 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use axum::Router;
 use axum::body::HttpBody;
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Router};
 use tidepost_replicator::Event;
 
+use super::access::Access;
+use super::browser;
 use super::problem::{Counted, Problem};
+use crate::config::ApiConfig;
 use crate::server::Server;
+use crate::token;
 
-/// The routes behind the bearer token.
-pub(crate) fn guarded(server: Arc<Server>, token: &str) -> Router {
-    // BLAKE3 hashes compare in constant time, and tokens of any length have one.
-    super::router(server.clone()).layer(from_fn_with_state((server, blake3::hash(token.as_bytes())), guard))
+/// The routes for a command that has opened the data itself, and so may do everything.
+pub(crate) fn trusted(server: Arc<Server>) -> Router {
+    super::router(server).layer(Extension(Access::Everything))
 }
 
-async fn guard(State((server, token)): State<(Arc<Server>, blake3::Hash)>, request: Request, next: Next) -> Response {
+/// The routes for the network.
+pub(crate) fn guarded(server: Arc<Server>, admin_token: &str) -> Router {
+    super::router(server.clone())
+        .layer(from_fn_with_state((server.clone(), token::hash(admin_token)), guard))
+        .layer(from_fn_with_state(server, browser::inform))
+}
+
+async fn guard(
+    State((server, admin)): State<(Arc<Server>, blake3::Hash)>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let has_body = !request.body().is_end_stream();
-    let mut response = match check(&server, token, &request) {
-        Ok(()) => next.run(request).await,
+    let mut response = match identify(&server, admin, &request) {
+        Ok(access) => {
+            request.extensions_mut().insert(access);
+            next.run(request).await
+        }
         Err(problem) => problem.into_response(),
     };
     // The problem's own words stay out of the log, since they may quote the request.
@@ -39,36 +56,56 @@ async fn guard(State((server, token)): State<(Arc<Server>, blake3::Hash)>, reque
     response
 }
 
-fn check(server: &Server, token: blake3::Hash, request: &Request) -> Result<(), Problem> {
-    let authorization = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let shown =
-        authorization.and_then(|value| value.split_once(' ')).filter(|(kind, _)| kind.eq_ignore_ascii_case("bearer"));
-    let has_token = shown.is_some_and(|(_, shown)| blake3::hash(shown.trim().as_bytes()) == token);
-    if !has_token && request.method() != Method::OPTIONS {
-        let path = request.uri().path();
-        let is_open = ["/v1/stream/", "/v1/records/", "/v1/receipts/"].iter().any(|open| path.starts_with(open));
-        if server.config().api.auth || !is_open {
-            let detail =
-                "the token is missing or unknown; send `Authorization: Bearer TOKEN` with the one in admin.token";
-            return Err(Problem::new(StatusCode::UNAUTHORIZED, detail)
-                .with_header("www-authenticate", "Bearer")
-                .counted("unauthorized"));
-        }
-        check_is_local(request.headers())?;
+fn identify(server: &Arc<Server>, admin: blake3::Hash, request: &Request) -> Result<Access, Problem> {
+    let shown = bearer(request.headers()).map(token::hash);
+    if shown == Some(admin) {
+        return Ok(Access::Everything);
     }
-    Ok(())
+    let (config, is_for_applications) = (server.config(), is_for_applications(request.uri().path()));
+    let open = (is_for_applications && !config.api.auth).then(|| check_is_local(&config.api, request.headers()));
+    match (open, config.tokens.iter().find(|(_, token)| Some(token.hash) == shown)) {
+        (Some(Ok(())), _) => Ok(Access::Everything),
+        (_, Some((name, token))) if is_for_applications => {
+            Ok(Access::Token { server: server.clone(), name: name.clone(), hash: token.hash })
+        }
+        (_, Some(_)) => {
+            let detail = "this token is only for streams, records, receipts and the feed; use the one in admin.token";
+            Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("not_granted"))
+        }
+        (Some(Err(problem)), None) => Err(problem),
+        (None, None) => {
+            let detail = "the token is missing or unknown; send `Authorization: Bearer TOKEN` (for a command, set \
+                          TIDEPOST_TOKEN) with one from `tidepost token add`, or the one in admin.token";
+            Err(Problem::new(StatusCode::UNAUTHORIZED, detail)
+                .with_header("www-authenticate", "Bearer")
+                .counted("unauthorized"))
+        }
+    }
 }
 
-/// With no token to ask for, a web page must not be able to reach the API through its reader's browser.
-fn check_is_local(headers: &HeaderMap) -> Result<(), Problem> {
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (kind, secret) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    kind.eq_ignore_ascii_case("bearer").then(|| secret.trim())
+}
+
+/// The routes that check a token's grants through [`Access`]. Every other one is for `admin.token` alone.
+fn is_for_applications(path: &str) -> bool {
+    path == "/v1/feed" || ["/v1/stream/", "/v1/records/", "/v1/receipts/"].iter().any(|route| path.starts_with(route))
+}
+
+/// With no token to ask for, an unlisted web page must not be able to reach the API through its reader's browser.
+fn check_is_local(api: &ApiConfig, headers: &HeaderMap) -> Result<(), Problem> {
     let authority = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let is_loopback = authority.is_some_and(|authority| {
         let host = authority.host().trim_matches(['[', ']']);
         host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
     });
-    if is_loopback && !headers.contains_key(header::ORIGIN) {
+    let detail = if !is_loopback {
+        "with no token, only a request to localhost or a loopback address is served; use one of those, or send a token"
+    } else if headers.contains_key(header::ORIGIN) && browser::allowed_origin(api, headers).is_none() {
+        "with no token, a web page is served only if its origin is listed; add it to api.cors_origins"
+    } else {
         return Ok(());
-    }
-    let detail = "with no token, only a request to localhost that comes from no web page is served; send the token";
+    };
     Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("unauthorized"))
 }

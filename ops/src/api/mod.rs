@@ -1,8 +1,10 @@
 //! The HTTP API. Commands use the same routes, so they work alike on a running and a stopped server.
 
+mod access;
 mod admin;
 mod auth;
 mod body;
+mod browser;
 mod offset;
 mod peers;
 mod problem;
@@ -12,6 +14,7 @@ mod request;
 pub(crate) mod shapes;
 mod stream_read;
 mod stream_write;
+mod tokens;
 
 use std::sync::Arc;
 
@@ -19,8 +22,9 @@ use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 
-pub(crate) use self::auth::guarded;
+pub(crate) use self::auth::{guarded, trusted};
 pub(crate) use self::body::BODIES_BYTES;
+pub(crate) use self::browser::PROTECTIONS;
 use self::problem::Problem;
 pub(crate) use self::queue::MOST_IDS;
 use crate::server::Server;
@@ -31,11 +35,13 @@ type Answer<T> = Result<axum::Json<T>, Problem>;
 pub(crate) const RECEIPT_HEADER: &str = "tidepost-receipt";
 /// The most record bytes that the stream's host admits in one delta, where that is known.
 pub(crate) const MAX_DELTA_HEADER: &str = "tidepost-max-delta";
+/// The stream's content type, on the refusal of a `HEAD` to a token that may append and not read.
+pub(crate) const CONTENT_TYPE_HEADER: &str = "tidepost-content-type";
 /// Records in one request that makes a delta of each.
 pub(crate) const KEYED_RECORDS: usize = 4096;
 
 /// The routes, with no check of who asks.
-pub(crate) fn router(server: Arc<Server>) -> Router {
+fn router(server: Arc<Server>) -> Router {
     let stream = get(stream_read::get)
         .head(stream_read::head)
         .put(stream_write::put)
@@ -60,6 +66,7 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .route("/v1/admin/peers", get(peers::list).post(peers::add).patch(peers::set).delete(peers::remove))
         .route("/v1/admin/peers/hold", post(peers::hold))
         .route("/v1/admin/peers/release", post(peers::release))
+        .route("/v1/admin/tokens", get(tokens::list).post(tokens::add).delete(tokens::remove))
         .fallback(async || {
             Problem::new(StatusCode::NOT_FOUND, "there is no such route; streams are at /v1/stream/NAME@HOST")
         })

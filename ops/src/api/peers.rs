@@ -19,7 +19,7 @@ use crate::home::Home;
 use crate::output::count;
 use crate::server::Server;
 
-fn conflict(error: impl std::fmt::Display) -> Problem {
+pub(super) fn conflict(error: impl std::fmt::Display) -> Problem {
     Problem::new(StatusCode::CONFLICT, format!("{error:#}"))
 }
 

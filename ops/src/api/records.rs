@@ -1,6 +1,7 @@
 //! Records with all that is known of each, and receipts.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
@@ -13,6 +14,7 @@ use tidepost_replicator::{Enough, StoredDelta};
 use tidepost_wire::ContentType;
 
 use super::Problem;
+use super::access::Access;
 use super::request::{self, Id, Params, Stream};
 use super::shapes::{ReceiptBody, RecordsPage, time_text};
 use crate::server::Server;
@@ -121,12 +123,21 @@ pub(super) struct ReceiptParams {
 
 pub(super) async fn receipt(
     State(server): State<Arc<Server>>,
+    access: Access,
     Id(id): Id,
     Params(ReceiptParams { wait }): Params<ReceiptParams>,
 ) -> Result<Json<ReceiptBody>, Problem> {
-    let Some(receipt) = server.node.receipt(id, request::duration("wait", wait.as_deref())?).await? else {
+    let wait = request::duration("wait", wait.as_deref())?;
+    // Before the wait too, whose length would tell a stranger when the delta settled.
+    if !wait.is_zero()
+        && let Some(receipt) = server.node.receipt(id, Duration::ZERO).await?
+    {
+        access.check_receipt(&receipt.stream)?;
+    }
+    let Some(receipt) = server.node.receipt(id, wait).await? else {
         let detail = format!("there is no receipt {id} here; ask the server that accepted the delta, or its host");
         return Err(Problem::new(StatusCode::NOT_FOUND, detail));
     };
+    access.check_receipt(&receipt.stream)?;
     Ok(Json(ReceiptBody::from(&receipt)))
 }

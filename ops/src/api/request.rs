@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, Method, StatusCode, header};
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Head;
 use tidepost_wire::{ContentType, DeltaId, Life, StreamRef};
 
-use super::Problem;
+use super::access::Access;
+use super::{CONTENT_TYPE_HEADER, MAX_DELTA_HEADER, Problem};
 use crate::config::parse_duration;
 use crate::server::Server;
 
-/// The stream that the path names.
+/// The stream that the path names, once it is known that the sender may do to it what the request asks.
 pub(super) struct Stream(pub(super) StreamRef);
 
 impl FromRequestParts<Arc<Server>> for Stream {
@@ -23,8 +24,27 @@ impl FromRequestParts<Arc<Server>> for Stream {
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, Problem> {
         let path = Path::<String>::from_request_parts(parts, server).await;
         let Path(text) = path.map_err(|_| Problem::bad_request("the stream's name is not percent-encoded UTF-8"))?;
-        Ok(Self(StreamRef::parse(&text, &server.config().api.default_host)?))
+        let stream = StreamRef::parse(&text, &server.config().api.default_host)?;
+        let access = Access::from_request_parts(parts, server).await?;
+        match access.check(parts, &stream) {
+            Ok(()) => Ok(Self(stream)),
+            Err(refusal) if parts.method == Method::HEAD && access.may_append(&stream) => {
+                Err(with_terms_of_appending(refusal, &server.node.head(stream, false).await?))
+            }
+            Err(refusal) => Err(refusal),
+        }
     }
+}
+
+/// Adds what a writer must know to form its requests, and would otherwise learn by having them rejected.
+fn with_terms_of_appending(mut refusal: Problem, head: &Head) -> Problem {
+    if let Some(life) = &head.state.life {
+        refusal = refusal.with_header(CONTENT_TYPE_HEADER, &life.content_type);
+    }
+    if let Some(limit) = head.max_delta {
+        refusal = refusal.with_header(MAX_DELTA_HEADER, limit);
+    }
+    refusal
 }
 
 /// The delta that the path names.

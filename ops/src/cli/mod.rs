@@ -2,6 +2,7 @@
 
 mod peer;
 mod queue;
+mod token;
 
 use std::io::IsTerminal;
 use std::net::SocketAddr;
@@ -13,6 +14,7 @@ use tidepost_wire::{ContentType, DeltaId, NameError, ServerName, StreamName, Str
 
 pub(crate) use self::peer::{PeerCommand, PeerFlags, PeerList};
 pub(crate) use self::queue::{Chosen, Filter, QueueCommand};
+pub(crate) use self::token::TokenCommand;
 use crate::config::{self, Listen, Override, parse_duration, parse_socket};
 
 const EXIT_STATUS: &str =
@@ -64,6 +66,9 @@ pub(crate) enum Command {
     /// Add, change, hold and remove the servers that this one exchanges streams with
     #[command(subcommand)]
     Peer(PeerCommand),
+    /// Add, list and remove the tokens with which applications use streams
+    #[command(subcommand)]
+    Token(TokenCommand),
     /// Create a stream
     Create {
         /// NAME@HOST, or NAME for a stream at the default host

@@ -67,11 +67,13 @@ pub(super) async fn delete(client: &mut Client, stream: &str, discarding: Discar
         let response =
             client.send(Call::new(Method::GET, format!("/v1/admin/streams?stream={}", escaped(stream)))).await?;
         let here = match response.status() {
-            StatusCode::NOT_FOUND => None,
+            // Only admin.token may list streams.
+            StatusCode::NOT_FOUND | StatusCode::FORBIDDEN => None,
             _ => parsed::<Page<StreamEntry>>(&response)?.items.pop(),
         };
         let what = match &here {
             Some(entry) => format!("{} and its {}", entry.stream, count(entry.version, "record")),
+            None if response.status() == StatusCode::FORBIDDEN => format!("{stream} if this token may"),
             None => format!("{stream}, of which there is no copy here"),
         };
         if dry_run && json {

@@ -1,10 +1,10 @@
-//! The commands that list: `peer list`, `streams` and `verify`.
+//! The commands that list: `peer list`, `token list`, `streams` and `verify`.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::api::shapes::{PeerEntry, StreamEntry, VerifyEntry};
+use crate::api::shapes::{PeerEntry, StreamEntry, TokenEntry, VerifyEntry};
 use crate::client::{Client, escaped};
 use crate::config::duration_text;
 use crate::output::{Listing, count, tell};
@@ -30,6 +30,14 @@ pub(super) async fn peers(client: &mut Client, json: bool) -> Result<()> {
         [peer.name.to_string(), joined(&peer.address), read, append, write, follow, offline, peer.key.clone()]
     })?;
     listing.finish("there are no peers; add one with `tidepost peer add`")
+}
+
+pub(super) async fn tokens(client: &mut Client, json: bool) -> Result<()> {
+    let mut listing = Listing::new(["TOKEN", "READ", "APPEND", "WRITE"], json);
+    listing.page(&client.get::<Vec<TokenEntry>>("/v1/admin/tokens").await?, |token| {
+        [token.name.to_string(), joined(&token.read), joined(&token.append), joined(&token.write)]
+    })?;
+    listing.finish("there are no tokens but admin.token; add one with `tidepost token add`")
 }
 
 pub(super) async fn streams(client: &mut Client, json: bool) -> Result<()> {

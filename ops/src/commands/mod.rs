@@ -11,6 +11,7 @@ mod queue;
 mod read;
 mod serve;
 mod status;
+mod token;
 
 use anyhow::Result;
 use clap::CommandFactory;
@@ -53,6 +54,7 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
 async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
     match command {
         Command::Peer(command) => peer::run(client, command, json).await,
+        Command::Token(command) => token::run(client, command, json).await,
         Command::Create { stream, content_type } => change::create(client, &stream, &content_type, json).await,
         Command::Append(options) => append::run(client, options, json).await,
         Command::Read { stream, after, meta } => read::run(client, &stream, after, meta || json).await,

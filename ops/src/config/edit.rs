@@ -8,9 +8,10 @@ use tidepost_wire::ServerName;
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
 
 use super::{Config, Listen};
-use crate::api::shapes::{PeerChange, PeerEntry};
+use crate::api::shapes::{PeerChange, PeerEntry, TokenEntry};
 use crate::home::{Home, Lock, write_file};
 use crate::text;
+use crate::token::TokenName;
 
 /// The file that `init` writes.
 pub(crate) fn template(name: &ServerName, link: Listen, api: SocketAddr, metrics: Listen, auth: bool) -> String {
@@ -34,12 +35,7 @@ pub(crate) fn add_peer(home: &Home, change: &PeerChange) -> Result<bool> {
     ["address", "read", "append", "write"].into_iter().for_each(|list| table[list] = value(Array::new()));
     table["follow"] = value(Array::from_iter(["*"]));
     write_settings(home, &mut table, change)?;
-    let peers = document.entry("peers").or_insert_with(|| {
-        let mut peers = Table::new();
-        peers.set_implicit(true);
-        Item::Table(peers)
-    });
-    let peers = peers.as_table_like_mut().context("peers is not a table")?;
+    let peers = section(&mut document, "peers")?;
     peers.insert(&key_of(peers, name).unwrap_or(name.to_string()), Item::Table(table));
     match (present, edit.peer(&document.to_string(), name).context("the peer was not added")?) {
         (None, _) => edit.save(&document).map(|()| true),
@@ -90,12 +86,52 @@ pub(crate) fn remove_peer(home: &Home, name: &ServerName) -> Result<Edit> {
     let peers = document.get_mut("peers").and_then(Item::as_table_like_mut);
     let removed = peers.and_then(|peers| peers.remove(&key_of(peers, name)?));
     if let Some(removed) = removed {
-        let above =
-            removed.as_table().and_then(|table| table.decor().prefix()?.as_str()).filter(|text| text.contains('#'));
-        document.set_trailing([above, document.trailing().as_str()].into_iter().flatten().collect::<String>());
+        keep_comments(&mut document, &removed);
         edit.save(&document)?;
     }
     Ok(edit)
+}
+
+/// Adds a token to the file, which never holds its secret.
+pub(crate) fn add_token(home: &Home, token: &TokenEntry, hash: blake3::Hash) -> Result<Edit> {
+    let (edit, name) = (Edit::begin(home)?, &token.name);
+    if Config::parse(&edit.path, &edit.before, &[])?.tokens.contains_key(name) {
+        bail!("the token {name} exists already; give another name, or run `tidepost token remove {name}` first");
+    }
+    let (mut document, mut table) = (edit.before.parse::<DocumentMut>()?, Table::new());
+    table["hash"] = value(hash.to_string());
+    for (key, patterns) in [("read", &token.read), ("append", &token.append), ("write", &token.write)] {
+        table[key] = value(Array::from_iter(patterns.iter().map(ToString::to_string)));
+    }
+    section(&mut document, "tokens")?.insert(name.as_str(), Item::Table(table));
+    edit.save(&document).context("the token was not added")?;
+    Ok(edit)
+}
+
+/// Takes a token out of the file, if it is there. Comments above its table move to the end.
+pub(crate) fn remove_token(home: &Home, name: &TokenName) -> Result<Edit> {
+    let edit = Edit::begin(home)?;
+    let mut document: DocumentMut = edit.before.parse()?;
+    if let Some(removed) = section(&mut document, "tokens")?.remove(name.as_str()) {
+        keep_comments(&mut document, &removed);
+        edit.save(&document)?;
+    }
+    Ok(edit)
+}
+
+/// The table of tables with this name, which is made with no heading of its own if it is missing.
+fn section<'a>(document: &'a mut DocumentMut, name: &str) -> Result<&'a mut dyn TableLike> {
+    let section = document.entry(name).or_insert_with(|| {
+        let mut section = Table::new();
+        section.set_implicit(true);
+        Item::Table(section)
+    });
+    section.as_table_like_mut().with_context(|| format!("{name} is not a table"))
+}
+
+fn keep_comments(document: &mut DocumentMut, removed: &Item) {
+    let above = removed.as_table().and_then(|table| table.decor().prefix()?.as_str()).filter(|text| text.contains('#'));
+    document.set_trailing([above, document.trailing().as_str()].into_iter().flatten().collect::<String>());
 }
 
 /// An edit that can still be undone. No other command edits the file until it is dropped.

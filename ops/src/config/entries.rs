@@ -7,6 +7,8 @@ use anyhow::{Result, anyhow};
 use tidepost_wire::ServerName;
 use toml_edit::{Document, Item, Key, TableLike, Value};
 
+use crate::token::TokenName;
+
 /// What text picks up when it is copied from a page or a chat, and is hard to see.
 const PASTED: [(&[char], &str); 3] = [
     (&['“', '”', '‘', '’'], "; use straight quotes, not curly ones"),
@@ -76,6 +78,11 @@ impl Override {
             [peers, peer, setting] => peers == "peers" && peer.eq_ignore_ascii_case(name.as_str()) && setting == key,
             _ => false,
         })
+    }
+
+    /// Whether it gives any setting of this token.
+    pub(crate) fn sets_token(&self, name: &TokenName) -> bool {
+        self.entries().iter().any(|entry| entry.path.iter().take(2).eq(["tokens", name.as_str()]))
     }
 
     pub(super) fn entries(&self) -> Vec<Entry> {

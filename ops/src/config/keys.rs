@@ -10,8 +10,9 @@ use tidepost_wire::{ServerName, limits};
 use toml_edit::Value;
 
 use super::entries::Entry;
-use super::values::{LONGEST, Parsed, duration, flag, list, number, parsed, rate, size, text, timer};
+use super::values::{LONGEST, Parsed, duration, flag, hash, list, number, parsed, rate, size, text, timer};
 use super::{API_LISTEN, ApiConfig, Config, LINK_LISTEN, LogFormat, METRICS_LISTEN, parse_address, parse_socket};
+use crate::token::{Token, TokenGrants, TokenName};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -30,6 +31,7 @@ const SERVER: Keys<Config> = &[
     ("api.wait", |c, v| set(&mut c.api.wait, duration(v, Duration::ZERO..=DAY))),
     ("api.auth", |c, v| set(&mut c.api.auth, flag(v))),
     ("api.behind_proxy", |c, v| set(&mut c.api.behind_proxy, flag(v))),
+    ("api.cors_origins", |c, v| set(&mut c.api.cors_origins, list(v, parsed))),
     ("log.format", |c, v| set(&mut c.log_format, parsed(v))),
     ("limits.max_delta", |c, v| set(&mut c.node.max_delta, size(v, 1..=limits::DELTA_BYTES as u64))),
     ("limits.outbound_bytes", |c, v| set(&mut c.node.outbound_bytes, size(v, 1..=u64::MAX))),
@@ -61,9 +63,17 @@ const PEER: Keys<PeerSettings> = &[
     ("expect_offline", |p, v| set(&mut p.expect_offline, duration(v, Duration::ZERO..=LONGEST))),
 ];
 
+const TOKEN: Keys<Token> = &[
+    ("hash", |t, v| set(&mut t.hash, hash(v))),
+    ("read", |t, v| set(&mut t.grants.read, list(v, parsed))),
+    ("append", |t, v| set(&mut t.grants.append, list(v, parsed))),
+    ("write", |t, v| set(&mut t.grants.write, list(v, parsed))),
+];
+
 /// Later entries replace earlier ones.
 pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
     let (of_peers, own): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.path[0] == "peers");
+    let (of_tokens, own): (Vec<_>, Vec<_>) = own.into_iter().partition(|entry| entry.path[0] == "tokens");
     for entry in &own {
         check_known(entry, &entry.path, names(SERVER).chain(names(LINK)))?;
     }
@@ -75,8 +85,17 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
     let default = "the defaults are addresses";
     let (listen, wait) = (API_LISTEN.parse().expect(default), Duration::from_secs(5));
     let mut config = Config {
-        api: ApiConfig { listen, listen_source, default_host: name.clone(), wait, auth: true, behind_proxy: false },
+        api: ApiConfig {
+            listen,
+            listen_source,
+            default_host: name.clone(),
+            wait,
+            auth: true,
+            behind_proxy: false,
+            cors_origins: Vec::new(),
+        },
         node: Settings::new(name),
+        tokens: build_tokens(of_tokens)?,
         log_format: LogFormat::Text,
         link_listen: LINK_LISTEN.parse().expect(default),
         metrics_listen: METRICS_LISTEN.parse().expect(default),
@@ -149,6 +168,41 @@ fn build_peer<'a>(name: &ServerName, entries: &[&'a Entry], link: LinkSettings) 
         apply(LINK, &mut peer.link, entry, &entry.path[2..])?;
     }
     Ok((peer, key))
+}
+
+fn build_tokens(entries: Vec<&Entry>) -> Result<BTreeMap<TokenName, Token>> {
+    let mut tables = BTreeMap::<TokenName, Vec<&Entry>>::new();
+    for entry in entries {
+        match (&entry.path[1..], &entry.value) {
+            ([], None) => {}
+            ([] | [_], Some(_)) | ([_, _, _, ..], _) => {
+                return Err(
+                    entry.error("each token is a table of its own, such as [tokens.app] or [tokens.\"my.app\"]")
+                );
+            }
+            ([name, rest @ ..], _) => {
+                check_known(entry, rest, names(TOKEN))?;
+                tables.entry(name.parse().map_err(|why| entry.error(why))?).or_default().push(entry);
+            }
+        }
+    }
+    let mut tokens = BTreeMap::<TokenName, Token>::new();
+    for (name, entries) in tables {
+        let Some(entry) = entries.iter().rfind(|entry| entry.path[2..] == ["hash"]) else {
+            return Err(
+                entries[0].error(format!("the token {name} has no hash; make tokens with `tidepost token add`"))
+            );
+        };
+        let mut token = Token { hash: value_of(entry, hash)?, grants: TokenGrants::default() };
+        entries.iter().try_for_each(|entry| apply(TOKEN, &mut token, entry, &entry.path[2..]))?;
+        if let Some((other, _)) = tokens.iter().find(|(_, other)| other.hash == token.hash) {
+            return Err(
+                entry.error(format!("the tokens {other} and {name} have the same hash; each needs its own secret"))
+            );
+        }
+        tokens.insert(name, token);
+    }
+    Ok(tokens)
 }
 
 fn names<T>(keys: Keys<T>) -> impl Iterator<Item = &'static str> + Clone {

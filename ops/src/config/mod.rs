@@ -3,8 +3,10 @@
 mod edit;
 mod entries;
 mod keys;
+mod origin;
 mod values;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
@@ -13,10 +15,12 @@ use anyhow::{Result, bail};
 use tidepost_replicator::Settings;
 use tidepost_wire::ServerName;
 
-pub(crate) use self::edit::{add_peer, remove_peer, set_peer, template};
+pub(crate) use self::edit::{Edit, add_peer, add_token, remove_peer, remove_token, set_peer, template};
 pub(crate) use self::entries::Override;
+pub(crate) use self::origin::Origin;
 pub(crate) use self::values::{Listen, LogFormat, duration_text, parse_address, parse_duration, parse_socket};
 use crate::text;
+use crate::token::{Token, TokenName};
 
 /// A server's whole configuration.
 #[derive(Debug, Clone)]
@@ -25,6 +29,7 @@ pub(crate) struct Config {
     pub(crate) link_listen: Listen,
     pub(crate) metrics_listen: Listen,
     pub(crate) api: ApiConfig,
+    pub(crate) tokens: BTreeMap<TokenName, Token>,
     pub(crate) log_format: LogFormat,
 }
 
@@ -37,6 +42,7 @@ pub(crate) struct ApiConfig {
     pub(crate) wait: Duration,
     pub(crate) auth: bool,
     pub(crate) behind_proxy: bool,
+    pub(crate) cors_origins: Vec<Origin>,
 }
 
 pub(crate) const LINK_LISTEN: &str = "0.0.0.0:7400";

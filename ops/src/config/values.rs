@@ -105,6 +105,13 @@ pub(super) fn list<T>(value: &Value, item: impl Fn(&Value) -> Parsed<T>) -> Pars
     }
 }
 
+/// The error does not quote the value, which may be a secret that was pasted in its place.
+pub(super) fn hash(value: &Value) -> Parsed<blake3::Hash> {
+    text(value)?
+        .parse()
+        .map_err(|_| "write the BLAKE3 hash of the secret as 64 hex digits, and never the secret".into())
+}
+
 pub(super) fn flag(value: &Value) -> Parsed<bool> {
     value.as_bool().ok_or_else(|| "write true or false, with no quotes".into())
 }

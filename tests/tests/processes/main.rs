@@ -1,5 +1,6 @@
 //! Tests of real server processes on loopback. `TIDEPOST_BIN` names another build to test.
 
+mod browsers;
 mod commands;
 mod configuration;
 mod crashes;
@@ -15,6 +16,7 @@ mod queues;
 mod system;
 #[cfg(target_os = "linux")]
 mod terminal;
+mod tokens;
 
 use std::path::PathBuf;
 

@@ -2,6 +2,7 @@
 
 mod queue;
 mod status;
+mod token;
 
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::{Head, PeerSettings, Progress, Receipt, Verified};
@@ -9,6 +10,7 @@ use tidepost_wire::{ContentType, Outcome, Pattern, Rejection, ServerName, Timest
 
 pub(crate) use self::queue::{AGE_LIMITS_S, AmendedEntry, Content, Ids, QueueDetail, QueueEntry, QueueState, ShapeRow};
 pub(crate) use self::status::{Finding, Level, PeerStatusBody, State, StatusBody};
+pub(crate) use self::token::{TokenAdded, TokenEntry, TokenRemoval};
 
 const UNKNOWN: &str = "its host was removed before it gave an outcome, so that is unknown: it may have committed there";
 

@@ -18,7 +18,7 @@ use self::split::Format;
 use super::change::{queued_advice, receipt_of, stream_call};
 use super::random_bytes;
 use crate::api::shapes::Appended;
-use crate::api::{KEYED_RECORDS, MAX_DELTA_HEADER};
+use crate::api::{CONTENT_TYPE_HEADER, KEYED_RECORDS, MAX_DELTA_HEADER};
 use crate::cli::Append;
 use crate::client::{Call, Client, escaped, parsed, succeeded};
 use crate::failure::WrongUsage;
@@ -45,7 +45,7 @@ pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) ->
     let source = Source::open(std::mem::take(&mut options.records), options.file.take())?;
     client.open_for(Mode::Offline).await?;
     let head = client.send(stream_call(Method::HEAD, &options.stream)).await?;
-    let known = header(&head, "content-type").filter(|_| head.status().is_success());
+    let known = header(&head, if head.status().is_success() { "content-type" } else { CONTENT_TYPE_HEADER });
     let content_type = options.content_type.clone().or(known).unwrap_or_else(ContentType::json);
     let format = match (content_type.is_json(), options.split_array) {
         (true, split_array) => Format::Json { split_array },

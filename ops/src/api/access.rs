@@ -1,0 +1,83 @@
+//! Which streams the sender of a request may use.
+
+use std::sync::Arc;
+
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method, StatusCode};
+use tidepost_wire::StreamRef;
+
+use super::Problem;
+use crate::server::Server;
+use crate::token::{Grant, TokenName};
+
+/// Each question is put to the configuration then in force, so a request that lasts can ask again,
+/// and finds that a removed token may do nothing.
+#[derive(Clone)]
+pub(super) enum Access {
+    /// `admin.token`, a route that `api.auth = false` opens, or a command that has opened the data itself.
+    Everything,
+    Token {
+        server: Arc<Server>,
+        name: TokenName,
+        hash: blake3::Hash,
+    },
+}
+
+impl Access {
+    pub(super) fn may_read(&self, stream: &StreamRef) -> bool {
+        self.has(Grant::Read, stream)
+    }
+
+    pub(super) fn may_append(&self, stream: &StreamRef) -> bool {
+        self.has(Grant::Append, stream)
+    }
+
+    fn has(&self, grant: Grant, stream: &StreamRef) -> bool {
+        let Self::Token { server, name, hash } = self else { return true };
+        server.config().tokens.get(name).is_some_and(|token| token.hash == *hash && token.grants.allow(grant, stream))
+    }
+
+    /// Refuses a request for `stream` that the grants do not cover.
+    pub(super) fn check(&self, request: &Parts, stream: &StreamRef) -> Result<(), Problem> {
+        let (grant, action, flag) = match request.method {
+            Method::GET | Method::HEAD => (Grant::Read, "read", "--read"),
+            Method::PUT | Method::POST if may_close(&request.headers) => (Grant::Write, "close", "--write"),
+            Method::PUT | Method::POST => (Grant::Append, "create or append to", "--append"),
+            _ => (Grant::Write, "delete", "--write"),
+        };
+        if self.has(grant, stream) {
+            return Ok(());
+        }
+        // To a producer, 403 means that its epoch is stale.
+        let is_producer = request.headers.keys().any(|name| name.as_str().starts_with("producer-"));
+        let status = if is_producer { StatusCode::NOT_FOUND } else { StatusCode::FORBIDDEN };
+        let detail =
+            format!("this token may not {action} {stream}; use one that was added with {flag} for that stream");
+        Err(Problem::new(status, detail).counted("not_granted"))
+    }
+
+    /// Refuses the receipt of a delta for `stream`, without naming that.
+    pub(super) fn check_receipt(&self, stream: &StreamRef) -> Result<(), Problem> {
+        if self.may_read(stream) || self.may_append(stream) {
+            return Ok(());
+        }
+        let detail = "this token has no grant on the stream of that receipt; use the token that made the write";
+        Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("not_granted"))
+    }
+}
+
+/// Looks at every such header, so that the answer holds whichever of them a handler takes.
+fn may_close(headers: &HeaderMap) -> bool {
+    headers.get_all("stream-closed").iter().any(|value| value.as_bytes().trim_ascii().eq_ignore_ascii_case(b"true"))
+}
+
+impl<S: Sync> FromRequestParts<S> for Access {
+    type Rejection = Problem;
+
+    /// A request that passed no guard gets nothing.
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let unguarded = || Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "this route has no guard; report the bug");
+        parts.extensions.get().cloned().ok_or_else(unguarded)
+    }
+}

@@ -1,0 +1,77 @@
+//! `/v1/admin/tokens`. A change is written to the configuration, and is in force when it is answered.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde::Deserialize;
+use tokio::task::block_in_place;
+
+use super::body::Body;
+use super::peers::conflict;
+use super::request::Params;
+use super::shapes::{TokenAdded, TokenEntry, TokenRemoval};
+use super::{Answer, Problem};
+use crate::config::{self, Config, Edit};
+use crate::server::Server;
+use crate::token::{self, TokenName};
+
+pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Vec<TokenEntry>> {
+    Json(server.config().tokens.iter().map(|(name, token)| TokenEntry::new(name, &token.grants)).collect())
+}
+
+pub(super) async fn add(
+    State(server): State<Arc<Server>>,
+    Body(body, _memory): Body,
+) -> Result<impl IntoResponse, Problem> {
+    let entry: TokenEntry = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
+    check_is_not_overridden(&server, &entry.name)?;
+    let secret = token::new_secret().map_err(|why| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, why))?;
+    let edit = block_in_place(|| config::add_token(&server.home, &entry, token::hash(&secret))).map_err(conflict)?;
+    put_in_force(&server, edit, "the token was not added").await?;
+    tracing::info!("an operator added the token {}", entry.name);
+    Ok(([(header::CACHE_CONTROL, "no-store")], Json(TokenAdded { name: entry.name, token: secret })))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RemoveParams {
+    name: TokenName,
+    #[serde(default)]
+    dry_run: bool,
+}
+
+/// It also takes a token that is only in the file, or only in force, after an edit by hand.
+pub(super) async fn remove(
+    State(server): State<Arc<Server>>,
+    Params(RemoveParams { name, dry_run }): Params<RemoveParams>,
+) -> Answer<TokenRemoval> {
+    check_is_not_overridden(&server, &name)?;
+    let written = block_in_place(|| Config::load(&server.home.config, &server.overrides)).map_err(conflict)?;
+    if !written.tokens.contains_key(&name) && !server.config().tokens.contains_key(&name) {
+        let detail = format!("there is no token {name}; `tidepost token list` names them");
+        return Err(Problem::new(StatusCode::NOT_FOUND, detail));
+    }
+    if !dry_run {
+        let edit = block_in_place(|| config::remove_token(&server.home, &name)).map_err(conflict)?;
+        put_in_force(&server, edit, "the token still works").await?;
+        tracing::info!("an operator removed the token {name}");
+    }
+    Ok(Json(TokenRemoval { name, dry_run }))
+}
+
+fn check_is_not_overridden(server: &Server, name: &TokenName) -> Result<(), Problem> {
+    match server.overrides.iter().any(|set| set.sets_token(name)) {
+        true => Err(conflict(format!("`serve --set` sets the token {name}; start the server without that"))),
+        false => Ok(()),
+    }
+}
+
+/// If the file cannot be put in force, the edit is taken back, so that the file does not mislead.
+async fn put_in_force(server: &Server, edit: Edit, otherwise: &str) -> Result<(), Problem> {
+    let Err(why) = server.reload().await else { return Ok(()) };
+    block_in_place(|| edit.undo()).map_err(conflict)?;
+    Err(conflict(format!("{otherwise}, since the configuration cannot be reloaded: {why:#}")))
+}

@@ -1,0 +1,141 @@
+//! Tokens for applications: what is kept of each, and which streams it may use.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Result, anyhow};
+use data_encoding::HEXLOWER;
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{NameError, Pattern, ServerName, StreamRef};
+
+const NAME_BYTES: usize = 64;
+/// Begins each secret, so that one can be recognised, and cannot be mistaken for its hash.
+const SECRET_PREFIX: &str = "tpt_";
+
+/// All that the server keeps of a token.
+#[derive(Debug, Clone)]
+pub(crate) struct Token {
+    pub(crate) hash: blake3::Hash,
+    pub(crate) grants: TokenGrants,
+}
+
+/// A secret has 256 random bits, so a slow hash would add nothing. These hashes compare in constant time.
+pub(crate) fn hash(secret: &str) -> blake3::Hash {
+    blake3::hash(secret.as_bytes())
+}
+
+pub(crate) fn new_secret() -> Result<String> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(|error| anyhow!("could not get random bytes: {error}"))?;
+    Ok(format!("{SECRET_PREFIX}{}", HEXLOWER.encode(&bytes)))
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Grant {
+    Read,
+    /// Create and append.
+    Append,
+    /// Those, and close and delete.
+    Write,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct TokenGrants {
+    pub(crate) read: Vec<TokenPattern>,
+    pub(crate) append: Vec<TokenPattern>,
+    pub(crate) write: Vec<TokenPattern>,
+}
+
+impl TokenGrants {
+    pub(crate) fn allow(&self, grant: Grant, stream: &StreamRef) -> bool {
+        let covers = |patterns: &[TokenPattern]| patterns.iter().any(|pattern| pattern.matches(stream));
+        match grant {
+            Grant::Read => covers(&self.read),
+            Grant::Append => covers(&self.append) || covers(&self.write),
+            Grant::Write => covers(&self.write),
+        }
+    }
+}
+
+/// `PATTERN@HOST`, or `PATTERN` for such streams at every host.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(crate) struct TokenPattern {
+    name: Pattern,
+    host: Option<ServerName>,
+}
+
+impl TokenPattern {
+    fn matches(&self, stream: &StreamRef) -> bool {
+        self.host.as_ref().is_none_or(|host| *host == stream.host) && self.name.matches(&stream.name)
+    }
+}
+
+impl FromStr for TokenPattern {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let (name, host) = text.rsplit_once('@').map_or((text, None), |(name, host)| (name, Some(host)));
+        Ok(Self { name: name.parse()?, host: host.map(str::parse).transpose()? })
+    }
+}
+
+impl TryFrom<String> for TokenPattern {
+    type Error = NameError;
+
+    fn try_from(text: String) -> Result<Self, NameError> {
+        text.parse()
+    }
+}
+
+impl From<TokenPattern> for String {
+    fn from(pattern: TokenPattern) -> Self {
+        pattern.to_string()
+    }
+}
+
+impl fmt::Display for TokenPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.host {
+            Some(host) => write!(f, "{}@{host}", self.name),
+            None => self.name.fmt(f),
+        }
+    }
+}
+
+/// It needs no escape in a URL or a log.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct TokenName(String);
+
+impl TokenName {
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for TokenName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        match is_plain && (1..=NAME_BYTES).contains(&text.len()) {
+            true => Ok(Self(text.into())),
+            false => Err(format!("a token's name is 1 to {NAME_BYTES} ASCII letters, digits, '-', '_' and '.'")),
+        }
+    }
+}
+
+impl TryFrom<String> for TokenName {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for TokenName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
