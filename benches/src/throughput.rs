@@ -121,7 +121,8 @@ impl Case {
     /// Each writer waits for the commit of one request before it sends its next.
     fn write(&self, server: &Server, bodies: &[Bytes]) {
         let (url, token) = (format!("http://{}/v1/stream/{STREAM}", server.address("api")), server.token());
-        let (client, next) = (reqwest::Client::builder().no_proxy().build().unwrap(), AtomicUsize::new(0));
+        let (client, next) =
+            (reqwest::Client::builder().tls_certs_only([]).no_proxy().build().unwrap(), AtomicUsize::new(0));
         let template = client.post(url).bearer_auth(token).header("content-type", "application/json");
         let writers = (0..self.writers).map(|_| async {
             while let Some(body) = bodies.get(next.fetch_add(1, Ordering::Relaxed)) {

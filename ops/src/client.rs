@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use axum::Router;
 use axum::body::Body;
 use axum::http::{Method, Request, Response, StatusCode, header, request};
 use bytes::Bytes;
@@ -31,6 +32,8 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(5);
 const TURN: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(25);
 
+const UNTRUSTED: &str = "the server's certificate cannot be trusted; use a name that it covers, and set SSL_CERT_FILE to it or to its authority";
+
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/').remove(b'@');
 
 /// Text as it stands in a path or a query.
@@ -41,7 +44,7 @@ pub(crate) fn escaped(text: impl ToString) -> String {
 /// The server did not answer, so a write may or may not have been accepted.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct NoAnswer(String);
+pub(crate) struct NoAnswer(String);
 
 pub(crate) enum Target {
     Dir(Home),
@@ -50,7 +53,7 @@ pub(crate) enum Target {
 
 enum Route {
     Http { url: String, token: Option<String> },
-    Opened(Arc<Server>),
+    Opened(Arc<Server>, Router),
 }
 
 pub(crate) struct Client {
@@ -59,6 +62,8 @@ pub(crate) struct Client {
     mode: Mode,
     /// Whether it waits for a command that has the data open, which then has to let go of it for a moment.
     pub(crate) asks_for_turns: bool,
+    /// Whether it opens a stopped server's data at all.
+    pub(crate) may_open: bool,
     route: Option<Route>,
     found_at: Instant,
     http: reqwest::Client,
@@ -92,8 +97,21 @@ impl Client {
     pub(crate) fn new(target: Target) -> Result<Self> {
         let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
         // Before the server would close an idle connection, so that no request meets it doing so.
-        let http = http.pool_idle_timeout(Duration::from_secs(5)).build()?;
-        Ok(Self { target, mode: Mode::Inspect, asks_for_turns: true, route: None, found_at: Instant::now(), http })
+        let http = http.pool_idle_timeout(Duration::from_secs(5));
+        let http = match &target {
+            Target::Url { url, .. } if url.starts_with("https:") => http.build().context(UNTRUSTED)?,
+            // The system's roots take time to load, and a machine may have none.
+            _ => http.tls_certs_only([]).build()?,
+        };
+        Ok(Self {
+            target,
+            mode: Mode::Inspect,
+            asks_for_turns: true,
+            may_open: true,
+            route: None,
+            found_at: Instant::now(),
+            http,
+        })
     }
 
     /// Sets what a stopped server is opened for. At first that is only to report.
@@ -104,12 +122,12 @@ impl Client {
 
     /// Whether the last request found the server stopped.
     pub(crate) fn is_offline(&self) -> bool {
-        matches!(self.route, Some(Route::Opened(_)))
+        matches!(self.route, Some(Route::Opened(..)))
     }
 
     /// Lets go of a stopped server's data, so that it can be started. The next request looks for the server anew.
     pub(crate) async fn rest(&mut self) -> Result<()> {
-        if let Some(Route::Opened(server)) = self.route.take() {
+        if let Some(Route::Opened(server, _)) = self.route.take() {
             server.node.stop().await?;
         }
         Ok(())
@@ -202,9 +220,8 @@ impl Client {
             None => self.find().await.inspect(|_| self.found_at = Instant::now())?,
         };
         match self.route.insert(route) {
-            Route::Opened(server) => {
-                let (head, body) =
-                    crate::api::trusted(server.clone()).oneshot(request.map(Body::from)).await?.into_parts();
+            Route::Opened(server, router) => {
+                let (head, body) = router.clone().oneshot(request.map(Body::from)).await?.into_parts();
                 if head.status == StatusCode::SERVICE_UNAVAILABLE {
                     server.node.stop().await?;
                 }
@@ -224,20 +241,13 @@ impl Client {
                         (answer.status(), std::mem::take(answer.headers_mut()));
                     answer.bytes().await.map(|body| response.map(|()| body))
                 };
-                exchange.await.map_err(|error| match error.is_builder() {
-                    true => anyhow!("the request cannot be sent; check --url and TIDEPOST_TOKEN"),
-                    false => {
-                        let cause = anyhow::Error::from(error).root_cause().to_string();
-                        NoAnswer(format!("the server at {url} did not answer ({cause}); check that it is running"))
-                            .into()
-                    }
-                })
+                exchange.await.map_err(|error| unanswered(url, error))
             }
         }
     }
 
     async fn take_turns(&mut self) -> Result<()> {
-        let Some(Route::Opened(server)) = self.route.as_ref().filter(|_| self.found_at.elapsed() > TURN) else {
+        let Some(Route::Opened(server, _)) = self.route.as_ref().filter(|_| self.found_at.elapsed() > TURN) else {
             return Ok(());
         };
         let home = server.home.clone();
@@ -260,11 +270,16 @@ impl Client {
         let (began, mut waiting) = (Instant::now(), None);
         while began.elapsed() < LOCK_PATIENCE {
             if let Some(addresses) = home.addresses() {
-                return Ok(Route::Http { url: local_url(addresses.api), token: Some(home.token()?) });
+                let url = local_url(addresses.commands.unwrap_or(addresses.api));
+                return Ok(Route::Http { url, token: Some(home.token()?) });
+            }
+            if !self.may_open {
+                return Err(NoAnswer(format!("the server in {} is not running", home.dir.display())).into());
             }
             if let Some(lock) = home.try_lock()? {
                 drop(waiting);
-                return self.open(home.clone(), lock).await.map(Route::Opened);
+                let server = self.open(home.clone(), lock).await?;
+                return Ok(Route::Opened(server.clone(), crate::api::trusted(server)));
             }
             if !self.asks_for_turns {
                 break;
@@ -283,6 +298,20 @@ impl Client {
         let listener = if mode == Mode::Serve { bind("link.listen", config.link_listen).await? } else { None };
         Server::open(Opening { home, lock, config, overrides: Vec::new(), mode, listener, observer: Arc::new(|_| {}) })
             .await
+    }
+}
+
+fn unanswered(url: &str, error: reqwest::Error) -> anyhow::Error {
+    if error.is_builder() {
+        return anyhow!("the request cannot be sent; check --url and TIDEPOST_TOKEN");
+    }
+    // rustls's error is inside I/O errors that do not give it as their source.
+    match anyhow::Error::from(error).root_cause().to_string() {
+        cause if cause.contains("certificate") => anyhow!("{UNTRUSTED} ({cause})"),
+        cause if cause.contains("corrupt message") => {
+            anyhow!("{url} does not speak TLS; use http://, or set api.cert there")
+        }
+        cause => NoAnswer(format!("the server at {url} did not answer ({cause}); check that it is running")).into(),
     }
 }
 

@@ -23,6 +23,8 @@ pub(crate) struct Home {
 pub(crate) struct Addresses {
     pub(crate) link: Option<SocketAddr>,
     pub(crate) api: SocketAddr,
+    /// If the API has TLS, the same API without it, on loopback. Commands here need not trust the certificate.
+    pub(crate) commands: Option<SocketAddr>,
     pub(crate) metrics: Option<SocketAddr>,
 }
 

@@ -14,8 +14,11 @@ mod home;
 mod listener;
 mod monitor;
 mod output;
+mod pattern;
+mod progress;
 mod server;
 mod text;
+mod tls;
 mod token;
 
 use std::process::ExitCode;

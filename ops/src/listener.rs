@@ -5,19 +5,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::uri::Scheme;
+use axum::http::{Request, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tidepost_replicator::{Event, Observer};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio_io_timeout::TimeoutStream;
 use tower::ServiceExt;
 
 use crate::api::PROTECTIONS;
+use crate::tls::Certificate;
 
-/// The time for a request's head to arrive, which is also how long an idle connection is kept.
+/// The time for a TLS handshake, and for a request's head to arrive, which is also how long an idle connection is kept.
 const HEAD_TIME: Duration = Duration::from_secs(10);
 const HEAD_BYTES: usize = 64 * 1024;
 /// A client that takes nothing of its answer for this long is dropped.
@@ -27,10 +30,14 @@ const TURNED_AWAY: usize = 64;
 /// How long a client may go on sending after its last answer. Closing on unread bytes would destroy that answer.
 const LINGER: Duration = Duration::from_secs(1);
 
+/// The first byte of a TLS handshake.
+const HANDSHAKE: u8 = 0x16;
+
 #[derive(Clone)]
 pub(crate) struct Http {
     pub(crate) router: Router,
     pub(crate) connections: u32,
+    pub(crate) certificate: Option<Certificate>,
     pub(crate) observer: Observer,
     /// Once it is true, requests that have begun are finished and no others are taken.
     pub(crate) stop: watch::Receiver<bool>,
@@ -57,8 +64,9 @@ impl Http {
             }
             let detail = format!("at most {} connections may be open; close some, or try again", self.connections);
             self.refused("too_many_connections", &detail);
-            if let Ok(place) = turned_away.clone().try_acquire_owned() {
-                tokio::spawn(async move { (tokio::time::timeout(LINGER, turn_away(socket, &detail)).await, place) });
+            // A handshake is too dear a way to say so.
+            if let (None, Ok(place)) = (&self.certificate, turned_away.clone().try_acquire_owned()) {
+                tokio::spawn(async move { (turn_away(socket, StatusCode::SERVICE_UNAVAILABLE, &detail).await, place) });
             }
         }
         drop(listener);
@@ -69,19 +77,50 @@ impl Http {
         (self.observer)(&Event::Refused { peer: None, reason, detail: format!("an HTTP client: {limit}") });
     }
 
-    async fn connection(mut self, mut socket: TcpStream) {
+    async fn connection(mut self, socket: TcpStream) {
         let _ = socket.set_nodelay(true);
-        self.answer(&mut socket).await;
+        let Some(acceptor) = self.certificate.as_ref().map(Certificate::acceptor) else {
+            return self.converse(socket, Scheme::HTTP).await;
+        };
+        let handshake = async {
+            let mut first = [0];
+            // A check of the port sends nothing, and is no refusal.
+            socket.peek(&mut first).await.ok().filter(|length| *length > 0)?;
+            if first == [HANDSHAKE] {
+                return Some(
+                    acceptor.accept(socket).await.map_err(|error| format!("its TLS handshake failed: {error}")),
+                );
+            }
+            let detail =
+                "this port speaks TLS; use https:// in place of http://, and replace any token that was sent here";
+            turn_away(socket, StatusCode::BAD_REQUEST, detail).await;
+            Some(Err("it spoke plain HTTP to a port with TLS".into()))
+        };
+        let shaken = tokio::select! {
+            shaken = tokio::time::timeout(HEAD_TIME, handshake) => shaken,
+            _ = self.stop.changed() => return,
+        };
+        match shaken {
+            Ok(Some(Ok(secured))) => self.converse(secured, Scheme::HTTPS).await,
+            Ok(Some(Err(why))) => self.refused("handshake", &why),
+            Ok(None) => {}
+            Err(_) => self.refused("handshake_timeout", &format!("a TLS handshake must end within {HEAD_TIME:?}")),
+        }
+    }
+
+    async fn converse(mut self, mut socket: impl Socket, scheme: Scheme) {
+        self.answer(&mut socket, scheme).await;
         if !*self.stop.borrow() {
             let _ = tokio::time::timeout(LINGER, finish(socket)).await;
         }
     }
 
-    async fn answer(&mut self, socket: &mut TcpStream) {
+    async fn answer(&mut self, socket: impl Socket, scheme: Scheme) {
         let (mut socket, has_asked) = (TimeoutStream::new(socket), AtomicBool::new(false));
         socket.set_write_timeout(Some(WRITE_TIME));
-        let service = service_fn(|request| {
+        let service = service_fn(|mut request: Request<_>| {
             has_asked.store(true, Ordering::Relaxed);
+            request.extensions_mut().insert(scheme.clone());
             self.router.clone().oneshot(request)
         });
         let mut builder = http1::Builder::new();
@@ -108,18 +147,26 @@ impl Http {
     }
 }
 
+trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<S: AsyncRead + AsyncWrite + Unpin + Send> Socket for S {}
+
 /// Answers without reading the request.
-async fn turn_away(mut socket: TcpStream, detail: &str) -> std::io::Result<()> {
-    let body =
-        serde_json::json!({ "title": "Service Unavailable", "status": 503, "detail": detail, "rejected": false })
-            .to_string();
-    let head = "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/problem+json\r\nretry-after: 1\r\nconnection: close";
-    let protections = PROTECTIONS.map(|(name, value)| format!("{name}: {value}\r\n")).concat();
-    socket.write_all(format!("{head}\r\n{protections}content-length: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
-    finish(socket).await
+async fn turn_away(mut socket: TcpStream, status: StatusCode, detail: &str) {
+    let (title, code) = (status.canonical_reason(), status.as_u16());
+    let body = serde_json::json!({ "title": title, "status": code, "detail": detail, "rejected": false }).to_string();
+    let retry = status.is_server_error().then_some(("retry-after", "1"));
+    let headers = [("content-type", "application/problem+json"), ("connection", "close")].into_iter();
+    let headers: String =
+        headers.chain(retry).chain(PROTECTIONS).map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+    let answer = format!("HTTP/1.1 {status}\r\n{headers}content-length: {}\r\n\r\n{body}", body.len());
+    let send = async move {
+        socket.write_all(answer.as_bytes()).await?;
+        finish(socket).await
+    };
+    let _ = tokio::time::timeout(LINGER, send).await;
 }
 
-async fn finish(mut socket: TcpStream) -> std::io::Result<()> {
+async fn finish(mut socket: impl Socket) -> std::io::Result<()> {
     socket.shutdown().await?;
     tokio::io::copy(&mut socket, &mut tokio::io::sink()).await.map(drop)
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
@@ -51,6 +52,19 @@ pub(crate) fn bytes(bytes: &[u8]) -> Result<()> {
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(PipeClosed.into()),
         result => result.context("could not write to standard output"),
+    }
+}
+
+/// Returns once nobody reads standard output any more, which a command with nothing to write would not notice.
+pub(crate) async fn closed() {
+    loop {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        let stdout = io::stdout();
+        let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
+        let is_polled = poll(&mut watched, Some(&Timespec::default())).is_ok();
+        if is_polled && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP) {
+            return;
+        }
     }
 }
 

@@ -68,23 +68,29 @@ impl Server {
         StatusBody::new(status, is_running, findings::of(status, &self.config().node, is_running))
     }
 
-    /// Puts the file in force, apart from the listen addresses and the log's format. If it is bad, nothing changes.
+    /// Puts the file in force, apart from the listeners and the log's format. If it is bad, nothing changes.
     pub(crate) async fn reload(&self) -> Result<()> {
         let _turn = self.reloading.lock().await;
         let (old, mut new) = (self.config(), Config::load(&self.home.config, &self.overrides)?);
         ensure!(new.node.name == old.node.name, "a server's name cannot change; set it back to {}", old.node.name);
         let fixed = |config: &Config| (config.link_listen, config.metrics_listen, config.api.listen, config.log_format);
-        let awaits_restart = fixed(&new) != fixed(&old);
+        let switches_tls = new.api.tls.is_some() != old.api.tls.is_some();
+        let awaits_restart = switches_tls || fixed(&new) != fixed(&old);
+        if switches_tls {
+            new.api.tls = old.api.tls.clone();
+        }
         (new.link_listen, new.metrics_listen, new.api.listen, new.log_format) = fixed(&old);
         let api = &new.api;
         // Only a command can have opened a server whose API would be bare off loopback, and it opens no API.
-        let stays_guarded = api.behind_proxy || !old.api.behind_proxy;
+        let stays_guarded = api.tls.is_some() || api.behind_proxy || !old.api.behind_proxy;
         ensure!(
             api.listen.ip().is_loopback() || (api.auth && stays_guarded),
             "the API listens off loopback until the next start, so api.auth and api.behind_proxy must stay on"
         );
         if awaits_restart {
-            tracing::warn!("the listen addresses and log.format stay as they are until the next start");
+            tracing::warn!(
+                "the listen addresses, log.format and whether the API has TLS stay as they are until the next start"
+            );
         }
         self.node.configure(new.node.clone()).await?;
         *self.config.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);

@@ -6,7 +6,9 @@ use std::str::FromStr;
 use anyhow::{Result, anyhow};
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{NameError, Pattern, ServerName, StreamRef};
+use tidepost_wire::StreamRef;
+
+use crate::pattern::StreamPattern;
 
 const NAME_BYTES: usize = 64;
 /// Begins each secret, so that one can be recognised, and cannot be mistaken for its hash.
@@ -41,64 +43,18 @@ pub(crate) enum Grant {
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct TokenGrants {
-    pub(crate) read: Vec<TokenPattern>,
-    pub(crate) append: Vec<TokenPattern>,
-    pub(crate) write: Vec<TokenPattern>,
+    pub(crate) read: Vec<StreamPattern>,
+    pub(crate) append: Vec<StreamPattern>,
+    pub(crate) write: Vec<StreamPattern>,
 }
 
 impl TokenGrants {
     pub(crate) fn allow(&self, grant: Grant, stream: &StreamRef) -> bool {
-        let covers = |patterns: &[TokenPattern]| patterns.iter().any(|pattern| pattern.matches(stream));
+        let covers = |patterns: &[StreamPattern]| patterns.iter().any(|pattern| pattern.matches(stream));
         match grant {
             Grant::Read => covers(&self.read),
             Grant::Append => covers(&self.append) || covers(&self.write),
             Grant::Write => covers(&self.write),
-        }
-    }
-}
-
-/// `PATTERN@HOST`, or `PATTERN` for such streams at every host.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub(crate) struct TokenPattern {
-    name: Pattern,
-    host: Option<ServerName>,
-}
-
-impl TokenPattern {
-    fn matches(&self, stream: &StreamRef) -> bool {
-        self.host.as_ref().is_none_or(|host| *host == stream.host) && self.name.matches(&stream.name)
-    }
-}
-
-impl FromStr for TokenPattern {
-    type Err = NameError;
-
-    fn from_str(text: &str) -> Result<Self, NameError> {
-        let (name, host) = text.rsplit_once('@').map_or((text, None), |(name, host)| (name, Some(host)));
-        Ok(Self { name: name.parse()?, host: host.map(str::parse).transpose()? })
-    }
-}
-
-impl TryFrom<String> for TokenPattern {
-    type Error = NameError;
-
-    fn try_from(text: String) -> Result<Self, NameError> {
-        text.parse()
-    }
-}
-
-impl From<TokenPattern> for String {
-    fn from(pattern: TokenPattern) -> Self {
-        pattern.to_string()
-    }
-}
-
-impl fmt::Display for TokenPattern {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.host {
-            Some(host) => write!(f, "{}@{host}", self.name),
-            None => self.name.fmt(f),
         }
     }
 }

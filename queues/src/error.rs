@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use tidepost_wire::ServerName;
+use tidepost_wire::{ApplyName, ServerName};
 
 pub type Result<T, E = StoreError> = std::result::Result<T, E>;
 
@@ -27,6 +27,10 @@ pub enum StoreError {
     RolledBack { path: PathBuf, reached: u64, found: u64 },
     #[error("this data belongs to the server {found}, not to {wanted}; set the name back, or use another directory")]
     OtherServer { found: ServerName, wanted: ServerName },
+    #[error(
+        "deltas are queued here that came while the server ran with the Apply {0}, and followers may have seen its verdicts; run the program that has it until the inbound queue is empty"
+    )]
+    NeedsApply(ApplyName),
 }
 
 impl StoreError {

@@ -3,17 +3,22 @@
 
 use tidepost_wire::{Place, ServerName, StreamRef};
 
+use crate::state::Erased;
 use crate::table::{Key, Table};
 use crate::{Result, Rows, Store};
 
-fn forgotten() -> Key<(StreamRef, Place)> {
+/// The rows of an `Apply`'s state that one step erases.
+const STATE_ROWS: usize = 256;
+
+/// Each stream, and how far its history and its states have been erased.
+fn forgotten() -> Key<(StreamRef, Place, Erased)> {
     Key::new(Table::Forgetting)
 }
 
 impl Rows {
     /// The streams whose history is being erased.
     pub fn forgetting(&self) -> Result<Vec<StreamRef>> {
-        Ok(self.scan(forgotten().all(), usize::MAX)?.into_iter().map(|(stream, _)| stream).collect())
+        Ok(self.scan(forgotten().all(), usize::MAX)?.into_iter().map(|(stream, ..)| stream).collect())
     }
 
     /// Whether one of them is hosted at `host`.
@@ -29,23 +34,25 @@ impl Store {
             self.unmark_broken(stream);
         }
         self.delete_stream_state(stream);
-        self.put(forgotten().stream(stream), &(stream.clone(), Place::default()));
+        self.clear_unfolded(stream);
+        self.put(forgotten().stream(stream), &(stream.clone(), Place::default(), Erased::default()));
         Ok(())
     }
 
     /// Erases up to `limit` runs, and tells whether they were the last.
     pub fn erase_some(&mut self, stream: &StreamRef, limit: usize) -> Result<bool> {
-        let Some((_, mut place)) = self.get(forgotten().stream(stream))? else {
+        let Some((_, mut place, mut erased)) = self.get(forgotten().stream(stream))? else {
             return Ok(true);
         };
         let positions = self.history_after(stream, place, limit)?;
         for position in &positions {
             place = self.erase_history(*position)?;
         }
-        let is_done = positions.len() + self.erase_aside(stream, limit - positions.len())? < limit;
+        let is_done = positions.len() + self.erase_aside(stream, limit - positions.len())? < limit
+            && self.erase_states(stream, &mut erased, STATE_ROWS)?;
         match is_done {
             true => self.delete(forgotten().stream(stream)),
-            false => self.put(forgotten().stream(stream), &(stream.clone(), place)),
+            false => self.put(forgotten().stream(stream), &(stream.clone(), place, erased)),
         }
         Ok(is_done)
     }

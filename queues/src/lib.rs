@@ -6,6 +6,7 @@
 
 mod commit;
 mod dead;
+mod deadlines;
 mod disk;
 mod error;
 mod follower_fifo;
@@ -20,10 +21,12 @@ mod payload;
 mod quota;
 mod receipts;
 mod rows;
+mod state;
 mod store;
 mod table;
 mod tally;
 mod verify;
+mod writers;
 
 pub use commit::{Commit, CommitNumber, Durable, Gate, Writer};
 pub use dead::{DeadCause, DeadLetter, DeadQueue};
@@ -38,6 +41,8 @@ pub use outbox::{OutboxCursors, OwnLane, SentBatch};
 pub use payload::{Extent, Owner};
 pub use receipts::{BatchReceipt, Span, Unpinned, UnsettledKey, UsedKey, Waits};
 pub use rows::Rows;
+pub use state::{StateOf, Unfolded};
 pub use store::{LastRun, Store};
 pub use tally::Tally;
 pub use verify::Verified;
+pub use writers::LastWrite;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    Batch, Change, DeltaId, Hash, IdempotencyKey, Incarnation, Outcomes, Run, SealedOutcomes, ServerName, StreamName,
+    Batch, DeltaId, Hash, IdempotencyKey, Incarnation, Outcomes, Run, SealedOutcomes, ServerName, StreamName,
     StreamRef, Tail, decode,
 };
 
@@ -61,7 +61,7 @@ impl BatchReceipt {
     /// The receipt of a batch that was submitted here.
     pub fn submitted(batch: &Batch, waits: Waits) -> Self {
         let keys = (0..).zip(batch.runs()).flat_map(|(span, run)| {
-            run.deltas().filter_map(move |(_, delta)| delta.idempotency_key().map(|key| (span, key)))
+            run.deltas().filter_map(move |(_, delta)| delta.repeat_key().map(|key| (span, key)))
         });
         Self::Waiting { spans: spans(batch), waits, keys: keys.collect() }
     }
@@ -89,11 +89,11 @@ pub struct UsedKey {
     pub tail: Tail,
 }
 
-/// At the origin: an idempotency key whose delta has no outcome yet.
+/// At the origin: an idempotency key, or a producer's number, whose delta has no outcome yet.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UnsettledKey {
     pub content: Hash,
-    pub change: Change,
+    pub terms: Hash,
     /// [`Rows::own_deletes`] when it was accepted.
     pub deletes: u64,
     pub id: DeltaId,

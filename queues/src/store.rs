@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Hash, Position, ServerName, encode, limits};
+use tidepost_wire::{ApplyName, Hash, Position, ServerName, Timestamp, encode, limits};
 
 use crate::host_fifo::Share;
 use crate::table::{Key, Table};
@@ -39,6 +39,8 @@ pub(crate) struct Meta {
     pub(crate) host_fifo: std::ops::Range<u64>,
     /// Only the origins that have something in the host's FIFO.
     pub(crate) shares: BTreeMap<ServerName, Share>,
+    /// Each `Apply` that the server runs with, and the first entry of the host's FIFO that came with it there.
+    pub(crate) applies: BTreeMap<ApplyName, u64>,
 }
 
 fn meta_key() -> Key<Meta> {
@@ -51,6 +53,7 @@ pub struct Store {
     pub(crate) meta: Meta,
     /// The segment that each owner is filling. Every run starts its own.
     pub(crate) filling: BTreeMap<Owner, SegmentId>,
+    pub(crate) first_alarm: Option<Timestamp>,
     /// Whether the open transaction holds something that an ack or a reply may depend on.
     urgent: bool,
     durable: CommitNumber,
@@ -74,7 +77,14 @@ impl Store {
             return Err(StoreError::OtherServer { found: found.clone(), wanted: name.clone() });
         }
         rows.cut_unused_segments()?;
-        Ok(Self { rows, durable: meta.commit, meta, filling: BTreeMap::new(), urgent: false })
+        Ok(Self {
+            rows,
+            durable: meta.commit,
+            meta,
+            filling: BTreeMap::new(),
+            first_alarm: Some(Timestamp(0)),
+            urgent: false,
+        })
     }
 
     pub(crate) fn put<V: Serialize>(&mut self, key: Key<V>, value: &V) {

@@ -28,6 +28,12 @@ pub(crate) enum Table {
     StreamCounts = 0x12,
     Holds = 0x13,
     Forgetting = 0x14,
+    Producers = 0x15,
+    Sequences = 0x16,
+    Deadlines = 0x17,
+    Alarms = 0x18,
+    State = 0x19,
+    Unfolded = 0x1a,
 
     History = 0x41,
     HistoryIndex = 0x42,
@@ -86,7 +92,7 @@ impl<V> Key<V> {
     }
 
     /// Names hold no control character, so a zero ends one.
-    fn name(self, name: &str) -> Self {
+    pub(crate) fn name(self, name: &str) -> Self {
         self.bytes(name.as_bytes()).bytes(&[0])
     }
 

@@ -77,6 +77,13 @@ pub enum Event {
         stream: StreamRef,
         reason: Rejection,
     },
+    /// A stream's `Apply` panicked on a delta, passed a limit, or at a follower declined it. A host rejects
+    /// that delta. A follower keeps the records, and its state stays before that delta until the next start.
+    ApplyFailed {
+        stream: StreamRef,
+        id: DeltaId,
+        cause: String,
+    },
     /// Something stored is damaged, and is held back from this peer. The rest goes on.
     Unsendable {
         peer: ServerName,

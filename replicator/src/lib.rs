@@ -2,8 +2,36 @@
 //!
 //! A delta that has a [`Receipt`] is on disk. It is then committed exactly once at its stream's
 //! host, in the order in which it was accepted, or it is visibly rejected.
+//!
+//! [`Node::open`] starts a server. [`Node::submit`] writes, [`Node::head`] and [`Node::read`] read, and
+//! [`Node::changes`] waits for more. An [`Apply`] gives a stream rules and state of your own. The example
+//! `ledger` shows them together.
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! use std::time::Duration;
+//!
+//! use tidepost_replicator::wire::{ContentType, Records, SecretKey, StreamRef};
+//! use tidepost_replicator::{Enough, Node, Options, Settings, Submission};
+//!
+//! # let (dir, key) = (tempfile::tempdir()?, SecretKey::from_seed([7; 32]));
+//! # let data = dir.path().join("data");
+//! let node = Node::open(Options::new(data, key, Settings::new("north".parse()?))).await?;
+//! let (notes, json): (StreamRef, _) = ("notes@north".parse()?, ContentType::json());
+//! node.submit(Submission::create(notes.clone(), json.clone(), None)).await??;
+//! let records = Records::json(r#"["high tide", "low tide"]"#.into())?;
+//! node.submit(Submission::append(notes.clone(), json, records).waiting(Duration::from_secs(60))).await??;
+//!
+//! let head = node.head(notes, false).await?;
+//! let deltas = node.read(&head, 0, Enough { records: 100, bytes: 1 << 20 }).await?;
+//! assert_eq!(deltas[0].records.split()?[1], br#""low tide""#);
+//! node.stop().await?;
+//! # Ok(()) }
+//! ```
 
+mod apply;
 mod event;
+mod feed;
 mod node;
 #[doc(hidden)]
 pub mod protocol;
@@ -14,8 +42,10 @@ mod settings;
 mod status;
 mod submission;
 
+pub use apply::{Applies, Apply, State, StatePage};
 pub use event::{Event, Step};
-pub use node::{Error, Node, Observer, Options};
+pub use feed::{BadCursor, FeedCursor, FeedPage, FeedRun};
+pub use node::{Changes, Error, Node, Observer, Options};
 pub use protocol::{Mode, QueueCursor};
 pub use queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedDelta, Selection};
 pub use reading::{Enough, Head, StoredDelta};
@@ -23,3 +53,4 @@ pub use settings::{LinkSettings, PeerSettings, Settings};
 pub use status::{DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Status};
 pub use submission::{Progress, Receipt, Refusal, Submission};
 pub use tidepost_queues::{DeadCause, StoreError, Verified};
+pub use tidepost_wire as wire;

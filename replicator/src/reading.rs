@@ -1,10 +1,12 @@
 //! Reading a stream, up to a head that is known to be on disk.
 
 use tidepost_queues::{Result, Rows, StoredRun};
-use tidepost_wire::{DeltaId, Place, Records, ServerName, StreamRef, StreamState, Timestamp};
+use tidepost_wire::{Delta, DeltaId, Place, Placement, Records, Run, ServerName, StreamRef, StreamState, Timestamp};
 
 /// Runs that are looked up at a time.
 const RUNS: usize = 64;
+/// What a delta counts for besides its records, so that a page of tiny ones is bounded too.
+const DELTA_COST: usize = 32;
 
 /// Where a stream stands on this server.
 #[derive(Debug, Clone)]
@@ -23,6 +25,14 @@ pub struct Head {
     pub(crate) tentative: Vec<StoredRun>,
 }
 
+impl Head {
+    /// One that knows only the committed state.
+    pub(crate) fn of(stream: StreamRef, state: StreamState) -> Self {
+        let (committed, tentative) = (state.clone(), Vec::new());
+        Self { stream, committed, state, broken: None, max_delta: None, is_copied: false, tentative }
+    }
+}
+
 /// A delta's records, with their place.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -36,6 +46,26 @@ pub struct StoredDelta {
     pub version: u64,
     pub committed: bool,
     pub records: Records,
+}
+
+impl StoredDelta {
+    /// The version of its last record.
+    pub fn last_version(&self) -> u64 {
+        self.version + u64::from(self.records.count()) - 1
+    }
+
+    /// The delta with this lane number of a run, whose first record has this version.
+    pub(crate) fn placed(placement: &Placement, run: &Run, (number, delta): (u64, &Delta), version: u64) -> Self {
+        Self {
+            id: placement.lane.delta(number),
+            origin: placement.origin.clone(),
+            time: placement.time,
+            lamport: placement.stamp(run, number),
+            version,
+            committed: true,
+            records: delta.records().clone(),
+        }
+    }
 }
 
 /// When a read has enough. It returns whole deltas, so it may pass these by one.
@@ -88,24 +118,34 @@ impl Page {
     }
 
     fn add(&mut self, rows: &Rows, stored: &StoredRun, committed: bool) -> Result<()> {
-        let (run, placement) = (rows.read_run(stored)?, &stored.placement);
-        let records: u64 = run.deltas().map(|(_, delta)| u64::from(delta.records().count())).sum();
-        let before = stored.after.place.version.checked_sub(records).filter(|before| *before <= self.after);
-        let mut end = before.ok_or_else(|| missing(&stored.stream, self.after))?;
-        for (number, delta) in run.deltas() {
-            let (records, version) = (delta.records().clone(), end + 1);
-            end += u64::from(records.count());
+        let deltas = deltas_of(rows, stored, committed)?;
+        if deltas.first().is_none_or(|first| first.version > self.after + 1) {
+            return Err(missing(&stored.stream, self.after));
+        }
+        for delta in deltas {
+            let end = delta.last_version();
             if end > self.after && !self.is_full() {
                 self.left.records = self.left.records.saturating_sub(end - self.after);
-                self.left.bytes = self.left.bytes.saturating_sub(delta.size());
+                self.left.bytes = self.left.bytes.saturating_sub(delta.records.body().len() + DELTA_COST);
                 self.after = end;
-                let (id, lamport) = (placement.lane.delta(number), placement.stamp(&run, number));
-                let (origin, time) = (placement.origin.clone(), placement.time);
-                self.deltas.push(StoredDelta { id, origin, time, lamport, version, committed, records });
+                self.deltas.push(delta);
             }
         }
         Ok(())
     }
+}
+
+/// The deltas of a run that hold records, if its stream is not deleted at its end.
+pub(crate) fn deltas_of(rows: &Rows, stored: &StoredRun, committed: bool) -> Result<Vec<StoredDelta>> {
+    let (run, placement, end) = (rows.read_run(stored)?, &stored.placement, stored.after.place.version);
+    let records: u64 = run.deltas().map(|(_, delta)| u64::from(delta.records().count())).sum();
+    let mut next = end.checked_sub(records).ok_or_else(|| missing(&stored.stream, end))? + 1;
+    let deltas = run.deltas().filter(|(_, delta)| delta.records().count() > 0).map(|numbered| {
+        let delta = StoredDelta::placed(placement, &run, numbered, next);
+        next = delta.last_version() + 1;
+        StoredDelta { committed, ..delta }
+    });
+    Ok(deltas.collect())
 }
 
 fn missing(stream: &StreamRef, after: u64) -> tidepost_queues::StoreError {

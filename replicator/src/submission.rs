@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use tidepost_wire::{Change, DeltaId, IdempotencyKey, Outcome, Records, ServerName, StreamRef};
+use tidepost_wire::{
+    ApplyName, Change, Condition, ContentType, DeltaId, IdempotencyKey, Outcome, Records, ServerName, StreamRef,
+};
 
 /// One delta, before it has an id.
 #[derive(Debug, Clone)]
@@ -13,6 +15,8 @@ pub struct Submission {
     pub records: Records,
     /// The same key on the same stream commits once, at whichever server it is submitted.
     pub key: Option<IdempotencyKey>,
+    /// What else the host must find before it commits it. At most 8, with the key.
+    pub conditions: Vec<Condition>,
     /// How long to wait for the outcome while the host can be reached. At zero, the answer comes as
     /// soon as the delta is on this server's disk.
     pub wait: Duration,
@@ -21,7 +25,22 @@ pub struct Submission {
 impl Submission {
     /// A submission with no key, which does not wait for its outcome.
     pub fn new(stream: StreamRef, change: Change, records: Records) -> Self {
-        Self { stream, change, records, key: None, wait: Duration::ZERO }
+        Self { stream, change, records, key: None, conditions: Vec::new(), wait: Duration::ZERO }
+    }
+
+    /// Creates a stream, which `apply` then has a say in. It is no error if the stream exists alike.
+    pub fn create(stream: StreamRef, content_type: ContentType, apply: Option<ApplyName>) -> Self {
+        Self::new(stream, Change::Create { content_type, close: false, expiry: None, apply }, Records::none())
+    }
+
+    /// Appends to a stream that exists.
+    pub fn append(stream: StreamRef, content_type: ContentType, records: Records) -> Self {
+        Self::new(stream, Change::Append { content_type, create: false, close: false }, records)
+    }
+
+    /// The same, waiting up to this long for its outcome.
+    pub fn waiting(self, wait: Duration) -> Self {
+        Self { wait, ..self }
     }
 }
 
@@ -32,6 +51,8 @@ pub struct Receipt {
     pub id: DeltaId,
     pub stream: StreamRef,
     pub progress: Progress,
+    /// Whether the submission repeated one that was still on its way, and this is that one's receipt.
+    pub joined: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -75,7 +96,9 @@ pub enum Refusal {
     DiskFull { free: u64, reserve: u64 },
     #[error("this idempotency key is in use with other records; send the same records, or use a new key")]
     KeyReused,
-    #[error("an append needs at least one record, framed as its content type says, and a close or a delete takes none")]
+    #[error(
+        "an append needs at least one record, framed as its content type says, and a close or a delete takes none; a delta has at most 8 conditions, and a sequence at most 256 bytes"
+    )]
     Incoherent,
     #[error(
         "this server is not taking writes, because it is stopping or was opened only to report; try again once it runs"

@@ -9,7 +9,10 @@ use serde::{Deserialize, Serialize};
 use crate::codec::{Decoder, Encoder, ensure};
 use crate::hash::{Domain, Fields};
 use crate::name::checked_text;
-use crate::{Framing, Hash, Incarnation, Malformed, NameError, Records, RecordsError, decode, encode, limits};
+use crate::{
+    ApplyName, Condition, Expiry, Framing, Hash, IdempotencyKey, Malformed, NameError, Producer, Records, RecordsError,
+    decode, encode, limits,
+};
 
 /// A media type, with any parameters, as it may stand in a `Content-Type` header.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,13 +68,18 @@ impl FromStr for ContentType {
 /// What a delta does. Its records, if it has any, are appended after a create and before a close.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
-    Create { content_type: ContentType, close: bool },
+    Create { content_type: ContentType, close: bool, expiry: Option<Expiry>, apply: Option<ApplyName> },
     Append { content_type: ContentType, create: bool, close: bool },
     Close,
     Delete,
 }
 
 impl Change {
+    /// The create of an open stream that does not expire and takes any records of its type.
+    pub fn create(content_type: ContentType) -> Self {
+        Self::Create { content_type, close: false, expiry: None, apply: None }
+    }
+
     /// Whether it closes or deletes, which takes more than the right to append.
     pub fn ends_stream(&self) -> bool {
         match self {
@@ -87,40 +95,6 @@ impl Change {
             _ => None,
         }
     }
-}
-
-/// The hash of a key that a client chose so that a repeat commits nothing.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct IdempotencyKey([u8; 16]);
-
-impl IdempotencyKey {
-    /// The key for a whole request.
-    pub fn new(key: &[u8]) -> Self {
-        Self::from_fields(Fields::hashed_in(Domain::IdempotencyKey).bytes(key))
-    }
-
-    /// The key for record `number` of an input that a client named `key`.
-    pub fn for_record(key: &[u8], number: u64) -> Self {
-        Self::from_fields(Fields::hashed_in(Domain::IdempotencyKey).bytes(key).number(number))
-    }
-
-    fn from_fields(fields: Fields) -> Self {
-        let hash = fields.finish();
-        Self(std::array::from_fn(|n| hash.0[n]))
-    }
-
-    pub fn as_bytes(&self) -> &[u8; 16] {
-        &self.0
-    }
-}
-
-/// Something that the host checks before it commits a delta.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Condition {
-    /// Only on the stream that the origin knew, not on a later one of the same name.
-    Incarnation(Incarnation),
-    /// Only if no delta with this key has committed on the stream.
-    Once(IdempotencyKey),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -162,8 +136,34 @@ impl Delta {
     pub fn idempotency_key(&self) -> Option<IdempotencyKey> {
         self.head.conditions.iter().find_map(|condition| match condition {
             Condition::Once(key) => Some(*key),
-            Condition::Incarnation(_) => None,
+            _ => None,
         })
+    }
+
+    pub fn producer(&self) -> Option<&Producer> {
+        self.head.conditions.iter().find_map(|condition| match condition {
+            Condition::Producer(producer) => Some(producer),
+            _ => None,
+        })
+    }
+
+    pub fn sequence(&self) -> Option<&Bytes> {
+        self.head.conditions.iter().find_map(|condition| match condition {
+            Condition::Sequence(sequence) => Some(sequence),
+            _ => None,
+        })
+    }
+
+    /// The key by which its origin knows a repeat of it: its own, or its producer's number.
+    pub fn repeat_key(&self) -> Option<IdempotencyKey> {
+        self.idempotency_key().or_else(|| self.producer().map(Producer::key))
+    }
+
+    /// Its change and the conditions that its client gave. The host treats two deltas alike only if these agree.
+    pub fn terms(&self) -> Hash {
+        let given: Vec<_> =
+            self.conditions().iter().filter(|condition| !matches!(condition, Condition::Incarnation(_))).collect();
+        Hash::of(&encode(&(self.change(), given)))
     }
 
     pub fn hash(&self) -> Hash {

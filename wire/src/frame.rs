@@ -144,6 +144,8 @@ pub enum Frame {
     Resume {
         offset: u64,
     },
+    /// These streams of the receiver's have been read at the sender, so they are not idle.
+    Renew(#[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<StreamName>),
 }
 
 impl Frame {
@@ -156,6 +158,7 @@ impl Frame {
                 Self::Notices { words, .. } => words.len() * ITEM,
                 Self::Outcomes { batches, .. } => batches.iter().map(|sealed| sealed.encoded.len() + ITEM).sum(),
                 Self::Marks { marks, .. } => marks.len() * ITEM,
+                Self::Renew(streams) => streams.len() * ITEM,
                 _ => 0,
             }
     }

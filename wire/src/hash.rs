@@ -43,6 +43,7 @@ pub(crate) enum Domain {
     Outcomes = 7,
     IdempotencyKey = 8,
     Content = 9,
+    Producer = 10,
 }
 
 /// Fields laid end to end so that no two lists of them give the same bytes.

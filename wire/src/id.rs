@@ -59,6 +59,11 @@ pub struct Position(pub u64);
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
+    /// This much later, or the end of time.
+    pub fn after(self, time: Duration) -> Self {
+        Self(self.0.saturating_add(time.as_millis().try_into().unwrap_or(u64::MAX)))
+    }
+
     /// The time from `earlier` to this, or zero if the clock went back.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))

@@ -13,6 +13,11 @@ pub const DELTA_RECORDS: usize = 100_000;
 pub const JSON_DEPTH: usize = 128;
 /// What a delta says besides its records.
 pub const DELTA_HEAD_BYTES: usize = 4 * KIB;
+/// The conditions that a client may give one delta, and the bytes of a sequence among them.
+pub const CONDITIONS: usize = 8;
+pub const SEQUENCE_BYTES: usize = 256;
+/// The reason that an `Apply` gives for declining a delta.
+pub const REASON_BYTES: usize = 256;
 /// Deltas in one sealed batch.
 pub const BATCH_DELTAS: usize = 2048;
 /// Runs in one sealed batch, and batches or runs in one message.

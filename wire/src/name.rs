@@ -115,6 +115,26 @@ impl FromStr for StreamName {
     }
 }
 
+/// The name under which an embedding program supplies its rules for a stream.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ApplyName(Arc<str>);
+checked_text!(ApplyName);
+
+impl FromStr for ApplyName {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
+        match is_plain && (1..=64).contains(&text.len()) {
+            true => Ok(Self(text.into())),
+            false => {
+                Err(NameError::new("Apply name", text, "use 1 to 64 ASCII letters, digits, '-', '_', '.' and '/'"))
+            }
+        }
+    }
+}
+
 /// A stream's full name, `NAME@HOST`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct StreamRef {

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::at_most;
-use crate::{ContentType, HostWord, LaneId, StreamName, Tail, limits};
+use crate::{ApplyName, ContentType, Expiry, HostWord, LaneId, Life, StreamName, Tail, limits};
 
 /// Why a host did not commit a delta. The text gives the cause and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -25,8 +25,8 @@ pub enum Rejection {
         "the stream was deleted and made again since this server last heard of it; submit again if the new one should have it"
     )]
     Replaced,
-    #[error("the stream exists already, as {} {content_type}; use that one, or delete it first", if *.closed { "closed" } else { "open" })]
-    Exists { content_type: ContentType, closed: bool },
+    #[error("the stream exists already, as {}; use that one, or delete it first", describe(.0))]
+    Exists(Life),
     #[error("the stream holds {content_type}; send that content type")]
     WrongType { content_type: ContentType },
     #[error("the stream is closed at version {}; append to another one", .0.version)]
@@ -39,6 +39,34 @@ pub enum Rejection {
     TooManyStreams { limit: u64 },
     #[error("an operator dropped it before it was sent; submit it again if it is still wanted")]
     Dropped,
+    #[error("the stream does not end at the offset that was given; read what is new, and try again from there")]
+    NotAtTail(Option<Tail>),
+    #[error("its sequence does not sort after that of an earlier append; send a later one")]
+    SequenceNotLater,
+    #[error(
+        "its producer has gone on to epoch {epoch}, so this one is fenced; stop, or start again with a later epoch"
+    )]
+    StaleEpoch { epoch: u64 },
+    #[error("a producer's new epoch must start at number 0")]
+    EpochNotFromZero,
+    #[error("its producer's next number is {expected}; send the writes before it first")]
+    ProducerGap { expected: u64 },
+    #[error("the stream's rules do not allow it: {0}")]
+    Declined(String),
+    #[error("the stream's Apply failed on it, and changed nothing; ask the host's operator, whose log has the cause")]
+    ApplyFailed,
+    #[error("its host runs no Apply named {0}; check the name, or send it again once the host's program has that one")]
+    NoApply(ApplyName),
+}
+
+fn describe(Life { content_type, closed, expiry, apply, .. }: &Life) -> String {
+    let expiry = match expiry {
+        None => "that does not expire".into(),
+        Some(Expiry::Idle { seconds }) => format!("with a time to live of {seconds} s"),
+        Some(Expiry::At(_)) => "with a time to expire".into(),
+    };
+    let apply = apply.as_ref().map_or(String::new(), |name| format!(", under the Apply {name}"));
+    format!("{} {content_type} {expiry}{apply}", if *closed { "closed" } else { "open" })
 }
 
 /// What became of one delta.
@@ -49,6 +77,19 @@ pub enum Outcome {
     /// What it asks for was done before, and this was the stream's end then.
     Duplicate(Tail),
     Rejected(Rejection),
+    /// Its producer's write of that number has committed before. This is the stream's end now, and
+    /// that producer's last number.
+    Resent {
+        tail: Tail,
+        last_seq: u64,
+    },
+}
+
+impl Outcome {
+    /// Whether it did nothing because that had been done.
+    pub fn is_duplicate(&self) -> bool {
+        matches!(self, Self::Duplicate(_) | Self::Resent { .. })
+    }
 }
 
 /// The outcomes of one run's deltas.

@@ -133,6 +133,12 @@ impl Records {
         Ok(())
     }
 
+    /// Every record's bytes, in order.
+    pub fn split(&self) -> Result<Vec<&[u8]>, RecordsError> {
+        let mut all = Vec::new();
+        self.for_each(|record| all.push(record)).map(|()| all)
+    }
+
     pub fn framing(&self) -> Framing {
         self.framing
     }

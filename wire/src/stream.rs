@@ -1,9 +1,11 @@
 //! How far a stream's history has come, and what the stream is at that point.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::hash::{Domain, Fields};
-use crate::{Change, ContentType, Delta, Hash, StreamRef};
+use crate::{ApplyName, Change, ContentType, Delta, Hash, StreamRef, Timestamp};
 
 /// A point in the history of one stream name. Later points compare greater.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -36,12 +38,34 @@ pub struct Tail {
     pub closed: bool,
 }
 
+/// When a stream's host deletes it unasked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Expiry {
+    /// Once it has been neither written nor read for this long.
+    Idle { seconds: u64 },
+    /// At this time on the host's clock.
+    At(Timestamp),
+}
+
+impl Expiry {
+    /// For a stream that was last used at `time`.
+    pub fn deadline(self, time: Timestamp) -> Timestamp {
+        match self {
+            Self::Idle { seconds } => time.after(Duration::from_secs(seconds)),
+            Self::At(deadline) => deadline,
+        }
+    }
+}
+
 /// What a stream has between its create and its delete.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Life {
     pub incarnation: Incarnation,
     pub content_type: ContentType,
     pub closed: bool,
+    pub expiry: Option<Expiry>,
+    /// What judges its records and keeps state from them, besides the append log.
+    pub apply: Option<ApplyName>,
 }
 
 /// The result of a stream name's history so far.
@@ -74,7 +98,11 @@ impl StreamState {
             (self.mark.place, self.life) = (fresh, None);
         } else if let (None, Some(content_type)) = (&self.life, delta.change().creates()) {
             let incarnation = Incarnation(u64::from_be_bytes(std::array::from_fn(|n| hash.0[n])));
-            self.life = Some(Life { incarnation, content_type: content_type.clone(), closed: false });
+            let (expiry, apply) = match delta.change() {
+                Change::Create { expiry, apply, .. } => (*expiry, apply.clone()),
+                _ => (None, None),
+            };
+            self.life = Some(Life { incarnation, content_type: content_type.clone(), closed: false, expiry, apply });
             self.mark.place = fresh;
         }
         if let Some(life) = &mut self.life {

@@ -57,6 +57,12 @@ impl Access {
         Err(Problem::new(status, detail).counted("not_granted"))
     }
 
+    /// Ends a read whose token has been removed, or has lost its grant, since the request came.
+    pub(super) fn check_still_reads(&self, stream: &StreamRef) -> Result<(), Problem> {
+        let detail = || format!("this token may no longer read {stream}; use one that was added with --read for it");
+        self.may_read(stream).then_some(()).ok_or_else(|| Problem::new(StatusCode::FORBIDDEN, detail()))
+    }
+
     /// Refuses the receipt of a delta for `stream`, without naming that.
     pub(super) fn check_receipt(&self, stream: &StreamRef) -> Result<(), Problem> {
         if self.may_read(stream) || self.may_append(stream) {

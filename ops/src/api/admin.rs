@@ -8,17 +8,24 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use tidepost_replicator::{Error, Head};
 use tidepost_wire::StreamRef;
+use utoipa::IntoParams;
 
 use super::request::{self, Params};
 use super::shapes::{Forgotten, Page, StatusBody, StreamEntry, VerifyEntry};
 use super::{Answer, Problem};
 use crate::server::Server;
 
+/// Tell how the queues and links stand.
+#[utoipa::path(
+    get, path = "/v1/admin/status", operation_id = "getStatus",
+    responses((status = 200, description = "The status", body = StatusBody)),
+)]
 pub(super) async fn status(State(server): State<Arc<Server>>) -> Answer<StatusBody> {
     Ok(Json(server.describe(&server.node.status().await?)))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct StreamsParams {
     after: Option<String>,
     /// Only this one.
@@ -37,6 +44,12 @@ async fn heads(server: &Server, params: StreamsParams) -> Result<Page<Head>, Pro
     Ok(Page { next: items.last().map(|last| last.stream.to_string()), items })
 }
 
+/// List the streams that are hosted or copied here.
+#[utoipa::path(
+    get, path = "/v1/admin/streams", operation_id = "listStreams",
+    params(StreamsParams),
+    responses((status = 200, description = "A page", body = Page<StreamEntry>)),
+)]
 pub(super) async fn streams(
     State(server): State<Arc<Server>>,
     Params(params): Params<StreamsParams>,
@@ -45,6 +58,12 @@ pub(super) async fn streams(
     Ok(Json(Page { items: items.iter().filter_map(StreamEntry::new).collect(), next }))
 }
 
+/// Check every checksum, hash and signature of the history.
+#[utoipa::path(
+    get, path = "/v1/admin/verify", operation_id = "verifyStreams",
+    params(StreamsParams),
+    responses((status = 200, description = "A page", body = Page<VerifyEntry>)),
+)]
 pub(super) async fn verify(
     State(server): State<Arc<Server>>,
     Params(params): Params<StreamsParams>,
@@ -62,14 +81,21 @@ pub(super) async fn verify(
     Ok(Json(Page { items, next }))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub(super) struct ForgetParams {
     stream: String,
     #[serde(default)]
     dry_run: bool,
 }
 
+/// Delete the copy of a stream that is hosted elsewhere.
+#[utoipa::path(
+    post, path = "/v1/admin/forget", operation_id = "forgetStream",
+    params(ForgetParams),
+    responses((status = 200, description = "What was deleted", body = Forgotten)),
+)]
 pub(super) async fn forget(
     State(server): State<Arc<Server>>,
     Params(ForgetParams { stream, dry_run }): Params<ForgetParams>,

@@ -90,7 +90,8 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
 
 /// The routes that check a token's grants through [`Access`]. Every other one is for `admin.token` alone.
 fn is_for_applications(path: &str) -> bool {
-    path == "/v1/feed" || ["/v1/stream/", "/v1/records/", "/v1/receipts/"].iter().any(|route| path.starts_with(route))
+    ["/v1/feed", "/v1/openapi.json"].contains(&path)
+        || ["/v1/stream/", "/v1/records/", "/v1/receipts/"].iter().any(|route| path.starts_with(route))
 }
 
 /// With no token to ask for, an unlisted web page must not be able to reach the API through its reader's browser.

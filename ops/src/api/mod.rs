@@ -5,22 +5,29 @@ mod admin;
 mod auth;
 mod body;
 mod browser;
+mod feed;
 mod offset;
+mod openapi;
 mod peers;
 mod problem;
 mod queue;
+mod reader;
 mod records;
 mod request;
 pub(crate) mod shapes;
+mod sse;
 mod stream_read;
 mod stream_write;
+mod terms;
 mod tokens;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::http::StatusCode;
-use axum::routing::{get, post};
+use axum::routing::any;
+use axum::{Extension, Router};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 pub(crate) use self::auth::{guarded, trusted};
 pub(crate) use self::body::BODIES_BYTES;
@@ -37,41 +44,53 @@ pub(crate) const RECEIPT_HEADER: &str = "tidepost-receipt";
 pub(crate) const MAX_DELTA_HEADER: &str = "tidepost-max-delta";
 /// The stream's content type, on the refusal of a `HEAD` to a token that may append and not read.
 pub(crate) const CONTENT_TYPE_HEADER: &str = "tidepost-content-type";
+/// The `Apply` that a stream is created with.
+const APPLY_HEADER: &str = "tidepost-apply";
 /// Records in one request that makes a delta of each.
 pub(crate) const KEYED_RECORDS: usize = 4096;
 
+const NO_SUBSCRIPTIONS: &str =
+    "subscriptions are not supported, and __ds/ is reserved for them; follow /v1/feed instead";
+
 /// The routes, with no check of who asks.
 fn router(server: Arc<Server>) -> Router {
-    let stream = get(stream_read::get)
-        .head(stream_read::head)
-        .put(stream_write::put)
-        .post(stream_write::post)
-        .delete(stream_write::delete);
-    Router::new()
-        .route("/v1/stream/{*stream}", stream)
-        .route("/v1/records/{*stream}", get(records::get).post(stream_write::post_each))
-        .route("/v1/receipts/{id}", get(records::receipt))
-        .route("/v1/admin/status", get(admin::status))
-        .route("/v1/admin/streams", get(admin::streams))
-        .route("/v1/admin/verify", get(admin::verify))
-        .route("/v1/admin/forget", post(admin::forget))
-        .route("/v1/admin/queue", get(queue::list))
-        .route("/v1/admin/queue/shape", get(queue::shape))
-        .route("/v1/admin/queue/{id}", get(queue::show))
-        .route("/v1/admin/queue/drop", post(queue::drop))
-        .route("/v1/admin/queue/requeue", post(queue::requeue))
-        .route("/v1/admin/queue/pause", post(queue::pause))
-        .route("/v1/admin/queue/resume", post(queue::resume))
-        .route("/v1/admin/retry", post(peers::retry))
-        .route("/v1/admin/peers", get(peers::list).post(peers::add).patch(peers::set).delete(peers::remove))
-        .route("/v1/admin/peers/hold", post(peers::hold))
-        .route("/v1/admin/peers/release", post(peers::release))
-        .route("/v1/admin/tokens", get(tokens::list).post(tokens::add).delete(tokens::remove))
+    let (router, api) = OpenApiRouter::with_openapi(openapi::outline())
+        .routes(routes!(
+            stream_read::get,
+            stream_read::head,
+            stream_write::put,
+            stream_write::post,
+            stream_write::delete
+        ))
+        .routes(routes!(records::get, stream_write::post_each))
+        .routes(routes!(records::receipt))
+        .routes(routes!(feed::get))
+        .routes(routes!(openapi::get))
+        .routes(routes!(admin::status))
+        .routes(routes!(admin::streams))
+        .routes(routes!(admin::verify))
+        .routes(routes!(admin::forget))
+        .routes(routes!(queue::list))
+        .routes(routes!(queue::shape))
+        .routes(routes!(queue::show))
+        .routes(routes!(queue::drop))
+        .routes(routes!(queue::requeue))
+        .routes(routes!(queue::pause))
+        .routes(routes!(queue::resume))
+        .routes(routes!(peers::retry))
+        .routes(routes!(peers::list, peers::add, peers::set, peers::remove))
+        .routes(routes!(peers::hold))
+        .routes(routes!(peers::release))
+        .routes(routes!(tokens::list, tokens::add, tokens::remove))
+        .split_for_parts();
+    router
+        .route("/v1/stream/__ds/{*rest}", any(async || Problem::new(StatusCode::NOT_IMPLEMENTED, NO_SUBSCRIPTIONS)))
         .fallback(async || {
             Problem::new(StatusCode::NOT_FOUND, "there is no such route; streams are at /v1/stream/NAME@HOST")
         })
         .method_not_allowed_fallback(async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method; see the Allow header")
         })
+        .layer(Extension(Arc::new(openapi::completed(api))))
         .with_state(server)
 }

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use tidepost_replicator::LinkState;
 use tidepost_wire::ServerName;
 use tokio::task::block_in_place;
+use utoipa::IntoParams;
 
 use super::body::Body;
 use super::request::Params;
@@ -36,14 +37,31 @@ fn has_a_queue(name: &ServerName, deltas: u64) -> Problem {
     ))
 }
 
+/// List the peers.
+#[utoipa::path(
+    get, path = "/v1/admin/peers", operation_id = "listPeers",
+    responses((status = 200, description = "All of them", body = Vec<PeerEntry>)),
+)]
 pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Vec<PeerEntry>> {
     Json(server.config().node.peers.iter().map(|(name, peer)| PeerEntry::new(name, peer)).collect())
 }
 
+/// Add a peer.
+#[utoipa::path(
+    post, path = "/v1/admin/peers", operation_id = "addPeer",
+    request_body = PeerChange,
+    responses((status = 200, description = "It is in force", body = PeerChanged)),
+)]
 pub(super) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
     change(&server, &body, config::add_peer).await
 }
 
+/// Replace those of a peer's settings that are given.
+#[utoipa::path(
+    patch, path = "/v1/admin/peers", operation_id = "setPeer",
+    request_body = PeerChange,
+    responses((status = 200, description = "It is in force", body = PeerChanged)),
+)]
 pub(super) async fn set(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
     change(&server, &body, config::set_peer).await
 }
@@ -66,9 +84,11 @@ async fn change(
     Ok(Json(PeerChanged { peer: peer.ok_or_else(|| not_a_peer(name))?, changed }))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub(super) struct RemoveParams {
+    #[param(value_type = String)]
     peer: ServerName,
     #[serde(default)]
     force: bool,
@@ -76,7 +96,14 @@ pub(super) struct RemoveParams {
     dry_run: bool,
 }
 
+/// Remove a peer.
+///
 /// It works on a former peer too, so a removal that a crash cut short can be finished.
+#[utoipa::path(
+    delete, path = "/v1/admin/peers", operation_id = "removePeer",
+    params(RemoveParams),
+    responses((status = 200, description = "It is in force", body = Removal)),
+)]
 pub(super) async fn remove(
     State(server): State<Arc<Server>>,
     Params(RemoveParams { peer: name, force, dry_run }): Params<RemoveParams>,
@@ -120,12 +147,21 @@ async fn unsettled(server: &Server, name: &ServerName) -> Result<Option<u64>, Pr
     Ok(present.chain(former).find(|(peer, _)| *peer == name).map(|(_, deltas)| deltas))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct RetryParams {
+    #[param(value_type = Option<String>)]
     peer: Option<ServerName>,
 }
 
+/// End the wait for the next dial or resend.
+///
 /// Answers whether the peer is held, so that nothing is tried.
+#[utoipa::path(
+    post, path = "/v1/admin/retry", operation_id = "retry",
+    params(RetryParams),
+    responses((status = 200, description = "Whether it is held", body = bool, content_type = "application/json")),
+)]
 pub(super) async fn retry(
     State(server): State<Arc<Server>>,
     Params(RetryParams { peer }): Params<RetryParams>,
@@ -136,11 +172,19 @@ pub(super) async fn retry(
     Ok(Json(peers.iter().any(|status| Some(&status.name) == peer.as_ref() && status.link == LinkState::Held)))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct HoldParams {
+    #[param(value_type = String)]
     peer: ServerName,
 }
 
+/// Keep a peer's link closed.
+#[utoipa::path(
+    post, path = "/v1/admin/peers/hold", operation_id = "holdPeer",
+    params(HoldParams),
+    responses((status = 200, description = "It is on disk")),
+)]
 pub(super) async fn hold(
     State(server): State<Arc<Server>>,
     Params(HoldParams { peer }): Params<HoldParams>,
@@ -148,6 +192,12 @@ pub(super) async fn hold(
     set_held(&server, peer, true).await
 }
 
+/// End a hold.
+#[utoipa::path(
+    post, path = "/v1/admin/peers/release", operation_id = "releasePeer",
+    params(HoldParams),
+    responses((status = 200, description = "It is on disk")),
+)]
 pub(super) async fn release(
     State(server): State<Arc<Server>>,
     Params(HoldParams { peer }): Params<HoldParams>,

@@ -3,7 +3,7 @@
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use tidepost_replicator::{Error, Receipt, Refusal};
-use tidepost_wire::{NameError, RecordsError, Rejection};
+use tidepost_wire::{NameError, Producer, RecordsError, Rejection};
 
 use super::offset::Offset;
 use super::shapes::ProblemBody;
@@ -35,6 +35,12 @@ impl Problem {
         Self { counted: Some(Counted(reason)), ..self }
     }
 
+    /// A producer would take 403 to mean that it has been fenced, so it gets 404 for a missing grant.
+    pub(super) fn for_producer(self, producer: Option<Producer>) -> Self {
+        let is_misread = producer.is_some() && self.status == StatusCode::FORBIDDEN;
+        Self { status: if is_misread { StatusCode::NOT_FOUND } else { self.status }, ..self }
+    }
+
     /// Adds to the detail.
     pub(super) fn and(self, more: &str) -> Self {
         Self { detail: format!("{}; {more}", self.detail), ..self }
@@ -47,16 +53,22 @@ impl Problem {
 
     pub(super) fn rejection(receipt: &Receipt, rejection: &Rejection) -> Self {
         let status = match rejection {
-            Rejection::NotGranted | Rejection::TooManyStreams { .. } => StatusCode::FORBIDDEN,
+            Rejection::NotGranted | Rejection::TooManyStreams { .. } | Rejection::StaleEpoch { .. } => {
+                StatusCode::FORBIDDEN
+            }
             Rejection::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
-            Rejection::Malformed => StatusCode::BAD_REQUEST,
+            Rejection::Malformed | Rejection::EpochNotFromZero => StatusCode::BAD_REQUEST,
             Rejection::NoStream => StatusCode::NOT_FOUND,
-            Rejection::Dropped
+            Rejection::SequenceNotLater
+            | Rejection::ProducerGap { .. }
+            | Rejection::Dropped
             | Rejection::Replaced
-            | Rejection::Exists { .. }
+            | Rejection::Exists(_)
+            | Rejection::NoApply(_)
             | Rejection::WrongType { .. }
             | Rejection::Closed(_) => StatusCode::CONFLICT,
-            Rejection::KeyReused => StatusCode::UNPROCESSABLE_ENTITY,
+            Rejection::NotAtTail(_) => StatusCode::PRECONDITION_FAILED,
+            Rejection::KeyReused | Rejection::Declined(_) | Rejection::ApplyFailed => StatusCode::UNPROCESSABLE_ENTITY,
         };
         let detail = format!("the delta for {} was rejected: {rejection}", receipt.stream);
         let problem =
@@ -65,6 +77,9 @@ impl Problem {
             Rejection::Closed(tail) => {
                 problem.with_header("stream-closed", true).with_header("stream-next-offset", Offset::from(*tail))
             }
+            Rejection::NotAtTail(Some(tail)) => problem.with_header("stream-next-offset", Offset::from(*tail)),
+            Rejection::StaleEpoch { epoch } => problem.with_header("producer-epoch", epoch),
+            Rejection::ProducerGap { expected } => problem.with_header("producer-expected-seq", expected),
             _ => problem,
         }
     }
@@ -95,7 +110,7 @@ impl From<Error> for Problem {
             Error::Stopped | Error::Interrupted(_) | Error::Unavailable { .. } => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error).with_header("retry-after", 1)
             }
-            Error::Forgotten(_) => Self::new(StatusCode::GONE, error),
+            Error::Forgotten(_) | Error::VoidCursor => Self::new(StatusCode::GONE, error),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }

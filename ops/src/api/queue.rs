@@ -11,6 +11,7 @@ use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 use tidepost_replicator::{Amendment, OpenedDelta, Queue, QueueCursor, QueuedDelta, Selection};
 use tidepost_wire::{Change, ContentType, Delta, DeltaId, ServerName, Timestamp, decode, encode};
+use utoipa::IntoParams;
 
 use super::body::Body;
 use super::peers::not_a_peer;
@@ -21,6 +22,7 @@ use super::shapes::{
 };
 use super::{Answer, Problem};
 use crate::output::count;
+use crate::pattern::StreamPattern;
 use crate::server::Server;
 
 /// The ids in one request.
@@ -28,17 +30,22 @@ pub(crate) const MOST_IDS: usize = 10_000;
 
 /// The parameters of all routes that choose deltas. An unknown one is refused, since a misspelt
 /// filter would otherwise drop too much.
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub(super) struct Filter {
     after: Option<String>,
+    #[param(value_type = Option<String>)]
     peer: Option<ServerName>,
     /// A pattern, which may end in `@HOST`.
-    stream: Option<String>,
+    #[param(value_type = Option<String>)]
+    stream: Option<StreamPattern>,
+    #[param(inline)]
     state: Option<QueueState>,
     #[serde(default)]
     dead: bool,
     older_than: Option<String>,
+    #[param(value_type = Option<String>)]
     as_of: Option<jiff::Timestamp>,
     #[serde(default)]
     dead_since: u64,
@@ -70,11 +77,8 @@ impl Filter {
                 && self.state.is_none_or(|state| state == (*queue).into())
                 && (!self.dead || *queue == Queue::Dead)
         });
-        let streams = self.stream.as_deref().unwrap_or("*");
-        (selection.pattern, selection.host) = match streams.rsplit_once('@') {
-            Some((pattern, host)) => (pattern.parse()?, Some(host.parse()?)),
-            None => (streams.parse()?, None),
-        };
+        StreamPattern { name: selection.pattern, host: selection.host } =
+            self.stream.clone().unwrap_or_else(StreamPattern::all);
         let (items, next) = server.node.list_queues(&selection, self.cursor()?).await?;
         Ok(Page { items, next: next.map(|cursor| BASE64URL_NOPAD.encode(&encode(&cursor))) })
     }
@@ -97,6 +101,12 @@ async fn check_is_known(server: &Server, name: &ServerName) -> Result<(), Proble
     is_known.then_some(()).ok_or_else(|| not_a_peer(name))
 }
 
+/// List queued deltas and dead letters.
+#[utoipa::path(
+    get, path = "/v1/admin/queue", operation_id = "listQueue",
+    params(Filter),
+    responses((status = 200, description = "A page", body = Page<QueueEntry>)),
+)]
 pub(super) async fn list(
     State(server): State<Arc<Server>>,
     Params(filter): Params<Filter>,
@@ -105,7 +115,14 @@ pub(super) async fn list(
     Ok(Json(Page { items: items.iter().map(QueueEntry::from).collect(), next }))
 }
 
+/// Count queued deltas by age.
+///
 /// The sums of one page. Those of all pages add up to the shape.
+#[utoipa::path(
+    get, path = "/v1/admin/queue/shape", operation_id = "shapeQueue",
+    params(Filter),
+    responses((status = 200, description = "A page", body = Page<ShapeRow>)),
+)]
 pub(super) async fn shape(State(server): State<Arc<Server>>, Params(filter): Params<Filter>) -> Answer<Page<ShapeRow>> {
     let (Page { items, next }, mut rows) = (filter.page(&server, None).await?, BTreeMap::new());
     for QueuedDelta { peer, stream, queue, age, .. } in &items {
@@ -120,12 +137,19 @@ pub(super) async fn shape(State(server): State<Arc<Server>>, Params(filter): Par
     Ok(Json(Page { items: rows.into_values().collect(), next }))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct ShowParams {
     #[serde(default)]
     payload: bool,
 }
 
+/// Show one queued delta.
+#[utoipa::path(
+    get, path = "/v1/admin/queue/{id}", operation_id = "showQueued",
+    params(ShowParams),
+    responses((status = 200, description = "The delta", body = QueueDetail)),
+)]
 pub(super) async fn show(
     State(server): State<Arc<Server>>,
     Id(id): Id,
@@ -174,6 +198,13 @@ fn records(delta: &Delta) -> Vec<Box<RawValue>> {
     records.iter().map(|data| to_raw_value(data).expect("a record is text, or JSON that was checked")).collect()
 }
 
+/// Discard dead letters, and deltas that were never sent.
+#[utoipa::path(
+    post, path = "/v1/admin/queue/drop", operation_id = "dropQueued",
+    params(Filter),
+    request_body = Option<Ids>,
+    responses((status = 200, description = "What became of each", body = Page<AmendedEntry>)),
+)]
 pub(super) async fn drop(
     State(server): State<Arc<Server>>,
     Params(filter): Params<Filter>,
@@ -182,6 +213,13 @@ pub(super) async fn drop(
     amend(&server, (Amendment::Drop, &[Queue::Outbound, Queue::Dead]), &filter, &body).await
 }
 
+/// Submit dead letters again.
+#[utoipa::path(
+    post, path = "/v1/admin/queue/requeue", operation_id = "requeue",
+    params(Filter),
+    request_body = Option<Ids>,
+    responses((status = 200, description = "What became of each", body = Page<AmendedEntry>)),
+)]
 pub(super) async fn requeue(
     State(server): State<Arc<Server>>,
     Params(filter): Params<Filter>,
@@ -225,12 +263,22 @@ async fn amend(
     Ok(Json(Page { next: next.filter(|_| items.last().is_none_or(|last| !last.stops)), items }))
 }
 
+/// Stop applying. Queueing and acking go on.
+#[utoipa::path(
+    post, path = "/v1/admin/queue/pause", operation_id = "pause",
+    responses((status = 200, description = "It is on disk")),
+)]
 pub(super) async fn pause(State(server): State<Arc<Server>>) -> Answer<()> {
     server.node.set_paused(true).await?;
     tracing::info!("an operator paused applying");
     Ok(Json(()))
 }
 
+/// Start applying again.
+#[utoipa::path(
+    post, path = "/v1/admin/queue/resume", operation_id = "resume",
+    responses((status = 200, description = "It is on disk")),
+)]
 pub(super) async fn resume(State(server): State<Arc<Server>>) -> Answer<()> {
     server.node.set_paused(false).await?;
     tracing::info!("an operator resumed applying");

@@ -12,9 +12,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tidepost_replicator::{Enough, StoredDelta};
 use tidepost_wire::ContentType;
+use tokio::time::Instant;
+use utoipa::{IntoParams, ToSchema};
 
 use super::Problem;
 use super::access::Access;
+use super::reader::Reader;
 use super::request::{self, Id, Params, Stream};
 use super::shapes::{ReceiptBody, RecordsPage, time_text};
 use crate::server::Server;
@@ -23,17 +26,23 @@ const DEFAULT_LIMIT: u64 = 1000;
 const MOST_RECORDS: u64 = 100_000;
 const MOST_BYTES: usize = 8 << 20;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct GetParams {
+    /// A version. The first record is version 1.
     #[serde(default)]
     after: u64,
+    /// 1,000 by default, and at most 100,000.
     limit: Option<u64>,
+    /// Also give what the host has applied and not yet committed.
     #[serde(default)]
     tentative: bool,
+    /// How long to wait for a committed record, such as `20s`. At most 5 minutes.
+    wait: Option<String>,
 }
 
-#[derive(Serialize)]
-struct Record<'a> {
+#[derive(Serialize, ToSchema)]
+pub(super) struct Record<'a> {
     version: u64,
     id: String,
     origin: &'a str,
@@ -44,42 +53,72 @@ struct Record<'a> {
     data: Data<'a>,
 }
 
+impl<'a> Record<'a> {
+    pub(super) fn new(delta: &'a StoredDelta, version: u64, content_type: &ContentType, data: &'a [u8]) -> Self {
+        let StoredDelta { id, origin, time, lamport, committed, .. } = delta;
+        let (id, origin, time, data) =
+            (id.to_string(), origin.as_str(), time_text(*time), Data::new(content_type, data));
+        Self { version, id, origin, time, lamport: *lamport, committed: *committed, data }
+    }
+}
+
+/// When a page that was asked for with this `limit` has enough.
+pub(super) fn enough(limit: Option<u64>) -> Enough {
+    Enough { records: limit.unwrap_or(DEFAULT_LIMIT).min(MOST_RECORDS), bytes: MOST_BYTES }
+}
+
+/// One of the two is there.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Data<'a> {
+    /// The JSON value, or the text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Value, required = false)]
+    data: Option<Readable<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    data_base64: Option<String>,
+}
+
 #[derive(Serialize)]
-pub(super) enum Data<'a> {
-    #[serde(rename = "data")]
+#[serde(untagged)]
+enum Readable<'a> {
     Json(&'a RawValue),
-    #[serde(rename = "data")]
     Text(&'a str),
-    #[serde(rename = "data_base64")]
-    Binary(String),
 }
 
 impl<'a> Data<'a> {
     pub(super) fn new(content_type: &ContentType, record: &'a [u8]) -> Self {
-        let readable = match str::from_utf8(record) {
-            Ok(text) if content_type.is_json() => serde_json::from_str(text).ok().map(Self::Json),
-            Ok(text) if content_type.is_text() => Some(Self::Text(text)),
+        let data = match str::from_utf8(record) {
+            Ok(text) if content_type.is_json() => serde_json::from_str(text).ok().map(Readable::Json),
+            Ok(text) if content_type.is_text() => Some(Readable::Text(text)),
             _ => None,
         };
-        readable.unwrap_or_else(|| Self::Binary(BASE64.encode(record)))
+        Self { data_base64: data.is_none().then(|| BASE64.encode(record)), data }
     }
 }
 
+/// Read records with their versions, ids, origins and times.
+#[utoipa::path(
+    get, path = "/v1/records/{*stream}", operation_id = "readRecords",
+    params(GetParams),
+    responses((status = 200, description = "A page", body = RecordsPage<Record>)),
+)]
 pub(super) async fn get(
     State(server): State<Arc<Server>>,
+    access: Access,
     Stream(stream): Stream,
-    Params(GetParams { after, limit, tentative }): Params<GetParams>,
+    Params(GetParams { after, limit, tentative, wait }): Params<GetParams>,
 ) -> Result<Response, Problem> {
+    let (deadline, enough) = (Instant::now() + request::wait(wait.as_deref())?, enough(limit));
+    if wait.is_some() {
+        Reader::after(server.clone(), access, stream.clone(), after).await?.wait(deadline).await?;
+    }
     let head = server.node.head(stream, tentative).await?;
-    let (life, limit) = (request::life(&server, &head)?, limit.unwrap_or(DEFAULT_LIMIT).min(MOST_RECORDS));
-    let deltas = server.node.read(&head, after, Enough { records: limit, bytes: MOST_BYTES }).await?;
+    let (life, deltas) = (request::life(&server, &head)?, server.node.read(&head, after, enough).await?);
+    server.node.renew(&head);
     let mut records = Vec::new();
-    each_record(&deltas, after, |delta, version, record| {
-        if version - after <= limit {
-            let StoredDelta { id, origin, time, lamport, committed, .. } = delta;
-            let (id, origin, time, data) =
-                (id.to_string(), origin.as_str(), time_text(*time), Data::new(&life.content_type, record));
-            records.push(Record { version, id, origin, time, lamport: *lamport, committed: *committed, data });
+    each_record(&deltas, after, |delta, version, data| {
+        if version - after <= enough.records {
+            records.push(Record::new(delta, version, &life.content_type, data));
         }
     })?;
     let page = RecordsPage {
@@ -88,6 +127,7 @@ pub(super) async fn get(
         hash: head.state.mark.hash.to_string(),
         content_type: life.content_type.clone(),
         incarnation: format!("{:016x}", life.incarnation.0),
+        closed: life.closed,
         broken: head.broken.clone(),
     };
     Ok(([(header::CACHE_CONTROL, "no-store")], Json(page)).into_response())
@@ -116,11 +156,19 @@ pub(super) fn each_record<'a>(
     Ok(())
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct ReceiptParams {
+    /// How long to wait for the outcome, such as `20s`.
     wait: Option<String>,
 }
 
+/// Tell how far a delta has come, at its origin or its host.
+#[utoipa::path(
+    get, path = "/v1/receipts/{id}", operation_id = "getReceipt",
+    params(ReceiptParams),
+    responses((status = 200, description = "Its receipt", body = ReceiptBody)),
+)]
 pub(super) async fn receipt(
     State(server): State<Arc<Server>>,
     access: Access,

@@ -76,6 +76,11 @@ pub(super) fn duration(name: &str, text: Option<&str>) -> Result<Duration, Probl
     parse_duration(text.unwrap_or("0")).map_err(|why| Problem::bad_request(format!("{name}: {why}")))
 }
 
+/// How long a read may wait for records.
+pub(super) fn wait(text: Option<&str>) -> Result<Duration, Problem> {
+    Ok(duration("wait", text)?.min(Duration::from_secs(300)))
+}
+
 pub(super) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }

@@ -3,62 +3,87 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::State;
+use axum::http::uri::Scheme;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
+use axum::{Extension, Json};
 use bytes::Bytes;
 use serde::Deserialize;
 use tidepost_replicator::{Progress, Receipt, Submission};
-use tidepost_wire::{Change, ContentType, Framing, IdempotencyKey, Outcome, Records, RecordsError, StreamRef, Tail};
+use tidepost_wire::{
+    Change, Condition, ContentType, Framing, IdempotencyKey, Outcome, Producer, Records, RecordsError, Rejection,
+    StreamRef, Tail,
+};
+use utoipa::{IntoParams, ToSchema};
 
 use super::body::Body;
 use super::offset::Offset;
 use super::request::{self, Params, Stream};
 use super::shapes::{Appended, ReceiptBody};
+use super::terms::{self, closes};
 use super::{KEYED_RECORDS, Problem, RECEIPT_HEADER};
 use crate::server::Server;
 
-/// Each would change what a write means, so ignoring it would be worse than refusing.
-const UNSUPPORTED_HEADERS: [&str; 8] = [
-    "producer-id",
-    "producer-epoch",
-    "producer-seq",
-    "stream-seq",
-    "stream-ttl",
-    "stream-expires-at",
-    "stream-forked-from",
-    "if-match",
-];
-
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct PostParams {
+    /// Create the stream if it is missing, in the same delta.
     #[serde(default)]
     create: bool,
+    /// Take each line of the body as a record. Not for JSON.
+    #[param(inline)]
     split: Option<Split>,
 }
 
-#[derive(Deserialize, Clone, Copy)]
+#[derive(Deserialize, Clone, Copy, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum Split {
     Lines,
 }
 
+/// Create a stream, with the body as its first records.
+#[utoipa::path(
+    put, path = "/v1/stream/{*stream}", operation_id = "createStream",
+    params(
+        ("Stream-TTL" = Option<u64>, Header, description = "Delete it after this many seconds with no use"),
+        ("Stream-Expires-At" = Option<String>, Header, description = "Delete it at this RFC 3339 time"),
+        ("Stream-Closed" = Option<bool>, Header, description = "Close it at once"),
+        ("Tidepost-Apply" = Option<String>, Header, description = "The name of rules that the host's program supplies"),
+        ("Prefer" = Option<String>, Header, description = "`respond-async`: answer once it is on the disk here"),
+    ),
+    request_body(content = Option<String>, content_type = "*/*"),
+    responses(
+        (status = 201, description = "Created", headers(("Stream-Next-Offset" = String))),
+        (status = 200, description = "It exists alike", headers(("Stream-Next-Offset" = String))),
+        (status = 202, description = "Queued on the disk here", body = ReceiptBody, headers(("Location" = String))),
+    ),
+)]
 pub(super) async fn put(
     State(server): State<Arc<Server>>,
     Stream(stream): Stream,
     uri: Uri,
+    scheme: Option<Extension<Scheme>>,
     headers: HeaderMap,
     Body(body, _memory): Body,
 ) -> Result<Response, Problem> {
     let content_type = request::content_type(&headers)?.unwrap_or_else(ContentType::binary);
     let records = if body.is_empty() { Records::none() } else { records(&content_type, None, body)? };
-    let change = Change::Create { content_type: content_type.clone(), close: closes(&headers) };
+    terms::refuse_conditions(&headers, "a create has no conditions")?;
+    let change = Change::Create {
+        content_type: content_type.clone(),
+        close: closes(&headers),
+        expiry: terms::expiry(&headers)?,
+        apply: terms::apply(&headers)?,
+    };
     let receipt = server.node.submit(submission(&server, &headers, stream, change, records)?).await??;
-    answer(&receipt, |is_new, tail| {
+    answer(&receipt, None, |is_new, tail| {
         let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
-        let location = match request::text(&headers, "host") {
-            Some(host) if !server.config().api.behind_proxy => format!("http://{host}{}", uri.path()),
+        let location = match scheme.zip(request::text(&headers, "host")) {
+            // What a proxy's client asked for is not known here.
+            Some((Extension(scheme), host)) if !server.config().api.behind_proxy => {
+                format!("{scheme}://{host}{}", uri.path())
+            }
             _ => uri.path().to_owned(),
         };
         let about = [(header::LOCATION, location), (header::CONTENT_TYPE, content_type.to_string())];
@@ -66,6 +91,27 @@ pub(super) async fn put(
     })
 }
 
+/// Append the body as one delta, close the stream, or both.
+#[utoipa::path(
+    post, path = "/v1/stream/{*stream}", operation_id = "appendToStream",
+    params(
+        PostParams,
+        ("Idempotency-Key" = Option<String>, Header, description = "The same key on the same stream commits once"),
+        ("If-Match" = Option<String>, Header, description = "Only if the stream ends at this offset, in quotes"),
+        ("Stream-Seq" = Option<String>, Header, description = "Only if this sorts after every earlier one"),
+        ("Stream-Closed" = Option<bool>, Header, description = "Close the stream after any body"),
+        ("Producer-Id" = Option<String>, Header, description = "The name of a writer that numbers its writes"),
+        ("Producer-Epoch" = Option<u64>, Header, description = "A later one fences earlier ones"),
+        ("Producer-Seq" = Option<u64>, Header, description = "Counts from 0 in each epoch"),
+        ("Prefer" = Option<String>, Header, description = "`respond-async`: answer once it is on the disk here"),
+    ),
+    request_body(content = Option<String>, content_type = "*/*"),
+    responses(
+        (status = 204, description = "Committed, now or before", headers(("Stream-Next-Offset" = String))),
+        (status = 200, description = "A producer's new records are committed", headers(("Stream-Next-Offset" = String))),
+        (status = 202, description = "Queued on the disk here", body = ReceiptBody, headers(("Location" = String))),
+    ),
+)]
 pub(super) async fn post(
     State(server): State<Arc<Server>>,
     Stream(stream): Stream,
@@ -78,22 +124,48 @@ pub(super) async fn post(
     } else {
         append(&headers, &params, body)?
     };
+    let (has_records, producer) = (records.count() > 0, terms::producer(&headers)?);
     let mut submission = submission(&server, &headers, stream, change, records)?;
-    submission.key = idempotency_key(&headers)?.map(IdempotencyKey::new);
-    let receipt = server.node.submit(submission).await??;
-    answer(&receipt, |_, tail| (StatusCode::NO_CONTENT, tail_headers(tail)).into_response())
+    submission.key = terms::idempotency_key(&headers)?;
+    let conditions = [producer.map(Condition::Producer), terms::sequence(&headers)?, terms::if_match(&headers)?];
+    submission.conditions = conditions.into_iter().flatten().collect();
+    let receipt =
+        server.node.submit(submission).await?.map_err(|refusal| Problem::from(refusal).for_producer(producer))?;
+    if producer.is_some() && !terms::is_async(&headers) && !matches!(receipt.progress, Progress::Settled(_)) {
+        let detail = "the write is queued here and its outcome is not known yet; send it again, which is safe";
+        let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail);
+        return Err(problem.with_header("retry-after", 1).with_header(RECEIPT_HEADER, receipt.id));
+    }
+    answer(&receipt, producer, |is_new, tail| {
+        let status = if producer.is_some() && is_new && has_records { StatusCode::OK } else { StatusCode::NO_CONTENT };
+        (status, tail_headers(tail), ()).into_response()
+    })
 }
 
+/// Delete a stream, at its host and at every follower.
+#[utoipa::path(
+    delete, path = "/v1/stream/{*stream}", operation_id = "deleteStream",
+    params(
+        ("If-Match" = Option<String>, Header, description = "Only if the stream ends at this offset, in quotes"),
+        ("Prefer" = Option<String>, Header, description = "`respond-async`: answer once it is on the disk here"),
+    ),
+    responses(
+        (status = 204, description = "Deleted"),
+        (status = 202, description = "Queued on the disk here", body = ReceiptBody, headers(("Location" = String))),
+    ),
+)]
 pub(super) async fn delete(
     State(server): State<Arc<Server>>,
     Stream(stream): Stream,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
-    let receipt = server.node.submit(submission(&server, &headers, stream, Change::Delete, Records::none())?).await??;
-    answer(&receipt, |_, _| StatusCode::NO_CONTENT.into_response())
+    let mut submission = submission(&server, &headers, stream, Change::Delete, Records::none())?;
+    submission.conditions.extend(terms::if_match(&headers)?);
+    answer(&server.node.submit(submission).await??, None, |_, _| StatusCode::NO_CONTENT.into_response())
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct EachParams {
     /// The name that the client gave its whole input.
     id: String,
@@ -102,8 +174,23 @@ pub(super) struct EachParams {
     skip: u32,
 }
 
+/// Append up to 4,096 records, so that a second try repeats none.
+///
 /// Appends each record as a delta of its own, under a key made of the input's id and the record's
 /// number in it. So a second try may divide the input into other requests, and still repeats nothing.
+#[utoipa::path(
+    post, path = "/v1/records/{*stream}", operation_id = "appendEachRecord",
+    params(
+        PostParams,
+        EachParams,
+        ("Prefer" = Option<String>, Header, description = "`respond-async`: answer once it is on the disk here"),
+    ),
+    request_body(content = String, content_type = "*/*"),
+    responses(
+        (status = 200, description = "All are committed", body = Appended),
+        (status = 202, description = "Some are only queued", body = Appended),
+    ),
+)]
 pub(super) async fn post_each(
     State(server): State<Arc<Server>>,
     Stream(stream): Stream,
@@ -112,6 +199,7 @@ pub(super) async fn post_each(
     headers: HeaderMap,
     Body(body, _memory): Body,
 ) -> Result<Response, Problem> {
+    terms::refuse_conditions(&headers, "this route makes many deltas")?;
     let (change, all) = append(&headers, &params, body)?;
     if all.count() as usize > KEYED_RECORDS {
         let detail = format!("this route takes at most {KEYED_RECORDS} records; send them in several requests");
@@ -134,7 +222,7 @@ pub(super) async fn post_each(
         match &receipt.progress {
             Progress::Settled(Outcome::Rejected(rejection)) => rejected.push((number, receipt, rejection)),
             Progress::Settled(Outcome::Committed(_)) => appended.committed += 1,
-            Progress::Settled(Outcome::Duplicate(_)) => appended.duplicate += 1,
+            Progress::Settled(_) => appended.duplicate += 1,
             _ => appended.queued += 1,
         }
     }
@@ -194,19 +282,6 @@ fn records(content_type: &ContentType, split: Option<Split>, body: Bytes) -> Res
     })
 }
 
-fn closes(headers: &HeaderMap) -> bool {
-    request::text(headers, "stream-closed").is_some_and(|value| value.eq_ignore_ascii_case("true"))
-}
-
-fn idempotency_key(headers: &HeaderMap) -> Result<Option<&[u8]>, Problem> {
-    match headers.get("idempotency-key").map(|key| key.as_bytes()) {
-        Some([]) => {
-            Err(Problem::bad_request("Idempotency-Key is empty; give each write a key of its own, or leave it out"))
-        }
-        key => Ok(key),
-    }
-}
-
 fn submission(
     server: &Server,
     headers: &HeaderMap,
@@ -214,27 +289,42 @@ fn submission(
     change: Change,
     records: Records,
 ) -> Result<Submission, Problem> {
-    if let Some(name) = UNSUPPORTED_HEADERS.iter().find(|name| headers.contains_key(**name)) {
-        let detail = format!("the header {name} is not supported; use Idempotency-Key to make a retry safe");
-        return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail));
-    }
-    let mut preferences =
-        headers.get_all("prefer").iter().flat_map(|value| value.to_str().unwrap_or("").split([',', ';']));
-    let is_async = preferences.any(|preference| preference.trim().eq_ignore_ascii_case("respond-async"));
+    terms::refuse_forks(headers)?;
     let mut submission = Submission::new(stream, change, records);
-    submission.wait = if is_async { Duration::ZERO } else { server.config().api.wait };
+    submission.wait = if terms::is_async(headers) { Duration::ZERO } else { server.config().api.wait };
     Ok(submission)
 }
 
 /// `settled` answers for a delta that committed (`true`) or was a duplicate.
-fn answer(receipt: &Receipt, settled: impl FnOnce(bool, Tail) -> Response) -> Result<Response, Problem> {
+fn answer(
+    receipt: &Receipt,
+    producer: Option<Producer>,
+    settled: impl FnOnce(bool, Tail) -> Response,
+) -> Result<Response, Problem> {
+    let settled = |is_new, tail: &Tail, last_seq: Option<u64>| {
+        let numbers = producer
+            .map(|producer| [("producer-epoch", producer.epoch), ("producer-seq", last_seq.unwrap_or(producer.seq))]);
+        (numbers.map(AppendHeaders), settled(is_new, *tail)).into_response()
+    };
     let response = match &receipt.progress {
-        Progress::Settled(Outcome::Committed(tail)) => settled(true, *tail),
-        Progress::Settled(Outcome::Duplicate(tail)) => settled(false, *tail),
-        Progress::Settled(Outcome::Rejected(rejection)) => return Err(Problem::rejection(receipt, rejection)),
+        Progress::Settled(Outcome::Committed(tail)) => settled(!receipt.joined, tail, None),
+        Progress::Settled(Outcome::Duplicate(tail)) => settled(false, tail, None),
+        Progress::Settled(Outcome::Resent { tail, last_seq }) => settled(false, tail, Some(*last_seq)),
+        Progress::Settled(Outcome::Rejected(rejection)) => {
+            let problem = Problem::rejection(receipt, rejection);
+            return Err(match (rejection, producer) {
+                (Rejection::StaleEpoch { .. }, _) => problem,
+                (Rejection::ProducerGap { .. }, Some(producer)) => {
+                    problem.with_header("producer-received-seq", producer.seq)
+                }
+                _ => problem.for_producer(producer),
+            });
+        }
         Progress::Queued | Progress::Acked | Progress::Unknown => {
             let location = [(header::LOCATION, format!("/v1/receipts/{}", receipt.id))];
-            (StatusCode::ACCEPTED, location, Json(ReceiptBody::from(receipt))).into_response()
+            // Its place is not known yet, and some clients take an answer with no offset for a failure.
+            (StatusCode::ACCEPTED, location, [("stream-next-offset", "-1")], Json(ReceiptBody::from(receipt)))
+                .into_response()
         }
     };
     Ok(([(RECEIPT_HEADER, receipt.id.to_string())], response).into_response())

@@ -8,6 +8,7 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use serde::Deserialize;
 use tokio::task::block_in_place;
+use utoipa::IntoParams;
 
 use super::body::Body;
 use super::peers::conflict;
@@ -18,10 +19,21 @@ use crate::config::{self, Config, Edit};
 use crate::server::Server;
 use crate::token::{self, TokenName};
 
+/// List the tokens and their grants.
+#[utoipa::path(
+    get, path = "/v1/admin/tokens", operation_id = "listTokens",
+    responses((status = 200, description = "All of them", body = Vec<TokenEntry>)),
+)]
 pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Vec<TokenEntry>> {
     Json(server.config().tokens.iter().map(|(name, token)| TokenEntry::new(name, &token.grants)).collect())
 }
 
+/// Add a token.
+#[utoipa::path(
+    post, path = "/v1/admin/tokens", operation_id = "addToken",
+    request_body = TokenEntry,
+    responses((status = 200, description = "Its secret, only this once", body = TokenAdded)),
+)]
 pub(super) async fn add(
     State(server): State<Arc<Server>>,
     Body(body, _memory): Body,
@@ -35,15 +47,24 @@ pub(super) async fn add(
     Ok(([(header::CACHE_CONTROL, "no-store")], Json(TokenAdded { name: entry.name, token: secret })))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub(super) struct RemoveParams {
+    #[param(value_type = String)]
     name: TokenName,
     #[serde(default)]
     dry_run: bool,
 }
 
+/// Remove a token.
+///
 /// It also takes a token that is only in the file, or only in force, after an edit by hand.
+#[utoipa::path(
+    delete, path = "/v1/admin/tokens", operation_id = "removeToken",
+    params(RemoveParams),
+    responses((status = 200, description = "It is in force", body = TokenRemoval)),
+)]
 pub(super) async fn remove(
     State(server): State<Arc<Server>>,
     Params(RemoveParams { name, dry_run }): Params<RemoveParams>,

@@ -10,12 +10,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
+use tidepost_replicator::FeedCursor;
 use tidepost_wire::{ContentType, DeltaId, NameError, ServerName, StreamName, StreamRef};
 
 pub(crate) use self::peer::{PeerCommand, PeerFlags, PeerList};
 pub(crate) use self::queue::{Chosen, Filter, QueueCommand};
 pub(crate) use self::token::TokenCommand;
 use crate::config::{self, Listen, Override, parse_duration, parse_socket};
+use crate::pattern::StreamPattern;
 
 const EXIT_STATUS: &str =
     "Exit status: 0 done, 1 failed, 2 wrong usage, 3 rejected by the host or not finished in time.";
@@ -89,6 +91,21 @@ pub(crate) enum Command {
         /// Wrap each record in JSON with its version, id, origin and time
         #[arg(long)]
         meta: bool,
+        /// Go on printing records as they commit, until the stream is closed
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Print the committed records of all streams as JSON, one a line, in the order in which they came here
+    Feed {
+        /// Only these streams. It may end in @HOST
+        #[arg(long = "match", value_name = "PATTERN")]
+        streams: Option<StreamPattern>,
+        /// Start after the record that has this cursor
+        #[arg(long, value_name = "CURSOR")]
+        after: Option<FeedCursor>,
+        /// Go on printing records as they commit
+        #[arg(long, short)]
+        follow: bool,
     },
     /// List the streams that are hosted or copied here
     Streams,
@@ -228,7 +245,9 @@ fn parse_stream(text: &str) -> Result<String, NameError> {
 
 fn parse_url(text: &str) -> Result<String, &'static str> {
     match reqwest::Url::parse(text) {
-        Ok(url) if url.scheme() == "http" && url.query().is_none() => Ok(url.as_str().trim_end_matches('/').into()),
-        _ => Err("write http://HOST:PORT, with the server's api.listen"),
+        Ok(url) if ["http", "https"].contains(&url.scheme()) && url.query().is_none() => {
+            Ok(url.as_str().trim_end_matches('/').into())
+        }
+        _ => Err("write http://HOST:PORT or https://HOST:PORT, with the server's api.listen"),
     }
 }

@@ -3,7 +3,8 @@
 use clap::Subcommand;
 
 use super::Discarding;
-use crate::token::{TokenName, TokenPattern};
+use crate::pattern::StreamPattern;
+use crate::token::TokenName;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum TokenCommand {
@@ -12,13 +13,13 @@ pub(crate) enum TokenCommand {
         name: TokenName,
         /// Streams that it may read. In a pattern, * matches anything; with no @HOST, it covers every host
         #[arg(long, value_name = "PATTERN[@HOST]")]
-        read: Vec<TokenPattern>,
+        read: Vec<StreamPattern>,
         /// Streams that it may create and append to
         #[arg(long, value_name = "PATTERN[@HOST]")]
-        append: Vec<TokenPattern>,
+        append: Vec<StreamPattern>,
         /// Streams that it may create, append to, close and delete
         #[arg(long, value_name = "PATTERN[@HOST]")]
-        write: Vec<TokenPattern>,
+        write: Vec<StreamPattern>,
     },
     /// List the tokens and their grants
     List,

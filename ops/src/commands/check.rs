@@ -7,6 +7,7 @@ use crate::client::{Client, Target};
 use crate::config::{Config, Override};
 use crate::home::Home;
 use crate::output::{self, count, tell};
+use crate::tls::Certificate;
 
 /// Checks all that `serve` would before it takes traffic. A file with no server beside it is checked alone.
 pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Result<()> {
@@ -17,6 +18,7 @@ pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Resu
     if home.key_file().exists() || home.config.starts_with(&home.dir) {
         let key = home.key()?.public();
         home.token()?;
+        config.api.tls.as_ref().map(Certificate::load).transpose()?;
         if let Some((name, _)) = peers.iter().find(|(_, peer)| peer.key == key) {
             bail!("{path}: the peer {name} has this server's own key; give it the one that `tidepost id` prints there");
         }

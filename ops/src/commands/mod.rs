@@ -4,6 +4,8 @@ mod append;
 mod change;
 mod check;
 mod demo;
+mod feed;
+mod follow;
 mod init;
 mod listings;
 mod peer;
@@ -21,6 +23,7 @@ use crate::client::{Client, Target};
 use crate::failure::WrongUsage;
 use crate::home::Home;
 use crate::output;
+use crate::pattern::StreamPattern;
 
 pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<()> {
     let home = Home::new(dir, config);
@@ -57,7 +60,10 @@ async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
         Command::Token(command) => token::run(client, command, json).await,
         Command::Create { stream, content_type } => change::create(client, &stream, &content_type, json).await,
         Command::Append(options) => append::run(client, options, json).await,
-        Command::Read { stream, after, meta } => read::run(client, &stream, after, meta || json).await,
+        Command::Read { stream, after, meta, follow } => read::run(client, &stream, after, meta || json, follow).await,
+        Command::Feed { streams, after, follow } => {
+            feed::run(client, streams.unwrap_or_else(StreamPattern::all), after.unwrap_or_default(), follow).await
+        }
         Command::Streams => listings::streams(client, json).await,
         Command::Close { stream } => change::close(client, &stream, json).await,
         Command::Delete { stream, discarding } => change::delete(client, &stream, discarding, json).await,

@@ -1,17 +1,18 @@
 //! `tidepost read`.
 
-use anyhow::{Result, ensure};
-use axum::http::Method;
+use anyhow::{Result, bail, ensure};
+use axum::http::StatusCode;
 use data_encoding::BASE64;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tidepost_wire::ContentType;
 
+use super::follow::Pages;
 use crate::api::shapes::RecordsPage;
-use crate::client::{Call, Client, escaped, parsed};
+use crate::client::{Client, escaped, parsed};
 use crate::output::{self, tell};
 
-const PAGE: u64 = 20_000;
+pub(super) const PAGE: u64 = 20_000;
 
 #[derive(Deserialize)]
 struct Record<'a> {
@@ -25,13 +26,16 @@ fn present<'de, D: serde::Deserializer<'de>>(value: D) -> Result<Option<&'de Raw
     Deserialize::deserialize(value).map(Some)
 }
 
-/// Prints through the version that the stream had when the command began.
-pub(super) async fn run(client: &mut Client, stream: &str, mut after: u64, meta: bool) -> Result<()> {
-    let mut first: Option<(u64, String)> = None;
+/// Prints through the version that the stream had when the command began, or if it follows, to the stream's close.
+pub(super) async fn run(client: &mut Client, stream: &str, mut after: u64, meta: bool, follows: bool) -> Result<()> {
+    let (mut pages, mut first) = (Pages::new(follows), None::<(u64, String)>);
     loop {
-        let limit = first.as_ref().map_or(PAGE, |(end, _)| PAGE.min(end - after));
-        let path = format!("/v1/records/{}?after={after}&limit={limit}", escaped(stream));
-        let response = client.send(Call::new(Method::GET, path)).await?;
+        let limit = first.as_ref().filter(|_| !follows).map_or(PAGE, |(end, _)| PAGE.min(end - after));
+        pages.may_be_missing = first.is_none();
+        let response =
+            pages.next(client, &format!("/v1/records/{}?after={after}&limit={limit}", escaped(stream))).await?;
+        let is_gone = [StatusCode::NOT_FOUND, StatusCode::GONE].contains(&response.status());
+        ensure!(first.is_none() || !is_gone, "{stream}, or its copy here, was deleted during the read");
         let page: RecordsPage<&RawValue> = parsed(&response)?;
         let (end, incarnation) = first.get_or_insert_with(|| (page.version, page.incarnation.clone()));
         ensure!(*incarnation == page.incarnation, "{stream} was deleted and made again during the read; read it anew");
@@ -41,17 +45,22 @@ pub(super) async fn run(client: &mut Client, stream: &str, mut after: u64, meta:
         }
         output::records(&text)?;
         after += page.records.len() as u64;
-        if after >= *end || page.records.is_empty() {
-            if let Some(reason) = page.broken {
+        pages.is_up_to_date = after >= if follows { page.version } else { *end } || page.records.is_empty();
+        match page.broken {
+            _ if !pages.is_up_to_date => {}
+            Some(reason) if follows => bail!("{stream} is broken, so nothing more will come: {reason}"),
+            Some(reason) => {
                 tell!("warning: {stream} is broken, so this is only what it had committed: {reason}");
+                return Ok(());
             }
-            return Ok(());
+            None if follows && !page.closed => {}
+            None => return Ok(()),
         }
     }
 }
 
 /// A line break can only stand between tokens, so dropping it changes no value.
-fn write_json(text: &mut Vec<u8>, json: &RawValue) {
+pub(super) fn write_json(text: &mut Vec<u8>, json: &RawValue) {
     json.get().split(['\n', '\r']).for_each(|part| text.extend_from_slice(part.as_bytes()));
     text.push(b'\n');
 }

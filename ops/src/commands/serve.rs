@@ -1,9 +1,11 @@
 //! `tidepost serve`.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use futures_util::future::{OptionFuture, join};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tidepost_replicator::{Mode, Observer};
@@ -17,6 +19,7 @@ use crate::home::{Addresses, Home, Lock};
 use crate::listener::Http;
 use crate::monitor::{Monitor, log_backlog, start_logging};
 use crate::server::{Opening, Server, bind};
+use crate::tls::Certificate;
 
 /// How long a start waits for a command that has the directory open, and for a server that is ending.
 const COMMAND_PATIENCE: Duration = Duration::from_secs(60);
@@ -26,7 +29,8 @@ const STOP_PATIENCE: Duration = Duration::from_secs(5);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
 const API_CONNECTIONS: u64 = 4096;
-const METRICS_CONNECTIONS: u64 = 256;
+/// For metrics, and for commands beside an API with TLS.
+const SIDE_CONNECTIONS: u64 = 256;
 
 pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     home.check_exists()?;
@@ -40,11 +44,18 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     let config = Config::load(&home.config, &overrides)?;
     config.check_listeners()?;
 
+    let certificate = config.api.tls.as_ref().map(Certificate::load).transpose()?;
     let listener = bind("link.listen", config.link_listen).await?;
     let api = bind("api.listen", Listen(Some(config.api.listen))).await?.context("the API has an address")?;
     let metrics = bind("metrics.listen", config.metrics_listen).await?;
+    let commands = bind("api.cert", Listen(certificate.as_ref().map(|_| (Ipv4Addr::LOCALHOST, 0).into()))).await?;
     let address = |listener: &Option<TcpListener>| listener.as_ref().map(TcpListener::local_addr).transpose();
-    let addresses = Addresses { link: address(&listener)?, api: api.local_addr()?, metrics: address(&metrics)? };
+    let addresses = Addresses {
+        link: address(&listener)?,
+        api: api.local_addr()?,
+        commands: address(&commands)?,
+        metrics: address(&metrics)?,
+    };
     // Commands that come before the data is open wait in the listener's backlog.
     let mut announced = home.announce(&addresses);
 
@@ -55,11 +66,12 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     let http = |router, connections: u64| Http {
         router,
         connections: connections as u32,
+        certificate: None,
         observer: observer.clone(),
         stop: stop.clone(),
     };
     if let Some(metrics) = metrics {
-        tokio::spawn(http(monitor.clone().router(), METRICS_CONNECTIONS.min(descriptors / 16)).serve(metrics));
+        tokio::spawn(http(monitor.clone().router(), SIDE_CONNECTIONS.min(descriptors / 16)).serve(metrics));
     }
     let server = Server::open(Opening {
         home,
@@ -73,12 +85,14 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     .await?;
     monitor.opened(&server);
     let (name, link, metrics) = (server.config().node.name.clone(), Listen(addresses.link), Listen(addresses.metrics));
-    let listening = format!("links on {link}, the API on {}, metrics on {metrics}", addresses.api);
+    let with_tls = if certificate.is_some() { " with TLS" } else { "" };
+    let listening = format!("links on {link}, the API on {}{with_tls}, metrics on {metrics}", addresses.api);
     info!("{name} has started, with tidepost {}: {listening}", env!("CARGO_PKG_VERSION"));
 
-    let api = tokio::spawn(
-        http(crate::api::guarded(server.clone(), &token), API_CONNECTIONS.min(descriptors / 2)).serve(api),
-    );
+    let router = crate::api::guarded(server.clone(), &token);
+    let main = Http { certificate: certificate.clone(), ..http(router.clone(), API_CONNECTIONS.min(descriptors / 2)) };
+    let commands = commands.map(|commands| http(router, SIDE_CONNECTIONS.min(descriptors / 16)).serve(commands));
+    let api = tokio::spawn(join(main.serve(api), OptionFuture::from(commands)));
     notify(&[NotifyState::Ready, NotifyState::Status(&listening)]);
     // On a full disk the first run has no file to write over.
     let announcing = async {
@@ -92,7 +106,7 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     };
     let reloads = async {
         while hangups.recv().await.is_some() {
-            reload(&server, &listening).await;
+            reload(&server, certificate.as_ref(), &listening).await;
         }
     };
     tokio::select! {
@@ -139,10 +153,15 @@ async fn lock(home: &Home) -> Result<Lock> {
     }
 }
 
-async fn reload(server: &Server, listening: &str) {
+async fn reload(server: &Server, certificate: Option<&Certificate>, listening: &str) {
     notify(&[NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect::<Vec<_>>());
-    let status = match server.reload().await {
-        Ok(()) => {
+    let renew = |()| certificate.zip(server.config().api.tls.as_ref()).map(|(present, files)| present.reload(files));
+    let status = match server.reload().await.map(renew) {
+        Ok(Some(Err(why))) => {
+            error!("reloaded the configuration, and kept the old certificate: {why:#}");
+            "the new certificate was refused, and the old one stays; run `tidepost config check`"
+        }
+        Ok(_) => {
             info!("reloaded the configuration");
             listening
         }

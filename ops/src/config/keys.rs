@@ -29,9 +29,12 @@ const SERVER: Keys<Config> = &[
     ("api.listen", |c, v| set(&mut c.api.listen, text(v).and_then(parse_socket))),
     ("api.default_host", |c, v| set(&mut c.api.default_host, parsed(v))),
     ("api.wait", |c, v| set(&mut c.api.wait, duration(v, Duration::ZERO..=DAY))),
+    ("api.long_poll", |c, v| set(&mut c.api.long_poll, duration(v, Duration::from_millis(1)..=DAY))),
     ("api.auth", |c, v| set(&mut c.api.auth, flag(v))),
     ("api.behind_proxy", |c, v| set(&mut c.api.behind_proxy, flag(v))),
     ("api.cors_origins", |c, v| set(&mut c.api.cors_origins, list(v, parsed))),
+    ("api.cert", |c, v| set(&mut c.api.tls.get_or_insert_default().cert, parsed(v))),
+    ("api.key", |c, v| set(&mut c.api.tls.get_or_insert_default().key, parsed(v))),
     ("log.format", |c, v| set(&mut c.log_format, parsed(v))),
     ("limits.max_delta", |c, v| set(&mut c.node.max_delta, size(v, 1..=limits::DELTA_BYTES as u64))),
     ("limits.outbound_bytes", |c, v| set(&mut c.node.outbound_bytes, size(v, 1..=u64::MAX))),
@@ -82,6 +85,7 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
     let name: ServerName = value_of(name.ok_or_else(missing)?, parsed)?;
     let source = |key: &str| own.iter().rfind(|entry| entry.path == ["api", key]).map(|entry| entry.source.clone());
     let (listen_source, auth_source) = (source("listen").unwrap_or_default(), source("auth").unwrap_or_default());
+    let tls_source = source("cert").or(source("key")).unwrap_or_default();
     let default = "the defaults are addresses";
     let (listen, wait) = (API_LISTEN.parse().expect(default), Duration::from_secs(5));
     let mut config = Config {
@@ -90,9 +94,11 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
             listen_source,
             default_host: name.clone(),
             wait,
+            long_poll: Duration::from_secs(20),
             auth: true,
             behind_proxy: false,
             cors_origins: Vec::new(),
+            tls: None,
         },
         node: Settings::new(name),
         tokens: build_tokens(of_tokens)?,
@@ -108,6 +114,12 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
     config.node.link = link;
     if !config.api.auth && (config.api.behind_proxy || !config.api.listen.ip().is_loopback()) {
         bail!("{auth_source}: api.auth = false is for an API on loopback, with no proxy; turn it on again");
+    }
+    for path in config.api.tls.iter_mut().flat_map(|tls| [&mut tls.cert, &mut tls.key]) {
+        if path.as_os_str().is_empty() {
+            bail!("{tls_source}: TLS needs both api.cert and api.key; name a file for each, or leave both out");
+        }
+        *path = file.parent().unwrap_or(Path::new("")).join(&path);
     }
     for (name, entries) in by_peer(of_peers)? {
         let (peer, key_entry) = build_peer(&name, &entries, link)?;

@@ -8,7 +8,7 @@ mod values;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -40,9 +40,18 @@ pub(crate) struct ApiConfig {
     listen_source: String,
     pub(crate) default_host: ServerName,
     pub(crate) wait: Duration,
+    pub(crate) long_poll: Duration,
     pub(crate) auth: bool,
     pub(crate) behind_proxy: bool,
     pub(crate) cors_origins: Vec<Origin>,
+    pub(crate) tls: Option<TlsFiles>,
+}
+
+/// `api.cert` and `api.key`.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct TlsFiles {
+    pub(crate) cert: PathBuf,
+    pub(crate) key: PathBuf,
 }
 
 pub(crate) const LINK_LISTEN: &str = "0.0.0.0:7400";
@@ -54,7 +63,7 @@ impl Config {
         Self::parse(path, &text::read_file(path)?, overrides)
     }
 
-    /// `path` is only for the messages.
+    /// `path` is for the messages, and for the files that the text names.
     pub(crate) fn parse(path: &Path, text: &str, overrides: &[Override]) -> Result<Self> {
         let mut entries = entries::of_file(path, text)?;
         entries.extend(overrides.iter().flat_map(Override::entries));
@@ -76,11 +85,11 @@ impl Config {
                 bail!("{first}.listen and {second}.listen both use port {}; give each its own", a.port());
             }
         }
-        let ApiConfig { listen, listen_source, behind_proxy, .. } = &self.api;
-        if !listen.ip().is_loopback() && !behind_proxy {
+        let ApiConfig { listen, listen_source, behind_proxy, tls, .. } = &self.api;
+        if !listen.ip().is_loopback() && !behind_proxy && tls.is_none() {
             bail!(
                 "{listen_source}: api.listen is {listen}, which is off loopback, so tokens would cross the network in the clear; \
-                 listen on 127.0.0.1, or put a TLS proxy in front and set api.behind_proxy = true"
+                 listen on 127.0.0.1, set api.cert and api.key, or put a TLS proxy in front and set api.behind_proxy = true"
             );
         }
         Ok(())
@@ -146,6 +155,7 @@ mod tests {
             ("name =\u{a0}'a'", "no-break space"),
             ("```toml\nname = 'a'\n```", "``` lines"),
             ("name = 'a'\n[api]\nauth = false\nbehind_proxy = true", "line 3: api.auth = false is for"),
+            ("name = 'a'\napi.cert = 'a.pem'", "line 2: TLS needs both api.cert and api.key"),
             ("name = 'a'\nlog.format = 'yaml'", "line 2: log.format: write"),
             ("", "name is missing"),
         ];

@@ -182,6 +182,7 @@ impl<'a> Engine<'a> {
                 }
             }
             Action::Report(event) => self.supervisor.report(&event),
+            Action::Changed(streams) => self.supervisor.watchers.wake(streams),
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! A running server, for a tokio program to embed.
 
+mod changes;
 mod connection;
 mod engine;
 mod lobby;
@@ -8,6 +9,7 @@ mod network;
 mod operations;
 mod queries;
 mod socket;
+mod state;
 mod supervisor;
 mod tls;
 mod writer;
@@ -24,12 +26,14 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
+pub use self::changes::Changes;
+use self::changes::Watchers;
 use self::mailbox::{Mailbox, Message};
 use self::network::Network;
 use self::supervisor::Supervisor;
 use self::tls::Tls;
 use crate::protocol::{Input, Reply, Ticket};
-use crate::{Event, Mode, Receipt, Refusal, Settings, Status, Submission};
+use crate::{Applies, Event, Mode, Receipt, Refusal, Settings, Status, Submission};
 
 /// Hears every [`Event`], on the protocol's thread, so it must be quick.
 pub type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
@@ -51,6 +55,16 @@ pub enum Error {
     Unavailable { cause: String, disk_full: bool },
     #[error("the copy of {0} was deleted during the read; read it anew once it has been copied again")]
     Forgotten(StreamRef),
+    #[error(
+        "that cursor is of another server's feed, or of a history that this one no longer has; start again with none"
+    )]
+    VoidCursor,
+    #[error("{0} has no state here: it does not exist, is not copied here, or was created with no Apply")]
+    NoState(StreamRef),
+    #[error(
+        "the state of {stream} stands at version {version}, short of its records; it catches up after a start with an Apply of the stream's name that takes them"
+    )]
+    StateBehind { stream: StreamRef, version: u64 },
 }
 
 /// What a node is opened with.
@@ -58,8 +72,11 @@ pub enum Error {
 pub struct Options {
     /// Made if it is missing.
     pub data: PathBuf,
+    /// Peers pin its public half, so it must be the same at every start.
     pub key: SecretKey,
     pub settings: Settings,
+    /// The rules that streams may be created with.
+    pub applies: Applies,
     pub mode: Mode,
     /// Where peers dial in. Without one, the node only dials out.
     pub listener: Option<TcpListener>,
@@ -67,9 +84,17 @@ pub struct Options {
 }
 
 impl Options {
-    /// To serve, with no listener and no observer.
+    /// To serve, with no listener, no observer and no `Apply`.
     pub fn new(data: PathBuf, key: SecretKey, settings: Settings) -> Self {
-        Self { data, key, settings, mode: Mode::Serve, listener: None, observer: Arc::new(|_| {}) }
+        Self {
+            data,
+            key,
+            settings,
+            applies: Applies::new(),
+            mode: Mode::Serve,
+            listener: None,
+            observer: Arc::new(|_| {}),
+        }
     }
 }
 
@@ -80,6 +105,7 @@ pub struct Node(Arc<Inner>);
 struct Inner {
     mailbox: Mailbox,
     tickets: AtomicU64,
+    watchers: Watchers,
     first_status: Option<Status>,
     reopening: watch::Receiver<Option<Status>>,
     ended: watch::Receiver<Option<Result<(), Error>>>,
@@ -105,13 +131,14 @@ impl Node {
         let (opened, supervisor) = blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;
 
         let (first_status, reopening) = (supervisor.first_status.clone(), supervisor.reopening.subscribe());
+        let watchers = supervisor.watchers.clone();
         let listening = listener.map(|listener| tokio::spawn(network.listen(listener)));
         writer::spawn("protocol", move || {
             let result = supervisor.run(opened, &inbox);
             listening.inspect(|task| task.abort());
             end.send_replace(Some(result.map_err(Error::from)));
         })?;
-        Ok(Self(Arc::new(Inner { mailbox, tickets: 0.into(), first_status, reopening, ended })))
+        Ok(Self(Arc::new(Inner { mailbox, tickets: 0.into(), watchers, first_status, reopening, ended })))
     }
 
     /// Submits a delta. Once it has a receipt, it is on disk and will get exactly one outcome.

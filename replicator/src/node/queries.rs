@@ -4,14 +4,17 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tidepost_queues::{Rows, StoreError, Verified};
-use tidepost_wire::{DeltaId, StreamRef};
+use tidepost_wire::{DeltaId, Expiry, Life, StreamRef};
 use tokio::sync::oneshot;
 
 use super::engine::Opened;
 use super::mailbox::{Message, ReplyTo};
 use super::{Error, Node, blocking};
-use crate::protocol::{Core, Ticket};
-use crate::{Enough, Head, OpenedDelta, QueueCursor, QueuedDelta, Selection, Status, StoredDelta, reading};
+use crate::protocol::{Core, Input, Ticket};
+use crate::{
+    Enough, FeedCursor, FeedPage, Head, OpenedDelta, QueueCursor, QueuedDelta, Selection, Status, StoredDelta, feed,
+    reading,
+};
 
 /// A status waits this long for the disk. It must come also when the disk hangs.
 const STATUS_PATIENCE: Duration = Duration::from_secs(1);
@@ -49,6 +52,24 @@ impl Node {
     /// The deltas that hold the records after version `after`, up to `head`.
     pub async fn read(&self, head: &Head, after: u64, enough: Enough) -> Result<Vec<StoredDelta>, Error> {
         self.read_history(head, move |rows, head| reading::read(rows, head, after, enough)).await
+    }
+
+    /// Tells the stream's host that it is being read, if it expires when idle. Reading alone does not.
+    pub fn renew(&self, head: &Head) {
+        if matches!(head.committed.life, Some(Life { expiry: Some(Expiry::Idle { .. }), .. })) {
+            self.0.mailbox.post(Message::Input(Input::Renew(head.stream.clone())));
+        }
+    }
+
+    /// The next committed records of the streams that are `wanted`, in the order in which they committed here.
+    pub async fn feed(
+        &self,
+        after: FeedCursor,
+        wanted: impl Fn(&StreamRef) -> bool + Send + 'static,
+        enough: Enough,
+    ) -> Result<FeedPage, Error> {
+        let (rows, end) = self.glance(|opened| Ok((Rows::new(opened.disk.clone()), opened.core.committed()))).await?;
+        blocking(move || feed::read(&rows, (after, end), &wanted, enough)).await?.ok_or(Error::VoidCursor)
     }
 
     /// The next streams that have a history here, deleted ones too. An empty page is the last.
@@ -96,7 +117,8 @@ impl Node {
         result
     }
 
-    async fn inspect<T: Send + 'static>(
+    /// Looks, and waits until all that it saw is on disk.
+    pub(super) async fn inspect<T: Send + 'static>(
         &self,
         look: impl FnOnce(&Core) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, Error> {

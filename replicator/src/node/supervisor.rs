@@ -12,13 +12,14 @@ use tidepost_queues::{LocalDisk, Result, StoreError};
 use tidepost_wire::SecretKey;
 use tokio::sync::watch;
 
+use super::changes::Watchers;
 use super::engine::{Clock, Ending, Engine, Opened, STUCK_COMMIT};
 use super::mailbox::{Mailbox, Message};
 use super::network::Network;
 use super::writer::{WriterThread, start_tidying};
 use super::{Error, Observer};
 use crate::protocol::{Core, Input, LEAST_RESERVE};
-use crate::{Event, Health, LinkState, Mode, Settings, Status};
+use crate::{Applies, Event, Health, LinkState, Mode, Settings, Status};
 
 /// The waits before the data is opened again. They double, until it has worked for the last of these.
 const FIRST_WAIT: Duration = Duration::from_millis(100);
@@ -29,9 +30,11 @@ pub(super) struct Supervisor {
     pub(super) network: Network,
     pub(super) clock: Clock,
     pub(super) openings: u64,
+    pub(super) watchers: Watchers,
     data: PathBuf,
     key: SecretKey,
     settings: Settings,
+    applies: Applies,
     mode: Mode,
     observer: Observer,
     mailbox: Mailbox,
@@ -47,15 +50,17 @@ pub(super) struct Supervisor {
 
 impl Supervisor {
     pub(super) fn new(options: super::Options, network: Network, mailbox: Mailbox) -> Self {
-        let super::Options { data, key, settings, mode, observer, .. } = options;
+        let super::Options { data, key, settings, applies, mode, observer, .. } = options;
         let (first_status, last_status, failure, clock) = (None, None, None, Clock::start());
         Self {
             network,
             clock,
             openings: 0,
+            watchers: Watchers::default(),
             data,
             key,
             settings,
+            applies,
             mode,
             observer,
             mailbox,
@@ -88,7 +93,8 @@ impl Supervisor {
         getrandom::fill(&mut seed).map_err(|error| StoreError::io("get random bytes", error))?;
         let (disk, mode) =
             (Arc::new(LocalDisk::open(&self.data)?), if awaits_space { Mode::Inspect } else { self.mode });
-        let mut core = Core::open(disk.clone(), self.key.clone(), self.settings.clone(), mode, seed, self.clock.now())?;
+        let (key, settings, applies) = (self.key.clone(), self.settings.clone(), self.applies.clone());
+        let mut core = Core::open(disk.clone(), key, settings, applies, mode, seed, self.clock.now())?;
         core.handle(self.clock.now(), Input::DiskFree(self.free_bytes()))?;
         if self.first_status.is_none() {
             self.first_status = Some(core.status()?);
@@ -132,6 +138,8 @@ impl Supervisor {
 
     fn run_engine(&mut self, opened: Opened, inbox: &Receiver<Message>) -> Result<Ending> {
         self.openings += 1;
+        // A commit whose sync failed may be there after all.
+        self.watchers.wake_all();
         let writer = WriterThread::start(&opened.disk, self.data.clone(), self.openings, self.mailbox.clone())?;
         let mut engine = Engine::new(opened, writer, self);
         let ending = engine.run(inbox);

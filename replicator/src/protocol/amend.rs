@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use tidepost_queues::{DeadCause, DeadLetter, Result, SentBatch, StoreError};
-use tidepost_wire::{Batch, DeltaId, Outcome, Rejection, SecretKey, ServerName, Slot};
+use tidepost_wire::{Batch, Condition, DeltaId, Outcome, Rejection, SecretKey, ServerName, Slot};
 
 use super::locate::Location;
 use super::origin::Outbox;
@@ -66,11 +66,13 @@ impl Core {
             Err(error) => return Err(error),
         };
         let mut submission = Submission::new(letter.stream.clone(), delta.change().clone(), delta.records().clone());
-        submission.key = delta.idempotency_key();
-        if let Some(refusal) = self.refusal_of_requeue(&letter.stream, &delta)? {
+        let given = delta.conditions().iter().filter(|condition| !matches!(condition, Condition::Incarnation(_)));
+        submission.conditions = given.cloned().collect();
+        if let Some(refusal) = self.refusal_of_requeue(&submission)? {
             return Ok(left(refusal));
         }
-        if letter.cause == (DeadCause::Abandoned { may_have_been_sent: true }) && submission.key.is_none() && !force {
+        if letter.cause == (DeadCause::Abandoned { may_have_been_sent: true }) && delta.repeat_key().is_none() && !force
+        {
             return Ok(Amended::Left(Obstacle::InDoubt));
         }
         if delta.change().ends_stream() && !force {

@@ -7,12 +7,12 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use tidepost_queues::{Durable, Gate, KnownKeys, Store, StoreError};
-use tidepost_wire::{BadSignature, Frame, Malformed, Position, SecretKey, ServerName};
+use tidepost_wire::{BadSignature, Frame, Malformed, Position, SecretKey, ServerName, StreamRef};
 
 use super::link::Vouched;
 use super::origin::Synced;
 use super::{Action, ConnectionId, Now, Reply, Ticket};
-use crate::{Event, Settings};
+use crate::{Applies, Event, Settings};
 
 /// Something that may be done only after a sync.
 #[derive(Debug)]
@@ -34,8 +34,8 @@ pub(super) enum Effect {
         host: ServerName,
         end: u64,
     },
-    /// Notices may be sent for the commit index through here.
-    Committed(Position),
+    /// Notices may be sent for the commit index through here, and these streams have changed.
+    Committed(Position, Vec<StreamRef>),
     /// The next step of forgetting a stream may be taken.
     Erased,
 }
@@ -44,6 +44,7 @@ pub(crate) struct Context {
     pub(super) settings: Settings,
     pub(super) key: SecretKey,
     pub(super) keys: KnownKeys,
+    pub(super) applies: Applies,
     pub(super) store: Store,
     /// On the disk, when it was last measured.
     pub(super) free_bytes: u64,
@@ -59,12 +60,20 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub(super) fn new(settings: Settings, key: SecretKey, store: Store, now: Now, rng: fastrand::Rng) -> Self {
+    pub(super) fn new(
+        settings: Settings,
+        key: SecretKey,
+        applies: Applies,
+        store: Store,
+        now: Now,
+        rng: fastrand::Rng,
+    ) -> Self {
         let (committed, gate, actions) = (store.position(), Gate::default(), VecDeque::new());
         Self {
             settings,
             key,
             keys: KnownKeys::default(),
+            applies,
             store,
             free_bytes: u64::MAX,
             now,

@@ -7,13 +7,13 @@ use tidepost_wire::{
     Ack, Frame, Grants, Hello, Message, Outcomes, Position, SealedOutcomes, ServerName, Statement, WordChecker, decode,
 };
 
-use super::ConnectionId;
 use super::context::{Context, Effect, Trouble, ensure};
-use super::follower::{Intake, Replica};
+use super::follower::{Intake, Renewals, Replica};
 use super::host::{Feeder, HostFifo, Lag, Teller, admit, held_of_lanes};
 use super::link::{Receiver, SHARE, Sender, Vouched};
 use super::origin::{Offer, Outbox, Settlement, Waiters};
 use super::rate::Rate;
+use super::{ConnectionId, expiry};
 use crate::{Event, PeerSettings};
 
 /// A peer cannot ask for heartbeats more often than this.
@@ -25,6 +25,7 @@ pub(super) struct Queues {
     pub(super) settings: PeerSettings,
     pub(super) outbox: Outbox,
     pub(super) replica: Replica,
+    pub(super) renewals: Renewals,
     pub(super) lag: Lag,
     pub(super) drained: Rate,
     /// The start of a message that the last connection did not finish.
@@ -135,6 +136,10 @@ impl Exchange {
             Frame::AskMarks { page } => self.intake.send_marks(cx, &mut queues.replica, self.connection, page)?,
             Frame::Marks { page, marks, more } => self.feeder.marks(cx, (page, more), marks)?,
             Frame::Diverged(stream) => self.intake.diverged(cx, &mut queues.replica, &stream)?,
+            Frame::Renew(streams) => {
+                let mut readable = streams.iter().filter(|stream| queues.settings.grants.may_read(stream));
+                readable.try_for_each(|stream| expiry::renew(cx, stream))?;
+            }
             Frame::Replayed => self.intake.replayed(cx, &mut queues.replica)?,
         }
         Ok(())
@@ -198,6 +203,7 @@ impl Exchange {
         let committed = self.intake.advance(cx, &mut queues.replica);
         self.receiver.vouch(cx, self.connection, committed, self.outcome_frames);
         self.teller.tell(cx, self.connection)?;
+        queues.renewals.send(cx, self.connection);
         self.sender.resend_if_due(cx);
         self.sender.transmit(cx);
         let mut idle_turns = 0;
@@ -252,9 +258,10 @@ impl Exchange {
         Ok(true)
     }
 
-    pub(super) fn due(&self) -> Option<Duration> {
+    pub(super) fn due(&self, queues: &Queues) -> Option<Duration> {
+        let renewals = queues.renewals.due().filter(|_| self.open);
         let heartbeat = self.open.then_some(self.acked_at + self.heartbeat);
-        [heartbeat, self.sender.due(), self.feeder.due()].into_iter().flatten().min()
+        [heartbeat, renewals, self.sender.due(), self.feeder.due()].into_iter().flatten().min()
     }
 
     pub(super) fn opened(&mut self) {
@@ -308,6 +315,7 @@ impl Queues {
             outbox: Outbox::load(cx, peer)?,
             replica: Replica::load(cx, peer)?,
             lag: Lag::load(cx, peer, &settings.grants.read)?,
+            renewals: Renewals::default(),
             drained: Rate::default(),
             partial: Vec::new(),
             deltas_were_cut: false,

@@ -38,6 +38,7 @@ impl Core {
         }
         if !self.forgetting.streams.contains_key(&stream) {
             cx.store.begin_forgetting(&stream)?;
+            cx.after_sync(Effect::Committed(cx.store.position(), vec![stream.clone()]));
             match self.peers.get_mut(&stream.host) {
                 Some(host) => {
                     host.reconsider(cx, &mut self.shared)?;

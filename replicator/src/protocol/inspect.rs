@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use tidepost_queues::{DeadLetter, DeadQueue, KnownKeys, Result, Rows, Tally};
-use tidepost_wire::{StreamRef, Timestamp};
+use tidepost_wire::{Position, StreamRef, Timestamp};
 
 use super::Core;
 use super::origin::Outbox;
@@ -16,6 +16,11 @@ const BROKEN_LISTED: usize = 1000;
 impl Core {
     pub fn rows(&self) -> &Rows {
         &self.cx.store
+    }
+
+    /// The commit index is on disk through here.
+    pub fn committed(&self) -> Position {
+        self.cx.committed
     }
 
     pub fn keys(&self) -> &KnownKeys {

@@ -51,6 +51,8 @@ pub enum Input {
     },
     /// Deletes the copy of a stream that is hosted elsewhere.
     Forget(Ticket, StreamRef),
+    /// A stream that expires when idle has been read here.
+    Renew(StreamRef),
     /// The free bytes on the disk. To be given right after each [`Input::Synced`], and now and then besides.
     DiskFree(u64),
     /// Answers whoever waits, ends the links and records a clean exit.
@@ -87,6 +89,8 @@ pub enum Action {
     Close(ConnectionId),
     Reply(Ticket, Reply),
     Report(Event),
+    /// Wakes the readers of these streams, whose changes are on disk.
+    Changed(Vec<StreamRef>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

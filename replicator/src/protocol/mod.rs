@@ -9,6 +9,7 @@ mod amend;
 mod configure;
 mod context;
 mod exchange;
+mod expiry;
 mod follower;
 mod forget;
 mod former;
@@ -35,6 +36,7 @@ use tidepost_wire::{Frame, Goodbye, Hash, PublicKey, SecretKey, ServerName};
 
 use self::context::{Context, Effect};
 use self::exchange::Shared;
+use self::follower::Refolding;
 use self::forget::Forgetting;
 use self::host::HostFifo;
 pub use self::io::{Action, ConnectionId, Input, Now, Reply, Ticket};
@@ -43,7 +45,7 @@ use self::origin::{Lanes, Outbox, Waiters};
 use self::peer::Peer;
 pub use self::space::LEAST_RESERVE;
 use self::submit::Group;
-use crate::{Event, Exit, Settings, Step};
+use crate::{Applies, Event, Exit, Settings, Step};
 
 /// Lazy writes wait this long for a commit that is needed anyway.
 const LAZY_WRITES: Duration = Duration::from_secs(1);
@@ -71,6 +73,7 @@ pub struct Core {
     /// Writes to a host that refused us, while it is asked again.
     parked: BTreeMap<ServerName, Vec<Group>>,
     forgetting: Forgetting,
+    refolding: Refolding,
     started: Now,
     last_exit: Option<Exit>,
     stopping: bool,
@@ -86,6 +89,7 @@ impl Core {
         disk: Arc<dyn Disk>,
         key: SecretKey,
         settings: Settings,
+        applies: Applies,
         mode: Mode,
         seed: [u8; 32],
         now: Now,
@@ -96,16 +100,20 @@ impl Core {
             LastRun::Started => Some(Exit::Crash),
             LastRun::Stopped => Some(Exit::Clean),
         };
+        if mode != Mode::Inspect {
+            store.run_with(&applies.keys().collect::<Vec<_>>())?;
+        }
         if mode == Mode::Serve {
             store.set_last_run(LastRun::Started);
         }
         let hashed = Hash::of(&seed);
         let jitter = u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[n]));
-        let cx = Context::new(settings.clone(), key, store, now, fastrand::Rng::with_seed(jitter));
+        let cx = Context::new(settings.clone(), key, applies, store, now, fastrand::Rng::with_seed(jitter));
         let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };
         let (lanes, peers) = (Lanes::new(seed), BTreeMap::new());
         let mut core = Self {
             forgetting: Forgetting::load(&cx.store)?,
+            refolding: Refolding::start(&cx),
             cx,
             mode,
             lanes,
@@ -138,6 +146,7 @@ impl Core {
             Input::Abandon(ticket, name) => self.abandon(ticket, &name)?,
             Input::Amend { ticket, amendment, ids, dry_run } => self.amend(ticket, amendment, &ids, dry_run)?,
             Input::Forget(ticket, stream) => self.forget(ticket, stream)?,
+            Input::Renew(stream) => self.renew(stream)?,
             Input::Hold(name, held) => {
                 if let Some(peer) = self.peers.get_mut(&name).filter(|_| self.mode != Mode::Inspect) {
                     cx.store.set_held(&name, held);
@@ -200,7 +209,8 @@ impl Core {
         if self.mode != Mode::Inspect && !self.stopping {
             let (cx, shared) = (&mut self.cx, &mut self.shared);
             shared.fifo.apply(cx, &mut shared.waiters)?;
-            self.peers.values_mut().for_each(|peer| peer.queues.replica.commit(cx, &mut shared.waiters));
+            self.peers.values_mut().try_for_each(|peer| peer.queues.replica.commit(cx, &mut shared.waiters))?;
+            self.refolding.step(cx)?;
             self.erase_forgotten()?;
         }
         let (has_links, cx, shared) = (self.has_links(), &mut self.cx, &mut self.shared);
@@ -213,6 +223,7 @@ impl Core {
         let outboxes = self.peers.values_mut().map(|peer| &mut peer.queues.outbox);
         outboxes.chain(self.former.values_mut()).try_for_each(|outbox| outbox.find_oldest(cx))?;
         self.with_outboxes(Outbox::drop_expired)?;
+        self.expire_streams()?;
         self.unpark()?;
         self.expire_waiters(self.cx.elapsed())
     }
@@ -238,7 +249,7 @@ impl Core {
         let outboxes = self.peers.values().map(|peer| &peer.queues.outbox).chain(self.former.values());
         let kept = outboxes.filter(|_| self.mode != Mode::Inspect).map(Outbox::due);
         let busy = self.cx.busy.then_some(self.cx.elapsed());
-        links.chain(kept).chain([busy, self.save_at, self.shared.waiters.due()]).flatten().min()
+        links.chain(kept).chain([busy, self.save_at, self.expiry_due(), self.shared.waiters.due()]).flatten().min()
     }
 
     /// Whether [`Input::Stop`] has run its course.
@@ -312,7 +323,10 @@ impl Core {
                     host.queues.replica.synced(cx, end);
                 }
             }
-            Effect::Committed(position) => cx.committed = position,
+            Effect::Committed(position, changed) => {
+                cx.committed = position;
+                cx.act(Action::Changed(changed));
+            }
             Effect::Erased => self.forgetting.is_writing = false,
         }
     }

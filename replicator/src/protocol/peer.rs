@@ -341,7 +341,7 @@ impl Peer {
             return self.dial_at();
         };
         let (deadline, _) = connection.deadline(&self.queues.settings);
-        Some(self.exchange().and_then(Exchange::due).map_or(deadline, |due| due.min(deadline)))
+        Some(self.exchange().and_then(|exchange| exchange.due(&self.queues)).map_or(deadline, |due| due.min(deadline)))
     }
 
     fn dial_at(&self) -> Option<Duration> {

@@ -56,7 +56,7 @@ impl Core {
                 found.map(|(_, run, outcome)| (run.stream.clone(), Progress::Settled(outcome.clone())))
             }
         };
-        Ok(found.map(|(stream, progress)| Receipt { id, stream: stream.at(&lane.host), progress }))
+        Ok(found.map(|(stream, progress)| Receipt { id, stream: stream.at(&lane.host), progress, joined: false }))
     }
 }
 

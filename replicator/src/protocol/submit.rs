@@ -1,7 +1,7 @@
 //! Accepting deltas from applications.
 
 use tidepost_queues::{BatchReceipt, Result, Unpinned, UnsettledKey, Waits};
-use tidepost_wire::{Change, Condition, Delta, DeltaId, ServerName, StreamRef};
+use tidepost_wire::{Change, Condition, Delta, DeltaId, ServerName, StreamRef, limits};
 
 use super::origin::{Waiter, pin};
 use super::peer::Peer;
@@ -76,14 +76,13 @@ impl Core {
     /// A repeat joins the first only if the host would be sure to treat the two alike. Otherwise it
     /// is queued too, and the host finds out whether it is a duplicate.
     fn standing(&self, stream: &StreamRef, delta: &Delta) -> Result<Standing> {
-        let Some(first) =
-            delta.idempotency_key().map(|key| self.cx.store.unsettled_key(stream, key)).transpose()?.flatten()
+        let Some(first) = delta.repeat_key().map(|key| self.cx.store.unsettled_key(stream, key)).transpose()?.flatten()
         else {
             return Ok(Standing::New);
         };
         Ok(match (first.deletes == self.cx.store.own_deletes(stream)?, first.content == delta.content()) {
-            (true, false) => Standing::Clashes,
-            (true, true) if first.change == *delta.change() => Standing::Joins(first.id),
+            (true, false) if delta.idempotency_key().is_some() => Standing::Clashes,
+            (true, true) if first.terms == delta.terms() => Standing::Joins(first.id),
             _ => Standing::New,
         })
     }
@@ -113,7 +112,7 @@ impl Core {
         let (records, limit) = (delta.records(), self.cx.settings.max_delta);
         if !self.cx.has_space_for(group_bytes) {
             Some(self.cx.disk_full())
-        } else if !delta.is_coherent() {
+        } else if !delta.is_coherent() || !has_few_conditions(delta) {
             Some(Refusal::Incoherent)
         } else if stream.host != *self.cx.name() {
             (!self.peers.contains_key(&stream.host)).then(|| Refusal::NotAPeer(stream.host.clone()))
@@ -124,7 +123,8 @@ impl Core {
         }
     }
 
-    pub(super) fn refusal_of_requeue(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Refusal>> {
+    pub(super) fn refusal_of_requeue(&self, submission: &Submission) -> Result<Option<Refusal>> {
+        let (stream, delta) = (&submission.stream, &delta_of(submission, None));
         let clashes = matches!(self.standing(stream, delta)?, Standing::Clashes);
         Ok(self.unfit(stream, delta, delta.size() as u64).or(clashes.then_some(Refusal::KeyReused)))
     }
@@ -158,7 +158,7 @@ impl Core {
             // It has joined a delta that is queued for a former peer.
             None => (Progress::Queued, false),
         };
-        let receipt = Receipt { id, stream: submission.stream, progress };
+        let receipt = Receipt { id, stream: submission.stream, progress, joined: !made_it };
         if outcome_is_near && !submission.wait.is_zero() {
             let deadline = self.cx.elapsed().saturating_add(submission.wait);
             self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, made_it });
@@ -168,11 +168,12 @@ impl Core {
         Ok(())
     }
 
-    fn add_to_lane(&mut self, stream: &StreamRef, delta: Delta) -> Result<DeltaId> {
+    pub(super) fn add_to_lane(&mut self, stream: &StreamRef, delta: Delta) -> Result<DeltaId> {
         if self.lanes.is_full(&stream.host, &delta) {
             self.seal(&stream.host)?;
         }
-        let (key, change) = (delta.idempotency_key().map(|key| (key, delta.content())), delta.change().clone());
+        let (key, change) =
+            (delta.repeat_key().map(|key| (key, delta.content(), delta.terms())), delta.change().clone());
         let (id, store) = (self.lanes.add(&mut self.cx, stream, delta), &mut self.cx.store);
         if change == Change::Delete {
             store.count_own_delete(stream)?;
@@ -180,8 +181,8 @@ impl Core {
         if (change.creates().is_some() || change == Change::Delete) && stream.host != self.cx.settings.name {
             store.set_unpinned(stream, Some(Unpinned::UntilSettled(id)));
         }
-        if let Some((key, content)) = key {
-            let unsettled = UnsettledKey { content, change, deletes: store.own_deletes(stream)?, id };
+        if let Some((key, content, terms)) = key {
+            let unsettled = UnsettledKey { content, terms, deletes: store.own_deletes(stream)?, id };
             store.set_unsettled_key(stream, key, &unsettled);
         }
         Ok(id)
@@ -208,8 +209,21 @@ impl Core {
 }
 
 fn delta_of(submission: &Submission, pin: Option<Condition>) -> Delta {
-    let conditions = submission.key.map(Condition::Once).into_iter().chain(pin).collect();
+    let conditions = submission
+        .key
+        .map(Condition::Once)
+        .into_iter()
+        .chain(submission.conditions.iter().cloned())
+        .chain(pin)
+        .collect();
     Delta::new(submission.change.clone(), conditions, submission.records.clone())
+}
+
+/// So that its head, with a pin, is one that its host can decode.
+fn has_few_conditions(delta: &Delta) -> bool {
+    let is_long =
+        |condition: &Condition| matches!(condition, Condition::Sequence(bytes) if bytes.len() > limits::SEQUENCE_BYTES);
+    delta.conditions().len() <= limits::CONDITIONS && !delta.conditions().iter().any(is_long)
 }
 
 /// The word by which a refusal is counted.

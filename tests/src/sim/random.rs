@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Ticket};
-use tidepost_replicator::{Amendment, DeadCause, Event, QueuedDelta, Step, Submission};
-use tidepost_wire::{Change, ContentType, IdempotencyKey};
+use tidepost_replicator::{Amendment, Applies, DeadCause, Event, QueuedDelta, Step, Submission};
 
 use super::checker::promise;
-use super::{PathState, Sabotage, Sim, append, append_only, change, noise, patterns};
+use super::workload::{STREAMS, Workload};
+use super::{PathState, Sabotage, Sim, patterns, with_stock};
 
 const SERVERS: [&str; 4] = ["north", "south", "east", "west"];
-const STREAMS: [&str; 4] = ["a", "b", "logs/1", "logs/2"];
 const PATTERN_LISTS: [&[&str]; 5] = [&["*"], &["*"], &["logs/*"], &["a", "*2"], &[]];
 const STEPS: [Step; 8] = [
     Step::Queued,
@@ -28,16 +27,14 @@ struct Run {
     sim: Sim,
     rng: fastrand::Rng,
     servers: &'static [&'static str],
-    written: usize,
-    /// Submissions with an idempotency key, to be sent again anywhere.
-    keyed: Vec<Submission>,
+    workload: Workload,
 }
 
 /// Runs one seed to its end, and gives the simulation as it was left.
 pub fn random_run(seed: u64, sabotage: Option<Sabotage>) -> Sim {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let servers = &SERVERS[..rng.usize(2..=SERVERS.len())];
-    let mut run = Run { sim: Sim::seeded(seed, servers), rng, servers, written: 0, keyed: Vec::new() };
+    let mut run = Run { sim: Sim::seeded(seed, servers), workload: Workload::new(rng.fork()), rng, servers };
     run.set_up(sabotage);
     // Some runs are all faults, and some have long calm stretches in which the pipeline fills.
     let fault_chance = run.pick(&[0.05, 0.2, 0.4]);
@@ -56,8 +53,18 @@ pub fn random_run(seed: u64, sabotage: Option<Sabotage>) -> Sim {
             run.sim.start(server);
         }
     }
+    for server in servers.iter().filter(|server| !run.sim.has_applies(server)).collect::<Vec<_>>() {
+        run.sim.kill(server);
+        run.sim.set_applies(server, with_stock());
+    }
     run.sim.heal_and_settle();
     for server in servers {
+        let rows = run.sim.core(server).rows();
+        let unfolded = rows.next_unfolded(None).unwrap();
+        promise!(7, unfolded.is_none(), "a state at {server} stays behind: {unfolded:?}");
+        let hosted = rows.streams_of(&server.parse().unwrap(), None, usize::MAX).unwrap();
+        let expiring = hosted.iter().find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()));
+        promise!(7, expiring.is_none(), "{expiring:?} has not expired");
         let broken = run.sim.status(server).broken;
         promise!(3, broken.is_empty(), "{server} was sent two histories of {broken:?}");
         for (_, event) in run.sim.events(server) {
@@ -106,7 +113,7 @@ impl Run {
         let server = self.pick(self.servers);
         if self.sim.is_running(server) {
             let count = self.pick(&[1, 1, 1, 3, 8]);
-            let submissions: Vec<_> = (0..count).map(|_| self.submission()).collect();
+            let submissions: Vec<_> = (0..count).map(|_| self.submission(server)).collect();
             let tickets = self.sim.submit_all(server, submissions);
             if self.rng.u8(..10) == 0 {
                 self.sim.input(server, Input::Cancel(tickets[0]));
@@ -114,30 +121,13 @@ impl Run {
         }
     }
 
-    fn submission(&mut self) -> Submission {
+    fn submission(&mut self, server: &str) -> Submission {
         let stream = format!("{}@{}", self.pick(&STREAMS), self.pick(self.servers));
-        self.written += 1;
-        // One in fifty is long enough for a segment.
-        let padding = if self.rng.u8(..50) == 0 { self.rng.usize(60_000..150_000) } else { self.rng.usize(..40) };
-        let text = format!("{}.{}", self.written, noise(self.written as u64, padding));
-        let mut submission = match self.rng.u8(..100) {
-            0..2 => change(&stream, Change::Close),
-            2..7 => change(&stream, Change::Delete),
-            7..12 => change(&stream, Change::Create { content_type: ContentType::json(), close: false }),
-            12..22 if !self.keyed.is_empty() => {
-                self.keyed[self.keyed.len() - 1 - self.rng.usize(..self.keyed.len().min(4))].clone()
-            }
-            12..32 => {
-                let mut keyed = append(&stream, &text);
-                keyed.key = Some(IdempotencyKey::new(&self.written.to_be_bytes()));
-                self.keyed.push(keyed.clone());
-                keyed
-            }
-            32..65 => append_only(&stream, &text),
-            _ => append(&stream, &text),
-        };
-        submission.wait = Duration::from_millis(self.pick(&[0, 0, 20, 5_000]));
-        submission
+        let tail = self.sim.core(server).head(&stream.parse().unwrap(), false).unwrap().state.tail();
+        if self.rng.u8(..4) == 0 {
+            self.sim.world.give(&super::name(server), Input::Renew(stream.parse().unwrap()));
+        }
+        self.workload.submission(&stream, tail)
     }
 
     /// Does what an operator might, and sometimes cuts the power before that is on disk.
@@ -187,7 +177,10 @@ impl Run {
                 let (step, victim) = (self.pick(&STEPS), self.pick(&[a, a, b]));
                 self.sim.power_cut_after(a, step, victim);
             }
-            5 => self.sim.kill(a),
+            5 => {
+                self.sim.kill(a);
+                self.sim.set_applies(a, if self.rng.bool() { Applies::new() } else { with_stock() });
+            }
             6 => self.sim.input(a, Input::Stop),
             7 | 8 => self.sim.cut(a, b, PathState::Open),
             9 => self.sim.cut(a, b, PathState::Refusing),

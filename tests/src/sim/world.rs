@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use tidepost_queues::{Commit, CommitNumber, Durable, Writer};
+use tidepost_queues::{Commit, CommitNumber, Durable, StoreError, Writer};
 use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
-use tidepost_replicator::{Event, Mode, Settings, Step};
+use tidepost_replicator::{Applies, Event, Mode, Settings, Step};
 use tidepost_wire::{Frame, PublicKey, SecretKey, ServerName, Timestamp};
 
 use super::checker::Checker;
 use super::disk::SimDisk;
+use super::ledger::with_stock;
 use super::network::{Network, PathState, other};
 
 /// Frames cross the network in packets of this size, so that a large one is seen to be arriving.
@@ -24,6 +25,7 @@ pub(super) type Meddler = Box<dyn FnMut(Frame) -> Vec<Frame>>;
 pub(super) struct Server {
     pub(super) key: SecretKey,
     pub(super) settings: Settings,
+    pub(super) applies: Applies,
     pub(super) disk: SimDisk,
     pub(super) core: Option<Core>,
     /// Counts its starts, so that nothing meant for one run reaches the next.
@@ -53,6 +55,7 @@ impl Server {
         Self {
             key,
             settings,
+            applies: with_stock(),
             disk,
             core: None,
             run: 0,
@@ -128,7 +131,12 @@ impl World {
         let server = self.server(name);
         if server.core.is_none() {
             let (disk, key, settings) = (Arc::new(server.disk.clone()), server.key.clone(), server.settings.clone());
-            server.core = Some(sound(name, Core::open(disk, key, settings, Mode::Serve, seed, now)));
+            let opened = Core::open(disk, key, settings, server.applies.clone(), Mode::Serve, seed, now);
+            if matches!(opened, Err(StoreError::NeedsApply(_))) && server.applies.is_empty() {
+                server.applies = with_stock();
+                return self.start(name);
+            }
+            server.core = Some(sound(name, opened));
             self.measure(name);
         }
     }
@@ -228,6 +236,7 @@ impl World {
                 }
             }
             Action::Close(end) => self.close(end),
+            Action::Changed(_) => {}
             Action::Reply(ticket, reply) => {
                 format!("{reply:?}").hash(&mut self.fingerprint);
                 self.checker.replied(name, &self.servers[name].disk, ticket, &reply);

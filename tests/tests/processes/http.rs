@@ -7,7 +7,7 @@ use tidepost_tests::process::{Server, wait_until};
 
 use crate::{alone, pair, program, stopped_pair};
 
-fn post(server: &Server, path: &str, body: &str) -> RequestBuilder {
+pub(crate) fn post(server: &Server, path: &str, body: &str) -> RequestBuilder {
     server
         .request(Method::POST, &format!("/v1/stream/{path}"))
         .header("content-type", "application/json")
@@ -15,7 +15,7 @@ fn post(server: &Server, path: &str, body: &str) -> RequestBuilder {
 }
 
 #[track_caller]
-fn expect(request: RequestBuilder, status: u16) -> Response {
+pub(crate) fn expect(request: RequestBuilder, status: u16) -> Response {
     let response = request.send().unwrap();
     assert_eq!(response.status().as_u16(), status, "{}", response.text().unwrap());
     if status >= 400 {
@@ -24,7 +24,7 @@ fn expect(request: RequestBuilder, status: u16) -> Response {
     response
 }
 
-fn header(response: &Response, name: &str) -> String {
+pub(crate) fn header(response: &Response, name: &str) -> String {
     response.headers().get(name).map_or("", |value| value.to_str().unwrap()).into()
 }
 
@@ -68,6 +68,7 @@ fn a_write_for_a_host_that_is_away_gets_202_and_a_receipt_to_follow() {
     let keyed = |body| post(&south, "notes@north?create=true", body).header("idempotency-key", "order 7");
     let location = header(&expect(keyed("[1, 2]"), 202), "location");
     assert_eq!(header(&expect(keyed("[1, 2]"), 202), "location"), location, "a repeat joins the first");
+    assert_eq!(header(&expect(keyed("[1, 2]"), 202), "stream-next-offset"), "-1");
     expect(keyed("[1, 3]"), 422);
     assert_eq!(south.get(&location)["state"], "queued");
     assert_eq!(south.metric(r#"tidepost_queue_depth{peer="north",queue="outbound"}"#), Some(1.0));
@@ -110,7 +111,7 @@ fn bad_requests_get_a_problem_and_change_nothing() {
     expect(post(&north, "a", &format!("[{}0]", "0,".repeat(100_000))), 413);
     expect(post(&north, "a", &format!("\"{}\"", "x".repeat(16 << 20))), 413);
     expect(post(&north, "a@nowhere", "1"), 404);
-    expect(post(&north, "a", "1").header("if-match", "\"0\""), 501);
+    expect(post(&north, "a", "1").header("if-match", "\"0\""), 400);
     expect(north.request(Method::POST, "/v1/stream/a").body("1"), 400);
     expect(north.request(Method::POST, "/v1/stream/a").header("content-type", "text/plain").body("1"), 409);
     for path in ["/v1/stream/a?offset=7", "/v1/records/a?after=-1", "/v1/receipts/x", "/v1/admin/queue?after=x"] {
@@ -161,4 +162,26 @@ fn binary_records_come_as_base64_and_no_browser_runs_a_stream() {
         header(&expect(north.request(Method::GET, "/v1/stream/page"), 200), "content-security-policy")
             .contains("sandbox")
     );
+}
+
+#[test]
+fn what_is_not_supported_is_refused_by_name() {
+    let north = alone();
+    let detail = |request, status| expect(request, status).json::<Value>().unwrap()["detail"].to_string();
+    let create = || north.request(Method::PUT, "/v1/stream/a");
+    assert!(detail(create().header("stream-forked-from", "/v1/stream/b"), 501).contains("forks"));
+    assert!(detail(north.request(Method::PUT, "/v1/stream/__ds/subscriptions/a"), 501).contains("subscriptions"));
+    assert!(detail(create().header("tidepost-apply", "stock"), 409).contains("no Apply named stock"));
+    assert_eq!(north.json(&["streams"]), json!([]));
+}
+
+#[test]
+fn the_api_describes_itself_to_any_token() {
+    let north = alone();
+    let request = || north.anonymous(Method::GET, "api", "/v1/openapi.json");
+    expect(request(), 401);
+    let api: Value = expect(request().bearer_auth(north.ok(&["token", "add", "app"]).trim()), 200).json().unwrap();
+    assert!(api["paths"]["/v1/stream/{stream}"]["post"]["responses"]["202"].is_object());
+    let names = |object: &Value| object.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
+    assert_eq!(names(&api["components"]["schemas"]["StatusBody"]["properties"]), names(&north.status()));
 }

@@ -1,12 +1,15 @@
 //! Tests of real server processes on loopback. `TIDEPOST_BIN` names another build to test.
 
 mod browsers;
+mod clients;
 mod commands;
 mod configuration;
 mod crashes;
+mod following;
 mod http;
 mod limits;
 mod links;
+mod live;
 mod monitoring;
 mod page;
 mod peers;
@@ -16,7 +19,9 @@ mod queues;
 mod system;
 #[cfg(target_os = "linux")]
 mod terminal;
+mod tls;
 mod tokens;
+mod writers;
 
 use std::path::PathBuf;
 
@@ -57,6 +62,15 @@ fn pair() -> (Server, Server, Proxy) {
     south.start(&["api.wait=100s"]);
     south.wait_for_peer("link", "up");
     (north, south, proxy)
+}
+
+/// north, south and east, running. The last two each dial north through a proxy, and are granted everything there.
+fn trio() -> ([Server; 3], [Proxy; 2]) {
+    let (north, south, to_south) = pair();
+    let (north, mut east, to_east) = peered(north, init("east"));
+    east.start(&["api.wait=100s"]);
+    east.wait_for_peer("link", "up");
+    ([north, south, east], [to_south, to_east])
 }
 
 /// Each number on a line.

@@ -75,7 +75,7 @@ impl Prometheus {
             .stderr(File::create(dir.path().join("log")).unwrap())
             .spawn()
             .expect("prometheus is installed");
-        let http = Client::builder().no_proxy().build().unwrap();
+        let http = Client::builder().tls_certs_only([]).no_proxy().build().unwrap();
         let mut prometheus = Self { process, url: String::new(), http, dir };
         prometheus.url = wait_for("Prometheus to be ready", || {
             assert!(prometheus.process.try_wait().unwrap().is_none(), "Prometheus did not start");

@@ -130,7 +130,7 @@ fn f11_a_host_stops_at_its_reserve_survives_a_restart_with_no_byte_free_and_resu
 
 /// Appends numbered records until told to stop, each under its own key until it is acknowledged.
 fn write_on(server: (String, String), acknowledged: &AtomicU64, stop: &AtomicBool) {
-    let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
+    let client = reqwest::blocking::Client::builder().tls_certs_only([]).no_proxy().build().unwrap();
     while !stop.load(Ordering::SeqCst) {
         let n = acknowledged.load(Ordering::SeqCst);
         let request = client.post(&server.0).bearer_auth(&server.1).header("content-type", "application/octet-stream");

@@ -108,3 +108,11 @@ fn records_cannot_steer_a_terminal() {
     }
     assert_eq!(south.ok(&show), format!("{text}\n"));
 }
+
+#[test]
+fn a_long_append_shows_how_far_it_has_come() {
+    let (_north, south, _proxy) = stopped_pair();
+    let file = south.file("long.jsonl", crate::numbers(0..400_000));
+    let shown = Terminal::run(&south, &["append", "a@north", "--file", &file]).expect("queued 400000 records");
+    assert!(shown.contains("is checked before") && shown.contains("400000 records left"), "{shown}");
+}

@@ -157,7 +157,7 @@ fn the_commands_work_with_a_granted_token() {
     let refused = ask(&north, &stranger, Method::HEAD, "/v1/stream/log").send().unwrap();
     assert!(refused.headers().keys().all(|name| !name.as_str().starts_with("tidepost")));
 
-    let receipt = ["receipt", appended["last"]["id"].as_str().unwrap()];
+    let receipt = ["receipt", appended["id"].as_str().unwrap()];
     for token in [&reader, &appender, &writer] {
         assert!(run(&north, token, &receipt).expect(0, "").text().contains("committed"));
     }

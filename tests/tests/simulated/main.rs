@@ -1,5 +1,7 @@
 //! Tests that run in the simulator, in virtual time.
 
+mod applies;
+mod conditions;
 mod disks;
 mod flow;
 mod operator;

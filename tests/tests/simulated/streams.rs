@@ -59,10 +59,11 @@ fn an_idempotency_key_commits_once_from_any_server() {
     };
     let mut sim = pair(1);
     sim.kill("north");
-    let first = sim.submit("south", keyed("a"));
+    let Reply::Receipt(mut first) = sim.submit("south", keyed("a")) else { panic!("it was refused") };
     sim.power_cut("south");
     sim.start("south");
-    assert_eq!(sim.submit("south", keyed("a")), first, "a repeat joins the first");
+    first.joined = true;
+    assert_eq!(sim.submit("south", keyed("a")), Reply::Receipt(first), "a repeat joins the first");
     assert_eq!(sim.submit("south", keyed("b")), Reply::Refused(Refusal::KeyReused));
     assert_eq!(sim.peer_status("south", "north").outbound.deltas, 1);
     sim.heal_and_settle();
@@ -76,7 +77,7 @@ fn an_idempotency_key_commits_once_from_any_server() {
 
 #[test]
 fn a_delta_for_a_stream_that_was_replaced_meanwhile_is_rejected() {
-    let create = || change("notes@north", Change::Create { content_type: ContentType::json(), close: false });
+    let create = || change("notes@north", Change::create(ContentType::json()));
     let mut sim = pair(1);
     outcome(&mut sim, "south", create());
     sim.cut("north", "south", PathState::Refusing);

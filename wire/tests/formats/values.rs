@@ -53,6 +53,15 @@ pub(crate) fn json_text() -> impl Strategy<Value = String> {
     })
 }
 
+fn expiry() -> impl Strategy<Value = Option<Expiry>> {
+    let at = any::<u64>().prop_map(|ms| Expiry::At(Timestamp(ms)));
+    option::of(prop_oneof![any::<u64>().prop_map(|seconds| Expiry::Idle { seconds }), at])
+}
+
+fn apply() -> impl Strategy<Value = ApplyName> {
+    "[a-z0-9./]{1,8}".prop_map(|text| text.parse().unwrap())
+}
+
 fn delta() -> impl Strategy<Value = Delta> {
     let content = prop_oneof![
         vec(json_text(), 1..4)
@@ -63,12 +72,16 @@ fn delta() -> impl Strategy<Value = Delta> {
     let condition = prop_oneof![
         any::<u64>().prop_map(|n| Condition::Incarnation(Incarnation(n))),
         bytes().prop_map(|key| Condition::Once(IdempotencyKey::new(&key))),
+        (any::<u64>(), number()).prop_map(|(n, version)| Condition::AtTail { incarnation: Incarnation(n), version }),
+        (bytes(), number(), number()).prop_map(|(id, epoch, seq)| Condition::Producer(Producer::new(&id, epoch, seq))),
+        bytes().prop_map(Condition::Sequence),
+        number().prop_map(Condition::Unchanged),
     ];
-    (0..8, content, any::<[bool; 2]>(), vec(condition, 0..3)).prop_map(
-        |(kind, (content_type, records), [create, close], conditions)| match kind {
+    (0..8, content, any::<[bool; 2]>(), vec(condition, 0..3), expiry(), option::of(apply())).prop_map(
+        |(kind, (content_type, records), [create, close], conditions, expiry, apply)| match kind {
             0 => Delta::new(Change::Close, conditions, Records::none()),
             1 => Delta::new(Change::Delete, conditions, Records::none()),
-            2 => Delta::new(Change::Create { content_type, close }, conditions, records.unwrap()),
+            2 => Delta::new(Change::Create { content_type, close, expiry, apply }, conditions, records.unwrap()),
             _ => Delta::new(Change::Append { content_type, create, close }, conditions, records.unwrap()),
         },
     )
@@ -120,7 +133,8 @@ pub(crate) fn message() -> impl Strategy<Value = Message> {
 }
 
 pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
-    let outcome = (0..13, any::<u64>(), number(), any::<bool>()).prop_map(|(kind, incarnation, version, closed)| {
+    let parts = (0..22, any::<u64>(), number(), any::<bool>(), expiry(), apply(), ".{0,8}");
+    let outcome = parts.prop_map(|(kind, incarnation, version, closed, expiry, apply, reason)| {
         let (tail, content_type) =
             (Tail { incarnation: Incarnation(incarnation), version, closed }, ContentType::json());
         Outcome::Rejected(match kind {
@@ -131,11 +145,26 @@ pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
             4 => Rejection::Malformed,
             5 => Rejection::NoStream,
             6 => Rejection::Replaced,
-            7 => Rejection::Exists { content_type, closed },
+            7 => Rejection::Exists(Life {
+                incarnation: tail.incarnation,
+                content_type,
+                closed,
+                expiry,
+                apply: Some(apply),
+            }),
             8 => Rejection::WrongType { content_type },
             9 => Rejection::Closed(tail),
             10 => Rejection::KeyReused,
             11 => Rejection::Dropped,
+            12 => return Outcome::Resent { tail, last_seq: version },
+            13 => Rejection::NotAtTail(closed.then_some(tail)),
+            14 => Rejection::SequenceNotLater,
+            15 => Rejection::StaleEpoch { epoch: version },
+            16 => Rejection::EpochNotFromZero,
+            17 => Rejection::ProducerGap { expected: version },
+            18 => Rejection::Declined(reason),
+            19 => Rejection::ApplyFailed,
+            20 => Rejection::NoApply(apply),
             _ => Rejection::TooManyStreams { limit: version },
         })
     });
@@ -221,6 +250,7 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
         }),
         stream().prop_map(Frame::Diverged),
         Just(Frame::Replayed),
+        vec(stream(), 0..3).prop_map(Frame::Renew),
         number().prop_map(|offset| Frame::Resume { offset }),
     ]
 }

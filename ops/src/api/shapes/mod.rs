@@ -7,6 +7,7 @@ mod token;
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::{Head, PeerSettings, Progress, Receipt, Verified};
 use tidepost_wire::{ContentType, Outcome, Pattern, Rejection, ServerName, Timestamp};
+use utoipa::ToSchema;
 
 pub(crate) use self::queue::{AGE_LIMITS_S, AmendedEntry, Content, Ids, QueueDetail, QueueEntry, QueueState, ShapeRow};
 pub(crate) use self::status::{Finding, Level, PeerStatusBody, State, StatusBody};
@@ -14,7 +15,7 @@ pub(crate) use self::token::{TokenAdded, TokenEntry, TokenRemoval};
 
 const UNKNOWN: &str = "its host was removed before it gave an outcome, so that is unknown: it may have committed there";
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct ProblemBody {
     pub(crate) title: String,
     pub(crate) status: u16,
@@ -24,24 +25,33 @@ pub(crate) struct ProblemBody {
 }
 
 /// Part of a listing. `next` is the `after` of the next part.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Page<T> {
     pub(crate) items: Vec<T>,
     pub(crate) next: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct RecordsPage<R> {
     pub(crate) records: Vec<R>,
     pub(crate) version: u64,
     pub(crate) hash: String,
+    #[schema(value_type = String)]
     pub(crate) content_type: ContentType,
     /// Differs between streams that have had the same name.
     pub(crate) incarnation: String,
+    pub(crate) closed: bool,
     pub(crate) broken: Option<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct FeedBody<R> {
+    pub(crate) records: Vec<R>,
+    pub(crate) cursor: String,
+    pub(crate) up_to_date: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub(crate) struct ReceiptBody {
     pub(crate) id: String,
     pub(crate) stream: String,
@@ -57,7 +67,9 @@ impl From<&Receipt> for ReceiptBody {
             Progress::Acked => ("acked", None, None),
             Progress::Unknown => ("unknown", None, Some(UNKNOWN.into())),
             Progress::Settled(Outcome::Committed(tail)) => ("committed", Some(tail.version), None),
-            Progress::Settled(Outcome::Duplicate(tail)) => ("duplicate", Some(tail.version), None),
+            Progress::Settled(Outcome::Duplicate(tail) | Outcome::Resent { tail, .. }) => {
+                ("duplicate", Some(tail.version), None)
+            }
             Progress::Settled(Outcome::Rejected(why @ Rejection::Dropped)) => ("dropped", None, Some(why.to_string())),
             Progress::Settled(Outcome::Rejected(rejection)) => ("rejected", None, Some(rejection.to_string())),
         };
@@ -66,17 +78,19 @@ impl From<&Receipt> for ReceiptBody {
 }
 
 /// Numbers of records, by how far they have come, and the receipt of the last.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Appended {
     pub(crate) committed: u64,
     pub(crate) duplicate: u64,
     pub(crate) queued: u64,
     #[serde(flatten)]
+    #[schema(value_type = ReceiptBody)]
     pub(crate) last: Option<ReceiptBody>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Removal {
+    #[schema(value_type = String)]
     pub(crate) name: ServerName,
     pub(crate) dry_run: bool,
     /// The deltas that were, or would be, given up.
@@ -84,7 +98,7 @@ pub(crate) struct Removal {
 }
 
 /// The copy that `forget` deleted, or would.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Forgotten {
     pub(crate) stream: String,
     pub(crate) dry_run: bool,
@@ -94,12 +108,13 @@ pub(crate) struct Forgotten {
     pub(crate) followed: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct StreamEntry {
     pub(crate) stream: String,
     pub(crate) version: u64,
     pub(crate) hash: String,
     pub(crate) state: String,
+    #[schema(value_type = Option<String>)]
     pub(crate) content_type: Option<ContentType>,
     /// Why it is broken.
     pub(crate) reason: Option<String>,
@@ -125,7 +140,7 @@ impl StreamEntry {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct VerifyEntry {
     pub(crate) stream: String,
     pub(crate) ok: bool,
@@ -153,14 +168,19 @@ impl VerifyEntry {
     }
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub(crate) struct PeerEntry {
+    #[schema(value_type = String)]
     pub(crate) name: ServerName,
     pub(crate) key: String,
     pub(crate) address: Vec<String>,
+    #[schema(value_type = Vec<String>)]
     pub(crate) read: Vec<Pattern>,
+    #[schema(value_type = Vec<String>)]
     pub(crate) append: Vec<Pattern>,
+    #[schema(value_type = Vec<String>)]
     pub(crate) write: Vec<Pattern>,
+    #[schema(value_type = Vec<String>)]
     pub(crate) follow: Vec<Pattern>,
     pub(crate) expect_offline_s: f64,
 }
@@ -184,15 +204,20 @@ impl PeerEntry {
 }
 
 /// The settings that `peer add` or `peer set` names, as they stand in the peer's table.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct PeerChange {
+    #[schema(value_type = String)]
     pub(crate) name: ServerName,
     pub(crate) key: Option<String>,
     pub(crate) address: Option<Vec<String>>,
+    #[schema(value_type = Option<Vec<String>>)]
     pub(crate) read: Option<Vec<Pattern>>,
+    #[schema(value_type = Option<Vec<String>>)]
     pub(crate) append: Option<Vec<Pattern>>,
+    #[schema(value_type = Option<Vec<String>>)]
     pub(crate) write: Option<Vec<Pattern>>,
+    #[schema(value_type = Option<Vec<String>>)]
     pub(crate) follow: Option<Vec<Pattern>>,
     pub(crate) expect_offline: Option<String>,
 }
@@ -215,7 +240,7 @@ impl PeerChange {
 }
 
 /// A peer as it is afterwards.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct PeerChanged {
     #[serde(flatten)]
     pub(crate) peer: PeerEntry,

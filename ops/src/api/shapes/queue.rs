@@ -4,11 +4,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tidepost_replicator::{Amended, Queue, QueuedDelta};
 use tidepost_wire::{ContentType, DeltaId, ServerName};
+use utoipa::ToSchema;
 
 /// A delta is in the first column of a shape whose limit its age is under. The last has no limit.
 pub(crate) const AGE_LIMITS_S: [u64; 7] = [10, 60, 600, 3600, 6 * 3600, 86_400, 7 * 86_400];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum QueueState {
     Outbound,
@@ -39,9 +40,10 @@ impl From<Queue> for QueueState {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct QueueEntry {
     pub(crate) id: String,
+    #[schema(value_type = String)]
     pub(crate) peer: ServerName,
     pub(crate) stream: String,
     pub(crate) state: QueueState,
@@ -63,7 +65,7 @@ impl From<&QueuedDelta> for QueueEntry {
 }
 
 /// `queue show`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct QueueDetail {
     #[serde(flatten)]
     pub(crate) entry: QueueEntry,
@@ -73,13 +75,15 @@ pub(crate) struct QueueDetail {
     pub(crate) damage: Option<String>,
     /// Each record, as `{"data"}` or `{"data_base64"}`, if they were asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<Object>>)]
     pub(crate) payload: Option<Vec<Box<RawValue>>>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Content {
     /// Such as `append`, or `create and close`.
     pub(crate) change: String,
+    #[schema(value_type = Option<String>)]
     pub(crate) content_type: Option<ContentType>,
     pub(crate) records: u32,
     pub(crate) bytes: u64,
@@ -87,24 +91,26 @@ pub(crate) struct Content {
 }
 
 /// The deltas of one queue, or of one stream in it, by age.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct ShapeRow {
+    #[schema(value_type = String)]
     pub(crate) peer: ServerName,
     pub(crate) state: QueueState,
     pub(crate) stream: Option<String>,
     pub(crate) total: u64,
     pub(crate) oldest_age_s: u64,
-    /// By [`AGE_LIMITS_S`].
+    /// Those under 10 s, 1 min, 10 min, 1 h, 6 h, 1 d and 7 d old, and the rest.
+    #[schema(value_type = Vec<u64>)]
     pub(crate) ages: [u64; AGE_LIMITS_S.len() + 1],
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Ids {
     pub(crate) ids: Vec<String>,
 }
 
 /// What `queue drop` or `queue requeue` did, or would do, to one delta.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct AmendedEntry {
     pub(crate) id: String,
     /// The queue that it was taken from. `None` if it was left, and then `reason` says why.

@@ -6,11 +6,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::{Exit, Health, LinkState, PeerStatus, Status};
 use tidepost_wire::ServerName;
+use utoipa::ToSchema;
 
 use super::time_text;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct StatusBody {
+    #[schema(value_type = String)]
     pub(crate) name: ServerName,
     pub(crate) version: String,
     pub(crate) state: State,
@@ -36,7 +38,7 @@ pub(crate) struct StatusBody {
     pub(crate) findings: Vec<Finding>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum State {
     Starting,
@@ -69,9 +71,10 @@ impl From<&Health> for State {
 }
 
 /// Something that an operator should know, and what to do about it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Finding {
     pub(crate) level: Level,
+    #[schema(value_type = Option<String>)]
     pub(crate) peer: Option<ServerName>,
     /// It may hold a peer's own words.
     pub(crate) what: String,
@@ -99,7 +102,7 @@ impl fmt::Display for Finding {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Level {
     Error,
@@ -108,14 +111,16 @@ pub(crate) enum Level {
 }
 
 /// A server that has left the configuration while deltas were queued for it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct FormerPeer {
+    #[schema(value_type = String)]
     pub(crate) name: ServerName,
     pub(crate) queued: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct PeerStatusBody {
+    #[schema(value_type = String)]
     pub(crate) name: ServerName,
     pub(crate) link: String,
     pub(crate) liveness: String,

@@ -1,20 +1,26 @@
 //! Tokens, as they are asked for and listed.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use crate::token::{TokenGrants, TokenName, TokenPattern};
+use crate::pattern::StreamPattern;
+use crate::token::{TokenGrants, TokenName};
 
 /// A token with neither its secret nor its hash.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct TokenEntry {
+    #[schema(value_type = String)]
     pub(crate) name: TokenName,
     #[serde(default)]
-    pub(crate) read: Vec<TokenPattern>,
+    #[schema(value_type = Vec<String>)]
+    pub(crate) read: Vec<StreamPattern>,
     #[serde(default)]
-    pub(crate) append: Vec<TokenPattern>,
+    #[schema(value_type = Vec<String>)]
+    pub(crate) append: Vec<StreamPattern>,
     #[serde(default)]
-    pub(crate) write: Vec<TokenPattern>,
+    #[schema(value_type = Vec<String>)]
+    pub(crate) write: Vec<StreamPattern>,
 }
 
 impl TokenEntry {
@@ -24,15 +30,18 @@ impl TokenEntry {
     }
 }
 
-/// The only answer that holds a secret. It has no `Debug`, so that it cannot reach a log.
-#[derive(Serialize, Deserialize)]
+/// The only answer that holds a secret.
+// It has no `Debug`, so that it cannot reach a log.
+#[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct TokenAdded {
+    #[schema(value_type = String)]
     pub(crate) name: TokenName,
     pub(crate) token: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct TokenRemoval {
+    #[schema(value_type = String)]
     pub(crate) name: TokenName,
     pub(crate) dry_run: bool,
 }

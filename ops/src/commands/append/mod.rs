@@ -23,6 +23,7 @@ use crate::cli::Append;
 use crate::client::{Call, Client, escaped, parsed, succeeded};
 use crate::failure::WrongUsage;
 use crate::output::{self, count, tell};
+use crate::progress::Progress;
 
 const BATCH_BYTES: usize = 512 * 1024;
 const BATCH_RECORDS: usize = 10_000;
@@ -39,6 +40,8 @@ struct Appender<'a> {
     total: Appended,
     /// Once one batch has gone without an outcome, the next ones do not wait for theirs.
     host_is_slow: bool,
+    /// The answer to the last batch, if the total lacks its receipt.
+    last_answer: Option<Response<Bytes>>,
 }
 
 pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) -> Result<()> {
@@ -66,15 +69,27 @@ pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) ->
     }
 
     let (run_id, total) = (HEXLOWER.encode(&random_bytes::<16>()?), Appended::default());
-    let mut appender = Appender { client, options: &options, content_type, format, run_id, total, host_is_slow: false };
+    let mut appender = Appender {
+        client,
+        options: &options,
+        content_type,
+        format,
+        run_id,
+        total,
+        host_is_slow: false,
+        last_answer: None,
+    };
     let batch_bytes = header(&head, MAX_DELTA_HEADER).map_or(BATCH_BYTES, |limit: usize| limit.min(BATCH_BYTES));
-    let result = appender.send_all(source, batch_bytes).await;
+    let result = appender.send_all(source, checked.map(|(records, _)| records), batch_bytes).await;
     match appender.sent() {
         0 => result?,
         sent => result.with_context(|| format!("stopped after the first {}", count(sent, "record")))?,
     }
     if appender.sent() == 0 && options.create {
         return super::change::create(appender.client, &options.stream, &appender.content_type, json).await;
+    }
+    if let Some(answer) = &appender.last_answer {
+        appender.total.last = Some(receipt_of(appender.client, answer).await.context("all was appended")?);
     }
     if json { output::json(&appender.total) } else { appender.tell_result() }
 }
@@ -88,8 +103,8 @@ impl Appender<'_> {
         self.total.committed + self.total.duplicate + self.total.queued
     }
 
-    async fn send_all(&mut self, source: Source, batch_bytes: usize) -> Result<()> {
-        let mut batcher = source.start(self.format);
+    async fn send_all(&mut self, source: Source, records: Option<u64>, batch_bytes: usize) -> Result<()> {
+        let (mut batcher, mut progress) = (source.start(self.format), Progress::new("appending", "record"));
         let batch_records = match self.format {
             Format::Binary => 1,
             _ if self.options.id.is_some() => KEYED_RECORDS,
@@ -99,7 +114,15 @@ impl Appender<'_> {
             // The first goes alone, so that other input under a used id is rejected before any of it commits.
             let batch_records = if self.options.id.is_some() && self.sent() == 0 { 1 } else { batch_records };
             match block_in_place(|| batcher.next(batch_records, batch_bytes, IDLE))? {
-                Next::Batch(records) => self.send(records).await?,
+                Next::Batch(batch) => {
+                    if let Some(records) = records.filter(|records| *records > batch.len() as u64) {
+                        progress.show(
+                            records.saturating_sub(self.sent()),
+                            &format!("{} of {records} are on disk", self.sent()),
+                        );
+                    }
+                    self.send(batch).await?;
+                }
                 Next::Idle => {
                     self.host_is_slow = false;
                     self.client.rest().await?;
@@ -132,9 +155,10 @@ impl Appender<'_> {
             parsed(&response)?
         } else {
             // A duplicate here is our own retry, so it counts as committed.
-            let (records, last) = (records.len() as u64, Some(receipt_of(self.client, &response).await?));
+            let records = records.len() as u64;
+            self.last_answer = Some(response);
             let queued = if self.host_is_slow { records } else { 0 };
-            Appended { committed: records - queued, duplicate: 0, queued, last }
+            Appended { committed: records - queued, duplicate: 0, queued, last: None }
         };
         self.total.committed += batch.committed;
         self.total.duplicate += batch.duplicate;

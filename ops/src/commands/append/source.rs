@@ -11,11 +11,14 @@ use anyhow::{Context, Result, bail};
 
 use super::split::{Format, split};
 use crate::failure::WrongUsage;
+use crate::progress::Progress;
 
 /// Records that have been read and wait for a batch. Each may be large, so they are few.
 const READ_AHEAD: usize = 16;
 /// A pipe that gives nothing for this long has its batch sent as it is.
 const LULL: Duration = Duration::from_millis(5);
+
+const MEGABYTE: u64 = 1_000_000;
 
 pub(super) enum Source {
     Arguments(Vec<String>),
@@ -59,16 +62,22 @@ impl Source {
         if let Self::Pipe { .. } = self {
             return Ok(None);
         }
-        let (mut records, mut starts_with_array) = (0, false);
-        self.read(format, &mut |record, _| {
+        let (mut records, mut starts_with_array, mut unshown) = (0, false, 0);
+        let mut progress = Progress::new("checking", "megabyte");
+        self.read(format, &mut |record| {
             starts_with_array |= records == 0 && record.starts_with(b"[");
-            records += 1;
+            (records, unshown) = (records + 1, unshown + record.len() as u64);
+            if let (Self::File { name, file, start, length }, MEGABYTE..) = (self, unshown) {
+                let left = (start + length).saturating_sub(<&File>::stream_position(&mut &*file)?);
+                progress.show(left / MEGABYTE, &format!("all of {name} is checked before any of it is appended"));
+                unshown = 0;
+            }
             Ok(())
         })?;
         Ok(Some((records, starts_with_array)))
     }
 
-    fn read(&self, format: Format, each: &mut dyn FnMut(Vec<u8>, u64) -> Result<()>) -> Result<()> {
+    fn read(&self, format: Format, each: &mut dyn FnMut(Vec<u8>) -> Result<()>) -> Result<()> {
         match self {
             Self::Arguments(records) => (1..).zip(records).try_for_each(|(number, record)| {
                 let text = if format == Format::Text && record.is_empty() { "\n" } else { record };
@@ -92,7 +101,7 @@ impl Source {
         let lull = matches!(self, Self::Pipe { .. }).then_some(LULL);
         std::thread::spawn(move || {
             let result =
-                self.read(format, &mut |record, _| sender.send(Ok(record)).map_err(|_| anyhow::anyhow!("stopped")));
+                self.read(format, &mut |record| sender.send(Ok(record)).map_err(|_| anyhow::anyhow!("stopped")));
             // If nobody listens, the command has already failed for another cause.
             let _ = result.map_err(|error| sender.send(Err(error)));
         });

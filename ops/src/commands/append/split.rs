@@ -19,11 +19,11 @@ pub(super) enum Format {
     Binary,
 }
 
-/// Calls `each` with every record and the line on which it starts.
+/// Calls `each` with every record.
 pub(super) fn split(
     input: impl BufRead + Send + 'static,
     format: Format,
-    each: &mut dyn FnMut(Vec<u8>, u64) -> Result<()>,
+    each: &mut dyn FnMut(Vec<u8>) -> Result<()>,
 ) -> Result<()> {
     match format {
         Format::Json { split_array } => json(Tracked::new(text::decoded(input)?), split_array, each),
@@ -32,12 +32,12 @@ pub(super) fn split(
             let mut whole = Vec::new();
             input.take(limits::DELTA_BYTES as u64 + 1).read_to_end(&mut whole)?;
             anyhow::ensure!(whole.len() <= limits::DELTA_BYTES, "{TOO_LONG}; cut it up, for example with `split`");
-            if whole.is_empty() { Ok(()) } else { each(whole, 1) }
+            if whole.is_empty() { Ok(()) } else { each(whole) }
         }
     }
 }
 
-fn lines(mut input: impl BufRead, each: &mut dyn FnMut(Vec<u8>, u64) -> Result<()>) -> Result<()> {
+fn lines(mut input: impl BufRead, each: &mut dyn FnMut(Vec<u8>) -> Result<()>) -> Result<()> {
     for number in 1.. {
         let mut line = Vec::new();
         if input.by_ref().take(limits::DELTA_BYTES as u64 + 2).read_until(b'\n', &mut line)? == 0 {
@@ -50,7 +50,7 @@ fn lines(mut input: impl BufRead, each: &mut dyn FnMut(Vec<u8>, u64) -> Result<(
         } else if str::from_utf8(&line).is_err() || line.contains(&0) {
             bail!("line {number}: {NOT_UTF8}");
         }
-        each(line, number)?;
+        each(line)?;
     }
     Ok(())
 }
@@ -106,7 +106,7 @@ fn is_space(byte: u8) -> bool {
     b" \t\r\n".contains(&byte)
 }
 
-fn json(mut input: Tracked, split_array: bool, each: &mut dyn FnMut(Vec<u8>, u64) -> Result<()>) -> Result<()> {
+fn json(mut input: Tracked, split_array: bool, each: &mut dyn FnMut(Vec<u8>) -> Result<()>) -> Result<()> {
     while let Some(first) = input.next_value()? {
         let (line, progress) = (input.line, input.record.clone());
         if first == b'[' && split_array {
@@ -114,7 +114,7 @@ fn json(mut input: Tracked, split_array: bool, each: &mut dyn FnMut(Vec<u8>, u64
             let elements = Elements(|element: Box<RawValue>| {
                 let ends_on = progress.take().line;
                 let line = ends_on.saturating_sub(element.get().matches('\n').count() as u64);
-                stopped = checked(element, line).and_then(|record| each(record, line));
+                stopped = checked(element, line).and_then(&mut *each);
                 stopped.is_ok()
             });
             let parsed = serde_json::Deserializer::from_reader(&mut input).deserialize_seq(elements);
@@ -136,7 +136,7 @@ fn json(mut input: Tracked, split_array: bool, each: &mut dyn FnMut(Vec<u8>, u64
         if after.is_some_and(|byte| !is_space(byte)) {
             bail!("line {line}: this is not valid JSON; put a string in double quotes, and one value on each line");
         }
-        each(checked(value, line)?, line)?;
+        each(checked(value, line)?)?;
     }
     Ok(())
 }
@@ -203,7 +203,7 @@ mod tests {
 
     fn records(input: impl Into<Vec<u8>>, format: Format) -> Result<Vec<String>, String> {
         let mut records = Vec::new();
-        let mut keep = |record, _| String::from_utf8(record).map(|record| records.push(record)).map_err(Into::into);
+        let mut keep = |record| String::from_utf8(record).map(|record| records.push(record)).map_err(Into::into);
         split(io::Cursor::new(input.into()), format, &mut keep).map_err(|error| error.to_string())?;
         Ok(records)
     }

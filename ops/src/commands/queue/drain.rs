@@ -8,11 +8,11 @@ use tidepost_replicator::Mode;
 use tidepost_wire::ServerName;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::progress::Progress;
 use crate::api::shapes::{Finding, PeerStatusBody, QueueEntry, StatusBody};
 use crate::client::{Call, Client, parsed};
 use crate::failure::NotDone;
 use crate::output::{self, age, count, tell};
+use crate::progress::Progress;
 
 /// It looks often at first, since most drains are short.
 const FIRST_POLL: Duration = Duration::from_millis(10);
@@ -110,7 +110,7 @@ async fn status(client: &mut Client) -> Result<StatusBody> {
 
 /// Gives the last status.
 async fn wait(client: &mut Client, peer: Option<&ServerName>, timeout: Option<Duration>) -> Result<StatusBody> {
-    let (began, mut progress) = (Instant::now(), Progress::new());
+    let (began, mut progress) = (Instant::now(), Progress::new("waiting", "delta"));
     loop {
         let status = status(client).await?;
         let left = Left::of(&status, peer, client.is_offline());

@@ -3,7 +3,6 @@
 mod amend;
 mod drain;
 mod look;
-mod progress;
 
 use anyhow::Result;
 use tidepost_replicator::Mode;

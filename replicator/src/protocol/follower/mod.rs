@@ -1,7 +1,11 @@
 //! The server as a follower: steps 5, 6 and 8.
 
+mod fold;
 mod intake;
+mod renewals;
 mod replica;
 
+pub(super) use fold::Refolding;
 pub(super) use intake::Intake;
+pub(super) use renewals::Renewals;
 pub(super) use replica::Replica;

@@ -6,6 +6,7 @@ use std::mem;
 use tidepost_queues::{Broken, Following, HeldRun, Result, StoredRun, Tally};
 use tidepost_wire::{HostWord, Message, Run, ServerName, StreamName, StreamRef, StreamState};
 
+use super::fold;
 use crate::protocol::context::{Context, Effect};
 use crate::protocol::origin::Waiters;
 use crate::{Event, Step};
@@ -167,23 +168,28 @@ impl Replica {
     }
 
     /// Step 8: one transaction commits the runs that have their notices and takes them out of the FIFO.
-    pub(crate) fn commit(&mut self, cx: &mut Context, waiters: &mut Waiters) {
+    pub(crate) fn commit(&mut self, cx: &mut Context, waiters: &mut Waiters) -> Result<()> {
         if cx.store.paused() || !mem::take(&mut self.stirred) {
-            return;
+            return Ok(());
         }
         let (synced, before, mut records) = (self.synced, cx.store.position(), 0);
         let may_commit = |held: &HeldRun| held.notice.is_some() && held.number < synced;
+        let mut changed = Vec::new();
         for name in mem::take(&mut self.noticed) {
             let mut state = None;
             while let Some(held) = self.dequeue(cx, &name, |queue, all| queue.pop_front_if(|n| may_commit(&all[n]))) {
                 state = Some(held.state_after());
                 records += held.records;
+                if let Some(name) = held.life.as_ref().and_then(|life| life.apply.as_ref()) {
+                    fold::committing(cx, name, &held.run, held.records)?;
+                }
                 cx.store.append_history(held.run, held.notice.expect("only a run with a notice is picked"));
             }
             if let Some(state) = state {
                 let (stream, index) = (name.at(&self.host), state.mark.place.index);
                 cx.store.set_stream_state(stream.clone(), state);
                 waiters.copied(cx, &stream, index);
+                changed.push(stream);
             }
             if self.runs_of(&name).next().is_some_and(|oldest| oldest.notice.is_some()) {
                 self.noticed.insert(name);
@@ -191,10 +197,11 @@ impl Replica {
         }
         if cx.store.position() > before {
             self.update(cx, |_| {});
-            cx.after_sync(Effect::Committed(cx.store.position()));
+            cx.after_sync(Effect::Committed(cx.store.position(), changed));
             cx.after_sync(Effect::Report(Event::Step(Step::FollowerCommitted)));
             cx.after_sync(Effect::Report(Event::Committed { host: self.host.clone(), records }));
         }
+        Ok(())
     }
 
     /// Stops a stream on evidence from its host. What it had committed stays; what was tentative is

@@ -3,16 +3,18 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{HostEntry, Result, StoredRun, UsedKey};
+use tidepost_queues::{HostEntry, Result, StoredRun};
 use tidepost_wire::{
     Authorship, Batch, Delta, HostWord, Outcome, Outcomes, Placement, Rejection, RunOutcomes, SealedOutcomes,
     Statement, StreamRef, StreamState, encode,
 };
 
-use super::judge::objection;
+use super::judge::{Record, objection};
+use super::rules;
 use crate::protocol::context::{Context, Effect};
+use crate::protocol::expiry;
 use crate::protocol::origin::{Settlement, Waiters};
-use crate::{Event, Step};
+use crate::{Event, Step, StoredDelta};
 
 /// Entries keep their parsed and hashed batches in memory up to this many bytes in all.
 const PARSED_BYTES: usize = 32 << 20;
@@ -32,6 +34,7 @@ pub(crate) struct HostFifo {
 
 /// One entry's results, before the host has signed them.
 struct Applied {
+    number: u64,
     entry: HostEntry,
     runs: Vec<StoredRun>,
     outcomes: Outcomes,
@@ -76,9 +79,12 @@ impl HostFifo {
                 }
                 None => cx.store.read_batch(&entry.payload)?,
             };
-            self.applied_cost += entry.payload.length() + batch.delta_count() * DELTA_COST;
+            let (cost, before) =
+                (entry.payload.length() + batch.delta_count() * DELTA_COST, cx.store.unwritten_bytes());
             cx.store.dequeue_at_host(&entry);
-            round.push(Applied::new(cx, entry, &batch)?);
+            round.push(Applied::new(cx, number, entry, &batch)?);
+            // An `Apply` may write more than it was given.
+            self.applied_cost += cost.max(cx.store.unwritten_bytes() - before);
         }
         if round.is_empty() { Ok(()) } else { sign_and_record(cx, waiters, round) }
     }
@@ -89,9 +95,9 @@ fn memory(batch: &Batch) -> usize {
 }
 
 impl Applied {
-    fn new(cx: &mut Context, entry: HostEntry, batch: &Batch) -> Result<Self> {
+    fn new(cx: &mut Context, number: u64, entry: HostEntry, batch: &Batch) -> Result<Self> {
         let outcomes = Outcomes { lane: entry.last.lane, first: batch.first().number, runs: Vec::new() };
-        let mut applied = Self { entry, runs: Vec::new(), outcomes, records: 0 };
+        let mut applied = Self { number, entry, runs: Vec::new(), outcomes, records: 0 };
         for (n, authorship) in batch.authorships().into_iter().enumerate() {
             applied.apply_run(cx, batch, n, authorship)?;
         }
@@ -112,7 +118,12 @@ impl Applied {
                 outcomes.push(Outcome::Rejected(Rejection::Dropped));
                 continue;
             };
-            if let Some(outcome) = objection_at_entry_or_now(cx, entry, (&stream, &state), number, delta)? {
+            let as_stored = || StoredDelta::placed(&placement, run, (number, delta), state.mark.place.version + 1);
+            let objection = match objection_at_entry_or_now(cx, entry, (&stream, &state), number, delta)? {
+                None => rules::rejection(cx, self.number, (&stream, &state), delta, as_stored)?.map(Outcome::Rejected),
+                objection => objection,
+            };
+            if let Some(outcome) = objection {
                 withheld.push(number);
                 outcomes.push(outcome);
                 continue;
@@ -121,12 +132,12 @@ impl Applied {
             placement.advance(&mut state, run, number, delta);
             match (existed, state.life.is_some()) {
                 (false, true) if entry.origin != stream.host => cx.store.count_stream(&stream, &entry.origin)?,
-                (true, false) => cx.store.uncount_stream(&stream)?,
+                (true, false) => {
+                    cx.store.uncount_stream(&stream).and_then(|()| cx.store.clear_deadline(&stream.name))?
+                }
                 _ => {}
             }
-            if let (Some(key), Some(tail)) = (delta.idempotency_key(), state.tail()) {
-                cx.store.set_used_key(&stream, key, &UsedKey { content: delta.content(), tail });
-            }
+            state.tail().inspect(|tail| Record::keep(&mut cx.store, &stream, *tail, delta));
             self.records += u64::from(delta.records().count());
             outcomes.push(Outcome::Committed(state.tail().unwrap_or_default()));
         }
@@ -134,6 +145,7 @@ impl Applied {
         if state.mark != placement.before {
             let payload = entry.payload.part(batch.bytes(), batch.range_of(n));
             self.runs.push(StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld });
+            state.life.as_ref().map(|life| expiry::used(cx, &stream.name, life, entry.time)).transpose()?;
             cx.store.set_stream_state(stream, state);
         }
         Ok(())
@@ -152,17 +164,11 @@ fn objection_at_entry_or_now(
         return Ok(Some(Outcome::Rejected(entry.refused[at].1.clone())));
     }
     let limit = entry.stream_quota;
-    Ok(match (&state.life, delta.idempotency_key()) {
-        (Some(life), Some(key)) => objection(state, delta, cx.store.used_key(stream, life.incarnation, key)?),
-        (None, _)
-            if delta.change().creates().is_some()
-                && cx.store.streams_made_by(&entry.origin)? >= limit
-                && entry.origin != stream.host =>
-        {
-            Some(Outcome::Rejected(Rejection::TooManyStreams { limit }))
-        }
-        _ => objection(state, delta, None),
-    })
+    let creates = state.life.is_none() && delta.change().creates().is_some();
+    if creates && entry.origin != stream.host && cx.store.streams_made_by(&entry.origin)? >= limit {
+        return Ok(Some(Outcome::Rejected(Rejection::TooManyStreams { limit })));
+    }
+    Ok(objection(state, delta, &Record::load(&cx.store, stream, state, delta)?))
 }
 
 /// One signature covers every notice and outcome of the round. None leaves before the commit.
@@ -177,9 +183,10 @@ fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>)
     let mut words = HostWord::seal(&host, &cx.key, &statements).into_iter();
     let mut word = || words.next().expect("there is a word for each statement");
     let records = round.iter().map(|applied| applied.records).sum();
+    let changed = round.iter().flat_map(|applied| &applied.runs).map(|run| run.stream.clone()).collect();
     for (Applied { entry, runs, outcomes, .. }, encoded) in round.into_iter().zip(encoded) {
         let sealed = SealedOutcomes { encoded, word: word() };
-        let duplicates = outcomes.iter().filter(|(.., outcome)| matches!(outcome, Outcome::Duplicate(_))).count();
+        let duplicates = outcomes.iter().filter(|(.., outcome)| outcome.is_duplicate()).count();
         if duplicates > 0 {
             cx.report(Event::Duplicates { from: entry.origin.clone(), deltas: duplicates as u64 });
         }
@@ -205,7 +212,7 @@ fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>)
         runs.into_iter().for_each(|run| cx.store.append_history(run, word()));
     }
     cx.report(Event::Step(Step::Applied));
-    cx.after_sync(Effect::Committed(cx.store.position()));
+    cx.after_sync(Effect::Committed(cx.store.position(), changed));
     cx.after_sync(Effect::Report(Event::Step(Step::HostCommitted)));
     cx.after_sync(Effect::Report(Event::Committed { host, records }));
     Ok(())

@@ -1,39 +1,126 @@
 //! The append log's rules: a pure function of a stream's state and a delta.
 
-use tidepost_queues::UsedKey;
-use tidepost_wire::{Change, Condition, Delta, Outcome, Rejection, StreamState};
+use bytes::Bytes;
+use tidepost_queues::{LastWrite, Result, Rows, Store, UsedKey};
+use tidepost_wire::{Change, Condition, Delta, Outcome, Producer, Rejection, StreamRef, StreamState, Tail};
 
-/// The outcome of a delta that must not commit, or `None` if it may. `used` is what the stream has
-/// under the delta's idempotency key.
-pub(super) fn objection(state: &StreamState, delta: &Delta, used: Option<UsedKey>) -> Option<Outcome> {
-    let reject = |rejection| Some(Outcome::Rejected(rejection));
-    let (Some(life), Some(tail)) = (&state.life, state.tail()) else {
-        return if delta.change().creates().is_some() { None } else { reject(Rejection::NoStream) };
-    };
-    match used {
-        Some(used) if used.content == delta.content() => return Some(Outcome::Duplicate(used.tail)),
-        Some(_) => return reject(Rejection::KeyReused),
-        None => {}
+/// What a stream has on record under a delta's conditions.
+#[derive(Default)]
+pub(super) struct Record {
+    used: Option<UsedKey>,
+    last_write: Option<LastWrite>,
+    last_sequence: Option<Bytes>,
+}
+
+impl Record {
+    pub(super) fn load(rows: &Rows, stream: &StreamRef, state: &StreamState, delta: &Delta) -> Result<Self> {
+        let mut record = Self::default();
+        let Some(life) = state.life.as_ref().map(|life| life.incarnation) else {
+            return Ok(record);
+        };
+        if let Some(key) = delta.idempotency_key() {
+            record.used = rows.used_key(stream, life, key)?;
+        }
+        if let Some(producer) = delta.producer() {
+            record.last_write = rows.last_write(stream, life, producer)?;
+        }
+        if delta.sequence().is_some() {
+            record.last_sequence = rows.last_sequence(stream, life)?;
+        }
+        Ok(record)
     }
+
+    /// Puts on record a delta that has committed, and has brought its stream to `tail`.
+    pub(super) fn keep(store: &mut Store, stream: &StreamRef, tail: Tail, delta: &Delta) {
+        if let Some(key) = delta.idempotency_key() {
+            store.set_used_key(stream, key, &UsedKey { content: delta.content(), tail });
+        }
+        if let Some(producer) = delta.producer() {
+            store.set_last_write(stream, tail.incarnation, producer, tail.closed);
+        }
+        if let Some(sequence) = delta.sequence() {
+            store.set_last_sequence(stream, tail.incarnation, sequence);
+        }
+    }
+}
+
+fn reject(rejection: Rejection) -> Option<Outcome> {
+    Some(Outcome::Rejected(rejection))
+}
+
+/// The outcome of a delta that must not commit, or `None` if it may.
+pub(super) fn objection(state: &StreamState, delta: &Delta, record: &Record) -> Option<Outcome> {
+    let (tail, has) = (state.tail(), |fails: &dyn Fn(&Condition) -> bool| delta.conditions().iter().any(fails));
+    if has(&|condition| matches!(condition, Condition::Unchanged(index) if *index != state.mark.place.index)) {
+        return Some(Outcome::Duplicate(tail.unwrap_or_default()));
+    }
+    match (&record.used, tail) {
+        (Some(used), _) if used.content == delta.content() => return Some(Outcome::Duplicate(used.tail)),
+        (Some(_), _) => return reject(Rejection::KeyReused),
+        (None, None) if delta.change().creates().is_none() => return reject(Rejection::NoStream),
+        (None, _) => {}
+    }
+    let is_elsewhere = |condition: &Condition| match condition {
+        Condition::AtTail { incarnation, version } => {
+            tail.is_none_or(|tail| (tail.incarnation, tail.version) != (*incarnation, *version))
+        }
+        _ => false,
+    };
+    let is_early = delta.sequence().zip(record.last_sequence.as_ref()).is_some_and(|(new, last)| new <= last);
+    against_the_stream(state, delta, record)
+        .or_else(|| against_the_producer(delta.producer()?, record.last_write, tail.unwrap_or_default()))
+        .or_else(|| is_early.then_some(Outcome::Rejected(Rejection::SequenceNotLater)))
+        .or_else(|| has(&is_elsewhere).then_some(Outcome::Rejected(Rejection::NotAtTail(tail))))
+}
+
+fn against_the_stream(state: &StreamState, delta: &Delta, record: &Record) -> Option<Outcome> {
+    let (life, tail) = (state.life.as_ref()?, state.tail()?);
     let is_other =
         |condition: &Condition| matches!(condition, Condition::Incarnation(known) if *known != life.incarnation);
     if delta.conditions().iter().any(is_other) {
         return reject(Rejection::Replaced);
     }
-    match delta.change() {
-        Change::Create { content_type, close }
-            if content_type.agrees_with(&life.content_type) && *close == life.closed =>
+    match (delta.change(), delta.producer()) {
+        // A client that knows nothing of an `Apply` may still make sure that the stream exists.
+        (Change::Create { content_type, close, expiry, apply }, _)
+            if content_type.agrees_with(&life.content_type)
+                && (*close, *expiry) == (life.closed, life.expiry)
+                && (apply.is_none() || *apply == life.apply) =>
         {
             Some(Outcome::Duplicate(tail))
         }
-        Change::Create { .. } => {
-            reject(Rejection::Exists { content_type: life.content_type.clone(), closed: life.closed })
-        }
-        Change::Append { .. } if life.closed => reject(Rejection::Closed(tail)),
-        Change::Append { content_type, .. } if !content_type.agrees_with(&life.content_type) => {
+        (Change::Create { .. }, _) => reject(Rejection::Exists(life.clone())),
+        (Change::Delete, _) => None,
+        // Only the write that closed it is a repeat. An older epoch still learns that it is fenced.
+        (_, Some(producer)) if life.closed => match record.last_write {
+            Some(last) if producer.epoch < last.epoch => reject(Rejection::StaleEpoch { epoch: last.epoch }),
+            Some(last) if last.closed && (last.epoch, last.seq) == (producer.epoch, producer.seq) => {
+                Some(Outcome::Resent { tail, last_seq: last.seq })
+            }
+            _ => reject(Rejection::Closed(tail)),
+        },
+        (Change::Close, None) if life.closed => Some(Outcome::Duplicate(tail)),
+        (_, None) if life.closed => reject(Rejection::Closed(tail)),
+        (Change::Append { content_type, .. }, _) if !content_type.agrees_with(&life.content_type) => {
             reject(Rejection::WrongType { content_type: life.content_type.clone() })
         }
-        Change::Close if life.closed => Some(Outcome::Duplicate(tail)),
-        Change::Append { .. } | Change::Close | Change::Delete => None,
+        (Change::Append { .. } | Change::Close, _) => None,
     }
+}
+
+fn against_the_producer(
+    &Producer { epoch, seq, .. }: &Producer,
+    last: Option<LastWrite>,
+    tail: Tail,
+) -> Option<Outcome> {
+    let expected = match last {
+        Some(last) if epoch < last.epoch => return reject(Rejection::StaleEpoch { epoch: last.epoch }),
+        Some(last) if epoch > last.epoch && seq > 0 => return reject(Rejection::EpochNotFromZero),
+        Some(last) if epoch == last.epoch && seq <= last.seq => {
+            return Some(Outcome::Resent { tail, last_seq: last.seq });
+        }
+        Some(last) if epoch == last.epoch => last.seq + 1,
+        _ => 0,
+    };
+    (seq != expected).then_some(Outcome::Rejected(Rejection::ProducerGap { expected }))
 }

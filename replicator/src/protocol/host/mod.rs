@@ -7,6 +7,7 @@ mod fifo;
 mod judge;
 mod lag;
 mod rotation;
+mod rules;
 mod teller;
 mod view;
 

@@ -52,7 +52,9 @@ impl Settlement<'_> {
                         unheard.push((id, &run.stream, reason))
                     }
                     Outcome::Rejected(_) => {}
-                    Outcome::Committed(_) | Outcome::Duplicate(_) => drop(waiters.settle(cx, id, outcome, awaited)),
+                    Outcome::Committed(_) | Outcome::Duplicate(_) | Outcome::Resent { .. } => {
+                        waiters.settle(cx, id, outcome, awaited);
+                    }
                 }
             }
         }

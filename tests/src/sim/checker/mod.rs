@@ -4,6 +4,8 @@
 //! 1. Acknowledged means synced. 2. Exactly one outcome. 3. One order. 4. No silent divergence.
 //! 7. Once faults stop, every queue drains.
 
+mod balances;
+mod conditions;
 mod history;
 mod outcomes;
 mod vouching;
@@ -15,8 +17,11 @@ use tidepost_replicator::protocol::{ConnectionId, Reply, Ticket};
 use tidepost_replicator::{Amendment, Submission};
 use tidepost_wire::{Delta, DeltaId, Frame, ServerName, StreamRef};
 
+use self::balances::Balances;
+pub(super) use self::balances::stored_balances;
+use self::conditions::Conditions;
 use self::history::Histories;
-use self::outcomes::Ledger;
+use self::outcomes::Fates;
 use self::vouching::Vouching;
 use super::disk::SimDisk;
 
@@ -32,7 +37,9 @@ pub(super) use promise;
 pub(super) struct Checker {
     vouching: Vouching,
     histories: Histories,
-    ledger: Ledger,
+    fates: Fates,
+    conditions: Conditions,
+    balances: Balances,
 }
 
 /// The store as a power cut would leave it.
@@ -42,19 +49,19 @@ pub(super) fn synced(name: &ServerName, disk: &SimDisk) -> Store {
 
 impl Checker {
     pub(super) fn submitted(&mut self, ticket: Ticket, submission: &Submission) {
-        self.ledger.submitted(ticket, submission);
+        self.fates.submitted(ticket, submission);
     }
 
     pub(super) fn replied(&mut self, name: &ServerName, disk: &SimDisk, ticket: Ticket, reply: &Reply) {
         if let Reply::Receipt(receipt) = reply {
             vouching::receipt(name, &synced(name, disk), receipt);
-            self.ledger.accepted(name, ticket, receipt);
+            self.fates.accepted(name, ticket, receipt);
         }
     }
 
     /// An operator has asked for this. A crash may undo it, or only keep its reply from coming.
     pub(super) fn amending(&mut self, amendment: Amendment, id: DeltaId, delta: Option<&Delta>) {
-        self.ledger.amending(amendment, id, delta);
+        self.fates.amending(amendment, id, delta);
     }
 
     pub(super) fn forgetting(&mut self, name: &ServerName, stream: &StreamRef) {
@@ -69,17 +76,22 @@ impl Checker {
     pub(super) fn audit(&mut self, name: &ServerName, disk: &SimDisk) {
         let store = synced(name, disk);
         outcomes::fifo_is_unsettled(name, &store);
-        self.histories.audit(name, &store, |stored, run| self.ledger.committed(stored, run));
+        self.histories.audit(name, &store, |stored, run| {
+            self.fates.committed(stored, run);
+            self.conditions.committed(stored, run);
+            self.balances.committed(stored, run);
+        });
+        self.balances.audit(name, &store);
     }
 
     /// The server has lost its disk, and with it what only it held.
     pub(super) fn wiped(&mut self, name: &ServerName) {
         self.histories.wiped(name);
-        self.ledger.wiped(name);
+        self.fates.wiped(name);
     }
 
     /// Once all has drained: every accepted delta of this origin has had its one outcome.
     pub(super) fn settled(&self, name: &ServerName, disk: &SimDisk) {
-        self.ledger.settled(name, &synced(name, disk));
+        self.fates.settled(name, &synced(name, disk));
     }
 }

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use tidepost_queues::{BatchReceipt, DeadCause, Store, StoredRun};
 use tidepost_replicator::protocol::Ticket;
 use tidepost_replicator::{Amendment, Progress, Receipt, Submission};
-use tidepost_wire::{Delta, DeltaId, Hash, Outcome, Records, Rejection, Run, ServerName, StreamRef};
+use tidepost_wire::{Condition, Delta, DeltaId, Hash, Outcome, Records, Rejection, Run, ServerName, StreamRef};
 
 use super::promise;
 
 struct Submitted {
     records: Hash,
-    /// An earlier submission had the same idempotency key, so this one may stand for that one.
+    /// An earlier submission had the same idempotency key or producer number, so this one may stand for that one.
     is_repeat: bool,
 }
 
@@ -31,7 +31,7 @@ struct Committed {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct Fates {
     submitted: BTreeMap<Ticket, Submitted>,
     submitted_keys: BTreeSet<[u8; 16]>,
     accepted: BTreeMap<DeltaId, Accepted>,
@@ -48,9 +48,11 @@ pub(super) struct Ledger {
     requeued: BTreeSet<DeltaId>,
 }
 
-impl Ledger {
+impl Fates {
     pub(super) fn submitted(&mut self, ticket: Ticket, submission: &Submission) {
-        let is_repeat = submission.key.is_some_and(|key| !self.submitted_keys.insert(*key.as_bytes()));
+        let conditions = submission.key.map(Condition::Once).into_iter().chain(submission.conditions.clone()).collect();
+        let key = Delta::new(submission.change.clone(), conditions, Records::none()).repeat_key();
+        let is_repeat = key.is_some_and(|key| !self.submitted_keys.insert(*key.as_bytes()));
         self.submitted.insert(ticket, Submitted { records: submission.records.hash(), is_repeat });
         self.contents.entry(submission.records.hash()).or_default().0 += 1;
     }
@@ -91,7 +93,7 @@ impl Ledger {
                 *committed += 1;
                 promise!(
                     2,
-                    committed <= submitted || delta.idempotency_key().is_some(),
+                    committed <= submitted || delta.repeat_key().is_some(),
                     "{id} repeats records that were committed"
                 );
             }

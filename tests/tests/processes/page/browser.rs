@@ -48,7 +48,7 @@ impl Browser {
             .stderr(Stdio::null())
             .spawn()
             .expect("chromedriver is on PATH");
-        let http = Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();
+        let http = Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).build().unwrap();
         let mut browser = Self { driver, http, session: String::new(), page: page.into(), scratch };
         browser.session = format!("http://127.0.0.1:{}/session", browser.driver_port());
         let session = browser.post("", json!({ "capabilities": { "alwaysMatch": capabilities() } }));

@@ -1,5 +1,7 @@
 //! Real servers on loopback, driven as a user drives them: by commands and over HTTP.
 
+mod command;
+
 use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::net::SocketAddr;
@@ -13,6 +15,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
+pub use self::command::{Ran, Running};
 use crate::proxy::Proxy;
 
 /// Only a test that fails waits this long.
@@ -42,41 +45,6 @@ pub fn random_bytes(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
-}
-
-/// What a command did.
-#[derive(Debug)]
-pub struct Ran {
-    pub code: Option<i32>,
-    pub stdout: Vec<u8>,
-    pub stderr: String,
-}
-
-impl Ran {
-    pub fn of(child: Child) -> Self {
-        let output = child.wait_with_output().unwrap();
-        Self {
-            code: output.status.code(),
-            stdout: output.stdout,
-            stderr: String::from_utf8_lossy(&output.stderr).into(),
-        }
-    }
-
-    /// Asserts the exit status, and that the messages hold these words.
-    #[track_caller]
-    pub fn expect(self, code: i32, words: &str) -> Self {
-        let stderr = &self.stderr;
-        assert!(
-            self.code == Some(code) && stderr.contains(words),
-            "wanted {code} and {words:?}, got {:?}: {stderr}",
-            self.code
-        );
-        self
-    }
-
-    pub fn text(self) -> String {
-        String::from_utf8(self.stdout).unwrap()
-    }
 }
 
 /// A named pipe in the place of the first file that a server reads of its data.
@@ -116,7 +84,7 @@ impl Server {
         let scratch = TempDir::new().unwrap();
         let (dir, http) = (
             parent.unwrap_or(scratch.path()).join(name),
-            Client::builder().no_proxy().timeout(PATIENCE).pool_idle_timeout(IDLE).build().unwrap(),
+            Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).pool_idle_timeout(IDLE).build().unwrap(),
         );
         let server = Self { name: name.into(), program: program.into(), dir, process: None, http, scratch };
         server.ok(&[&["init", "--name", name, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT], flags]

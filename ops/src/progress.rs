@@ -1,4 +1,4 @@
-//! How far a drain has come: a bar on a terminal, and plain lines elsewhere.
+//! How far a long command has come: a bar on a terminal, and plain lines elsewhere.
 
 use std::collections::VecDeque;
 use std::io::IsTerminal;
@@ -15,7 +15,10 @@ const LEAST_TIME: Duration = Duration::from_millis(500);
 const LINE_EVERY: Duration = Duration::from_secs(2);
 const REPEAT_EVERY: Duration = Duration::from_secs(30);
 
-pub(super) struct Progress {
+pub(crate) struct Progress {
+    /// What is being done, and what is counted.
+    doing: &'static str,
+    noun: &'static str,
     bar: Option<ProgressBar>,
     /// Recent counts of what was left, oldest first.
     counts: VecDeque<(Instant, u64)>,
@@ -25,18 +28,18 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new(doing: &'static str, noun: &'static str) -> Self {
         let bar =
             std::io::stderr().is_terminal().then(|| ProgressBar::new(0)).filter(|bar| !bar.is_hidden()).map(|bar| {
                 let style = ProgressStyle::with_template("[{bar:24}] {percent:>3}% {prefix}\n{wide_msg}");
                 let style = style.expect("the template is valid").progress_chars("=> ");
                 bar.with_style(style).with_finish(ProgressFinish::AndClear)
             });
-        Self { bar, counts: VecDeque::new(), most: 0, told: (Instant::now(), None) }
+        Self { doing, noun, bar, counts: VecDeque::new(), most: 0, told: (Instant::now(), None) }
     }
 
-    /// `detail` says where the deltas wait, and why.
-    pub(super) fn show(&mut self, left: u64, detail: &str) {
+    /// `detail` says what is left, or why.
+    pub(crate) fn show(&mut self, left: u64, detail: &str) {
         let now = Instant::now();
         while self.counts.pop_front_if(|(at, _)| now - *at > MEMORY).is_some() {}
         // The time before anything moved says nothing of the rate.
@@ -46,7 +49,7 @@ impl Progress {
         self.counts.push_back((now, left));
         self.most = self.most.max(left);
         let (then, before) = self.counts[0];
-        let summary = summary(left, before, now - then);
+        let summary = summary(self.noun, left, before, now - then);
         let wait = if self.told.1 == Some(left) { REPEAT_EVERY } else { LINE_EVERY };
         if let Some(bar) = &self.bar {
             bar.set_length(self.most.max(1));
@@ -55,21 +58,21 @@ impl Progress {
             bar.set_message(plain(detail).into_owned());
         } else if now - self.told.0 >= wait {
             self.told = (now, Some(left));
-            tell!("waiting: {summary}; {detail}");
+            tell!("{}: {summary}; {detail}", self.doing);
         }
     }
 }
 
 /// There were `before` a `time` ago.
-fn summary(left: u64, before: u64, time: Duration) -> String {
-    let (deltas, per_s) = (count(left, "delta"), left.abs_diff(before) as f64 / time.as_secs_f64());
+fn summary(noun: &str, left: u64, before: u64, time: Duration) -> String {
+    let (things, per_s) = (count(left, noun), left.abs_diff(before) as f64 / time.as_secs_f64());
     let rate = format!("{per_s:.*} a second", usize::from(per_s < 10.0));
     if time < LEAST_TIME || left == before {
-        format!("{deltas} left")
+        format!("{things} left")
     } else if left > before {
-        format!("{deltas} left, growing by {rate}")
+        format!("{things} left, growing by {rate}")
     } else {
-        format!("{deltas} left, {rate}, about {} to go", age(Duration::from_secs((left as f64 / per_s).ceil() as u64)))
+        format!("{things} left, {rate}, about {} to go", age(Duration::from_secs((left as f64 / per_s).ceil() as u64)))
     }
 }
 
@@ -80,8 +83,8 @@ mod tests {
     #[test]
     fn the_time_left_is_given_only_while_the_queue_shrinks() {
         let (time, moment) = (Duration::from_secs(10), Duration::ZERO);
-        assert_eq!(summary(9000, 10_000, time), "9000 deltas left, 100 a second, about 1m 30s to go");
-        assert_eq!(summary(15, 10, time), "15 deltas left, growing by 0.5 a second");
-        assert_eq!([summary(1, 1, time), summary(1, 9, moment)], ["1 delta left"; 2]);
+        assert_eq!(summary("delta", 9000, 10_000, time), "9000 deltas left, 100 a second, about 1m 30s to go");
+        assert_eq!(summary("delta", 15, 10, time), "15 deltas left, growing by 0.5 a second");
+        assert_eq!([summary("delta", 1, 1, time), summary("delta", 1, 9, moment)], ["1 delta left"; 2]);
     }
 }

@@ -1,0 +1,93 @@
+//! `/v1/feed`: the committed records of all streams, in the order in which they committed here.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use tidepost_replicator::{FeedCursor, FeedPage};
+use tidepost_wire::StreamRef;
+use tokio::time::{Instant, timeout_at};
+use utoipa::{IntoParams, ToSchema};
+
+use super::Problem;
+use super::access::Access;
+use super::records::{Record, each_record, enough};
+use super::request::{self, Params};
+use super::shapes::FeedBody;
+use crate::pattern::StreamPattern;
+use crate::server::Server;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct FeedParams {
+    /// The `cursor` of a page or of a record. Without one, the feed starts at its beginning.
+    after: Option<String>,
+    /// A pattern, which may end in `@HOST`.
+    #[serde(rename = "match")]
+    #[param(value_type = Option<String>)]
+    streams: Option<StreamPattern>,
+    /// 1,000 by default, and at most 100,000.
+    limit: Option<u64>,
+    /// How long to wait for a record, such as `20s`. At most 5 minutes.
+    wait: Option<String>,
+    /// Only `arrival`, which is the default.
+    order: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct FeedRecord<'a> {
+    stream: &'a str,
+    #[serde(flatten)]
+    record: Record<'a>,
+    /// The place just after this record.
+    cursor: String,
+}
+
+/// Read the records of all streams that the token may read, in the order in which they committed here.
+#[utoipa::path(
+    get, path = "/v1/feed", operation_id = "readFeed",
+    params(FeedParams),
+    responses((status = 200, description = "A page", body = FeedBody<FeedRecord>)),
+)]
+pub(super) async fn get(
+    State(server): State<Arc<Server>>,
+    access: Access,
+    Params(params): Params<FeedParams>,
+) -> Result<Response, Problem> {
+    if params.order.is_some_and(|order| order != "arrival") {
+        return Err(Problem::new(
+            StatusCode::NOT_IMPLEMENTED,
+            "the feed has only the order of arrival; leave out order",
+        ));
+    }
+    let after = params.after.filter(|after| !after.is_empty()).map(|after| after.parse::<FeedCursor>());
+    let mut cursor = after.transpose().map_err(Problem::bad_request)?.unwrap_or_default();
+    let (streams, enough) = (params.streams.unwrap_or_else(StreamPattern::all), enough(params.limit));
+    let wanted = move |stream: &StreamRef| streams.matches(stream) && access.may_read(stream);
+    let (deadline, mut changes) = (Instant::now() + request::wait(params.wait.as_deref())?, server.node.changes(None));
+    let FeedPage { runs, cursor, is_up_to_date, .. } = loop {
+        let page = server.node.feed(cursor, wanted.clone(), enough).await?;
+        cursor = page.cursor;
+        if !page.runs.is_empty() || enough.records == 0 {
+            break page;
+        }
+        if page.is_up_to_date && !matches!(timeout_at(deadline, changes.next()).await, Ok(Ok(()))) {
+            break page;
+        }
+    };
+    let (names, mut records): (Vec<_>, _) = (runs.iter().map(|run| run.stream.to_string()).collect(), Vec::new());
+    for (run, stream) in runs.iter().zip(&names) {
+        each_record(&run.deltas, run.after, |delta, version, data| {
+            if version <= run.through {
+                let (record, cursor) =
+                    (Record::new(delta, version, &run.content_type, data), run.cursor_after(version));
+                records.push(FeedRecord { stream, record, cursor: cursor.to_string() });
+            }
+        })?;
+    }
+    let body = FeedBody { records, cursor: cursor.to_string(), up_to_date: is_up_to_date };
+    Ok(([(header::CACHE_CONTROL, "no-store")], Json(body)).into_response())
+}

@@ -1,0 +1,110 @@
+//! The keys and values that an `Apply` keeps for a stream, and which ones the server runs with.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{ApplyName, StreamRef};
+
+use crate::table::{Key, Table};
+use crate::{Result, Rows, Store, StoreError};
+
+/// The state of one incarnation of a stream, which began at the index `since`.
+#[derive(Debug, Clone, Copy)]
+pub struct StateOf<'a> {
+    pub stream: &'a StreamRef,
+    pub since: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StateRow {
+    since: u64,
+    key: Bytes,
+    value: Bytes,
+}
+
+/// A copy whose state stands at `version`, and not at the end of its records.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Unfolded {
+    pub stream: StreamRef,
+    pub since: u64,
+    pub version: u64,
+}
+
+/// The last row that has been erased of a stream's states.
+pub(crate) type Erased = (u64, Bytes);
+
+fn states_of(stream: &StreamRef) -> Key<StateRow> {
+    Key::new(Table::State).stream(stream)
+}
+
+fn rows_of(of: StateOf<'_>) -> Key<StateRow> {
+    states_of(of.stream).number(of.since)
+}
+
+fn unfolded() -> Key<Unfolded> {
+    Key::new(Table::Unfolded)
+}
+
+impl Rows {
+    pub fn state_value(&self, of: StateOf<'_>, key: &[u8]) -> Result<Option<Bytes>> {
+        Ok(self.get(rows_of(of).bytes(key))?.map(|row| row.value))
+    }
+
+    /// The first `limit` keys from `from` on, with their values.
+    pub fn state_from(&self, of: StateOf<'_>, from: &[u8], limit: usize) -> Result<Vec<(Bytes, Bytes)>> {
+        let rows = self.scan(rows_of(of).bytes(from)..rows_of(of).end(), limit)?;
+        Ok(rows.into_iter().map(|row| (row.key, row.value)).collect())
+    }
+
+    /// The version at which a state stands, if that is not its stream's.
+    pub fn folded_through(&self, of: StateOf<'_>) -> Result<Option<u64>> {
+        Ok(self.get(unfolded().stream(of.stream))?.filter(|row| row.since == of.since).map(|row| row.version))
+    }
+
+    pub fn next_unfolded(&self, after: Option<&StreamRef>) -> Result<Option<Unfolded>> {
+        self.first(after.map_or_else(unfolded, |after| unfolded().stream(after).successor())..unfolded().end())
+    }
+}
+
+impl Store {
+    pub fn set_state_value(&mut self, of: StateOf<'_>, key: Bytes, value: Option<Bytes>) {
+        match value {
+            Some(value) => self.put(rows_of(of).bytes(&key), &StateRow { since: of.since, key, value }),
+            None => self.delete(rows_of(of).bytes(&key)),
+        }
+    }
+
+    pub fn set_unfolded(&mut self, of: StateOf<'_>, version: u64) {
+        self.put(unfolded().stream(of.stream), &Unfolded { stream: of.stream.clone(), since: of.since, version });
+    }
+
+    pub fn clear_unfolded(&mut self, stream: &StreamRef) {
+        self.delete(unfolded().stream(stream));
+    }
+
+    /// Erases up to `limit` rows of any incarnation, and moves `erased` on. Tells whether they were the last.
+    pub(crate) fn erase_states(&mut self, stream: &StreamRef, erased: &mut Erased, limit: usize) -> Result<bool> {
+        let rows = self.scan(states_of(stream).number(erased.0).bytes(&erased.1)..states_of(stream).end(), limit)?;
+        for StateRow { since, key, .. } in &rows {
+            self.delete(states_of(stream).number(*since).bytes(key));
+            *erased = (*since, key.clone());
+        }
+        Ok(rows.len() < limit)
+    }
+
+    /// Puts on record what the server runs with. A replay must judge as the first try did, so what is
+    /// queued already does not get a new one, and must not lose an old one.
+    pub fn run_with(&mut self, applies: &[&ApplyName]) -> Result<()> {
+        let (fifo, known) = (self.host_fifo(), &mut self.meta.applies);
+        let is_needed = |since: u64| fifo.end > since.max(fifo.start);
+        if let Some((name, _)) = known.iter().find(|(name, since)| !applies.contains(name) && is_needed(**since)) {
+            return Err(StoreError::NeedsApply(name.clone()));
+        }
+        *known = applies.iter().map(|&name| (name.clone(), known.get(name).copied().unwrap_or(fifo.end))).collect();
+        Ok(())
+    }
+
+    /// Whether the server ran with this `Apply` when the host's FIFO took entry `number`.
+    pub fn had_apply(&self, name: &ApplyName, number: u64) -> bool {
+        self.meta.applies.get(name).is_some_and(|since| *since <= number)
+    }
+}

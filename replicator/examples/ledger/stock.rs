@@ -1,0 +1,33 @@
+//! The ledger's rules: each record moves some of an item, and no balance may go below zero.
+
+use std::error::Error;
+
+use serde::Deserialize;
+use tidepost_replicator::{Apply, State, StoredDelta};
+
+pub(crate) struct Stock;
+
+#[derive(Deserialize)]
+struct Movement {
+    item: String,
+    change: i64,
+}
+
+impl Apply for Stock {
+    /// The records of a delta stand or fall together, so a transfer is never half made.
+    fn apply(&self, delta: &StoredDelta, state: &mut State<'_>) -> Result<(), Box<dyn Error>> {
+        for record in delta.records.split()? {
+            let Movement { item, change } = serde_json::from_slice(record)?;
+            if item.len() > State::KEY_BYTES {
+                return Err("the item's name is too long".into());
+            }
+            let balance: u64 = state.get(&item).map_or(Ok(0), |stored| serde_json::from_slice(&stored))?;
+            match balance.checked_add_signed(change) {
+                Some(0) => state.delete(&item),
+                Some(left) => state.put(&item, left.to_string()),
+                None => return Err(format!("there are {balance} of {item}, which cannot change by {change}").into()),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! An embedding program's own rules for a stream, and the state that they keep.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tidepost_queues::{Rows, StateOf, Store, StoreError};
+use tidepost_wire::{ApplyName, limits};
+
+use crate::StoredDelta;
+
+/// Judges each delta of a stream, and keeps state from those that it accepts.
+///
+/// The stream's host runs it, and its writes commit in the transaction that commits the delta and takes
+/// it from the queue. A follower that has it too runs it on what the host committed, and so has the same state.
+///
+/// It must be a pure function of the delta and the state: no clock, no randomness, no I/O and no memory of its
+/// own. It is called again for the same delta after a crash. It runs on the protocol's thread, so it must be quick.
+pub trait Apply: Send + Sync {
+    /// An error rejects the delta, and its text goes to the delta's origin. A panic rejects it too. Either way
+    /// the writes to `state` are dropped. It is not called for a delta with no records.
+    fn apply(&self, delta: &StoredDelta, state: &mut State<'_>) -> Result<(), Box<dyn std::error::Error>>;
+}
+
+/// What a node runs with, by the name that a create gives.
+pub type Applies = BTreeMap<ApplyName, Arc<dyn Apply>>;
+
+/// The keys and values of one stream, with the writes of the present delta. Passing a limit counts as a panic.
+pub struct State<'a> {
+    rows: &'a Rows,
+    of: StateOf<'a>,
+    writes: BTreeMap<Bytes, Option<Bytes>>,
+    written: usize,
+    is_over_limit: bool,
+    /// A failed read ends the node's work, whatever the `Apply` made of the missing value.
+    failure: OnceCell<StoreError>,
+}
+
+impl State<'_> {
+    /// The longest key.
+    pub const KEY_BYTES: usize = 1024;
+    /// The longest value.
+    pub const VALUE_BYTES: usize = 64 << 10;
+    /// The keys and values that one delta may leave written.
+    pub const DELTA_BYTES: usize = 16 << 20;
+
+    /// The value under `key`, if there is one.
+    pub fn get(&self, key: impl AsRef<[u8]>) -> Option<Bytes> {
+        match self.writes.get(key.as_ref()) {
+            Some(value) => value.clone(),
+            None => value(self.rows, self.of, key.as_ref()).map_err(|error| self.failure.set(error)).ok()?,
+        }
+    }
+
+    /// Sets the value under `key`.
+    pub fn put(&mut self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+        self.write(key.as_ref(), Some(value.as_ref()));
+    }
+
+    /// Removes `key`, if it is there.
+    pub fn delete(&mut self, key: impl AsRef<[u8]>) {
+        self.write(key.as_ref(), None);
+    }
+
+    fn write(&mut self, key: &[u8], value: Option<&[u8]>) {
+        let length = |value: Option<&[u8]>| value.map_or(0, <[u8]>::len);
+        let replaced = self.writes.get(key).map_or(0, |old| key.len() + length(old.as_deref()));
+        let written = self.written - replaced + key.len() + length(value);
+        self.is_over_limit |=
+            key.len() > Self::KEY_BYTES || length(value) > Self::VALUE_BYTES || written > Self::DELTA_BYTES;
+        if !self.is_over_limit {
+            self.written = written;
+            self.writes.insert(Bytes::copy_from_slice(key), value.map(Bytes::copy_from_slice));
+        }
+    }
+}
+
+/// No longer key can have been written, and the database takes none of any length.
+pub(crate) fn value(rows: &Rows, of: StateOf<'_>, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+    if key.len() > State::KEY_BYTES { Ok(None) } else { rows.state_value(of, key) }
+}
+
+/// Part of a stream's state, in the order of its keys.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StatePage {
+    /// The version of the stream that it is the result of.
+    pub version: u64,
+    /// Keys and their values.
+    pub entries: Vec<(Bytes, Bytes)>,
+    /// The key with which the next page starts, if there is one.
+    pub next: Option<Bytes>,
+}
+
+/// Why an `Apply` did not take a delta.
+pub(crate) enum Objection {
+    Declined(String),
+    /// The text is for this server's operator alone.
+    Failed(String),
+}
+
+/// Runs `apply` on one delta, and puts its writes into the open transaction unless it objects.
+pub(crate) fn run(
+    apply: &dyn Apply,
+    store: &mut Store,
+    of: StateOf<'_>,
+    delta: &StoredDelta,
+) -> Result<Option<Objection>, StoreError> {
+    let (writes, failure) = (BTreeMap::new(), OnceCell::new());
+    let mut state = State { rows: store, of, writes, written: 0, is_over_limit: false, failure };
+    let verdict = catch_unwind(AssertUnwindSafe(|| apply.apply(delta, &mut state).map_err(|why| why.to_string())));
+    let State { writes, is_over_limit, failure, .. } = state;
+    if let Some(error) = failure.into_inner() {
+        return Err(error);
+    }
+    Ok(match verdict {
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Some(Objection::Failed(format!("it panicked: {}", shortened(text.unwrap_or("with no text")))))
+        }
+        Ok(_) if is_over_limit => {
+            Some(Objection::Failed("it wrote a key over 1 KiB, a value over 64 KiB, or over 16 MiB in all".into()))
+        }
+        Ok(Err(reason)) => Some(Objection::Declined(shortened(&reason).into())),
+        Ok(Ok(())) => {
+            writes.into_iter().for_each(|(key, value)| store.set_state_value(of, key, value));
+            None
+        }
+    })
+}
+
+fn shortened(text: &str) -> &str {
+    &text[..text.floor_char_boundary(limits::REASON_BYTES)]
+}

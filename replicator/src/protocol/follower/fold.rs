@@ -1,0 +1,104 @@
+//! Keeping a copy's state, by running its `Apply` on what the host has committed.
+//!
+//! A follower never judges. If it lacks the `Apply`, or that objects, the records go on and the state
+//! stays at its version. Each start tries again from there, since the program may have changed.
+
+use tidepost_queues::{Result, StateOf, StoreError, StoredRun, Unfolded};
+use tidepost_wire::{ApplyName, StreamRef};
+
+use crate::apply::{self, Objection};
+use crate::protocol::context::Context;
+use crate::{Enough, Event, Head, StoredDelta, reading};
+
+/// What one step of catching up reads, and the streams that it may pass over.
+const STEP: Enough = Enough { records: 4096, bytes: 1 << 20 };
+const STREAMS: usize = 256;
+/// It pauses while this much has yet to reach the disk.
+const UNWRITTEN_BYTES: u64 = 8 << 20;
+
+/// Folds a run in the transaction that commits it.
+pub(super) fn committing(cx: &mut Context, name: &ApplyName, run: &StoredRun, records: u64) -> Result<()> {
+    let of = StateOf { stream: &run.stream, since: run.after.place.since };
+    if records == 0 || cx.store.folded_through(of)?.is_some() {
+        return Ok(());
+    }
+    let deltas = cx.applies.contains_key(name).then(|| reading::deltas_of(&cx.store, run, true));
+    match deltas {
+        // Whoever reads the stream is told of the damage.
+        None | Some(Err(StoreError::Damaged(_))) => cx.store.set_unfolded(of, run.after.place.version - records),
+        Some(deltas) => drop(fold(cx, name, of, &deltas?)?),
+    }
+    Ok(())
+}
+
+/// Tells whether the state has taken them all. If not, it is on record where it stands.
+fn fold(cx: &mut Context, name: &ApplyName, of: StateOf<'_>, deltas: &[StoredDelta]) -> Result<bool> {
+    for delta in deltas {
+        let cause = match apply::run(cx.applies[name].as_ref(), &mut cx.store, of, delta)? {
+            None => continue,
+            Some(Objection::Declined(reason)) => format!("it declines what the host committed: {reason}"),
+            Some(Objection::Failed(cause)) => cause,
+        };
+        cx.store.set_unfolded(of, delta.version - 1);
+        cx.report(Event::ApplyFailed { stream: of.stream.clone(), id: delta.id, cause });
+        return Ok(false);
+    }
+    Ok(true)
+}
+
+/// One pass over the copies whose state is short of their records.
+pub(crate) enum Refolding {
+    After(Option<StreamRef>),
+    Done,
+}
+
+impl Refolding {
+    pub(crate) fn start(cx: &Context) -> Self {
+        if cx.applies.is_empty() { Self::Done } else { Self::After(None) }
+    }
+
+    pub(crate) fn step(&mut self, cx: &mut Context) -> Result<()> {
+        let may_write = !cx.store.paused() && cx.store.unwritten_bytes() < UNWRITTEN_BYTES && cx.spare_bytes() > 0;
+        for _ in 0..STREAMS {
+            let (Self::After(after), true) = (&*self, may_write) else { return Ok(()) };
+            let Some(next) = cx.store.next_unfolded(after.as_ref())? else {
+                *self = Self::Done;
+                return Ok(());
+            };
+            let (has_worked, has_more) = catch_up(cx, &next)?;
+            if !has_more {
+                *self = Self::After(Some(next.stream));
+            }
+            if has_worked {
+                break;
+            }
+        }
+        cx.busy = true;
+        Ok(())
+    }
+}
+
+/// Tells whether it read anything, and whether it should be called again for this stream.
+fn catch_up(cx: &mut Context, Unfolded { stream, since, version }: &Unfolded) -> Result<(bool, bool)> {
+    let (state, of) = (cx.store.stream_state(stream)?, StateOf { stream, since: *since });
+    let Some(life) = state.life.as_ref().filter(|_| state.mark.place.since == *since) else {
+        cx.store.clear_unfolded(stream);
+        return Ok((false, false));
+    };
+    let Some(name) = life.apply.as_ref().filter(|name| cx.applies.contains_key(name)) else {
+        return Ok((false, false));
+    };
+    let deltas = match reading::read(&cx.store, &Head::of(stream.clone(), state.clone()), *version, STEP) {
+        Err(StoreError::Damaged(_)) => return Ok((true, false)),
+        deltas => deltas?,
+    };
+    if !fold(cx, name, of, &deltas)? {
+        return Ok((true, false));
+    }
+    let reached = deltas.last().map(StoredDelta::last_version).filter(|reached| *reached < state.mark.place.version);
+    match reached {
+        Some(reached) => cx.store.set_unfolded(of, reached),
+        None => cx.store.clear_unfolded(stream),
+    }
+    Ok((true, reached.is_some()))
+}

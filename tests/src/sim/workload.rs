@@ -1,0 +1,98 @@
+//! What the applications of a random run write.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tidepost_replicator::Submission;
+use tidepost_wire::{Change, Condition, ContentType, Expiry, IdempotencyKey, Producer, Tail, Timestamp};
+
+use super::{GLASS, append, append_only, change, create_ledger, movements, noise};
+
+pub(super) const STREAMS: [&str; 5] = ["a", "b", "logs/1", "logs/2", "stock"];
+
+pub(super) struct Workload {
+    rng: fastrand::Rng,
+    written: usize,
+    /// Submissions with an idempotency key or a producer's number, to be sent again anywhere.
+    repeatable: Vec<Submission>,
+    /// The epoch and the next number of each stream's producer.
+    producers: BTreeMap<String, (u64, u64)>,
+}
+
+impl Workload {
+    pub(super) fn new(rng: fastrand::Rng) -> Self {
+        Self { rng, written: 0, repeatable: Vec::new(), producers: BTreeMap::new() }
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.rng.usize(..choices.len())]
+    }
+
+    /// `tail` is the stream's end as the server that gets the submission knows it.
+    pub(super) fn submission(&mut self, stream: &str, tail: Option<Tail>) -> Submission {
+        self.written += 1;
+        let mut submission =
+            if stream.starts_with("stock@") { self.for_a_ledger(stream, tail) } else { self.for_a_log(stream, tail) };
+        submission.wait = Duration::from_millis(self.pick(&[0, 0, 20, 5_000]));
+        submission
+    }
+
+    fn for_a_ledger(&mut self, stream: &str, tail: Option<Tail>) -> Submission {
+        match self.rng.u8(..40) {
+            0 => change(stream, Change::Delete),
+            1 => append_only(stream, &format!("no movement {}", self.written)),
+            2 => movements(stream, self.written, &[("rope", 1), (GLASS, 1)]),
+            3..25 if tail.is_none() => create_ledger(stream),
+            _ => {
+                let count = self.rng.usize(1..4);
+                let changes: Vec<_> =
+                    (0..count).map(|_| (self.pick(&["rope", "lamp"]), self.rng.i64(-4..=6))).collect();
+                movements(stream, self.written, &changes)
+            }
+        }
+    }
+
+    fn for_a_log(&mut self, stream: &str, tail: Option<Tail>) -> Submission {
+        // One in fifty is long enough for a segment.
+        let padding = if self.rng.u8(..50) == 0 { self.rng.usize(60_000..150_000) } else { self.rng.usize(..40) };
+        let text = format!("{}.{}", self.written, noise(self.written as u64, padding));
+        let mut submission = append(stream, &text);
+        match self.rng.u8(..100) {
+            0..2 => return change(stream, Change::Close),
+            2..7 => return change(stream, Change::Delete),
+            7..14 => {
+                let idle = |seconds| Some(Expiry::Idle { seconds });
+                let expiry = self.pick(&[None, None, idle(1), idle(5), Some(Expiry::At(Timestamp(0)))]);
+                return change(
+                    stream,
+                    Change::Create { content_type: ContentType::json(), close: false, expiry, apply: None },
+                );
+            }
+            14..24 if !self.repeatable.is_empty() => {
+                return self.repeatable[self.repeatable.len() - 1 - self.rng.usize(..self.repeatable.len().min(4))]
+                    .clone();
+            }
+            14..34 => {
+                submission.key = Some(IdempotencyKey::new(&self.written.to_be_bytes()));
+                self.repeatable.push(submission.clone());
+            }
+            34..46 => {
+                let (epoch, seq) = self.producers.entry(stream.into()).or_default();
+                if self.rng.u8(..4) == 0 {
+                    (*epoch, *seq) = (*epoch + 1, 0);
+                }
+                submission.conditions.push(Condition::Producer(Producer::new(stream.as_bytes(), *epoch, *seq)));
+                *seq += 1;
+                self.repeatable.push(submission.clone());
+            }
+            46..52 => submission.conditions.push(Condition::Sequence(format!("{:04}", self.written / 3).into())),
+            52..60 => {
+                let Tail { incarnation, version, .. } = tail.unwrap_or_default();
+                submission.conditions.push(Condition::AtTail { incarnation, version });
+            }
+            60..80 => return append_only(stream, &text),
+            _ => {}
+        }
+        submission
+    }
+}

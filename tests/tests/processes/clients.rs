@@ -1,0 +1,130 @@
+//! The second tier: Durable Streams' own conformance suite and clients, and the examples. `.ci/clients` installs them.
+
+use std::fs::File;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+use tidepost_tests::process::{Ran, Running, Server, wait_until};
+use tidepost_tests::trace::Trace;
+
+use crate::{DRAIN, alone, init, pair, peered, program, trio};
+
+/// A program of `clients/`, with a token for `server`.
+fn client(server: &Server, runner: &str, arguments: &[&str]) -> Command {
+    let mut command = Command::new(runner);
+    command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../clients")).args(arguments);
+    command.env("TIDEPOST_TOKEN", server.token()).env("no_proxy", "127.0.0.1").env("PYTHONDONTWRITEBYTECODE", "1");
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn run(command: &mut Command) -> Ran {
+    Ran::of(command.spawn().unwrap())
+}
+
+fn url(server: &Server, path: &str) -> String {
+    format!("http://{}{path}", server.address("api"))
+}
+
+const FOR_THE_SUITE: [&str; 3] = ["api.cors_origins=*", "api.long_poll=500ms", "api.default_host=north"];
+
+fn assert_conforms(server: &Server) {
+    let report = server.file("report.json", "");
+    let arguments = ["node_modules/vitest/vitest.mjs", "run", "--no-cache", "--reporter=json", "--outputFile", &report];
+    let ran = run(client(server, "node", &arguments).args(["-t", "^(?!Fork - )"]).env("TIDEPOST_URL", url(server, "")));
+    let report: Value = serde_json::from_reader(File::open(report).unwrap()).expect(&ran.stderr);
+    let is_left_out = |test: &Value| {
+        let group = test["ancestorTitles"][0].as_str().unwrap();
+        group.starts_with("Fork - ") || group == "Reserved subscription APIs"
+    };
+    let tests =
+        report["testResults"][0]["assertionResults"].as_array().unwrap().iter().filter(|test| !is_left_out(test));
+    let (passed, others): (Vec<_>, Vec<_>) = tests.partition(|test| test["status"] == "passed");
+    let others: Vec<_> =
+        others.iter().map(|test| format!("{}: {}", test["fullName"], test["failureMessages"][0])).collect();
+    assert!(others.is_empty(), "{}", others.join("\n"));
+    assert_eq!(passed.len(), 250);
+    ran.expect(0, "");
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn the_conformance_suite_passes_at_a_host() {
+    let mut north = Server::init(&program(), "north", &["--no-auth"]);
+    north.start(&FOR_THE_SUITE);
+    assert_conforms(&north);
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn the_conformance_suite_passes_at_a_remote() {
+    let (mut north, mut south, _proxy) = peered(init("north"), Server::init(&program(), "south", &["--no-auth"]));
+    north.start(&[]);
+    south.start(&FOR_THE_SUITE);
+    south.wait_for_peer("link", "up");
+    assert_conforms(&south);
+    let streams = north.json(&["streams"]);
+    assert!(streams.as_array().unwrap().len() > 200 && !streams.to_string().contains("@south"));
+}
+
+/// It writes at south, and tails in both ways at east. north is the host.
+fn assert_replays(runner: &str, script: &str, trace: &str) {
+    let (([north, south, east], _proxies), trace) = (trio(), Trace::load(trace));
+    let (records, path) = (trace.records(), "/v1/stream/doc@north");
+    north.ok(&["create", "doc"]);
+    wait_until("the copy", || east.json(&["streams"]) != json!([]));
+    let tails = ["sse", "long-poll"].map(|mode| {
+        Running::start(client(&east, runner, &[script, "tail", &url(&east, path), mode, &records.len().to_string()]))
+    });
+    tails.iter().for_each(|tail| assert_eq!(tail.line(), "live"));
+    let input = File::open(south.file("trace.jsonl", records.join("\n"))).unwrap();
+    run(client(&south, runner, &[script, "write", &url(&south, path)]).stdin(input)).expect(0, "");
+    for tail in tails {
+        let text = tail.finish().expect(0, "").text();
+        assert_eq!(text.lines().count(), records.len());
+        assert!(trace.rebuild(text.lines()) == trace.end_content);
+    }
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn the_javascript_client_writes_a_document_at_one_server_and_tails_it_at_another() {
+    assert_replays("node", "checks/replay.js", "rustcode");
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn the_python_client_writes_a_document_at_one_server_and_tails_it_at_another() {
+    assert_replays("python3", "checks/replay.py", "json-crdt-blog-post");
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn the_examples_run_at_a_remote_and_also_while_the_host_is_away() {
+    let (mut north, south, _proxy) = pair();
+    let token = south.ok(&["token", "add", "app", "--read", "*", "--append", "*"]);
+    let examples = [("sh", "examples/notes.sh"), ("node", "examples/notes.js"), ("python3", "examples/notes.py")];
+    let read_by = |(runner, example): (&str, &str)| {
+        let stream = url(&south, &format!("/v1/stream/{runner}@north"));
+        let ran = run(client(&south, runner, &[example, &stream]).env("TIDEPOST_TOKEN", token.trim()));
+        let text = ran.expect(0, "").text();
+        // curl prints the receipts of what is queued first.
+        serde_json::Deserializer::from_str(&text).into_iter::<Value>().last().unwrap().unwrap()
+    };
+    let tides = json!(["high tide", "low tide"]);
+    examples.into_iter().for_each(|example| assert_eq!(read_by(example), tides));
+    north.kill();
+    south.wait_for_peer("link", "down");
+    examples.into_iter().for_each(|example| assert_eq!(read_by(example), tides));
+    north.start(&[]);
+    south.ok(DRAIN);
+    assert_eq!(examples.map(|(runner, _)| north.version(runner)), [2, 4, 4]);
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn every_operation_answers_as_the_description_says() {
+    let north = alone();
+    run(&mut client(&north, "python3", &["checks/described.py", &url(&north, ""), &init("away").key()])).expect(0, "");
+}

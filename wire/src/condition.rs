@@ -1,0 +1,73 @@
+//! What a host checks before it commits a delta.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::Incarnation;
+use crate::hash::{Domain, Fields};
+
+/// The hash of a key that a client chose so that a repeat commits nothing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IdempotencyKey([u8; 16]);
+
+impl IdempotencyKey {
+    /// The key for a whole request.
+    pub fn new(key: &[u8]) -> Self {
+        Self(short(Fields::hashed_in(Domain::IdempotencyKey).bytes(key)))
+    }
+
+    /// The key for record `number` of an input that a client named `key`.
+    pub fn for_record(key: &[u8], number: u64) -> Self {
+        Self(short(Fields::hashed_in(Domain::IdempotencyKey).bytes(key).number(number)))
+    }
+
+    pub fn as_bytes(&self) -> &[u8; 16] {
+        &self.0
+    }
+}
+
+fn short(fields: Fields) -> [u8; 16] {
+    let hash = fields.finish();
+    std::array::from_fn(|n| hash.0[n])
+}
+
+/// One write of a client that numbers its writes from 0 within each of its epochs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Producer {
+    id: [u8; 16],
+    pub epoch: u64,
+    pub seq: u64,
+}
+
+impl Producer {
+    pub fn new(id: &[u8], epoch: u64, seq: u64) -> Self {
+        Self { id: short(Fields::hashed_in(Domain::Producer).bytes(id)), epoch, seq }
+    }
+
+    /// The hash of the name that the client chose.
+    pub fn id(&self) -> &[u8; 16] {
+        &self.id
+    }
+
+    /// What a repeat of this write has in common with it.
+    pub(crate) fn key(&self) -> IdempotencyKey {
+        IdempotencyKey(short(Fields::hashed_in(Domain::Producer).bytes(&self.id).number(self.epoch).number(self.seq)))
+    }
+}
+
+/// Something that the host checks before it commits a delta.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Condition {
+    /// Only on the stream that the origin knew, not on a later one of the same name.
+    Incarnation(Incarnation),
+    /// Only if no delta with this key has committed on the stream.
+    Once(IdempotencyKey),
+    /// Only if the stream ends exactly here.
+    AtTail { incarnation: Incarnation, version: u64 },
+    /// Only if it is this producer's next write.
+    Producer(Producer),
+    /// Only if these bytes sort after those of every delta that has committed on the stream with some.
+    Sequence(Bytes),
+    /// Only if the stream's index is still this. Otherwise there is nothing to do, and that is no rejection.
+    Unchanged(u64),
+}
