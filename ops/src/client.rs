@@ -307,7 +307,9 @@ fn unanswered(url: &str, error: reqwest::Error) -> anyhow::Error {
     }
     // rustls's error is inside I/O errors that do not give it as their source.
     match anyhow::Error::from(error).root_cause().to_string() {
-        cause if cause.contains("certificate") => anyhow!("{UNTRUSTED} ({cause})"),
+        cause if cause.contains("certificate") => {
+            anyhow!("{UNTRUSTED} ({})", cause.split(" {").next().unwrap_or_default())
+        }
         cause if cause.contains("corrupt message") => {
             anyhow!("{url} does not speak TLS; use http://, or set api.cert there")
         }

@@ -9,6 +9,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use crate::api::shapes::StatusBody;
+use crate::api::{Answers, Pipelines};
 use crate::config::{Config, Listen, Override};
 use crate::findings;
 use crate::home::{Home, Lock};
@@ -20,6 +21,8 @@ pub(crate) struct Server {
     pub(crate) observer: Observer,
     /// What request bodies may still take, in bytes.
     pub(crate) body_memory: Arc<Semaphore>,
+    pub(crate) answers: Answers,
+    pub(crate) pipelines: Pipelines,
     pub(crate) overrides: Vec<Override>,
     config: RwLock<Arc<Config>>,
     /// Reloads take turns, so that an older file cannot be put in force after a newer one.
@@ -52,6 +55,8 @@ impl Server {
             mode,
             observer,
             body_memory,
+            answers: Answers::new(),
+            pipelines: Pipelines::default(),
             overrides,
             config,
             reloading: Default::default(),

@@ -103,7 +103,9 @@ impl Store {
     }
 
     pub(crate) fn delete<V>(&mut self, key: Key<V>) {
-        self.rows.open.rows.insert(key.into_bytes(), None);
+        let key = key.into_bytes();
+        self.rows.open.bytes += key.len() as u64;
+        self.rows.open.rows.insert(key, None);
         self.urgent = true;
     }
 

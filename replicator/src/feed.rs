@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use tidepost_queues::{Result, Rows, StoredRun};
-use tidepost_wire::{ContentType, Position, StreamRef};
+use tidepost_wire::{ContentType, Incarnation, Position, RecordsError, StreamRef};
 
 use crate::{Enough, StoredDelta, reading};
 
@@ -51,19 +51,47 @@ impl FromStr for FeedCursor {
     }
 }
 
-/// Consecutive records of one stream: those of `deltas` after version `after`, and through `through`.
+/// Consecutive records of one stream. A page may start or end within a delta, so take them from [`FeedRun::records`].
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct FeedRun {
     pub stream: StreamRef,
     pub content_type: ContentType,
-    pub deltas: Vec<StoredDelta>,
-    pub after: u64,
-    pub through: u64,
+    pub incarnation: Incarnation,
+    deltas: Vec<StoredDelta>,
+    after: u64,
+    through: u64,
     start: FeedCursor,
 }
 
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct FeedRecord<'a> {
+    pub delta: &'a StoredDelta,
+    pub version: u64,
+    pub data: &'a [u8],
+}
+
 impl FeedRun {
+    /// The deltas that its records are in. The first and the last may hold others too.
+    pub fn deltas(&self) -> &[StoredDelta] {
+        &self.deltas
+    }
+
+    /// It fails only if the host committed records that are not what it says.
+    pub fn records(&self) -> Result<Vec<FeedRecord<'_>>, RecordsError> {
+        let mut records = Vec::new();
+        for delta in &self.deltas {
+            let all = (delta.version..).zip(delta.records.split()?).map(|(version, data)| FeedRecord {
+                delta,
+                version,
+                data,
+            });
+            records.extend(all.filter(|record| (self.after + 1..=self.through).contains(&record.version)));
+        }
+        Ok(records)
+    }
+
     /// The place just after the record of this version.
     pub fn cursor_after(&self, version: u64) -> FeedCursor {
         FeedCursor { version: Some(version), ..self.start }
@@ -125,12 +153,21 @@ fn run_of(rows: &Rows, stored: &StoredRun, position: Position, from: u64, most: 
     let Some(life) = state.life.filter(|_| state.mark.place.since == stored.after.place.since) else {
         return Ok(None);
     };
-    let deltas = reading::deltas_of(rows, stored, true)?;
+    let mut deltas = reading::deltas_of(rows, stored, true)?;
     let Some(after) =
         deltas.first().map(|first| from.max(first.version - 1)).filter(|after| *after < stored.after.place.version)
     else {
         return Ok(None);
     };
     let (through, start) = (stored.after.place.version.min(after.saturating_add(most)), cursor_at(rows, position)?);
-    Ok(Some(FeedRun { stream: stored.stream.clone(), content_type: life.content_type, deltas, after, through, start }))
+    deltas.retain(|delta| delta.last_version() > after && delta.version <= through);
+    Ok(Some(FeedRun {
+        stream: stored.stream.clone(),
+        content_type: life.content_type,
+        incarnation: life.incarnation,
+        deltas,
+        after,
+        through,
+        start,
+    }))
 }

@@ -18,9 +18,10 @@
 //! # let data = dir.path().join("data");
 //! let node = Node::open(Options::new(data, key, Settings::new("north".parse()?))).await?;
 //! let (notes, json): (StreamRef, _) = ("notes@north".parse()?, ContentType::json());
-//! node.submit(Submission::create(notes.clone(), json.clone(), None)).await??;
+//! node.submit(Submission::create(notes.clone(), json.clone(), None)).await??.unless_rejected()?;
 //! let records = Records::json(r#"["high tide", "low tide"]"#.into())?;
-//! node.submit(Submission::append(notes.clone(), json, records).waiting(Duration::from_secs(60))).await??;
+//! let append = Submission::append(notes.clone(), json, records).waiting(Duration::from_secs(60));
+//! node.submit(append).await??.unless_rejected()?;
 //!
 //! let head = node.head(notes, false).await?;
 //! let deltas = node.read(&head, 0, Enough { records: 100, bytes: 1 << 20 }).await?;
@@ -44,7 +45,7 @@ mod submission;
 
 pub use apply::{Applies, Apply, State, StatePage};
 pub use event::{Event, Step};
-pub use feed::{BadCursor, FeedCursor, FeedPage, FeedRun};
+pub use feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun};
 pub use node::{Changes, Error, Node, Observer, Options};
 pub use protocol::{Mode, QueueCursor};
 pub use queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedDelta, Selection};

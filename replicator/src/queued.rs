@@ -98,7 +98,8 @@ pub enum Amendment {
     /// Deletes dead letters, and turns deltas that were never sent into no-ops.
     Drop,
     /// Submits dead letters again, each as a new delta. With `force`, also those that may have
-    /// committed at their host and would then commit twice, and those that close or delete.
+    /// committed at their host and would then commit twice, and those that close or delete. One that
+    /// [rests on a condition](Obstacle::Conditional) then goes without it.
     Requeue { force: bool },
 }
 
@@ -121,6 +122,7 @@ impl Amended {
             Self::Left(
                 Obstacle::InDoubt
                     | Obstacle::EndsStream
+                    | Obstacle::Conditional
                     | Obstacle::Refused(Refusal::DiskFull { .. } | Refusal::NotWriting)
             )
         )
@@ -147,6 +149,10 @@ pub enum Obstacle {
         "it would close or delete whichever stream has that name now; see `tidepost queue show`, then drop it or give --force"
     )]
     EndsStream,
+    #[error(
+        "its condition failed and would again, or its producer may since have used its number; look in the stream, then drop it, or give --force to send it without that"
+    )]
+    Conditional,
     #[error(transparent)]
     Refused(Refusal),
     #[error("{0}")]

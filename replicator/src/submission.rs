@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use tidepost_wire::{
-    ApplyName, Change, Condition, ContentType, DeltaId, IdempotencyKey, Outcome, Records, ServerName, StreamRef,
+    ApplyName, Change, Condition, ContentType, DeltaId, IdempotencyKey, Outcome, Records, Rejection, ServerName,
+    StreamRef,
 };
 
 /// One delta, before it has an id.
@@ -15,7 +16,7 @@ pub struct Submission {
     pub records: Records,
     /// The same key on the same stream commits once, at whichever server it is submitted.
     pub key: Option<IdempotencyKey>,
-    /// What else the host must find before it commits it. At most 8, with the key.
+    /// What else the host must find before it commits it: an `AtTail`, a `Producer` or a `Sequence`, or one of each.
     pub conditions: Vec<Condition>,
     /// How long to wait for the outcome while the host can be reached. At zero, the answer comes as
     /// soon as the delta is on this server's disk.
@@ -38,7 +39,8 @@ impl Submission {
         Self::new(stream, Change::Append { content_type, create: false, close: false }, records)
     }
 
-    /// The same, waiting up to this long for its outcome.
+    /// The same, waiting up to this long for its outcome. A rejection that comes in that time is the caller's to
+    /// deal with: it is in the receipt, and no dead letter is kept. See [`Receipt::unless_rejected`].
     pub fn waiting(self, wait: Duration) -> Self {
         Self { wait, ..self }
     }
@@ -47,12 +49,23 @@ impl Submission {
 /// How far an accepted delta has come. Whatever it says is on disk.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
+#[must_use = "it may hold a rejection, of which nobody else is told"]
 pub struct Receipt {
     pub id: DeltaId,
     pub stream: StreamRef,
     pub progress: Progress,
     /// Whether the submission repeated one that was still on its way, and this is that one's receipt.
     pub joined: bool,
+}
+
+impl Receipt {
+    /// The rejection as an error, if that is the outcome. Otherwise the delta has committed or is still on its way.
+    pub fn unless_rejected(self) -> Result<DeltaId, Rejection> {
+        match self.progress {
+            Progress::Settled(Outcome::Rejected(rejection)) => Err(rejection),
+            _ => Ok(self.id),
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -97,7 +110,7 @@ pub enum Refusal {
     #[error("this idempotency key is in use with other records; send the same records, or use a new key")]
     KeyReused,
     #[error(
-        "an append needs at least one record, framed as its content type says, and a close or a delete takes none; a delta has at most 8 conditions, and a sequence at most 256 bytes"
+        "an append needs at least one record, framed as its content type says, and a close or a delete takes none; it takes at most one key, tail, producer and sequence of up to 256 bytes"
     )]
     Incoherent,
     #[error(

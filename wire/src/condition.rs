@@ -68,6 +68,7 @@ pub enum Condition {
     Producer(Producer),
     /// Only if these bytes sort after those of every delta that has committed on the stream with some.
     Sequence(Bytes),
-    /// Only if the stream's index is still this. Otherwise there is nothing to do, and that is no rejection.
-    Unchanged(u64),
+    /// On the delete by which a host expires a stream: only if that still began at the index `since`, and
+    /// has come no further than `through`. Otherwise there is nothing to do, and that is no rejection.
+    Expired { since: u64, through: u64 },
 }

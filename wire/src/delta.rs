@@ -1,5 +1,6 @@
 //! One atomic change to a stream.
 
+use std::mem::discriminant;
 use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
@@ -185,10 +186,16 @@ impl Delta {
         self.head_bytes.len() + self.records.body().len() + 8
     }
 
-    /// Whether its records, if it has any, are of the kind that its change calls for.
+    /// Whether its records, if it has any, are of the kind that its change calls for, and its conditions
+    /// suit that change and are each of another kind.
     pub fn is_coherent(&self) -> bool {
-        let Head { change, framing, count, .. } = &self.head;
+        let Head { change, conditions, framing, count } = &self.head;
+        let is_amiss = |(n, condition): (usize, &Condition)| {
+            conditions[..n].iter().any(|earlier| discriminant(earlier) == discriminant(condition))
+                || (matches!(condition, Condition::Expired { .. }) && *change != Change::Delete)
+        };
         match change {
+            _ if conditions.iter().enumerate().any(is_amiss) => false,
             Change::Append { .. } if *count == 0 => false,
             _ if *count == 0 => true,
             Change::Create { content_type, .. } | Change::Append { content_type, .. } => {

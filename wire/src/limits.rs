@@ -13,8 +13,7 @@ pub const DELTA_RECORDS: usize = 100_000;
 pub const JSON_DEPTH: usize = 128;
 /// What a delta says besides its records.
 pub const DELTA_HEAD_BYTES: usize = 4 * KIB;
-/// The conditions that a client may give one delta, and the bytes of a sequence among them.
-pub const CONDITIONS: usize = 8;
+/// The sequence among its conditions.
 pub const SEQUENCE_BYTES: usize = 256;
 /// The reason that an `Apply` gives for declining a delta.
 pub const REASON_BYTES: usize = 256;

@@ -136,7 +136,8 @@ impl Records {
     /// Every record's bytes, in order.
     pub fn split(&self) -> Result<Vec<&[u8]>, RecordsError> {
         let mut all = Vec::new();
-        self.for_each(|record| all.push(record)).map(|()| all)
+        self.for_each(|record| all.push(record))?;
+        if all.len() == self.count as usize { Ok(all) } else { Err(RecordsError::Mislabelled) }
     }
 
     pub fn framing(&self) -> Framing {

@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::http::StatusCode;
+use axum::response::Response;
 use serde::{Deserialize, Serialize};
-use tidepost_replicator::{FeedCursor, FeedPage};
+use tidepost_replicator::{Enough, FeedCursor, FeedPage};
 use tidepost_wire::StreamRef;
 use tokio::time::{Instant, timeout_at};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Problem;
 use super::access::Access;
-use super::records::{Record, each_record, enough};
+use super::records::{Record, enough, json_answer, json_bytes, size_of};
 use super::request::{self, Params};
 use super::shapes::FeedBody;
 use crate::pattern::StreamPattern;
@@ -68,26 +67,34 @@ pub(super) async fn get(
     let (streams, enough) = (params.streams.unwrap_or_else(StreamPattern::all), enough(params.limit));
     let wanted = move |stream: &StreamRef| streams.matches(stream) && access.may_read(stream);
     let (deadline, mut changes) = (Instant::now() + request::wait(params.wait.as_deref())?, server.node.changes(None));
-    let FeedPage { runs, cursor, is_up_to_date, .. } = loop {
-        let page = server.node.feed(cursor, wanted.clone(), enough).await?;
-        cursor = page.cursor;
+    loop {
+        let turn = server.answers.turn().await;
+        let page = server.node.feed(cursor, wanted.clone(), turn.enough(enough)).await?;
         if !page.runs.is_empty() || enough.records == 0 {
-            break page;
+            let sizes = || page.runs.iter().map(|run| size_of(run.deltas()));
+            let read =
+                Enough { records: sizes().map(|size| size.records).sum(), bytes: sizes().map(|size| size.bytes).sum() };
+            return Ok(json_answer(turn.encode(read, || encoded(&page)).await?));
         }
+        drop(turn);
+        cursor = page.cursor;
         if page.is_up_to_date && !matches!(timeout_at(deadline, changes.next()).await, Ok(Ok(()))) {
-            break page;
+            return Ok(json_answer(encoded(&page)?.into()));
         }
-    };
+    }
+}
+
+fn encoded(FeedPage { runs, cursor, is_up_to_date, .. }: &FeedPage) -> Result<Vec<u8>, Problem> {
     let (names, mut records): (Vec<_>, _) = (runs.iter().map(|run| run.stream.to_string()).collect(), Vec::new());
     for (run, stream) in runs.iter().zip(&names) {
-        each_record(&run.deltas, run.after, |delta, version, data| {
-            if version <= run.through {
-                let (record, cursor) =
-                    (Record::new(delta, version, &run.content_type, data), run.cursor_after(version));
-                records.push(FeedRecord { stream, record, cursor: cursor.to_string() });
-            }
-        })?;
+        let mislabelled = |_| {
+            let detail = format!("the host committed records to {stream} that are not what it says; ask its operator");
+            Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
+        };
+        for tidepost_replicator::FeedRecord { delta, version, data, .. } in run.records().map_err(mislabelled)? {
+            let (record, cursor) = (Record::new(delta, version, &run.content_type, data), run.cursor_after(version));
+            records.push(FeedRecord { stream, record, cursor: cursor.to_string() });
+        }
     }
-    let body = FeedBody { records, cursor: cursor.to_string(), up_to_date: is_up_to_date };
-    Ok(([(header::CACHE_CONTROL, "no-store")], Json(body)).into_response())
+    Ok(json_bytes(&FeedBody { records, cursor: cursor.to_string(), up_to_date: *is_up_to_date }))
 }

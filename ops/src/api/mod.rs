@@ -2,6 +2,7 @@
 
 mod access;
 mod admin;
+mod answers;
 mod auth;
 mod body;
 mod browser;
@@ -9,6 +10,7 @@ mod feed;
 mod offset;
 mod openapi;
 mod peers;
+mod pipelines;
 mod problem;
 mod queue;
 mod reader;
@@ -24,14 +26,15 @@ mod tokens;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use axum::routing::any;
 use axum::{Extension, Router};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub(crate) use self::answers::Answers;
 pub(crate) use self::auth::{guarded, trusted};
 pub(crate) use self::body::BODIES_BYTES;
 pub(crate) use self::browser::PROTECTIONS;
+pub(crate) use self::pipelines::Pipelines;
 use self::problem::Problem;
 pub(crate) use self::queue::MOST_IDS;
 use crate::server::Server;
@@ -48,9 +51,6 @@ pub(crate) const CONTENT_TYPE_HEADER: &str = "tidepost-content-type";
 const APPLY_HEADER: &str = "tidepost-apply";
 /// Records in one request that makes a delta of each.
 pub(crate) const KEYED_RECORDS: usize = 4096;
-
-const NO_SUBSCRIPTIONS: &str =
-    "subscriptions are not supported, and __ds/ is reserved for them; follow /v1/feed instead";
 
 /// The routes, with no check of who asks.
 fn router(server: Arc<Server>) -> Router {
@@ -84,7 +84,6 @@ fn router(server: Arc<Server>) -> Router {
         .routes(routes!(tokens::list, tokens::add, tokens::remove))
         .split_for_parts();
     router
-        .route("/v1/stream/__ds/{*rest}", any(async || Problem::new(StatusCode::NOT_IMPLEMENTED, NO_SUBSCRIPTIONS)))
         .fallback(async || {
             Problem::new(StatusCode::NOT_FOUND, "there is no such route; streams are at /v1/stream/NAME@HOST")
         })

@@ -10,7 +10,7 @@ use data_encoding::BASE64URL_NOPAD;
 use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 use tidepost_replicator::{Amendment, OpenedDelta, Queue, QueueCursor, QueuedDelta, Selection};
-use tidepost_wire::{Change, ContentType, Delta, DeltaId, ServerName, Timestamp, decode, encode};
+use tidepost_wire::{Change, Condition, ContentType, Delta, DeltaId, ServerName, Timestamp, decode, encode};
 use utoipa::IntoParams;
 
 use super::body::Body;
@@ -186,6 +186,19 @@ fn content(delta: &Delta) -> Content {
         records: delta.records().count(),
         bytes: delta.records().body().len() as u64,
         has_idempotency_key: delta.idempotency_key().is_some(),
+        conditions: delta.conditions().iter().filter_map(condition_text).collect(),
+    }
+}
+
+fn condition_text(condition: &Condition) -> Option<String> {
+    match condition {
+        Condition::AtTail { version, .. } => Some(format!("only at version {version}")),
+        Condition::Producer(producer) => {
+            Some(format!("as number {} of a producer's epoch {}", producer.seq, producer.epoch))
+        }
+        Condition::Sequence(sequence) => Some(format!("with the sequence {}", sequence.escape_ascii())),
+        Condition::Expired { .. } => Some("for its expiry".into()),
+        Condition::Incarnation(_) | Condition::Once(_) => None,
     }
 }
 

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
+use bytes::Bytes;
 use tidepost_replicator::{Changes, Enough, Head, StoredDelta};
 use tidepost_wire::{Expiry, Framing, Life, StreamRef, Tail};
 use tokio::time::{Instant, timeout_at};
 
 use super::access::Access;
 use super::offset::Offset;
-use super::records::each_record;
+use super::records::{each_record, size_of};
 use super::{Problem, request};
 use crate::server::Server;
 
@@ -34,13 +35,14 @@ pub(super) struct Reader {
     changes: Option<Changes>,
 }
 
-/// The records after version `start`, as the protocol frames them.
+/// The place of the records after version `start`.
 pub(super) struct Chunk {
     pub(super) start: u64,
     /// It is closed only if the chunk reaches the end of a closed stream.
     pub(super) tail: Tail,
     pub(super) is_up_to_date: bool,
-    pub(super) body: Vec<u8>,
+    /// The last bytes before it, if it is text that may start within a character or a CRLF.
+    pub(super) before: Vec<u8>,
 }
 
 impl Reader {
@@ -117,19 +119,42 @@ impl Reader {
     }
 
     /// Reads on to the delta that takes it past `bytes`, or as far as the stream was when it last looked.
-    pub(super) async fn read(&mut self, bytes: usize) -> Result<Chunk, Problem> {
-        let start = self.after;
+    /// `wrap` makes the answer of the records, which are framed as the protocol says.
+    pub(super) async fn read(
+        &mut self,
+        bytes: usize,
+        wrap: impl FnOnce(&Chunk, Vec<u8>) -> Vec<u8>,
+    ) -> Result<(Chunk, Bytes), Problem> {
+        let (start, turn) = (self.after, self.server.answers.turn().await);
         let deltas = match start < self.end() {
-            true => self.server.node.read(&self.head, start, Enough { records: u64::MAX, bytes }).await?,
+            true => self.server.node.read(&self.head, start, turn.enough(Enough { records: u64::MAX, bytes })).await?,
             false => Vec::new(),
         };
-        let body =
-            if self.life.content_type.is_json() { json_array(&deltas, start)? } else { concatenation(&deltas, start)? };
-        self.after = deltas.last().map_or(start, StoredDelta::last_version);
-        let is_up_to_date = self.after >= self.end();
-        let tail =
-            Tail { incarnation: self.life.incarnation, version: self.after, closed: self.life.closed && is_up_to_date };
-        Ok(Chunk { start, tail, is_up_to_date, body })
+        let version = deltas.last().map_or(start, StoredDelta::last_version);
+        let is_up_to_date = version >= self.end();
+        let tail = Tail { incarnation: self.life.incarnation, version, closed: self.life.closed && is_up_to_date };
+        let chunk = Chunk { start, tail, is_up_to_date, before: self.text_before(&deltas).await? };
+        let framed = if self.life.content_type.is_json() { json_array } else { concatenation };
+        let body = turn.encode(size_of(&deltas), || Ok(wrap(&chunk, framed(&deltas, start)?))).await?;
+        self.after = version;
+        Ok((chunk, body))
+    }
+
+    /// The last bytes of a text before `deltas`, if those may go on with a character or a CRLF that began there.
+    async fn text_before(&self, deltas: &[StoredDelta]) -> Result<Vec<u8>, Problem> {
+        let first = deltas.first().filter(|first| first.version == self.after + 1 && self.life.content_type.is_text());
+        let mut before = Vec::new();
+        if let Some(b'\n' | 0x80..0xc0) = first.and_then(|first| first.records.body().first()) {
+            for version in (0..self.after).rev().take(3) {
+                let one = self.server.node.read(&self.head, version, Enough { records: 1, bytes: 1 }).await?;
+                let body = one.first().map_or(&[][..], |delta| delta.records.body());
+                before.splice(..0, body[body.len().saturating_sub(3)..].iter().copied());
+                if before.len() >= 3 || body.is_ascii() {
+                    break;
+                }
+            }
+        }
+        Ok(before)
     }
 
     /// Keeps the stream from expiring as idle while a long catch-up goes on.

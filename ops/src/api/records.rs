@@ -7,11 +7,12 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tidepost_replicator::{Enough, StoredDelta};
-use tidepost_wire::ContentType;
+use tidepost_replicator::{Enough, Head, StoredDelta};
+use tidepost_wire::{ContentType, Life};
 use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
@@ -113,11 +114,17 @@ pub(super) async fn get(
         Reader::after(server.clone(), access, stream.clone(), after).await?.wait(deadline).await?;
     }
     let head = server.node.head(stream, tentative).await?;
-    let (life, deltas) = (request::life(&server, &head)?, server.node.read(&head, after, enough).await?);
+    let (life, turn) = (request::life(&server, &head)?, server.answers.turn().await);
+    let enough = turn.enough(enough);
+    let deltas = server.node.read(&head, after, enough).await?;
     server.node.renew(&head);
+    Ok(json_answer(turn.encode(size_of(&deltas), || page(&head, life, &deltas, after, enough.records)).await?))
+}
+
+fn page(head: &Head, life: &Life, deltas: &[StoredDelta], after: u64, most: u64) -> Result<Vec<u8>, Problem> {
     let mut records = Vec::new();
-    each_record(&deltas, after, |delta, version, data| {
-        if version - after <= enough.records {
+    each_record(deltas, after, |delta, version, data| {
+        if version - after <= most {
             records.push(Record::new(delta, version, &life.content_type, data));
         }
     })?;
@@ -130,7 +137,23 @@ pub(super) async fn get(
         closed: life.closed,
         broken: head.broken.clone(),
     };
-    Ok(([(header::CACHE_CONTROL, "no-store")], Json(page)).into_response())
+    Ok(json_bytes(&page))
+}
+
+pub(super) fn json_bytes(page: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(page).expect("a record is text, or JSON that was checked")
+}
+
+pub(super) fn json_answer(body: Bytes) -> Response {
+    ([(header::CACHE_CONTROL, "no-store"), (header::CONTENT_TYPE, "application/json")], body).into_response()
+}
+
+pub(super) fn size_of(deltas: &[StoredDelta]) -> Enough {
+    let all = || deltas.iter().map(|delta| &delta.records);
+    Enough {
+        records: all().map(|records| u64::from(records.count())).sum(),
+        bytes: all().map(|records| records.body().len()).sum(),
+    }
 }
 
 /// Calls `each` with every record after version `after`, its delta and its version.

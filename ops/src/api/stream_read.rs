@@ -84,13 +84,23 @@ pub(super) async fn get(
     let (offset, deadline) = (offset.as_deref().unwrap_or("-1"), Instant::now() + server.config().api.long_poll);
     let mut reader = Reader::open(server, access, stream, offset, live.is_some()).await?;
     match live {
-        Some(Live::Sse) => return Ok(sse::answer(reader, cursor)),
+        Some(Live::Sse) => return sse::answer(reader, cursor).await,
         Some(Live::LongPoll) => reader.wait(deadline).await?,
         None => {}
     }
-    let Chunk { start, tail, is_up_to_date, body } = reader.read(ANSWER_BYTES).await?;
-    let (is_empty, closed) = (tail.version == start, if tail.closed { ":c" } else { "" });
-    let tag = format!("\"{}:{}{closed}\"", Offset { version: start, ..tail.into() }, tail.version);
+    let (Chunk { start, tail, is_up_to_date, .. }, body) = reader.read(ANSWER_BYTES, |_, records| records).await?;
+    // A cache keeps the headers that a 304 leaves out, so the tag must stand for those too.
+    let (is_empty, end) = (
+        tail.version == start,
+        if tail.closed {
+            ":c"
+        } else if is_up_to_date {
+            ""
+        } else {
+            ":more"
+        },
+    );
+    let tag = format!("\"{}:{}{end}\"", Offset { version: start, ..tail.into() }, tail.version);
     let marks = [
         is_up_to_date.then(|| ("stream-up-to-date", "true".into())),
         (live.is_some() && !tail.closed).then(|| ("stream-cursor", live_cursor(cursor.as_deref()).to_string())),

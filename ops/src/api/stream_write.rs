@@ -69,7 +69,7 @@ pub(super) async fn put(
 ) -> Result<Response, Problem> {
     let content_type = request::content_type(&headers)?.unwrap_or_else(ContentType::binary);
     let records = if body.is_empty() { Records::none() } else { records(&content_type, None, body)? };
-    terms::refuse_conditions(&headers, "a create has no conditions")?;
+    terms::refuse(&headers, &terms::CONDITIONS, "a create has no conditions")?;
     let change = Change::Create {
         content_type: content_type.clone(),
         close: closes(&headers),
@@ -129,10 +129,16 @@ pub(super) async fn post(
     submission.key = terms::idempotency_key(&headers)?;
     let conditions = [producer.map(Condition::Producer), terms::sequence(&headers)?, terms::if_match(&headers)?];
     submission.conditions = conditions.into_iter().flatten().collect();
-    let receipt =
-        server.node.submit(submission).await?.map_err(|refusal| Problem::from(refusal).for_producer(producer))?;
+    let receipt = match producer {
+        Some(producer) => {
+            terms::refuse(&headers, &["idempotency-key"], "a producer's number is its key")?;
+            server.pipelines.in_turn(&submission.stream.clone(), producer, server.node.submit(submission)).await
+        }
+        None => server.node.submit(submission).await,
+    };
+    let receipt = receipt?.map_err(|refusal| Problem::from(refusal).for_producer(producer))?;
     if producer.is_some() && !terms::is_async(&headers) && !matches!(receipt.progress, Progress::Settled(_)) {
-        let detail = "the write is queued here and its outcome is not known yet; send it again, which is safe";
+        let detail = "the write is queued here and its outcome is not known yet; send it again under the same number, which is safe";
         let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail);
         return Err(problem.with_header("retry-after", 1).with_header(RECEIPT_HEADER, receipt.id));
     }
@@ -159,6 +165,7 @@ pub(super) async fn delete(
     Stream(stream): Stream,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
+    terms::refuse(&headers, &["producer-id", "stream-seq", "idempotency-key"], "only If-Match can guard a delete")?;
     let mut submission = submission(&server, &headers, stream, Change::Delete, Records::none())?;
     submission.conditions.extend(terms::if_match(&headers)?);
     answer(&server.node.submit(submission).await??, None, |_, _| StatusCode::NO_CONTENT.into_response())
@@ -199,7 +206,7 @@ pub(super) async fn post_each(
     headers: HeaderMap,
     Body(body, _memory): Body,
 ) -> Result<Response, Problem> {
-    terms::refuse_conditions(&headers, "this route makes many deltas")?;
+    terms::refuse(&headers, &terms::CONDITIONS, "this route makes many deltas")?;
     let (change, all) = append(&headers, &params, body)?;
     if all.count() as usize > KEYED_RECORDS {
         let detail = format!("this route takes at most {KEYED_RECORDS} records; send them in several requests");
@@ -263,6 +270,9 @@ fn append(headers: &HeaderMap, params: &PostParams, body: Bytes) -> Result<(Chan
             "the body is empty; send records, or `Stream-Closed: true` to close the stream",
         ));
     }
+    if params.create {
+        terms::refuse(headers, &terms::OF_A_CREATE, "only PUT gives a stream an expiry or an Apply")?;
+    }
     let content_type = request::content_type(headers)?;
     let content_type =
         content_type.ok_or_else(|| Problem::bad_request("Content-Type is missing; send the stream's"))?;
@@ -317,6 +327,7 @@ fn answer(
                 (Rejection::ProducerGap { .. }, Some(producer)) => {
                     problem.with_header("producer-received-seq", producer.seq)
                 }
+                (Rejection::Closed(_), Some(_)) => problem.and("if this was sent before, it may have committed then"),
                 _ => problem.for_producer(producer),
             });
         }

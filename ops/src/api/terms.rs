@@ -10,6 +10,8 @@ use super::{APPLY_HEADER, Problem, request};
 /// The greatest whole number that JavaScript holds exactly.
 const LARGEST_NUMBER: u64 = (1 << 53) - 1;
 const FORK_HEADERS: [&str; 3] = ["stream-forked-from", "stream-fork-offset", "stream-fork-sub-offset"];
+pub(super) const CONDITIONS: [&str; 5] = ["producer-id", "producer-epoch", "producer-seq", "stream-seq", "if-match"];
+pub(super) const OF_A_CREATE: [&str; 3] = ["stream-ttl", "stream-expires-at", APPLY_HEADER];
 const PRODUCER_HEADERS: [&str; 3] = ["producer-id", "producer-epoch", "producer-seq"];
 
 pub(super) fn closes(headers: &HeaderMap) -> bool {
@@ -28,9 +30,9 @@ pub(super) fn refuse_forks(headers: &HeaderMap) -> Result<(), Problem> {
     if is_fork { Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail)) } else { Ok(()) }
 }
 
-/// Ignoring a condition would be worse than refusing it.
-pub(super) fn refuse_conditions(headers: &HeaderMap, why: &str) -> Result<(), Problem> {
-    match PRODUCER_HEADERS.iter().chain(&["stream-seq", "if-match"]).find(|name| headers.contains_key(**name)) {
+/// Ignoring one of these headers would be worse than refusing it.
+pub(super) fn refuse(headers: &HeaderMap, names: &[&str], why: &str) -> Result<(), Problem> {
+    match names.iter().find(|name| headers.contains_key(**name)) {
         Some(name) => Err(Problem::bad_request(format!("{why}, so leave out the header {name}"))),
         None => Ok(()),
     }
@@ -49,8 +51,10 @@ pub(super) fn expiry(headers: &HeaderMap) -> Result<Option<Expiry>, Problem> {
         (false, false) => Ok(None),
         (true, false) => Ok(Some(Expiry::Idle { seconds: number(headers, "stream-ttl")? })),
         (false, true) => {
-            let time =
-                request::text(headers, "stream-expires-at").and_then(|text| text.parse::<jiff::Timestamp>().ok());
+            let time = request::text(headers, "stream-expires-at").and_then(|text| {
+                // People write the last day of 9999 for "never", and jiff's time ends a day sooner.
+                text.parse().ok().or(text.starts_with("9999-12-3").then_some(jiff::Timestamp::MAX))
+            });
             let bad = || Problem::bad_request("write Stream-Expires-At as in RFC 3339, such as 2030-01-01T08:00:00Z");
             Ok(Some(Expiry::At(Timestamp(time.ok_or_else(bad)?.as_millisecond().max(0) as u64))))
         }

@@ -46,7 +46,7 @@ pub(crate) enum QueueCommand {
     Requeue {
         #[command(flatten)]
         chosen: Chosen,
-        /// Also those that close or delete, and those whose outcome is unknown and which may commit twice
+        /// Also those that close or delete or may commit twice, and those whose condition is spent, without that
         #[arg(long)]
         force: bool,
         /// Say what would happen, and do nothing

@@ -28,7 +28,7 @@ async fn run() -> Result<Vec<String>> {
     let (depot, shop) = open(dir.path()).await?;
     let (ledger, mut lines): (StreamRef, _) = ("stock@depot".parse()?, Vec::new());
     let create = Submission::create(ledger.clone(), ContentType::json(), Some("stock".parse()?));
-    depot.submit(create).await??;
+    depot.submit(create.waiting(PATIENCE)).await??.unless_rejected()?;
 
     for movements in [
         r#"[{"item": "rope", "change": 10}, {"item": "lamp", "change": 2}]"#,

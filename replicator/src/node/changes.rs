@@ -33,6 +33,7 @@ impl Watchers {
 }
 
 /// Tells when something has committed. Make it before reading, and no commit can fall between the two.
+/// It also tells when a state has caught up. It keeps its node running, as a clone of that would.
 pub struct Changes {
     node: Node,
     stream: Option<StreamRef>,

@@ -67,7 +67,11 @@ impl Core {
         };
         let mut submission = Submission::new(letter.stream.clone(), delta.change().clone(), delta.records().clone());
         let given = delta.conditions().iter().filter(|condition| !matches!(condition, Condition::Incarnation(_)));
-        submission.conditions = given.cloned().collect();
+        let (spent, kept): (Vec<_>, _) = given.cloned().partition(|condition| is_spent(condition, &letter.cause));
+        submission.conditions = kept;
+        if !spent.is_empty() && !force {
+            return Ok(Amended::Left(Obstacle::Conditional));
+        }
         if let Some(refusal) = self.refusal_of_requeue(&submission)? {
             return Ok(left(refusal));
         }
@@ -126,6 +130,19 @@ impl Core {
         step.results.extend(results);
         Ok(())
     }
+}
+
+/// Whether sending `condition` again would only fail again. A producer's number that was rejected is free
+/// for other records, and the letter could then pass for a repeat of those and vanish.
+fn is_spent(condition: &Condition, cause: &DeadCause) -> bool {
+    let DeadCause::Rejected(rejection) = cause else { return false };
+    matches!(
+        (condition, rejection),
+        (Condition::Producer(_), _)
+            | (Condition::AtTail { .. }, Rejection::NotAtTail(_))
+            | (Condition::Sequence(_), Rejection::SequenceNotLater)
+            | (Condition::Once(_), Rejection::KeyReused)
+    )
 }
 
 /// The batch with no-ops in place of these of its deltas.

@@ -53,6 +53,8 @@ pub(crate) struct Context {
     pub(super) committed: Position,
     /// Some part stopped at its budget, and has more to do at once.
     pub(super) busy: bool,
+    /// What keeping the states of copies has put into the open transaction.
+    pub(super) folded_cost: u64,
     /// For jitter only.
     pub(super) rng: fastrand::Rng,
     gate: Gate<Effect>,
@@ -79,6 +81,7 @@ impl Context {
             now,
             committed,
             busy: true,
+            folded_cost: 0,
             rng,
             gate,
             actions,

@@ -203,7 +203,7 @@ impl Exchange {
         let committed = self.intake.advance(cx, &mut queues.replica);
         self.receiver.vouch(cx, self.connection, committed, self.outcome_frames);
         self.teller.tell(cx, self.connection)?;
-        queues.renewals.send(cx, self.connection);
+        queues.renewals.send(cx, self.connection, queues.settings.link.dead_after);
         self.sender.resend_if_due(cx);
         self.sender.transmit(cx);
         let mut idle_turns = 0;

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use tidepost_queues::Result;
-use tidepost_wire::{Change, Condition, Delta, Expiry, Life, Records, StreamName, StreamRef, Timestamp};
+use tidepost_wire::{Change, Condition, Delta, Expiry, Life, Place, Records, StreamName, StreamRef, Timestamp};
 
 use super::context::Context;
 use super::{Core, Mode};
@@ -13,20 +13,22 @@ use super::{Core, Mode};
 const ALARMS: usize = 256;
 /// An alarm rings again this long after its delete was queued, in case a write came first.
 const AGAIN: Duration = Duration::from_secs(1);
-/// After a start, a stream that expires when idle gets up to this long for readers at remotes to be heard.
+/// After a start, a stream that expires when idle gets up to this long for its readers to be heard.
 const GRACE: Duration = Duration::from_secs(60);
+/// Of that, the time from the last peer's link to its word of reads.
+const FIRST_WORDS: Duration = Duration::from_secs(2);
 /// So that a change of the wall clock is noticed.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
-/// Takes note that a stream hosted here was written or read at `time`.
-pub(super) fn used(cx: &mut Context, stream: &StreamName, life: &Life, time: Timestamp) -> Result<()> {
-    life.expiry.map_or(Ok(()), |expiry| cx.store.extend_deadline(stream, expiry.deadline(time)))
+/// Takes note that a stream hosted here is written or read now. No verdict depends on it, so it may use the clock.
+pub(super) fn used(cx: &mut Context, stream: &StreamName, life: &Life) -> Result<()> {
+    life.expiry.map_or(Ok(()), |expiry| cx.store.extend_deadline(stream, expiry.deadline(cx.now.wall)))
 }
 
 /// Takes note of a read.
 pub(super) fn renew(cx: &mut Context, stream: &StreamName) -> Result<()> {
     let life = cx.store.stream_state(&stream.at(cx.name()))?.life;
-    life.map_or(Ok(()), |life| used(cx, stream, &life, cx.now.wall))
+    life.map_or(Ok(()), |life| used(cx, stream, &life))
 }
 
 impl Core {
@@ -39,8 +41,22 @@ impl Core {
         Ok(())
     }
 
+    /// With no links, no follower could tell of its reads.
     fn may_expire(&self) -> bool {
-        self.mode != Mode::Inspect && !self.stopping && !self.cx.store.paused()
+        self.has_links() && !self.cx.store.paused()
+    }
+
+    /// How much longer a stream is spared whose readers could not be heard before this start.
+    fn grace(&self, idle: Duration, deadline: Timestamp) -> Duration {
+        let running_for = self.cx.elapsed() - self.started.elapsed;
+        if deadline > self.started.wall.after(idle) {
+            return Duration::ZERO;
+        }
+        let for_followers = match self.all_linked_at {
+            Some(linked) => (linked + FIRST_WORDS).saturating_sub(self.cx.elapsed()),
+            None => running_for.max(AGAIN),
+        };
+        idle.saturating_sub(running_for).max(for_followers).min(GRACE.saturating_sub(running_for))
     }
 
     pub(super) fn expiry_due(&self) -> Option<Duration> {
@@ -52,7 +68,10 @@ impl Core {
         if !self.may_expire() {
             return Ok(());
         }
-        let (now, running_for) = (self.cx.now.wall, self.cx.elapsed() - self.started.elapsed);
+        if self.all_linked_at.is_none() && self.peers.values().all(|peer| peer.exchange().is_some()) {
+            self.all_linked_at = Some(self.cx.elapsed());
+        }
+        let now = self.cx.now.wall;
         for name in self.cx.store.rung_alarms(now, ALARMS)? {
             let stream = name.at(self.cx.name());
             let state = self.cx.store.stream_state(&stream)?;
@@ -62,15 +81,16 @@ impl Core {
                 self.cx.store.clear_deadline(&name)?;
                 continue;
             };
-            let grace = if let Expiry::Idle { seconds } = expiry {
-                GRACE.min(Duration::from_secs(seconds))
-            } else {
-                Duration::ZERO
+            let Place { since, index, .. } = state.mark.place;
+            // A write that is queued ahead of the delete saves an idle stream, and no other.
+            let (grace, through) = match expiry {
+                Expiry::Idle { seconds } => (self.grace(Duration::from_secs(seconds), deadline), index),
+                Expiry::At(_) => (Duration::ZERO, u64::MAX),
             };
-            let left = deadline.since(now).max(grace.saturating_sub(running_for));
+            let left = deadline.since(now).max(grace);
             if left.is_zero() {
-                let unchanged = vec![Condition::Unchanged(state.mark.place.index)];
-                self.add_to_lane(&stream, Delta::new(Change::Delete, unchanged, Records::none()))?;
+                let expired = vec![Condition::Expired { since, through }];
+                self.add_to_lane(&stream, Delta::new(Change::Delete, expired, Records::none()))?;
             }
             self.cx
                 .store

@@ -75,6 +75,8 @@ pub struct Core {
     forgetting: Forgetting,
     refolding: Refolding,
     started: Now,
+    /// When every peer first had a link at once.
+    all_linked_at: Option<Duration>,
     last_exit: Option<Exit>,
     stopping: bool,
     save_at: Option<Duration>,
@@ -123,6 +125,7 @@ impl Core {
             parked: BTreeMap::new(),
             was_full: false,
             started: now,
+            all_linked_at: None,
             last_exit,
             stopping: false,
             save_at: None,
@@ -235,7 +238,7 @@ impl Core {
         }
         self.seal_all()?;
         self.shared.fifo.commit_taken();
-        self.save_at = None;
+        (self.save_at, self.cx.folded_cost) = (None, 0);
         Ok(self.cx.store.take_commit())
     }
 

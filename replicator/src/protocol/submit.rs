@@ -112,7 +112,7 @@ impl Core {
         let (records, limit) = (delta.records(), self.cx.settings.max_delta);
         if !self.cx.has_space_for(group_bytes) {
             Some(self.cx.disk_full())
-        } else if !delta.is_coherent() || !has_few_conditions(delta) {
+        } else if !delta.is_coherent() || !may_be_given(delta.conditions()) {
             Some(Refusal::Incoherent)
         } else if stream.host != *self.cx.name() {
             (!self.peers.contains_key(&stream.host)).then(|| Refusal::NotAPeer(stream.host.clone()))
@@ -219,11 +219,13 @@ fn delta_of(submission: &Submission, pin: Option<Condition>) -> Delta {
     Delta::new(submission.change.clone(), conditions, submission.records.clone())
 }
 
-/// So that its head, with a pin, is one that its host can decode.
-fn has_few_conditions(delta: &Delta) -> bool {
-    let is_long =
-        |condition: &Condition| matches!(condition, Condition::Sequence(bytes) if bytes.len() > limits::SEQUENCE_BYTES);
-    delta.conditions().len() <= limits::CONDITIONS && !delta.conditions().iter().any(is_long)
+/// Some conditions are only the server's to add, and a long one would make a head that its host cannot decode.
+fn may_be_given(conditions: &[Condition]) -> bool {
+    conditions.iter().all(|condition| match condition {
+        Condition::Sequence(bytes) => bytes.len() <= limits::SEQUENCE_BYTES,
+        Condition::Incarnation(_) | Condition::Expired { .. } => false,
+        Condition::Once(_) | Condition::AtTail { .. } | Condition::Producer(_) => true,
+    })
 }
 
 /// The word by which a refusal is counted.

@@ -95,6 +95,21 @@ fn the_javascript_client_writes_a_document_at_one_server_and_tails_it_at_another
 
 #[test]
 #[ignore = "needs the packages that .ci/clients installs"]
+fn the_javascript_producer_outlasts_a_host_that_is_away() {
+    let ((mut north, south, _proxy), trace) = (pair(), Trace::load("sveltecomponent"));
+    south.ok(&["create", "doc@north"]);
+    north.kill();
+    let mut write = client(&south, "node", &["checks/replay.js", "write", &url(&south, "/v1/stream/doc@north")]);
+    write.stdin(File::open(south.file("trace.jsonl", trace.records().join("\n"))).unwrap());
+    let writer = Running::start(write);
+    wait_until("its writes to be queued", || south.status()["peers"][0]["outbound"].as_u64() > Some(1));
+    north.start(&[]);
+    writer.finish().expect(0, "");
+    assert!(trace.rebuild(north.ok(&["read", "doc"]).lines()) == trace.end_content);
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
 fn the_python_client_writes_a_document_at_one_server_and_tails_it_at_another() {
     assert_replays("python3", "checks/replay.py", "json-crdt-blog-post");
 }

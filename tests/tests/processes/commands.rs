@@ -199,3 +199,18 @@ fn a_url_and_a_token_need_no_directory() {
     run("wrong").expect(1, "token");
     run(&north.token()).expect(0, "committed");
 }
+
+#[test]
+fn input_as_people_save_it_gives_the_same_records_and_a_lone_array_gets_a_note() {
+    let (north, clean) = (alone(), "{\"b\":1.10,\"a\":\"é🌊\"}\n1e400\n");
+    let marked = format!("\u{feff}{}", clean.replace('\n', "\r\n\r\n").trim_end());
+    let inputs = [marked.clone().into_bytes(), marked.encode_utf16().flat_map(u16::to_le_bytes).collect()];
+    for (stream, input) in ["utf8", "utf16"].into_iter().zip(inputs) {
+        north.ok(&["append", stream, "--create", "--file", &north.file("in", &input)]);
+        north.pipe(&["append", stream], &input).expect(0, "committed 2 records");
+        assert_eq!(north.ok(&["read", stream]), clean.repeat(2));
+    }
+    north.pipe(&["append", "array", "--create"], b"[1, 2]").expect(0, "--split-array");
+    north.run(&["append", "array", "--file", &north.file("in", "[1, 2]")]).expect(0, "--split-array");
+    assert!(!north.pipe(&["append", "array"], b"[1]\n[2]").expect(0, "").stderr.contains("note"));
+}

@@ -172,7 +172,13 @@ fn what_is_not_supported_is_refused_by_name() {
     assert!(detail(create().header("stream-forked-from", "/v1/stream/b"), 501).contains("forks"));
     assert!(detail(north.request(Method::PUT, "/v1/stream/__ds/subscriptions/a"), 501).contains("subscriptions"));
     assert!(detail(create().header("tidepost-apply", "stock"), 409).contains("no Apply named stock"));
+    expect(north.request(Method::POST, "/v1/records/__ds/a?id=a&create=true"), 501);
+    assert!(detail(post(&north, "a?create=true", "1").header("stream-ttl", 5), 400).contains("only PUT"));
+    assert!(
+        detail(north.request(Method::DELETE, "/v1/stream/a").header("idempotency-key", "k"), 400).contains("If-Match")
+    );
     assert_eq!(north.json(&["streams"]), json!([]));
+    expect(create().header("stream-expires-at", "9999-12-31T23:59:59Z"), 201);
 }
 
 #[test]

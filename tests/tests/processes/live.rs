@@ -147,3 +147,45 @@ fn a_long_poll_that_finds_nothing_says_so_and_a_held_answer_is_not_sent_again() 
     north.ok(&["close", "a"]);
     expect(get(&north, "a").header("if-none-match", &tag), 200);
 }
+
+#[test]
+fn an_answer_that_no_longer_reaches_the_end_has_another_tag() {
+    let north = alone();
+    north.post_bytes("a", vec![0; 5 << 20], true);
+    let tag = header(&expect(get(&north, "a"), 200), "etag");
+    north.post_bytes("a", vec![0], true);
+    assert_eq!(header(&expect(get(&north, "a").header("if-none-match", &tag), 200), "stream-up-to-date"), "");
+}
+
+#[test]
+fn events_hold_whole_characters_wherever_appends_and_connections_end() {
+    let north = alone();
+    let append = |bytes: &[u8]| {
+        let request = north.request(Method::POST, "/v1/stream/a?create=true").header("content-type", "text/plain");
+        header(&expect(request.body(bytes.to_vec()), 204), "stream-next-offset")
+    };
+    append(b"caf\xc3");
+    let mut events = Events::open(get(&north, "a?offset=-1&live=sse"));
+    assert_eq!(events.next_data().unwrap(), "caf");
+    append(b"\xa9\xf0");
+    assert_eq!(events.next_data().unwrap(), "é");
+    append(b"\x9f");
+    let offset = append(b"\x8c");
+    append(b"\x8a\r");
+    assert_eq!(events.next_data().unwrap(), "🌊\n");
+    assert_eq!(Events::open(get(&north, &format!("a?offset={offset}&live=sse"))).next_data().unwrap(), "🌊\n");
+    append(b"\nend");
+    assert_eq!(events.next_data().unwrap(), "end");
+}
+
+#[test]
+fn large_answers_that_nobody_takes_have_a_limit_and_small_ones_go_on() {
+    let north = alone();
+    north.post_bytes("large", vec![0; 16 << 20], true);
+    (0..20).for_each(|n| assert_eq!(north.post_bytes("small", random_bytes(n, 20_000), true), 204));
+    let stalled: Vec<_> = (0..16).map(|_| expect(get(&north, "large"), 200)).collect();
+    assert_eq!(header(&expect(get(&north, "large"), 503), "retry-after"), "1");
+    assert_eq!(north.run(&["read", "small"]).expect(0, "").stdout.len(), 400_000);
+    drop(stalled);
+    wait_until("the memory", || get(&north, "large").send().unwrap().status() == 200);
+}

@@ -167,3 +167,16 @@ fn a_ledger_that_is_made_again_starts_empty_and_a_forgotten_copy_is_counted_anew
     sim.run_for(SECOND);
     assert_eq!(sim.balances("south", LEDGER), balances(1, &[("rope", 1)]));
 }
+
+#[test]
+fn a_follower_works_off_a_long_queue_in_bounded_transactions() {
+    let mut sim = with_ledger(1);
+    sim.input("south", Input::Pause(true));
+    sim.submit_all("north", (0..40_000).map(|n| movements(LEDGER, n, &[("rope", 1)])));
+    sim.run_for(10 * SECOND);
+    sim.input("south", Input::Pause(false));
+    sim.run_until("a commit", |sim| sim.balances("south", LEDGER).0 > 0);
+    assert!(sim.balances("south", LEDGER).0 < 20_000);
+    sim.heal_and_settle();
+    assert_eq!(sim.balances("south", LEDGER), balances(40_000, &[("rope", 40_000)]));
+}

@@ -1,11 +1,11 @@
 //! Producers, conditional appends and expiry.
 
 use tidepost_replicator::protocol::{Input, Reply};
-use tidepost_replicator::{Step, Submission};
-use tidepost_tests::sim::{PathState, Sim, append, change};
+use tidepost_replicator::{Amended, Amendment, Obstacle, Queue, Refusal, Step, Submission};
+use tidepost_tests::sim::{PathState, Sim, append, append_only, change};
 use tidepost_wire::{Change, Condition, ContentType, Expiry, Outcome, Producer, Rejection};
 
-use crate::{SECOND, dead_letters, outcome, pair};
+use crate::{MS, SECOND, dead_letters, outcome, pair};
 
 const NOTES: &str = "notes@north";
 
@@ -54,9 +54,42 @@ fn of_appends_for_one_tail_that_were_queued_apart_one_wins_and_the_others_are_ke
     assert!(matches!(dead_letters(&sim, loser)[..], [Rejection::NotAtTail(Some(tail))] if tail.version == 2));
 }
 
+#[test]
+fn a_letter_whose_condition_is_spent_is_requeued_only_by_force_and_without_it() {
+    let mut sim = pair(1);
+    let elsewhere = on(Condition::AtTail { incarnation: Default::default(), version: 9 }, "late");
+    sim.submit_all("south", [produced(0, 1), elsewhere]);
+    sim.heal_and_settle();
+    for (seq, text) in [(0, "a"), (1, "b")] {
+        outcome(&mut sim, "south", on(Condition::Producer(Producer::new(b"till", 0, seq)), text));
+    }
+    let ids = sim.ids_in("south", Queue::Dead);
+    for id in &ids {
+        assert_eq!(
+            sim.amend("south", Amendment::Requeue { force: false }, &[*id]),
+            [Amended::Left(Obstacle::Conditional)]
+        );
+    }
+    sim.amend("south", Amendment::Requeue { force: true }, &ids);
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", NOTES), ["a", "b", "0.1", "late"]);
+}
+
+#[test]
+fn a_condition_that_would_not_be_checked_is_refused() {
+    let (mut sim, mut twice) = (pair(1), produced(0, 0));
+    twice.conditions.extend(produced(0, 1).conditions);
+    for submission in [twice, on(Condition::Expired { since: 0, through: 0 }, "a")] {
+        assert_eq!(sim.submit("south", submission), Reply::Refused(Refusal::Incoherent));
+    }
+}
+
 fn expiring() -> Sim {
-    let (mut sim, expiry) = (pair(1), Some(Expiry::Idle { seconds: 100 }));
-    let create = Change::Create { content_type: ContentType::json(), close: false, expiry, apply: None };
+    with_expiry(pair(1), Expiry::Idle { seconds: 100 })
+}
+
+fn with_expiry(mut sim: Sim, expiry: Expiry) -> Sim {
+    let create = Change::Create { content_type: ContentType::json(), close: false, expiry: Some(expiry), apply: None };
     outcome(&mut sim, "south", change(NOTES, create));
     outcome(&mut sim, "south", append(NOTES, "a"));
     sim
@@ -95,7 +128,52 @@ fn a_write_that_is_queued_at_the_host_saves_its_stream_from_expiry() {
     sim.run_for(99 * SECOND);
     sim.input("north", Input::Pause(true));
     sim.submit("north", append(NOTES, "b"));
-    sim.run_for(5 * SECOND);
+    sim.run_for(500 * SECOND);
     sim.heal_and_settle();
     assert_eq!(sim.committed("south", NOTES), ["a", "b"]);
+}
+
+#[test]
+fn writes_do_not_put_off_a_fixed_time_to_expire() {
+    let mut sim = pair(1);
+    // So that its status has the present time.
+    sim.append("north", "other@north", ["a"]);
+    let deadline = sim.status("north").time.after(SECOND);
+    let mut sim = with_expiry(sim, Expiry::At(deadline));
+    assert_eq!(sim.version("north", NOTES), 1);
+    sim.set_sync_time("north", 50 * MS);
+    for n in 0..150 {
+        sim.submit_all("north", [append_only(NOTES, &n.to_string())]);
+        sim.run_for(10 * MS);
+    }
+    assert_eq!(sim.version("north", NOTES), 0);
+}
+
+#[test]
+fn word_of_a_read_that_a_link_lost_is_sent_again() {
+    let mut sim = expiring();
+    sim.run_for(50 * SECOND);
+    sim.path("north", "south").state = PathState::Swallowing;
+    sim.input("south", Input::Renew(NOTES.parse().unwrap()));
+    sim.run_for(SECOND);
+    sim.path("north", "south").state = PathState::Open;
+    sim.run_for(95 * SECOND);
+    assert_eq!(sim.version("north", NOTES), 1);
+}
+
+#[test]
+fn a_host_that_starts_waits_for_a_follower_that_is_slow_to_dial() {
+    for seed in 0..10 {
+        let mut sim = with_expiry(pair(seed), Expiry::Idle { seconds: 15 });
+        sim.configure_peer("north", "south", |peer| peer.addresses.clear());
+        sim.kill("north");
+        for tick in 0..40 {
+            if tick == 30 {
+                sim.start("north");
+            }
+            sim.input("south", Input::Renew(NOTES.parse().unwrap()));
+            sim.run_for(10 * SECOND);
+        }
+        assert_eq!(sim.version("north", NOTES), 1);
+    }
 }

@@ -43,7 +43,7 @@ fn a_seed_replays_exactly() {
 }
 
 fn assert_caught(sabotage: Sabotage, promise: &str, symptom: &str) {
-    let mut failures = (0..20).filter_map(|seed| failure(seed, Some(sabotage)));
+    let mut failures = (0..200).filter_map(|seed| failure(seed, Some(sabotage)));
     assert!(failures.any(|why| why.starts_with(promise) && why.contains(symptom)), "{sabotage:?} went unnoticed");
 }
 

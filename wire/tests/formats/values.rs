@@ -75,7 +75,7 @@ fn delta() -> impl Strategy<Value = Delta> {
         (any::<u64>(), number()).prop_map(|(n, version)| Condition::AtTail { incarnation: Incarnation(n), version }),
         (bytes(), number(), number()).prop_map(|(id, epoch, seq)| Condition::Producer(Producer::new(&id, epoch, seq))),
         bytes().prop_map(Condition::Sequence),
-        number().prop_map(Condition::Unchanged),
+        (number(), number()).prop_map(|(since, through)| Condition::Expired { since, through }),
     ];
     (0..8, content, any::<[bool; 2]>(), vec(condition, 0..3), expiry(), option::of(apply())).prop_map(
         |(kind, (content_type, records), [create, close], conditions, expiry, apply)| match kind {

@@ -88,6 +88,8 @@ pub(crate) struct Content {
     pub(crate) records: u32,
     pub(crate) bytes: u64,
     pub(crate) has_idempotency_key: bool,
+    /// In words, such as `only at version 7`.
+    pub(crate) conditions: Vec<String>,
 }
 
 /// The deltas of one queue, or of one stream in it, by age.

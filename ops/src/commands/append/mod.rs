@@ -42,6 +42,7 @@ struct Appender<'a> {
     host_is_slow: bool,
     /// The answer to the last batch, if the total lacks its receipt.
     last_answer: Option<Response<Bytes>>,
+    starts_with_array: bool,
 }
 
 pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) -> Result<()> {
@@ -59,14 +60,7 @@ pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) ->
         (false, false) => Format::Binary,
     };
     let checked = block_in_place(|| source.check(format)).context("nothing was appended")?;
-    if checked == Some((1, true))
-        && format == (Format::Json { split_array: false })
-        && matches!(source, Source::File { .. })
-    {
-        tell!(
-            "note: the input is one JSON array, which is appended as one record; --split-array makes a record of each element"
-        );
-    }
+    let is_typed = matches!(source, Source::Arguments(_));
 
     let (run_id, total) = (HEXLOWER.encode(&random_bytes::<16>()?), Appended::default());
     let mut appender = Appender {
@@ -78,15 +72,25 @@ pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) ->
         total,
         host_is_slow: false,
         last_answer: None,
+        starts_with_array: false,
     };
     let batch_bytes = header(&head, MAX_DELTA_HEADER).map_or(BATCH_BYTES, |limit: usize| limit.min(BATCH_BYTES));
-    let result = appender.send_all(source, checked.map(|(records, _)| records), batch_bytes).await;
+    let result = appender.send_all(source, checked, batch_bytes).await;
     match appender.sent() {
         0 => result?,
         sent => result.with_context(|| format!("stopped after the first {}", count(sent, "record")))?,
     }
     if appender.sent() == 0 && options.create {
         return super::change::create(appender.client, &options.stream, &appender.content_type, json).await;
+    }
+    if appender.sent() == 1
+        && appender.starts_with_array
+        && format == (Format::Json { split_array: false })
+        && !is_typed
+    {
+        tell!(
+            "note: the input is one JSON array, which was appended as one record; --split-array makes a record of each element"
+        );
     }
     if let Some(answer) = &appender.last_answer {
         appender.total.last = Some(receipt_of(appender.client, answer).await.context("all was appended")?);
@@ -121,6 +125,7 @@ impl Appender<'_> {
                             &format!("{} of {records} are on disk", self.sent()),
                         );
                     }
+                    self.starts_with_array |= self.sent() == 0 && batch[0].starts_with(b"[");
                     self.send(batch).await?;
                 }
                 Next::Idle => {

@@ -56,16 +56,14 @@ impl Source {
         Ok(Self::File { name, file, start, length: about.len().saturating_sub(start) })
     }
 
-    /// Reads what can be read twice, so that a bad line appends nothing. Gives the number of
-    /// records, and whether the first is an array.
-    pub(super) fn check(&self, format: Format) -> Result<Option<(u64, bool)>> {
+    /// Reads what can be read twice, so that a bad line appends nothing. Gives the number of records.
+    pub(super) fn check(&self, format: Format) -> Result<Option<u64>> {
         if let Self::Pipe { .. } = self {
             return Ok(None);
         }
-        let (mut records, mut starts_with_array, mut unshown) = (0, false, 0);
+        let (mut records, mut unshown) = (0, 0);
         let mut progress = Progress::new("checking", "megabyte");
         self.read(format, &mut |record| {
-            starts_with_array |= records == 0 && record.starts_with(b"[");
             (records, unshown) = (records + 1, unshown + record.len() as u64);
             if let (Self::File { name, file, start, length }, MEGABYTE..) = (self, unshown) {
                 let left = (start + length).saturating_sub(<&File>::stream_position(&mut &*file)?);
@@ -74,7 +72,7 @@ impl Source {
             }
             Ok(())
         })?;
-        Ok(Some((records, starts_with_array)))
+        Ok(Some(records))
     }
 
     fn read(&self, format: Format, each: &mut dyn FnMut(Vec<u8>) -> Result<()>) -> Result<()> {

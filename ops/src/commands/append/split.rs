@@ -81,12 +81,24 @@ impl Tracked {
 
     /// Skips to the next value, and gives its first byte.
     fn next_value(&mut self) -> io::Result<Option<u8>> {
-        while self.peek()?.is_some_and(is_space) {
+        loop {
             self.record.take();
-            self.read_exact(&mut [0])?;
+            match self.peek()? {
+                Some(byte) if is_space(byte) => self.read_exact(&mut [0])?,
+                // Files that were joined have a byte-order mark at the start of each. No value starts so.
+                Some(0xef) => {
+                    let mut mark = Vec::new();
+                    self.input.by_ref().take(3).read_to_end(&mut mark)?;
+                    if mark != "\u{feff}".as_bytes() {
+                        return Err(io::Error::other(format!(
+                            "line {}: this is not valid JSON; put a string in double quotes",
+                            self.line
+                        )));
+                    }
+                }
+                first => return Ok(first),
+            }
         }
-        self.record.take();
-        self.peek()
     }
 }
 
@@ -215,6 +227,7 @@ mod tests {
             records(input, JSON).unwrap(),
             ["{\"b\":1.10,\n \"a\":1e400}", "[1, 2]", "\"x\"", "null", "-0", "11"]
         );
+        assert_eq!(records("\u{feff}1\n\u{feff}2", JSON).unwrap(), ["1", "2"]);
         assert_eq!(records("[1,\n [2], {}]\n3 []", SPLIT).unwrap(), ["1", "[2]", "{}", "3"]);
     }
 

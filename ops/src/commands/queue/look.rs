@@ -79,11 +79,10 @@ fn describe(status: &StatusBody, QueueDetail { entry, may_drop, content, damage,
         QueueState::Dead => "dead".into(),
     };
     lines.extend([("state", place), ("age", seconds(*age_s))]);
-    if let Some(Content { change, content_type, records, bytes, has_idempotency_key }) = content {
-        lines.push((
-            "change",
-            format!("{change}{}", if *has_idempotency_key { ", with an idempotency key" } else { "" }),
-        ));
+    if let Some(Content { change, content_type, records, bytes, has_idempotency_key, conditions }) = content {
+        let key = has_idempotency_key.then_some("with an idempotency key");
+        let terms: Vec<_> = [change].into_iter().chain(conditions).map(String::as_str).chain(key).collect();
+        lines.push(("change", terms.join(", ")));
         let records = |kind| format!("{} of {kind}, {}", count((*records).into(), "record"), size(*bytes));
         lines.extend(content_type.as_ref().map(|kind| ("holds", records(kind))));
     }

@@ -7,14 +7,20 @@ use tidepost_queues::{Result, StateOf, StoreError, StoredRun, Unfolded};
 use tidepost_wire::{ApplyName, StreamRef};
 
 use crate::apply::{self, Objection};
-use crate::protocol::context::Context;
+use crate::protocol::context::{Context, Effect};
 use crate::{Enough, Event, Head, StoredDelta, reading};
 
 /// What one step of catching up reads, and the streams that it may pass over.
 const STEP: Enough = Enough { records: 4096, bytes: 1 << 20 };
 const STREAMS: usize = 256;
-/// It pauses while this much has yet to reach the disk.
-const UNWRITTEN_BYTES: u64 = 8 << 20;
+/// One transaction takes no further run after this much, in bytes written with a surcharge for each delta.
+const TRANSACTION_COST: u64 = 16 << 20;
+const DELTA_COST: u64 = 1024;
+
+/// Whether more must wait for the next transaction. The end of this one gives the next turn.
+pub(super) fn is_spent(cx: &Context) -> bool {
+    cx.folded_cost >= TRANSACTION_COST
+}
 
 /// Folds a run in the transaction that commits it.
 pub(super) fn committing(cx: &mut Context, name: &ApplyName, run: &StoredRun, records: u64) -> Result<()> {
@@ -26,24 +32,30 @@ pub(super) fn committing(cx: &mut Context, name: &ApplyName, run: &StoredRun, re
     match deltas {
         // Whoever reads the stream is told of the damage.
         None | Some(Err(StoreError::Damaged(_))) => cx.store.set_unfolded(of, run.after.place.version - records),
-        Some(deltas) => drop(fold(cx, name, of, &deltas?)?),
+        Some(deltas) => {
+            for delta in deltas? {
+                if !fold(cx, name, of, &delta)? {
+                    break;
+                }
+            }
+        }
     }
     Ok(())
 }
 
-/// Tells whether the state has taken them all. If not, it is on record where it stands.
-fn fold(cx: &mut Context, name: &ApplyName, of: StateOf<'_>, deltas: &[StoredDelta]) -> Result<bool> {
-    for delta in deltas {
-        let cause = match apply::run(cx.applies[name].as_ref(), &mut cx.store, of, delta)? {
-            None => continue,
-            Some(Objection::Declined(reason)) => format!("it declines what the host committed: {reason}"),
-            Some(Objection::Failed(cause)) => cause,
-        };
-        cx.store.set_unfolded(of, delta.version - 1);
-        cx.report(Event::ApplyFailed { stream: of.stream.clone(), id: delta.id, cause });
-        return Ok(false);
-    }
-    Ok(true)
+/// Tells whether the state has taken the delta. If not, it is on record where it stands.
+fn fold(cx: &mut Context, name: &ApplyName, of: StateOf<'_>, delta: &StoredDelta) -> Result<bool> {
+    let before = cx.store.unwritten_bytes();
+    let objection = apply::run(cx.applies[name].as_ref(), &mut cx.store, of, delta)?;
+    cx.folded_cost += cx.store.unwritten_bytes() - before + DELTA_COST;
+    let cause = match objection {
+        None => return Ok(true),
+        Some(Objection::Declined(reason)) => format!("it declines what the host committed: {reason}"),
+        Some(Objection::Failed(cause)) => cause,
+    };
+    cx.store.set_unfolded(of, delta.version - 1);
+    cx.report(Event::ApplyFailed { stream: of.stream.clone(), id: delta.id, cause });
+    Ok(false)
 }
 
 /// One pass over the copies whose state is short of their records.
@@ -58,7 +70,7 @@ impl Refolding {
     }
 
     pub(crate) fn step(&mut self, cx: &mut Context) -> Result<()> {
-        let may_write = !cx.store.paused() && cx.store.unwritten_bytes() < UNWRITTEN_BYTES && cx.spare_bytes() > 0;
+        let may_write = !cx.store.paused() && !is_spent(cx) && cx.spare_bytes() > 0;
         for _ in 0..STREAMS {
             let (Self::After(after), true) = (&*self, may_write) else { return Ok(()) };
             let Some(next) = cx.store.next_unfolded(after.as_ref())? else {
@@ -92,13 +104,22 @@ fn catch_up(cx: &mut Context, Unfolded { stream, since, version }: &Unfolded) ->
         Err(StoreError::Damaged(_)) => return Ok((true, false)),
         deltas => deltas?,
     };
-    if !fold(cx, name, of, &deltas)? {
-        return Ok((true, false));
+    let mut reached = *version;
+    for delta in &deltas {
+        if !fold(cx, name, of, delta)? {
+            return Ok((true, false));
+        }
+        reached = delta.last_version();
+        if is_spent(cx) {
+            break;
+        }
     }
-    let reached = deltas.last().map(StoredDelta::last_version).filter(|reached| *reached < state.mark.place.version);
-    match reached {
-        Some(reached) => cx.store.set_unfolded(of, reached),
-        None => cx.store.clear_unfolded(stream),
+    let has_more = reached < state.mark.place.version;
+    if has_more {
+        cx.store.set_unfolded(of, reached);
+    } else {
+        cx.store.clear_unfolded(stream);
+        cx.after_sync(Effect::Committed(cx.store.position(), vec![stream.clone()]));
     }
-    Ok((true, reached.is_some()))
+    Ok((true, has_more))
 }

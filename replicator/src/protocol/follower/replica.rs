@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 
 use tidepost_queues::{Broken, Following, HeldRun, Result, StoredRun, Tally};
-use tidepost_wire::{HostWord, Message, Run, ServerName, StreamName, StreamRef, StreamState};
+use tidepost_wire::{ApplyName, HostWord, Message, Run, ServerName, StreamName, StreamRef, StreamState};
 
 use super::fold;
 use crate::protocol::context::{Context, Effect};
@@ -173,14 +173,19 @@ impl Replica {
             return Ok(());
         }
         let (synced, before, mut records) = (self.synced, cx.store.position(), 0);
-        let may_commit = |held: &HeldRun| held.notice.is_some() && held.number < synced;
+        let may_commit = |held: &HeldRun, is_spent: bool| {
+            held.notice.is_some() && held.number < synced && !(is_spent && apply_of(held).is_some())
+        };
         let mut changed = Vec::new();
         for name in mem::take(&mut self.noticed) {
             let mut state = None;
-            while let Some(held) = self.dequeue(cx, &name, |queue, all| queue.pop_front_if(|n| may_commit(&all[n]))) {
+            while let spent = fold::is_spent(cx)
+                && let Some(held) =
+                    self.dequeue(cx, &name, |queue, all| queue.pop_front_if(|n| may_commit(&all[n], spent)))
+            {
                 state = Some(held.state_after());
                 records += held.records;
-                if let Some(name) = held.life.as_ref().and_then(|life| life.apply.as_ref()) {
+                if let Some(name) = apply_of(&held) {
                     fold::committing(cx, name, &held.run, held.records)?;
                 }
                 cx.store.append_history(held.run, held.notice.expect("only a run with a notice is picked"));
@@ -195,6 +200,7 @@ impl Replica {
                 self.noticed.insert(name);
             }
         }
+        self.stirred = fold::is_spent(cx);
         if cx.store.position() > before {
             self.update(cx, |_| {});
             cx.after_sync(Effect::Committed(cx.store.position(), changed));
@@ -268,4 +274,8 @@ impl Replica {
     pub(super) fn cost(&self) -> u64 {
         self.tally.bytes + self.held.len() as u64 * Message::cost_of_item(0)
     }
+}
+
+fn apply_of(held: &HeldRun) -> Option<&ApplyName> {
+    held.life.as_ref()?.apply.as_ref()
 }

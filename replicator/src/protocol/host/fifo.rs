@@ -145,7 +145,7 @@ impl Applied {
         if state.mark != placement.before {
             let payload = entry.payload.part(batch.bytes(), batch.range_of(n));
             self.runs.push(StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld });
-            state.life.as_ref().map(|life| expiry::used(cx, &stream.name, life, entry.time)).transpose()?;
+            state.life.as_ref().map(|life| expiry::used(cx, &stream.name, life)).transpose()?;
             cx.store.set_stream_state(stream, state);
         }
         Ok(())

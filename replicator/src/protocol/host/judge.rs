@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use tidepost_queues::{LastWrite, Result, Rows, Store, UsedKey};
-use tidepost_wire::{Change, Condition, Delta, Outcome, Producer, Rejection, StreamRef, StreamState, Tail};
+use tidepost_wire::{Change, Condition, Delta, Outcome, Place, Producer, Rejection, StreamRef, StreamState, Tail};
 
 /// What a stream has on record under a delta's conditions.
 #[derive(Default)]
@@ -51,7 +51,10 @@ fn reject(rejection: Rejection) -> Option<Outcome> {
 /// The outcome of a delta that must not commit, or `None` if it may.
 pub(super) fn objection(state: &StreamState, delta: &Delta, record: &Record) -> Option<Outcome> {
     let (tail, has) = (state.tail(), |fails: &dyn Fn(&Condition) -> bool| delta.conditions().iter().any(fails));
-    if has(&|condition| matches!(condition, Condition::Unchanged(index) if *index != state.mark.place.index)) {
+    let Place { since: began, index, .. } = state.mark.place;
+    if has(
+        &|condition| matches!(condition, Condition::Expired { since, through } if *since != began || *through < index),
+    ) {
         return Some(Outcome::Duplicate(tail.unwrap_or_default()));
     }
     match (&record.used, tail) {

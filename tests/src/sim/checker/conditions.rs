@@ -11,6 +11,8 @@ use super::promise;
 /// What the history of a stream's present incarnation has used.
 #[derive(Default)]
 struct Used {
+    /// The index of its create, or 0 while there is none.
+    since: u64,
     version: u64,
     /// Each producer's last epoch and number.
     producers: BTreeMap<[u8; 16], (u64, u64)>,
@@ -30,7 +32,7 @@ impl Conditions {
             for condition in delta.conditions() {
                 let held = match condition {
                     Condition::AtTail { version, .. } => *version == used.version,
-                    Condition::Unchanged(unchanged) => *unchanged == index,
+                    Condition::Expired { since, through } => *since == used.since && *through >= index,
                     Condition::Sequence(sequence) => used.sequence.replace(sequence.clone()).as_ref() < Some(sequence),
                     Condition::Producer(next) => match used.producers.insert(*next.id(), (next.epoch, next.seq)) {
                         Some((epoch, seq)) if epoch == next.epoch => next.seq == seq + 1,
@@ -39,6 +41,9 @@ impl Conditions {
                     Condition::Incarnation(_) | Condition::Once(_) => true,
                 };
                 promise!(2, held, "{} was committed against {condition:?}", stored.placement.lane.delta(number));
+            }
+            if used.since == 0 {
+                used.since = index + 1;
             }
             used.version += u64::from(delta.records().count());
             if *delta.change() == Change::Delete {

@@ -1,0 +1,95 @@
+//! Putting a producer's writes back in order. A client sends several at once, on as many connections.
+//!
+//! One that was queued ahead of its turn would be rejected by the host, perhaps long after its client could mend that.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use tidepost_wire::{Producer, StreamRef};
+use tokio::sync::watch;
+
+/// How long a write waits for the one before it, which may have gone to another server.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// Beyond this many producers, those with no write waiting are forgotten.
+const PRODUCERS: usize = 16 * 1024;
+
+#[derive(Default)]
+struct Pipeline {
+    /// The number after the highest that has been let through.
+    next: u64,
+    waiting: BTreeSet<u64>,
+}
+
+type Key = (StreamRef, [u8; 16], u64);
+
+#[derive(Default)]
+pub(crate) struct Pipelines(Mutex<HashMap<Key, watch::Sender<Pipeline>>>);
+
+/// A write's place among those that wait.
+struct Place(watch::Sender<Pipeline>, u64);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.send_modify(|pipeline| pipeline.waiting.retain(|seq| *seq != self.1));
+    }
+}
+
+impl Pipelines {
+    /// Runs `submit` in its turn. That must hand its write on when it is first polled.
+    pub(super) async fn in_turn<T>(
+        &self,
+        stream: &StreamRef,
+        producer: Producer,
+        submit: impl Future<Output = T>,
+    ) -> T {
+        let (place, seq) = (self.join(stream, producer), producer.seq);
+        let mut changes = place.0.subscribe();
+        let _ = tokio::time::timeout(PATIENCE, changes.wait_for(|pipeline| pipeline.next >= seq)).await;
+        let _ = changes.wait_for(|pipeline| pipeline.waiting.first().is_none_or(|first| *first >= seq)).await;
+        let pass_on = async move {
+            place.0.send_modify(|pipeline| pipeline.next = pipeline.next.max(seq + 1));
+            drop(place)
+        };
+        tokio::join!(biased; submit, pass_on).0
+    }
+
+    fn join(&self, stream: &StreamRef, producer: Producer) -> Place {
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if all.len() >= PRODUCERS {
+            all.retain(|_, pipeline| pipeline.sender_count() > 1);
+        }
+        let pipeline = all.entry((stream.clone(), *producer.id(), producer.epoch)).or_default();
+        pipeline.send_modify(|pipeline| pipeline.waiting.extend([producer.seq]));
+        Place(pipeline.clone(), producer.seq)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    /// The writes arrive 10 ms apart. Gives the order in which they are handed on.
+    async fn order_of(pipelines: &Pipelines, arrivals: &[u64]) -> Vec<u64> {
+        let (stream, order) = ("a@north".parse().unwrap(), Mutex::new(Vec::new()));
+        join_all((0..).zip(arrivals).map(async |(n, seq)| {
+            sleep(Duration::from_millis(10 * n)).await;
+            pipelines
+                .in_turn(&stream, Producer::new(b"till", 0, *seq), async { order.lock().unwrap().push(*seq) })
+                .await;
+        }))
+        .await;
+        order.into_inner().unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn writes_go_on_in_their_order_and_only_a_gap_costs_time() {
+        let (pipelines, began) = (Pipelines::default(), Instant::now());
+        assert_eq!(order_of(&pipelines, &[2, 0, 3, 1, 1]).await, [0, 1, 2, 3, 1]);
+        assert!(began.elapsed() < PATIENCE);
+        assert_eq!(order_of(&pipelines, &[9, 8, 7, 10]).await, [7, 8, 9, 10]);
+    }
+}
