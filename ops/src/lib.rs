@@ -16,6 +16,7 @@ mod monitor;
 mod output;
 mod pattern;
 mod progress;
+mod random;
 mod server;
 mod text;
 mod tls;

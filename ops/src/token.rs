@@ -3,12 +3,13 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 use tidepost_wire::StreamRef;
 
 use crate::pattern::StreamPattern;
+use crate::random::random_bytes;
 
 const NAME_BYTES: usize = 64;
 /// Begins each secret, so that one can be recognised, and cannot be mistaken for its hash.
@@ -27,9 +28,7 @@ pub(crate) fn hash(secret: &str) -> blake3::Hash {
 }
 
 pub(crate) fn new_secret() -> Result<String> {
-    let mut bytes = [0; 32];
-    getrandom::fill(&mut bytes).map_err(|error| anyhow!("could not get random bytes: {error}"))?;
-    Ok(format!("{SECRET_PREFIX}{}", HEXLOWER.encode(&bytes)))
+    Ok(format!("{SECRET_PREFIX}{}", HEXLOWER.encode(&random_bytes::<32>()?)))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -76,11 +76,6 @@ pub enum Change {
 }
 
 impl Change {
-    /// The create of an open stream that does not expire and takes any records of its type.
-    pub fn create(content_type: ContentType) -> Self {
-        Self::Create { content_type, close: false, expiry: None, apply: None }
-    }
-
     /// Whether it closes or deletes, which takes more than the right to append.
     pub fn ends_stream(&self) -> bool {
         match self {
@@ -160,10 +155,14 @@ impl Delta {
         self.idempotency_key().or_else(|| self.producer().map(Producer::key))
     }
 
+    /// Its conditions, without the one by which its origin ties it to an incarnation.
+    pub fn given_conditions(&self) -> impl Iterator<Item = &Condition> {
+        self.conditions().iter().filter(|condition| !matches!(condition, Condition::Incarnation(_)))
+    }
+
     /// Its change and the conditions that its client gave. The host treats two deltas alike only if these agree.
     pub fn terms(&self) -> Hash {
-        let given: Vec<_> =
-            self.conditions().iter().filter(|condition| !matches!(condition, Condition::Incarnation(_))).collect();
+        let given: Vec<_> = self.given_conditions().collect();
         Hash::of(&encode(&(self.change(), given)))
     }
 

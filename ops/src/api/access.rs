@@ -49,12 +49,10 @@ impl Access {
         if self.has(grant, stream) {
             return Ok(());
         }
-        // To a producer, 403 means that its epoch is stale.
         let is_producer = request.headers.keys().any(|name| name.as_str().starts_with("producer-"));
-        let status = if is_producer { StatusCode::NOT_FOUND } else { StatusCode::FORBIDDEN };
         let detail =
             format!("this token may not {action} {stream}; use one that was added with {flag} for that stream");
-        Err(Problem::new(status, detail).counted("not_granted"))
+        Err(Problem::new(StatusCode::FORBIDDEN, detail).for_producer(is_producer).counted("not_granted"))
     }
 
     /// Ends a read whose token has been removed, or has lost its grant, since the request came.

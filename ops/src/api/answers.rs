@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::http::StatusCode;
 use bytes::Bytes;
 use tidepost_replicator::Enough;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
@@ -85,7 +84,7 @@ impl Turn<'_> {
         let memory = self.answers.memory.clone().try_acquire_many_owned(bytes.len().min(HELD_BYTES) as u32);
         let memory = memory.map_err(|_| {
             let detail = "the answers that clients have yet to take hold 256 MiB, which is the limit; ask again";
-            Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1).counted("too_busy")
+            Problem::too_busy(detail)
         })?;
         Ok(Bytes::from_owner(Held { bytes, _memory: memory }))
     }

@@ -65,5 +65,5 @@ fn too_slow() -> Problem {
 
 fn too_busy() -> Problem {
     let detail = "the requests in progress hold 256 MiB, which is the limit; nothing was accepted, so send it again";
-    Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1).counted("too_busy")
+    Problem::too_busy(detail)
 }

@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
-use tidepost_replicator::{Enough, FeedCursor, FeedPage};
+use tidepost_replicator::{FeedCursor, FeedPage, FeedRun};
 use tidepost_wire::StreamRef;
 use tokio::time::{Instant, timeout_at};
 use utoipa::{IntoParams, ToSchema};
@@ -71,9 +71,7 @@ pub(super) async fn get(
         let turn = server.answers.turn().await;
         let page = server.node.feed(cursor, wanted.clone(), turn.enough(enough)).await?;
         if !page.runs.is_empty() || enough.records == 0 {
-            let sizes = || page.runs.iter().map(|run| size_of(run.deltas()));
-            let read =
-                Enough { records: sizes().map(|size| size.records).sum(), bytes: sizes().map(|size| size.bytes).sum() };
+            let read = size_of(page.runs.iter().flat_map(FeedRun::deltas));
             return Ok(json_answer(turn.encode(read, || encoded(&page)).await?));
         }
         drop(turn);

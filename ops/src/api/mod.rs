@@ -25,8 +25,8 @@ mod tokens;
 
 use std::sync::Arc;
 
+use axum::Router;
 use axum::http::StatusCode;
-use axum::{Extension, Router};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -52,9 +52,8 @@ const APPLY_HEADER: &str = "tidepost-apply";
 /// Records in one request that makes a delta of each.
 pub(crate) const KEYED_RECORDS: usize = 4096;
 
-/// The routes, with no check of who asks.
-fn router(server: Arc<Server>) -> Router {
-    let (router, api) = OpenApiRouter::with_openapi(openapi::outline())
+fn described_routes() -> OpenApiRouter<Arc<Server>> {
+    OpenApiRouter::with_openapi(openapi::outline())
         .routes(routes!(
             stream_read::get,
             stream_read::head,
@@ -82,14 +81,16 @@ fn router(server: Arc<Server>) -> Router {
         .routes(routes!(peers::hold))
         .routes(routes!(peers::release))
         .routes(routes!(tokens::list, tokens::add, tokens::remove))
-        .split_for_parts();
-    router
+}
+
+/// The routes, with no check of who asks.
+fn router(server: Arc<Server>) -> Router {
+    Router::from(described_routes())
         .fallback(async || {
             Problem::new(StatusCode::NOT_FOUND, "there is no such route; streams are at /v1/stream/NAME@HOST")
         })
         .method_not_allowed_fallback(async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method; see the Allow header")
         })
-        .layer(Extension(Arc::new(openapi::completed(api))))
         .with_state(server)
 }

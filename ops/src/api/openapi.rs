@@ -1,8 +1,8 @@
 //! `/v1/openapi.json`. A route is served from the same words that describe it, and this adds what all share.
 
-use std::sync::Arc;
+use std::sync::LazyLock;
 
-use axum::{Extension, Json};
+use axum::Json;
 use utoipa::openapi::path::{ParameterBuilder, ParameterIn};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, OpenApi, Ref, Required, ResponseBuilder};
@@ -31,7 +31,7 @@ pub(super) fn outline() -> OpenApi {
 }
 
 /// Adds the token, the parameters in paths and the errors, and writes paths as OpenAPI does.
-pub(super) fn completed(mut api: OpenApi) -> OpenApi {
+fn completed(mut api: OpenApi) -> OpenApi {
     let token = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     api.components.get_or_insert_default().add_security_scheme("token", token);
     let problem = ResponseBuilder::new()
@@ -58,6 +58,7 @@ pub(super) fn completed(mut api: OpenApi) -> OpenApi {
 
 /// This description.
 #[utoipa::path(get, path = "/v1/openapi.json", operation_id = "describe", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
-pub(super) async fn get(Extension(api): Extension<Arc<OpenApi>>) -> Json<Arc<OpenApi>> {
-    Json(api)
+pub(super) async fn get() -> Json<&'static OpenApi> {
+    static API: LazyLock<OpenApi> = LazyLock::new(|| completed(super::described_routes().into_openapi()));
+    Json(&API)
 }

@@ -3,7 +3,7 @@
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use tidepost_replicator::{Error, Receipt, Refusal};
-use tidepost_wire::{NameError, Producer, RecordsError, Rejection};
+use tidepost_wire::{NameError, RecordsError, Rejection};
 
 use super::offset::Offset;
 use super::shapes::ProblemBody;
@@ -31,13 +31,18 @@ impl Problem {
         Self::new(StatusCode::BAD_REQUEST, detail).counted("malformed")
     }
 
+    /// All clients together have reached a limit.
+    pub(super) fn too_busy(detail: &str) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1).counted("too_busy")
+    }
+
     pub(super) fn counted(self, reason: &'static str) -> Self {
         Self { counted: Some(Counted(reason)), ..self }
     }
 
     /// A producer would take 403 to mean that it has been fenced, so it gets 404 for a missing grant.
-    pub(super) fn for_producer(self, producer: Option<Producer>) -> Self {
-        let is_misread = producer.is_some() && self.status == StatusCode::FORBIDDEN;
+    pub(super) fn for_producer(self, is_producer: bool) -> Self {
+        let is_misread = is_producer && self.status == StatusCode::FORBIDDEN;
         Self { status: if is_misread { StatusCode::NOT_FOUND } else { self.status }, ..self }
     }
 

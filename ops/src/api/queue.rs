@@ -10,7 +10,7 @@ use data_encoding::BASE64URL_NOPAD;
 use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 use tidepost_replicator::{Amendment, OpenedDelta, Queue, QueueCursor, QueuedDelta, Selection};
-use tidepost_wire::{Change, Condition, ContentType, Delta, DeltaId, ServerName, Timestamp, decode, encode};
+use tidepost_wire::{Change, Condition, ContentType, Delta, DeltaId, ServerName, decode, encode};
 use utoipa::IntoParams;
 
 use super::body::Body;
@@ -19,6 +19,7 @@ use super::records::Data;
 use super::request::{self, Id, Params};
 use super::shapes::{
     AGE_LIMITS_S, AmendedEntry, Content, Ids, Page, QueueDetail, QueueEntry, QueueState, ReceiptBody, ShapeRow,
+    timestamp_of,
 };
 use super::{Answer, Problem};
 use crate::output::count;
@@ -71,7 +72,7 @@ impl Filter {
             check_is_known(server, peer).await?;
         }
         selection.min_age = request::duration("older_than", self.older_than.as_deref())?;
-        selection.as_of = self.as_of.map(|time| Timestamp(time.as_millisecond().max(0) as u64));
+        selection.as_of = self.as_of.map(timestamp_of);
         selection.queues.retain(|queue| {
             among.is_none_or(|among| among.contains(queue))
                 && self.state.is_none_or(|state| state == (*queue).into())

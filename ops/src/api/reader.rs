@@ -33,6 +33,8 @@ pub(super) struct Reader {
     /// The version that it has read through.
     after: u64,
     changes: Option<Changes>,
+    /// Whether its client decodes each chunk of a text alone. That can cost more reads.
+    pub(super) looks_back: bool,
 }
 
 /// The place of the records after version `start`.
@@ -41,7 +43,7 @@ pub(super) struct Chunk {
     /// It is closed only if the chunk reaches the end of a closed stream.
     pub(super) tail: Tail,
     pub(super) is_up_to_date: bool,
-    /// The last bytes before it, if it is text that may start within a character or a CRLF.
+    /// The last bytes before it, if its reader [looks back](Reader::looks_back) and it may start within a character or a CRLF.
     pub(super) before: Vec<u8>,
 }
 
@@ -71,7 +73,7 @@ impl Reader {
             Some(offset) => offset.version,
         };
         server.node.renew(&head);
-        Ok(Self { server, access, head, life, after, changes })
+        Ok(Self { server, access, head, life, after, changes, looks_back: false })
     }
 
     /// Starts after a version of the stream as it is now.
@@ -142,7 +144,7 @@ impl Reader {
 
     /// The last bytes of a text before `deltas`, if those may go on with a character or a CRLF that began there.
     async fn text_before(&self, deltas: &[StoredDelta]) -> Result<Vec<u8>, Problem> {
-        let first = deltas.first().filter(|first| first.version == self.after + 1 && self.life.content_type.is_text());
+        let first = deltas.first().filter(|first| self.looks_back && first.version == self.after + 1);
         let mut before = Vec::new();
         if let Some(b'\n' | 0x80..0xc0) = first.and_then(|first| first.records.body().first()) {
             for version in (0..self.after).rev().take(3) {
@@ -179,7 +181,7 @@ pub(super) fn live_cursor(sent: Option<&str>) -> u64 {
 }
 
 fn room_for(deltas: &[StoredDelta]) -> Vec<u8> {
-    Vec::with_capacity(deltas.iter().map(|delta| delta.records.body().len()).sum::<usize>() + 2)
+    Vec::with_capacity(size_of(deltas).bytes + 2)
 }
 
 fn json_array(deltas: &[StoredDelta], after: u64) -> Result<Vec<u8>, Problem> {

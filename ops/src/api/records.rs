@@ -148,12 +148,11 @@ pub(super) fn json_answer(body: Bytes) -> Response {
     ([(header::CACHE_CONTROL, "no-store"), (header::CONTENT_TYPE, "application/json")], body).into_response()
 }
 
-pub(super) fn size_of(deltas: &[StoredDelta]) -> Enough {
-    let all = || deltas.iter().map(|delta| &delta.records);
-    Enough {
-        records: all().map(|records| u64::from(records.count())).sum(),
-        bytes: all().map(|records| records.body().len()).sum(),
-    }
+pub(super) fn size_of<'a>(deltas: impl IntoIterator<Item = &'a StoredDelta>) -> Enough {
+    deltas.into_iter().fold(Enough { records: 0, bytes: 0 }, |size, StoredDelta { records, .. }| Enough {
+        records: size.records + u64::from(records.count()),
+        bytes: size.bytes + records.body().len(),
+    })
 }
 
 /// Calls `each` with every record after version `after`, its delta and its version.
@@ -163,17 +162,13 @@ pub(super) fn each_record<'a>(
     mut each: impl FnMut(&'a StoredDelta, u64, &'a [u8]),
 ) -> Result<(), Problem> {
     for delta in deltas {
-        let mut version = delta.version;
-        let divided = delta.records.for_each(|record| {
-            if version > after {
-                each(delta, version, record);
-            }
-            version += 1;
-        });
-        if divided.is_err() || version - delta.version != u64::from(delta.records.count()) {
+        let records = delta.records.split().map_err(|_| {
             let detail =
                 format!("the host committed {} with records that are not what it says; ask its operator", delta.id);
-            return Err(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail));
+            Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
+        })?;
+        for (version, record) in (delta.version..).zip(records).filter(|(version, _)| *version > after) {
+            each(delta, version, record);
         }
     }
     Ok(())

@@ -1,14 +1,15 @@
 //! The parts of a request, each refused as a problem if it is bad.
 
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::http::{HeaderMap, Method, StatusCode};
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Head;
-use tidepost_wire::{ContentType, DeltaId, Life, StreamRef};
+use tidepost_wire::{ContentType, DeltaId, Life, NameError, StreamRef};
 
 use super::access::Access;
 use super::{CONTENT_TYPE_HEADER, MAX_DELTA_HEADER, Problem};
@@ -89,8 +90,13 @@ pub(super) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
+/// The value of a header that holds a checked name, if it is there.
+pub(super) fn named<T: FromStr<Err = NameError>>(headers: &HeaderMap, header: &str) -> Result<Option<T>, Problem> {
+    Ok(headers.get(header).map(|value| String::from_utf8_lossy(value.as_bytes()).parse()).transpose()?)
+}
+
 pub(super) fn content_type(headers: &HeaderMap) -> Result<Option<ContentType>, Problem> {
-    Ok(headers.get(header::CONTENT_TYPE).map(|value| String::from_utf8_lossy(value.as_bytes()).parse()).transpose()?)
+    named(headers, "content-type")
 }
 
 /// What the stream is, or why there is none to read.

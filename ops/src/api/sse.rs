@@ -31,7 +31,8 @@ struct Events {
 }
 
 /// Trouble with the first event is answered as a problem.
-pub(super) async fn answer(reader: Reader, sent_cursor: Option<String>) -> Result<Response, Problem> {
+pub(super) async fn answer(mut reader: Reader, sent_cursor: Option<String>) -> Result<Response, Problem> {
+    reader.looks_back = reader.life().content_type.is_text();
     let encoding = is_binary(&reader.life().content_type).then_some(("stream-sse-data-encoding", "base64"));
     let (cursor, ends_at) = (live_cursor(sent_cursor.as_deref()), Instant::now() + CONNECTION_TIME);
     let mut events = Events { reader, cursor, ends_at, has_ended: false };

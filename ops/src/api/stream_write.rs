@@ -136,7 +136,7 @@ pub(super) async fn post(
         }
         None => server.node.submit(submission).await,
     };
-    let receipt = receipt?.map_err(|refusal| Problem::from(refusal).for_producer(producer))?;
+    let receipt = receipt?.map_err(|refusal| Problem::from(refusal).for_producer(producer.is_some()))?;
     if producer.is_some() && !terms::is_async(&headers) && !matches!(receipt.progress, Progress::Settled(_)) {
         let detail = "the write is queued here and its outcome is not known yet; send it again under the same number, which is safe";
         let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail);
@@ -328,7 +328,7 @@ fn answer(
                     problem.with_header("producer-received-seq", producer.seq)
                 }
                 (Rejection::Closed(_), Some(_)) => problem.and("if this was sent before, it may have committed then"),
-                _ => problem.for_producer(producer),
+                _ => problem.for_producer(producer.is_some()),
             });
         }
         Progress::Queued | Progress::Acked | Progress::Unknown => {

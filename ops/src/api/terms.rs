@@ -2,9 +2,10 @@
 
 use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
-use tidepost_wire::{ApplyName, Condition, Expiry, IdempotencyKey, Producer, Timestamp, limits};
+use tidepost_wire::{ApplyName, Condition, Expiry, IdempotencyKey, Producer, limits};
 
 use super::offset::Offset;
+use super::shapes::timestamp_of;
 use super::{APPLY_HEADER, Problem, request};
 
 /// The greatest whole number that JavaScript holds exactly.
@@ -56,14 +57,14 @@ pub(super) fn expiry(headers: &HeaderMap) -> Result<Option<Expiry>, Problem> {
                 text.parse().ok().or(text.starts_with("9999-12-3").then_some(jiff::Timestamp::MAX))
             });
             let bad = || Problem::bad_request("write Stream-Expires-At as in RFC 3339, such as 2030-01-01T08:00:00Z");
-            Ok(Some(Expiry::At(Timestamp(time.ok_or_else(bad)?.as_millisecond().max(0) as u64))))
+            Ok(Some(Expiry::At(timestamp_of(time.ok_or_else(bad)?))))
         }
         (true, true) => Err(Problem::bad_request("give Stream-TTL or Stream-Expires-At, and not both")),
     }
 }
 
 pub(super) fn apply(headers: &HeaderMap) -> Result<Option<ApplyName>, Problem> {
-    Ok(headers.get(APPLY_HEADER).map(|name| String::from_utf8_lossy(name.as_bytes()).parse()).transpose()?)
+    request::named(headers, APPLY_HEADER)
 }
 
 pub(super) fn idempotency_key(headers: &HeaderMap) -> Result<Option<IdempotencyKey>, Problem> {

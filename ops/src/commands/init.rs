@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail};
 use data_encoding::HEXLOWER;
 use tidepost_wire::SecretKey;
 
-use super::random_bytes;
 use crate::cli::Init;
 use crate::config::{Config, template};
 use crate::home::{Home, read_key, write_file};
 use crate::output::{self, tell};
+use crate::random::random_bytes;
 
 /// The configuration is written last, so an `init` that was cut short can be run again.
 pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {

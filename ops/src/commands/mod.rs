@@ -84,9 +84,3 @@ async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
         }
     }
 }
-
-fn random_bytes<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|error| anyhow::anyhow!("could not get random bytes: {error}"))?;
-    Ok(bytes)
-}

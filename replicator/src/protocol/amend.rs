@@ -66,8 +66,8 @@ impl Core {
             Err(error) => return Err(error),
         };
         let mut submission = Submission::new(letter.stream.clone(), delta.change().clone(), delta.records().clone());
-        let given = delta.conditions().iter().filter(|condition| !matches!(condition, Condition::Incarnation(_)));
-        let (spent, kept): (Vec<_>, _) = given.cloned().partition(|condition| is_spent(condition, &letter.cause));
+        let (spent, kept): (Vec<_>, _) =
+            delta.given_conditions().cloned().partition(|condition| is_spent(condition, &letter.cause));
         submission.conditions = kept;
         if !spent.is_empty() && !force {
             return Ok(Amended::Left(Obstacle::Conditional));

@@ -32,10 +32,8 @@ impl Core {
         let (committed, broken) =
             (self.cx.store.stream_state(stream)?, self.cx.store.broken(stream)?.map(|broken| broken.reason));
         let max_delta = (stream.host == *self.cx.name()).then_some(self.cx.settings.max_delta);
-        let (state, is_copied) =
-            (committed.clone(), self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name)));
-        let mut head =
-            Head { stream: stream.clone(), committed, state, broken, max_delta, is_copied, tentative: Vec::new() };
+        let is_copied = self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name));
+        let mut head = Head { broken, max_delta, is_copied, ..Head::of(stream.clone(), committed) };
         if let Some(replica) = self.peers.get(&stream.host).map(|host| &host.queues.replica) {
             head.max_delta = replica.following().max_delta;
             for held in replica.tentative(&stream.name).take_while(|_| tentative && !self.cx.store.paused()) {

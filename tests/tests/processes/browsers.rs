@@ -5,6 +5,7 @@ use reqwest::blocking::{RequestBuilder, Response};
 use rustix::process::Signal;
 use tidepost_tests::process::{Server, wait_until};
 
+use crate::http::{self, header};
 use crate::{alone, init, program};
 
 const PAGE: &str = "https://page.example";
@@ -12,15 +13,10 @@ const ALLOW_ORIGIN: &str = "access-control-allow-origin";
 
 #[track_caller]
 fn expect(request: RequestBuilder, status: u16) -> Response {
-    let response = request.send().unwrap();
-    assert_eq!(response.status().as_u16(), status, "{}", response.text().unwrap());
+    let response = http::expect(request, status);
     assert_eq!(header(&response, "x-content-type-options"), "nosniff");
     assert_eq!(header(&response, "cross-origin-resource-policy"), "same-origin");
     response
-}
-
-fn header<'a>(response: &'a Response, name: &str) -> &'a str {
-    response.headers().get(name).map_or("", |value| value.to_str().unwrap())
 }
 
 fn preflight(server: &Server, origin: &str) -> Response {
@@ -33,7 +29,7 @@ fn only_a_listed_page_passes_a_preflight_and_may_see_answers_and_errors() {
     let mut north = init("north");
     north.start(&["api.cors_origins=['HTTPS://Page.example:443/']"]);
     let allowed = preflight(&north, PAGE);
-    assert_eq!((header(&allowed, ALLOW_ORIGIN), header(&allowed, "vary")), (PAGE, "Origin"));
+    assert_eq!([header(&allowed, ALLOW_ORIGIN), header(&allowed, "vary")], [PAGE, "Origin"]);
     assert!(header(&allowed, "access-control-allow-methods").contains("DELETE"));
     for name in ["Authorization", "If-None-Match", "Producer-Seq"] {
         assert!(header(&allowed, "access-control-allow-headers").split(", ").any(|allowed| allowed == name));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::error::Error;
 
 use tidepost_replicator::protocol::Input;
-use tidepost_replicator::{Applies, Apply, Event, State, Step, StoredDelta};
+use tidepost_replicator::{Applies, Apply, Event, State, Step, StoredDelta, Submission};
 use tidepost_tests::sim::{GLASS, Sim, append, change, create_ledger, movements, stock_as, with_stock};
 use tidepost_wire::{Change, ContentType, Outcome, Rejection};
 
@@ -158,7 +158,10 @@ fn a_ledger_that_is_made_again_starts_empty_and_a_forgotten_copy_is_counted_anew
     sim.forget("south", LEDGER);
     sim.heal_and_settle();
     assert_eq!(sim.balances("south", LEDGER), sim.balances("north", LEDGER));
-    assert!(outcome(&mut sim, "south", change(LEDGER, Change::create(ContentType::json()))).is_duplicate());
+    assert!(
+        outcome(&mut sim, "south", Submission::create(LEDGER.parse().unwrap(), ContentType::json(), None))
+            .is_duplicate()
+    );
 
     sim.submit_all(
         "south",

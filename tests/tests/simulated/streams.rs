@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Reply};
-use tidepost_replicator::{Event, LinkState, Progress, Refusal};
+use tidepost_replicator::{Event, LinkState, Progress, Refusal, Submission};
 use tidepost_tests::sim::{PathState, Sim, append, append_only, change, patterns};
 use tidepost_wire::{Change, ContentType, Grants, IdempotencyKey, Outcome, Rejection};
 
@@ -77,7 +77,7 @@ fn an_idempotency_key_commits_once_from_any_server() {
 
 #[test]
 fn a_delta_for_a_stream_that_was_replaced_meanwhile_is_rejected() {
-    let create = || change("notes@north", Change::create(ContentType::json()));
+    let create = || Submission::create("notes@north".parse().unwrap(), ContentType::json(), None);
     let mut sim = pair(1);
     outcome(&mut sim, "south", create());
     sim.cut("north", "south", PathState::Refusing);
@@ -189,7 +189,7 @@ fn a_write_asks_a_host_that_refused_us_again() {
 
 #[test]
 fn a_repeat_joins_the_first_only_if_the_host_would_treat_them_alike() {
-    let keyed = |mut submission: tidepost_replicator::Submission| {
+    let keyed = |mut submission: Submission| {
         submission.key = Some(IdempotencyKey::new(b"k"));
         submission
     };

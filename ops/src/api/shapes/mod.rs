@@ -252,3 +252,8 @@ pub(super) fn time_text(Timestamp(ms): Timestamp) -> String {
     let time = i64::try_from(ms).ok().and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
     format!("{:.3}", time.unwrap_or(jiff::Timestamp::MAX))
 }
+
+/// A time before 1970 counts as its start.
+pub(super) fn timestamp_of(time: jiff::Timestamp) -> Timestamp {
+    Timestamp(time.as_millisecond().max(0) as u64)
+}

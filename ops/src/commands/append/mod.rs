@@ -16,7 +16,6 @@ use tokio::task::block_in_place;
 use self::source::{Next, Source};
 use self::split::Format;
 use super::change::{queued_advice, receipt_of, stream_call};
-use super::random_bytes;
 use crate::api::shapes::Appended;
 use crate::api::{CONTENT_TYPE_HEADER, KEYED_RECORDS, MAX_DELTA_HEADER};
 use crate::cli::Append;
@@ -24,6 +23,7 @@ use crate::client::{Call, Client, escaped, parsed, succeeded};
 use crate::failure::WrongUsage;
 use crate::output::{self, count, tell};
 use crate::progress::Progress;
+use crate::random::random_bytes;
 
 const BATCH_BYTES: usize = 512 * 1024;
 const BATCH_RECORDS: usize = 10_000;

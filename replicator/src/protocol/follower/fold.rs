@@ -77,12 +77,13 @@ impl Refolding {
                 *self = Self::Done;
                 return Ok(());
             };
-            let (has_worked, has_more) = catch_up(cx, &next)?;
-            if !has_more {
-                *self = Self::After(Some(next.stream));
-            }
-            if has_worked {
-                break;
+            match catch_up(cx, &next)? {
+                Attempt::PassedOver => *self = Self::After(Some(next.stream)),
+                Attempt::Ended => {
+                    *self = Self::After(Some(next.stream));
+                    break;
+                }
+                Attempt::HasMore => break,
             }
         }
         cx.busy = true;
@@ -90,36 +91,42 @@ impl Refolding {
     }
 }
 
-/// Tells whether it read anything, and whether it should be called again for this stream.
-fn catch_up(cx: &mut Context, Unfolded { stream, since, version }: &Unfolded) -> Result<(bool, bool)> {
+enum Attempt {
+    /// No history was read.
+    PassedOver,
+    /// The state has caught up, or cannot in this run.
+    Ended,
+    HasMore,
+}
+
+fn catch_up(cx: &mut Context, Unfolded { stream, since, version }: &Unfolded) -> Result<Attempt> {
     let (state, of) = (cx.store.stream_state(stream)?, StateOf { stream, since: *since });
     let Some(life) = state.life.as_ref().filter(|_| state.mark.place.since == *since) else {
         cx.store.clear_unfolded(stream);
-        return Ok((false, false));
+        return Ok(Attempt::PassedOver);
     };
     let Some(name) = life.apply.as_ref().filter(|name| cx.applies.contains_key(name)) else {
-        return Ok((false, false));
+        return Ok(Attempt::PassedOver);
     };
     let deltas = match reading::read(&cx.store, &Head::of(stream.clone(), state.clone()), *version, STEP) {
-        Err(StoreError::Damaged(_)) => return Ok((true, false)),
+        Err(StoreError::Damaged(_)) => return Ok(Attempt::Ended),
         deltas => deltas?,
     };
     let mut reached = *version;
     for delta in &deltas {
         if !fold(cx, name, of, delta)? {
-            return Ok((true, false));
+            return Ok(Attempt::Ended);
         }
         reached = delta.last_version();
         if is_spent(cx) {
             break;
         }
     }
-    let has_more = reached < state.mark.place.version;
-    if has_more {
+    if reached < state.mark.place.version {
         cx.store.set_unfolded(of, reached);
-    } else {
-        cx.store.clear_unfolded(stream);
-        cx.after_sync(Effect::Committed(cx.store.position(), vec![stream.clone()]));
+        return Ok(Attempt::HasMore);
     }
-    Ok((true, has_more))
+    cx.store.clear_unfolded(stream);
+    cx.after_sync(Effect::Committed(cx.store.position(), vec![stream.clone()]));
+    Ok(Attempt::Ended)
 }

@@ -1,0 +1,9 @@
+//! Random bytes from the system, fit for secrets.
+
+use anyhow::{Result, anyhow};
+
+pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| anyhow!("could not get random bytes: {error}"))?;
+    Ok(bytes)
+}
