@@ -55,15 +55,15 @@ impl Rig {
     }
 }
 
-pub(crate) fn run(program: &Path) {
+pub(crate) fn run(program: &Path, is_tiny: bool) {
     println!(
         "| Link | Traffic | Bandwidth used by records | Queueing delay, median | Queueing delay, most |\n|---|---|---|---|---|"
     );
     for (mbit_per_s, round_trip_ms, seconds) in [(100, 100, 20), (1, 600, 40)] {
         for is_history in [false, true] {
-            let bytes = mbit_per_s * 125_000 * seconds;
+            let bytes = if is_tiny { RECORD_BYTES as u64 } else { mbit_per_s * 125_000 * seconds };
             let rig = Rig::new(program, bytes, is_history, line(mbit_per_s, Duration::from_millis(round_trip_ms)));
-            let (began, mut queueing) = (Instant::now(), Vec::new());
+            let (began, mut queueing) = (Instant::now(), vec![0.0]);
             while rig.receiver().version(STREAM) < rig.records {
                 queueing.push(rig.queueing().as_secs_f64() * 1000.0);
                 sleep(SAMPLE_EVERY);

@@ -1,41 +1,73 @@
 //! Tidepost's benchmarks. They run the `tidepost` that was built beside this program.
 
+mod compare;
+mod disk;
 mod link;
 mod plot;
 mod queues;
-mod throughput;
+mod records;
+mod report;
+mod scale;
+mod systems;
 
-use clap::Parser;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
 
 #[derive(Parser)]
+struct Cli {
+    #[command(subcommand)]
+    benchmark: Benchmark,
+    /// One round at a tiny size, which shows only that the benchmark runs
+    #[arg(long, global = true)]
+    tiny: bool,
+    /// Another build to measure
+    #[arg(long, global = true, env = "TIDEPOST_BIN")]
+    program: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
 enum Benchmark {
-    /// Records a second, from an HTTP client to a committed copy at the follower
-    Throughput(throughput::Options),
+    /// Throughput and latency beside NATS and RabbitMQ
+    Compare(compare::Options),
+    /// A long backlog, many followers, many streams and idling, each also at a tenth of the size
+    Scale(scale::Options),
     /// The share of a slow or long link that is used, and the queueing delay that is added to it
     Link,
     /// The time of each queue command with a million deltas queued, and with a tenth of that
     Queues,
     /// Plots the window and the ack delay while a link slows down and recovers
-    Window { svg: std::path::PathBuf },
+    Window { svg: PathBuf },
 }
 
-fn main() {
-    let program = std::env::current_exe().expect("a program knows its path").with_file_name("tidepost");
-    assert!(program.exists(), "there is no {}; run `cargo build --release --workspace` first", program.display());
-    match Benchmark::parse() {
-        Benchmark::Throughput(options) => throughput::run(&program, &options),
-        Benchmark::Link => link::run(&program),
-        Benchmark::Queues => queues::run(&program),
+fn main() -> ExitCode {
+    run(Cli::parse()).map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn run(Cli { benchmark, tiny, program }: Cli) -> Result<(), String> {
+    let beside = || std::env::current_exe().expect("a program knows its path").with_file_name("tidepost");
+    let program = program.unwrap_or_else(beside);
+    if !program.is_file() {
+        return Err(format!("there is no {}; run `cargo build --release --workspace` first", program.display()));
+    }
+    match benchmark {
+        Benchmark::Compare(options) => compare::run(&systems::Programs::find(program), &options, tiny)?,
+        Benchmark::Scale(options) => scale::run(&program, &options, tiny),
+        Benchmark::Link => link::run(&program, tiny),
+        Benchmark::Queues => queues::run(&program, tiny),
         Benchmark::Window { svg } => plot::draw(&link::slow_down_and_recover(&program), &svg),
     }
+    Ok(())
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
-/// Text that does not compress, as far as JSON allows.
-fn noise(rng: &mut fastrand::Rng, length: usize) -> String {
-    std::iter::repeat_with(|| rng.char(' '..='~')).filter(|c| !matches!(c, '"' | '\\')).take(length).collect()
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }

@@ -8,8 +8,6 @@ use reqwest::Method;
 use tidepost_tests::backlog::Backlog;
 use tidepost_tests::process::{Ran, Server};
 
-const SIZES: [u64; 2] = [100_000, 1_000_000];
-
 type Times = Vec<(&'static str, f64)>;
 
 fn time(times: &mut Times, what: &'static str, work: impl FnOnce()) {
@@ -75,13 +73,14 @@ fn with_streams(program: &Path, streams: u64) -> Times {
     times
 }
 
-pub(crate) fn run(program: &Path) {
-    let [(small, small_memory), (large, large_memory)] = SIZES.map(|deltas| {
+pub(crate) fn run(program: &Path, is_tiny: bool) {
+    let sizes = if is_tiny { [100, 1000] } else { [100_000, 1_000_000] };
+    let [(small, small_memory), (large, large_memory)] = sizes.map(|deltas| {
         let (mut times, memory) = round(program, deltas);
         times.extend(with_streams(program, deltas / 10));
         (times, memory >> 20)
     });
-    println!("| Work | {} deltas | {} deltas | Ratio |\n|---|---|---|---|", SIZES[0], SIZES[1]);
+    println!("| Work | {} deltas | {} deltas | Ratio |\n|---|---|---|---|", sizes[0], sizes[1]);
     for ((what, small), (_, large)) in small.iter().zip(large) {
         println!("| {what} | {small:.3} s | {large:.3} s | {:.1} |", large / small);
     }

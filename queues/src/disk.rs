@@ -44,6 +44,11 @@ pub trait Disk: Send + Sync {
     /// Shortens a segment. At 0 it is removed.
     fn cut(&self, segment: SegmentId, length: u64) -> Result<()>;
 
+    /// The syncs that writes have taken since it was opened.
+    fn syncs(&self) -> u64 {
+        0
+    }
+
     /// Every segment, with its length.
     fn segments(&self) -> Result<Vec<(SegmentId, u64)>>;
 }

@@ -25,6 +25,11 @@ impl Rows {
         Self { disk, in_flight: VecDeque::new(), open: Commit::default() }
     }
 
+    /// The syncs that writes have taken since the disk was opened.
+    pub fn syncs(&self) -> u64 {
+        self.disk.syncs()
+    }
+
     /// Oldest first.
     pub(crate) fn pending(&self) -> impl DoubleEndedIterator<Item = &Commit> {
         self.in_flight.iter().map(Arc::as_ref).chain([&self.open])

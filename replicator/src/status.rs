@@ -39,6 +39,10 @@ pub struct Status {
     pub reserve_bytes: u64,
     /// The most that may wait for one host, dead letters included.
     pub outbound_limit_bytes: u64,
+    /// The seals that this node has signed.
+    pub signatures: u64,
+    /// The syncs that its commits have taken since the data was opened.
+    pub syncs: u64,
 }
 
 /// The dead letters of one host.
@@ -189,6 +193,8 @@ impl Status {
             free_bytes: None,
             reserve_bytes: 0,
             outbound_limit_bytes: 0,
+            signatures: 0,
+            syncs: 0,
         }
     }
 

@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use data_encoding::BASE32_NOPAD;
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
@@ -93,16 +95,23 @@ impl FromStr for PublicKey {
 
 /// The key with which a server signs.
 #[derive(Clone)]
-pub struct SecretKey(SigningKey);
+pub struct SecretKey {
+    key: SigningKey,
+    signatures: Arc<AtomicU64>,
+}
 
 impl SecretKey {
+    fn new(key: SigningKey) -> Self {
+        Self { key, signatures: Arc::default() }
+    }
+
     /// The key for 32 secret, random bytes.
     pub fn from_seed(seed: [u8; 32]) -> Self {
-        Self(SigningKey::from_bytes(&seed))
+        Self::new(SigningKey::from_bytes(&seed))
     }
 
     pub fn from_pem(pem: &str) -> Result<Self, KeyError> {
-        SigningKey::from_pkcs8_pem(pem.trim()).map(Self).map_err(|_| KeyError::NotPem)
+        SigningKey::from_pkcs8_pem(pem.trim()).map(Self::new).map_err(|_| KeyError::NotPem)
     }
 
     pub fn to_pem(&self) -> String {
@@ -115,16 +124,22 @@ impl SecretKey {
     }
 
     pub fn public(&self) -> PublicKey {
-        PublicKey(self.0.verifying_key())
+        PublicKey(self.key.verifying_key())
+    }
+
+    /// How many seals it and its clones have signed.
+    pub fn signatures(&self) -> u64 {
+        self.signatures.load(Ordering::Relaxed)
     }
 
     /// Leaves out the public half, with which OpenSSL 3.0 cannot read the file.
     fn pkcs8(&self) -> KeypairBytes {
-        KeypairBytes { secret_key: self.0.to_bytes(), public_key: None }
+        KeypairBytes { secret_key: self.key.to_bytes(), public_key: None }
     }
 
     pub(crate) fn sign(&self, fields: &Fields) -> Signature {
-        let signature = self.0.sign(fields.as_bytes());
+        self.signatures.fetch_add(1, Ordering::Relaxed);
+        let signature = self.key.sign(fields.as_bytes());
         Signature(*signature.r_bytes(), *signature.s_bytes())
     }
 }

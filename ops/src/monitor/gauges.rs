@@ -1,9 +1,9 @@
-//! Gauges. They are made anew from the status at each scrape, so none is stale, and one that is not
+//! Gauges, and the counts that the node keeps. They are made anew from the status at each scrape, so none is stale, and one that is not
 //! known is left out.
 
 use std::time::Duration;
 
-use metrics::{describe_gauge, gauge, with_local_recorder};
+use metrics::{counter, describe_counter, describe_gauge, gauge, with_local_recorder};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tidepost_replicator::{Depth, LinkState, PeerStatus, Status};
 use tidepost_wire::ServerName;
@@ -21,6 +21,11 @@ pub(super) fn scrape_of(record: impl FnOnce()) -> String {
 pub(super) fn set(name: &'static str, help: &'static str, labels: &[(&'static str, String)], value: f64) {
     describe_gauge!(name, help);
     gauge!(name, labels).set(value);
+}
+
+fn count(name: &'static str, help: &'static str, value: u64) {
+    describe_counter!(name, help);
+    counter!(name).absolute(value);
 }
 
 pub(super) fn render(state: State, status: Option<&Status>) -> String {
@@ -50,6 +55,8 @@ fn set_server(status: &Status) {
         &[],
         limit,
     );
+    count("tidepost_signatures_total", "Seals signed, over deltas or over notices and outcomes.", status.signatures);
+    count("tidepost_syncs_total", "Syncs of files and directories that transactions have taken.", status.syncs);
     set("tidepost_paused", "1 while an operator has paused applying.", &[], status.paused.into());
     set("tidepost_broken_streams", "Streams that have stopped on a fork.", &[], status.broken_count as f64);
     for name in status.peers.iter().map(|peer| &peer.name).chain([&status.name]) {

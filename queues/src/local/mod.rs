@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 
@@ -23,6 +24,7 @@ const FORMAT_PREFIX: &str = "tidepost data ";
 pub struct LocalDisk {
     database: Database,
     segments: Segments,
+    syncs: AtomicU64,
 }
 
 impl LocalDisk {
@@ -32,7 +34,7 @@ impl LocalDisk {
             create(path)?;
         }
         check_format(path)?;
-        Ok(Self { database: Database::open(path)?, segments: Segments::new(path) })
+        Ok(Self { database: Database::open(path)?, segments: Segments::new(path), syncs: 0.into() })
     }
 
     /// The bytes that any user may still write where a data directory is, or would be made.
@@ -107,6 +109,7 @@ impl Disk for LocalDisk {
     }
 
     fn commit(&self, changes: &RowChanges) -> Result<()> {
+        self.syncs.fetch_add(1, Ordering::Relaxed);
         self.database.commit(changes)
     }
 
@@ -115,7 +118,12 @@ impl Disk for LocalDisk {
     }
 
     fn sync(&self, segment: SegmentId) -> Result<()> {
-        self.segments.sync(segment)
+        self.syncs.fetch_add(self.segments.sync(segment)?, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn syncs(&self) -> u64 {
+        self.syncs.load(Ordering::Relaxed)
     }
 
     fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {

@@ -55,12 +55,13 @@ impl Segments {
         unsynced.entry(segment).or_insert(open).file.write_all_at(bytes, at).map_err(failed)
     }
 
-    pub(super) fn sync(&self, segment: SegmentId) -> Result<()> {
+    /// Gives the number of syncs that it took.
+    pub(super) fn sync(&self, segment: SegmentId) -> Result<u64> {
         let Some(Unsynced { file, is_new }) = self.unsynced().remove(&segment) else {
-            return Ok(());
+            return Ok(0);
         };
         let synced = file.sync_data().and_then(|()| if is_new { super::sync(&self.directory) } else { Ok(()) });
-        synced.map_err(|error| self.failed("sync", segment, error))
+        synced.map(|()| 1 + u64::from(is_new)).map_err(|error| self.failed("sync", segment, error))
     }
 
     pub(super) fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {

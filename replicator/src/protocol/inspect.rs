@@ -79,6 +79,8 @@ impl Core {
             free_bytes: Some(self.cx.free_bytes).filter(|bytes| *bytes != u64::MAX),
             reserve_bytes: self.cx.reserve(),
             outbound_limit_bytes: self.cx.settings.outbound_bytes,
+            signatures: self.cx.key.signatures(),
+            syncs: store.syncs(),
             broken_count: store.broken_count(),
             broken: store.broken_after(None, BROKEN_LISTED)?.into_iter().map(|broken| broken.stream).collect(),
             peers: self.peers.values().map(|peer| self.peer_status(peer)).collect::<Result<_>>()?,

@@ -1,6 +1,7 @@
 //! Real servers on loopback, driven as a user drives them: by commands and over HTTP.
 
 mod command;
+mod usage;
 
 use std::fs::{self, OpenOptions};
 use std::io::Write;
@@ -16,6 +17,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub use self::command::{Ran, Running};
+pub use self::usage::Usage;
 use crate::proxy::Proxy;
 
 /// Only a test that fails waits this long.
@@ -201,14 +203,6 @@ impl Server {
 
     pub fn pid(&self) -> u32 {
         self.process.as_ref().expect("the server runs").id()
-    }
-
-    /// The most resident memory that it has had, in bytes. Only Linux tells.
-    pub fn peak_memory(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let kib =
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")?.trim().parse::<u64>().ok());
-        kib.unwrap() << 10
     }
 
     pub fn signal(&self, signal: Signal) {

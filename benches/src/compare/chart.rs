@@ -1,0 +1,61 @@
+//! The results as bars: one panel for each work that the peers did too, each on its own scale from zero.
+
+use plotters::coord::Shift;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
+
+use super::results::Results;
+use super::work::{Timing, Work};
+use crate::report::rounded;
+use crate::systems::System;
+
+const WIDTH: u32 = 760;
+const PANEL_HEIGHT: u32 = 140;
+const ROW_HEIGHT: i32 = 24;
+const BARS_START: i32 = 200;
+const LONGEST_BAR: f64 = 460.0;
+const OURS: RGBColor = RGBColor(0x1f, 0x6f, 0xb2);
+const SYNCED: RGBColor = RGBColor(0x6b, 0x72, 0x7a);
+const UNSYNCED: RGBColor = RGBColor(0xc9, 0xcd, 0xd2);
+
+pub(super) fn draw(results: &Results) -> String {
+    let (works, mut svg): (Vec<_>, _) = (results.works().filter(|work| work.beside.is_none()).collect(), String::new());
+    {
+        let page =
+            SVGBackend::with_string(&mut svg, (WIDTH, PANEL_HEIGHT * works.len().max(1) as u32)).into_drawing_area();
+        page.fill(&WHITE).unwrap();
+        page.split_evenly((works.len().max(1), 1))
+            .iter()
+            .zip(works)
+            .for_each(|(area, work)| panel(area, work, results));
+        page.present().unwrap();
+    }
+    svg
+}
+
+fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, work: &Work, results: &Results) {
+    let write = |text: &str, size, side, at| {
+        let style = TextStyle::from(("sans-serif", size)).pos(Pos::new(side, VPos::Center));
+        area.draw_text(text, &style, at).unwrap();
+    };
+    let is_latency = work.timing == Timing::Latency;
+    let unit = if is_latency { "median µs until readable; less is better" } else { "records a second" };
+    write(&format!("{} ({unit})", work.name), 19, HPos::Left, (10, 20));
+    let values = System::ALL.map(|system| {
+        results.of(work, system).map(|figure| if is_latency { figure.latency_us()[0] } else { figure.per_s() })
+    });
+    let most = values.iter().flatten().copied().fold(0.0, f64::max);
+    for (row, (system, value)) in (2..).zip(System::ALL.into_iter().zip(values)) {
+        let (colour, remark) = match system {
+            System::Tidepost => (OURS, ""),
+            System::Nats => (UNSYNCED, " (no sync)"),
+            System::NatsAlways | System::Rabbitmq => (SYNCED, ""),
+        };
+        let (middle, end) =
+            (row * ROW_HEIGHT, BARS_START + value.map_or(0.0, |value| (value / most * LONGEST_BAR).ceil()) as i32);
+        write(&format!("{}{remark}", system.name()), 17, HPos::Right, (BARS_START - 8, middle));
+        area.draw(&Rectangle::new([(BARS_START, middle - 9), (end, middle + 9)], colour.filled())).unwrap();
+        let absent = if results.is_missing(system) { "missing" } else { "not run" };
+        write(&value.map_or(absent.into(), rounded), 17, HPos::Left, (end + 6, middle));
+    }
+}

@@ -1,0 +1,84 @@
+//! Tidepost beside NATS and RabbitMQ. In every round each system does each work in turn, on new directories.
+
+mod chart;
+mod results;
+mod round;
+mod table;
+mod work;
+
+use std::path::PathBuf;
+
+use clap::builder::PossibleValuesParser;
+
+use self::results::Results;
+use self::round::Round;
+use self::work::{WORKS, Work};
+use crate::records::Records;
+use crate::systems::{Programs, System, Tidepost};
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Run only these works
+    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(WORKS.map(|work| work.id)))]
+    only: Vec<String>,
+    /// Run only these systems, and fail if one is missing
+    #[arg(long, value_delimiter = ',')]
+    systems: Vec<System>,
+    /// Where compare.md and compare.svg are written
+    #[arg(long, default_value = "target/benches")]
+    out: PathBuf,
+}
+
+pub(crate) fn run(programs: &Programs, options: &Options, is_tiny: bool) -> Result<(), String> {
+    let mut results = Results::default();
+    for system in
+        System::ALL.into_iter().filter(|system| options.systems.is_empty() || options.systems.contains(system))
+    {
+        let version = programs.version(system);
+        if let (Err(missing), false) = (&version, options.systems.is_empty()) {
+            return Err(format!("{missing} is not on PATH; `benches/install-peers` fetches it"));
+        }
+        results.versions.insert(system, version);
+    }
+    let out = |name| options.out.join(name);
+    let unwritable = |error| format!("cannot write to {}: {error}; give another --out", options.out.display());
+    std::fs::create_dir_all(&options.out).map_err(unwritable)?;
+    for round in 1..=if is_tiny { 1 } else { options.rounds } {
+        for work in WORKS.iter().filter(|work| options.only.is_empty() || options.only.iter().any(|id| id == work.id)) {
+            eprintln!("round {round}: {}", work.name);
+            run_work(programs, work, is_tiny, &mut results);
+        }
+    }
+    let tables = table::all(&results);
+    print!("{tables}");
+    std::fs::write(out("compare.md"), tables).map_err(unwritable)?;
+    std::fs::write(out("compare.svg"), chart::draw(&results)).map_err(unwritable)
+}
+
+fn run_work(programs: &Programs, work: &Work, is_tiny: bool, results: &mut Results) {
+    let count = |system| work.count(system, is_tiny);
+    let all = Records::new(work.format, work.record_bytes, System::ALL.map(count).into_iter().max().unwrap_or(0));
+    for system in results.present().into_iter().filter(|system| count(*system) > 0) {
+        let records = all.first(count(system));
+        for &way in work.ways(system) {
+            let round = Round::run(work, system, &mut *programs.start(system, way, work.route, work.format), &records);
+            eprintln!("  {}, {}: {:.0} a second", system.name(), way.name(), round.per_s);
+            results.rounds.entry((work.id, system, way)).or_default().push(round);
+        }
+        if system == System::Tidepost {
+            results.plain.entry(work.id).or_default().push(Round::plain(work, &records));
+            results.link_bytes.entry(work.id).or_insert_with(|| link_bytes(programs, work, &records));
+        }
+    }
+}
+
+/// For each payload byte, in a run of its own that is not timed.
+fn link_bytes(programs: &Programs, work: &Work, all: &Records) -> f64 {
+    let (mut pair, records) =
+        (Tidepost::start(programs.tidepost(), work.route, work.format, true), all.first(all.count().div_ceil(4)));
+    let before = pair.link_bytes();
+    Round::run(work, System::Tidepost, &mut pair, &records);
+    (pair.link_bytes() - before) as f64 / records.payload_bytes() as f64
+}

@@ -1,0 +1,92 @@
+//! One system at one work, once.
+
+use std::time::{Duration, Instant};
+
+use tidepost_tests::process::wait_until;
+
+use super::work::{Timing, Work};
+use crate::disk;
+use crate::records::{Audit, Records};
+use crate::systems::{Load, Pair, System};
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Round {
+    pub(super) per_s: f64,
+    /// The p50 and p99 in microseconds, where latency is timed.
+    pub(super) latency_us: [f64; 2],
+    /// For each payload byte.
+    pub(super) disk_bytes: Option<f64>,
+    /// For each delta.
+    pub(super) syncs: Option<f64>,
+}
+
+impl Round {
+    fn of_rate(records: &Records, took: Duration) -> Self {
+        Self { per_s: records.count() as f64 / took.as_secs_f64(), ..Self::default() }
+    }
+
+    fn of_latencies(records: &Records, mut times: Vec<Duration>) -> Self {
+        times.sort();
+        let latency_us = [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e6);
+        Self { latency_us, ..Self::of_rate(records, times.iter().sum()) }
+    }
+
+    /// The same bytes with no server: a plain write and sync on both sides.
+    pub(super) fn plain(work: &Work, records: &Records) -> Self {
+        disk::settle();
+        match work.timing {
+            Timing::Latency => Self::of_latencies(records, disk::plain_latencies(records)),
+            Timing::Throughput | Timing::Drain => {
+                Self::of_rate(records, disk::plain_copies(records, work.load.in_flight()))
+            }
+        }
+    }
+
+    pub(super) fn run(work: &Work, system: System, pair: &mut dyn Pair, records: &Records) -> Self {
+        disk::settle();
+        let (written, syncs) = (disk::written_bytes(), pair.syncs());
+        let mut round = match work.timing {
+            Timing::Latency => Self::of_latencies(records, pair.one_at_a_time(records)),
+            Timing::Drain => Self::of_rate(records, drain(system, pair, records, work.load)),
+            Timing::Throughput => {
+                let began = Instant::now();
+                pair.write(records, work.load);
+                wait_until("the last record", || pair.readable() >= records.count());
+                Self::of_rate(records, began.elapsed())
+            }
+        };
+        let deltas = match work.load {
+            Load::Batches { per_request } => records.count().div_ceil(per_request),
+            Load::Singles { .. } => records.count(),
+        };
+        // A restart loses the count of what came before it, which is only the making of the stream.
+        round.syncs = syncs.zip(pair.syncs()).map(|(before, after)| (after - before).max(0.0) / deltas as f64);
+        disk::settle();
+        round.disk_bytes = written
+            .zip(disk::written_bytes())
+            .map(|(before, after)| (after - before) as f64 / records.payload_bytes() as f64);
+        if work.timing != Timing::Latency {
+            assert_eq!(pair.readable(), records.count(), "there are more records than were written");
+            pair.read(&mut Audit::new(records, work.load.writers()));
+        }
+        round
+    }
+}
+
+/// Tidepost is timed from the start of its process. A peer is timed only from its first record, since its
+/// start and its reconnection timers would otherwise be most of the figure.
+fn drain(system: System, pair: &mut dyn Pair, records: &Records, load: Load) -> Duration {
+    pair.stop_second();
+    pair.write(records, load);
+    disk::settle();
+    let mut began = Instant::now();
+    pair.start_second();
+    if system != System::Tidepost {
+        wait_until("the first record", || {
+            began = Instant::now();
+            pair.readable() > 0
+        });
+    }
+    wait_until("the last record", || pair.readable() >= records.count());
+    began.elapsed()
+}

@@ -1,0 +1,128 @@
+//! What the systems are given to do, and how Tidepost should stand to the others at it.
+
+use crate::records::Format;
+use crate::systems::{Load, Publishing, Route, System};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Timing {
+    /// From the first write until the last record can be read.
+    Throughput,
+    /// From each write until that record can be read.
+    Latency,
+    /// From the second server's return until the last of a backlog can be read.
+    Drain,
+}
+
+pub(super) struct Work {
+    /// For `--only`.
+    pub(super) id: &'static str,
+    pub(super) name: &'static str,
+    pub(super) timing: Timing,
+    pub(super) route: Route,
+    pub(super) format: Format,
+    pub(super) record_bytes: usize,
+    pub(super) load: Load,
+    /// The records for each of [`System::ALL`], so that each runs for a few seconds. With none it does not run.
+    counts: [usize; 4],
+    /// The work whose peers' figures it is set beside, if not its own.
+    pub(super) beside: Option<&'static str>,
+    /// The least ratios of Tidepost's rate to a peer's.
+    pub(super) targets: &'static [(System, f64)],
+}
+
+/// The most that Tidepost's p50 and p99 may be, as ratios to those of this peer.
+pub(super) const LATENCY_TARGET: (System, [f64; 2]) = (System::NatsAlways, [1.5, 2.0]);
+
+const BATCHES: Work = Work {
+    id: "batches",
+    name: "256 B in batches",
+    timing: Timing::Throughput,
+    route: Route::HostToFollower,
+    format: Format::Binary,
+    record_bytes: 256,
+    load: Load::Batches { per_request: 1000 },
+    counts: [3_000_000, 400_000, 20_000, 60_000],
+    beside: None,
+    targets: &[(System::Nats, 5.0), (System::NatsAlways, 75.0), (System::Rabbitmq, 25.0)],
+};
+const SINGLES: Load = Load::Singles { writers: 256 };
+const DRAIN: Work = Work {
+    id: "drain",
+    name: "Drain, queued in batches",
+    timing: Timing::Drain,
+    route: Route::RemoteToHost,
+    counts: [200_000, 200_000, 10_000, 40_000],
+    targets: &[(System::Nats, 3.0)],
+    ..BATCHES
+};
+
+pub(super) const WORKS: [Work; 8] = [
+    BATCHES,
+    Work {
+        id: "json",
+        name: "The same as JSON",
+        format: Format::Json,
+        counts: [3_000_000, 0, 0, 0],
+        beside: Some(BATCHES.id),
+        ..BATCHES
+    },
+    Work {
+        id: "remote",
+        name: "The same at the remote, and back",
+        route: Route::ThereAndBack,
+        counts: [2_000_000, 0, 0, 0],
+        beside: Some(BATCHES.id),
+        targets: &[(System::Nats, 3.0)],
+        ..BATCHES
+    },
+    Work {
+        id: "large",
+        name: "4 KiB in batches",
+        record_bytes: 4096,
+        load: Load::Batches { per_request: 64 },
+        counts: [192_000, 96_000, 8_000, 30_000],
+        targets: &[(System::Nats, 1.5)],
+        ..BATCHES
+    },
+    Work {
+        id: "singles",
+        name: "One a request, 256 writers",
+        load: SINGLES,
+        counts: [150_000, 200_000, 12_000, 40_000],
+        targets: &[(System::NatsAlways, 6.0)],
+        ..BATCHES
+    },
+    DRAIN,
+    Work {
+        id: "drain-singles",
+        name: "Drain, queued one a request",
+        load: SINGLES,
+        counts: [200_000, 0, 0, 0],
+        beside: Some(DRAIN.id),
+        ..DRAIN
+    },
+    Work {
+        id: "latency",
+        name: "One at a time",
+        timing: Timing::Latency,
+        load: Load::Singles { writers: 1 },
+        counts: [3000, 3000, 3000, 1000],
+        targets: &[],
+        ..BATCHES
+    },
+];
+
+impl Work {
+    /// The ways to publish that are tried, of which the fastest counts.
+    pub(super) fn ways(&self, system: System) -> &'static [Publishing] {
+        match (system, self.timing, self.load) {
+            (System::Nats | System::NatsAlways, Timing::Throughput, Load::Batches { .. }) => &Publishing::ALL,
+            _ => &[Publishing::Pipelined],
+        }
+    }
+
+    pub(super) fn count(&self, system: System, is_tiny: bool) -> usize {
+        let count = self.counts[system as usize];
+        if is_tiny { count.div_ceil(100).min(3000) } else { count }
+    }
+}

@@ -1,0 +1,83 @@
+//! One queue over AMQP 0-9-1, with persistent messages and publisher confirms.
+
+use std::collections::VecDeque;
+
+use futures_util::StreamExt;
+use lapin::options::{BasicAckOptions, QueueDeclareOptions};
+use lapin::{BasicProperties, Channel, Connection, ConnectionProperties, Consumer, PublisherConfirm};
+
+use super::in_time;
+use crate::records::Records;
+
+pub(super) const QUEUE: &str = "bench";
+/// The messages that may wait for their confirms, or for a reader's ack.
+const WINDOW: u16 = 2000;
+/// A reader acks so many at once, since each ack is a write.
+const ACK_EVERY: u64 = 500;
+const PERSISTENT: u8 = 2;
+
+pub(super) struct Queue {
+    channel: Channel,
+    _connection: Connection,
+}
+
+async fn confirmed(confirm: PublisherConfirm) {
+    assert!(in_time("a confirm", confirm).await.unwrap().is_ack(), "a publish was refused");
+}
+
+impl Queue {
+    pub(super) async fn connect(port: u16) -> Self {
+        let address = format!("amqp://127.0.0.1:{port}");
+        let connection = Connection::connect(&address, ConnectionProperties::default()).await.unwrap();
+        let channel = connection.create_channel().await.unwrap();
+        channel.confirm_select(Default::default()).await.unwrap();
+        Self { channel, _connection: connection }
+    }
+
+    pub(super) async fn look(&self) -> lapin::Queue {
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        self.channel.queue_declare(QUEUE.into(), passive, Default::default()).await.unwrap()
+    }
+
+    async fn send(&self, record: &[u8]) -> PublisherConfirm {
+        let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
+        self.channel.basic_publish("".into(), QUEUE.into(), Default::default(), record, properties).await.unwrap()
+    }
+
+    /// Waits for the confirm.
+    pub(super) async fn publish(&self, record: &[u8]) {
+        confirmed(self.send(record).await).await;
+    }
+
+    pub(super) async fn publish_all(&self, records: &Records) {
+        let mut confirms = VecDeque::new();
+        for record in records.iter() {
+            confirms.push_back(self.send(&record).await);
+            if confirms.len() == usize::from(WINDOW) {
+                confirmed(confirms.pop_front().unwrap()).await;
+            }
+        }
+        for confirm in confirms {
+            confirmed(confirm).await;
+        }
+    }
+
+    pub(super) async fn consume(&self) -> Reader {
+        self.channel.basic_qos(WINDOW, Default::default()).await.unwrap();
+        Reader(
+            self.channel.basic_consume(QUEUE.into(), "".into(), Default::default(), Default::default()).await.unwrap(),
+        )
+    }
+}
+
+pub(super) struct Reader(Consumer);
+
+impl Reader {
+    pub(super) async fn next(&mut self) -> Vec<u8> {
+        let delivery = in_time("a record", self.0.next()).await.unwrap().unwrap();
+        if delivery.delivery_tag.is_multiple_of(ACK_EVERY) {
+            delivery.ack(BasicAckOptions { multiple: true }).await.unwrap();
+        }
+        delivery.data
+    }
+}

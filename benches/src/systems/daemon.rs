@@ -1,0 +1,86 @@
+//! Running another system's server: its process, its ports and its certificate.
+
+use std::fs::{self, OpenOptions};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use tidepost_tests::process::wait_until;
+
+pub(super) fn on_path(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
+}
+
+/// The last word that `--version` prints.
+pub(super) fn version(program: &Path) -> String {
+    let printed = Command::new(program).arg("--version").output().unwrap().stdout;
+    String::from_utf8_lossy(&printed).split_whitespace().last().unwrap_or("unknown").trim_start_matches('v').into()
+}
+
+/// Ports on loopback that were free a moment ago.
+pub(super) fn free_ports<const N: usize>() -> [u16; N] {
+    [(); N].map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap()).map(|held| held.local_addr().unwrap().port())
+}
+
+/// Writes `ca.pem`, and the `cert.pem` and `key.pem` for localhost that it signed.
+pub(super) fn write_certificates(dir: &Path) {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(DnType::CommonName, "benchmark authority");
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let (names, key) = (["localhost".into(), "127.0.0.1".into()], KeyPair::generate().unwrap());
+    let certificate = CertificateParams::new(names).unwrap().signed_by(&key, &authority).unwrap();
+    for (name, pem) in [("ca.pem", authority.pem()), ("cert.pem", certificate.pem()), ("key.pem", key.serialize_pem())]
+    {
+        fs::write(dir.join(name), pem).unwrap();
+    }
+}
+
+/// A process in a group of its own, since some servers are scripts that start others. All end when it is dropped.
+pub(super) struct Daemon {
+    child: Option<Child>,
+    log: PathBuf,
+}
+
+impl Daemon {
+    pub(super) fn spawn(command: &mut Command, log: PathBuf) -> Self {
+        let file = OpenOptions::new().create(true).append(true).open(&log).unwrap();
+        command.process_group(0).stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
+        Self { child: Some(command.spawn().unwrap()), log }
+    }
+
+    pub(super) fn wait_for_port(&mut self, port: u16) {
+        wait_until("a server to listen", || {
+            assert!(self.child.as_mut().unwrap().try_wait().unwrap().is_none(), "a server did not start");
+            TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok()
+        });
+    }
+
+    /// Lets it end cleanly.
+    pub(super) fn stop(&mut self) {
+        self.end(Signal::TERM);
+    }
+
+    fn end(&mut self, signal: Signal) {
+        if let Some(mut child) = self.child.take() {
+            let group = Pid::from_child(&child);
+            let _ = kill_process_group(group, signal);
+            let _ = child.wait();
+            // An orphan that nobody reaps would stay in the group for ever, so this wait is short.
+            let lingers = |_: &u32| test_kill_process_group(group).is_ok();
+            (0..200).take_while(lingers).for_each(|_| std::thread::sleep(std::time::Duration::from_millis(10)));
+        }
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        self.end(Signal::KILL);
+        if std::thread::panicking() {
+            eprintln!("{}:\n{}", self.log.display(), fs::read_to_string(&self.log).unwrap_or_default());
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! A JetStream client over the official NATS client, with each of the three ways to publish in bulk.
+
+use async_nats::{Client, ConnectOptions, HeaderMap, Message, Subscriber};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use serde_json::Value;
+
+use super::in_time;
+use crate::records::Records;
+
+pub(super) const SUBJECT: &str = "bench";
+/// The messages that may wait for their acks.
+const WINDOW: usize = 4000;
+/// The most that a server takes in an atomic batch. Fast ingest asks for an ack as often.
+const BATCH: usize = 1000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Publishing {
+    /// An ack for each message.
+    Pipelined,
+    Atomic,
+    /// One long batch, with acks for flow control.
+    FastIngest,
+}
+
+impl Publishing {
+    pub(crate) const ALL: [Self; 3] = [Self::Pipelined, Self::Atomic, Self::FastIngest];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Pipelined => "pipelined",
+            Self::Atomic => "atomic batches",
+            Self::FastIngest => "fast ingest",
+        }
+    }
+}
+
+pub(super) struct JetStream(Client);
+
+fn answer(message: &Message) -> Result<Value, String> {
+    let answer: Value = serde_json::from_slice(&message.payload).map_err(|_| format!("{message:?}"))?;
+    if answer["error"].is_null() && answer["type"] != "gap" { Ok(answer) } else { Err(answer.to_string()) }
+}
+
+/// An ack is not parsed, so that the client takes little from the servers.
+fn check_ack(ack: &Message) {
+    assert!(ack.payload.starts_with(br#"{"stream""#), "a publish was refused: {ack:?}");
+}
+
+async fn next(acks: &mut Subscriber) -> Message {
+    in_time("an ack", acks.next()).await.unwrap()
+}
+
+impl JetStream {
+    pub(super) async fn connect(port: u16) -> Self {
+        let options = ConnectOptions::new().request_timeout(None).max_reconnects(1).ignore_discovered_servers();
+        Self(options.connect(format!("127.0.0.1:{port}")).await.unwrap())
+    }
+
+    /// Calls the JetStream API.
+    pub(super) async fn ask(&self, subject: &'static str, request: Value) -> Result<Value, String> {
+        let reply = in_time(subject, self.0.request(subject, request.to_string().into())).await;
+        answer(&reply.map_err(|error| error.to_string())?)
+    }
+
+    pub(super) async fn inbox(&self) -> (String, Subscriber) {
+        let inbox = self.0.new_inbox();
+        (inbox.clone(), self.0.subscribe(inbox).await.unwrap())
+    }
+
+    pub(super) async fn send(&self, subject: &'static str, reply_to: &str, payload: Bytes) {
+        self.0.publish_with_reply(subject, reply_to.to_owned(), payload).await.unwrap();
+    }
+
+    /// Waits for the ack.
+    pub(super) async fn publish(&self, record: Bytes) {
+        check_ack(&self.0.request(SUBJECT, record).await.unwrap());
+    }
+
+    pub(super) async fn publish_all(&self, records: &Records, way: Publishing) {
+        match way {
+            Publishing::Pipelined => self.pipelined(records).await,
+            Publishing::Atomic => self.atomic(records).await,
+            Publishing::FastIngest => self.fast_ingest(records).await,
+        }
+    }
+
+    async fn pipelined(&self, records: &Records) {
+        let (inbox, mut acks) = self.inbox().await;
+        for number in 0..records.count() + WINDOW {
+            if number >= WINDOW {
+                check_ack(&next(&mut acks).await);
+            }
+            if number < records.count() {
+                self.send(SUBJECT, &inbox, records.get(number)).await;
+            }
+        }
+    }
+
+    /// Only the last message of a batch is answered.
+    async fn atomic(&self, records: &Records) {
+        let ((inbox, mut acks), mut unacked) = (self.inbox().await, 0);
+        for (number, record) in records.iter().enumerate() {
+            let mut headers = HeaderMap::new();
+            headers.insert("Nats-Batch-Id", (number / BATCH).to_string());
+            headers.insert("Nats-Batch-Sequence", (number % BATCH + 1).to_string());
+            let is_last = number + 1 == records.count();
+            if !is_last && !(number + 1).is_multiple_of(BATCH) {
+                self.0.publish_with_headers(SUBJECT, headers, record).await.unwrap();
+                continue;
+            }
+            headers.insert("Nats-Batch-Commit", "1");
+            self.0.publish_with_reply_and_headers(SUBJECT, inbox.clone(), headers, record).await.unwrap();
+            unacked += 1;
+            while unacked >= if is_last { 1 } else { WINDOW / BATCH } {
+                check_ack(&next(&mut acks).await);
+                unacked -= 1;
+            }
+        }
+    }
+
+    /// Each message's reply subject gives its place in the batch. The server sets the pace by its acks.
+    async fn fast_ingest(&self, records: &Records) {
+        let inbox = self.0.new_inbox();
+        let mut acks = self.0.subscribe(format!("{inbox}.>")).await.unwrap();
+        let mut may_send_through = 1;
+        for (place, record) in (1..).zip(records.iter()) {
+            while place > may_send_through {
+                let ack = answer(&next(&mut acks).await).unwrap();
+                let number = |name| ack[name].as_u64().unwrap() as usize;
+                may_send_through = number("seq") + number("msgs") * (WINDOW / BATCH);
+            }
+            // Start, append and commit are 0, 1 and 2.
+            let step = if place == records.count() { 2 } else { u8::from(place > 1) };
+            self.send(SUBJECT, &format!("{inbox}.{BATCH}.fail.{place}.{step}.$FI"), record).await;
+        }
+        while answer(&next(&mut acks).await).unwrap()["stream"].is_null() {}
+    }
+}

@@ -1,0 +1,159 @@
+//! NATS JetStream with file storage: a stream at a hub, and its mirror at a leaf node.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use serde_json::json;
+use tempfile::TempDir;
+use tidepost_tests::process::wait_until;
+use tokio::runtime::Runtime;
+
+use super::daemon::{Daemon, free_ports, write_certificates};
+use super::jetstream::{JetStream, Publishing, SUBJECT};
+use super::{Load, Pair, in_time, runtime};
+use crate::records::{Audit, Records};
+
+/// Messages that are asked of a consumer at a time.
+const PULL: usize = 2000;
+
+struct Node {
+    client: JetStream,
+    daemon: Daemon,
+}
+
+pub(super) struct Nats {
+    hub: Node,
+    leaf: Node,
+    leaf_port: u16,
+    way: Publishing,
+    program: PathBuf,
+    runtime: Runtime,
+    dir: TempDir,
+}
+
+impl Node {
+    fn start(program: &Path, dir: &Path, (name, port): (&str, u16), runtime: &Runtime) -> Self {
+        let mut command = Command::new(program);
+        command.current_dir(dir).args(["--config", &format!("{name}.conf")]);
+        let mut daemon = Daemon::spawn(&mut command, dir.join(format!("{name}.log")));
+        daemon.wait_for_port(port);
+        Self { client: runtime.block_on(JetStream::connect(port)), daemon }
+    }
+}
+
+impl Nats {
+    pub(super) fn start(program: &Path, syncs_always: bool, way: Publishing) -> Self {
+        let (dir, runtime, [hub_port, leaf_port, link]) = (TempDir::new().unwrap(), runtime(), free_ports());
+        write_certificates(dir.path());
+        let tls = json!({ "cert_file": "cert.pem", "key_file": "key.pem", "ca_file": "ca.pem", "verify": true });
+        // The records do not compress, so trying would only cost time.
+        let accepts = json!({ "listen": format!("127.0.0.1:{link}"), "tls": tls, "compression": "off" });
+        let dials =
+            json!({ "remotes": [{ "url": format!("tls://127.0.0.1:{link}"), "tls": tls, "compression": "off" }] });
+        for (name, port, leafnodes) in [("hub", hub_port, accepts), ("leaf", leaf_port, dials)] {
+            let mut jetstream = json!({ "store_dir": dir.path().join(name), "domain": name });
+            if syncs_always {
+                jetstream["sync_interval"] = "always".into();
+            }
+            let listen = format!("127.0.0.1:{port}");
+            let config =
+                json!({ "server_name": name, "listen": listen, "jetstream": jetstream, "leafnodes": leafnodes });
+            fs::write(dir.path().join(format!("{name}.conf")), format!("{config:#}")).unwrap();
+        }
+        let hub = Node::start(program, dir.path(), ("hub", hub_port), &runtime);
+        let leaf = Node::start(program, dir.path(), ("leaf", leaf_port), &runtime);
+        let nats = Self { hub, leaf, leaf_port, way, program: program.into(), runtime, dir };
+        nats.make_streams();
+        nats
+    }
+
+    fn make_streams(&self) {
+        let ask = |node: &Node, subject, request| self.runtime.block_on(node.client.ask(subject, request));
+        let (atomic, fast) = (self.way == Publishing::Atomic, self.way == Publishing::FastIngest);
+        let stream = json!({
+            "name": "bench", "subjects": [SUBJECT], "storage": "file", "allow_atomic": atomic, "allow_batched": fast,
+        });
+        ask(&self.hub, "$JS.API.STREAM.CREATE.bench", stream).unwrap();
+        wait_until("the leaf to connect", || ask(&self.leaf, "$JS.hub.API.STREAM.INFO.bench", json!({})).is_ok());
+        let mirror = json!({ "name": "bench", "external": { "api": "$JS.hub.API" } });
+        let copy = json!({ "name": "copy", "storage": "file", "mirror": mirror });
+        ask(&self.leaf, "$JS.API.STREAM.CREATE.copy", copy).unwrap();
+        wait_until("the mirror to connect", || {
+            let info = ask(&self.leaf, "$JS.API.STREAM.INFO.copy", json!({})).unwrap();
+            info["mirror"]["active"].as_i64().is_some_and(|age| age >= 0)
+        });
+    }
+
+    /// A consumer of the mirror that keeps no state on disk, as an ordered consumer does.
+    async fn consume(&self, deliver_to: Option<&str>) {
+        let config =
+            json!({ "name": "reader", "ack_policy": "none", "mem_storage": true, "deliver_subject": deliver_to });
+        let request = json!({ "stream_name": "copy", "config": config });
+        self.leaf.client.ask("$JS.API.CONSUMER.CREATE.copy.reader", request).await.unwrap();
+    }
+}
+
+impl Pair for Nats {
+    fn write(&self, records: &Records, load: Load) {
+        let client = &self.hub.client;
+        match load {
+            Load::Batches { .. } => self.runtime.block_on(client.publish_all(records, self.way)),
+            Load::Singles { writers } => {
+                let writer = async |first| {
+                    for number in (first..records.count()).step_by(writers) {
+                        client.publish(records.get(number)).await;
+                    }
+                };
+                self.runtime.block_on(join_all((0..writers).map(writer)));
+            }
+        }
+    }
+
+    fn readable(&self) -> usize {
+        let info = self.runtime.block_on(self.leaf.client.ask("$JS.API.STREAM.INFO.copy", json!({})));
+        info.map_or(0, |info| info["state"]["messages"].as_u64().unwrap() as usize)
+    }
+
+    fn read(&self, audit: &mut Audit<'_>) {
+        self.runtime.block_on(async {
+            self.consume(None).await;
+            let (inbox, mut messages) = self.leaf.client.inbox().await;
+            while !audit.is_whole() {
+                if audit.seen().is_multiple_of(PULL) {
+                    self.leaf
+                        .client
+                        .send("$JS.API.CONSUMER.MSG.NEXT.copy.reader", &inbox, PULL.to_string().into())
+                        .await;
+                }
+                audit.take(&in_time("a record", messages.next()).await.unwrap().payload);
+            }
+        });
+    }
+
+    fn one_at_a_time(&self, records: &Records) -> Vec<Duration> {
+        self.runtime.block_on(async {
+            let ((inbox, mut messages), mut times) = (self.leaf.client.inbox().await, Vec::new());
+            self.consume(Some(&inbox)).await;
+            for record in records.iter() {
+                let began = Instant::now();
+                let read = async { (in_time("a record", messages.next()).await.unwrap(), began.elapsed()) };
+                let ((), (message, took)) = tokio::join!(self.hub.client.publish(record.clone()), read);
+                assert!(message.payload == record, "a record is lost, repeated or changed");
+                times.push(took);
+            }
+            times
+        })
+    }
+
+    fn stop_second(&mut self) {
+        self.leaf.daemon.stop();
+    }
+
+    fn start_second(&mut self) {
+        self.leaf = Node::start(&self.program, self.dir.path(), ("leaf", self.leaf_port), &self.runtime);
+    }
+}
