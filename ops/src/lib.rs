@@ -28,6 +28,10 @@ use clap::Parser;
 
 use crate::output::tell;
 
+/// Requests and payloads are made on one thread and freed on another, which the system's allocator does slowly.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[doc(hidden)]
 pub fn main() -> ExitCode {
     let cli = cli::Cli::parse();

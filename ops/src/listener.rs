@@ -1,12 +1,17 @@
 //! Serves HTTP within limits, so that slow or idle clients cannot use up the server.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Body;
 use axum::http::uri::Scheme;
 use axum::http::{Request, StatusCode};
+use axum::response::{IntoResponse, Response};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -33,9 +38,16 @@ const LINGER: Duration = Duration::from_secs(1);
 /// The first byte of a TLS handshake.
 const HANDSHAKE: u8 = 0x16;
 
+/// What answers the requests.
+pub(crate) type Handler = Arc<dyn Fn(Request<Body>) -> BoxFuture<'static, Response> + Send + Sync>;
+
+pub(crate) fn handler_of(router: Router) -> Handler {
+    Arc::new(move |request| router.clone().oneshot(request).map(IntoResponse::into_response).boxed())
+}
+
 #[derive(Clone)]
 pub(crate) struct Http {
-    pub(crate) router: Router,
+    pub(crate) handler: Handler,
     pub(crate) connections: u32,
     pub(crate) certificate: Option<Certificate>,
     pub(crate) observer: Observer,
@@ -121,7 +133,7 @@ impl Http {
         let service = service_fn(|mut request: Request<_>| {
             has_asked.store(true, Ordering::Relaxed);
             request.extensions_mut().insert(scheme.clone());
-            self.router.clone().oneshot(request)
+            (self.handler)(request.map(Body::new)).map(Ok::<_, Infallible>)
         });
         let mut builder = http1::Builder::new();
         // Otherwise hyper may copy an answer, which would then no longer count as held.

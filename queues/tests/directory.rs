@@ -1,7 +1,7 @@
 //! The guards of a real data directory.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -27,11 +27,6 @@ impl Opened {
     fn put(&mut self, length: usize) -> Extent {
         self.store.put_payload_among(Owner::History, &Bytes::from(vec![7; length]), length).unwrap()
     }
-}
-
-fn journal(data: &Path) -> PathBuf {
-    let files = fs::read_dir(data.join("rows")).unwrap().map(|entry| entry.unwrap().path());
-    files.into_iter().find(|path| path.extension().is_some_and(|extension| extension == "jnl")).unwrap()
 }
 
 #[test]
@@ -70,27 +65,12 @@ fn segment_bytes_that_no_row_refers_to_are_cut_at_the_start() {
 }
 
 #[test]
-fn a_hole_in_the_journal_is_not_taken_for_its_end() {
-    let dir = TempDir::new().unwrap();
-    let mut opened = Opened::at(dir.path()).unwrap();
-    for _ in 0..100 {
-        opened.put(1);
-        opened.commit();
-    }
-    drop(opened);
-    let mut bytes = fs::read(journal(dir.path())).unwrap();
-    bytes[4096..4608].fill(0);
-    fs::write(journal(dir.path()), bytes).unwrap();
-    assert!(matches!(Opened::at(dir.path()), Err(StoreError::RolledBack { reached: 100, .. })));
-}
-
-#[test]
 fn a_creation_that_was_cut_short_starts_again_but_lost_files_are_named() {
     let dir = TempDir::new().unwrap();
     fs::write(dir.path().join("format.new"), "").unwrap();
     fs::create_dir_all(dir.path().join("rows/keyspaces")).unwrap();
     drop(Opened::at(dir.path()).unwrap());
-    for file in ["format", "rows/version", "rows/keyspaces/1/current"].map(|file| dir.path().join(file)) {
+    for file in ["format", "front", "rows/version", "rows/keyspaces/1/current"].map(|file| dir.path().join(file)) {
         let aside = dir.path().join("aside");
         fs::rename(&file, &aside).unwrap();
         assert!(matches!(Opened::at(dir.path()), Err(StoreError::Damaged(what)) if what.contains("missing")));

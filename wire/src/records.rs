@@ -119,7 +119,13 @@ impl Records {
         match (self.framing, &self.body[..]) {
             (Framing::Whole | Framing::Lines, []) => {}
             (Framing::Whole, body) => each(body),
-            (Framing::Lines, [lines @ .., b'\n']) => lines.split(|byte| *byte == b'\n').for_each(each),
+            (Framing::Lines, lines @ [.., b'\n']) => {
+                let mut start = 0;
+                for end in memchr::memchr_iter(b'\n', lines) {
+                    each(&lines[start..end]);
+                    start = end + 1;
+                }
+            }
             (Framing::JsonArray, body @ [b'[', ..]) => {
                 let text = str::from_utf8(body).map_err(|_| RecordsError::NotJson("it is not UTF-8".into()))?;
                 let mut json = serde_json::Deserializer::from_str(text);

@@ -4,18 +4,19 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::body::HttpBody;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router};
 use tidepost_replicator::Event;
+use tower::ServiceExt;
 
 use super::access::Access;
 use super::browser;
 use super::problem::{Counted, Problem};
 use crate::config::ApiConfig;
+use crate::listener::Handler;
 use crate::server::Server;
 use crate::token;
 
@@ -25,22 +26,33 @@ pub(crate) fn trusted(server: Arc<Server>) -> Router {
 }
 
 /// The routes for the network.
-pub(crate) fn guarded(server: Arc<Server>, admin_token: &str) -> Router {
-    super::router(server.clone())
-        .layer(from_fn_with_state((server.clone(), token::hash(admin_token)), guard))
-        .layer(from_fn_with_state(server, browser::inform))
+pub(crate) fn guarded(server: Arc<Server>, admin_token: &str) -> Handler {
+    // Not as layers of the router, each of which would box and clone for every request.
+    let guard = Arc::new(Guard { router: super::router(server.clone()), server, admin: token::hash(admin_token) });
+    Arc::new(move |request| Box::pin(answer(guard.clone(), request)))
 }
 
-async fn guard(
-    State((server, admin)): State<(Arc<Server>, blake3::Hash)>,
-    mut request: Request,
-    next: Next,
-) -> Response {
+struct Guard {
+    server: Arc<Server>,
+    admin: blake3::Hash,
+    router: Router,
+}
+
+/// Answers every `OPTIONS` itself, so that none reaches a route.
+async fn answer(guard: Arc<Guard>, request: Request) -> Response {
+    let origin = browser::allowed_origin(&guard.server.config().api, request.headers());
+    let is_preflight = request.method() == Method::OPTIONS;
+    let mut response = if is_preflight { StatusCode::NO_CONTENT.into_response() } else { pass(&guard, request).await };
+    browser::inform(response.headers_mut(), origin, is_preflight);
+    response
+}
+
+async fn pass(Guard { server, admin, router }: &Guard, mut request: Request) -> Response {
     let has_body = !request.body().is_end_stream();
-    let mut response = match identify(&server, admin, &request) {
+    let mut response = match identify(server, *admin, &request) {
         Ok(access) => {
             request.extensions_mut().insert(access);
-            next.run(request).await
+            router.clone().oneshot(request).await.into_response()
         }
         Err(problem) => problem.into_response(),
     };

@@ -19,6 +19,8 @@ pub(crate) const BODIES_BYTES: usize = 256 << 20;
 /// A body may pause for this long, and after that much time must have averaged this pace.
 const PATIENCE: Duration = Duration::from_secs(10);
 const LEAST_BYTES_PER_S: u64 = 1024;
+/// Towards its declared length, a body's buffer grows to this many times what has come, so it is seldom copied.
+const GROWTH: usize = 8;
 
 /// A whole body, and its part of [`BODIES_BYTES`], which the handler holds until it answers.
 pub(super) struct Body(pub(super) Bytes, pub(super) Option<OwnedSemaphorePermit>);
@@ -50,6 +52,10 @@ impl FromRequest<Arc<Server>> for Body {
             match &mut memory {
                 Some(memory) => memory.merge(more),
                 None => memory = Some(more),
+            }
+            let needed = bytes.len() + part.len();
+            if let Some(declared) = declared.filter(|_| needed > bytes.capacity()) {
+                bytes.reserve_exact((declared as usize).min(needed * GROWTH).max(needed) - bytes.len());
             }
             bytes.extend_from_slice(&part);
         }

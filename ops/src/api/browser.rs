@@ -1,14 +1,8 @@
 //! What a browser is told: which pages may call the API, and that no other page may embed an answer.
 
-use std::sync::Arc;
-
-use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, header};
 
 use crate::config::{ApiConfig, Origin};
-use crate::server::Server;
 
 /// On every answer. The resource policy binds only requests made without CORS, so listed pages are not hindered.
 pub(crate) const PROTECTIONS: [(&str, &str); 2] =
@@ -33,17 +27,13 @@ pub(super) fn allowed_origin(api: &ApiConfig, request: &HeaderMap) -> Option<Hea
     })
 }
 
-/// Answers every `OPTIONS` itself, so that none reaches a route, and adds the headers to all other answers.
-pub(super) async fn inform(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
-    let origin = allowed_origin(&server.config().api, request.headers());
-    let is_preflight = request.method() == Method::OPTIONS;
-    let mut response = if is_preflight { StatusCode::NO_CONTENT.into_response() } else { next.run(request).await };
-    let headers = response.headers_mut();
+/// Adds the headers to an answer, for a page of this [allowed origin](allowed_origin).
+pub(super) fn inform(headers: &mut HeaderMap, origin: Option<HeaderValue>, is_preflight: bool) {
     for (name, value) in PROTECTIONS {
-        headers.insert(name, HeaderValue::from_static(value));
+        headers.insert(HeaderName::from_static(name), HeaderValue::from_static(value));
     }
     headers.append(header::VARY, HeaderValue::from_static("Origin"));
-    let Some(origin) = origin else { return response };
+    let Some(origin) = origin else { return };
     headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
     if is_preflight {
         headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static(METHODS));
@@ -51,5 +41,4 @@ pub(super) async fn inform(State(server): State<Arc<Server>>, request: Request, 
         headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static(PREFLIGHT_SECONDS));
     }
     headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(ANSWER_HEADERS));
-    response
 }

@@ -110,7 +110,10 @@ impl Reader {
         {
             if let Ok(changed) = timeout_at(Instant::now() + left.min(renew_after), changes.next()).await {
                 changed?;
-                self.head = self.server.node.head(self.head.stream.clone(), false).await?;
+                self.head = match changes.head() {
+                    Some(head) => head,
+                    None => self.server.node.head(self.head.stream.clone(), false).await?,
+                };
                 let life = request::life(&self.server, &self.head)?;
                 self.life =
                     Some(life.clone()).filter(|life| life.incarnation == self.life.incarnation).ok_or_else(replaced)?;

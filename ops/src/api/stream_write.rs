@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::uri::Scheme;
-use axum::http::{HeaderMap, StatusCode, Uri, header};
+use axum::http::{HeaderMap, HeaderName, StatusCode, Uri, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::{Extension, Json};
 use bytes::Bytes;
@@ -338,10 +338,11 @@ fn answer(
                 .into_response()
         }
     };
-    Ok(([(RECEIPT_HEADER, receipt.id.to_string())], response).into_response())
+    Ok(([(const { HeaderName::from_static(RECEIPT_HEADER) }, receipt.id.to_string())], response).into_response())
 }
 
-pub(super) fn tail_headers(tail: Tail) -> AppendHeaders<impl Iterator<Item = (&'static str, String)>> {
-    let closed = tail.closed.then(|| ("stream-closed", "true".to_owned()));
-    AppendHeaders([("stream-next-offset", Offset::from(tail).to_string())].into_iter().chain(closed))
+pub(super) fn tail_headers(tail: Tail) -> AppendHeaders<impl Iterator<Item = (HeaderName, String)>> {
+    let closed = tail.closed.then(|| (HeaderName::from_static("stream-closed"), "true".to_owned()));
+    let offset = (const { HeaderName::from_static("stream-next-offset") }, Offset::from(tail).to_string());
+    AppendHeaders([offset].into_iter().chain(closed))
 }

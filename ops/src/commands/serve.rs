@@ -16,7 +16,7 @@ use tracing::{error, info, warn};
 
 use crate::config::{Config, Listen, Override};
 use crate::home::{Addresses, Home, Lock};
-use crate::listener::Http;
+use crate::listener::{Http, handler_of};
 use crate::monitor::{Monitor, log_backlog, start_logging};
 use crate::server::{Opening, Server, bind};
 use crate::tls::Certificate;
@@ -63,15 +63,15 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
         (Arc::new(Monitor::new(config.node.name.clone())), watch::channel(false), raise_descriptor_limit());
     let observing = monitor.clone();
     let observer: Observer = Arc::new(move |event: &_| observing.observe(event));
-    let http = |router, connections: u64| Http {
-        router,
+    let http = |handler, connections: u64| Http {
+        handler,
         connections: connections as u32,
         certificate: None,
         observer: observer.clone(),
         stop: stop.clone(),
     };
     if let Some(metrics) = metrics {
-        tokio::spawn(http(monitor.clone().router(), SIDE_CONNECTIONS.min(descriptors / 16)).serve(metrics));
+        tokio::spawn(http(handler_of(monitor.clone().router()), SIDE_CONNECTIONS.min(descriptors / 16)).serve(metrics));
     }
     let server = Server::open(Opening {
         home,
@@ -89,9 +89,9 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     let listening = format!("links on {link}, the API on {}{with_tls}, metrics on {metrics}", addresses.api);
     info!("{name} has started, with tidepost {}: {listening}", env!("CARGO_PKG_VERSION"));
 
-    let router = crate::api::guarded(server.clone(), &token);
-    let main = Http { certificate: certificate.clone(), ..http(router.clone(), API_CONNECTIONS.min(descriptors / 2)) };
-    let commands = commands.map(|commands| http(router, SIDE_CONNECTIONS.min(descriptors / 16)).serve(commands));
+    let handler = crate::api::guarded(server.clone(), &token);
+    let main = Http { certificate: certificate.clone(), ..http(handler.clone(), API_CONNECTIONS.min(descriptors / 2)) };
+    let commands = commands.map(|commands| http(handler, SIDE_CONNECTIONS.min(descriptors / 16)).serve(commands));
     let api = tokio::spawn(join(main.serve(api), OptionFuture::from(commands)));
     notify(&[NotifyState::Ready, NotifyState::Status(&listening)]);
     // On a full disk the first run has no file to write over.

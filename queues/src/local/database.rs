@@ -1,17 +1,17 @@
 //! Rows in fjall, with a guard against each way in which it can lose or hoard them.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fjall::config::{CompressionPolicy, PartitioningPolicy};
 use fjall::{CompressionType, Keyspace, KeyspaceCreateOptions, PersistMode};
 
 use crate::table::Space;
-use crate::{Result, RowChanges, StoreError};
+use crate::{Result, StoreError};
 
 pub(super) const DIRECTORY: &str = "rows";
 const MIB: u64 = 1024 * 1024;
@@ -19,25 +19,23 @@ const MIB: u64 = 1024 * 1024;
 /// Each [`Space`], with the size of its memtable. fjall's default is 64 MiB for each.
 const KEYSPACES: [(&str, u64); 4] = [("state", 4 * MIB), ("log", 4 * MIB), ("payload", 16 * MIB), ("sent", 8 * MIB)];
 
-/// A row below every table, which counts the batches. It is written in each keyspace that a batch
+/// A row below every table, which counts the transactions. It is written in each keyspace that a batch
 /// deletes from, because a keyspace left with only deletions keeps old journals for ever.
-const BATCHES_KEY: &[u8] = &[0];
-
-/// The same count outside fjall, which silently drops all that follows a hole in its journal. The
-/// file is written after the batch and never synced, so it can lag but cannot lead.
-const HIGH_WATER_FILE: &str = "high-water";
+const COUNT_KEY: &[u8] = &[0];
 
 /// A row that makes a memtable worth flushing.
 const TIDY_KEY: &[u8] = &[0, 0];
 /// Fewer deletions from the sent logs than this are not worth a compaction.
 const TIDY_DELETIONS: u64 = 16;
 
+/// A shorter journal is read in less time than it takes to flush it, and a flush is waited for this long.
+const LONG_JOURNAL_BYTES: u64 = 64 << 10;
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+
 pub(super) struct Database {
     keyspaces: Vec<Keyspace>,
     database: fjall::Database,
     path: PathBuf,
-    batches: AtomicU64,
-    high_water: File,
     /// From the sent logs, since they were last tidied.
     deletions: AtomicU64,
     tidy_step: AtomicU64,
@@ -47,26 +45,22 @@ impl Database {
     pub(super) fn create(data: &Path) -> Result<()> {
         let path = data.join(DIRECTORY);
         let database = open_fjall(&path)?;
-        keyspaces(&database).and_then(|_| database.persist(PersistMode::SyncAll)).map_err(failed("create", &path))?;
-        fs::write(data.join(HIGH_WATER_FILE), []).map_err(|error| StoreError::io("create the high-water file", error))
+        keyspaces(&database).and_then(|_| database.persist(PersistMode::SyncAll)).map_err(failed("create", &path))
     }
 
     pub(super) fn open(data: &Path) -> Result<Self> {
-        let (database, in_doubt) = Self::open_once(data)?;
-        if !in_doubt {
-            return Ok(database);
-        }
-        // After a failed sync, Linux keeps the pages in its cache and calls them clean. So a batch
-        // that was never seen to be synced counts only if it can be read from the disk itself.
-        drop(database);
-        forget_cached_journals(&data.join(DIRECTORY))
-            .map_err(|error| StoreError::io("read the journal anew", error))?;
-        Ok(Self::open_once(data)?.0)
+        Self::open_at(data.join(DIRECTORY))
     }
 
-    /// Tells too whether it holds a batch beyond the high-water mark.
-    fn open_once(data: &Path) -> Result<(Self, bool)> {
-        let path = data.join(DIRECTORY);
+    /// Opens it again from the disk itself, for a batch that was never seen to be synced.
+    pub(super) fn read_anew(self) -> Result<Self> {
+        let path = self.path.clone();
+        drop(self);
+        forget_cached_journals(&path).map_err(|error| StoreError::io("read the journal anew", error))?;
+        Self::open_at(path)
+    }
+
+    fn open_at(path: PathBuf) -> Result<Self> {
         check_whole(&path)?;
         let database = open_fjall(&path)?;
         if let Some((name, _)) = KEYSPACES.iter().find(|(name, _)| !database.keyspace_exists(name)) {
@@ -75,18 +69,13 @@ impl Database {
         let keyspaces = keyspaces(&database).map_err(failed("open", &path))?;
         // A process that was killed may have left a batch that reads back but is not yet synced.
         database.persist(PersistMode::SyncAll).map_err(failed("sync", &path))?;
+        Ok(Self { keyspaces, database, path, deletions: 0.into(), tidy_step: 0.into() })
+    }
 
-        let counted = keyspaces[Space::State as usize].get(BATCHES_KEY).map_err(failed("read", &path))?;
-        let found = counted.and_then(|row| decode_count(&row)).unwrap_or(0);
-        let file = data.join(HIGH_WATER_FILE);
-        let reached = fs::read(&file).ok().and_then(|mark| decode_count(&mark)).unwrap_or(0);
-        if reached > found {
-            return Err(StoreError::RolledBack { path, reached, found });
-        }
-        let high_water = OpenOptions::new().write(true).create(true).truncate(false).open(&file);
-        let high_water = high_water.map_err(|error| StoreError::io(format_args!("open {}", file.display()), error))?;
-        let (batches, deletions, tidy_step) = (found.into(), 0.into(), 0.into());
-        Ok((Self { keyspaces, database, path, batches, high_water, deletions, tidy_step }, found > reached))
+    /// The transactions that it holds.
+    pub(super) fn count(&self) -> Result<u64> {
+        let row = self.get(COUNT_KEY)?.map(|row| row[..].try_into().map_err(|_| StoreError::damaged("a count")));
+        Ok(row.transpose()?.map_or(0, u64::from_be_bytes))
     }
 
     fn keyspace(&self, key: &[u8]) -> &Keyspace {
@@ -97,13 +86,17 @@ impl Database {
         Ok(self.keyspace(key).get(key).map_err(failed("read", &self.path))?.map(Bytes::from))
     }
 
-    pub(super) fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>> {
-        let rows = self.keyspace(keys.start).range(keys).take(limit).map(|row| row.into_inner());
-        let rows = rows.map(|row| row.map(|(key, value)| (key.to_vec(), value.into())));
-        rows.collect::<fjall::Result<_>>().map_err(failed("read", &self.path))
+    pub(super) fn scan(&self, keys: Range<&[u8]>) -> impl Iterator<Item = Result<(Vec<u8>, Bytes)>> {
+        let rows = self.keyspace(keys.start).range(keys).map(|row| row.into_inner());
+        rows.map(|row| row.map(|(key, value)| (key.to_vec(), value.into())).map_err(failed("read", &self.path)))
     }
 
-    pub(super) fn commit(&self, changes: &RowChanges) -> Result<()> {
+    /// Syncs the changes, each of another key, as one batch. With them it holds `count` transactions.
+    pub(super) fn commit<'a>(
+        &self,
+        changes: impl Iterator<Item = (&'a Vec<u8>, &'a Option<Bytes>)>,
+        count: u64,
+    ) -> Result<()> {
         // Asked for on the batch: a separate `persist` would show readers rows that are not synced.
         let mut batch = self.database.batch().durability(Some(PersistMode::SyncData));
         let mut counts_in = [false; KEYSPACES.len()];
@@ -118,12 +111,36 @@ impl Database {
                 }
             }
         }
-        let count = encode_count(self.batches.fetch_add(1, Ordering::Relaxed) + 1);
         for (keyspace, _) in self.keyspaces.iter().zip(counts_in).filter(|(_, counts)| *counts) {
-            batch.insert(keyspace, BATCHES_KEY, &count[..]);
+            batch.insert(keyspace, COUNT_KEY, &count.to_be_bytes()[..]);
         }
-        batch.commit().map_err(failed("write", &self.path))?;
-        self.high_water.write_all_at(&count, 0).map_err(|error| StoreError::io("write the high-water file", error))
+        batch.commit().map_err(failed("write", &self.path))
+    }
+
+    pub(super) fn has_long_journal(&self) -> Result<bool> {
+        Ok(self.database.journal_disk_space().map_err(failed("measure", &self.path))? >= LONG_JOURNAL_BYTES)
+    }
+
+    /// fjall reads its whole journal at every opening, flushed or not, and replaces it only at 64 MB. This
+    /// flushes every row into tables and then empties the journal, which leaves the files as they are
+    /// after fjall has replaced one. Nothing may be committed afterwards, since fjall would write beyond the new end.
+    pub(super) fn empty_journal(&self) -> Result<()> {
+        let (failed_to_flush, began) = (|error| failed("flush", &self.path)(error), Instant::now());
+        self.keyspaces.iter().try_for_each(|keyspace| keyspace.rotate_memtable().map(drop)).map_err(failed_to_flush)?;
+        while self.keyspaces.iter().any(|keyspace| keyspace.sealed_memtable_count() > 0) {
+            if began.elapsed() > FLUSH_PATIENCE {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        // A crash before the sync leaves rows in the journal that the tables have too, as at any other time.
+        let emptied = journals(&self.path).and_then(|journals| match &journals[..] {
+            [only] => {
+                File::options().write(true).open(only).and_then(|file| file.set_len(0).and_then(|()| file.sync_all()))
+            }
+            _ => Ok(()),
+        });
+        emptied.map_err(|error| StoreError::io("empty the journal", error))
     }
 
     /// Left alone, fjall frees deleted rows only as later writes push them along. This flushes them,
@@ -150,17 +167,14 @@ impl Database {
     }
 }
 
+fn journals(path: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let mut files: Vec<_> = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>()?;
+    files.retain(|path| path.extension().is_some_and(|extension| extension == "jnl"));
+    Ok(files)
+}
+
 fn forget_cached_journals(path: &Path) -> std::io::Result<()> {
-    for entry in fs::read_dir(path)? {
-        let path = entry?.path();
-        if path.extension().is_some_and(|extension| extension == "jnl") {
-            let journal = File::open(path)?;
-            journal.sync_all()?;
-            #[cfg(target_os = "linux")]
-            rustix::fs::fadvise(&journal, 0, None, rustix::fs::Advice::DontNeed)?;
-        }
-    }
-    Ok(())
+    journals(path)?.iter().try_for_each(|journal| super::forget_cached(&File::open(journal)?))
 }
 
 fn open_fjall(path: &Path) -> Result<fjall::Database> {
@@ -209,15 +223,4 @@ fn failed(verb: &'static str, path: &Path) -> impl FnOnce(fjall::Error) -> Store
             other => StoreError::damaged(format_args!("{} ({other})", path.display())),
         }
     }
-}
-
-/// With a checksum, so that a torn file is taken as saying nothing.
-fn encode_count(count: u64) -> Vec<u8> {
-    let count = count.to_be_bytes();
-    [&count[..], &crc32fast::hash(&count).to_be_bytes()].concat()
-}
-
-fn decode_count(bytes: &[u8]) -> Option<u64> {
-    let count = u64::from_be_bytes(*bytes.first_chunk()?);
-    (encode_count(count) == bytes).then_some(count)
 }

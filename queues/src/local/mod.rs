@@ -1,7 +1,9 @@
-//! The real disk: a directory with a fjall database for rows and plain files for segments.
+//! The real disk: a directory with a fjall database and its front log for rows, and plain files for segments.
 
 mod database;
+mod front;
 mod segments;
+mod transactions;
 
 use std::fs::{self, File};
 use std::io;
@@ -11,8 +13,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 
-use self::database::Database;
 use self::segments::Segments;
+use self::transactions::Transactions;
 use crate::{Disk, Result, RowChanges, SegmentId, StoreError};
 
 /// The version of everything in a data directory.
@@ -22,7 +24,7 @@ const FORMAT_PREFIX: &str = "tidepost data ";
 
 /// A data directory.
 pub struct LocalDisk {
-    database: Database,
+    rows: Transactions,
     segments: Segments,
     syncs: AtomicU64,
 }
@@ -34,7 +36,7 @@ impl LocalDisk {
             create(path)?;
         }
         check_format(path)?;
-        Ok(Self { database: Database::open(path)?, segments: Segments::new(path), syncs: 0.into() })
+        Ok(Self { rows: Transactions::open(path)?, segments: Segments::new(path), syncs: 0.into() })
     }
 
     /// The bytes that any user may still write where a data directory is, or would be made.
@@ -44,10 +46,15 @@ impl LocalDisk {
         Ok(space.f_bavail.saturating_mul(space.f_frsize))
     }
 
+    /// Puts the rows in order for a quick start. It takes no commit after this, even if this fails.
+    pub fn close(&self) -> Result<()> {
+        self.rows.close()
+    }
+
     /// Takes a step towards giving back the space of deleted rows. To be called every second or so,
     /// away from the writer's thread.
     pub fn tidy(&self) -> Result<()> {
-        self.database.tidy()
+        self.rows.database.tidy()
     }
 }
 
@@ -67,7 +74,7 @@ fn create(path: &Path) -> Result<()> {
         fs::remove_dir_all(part).map_err(failed)?;
     }
     fs::create_dir(path.join(segments::DIRECTORY)).map_err(failed)?;
-    Database::create(path)?;
+    Transactions::create(path)?;
     // fjall does not sync all the directories that it makes.
     sync_tree(path).map_err(failed)?;
     fs::rename(&marker, path.join(FORMAT_FILE)).map_err(failed)?;
@@ -88,6 +95,19 @@ fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
+/// After a failed sync, Linux keeps the pages in its cache and calls them clean. So what was never
+/// seen to be synced counts only if it can be read from the disk itself.
+fn forget_cached(file: &File) -> io::Result<()> {
+    file.sync_all().and_then(|()| drop_clean_pages(file))
+}
+
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+fn drop_clean_pages(file: &File) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
+    Ok(())
+}
+
 fn sync_tree(directory: &Path) -> io::Result<()> {
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
@@ -101,16 +121,16 @@ fn sync_tree(directory: &Path) -> io::Result<()> {
 
 impl Disk for LocalDisk {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        self.database.get(key)
+        self.rows.get(key)
     }
 
     fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>> {
-        self.database.scan(keys, limit)
+        self.rows.scan(keys, limit)
     }
 
     fn commit(&self, changes: &RowChanges) -> Result<()> {
         self.syncs.fetch_add(1, Ordering::Relaxed);
-        self.database.commit(changes)
+        self.rows.commit(changes)
     }
 
     fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()> {

@@ -13,6 +13,9 @@ use crate::{Result, SegmentId, StoreError};
 
 pub(super) const DIRECTORY: &str = "segments";
 
+/// The newest segments, which are left in the page cache.
+const CACHED_SEGMENTS: u64 = 8;
+
 struct Unsynced {
     file: File,
     is_new: bool,
@@ -52,7 +55,18 @@ impl Segments {
                 Unsynced { file: file.map_err(failed)?, is_new }
             }
         };
+        if at == 0 {
+            self.uncache(SegmentId(segment.0.saturating_sub(CACHED_SEGMENTS)));
+        }
         unsynced.entry(segment).or_insert(open).file.write_all_at(bytes, at).map_err(failed)
+    }
+
+    /// Most bytes are read once, just after they are written. Giving their pages back lets the next
+    /// writes use them again, which is quicker than taking new ones and pushes nothing else out.
+    fn uncache(&self, segment: SegmentId) {
+        if let Ok(file) = File::open(self.path(segment)) {
+            let _ = super::drop_clean_pages(&file);
+        }
     }
 
     /// Gives the number of syncs that it took.

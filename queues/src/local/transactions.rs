@@ -1,0 +1,147 @@
+//! Rows that change atomically, with one sync for each transaction.
+//!
+//! A small transaction is synced in the front log, and its rows wait in memory. A large one, or one
+//! that finds the log full, goes to the database as one batch with all that waits. So a row that is
+//! written again and again reaches the database once.
+
+use std::fs::{self, File, OpenOptions};
+use std::ops::{Bound, Range};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use bytes::Bytes;
+
+use super::database::Database;
+use super::front::FrontLog;
+use crate::table::Space;
+use crate::{Result, RowChanges, StoreError};
+
+/// The count of transactions, kept apart because a hole in a log looks like its end. The file is
+/// written after each and never synced, so it can lag but cannot lead.
+const HIGH_WATER_FILE: &str = "high-water";
+
+pub(super) struct Transactions {
+    pub(super) database: Database,
+    /// `None` once it is closed.
+    front: Mutex<Option<FrontLog>>,
+    /// What the front log holds.
+    waiting: RwLock<RowChanges>,
+    high_water: File,
+}
+
+impl Transactions {
+    pub(super) fn create(data: &Path) -> Result<()> {
+        Database::create(data)?;
+        let made = FrontLog::create(data).and_then(|()| fs::write(data.join(HIGH_WATER_FILE), []));
+        made.map_err(|error| StoreError::io(format_args!("create {}", data.display()), error))
+    }
+
+    pub(super) fn open(data: &Path) -> Result<Self> {
+        let file = data.join(HIGH_WATER_FILE);
+        let reached = || fs::read(&file).ok().and_then(|mark| decode_count(&mark)).unwrap_or(0);
+        let mut database = Database::open(data)?;
+        if database.count()? > reached() {
+            database = database.read_anew()?;
+        }
+        let (front, waiting) = FrontLog::open(data, database.count()?)?;
+        if reached() > front.count() {
+            return Err(StoreError::RolledBack { path: data.to_owned(), reached: reached(), found: front.count() });
+        }
+        let high_water = OpenOptions::new().write(true).create(true).truncate(false).open(&file);
+        let high_water = high_water.map_err(|error| StoreError::io(format_args!("open {}", file.display()), error))?;
+        Ok(Self { database, front: Some(front).into(), waiting: waiting.into(), high_water })
+    }
+
+    /// Nobody holds it while reading the database, which would hold up the writer.
+    fn waiting(&self) -> RwLockReadGuard<'_, RowChanges> {
+        self.waiting.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        let waiting = self.waiting().get(key).cloned();
+        waiting.map_or_else(|| self.database.get(key), Ok)
+    }
+
+    pub(super) fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>> {
+        let mut newer = self.first_waiting(keys.clone(), limit).into_iter().peekable();
+        let (mut older, mut rows) = (self.database.scan(keys).peekable(), Vec::new());
+        while rows.len() < limit {
+            let next_older = older.peek().map(|row| row.as_ref().map_err(StoreError::clone)).transpose()?;
+            match newer.next_if(|(key, _)| next_older.is_none_or(|(older, _)| key <= older)) {
+                Some((key, value)) => {
+                    older.next_if(|row| row.as_ref().is_ok_and(|(older, _)| *older == key));
+                    rows.extend(value.map(|value| (key, value)));
+                }
+                None if next_older.is_some() => rows.extend(older.next().transpose()?),
+                None => break,
+            }
+        }
+        Ok(rows)
+    }
+
+    /// The waiting changes in `keys`, as far as the first `limit` that are not deletions.
+    fn first_waiting(&self, keys: Range<&[u8]>, mut limit: usize) -> Vec<(Vec<u8>, Option<Bytes>)> {
+        let waiting = self.waiting();
+        let changes = waiting.range::<[u8], _>((Bound::Included(keys.start), Bound::Excluded(keys.end)));
+        let first = changes.map_while(|(key, value)| {
+            limit = (limit > 0).then(|| limit - usize::from(value.is_some()))?;
+            Some((key.clone(), value.clone()))
+        });
+        first.collect()
+    }
+
+    fn front(&self) -> MutexGuard<'_, Option<FrontLog>> {
+        self.front.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn waiting_mut(&self) -> RwLockWriteGuard<'_, RowChanges> {
+        self.waiting.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn commit(&self, changes: &RowChanges) -> Result<()> {
+        let mut front = self.front();
+        let front = front.as_mut().ok_or_else(|| StoreError::io("write", "the data directory has been closed"))?;
+        // Space comes back only once the database knows of a deletion.
+        let frees_space = changes.iter().any(|(key, value)| value.is_none() && matches!(Space::of(key), Space::Sent));
+        if !frees_space && front.try_append(changes)? {
+            self.waiting_mut().extend(changes.iter().map(|(key, value)| (key.clone(), value.clone())));
+        } else {
+            self.hand_over(front, changes)?;
+        }
+        let marked = self.high_water.write_all_at(&encode_count(front.count()), 0);
+        marked.map_err(|error| StoreError::io("write the high-water file", error))
+    }
+
+    /// A crash here leaves the front log whole, and it counts unless the database has this batch.
+    fn hand_over(&self, front: &mut FrontLog, changes: &RowChanges) -> Result<()> {
+        let older = self.waiting();
+        let all = older.iter().filter(|(key, _)| !changes.contains_key(*key)).chain(changes);
+        self.database.commit(all, front.count() + 1)?;
+        drop(older);
+        front.start_again();
+        let _freed_after_the_lock = std::mem::take(&mut *self.waiting_mut());
+        Ok(())
+    }
+
+    pub(super) fn close(&self) -> Result<()> {
+        match self.front().take() {
+            Some(mut front) if self.database.has_long_journal()? => {
+                self.hand_over(&mut front, &RowChanges::new())?;
+                self.database.empty_journal()
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// With a checksum, so that a torn file is taken as saying nothing.
+fn encode_count(count: u64) -> Vec<u8> {
+    let count = count.to_be_bytes();
+    [&count[..], &crc32fast::hash(&count).to_be_bytes()].concat()
+}
+
+fn decode_count(bytes: &[u8]) -> Option<u64> {
+    let count = u64::from_be_bytes(*bytes.first_chunk()?);
+    (encode_count(count) == bytes).then_some(count)
+}
