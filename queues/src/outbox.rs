@@ -3,11 +3,13 @@
 //! An offset counts the deltas in the log before some point, through all its lanes. Dropping a delta
 //! moves no offset and no cursor: it stays as a no-op, and is only taken off the queues' depths.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Batch, DeltaId, LaneId, Run, ServerName, Timestamp};
 
 use crate::table::{Key, Table};
-use crate::{Extent, Lane, Owner, Result, Rows, Store, StoreError, Tally};
+use crate::{BatchReceipt, Extent, Lane, Owner, Result, Rows, Store, StoreError, Tally, Waits};
 
 /// Four points in a sent log, each given as all that lies before it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,7 +61,10 @@ pub struct SentBatch {
     dropped_deltas: u64,
     /// The log up to and including this batch.
     pub end: Tally,
+    /// When its first delta was accepted.
     pub time: Timestamp,
+    /// If it was gathered from several: each other time, with the first lane number that has it.
+    later: Vec<(u64, Timestamp)>,
     pub settled_at: Option<Timestamp>,
     pub payload: Extent,
     /// The payload is damaged, and stays on disk when the batch goes.
@@ -70,6 +75,20 @@ impl SentBatch {
     /// The log before this batch.
     pub fn start(&self) -> Tally {
         self.end - Tally { deltas: self.deltas, bytes: self.bytes }
+    }
+
+    /// When the delta with this lane number was accepted.
+    pub fn time_of(&self, number: u64) -> Timestamp {
+        self.later[..self.later.partition_point(|(first, _)| *first <= number)]
+            .last()
+            .map_or(self.time, |(_, time)| *time)
+    }
+
+    /// Its lane numbers, in stretches that were accepted at one time.
+    pub fn stretches(&self) -> impl Iterator<Item = (RangeInclusive<u64>, Timestamp)> {
+        let starts = [(self.last.number - self.deltas + 1, self.time)].into_iter().chain(self.later.iter().copied());
+        let ends = self.later.iter().map(|(next, _)| next - 1).chain([self.last.number]);
+        starts.zip(ends).map(|((first, time), last)| (first..=last, time))
     }
 
     pub fn with_payload_kept(&self) -> Self {
@@ -150,13 +169,39 @@ impl Rows {
 impl Store {
     /// Adds a batch to the log for its host, and moves `cursors` past it.
     pub fn enqueue_outbound(&mut self, batch: &Batch, time: Timestamp, cursors: &mut OutboxCursors) -> Result<()> {
-        let (header, last, deltas) = (batch.header(), batch.last(), batch.delta_count());
+        let (header, last) = (batch.header(), batch.last());
         let host = &header.host;
         if batch.first().number == 1 {
             let start = cursors.end.deltas;
             self.put(lanes(host).number(start), &OwnLane { lane: last.lane, start });
             self.set_lane(last.lane, &Lane { origin: header.origin.clone(), host: host.clone(), admitted: 0 });
         }
+        self.push_outbound(batch, (time, Vec::new()), cursors)
+    }
+
+    /// Puts one batch in the place of the last few of the log, which were never sent and have dropped nothing.
+    pub fn gather_outbound(&mut self, old: &[SentBatch], batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
+        for sent in old {
+            self.delete(log(&batch.header().host).number(sent.end.deltas));
+            self.delete_batch_receipt(sent.last);
+            self.release_sent(sent)?;
+        }
+        let mut times: Vec<_> =
+            old.iter().flat_map(SentBatch::stretches).map(|(numbers, time)| (*numbers.start(), time)).collect();
+        times.dedup_by_key(|(_, time)| *time);
+        cursors.end = old[0].start();
+        self.push_outbound(batch, (old[0].time, times.split_off(1)), cursors)?;
+        self.set_batch_receipt(batch.last(), BatchReceipt::submitted(batch, Waits::Sent(cursors.end.deltas)));
+        Ok(())
+    }
+
+    fn push_outbound(
+        &mut self,
+        batch: &Batch,
+        (time, later): (Timestamp, Vec<(u64, Timestamp)>),
+        cursors: &mut OutboxCursors,
+    ) -> Result<()> {
+        let (host, last, deltas) = (&batch.header().host, batch.last(), batch.delta_count());
         let payload = self.put_payload(Owner::Sent(host.clone()), batch.bytes())?;
         let bytes = payload.length();
         cursors.end += Tally { deltas, bytes };
@@ -168,6 +213,7 @@ impl Store {
             dropped_deltas: 0,
             end: cursors.end,
             time,
+            later,
             settled_at: None,
             payload,
             keeps_payload: false,
@@ -192,7 +238,10 @@ impl Store {
 
     /// Moves `cursors` past the oldest unsettled batch, which is acked and is kept.
     pub fn settle_sent(&mut self, host: &ServerName, batch: &SentBatch, time: Timestamp, cursors: &mut OutboxCursors) {
-        self.put(log(host).number(batch.end.deltas), &SentBatch { settled_at: Some(time), ..batch.clone() });
+        self.put(
+            log(host).number(batch.end.deltas),
+            &SentBatch { settled_at: Some(time), later: Vec::new(), ..batch.clone() },
+        );
         (cursors.settled, cursors.lane_start) = (batch.end, batch.end.deltas - batch.last.number);
         cursors.dropped -= batch.dropped();
         cursors.dropped_acked -= batch.dropped();

@@ -163,6 +163,10 @@ impl Store {
         self.put(receipts().delta(last), &(last.number, receipt));
     }
 
+    pub(crate) fn delete_batch_receipt(&mut self, last: DeltaId) {
+        self.delete(receipts().delta(last));
+    }
+
     /// Stores a batch's outcomes, or that it will have none, and frees the keys that it held meanwhile.
     pub fn settle_batch(&mut self, host: &ServerName, last: DeltaId, outcomes: Option<SealedOutcomes>) -> Result<()> {
         let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? else {

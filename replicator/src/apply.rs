@@ -17,7 +17,7 @@ use crate::StoredDelta;
 /// it from the queue. A follower that has it too runs it on what the host committed, and so has the same state.
 ///
 /// It must be a pure function of the delta and the state: no clock, no randomness, no I/O and no memory of its
-/// own. It is called again for the same delta after a crash. It runs on the protocol's thread, so it must be quick.
+/// own. It is called again for the same delta after a crash. All other streams wait for it, so it must be quick.
 pub trait Apply: Send + Sync {
     /// An error rejects the delta, and its text goes to the delta's origin. A panic rejects it too. Either way
     /// the writes to `state` are dropped. It is not called for a delta with no records.

@@ -1,5 +1,7 @@
 //! Reading a stream, up to a head that is known to be on disk.
 
+use std::sync::Arc;
+
 use tidepost_queues::{Result, Rows, StoredRun};
 use tidepost_wire::{Delta, DeltaId, Place, Placement, Records, Run, ServerName, StreamRef, StreamState, Timestamp};
 
@@ -23,13 +25,24 @@ pub struct Head {
     /// Whether it is hosted by a peer that last said that it grants it, and is followed here.
     pub is_copied: bool,
     pub(crate) tentative: Vec<StoredRun>,
+    /// The last committed deltas, if they are at hand.
+    pub(crate) newest: Arc<[StoredDelta]>,
 }
 
 impl Head {
     /// One that knows only the committed state.
     pub(crate) fn of(stream: StreamRef, state: StreamState) -> Self {
         let (committed, tentative) = (state.clone(), Vec::new());
-        Self { stream, committed, state, broken: None, max_delta: None, is_copied: false, tentative }
+        Self {
+            stream,
+            committed,
+            state,
+            broken: None,
+            max_delta: None,
+            is_copied: false,
+            tentative,
+            newest: Arc::default(),
+        }
     }
 }
 
@@ -85,6 +98,15 @@ pub fn read(rows: &Rows, head: &Head, after: u64, enough: Enough) -> Result<Vec<
     }
 }
 
+/// The same, if it takes no look at the disk.
+pub(crate) fn read_at_hand(head: &Head, after: u64, enough: Enough) -> Option<Vec<StoredDelta>> {
+    let mut page = Page { deltas: Vec::new(), after, left: enough };
+    if head.newest.first().is_some_and(|first| first.version - 1 <= after) {
+        page.take(head.newest.iter().cloned());
+    }
+    (page.is_full() || page.after >= head.state.mark.place.version).then_some(page.deltas)
+}
+
 struct Page {
     deltas: Vec<StoredDelta>,
     after: u64,
@@ -122,6 +144,12 @@ impl Page {
         if deltas.first().is_none_or(|first| first.version > self.after + 1) {
             return Err(missing(&stored.stream, self.after));
         }
+        self.take(deltas);
+        Ok(())
+    }
+
+    /// There must be no gap before them.
+    fn take(&mut self, deltas: impl IntoIterator<Item = StoredDelta>) {
         for delta in deltas {
             let end = delta.last_version();
             if end > self.after && !self.is_full() {
@@ -131,7 +159,6 @@ impl Page {
                 self.deltas.push(delta);
             }
         }
-        Ok(())
     }
 }
 

@@ -93,6 +93,19 @@ impl Batch {
         Self { header, signature, runs, ranges, bytes: encoder.finish() }
     }
 
+    /// Seals as one the batches that follow each other in a lane. There must be at least one.
+    pub fn gather(batches: Vec<Self>, key: &SecretKey) -> Self {
+        let lamport = batches.iter().map(|batch| batch.header.lamport).max().unwrap_or(0);
+        let (header, mut runs) = (BatchHeader { lamport, ..batches[0].header.clone() }, Vec::<Run>::new());
+        for mut run in batches.into_iter().flat_map(|batch| batch.runs) {
+            match runs.last_mut().filter(|last| last.continues_with(&run.stream)) {
+                Some(last) => last.slots.append(&mut run.slots),
+                None => runs.push(run),
+            }
+        }
+        Self::seal(header, runs, key)
+    }
+
     /// Checks the batch's shape. [`Batch::verify`] checks its seal.
     pub fn from_bytes(bytes: Bytes) -> Result<Self, Malformed> {
         ensure(bytes.len() <= limits::BATCH_BYTES, "a batch is too large")?;

@@ -7,9 +7,11 @@ use tidepost_wire::StreamRef;
 use tokio::sync::watch;
 
 use super::{Error, Node};
+use crate::Head;
+use crate::protocol::Changed;
 
-/// By stream, and under `None` for any stream.
-type Senders = HashMap<Option<StreamRef>, watch::Sender<()>>;
+/// By stream, and under `None` for any stream. Each holds the head after its last change, if that is known.
+type Senders = HashMap<Option<StreamRef>, watch::Sender<Option<Head>>>;
 
 #[derive(Clone, Default)]
 pub(super) struct Watchers(Arc<Mutex<Senders>>);
@@ -19,16 +21,25 @@ impl Watchers {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn wake(&self, streams: Vec<StreamRef>) {
+    /// A stream that changed several times is woken once, with its last change.
+    pub(super) fn wake(&self, changes: Vec<Changed>, head_after: impl Fn(&Changed) -> Option<Head>) {
+        let mut woken = HashMap::new();
         let senders = self.senders();
-        if !senders.is_empty() {
-            let wanted = streams.into_iter().map(Some).chain([None]);
-            wanted.filter_map(|key| senders.get(&key)).for_each(|sender| sender.send_replace(()));
+        if let Some(any) = senders.get(&None) {
+            any.send_replace(None);
         }
+        if !senders.is_empty() {
+            let watched =
+                changes.iter().filter_map(|change| Some((change, senders.get(&Some(change.stream.clone()))?)));
+            woken.extend(watched.map(|(change, sender)| (&change.stream, (change, sender.clone()))));
+        }
+        drop(senders);
+        // Without the lock, since a head may have to be read from the disk.
+        woken.into_values().for_each(|(change, sender)| drop(sender.send_replace(head_after(change))));
     }
 
     pub(super) fn wake_all(&self) {
-        self.senders().values().for_each(|sender| sender.send_replace(()));
+        self.senders().values().for_each(|sender| drop(sender.send_replace(None)));
     }
 }
 
@@ -37,7 +48,7 @@ impl Watchers {
 pub struct Changes {
     node: Node,
     stream: Option<StreamRef>,
-    receiver: watch::Receiver<()>,
+    receiver: watch::Receiver<Option<Head>>,
 }
 
 impl Node {
@@ -56,13 +67,19 @@ impl Changes {
             _ = self.node.ended() => Err(Error::Stopped),
         }
     }
+
+    /// After [`Changes::next`] on one stream: where it stands, if that is known without [`Node::head`].
+    /// [`Node::read`] gives the newest records from such a head at once.
+    pub fn head(&self) -> Option<Head> {
+        self.receiver.borrow().clone()
+    }
 }
 
 impl Drop for Changes {
     fn drop(&mut self) {
         let mut senders = self.node.0.watchers.senders();
         // Under the lock, so that of two that go at once, one sees itself as the last.
-        self.receiver = watch::channel(()).1;
+        self.receiver = watch::channel(None).1;
         if senders.get(&self.stream).is_some_and(|sender| sender.receiver_count() == 0) {
             senders.remove(&self.stream);
         }

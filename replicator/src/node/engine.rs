@@ -1,10 +1,11 @@
-//! The thread that runs the protocol over an open data directory.
+//! Running the protocol over an open data directory.
 //!
-//! While a commit is being synced, all that arrives gathers in the next one.
+//! While a commit is being synced, all that arrives gathers in the next one. Two threads run the engine,
+//! one at a time: the writer between its writes, and the protocol's thread during them and for timers.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::mem;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use tidepost_queues::{LocalDisk, Result};
@@ -14,11 +15,13 @@ use super::connection::Outlet;
 use super::mailbox::{Message, ReplyTo};
 use super::supervisor::Supervisor;
 use super::writer::WriterThread;
-use crate::protocol::{Action, ConnectionId, Core, Input, LEAST_RESERVE, Now, Ticket};
+use crate::protocol::{Action, ConnectionId, Core, Input, LEAST_RESERVE, Now, Reply, Ticket};
 use crate::{Event, Health};
 
 /// Messages taken in before the protocol gets a turn.
 const BURST: usize = 1024;
+/// From this many replies on, one task hands them out, so that the runtime is woken once and not for each.
+const MANY_REPLIES: usize = 8;
 /// A commit that takes this long makes the status say so, and one that takes this long ends the node.
 /// fjall blocks its writers for ever if one of its own threads has died.
 const SLOW_COMMIT: Duration = Duration::from_secs(30);
@@ -53,34 +56,99 @@ pub(super) enum Ending {
     Stuck,
 }
 
-pub(super) struct Engine<'a> {
+pub(super) struct Engine {
     pub(super) opened: Opened,
     pub(super) writer: WriterThread,
     pub(super) replies: HashMap<Ticket, ReplyTo>,
+    pub(super) supervisor: Supervisor,
     outlets: HashMap<ConnectionId, Outlet>,
+    answered: Vec<(ReplyTo, Reply)>,
     has_space: bool,
-    supervisor: &'a mut Supervisor,
+    /// When the protocol's thread will next take a step unasked.
+    wakes_at: Duration,
+    ending: Option<Result<Ending>>,
 }
 
-impl<'a> Engine<'a> {
-    pub(super) fn new(opened: Opened, writer: WriterThread, supervisor: &'a mut Supervisor) -> Self {
-        Self { opened, writer, replies: HashMap::new(), outlets: HashMap::new(), has_space: false, supervisor }
+/// Where both threads find the engine. It is empty before the engine starts and after it ends.
+#[derive(Default)]
+pub(super) struct Seat(Mutex<Option<Engine>>);
+
+impl Seat {
+    /// Runs the engine to its end, on the protocol's thread.
+    pub(super) fn run(&self, engine: Engine) -> (Engine, Result<Ending>) {
+        let (bells, clock) = (engine.supervisor.mailbox.bells.clone(), engine.supervisor.clock);
+        let lock = || self.0.lock().expect("the writer panicked in the engine");
+        *lock() = Some(engine);
+        loop {
+            let mut seat = lock();
+            let engine = seat.as_mut().expect("only this thread takes it out");
+            engine.wakes_at = engine.step();
+            if let Some(ending) = engine.ending.take() {
+                return (seat.take().expect("it was there just now"), ending);
+            }
+            let wakes_at = engine.wakes_at;
+            drop(seat);
+            bells.wait_as_protocol(wakes_at.saturating_sub(clock.now().elapsed));
+        }
     }
 
-    pub(super) fn run(&mut self, inbox: &Receiver<Message>) -> Result<Ending> {
-        loop {
-            self.turn()?;
-            if self.opened.core.has_stopped() {
-                return Ok(Ending::Stopped);
-            } else if self.opened.awaits_space && self.has_space {
-                return Ok(Ending::SpaceReturned);
-            } else if self.commit_has_taken(STUCK_COMMIT) {
-                return Ok(Ending::Stuck);
-            }
-            let due = self.opened.core.due().map(|due| due.saturating_sub(self.now().elapsed));
-            let first = inbox.recv_timeout(due.unwrap_or(SLOW_COMMIT).min(SLOW_COMMIT));
-            first.into_iter().chain(inbox.try_iter()).take(BURST).try_for_each(|message| self.handle(message))?;
+    /// Takes a step on the writer's thread if the engine is free. Tells whether that leaves nothing
+    /// for which the protocol's thread must be woken.
+    pub(super) fn step_in(&self) -> bool {
+        let Ok(mut seat) = self.0.try_lock() else { return false };
+        seat.as_mut().is_some_and(|engine| engine.step() >= engine.wakes_at && engine.ending.is_none())
+    }
+}
+
+impl Engine {
+    pub(super) fn new(opened: Opened, writer: WriterThread, supervisor: Supervisor) -> Self {
+        let (replies, outlets, answered) = Default::default();
+        Self {
+            opened,
+            writer,
+            replies,
+            supervisor,
+            outlets,
+            answered,
+            has_space: false,
+            wakes_at: Duration::MAX,
+            ending: None,
         }
+    }
+
+    /// Handles what has come, and gives the time of the next step. After its ending it does nothing.
+    fn step(&mut self) -> Duration {
+        if self.ending.is_some() {
+            return Duration::ZERO;
+        }
+        let has_more = self.take_messages().and_then(|has_more| self.turn().map(|()| has_more));
+        self.send_replies();
+        self.ending = match has_more {
+            Err(error) => Some(Err(error)),
+            _ if self.opened.core.has_stopped() => Some(Ok(Ending::Stopped)),
+            _ if self.opened.awaits_space && self.has_space => Some(Ok(Ending::SpaceReturned)),
+            _ if self.commit_has_taken(STUCK_COMMIT) => Some(Ok(Ending::Stuck)),
+            Ok(true) => None,
+            Ok(false) => return self.opened.core.due().unwrap_or(Duration::MAX).min(self.now().elapsed + SLOW_COMMIT),
+        };
+        Duration::ZERO
+    }
+
+    /// Tells whether there may be more.
+    fn take_messages(&mut self) -> Result<bool> {
+        for _ in 0..BURST {
+            let Ok(message) = self.supervisor.inbox.try_recv() else { return Ok(false) };
+            self.handle(message)?;
+        }
+        Ok(true)
+    }
+
+    fn send_replies(&mut self) {
+        let answered = mem::take(&mut self.answered);
+        let is_many = answered.len() >= MANY_REPLIES;
+        // One may have given up since it last said.
+        let send = || answered.into_iter().for_each(|(waiting, reply)| drop(waiting.send(Ok(reply))));
+        if is_many { drop(self.supervisor.network.runtime().spawn(async { send() })) } else { send() }
     }
 
     fn now(&self) -> Now {
@@ -96,7 +164,7 @@ impl<'a> Engine<'a> {
         if self.writer.busy_since.is_none()
             && let Some(commit) = self.opened.core.take_commit()?
         {
-            self.writer.write(commit)?;
+            self.writer.write(commit);
         }
         while let Some(action) = self.opened.core.next_action() {
             self.perform(action)?;
@@ -175,14 +243,11 @@ impl<'a> Engine<'a> {
                 }
             }
             Action::Close(connection) => drop(self.outlets.remove(&connection)),
-            Action::Reply(ticket, reply) => {
-                if let Some(waiting) = self.replies.remove(&ticket) {
-                    // It may have given up since it last said.
-                    let _ = waiting.send(Ok(reply));
-                }
-            }
+            Action::Reply(ticket, reply) => self.answered.extend(self.replies.remove(&ticket).map(|to| (to, reply))),
             Action::Report(event) => self.supervisor.report(&event),
-            Action::Changed(streams) => self.supervisor.watchers.wake(streams),
+            Action::Changed(changes) => {
+                self.supervisor.watchers.wake(changes, |change| self.opened.core.head_after(change))
+            }
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! A running server, for a tokio program to embed.
 
+mod bells;
 mod changes;
 mod connection;
 mod engine;
@@ -35,7 +36,7 @@ use self::tls::Tls;
 use crate::protocol::{Input, Reply, Ticket};
 use crate::{Applies, Event, Mode, Receipt, Refusal, Settings, Status, Submission};
 
-/// Hears every [`Event`], on the protocol's thread, so it must be quick.
+/// Hears every [`Event`], one at a time. The protocol waits for it, so it must be quick.
 pub type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
 
 /// Why a node could not do what it was asked.
@@ -127,14 +128,14 @@ impl Node {
         let ((mailbox, inbox), (end, ended)) = (Mailbox::new(), watch::channel(None));
         let network = Network::new(Handle::current(), tls, mailbox.clone(), options.settings.clone());
         let listener = options.listener.take();
-        let mut supervisor = Supervisor::new(options, network.clone(), mailbox.clone());
+        let mut supervisor = Supervisor::new(options, network.clone(), (mailbox.clone(), inbox));
         let (opened, supervisor) = blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;
 
         let (first_status, reopening) = (supervisor.first_status.clone(), supervisor.reopening.subscribe());
         let watchers = supervisor.watchers.clone();
         let listening = listener.map(|listener| tokio::spawn(network.listen(listener)));
         writer::spawn("protocol", move || {
-            let result = supervisor.run(opened, &inbox);
+            let result = supervisor.run(opened);
             listening.inspect(|task| task.abort());
             end.send_replace(Some(result.map_err(Error::from)));
         })?;
@@ -214,10 +215,9 @@ impl Node {
         let first = self.0.tickets.fetch_add(count as u64, Ordering::Relaxed);
         let tickets = first..first + count as u64;
         let (senders, receivers): (Vec<_>, Vec<_>) = tickets.clone().map(|_| oneshot::channel()).unzip();
-        self.0
-            .mailbox
-            .post(Message::Request(input(tickets.clone()), tickets.clone().map(Ticket).zip(senders).collect()));
-        let mut unanswered = Unanswered { mailbox: &self.0.mailbox, tickets };
+        let mailbox = &self.0.mailbox;
+        mailbox.post(Message::Request(input(tickets.clone()), tickets.clone().map(Ticket).zip(senders).collect()));
+        let mut unanswered = Unanswered { mailbox, tickets };
         let mut replies = Vec::with_capacity(receivers.len());
         for receiver in receivers {
             replies.push(receiver.await.map_err(|_| Error::Stopped)??);

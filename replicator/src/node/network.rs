@@ -51,6 +51,10 @@ impl Network {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(super) fn runtime(&self) -> &Handle {
+        &self.runtime
+    }
+
     pub(super) fn configure(&self, settings: &Settings) {
         let mut state = self.state();
         state.settings = settings.clone();

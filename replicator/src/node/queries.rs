@@ -51,7 +51,10 @@ impl Node {
 
     /// The deltas that hold the records after version `after`, up to `head`.
     pub async fn read(&self, head: &Head, after: u64, enough: Enough) -> Result<Vec<StoredDelta>, Error> {
-        self.read_history(head, move |rows, head| reading::read(rows, head, after, enough)).await
+        match reading::read_at_hand(head, after, enough) {
+            Some(deltas) => Ok(deltas),
+            None => self.read_history(head, move |rows, head| reading::read(rows, head, after, enough)).await,
+        }
     }
 
     /// Tells the stream's host that it is being read, if it expires when idle. Reading alone does not.

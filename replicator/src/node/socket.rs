@@ -7,11 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::TcpStream;
 
+/// TLS asks for 4 KiB at a time, which would be a system call each.
+const BUFFER_BYTES: usize = 64 * 1024;
+
 pub(super) struct Socket {
-    tcp: TcpStream,
+    tcp: BufReader<TcpStream>,
     /// Set by every read that gets bytes.
     pub(super) has_read: Arc<AtomicBool>,
 }
@@ -19,7 +22,7 @@ pub(super) struct Socket {
 impl Socket {
     pub(super) fn new(tcp: TcpStream) -> io::Result<Self> {
         tcp.set_nodelay(true)?;
-        Ok(Self { tcp, has_read: Arc::default() })
+        Ok(Self { tcp: BufReader::with_capacity(BUFFER_BYTES, tcp), has_read: Arc::default() })
     }
 }
 

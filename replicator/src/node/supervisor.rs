@@ -13,7 +13,7 @@ use tidepost_wire::SecretKey;
 use tokio::sync::watch;
 
 use super::changes::Watchers;
-use super::engine::{Clock, Ending, Engine, Opened, STUCK_COMMIT};
+use super::engine::{Clock, Ending, Engine, Opened, STUCK_COMMIT, Seat};
 use super::mailbox::{Mailbox, Message};
 use super::network::Network;
 use super::writer::{WriterThread, start_tidying};
@@ -37,7 +37,8 @@ pub(super) struct Supervisor {
     applies: Applies,
     mode: Mode,
     observer: Observer,
-    mailbox: Mailbox,
+    pub(super) mailbox: Mailbox,
+    pub(super) inbox: Receiver<Message>,
     /// From the first opening, and from the end of the last.
     pub(super) first_status: Option<Status>,
     last_status: Option<Status>,
@@ -49,7 +50,11 @@ pub(super) struct Supervisor {
 }
 
 impl Supervisor {
-    pub(super) fn new(options: super::Options, network: Network, mailbox: Mailbox) -> Self {
+    pub(super) fn new(
+        options: super::Options,
+        network: Network,
+        (mailbox, inbox): (Mailbox, Receiver<Message>),
+    ) -> Self {
         let super::Options { data, key, settings, applies, mode, observer, .. } = options;
         let (first_status, last_status, failure, clock) = (None, None, None, Clock::start());
         Self {
@@ -64,6 +69,7 @@ impl Supervisor {
             mode,
             observer,
             mailbox,
+            inbox,
             first_status,
             last_status,
             failure,
@@ -106,11 +112,16 @@ impl Supervisor {
     }
 
     /// Runs until it is stopped, or meets what opening again cannot mend.
-    pub(super) fn run(mut self, mut opened: Result<Opened>, inbox: &Receiver<Message>) -> Result<()> {
+    pub(super) fn run(mut self, mut opened: Result<Opened>) -> Result<()> {
         let mut wait = FIRST_WAIT;
         loop {
             let began = Instant::now();
-            match opened.and_then(|opened| self.run_engine(opened, inbox)) {
+            let ending;
+            (self, ending) = match opened {
+                Ok(opened) => self.run_engine(opened),
+                Err(error) => (self, Err(error)),
+            };
+            match ending {
                 Ok(Ending::Stuck) => {
                     return Err(StoreError::io("write", format!("the disk gave no answer in {STUCK_COMMIT:?}")));
                 }
@@ -123,7 +134,7 @@ impl Supervisor {
                         self.report(&Event::Failed { cause: error.to_string() });
                     }
                     wait = if began.elapsed() > PROVEN_AFTER { FIRST_WAIT } else { LONGEST_WAIT.min(wait * 2) };
-                    self.stand_in(inbox, wait);
+                    self.stand_in(wait);
                     if self.is_stopping {
                         return Err(error);
                     }
@@ -136,32 +147,39 @@ impl Supervisor {
         }
     }
 
-    fn run_engine(&mut self, opened: Opened, inbox: &Receiver<Message>) -> Result<Ending> {
+    fn run_engine(mut self, opened: Opened) -> (Self, Result<Ending>) {
         self.openings += 1;
         // A commit whose sync failed may be there after all.
         self.watchers.wake_all();
-        let writer = WriterThread::start(&opened.disk, self.data.clone(), self.openings, self.mailbox.clone())?;
-        let mut engine = Engine::new(opened, writer, self);
-        let ending = engine.run(inbox);
-        let Engine { opened, writer, replies, .. } = { engine };
+        let (seat, post) = (Arc::<Seat>::default(), (self.openings, self.mailbox.clone()));
+        let writer = match WriterThread::start(&opened.disk, self.data.clone(), post, Arc::downgrade(&seat)) {
+            Ok(writer) => writer,
+            Err(error) => return (self, Err(error)),
+        };
+        let (engine, ending) = seat.run(Engine::new(opened, writer, self));
+        let Engine { opened, writer, replies, mut supervisor, .. } = { engine };
         if let Err(error) = &ending {
             replies.into_values().for_each(|waiting| drop(waiting.send(Err(Error::Interrupted(error.to_string())))));
         }
-        self.last_status = opened.core.status().ok().or(self.last_status.take());
+        supervisor.last_status = opened.core.status().ok().or(supervisor.last_status.take());
         if !matches!(ending, Ok(Ending::Stuck)) {
             writer.finish();
         }
-        ending
+        if matches!(ending, Ok(Ending::Stopped)) && supervisor.mode != Mode::Inspect && !supervisor.is_full() {
+            // If this fails, the next start only has more to read.
+            let _ = opened.disk.close();
+        }
+        (supervisor, ending)
     }
 
     /// Answers for the protocol while there is none, for this long.
-    fn stand_in(&mut self, inbox: &Receiver<Message>, time: Duration) {
+    fn stand_in(&mut self, time: Duration) {
         let until = Instant::now() + time;
         let (cause, disk_full) = (self.failure.clone().unwrap_or("it is being opened again".into()), self.is_full());
         let error = Error::Unavailable { cause, disk_full };
         while !self.is_stopping
             && let Some(left) = until.checked_duration_since(Instant::now())
-            && let Ok(message) = inbox.recv_timeout(left)
+            && let Ok(message) = self.inbox.recv_timeout(left)
         {
             match message {
                 Message::Input(input) => self.note(&input),

@@ -2,60 +2,89 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use tidepost_queues::{Commit, LocalDisk, Result, StoreError, Writer};
+use tidepost_queues::{Commit, CommitNumber, Durable, LocalDisk, Result, StoreError, Writer};
 
+use super::bells::{Bells, Call};
+use super::engine::Seat;
 use super::mailbox::{Mailbox, Message};
 
-/// How often an idle writer measures the free space. A busy one does after each commit.
+/// The free space is measured this often, and whenever this much has been written.
 const MEASURE_EVERY: Duration = Duration::from_millis(200);
+const MEASURE_BYTES: u64 = 32 << 10;
 const TIDY_EVERY: Duration = Duration::from_millis(500);
 
 pub(super) struct WriterThread {
-    commits: Sender<Arc<Commit>>,
-    thread: JoinHandle<()>,
+    bells: Arc<Bells>,
+    thread: Option<JoinHandle<()>>,
     /// When it was given the commit that it has not answered.
     pub(super) busy_since: Option<Instant>,
 }
 
 impl WriterThread {
-    pub(super) fn start(disk: &Arc<LocalDisk>, data: PathBuf, opening: u64, mailbox: Mailbox) -> Result<Self> {
-        let (mut writer, (commits, to_write)) = (Writer::new(disk.clone()), mpsc::channel::<Arc<Commit>>());
+    /// What it has to tell goes to the mailbox under the number of this opening of the data.
+    pub(super) fn start(
+        disk: &Arc<LocalDisk>,
+        data: PathBuf,
+        (opening, mailbox): (u64, Mailbox),
+        seat: Weak<Seat>,
+    ) -> Result<Self> {
+        let (mut writer, bells) = (Writer::new(disk.clone()), mailbox.bells.clone());
+        let (mut measured_at, mut unmeasured_bytes) = (Instant::now(), 0);
+        bells.let_writer_end(false);
         let thread = spawn("writer", move || {
             loop {
-                let written = match to_write.recv_timeout(MEASURE_EVERY) {
-                    Ok(commit) => {
-                        let began = Instant::now();
-                        // A panic in the database would otherwise leave the engine waiting for ever.
-                        let result = catch_unwind(AssertUnwindSafe(|| writer.write(&commit)));
-                        Some((
-                            result.unwrap_or_else(|_| Err(StoreError::io("write", "the database failed"))),
-                            began.elapsed(),
-                        ))
+                let written = match mailbox.bells.wait_as_writer(MEASURE_EVERY) {
+                    Call::Write(commit) => {
+                        unmeasured_bytes += commit.bytes();
+                        let written = timed_write(&mut writer, &commit);
+                        mailbox.bells.written();
+                        Some(written)
                     }
-                    Err(RecvTimeoutError::Timeout) => None,
-                    Err(RecvTimeoutError::Disconnected) => return,
+                    Call::Step => None,
+                    Call::End => return,
                 };
-                mailbox.post(Message::Writer { opening, free_bytes: LocalDisk::free_bytes(&data).ok(), written });
+                let mut free_bytes = None;
+                if unmeasured_bytes >= MEASURE_BYTES || measured_at.elapsed() >= MEASURE_EVERY {
+                    (free_bytes, measured_at, unmeasured_bytes) =
+                        (LocalDisk::free_bytes(&data).ok(), Instant::now(), 0);
+                }
+                mailbox.post_silently(Message::Writer { opening, free_bytes, written });
+                if !seat.upgrade().is_some_and(|seat| seat.step_in()) {
+                    mailbox.bells.ring_for_protocol();
+                }
             }
         })?;
-        Ok(Self { commits, thread, busy_since: None })
+        Ok(Self { bells, thread: Some(thread), busy_since: None })
     }
 
-    pub(super) fn write(&mut self, commit: Arc<Commit>) -> Result<()> {
+    pub(super) fn write(&mut self, commit: Arc<Commit>) {
         self.busy_since = Some(Instant::now());
-        self.commits.send(commit).map_err(|_| StoreError::io("write", "the writer has ended"))
+        self.bells.hand_over(commit);
     }
 
     /// Waits until it has let go of the disk.
-    pub(super) fn finish(self) {
-        drop(self.commits);
-        let _ = self.thread.join();
+    pub(super) fn finish(mut self) {
+        let thread = self.thread.take();
+        drop(self);
+        let _ = thread.map(JoinHandle::join);
     }
+}
+
+impl Drop for WriterThread {
+    fn drop(&mut self) {
+        self.bells.let_writer_end(true);
+    }
+}
+
+fn timed_write(writer: &mut Writer, commit: &Commit) -> (Result<Durable<CommitNumber>>, Duration) {
+    let began = Instant::now();
+    // A panic in the database would otherwise leave the engine waiting for ever.
+    let result = catch_unwind(AssertUnwindSafe(|| writer.write(commit)));
+    (result.unwrap_or_else(|_| Err(StoreError::io("write", "the database failed"))), began.elapsed())
 }
 
 /// Tidies the disk for as long as it is open.

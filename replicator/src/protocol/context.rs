@@ -11,7 +11,7 @@ use tidepost_wire::{BadSignature, Frame, Malformed, Position, SecretKey, ServerN
 
 use super::link::Vouched;
 use super::origin::Synced;
-use super::{Action, ConnectionId, Now, Reply, Ticket};
+use super::{Action, Changed, ConnectionId, Now, Reply, Ticket};
 use crate::{Applies, Event, Settings};
 
 /// Something that may be done only after a sync.
@@ -35,7 +35,7 @@ pub(super) enum Effect {
         end: u64,
     },
     /// Notices may be sent for the commit index through here, and these streams have changed.
-    Committed(Position, Vec<StreamRef>),
+    Committed(Position, Vec<Changed>),
     /// The next step of forgetting a stream may be taken.
     Erased,
 }
@@ -114,6 +114,16 @@ impl Context {
 
     pub(super) fn after_sync(&mut self, effect: Effect) {
         self.gate.hold(&self.store, effect);
+    }
+
+    /// Wakes the readers of these streams, and lets notices leave, once the history so far is on disk.
+    pub(super) fn tell_of_commit(&mut self, changed: Vec<Changed>) {
+        self.after_sync(Effect::Committed(self.store.position(), changed));
+    }
+
+    /// The same for a change that is not a new run.
+    pub(super) fn tell_of_change(&mut self, stream: &StreamRef) {
+        self.tell_of_commit(vec![Changed { stream: stream.clone(), newest: None }]);
     }
 
     pub(super) fn reply(&mut self, ticket: Ticket, reply: Reply) {

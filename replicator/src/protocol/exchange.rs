@@ -187,7 +187,8 @@ impl Exchange {
         self.words.check(Statement::outcomes(cx.name(), &sealed.encoded), &sealed.word)?;
         let outcomes: Outcomes = decode(&sealed.encoded)?;
         let batch = queues.outbox.batch_for(cx, &outcomes)?;
-        let (host, last, accepted_at, payload) = (&queues.peer, batch.last, batch.time, &batch.payload);
+        let (host, last, accepted_at, payload) =
+            (&queues.peer, batch.last, &|number| batch.time_of(number), &batch.payload);
         let settlement = Settlement { host, last, accepted_at, payload, outcomes: &outcomes, sealed };
         settlement.record(cx, &mut shared.waiters, |stream| queues.copies(stream))?;
         let acked = queues.outbox.settled(cx, &batch)?;

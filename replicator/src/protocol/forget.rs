@@ -38,7 +38,7 @@ impl Core {
         }
         if !self.forgetting.streams.contains_key(&stream) {
             cx.store.begin_forgetting(&stream)?;
-            cx.after_sync(Effect::Committed(cx.store.position(), vec![stream.clone()]));
+            cx.tell_of_change(&stream);
             match self.peers.get_mut(&stream.host) {
                 Some(host) => {
                     host.reconsider(cx, &mut self.shared)?;

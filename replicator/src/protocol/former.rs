@@ -37,7 +37,7 @@ impl Core {
                 Ok(batch) => {
                     for ((id, stream), (_, delta)) in deltas.into_iter().zip(batch.runs().iter().flat_map(Run::deltas))
                     {
-                        cx.store.add_dead_letter(id, stream, delta, cause.clone(), sent.time)?;
+                        cx.store.add_dead_letter(id, stream, delta, cause.clone(), sent.time_of(id.number))?;
                     }
                     sent.clone()
                 }

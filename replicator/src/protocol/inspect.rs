@@ -6,12 +6,14 @@ use std::collections::BTreeMap;
 use tidepost_queues::{DeadLetter, DeadQueue, KnownKeys, Result, Rows, Tally};
 use tidepost_wire::{Position, StreamRef, Timestamp};
 
-use super::Core;
 use super::origin::Outbox;
 use super::peer::Peer;
-use crate::{DeadLetters, Depth, FormerPeer, Head, Health, PeerStatus, Status};
+use super::{Changed, Core};
+use crate::{DeadLetters, Depth, FormerPeer, Head, Health, PeerStatus, Status, reading};
 
 const BROKEN_LISTED: usize = 1000;
+/// The longest run that is kept in memory for the readers who wait on its stream.
+const NEWEST_BYTES: u64 = 32 << 10;
 
 impl Core {
     pub fn rows(&self) -> &Rows {
@@ -42,6 +44,17 @@ impl Core {
             }
         }
         Ok(head)
+    }
+
+    /// Where a stream stands after a change that is on disk, whatever has been written since. If its
+    /// newest run is short, the head holds that too. It is `None` where only [`Core::head`] can tell.
+    pub fn head_after(&self, change: &Changed) -> Option<Head> {
+        let ((position, state), store) = (change.newest.as_ref()?, &self.cx.store);
+        let (now, run) = (self.head(&change.stream, false).ok()?, store.history_if_kept(*position).ok()??.run);
+        let is_short = run.payload.length() <= NEWEST_BYTES && state.life.is_some();
+        let newest = if is_short { reading::deltas_of(store, &run, true).ok()? } else { Vec::new() };
+        let is_sound = now.broken.is_none() && now.committed.mark.place.index >= state.mark.place.index;
+        is_sound.then(|| Head { committed: state.clone(), state: state.clone(), newest: newest.into(), ..now })
     }
 
     pub fn status(&self) -> Result<Status> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidepost_queues::{CommitNumber, Durable};
-use tidepost_wire::{DeltaId, Frame, PublicKey, ServerName, StreamRef, Timestamp};
+use tidepost_wire::{DeltaId, Frame, Position, PublicKey, ServerName, StreamRef, StreamState, Timestamp};
 
 use crate::{Amended, Amendment, Event, PeerSettings, Receipt, Refusal, Settings, Submission};
 
@@ -53,7 +53,7 @@ pub enum Input {
     Forget(Ticket, StreamRef),
     /// A stream that expires when idle has been read here.
     Renew(StreamRef),
-    /// The free bytes on the disk. To be given right after each [`Input::Synced`], and now and then besides.
+    /// The free bytes on the disk. To be given right after the [`Input::Synced`] of a large commit, and now and then besides.
     DiskFree(u64),
     /// Answers whoever waits, ends the links and records a clean exit.
     Stop,
@@ -90,7 +90,15 @@ pub enum Action {
     Reply(Ticket, Reply),
     Report(Event),
     /// Wakes the readers of these streams, whose changes are on disk.
-    Changed(Vec<StreamRef>),
+    Changed(Vec<Changed>),
+}
+
+/// A stream that has changed.
+#[derive(Debug)]
+pub struct Changed {
+    pub stream: StreamRef,
+    /// If a run has committed: its position, and the state after it.
+    pub newest: Option<(Position, StreamState)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

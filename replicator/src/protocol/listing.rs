@@ -120,7 +120,13 @@ impl Core {
         }
         let entry = store.host_entry(number)?;
         let receipt = store.batch_receipt(entry.last)?;
-        self.list_batch(page, (entry.last, receipt), (&entry.origin, self.cx.name()), Queue::Inbound, entry.time);
+        self.list_batch(
+            page,
+            (entry.last, receipt),
+            (&entry.origin, self.cx.name()),
+            Queue::Inbound,
+            [(0..=u64::MAX, entry.time)],
+        );
         Ok(Some(At::HostFifo(number + 1..numbers.end)))
     }
 
@@ -139,12 +145,18 @@ impl Core {
         let (rows, lane) = (ROWS.min(PAGE / first.deltas as usize), first.last.lane);
         let rest = store.sent_batches(&host, first.end.deltas, offsets.end, rows)?;
         let mut receipts: BTreeMap<_, _> = store.batch_receipts_from(first.last, rows + 1)?.into_iter().collect();
-        for SentBatch { last, end, time, .. } in [first].into_iter().chain(rest) {
+        for sent @ SentBatch { last, end, .. } in [first].iter().chain(&rest) {
             if page.is_full() || last.lane != lane {
                 break;
             }
             let queue = if end.deltas <= cursors.acked.deltas { Queue::Unsettled } else { Queue::Outbound };
-            self.list_batch(page, (last, receipts.remove(&last.number)), (&host, &host), queue, time);
+            // Batches may have been gathered since the last page, so that this one reaches beyond the offsets.
+            let (from, through) =
+                (last.number + 1 - (end.deltas - offsets.start), last.number - end.deltas.saturating_sub(offsets.end));
+            let stretches = sent
+                .stretches()
+                .map(|(numbers, time)| (from.max(*numbers.start())..=through.min(*numbers.end()), time));
+            self.list_batch(page, (*last, receipts.remove(&last.number)), (&host, &host), queue, stretches);
             offsets.start = end.deltas;
         }
         Ok(At::Sent(host, offsets))
@@ -156,15 +168,15 @@ impl Core {
         (last, receipt): (DeltaId, Option<BatchReceipt>),
         (peer, host): (&ServerName, &ServerName),
         queue: Queue,
-        time: Timestamp,
+        stretches: impl IntoIterator<Item = (RangeInclusive<u64>, Timestamp)>,
     ) {
-        if let Some(BatchReceipt::Waiting { spans, .. }) = receipt {
-            for span in spans {
-                page.add(
-                    self.queued(last, peer, span.stream.at(host), queue, time),
-                    span.first..=span.last,
-                    &span.dropped,
-                );
+        let Some(BatchReceipt::Waiting { spans, .. }) = receipt else { return };
+        for (numbers, time) in stretches {
+            let (from, through) = numbers.into_inner();
+            let later = &spans[spans.partition_point(|span| span.last < from)..];
+            for span in later.iter().take_while(|span| span.first <= through) {
+                let like = self.queued(last, peer, span.stream.at(host), queue, time);
+                page.add(like, span.first.max(from)..=span.last.min(through), &span.dropped);
             }
         }
     }

@@ -46,7 +46,7 @@ impl Core {
             Some(Location::Sent(stream, batch)) => {
                 let (host, cursors) = (stream.host.clone(), store.outbox_cursors(&stream.host)?);
                 let queue = if batch.end.deltas <= cursors.acked.deltas { Queue::Unsettled } else { Queue::Outbound };
-                let queued = self.queued(id, &host, stream, queue, batch.time);
+                let queued = self.queued(id, &host, stream, queue, batch.time_of(id.number));
                 (queued, in_batch(&batch.payload), !cursors.may_have_sent(&batch))
             }
             Some(Location::HostFifo(stream, entry)) => {

@@ -39,7 +39,7 @@ use self::exchange::Shared;
 use self::follower::Refolding;
 use self::forget::Forgetting;
 use self::host::HostFifo;
-pub use self::io::{Action, ConnectionId, Input, Now, Reply, Ticket};
+pub use self::io::{Action, Changed, ConnectionId, Input, Now, Reply, Ticket};
 pub use self::listing::QueueCursor;
 use self::origin::{Lanes, Outbox, Waiters};
 use self::peer::Peer;

@@ -24,7 +24,7 @@ impl Sim {
         self.world.servers[&name(server)].core.is_some()
     }
 
-    pub(super) fn core(&self, server: &str) -> &Core {
+    pub fn core(&self, server: &str) -> &Core {
         self.world.servers[&name(server)].core.as_ref().unwrap_or_else(|| panic!("{server} is not running"))
     }
 

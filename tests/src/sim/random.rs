@@ -43,6 +43,8 @@ pub fn random_run(seed: u64, sabotage: Option<Sabotage>) -> Sim {
             run.fault()
         } else if run.rng.u8(..8) == 0 {
             run.operate()
+        } else if run.rng.u8(..150) == 0 {
+            run.trickle()
         } else {
             run.work()
         }
@@ -119,6 +121,25 @@ impl Run {
                 self.sim.input(server, Input::Cancel(tickets[0]));
             }
         }
+    }
+
+    /// Queues enough for a held host, a batch at a time, that some of it is gathered.
+    fn trickle(&mut self) {
+        let (origin, host) = self.pair();
+        self.sim.hold(origin, host, true);
+        for _ in 0..self.rng.usize(8..24) {
+            if self.sim.is_running(origin) {
+                let stream = format!("{}@{host}", self.pick(&STREAMS));
+                let submission = if self.rng.bool() {
+                    self.workload.submission(&stream, None)
+                } else {
+                    self.workload.long_append(host)
+                };
+                self.sim.submit_all(origin, [submission]);
+                self.sim.run_for(Duration::from_millis(self.rng.u64(..100)));
+            }
+        }
+        self.sim.hold(origin, host, self.rng.bool());
     }
 
     fn submission(&mut self, server: &str) -> Submission {

@@ -37,6 +37,12 @@ impl Workload {
         submission
     }
 
+    /// One that is long, and yet too short for a segment.
+    pub(super) fn long_append(&mut self, host: &str) -> Submission {
+        self.written += 1;
+        append(&format!("a@{host}"), &format!("{}.{}", self.written, noise(self.written as u64, 30_000)))
+    }
+
     fn for_a_ledger(&mut self, stream: &str, tail: Option<Tail>) -> Submission {
         match self.rng.u8(..40) {
             0 => change(stream, Change::Delete),

@@ -236,7 +236,12 @@ impl World {
                 }
             }
             Action::Close(end) => self.close(end),
-            Action::Changed(_) => {}
+            Action::Changed(changes) => {
+                let server = &self.servers[name];
+                for head in changes.iter().filter_map(|change| server.core.as_ref()?.head_after(change)) {
+                    self.checker.told_readers(name, &server.disk, &head);
+                }
+            }
             Action::Reply(ticket, reply) => {
                 format!("{reply:?}").hash(&mut self.fingerprint);
                 self.checker.replied(name, &self.servers[name].disk, ticket, &reply);

@@ -207,8 +207,8 @@ fn bytes_in(dir: &Path) -> u64 {
 fn with_keep_sent_at_zero_the_space_comes_back_after_a_drain() {
     let (mut north, mut south, _proxy) = stopped_pair();
     south.start(&["retention.keep_sent=0", "peers.north.follow=[]"]);
-    // 20 MB in segments, and 24 MB in rows.
-    for (n, length) in (0..).zip([[1_000_000; 20].as_slice(), &[40_000; 600]].concat()) {
+    // 20 MB in segments, and 24 MB in rows that are too long to be gathered.
+    for (n, length) in (0..).zip([[1_000_000; 20].as_slice(), &[50_000; 480]].concat()) {
         assert_eq!(south.post_bytes("a@north", random_bytes(n, length), false), 202);
     }
     let used = |part| bytes_in(&south.dir().join("data").join(part));
@@ -218,5 +218,5 @@ fn with_keep_sent_at_zero_the_space_comes_back_after_a_drain() {
     south.ok(DRAIN);
     wait_until("the space", || used("segments") == 0 && used("rows/keyspaces") < 2_000_000);
     assert!(used("") < 30_000_000, "all that stays is fjall's present journal");
-    assert_eq!(north.version("a"), 620);
+    assert_eq!(north.version("a"), 500);
 }

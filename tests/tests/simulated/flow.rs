@@ -6,7 +6,7 @@ use tidepost_replicator::protocol::Input;
 use tidepost_replicator::{Event, LinkState};
 use tidepost_tests::sim::{PathState, Sim, append, noise};
 
-use crate::{MS, SECOND, count, line, pair, times_of};
+use crate::{MS, SECOND, count, line, numbered, pair, times_of};
 
 /// A pair that only sends deltas, uncompressed, over this line.
 fn bare_pair(bits_per_s: u64, round_trip: Duration) -> Sim {
@@ -270,4 +270,19 @@ fn a_flapping_link_carries_large_deltas_and_large_history_together() {
         sim.cut("north", "south", PathState::Open);
     }
     assert_eq!([sim.version("north", "a@north"), sim.version("north", "own@south")], [1, 1]);
+}
+
+#[test]
+fn a_host_signs_no_more_for_many_followers_than_for_one() {
+    let signatures = |servers: &[&str]| {
+        let mut sim = Sim::seeded(1, servers);
+        sim.heal_and_settle();
+        for text in numbered(0..10) {
+            sim.append("north", "a@north", [text]);
+            sim.run_for(SECOND);
+        }
+        servers.iter().for_each(|server| assert_eq!(sim.committed(server, "a@north"), numbered(0..10)));
+        sim.status("north").signatures
+    };
+    assert_eq!(signatures(&["north", "south", "east", "west", "up", "down"]), signatures(&["north", "south"]));
 }

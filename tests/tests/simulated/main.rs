@@ -4,6 +4,7 @@ mod applies;
 mod conditions;
 mod disks;
 mod flow;
+mod gathering;
 mod operator;
 mod reported_faults;
 mod seeds;
@@ -13,16 +14,31 @@ mod trust;
 
 use std::time::Duration;
 
-use tidepost_replicator::protocol::Reply;
+use tidepost_replicator::protocol::{Input, Reply, Ticket};
 use tidepost_replicator::{DeadCause, Event, Progress, Submission};
-use tidepost_tests::sim::Sim;
-use tidepost_wire::{Outcome, Rejection};
+use tidepost_tests::sim::{PathState, Sim};
+use tidepost_wire::{DeltaId, Outcome, Rejection};
 
 /// A host and a remote whose link is up.
 fn pair(seed: u64) -> Sim {
     let mut sim = Sim::seeded(seed, &["north", "south"]);
     sim.heal_and_settle();
     sim
+}
+
+/// A pair whose link is down, and known to be.
+fn parted(seed: u64) -> Sim {
+    let mut sim = pair(seed);
+    sim.cut("north", "south", PathState::Refusing);
+    sim.run_for(SECOND);
+    sim
+}
+
+fn progress(sim: &mut Sim, server: &str, id: DeltaId) -> Progress {
+    sim.input(server, Input::Watch(Ticket(0), id, Duration::ZERO));
+    sim.run_for(SECOND);
+    let Some(Reply::Receipt(receipt)) = sim.reply(Ticket(0)) else { panic!("{server} has no receipt {id}") };
+    receipt.progress.clone()
 }
 
 fn numbered(numbers: std::ops::Range<u32>) -> Vec<String> {

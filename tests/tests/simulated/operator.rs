@@ -2,30 +2,15 @@
 
 use std::time::Duration;
 
-use tidepost_replicator::protocol::{Input, Reply, Ticket};
+use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, DeadCause, LinkState, Obstacle, Progress, Queue, Refusal, Step};
 use tidepost_tests::sim::{PathState, Sim, append, append_only, change, noise, patterns};
 use tidepost_wire::{Change, DeltaId, IdempotencyKey, Outcome, Rejection};
 
-use crate::{MS, SECOND, dead_letters, line, numbered, outcome, pair};
+use crate::{MS, SECOND, dead_letters, line, numbered, outcome, pair, parted, progress};
 
 const REQUEUE: Amendment = Amendment::Requeue { force: false };
 const UNSENT: Amended = Amended::Dropped(Queue::Outbound);
-
-/// A pair whose link is down, and known to be.
-fn parted(seed: u64) -> Sim {
-    let mut sim = pair(seed);
-    sim.cut("north", "south", PathState::Refusing);
-    sim.run_for(SECOND);
-    sim
-}
-
-fn progress(sim: &mut Sim, server: &str, id: DeltaId) -> Progress {
-    sim.input(server, Input::Watch(Ticket(0), id, Duration::ZERO));
-    sim.run_for(SECOND);
-    let Some(Reply::Receipt(receipt)) = sim.reply(Ticket(0)) else { panic!("{server} has no receipt {id}") };
-    receipt.progress.clone()
-}
 
 #[test]
 fn dropped_deltas_leave_the_queue_at_once_and_the_rest_commit_in_order() {

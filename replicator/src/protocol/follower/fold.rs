@@ -7,7 +7,7 @@ use tidepost_queues::{Result, StateOf, StoreError, StoredRun, Unfolded};
 use tidepost_wire::{ApplyName, StreamRef};
 
 use crate::apply::{self, Objection};
-use crate::protocol::context::{Context, Effect};
+use crate::protocol::context::Context;
 use crate::{Enough, Event, Head, StoredDelta, reading};
 
 /// What one step of catching up reads, and the streams that it may pass over.
@@ -127,6 +127,6 @@ fn catch_up(cx: &mut Context, Unfolded { stream, since, version }: &Unfolded) ->
         return Ok(Attempt::HasMore);
     }
     cx.store.clear_unfolded(stream);
-    cx.after_sync(Effect::Committed(cx.store.position(), vec![stream.clone()]));
+    cx.tell_of_change(stream);
     Ok(Attempt::Ended)
 }

@@ -7,6 +7,7 @@ use tidepost_queues::{Broken, Following, HeldRun, Result, StoredRun, Tally};
 use tidepost_wire::{ApplyName, HostWord, Message, Run, ServerName, StreamName, StreamRef, StreamState};
 
 use super::fold;
+use crate::protocol::Changed;
 use crate::protocol::context::{Context, Effect};
 use crate::protocol::origin::Waiters;
 use crate::{Event, Step};
@@ -192,9 +193,9 @@ impl Replica {
             }
             if let Some(state) = state {
                 let (stream, index) = (name.at(&self.host), state.mark.place.index);
-                cx.store.set_stream_state(stream.clone(), state);
+                cx.store.set_stream_state(stream.clone(), state.clone());
                 waiters.copied(cx, &stream, index);
-                changed.push(stream);
+                changed.push(Changed { stream, newest: Some((cx.store.position(), state)) });
             }
             if self.runs_of(&name).next().is_some_and(|oldest| oldest.notice.is_some()) {
                 self.noticed.insert(name);
@@ -203,7 +204,7 @@ impl Replica {
         self.stirred = fold::is_spent(cx);
         if cx.store.position() > before {
             self.update(cx, |_| {});
-            cx.after_sync(Effect::Committed(cx.store.position(), changed));
+            cx.tell_of_commit(changed);
             cx.after_sync(Effect::Report(Event::Step(Step::FollowerCommitted)));
             cx.after_sync(Effect::Report(Event::Committed { host: self.host.clone(), records }));
         }

@@ -12,8 +12,8 @@ use tidepost_wire::{
 use super::judge::{Record, objection};
 use super::rules;
 use crate::protocol::context::{Context, Effect};
-use crate::protocol::expiry;
 use crate::protocol::origin::{Settlement, Waiters};
+use crate::protocol::{Changed, expiry};
 use crate::{Event, Step, StoredDelta};
 
 /// Entries keep their parsed and hashed batches in memory up to this many bytes in all.
@@ -36,7 +36,8 @@ pub(crate) struct HostFifo {
 struct Applied {
     number: u64,
     entry: HostEntry,
-    runs: Vec<StoredRun>,
+    /// Each with its stream's state after it.
+    runs: Vec<(StoredRun, StreamState)>,
     outcomes: Outcomes,
     records: u64,
 }
@@ -144,7 +145,8 @@ impl Applied {
         self.outcomes.runs.push(RunOutcomes { stream: run.stream.clone(), index: state.mark.place.index, outcomes });
         if state.mark != placement.before {
             let payload = entry.payload.part(batch.bytes(), batch.range_of(n));
-            self.runs.push(StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld });
+            let stored = StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld };
+            self.runs.push((stored, state.clone()));
             state.life.as_ref().map(|life| expiry::used(cx, &stream.name, life)).transpose()?;
             cx.store.set_stream_state(stream, state);
         }
@@ -178,12 +180,12 @@ fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>)
     let mut statements = Vec::new();
     for (applied, encoded) in round.iter().zip(&encoded) {
         statements.push(Statement::outcomes(&applied.entry.origin, encoded));
-        statements.extend(applied.runs.iter().map(|run| Statement::notice(&run.stream.name, &run.after)));
+        statements.extend(applied.runs.iter().map(|(run, _)| Statement::notice(&run.stream.name, &run.after)));
     }
     let mut words = HostWord::seal(&host, &cx.key, &statements).into_iter();
     let mut word = || words.next().expect("there is a word for each statement");
     let records = round.iter().map(|applied| applied.records).sum();
-    let changed = round.iter().flat_map(|applied| &applied.runs).map(|run| run.stream.clone()).collect();
+    let mut changed = Vec::new();
     for (Applied { entry, runs, outcomes, .. }, encoded) in round.into_iter().zip(encoded) {
         let sealed = SealedOutcomes { encoded, word: word() };
         let duplicates = outcomes.iter().filter(|(.., outcome)| outcome.is_duplicate()).count();
@@ -197,7 +199,7 @@ fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>)
             }
         }
         if entry.origin == host {
-            let (last, accepted_at, payload) = (entry.last, entry.time, &entry.payload);
+            let (last, accepted_at, payload) = (entry.last, &|_| entry.time, &entry.payload);
             Settlement { host: &host, last, accepted_at, payload, outcomes: &outcomes, sealed }.record(
                 cx,
                 waiters,
@@ -209,10 +211,14 @@ fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>)
         if runs.is_empty() {
             cx.store.release_payload(&entry.payload)?;
         }
-        runs.into_iter().for_each(|run| cx.store.append_history(run, word()));
+        for (run, state) in runs {
+            let stream = run.stream.clone();
+            cx.store.append_history(run, word());
+            changed.push(Changed { stream, newest: Some((cx.store.position(), state)) });
+        }
     }
     cx.report(Event::Step(Step::Applied));
-    cx.after_sync(Effect::Committed(cx.store.position(), changed));
+    cx.tell_of_commit(changed);
     cx.after_sync(Effect::Report(Event::Step(Step::HostCommitted)));
     cx.after_sync(Effect::Report(Event::Committed { host, records }));
     Ok(())

@@ -32,7 +32,7 @@ impl Outbox {
         cause: &DeadCause,
     ) -> Result<SentBatch> {
         for (id, stream) in deltas {
-            cx.store.add_damaged_letter(id, stream, sent.payload, cause.clone(), sent.time)?;
+            cx.store.add_damaged_letter(id, stream, sent.payload, cause.clone(), sent.time_of(id.number))?;
         }
         Ok(sent.with_payload_kept())
     }

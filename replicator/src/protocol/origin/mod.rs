@@ -2,6 +2,7 @@
 
 mod damage;
 mod exposure;
+mod gather;
 mod kept;
 mod lanes;
 mod outbox;

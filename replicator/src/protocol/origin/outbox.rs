@@ -5,6 +5,7 @@ use std::time::Duration;
 use tidepost_queues::{BatchReceipt, OutboxCursors, Result, SentBatch, Tally, Waits};
 use tidepost_wire::{Batch, LaneOffer, Message, Outcomes, ServerName, limits};
 
+use super::gather::Loose;
 use crate::protocol::context::{Context, Effect, Trouble, ensure};
 use crate::{Event, Step};
 
@@ -33,6 +34,7 @@ pub(crate) struct Outbox {
     /// The outbound queue holds only no-ops before this offset, and whether it holds a delta just after it.
     pub(super) void_through: u64,
     pub(super) has_found_oldest: bool,
+    pub(super) loose: Loose,
     /// Since when the next outcome has been due.
     awaited_since: Duration,
 }
@@ -49,6 +51,7 @@ impl Outbox {
             reach_bytes,
             void_through,
             has_found_oldest,
+            loose: Loose::default(),
             awaited_since,
         };
         outbox.await_sync(cx);
@@ -66,6 +69,7 @@ impl Outbox {
 
     /// Step 1. A crash before the sync loses the batch, and nobody has been told that it was queued.
     pub(crate) fn enqueue(&mut self, cx: &mut Context, batch: &Batch) -> Result<()> {
+        self.gather_before(cx, batch)?;
         cx.store.enqueue_outbound(batch, cx.now.wall, &mut self.cursors)?;
         cx.store.set_batch_receipt(batch.last(), BatchReceipt::submitted(batch, Waits::Sent(self.cursors.end.deltas)));
         self.expose(cx);

@@ -14,7 +14,8 @@ use crate::protocol::context::{Context, Effect};
 pub(crate) struct Settlement<'a> {
     pub(crate) host: &'a ServerName,
     pub(crate) last: DeltaId,
-    pub(crate) accepted_at: Timestamp,
+    /// By lane number.
+    pub(crate) accepted_at: &'a dyn Fn(u64) -> Timestamp,
     pub(crate) payload: &'a Extent,
     pub(crate) outcomes: &'a Outcomes,
     pub(crate) sealed: SealedOutcomes,
@@ -59,7 +60,10 @@ impl Settlement<'_> {
             }
         }
         self.keep_as_dead_letters(cx, &unheard)?;
-        cx.report(Event::Settled { host: self.host.clone(), delay: cx.now.wall.since(self.accepted_at) });
+        cx.report(Event::Settled {
+            host: self.host.clone(),
+            delay: cx.now.wall.since((self.accepted_at)(self.outcomes.first)),
+        });
         Ok(())
     }
 
@@ -74,11 +78,12 @@ impl Settlement<'_> {
         let mut slots = batch.iter().flat_map(Batch::runs).flat_map(|run| (run.first..).zip(&run.slots));
         for &(id, stream, reason) in rejected {
             let (stream, cause) = (stream.at(self.host), DeadCause::Rejected(reason.clone()));
+            let time = (self.accepted_at)(id.number);
             // Our own slot says whether it was dropped. The host's word does only if that cannot be read.
             match slots.find(|(number, _)| *number == id.number).map(|(_, slot)| slot.delta()) {
-                Some(Some(delta)) => cx.store.add_dead_letter(id, stream.clone(), delta, cause, self.accepted_at)?,
+                Some(Some(delta)) => cx.store.add_dead_letter(id, stream.clone(), delta, cause, time)?,
                 None if *reason != Rejection::Dropped => {
-                    cx.store.add_damaged_letter(id, stream.clone(), *self.payload, cause, self.accepted_at)?;
+                    cx.store.add_damaged_letter(id, stream.clone(), *self.payload, cause, time)?;
                 }
                 _ => continue,
             }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use tidepost_queues::Store;
 use tidepost_replicator::protocol::{ConnectionId, Reply, Ticket};
-use tidepost_replicator::{Amendment, Submission};
+use tidepost_replicator::{Amendment, Head, Submission};
 use tidepost_wire::{Delta, DeltaId, Frame, ServerName, StreamRef};
 
 use self::balances::Balances;
@@ -70,6 +70,10 @@ impl Checker {
 
     pub(super) fn sent(&mut self, name: &ServerName, disk: &SimDisk, from: ConnectionId, frame: &Frame) {
         self.vouching.sent(name, &synced(name, disk), from, frame);
+    }
+
+    pub(super) fn told_readers(&self, name: &ServerName, disk: &SimDisk, head: &Head) {
+        vouching::head(name, &synced(name, disk), head);
     }
 
     /// Looks at a disk that may have changed.

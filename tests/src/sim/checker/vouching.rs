@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bytes::Bytes;
 use tidepost_queues::{BatchReceipt, Store, Waits};
 use tidepost_replicator::protocol::ConnectionId;
-use tidepost_replicator::{Progress, Receipt};
+use tidepost_replicator::{Head, Progress, Receipt};
 use tidepost_wire::{Ack, Batch, DeltaId, Frame, Hash, Message, Partial, Run, ServerName, StreamRef};
 
 use super::promise;
@@ -145,6 +145,11 @@ pub(super) fn receipt(name: &ServerName, store: &Store, Receipt { id, progress, 
         is_stored(store, *id)
     };
     promise!(1, holds, "{name} answered {progress:?} for {id} before its sync");
+}
+
+pub(super) fn head(name: &ServerName, store: &Store, head: &Head) {
+    let reach = (head.stream.clone(), head.state.mark.place.index);
+    promise!(1, is_committed(store, &reach), "{name} showed its readers {reach:?} before its commit");
 }
 
 fn is_stored(store: &Store, id: DeltaId) -> bool {
