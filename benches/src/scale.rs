@@ -81,20 +81,17 @@ fn backlog(program: &Path, count: usize) -> Figures {
     let mut pair = Tidepost::start(program, Route::RemoteToHost, Format::Binary, false);
     pair.stop_second();
     pair.write(&records, load);
-    let (queueing_mib, mut began) = (peak_mib(&pair.south), Instant::now());
-    pair.restart_remote(|| {
-        disk::settle();
-        began = Instant::now();
-    });
-    assert_eq!(pair.south.post_bytes("probe@north", b"probe".into(), false), 202);
-    let (restart, began) = (began.elapsed(), Instant::now());
+    let queueing_mib = peak_mib(&pair.south);
+    let [after_kill, after_stop] = [Server::kill, Server::stop].map(|end| pair.restart_remote(end).as_secs_f64() * 1e3);
+    let began = Instant::now();
     pair.start_second();
     wait_until("the drain", || pair.readable() == count);
     let figures = vec![
         ("Peak MiB at the origin", Target::Under(256.0), queueing_mib.max(peak_mib(&pair.south))),
         ("Peak MiB at the host", Target::Under(256.0), peak_mib(&pair.north)),
         ("Records drained a second", Target::AtLeastTimes(0.8), count as f64 / began.elapsed().as_secs_f64()),
-        ("Restart until an append is accepted, ms", Target::AtMostTimes(3.0), restart.as_secs_f64() * 1e3),
+        ("Restart until an append is accepted, ms", Target::AtMostTimes(3.0), after_stop),
+        ("The same after `kill -9`", Target::AtMostTimes(3.0), after_kill),
     ];
     pair.read(&mut Audit::new(&records, 1));
     figures

@@ -77,7 +77,7 @@ fn run_work(programs: &Programs, work: &Work, is_tiny: bool, results: &mut Resul
 /// For each payload byte, in a run of its own that is not timed.
 fn link_bytes(programs: &Programs, work: &Work, all: &Records) -> f64 {
     let (mut pair, records) =
-        (Tidepost::start(programs.tidepost(), work.route, work.format, true), all.first(all.count().div_ceil(4)));
+        (Tidepost::start(programs.tidepost(), work.route, work.format, true), all.first(all.count().div_ceil(10)));
     let before = pair.link_bytes();
     Round::run(work, System::Tidepost, &mut pair, &records);
     (pair.link_bytes() - before) as f64 / records.payload_bytes() as f64

@@ -45,7 +45,6 @@ const BATCHES: Work = Work {
     beside: None,
     targets: &[(System::Nats, 5.0), (System::NatsAlways, 75.0), (System::Rabbitmq, 25.0)],
 };
-const SINGLES: Load = Load::Singles { writers: 256 };
 const DRAIN: Work = Work {
     id: "drain",
     name: "Drain, queued in batches",
@@ -87,7 +86,7 @@ pub(super) const WORKS: [Work; 8] = [
     Work {
         id: "singles",
         name: "One a request, 256 writers",
-        load: SINGLES,
+        load: Load::Singles { writers: 256 },
         counts: [150_000, 200_000, 12_000, 40_000],
         targets: &[(System::NatsAlways, 6.0)],
         ..BATCHES
@@ -95,9 +94,9 @@ pub(super) const WORKS: [Work; 8] = [
     DRAIN,
     Work {
         id: "drain-singles",
-        name: "Drain, queued one a request",
-        load: SINGLES,
-        counts: [200_000, 0, 0, 0],
+        name: "Drain, queued one at a time",
+        load: Load::Singles { writers: 1 },
+        counts: [100_000, 0, 0, 0],
         beside: Some(DRAIN.id),
         ..DRAIN
     },

@@ -65,12 +65,16 @@ impl Tidepost {
         self.proxy.as_ref().expect("it was started to count its link").bytes().iter().sum()
     }
 
-    /// Restarts the remote, at the address that the host knows.
-    pub(crate) fn restart_remote(&mut self, after_stop: impl FnOnce()) {
+    /// Ends the remote by `end`, and starts it again at the address that the host knows. Gives the
+    /// time from the start of its process until it has accepted an append.
+    pub(crate) fn restart_remote(&mut self, end: fn(&mut Server)) -> Duration {
         let listen = format!("link.listen={}", self.south.address("link"));
-        self.south.stop();
-        after_stop();
+        end(&mut self.south);
+        crate::disk::settle();
+        let began = Instant::now();
         self.south.launch(&[SETTINGS[0], &listen]);
+        assert_eq!(self.south.post_bytes("probe@north", b"probe".into(), false), 202);
+        began.elapsed()
     }
 
     fn content_type(&self) -> &'static str {
