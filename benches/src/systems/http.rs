@@ -1,35 +1,69 @@
-//! One connection to Tidepost's API. It has no pool above it, since the client shares the servers' cores.
+//! Connections to Tidepost's API. The client shares the servers' cores, so it does as little as it can.
 
-use bytes::Bytes;
-use http_body_util::Full;
+use std::io::Write;
+
+use bytes::{Buf, Bytes};
+use http_body_util::Empty;
+use hyper::Request;
 use hyper::body::Incoming;
-use hyper::client::conn::http1::{SendRequest, handshake};
-use hyper::header::{AUTHORIZATION, HOST, HeaderValue};
-use hyper::http::request::Builder;
+use hyper::client::conn::http1::handshake;
+use hyper::header::{AUTHORIZATION, HOST};
 use hyper_util::rt::TokioIo;
 use tidepost_tests::process::Server;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-pub(super) struct Connection {
-    sender: SendRequest<Full<Bytes>>,
-    token: HeaderValue,
+async fn connect(server: &Server) -> TcpStream {
+    let socket = TcpStream::connect(server.address("api")).await.unwrap();
+    socket.set_nodelay(true).unwrap();
+    socket
 }
 
-impl Connection {
-    pub(super) async fn to(server: &Server) -> Self {
-        let socket = TcpStream::connect(server.address("api")).await.unwrap();
-        socket.set_nodelay(true).unwrap();
-        let (sender, carrying) = handshake(TokioIo::new(socket)).await.unwrap();
-        tokio::spawn(carrying);
-        Self { sender, token: format!("Bearer {}", server.token()).parse().unwrap() }
+/// Gives the body of the answer, which must be a success, as it comes.
+pub(super) async fn get(server: &Server, path: &str) -> Incoming {
+    let (mut sender, carrying) = handshake(TokioIo::new(connect(server).await)).await.unwrap();
+    tokio::spawn(carrying);
+    let request = Request::get(path).header(HOST, "localhost");
+    let request = request.header(AUTHORIZATION, format!("Bearer {}", server.token())).body(Empty::<Bytes>::new());
+    let response = sender.send_request(request.unwrap()).await.unwrap();
+    assert!(response.status().is_success(), "a request got {}", response.status());
+    response.into_body()
+}
+
+/// Posts to one path again and again, as a load generator does: most of the request's head is made only once.
+pub(super) struct Poster {
+    socket: TcpStream,
+    head: Vec<u8>,
+    fixed_bytes: usize,
+    answer: Vec<u8>,
+}
+
+impl Poster {
+    /// Here and in [`Poster::post`], each line of `headers` has its end.
+    pub(super) async fn to(server: &Server, path: &str, headers: &str) -> Self {
+        let token = server.token();
+        let head = format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\n{headers}");
+        Self { socket: connect(server).await, fixed_bytes: head.len(), head: head.into(), answer: Vec::new() }
     }
 
-    /// Gives the body of the answer, which must be a success.
-    pub(super) async fn send(&mut self, request: Builder, body: Bytes) -> Incoming {
-        let request = request.header(HOST, HeaderValue::from_static("localhost")).header(AUTHORIZATION, &self.token);
-        self.sender.ready().await.unwrap();
-        let response = self.sender.send_request(request.body(Full::new(body)).unwrap()).await.unwrap();
-        assert!(response.status().is_success(), "a request got {}", response.status());
-        response.into_body()
+    /// Returns once the whole answer has come, which must be a success.
+    pub(super) async fn post(&mut self, headers: &str, body: &[u8]) {
+        self.head.truncate(self.fixed_bytes);
+        write!(self.head, "{headers}content-length: {}\r\n\r\n", body.len()).unwrap();
+        self.socket.write_all_buf(&mut Buf::chain(&self.head[..], body)).await.unwrap();
+        self.answer.clear();
+        while !is_whole(&self.answer) {
+            self.answer.reserve(1024);
+            assert!(self.socket.read_buf(&mut self.answer).await.unwrap() > 0, "the connection was closed");
+        }
     }
+}
+
+fn is_whole(answer: &[u8]) -> bool {
+    let mut headers = [httparse::EMPTY_HEADER; 16];
+    let mut response = httparse::Response::new(&mut headers);
+    let httparse::Status::Complete(head_bytes) = response.parse(answer).unwrap() else { return false };
+    assert!(matches!(response.code, Some(200..300)), "a request got {}", String::from_utf8_lossy(answer));
+    let length = response.headers.iter().find(|header| header.name == "content-length");
+    answer.len() >= head_bytes + length.map_or(0, |header| str::from_utf8(header.value).unwrap().parse().unwrap())
 }

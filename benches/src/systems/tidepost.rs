@@ -7,14 +7,12 @@ use bytes::Bytes;
 use data_encoding::BASE64;
 use futures_util::future::join_all;
 use http_body_util::BodyExt;
+use hyper::Method;
 use hyper::body::Incoming;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
-use hyper::http::request::Builder;
-use hyper::{Method, Request, Uri};
 use tidepost_tests::process::Server;
 use tidepost_tests::proxy::Proxy;
 
-use super::http::Connection;
+use super::http::{self, Poster};
 use super::{Load, Pair, in_time, runtime};
 use crate::records::{Audit, Format, Records};
 
@@ -89,13 +87,20 @@ impl Tidepost {
         if self.route == Route::RemoteToHost { &self.north } else { &self.south }
     }
 
-    fn append(&self) -> Builder {
-        let uri = match self.format {
-            Format::Binary => Uri::from_static("/v1/stream/bench@north?split=lines"),
-            Format::Json => Uri::from_static("/v1/stream/bench@north"),
+    async fn appender(&self) -> Poster {
+        let query = if self.format == Format::Binary { "?split=lines" } else { "" };
+        let prefer = if self.is_second_away {
+            "prefer: respond-async
+"
+        } else {
+            ""
         };
-        let request = Request::post(uri).header(CONTENT_TYPE, HeaderValue::from_static(self.content_type()));
-        if self.is_second_away { request.header("prefer", "respond-async") } else { request }
+        let headers = format!(
+            "content-type: {}
+{prefer}",
+            self.content_type()
+        );
+        Poster::to(self.first(), &format!("/v1/stream/{STREAM}{query}"), &headers).await
     }
 
     fn body(&self, chunk: Bytes) -> Bytes {
@@ -116,14 +121,18 @@ impl Pair for Tidepost {
         let (chunks, is_numbered) = (&chunks, matches!(load, Load::Batches { .. }));
         runtime().block_on(async {
             let writers = (0..connections).map(|first| async move {
-                let mut connection = Connection::to(self.first()).await;
+                let mut appender = self.appender().await;
                 for number in (first..chunks.len()).step_by(connections) {
-                    let mut request = self.append();
-                    if is_numbered {
-                        request = request.header("producer-id", "bench").header("producer-epoch", 0);
-                        request = request.header("producer-seq", number);
-                    }
-                    connection.send(request, self.body(chunks[number].clone())).await.collect().await.unwrap();
+                    let producer = || {
+                        format!(
+                            "producer-id: bench
+producer-epoch: 0
+producer-seq: {number}
+"
+                        )
+                    };
+                    let headers = if is_numbered { producer() } else { String::new() };
+                    appender.post(&headers, &self.body(chunks[number].clone())).await;
                 }
             });
             join_all(writers).await;
@@ -153,14 +162,13 @@ impl Pair for Tidepost {
 
     fn one_at_a_time(&self, records: &Records) -> Vec<Duration> {
         runtime().block_on(async {
-            let (mut writer, mut reader) = (Connection::to(self.first()).await, Connection::to(self.second()).await);
-            let tail = Request::get(format!("/v1/stream/{STREAM}?offset=-1&live=sse"));
-            let mut events = Events { body: reader.send(tail, Bytes::new()).await, text: Vec::new() };
+            let body = http::get(self.second(), &format!("/v1/stream/{STREAM}?offset=-1&live=sse")).await;
+            let (mut appender, mut events) = (self.appender().await, Events { body, text: Vec::new() });
             let mut times = Vec::new();
             for line in records.chunks(1) {
                 let began = Instant::now();
                 let read = async { (in_time("a record", events.next_data()).await, began.elapsed()) };
-                let (_, (data, took)) = tokio::join!(writer.send(self.append(), line.clone()), read);
+                let ((), (data, took)) = tokio::join!(appender.post("", &line), read);
                 assert!(BASE64.decode(&data).unwrap() == line, "a record is lost, repeated or changed");
                 times.push(took);
             }
