@@ -70,7 +70,9 @@ fn a_creation_that_was_cut_short_starts_again_but_lost_files_are_named() {
     fs::write(dir.path().join("format.new"), "").unwrap();
     fs::create_dir_all(dir.path().join("rows/keyspaces")).unwrap();
     drop(Opened::at(dir.path()).unwrap());
-    for file in ["format", "front", "rows/version", "rows/keyspaces/1/current"].map(|file| dir.path().join(file)) {
+    for file in
+        ["format", "front", "rows/0.jnl", "rows/version", "rows/keyspaces/1/current"].map(|file| dir.path().join(file))
+    {
         let aside = dir.path().join("aside");
         fs::rename(&file, &aside).unwrap();
         assert!(matches!(Opened::at(dir.path()), Err(StoreError::Damaged(what)) if what.contains("missing")));

@@ -117,8 +117,11 @@ impl Database {
         batch.commit().map_err(failed("write", &self.path))
     }
 
-    pub(super) fn has_long_journal(&self) -> Result<bool> {
-        Ok(self.database.journal_disk_space().map_err(failed("measure", &self.path))? >= LONG_JOURNAL_BYTES)
+    /// Whether the journal is long, and there is ample room for the tables that would take its place.
+    pub(super) fn is_worth_flushing(&self) -> Result<bool> {
+        let journal_bytes = self.database.journal_disk_space().map_err(failed("measure", &self.path))?;
+        let memtables_bytes: u64 = KEYSPACES.iter().map(|(_, bytes)| bytes).sum();
+        Ok(journal_bytes >= LONG_JOURNAL_BYTES && super::LocalDisk::free_bytes(&self.path)? >= 4 * memtables_bytes)
     }
 
     /// fjall reads its whole journal at every opening, flushed or not, and replaces it only at 64 MB. This
@@ -201,11 +204,13 @@ fn keyspaces(database: &fjall::Database) -> fjall::Result<Vec<Keyspace>> {
 }
 
 /// fjall would make a new database in place of a missing one, and delete a keyspace that has lost
-/// its `current` file.
+/// its `current` file. Without a journal, even an empty one, it would rank new rows below old ones.
 fn check_whole(path: &Path) -> Result<()> {
     let keyspaces = fs::read_dir(path.join("keyspaces")).into_iter().flatten().flatten();
     let currents = keyspaces.filter(|entry| entry.path().is_dir()).map(|entry| entry.path().join("current"));
-    match [path.join("version"), path.join("keyspaces")].into_iter().chain(currents).find(|file| !file.exists()) {
+    let journal = journals(path).is_ok_and(|journals| journals.is_empty()).then(|| path.join("0.jnl"));
+    let mut files = [path.join("version"), path.join("keyspaces")].into_iter().chain(currents).chain(journal);
+    match files.find(|file| !file.exists()) {
         Some(missing) => Err(StoreError::damaged(format_args!("{} (it is missing)", missing.display()))),
         None => Ok(()),
     }

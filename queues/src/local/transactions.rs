@@ -109,6 +109,10 @@ impl Transactions {
         } else {
             self.hand_over(front, changes)?;
         }
+        self.mark(front)
+    }
+
+    fn mark(&self, front: &FrontLog) -> Result<()> {
         let marked = self.high_water.write_all_at(&encode_count(front.count()), 0);
         marked.map_err(|error| StoreError::io("write the high-water file", error))
     }
@@ -126,8 +130,9 @@ impl Transactions {
 
     pub(super) fn close(&self) -> Result<()> {
         match self.front().take() {
-            Some(mut front) if self.database.has_long_journal()? => {
+            Some(mut front) if self.database.is_worth_flushing()? => {
                 self.hand_over(&mut front, &RowChanges::new())?;
+                self.mark(&front)?;
                 self.database.empty_journal()
             }
             _ => Ok(()),

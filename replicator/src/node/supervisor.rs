@@ -165,7 +165,7 @@ impl Supervisor {
         if !matches!(ending, Ok(Ending::Stuck)) {
             writer.finish();
         }
-        if matches!(ending, Ok(Ending::Stopped)) && supervisor.mode != Mode::Inspect && !supervisor.is_full() {
+        if matches!(ending, Ok(Ending::Stopped)) && supervisor.mode != Mode::Inspect {
             // If this fails, the next start only has more to read.
             let _ = opened.disk.close();
         }

@@ -316,3 +316,16 @@ fn f12_a_host_whose_disk_hangs_answers_heartbeats_and_is_stalled() {
     south.ok(DRAIN);
     assert_eq!(north.ok(&["read", "a"]), "0\n1\n2\n");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_clean_stop_on_a_nearly_full_disk_takes_no_space() {
+    let volume = Volume::tmpfs();
+    let mut north = init_on(&volume, "north");
+    fs::write(volume.path().join("ballast"), vec![1; 80 << 20]).unwrap();
+    north.start(&["limits.min_free_disk=4 MiB"]);
+    (0..).find(|n| north.post_bytes("a", random_bytes(*n, 20_000), true) == 507);
+    north.stop();
+    let space = rustix::fs::statvfs(volume.path()).unwrap();
+    assert!(space.f_bavail * space.f_frsize > 3 << 20);
+}
