@@ -138,7 +138,11 @@ impl Http {
         let mut builder = http1::Builder::new();
         // Otherwise hyper may copy an answer, which would then no longer count as held.
         builder.writev(true);
-        builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(HEAD_BYTES);
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEAD_TIME)
+            .max_buf_size(HEAD_BYTES)
+            .max_header_size(HEAD_BYTES);
         let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(Box::pin(socket)), service));
         let ended = tokio::select! {
             ended = &mut connection => ended,

@@ -19,8 +19,8 @@ pub(crate) const BODIES_BYTES: usize = 256 << 20;
 /// A body may pause for this long, and after that much time must have averaged this pace.
 const PATIENCE: Duration = Duration::from_secs(10);
 const LEAST_BYTES_PER_S: u64 = 1024;
-/// Towards its declared length, a body's buffer grows to this many times what has come, so it is seldom copied.
-const GROWTH: usize = 8;
+/// A body's buffer grows to at most this many times what has come, so it is seldom copied.
+const GROWTH: usize = 4;
 
 /// A whole body, and its part of [`BODIES_BYTES`], which the handler holds until it answers.
 pub(super) struct Body(pub(super) Bytes, pub(super) Option<OwnedSemaphorePermit>);
@@ -44,18 +44,20 @@ impl FromRequest<Arc<Server>> for Body {
                 return Ok(Self(bytes.into(), memory));
             };
             let part = frame.into_data().unwrap_or_default();
-            if bytes.len() + part.len() > limits::BODY_BYTES {
+            let needed = bytes.len() + part.len();
+            if needed > limits::BODY_BYTES {
                 return Err(RecordsError::TooLarge.into());
             }
-            // Taken as the bytes come, so that a client cannot hold memory by a promise alone.
-            let more = server.body_memory.clone().try_acquire_many_owned(part.len() as u32).map_err(|_| too_busy())?;
-            match &mut memory {
-                Some(memory) => memory.merge(more),
-                None => memory = Some(more),
-            }
-            let needed = bytes.len() + part.len();
-            if let Some(declared) = declared.filter(|_| needed > bytes.capacity()) {
-                bytes.reserve_exact((declared as usize).min(needed * GROWTH).max(needed) - bytes.len());
+            if needed > bytes.capacity() {
+                // Taken as the bytes come, so that a client cannot hold memory by a promise alone.
+                let most = declared.map_or(limits::BODY_BYTES.min(2 * bytes.len()), |length| length as usize);
+                let capacity = most.min(needed * GROWTH).max(needed);
+                let more = server.body_memory.clone().try_acquire_many_owned((capacity - bytes.capacity()) as u32);
+                match (&mut memory, more.map_err(|_| too_busy())?) {
+                    (Some(memory), more) => memory.merge(more),
+                    (None, more) => memory = Some(more),
+                }
+                bytes.reserve_exact(capacity - bytes.len());
             }
             bytes.extend_from_slice(&part);
         }

@@ -76,7 +76,7 @@ fn a_request_that_is_too_large_or_too_deep_is_refused_by_name_and_counted() {
         answer(connect(&north, "api", &post_head(&north, 1 << 40))).contains("at most 16 MiB"),
         "before any of it is sent"
     );
-    answer(connect(&north, "api", &format!("GET / HTTP/1.1\r\nx: {}\r\n\r\n", "x".repeat(300_000))));
+    answer(connect(&north, "api", &format!("GET / HTTP/1.1\r\nx: {}\r\n\r\n", "x".repeat(66_000))));
     wait_until("the counts", || north.refusals("too_large") == 2);
     let deep = north
         .request(Method::POST, "/v1/stream/a")
@@ -102,11 +102,14 @@ fn a_refusal_that_comes_before_the_body_is_read_reaches_a_client_that_is_still_s
 #[test]
 fn bodies_together_hold_bounded_memory() {
     let north = alone();
-    let start = post_head(&north, 16 << 20) + &"x".repeat((16 << 20) - 1);
-    let unfinished: Vec<_> = (0..17).map(|_| connect(&north, "api", &start)).collect();
-    wait_until("the refusal", || north.refusals("too_busy") > 0);
-    drop(unfinished);
-    wait_until("room again", || north.post_bytes("b", vec![1; 1 << 20], true) == 204);
+    // Each has a buffer of at least the bytes that it sent, and the shorter ones of more.
+    for (clients, sent) in [(17, (16 << 20) - 1), (36, 7 << 20)] {
+        let (start, refusals) = (post_head(&north, 16 << 20) + &"x".repeat(sent), north.refusals("too_busy"));
+        let unfinished: Vec<_> = (0..clients).map(|_| connect(&north, "api", &start)).collect();
+        wait_until("the refusal", || north.refusals("too_busy") > refusals);
+        drop(unfinished);
+        wait_until("room again", || north.post_bytes("b", vec![1; 1 << 20], true) == 204);
+    }
 }
 
 #[test]
