@@ -36,6 +36,7 @@ impl WriterThread {
         let (mut measured_at, mut unmeasured_bytes) = (Instant::now(), 0);
         bells.let_writer_end(false);
         let thread = spawn("writer", move || {
+            let _farewell = Farewell(mailbox.bells.clone());
             loop {
                 let written = match mailbox.bells.wait_as_writer(MEASURE_EVERY) {
                     Call::Write(commit) => {
@@ -77,6 +78,15 @@ impl WriterThread {
 impl Drop for WriterThread {
     fn drop(&mut self) {
         self.bells.let_writer_end(true);
+    }
+}
+
+/// News is rung to the writer, so if that panics in the engine the protocol's thread must be told.
+struct Farewell(Arc<Bells>);
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        self.0.ring_for_protocol();
     }
 }
 
