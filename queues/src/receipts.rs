@@ -163,7 +163,7 @@ impl Store {
         self.put(receipts().delta(last), &(last.number, receipt));
     }
 
-    pub(crate) fn delete_batch_receipt(&mut self, last: DeltaId) {
+    pub fn delete_batch_receipt(&mut self, last: DeltaId) {
         self.delete(receipts().delta(last));
     }
 

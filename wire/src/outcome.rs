@@ -117,6 +117,26 @@ impl Outcomes {
         let outcomes = self.runs.iter().flat_map(|run| run.outcomes.iter().map(move |outcome| (run, outcome)));
         (0..).zip(outcomes).map(|(n, (run, outcome))| (self.first.saturating_add(n), run, outcome))
     }
+
+    /// The number after its last.
+    pub fn end(&self) -> u64 {
+        self.first.saturating_add(self.runs.iter().map(|run| run.outcomes.len() as u64).sum())
+    }
+
+    /// Takes out its first `count` outcomes, or all that it has.
+    pub fn take_first(&mut self, count: usize) -> Self {
+        let (mut taken, mut left) = (Self { runs: Vec::new(), ..*self }, count);
+        while let Some(run) = self.runs.first_mut().filter(|_| left > 0) {
+            let part = match run.outcomes.len() {
+                length if length <= left => self.runs.remove(0),
+                _ => RunOutcomes { stream: run.stream.clone(), outcomes: run.outcomes.drain(..left).collect(), ..*run },
+            };
+            left -= part.outcomes.len();
+            taken.runs.push(part);
+        }
+        self.first = taken.end();
+        taken
+    }
 }
 
 /// Encoded [`Outcomes`], under their host's seal.

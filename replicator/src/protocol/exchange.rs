@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tidepost_queues::{Result, StoreError, Tally};
 use tidepost_wire::{
-    Ack, Frame, Grants, Hello, Message, Outcomes, Position, SealedOutcomes, ServerName, Statement, WordChecker, decode,
+    Ack, Frame, Grants, Hello, Message, Position, SealedOutcomes, ServerName, Statement, WordChecker, decode,
 };
 
 use super::context::{Context, Effect, Trouble, ensure};
@@ -185,14 +185,18 @@ impl Exchange {
         sealed: SealedOutcomes,
     ) -> Result<(), Trouble> {
         self.words.check(Statement::outcomes(cx.name(), &sealed.encoded), &sealed.word)?;
-        let outcomes: Outcomes = decode(&sealed.encoded)?;
-        let batch = queues.outbox.batch_for(cx, &outcomes)?;
-        let (host, last, accepted_at, payload) =
-            (&queues.peer, batch.last, &|number| batch.time_of(number), &batch.payload);
-        let settlement = Settlement { host, last, accepted_at, payload, outcomes: &outcomes, sealed };
-        settlement.record(cx, &mut shared.waiters, |stream| queues.copies(stream))?;
-        let acked = queues.outbox.settled(cx, &batch)?;
-        queues.drained.add(cx.elapsed(), acked);
+        let mut earlier = None;
+        for (batch, outcomes) in queues.outbox.batches_for(cx, decode(&sealed.encoded)?)? {
+            let (host, last, accepted_at, payload) =
+                (&queues.peer, batch.last, &|number| batch.time_of(number), &batch.payload);
+            let settlement =
+                Settlement { host, last, accepted_at, payload, outcomes: &outcomes, sealed: sealed.clone() };
+            settlement.record(cx, &mut shared.waiters, |stream| queues.copies(stream))?;
+            // A receipt is looked for in the first batch that ends at or after its delta, so the last serves all.
+            earlier.replace(last).inspect(|earlier| cx.store.delete_batch_receipt(*earlier));
+            let acked = queues.outbox.settled(cx, &batch)?;
+            queues.drained.add(cx.elapsed(), acked);
+        }
         Ok(())
     }
 

@@ -23,14 +23,14 @@ pub enum Sabotage {
     NoDuplicateCheck,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct File {
     bytes: Vec<u8>,
     /// The length that is synced. Until the first sync not even the name is.
     synced: Option<usize>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct State {
     synced_rows: BTreeMap<Vec<u8>, Bytes>,
     /// Only a sabotaged disk has any.
@@ -81,6 +81,11 @@ impl SimDisk {
     /// What would be left if the power went now. It cannot be written.
     pub(super) fn synced(&self) -> Self {
         Self { state: self.state.clone(), only_synced: true }
+    }
+
+    /// Another disk that holds the same.
+    pub(super) fn copy(&self) -> Self {
+        Self { state: Arc::new(self.state().clone().into()), only_synced: false }
     }
 
     pub(super) fn sabotage(&self, sabotage: Sabotage) {

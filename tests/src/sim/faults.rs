@@ -10,6 +10,9 @@ use super::disk::SimDisk;
 use super::world::Writing;
 use super::{PathState, Sim, name};
 
+/// A disk as it was at one moment.
+pub struct Snapshot(SimDisk);
+
 impl Sim {
     /// Unsynced writes are lost or torn, and the server's peers are not told.
     pub fn power_cut(&mut self, server: &str) {
@@ -34,8 +37,17 @@ impl Sim {
 
     /// The server loses its data and keeps its key.
     pub fn wipe(&mut self, server: &str) {
+        self.restore(server, Snapshot(SimDisk::default()));
+    }
+
+    pub fn snapshot(&self, server: &str) -> Snapshot {
+        Snapshot(self.world.servers[&name(server)].disk.copy())
+    }
+
+    /// The server stops, and loses all that it has written since.
+    pub fn restore(&mut self, server: &str, Snapshot(disk): Snapshot) {
         self.kill(server);
-        self.world.server(&name(server)).disk = SimDisk::default();
+        self.world.server(&name(server)).disk = disk;
         self.world.checker.wiped(&name(server));
     }
 

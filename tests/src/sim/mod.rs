@@ -22,6 +22,7 @@ use tidepost_wire::{Change, ContentType, Grants, Pattern, Records, SecretKey, Se
 
 use self::checker::promise;
 pub use self::disk::Sabotage;
+pub use self::faults::Snapshot;
 pub use self::ledger::{GLASS, create_ledger, movements, stock_as, with_stock};
 pub use self::network::{Path, PathState};
 pub use self::random::random_run;

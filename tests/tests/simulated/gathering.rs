@@ -146,3 +146,23 @@ fn a_listing_names_each_delta_once_though_it_is_gathered_between_two_pages() {
     let (second, end) = sim.core("south").list_queues(&Selection::default(), cursor).unwrap();
     assert!(end.is_none() && first.iter().chain(&second).map(|delta| delta.id).eq(all));
 }
+
+#[test]
+fn an_origin_that_is_restored_to_before_a_gathering_settles_what_it_has_and_goes_on() {
+    let mut sim = parted(6);
+    trickle(&mut sim, texts(0..5));
+    sim.submit("south", append_only("missing@north", "rejected"));
+    trickle(&mut sim, texts(5..10));
+    let (snapshot, ids) = (sim.snapshot("south"), sim.ids_in("south", Queue::Outbound));
+    trickle(&mut sim, texts(10..200));
+    sim.heal_and_settle();
+    sim.restore("south", snapshot);
+    sim.start("south");
+    trickle(&mut sim, texts(200..201));
+    sim.heal_and_settle();
+    assert!(sim.committed("south", "a@north") == texts(0..201));
+    assert_eq!(dead_letters(&sim, "south"), [Rejection::NoStream]);
+    for id in ids {
+        assert_eq!(progress(&mut sim, "south", id), progress(&mut sim, "north", id));
+    }
+}

@@ -83,7 +83,8 @@ impl Teller {
         let (mut batches, mut bytes) = (Vec::new(), 0);
         for (last, receipt) in cx.store.batch_receipts_from(owed.lane.delta(owed.told + 1), FRAME_BATCHES)? {
             match receipt {
-                BatchReceipt::Settled(sealed) if last <= owed.length && bytes < FRAME_TARGET => {
+                // It may reach beyond the lane of an origin that was copied before this batch was gathered.
+                BatchReceipt::Settled(sealed) if owed.told < owed.length && bytes < FRAME_TARGET => {
                     bytes += sealed.encoded.len();
                     owed.told = last;
                     batches.push(sealed);

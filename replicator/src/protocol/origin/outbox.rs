@@ -154,19 +154,32 @@ impl Outbox {
         Ok((before - self.cursors.outbound()).deltas)
     }
 
-    /// The oldest unsettled batch, if `outcomes` are one for each of its deltas.
-    pub(crate) fn batch_for(&self, cx: &Context, outcomes: &Outcomes) -> Result<SentBatch, Trouble> {
+    /// The oldest unsettled batch with its outcomes, if `outcomes` are one for each of its deltas.
+    ///
+    /// They are for several batches if this directory is a copy from before those were gathered, and may
+    /// then go on beyond the end of their lane.
+    pub(crate) fn batches_for(
+        &self,
+        cx: &Context,
+        mut outcomes: Outcomes,
+    ) -> Result<Vec<(SentBatch, Outcomes)>, Trouble> {
         let unexpected = "outcomes came for deltas that are not the next to be settled";
-        ensure(self.cursors.settled.deltas < self.synced.end, unexpected)?;
-        let batch = cx.store.sent_batch_after(&self.host, self.cursors.settled.deltas)?;
-        let Some(BatchReceipt::Waiting { spans, .. }) = cx.store.batch_receipt(batch.last)? else {
-            return Err(Trouble::protocol(unexpected));
-        };
-        let ours = spans.iter().map(|span| (&span.stream, span.last - span.first + 1));
-        let theirs = outcomes.runs.iter().map(|run| (&run.stream, run.outcomes.len() as u64));
-        let first = batch.last.lane.delta(batch.last.number - batch.deltas + 1);
-        ensure(outcomes.lane.delta(outcomes.first) == first && ours.eq(theirs), unexpected)?;
-        Ok(batch)
+        let (mut offset, mut parts) = (self.cursors.settled.deltas, Vec::new());
+        while offset < self.synced.end && !outcomes.runs.is_empty() {
+            let batch = cx.store.sent_batch_after(&self.host, offset)?;
+            if batch.last.lane != outcomes.lane {
+                break;
+            }
+            let Some(BatchReceipt::Waiting { spans, .. }) = cx.store.batch_receipt(batch.last)? else {
+                return Err(Trouble::protocol(unexpected));
+            };
+            let part = outcomes.take_first(batch.deltas as usize);
+            let ours = spans.iter().flat_map(|span| (span.first..=span.last).map(|number| (number, &span.stream)));
+            ensure(ours.eq(part.iter().map(|(number, run, _)| (number, &run.stream))), unexpected)?;
+            offset = batch.end.deltas;
+            parts.push((batch, part));
+        }
+        ensure(!parts.is_empty(), unexpected).map(|()| parts)
     }
 
     /// Moves past the oldest unsettled batch. An outcome is an ack too; gives the deltas it acked.
