@@ -18,7 +18,7 @@ use crate::systems::{Programs, System, Tidepost};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Run only these works
     #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(WORKS.map(|work| work.id)))]

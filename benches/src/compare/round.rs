@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use tidepost_tests::process::wait_until;
 
-use super::work::{Timing, Work};
+use super::work::{BATCHES, Timing, Work};
 use crate::disk;
 use crate::records::{Audit, Records};
 use crate::systems::{Load, Pair, System};
@@ -36,9 +36,9 @@ impl Round {
         disk::settle();
         match work.timing {
             Timing::Latency => Self::of_latencies(records, disk::plain_latencies(records)),
-            Timing::Throughput | Timing::Drain => {
-                Self::of_rate(records, disk::plain_copies(records, work.load.in_flight()))
-            }
+            Timing::Throughput => Self::of_rate(records, disk::plain_copies(records, work.load.in_flight())),
+            // All of a backlog is at hand, however it was written.
+            Timing::Drain => Self::of_rate(records, disk::plain_copies(records, BATCHES.load.in_flight())),
         }
     }
 

@@ -33,7 +33,7 @@ pub(super) struct Work {
 /// The most that Tidepost's p50 and p99 may be, as ratios to those of this peer.
 pub(super) const LATENCY_TARGET: (System, [f64; 2]) = (System::NatsAlways, [1.5, 2.0]);
 
-const BATCHES: Work = Work {
+pub(super) const BATCHES: Work = Work {
     id: "batches",
     name: "256 B in batches",
     timing: Timing::Throughput,
