@@ -89,17 +89,8 @@ impl Tidepost {
 
     async fn appender(&self) -> Poster {
         let query = if self.format == Format::Binary { "?split=lines" } else { "" };
-        let prefer = if self.is_second_away {
-            "prefer: respond-async
-"
-        } else {
-            ""
-        };
-        let headers = format!(
-            "content-type: {}
-{prefer}",
-            self.content_type()
-        );
+        let prefer = if self.is_second_away { "prefer: respond-async\r\n" } else { "" };
+        let headers = format!("content-type: {}\r\n{prefer}", self.content_type());
         Poster::to(self.first(), &format!("/v1/stream/{STREAM}{query}"), &headers).await
     }
 
@@ -123,14 +114,7 @@ impl Pair for Tidepost {
             let writers = (0..connections).map(|first| async move {
                 let mut appender = self.appender().await;
                 for number in (first..chunks.len()).step_by(connections) {
-                    let producer = || {
-                        format!(
-                            "producer-id: bench
-producer-epoch: 0
-producer-seq: {number}
-"
-                        )
-                    };
+                    let producer = || format!("producer-id: bench\r\nproducer-epoch: 0\r\nproducer-seq: {number}\r\n");
                     let headers = if is_numbered { producer() } else { String::new() };
                     appender.post(&headers, &self.body(chunks[number].clone())).await;
                 }
