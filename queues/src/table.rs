@@ -34,12 +34,14 @@ pub(crate) enum Table {
     Alarms = 0x18,
     State = 0x19,
     Unfolded = 0x1a,
+    Loss = 0x1b,
 
     History = 0x41,
     HistoryIndex = 0x42,
     Receipts = 0x43,
-    UsedKeys = 0x44,
     Aside = 0x45,
+
+    UsedKeys = 0x61,
 
     Payloads = 0x81,
 
@@ -54,11 +56,13 @@ pub(crate) enum Table {
 pub(crate) enum Space {
     /// Small rows that are overwritten or soon deleted.
     State,
-    /// Rows that are written once and kept.
+    /// Rows that are written once, and later retired.
     Log,
     Payload,
     /// The sent logs and the dead letters, which are all deleted in time.
     Sent,
+    /// Rows that are written once and kept.
+    Index,
 }
 
 impl Space {
@@ -66,6 +70,7 @@ impl Space {
         match key.first() {
             Some(0xc0..) => Self::Sent,
             Some(0x80..) => Self::Payload,
+            Some(0x60..) => Self::Index,
             Some(0x40..) => Self::Log,
             _ => Self::State,
         }

@@ -17,7 +17,8 @@ pub(super) const DIRECTORY: &str = "rows";
 const MIB: u64 = 1024 * 1024;
 
 /// Each [`Space`], with the size of its memtable. fjall's default is 64 MiB for each.
-const KEYSPACES: [(&str, u64); 4] = [("state", 4 * MIB), ("log", 4 * MIB), ("payload", 16 * MIB), ("sent", 8 * MIB)];
+const KEYSPACES: [(&str, u64); 5] =
+    [("state", 4 * MIB), ("log", 4 * MIB), ("payload", 16 * MIB), ("sent", 8 * MIB), ("index", 4 * MIB)];
 
 /// A row below every table, which counts the transactions. It is written in each keyspace that a batch
 /// deletes from, because a keyspace left with only deletions keeps old journals for ever.
