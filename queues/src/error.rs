@@ -14,7 +14,7 @@ pub enum StoreError {
     #[error("could not {action}: {cause}; check the disk's health, free space and permissions")]
     Io { action: String, cause: String },
     #[error(
-        "{0} is damaged; keep the files as they are, and put back a copy of the data directory or use a peer's copy"
+        "{0} is damaged; keep the files as they are, and mend a stream's history with `tidepost repair STREAM --from PEER`; for anything else, `tidepost restore` a backup into a fresh directory, or move data/ aside and let the peers refill it (see docs/runbook.md)"
     )]
     Damaged(String),
     #[error("{0} is in use by another process; stop that one first")]
@@ -22,9 +22,19 @@ pub enum StoreError {
     #[error("{path} has format {found}, and this release reads format {known}; run a newer release of tidepost")]
     NewerFormat { path: PathBuf, found: u32, known: u32 },
     #[error(
-        "{path} once held {reached} commits and now holds {found}, so acknowledged data is missing; keep the files as they are, and put back a copy of the data directory"
+        "{file} is damaged, so some of the {reached} commits that were acknowledged here are missing; it was left as it is; {remedy} (see docs/runbook.md)"
     )]
-    RolledBack { path: PathBuf, reached: u64, found: u64 },
+    RolledBack { file: String, reached: u64, remedy: String },
+    #[error(
+        "{file} is damaged: it {how}, so acknowledged data may be missing; it was left as it is; {remedy} (see docs/runbook.md)"
+    )]
+    Wiped { file: String, how: &'static str, remedy: String },
+    #[error("the server stopped, or its disk failed, while its data was being read; try again")]
+    Closed,
+    #[error(
+        "the server {0} has never run on this data with the key in server.key; put its own key back, or run it once with the new one and back it up then"
+    )]
+    OtherKey(ServerName),
     #[error("this data belongs to the server {found}, not to {wanted}; set the name back, or use another directory")]
     OtherServer { found: ServerName, wanted: ServerName },
     #[error(

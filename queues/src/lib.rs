@@ -4,6 +4,7 @@
 //! [`Writer`] puts on a [`Disk`] whole or not at all. Only that gives a [`Durable`], and only a
 //! `Durable` opens the [`Gate`] behind which acks and replies wait.
 
+mod backup;
 mod commit;
 mod dead;
 mod deadlines;
@@ -29,6 +30,7 @@ mod tally;
 mod verify;
 mod writers;
 
+pub use backup::{Backup, BackupError, BackupReader, BackupSummary, ServerFiles};
 pub use commit::{Commit, CommitNumber, Durable, Gate, Writer};
 pub use dead::{DeadCause, DeadLetter, DeadQueue};
 pub use disk::{Disk, RowChanges, SegmentId};
@@ -37,7 +39,7 @@ pub use follower_fifo::{Following, HeldRun};
 pub use history::{Broken, FollowerCursor, HistoryEntry, StoredRun, StreamRow};
 pub use host_fifo::{HostEntry, Lane};
 pub use keys::KnownKeys;
-pub use local::LocalDisk;
+pub use local::{LocalDisk, Opening};
 pub use loss::Loss;
 pub use outbox::{OutboxCursors, OwnLane, SentBatch};
 pub use payload::{Extent, Owner};

@@ -1,15 +1,19 @@
 //! Rows in fjall, with a guard against each way in which it can lose or hoard them.
 
-use std::fs::{self, File};
+use std::fs::File;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fjall::config::{CompressionPolicy, PartitioningPolicy};
-use fjall::{CompressionType, Keyspace, KeyspaceCreateOptions, PersistMode};
+use fjall::{AbstractTree, CompressionType, Keyspace, KeyspaceCreateOptions, PersistMode};
+use lsm_tree::Guard;
 
+use super::journal;
+use super::tidying::Tidying;
 use crate::table::Space;
 use crate::{Result, StoreError};
 
@@ -20,26 +24,29 @@ const MIB: u64 = 1024 * 1024;
 const KEYSPACES: [(&str, u64); 5] =
     [("state", 4 * MIB), ("log", 4 * MIB), ("payload", 16 * MIB), ("sent", 8 * MIB), ("index", 4 * MIB)];
 
-/// A row below every table, which counts the transactions. It is written in each keyspace that a batch
-/// deletes from, because a keyspace left with only deletions keeps old journals for ever.
-const COUNT_KEY: &[u8] = &[0];
+/// A row below every table, which counts the transactions. Every batch writes it in every keyspace.
+/// They are flushed at different times, so only equal counts show that they hold the same transactions.
+/// Besides, a keyspace left with only deletions would keep old journals for ever.
+pub(super) const COUNT_KEY: &[u8] = &[0];
+const FIRST_TABLE_KEY: &[u8] = &[1];
 
-/// A row that makes a memtable worth flushing.
-const TIDY_KEY: &[u8] = &[0, 0];
-/// Fewer deletions from the sent logs than this are not worth a compaction.
-const TIDY_DELETIONS: u64 = 16;
+/// Under load fjall's own flushes give space back. Only the sent logs are tidied before this long a quiet.
+const QUIET: Duration = Duration::from_secs(1);
 
 /// A shorter journal is read in less time than it takes to flush it, and a flush is waited for this long.
 const LONG_JOURNAL_BYTES: u64 = 64 << 10;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
+/// Every row of one moment, in the order of their keys.
+pub(super) type FrozenRows = Box<dyn Iterator<Item = Result<(Vec<u8>, Bytes)>> + Send>;
+
 pub(super) struct Database {
     keyspaces: Vec<Keyspace>,
     database: fjall::Database,
     path: PathBuf,
-    /// From the sent logs, since they were last tidied.
-    deletions: AtomicU64,
-    tidy_step: AtomicU64,
+    /// Of each keyspace.
+    tidying: Vec<Tidying>,
+    last_commit: Mutex<Instant>,
 }
 
 impl Database {
@@ -49,20 +56,9 @@ impl Database {
         keyspaces(&database).and_then(|_| database.persist(PersistMode::SyncAll)).map_err(failed("create", &path))
     }
 
+    /// fjall cuts and deletes what it does not understand, so the files must have been checked.
     pub(super) fn open(data: &Path) -> Result<Self> {
-        Self::open_at(data.join(DIRECTORY))
-    }
-
-    /// Opens it again from the disk itself, for a batch that was never seen to be synced.
-    pub(super) fn read_anew(self) -> Result<Self> {
-        let path = self.path.clone();
-        drop(self);
-        forget_cached_journals(&path).map_err(|error| StoreError::io("read the journal anew", error))?;
-        Self::open_at(path)
-    }
-
-    fn open_at(path: PathBuf) -> Result<Self> {
-        check_whole(&path)?;
+        let path = data.join(DIRECTORY);
         let database = open_fjall(&path)?;
         if let Some((name, _)) = KEYSPACES.iter().find(|(name, _)| !database.keyspace_exists(name)) {
             return Err(StoreError::damaged(format_args!("{} (its keyspace {name} is missing)", path.display())));
@@ -70,13 +66,42 @@ impl Database {
         let keyspaces = keyspaces(&database).map_err(failed("open", &path))?;
         // A process that was killed may have left a batch that reads back but is not yet synced.
         database.persist(PersistMode::SyncAll).map_err(failed("sync", &path))?;
-        Ok(Self { keyspaces, database, path, deletions: 0.into(), tidy_step: 0.into() })
+        let tidying = keyspaces.iter().map(Tidying::of).collect();
+        Ok(Self { keyspaces, database, path, tidying, last_commit: Instant::now().into() })
     }
 
     /// The transactions that it holds.
     pub(super) fn count(&self) -> Result<u64> {
-        let row = self.get(COUNT_KEY)?.map(|row| row[..].try_into().map_err(|_| StoreError::damaged("a count")));
+        self.count_in(&self.keyspaces[Space::State as usize])
+    }
+
+    /// Whether every keyspace holds the same transactions.
+    pub(super) fn is_consistent(&self) -> Result<bool> {
+        let count = self.count()?;
+        self.keyspaces.iter().try_fold(true, |is, keyspace| Ok(is && self.count_in(keyspace)? == count))
+    }
+
+    fn count_in(&self, keyspace: &Keyspace) -> Result<u64> {
+        let row = keyspace.get(COUNT_KEY).map_err(failed("read", &self.path))?;
+        let row = row.map(|row| row[..].try_into().map_err(|_| StoreError::damaged("a count")));
         Ok(row.transpose()?.map_or(0, u64::from_be_bytes))
+    }
+
+    /// To be called between commits. It holds the tables and memtables of this moment and no others:
+    /// an open fjall snapshot would also keep in memory every memtable that is filled after it.
+    pub(super) fn freeze(&self) -> FrozenRows {
+        let (snapshot, path) = (self.database.snapshot(), self.path.clone());
+        let spaces = [Space::State, Space::Log, Space::Index, Space::Payload, Space::Sent];
+        let rows =
+            spaces.map(|space| self.keyspaces[space as usize].tree.range(FIRST_TABLE_KEY.., snapshot.seqno(), None));
+        Box::new(rows.into_iter().flatten().map(move |row| {
+            let (key, value) = row.into_inner().map_err(|error| failed("read", &path)(error.into()))?;
+            Ok((key.to_vec(), value.into()))
+        }))
+    }
+
+    fn last_commit(&self) -> MutexGuard<'_, Instant> {
+        self.last_commit.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn keyspace(&self, key: &[u8]) -> &Keyspace {
@@ -100,21 +125,19 @@ impl Database {
     ) -> Result<()> {
         // Asked for on the batch: a separate `persist` would show readers rows that are not synced.
         let mut batch = self.database.batch().durability(Some(PersistMode::SyncData));
-        let mut counts_in = [false; KEYSPACES.len()];
-        counts_in[Space::State as usize] = true;
         for (key, value) in changes {
             match value {
                 Some(value) => batch.insert(self.keyspace(key), &key[..], value.clone()),
                 None => {
                     batch.remove(self.keyspace(key), &key[..]);
-                    counts_in[Space::of(key) as usize] = true;
-                    self.deletions.fetch_add(matches!(Space::of(key), Space::Sent).into(), Ordering::Relaxed);
+                    self.tidying[Space::of(key) as usize].note_deletion();
                 }
             }
         }
-        for (keyspace, _) in self.keyspaces.iter().zip(counts_in).filter(|(_, counts)| *counts) {
+        for keyspace in &self.keyspaces {
             batch.insert(keyspace, COUNT_KEY, &count.to_be_bytes()[..]);
         }
+        *self.last_commit() = Instant::now();
         batch.commit().map_err(failed("write", &self.path))
     }
 
@@ -138,7 +161,7 @@ impl Database {
             std::thread::sleep(Duration::from_millis(2));
         }
         // A crash before the sync leaves rows in the journal that the tables have too, as at any other time.
-        let emptied = journals(&self.path).and_then(|journals| match &journals[..] {
+        let emptied = journal::list(&self.path).and_then(|journals| match &journals[..] {
             [only] => {
                 File::options().write(true).open(only).and_then(|file| file.set_len(0).and_then(|()| file.sync_all()))
             }
@@ -147,38 +170,15 @@ impl Database {
         emptied.map_err(|error| StoreError::io("empty the journal", error))
     }
 
-    /// Left alone, fjall frees deleted rows only as later writes push them along. This flushes them,
-    /// compacts them, and flushes again, which is when fjall removes old tables and journals. It starts
-    /// only when a good part of the keyspace is deletions, so its cost stays in proportion to theirs.
+    /// Takes a step towards giving back the space of deleted rows, in each keyspace that has many.
     pub(super) fn tidy(&self) -> Result<()> {
-        let (sent, deletions) = (&self.keyspaces[Space::Sent as usize], self.deletions.load(Ordering::Relaxed));
-        let flush =
-            |keyspace: &Keyspace| keyspace.insert(TIDY_KEY, []).and_then(|()| keyspace.rotate_memtable().map(drop));
-        let step = self.tidy_step.load(Ordering::Relaxed);
-        let done = match step {
-            _ if sent.sealed_memtable_count() > 0 => return Ok(()),
-            0 if deletions < TIDY_DELETIONS.max(sent.approximate_len() as u64 / 4) => return Ok(()),
-            0 => {
-                self.deletions.fetch_sub(deletions, Ordering::Relaxed);
-                flush(sent)
+        for (space, (keyspace, tidying)) in self.keyspaces.iter().zip(&self.tidying).enumerate() {
+            if space == Space::Sent as usize || self.last_commit().elapsed() >= QUIET {
+                tidying.step(keyspace, &self.keyspaces).map_err(failed("tidy", &self.path))?;
             }
-            1 => sent.major_compact(),
-            2 => self.keyspaces.iter().try_for_each(flush),
-            _ => flush(sent),
-        };
-        self.tidy_step.store((step + 1) % 4, Ordering::Relaxed);
-        done.map_err(failed("tidy", &self.path))
+        }
+        Ok(())
     }
-}
-
-fn journals(path: &Path) -> std::io::Result<Vec<PathBuf>> {
-    let mut files: Vec<_> = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>()?;
-    files.retain(|path| path.extension().is_some_and(|extension| extension == "jnl"));
-    Ok(files)
-}
-
-fn forget_cached_journals(path: &Path) -> std::io::Result<()> {
-    journals(path)?.iter().try_for_each(|journal| super::forget_cached(&File::open(journal)?))
 }
 
 fn open_fjall(path: &Path) -> Result<fjall::Database> {
@@ -204,27 +204,17 @@ fn keyspaces(database: &fjall::Database) -> fjall::Result<Vec<Keyspace>> {
     KEYSPACES.iter().map(|(name, bytes)| database.keyspace(name, || options(*bytes))).collect()
 }
 
-/// fjall would make a new database in place of a missing one, and delete a keyspace that has lost
-/// its `current` file. Without a journal, even an empty one, it would rank new rows below old ones.
-fn check_whole(path: &Path) -> Result<()> {
-    let keyspaces = fs::read_dir(path.join("keyspaces")).into_iter().flatten().flatten();
-    let currents = keyspaces.filter(|entry| entry.path().is_dir()).map(|entry| entry.path().join("current"));
-    let journal = journals(path).is_ok_and(|journals| journals.is_empty()).then(|| path.join("0.jnl"));
-    let mut files = [path.join("version"), path.join("keyspaces")].into_iter().chain(currents).chain(journal);
-    match files.find(|file| !file.exists()) {
-        Some(missing) => Err(StoreError::damaged(format_args!("{} (it is missing)", missing.display()))),
-        None => Ok(()),
-    }
-}
-
 fn failed(verb: &'static str, path: &Path) -> impl FnOnce(fjall::Error) -> StoreError {
     move |error| {
         let action = format_args!("{verb} {}", path.display());
         match error {
             fjall::Error::Locked => StoreError::Locked(path.to_owned()),
-            fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => {
-                StoreError::io(action, error)
-            }
+            fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => match error.kind() {
+                ErrorKind::UnexpectedEof | ErrorKind::InvalidData | ErrorKind::InvalidInput => {
+                    StoreError::damaged(format_args!("{} ({error})", path.display()))
+                }
+                _ => StoreError::io(action, error),
+            },
             fjall::Error::Poisoned => StoreError::io(action, "a write or a sync failed"),
             other => StoreError::damaged(format_args!("{} ({other})", path.display())),
         }

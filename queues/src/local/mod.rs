@@ -1,42 +1,85 @@
 //! The real disk: a directory with a fjall database and its front log for rows, and plain files for segments.
 
 mod database;
+mod evidence;
 mod front;
+mod guard;
+mod high_water;
+mod journal;
+mod manifests;
 mod segments;
+mod snapshot;
+mod tidying;
 mod transactions;
 
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use bytes::Bytes;
 
+use self::evidence::Evidence;
 use self::segments::Segments;
+pub(crate) use self::snapshot::Snapshot;
 use self::transactions::Transactions;
-use crate::{Disk, Result, RowChanges, SegmentId, StoreError};
+use crate::{Disk, Loss, Result, RowChanges, SegmentId, StoreError};
 
 /// The version of everything in a data directory.
-const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 1;
 const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "tidepost data ";
 
+/// What decides how a data directory that has lost something is opened. The default refuses every rollback.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Opening {
+    /// It was made before. If it must be made anew, [`Loss::Missing`] goes on record.
+    pub was_made: bool,
+    /// It is opened to serve. Only then can a rollback go on record, as [`Loss::RolledBack`].
+    pub serves: bool,
+    /// There is a peer to repair a rollback from. Otherwise that takes the operator's consent.
+    pub has_peers: bool,
+}
+
 /// A data directory.
 pub struct LocalDisk {
+    path: PathBuf,
     rows: Transactions,
     segments: Segments,
     syncs: AtomicU64,
+    ends_backups: AtomicBool,
 }
 
 impl LocalDisk {
     /// Opens the directory, and makes it first if it is missing or empty.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_as(path, Opening::default())
+    }
+
+    /// The same, for a server that may be able to repair a loss.
+    pub fn open_as(path: &Path, opening: Opening) -> Result<Self> {
         if !path.join(FORMAT_FILE).exists() {
-            create(path)?;
+            create(path, opening.was_made.then_some(Loss::Missing))?;
         }
         check_format(path)?;
-        Ok(Self { rows: Transactions::open(path)?, segments: Segments::new(path), syncs: 0.into() })
+        let (rows, segments) = (Transactions::open(path, opening)?, Segments::new(path));
+        Ok(Self { path: path.to_owned(), rows, segments, syncs: 0.into(), ends_backups: false.into() })
+    }
+
+    /// The directories that hold what was set aside after a rollback, oldest first.
+    pub fn evidence(&self) -> Result<Vec<PathBuf>> {
+        Evidence::list(&self.path)
+    }
+
+    /// Makes every backup fail at its next step, so that none keeps the directory open.
+    pub fn end_backups(&self) {
+        self.ends_backups.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether [`Loss::RolledBack`] is on record, and the protocol has not taken it up.
+    fn is_rolled_back(&self) -> Result<bool> {
+        Loss::RolledBack.as_rows().iter().try_fold(true, |is, (key, value)| Ok(is && self.get(key)? == *value))
     }
 
     /// The bytes that any user may still write where a data directory is, or would be made.
@@ -61,13 +104,13 @@ impl LocalDisk {
 /// The format file is written last, and marks the directory as made. Until then a crash leaves only
 /// a marker and files that hold nothing, so the next start begins again. (A fjall database whose
 /// creation was cut short never opens.)
-fn create(path: &Path) -> Result<()> {
+fn create(path: &Path, loss: Option<Loss>) -> Result<()> {
     let failed = |error| StoreError::io(format_args!("create {}", path.display()), error);
     let marker = path.join("format.new");
     fs::create_dir_all(path).map_err(failed)?;
     let parts = [path.join(database::DIRECTORY), path.join(segments::DIRECTORY)];
     if parts.iter().any(|part| part.exists()) && !marker.exists() {
-        return Err(StoreError::damaged(format_args!("{} (it is missing)", path.join(FORMAT_FILE).display())));
+        return Err(missing(&path.join(FORMAT_FILE)));
     }
     fs::write(&marker, format!("{FORMAT_PREFIX}{FORMAT}\n")).and_then(|()| sync(path)).map_err(failed)?;
     for part in parts.iter().filter(|part| part.exists()) {
@@ -75,6 +118,9 @@ fn create(path: &Path) -> Result<()> {
     }
     fs::create_dir(path.join(segments::DIRECTORY)).map_err(failed)?;
     Transactions::create(path)?;
+    if let Some(loss) = loss {
+        Transactions::open(path, Opening::default())?.commit(&loss.as_rows())?;
+    }
     // fjall does not sync all the directories that it makes.
     sync_tree(path).map_err(failed)?;
     fs::rename(&marker, path.join(FORMAT_FILE)).map_err(failed)?;
@@ -89,6 +135,10 @@ fn check_format(path: &Path) -> Result<()> {
         Some(found) if found > FORMAT => Err(StoreError::NewerFormat { path: path.to_owned(), found, known: FORMAT }),
         _ => Err(StoreError::damaged(file.display())),
     }
+}
+
+fn missing(path: &Path) -> StoreError {
+    StoreError::damaged(format_args!("{} (it is missing)", path.display()))
 }
 
 fn sync(path: &Path) -> io::Result<()> {
@@ -151,6 +201,10 @@ impl Disk for LocalDisk {
     }
 
     fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {
+        // The rows that referred to these bytes may be among the lost, and this their only copy.
+        if self.is_rolled_back()? {
+            Evidence::newest(&self.path)?.keep(&self.segments.path(segment))?;
+        }
         self.segments.cut(segment, length)
     }
 

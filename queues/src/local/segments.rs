@@ -21,18 +21,26 @@ struct Unsynced {
     is_new: bool,
 }
 
+/// The backups that are under way, and the removals that wait for their end.
+#[derive(Default)]
+struct Holds {
+    count: usize,
+    unused: Vec<SegmentId>,
+}
+
 pub(super) struct Segments {
     directory: PathBuf,
     /// A write and its sync use one descriptor, because only that one is sure to hear of an error.
     unsynced: Mutex<BTreeMap<SegmentId, Unsynced>>,
+    holds: Mutex<Holds>,
 }
 
 impl Segments {
     pub(super) fn new(data: &Path) -> Self {
-        Self { directory: data.join(DIRECTORY), unsynced: Mutex::default() }
+        Self { directory: data.join(DIRECTORY), unsynced: Mutex::default(), holds: Mutex::default() }
     }
 
-    fn path(&self, segment: SegmentId) -> PathBuf {
+    pub(super) fn path(&self, segment: SegmentId) -> PathBuf {
         self.directory.join(segment.to_string())
     }
 
@@ -93,7 +101,37 @@ impl Segments {
         }
     }
 
+    fn holds(&self) -> MutexGuard<'_, Holds> {
+        self.holds.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Puts off every removal until [`Segments::release`].
+    pub(super) fn hold(&self) {
+        self.holds().count += 1;
+    }
+
+    /// The next start removes what a crash or a failure here leaves.
+    pub(super) fn release(&self) {
+        self.holds().count -= 1;
+        // One at a time, so that the writer never waits for all of them.
+        while let mut holds = self.holds()
+            && holds.count == 0
+            && let Some(segment) = holds.unused.pop()
+        {
+            let _ = self.shorten(segment, 0);
+        }
+    }
+
     pub(super) fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {
+        let mut holds = self.holds();
+        if length == 0 && holds.count > 0 {
+            holds.unused.push(segment);
+            return Ok(());
+        }
+        self.shorten(segment, length)
+    }
+
+    fn shorten(&self, segment: SegmentId, length: u64) -> Result<()> {
         let path = self.path(segment);
         let cut = match length {
             0 => fs::remove_file(path),

@@ -4,22 +4,18 @@
 //! that finds the log full, goes to the database as one batch with all that waits. So a row that is
 //! written again and again reaches the database once.
 
-use std::fs::{self, File, OpenOptions};
 use std::ops::{Bound, Range};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use bytes::Bytes;
 
-use super::database::Database;
+use super::database::{Database, FrozenRows};
 use super::front::FrontLog;
+use super::high_water::HighWater;
+use super::{Opening, guard};
 use crate::table::Space;
 use crate::{Result, RowChanges, StoreError};
-
-/// The count of transactions, kept apart because a hole in a log looks like its end. The file is
-/// written after each and never synced, so it can lag but cannot lead.
-const HIGH_WATER_FILE: &str = "high-water";
 
 pub(super) struct Transactions {
     pub(super) database: Database,
@@ -27,29 +23,20 @@ pub(super) struct Transactions {
     front: Mutex<Option<FrontLog>>,
     /// What the front log holds.
     waiting: RwLock<RowChanges>,
-    high_water: File,
+    /// Last, so that its lock is lifted after the database has closed.
+    high_water: HighWater,
 }
 
 impl Transactions {
     pub(super) fn create(data: &Path) -> Result<()> {
         Database::create(data)?;
-        let made = FrontLog::create(data).and_then(|()| fs::write(data.join(HIGH_WATER_FILE), []));
+        let made = FrontLog::create(data).and_then(|()| HighWater::create(data));
         made.map_err(|error| StoreError::io(format_args!("create {}", data.display()), error))
     }
 
-    pub(super) fn open(data: &Path) -> Result<Self> {
-        let file = data.join(HIGH_WATER_FILE);
-        let reached = || fs::read(&file).ok().and_then(|mark| decode_count(&mark)).unwrap_or(0);
-        let mut database = Database::open(data)?;
-        if database.count()? > reached() {
-            database = database.read_anew()?;
-        }
-        let (front, waiting) = FrontLog::open(data, database.count()?)?;
-        if reached() > front.count() {
-            return Err(StoreError::RolledBack { path: data.to_owned(), reached: reached(), found: front.count() });
-        }
-        let high_water = OpenOptions::new().write(true).create(true).truncate(false).open(&file);
-        let high_water = high_water.map_err(|error| StoreError::io(format_args!("open {}", file.display()), error))?;
+    pub(super) fn open(data: &Path, opening: Opening) -> Result<Self> {
+        let high_water = HighWater::lock(data)?;
+        let (database, front, waiting) = guard::open(data, opening, &high_water)?;
         Ok(Self { database, front: Some(front).into(), waiting: waiting.into(), high_water })
     }
 
@@ -99,22 +86,26 @@ impl Transactions {
         self.waiting.write().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The database's rows as they are between two commits, and the changes that it does not have yet.
+    pub(super) fn freeze(&self) -> Result<(FrozenRows, RowChanges)> {
+        let between_commits = self.front();
+        between_commits.as_ref().ok_or(StoreError::Closed)?;
+        Ok((self.database.freeze(), self.waiting().clone()))
+    }
+
     pub(super) fn commit(&self, changes: &RowChanges) -> Result<()> {
         let mut front = self.front();
         let front = front.as_mut().ok_or_else(|| StoreError::io("write", "the data directory has been closed"))?;
         // Space comes back only once the database knows of a deletion.
-        let frees_space = changes.iter().any(|(key, value)| value.is_none() && matches!(Space::of(key), Space::Sent));
+        let frees_space = changes
+            .iter()
+            .any(|(key, value)| value.is_none() && matches!(Space::of(key), Space::Sent | Space::Payload));
         if !frees_space && front.try_append(changes)? {
             self.waiting_mut().extend(changes.iter().map(|(key, value)| (key.clone(), value.clone())));
         } else {
             self.hand_over(front, changes)?;
         }
-        self.mark(front)
-    }
-
-    fn mark(&self, front: &FrontLog) -> Result<()> {
-        let marked = self.high_water.write_all_at(&encode_count(front.count()), 0);
-        marked.map_err(|error| StoreError::io("write the high-water file", error))
+        self.high_water.mark(front.count())
     }
 
     /// A crash here leaves the front log whole, and it counts unless the database has this batch.
@@ -123,7 +114,7 @@ impl Transactions {
         let all = older.iter().filter(|(key, _)| !changes.contains_key(*key)).chain(changes);
         self.database.commit(all, front.count() + 1)?;
         drop(older);
-        front.start_again();
+        front.start_again(front.count() + 1);
         let _freed_after_the_lock = std::mem::take(&mut *self.waiting_mut());
         Ok(())
     }
@@ -132,21 +123,10 @@ impl Transactions {
         match self.front().take() {
             Some(mut front) if self.database.is_worth_flushing()? => {
                 self.hand_over(&mut front, &RowChanges::new())?;
-                self.mark(&front)?;
+                self.high_water.mark(front.count())?;
                 self.database.empty_journal()
             }
             _ => Ok(()),
         }
     }
-}
-
-/// With a checksum, so that a torn file is taken as saying nothing.
-fn encode_count(count: u64) -> Vec<u8> {
-    let count = count.to_be_bytes();
-    [&count[..], &crc32fast::hash(&count).to_be_bytes()].concat()
-}
-
-fn decode_count(bytes: &[u8]) -> Option<u64> {
-    let count = u64::from_be_bytes(*bytes.first_chunk()?);
-    (encode_count(count) == bytes).then_some(count)
 }

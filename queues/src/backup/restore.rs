@@ -1,0 +1,45 @@
+//! Making a data directory from a backup.
+
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use tidepost_wire::{PublicKey, ServerName};
+
+use super::read::Part;
+use super::{BackupError, BackupReader, BackupSummary};
+use crate::table::{Key, Table};
+use crate::{Disk, LocalDisk, Loss, Result, Rows, Store, StoreError};
+
+impl<R: Read> BackupReader<R> {
+    /// Makes `data`, which must not exist, for the server with this name and key. All of it is synced, with
+    /// [`Loss::Restored`] on record. After a failure or a crash it is of no use, so make it in a scratch place.
+    pub fn restore(mut self, data: &Path, name: &ServerName, key: &PublicKey) -> Result<BackupSummary, BackupError> {
+        std::fs::create_dir(data).map_err(|error| StoreError::io(format_args!("create {}", data.display()), error))?;
+        let (disk, mut unsynced) = (Arc::new(LocalDisk::open(data)?), None);
+        while let Some(part) = self.next_part()? {
+            match part {
+                Part::Rows(rows) => disk.commit(&rows)?,
+                Part::Piece { segment, at, bytes } => {
+                    unsynced.replace(segment).filter(|last| *last != segment).map_or(Ok(()), |last| disk.sync(last))?;
+                    disk.append(segment, at, &bytes)?;
+                }
+            }
+        }
+        unsynced.map_or(Ok(()), |last| disk.sync(last))?;
+        disk.commit(&Loss::Restored.as_rows())?;
+        Store::open(disk.clone(), name)?.check_own_key(name, key)?;
+        disk.close()?;
+        Ok(self.summary)
+    }
+}
+
+impl Rows {
+    /// Checks that the server `name` has run on these rows with `key`, if it has run on them at all.
+    pub fn check_own_key(&self, name: &ServerName, key: &PublicKey) -> Result<()> {
+        match self.get(Key::<Vec<String>>::new(Table::Keys).server(name))? {
+            Some(keys) if !keys.contains(&key.to_string()) => Err(StoreError::OtherKey(name.clone())),
+            _ => Ok(()),
+        }
+    }
+}
