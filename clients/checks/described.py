@@ -55,6 +55,7 @@ for reading in ["describeStream", "readStream", "readRecords"]:
 call("readStream", 404, "missing")
 for listing in ["readFeed", "getStatus", "listStreams", "verifyStreams", "listQueue", "shapeQueue", "listPeers"]:
     call(listing, 200)
+call("backUp", 200)
 call("requeue", 200, "", {"ids": [receipt]})
 call("dropQueued", 200, all="true")
 call("pause", 200)

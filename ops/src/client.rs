@@ -11,6 +11,8 @@ use axum::Router;
 use axum::body::Body;
 use axum::http::{Method, Request, Response, StatusCode, header, request};
 use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Mode;
@@ -45,6 +47,9 @@ pub(crate) fn escaped(text: impl ToString) -> String {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct NoAnswer(String);
+
+/// The body of an answer, as it arrives.
+pub(crate) type Download = BoxStream<'static, Result<Bytes>>;
 
 pub(crate) enum Target {
     Dir(Home),
@@ -167,6 +172,15 @@ impl Client {
         parsed(&self.send(Call::new(Method::POST, path)).await?)
     }
 
+    /// Gets an answer of any size. A stopped server stays open until the next request or [`Client::rest`].
+    pub(crate) async fn download(&mut self, path: &str) -> Result<Download> {
+        let response = self.begin(Call::new(Method::GET, path).build()?).await?;
+        if response.status().is_success() {
+            return Ok(response.into_body());
+        }
+        succeeded(&collected(response).await?).map(|()| stream::empty().boxed())
+    }
+
     /// Gives each page of a listing to `each`. `path` ends in `?` or `&`.
     pub(crate) async fn pages<T: DeserializeOwned>(
         &mut self,
@@ -214,6 +228,10 @@ impl Client {
     }
 
     async fn attempt(&mut self, request: Request<Bytes>) -> Result<Response<Bytes>> {
+        collected(self.begin(request).await?).await
+    }
+
+    async fn begin(&mut self, request: Request<Bytes>) -> Result<Response<Download>> {
         self.take_turns().await?;
         let route = match self.route.take() {
             Some(route) => route,
@@ -225,7 +243,7 @@ impl Client {
                 if head.status == StatusCode::SERVICE_UNAVAILABLE {
                     server.node.stop().await?;
                 }
-                Ok(Response::from_parts(head, axum::body::to_bytes(body, usize::MAX).await?))
+                Ok(Response::from_parts(head, body.into_data_stream().err_into().boxed()))
             }
             Route::Http { url, token } => {
                 let (head, body) = request.into_parts();
@@ -234,14 +252,15 @@ impl Client {
                 if let Some(token) = token {
                     request = request.bearer_auth(token);
                 }
-                let exchange = async {
-                    let mut answer = request.send().await?;
-                    let mut response = Response::new(());
-                    (*response.status_mut(), *response.headers_mut()) =
-                        (answer.status(), std::mem::take(answer.headers_mut()));
-                    answer.bytes().await.map(|body| response.map(|()| body))
-                };
-                exchange.await.map_err(|error| unanswered(url, error))
+                let mut answer = request.send().await.map_err(|error| unanswered(url, error))?;
+                let mut response = Response::new(());
+                (*response.status_mut(), *response.headers_mut()) =
+                    (answer.status(), std::mem::take(answer.headers_mut()));
+                let body = stream::try_unfold(answer, async |mut answer| {
+                    answer.chunk().await.map(|piece| piece.map(|piece| (piece, answer)))
+                });
+                let url = url.clone();
+                Ok(response.map(|()| body.map_err(move |error| unanswered(&url, error)).boxed()))
             }
         }
     }
@@ -299,6 +318,12 @@ impl Client {
         Server::open(Opening { home, lock, config, overrides: Vec::new(), mode, listener, observer: Arc::new(|_| {}) })
             .await
     }
+}
+
+async fn collected(response: Response<Download>) -> Result<Response<Bytes>> {
+    let (head, body) = response.into_parts();
+    let mut pieces: Vec<_> = body.try_collect().await?;
+    Ok(Response::from_parts(head, if pieces.len() == 1 { pieces.swap_remove(0) } else { pieces.concat().into() }))
 }
 
 fn unanswered(url: &str, error: reqwest::Error) -> anyhow::Error {

@@ -40,6 +40,18 @@ impl Home {
         self.dir.join("data")
     }
 
+    /// It is there once `data/` has been made, so that a missing one is not taken for a first start.
+    pub(crate) fn made_file(&self) -> PathBuf {
+        self.dir.join("data.made")
+    }
+
+    pub(crate) fn note_data_made(&self) -> Result<()> {
+        let path = self.made_file();
+        let made =
+            File::create(&path).and_then(|file| file.sync_all()).and_then(|()| File::open(&self.dir)?.sync_all());
+        made.with_context(|| format!("could not write {}", path.display()))
+    }
+
     pub(crate) fn key_file(&self) -> PathBuf {
         self.dir.join("server.key")
     }

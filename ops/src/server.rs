@@ -47,8 +47,17 @@ impl Server {
         let Opening { home, lock, config, overrides, mode, listener, observer } = opening;
         let mut options = Options::new(home.data(), home.key()?, config.node.clone());
         (options.mode, options.listener, options.observer) = (mode, listener, observer.clone());
+        let was_made = home.made_file().exists();
+        options.data_was_made = was_made;
         let body_memory = Arc::new(Semaphore::new(crate::api::BODIES_BYTES));
         let (node, config) = (Node::open(options).await?, RwLock::new(Arc::new(config)));
+        // On a full disk the next opening tries again.
+        if !was_made
+            && node.status_at_start().is_some()
+            && let Err(why) = home.note_data_made()
+        {
+            tracing::warn!("until the next start, a loss of data/ would pass for a first start: {why:#}");
+        }
         Ok(Arc::new(Self {
             node,
             home,

@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod answers;
 mod auth;
+mod backup;
 mod body;
 mod browser;
 mod feed;
@@ -69,6 +70,7 @@ fn described_routes() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(admin::streams))
         .routes(routes!(admin::verify))
         .routes(routes!(admin::forget))
+        .routes(routes!(backup::get))
         .routes(routes!(queue::list))
         .routes(routes!(queue::shape))
         .routes(routes!(queue::show))

@@ -152,6 +152,19 @@ pub(crate) enum Command {
         #[arg(value_parser = parse_stream)]
         stream: Option<String>,
     },
+    /// Save the key, the configuration, the tokens, the queues and all history, while the server runs or not
+    Backup {
+        /// Where to write it, or - for standard output
+        file: PathBuf,
+    },
+    /// Make a server from a backup, in a directory that is missing or empty
+    Restore {
+        /// The backup, or - for standard input
+        file: PathBuf,
+        /// Only rehearse it in a scratch directory under TMPDIR, and verify the result
+        #[arg(long)]
+        check: bool,
+    },
 }
 
 #[derive(Debug, Args)]

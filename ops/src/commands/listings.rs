@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 
 use crate::api::shapes::{PeerEntry, StreamEntry, TokenEntry, VerifyEntry};
 use crate::client::{Client, escaped};
@@ -50,11 +50,41 @@ pub(super) async fn streams(client: &mut Client, json: bool) -> Result<()> {
     listing.finish("there are no streams; make one with `tidepost create`")
 }
 
-pub(super) async fn verify(client: &mut Client, stream: Option<String>, json: bool) -> Result<()> {
+/// What a check of the history found.
+pub(super) struct Verdict {
+    pub(super) streams: u64,
+    pub(super) records: u64,
+    /// How many streams failed, and why the first did.
+    pub(super) damage: Option<String>,
+}
+
+/// The check of `verify`, which `restore` runs too. It prints nothing, and shows each page to `show`.
+pub(super) async fn check_history(
+    client: &mut Client,
+    stream: Option<String>,
+    mut show: impl FnMut(&[VerifyEntry]),
+) -> Result<Verdict> {
     let path =
         format!("/v1/admin/verify?{}", stream.map_or(String::new(), |stream| format!("stream={}&", escaped(stream))));
-    let mut listing = Listing::new(["STREAM", "VERSION", "HASH", "RESULT"], json);
     let (mut streams, mut records, mut failed, mut first_failure) = (0, 0, 0, None);
+    let each = |page: Vec<VerifyEntry>| {
+        for entry in &page {
+            (streams, records, failed) = (streams + 1, records + entry.records, failed + u64::from(!entry.ok));
+            first_failure =
+                first_failure.take().or_else(|| Some(format!("{}: {}", entry.stream, entry.error.as_ref()?)));
+        }
+        show(&page);
+        Ok(())
+    };
+    client.pages(&path, each).await?;
+    let damage = (failed > 0).then(|| {
+        format!("{failed} of {} failed, first {}", count(streams, "stream"), first_failure.unwrap_or_default())
+    });
+    Ok(Verdict { streams, records, damage })
+}
+
+pub(super) async fn verify(client: &mut Client, stream: Option<String>, json: bool) -> Result<()> {
+    let mut listing = Listing::new(["STREAM", "VERSION", "HASH", "RESULT"], json);
     let row = |entry: &VerifyEntry| {
         let sound = if entry.signed { "ok" } else { "ok, but its host is no peer, so no signature was checked" };
         [
@@ -64,24 +94,13 @@ pub(super) async fn verify(client: &mut Client, stream: Option<String>, json: bo
             entry.error.clone().unwrap_or(sound.into()),
         ]
     };
-    let each = |page: Vec<VerifyEntry>| {
-        for entry in &page {
-            (streams, records, failed) = (streams + 1, records + entry.records, failed + u64::from(!entry.ok));
-            first_failure =
-                first_failure.take().or_else(|| Some(format!("{}: {}", entry.stream, entry.error.as_ref()?)));
-        }
-        // The verdict is the exit status, so the check goes on even if nobody reads the table.
-        let _ = listing.page(&page, row);
-        Ok(())
-    };
-    client.pages(&path, each).await?;
+    // The verdict is the exit status, so the check goes on even if nobody reads the table.
+    let Verdict { streams, records, damage } =
+        check_history(client, stream, |page| drop(listing.page(page, row))).await?;
     let finished = listing.finish("there are no streams");
-    ensure!(
-        failed == 0,
-        "{failed} of {} failed, first {}",
-        count(streams, "stream"),
-        first_failure.unwrap_or_default()
-    );
+    if let Some(damage) = damage {
+        bail!(damage);
+    }
     tell!(
         "verified {} in {}: every checksum, hash and signature holds",
         count(records, "record"),

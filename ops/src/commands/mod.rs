@@ -1,6 +1,7 @@
 //! The commands.
 
 mod append;
+mod backup;
 mod change;
 mod check;
 mod demo;
@@ -28,7 +29,12 @@ use crate::pattern::StreamPattern;
 pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<()> {
     let home = Home::new(dir, config);
     match command {
-        Command::Demo { .. } | Command::Init(_) | Command::Id | Command::Serve { .. } | Command::Config(_)
+        Command::Demo { .. }
+        | Command::Init(_)
+        | Command::Id
+        | Command::Serve { .. }
+        | Command::Config(_)
+        | Command::Restore { .. }
             if url.is_some() =>
         {
             Err(WrongUsage("this command works on a directory, not over HTTP; leave out --url".into()).into())
@@ -39,6 +45,7 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
         Command::Id => output::line(home.key()?.public()),
         Command::Serve { set } => serve::run(home, set).await,
         Command::Config(ConfigCommand::Check { set }) => check::run(&home, &set, json).await,
+        Command::Restore { file, check } => backup::restore(&home, file, check, json).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tidepost", &mut script);
@@ -74,7 +81,9 @@ async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
         Command::Health => status::health(client, json).await,
         Command::Queue(command) => queue::run(client, command, json).await,
         Command::Verify { stream } => listings::verify(client, stream, json).await,
+        Command::Backup { file } => backup::save(client, file, json).await,
         Command::Demo { .. }
+        | Command::Restore { .. }
         | Command::Init(_)
         | Command::Id
         | Command::Serve { .. }

@@ -1,5 +1,6 @@
 //! A running server, for a tokio program to embed.
 
+mod backup;
 mod bells;
 mod changes;
 mod connection;
@@ -27,6 +28,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
+pub use self::backup::BackupStream;
 pub use self::changes::Changes;
 use self::changes::Watchers;
 use self::mailbox::{Mailbox, Message};
@@ -73,6 +75,8 @@ pub enum Error {
 pub struct Options {
     /// Made if it is missing.
     pub data: PathBuf,
+    /// Whether `data` was made before. If so, and it is missing, the node knows that it has lost what it held.
+    pub data_was_made: bool,
     /// Peers pin its public half, so it must be the same at every start.
     pub key: SecretKey,
     pub settings: Settings,
@@ -89,6 +93,7 @@ impl Options {
     pub fn new(data: PathBuf, key: SecretKey, settings: Settings) -> Self {
         Self {
             data,
+            data_was_made: false,
             key,
             settings,
             applies: Applies::new(),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use tidepost_queues::{LocalDisk, Result, StoreError};
+use tidepost_queues::{LocalDisk, Opening, Result, StoreError};
 use tidepost_wire::SecretKey;
 use tokio::sync::watch;
 
@@ -32,6 +32,7 @@ pub(super) struct Supervisor {
     pub(super) openings: u64,
     pub(super) watchers: Watchers,
     data: PathBuf,
+    data_was_made: bool,
     key: SecretKey,
     settings: Settings,
     applies: Applies,
@@ -55,7 +56,7 @@ impl Supervisor {
         network: Network,
         (mailbox, inbox): (Mailbox, Receiver<Message>),
     ) -> Self {
-        let super::Options { data, key, settings, applies, mode, observer, .. } = options;
+        let super::Options { data, data_was_made, key, settings, applies, mode, observer, .. } = options;
         let (first_status, last_status, failure, clock) = (None, None, None, Clock::start());
         Self {
             network,
@@ -63,6 +64,7 @@ impl Supervisor {
             openings: 0,
             watchers: Watchers::default(),
             data,
+            data_was_made,
             key,
             settings,
             applies,
@@ -97,8 +99,11 @@ impl Supervisor {
     fn open(&mut self) -> Result<Opened> {
         let (mut seed, awaits_space) = ([0; 32], self.mode == Mode::Serve && self.is_full());
         getrandom::fill(&mut seed).map_err(|error| StoreError::io("get random bytes", error))?;
-        let (disk, mode) =
-            (Arc::new(LocalDisk::open(&self.data)?), if awaits_space { Mode::Inspect } else { self.mode });
+        let (serves, has_peers) = (self.mode == Mode::Serve, !self.settings.peers.is_empty());
+        let disk =
+            Arc::new(LocalDisk::open_as(&self.data, Opening { was_made: self.data_was_made, serves, has_peers })?);
+        self.data_was_made = true;
+        let mode = if awaits_space { Mode::Inspect } else { self.mode };
         let (key, settings, applies) = (self.key.clone(), self.settings.clone(), self.applies.clone());
         let mut core = Core::open(disk.clone(), key, settings, applies, mode, seed, self.clock.now())?;
         core.handle(self.clock.now(), Input::DiskFree(self.free_bytes()))?;
@@ -158,6 +163,7 @@ impl Supervisor {
         };
         let (engine, ending) = seat.run(Engine::new(opened, writer, self));
         let Engine { opened, writer, replies, mut supervisor, .. } = { engine };
+        opened.disk.end_backups();
         if let Err(error) = &ending {
             replies.into_values().for_each(|waiting| drop(waiting.send(Err(Error::Interrupted(error.to_string())))));
         }

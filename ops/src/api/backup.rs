@@ -1,0 +1,52 @@
+//! `/v1/admin/backup`.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use tidepost_replicator::ServerFiles;
+use tidepost_wire::PublicKey;
+use tokio::sync::Semaphore;
+use tokio::task::block_in_place;
+
+use super::Problem;
+use crate::config::Config;
+use crate::server::Server;
+use crate::text;
+
+/// Each backup keeps the memtables of its moment in memory.
+static PLACES: Semaphore = Semaphore::const_new(2);
+
+/// The files as they are on disk. They may have changed since the start, and a restore must be able to use them.
+fn files(server: &Server) -> Result<(ServerFiles, PublicKey)> {
+    let (home, name) = (&server.home, server.config().node.name.clone());
+    let config = text::read_file(&home.config)?;
+    let is_ours = Config::parse(&home.config, &config, &[])?.node.name == name;
+    ensure!(is_ours, "{}: a server's name cannot change; set it back to {name}", home.config.display());
+    let (key, token) = (home.key()?, home.token()? + "\n");
+    Ok((ServerFiles { config: config.into(), key: key.to_pem().to_string().into(), token: token.into() }, key.public()))
+}
+
+/// Download the key, the configuration, the tokens, the queues and all history.
+///
+/// A failure after the first byte is told in the backup's last frame. `tidepost restore --check` finds it.
+#[utoipa::path(
+    get, path = "/v1/admin/backup", operation_id = "backUp",
+    responses((status = 200, description = "A backup, for `tidepost restore`", content(("*/*")))),
+)]
+pub(super) async fn get(State(server): State<Arc<Server>>) -> Result<Response, Problem> {
+    let place = PLACES.try_acquire();
+    let place = place.map_err(|_| Problem::too_busy("two backups are under way, which is the limit; wait for one"))?;
+    let (files, key) = block_in_place(|| files(&server))
+        .map_err(|why| Problem::new(StatusCode::CONFLICT, format!("no backup can be made: {why:#}")))?;
+    let backup = server.node.backup(files, key).await?;
+    let pieces = futures_util::stream::unfold((backup, place), async |(mut backup, place)| {
+        Some((Ok::<_, Infallible>(backup.next().await?), (backup, place)))
+    });
+    let headers = [(header::CONTENT_TYPE, "application/octet-stream"), (header::CACHE_CONTROL, "no-store")];
+    Ok((headers, Body::from_stream(pieces)).into_response())
+}

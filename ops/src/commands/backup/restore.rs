@@ -1,0 +1,94 @@
+//! `tidepost restore`. Nothing is in the server's directory before all of it has been checked.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use tidepost_replicator::{BackupError, BackupReader, BackupSummary, ServerFiles};
+use tidepost_wire::ServerName;
+use tokio::task::spawn_blocking;
+
+use super::site::Site;
+use super::{HOLDS, is_standard, unless_interrupted};
+use crate::client::{Client, Target};
+use crate::commands::listings::{self, Verdict};
+use crate::config::Config;
+use crate::failure::WrongUsage;
+use crate::home::{Home, write_file};
+use crate::output::{self, count, size, tell};
+
+pub(in crate::commands) async fn run(home: &Home, path: PathBuf, check: bool, json: bool) -> Result<()> {
+    let from = if is_standard(&path) { "standard input".into() } else { path.display().to_string() };
+    let input =
+        open(&path).with_context(|| format!("could not read {from}; give a file that `tidepost backup` wrote"))?;
+    ensure!(!input.is_terminal(), WrongUsage("a backup cannot be typed; give a file or a pipe".into()));
+    let site = if check { Site::for_rehearsal()? } else { Site::within(home)? };
+    let scratch = site.scratch.dir.clone();
+    if check {
+        tell!("rehearsing the restore in {}; TMPDIR chooses that place", scratch.display());
+    }
+    let built = unless_interrupted(build(input, site.scratch.clone())).await;
+    let (name, summary, verdict) =
+        built.with_context(|| format!("{from} cannot be restored, and nothing was changed"))?;
+    match check {
+        true => drop(site),
+        false => site.move_to(home)?,
+    }
+
+    let Verdict { streams, records, damage } = verdict;
+    let dir = if check { &scratch } else { &home.dir }.to_string_lossy();
+    let reported = json.then(|| {
+        output::json(&serde_json::json!({
+            "name": name, "restored": !check, "dir": dir, "bytes": summary.bytes,
+            "streams": streams, "records": records, "damage": damage,
+        }))
+    });
+    let history = format!("{} in {}", count(records, "record"), count(streams, "stream"));
+    let damaged = "the backup is intact, but the history in it was damaged before it was made";
+    match (check, damage) {
+        (true, Some(damage)) => bail!("{damaged}: {damage}"),
+        (true, None) => {
+            tell!("{from} is a sound backup of {name} ({}): it holds {HOLDS}, {history}", size(summary.bytes))
+        }
+        (false, damage) => {
+            damage.inspect(|damage| tell!("warning: {damaged}: {damage}"));
+            tell!("restored {name} in {dir}: {HOLDS}, with {history} verified");
+            tell!("next: make sure that the old {name} never runs again, and `tidepost serve`");
+        }
+    }
+    reported.unwrap_or(Ok(()))
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    if is_standard(path) { Ok(io::stdin().as_fd().try_clone_to_owned()?.into()) } else { File::open(path) }
+}
+
+async fn build(input: File, scratch: Home) -> Result<(ServerName, BackupSummary, Verdict)> {
+    let mut client = Client::new(Target::Dir(scratch.clone()))?;
+    let (name, summary) = spawn_blocking(move || unpack(input, &scratch)).await??;
+    let verdict = listings::check_history(&mut client, None, |_| {}).await;
+    let rested = client.rest().await;
+    Ok((name, summary, verdict.and_then(|verdict| rested.map(|()| verdict))?))
+}
+
+fn unpack(input: impl Read, scratch: &Home) -> Result<(ServerName, BackupSummary)> {
+    let backup = BackupReader::start(input).map_err(explained)?;
+    let ServerFiles { config, key, token } = backup.files();
+    for (path, bytes) in [(&scratch.config, config), (&scratch.key_file(), key), (&scratch.token_file(), token)] {
+        write_file(path, str::from_utf8(bytes).context("a file in it is not text; use another backup")?, 0o600)?;
+    }
+    let usable = || anyhow::Ok((Config::load(&scratch.config, &[])?.node.name, scratch.key()?, scratch.token()?));
+    let (name, key, _) = usable().context("a file in it cannot be used")?;
+    let summary = backup.restore(&scratch.data(), &name, &key.public()).map_err(explained)?;
+    scratch.note_data_made()?;
+    Ok((name, summary))
+}
+
+fn explained(error: BackupError) -> anyhow::Error {
+    match error {
+        BackupError::Unreadable(error) => anyhow::anyhow!("it could not be read ({error}); use another copy"),
+        error => error.into(),
+    }
+}
