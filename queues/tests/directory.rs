@@ -75,7 +75,7 @@ fn a_creation_that_was_cut_short_starts_again_but_lost_files_are_named() {
     {
         let aside = dir.path().join("aside");
         fs::rename(&file, &aside).unwrap();
-        assert!(matches!(Opened::at(dir.path()), Err(StoreError::Damaged(what)) if what.contains("missing")));
+        assert!(matches!(Opened::at(dir.path()), Err(error) if error.to_string().contains("it is missing")));
         fs::rename(&aside, &file).unwrap();
     }
     Opened::at(dir.path()).unwrap();

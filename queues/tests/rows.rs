@@ -79,7 +79,6 @@ fn a_hole_in_either_log_is_not_taken_for_its_end() {
     for length in [SHORT, LONG] {
         let dir = hundred_rows(length);
         let log = if length == SHORT { dir.path().join("front") } else { journal(dir.path()) };
-        // In the journal it covers the start of a batch. Within one, fjall names the damage itself.
         overwrite(&log, 4096, &vec![0; length + 512]);
         let opened = LocalDisk::open(dir.path()).map(drop);
         assert!(matches!(opened, Err(StoreError::RolledBack { reached: 100, .. })), "{opened:?}");
@@ -93,7 +92,7 @@ fn a_transaction_that_a_power_cut_tore_is_not_there_and_is_written_over() {
         let [front, high_water] = ["front", "high-water"].map(|name| dir.path().join(name));
         let (before, mark) = (fs::read(&front).unwrap(), fs::read(&high_water).unwrap());
         put(&LocalDisk::open(dir.path()).unwrap(), 101, SHORT);
-        let end = before.iter().rposition(|byte| *byte != 0).unwrap() + 1;
+        let end = before[..100_000].iter().rposition(|byte| *byte != 0).unwrap() + 1;
         overwrite(&front, end + torn_byte, &[!fs::read(&front).unwrap()[end + torn_byte]]);
         fs::write(&high_water, mark).unwrap();
 
@@ -122,7 +121,7 @@ fn what_an_earlier_pass_left_in_the_front_log_does_not_come_back() {
 fn a_front_log_that_was_cut_is_named() {
     let dir = hundred_rows(SHORT);
     File::options().write(true).open(dir.path().join("front")).unwrap().set_len(4096).unwrap();
-    assert!(matches!(LocalDisk::open(dir.path()), Err(StoreError::Damaged(what)) if what.contains("too short")));
+    assert!(matches!(LocalDisk::open(dir.path()), Err(StoreError::Wiped { how: "is too short", .. })));
 }
 
 #[test]
@@ -142,4 +141,35 @@ fn a_clean_stop_leaves_no_journal_to_read_and_takes_no_more_commits() {
     put(&disk, 1, LONG + 1);
     drop(disk);
     assert_eq!(LocalDisk::open(dir.path()).unwrap().get(&[TABLES[0], 1]).unwrap().unwrap().len(), LONG + 1);
+}
+
+fn bytes_in(dir: &Path) -> u64 {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let size = |entry: fs::DirEntry| entry.metadata().map_or(0, |file| file.len());
+    entries.map(|entry| if entry.path().is_dir() { bytes_in(&entry.path()) } else { size(entry) }).sum()
+}
+
+#[test]
+fn deleted_rows_give_their_space_back_in_every_keyspace_once_it_is_quiet() {
+    let dir = TempDir::new().unwrap();
+    let (disk, tables) = (LocalDisk::open(dir.path()).unwrap(), dir.path().join("rows/keyspaces"));
+    let wait_until = |holds: &dyn Fn(u64) -> bool| {
+        let is_reached = (0..6000).any(|_| {
+            disk.tidy().unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            holds(bytes_in(&tables))
+        });
+        assert!(is_reached, "{} bytes", bytes_in(&tables));
+    };
+    let all = |tables: &[u8], value: Option<Bytes>| {
+        let keys = tables.iter().flat_map(|table| (0..100).map(|number| vec![*table, number]));
+        disk.commit(&keys.map(|key| (key, value.clone())).collect()).unwrap();
+    };
+    // More than any memtable holds.
+    all(&[0x03, 0x41, 0x61, 0x81], Some(vec![1; 170_000].into()));
+    wait_until(&|bytes| bytes >= 68_000_000);
+    // These would wait in the front log, but for the payloads that follow.
+    all(&[0x03, 0x41, 0x61], None);
+    all(&[0x81], None);
+    wait_until(&|bytes| bytes < 1_000_000);
 }

@@ -94,7 +94,8 @@ impl Guard<'_> {
         let database = Database::open(self.data)?;
         let rollback = self.rollback(Some(database.count()?));
         if !database.is_consistent()? {
-            let file = rollback.map_or_else(|| self.data.join(database::DIRECTORY).display().to_string(), |r| r.file);
+            let rows = self.data.join(database::DIRECTORY);
+            let file = if self.journals.unsound_at.is_some() { &self.journals.newest } else { &rows }.display();
             let how = "some tables have rows of commits that the others have lost";
             return Err(StoreError::damaged(format_args!("{file} ({how})")));
         }

@@ -1,10 +1,12 @@
 //! Tests of real server processes on loopback. `TIDEPOST_BIN` names another build to test.
 
+mod backups;
 mod browsers;
 mod clients;
 mod commands;
 mod configuration;
 mod crashes;
+mod damage;
 mod following;
 mod http;
 mod limits;

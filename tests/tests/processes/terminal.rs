@@ -56,6 +56,13 @@ impl Drop for Terminal {
 }
 
 #[test]
+fn a_backup_is_neither_shown_nor_typed() {
+    let north = crate::init("north");
+    Terminal::run(&north, &["backup", "-"]).expect("does not go to a terminal");
+    Terminal::run(&north, &["restore", "-", "--check"]).expect("cannot be typed");
+}
+
+#[test]
 fn drop_asks_first_and_takes_no_more_than_it_asked_about() {
     let (_north, south, _proxy) = pair();
     south.ok(&["append", "missing@north", "--no-wait", "0"]);

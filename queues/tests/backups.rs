@@ -1,0 +1,177 @@
+//! The backup format: what it holds, and what it refuses.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tempfile::TempDir;
+use tidepost_queues::{
+    Backup, BackupError, BackupReader, Disk, LocalDisk, Loss, Rows, SegmentId, ServerFiles, Store, StoreError, Writer,
+};
+use tidepost_wire::{PublicKey, SecretKey};
+
+/// A table of each keyspace.
+const TABLES: [u8; 5] = [0x03, 0x41, 0x61, 0x81, 0xc1];
+/// The first of the segments' rows.
+const SEGMENT_ROWS: u8 = 0x02;
+
+fn files() -> ServerFiles {
+    ServerFiles { config: "config".into(), key: "key".into(), token: "token".into() }
+}
+
+fn key(seed: u8) -> PublicKey {
+    SecretKey::from_seed([seed; 32]).public()
+}
+
+fn open() -> (TempDir, Arc<LocalDisk>) {
+    let dir = TempDir::new().unwrap();
+    let disk = Arc::new(LocalDisk::open(dir.path()).unwrap());
+    (dir, disk)
+}
+
+fn put(disk: &LocalDisk, number: u8, length: Option<usize>) {
+    let row = |table| (vec![table, number], length.map(|length| vec![number; length].into()));
+    disk.commit(&TABLES.map(row).into()).unwrap();
+}
+
+fn put_segment(disk: &LocalDisk, number: u64, length: usize) -> Vec<u8> {
+    let bytes: Vec<_> = (0..length).map(|n| (n % 251) as u8).collect();
+    disk.append(SegmentId(number), 0, &bytes).and_then(|()| disk.sync(SegmentId(number))).unwrap();
+    let row = tidepost_wire::encode(&(length as u64, length as u64));
+    disk.commit(&[([&[SEGMENT_ROWS][..], &number.to_be_bytes()].concat(), Some(row))].into()).unwrap();
+    bytes
+}
+
+fn rows(disk: &LocalDisk) -> Vec<(Vec<u8>, Bytes)> {
+    TABLES.iter().flat_map(|table| disk.scan(&[*table][..]..&[table + 1], usize::MAX).unwrap()).collect()
+}
+
+fn whole(backup: Backup) -> Vec<u8> {
+    backup.collect::<Vec<_>>().concat()
+}
+
+fn small_backup() -> Vec<u8> {
+    let (_dir, disk) = open();
+    put(&disk, 1, Some(10));
+    put_segment(&disk, 1, 50);
+    whole(Backup::start(disk, &files()).unwrap())
+}
+
+fn refusal(bytes: &[u8]) -> BackupError {
+    BackupReader::start(bytes).and_then(BackupReader::check).unwrap_err()
+}
+
+fn restore(bytes: &[u8], data: &Path, name: &str, key: PublicKey) -> Result<(), BackupError> {
+    BackupReader::start(bytes)?.restore(data, &name.parse().unwrap(), &key).map(drop)
+}
+
+#[test]
+fn a_backup_is_of_its_first_moment_whatever_is_written_flushed_or_removed_meanwhile() {
+    let (_dir, disk) = open();
+    (1..=40).for_each(|number| put(&disk, number, Some(20_000)));
+    let segment = put_segment(&disk, 7, 2_500_000);
+    // These wait in the front log, over rows of the database.
+    put(&disk, 2, Some(5));
+    disk.commit(&[(vec![TABLES[1], 3], None), (vec![TABLES[2], 200], Some(Bytes::new()))].into()).unwrap();
+    let (then, backup) = (rows(&disk), Backup::start(disk.clone(), &files()).unwrap());
+
+    (1..=250).for_each(|number| put(&disk, number, Some(20_001)));
+    (1..=250).for_each(|number| put(&disk, number, None));
+    (0..8).for_each(|_| disk.tidy().unwrap());
+    disk.cut(SegmentId(7), 0).unwrap();
+    let bytes = whole(backup);
+    assert_eq!(disk.segments().unwrap(), []);
+
+    let target = TempDir::new().unwrap();
+    let data = target.path().join("data");
+    assert!(*BackupReader::start(&bytes[..]).unwrap().files() == files());
+    restore(&bytes, &data, "north", key(1)).unwrap();
+    let restored = Arc::new(LocalDisk::open(&data).unwrap());
+    assert!(rows(&restored) == then);
+    assert!(restored.read(SegmentId(7), 0, segment.len()).unwrap() == segment);
+    assert_eq!(Rows::new(restored).new_loss().unwrap(), Some(Loss::Restored));
+}
+
+#[test]
+fn a_backup_that_is_cut_anywhere_or_has_any_bit_flipped_is_refused() {
+    let bytes = small_backup();
+    assert_eq!(BackupReader::start(&bytes[..]).unwrap().check().unwrap().bytes, bytes.len() as u64);
+    for length in 1..bytes.len() {
+        assert!(matches!(refusal(&bytes[..length]), BackupError::Cut(at) if at == length as u64), "at {length}");
+    }
+    for bit in 0..bytes.len() * 8 {
+        let mut altered = bytes.clone();
+        altered[bit / 8] ^= 1 << (bit % 8);
+        refusal(&altered);
+    }
+}
+
+#[test]
+fn other_files_newer_versions_and_trailing_bytes_are_each_named() {
+    let bytes = small_backup();
+    assert!(matches!(refusal(b""), BackupError::Foreign));
+    assert!(matches!(refusal(b"name = 'north'\n[link]\nlisten = 'none'"), BackupError::Foreign));
+    assert!(matches!(refusal(&[&bytes[..], b"\n"].concat()), BackupError::Trailing(_)));
+    for at in [19, 23] {
+        let mut newer = bytes.clone();
+        newer[at] += 1;
+        assert!(matches!(refusal(&newer), BackupError::Newer { .. }));
+    }
+}
+
+#[test]
+fn frames_with_good_hashes_must_still_make_sense() {
+    let forged = |frames: &[(u8, Vec<u8>)]| {
+        let mut bytes = small_header();
+        for (kind, body) in [(1, vec![]), (1, vec![]), (1, vec![])].iter().chain(frames).chain(&[(4, vec![])]) {
+            bytes.extend([&[*kind][..], &(body.len() as u32).to_be_bytes(), body].concat());
+            bytes.extend(*blake3::hash(&bytes).as_bytes());
+        }
+        BackupReader::start(&bytes[..]).and_then(BackupReader::check)
+    };
+    let row = |key: &[u8]| (2, [&[0, key.len() as u8, 0, 0, 0, 0], key].concat());
+    let piece = |number: u64, at: u64| (3, [&number.to_be_bytes()[..], &at.to_be_bytes(), b"x"].concat());
+    forged(&[row(&[3]), row(&[4]), piece(1, 0), piece(1, 1), piece(2, 0)]).unwrap();
+    for frames in [
+        vec![row(&[])],
+        vec![row(&[0, 0])],
+        vec![row(&[4]), row(&[3])],
+        vec![(2, vec![0, 1, 255, 255, 255, 255, 3])],
+        vec![piece(1, u64::MAX)],
+        vec![piece(1, 0), piece(1, 0)],
+        vec![piece(1, 0), row(&[3])],
+        vec![(3, vec![1])],
+        vec![(1, b"a fourth file".into())],
+    ] {
+        assert!(matches!(forged(&frames), Err(BackupError::Altered { .. })), "{frames:?}");
+    }
+}
+
+fn small_header() -> Vec<u8> {
+    b"tidepost backup\n\0\0\0\x01\0\0\0\x01".into()
+}
+
+#[test]
+fn a_source_that_cannot_be_read_or_has_closed_ends_the_backup_with_the_reason() {
+    let (dir, disk) = open();
+    put_segment(&disk, 1, 50);
+    let [unreadable, ended] = [(); 2].map(|()| Backup::start(disk.clone(), &files()).unwrap());
+    std::fs::write(dir.path().join("segments").join(SegmentId(1).to_string()), "short").unwrap();
+    assert!(matches!(refusal(&whole(unreadable)), BackupError::Unfinished(why) if why.contains("1.seg")));
+    disk.end_backups();
+    assert!(matches!(refusal(&whole(ended)), BackupError::Unfinished(why) if why.contains("stopped")));
+}
+
+#[test]
+fn data_is_restored_only_under_its_own_name_and_key() {
+    let ((_dir, disk), north) = (open(), "north".parse().unwrap());
+    let mut store = Store::open(disk.clone(), &north).unwrap();
+    store.learn_keys([(north, key(1))]).unwrap();
+    store.hurry();
+    Writer::new(disk.clone()).write(&store.take_commit().unwrap()).unwrap();
+    let bytes = whole(Backup::start(disk, &files()).unwrap());
+    let restored = |name, key| restore(&bytes, &TempDir::new().unwrap().path().join("data"), name, key);
+    assert!(matches!(restored("south", key(1)), Err(BackupError::Store(StoreError::OtherServer { .. }))));
+    assert!(matches!(restored("north", key(2)), Err(BackupError::Store(StoreError::OtherKey(_)))));
+    restored("north", key(1)).unwrap();
+}
