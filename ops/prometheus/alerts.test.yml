@@ -54,6 +54,18 @@ tests:
       - {expr: *firing, eval_time: 17m, exp_samples: *full}
       - {expr: *firing, eval_time: 19m, exp_samples: []}
 
+  - name: a short recovery, and one that waits for a peer
+    interval: 1m
+    input_series:
+      - {series: 'tidepost_state{instance="a", state="recovering"}', values: 1 1 0 1x6 0x2}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 7m, exp_samples: []}
+      - expr: *firing
+        eval_time: 8m
+        exp_samples:
+          - {labels: '{alertname="TidepostServerRecovering", instance="a", state="recovering"}', value: 1}
+      - {expr: *firing, eval_time: 10m, exp_samples: []}
+
   - name: a failed disk, seen in one scrape
     interval: 1m
     input_series:

@@ -33,6 +33,18 @@ groups:
             and look for a slow disk. `tidepost health` there exits 0 once it is ready.
           runbook_url: docs/runbook.md#a-server-is-down
 
+      - alert: TidepostServerRecovering
+        expr: tidepost_state{state="recovering"} == 1
+        for: 5m  # threshold
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has lost data, and is still recovering"
+          description: >-
+            It commits nothing to the streams that it hosts until it has met every peer. `tidepost status`
+            there names those that it waits for. If one will not come, run `tidepost restore --finish`.
+          runbook_url: docs/runbook.md#a-lost-directory
+
       - alert: TidepostDiskNearlyFull
         expr: |
           tidepost_disk_free_bytes - tidepost_disk_reserve_bytes

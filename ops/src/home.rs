@@ -36,8 +36,26 @@ impl Home {
         Self { config: config.unwrap_or_else(|| dir.join("tidepost.toml")), dir }
     }
 
+    /// Whether a path, with its links resolved, is one of the files of any server.
+    pub(crate) fn owns(path: &Path) -> bool {
+        let homes = path.ancestors().skip(1).map(|dir| Self::new(dir.into(), None));
+        homes.filter(|home| home.key_file().exists()).any(|home| {
+            [home.data(), home.key_file(), home.token_file(), home.made_file(), home.config]
+                .iter()
+                .any(|own| path.starts_with(own))
+        })
+    }
+
     pub(crate) fn data(&self) -> PathBuf {
         self.dir.join("data")
+    }
+
+    /// The directories in which starts have kept damaged files, as paths within this one.
+    pub(crate) fn evidence(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.data().join("damaged")).into_iter().flatten().flatten();
+        let mut numbers: Vec<u64> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        numbers.sort_unstable();
+        numbers.iter().map(|number| format!("data/damaged/{number}")).collect()
     }
 
     /// It is there once `data/` has been made, so that a missing one is not taken for a first start.

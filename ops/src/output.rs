@@ -133,6 +133,15 @@ pub(crate) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// "east", "east and west", "east, south and west".
+pub(crate) fn listed(items: &[impl ToString]) -> String {
+    let words: Vec<_> = items.iter().map(ToString::to_string).collect();
+    match &words[..] {
+        [others @ .., _, last] => format!("{} and {last}", words[..=others.len()].join(", ")),
+        _ => words.concat(),
+    }
+}
+
 /// A time in its two largest units, such as `3d 4h`.
 pub(crate) fn age(time: Duration) -> String {
     match time.as_secs() {

@@ -38,6 +38,14 @@ impl Progress {
         Self { doing, noun, bar, counts: VecDeque::new(), most: 0, told: (Instant::now(), None) }
     }
 
+    /// Takes the bar away while `print` writes.
+    pub(crate) fn make_room(&self, print: impl FnOnce()) {
+        match &self.bar {
+            Some(bar) if self.counts.back().is_some() => bar.suspend(print),
+            _ => print(),
+        }
+    }
+
     /// `detail` says what is left, or why.
     pub(crate) fn show(&mut self, left: u64, detail: &str) {
         let now = Instant::now();

@@ -79,7 +79,11 @@ impl Server {
 
     pub(crate) fn describe(&self, status: &Status) -> StatusBody {
         let is_running = self.mode == Mode::Serve;
-        StatusBody::new(status, is_running, findings::of(status, &self.config().node, is_running))
+        StatusBody::new(
+            status,
+            is_running,
+            findings::of(status, &self.config().node, is_running, &self.home.evidence()),
+        )
     }
 
     /// Puts the file in force, apart from the listeners and the log's format. If it is bad, nothing changes.

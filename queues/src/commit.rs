@@ -1,12 +1,12 @@
 //! From a transaction to the proof that it is on disk.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Disk, Result, RowChanges, SegmentId};
+use crate::{Disk, Result, RowChanges, Rows, SegmentId};
 
 /// Counts a store's commits from 1, across restarts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -27,6 +27,8 @@ pub struct Commit {
     pub(crate) rows: RowChanges,
     /// Segments to which no row refers once `rows` are written.
     pub(crate) unused: Vec<SegmentId>,
+    /// Whether it moves or removes history or receipts.
+    pub(crate) rearranges: bool,
     /// About how much it writes.
     pub(crate) bytes: u64,
 }
@@ -54,11 +56,17 @@ impl<T> Durable<T> {
 /// Puts commits on a disk, one at a time and in order.
 pub struct Writer {
     disk: Arc<dyn Disk>,
+    latch: Arc<RwLock<()>>,
 }
 
 impl Writer {
     pub fn new(disk: Arc<dyn Disk>) -> Self {
-        Self { disk }
+        Self { disk, latch: Arc::default() }
+    }
+
+    /// One that keeps in step with every [`Rows::view`] of these rows.
+    pub fn beside(rows: &Rows) -> Self {
+        Self { disk: rows.disk.clone(), latch: rows.latch.clone() }
     }
 
     /// After an error the commit may or may not be on disk, and no later one may be written.
@@ -69,6 +77,7 @@ impl Writer {
         for segment in commit.appends.iter().map(|append| append.segment).collect::<BTreeSet<_>>() {
             self.disk.sync(segment)?;
         }
+        let _latch = commit.rearranges.then(|| self.latch.write().unwrap_or_else(PoisonError::into_inner));
         // A crash here leaves segment tails that no row refers to. The next start cuts them.
         self.disk.commit(&commit.rows)?;
         // A crash here leaves whole segments that no row refers to. The next start removes them.

@@ -17,24 +17,28 @@ use crate::{Extent, Owner, Result, Rows, Store, StoreError, Tally};
 #[non_exhaustive]
 pub enum DeadCause {
     Rejected(Rejection),
-    /// Its host was removed before it gave an outcome.
+    /// Its host was removed before it gave an outcome, or has lost that.
     Abandoned {
         may_have_been_sent: bool,
     },
     /// It was never sent, and an operator dropped another delta of its damaged batch.
     Damaged,
+    /// It had committed on a branch of its stream that a repair gave up.
+    Forked,
 }
 
 impl fmt::Display for DeadCause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const REMOVED: &str = "its host was removed while its outcome was unknown";
         match self {
             Self::Rejected(rejection) => rejection.fmt(f),
             Self::Damaged => {
                 f.write_str("it was damaged on the disk here before it was sent; submit it again from its source")
             }
-            Self::Abandoned { may_have_been_sent: true } => write!(f, "{REMOVED}; it may have committed there"),
-            Self::Abandoned { may_have_been_sent: false } => write!(f, "{REMOVED}; it was never sent"),
+            Self::Forked => {
+                f.write_str("it was on the branch of a fork that a repair gave up; requeue it to append it again")
+            }
+            Self::Abandoned { may_have_been_sent: true } => f.write_str("its outcome is unknown, since its host was removed or has lost the receipt; it may have committed there"),
+            Self::Abandoned { may_have_been_sent: false } => f.write_str("its host was removed while its outcome was unknown; it was never sent"),
         }
     }
 }
@@ -56,6 +60,11 @@ pub struct DeadLetter {
 }
 
 impl DeadLetter {
+    /// Its own copy, if it has one.
+    pub(crate) fn payload(&self) -> Option<Extent> {
+        (!self.is_damaged).then_some(self.payload)
+    }
+
     pub fn tally(&self) -> Tally {
         Tally { deltas: 1, bytes: if self.is_damaged { 0 } else { self.payload.length() } }
     }
@@ -178,6 +187,19 @@ impl Store {
         self.delete(letters(host).number(letter.number));
         self.delete(place_of(letter.id));
         if letter.is_damaged { Ok(()) } else { self.release_payload(&letter.payload) }
+    }
+
+    /// Removes the letters of a branch that was given up, for deltas that the other branch has too.
+    pub fn revive(&mut self, host: &ServerName, ids: impl IntoIterator<Item = DeltaId>) -> Result<()> {
+        if self.meta.forks == 0 || self.dead_tally(host)?.deltas == 0 {
+            return Ok(());
+        }
+        for id in ids {
+            if let Some(letter) = self.dead_letter(id)?.filter(|letter| letter.cause == DeadCause::Forked) {
+                self.remove_dead_letter(&letter)?;
+            }
+        }
+        self.find_oldest_dead_letters()
     }
 
     /// Moves the start of each queue past the letters that have been removed.

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use tidepost_wire::{ApplyName, ServerName};
+use tidepost_wire::{ApplyName, ServerName, StreamRef};
 
 pub type Result<T, E = StoreError> = std::result::Result<T, E>;
 
@@ -41,6 +41,11 @@ pub enum StoreError {
         "deltas are queued here that came while the server ran with the Apply {0}, and followers may have seen its verdicts; run the program that has it until the inbound queue is empty"
     )]
     NeedsApply(ApplyName),
+    #[error(
+        "{stream} has no records here after version {after} and through {through}, because they {}; read on from after {through}",
+        if *is_gap { "never came or were lost" } else { "were trimmed or not followed" }
+    )]
+    Gone { stream: StreamRef, after: u64, through: u64, is_gap: bool },
 }
 
 impl StoreError {

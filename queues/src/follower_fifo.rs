@@ -1,7 +1,7 @@
 //! A follower's inbound FIFOs, one for each host: applied runs that wait for their commit notices.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Cursor, HostWord, Life, Pattern, ServerName, StreamRef, StreamState, Timestamp};
+use tidepost_wire::{Cursor, HostWord, Life, Pattern, Reach, ServerName, Start, StreamRef, StreamState, Timestamp};
 
 use crate::table::{Key, Table};
 use crate::{Result, Rows, Store, StoredRun};
@@ -20,6 +20,8 @@ pub struct HeldRun {
     /// What the stream is after it.
     pub life: Option<Life>,
     pub notice: Option<HostWord>,
+    /// If the copy goes without something before it.
+    pub start: Option<Start>,
 }
 
 impl HeldRun {
@@ -34,6 +36,8 @@ pub struct Following {
     /// No run in the FIFO has a lower number. A scan from zero would wade through every deletion.
     pub fifo_start: u64,
     pub cursor: Option<Cursor>,
+    /// How far it had committed when it last sent a notice.
+    pub reach: Reach,
     /// What the host last said that this server may read.
     pub readable: Vec<Pattern>,
     /// The most record bytes that it last said that it admits in one delta.
@@ -89,7 +93,7 @@ impl Store {
     }
 
     /// Deletes up to `limit` of the runs that were set aside, and gives their number.
-    pub(crate) fn erase_aside(&mut self, stream: &StreamRef, limit: usize) -> Result<usize> {
+    pub fn erase_aside(&mut self, stream: &StreamRef, limit: usize) -> Result<usize> {
         let runs: Vec<StoredRun> = self.scan(Key::new(Table::Aside).stream(stream).all(), limit)?;
         for run in &runs {
             self.delete(aside_key(run));

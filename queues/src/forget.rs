@@ -1,24 +1,39 @@
-//! Deleting the copy of a stream. One transaction takes it out of sight, and later ones erase its
-//! history, however long that is. A row says so meanwhile, and a restart goes on from it.
+//! Taking a stream's history back to an earlier point: to nothing when its copy is deleted, and to a fork when
+//! its branch has lost. One transaction takes the rest out of sight, and later ones erase it, however long it is.
+//! A row says so meanwhile, and a restart goes on from it.
 
-use tidepost_wire::{Place, ServerName, StreamRef};
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{Condition, Delta, IdempotencyKey, Incarnation, Place, ServerName, StreamRef, StreamState};
 
-use crate::state::Erased;
+use crate::erasing::Budget;
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store};
+use crate::{DeadCause, HistoryEntry, Result, Rows, StateOf, Store, StoreError};
 
-/// The rows of an `Apply`'s state that one step erases.
-const STATE_ROWS: usize = 256;
+const END: Place = Place { since: u64::MAX, version: u64::MAX, index: u64::MAX };
 
-/// Each stream, and how far its history and its states have been erased.
-fn forgotten() -> Key<(StreamRef, Place, Erased)> {
+#[derive(Serialize, Deserialize)]
+struct Forgetting {
+    stream: StreamRef,
+    /// How far its runs and its other rows have been erased.
+    place: Place,
+    key: Vec<u8>,
+    /// Whether its deltas become dead letters, and the incarnation that they were of.
+    is_a_branch: bool,
+    life: Option<Incarnation>,
+}
+
+fn forgotten() -> Key<Forgetting> {
     Key::new(Table::Forgetting)
 }
 
 impl Rows {
     /// The streams whose history is being erased.
     pub fn forgetting(&self) -> Result<Vec<StreamRef>> {
-        Ok(self.scan(forgotten().all(), usize::MAX)?.into_iter().map(|(stream, ..)| stream).collect())
+        Ok(self.scan(forgotten().all(), usize::MAX)?.into_iter().map(|row| row.stream).collect())
+    }
+
+    pub fn is_forgetting(&self, stream: &StreamRef) -> Result<bool> {
+        Ok(self.get(forgotten().stream(stream))?.is_some())
     }
 
     /// Whether one of them is hosted at `host`.
@@ -30,30 +45,84 @@ impl Rows {
 impl Store {
     /// Nothing may be added to the stream until [`Store::erase_some`] has finished.
     pub fn begin_forgetting(&mut self, stream: &StreamRef) -> Result<()> {
-        if self.broken(stream)?.is_some() {
-            self.unmark_broken(stream);
-        }
+        self.unmark_broken(stream)?;
         self.delete_stream_state(stream);
         self.clear_unfolded(stream);
-        self.put(forgotten().stream(stream), &(stream.clone(), Place::default(), Erased::default()));
+        let row = Forgetting {
+            stream: stream.clone(),
+            place: Place::default(),
+            key: Vec::new(),
+            is_a_branch: false,
+            life: None,
+        };
+        self.put(forgotten().stream(stream), &row);
+        self.cut_missing(stream, Place::default(), false)
+    }
+
+    /// The same for what comes after `common`, which is of the present incarnation or is the start of all history.
+    /// An `Apply`'s state cannot be taken back, so it has to be made anew.
+    pub fn begin_cutting(&mut self, stream: &StreamRef, common: StreamState) -> Result<()> {
+        let (place, life) = (common.mark.place, self.stream_state(stream)?.life.map(|life| life.incarnation));
+        match common.life.as_ref().is_some_and(|life| life.apply.is_some()) {
+            true => self.set_unfolded(StateOf { stream, since: place.since }, 0),
+            false => self.clear_unfolded(stream),
+        }
+        if place.index == 0 {
+            self.uncount_stream(stream)?;
+        }
+        self.set_stream_state(stream.clone(), common, 0)?;
+        self.put(
+            forgotten().stream(stream),
+            &Forgetting { stream: stream.clone(), place, key: Vec::new(), is_a_branch: true, life },
+        );
+        self.meta.forks += 1;
         Ok(())
     }
 
-    /// Erases up to `limit` runs, and tells whether they were the last.
-    pub fn erase_some(&mut self, stream: &StreamRef, limit: usize) -> Result<bool> {
-        let Some((_, mut place, mut erased)) = self.get(forgotten().stream(stream))? else {
+    /// Takes a step, and tells whether it was the last.
+    pub fn erase_some(&mut self, stream: &StreamRef) -> Result<bool> {
+        let Some(mut row) = self.get(forgotten().stream(stream))? else {
             return Ok(true);
         };
-        let positions = self.history_after(stream, place, limit)?;
-        for position in &positions {
-            place = self.erase_history(*position)?;
-        }
-        let is_done = positions.len() + self.erase_aside(stream, limit - positions.len())? < limit
-            && self.erase_states(stream, &mut erased, STATE_ROWS)?;
+        let (mut budget, missing, (is_a_branch, life)) =
+            (Budget::new(), self.missing(stream)?, (row.is_a_branch, row.life));
+        let mut is_done = self.erase_runs(stream, &mut row.place, END, &mut budget, |store, entry| {
+            if is_a_branch && !missing.hides(&entry.run) { store.keep_as_letters(entry, life) } else { Ok(()) }
+        })?;
+        is_done = is_done
+            && self.erase_aside(stream, budget.left())? < budget.left()
+            && self.erase_incarnations(stream, &[Table::State], None, &mut row.key, &mut budget)?;
         match is_done {
             true => self.delete(forgotten().stream(stream)),
-            false => self.put(forgotten().stream(stream), &(stream.clone(), place, erased)),
+            false => self.put(forgotten().stream(stream), &row),
+        }
+        if is_done && is_a_branch {
+            self.cut_missing(stream, self.stream_state(stream)?.mark.place, true)?;
         }
         Ok(is_done)
+    }
+
+    /// Every server that held the branch makes the same letters. So each gets an idempotency key, if it has none,
+    /// and commits once wherever it is requeued. Its other conditions were for the branch.
+    fn keep_as_letters(
+        &mut self,
+        HistoryEntry { run: stored, time, .. }: &HistoryEntry,
+        life: Option<Incarnation>,
+    ) -> Result<()> {
+        let run = match self.read_run(stored) {
+            Err(StoreError::Damaged(_)) => return Ok(()),
+            run => run?,
+        };
+        for (number, delta) in run.deltas() {
+            let (id, stream, life) = (stored.placement.lane.delta(number), &stored.stream, life.unwrap_or_default());
+            delta.idempotency_key().inspect(|key| self.clear_used_key(stream, life, *key));
+            delta.producer().inspect(|producer| self.clear_last_write(stream, life, producer));
+            let key = delta.idempotency_key().unwrap_or_else(|| IdempotencyKey::new(id.to_string().as_bytes()));
+            let delta = Delta::new(delta.change().clone(), vec![Condition::Once(key)], delta.records().clone());
+            if self.dead_letter(id)?.is_none() {
+                self.add_dead_letter(id, stream.clone(), &delta, DeadCause::Forked, *time)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -1,13 +1,17 @@
 //! Committed history: one commit index for the whole server, and an index into it for each stream.
+//! Its newest entries are rows and the rest is in the archive. Nothing that reads it here needs to know which.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    Hash, HostWord, Mark, Pattern, Place, Placement, Position, Run, ServerName, StreamName, StreamRef, StreamState,
+    HostWord, Mark, Pattern, Place, Placement, Position, Reach, Run, ServerName, StreamRef, Timestamp,
 };
 
 use crate::table::{Key, Table};
 use crate::{Extent, Result, Rows, Store, StoreError, Tally};
+
+/// Rows of an index that are read at a time.
+const PAGE: usize = 1024;
 
 /// An applied run whose bytes are on this server.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -18,11 +22,19 @@ pub struct StoredRun {
     pub payload: Extent,
     /// The lane numbers in `payload` that did not commit.
     pub withheld: Vec<u64>,
+    /// The bytes of `payload`, if they have been read and checked. They may then be there no longer.
+    #[serde(skip)]
+    pub at_hand: Option<Bytes>,
 }
 
 impl StoredRun {
     pub fn tally(&self) -> Tally {
         Tally { deltas: self.after.place.index - self.placement.before.place.index, bytes: self.payload.length() }
+    }
+
+    fn records(&self) -> u64 {
+        let (before, after) = (self.placement.before.place, self.after.place);
+        after.version.saturating_sub(if before.since == after.since { before.version } else { 0 })
     }
 }
 
@@ -31,31 +43,35 @@ impl StoredRun {
 pub struct HistoryEntry {
     pub run: StoredRun,
     pub notice: HostWord,
+    /// When it committed here, on the clock here.
+    pub time: Timestamp,
+}
+
+impl HistoryEntry {
+    pub(crate) fn with_payload(mut self, payload: Option<Bytes>) -> Self {
+        self.run.at_hand = payload;
+        self
+    }
+}
+
+/// What is known of a position without reading the archive. Its run may have been erased since it was retired.
+#[derive(Debug, Clone)]
+pub struct RunSummary {
+    pub stream: StreamRef,
+    pub tally: Tally,
+    /// Its host took it in no earlier than this.
+    pub time: Timestamp,
+    /// The last position of its batch, if it is in the archive.
+    pub batch: Option<Position>,
 }
 
 /// One position in the commit index.
 #[derive(Serialize, Deserialize)]
-struct Indexed {
-    /// A hash of this server's commit index through here.
-    digest: Hash,
-    /// `None` once the copy of its stream has been forgotten.
-    entry: Option<HistoryEntry>,
-}
-
-/// A stream's name and committed state.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct StreamRow {
-    pub stream: StreamRef,
-    pub state: StreamState,
-}
-
-/// Why a copy takes nothing more.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Broken {
-    pub stream: StreamRef,
-    pub reason: String,
-    /// The cause may be a wrong key in the settings here, so other settings get another try.
-    pub awaits_key: bool,
+pub(crate) struct Indexed {
+    /// The records through here, as retirement counts them.
+    pub(crate) records: u64,
+    /// `None` once it has been erased.
+    pub(crate) entry: Option<HistoryEntry>,
 }
 
 /// The outbound queue to one follower: a place in the commit index.
@@ -66,101 +82,162 @@ pub struct FollowerCursor {
     /// What it last asked for.
     pub follow: Vec<Pattern>,
     pub committed: Position,
+    /// If it follows from now: where the commit index stood when it first said so.
+    pub from: Option<Position>,
 }
 
-fn entry_key(position: Position) -> Key<Indexed> {
+pub(crate) fn entry_key(position: Position) -> Key<Indexed> {
     Key::new(Table::History).number(position.0)
 }
 
-/// Keyed by the place after each run.
-fn index_of(stream: &StreamRef) -> Key<Position> {
+/// The runs that are not retired, keyed by the place after each.
+pub(crate) fn index_of(stream: &StreamRef) -> Key<(Position, Place)> {
     Key::new(Table::HistoryIndex).stream(stream)
 }
 
-fn streams() -> Key<StreamRow> {
-    Key::new(Table::Streams)
-}
-
-fn broken() -> Key<Broken> {
-    Key::new(Table::Broken)
+/// Keyed by each one's first position, falling, so that a scan finds the one before.
+fn branch_key(first: Position) -> Key<u64> {
+    Key::new(Table::Branches).number(!first.0)
 }
 
 fn follower_key(follower: &ServerName) -> Key<FollowerCursor> {
     Key::new(Table::Followers).server(follower)
 }
 
-fn missing(position: Position) -> StoreError {
-    StoreError::damaged(format_args!("entry {} of the commit index", position.0))
-}
-
 impl Rows {
-    fn indexed(&self, position: Position) -> Result<Indexed> {
-        self.get(entry_key(position))?.ok_or_else(|| missing(position))
+    fn entry(&self, position: Position) -> Result<Option<HistoryEntry>> {
+        self.get(entry_key(position))?.map_or_else(|| self.archived_at(position), |indexed| Ok(indexed.entry))
     }
 
-    /// The entry at a position that a stream's index gave.
-    pub fn history_at(&self, position: Position) -> Result<HistoryEntry> {
-        self.history_if_kept(position)?.ok_or_else(|| missing(position))
-    }
-
-    /// The entry at any position that the commit index has reached, unless it has been forgotten.
+    /// The entry at any position that the commit index has reached, unless it has been erased.
     pub fn history_if_kept(&self, position: Position) -> Result<Option<HistoryEntry>> {
-        Ok(self.indexed(position)?.entry)
+        let _steady = self.steady();
+        self.entry(position)
     }
 
-    /// A hash of the commit index through a position that it has reached.
-    pub fn digest_at(&self, position: Position) -> Result<Hash> {
-        Ok(self.indexed(position)?.digest)
+    /// The same with its payload at hand, which retirement could otherwise move in between.
+    pub fn load_history(&self, position: Position) -> Result<Option<HistoryEntry>> {
+        let _steady = self.steady();
+        let load = |entry: HistoryEntry| self.bytes_of(&entry.run).map(|bytes| entry.with_payload(Some(bytes)));
+        self.entry(position)?.map(load).transpose()
     }
 
-    /// The positions of the first `limit` runs of `stream` that end after `place`.
+    pub fn summary_at(&self, position: Position) -> Result<Option<RunSummary>> {
+        let _steady = self.steady();
+        let Some(Indexed { entry, .. }) = self.get(entry_key(position))? else {
+            return self.archived_summary(position);
+        };
+        Ok(entry.map(|HistoryEntry { run, .. }| RunSummary {
+            tally: run.tally(),
+            time: run.placement.time,
+            stream: run.stream,
+            batch: None,
+        }))
+    }
+
+    /// A position that the commit index has reached, with what tells it from the same one in another history.
+    pub fn reach_at(&self, position: Position) -> Result<Reach> {
+        let branch = self.first(branch_key(position)..Key::new(Table::Branches).end())?;
+        Ok(Reach { position, branch: branch.unwrap_or(0) })
+    }
+
+    /// The positions of up to `limit` runs of `stream` that end after `place`. There are none only at its end.
+    /// If a section that cannot be read holds `place`, it gives all of that, so that whoever reads on is told.
     pub fn history_after(&self, stream: &StreamRef, place: Place, limit: usize) -> Result<Vec<Position>> {
+        let _steady = self.steady();
+        let Some(section) = self.sections_after(stream, place, 1)?.pop() else {
+            return Ok(self.recent_after(stream, place, limit)?.into_iter().map(|(position, _)| position).collect());
+        };
+        let mut positions = match (place > section.before).then(|| self.read_section(&section)) {
+            None | Some(Err(StoreError::Damaged(_))) => self.positions_of(&section)?,
+            Some(runs) => {
+                let runs = runs?;
+                let later = &runs[runs.partition_point(|run| run.entry.run.after.place <= place)..];
+                later.iter().take(limit).map(|run| run.position).collect()
+            }
+        };
+        positions.truncate(limit);
+        Ok(positions)
+    }
+
+    pub(crate) fn recent_after(
+        &self,
+        stream: &StreamRef,
+        place: Place,
+        limit: usize,
+    ) -> Result<Vec<(Position, Place)>> {
         self.scan(index_of(stream).place(place).successor()..index_of(stream).end(), limit)
     }
 
-    /// The run of `stream` that ends exactly at `place`.
-    pub fn history_ending_at(&self, stream: &StreamRef, place: Place) -> Result<Option<HistoryEntry>> {
-        self.get(index_of(stream).place(place))?.map(|position| self.history_at(position)).transpose()
+    /// The first run of `stream` that ends after `place`.
+    pub fn run_after(&self, stream: &StreamRef, place: Place) -> Result<Option<HistoryEntry>> {
+        self.history_after(stream, place, 1)?.pop().map_or(Ok(None), |position| self.history_if_kept(position))
+    }
+
+    /// Whether the stream's history passes through `mark`. It is `None` if that part is gone or cannot be read.
+    pub fn passes_through(&self, stream: &StreamRef, mark: &Mark) -> Result<Option<bool>> {
+        let head = self.stream_state(stream)?.mark;
+        if mark.place.index == 0 || mark.place >= head.place {
+            return Ok(Some(mark.place.index == 0 || *mark == head));
+        }
+        // The run after a mark holds it too, and is still there when the one before has just been trimmed.
+        match self.run_after(stream, mark.place) {
+            Ok(Some(next)) if next.run.placement.before.place == mark.place => {
+                Ok(Some(next.run.placement.before == *mark))
+            }
+            Ok(_) => Ok((!self.missing(stream)?.touches(mark.place)).then_some(false)),
+            Err(StoreError::Damaged(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The last run of `stream` after `place` that lies at or before `through`.
+    pub fn last_run_through(
+        &self,
+        stream: &StreamRef,
+        mut place: Place,
+        through: Position,
+    ) -> Result<Option<Position>> {
+        let mut last = None;
+        while let sections @ [_, ..] = &self.sections_after(stream, place, PAGE)?[..] {
+            for section in sections {
+                if section.last > through {
+                    return Ok(self.positions_of(section)?.into_iter().rfind(|at| *at <= through).or(last));
+                }
+                (last, place) = (Some(section.last), section.after.place);
+            }
+        }
+        while let Some((position, after)) =
+            self.recent_after(stream, place, PAGE)?.into_iter().rfind(|(at, _)| *at <= through)
+        {
+            (last, place) = (Some(position), after);
+        }
+        Ok(last)
+    }
+
+    /// The position and the time of the first run after `place`, or of one before it in the same section.
+    pub fn oldest_after(&self, stream: &StreamRef, place: Place) -> Result<Option<(Position, Timestamp)>> {
+        if let Some(section) = self.sections_after(stream, place, 1)?.pop() {
+            return Ok(Some((section.first, section.time)));
+        }
+        let Some((position, _)) = self.recent_after(stream, place, 1)?.pop() else { return Ok(None) };
+        Ok(self.entry(position)?.map(|entry| (position, entry.time)))
+    }
+
+    fn bytes_of(&self, stored: &StoredRun) -> Result<Bytes> {
+        stored.at_hand.clone().map_or_else(|| self.payload(&stored.payload), Ok)
     }
 
     /// The deltas of a run, without those that did not commit.
     pub fn read_run(&self, stored: &StoredRun) -> Result<Run> {
-        let mut run = self.decoded(&stored.payload, |bytes| Run::from_bytes(&bytes))?;
+        let mut run = Run::from_bytes(&self.bytes_of(stored)?).map_err(|_| StoreError::damaged(stored.payload))?;
         run.withhold(&stored.withheld);
         Ok(run)
     }
 
     /// The same as bytes, as a follower gets them.
     pub fn read_run_bytes(&self, stored: &StoredRun) -> Result<Bytes> {
-        if stored.withheld.is_empty() { self.payload(&stored.payload) } else { Ok(self.read_run(stored)?.to_bytes()) }
-    }
-
-    /// A stream's committed state, which for an unknown name is the state before any history.
-    pub fn stream_state(&self, stream: &StreamRef) -> Result<StreamState> {
-        Ok(self.get(streams().stream(stream))?.map_or_else(|| StreamState::start(stream), |row| row.state))
-    }
-
-    /// The next `limit` streams of any host, deleted ones included.
-    pub fn streams_after(&self, after: Option<&StreamRef>, limit: usize) -> Result<Vec<StreamRow>> {
-        self.scan(after.map_or_else(streams, |after| streams().stream(after).successor())..streams().end(), limit)
-    }
-
-    /// The same for one host.
-    pub fn streams_of(&self, host: &ServerName, after: Option<&StreamName>, limit: usize) -> Result<Vec<StreamRow>> {
-        let start = match after {
-            Some(name) => streams().stream(&name.at(host)).successor(),
-            None => streams().server(host),
-        };
-        self.scan(start..streams().server(host).end(), limit)
-    }
-
-    pub fn broken(&self, stream: &StreamRef) -> Result<Option<Broken>> {
-        self.get(broken().stream(stream))
-    }
-
-    /// The next `limit` broken streams.
-    pub fn broken_after(&self, after: Option<&StreamRef>, limit: usize) -> Result<Vec<Broken>> {
-        self.scan(after.map_or_else(broken, |after| broken().stream(after).successor())..broken().end(), limit)
+        if stored.withheld.is_empty() { self.bytes_of(stored) } else { Ok(self.read_run(stored)?.to_bytes()) }
     }
 
     pub fn follower_cursor(&self, follower: &ServerName) -> Result<Option<FollowerCursor>> {
@@ -174,48 +251,30 @@ impl Store {
         self.meta.position
     }
 
+    /// Names what this start adds to the commit index. The number must be random.
+    pub fn begin_branch(&mut self, branch: u64) {
+        self.branch = (branch, self.position());
+    }
+
+    /// Where the commit index stood at this start.
+    pub fn position_at_start(&self) -> Position {
+        self.branch.1
+    }
+
+    /// As [`Rows::reach_at`], and with no look at the disk for what this start has committed.
+    pub fn reach(&self, position: Position) -> Result<Reach> {
+        if position > self.branch.1 { Ok(Reach { position, branch: self.branch.0 }) } else { self.reach_at(position) }
+    }
+
     /// Adds the next run of its stream. The stream's state is set apart, once for many runs.
-    pub fn append_history(&mut self, run: StoredRun, notice: HostWord) {
-        let before = self.meta.digest.map_or([0; 32], |digest| *digest.as_bytes());
-        let digest = Hash::of([before, *run.after.hash.as_bytes()].as_flattened());
-        let position = Position(self.meta.position.0 + 1);
-        (self.meta.position, self.meta.digest) = (position, Some(digest));
-        self.put(index_of(&run.stream).place(run.after.place), &position);
-        self.put(entry_key(position), &Indexed { digest, entry: Some(HistoryEntry { run, notice }) });
-    }
-
-    /// Deletes a run that was copied here, and gives the place after it. Its position stays, since
-    /// the cursors of this server's own followers may name it.
-    pub(crate) fn erase_history(&mut self, position: Position) -> Result<Place> {
-        let Indexed { digest, entry } = self.indexed(position)?;
-        let run = entry.ok_or_else(|| missing(position))?.run;
-        self.put(entry_key(position), &Indexed { digest, entry: None });
-        self.delete(index_of(&run.stream).place(run.after.place));
-        self.release_payload(&run.payload).map(|()| run.after.place)
-    }
-
-    pub(crate) fn delete_stream_state(&mut self, stream: &StreamRef) {
-        self.delete(streams().stream(stream));
-    }
-
-    pub fn set_stream_state(&mut self, stream: StreamRef, state: StreamState) {
-        self.put(streams().stream(&stream), &StreamRow { stream, state });
-    }
-
-    pub fn broken_count(&self) -> u64 {
-        self.meta.broken
-    }
-
-    /// Marks a stream that is not broken yet.
-    pub fn mark_broken(&mut self, row: &Broken) {
-        self.meta.broken += 1;
-        self.put(broken().stream(&row.stream), row);
-    }
-
-    /// Takes the mark from a stream that has one.
-    pub fn unmark_broken(&mut self, stream: &StreamRef) {
-        self.meta.broken -= 1;
-        self.delete(broken().stream(stream));
+    pub fn append_history(&mut self, entry: HistoryEntry) {
+        let (position, run) = (Position(self.position().0 + 1), &entry.run);
+        if self.position() == self.branch.1 {
+            self.put(branch_key(position), &{ self.branch.0 });
+        }
+        (self.meta.position, self.meta.records) = (position, self.meta.records + run.records().max(1));
+        self.put(index_of(&run.stream).place(run.after.place), &(position, run.after.place));
+        self.put(entry_key(position), &Indexed { records: self.meta.records, entry: Some(entry) });
     }
 
     pub fn set_follower_cursor(&mut self, follower: &ServerName, cursor: &FollowerCursor) {

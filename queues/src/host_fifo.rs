@@ -16,8 +16,9 @@ pub struct HostEntry {
     /// Those that were not dropped.
     pub deltas: u64,
     pub time: Timestamp,
-    /// The stamp of the first delta.
+    /// The stamp of the first delta. For one that came during a recovery, it counts from [`Store::stamp_base`].
     pub lamport: u64,
+    pub came_in_recovery: bool,
     /// By rising lane number.
     pub refused: Vec<(u64, Rejection)>,
     /// How many streams its origin may have made here.
@@ -111,10 +112,24 @@ impl Store {
         let (header, last, deltas) =
             (batch.header(), batch.last(), batch.runs().iter().flat_map(Run::deltas).count() as u64);
         self.observe_lamport(header.lamport);
-        let lamport = self.take_stamps(batch.delta_count());
+        let came_in_recovery = self.recovering().is_some();
+        let lamport = if came_in_recovery {
+            self.reserve_stamps(batch.delta_count())
+        } else {
+            self.take_stamps(batch.delta_count())
+        };
         let payload = self.put_payload(Owner::History, batch.bytes())?;
-        let entry =
-            HostEntry { origin: header.origin.clone(), last, deltas, time, lamport, refused, stream_quota, payload };
+        let entry = HostEntry {
+            origin: header.origin.clone(),
+            last,
+            deltas,
+            time,
+            lamport,
+            came_in_recovery,
+            refused,
+            stream_quota,
+            payload,
+        };
         self.set_lane(
             last.lane,
             &Lane { origin: header.origin.clone(), host: header.host.clone(), admitted: last.number },

@@ -68,7 +68,7 @@ pub struct SentBatch {
     pub settled_at: Option<Timestamp>,
     pub payload: Extent,
     /// The payload is damaged, and stays on disk when the batch goes.
-    keeps_payload: bool,
+    pub(crate) keeps_payload: bool,
 }
 
 impl SentBatch {
@@ -190,9 +190,7 @@ impl Store {
             old.iter().flat_map(SentBatch::stretches).map(|(numbers, time)| (*numbers.start(), time)).collect();
         times.dedup_by_key(|(_, time)| *time);
         cursors.end = old[0].start();
-        self.push_outbound(batch, (old[0].time, times.split_off(1)), cursors)?;
-        self.set_batch_receipt(batch.last(), BatchReceipt::submitted(batch, Waits::Sent(cursors.end.deltas)));
-        Ok(())
+        self.push_outbound(batch, (old[0].time, times.split_off(1)), cursors)
     }
 
     fn push_outbound(
@@ -219,6 +217,7 @@ impl Store {
             keeps_payload: false,
         };
         self.put(log(host).number(sent.end.deltas), &sent);
+        self.set_batch_receipt(last, BatchReceipt::submitted(batch, Waits::Sent(sent.end.deltas)));
         self.set_outbox_cursors(host, cursors);
         Ok(())
     }
@@ -243,6 +242,7 @@ impl Store {
             &SentBatch { settled_at: Some(time), later: Vec::new(), ..batch.clone() },
         );
         (cursors.settled, cursors.lane_start) = (batch.end, batch.end.deltas - batch.last.number);
+        self.collected(batch.last, 1);
         cursors.dropped -= batch.dropped();
         cursors.dropped_acked -= batch.dropped();
         self.set_outbox_cursors(host, cursors);

@@ -48,7 +48,7 @@ pub enum BatchReceipt {
         keys: Vec<(u32, IdempotencyKey)>,
     },
     Settled(SealedOutcomes),
-    /// Its host was removed before it gave the outcomes.
+    /// Its host was removed before it gave the outcomes, or has lost them.
     Abandoned(Vec<Span>),
 }
 
@@ -109,7 +109,7 @@ pub enum Unpinned {
 }
 
 /// Keyed by the last delta of each batch.
-fn receipts() -> Key<(u64, BatchReceipt)> {
+pub(crate) fn receipts() -> Key<(u64, BatchReceipt)> {
     Key::new(Table::Receipts)
 }
 
@@ -136,8 +136,20 @@ impl Rows {
     }
 
     /// The first `limit` batches of the lane that end at or after `id`, each with its last number.
+    /// Those that are retired are read from the archive.
     pub fn batch_receipts_from(&self, id: DeltaId, limit: usize) -> Result<Vec<(u64, BatchReceipt)>> {
-        self.scan(receipts().delta(id)..receipts().number(id.lane.0).end(), limit)
+        let (_steady, mut found, mut id) = (self.steady(), Vec::new(), id);
+        while found.len() < limit && self.is_retired(id)? {
+            let more = self.retired_receipts(id)?;
+            let Some((last, _)) = more.last() else { break };
+            id.number = last + 1;
+            found.extend(more);
+        }
+        found.truncate(limit);
+        if found.len() < limit {
+            found.extend(self.scan(receipts().delta(id)..receipts().number(id.lane.0).end(), limit - found.len())?);
+        }
+        Ok(found)
     }
 
     pub fn used_key(&self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) -> Result<Option<UsedKey>> {
@@ -187,6 +199,10 @@ impl Store {
 
     pub fn set_used_key(&mut self, stream: &StreamRef, key: IdempotencyKey, used: &UsedKey) {
         self.put(used_key(stream, used.tail.incarnation, key), used);
+    }
+
+    pub fn clear_used_key(&mut self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) {
+        self.delete(used_key(stream, life, key));
     }
 
     pub fn set_unsettled_key(&mut self, stream: &StreamRef, key: IdempotencyKey, unsettled: &UnsettledKey) {

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
+use crate::archive::Cache;
 use crate::table::Key;
 use crate::{Commit, Disk, Result, StoreError};
 
@@ -16,13 +17,34 @@ pub struct Rows {
     /// Commits on their way to the disk, oldest first.
     pub(crate) in_flight: VecDeque<Arc<Commit>>,
     pub(crate) open: Commit,
+    pub(crate) cache: Cache,
+    /// The writer holds it while a commit moves or removes what a reader may be looking for.
+    pub(crate) latch: Arc<RwLock<()>>,
+    /// The store's own rows need no latch, since they show each commit whole.
+    takes_latch: bool,
 }
 
 impl Rows {
-    /// A view of the disk alone, for any thread. While a commit is being written it may show part
-    /// of it, so a reader stops at a mark that is known to be durable.
+    /// Beside a running writer, history and receipts must be read through [`Rows::view`] instead.
     pub fn new(disk: Arc<dyn Disk>) -> Self {
-        Self { disk, in_flight: VecDeque::new(), open: Commit::default() }
+        let (in_flight, open, cache, latch) = Default::default();
+        Self { disk, in_flight, open, cache, latch, takes_latch: false }
+    }
+
+    /// A view of the disk alone, for another thread. While a commit is being written it may show part
+    /// of it, so a reader stops at a mark that is known to be durable.
+    pub fn view(&self) -> Self {
+        Self {
+            cache: self.cache.sibling(),
+            latch: self.latch.clone(),
+            takes_latch: true,
+            ..Self::new(self.disk.clone())
+        }
+    }
+
+    /// Keeps everything in its place for one lookup. It must not be taken twice.
+    pub(crate) fn steady(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        self.takes_latch.then(|| self.latch.read().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// The syncs that writes have taken since the disk was opened.
@@ -49,6 +71,16 @@ impl Rows {
 
     /// The first `limit` values in `keys`.
     pub(crate) fn scan<V: DeserializeOwned>(&self, keys: Range<Key<V>>, limit: usize) -> Result<Vec<V>> {
+        self.scan_with(keys, limit, decode)
+    }
+
+    /// What `make` makes of each of the first `limit` keys and values.
+    pub(crate) fn scan_with<V, T>(
+        &self,
+        keys: Range<Key<V>>,
+        limit: usize,
+        make: impl Fn(&[u8], &[u8]) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let keys = keys.start.into_bytes()..keys.end.into_bytes();
         if keys.is_empty() {
             return Ok(Vec::new());
@@ -58,7 +90,7 @@ impl Rows {
         let stored = self.disk.scan(&keys.start[..]..&keys.end[..], limit.saturating_add(deletions))?;
         let mut merged: BTreeMap<_, _> = stored.iter().map(|(key, value)| (key, Some(value))).collect();
         merged.extend(changes().map(|(key, value)| (key, value.as_ref())));
-        merged.into_iter().filter_map(|(key, value)| Some(decode(key, value?))).take(limit).collect()
+        merged.into_iter().filter_map(|(key, value)| Some(make(key, value?))).take(limit).collect()
     }
 
     pub(crate) fn first<V: DeserializeOwned>(&self, keys: Range<Key<V>>) -> Result<Option<V>> {
@@ -66,6 +98,6 @@ impl Rows {
     }
 }
 
-fn decode<V: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<V> {
+pub(crate) fn decode<V: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<V> {
     tidepost_wire::decode(value).map_err(|_| StoreError::damaged(format_args!("a row of table {:#04x}", key[0])))
 }

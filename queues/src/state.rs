@@ -29,9 +29,6 @@ pub struct Unfolded {
     pub version: u64,
 }
 
-/// The last row that has been erased of a stream's states.
-pub(crate) type Erased = (u64, Bytes);
-
 fn states_of(stream: &StreamRef) -> Key<StateRow> {
     Key::new(Table::State).stream(stream)
 }
@@ -79,16 +76,6 @@ impl Store {
 
     pub fn clear_unfolded(&mut self, stream: &StreamRef) {
         self.delete(unfolded().stream(stream));
-    }
-
-    /// Erases up to `limit` rows of any incarnation, and moves `erased` on. Tells whether they were the last.
-    pub(crate) fn erase_states(&mut self, stream: &StreamRef, erased: &mut Erased, limit: usize) -> Result<bool> {
-        let rows = self.scan(states_of(stream).number(erased.0).bytes(&erased.1)..states_of(stream).end(), limit)?;
-        for StateRow { since, key, .. } in &rows {
-            self.delete(states_of(stream).number(*since).bytes(key));
-            *erased = (*since, key.clone());
-        }
-        Ok(rows.len() < limit)
     }
 
     /// Puts on record what the server runs with. A replay must judge as the first try did, so what is

@@ -7,9 +7,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{ApplyName, Hash, Position, ServerName, Timestamp, encode, limits};
+use tidepost_wire::{ApplyName, Position, ServerName, StreamRef, Timestamp, encode, limits};
 
+use crate::archive::Retired;
 use crate::host_fifo::Share;
+use crate::recovery::Recovery;
 use crate::table::{Key, Table};
 use crate::{Commit, CommitNumber, Disk, Durable, Owner, Result, Rows, SegmentId, StoreError};
 
@@ -31,7 +33,13 @@ pub(crate) struct Meta {
     paused: bool,
     lamport: u64,
     pub(crate) position: Position,
-    pub(crate) digest: Option<Hash>,
+    /// The records in the commit index, a run with none counting as one.
+    pub(crate) records: u64,
+    pub(crate) retired: Retired,
+    /// How often a stream has lost its start or its end, and how often a fork has been settled.
+    pub(crate) trims: u64,
+    pub(crate) forks: u64,
+    pub(crate) recovery: Recovery,
     pub(crate) broken: u64,
     pub(crate) dead_letters_made: u64,
     pub(crate) last_payload: u64,
@@ -54,8 +62,17 @@ pub struct Store {
     /// The segment that each owner is filling. Every run starts its own.
     pub(crate) filling: BTreeMap<Owner, SegmentId>,
     pub(crate) first_alarm: Option<Timestamp>,
+    /// This start's branch of the commit index, and the position after which it begins.
+    pub(crate) branch: (u64, Position),
+    /// Whether there may be something to erase or to compact, and the key from which to look for the former.
+    pub(crate) has_chores: bool,
+    pub(crate) erasing_from: Option<StreamRef>,
+    /// The segments that a crash left with bytes to which no row refers, and how many.
+    cut_tails: Vec<(SegmentId, u64)>,
     /// Whether the open transaction holds something that an ack or a reply may depend on.
     urgent: bool,
+    /// Whether what is written stays in memory, so that nothing can wait for it.
+    never_commits: bool,
     durable: CommitNumber,
 }
 
@@ -76,15 +93,25 @@ impl Store {
         if found != name {
             return Err(StoreError::OtherServer { found: found.clone(), wanted: name.clone() });
         }
-        rows.cut_unused_segments()?;
+        let cut_tails = rows.cut_unused_segments()?;
         Ok(Self {
             rows,
             durable: meta.commit,
+            branch: (0, meta.position),
+            has_chores: true,
+            erasing_from: None,
+            cut_tails,
             meta,
             filling: BTreeMap::new(),
             first_alarm: Some(Timestamp(0)),
             urgent: false,
+            never_commits: false,
         })
+    }
+
+    /// What the opening cut from segments, in bytes. Nobody had been told of it.
+    pub fn cut_tails(&self) -> &[(SegmentId, u64)] {
+        &self.cut_tails
     }
 
     pub(crate) fn put<V: Serialize>(&mut self, key: Key<V>, value: &V) {
@@ -156,7 +183,12 @@ impl Store {
 
     /// The commit after which all that has been written so far is on disk.
     pub(crate) fn barrier(&self) -> CommitNumber {
-        CommitNumber(self.meta.commit.0 + u64::from(self.urgent))
+        CommitNumber(self.meta.commit.0 + u64::from(self.urgent && !self.never_commits))
+    }
+
+    /// For one that is opened only to report.
+    pub fn never_commit(&mut self) {
+        self.never_commits = true;
     }
 
     pub(crate) fn durable(&self) -> CommitNumber {

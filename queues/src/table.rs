@@ -35,6 +35,21 @@ pub(crate) enum Table {
     State = 0x19,
     Unfolded = 0x1a,
     Loss = 0x1b,
+    Missing = 0x1c,
+    Erasing = 0x1d,
+    Trims = 0x1e,
+    Moved = 0x1f,
+    Freed = 0x20,
+    Sparse = 0x21,
+    RowShares = 0x22,
+    Collected = 0x23,
+    RetiredLanes = 0x24,
+    LiveSections = 0x25,
+    Unmet = 0x26,
+    Staged = 0x27,
+    RecalledStreams = 0x28,
+    Doubts = 0x29,
+    Ended = 0x2a,
 
     History = 0x41,
     HistoryIndex = 0x42,
@@ -42,6 +57,11 @@ pub(crate) enum Table {
     Aside = 0x45,
 
     UsedKeys = 0x61,
+    Branches = 0x62,
+    Directories = 0x63,
+    Sections = 0x64,
+    RetiredReceipts = 0x65,
+    RecalledRuns = 0x66,
 
     Payloads = 0x81,
 
@@ -84,6 +104,11 @@ impl<V> Key<V> {
     pub(crate) fn new(table: Table) -> Self {
         let mut bytes = Vec::with_capacity(64);
         bytes.push(table as u8);
+        Self(bytes, PhantomData)
+    }
+
+    /// A key as a scan gave it.
+    pub(crate) fn raw(bytes: Vec<u8>) -> Self {
         Self(bytes, PhantomData)
     }
 

@@ -39,6 +39,10 @@ impl Store {
         self.put(producer_key(stream, life, producer), &LastWrite { epoch: producer.epoch, seq: producer.seq, closed });
     }
 
+    pub fn clear_last_write(&mut self, stream: &StreamRef, life: Incarnation, producer: &Producer) {
+        self.delete(producer_key(stream, life, producer));
+    }
+
     pub fn set_last_sequence(&mut self, stream: &StreamRef, life: Incarnation, sequence: &Bytes) {
         self.put(sequence_key(stream, life), sequence);
     }

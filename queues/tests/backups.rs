@@ -37,7 +37,7 @@ fn put(disk: &LocalDisk, number: u8, length: Option<usize>) {
 fn put_segment(disk: &LocalDisk, number: u64, length: usize) -> Vec<u8> {
     let bytes: Vec<_> = (0..length).map(|n| (n % 251) as u8).collect();
     disk.append(SegmentId(number), 0, &bytes).and_then(|()| disk.sync(SegmentId(number))).unwrap();
-    let row = tidepost_wire::encode(&(length as u64, length as u64));
+    let row = tidepost_wire::encode(&(length as u64, length as u64, None::<u64>));
     disk.commit(&[([&[SEGMENT_ROWS][..], &number.to_be_bytes()].concat(), Some(row))].into()).unwrap();
     bytes
 }

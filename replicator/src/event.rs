@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use tidepost_queues::Loss;
 use tidepost_wire::{DeltaId, Rejection, ServerName, StreamRef};
 
 /// The eight steps of the protocol.
@@ -102,5 +103,22 @@ pub enum Event {
     LaneGap {
         origin: ServerName,
         through: DeltaId,
+    },
+    /// The server has begun to recover for this cause, or with `None` has finished.
+    Recovering(Option<Loss>),
+    /// A stream goes on without the records after version `after` and through `through`.
+    Gap {
+        stream: StreamRef,
+        after: u64,
+        through: u64,
+    },
+    /// A stream that was broken goes on.
+    Mended {
+        stream: StreamRef,
+    },
+    /// A crash had left this many bytes at the end of a segment, of which nobody had been told. They were cut.
+    TailCut {
+        segment: String,
+        bytes: u64,
     },
 }

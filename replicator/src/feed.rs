@@ -4,13 +4,15 @@
 use std::fmt;
 use std::str::FromStr;
 
-use tidepost_queues::{Result, Rows, StoredRun};
+use tidepost_queues::{Result, Rows, StoreError, StoredRun};
 use tidepost_wire::{ContentType, Incarnation, Position, RecordsError, StreamRef};
 
 use crate::{Enough, StoredDelta, reading};
 
 /// Entries of the commit index that one page looks at. So a page may be empty and not the last.
 const ENTRIES: u64 = 8192;
+/// Trims that are read at a time.
+const TRIMS: usize = 1024;
 
 /// A place in one server's feed. The default is its start.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -19,7 +21,9 @@ pub struct FeedCursor {
     /// The version through which the run at `position` has been read, or `None` if all of it has.
     version: Option<u64>,
     /// Stands for the commit index through `position`.
-    digest: u64,
+    branch: u64,
+    /// The last trim that is known to have taken nothing that lies ahead.
+    trim: u64,
 }
 
 /// Text that no feed gave out.
@@ -29,8 +33,9 @@ pub struct BadCursor;
 
 impl fmt::Display for FeedCursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}-{}", self.digest, self.position.0)?;
-        self.version.map_or(Ok(()), |version| write!(f, "-{version}"))
+        write!(f, "{:016x}-{}", self.branch, self.position.0)?;
+        self.version.map_or(Ok(()), |version| write!(f, "-{version}"))?;
+        if self.trim > 0 { write!(f, ".{}", self.trim) } else { Ok(()) }
     }
 }
 
@@ -38,14 +43,15 @@ impl FromStr for FeedCursor {
     type Err = BadCursor;
 
     fn from_str(text: &str) -> Result<Self, BadCursor> {
-        let (digest, position, version) = match text.trim().split('-').collect::<Vec<_>>()[..] {
-            [digest, position] => (digest, position, None),
-            [digest, position, version] if position != "0" => (digest, position, Some(version)),
+        let (text, trim) = text.trim().split_once('.').unwrap_or((text.trim(), "0"));
+        let (branch, position, version) = match text.split('-').collect::<Vec<_>>()[..] {
+            [branch, position] => (branch, position, None),
+            [branch, position, version] if position != "0" => (branch, position, Some(version)),
             _ => return Err(BadCursor),
         };
         let parse = || {
             let (position, version) = (Position(position.parse()?), version.map(str::parse).transpose()?);
-            Ok(Self { position, version, digest: u64::from_str_radix(digest, 16)? })
+            Ok(Self { position, version, branch: u64::from_str_radix(branch, 16)?, trim: trim.parse()? })
         };
         parse().map_err(|_: std::num::ParseIntError| BadCursor)
     }
@@ -107,61 +113,92 @@ pub struct FeedPage {
     pub is_up_to_date: bool,
 }
 
-fn cursor_at(rows: &Rows, position: Position) -> Result<FeedCursor> {
-    let digest = if position.0 == 0 { [0; 32] } else { *rows.digest_at(position)?.as_bytes() };
-    Ok(FeedCursor { position, version: None, digest: u64::from_be_bytes(std::array::from_fn(|n| digest[n])) })
+/// Moves `cursor` past the trims so far, and tells whether it can go on. One at the start always can.
+fn pass_trims(rows: &Rows, cursor: &mut FeedCursor, wanted: &dyn Fn(&StreamRef) -> bool) -> Result<bool> {
+    let reached = (cursor.position, cursor.version.unwrap_or(u64::MAX));
+    while let trims @ [.., last] = &rows.trims_after(cursor.trim, TRIMS)?[..] {
+        if cursor.position.0 > 0
+            && trims.iter().any(|trim| (trim.position, trim.version) > reached && wanted(&trim.stream))
+        {
+            return Ok(false);
+        }
+        cursor.trim = last.number;
+    }
+    Ok(true)
 }
 
 /// The next records of the streams that are `wanted`, up to `end`, which is on disk. It gives `None` if
-/// `after` is not of this history. If damage lies beyond the first run, the next page names it.
+/// `after` is not of this history, or a trim has overtaken it. If damage lies beyond the first run, the next page names it.
 pub(crate) fn read(
     rows: &Rows,
-    (after, end): (FeedCursor, Position),
+    (mut after, end): (FeedCursor, Position),
     wanted: &dyn Fn(&StreamRef) -> bool,
     mut left: Enough,
 ) -> Result<Option<FeedPage>> {
-    if after.position > end || cursor_at(rows, after.position)?.digest != after.digest {
+    if after.position > end
+        || rows.reach_at(after.position)?.branch != after.branch
+        || !pass_trims(rows, &mut after, wanted)?
+    {
         return Ok(None);
     }
     let (first, mut runs) = (after.position.0 + u64::from(after.version.is_none()), Vec::<FeedRun>::new());
-    let mut reached = (after.position, after.version);
+    let (mut reached, mut batches) = ((after.position, after.version), Vec::new());
     for position in (first..=end.0.min(first + ENTRIES)).map(Position) {
         if left.records == 0 || left.bytes == 0 {
             break;
         }
         let from = after.version.filter(|_| position == after.position).unwrap_or(0);
-        let stored = rows.history_if_kept(position)?.map(|entry| entry.run).filter(|run| wanted(&run.stream));
-        let run = match stored.as_ref().map_or(Ok(None), |stored| run_of(rows, stored, position, from, left.records)) {
+        let summary = rows.summary_at(position)?.filter(|run| wanted(&run.stream));
+        batches.extend(summary.as_ref().and_then(|run| run.batch).filter(|batch| batches.last() != Some(batch)));
+        if batches.len() as u64 > reading::ARCHIVE_BATCHES {
+            break;
+        }
+        let at = FeedCursor { position, version: Some(from), ..after };
+        let run = match summary.map_or(Ok(None), |run| run_at(rows, &run.stream, at, left.records)) {
             Err(_) if !runs.is_empty() => break,
             run => run?,
         };
         reached = (position, None);
-        if let Some((run, stored)) = run.zip(stored) {
+        if let Some((run, stored)) = run {
             left.records -= run.through - run.after;
             left.bytes = left.bytes.saturating_sub(stored.payload.length() as usize);
             reached.1 = Some(run.through).filter(|through| *through < stored.after.place.version);
             runs.push(run);
         }
     }
-    let cursor = FeedCursor { version: reached.1, ..cursor_at(rows, reached.0)? };
+    let cursor =
+        FeedCursor { position: reached.0, version: reached.1, branch: rows.reach_at(reached.0)?.branch, ..after };
+    // A trim that came meanwhile may have taken what this page passed over.
+    if !pass_trims(rows, &mut after, wanted)? {
+        return Ok(None);
+    }
     Ok(Some(FeedPage { runs, cursor, is_up_to_date: reached == (end, None) }))
 }
 
-/// Up to `most` records of a run after version `from`, unless there are none or their stream has been deleted since.
-fn run_of(rows: &Rows, stored: &StoredRun, position: Position, from: u64, most: u64) -> Result<Option<FeedRun>> {
-    let state = rows.stream_state(&stored.stream)?;
-    let Some(life) = state.life.filter(|_| state.mark.place.since == stored.after.place.since) else {
+/// Up to `most` records of the run at a cursor, unless there are none or they have been trimmed or deleted since.
+fn run_at(rows: &Rows, stream: &StreamRef, at: FeedCursor, most: u64) -> Result<Option<(FeedRun, StoredRun)>> {
+    let (state, missing) = (rows.stream_state(stream)?, rows.missing(stream)?);
+    let is_there = |run: &StoredRun| {
+        state.mark.place.since == run.after.place.since && run.after.place <= state.mark.place && !missing.hides(run)
+    };
+    let entry = match rows.load_history(at.position) {
+        Err(StoreError::Damaged(_)) if rows.is_given_up(stream, at.position)? => None,
+        entry => entry?,
+    };
+    let (Some(stored), Some(life)) = (entry.map(|entry| entry.run).filter(is_there), state.life.clone()) else {
         return Ok(None);
     };
-    let mut deltas = reading::deltas_of(rows, stored, true)?;
+    let (mut deltas, from) =
+        (reading::deltas_of(rows, &stored, true)?, at.version.max(missing.before(&stored)).unwrap_or(0));
     let Some(after) =
         deltas.first().map(|first| from.max(first.version - 1)).filter(|after| *after < stored.after.place.version)
     else {
         return Ok(None);
     };
-    let (through, start) = (stored.after.place.version.min(after.saturating_add(most)), cursor_at(rows, position)?);
+    let through = stored.after.place.version.min(after.saturating_add(most));
+    let start = FeedCursor { branch: rows.reach_at(at.position)?.branch, ..at };
     deltas.retain(|delta| delta.last_version() > after && delta.version <= through);
-    Ok(Some(FeedRun {
+    let run = FeedRun {
         stream: stored.stream.clone(),
         content_type: life.content_type,
         incarnation: life.incarnation,
@@ -169,5 +206,6 @@ fn run_of(rows: &Rows, stored: &StoredRun, position: Position, from: u64, most: 
         after,
         through,
         start,
-    }))
+    };
+    Ok(Some((run, stored)))
 }

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use tidepost_queues::{Result, Rows, StoredRun};
+use tidepost_queues::{Missing, Result, Rows, StoredRun};
 use tidepost_wire::{Delta, DeltaId, Place, Placement, Records, Run, ServerName, StreamRef, StreamState, Timestamp};
 
 /// Runs that are looked up at a time.
-const RUNS: usize = 64;
+const RUNS: u64 = 2048;
+/// A page ends early rather than read more batches of the archive.
+pub(crate) const ARCHIVE_BATCHES: u64 = 2;
 /// What a delta counts for besides its records, so that a page of tiny ones is bounded too.
 const DELTA_COST: usize = 32;
 
@@ -24,6 +26,7 @@ pub struct Head {
     pub max_delta: Option<u64>,
     /// Whether it is hosted by a peer that last said that it grants it, and is followed here.
     pub is_copied: bool,
+    pub(crate) missing: Missing,
     pub(crate) tentative: Vec<StoredRun>,
     /// The last committed deltas, if they are at hand.
     pub(crate) newest: Arc<[StoredDelta]>,
@@ -40,9 +43,20 @@ impl Head {
             broken: None,
             max_delta: None,
             is_copied: false,
+            missing: Missing::default(),
             tentative,
             newest: Arc::default(),
         }
+    }
+
+    /// The version after which the first record that is kept here comes.
+    pub fn floor(&self) -> u64 {
+        self.missing.versions().fold(0, |floor, (after, through, _)| if after <= floor { through } else { floor })
+    }
+
+    /// The versions that never came or were lost, and that no trim here has passed.
+    pub fn gaps(&self) -> Vec<std::ops::RangeInclusive<u64>> {
+        self.missing.versions().filter(|(.., is_gap)| *is_gap).map(|(after, through, _)| after + 1..=through).collect()
     }
 }
 
@@ -89,9 +103,11 @@ pub struct Enough {
 }
 
 /// The deltas of the stream's present incarnation that hold records after version `after`. If
-/// damage lies beyond the first of them, it returns those before it, and the next read names it.
+/// damage lies beyond the first of them, it returns those before it, and the next read names it. So does a gap.
 pub fn read(rows: &Rows, head: &Head, after: u64, enough: Enough) -> Result<Vec<StoredDelta>> {
-    let mut page = Page { deltas: Vec::new(), after, left: enough };
+    // Whoever asks for no record asks only where the stream stands.
+    let through = if enough.records == 0 { after } else { head.missing.readable_through(&head.stream, after)? };
+    let mut page = Page { deltas: Vec::new(), after, through, left: enough };
     match page.fill(rows, head) {
         Err(error) if page.deltas.is_empty() => Err(error),
         _ => Ok(page.deltas),
@@ -100,7 +116,8 @@ pub fn read(rows: &Rows, head: &Head, after: u64, enough: Enough) -> Result<Vec<
 
 /// The same, if it takes no look at the disk.
 pub(crate) fn read_at_hand(head: &Head, after: u64, enough: Enough) -> Option<Vec<StoredDelta>> {
-    let mut page = Page { deltas: Vec::new(), after, left: enough };
+    let through = head.missing.readable_through(&head.stream, after).ok()?;
+    let mut page = Page { deltas: Vec::new(), after, through, left: enough };
     if head.newest.first().is_some_and(|first| first.version - 1 <= after) {
         page.take(head.newest.iter().cloned());
     }
@@ -110,21 +127,29 @@ pub(crate) fn read_at_hand(head: &Head, after: u64, enough: Enough) -> Option<Ve
 struct Page {
     deltas: Vec<StoredDelta>,
     after: u64,
+    /// The version at which the next gap begins.
+    through: u64,
     left: Enough,
 }
 
 impl Page {
     fn is_full(&self) -> bool {
-        self.left.records == 0 || self.left.bytes == 0
+        self.left.records == 0 || self.left.bytes == 0 || self.after >= self.through
     }
 
     fn fill(&mut self, rows: &Rows, head: &Head) -> Result<()> {
-        let (end, committed) = (head.state.mark.place, head.committed.mark.place);
+        let (end, committed, read_before) = (head.state.mark.place, head.committed.mark.place, rows.batches_read());
         while end.since == committed.since && self.after < committed.version && !self.is_full() {
             let from = Place { since: end.since, version: self.after, index: u64::MAX };
-            for position in rows.history_after(&head.stream, from, RUNS)? {
+            if rows.batches_read() - read_before >= ARCHIVE_BATCHES
+                && !rows.sections_after(&head.stream, from, 1)?.is_empty()
+            {
+                return Ok(());
+            }
+            for position in rows.history_after(&head.stream, from, self.left.records.min(RUNS) as usize)? {
                 if self.after < committed.version && !self.is_full() {
-                    self.add(rows, &rows.history_at(position)?.run, true)?;
+                    let entry = rows.load_history(position)?.ok_or_else(|| missing(&head.stream, self.after))?;
+                    self.add(rows, &entry.run, true)?;
                 }
             }
             if self.after == from.version {
@@ -132,8 +157,9 @@ impl Page {
             }
         }
         for run in head.tentative.iter().filter(|run| run.after.place.since == end.since) {
-            if self.after < run.after.place.version && !self.is_full() {
-                self.add(rows, run, false)?;
+            // One that cannot be read may have committed and been retired since. The next read finds it there.
+            if self.after < run.after.place.version && !self.is_full() && self.add(rows, run, false).is_err() {
+                break;
             }
         }
         Ok(())
@@ -141,7 +167,8 @@ impl Page {
 
     fn add(&mut self, rows: &Rows, stored: &StoredRun, committed: bool) -> Result<()> {
         let deltas = deltas_of(rows, stored, committed)?;
-        if deltas.first().is_none_or(|first| first.version > self.after + 1) {
+        if deltas.first().is_none_or(|first| first.version > self.after + 1) && stored.after.place.version > self.after
+        {
             return Err(missing(&stored.stream, self.after));
         }
         self.take(deltas);

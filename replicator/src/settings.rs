@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tidepost_wire::{Grants, Pattern, PublicKey, ServerName, limits};
+use tidepost_wire::{Grants, Pattern, PublicKey, ServerName, StreamRef, limits};
 
 /// A node's name, peers and limits.
 #[derive(Debug, Clone, PartialEq)]
@@ -21,6 +21,10 @@ pub struct Settings {
     pub min_free_disk: u64,
     /// How long a delta is kept at its origin after it is settled.
     pub keep_sent: Duration,
+    /// The newest records, of all streams together, whose history is not retired to the archive.
+    pub keep_recent: u64,
+    /// A stream is limited by the first that matches it. With none, its history is kept for ever.
+    pub retention: Vec<RetentionRule>,
     /// For a connection whose peer is not known yet.
     pub link: LinkSettings,
 }
@@ -36,8 +40,34 @@ impl Settings {
             max_streams: 1_000_000,
             min_free_disk: 256 << 20,
             keep_sent: Duration::from_secs(7 * 24 * 60 * 60),
+            keep_recent: 10_000,
+            retention: Vec::new(),
             link: LinkSettings::default(),
         }
+    }
+}
+
+/// A limit on the history that some streams keep on this server.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct RetentionRule {
+    pub pattern: Pattern,
+    /// Only streams of this host.
+    pub host: Option<ServerName>,
+    /// Since a record committed here.
+    pub max_age: Option<Duration>,
+    /// For each stream, as it is stored.
+    pub max_bytes: Option<u64>,
+}
+
+impl RetentionRule {
+    /// One with no limit yet.
+    pub fn new(pattern: Pattern) -> Self {
+        Self { pattern, host: None, max_age: None, max_bytes: None }
+    }
+
+    pub(crate) fn matches(&self, stream: &StreamRef) -> bool {
+        self.host.as_ref().is_none_or(|host| *host == stream.host) && self.pattern.matches(&stream.name)
     }
 }
 
@@ -52,6 +82,8 @@ pub struct PeerSettings {
     pub grants: Grants,
     /// Which of its streams to copy, of those that it grants.
     pub follow: Vec<Pattern>,
+    /// Whether a stream with no copy here is copied without what it held at the first link since this was set.
+    pub follow_from_now: bool,
     /// How long it may be away before that is trouble. Only the status uses it.
     pub expect_offline: Duration,
     pub link: LinkSettings,
@@ -61,7 +93,15 @@ impl PeerSettings {
     /// A peer that is granted nothing, and all of whose granted streams are followed.
     pub fn new(key: PublicKey) -> Self {
         let (grants, link) = (Grants::default(), LinkSettings::default());
-        Self { key, addresses: Vec::new(), grants, follow: vec![Pattern::all()], expect_offline: Duration::ZERO, link }
+        Self {
+            key,
+            addresses: Vec::new(),
+            grants,
+            follow: vec![Pattern::all()],
+            follow_from_now: false,
+            expect_offline: Duration::ZERO,
+            link,
+        }
     }
 }
 

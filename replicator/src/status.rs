@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::Add;
 use std::time::Duration;
 
-use tidepost_queues::DeadCause;
+use tidepost_queues::{DeadCause, Loss};
 use tidepost_wire::{DeltaId, ServerName, StreamRef, Timestamp};
+
+use crate::HeldTrim;
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -43,6 +45,23 @@ pub struct Status {
     pub signatures: u64,
     /// The syncs that its commits have taken since the data was opened.
     pub syncs: u64,
+    /// The batches that it has read from the archive in that time.
+    pub archive_reads: u64,
+    /// The records whose history has not been retired.
+    pub recent_records: u64,
+    /// The first hundred.
+    pub held_trims: Vec<HeldTrim>,
+    pub recovering: Option<Recovering>,
+}
+
+/// A server that takes back what it has lost, and orders nothing meanwhile.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Recovering {
+    /// `None` once it only has to commit again what origins had kept.
+    pub cause: Option<Loss>,
+    /// The peers that it has yet to compare with.
+    pub awaited: Vec<ServerName>,
 }
 
 /// The dead letters of one host.
@@ -74,6 +93,8 @@ impl FormerPeer {
 #[non_exhaustive]
 pub enum Health {
     Ready,
+    /// See [`Status::recovering`].
+    Recovering,
     /// New data is refused until there is space.
     DiskFull,
     /// The disk failed for this cause. The node keeps trying to open it again.
@@ -195,6 +216,10 @@ impl Status {
             outbound_limit_bytes: 0,
             signatures: 0,
             syncs: 0,
+            archive_reads: 0,
+            recent_records: 0,
+            held_trims: Vec::new(),
+            recovering: None,
         }
     }
 
@@ -205,6 +230,7 @@ impl Status {
 
     pub fn is_drained(&self) -> bool {
         self.is_current
+            && self.recovering.is_none()
             && self.inbound.deltas == 0
             && self.former_peers.is_empty()
             && self.peers.iter().all(PeerStatus::is_drained)

@@ -75,7 +75,7 @@ pub enum Progress {
     /// On its host's disk.
     Acked,
     Settled(Outcome),
-    /// Its host was removed before it gave an outcome. The delta is kept as a dead letter.
+    /// Its host was removed before it gave an outcome, or has lost that. The delta is kept as a dead letter.
     Unknown,
 }
 

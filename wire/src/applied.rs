@@ -4,7 +4,9 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::hash::{Domain, Fields};
-use crate::{Authorship, BadSignature, Delta, Hash, LaneId, Mark, PublicKey, Run, ServerName, StreamState, Timestamp};
+use crate::{
+    Authorship, BadSignature, Delta, Hash, LaneId, Life, Mark, PublicKey, Run, ServerName, StreamState, Timestamp,
+};
 
 /// What the host decided about a run when it took it in and applied it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,9 +68,21 @@ impl Placement {
 }
 
 /// A run on its way from the host to a follower.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AppliedRun {
     pub placement: Placement,
+    pub start: Option<Start>,
     /// The bytes of a [`Run`].
     pub run: Bytes,
+}
+
+/// On a run whose sender will not send what came before it, so that a copy may go on from here.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Start {
+    /// What the stream was before the run. The run's notice covers what follows from that.
+    pub life: Option<Life>,
+    /// The records through this version are gone, even those in the run itself.
+    pub floor: u64,
+    /// Whether the follower asked to go without them.
+    pub is_chosen: bool,
 }

@@ -142,6 +142,11 @@ impl Batch {
             .collect()
     }
 
+    /// Stands for all its deltas, with their streams and numbers.
+    pub fn digest(&self) -> Hash {
+        tree(&self.runs).root()
+    }
+
     pub fn header(&self) -> &BatchHeader {
         &self.header
     }

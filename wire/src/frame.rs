@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::codec::{at_most, ensure};
 use crate::{
-    Grants, Hash, HostWord, LaneId, Malformed, Mark, Pattern, Position, SealedOutcomes, ServerName, StreamName, decode,
-    limits,
+    DeltaId, Grants, Hash, HostWord, LaneId, Malformed, Mark, Pattern, Position, Question, SealedOutcomes, ServerName,
+    StreamName, decode, limits,
 };
 
 /// The version of the wire protocol, as TLS negotiates it (ALPN).
@@ -22,10 +22,16 @@ const LENGTH_BYTES: usize = 4;
 pub struct Cursor {
     /// Stands for the patterns that chose the streams. With other patterns the cursor is void.
     pub view: Hash,
-    /// A place in the host's commit index.
+    pub reach: Reach,
+}
+
+/// A place in a host's commit index.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reach {
     pub position: Position,
-    /// Stands for the history there. If the host has another, the cursor is void.
-    pub hash: Hash,
+    /// The random number of the start at which the host committed it. A host that has lost it has another there.
+    #[serde(with = "postcard::fixint::be")]
+    pub branch: u64,
 }
 
 /// One of the sender's lanes to the receiver.
@@ -34,6 +40,7 @@ pub struct LaneOffer {
     pub lane: LaneId,
     /// The sender has settled the lane through this number, and resends nothing at or below it.
     pub floor: u64,
+    pub acked: u64,
     pub length: u64,
 }
 
@@ -51,7 +58,11 @@ pub struct Hello {
     /// Which of the receiver's streams the sender wants a copy of.
     #[serde(deserialize_with = "at_most::<{ limits::PATTERNS }, _, _>")]
     pub follow: Vec<Pattern>,
+    /// Whether it does without what they held when it first asked.
+    pub follows_from_now: bool,
     pub cursor: Option<Cursor>,
+    /// How far the receiver had committed when it last sent a notice.
+    pub reach: Reach,
     /// The sender's lanes that are not wholly settled, and its newest, oldest first.
     #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
     pub lanes: Vec<LaneOffer>,
@@ -99,7 +110,7 @@ pub enum Goodbye {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Frame {
     Hello(Box<Hello>),
-    /// The answer to a hello: how far each of its lanes is on the host's disk.
+    /// The answer to a hello: how far each of its lanes is on the host's disk. A host that is recovering holds it back.
     Welcome {
         #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
         held: Vec<u64>,
@@ -119,6 +130,7 @@ pub enum Frame {
         words: Vec<HostWord>,
         /// Where the follower stands once they commit. Absent while it is filled from its marks.
         cursor: Option<Cursor>,
+        reach: Reach,
     },
     Outcomes {
         number: u64,
@@ -131,8 +143,9 @@ pub enum Frame {
     },
     Marks {
         page: u64,
+        /// Each with whether the copy was told that it has diverged.
         #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")]
-        marks: Vec<(StreamName, Mark)>,
+        marks: Vec<(StreamName, Mark, bool)>,
         more: bool,
     },
     /// The follower's mark for this stream is not in the host's history.
@@ -146,6 +159,16 @@ pub enum Frame {
     },
     /// These streams of the receiver's have been read at the sender, so they are not idle.
     Renew(#[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<StreamName>),
+    /// The mark of a copy that had diverged is in the host's history now.
+    Agreed(StreamName),
+    /// Counted from 0. The answer is a message.
+    Question(u64, Question),
+    /// In the place of the frame of outcomes with this number: the host took in the lane's next deltas, through
+    /// this one, and has lost their outcomes.
+    Forgotten {
+        number: u64,
+        through: DeltaId,
+    },
 }
 
 impl Frame {
@@ -159,6 +182,7 @@ impl Frame {
                 Self::Outcomes { batches, .. } => batches.iter().map(|sealed| sealed.encoded.len() + ITEM).sum(),
                 Self::Marks { marks, .. } => marks.len() * ITEM,
                 Self::Renew(streams) => streams.len() * ITEM,
+                Self::Question(_, Question::Runs { after, .. }) => after.len() * ITEM,
                 _ => 0,
             }
     }

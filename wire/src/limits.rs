@@ -33,6 +33,8 @@ pub const FRAME_BYTES: usize = 2 * MIB;
 pub const HELLO_LANES: usize = 1024;
 /// Marks in one page of them.
 pub const PAGE_MARKS: usize = 1024;
+/// Runs in one answer.
+pub const ANSWER_RUNS: usize = 4096;
 /// Patterns in one list of grants or of streams to follow.
 pub const PATTERNS: usize = 1024;
 /// No honest Lamport stamp comes near this, and counting on from it cannot overflow.

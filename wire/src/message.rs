@@ -9,17 +9,20 @@ const DELTAS: u8 = 0;
 const HISTORY: u8 = 1;
 /// Then the length of a message of another kind, and that message under zstd.
 const COMPRESSED: u8 = 2;
+const ANSWER: u8 = 3;
 
 /// The quickest level that still codes each byte by its frequency.
 const ZSTD_LEVEL: i32 = 1;
 
-/// Data for the receiver's inbound FIFO.
+/// Data for the receiver's disk.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Message {
     /// The bytes of sealed batches, from an origin to their host.
     Deltas(Vec<Bytes>),
     /// Applied runs, from a host to a follower.
     History(Vec<AppliedRun>),
+    /// An encoded [`Answer`](crate::Answer) to the receiver's question.
+    Answer(Bytes),
 }
 
 impl Message {
@@ -36,6 +39,7 @@ impl Message {
             Self::History(runs) => {
                 Self::cost_of_item(0) + runs.iter().map(|applied| Self::cost_of_item(applied.run.len())).sum::<u64>()
             }
+            Self::Answer(bytes) => Self::cost_of_item(bytes.len()),
         }
     }
 
@@ -49,9 +53,13 @@ impl Message {
             Self::History(runs) => {
                 encoder.put(&(HISTORY, runs.len()));
                 for applied in runs {
-                    encoder.put(&applied.placement);
+                    encoder.put(&(&applied.placement, &applied.start));
                     encoder.put_bytes(&applied.run);
                 }
+            }
+            Self::Answer(bytes) => {
+                encoder.put(&ANSWER);
+                encoder.put_bytes(bytes);
             }
         }
         encoder.finish()
@@ -87,6 +95,10 @@ impl Message {
     fn from_plain(bytes: &Bytes) -> Result<Self, Malformed> {
         let mut decoder = Decoder::new(bytes);
         let kind: u8 = decoder.take()?;
+        if kind == ANSWER {
+            let answer = decoder.take_bytes(limits::MESSAGE_BYTES)?;
+            return decoder.finish().map(|()| Self::Answer(answer));
+        }
         let items = 0..decoder.take_count(limits::BATCH_RUNS)?;
         let message = match kind {
             DELTAS => Self::Deltas(items.map(|_| decoder.take_bytes(limits::BATCH_BYTES)).collect::<Result<_, _>>()?),
@@ -98,7 +110,7 @@ impl Message {
 }
 
 fn applied_run(decoder: &mut Decoder<'_>) -> Result<AppliedRun, Malformed> {
-    let placement: Placement = decoder.take()?;
+    let (placement, start): (Placement, _) = decoder.take()?;
     ensure(placement.lamport < limits::LAMPORT, "a Lamport stamp is absurd")?;
-    Ok(AppliedRun { placement, run: decoder.take_bytes(limits::RUN_BYTES)? })
+    Ok(AppliedRun { placement, start, run: decoder.take_bytes(limits::RUN_BYTES)? })
 }

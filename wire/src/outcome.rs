@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::at_most;
-use crate::{ApplyName, ContentType, Expiry, HostWord, LaneId, Life, StreamName, Tail, limits};
+use crate::{ApplyName, ContentType, Expiry, Hash, HostWord, LaneId, Life, StreamName, Tail, Timestamp, limits};
 
 /// Why a host did not commit a delta. The text gives the cause and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -57,6 +57,14 @@ pub enum Rejection {
     ApplyFailed,
     #[error("its host runs no Apply named {0}; check the name, or send it again once the host's program has that one")]
     NoApply(ApplyName),
+    #[error("the stream is broken at its host; send it again once the operator there has run `tidepost repair`")]
+    Broken,
+    #[error(
+        "its host lost data, and has later deltas again but not this one; look in the stream, and submit it again if it is still wanted"
+    )]
+    Overtaken,
+    #[error("it was damaged on its host's disk before it was applied; send it again")]
+    Damaged,
 }
 
 fn describe(Life { content_type, closed, expiry, apply, .. }: &Life) -> String {
@@ -107,6 +115,11 @@ pub struct RunOutcomes {
 pub struct Outcomes {
     pub lane: LaneId,
     pub first: u64,
+    /// What the host decided on entry, and [`Batch::digest`](crate::Batch::digest). With these, a host that has
+    /// lost the batch can take it back from its origin, and commit the same history again.
+    pub time: Timestamp,
+    pub lamport: u64,
+    pub digest: Hash,
     #[serde(deserialize_with = "at_most::<{ limits::BATCH_RUNS }, _, _>")]
     pub runs: Vec<RunOutcomes>,
 }
@@ -119,7 +132,7 @@ impl Outcomes {
     }
 
     /// The number after its last.
-    pub fn end(&self) -> u64 {
+    fn end(&self) -> u64 {
         self.first.saturating_add(self.runs.iter().map(|run| run.outcomes.len() as u64).sum())
     }
 

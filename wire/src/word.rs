@@ -6,15 +6,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::hash::{Domain, Fields};
 use crate::merkle::{Proof, Tree};
-use crate::{BadSignature, Hash, Mark, PublicKey, SecretKey, ServerName, Signature, StreamName};
+use crate::{BadSignature, Hash, PublicKey, SecretKey, ServerName, Signature, StreamName, StreamState, encode};
 
 /// One thing that a host vouches for.
 #[derive(Debug, Clone, Copy)]
 pub struct Statement(Hash);
 
 impl Statement {
-    /// A commit notice: "this stream is on my disk through here, with this hash".
-    pub fn notice(stream: &StreamName, mark: &Mark) -> Self {
+    /// A commit notice: "this stream is on my disk through here, with this hash". It covers what the stream
+    /// then is, for a copy that lacks the stream's start.
+    pub fn notice(stream: &StreamName, StreamState { mark, life }: &StreamState) -> Self {
         let fields = Fields::hashed_in(Domain::Notice).text(stream.as_str());
         Self(
             fields
@@ -22,6 +23,7 @@ impl Statement {
                 .number(mark.place.version)
                 .number(mark.place.index)
                 .hash(&mark.hash)
+                .bytes(&encode(life))
                 .finish(),
         )
     }

@@ -6,12 +6,12 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
-use tidepost_replicator::{Error, Head};
+use tidepost_replicator::Head;
 use tidepost_wire::StreamRef;
 use utoipa::IntoParams;
 
 use super::request::{self, Params};
-use super::shapes::{Forgotten, Page, StatusBody, StreamEntry, VerifyEntry};
+use super::shapes::{Forgotten, Page, StatusBody, StreamEntry};
 use super::{Answer, Problem};
 use crate::server::Server;
 
@@ -32,13 +32,18 @@ pub(super) struct StreamsParams {
     stream: Option<String>,
 }
 
+/// The head of a stream that exists here or is broken.
+pub(super) async fn head_of(server: &Server, stream: &str) -> Result<Head, Problem> {
+    let head = server.node.head(StreamRef::parse(stream, &server.config().api.default_host)?, false).await?;
+    if head.broken.is_none() {
+        request::life(server, &head)?;
+    }
+    Ok(head)
+}
+
 async fn heads(server: &Server, params: StreamsParams) -> Result<Page<Head>, Problem> {
     if let Some(stream) = params.stream {
-        let head = server.node.head(StreamRef::parse(&stream, &server.config().api.default_host)?, false).await?;
-        if head.broken.is_none() {
-            request::life(server, &head)?;
-        }
-        return Ok(Page { items: vec![head], next: None });
+        return Ok(Page { items: vec![head_of(server, &stream).await?], next: None });
     }
     let items = server.node.streams(params.after.map(|after| after.parse()).transpose()?).await?;
     Ok(Page { next: items.last().map(|last| last.stream.to_string()), items })
@@ -56,29 +61,6 @@ pub(super) async fn streams(
 ) -> Answer<Page<StreamEntry>> {
     let Page { items, next } = heads(&server, params).await?;
     Ok(Json(Page { items: items.iter().filter_map(StreamEntry::new).collect(), next }))
-}
-
-/// Check every checksum, hash and signature of the history.
-#[utoipa::path(
-    get, path = "/v1/admin/verify", operation_id = "verifyStreams",
-    params(StreamsParams),
-    responses((status = 200, description = "A page", body = Page<VerifyEntry>)),
-)]
-pub(super) async fn verify(
-    State(server): State<Arc<Server>>,
-    Params(params): Params<StreamsParams>,
-) -> Answer<Page<VerifyEntry>> {
-    let (Page { items: heads, next }, mut items) = (heads(&server, params).await?, Vec::new());
-    for head in heads {
-        let (verified, error) = match server.node.verify(&head).await {
-            Ok(verified) => (verified, head.broken.as_ref().map(|reason| format!("it is broken: {reason}"))),
-            Err(Error::Store(damage)) => (Default::default(), Some(damage.to_string())),
-            Err(Error::Forgotten(_)) => continue,
-            Err(error) => return Err(error.into()),
-        };
-        items.push(VerifyEntry::new(&head, verified, error));
-    }
-    Ok(Json(Page { items, next }))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -16,13 +16,16 @@ mod problem;
 mod queue;
 mod reader;
 mod records;
+mod recovery;
 mod request;
+mod retention;
 pub(crate) mod shapes;
 mod sse;
 mod stream_read;
 mod stream_write;
 mod terms;
 mod tokens;
+mod verify;
 
 use std::sync::Arc;
 
@@ -68,7 +71,11 @@ fn described_routes() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(openapi::get))
         .routes(routes!(admin::status))
         .routes(routes!(admin::streams))
-        .routes(routes!(admin::verify))
+        .routes(routes!(verify::get))
+        .routes(routes!(recovery::repair))
+        .routes(routes!(recovery::finish))
+        .routes(routes!(retention::retire))
+        .routes(routes!(retention::trim))
         .routes(routes!(admin::forget))
         .routes(routes!(backup::get))
         .routes(routes!(queue::list))

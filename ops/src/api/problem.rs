@@ -2,7 +2,7 @@
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use tidepost_replicator::{Error, Receipt, Refusal};
+use tidepost_replicator::{Error, Receipt, Refusal, RepairError, StoreError};
 use tidepost_wire::{NameError, RecordsError, Rejection};
 
 use super::offset::Offset;
@@ -68,6 +68,9 @@ impl Problem {
             | Rejection::ProducerGap { .. }
             | Rejection::Dropped
             | Rejection::Replaced
+            | Rejection::Broken
+            | Rejection::Overtaken
+            | Rejection::Damaged
             | Rejection::Exists(_)
             | Rejection::NoApply(_)
             | Rejection::WrongType { .. }
@@ -115,7 +118,11 @@ impl From<Error> for Problem {
             Error::Stopped | Error::Interrupted(_) | Error::Unavailable { .. } => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error).with_header("retry-after", 1)
             }
-            Error::Forgotten(_) | Error::VoidCursor => Self::new(StatusCode::GONE, error),
+            Error::Forgotten(_) | Error::VoidCursor | Error::Store(StoreError::Gone { .. }) => {
+                Self::new(StatusCode::GONE, error)
+            }
+            Error::Repair(RepairError::NotAPeer(_)) => Self::new(StatusCode::NOT_FOUND, error),
+            Error::Repair(_) => Self::new(StatusCode::CONFLICT, error),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }

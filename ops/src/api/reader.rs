@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
 use bytes::Bytes;
-use tidepost_replicator::{Changes, Enough, Head, StoredDelta};
+use tidepost_replicator::{Changes, Enough, Error, Head, StoreError, StoredDelta};
 use tidepost_wire::{Expiry, Framing, Life, StreamRef, Tail};
 use tokio::time::{Instant, timeout_at};
 
@@ -62,13 +62,11 @@ impl Reader {
         let (life, end) = (request::life(&server, &head)?.clone(), head.state.mark.place.version);
         let after = match given.transpose()? {
             None if offset == "now" => end,
-            None => 0,
+            None => head.floor(),
             Some(offset) if offset.incarnation != life.incarnation => return Err(replaced()),
             // A copy may not have come as far as an offset that its host gave out. The host always has.
             Some(offset) if offset.version > end && head.stream.host == server.config().node.name => {
-                return Err(Problem::bad_request(
-                    "that offset lies beyond the end of the stream; send one that was given out",
-                ));
+                return Err(beyond_the_end(&server).await);
             }
             Some(offset) => offset.version,
         };
@@ -76,14 +74,15 @@ impl Reader {
         Ok(Self { server, access, head, life, after, changes, looks_back: false })
     }
 
-    /// Starts after a version of the stream as it is now.
+    /// Starts after a version of the stream as it is now, or else at the first record that is kept.
     pub(super) async fn after(
         server: Arc<Server>,
         access: Access,
         stream: StreamRef,
-        after: u64,
+        after: Option<u64>,
     ) -> Result<Self, Problem> {
-        Ok(Self { after, ..Self::open(server, access, stream, "-1", true).await? })
+        let reader = Self::open(server, access, stream, "-1", true).await?;
+        Ok(Self { after: after.unwrap_or(reader.after), ..reader })
     }
 
     pub(super) fn life(&self) -> &Life {
@@ -132,7 +131,10 @@ impl Reader {
     ) -> Result<(Chunk, Bytes), Problem> {
         let (start, turn) = (self.after, self.server.answers.turn().await);
         let deltas = match start < self.end() {
-            true => self.server.node.read(&self.head, start, turn.enough(Enough { records: u64::MAX, bytes })).await?,
+            true => {
+                let read = self.server.node.read(&self.head, start, turn.enough(Enough { records: u64::MAX, bytes }));
+                read.await.map_err(|error| self.problem(error))?
+            }
             false => Vec::new(),
         };
         let version = deltas.last().map_or(start, StoredDelta::last_version);
@@ -145,12 +147,20 @@ impl Reader {
         Ok((chunk, body))
     }
 
+    /// An offset is opaque, so a client that meets missing records is given the one after them.
+    fn problem(&self, error: Error) -> Problem {
+        let Error::Store(StoreError::Gone { through, .. }) = error else { return error.into() };
+        let next = Offset { incarnation: self.life.incarnation, version: through };
+        Problem::from(error).and(&format!("that is the offset {next}"))
+    }
+
     /// The last bytes of a text before `deltas`, if those may go on with a character or a CRLF that began there.
     async fn text_before(&self, deltas: &[StoredDelta]) -> Result<Vec<u8>, Problem> {
         let first = deltas.first().filter(|first| self.looks_back && first.version == self.after + 1);
         let mut before = Vec::new();
         if let Some(b'\n' | 0x80..0xc0) = first.and_then(|first| first.records.body().first()) {
-            for version in (0..self.after).rev().take(3) {
+            let gaps = self.head.gaps().into_iter().map(|gap| *gap.end()).filter(|end| *end <= self.after);
+            for version in (gaps.fold(self.head.floor(), u64::max)..self.after).rev().take(3) {
                 let one = self.server.node.read(&self.head, version, Enough { records: 1, bytes: 1 }).await?;
                 let body = one.first().map_or(&[][..], |delta| delta.records.body());
                 before.splice(..0, body[body.len().saturating_sub(3)..].iter().copied());
@@ -165,6 +175,17 @@ impl Reader {
     /// Keeps the stream from expiring as idle while a long catch-up goes on.
     pub(super) fn renew(&self) {
         self.server.node.renew(&self.head);
+    }
+}
+
+/// A host that is recovering may yet take back what it had given out.
+async fn beyond_the_end(server: &Server) -> Problem {
+    match server.node.status().await {
+        Ok(status) if status.recovering.is_some() => {
+            let detail = "this server is recovering, and does not have the stream as far as that offset; ask again";
+            Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1)
+        }
+        _ => Problem::bad_request("that offset lies beyond the end of the stream; send one that was given out"),
     }
 }
 

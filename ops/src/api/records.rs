@@ -30,9 +30,8 @@ const MOST_BYTES: usize = 8 << 20;
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(super) struct GetParams {
-    /// A version. The first record is version 1.
-    #[serde(default)]
-    after: u64,
+    /// A version. The first record is version 1. Without it, the page starts at the first record that is kept.
+    after: Option<u64>,
     /// 1,000 by default, and at most 100,000.
     limit: Option<u64>,
     /// Also give what the host has applied and not yet committed.
@@ -115,7 +114,7 @@ pub(super) async fn get(
     }
     let head = server.node.head(stream, tentative).await?;
     let (life, turn) = (request::life(&server, &head)?, server.answers.turn().await);
-    let enough = turn.enough(enough);
+    let (after, enough) = (after.unwrap_or(head.floor()), turn.enough(enough));
     let deltas = server.node.read(&head, after, enough).await?;
     server.node.renew(&head);
     Ok(json_answer(turn.encode(size_of(&deltas), || page(&head, life, &deltas, after, enough.records)).await?))
@@ -131,6 +130,7 @@ fn page(head: &Head, life: &Life, deltas: &[StoredDelta], after: u64, most: u64)
     let page = RecordsPage {
         records,
         version: head.state.mark.place.version,
+        floor: head.floor(),
         hash: head.state.mark.hash.to_string(),
         content_type: life.content_type.clone(),
         incarnation: format!("{:016x}", life.incarnation.0),

@@ -25,7 +25,7 @@ const ANSWER_BYTES: usize = 4 << 20;
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(super) struct GetParams {
-    /// `-1` for the start, `now` for the end, or a `Stream-Next-Offset`.
+    /// `-1` for the first record that is kept, `now` for the end, or a `Stream-Next-Offset`.
     offset: Option<String>,
     #[param(inline)]
     live: Option<Live>,

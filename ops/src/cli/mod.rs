@@ -3,6 +3,7 @@
 mod peer;
 mod queue;
 mod token;
+mod upkeep;
 
 use std::io::IsTerminal;
 use std::net::SocketAddr;
@@ -16,6 +17,7 @@ use tidepost_wire::{ContentType, DeltaId, NameError, ServerName, StreamName, Str
 pub(crate) use self::peer::{PeerCommand, PeerFlags, PeerList};
 pub(crate) use self::queue::{Chosen, Filter, QueueCommand};
 pub(crate) use self::token::TokenCommand;
+pub(crate) use self::upkeep::{Repair, Restore, Trim};
 use crate::config::{self, Listen, Override, parse_duration, parse_socket};
 use crate::pattern::StreamPattern;
 
@@ -85,9 +87,9 @@ pub(crate) enum Command {
     Read {
         #[arg(value_parser = parse_stream)]
         stream: String,
-        /// Start after this version. The first record is version 1
-        #[arg(long, value_name = "VERSION", default_value_t = 0)]
-        after: u64,
+        /// Start after this version. The first record is version 1 [default: at the first record that is kept]
+        #[arg(long, value_name = "VERSION")]
+        after: Option<u64>,
         /// Wrap each record in JSON with its version, id, origin and time
         #[arg(long)]
         meta: bool,
@@ -146,25 +148,25 @@ pub(crate) enum Command {
     /// Look into, drop from, requeue, pause and drain the queues
     #[command(subcommand)]
     Queue(QueueCommand),
-    /// Check every checksum, hash and signature of the history here
+    /// Check every checksum, hash and signature of what is stored here
     Verify {
         /// Only this stream
         #[arg(value_parser = parse_stream)]
         stream: Option<String>,
     },
+    /// Mend a damaged or broken stream from a peer, or give up what is damaged
+    Repair(Repair),
+    /// Apply the retention rules now, and move all settled history that is not recent to the archive
+    Retire,
+    /// Remove a stream's oldest records, on this server only
+    Trim(Trim),
     /// Save the key, the configuration, the tokens, the queues and all history, while the server runs or not
     Backup {
         /// Where to write it, or - for standard output
         file: PathBuf,
     },
     /// Make a server from a backup, in a directory that is missing or empty
-    Restore {
-        /// The backup, or - for standard input
-        file: PathBuf,
-        /// Only rehearse it in a scratch directory under TMPDIR, and verify the result
-        #[arg(long)]
-        check: bool,
-    },
+    Restore(Restore),
 }
 
 #[derive(Debug, Args)]

@@ -6,7 +6,7 @@ use clap::{Args, Subcommand, ValueEnum};
 use tidepost_wire::{Pattern, PublicKey, ServerName};
 
 use super::Discarding;
-use crate::config::{parse_address, parse_duration};
+use crate::config::{FollowFrom, parse_address, parse_duration};
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum PeerCommand {
@@ -61,6 +61,9 @@ pub(crate) struct PeerFlags {
     /// Which of its streams to copy here. At first, all that it grants
     #[arg(long, value_name = "PATTERN")]
     pub(crate) follow: Option<Vec<Pattern>>,
+    /// Copy a stream from its start, as at first, or leave out what it holds at the next link
+    #[arg(long, value_name = "WHEN")]
+    pub(crate) follow_from: Option<FollowFrom>,
     /// How long it may be away before the alerts and the status call that trouble
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub(crate) expect_offline: Option<Duration>,

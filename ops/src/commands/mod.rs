@@ -8,18 +8,22 @@ mod demo;
 mod feed;
 mod follow;
 mod init;
+mod interruption;
 mod listings;
 mod peer;
 mod queue;
 mod read;
+mod recovery;
+mod retention;
 mod serve;
 mod status;
 mod token;
+mod verify;
 
 use anyhow::Result;
 use clap::CommandFactory;
 
-use crate::cli::{Cli, Command, ConfigCommand};
+use crate::cli::{Cli, Command, ConfigCommand, Restore};
 use crate::client::{Client, Target};
 use crate::failure::WrongUsage;
 use crate::home::Home;
@@ -34,7 +38,7 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
         | Command::Id
         | Command::Serve { .. }
         | Command::Config(_)
-        | Command::Restore { .. }
+        | Command::Restore(Restore { finish: false, .. })
             if url.is_some() =>
         {
             Err(WrongUsage("this command works on a directory, not over HTTP; leave out --url".into()).into())
@@ -45,7 +49,7 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
         Command::Id => output::line(home.key()?.public()),
         Command::Serve { set } => serve::run(home, set).await,
         Command::Config(ConfigCommand::Check { set }) => check::run(&home, &set, json).await,
-        Command::Restore { file, check } => backup::restore(&home, file, check, json).await,
+        Command::Restore(Restore { file: Some(file), check, .. }) => backup::restore(&home, file, check, json).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tidepost", &mut script);
@@ -80,10 +84,13 @@ async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
         Command::Status { watch: true } => status::watch(client, json).await,
         Command::Health => status::health(client, json).await,
         Command::Queue(command) => queue::run(client, command, json).await,
-        Command::Verify { stream } => listings::verify(client, stream, json).await,
+        Command::Verify { stream } => verify::run(client, stream, json).await,
+        Command::Repair(options) => recovery::repair(client, options, json).await,
+        Command::Restore(Restore { dry_run, .. }) => recovery::finish(client, dry_run, json).await,
+        Command::Retire => retention::retire(client, json).await,
+        Command::Trim(options) => retention::trim(client, options, json).await,
         Command::Backup { file } => backup::save(client, file, json).await,
         Command::Demo { .. }
-        | Command::Restore { .. }
         | Command::Init(_)
         | Command::Id
         | Command::Serve { .. }

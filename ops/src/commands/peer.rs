@@ -39,6 +39,7 @@ fn change(flags: PeerFlags, clear: &[PeerList]) -> Result<PeerChange> {
         append: list(flags.append, clear.contains(&PeerList::Append))?,
         write: list(flags.write, clear.contains(&PeerList::Write))?,
         follow: list(flags.follow, clear.contains(&PeerList::Follow))?,
+        follow_from: flags.follow_from,
         expect_offline: flags.expect_offline.map(duration_text),
     })
 }

@@ -27,14 +27,20 @@ fn present<'de, D: serde::Deserializer<'de>>(value: D) -> Result<Option<&'de Raw
 }
 
 /// Prints through the version that the stream had when the command began, or if it follows, to the stream's close.
-pub(super) async fn run(client: &mut Client, stream: &str, mut after: u64, meta: bool, follows: bool) -> Result<()> {
+pub(super) async fn run(
+    client: &mut Client,
+    stream: &str,
+    mut from: Option<u64>,
+    meta: bool,
+    follows: bool,
+) -> Result<()> {
     let (mut pages, mut first) = (Pages::new(follows), None::<(u64, String)>);
     loop {
-        let limit = first.as_ref().filter(|_| !follows).map_or(PAGE, |(end, _)| PAGE.min(end - after));
+        let limit = first.as_ref().filter(|_| !follows).map_or(PAGE, |(end, _)| PAGE.min(end - from.unwrap_or(0)));
         pages.may_be_missing = first.is_none();
-        let response =
-            pages.next(client, &format!("/v1/records/{}?after={after}&limit={limit}", escaped(stream))).await?;
-        let is_gone = [StatusCode::NOT_FOUND, StatusCode::GONE].contains(&response.status());
+        let after = from.map_or(String::new(), |after| format!("&after={after}"));
+        let response = pages.next(client, &format!("/v1/records/{}?limit={limit}{after}", escaped(stream))).await?;
+        let is_gone = response.status() == StatusCode::NOT_FOUND;
         ensure!(first.is_none() || !is_gone, "{stream}, or its copy here, was deleted during the read");
         let page: RecordsPage<&RawValue> = parsed(&response)?;
         let (end, incarnation) = first.get_or_insert_with(|| (page.version, page.incarnation.clone()));
@@ -44,7 +50,7 @@ pub(super) async fn run(client: &mut Client, stream: &str, mut after: u64, meta:
             if meta { write_json(&mut text, record) } else { write_data(&mut text, record, &page.content_type)? }
         }
         output::records(&text)?;
-        after += page.records.len() as u64;
+        let after = *from.insert(from.unwrap_or(page.floor) + page.records.len() as u64);
         pages.is_up_to_date = after >= if follows { page.version } else { *end } || page.records.is_empty();
         match page.broken {
             _ if !pages.is_up_to_date => {}

@@ -21,6 +21,8 @@ pub(super) struct Entry {
     pub(super) path: Vec<String>,
     /// `None` for a table with nothing in it.
     pub(super) value: Option<Value>,
+    /// If the value is a list of tables, the settings of each.
+    pub(super) tables: Option<Vec<Vec<Entry>>>,
     /// Such as `tidepost.toml, line 7`.
     pub(super) source: String,
 }
@@ -52,19 +54,33 @@ pub(super) fn of_file(path: &Path, text: &str) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-fn flatten(table: &dyn TableLike, above: &[String], source: &dyn Fn(Option<&Key>) -> String, entries: &mut Vec<Entry>) {
+type Source<'a> = &'a dyn Fn(Option<&Key>) -> String;
+
+fn flatten(table: &dyn TableLike, above: &[String], source: Source<'_>, entries: &mut Vec<Entry>) {
     for (key, item) in table.iter() {
-        let path = [above, &[key.to_owned()]].concat();
-        let value = match item.as_table_like() {
-            Some(inner) if !inner.is_empty() => {
-                flatten(inner, &path, source, entries);
-                continue;
-            }
-            Some(_) => None,
-            None => Item::into_value(item.clone()).ok(),
-        };
-        entries.push(Entry { path, value, source: source(table.key(key)) });
+        add(item, table.key(key), [above, &[key.to_owned()]].concat(), source, entries);
     }
+}
+
+fn add(item: &Item, key: Option<&Key>, path: Vec<String>, source: Source<'_>, entries: &mut Vec<Entry>) {
+    let value = match item.as_table_like() {
+        Some(inner) if !inner.is_empty() => return flatten(inner, &path, source, entries),
+        Some(_) => None,
+        None => Item::into_value(item.clone()).ok(),
+    };
+    let entries_of = |table: &dyn TableLike| {
+        let mut entries = Vec::new();
+        flatten(table, &path, source, &mut entries);
+        entries
+    };
+    let tables = match item {
+        Item::ArrayOfTables(tables) => Some(tables.iter().map(|table| entries_of(table)).collect()),
+        Item::Value(Value::Array(items)) => {
+            items.iter().map(|item| Some(entries_of(item.as_inline_table()?))).collect()
+        }
+        _ => None,
+    };
+    entries.push(Entry { path, value, tables, source: source(key) });
 }
 
 /// `KEY=VALUE` from the command line. VALUE is read as TOML, or else as a string.
@@ -86,11 +102,8 @@ impl Override {
     }
 
     pub(super) fn entries(&self) -> Vec<Entry> {
-        let mut entries = Vec::new();
-        match self.0.value.as_ref().and_then(Value::as_inline_table) {
-            Some(table) => flatten(table, &self.0.path, &|_| self.0.source.clone(), &mut entries),
-            None => entries.push(self.0.clone()),
-        }
+        let (mut entries, item) = (Vec::new(), self.0.value.clone().map_or(Item::None, Item::Value));
+        add(&item, None, self.0.path.clone(), &|_| self.0.source.clone(), &mut entries);
         entries
     }
 }
@@ -103,6 +116,11 @@ impl FromStr for Override {
         let (key, value) = text.split_once('=').ok_or(SHAPE)?;
         let path = Key::parse(key).map_err(|_| SHAPE)?.iter().map(|part| part.get().to_owned()).collect();
         let value = value.trim().parse().unwrap_or_else(|_| Value::from(value.trim()));
-        Ok(Self(Entry { path, value: Some(value), source: format!("--set {}", key.trim().escape_debug()) }))
+        Ok(Self(Entry {
+            path,
+            value: Some(value),
+            tables: None,
+            source: format!("--set {}", key.trim().escape_debug()),
+        }))
     }
 }

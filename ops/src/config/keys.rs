@@ -11,14 +11,17 @@ use toml_edit::Value;
 
 use super::entries::Entry;
 use super::values::{LONGEST, Parsed, duration, flag, hash, list, number, parsed, rate, size, text, timer};
-use super::{API_LISTEN, ApiConfig, Config, LINK_LISTEN, LogFormat, METRICS_LISTEN, parse_address, parse_socket};
+use super::{
+    API_LISTEN, ApiConfig, Config, FollowFrom, LINK_LISTEN, LogFormat, METRICS_LISTEN, parse_address, parse_socket,
+    rules,
+};
 use crate::token::{Token, TokenGrants, TokenName};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
-type Keys<T> = &'static [(&'static str, fn(&mut T, &Value) -> Parsed<()>)];
+pub(super) type Keys<T> = &'static [(&'static str, fn(&mut T, &Value) -> Parsed<()>)];
 
-fn set<T>(place: &mut T, value: Parsed<T>) -> Parsed<()> {
+pub(super) fn set<T>(place: &mut T, value: Parsed<T>) -> Parsed<()> {
     value.map(|value| *place = value)
 }
 
@@ -40,6 +43,7 @@ const SERVER: Keys<Config> = &[
     ("limits.outbound_bytes", |c, v| set(&mut c.node.outbound_bytes, size(v, 1..=u64::MAX))),
     ("limits.min_free_disk", |c, v| set(&mut c.node.min_free_disk, size(v, 0..=u64::MAX))),
     ("limits.streams", |c, v| set(&mut c.node.max_streams, number(v, 0..=u64::MAX))),
+    ("retention.keep_recent", |c, v| set(&mut c.node.keep_recent, number(v, 0..=u64::MAX))),
     ("retention.keep_sent", |c, v| set(&mut c.node.keep_sent, duration(v, Duration::ZERO..=LONGEST))),
 ];
 
@@ -63,6 +67,7 @@ const PEER: Keys<PeerSettings> = &[
     ("append", |p, v| set(&mut p.grants.append, list(v, parsed))),
     ("write", |p, v| set(&mut p.grants.write, list(v, parsed))),
     ("follow", |p, v| set(&mut p.follow, list(v, parsed))),
+    ("follow_from", |p, v| set(&mut p.follow_from_now, parsed(v).map(|from: FollowFrom| from == FollowFrom::Now))),
     ("expect_offline", |p, v| set(&mut p.expect_offline, duration(v, Duration::ZERO..=LONGEST))),
 ];
 
@@ -77,8 +82,9 @@ const TOKEN: Keys<Token> = &[
 pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
     let (of_peers, own): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.path[0] == "peers");
     let (of_tokens, own): (Vec<_>, Vec<_>) = own.into_iter().partition(|entry| entry.path[0] == "tokens");
+    let (of_rules, own): (Vec<_>, Vec<_>) = own.into_iter().partition(|entry| rules::is_theirs(entry));
     for entry in &own {
-        check_known(entry, &entry.path, names(SERVER).chain(names(LINK)))?;
+        check_known(entry, &entry.path, names(SERVER).chain(names(LINK)).chain([rules::KEY]))?;
     }
     let name = own.iter().rfind(|entry| entry.path == ["name"]);
     let missing = || anyhow!("{}: name is missing; add a first line such as name = \"north\"", file.display());
@@ -111,7 +117,7 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
         apply(SERVER, &mut config, entry, &entry.path)?;
         apply(LINK, &mut link, entry, &entry.path)?;
     }
-    config.node.link = link;
+    (config.node.link, config.node.retention) = (link, rules::build(&of_rules)?);
     if !config.api.auth && (config.api.behind_proxy || !config.api.listen.ip().is_loopback()) {
         bail!("{auth_source}: api.auth = false is for an API on loopback, with no proxy; turn it on again");
     }
@@ -217,11 +223,15 @@ fn build_tokens(entries: Vec<&Entry>) -> Result<BTreeMap<TokenName, Token>> {
     Ok(tokens)
 }
 
-fn names<T>(keys: Keys<T>) -> impl Iterator<Item = &'static str> + Clone {
+pub(super) fn names<T>(keys: Keys<T>) -> impl Iterator<Item = &'static str> + Clone {
     keys.iter().map(|(name, _)| *name)
 }
 
-fn check_known(entry: &Entry, path: &[String], known: impl Iterator<Item = &'static str> + Clone) -> Result<()> {
+pub(super) fn check_known(
+    entry: &Entry,
+    path: &[String],
+    known: impl Iterator<Item = &'static str> + Clone,
+) -> Result<()> {
     let key = path.join(".");
     let is_section = |name: &str| entry.value.is_none() && (key.is_empty() || name.split('.').next() == Some(&key));
     if known.clone().any(|name| name == key || is_section(name)) {
@@ -234,12 +244,12 @@ fn check_known(entry: &Entry, path: &[String], known: impl Iterator<Item = &'sta
     Err(entry.error(format!("there is no setting {}; did you mean {}?", entry.name(), nearest.unwrap_or_default())))
 }
 
-fn apply<T>(keys: Keys<T>, target: &mut T, entry: &Entry, path: &[String]) -> Result<()> {
+pub(super) fn apply<T>(keys: Keys<T>, target: &mut T, entry: &Entry, path: &[String]) -> Result<()> {
     let key = path.join(".");
     keys.iter().filter(|(name, _)| *name == key).try_for_each(|(_, set)| value_of(entry, |value| set(target, value)))
 }
 
-fn value_of<T>(entry: &Entry, parse: impl FnOnce(&Value) -> Parsed<T>) -> Result<T> {
+pub(super) fn value_of<T>(entry: &Entry, parse: impl FnOnce(&Value) -> Parsed<T>) -> Result<T> {
     let value = entry.value.as_ref().ok_or_else(|| "it takes a value, and is not a table".to_owned());
     value.and_then(parse).map_err(|why| entry.error(format!("{}: {why}", entry.name())))
 }

@@ -4,6 +4,7 @@ mod edit;
 mod entries;
 mod keys;
 mod origin;
+mod rules;
 mod values;
 
 use std::collections::BTreeMap;
@@ -18,7 +19,9 @@ use tidepost_wire::ServerName;
 pub(crate) use self::edit::{Edit, add_peer, add_token, remove_peer, remove_token, set_peer, template};
 pub(crate) use self::entries::Override;
 pub(crate) use self::origin::Origin;
-pub(crate) use self::values::{Listen, LogFormat, duration_text, parse_address, parse_duration, parse_socket};
+pub(crate) use self::values::{
+    FollowFrom, Listen, LogFormat, duration_text, parse_address, parse_duration, parse_socket,
+};
 use crate::text;
 use crate::token::{Token, TokenName};
 
@@ -121,6 +124,23 @@ mod tests {
     }
 
     #[test]
+    fn retention_rules_keep_their_order_and_a_later_list_replaces_them() {
+        let text = "name = 'a'\n[retention]\nkeep_recent = 5\n[[retention.rules]]\nmatch = 'audit/*@B'\n\
+                    [[retention.rules]]\nmatch = '*'\nmax_age = '30d'\nmax_bytes = '1 KiB'";
+        let rules = |overrides| {
+            let rules = parse(text, overrides).unwrap().node.retention.into_iter();
+            let days = |age: Duration| age.as_secs() / 86_400;
+            rules
+                .map(|rule| (rule.host.map(|host| host.to_string()), rule.max_age.map(days), rule.max_bytes))
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(parse(text, &[]).unwrap().node.keep_recent, 5);
+        assert_eq!(rules(&[]), [(Some("b".into()), None, None), (None, Some(30), Some(1024))]);
+        assert_eq!(rules(&["retention.rules=[{match='*', max_bytes=7}]"]), [(None, None, Some(7))]);
+        assert_eq!(rules(&["retention.rules=[]"]), []);
+    }
+
+    #[test]
     fn a_rate_is_in_bytes_or_in_bits() {
         for (text, bytes) in
             [("'1 MiB'", 1 << 20), ("'500 kB/s'", 500_000), ("'2 Mbit/s'", 250_000), ("'64kbps'", 8000), ("1000", 1000)]
@@ -157,6 +177,18 @@ mod tests {
             ("name = 'a'\n[api]\nauth = false\nbehind_proxy = true", "line 3: api.auth = false is for"),
             ("name = 'a'\napi.cert = 'a.pem'", "line 2: TLS needs both api.cert and api.key"),
             ("name = 'a'\nlog.format = 'yaml'", "line 2: log.format: write"),
+            (
+                "name = 'a'\n[peers.b]\nkey = KEY\nfollow_from = 'end'",
+                "line 4: peers.b.follow_from: write \"start\" or",
+            ),
+            ("name = 'a'\n[retention.rules]\nmatch = '*'", "line 3: each rule is a table of its own"),
+            ("name = 'a'\n[[retention.rule]]\nmatch = '*'", "did you mean retention.rules?"),
+            ("name = 'a'\n[[retention.rules]]\nmax_age = '1d'", "line 3: retention rule 1 has no match"),
+            ("name = 'a'\n[[retention.rules]]\nmatch = '*'\nmax_size = 1", "line 4: there is no setting"),
+            (
+                "name = 'a'\n[[retention.rules]]\nmatch = 'a'\n[[retention.rules]]\nmatch = 'b'\nmax_age = 30",
+                "line 6: retention.rules.max_age: write a time",
+            ),
             ("", "name is missing"),
         ];
         for (text, expected) in cases {

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use jiff::{Span, SpanRelativeTo, SpanRound, Unit};
+use serde::{Deserialize, Serialize};
 use toml_edit::Value;
+use utoipa::ToSchema;
 
 pub(super) type Parsed<T> = Result<T, String>;
 
@@ -51,6 +53,32 @@ impl FromStr for LogFormat {
             "json" => Ok(Self::Json),
             _ => Err("write \"text\" or \"json\""),
         }
+    }
+}
+
+/// Where the copy of a peer's stream begins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum FollowFrom {
+    Start,
+    Now,
+}
+
+impl FollowFrom {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::Now => "now",
+        }
+    }
+}
+
+impl FromStr for FollowFrom {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let named = [Self::Start, Self::Now].into_iter().find(|from| text.eq_ignore_ascii_case(from.word()));
+        named.ok_or("write \"start\" or \"now\"")
     }
 }
 

@@ -32,7 +32,7 @@ pub(super) fn render(state: State, status: Option<&Status>) -> String {
     scrape_of(|| {
         let version = [("version", env!("CARGO_PKG_VERSION").into())];
         set("tidepost_build_info", "Always 1, with the release in its label.", &version, 1.0);
-        for each in [State::Starting, State::Ready, State::DiskFull, State::Failed] {
+        for each in [State::Starting, State::Ready, State::Recovering, State::DiskFull, State::Failed] {
             let labels = [("state", each.word().into())];
             set("tidepost_state", "1 for the state that the server is in.", &labels, (each == state).into());
         }
@@ -57,6 +57,14 @@ fn set_server(status: &Status) {
     );
     count("tidepost_signatures_total", "Seals signed, over deltas or over notices and outcomes.", status.signatures);
     count("tidepost_syncs_total", "Syncs of files and directories that transactions have taken.", status.syncs);
+    count("tidepost_archive_batch_reads_total", "Batches read from the archive.", status.archive_reads);
+    set("tidepost_recent_records", "Records whose history has not been retired.", &[], status.recent_records as f64);
+    set(
+        "tidepost_held_trims",
+        "Streams over a retention limit that are kept for a follower, up to 100.",
+        &[],
+        status.held_trims.len() as f64,
+    );
     set("tidepost_paused", "1 while an operator has paused applying.", &[], status.paused.into());
     set("tidepost_broken_streams", "Streams that have stopped on a fork.", &[], status.broken_count as f64);
     for name in status.peers.iter().map(|peer| &peer.name).chain([&status.name]) {

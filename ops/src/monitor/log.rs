@@ -12,6 +12,7 @@ use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::format::debug_fn;
 
 use crate::config::LogFormat;
+use crate::findings::cause_of;
 use crate::output::plain_line;
 
 /// Of each kind of line about each peer, this many are written in each period.
@@ -76,6 +77,22 @@ impl Log {
                 error!("nothing is acknowledged until the data has been opened again: {cause}");
             }
             Event::Recovered if self.admits("recovery", None) => info!("the data is open again, and takes writes"),
+            Event::Recovering(Some(loss)) if self.admits("loss", None) => {
+                warn!(
+                    "recovering, because {}; writes to the streams hosted here are only queued until every peer has been met",
+                    cause_of(*loss)
+                );
+            }
+            Event::Recovering(None) if self.admits("end of recovery", None) => info!("the recovery has ended"),
+            Event::Gap { stream, after, through } if self.admits("gap in a stream", Some(&stream.host)) => {
+                warn!(peer = %stream.host, %stream, "{stream} goes on with a gap here, after version {after} and through {through}");
+            }
+            Event::Mended { stream } if self.admits("mended", Some(&stream.host)) => {
+                info!(peer = %stream.host, %stream, "{stream} is no longer broken");
+            }
+            Event::TailCut { segment, bytes } if self.admits("cut tail", None) => {
+                info!("cut {bytes} bytes that a crash had left at the end of {segment}; nobody had been told of them");
+            }
             _ => {}
         }
     }

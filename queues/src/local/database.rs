@@ -216,7 +216,10 @@ fn failed(verb: &'static str, path: &Path) -> impl FnOnce(fjall::Error) -> Store
                 _ => StoreError::io(action, error),
             },
             fjall::Error::Poisoned => StoreError::io(action, "a write or a sync failed"),
-            other => StoreError::damaged(format_args!("{} ({other})", path.display())),
+            other => StoreError::damaged(format_args!(
+                "the database {}, which no repair can mend ({other}),",
+                path.display()
+            )),
         }
     }
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
+use rustix::io::Errno;
 
 use crate::{Result, SegmentId, StoreError};
 
@@ -97,6 +98,7 @@ impl Segments {
             Ok(read) if read == length => Ok(bytes.into()),
             Ok(_) => damaged("it is too short"),
             Err(error) if error.kind() == io::ErrorKind::NotFound => damaged("it is missing"),
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::IO) => damaged("the disk cannot read it"),
             Err(error) => Err(self.failed("read", segment, error)),
         }
     }

@@ -14,6 +14,7 @@ mod socket;
 mod state;
 mod supervisor;
 mod tls;
+mod upkeep;
 mod writer;
 
 use std::ops::Range;
@@ -35,8 +36,8 @@ use self::mailbox::{Mailbox, Message};
 use self::network::Network;
 use self::supervisor::Supervisor;
 use self::tls::Tls;
-use crate::protocol::{Input, Reply, Ticket};
-use crate::{Applies, Event, Mode, Receipt, Refusal, Settings, Status, Submission};
+use crate::protocol::{Input, Reply, Ticket, read_receipt};
+use crate::{Applies, Event, Mode, Receipt, Refusal, RepairError, Settings, Status, Submission};
 
 /// Hears every [`Event`], one at a time. The protocol waits for it, so it must be quick.
 pub type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
@@ -56,10 +57,10 @@ pub enum Error {
     /// The request was not carried out. The node keeps trying to open its data again.
     #[error("the server cannot use its disk just now, so nothing was done: {cause}")]
     Unavailable { cause: String, disk_full: bool },
-    #[error("the copy of {0} was deleted during the read; read it anew once it has been copied again")]
+    #[error("{0}, or its copy here, was deleted or repaired during the read; read it anew")]
     Forgotten(StreamRef),
     #[error(
-        "that cursor is of another server's feed, or of a history that this one no longer has; start again with none"
+        "that cursor is of another server's feed, or a restore, a trim or a repair has taken away records that lay ahead of it; start again with none"
     )]
     VoidCursor,
     #[error("{0} has no state here: it does not exist, is not copied here, or was created with no Apply")]
@@ -68,6 +69,8 @@ pub enum Error {
         "the state of {stream} stands at version {version}, short of its records; it catches up after a start with an Apply of the stream's name that takes them"
     )]
     StateBehind { stream: StreamRef, version: u64 },
+    #[error(transparent)]
+    Repair(#[from] RepairError),
 }
 
 /// What a node is opened with.
@@ -173,6 +176,7 @@ impl Node {
     pub async fn receipt(&self, id: DeltaId, wait: Duration) -> Result<Option<Receipt>, Error> {
         match self.ask(|ticket| Input::Watch(ticket, id, wait)).await? {
             Reply::Receipt(receipt) => Ok(Some(receipt)),
+            Reply::Archived => self.view().await.map(|rows| blocking(move || read_receipt(&rows, id)))?.await,
             _ => Ok(None),
         }
     }

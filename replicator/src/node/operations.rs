@@ -59,7 +59,7 @@ impl Node {
         Ok(())
     }
 
-    async fn check_writable(&self) -> Result<(), Error> {
+    pub(super) async fn check_writable(&self) -> Result<(), Error> {
         let cause = "it is full; free some space".into();
         if self.glance(|opened| Ok(opened.awaits_space)).await? {
             Err(Error::Unavailable { cause, disk_full: true })

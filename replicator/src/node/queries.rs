@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tidepost_queues::{Rows, StoreError, Verified};
+use tidepost_queues::{Flaw, Rows, ScrubCursor, StoreError, Verified};
 use tidepost_wire::{DeltaId, Expiry, Life, StreamRef};
 use tokio::sync::oneshot;
 
@@ -53,7 +53,15 @@ impl Node {
     pub async fn read(&self, head: &Head, after: u64, enough: Enough) -> Result<Vec<StoredDelta>, Error> {
         match reading::read_at_hand(head, after, enough) {
             Some(deltas) => Ok(deltas),
-            None => self.read_history(head, move |rows, head| reading::read(rows, head, after, enough)).await,
+            None => {
+                // A trim may have passed the reader since it took its head.
+                let read = move |rows: &Rows, head: &Head| {
+                    reading::read(rows, head, after, enough).or_else(|error| {
+                        rows.missing(&head.stream)?.readable_through(&head.stream, after).and(Err(error))
+                    })
+                };
+                self.read_history(head, read).await
+            }
         }
     }
 
@@ -71,7 +79,7 @@ impl Node {
         wanted: impl Fn(&StreamRef) -> bool + Send + 'static,
         enough: Enough,
     ) -> Result<FeedPage, Error> {
-        let (rows, end) = self.glance(|opened| Ok((Rows::new(opened.disk.clone()), opened.core.committed()))).await?;
+        let (rows, end) = self.glance(|opened| Ok((opened.core.rows().view(), opened.core.committed()))).await?;
         blocking(move || feed::read(&rows, (after, end), &wanted, enough)).await?.ok_or(Error::VoidCursor)
     }
 
@@ -101,23 +109,56 @@ impl Node {
 
     /// Checks every checksum, hash and signature of a stream's committed history, up to `head`.
     pub async fn verify(&self, head: &Head) -> Result<Verified, Error> {
-        let keys = self.glance(|opened| Ok(opened.core.keys().clone())).await?;
-        self.read_history(head, move |rows, head| rows.verify_stream(&head.stream, &head.committed, &keys)).await
+        let mut verified = Verified::default();
+        while !verified.is_done {
+            verified = self.verify_some(head, verified).await?;
+        }
+        Ok(verified)
     }
 
-    /// Reads away from the protocol's thread. A copy that is forgotten meanwhile is not called damaged.
+    /// One bounded step of that, which goes on from `so_far`.
+    pub async fn verify_some(&self, head: &Head, mut so_far: Verified) -> Result<Verified, Error> {
+        let (keys, faults) = (self.glance(|opened| Ok(opened.core.keys().clone())).await?, so_far.faults.len());
+        let step = move |rows: &Rows, head: &Head| {
+            rows.verify_some(&head.stream, &head.committed, &keys, &mut so_far).map(|()| so_far)
+        };
+        let verified = self.read_history(head, step).await?;
+        if verified.faults.len() > faults {
+            self.check_still_there(head).await?;
+        }
+        Ok(verified)
+    }
+
+    /// One bounded step of reading all else that is stored. It gives where to go on, if there is more.
+    pub async fn scrub(&self, from: ScrubCursor) -> Result<(Vec<Flaw>, Option<ScrubCursor>), Error> {
+        let rows = self.view().await?;
+        blocking(move || rows.scrub(from)).await
+    }
+
+    /// The disk, for another thread.
+    pub(super) async fn view(&self) -> Result<Rows, Error> {
+        self.glance(|opened| Ok(opened.core.rows().view())).await
+    }
+
+    /// Reads away from the protocol's thread. What is taken away meanwhile is not called damaged.
     async fn read_history<T: Send + 'static>(
         &self,
         head: &Head,
         read: impl FnOnce(&Rows, &Head) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, Error> {
-        let (rows, then) = (self.glance(|opened| Ok(Rows::new(opened.disk.clone()))).await?, head.clone());
+        let (rows, then) = (self.view().await?, head.clone());
         let result = blocking(move || read(&rows, &then)).await;
-        let index = |head: &Head| head.committed.mark.place.index;
-        if result.is_err() && index(&self.head(head.stream.clone(), false).await?) < index(head) {
-            return Err(Error::Forgotten(head.stream.clone()));
+        if result.is_err() {
+            self.check_still_there(head).await?;
         }
         result
+    }
+
+    /// Fails if the stream's history no longer leads through `then`.
+    async fn check_still_there(&self, then: &Head) -> Result<(), Error> {
+        let now = self.head(then.stream.clone(), false).await?;
+        let (old, new) = (then.committed.mark.place, now.committed.mark.place);
+        if new.index < old.index || new.since != old.since { Err(Error::Forgotten(now.stream)) } else { Ok(()) }
     }
 
     /// Looks, and waits until all that it saw is on disk.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use tidepost_queues::{LocalDisk, Opening, Result, StoreError};
+use tidepost_queues::{LocalDisk, Opening, Result, StoreError, Writer};
 use tidepost_wire::SecretKey;
 use tokio::sync::watch;
 
@@ -157,7 +157,12 @@ impl Supervisor {
         // A commit whose sync failed may be there after all.
         self.watchers.wake_all();
         let (seat, post) = (Arc::<Seat>::default(), (self.openings, self.mailbox.clone()));
-        let writer = match WriterThread::start(&opened.disk, self.data.clone(), post, Arc::downgrade(&seat)) {
+        let writer = match WriterThread::start(
+            Writer::beside(opened.core.rows()),
+            self.data.clone(),
+            post,
+            Arc::downgrade(&seat),
+        ) {
             Ok(writer) => writer,
             Err(error) => return (self, Err(error)),
         };
@@ -228,7 +233,7 @@ impl Supervisor {
         if let Some(first) = &self.first_status {
             (status.started_at, status.last_exit) = (first.started_at, first.last_exit);
         }
-        if let (Health::Ready, Some(cause)) = (&status.health, &self.failure) {
+        if let (Health::Ready | Health::Recovering, Some(cause)) = (&status.health, &self.failure) {
             status.health = Health::Failed(cause.clone());
         }
         status

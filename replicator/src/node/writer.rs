@@ -27,12 +27,12 @@ pub(super) struct WriterThread {
 impl WriterThread {
     /// What it has to tell goes to the mailbox under the number of this opening of the data.
     pub(super) fn start(
-        disk: &Arc<LocalDisk>,
+        mut writer: Writer,
         data: PathBuf,
         (opening, mailbox): (u64, Mailbox),
         seat: Weak<Seat>,
     ) -> Result<Self> {
-        let (mut writer, bells) = (Writer::new(disk.clone()), mailbox.bells.clone());
+        let bells = mailbox.bells.clone();
         let (mut measured_at, mut unmeasured_bytes) = (Instant::now(), 0);
         bells.let_writer_end(false);
         let thread = spawn("writer", move || {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::mem;
 
-use tidepost_queues::Result;
+use tidepost_queues::{Result, Until};
 use tidepost_wire::{Goodbye, ServerName};
 
 use super::peer::Peer;
@@ -36,7 +36,7 @@ impl Core {
             let peer = match self.peers.remove(name) {
                 Some(peer) if peer.queues.settings == *wanted && !hello_changed && !retried.contains(name) => peer,
                 Some(mut peer) => peer.configure(cx, shared, wanted).map(|()| peer)?,
-                None => Peer::load(cx, name, wanted)?,
+                None => Peer::load(cx, name, wanted).inspect(|_| cx.await_new_peer(name, self.is_configured))?,
             };
             let queues = &mut self.peers.entry(name.clone()).or_insert(peer).queues;
             queues.outbox.reconsider_kept();
@@ -44,6 +44,8 @@ impl Core {
                 queues.replica.forget_cursor(cx);
             }
         }
+        self.is_configured = true;
+        self.sweep.restart();
         self.load_former_outboxes()
     }
 
@@ -55,8 +57,8 @@ impl Core {
             && !page.is_empty()
         {
             for broken in page {
-                if broken.awaits_key && cx.settings.peers.contains_key(&broken.stream.host) {
-                    cx.store.unmark_broken(&broken.stream);
+                if broken.until == Until::Reconfigured && cx.settings.peers.contains_key(&broken.stream.host) {
+                    cx.store.unmark_broken(&broken.stream)?;
                     hosts.insert(broken.stream.host.clone());
                 }
                 after = Some(broken.stream);

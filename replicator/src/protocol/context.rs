@@ -3,11 +3,11 @@
 //! An [`Action`] leaves at once. An [`Effect`] vouches for something, so it waits behind the gate
 //! until all that was written before it is on disk.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use tidepost_queues::{Durable, Gate, KnownKeys, Store, StoreError};
-use tidepost_wire::{BadSignature, Frame, Malformed, Position, SecretKey, ServerName, StreamRef};
+use tidepost_queues::{Durable, Gate, KnownKeys, Store, StoreError, Unmet};
+use tidepost_wire::{BadSignature, Frame, Malformed, Place, Position, SecretKey, ServerName, StreamRef};
 
 use super::link::Vouched;
 use super::origin::Synced;
@@ -38,6 +38,17 @@ pub(super) enum Effect {
     Committed(Position, Vec<Changed>),
     /// The next step of forgetting a stream may be taken.
     Erased,
+    /// A recovery has ended, unless another has begun.
+    Recovered,
+}
+
+pub(super) enum Errand {
+    /// The sent logs may be older than what their hosts have been sent.
+    DoubtOutboxes,
+    /// A stream's losing branch is to be erased, and this repair then told to go on.
+    Cut(StreamRef, Ticket, Place),
+    /// A stream has been repaired, so what the links know of it is void.
+    Repaired(StreamRef),
 }
 
 pub(crate) struct Context {
@@ -55,6 +66,13 @@ pub(crate) struct Context {
     pub(super) busy: bool,
     /// What keeping the states of copies has put into the open transaction.
     pub(super) folded_cost: u64,
+    /// False from the start of a recovery until its end is on disk. Nothing is admitted, applied or fed meanwhile.
+    pub(super) is_ordering: bool,
+    pub(super) unmet: BTreeMap<ServerName, Unmet>,
+    /// The end of the host's FIFO at this start.
+    pub(super) fifo_at_start: u64,
+    /// What the core has to do for a part that cannot reach the others.
+    pub(super) errands: Vec<Errand>,
     /// For jitter only.
     pub(super) rng: fastrand::Rng,
     gate: Gate<Effect>,
@@ -72,6 +90,10 @@ impl Context {
     ) -> Self {
         let (committed, gate, actions) = (store.position(), Gate::default(), VecDeque::new());
         Self {
+            is_ordering: store.recovering().is_none(),
+            unmet: BTreeMap::new(),
+            fifo_at_start: store.host_fifo().end,
+            errands: Vec::new(),
             settings,
             key,
             keys: KnownKeys::default(),

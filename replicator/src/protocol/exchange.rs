@@ -13,11 +13,14 @@ use super::host::{Feeder, HostFifo, Lag, Teller, admit, held_of_lanes};
 use super::link::{Receiver, SHARE, Sender, Vouched};
 use super::origin::{Offer, Outbox, Settlement, Waiters};
 use super::rate::Rate;
+use super::recovery::{Dialogue, Repair};
 use super::{ConnectionId, expiry};
 use crate::{Event, PeerSettings};
 
 /// A peer cannot ask for heartbeats more often than this.
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
+/// A welcome that takes longer than this is being held back.
+const WELCOME_TIME: Duration = Duration::from_secs(3);
 
 /// What is kept for one peer, whether or not it is connected.
 pub(super) struct Queues {
@@ -44,8 +47,8 @@ pub(super) struct Shared {
 
 pub(super) struct Exchange {
     connection: ConnectionId,
-    /// What the peer lets this server do with its streams.
-    grants: Grants,
+    hello: Hello,
+    began: Duration,
     words: WordChecker,
     /// False until our hello and welcome have left.
     open: bool,
@@ -62,9 +65,16 @@ pub(super) struct Exchange {
     /// Deltas and history take turns.
     history_went_last: bool,
     outcome_frames: u64,
+    /// `None` until this server has compared with the peer if it must, and is not recovering.
+    hosting: Option<Hosting>,
+    intake: Intake,
+    dialogue: Dialogue,
+}
+
+/// This server's part as the host of the peer's deltas and copies.
+struct Hosting {
     teller: Teller,
     feeder: Feeder,
-    intake: Intake,
 }
 
 impl Exchange {
@@ -75,9 +85,8 @@ impl Exchange {
         offers: Vec<Offer>,
         hello: Hello,
     ) -> Result<Self, Trouble> {
-        let Queues { peer, settings, replica, lag, partial, deltas_were_cut, .. } = queues;
-        let held = held_of_lanes(cx, peer, &hello.lanes)?;
-        let exchange = Self {
+        let Queues { peer, settings, replica, partial, deltas_were_cut, .. } = queues;
+        let mut exchange = Self {
             connection,
             words: WordChecker::new(peer.clone(), settings.key),
             open: false,
@@ -91,14 +100,25 @@ impl Exchange {
             damage: None,
             history_went_last: *deltas_were_cut,
             outcome_frames: 0,
-            teller: Teller::new(&hello.lanes),
-            feeder: Feeder::new(cx, connection, &hello, settings, lag)?,
+            hosting: None,
+            dialogue: Dialogue::new(cx, connection, &hello)?,
             intake: Intake::new(cx, replica, &hello, &settings.follow)?,
-            grants: hello.grants,
+            began: cx.elapsed(),
+            hello,
         };
-        cx.after_sync(Effect::Say(connection, Frame::Welcome { held }));
+        exchange.begin_hosting(cx, queues)?;
         cx.after_sync(Effect::Open(connection));
         Ok(exchange)
+    }
+
+    fn begin_hosting(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<(), Trouble> {
+        if self.hosting.is_none() && cx.is_ordering && cx.store.staged() == 0 && !self.dialogue.is_comparing() {
+            let held = held_of_lanes(cx, &queues.peer, &self.hello.lanes)?;
+            let feeder = Feeder::new(cx, self.connection, &self.hello, &queues.settings, &mut queues.lag)?;
+            self.hosting = Some(Hosting { teller: Teller::new(cx, &self.hello.lanes, &held), feeder });
+            cx.after_sync(Effect::Say(self.connection, Frame::Welcome { held }));
+        }
+        Ok(())
     }
 
     /// Any frame may come twice, and the second changes nothing.
@@ -122,19 +142,26 @@ impl Exchange {
             }
             Frame::Resume { offset } => self.receiver.resume(offset)?,
             Frame::Ack(ack) => self.ack(cx, queues, &ack)?,
-            Frame::Notices { message, words, cursor } => {
-                if !self.intake.notices(cx, &mut queues.replica, &mut self.words, (message, words, cursor))? {
+            Frame::Notices { message, words, cursor, reach } => {
+                if !self.intake.notices(cx, &mut queues.replica, &mut self.words, (message, words, cursor, reach))? {
                     self.receiver.repeat();
                 }
             }
-            Frame::Outcomes { number, .. } if number < self.outcome_frames => {}
+            Frame::Outcomes { number, .. } | Frame::Forgotten { number, .. } if number < self.outcome_frames => {}
+            Frame::Forgotten { number, through } => {
+                ensure(number == self.outcome_frames && self.shipped.is_some(), "outcomes came out of order")?;
+                queues.outbox.give_up_through(cx, through)?;
+                self.outcome_frames += 1;
+            }
             Frame::Outcomes { number, batches } => {
                 ensure(number == self.outcome_frames && self.shipped.is_some(), "outcomes came out of order")?;
                 batches.into_iter().try_for_each(|sealed| self.outcomes(cx, shared, queues, sealed))?;
                 self.outcome_frames += 1;
             }
             Frame::AskMarks { page } => self.intake.send_marks(cx, &mut queues.replica, self.connection, page)?,
-            Frame::Marks { page, marks, more } => self.feeder.marks(cx, (page, more), marks)?,
+            Frame::Marks { page, marks, more } => self.hosting()?.feeder.marks(cx, (page, more), marks)?,
+            Frame::Agreed(stream) => self.intake.agreed(cx, &queues.replica, &stream)?,
+            Frame::Question(number, question) => self.dialogue.asked(number, question),
             Frame::Diverged(stream) => self.intake.diverged(cx, &mut queues.replica, &stream)?,
             Frame::Renew(streams) => {
                 let mut readable = streams.iter().filter(|stream| queues.settings.grants.may_read(stream));
@@ -143,6 +170,10 @@ impl Exchange {
             Frame::Replayed => self.intake.replayed(cx, &mut queues.replica)?,
         }
         Ok(())
+    }
+
+    fn hosting(&mut self) -> Result<&mut Hosting, Trouble> {
+        self.hosting.as_mut().ok_or_else(|| Trouble::protocol("deltas or marks came before our welcome"))
     }
 
     fn message(
@@ -161,20 +192,32 @@ impl Exchange {
         }
         match message {
             Message::Deltas(batches) => {
-                batches.into_iter().try_for_each(|batch| admit(cx, &mut shared.fifo, &mut self.teller, origin, batch))
+                let teller = &mut self.hosting()?.teller;
+                if !cx.is_ordering {
+                    return Err(Trouble::Link {
+                        reason: "not_writing",
+                        detail: format!("{} has begun to recover", cx.name()),
+                    });
+                }
+                batches.into_iter().try_for_each(|batch| admit(cx, &mut shared.fifo, teller, origin, batch))
             }
             Message::History(runs) => self.intake.history(cx, &mut queues.replica, runs, cost),
+            Message::Answer(bytes) => self.dialogue.answered(cx, queues, decode(&bytes)?),
         }
     }
 
     fn ack(&mut self, cx: &mut Context, queues: &mut Queues, ack: &Ack) -> Result<(), Trouble> {
-        let mut deltas = self.feeder.acked(cx, &mut queues.lag, ack.committed)?;
+        let mut deltas = 0;
+        if let Some(Hosting { teller, feeder }) = &mut self.hosting {
+            deltas = feeder.acked(cx, &mut queues.lag, ack.committed)?;
+            teller.acked(cx, ack.settled)?;
+        }
         for end in self.sender.acked(cx, ack)?.into_iter().flatten() {
             deltas += queues.outbox.acked(cx, end)?;
         }
         queues.drained.add(cx.elapsed(), deltas);
         self.intake.announce(ack.announced);
-        self.teller.acked(ack.settled)
+        Ok(())
     }
 
     fn outcomes(
@@ -207,25 +250,38 @@ impl Exchange {
         }
         let committed = self.intake.advance(cx, &mut queues.replica);
         self.receiver.vouch(cx, self.connection, committed, self.outcome_frames);
-        self.teller.tell(cx, self.connection)?;
+        self.dialogue.work(cx, &queues.peer, self.hosting.is_some())?;
+        self.begin_hosting(cx, queues)?;
+        self.hosting
+            .as_mut()
+            .map(|hosting| hosting.teller.tell(cx, self.connection))
+            .transpose()
+            .map_err(Trouble::unreadable)?;
         queues.renewals.send(cx, self.connection, queues.settings.link.dead_after);
         self.sender.resend_if_due(cx);
         self.sender.transmit(cx);
+        if self.sender.has_room()
+            && let Some(answer) = self.dialogue.answer(cx, queues)?
+        {
+            self.sender.push(cx, &answer, None);
+        }
         let mut idle_turns = 0;
         while idle_turns < 2 && self.sender.has_room() {
             idle_turns = if self.take_turn(cx, queues).map_err(Trouble::unreadable)? { 0 } else { idle_turns + 1 };
         }
         let shipped = self.shipped.filter(|_| !self.sender.is_stalled() && self.damage.is_none());
         queues.outbox.set_sending(cx, shipped.map(|shipped| (shipped, self.sender.window_bytes())));
-        self.feeder.notify(cx, self.sender.sent());
+        self.hosting.as_mut().map(|hosting| hosting.feeder.notify(cx, self.sender.sent())).transpose()?;
 
         if self.acked_at + self.heartbeat <= cx.elapsed() {
             self.receiver.repeat();
         }
-        let held = cx.store.host_fifo_share(&queues.peer) + self.intake.cost(cx, &queues.replica);
+        // Before our welcome, the FIFO gets nothing and does not move, and must not keep out an answer.
+        let held = self.hosting.as_ref().map_or(0, |_| cx.store.host_fifo_share(&queues.peer))
+            + self.intake.cost(cx, &queues.replica);
         let room =
             if cx.has_space_for(queues.turned_away) { SHARE.saturating_sub(held).min(cx.spare_bytes()) } else { 0 };
-        if let Some(ack) = self.receiver.ack(room, queues.lag.goal(cx)) {
+        if let Some(ack) = self.receiver.ack(room, queues.lag.goal(cx).filter(|_| self.hosting.is_some())) {
             self.acked_at = cx.elapsed();
             cx.send(self.connection, Frame::Ack(Ack { clock_us: cx.elapsed().as_micros() as u64, ..ack }));
         }
@@ -237,7 +293,8 @@ impl Exchange {
         self.history_went_last = !self.history_went_last;
         let target = self.sender.message_target();
         if self.history_went_last {
-            return self.feeder.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None));
+            let Some(Hosting { feeder, .. }) = &mut self.hosting else { return Ok(false) };
+            return feeder.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None));
         }
         let Some(shipped) = self.shipped.as_mut().filter(|_| self.damage.is_none()) else {
             return Ok(false);
@@ -266,7 +323,16 @@ impl Exchange {
     pub(super) fn due(&self, queues: &Queues) -> Option<Duration> {
         let renewals = queues.renewals.due().filter(|_| self.open);
         let heartbeat = self.open.then_some(self.acked_at + self.heartbeat);
-        [heartbeat, renewals, self.sender.due(), self.feeder.due()].into_iter().flatten().min()
+        [
+            heartbeat,
+            renewals,
+            self.dialogue.paused_until,
+            self.sender.due(),
+            self.hosting.as_ref().and_then(|hosting| hosting.feeder.due()),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub(super) fn opened(&mut self) {
@@ -279,7 +345,7 @@ impl Exchange {
 
     pub(super) fn hurry(&mut self, now: Duration) {
         self.sender.hurry(now);
-        self.feeder.hurry(now);
+        self.hosting.iter_mut().for_each(|hosting| hosting.feeder.hurry(now));
     }
 
     /// The batch that could not be read may be gone.
@@ -289,18 +355,37 @@ impl Exchange {
 
     /// What cannot be sent, and why.
     pub(super) fn damage(&self) -> Option<&String> {
-        self.damage.as_ref().or(self.feeder.damage())
+        self.damage.as_ref().or_else(|| self.hosting.as_ref()?.feeder.damage())
     }
 
     /// Leaves to the next connection what it needs to go on from this one.
     pub(super) fn end(self, cx: &mut Context, queues: &mut Queues) {
         queues.outbox.set_sending(cx, None);
+        self.dialogue.end(cx, &queues.peer);
         queues.deltas_were_cut = self.sender.oldest().map_or(queues.deltas_were_cut, Option::is_some);
         queues.partial = self.receiver.into_partial();
     }
 
+    /// What the peer lets this server do with its streams.
     pub(super) fn grants(&self) -> &Grants {
-        &self.grants
+        &self.hello.grants
+    }
+
+    pub(super) fn is_hosting(&self) -> bool {
+        self.hosting.is_some()
+    }
+
+    pub(super) fn awaits_welcome(&self, cx: &Context) -> bool {
+        self.shipped.is_none() && self.began + WELCOME_TIME <= cx.elapsed()
+    }
+
+    /// The one repair that this connection serves.
+    pub(super) fn repair(&mut self) -> &mut Option<Repair> {
+        &mut self.dialogue.repair
+    }
+
+    pub(super) fn is_repairing(&self) -> bool {
+        self.dialogue.repair.is_some()
     }
 
     pub(super) fn sender(&self) -> &Sender<Option<Tally>> {

@@ -43,7 +43,7 @@ impl Core {
 
     /// With no links, no follower could tell of its reads.
     fn may_expire(&self) -> bool {
-        self.has_links() && !self.cx.store.paused()
+        self.has_links() && !self.cx.store.paused() && self.cx.is_ordering
     }
 
     /// How much longer a stream is spared whose readers could not be heard before this start.

@@ -10,12 +10,9 @@ use super::context::Effect;
 use super::follower::Replica;
 use super::{Core, Mode, Reply, Ticket};
 
-/// Runs that one transaction erases.
-const RUNS: usize = 2048;
-
 pub(super) struct Forgetting {
-    /// Each stream, with those who wait for it to be gone.
-    streams: BTreeMap<StreamRef, Vec<Ticket>>,
+    /// Each stream, with those who wait for it to be gone, and what they are then told.
+    streams: BTreeMap<StreamRef, Vec<(Ticket, Reply)>>,
     /// The last step is not on disk yet.
     pub(super) is_writing: bool,
 }
@@ -36,18 +33,25 @@ impl Core {
             cx.reply(ticket, Reply::Unknown);
             return Ok(());
         }
-        if !self.forgetting.streams.contains_key(&stream) {
+        if !cx.store.is_forgetting(&stream)? {
             cx.store.begin_forgetting(&stream)?;
-            cx.tell_of_change(&stream);
-            match self.peers.get_mut(&stream.host) {
-                Some(host) => {
-                    host.reconsider(cx, &mut self.shared)?;
-                    host.queues.replica.forget(cx, &stream.name)?;
-                }
-                None => Replica::load(cx, &stream.host)?.forget(cx, &stream.name)?,
-            }
         }
-        self.forgetting.streams.entry(stream).or_default().push(ticket);
+        self.erase_then(stream, ticket, Reply::Synced)
+    }
+
+    /// The store has begun to erase some or all of a stream.
+    pub(super) fn erase_then(&mut self, stream: StreamRef, ticket: Ticket, reply: Reply) -> Result<()> {
+        let cx = &mut self.cx;
+        cx.tell_of_change(&stream);
+        match self.peers.get_mut(&stream.host) {
+            Some(host) => {
+                host.reconsider(cx, &mut self.shared)?;
+                host.queues.replica.forget(cx, &stream.name)?;
+            }
+            None if stream.host == *cx.name() => {}
+            None => Replica::load(cx, &stream.host)?.forget(cx, &stream.name)?,
+        }
+        self.forgetting.streams.entry(stream).or_default().push((ticket, reply));
         Ok(())
     }
 
@@ -57,9 +61,9 @@ impl Core {
         let Some(next) = streams.first_entry().filter(|_| !*is_writing) else {
             return Ok(());
         };
-        if cx.store.erase_some(next.key(), RUNS)? {
+        if cx.store.erase_some(next.key())? {
             let (stream, tickets) = next.remove_entry();
-            tickets.into_iter().for_each(|ticket| cx.reply(ticket, Reply::Synced));
+            tickets.into_iter().for_each(|(ticket, reply)| cx.reply(ticket, reply));
             self.peers.get_mut(&stream.host).map(|host| host.reconsider(cx, &mut self.shared)).transpose()?;
         }
         *is_writing = true;

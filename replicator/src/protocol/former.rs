@@ -1,8 +1,8 @@
 //! What is left of a server that is no longer a peer. It stays on disk, and goes on if the peer is
 //! added again, until the operator gives it up.
 
-use tidepost_queues::{DeadCause, OutboxCursors, Result, StoreError};
-use tidepost_wire::{Run, ServerName};
+use tidepost_queues::{OutboxCursors, Result};
+use tidepost_wire::ServerName;
 
 use super::context::Context;
 use super::follower::Replica;
@@ -26,26 +26,11 @@ impl Core {
         let Some(outbox) = self.former.get_mut(name) else {
             return finish(cx, ticket, name);
         };
-        let cursors @ OutboxCursors { settled, end, .. } = *outbox.cursors();
+        let OutboxCursors { settled, end, .. } = *outbox.cursors();
         let unsettled = cx.store.sent_batches(name, settled.deltas, end.deltas, BATCHES)?;
         let is_within = |done: tidepost_queues::Tally| done.bytes < BYTES && done.deltas < DELTAS;
         for sent in unsettled.iter().take_while(|sent| is_within(sent.start() - settled)) {
-            let cause = DeadCause::Abandoned { may_have_been_sent: cursors.may_have_sent(sent) };
-            let deltas = outbox.deltas_of(cx, sent)?;
-            outbox.spans(cx, sent)?.iter().for_each(|span| cx.store.set_unpinned(&span.stream.at(name), None));
-            let sent = match cx.store.read_batch(&sent.payload) {
-                Ok(batch) => {
-                    for ((id, stream), (_, delta)) in deltas.into_iter().zip(batch.runs().iter().flat_map(Run::deltas))
-                    {
-                        cx.store.add_dead_letter(id, stream, delta, cause.clone(), sent.time_of(id.number))?;
-                    }
-                    sent.clone()
-                }
-                Err(StoreError::Damaged(_)) => Outbox::keep_damaged(cx, sent, deltas, &cause)?,
-                Err(error) => return Err(error),
-            };
-            cx.store.settle_batch(name, sent.last, None)?;
-            outbox.settled(cx, &sent)?;
+            outbox.give_up(cx, sent)?;
         }
         if outbox.drop_some(cx)? {
             cx.reply(ticket, Reply::Again);

@@ -35,10 +35,19 @@ impl Core {
             (self.cx.store.stream_state(stream)?, self.cx.store.broken(stream)?.map(|broken| broken.reason));
         let max_delta = (stream.host == *self.cx.name()).then_some(self.cx.settings.max_delta);
         let is_copied = self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name));
-        let mut head = Head { broken, max_delta, is_copied, ..Head::of(stream.clone(), committed) };
+        let mut head = Head {
+            broken,
+            max_delta,
+            is_copied,
+            missing: self.cx.store.missing(stream)?,
+            ..Head::of(stream.clone(), committed)
+        };
         if let Some(replica) = self.peers.get(&stream.host).map(|host| &host.queues.replica) {
             head.max_delta = replica.following().max_delta;
-            for held in replica.tentative(&stream.name).take_while(|_| tentative && !self.cx.store.paused()) {
+            for held in replica
+                .tentative(&stream.name)
+                .take_while(|held| tentative && !self.cx.store.paused() && held.start.is_none())
+            {
                 head.state = held.state_after();
                 head.tentative.push(held.run.clone());
             }
@@ -53,7 +62,9 @@ impl Core {
         let (now, run) = (self.head(&change.stream, false).ok()?, store.history_if_kept(*position).ok()??.run);
         let is_short = run.payload.length() <= NEWEST_BYTES && state.life.is_some();
         let newest = if is_short { reading::deltas_of(store, &run, true).ok()? } else { Vec::new() };
-        let is_sound = now.broken.is_none() && now.committed.mark.place.index >= state.mark.place.index;
+        let is_sound = now.broken.is_none()
+            && now.committed.mark.place.index >= state.mark.place.index
+            && now.committed.mark.place.since == state.mark.place.since;
         is_sound.then(|| Head { committed: state.clone(), state: state.clone(), newest: newest.into(), ..now })
     }
 
@@ -76,9 +87,18 @@ impl Core {
                 let (outbound, unsettled) = self.depths(outbox)?;
                 Ok(FormerPeer { name: name.clone(), outbound, unsettled })
             });
+        let recovering = self.recovering();
         Ok(Status {
             name: self.cx.name().clone(),
-            health: if self.was_full { Health::DiskFull } else { Health::Ready },
+            health: match recovering {
+                _ if self.was_full => Health::DiskFull,
+                Some(_) => Health::Recovering,
+                None => Health::Ready,
+            },
+            recovering,
+            archive_reads: store.all_batches_read(),
+            recent_records: store.recent_records(),
+            held_trims: self.sweep.held.clone(),
             is_current: true,
             former_peers: former.collect::<Result<_>>()?,
             time: self.cx.now.wall,

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{CommitNumber, Durable};
-use tidepost_wire::{DeltaId, Frame, Position, PublicKey, ServerName, StreamRef, StreamState, Timestamp};
+use tidepost_queues::{CommitNumber, Durable, Fault, Flaw};
+use tidepost_wire::{DeltaId, Frame, Place, Position, PublicKey, ServerName, StreamRef, StreamState, Timestamp};
 
-use crate::{Amended, Amendment, Event, PeerSettings, Receipt, Refusal, Settings, Submission};
+use crate::{
+    Amended, Amendment, Event, PeerSettings, Receipt, Refusal, RepairError, Retired, Settings, Submission, Trimmed,
+};
 
 /// The time, on both clocks.
 #[derive(Debug, Clone, Copy)]
@@ -51,6 +53,28 @@ pub enum Input {
     },
     /// Deletes the copy of a stream that is hosted elsewhere.
     Forget(Ticket, StreamRef),
+    /// Applies the retention rules and retires all that may be, however little.
+    Retire(Ticket),
+    /// Removes a stream's records through a version.
+    Trim {
+        ticket: Ticket,
+        stream: StreamRef,
+        through: u64,
+        force: bool,
+        dry_run: bool,
+    },
+    /// Mends these faults of a stream from a peer, and takes that peer's history if the stream is broken. With no
+    /// peer, it gives them up.
+    Repair {
+        ticket: Ticket,
+        stream: StreamRef,
+        from: Option<ServerName>,
+        faults: Vec<Fault>,
+    },
+    /// Stops counting on these, if they are spare.
+    GiveUp(Vec<Flaw>),
+    /// Ends the wait of a recovery for the peers that have no link.
+    FinishRecovery,
     /// A stream that expires when idle has been read here.
     Renew(StreamRef),
     /// The free bytes on the disk. To be given right after the [`Input::Synced`] of a large commit, and now and then besides.
@@ -111,4 +135,12 @@ pub enum Reply {
     /// Part of the work is done and on disk. The same request does more.
     Again,
     Amended(Vec<Amended>),
+    /// The receipt is in the archive, and is for [`read_receipt`](super::read_receipt) to fetch on another thread.
+    Archived,
+    Retired(Retired),
+    Trimmed(Trimmed),
+    /// A repair has cut the branch here, and is to be asked for again. The peer's history ends at this place.
+    Cut(Place),
+    /// With the place that the stream will reach by itself.
+    Repaired(Result<Place, RepairError>),
 }

@@ -21,6 +21,7 @@ impl Core {
             return Ok(Some(Location::Dead(letter)));
         }
         if let Some(lane) = store.lane(id.lane)?
+            && !store.is_retired(id)?
             && let Some((_, BatchReceipt::Waiting { spans, waits, .. })) = store.batch_receipts_from(id, 1)?.pop()
             && let Some(span) = spans.iter().find(|span| span.holds(id.number) && !span.is_dropped(id.number))
         {

@@ -23,15 +23,18 @@ mod origin;
 mod peer;
 mod rate;
 mod receipts;
+mod recovery;
+mod retention;
 mod space;
 mod submit;
+mod upkeep;
 
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{Commit, Disk, Durable, LastRun, Result, Store};
+use tidepost_queues::{Commit, Disk, Durable, LastRun, Loss, Result, Store};
 use tidepost_wire::{Frame, Goodbye, Hash, PublicKey, SecretKey, ServerName};
 
 use self::context::{Context, Effect};
@@ -43,8 +46,11 @@ pub use self::io::{Action, Changed, ConnectionId, Input, Now, Reply, Ticket};
 pub use self::listing::QueueCursor;
 use self::origin::{Lanes, Outbox, Waiters};
 use self::peer::Peer;
+pub use self::receipts::read_receipt;
+use self::retention::Sweep;
 pub use self::space::LEAST_RESERVE;
 use self::submit::Group;
+use self::upkeep::Upkeep;
 use crate::{Applies, Event, Exit, Settings, Step};
 
 /// Lazy writes wait this long for a commit that is needed anyway.
@@ -74,10 +80,14 @@ pub struct Core {
     parked: BTreeMap<ServerName, Vec<Group>>,
     forgetting: Forgetting,
     refolding: Refolding,
+    upkeep: Upkeep,
+    sweep: Sweep,
     started: Now,
     /// When every peer first had a link at once.
     all_linked_at: Option<Duration>,
     last_exit: Option<Exit>,
+    /// False until the first settings are in force.
+    is_configured: bool,
     stopping: bool,
     save_at: Option<Duration>,
     /// Whether the disk was at its reserve when it was last measured.
@@ -99,23 +109,29 @@ impl Core {
         let mut store = Store::open(disk, &settings.name)?;
         let last_exit = match store.last_run() {
             LastRun::Never => None,
+            // The backup was taken while it ran.
+            LastRun::Started if store.new_loss()? == Some(Loss::Restored) => None,
             LastRun::Started => Some(Exit::Crash),
             LastRun::Stopped => Some(Exit::Clean),
         };
-        if mode != Mode::Inspect {
-            store.run_with(&applies.keys().collect::<Vec<_>>())?;
+        match mode {
+            Mode::Inspect => store.never_commit(),
+            _ => store.run_with(&applies.keys().collect::<Vec<_>>())?,
         }
         if mode == Mode::Serve {
             store.set_last_run(LastRun::Started);
         }
         let hashed = Hash::of(&seed);
-        let jitter = u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[n]));
+        let [jitter, branch] = [0, 8].map(|at| u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[at + n])));
+        store.begin_branch(branch);
         let cx = Context::new(settings.clone(), key, applies, store, now, fastrand::Rng::with_seed(jitter));
         let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };
         let (lanes, peers) = (Lanes::new(seed), BTreeMap::new());
         let mut core = Self {
             forgetting: Forgetting::load(&cx.store)?,
             refolding: Refolding::start(&cx),
+            upkeep: Upkeep::default(),
+            sweep: Sweep::default(),
             cx,
             mode,
             lanes,
@@ -127,10 +143,16 @@ impl Core {
             started: now,
             all_linked_at: None,
             last_exit,
+            is_configured: false,
             stopping: false,
             save_at: None,
         };
+        core.cx.unmet = core.cx.store.unmet()?;
         core.configure(settings)?;
+        core.take_up_loss()?;
+        for (segment, bytes) in core.cx.store.cut_tails().to_vec() {
+            core.cx.report(Event::TailCut { segment: segment.to_string(), bytes });
+        }
         // A report is asked for once, so it waits for the counts that a server makes as it runs.
         while mode == Mode::Inspect && core.cx.busy {
             core.work(now)?;
@@ -149,6 +171,16 @@ impl Core {
             Input::Abandon(ticket, name) => self.abandon(ticket, &name)?,
             Input::Amend { ticket, amendment, ids, dry_run } => self.amend(ticket, amendment, &ids, dry_run)?,
             Input::Forget(ticket, stream) => self.forget(ticket, stream)?,
+            Input::Retire(ticket) => self.retire(ticket),
+            Input::Trim { ticket, stream, through, force, dry_run } => {
+                self.trim(ticket, stream, through, force, dry_run)?
+            }
+            Input::Repair { ticket, stream, from, faults } => self.repair(ticket, stream, from, faults)?,
+            Input::GiveUp(flaws) if self.mode != Mode::Inspect => {
+                flaws.iter().try_for_each(|flaw| cx.store.give_up(flaw))?
+            }
+            Input::FinishRecovery if self.mode != Mode::Inspect => self.finish_recovery(),
+            Input::GiveUp(_) | Input::FinishRecovery => {}
             Input::Renew(stream) => self.renew(stream)?,
             Input::Hold(name, held) => {
                 if let Some(peer) = self.peers.get_mut(&name).filter(|_| self.mode != Mode::Inspect) {
@@ -209,7 +241,13 @@ impl Core {
     }
 
     fn turn(&mut self) -> Result<()> {
-        if self.mode != Mode::Inspect && !self.stopping {
+        self.run_errands()?;
+        if self.may_write() {
+            if !self.cx.store.commit_is_due() {
+                self.keep_up()?;
+            }
+            self.advance_recovery();
+            self.apply_rules()?;
             let (cx, shared) = (&mut self.cx, &mut self.shared);
             shared.fifo.apply(cx, &mut shared.waiters)?;
             self.peers.values_mut().try_for_each(|peer| peer.queues.replica.commit(cx, &mut shared.waiters))?;
@@ -228,6 +266,7 @@ impl Core {
         self.with_outboxes(Outbox::drop_expired)?;
         self.expire_streams()?;
         self.unpark()?;
+        self.cx.busy |= !self.cx.errands.is_empty();
         self.expire_waiters(self.cx.elapsed())
     }
 
@@ -239,7 +278,9 @@ impl Core {
         self.seal_all()?;
         self.shared.fifo.commit_taken();
         (self.save_at, self.cx.folded_cost) = (None, 0);
-        Ok(self.cx.store.take_commit())
+        let commit = self.cx.store.take_commit();
+        self.may_write().then(|| self.keep_up()).transpose()?;
+        Ok(commit)
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
@@ -252,7 +293,13 @@ impl Core {
         let outboxes = self.peers.values().map(|peer| &peer.queues.outbox).chain(self.former.values());
         let kept = outboxes.filter(|_| self.mode != Mode::Inspect).map(Outbox::due);
         let busy = self.cx.busy.then_some(self.cx.elapsed());
-        links.chain(kept).chain([busy, self.save_at, self.expiry_due(), self.shared.waiters.due()]).flatten().min()
+        let upkeep = [self.upkeep_due(), self.sweep_due()].into_iter().filter(|_| self.may_write());
+        links
+            .chain(kept)
+            .chain(upkeep)
+            .chain([busy, self.save_at, self.expiry_due(), self.shared.waiters.due()])
+            .flatten()
+            .min()
     }
 
     /// Whether [`Input::Stop`] has run its course.
@@ -276,6 +323,10 @@ impl Core {
     fn with_outboxes(&mut self, mut change: impl FnMut(&mut Outbox, &mut Context) -> Result<()>) -> Result<()> {
         let outboxes = self.peers.values_mut().map(|peer| &mut peer.queues.outbox).chain(self.former.values_mut());
         outboxes.filter(|_| self.mode != Mode::Inspect).try_for_each(|outbox| change(outbox, &mut self.cx))
+    }
+
+    fn may_write(&self) -> bool {
+        self.mode != Mode::Inspect && !self.stopping
     }
 
     fn has_links(&self) -> bool {
@@ -331,6 +382,11 @@ impl Core {
                 cx.act(Action::Changed(changed));
             }
             Effect::Erased => self.forgetting.is_writing = false,
+            Effect::Recovered if cx.store.recovering().is_none() => {
+                cx.is_ordering = true;
+                cx.report(Event::Recovering(None));
+            }
+            Effect::Recovered => {}
         }
     }
 
@@ -363,6 +419,7 @@ impl Core {
         if self.mode == Mode::Serve {
             self.cx.store.set_last_run(LastRun::Stopped);
         }
+        self.abandon_upkeep();
         self.expire_waiters(Duration::MAX)
     }
 }

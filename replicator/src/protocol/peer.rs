@@ -190,7 +190,9 @@ impl Peer {
             grants: settings.grants.clone(),
             max_delta: cx.settings.max_delta,
             follow: settings.follow.clone(),
+            follows_from_now: settings.follow_from_now,
             cursor: self.queues.replica.following().cursor,
+            reach: self.queues.replica.following().reach,
             partial: partial.map(|bytes| Partial { length: bytes.len() as u64, hash: Hash::of(bytes) }),
             lanes: offers.iter().map(|offer| offer.lane).collect(),
         };
@@ -316,6 +318,9 @@ impl Peer {
     }
 
     pub(super) fn work(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
+        if !cx.is_ordering && self.exchange().is_some_and(Exchange::is_hosting) {
+            self.leave(cx, shared, Goodbye::Leaving, "this server has found that it lost data");
+        }
         if self.state() == LinkState::Up {
             self.up_at = cx.elapsed();
         }
@@ -402,7 +407,9 @@ impl Peer {
             None if self.is_near() || (may_call && running_for < settings.link.redial_max) => None,
             None => Some(self.announced.unwrap_or_default()),
         };
-        announced.is_none_or(|announced| announced > following.cursor.map(|cursor| cursor.position).unwrap_or_default())
+        announced.is_none_or(|announced| {
+            announced > following.cursor.map(|cursor| cursor.reach.position).unwrap_or_default()
+        })
     }
 
     /// When the next dial or resend is due.
@@ -426,6 +433,9 @@ impl Peer {
             return Some(format!("{} is connected and does not ack", self.queues.peer));
         }
         let cursors = self.queues.outbox.cursors();
+        if exchange.awaits_welcome(cx) && cursors.waiting().deltas > 0 {
+            return Some(format!("{} is recovering, and takes no deltas until it has finished", self.queues.peer));
+        }
         let is_waiting = cursors.acked != cursors.end || self.queues.lag.waiting().0.deltas > 0;
         let is_starved = is_waiting && exchange.sender().in_flight() == 0 && !exchange.sender().has_credit();
         let starved =

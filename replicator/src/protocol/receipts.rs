@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, Result, Span, Waits};
+use tidepost_queues::{BatchReceipt, Result, Rows, Span, Waits};
 use tidepost_wire::{DeltaId, Outcome, Rejection, StreamName};
 
 use super::origin::Waiter;
@@ -11,7 +11,11 @@ use crate::{Progress, Receipt};
 
 impl Core {
     pub(super) fn watch(&mut self, ticket: Ticket, id: DeltaId, wait: Duration) -> Result<()> {
-        match self.receipt(id)? {
+        if self.cx.store.is_retired(id)? {
+            self.cx.reply(ticket, Reply::Archived);
+            return Ok(());
+        }
+        match read_receipt(&self.cx.store, id)? {
             Some(receipt)
                 if wait.is_zero()
                     || self.stopping
@@ -31,33 +35,34 @@ impl Core {
     /// Answers the waiters whose time is up at `now`.
     pub(super) fn expire_waiters(&mut self, now: Duration) -> Result<()> {
         while let Some((ticket, known)) = self.shared.waiters.expired(now) {
-            let receipt = self.receipt(known.id)?.unwrap_or(known);
+            let is_settled = matches!(known.progress, Progress::Settled(_));
+            let receipt = if is_settled { None } else { read_receipt(&self.cx.store, known.id)? };
+            let receipt = receipt.unwrap_or(known);
             self.cx.reply(ticket, Reply::Receipt(receipt));
         }
         Ok(())
     }
+}
 
-    fn receipt(&self, id: DeltaId) -> Result<Option<Receipt>> {
-        let store = &self.cx.store;
-        let (Some(lane), Some((_, batch))) = (store.lane(id.lane)?, store.batch_receipts_from(id, 1)?.pop()) else {
-            return Ok(None);
-        };
-        let found = match batch {
-            BatchReceipt::Waiting { spans, waits, .. } => {
-                let acked = store.outbox_cursors(&lane.host)?.acked.deltas;
-                let progress =
-                    if matches!(waits, Waits::Sent(end) if end > acked) { Progress::Queued } else { Progress::Acked };
-                unless_dropped(spans, id, progress)
-            }
-            BatchReceipt::Abandoned(spans) => unless_dropped(spans, id, Progress::Unknown),
-            BatchReceipt::Settled(sealed) => {
-                let outcomes = BatchReceipt::outcomes(&sealed)?;
-                let found = outcomes.iter().find(|(number, ..)| *number == id.number);
-                found.map(|(_, run, outcome)| (run.stream.clone(), Progress::Settled(outcome.clone())))
-            }
-        };
-        Ok(found.map(|(stream, progress)| Receipt { id, stream: stream.at(&lane.host), progress, joined: false }))
-    }
+pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
+    let (Some(lane), Some((_, batch))) = (store.lane(id.lane)?, store.batch_receipts_from(id, 1)?.pop()) else {
+        return Ok(None);
+    };
+    let found = match batch {
+        BatchReceipt::Waiting { spans, waits, .. } => {
+            let acked = store.outbox_cursors(&lane.host)?.acked.deltas;
+            let progress =
+                if matches!(waits, Waits::Sent(end) if end > acked) { Progress::Queued } else { Progress::Acked };
+            unless_dropped(spans, id, progress)
+        }
+        BatchReceipt::Abandoned(spans) => unless_dropped(spans, id, Progress::Unknown),
+        BatchReceipt::Settled(sealed) => {
+            let outcomes = BatchReceipt::outcomes(&sealed)?;
+            let found = outcomes.iter().find(|(number, ..)| *number == id.number);
+            found.map(|(_, run, outcome)| (run.stream.clone(), Progress::Settled(outcome.clone())))
+        }
+    };
+    Ok(found.map(|(stream, progress)| Receipt { id, stream: stream.at(&lane.host), progress, joined: false }))
 }
 
 fn unless_dropped(spans: Vec<Span>, id: DeltaId, progress: Progress) -> Option<(StreamName, Progress)> {

@@ -44,6 +44,7 @@ impl Core {
 
     pub(super) fn cancel(&mut self, ticket: Ticket) {
         self.shared.waiters.remove(ticket);
+        self.cancel_repair(ticket);
         self.parked
             .values_mut()
             .for_each(|groups| groups.retain(|group| group.first().is_none_or(|(first, _)| *first != ticket)));
@@ -154,7 +155,9 @@ impl Core {
         let ((id, made_it), stream) = (self.enter(&submission, delta)?, &submission.stream);
         let (progress, outcome_is_near) = match self.peers.get(&stream.host) {
             Some(host) => (Progress::Queued, self.mode == Mode::Serve && host.is_near()),
-            None if stream.host == *self.cx.name() => (Progress::Acked, !self.cx.store.paused()),
+            None if stream.host == *self.cx.name() => {
+                (Progress::Acked, !self.cx.store.paused() && self.cx.store.recovering().is_none())
+            }
             // It has joined a delta that is queued for a former peer.
             None => (Progress::Queued, false),
         };

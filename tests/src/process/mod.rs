@@ -1,6 +1,7 @@
 //! Real servers on loopback, driven as a user drives them: by commands and over HTTP.
 
 mod command;
+mod files;
 mod usage;
 
 use std::fs::{self, OpenOptions};
@@ -262,6 +263,33 @@ impl Server {
     pub fn wait_for_peer(&self, field: &str, value: impl Into<Value>) {
         let value = value.into();
         wait_until(&format!("{field} to be {value} at {}", self.name), || self.status()["peers"][0][field] == value);
+    }
+
+    pub fn wait_for_state(&self, state: &str) {
+        wait_until(&format!("{} to be {state}", self.name), || self.status()["state"] == state);
+    }
+
+    /// Waits for a finding of this level that holds all these words, in what it says or in its remedy.
+    pub fn wait_for_finding(&self, level: &str, words: &[&str]) {
+        let is_it = |finding: &Value| {
+            let text = ["what", "next"].map(|field| finding[field].as_str().unwrap()).join("\n");
+            finding["level"] == level && words.iter().all(|words| text.contains(words))
+        };
+        wait_until(&format!("a finding with {words:?}"), || {
+            self.json(&["status"])["findings"].as_array().unwrap().iter().any(is_it)
+        });
+    }
+
+    /// What `streams` says of one, or null.
+    pub fn stream(&self, stream: &str) -> Value {
+        let all = self.json(&["streams"]);
+        all.as_array().unwrap().iter().find(|entry| entry["stream"] == stream).cloned().unwrap_or_default()
+    }
+
+    /// Appends these JSON records to a stream, which is made if it is missing, and gives the status.
+    pub fn post_json(&self, stream: &str, records: &str) -> u16 {
+        let request = self.request(Method::POST, &format!("/v1/stream/{stream}?create=true")).body(records.to_owned());
+        request.header("content-type", "application/json").send().unwrap().status().as_u16()
     }
 
     /// The committed version of a stream here, or 0.

@@ -97,6 +97,10 @@ impl SimDisk {
         self.state().fuse = writes;
     }
 
+    pub(super) fn has_blown(&self) -> bool {
+        self.state().fuse == Some(0)
+    }
+
     pub(super) fn used_bytes(&self) -> u64 {
         let state = self.state();
         let rows = state.synced_rows.iter().map(|(key, value)| key.len() + value.len());

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use tidepost_queues::{Store, Writer};
+use tidepost_queues::{Disk, Loss, Store, Writer};
 use tidepost_replicator::Step;
 use tidepost_wire::{Ack, Frame, SecretKey};
 
+use super::checker::Seen;
 use super::disk::SimDisk;
 use super::world::Writing;
 use super::{PathState, Sim, name};
 
 /// A disk as it was at one moment.
-pub struct Snapshot(SimDisk);
+#[derive(Default)]
+pub struct Snapshot(SimDisk, Seen);
 
 impl Sim {
     /// Unsynced writes are lost or torn, and the server's peers are not told.
@@ -35,20 +37,36 @@ impl Sim {
         self.world.crash(&name(server), false);
     }
 
-    /// The server loses its data and keeps its key.
+    /// Cuts the power when the server has made this many more writes and syncs.
+    pub fn power_cut_after_writes(&mut self, server: &str, writes: Option<u32>) {
+        self.world.server(&name(server)).disk.set_fuse(writes);
+    }
+
+    /// The server loses its data and keeps its key, and its next start finds that out.
     pub fn wipe(&mut self, server: &str) {
-        self.restore(server, Snapshot(SimDisk::default()));
+        self.put_back(server, &Snapshot::default(), Some(Loss::Missing));
     }
 
     pub fn snapshot(&self, server: &str) -> Snapshot {
-        Snapshot(self.world.servers[&name(server)].disk.copy())
+        Snapshot(self.world.servers[&name(server)].disk.copy(), self.world.checker.seen(&name(server)))
     }
 
-    /// The server stops, and loses all that it has written since.
-    pub fn restore(&mut self, server: &str, Snapshot(disk): Snapshot) {
+    /// The server stops, and is restored from a backup.
+    pub fn restore(&mut self, server: &str, backup: &Snapshot) {
+        self.put_back(server, backup, Some(Loss::Restored));
+    }
+
+    /// The server stops, and an old copy of its directory is put back. Nothing tells it so.
+    pub fn roll_back(&mut self, server: &str, copy: &Snapshot) {
+        self.put_back(server, copy, None);
+    }
+
+    fn put_back(&mut self, server: &str, Snapshot(disk, seen): &Snapshot, loss: Option<Loss>) {
         self.kill(server);
+        let disk = disk.copy();
+        loss.inspect(|loss| disk.commit(&loss.as_rows()).unwrap());
         self.world.server(&name(server)).disk = disk;
-        self.world.checker.wiped(&name(server));
+        self.world.checker.put_back(&name(server), seen.clone(), loss.is_none());
     }
 
     pub fn start(&mut self, server: &str) {

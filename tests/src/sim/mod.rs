@@ -11,6 +11,7 @@ mod network;
 mod observe;
 mod operator;
 mod random;
+mod upkeep;
 mod workload;
 mod world;
 
@@ -25,7 +26,7 @@ pub use self::disk::Sabotage;
 pub use self::faults::Snapshot;
 pub use self::ledger::{GLASS, create_ledger, movements, stock_as, with_stock};
 pub use self::network::{Path, PathState};
-pub use self::random::random_run;
+pub use self::random::{random_rehearsal, random_run};
 use self::world::{Server, World};
 
 /// How long anything may take that a test waits for, in virtual time.
@@ -189,9 +190,7 @@ impl Sim {
             self.run_for(Duration::from_secs(if calm_rounds == 0 { 1 } else { 40 }));
             calm_rounds = if self.queues_are_empty() { calm_rounds + 1 } else { 0 };
         }
-        for name in &names {
-            self.world.checker.settled(name, &self.world.servers[name].disk);
-            self.check_copies(name);
-        }
+        self.world.checker.settled(self.world.servers.iter().map(|(name, server)| (name, &server.disk)));
+        names.iter().for_each(|name| self.check_copies(name));
     }
 }

@@ -4,7 +4,7 @@ use std::hash::Hasher;
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Core, Reply, Ticket};
-use tidepost_replicator::{Enough, Event, LinkState, PeerStatus, QueuedDelta, Selection, Status, reading};
+use tidepost_replicator::{Enough, Event, LinkState, PeerStatus, QueuedDelta, ScrubCursor, Selection, Status, reading};
 use tidepost_wire::{Pattern, ServerName, StreamRef};
 
 use super::checker::{promise, synced};
@@ -90,7 +90,7 @@ impl Sim {
         self.world.servers[&name(server)].disk.rows_read()
     }
 
-    /// The committed records of a stream, which are JSON strings.
+    /// The committed records of a stream that are not missing. They are JSON strings.
     pub fn committed(&self, server: &str, stream: &str) -> Vec<String> {
         self.records(server, stream, false)
     }
@@ -101,16 +101,29 @@ impl Sim {
     }
 
     fn records(&self, server: &str, stream: &str, tentative: bool) -> Vec<String> {
-        let (core, mut texts) = (self.core(server), Vec::new());
-        let head = core.head(&stream.parse().unwrap(), tentative).unwrap();
-        while (texts.len() as u64) < head.state.mark.place.version {
-            let page = reading::read(core.rows(), &head, texts.len() as u64, Enough { records: 97, bytes: 1 << 20 });
-            for delta in page.unwrap() {
-                assert_eq!(delta.version, texts.len() as u64 + 1);
-                delta.records.for_each(|record| texts.push(serde_json::from_slice(record).unwrap())).unwrap();
+        let records = self.raw_records(server, &stream.parse().unwrap(), tentative);
+        records.iter().map(|record| serde_json::from_slice(record).unwrap()).collect()
+    }
+
+    fn raw_records(&self, server: &str, stream: &StreamRef, tentative: bool) -> Vec<Vec<u8>> {
+        let (core, mut records) = (self.core(server), Vec::new());
+        let head = core.head(stream, tentative).unwrap();
+        let mut after = if head.state.mark.place.since == head.committed.mark.place.since { head.floor() } else { 0 };
+        while after < head.state.mark.place.version {
+            if let Some(gap) = head.gaps().into_iter().find(|gap| gap.contains(&(after + 1))) {
+                after = *gap.end();
+                continue;
+            }
+            let page = reading::read(core.rows(), &head, after, Enough { records: 97, bytes: 1 << 20 }).unwrap();
+            promise!(4, !page.is_empty(), "{stream} cannot be read after {after} at {server}");
+            for delta in page {
+                assert!((delta.version..=delta.last_version()).contains(&(after + 1)));
+                let all = delta.records.split().unwrap();
+                records.extend(all[(after + 1 - delta.version) as usize..].iter().map(|record| record.to_vec()));
+                after = delta.last_version();
             }
         }
-        texts
+        records
     }
 
     /// Once all has drained: each stream verifies, and each copy that is kept is whole or is named
@@ -120,7 +133,23 @@ impl Sim {
         let store = synced(server, &servers[server].disk);
         for row in store.streams_after(None, usize::MAX).unwrap() {
             let verified = store.verify_stream(&row.stream, &row.state, self.core(server.as_str()).keys());
-            promise!(4, verified.is_ok(), "{} does not verify at {server}: {verified:?}", row.stream);
+            let is_sound = verified.as_ref().is_ok_and(|verified| verified.faults.is_empty());
+            promise!(4, is_sound, "{} does not verify at {server}: {verified:?}", row.stream);
+            let missing: u64 =
+                store.missing(&row.stream).unwrap().versions().map(|(after, through, _)| through - after).sum();
+            let read = self.raw_records(server.as_str(), &row.stream, false).len() as u64;
+            promise!(
+                4,
+                read + missing == row.state.mark.place.version,
+                "{read} records of {} are read at {server}",
+                row.stream
+            );
+        }
+        let mut next = Some(ScrubCursor::default());
+        while let Some(cursor) = next {
+            let flaws;
+            (flaws, next) = store.scrub(cursor).unwrap();
+            promise!(4, flaws.is_empty(), "{server} cannot read {flaws:?}");
         }
         for (host, settings) in &servers[server].settings.peers {
             let Some(granted) = servers[host].settings.peers.get(server) else { continue };

@@ -8,12 +8,12 @@ use super::checker::promise;
 use super::{Sim, name};
 
 impl Sim {
-    fn ticket(&mut self) -> Ticket {
+    pub(super) fn ticket(&mut self) -> Ticket {
         self.tickets += 1;
         Ticket(self.tickets)
     }
 
-    fn answer(&mut self, ticket: Ticket) -> Reply {
+    pub(super) fn answer(&mut self, ticket: Ticket) -> Reply {
         self.run_until("a reply", |sim| sim.reply(ticket).is_some());
         self.world.replies[&ticket].clone()
     }
@@ -49,7 +49,7 @@ impl Sim {
     /// Asks the server to delete its copy, and does not wait for it.
     pub fn begin_forgetting(&mut self, server: &str, stream: &str) -> Ticket {
         let (ticket, stream) = (self.ticket(), stream.parse().unwrap());
-        self.world.checker.forgetting(&name(server), &stream);
+        self.world.checker.rewinding(&name(server), &stream);
         self.input(server, Input::Forget(ticket, stream));
         ticket
     }

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use tidepost_queues::StateOf;
 use tidepost_replicator::protocol::{Input, Ticket};
-use tidepost_replicator::{Amendment, Applies, DeadCause, Event, QueuedDelta, Step, Submission};
+use tidepost_replicator::{Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission};
 
 use super::checker::promise;
 use super::workload::{STREAMS, Workload};
-use super::{PathState, Sabotage, Sim, patterns, with_stock};
+use super::{PathState, Sabotage, Sim, Snapshot, patterns, with_stock};
 
 const SERVERS: [&str; 4] = ["north", "south", "east", "west"];
 const PATTERN_LISTS: [&[&str]; 5] = [&["*"], &["*"], &["logs/*"], &["a", "*2"], &[]];
@@ -28,13 +29,28 @@ struct Run {
     rng: fastrand::Rng,
     servers: &'static [&'static str],
     workload: Workload,
+    /// Whether records may be trimmed, or not followed.
+    trims: bool,
+    /// The server that loses its data, with its last backup.
+    victim: Option<(&'static str, Snapshot)>,
 }
 
 /// Runs one seed to its end, and gives the simulation as it was left.
 pub fn random_run(seed: u64, sabotage: Option<Sabotage>) -> Sim {
+    play(seed, sabotage, false)
+}
+
+/// The same, in which one server is backed up, and now and then loses its data.
+pub fn random_rehearsal(seed: u64) -> Sim {
+    play(seed, None, true)
+}
+
+fn play(seed: u64, sabotage: Option<Sabotage>, has_losses: bool) -> Sim {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let servers = &SERVERS[..rng.usize(2..=SERVERS.len())];
-    let mut run = Run { sim: Sim::seeded(seed, servers), workload: Workload::new(rng.fork()), rng, servers };
+    let (sim, workload, trims) = (Sim::seeded(seed, servers), Workload::new(rng.fork()), rng.bool());
+    let victim = has_losses.then(|| (servers[0], Snapshot::default()));
+    let mut run = Run { sim, workload, rng, servers, trims, victim };
     run.set_up(sabotage);
     // Some runs are all faults, and some have long calm stretches in which the pipeline fills.
     let fault_chance = run.pick(&[0.05, 0.2, 0.4]);
@@ -43,6 +59,10 @@ pub fn random_run(seed: u64, sabotage: Option<Sabotage>) -> Sim {
             run.fault()
         } else if run.rng.u8(..8) == 0 {
             run.operate()
+        } else if run.rng.u8(..10) == 0 {
+            run.tend()
+        } else if has_losses && run.rng.u8(..25) == 0 {
+            run.back_up_or_lose()
         } else if run.rng.u8(..150) == 0 {
             run.trickle()
         } else {
@@ -62,8 +82,13 @@ pub fn random_run(seed: u64, sabotage: Option<Sabotage>) -> Sim {
     run.sim.heal_and_settle();
     for server in servers {
         let rows = run.sim.core(server).rows();
-        let unfolded = rows.next_unfolded(None).unwrap();
-        promise!(7, unfolded.is_none(), "a state at {server} stays behind: {unfolded:?}");
+        for row in rows.streams_after(None, usize::MAX).unwrap() {
+            let (stream, since) = (&row.stream, row.state.mark.place.since);
+            let is_whole = rows.missing(stream).unwrap().versions().next().is_none();
+            promise!(4, is_whole || run.trims, "records of {stream} are missing at {server} unasked");
+            let unfolded = rows.folded_through(StateOf { stream, since }).unwrap();
+            promise!(7, unfolded.is_none() || !is_whole, "the state of {stream} at {server} stays at {unfolded:?}");
+        }
         let hosted = rows.streams_of(&server.parse().unwrap(), None, usize::MAX).unwrap();
         let expiring = hosted.iter().find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()));
         promise!(7, expiring.is_none(), "{expiring:?} has not expired");
@@ -91,7 +116,8 @@ impl Run {
     fn set_up(&mut self, sabotage: Option<Sabotage>) {
         for (n, a) in self.servers.iter().enumerate() {
             let sync_ms = self.pick(&[1, 5, 50]);
-            self.sim.configure(a, |settings| settings.min_free_disk = 0);
+            let keep_recent = self.pick(&[0, 5, 10_000]);
+            self.sim.configure(a, |settings| (settings.min_free_disk, settings.keep_recent) = (0, keep_recent));
             self.sim.set_sync_time(a, Duration::from_millis(sync_ms));
             sabotage.inspect(|sabotage| self.sim.sabotage(a, *sabotage));
             for b in &self.servers[..n] {
@@ -160,9 +186,11 @@ impl Run {
         self.sim.check_depths(a);
         let chance = self.pick(&[0.3, 1.0]);
         let ids: Vec<_> = self.sim.queued(a).iter().map(|delta| delta.id).filter(|_| self.rng.f64() < chance).collect();
+        // A restored server has its dead letters again, even those that it had requeued.
+        let may_requeue = self.victim.is_none();
         match self.rng.u8(..10) {
             0..3 => drop(self.sim.begin_amending(a, Amendment::Drop, &ids)),
-            3..6 => {
+            3..6 if may_requeue => {
                 // With force, only a letter that may have committed could break a promise.
                 let is_in_doubt =
                     |delta: &QueuedDelta| delta.cause == Some(DeadCause::Abandoned { may_have_been_sent: true });
@@ -177,6 +205,45 @@ impl Run {
         }
         if self.rng.u8(..8) == 0 {
             self.sim.power_cut(a);
+        }
+    }
+
+    /// Retires or trims, and sometimes cuts the power in the midst of that.
+    fn tend(&mut self) {
+        let (a, b) = self.pair();
+        if !self.sim.is_running(a) {
+            return;
+        }
+        match self.rng.u8(..if self.trims { 10 } else { 3 }) {
+            0..3 => drop(self.sim.begin_retiring(a)),
+            3..8 => {
+                let stream = format!("{}@{}", self.pick(&STREAMS), self.pick(&[a, a, b]));
+                let (through, force) = (self.rng.u64(..=self.sim.version(a, &stream)), self.rng.bool());
+                self.sim.begin_trimming(a, &stream, through, force);
+            }
+            8 => {
+                let mut rule = RetentionRule::new(self.pick(&["*", "logs/*"]).parse().unwrap());
+                (rule.max_age, rule.max_bytes) =
+                    self.pick(&[(None, None), (Some(Duration::from_secs(2)), None), (None, Some(300))]);
+                self.sim.configure(a, |settings| settings.retention = vec![rule]);
+            }
+            _ => self.sim.configure_peer(a, b, |peer| peer.follow_from_now ^= true),
+        }
+        if self.rng.u8(..4) == 0 {
+            self.sim.run_for(Duration::from_micros(self.rng.u64(..5_000)));
+            self.sim.power_cut(a);
+        }
+    }
+
+    fn back_up_or_lose(&mut self) {
+        let (choice, Some((victim, backup))) = (self.rng.u8(..5), &mut self.victim) else { return };
+        match choice {
+            0..3 => *backup = self.sim.snapshot(victim),
+            3 => self.sim.restore(victim, backup),
+            _ => {
+                *backup = Snapshot::default();
+                self.sim.wipe(victim);
+            }
         }
     }
 
@@ -231,7 +298,8 @@ impl Run {
                     settings.outbound_bytes = outbound_bytes;
                 });
             }
-            18 => self.remove_and_add_again(a, b),
+            // A recovery does not wait for a server that is no peer.
+            18 if self.victim.is_none() => self.remove_and_add_again(a, b),
             _ => {
                 let limit = self.pick(&[30, 100_000, 16 << 20, 16 << 20]);
                 self.sim.configure(a, |settings| settings.max_delta = limit);

@@ -331,7 +331,12 @@ impl World {
                 server.writing = Writing::Due(commit);
                 return self.crash(name, false);
             }
-            let durable = sound(name, Writer::new(Arc::new(server.disk.clone())).write(&commit));
+            let written = Writer::new(Arc::new(server.disk.clone())).write(&commit);
+            if server.disk.has_blown() {
+                server.disk.set_fuse(None);
+                return self.crash(name, true);
+            }
+            let durable = sound(name, written);
             self.checker.audit(name, &self.servers[name].disk);
             let at = self.now + Duration::from_micros(self.rng.u64(0..200));
             self.schedule(at, name, Happening::Written(durable));

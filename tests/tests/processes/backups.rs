@@ -196,6 +196,9 @@ fn a_backup_that_fails_leaves_the_older_one_and_nothing_else() {
         north.run(&["backup", file.to_str().unwrap()]).expect(1, words);
         assert_eq!((names(dir.path()), fs::read(&file).unwrap()), (vec!["backup".into()], b"older".into()));
     };
+    for own in ["server.key", "data/front"] {
+        north.run(&["backup", north.dir().join(own).to_str().unwrap()]).expect(2, "own files");
+    }
     // It has a length, and cannot be read.
     fs::create_dir_all(north.dir().join("data/segments/000000000099.seg/inside")).unwrap();
     fails("000000000099.seg");

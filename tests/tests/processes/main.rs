@@ -17,6 +17,10 @@ mod page;
 mod peers;
 mod prometheus;
 mod queues;
+mod recovery;
+mod repair;
+mod retention;
+mod retirement;
 #[cfg(target_os = "linux")]
 mod system;
 #[cfg(target_os = "linux")]
@@ -78,6 +82,17 @@ fn trio() -> ([Server; 3], [Proxy; 2]) {
 /// Each number on a line.
 fn numbers(range: std::ops::Range<u64>) -> String {
     range.map(|n| format!("{n}\n")).collect()
+}
+
+/// The copies at these servers are whole and alike, and nothing is left in a queue.
+#[track_caller]
+fn assert_agree(servers: &[&Server]) {
+    servers.iter().chain(servers).for_each(|server| drop(server.ok(DRAIN)));
+    for server in servers {
+        server.ok(&["verify"]);
+        assert_eq!(server.json(&["streams"]), servers[0].json(&["streams"]), "at {}", server.name);
+        assert_eq!(server.json(&["status"])["broken_streams"], serde_json::json!([]), "at {}", server.name);
+    }
 }
 
 const DRAIN: &[&str] = &["queue", "drain", "--timeout", "100s"];

@@ -163,6 +163,8 @@ fn health_is_about_this_server_alone_and_opens_no_data() {
     assert_eq!(south.run(&["health"]).expect(1, "not ready").text(), "stopped\n");
     assert!(!south.dir().join("data").exists());
     south.start(&[]);
+    assert_eq!(south.run(&["health"]).expect(1, "not ready").text(), "recovering\n");
+    south.ok(&["restore", "--finish"]);
     assert_eq!(south.json(&["health"]), json!({"healthy": true, "state": "ready"}));
 }
 

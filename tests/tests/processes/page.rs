@@ -154,17 +154,32 @@ fn the_page_says_when_its_own_server_stops_and_recovers_by_itself() {
 #[test]
 #[ignore = "needs chromium"]
 fn markup_in_the_name_of_a_broken_stream_stays_text() {
-    let (mut north, south, _proxy) = pair();
+    let (mut north, _south, _proxy) = pair();
     let stream = format!("{MARKUP}@north");
     north.ok(&["append", &stream, "--create", "1"]);
     north.ok(DRAIN);
     north.stop();
     std::fs::remove_dir_all(north.dir().join("data")).unwrap();
+    north.ok(&["restore", "--finish"]);
     north.ok(&["append", &stream, "--create", "2", "3"]);
     north.start(&[]);
 
-    let browser = open(&south);
+    let browser = open(&north);
     browser.wait_for_text(".finding", &stream);
     assert_eq!(browser.eval("document.images.length"), 0);
+    browser.assert_well_behaved();
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_recovery_is_the_headline_until_the_awaited_peer_has_come() {
+    let (mut north, mut south, _proxy) = crate::stopped_pair();
+    std::fs::remove_dir_all(north.dir().join("data")).unwrap();
+    north.start(&[]);
+    let browser = open(&north);
+    browser.wait_for_text("#headline", "Recovering");
+    browser.wait_for_text("#server dl", "south");
+    south.start(&[]);
+    browser.wait_for_text("#headline", "Healthy");
     browser.assert_well_behaved();
 }

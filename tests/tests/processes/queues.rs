@@ -23,11 +23,6 @@ fn findings(server: &Server) -> Vec<(String, String)> {
 }
 
 #[track_caller]
-fn wait_for_finding(server: &Server, level: &str, words: &[&str]) {
-    let is_it = |(found, text): &(String, String)| found == level && words.iter().all(|words| text.contains(words));
-    wait_until(&format!("a finding with {words:?}"), || findings(server).iter().any(is_it));
-}
-
 #[test]
 fn a_dead_letter_can_be_read_and_is_requeued_once_its_cause_is_mended() {
     let (mut north, mut south, _proxy) = stopped_pair();
@@ -38,8 +33,7 @@ fn a_dead_letter_can_be_read_and_is_requeued_once_its_cause_is_mended() {
     south.run(DRAIN).expect(3, "the drain produced 2 dead letters");
     south.start(&[]);
     let dead = ids(&south, &["--dead"]);
-    wait_for_finding(
-        &south,
+    south.wait_for_finding(
         "warning",
         &["2 dead letters for north", "has not granted", &format!("queue show {}", dead[0])],
     );
@@ -131,23 +125,23 @@ fn shape_counts_by_age_and_by_stream() {
 fn status_names_what_is_stuck_and_the_command_that_frees_it() {
     let (mut north, mut south, _proxy) = stopped_pair();
     south.ok(&["append", "a@north", "--create", "1"]);
-    wait_for_finding(&south, "warning", &["stopped, with 1 delta waiting", "`tidepost queue drain`"]);
+    south.wait_for_finding("warning", &["stopped, with 1 delta waiting", "`tidepost queue drain`"]);
     south.start(&["limits.outbound_bytes=1"]);
-    wait_for_finding(&south, "error", &["north has been down", "1 delta waiting", "`tidepost peer retry north`"]);
-    wait_for_finding(&south, "error", &["is full", "limits.outbound_bytes"]);
+    south.wait_for_finding("error", &["north has been down", "1 delta waiting", "`tidepost peer retry north`"]);
+    south.wait_for_finding("error", &["is full", "limits.outbound_bytes"]);
     south.ok(&["peer", "set", "north", "--expect-offline", "3 Days"]);
-    wait_for_finding(&south, "note", &["north has been down", "may be away for 3d"]);
+    south.wait_for_finding("note", &["north has been down", "may be away for 3d"]);
     assert_eq!(south.metric(r#"tidepost_expect_offline_seconds{peer="north"}"#), Some(259_200.0));
 
     north.ok(&["queue", "pause"]);
     north.start(&["limits.min_free_disk=1000 TB"]);
-    wait_for_finding(&north, "error", &["the disk is full"]);
+    north.wait_for_finding("error", &["the disk is full"]);
     north.run(&["health"]).expect(1, "not ready");
-    wait_for_finding(&south, "warning", &["north takes no more", "`tidepost status` at north"]);
+    south.wait_for_finding("warning", &["north takes no more", "`tidepost status` at north"]);
     north.stop();
     north.start(&[]);
-    wait_for_finding(&north, "warning", &["paused, with 1 delta", "`tidepost queue resume`"]);
-    wait_for_finding(&south, "warning", &["north has acked and not applied"]);
+    north.wait_for_finding("warning", &["paused, with 1 delta", "`tidepost queue resume`"]);
+    south.wait_for_finding("warning", &["north has acked and not applied"]);
     north.ok(&["queue", "resume"]);
     wait_until("all to be well", || findings(&south).is_empty() && findings(&north).is_empty());
 }
@@ -235,11 +229,16 @@ fn a_drain_does_not_call_a_broken_copy_drained() {
     south.ok(&["append", "a@north", "--create", "1"]);
     north.stop();
     std::fs::remove_dir_all(north.dir().join("data")).unwrap();
+    north.ok(&["restore", "--finish"]);
+    north.run(&["append", "a", "--create", "2"]).expect(0, "committed");
     north.start(&[]);
-    wait_for_finding(&south, "error", &["a@north is broken", "may be the only one"]);
+    north.wait_for_finding("error", &["a@north is broken", "--accept-loss"]);
+    north.ok(&["repair", "a", "--accept-loss"]);
+    south.wait_for_finding("error", &["a@north is broken", "--from south` at north"]);
     south.run(DRAIN).expect(3, "a@north is broken");
     south.run(&["forget", "a@north"]).expect(0, "readers here must start again");
     south.ok(DRAIN);
+    assert_eq!(south.ok(&["read", "a@north"]), "2\n");
 }
 
 #[test]
@@ -247,7 +246,7 @@ fn dead_letters_that_fill_the_servers_own_quota_are_a_finding() {
     let mut north = crate::init("north");
     north.start(&["limits.outbound_bytes=1"]);
     north.ok(&["append", "a", "--no-wait", "1"]);
-    wait_for_finding(&north, "error", &["the queue for north is full"]);
+    north.wait_for_finding("error", &["the queue for north is full"]);
     north.run(&["create", "a"]).expect(1, "dead letters");
     north.ok(&["queue", "drop", "--all", "--dead"]);
     north.ok(&["create", "a"]);

@@ -82,10 +82,6 @@ fn init_on(volume: &Volume, name: &str) -> Server {
     Server::init_in(Some(&volume.path()), &program(), name, &[])
 }
 
-fn wait_for_state(server: &Server, state: &str) {
-    wait_until(&format!("{} to be {state}", server.name), || server.status()["state"] == state);
-}
-
 fn assert_holds(server: &Server, stream: &str, records: impl IntoIterator<Item = Vec<u8>>) {
     assert!(
         server.run(&["read", stream]).stdout == records.into_iter().flatten().collect::<Vec<_>>(),
@@ -108,7 +104,7 @@ fn f11_a_host_stops_at_its_reserve_survives_a_restart_with_no_byte_free_and_resu
         north.start(&[RESERVE]);
         south.start(&[]);
         (0..120).for_each(|n| assert_eq!(south.post_bytes("a@north", record(n), false), 202));
-        wait_for_state(&north, "disk_full");
+        north.wait_for_state("disk_full");
         assert_eq!(north.post_bytes("b", vec![1], true), 507);
         assert_eq!(north.anonymous(Method::GET, "metrics", "/readyz").send().unwrap().status(), 503);
         south.wait_for_peer("unsettled", 0);
@@ -180,11 +176,11 @@ fn f11_a_disk_that_something_else_fills_under_load_fails_a_write_and_loses_nothi
         for _ in 0..3 {
             under_load(&mut south, &acknowledged, |south| {
                 let filler = volume.fill();
-                wait_for_state(south, "disk_full");
+                south.wait_for_state("disk_full");
                 fs::remove_file(filler).unwrap();
             });
         }
-        wait_for_state(&south, "ready");
+        south.wait_for_state("ready");
         assert_nothing_was_lost(&north, &south, &acknowledged);
     }
 }
@@ -252,7 +248,7 @@ fn f17_a_failed_sync_acknowledges_nothing_and_the_server_recovers_by_itself() {
         north.ok(DRAIN);
         let failing = Meddler::attach(&north, "error=EIO");
         assert_eq!(south.post_bytes("a@north", random_bytes(1, length), false), 202);
-        wait_for_state(&north, "failed");
+        north.wait_for_state("failed");
         assert_eq!(north.post_bytes("b", vec![1], false), 503);
         assert!(
             north.ok(&["status"]).contains("the disk has failed") && north.log().contains("nothing is acknowledged")
@@ -261,7 +257,7 @@ fn f17_a_failed_sync_acknowledges_nothing_and_the_server_recovers_by_itself() {
 
         drop(failing);
         south.ok(DRAIN);
-        wait_for_state(&north, "ready");
+        north.wait_for_state("ready");
         [&north, &south]
             .into_iter()
             .for_each(|server| assert_holds(server, "a@north", [vec![0], random_bytes(1, length)]));
@@ -280,7 +276,7 @@ fn a_server_that_is_slow_to_open_its_data_again_still_says_that_its_disk_failed(
         assert_eq!(north.metric(r#"tidepost_state{state="failed"}"#), Some(1.0));
         assert_eq!(north.metric("tidepost_broken_streams"), None);
     });
-    wait_for_state(&north, "ready");
+    north.wait_for_state("ready");
 }
 
 #[test]
@@ -292,7 +288,7 @@ fn f17_syncs_that_fail_now_and_then_under_load_lose_and_repeat_nothing() {
         let recoveries = |server: &Server| server.log().matches("open again").count();
         wait_until("several recoveries", || recoveries(&north) >= 2 && recoveries(south) >= 2);
     });
-    [&north, &south].into_iter().for_each(|server| wait_for_state(server, "ready"));
+    [&north, &south].into_iter().for_each(|server| server.wait_for_state("ready"));
     assert_nothing_was_lost(&north, &south, &acknowledged);
 }
 

@@ -156,7 +156,7 @@ fn an_origin_that_is_restored_to_before_a_gathering_settles_what_it_has_and_goes
     let (snapshot, ids) = (sim.snapshot("south"), sim.ids_in("south", Queue::Outbound));
     trickle(&mut sim, texts(10..200));
     sim.heal_and_settle();
-    sim.restore("south", snapshot);
+    sim.restore("south", &snapshot);
     sim.start("south");
     trickle(&mut sim, texts(200..201));
     sim.heal_and_settle();

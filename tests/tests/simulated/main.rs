@@ -4,9 +4,14 @@ mod applies;
 mod conditions;
 mod disks;
 mod flow;
+mod forks;
 mod gathering;
 mod operator;
+mod recovery;
+mod repairs;
 mod reported_faults;
+mod retention;
+mod retirement;
 mod seeds;
 mod steps;
 mod streams;
@@ -14,7 +19,7 @@ mod trust;
 
 use std::time::Duration;
 
-use tidepost_replicator::protocol::{Input, Reply, Ticket};
+use tidepost_replicator::protocol::{Input, Reply, Ticket, read_receipt};
 use tidepost_replicator::{DeadCause, Event, Progress, Submission};
 use tidepost_tests::sim::{PathState, Sim};
 use tidepost_wire::{DeltaId, Outcome, Rejection};
@@ -22,6 +27,12 @@ use tidepost_wire::{DeltaId, Outcome, Rejection};
 /// A host and a remote whose link is up.
 fn pair(seed: u64) -> Sim {
     let mut sim = Sim::seeded(seed, &["north", "south"]);
+    sim.heal_and_settle();
+    sim
+}
+
+fn trio() -> Sim {
+    let mut sim = Sim::seeded(1, &["north", "south", "east"]);
     sim.heal_and_settle();
     sim
 }
@@ -37,8 +48,11 @@ fn parted(seed: u64) -> Sim {
 fn progress(sim: &mut Sim, server: &str, id: DeltaId) -> Progress {
     sim.input(server, Input::Watch(Ticket(0), id, Duration::ZERO));
     sim.run_for(SECOND);
-    let Some(Reply::Receipt(receipt)) = sim.reply(Ticket(0)) else { panic!("{server} has no receipt {id}") };
-    receipt.progress.clone()
+    match sim.reply(Ticket(0)) {
+        Some(Reply::Receipt(receipt)) => receipt.progress.clone(),
+        Some(Reply::Archived) => read_receipt(sim.core(server).rows(), id).unwrap().unwrap().progress,
+        _ => panic!("{server} has no receipt {id}"),
+    }
 }
 
 fn numbered(numbers: std::ops::Range<u32>) -> Vec<String> {
@@ -77,4 +91,15 @@ fn times_of(sim: &Sim, server: &str, wanted: impl Fn(&Event) -> bool) -> Vec<Dur
 
 fn count(sim: &Sim, server: &str, wanted: impl Fn(&Event) -> bool) -> usize {
     times_of(sim, server, wanted).len()
+}
+
+/// Appends each text in a batch of its own.
+fn one_by_one(sim: &mut Sim, server: &str, stream: &str, texts: impl IntoIterator<Item = String>) {
+    texts.into_iter().for_each(|text| sim.append(server, stream, [text]));
+}
+
+/// The bytes on a server's disk once it has had time to give back what it can.
+fn bytes_at_rest(sim: &mut Sim, server: &str) -> u64 {
+    sim.run_for(5 * SECOND);
+    sim.disk_bytes(server)
 }

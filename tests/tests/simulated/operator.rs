@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, DeadCause, LinkState, Obstacle, Progress, Queue, Refusal, Step};
-use tidepost_tests::sim::{PathState, Sim, append, append_only, change, noise, patterns};
+use tidepost_tests::sim::{PathState, Sim, Snapshot, append, append_only, change, noise, patterns};
 use tidepost_wire::{Change, DeltaId, IdempotencyKey, Outcome, Rejection};
 
 use crate::{MS, SECOND, dead_letters, line, numbered, outcome, pair, parted, progress};
@@ -356,9 +356,11 @@ fn forgetting_a_broken_stream_takes_its_hosts_history() {
     let mut sim = pair(12);
     sim.append("north", "a@north", ["lost"]);
     sim.heal_and_settle();
-    sim.wipe("north");
+    sim.cut("north", "south", PathState::Refusing);
+    sim.roll_back("north", &Snapshot::default());
     sim.start("north");
     sim.append("north", "a@north", ["anew", "too"]);
+    sim.path("north", "south").state = PathState::Open;
     sim.run_until("the break", |sim| sim.status("south").broken_count == 1);
     sim.forget("south", "a@north");
     sim.heal_and_settle();

@@ -142,18 +142,17 @@ fn more_lanes_than_a_hello_lists_all_drain_in_order() {
 }
 
 #[test]
-fn a_host_that_lost_its_history_is_named_and_never_spliced() {
+fn a_host_that_lost_deltas_which_nobody_keeps_names_the_gap_and_goes_on() {
     let mut sim = pair(1);
+    sim.configure("south", |settings| settings.keep_sent = Duration::ZERO);
+    sim.configure_peer("south", "north", |peer| peer.follow.clear());
     sim.append("south", "notes@north", ["a", "b"]);
     sim.heal_and_settle();
     sim.wipe("north");
     sim.start("north");
     sim.append("south", "notes@north", ["c"]);
-    sim.append("south", "new@north", ["x"]);
     sim.heal_and_settle();
-    assert_eq!(sim.status("south").broken, ["notes@north".parse().unwrap()]);
-    assert_eq!(sim.committed("south", "notes@north"), ["a", "b"]);
-    assert_eq!(sim.committed("south", "new@north"), ["x"]);
+    assert_eq!(sim.committed("north", "notes@north"), ["c"]);
     assert!(sim.events("north").any(|(_, event)| matches!(event, Event::LaneGap { .. })));
 }
 

@@ -1,7 +1,7 @@
 //! Does with a stranger's bytes all that a server would. The fuzz targets run the same code.
 
 use bytes::{Bytes, BytesMut};
-use tidepost_wire::{Batch, Frame, Message, Outcomes, Run, SecretKey, StreamState, decode, encode};
+use tidepost_wire::{Answer, Batch, Frame, Message, Outcomes, Run, SecretKey, StreamState, decode, encode};
 
 /// Whatever is read as a frame reads the same when it is written again.
 pub(crate) fn frames(bytes: &[u8]) {
@@ -32,6 +32,11 @@ pub(crate) fn deltas(bytes: &[u8]) {
                 let after = placement.state_after(StreamState { mark: placement.before, life: None }, &run);
                 assert_eq!(after.mark.hash, placement.hash_after(&run));
                 records(&run);
+            }
+        }
+        Ok(Message::Answer(bytes)) => {
+            if let Ok(answer) = decode::<Answer>(&bytes) {
+                assert_eq!(decode(&encode(&answer)), Ok(answer));
             }
         }
         Err(_) => {}

@@ -115,7 +115,7 @@ proptest! {
     fn a_hosts_word_holds_for_its_statement_only(notices in vec((stream(), mark()), 1..9), outcomes in outcomes()) {
         let (host, origin, encoded) = ("north".parse().unwrap(), "south".parse().unwrap(), encode(&outcomes));
         prop_assert_eq!(decode::<Outcomes>(&encoded).unwrap(), outcomes);
-        let statements = notices.iter().map(|(stream, mark)| Statement::notice(stream, mark));
+        let statements = notices.iter().map(|(stream, mark)| Statement::notice(stream, &StreamState { mark: *mark, life: None }));
         let statements: Vec<_> = statements.chain([Statement::outcomes(&origin, &encoded)]).collect();
         let (words, key) = (HostWord::seal(&host, &host_key(), &statements), host_key().public());
         let mut checker = WordChecker::new(host.clone(), key);

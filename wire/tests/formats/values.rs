@@ -121,19 +121,64 @@ pub(crate) fn placement_of(batch: &Batch, run: usize) -> Placement {
     }
 }
 
+fn sealed_outcomes() -> impl Strategy<Value = SealedOutcomes> {
+    (outcomes(), words())
+        .prop_map(|(outcomes, mut words)| SealedOutcomes { encoded: encode(&outcomes), word: words.remove(0) })
+}
+
+fn question() -> impl Strategy<Value = Question> {
+    let places = vec((stream(), mark().prop_map(|mark| mark.place)), 0..3);
+    prop_oneof![
+        option::of(stream()).prop_map(|after| Question::Marks { after }),
+        (server(), places).prop_map(|(host, after)| Question::Runs { host, after }),
+        number().prop_map(|from| Question::Lanes { from }),
+        (number(), number()).prop_map(|(after, through)| Question::Kept { after, through }),
+    ]
+}
+
+fn answer() -> impl Strategy<Value = Answer> {
+    let run = (batch(), words()).prop_map(|(batch, mut words)| {
+        let applied = AppliedRun { placement: placement_of(&batch, 0), start: None, run: batch.runs()[0].to_bytes() };
+        NoticedRun { applied, life: None, notice: words.remove(0) }
+    });
+    let runs = (vec(run, 0..2), mark(), any::<bool>()).prop_map(|(runs, mark, more)| StreamRuns {
+        runs,
+        head: mark.place,
+        more,
+    });
+    let lane = any::<[u64; 4]>().prop_map(|[lane, start, settled, sent]| KeptLane {
+        lane: LaneId(lane),
+        start,
+        settled,
+        sent,
+    });
+    prop_oneof![
+        vec((stream(), mark()), 0..3).prop_map(Answer::Marks),
+        vec(runs, 0..2).prop_map(Answer::Runs),
+        (vec(lane, 0..3), option::of(number())).prop_map(|(lanes, next)| Answer::Lanes { lanes, next }),
+        (vec((bytes(), sealed_outcomes()), 0..2), number())
+            .prop_map(|(batches, reached)| Answer::Kept { batches, reached }),
+    ]
+}
+
 pub(crate) fn message() -> impl Strategy<Value = Message> {
     let history = |batch: Batch| {
-        let applied = |(n, run): (usize, &Run)| AppliedRun { placement: placement_of(&batch, n), run: run.to_bytes() };
+        let applied = |(n, run): (usize, &Run)| AppliedRun {
+            placement: placement_of(&batch, n),
+            start: (n % 2 == 1).then_some(Start { life: None, floor: run.first, is_chosen: n == 1 }),
+            run: run.to_bytes(),
+        };
         Message::History(batch.runs().iter().enumerate().map(applied).collect())
     };
     prop_oneof![
         vec(batch().prop_map(|batch| batch.bytes().clone()), 0..3).prop_map(Message::Deltas),
-        batch().prop_map(history)
+        batch().prop_map(history),
+        answer().prop_map(|answer| Message::Answer(encode(&answer)))
     ]
 }
 
 pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
-    let parts = (0..22, any::<u64>(), number(), any::<bool>(), expiry(), apply(), ".{0,8}");
+    let parts = (0..25, any::<u64>(), number(), any::<bool>(), expiry(), apply(), ".{0,8}");
     let outcome = parts.prop_map(|(kind, incarnation, version, closed, expiry, apply, reason)| {
         let (tail, content_type) =
             (Tail { incarnation: Incarnation(incarnation), version, closed }, ContentType::json());
@@ -165,6 +210,9 @@ pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
             18 => Rejection::Declined(reason),
             19 => Rejection::ApplyFailed,
             20 => Rejection::NoApply(apply),
+            21 => Rejection::Broken,
+            22 => Rejection::Overtaken,
+            23 => Rejection::Damaged,
             _ => Rejection::TooManyStreams { limit: version },
         })
     });
@@ -173,23 +221,31 @@ pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
         index,
         outcomes,
     });
-    (any::<u64>(), number(), vec(run, 1..3)).prop_map(|(lane, first, runs)| Outcomes {
-        lane: LaneId(lane),
-        first,
-        runs,
-    })
+    (any::<[u64; 2]>(), [number(), number()], hash(), vec(run, 1..3)).prop_map(
+        |([lane, time], [first, lamport], digest, runs)| Outcomes {
+            lane: LaneId(lane),
+            first,
+            time: Timestamp(time),
+            lamport,
+            digest,
+            runs,
+        },
+    )
+}
+
+fn reach() -> impl Strategy<Value = Reach> {
+    (number(), any::<u64>()).prop_map(|(position, branch)| Reach { position: Position(position), branch })
 }
 
 fn cursor() -> impl Strategy<Value = Option<Cursor>> {
-    option::of((hash(), number(), hash()).prop_map(|(view, position, hash)| Cursor {
-        view,
-        position: Position(position),
-        hash,
-    }))
+    option::of((hash(), reach()).prop_map(|(view, reach)| Cursor { view, reach }))
 }
 
 fn words() -> impl Strategy<Value = Vec<HostWord>> {
-    let notices = vec((stream(), mark()).prop_map(|(stream, mark)| Statement::notice(&stream, &mark)), 1..5);
+    let notices = vec(
+        (stream(), mark()).prop_map(|(stream, mark)| Statement::notice(&stream, &StreamState { mark, life: None })),
+        1..5,
+    );
     (server(), notices).prop_map(|(host, notices)| HostWord::seal(&host, &host_key(), &notices))
 }
 
@@ -197,23 +253,34 @@ fn hello() -> impl Strategy<Value = Hello> {
     let lane = (any::<u64>(), number(), number()).prop_map(|(lane, a, b)| LaneOffer {
         lane: LaneId(lane),
         floor: a.min(b),
+        acked: a,
         length: a.max(b),
     });
     let partial = option::of((number(), hash()).prop_map(|(length, hash)| Partial { length, hash }));
     let lists = [patterns(), patterns(), patterns(), patterns()];
-    ([server(), server()], any::<[u64; 2]>(), lists, cursor(), vec(lane, 0..3), partial).prop_map(
-        |([from, to], [dead_after_ms, max_delta], [read, append, write, follow], cursor, lanes, partial)| Hello {
-            from,
-            to,
-            dead_after_ms,
-            grants: Grants { read, append, write },
-            max_delta,
-            follow,
-            cursor,
-            lanes,
-            partial,
-        },
-    )
+    ([server(), server()], any::<[u64; 2]>(), lists, (cursor(), reach(), any::<bool>()), vec(lane, 0..3), partial)
+        .prop_map(
+            |(
+                [from, to],
+                [dead_after_ms, max_delta],
+                [read, append, write, follow],
+                (cursor, reach, follows_from_now),
+                lanes,
+                partial,
+            )| Hello {
+                from,
+                to,
+                dead_after_ms,
+                grants: Grants { read, append, write },
+                max_delta,
+                follow,
+                follows_from_now,
+                cursor,
+                reach,
+                lanes,
+                partial,
+            },
+        )
 }
 
 pub(crate) fn frame() -> impl Strategy<Value = Frame> {
@@ -228,8 +295,6 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
             clock_us,
         },
     );
-    let sealed = (outcomes(), words())
-        .prop_map(|(outcomes, mut words)| SealedOutcomes { encoded: encode(&outcomes), word: words.remove(0) });
     prop_oneof![
         hello().prop_map(|hello| Frame::Hello(Box::new(hello))),
         vec(number(), 0..4).prop_map(|held| Frame::Welcome { held }),
@@ -240,15 +305,21 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
             bytes
         }),
         ack.prop_map(Frame::Ack),
-        (number(), words(), cursor()).prop_map(|(message, words, cursor)| Frame::Notices { message, words, cursor }),
-        (number(), vec(sealed, 0..3)).prop_map(|(number, batches)| Frame::Outcomes { number, batches }),
-        number().prop_map(|page| Frame::AskMarks { page }),
-        (number(), vec((stream(), mark()), 0..3), any::<bool>()).prop_map(|(page, marks, more)| Frame::Marks {
-            page,
-            marks,
-            more
+        (number(), words(), cursor(), reach()).prop_map(|(message, words, cursor, reach)| Frame::Notices {
+            message,
+            words,
+            cursor,
+            reach
         }),
+        (number(), vec(sealed_outcomes(), 0..3)).prop_map(|(number, batches)| Frame::Outcomes { number, batches }),
+        number().prop_map(|page| Frame::AskMarks { page }),
+        (number(), vec((stream(), mark(), any::<bool>()), 0..3), any::<bool>())
+            .prop_map(|(page, marks, more)| Frame::Marks { page, marks, more }),
         stream().prop_map(Frame::Diverged),
+        stream().prop_map(Frame::Agreed),
+        (number(), any::<u64>(), number())
+            .prop_map(|(number, lane, last)| Frame::Forgotten { number, through: LaneId(lane).delta(last) }),
+        (number(), question()).prop_map(|(number, question)| Frame::Question(number, question)),
         Just(Frame::Replayed),
         vec(stream(), 0..3).prop_map(Frame::Renew),
         number().prop_map(|offset| Frame::Resume { offset }),

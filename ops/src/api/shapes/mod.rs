@@ -3,17 +3,21 @@
 mod queue;
 mod status;
 mod token;
+mod upkeep;
 
 use serde::{Deserialize, Serialize};
-use tidepost_replicator::{Head, PeerSettings, Progress, Receipt, Verified};
+use tidepost_replicator::{Head, PeerSettings, Progress, Receipt};
 use tidepost_wire::{ContentType, Outcome, Pattern, Rejection, ServerName, Timestamp};
 use utoipa::ToSchema;
 
 pub(crate) use self::queue::{AGE_LIMITS_S, AmendedEntry, Content, Ids, QueueDetail, QueueEntry, QueueState, ShapeRow};
 pub(crate) use self::status::{Finding, Level, PeerStatusBody, State, StatusBody};
 pub(crate) use self::token::{TokenAdded, TokenEntry, TokenRemoval};
+pub(crate) use self::upkeep::{Damage, Finished, Gap, Repaired, Retired, Trimmed, VerifyEntry, VerifyPage};
+use crate::config::FollowFrom;
 
-const UNKNOWN: &str = "its host was removed before it gave an outcome, so that is unknown: it may have committed there";
+const UNKNOWN: &str =
+    "its outcome is unknown, since its host was removed or has lost the receipt: it may have committed there";
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct ProblemBody {
@@ -35,6 +39,8 @@ pub(crate) struct Page<T> {
 pub(crate) struct RecordsPage<R> {
     pub(crate) records: Vec<R>,
     pub(crate) version: u64,
+    /// The first record that is kept here comes after this version.
+    pub(crate) floor: u64,
     pub(crate) hash: String,
     #[schema(value_type = String)]
     pub(crate) content_type: ContentType,
@@ -118,14 +124,18 @@ pub(crate) struct StreamEntry {
     pub(crate) content_type: Option<ContentType>,
     /// Why it is broken.
     pub(crate) reason: Option<String>,
+    /// The first record that is kept here comes after this version.
+    pub(crate) floor: u64,
+    pub(crate) gaps: Vec<Gap>,
 }
 
 impl StreamEntry {
     /// A deleted stream has none.
     pub(super) fn new(head: &Head) -> Option<Self> {
-        let (mark, life) = (head.state.mark, head.state.life.as_ref());
+        let (mark, life, gaps) = (head.state.mark, head.state.life.as_ref(), Gap::all_of(head));
         let state = match head.broken {
             Some(_) => "broken",
+            None if life.is_some() && !gaps.is_empty() => "gap",
             None if life?.closed => "closed",
             None => "open",
         };
@@ -136,35 +146,9 @@ impl StreamEntry {
             state: state.into(),
             content_type: life.map(|life| life.content_type.clone()),
             reason: head.broken.clone(),
+            floor: head.floor(),
+            gaps,
         })
-    }
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub(crate) struct VerifyEntry {
-    pub(crate) stream: String,
-    pub(crate) ok: bool,
-    pub(crate) version: u64,
-    pub(crate) hash: String,
-    /// The records checked, those of deleted streams of this name too.
-    pub(crate) records: u64,
-    /// False if its host is no longer a peer, so that its signatures could not be checked.
-    pub(crate) signed: bool,
-    pub(crate) error: Option<String>,
-}
-
-impl VerifyEntry {
-    pub(super) fn new(head: &Head, Verified { records, signed, .. }: Verified, error: Option<String>) -> Self {
-        let (stream, mark) = (head.stream.to_string(), head.state.mark);
-        Self {
-            stream,
-            ok: error.is_none(),
-            version: mark.place.version,
-            hash: mark.hash.to_string(),
-            records,
-            signed,
-            error,
-        }
     }
 }
 
@@ -182,6 +166,7 @@ pub(crate) struct PeerEntry {
     pub(crate) write: Vec<Pattern>,
     #[schema(value_type = Vec<String>)]
     pub(crate) follow: Vec<Pattern>,
+    pub(crate) follow_from: FollowFrom,
     pub(crate) expect_offline_s: f64,
 }
 
@@ -198,6 +183,7 @@ impl PeerEntry {
             append,
             write,
             follow,
+            follow_from: if peer.follow_from_now { FollowFrom::Now } else { FollowFrom::Start },
             expect_offline_s,
         }
     }
@@ -219,6 +205,7 @@ pub(crate) struct PeerChange {
     pub(crate) write: Option<Vec<Pattern>>,
     #[schema(value_type = Option<Vec<String>>)]
     pub(crate) follow: Option<Vec<Pattern>>,
+    pub(crate) follow_from: Option<FollowFrom>,
     pub(crate) expect_offline: Option<String>,
 }
 
@@ -233,6 +220,7 @@ impl PeerChange {
             ("append", patterns(&self.append)),
             ("write", patterns(&self.write)),
             ("follow", patterns(&self.follow)),
+            ("follow_from", self.follow_from.map(|from| from.word().into())),
             ("expect_offline", self.expect_offline.as_ref().map(Into::into)),
         ];
         all.into_iter().filter_map(|(key, value)| Some((key, value?)))

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidepost_replicator::{Exit, Health, LinkState, PeerStatus, Status};
+use tidepost_replicator::{Exit, Health, LinkState, Loss, PeerStatus, Recovering, Status};
 use tidepost_wire::ServerName;
 use utoipa::ToSchema;
 
@@ -18,6 +18,8 @@ pub(crate) struct StatusBody {
     pub(crate) state: State,
     /// Why the state is `failed`.
     pub(crate) error: Option<String>,
+    /// Null unless it is taking back what it has lost, or will once it runs.
+    pub(crate) recovering: Option<Recovery>,
     /// False while the data cannot be opened. The counts are then the last that were known.
     pub(crate) current: bool,
     /// When the counts were taken. A listing takes it as `as_of`.
@@ -31,7 +33,11 @@ pub(crate) struct StatusBody {
     /// All that this server has ever made. A listing takes it as `dead_since`.
     pub(crate) dead_letters_made: u64,
     pub(crate) free_bytes: Option<u64>,
+    /// The records, of all streams, whose history has not been retired.
+    pub(crate) recent_records: u64,
     pub(crate) broken_streams: Vec<String>,
+    /// The first hundred streams that are over a retention rule's limit, and cannot be trimmed.
+    pub(crate) held_trims: Vec<HeldTrim>,
     pub(crate) peers: Vec<PeerStatusBody>,
     pub(crate) former_peers: Vec<FormerPeer>,
     /// Worst first.
@@ -43,6 +49,7 @@ pub(crate) struct StatusBody {
 pub(crate) enum State {
     Starting,
     Ready,
+    Recovering,
     DiskFull,
     Failed,
     Stopped,
@@ -53,6 +60,7 @@ impl State {
         match self {
             Self::Starting => "starting",
             Self::Ready => "ready",
+            Self::Recovering => "recovering",
             Self::DiskFull => "disk_full",
             Self::Failed => "failed",
             Self::Stopped => "stopped",
@@ -65,9 +73,39 @@ impl From<&Health> for State {
         match health {
             Health::Ready => Self::Ready,
             Health::DiskFull => Self::DiskFull,
+            Health::Recovering => Self::Recovering,
             _ => Self::Failed,
         }
     }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Recovery {
+    /// `restored`, `missing`, `rolled_back` or `shown`. Null once every peer has been met.
+    pub(crate) cause: Option<String>,
+    /// The peers that it has yet to compare with.
+    #[schema(value_type = Vec<String>)]
+    pub(crate) awaited: Vec<ServerName>,
+}
+
+impl From<&Recovering> for Recovery {
+    fn from(recovering: &Recovering) -> Self {
+        let word = |loss| match loss {
+            Loss::Restored => "restored",
+            Loss::Missing => "missing",
+            Loss::RolledBack => "rolled_back",
+            _ => "shown",
+        };
+        Self { cause: recovering.cause.map(|loss| word(loss).into()), awaited: recovering.awaited.clone() }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct HeldTrim {
+    pub(crate) stream: String,
+    /// Null if what would go is damaged.
+    #[schema(value_type = Option<String>)]
+    pub(crate) follower: Option<ServerName>,
 }
 
 /// Something that an operator should know, and what to do about it.
@@ -157,6 +195,7 @@ impl StatusBody {
             version: env!("CARGO_PKG_VERSION").into(),
             state: State::Starting,
             error: None,
+            recovering: None,
             current: false,
             time: None,
             started_at: None,
@@ -167,7 +206,9 @@ impl StatusBody {
             dead_letters: 0,
             dead_letters_made: 0,
             free_bytes: None,
+            recent_records: 0,
             broken_streams: Vec::new(),
+            held_trims: Vec::new(),
             peers: Vec::new(),
             former_peers: Vec::new(),
             findings: Vec::new(),
@@ -177,9 +218,14 @@ impl StatusBody {
     pub(crate) fn new(status: &Status, is_running: bool, findings: Vec<Finding>) -> Self {
         let former =
             status.former_peers.iter().map(|peer| FormerPeer { name: peer.name.clone(), queued: peer.deltas() });
+        let held = status
+            .held_trims
+            .iter()
+            .map(|held| HeldTrim { stream: held.stream.to_string(), follower: held.follower.clone() });
         Self {
             state: if is_running { State::from(&status.health) } else { State::Stopped },
             error: if let Health::Failed(cause) = &status.health { Some(cause.clone()) } else { None },
+            recovering: status.recovering.as_ref().map(Recovery::from),
             current: status.is_current,
             time: Some(time_text(status.time)),
             started_at: is_running.then(|| time_text(status.started_at)),
@@ -192,6 +238,8 @@ impl StatusBody {
             free_bytes: status.free_bytes,
             broken_streams: status.broken.iter().map(ToString::to_string).collect(),
             peers: status.peers.iter().map(|peer| PeerStatusBody::new(peer, status, is_running)).collect(),
+            recent_records: status.recent_records,
+            held_trims: held.collect(),
             former_peers: former.collect(),
             findings,
             ..Self::starting(status.name.clone())

@@ -6,9 +6,6 @@ mod site;
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
-use tokio::signal::unix::{SignalKind, signal};
-
 pub(super) use self::restore::run as restore;
 pub(super) use self::save::run as save;
 
@@ -16,15 +13,4 @@ const HOLDS: &str = "the key, the configuration, the tokens, the queues and all 
 
 fn is_standard(file: &Path) -> bool {
     file == Path::new("-")
-}
-
-/// Ends `work` at a signal, so that what it has half made can be cleared away.
-async fn unless_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let (mut terminations, mut interrupts) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    tokio::select! {
-        result = work => return result,
-        _ = terminations.recv() => {}
-        _ = interrupts.recv() => {}
-    }
-    bail!("it was interrupted; run the command again")
 }

@@ -11,9 +11,10 @@ use tidepost_wire::ServerName;
 use tokio::task::spawn_blocking;
 
 use super::site::Site;
-use super::{HOLDS, is_standard, unless_interrupted};
+use super::{HOLDS, is_standard};
 use crate::client::{Client, Target};
-use crate::commands::listings::{self, Verdict};
+use crate::commands::interruption::unless_interrupted;
+use crate::commands::verify::{self, Verdict};
 use crate::config::Config;
 use crate::failure::WrongUsage;
 use crate::home::{Home, write_file};
@@ -37,7 +38,7 @@ pub(in crate::commands) async fn run(home: &Home, path: PathBuf, check: bool, js
         false => site.move_to(home)?,
     }
 
-    let Verdict { streams, records, damage } = verdict;
+    let (damage, Verdict { streams, records, .. }) = (verdict.trouble(), verdict);
     let dir = if check { &scratch } else { &home.dir }.to_string_lossy();
     let reported = json.then(|| {
         output::json(&serde_json::json!({
@@ -46,7 +47,7 @@ pub(in crate::commands) async fn run(home: &Home, path: PathBuf, check: bool, js
         }))
     });
     let history = format!("{} in {}", count(records, "record"), count(streams, "stream"));
-    let damaged = "the backup is intact, but the history in it was damaged before it was made";
+    let damaged = "the backup is intact, but what it holds was damaged or broken before it was made";
     match (check, damage) {
         (true, Some(damage)) => bail!("{damaged}: {damage}"),
         (true, None) => {
@@ -55,7 +56,9 @@ pub(in crate::commands) async fn run(home: &Home, path: PathBuf, check: bool, js
         (false, damage) => {
             damage.inspect(|damage| tell!("warning: {damaged}: {damage}"));
             tell!("restored {name} in {dir}: {HOLDS}, with {history} verified");
-            tell!("next: make sure that the old {name} never runs again, and `tidepost serve`");
+            tell!(
+                "next: make sure that the old {name} never runs again, and `tidepost serve`, which takes back what its peers have had since"
+            );
         }
     }
     reported.unwrap_or(Ok(()))
@@ -68,7 +71,7 @@ fn open(path: &Path) -> io::Result<File> {
 async fn build(input: File, scratch: Home) -> Result<(ServerName, BackupSummary, Verdict)> {
     let mut client = Client::new(Target::Dir(scratch.clone()))?;
     let (name, summary) = spawn_blocking(move || unpack(input, &scratch)).await??;
-    let verdict = listings::check_history(&mut client, None, |_| {}).await;
+    let verdict = verify::check(&mut client, None, |_| {}).await;
     let rested = client.rest().await;
     Ok((name, summary, verdict.and_then(|verdict| rested.map(|()| verdict))?))
 }

@@ -13,9 +13,11 @@ use tidepost_replicator::{BackupError, BackupReader, BackupSummary};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
-use super::{HOLDS, is_standard, unless_interrupted};
+use super::{HOLDS, is_standard};
 use crate::client::{Client, Download};
+use crate::commands::interruption::unless_interrupted;
 use crate::failure::WrongUsage;
+use crate::home::Home;
 use crate::output::{self, size, tell};
 
 /// Where a backup goes.
@@ -84,6 +86,10 @@ pub(in crate::commands) async fn run(client: &mut Client, path: PathBuf, json: b
     let name = if is_standard(&path) { "standard output".into() } else { path.display().to_string() };
     let failed = || format!("could not write {name}; give a file in a directory that you may write to");
     let destination = Destination::open(&path).with_context(failed)?;
+    ensure!(
+        !destination.replaces.as_ref().is_some_and(|(_, path)| Home::owns(path)),
+        WrongUsage(format!("{name} is one of a server's own files; give a file outside its directory"))
+    );
     ensure!(
         !destination.file.is_terminal(),
         WrongUsage(

@@ -136,6 +136,9 @@ impl<'a> Left<'a> {
         if !status.current {
             add(0, "the queues cannot be read just now".into(), true);
         }
+        if status.recovering.as_ref().is_some_and(|recovery| only.is_none_or(|only| recovery.awaited.contains(only))) {
+            add(0, "the recovery has not ended".into(), true);
+        }
         let from_peers = status.peers.iter().filter(|peer| is_chosen(&peer.name)).map(|peer| peer.inbound);
         let inbound = if only.is_some() { from_peers.sum() } else { status.inbound };
         if inbound > 0 {

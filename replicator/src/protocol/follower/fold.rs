@@ -23,7 +23,7 @@ pub(super) fn is_spent(cx: &Context) -> bool {
 }
 
 /// Folds a run in the transaction that commits it.
-pub(super) fn committing(cx: &mut Context, name: &ApplyName, run: &StoredRun, records: u64) -> Result<()> {
+pub(crate) fn committing(cx: &mut Context, name: &ApplyName, run: &StoredRun, records: u64) -> Result<()> {
     let of = StateOf { stream: &run.stream, since: run.after.place.since };
     if records == 0 || cx.store.folded_through(of)?.is_some() {
         return Ok(());
@@ -91,6 +91,18 @@ impl Refolding {
     }
 }
 
+/// Takes a step for one stream, and tells whether its state has come as far as it can.
+pub(crate) fn refold(cx: &mut Context, stream: &StreamRef) -> Result<bool> {
+    let since = cx.store.stream_state(stream)?.mark.place.since;
+    match cx.store.folded_through(StateOf { stream, since })? {
+        None => Ok(true),
+        Some(_) if is_spent(cx) => Ok(false),
+        Some(version) => {
+            Ok(!matches!(catch_up(cx, &Unfolded { stream: stream.clone(), since, version })?, Attempt::HasMore))
+        }
+    }
+}
+
 enum Attempt {
     /// No history was read.
     PassedOver,
@@ -108,8 +120,9 @@ fn catch_up(cx: &mut Context, Unfolded { stream, since, version }: &Unfolded) ->
     let Some(name) = life.apply.as_ref().filter(|name| cx.applies.contains_key(name)) else {
         return Ok(Attempt::PassedOver);
     };
-    let deltas = match reading::read(&cx.store, &Head::of(stream.clone(), state.clone()), *version, STEP) {
-        Err(StoreError::Damaged(_)) => return Ok(Attempt::Ended),
+    let head = Head { missing: cx.store.missing(stream)?, ..Head::of(stream.clone(), state.clone()) };
+    let deltas = match reading::read(&cx.store, &head, *version, STEP) {
+        Err(StoreError::Damaged(_) | StoreError::Gone { .. }) => return Ok(Attempt::Ended),
         deltas => deltas?,
     };
     let mut reached = *version;

@@ -3,9 +3,9 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use tidepost_queues::{Broken, Owner, Result, StoredRun};
+use tidepost_queues::{Broken, Owner, Result, StoreError, StoredRun, StreamRow, Until};
 use tidepost_wire::{
-    AppliedRun, Cursor, Frame, Hello, HostWord, Mark, Pattern, Placement, Position, Run, Statement, StreamName,
+    AppliedRun, Cursor, Frame, Hello, HostWord, Pattern, Placement, Position, Reach, Run, Start, Statement, StreamName,
     StreamRef, StreamState, WordChecker, limits,
 };
 
@@ -25,9 +25,10 @@ struct Arrived {
 
 /// How a run stands to what the follower has of its stream.
 enum Fit {
-    Next(StreamState),
-    /// The same run is in the FIFO, with this number and this mark after it.
-    Held(u64, Mark),
+    /// With the state before it, and what the copy goes without if it takes it.
+    Next(StreamState, Option<Start>),
+    /// The same run is in the FIFO, with this number and this state after it.
+    Held(u64, StreamState),
     Committed,
     Conflict(Broken),
 }
@@ -91,38 +92,42 @@ impl Intake {
         &mut self,
         cx: &mut Context,
         replica: &mut Replica,
-        AppliedRun { placement, run: bytes }: AppliedRun,
+        AppliedRun { placement, start, run: bytes }: AppliedRun,
         total: usize,
     ) -> Result<Option<(u64, Statement)>, Trouble> {
         let run = Run::from_bytes(&bytes)?;
         let stream = run.stream.at(replica.host());
         ensure(run.deltas().next().is_some(), "a run holds no delta")?;
         ensure(Pattern::any_matches(&self.follow, &run.stream), "history came for a stream that is not followed")?;
-        let fit = fit(cx, replica, &stream, &placement, &run)?;
+        // What is left of the stream from an earlier connection is gone from its host, and will get no notice.
+        let left = replica.runs_of(&run.stream).map(|held| held.number).find(|number| self.unrepeated.contains(number));
+        left.filter(|_| start.is_some()).map(|number| replica.discard(cx, number)).transpose()?;
+        let fit = fit(cx, replica, &stream, (&placement, start), &run)?;
         if let Fit::Held(..) | Fit::Committed = fit {
             cx.report(Event::Duplicates { from: stream.host.clone(), deltas: run.deltas().count() as u64 });
         }
-        let (before, conflict) = match fit {
+        let (before, start, conflict) = match fit {
             Fit::Committed => return Ok(None),
             Fit::Held(number, after) => {
                 self.unrepeated.remove(&number);
                 return Ok(Some((number, Statement::notice(&run.stream, &after))));
             }
-            Fit::Next(before) => (before, None),
-            Fit::Conflict(broken) => (StreamState { mark: placement.before, life: None }, Some(broken)),
+            Fit::Next(before, start) => (before, start, None),
+            Fit::Conflict(broken) => (StreamState { mark: placement.before, life: None }, None, Some(broken)),
         };
         let after = placement.state_after(before, &run);
         let withheld = run.empty_slots().collect();
         let payload = cx.store.put_payload_among(Owner::History, &bytes, total)?;
-        let stored = StoredRun { stream: stream.clone(), placement, after: after.mark, payload, withheld };
+        let stored =
+            StoredRun { stream: stream.clone(), placement, after: after.mark, payload, withheld, at_hand: None };
         if let Some(broken) = conflict {
             replica.break_stream(cx, broken)?;
             cx.store.set_aside(&stored)?;
             return Ok(None);
         }
         cx.store.observe_lamport(stored.placement.stamp(&run, run.last()));
-        let statement = Statement::notice(&run.stream, &after.mark);
-        Ok(Some((replica.hold(cx, &run, stored, after), statement)))
+        let statement = Statement::notice(&run.stream, &after);
+        Ok(Some((replica.hold(cx, &run, stored, after, start), statement)))
     }
 
     /// Takes the notices of the next message, and tells whether they were. Any others are repeats,
@@ -132,13 +137,14 @@ impl Intake {
         cx: &mut Context,
         replica: &mut Replica,
         host: &mut WordChecker,
-        (message, words, cursor): (u64, Vec<HostWord>, Option<Cursor>),
+        (message, words, cursor, reach): (u64, Vec<HostWord>, Option<Cursor>, Reach),
     ) -> Result<bool, Trouble> {
         let next = self.arrived.get_mut((self.noticed - self.committed) as usize);
         let Some(arrived) = next.filter(|_| message == self.noticed) else {
             return Ok(false);
         };
         ensure(words.len() == arrived.runs.len(), "notices do not match their message")?;
+        replica.note_reach(reach);
         for (run, word) in arrived.runs.iter().zip(words) {
             if let Some((number, statement)) = *run {
                 host.check(statement, &word)?;
@@ -182,10 +188,13 @@ impl Intake {
         }
         replica.forget_cursor(cx);
         let rows = cx.store.streams_of(replica.host(), self.last_marked.as_ref(), limits::PAGE_MARKS)?;
-        let marks: Vec<_> = rows.into_iter().map(|row| (row.stream.name, row.state.mark)).collect();
+        let marked = |row: StreamRow| {
+            Ok((has_diverged(cx, &row.stream)?, row)).map(|(diverged, row)| (row.stream.name, row.state.mark, diverged))
+        };
+        let marks = rows.into_iter().map(marked).collect::<Result<Vec<_>>>()?;
         let more = marks.len() == limits::PAGE_MARKS;
         self.pages += 1;
-        self.last_marked = marks.last().map(|(name, _)| name.clone()).or(self.last_marked.take());
+        self.last_marked = marks.last().map(|(name, ..)| name.clone()).or(self.last_marked.take());
         cx.after_sync(Effect::Say(connection, Frame::Marks { page, marks, more }));
         Ok(())
     }
@@ -197,7 +206,14 @@ impl Intake {
             return Ok(());
         }
         let reason = format!("its host no longer has the history that is held here, through version {}", place.version);
-        replica.break_stream(cx, Broken { stream, reason, awaits_key: false })
+        let until = Until::Agrees(stream.host.clone());
+        replica.break_stream(cx, Broken { stream, reason, until })
+    }
+
+    /// The host has the history that is held here again.
+    pub(crate) fn agreed(&self, cx: &mut Context, replica: &Replica, name: &StreamName) -> Result<()> {
+        let stream = name.at(replica.host());
+        if has_diverged(cx, &stream)? { crate::protocol::recovery::unbreak(cx, &stream) } else { Ok(()) }
     }
 
     /// The host has repeated all that it stands by, so it disowns the rest or no longer grants it.
@@ -220,11 +236,16 @@ impl Intake {
     }
 }
 
+fn has_diverged(cx: &Context, stream: &StreamRef) -> Result<bool> {
+    let broken = (cx.store.broken_count() > 0).then(|| cx.store.broken(stream)).transpose()?.flatten();
+    Ok(broken.is_some_and(|broken| matches!(broken.until, Until::Agrees(_))))
+}
+
 fn fit(
     cx: &mut Context,
     replica: &mut Replica,
     stream: &StreamRef,
-    placement: &Placement,
+    (placement, start): (&Placement, Option<Start>),
     run: &Run,
 ) -> Result<Fit, Trouble> {
     let before = placement.before;
@@ -232,31 +253,39 @@ fn fit(
     if let Some(broken) = cx.store.broken(stream)? {
         return Ok(Fit::Conflict(broken));
     }
-    let conflict = |reason, awaits_key| Fit::Conflict(Broken { stream: stream.clone(), reason, awaits_key });
+    let conflict = |reason, until| Fit::Conflict(Broken { stream: stream.clone(), reason, until });
     let head = replica.head(cx, stream)?;
-    if before == head.mark {
+    let is_beyond = before.place.index > head.mark.place.index;
+    if before == head.mark || (is_beyond && before.place > head.mark.place && start.is_some()) {
         if cx.keys.allow_author(placement, &stream.host, run) {
-            return Ok(Fit::Next(head));
+            let start =
+                start.filter(|start| is_beyond || start.floor > before.place.version || before.place.index == 0);
+            let life = start.as_ref().filter(|_| is_beyond).map_or(head.life, |start| start.life.clone());
+            return Ok(Fit::Next(StreamState { mark: before, life }, start));
         }
         let (origin, version) = (&placement.origin, before.place.version);
         let reason = format!(
             "the deltas after version {version} are said to come from {origin}, and no key known for it here sealed them; \
              if its key here is wrong, correct that, and the stream goes on"
         );
-        return Ok(conflict(reason, true));
+        return Ok(conflict(reason, Until::Reconfigured));
     }
-    if before.place.index > head.mark.place.index {
+    if is_beyond && start.is_none() {
         replica.forget_cursor(cx);
         return Err(Trouble::Link { reason: "gap", detail: format!("history of {stream} came with a gap before it") });
     }
     let repeats = |ours: &StoredRun| ours.placement.before == before && ours.after.hash == placement.hash_after(run);
     let same = match replica.run_after(&stream.name, before.place.index) {
-        Some(held) => repeats(&held.run).then_some(Fit::Held(held.number, held.run.after)),
-        None => match cx.store.history_after(stream, before.place, 1)?.pop() {
-            Some(position) => repeats(&cx.store.history_at(position)?.run).then_some(Fit::Committed),
-            None => None,
+        Some(held) => repeats(&held.run).then(|| Fit::Held(held.number, held.state_after())),
+        None => match cx.store.run_after(stream, before.place) {
+            Ok(Some(ours)) if repeats(&ours.run) => Some(Fit::Committed),
+            // There is nothing to compare it with. A fork would show at the next run that is here.
+            Ok(_) if !is_beyond && cx.store.missing(stream)?.skip(before.place) > before.place => Some(Fit::Committed),
+            Err(StoreError::Damaged(_)) => Some(Fit::Committed),
+            ours => ours.map(|_| None)?,
         },
     };
     let version = before.place.version;
-    Ok(same.unwrap_or_else(|| conflict(format!("its host sent another history after version {version}"), false)))
+    Ok(same
+        .unwrap_or_else(|| conflict(format!("its host sent another history after version {version}"), Until::Repaired)))
 }

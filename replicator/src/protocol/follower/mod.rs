@@ -5,7 +5,7 @@ mod intake;
 mod renewals;
 mod replica;
 
-pub(super) use fold::Refolding;
+pub(super) use fold::{Refolding, committing as fold_committing, refold};
 pub(super) use intake::Intake;
 pub(super) use renewals::Renewals;
 pub(super) use replica::Replica;

@@ -3,18 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 
-use tidepost_queues::{Broken, Following, HeldRun, Result, StoredRun, Tally};
-use tidepost_wire::{ApplyName, HostWord, Message, Run, ServerName, StreamName, StreamRef, StreamState};
+use tidepost_queues::{Broken, Following, HeldRun, HistoryEntry, Result, StoredRun, Tally};
+use tidepost_wire::{ApplyName, HostWord, Message, Reach, Run, ServerName, Start, StreamName, StreamRef, StreamState};
 
 use super::fold;
-use crate::protocol::Changed;
 use crate::protocol::context::{Context, Effect};
 use crate::protocol::origin::Waiters;
+use crate::protocol::{Changed, recovery};
 use crate::{Event, Step};
 
 pub(crate) struct Replica {
     host: ServerName,
     following: Following,
+    reach: Reach,
     /// The whole FIFO, by number, without the payloads. The host's share bounds it.
     held: BTreeMap<u64, HeldRun>,
     by_stream: BTreeMap<StreamName, VecDeque<u64>>,
@@ -36,6 +37,7 @@ impl Replica {
         let end = runs.last().map_or(following.fifo_start, |last| last.number + 1);
         let mut replica = Self {
             host: host.clone(),
+            reach: following.reach,
             following,
             held: BTreeMap::new(),
             by_stream: BTreeMap::new(),
@@ -89,10 +91,16 @@ impl Replica {
     pub(super) fn update(&mut self, cx: &mut Context, change: impl FnOnce(&mut Following)) {
         let before = self.following.clone();
         self.following.fifo_start = self.held.keys().next().copied().unwrap_or(self.end);
+        self.following.reach = self.reach;
         change(&mut self.following);
         if self.following != before {
             cx.store.set_following(&self.host, &self.following);
         }
+    }
+
+    /// It is stored with the next change, which the commit of its runs brings.
+    pub(super) fn note_reach(&mut self, reach: Reach) {
+        self.reach = reach;
     }
 
     /// With no cursor, the next connection starts from our marks.
@@ -108,7 +116,7 @@ impl Replica {
         }
     }
 
-    fn runs_of(&self, stream: &StreamName) -> impl DoubleEndedIterator<Item = &HeldRun> {
+    pub(super) fn runs_of(&self, stream: &StreamName) -> impl DoubleEndedIterator<Item = &HeldRun> {
         self.by_stream.get(stream).into_iter().flatten().map(|number| &self.held[number])
     }
 
@@ -120,7 +128,14 @@ impl Replica {
     }
 
     /// Step 5. Gives the run's number in the FIFO.
-    pub(super) fn hold(&mut self, cx: &mut Context, run: &Run, stored: StoredRun, after: StreamState) -> u64 {
+    pub(super) fn hold(
+        &mut self,
+        cx: &mut Context,
+        run: &Run,
+        stored: StoredRun,
+        after: StreamState,
+        start: Option<Start>,
+    ) -> u64 {
         let records = run.deltas().map(|(_, delta)| u64::from(delta.records().count())).sum();
         let held = HeldRun {
             number: self.end,
@@ -130,6 +145,7 @@ impl Replica {
             run: stored,
             life: after.life,
             notice: None,
+            start,
         };
         cx.store.hold_run(&held);
         self.remember(held);
@@ -164,6 +180,7 @@ impl Replica {
             // Otherwise it is about to commit, and if a crash comes first the host repeats it.
             if cx.store.paused() {
                 cx.store.hold_run(held);
+                self.update(cx, |_| {});
             }
         }
     }
@@ -179,21 +196,28 @@ impl Replica {
         };
         let mut changed = Vec::new();
         for name in mem::take(&mut self.noticed) {
-            let mut state = None;
+            let (mut state, mut bytes) = (None::<StreamState>, 0);
             while let spent = fold::is_spent(cx)
                 && let Some(held) =
                     self.dequeue(cx, &name, |queue, all| queue.pop_front_if(|n| may_commit(&all[n], spent)))
             {
+                if let Some(start) = &held.start {
+                    let head = state.map_or_else(|| cx.store.stream_state(&held.run.stream), Ok)?;
+                    recovery::skip_to(cx, head.mark.place, &held.run, start, held.life.as_ref())?;
+                }
                 state = Some(held.state_after());
-                records += held.records;
+                (records, bytes) = (records + held.records, bytes + held.run.payload.length());
+                let numbers = held.slots.clone().filter(|number| held.run.withheld.binary_search(number).is_err());
+                cx.store.revive(&self.host, numbers.map(|number| held.run.placement.lane.delta(number)))?;
                 if let Some(name) = apply_of(&held) {
                     fold::committing(cx, name, &held.run, held.records)?;
                 }
-                cx.store.append_history(held.run, held.notice.expect("only a run with a notice is picked"));
+                let notice = held.notice.expect("only a run with a notice is picked");
+                cx.store.append_history(HistoryEntry { run: held.run, notice, time: cx.now.wall });
             }
             if let Some(state) = state {
                 let (stream, index) = (name.at(&self.host), state.mark.place.index);
-                cx.store.set_stream_state(stream.clone(), state.clone());
+                cx.store.set_stream_state(stream.clone(), state.clone(), bytes)?;
                 waiters.copied(cx, &stream, index);
                 changed.push(Changed { stream, newest: Some((cx.store.position(), state)) });
             }
@@ -215,10 +239,7 @@ impl Replica {
     /// set aside.
     pub(super) fn break_stream(&mut self, cx: &mut Context, broken: Broken) -> Result<()> {
         let stream = &broken.stream;
-        if cx.store.broken(stream)?.is_none() {
-            cx.store.mark_broken(&broken);
-            // So that it is listed even if nothing of it had committed.
-            cx.store.set_stream_state(stream.clone(), cx.store.stream_state(stream)?);
+        if cx.store.mark_broken(&broken)? {
             cx.after_sync(Effect::Report(Event::Broken { stream: stream.clone(), reason: broken.reason }));
         }
         while let Some(held) = self.dequeue(cx, &stream.name, |queue, _| queue.pop_back()) {
@@ -244,6 +265,15 @@ impl Replica {
             self.discard(cx, oldest)?;
         }
         Ok(())
+    }
+
+    /// Drops the runs that have no notice, since a host that has lost data may not stand by them. Tells whether that
+    /// leaves none: the others are about to commit.
+    pub(crate) fn discard_tentative(&mut self, cx: &mut Context) -> Result<bool> {
+        let tentative: Vec<_> =
+            self.held.values().filter(|held| held.notice.is_none()).map(|held| held.number).collect();
+        tentative.into_iter().try_for_each(|number| self.discard(cx, number))?;
+        Ok(self.held.is_empty())
     }
 
     /// Drops the runs of a stream whose copy is being deleted, and the cursor, which vouches for that copy.

@@ -23,7 +23,7 @@ pub(crate) fn admit(
         return Err(Trouble::Link { reason: "misaddressed", detail });
     }
     batch.verify(&settings.key)?;
-    let admitted = mark(cx, origin, header.lane)?;
+    let admitted = lane_mark(cx, origin, header.lane)?;
     if batch.last().number <= admitted {
         cx.report(Event::Duplicates { from: origin.clone(), deltas: batch.delta_count() });
         return teller.expect(&batch);
@@ -31,7 +31,7 @@ pub(crate) fn admit(
     ensure(batch.first().number == admitted + 1, "a batch is not the next in its lane")?;
     // The origin has the outcomes of every lane before the first that it offered.
     if let Some(DeltaId { lane, number }) = header.follows.filter(|_| !teller.starts_with(header.lane)) {
-        ensure(mark(cx, origin, lane)? >= number, "a lane began before the one that it follows was whole")?;
+        ensure(lane_mark(cx, origin, lane)? >= number, "a lane began before the one that it follows was whole")?;
     }
     teller.expect(&batch)?;
     let mut refused = Vec::new();
@@ -63,7 +63,7 @@ fn refusal(cx: &Context, grants: &Grants, stream: &StreamName, delta: &Delta) ->
 }
 
 /// How far a lane of `origin` has entered the FIFO.
-fn mark(cx: &Context, origin: &ServerName, lane: LaneId) -> Result<u64, Trouble> {
+pub(crate) fn lane_mark(cx: &Context, origin: &ServerName, lane: LaneId) -> Result<u64, Trouble> {
     let Some(lane) = cx.store.lane(lane)? else {
         return Ok(0);
     };
@@ -76,7 +76,7 @@ fn mark(cx: &Context, origin: &ServerName, lane: LaneId) -> Result<u64, Trouble>
 pub(crate) fn held_of_lanes(cx: &mut Context, origin: &ServerName, offers: &[LaneOffer]) -> Result<Vec<u64>, Trouble> {
     let mut held = Vec::with_capacity(offers.len());
     for &LaneOffer { lane, floor, .. } in offers {
-        let admitted = mark(cx, origin, lane)?;
+        let admitted = lane_mark(cx, origin, lane)?;
         if admitted < floor {
             cx.store.set_lane(lane, &Lane { origin: origin.clone(), host: cx.name().clone(), admitted: floor });
             cx.report(Event::LaneGap { origin: origin.clone(), through: lane.delta(floor) });

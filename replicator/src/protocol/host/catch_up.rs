@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::Result;
-use tidepost_wire::{Frame, Mark, Place, StreamName};
+use tidepost_queues::{Result, Until};
+use tidepost_wire::{Frame, Mark, Place, Position, ServerName, StreamName};
 
 use super::rotation::Rotation;
 use super::view::View;
-use crate::protocol::ConnectionId;
 use crate::protocol::context::{Context, Trouble, ensure};
+use crate::protocol::{ConnectionId, recovery};
 
 /// Streams that are looked at in one step.
 const STREAMS: usize = 256;
@@ -38,35 +38,43 @@ impl CatchUp {
         }
     }
 
-    /// Takes a page of marks, and gives the streams whose marks are not in our history.
+    /// Takes a page of marks, and gives the frames that tell of streams whose marks have left our history or come back to it.
     pub(super) fn marks(
         &mut self,
         cx: &Context,
         view: &View,
         (page, more): (u64, bool),
-        marks: Vec<(StreamName, Mark)>,
-    ) -> Result<Vec<StreamName>, Trouble> {
+        marks: Vec<(StreamName, Mark, bool)>,
+    ) -> Result<Vec<Frame>, Trouble> {
         if page != self.pages || !self.asked {
             return Ok(Vec::new());
         }
-        let names = self.listed.iter().chain(marks.iter().map(|(name, _)| name));
+        let names = self.listed.iter().chain(marks.iter().map(|(name, ..)| name));
         ensure(names.is_sorted_by(|a, b| a < b) && !(more && marks.is_empty()), "marks are out of order")?;
-        let through = marks.last().filter(|_| more).map(|(name, _)| name.clone());
-        let (mut places, mut diverged) = (BTreeMap::new(), Vec::new());
-        for (name, mark) in marks.into_iter().filter(|(name, mark)| view.has(name) && mark.place.index > 0) {
-            let entry = cx.store.history_ending_at(&name.at(cx.name()), mark.place)?;
-            let is_ours = entry.is_some_and(|entry| entry.run.after == mark);
+        let through = marks.last().filter(|_| more).map(|(name, ..)| name.clone());
+        let (mut places, mut verdicts) = (BTreeMap::new(), Vec::new());
+        for (name, mark, had_diverged) in marks.into_iter().filter(|(name, ..)| view.has(name)) {
+            // A mark in what is gone from here cannot be checked. Unless it is in doubt, the copy goes on after a gap.
+            let is_ours = cx.store.passes_through(&name.at(cx.name()), &mark)?.unwrap_or(!had_diverged);
             if !is_ours {
-                diverged.push(name.clone());
+                verdicts.push(Frame::Diverged(name.clone()));
+            } else if had_diverged {
+                verdicts.push(Frame::Agreed(name.clone()));
             }
-            places.insert(name, is_ours.then_some(mark.place));
+            places.extend((mark.place.index > 0).then(|| (name, is_ours.then_some(mark.place))));
         }
         (self.pages, self.asked, self.page) = (page + 1, false, Some(Page { places, through }));
-        Ok(diverged)
+        Ok(verdicts)
     }
 
-    /// Adds the next few streams to `rotation`, and tells whether they were the last.
-    pub(super) fn list(&mut self, cx: &mut Context, view: &View, rotation: &mut Rotation) -> Result<bool> {
+    /// Adds the next few streams to `rotation`, and tells whether they were the last. `from` is where the follower's
+    /// copies begin, if it follows from now.
+    pub(super) fn list(
+        &mut self,
+        cx: &mut Context,
+        (follower, view, from): (&ServerName, &View, Option<Position>),
+        rotation: &mut Rotation,
+    ) -> Result<bool> {
         let Some(page) = self.page.as_ref().filter(|_| rotation.has_room()) else {
             return Ok(false);
         };
@@ -75,9 +83,21 @@ impl CatchUp {
         let ends_page = rows.len() < STREAMS;
         self.listed = if ends_page { page.through.clone() } else { rows.last().map(|row| row.stream.name.clone()) };
         for row in rows.into_iter().filter(|row| view.has(&row.stream.name)) {
-            let place = page.places.get(&row.stream.name).copied().unwrap_or(Some(Place::default()));
-            if let Some(place) = place.filter(|place| *place < row.state.mark.place) {
-                rotation.add_runs_after(cx, row.stream.name, place)?;
+            let (marked, stream) = (page.places.get(&row.stream.name).copied(), row.stream);
+            let Some(place) = marked.unwrap_or(Some(Place::default())) else { continue };
+            if cx.store.is_broken(&stream)?
+                && cx.store.broken(&stream)?.is_some_and(|broken| broken.until == Until::Agrees(follower.clone()))
+                && !cx.store.is_forgetting(&stream)?
+            {
+                recovery::stand_by_own_branch(cx, &stream)?;
+            }
+            let from = from.filter(|_| marked.is_none());
+            let last_before =
+                from.map(|from| cx.store.last_run_through(&stream, cx.store.missing(&stream)?.floor(), from));
+            match last_before.transpose()?.flatten() {
+                Some(position) => rotation.join(stream.name, position),
+                None if place < row.state.mark.place => rotation.add_runs_after(cx, stream.name, place)?,
+                None => {}
             }
         }
         cx.busy |= !ends_page;

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tidepost_queues::{Result, StoreError, Tally};
+use tidepost_queues::{HistoryEntry, Result, StoreError, Tally};
 use tidepost_wire::{
-    AppliedRun, Cursor, Frame, Hello, HostWord, Mark, Message, Position, ServerName, StreamName, Timestamp, limits,
+    AppliedRun, Cursor, Frame, Hash, Hello, HostWord, Mark, Message, Place, Position, Reach, ServerName, Start,
+    StreamName, Timestamp, limits,
 };
 
 use super::Lag;
@@ -26,6 +27,8 @@ const BUDGET: u64 = 1024;
 struct Fed {
     words: Vec<HostWord>,
     cursor: Option<Cursor>,
+    /// The host's commit index when the notices first left.
+    reach: Reach,
     /// Its notices may leave once the commit index is on disk through here.
     needs: Position,
     /// The data offset at which it ends.
@@ -34,10 +37,18 @@ struct Fed {
     time: Option<Timestamp>,
 }
 
+/// What there is to send of one position.
+enum Offer {
+    Run(Box<HistoryEntry>, Option<Start>),
+    /// It has been trimmed or deleted. It ended here, if that is still known.
+    Gone(Option<Place>),
+}
+
 pub(crate) struct Feeder {
     connection: ConnectionId,
     follower: ServerName,
     view: View,
+    view_hash: Hash,
     catch_up: Option<CatchUp>,
     rotation: Rotation,
     /// Whether the next message takes the streams in rotation.
@@ -66,15 +77,18 @@ impl Feeder {
         lag: &mut Lag,
     ) -> Result<Self> {
         let view = View::new(settings.grants.read.clone(), hello.follow.clone());
+        // A follower that has just chosen to follow from now must say of which streams it has no copy.
+        let needs_marks = lag.is_far_past_its_cursor() || (hello.follows_from_now && lag.from.is_none());
         let known = match hello.cursor {
-            Some(cursor) if view.knows(cx, &cursor)? && !lag.is_far_past_its_cursor() => Some(cursor.position),
+            Some(cursor) if view.knows(cx, &cursor)? && !needs_marks => Some(cursor.reach.position),
             _ => None,
         };
         let start = known.unwrap_or(cx.store.position());
-        lag.restart(cx, &view, known.unwrap_or_default());
+        lag.restart(cx, &view, known.unwrap_or_default(), hello.follows_from_now);
         Ok(Self {
             connection,
             follower: hello.from.clone(),
+            view_hash: view.hash(cx),
             view,
             catch_up: known.is_none().then(CatchUp::default),
             rotation: Rotation::after(start),
@@ -94,13 +108,15 @@ impl Feeder {
         &mut self,
         cx: &mut Context,
         page: (u64, bool),
-        marks: Vec<(StreamName, Mark)>,
+        marks: Vec<(StreamName, Mark, bool)>,
     ) -> Result<(), Trouble> {
         if let Some(catch_up) = &mut self.catch_up {
-            for stream in catch_up.marks(cx, &self.view, page, marks)? {
-                let detail = format!("its copy of {} is not part of the history here", stream.at(cx.name()));
-                cx.report(Event::Refused { peer: Some(self.follower.clone()), reason: "diverged", detail });
-                cx.send(self.connection, Frame::Diverged(stream));
+            for verdict in catch_up.marks(cx, &self.view, page, marks)? {
+                if let Frame::Diverged(stream) = &verdict {
+                    let detail = format!("its copy of {} is not part of the history here", stream.at(cx.name()));
+                    cx.report(Event::Refused { peer: Some(self.follower.clone()), reason: "diverged", detail });
+                }
+                cx.send(self.connection, verdict);
             }
         }
         Ok(())
@@ -115,40 +131,46 @@ impl Feeder {
         send: impl FnOnce(&mut Context, &Message) -> u64,
     ) -> Result<bool> {
         self.look_ahead(cx, lag)?;
-        let (mut runs, mut fed) = (Vec::new(), Fed::default());
-        while let Some(position) = self.rotation.next(self.in_turn).filter(|_| runs.len() < limits::BATCH_RUNS) {
-            let entry = cx.store.history_at(position)?;
-            if !runs.is_empty() && (fed.tally + entry.run.tally()).bytes > target {
-                break;
-            }
-            match cx.store.read_run_bytes(&entry.run) {
-                Ok(run) => runs.push(AppliedRun { run, placement: entry.run.placement.clone() }),
-                Err(error @ StoreError::Damaged(_)) => {
-                    let (stream, version) = (&entry.run.stream, entry.run.placement.before.place.version);
-                    let detail = format!("{stream} cannot be sent beyond version {version}: {error}");
-                    cx.report(Event::Unsendable { peer: self.follower.clone(), detail: detail.clone() });
-                    self.damage.get_or_insert(detail);
-                    self.rotation.hold_back(position);
-                    continue;
+        let (mut runs, mut fed, mut passed) = (Vec::new(), Fed::default(), 0);
+        while let Some(position) = self.rotation.next(self.in_turn).filter(|_| runs.len() + passed < limits::BATCH_RUNS)
+        {
+            match self.offer(cx, position) {
+                Ok(Offer::Run(entry, _)) if !runs.is_empty() && (fed.tally + entry.run.tally()).bytes > target => break,
+                Ok(Offer::Run(entry, start)) => {
+                    let run = match cx.store.read_run_bytes(&entry.run) {
+                        Err(error @ StoreError::Damaged(_)) => {
+                            self.hold_back(cx, position, &error)?;
+                            continue;
+                        }
+                        run => run?,
+                    };
+                    self.rotation.pass(cx, position, Some(entry.run.after.place), self.in_turn)?;
+                    (fed.tally, fed.needs) = (fed.tally + entry.run.tally(), fed.needs.max(position));
+                    fed.time.get_or_insert(entry.run.placement.time);
+                    fed.words.push(entry.notice);
+                    runs.push(AppliedRun { run, start, placement: entry.run.placement });
                 }
+                Ok(Offer::Gone(place)) => {
+                    self.rotation.pass(cx, position, place, self.in_turn)?;
+                    passed += 1;
+                }
+                Err(error @ StoreError::Damaged(_)) => self.hold_back(cx, position, &error)?,
                 Err(error) => return Err(error),
             }
-            self.rotation.sent(cx, position, &entry, self.in_turn)?;
-            (fed.tally, fed.needs) = (fed.tally + entry.run.tally(), fed.needs.max(position));
-            fed.time.get_or_insert(entry.run.placement.time);
-            fed.words.push(entry.notice);
         }
         self.in_turn = !self.in_turn && !self.rotation.is_empty();
 
         let through =
             Some(self.rotation.sent_through()).filter(|at| self.catch_up.is_none() && *at >= self.first_cursor);
         let cursor_is_due = through.is_some_and(|at| self.told.is_none_or(|told| at.0 >= told.0 + BUDGET));
-        if runs.is_empty() && !cursor_is_due {
+        // The follower's lag has counted what was passed over, and only a cursor takes that off.
+        if runs.is_empty() && !cursor_is_due && (passed == 0 || through.is_none()) {
+            cx.busy |= passed > 0;
             return Ok(false);
         }
         if let Some(through) = through {
             (self.told, fed.needs) = (Some(through), fed.needs.max(through));
-            fed.cursor = Some(self.view.cursor_at(cx, through)?);
+            fed.cursor = Some(Cursor { view: self.view_hash, reach: cx.store.reach(through)? });
         }
         fed.end = send(cx, &Message::History(runs));
         if fed.tally.deltas > 0 {
@@ -158,11 +180,45 @@ impl Feeder {
         Ok(true)
     }
 
+    fn offer(&self, cx: &Context, position: Position) -> Result<Offer> {
+        let entry = match cx.store.history_if_kept(position) {
+            Err(StoreError::Damaged(_)) if self.is_given_up(cx, position)? => None,
+            entry => entry?,
+        };
+        let Some(entry) = entry else { return Ok(Offer::Gone(None)) };
+        let (run, missing) = (&entry.run, cx.store.missing(&entry.run.stream)?);
+        let start = if missing.hides(run) {
+            return Ok(Offer::Gone(Some(run.after.place)));
+        } else if self.rotation.is_joining(&run.stream.name) {
+            let life = run.life_before(&cx.store.stream_state(&run.stream)?);
+            Some(Start { life, floor: run.after.place.version, is_chosen: true })
+        } else {
+            cx.store.start_of(&missing, run)?
+        };
+        Ok(Offer::Run(entry.into(), start))
+    }
+
+    fn is_given_up(&self, cx: &Context, position: Position) -> Result<bool> {
+        cx.store.summary_at(position)?.map_or(Ok(true), |run| cx.store.is_given_up(&run.stream, position))
+    }
+
+    fn hold_back(&mut self, cx: &mut Context, position: Position, error: &StoreError) -> Result<()> {
+        let stream = cx.store.summary_at(position)?.map_or("a stream".into(), |run| run.stream.to_string());
+        let version =
+            cx.store.history_if_kept(position).ok().flatten().map(|entry| entry.run.placement.before.place.version);
+        let beyond = version.map_or("in full".into(), |version| format!("beyond version {version}"));
+        let detail = format!("{stream} cannot be sent {beyond}: {error}");
+        cx.report(Event::Unsendable { peer: self.follower.clone(), detail: detail.clone() });
+        self.damage.get_or_insert(detail);
+        self.rotation.hold_back(position);
+        Ok(())
+    }
+
     /// Finds more runs for the follower: by its marks first, and then in the commit index. It stays
     /// within what `lag` has counted, so that nothing is taken off that before it was put on.
     fn look_ahead(&mut self, cx: &mut Context, lag: &Lag) -> Result<()> {
         if let Some(catch_up) = &mut self.catch_up {
-            if !catch_up.list(cx, &self.view, &mut self.rotation)? {
+            if !catch_up.list(cx, (&self.follower, &self.view, lag.from), &mut self.rotation)? {
                 return Ok(());
             }
             self.catch_up = None;
@@ -179,14 +235,15 @@ impl Feeder {
     }
 
     /// Sends the control frames that are due. Data has left through offset `sent`.
-    pub(crate) fn notify(&mut self, cx: &mut Context, sent: u64) {
+    pub(crate) fn notify(&mut self, cx: &mut Context, sent: u64) -> Result<()> {
         if let Some(catch_up) = &mut self.catch_up {
             catch_up.ask(cx, self.connection);
         }
-        while let Some(fed) = self.fed.get((self.noticed - self.committed) as usize)
+        while let Some(fed) = self.fed.get_mut((self.noticed - self.committed) as usize)
             && fed.needs <= cx.committed
             && fed.end <= sent
         {
+            fed.reach = cx.store.reach(cx.committed)?;
             cx.send(self.connection, fed.notices(self.noticed));
             self.noticed += 1;
         }
@@ -204,9 +261,14 @@ impl Feeder {
             && self.rotation.is_empty()
             && self.damage.is_none()
             && self.fed.back().is_none_or(|last| last.end <= sent);
-        if self.replaying.take_if(|end| all_sent && *end <= cx.store.host_fifo().start).is_some() {
+        if self
+            .replaying
+            .take_if(|end| all_sent && *end <= cx.store.host_fifo().start && cx.store.staged() == 0)
+            .is_some()
+        {
             cx.after_sync(Effect::Say(self.connection, Frame::Replayed));
         }
+        Ok(())
     }
 
     /// The follower has committed this many messages. Gives the deltas that are new among them.
@@ -221,7 +283,7 @@ impl Feeder {
             deltas += fed.tally.deltas;
             lag.took(fed.tally, fed.needs, self.fed.iter().find_map(|next| next.time));
             if let Some(cursor) = fed.cursor {
-                lag.reached(cx, cursor.position, self.first_cursor);
+                lag.reached(cx, cursor.reach.position, self.first_cursor);
             }
         }
         Ok(deltas)
@@ -246,6 +308,6 @@ impl Feeder {
 
 impl Fed {
     fn notices(&self, message: u64) -> Frame {
-        Frame::Notices { message, words: self.words.clone(), cursor: self.cursor }
+        Frame::Notices { message, words: self.words.clone(), cursor: self.cursor, reach: self.reach }
     }
 }

@@ -6,7 +6,7 @@ use tidepost_wire::{Change, Condition, Delta, Outcome, Place, Producer, Rejectio
 
 /// What a stream has on record under a delta's conditions.
 #[derive(Default)]
-pub(super) struct Record {
+pub(crate) struct Record {
     used: Option<UsedKey>,
     last_write: Option<LastWrite>,
     last_sequence: Option<Bytes>,
@@ -31,7 +31,7 @@ impl Record {
     }
 
     /// Puts on record a delta that has committed, and has brought its stream to `tail`.
-    pub(super) fn keep(store: &mut Store, stream: &StreamRef, tail: Tail, delta: &Delta) {
+    pub(crate) fn keep(store: &mut Store, stream: &StreamRef, tail: Tail, delta: &Delta) {
         if let Some(key) = delta.idempotency_key() {
             store.set_used_key(stream, key, &UsedKey { content: delta.content(), tail });
         }

@@ -1,7 +1,7 @@
 //! What one follower has yet to take. It is counted in memory, so a dead follower costs no writes.
 
 use tidepost_queues::{FollowerCursor, Result, Tally};
-use tidepost_wire::{Pattern, Position, ServerName, Timestamp};
+use tidepost_wire::{Pattern, Position, ServerName, StreamName, Timestamp};
 
 use super::view::View;
 use crate::protocol::context::Context;
@@ -16,6 +16,8 @@ pub(crate) struct Lag {
     view: View,
     /// The follower has committed the view through here.
     committed: Position,
+    /// Where its copies begin, if it follows from now.
+    pub(super) from: Option<Position>,
     /// `tally` is what the view holds after `committed` and through here.
     counted: Position,
     tally: Tally,
@@ -28,24 +30,38 @@ pub(crate) struct Lag {
 
 impl Lag {
     pub(crate) fn load(cx: &Context, follower: &ServerName, read: &[Pattern]) -> Result<Self> {
-        let (follow, committed) = match cx.store.follower_cursor(follower)? {
-            Some(cursor) if cursor.read == read => (cursor.follow, cursor.committed),
+        let (follow, committed, from) = match cx.store.follower_cursor(follower)? {
+            Some(cursor) if cursor.read == read => (cursor.follow, cursor.committed, cursor.from),
             // Other grants void the cursor. What the follower holds is not known until it says.
-            Some(cursor) => (cursor.follow, Position(0)),
-            None => (vec![Pattern::all()], Position(0)),
+            Some(cursor) => (cursor.follow, Position(0), cursor.from),
+            None => (vec![Pattern::all()], Position(0), None),
         };
-        Ok(Self::new(follower.clone(), View::new(read.to_vec(), follow), committed))
+        Ok(Self { from, ..Self::new(follower.clone(), View::new(read.to_vec(), follow), committed) })
     }
 
     fn new(follower: ServerName, view: View, committed: Position) -> Self {
         let (tally, past_cursor) = Default::default();
-        Self { follower, view, committed, counted: committed, tally, oldest: None, newest: committed, past_cursor }
+        Self {
+            follower,
+            view,
+            committed,
+            from: None,
+            counted: committed,
+            tally,
+            oldest: None,
+            newest: committed,
+            past_cursor,
+        }
     }
 
     /// Counts again from `committed`.
-    pub(super) fn restart(&mut self, cx: &mut Context, view: &View, committed: Position) {
-        let moved = self.view != *view || self.committed != committed;
-        *self = Self::new(self.follower.clone(), view.clone(), committed);
+    pub(super) fn restart(&mut self, cx: &mut Context, view: &View, committed: Position, from_now: bool) {
+        let from = from_now.then(|| self.from.unwrap_or(cx.committed));
+        if from != self.from {
+            cx.store.hurry();
+        }
+        let moved = self.view != *view || self.committed != committed || self.from != from;
+        *self = Self { from, ..Self::new(self.follower.clone(), view.clone(), committed) };
         if moved {
             self.save(cx);
         }
@@ -62,8 +78,8 @@ impl Lag {
     pub(super) fn reached(&mut self, cx: &mut Context, position: Position, start: Position) {
         // After a filling from marks, the tally still holds what the follower had all along.
         if self.newest <= position || self.committed < start {
-            let past_cursor = self.past_cursor;
-            *self = Self { past_cursor, ..Self::new(self.follower.clone(), self.view.clone(), position) };
+            let (past_cursor, from) = (self.past_cursor, self.from);
+            *self = Self { past_cursor, from, ..Self::new(self.follower.clone(), self.view.clone(), position) };
         }
         if self.past_cursor.1 <= position {
             self.past_cursor.0 = 0;
@@ -82,7 +98,10 @@ impl Lag {
 
     fn save(&self, cx: &mut Context) {
         let (read, follow) = (self.view.read.clone(), self.view.follow.clone());
-        cx.store.set_follower_cursor(&self.follower, &FollowerCursor { read, follow, committed: self.committed });
+        cx.store.set_follower_cursor(
+            &self.follower,
+            &FollowerCursor { read, follow, committed: self.committed, from: self.from },
+        );
     }
 
     pub(crate) fn count(&mut self, cx: &mut Context) -> Result<()> {
@@ -92,8 +111,8 @@ impl Lag {
         }
         for position in (self.counted.0 + 1..=head.0.min(self.counted.0 + BUDGET)).map(Position) {
             if let Some(run) = self.view.run_at(cx, position)? {
-                self.tally += run.tally();
-                self.oldest.get_or_insert(run.placement.time);
+                self.tally += run.tally;
+                self.oldest.get_or_insert(run.time);
                 self.newest = position;
             }
             self.counted = position;
@@ -105,6 +124,11 @@ impl Lag {
     /// The position that the follower has to reach, once that has been counted.
     pub(crate) fn goal(&self, cx: &Context) -> Option<Position> {
         (self.counted >= cx.store.position()).then_some(self.newest)
+    }
+
+    /// Whether the follower may have yet to take the run of this stream at `position`.
+    pub(crate) fn needs(&self, stream: &StreamName, position: Position) -> bool {
+        position > self.committed && self.view.has(stream)
     }
 
     /// What waits, and when the oldest of it was taken in.

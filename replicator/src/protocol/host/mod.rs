@@ -2,8 +2,10 @@
 
 mod admit;
 mod catch_up;
+mod damage;
 mod feeder;
 mod fifo;
+mod hindsight;
 mod judge;
 mod lag;
 mod rotation;
@@ -11,8 +13,9 @@ mod rules;
 mod teller;
 mod view;
 
-pub(super) use admit::{admit, held_of_lanes};
+pub(super) use admit::{admit, held_of_lanes, lane_mark};
 pub(super) use feeder::Feeder;
 pub(super) use fifo::HostFifo;
+pub(super) use judge::Record;
 pub(super) use lag::Lag;
 pub(super) use teller::Teller;

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 
-use tidepost_queues::{HistoryEntry, Result};
+use tidepost_queues::Result;
 use tidepost_wire::{Place, Position, StreamName};
 
 use crate::protocol::context::Context;
@@ -21,6 +21,10 @@ struct Waiting {
     /// Never empty, unless the stream is held back.
     runs: VecDeque<Position>,
     has_more: bool,
+    /// The runs that end at or before this have been dealt with.
+    passed: Place,
+    /// Whether the follower chose to go without the next run's records and all before them.
+    is_joining: bool,
 }
 
 #[derive(Default)]
@@ -48,15 +52,33 @@ impl Rotation {
         match self.streams.get_mut(stream) {
             Some(waiting) if waiting.has_more || waiting.runs.len() == RUNS => waiting.has_more = true,
             Some(waiting) => waiting.runs.push_back(self.scanned),
-            None => self.wait(stream.clone(), Waiting { runs: [self.scanned].into(), has_more: false }),
+            None => self.wait(stream.clone(), Waiting { runs: [self.scanned].into(), ..Waiting::default() }),
         }
     }
 
-    /// Adds the scanned runs of a stream that come after `place`.
+    /// Adds the scanned runs of a stream that come after `place` and are still there.
     pub(super) fn add_runs_after(&mut self, cx: &Context, stream: StreamName, place: Place) -> Result<()> {
-        let mut runs = cx.store.history_after(&stream.at(cx.name()), place, RUNS)?;
-        runs.retain(|position| *position <= self.scanned);
-        self.wait(stream, Waiting { has_more: runs.len() == RUNS, runs: runs.into() });
+        self.refill(cx, stream, place, Position(0))
+    }
+
+    /// Adds a stream for a follower that wants only what comes after its run at `position`.
+    pub(super) fn join(&mut self, stream: StreamName, position: Position) {
+        self.wait(stream, Waiting { runs: [position].into(), has_more: true, is_joining: true, ..Waiting::default() });
+    }
+
+    pub(super) fn is_joining(&self, stream: &StreamName) -> bool {
+        self.streams.get(stream).is_some_and(|waiting| waiting.is_joining)
+    }
+
+    fn refill(&mut self, cx: &Context, name: StreamName, place: Place, after: Position) -> Result<()> {
+        let stream = name.at(cx.name());
+        let passed = cx.store.missing(&stream)?.skip(place);
+        let mut runs = cx.store.history_after(&stream, passed, RUNS)?;
+        // Only a section that cannot be read gives runs again. The first of them then holds the stream back.
+        let has_more = runs.last().is_some_and(|last| *last < self.scanned);
+        let is_unreadable = runs.last().is_some_and(|last| *last <= after);
+        runs.retain(|position| *position <= self.scanned && (is_unreadable || *position > after));
+        self.wait(name, Waiting { has_more, runs: runs.into(), passed, is_joining: false });
         Ok(())
     }
 
@@ -77,8 +99,8 @@ impl Rotation {
         later.chain(&self.streams).find_map(|(_, waiting)| waiting.runs.front().copied())
     }
 
-    /// Moves past `entry`, which [`Rotation::next`] gave as `position`.
-    pub(super) fn sent(&mut self, cx: &Context, position: Position, entry: &HistoryEntry, in_turn: bool) -> Result<()> {
+    /// Moves past what [`Rotation::next`] gave as `position`. It ends at `place`, unless it has been erased.
+    pub(super) fn pass(&mut self, cx: &Context, position: Position, place: Option<Place>, in_turn: bool) -> Result<()> {
         let Some((stream, mut waiting)) =
             self.by_next_run.remove(&position).and_then(|name| self.streams.remove_entry(&name))
         else {
@@ -88,8 +110,9 @@ impl Rotation {
             self.last_turn = Some(stream.clone());
         }
         waiting.runs.pop_front();
+        (waiting.passed, waiting.is_joining) = (place.unwrap_or(waiting.passed), false);
         if waiting.runs.is_empty() && waiting.has_more {
-            return self.add_runs_after(cx, stream, entry.run.after.place);
+            return self.refill(cx, stream, waiting.passed, position);
         }
         self.wait(stream, waiting);
         Ok(())
@@ -98,7 +121,7 @@ impl Rotation {
     /// Sends no more of the stream whose run at `position` cannot be read.
     pub(super) fn hold_back(&mut self, position: Position) {
         if let Some(stream) = self.by_next_run.remove(&position) {
-            self.streams.insert(stream, Waiting { runs: VecDeque::new(), has_more: true });
+            self.streams.insert(stream, Waiting { has_more: true, ..Waiting::default() });
             self.held_back = Some(self.held_back.map_or(position, |first| first.min(position)));
         }
     }

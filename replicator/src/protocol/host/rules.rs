@@ -34,6 +34,10 @@ pub(super) fn rejection(
     if delta.records().count() == 0 {
         return Ok(None);
     }
+    // A state that has not caught up with the history that came back cannot judge.
+    if cx.store.has_recalled() && cx.store.folded_through(StateOf { stream, since })?.is_some() {
+        return Ok(Some(Rejection::ApplyFailed));
+    }
     let stored = as_stored();
     let objection = apply::run(rules.as_ref(), &mut cx.store, StateOf { stream, since }, &stored)?;
     Ok(objection.map(|objection| match objection {

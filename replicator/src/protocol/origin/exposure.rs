@@ -37,6 +37,24 @@ impl Outbox {
         moves
     }
 
+    /// The offset through which deltas may have been sent.
+    pub(crate) fn exposed_offset(&self, cx: &Context) -> Result<u64> {
+        let (mut low, mut high) = (self.cursors.acked.deltas, self.cursors.end.deltas);
+        while low < high {
+            let batch = cx.store.sent_batch_after(&self.host, low.midpoint(high))?;
+            if self.cursors.may_have_sent(&batch) { low = batch.end.deltas } else { high = batch.start().deltas }
+        }
+        Ok(low)
+    }
+
+    /// After a loss, all that is here may have been sent in the time that is gone.
+    pub(crate) fn doubt(&mut self, cx: &mut Context) {
+        self.cursors.exposed_bytes = self.cursors.end.bytes;
+        cx.store.set_outbox_cursors(&self.host, &self.cursors);
+        cx.store.hurry();
+        self.await_sync(cx);
+    }
+
     /// Takes the mark back to `shipped`, beyond which this connection cannot send. Its welcome showed
     /// that the host has nothing beyond there from an earlier one, and deltas reach it by no other way.
     pub(crate) fn retract(&mut self, cx: &mut Context, shipped: Tally) {

@@ -1,5 +1,6 @@
 //! The server as an origin: step 1, and what it does with outcomes.
 
+mod abandon;
 mod damage;
 mod exposure;
 mod gather;

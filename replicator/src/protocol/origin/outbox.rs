@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, OutboxCursors, Result, SentBatch, Tally, Waits};
+use tidepost_queues::{BatchReceipt, OutboxCursors, Result, SentBatch, Tally};
 use tidepost_wire::{Batch, LaneOffer, Message, Outcomes, ServerName, limits};
 
 use super::gather::Loose;
@@ -35,6 +35,7 @@ pub(crate) struct Outbox {
     pub(super) void_through: u64,
     pub(super) has_found_oldest: bool,
     pub(super) loose: Loose,
+    end_at_start: u64,
     /// Since when the next outcome has been due.
     awaited_since: Duration,
 }
@@ -52,6 +53,7 @@ impl Outbox {
             void_through,
             has_found_oldest,
             loose: Loose::default(),
+            end_at_start: cursors.end.deltas,
             awaited_since,
         };
         outbox.await_sync(cx);
@@ -71,7 +73,6 @@ impl Outbox {
     pub(crate) fn enqueue(&mut self, cx: &mut Context, batch: &Batch) -> Result<()> {
         self.gather_before(cx, batch)?;
         cx.store.enqueue_outbound(batch, cx.now.wall, &mut self.cursors)?;
-        cx.store.set_batch_receipt(batch.last(), BatchReceipt::submitted(batch, Waits::Sent(self.cursors.end.deltas)));
         self.expose(cx);
         self.await_sync(cx);
         cx.after_sync(Effect::Report(Event::Step(Step::Queued)));
@@ -85,13 +86,13 @@ impl Outbox {
 
     /// The lanes for a hello, from that of the last settled delta on.
     pub(crate) fn offers(&self, cx: &Context) -> Result<Vec<Offer>> {
-        let OutboxCursors { settled, end, lane_start, .. } = self.cursors;
+        let OutboxCursors { settled, acked, end, lane_start, .. } = self.cursors;
         let lanes = cx.store.own_lanes(&self.host, lane_start, limits::HELLO_LANES + 1)?;
         let ends = lanes.iter().skip(1).map(|next| next.start).chain([end.deltas]);
         let offers = lanes.iter().zip(ends).take(limits::HELLO_LANES).map(|(own, end)| {
             let length = end - own.start;
-            let floor = settled.deltas.saturating_sub(own.start).min(length);
-            Offer { lane: LaneOffer { lane: own.lane, floor, length }, start: own.start }
+            let [floor, acked] = [settled, acked].map(|cursor| cursor.deltas.saturating_sub(own.start).min(length));
+            Offer { lane: LaneOffer { lane: own.lane, floor, acked, length }, start: own.start }
         });
         Ok(offers.collect())
     }
@@ -179,7 +180,10 @@ impl Outbox {
             offset = batch.end.deltas;
             parts.push((batch, part));
         }
-        ensure(!parts.is_empty(), unexpected).map(|()| parts)
+        // Only the lane of an earlier start can have been longer than it is here.
+        let may_be_longer = self.cursors.newest.is_none_or(|newest| newest.lane != outcomes.lane)
+            || self.cursors.end.deltas == self.end_at_start;
+        ensure(!parts.is_empty() && (outcomes.runs.is_empty() || may_be_longer), unexpected).map(|()| parts)
     }
 
     /// Moves past the oldest unsettled batch. An outcome is an ack too; gives the deltas it acked.

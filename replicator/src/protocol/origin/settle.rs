@@ -31,6 +31,7 @@ impl Settlement<'_> {
         is_copied: impl Fn(&StreamName) -> bool,
     ) -> Result<()> {
         cx.store.settle_batch(self.host, self.last, Some(self.sealed.clone()))?;
+        cx.store.observe_lamport(self.outcomes.lamport);
         let (mut number, mut unheard) = (self.outcomes.first, Vec::new());
         for run in &self.outcomes.runs {
             let (stream, numbers) = (run.stream.at(self.host), number..number + run.outcomes.len() as u64);

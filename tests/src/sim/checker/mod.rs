@@ -10,6 +10,7 @@ mod history;
 mod outcomes;
 mod vouching;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tidepost_queues::Store;
@@ -20,7 +21,8 @@ use tidepost_wire::{Delta, DeltaId, Frame, ServerName, StreamRef};
 use self::balances::Balances;
 pub(super) use self::balances::stored_balances;
 use self::conditions::Conditions;
-use self::history::Histories;
+pub(super) use self::history::Seen;
+use self::history::{Histories, Turn};
 use self::outcomes::Fates;
 use self::vouching::Vouching;
 use super::disk::SimDisk;
@@ -64,8 +66,8 @@ impl Checker {
         self.fates.amending(amendment, id, delta);
     }
 
-    pub(super) fn forgetting(&mut self, name: &ServerName, stream: &StreamRef) {
-        self.histories.forgetting(name, stream);
+    pub(super) fn rewinding(&mut self, name: &ServerName, stream: &StreamRef) {
+        self.histories.rewinding(name, stream);
     }
 
     pub(super) fn sent(&mut self, name: &ServerName, disk: &SimDisk, from: ConnectionId, frame: &Frame) {
@@ -80,22 +82,33 @@ impl Checker {
     pub(super) fn audit(&mut self, name: &ServerName, disk: &SimDisk) {
         let store = synced(name, disk);
         outcomes::fifo_is_unsettled(name, &store);
-        self.histories.audit(name, &store, |stored, run| {
-            self.fates.committed(stored, run);
-            self.conditions.committed(stored, run);
-            self.balances.committed(stored, run);
+        self.histories.audit(name, &store, |turn| {
+            self.fates.turned(&turn);
+            if let Turn::Committed(stored, run) = turn {
+                // What had committed commits again, even if the deltas that its conditions counted on are lost.
+                if !self.fates.has_lost(name) {
+                    self.conditions.committed(stored, run);
+                }
+                self.balances.committed(stored, run);
+            }
         });
         self.balances.audit(name, &store);
     }
 
-    /// The server has lost its disk, and with it what only it held.
-    pub(super) fn wiped(&mut self, name: &ServerName) {
-        self.histories.wiped(name);
-        self.fates.wiped(name);
+    pub(super) fn seen(&self, name: &ServerName) -> Seen {
+        self.histories.seen(name)
     }
 
-    /// Once all has drained: every accepted delta of this origin has had its one outcome.
-    pub(super) fn settled(&self, name: &ServerName, disk: &SimDisk) {
-        self.fates.settled(name, &synced(name, disk));
+    /// The server has lost all that it wrote after it had been `seen`. Only if it is unaware of that may it fork.
+    pub(super) fn put_back(&mut self, name: &ServerName, seen: Seen, is_unaware: bool) {
+        self.histories.put_back(name, seen, is_unaware);
+        self.fates.lost(name, is_unaware);
+    }
+
+    /// Once all has drained: every accepted delta has had its one outcome.
+    pub(super) fn settled<'a>(&mut self, disks: impl Iterator<Item = (&'a ServerName, &'a SimDisk)>) {
+        let stores = disks.map(|(name, disk)| (name.clone(), synced(name, disk))).collect::<BTreeMap<_, _>>();
+        stores.iter().for_each(|(name, store)| self.histories.settle(name, store, |turn| self.fates.turned(&turn)));
+        stores.keys().for_each(|name| self.fates.settled(name, &stores));
     }
 }

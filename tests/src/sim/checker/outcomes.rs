@@ -7,12 +7,15 @@ use tidepost_replicator::protocol::Ticket;
 use tidepost_replicator::{Amendment, Progress, Receipt, Submission};
 use tidepost_wire::{Condition, Delta, DeltaId, Hash, Outcome, Records, Rejection, Run, ServerName, StreamRef};
 
+use super::history::Turn;
 use super::promise;
 
 struct Submitted {
     records: Hash,
     /// An earlier submission had the same idempotency key or producer number, so this one may stand for that one.
     is_repeat: bool,
+    /// Another may stand for this one.
+    has_key: bool,
 }
 
 struct Accepted {
@@ -46,6 +49,9 @@ pub(super) struct Fates {
     dropped: BTreeSet<DeltaId>,
     dropped_contents: BTreeSet<Hash>,
     requeued: BTreeSet<DeltaId>,
+    commits: usize,
+    /// The servers that have lost data.
+    losers: BTreeSet<ServerName>,
 }
 
 impl Fates {
@@ -53,7 +59,8 @@ impl Fates {
         let conditions = submission.key.map(Condition::Once).into_iter().chain(submission.conditions.clone()).collect();
         let key = Delta::new(submission.change.clone(), conditions, Records::none()).repeat_key();
         let is_repeat = key.is_some_and(|key| !self.submitted_keys.insert(*key.as_bytes()));
-        self.submitted.insert(ticket, Submitted { records: submission.records.hash(), is_repeat });
+        self.submitted
+            .insert(ticket, Submitted { records: submission.records.hash(), is_repeat, has_key: key.is_some() });
         self.contents.entry(submission.records.hash()).or_default().0 += 1;
     }
 
@@ -81,12 +88,29 @@ impl Fates {
         self.compare(receipt.id);
     }
 
-    pub(super) fn committed(&mut self, stored: &StoredRun, run: &Run) {
+    pub(super) fn turned(&mut self, turn: &Turn<'_>) {
+        match turn {
+            Turn::Committed(stored, run) => self.committed(stored, run),
+            Turn::Lost(stored, run) => {
+                for (number, delta) in run.deltas() {
+                    self.committed.remove(&stored.placement.lane.delta(number));
+                    self.contents
+                        .entry(delta.records().hash())
+                        .and_modify(|(_, times)| *times = times.saturating_sub(1));
+                    if let Some(key) = delta.idempotency_key() {
+                        self.committed_keys.remove(&(stored.stream.clone(), stored.after.place.since, *key.as_bytes()));
+                    }
+                }
+            }
+        }
+    }
+
+    fn committed(&mut self, stored: &StoredRun, run: &Run) {
         let stream = &stored.stream;
         for (number, delta) in run.deltas() {
             let id = stored.placement.lane.delta(number);
-            let committed =
-                Committed { turn: self.committed.len(), stream: stream.clone(), records: delta.records().hash() };
+            self.commits += 1;
+            let committed = Committed { turn: self.commits, stream: stream.clone(), records: delta.records().hash() };
             promise!(2, self.committed.insert(id, committed).is_none(), "{id} was committed twice");
             if delta.records().count() > 0 {
                 let (submitted, committed) = self.contents.entry(delta.records().hash()).or_default();
@@ -111,7 +135,7 @@ impl Fates {
         let submitted = &self.submitted[&accepted.ticket];
         let is_same = (submitted.records, &accepted.stream) == (committed.records, &committed.stream);
         promise!(2, is_same, "{id} was committed as something else than was submitted");
-        if !submitted.is_repeat {
+        if !submitted.is_repeat && !self.losers.contains(&accepted.stream.host) {
             let turns = self.turns.entry((accepted.origin.clone(), accepted.stream.host.clone())).or_default();
             turns.insert(accepted.ticket, committed.turn);
             let (before, after) = (turns.range(..accepted.ticket).next_back(), turns.range(accepted.ticket..).nth(1));
@@ -120,16 +144,47 @@ impl Fates {
         }
     }
 
-    pub(super) fn wiped(&mut self, name: &ServerName) {
-        self.accepted.retain(|_, accepted| accepted.origin != *name && accepted.stream.host != *name);
-        self.turns.retain(|(origin, host), _| origin != name && host != name);
-        for lost in self.committed.values().filter(|committed| committed.stream.host == *name) {
-            self.contents.entry(lost.records).and_modify(|(_, committed)| *committed = committed.saturating_sub(1));
-        }
-        self.committed.retain(|_, committed| committed.stream.host != *name);
+    /// A server's receipts go with its data. Those of others for its streams stay, unless it may fork.
+    pub(super) fn lost(&mut self, name: &ServerName, is_unaware: bool) {
+        self.accepted.retain(|_, accepted| accepted.origin != *name && !(is_unaware && accepted.stream.host == *name));
+        self.losers.insert(name.clone());
     }
 
-    pub(super) fn settled(&self, origin: &ServerName, store: &Store) {
+    pub(super) fn has_lost(&self, name: &ServerName) -> bool {
+        self.losers.contains(name)
+    }
+
+    /// History comes back to a host stream by stream, so after a loss the order holds within each.
+    fn check_order_in_streams(&self, origin: &ServerName) {
+        let own = self
+            .accepted
+            .iter()
+            .filter(|(_, accepted)| accepted.origin == *origin && !self.submitted[&accepted.ticket].is_repeat);
+        let turns = own.filter_map(|(id, accepted)| {
+            Some(((&accepted.stream, accepted.ticket), (self.committed.get(id)?.turn, id)))
+        });
+        let turns: Vec<_> = turns.collect::<BTreeMap<_, _>>().into_iter().collect();
+        for (((stream, _), (turn, id)), ((next_stream, _), (next_turn, _))) in turns.iter().zip(turns.iter().skip(1)) {
+            promise!(3, stream != next_stream || turn < next_turn, "{id} was committed out of order");
+        }
+    }
+
+    /// Whether a delta that had committed and is not in the history is accounted for: its host has it as a dead letter,
+    /// or it may be a repeat now, or its origin had stopped keeping it.
+    fn is_accounted_for(&self, id: DeltaId, accepted: &Accepted, stores: &BTreeMap<ServerName, Store>) -> bool {
+        let (submitted, host, store) =
+            (&self.submitted[&accepted.ticket], &accepted.stream.host, &stores[&accepted.origin]);
+        let kept = store.sent_batches(host, 0, u64::MAX - 1, usize::MAX).unwrap();
+        stores[host].dead_letter(id).unwrap().is_some()
+            || self.dropped.contains(&id)
+            || submitted.has_key
+            || submitted.records == Records::none().hash()
+            || !kept.iter().any(|batch| batch.holds(id))
+    }
+
+    pub(super) fn settled(&self, origin: &ServerName, stores: &BTreeMap<ServerName, Store>) {
+        let store = &stores[origin];
+        self.check_order_in_streams(origin);
         let hosts = store.dead_queues().unwrap();
         let letters = hosts.iter().flat_map(|queue| store.dead_letters(&queue.host, 0..u64::MAX, usize::MAX).unwrap());
         let letters: BTreeMap<_, _> = letters
@@ -159,11 +214,15 @@ impl Fates {
                 promise!(2, !(is_called_unsent && is_committed), "{id} is said never to have been sent, and committed");
                 continue;
             };
-            promise!(
-                2,
-                matches!(outcome, Outcome::Committed(_)) == is_committed,
-                "the history belies {outcome:?} for {id}"
-            );
+            let agrees = match outcome {
+                Outcome::Committed(_) if !is_committed => {
+                    self.has_lost(&accepted.stream.host) && self.is_accounted_for(*id, accepted, stores)
+                }
+                // It says that the delta may have committed in a stretch that is gone.
+                Outcome::Committed(_) | Outcome::Rejected(Rejection::Overtaken) => true,
+                _ => !is_committed,
+            };
+            promise!(2, agrees, "the history belies {outcome:?} for {id}");
             match outcome {
                 Outcome::Rejected(Rejection::Dropped) => {
                     promise!(2, self.dropped.contains(id), "{id} was dropped unasked")
@@ -171,7 +230,11 @@ impl Fates {
                 Outcome::Rejected(_) => {
                     promise!(2, is_kept || accepted.told.is_some(), "{id} was rejected, and its records are lost")
                 }
-                _ => promise!(2, letter.is_none(), "{id} is a dead letter, and was not rejected"),
+                _ => promise!(
+                    2,
+                    letter.is_none_or(|(_, cause)| *cause == DeadCause::Forked),
+                    "{id} is a dead letter, and was not rejected"
+                ),
             }
         }
     }

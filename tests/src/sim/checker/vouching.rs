@@ -17,6 +17,7 @@ type Reach = (StreamRef, u64);
 enum Content {
     Batches(Vec<DeltaId>),
     Runs(Vec<Reach>),
+    Answer,
 }
 
 /// What one end of a connection has sent.
@@ -76,6 +77,7 @@ impl Vouching {
                 }
                 sent.outcomes.push(ids);
             }
+            Frame::Forgotten { number, .. } if *number == sent.outcomes.len() as u64 => sent.outcomes.push(Vec::new()),
             Frame::Ack(ack) => self.ends.entry(other(from)).or_default().acked(name, store, *ack),
             _ => {}
         }
@@ -95,12 +97,15 @@ impl Sent {
                 }
                 Content::Batches(ids)
             }
+            Message::Answer(_) => Content::Answer,
             Message::History(runs) => {
                 let reaches = runs.iter().map(|applied| {
                     let (run, placement) = (Run::from_bytes(&applied.run).unwrap(), &applied.placement);
                     let id = placement.lane.delta(run.first);
-                    promise!(1, is_stored(store, id), "{name} applied and sent {id} before it was in its FIFO");
-                    (run.stream.at(name), placement.before.place.index + run.deltas().count() as u64)
+                    let reach = (run.stream.at(name), placement.before.place.index + run.deltas().count() as u64);
+                    let is_safe = is_committed(store, &reach) || is_stored(store, id) || store.staged() > 0;
+                    promise!(1, is_safe, "{name} applied and sent {id} before it was in its FIFO");
+                    reach
                 });
                 self.histories.push(reaches.collect());
                 Content::Runs(self.histories[self.histories.len() - 1].clone())
@@ -116,6 +121,7 @@ impl Sent {
                 Content::Batches(ids) => {
                     ids.iter().for_each(|id| promise!(1, is_stored(store, *id), "{name} acked {id} before its sync"));
                 }
+                Content::Answer => {}
                 Content::Runs(runs) => {
                     let held = held(store, &runs);
                     for run in &runs {

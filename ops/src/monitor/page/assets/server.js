@@ -21,6 +21,7 @@ export function showServer(status) {
     State: status.state.replace("_", " ") + (status.paused ? ", paused" : ""),
     Version: status.version,
     Cause: status.error,
+    "Yet to meet": status.recovering?.awaited.join(", ") || null,
     Inbound: counted(count(status.inbound, "delta") + oldest),
     "Dead letters": counted(whole(status.dead_letters)),
     "Broken streams": counted(whole(broken) + (broken >= BROKEN_LISTED ? " or more" : "")),

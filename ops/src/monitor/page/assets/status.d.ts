@@ -3,8 +3,9 @@
 export interface Status {
   name: string;
   version: string;
-  state: "starting" | "ready" | "stopped" | "disk_full" | "failed";
+  state: "starting" | "ready" | "recovering" | "stopped" | "disk_full" | "failed";
   error: string | null;
+  recovering: { awaited: string[] } | null;
   current: boolean;
   started_at: string | null;
   last_exit: "clean" | "crash" | null;

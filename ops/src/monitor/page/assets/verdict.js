@@ -12,6 +12,7 @@ import { count, duration, timeOfDay, whole } from "./format.js";
 const STATES = {
   starting: "Starting",
   stopped: "Stopped",
+  recovering: "Recovering",
   disk_full: "The disk is full",
   failed: "The disk has failed",
 };

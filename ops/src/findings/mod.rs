@@ -1,10 +1,13 @@
 //! What is stuck, why, and what to type next. `status`, `queue drain` and the status page all show these.
 
+mod history;
+
 use std::time::Duration;
 
 use tidepost_replicator::{DeadLetters, Depth, Health, LinkState, PeerStatus, Settings, Status};
-use tidepost_wire::{ServerName, StreamRef};
+use tidepost_wire::ServerName;
 
+pub(crate) use self::history::cause_of;
 use crate::api::shapes::{Finding, Level};
 use crate::output::{age, count, size};
 
@@ -14,8 +17,6 @@ const OLD: Duration = Duration::from_secs(60);
 const OUTCOME_OVERDUE: Duration = Duration::from_secs(10);
 /// A link that has been away for less than this may only be reconnecting.
 const RECONNECT: Duration = Duration::from_secs(5);
-/// The broken streams that are named.
-const BROKEN_NAMED: usize = 5;
 
 struct Findings<'a> {
     status: &'a Status,
@@ -24,9 +25,11 @@ struct Findings<'a> {
 }
 
 /// Worst first. `is_running` is false for a server that was opened by a command, and so has no links.
-pub(crate) fn of(status: &Status, settings: &Settings, is_running: bool) -> Vec<Finding> {
+/// `evidence` names the directories that were kept after damage.
+pub(crate) fn of(status: &Status, settings: &Settings, is_running: bool, evidence: &[String]) -> Vec<Finding> {
     let mut findings = Findings { status, settings, found: Vec::new() };
     findings.of_disk();
+    findings.of_recovery(is_running);
     findings.of_server(is_running);
     for peer in status.peers.iter().filter(|_| status.is_current) {
         if is_running || peer.link == LinkState::Held {
@@ -38,15 +41,7 @@ pub(crate) fn of(status: &Status, settings: &Settings, is_running: bool) -> Vec<
         findings.of_quota(&status.name, status.inbound_from.get(&status.name).copied().unwrap_or_default());
     }
     status.dead.iter().for_each(|dead| findings.of_dead_letters(dead));
-    status.broken.iter().take(BROKEN_NAMED).for_each(|stream| findings.of_broken(stream));
-    if let more @ 1.. = status.broken_count.saturating_sub(BROKEN_NAMED as u64) {
-        findings.mention(
-            Level::Error,
-            None,
-            format!("{more} more streams are broken"),
-            "`tidepost streams` lists them",
-        );
-    }
+    findings.of_history(evidence);
     findings.found.sort_by_key(|finding| finding.level);
     findings.found
 }
@@ -180,7 +175,7 @@ impl Findings<'_> {
         let (ask_there, is_still) = (format!("run `tidepost status` at {name}"), rate < 0.1);
         let (level, what, next) = match &peer.last_error {
             Some(cause) if peer.has_damage => {
-                let next = "`tidepost verify` checks the history; if it is the outbound queue, `tidepost queue drop ID` \
+                let next = "`tidepost verify` names the damage, and `tidepost repair` mends a stream; if it is the outbound queue, `tidepost queue drop ID` \
                             gives up the damaged delta and lets the rest go";
                 (Level::Error, cause.clone(), next.into())
             }
@@ -238,12 +233,5 @@ impl Findings<'_> {
             format!("{} for {host}, the oldest with this reason: {cause}", count(depth.deltas, "dead letter")),
             format!("see `tidepost queue list --dead` or `tidepost queue show {oldest}`, mend the cause, then run `tidepost queue requeue --all --peer {host}`"),
         );
-    }
-
-    fn of_broken(&mut self, stream: &StreamRef) {
-        // A peer chose the name, so it stays out of a command that may be pasted into a shell.
-        let next = "`tidepost verify` says why; this copy may be the only one, so save it with `tidepost read STREAM` \
-                    before `tidepost forget STREAM` replaces it with its host's";
-        self.add(Level::Error, Some(&stream.host), format!("{stream} is broken, and takes nothing more here"), next);
     }
 }

@@ -1,0 +1,75 @@
+//! `/v1/admin/retire` and `/v1/admin/trim`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::admin::head_of;
+use super::request::Params;
+use super::shapes::{Retired, Trimmed};
+use super::{Answer, Problem};
+use crate::output::{count, listed};
+use crate::server::Server;
+
+/// Apply the retention rules, and move all that is settled and not recent to the archive.
+#[utoipa::path(
+    post, path = "/v1/admin/retire", operation_id = "retire",
+    responses((status = 200, description = "What was moved", body = Retired)),
+)]
+pub(super) async fn retire(State(server): State<Arc<Server>>) -> Answer<Retired> {
+    let tidepost_replicator::Retired { records, receipts, .. } = server.node.retire().await?;
+    Ok(Json(Retired { records, receipts, recent_records: server.node.status().await?.recent_records }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct TrimParams {
+    stream: String,
+    /// The first version that stays.
+    before: u64,
+    /// Also what a follower has yet to take.
+    #[serde(default)]
+    force: bool,
+    #[serde(default)]
+    dry_run: bool,
+}
+
+/// Remove a stream's records below a version, on this server only.
+#[utoipa::path(
+    post, path = "/v1/admin/trim", operation_id = "trimStream",
+    params(TrimParams),
+    responses((status = 200, description = "What was removed", body = Trimmed)),
+)]
+pub(super) async fn trim(
+    State(server): State<Arc<Server>>,
+    Params(TrimParams { stream, before, force, dry_run }): Params<TrimParams>,
+) -> Answer<Trimmed> {
+    let head = head_of(&server, &stream).await?;
+    let (stream, version) = (head.stream, head.committed.mark.place.version);
+    if before > version + 1 {
+        let detail = format!(
+            "{stream} ends at version {version} here, so nothing was trimmed; --before {} takes all of it",
+            version + 1
+        );
+        return Err(Problem::new(StatusCode::CONFLICT, detail));
+    }
+    let tidepost_replicator::Trimmed { records, needed_by, .. } =
+        server.node.trim(stream.clone(), before, force, dry_run).await?;
+    if !force && !needed_by.is_empty() {
+        let detail = format!(
+            "nothing was trimmed, since records of {stream} below version {before} have yet to reach {}; wait with \
+             `tidepost queue drain`, or give --force, which leaves a gap there for good",
+            listed(&needed_by)
+        );
+        return Err(Problem::new(StatusCode::CONFLICT, detail));
+    }
+    if !dry_run && records > 0 {
+        tracing::info!(%stream, "an operator trimmed {} of {stream}, below version {before}", count(records, "record"));
+    }
+    Ok(Json(Trimmed { stream: stream.to_string(), dry_run, before, records, needed_by }))
+}

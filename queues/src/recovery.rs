@@ -1,0 +1,239 @@
+//! What a server keeps while it takes back what it has lost: whom it has yet to meet, which deltas came back as
+//! history, and the batches that origins had kept.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{DeltaId, Incarnation, Place, Position, SealedOutcomes, ServerName, StreamRef, Tail};
+
+use crate::table::{Key, Table};
+use crate::{HostEntry, Loss, Result, Rows, Store};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Recovery {
+    cause: Option<Loss>,
+    has_recalled: bool,
+    /// The commit index through here is known to be from before the loss.
+    trusted: Position,
+    /// The entries of the FIFO before this one may have been applied in what was lost.
+    old_entries: u64,
+    /// The stamps that entries have reserved during recoveries, and what those count from.
+    reserved: u64,
+    base: u64,
+    /// The staged batches. None has a lower stamp than `staged_from`.
+    staged: u64,
+    staged_from: u64,
+}
+
+/// Why a peer has to be compared with.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unmet {
+    Awaited,
+    /// It has history beyond a gap, which is taken once no other peer may have what lies between.
+    Deferred,
+    /// The recovery ended without it.
+    Late,
+}
+
+/// What came back of one stream.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Recalled {
+    /// The index and the stamp that its last run reached.
+    pub index: u64,
+    pub lamport: u64,
+    /// Deltas through this index, with stamps below `resumed_at`, had committed and are not to come back: they are
+    /// trimmed, or on another branch.
+    pub passed: u64,
+    pub resumed_at: u64,
+    /// The earliest place from which a peer can go on beyond a gap, and that peer.
+    pub nearest: Option<(Place, ServerName)>,
+    /// A run with no higher stamp than this is of a branch that has been given up, if it is not here.
+    pub disowned: u64,
+}
+
+/// A run that came back as history.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RecalledRun {
+    pub first: u64,
+    /// For each of its slots, the stream's end after it if it committed.
+    pub tails: Vec<Option<Tail>>,
+}
+
+/// A batch that its origin had kept, with the outcomes that it once had here.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Staged {
+    pub entry: HostEntry,
+    pub outcomes: SealedOutcomes,
+}
+
+fn unmet_key() -> Key<BTreeMap<ServerName, Unmet>> {
+    Key::new(Table::Unmet)
+}
+
+fn recalled_key(stream: &StreamRef) -> Key<Recalled> {
+    Key::new(Table::RecalledStreams).stream(stream)
+}
+
+/// Keyed by the last number of each.
+fn recalled_runs(stream: &StreamRef, id: DeltaId) -> Key<RecalledRun> {
+    Key::new(Table::RecalledRuns).number(id.lane.0).stream(stream)
+}
+
+/// The last number of a lane that came back.
+fn recalled_lane(id: DeltaId) -> Key<u64> {
+    Key::new(Table::RecalledRuns).number(id.lane.0)
+}
+
+/// The last number of a lane that may have come before a loss, and whose origin had no outcome for it.
+fn doubt_key(origin: &ServerName, id: DeltaId) -> Key<u64> {
+    Key::new(Table::Doubts).server(origin).number(id.lane.0)
+}
+
+/// An incarnation that was deleted while a peer had yet to be met.
+fn ended_key(stream: &StreamRef, life: Incarnation) -> Key<bool> {
+    Key::new(Table::Ended).stream(stream).number(life.0)
+}
+
+/// In the order in which they first applied.
+fn staged_key(entry: &HostEntry) -> Key<Staged> {
+    Key::new(Table::Staged).number(entry.lamport).delta(entry.last)
+}
+
+impl Rows {
+    pub fn unmet(&self) -> Result<BTreeMap<ServerName, Unmet>> {
+        Ok(self.get(unmet_key())?.unwrap_or_default())
+    }
+
+    pub fn recalled(&self, stream: &StreamRef) -> Result<Recalled> {
+        Ok(self.get(recalled_key(stream))?.unwrap_or_default())
+    }
+
+    /// Whether a delta may have been applied in what was lost, unknown to its origin.
+    pub fn is_in_doubt(&self, origin: &ServerName, id: DeltaId) -> Result<bool> {
+        Ok(self.get(doubt_key(origin, id))? >= Some(id.number))
+    }
+
+    pub fn has_ended(&self, stream: &StreamRef, life: Incarnation) -> Result<bool> {
+        Ok(self.get(ended_key(stream, life))?.is_some())
+    }
+
+    /// The first run of the delta's lane and stream that came back and does not end before it.
+    pub fn recalled_run(&self, stream: &StreamRef, id: DeltaId) -> Result<Option<RecalledRun>> {
+        if self.get(recalled_lane(id))? < Some(id.number) {
+            return Ok(None);
+        }
+        self.first(recalled_runs(stream, id).number(id.number)..recalled_runs(stream, id).end())
+    }
+}
+
+impl Store {
+    /// Why the server is recovering, if it is.
+    pub fn recovering(&self) -> Option<Loss> {
+        self.meta.recovery.cause
+    }
+
+    /// The FIFO's entries before `old_entries` are from before the loss.
+    pub fn begin_recovery(&mut self, cause: Loss, old_entries: u64) {
+        let recovery = &mut self.meta.recovery;
+        (recovery.cause, recovery.old_entries) = (Some(cause), recovery.old_entries.max(old_entries));
+        self.hurry();
+    }
+
+    /// The entries that came meanwhile get stamps above all that came back.
+    pub fn end_recovery(&mut self) {
+        self.meta.recovery.base = self.take_stamps(self.meta.recovery.reserved);
+        self.meta.recovery.cause = None;
+        self.hurry();
+    }
+
+    pub(crate) fn reserve_stamps(&mut self, count: u64) -> u64 {
+        self.meta.recovery.reserved += count;
+        self.meta.recovery.reserved - count
+    }
+
+    pub fn stamp_base(&self) -> u64 {
+        self.meta.recovery.base
+    }
+
+    pub fn is_old_entry(&self, number: u64) -> bool {
+        number < self.meta.recovery.old_entries
+    }
+
+    pub fn set_unmet(&mut self, unmet: &BTreeMap<ServerName, Unmet>) {
+        self.put(unmet_key(), unmet);
+    }
+
+    pub fn set_in_doubt(&mut self, origin: &ServerName, through: DeltaId) {
+        self.put(doubt_key(origin, through), &through.number);
+    }
+
+    pub fn set_ended(&mut self, stream: &StreamRef, life: Incarnation) {
+        self.put(ended_key(stream, life), &true);
+    }
+
+    /// The commit index through here is known to be from before the last loss.
+    pub fn trusted(&self) -> Position {
+        self.meta.recovery.trusted
+    }
+
+    pub fn set_trusted(&mut self, position: Position) {
+        self.meta.recovery.trusted = position;
+    }
+
+    /// Whether any history has ever come back.
+    pub fn has_recalled(&self) -> bool {
+        self.meta.recovery.has_recalled
+    }
+
+    pub fn update_recalled(&mut self, stream: &StreamRef, change: impl FnOnce(&mut Recalled)) -> Result<()> {
+        let mut recalled = self.recalled(stream)?;
+        change(&mut recalled);
+        self.meta.recovery.has_recalled = true;
+        self.put(recalled_key(stream), &recalled);
+        Ok(())
+    }
+
+    pub fn set_recalled_run(&mut self, stream: &StreamRef, last: DeltaId, run: &RecalledRun) -> Result<()> {
+        self.put(recalled_lane(last), &self.get(recalled_lane(last))?.unwrap_or(0).max(last.number));
+        self.put(recalled_runs(stream, last).number(last.number), run);
+        Ok(())
+    }
+
+    /// Once its deltas have their outcomes.
+    pub fn clear_recalled_run(&mut self, stream: &StreamRef, last: DeltaId) {
+        self.delete(recalled_runs(stream, last).number(last.number));
+    }
+
+    /// How often a fork has been settled here.
+    pub fn forks(&self) -> u64 {
+        self.meta.forks
+    }
+
+    pub fn count_fork(&mut self) {
+        self.meta.forks += 1;
+        self.hurry();
+    }
+
+    /// The batches that are staged.
+    pub fn staged(&self) -> u64 {
+        self.meta.recovery.staged
+    }
+
+    pub fn stage(&mut self, staged: &Staged) {
+        let recovery = &mut self.meta.recovery;
+        (recovery.staged, recovery.staged_from) = (recovery.staged + 1, recovery.staged_from.min(staged.entry.lamport));
+        self.put(staged_key(&staged.entry), staged);
+    }
+
+    pub fn first_staged(&self) -> Result<Option<Staged>> {
+        let (Recovery { staged, staged_from, .. }, all) = (&self.meta.recovery, || Key::new(Table::Staged));
+        if *staged == 0 { Ok(None) } else { self.first(all().number(*staged_from)..all().end()) }
+    }
+
+    /// Removes the first. Its payload now belongs to whoever applied it.
+    pub fn unstage(&mut self, entry: &HostEntry) {
+        let recovery = &mut self.meta.recovery;
+        (recovery.staged, recovery.staged_from) = (recovery.staged - 1, entry.lamport);
+        self.delete(staged_key(entry));
+    }
+}

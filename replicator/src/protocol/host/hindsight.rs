@@ -1,0 +1,107 @@
+//! Applying a delta that may have been applied before, in what the host has lost. What came back as history is not
+//! committed again, what did not commit then does not now, and what had committed and is gone commits again.
+
+use tidepost_queues::{HostEntry, Recalled, RecalledRun, Result, Store};
+use tidepost_wire::{BatchHeader, DeltaId, Outcome, Rejection, RunOutcomes, StreamRef, Tail};
+
+/// What is known of one run's past.
+pub(super) struct Hindsight<'a> {
+    stream: &'a StreamRef,
+    recalled: Recalled,
+    /// The outcomes that its origin had kept, and the lane number of the first.
+    known: Option<(&'a RunOutcomes, u64)>,
+    /// Whether history that came back is later than its entry, or it may have been in a stretch that did not come back.
+    is_passed: bool,
+    stamp: u64,
+    run: Option<RecalledRun>,
+}
+
+pub(super) enum Past {
+    /// It has had no outcome that anyone knows of.
+    None,
+    /// This is its outcome, and it changes nothing.
+    Settled(Outcome),
+    /// It had committed, and is not in the history.
+    Lost,
+    /// It had committed with this outcome, at versions that are now a gap.
+    InGap(Outcome),
+    /// It is not in the history, and later deltas are.
+    Overtaken,
+}
+
+impl<'a> Hindsight<'a> {
+    /// The run is of the batch with this header, in the entry with this number.
+    pub(super) fn new(
+        store: &Store,
+        stream: &'a StreamRef,
+        (number, entry, header): (u64, &HostEntry, &BatchHeader),
+        known: Option<(&'a RunOutcomes, u64)>,
+    ) -> Result<Self> {
+        let recalled = if store.has_recalled() { store.recalled(stream)? } else { Recalled::default() };
+        let is_passed = match store.is_old_entry(number) {
+            true if !entry.came_in_recovery => entry.lamport <= recalled.lamport,
+            // Any stamp that it had was above the one in its header.
+            is_old => {
+                header.lamport < recalled.resumed_at && (is_old || store.is_in_doubt(&entry.origin, entry.last)?)
+            }
+        };
+        Ok(Self { stream, recalled, known, is_passed, stamp: entry.lamport, run: None })
+    }
+
+    /// To be asked for each delta in turn.
+    pub(super) fn of(&mut self, store: &mut Store, id: DeltaId) -> Result<Past> {
+        let last = |run: &RecalledRun| run.first + run.tails.len() as u64 - 1;
+        if self.recalled.index > 0 && self.run.as_ref().is_none_or(|run| last(run) < id.number) {
+            self.run = store.recalled_run(self.stream, id)?;
+            if let Some(run) = self.run.as_ref().filter(|run| run.first <= id.number) {
+                self.spend(store, id.lane.delta(last(run)), id);
+            }
+        }
+        let tail = self.run.as_ref().and_then(|run| *run.tails.get(id.number.checked_sub(run.first)? as usize)?);
+        let known =
+            self.known.and_then(|(run, first)| Some((run.outcomes.get((id.number - first) as usize)?, run.index)));
+        Ok(match (tail, known) {
+            (Some(tail), _) => Past::Settled(Outcome::Committed(tail)),
+            (None, Some((outcome @ Outcome::Committed(tail), index))) => {
+                let is_passed =
+                    self.run.is_some() || (index <= self.recalled.passed && self.stamp < self.recalled.resumed_at);
+                match is_passed || store.has_ended(self.stream, tail.incarnation)? {
+                    false => Past::Lost,
+                    true if self.is_in_a_gap(store, tail)? => Past::InGap(outcome.clone()),
+                    true => Past::Settled(outcome.clone()),
+                }
+            }
+            (None, Some((outcome, _))) => Past::Settled(outcome.clone()),
+            (None, None) if self.run.is_some() || self.is_passed => Past::Overtaken,
+            (None, None) => Past::None,
+        })
+    }
+
+    fn is_in_a_gap(&self, store: &Store, tail: &Tail) -> Result<bool> {
+        let is_present = store.stream_state(self.stream)?.life.is_some_and(|life| life.incarnation == tail.incarnation);
+        let holds = |(after, through, is_gap)| is_gap && after < tail.version && tail.version <= through;
+        Ok(is_present && store.missing(self.stream)?.versions().any(holds))
+    }
+
+    /// A run that came back is needed no more once all of it has been judged. Only a batch that has its outcomes is
+    /// sure to hold the whole of one: an origin that was restored may send it in parts.
+    fn spend(&self, store: &mut Store, last: DeltaId, id: DeltaId) {
+        if self.known.is_some() || last == id {
+            store.clear_recalled_run(self.stream, last);
+        }
+    }
+}
+
+/// Whether a delta that had committed fails only because the deltas round it are lost.
+pub(super) fn is_excused(outcome: &Outcome) -> bool {
+    matches!(
+        outcome,
+        Outcome::Rejected(
+            Rejection::NotAtTail(_)
+                | Rejection::SequenceNotLater
+                | Rejection::ProducerGap { .. }
+                | Rejection::EpochNotFromZero
+                | Rejection::StaleEpoch { .. }
+        )
+    )
+}

@@ -1,0 +1,139 @@
+//! Taking back what was lost, and repairing what is damaged or has forked.
+//!
+//! A server that has lost data orders nothing until it has compared with every peer. History comes back from
+//! followers, under the server's own signature. Origins hand back what they have kept, with its sealed outcomes.
+//! That is staged, and applied in its first order when the recovery ends.
+
+mod answer;
+mod compare;
+mod dialogue;
+mod refill;
+mod repair;
+mod take;
+
+use std::mem;
+
+use tidepost_queues::{Loss, Result, Unmet};
+use tidepost_wire::{Goodbye, Position, Reach, ServerName};
+
+pub(super) use self::dialogue::Dialogue;
+pub(super) use self::repair::{Repair, stand_by_own_branch, unbreak};
+pub(super) use self::take::skip_to;
+use super::context::{Context, Effect, Errand};
+use super::{Core, Mode, Reply};
+use crate::{Event, Recovering};
+
+impl Context {
+    /// Whether the commit index here is the one that had come this far.
+    pub(super) fn has_reached(&self, reach: Reach) -> Result<bool> {
+        Ok(reach.position <= self.committed && self.store.reach(reach.position)? == reach)
+    }
+
+    fn set_unmet(&mut self, peer: &ServerName, unmet: Option<Unmet>) {
+        let old = match unmet {
+            Some(unmet) => self.unmet.insert(peer.clone(), unmet),
+            None => self.unmet.remove(peer),
+        };
+        if old != unmet {
+            self.store.set_unmet(&self.unmet);
+        }
+    }
+
+    /// A peer that is added during a recovery may hold something too.
+    pub(super) fn await_new_peer(&mut self, peer: &ServerName, is_added: bool) {
+        if is_added && self.store.recovering().is_some() {
+            self.set_unmet(peer, Some(Unmet::Awaited));
+        }
+    }
+
+    /// Stops ordering until these peers have been met.
+    fn begin_recovery(&mut self, cause: Loss, peers: Vec<ServerName>, old_entries: u64) {
+        peers.iter().for_each(|peer| self.set_unmet(peer, Some(Unmet::Awaited)));
+        self.store.begin_recovery(cause, old_entries);
+        self.is_ordering = false;
+        self.report(Event::Recovering(Some(cause)));
+    }
+
+    /// `peer` has shown something of ours that we lack. If it was late for a recovery, the others have been met.
+    fn found_loss(&mut self, peer: &ServerName) {
+        match self.unmet.get(peer) {
+            Some(Unmet::Late) => {
+                self.begin_recovery(self.store.recovering().unwrap_or(Loss::Shown), vec![peer.clone()], 0)
+            }
+            _ if self.store.recovering().is_some() => {
+                self.set_unmet(peer, self.unmet.get(peer).copied().or(Some(Unmet::Awaited)))
+            }
+            _ => {
+                // Nobody knows when it happened, so anything here may have been written since.
+                self.store.set_trusted(Position(0));
+                self.begin_recovery(Loss::Shown, self.settings.peers.keys().cloned().collect(), self.fifo_at_start);
+                self.errands.push(Errand::DoubtOutboxes);
+            }
+        }
+    }
+
+    /// The peers that stand so with a recovery.
+    fn peers_that_are(&self, wanted: &[Unmet]) -> impl Iterator<Item = &ServerName> {
+        self.unmet
+            .iter()
+            .filter(|(peer, unmet)| wanted.contains(unmet) && self.settings.peers.contains_key(peer))
+            .map(|(peer, _)| peer)
+    }
+}
+
+const AWAITED: &[Unmet] = &[Unmet::Awaited, Unmet::Deferred];
+
+impl Core {
+    /// At the start: begins to recover if the directory says that it has lost something.
+    pub(super) fn take_up_loss(&mut self) -> Result<()> {
+        if let Some(cause) = self.cx.store.new_loss()? {
+            self.cx.store.clear_new_loss();
+            self.cx.store.set_trusted(self.cx.store.position());
+            self.cx.begin_recovery(cause, self.peers.keys().cloned().collect(), self.cx.fifo_at_start);
+            self.cx.errands.push(Errand::DoubtOutboxes);
+        }
+        self.run_errands()
+    }
+
+    /// Ends a recovery that waits for nobody.
+    pub(super) fn advance_recovery(&mut self) {
+        let cx = &mut self.cx;
+        if cx.store.recovering().is_some() && cx.peers_that_are(AWAITED).next().is_none() {
+            cx.store.end_recovery();
+            cx.after_sync(Effect::Recovered);
+        }
+    }
+
+    pub(super) fn finish_recovery(&mut self) {
+        let absent = self.cx.peers_that_are(AWAITED).filter(|peer| self.peers[*peer].exchange().is_none());
+        absent.cloned().collect::<Vec<_>>().iter().for_each(|peer| self.cx.set_unmet(peer, Some(Unmet::Late)));
+    }
+
+    pub(super) fn recovering(&self) -> Option<Recovering> {
+        let (cause, awaited) = (self.cx.store.recovering(), self.cx.peers_that_are(AWAITED).cloned().collect());
+        (cause.is_some() || self.cx.store.staged() > 0).then_some(Recovering { cause, awaited })
+    }
+
+    pub(super) fn run_errands(&mut self) -> Result<()> {
+        for errand in mem::take(&mut self.cx.errands) {
+            match errand {
+                Errand::DoubtOutboxes if self.mode == Mode::Inspect => {}
+                Errand::DoubtOutboxes => self.with_outboxes(|outbox, cx| {
+                    outbox.doubt(cx);
+                    Ok(())
+                })?,
+                Errand::Cut(stream, ticket, theirs) => self.erase_then(stream, ticket, Reply::Cut(theirs))?,
+                Errand::Repaired(stream) => {
+                    let is_hosted = stream.host == *self.cx.name();
+                    for (_, peer) in self.peers.iter_mut().filter(|(name, _)| is_hosted || **name == stream.host) {
+                        peer.leave(&mut self.cx, &mut self.shared, Goodbye::Leaving, "a stream was repaired");
+                        if !is_hosted {
+                            peer.queues.replica.forget_cursor(&mut self.cx);
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

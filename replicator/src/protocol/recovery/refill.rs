@@ -1,0 +1,51 @@
+//! Taking back a batch that its origin had kept. Our own seal on its outcomes is what lets it in.
+
+use bytes::Bytes;
+use tidepost_queues::{HostEntry, Lane, Staged};
+use tidepost_wire::{Batch, Outcomes, Run, SealedOutcomes, ServerName, Statement, WordChecker, decode};
+
+use crate::protocol::context::{Context, Trouble, ensure};
+use crate::protocol::host::lane_mark;
+use crate::{Event, PeerSettings};
+
+pub(super) fn stage(
+    cx: &mut Context,
+    (origin, settings): (&ServerName, &PeerSettings),
+    bytes: Bytes,
+    sealed: SealedOutcomes,
+) -> Result<(), Trouble> {
+    let (batch, host) = (Batch::from_bytes(bytes)?, cx.name().clone());
+    let (header, last) = (batch.header(), batch.last());
+    ensure(header.origin == *origin && header.host == host, "a kept batch is another server's")?;
+    let (admitted, statement) = (lane_mark(cx, origin, last.lane)?, Statement::outcomes(origin, &sealed.encoded));
+    let is_ours =
+        cx.keys.of(&host).iter().any(|key| WordChecker::new(host.clone(), *key).check(statement, &sealed.word).is_ok());
+    let outcomes = decode::<Outcomes>(&sealed.encoded).ok().filter(|_| is_ours && batch.verify(&settings.key).is_ok());
+    // An origin that was itself restored may hold other batches than those that it had sent. That shows as a gap.
+    let Some(outcomes) = outcomes.filter(|outcomes| outcomes.lane == last.lane && outcomes.digest == batch.digest())
+    else {
+        return Ok(());
+    };
+    if batch.first().number <= admitted {
+        return Ok(());
+    }
+    cx.found_loss(origin);
+    if batch.first().number > admitted + 1 {
+        cx.report(Event::LaneGap { origin: origin.clone(), through: last.lane.delta(batch.first().number - 1) });
+    }
+    let entry = HostEntry {
+        origin: origin.clone(),
+        last,
+        deltas: batch.runs().iter().flat_map(Run::deltas).count() as u64,
+        time: outcomes.time,
+        lamport: outcomes.lamport,
+        came_in_recovery: false,
+        refused: Vec::new(),
+        stream_quota: u64::MAX,
+        payload: cx.store.put_run(batch.bytes())?,
+    };
+    cx.store.observe_lamport(outcomes.lamport + batch.delta_count());
+    cx.store.set_lane(last.lane, &Lane { origin: origin.clone(), host, admitted: last.number });
+    cx.store.stage(&Staged { entry, outcomes: sealed });
+    Ok(())
+}

@@ -1,0 +1,202 @@
+//! Damage to segments, and what peers can mend. It is named, and never served, skipped or deleted.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use tidepost_tests::process::{Server, wait_until};
+use tidepost_tests::proxy::Proxy;
+
+use crate::{DRAIN, assert_agree, init, stopped_pair};
+
+const STREAM: &str = "log@north";
+const SETTINGS: &[&str] = &["retention.keep_recent=2", "api.wait=100s"];
+const SECTOR: usize = 512;
+/// The record that has a history segment to itself. The archive has the others, in three batches.
+const LARGE: u64 = 15;
+const ARCHIVED: u64 = 12;
+const RECORDS: u64 = 30;
+
+fn record(n: u64) -> String {
+    format!("\"<record {n}>{}\"", "x".repeat(if n == LARGE { 100_000 } else { 2000 }))
+}
+
+fn lines(range: std::ops::Range<u64>) -> String {
+    range.map(|n| record(n) + "\n").collect()
+}
+
+/// Both have the stream, and are stopped.
+fn with_archives() -> (Server, Server, Proxy) {
+    let (mut north, mut south, proxy) = stopped_pair();
+    north.start(SETTINGS);
+    south.start(SETTINGS);
+    for n in 0..RECORDS {
+        assert!(north.post_json(STREAM, &record(n)) < 300);
+        if n % 10 == 9 {
+            north.ok(DRAIN);
+            north.ok(&["retire"]);
+            south.ok(&["retire"]);
+        }
+    }
+    north.stop();
+    south.stop();
+    (north, south, proxy)
+}
+
+fn change(path: &Path, change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut bytes = fs::read(path).unwrap();
+    change(&mut bytes);
+    fs::write(path, &bytes).unwrap();
+    bytes
+}
+
+/// Flips a bit or zeroes a sector within a record, and gives the file.
+fn damage(server: &Server, n: u64, flips: bool) -> PathBuf {
+    let (path, at) = server.find_in_segments(&format!("<record {n}>")).expect("the record is in a segment");
+    change(&path, |bytes| if flips { bytes[at + 100] ^= 4 } else { bytes[at + 100..][..SECTOR].fill(0) });
+    path
+}
+
+fn name(path: &Path) -> &str {
+    path.file_name().unwrap().to_str().unwrap()
+}
+
+/// Gives how many records come before the damage.
+#[track_caller]
+fn assert_named(server: &Server, file: &Path) -> u64 {
+    server.run(&["verify"]).expect(1, name(file)).expect(1, "damage: log@north, version").expect(1, "--from PEER");
+    let prefix = server.run(&["read", STREAM]).expect(1, name(file)).text();
+    let count = prefix.lines().count() as u64;
+    assert!(count < RECORDS && prefix == lines(0..count));
+    count
+}
+
+#[test]
+fn f18_damage_to_a_segment_is_named_while_new_data_replicates_and_a_peer_mends_it() {
+    let (mut north, mut south, _proxy) = with_archives();
+    let snapshots = [north.snapshot(), south.snapshot()];
+    for (n, flips, at_host) in
+        [(LARGE, true, true), (LARGE, false, false), (ARCHIVED, false, true), (ARCHIVED, true, false)]
+    {
+        north.roll_back(&snapshots[0]);
+        south.roll_back(&snapshots[1]);
+        let file = damage(if at_host { &north } else { &south }, n, flips);
+        let damaged = fs::read(&file).unwrap();
+        north.start(SETTINGS);
+        south.start(SETTINGS);
+        let (victim, peer) = if at_host { (&north, &south) } else { (&south, &north) };
+        assert!((8..=n).contains(&assert_named(victim, &file)));
+
+        south.wait_for_peer("link", "up");
+        assert_eq!(south.post_json(STREAM, &record(RECORDS)), 204);
+        for server in [&north, &south] {
+            server.ok(DRAIN);
+            server.ok(&["retire"]);
+        }
+        assert_eq!(victim.ok(&["read", STREAM, "--after", "20"]), lines(20..RECORDS + 1));
+        assert!(fs::read(&file).unwrap().starts_with(&damaged));
+
+        victim.run(&["repair", STREAM, "--from", &peer.name]).expect(0, "mended log@north");
+        assert_agree(&[&north, &south]);
+        north.kill();
+        south.kill();
+        assert!([&north, &south].iter().all(|server| server.ok(&["read", STREAM]) == lines(0..RECORDS + 1)));
+    }
+}
+
+#[test]
+fn f18_damage_that_no_peer_can_mend_stays_until_its_loss_is_accepted() {
+    let (mut north, mut south, _proxy) = with_archives();
+    let (file, _) = (damage(&north, LARGE, true), damage(&south, LARGE, false));
+    north.start(SETTINGS);
+    south.start(SETTINGS);
+    north.run(&["repair", STREAM, "--from", "south"]).expect(1, "--accept-loss");
+    assert!(
+        north
+            .ok(&["repair", STREAM, "--accept-loss", "--dry-run"])
+            .starts_with("would give up for good log@north, version 16")
+    );
+    assert_eq!(assert_named(&north, &file), LARGE);
+
+    north.run(&["repair", STREAM, "--accept-loss"]).expect(0, "lacks version 16");
+    let entry = north.stream(STREAM);
+    assert_eq!((&entry["state"], &entry["gaps"]), (&"gap".into(), &json!([{"after": 15, "through": 16}])));
+    assert_eq!(north.run(&["read", STREAM]).expect(1, "read on from after 16").text(), lines(0..LARGE));
+    assert_eq!(north.ok(&["read", STREAM, "--after", "16"]), lines(16..RECORDS));
+    north.ok(&["verify"]);
+}
+
+#[test]
+fn f18_damaged_receipts_and_a_damaged_outbound_batch_are_named_with_their_remedies() {
+    let mut north = init("north");
+    north.start(&[]);
+    let id = north.json(&["append", "notes", "--create", "1"])["id"].as_str().unwrap().to_owned();
+    wait_until("the receipt to be retired", || north.json(&["retire"])["receipts"].as_u64() > Some(0));
+    north.stop();
+    change(&north.segments()[0], |bytes| *bytes.last_mut().unwrap() ^= 1);
+    north.run(&["receipt", &id]).expect(1, "is damaged");
+    north.run(&["verify"]).expect(1, "damage: the receipts through").expect(1, "repair --accept-loss");
+    north.run(&["repair", "--accept-loss"]).expect(0, "gave up the receipts through");
+    north.ok(&["verify"]);
+
+    north.add_peer(&init("south"), &[]);
+    let id = north.json(&["append", "log@south", &record(LARGE)])["id"].as_str().unwrap().to_owned();
+    damage(&north, LARGE, true);
+    north.run(&["verify"]).expect(1, "damage: the outbound batch").expect(1, "queue drop");
+    north.run(&["repair", "notes", "--accept-loss"]).expect(1, "queue drop");
+    north.ok(&["queue", "drop", &id]);
+    north.ok(&["verify"]);
+}
+
+#[test]
+fn f18_what_a_damaged_log_has_lost_comes_back_from_a_peer_and_the_evidence_is_a_finding() {
+    let (mut north, mut south, _proxy) = stopped_pair();
+    north.start(&[]);
+    south.start(&[]);
+    (0..RECORDS).for_each(|n| assert!(north.post_json(STREAM, &record(n)) < 300));
+    north.ok(DRAIN);
+    north.kill();
+    let damaged = change(&north.dir().join("data/front"), |bytes| {
+        let at = bytes.windows(11).rposition(|part| part == b"<record 25>").unwrap();
+        bytes[at] ^= 1;
+    });
+    north.start(&[]);
+    north.wait_for_finding("warning", &["data/damaged/1"]);
+    assert_agree(&[&north, &south]);
+    assert!(north.ok(&["read", STREAM]) == lines(0..RECORDS) && north.log().contains("a damaged log lost"));
+    assert!(fs::read(north.dir().join("data/damaged/1/front")).unwrap() == damaged);
+    fs::remove_dir_all(north.dir().join("data/damaged")).unwrap();
+    assert_eq!(north.status()["findings"], json!([]));
+}
+
+#[test]
+fn f19_a_torn_tail_of_a_segment_just_starts_and_a_zeroed_segment_is_named_kept_and_mended() {
+    let (mut north, mut south, _proxy) = with_archives();
+    let (archive, _) = north.find_in_segments(&format!("<record {ARCHIVED}>")).unwrap();
+    fs::File::options().append(true).open(&archive).unwrap().write_all(b"half of a batch").unwrap();
+    north.start(SETTINGS);
+    north.ok(&["verify"]);
+    assert!(
+        north.ok(&["read", STREAM]) == lines(0..RECORDS) && north.log().contains("cut 15 bytes"),
+        "{}",
+        north.log()
+    );
+    north.stop();
+
+    let snapshot = north.snapshot();
+    south.start(SETTINGS);
+    for keeps_length in [true, false] {
+        north.roll_back(&snapshot);
+        let zeroed = change(&archive, |bytes| if keeps_length { bytes.fill(0) } else { bytes.clear() });
+        north.start(SETTINGS);
+        assert_eq!(assert_named(&north, &archive), 0);
+        assert!(fs::read(&archive).unwrap() == zeroed);
+        north.run(&["repair", STREAM, "--from", "south"]).expect(0, "mended log@north");
+        assert!(north.ok(&["read", STREAM]) == lines(0..RECORDS));
+        // The receipts that shared the file have no copy.
+        north.run(&["repair", "--accept-loss"]).expect(0, "gave up the receipts");
+        north.ok(&["verify"]);
+        north.stop();
+    }
+}
