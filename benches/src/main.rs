@@ -2,6 +2,7 @@
 
 mod compare;
 mod disk;
+mod history;
 mod link;
 mod plot;
 mod queues;
@@ -33,6 +34,8 @@ enum Benchmark {
     Compare(compare::Options),
     /// A long backlog, many followers, many streams and idling, each also at a tenth of the size
     Scale(scale::Options),
+    /// Appends, starts, memory and pages with 1 and 10 million records of history, with retirement on and off
+    History,
     /// The share of a slow or long link that is used, and the queueing delay that is added to it
     Link,
     /// The time of each queue command with a million deltas queued, and with a tenth of that
@@ -60,6 +63,7 @@ fn run(Cli { benchmark, tiny, program }: Cli) -> Result<(), String> {
     match benchmark {
         Benchmark::Compare(options) => compare::run(&systems::Programs::find(program), &options, tiny)?,
         Benchmark::Scale(options) => scale::run(&program, &options, tiny),
+        Benchmark::History => history::run(&program, tiny),
         Benchmark::Link => link::run(&program, tiny),
         Benchmark::Queues => queues::run(&program, tiny),
         Benchmark::Window { svg } => plot::draw(&link::slow_down_and_recover(&program), &svg),

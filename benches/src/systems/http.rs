@@ -31,7 +31,7 @@ pub(super) async fn get(server: &Server, path: &str) -> Incoming {
 }
 
 /// Posts to one path again and again, as a load generator does: most of the request's head is made only once.
-pub(super) struct Poster {
+pub(crate) struct Poster {
     socket: TcpStream,
     head: Vec<u8>,
     fixed_bytes: usize,
@@ -40,14 +40,14 @@ pub(super) struct Poster {
 
 impl Poster {
     /// Here and in [`Poster::post`], each line of `headers` has its end.
-    pub(super) async fn to(server: &Server, path: &str, headers: &str) -> Self {
+    pub(crate) async fn to(server: &Server, path: &str, headers: &str) -> Self {
         let token = server.token();
         let head = format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\n{headers}");
         Self { socket: connect(server).await, fixed_bytes: head.len(), head: head.into(), answer: Vec::new() }
     }
 
     /// Returns once the whole answer has come, which must be a success.
-    pub(super) async fn post(&mut self, headers: &str, body: &[u8]) {
+    pub(crate) async fn post(&mut self, headers: &str, body: &[u8]) {
         self.head.truncate(self.fixed_bytes);
         write!(self.head, "{headers}content-length: {}\r\n\r\n", body.len()).unwrap();
         self.socket.write_all_buf(&mut Buf::chain(&self.head[..], body)).await.unwrap();

@@ -11,6 +11,7 @@ mod tidepost;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use self::http::Poster;
 pub(crate) use self::jetstream::Publishing;
 pub(crate) use self::tidepost::{Route, Tidepost};
 use crate::records::{Audit, Format, Records};
@@ -127,7 +128,7 @@ impl Programs {
 }
 
 /// Every client runs on one thread.
-fn runtime() -> tokio::runtime::Runtime {
+pub(crate) fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
 
