@@ -41,9 +41,11 @@ pub struct Recalled {
     /// The index and the stamp that its last run reached.
     pub index: u64,
     pub lamport: u64,
-    /// Deltas through this index, with stamps below `resumed_at`, had committed and are not to come back: they are
-    /// trimmed, or on another branch.
-    pub passed: u64,
+    /// Deltas through this index had committed, and are not to come back, since the peers have trimmed or deleted them.
+    pub skipped: u64,
+    /// Nor are those through this one with stamps below `resumed_at`, which are on another branch.
+    pub forked: u64,
+    /// Whatever committed in a stretch that did not come back has a lower stamp.
     pub resumed_at: u64,
     /// The earliest place from which a peer can go on beyond a gap, and that peer.
     pub nearest: Option<(Place, ServerName)>,
@@ -55,6 +57,8 @@ pub struct Recalled {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RecalledRun {
     pub first: u64,
+    /// Its stream's index after it.
+    pub index: u64,
     /// For each of its slots, the stream's end after it if it committed.
     pub tails: Vec<Option<Tail>>,
 }

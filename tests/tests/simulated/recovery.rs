@@ -3,7 +3,7 @@
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Health, Progress, Step};
 use tidepost_tests::sim::{append, append_only, change};
-use tidepost_wire::{Change, IdempotencyKey, Outcome, Rejection};
+use tidepost_wire::{Change, Frame, IdempotencyKey, Outcome, Rejection};
 
 use crate::{SECOND, dead_letters, numbered, one_by_one, outcome, pair, trio};
 
@@ -141,4 +141,20 @@ fn of_two_trimmed_followers_the_longer_counts_and_what_an_origin_keeps_of_the_ga
         sim.heal_and_settle();
         assert_eq!((sim.committed("north", "a@north"), dead_letters(&sim, "north").len()), (numbered(5..20), 5));
     }
+}
+
+#[test]
+fn a_second_loss_does_not_repeat_a_deleted_delta_whose_outcome_was_given_after_the_first() {
+    let mut sim = trio();
+    sim.meddle("north", |frame| if let Frame::Outcomes { .. } = frame { Vec::new() } else { vec![frame] });
+    sim.append("south", "a@north", ["deleted"]);
+    sim.run_for(SECOND);
+    sim.wipe("north");
+    sim.meddle("north", |frame| vec![frame]);
+    sim.start("north");
+    sim.submit("north", change("a@north", Change::Delete));
+    sim.heal_and_settle();
+    sim.wipe("north");
+    sim.heal_and_settle();
+    assert!(sim.head("north", "a@north").committed.life.is_none() && dead_letters(&sim, "south").is_empty());
 }

@@ -229,7 +229,9 @@ impl Applied {
                 Past::None => objection_at_entry_or_now(cx, entry, (&stream, &state), number, delta)?,
                 Past::Lost => objection_at_entry_or_now(cx, entry, (&stream, &state), number, delta)?
                     .filter(|outcome| !hindsight::is_excused(outcome)),
+                // It may have committed, so no rejection that says otherwise will do.
                 Past::Overtaken => objection_at_entry_or_now(cx, entry, (&stream, &state), number, delta)?
+                    .filter(Outcome::is_duplicate)
                     .or(rejected(Rejection::Overtaken)),
             };
             let objection = match objection {
@@ -268,7 +270,9 @@ impl Applied {
             self.records += u64::from(delta.records().count());
             outcomes.push(Outcome::Committed(state.tail().unwrap_or_default()));
         }
-        self.outcomes.runs.push(RunOutcomes { stream: run.stream.clone(), index: state.mark.place.index, outcomes });
+        // After another loss, this index tells whether its deltas were in a stretch that is gone.
+        let index = hindsight.came_back_at.filter(|_| state.mark == placement.before).unwrap_or(state.mark.place.index);
+        self.outcomes.runs.push(RunOutcomes { stream: run.stream.clone(), index, outcomes });
         if state.mark != placement.before {
             let payload = entry.payload.part(batch.bytes(), batch.range_of(n));
             let stored =

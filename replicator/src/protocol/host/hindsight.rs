@@ -13,6 +13,8 @@ pub(super) struct Hindsight<'a> {
     /// Whether history that came back is later than its entry, or it may have been in a stretch that did not come back.
     is_passed: bool,
     stamp: u64,
+    /// The index after the last run in which one of its deltas came back.
+    pub(super) came_back_at: Option<u64>,
     run: Option<RecalledRun>,
 }
 
@@ -45,7 +47,7 @@ impl<'a> Hindsight<'a> {
                 header.lamport < recalled.resumed_at && (is_old || store.is_in_doubt(&entry.origin, entry.last)?)
             }
         };
-        Ok(Self { stream, recalled, known, is_passed, stamp: entry.lamport, run: None })
+        Ok(Self { stream, recalled, known, is_passed, stamp: entry.lamport, came_back_at: None, run: None })
     }
 
     /// To be asked for each delta in turn.
@@ -58,13 +60,14 @@ impl<'a> Hindsight<'a> {
             }
         }
         let tail = self.run.as_ref().and_then(|run| *run.tails.get(id.number.checked_sub(run.first)? as usize)?);
+        self.came_back_at = tail.and(self.run.as_ref()).map(|run| run.index).or(self.came_back_at);
         let known =
             self.known.and_then(|(run, first)| Some((run.outcomes.get((id.number - first) as usize)?, run.index)));
         Ok(match (tail, known) {
             (Some(tail), _) => Past::Settled(Outcome::Committed(tail)),
             (None, Some((outcome @ Outcome::Committed(tail), index))) => {
-                let is_passed =
-                    self.run.is_some() || (index <= self.recalled.passed && self.stamp < self.recalled.resumed_at);
+                let is_forked = index <= self.recalled.forked && self.stamp < self.recalled.resumed_at;
+                let is_passed = self.run.is_some() || index <= self.recalled.skipped || is_forked;
                 match is_passed || store.has_ended(self.stream, tail.incarnation)? {
                     false => Past::Lost,
                     true if self.is_in_a_gap(store, tail)? => Past::InGap(outcome.clone()),

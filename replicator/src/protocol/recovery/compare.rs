@@ -198,7 +198,7 @@ impl Comparison {
         cx.store.observe_lamport(placement.lamport + LEAP);
         let resumed_at = cx.store.lamport();
         cx.store.update_recalled(stream, |recalled| {
-            (recalled.passed, recalled.resumed_at) = (recalled.passed.max(theirs.index), resumed_at)
+            (recalled.forked, recalled.resumed_at) = (recalled.forked.max(theirs.index), resumed_at)
         })?;
         let (peer, version) = (&self.peer, after.mark.place.version);
         let reason = format!(

@@ -110,8 +110,10 @@ fn accept_loss(cx: &mut Context, ticket: Ticket, stream: StreamRef, faults: &[Fa
 
 /// A host goes on with the history that it has, and no other that it has signed so far breaks the stream again.
 pub(crate) fn stand_by_own_branch(cx: &mut Context, stream: &StreamRef) -> Result<()> {
-    let lamport = cx.store.lamport();
-    cx.store.update_recalled(stream, |recalled| recalled.disowned = lamport)?;
+    let (lamport, index) = (cx.store.lamport(), cx.store.stream_state(stream)?.mark.place.index);
+    cx.store.update_recalled(stream, |recalled| {
+        (recalled.disowned, recalled.skipped) = (lamport, recalled.skipped.min(index))
+    })?;
     unbreak(cx, stream)
 }
 

@@ -103,15 +103,15 @@ impl Signed {
             cx.store.set_recalled_run(
                 stream,
                 placement.lane.delta(run.last()),
-                &RecalledRun { first: run.first, tails },
+                &RecalledRun { first: run.first, index: state.mark.place.index, tails },
             )?;
         }
         let (lamport, index) = (placement.stamp(run, run.last()), state.mark.place.index);
         cx.store.update_recalled(stream, |recalled| {
             (recalled.index, recalled.lamport) = (index, lamport);
             if skips {
-                (recalled.passed, recalled.resumed_at) =
-                    (recalled.passed.max(placement.before.place.index), placement.lamport);
+                (recalled.skipped, recalled.resumed_at) =
+                    (recalled.skipped.max(placement.before.place.index), placement.lamport);
             }
         })?;
         cx.store.observe_lamport(lamport);

@@ -103,6 +103,15 @@ impl Histories {
             }
             touched.insert(stored.stream);
         }
+        for stream in &seen.rewound {
+            let index = store.stream_state(stream).unwrap().mark.place.index;
+            self.lines
+                .entry(stream.clone())
+                .or_default()
+                .copied
+                .entry(name.clone())
+                .and_modify(|copied| *copied = index.min(*copied));
+        }
         for (stream, (state, floor)) in seen.streams.iter_mut().filter(|(stream, _)| !seen.rewound.contains(stream)) {
             let agrees = !touched.contains(stream) || store.stream_state(stream).unwrap() == *state;
             promise!(4, agrees, "the state of {stream} at {name} is not the result of its history");
