@@ -256,11 +256,6 @@ impl Store {
         self.branch = (branch, self.position());
     }
 
-    /// Where the commit index stood at this start.
-    pub fn position_at_start(&self) -> Position {
-        self.branch.1
-    }
-
     /// As [`Rows::reach_at`], and with no look at the disk for what this start has committed.
     pub fn reach(&self, position: Position) -> Result<Reach> {
         if position > self.branch.1 { Ok(Reach { position, branch: self.branch.0 }) } else { self.reach_at(position) }

@@ -4,7 +4,7 @@
 //! A stream's newest run always stays, since it is what brings a follower to the stream's end.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Life, Place, Position, Start, StreamRef, StreamState};
+use tidepost_wire::{Life, Place, Position, Start, StreamRef, StreamState, Stretches};
 
 use crate::table::{Key, Table};
 use crate::{Result, Rows, Store, StoreError, StoredRun};
@@ -45,6 +45,15 @@ impl Missing {
     /// The first place at or after this one from which a run may follow.
     pub fn skip(&self, place: Place) -> Place {
         self.holes.iter().fold(place, |place, hole| if hole.from <= place { place.max(hole.to) } else { place })
+    }
+
+    /// The parts of a history that ends at `head` from which a copy elsewhere can be served. What a delete has
+    /// buried counts as there, since the run after it does for all of that.
+    pub fn kept(&self, head: Place) -> Stretches {
+        let mut kept = Stretches::from(vec![(Place::default(), head)]);
+        let is_buried = |hole: &Hole| hole.from == Place::default() && hole.to.version == 0;
+        self.holes.iter().filter(|hole| !is_buried(hole)).for_each(|hole| kept.remove(hole.from, hole.to));
+        kept
     }
 
     pub fn hides(&self, run: &StoredRun) -> bool {

@@ -25,6 +25,13 @@ pub struct OutboxCursors {
     pub newest: Option<DeltaId>,
     /// A batch that starts before this many bytes may have been sent. None is sent until this is synced.
     pub exposed_bytes: u64,
+    /// The same for what went to a relay or into a bundle, which no link can show not to have arrived.
+    pub handed_bytes: u64,
+    /// The offset through which a relay has said that it has the log on its disk.
+    pub relayed: u64,
+    /// The fingerprint of the key that seals new batches, and the offset through which an earlier one did.
+    pub sealer: u128,
+    pub resealed: u64,
     /// What was dropped of all that is not settled, and of the part of it that is acked.
     pub dropped: Tally,
     pub dropped_acked: Tally,

@@ -26,6 +26,7 @@ pub enum Owner {
     /// The sent log for this host.
     Sent(ServerName),
     DeadLetters,
+    Relay,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -187,7 +188,7 @@ impl Store {
         }
         self.meta.last_segment += 1;
         let segment = SegmentId(self.meta.last_segment);
-        let freed = matches!(owner, Owner::History | Owner::Archive).then_some(0);
+        let freed = matches!(owner, Owner::History | Owner::Archive | Owner::Relay).then_some(0);
         self.filling.insert(owner, segment);
         Ok((segment, Segment { freed, ..Segment::default() }))
     }

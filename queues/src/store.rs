@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{ApplyName, Position, ServerName, StreamRef, Timestamp, encode, limits};
+use tidepost_wire::{ApplyName, Era, Position, Serial, ServerName, StreamRef, Timestamp, encode, limits};
 
 use crate::archive::Retired;
 use crate::host_fifo::Share;
@@ -44,6 +44,9 @@ pub(crate) struct Meta {
     pub(crate) dead_letters_made: u64,
     pub(crate) last_payload: u64,
     pub(crate) last_segment: u64,
+    pub(crate) last_shelf: u64,
+    pub(crate) serial: Serial,
+    pub(crate) era: Era,
     pub(crate) host_fifo: std::ops::Range<u64>,
     /// Only the origins that have something in the host's FIFO.
     pub(crate) shares: BTreeMap<ServerName, Share>,

@@ -50,6 +50,12 @@ pub(crate) enum Table {
     RecalledStreams = 0x28,
     Doubts = 0x29,
     Ended = 0x2a,
+    Bulletins = 0x2b,
+    Dealings = 0x2c,
+    BundledHoldings = 0x2d,
+    Shelves = 0x2e,
+    Invites = 0x2f,
+    Guests = 0x30,
 
     History = 0x41,
     HistoryIndex = 0x42,
@@ -62,6 +68,7 @@ pub(crate) enum Table {
     Sections = 0x64,
     RetiredReceipts = 0x65,
     RecalledRuns = 0x66,
+    UsedInvites = 0x67,
 
     Payloads = 0x81,
 
@@ -69,6 +76,8 @@ pub(crate) enum Table {
     SentPayloads = 0xc2,
     Dead = 0xc3,
     DeadIds = 0xc4,
+    Shelved = 0xc5,
+    Owed = 0xc6,
 }
 
 /// Rows that change alike are kept together, so that compacting one kind does not rewrite another.
@@ -79,7 +88,7 @@ pub(crate) enum Space {
     /// Rows that are written once, and later retired.
     Log,
     Payload,
-    /// The sent logs and the dead letters, which are all deleted in time.
+    /// The sent logs, the dead letters and the relay store, which are all deleted in time.
     Sent,
     /// Rows that are written once and kept.
     Index,

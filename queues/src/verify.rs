@@ -55,7 +55,7 @@ struct Checker<'a> {
     stream: &'a StreamRef,
     head: &'a StreamState,
     keys: &'a KnownKeys,
-    notices: Vec<WordChecker>,
+    notices: WordChecker,
 }
 
 impl Rows {
@@ -68,9 +68,8 @@ impl Rows {
         keys: &KnownKeys,
         so_far: &mut Verified,
     ) -> Result<()> {
-        let notices: Vec<_> =
-            keys.of(&stream.host).iter().map(|key| WordChecker::new(stream.host.clone(), *key)).collect();
-        so_far.signed = !notices.is_empty();
+        let notices = keys.checker(&stream.host);
+        so_far.signed = !keys.of(&stream.host).is_empty();
         let (mut checker, mut runs, mut bytes) = (Checker { stream, head, keys, notices }, 0, 0);
         while runs < STEP_RUNS && bytes < STEP_BYTES && !so_far.is_done {
             // Anew for each page, since a trim may pass it meanwhile.
@@ -154,8 +153,8 @@ impl Rows {
         let after = placement
             .state_after(StreamState { mark: placement.before, life: entry.run.life_before(checker.head) }, &run);
         ensure(run.stream == stream.name && after.mark == entry.run.after, "a run does not match its hash")?;
-        let (notice, notices) = (Statement::notice(&stream.name, &after), &mut checker.notices);
-        let is_signed = notices.is_empty() || notices.iter_mut().any(|host| host.check(notice, &entry.notice).is_ok());
+        let is_signed =
+            !so_far.signed || checker.notices.check(Statement::notice(placement, &run, &after), &entry.notice).is_ok();
         ensure(is_signed, "no key known for its host made the signature")?;
         ensure(checker.keys.allow_author(placement, &stream.host, &run), "no key known for its origin made the seal")?;
         for (_, delta) in run.deltas() {

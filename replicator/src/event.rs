@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidepost_queues::Loss;
-use tidepost_wire::{DeltaId, Rejection, ServerName, StreamRef};
+use tidepost_wire::{DeltaId, PublicKey, Rejection, ServerName, StreamRef};
 
 /// The eight steps of the protocol.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,6 +68,15 @@ pub enum Event {
     LinkDown {
         peer: ServerName,
         cause: String,
+    },
+    /// A server has used an invite, and is a peer.
+    Joined {
+        peer: ServerName,
+    },
+    /// A peer has shown that it has rotated to this key.
+    KeyChanged {
+        peer: ServerName,
+        key: Box<PublicKey>,
     },
     Broken {
         stream: StreamRef,

@@ -1,6 +1,8 @@
 //! The committed records of all streams, in the order in which they committed here. A late arrival
 //! comes later in that order, so a reader that keeps its cursor misses none.
 
+pub(crate) mod lamport;
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -98,7 +100,7 @@ impl FeedRun {
         Ok(records)
     }
 
-    /// The place just after the record of this version.
+    /// The place just after the record of this version. Only a run of a [`FeedPage`] has one.
     pub fn cursor_after(&self, version: u64) -> FeedCursor {
         FeedCursor { version: Some(version), ..self.start }
     }

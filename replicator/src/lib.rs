@@ -31,6 +31,7 @@
 //! ```
 
 mod apply;
+mod bundle;
 mod event;
 mod feed;
 mod node;
@@ -45,14 +46,16 @@ mod submission;
 mod upkeep;
 
 pub use apply::{Applies, Apply, State, StatePage};
+pub use bundle::{Exported, Imported};
 pub use event::{Event, Step};
+pub use feed::lamport::LamportPage;
 pub use feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun};
-pub use node::{BackupStream, Changes, Error, Node, Observer, Options};
+pub use node::{BackupStream, BundleExport, BundleImport, Changes, Error, Node, Observer, Options, join};
 pub use protocol::{Mode, QueueCursor};
 pub use queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedDelta, Selection};
 pub use reading::{Enough, Head, StoredDelta};
 pub use settings::{LinkSettings, PeerSettings, RetentionRule, Settings};
-pub use status::{DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Recovering, Status};
+pub use status::{DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Recovering, Refusals, Status};
 pub use submission::{Progress, Receipt, Refusal, Submission};
 pub use tidepost_queues::{BackupError, BackupReader, BackupSummary, ServerFiles};
 pub use tidepost_queues::{DeadCause, Fault, Flaw, Loss, ScrubCursor, StoreError, Verified};

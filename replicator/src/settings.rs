@@ -10,11 +10,15 @@ use tidepost_wire::{Grants, Pattern, PublicKey, ServerName, StreamRef, limits};
 #[non_exhaustive]
 pub struct Settings {
     pub name: ServerName,
+    /// Keys that this server once had and has lost with its data. History under them is then taken as its own.
+    pub former_keys: Vec<PublicKey>,
     pub peers: BTreeMap<ServerName, PeerSettings>,
     /// The most record bytes in one delta for a stream hosted here.
     pub max_delta: u64,
     /// New deltas for a host are refused while this many bytes wait for it, dead letters included.
     pub outbound_bytes: u64,
+    /// The most that is kept on its way to other servers.
+    pub relay_bytes: u64,
     /// The streams that each peer may have made here.
     pub max_streams: u64,
     /// New data is refused when the disk has no more than this free.
@@ -34,9 +38,11 @@ impl Settings {
     pub fn new(name: ServerName) -> Self {
         Self {
             name,
+            former_keys: Vec::new(),
             peers: BTreeMap::new(),
             max_delta: limits::DELTA_BYTES as u64,
             outbound_bytes: 10 << 30,
+            relay_bytes: 10 << 30,
             max_streams: 1_000_000,
             min_free_disk: 256 << 20,
             keep_sent: Duration::from_secs(7 * 24 * 60 * 60),
@@ -44,6 +50,12 @@ impl Settings {
             retention: Vec::new(),
             link: LinkSettings::default(),
         }
+    }
+
+    /// The relays through which a peer is reached: those in its `via` that are peers with `relay` set.
+    pub fn via<'a>(&'a self, peer: &'a ServerName) -> impl Iterator<Item = &'a ServerName> {
+        let named = self.peers.get(peer).into_iter().flat_map(|settings| &settings.via);
+        named.filter(move |relay| *relay != peer && self.peers.get(relay).is_some_and(|settings| settings.relay))
     }
 }
 
@@ -78,6 +90,11 @@ pub struct PeerSettings {
     pub key: PublicKey,
     /// `HOST:PORT`, tried in turn. A peer with none is never dialled.
     pub addresses: Vec<String>,
+    /// Whether it may carry what passes between this server and others. It can read that, but of the streams hosted
+    /// here it is sent only those that `grants` lets it read.
+    pub relay: bool,
+    /// The relays that are handed what is for this peer, whether or not there is a link to it too.
+    pub via: Vec<ServerName>,
     /// What it may do with the streams hosted here.
     pub grants: Grants,
     /// Which of its streams to copy, of those that it grants.
@@ -96,6 +113,8 @@ impl PeerSettings {
         Self {
             key,
             addresses: Vec::new(),
+            relay: false,
+            via: Vec::new(),
             grants,
             follow: vec![Pattern::all()],
             follow_from_now: false,

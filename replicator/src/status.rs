@@ -5,7 +5,7 @@ use std::ops::Add;
 use std::time::Duration;
 
 use tidepost_queues::{DeadCause, Loss};
-use tidepost_wire::{DeltaId, ServerName, StreamRef, Timestamp};
+use tidepost_wire::{DeltaId, PublicKey, ServerName, StreamName, StreamRef, Timestamp};
 
 use crate::HeldTrim;
 
@@ -52,6 +52,31 @@ pub struct Status {
     /// The first hundred.
     pub held_trims: Vec<HeldTrim>,
     pub recovering: Option<Recovering>,
+    /// The relay store, and the most that it may hold.
+    pub relay: Depth,
+    pub relay_limit_bytes: u64,
+    /// What has been turned away since the start, by reason.
+    pub refused: Vec<Refusals>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Refusals {
+    pub reason: &'static str,
+    pub count: u64,
+    /// What the newest was. It may hold a peer's own words.
+    pub last: String,
+}
+
+impl Refusals {
+    /// Counts some in a list that is ordered by reason.
+    pub(crate) fn add(all: &mut Vec<Self>, reason: &'static str, count: u64, last: &str) {
+        let (at, last) = (all.partition_point(|each| each.reason < reason), last.to_owned());
+        match all.get_mut(at).filter(|each| each.reason == reason) {
+            Some(each) => (each.count, each.last) = (each.count + count, last),
+            None => all.insert(at, Self { reason, count, last }),
+        }
+    }
 }
 
 /// A server that takes back what it has lost, and orders nothing meanwhile.
@@ -147,7 +172,25 @@ pub enum LinkState {
 pub struct PeerStatus {
     pub name: ServerName,
     pub link: LinkState,
+    /// The one in force, which after a rotation is not that of the settings.
+    pub key: PublicKey,
+    /// Those that it says that this server once had, and that are not known here. See `Settings::former_keys`.
+    pub forgotten_keys: Vec<PublicKey>,
     pub live: bool,
+    /// The time since it is last known to have run, by a link or a beat, up to its `expire_after`. It is `None` until
+    /// it has been heard in this run.
+    pub heard: Option<Duration>,
+    /// The relays that it is reached through, and whether one of them has a path to it now.
+    pub via: Vec<ServerName>,
+    pub is_near: bool,
+    /// A stream that it lacks, and that none of those relays may be sent.
+    pub uncarried: Option<StreamName>,
+    /// Whether a bundle has been exported for it or imported from it.
+    pub is_bundled: bool,
+    /// The outbound deltas that a relay has said that it has on its disk.
+    pub relayed: u64,
+    /// What the relay store holds on its way to it, and of its streams.
+    pub relay: Depth,
     /// How long the link has not been up, within this run.
     pub down_for: Option<Duration>,
     pub expect_offline: Duration,
@@ -220,6 +263,9 @@ impl Status {
             recent_records: 0,
             held_trims: Vec::new(),
             recovering: None,
+            relay: Depth::default(),
+            relay_limit_bytes: 0,
+            refused: Vec::new(),
         }
     }
 

@@ -72,6 +72,8 @@ impl Receipt {
 pub enum Progress {
     /// On its origin's disk.
     Queued,
+    /// On a relay's disk too. Only the host's word takes it further.
+    Relayed,
     /// On its host's disk.
     Acked,
     Settled(Outcome),

@@ -27,8 +27,7 @@ impl IdempotencyKey {
 }
 
 fn short(fields: Fields) -> [u8; 16] {
-    let hash = fields.finish();
-    std::array::from_fn(|n| hash.0[n])
+    fields.finish().start()
 }
 
 /// One write of a client that numbers its writes from 0 within each of its epochs.

@@ -8,12 +8,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::codec::{at_most, ensure};
 use crate::{
-    DeltaId, Grants, Hash, HostWord, LaneId, Malformed, Mark, Pattern, Position, Question, SealedOutcomes, ServerName,
-    StreamName, decode, limits,
+    DeltaId, Grants, Hash, HostWord, JoinRequest, Joining, LaneId, Lineage, Malformed, Mark, Pattern, Position,
+    PublicKey, Question, SealedOutcomes, ServerName, StreamName, Tidings, decode, limits,
 };
 
 /// The version of the wire protocol, as TLS negotiates it (ALPN).
 pub const PROTOCOL: &[u8] = b"tidepost/1";
+
+/// The same for a connection that only presents an invite.
+pub const JOIN_PROTOCOL: &[u8] = b"tidepost-join/1";
 
 const LENGTH_BYTES: usize = 4;
 
@@ -44,11 +47,14 @@ pub struct LaneOffer {
     pub length: u64,
 }
 
-/// The first frame in each direction.
+/// The first frame in each direction, after the lineage.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub from: ServerName,
     pub to: ServerName,
+    /// The receiver's former keys, as the sender knows them. It proves nothing, and is only shown to the operator.
+    #[serde(deserialize_with = "at_most::<{ limits::FORMER_KEYS }, _, _>")]
+    pub former_keys: Vec<PublicKey>,
     /// The sender drops a link that is silent for this long.
     pub dead_after_ms: u64,
     /// What the receiver may do with the sender's streams.
@@ -61,6 +67,8 @@ pub struct Hello {
     /// Whether it does without what they held when it first asked.
     pub follows_from_now: bool,
     pub cursor: Option<Cursor>,
+    /// Whether its copies may hold history that came by relay or bundle, of which `reach` tells nothing.
+    pub has_carried_history: bool,
     /// How far the receiver had committed when it last sent a notice.
     pub reach: Reach,
     /// The sender's lanes that are not wholly settled, and its newest, oldest first.
@@ -169,6 +177,14 @@ pub enum Frame {
         number: u64,
         through: DeltaId,
     },
+    /// The first frame in each direction has the sender's own, which may make it known to the receiver. Later ones
+    /// are those of other servers.
+    Lineage(Lineage),
+    /// Counted from 0. The next is sent once this one has been heard.
+    Tidings(u64, Box<Tidings>),
+    Heard(u64),
+    Join(JoinRequest),
+    Joined(Joining),
 }
 
 impl Frame {
@@ -181,6 +197,8 @@ impl Frame {
                 Self::Notices { words, .. } => words.len() * ITEM,
                 Self::Outcomes { batches, .. } => batches.iter().map(|sealed| sealed.encoded.len() + ITEM).sum(),
                 Self::Marks { marks, .. } => marks.len() * ITEM,
+                Self::Lineage(lineage) => lineage.steps() * ITEM,
+                Self::Tidings(_, tidings) => tidings.weight(),
                 Self::Renew(streams) => streams.len() * ITEM,
                 Self::Question(_, Question::Runs { after, .. }) => after.len() * ITEM,
                 _ => 0,

@@ -13,6 +13,11 @@ impl Hash {
         &self.0
     }
 
+    /// Its first bytes, for an id that need not be as long.
+    pub fn start<const BYTES: usize>(&self) -> [u8; BYTES] {
+        std::array::from_fn(|n| self.0[n])
+    }
+
     /// The plain BLAKE3 of `bytes`. With nothing before them, large inputs hash fastest.
     pub fn of(bytes: &[u8]) -> Self {
         Self(*blake3::hash(bytes).as_bytes())
@@ -44,6 +49,10 @@ pub(crate) enum Domain {
     IdempotencyKey = 8,
     Content = 9,
     Producer = 10,
+    Parcel = 11,
+    Skip = 12,
+    StreamId = 13,
+    Invite = 14,
 }
 
 /// Fields laid end to end so that no two lists of them give the same bytes.

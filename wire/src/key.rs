@@ -5,17 +5,20 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use data_encoding::BASE32_NOPAD;
+use data_encoding::{BASE32_NOPAD, BASE64};
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
 use ed25519_dalek::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, KeypairBytes};
 use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::Hash;
 use crate::hash::Fields;
+use crate::{Hash, Lineage, ServerName, decode, encode};
 
 const WORD_PREFIX: &str = "tp1";
 const CHECK_BYTES: usize = 3;
+/// The second block of a key file. It is there so that a rotation is one write, and outlives a loss of the data.
+const LINEAGE_BEGIN: &str = "-----BEGIN TIDEPOST LINEAGE-----";
+const LINEAGE_END: &str = "-----END TIDEPOST LINEAGE-----";
 
 /// Text that is not a usable key.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +31,8 @@ pub enum KeyError {
     Weak,
     #[error("this is not an ed25519 private key in PKCS#8 PEM form")]
     NotPem,
+    #[error("the block of former keys after this private key was cut or altered: put the file back from a backup")]
+    BadLineage,
 }
 
 /// A signature that its supposed signer did not make over these bytes.
@@ -57,9 +62,31 @@ impl PublicKey {
         self.0.to_public_key_der().expect("an ed25519 key has a DER form").into_vec()
     }
 
+    pub(crate) fn as_bytes(&self) -> &[u8; 32] {
+        self.0.as_bytes()
+    }
+
+    /// Stands for the key in a row that only has to notice a change.
+    pub fn fingerprint(&self) -> u128 {
+        u128::from_be_bytes(Hash::of(self.as_bytes()).start())
+    }
+
     pub(crate) fn verify(&self, fields: &Fields, signature: &Signature) -> Result<(), BadSignature> {
         let signature = ed25519_dalek::Signature::from_components(signature.0, signature.1);
         self.0.verify_strict(fields.as_bytes(), &signature).map_err(|_| BadSignature)
+    }
+}
+
+impl Serialize for PublicKey {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.as_bytes().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for PublicKey {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let key = VerifyingKey::from_bytes(&Deserialize::deserialize(deserializer)?).map_err(|_| KeyError::NotAKey);
+        key.and_then(Self::checked).map_err(serde::de::Error::custom)
     }
 }
 
@@ -93,16 +120,17 @@ impl FromStr for PublicKey {
     }
 }
 
-/// The key with which a server signs.
+/// The key with which a server signs, and the rotations that led to it.
 #[derive(Clone)]
 pub struct SecretKey {
     key: SigningKey,
+    lineage: Lineage,
     signatures: Arc<AtomicU64>,
 }
 
 impl SecretKey {
     fn new(key: SigningKey) -> Self {
-        Self { key, signatures: Arc::default() }
+        Self { key, lineage: Lineage::default(), signatures: Arc::default() }
     }
 
     /// The key for 32 secret, random bytes.
@@ -110,12 +138,44 @@ impl SecretKey {
         Self::new(SigningKey::from_bytes(&seed))
     }
 
+    /// The key that succeeds this one at the server `name`. The seed is secret and random.
+    pub fn rotated(&self, name: &ServerName, seed: [u8; 32]) -> Self {
+        let (new, mut lineage) = (Self::from_seed(seed), self.lineage.clone());
+        lineage.extend(name, (self.public(), Some(self)), &new);
+        Self { lineage, signatures: self.signatures.clone(), ..new }
+    }
+
+    pub fn lineage(&self) -> &Lineage {
+        &self.lineage
+    }
+
+    /// The same, in which this key alone names those of the `former` ones, newest first, that did not lead to it.
+    pub fn lineage_from(&self, name: &ServerName, former: &[PublicKey]) -> Lineage {
+        let mut lost = Lineage::default();
+        for old in former.iter().rev().filter(|old| !self.lineage.mentions(old)) {
+            lost.extend(name, (*old, None), self);
+        }
+        lost.merge(&self.lineage);
+        lost
+    }
+
     pub fn from_pem(pem: &str) -> Result<Self, KeyError> {
-        SigningKey::from_pkcs8_pem(pem.trim()).map(Self::new).map_err(|_| KeyError::NotPem)
+        let (key, block) = pem.split_once(LINEAGE_BEGIN).map_or((pem, None), |(key, block)| (key, Some(block)));
+        let key = SigningKey::from_pkcs8_pem(key.trim()).map(Self::new).map_err(|_| KeyError::NotPem)?;
+        let read = |block: &str| {
+            let digits: String = block.trim_end().strip_suffix(LINEAGE_END)?.split_whitespace().collect();
+            decode(&BASE64.decode(digits.as_bytes()).ok()?).ok()
+        };
+        Ok(Self { lineage: block.map_or(Some(Lineage::default()), read).ok_or(KeyError::BadLineage)?, ..key })
     }
 
     pub fn to_pem(&self) -> String {
-        self.pkcs8().to_pkcs8_pem(LineEnding::LF).expect("an ed25519 key has a PEM form").to_string()
+        let key = self.pkcs8().to_pkcs8_pem(LineEnding::LF).expect("an ed25519 key has a PEM form").to_string();
+        if self.lineage.steps() == 0 {
+            return key;
+        }
+        let lines: String = encode(&self.lineage).chunks(48).map(|line| BASE64.encode(line) + "\n").collect();
+        format!("{key}{LINEAGE_BEGIN}\n{lines}{LINEAGE_END}\n")
     }
 
     /// The PKCS#8 DER that TLS signs with.

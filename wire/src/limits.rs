@@ -37,5 +37,15 @@ pub const PAGE_MARKS: usize = 1024;
 pub const ANSWER_RUNS: usize = 4096;
 /// Patterns in one list of grants or of streams to follow.
 pub const PATTERNS: usize = 1024;
+/// The former keys that a lineage names.
+pub const FORMER_KEYS: usize = 256;
+/// One item that relays carry: room for the largest run, with its proofs.
+pub const ITEM_BYTES: usize = RUN_BYTES + 128 * KIB;
+/// One bulletin.
+pub const BULLETIN_BYTES: usize = MIB;
+/// Bulletins, and holdings, in one frame.
+pub const TIDINGS: usize = 1024;
+/// The stretches that a server tells of one thing that it holds.
+pub const STRETCHES: usize = 64;
 /// No honest Lamport stamp comes near this, and counting on from it cannot overflow.
 pub const LAMPORT: u64 = 1 << 62;

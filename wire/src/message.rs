@@ -10,6 +10,7 @@ const HISTORY: u8 = 1;
 /// Then the length of a message of another kind, and that message under zstd.
 const COMPRESSED: u8 = 2;
 const ANSWER: u8 = 3;
+const CARRIED: u8 = 4;
 
 /// The quickest level that still codes each byte by its frequency.
 const ZSTD_LEVEL: i32 = 1;
@@ -23,6 +24,8 @@ pub enum Message {
     History(Vec<AppliedRun>),
     /// An encoded [`Answer`](crate::Answer) to the receiver's question.
     Answer(Bytes),
+    /// Encoded [`Item`](crate::Item)s, to or from a relay.
+    Carried(Vec<Bytes>),
 }
 
 impl Message {
@@ -35,7 +38,7 @@ impl Message {
     /// What the message takes of the receiver's credit.
     pub fn cost(&self) -> u64 {
         match self {
-            Self::Deltas(batches) => batches.iter().map(|batch| Self::cost_of_item(batch.len())).sum(),
+            Self::Deltas(items) | Self::Carried(items) => items.iter().map(|item| Self::cost_of_item(item.len())).sum(),
             Self::History(runs) => {
                 Self::cost_of_item(0) + runs.iter().map(|applied| Self::cost_of_item(applied.run.len())).sum::<u64>()
             }
@@ -46,9 +49,9 @@ impl Message {
     pub fn to_bytes(&self) -> Bytes {
         let mut encoder = Encoder::with_capacity(self.cost() as usize);
         match self {
-            Self::Deltas(batches) => {
-                encoder.put(&(DELTAS, batches.len()));
-                batches.iter().for_each(|batch| encoder.put_bytes(batch));
+            Self::Deltas(items) | Self::Carried(items) => {
+                encoder.put(&(if matches!(self, Self::Deltas(_)) { DELTAS } else { CARRIED }, items.len()));
+                items.iter().for_each(|item| encoder.put_bytes(item));
             }
             Self::History(runs) => {
                 encoder.put(&(HISTORY, runs.len()));
@@ -102,6 +105,7 @@ impl Message {
         let items = 0..decoder.take_count(limits::BATCH_RUNS)?;
         let message = match kind {
             DELTAS => Self::Deltas(items.map(|_| decoder.take_bytes(limits::BATCH_BYTES)).collect::<Result<_, _>>()?),
+            CARRIED => Self::Carried(items.map(|_| decoder.take_bytes(limits::ITEM_BYTES)).collect::<Result<_, _>>()?),
             HISTORY => Self::History(items.map(|_| applied_run(&mut decoder)).collect::<Result<_, _>>()?),
             _ => return Err(Malformed("a message is of no known kind")),
         };

@@ -18,6 +18,16 @@ pub struct Place {
     pub index: u64,
 }
 
+impl Place {
+    /// After all others.
+    pub const END: Self = Self { since: u64::MAX, version: u64::MAX, index: u64::MAX };
+
+    /// The point after this many deltas of something that only counts them.
+    pub fn after(deltas: u64) -> Self {
+        Self { index: deltas, ..Self::default() }
+    }
+}
+
 /// A place, with the hash of all history up to it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark {
@@ -97,7 +107,7 @@ impl StreamState {
         if *delta.change() == Change::Delete {
             (self.mark.place, self.life) = (fresh, None);
         } else if let (None, Some(content_type)) = (&self.life, delta.change().creates()) {
-            let incarnation = Incarnation(u64::from_be_bytes(std::array::from_fn(|n| hash.0[n])));
+            let incarnation = Incarnation(u64::from_be_bytes(hash.start()));
             let (expiry, apply) = match delta.change() {
                 Change::Create { expiry, apply, .. } => (*expiry, apply.clone()),
                 _ => (None, None),

@@ -6,26 +6,32 @@ use serde::{Deserialize, Serialize};
 
 use crate::hash::{Domain, Fields};
 use crate::merkle::{Proof, Tree};
-use crate::{BadSignature, Hash, PublicKey, SecretKey, ServerName, Signature, StreamName, StreamState, encode};
+use crate::{
+    BadSignature, Hash, Mark, Place, Placement, PublicKey, Run, SecretKey, ServerName, Signature, StreamName,
+    StreamState, Waybill, encode,
+};
 
-/// One thing that a host vouches for.
+/// One thing that a host vouches for, or the sender of a parcel.
 #[derive(Debug, Clone, Copy)]
 pub struct Statement(Hash);
 
 impl Statement {
     /// A commit notice: "this stream is on my disk through here, with this hash". It covers what the stream
-    /// then is, for a copy that lacks the stream's start.
-    pub fn notice(stream: &StreamName, StreamState { mark, life }: &StreamState) -> Self {
-        let fields = Fields::hashed_in(Domain::Notice).text(stream.as_str());
-        Self(
-            fields
-                .number(mark.place.since)
-                .number(mark.place.version)
-                .number(mark.place.index)
-                .hash(&mark.hash)
-                .bytes(&encode(life))
-                .finish(),
-        )
+    /// then is, for a copy that lacks the stream's start. It covers all of the run that led there too, so that
+    /// whoever passes that on can change nothing of it.
+    pub fn notice(placement: &Placement, run: &Run, after: &StreamState) -> Self {
+        Self(Fields::hashed_in(Domain::Notice).hash(&run.leaf()).bytes(&encode(&(placement, after))).finish())
+    }
+
+    /// "Of this stream I have nothing between this place and the run that ends at this mark, and no record through
+    /// this version."
+    pub fn skip(stream: &StreamName, from: Place, after: &Mark, floor: u64) -> Self {
+        Self(Fields::hashed_in(Domain::Skip).bytes(&encode(&(stream, from, after, floor))).finish())
+    }
+
+    /// "This is what I send under this waybill."
+    pub fn parcel(waybill: &Waybill, body: &[u8]) -> Self {
+        Self(Fields::hashed_in(Domain::Parcel).hash(&Hash::of(body)).bytes(&encode(waybill)).finish())
     }
 
     /// The outcomes of one of `origin`'s batches, as they were encoded.
@@ -61,21 +67,23 @@ fn signed(host: &ServerName, root: &Hash) -> Fields {
 #[derive(Debug)]
 pub struct WordChecker {
     host: ServerName,
-    key: PublicKey,
+    keys: Vec<PublicKey>,
     checked: VecDeque<(Hash, Signature)>,
 }
 
 impl WordChecker {
     const REMEMBERED: usize = 8;
 
-    pub fn new(host: ServerName, key: PublicKey) -> Self {
-        Self { host, key, checked: VecDeque::new() }
+    /// It takes a word under any of these keys.
+    pub fn new(host: ServerName, keys: &[PublicKey]) -> Self {
+        Self { host, keys: keys.to_vec(), checked: VecDeque::new() }
     }
 
     pub fn check(&mut self, statement: Statement, word: &HostWord) -> Result<(), BadSignature> {
         let seal = (word.proof.root(statement.0), word.signature);
         if !self.checked.contains(&seal) {
-            self.key.verify(&signed(&self.host, &seal.0), &seal.1)?;
+            let fields = signed(&self.host, &seal.0);
+            self.keys.iter().find(|key| key.verify(&fields, &seal.1).is_ok()).ok_or(BadSignature)?;
             self.checked.truncate(Self::REMEMBERED - 1);
             self.checked.push_front(seal);
         }

@@ -331,7 +331,7 @@ fn answer(
                 _ => problem.for_producer(producer.is_some()),
             });
         }
-        Progress::Queued | Progress::Acked | Progress::Unknown => {
+        Progress::Queued | Progress::Relayed | Progress::Acked | Progress::Unknown => {
             let location = [(header::LOCATION, format!("/v1/receipts/{}", receipt.id))];
             // Its place is not known yet, and some clients take an answer with no offset for a failure.
             (StatusCode::ACCEPTED, location, [("stream-next-offset", "-1")], Json(ReceiptBody::from(receipt)))

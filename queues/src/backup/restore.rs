@@ -8,8 +8,7 @@ use tidepost_wire::{PublicKey, ServerName};
 
 use super::read::Part;
 use super::{BackupError, BackupReader, BackupSummary};
-use crate::table::{Key, Table};
-use crate::{Disk, LocalDisk, Loss, Result, Rows, Store, StoreError};
+use crate::{Disk, LocalDisk, Loss, Result, Store, StoreError};
 
 impl<R: Read> BackupReader<R> {
     /// Makes `data`, which must not exist, for the server with this name and key. All of it is synced, with
@@ -31,15 +30,5 @@ impl<R: Read> BackupReader<R> {
         Store::open(disk.clone(), name)?.check_own_key(name, key)?;
         disk.close()?;
         Ok(self.summary)
-    }
-}
-
-impl Rows {
-    /// Checks that the server `name` has run on these rows with `key`, if it has run on them at all.
-    pub fn check_own_key(&self, name: &ServerName, key: &PublicKey) -> Result<()> {
-        match self.get(Key::<Vec<String>>::new(Table::Keys).server(name))? {
-            Some(keys) if !keys.contains(&key.to_string()) => Err(StoreError::OtherKey(name.clone())),
-            _ => Ok(()),
-        }
     }
 }

@@ -48,7 +48,7 @@ impl Outlet {
 }
 
 /// Runs a connection to its end. `window_bytes` is the peer's, and a stranger has none: the engine
-/// tells it why it is refused, and nothing that it sends is kept or decoded.
+/// answers it, and nothing more that it sends is kept or decoded.
 pub(super) async fn carry(
     stream: Stream,
     id: ConnectionId,

@@ -217,7 +217,7 @@ impl Engine {
                     core.handle(now, Input::DiskFree(bytes))?;
                 }
             }
-            Message::Report(event) => self.supervisor.report(&event),
+            Message::Report(event) => self.supervisor.report_for_network(&event),
         }
         Ok(())
     }
@@ -234,7 +234,7 @@ impl Engine {
                 if self.outlets.get(&connection).is_some_and(|outlet| !outlet.send(frame)) {
                     self.outlets.remove(&connection);
                     let cause = String::from("it does not read what it is sent");
-                    self.supervisor.report(&Event::Refused {
+                    self.supervisor.report_for_network(&Event::Refused {
                         peer: None,
                         reason: "slow_peer",
                         detail: format!("a peer: {cause}"),
@@ -242,6 +242,7 @@ impl Engine {
                     self.opened.core.handle(self.now(), Input::Disconnected { connection, cause })?;
                 }
             }
+            Action::Configured(settings, lineage) => self.supervisor.network.configure(*settings, lineage),
             Action::Close(connection) => drop(self.outlets.remove(&connection)),
             Action::Reply(ticket, reply) => self.answered.extend(self.replies.remove(&ticket).map(|to| (to, reply))),
             Action::Report(event) => self.supervisor.report(&event),

@@ -2,9 +2,11 @@
 
 mod backup;
 mod bells;
+mod bundles;
 mod changes;
 mod connection;
 mod engine;
+mod joining;
 mod lobby;
 mod mailbox;
 mod network;
@@ -12,6 +14,7 @@ mod operations;
 mod queries;
 mod socket;
 mod state;
+mod stranger;
 mod supervisor;
 mod tls;
 mod upkeep;
@@ -24,14 +27,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tidepost_queues::StoreError;
-use tidepost_wire::{DeltaId, SecretKey, StreamRef};
+use tidepost_wire::{BundleError, DeltaId, SecretKey, StreamRef};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
 pub use self::backup::BackupStream;
+pub use self::bundles::{BundleExport, BundleImport};
 pub use self::changes::Changes;
 use self::changes::Watchers;
+pub use self::joining::join;
 use self::mailbox::{Mailbox, Message};
 use self::network::Network;
 use self::supervisor::Supervisor;
@@ -71,6 +76,11 @@ pub enum Error {
     StateBehind { stream: StreamRef, version: u64 },
     #[error(transparent)]
     Repair(#[from] RepairError),
+    /// Nothing was done. It gives the cause and the remedy.
+    #[error("{0}")]
+    Declined(String),
+    #[error(transparent)]
+    Bundle(#[from] BundleError),
 }
 
 /// What a node is opened with.
@@ -80,7 +90,7 @@ pub struct Options {
     pub data: PathBuf,
     /// Whether `data` was made before. If so, and it is missing, the node knows that it has lost what it held.
     pub data_was_made: bool,
-    /// Peers pin its public half, so it must be the same at every start.
+    /// Peers pin its public half, so it must be the same at every start, or have been [rotated](SecretKey::rotated) to.
     pub key: SecretKey,
     pub settings: Settings,
     /// The rules that streams may be created with.
@@ -134,7 +144,13 @@ impl Node {
     pub async fn open(mut options: Options) -> Result<Self, Error> {
         let tls = Tls::new(&options.key).map_err(|error| StoreError::io("load the key into TLS", error))?;
         let ((mailbox, inbox), (end, ended)) = (Mailbox::new(), watch::channel(None));
-        let network = Network::new(Handle::current(), tls, mailbox.clone(), options.settings.clone());
+        let network = Network::new(
+            Handle::current(),
+            tls,
+            mailbox.clone(),
+            options.settings.clone(),
+            options.key.lineage().clone(),
+        );
         let listener = options.listener.take();
         let mut supervisor = Supervisor::new(options, network.clone(), (mailbox.clone(), inbox));
         let (opened, supervisor) = blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use tidepost_wire::{PublicKey, ServerName};
+use tidepost_wire::{Frame, Lineage, PROTOCOL, PublicKey, SecretKey, ServerName};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -15,7 +15,8 @@ use tokio::time::{sleep, timeout};
 use super::connection::carry;
 use super::lobby::{Lobby, PLACES};
 use super::mailbox::{Mailbox, Message};
-use super::tls::{Stream, Tls};
+use super::stranger::Introduction;
+use super::tls::{Stream, Tls, is_joining};
 use crate::protocol::{ConnectionId, Input};
 use crate::{Event, PeerSettings, Settings};
 
@@ -23,7 +24,10 @@ use crate::{Event, PeerSettings, Settings};
 const RESOLVED: usize = 8;
 
 struct State {
+    /// As they are in force.
     settings: Settings,
+    tls: Tls,
+    lineage: Lineage,
     connections: u64,
     /// For each peer, the address that last worked and what it resolved to. It is tried first.
     last_good: HashMap<ServerName, (String, SocketAddr)>,
@@ -32,18 +36,16 @@ struct State {
 #[derive(Clone)]
 pub(super) struct Network {
     runtime: Handle,
-    tls: Tls,
     mailbox: Mailbox,
     state: Arc<Mutex<State>>,
 }
 
 impl Network {
-    pub(super) fn new(runtime: Handle, tls: Tls, mailbox: Mailbox, settings: Settings) -> Self {
+    pub(super) fn new(runtime: Handle, tls: Tls, mailbox: Mailbox, settings: Settings, lineage: Lineage) -> Self {
         Self {
             runtime,
-            tls,
             mailbox,
-            state: Arc::new(Mutex::new(State { settings, connections: 0, last_good: HashMap::new() })),
+            state: Arc::new(Mutex::new(State { settings, tls, lineage, connections: 0, last_good: HashMap::new() })),
         }
     }
 
@@ -55,10 +57,22 @@ impl Network {
         &self.runtime
     }
 
-    pub(super) fn configure(&self, settings: &Settings) {
+    pub(super) fn configure(&self, settings: Settings, lineage: Lineage) {
         let mut state = self.state();
-        state.settings = settings.clone();
         state.last_good.retain(|peer, _| settings.peers.contains_key(peer));
+        (state.settings, state.lineage) = (settings, lineage);
+    }
+
+    /// For the connections that begin from now on.
+    pub(super) fn rekey(&self, key: &SecretKey) {
+        let mut state = self.state();
+        if let Ok(tls) = Tls::new(key) {
+            (state.tls, state.lineage) = (tls, key.lineage().clone());
+        }
+    }
+
+    fn tls(&self) -> Tls {
+        self.state().tls.clone()
     }
 
     pub(super) async fn listen(self, listener: TcpListener) {
@@ -81,17 +95,18 @@ impl Network {
 
     async fn greet(self, socket: TcpStream, from: SocketAddr, mut place: oneshot::Receiver<()>) {
         let limit = self.state().settings.link.handshake_time();
+        let tls = self.tls();
         let accepted = tokio::select! {
-            accepted = timeout(limit, self.tls.accept(socket)) => accepted,
+            accepted = timeout(limit, tls.accept(socket)) => accepted,
             _ = &mut place => return,
         };
         match accepted {
-            Ok(Ok((stream, key))) if self.window_bytes(&key).is_some() => {
+            Ok(Ok((stream, key))) if self.window_bytes(&key).is_some() && !is_joining(&stream) => {
                 drop(place);
                 self.carry(stream, key, None).await;
             }
             Ok(Ok((stream, key))) => tokio::select! {
-                () = self.carry(stream, key, None) => {}
+                () = self.meet(stream, key, limit) => {}
                 _ = place => {}
             },
             Ok(Err(error)) => self.refused("handshake", format!("a connection from {from}: {error}")),
@@ -126,6 +141,7 @@ impl Network {
         let (last_address, last_resolved) = self.state().last_good.get(peer).cloned().unzip();
         let (limit, mut addresses, mut failures) =
             (settings.link.handshake_time(), settings.addresses.clone(), Vec::new());
+        let tls = self.tls();
         addresses.sort_by_key(|address| Some(address) != last_address.as_ref());
         for address in addresses {
             let mut failure = io::Error::other("the name has no address");
@@ -138,9 +154,16 @@ impl Network {
             };
             resolved.sort_by_key(|target| Some(*target) != last_resolved);
             for target in resolved {
-                match within(limit, async { self.tls.connect(TcpStream::connect(target).await?, settings.key).await })
-                    .await
-                {
+                match within(limit, async { tls.connect(TcpStream::connect(target).await?, PROTOCOL).await }).await {
+                    Ok((stream, key)) if key != settings.key => {
+                        // If it has rotated, its lineage says so, and the next dial is at once.
+                        if self.window_bytes(&key).is_none() {
+                            self.meet(stream, key, limit).await;
+                        }
+                        failure = io::Error::other(
+                            "the server there holds another key than the one pinned here; check the address, and compare the key with `tidepost id` there",
+                        );
+                    }
                     Ok((stream, _)) => {
                         self.state().last_good.insert(peer.clone(), (address, target));
                         return Ok(stream);
@@ -153,17 +176,30 @@ impl Network {
         Err(failures.join("; "))
     }
 
-    async fn carry(&self, stream: Stream, key: PublicKey, dialled: Option<ServerName>) {
-        let connection = {
-            let mut state = self.state();
-            state.connections += 1;
-            ConnectionId(state.connections)
+    fn next_id(&self) -> ConnectionId {
+        let mut state = self.state();
+        state.connections += 1;
+        ConnectionId(state.connections)
+    }
+
+    /// Gives a stranger our lineage, and the engine its first frame.
+    async fn meet(&self, mut stream: Stream, key: PublicKey, limit: Duration) {
+        let (lineage, mut introduction) = (Frame::Lineage(self.state().lineage.clone()), Introduction::on(&mut stream));
+        let first = async {
+            introduction.say(&lineage).await?;
+            introduction.hear().await
         };
+        let (frame, connection) = (within(limit, first).await.ok(), self.next_id());
+        carry(stream, connection, Input::Stranger { connection, key: Box::new(key), frame }, None, &self.mailbox).await;
+    }
+
+    async fn carry(&self, stream: Stream, key: PublicKey, dialled: Option<ServerName>) {
+        let connection = self.next_id();
         let connected = Input::Connected { connection, key: Box::new(key), dialled };
         carry(stream, connection, connected, self.window_bytes(&key), &self.mailbox).await;
     }
 }
 
-async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+pub(super) async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     timeout(limit, work).await.unwrap_or_else(|_| Err(io::Error::other(format!("no answer within {limit:?}"))))
 }

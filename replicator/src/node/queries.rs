@@ -83,6 +83,16 @@ impl Node {
         blocking(move || feed::read(&rows, (after, end), &wanted, enough)).await?.ok_or(Error::VoidCursor)
     }
 
+    /// The first committed records of the streams that are `wanted`, by Lamport stamp, host, name and version.
+    /// Servers that hold the same records give the same page.
+    pub async fn feed_by_lamport(
+        &self,
+        wanted: impl Fn(&StreamRef) -> bool,
+        enough: Enough,
+    ) -> Result<feed::lamport::LamportPage, Error> {
+        feed::lamport::merge(self, wanted, enough).await
+    }
+
     /// The next streams that have a history here, deleted ones too. An empty page is the last.
     pub async fn streams(&self, after: Option<StreamRef>) -> Result<Vec<Head>, Error> {
         self.inspect(move |core| {

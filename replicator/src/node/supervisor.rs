@@ -19,7 +19,7 @@ use super::network::Network;
 use super::writer::{WriterThread, start_tidying};
 use super::{Error, Observer};
 use crate::protocol::{Core, Input, LEAST_RESERVE};
-use crate::{Applies, Event, Health, LinkState, Mode, Settings, Status};
+use crate::{Applies, Event, Health, LinkState, Mode, Refusals, Settings, Status};
 
 /// The waits before the data is opened again. They double, until it has worked for the last of these.
 const FIRST_WAIT: Duration = Duration::from_millis(100);
@@ -46,6 +46,8 @@ pub(super) struct Supervisor {
     /// What went wrong, until a commit has succeeded again.
     failure: Option<String>,
     is_stopping: bool,
+    /// Of connections that never reached the protocol.
+    refusals: Vec<Refusals>,
     /// The status while the data is being opened again, which can take long on a sick disk.
     pub(super) reopening: watch::Sender<Option<Status>>,
 }
@@ -76,6 +78,7 @@ impl Supervisor {
             last_status,
             failure,
             is_stopping: false,
+            refusals: Vec::new(),
             reopening: watch::Sender::default(),
         }
     }
@@ -199,7 +202,7 @@ impl Supervisor {
                 }
                 Message::Look(look, _) => look(Err(error.clone())),
                 Message::Status(reply, _) => drop(reply.send(self.last_known_status())),
-                Message::Report(event) => self.report(&event),
+                Message::Report(event) => self.report_for_network(&event),
                 // Dropping a connection closes it.
                 Message::Connected(..) | Message::Received(..) | Message::Writer { .. } => {}
             }
@@ -221,7 +224,10 @@ impl Supervisor {
         match input {
             Input::Configure(settings) => {
                 self.settings = Settings { name: self.settings.name.clone(), ..Settings::clone(settings) };
-                self.network.configure(settings);
+            }
+            Input::Rekey(key) => {
+                self.key = SecretKey::clone(key);
+                self.network.rekey(key);
             }
             Input::Stop => self.is_stopping = true,
             _ => {}
@@ -233,6 +239,7 @@ impl Supervisor {
         if let Some(first) = &self.first_status {
             (status.started_at, status.last_exit) = (first.started_at, first.last_exit);
         }
+        self.refusals.iter().for_each(|each| Refusals::add(&mut status.refused, each.reason, each.count, &each.last));
         if let (Health::Ready | Health::Recovering, Some(cause)) = (&status.health, &self.failure) {
             status.health = Health::Failed(cause.clone());
         }
@@ -244,6 +251,13 @@ impl Supervisor {
         if self.failure.take().is_some() {
             self.report(&Event::Recovered);
         }
+    }
+
+    pub(super) fn report_for_network(&mut self, event: &Event) {
+        if let Event::Refused { reason, detail, .. } = event {
+            Refusals::add(&mut self.refusals, reason, 1, detail);
+        }
+        self.report(event);
     }
 
     pub(super) fn report(&self, event: &Event) {

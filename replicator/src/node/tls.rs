@@ -1,7 +1,7 @@
 //! Mutual TLS 1.3 with raw ed25519 public keys (RFC 7250): no certificates and no authority.
 //!
-//! TLS proves which key the other end holds. A dialler insists on the key that it has pinned. A
-//! listener takes any key this far, and the protocol then tells a stranger why it is refused.
+//! TLS only proves which key the other end holds. Whether that is a peer's is decided afterwards, since a key that
+//! is not known may have been rotated to. Until then, nothing is sent but our own lineage.
 
 use std::io;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use rustls::version::TLS13;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
 };
-use tidepost_wire::{PROTOCOL, PublicKey, SecretKey};
+use tidepost_wire::{JOIN_PROTOCOL, PROTOCOL, PublicKey, SecretKey};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
@@ -39,9 +39,9 @@ impl Tls {
         let identity = Arc::new(CertifiedKey::new(vec![key.public().to_spki().into()], signer));
         let mut config = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&[&TLS13])?
-            .with_client_cert_verifier(Arc::new(RawKey { provider: provider.clone(), pinned: None }))
+            .with_client_cert_verifier(Arc::new(RawKey { provider: provider.clone() }))
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(identity.clone())));
-        config.alpn_protocols = vec![PROTOCOL.to_vec()];
+        config.alpn_protocols = vec![PROTOCOL.to_vec(), JOIN_PROTOCOL.to_vec()];
         // A resumed session proves no key, and would let a removed one back in.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
@@ -52,17 +52,14 @@ impl Tls {
         identified(self.acceptor.accept(Socket::new(socket)?).await?.into())
     }
 
-    pub(super) async fn connect(&self, socket: TcpStream, pinned: PublicKey) -> io::Result<(Stream, PublicKey)> {
+    pub(super) async fn connect(&self, socket: TcpStream, protocol: &[u8]) -> io::Result<(Stream, PublicKey)> {
         let mut config = ClientConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&TLS13])
             .map_err(io::Error::other)?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(RawKey {
-                provider: self.provider.clone(),
-                pinned: Some(pinned),
-            }))
+            .with_custom_certificate_verifier(Arc::new(RawKey { provider: self.provider.clone() }))
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.identity.clone())));
-        config.alpn_protocols = vec![PROTOCOL.to_vec()];
+        config.alpn_protocols = vec![protocol.to_vec()];
         config.resumption = Resumption::disabled();
         // An address in place of a name, so that no name goes out in the clear.
         let name = ServerName::from(socket.peer_addr()?.ip());
@@ -75,7 +72,7 @@ impl Tls {
 fn identified(stream: Stream) -> io::Result<(Stream, PublicKey)> {
     let (_, session) = stream.get_ref();
     // rustls lets through a client that offers no protocol at all.
-    if session.alpn_protocol() != Some(PROTOCOL) {
+    if session.alpn_protocol().is_none() {
         return Err(io::Error::other("the other end does not speak Tidepost's protocol"));
     }
     let spki =
@@ -84,11 +81,13 @@ fn identified(stream: Stream) -> io::Result<(Stream, PublicKey)> {
     Ok((stream, key))
 }
 
+/// Whether the connection is only for presenting an invite.
+pub(super) fn is_joining(stream: &Stream) -> bool {
+    stream.get_ref().1.alpn_protocol() == Some(JOIN_PROTOCOL)
+}
+
 fn explain(error: io::Error) -> io::Error {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(Error::InvalidCertificate(CertificateError::ApplicationVerificationFailure)) => io::Error::other(
-            "the server there holds another key than the one pinned here; check the address, and compare the key with `tidepost id` there",
-        ),
         Some(Error::InvalidMessage(_)) => io::Error::other("it does not speak TLS; give the peer's link.listen port"),
         _ => error,
     }
@@ -97,16 +96,11 @@ fn explain(error: io::Error) -> io::Error {
 #[derive(Debug)]
 struct RawKey {
     provider: Arc<CryptoProvider>,
-    pinned: Option<PublicKey>,
 }
 
 impl RawKey {
     fn check(&self, spki: &CertificateDer<'_>) -> Result<(), Error> {
-        let key = PublicKey::from_spki(spki).map_err(|_| CertificateError::BadEncoding)?;
-        if self.pinned.is_some_and(|pinned| pinned != key) {
-            return Err(CertificateError::ApplicationVerificationFailure.into());
-        }
-        Ok(())
+        PublicKey::from_spki(spki).map(drop).map_err(|_| CertificateError::BadEncoding.into())
     }
 }
 

@@ -4,22 +4,22 @@ use std::collections::BTreeSet;
 use std::mem;
 
 use tidepost_queues::{Result, Until};
-use tidepost_wire::{Goodbye, ServerName};
+use tidepost_wire::{Frame, Goodbye, ServerName};
 
+use super::context::Effect;
 use super::peer::Peer;
-use super::{Core, Mode};
-use crate::Settings;
+use super::{Action, Core, Mode};
 
 const BROKEN_IN_PAGE: usize = 1000;
 
 impl Core {
-    pub(super) fn configure(&mut self, mut settings: Settings) -> Result<()> {
+    /// To be called whenever the given settings, our key, or what has been learned of peers has changed.
+    pub(super) fn configure(&mut self) -> Result<()> {
         self.seal_all()?;
-        settings.name = self.cx.name().clone();
-        settings.peers.remove(&settings.name);
+        let lineages = [&self.cx.lineages[..], std::slice::from_ref(&self.cx.lineage)].concat();
+        let settings = self.trust.resolve(&mut self.cx)?;
         let hello_changed = mem::replace(&mut self.cx.settings, settings.clone()).max_delta != settings.max_delta;
-        let keys = settings.peers.iter().map(|(name, peer)| (name.clone(), peer.key));
-        self.cx.keys = self.cx.store.learn_keys(keys.chain([(settings.name.clone(), self.cx.key.public())]))?;
+        self.cx.act(Action::Configured(settings.clone().into(), self.cx.lineage.clone()));
         let retried = self.retry_streams_that_await_a_key()?;
 
         let (cx, shared) = (&mut self.cx, &mut self.shared);
@@ -40,10 +40,17 @@ impl Core {
             };
             let queues = &mut self.peers.entry(name.clone()).or_insert(peer).queues;
             queues.outbox.reconsider_kept();
+            queues.outcomes = cx.keys.checker(name);
             if retried.contains(name) {
                 queues.replica.forget_cursor(cx);
             }
         }
+        let learned: Vec<_> =
+            cx.lineages.iter().chain([&cx.lineage]).filter(|lineage| !lineages.contains(lineage)).cloned().collect();
+        for connection in self.peers.values().filter_map(|peer| peer.exchange().and(peer.connection())) {
+            learned.iter().for_each(|lineage| cx.after_sync(Effect::Say(connection, Frame::Lineage(lineage.clone()))));
+        }
+        self.with_mesh(super::Mesh::configure)?;
         self.is_configured = true;
         self.sweep.restart();
         self.load_former_outboxes()
@@ -59,6 +66,7 @@ impl Core {
             for broken in page {
                 if broken.until == Until::Reconfigured && cx.settings.peers.contains_key(&broken.stream.host) {
                     cx.store.unmark_broken(&broken.stream)?;
+                    cx.tell_of_change(&broken.stream);
                     hosts.insert(broken.stream.host.clone());
                 }
                 after = Some(broken.stream);

@@ -7,17 +7,24 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use tidepost_queues::{Durable, Gate, KnownKeys, Store, StoreError, Unmet};
-use tidepost_wire::{BadSignature, Frame, Malformed, Place, Position, SecretKey, ServerName, StreamRef};
+use tidepost_wire::{
+    BadSignature, Era, Frame, Lineage, Malformed, Place, Position, PublicKey, SecretKey, Serial, ServerName, StreamRef,
+};
 
 use super::link::Vouched;
+use super::mesh::Arrival;
 use super::origin::Synced;
 use super::{Action, Changed, ConnectionId, Now, Reply, Ticket};
-use crate::{Applies, Event, Settings};
+use crate::{Applies, Event, Refusals, Settings};
 
 /// Something that may be done only after a sync.
 #[derive(Debug)]
 pub(super) enum Effect {
     Say(ConnectionId, Frame),
+    /// The last frame to a stranger.
+    Part(ConnectionId, Frame),
+    /// A message of these items may be sent.
+    Carry(ConnectionId, Vec<bytes::Bytes>),
     Reply(Ticket, Reply),
     Report(Event),
     /// Our hello and welcome have left, so other frames may follow.
@@ -55,6 +62,9 @@ pub(crate) struct Context {
     pub(super) settings: Settings,
     pub(super) key: SecretKey,
     pub(super) keys: KnownKeys,
+    /// Our own, and those of other servers that have had more than one key.
+    pub(super) lineage: Lineage,
+    pub(super) lineages: Vec<Lineage>,
     pub(super) applies: Applies,
     pub(super) store: Store,
     /// On the disk, when it was last measured.
@@ -73,7 +83,10 @@ pub(crate) struct Context {
     pub(super) fifo_at_start: u64,
     /// What the core has to do for a part that cannot reach the others.
     pub(super) errands: Vec<Errand>,
-    /// For jitter only.
+    /// What the connection that is being read has brought for the mesh.
+    pub(super) arrivals: Vec<Arrival>,
+    pub(super) refusals: Vec<Refusals>,
+    /// For jitter and eras, which need not be secret.
     pub(super) rng: fastrand::Rng,
     gate: Gate<Effect>,
     actions: VecDeque<Action>,
@@ -94,6 +107,10 @@ impl Context {
             unmet: BTreeMap::new(),
             fifo_at_start: store.host_fifo().end,
             errands: Vec::new(),
+            arrivals: Vec::new(),
+            refusals: Vec::new(),
+            lineage: Lineage::default(),
+            lineages: Vec::new(),
             settings,
             key,
             keys: KnownKeys::default(),
@@ -127,7 +144,33 @@ impl Context {
     }
 
     pub(super) fn report(&mut self, event: Event) {
+        if let Event::Refused { reason, detail, .. } = &event {
+            Refusals::add(&mut self.refusals, reason, 1, detail);
+        }
         self.act(Action::Report(event));
+    }
+
+    pub(super) fn refuse(&mut self, peer: Option<&ServerName>, reason: &'static str, detail: String) {
+        self.report(Event::Refused { peer: peer.cloned(), reason, detail });
+    }
+
+    /// Of this server or of a peer.
+    pub(super) fn present_key(&self, server: &ServerName) -> Option<&PublicKey> {
+        self.keys.of(server).first()
+    }
+
+    /// As many as are told.
+    pub(super) fn former_keys(&self, server: &ServerName) -> Vec<PublicKey> {
+        self.keys.of(server).iter().skip(1).take(tidepost_wire::limits::FORMER_KEYS).copied().collect()
+    }
+
+    pub(super) fn next_serial(&mut self) -> Serial {
+        self.store.next_serial(self.now.wall)
+    }
+
+    /// Voids the open invites, and all that relays hold from or for the streams here.
+    pub(super) fn begin_era(&mut self) {
+        self.store.begin_era(Era(self.rng.u64(1..)));
     }
 
     pub(super) fn next_action(&mut self) -> Option<Action> {

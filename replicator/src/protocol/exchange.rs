@@ -1,43 +1,30 @@
 //! The traffic on a connection once the peer has said hello: each frame to the part that it is for.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
+use bytes::Bytes;
 use tidepost_queues::{Result, StoreError, Tally};
-use tidepost_wire::{
-    Ack, Frame, Grants, Hello, Message, Position, SealedOutcomes, ServerName, Statement, WordChecker, decode,
-};
+use tidepost_wire::{Ack, Batch, Frame, Grants, Hello, Message, Pattern, Position, WordChecker, decode};
 
 use super::context::{Context, Effect, Trouble, ensure};
-use super::follower::{Intake, Renewals, Replica};
-use super::host::{Feeder, HostFifo, Lag, Teller, admit, held_of_lanes};
+use super::follower::Intake;
+use super::host::{Feeder, HostFifo, Teller, admit, held_of_lanes};
 use super::link::{Receiver, SHARE, Sender, Vouched};
-use super::origin::{Offer, Outbox, Settlement, Waiters};
-use super::rate::Rate;
+use super::mesh::Arrival;
+use super::origin::{Offer, Waiters};
+use super::queues::Queues;
 use super::recovery::{Dialogue, Repair};
 use super::{ConnectionId, expiry};
-use crate::{Event, PeerSettings};
+use crate::Event;
 
 /// A peer cannot ask for heartbeats more often than this.
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
+/// Messages of items that are made ahead of the window.
+const LOADS: usize = 4;
+const TURNS: usize = 3;
 /// A welcome that takes longer than this is being held back.
 const WELCOME_TIME: Duration = Duration::from_secs(3);
-
-/// What is kept for one peer, whether or not it is connected.
-pub(super) struct Queues {
-    pub(super) peer: ServerName,
-    pub(super) settings: PeerSettings,
-    pub(super) outbox: Outbox,
-    pub(super) replica: Replica,
-    pub(super) renewals: Renewals,
-    pub(super) lag: Lag,
-    pub(super) drained: Rate,
-    /// The start of a message that the last connection did not finish.
-    pub(super) partial: Vec<u8>,
-    /// Whether the message of ours that it cut off was of deltas. That kind goes first, to be resumed.
-    deltas_were_cut: bool,
-    /// The size of a message that the disk had no room for. The peer gets no credit until it has.
-    turned_away: u64,
-}
 
 /// What all peers share.
 pub(super) struct Shared {
@@ -62,8 +49,11 @@ pub(super) struct Exchange {
     shipped: Option<Tally>,
     /// Why no more deltas can be sent.
     damage: Option<String>,
-    /// Deltas and history take turns.
-    history_went_last: bool,
+    /// Deltas, history and items take turns, in that order.
+    next_turn: usize,
+    /// Messages of items that may be sent, and the number of those and of others that wait for the disk.
+    loads: VecDeque<Vec<Bytes>>,
+    expected_loads: usize,
     outcome_frames: u64,
     /// `None` until this server has compared with the peer if it must, and is not recovering.
     hosting: Option<Hosting>,
@@ -88,7 +78,7 @@ impl Exchange {
         let Queues { peer, settings, replica, partial, deltas_were_cut, .. } = queues;
         let mut exchange = Self {
             connection,
-            words: WordChecker::new(peer.clone(), settings.key),
+            words: cx.keys.checker(peer),
             open: false,
             heartbeat: (settings.link.dead_after.min(Duration::from_millis(hello.dead_after_ms)) / 4)
                 .max(SHORTEST_HEARTBEAT),
@@ -98,7 +88,9 @@ impl Exchange {
             offers,
             shipped: None,
             damage: None,
-            history_went_last: *deltas_were_cut,
+            next_turn: usize::from(!*deltas_were_cut),
+            loads: VecDeque::new(),
+            expected_loads: 0,
             outcome_frames: 0,
             hosting: None,
             dialogue: Dialogue::new(cx, connection, &hello)?,
@@ -106,6 +98,11 @@ impl Exchange {
             began: cx.elapsed(),
             hello,
         };
+        // Before any history, whose authors may have had those keys.
+        cx.lineages
+            .clone()
+            .into_iter()
+            .for_each(|lineage| cx.after_sync(Effect::Say(connection, Frame::Lineage(lineage))));
         exchange.begin_hosting(cx, queues)?;
         cx.after_sync(Effect::Open(connection));
         Ok(exchange)
@@ -134,7 +131,10 @@ impl Exchange {
                 ensure(held.len() == self.offers.len(), "a welcome does not answer our hello")?;
                 self.shipped = Some(queues.outbox.welcomed(cx, &self.offers, &held).map_err(Trouble::unreadable)?);
             }
-            Frame::Hello(_) | Frame::Welcome { .. } | Frame::Goodbye(_) => {}
+            Frame::Hello(_) | Frame::Welcome { .. } | Frame::Goodbye(_) | Frame::Lineage(_) => {}
+            Frame::Join(_) | Frame::Joined(_) => return Err(Trouble::protocol("an invite came on a link")),
+            Frame::Tidings(number, tidings) => cx.arrivals.push(Arrival::Tidings(number, tidings)),
+            Frame::Heard(number) => cx.arrivals.push(Arrival::Heard(number)),
             Frame::Data { offset, ends_message, bytes } => {
                 if let Some(message) = self.receiver.piece(offset, ends_message, bytes)? {
                     self.message(cx, shared, queues, message)?;
@@ -155,14 +155,14 @@ impl Exchange {
             }
             Frame::Outcomes { number, batches } => {
                 ensure(number == self.outcome_frames && self.shipped.is_some(), "outcomes came out of order")?;
-                batches.into_iter().try_for_each(|sealed| self.outcomes(cx, shared, queues, sealed))?;
+                batches.into_iter().try_for_each(|sealed| queues.settle(cx, &mut shared.waiters, sealed, |_| true))?;
                 self.outcome_frames += 1;
             }
             Frame::AskMarks { page } => self.intake.send_marks(cx, &mut queues.replica, self.connection, page)?,
             Frame::Marks { page, marks, more } => self.hosting()?.feeder.marks(cx, (page, more), marks)?,
             Frame::Agreed(stream) => self.intake.agreed(cx, &queues.replica, &stream)?,
             Frame::Question(number, question) => self.dialogue.asked(number, question),
-            Frame::Diverged(stream) => self.intake.diverged(cx, &mut queues.replica, &stream)?,
+            Frame::Diverged(stream) => queues.replica.diverged(cx, &stream)?,
             Frame::Renew(streams) => {
                 let mut readable = streams.iter().filter(|stream| queues.settings.grants.may_read(stream));
                 readable.try_for_each(|stream| expiry::renew(cx, stream))?;
@@ -199,10 +199,16 @@ impl Exchange {
                         detail: format!("{} has begun to recover", cx.name()),
                     });
                 }
-                batches.into_iter().try_for_each(|batch| admit(cx, &mut shared.fifo, teller, origin, batch))
+                batches
+                    .into_iter()
+                    .try_for_each(|batch| admit(cx, &mut shared.fifo, Some(teller), origin, Batch::from_bytes(batch)?))
             }
             Message::History(runs) => self.intake.history(cx, &mut queues.replica, runs, cost),
-            Message::Answer(bytes) => self.dialogue.answered(cx, queues, decode(&bytes)?),
+            Message::Answer(bytes) => self.dialogue.answered(cx, decode(&bytes)?),
+            Message::Carried(items) => {
+                cx.arrivals.push(Arrival::Items(items));
+                Ok(())
+            }
         }
     }
 
@@ -217,29 +223,6 @@ impl Exchange {
         }
         queues.drained.add(cx.elapsed(), deltas);
         self.intake.announce(ack.announced);
-        Ok(())
-    }
-
-    fn outcomes(
-        &mut self,
-        cx: &mut Context,
-        shared: &mut Shared,
-        queues: &mut Queues,
-        sealed: SealedOutcomes,
-    ) -> Result<(), Trouble> {
-        self.words.check(Statement::outcomes(cx.name(), &sealed.encoded), &sealed.word)?;
-        let mut earlier = None;
-        for (batch, outcomes) in queues.outbox.batches_for(cx, decode(&sealed.encoded)?)? {
-            let (host, last, accepted_at, payload) =
-                (&queues.peer, batch.last, &|number| batch.time_of(number), &batch.payload);
-            let settlement =
-                Settlement { host, last, accepted_at, payload, outcomes: &outcomes, sealed: sealed.clone() };
-            settlement.record(cx, &mut shared.waiters, |stream| queues.copies(stream))?;
-            // A receipt is looked for in the first batch that ends at or after its delta, so the last serves all.
-            earlier.replace(last).inspect(|earlier| cx.store.delete_batch_receipt(*earlier));
-            let acked = queues.outbox.settled(cx, &batch)?;
-            queues.drained.add(cx.elapsed(), acked);
-        }
         Ok(())
     }
 
@@ -266,7 +249,7 @@ impl Exchange {
             self.sender.push(cx, &answer, None);
         }
         let mut idle_turns = 0;
-        while idle_turns < 2 && self.sender.has_room() {
+        while idle_turns < TURNS && self.sender.has_room() {
             idle_turns = if self.take_turn(cx, queues).map_err(Trouble::unreadable)? { 0 } else { idle_turns + 1 };
         }
         let shipped = self.shipped.filter(|_| !self.sender.is_stalled() && self.damage.is_none());
@@ -290,15 +273,25 @@ impl Exchange {
 
     /// Starts a message of the kind whose turn it is, and tells whether there was one.
     fn take_turn(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<bool> {
-        self.history_went_last = !self.history_went_last;
-        let target = self.sender.message_target();
-        if self.history_went_last {
+        let (turn, target) = (self.next_turn, self.sender.message_target());
+        self.next_turn = (turn + 1) % TURNS;
+        if turn == 2 {
+            let Some(items) = self.loads.pop_front() else { return Ok(false) };
+            self.sender.push(cx, &Message::Carried(items), None);
+            // The mesh may make the next.
+            (self.expected_loads, cx.busy) = (self.expected_loads - 1, true);
+            return Ok(true);
+        } else if turn == 1 {
             let Some(Hosting { feeder, .. }) = &mut self.hosting else { return Ok(false) };
             return feeder.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None));
         }
         let Some(shipped) = self.shipped.as_mut().filter(|_| self.damage.is_none()) else {
             return Ok(false);
         };
+        // Outcomes that came through a relay may have passed it.
+        if shipped.deltas < queues.outbox.cursors().settled.deltas {
+            *shipped = queues.outbox.cursors().settled;
+        }
         let (message, end) = match queues.outbox.message_after(cx, shipped.deltas, target) {
             Ok(Some(next)) => next,
             Ok(None) => return Ok(false),
@@ -333,6 +326,24 @@ impl Exchange {
         .into_iter()
         .flatten()
         .min()
+    }
+
+    /// The size of the next message of items, unless enough are waiting.
+    pub(super) fn room_to_carry(&self) -> Option<u64> {
+        (self.expected_loads < LOADS).then(|| self.sender.message_target())
+    }
+
+    pub(super) fn expect_load(&mut self) {
+        self.expected_loads += 1;
+    }
+
+    pub(super) fn carry(&mut self, items: Vec<Bytes>) {
+        self.loads.push_back(items);
+    }
+
+    /// The streams hosted here that the peer copies over this connection, if it may.
+    pub(super) fn follow(&self) -> &[Pattern] {
+        &self.hello.follow
     }
 
     pub(super) fn opened(&mut self) {
@@ -394,33 +405,5 @@ impl Exchange {
 
     pub(super) fn announced(&self) -> Option<Position> {
         self.intake.announced()
-    }
-}
-
-impl Queues {
-    pub(super) fn load(cx: &mut Context, peer: &ServerName, settings: &PeerSettings) -> Result<Self> {
-        Ok(Self {
-            peer: peer.clone(),
-            settings: settings.clone(),
-            outbox: Outbox::load(cx, peer)?,
-            replica: Replica::load(cx, peer)?,
-            lag: Lag::load(cx, peer, &settings.grants.read)?,
-            renewals: Renewals::default(),
-            drained: Rate::default(),
-            partial: Vec::new(),
-            deltas_were_cut: false,
-            turned_away: 0,
-        })
-    }
-
-    /// The size of a message from the peer that waits for room on the disk.
-    pub(super) fn turned_away(&self, cx: &Context) -> Option<u64> {
-        Some(self.turned_away).filter(|bytes| *bytes > 0 && !cx.has_space_for(*bytes))
-    }
-
-    /// Whether this server keeps a copy of the peer's stream, as far as it knows.
-    pub(super) fn copies(&self, stream: &tidepost_wire::StreamName) -> bool {
-        let lists = [&self.settings.follow, &self.replica.following().readable];
-        lists.iter().all(|patterns| tidepost_wire::Pattern::any_matches(patterns, stream))
     }
 }

@@ -34,6 +34,7 @@ pub(super) fn renew(cx: &mut Context, stream: &StreamName) -> Result<()> {
 impl Core {
     pub(super) fn renew(&mut self, stream: StreamRef) -> Result<()> {
         match self.peers.get_mut(&stream.host) {
+            Some(host) if host.queues.is_meshed && host.exchange().is_none() => self.mesh.renew(&self.cx, &stream),
             Some(host) => host.queues.renewals.add(stream.name),
             None if stream.host == *self.cx.name() && self.mode != Mode::Inspect => renew(&mut self.cx, &stream.name)?,
             None => {}

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use tidepost_queues::{DeadLetter, DeadQueue, KnownKeys, Result, Rows, Tally};
-use tidepost_wire::{Position, StreamRef, Timestamp};
+use tidepost_wire::{Position, ServerName, StreamRef, Timestamp};
 
 use super::origin::Outbox;
 use super::peer::Peer;
@@ -87,7 +87,7 @@ impl Core {
                 let (outbound, unsettled) = self.depths(outbox)?;
                 Ok(FormerPeer { name: name.clone(), outbound, unsettled })
             });
-        let recovering = self.recovering();
+        let (recovering, relay) = (self.recovering(), self.mesh.depths(&self.cx));
         Ok(Status {
             name: self.cx.name().clone(),
             health: match recovering {
@@ -96,6 +96,9 @@ impl Core {
                 None => Health::Ready,
             },
             recovering,
+            relay: relay.values().fold(Depth::default(), |sum, depth| sum + *depth),
+            relay_limit_bytes: self.cx.settings.relay_bytes,
+            refused: self.cx.refusals.clone(),
             archive_reads: store.all_batches_read(),
             recent_records: store.recent_records(),
             held_trims: self.sweep.held.clone(),
@@ -116,19 +119,37 @@ impl Core {
             syncs: store.syncs(),
             broken_count: store.broken_count(),
             broken: store.broken_after(None, BROKEN_LISTED)?.into_iter().map(|broken| broken.stream).collect(),
-            peers: self.peers.values().map(|peer| self.peer_status(peer)).collect::<Result<_>>()?,
+            peers: self.peers.values().map(|peer| self.peer_status(peer, &relay)).collect::<Result<_>>()?,
         })
     }
 
-    fn peer_status(&self, peer: &Peer) -> Result<PeerStatus> {
+    fn peer_status(&self, peer: &Peer, relay: &BTreeMap<ServerName, Depth>) -> Result<PeerStatus> {
         let (now, queues) = (self.cx.elapsed(), &peer.queues);
         let (outbound, unsettled) = self.depths(&queues.outbox)?;
         let (cursors, (lag, lag_since)) = (queues.outbox.cursors(), queues.lag.waiting());
         let sender = peer.exchange().map(|exchange| exchange.sender());
+        let (name, expire_after) = (&queues.peer, queues.settings.link.expire_after);
+        let heard = peer.heard_at().map(|heard| now - heard).into_iter().chain(self.mesh.age(&self.cx, name)).min();
+        let is_behind =
+            || peer.is_behind(now - self.started.elapsed) || self.mesh.is_behind(&self.cx, &self.peers, name);
         Ok(PeerStatus {
             name: queues.peer.clone(),
             link: peer.state(),
-            live: peer.heard_at().is_some_and(|heard| now < heard + queues.settings.link.expire_after),
+            key: queues.settings.key,
+            forgotten_keys: queues
+                .our_former_keys
+                .iter()
+                .filter(|key| !self.cx.keys.of(self.cx.name()).contains(key))
+                .copied()
+                .collect(),
+            uncarried: (lag.deltas > 0 && sender.is_none()).then(|| self.mesh.uncarried(&self.cx, name)).flatten(),
+            live: heard.is_some_and(|age| age < expire_after),
+            heard: heard.map(|age| age.min(expire_after)),
+            via: self.cx.settings.via(name).cloned().collect(),
+            is_near: queues.is_near_by_relay,
+            is_bundled: self.mesh.is_bundled(name),
+            relayed: cursors.relayed.saturating_sub(cursors.acked.deltas).min(outbound.deltas),
+            relay: relay.get(name).copied().unwrap_or_default(),
             down_for: peer.down_for(now),
             expect_offline: queues.settings.expect_offline,
             outbound,
@@ -137,15 +158,16 @@ impl Core {
             kept: self.depth(cursors.settled - cursors.floor, None),
             follower_lag: self.depth(lag, lag_since),
             lag_known: queues.lag.goal(&self.cx).is_some(),
-            behind: self.has_links() && peer.is_behind(now - self.started.elapsed),
+            behind: self.has_links() && is_behind(),
             drain_per_s: queues.drained.per_s(now),
             in_flight: sender.map_or(0, |sender| sender.in_flight()),
             window: sender.map_or(0, |sender| sender.window()),
             window_bytes: sender.map_or(0, |sender| sender.window_bytes()),
             ack_delay: sender.and_then(|sender| sender.ack_delay()),
             retry_in: peer.retry_at().filter(|_| self.has_links()).map(|due| due.saturating_sub(now)),
-            has_damage: peer.exchange().is_some_and(|exchange| exchange.damage().is_some()),
-            last_error: peer.last_error(&self.cx),
+            has_damage: peer.exchange().is_some_and(|exchange| exchange.damage().is_some())
+                || self.mesh.damage(name).is_some(),
+            last_error: self.mesh.damage(name).cloned().or_else(|| peer.last_error(&self.cx)),
         })
     }
 

@@ -3,10 +3,14 @@
 use std::time::Duration;
 
 use tidepost_queues::{CommitNumber, Durable, Fault, Flaw};
-use tidepost_wire::{DeltaId, Frame, Place, Position, PublicKey, ServerName, StreamRef, StreamState, Timestamp};
+use tidepost_wire::{
+    BundleError, DeltaId, Frame, Grants, Hash, Label, Lineage, Place, Position, PublicKey, SealedPart, SecretKey,
+    ServerName, StreamRef, StreamState, Timestamp,
+};
 
 use crate::{
-    Amended, Amendment, Event, PeerSettings, Receipt, Refusal, RepairError, Retired, Settings, Submission, Trimmed,
+    Amended, Amendment, Event, Exported, Imported, PeerSettings, Receipt, Refusal, RepairError, Retired, Settings,
+    Submission, Trimmed,
 };
 
 /// The time, on both clocks.
@@ -37,6 +41,29 @@ pub enum Input {
     /// Nobody is waiting for this reply any more.
     Cancel(Ticket),
     Configure(Box<Settings>),
+    /// Signs with this key from now on. It is in the key file already.
+    Rekey(Box<SecretKey>),
+    /// Lets this server join, once, by the request with this id.
+    Invite {
+        ticket: Ticket,
+        id: Hash,
+        guest: ServerName,
+        grants: Grants,
+        valid_for: Duration,
+    },
+    /// Removes a peer that has joined and that the settings do not name.
+    Dismiss(ServerName),
+    /// Begins a bundle, which this ticket names from then on.
+    Export {
+        ticket: Ticket,
+        peer: ServerName,
+        all: bool,
+        most_bytes: u64,
+    },
+    /// Asks for the next part of the bundle that the second ticket names.
+    ExportMore(Ticket, Ticket),
+    /// A part of a bundle, with the label that its first part gave.
+    Import(Ticket, Option<Label>, SealedPart),
     Pause(bool),
     /// Ends the waits for the next dial and the next resend: of one peer, or of all.
     Retry(Option<ServerName>),
@@ -89,6 +116,13 @@ pub enum Input {
         key: Box<PublicKey>,
         dialled: Option<ServerName>,
     },
+    /// The same for a key that is no peer's, or a connection that only presents an invite, with the first frame if one
+    /// came. Our lineage has been sent on it. It is answered and closed.
+    Stranger {
+        connection: ConnectionId,
+        key: Box<PublicKey>,
+        frame: Option<Frame>,
+    },
     DialFailed {
         peer: ServerName,
         cause: String,
@@ -111,6 +145,8 @@ pub enum Action {
     Send(ConnectionId, Frame),
     /// Sends what is left, and closes.
     Close(ConnectionId),
+    /// The settings that are now in force, with joins and rotations, and our own lineage.
+    Configured(Box<Settings>, Lineage),
     Reply(Ticket, Reply),
     Report(Event),
     /// Wakes the readers of these streams, whose changes are on disk.
@@ -134,6 +170,15 @@ pub enum Reply {
     Synced,
     /// Part of the work is done and on disk. The same request does more.
     Again,
+    /// Nothing was done, for this cause.
+    Declined(String),
+    /// The next bytes of a bundle, and all that it holds so far.
+    Exported {
+        bytes: bytes::Bytes,
+        exported: Exported,
+        is_last: bool,
+    },
+    Imported(Result<(Label, Imported), BundleError>),
     Amended(Vec<Amended>),
     /// The receipt is in the archive, and is for [`read_receipt`](super::read_receipt) to fetch on another thread.
     Archived,

@@ -6,6 +6,7 @@
 //! and may change in any release.
 
 mod amend;
+mod bundles;
 mod configure;
 mod context;
 mod exchange;
@@ -15,18 +16,22 @@ mod forget;
 mod former;
 mod host;
 mod inspect;
+mod invites;
 mod io;
 mod link;
 mod listing;
 mod locate;
+mod mesh;
 mod origin;
 mod peer;
+mod queues;
 mod rate;
 mod receipts;
 mod recovery;
 mod retention;
 mod space;
 mod submit;
+mod trust;
 mod upkeep;
 
 use std::collections::BTreeMap;
@@ -44,12 +49,14 @@ use self::forget::Forgetting;
 use self::host::HostFifo;
 pub use self::io::{Action, Changed, ConnectionId, Input, Now, Reply, Ticket};
 pub use self::listing::QueueCursor;
+use self::mesh::{Here, Mesh};
 use self::origin::{Lanes, Outbox, Waiters};
 use self::peer::Peer;
 pub use self::receipts::read_receipt;
 use self::retention::Sweep;
 pub use self::space::LEAST_RESERVE;
 use self::submit::Group;
+use self::trust::Trust;
 use self::upkeep::Upkeep;
 use crate::{Applies, Event, Exit, Settings, Step};
 
@@ -71,6 +78,8 @@ pub enum Mode {
 pub struct Core {
     cx: Context,
     mode: Mode,
+    trust: Trust,
+    mesh: Mesh,
     lanes: Lanes,
     shared: Shared,
     peers: BTreeMap<ServerName, Peer>,
@@ -124,10 +133,14 @@ impl Core {
         let hashed = Hash::of(&seed);
         let [jitter, branch] = [0, 8].map(|at| u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[at + n])));
         store.begin_branch(branch);
-        let cx = Context::new(settings.clone(), key, applies, store, now, fastrand::Rng::with_seed(jitter));
+        let mut cx = Context::new(settings.clone(), key, applies, store, now, fastrand::Rng::with_seed(jitter));
+        let mut trust = Trust::new(settings);
+        trust.resolve(&mut cx)?;
         let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };
         let (lanes, peers) = (Lanes::new(seed), BTreeMap::new());
         let mut core = Self {
+            mesh: Mesh::load(&mut cx)?,
+            trust,
             forgetting: Forgetting::load(&cx.store)?,
             refolding: Refolding::start(&cx),
             upkeep: Upkeep::default(),
@@ -148,7 +161,7 @@ impl Core {
             save_at: None,
         };
         core.cx.unmet = core.cx.store.unmet()?;
-        core.configure(settings)?;
+        core.configure()?;
         core.take_up_loss()?;
         for (segment, bytes) in core.cx.store.cut_tails().to_vec() {
             core.cx.report(Event::TailCut { segment: segment.to_string(), bytes });
@@ -168,6 +181,19 @@ impl Core {
             Input::Watch(ticket, id, wait) => self.watch(ticket, id, wait)?,
             Input::Barrier(ticket) => cx.reply(ticket, Reply::Synced),
             Input::Cancel(ticket) => self.cancel(ticket),
+            Input::Rekey(key) => self.rekey(*key)?,
+            Input::Invite { ticket, id, guest, grants, valid_for } => {
+                self.invite(ticket, (id, guest, grants), valid_for)?
+            }
+            Input::Dismiss(name) if self.mode != Mode::Inspect => self.dismiss(&name)?,
+            Input::Export { ticket, peer, all, most_bytes } => {
+                self.answer_by_mesh(ticket, |mesh, here| mesh.begin_export(here, ticket, peer, all, most_bytes))?
+            }
+            Input::ExportMore(ticket, export) => {
+                self.answer_by_mesh(ticket, |mesh, here| mesh.go_on_exporting(here, export))?
+            }
+            Input::Import(ticket, label, part) => self.import(ticket, label, &part)?,
+            Input::Stranger { connection, key, frame } => self.meet_stranger(connection, &key, frame)?,
             Input::Abandon(ticket, name) => self.abandon(ticket, &name)?,
             Input::Amend { ticket, amendment, ids, dry_run } => self.amend(ticket, amendment, &ids, dry_run)?,
             Input::Forget(ticket, stream) => self.forget(ticket, stream)?,
@@ -180,7 +206,7 @@ impl Core {
                 flaws.iter().try_for_each(|flaw| cx.store.give_up(flaw))?
             }
             Input::FinishRecovery if self.mode != Mode::Inspect => self.finish_recovery(),
-            Input::GiveUp(_) | Input::FinishRecovery => {}
+            Input::GiveUp(_) | Input::FinishRecovery | Input::Dismiss(_) => {}
             Input::Renew(stream) => self.renew(stream)?,
             Input::Hold(name, held) => {
                 if let Some(peer) = self.peers.get_mut(&name).filter(|_| self.mode != Mode::Inspect) {
@@ -189,7 +215,10 @@ impl Core {
                 }
             }
             Input::DiskFree(bytes) => self.measured(bytes)?,
-            Input::Configure(settings) => self.configure(*settings)?,
+            Input::Configure(settings) => {
+                self.trust.given = *settings;
+                self.configure()?;
+            }
             Input::Pause(paused) if self.mode != Mode::Inspect => cx.store.set_paused(paused),
             Input::Pause(_) => {}
             Input::Retry(only) => {
@@ -204,11 +233,7 @@ impl Core {
                     peer.dial_ended(cx, shared, Some(cause));
                 }
             }
-            Input::Received(connection, frames) => {
-                if let Some(peer) = peer_on(&mut self.peers, connection) {
-                    peer.received(cx, shared, frames)?;
-                }
-            }
+            Input::Received(connection, frames) => self.received(connection, frames)?,
             Input::Garbled(connection, error) => {
                 if let Some(peer) = peer_on(&mut self.peers, connection) {
                     peer.survive(cx, shared, Err(error.into()))?;
@@ -253,6 +278,7 @@ impl Core {
             self.peers.values_mut().try_for_each(|peer| peer.queues.replica.commit(cx, &mut shared.waiters))?;
             self.refolding.step(cx)?;
             self.erase_forgotten()?;
+            self.with_mesh(Mesh::work)?;
         }
         let (has_links, cx, shared) = (self.has_links(), &mut self.cx, &mut self.shared);
         for peer in self.peers.values_mut() {
@@ -293,7 +319,7 @@ impl Core {
         let outboxes = self.peers.values().map(|peer| &peer.queues.outbox).chain(self.former.values());
         let kept = outboxes.filter(|_| self.mode != Mode::Inspect).map(Outbox::due);
         let busy = self.cx.busy.then_some(self.cx.elapsed());
-        let upkeep = [self.upkeep_due(), self.sweep_due()].into_iter().filter(|_| self.may_write());
+        let upkeep = [self.upkeep_due(), self.sweep_due(), self.mesh.due()].into_iter().filter(|_| self.may_write());
         links
             .chain(kept)
             .chain(upkeep)
@@ -325,6 +351,26 @@ impl Core {
         outboxes.filter(|_| self.mode != Mode::Inspect).try_for_each(|outbox| change(outbox, &mut self.cx))
     }
 
+    fn with_mesh<T>(&mut self, work: impl FnOnce(&mut Mesh, &mut Here<'_>) -> Result<T>) -> Result<T> {
+        work(&mut self.mesh, &mut Here { cx: &mut self.cx, shared: &mut self.shared, peers: &mut self.peers })
+    }
+
+    /// Lineages are taken first, since the other frames may be under the keys that they bring.
+    fn received(&mut self, connection: ConnectionId, mut frames: Vec<Frame>) -> Result<()> {
+        for frame in frames.extract_if(.., |frame| matches!(frame, Frame::Lineage(_))).collect::<Vec<_>>() {
+            if let (Frame::Lineage(lineage), Some(_)) = (frame, peer_on(&mut self.peers, connection)) {
+                self.learn(lineage)?;
+            }
+        }
+        let Some(peer) = peer_on(&mut self.peers, connection) else { return Ok(()) };
+        peer.received(&mut self.cx, &mut self.shared, frames)?;
+        if self.cx.arrivals.is_empty() {
+            return Ok(());
+        }
+        let (name, arrivals) = (peer.queues.peer.clone(), mem::take(&mut self.cx.arrivals));
+        self.with_mesh(|mesh, here| mesh.receive(here, (&name, connection), arrivals))
+    }
+
     fn may_write(&self) -> bool {
         self.mode != Mode::Inspect && !self.stopping
     }
@@ -349,6 +395,15 @@ impl Core {
             Effect::Say(connection, frame) => {
                 if peer_on(&mut self.peers, connection).is_some() {
                     cx.send(connection, frame);
+                }
+            }
+            Effect::Part(connection, frame) => {
+                cx.send(connection, frame);
+                cx.act(Action::Close(connection));
+            }
+            Effect::Carry(connection, items) => {
+                if let Some(exchange) = peer_on(&mut self.peers, connection).and_then(Peer::exchange_mut) {
+                    exchange.carry(items);
                 }
             }
             Effect::Reply(ticket, reply) => cx.act(Action::Reply(ticket, reply)),
@@ -379,6 +434,7 @@ impl Core {
             }
             Effect::Committed(position, changed) => {
                 cx.committed = position;
+                self.mesh.changed(&changed);
                 cx.act(Action::Changed(changed));
             }
             Effect::Erased => self.forgetting.is_writing = false,
@@ -397,17 +453,14 @@ impl Core {
             let failure = (peer.queues.settings.key != *key).then(|| "its key was changed during the dial".into());
             peer.dial_ended(cx, shared, failure);
         }
+        cx.send(connection, Frame::Lineage(cx.lineage.clone()));
         let goodbye = match self.peers.values_mut().find(|peer| peer.queues.settings.key == *key) {
             _ if !has_links => Goodbye::Leaving,
             Some(peer) => return peer.connected(cx, connection, dialled.is_some()),
-            None => {
-                let detail = format!("a connection with the key {key}, which is no peer's");
-                cx.report(Event::Refused { peer: None, reason: "unknown_key", detail });
-                Goodbye::Refused(format!("it has no peer with the key {key}; run `tidepost peer add` there"))
-            }
+            None => self.goodbye_for(key),
         };
-        cx.send(connection, Frame::Goodbye(goodbye));
-        cx.act(Action::Close(connection));
+        self.cx.send(connection, Frame::Goodbye(goodbye));
+        self.cx.act(Action::Close(connection));
         Ok(())
     }
 

@@ -6,10 +6,11 @@ use tidepost_queues::Result;
 use tidepost_wire::{Frame, Goodbye, Hash, Hello, Partial, Position, ServerName};
 
 use super::context::{Context, Effect, Trouble};
-use super::exchange::{Exchange, Queues, Shared};
+use super::exchange::{Exchange, Shared};
 use super::host::Lag;
 use super::link::Dialler;
 use super::origin::Offer;
+use super::queues::Queues;
 use super::{Action, ConnectionId};
 use crate::{Event, LinkState, PeerSettings};
 
@@ -110,6 +111,8 @@ impl Peer {
     pub(super) fn configure(&mut self, cx: &mut Context, shared: &mut Shared, settings: &PeerSettings) -> Result<()> {
         if settings.key == self.queues.settings.key {
             self.leave(cx, shared, Goodbye::Leaving, "the settings changed");
+        } else if cx.keys.is_superseded(&self.queues.peer, &self.queues.settings.key) {
+            self.leave(cx, shared, Goodbye::Leaving, "it has rotated its key");
         } else {
             self.leave(
                 cx,
@@ -120,7 +123,7 @@ impl Peer {
             self.queues.partial = Vec::new();
         }
         self.queues.settings = settings.clone();
-        self.queues.lag = Lag::load(cx, &self.queues.peer, &settings.grants.read)?;
+        self.queues.lag = Lag::load(cx, &self.queues.peer, settings)?;
         self.dialler.configure(settings, cx.elapsed());
         (self.trying, self.refused) = (!settings.addresses.is_empty(), false);
         Ok(())
@@ -142,6 +145,15 @@ impl Peer {
             (None, None) => {}
         }
         Ok(())
+    }
+
+    /// Whether nothing may pass to or from it, by any way.
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.is_some()
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.closed == Some(Closed::Held)
     }
 
     pub(super) fn connection(&self) -> Option<ConnectionId> {
@@ -186,12 +198,14 @@ impl Peer {
         let hello = Hello {
             from: cx.name().clone(),
             to: self.queues.peer.clone(),
+            former_keys: cx.former_keys(&self.queues.peer),
             dead_after_ms: settings.link.dead_after.as_millis() as u64,
             grants: settings.grants.clone(),
             max_delta: cx.settings.max_delta,
             follow: settings.follow.clone(),
             follows_from_now: settings.follow_from_now,
             cursor: self.queues.replica.following().cursor,
+            has_carried_history: self.queues.is_meshed,
             reach: self.queues.replica.following().reach,
             partial: partial.map(|bytes| Partial { length: bytes.len() as u64, hash: Hash::of(bytes) }),
             lanes: offers.iter().map(|offer| offer.lane).collect(),
@@ -247,6 +261,7 @@ impl Peer {
                 self.end(cx, shared, End::Refused(detail));
             }
             (Frame::Hello(hello), Stage::Greeting(offers)) => {
+                self.queues.our_former_keys = hello.former_keys.clone();
                 let exchange = Exchange::new(cx, &mut self.queues, connection.id, std::mem::take(offers), *hello)?;
                 connection.stage = Stage::Exchanging(Box::new(exchange));
                 (self.trying, self.refused, self.last_error) = (false, false, None);
@@ -314,7 +329,9 @@ impl Peer {
         if self.last_error.replace(cause.clone()).as_ref() != Some(&cause) {
             cx.report(Event::LinkDown { peer: self.queues.peer.clone(), cause });
         }
-        shared.waiters.host_is_away(cx, &self.queues.peer);
+        if !self.queues.is_near_by_relay {
+            shared.waiters.host_is_away(cx, &self.queues.peer);
+        }
     }
 
     pub(super) fn work(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
@@ -398,10 +415,17 @@ impl Peer {
     pub(super) fn is_behind(&self, running_for: Duration) -> bool {
         let (settings, following) = (&self.queues.settings, self.queues.replica.following());
         // A peer that we cannot dial gets one round of its own dials to find us again.
-        let may_call = settings.addresses.is_empty() && self.heard_at.is_none() && !following.readable.is_empty();
+        let may_call = settings.addresses.is_empty()
+            && !self.queues.is_meshed
+            && self.heard_at.is_none()
+            && !following.readable.is_empty();
         let announced = match self.exchange() {
             _ if settings.follow.is_empty() => return false,
             Some(exchange) => exchange.announced(),
+            // What it once announced may have come by another way since.
+            None if self.queues.is_meshed && !self.is_near() && self.closed != Some(Closed::Forgetting) => {
+                return false;
+            }
             None if self.closed == Some(Closed::Held) => Some(self.announced.unwrap_or_default()),
             None if self.closed.is_some() => None,
             None if self.is_near() || (may_call && running_for < settings.link.redial_max) => None,

@@ -50,9 +50,12 @@ pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
     };
     let found = match batch {
         BatchReceipt::Waiting { spans, waits, .. } => {
-            let acked = store.outbox_cursors(&lane.host)?.acked.deltas;
-            let progress =
-                if matches!(waits, Waits::Sent(end) if end > acked) { Progress::Queued } else { Progress::Acked };
+            let cursors = store.outbox_cursors(&lane.host)?;
+            let progress = match waits {
+                Waits::Sent(end) if end > cursors.acked.deltas.max(cursors.relayed) => Progress::Queued,
+                Waits::Sent(end) if end > cursors.acked.deltas => Progress::Relayed,
+                _ => Progress::Acked,
+            };
             unless_dropped(spans, id, progress)
         }
         BatchReceipt::Abandoned(spans) => unless_dropped(spans, id, Progress::Unknown),

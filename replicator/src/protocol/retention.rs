@@ -6,6 +6,7 @@ use std::time::Duration;
 use tidepost_queues::{Result, StoreError, StreamRow};
 use tidepost_wire::{Place, Position, ServerName, StreamRef};
 
+use super::peer::Peer;
 use super::{Core, Reply, Ticket};
 use crate::{HeldTrim, RetentionRule, Trimmed};
 
@@ -70,7 +71,12 @@ impl Core {
 
     fn followers_that_need(&self, stream: &StreamRef, position: Position) -> impl Iterator<Item = ServerName> {
         let followers = self.peers.iter().filter(|_| stream.host == *self.cx.name());
-        followers.filter(move |(_, peer)| peer.queues.lag.needs(&stream.name, position)).map(|(name, _)| name.clone())
+        let needs = move |name, peer: &Peer| {
+            // With no link, its lag counts from the first run that it lacks, which may be of another stream.
+            let has_copied = || peer.exchange().is_none() && self.mesh.has_copied(&self.cx, name, stream, position);
+            peer.queues.lag.needs(&stream.name, position) && !has_copied()
+        };
+        followers.filter(move |(name, peer)| needs(name, peer)).map(|(name, _)| name.clone())
     }
 
     pub(super) fn sweep_due(&self) -> Option<Duration> {

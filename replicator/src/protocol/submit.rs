@@ -45,6 +45,7 @@ impl Core {
     pub(super) fn cancel(&mut self, ticket: Ticket) {
         self.shared.waiters.remove(ticket);
         self.cancel_repair(ticket);
+        self.mesh.end_export(ticket);
         self.parked
             .values_mut()
             .for_each(|groups| groups.retain(|group| group.first().is_none_or(|(first, _)| *first != ticket)));
@@ -154,7 +155,9 @@ impl Core {
     fn accept(&mut self, ticket: Ticket, submission: Submission, delta: Delta) -> Result<()> {
         let ((id, made_it), stream) = (self.enter(&submission, delta)?, &submission.stream);
         let (progress, outcome_is_near) = match self.peers.get(&stream.host) {
-            Some(host) => (Progress::Queued, self.mode == Mode::Serve && host.is_near()),
+            Some(host) => {
+                (Progress::Queued, self.mode == Mode::Serve && (host.is_near() || host.queues.is_near_by_relay))
+            }
             None if stream.host == *self.cx.name() => {
                 (Progress::Acked, !self.cx.store.paused() && self.cx.store.recovering().is_none())
             }

@@ -97,6 +97,11 @@ impl Sim {
         self.world.measure(&name(server));
     }
 
+    /// Its wall clock.
+    pub fn set_clock_back(&mut self, server: &str, time: std::time::Duration) {
+        self.world.server(&name(server)).wall_start -= time.as_millis() as u64;
+    }
+
     pub fn set_disk_speed(&mut self, server: &str, bytes_per_s: u64) {
         self.world.server(&name(server)).disk_bytes_per_s = bytes_per_s;
     }
@@ -121,7 +126,7 @@ impl Sim {
         self.world.servers[&name(server)].key.clone()
     }
 
-    /// Gives a stopped server another key.
+    /// Gives a server another key for its next start.
     pub fn set_key(&mut self, server: &str, key: SecretKey) {
         self.world.server(&name(server)).key = key;
     }

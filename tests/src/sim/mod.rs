@@ -7,10 +7,13 @@ mod checker;
 mod disk;
 mod faults;
 mod ledger;
+mod mesh;
 mod network;
 mod observe;
 mod operator;
+mod puppet;
 mod random;
+mod traffic;
 mod upkeep;
 mod workload;
 mod world;
@@ -18,7 +21,7 @@ mod world;
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Ticket};
-use tidepost_replicator::{LinkState, PeerSettings, Settings, Submission};
+use tidepost_replicator::{PeerSettings, Settings, Submission};
 use tidepost_wire::{Change, ContentType, Grants, Pattern, Records, SecretKey, ServerName};
 
 use self::checker::promise;
@@ -26,7 +29,9 @@ pub use self::disk::Sabotage;
 pub use self::faults::Snapshot;
 pub use self::ledger::{GLASS, create_ledger, movements, stock_as, with_stock};
 pub use self::network::{Path, PathState};
-pub use self::random::{random_rehearsal, random_run};
+pub use self::puppet::Puppet;
+pub use self::random::{Weather, random_mesh, random_rehearsal, random_run};
+pub use self::traffic::{Identity, Traffic};
 use self::world::{Server, World};
 
 /// How long anything may take that a test waits for, in virtual time.
@@ -74,6 +79,13 @@ pub fn change(stream: &str, change: Change) -> Submission {
 impl Sim {
     /// Starts the servers. Each dials all the others, grants them everything and follows them.
     pub fn seeded(seed: u64, servers: &[&str]) -> Self {
+        Self::with_peers(seed, servers, |name, peer| {
+            peer.addresses = vec![name.into()];
+            peer.grants = Grants { read: patterns(&["*"]), append: Vec::new(), write: patterns(&["*"]) };
+        })
+    }
+
+    fn with_peers(seed: u64, servers: &[&str], set_up: impl Fn(&str, &mut PeerSettings)) -> Self {
         let mut world = World::new(seed);
         let keys: Vec<_> =
             servers.iter().map(|_| SecretKey::from_seed(std::array::from_fn(|_| world.rng.u8(..)))).collect();
@@ -81,8 +93,7 @@ impl Sim {
             let mut settings = Settings::new(name(server));
             for (peer, key) in servers.iter().zip(&keys).filter(|(peer, _)| *peer != server) {
                 let mut peer_settings = PeerSettings::new(key.public());
-                peer_settings.addresses = vec![peer.to_string()];
-                peer_settings.grants = Grants { read: patterns(&["*"]), append: Vec::new(), write: patterns(&["*"]) };
+                set_up(peer, &mut peer_settings);
                 settings.peers.insert(name(peer), peer_settings);
             }
             // Wall clocks are up to a year apart, since no decision may compare them.
@@ -162,9 +173,7 @@ impl Sim {
     }
 
     pub fn run_until_linked(&mut self) {
-        self.run_until("the links", |sim| {
-            sim.statuses().iter().all(|status| status.peers.iter().all(|peer| peer.link == LinkState::Up))
-        });
+        self.run_until("the links", |sim| sim.statuses().iter().all(|status| sim.links_are_up(status)));
     }
 
     /// Ends all faults, runs until every queue has drained, and checks all that must then hold.

@@ -20,6 +20,10 @@ impl Sim {
         self.world.fingerprint.finish()
     }
 
+    pub fn servers(&self) -> Vec<String> {
+        self.world.servers.keys().map(ToString::to_string).collect()
+    }
+
     pub fn is_running(&self, server: &str) -> bool {
         self.world.servers[&name(server)].core.is_some()
     }
@@ -46,8 +50,14 @@ impl Sim {
 
     /// Whether every link is up, and nothing waits anywhere but dead letters.
     pub fn queues_are_empty(&self) -> bool {
-        let is_up = |status: &Status| status.peers.iter().all(|peer| peer.link == LinkState::Up);
-        self.statuses().iter().all(|status| status.is_drained() && is_up(status))
+        self.statuses().iter().all(|status| status.is_drained() && status.relay.bytes == 0 && self.links_are_up(status))
+    }
+
+    /// Those that either side dials.
+    pub(super) fn links_are_up(&self, status: &Status) -> bool {
+        let dials = |a, b| self.world.servers[a].settings.peers.get(b).is_some_and(|peer| !peer.addresses.is_empty());
+        let has_link = |peer| dials(&status.name, peer) || dials(peer, &status.name);
+        status.peers.iter().all(|peer| peer.link == LinkState::Up || !has_link(&peer.name))
     }
 
     /// Every delta in the server's queues, and its dead letters.

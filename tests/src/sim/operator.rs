@@ -18,6 +18,15 @@ impl Sim {
         self.world.replies[&ticket].clone()
     }
 
+    /// `None` if the server's run ends before it answers.
+    pub(super) fn ask(&mut self, server: &str, ticket: Ticket, input: Input) -> Option<Reply> {
+        let run = self.world.servers[&name(server)].run;
+        self.input(server, input);
+        let has_ended = |sim: &Self| !sim.is_running(server) || sim.world.servers[&name(server)].run != run;
+        self.run_until("a reply", |sim| sim.reply(ticket).is_some() || has_ended(sim));
+        self.world.replies.remove(&ticket)
+    }
+
     /// The ids in one of the server's queues, in its order.
     pub fn ids_in(&self, server: &str, queue: Queue) -> Vec<DeltaId> {
         self.queued(server).iter().filter(|delta| delta.queue == queue).map(|delta| delta.id).collect()

@@ -1,11 +1,15 @@
 //! A random run: random work and random faults, and then everything must drain.
 
+mod mesh;
+
 use std::time::Duration;
 
 use tidepost_queues::StateOf;
 use tidepost_replicator::protocol::{Input, Ticket};
 use tidepost_replicator::{Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission};
 
+use self::mesh::Layout;
+pub use self::mesh::{Weather, random_mesh};
 use super::checker::promise;
 use super::workload::{STREAMS, Workload};
 use super::{PathState, Sabotage, Sim, Snapshot, patterns, with_stock};
@@ -33,6 +37,8 @@ struct Run {
     trims: bool,
     /// The server that loses its data, with its last backup.
     victim: Option<(&'static str, Snapshot)>,
+    /// Unless every server has a link to every other.
+    layout: Option<Layout>,
 }
 
 /// Runs one seed to its end, and gives the simulation as it was left.
@@ -50,70 +56,91 @@ fn play(seed: u64, sabotage: Option<Sabotage>, has_losses: bool) -> Sim {
     let servers = &SERVERS[..rng.usize(2..=SERVERS.len())];
     let (sim, workload, trims) = (Sim::seeded(seed, servers), Workload::new(rng.fork()), rng.bool());
     let victim = has_losses.then(|| (servers[0], Snapshot::default()));
-    let mut run = Run { sim, workload, rng, servers, trims, victim };
+    let mut run = Run { sim, workload, rng, servers, trims, victim, layout: None };
     run.set_up(sabotage);
-    // Some runs are all faults, and some have long calm stretches in which the pipeline fills.
-    let fault_chance = run.pick(&[0.05, 0.2, 0.4]);
-    for _ in 0..MOVES {
-        if run.rng.f64() < fault_chance {
-            run.fault()
-        } else if run.rng.u8(..8) == 0 {
-            run.operate()
-        } else if run.rng.u8(..10) == 0 {
-            run.tend()
-        } else if has_losses && run.rng.u8(..25) == 0 {
-            run.back_up_or_lose()
-        } else if run.rng.u8(..150) == 0 {
-            run.trickle()
-        } else {
-            run.work()
-        }
-        let longest_us = run.pick(&[100, 3_000, 3_000, 30_000, 30_000, 300_000, 3_000_000]);
-        run.sim.run_for(Duration::from_micros(run.rng.u64(..longest_us)));
-        let server = run.pick(servers);
-        if run.rng.u8(..3) == 0 {
-            run.sim.start(server);
-        }
-    }
-    for server in servers.iter().filter(|server| !run.sim.has_applies(server)).collect::<Vec<_>>() {
-        run.sim.kill(server);
-        run.sim.set_applies(server, with_stock());
-    }
-    run.sim.heal_and_settle();
-    for server in servers {
-        let rows = run.sim.core(server).rows();
-        for row in rows.streams_after(None, usize::MAX).unwrap() {
-            let (stream, since) = (&row.stream, row.state.mark.place.since);
-            let is_whole = rows.missing(stream).unwrap().versions().next().is_none();
-            promise!(4, is_whole || run.trims, "records of {stream} are missing at {server} unasked");
-            let unfolded = rows.folded_through(StateOf { stream, since }).unwrap();
-            promise!(7, unfolded.is_none() || !is_whole, "the state of {stream} at {server} stays at {unfolded:?}");
-        }
-        let hosted = rows.streams_of(&server.parse().unwrap(), None, usize::MAX).unwrap();
-        let expiring = hosted.iter().find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()));
-        promise!(7, expiring.is_none(), "{expiring:?} has not expired");
-        let broken = run.sim.status(server).broken;
-        promise!(3, broken.is_empty(), "{server} was sent two histories of {broken:?}");
-        for (_, event) in run.sim.events(server) {
-            let is_fault =
-                matches!(event, Event::Refused { reason: "protocol" | "gap" | "bad_seal" | "unreadable", .. });
-            assert!(!is_fault || sabotage.is_some(), "honest servers gave {server} cause for {event:?}");
-        }
-    }
-    run.sim
+    run.make_moves();
+    run.finish(sabotage.is_none())
 }
 
 impl Run {
+    fn make_moves(&mut self) {
+        // Some runs are all faults, and some have long calm stretches in which the pipeline fills.
+        let fault_chance = self.pick(&[0.05, 0.2, 0.4]);
+        for _ in 0..MOVES {
+            if self.rng.f64() < fault_chance {
+                if self.layout.is_some() && self.rng.u8(..3) == 0 { self.upset_mesh() } else { self.fault() }
+            } else if self.rng.u8(..8) == 0 {
+                self.operate()
+            } else if self.rng.u8(..10) == 0 {
+                self.tend()
+            } else if self.victim.is_some() && self.rng.u8(..25) == 0 {
+                self.back_up_or_lose()
+            } else if self.rng.u8(..150) == 0 {
+                self.trickle()
+            } else {
+                self.work()
+            }
+            let longest_us = self.pick(&[100, 3_000, 3_000, 30_000, 30_000, 300_000, 3_000_000]);
+            self.sim.run_for(Duration::from_micros(self.rng.u64(..longest_us)));
+            let server = self.pick(self.servers);
+            if self.rng.u8(..3) == 0 {
+                self.sim.start(server);
+            }
+        }
+    }
+
+    /// Ends all faults, and checks what must then hold.
+    fn finish(mut self, is_honest: bool) -> Sim {
+        let servers = self.servers;
+        for server in servers.iter().filter(|server| !self.sim.has_applies(server)).collect::<Vec<_>>() {
+            self.sim.kill(server);
+            self.sim.set_applies(server, with_stock());
+        }
+        self.sim.heal_and_settle();
+        if self.layout.is_some() {
+            // A host that has no link to some peer spares idle streams for a minute after its start.
+            self.sim.run_for(Duration::from_secs(25));
+            self.sim.run_until("the last expiries", Sim::queues_are_empty);
+            self.sim.run_for(Duration::from_secs(1));
+        }
+        for server in servers {
+            let rows = self.sim.core(server).rows();
+            for row in rows.streams_after(None, usize::MAX).unwrap() {
+                let (stream, since) = (&row.stream, row.state.mark.place.since);
+                let is_whole = rows.missing(stream).unwrap().versions().next().is_none();
+                promise!(4, is_whole || self.trims, "records of {stream} are missing at {server} unasked");
+                let unfolded = rows.folded_through(StateOf { stream, since }).unwrap();
+                promise!(7, unfolded.is_none() || !is_whole, "the state of {stream} at {server} stays at {unfolded:?}");
+            }
+            let hosted = rows.streams_of(&server.parse().unwrap(), None, usize::MAX).unwrap();
+            let expiring = hosted.iter().find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()));
+            promise!(7, expiring.is_none(), "{expiring:?} has not expired");
+            let broken = self.sim.status(server).broken;
+            promise!(3, broken.is_empty(), "{server} was sent two histories of {broken:?}");
+            for (_, event) in self.sim.events(server) {
+                let is_fault =
+                    matches!(event, Event::Refused { reason: "protocol" | "gap" | "bad_seal" | "unreadable", .. });
+                assert!(!is_fault || !is_honest, "honest servers gave {server} cause for {event:?}");
+            }
+        }
+        self.sim
+    }
+
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.rng.usize(..choices.len())]
     }
 
+    /// Two servers that deal with each other.
     fn pair(&mut self) -> (&'static str, &'static str) {
+        if let Some(layout) = &self.layout {
+            return layout.friends[self.rng.usize(..layout.friends.len())];
+        }
         let (count, first) = (self.servers.len(), self.rng.usize(..self.servers.len()));
         (self.servers[first], self.servers[(first + self.rng.usize(1..count)) % count])
     }
 
     fn set_up(&mut self, sabotage: Option<Sabotage>) {
+        let is_mesh = self.layout.is_some();
         for (n, a) in self.servers.iter().enumerate() {
             let sync_ms = self.pick(&[1, 5, 50]);
             let keep_recent = self.pick(&[0, 5, 10_000]);
@@ -131,14 +158,14 @@ impl Run {
                 self.sim.configure_peer(a, b, |peer| {
                     (peer.link.compress, peer.link.rate) = (compress, rate);
                     (peer.link.max_in_flight, peer.link.max_in_flight_bytes) = (messages, bytes);
-                    peer.addresses.retain(|_| dials);
+                    peer.addresses.retain(|_| dials || is_mesh);
                 });
             }
         }
     }
 
     fn work(&mut self) {
-        let server = self.pick(self.servers);
+        let (server, _) = self.pair();
         if self.sim.is_running(server) {
             let count = self.pick(&[1, 1, 1, 3, 8]);
             let submissions: Vec<_> = (0..count).map(|_| self.submission(server)).collect();
@@ -156,11 +183,9 @@ impl Run {
         for _ in 0..self.rng.usize(8..24) {
             if self.sim.is_running(origin) {
                 let stream = format!("{}@{host}", self.pick(&STREAMS));
-                let submission = if self.rng.bool() {
-                    self.workload.submission(&stream, None)
-                } else {
-                    self.workload.long_append(host)
-                };
+                let any = self.rng.bool().then(|| self.workload.submission(&stream, None));
+                let any = any.filter(|any| self.layout.is_none() || any.stream.host.as_str() == host);
+                let submission = any.unwrap_or_else(|| self.workload.long_append(host));
                 self.sim.submit_all(origin, [submission]);
                 self.sim.run_for(Duration::from_millis(self.rng.u64(..100)));
             }
@@ -169,12 +194,18 @@ impl Run {
     }
 
     fn submission(&mut self, server: &str) -> Submission {
-        let stream = format!("{}@{}", self.pick(&STREAMS), self.pick(self.servers));
+        let is_reached = |host: &&str| {
+            *host == server || self.layout.as_ref().is_none_or(|layout| layout.friends.contains(&(server, host)))
+        };
+        let hosts: Vec<_> = self.servers.iter().copied().filter(is_reached).collect();
+        let stream = format!("{}@{}", self.pick(&STREAMS), self.pick(&hosts));
         let tail = self.sim.core(server).head(&stream.parse().unwrap(), false).unwrap().state.tail();
         if self.rng.u8(..4) == 0 {
             self.sim.world.give(&super::name(server), Input::Renew(stream.parse().unwrap()));
         }
-        self.workload.submission(&stream, tail)
+        let submission = self.workload.submission(&stream, tail);
+        // One that is sent again may be for any host.
+        if hosts.contains(&submission.stream.host.as_str()) { submission } else { self.submission(server) }
     }
 
     /// Does what an operator might, and sometimes cuts the power before that is on disk.
@@ -259,7 +290,7 @@ impl Run {
 
     fn fault(&mut self) {
         let (a, b) = self.pair();
-        match self.rng.u8(..20) {
+        match self.rng.u8(..21) {
             0 | 1 => self.sim.power_cut(a),
             2..=4 => {
                 let (step, victim) = (self.pick(&STEPS), self.pick(&[a, a, b]));
@@ -298,6 +329,7 @@ impl Run {
                     settings.outbound_bytes = outbound_bytes;
                 });
             }
+            20 => self.sim.rotate(a),
             // A recovery does not wait for a server that is no peer.
             18 if self.victim.is_none() => self.remove_and_add_again(a, b),
             _ => {

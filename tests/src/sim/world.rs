@@ -15,6 +15,7 @@ use super::checker::Checker;
 use super::disk::SimDisk;
 use super::ledger::with_stock;
 use super::network::{Network, PathState, other};
+use super::traffic::Traffic;
 
 /// Frames cross the network in packets of this size, so that a large one is seen to be arriving.
 const PACKET_BYTES: usize = 16 * 1024;
@@ -84,6 +85,7 @@ pub(super) struct World {
     pub(super) servers: BTreeMap<ServerName, Server>,
     pub(super) network: Network,
     pub(super) checker: Checker,
+    pub(super) traffic: Traffic,
     pub(super) replies: BTreeMap<Ticket, Reply>,
     pub(super) events: Vec<(Duration, ServerName, Event)>,
     /// Takes in every frame, reply and event, with its time.
@@ -103,6 +105,7 @@ impl World {
             servers: BTreeMap::new(),
             network: Network::default(),
             checker: Checker::default(),
+            traffic: Traffic::default(),
             replies: BTreeMap::new(),
             events: Vec::new(),
             fingerprint: DefaultHasher::new(),
@@ -225,7 +228,10 @@ impl World {
                 self.schedule(at, name, Happening::Dial(peer, Box::new(settings.key), settings.link.handshake_time()));
             }
             Action::Send(end, frame) => {
-                self.checker.sent(name, &self.servers[name].disk, end, &frame);
+                if let Some(message) = self.checker.sent(name, &self.servers[name].disk, end, &frame) {
+                    self.traffic.message(name, &self.network.end(end).peer, &message);
+                }
+                self.traffic.frame(&frame);
                 let server = self.server(name);
                 if let Frame::Data { bytes, .. } = &frame {
                     server.data_bytes_sent += bytes.len() as u64;
@@ -236,6 +242,7 @@ impl World {
                 }
             }
             Action::Close(end) => self.close(end),
+            Action::Configured(..) => {}
             Action::Changed(changes) => {
                 let server = &self.servers[name];
                 for head in changes.iter().filter_map(|change| server.core.as_ref()?.head_after(change)) {
@@ -257,7 +264,7 @@ impl World {
         }
     }
 
-    fn send_frame(&mut self, from: ConnectionId, frame: &Frame) {
+    pub(super) fn send_frame(&mut self, from: ConnectionId, frame: &Frame) {
         let mut bytes = Vec::new();
         frame.write_to(&mut bytes);
         (bytes.len(), &bytes[..bytes.len().min(512)]).hash(&mut self.fingerprint);
@@ -344,13 +351,37 @@ impl World {
     }
 
     fn dial(&mut self, name: &ServerName, peer: ServerName, key: Box<PublicKey>, patience: Duration) {
-        let answers = self.servers.get(&peer).is_some_and(|peer| peer.core.is_some() && peer.key.public() == *key);
+        let answers = self.servers.get(&peer).is_some_and(|peer| peer.core.is_some());
         match self.network.path(name, &peer).state {
             PathState::Swallowing => self.schedule(self.now + patience, name, Happening::DialFailed(peer, "no answer")),
             PathState::Open if answers => {
-                let (end, own_key) = (self.network.connect(name, &peer), Box::new(self.servers[name].key.public()));
-                self.input(&peer, Input::Connected { connection: other(end), key: own_key, dialled: None });
-                self.input(name, Input::Connected { connection: end, key, dialled: Some(peer) });
+                let end = self.network.connect(name, &peer);
+                let frames = [name, &peer]
+                    .map(|each| self.servers[each].core.as_ref().map(|core| Frame::Lineage(core.lineage().clone())));
+                let ([ours, theirs], is_pinned) = (frames, self.servers[&peer].key.public() == *key);
+                let own_key = self.servers[name].key.public();
+                let knows_us = self.servers[&peer]
+                    .core
+                    .iter()
+                    .flat_map(|core| core.settings().peers.values())
+                    .any(|peer| peer.key == own_key);
+                if knows_us {
+                    self.input(&peer, Input::Connected { connection: other(end), key: own_key.into(), dialled: None });
+                } else {
+                    theirs.iter().for_each(|lineage| self.send_frame(other(end), lineage));
+                    self.input(
+                        &peer,
+                        Input::Stranger { connection: other(end), key: own_key.into(), frame: ours.clone() },
+                    );
+                }
+                if is_pinned {
+                    self.input(name, Input::Connected { connection: end, key, dialled: Some(peer) });
+                } else {
+                    ours.iter().for_each(|lineage| self.send_frame(end, lineage));
+                    let key = self.servers[&peer].key.public().into();
+                    self.input(name, Input::Stranger { connection: end, key, frame: theirs });
+                    self.schedule(self.now, name, Happening::DialFailed(peer, "it holds another key"));
+                }
             }
             _ => self.schedule(self.now, name, Happening::DialFailed(peer, "connection refused")),
         }

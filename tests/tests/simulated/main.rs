@@ -1,13 +1,17 @@
 //! Tests that run in the simulator, in virtual time.
 
 mod applies;
+mod bundles;
 mod conditions;
 mod disks;
 mod flow;
 mod forks;
 mod gathering;
+mod hostile;
+mod keys;
 mod operator;
 mod recovery;
+mod relays;
 mod repairs;
 mod reported_faults;
 mod retention;

@@ -8,10 +8,10 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
-use tidepost_tests::sim::{Sabotage, Sim, random_rehearsal, random_run};
+use tidepost_tests::sim::{Sabotage, Sim, Weather, random_mesh, random_rehearsal, random_run};
 
-fn seeds() -> Range<u64> {
-    let text = std::env::var("TIDEPOST_SEEDS").unwrap_or("0..300".into());
+fn seeds(count: u64) -> Range<u64> {
+    let text = std::env::var("TIDEPOST_SEEDS").unwrap_or(format!("0..{count}"));
     let (first, end) = text.split_once("..").expect("TIDEPOST_SEEDS is written like 0..5000");
     first.parse().unwrap()..end.parse().unwrap()
 }
@@ -22,8 +22,9 @@ fn failure(run: impl FnOnce() -> Sim + UnwindSafe) -> Option<String> {
     Some(panic.downcast_ref::<String>().cloned().unwrap_or_default())
 }
 
-fn run_every_seed(run: fn(u64) -> Sim) {
-    let (seeds, next, failures) = (seeds(), AtomicU64::new(seeds().start), Mutex::new(Vec::new()));
+/// By default it runs this many.
+fn run_every_seed(count: u64, run: fn(u64) -> Sim) {
+    let (seeds, next, failures) = (seeds(count), AtomicU64::new(seeds(count).start), Mutex::new(Vec::new()));
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
@@ -43,12 +44,38 @@ fn run_every_seed(run: fn(u64) -> Sim) {
 
 #[test]
 fn random_runs_keep_every_promise() {
-    run_every_seed(|seed| random_run(seed, None));
+    run_every_seed(300, |seed| random_run(seed, None));
 }
 
 #[test]
 fn random_rehearsals_bring_back_all_that_survives_once_and_never_fork() {
-    run_every_seed(random_rehearsal);
+    run_every_seed(300, random_rehearsal);
+}
+
+#[test]
+fn random_meshes_converge_through_storms() {
+    run_every_seed(80, |seed| random_mesh(seed, Weather::Stormy));
+}
+
+#[test]
+fn random_meshes_converge_with_hostile_relays() {
+    run_every_seed(60, |seed| random_mesh(seed, Weather::Hostile));
+}
+
+#[test]
+fn random_meshes_bring_back_what_a_host_has_lost() {
+    run_every_seed(80, |seed| random_mesh(seed, Weather::Rehearsal));
+}
+
+#[test]
+fn random_meshes_with_no_faults_send_nothing_twice_and_then_only_beats() {
+    run_every_seed(40, |seed| {
+        let mut sim = random_mesh(seed, Weather::Fair);
+        let twice: Vec<_> = sim.traffic().crossings.iter().filter(|(_, times)| **times > 1).collect();
+        assert!(twice.is_empty(), "these crossed a link twice: {twice:?}");
+        crate::relays::assert_only_beats_pass(&mut sim);
+        sim
+    });
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Does with a stranger's bytes all that a server would. The fuzz targets run the same code.
 
 use bytes::{Bytes, BytesMut};
-use tidepost_wire::{Answer, Batch, Frame, Message, Outcomes, Run, SecretKey, StreamState, decode, encode};
+use tidepost_wire::{
+    Answer, Batch, BundleSplitter, Frame, Item, Message, Outcomes, Run, SecretKey, StreamState, decode, encode,
+};
 
 /// Whatever is read as a frame reads the same when it is written again.
 pub(crate) fn frames(bytes: &[u8]) {
@@ -10,6 +12,11 @@ pub(crate) fn frames(bytes: &[u8]) {
         let mut again = Vec::new();
         frame.write_to(&mut again);
         assert_eq!(Frame::read_from(&mut BytesMut::from(&again[..])), Ok(Some(frame.clone())));
+        if let Frame::Tidings(_, tidings) = &frame {
+            for body in tidings.bulletins.iter().filter_map(|(bulletin, _)| bulletin.body().ok()) {
+                assert_eq!(decode(&encode(&body)), Ok(body));
+            }
+        }
         if let Frame::Outcomes { batches, .. } = frame {
             for outcomes in batches.iter().filter_map(|sealed| decode::<Outcomes>(&sealed.encoded).ok()) {
                 assert!(outcomes.iter().map(|(number, ..)| number).is_sorted());
@@ -19,10 +26,16 @@ pub(crate) fn frames(bytes: &[u8]) {
     }
 }
 
-/// Takes the bytes as a batch, and as a message.
+/// Takes the bytes as a batch, as a message, and as a bundle.
 pub(crate) fn deltas(bytes: &[u8]) {
     let bytes = Bytes::copy_from_slice(bytes);
     batch(bytes.clone());
+    let mut splitter = BundleSplitter::default();
+    splitter.push(&bytes);
+    while let Ok(Some(part)) = splitter.next_part() {
+        assert!(part.at < bytes.len() as u64);
+        drop((part.head(), part.open()));
+    }
     match Message::from_bytes(&bytes) {
         Ok(Message::Deltas(batches)) => batches.into_iter().for_each(batch),
         Ok(Message::History(runs)) => {
@@ -37,6 +50,11 @@ pub(crate) fn deltas(bytes: &[u8]) {
         Ok(Message::Answer(bytes)) => {
             if let Ok(answer) = decode::<Answer>(&bytes) {
                 assert_eq!(decode(&encode(&answer)), Ok(answer));
+            }
+        }
+        Ok(Message::Carried(items)) => {
+            for item in items.iter().filter_map(|bytes| decode::<Item>(bytes).ok()) {
+                assert_eq!(decode(&encode(&item)), Ok(item));
             }
         }
         Err(_) => {}

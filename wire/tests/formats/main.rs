@@ -115,15 +115,46 @@ proptest! {
     fn a_hosts_word_holds_for_its_statement_only(notices in vec((stream(), mark()), 1..9), outcomes in outcomes()) {
         let (host, origin, encoded) = ("north".parse().unwrap(), "south".parse().unwrap(), encode(&outcomes));
         prop_assert_eq!(decode::<Outcomes>(&encoded).unwrap(), outcomes);
-        let statements = notices.iter().map(|(stream, mark)| Statement::notice(stream, &StreamState { mark: *mark, life: None }));
+        let statements = notices.iter().map(|(stream, mark)| Statement::skip(stream, Place::default(), mark, 0));
         let statements: Vec<_> = statements.chain([Statement::outcomes(&origin, &encoded)]).collect();
         let (words, key) = (HostWord::seal(&host, &host_key(), &statements), host_key().public());
-        let mut checker = WordChecker::new(host.clone(), key);
+        let mut checker = WordChecker::new(host.clone(), &[origin_key().public(), key]);
         for (statement, word) in statements.iter().zip(&words) {
             prop_assert!(checker.check(*statement, &decode(&encode(word)).unwrap()).is_ok());
             prop_assert!(checker.check(Statement::outcomes(&host, &encoded), word).is_err());
         }
-        prop_assert!(WordChecker::new(origin, key).check(statements[0], &words[0]).is_err());
+        prop_assert!(WordChecker::new(origin, &[key]).check(statements[0], &words[0]).is_err());
+    }
+
+    #[test]
+    fn a_notice_covers_all_of_its_run_and_the_seal_of_its_origin(batch in batch(), at: Index, bit in 0..8u8) {
+        let (placement, run) = (placement_of(&batch, 0), &batch.runs()[0]);
+        let after = placement.state_after(StreamState { mark: placement.before, life: None }, run);
+        let word = HostWord::seal(&placement.origin, &host_key(), &[Statement::notice(&placement, run, &after)]).remove(0);
+        let mut checker = WordChecker::new(placement.origin.clone(), &[host_key().public()]);
+        if let Ok(altered) = decode::<Placement>(&flipped(&encode(&placement), at, bit)) {
+            prop_assert_eq!(checker.check(Statement::notice(&altered, run, &after), &word).is_ok(), altered == placement);
+        }
+        let padded = Run { slots: [&run.slots[..], &[Slot::Dropped]].concat(), ..run.clone() };
+        prop_assert!(checker.check(Statement::notice(&placement, &padded, &after), &word).is_err());
+    }
+
+    #[test]
+    fn a_bundle_reads_back_however_the_bytes_are_divided(tidings in tidings(), items in items(), step in 1..200usize) {
+        let label = Label { from: "south".parse().unwrap(), to: "north".parse().unwrap(), serial: Serial(7) };
+        let (head, parts) = (BundleHead { label: label.clone(), lineages: vec![lineage()] }, [Part::Tidings(tidings), Part::Items(items), Part::End]);
+        let sealed = (1..).zip(&parts).map(|(number, part)| label.seal(number, part.clone(), &origin_key()));
+        let (file, mut splitter, mut read) = ([head.seal(&origin_key())].into_iter().chain(sealed).collect::<Vec<_>>().concat(), BundleSplitter::default(), Vec::new());
+        for piece in file.chunks(step) {
+            prop_assert!(splitter.finish().is_err());
+            splitter.push(piece);
+            read.extend(std::iter::from_fn(|| splitter.next_part().unwrap()));
+        }
+        prop_assert!(splitter.finish().is_ok() && read.iter().all(|part| part.is_signed(&label, &origin_key().public())));
+        prop_assert_eq!(read[0].head().unwrap(), head);
+        prop_assert_eq!(read[1..].iter().map(|part| part.open().unwrap()).collect::<Vec<_>>(), parts);
+        read[2].number = 1;
+        prop_assert!(!read[2].is_signed(&label, &origin_key().public()));
     }
 
     #[test]

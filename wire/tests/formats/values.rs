@@ -173,6 +173,7 @@ pub(crate) fn message() -> impl Strategy<Value = Message> {
     prop_oneof![
         vec(batch().prop_map(|batch| batch.bytes().clone()), 0..3).prop_map(Message::Deltas),
         batch().prop_map(history),
+        items().prop_map(Message::Carried),
         answer().prop_map(|answer| Message::Answer(encode(&answer)))
     ]
 }
@@ -242,11 +243,58 @@ fn cursor() -> impl Strategy<Value = Option<Cursor>> {
 }
 
 fn words() -> impl Strategy<Value = Vec<HostWord>> {
-    let notices = vec(
-        (stream(), mark()).prop_map(|(stream, mark)| Statement::notice(&stream, &StreamState { mark, life: None })),
-        1..5,
-    );
+    let notices =
+        vec((stream(), mark()).prop_map(|(stream, mark)| Statement::skip(&stream, Place::default(), &mark, 0)), 1..5);
     (server(), notices).prop_map(|(host, notices)| HostWord::seal(&host, &host_key(), &notices))
+}
+
+pub(crate) fn lineage() -> Lineage {
+    origin_key().rotated(&"south".parse().unwrap(), [9; 32]).lineage().clone()
+}
+
+fn route() -> impl Strategy<Value = Route> {
+    let cargo = prop_oneof![Just(Cargo::Deltas), Just(Cargo::Outcomes), Just(Cargo::Answer)];
+    (server(), server(), cargo, number()).prop_map(|(from, to, cargo, series)| Route {
+        from,
+        to,
+        cargo,
+        series: Serial(series),
+    })
+}
+
+pub(crate) fn items() -> impl Strategy<Value = Vec<Bytes>> {
+    let parcel = (route(), [number(), number(), number()], bytes(), words()).prop_map(
+        |(route, [floor, start, end], body, mut words)| {
+            let waybill = Waybill { route, era: Era(floor), floor, start, end };
+            Item::Parcel(Parcel { waybill, body, word: words.remove(0) }.into())
+        },
+    );
+    let run = (batch(), words()).prop_map(|(batch, mut words)| {
+        let (host, placement, run) = (batch.header().host.clone(), placement_of(&batch, 0), batch.runs()[0].to_bytes());
+        let skip = words.get(1).map(|word| Skip { from: Place::default(), floor: 1, word: word.clone() });
+        Item::Run(CarriedRun { host, era: Era(1), placement, run, life: None, notice: words.remove(0), skip }.into())
+    });
+    vec(prop_oneof![parcel, run].prop_map(|item| encode(&item)), 0..3)
+}
+
+pub(crate) fn tidings() -> impl Strategy<Value = Tidings> {
+    let body = prop_oneof![
+        (server(), patterns())
+            .prop_map(|(relay, read)| Body::Card(Card { relays: [(relay, read)].into(), ..Card::default() })),
+        (server(), stream(), mark()).prop_map(|(host, name, mark)| Body::Page(
+            host,
+            0,
+            [(StreamId::of(&name), (mark, false))].into()
+        )),
+        number().prop_map(|clock_ms| Body::Beat(Beat { run: Serial(1), clock_ms })),
+    ];
+    let bulletin = (server(), body).prop_map(|(author, body)| Bulletin::sign(&author, Serial(1), &body, &origin_key()));
+    let holding = (route(), mark(), mark()).prop_map(|(route, from, to)| {
+        (Subject::Parcels(route), Holding { stretches: vec![(from.place, to.place)].into(), copied: to.place })
+    });
+    let summary = option::of(number().prop_map(|taken| Summary { taken, ..Summary::default() }));
+    (vec((bulletin, option::of(number())), 0..3), vec(holding, 0..3), summary)
+        .prop_map(|(bulletins, holdings, summary)| Tidings { bulletins, holdings, summary })
 }
 
 fn hello() -> impl Strategy<Value = Hello> {
@@ -270,12 +318,14 @@ fn hello() -> impl Strategy<Value = Hello> {
             )| Hello {
                 from,
                 to,
+                former_keys: vec![host_key().public()],
                 dead_after_ms,
                 grants: Grants { read, append, write },
                 max_delta,
                 follow,
                 follows_from_now,
                 cursor,
+                has_carried_history: cursor.is_none(),
                 reach,
                 lanes,
                 partial,
@@ -321,6 +371,9 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
             .prop_map(|(number, lane, last)| Frame::Forgotten { number, through: LaneId(lane).delta(last) }),
         (number(), question()).prop_map(|(number, question)| Frame::Question(number, question)),
         Just(Frame::Replayed),
+        Just(Frame::Lineage(lineage())),
+        (number(), tidings()).prop_map(|(number, tidings)| Frame::Tidings(number, tidings.into())),
+        number().prop_map(Frame::Heard),
         vec(stream(), 0..3).prop_map(Frame::Renew),
         number().prop_map(|offset| Frame::Resume { offset }),
     ]

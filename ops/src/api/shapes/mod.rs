@@ -70,6 +70,7 @@ impl From<&Receipt> for ReceiptBody {
     fn from(receipt: &Receipt) -> Self {
         let (state, version, reason) = match &receipt.progress {
             Progress::Queued => ("queued", None, None),
+            Progress::Relayed => ("relayed", None, None),
             Progress::Acked => ("acked", None, None),
             Progress::Unknown => ("unknown", None, Some(UNKNOWN.into())),
             Progress::Settled(Outcome::Committed(tail)) => ("committed", Some(tail.version), None),

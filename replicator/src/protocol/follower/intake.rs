@@ -49,9 +49,7 @@ pub(crate) struct Intake {
 
 impl Intake {
     pub(crate) fn new(cx: &mut Context, replica: &mut Replica, hello: &Hello, follow: &[Pattern]) -> Result<Self> {
-        replica.update(cx, |following| {
-            (following.readable, following.max_delta) = (hello.grants.read.clone(), Some(hello.max_delta));
-        });
+        replica.granted(cx, &hello.grants.read, hello.max_delta);
         let mut intake = Self {
             follow: follow.to_vec(),
             arrived: VecDeque::new(),
@@ -110,7 +108,7 @@ impl Intake {
             Fit::Committed => return Ok(None),
             Fit::Held(number, after) => {
                 self.unrepeated.remove(&number);
-                return Ok(Some((number, Statement::notice(&run.stream, &after))));
+                return Ok(Some((number, Statement::notice(&placement, &run, &after))));
             }
             Fit::Next(before, start) => (before, start, None),
             Fit::Conflict(broken) => (StreamState { mark: placement.before, life: None }, None, Some(broken)),
@@ -126,8 +124,8 @@ impl Intake {
             return Ok(None);
         }
         cx.store.observe_lamport(stored.placement.stamp(&run, run.last()));
-        let statement = Statement::notice(&run.stream, &after);
-        Ok(Some((replica.hold(cx, &run, stored, after, start), statement)))
+        let statement = Statement::notice(&stored.placement, &run, &after);
+        Ok(Some((replica.hold(cx, &run, (stored, after), start, None), statement)))
     }
 
     /// Takes the notices of the next message, and tells whether they were. Any others are repeats,
@@ -197,17 +195,6 @@ impl Intake {
         self.last_marked = marks.last().map(|(name, ..)| name.clone()).or(self.last_marked.take());
         cx.after_sync(Effect::Say(connection, Frame::Marks { page, marks, more }));
         Ok(())
-    }
-
-    pub(crate) fn diverged(&self, cx: &mut Context, replica: &mut Replica, name: &StreamName) -> Result<()> {
-        let stream = name.at(replica.host());
-        let place = cx.store.stream_state(&stream)?.mark.place;
-        if place.index == 0 {
-            return Ok(());
-        }
-        let reason = format!("its host no longer has the history that is held here, through version {}", place.version);
-        let until = Until::Agrees(stream.host.clone());
-        replica.break_stream(cx, Broken { stream, reason, until })
     }
 
     /// The host has the history that is held here again.

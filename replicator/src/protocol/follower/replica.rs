@@ -1,10 +1,14 @@
 //! The FIFO from one host, and the tentative state that it stands for.
 
+mod carried;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 
-use tidepost_queues::{Broken, Following, HeldRun, HistoryEntry, Result, StoredRun, Tally};
-use tidepost_wire::{ApplyName, HostWord, Message, Reach, Run, ServerName, Start, StreamName, StreamRef, StreamState};
+use tidepost_queues::{Broken, Following, HeldRun, HistoryEntry, Result, StoredRun, Tally, Until};
+use tidepost_wire::{
+    ApplyName, HostWord, Message, Pattern, Reach, Run, ServerName, Start, StreamName, StreamRef, StreamState,
+};
 
 use super::fold;
 use crate::protocol::context::{Context, Effect};
@@ -51,7 +55,10 @@ impl Replica {
         Ok(replica)
     }
 
-    fn remember(&mut self, held: HeldRun) {
+    fn remember(&mut self, mut held: HeldRun) {
+        // A notice that a crash has lost takes the later ones with it, so those that have one always come first.
+        held.notice
+            .take_if(|_| self.runs_of(&held.run.stream.name).next_back().is_some_and(|last| last.notice.is_none()));
         let name = &held.run.stream.name;
         if held.notice.is_some() {
             self.noticed.insert(name.clone());
@@ -98,6 +105,11 @@ impl Replica {
         }
     }
 
+    /// Takes the host's word for what may be read, and for the size of a delta.
+    pub(crate) fn granted(&mut self, cx: &mut Context, read: &[Pattern], max_delta: u64) {
+        self.update(cx, |following| (following.readable, following.max_delta) = (read.to_vec(), Some(max_delta)));
+    }
+
     /// It is stored with the next change, which the commit of its runs brings.
     pub(super) fn note_reach(&mut self, reach: Reach) {
         self.reach = reach;
@@ -132,9 +144,9 @@ impl Replica {
         &mut self,
         cx: &mut Context,
         run: &Run,
-        stored: StoredRun,
-        after: StreamState,
+        (stored, after): (StoredRun, StreamState),
         start: Option<Start>,
+        notice: Option<HostWord>,
     ) -> u64 {
         let records = run.deltas().map(|(_, delta)| u64::from(delta.records().count())).sum();
         let held = HeldRun {
@@ -144,7 +156,7 @@ impl Replica {
             arrived: cx.now.wall,
             run: stored,
             life: after.life,
-            notice: None,
+            notice,
             start,
         };
         cx.store.hold_run(&held);
@@ -241,11 +253,23 @@ impl Replica {
         let stream = &broken.stream;
         if cx.store.mark_broken(&broken)? {
             cx.after_sync(Effect::Report(Event::Broken { stream: stream.clone(), reason: broken.reason }));
+            cx.tell_of_change(stream);
         }
         while let Some(held) = self.dequeue(cx, &stream.name, |queue, _| queue.pop_back()) {
             cx.store.set_aside(&held.run)?;
         }
         Ok(())
+    }
+
+    /// The host says that the copy is not part of its history.
+    pub(crate) fn diverged(&mut self, cx: &mut Context, name: &StreamName) -> Result<()> {
+        let stream = name.at(&self.host);
+        let place = cx.store.stream_state(&stream)?.mark.place;
+        if place.index == 0 {
+            return Ok(());
+        }
+        let reason = format!("its host no longer has the history that is held here, through version {}", place.version);
+        self.break_stream(cx, Broken { stream, reason, until: Until::Agrees(self.host.clone()) })
     }
 
     /// Drops a run that its host no longer stands by, and all that follow it in its stream.
@@ -302,7 +326,7 @@ impl Replica {
     }
 
     /// What the FIFO takes of the host's share.
-    pub(super) fn cost(&self) -> u64 {
+    pub(crate) fn cost(&self) -> u64 {
         self.tally.bytes + self.held.len() as u64 * Message::cost_of_item(0)
     }
 }

@@ -1,6 +1,5 @@
 //! The door of the host's FIFO. Whatever needs the clock or the configuration is decided here.
 
-use bytes::Bytes;
 use tidepost_queues::{BatchReceipt, Lane, Waits};
 use tidepost_wire::{Batch, Delta, DeltaId, Grants, LaneId, LaneOffer, Rejection, ServerName, StreamName};
 
@@ -9,14 +8,14 @@ use crate::protocol::context::{Context, Trouble, ensure};
 use crate::{Event, PeerSettings};
 
 /// Step 2: checks a batch from `origin` and queues it, unless its lane's mark shows it to be a resend.
+/// One that came over a link has that link's `teller`.
 pub(crate) fn admit(
     cx: &mut Context,
     fifo: &mut HostFifo,
-    teller: &mut Teller,
+    teller: Option<&mut Teller>,
     (origin, settings): (&ServerName, &PeerSettings),
-    bytes: Bytes,
+    batch: Batch,
 ) -> Result<(), Trouble> {
-    let batch = Batch::from_bytes(bytes)?;
     let header = batch.header();
     if header.origin != *origin || header.host != *cx.name() {
         let detail = format!("a batch from {} to {} came from {origin} to {}", header.origin, header.host, cx.name());
@@ -26,14 +25,16 @@ pub(crate) fn admit(
     let admitted = lane_mark(cx, origin, header.lane)?;
     if batch.last().number <= admitted {
         cx.report(Event::Duplicates { from: origin.clone(), deltas: batch.delta_count() });
-        return teller.expect(&batch);
+        return teller.map_or(Ok(()), |teller| teller.expect(&batch));
     }
     ensure(batch.first().number == admitted + 1, "a batch is not the next in its lane")?;
     // The origin has the outcomes of every lane before the first that it offered.
-    if let Some(DeltaId { lane, number }) = header.follows.filter(|_| !teller.starts_with(header.lane)) {
+    if let Some(DeltaId { lane, number }) =
+        header.follows.filter(|_| teller.as_ref().is_none_or(|teller| !teller.starts_with(header.lane)))
+    {
         ensure(lane_mark(cx, origin, lane)? >= number, "a lane began before the one that it follows was whole")?;
     }
-    teller.expect(&batch)?;
+    teller.map(|teller| teller.expect(&batch)).transpose()?;
     let mut refused = Vec::new();
     for run in batch.runs() {
         let judge = |(number, delta)| Some((number, refusal(cx, &settings.grants, &run.stream, delta)?));

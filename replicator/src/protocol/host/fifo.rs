@@ -42,8 +42,8 @@ struct Applied {
     known: Option<Outcomes>,
     /// Those parts of the entry's payload that have become history. A damaged payload has none, and stays whole.
     parts: Option<Vec<Extent>>,
-    /// Each with its stream's state after it.
-    runs: Vec<(StoredRun, StreamState)>,
+    /// Each with its stream's state after it, and what its notice is to say.
+    runs: Vec<(StoredRun, StreamState, Statement)>,
     outcomes: Outcomes,
     records: u64,
 }
@@ -174,7 +174,7 @@ impl Applied {
         let slots = vec![Slot::Delta(Delta::new(create, Vec::new(), Records::none()).into())];
         let (run, hash) =
             (Run { stream: stream.name.clone(), first: 1, slots }, Hash::of(&encode(&(stream, self.entry.last))));
-        let lane = LaneId(u64::from_be_bytes(std::array::from_fn(|n| hash.as_bytes()[n])));
+        let lane = LaneId(u64::from_be_bytes(hash.start()));
         let HostEntry { time, lamport, .. } = self.entry;
         let placement = Placement {
             origin: stream.host.clone(),
@@ -186,6 +186,7 @@ impl Applied {
         };
         let (state, payload) = (placement.state_after(before, &run), cx.store.put_run(&run.to_bytes())?);
         cx.store.set_stream_state(stream.clone(), state.clone(), payload.length())?;
+        let notice = Statement::notice(&placement, &run, &state);
         self.runs.push((
             StoredRun {
                 stream: stream.clone(),
@@ -196,6 +197,7 @@ impl Applied {
                 at_hand: None,
             },
             state,
+            notice,
         ));
         Ok(())
     }
@@ -274,11 +276,12 @@ impl Applied {
         let index = hindsight.came_back_at.filter(|_| state.mark == placement.before).unwrap_or(state.mark.place.index);
         self.outcomes.runs.push(RunOutcomes { stream: run.stream.clone(), index, outcomes });
         if state.mark != placement.before {
+            let notice = Statement::notice(&placement, run, &state);
             let payload = entry.payload.part(batch.bytes(), batch.range_of(n));
             let stored =
                 StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld, at_hand: None };
             self.parts.get_or_insert_default().push(payload);
-            self.runs.push((stored, state.clone()));
+            self.runs.push((stored, state.clone(), notice));
             state.life.as_ref().map(|life| expiry::used(cx, &stream.name, life)).transpose()?;
             cx.store.set_stream_state(stream, state, payload.length())?;
         }
@@ -312,7 +315,7 @@ fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>)
     let mut statements = Vec::new();
     for (applied, encoded) in round.iter().zip(&encoded) {
         statements.push(Statement::outcomes(&applied.entry.origin, encoded));
-        statements.extend(applied.runs.iter().map(|(run, state)| Statement::notice(&run.stream.name, state)));
+        statements.extend(applied.runs.iter().map(|(.., notice)| *notice));
     }
     let mut words = HostWord::seal(&host, &cx.key, &statements).into_iter();
     let mut word = || words.next().expect("there is a word for each statement");
@@ -346,7 +349,7 @@ fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>)
             cx.store.settle_batch(&host, entry.last, Some(sealed))?;
         }
         parts.map(|parts| cx.store.divide_payload(&entry.payload, &parts)).transpose()?;
-        for (run, state) in runs {
+        for (run, state, _) in runs {
             let stream = run.stream.clone();
             cx.store.append_history(HistoryEntry { run, notice: word(), time: cx.now.wall });
             changed.push(Changed { stream, newest: Some((cx.store.position(), state)) });

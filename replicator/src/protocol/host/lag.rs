@@ -4,6 +4,7 @@ use tidepost_queues::{FollowerCursor, Result, Tally};
 use tidepost_wire::{Pattern, Position, ServerName, StreamName, Timestamp};
 
 use super::view::View;
+use crate::PeerSettings;
 use crate::protocol::context::Context;
 
 /// Entries counted in one turn.
@@ -29,11 +30,14 @@ pub(crate) struct Lag {
 }
 
 impl Lag {
-    pub(crate) fn load(cx: &Context, follower: &ServerName, read: &[Pattern]) -> Result<Self> {
+    pub(crate) fn load(cx: &Context, follower: &ServerName, settings: &PeerSettings) -> Result<Self> {
+        let read = &settings.grants.read[..];
         let (follow, committed, from) = match cx.store.follower_cursor(follower)? {
             Some(cursor) if cursor.read == read => (cursor.follow, cursor.committed, cursor.from),
             // Other grants void the cursor. What the follower holds is not known until it says.
             Some(cursor) => (cursor.follow, Position(0), cursor.from),
+            // A relay may have its grant only to carry, and may never have a link to say so.
+            None if settings.relay => (Vec::new(), Position(0), None),
             None => (vec![Pattern::all()], Position(0), None),
         };
         Ok(Self { from, ..Self::new(follower.clone(), View::new(read.to_vec(), follow), committed) })
@@ -86,6 +90,24 @@ impl Lag {
         }
         self.committed = position;
         self.save(cx);
+    }
+
+    /// With no link, its marks have shown that it has all that it follows through `position`.
+    pub(crate) fn move_to(&mut self, cx: &mut Context, follow: &[Pattern], position: Position) -> Result<()> {
+        let steps =
+            position.0.checked_sub(self.committed.0).filter(|steps| *steps <= BUDGET && position < self.counted);
+        if steps.is_none() || position >= self.newest || self.view.follow != follow {
+            let view = View::new(self.view.read.clone(), follow.to_vec());
+            self.restart(cx, &view, position, self.from.is_some());
+        } else if position > self.committed {
+            for passed in (self.committed.0 + 1..=position.0).map(Position) {
+                self.tally -= self.view.run_at(cx, passed)?.map(|run| run.tally).unwrap_or_default();
+            }
+            self.committed = position;
+            self.oldest = self.view.run_at(cx, Position(position.0 + 1))?.map(|run| run.time).or(self.oldest);
+            self.save(cx);
+        }
+        Ok(())
     }
 
     pub(super) fn is_far_past_its_cursor(&self) -> bool {

@@ -31,6 +31,9 @@ impl Outbox {
 
     /// The host has lost the outcomes of the next deltas, through this one.
     pub(crate) fn give_up_through(&mut self, cx: &mut Context, through: DeltaId) -> Result<(), Trouble> {
+        if self.has_settled(cx, through)? {
+            return Ok(());
+        }
         let acked =
             cx.store.sent_batches(&self.host, self.cursors.settled.deltas, self.cursors.acked.deltas, BATCHES)?;
         let is_next = acked.first().is_some_and(|next| next.last.lane == through.lane);

@@ -48,17 +48,22 @@ impl Outbox {
     }
 
     /// After a loss, all that is here may have been sent in the time that is gone.
-    pub(crate) fn doubt(&mut self, cx: &mut Context) {
+    pub(crate) fn doubt(&mut self, cx: &mut Context, is_meshed: bool) {
         self.cursors.exposed_bytes = self.cursors.end.bytes;
+        if is_meshed {
+            self.cursors.handed_bytes = self.cursors.end.bytes;
+        }
         cx.store.set_outbox_cursors(&self.host, &self.cursors);
         cx.store.hurry();
         self.await_sync(cx);
     }
 
     /// Takes the mark back to `shipped`, beyond which this connection cannot send. Its welcome showed
-    /// that the host has nothing beyond there from an earlier one, and deltas reach it by no other way.
+    /// that the host has nothing beyond there from an earlier one, and only what was handed to relays or
+    /// bundles can reach it by another way.
     pub(crate) fn retract(&mut self, cx: &mut Context, shipped: Tally) {
-        (self.cursors.exposed_bytes, self.reach_bytes, self.synced.exposed_bytes) = (shipped.bytes, 0, shipped.bytes);
+        (self.reach_bytes, self.synced.exposed_bytes) = (0, shipped.bytes);
+        self.cursors.exposed_bytes = shipped.bytes.max(self.cursors.handed_bytes);
         cx.store.set_outbox_cursors(&self.host, &self.cursors);
     }
 

@@ -49,7 +49,7 @@ impl Lanes {
     pub(crate) fn add(&mut self, cx: &mut Context, stream: &StreamRef, delta: Delta) -> DeltaId {
         let lane = self.lanes.entry(stream.host.clone()).or_insert_with(|| {
             let hash = Hash::of(&[&self.seed, stream.host.as_str().as_bytes()].concat());
-            let id = LaneId(u64::from_be_bytes(std::array::from_fn(|n| hash.as_bytes()[n])));
+            let id = LaneId(u64::from_be_bytes(hash.start()));
             OpenLane { id, length: 0, runs: Vec::new(), deltas: 0, bytes: 0 }
         });
         lane.length += 1;

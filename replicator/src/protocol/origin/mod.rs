@@ -4,9 +4,11 @@ mod abandon;
 mod damage;
 mod exposure;
 mod gather;
+mod handing;
 mod kept;
 mod lanes;
 mod outbox;
+mod reseal;
 mod settle;
 mod waiters;
 

@@ -44,7 +44,7 @@ impl Outbox {
     pub(crate) fn load(cx: &mut Context, host: &ServerName) -> Result<Self> {
         let cursors = cx.store.outbox_cursors(host)?;
         let (expire_at, synced, reach_bytes, void_through, has_found_oldest, awaited_since) = Default::default();
-        let outbox = Self {
+        let mut outbox = Self {
             host: host.clone(),
             cursors,
             expire_at,
@@ -56,6 +56,7 @@ impl Outbox {
             end_at_start: cursors.end.deltas,
             awaited_since,
         };
+        outbox.note_key(cx);
         outbox.await_sync(cx);
         Ok(outbox)
     }
@@ -82,6 +83,11 @@ impl Outbox {
     pub(crate) fn synced(&mut self, synced: Synced) {
         // The mark may have been taken back while this was on its way to the disk.
         self.synced = Synced { exposed_bytes: synced.exposed_bytes.min(self.cursors.exposed_bytes), ..synced };
+    }
+
+    /// False just after it is loaded, until it knows that its unsettled batches are on disk.
+    pub(crate) fn may_settle(&self) -> bool {
+        self.synced.end >= self.end_at_start
     }
 
     /// The lanes for a hello, from that of the last settled delta on.
@@ -128,12 +134,12 @@ impl Outbox {
         if !may_send(&first) {
             return Ok(None);
         }
-        let (start, mut end, mut batches) = (first.start(), first.end, vec![cx.store.payload(&first.payload)?]);
+        let (start, mut end, mut batches) = (first.start(), first.end, vec![self.sealed(cx, &first)?]);
         if (end - start).bytes < target / 2 {
             let following = cx.store.sent_batches(&self.host, end.deltas, self.synced.end, 63)?;
             for batch in following.iter().take_while(|batch| (batch.end - start).bytes <= target && may_send(batch)) {
                 // One that cannot be read is named when it is the first of its message.
-                let Ok(bytes) = cx.store.payload(&batch.payload) else { break };
+                let Ok(bytes) = self.sealed(cx, batch) else { break };
                 batches.push(bytes);
                 end = batch.end;
             }

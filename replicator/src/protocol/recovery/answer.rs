@@ -4,30 +4,44 @@ use tidepost_queues::{BatchReceipt, Result, StoreError};
 use tidepost_wire::{Answer, AppliedRun, KeptLane, NoticedRun, Place, Question, Start, StreamRef, StreamRuns, limits};
 
 use crate::protocol::context::Context;
-use crate::protocol::exchange::Queues;
+use crate::protocol::queues::Queues;
 
-/// An answer takes no item that would make it longer than this, but its first. Each counts for this much more.
-const TARGET_BYTES: u64 = 1 << 20;
+/// Each item of an answer counts for this much besides its bytes.
 const ITEM_BYTES: u64 = 512;
 
-/// What an answer holds so far.
-#[derive(Default)]
-struct Filled(u64);
+/// What an answer holds so far, and the length beyond which it takes no item but its first.
+struct Filled {
+    bytes: u64,
+    items: usize,
+    target: u64,
+}
 
 impl Filled {
     fn takes(&mut self, bytes: u64) -> bool {
-        let is_first = self.0 == 0;
-        self.0 += bytes + ITEM_BYTES;
-        is_first || !self.is_full()
+        (self.bytes, self.items) = (self.bytes + bytes + ITEM_BYTES, self.items + 1);
+        self.items == 1 || !self.is_full()
     }
 
     fn is_full(&self) -> bool {
-        self.0 > TARGET_BYTES
+        self.bytes > self.target || self.items > limits::ANSWER_RUNS
     }
 }
 
-pub(super) fn answer(cx: &Context, queues: &Queues, question: Question) -> Result<Answer> {
-    let (store, peer, cursors, mut filled) = (&cx.store, &queues.peer, queues.outbox.cursors(), Filled::default());
+/// Marks are given only once nothing of the asker's is left in the FIFO, since it may not stand by what is tentative.
+pub(crate) fn answer_when_ready(
+    cx: &mut Context,
+    queues: &mut Queues,
+    question: &Question,
+    target: u64,
+) -> Result<Option<Answer>> {
+    if matches!(question, Question::Marks { .. }) && !queues.replica.discard_tentative(cx)? {
+        return Ok(None);
+    }
+    answer(cx, queues, question.clone(), Filled { bytes: 0, items: 0, target }).map(Some)
+}
+
+fn answer(cx: &Context, queues: &Queues, question: Question, mut filled: Filled) -> Result<Answer> {
+    let (store, peer, cursors) = (&cx.store, &queues.peer, queues.outbox.cursors());
     Ok(match question {
         Question::Marks { after } => {
             let rows = store.streams_of(peer, after.as_ref(), limits::PAGE_MARKS)?;

@@ -3,22 +3,24 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use tidepost_queues::{Broken, Result, Unmet, Until};
 use tidepost_wire::{Answer, Mark, Place, Position, Question, ServerName, StreamName, StreamRef, StreamRuns};
 
 use super::AWAITED;
 use super::refill::stage;
 use super::take::{Signed, signed};
+use crate::Event;
 use crate::protocol::context::{Context, Effect, Trouble, ensure};
 use crate::protocol::host::lane_mark;
-use crate::{Event, PeerSettings};
 
 /// The streams in one question.
 const STREAMS: usize = 256;
 /// At a fork the Lamport clock leaps this far, so that every stamp of the other branch is below all that come later.
 const LEAP: u64 = 1 << 32;
 
-pub(super) struct Comparison {
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Comparison {
     peer: ServerName,
     /// The last name of the marks so far, until they have all come.
     marked: Option<Option<StreamName>>,
@@ -39,7 +41,7 @@ pub(super) struct Comparison {
 }
 
 impl Comparison {
-    pub(super) fn new(cx: &Context, peer: &ServerName, is_ahead: bool) -> Self {
+    pub(crate) fn new(cx: &Context, peer: &ServerName, is_ahead: bool) -> Self {
         let unmet = cx.unmet.get(peer);
         let may_skip = matches!(unmet, Some(Unmet::Late | Unmet::Deferred));
         let trusted = unmet.map_or(Position(0), |_| cx.store.trusted());
@@ -58,12 +60,15 @@ impl Comparison {
         }
     }
 
-    pub(super) fn has_deferred(&self) -> bool {
-        self.has_deferred
+    /// Once it has no more questions: puts on record that the peer has been met, and tells whether that is for good.
+    pub(crate) fn end(&self, cx: &mut Context) -> bool {
+        cx.set_unmet(&self.peer, self.has_deferred.then_some(Unmet::Deferred));
+        cx.busy = true;
+        !self.has_deferred
     }
 
     /// `None` once it has ended.
-    pub(super) fn question(&mut self, cx: &Context) -> Result<Option<Question>> {
+    pub(crate) fn question(&mut self, cx: &Context) -> Result<Option<Question>> {
         let (mut after, mut foreign) = (Vec::new(), VecDeque::new());
         // Another peer may have brought some of them meanwhile.
         while after.len() < STREAMS
@@ -90,7 +95,7 @@ impl Comparison {
             .or(self.lanes_from.map(|from| Question::Lanes { from })))
     }
 
-    pub(super) fn take(&mut self, cx: &mut Context, settings: &PeerSettings, answer: Answer) -> Result<(), Trouble> {
+    pub(crate) fn take(&mut self, cx: &mut Context, answer: Answer) -> Result<(), Trouble> {
         let unasked = "an answer is not for its question";
         match answer {
             Answer::Marks(marks) => {
@@ -126,7 +131,7 @@ impl Comparison {
                     .pop_front()
                     .filter(|offsets| reached > offsets.start)
                     .ok_or(Trouble::protocol(unasked))?;
-                batches.into_iter().try_for_each(|(bytes, sealed)| stage(cx, (&self.peer, settings), bytes, sealed))?;
+                batches.into_iter().try_for_each(|(bytes, sealed)| stage(cx, &self.peer, bytes, sealed))?;
                 if reached < offsets.end {
                     self.kept.push_front(reached..offsets.end);
                 }

@@ -5,17 +5,20 @@ use std::time::Duration;
 use tidepost_queues::Unmet;
 use tidepost_wire::{Answer, Frame, Hello, Message, Question, ServerName, encode};
 
-use super::answer::answer;
+use super::Repair;
+use super::answer::answer_when_ready;
 use super::compare::Comparison;
-use super::{AWAITED, Repair};
 use crate::RepairError;
 use crate::protocol::ConnectionId;
 use crate::protocol::context::{Context, Trouble};
-use crate::protocol::exchange::Queues;
 use crate::protocol::host::lane_mark;
+use crate::protocol::queues::Queues;
 
 /// A peer whose history still has to wait for another's is asked again after this long.
 const PAUSE: Duration = Duration::from_secs(1);
+
+/// An answer takes no item that would make it longer than this, but its first.
+const ANSWER_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy)]
 enum Asker {
@@ -42,7 +45,8 @@ impl Dialogue {
     /// only the peer's own link some time. Nothing else changes until it has shown our signature.
     pub(crate) fn new(cx: &Context, connection: ConnectionId, hello: &Hello) -> Result<Self, Trouble> {
         let is_ahead = !cx.has_reached(hello.reach)?;
-        let mut is_in_doubt = is_ahead || cx.unmet.contains_key(&hello.from);
+        let mut is_in_doubt =
+            is_ahead || cx.unmet.contains_key(&hello.from) || (hello.has_carried_history && hello.cursor.is_none());
         for offer in &hello.lanes {
             is_in_doubt |= lane_mark(cx, &hello.from, offer.lane)? < offer.acked;
         }
@@ -70,10 +74,7 @@ impl Dialogue {
         if self.open.is_some() {
             return Ok(());
         }
-        let is_due = match cx.unmet.get(peer) {
-            Some(Unmet::Deferred) => self.paused_until.is_none() && cx.peers_that_are(&AWAITED[..1]).next().is_none(),
-            unmet => unmet.is_some(),
-        };
+        let is_due = cx.is_due_to_compare(peer) && (self.paused_until.is_none() || cx.unmet[peer] != Unmet::Deferred);
         if is_due && !is_hosting && self.comparison.is_none() {
             self.comparison = Some(Comparison::new(cx, peer, self.is_ahead));
         }
@@ -82,10 +83,9 @@ impl Dialogue {
             next = comparison.question(cx)?.map(|question| (Asker::Comparison, question));
             comparison.diverged.drain(..).for_each(|name| cx.send(self.connection, Frame::Diverged(name)));
             if next.is_none() {
-                let waits_again = comparison.has_deferred() && cx.unmet.get(peer) == Some(&Unmet::Deferred);
-                self.paused_until = waits_again.then(|| cx.elapsed() + PAUSE);
-                cx.set_unmet(peer, comparison.has_deferred().then_some(Unmet::Deferred));
-                (self.comparison, cx.busy) = (None, true);
+                let waits_again = cx.unmet.get(peer) == Some(&Unmet::Deferred);
+                self.paused_until = (!comparison.end(cx) && waits_again).then(|| cx.elapsed() + PAUSE);
+                self.comparison = None;
             }
         }
         if let Some(repair) = self.repair.as_mut().filter(|_| next.is_none()) {
@@ -99,9 +99,9 @@ impl Dialogue {
         Ok(())
     }
 
-    pub(crate) fn answered(&mut self, cx: &mut Context, queues: &Queues, answer: Answer) -> Result<(), Trouble> {
+    pub(crate) fn answered(&mut self, cx: &mut Context, answer: Answer) -> Result<(), Trouble> {
         match (self.open.take(), &mut self.comparison, &mut self.repair) {
-            (Some(Asker::Comparison), Some(comparison), _) => comparison.take(cx, &queues.settings, answer),
+            (Some(Asker::Comparison), Some(comparison), _) => comparison.take(cx, answer),
             (Some(Asker::Repair), _, Some(repair)) => repair.take(cx, answer),
             _ => Err(Trouble::protocol("an answer came with no question")),
         }
@@ -115,11 +115,10 @@ impl Dialogue {
 
     /// The answer to the peer's question, once it can be given.
     pub(crate) fn answer(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<Option<Message>, Trouble> {
-        if matches!(self.unanswered, Some(Question::Marks { .. })) && !queues.replica.discard_tentative(cx)? {
-            return Ok(None);
-        }
-        let answer = self.unanswered.take().map(|question| answer(cx, queues, question)).transpose();
-        Ok(answer.map_err(Trouble::unreadable)?.map(|answer| Message::Answer(encode(&answer))))
+        let Some(question) = &self.unanswered else { return Ok(None) };
+        let answer = answer_when_ready(cx, queues, question, ANSWER_BYTES).map_err(Trouble::unreadable)?;
+        self.unanswered.take_if(|_| answer.is_some());
+        Ok(answer.map(|answer| Message::Answer(encode(&answer))))
     }
 
     pub(crate) fn end(self, cx: &mut Context, peer: &ServerName) {

@@ -16,9 +16,11 @@ use std::mem;
 use tidepost_queues::{Loss, Result, Unmet};
 use tidepost_wire::{Goodbye, Position, Reach, ServerName};
 
+pub(super) use self::answer::answer_when_ready;
+pub(super) use self::compare::Comparison;
 pub(super) use self::dialogue::Dialogue;
 pub(super) use self::repair::{Repair, stand_by_own_branch, unbreak};
-pub(super) use self::take::skip_to;
+pub(super) use self::take::{Signed, skip_to};
 use super::context::{Context, Effect, Errand};
 use super::{Core, Mode, Reply};
 use crate::{Event, Recovering};
@@ -50,6 +52,7 @@ impl Context {
     fn begin_recovery(&mut self, cause: Loss, peers: Vec<ServerName>, old_entries: u64) {
         peers.iter().for_each(|peer| self.set_unmet(peer, Some(Unmet::Awaited)));
         self.store.begin_recovery(cause, old_entries);
+        self.begin_era();
         self.is_ordering = false;
         self.report(Event::Recovering(Some(cause)));
     }
@@ -69,6 +72,14 @@ impl Context {
                 self.begin_recovery(Loss::Shown, self.settings.peers.keys().cloned().collect(), self.fifo_at_start);
                 self.errands.push(Errand::DoubtOutboxes);
             }
+        }
+    }
+
+    /// Whether a recovery has yet to compare with this peer, and may now.
+    pub(super) fn is_due_to_compare(&self, peer: &ServerName) -> bool {
+        match self.unmet.get(peer) {
+            Some(Unmet::Deferred) => self.peers_that_are(&[Unmet::Awaited]).next().is_none(),
+            unmet => unmet.is_some(),
         }
     }
 
@@ -118,10 +129,11 @@ impl Core {
         for errand in mem::take(&mut self.cx.errands) {
             match errand {
                 Errand::DoubtOutboxes if self.mode == Mode::Inspect => {}
-                Errand::DoubtOutboxes => self.with_outboxes(|outbox, cx| {
-                    outbox.doubt(cx);
-                    Ok(())
-                })?,
+                Errand::DoubtOutboxes => {
+                    let present = self.peers.values_mut().map(|peer| (peer.queues.is_meshed, &mut peer.queues.outbox));
+                    let all = present.chain(self.former.values_mut().map(|outbox| (true, outbox)));
+                    all.for_each(|(is_meshed, outbox)| outbox.doubt(&mut self.cx, is_meshed));
+                }
                 Errand::Cut(stream, ticket, theirs) => self.erase_then(stream, ticket, Reply::Cut(theirs))?,
                 Errand::Repaired(stream) => {
                     let is_hosted = stream.host == *self.cx.name();

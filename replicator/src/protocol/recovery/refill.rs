@@ -2,15 +2,15 @@
 
 use bytes::Bytes;
 use tidepost_queues::{HostEntry, Lane, Staged};
-use tidepost_wire::{Batch, Outcomes, Run, SealedOutcomes, ServerName, Statement, WordChecker, decode};
+use tidepost_wire::{Batch, Outcomes, Run, SealedOutcomes, ServerName, Statement, decode};
 
+use crate::Event;
 use crate::protocol::context::{Context, Trouble, ensure};
 use crate::protocol::host::lane_mark;
-use crate::{Event, PeerSettings};
 
 pub(super) fn stage(
     cx: &mut Context,
-    (origin, settings): (&ServerName, &PeerSettings),
+    origin: &ServerName,
     bytes: Bytes,
     sealed: SealedOutcomes,
 ) -> Result<(), Trouble> {
@@ -18,9 +18,9 @@ pub(super) fn stage(
     let (header, last) = (batch.header(), batch.last());
     ensure(header.origin == *origin && header.host == host, "a kept batch is another server's")?;
     let (admitted, statement) = (lane_mark(cx, origin, last.lane)?, Statement::outcomes(origin, &sealed.encoded));
-    let is_ours =
-        cx.keys.of(&host).iter().any(|key| WordChecker::new(host.clone(), *key).check(statement, &sealed.word).is_ok());
-    let outcomes = decode::<Outcomes>(&sealed.encoded).ok().filter(|_| is_ours && batch.verify(&settings.key).is_ok());
+    let is_ours = cx.keys.checker(&host).check(statement, &sealed.word).is_ok();
+    let is_sealed = cx.keys.of(origin).iter().any(|key| batch.verify(key).is_ok());
+    let outcomes = decode::<Outcomes>(&sealed.encoded).ok().filter(|_| is_ours && is_sealed);
     // An origin that was itself restored may hold other batches than those that it had sent. That shows as a gap.
     let Some(outcomes) = outcomes.filter(|outcomes| outcomes.lane == last.lane && outcomes.digest == batch.digest())
     else {

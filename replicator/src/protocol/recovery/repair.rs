@@ -114,6 +114,7 @@ pub(crate) fn stand_by_own_branch(cx: &mut Context, stream: &StreamRef) -> Resul
     cx.store.update_recalled(stream, |recalled| {
         (recalled.disowned, recalled.skipped) = (lamport, recalled.skipped.min(index))
     })?;
+    cx.begin_era();
     unbreak(cx, stream)
 }
 

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use tidepost_queues::{Extent, HistoryEntry, RecalledRun, Result, StateOf, StoredRun};
 use tidepost_wire::{
-    AppliedRun, BadSignature, HostWord, Life, NoticedRun, Place, Placement, Run, Start, Statement, StreamRef,
-    StreamState, WordChecker, limits,
+    AppliedRun, HostWord, Life, NoticedRun, Place, Placement, Run, Start, Statement, StreamRef, StreamState,
+    WordChecker, limits,
 };
 
 use crate::Event;
@@ -14,38 +14,49 @@ use crate::protocol::follower::fold_committing;
 use crate::protocol::host::Record;
 
 /// A run that its host has signed for.
-pub(super) struct Signed {
-    pub(super) stream: StreamRef,
-    pub(super) placement: Placement,
+pub(crate) struct Signed {
+    pub(crate) stream: StreamRef,
+    pub(crate) placement: Placement,
     pub(super) start: Option<Start>,
-    pub(super) bytes: Bytes,
-    pub(super) after: StreamState,
-    run: Run,
+    pub(crate) bytes: Bytes,
+    pub(crate) after: StreamState,
+    pub(crate) run: Run,
     before: StreamState,
-    notice: HostWord,
+    pub(crate) notice: HostWord,
 }
 
-/// Checks each as it is taken.
+/// Checks each, under any key that the host has had.
 pub(super) fn signed(cx: &Context, stream: &StreamRef, runs: Vec<NoticedRun>) -> Result<Vec<Signed>, Trouble> {
-    let mut hosts: Vec<_> =
-        cx.keys.of(&stream.host).iter().map(|key| WordChecker::new(stream.host.clone(), *key)).collect();
-    let check = |NoticedRun { applied: AppliedRun { placement, start, run: bytes }, life, notice }| {
+    let mut host = cx.keys.checker(&stream.host);
+    runs.into_iter().map(|run| Signed::check(cx, &mut host, stream, run)).collect()
+}
+
+impl Signed {
+    pub(crate) fn check(
+        cx: &Context,
+        host: &mut WordChecker,
+        stream: &StreamRef,
+        noticed: NoticedRun,
+    ) -> Result<Self, Trouble> {
+        let NoticedRun { applied: AppliedRun { placement, start, run: bytes }, life, notice } = noticed;
         let (run, place) = (Run::from_bytes(&bytes)?, placement.before.place);
         ensure(place.index.max(place.version).max(placement.lamport) < limits::LAMPORT, "a run's place is impossible")?;
         ensure(run.stream == stream.name && run.deltas().next().is_some(), "a run is not what was asked for")?;
         let before = StreamState { mark: placement.before, life };
         let after = placement.state_after(before.clone(), &run);
-        let is_signed =
-            hosts.iter_mut().any(|host| host.check(Statement::notice(&stream.name, &after), &notice).is_ok());
-        if !is_signed || !cx.keys.allow_author(&placement, &stream.host, &run) {
-            return Err(BadSignature.into());
+        host.check(Statement::notice(&placement, &run, &after), &notice)?;
+        if !cx.keys.allow_author(&placement, &stream.host, &run) {
+            let detail =
+                format!("no key known here for {} sealed its deltas in {stream}; check that key", placement.origin);
+            return Err(Trouble::Link { reason: "bad_seal", detail });
         }
-        Ok(Signed { stream: stream.clone(), placement, start, bytes, after, run, before, notice })
-    };
-    runs.into_iter().map(check).collect()
-}
+        Ok(Self { stream: stream.clone(), placement, start, bytes, after, run, before, notice })
+    }
 
-impl Signed {
+    pub(crate) fn life_before(&self) -> Option<Life> {
+        self.before.life.clone()
+    }
+
     /// Whether a stream that stands at `head` could go on with it, and would then lack something.
     pub(super) fn skips_from(&self, head: Place) -> bool {
         self.start.is_some() && self.placement.before.place.index > head.index && self.placement.before.place > head
@@ -57,7 +68,7 @@ impl Signed {
         before.since != self.after.mark.place.since || before.version == 0
     }
 
-    pub(super) fn entry(&self, cx: &Context, payload: Extent) -> HistoryEntry {
+    pub(crate) fn entry(&self, cx: &Context, payload: Extent) -> HistoryEntry {
         let (stream, placement, withheld) =
             (self.stream.clone(), self.placement.clone(), self.run.empty_slots().collect());
         let run = StoredRun { stream, placement, after: self.after.mark, payload, withheld, at_hand: None };

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use tidepost_queues::Store;
 use tidepost_replicator::protocol::{ConnectionId, Reply, Ticket};
 use tidepost_replicator::{Amendment, Head, Submission};
-use tidepost_wire::{Delta, DeltaId, Frame, ServerName, StreamRef};
+use tidepost_wire::{Delta, DeltaId, Frame, Message, ServerName, StreamRef};
 
 use self::balances::Balances;
 pub(super) use self::balances::stored_balances;
@@ -70,8 +70,15 @@ impl Checker {
         self.histories.rewinding(name, stream);
     }
 
-    pub(super) fn sent(&mut self, name: &ServerName, disk: &SimDisk, from: ConnectionId, frame: &Frame) {
-        self.vouching.sent(name, &synced(name, disk), from, frame);
+    /// Gives the message that the frame ends, if it ends one.
+    pub(super) fn sent(
+        &mut self,
+        name: &ServerName,
+        disk: &SimDisk,
+        from: ConnectionId,
+        frame: &Frame,
+    ) -> Option<Message> {
+        self.vouching.sent(name, &synced(name, disk), from, frame)
     }
 
     pub(super) fn told_readers(&self, name: &ServerName, disk: &SimDisk, head: &Head) {

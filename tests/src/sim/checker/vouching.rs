@@ -6,7 +6,10 @@ use bytes::Bytes;
 use tidepost_queues::{BatchReceipt, Store, Waits};
 use tidepost_replicator::protocol::ConnectionId;
 use tidepost_replicator::{Head, Progress, Receipt};
-use tidepost_wire::{Ack, Batch, DeltaId, Frame, Hash, Message, Partial, Run, ServerName, StreamRef};
+use tidepost_wire::{
+    Ack, Batch, Body, Bulletin, Cargo, DeltaId, Frame, Hash, Item, Message, Partial, Run, ServerName, StreamRef,
+    Verdict, decode,
+};
 
 use super::promise;
 use crate::sim::network::other;
@@ -17,7 +20,7 @@ type Reach = (StreamRef, u64);
 enum Content {
     Batches(Vec<DeltaId>),
     Runs(Vec<Reach>),
-    Answer,
+    Other,
 }
 
 /// What one end of a connection has sent.
@@ -43,7 +46,13 @@ pub(super) struct Vouching {
 }
 
 impl Vouching {
-    pub(super) fn sent(&mut self, name: &ServerName, store: &Store, from: ConnectionId, frame: &Frame) {
+    pub(super) fn sent(
+        &mut self,
+        name: &ServerName,
+        store: &Store,
+        from: ConnectionId,
+        frame: &Frame,
+    ) -> Option<Message> {
         if let Frame::Resume { .. } = frame {
             let Partial { length, hash } = self.ends[&other(from)].partial.expect("a hello offered it");
             let earlier = self
@@ -61,7 +70,7 @@ impl Vouching {
                 sent.bytes += bytes.len() as u64;
                 sent.pieces.extend_from_slice(bytes);
                 if *ends_message {
-                    sent.message(name, store);
+                    return Some(sent.message(name, store));
                 }
             }
             Frame::Notices { message, .. } => {
@@ -79,16 +88,19 @@ impl Vouching {
             }
             Frame::Forgotten { number, .. } if *number == sent.outcomes.len() as u64 => sent.outcomes.push(Vec::new()),
             Frame::Ack(ack) => self.ends.entry(other(from)).or_default().acked(name, store, *ack),
+            Frame::Tidings(_, tidings) => tidings.bulletins.iter().for_each(|(each, _)| bulletin(name, store, each)),
             _ => {}
         }
+        None
     }
 }
 
 impl Sent {
-    fn message(&mut self, name: &ServerName, store: &Store) {
+    fn message(&mut self, name: &ServerName, store: &Store) -> Message {
         let bytes = Bytes::from(std::mem::take(&mut self.pieces));
         self.messages.push(bytes.clone());
-        let content = match Message::from_bytes(&bytes).unwrap() {
+        let message = Message::from_bytes(&bytes).unwrap();
+        let content = match message.clone() {
             Message::Deltas(batches) => {
                 let ids: Vec<_> = batches.into_iter().map(|bytes| Batch::from_bytes(bytes).unwrap().last()).collect();
                 for id in &ids {
@@ -97,7 +109,11 @@ impl Sent {
                 }
                 Content::Batches(ids)
             }
-            Message::Answer(_) => Content::Answer,
+            Message::Answer(_) => Content::Other,
+            Message::Carried(items) => {
+                items.iter().for_each(|bytes| item(name, store, bytes));
+                Content::Other
+            }
             Message::History(runs) => {
                 let reaches = runs.iter().map(|applied| {
                     let (run, placement) = (Run::from_bytes(&applied.run).unwrap(), &applied.placement);
@@ -112,6 +128,7 @@ impl Sent {
             }
         };
         self.unacked.push_back((self.bytes, content));
+        message
     }
 
     /// `name`, whose store this is, acks what this end sent.
@@ -121,7 +138,7 @@ impl Sent {
                 Content::Batches(ids) => {
                     ids.iter().for_each(|id| promise!(1, is_stored(store, *id), "{name} acked {id} before its sync"));
                 }
-                Content::Answer => {}
+                Content::Other => {}
                 Content::Runs(runs) => {
                     let held = held(store, &runs);
                     for run in &runs {
@@ -141,6 +158,45 @@ impl Sent {
             promise!(1, is_settled(store, *id), "{name} acked the outcome of {id} before its sync");
         }
         self.acked = ack;
+    }
+}
+
+/// One that `name` has signed itself.
+fn item(name: &ServerName, store: &Store, bytes: &Bytes) {
+    match decode::<Item>(bytes).unwrap() {
+        item if item.signer() != name => {}
+        Item::Run(carried) => {
+            let run = Run::from_bytes(&carried.run).unwrap();
+            let reach = (run.stream.at(name), carried.placement.before.place.index + run.deltas().count() as u64);
+            promise!(1, is_committed(store, &reach), "{name} gave a relay {reach:?} before its commit");
+        }
+        Item::Parcel(parcel) if parcel.waybill.route.cargo == Cargo::Deltas => {
+            let id = Batch::from_bytes(parcel.body).unwrap().last();
+            promise!(
+                1,
+                is_stored(store, id) && !can_be_dropped(store, id),
+                "{name} gave a relay {id} before it was marked as sent"
+            );
+        }
+        Item::Parcel(parcel) if parcel.waybill.route.cargo == Cargo::Outcomes => {
+            let Verdict { last, batches } = decode(&parcel.body).unwrap();
+            promise!(
+                1,
+                batches.is_empty() || is_settled(store, last),
+                "{name} gave a relay the outcome of {last} before its commit"
+            );
+        }
+        Item::Parcel(_) => {}
+    }
+}
+
+/// What a host says that it has taken, it has.
+fn bulletin(name: &ServerName, store: &Store, bulletin: &Bulletin) {
+    if let (true, Ok(Body::Standing(_, standing))) = (bulletin.author == *name, bulletin.body()) {
+        for id in standing.taken.values().filter_map(|taken| taken.last) {
+            let is_admitted = store.lane(id.lane).unwrap().is_some_and(|lane| lane.admitted >= id.number);
+            promise!(1, is_admitted, "{name} said that it had taken {id} before its sync");
+        }
     }
 }
 

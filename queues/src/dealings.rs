@@ -1,0 +1,134 @@
+//! What a server keeps of those that it reaches through relays or bundles.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{
+    Bulletin, DeltaId, Era, Holding, Mark, Serial, ServerName, StreamId, Subject, Taken, Timestamp, Topic, encode,
+};
+
+use crate::table::{Key, Table};
+use crate::{Result, Rows, Store};
+
+/// How things stand with one such server.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dealings {
+    /// Whether a bundle has been exported for it or imported from it, and the newest of the latter.
+    pub is_bundled: bool,
+    pub last_bundle: Serial,
+    /// The series of our deltas for it, with its era and ours when that began.
+    pub series: Serial,
+    pub eras: [Era; 2],
+    /// How far each of its series has come here, and the point before which nothing more is owed for it.
+    pub taken: BTreeMap<Serial, (Taken, u64)>,
+    /// The encoded state of a comparison with it, which may take many starts.
+    pub inquiry: Option<Bytes>,
+    /// Its marks that are not in our history, and that a comparison has not changed.
+    pub diverged: BTreeMap<StreamId, Mark>,
+}
+
+/// A parcel of deltas whose outcomes its origin may not have yet.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Owed {
+    pub series: Serial,
+    pub start: u64,
+    pub end: u64,
+    pub last: DeltaId,
+}
+
+fn bulletins() -> Key<Bulletin> {
+    Key::new(Table::Bulletins)
+}
+
+fn dealings(peer: &ServerName) -> Key<Dealings> {
+    Key::new(Table::Dealings).server(peer)
+}
+
+fn owed(origin: &ServerName) -> Key<Owed> {
+    Key::new(Table::Owed).server(origin)
+}
+
+/// Keyed by the part of the bundle that had them.
+fn bundled(peer: &ServerName) -> Key<Vec<(Subject, Holding)>> {
+    Key::new(Table::BundledHoldings).server(peer)
+}
+
+impl Rows {
+    /// The newest of other servers on each topic. They are to be checked again before they are believed.
+    pub fn bulletins(&self) -> Result<Vec<Bulletin>> {
+        self.scan(bulletins().all(), usize::MAX)
+    }
+
+    pub fn dealings(&self, peer: &ServerName) -> Result<Dealings> {
+        Ok(self.get(dealings(peer))?.unwrap_or_default())
+    }
+
+    /// The first `limit` parcels of a series that end after `offset`.
+    pub fn owed_after(&self, origin: &ServerName, series: Serial, offset: u64, limit: usize) -> Result<Vec<Owed>> {
+        let all = || owed(origin).number(series.0);
+        self.scan(all().number(offset).successor()..all().end(), limit)
+    }
+
+    /// What the peer held when it made its newest bundle.
+    pub fn bundled_holdings(&self, peer: &ServerName) -> Result<Vec<(Subject, Holding)>> {
+        Ok(self.scan(bundled(peer).all(), usize::MAX)?.concat())
+    }
+}
+
+impl Store {
+    /// A beat is not worth a sync: its row only keeps an old one from passing for new after a restart.
+    pub fn keep_bulletin(&mut self, topic: &Topic, bulletin: &Bulletin) {
+        let key = bulletins().server(&bulletin.author).bytes(&encode(topic));
+        if *topic == Topic::Beat { self.put_lazily(key, bulletin) } else { self.put(key, bulletin) }
+    }
+
+    pub fn drop_bulletin(&mut self, topic: &Topic, author: &ServerName) {
+        self.delete(bulletins().server(author).bytes(&encode(topic)));
+    }
+
+    pub fn set_dealings(&mut self, peer: &ServerName, row: &Dealings) {
+        self.put(dealings(peer), row);
+    }
+
+    pub fn owe(&mut self, origin: &ServerName, row: &Owed) {
+        self.put(owed(origin).number(row.series.0).number(row.end), row);
+    }
+
+    /// Removes up to `limit` parcels from one point through another, each a series and an offset, and gives them.
+    pub fn clear_owed(&mut self, origin: &ServerName, span: [(Serial, u64); 2], limit: usize) -> Result<Vec<Owed>> {
+        let [from, through] = span.map(|(series, offset)| owed(origin).number(series.0).number(offset));
+        let rows = self.scan(from..through.successor(), limit)?;
+        rows.iter().for_each(|row| self.delete(owed(origin).number(row.series.0).number(row.end)));
+        Ok(rows)
+    }
+
+    pub fn keep_bundled_holdings(&mut self, peer: &ServerName, part: u64, holdings: &Vec<(Subject, Holding)>) {
+        self.put(bundled(peer).number(part), holdings);
+    }
+
+    pub fn clear_bundled_holdings(&mut self, peer: &ServerName) -> Result<()> {
+        let keys = self.scan_with(bundled(peer).all(), usize::MAX, |key, _| Ok(key.to_vec()))?;
+        keys.into_iter().for_each(|key| self.delete(Key::<()>::raw(key)));
+        Ok(())
+    }
+
+    /// Higher than any before it. It is stored with the next commit; if that never comes, the clock has moved on.
+    pub fn next_serial(&mut self, now: Timestamp) -> Serial {
+        self.raise_serial(Serial(self.meta.serial.0.saturating_add(1).max(now.0.saturating_mul(1024))));
+        self.meta.serial
+    }
+
+    pub fn raise_serial(&mut self, serial: Serial) {
+        self.meta.serial = self.meta.serial.max(serial);
+    }
+
+    pub fn era(&self) -> Era {
+        self.meta.era
+    }
+
+    pub fn begin_era(&mut self, era: Era) {
+        self.meta.era = era;
+        self.hurry();
+    }
+}

@@ -1,0 +1,68 @@
+//! What the mesh adds to a node's status.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tidepost_wire::{Position, ServerName, StreamId, StreamName, StreamRef, Subject};
+
+use super::Mesh;
+use crate::Depth;
+use crate::protocol::context::Context;
+use crate::protocol::peer::Peer;
+
+impl Mesh {
+    /// The relay store, by the server that each thing is on its way to. History counts under its host.
+    pub(crate) fn depths(&self, cx: &Context) -> BTreeMap<ServerName, Depth> {
+        let mut depths = BTreeMap::<_, Depth>::new();
+        for shelf in self.stock.shelves.iter().filter(|shelf| shelf.tally.bytes > 0) {
+            let name = match &shelf.subject {
+                Subject::Parcels(route) if route.to != *cx.name() => &route.to,
+                subject => subject.signer(),
+            };
+            let (depth, oldest) = (depths.entry(name.clone()).or_default(), Some(cx.now.wall.since(shelf.oldest)));
+            *depth = *depth + Depth { deltas: shelf.tally.deltas, bytes: shelf.tally.bytes, oldest };
+        }
+        depths
+    }
+
+    /// The time since a server's newest beat.
+    pub(crate) fn age(&self, cx: &Context, server: &ServerName) -> Option<Duration> {
+        self.stock.beats.age(cx, server)
+    }
+
+    pub(crate) fn is_bundled(&self, name: &ServerName) -> bool {
+        self.stock.ends.get(name).is_some_and(|end| end.dealings.is_bundled)
+    }
+
+    pub(crate) fn damage(&self, name: &ServerName) -> Option<&String> {
+        self.stock.ends.get(name)?.damage.as_ref()
+    }
+
+    /// A stream hosted here that an end lacks, if it has relays and none of them may be sent that.
+    pub(crate) fn uncarried(&self, cx: &Context, end: &ServerName) -> Option<StreamName> {
+        cx.settings.via(end).next()?;
+        let mut lacking = self.stock.lacking(end).map(|(copy, _)| &copy.name);
+        lacking
+            .find(|stream| !cx.settings.via(end).any(|relay| self.stock.may_relay(relay, cx.name(), stream)))
+            .cloned()
+    }
+
+    /// Whether something may be about to pass between this server and a relay to `name`, or `name` itself if this
+    /// server carries for it.
+    pub(crate) fn is_behind(&self, cx: &Context, peers: &BTreeMap<ServerName, Peer>, name: &ServerName) -> bool {
+        let pairs = &self.stock.pairs;
+        let is_served = pairs.carried_ends().any(|end| pairs.are_fellows(end, name));
+        cx.settings.via(name).chain(is_served.then_some(name)).any(|neighbour| match self.channels.get(neighbour) {
+            Some(channel) => !channel.is_quiet() || self.stock.board.has_unsigned() || !self.stock.is_settled(),
+            None => peers.get(neighbour).is_some_and(Peer::is_near),
+        })
+    }
+
+    /// Whether an end's marks show that it has a stream hosted here through the run at `position`.
+    pub(crate) fn has_copied(&self, cx: &Context, end: &ServerName, stream: &StreamRef, position: Position) -> bool {
+        let id = StreamId::of(&stream.name);
+        let mark = self.stock.board.page(end, cx.name(), id.page()).and_then(|page| page.get(&id));
+        let next = mark.and_then(|(mark, _)| cx.store.history_after(stream, mark.place, 1).ok());
+        next.is_some_and(|next| next.iter().all(|next| *next > position))
+    }
+}

@@ -1,0 +1,135 @@
+//! Bringing one subject up to date: delivering what has waited, dropping what nobody needs, and noting what is held.
+
+use std::mem;
+use std::time::Duration;
+
+use tidepost_queues::{Result, StoreError};
+use tidepost_wire::{Cargo, Holding, Place, Subject};
+
+use super::Here;
+use super::deliver::Delivery;
+use super::intake::refuse;
+use super::shelves::SWEEP;
+use super::stock::Stock;
+
+/// One step delivers this many items, or stops after this many bytes.
+const ITEMS: usize = 64;
+const BYTES: u64 = 4 << 20;
+/// How long deltas wait beyond a gap that their origin will not fill, since it has begun another series.
+const ORPHAN_WAIT: Duration = Duration::from_secs(600);
+
+impl Stock {
+    pub(super) fn tend(&mut self, here: &mut Here<'_>, subject: &Subject) -> Result<()> {
+        if self.shelves.get(subject).is_some_and(|shelf| self.era_of(subject).is_some_and(|era| era != shelf.era)) {
+            self.shelves.condemn(here.cx, subject);
+        }
+        self.deliver_shelved(here, subject)?;
+        let needs = self.needs(here, subject)?;
+        match needs.iter().map(|need| need.place).min() {
+            Some(least) => self.sweep(here, subject, least)?,
+            None => self.shelves.condemn(here.cx, subject),
+        }
+        let me = here.cx.name().clone();
+        needs.iter().filter(|need| need.to != me).try_for_each(|need| self.test_copy(here.cx, subject, need.place))?;
+        self.shelves.evicted.remove(subject);
+        let holding = self.holding(here, subject, &needs);
+        let old = match holding == Holding::default() {
+            true => self.holdings.remove(subject),
+            false => self.holdings.insert(subject.clone(), holding.clone()),
+        };
+        if old.unwrap_or_default() != holding {
+            self.news.holdings.insert(subject.clone());
+        }
+        self.news.subjects.insert(subject.clone());
+        self.stale.append(&mut mem::take(&mut self.shelves.evicted));
+        Ok(())
+    }
+
+    fn deliver_shelved(&mut self, here: &mut Here<'_>, subject: &Subject) -> Result<()> {
+        let mut bytes = 0;
+        for _ in 0..ITEMS {
+            let Some(shelf) = self.shelves.get(subject).filter(|shelf| !shelf.stretches.is_empty()) else {
+                return Ok(());
+            };
+            let own = self.needs(here, subject)?.into_iter().find(|need| need.to == *here.cx.name());
+            let Some(place) = own.map(|need| need.place).filter(|place| shelf.stretches.reach(*place) > *place) else {
+                return Ok(());
+            };
+            if self.is_blocked(here, subject) {
+                self.stir_later(here.cx, subject);
+                return Ok(());
+            }
+            let next = here.cx.store.shelved_after(shelf, shelf.serves_from(place), 1)?.pop();
+            let Some(row) = next.filter(|row| row.from <= place) else {
+                self.shelves.condemn(here.cx, subject);
+                return Ok(());
+            };
+            let delivery = match here.cx.store.payload(&row.payload).map(|bytes| self.check(here.cx, &bytes)) {
+                Ok(Ok(item)) => self.deliver(here, &item, place)?,
+                Ok(Err(trouble)) => Delivery::Refused(trouble),
+                Err(error @ StoreError::Damaged(_)) => {
+                    Delivery::Refused(crate::protocol::context::Trouble::unreadable(error))
+                }
+                Err(error) => return Err(error),
+            };
+            match delivery {
+                Delivery::Done => bytes += row.payload.length(),
+                Delivery::Blocked => {
+                    self.stir_later(here.cx, subject);
+                    return Ok(());
+                }
+                Delivery::Refused(trouble) => {
+                    refuse(here.cx, subject.signer(), trouble)?;
+                    return self.shelves.remove(here.cx, subject, &row);
+                }
+            }
+            if bytes >= BYTES {
+                break;
+            }
+        }
+        self.stale.insert(subject.clone());
+        Ok(())
+    }
+
+    /// Drops what every destination has. `least` is how far the last of them has come.
+    fn sweep(&mut self, here: &mut Here<'_>, subject: &Subject, least: Place) -> Result<()> {
+        let Some(shelf) = self.shelves.get(subject) else { return Ok(()) };
+        if self.is_orphan(subject) && shelf.stretches.iter().next_back().is_some_and(|(from, _)| from > least) {
+            if shelf.stretches.reach(least) == least && here.cx.now.wall.since(shelf.newest) >= ORPHAN_WAIT {
+                self.shelves.condemn(here.cx, subject);
+                return Ok(());
+            }
+            self.stir_later(here.cx, subject);
+        }
+        let Some(shelf) = self.shelves.get(subject) else { return Ok(()) };
+        let (through, is_spent) =
+            (shelf.serves_from(least), Place::default() < shelf.spoiled && shelf.spoiled <= least);
+        if through == least
+            && !is_spent
+            && shelf.stretches.iter().next().map_or(shelf.tally.bytes == 0, |(from, _)| from >= least)
+        {
+            return Ok(());
+        }
+        let is_done = self.shelves.change(here.cx, subject, |cx, shelf| {
+            let is_done = cx.store.sweep_shelf(shelf, through, SWEEP)?;
+            // Until it is done, the stretches show that there is more to drop. What they then claim is not asked for.
+            if is_done {
+                shelf.stretches.remove(Place::default(), least);
+            }
+            shelf.floor = least;
+            shelf.spoiled = if is_spent { Place::default() } else { shelf.spoiled };
+            Ok(is_done)
+        })?;
+        if is_done == Some(false) {
+            self.stale.insert(subject.clone());
+        }
+        Ok(())
+    }
+
+    /// Whether it is the deltas of a series that their origin has left behind. They are still delivered, since it may
+    /// have lost them.
+    fn is_orphan(&self, subject: &Subject) -> bool {
+        matches!(subject, Subject::Parcels(route) if route.cargo == Cargo::Deltas
+            && self.board.standing(&route.from, &route.to).is_some_and(|standing| route.series < standing.series))
+    }
+}

@@ -1,0 +1,100 @@
+//! What is kept for one peer, whichever way it is reached.
+
+use tidepost_queues::Result;
+use tidepost_wire::{
+    Outcomes, Pattern, PublicKey, SealedOutcomes, ServerName, Statement, StreamName, WordChecker, decode,
+};
+
+use super::context::{Context, Trouble};
+use super::follower::{Renewals, Replica};
+use super::host::Lag;
+use super::origin::{Outbox, Settlement, Waiters};
+use super::rate::Rate;
+use crate::PeerSettings;
+
+/// What is kept for one peer, whether or not it is connected.
+pub(super) struct Queues {
+    pub(super) peer: ServerName,
+    pub(super) settings: PeerSettings,
+    pub(super) outbox: Outbox,
+    /// For its outcomes, under any key that it has had. The link or the waybill is under its present one.
+    pub(super) outcomes: WordChecker,
+    pub(super) replica: Replica,
+    pub(super) renewals: Renewals,
+    pub(super) lag: Lag,
+    pub(super) drained: Rate,
+    /// The start of a message that the last connection did not finish.
+    pub(super) partial: Vec<u8>,
+    /// Whether the message of ours that it cut off was of deltas. That kind goes first, to be resumed.
+    pub(super) deltas_were_cut: bool,
+    /// The size of a message that the disk had no room for. The peer gets no credit until it has.
+    pub(super) turned_away: u64,
+    /// The keys that it has last said that this server once had.
+    pub(super) our_former_keys: Vec<PublicKey>,
+    /// Whether it is also reached through relays or bundles, and whether a relay has a path to it now.
+    pub(super) is_meshed: bool,
+    pub(super) is_near_by_relay: bool,
+}
+
+impl Queues {
+    pub(super) fn load(cx: &mut Context, peer: &ServerName, settings: &PeerSettings) -> Result<Self> {
+        Ok(Self {
+            peer: peer.clone(),
+            settings: settings.clone(),
+            outbox: Outbox::load(cx, peer)?,
+            outcomes: cx.keys.checker(peer),
+            replica: Replica::load(cx, peer)?,
+            lag: Lag::load(cx, peer, settings)?,
+            renewals: Renewals::default(),
+            drained: Rate::default(),
+            partial: Vec::new(),
+            deltas_were_cut: false,
+            turned_away: 0,
+            our_former_keys: Vec::new(),
+            is_meshed: false,
+            is_near_by_relay: false,
+        })
+    }
+
+    /// The size of a message from the peer that waits for room on the disk.
+    pub(super) fn turned_away(&self, cx: &Context) -> Option<u64> {
+        Some(self.turned_away).filter(|bytes| *bytes > 0 && !cx.has_space_for(*bytes))
+    }
+
+    /// Whether this server keeps a copy of the peer's stream, as far as it knows.
+    pub(super) fn copies(&self, stream: &StreamName) -> bool {
+        let lists = [&self.settings.follow, &self.replica.following().readable];
+        lists.iter().all(|patterns| Pattern::any_matches(patterns, stream))
+    }
+
+    /// Takes the outcomes of the oldest unsettled batch. Those that have come by another way are passed over.
+    /// `may_come` tells of which streams a copy can be expected by this way.
+    pub(super) fn settle(
+        &mut self,
+        cx: &mut Context,
+        waiters: &mut Waiters,
+        sealed: SealedOutcomes,
+        may_come: impl Fn(&StreamName) -> bool,
+    ) -> Result<(), Trouble> {
+        self.outcomes.check(Statement::outcomes(cx.name(), &sealed.encoded), &sealed.word)?;
+        let outcomes: Outcomes = decode(&sealed.encoded)?;
+        let first = outcomes.lane.delta(outcomes.first);
+        let batches = match self.outbox.batches_for(cx, outcomes) {
+            Err(Trouble::Link { .. }) if self.outbox.has_settled(cx, first)? => return Ok(()),
+            batches => batches?,
+        };
+        let mut earlier = None;
+        for (batch, outcomes) in batches {
+            let (host, last, accepted_at, payload) =
+                (&self.peer, batch.last, &|number| batch.time_of(number), &batch.payload);
+            let settlement =
+                Settlement { host, last, accepted_at, payload, outcomes: &outcomes, sealed: sealed.clone() };
+            settlement.record(cx, waiters, |stream| self.copies(stream) && may_come(stream))?;
+            // A receipt is looked for in the first batch that ends at or after its delta, so the last serves all.
+            earlier.replace(last).inspect(|earlier| cx.store.delete_batch_receipt(*earlier));
+            let acked = self.outbox.settled(cx, &batch)?;
+            self.drained.add(cx.elapsed(), acked);
+        }
+        Ok(())
+    }
+}

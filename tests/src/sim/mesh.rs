@@ -1,0 +1,133 @@
+//! Simulations in which not every server has a link to every other: relays, bundles and keys.
+
+use tidepost_replicator::protocol::{Input, Reply};
+use tidepost_replicator::{Exported, Imported, PeerSettings};
+use tidepost_wire::{BundleError, BundleSplitter, Grants, Place, SecretKey, Subject};
+
+use super::checker::synced;
+use super::{Sim, Traffic, name, patterns};
+
+fn open_up(peer: &mut PeerSettings) {
+    (peer.grants, peer.follow) =
+        (Grants { read: patterns(&["*"]), append: Vec::new(), write: patterns(&["*"]) }, patterns(&["*"]));
+}
+
+impl Sim {
+    /// Starts servers that are all peers of each other, with no addresses and no grants, and follow nothing.
+    pub fn apart(seed: u64, servers: &[&str]) -> Self {
+        Self::with_peers(seed, servers, |_, peer| peer.follow.clear())
+    }
+
+    /// The first dials the second.
+    pub fn link(&mut self, a: &str, b: &str) {
+        self.configure_peer(a, b, |peer| peer.addresses = vec![b.into()]);
+    }
+
+    /// Each grants the other everything, and follows it.
+    pub fn befriend(&mut self, a: &str, b: &str) {
+        self.configure_peer(a, b, open_up);
+        self.configure_peer(b, a, open_up);
+    }
+
+    /// Makes friends of the two ends of a way, which each name all the relays between them and let them read.
+    pub fn route(&mut self, way: &[&str]) {
+        let (first, relays, last) = (way[0], &way[1..way.len() - 1], way[way.len() - 1]);
+        self.befriend(first, last);
+        for (end, other, via) in [(first, last, way[1]), (last, first, way[way.len() - 2])] {
+            self.configure(end, |settings| {
+                for relay in relays {
+                    let peer = settings.peers.get_mut(&name(relay)).unwrap();
+                    (peer.relay, peer.grants.read) = (true, patterns(&["*"]));
+                }
+                let known = &mut settings.peers.get_mut(&name(other)).unwrap().via;
+                known.extend(Some(name(via)).filter(|via| !known.contains(via)));
+            });
+        }
+    }
+
+    /// Servers that each dial the next, with a route from the first to the last.
+    pub fn line(seed: u64, servers: &[&str]) -> Self {
+        let mut sim = Self::apart(seed, servers);
+        servers.windows(2).for_each(|pair| sim.link(pair[0], pair[1]));
+        sim.route(servers);
+        sim.heal_and_settle();
+        sim
+    }
+
+    /// Stops a server as SIGTERM does.
+    pub fn stop(&mut self, server: &str) {
+        self.input(server, Input::Stop);
+        self.run_until("a stop", |sim| !sim.is_running(server));
+    }
+
+    pub fn traffic(&self) -> &Traffic {
+        &self.world.traffic
+    }
+
+    /// How far a relay's synced disk has the parcels from one server, without a gap from their start.
+    pub fn shelved_through(&self, relay: &str, from: &str) -> u64 {
+        let shelves = synced(&name(relay), &self.world.servers[&name(relay)].disk).shelves().unwrap();
+        let theirs = shelves
+            .iter()
+            .filter(|shelf| matches!(&shelf.subject, Subject::Parcels(route) if route.from == name(from)));
+        theirs.map(|shelf| shelf.stretches.reach(Place::default()).index).max().unwrap_or(0)
+    }
+
+    /// `None` if the server declines, or stops meanwhile.
+    pub fn try_export(&mut self, server: &str, peer: &str, all: bool, most_bytes: u64) -> Option<(Vec<u8>, Exported)> {
+        let (id, mut file) = (self.ticket(), Vec::new());
+        let mut reply = self.ask(server, id, Input::Export { ticket: id, peer: name(peer), all, most_bytes })?;
+        while let Reply::Exported { bytes, exported, is_last } = reply {
+            file.extend_from_slice(&bytes);
+            if is_last {
+                return Some((file, exported));
+            }
+            let ticket = self.ticket();
+            reply = self.ask(server, ticket, Input::ExportMore(ticket, id))?;
+        }
+        None
+    }
+
+    pub fn export(&mut self, server: &str, peer: &str) -> Vec<u8> {
+        self.run_until("the end of applying", |sim| !sim.core(server).is_applying());
+        self.try_export(server, peer, false, u64::MAX).expect("it exports").0
+    }
+
+    /// What came of it, and whether it was whole. If the server stops meanwhile or is full, it counts as cut.
+    pub fn import(&mut self, server: &str, file: &[u8]) -> (Imported, Result<(), BundleError>) {
+        let (mut splitter, mut imported, mut label) = (BundleSplitter::default(), Imported::default(), None);
+        splitter.push(file);
+        let mut take_all = || {
+            while let Some(part) = splitter.next_part()? {
+                let (ticket, at) = (self.ticket(), part.at);
+                let Some(Reply::Imported(result)) = self.ask(server, ticket, Input::Import(ticket, label.take(), part))
+                else {
+                    return Err(BundleError::Cut(at));
+                };
+                let (known, more) = result?;
+                label = Some(known);
+                imported.add(&more);
+            }
+            splitter.finish()
+        };
+        let result = take_all();
+        (imported, result)
+    }
+
+    /// Exports a bundle at one server and imports it at the other.
+    pub fn bundle(&mut self, from: &str, to: &str) -> Imported {
+        let file = self.export(from, to);
+        let (imported, result) = self.import(to, &file);
+        result.unwrap();
+        self.run_until("the end of applying", |sim| !sim.core(to).is_applying());
+        imported
+    }
+
+    /// Gives a server its next key, whether or not it runs.
+    pub fn rotate(&mut self, server: &str) {
+        let seed = std::array::from_fn(|_| self.world.rng.u8(..));
+        let key: SecretKey = self.key(server).rotated(&name(server), seed);
+        self.set_key(server, key.clone());
+        self.input(server, Input::Rekey(key.into()));
+    }
+}
