@@ -55,6 +55,11 @@ for reading in ["describeStream", "readStream", "readRecords"]:
 call("readStream", 404, "missing")
 for listing in ["readFeed", "getStatus", "listStreams", "verifyStreams", "listQueue", "shapeQueue", "listPeers"]:
     call(listing, 200)
+call("readFeed", 200, order="lamport")
+invite = call("invite", 200, "", {"name": "guest", "address": "127.0.0.1:1", "read": ["*"]})["invite"]
+call("join", 409, "", {"invite": invite})
+call("rotateKey", 200)
+call("importBundle", 422, "", "no bundle")
 call("backUp", 200)
 call("retire", 200)
 call("trimStream", 409, stream="a/b", before="2")
@@ -64,6 +69,7 @@ call("repairStream", 200, stream="a/b", accept_loss="true")
 call("finishRecovery", 200)
 call("requeue", 200, "", {"ids": [receipt]})
 call("dropQueued", 200, all="true")
+call("exportBundle", 200, peer="away")
 call("pause", 200)
 call("resume", 200)
 for order in ["holdPeer", "retry", "releasePeer"]:

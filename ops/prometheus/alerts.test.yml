@@ -113,6 +113,19 @@ tests:
           - {labels: '{alertname="TidepostWritesRefused", instance="a", reason="queue_full"}', value: 1}
       - {expr: *firing, eval_time: 8m, exp_samples: []}
 
+  - name: a relay turns away what it has no room for, and what it keeps is no backlog of its own
+    interval: 1m
+    input_series:
+      - {series: 'tidepost_refused_total{instance="a", reason="relay_full"}', values: 0 0 1x20}
+      - {series: 'tidepost_queue_oldest_age_seconds{instance="a", peer="ship", queue="relay"}', values: 9000+60x22}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 1m, exp_samples: []}
+      - expr: *firing
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="TidepostRelayFull", instance="a", reason="relay_full"}', value: 1}
+      - {expr: *firing, eval_time: 18m, exp_samples: []}
+
   - name: dead letters raise one alert for the server, and are no backlog
     interval: 1m
     input_series:
@@ -182,7 +195,7 @@ tests:
                 Once it is back, `tidepost queue drain --peer ship` waits until it has everything.
               runbook_url: docs/runbook.md#a-growing-backlog
 
-  - name: a link is down, unless it is held or within expect_offline
+  - name: a link is down, unless it is held, not needed or within expect_offline
     interval: 1m
     input_series:
       - {series: 'tidepost_link_down_seconds{instance="a", peer="north"}', values: 0+60x6 0x54}
@@ -191,6 +204,10 @@ tests:
       - {series: 'tidepost_link_held{instance="a", peer="north"}', values: 0x61}
       - {series: 'tidepost_expect_offline_seconds{instance="a", peer="north"}', values: 0x61}
       - {series: 'tidepost_link_down_seconds{instance="a", peer="held"}', values: 0+60x61}
+      - {series: 'tidepost_link_optional{instance="a", peer="north"}', values: 0x61}
+      - {series: 'tidepost_link_down_seconds{instance="a", peer="relayed"}', values: 0+60x61}
+      - {series: 'tidepost_link_up{instance="a", peer="relayed"}', values: 0x61}
+      - {series: 'tidepost_link_optional{instance="a", peer="relayed"}', values: 1x61}
       - {series: 'tidepost_link_up{instance="a", peer="held"}', values: 0x61}
       - {series: 'tidepost_link_held{instance="a", peer="held"}', values: 1x61}
       - {series: 'tidepost_link_down_seconds{instance="a", peer="ship"}', values: 0+60x61}

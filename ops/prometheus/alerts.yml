@@ -111,6 +111,17 @@ groups:
             `tidepost queue shape` there to see which. Restore that link, or raise the limit and reload.
           runbook_url: docs/runbook.md#a-growing-backlog
 
+      - alert: TidepostRelayFull
+        expr: increase(tidepost_refused_total{reason="relay_full"}[15m]) > 0  # threshold
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} carries no more, because its relay store is full"
+          description: >-
+            It keeps limits.relay_bytes for other servers, so the rest waits at its origins. Nothing is lost. Run
+            `tidepost status` there. Restore the links that lead on, or raise the limit and reload.
+          runbook_url: docs/runbook.md#a-full-relay
+
       - alert: TidepostDeadLetters
         expr: |
           sum without (peer, queue) (tidepost_queue_depth{queue="dead"})
@@ -173,11 +184,13 @@ groups:
             paused, run `tidepost queue resume`.
           runbook_url: docs/runbook.md#a-growing-backlog
 
+      # A peer that is reached by relay or bundle needs no link. Its backlog, and the link to its relay, have alerts.
       - alert: TidepostLinkDown
         expr: |
           tidepost_link_down_seconds
             > 5 * 60  # threshold
           and tidepost_link_up == 0
+          unless tidepost_link_optional == 1
           unless tidepost_link_held == 1
           unless tidepost_link_down_seconds <= tidepost_expect_offline_seconds
         labels:

@@ -1,6 +1,7 @@
 //! How a command reaches its server: over HTTP while that runs, and otherwise by opening the data
 //! itself and calling the same routes.
 
+use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -8,14 +9,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use axum::Router;
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::http::{Method, Request, Response, StatusCode, header, request};
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
+use http_body_util::StreamBody;
+use hyper::body::Frame;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Mode;
+use tokio::sync::mpsc;
 use tower::ServiceExt;
 
 use crate::api::shapes::{Page, ProblemBody, State, StatusBody};
@@ -50,6 +55,32 @@ pub(crate) struct NoAnswer(String);
 
 /// The body of an answer, as it arrives.
 pub(crate) type Download = BoxStream<'static, Result<Bytes>>;
+
+/// The body of a request.
+enum Upload {
+    Whole(Bytes),
+    Pieces(mpsc::Receiver<Bytes>),
+}
+
+impl Upload {
+    fn for_router(self) -> Body {
+        match self {
+            Self::Whole(bytes) => bytes.into(),
+            Self::Pieces(pieces) => Body::new(streamed(pieces)),
+        }
+    }
+
+    fn for_http(self) -> reqwest::Body {
+        match self {
+            Self::Whole(bytes) => bytes.into(),
+            Self::Pieces(pieces) => reqwest::Body::wrap(streamed(pieces)),
+        }
+    }
+}
+
+fn streamed(mut pieces: mpsc::Receiver<Bytes>) -> impl HttpBody<Data = Bytes, Error = Infallible> + Send + Sync {
+    StreamBody::new(stream::poll_fn(move |context| pieces.poll_recv(context)).map(|piece| Ok(Frame::data(piece))))
+}
 
 pub(crate) enum Target {
     Dir(Home),
@@ -91,6 +122,10 @@ impl Call {
 
     pub(crate) fn body(self, content_type: impl ToString, body: impl Into<Bytes>) -> Self {
         Self { body: body.into(), ..self.header("content-type", content_type) }
+    }
+
+    pub(crate) fn json(self, body: &impl Serialize) -> Result<Self> {
+        Ok(self.body("application/json", serde_json::to_vec(body)?))
     }
 
     fn build(self) -> Result<Request<Bytes>> {
@@ -173,12 +208,17 @@ impl Client {
     }
 
     /// Gets an answer of any size. A stopped server stays open until the next request or [`Client::rest`].
-    pub(crate) async fn download(&mut self, path: &str) -> Result<Download> {
-        let response = self.begin(Call::new(Method::GET, path).build()?).await?;
+    pub(crate) async fn download(&mut self, call: Call) -> Result<Download> {
+        let response = self.begin(call.build()?.map(Upload::Whole)).await?;
         if response.status().is_success() {
             return Ok(response.into_body());
         }
         succeeded(&collected(response).await?).map(|()| stream::empty().boxed())
+    }
+
+    /// Sends a body of any size, in place of the call's own. Any answer is given back, a problem too.
+    pub(crate) async fn upload(&mut self, call: Call, pieces: mpsc::Receiver<Bytes>) -> Result<Response<Bytes>> {
+        collected(self.begin(call.build()?.map(|_| Upload::Pieces(pieces))).await?).await
     }
 
     /// Gives each page of a listing to `each`. `path` ends in `?` or `&`.
@@ -206,8 +246,13 @@ impl Client {
         Ok(())
     }
 
+    /// The server's directory, unless it is reached by a URL.
+    pub(crate) fn home(&self) -> Option<&Home> {
+        if let Target::Dir(home) = &self.target { Some(home) } else { None }
+    }
+
     pub(crate) fn check_exists(&self) -> Result<()> {
-        if let Target::Dir(home) = &self.target { home.check_exists() } else { Ok(()) }
+        self.home().map_or(Ok(()), Home::check_exists)
     }
 
     /// Whether there is a server to ask, as far as can be told without asking it.
@@ -217,8 +262,7 @@ impl Client {
 
     /// After `patience`, the status that the metrics listener gives, if the server is still opening its data.
     pub(crate) fn status_while_starting(&self, patience: Duration) -> impl Future<Output = Option<StatusBody>> + use<> {
-        let (http, home) =
-            (self.http.clone(), if let Target::Dir(home) = &self.target { Some(home.clone()) } else { None });
+        let (http, home) = (self.http.clone(), self.home().cloned());
         async move {
             tokio::time::sleep(patience).await;
             let url = local_url(home?.addresses()?.metrics?) + "/status.json";
@@ -228,10 +272,10 @@ impl Client {
     }
 
     async fn attempt(&mut self, request: Request<Bytes>) -> Result<Response<Bytes>> {
-        collected(self.begin(request).await?).await
+        collected(self.begin(request.map(Upload::Whole)).await?).await
     }
 
-    async fn begin(&mut self, request: Request<Bytes>) -> Result<Response<Download>> {
+    async fn begin(&mut self, request: Request<Upload>) -> Result<Response<Download>> {
         self.take_turns().await?;
         let route = match self.route.take() {
             Some(route) => route,
@@ -239,7 +283,7 @@ impl Client {
         };
         match self.route.insert(route) {
             Route::Opened(server, router) => {
-                let (head, body) = router.clone().oneshot(request.map(Body::from)).await?.into_parts();
+                let (head, body) = router.clone().oneshot(request.map(Upload::for_router)).await?.into_parts();
                 if head.status == StatusCode::SERVICE_UNAVAILABLE {
                     server.node.stop().await?;
                 }
@@ -247,8 +291,11 @@ impl Client {
             }
             Route::Http { url, token } => {
                 let (head, body) = request.into_parts();
-                let mut request =
-                    self.http.request(head.method, format!("{url}{}", head.uri)).headers(head.headers).body(body);
+                let mut request = self
+                    .http
+                    .request(head.method, format!("{url}{}", head.uri))
+                    .headers(head.headers)
+                    .body(body.for_http());
                 if let Some(token) = token {
                     request = request.bearer_auth(token);
                 }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tidepost_wire::SecretKey;
 
@@ -94,7 +94,26 @@ impl Home {
 
     pub(crate) fn key(&self) -> Result<SecretKey> {
         self.check_exists()?;
-        read_key(&self.key_file())
+        read_key(&self.key_file()).map_err(|why| {
+            anyhow!("{why:#}; put the key back, or if it is lost for good, make a new one with `tidepost key rotate`")
+        })
+    }
+
+    /// Replaces the key file. One that holds no key is kept aside, and its new path is given.
+    pub(crate) fn replace_key(&self, key: &SecretKey) -> Result<Option<PathBuf>> {
+        let (path, mut aside) = (self.key_file(), None);
+        if let Err(why) = read_key(&path) {
+            let kind = why.downcast_ref::<io::Error>().map(io::Error::kind);
+            if kind == Some(io::ErrorKind::PermissionDenied) {
+                bail!("{why:#}; run the command as the server's user");
+            } else if path.symlink_metadata().is_ok() {
+                let mut names = (1..).map(|number| self.dir.join(format!("server.key.unreadable-{number}")));
+                let kept =
+                    aside.insert(names.find(|name| name.symlink_metadata().is_err()).context("no name is free")?);
+                fs::rename(&path, kept).with_context(|| format!("could not move {} aside", path.display()))?;
+            }
+        }
+        write_file(&path, &key.to_pem(), 0o600).map(|()| aside)
     }
 
     pub(crate) fn token(&self) -> Result<String> {

@@ -1,16 +1,19 @@
 //! An open node with its configuration: what the API's handlers work on, whether they were reached
 //! over HTTP or by a command on a stopped server.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use anyhow::{Context, Result, ensure};
-use tidepost_replicator::{Mode, Node, Observer, Options, Status};
+use tidepost_replicator::{Mode, Node, Observer, Options, PeerSettings, Status};
+use tidepost_wire::{SecretKey, ServerName};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
+use tokio::task::block_in_place;
 
-use crate::api::shapes::StatusBody;
+use crate::api::shapes::{PeerChange, StatusBody};
 use crate::api::{Answers, Pipelines};
-use crate::config::{Config, Listen, Override};
+use crate::config::{self, Config, Listen, Override};
 use crate::findings;
 use crate::home::{Home, Lock};
 
@@ -24,6 +27,8 @@ pub(crate) struct Server {
     pub(crate) answers: Answers,
     pub(crate) pipelines: Pipelines,
     pub(crate) overrides: Vec<Override>,
+    /// As it was last written to `server.key`. A rotation holds it until the node has it too.
+    pub(crate) key: tokio::sync::Mutex<SecretKey>,
     config: RwLock<Arc<Config>>,
     /// Reloads take turns, so that an older file cannot be put in force after a newer one.
     reloading: tokio::sync::Mutex<()>,
@@ -45,7 +50,8 @@ pub(crate) struct Opening {
 impl Server {
     pub(crate) async fn open(opening: Opening) -> Result<Arc<Self>> {
         let Opening { home, lock, config, overrides, mode, listener, observer } = opening;
-        let mut options = Options::new(home.data(), home.key()?, config.node.clone());
+        let key = home.key()?;
+        let mut options = Options::new(home.data(), key.clone(), config.node.clone());
         (options.mode, options.listener, options.observer) = (mode, listener, observer.clone());
         let was_made = home.made_file().exists();
         options.data_was_made = was_made;
@@ -67,6 +73,7 @@ impl Server {
             answers: Answers::new(),
             pipelines: Pipelines::default(),
             overrides,
+            key: key.into(),
             config,
             reloading: Default::default(),
             _lock: lock,
@@ -78,17 +85,42 @@ impl Server {
     }
 
     pub(crate) fn describe(&self, status: &Status) -> StatusBody {
-        let is_running = self.mode == Mode::Serve;
-        StatusBody::new(
-            status,
-            is_running,
-            findings::of(status, &self.config().node, is_running, &self.home.evidence()),
-        )
+        let (is_running, settings) = (self.mode == Mode::Serve, &self.config().node);
+        StatusBody::new(status, settings, is_running, findings::of(status, settings, is_running, &self.home.evidence()))
+    }
+
+    /// The peers in force: with those that have joined, and with the keys that they have rotated to.
+    /// While the data cannot be opened, they are those of the configuration.
+    pub(crate) async fn peers(&self) -> BTreeMap<ServerName, PeerSettings> {
+        self.node.settings().await.map_or_else(|_| self.config().node.peers.clone(), |settings| settings.peers)
+    }
+
+    /// Writes the peers that have joined by an invite into the file, where they outlive `data/` and can be edited.
+    pub(crate) async fn adopt_guests(&self) -> Result<()> {
+        let _turn = self.reloading.lock().await;
+        // Not all that the file lacks: a peer that an operator has deleted there is in force until the next reload.
+        let (mut guests, given) = (self.peers().await, self.config());
+        guests.retain(|name, _| !given.node.peers.contains_key(name));
+        for (name, guest) in &guests {
+            block_in_place(|| config::adopt_peer(&self.home, &PeerChange::of_guest(name, guest)))
+                .with_context(|| format!("{name} has joined, and is a peer only in data/"))?;
+        }
+        if guests.is_empty() { Ok(()) } else { self.put_in_force().await }
+    }
+
+    /// Removes a peer that has joined and is not in the file.
+    pub(crate) async fn dismiss(&self, name: &ServerName) -> Result<(), tidepost_replicator::Error> {
+        let _turn = self.reloading.lock().await;
+        self.node.dismiss(name.clone()).await
     }
 
     /// Puts the file in force, apart from the listeners and the log's format. If it is bad, nothing changes.
     pub(crate) async fn reload(&self) -> Result<()> {
         let _turn = self.reloading.lock().await;
+        self.put_in_force().await
+    }
+
+    async fn put_in_force(&self) -> Result<()> {
         let (old, mut new) = (self.config(), Config::load(&self.home.config, &self.overrides)?);
         ensure!(new.node.name == old.node.name, "a server's name cannot change; set it back to {}", old.node.name);
         let fixed = |config: &Config| (config.link_listen, config.metrics_listen, config.api.listen, config.log_format);

@@ -41,6 +41,7 @@ fn files(server: &Server) -> Result<(ServerFiles, PublicKey)> {
 pub(super) async fn get(State(server): State<Arc<Server>>) -> Result<Response, Problem> {
     let place = PLACES.try_acquire();
     let place = place.map_err(|_| Problem::too_busy("two backups are under way, which is the limit; wait for one"))?;
+    let _no_rotation = server.key.lock().await;
     let (files, key) = block_in_place(|| files(&server))
         .map_err(|why| Problem::new(StatusCode::CONFLICT, format!("no backup can be made: {why:#}")))?;
     let backup = server.node.backup(files, key).await?;

@@ -1,4 +1,4 @@
-//! `/v1/feed`: the committed records of all streams, in the order in which they committed here.
+//! `/v1/feed`: the committed records of all streams, in the order in which they committed here or by Lamport stamp.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
-use tidepost_replicator::{FeedCursor, FeedPage, FeedRun};
+use tidepost_replicator::{Changes, Enough, FeedCursor, FeedRun};
 use tidepost_wire::StreamRef;
 use tokio::time::{Instant, timeout_at};
 use utoipa::{IntoParams, ToSchema};
@@ -15,7 +15,7 @@ use super::Problem;
 use super::access::Access;
 use super::records::{Record, enough, json_answer, json_bytes, size_of};
 use super::request::{self, Params};
-use super::shapes::FeedBody;
+use super::shapes::{FeedBody, FeedOrder};
 use crate::pattern::StreamPattern;
 use crate::server::Server;
 
@@ -32,8 +32,9 @@ pub(super) struct FeedParams {
     limit: Option<u64>,
     /// How long to wait for a record, such as `20s`. At most 5 minutes.
     wait: Option<String>,
-    /// Only `arrival`, which is the default.
-    order: Option<String>,
+    /// `arrival` by default. `lamport` is the same at all servers, and takes no `after`.
+    #[param(inline)]
+    order: Option<FeedOrder>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -41,11 +42,11 @@ struct FeedRecord<'a> {
     stream: &'a str,
     #[serde(flatten)]
     record: Record<'a>,
-    /// The place just after this record.
-    cursor: String,
+    /// The place just after this record. Null with `order=lamport`.
+    cursor: Option<String>,
 }
 
-/// Read the records of all streams that the token may read, in the order in which they committed here.
+/// Read the records of all streams that the token may read, in the order in which they committed here or by Lamport stamp.
 #[utoipa::path(
     get, path = "/v1/feed", operation_id = "readFeed",
     params(FeedParams),
@@ -56,33 +57,60 @@ pub(super) async fn get(
     access: Access,
     Params(params): Params<FeedParams>,
 ) -> Result<Response, Problem> {
-    if params.order.is_some_and(|order| order != "arrival") {
-        return Err(Problem::new(
-            StatusCode::NOT_IMPLEMENTED,
-            "the feed has only the order of arrival; leave out order",
+    let after = params.after.filter(|after| !after.is_empty()).map(|after| after.parse::<FeedCursor>());
+    let is_by_lamport = params.order == Some(FeedOrder::Lamport);
+    if is_by_lamport && after.is_some() {
+        return Err(Problem::bad_request(
+            "order=lamport cannot be resumed, since a late arrival may sort anywhere in it; leave out after, or order",
         ));
     }
-    let after = params.after.filter(|after| !after.is_empty()).map(|after| after.parse::<FeedCursor>());
     let mut cursor = after.transpose().map_err(Problem::bad_request)?.unwrap_or_default();
     let (streams, enough) = (params.streams.unwrap_or_else(StreamPattern::all), enough(params.limit));
     let wanted = move |stream: &StreamRef| streams.matches(stream) && access.may_read(stream);
     let (deadline, mut changes) = (Instant::now() + request::wait(params.wait.as_deref())?, server.node.changes(None));
+    if is_by_lamport {
+        return by_lamport(&server, wanted, enough, (deadline, changes)).await;
+    }
     loop {
         let turn = server.answers.turn().await;
         let page = server.node.feed(cursor, wanted.clone(), turn.enough(enough)).await?;
         if !page.runs.is_empty() || enough.records == 0 {
             let read = size_of(page.runs.iter().flat_map(FeedRun::deltas));
-            return Ok(json_answer(turn.encode(read, || encoded(&page)).await?));
+            return Ok(json_answer(
+                turn.encode(read, || encoded(&page.runs, Some(page.cursor), page.is_up_to_date)).await?,
+            ));
         }
         drop(turn);
         cursor = page.cursor;
         if page.is_up_to_date && !matches!(timeout_at(deadline, changes.next()).await, Ok(Ok(()))) {
-            return Ok(json_answer(encoded(&page)?.into()));
+            return Ok(json_answer(encoded(&[], Some(cursor), true)?.into()));
         }
     }
 }
 
-fn encoded(FeedPage { runs, cursor, is_up_to_date, .. }: &FeedPage) -> Result<Vec<u8>, Problem> {
+/// The page is not shortened under load, since all servers must give the same one.
+async fn by_lamport(
+    server: &Server,
+    wanted: impl Fn(&StreamRef) -> bool + Clone,
+    enough: Enough,
+    (deadline, mut changes): (Instant, Changes),
+) -> Result<Response, Problem> {
+    loop {
+        let turn = server.answers.turn().await;
+        let page = server.node.feed_by_lamport(wanted.clone(), enough).await?;
+        if !page.runs.is_empty() || enough.records == 0 {
+            let read = size_of(page.runs.iter().flat_map(FeedRun::deltas));
+            return Ok(json_answer(turn.encode(read, || encoded(&page.runs, None, page.is_whole)).await?));
+        }
+        drop(turn);
+        if !matches!(timeout_at(deadline, changes.next()).await, Ok(Ok(()))) {
+            return Ok(json_answer(encoded(&[], None, page.is_whole)?.into()));
+        }
+    }
+}
+
+/// A page with no cursor has records with none.
+fn encoded(runs: &[FeedRun], cursor: Option<FeedCursor>, up_to_date: bool) -> Result<Vec<u8>, Problem> {
     let (names, mut records): (Vec<_>, _) = (runs.iter().map(|run| run.stream.to_string()).collect(), Vec::new());
     for (run, stream) in runs.iter().zip(&names) {
         let mislabelled = |_| {
@@ -90,9 +118,9 @@ fn encoded(FeedPage { runs, cursor, is_up_to_date, .. }: &FeedPage) -> Result<Ve
             Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
         };
         for tidepost_replicator::FeedRecord { delta, version, data, .. } in run.records().map_err(mislabelled)? {
-            let (record, cursor) = (Record::new(delta, version, &run.content_type, data), run.cursor_after(version));
-            records.push(FeedRecord { stream, record, cursor: cursor.to_string() });
+            let record = Record::new(delta, version, &run.content_type, data);
+            records.push(FeedRecord { stream, record, cursor: cursor.map(|_| run.cursor_after(version).to_string()) });
         }
     }
-    Ok(json_bytes(&FeedBody { records, cursor: cursor.to_string(), up_to_date: *is_up_to_date }))
+    Ok(json_bytes(&FeedBody { records, cursor: cursor.map(|cursor| cursor.to_string()), up_to_date }))
 }

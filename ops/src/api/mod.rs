@@ -7,7 +7,10 @@ mod auth;
 mod backup;
 mod body;
 mod browser;
+mod bundles;
 mod feed;
+mod invites;
+mod key;
 mod offset;
 mod openapi;
 mod peers;
@@ -41,6 +44,7 @@ pub(crate) use self::browser::PROTECTIONS;
 pub(crate) use self::pipelines::Pipelines;
 use self::problem::Problem;
 pub(crate) use self::queue::MOST_IDS;
+pub(crate) use self::records::MOST_RECORDS;
 use crate::server::Server;
 
 type Answer<T> = Result<axum::Json<T>, Problem>;
@@ -89,6 +93,11 @@ fn described_routes() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(peers::list, peers::add, peers::set, peers::remove))
         .routes(routes!(peers::hold))
         .routes(routes!(peers::release))
+        .routes(routes!(invites::invite))
+        .routes(routes!(invites::join))
+        .routes(routes!(key::rotate))
+        .routes(routes!(bundles::export))
+        .routes(routes!(bundles::import))
         .routes(routes!(tokens::list, tokens::add, tokens::remove))
 }
 

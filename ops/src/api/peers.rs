@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use tidepost_replicator::LinkState;
-use tidepost_wire::ServerName;
+use tidepost_wire::{PublicKey, ServerName};
 use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
@@ -15,10 +15,10 @@ use super::body::Body;
 use super::request::Params;
 use super::shapes::{PeerChange, PeerChanged, PeerEntry, Removal};
 use super::{Answer, Problem};
-use crate::config;
 use crate::home::Home;
 use crate::output::count;
 use crate::server::Server;
+use crate::{config, findings};
 
 pub(super) fn conflict(error: impl std::fmt::Display) -> Problem {
     Problem::new(StatusCode::CONFLICT, format!("{error:#}"))
@@ -43,7 +43,7 @@ fn has_a_queue(name: &ServerName, deltas: u64) -> Problem {
     responses((status = 200, description = "All of them", body = Vec<PeerEntry>)),
 )]
 pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Vec<PeerEntry>> {
-    Json(server.config().node.peers.iter().map(|(name, peer)| PeerEntry::new(name, peer)).collect())
+    Json(server.peers().await.iter().map(|(name, peer)| PeerEntry::new(name, peer)).collect())
 }
 
 /// Add a peer.
@@ -53,7 +53,16 @@ pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Vec<PeerEntr
     responses((status = 200, description = "It is in force", body = PeerChanged)),
 )]
 pub(super) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
-    change(&server, &body, config::add_peer).await
+    let mut change: PeerChange = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
+    // The key that a peer has rotated to is as good as the one in the file.
+    let (config, key) = (server.config(), change.key.as_ref().and_then(|key| key.parse().ok()));
+    if let (Some(written), Some(peer)) = (config.node.peers.get(&change.name), server.peers().await.get(&change.name))
+        && key == Some(peer.key)
+    {
+        change.key = Some(written.key.to_string());
+    }
+    let changed = apply(&server, &change, config::add_peer).await?;
+    answer(&server, &change.name, key, changed).await
 }
 
 /// Replace those of a peer's settings that are given.
@@ -63,25 +72,52 @@ pub(super) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): 
     responses((status = 200, description = "It is in force", body = PeerChanged)),
 )]
 pub(super) async fn set(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
-    change(&server, &body, config::set_peer).await
+    let change: PeerChange = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
+    let changed = apply(&server, &change, config::set_peer).await?;
+    answer(&server, &change.name, change.key.and_then(|key| key.parse().ok()), changed).await
 }
 
-async fn change(
-    server: &Server,
-    body: &[u8],
-    edit: fn(&Home, &PeerChange) -> anyhow::Result<bool>,
-) -> Answer<PeerChanged> {
-    let change: PeerChange = serde_json::from_slice(body).map_err(Problem::bad_request)?;
+pub(super) fn check_not_overridden(server: &Server, change: &PeerChange) -> Result<(), Problem> {
     let name = &change.name;
-    if let Some((key, _)) =
-        change.settings().find(|(key, _)| server.overrides.iter().any(|set| set.sets_peer(name, key)))
-    {
-        return Err(conflict(format!("`serve --set` overrides the {key} of {name}; start the server without that")));
+    match change.settings().find(|(key, _)| server.overrides.iter().any(|set| set.sets_peer(name, key))) {
+        Some((key, _)) => {
+            Err(conflict(format!("`serve --set` overrides the {key} of {name}; start the server without that")))
+        }
+        None => Ok(()),
     }
-    let changed = block_in_place(|| edit(&server.home, &change)).map_err(conflict)?;
+}
+
+/// Edits the file and puts it in force. It tells whether that made a difference.
+pub(super) async fn apply(
+    server: &Server,
+    change: &PeerChange,
+    edit: fn(&Home, &PeerChange) -> anyhow::Result<bool>,
+) -> Result<bool, Problem> {
+    let name = &change.name;
+    check_not_overridden(server, change)?;
+    if !server.config().node.peers.contains_key(name) && server.peers().await.contains_key(name) {
+        server.adopt_guests().await.map_err(conflict)?;
+    }
+    let changed = block_in_place(|| edit(&server.home, change)).map_err(conflict)?;
     server.reload().await.map_err(conflict)?;
-    let peer = server.config().node.peers.get(name).map(|peer| PeerEntry::new(name, peer));
-    Ok(Json(PeerChanged { peer: peer.ok_or_else(|| not_a_peer(name))?, changed }))
+    Ok(changed)
+}
+
+/// The peer as it is in force, after a change that named this key.
+pub(super) async fn answer(
+    server: &Server,
+    name: &ServerName,
+    key: Option<PublicKey>,
+    changed: bool,
+) -> Answer<PeerChanged> {
+    let (peers, config) = (server.peers().await, server.config());
+    let peer = peers.get(name).ok_or_else(|| not_a_peer(name))?;
+    let unused = findings::unused_relays(&config.node).filter(|unused| [unused.peer, unused.relay].contains(&name));
+    let mut warnings: Vec<_> = unused.map(|unused| format!("{}; {}", unused.what(), unused.next())).collect();
+    if key.is_some_and(|key| key != peer.key) {
+        warnings.push(format!("{name} has rotated away from that key, so the one in force stays {}", peer.key));
+    }
+    Ok(Json(PeerChanged { peer: PeerEntry::new(name, peer), changed, warnings }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -117,6 +153,10 @@ pub(super) async fn remove(
     if dry_run {
         return Ok(Json(Removal { name, dry_run, dead_letters: queued }));
     }
+    let is_guest = !server.config().node.peers.contains_key(&name);
+    if is_guest {
+        server.dismiss(&name).await?;
+    }
     let edit = block_in_place(|| config::remove_peer(&server.home, &name)).map_err(conflict)?;
     server.reload().await.map_err(conflict)?;
     if server.config().node.peers.contains_key(&name) {
@@ -124,7 +164,11 @@ pub(super) async fn remove(
     }
     let dead_letters = unsettled(&server, &name).await?.unwrap_or(0);
     // A write can slip in between the first look and the reload.
-    if dead_letters > 0 && !force {
+    if dead_letters > 0 && !force && is_guest {
+        return Err(conflict(format!(
+            "{name} was removed just as deltas were queued for it; add it again, or give --force to keep them as dead letters"
+        )));
+    } else if dead_letters > 0 && !force {
         block_in_place(|| edit.undo()).map_err(conflict)?;
         server.reload().await.map_err(conflict)?;
         return Err(has_a_queue(&name, dead_letters));
@@ -154,7 +198,7 @@ pub(super) struct RetryParams {
     peer: Option<ServerName>,
 }
 
-/// End the wait for the next dial or resend.
+/// End the wait for the next dial or resend, also of the relays that lead to the peer.
 ///
 /// Answers whether the peer is held, so that nothing is tried.
 #[utoipa::path(
@@ -166,10 +210,14 @@ pub(super) async fn retry(
     State(server): State<Arc<Server>>,
     Params(RetryParams { peer }): Params<RetryParams>,
 ) -> Answer<bool> {
-    peer.iter().try_for_each(|peer| check_is_peer(&server, peer))?;
-    server.node.retry(peer.clone()).await?;
-    let peers = server.node.status().await?.peers;
-    Ok(Json(peers.iter().any(|status| Some(&status.name) == peer.as_ref() && status.link == LinkState::Held)))
+    let Some(peer) = peer else { return Ok(server.node.retry(None).await.map(|()| Json(false))?) };
+    check_is_peer(&server, &peer).await?;
+    server.node.retry(Some(peer.clone())).await?;
+    let status = server.node.status().await?.peers.into_iter().find(|status| status.name == peer);
+    for relay in status.iter().flat_map(|status| &status.via) {
+        server.node.retry(Some(relay.clone())).await?;
+    }
+    Ok(Json(status.is_some_and(|status| status.link == LinkState::Held)))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -206,12 +254,12 @@ pub(super) async fn release(
 }
 
 async fn set_held(server: &Server, peer: ServerName, held: bool) -> Answer<()> {
-    check_is_peer(server, &peer)?;
+    check_is_peer(server, &peer).await?;
     server.node.set_held(peer.clone(), held).await?;
     tracing::info!(%peer, "an operator {} the link to {peer}", if held { "holds" } else { "released" });
     Ok(Json(()))
 }
 
-fn check_is_peer(server: &Server, name: &ServerName) -> Result<(), Problem> {
-    server.config().node.peers.get(name).map(drop).ok_or_else(|| not_a_peer(name))
+async fn check_is_peer(server: &Server, name: &ServerName) -> Result<(), Problem> {
+    server.peers().await.get(name).map(drop).ok_or_else(|| not_a_peer(name))
 }

@@ -6,7 +6,7 @@ use tidepost_replicator::{Error, Receipt, Refusal, RepairError, StoreError};
 use tidepost_wire::{NameError, RecordsError, Rejection};
 
 use super::offset::Offset;
-use super::shapes::ProblemBody;
+use super::shapes::{Imported, ProblemBody};
 
 #[derive(Debug)]
 pub(super) struct Problem {
@@ -16,6 +16,7 @@ pub(super) struct Problem {
     rejected: bool,
     headers: Vec<(&'static str, String)>,
     counted: Option<Counted>,
+    imported: Option<Box<Imported>>,
 }
 
 /// Marks an answer as a refusal that the node has not counted, with the reason to count it by.
@@ -24,7 +25,7 @@ pub(super) struct Counted(pub(super) &'static str);
 
 impl Problem {
     pub(super) fn new(status: StatusCode, detail: impl ToString) -> Self {
-        Self { status, detail: detail.to_string(), rejected: false, headers: Vec::new(), counted: None }
+        Self { status, detail: detail.to_string(), rejected: false, headers: Vec::new(), counted: None, imported: None }
     }
 
     pub(super) fn bad_request(detail: impl ToString) -> Self {
@@ -44,6 +45,15 @@ impl Problem {
     pub(super) fn for_producer(self, is_producer: bool) -> Self {
         let is_misread = is_producer && self.status == StatusCode::FORBIDDEN;
         Self { status: if is_misread { StatusCode::NOT_FOUND } else { self.status }, ..self }
+    }
+
+    /// Makes it another server's word, for which a command exits 3.
+    pub(super) fn rejected(self) -> Self {
+        Self { rejected: true, ..self }
+    }
+
+    pub(super) fn after_importing(self, imported: Imported) -> Self {
+        Self { imported: Some(Box::new(imported)), ..self }
     }
 
     /// Adds to the detail.
@@ -122,7 +132,8 @@ impl From<Error> for Problem {
                 Self::new(StatusCode::GONE, error)
             }
             Error::Repair(RepairError::NotAPeer(_)) => Self::new(StatusCode::NOT_FOUND, error),
-            Error::Repair(_) => Self::new(StatusCode::CONFLICT, error),
+            Error::Repair(_) | Error::Declined(_) => Self::new(StatusCode::CONFLICT, error),
+            Error::Bundle(_) => Self::new(StatusCode::UNPROCESSABLE_ENTITY, error),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }
@@ -149,9 +160,10 @@ impl From<RecordsError> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, detail, rejected, headers, counted } = self;
+        let Self { status, detail, rejected, headers, counted, imported } = self;
+        let imported = imported.map(|imported| *imported);
         let title = status.canonical_reason().unwrap_or_default().to_owned();
-        let body = axum::Json(ProblemBody { title, status: status.as_u16(), detail, rejected });
+        let body = axum::Json(ProblemBody { title, status: status.as_u16(), detail, rejected, imported });
         let mut response = (status, [(header::CONTENT_TYPE, "application/problem+json")], body).into_response();
         for (name, value) in headers {
             response

@@ -24,7 +24,7 @@ use super::shapes::{ReceiptBody, RecordsPage, time_text};
 use crate::server::Server;
 
 const DEFAULT_LIMIT: u64 = 1000;
-const MOST_RECORDS: u64 = 100_000;
+pub(crate) const MOST_RECORDS: u64 = 100_000;
 const MOST_BYTES: usize = 8 << 20;
 
 #[derive(Deserialize, IntoParams)]

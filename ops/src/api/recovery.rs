@@ -51,7 +51,7 @@ pub(super) async fn repair(
     let mut repaired = Repaired { dry_run, ..Repaired::default() };
     if let Some(stream) = stream {
         let head = head_of(&server, &stream).await?;
-        check_source(&server, &head, from.as_ref()).map_err(Error::from)?;
+        check_source(&server, &head, from.as_ref()).await.map_err(Error::from)?;
         mend(&server.node, head, from, &mut repaired).await?;
     }
     if accept_loss {
@@ -61,10 +61,10 @@ pub(super) async fn repair(
 }
 
 /// So that a dry run, or a stream that needs nothing, is refused as a real repair would be.
-fn check_source(server: &Server, head: &Head, from: Option<&ServerName>) -> Result<(), RepairError> {
-    let (settings, host) = (&server.config().node, &head.stream.host);
+async fn check_source(server: &Server, head: &Head, from: Option<&ServerName>) -> Result<(), RepairError> {
+    let (settings, peers, host) = (&server.config().node, server.peers().await, &head.stream.host);
     match from {
-        Some(peer) if !settings.peers.contains_key(peer) => Err(RepairError::NotAPeer(peer.clone())),
+        Some(peer) if !peers.contains_key(peer) => Err(RepairError::NotAPeer(peer.clone())),
         Some(peer) if *host != settings.name && peer != host => Err(RepairError::NotItsHost(host.clone())),
         None if *host != settings.name && head.broken.is_some() => Err(RepairError::BrokenCopy),
         _ => Ok(()),

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod mesh;
 mod peer;
 mod queue;
 mod token;
@@ -14,10 +15,12 @@ use clap::{Args, Parser, Subcommand};
 use tidepost_replicator::FeedCursor;
 use tidepost_wire::{ContentType, DeltaId, NameError, ServerName, StreamName, StreamRef};
 
+pub(crate) use self::mesh::{BundleCommand, Export, GrantFlags, Invite, Join, KeyCommand};
 pub(crate) use self::peer::{PeerCommand, PeerFlags, PeerList};
 pub(crate) use self::queue::{Chosen, Filter, QueueCommand};
 pub(crate) use self::token::TokenCommand;
 pub(crate) use self::upkeep::{Repair, Restore, Trim};
+use crate::api::shapes::FeedOrder;
 use crate::config::{self, Listen, Override, parse_duration, parse_socket};
 use crate::pattern::StreamPattern;
 
@@ -70,6 +73,16 @@ pub(crate) enum Command {
     /// Add, change, hold and remove the servers that this one exchanges streams with
     #[command(subcommand)]
     Peer(PeerCommand),
+    /// Print one word with which another server can make itself a peer, once
+    Invite(Invite),
+    /// Become peers with the server that made an invite
+    Join(Join),
+    /// Replace this server's key
+    #[command(subcommand)]
+    Key(KeyCommand),
+    /// Exchange with a peer through files, where there is no network
+    #[command(subcommand)]
+    Bundle(BundleCommand),
     /// Add, list and remove the tokens with which applications use streams
     #[command(subcommand)]
     Token(TokenCommand),
@@ -97,18 +110,8 @@ pub(crate) enum Command {
         #[arg(long, short)]
         follow: bool,
     },
-    /// Print the committed records of all streams as JSON, one a line, in the order in which they came here
-    Feed {
-        /// Only these streams. It may end in @HOST
-        #[arg(long = "match", value_name = "PATTERN")]
-        streams: Option<StreamPattern>,
-        /// Start after the record that has this cursor
-        #[arg(long, value_name = "CURSOR")]
-        after: Option<FeedCursor>,
-        /// Go on printing records as they commit
-        #[arg(long, short)]
-        follow: bool,
-    },
+    /// Print the committed records of all streams as JSON, one a line
+    Feed(Feed),
     /// List the streams that are hosted or copied here
     Streams,
     /// Close a stream, so that it takes no more records
@@ -202,6 +205,21 @@ pub(crate) enum ConfigCommand {
         #[arg(long, value_name = "KEY=VALUE")]
         set: Vec<Override>,
     },
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Feed {
+    /// Only these streams. It may end in @HOST
+    #[arg(long = "match", value_name = "PATTERN")]
+    pub(crate) streams: Option<StreamPattern>,
+    /// Start after the record that has this cursor
+    #[arg(long, value_name = "CURSOR")]
+    pub(crate) after: Option<FeedCursor>,
+    /// Go on printing records as they commit
+    #[arg(long, short)]
+    pub(crate) follow: bool,
+    #[arg(long, default_value = "arrival")]
+    pub(crate) order: FeedOrder,
 }
 
 /// The flags of every command that discards something.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::{Args, Subcommand, ValueEnum};
 use tidepost_wire::{Pattern, PublicKey, ServerName};
 
-use super::Discarding;
+use super::{Discarding, GrantFlags};
 use crate::config::{FollowFrom, parse_address, parse_duration};
 
 #[derive(Debug, Subcommand)]
@@ -46,18 +46,20 @@ pub(crate) struct PeerFlags {
     /// What `tidepost id` prints there
     #[arg(long)]
     pub(crate) key: Option<PublicKey>,
-    /// Where to dial it. Without one, it has to dial us
+    /// Where to dial it. Without one, it dials us, or is reached by relay or bundle
     #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
     pub(crate) address: Option<Vec<String>>,
-    /// Streams that it may copy. In a pattern, * matches anything
-    #[arg(long, value_name = "PATTERN")]
-    pub(crate) read: Option<Vec<Pattern>>,
-    /// Streams that it may create and append to
-    #[arg(long, value_name = "PATTERN")]
-    pub(crate) append: Option<Vec<Pattern>>,
-    /// Streams that it may also close and delete
-    #[arg(long, value_name = "PATTERN")]
-    pub(crate) write: Option<Vec<Pattern>>,
+    /// A relay that is the first hop on the way to it
+    #[arg(long, value_name = "PEER")]
+    pub(crate) via: Option<Vec<ServerName>>,
+    /// Let it carry, and so read, what passes between this server and other peers
+    #[arg(long, conflicts_with = "no_relay")]
+    pub(crate) relay: bool,
+    /// Undo --relay
+    #[arg(long)]
+    pub(crate) no_relay: bool,
+    #[command(flatten)]
+    pub(crate) grants: GrantFlags,
     /// Which of its streams to copy here. At first, all that it grants
     #[arg(long, value_name = "PATTERN")]
     pub(crate) follow: Option<Vec<Pattern>>,
@@ -72,6 +74,7 @@ pub(crate) struct PeerFlags {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum PeerList {
     Address,
+    Via,
     Read,
     Append,
     Write,

@@ -34,7 +34,8 @@ pub(super) async fn receipt_of(client: &mut Client, response: &Response<Bytes>) 
 pub(super) fn queued_advice(client: &Client, receipt: &ReceiptBody) -> String {
     let when =
         if client.is_offline() { "once this server runs and can reach the host" } else { "when the host gets to it" };
-    format!("it is on disk here, and is applied {when}; see `tidepost receipt {}`", receipt.id)
+    let relay = if receipt.state == "relayed" { " and at a relay" } else { "" };
+    format!("it is on disk here{relay}, and is applied {when}; see `tidepost receipt {}`", receipt.id)
 }
 
 async fn write(client: &mut Client, call: Call, [done, already, noun]: [&str; 3], json: bool) -> Result<()> {

@@ -5,6 +5,7 @@ use anyhow::{Result, bail, ensure};
 use super::status::fetch_promptly;
 use crate::client::{Client, Target};
 use crate::config::{Config, Override};
+use crate::findings::unused_relays;
 use crate::home::Home;
 use crate::output::{self, count, tell};
 use crate::tls::Certificate;
@@ -29,9 +30,13 @@ pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Resu
         let name = client.rest().await.and(name)?;
         ensure!(name == config.node.name, "{path}: a server's name cannot change; set it back to {name}");
     }
-    let unreachable = peers.iter().filter(|(_, peer)| peer.addresses.is_empty() && config.link_listen.0.is_none());
+    let is_shut = config.link_listen.0.is_none();
+    let unreachable = peers.iter().filter(|(_, peer)| is_shut && peer.addresses.is_empty() && peer.via.is_empty());
     let warnings: Vec<_> = unreachable
-        .map(|(name, _)| format!("{name} has no address and link.listen is none, so there can be no link to it"))
+        .map(|(name, _)| {
+            format!("{name} has no address and link.listen is none, so there can be no link to it, only bundles")
+        })
+        .chain(unused_relays(&config.node).map(|unused| format!("{}; {}", unused.what(), unused.next())))
         .collect();
     if json {
         let name = &config.node.name;

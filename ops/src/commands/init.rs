@@ -32,7 +32,9 @@ pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
         bail!("{} is for a server with another name; give that name, or another --dir", home.config.display());
     }
     if !has_key && given.is_none() && home.data().exists() {
-        bail!("{dir} holds data but no server.key; put the key back, or give it with --key-file");
+        bail!(
+            "{dir} holds data but no server.key; put the key back, give it with --key-file, or if it is lost, run `tidepost key rotate`"
+        );
     }
     let key = match (has_key.then(|| home.key()).transpose()?, given) {
         (Some(present), Some(given)) if present.public() != given.public() => {

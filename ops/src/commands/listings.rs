@@ -21,14 +21,27 @@ fn joined(items: &[impl ToString]) -> String {
 }
 
 pub(super) async fn peers(client: &mut Client, json: bool) -> Result<()> {
-    let mut listing = Listing::new(["PEER", "ADDRESS", "READ", "APPEND", "WRITE", "FOLLOW", "OFFLINE", "KEY"], json);
+    let header = ["PEER", "ADDRESS", "VIA", "RELAY", "READ", "APPEND", "WRITE", "FOLLOW", "OFFLINE", "KEY"];
+    let mut listing = Listing::new(header, json);
     listing.page(&client.get::<Vec<PeerEntry>>("/v1/admin/peers").await?, |peer| {
         let [read, append, write, follow] =
             [&peer.read, &peer.append, &peer.write, &peer.follow].map(|list| joined(list));
         let follow = if peer.follow_from == FollowFrom::Now { format!("{follow} (from now)") } else { follow };
         let offline = Duration::try_from_secs_f64(peer.expect_offline_s).ok().filter(|time| !time.is_zero());
         let offline = offline.map_or("-".into(), duration_text);
-        [peer.name.to_string(), joined(&peer.address), read, append, write, follow, offline, peer.key.clone()]
+        let (via, relay) = (joined(&peer.via), if peer.relay { "yes" } else { "-" }.into());
+        [
+            peer.name.to_string(),
+            joined(&peer.address),
+            via,
+            relay,
+            read,
+            append,
+            write,
+            follow,
+            offline,
+            peer.key.clone(),
+        ]
     })?;
     listing.finish("there are no peers; add one with `tidepost peer add`")
 }

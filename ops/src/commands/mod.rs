@@ -2,13 +2,17 @@
 
 mod append;
 mod backup;
+mod bundle;
 mod change;
 mod check;
 mod demo;
 mod feed;
+mod files;
 mod follow;
 mod init;
 mod interruption;
+mod invite;
+mod key;
 mod listings;
 mod peer;
 mod queue;
@@ -23,12 +27,11 @@ mod verify;
 use anyhow::Result;
 use clap::CommandFactory;
 
-use crate::cli::{Cli, Command, ConfigCommand, Restore};
+use crate::cli::{Cli, Command, ConfigCommand, KeyCommand, Restore};
 use crate::client::{Client, Target};
 use crate::failure::WrongUsage;
 use crate::home::Home;
 use crate::output;
-use crate::pattern::StreamPattern;
 
 pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<()> {
     let home = Home::new(dir, config);
@@ -68,13 +71,15 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
 async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
     match command {
         Command::Peer(command) => peer::run(client, command, json).await,
+        Command::Invite(options) => invite::invite(client, options, json).await,
+        Command::Join(options) => invite::join(client, options, json).await,
+        Command::Key(KeyCommand::Rotate) => key::rotate(client, json).await,
+        Command::Bundle(command) => bundle::run(client, command, json).await,
         Command::Token(command) => token::run(client, command, json).await,
         Command::Create { stream, content_type } => change::create(client, &stream, &content_type, json).await,
         Command::Append(options) => append::run(client, options, json).await,
         Command::Read { stream, after, meta, follow } => read::run(client, &stream, after, meta || json, follow).await,
-        Command::Feed { streams, after, follow } => {
-            feed::run(client, streams.unwrap_or_else(StreamPattern::all), after.unwrap_or_default(), follow).await
-        }
+        Command::Feed(options) => feed::run(client, options).await,
         Command::Streams => listings::streams(client, json).await,
         Command::Close { stream } => change::close(client, &stream, json).await,
         Command::Delete { stream, discarding } => change::delete(client, &stream, discarding, json).await,

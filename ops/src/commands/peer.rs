@@ -35,9 +35,11 @@ fn change(flags: PeerFlags, clear: &[PeerList]) -> Result<PeerChange> {
         name: flags.name,
         key: flags.key.map(|key| key.to_string()),
         address: list(flags.address, clear.contains(&PeerList::Address))?,
-        read: list(flags.read, clear.contains(&PeerList::Read))?,
-        append: list(flags.append, clear.contains(&PeerList::Append))?,
-        write: list(flags.write, clear.contains(&PeerList::Write))?,
+        via: list(flags.via, clear.contains(&PeerList::Via))?,
+        relay: (flags.relay || flags.no_relay).then_some(flags.relay),
+        read: list(flags.grants.read, clear.contains(&PeerList::Read))?,
+        append: list(flags.grants.append, clear.contains(&PeerList::Append))?,
+        write: list(flags.grants.write, clear.contains(&PeerList::Write))?,
         follow: list(flags.follow, clear.contains(&PeerList::Follow))?,
         follow_from: flags.follow_from,
         expect_offline: flags.expect_offline.map(duration_text),
@@ -45,12 +47,13 @@ fn change(flags: PeerFlags, clear: &[PeerList]) -> Result<PeerChange> {
 }
 
 async fn send(client: &mut Client, method: Method, change: &PeerChange) -> Result<PeerChanged> {
-    let call = Call::new(method, "/v1/admin/peers").body("application/json", serde_json::to_vec(change)?);
-    parsed(&client.send(call).await?)
+    let answer: PeerChanged = parsed(&client.send(Call::new(method, "/v1/admin/peers").json(change)?).await?)?;
+    answer.warnings.iter().for_each(|warning| tell!("warning: {warning}"));
+    Ok(answer)
 }
 
 async fn add(client: &mut Client, change: PeerChange, json: bool) -> Result<()> {
-    let answer @ PeerChanged { peer, changed } = &send(client, Method::POST, &change).await?;
+    let answer @ PeerChanged { peer, changed, .. } = &send(client, Method::POST, &change).await?;
     let has_grants = [&peer.read, &peer.append, &peer.write].iter().any(|patterns| !patterns.is_empty());
     match (changed, has_grants) {
         _ if json => output::json(answer)?,

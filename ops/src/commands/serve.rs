@@ -8,10 +8,10 @@ use anyhow::{Context, Result, bail};
 use futures_util::future::{OptionFuture, join};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use tidepost_replicator::{Mode, Observer};
+use tidepost_replicator::{Event, Mode, Observer};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tracing::{error, info, warn};
 
 use crate::config::{Config, Listen, Override};
@@ -61,8 +61,14 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
 
     let (monitor, (stop_http, stop), descriptors) =
         (Arc::new(Monitor::new(config.node.name.clone())), watch::channel(false), raise_descriptor_limit());
-    let observing = monitor.clone();
-    let observer: Observer = Arc::new(move |event: &_| observing.observe(event));
+    let guests = Arc::new(Notify::new());
+    let (observing, joins) = (monitor.clone(), guests.clone());
+    let observer: Observer = Arc::new(move |event: &_| {
+        observing.observe(event);
+        if matches!(event, Event::Joined { .. }) {
+            joins.notify_one();
+        }
+    });
     let http = |handler, connections: u64| Http {
         handler,
         connections: connections as u32,
@@ -107,11 +113,12 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     let reloads = async {
         while hangups.recv().await.is_some() {
             reload(&server, certificate.as_ref(), &listening).await;
+            guests.notify_one();
         }
     };
     tokio::select! {
         biased;
-        _ = async { tokio::join!(log_backlog(&server.node), reloads, announcing, monitor.upkeep()) } => {}
+        _ = async { tokio::join!(log_backlog(&server.node), reloads, announcing, monitor.upkeep(), adopt(&server, &guests)) } => {}
         _ = terminations.recv() => {}
         _ = interrupts.recv() => {}
         _ = server.node.ended() => {}
@@ -124,6 +131,16 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     stopped.context("the disk did not answer while stopping; all that was acknowledged is on it")??;
     info!("stopped");
     Ok(())
+}
+
+/// Writes the peers that have joined into the configuration, now and whenever there may be more.
+async fn adopt(server: &Server, guests: &Notify) {
+    loop {
+        if let Err(why) = server.adopt_guests().await {
+            warn!("{why:#}; mend that and reload, or add its table to the file yourself");
+        }
+        guests.notified().await;
+    }
 }
 
 /// Gives the limit. Clients get only part of it, so that they cannot take what the disk needs.

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::api::shapes::{State, StatusBody};
+use crate::api::shapes::{PeerStatusBody, Route, State, StatusBody};
 use crate::client::Client;
-use crate::output::{self, Listing, age, count, size, tell};
+use crate::output::{self, Listing, age, count, listed, size, tell};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 /// Moves to the top of the terminal, and erases all below.
@@ -82,19 +82,53 @@ fn print(status: &StatusBody, json: bool) -> Result<()> {
     }
     let free = status.free_bytes.map_or(String::new(), |bytes| format!(", {} free", size(bytes)));
     let (inbound, dead) = (count(status.inbound, "delta"), count(status.dead_letters, "dead letter"));
-    output::line(format_args!("{inbound} inbound, {dead}{free}\n"))?;
-    let header = ["PEER", "LINK", "OUTBOUND", "UNSETTLED", "FOLLOWER LAG", "OLDEST", "PER SECOND", "ACK DELAY"];
+    let relay = match status.relay_held {
+        0 => String::new(),
+        held => {
+            let (bytes, limit) = (size(status.relay_bytes), size(status.relay_limit_bytes));
+            format!(", {} kept as a relay ({bytes} of {limit})", count(held, "delta"))
+        }
+    };
+    output::line(format_args!("{inbound} inbound, {dead}{relay}{free}\n"))?;
+    let header =
+        ["PEER", "LINK", "OUTBOUND", "UNSETTLED", "FOLLOWER LAG", "OLDEST", "PER SECOND", "ACK DELAY", "LIVENESS"];
     let mut listing = Listing::new(header, false);
     listing.page(&status.peers, |peer| {
         let oldest = if peer.waiting() == 0 { "-".into() } else { age(Duration::from_secs(peer.oldest_age_s)) };
         let delay = peer.ack_delay_ms.map_or("-".into(), |ms| format!("{ms:.1} ms"));
-        let [outbound, unsettled, rate] = [peer.outbound, peer.unsettled, peer.drain_per_s].map(|n| n.to_string());
+        let [unsettled, rate] = [peer.unsettled, peer.drain_per_s].map(|n| n.to_string());
+        let relayed = if peer.relayed > 0 { format!(" ({} relayed)", peer.relayed) } else { String::new() };
+        let outbound = format!("{}{relayed}", peer.outbound);
         let lag = format!("{}{}", peer.follower_lag, if peer.counted { "" } else { "+" });
-        [peer.name.to_string(), peer.link.clone(), outbound, unsettled, lag, oldest, rate, delay]
+        [peer.name.to_string(), link(peer), outbound, unsettled, lag, oldest, rate, delay, liveness(peer)]
     })?;
     listing.finish("there are no peers; add one with `tidepost peer add`")?;
+    if !status.refused.is_empty() {
+        output::line("")?;
+        Listing::new(["REFUSED", "COUNT", "THE LAST"], false).page(&status.refused, |refused| {
+            [refused.reason.clone(), refused.count.to_string(), refused.last.clone()]
+        })?;
+    }
     if status.findings.is_empty() {
         return output::line("\nnothing is stuck");
     }
     status.findings.iter().try_for_each(|finding| output::line(format_args!("\n{finding}")))
+}
+
+/// Where having no link is normal, it says what there is instead.
+fn link(peer: &PeerStatusBody) -> String {
+    match peer.route {
+        Route::Relay if peer.link == "down" && peer.via.is_empty() => "by relay".into(),
+        Route::Relay if peer.link == "down" => format!("via {}", listed(&peer.via)),
+        Route::Bundle if peer.link == "down" => "by bundle".into(),
+        _ => peer.link.clone(),
+    }
+}
+
+fn liveness(peer: &PeerStatusBody) -> String {
+    match peer.heard_s.map(|seconds| age(Duration::from_secs(seconds))) {
+        Some(age) if peer.liveness == "live" => format!("live, heard {age} ago"),
+        Some(age) => format!("expired, not heard for {age} or more"),
+        None => format!("{}, not heard yet", peer.liveness),
+    }
 }

@@ -28,20 +28,41 @@ pub(crate) fn template(name: &ServerName, link: Listen, api: SocketAddr, metrics
 /// Adds a peer to the file, and tells whether it was new.
 pub(crate) fn add_peer(home: &Home, change: &PeerChange) -> Result<bool> {
     let (edit, name) = (Edit::begin(home)?, &change.name);
-    let (present, mut document) = (edit.peer(&edit.before, name)?, edit.before.parse::<DocumentMut>()?);
-    let mut table = Table::new();
+    let (present, document) = (edit.peer(&edit.before, name)?, with_peer(home, &edit, change)?);
+    match (present, edit.peer(&document.to_string(), name).context("the peer was not added")?) {
+        (None, _) => edit.save(&document).map(|()| true),
+        (present, added) if present == added => Ok(false),
+        _ => bail!("{name} is a peer already, with other settings; change them with `tidepost peer set`"),
+    }
+}
+
+/// Adds a peer to the file, unless somebody has written one of that name there.
+pub(crate) fn adopt_peer(home: &Home, change: &PeerChange) -> Result<()> {
+    let edit = Edit::begin(home)?;
+    match edit.peer(&edit.before, &change.name)? {
+        Some(_) => Ok(()),
+        None => edit.save(&with_peer(home, &edit, change)?),
+    }
+}
+
+/// Fails as writing this peer to the file would, and changes nothing.
+pub(crate) fn rehearse_peer(home: &Home, change: &PeerChange) -> Result<()> {
+    let edit = Edit::begin(home)?;
+    edit.peer(&with_peer(home, &edit, change)?.to_string(), &change.name)?;
+    edit.undo()
+}
+
+/// The file with a new table for the peer, in place of any that it has.
+fn with_peer(home: &Home, edit: &Edit, change: &PeerChange) -> Result<DocumentMut> {
+    let (mut document, mut table) = (edit.before.parse::<DocumentMut>()?, Table::new());
     table["key"] = value("");
     // Written out, so that whoever edits the file sees what there is to set.
     ["address", "read", "append", "write"].into_iter().for_each(|list| table[list] = value(Array::new()));
     table["follow"] = value(Array::from_iter(["*"]));
     write_settings(home, &mut table, change)?;
     let peers = section(&mut document, "peers")?;
-    peers.insert(&key_of(peers, name).unwrap_or(name.to_string()), Item::Table(table));
-    match (present, edit.peer(&document.to_string(), name).context("the peer was not added")?) {
-        (None, _) => edit.save(&document).map(|()| true),
-        (present, added) if present == added => Ok(false),
-        _ => bail!("{name} is a peer already, with other settings; change them with `tidepost peer set`"),
-    }
+    peers.insert(&key_of(peers, &change.name).unwrap_or(change.name.to_string()), Item::Table(table));
+    Ok(document)
 }
 
 /// Replaces the settings that `change` names, and tells whether that made a difference.

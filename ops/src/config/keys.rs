@@ -27,6 +27,7 @@ pub(super) fn set<T>(place: &mut T, value: Parsed<T>) -> Parsed<()> {
 
 const SERVER: Keys<Config> = &[
     ("name", |c, v| set(&mut c.node.name, parsed(v))),
+    ("former_keys", |c, v| set(&mut c.node.former_keys, list(v, parsed))),
     ("link.listen", |c, v| set(&mut c.link_listen, parsed(v))),
     ("metrics.listen", |c, v| set(&mut c.metrics_listen, parsed(v))),
     ("api.listen", |c, v| set(&mut c.api.listen, text(v).and_then(parse_socket))),
@@ -41,6 +42,7 @@ const SERVER: Keys<Config> = &[
     ("log.format", |c, v| set(&mut c.log_format, parsed(v))),
     ("limits.max_delta", |c, v| set(&mut c.node.max_delta, size(v, 1..=limits::DELTA_BYTES as u64))),
     ("limits.outbound_bytes", |c, v| set(&mut c.node.outbound_bytes, size(v, 1..=u64::MAX))),
+    ("limits.relay_bytes", |c, v| set(&mut c.node.relay_bytes, size(v, 0..=u64::MAX))),
     ("limits.min_free_disk", |c, v| set(&mut c.node.min_free_disk, size(v, 0..=u64::MAX))),
     ("limits.streams", |c, v| set(&mut c.node.max_streams, number(v, 0..=u64::MAX))),
     ("retention.keep_recent", |c, v| set(&mut c.node.keep_recent, number(v, 0..=u64::MAX))),
@@ -62,6 +64,8 @@ const LINK: Keys<LinkSettings> = &[
 const PEER: Keys<PeerSettings> = &[
     ("key", |p, v| set(&mut p.key, parsed(v))),
     ("address", |p, v| set(&mut p.addresses, list(v, |item| text(item).and_then(parse_address)))),
+    ("via", |p, v| set(&mut p.via, list(v, parsed))),
+    ("relay", |p, v| set(&mut p.relay, flag(v))),
     ("rate", |p, v| set(&mut p.link.rate, rate(v).map(Some))),
     ("read", |p, v| set(&mut p.grants.read, list(v, parsed))),
     ("append", |p, v| set(&mut p.grants.append, list(v, parsed))),
@@ -184,6 +188,9 @@ fn build_peer<'a>(name: &ServerName, entries: &[&'a Entry], link: LinkSettings) 
     for entry in entries {
         apply(PEER, &mut peer, entry, &entry.path[2..])?;
         apply(LINK, &mut peer.link, entry, &entry.path[2..])?;
+    }
+    if let Some(via) = entries.iter().rfind(|entry| entry.path[2..] == ["via"]).filter(|_| peer.via.contains(name)) {
+        return Err(via.error(format!("{name} cannot be reached via itself; name the relay that leads to it")));
     }
     Ok((peer, key))
 }

@@ -16,11 +16,13 @@ use anyhow::{Result, bail};
 use tidepost_replicator::Settings;
 use tidepost_wire::ServerName;
 
-pub(crate) use self::edit::{Edit, add_peer, add_token, remove_peer, remove_token, set_peer, template};
+pub(crate) use self::edit::{
+    Edit, add_peer, add_token, adopt_peer, rehearse_peer, remove_peer, remove_token, set_peer, template,
+};
 pub(crate) use self::entries::Override;
 pub(crate) use self::origin::Origin;
 pub(crate) use self::values::{
-    FollowFrom, Listen, LogFormat, duration_text, parse_address, parse_duration, parse_socket,
+    FollowFrom, Listen, LogFormat, duration_text, parse_address, parse_duration, parse_size, parse_socket,
 };
 use crate::text;
 use crate::token::{Token, TokenName};
@@ -171,6 +173,8 @@ mod tests {
             ("name = 'a'\n[peers.b]\nkey = KEY\n[peers.c]\nkey = KEY", "line 5: the peers b and c have the same key"),
             ("name = 'a'\n[peers.b]\nkey = KEY\n[peers.B]\nkey = KEY", "line 5: the peer b is there twice"),
             ("name = 'a'\n[peers.a]\nkey = KEY", "cannot be its own peer"),
+            ("name = 'a'\n[peers.b]\nkey = KEY\nvia = ['c', 'B']", "line 4: b cannot be reached via itself"),
+            ("name = 'a'\n[peers.b]\nkey = KEY\nrelay = 'yes'", "line 4: peers.b.relay: write true or false"),
             ("name = 'a'\nname = 'b'", "line 2"),
             ("name =\u{a0}'a'", "no-break space"),
             ("```toml\nname = 'a'\n```", "``` lines"),

@@ -109,6 +109,10 @@ pub(crate) fn parse_duration(text: &str) -> Parsed<Duration> {
     duration.ok_or_else(|| "write a time with its unit, such as \"90s\", \"1h 30m\" or \"7d\"".into())
 }
 
+pub(crate) fn parse_size(text: &str) -> Parsed<u64> {
+    size(&text.into(), 1..=u64::MAX)
+}
+
 /// As it would be written in the file, such as `7d` or `1h 30m`.
 pub(crate) fn duration_text(duration: Duration) -> String {
     let in_days = SpanRound::new().largest(Unit::Day).days_are_24_hours();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_replicator::{Loss, Recovering};
+use tidepost_replicator::{LinkState, Loss, Recovering};
 use tidepost_wire::{ServerName, StreamRef};
 
 use super::Findings;
@@ -55,6 +55,28 @@ impl Findings<'_> {
             "the server is recovering{because}: writes to the streams hosted here are only queued until {waits}"
         );
         self.add(level, None, what, next);
+        for peer in self.status.peers.iter().filter(|peer| awaited.contains(&peer.name)).take(NAMED) {
+            let (name, settings) = (&peer.name, self.settings.peers.get(&peer.name));
+            let (how, next) = if !peer.via.is_empty() {
+                (
+                    "through its relay",
+                    "its answers hold history, so if this stays, give the relays --read for all that it copies, or exchange bundles with it",
+                )
+            } else if peer.is_bundled {
+                (
+                    "by bundle",
+                    "that takes three round trips or more, one for each question; go on until this note has gone",
+                )
+            } else if settings.is_some_and(|its| its.relay && its.addresses.is_empty()) {
+                (
+                    "only over a link",
+                    "if it is a far relay that has never had one, it holds nothing to take back, so run `tidepost restore --finish` once it alone is awaited",
+                )
+            } else {
+                continue;
+            };
+            self.mention(Level::Note, Some(name), format!("the recovery compares with {name} {how}"), next);
+        }
     }
 
     pub(super) fn of_history(&mut self, evidence: &[String]) {
@@ -105,6 +127,10 @@ impl Findings<'_> {
             true => "`tidepost verify` says why; `tidepost repair STREAM --from PEER` takes that follower's history and keeps \
                      what differs here as dead letters, and `tidepost repair STREAM --accept-loss` goes on with the history here"
                 .into(),
+            false if self.status.peers.iter().any(|peer| peer.name == *host && peer.link != LinkState::Up && (peer.is_bundled || !peer.via.is_empty())) => format!(
+                "`tidepost verify` says why; a repair needs a direct link to {host}; without one, save what `tidepost read STREAM` \
+                 gives, and `tidepost forget STREAM` then copies the host's history in its place"
+            ),
             false => format!(
                 "`tidepost verify` says why; to keep this copy's history, run `tidepost repair STREAM --from {name}` at {host} \
                  first; `tidepost repair STREAM --from {host}` here takes the host's, and keeps what differs as dead letters"

@@ -1,6 +1,7 @@
 //! What is stuck, why, and what to type next. `status`, `queue drain` and the status page all show these.
 
 mod history;
+mod mesh;
 
 use std::time::Duration;
 
@@ -8,7 +9,8 @@ use tidepost_replicator::{DeadLetters, Depth, Health, LinkState, PeerStatus, Set
 use tidepost_wire::ServerName;
 
 pub(crate) use self::history::cause_of;
-use crate::api::shapes::{Finding, Level};
+pub(crate) use self::mesh::unused_relays;
+use crate::api::shapes::{Finding, Level, Route};
 use crate::output::{age, count, size};
 
 /// A queue whose oldest delta has waited this long is a backlog.
@@ -17,6 +19,9 @@ const OLD: Duration = Duration::from_secs(60);
 const OUTCOME_OVERDUE: Duration = Duration::from_secs(10);
 /// A link that has been away for less than this may only be reconnecting.
 const RECONNECT: Duration = Duration::from_secs(5);
+
+const ON_DAMAGE: &str = "`tidepost verify` names the damage, and `tidepost repair` mends a stream; if it is the outbound queue, \
+                         `tidepost queue drop ID` gives up the damaged delta and lets the rest go";
 
 struct Findings<'a> {
     status: &'a Status,
@@ -32,14 +37,18 @@ pub(crate) fn of(status: &Status, settings: &Settings, is_running: bool, evidenc
     findings.of_recovery(is_running);
     findings.of_server(is_running);
     for peer in status.peers.iter().filter(|_| status.is_current) {
-        if is_running || peer.link == LinkState::Held {
-            findings.of_link(peer);
+        match Route::of(peer, settings) {
+            Route::Relay if peer.link == LinkState::Down && is_running => findings.of_relayed(peer),
+            Route::Bundle if peer.link == LinkState::Down => findings.of_bundled(peer),
+            _ if is_running || peer.link == LinkState::Held => findings.of_link(peer),
+            _ => {}
         }
         findings.of_quota(&peer.name, peer.outbound + peer.unsettled);
     }
     if status.is_current {
         findings.of_quota(&status.name, status.inbound_from.get(&status.name).copied().unwrap_or_default());
     }
+    findings.of_relaying();
     status.dead.iter().for_each(|dead| findings.of_dead_letters(dead));
     findings.of_history(evidence);
     findings.found.sort_by_key(|finding| finding.level);
@@ -98,7 +107,8 @@ impl Findings<'_> {
             let what = format!("applying is paused, with {}", waiting(*inbound));
             self.add(Level::Warning, None, what, "`tidepost queue resume` starts it again");
         }
-        let queued = inbound.deltas + peers.iter().map(|peer| peer.waiting().deltas).sum::<u64>();
+        let linked = peers.iter().filter(|peer| Route::of(peer, self.settings) != Route::Bundle);
+        let queued = inbound.deltas + linked.map(|peer| peer.waiting().deltas).sum::<u64>();
         if !is_running && queued > 0 {
             let what = format!("the server is stopped, with {} waiting", count(queued, "delta"));
             self.add(Level::Warning, None, what, "start it, or run `tidepost queue drain`");
@@ -126,6 +136,8 @@ impl Findings<'_> {
         let is_expected = away_for < peer.expect_offline;
         let level = match depth.deltas {
             _ if is_expected => Level::Note,
+            // It may be an end that this server only relays for, or one that no bundle has gone to yet.
+            0 if !is_dialled && peer.last_error.is_none() => Level::Note,
             _ if away_for < RECONNECT => Level::Warning,
             0 => Level::Warning,
             _ => Level::Error,
@@ -162,6 +174,9 @@ impl Findings<'_> {
                             "check that {name} runs and can be reached; `tidepost peer retry {name}` dials now{retry}"
                         )
                     }
+                    false if peer.last_error.is_none() => format!(
+                        "it has no address here, so it must dial in, or be reached with --via or by bundle; run `tidepost status` at {name}"
+                    ),
                     false => format!("it has no address here, so it must dial in; run `tidepost status` at {name}"),
                 },
             ),
@@ -174,11 +189,7 @@ impl Findings<'_> {
         let is_over = |limit| depth.oldest.is_some_and(|oldest| oldest >= limit);
         let (ask_there, is_still) = (format!("run `tidepost status` at {name}"), rate < 0.1);
         let (level, what, next) = match &peer.last_error {
-            Some(cause) if peer.has_damage => {
-                let next = "`tidepost verify` names the damage, and `tidepost repair` mends a stream; if it is the outbound queue, `tidepost queue drop ID` \
-                            gives up the damaged delta and lets the rest go";
-                (Level::Error, cause.clone(), next.into())
-            }
+            Some(cause) if peer.has_damage => (Level::Error, cause.clone(), ON_DAMAGE.into()),
             Some(cause) => (Level::Warning, cause.clone(), ask_there),
             None if peer.outcome_wait.is_some_and(|wait| wait >= OUTCOME_OVERDUE) => {
                 let what =

@@ -53,6 +53,7 @@ fn found(queue: &'static str, peer: Option<&ServerName>, depth: Depth) {
     let (what, oldest) = (count(deltas, "delta"), age(oldest.unwrap_or_default()));
     let place = match (queue, peer) {
         ("follower", Some(peer)) => format!("for {peer} to copy"),
+        ("relay", _) => "kept for other servers".into(),
         (_, Some(peer)) => format!("{queue} for {peer}"),
         (_, None) => queue.into(),
     };
@@ -76,6 +77,7 @@ fn log_start(status: &Status) {
         None => info!("this is the first run"),
     }
     found("inbound", None, status.inbound);
+    found("relay", None, status.relay);
     let present = status.peers.iter().map(|peer| (&peer.name, peer.outbound, peer.unsettled));
     for (peer, outbound, unsettled) in
         present.chain(status.former_peers.iter().map(|peer| (&peer.name, peer.outbound, peer.unsettled)))

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use metrics::{counter, describe_counter, describe_gauge, gauge, with_local_recorder};
 use metrics_exporter_prometheus::PrometheusBuilder;
-use tidepost_replicator::{Depth, LinkState, PeerStatus, Status};
+use tidepost_replicator::{Depth, LinkState, PeerStatus, Settings, Status};
 use tidepost_wire::ServerName;
 
 use super::metrics::of;
-use crate::api::shapes::State;
+use crate::api::shapes::{Route, State};
 
 /// The text of all that `record` records.
 pub(super) fn scrape_of(record: impl FnOnce()) -> String {
@@ -28,7 +28,7 @@ fn count(name: &'static str, help: &'static str, value: u64) {
     counter!(name).absolute(value);
 }
 
-pub(super) fn render(state: State, status: Option<&Status>) -> String {
+pub(super) fn render(state: State, seen: Option<(&Status, &Settings)>) -> String {
     scrape_of(|| {
         let version = [("version", env!("CARGO_PKG_VERSION").into())];
         set("tidepost_build_info", "Always 1, with the release in its label.", &version, 1.0);
@@ -36,12 +36,12 @@ pub(super) fn render(state: State, status: Option<&Status>) -> String {
             let labels = [("state", each.word().into())];
             set("tidepost_state", "1 for the state that the server is in.", &labels, (each == state).into());
         }
-        if let Some(bytes) = status.and_then(|status| status.free_bytes) {
+        if let Some(bytes) = seen.and_then(|(status, _)| status.free_bytes) {
             set("tidepost_disk_free_bytes", "Free bytes where the data is.", &[], bytes as f64);
         }
-        if let Some(status) = status.filter(|status| status.is_current) {
+        if let Some((status, settings)) = seen.filter(|(status, _)| status.is_current) {
             set_server(status);
-            status.peers.iter().for_each(set_peer);
+            status.peers.iter().for_each(|peer| set_peer(peer, Route::of(peer, settings)));
         }
     })
 }
@@ -54,6 +54,13 @@ fn set_server(status: &Status) {
         "The most bytes that may wait for one host, with its dead letters.",
         &[],
         limit,
+    );
+    set("tidepost_relay_bytes", "Bytes that are kept for other servers.", &[], status.relay.bytes as f64);
+    set(
+        "tidepost_relay_limit_bytes",
+        "The most bytes that are kept for other servers.",
+        &[],
+        status.relay_limit_bytes as f64,
     );
     count("tidepost_signatures_total", "Seals signed, over deltas or over notices and outcomes.", status.signatures);
     count("tidepost_syncs_total", "Syncs of files and directories that transactions have taken.", status.syncs);
@@ -78,9 +85,10 @@ fn set_server(status: &Status) {
     }
 }
 
-fn set_peer(peer: &PeerStatus) {
+fn set_peer(peer: &PeerStatus, route: Route) {
     set_queue("outbound", &peer.name, peer.outbound);
     set_queue("unsettled", &peer.name, peer.unsettled);
+    set_queue("relay", &peer.name, peer.relay);
     if peer.lag_known {
         set_queue("follower", &peer.name, peer.follower_lag);
     }
@@ -100,6 +108,20 @@ fn set_peer(peer: &PeerStatus) {
         "How long the peer may be away with no alert.",
         peer.expect_offline.as_secs_f64(),
     );
+    set(
+        "tidepost_link_optional",
+        "1 for a peer that is reached by relay or bundle, so that having no link is normal.",
+        (route != Route::Direct).into(),
+    );
+    set("tidepost_peer_live", "1 while the peer has been heard lately, directly or not.", peer.live.into());
+    if let Some(age) = peer.heard {
+        set(
+            "tidepost_peer_heard_seconds",
+            "Time since the peer was heard, up to link.expire_after.",
+            age.as_secs_f64(),
+        );
+    }
+    set("tidepost_relayed", "Outbound deltas that are on a relay's disk.", peer.relayed as f64);
     set("tidepost_in_flight", "Messages sent and not yet acked.", peer.in_flight as f64);
     if is_connected {
         set("tidepost_window", "Messages that may be in flight.", peer.window as f64);

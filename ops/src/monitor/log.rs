@@ -56,6 +56,10 @@ impl Log {
                 Some(peer) => warn!(%peer, reason, "refused from {peer} ({reason}): {detail}"),
                 None => warn!(reason, "refused {detail} ({reason})"),
             },
+            Event::Joined { peer } if self.admits("join", Some(peer)) => info!(%peer, "{peer} has joined by an invite"),
+            Event::KeyChanged { peer, key } if self.admits("rotation", Some(peer)) => {
+                info!(%peer, "{peer} has rotated its key to {key}");
+            }
             Event::DeadLetter { id, stream, reason } if self.admits("dead letter", Some(&stream.host)) => {
                 warn!(peer = %stream.host, %stream, %id, "{id} for {stream} was rejected, and is kept as a dead letter: {reason}");
             }

@@ -24,21 +24,27 @@ const DUPLICATES: &str = "tidepost_duplicates_total";
 const REFUSED: &str = "tidepost_refused_total";
 
 /// Every reason for a refusal. Each counter starts at 0, or a rate would miss its first step.
-const REASONS: [&str; 25] = [
+const REASONS: [&str; 31] = [
     "bad_seal",
     "disk_full",
     "diverged",
     "gap",
     "handshake",
     "handshake_timeout",
+    "invite",
     "key_reused",
     "malformed",
     "misaddressed",
     "not_a_peer",
+    "not_a_relay",
+    "not_carried",
     "not_granted",
     "not_writing",
     "protocol",
     "queue_full",
+    "relay_full",
+    "removed_key",
+    "rotated_key",
     "slow_client",
     "slow_peer",
     "too_busy",

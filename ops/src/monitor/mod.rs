@@ -92,7 +92,9 @@ async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
         seen = monitor.look().await;
     }
     let status = seen.as_ref().ok().map(|(_, status)| status);
-    let text = gauges::render(state_of(&seen), status) + &monitor.metrics.render(status) + &process::render();
+    let config = seen.as_ref().ok().map(|(server, _)| server.config());
+    let gauges = gauges::render(state_of(&seen), status.zip(config.as_ref().map(|config| &config.node)));
+    let text = gauges + &monitor.metrics.render(status) + &process::render();
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 

@@ -2,6 +2,7 @@
 
 mod command;
 mod files;
+mod mesh;
 mod usage;
 
 use std::fs::{self, OpenOptions};

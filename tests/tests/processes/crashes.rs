@@ -4,25 +4,13 @@ use std::io::Write;
 use std::process::Stdio;
 use std::time::Duration;
 
-use tidepost_tests::process::{Ran, Server, wait_until};
+use tidepost_tests::process::{Ran, wait_until};
 use tidepost_tests::proxy::Line;
 use tidepost_tests::trace::Trace;
 
-use crate::{DRAIN, numbers, pair, stopped_pair};
+use crate::{DRAIN, assert_holds, lines, numbers, pair, stopped_pair};
 
 const STREAM: &str = "doc@north";
-
-fn lines(records: &[String]) -> String {
-    records.iter().map(|record| format!("{record}\n")).collect()
-}
-
-fn assert_holds(server: &Server, trace: &Trace) {
-    let text = server.ok(&["read", STREAM]);
-    assert!(text.lines().eq(trace.records()), "{} has a record missing, repeated or moved", server.name);
-    assert!(trace.rebuild(text.lines()) == trace.end_content);
-    server.ok(&["verify"]);
-    assert_eq!(server.json(&["queue", "list"]), serde_json::json!([]));
-}
 
 #[test]
 fn a_document_survives_kill_9_of_each_side_in_mid_flow() {
@@ -57,8 +45,8 @@ fn a_document_survives_kill_9_of_each_side_in_mid_flow() {
     proxy.set(Line::default());
     south.ok(DRAIN);
     north.ok(DRAIN);
-    assert_holds(&north, &trace);
-    assert_holds(&south, &trace);
+    assert_holds(&north, STREAM, &trace);
+    assert_holds(&south, STREAM, &trace);
     assert_eq!(north.json(&["streams"]), south.json(&["streams"]));
 }
 
@@ -76,8 +64,8 @@ fn an_append_with_an_id_that_is_killed_and_run_again_adds_only_what_is_missing()
     let file = north.file("post.jsonl", lines(&records));
     north.run(&[&append[..], &["--file", &file]].concat()).expect(0, "were there already");
     south.ok(DRAIN);
-    assert_holds(&north, &trace);
-    assert_holds(&south, &trace);
+    assert_holds(&north, STREAM, &trace);
+    assert_holds(&south, STREAM, &trace);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod backups;
 mod browsers;
+mod bundles;
 mod clients;
 mod commands;
 mod configuration;
@@ -9,6 +10,9 @@ mod crashes;
 mod damage;
 mod following;
 mod http;
+mod invites;
+mod keys;
+mod lamport;
 mod limits;
 mod links;
 mod live;
@@ -18,6 +22,7 @@ mod peers;
 mod prometheus;
 mod queues;
 mod recovery;
+mod relays;
 mod repair;
 mod retention;
 mod retirement;
@@ -33,6 +38,7 @@ use std::path::PathBuf;
 
 use tidepost_tests::process::Server;
 use tidepost_tests::proxy::Proxy;
+use tidepost_tests::trace::Trace;
 
 fn program() -> PathBuf {
     std::env::var_os("TIDEPOST_BIN").unwrap_or(env!("CARGO_BIN_EXE_tidepost-under-test").into()).into()
@@ -82,6 +88,19 @@ fn trio() -> ([Server; 3], [Proxy; 2]) {
 /// Each number on a line.
 fn numbers(range: std::ops::Range<u64>) -> String {
     range.map(|n| format!("{n}\n")).collect()
+}
+
+fn lines(records: &[String]) -> String {
+    records.iter().map(|record| format!("{record}\n")).collect()
+}
+
+/// The stream is exactly the trace here, and nothing is left in a queue.
+fn assert_holds(server: &Server, stream: &str, trace: &Trace) {
+    let text = server.ok(&["read", stream]);
+    assert!(text.lines().eq(trace.records()), "{} has a record missing, repeated or moved", server.name);
+    assert!(trace.rebuild(text.lines()) == trace.end_content);
+    server.ok(&["verify"]);
+    assert_eq!(server.json(&["queue", "list"]), serde_json::json!([]));
 }
 
 /// The copies at these servers are whole and alike, and nothing is left in a queue.

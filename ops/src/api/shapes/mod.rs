@@ -1,5 +1,6 @@
 //! The JSON that the API answers with and the commands print. Scripts rely on these field names.
 
+mod mesh;
 mod queue;
 mod status;
 mod token;
@@ -7,11 +8,12 @@ mod upkeep;
 
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::{Head, PeerSettings, Progress, Receipt};
-use tidepost_wire::{ContentType, Outcome, Pattern, Rejection, ServerName, Timestamp};
+use tidepost_wire::{ContentType, Grants, Outcome, Pattern, PublicKey, Rejection, ServerName, Timestamp};
 use utoipa::ToSchema;
 
+pub(crate) use self::mesh::{ExportReport, Exported, Imported, Invitation, Invited, JoinRequest, Rotated};
 pub(crate) use self::queue::{AGE_LIMITS_S, AmendedEntry, Content, Ids, QueueDetail, QueueEntry, QueueState, ShapeRow};
-pub(crate) use self::status::{Finding, Level, PeerStatusBody, State, StatusBody};
+pub(crate) use self::status::{Finding, Level, PeerStatusBody, Route, State, StatusBody};
 pub(crate) use self::token::{TokenAdded, TokenEntry, TokenRemoval};
 pub(crate) use self::upkeep::{Damage, Finished, Gap, Repaired, Retired, Trimmed, VerifyEntry, VerifyPage};
 use crate::config::FollowFrom;
@@ -26,6 +28,9 @@ pub(crate) struct ProblemBody {
     pub(crate) detail: String,
     /// Whether this is the word of the stream's host.
     pub(crate) rejected: bool,
+    /// What an import had taken before it failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) imported: Option<Imported>,
 }
 
 /// Part of a listing. `next` is the `after` of the next part.
@@ -53,8 +58,19 @@ pub(crate) struct RecordsPage<R> {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct FeedBody<R> {
     pub(crate) records: Vec<R>,
-    pub(crate) cursor: String,
+    /// Null with `order=lamport`.
+    pub(crate) cursor: Option<String>,
+    /// False if the page was cut short.
     pub(crate) up_to_date: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum FeedOrder {
+    /// As they committed here
+    Arrival,
+    /// As all servers agree. It cannot be resumed or followed
+    Lamport,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -157,8 +173,12 @@ impl StreamEntry {
 pub(crate) struct PeerEntry {
     #[schema(value_type = String)]
     pub(crate) name: ServerName,
+    /// The one in force. After a rotation it is not the one in the file.
     pub(crate) key: String,
     pub(crate) address: Vec<String>,
+    #[schema(value_type = Vec<String>)]
+    pub(crate) via: Vec<ServerName>,
+    pub(crate) relay: bool,
     #[schema(value_type = Vec<String>)]
     pub(crate) read: Vec<Pattern>,
     #[schema(value_type = Vec<String>)]
@@ -173,13 +193,15 @@ pub(crate) struct PeerEntry {
 
 impl PeerEntry {
     pub(crate) fn new(name: &ServerName, peer: &PeerSettings) -> Self {
-        let PeerSettings { key, addresses, grants, follow, expect_offline, .. } = peer.clone();
+        let PeerSettings { key, addresses, via, relay, grants, follow, expect_offline, .. } = peer.clone();
         let expect_offline_s = expect_offline.as_secs_f64();
         let (read, append, write) = (grants.read, grants.append, grants.write);
         Self {
             name: name.clone(),
             key: key.to_string(),
             address: addresses,
+            via,
+            relay,
             read,
             append,
             write,
@@ -199,6 +221,9 @@ pub(crate) struct PeerChange {
     pub(crate) key: Option<String>,
     pub(crate) address: Option<Vec<String>>,
     #[schema(value_type = Option<Vec<String>>)]
+    pub(crate) via: Option<Vec<ServerName>>,
+    pub(crate) relay: Option<bool>,
+    #[schema(value_type = Option<Vec<String>>)]
     pub(crate) read: Option<Vec<Pattern>>,
     #[schema(value_type = Option<Vec<String>>)]
     pub(crate) append: Option<Vec<Pattern>>,
@@ -211,12 +236,37 @@ pub(crate) struct PeerChange {
 }
 
 impl PeerChange {
+    /// One that names only the key.
+    pub(crate) fn new(name: ServerName, key: PublicKey) -> Self {
+        Self {
+            name,
+            key: Some(key.to_string()),
+            address: None,
+            via: None,
+            relay: None,
+            read: None,
+            append: None,
+            write: None,
+            follow: None,
+            follow_from: None,
+            expect_offline: None,
+        }
+    }
+
+    /// All that an invite has given a peer.
+    pub(crate) fn of_guest(name: &ServerName, guest: &PeerSettings) -> Self {
+        let Grants { read, append, write } = guest.grants.clone();
+        Self { read: Some(read), append: Some(append), write: Some(write), ..Self::new(name.clone(), guest.key) }
+    }
+
     pub(crate) fn settings(&self) -> impl Iterator<Item = (&'static str, toml_edit::Value)> {
         let patterns =
             |list: &Option<Vec<Pattern>>| list.as_ref().map(|list| list.iter().map(Pattern::as_str).collect());
         let all = [
             ("key", self.key.as_ref().map(Into::into)),
             ("address", self.address.as_ref().map(|list| list.iter().collect())),
+            ("via", self.via.as_ref().map(|list| list.iter().map(ServerName::as_str).collect())),
+            ("relay", self.relay.map(Into::into)),
             ("read", patterns(&self.read)),
             ("append", patterns(&self.append)),
             ("write", patterns(&self.write)),
@@ -234,6 +284,8 @@ pub(crate) struct PeerChanged {
     #[serde(flatten)]
     pub(crate) peer: PeerEntry,
     pub(crate) changed: bool,
+    /// What has been accepted and has no effect, each with its remedy.
+    pub(crate) warnings: Vec<String>,
 }
 
 /// RFC 3339, in UTC. Another server's clock may say anything.

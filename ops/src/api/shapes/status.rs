@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidepost_replicator::{Exit, Health, LinkState, Loss, PeerStatus, Recovering, Status};
+use tidepost_replicator::{Exit, Health, LinkState, Loss, PeerStatus, Recovering, Settings, Status};
 use tidepost_wire::ServerName;
 use utoipa::ToSchema;
 
@@ -35,6 +35,12 @@ pub(crate) struct StatusBody {
     pub(crate) free_bytes: Option<u64>,
     /// The records, of all streams, whose history has not been retired.
     pub(crate) recent_records: u64,
+    /// What is kept here for other servers, its size, and `limits.relay_bytes`.
+    pub(crate) relay_held: u64,
+    pub(crate) relay_bytes: u64,
+    pub(crate) relay_limit_bytes: u64,
+    /// What links, relays and bundles have brought since the start and was turned away, by reason.
+    pub(crate) refused: Vec<Refused>,
     pub(crate) broken_streams: Vec<String>,
     /// The first hundred streams that are over a retention rule's limit, and cannot be trimmed.
     pub(crate) held_trims: Vec<HeldTrim>,
@@ -108,6 +114,43 @@ pub(crate) struct HeldTrim {
     pub(crate) follower: Option<ServerName>,
 }
 
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Refused {
+    pub(crate) reason: String,
+    pub(crate) count: u64,
+    /// The last of them. It may hold a peer's own words.
+    pub(crate) last: String,
+}
+
+/// How a peer is reached while there is no link to it. Only for a direct one is that trouble.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Route {
+    Direct,
+    Relay,
+    Bundle,
+}
+
+impl Route {
+    pub(crate) fn of(peer: &PeerStatus, settings: &Settings) -> Self {
+        let is_dialled = settings.peers.get(&peer.name).is_some_and(|peer| !peer.addresses.is_empty());
+        let has_had_link = peer.last_error.is_some() || !matches!(peer.link, LinkState::Down | LinkState::Held);
+        if !peer.via.is_empty() {
+            Self::Relay
+        } else if is_dialled || has_had_link {
+            // One bundle, as for a first copy, does not excuse a link for ever.
+            Self::Direct
+        } else if peer.is_bundled {
+            Self::Bundle
+        } else if peer.is_near || (peer.heard.is_some() && peer.link == LinkState::Down) {
+            // That is how a relay knows an end that is more than one hop away.
+            Self::Relay
+        } else {
+            Self::Direct
+        }
+    }
+}
+
 /// Something that an operator should know, and what to do about it.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Finding {
@@ -162,9 +205,21 @@ pub(crate) struct PeerStatusBody {
     pub(crate) name: ServerName,
     pub(crate) link: String,
     pub(crate) liveness: String,
+    /// The time since it was last heard, directly or not, up to `link.expire_after`. Null if not since the start.
+    pub(crate) heard_s: Option<u64>,
+    /// The one in force.
+    pub(crate) key: String,
+    pub(crate) route: Route,
+    /// The relays that are used as the first hop to it.
+    #[schema(value_type = Vec<String>)]
+    pub(crate) via: Vec<ServerName>,
+    /// Whether a relay says that it has a path to it now.
+    pub(crate) near: bool,
     pub(crate) down_for_s: Option<u64>,
     pub(crate) expect_offline_s: u64,
     pub(crate) outbound: u64,
+    /// The part of `outbound` that is on a relay's disk.
+    pub(crate) relayed: u64,
     pub(crate) unsettled: u64,
     pub(crate) follower_lag: u64,
     /// False while `follower_lag` is still being counted.
@@ -173,6 +228,9 @@ pub(crate) struct PeerStatusBody {
     pub(crate) dead_letters: u64,
     /// Of what is outbound or unsettled.
     pub(crate) queued_bytes: u64,
+    /// What is kept here on the way to it, and its size. History counts under its host.
+    pub(crate) relay_held: u64,
+    pub(crate) relay_bytes: u64,
     /// Whether the copies here are, or may be, short of what the peer has announced.
     pub(crate) behind: bool,
     pub(crate) drained: bool,
@@ -207,6 +265,10 @@ impl StatusBody {
             dead_letters_made: 0,
             free_bytes: None,
             recent_records: 0,
+            relay_held: 0,
+            relay_bytes: 0,
+            relay_limit_bytes: 0,
+            refused: Vec::new(),
             broken_streams: Vec::new(),
             held_trims: Vec::new(),
             peers: Vec::new(),
@@ -215,7 +277,12 @@ impl StatusBody {
         }
     }
 
-    pub(crate) fn new(status: &Status, is_running: bool, findings: Vec<Finding>) -> Self {
+    pub(crate) fn new(status: &Status, settings: &Settings, is_running: bool, findings: Vec<Finding>) -> Self {
+        let refused = status.refused.iter().map(|refusals| Refused {
+            reason: refusals.reason.into(),
+            count: refusals.count,
+            last: refusals.last.clone(),
+        });
         let former =
             status.former_peers.iter().map(|peer| FormerPeer { name: peer.name.clone(), queued: peer.deltas() });
         let held = status
@@ -237,8 +304,12 @@ impl StatusBody {
             dead_letters_made: status.dead_letters_made,
             free_bytes: status.free_bytes,
             broken_streams: status.broken.iter().map(ToString::to_string).collect(),
-            peers: status.peers.iter().map(|peer| PeerStatusBody::new(peer, status, is_running)).collect(),
+            peers: status.peers.iter().map(|peer| PeerStatusBody::new(peer, status, settings, is_running)).collect(),
             recent_records: status.recent_records,
+            relay_held: status.relay.deltas,
+            relay_bytes: status.relay.bytes,
+            relay_limit_bytes: status.relay_limit_bytes,
+            refused: refused.collect(),
             held_trims: held.collect(),
             former_peers: former.collect(),
             findings,
@@ -248,7 +319,7 @@ impl StatusBody {
 }
 
 impl PeerStatusBody {
-    fn new(peer: &PeerStatus, status: &Status, is_running: bool) -> Self {
+    fn new(peer: &PeerStatus, status: &Status, settings: &Settings, is_running: bool) -> Self {
         let link = match peer.link {
             LinkState::Up => "up",
             LinkState::Stalled => "stalled",
@@ -260,6 +331,14 @@ impl PeerStatusBody {
             name: peer.name.clone(),
             link: link.into(),
             liveness: if peer.live { "live" } else { "expired" }.into(),
+            heard_s: peer.heard.map(|age| age.as_secs()),
+            key: peer.key.to_string(),
+            route: Route::of(peer, settings),
+            via: peer.via.clone(),
+            near: peer.is_near,
+            relayed: peer.relayed,
+            relay_held: peer.relay.deltas,
+            relay_bytes: peer.relay.bytes,
             down_for_s: peer.down_for.filter(|_| is_running).map(|time| time.as_secs()),
             expect_offline_s: peer.expect_offline.as_secs(),
             outbound: peer.outbound.deltas,

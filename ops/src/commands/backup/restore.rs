@@ -1,30 +1,26 @@
 //! `tidepost restore`. Nothing is in the server's directory before all of it has been checked.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read};
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::io::Read;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use tidepost_replicator::{BackupError, BackupReader, BackupSummary, ServerFiles};
 use tidepost_wire::ServerName;
 use tokio::task::spawn_blocking;
 
+use super::HOLDS;
 use super::site::Site;
-use super::{HOLDS, is_standard};
 use crate::client::{Client, Target};
+use crate::commands::files::open_input;
 use crate::commands::interruption::unless_interrupted;
 use crate::commands::verify::{self, Verdict};
 use crate::config::Config;
-use crate::failure::WrongUsage;
 use crate::home::{Home, write_file};
 use crate::output::{self, count, size, tell};
 
 pub(in crate::commands) async fn run(home: &Home, path: PathBuf, check: bool, json: bool) -> Result<()> {
-    let from = if is_standard(&path) { "standard input".into() } else { path.display().to_string() };
-    let input =
-        open(&path).with_context(|| format!("could not read {from}; give a file that `tidepost backup` wrote"))?;
-    ensure!(!input.is_terminal(), WrongUsage("a backup cannot be typed; give a file or a pipe".into()));
+    let (from, input) = open_input(&path, "backup", "tidepost backup")?;
     let site = if check { Site::for_rehearsal()? } else { Site::within(home)? };
     let scratch = site.scratch.dir.clone();
     if check {
@@ -62,10 +58,6 @@ pub(in crate::commands) async fn run(home: &Home, path: PathBuf, check: bool, js
         }
     }
     reported.unwrap_or(Ok(()))
-}
-
-fn open(path: &Path) -> io::Result<File> {
-    if is_standard(path) { Ok(io::stdin().as_fd().try_clone_to_owned()?.into()) } else { File::open(path) }
 }
 
 async fn build(input: File, scratch: Home) -> Result<(ServerName, BackupSummary, Verdict)> {

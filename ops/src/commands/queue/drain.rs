@@ -157,11 +157,10 @@ impl<'a> Left<'a> {
         let is_idle =
             |name: &ServerName| status.peers.iter().any(|peer| peer.name == *name && peer.drained && peer.inbound == 0);
         let has_broken = |name: &ServerName| status.broken_streams.iter().any(|stream| is_hosted_at(stream, name));
-        let explains = |finding: &&Finding| {
-            finding.blocks
-                && finding.is_about(only)
-                && finding.peer.as_ref().is_none_or(|peer| !is_idle(peer) || has_broken(peer))
-        };
+        let leads_on = |relay: &ServerName| waiting.iter().any(|peer| peer.link != "up" && peer.via.contains(relay));
+        let is_at_fault =
+            |peer: &ServerName| leads_on(peer) || (is_chosen(peer) && (!is_idle(peer) || has_broken(peer)));
+        let explains = |finding: &&Finding| finding.blocks && finding.peer.as_ref().is_none_or(is_at_fault);
         left.reasons = status.findings.iter().filter(|_| !left.places.is_empty()).filter(explains).collect();
         left
     }
@@ -172,7 +171,9 @@ fn is_hosted_at(stream: &str, host: &ServerName) -> bool {
 }
 
 fn place(peer: &PeerStatusBody) -> String {
-    let counts = [(peer.outbound, "outbound"), (peer.unsettled, "unsettled"), (peer.follower_lag, "for it to copy")];
+    let outbound =
+        if peer.relayed > 0 { &format!("outbound ({} on a relay's disk)", peer.relayed) } else { "outbound" };
+    let counts = [(peer.outbound, outbound), (peer.unsettled, "unsettled"), (peer.follower_lag, "for it to copy")];
     let mut parts: Vec<_> = counts.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!("{n} {what}")).collect();
     parts.extend(peer.behind.then(|| "the copies here have not caught up with it".into()));
     parts.extend((!peer.counted).then(|| "still counting".into()));

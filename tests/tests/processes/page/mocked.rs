@@ -130,6 +130,26 @@ fn what_is_unknown_is_a_gap_and_an_expected_absence_is_calm() {
 
 #[test]
 #[ignore = "needs chromium"]
+fn a_peer_that_needs_no_link_is_calm_and_refusals_stay_text() {
+    let scene = Scene::new();
+    let browser = &scene.browser;
+    let far = json!({ "name": "far", "link": "down", "route": "relay", "via": ["north"], "heard_s": 7, "relayed": 3 });
+    let ship = json!({ "name": "ship", "link": "down", "route": "bundle", "liveness": "expired", "heard_s": null });
+    scene.show(json!({
+        "peers": [scene.peer(json!({})), scene.peer(far), scene.peer(ship)],
+        "refused": [{ "reason": "bad_seal", "count": 2, "last": MARKUP }],
+        "relay_held": 5, "relay_bytes": 2048,
+    }));
+    assert_eq!(browser.texts("#headline, #detail"), ["Healthy", "Ready. 1 of 1 link up. 2 peers by relay or bundle."]);
+    assert_eq!(browser.texts(".peer .state"), ["by bundle, not heard yet", "up", "via north, heard 7s ago"]);
+    assert_eq!(browser.texts("[data-fact='Relay store'] dd"), ["5 deltas, 2 KiB of 10 GiB"]);
+    assert_eq!(browser.texts("#refusals dt, #refusals dd"), ["bad_seal: 2 times, the last", MARKUP]);
+    assert_fits_a_phone(browser);
+    browser.assert_well_behaved();
+}
+
+#[test]
+#[ignore = "needs chromium"]
 fn a_selection_outlives_changes_to_the_findings() {
     let scene = Scene::new();
     let browser = &scene.browser;

@@ -7,7 +7,7 @@ import { duration } from "./format.js";
  * @typedef {typeof TONES[number]} Tone
  * @typedef {object} Condition
  * @property {Peer} peer
- * @property {Peer["link"] | "away"} link
+ * @property {Peer["link"] | "away" | "indirect"} link
  * @property {Tone} tone
  * @property {string} mark
  * @property {string} word What it has in common with the peers that are doing as it does.
@@ -37,6 +37,20 @@ export function isOpen({ state }) {
   return state !== "starting" && state !== "stopped";
 }
 
+/**
+ * Whether it has no link, and needs none.
+ * @param {Peer} peer
+ */
+export function isIndirect({ link, route }) {
+  return link === "down" && route !== "direct";
+}
+
+/** @param {Peer} peer */
+export function lastHeard({ liveness, heard_s }) {
+  if (heard_s === null) return "not heard yet";
+  return liveness === "live" ? `heard ${duration(heard_s)} ago` : `not heard for ${duration(heard_s)} or more`;
+}
+
 /** @param {Tone} tone */
 export function isSick(tone) {
   return tone === "error" || tone === "warning";
@@ -50,6 +64,12 @@ export function isSick(tone) {
 function condition(peer, status) {
   const worst = status.findings.find((finding) => finding.peer === peer.name)?.level;
   const isTroubled = worst === "error" || worst === "warning";
+  if (isIndirect(peer)) {
+    const word = peer.via.length > 0 ? `via ${peer.via.join(", ")}` : `by ${peer.route}`;
+    const tone = isTroubled ? worst : peer.liveness === "live" && status.current ? "ok" : "quiet";
+    const mark = isTroubled ? "warning" : "indirect";
+    return { peer, link: "indirect", tone, mark, word, phrase: `${word}, ${lastHeard(peer)}` };
+  }
   const isExpected = peer.down_for_s !== null && peer.down_for_s < peer.expect_offline_s;
   const isAway = peer.link === "down" && isExpected && !isTroubled;
   const link = isAway ? "away" : peer.link;

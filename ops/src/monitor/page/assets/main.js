@@ -8,7 +8,7 @@ import { PeerHistory } from "./history.js";
 import { showMap } from "./map.js";
 import { drawCharts, showPeers } from "./peers.js";
 import { FRESH_MS, poll } from "./poll.js";
-import { showServer } from "./server.js";
+import { showRefusals, showServer } from "./server.js";
 import { showSilence, showVerdict } from "./verdict.js";
 
 const AGEING_MS = 1000;
@@ -28,6 +28,7 @@ function show({ status, at }) {
   showFindings(status);
   showMap(status, peers);
   showServer(status);
+  showRefusals(status);
   showPeers(status, peers);
 }
 

@@ -5,7 +5,7 @@
 /** @import { PeerHistory } from "./history.js" */
 /** @import { Peer, Status } from "./status.js" */
 import { drawChart, showLegend } from "./chart.js";
-import { isSick } from "./condition.js";
+import { isSick, lastHeard } from "./condition.js";
 import { find, forceText, fromTemplate, setChildren, setFacts, setLook, setText } from "./dom.js";
 import { bytes, count, duration, milliseconds, whole } from "./format.js";
 import { measure } from "./history.js";
@@ -115,7 +115,11 @@ function updateCard(card, condition, current) {
   const values = measure(peer, current);
   card.querySelectorAll(".chart").forEach((figure, index) => showLegend(figure, CHARTS[index], values));
   setFacts(find(card, ".facts"), {
+    Liveness: `${peer.liveness}, ${lastHeard(peer)}`,
+    Via: peer.via.join(", ") || null,
     Queued: bytes(peer.queued_bytes),
+    "On a relay's disk": peer.via.length > 0 ? count(peer.relayed, "delta") : null,
+    "Kept here as relay": peer.relay_held > 0 ? `${count(peer.relay_held, "delta")}, ${bytes(peer.relay_bytes)}` : null,
     "Drain rate": `${count(peer.drain_per_s, "delta")}/s`,
     "Dead letters": whole(peer.dead_letters),
     "Copies here": peer.behind ? "may be behind" : "as announced",

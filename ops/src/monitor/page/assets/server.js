@@ -1,8 +1,8 @@
-// The facts about this server itself.
+// The facts about this server itself, and what it has refused.
 
 /** @import { Status } from "./status.js" */
 import { isOpen } from "./condition.js";
-import { find, setFacts } from "./dom.js";
+import { find, fromTemplate, setChildren, setFacts, setText } from "./dom.js";
 import { UNKNOWN, bytes, count, dateAndTime, duration, whole } from "./format.js";
 
 /** The status lists no more than these. */
@@ -16,6 +16,7 @@ export function showServer(status) {
   const counted = (/** @type {string} */ text) => (isOpen(status) ? text : UNKNOWN);
   const oldest = status.inbound > 0 ? `, oldest ${duration(status.inbound_age_s)}` : "";
   const broken = status.broken_streams.length;
+  const relayUse = `${bytes(status.relay_bytes)} of ${bytes(status.relay_limit_bytes)}`;
   setFacts(find(document, "#server dl"), {
     "Full name": status.name.length > NAME_THAT_FITS ? status.name : null,
     State: status.state.replace("_", " ") + (status.paused ? ", paused" : ""),
@@ -25,8 +26,23 @@ export function showServer(status) {
     Inbound: counted(count(status.inbound, "delta") + oldest),
     "Dead letters": counted(whole(status.dead_letters)),
     "Broken streams": counted(whole(broken) + (broken >= BROKEN_LISTED ? " or more" : "")),
+    "Relay store": status.relay_held > 0 ? `${count(status.relay_held, "delta")}, ${relayUse}` : null,
     "Free disk": status.free_bytes === null ? UNKNOWN : bytes(status.free_bytes),
     Started: status.started_at && dateAndTime(status.started_at),
     "Last run": status.last_exit && EXITS[status.last_exit],
+  });
+}
+
+/** @param {Status} status */
+export function showRefusals({ refused }) {
+  const section = find(document, "#refusals");
+  section.hidden = refused.length === 0;
+  setChildren(find(section, "dl"), refused, {
+    key: ({ reason }) => reason,
+    create: () => fromTemplate("fact"),
+    update(fact, refusal) {
+      setText(find(fact, "dt"), `${refusal.reason}: ${count(refusal.count, "time")}, the last`);
+      setText(find(fact, "bdi"), refusal.last);
+    },
   });
 }

@@ -14,6 +14,10 @@ export interface Status {
   inbound_age_s: number;
   dead_letters: number;
   free_bytes: number | null;
+  relay_held: number;
+  relay_bytes: number;
+  relay_limit_bytes: number;
+  refused: Refused[];
   broken_streams: string[];
   findings: Finding[];
   peers: Peer[];
@@ -26,10 +30,23 @@ export interface Finding {
   next: string;
 }
 
+export interface Refused {
+  reason: string;
+  count: number;
+  last: string;
+}
+
 export interface Peer {
   name: string;
   link: "up" | "stalled" | "down" | "refused" | "held";
+  liveness: "live" | "expired";
+  heard_s: number | null;
+  route: "direct" | "relay" | "bundle";
+  via: string[];
   outbound: number;
+  relayed: number;
+  relay_held: number;
+  relay_bytes: number;
   unsettled: number;
   follower_lag: number;
   counted: boolean;

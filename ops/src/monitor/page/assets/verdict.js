@@ -1,6 +1,7 @@
 // The band at the top and the tab's title: whether all is well, and whether that is still known.
 
 /** @import { Status } from "./status.js" */
+import { isIndirect } from "./condition.js";
 import { find, forceText, setLook, setText } from "./dom.js";
 import { count, duration, timeOfDay, whole } from "./format.js";
 
@@ -65,7 +66,12 @@ function judge(status) {
 /** @param {Status} status */
 function links({ peers }) {
   if (peers.length === 0) return "It has no peers.";
-  return `${whole(peers.filter((peer) => peer.link === "up").length)} of ${count(peers.length, "link")} up.`;
+  const [up, indirect] = [peers.filter((peer) => peer.link === "up").length, peers.filter(isIndirect).length];
+  const sentences = [
+    indirect < peers.length && `${whole(up)} of ${count(peers.length - indirect, "link")} up.`,
+    indirect > 0 && `${count(indirect, "peer")} by relay or bundle.`,
+  ];
+  return sentences.filter(Boolean).join(" ");
 }
 
 /**

@@ -1,0 +1,50 @@
+//! `tidepost key rotate`.
+
+use anyhow::{Context, Result};
+use tidepost_replicator::Mode;
+use tidepost_wire::SecretKey;
+
+use crate::api::shapes::{Rotated, StatusBody};
+use crate::client::Client;
+use crate::config::Config;
+use crate::home::Home;
+use crate::output::{self, tell};
+use crate::random::random_bytes;
+
+pub(super) async fn rotate(client: &mut Client, json: bool) -> Result<()> {
+    client.check_exists()?;
+    client.open_for(Mode::Offline).await?;
+    // A running server still has its key in memory, so there it is not lost.
+    let bereft = client.home().filter(|home| !client.finds_it_running() && home.key().is_err());
+    let rotated = match bereft.map(replace_lost).transpose()?.flatten() {
+        Some(rotated) => {
+            // The data takes note of a key when it is opened with it, and a backup needs that.
+            let opened = client.get::<StatusBody>("/v1/admin/status").await;
+            opened.context("the new key is in server.key, and `tidepost id` prints it")?;
+            rotated
+        }
+        None => client.post("/v1/admin/key/rotate").await?,
+    };
+    if rotated.former_key.is_some() {
+        tell!("rotated the key; peers learn the new one by themselves, also those that are away");
+    }
+    tell!("take a new backup now: an older one holds a key that peers will no longer accept");
+    if json { output::json(&rotated) } else { output::line(&rotated.key) }
+}
+
+/// Makes a key that no former one vouches for, unless another command has just done so.
+fn replace_lost(home: &Home) -> Result<Option<Rotated>> {
+    let (name, _edits) = (Config::load(&home.config, &[])?.node.name, home.lock_config()?);
+    if home.key().is_ok() {
+        return Ok(None);
+    }
+    let busy = || format!("another tidepost command has {} open; wait for it", home.dir.display());
+    let (_data, key) = (home.try_lock()?.with_context(busy)?, SecretKey::from_seed(random_bytes()?));
+    match home.replace_key(&key)? {
+        Some(aside) => tell!("server.key held no usable key, and is kept as {}", aside.display()),
+        None => tell!("server.key was missing"),
+    }
+    let key = key.public().to_string();
+    tell!("made a new key, which peers refuse until each has run `tidepost peer set {name} --key {key}`");
+    Ok(Some(Rotated { key, former_key: None }))
+}

@@ -1,0 +1,53 @@
+//! What tests of several servers ask of each: its view of a peer, a receipt, a bundle.
+
+use serde_json::Value;
+
+use super::{Server, wait_until};
+
+impl Server {
+    /// What `status` says of a peer, whether or not the server runs.
+    pub fn peer(&self, name: &str) -> Value {
+        named(&self.json(&["status"])["peers"], name)
+    }
+
+    /// What `peer list` says of one, or null.
+    pub fn listed_peer(&self, name: &str) -> Value {
+        named(&self.json(&["peer", "list"]), name)
+    }
+
+    pub fn wait_for_named_peer(&self, name: &str, field: &str, value: impl Into<Value>) {
+        let value = value.into();
+        let what = format!("{field} of {name} to be {value} at {}", self.name);
+        wait_until(&what, || named(&self.status()["peers"], name)[field] == value);
+    }
+
+    /// Appends records with no wait for the host, and gives the id of the last delta.
+    pub fn queue(&self, stream: &str, records: &str) -> String {
+        let ran = self.pipe(&["append", stream, "--create", "--no-wait", "--json"], records.as_bytes());
+        serde_json::from_slice::<Value>(&ran.expect(0, "").stdout).unwrap()["id"].as_str().unwrap().into()
+    }
+
+    pub fn receipt_state(&self, id: &str) -> String {
+        self.json(&["receipt", id])["state"].as_str().unwrap().into()
+    }
+
+    /// Exports a bundle to a file of this name beside the directory, and gives its path.
+    pub fn bundle_for(&self, peer: &Self, name: &str) -> String {
+        let file = self.file(name, "");
+        self.ok(&["bundle", "export", "--for", &peer.name, &file]);
+        file
+    }
+
+    /// Carries a bundle to the peer, and gives what its import says.
+    pub fn carry_to(&self, peer: &Self) -> Value {
+        peer.json(&["bundle", "import", &self.bundle_for(peer, "carried")])
+    }
+
+    pub fn config_text(&self) -> String {
+        std::fs::read_to_string(self.dir.join("tidepost.toml")).unwrap()
+    }
+}
+
+fn named(entries: &Value, name: &str) -> Value {
+    entries.as_array().unwrap().iter().find(|entry| entry["name"] == name).cloned().unwrap_or_default()
+}
