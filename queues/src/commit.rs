@@ -38,6 +38,21 @@ impl Commit {
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
+
+    /// Writes it with these rows in place of its own, and holds what `latch` gives from the rows on.
+    pub(crate) fn write_to<L>(&self, disk: &dyn Disk, rows: &RowChanges, latch: impl FnOnce() -> L) -> Result<()> {
+        for Append { segment, at, bytes } in &self.appends {
+            disk.append(*segment, *at, bytes)?;
+        }
+        for segment in self.appends.iter().map(|append| append.segment).collect::<BTreeSet<_>>() {
+            disk.sync(segment)?;
+        }
+        let _latch = latch();
+        // A crash here leaves segment tails that no row refers to. The next start cuts them.
+        disk.commit(rows)?;
+        // A crash here leaves whole segments that no row refers to. The next start removes them.
+        self.unused.iter().try_for_each(|segment| disk.cut(*segment, 0))
+    }
 }
 
 /// A value that may be told to the world, because all that it vouches for is synced.
@@ -71,20 +86,12 @@ impl Writer {
 
     /// After an error the commit may or may not be on disk, and no later one may be written.
     pub fn write(&mut self, commit: &Commit) -> Result<Durable<CommitNumber>> {
-        for Append { segment, at, bytes } in &commit.appends {
-            self.disk.append(*segment, *at, bytes)?;
-        }
-        for segment in commit.appends.iter().map(|append| append.segment).collect::<BTreeSet<_>>() {
-            self.disk.sync(segment)?;
-        }
-        let _latch = commit.rearranges.then(|| self.latch.write().unwrap_or_else(PoisonError::into_inner));
-        // A crash here leaves segment tails that no row refers to. The next start cuts them.
-        self.disk.commit(&commit.rows)?;
-        // A crash here leaves whole segments that no row refers to. The next start removes them.
-        for segment in &commit.unused {
-            self.disk.cut(*segment, 0)?;
-        }
-        Ok(Durable(commit.number))
+        self.write_with(commit, &commit.rows)
+    }
+
+    pub(crate) fn write_with(&mut self, commit: &Commit, rows: &RowChanges) -> Result<Durable<CommitNumber>> {
+        let latch = || commit.rearranges.then(|| self.latch.write().unwrap_or_else(PoisonError::into_inner));
+        commit.write_to(&*self.disk, rows, latch).map(|()| Durable(commit.number))
     }
 }
 

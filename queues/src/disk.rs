@@ -22,18 +22,10 @@ impl fmt::Display for SegmentId {
 /// New values by key. `None` deletes the row.
 pub type RowChanges = BTreeMap<Vec<u8>, Option<Bytes>>;
 
-/// A place for rows and segments. One thread writes to it while any number read.
-pub trait Disk: Send + Sync {
-    fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
-
-    /// The first `limit` rows in `keys`, in order. The range lies within one table.
-    fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>>;
-
-    /// Makes all of `changes` or none, and syncs them. A reader may see only some until it returns.
-    fn commit(&self, changes: &RowChanges) -> Result<()>;
-
+/// A place for append-only files. One thread writes to it while any number read.
+pub trait Files: Send + Sync {
     /// Writes at the end of a segment, which is made if `at` is 0. A power cut may lose or tear
-    /// the bytes until [`Disk::sync`].
+    /// the bytes until [`Files::sync`].
     fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()>;
 
     /// Syncs a segment, and its name if it is new.
@@ -44,11 +36,22 @@ pub trait Disk: Send + Sync {
     /// Shortens a segment. At 0 it is removed.
     fn cut(&self, segment: SegmentId, length: u64) -> Result<()>;
 
+    /// Every segment, with its length.
+    fn segments(&self) -> Result<Vec<(SegmentId, u64)>>;
+}
+
+/// A place for rows too.
+pub trait Disk: Files {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
+
+    /// The first `limit` rows in `keys`, in order. The range lies within one table.
+    fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>>;
+
+    /// Makes all of `changes` or none, and syncs them. A reader may see only some until it returns.
+    fn commit(&self, changes: &RowChanges) -> Result<()>;
+
     /// The syncs that writes have taken since it was opened.
     fn syncs(&self) -> u64 {
         0
     }
-
-    /// Every segment, with its length.
-    fn segments(&self) -> Result<Vec<(SegmentId, u64)>>;
 }

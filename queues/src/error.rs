@@ -29,6 +29,10 @@ pub enum StoreError {
         "{file} is damaged: it {how}, so acknowledged data may be missing; it was left as it is; {remedy} (see docs/runbook.md)"
     )]
     Wiped { file: String, how: &'static str, remedy: String },
+    #[error(
+        "{0} is that of a cluster's member, and may be changed only by the cluster; run the command while that is running (see docs/clusters.md)"
+    )]
+    Clustered(PathBuf),
     #[error("the server stopped, or its disk failed, while its data was being read; try again")]
     Closed,
     #[error(

@@ -19,6 +19,8 @@ pub enum Loss {
     RolledBack,
     /// A peer showed it something under its own signature that it does not hold.
     Shown,
+    /// It is a cluster, and was handed by force to a member that was not in sync.
+    Forced,
 }
 
 fn loss_key() -> Key<Loss> {

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::ServerName;
 
 use crate::commit::Append;
+use crate::rows::decode;
 use crate::table::{Key, Table};
-use crate::{Result, Rows, SegmentId, Store, StoreError};
+use crate::{Disk, Result, Rows, SegmentId, Store, StoreError};
 
 /// Less than this stays in rows, which saves the sync of a segment.
 const ROW_BYTES: usize = 64 * 1024;
@@ -142,19 +143,20 @@ impl Rows {
     pub(crate) fn decoded<T, E>(&self, extent: &Extent, decode: impl FnOnce(Bytes) -> Result<T, E>) -> Result<T> {
         decode(self.payload(extent)?).map_err(|_| StoreError::damaged(extent))
     }
+}
 
-    /// Gives the bytes that it cut from each.
-    pub(crate) fn cut_unused_segments(&self) -> Result<Vec<(SegmentId, u64)>> {
-        let mut cut = Vec::new();
-        for (segment, length) in self.disk.segments()? {
-            let used = self.get(segment_key(segment))?.map(|row| row.length);
-            if used.is_none_or(|used| used < length) {
-                self.disk.cut(segment, used.unwrap_or(0))?;
-                cut.push((segment, length - used.unwrap_or(0)));
-            }
+/// Gives the bytes that it cut from each.
+pub(crate) fn cut_unused_segments(disk: &dyn Disk) -> Result<Vec<(SegmentId, u64)>> {
+    let mut cut = Vec::new();
+    for (segment, length) in disk.segments()? {
+        let key = segment_key(segment).into_bytes();
+        let used = disk.get(&key)?.map(|row| decode::<Segment>(&key, &row)).transpose()?.map(|row| row.length);
+        if used.is_none_or(|used| used < length) {
+            disk.cut(segment, used.unwrap_or(0))?;
+            cut.push((segment, length - used.unwrap_or(0)));
         }
-        Ok(cut)
     }
+    Ok(cut)
 }
 
 impl Store {

@@ -11,6 +11,7 @@ use tidepost_wire::{ApplyName, Era, Position, Serial, ServerName, StreamRef, Tim
 
 use crate::archive::Retired;
 use crate::host_fifo::Share;
+use crate::payload::cut_unused_segments;
 use crate::recovery::Recovery;
 use crate::table::{Key, Table};
 use crate::{Commit, CommitNumber, Disk, Durable, Owner, Result, Rows, SegmentId, StoreError};
@@ -96,7 +97,7 @@ impl Store {
         if found != name {
             return Err(StoreError::OtherServer { found: found.clone(), wanted: name.clone() });
         }
-        let cut_tails = rows.cut_unused_segments()?;
+        let cut_tails = cut_unused_segments(&*rows.disk)?;
         Ok(Self {
             rows,
             durable: meta.commit,

@@ -56,6 +56,8 @@ pub(crate) enum Table {
     Shelves = 0x2e,
     Invites = 0x2f,
     Guests = 0x30,
+    SharedFiles = 0x31,
+    Applied = 0x32,
 
     History = 0x41,
     HistoryIndex = 0x42,

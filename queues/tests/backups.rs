@@ -6,7 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tempfile::TempDir;
 use tidepost_queues::{
-    Backup, BackupError, BackupReader, Disk, LocalDisk, Loss, Rows, SegmentId, ServerFiles, Store, StoreError, Writer,
+    Backup, BackupError, BackupReader, Disk, Files, LocalDisk, Loss, Rows, SegmentId, ServerFiles, Store, StoreError,
+    Writer,
 };
 use tidepost_wire::{PublicKey, SecretKey};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tempfile::TempDir;
-use tidepost_queues::{Disk, Extent, Gate, LocalDisk, Owner, Result, SegmentId, Store, StoreError, Writer};
+use tidepost_queues::{Extent, Files, Gate, LocalDisk, Owner, Result, SegmentId, Store, StoreError, Writer};
 
 struct Opened {
     store: Store,

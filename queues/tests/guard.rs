@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tempfile::TempDir;
-use tidepost_queues::{Disk, LocalDisk, Loss, Opening, Result, Rows, SegmentId, StoreError};
+use tidepost_queues::{Disk, Files, LocalDisk, Loss, Opening, Result, Rows, SegmentId, StoreError};
 
 const TABLE: u8 = 0x03;
 const JOURNAL: &str = "rows/0.jnl";

@@ -5,6 +5,8 @@ use std::time::Duration;
 use tidepost_queues::Loss;
 use tidepost_wire::{DeltaId, PublicKey, Rejection, ServerName, StreamRef};
 
+use crate::ClusterEvent;
+
 /// The eight steps of the protocol.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
@@ -130,4 +132,5 @@ pub enum Event {
         segment: String,
         bytes: u64,
     },
+    Cluster(ClusterEvent),
 }

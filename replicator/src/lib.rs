@@ -32,28 +32,37 @@
 
 mod apply;
 mod bundle;
+mod cluster;
 mod event;
 mod feed;
+#[doc(hidden)]
+pub mod member;
+mod membership;
 mod node;
 #[doc(hidden)]
 pub mod protocol;
 mod queued;
 #[doc(hidden)]
 pub mod reading;
+mod role;
 mod settings;
 mod status;
 mod submission;
+mod transport;
 mod upkeep;
 
 pub use apply::{Applies, Apply, State, StatePage};
 pub use bundle::{Exported, Imported};
+pub use cluster::{Cluster, ClusterOptions, Term, Welcome, join_cluster};
 pub use event::{Event, Step};
 pub use feed::lamport::LamportPage;
 pub use feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun};
+pub use membership::{ClusterEvent, ClusterStatus, Forced, MemberLink, MemberSettings, MemberState, MemberStatus};
 pub use node::{BackupStream, BundleExport, BundleImport, Changes, Error, Node, Observer, Options, join};
 pub use protocol::{Mode, QueueCursor};
 pub use queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedDelta, Selection};
 pub use reading::{Enough, Head, StoredDelta};
+pub use role::{LogTail, Pending, Role, RoleLog, RoleLogError};
 pub use settings::{LinkSettings, PeerSettings, RetentionRule, Settings};
 pub use status::{DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Recovering, Refusals, Status};
 pub use submission::{Progress, Receipt, Refusal, Submission};

@@ -1,6 +1,6 @@
 //! Postcard values and raw byte strings, one after another, read without copying the byte strings.
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes, BytesMut};
 use serde::Serialize;
 use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error, SeqAccess, Visitor};
 
@@ -22,6 +22,31 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Malformed> {
         (value, []) => Ok(value),
         _ => Err(TRAILING),
     }
+}
+
+const LENGTH_BYTES: usize = 4;
+
+/// Appends a value after its length.
+pub(crate) fn write_framed(value: &impl Serialize, buffer: &mut Vec<u8>) {
+    let start = buffer.len();
+    buffer.extend_from_slice(&[0; LENGTH_BYTES]);
+    postcard::to_io(value, &mut *buffer).expect("frames encode, and a Vec takes any write");
+    let length = (buffer.len() - start - LENGTH_BYTES) as u32;
+    buffer[start..start + LENGTH_BYTES].copy_from_slice(&length.to_be_bytes());
+}
+
+/// Takes the first such value out of `buffer`, once all of it is there.
+pub(crate) fn read_framed<T: DeserializeOwned>(
+    buffer: &mut BytesMut,
+    most_bytes: usize,
+    too_long: &'static str,
+) -> Result<Option<T>, Malformed> {
+    let Some((length, rest)) = buffer.split_first_chunk::<LENGTH_BYTES>() else { return Ok(None) };
+    let length = u32::from_be_bytes(*length) as usize;
+    ensure(length <= most_bytes, too_long)?;
+    let value = rest.get(..length).map(decode).transpose()?;
+    buffer.advance(if value.is_some() { LENGTH_BYTES + length } else { 0 });
+    Ok(value)
 }
 
 const TRAILING: Malformed = Malformed("bytes after the end");

@@ -3,13 +3,13 @@
 //! Postcard has no field tags, so a released frame never changes: new variants go at the end, and a
 //! new meaning takes a new [`PROTOCOL`].
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
-use crate::codec::{at_most, ensure};
+use crate::codec::{at_most, ensure, read_framed, write_framed};
 use crate::{
     DeltaId, Grants, Hash, HostWord, JoinRequest, Joining, LaneId, Lineage, Malformed, Mark, Pattern, Position,
-    PublicKey, Question, SealedOutcomes, ServerName, StreamName, Tidings, decode, limits,
+    PublicKey, Question, SealedOutcomes, ServerName, StreamName, Tidings, limits,
 };
 
 /// The version of the wire protocol, as TLS negotiates it (ALPN).
@@ -17,8 +17,6 @@ pub const PROTOCOL: &[u8] = b"tidepost/1";
 
 /// The same for a connection that only presents an invite.
 pub const JOIN_PROTOCOL: &[u8] = b"tidepost-join/1";
-
-const LENGTH_BYTES: usize = 4;
 
 /// How far a follower has committed what one host offers it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +74,8 @@ pub struct Hello {
     pub lanes: Vec<LaneOffer>,
     /// The start of a message that the sender was receiving when the last connection ended.
     pub partial: Option<Partial>,
+    /// If the sender is a cluster, the epoch of its coordinator. Otherwise 0.
+    pub epoch: u64,
 }
 
 /// The first bytes of a message.
@@ -207,31 +207,18 @@ impl Frame {
 
     /// Appends the frame, with its length.
     pub fn write_to(&self, buffer: &mut Vec<u8>) {
-        let start = buffer.len();
-        buffer.extend_from_slice(&[0; LENGTH_BYTES]);
-        postcard::to_io(self, &mut *buffer).expect("frames encode, and a Vec takes any write");
-        let length = (buffer.len() - start - LENGTH_BYTES) as u32;
-        buffer[start..start + LENGTH_BYTES].copy_from_slice(&length.to_be_bytes());
+        write_framed(self, buffer);
     }
 
     /// Takes the first frame out of `buffer`, once all of it is there.
     pub fn read_from(buffer: &mut BytesMut) -> Result<Option<Self>, Malformed> {
-        let Some((length, rest)) = buffer.split_first_chunk::<LENGTH_BYTES>() else {
-            return Ok(None);
-        };
-        let length = u32::from_be_bytes(*length) as usize;
-        ensure(length <= limits::FRAME_BYTES, "a frame is longer than the limit of 2 MiB")?;
-        let Some(body) = rest.get(..length) else {
-            return Ok(None);
-        };
-        let frame: Self = decode(body)?;
-        buffer.advance(LENGTH_BYTES + length);
-        if let Self::Hello(hello) = &frame {
+        let frame = read_framed(buffer, limits::FRAME_BYTES, "a frame is longer than the limit of 2 MiB")?;
+        if let Some(Self::Hello(hello)) = &frame {
             ensure(
                 hello.lanes.iter().all(|lane| lane.floor <= lane.length && lane.length < 1 << 62),
                 "a lane's length is impossible",
             )?;
         }
-        Ok(Some(frame))
+        Ok(frame)
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use data_encoding::BASE32_NOPAD;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::hash::{Domain, Fields};
@@ -17,6 +18,8 @@ const CHECK_BYTES: usize = 4;
 pub enum InviteError {
     #[error("this is not a Tidepost invite: give the one word that `tidepost invite` printed at the other server")]
     NotAnInvite,
+    #[error("this is not an invite to a cluster: give the one word that `tidepost cluster invite` printed")]
+    NotForAMember,
     #[error("this invite was cut or mistyped: copy all of it again")]
     Mistyped,
 }
@@ -43,9 +46,7 @@ impl Invite {
 
 impl fmt::Display for Invite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let bytes = encode(self);
-        let checked = [&bytes[..], &Hash::of(&bytes).start::<CHECK_BYTES>()].concat();
-        write!(f, "{WORD_PREFIX}{}", BASE32_NOPAD.encode(&checked).to_ascii_lowercase())
+        write_word(f, WORD_PREFIX, self)
     }
 }
 
@@ -58,19 +59,27 @@ impl fmt::Debug for Invite {
 impl FromStr for Invite {
     type Err = InviteError;
 
-    /// Only letters and digits count, since mail and chat add spaces, line breaks, hyphens and quoting marks.
     fn from_str(text: &str) -> Result<Self, InviteError> {
-        let word: String = text.chars().filter(char::is_ascii_alphanumeric).collect();
-        let digits =
-            word.to_ascii_lowercase().strip_prefix(WORD_PREFIX).ok_or(InviteError::NotAnInvite)?.to_uppercase();
-        let bytes = BASE32_NOPAD.decode(digits.as_bytes()).map_err(|_| InviteError::Mistyped)?;
-        match bytes.split_last_chunk::<CHECK_BYTES>() {
-            Some((body, check)) if *check == Hash::of(body).start() => {
-                let invite = decode::<Self>(body).ok().filter(|invite| !invite.address.chars().any(char::is_control));
-                invite.ok_or(InviteError::NotAnInvite)
-            }
-            _ => Err(InviteError::Mistyped),
-        }
+        let invite = read_word::<Self>(text, WORD_PREFIX)?;
+        invite.filter(|invite| !invite.address.chars().any(char::is_control)).ok_or(InviteError::NotAnInvite)
+    }
+}
+
+pub(crate) fn write_word(f: &mut fmt::Formatter<'_>, prefix: &str, value: &impl Serialize) -> fmt::Result {
+    let bytes = encode(value);
+    let checked = [&bytes[..], &Hash::of(&bytes).start::<CHECK_BYTES>()].concat();
+    write!(f, "{prefix}{}", BASE32_NOPAD.encode(&checked).to_ascii_lowercase())
+}
+
+/// Gives `None` for a word of another kind. Only letters and digits count, since mail and chat add spaces, line breaks,
+/// hyphens and quoting marks.
+pub(crate) fn read_word<T: DeserializeOwned>(text: &str, prefix: &str) -> Result<Option<T>, InviteError> {
+    let word = text.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_ascii_lowercase();
+    let Some(digits) = word.strip_prefix(prefix) else { return Ok(None) };
+    let bytes = BASE32_NOPAD.decode(digits.to_uppercase().as_bytes()).map_err(|_| InviteError::Mistyped)?;
+    match bytes.split_last_chunk::<CHECK_BYTES>() {
+        Some((body, check)) if *check == Hash::of(body).start() => Ok(decode(body).ok()),
+        _ => Err(InviteError::Mistyped),
     }
 }
 

@@ -8,7 +8,7 @@ mod read;
 mod restore;
 mod write;
 
-use std::io;
+use std::{fmt, io};
 
 use bytes::Bytes;
 
@@ -28,6 +28,25 @@ pub struct ServerFiles {
     pub key: Bytes,
     /// `admin.token`
     pub token: Bytes,
+}
+
+impl From<ServerFiles> for [Bytes; FILES] {
+    fn from(ServerFiles { config, key, token }: ServerFiles) -> Self {
+        [config, key, token]
+    }
+}
+
+impl From<[Bytes; FILES]> for ServerFiles {
+    fn from([config, key, token]: [Bytes; FILES]) -> Self {
+        Self { config, key, token }
+    }
+}
+
+/// It shows no secret.
+impl fmt::Debug for ServerFiles {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerFiles").finish_non_exhaustive()
+    }
 }
 
 /// Why a backup cannot be used.

@@ -6,7 +6,8 @@ use bytes::{Buf, Bytes};
 
 use super::frame::{FrameReader, Kind};
 use super::{BackupError, FILES, ServerFiles};
-use crate::{RowChanges, SegmentId};
+use crate::local::PART_BYTES;
+use crate::{Part, RowChanges, SegmentId};
 
 /// The characters of a server's failure that are passed on.
 const MOST_FAILURE_CHARS: usize = 2000;
@@ -18,11 +19,6 @@ pub struct BackupSummary {
     pub bytes: u64,
     pub rows: u64,
     pub segments: u64,
-}
-
-pub(super) enum Part {
-    Rows(RowChanges),
-    Piece { segment: SegmentId, at: u64, bytes: Bytes },
 }
 
 /// A backup whose files have been read, and whose data is still to come.
@@ -44,8 +40,7 @@ impl<R: Read> BackupReader<R> {
                 _ => return Err(frames.altered("is out of place")),
             }
         }
-        let [config, key, token] = files;
-        let files = ServerFiles { config, key, token };
+        let files = files.into();
         // Keys that start with 0 belong to the database itself.
         Ok(Self { frames, files, last_key: vec![0], last_piece: None, summary: BackupSummary::default() })
     }
@@ -82,7 +77,7 @@ impl<R: Read> BackupReader<R> {
         let (mut rows, length) = (RowChanges::new(), body.len());
         while !body.is_empty() {
             // Only the last row may take a frame past its usual size. Small rows are far larger in memory.
-            let is_in_time = length - body.len() < super::write::FRAME_BYTES;
+            let is_in_time = length - body.len() < PART_BYTES;
             let lengths = (usize::from(body.try_get_u16().ok()?), body.try_get_u32().ok()? as usize);
             let mut take = |length| (length <= body.len()).then(|| body.split_to(length));
             let (key, value) = (take(lengths.0)?.to_vec(), take(lengths.1)?);

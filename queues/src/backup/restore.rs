@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use tidepost_wire::{PublicKey, ServerName};
 
-use super::read::Part;
 use super::{BackupError, BackupReader, BackupSummary};
-use crate::{Disk, LocalDisk, Loss, Result, Store, StoreError};
+use crate::{Disk, Files, LocalDisk, Loss, Part, Result, Store, StoreError};
 
 impl<R: Read> BackupReader<R> {
     /// Makes `data`, which must not exist, for the server with this name and key. All of it is synced, with

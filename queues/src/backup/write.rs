@@ -1,18 +1,13 @@
 //! Making a backup of an open directory, a frame at a time.
 
 use std::collections::VecDeque;
-use std::mem;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::ServerFiles;
 use super::frame::{FrameWriter, Kind, MOST_BODY_BYTES};
-use crate::local::Snapshot;
-use crate::{LocalDisk, Result, SegmentId, StoreError};
-
-/// The usual size of a frame.
-pub(super) const FRAME_BYTES: usize = 1 << 20;
+use crate::{LocalDisk, Part, Parts, Result, StoreError};
 
 /// The bytes of a backup, in pieces. Each step reads the disk, and so does dropping it.
 ///
@@ -21,10 +16,7 @@ pub struct Backup {
     frames: FrameWriter,
     first: VecDeque<Bytes>,
     /// `None` after the last frame.
-    snapshot: Option<Snapshot>,
-    segments: VecDeque<(SegmentId, u64)>,
-    /// How much of the first of these has been given.
-    at: u64,
+    parts: Option<Parts>,
 }
 
 impl Backup {
@@ -35,32 +27,23 @@ impl Backup {
         for file in [&files.config, &files.key, &files.token] {
             first.push_back(frames.frame(Kind::File, &[within_bounds("a file", file)?]));
         }
-        let mut snapshot = Snapshot::take(disk)?;
-        let segments = mem::take(&mut snapshot.segments).into_iter().filter(|(_, length)| *length > 0).collect();
-        Ok(Self { frames, first, snapshot: Some(snapshot), segments, at: 0 })
+        Ok(Self { frames, first, parts: Some(Parts::of(disk)?) })
     }
 
-    /// The next frame before the end.
-    fn frame(&mut self, snapshot: &mut Snapshot) -> Result<Option<Bytes>> {
-        let mut rows = Vec::new();
-        while rows.len() < FRAME_BYTES
-            && let Some((key, value)) = snapshot.next_row()?
-        {
-            let lengths = [&(key.len() as u16).to_be_bytes()[..], &(value.len() as u32).to_be_bytes()];
-            lengths.into_iter().chain([&key[..], &value]).for_each(|part| rows.extend_from_slice(part));
+    fn frame(&mut self, part: Part) -> Result<Bytes> {
+        match part {
+            Part::Rows(rows) => {
+                let mut body = Vec::new();
+                for (key, value) in rows.iter().filter_map(|(key, value)| Some((key, value.as_ref()?))) {
+                    let lengths = [&(key.len() as u16).to_be_bytes()[..], &(value.len() as u32).to_be_bytes()];
+                    lengths.into_iter().chain([&key[..], value]).for_each(|part| body.extend_from_slice(part));
+                }
+                Ok(self.frames.frame(Kind::Rows, &[within_bounds("a row", &body)?]))
+            }
+            Part::Piece { segment, at, bytes } => {
+                Ok(self.frames.frame(Kind::Piece, &[&segment.0.to_be_bytes(), &at.to_be_bytes(), &bytes]))
+            }
         }
-        if !rows.is_empty() {
-            return Ok(Some(self.frames.frame(Kind::Rows, &[within_bounds("a row", &rows)?])));
-        }
-        let Some(&(segment, length)) = self.segments.front() else { return Ok(None) };
-        let bytes = snapshot.read(segment, self.at, (length - self.at).min(FRAME_BYTES as u64) as usize)?;
-        let frame = self.frames.frame(Kind::Piece, &[&segment.0.to_be_bytes(), &self.at.to_be_bytes(), &bytes]);
-        self.at += bytes.len() as u64;
-        if self.at == length {
-            self.segments.pop_front();
-            self.at = 0;
-        }
-        Ok(Some(frame))
     }
 }
 
@@ -76,10 +59,10 @@ impl Iterator for Backup {
         if let Some(first) = self.first.pop_front() {
             return Some(first);
         }
-        let mut snapshot = self.snapshot.take()?;
-        Some(match self.frame(&mut snapshot) {
+        let mut parts = self.parts.take()?;
+        Some(match parts.next_part().and_then(|part| part.map(|part| self.frame(part)).transpose()) {
             Ok(Some(frame)) => {
-                self.snapshot = Some(snapshot);
+                self.parts = Some(parts);
                 frame
             }
             Ok(None) => self.frames.frame(Kind::End, &[]),

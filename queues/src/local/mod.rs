@@ -6,7 +6,9 @@ mod front;
 mod guard;
 mod high_water;
 mod journal;
+mod journal_files;
 mod manifests;
+mod parts;
 mod segments;
 mod snapshot;
 mod tidying;
@@ -21,10 +23,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use bytes::Bytes;
 
 use self::evidence::Evidence;
+pub use self::journal_files::JournalFiles;
+pub(crate) use self::parts::PART_BYTES;
+pub use self::parts::Parts;
 use self::segments::Segments;
-pub(crate) use self::snapshot::Snapshot;
 use self::transactions::Transactions;
-use crate::{Disk, Loss, Result, RowChanges, SegmentId, StoreError};
+use crate::{Disk, Files, Loss, Result, RowChanges, SegmentId, StoreError};
 
 /// The version of everything in a data directory.
 pub(crate) const FORMAT: u32 = 1;
@@ -49,6 +53,7 @@ pub struct LocalDisk {
     segments: Segments,
     syncs: AtomicU64,
     ends_backups: AtomicBool,
+    interruptions: AtomicU64,
 }
 
 impl LocalDisk {
@@ -63,8 +68,15 @@ impl LocalDisk {
             create(path, opening.was_made.then_some(Loss::Missing))?;
         }
         check_format(path)?;
-        let (rows, segments) = (Transactions::open(path, opening)?, Segments::new(path));
-        Ok(Self { path: path.to_owned(), rows, segments, syncs: 0.into(), ends_backups: false.into() })
+        let (rows, segments) = (Transactions::open(path, opening)?, Segments::new(path.join(segments::DIRECTORY)));
+        Ok(Self {
+            path: path.to_owned(),
+            rows,
+            segments,
+            syncs: 0.into(),
+            ends_backups: false.into(),
+            interruptions: 0.into(),
+        })
     }
 
     /// The directories that hold what was set aside after a rollback, oldest first.
@@ -75,6 +87,11 @@ impl LocalDisk {
     /// Makes every backup fail at its next step, so that none keeps the directory open.
     pub fn end_backups(&self) {
         self.ends_backups.store(true, Ordering::Relaxed);
+    }
+
+    /// The same for the backups that are under way, and for no later one.
+    pub fn interrupt_backups(&self) {
+        self.interruptions.fetch_add(1, Ordering::SeqCst);
     }
 
     /// Whether [`Loss::RolledBack`] is on record, and the protocol has not taken it up.
@@ -183,6 +200,12 @@ impl Disk for LocalDisk {
         self.rows.commit(changes)
     }
 
+    fn syncs(&self) -> u64 {
+        self.syncs.load(Ordering::Relaxed)
+    }
+}
+
+impl Files for LocalDisk {
     fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()> {
         self.segments.append(segment, at, bytes)
     }
@@ -190,10 +213,6 @@ impl Disk for LocalDisk {
     fn sync(&self, segment: SegmentId) -> Result<()> {
         self.syncs.fetch_add(self.segments.sync(segment)?, Ordering::Relaxed);
         Ok(())
-    }
-
-    fn syncs(&self) -> u64 {
-        self.syncs.load(Ordering::Relaxed)
     }
 
     fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
@@ -37,8 +37,8 @@ pub(super) struct Segments {
 }
 
 impl Segments {
-    pub(super) fn new(data: &Path) -> Self {
-        Self { directory: data.join(DIRECTORY), unsynced: Mutex::default(), holds: Mutex::default() }
+    pub(super) fn new(directory: PathBuf) -> Self {
+        Self { directory, unsynced: Mutex::default(), holds: Mutex::default() }
     }
 
     pub(super) fn path(&self, segment: SegmentId) -> PathBuf {
@@ -55,6 +55,10 @@ impl Segments {
 
     pub(super) fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()> {
         let failed = |error| self.failed("write", segment, error);
+        if at == 0 {
+            // A store that is rebuilt makes segments again under names that it has given up.
+            self.holds().unused.retain(|unused| *unused != segment);
+        }
         let mut unsynced = self.unsynced();
         let open = match unsynced.remove(&segment) {
             Some(open) => open,

@@ -11,11 +11,13 @@ use super::LocalDisk;
 use super::database::FrozenRows;
 use crate::{Result, SegmentId, StoreError};
 
-pub(crate) struct Snapshot {
+pub(super) struct Snapshot {
     older: Peekable<FrozenRows>,
     newer: Peekable<btree_map::IntoIter<Vec<u8>, Option<Bytes>>>,
     /// With their lengths, in order. They may hold more than the rows refer to, which a start cuts off.
-    pub(crate) segments: Vec<(SegmentId, u64)>,
+    pub(super) segments: Vec<(SegmentId, u64)>,
+    /// How often backups had been interrupted when it was taken.
+    interruptions: u64,
     /// Last, so that the database is open for as long as its tables are read.
     hold: Hold,
 }
@@ -30,18 +32,18 @@ impl Drop for Hold {
 }
 
 impl Snapshot {
-    pub(crate) fn take(disk: Arc<LocalDisk>) -> Result<Self> {
+    pub(super) fn take(disk: Arc<LocalDisk>) -> Result<Self> {
         disk.segments.hold();
-        let hold = Hold(disk);
+        let (interruptions, hold) = (disk.interruptions.load(Ordering::SeqCst), Hold(disk));
         let (older, newer) = hold.0.rows.freeze()?;
         // Segments only grow now, so the writer need not wait for this.
         let mut segments = hold.0.segments.list()?;
         segments.sort();
-        Ok(Self { older: older.peekable(), newer: newer.into_iter().peekable(), segments, hold })
+        Ok(Self { older: older.peekable(), newer: newer.into_iter().peekable(), segments, interruptions, hold })
     }
 
     /// In the order of their keys.
-    pub(crate) fn next_row(&mut self) -> Result<Option<(Vec<u8>, Bytes)>> {
+    pub(super) fn next_row(&mut self) -> Result<Option<(Vec<u8>, Bytes)>> {
         self.check_wanted()?;
         loop {
             let next_older = self.older.peek().map(|row| row.as_ref().map_err(StoreError::clone)).transpose()?;
@@ -56,12 +58,14 @@ impl Snapshot {
         }
     }
 
-    pub(crate) fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
-        self.check_wanted()?;
-        self.hold.0.segments.read(segment, start, length)
+    pub(super) fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
+        let bytes = self.hold.0.segments.read(segment, start, length);
+        self.check_wanted().and(bytes)
     }
 
     fn check_wanted(&self) -> Result<()> {
-        if self.hold.0.ends_backups.load(Ordering::Relaxed) { Err(StoreError::Closed) } else { Ok(()) }
+        let disk = &self.hold.0;
+        let is_interrupted = disk.interruptions.load(Ordering::SeqCst) != self.interruptions;
+        if is_interrupted || disk.ends_backups.load(Ordering::Relaxed) { Err(StoreError::Closed) } else { Ok(()) }
     }
 }

@@ -12,8 +12,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::mailbox::{Mailbox, Message};
-use super::tls::Stream;
 use crate::protocol::{ConnectionId, Input};
+use crate::transport::Stream;
 
 /// Bytes asked of a socket at a time.
 const READ_BYTES: usize = 256 * 1024;

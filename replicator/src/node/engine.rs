@@ -16,7 +16,7 @@ use super::mailbox::{Message, ReplyTo};
 use super::supervisor::Supervisor;
 use super::writer::WriterThread;
 use crate::protocol::{Action, ConnectionId, Core, Input, LEAST_RESERVE, Now, Reply, Ticket};
-use crate::{Event, Health};
+use crate::{Event, Health, Term};
 
 /// Messages taken in before the protocol gets a turn.
 const BURST: usize = 1024;
@@ -54,6 +54,8 @@ pub(super) enum Ending {
     Stopped,
     SpaceReturned,
     Stuck,
+    /// Its term as a cluster's coordinator is over.
+    Deposed,
 }
 
 pub(super) struct Engine {
@@ -124,6 +126,7 @@ impl Engine {
         let has_more = self.take_messages().and_then(|has_more| self.turn().map(|()| has_more));
         self.send_replies();
         self.ending = match has_more {
+            _ if self.supervisor.term.as_ref().is_some_and(Term::is_over) => Some(Ok(Ending::Deposed)),
             Err(error) => Some(Err(error)),
             _ if self.opened.core.has_stopped() => Some(Ok(Ending::Stopped)),
             _ if self.opened.awaits_space && self.has_space => Some(Ok(Ending::SpaceReturned)),
@@ -155,8 +158,9 @@ impl Engine {
         self.supervisor.clock.now()
     }
 
+    /// In a cluster a commit may wait for a member for any time, and the cluster watches the disk.
     fn commit_has_taken(&self, time: Duration) -> bool {
-        self.writer.busy_since.is_some_and(|since| since.elapsed() >= time)
+        self.supervisor.term.is_none() && self.writer.busy_since.is_some_and(|since| since.elapsed() >= time)
     }
 
     fn turn(&mut self) -> Result<()> {

@@ -7,12 +7,11 @@ use tidepost_queues::StoreError;
 use tidepost_wire::{Frame, Grants, Invite, JOIN_PROTOCOL, Joining, PublicKey, SecretKey, ServerName};
 use tokio::net::TcpStream;
 
-use super::network::within;
 use super::stranger::Introduction;
-use super::tls::Tls;
 use super::{Error, Node};
 use crate::Settings;
 use crate::protocol::{Input, Reply};
+use crate::transport::{Tls, within};
 
 /// For the connection, and then for the answer.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -68,7 +67,7 @@ impl Node {
 /// Presents an invite as the holder of `key`, and gives the answer and the inviter's present key. Making the inviter
 /// a peer in return is the caller's part. The invite's secret goes only to its key, or to one that this has rotated to.
 pub async fn join(key: &SecretKey, invite: &Invite) -> io::Result<(Joining, PublicKey)> {
-    let tls = Tls::new(key).map_err(io::Error::other)?;
+    let tls = Tls::for_peers(key).map_err(io::Error::other)?;
     let connect = async { tls.connect(TcpStream::connect(&invite.address).await?, JOIN_PROTOCOL).await };
     let (mut stream, theirs) = within(PATIENCE, connect).await?;
     let talk = async {

@@ -7,16 +7,13 @@ mod changes;
 mod connection;
 mod engine;
 mod joining;
-mod lobby;
 mod mailbox;
 mod network;
 mod operations;
 mod queries;
-mod socket;
 mod state;
 mod stranger;
 mod supervisor;
-mod tls;
 mod upkeep;
 mod writer;
 
@@ -26,7 +23,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tidepost_queues::StoreError;
+use tidepost_queues::{ServerFiles, StoreError};
 use tidepost_wire::{BundleError, DeltaId, SecretKey, StreamRef};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
@@ -40,9 +37,11 @@ pub use self::joining::join;
 use self::mailbox::{Mailbox, Message};
 use self::network::Network;
 use self::supervisor::Supervisor;
-use self::tls::Tls;
+pub(crate) use self::writer::{spawn, start_tidying};
+use crate::cluster::Standing;
 use crate::protocol::{Input, Reply, Ticket, read_receipt};
-use crate::{Applies, Event, Mode, Receipt, Refusal, RepairError, Settings, Status, Submission};
+use crate::transport::Tls;
+use crate::{Applies, Event, Mode, Receipt, Refusal, RepairError, Settings, Status, Submission, Term};
 
 /// Hears every [`Event`], one at a time. The protocol waits for it, so it must be quick.
 pub type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
@@ -59,6 +58,9 @@ pub enum Error {
     /// The request may or may not have been carried out.
     #[error("the disk failed during the request, so its outcome is unknown: {0}")]
     Interrupted(String),
+    /// The request may or may not have been carried out.
+    #[error("this member has ceased to be its cluster's coordinator; try again at the new one")]
+    Deposed,
     /// The request was not carried out. The node keeps trying to open its data again.
     #[error("the server cannot use its disk just now, so nothing was done: {cause}")]
     Unavailable { cause: String, disk_full: bool },
@@ -99,6 +101,8 @@ pub struct Options {
     /// Where peers dial in. Without one, the node only dials out.
     pub listener: Option<TcpListener>,
     pub observer: Observer,
+    /// For the coordinator of a [`Cluster`](crate::Cluster) that has `data` open. The node ends when the term does.
+    pub term: Option<Term>,
 }
 
 impl Options {
@@ -113,6 +117,7 @@ impl Options {
             mode: Mode::Serve,
             listener: None,
             observer: Arc::new(|_| {}),
+            term: None,
         }
     }
 }
@@ -125,6 +130,7 @@ struct Inner {
     mailbox: Mailbox,
     tickets: AtomicU64,
     watchers: Watchers,
+    standing: Option<Standing>,
     first_status: Option<Status>,
     reopening: watch::Receiver<Option<Status>>,
     ended: watch::Receiver<Option<Result<(), Error>>>,
@@ -142,7 +148,7 @@ impl Node {
     /// A node that serves outlives a full or failing disk: it acknowledges nothing meanwhile, and
     /// goes on by itself. [`Node::status`] tells how it is.
     pub async fn open(mut options: Options) -> Result<Self, Error> {
-        let tls = Tls::new(&options.key).map_err(|error| StoreError::io("load the key into TLS", error))?;
+        let tls = Tls::for_peers(&options.key).map_err(|error| StoreError::io("load the key into TLS", error))?;
         let ((mailbox, inbox), (end, ended)) = (Mailbox::new(), watch::channel(None));
         let network = Network::new(
             Handle::current(),
@@ -151,7 +157,11 @@ impl Node {
             options.settings.clone(),
             options.key.lineage().clone(),
         );
-        let listener = options.listener.take();
+        let (listener, standing) = (options.listener.take(), options.term.as_ref().map(Term::standing));
+        if let Some(term) = &options.term {
+            let mailbox = mailbox.clone();
+            tokio::spawn(term.on_ending(move || mailbox.post(Message::Input(Input::Stop))));
+        }
         let mut supervisor = Supervisor::new(options, network.clone(), (mailbox.clone(), inbox));
         let (opened, supervisor) = blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;
 
@@ -161,9 +171,9 @@ impl Node {
         writer::spawn("protocol", move || {
             let result = supervisor.run(opened);
             listening.inspect(|task| task.abort());
-            end.send_replace(Some(result.map_err(Error::from)));
+            end.send_replace(Some(result));
         })?;
-        Ok(Self(Arc::new(Inner { mailbox, tickets: 0.into(), watchers, first_status, reopening, ended })))
+        Ok(Self(Arc::new(Inner { mailbox, tickets: 0.into(), watchers, standing, first_status, reopening, ended })))
     }
 
     /// Submits a delta. Once it has a receipt, it is on disk and will get exactly one outcome.
@@ -205,6 +215,18 @@ impl Node {
             Err(Error::Unavailable { .. } | Error::Interrupted(_)) => Ok(()),
             result => result,
         }
+    }
+
+    /// In a cluster, gives the other members these files. They have them once this has returned.
+    pub async fn share(&self, files: ServerFiles) -> Result<(), Error> {
+        self.check_writable().await?;
+        self.tell(Input::Share(files)).await
+    }
+
+    /// False if this is a cluster's coordinator that may have been replaced. Its writes would then fail, but what it
+    /// reads might be out of date.
+    pub fn is_serving(&self) -> bool {
+        self.0.standing.as_ref().is_none_or(Standing::is_serving)
     }
 
     /// Answers whoever waits, ends the links and records a clean exit. The data directory is
@@ -265,7 +287,7 @@ impl Drop for Unanswered<'_> {
 }
 
 /// Runs disk work away from the async threads.
-async fn blocking<T: Send + 'static>(
+pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
 ) -> Result<T, Error> {
     Ok(tokio::task::spawn_blocking(work).await.map_err(|error| StoreError::io("read the data directory", error))??)

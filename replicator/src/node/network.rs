@@ -13,11 +13,10 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use super::connection::carry;
-use super::lobby::{Lobby, PLACES};
 use super::mailbox::{Mailbox, Message};
 use super::stranger::Introduction;
-use super::tls::{Stream, Tls, is_joining};
 use crate::protocol::{ConnectionId, Input};
+use crate::transport::{Lobby, PLACES, Stream, Tls, is_joining, within};
 use crate::{Event, PeerSettings, Settings};
 
 /// The addresses of one name that are tried.
@@ -66,7 +65,7 @@ impl Network {
     /// For the connections that begin from now on.
     pub(super) fn rekey(&self, key: &SecretKey) {
         let mut state = self.state();
-        if let Ok(tls) = Tls::new(key) {
+        if let Ok(tls) = Tls::for_peers(key) {
             (state.tls, state.lineage) = (tls, key.lineage().clone());
         }
     }
@@ -198,8 +197,4 @@ impl Network {
         let connected = Input::Connected { connection, key: Box::new(key), dialled };
         carry(stream, connection, connected, self.window_bytes(&key), &self.mailbox).await;
     }
-}
-
-pub(super) async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    timeout(limit, work).await.unwrap_or_else(|_| Err(io::Error::other(format!("no answer within {limit:?}"))))
 }

@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use tidepost_wire::Frame;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::tls::Stream;
+use crate::transport::Stream;
 
 /// Room for the longest lineage.
 const FRAME_BYTES: usize = 64 << 10;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use tidepost_queues::{LocalDisk, Opening, Result, StoreError, Writer};
+use tidepost_queues::{JournalFiles, LocalDisk, Opening, Result, StoreError, Writer};
 use tidepost_wire::SecretKey;
 use tokio::sync::watch;
 
@@ -19,7 +19,7 @@ use super::network::Network;
 use super::writer::{WriterThread, start_tidying};
 use super::{Error, Observer};
 use crate::protocol::{Core, Input, LEAST_RESERVE};
-use crate::{Applies, Event, Health, LinkState, Mode, Refusals, Settings, Status};
+use crate::{Applies, Event, Health, LinkState, Mode, Refusals, Settings, Status, Term};
 
 /// The waits before the data is opened again. They double, until it has worked for the last of these.
 const FIRST_WAIT: Duration = Duration::from_millis(100);
@@ -50,6 +50,8 @@ pub(super) struct Supervisor {
     refusals: Vec<Refusals>,
     /// The status while the data is being opened again, which can take long on a sick disk.
     pub(super) reopening: watch::Sender<Option<Status>>,
+    /// In a cluster, that opens the data, and opens it again after a failure.
+    pub(super) term: Option<Term>,
 }
 
 impl Supervisor {
@@ -58,7 +60,7 @@ impl Supervisor {
         network: Network,
         (mailbox, inbox): (Mailbox, Receiver<Message>),
     ) -> Self {
-        let super::Options { data, data_was_made, key, settings, applies, mode, observer, .. } = options;
+        let super::Options { data, data_was_made, key, settings, applies, mode, observer, term, .. } = options;
         let (first_status, last_status, failure, clock) = (None, None, None, Clock::start());
         Self {
             network,
@@ -80,6 +82,7 @@ impl Supervisor {
             is_stopping: false,
             refusals: Vec::new(),
             reopening: watch::Sender::default(),
+            term,
         }
     }
 
@@ -102,25 +105,32 @@ impl Supervisor {
     fn open(&mut self) -> Result<Opened> {
         let (mut seed, awaits_space) = ([0; 32], self.mode == Mode::Serve && self.is_full());
         getrandom::fill(&mut seed).map_err(|error| StoreError::io("get random bytes", error))?;
-        let (serves, has_peers) = (self.mode == Mode::Serve, !self.settings.peers.is_empty());
-        let disk =
-            Arc::new(LocalDisk::open_as(&self.data, Opening { was_made: self.data_was_made, serves, has_peers })?);
+        let disk = self.term.as_ref().map_or_else(|| self.open_disk(), |term| Ok(term.disk()))?;
         self.data_was_made = true;
         let mode = if awaits_space { Mode::Inspect } else { self.mode };
         let (key, settings, applies) = (self.key.clone(), self.settings.clone(), self.applies.clone());
         let mut core = Core::open(disk.clone(), key, settings, applies, mode, seed, self.clock.now())?;
+        core.set_epoch(self.term.as_ref().map_or(0, Term::epoch));
         core.handle(self.clock.now(), Input::DiskFree(self.free_bytes()))?;
         if self.first_status.is_none() {
             self.first_status = Some(core.status()?);
         }
-        if mode == Mode::Serve {
+        if mode == Mode::Serve && self.term.is_none() {
             start_tidying(Arc::downgrade(&disk))?;
         }
         Ok(Opened { core, disk, awaits_space })
     }
 
+    fn open_disk(&self) -> Result<Arc<LocalDisk>> {
+        if self.mode != Mode::Inspect && JournalFiles::exist(&self.data) {
+            return Err(StoreError::Clustered(self.data.clone()));
+        }
+        let (serves, has_peers) = (self.mode == Mode::Serve, !self.settings.peers.is_empty());
+        LocalDisk::open_as(&self.data, Opening { was_made: self.data_was_made, serves, has_peers }).map(Arc::new)
+    }
+
     /// Runs until it is stopped, or meets what opening again cannot mend.
-    pub(super) fn run(mut self, mut opened: Result<Opened>) -> Result<()> {
+    pub(super) fn run(mut self, mut opened: Result<Opened>) -> Result<(), Error> {
         let mut wait = FIRST_WAIT;
         loop {
             let began = Instant::now();
@@ -131,11 +141,16 @@ impl Supervisor {
             };
             match ending {
                 Ok(Ending::Stuck) => {
-                    return Err(StoreError::io("write", format!("the disk gave no answer in {STUCK_COMMIT:?}")));
+                    return Err(StoreError::io("write", format!("the disk gave no answer in {STUCK_COMMIT:?}")).into());
                 }
                 Ok(Ending::Stopped) => return Ok(()),
+                Ok(Ending::Deposed) => return Err(Error::Deposed),
                 Ok(Ending::SpaceReturned) if self.is_stopping => return Ok(()),
                 Ok(Ending::SpaceReturned) => self.report(&Event::DiskFull(false)),
+                Err(error @ StoreError::Io { .. }) if let Some(term) = &self.term => {
+                    term.fail(error.clone());
+                    return Err(error.into());
+                }
                 // It is locked while one of our own readers is still at work on it.
                 Err(error @ (StoreError::Io { .. } | StoreError::Locked(_))) if self.mode == Mode::Serve => {
                     if !matches!(error, StoreError::Locked(_)) && self.failure.replace(error.to_string()).is_none() {
@@ -144,10 +159,10 @@ impl Supervisor {
                     wait = if began.elapsed() > PROVEN_AFTER { FIRST_WAIT } else { LONGEST_WAIT.min(wait * 2) };
                     self.stand_in(wait);
                     if self.is_stopping {
-                        return Err(error);
+                        return Err(error.into());
                     }
                 }
-                Err(error) => return Err(error),
+                Err(error) => return Err(error.into()),
             }
             self.reopening.send_replace(Some(self.last_known_status()));
             opened = self.open();
@@ -161,7 +176,7 @@ impl Supervisor {
         self.watchers.wake_all();
         let (seat, post) = (Arc::<Seat>::default(), (self.openings, self.mailbox.clone()));
         let writer = match WriterThread::start(
-            Writer::beside(opened.core.rows()),
+            (Writer::beside(opened.core.rows()), self.term.as_ref().map(Term::replication)),
             self.data.clone(),
             post,
             Arc::downgrade(&seat),
@@ -171,15 +186,21 @@ impl Supervisor {
         };
         let (engine, ending) = seat.run(Engine::new(opened, writer, self));
         let Engine { opened, writer, replies, mut supervisor, .. } = { engine };
-        opened.disk.end_backups();
-        if let Err(error) = &ending {
-            replies.into_values().for_each(|waiting| drop(waiting.send(Err(Error::Interrupted(error.to_string())))));
+        if supervisor.term.is_none() {
+            opened.disk.end_backups();
+        }
+        let interruption = match &ending {
+            Err(error) => Some(Error::Interrupted(error.to_string())),
+            Ok(ending) => matches!(ending, Ending::Deposed).then_some(Error::Deposed),
+        };
+        if let Some(error) = interruption {
+            replies.into_values().for_each(|waiting| drop(waiting.send(Err(error.clone()))));
         }
         supervisor.last_status = opened.core.status().ok().or(supervisor.last_status.take());
         if !matches!(ending, Ok(Ending::Stuck)) {
             writer.finish();
         }
-        if matches!(ending, Ok(Ending::Stopped)) && supervisor.mode != Mode::Inspect {
+        if matches!(ending, Ok(Ending::Stopped)) && supervisor.mode != Mode::Inspect && supervisor.term.is_none() {
             // If this fails, the next start only has more to read.
             let _ = opened.disk.close();
         }

@@ -11,6 +11,7 @@ use tidepost_queues::{Commit, CommitNumber, Durable, LocalDisk, Result, StoreErr
 use super::bells::{Bells, Call};
 use super::engine::Seat;
 use super::mailbox::{Mailbox, Message};
+use crate::cluster::Replication;
 
 /// The free space is measured this often, and whenever this much has been written.
 const MEASURE_EVERY: Duration = Duration::from_millis(200);
@@ -27,7 +28,7 @@ pub(super) struct WriterThread {
 impl WriterThread {
     /// What it has to tell goes to the mailbox under the number of this opening of the data.
     pub(super) fn start(
-        mut writer: Writer,
+        (mut writer, replication): (Writer, Option<Replication>),
         data: PathBuf,
         (opening, mailbox): (u64, Mailbox),
         seat: Weak<Seat>,
@@ -41,7 +42,7 @@ impl WriterThread {
                 let written = match mailbox.bells.wait_as_writer(MEASURE_EVERY) {
                     Call::Write(commit) => {
                         unmeasured_bytes += commit.bytes();
-                        let written = timed_write(&mut writer, &commit);
+                        let written = timed_write(&mut writer, replication.as_ref(), &commit);
                         mailbox.bells.written();
                         Some(written)
                     }
@@ -90,15 +91,22 @@ impl Drop for Farewell {
     }
 }
 
-fn timed_write(writer: &mut Writer, commit: &Commit) -> (Result<Durable<CommitNumber>>, Duration) {
+fn timed_write(
+    writer: &mut Writer,
+    replication: Option<&Replication>,
+    commit: &Commit,
+) -> (Result<Durable<CommitNumber>>, Duration) {
     let began = Instant::now();
     // A panic in the database would otherwise leave the engine waiting for ever.
-    let result = catch_unwind(AssertUnwindSafe(|| writer.write(commit)));
+    let result = catch_unwind(AssertUnwindSafe(|| match replication {
+        Some(replication) => replication.write(writer, commit),
+        None => writer.write(commit),
+    }));
     (result.unwrap_or_else(|_| Err(StoreError::io("write", "the database failed"))), began.elapsed())
 }
 
 /// Tidies the disk for as long as it is open.
-pub(super) fn start_tidying(disk: Weak<LocalDisk>) -> Result<()> {
+pub(crate) fn start_tidying(disk: Weak<LocalDisk>) -> Result<()> {
     let tidy = move || {
         while let Some(disk) = disk.upgrade() {
             // A failure that matters fails the next commit too. Otherwise only some space stays in use.
@@ -110,6 +118,6 @@ pub(super) fn start_tidying(disk: Weak<LocalDisk>) -> Result<()> {
     spawn("tidier", tidy).map(drop)
 }
 
-pub(super) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     thread::Builder::new().name(name.into()).spawn(work).map_err(|error| StoreError::io("start a thread", error))
 }

@@ -61,6 +61,8 @@ pub(super) enum Errand {
 pub(crate) struct Context {
     pub(super) settings: Settings,
     pub(super) key: SecretKey,
+    /// Of the cluster's coordinator that this is, or 0.
+    pub(super) epoch: u64,
     pub(super) keys: KnownKeys,
     /// Our own, and those of other servers that have had more than one key.
     pub(super) lineage: Lineage,
@@ -104,6 +106,7 @@ impl Context {
         let (committed, gate, actions) = (store.position(), Gate::default(), VecDeque::new());
         Self {
             is_ordering: store.recovering().is_none(),
+            epoch: 0,
             unmet: BTreeMap::new(),
             fifo_at_start: store.host_fifo().end,
             errands: Vec::new(),

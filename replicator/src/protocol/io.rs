@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{CommitNumber, Durable, Fault, Flaw};
+use tidepost_queues::{CommitNumber, Durable, Fault, Flaw, ServerFiles};
 use tidepost_wire::{
     BundleError, DeltaId, Frame, Grants, Hash, Label, Lineage, Place, Position, PublicKey, SealedPart, SecretKey,
     ServerName, StreamRef, StreamState, Timestamp,
@@ -43,6 +43,8 @@ pub enum Input {
     Configure(Box<Settings>),
     /// Signs with this key from now on. It is in the key file already.
     Rekey(Box<SecretKey>),
+    /// Keeps the server's files where the other members of its cluster find them.
+    Share(ServerFiles),
     /// Lets this server join, once, by the request with this id.
     Invite {
         ticket: Ticket,

@@ -173,6 +173,11 @@ impl Core {
         Ok(core)
     }
 
+    /// For a cluster's coordinator, whose hellos carry it.
+    pub fn set_epoch(&mut self, epoch: u64) {
+        self.cx.epoch = epoch;
+    }
+
     pub fn handle(&mut self, now: Now, input: Input) -> Result<()> {
         self.cx.now = now;
         let (cx, shared) = (&mut self.cx, &mut self.shared);
@@ -206,7 +211,8 @@ impl Core {
                 flaws.iter().try_for_each(|flaw| cx.store.give_up(flaw))?
             }
             Input::FinishRecovery if self.mode != Mode::Inspect => self.finish_recovery(),
-            Input::GiveUp(_) | Input::FinishRecovery | Input::Dismiss(_) => {}
+            Input::Share(files) if self.mode != Mode::Inspect => cx.store.share(files),
+            Input::Share(_) | Input::GiveUp(_) | Input::FinishRecovery | Input::Dismiss(_) => {}
             Input::Renew(stream) => self.renew(stream)?,
             Input::Hold(name, held) => {
                 if let Some(peer) = self.peers.get_mut(&name).filter(|_| self.mode != Mode::Inspect) {

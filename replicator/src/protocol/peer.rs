@@ -86,6 +86,8 @@ pub(super) struct Peer {
     ended_at: Duration,
     last_error: Option<String>,
     heard_at: Option<Duration>,
+    /// That of the last hello that was taken.
+    epoch: u64,
     /// What an earlier connection announced.
     announced: Option<Position>,
 }
@@ -103,6 +105,7 @@ impl Peer {
             ended_at: Duration::ZERO,
             last_error: None,
             heard_at: None,
+            epoch: 0,
             announced: None,
         })
     }
@@ -209,6 +212,7 @@ impl Peer {
             reach: self.queues.replica.following().reach,
             partial: partial.map(|bytes| Partial { length: bytes.len() as u64, hash: Hash::of(bytes) }),
             lanes: offers.iter().map(|offer| offer.lane).collect(),
+            epoch: cx.epoch,
         };
         cx.after_sync(Effect::Say(id, Frame::Hello(Box::new(hello))));
         let stage = Stage::Greeting(offers);
@@ -260,7 +264,17 @@ impl Peer {
                 cx.report(Event::Refused { peer: Some(peer), reason: "wrong_name", detail: detail.clone() });
                 self.end(cx, shared, End::Refused(detail));
             }
+            // Only for a while, since a cluster that is made anew counts its epochs from the start.
+            (Frame::Hello(hello), Stage::Greeting(_))
+                if (1..self.epoch).contains(&hello.epoch)
+                    && self.heard_at.is_some_and(|at| cx.elapsed() < at + self.queues.settings.link.dead_after) =>
+            {
+                let detail =
+                    format!("it is the coordinator of epoch {}, and epoch {} has begun", hello.epoch, self.epoch);
+                return Err(Trouble::Link { reason: "old_epoch", detail });
+            }
             (Frame::Hello(hello), Stage::Greeting(offers)) => {
+                self.epoch = hello.epoch;
                 self.queues.our_former_keys = hello.former_keys.clone();
                 let exchange = Exchange::new(cx, &mut self.queues, connection.id, std::mem::take(offers), *hello)?;
                 connection.stage = Stage::Exchanging(Box::new(exchange));
@@ -323,6 +337,9 @@ impl Peer {
                 self.dialler.hurry(cx.elapsed());
             }
             _ => self.dialler.wait(cx, worked),
+        }
+        if self.epoch > 0 && matches!(end, End::Lost(_)) {
+            self.dialler.expect_failover(cx.elapsed(), self.heard_at);
         }
         (self.trying, self.refused) = (false, matches!(end, End::Refused(_)));
         let (End::Lost(cause) | End::Fault(cause) | End::Refused(cause)) = end;

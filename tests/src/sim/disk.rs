@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::Bytes;
-use tidepost_queues::{Disk, Result, RowChanges, SegmentId, StoreError};
+use tidepost_queues::{Disk, Files, Result, RowChanges, SegmentId, StoreError};
 
 /// The first bytes of the keys that a [`Sabotage`] meddles with.
 const META: u8 = 0x01;
@@ -181,7 +181,9 @@ impl Disk for SimDisk {
         }
         state.sync_rows(changes)
     }
+}
 
+impl Files for SimDisk {
     fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()> {
         let mut state = self.state();
         state.spend_fuse()?;

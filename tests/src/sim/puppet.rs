@@ -42,6 +42,7 @@ impl Sim {
             reach: Reach::default(),
             lanes: Vec::new(),
             partial: None,
+            epoch: 0,
         };
         puppet.say(self, Frame::Hello(hello.into()));
         self.run_for(Duration::from_millis(200));

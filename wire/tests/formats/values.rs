@@ -325,6 +325,7 @@ fn hello() -> impl Strategy<Value = Hello> {
                 follow,
                 follows_from_now,
                 cursor,
+                epoch: max_delta / 2,
                 has_carried_history: cursor.is_none(),
                 reach,
                 lanes,

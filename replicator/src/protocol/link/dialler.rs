@@ -10,6 +10,9 @@ use crate::protocol::Action;
 use crate::protocol::context::Context;
 
 const FIRST_WAIT: Duration = Duration::from_millis(100);
+/// A cluster that has gone silent is dialled this often, for this long.
+const FAILOVER_WAIT: Duration = Duration::from_millis(250);
+const FAILOVER_TIME: Duration = Duration::from_secs(60);
 
 pub(crate) struct Dialler {
     retry: Retry,
@@ -54,6 +57,13 @@ impl Dialler {
         }
         if self.retry.due().is_none() {
             self.retry.wait(cx.now.elapsed, &mut cx.rng);
+        }
+    }
+
+    /// The peer is a cluster, so another of its members is likely to answer soon.
+    pub(crate) fn expect_failover(&mut self, now: Duration, heard_at: Option<Duration>) {
+        if heard_at.is_some_and(|at| now < at + FAILOVER_TIME) && self.retry.due() > Some(now + FAILOVER_WAIT) {
+            self.retry.hurry(now + FAILOVER_WAIT);
         }
     }
 

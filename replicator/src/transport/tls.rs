@@ -23,17 +23,22 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use super::socket::Socket;
 
-pub(super) type Stream = TlsStream<Socket>;
+pub(crate) type Stream = TlsStream<Socket>;
 
 #[derive(Clone)]
-pub(super) struct Tls {
+pub(crate) struct Tls {
     provider: Arc<CryptoProvider>,
     identity: Arc<CertifiedKey>,
     acceptor: TlsAcceptor,
 }
 
 impl Tls {
-    pub(super) fn new(key: &SecretKey) -> Result<Self, Error> {
+    pub(crate) fn for_peers(key: &SecretKey) -> Result<Self, Error> {
+        Self::new(key, &[PROTOCOL, JOIN_PROTOCOL])
+    }
+
+    /// It accepts these protocols.
+    pub(crate) fn new(key: &SecretKey, protocols: &[&[u8]]) -> Result<Self, Error> {
         let provider = Arc::new(aws_lc_rs::default_provider());
         let signer = provider.key_provider.load_private_key(PrivateKeyDer::Pkcs8(key.to_der().into()))?;
         let identity = Arc::new(CertifiedKey::new(vec![key.public().to_spki().into()], signer));
@@ -41,18 +46,18 @@ impl Tls {
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(Arc::new(RawKey { provider: provider.clone() }))
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(identity.clone())));
-        config.alpn_protocols = vec![PROTOCOL.to_vec(), JOIN_PROTOCOL.to_vec()];
+        config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         // A resumed session proves no key, and would let a removed one back in.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(Self { provider, identity, acceptor: Arc::new(config).into() })
     }
 
-    pub(super) async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, PublicKey)> {
+    pub(crate) async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, PublicKey)> {
         identified(self.acceptor.accept(Socket::new(socket)?).await?.into())
     }
 
-    pub(super) async fn connect(&self, socket: TcpStream, protocol: &[u8]) -> io::Result<(Stream, PublicKey)> {
+    pub(crate) async fn connect(&self, socket: TcpStream, protocol: &[u8]) -> io::Result<(Stream, PublicKey)> {
         let mut config = ClientConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&TLS13])
             .map_err(io::Error::other)?
@@ -82,7 +87,7 @@ fn identified(stream: Stream) -> io::Result<(Stream, PublicKey)> {
 }
 
 /// Whether the connection is only for presenting an invite.
-pub(super) fn is_joining(stream: &Stream) -> bool {
+pub(crate) fn is_joining(stream: &Stream) -> bool {
     stream.get_ref().1.alpn_protocol() == Some(JOIN_PROTOCOL)
 }
 

@@ -13,14 +13,14 @@ use tokio::net::TcpStream;
 /// TLS asks for 4 KiB at a time, which would be a system call each.
 const BUFFER_BYTES: usize = 64 * 1024;
 
-pub(super) struct Socket {
+pub(crate) struct Socket {
     tcp: BufReader<TcpStream>,
     /// Set by every read that gets bytes.
-    pub(super) has_read: Arc<AtomicBool>,
+    pub(crate) has_read: Arc<AtomicBool>,
 }
 
 impl Socket {
-    pub(super) fn new(tcp: TcpStream) -> io::Result<Self> {
+    pub(crate) fn new(tcp: TcpStream) -> io::Result<Self> {
         tcp.set_nodelay(true)?;
         Ok(Self { tcp: BufReader::with_capacity(BUFFER_BYTES, tcp), has_read: Arc::default() })
     }

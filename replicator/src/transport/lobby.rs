@@ -6,10 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use tokio::sync::oneshot;
 
-pub(super) const PLACES: usize = 256;
+pub(crate) const PLACES: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Lobby {
+pub(crate) struct Lobby {
     /// Oldest first. Each connection holds the other end until it leaves.
     guests: VecDeque<(SocketAddr, oneshot::Sender<()>)>,
 }
@@ -17,7 +17,7 @@ pub(super) struct Lobby {
 impl Lobby {
     /// Gives the newcomer's place, which ends when it is put out, and whoever was put out for it:
     /// the oldest from the address that has most.
-    pub(super) fn enter(&mut self, from: SocketAddr) -> (oneshot::Receiver<()>, Option<SocketAddr>) {
+    pub(crate) fn enter(&mut self, from: SocketAddr) -> (oneshot::Receiver<()>, Option<SocketAddr>) {
         self.guests.retain(|(_, place)| !place.is_closed());
         let mut put_out = None;
         if self.guests.len() >= PLACES {

@@ -1,0 +1,147 @@
+//! A store that follows a cluster's journal: which entry it stands at, and how it is rebuilt from another's.
+//!
+//! The stamp of the last entry is a row, written with that entry. A store without the row is not whole.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{Entries, Stamp, decode, encode};
+
+use crate::table::{Key, Table};
+use crate::{
+    Commit, CommitNumber, Disk, Durable, Result, RowChanges, SegmentId, ServerFiles, Store, StoreError, Writer,
+};
+
+/// The rows that one transaction of an erasure deletes.
+const ERASED_ROWS: usize = 4096;
+
+fn applied_key() -> Vec<u8> {
+    Key::<Stamp>::new(Table::Applied).into_bytes()
+}
+
+fn files_key() -> Key<[Bytes; 3]> {
+    Key::new(Table::SharedFiles)
+}
+
+fn stamp_row(stamp: Stamp) -> RowChanges {
+    [(applied_key(), Some(encode(&stamp)))].into()
+}
+
+/// Some of a snapshot. All rows come before the first piece.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Part {
+    Rows(RowChanges),
+    Piece { segment: SegmentId, at: u64, bytes: Bytes },
+}
+
+impl Part {
+    /// Takes out the stamp at which the snapshot stands, if that is in this part. It must be stored last.
+    pub fn take_stamp(&mut self) -> Option<Stamp> {
+        let Self::Rows(rows) = self else { return None };
+        decode(&rows.remove(&applied_key())??).ok()
+    }
+}
+
+impl Commit {
+    /// The body of the journal entry that stands for it.
+    pub fn to_entry(&self) -> Bytes {
+        let mut body = Vec::with_capacity(self.bytes as usize + 16 * self.rows.len() + 1024);
+        postcard::to_io(self, &mut body).expect("a commit encodes, and a Vec takes any write");
+        body.into()
+    }
+
+    /// One that no [`Store`] made.
+    pub fn of_rows(rows: RowChanges) -> Self {
+        Self { rows, ..Self::default() }
+    }
+}
+
+impl Writer {
+    /// Writes a commit that every in-sync member has in its journal, as the entry with this stamp.
+    pub fn write_entry(&mut self, commit: &Commit, stamp: Stamp) -> Result<Durable<CommitNumber>> {
+        let mut rows = commit.rows.clone();
+        rows.append(&mut stamp_row(stamp));
+        self.write_with(commit, &rows)
+    }
+}
+
+impl Store {
+    /// Keeps the server's files among the rows, so that they reach the other members in order with all else.
+    pub fn share(&mut self, files: ServerFiles) {
+        self.put(files_key(), &files.into());
+    }
+}
+
+/// A member's store, while no server has it open.
+pub struct Replica<'a>(pub &'a dyn Disk);
+
+impl Replica<'_> {
+    /// The last entry in it, if it is whole.
+    pub fn applied(&self) -> Result<Option<Stamp>> {
+        let key = applied_key();
+        self.0.get(&key)?.map(|value| crate::rows::decode(&key, &value)).transpose()
+    }
+
+    /// The last that were [shared](Store::share).
+    pub fn files(&self) -> Result<Option<ServerFiles>> {
+        let key = files_key().into_bytes();
+        Ok(self.0.get(&key)?.map(|value| crate::rows::decode::<[Bytes; 3]>(&key, &value)).transpose()?.map(Into::into))
+    }
+
+    /// Makes a server's store the start of a journal.
+    pub fn found(&self, stamp: Stamp, files: ServerFiles) -> Result<()> {
+        let mut rows = stamp_row(stamp);
+        rows.insert(files_key().into_bytes(), Some(encode(&<[Bytes; 3]>::from(files))));
+        self.0.commit(&rows)
+    }
+
+    /// Declares it whole, and standing at this entry.
+    pub fn stand_at(&self, stamp: Stamp) -> Result<()> {
+        self.cut_tails()?;
+        self.0.commit(&stamp_row(stamp))
+    }
+
+    /// Clears away what a crash left of an entry. To be done before the next is applied.
+    pub fn cut_tails(&self) -> Result<()> {
+        crate::payload::cut_unused_segments(self.0).map(drop)
+    }
+
+    /// Writes the entries as one transaction.
+    pub fn apply(&self, entries: &Entries) -> Result<()> {
+        let mut all = Commit::of_rows(BTreeMap::new());
+        for body in &entries.bodies {
+            let Commit { appends, rows, unused, .. } = decode(body).map_err(|_| StoreError::damaged("the journal"))?;
+            all.appends.extend(appends);
+            all.rows.extend(rows);
+            all.unused.extend(unused);
+        }
+        all.rows.append(&mut stamp_row(entries.last()));
+        all.write_to(self.0, &all.rows, || ())
+    }
+
+    /// Makes it not whole, and then empties it.
+    pub fn erase(&self) -> Result<()> {
+        self.0.commit(&[(applied_key(), None)].into())?;
+        for table in 1..u8::MAX {
+            let mut from = vec![table];
+            while let rows = self.0.scan(&from[..]..&[table + 1][..], ERASED_ROWS)?
+                && let Some((last, _)) = rows.last()
+            {
+                from.clone_from(last);
+                self.0.commit(&rows.into_iter().map(|(key, _)| (key, None)).collect())?;
+            }
+        }
+        self.cut_tails()
+    }
+
+    /// Stores and syncs the next part of a snapshot.
+    pub fn install(&self, part: &Part) -> Result<()> {
+        match part {
+            Part::Rows(rows) => self.0.commit(rows),
+            Part::Piece { segment, at, bytes } => {
+                self.0.append(*segment, *at, bytes).and_then(|()| self.0.sync(*segment))
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The work that a member has done on its disk. Both drivers do it with this code, each where it sees fit.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tidepost_queues::{Disk, Files, Journal, JournalState, Replica, Result, StoreError};
+use tidepost_wire::{DiskId, Entries, Stamp, Tenure, decode};
+
+use crate::protocol::ConnectionId;
+
+/// About how much of the journal is read at a time.
+pub(super) const READ_BYTES: u64 = 4 << 20;
+
+#[derive(Debug)]
+pub enum JournalJob {
+    Promise(Tenure),
+    Append(Vec<Entries>),
+    /// For the member on this connection.
+    Read {
+        connection: ConnectionId,
+        after: u64,
+    },
+    Trim {
+        spare: u64,
+        applied: u64,
+        cap_bytes: u64,
+    },
+}
+
+#[derive(Debug)]
+pub enum StoreJob {
+    /// Applies some of these entries.
+    Apply {
+        after: u64,
+        through: u64,
+    },
+    /// Empties the journal and the store. If the member has diverged, the driver first keeps a copy of the store.
+    Erase {
+        disk: DiskId,
+        has_diverged: bool,
+    },
+    Install(Bytes),
+    /// The snapshot is whole.
+    Finish {
+        disk: DiskId,
+        stamp: Stamp,
+    },
+}
+
+/// What a job gave.
+#[derive(Debug)]
+pub enum Done {
+    Journal(JournalState),
+    Read(ConnectionId, Entries),
+    Applied {
+        stamp: Stamp,
+        bytes: u64,
+    },
+    Installed,
+    /// After an erasure, and after a snapshot.
+    Reset(Opened),
+    Part(ConnectionId, SnapshotPart),
+}
+
+#[derive(Debug)]
+pub enum SnapshotPart {
+    Next(Bytes),
+    /// There is no more, and the snapshot stands at this entry.
+    End(Stamp),
+    Unreadable(String),
+}
+
+/// How a member's disk stands.
+#[derive(Debug, Clone)]
+pub struct Opened {
+    pub journal: JournalState,
+    /// The last entry in the store, if that is whole. The journal holds it, or starts after it.
+    pub applied: Option<Stamp>,
+}
+
+/// A member's store and journal.
+pub struct Holding {
+    store: Arc<dyn Disk>,
+    journal: Journal,
+}
+
+impl Holding {
+    /// Clears away what a crash left. Unless the journal goes on from where the store stands, the disk gets a new id,
+    /// and so is in no in-sync set. With `is_discredited` it gets one in any case. `random` must differ at each call.
+    pub fn open(
+        store: Arc<dyn Disk>,
+        files: Arc<dyn Files>,
+        random: u64,
+        is_discredited: bool,
+    ) -> Result<(Self, Opened)> {
+        let (replica, disk) = (Replica(&*store), DiskId(random));
+        let mut applied = replica.applied()?;
+        if applied.is_some() && files.segments()?.is_empty() {
+            // It may have run as a server of its own since, so its stamp says nothing of what it holds.
+            replica.stand_at(*applied.insert(first_stamp(random)))?;
+        }
+        let journal = Journal::open(files, disk)?;
+        if is_discredited || !applied.is_some_and(|applied| journal.state().outline.holds(applied)) {
+            journal.reset(disk, applied.unwrap_or_default())?;
+        }
+        replica.cut_tails()?;
+        let opened = Opened { journal: journal.state(), applied };
+        Ok((Self { store, journal }, opened))
+    }
+
+    pub fn journal_job(&self, job: JournalJob) -> Result<Done> {
+        let journal = &self.journal;
+        match job {
+            JournalJob::Promise(tenure) => journal.promise(tenure)?,
+            JournalJob::Append(batches) => journal.append(&batches)?,
+            JournalJob::Read { connection, after } => {
+                return Ok(Done::Read(connection, journal.read(after, u64::MAX, READ_BYTES)?));
+            }
+            JournalJob::Trim { spare, applied, cap_bytes } => journal.trim(spare, applied, cap_bytes)?,
+        }
+        Ok(Done::Journal(journal.state()))
+    }
+
+    pub fn store_job(&self, job: StoreJob) -> Result<Done> {
+        let (journal, replica) = (&self.journal, Replica(&*self.store));
+        match job {
+            StoreJob::Apply { after, through } => {
+                let entries = journal.read(after, through, READ_BYTES)?;
+                replica.apply(&entries)?;
+                Ok(Done::Applied { stamp: entries.last(), bytes: entries.bytes() })
+            }
+            StoreJob::Erase { disk, .. } => {
+                // The id goes first, so that no crash leaves an in-sync disk that lacks anything.
+                journal.reset(disk, Stamp::default())?;
+                replica.erase()?;
+                Ok(Done::Reset(Opened { journal: journal.state(), applied: None }))
+            }
+            StoreJob::Install(part) => {
+                let part = decode(&part).map_err(|error| StoreError::io("read the coordinator's snapshot", error))?;
+                replica.install(&part).map(|()| Done::Installed)
+            }
+            StoreJob::Finish { disk, stamp } => {
+                journal.reset(disk, stamp)?;
+                replica.stand_at(stamp)?;
+                Ok(Done::Reset(Opened { journal: journal.state(), applied: Some(stamp) }))
+            }
+        }
+    }
+}
+
+/// Where a store stands that shares no entry with any other.
+pub fn first_stamp(random: u64) -> Stamp {
+    Stamp { tenure: Tenure { epoch: 0, run: random }, number: 0 }
+}

@@ -1,0 +1,146 @@
+//! What the members of a cluster say to each other. Frames are laid out as those of a link are.
+//!
+//! The coordinator dials. It says [`MemberFrame::Lead`], hears [`MemberFrame::Follow`], and then sends what the
+//! member lacks: entries if their journals overlap, and otherwise a snapshot first.
+
+use std::fmt;
+use std::str::FromStr;
+
+use bytes::{Bytes, BytesMut};
+use serde::{Deserialize, Serialize};
+
+use crate::codec::{read_framed, write_framed};
+use crate::invite::{read_word, write_word};
+use crate::{DiskId, InviteError, Malformed, MemberName, Outline, PublicKey, RosterEntry, Stamp, Tenure};
+
+/// The version of the protocol between members, as TLS negotiates it (ALPN).
+pub const MEMBER_PROTOCOL: &[u8] = b"tidepost-member/1";
+
+const WORD_PREFIX: &str = "tpm1";
+
+/// Transactions that follow one another, all numbered in one tenure.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entries {
+    /// The entry before the first. Whatever else follows it in the receiver's journal is void.
+    pub after: Stamp,
+    pub tenure: Tenure,
+    pub bodies: Vec<Bytes>,
+}
+
+impl Entries {
+    pub fn last(&self) -> Stamp {
+        Stamp { tenure: self.tenure, number: self.after.number.saturating_add(self.bodies.len() as u64) }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bodies.iter().map(|body| body.len() as u64).sum()
+    }
+}
+
+/// What a member's disk holds. All of it is synced.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holdings {
+    pub disk: DiskId,
+    pub outline: Outline,
+    /// The last entry that it knows to have been acknowledged. It has none while it has no whole store.
+    pub cleared: Option<Stamp>,
+}
+
+/// One thing said between members.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MemberFrame {
+    Lead {
+        from: MemberName,
+        tenure: Tenure,
+        to: MemberName,
+        seat: u64,
+    },
+    /// The member has synced its promise to take nothing from an older epoch. It is said again after a snapshot.
+    Follow(Holdings),
+    /// The member has given its promise to this newer tenure.
+    Outranked(Tenure),
+    Refused(String),
+    Entries(Entries),
+    Beat {
+        /// The coordinator's monotonic clock, to be echoed.
+        clock_us: u64,
+        /// The member may apply its journal through here.
+        cleared: u64,
+        /// No member needs an entry through here.
+        spare: u64,
+    },
+    Ack {
+        /// The last entry that came on this connection and is synced, or 0.
+        synced: u64,
+        /// The parts of the present snapshot that it has stored.
+        parts: u64,
+        clock_us: Option<u64>,
+    },
+    /// A snapshot follows. If the member has diverged, its store may hold something that no other does.
+    Rebuild {
+        has_diverged: bool,
+    },
+    Part(Bytes),
+    /// The snapshot is whole, and stands at this entry.
+    Rebuilt(Stamp),
+    /// The only frame that is taken from a key other than the cluster's.
+    Join {
+        member: MemberName,
+        secret: [u8; 16],
+        entry: RosterEntry,
+    },
+    /// The cluster's secret key as PEM, and the server's configuration, key and admin token.
+    Welcome {
+        key: String,
+        files: [Bytes; 3],
+    },
+}
+
+impl MemberFrame {
+    /// The limit between members, which has to take the largest transaction.
+    pub const BYTES: usize = 1 << 30;
+    /// The limit for what a stranger says.
+    pub const JOIN_BYTES: usize = 4096;
+
+    /// Appends the frame, with its length.
+    pub fn write_to(&self, buffer: &mut Vec<u8>) {
+        write_framed(self, buffer);
+    }
+
+    /// Takes the first frame out of `buffer`, once all of it is there.
+    pub fn read_from(buffer: &mut BytesMut, most_bytes: usize) -> Result<Option<Self>, Malformed> {
+        read_framed(buffer, most_bytes, "a frame is longer than the limit")
+    }
+}
+
+/// One word that lets a machine become a member, once. Whoever has it gets the server's keys.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemberInvite {
+    /// Where the coordinator listens for members.
+    pub address: String,
+    /// The cluster's.
+    pub key: PublicKey,
+    pub member: MemberName,
+    pub secret: [u8; 16],
+}
+
+impl fmt::Display for MemberInvite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_word(f, WORD_PREFIX, self)
+    }
+}
+
+impl fmt::Debug for MemberInvite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "an invite for the member {}", self.member)
+    }
+}
+
+impl FromStr for MemberInvite {
+    type Err = InviteError;
+
+    fn from_str(text: &str) -> Result<Self, InviteError> {
+        let invite = read_word::<Self>(text, WORD_PREFIX)?;
+        invite.filter(|invite| !invite.address.chars().any(char::is_control)).ok_or(InviteError::NotForAMember)
+    }
+}

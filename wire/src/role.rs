@@ -1,0 +1,128 @@
+//! The records of a role log. They are kept as JSON, so that an operator can read them where they lie.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::name::checked_text;
+use crate::{NameError, ServerName};
+
+fn plain(kind: &'static str, text: &str) -> Result<Arc<str>, NameError> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    match is_plain && (1..=253).contains(&text.len()) && !text.starts_with(['-', '.']) {
+        true => Ok(text.into()),
+        false => Err(NameError::new(
+            kind,
+            text,
+            "use 1 to 253 ASCII letters, digits, '-', '_' and '.', and start with neither '-' nor '.'",
+        )),
+    }
+}
+
+/// The name of something that one member holds at a time. A cluster's role has its server's name.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct RoleName(Arc<str>);
+checked_text!(RoleName);
+
+impl FromStr for RoleName {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        plain("role name", text).map(Self)
+    }
+}
+
+impl From<&ServerName> for RoleName {
+    fn from(server: &ServerName) -> Self {
+        Self(server.as_str().into())
+    }
+}
+
+/// The name of one of those who may hold a role.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct MemberName(Arc<str>);
+checked_text!(MemberName);
+
+impl FromStr for MemberName {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        plain("member name", text).map(Self)
+    }
+}
+
+/// One time that a member holds a role.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Tenure {
+    /// The position of the claim, which is the fencing token.
+    pub epoch: u64,
+    /// The claimant's random number. It tells two processes of one name apart, and two logs that gave one epoch.
+    pub run: u64,
+}
+
+/// The random number of one unbroken journal. A member that loses anything takes a new one.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct DiskId(pub u64);
+
+/// What the roster says of a member. An application's worker leaves all of it empty.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RosterEntry {
+    /// The random number of the directory that joined under this name.
+    pub seat: u64,
+    /// `HOST:PORT`, where the other members dial it.
+    pub address: String,
+    /// The URL of its API.
+    pub api: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lease {
+    pub holder: MemberName,
+    pub tenure: Tenure,
+    /// How long it lasts, on the clock of whoever reads it.
+    pub millis: u64,
+}
+
+/// What only a cluster's role has.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Charter {
+    /// The public half of the key that the members share, as `tidepost id` would print it.
+    pub key: String,
+    /// The disks that hold all that was acknowledged.
+    pub in_sync: BTreeMap<MemberName, DiskId>,
+    /// The member that has the first claim to a lease that was given up.
+    pub successor: Option<MemberName>,
+    /// The position of the last recovery by force that may have lost something, or 0.
+    pub forced_at: u64,
+    /// Whether the server has yet to be told of that loss.
+    pub has_untold_loss: bool,
+}
+
+/// The new value of one key of a role. `None` is a tombstone.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RoleChange {
+    Member { name: MemberName, entry: Option<RosterEntry> },
+    Lease(Option<Lease>),
+    Charter(Charter),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RoleRecord {
+    pub role: RoleName,
+    /// That of the page which first had it.
+    pub position: u64,
+    pub change: RoleChange,
+}
+
+/// One append to a role log. It repeats every record that still counts, so a reader needs only the newest page.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RolePage {
+    /// Pages count from 1. An empty log stands at 0.
+    pub position: u64,
+    pub records: Vec<RoleRecord>,
+}
