@@ -17,6 +17,8 @@ mod output;
 mod pattern;
 mod progress;
 mod random;
+#[doc(hidden)]
+pub mod role_log;
 mod server;
 mod text;
 mod tls;

@@ -41,6 +41,7 @@ pub(crate) use self::answers::Answers;
 pub(crate) use self::auth::{guarded, trusted};
 pub(crate) use self::body::BODIES_BYTES;
 pub(crate) use self::browser::PROTECTIONS;
+pub(crate) use self::offset::Offset;
 pub(crate) use self::pipelines::Pipelines;
 use self::problem::Problem;
 pub(crate) use self::queue::MOST_IDS;
@@ -55,6 +56,8 @@ pub(crate) const RECEIPT_HEADER: &str = "tidepost-receipt";
 pub(crate) const MAX_DELTA_HEADER: &str = "tidepost-max-delta";
 /// The stream's content type, on the refusal of a `HEAD` to a token that may append and not read.
 pub(crate) const CONTENT_TYPE_HEADER: &str = "tidepost-content-type";
+/// On a request that only the stream's host may answer.
+pub(crate) const AT_HOST_HEADER: &str = "tidepost-at-host";
 /// The `Apply` that a stream is created with.
 const APPLY_HEADER: &str = "tidepost-apply";
 /// Records in one request that makes a delta of each.

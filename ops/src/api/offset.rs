@@ -6,13 +6,13 @@ use tidepost_wire::{Incarnation, Tail};
 
 /// The place after a version of one incarnation of a stream.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Offset {
-    pub(super) incarnation: Incarnation,
-    pub(super) version: u64,
+pub(crate) struct Offset {
+    pub(crate) incarnation: Incarnation,
+    pub(crate) version: u64,
 }
 
 impl Offset {
-    pub(super) fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let (incarnation, version) = text.split_once('_').filter(|(a, b)| (a.len(), b.len()) == (16, 20))?;
         Some(Self {
             incarnation: Incarnation(u64::from_str_radix(incarnation, 16).ok()?),

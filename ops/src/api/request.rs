@@ -12,7 +12,7 @@ use tidepost_replicator::Head;
 use tidepost_wire::{ContentType, DeltaId, Life, NameError, StreamRef};
 
 use super::access::Access;
-use super::{CONTENT_TYPE_HEADER, MAX_DELTA_HEADER, Problem};
+use super::{AT_HOST_HEADER, CONTENT_TYPE_HEADER, MAX_DELTA_HEADER, Problem};
 use crate::config::parse_duration;
 use crate::server::Server;
 
@@ -32,13 +32,24 @@ impl FromRequestParts<Arc<Server>> for Stream {
         }
         let access = Access::from_request_parts(parts, server).await?;
         match access.check(parts, &stream) {
-            Ok(()) => Ok(Self(stream)),
+            Ok(()) => check_host(server, &parts.headers, &stream).map(|()| Self(stream)),
             Err(refusal) if parts.method == Method::HEAD && access.may_append(&stream) => {
                 Err(with_terms_of_appending(refusal, &server.node.head(stream, false).await?))
             }
             Err(refusal) => Err(refusal),
         }
     }
+}
+
+/// Refuses a request that insists on the stream's host, anywhere else.
+fn check_host(server: &Server, headers: &HeaderMap, stream: &StreamRef) -> Result<(), Problem> {
+    let insists = text(headers, AT_HOST_HEADER).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    if !insists || stream.host == server.config().node.name {
+        return Ok(());
+    }
+    let here = &server.config().node.name;
+    let detail = format!("{stream} is not hosted here; ask its host, or name a stream that ends in @{here}");
+    Err(Problem::new(StatusCode::MISDIRECTED_REQUEST, detail).counted("malformed"))
 }
 
 /// Adds what a writer must know to form its requests, and would otherwise learn by having them rejected.

@@ -1,6 +1,7 @@
 //! Real servers on loopback, driven as a user drives them: by commands and over HTTP.
 
 mod command;
+mod etcd;
 mod files;
 mod mesh;
 mod usage;
@@ -19,6 +20,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub use self::command::{Ran, Running};
+pub use self::etcd::Etcd;
 pub use self::usage::Usage;
 use crate::proxy::Proxy;
 

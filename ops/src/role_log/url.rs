@@ -1,0 +1,139 @@
+//! The address of a role log.
+
+use std::fmt;
+use std::str::FromStr;
+
+use percent_encoding::percent_decode_str;
+use reqwest::Url;
+use tidepost_wire::{StreamName, StreamRef};
+
+use crate::client::escaped;
+
+const FORMS: &str = "write http(s)://HOST:PORT/v1/stream/NAME for a witness, or etcd://HOST:PORT[,HOST:PORT]/KEY";
+const STREAM_ROUTE: &str = "/v1/stream/";
+const MOST_ENDPOINTS: usize = 16;
+const KEY_BYTES: usize = 1024;
+
+/// `http(s)://…/v1/stream/NAME` or `etcd://HOST:PORT[,HOST:PORT]…/KEY`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RolesUrl(pub(super) Place);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Place {
+    /// `server` is all that comes before the route, a proxy's prefix too.
+    Witness {
+        server: String,
+        stream: String,
+    },
+    Etcd {
+        endpoints: Vec<String>,
+        key: String,
+    },
+}
+
+impl FromStr for RolesUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once("://") {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("etcd") => etcd(rest),
+            _ => witness(text),
+        }
+        .map(Self)
+    }
+}
+
+fn witness(text: &str) -> Result<Place, String> {
+    let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    let url = url.ok_or_else(|| format!("that is not the URL of a role log; {FORMS}"))?;
+    if !url.username().is_empty() || url.password().is_some() {
+        return Err("a witness takes no user or password; leave them out, and set TIDEPOST_ROLES_TOKEN".into());
+    }
+    if url.query().is_some() || url.fragment().is_some() {
+        return Err("a witness's URL ends with its stream; leave out the '?' or '#' and what follows".into());
+    }
+    let (prefix, stream) =
+        url.path().split_once(STREAM_ROUTE).ok_or_else(|| format!("that URL names no stream; {FORMS}"))?;
+    if prefix.ends_with('/') {
+        return Err(format!("that URL has a '/' too many before {STREAM_ROUTE}; {FORMS}"));
+    }
+    let stream = percent_decode_str(stream).decode_utf8();
+    let stream = stream.map_err(|_| "the stream's name is not text; write it as percent-encoded UTF-8")?;
+    let checked = match stream.contains('@') {
+        true => stream.parse::<StreamRef>().map(|stream| stream.to_string()),
+        false => stream.parse::<StreamName>().map(|_| stream.to_string()),
+    };
+    let server = url.origin().ascii_serialization() + prefix;
+    Ok(Place::Witness { server, stream: checked.map_err(|error| error.to_string())? })
+}
+
+fn etcd(text: &str) -> Result<Place, String> {
+    let (endpoints, key) = text.split_once('/').unwrap_or((text, ""));
+    if !(1..=KEY_BYTES).contains(&key.len()) || key.contains(char::is_control) {
+        return Err(format!("etcd needs a key of 1 to {KEY_BYTES} bytes, with no control character; {FORMS}"));
+    }
+    let endpoints = endpoints.split(',').map(endpoint).collect::<Result<Vec<_>, _>>()?;
+    if endpoints.len() > MOST_ENDPOINTS {
+        return Err(format!("that is more than {MOST_ENDPOINTS} members of etcd; name fewer"));
+    }
+    Ok(Place::Etcd { endpoints, key: key.into() })
+}
+
+fn endpoint(text: &str) -> Result<String, String> {
+    if text.contains('@') {
+        return Err("users of etcd are not supported; leave out the user and the password".into());
+    }
+    let port = text.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok()).filter(|port| *port > 0);
+    let url = Url::parse(&format!("http://{text}")).ok().filter(|url| url.port_or_known_default() == port);
+    match url.as_ref().and_then(Url::host_str).zip(port) {
+        Some((host, port)) => Ok(format!("{host}:{port}")),
+        None => Err(format!("{text:?} is not the HOST:PORT of a member of etcd; {FORMS}")),
+    }
+}
+
+impl fmt::Display for RolesUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Place::Witness { server, stream } => write!(f, "{server}{STREAM_ROUTE}{}", escaped(stream)),
+            Place::Etcd { endpoints, key } => write!(f, "etcd://{}/{key}", endpoints.join(",")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_reads_back_as_it_is_shown() {
+        for text in [
+            "http://127.0.0.1:7401/v1/stream/roles/north",
+            "https://witness.example/behind/v1/stream/r%C3%B4les@witness",
+            "etcd://a.example:2379,[::1]:80,127.0.0.1:2381/tidepost/north",
+            "etcd://a.example:2379//north",
+        ] {
+            assert_eq!(text.parse::<RolesUrl>().unwrap().to_string(), text);
+        }
+    }
+
+    #[test]
+    fn a_bad_address_is_told_what_to_change() {
+        for (text, words) in [
+            ("", "not the URL of a role log"),
+            ("witness:7401/v1/stream/a", "not the URL of a role log"),
+            ("http://witness:7401", "names no stream"),
+            ("http://witness:7401/v1/stream/", "stream name"),
+            ("http://witness:7401/v1/stream/%ff", "UTF-8"),
+            ("http://witness:7401/v1/stream/a?create=true", "leave out"),
+            ("http://me:secret@witness/v1/stream/a", "TIDEPOST_ROLES_TOKEN"),
+            ("etcd://me:secret@a:1/key", "not supported"),
+            ("etcd://a:2379", "needs a key"),
+            ("etcd://a/key", "HOST:PORT of a member"),
+            ("etcd://a:1,/key", "HOST:PORT of a member"),
+            ("etcd://a:99999/key", "HOST:PORT of a member"),
+        ] {
+            let error = text.parse::<RolesUrl>().unwrap_err();
+            assert!(error.contains(words) && !error.contains("secret"), "{text}: {error}");
+        }
+    }
+}
