@@ -190,3 +190,16 @@ fn only_a_peer_that_is_a_relay_may_bring_anothers_deltas() {
     sim.run_for(SECOND);
     assert_eq!((sim.version("home", "log@home"), sim.status("home").refused[0].reason), (0, "not_a_relay"));
 }
+
+#[test]
+fn a_server_carries_nothing_for_ends_of_which_neither_has_named_it() {
+    let mut sim = Sim::apart(1, &["ship", "port", "home", "bystander"]);
+    sim.link("ship", "port");
+    sim.route(&["ship", "port", "home"]);
+    one_by_one(&mut sim, "ship", "log@home", numbered(0..3));
+    sim.run_for(SECOND);
+    let items = signed_by(&sim, "ship");
+    sim.take_over("port", "bystander").carry(&mut sim, items);
+    let status = sim.status("bystander");
+    assert_eq!((status.relay.bytes, status.refused[0].reason), (0, "not_carried"));
+}
