@@ -1,11 +1,11 @@
 //! A disk in memory that loses or tears whatever was not synced when its power is cut.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::Bytes;
-use tidepost_queues::{Disk, Files, Result, RowChanges, SegmentId, StoreError};
+use tidepost_queues::{Disk, Files, Part, Result, RowChanges, SegmentId, StoreError};
 
 /// The first bytes of the keys that a [`Sabotage`] meddles with.
 const META: u8 = 0x01;
@@ -21,6 +21,10 @@ pub enum Sabotage {
     DequeueApart,
     /// No lane's mark is ever found, so a resend looks new.
     NoDuplicateCheck,
+    /// A cluster's journals sync nothing but their headers.
+    JournalUnsynced,
+    /// The role log takes an append whatever has come before it.
+    LogIgnoresTail,
 }
 
 #[derive(Clone, Default)]
@@ -86,6 +90,24 @@ impl SimDisk {
     /// Another disk that holds the same.
     pub(super) fn copy(&self) -> Self {
         Self { state: Arc::new(self.state().clone().into()), only_synced: false }
+    }
+
+    /// Its rows and segments.
+    pub(super) fn contents(&self) -> impl PartialEq + use<> {
+        let state = self.state();
+        (state.synced_rows.clone(), state.files.iter().map(|(id, file)| (*id, file.bytes.clone())).collect::<Vec<_>>())
+    }
+
+    /// The same as a snapshot, in many small parts.
+    pub(super) fn parts(&self) -> VecDeque<Part> {
+        const PIECE_BYTES: usize = 50_000;
+        let state = self.state();
+        let rows: Vec<_> = state.synced_rows.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
+        let pieces = state.files.iter().flat_map(|(&segment, file)| {
+            let pieces = (0..).step_by(PIECE_BYTES).zip(file.bytes.chunks(PIECE_BYTES));
+            pieces.map(move |(at, bytes)| Part::Piece { segment, at, bytes: Bytes::copy_from_slice(bytes) })
+        });
+        rows.chunks(40).map(|rows| Part::Rows(rows.iter().cloned().collect())).chain(pieces).collect()
     }
 
     pub(super) fn sabotage(&self, sabotage: Sabotage) {
@@ -177,7 +199,7 @@ impl Disk for SimDisk {
                 let rest = changes.extract_if(.., |key, _| ![META, HOST_FIFO].contains(&key[0])).collect();
                 state.sync_rows(rest)?;
             }
-            Some(Sabotage::NoDuplicateCheck) | None => {}
+            _ => {}
         }
         state.sync_rows(changes)
     }
@@ -196,7 +218,9 @@ impl Files for SimDisk {
     fn sync(&self, segment: SegmentId) -> Result<()> {
         let mut state = self.state();
         state.spend_fuse()?;
-        state.files.entry(segment).and_modify(|file| file.synced = Some(file.bytes.len()));
+        let is_skipped = state.sabotage == Some(Sabotage::JournalUnsynced);
+        let file = state.files.get_mut(&segment).filter(|file| !is_skipped || file.synced.is_none());
+        file.into_iter().for_each(|file| file.synced = Some(file.bytes.len()));
         Ok(())
     }
 

@@ -15,6 +15,12 @@ use super::{PathState, Sim, name};
 #[derive(Default)]
 pub struct Snapshot(SimDisk, Seen);
 
+impl Snapshot {
+    pub(super) fn seen(&self) -> Seen {
+        self.1.clone()
+    }
+}
+
 impl Sim {
     /// Unsynced writes are lost or torn, and the server's peers are not told.
     pub fn power_cut(&mut self, server: &str) {
@@ -48,7 +54,8 @@ impl Sim {
     }
 
     pub fn snapshot(&self, server: &str) -> Snapshot {
-        Snapshot(self.world.servers[&name(server)].disk.copy(), self.world.checker.seen(&name(server)))
+        let server = &self.world.servers[&name(server)];
+        Snapshot(server.disk.copy(), self.world.checker.seen(&server.settings.name))
     }
 
     /// The server stops, and is restored from a backup.

@@ -4,6 +4,8 @@
 //! A [`Sim`] panics at the first step that breaks a promise.
 
 mod checker;
+mod cluster;
+mod dialling;
 mod disk;
 mod faults;
 mod ledger;
@@ -25,12 +27,13 @@ use tidepost_replicator::{PeerSettings, Settings, Submission};
 use tidepost_wire::{Change, ContentType, Grants, Pattern, Records, SecretKey, ServerName};
 
 use self::checker::promise;
+pub use self::cluster::{MachineImage, WITNESS};
 pub use self::disk::Sabotage;
 pub use self::faults::Snapshot;
 pub use self::ledger::{GLASS, create_ledger, movements, stock_as, with_stock};
 pub use self::network::{Path, PathState};
 pub use self::puppet::Puppet;
-pub use self::random::{Weather, random_mesh, random_rehearsal, random_run};
+pub use self::random::{Weather, random_cluster, random_mesh, random_rehearsal, random_run};
 pub use self::traffic::{Identity, Traffic};
 use self::world::{Server, World};
 

@@ -1,5 +1,6 @@
 //! A random run: random work and random faults, and then everything must drain.
 
+mod cluster;
 mod mesh;
 
 use std::time::Duration;
@@ -8,6 +9,7 @@ use tidepost_queues::StateOf;
 use tidepost_replicator::protocol::{Input, Ticket};
 use tidepost_replicator::{Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission};
 
+pub use self::cluster::random_cluster;
 use self::mesh::Layout;
 pub use self::mesh::{Weather, random_mesh};
 use super::checker::promise;

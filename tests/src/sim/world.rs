@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use tidepost_queues::{Commit, CommitNumber, Durable, StoreError, Writer};
+use tidepost_replicator::member::{self, Temper};
 use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
 use tidepost_replicator::{Applies, Event, Mode, Settings, Step};
-use tidepost_wire::{Frame, PublicKey, SecretKey, ServerName, Timestamp};
+use tidepost_wire::{Frame, PublicKey, SecretKey, ServerName, Stamp, Timestamp};
 
 use super::checker::Checker;
+use super::cluster::{Cluster, Errand, LogCall, Machine};
 use super::disk::SimDisk;
 use super::ledger::with_stock;
-use super::network::{Network, PathState, other};
+use super::network::{Network, other};
 use super::traffic::Traffic;
 
 /// Frames cross the network in packets of this size, so that a large one is seen to be arriving.
@@ -41,11 +43,18 @@ pub(super) struct Server {
     /// Its wall clock at the start of the simulation.
     pub(super) wall_start: u64,
     pub(super) writing: Writing,
+    /// If it is a member of a cluster. Its core then runs only while it is the coordinator.
+    pub(super) machine: Option<Machine>,
+    /// Until then nothing happens to it.
+    pub(super) frozen_until: Duration,
 }
 
 pub(super) enum Writing {
     Idle,
-    Due(Arc<Commit>),
+    /// It waits for the in-sync members.
+    Proposed(Arc<Commit>),
+    /// In a cluster, with its place in the journal.
+    Due(Arc<Commit>, Option<Stamp>),
     /// The commit is on disk, and the core has not heard yet.
     Done,
 }
@@ -66,17 +75,36 @@ impl Server {
             data_bytes_sent: 0,
             wall_start,
             writing: Writing::Idle,
+            machine: None,
+            frozen_until: Duration::ZERO,
         }
+    }
+
+    fn write(&self, commit: &Commit, stamp: Option<Stamp>) -> tidepost_queues::Result<Durable<CommitNumber>> {
+        let mut writer = Writer::new(Arc::new(self.disk.clone()));
+        if let Some(stamp) = stamp { writer.write_entry(commit, stamp) } else { writer.write(commit) }
+    }
+
+    fn is_up(&self) -> bool {
+        self.core.is_some() || self.machine.as_ref().is_some_and(|machine| machine.life.is_some())
+    }
+
+    fn due(&self) -> Option<Duration> {
+        let due = self.core.iter().filter_map(Core::due).chain(self.machine.as_ref().and_then(Machine::due)).min();
+        Some(due?.max(self.frozen_until))
     }
 }
 
-enum Happening {
+pub(super) enum Happening {
     Write,
     Written(Durable<CommitNumber>),
     Dial(ServerName, Box<PublicKey>, Duration),
     DialFailed(ServerName, &'static str),
     Packet(ConnectionId, Vec<u8>),
     Closed(ConnectionId),
+    /// For the member in this life.
+    Member(u64, Errand),
+    AtWitness(Option<u64>, LogCall),
 }
 
 pub(super) struct World {
@@ -94,7 +122,8 @@ pub(super) struct World {
     pub(super) trap: Option<(ServerName, Step, ServerName)>,
     agenda: BTreeMap<(Duration, u64), (ServerName, u64, Happening)>,
     scheduled: u64,
-    unread: BTreeMap<ConnectionId, BytesMut>,
+    pub(super) cluster: Cluster,
+    pub(super) unread: BTreeMap<ConnectionId, BytesMut>,
 }
 
 impl World {
@@ -112,6 +141,7 @@ impl World {
             trap: None,
             agenda: BTreeMap::new(),
             scheduled: 0,
+            cluster: Cluster::new(),
             unread: BTreeMap::new(),
         }
     }
@@ -124,12 +154,38 @@ impl World {
         Now { elapsed: self.now, wall: Timestamp(self.servers[name].wall_start + self.now.as_millis() as u64) }
     }
 
-    fn schedule(&mut self, at: Duration, name: &ServerName, happening: Happening) {
+    pub(super) fn schedule(&mut self, at: Duration, name: &ServerName, happening: Happening) {
         self.scheduled += 1;
-        self.agenda.insert((at, self.scheduled), (name.clone(), self.servers[name].run, happening));
+        let run = self.servers.get(name).map_or(0, |server| server.run);
+        self.agenda.insert((at, self.scheduled), (name.clone(), run, happening));
+    }
+
+    pub(super) fn remove(&mut self, name: &ServerName) {
+        self.servers.remove(name);
+    }
+
+    pub(super) fn is_frozen(&self, name: &ServerName) -> bool {
+        self.now < self.servers[name].frozen_until
+    }
+
+    /// Shows the checker the server's disk. Of a cluster's disks, only the newest coordinator's counts.
+    pub(super) fn audit(&mut self, name: &ServerName) {
+        let server = &self.servers[name];
+        let epoch = server.machine.as_ref().map(|machine| machine.life.as_ref().map_or(0, |life| life.epoch));
+        if epoch.is_none_or(|epoch| epoch > 0 && epoch == self.cluster.newest_epoch) {
+            self.checker.audit(&server.settings.name, &server.disk);
+        }
     }
 
     pub(super) fn start(&mut self, name: &ServerName) {
+        if self.servers[name].machine.is_some() {
+            self.begin_life(name, Temper::Ready, false)
+        } else {
+            self.open_core(name)
+        }
+    }
+
+    pub(super) fn open_core(&mut self, name: &ServerName) {
         let (seed, now) = (std::array::from_fn(|_| self.rng.u8(..)), self.clocks(name));
         let server = self.server(name);
         if server.core.is_none() {
@@ -137,9 +193,10 @@ impl World {
             let opened = Core::open(disk, key, settings, server.applies.clone(), Mode::Serve, seed, now);
             if matches!(opened, Err(StoreError::NeedsApply(_))) && server.applies.is_empty() {
                 server.applies = with_stock();
-                return self.start(name);
+                return self.open_core(name);
             }
-            server.core = Some(sound(name, opened));
+            let epoch = server.machine.as_ref().and_then(|machine| machine.life.as_ref()).map_or(0, |life| life.epoch);
+            server.core.insert(sound(name, opened)).set_epoch(epoch);
             self.measure(name);
         }
     }
@@ -151,21 +208,42 @@ impl World {
     /// Ends a server's process, part of the way through any commit that it is writing. With the
     /// power goes what was not synced, and nobody tells its peers.
     pub(super) fn crash(&mut self, name: &ServerName, power_goes: bool) {
+        self.end_server(name, power_goes);
+        if self.servers[name].machine.is_some() {
+            let (fuse, mut rng) = (self.rng.u32(0..5), self.rng.fork());
+            self.end_life(name, Some(fuse));
+            if power_goes {
+                self.server(name).disk.cut_power(&mut rng);
+                self.machine(name).files.cut_power(&mut rng);
+            }
+            self.server(name).frozen_until = Duration::ZERO;
+            self.network.open_ends(name).into_iter().for_each(|end| self.abandon(end, power_goes));
+        }
+    }
+
+    /// The same for all but a member.
+    pub(super) fn end_server(&mut self, name: &ServerName, power_goes: bool) {
         let (fuse, mut rng) = (self.rng.u32(0..5), self.rng.fork());
         let server = self.server(name);
-        if let Writing::Due(commit) = std::mem::replace(&mut server.writing, Writing::Idle) {
+        if let Writing::Due(commit, stamp) = std::mem::replace(&mut server.writing, Writing::Idle) {
             server.disk.set_fuse(Some(fuse));
-            drop(Writer::new(Arc::new(server.disk.clone())).write(&commit));
+            drop(server.write(&commit, stamp));
             server.disk.set_fuse(None);
         }
         if power_goes {
             server.disk.cut_power(&mut rng);
         }
         (server.core, server.run) = (None, server.run + 1);
-        self.checker.audit(name, &self.servers[name].disk);
+        self.audit(name);
         for end in self.network.open_ends(name) {
-            if power_goes { self.network.end(end).open = false } else { self.close(end) }
+            if !self.cluster.connections.contains(&end) {
+                self.abandon(end, power_goes);
+            }
         }
+    }
+
+    fn abandon(&mut self, end: ConnectionId, is_silent: bool) {
+        if is_silent { self.network.end(end).open = false } else { self.close(end) }
     }
 
     /// Breaks a connection. Both ends hear of it, and what is on its way is lost.
@@ -177,7 +255,7 @@ impl World {
         }
     }
 
-    fn close(&mut self, end: ConnectionId) {
+    pub(super) fn close(&mut self, end: ConnectionId) {
         self.network.end(end).open = false;
         self.unread.remove(&end);
         if let Some(at) = self.network.arrival(end, 0, self.now, &mut self.rng) {
@@ -209,26 +287,36 @@ impl World {
         {
             let writing = Duration::from_secs_f64(commit.bytes() as f64 / server.disk_bytes_per_s as f64);
             let at = now.elapsed + server.sync_time.mul_f64(share) + writing;
-            server.writing = Writing::Due(commit);
-            self.schedule(at, name, Happening::Write);
+            if server.machine.is_some() {
+                let propose = member::Input::Propose(commit.to_entry());
+                server.writing = Writing::Proposed(commit);
+                self.tell(name, Some(propose));
+            } else {
+                server.writing = Writing::Due(commit, None);
+                self.schedule(at, name, Happening::Write);
+            }
         }
         while let Some(action) = self.server(name).core.as_mut().and_then(Core::next_action) {
             self.perform(name, action);
         }
         if self.servers[name].core.as_ref().is_some_and(Core::has_stopped) {
-            self.crash(name, false);
+            self.end_server(name, false);
+            if self.servers[name].machine.is_some() {
+                self.tell(name, Some(member::Input::ServerEnded));
+            }
         }
     }
 
     fn perform(&mut self, name: &ServerName, action: Action) {
         (self.now, name).hash(&mut self.fingerprint);
+        let speaks_as = &self.servers[name].settings.name.clone();
         match action {
             Action::Dial(peer, settings) => {
                 let at = self.now + self.network.path(name, &peer).delay * 4;
                 self.schedule(at, name, Happening::Dial(peer, Box::new(settings.key), settings.link.handshake_time()));
             }
             Action::Send(end, frame) => {
-                if let Some(message) = self.checker.sent(name, &self.servers[name].disk, end, &frame) {
+                if let Some(message) = self.checker.sent(speaks_as, &self.servers[name].disk, end, &frame) {
                     self.traffic.message(name, &self.network.end(end).peer, &message);
                 }
                 self.traffic.frame(&frame);
@@ -246,12 +334,12 @@ impl World {
             Action::Changed(changes) => {
                 let server = &self.servers[name];
                 for head in changes.iter().filter_map(|change| server.core.as_ref()?.head_after(change)) {
-                    self.checker.told_readers(name, &server.disk, &head);
+                    self.checker.told_readers(speaks_as, &server.disk, &head);
                 }
             }
             Action::Reply(ticket, reply) => {
                 format!("{reply:?}").hash(&mut self.fingerprint);
-                self.checker.replied(name, &self.servers[name].disk, ticket, &reply);
+                self.checker.replied(speaks_as, &self.servers[name].disk, ticket, &reply);
                 self.replies.insert(ticket, reply);
             }
             Action::Report(event) => {
@@ -272,7 +360,7 @@ impl World {
         [bytes].into_iter().chain(repeat).for_each(|bytes| self.send(from, &bytes));
     }
 
-    fn send(&mut self, from: ConnectionId, bytes: &[u8]) {
+    pub(super) fn send(&mut self, from: ConnectionId, bytes: &[u8]) {
         let peer = self.network.end(from).peer.clone();
         for packet in bytes.chunks(PACKET_BYTES) {
             if let Some(at) = self.network.arrival(from, packet.len(), self.now, &mut self.rng) {
@@ -283,16 +371,26 @@ impl World {
 
     /// Does the next thing that is due by `limit`, or else moves the time there and gives false.
     pub(super) fn step(&mut self, limit: Duration) -> bool {
-        let timers = self.servers.iter().filter_map(|(name, server)| Some((server.core.as_ref()?.due()?, name)));
+        let timers = self.servers.iter().filter_map(|(name, server)| Some((server.due()?, name)));
         let timer = timers.min().map(|(at, name)| (at, name.clone()));
         let horizon = timer.as_ref().map_or(limit, |(at, _)| limit.min(self.now.max(*at)));
         if let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= horizon) {
             let ((at, _), (name, run, happening)) = next.remove_entry();
             self.now = self.now.max(at);
-            self.happen(&name, run, happening);
+            match self.servers.get(&name).map(|server| server.frozen_until) {
+                Some(thaw) if thaw > self.now && !matches!(happening, Happening::AtWitness(..)) => {
+                    self.scheduled += 1;
+                    self.agenda.insert((thaw, self.scheduled), (name, run, happening));
+                }
+                Some(_) => self.happen(&name, run, happening),
+                None => {}
+            }
         } else if let Some((at, name)) = timer.filter(|(at, _)| *at <= limit) {
             // A turn takes time, so that a core that is always due still lets the time pass.
             self.now = at.max(self.now + Duration::from_micros(1));
+            if self.servers[&name].machine.is_some() {
+                self.tell(&name, None);
+            }
             self.turn(&name);
         } else {
             self.now = self.now.max(limit);
@@ -306,18 +404,27 @@ impl World {
             Happening::Packet(end, bytes) if self.network.end(end).open => {
                 let unread = self.unread.entry(end).or_default();
                 unread.extend_from_slice(&bytes);
+                if self.cluster.connections.contains(&end) {
+                    return self.member_received(name, end);
+                }
                 let frames =
                     std::iter::from_fn(|| Frame::read_from(unread).expect("a frame that was sent is valid")).collect();
                 self.input(name, Input::Received(end, frames));
             }
             // A machine that is up answers bytes for a connection that it does not know with a reset.
-            Happening::Packet(end, _) if self.servers[name].core.is_some() => self.close(end),
+            Happening::Packet(end, _) if self.servers[name].is_up() => self.close(end),
             Happening::Packet(..) => {}
             Happening::Closed(end) if self.network.end(end).open => {
                 self.network.end(end).open = false;
-                self.input(name, Input::Disconnected { connection: end, cause: "the connection was closed".into() });
+                let (connection, cause) = (end, "the connection was closed".into());
+                match self.cluster.connections.contains(&end) {
+                    true => self.tell(name, Some(member::Input::Disconnected { connection, cause })),
+                    false => self.input(name, Input::Disconnected { connection, cause }),
+                }
             }
             Happening::Closed(_) => {}
+            Happening::Member(life, errand) => self.run_errand(name, life, errand),
+            Happening::AtWitness(life, call) => self.reach_witness(name, life, call),
             _ if self.servers[name].run != run => {}
             Happening::Write => self.write(name),
             Happening::Written(commit) => {
@@ -332,63 +439,27 @@ impl World {
 
     fn write(&mut self, name: &ServerName) {
         let server = self.server(name);
-        if let Writing::Due(commit) = std::mem::replace(&mut server.writing, Writing::Done) {
+        if let Writing::Due(commit, stamp) = std::mem::replace(&mut server.writing, Writing::Done) {
             // The write fails part of the way. As the node then does, the server forgets all that it held.
             if commit.bytes() > server.disk.free_bytes() {
-                server.writing = Writing::Due(commit);
+                server.writing = Writing::Due(commit, stamp);
                 return self.crash(name, false);
             }
-            let written = Writer::new(Arc::new(server.disk.clone())).write(&commit);
+            let written = server.write(&commit, stamp);
             if server.disk.has_blown() {
                 server.disk.set_fuse(None);
                 return self.crash(name, true);
             }
             let durable = sound(name, written);
-            self.checker.audit(name, &self.servers[name].disk);
+            self.audit(name);
             let at = self.now + Duration::from_micros(self.rng.u64(0..200));
             self.schedule(at, name, Happening::Written(durable));
-        }
-    }
-
-    fn dial(&mut self, name: &ServerName, peer: ServerName, key: Box<PublicKey>, patience: Duration) {
-        let answers = self.servers.get(&peer).is_some_and(|peer| peer.core.is_some());
-        match self.network.path(name, &peer).state {
-            PathState::Swallowing => self.schedule(self.now + patience, name, Happening::DialFailed(peer, "no answer")),
-            PathState::Open if answers => {
-                let end = self.network.connect(name, &peer);
-                let frames = [name, &peer]
-                    .map(|each| self.servers[each].core.as_ref().map(|core| Frame::Lineage(core.lineage().clone())));
-                let ([ours, theirs], is_pinned) = (frames, self.servers[&peer].key.public() == *key);
-                let own_key = self.servers[name].key.public();
-                let knows_us = self.servers[&peer]
-                    .core
-                    .iter()
-                    .flat_map(|core| core.settings().peers.values())
-                    .any(|peer| peer.key == own_key);
-                if knows_us {
-                    self.input(&peer, Input::Connected { connection: other(end), key: own_key.into(), dialled: None });
-                } else {
-                    theirs.iter().for_each(|lineage| self.send_frame(other(end), lineage));
-                    self.input(
-                        &peer,
-                        Input::Stranger { connection: other(end), key: own_key.into(), frame: ours.clone() },
-                    );
-                }
-                if is_pinned {
-                    self.input(name, Input::Connected { connection: end, key, dialled: Some(peer) });
-                } else {
-                    ours.iter().for_each(|lineage| self.send_frame(end, lineage));
-                    let key = self.servers[&peer].key.public().into();
-                    self.input(name, Input::Stranger { connection: end, key, frame: theirs });
-                    self.schedule(self.now, name, Happening::DialFailed(peer, "it holds another key"));
-                }
-            }
-            _ => self.schedule(self.now, name, Happening::DialFailed(peer, "connection refused")),
+            stamp.inspect(|stamp| self.tell(name, Some(member::Input::Stored(stamp.number))));
         }
     }
 }
 
 /// No fault of the simulator damages what was synced, so a store that fails has found a bug.
-fn sound<T>(name: &ServerName, result: tidepost_queues::Result<T>) -> T {
+pub(super) fn sound<T>(name: &ServerName, result: tidepost_queues::Result<T>) -> T {
     result.unwrap_or_else(|error| panic!("promise 4 is broken: the store of {name} failed: {error}"))
 }

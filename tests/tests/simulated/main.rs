@@ -2,6 +2,7 @@
 
 mod applies;
 mod bundles;
+mod clusters;
 mod conditions;
 mod disks;
 mod flow;

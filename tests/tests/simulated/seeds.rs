@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
-use tidepost_tests::sim::{Sabotage, Sim, Weather, random_mesh, random_rehearsal, random_run};
+use tidepost_tests::sim::{Sabotage, Sim, Weather, random_cluster, random_mesh, random_rehearsal, random_run};
 
 fn seeds(count: u64) -> Range<u64> {
     let text = std::env::var("TIDEPOST_SEEDS").unwrap_or(format!("0..{count}"));
@@ -79,10 +79,16 @@ fn random_meshes_with_no_faults_send_nothing_twice_and_then_only_beats() {
 }
 
 #[test]
+fn random_clusters_never_acknowledge_two_things_and_lose_none() {
+    run_every_seed(100, |seed| random_cluster(seed, None));
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let fingerprint = |seed| random_run(seed, None).fingerprint();
     assert_eq!([1, 2, 3].map(fingerprint), [1, 2, 3].map(fingerprint));
     assert_ne!(fingerprint(1), fingerprint(2));
+    assert_eq!(random_cluster(1, None).fingerprint(), random_cluster(1, None).fingerprint());
 }
 
 fn assert_caught(sabotage: Sabotage, promise: &str, symptom: &str) {
@@ -103,4 +109,15 @@ fn the_checker_catches_a_dequeue_outside_the_commit_transaction() {
 #[test]
 fn the_checker_catches_a_missing_duplicate_check() {
     assert_caught(Sabotage::NoDuplicateCheck, "promise 2", "committed twice");
+}
+
+#[test]
+fn the_checker_catches_a_journal_that_is_not_synced_and_a_role_log_that_takes_any_append() {
+    for sabotage in [Sabotage::JournalUnsynced, Sabotage::LogIgnoresTail] {
+        let mut failures = (0..200).filter_map(|seed| failure(|| random_cluster(seed, Some(sabotage))));
+        assert!(
+            failures.any(|why| why.starts_with("promise 1") || why.starts_with("promise 3")),
+            "{sabotage:?} went unnoticed"
+        );
+    }
 }

@@ -1,0 +1,269 @@
+//! Simulations in which one server runs on several machines. Each machine is a server of the simulation under its own
+//! name, and speaks under the cluster's. So a coordinator that has been replaced goes on running, as a real one would.
+
+mod checks;
+mod machine;
+mod witness;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidepost_queues::{Replica, ServerFiles};
+use tidepost_replicator::member::{End, Holding, Input, Request, first_stamp, forced, founded};
+use tidepost_replicator::protocol::{ConnectionId, Ticket};
+use tidepost_replicator::{ClusterStatus, LinkState, MemberSettings, Role};
+use tidepost_wire::{MemberName, RoleName, RolePage, RosterEntry, SecretKey, ServerName, Stamp};
+
+pub(super) use self::machine::{Errand, Machine};
+pub(super) use self::witness::LogCall;
+pub use self::witness::WITNESS;
+use self::witness::Witness;
+use super::checker::promise;
+use super::disk::SimDisk;
+use super::world::Server;
+use super::{Sabotage, Sim, Snapshot, name};
+
+/// What the members have in common.
+pub(super) struct Cluster {
+    /// The server that they are.
+    server: Option<ServerName>,
+    key: SecretKey,
+    witness: Witness,
+    /// The ends of connections between members.
+    pub(super) connections: BTreeSet<ConnectionId>,
+    replies: BTreeMap<Ticket, Result<Option<MemberName>, String>>,
+    ends: Vec<(ServerName, End)>,
+    /// By number, each entry at which some store has stood.
+    cleared: BTreeMap<u64, Stamp>,
+    pub(super) newest_epoch: u64,
+    /// An old copy of a disk has been put back, of which the role log cannot know.
+    has_old_disks: bool,
+}
+
+/// A machine's disk as it was at one moment.
+pub struct MachineImage(SimDisk, SimDisk);
+
+impl Cluster {
+    pub(super) fn new() -> Self {
+        let (server, witness, connections, replies, ends, cleared, newest_epoch, has_old_disks) = Default::default();
+        let key = SecretKey::from_seed([9; 32]);
+        Self { server, key, witness, connections, replies, ends, cleared, newest_epoch, has_old_disks }
+    }
+
+    fn role(&self) -> Option<Role> {
+        Some(Role::of_page(RoleName::from(self.server.as_ref()?), self.witness.page.clone()))
+    }
+}
+
+impl Sim {
+    /// Stops `server`, and makes it a cluster. The first member has its data, and the others have yet to be filled.
+    pub fn make_cluster(&mut self, server: &str, members: &[&str], change: impl Fn(&mut MemberSettings)) {
+        self.stop(server);
+        self.world.cluster.server = Some(name(server));
+        for member in members {
+            let entry = RosterEntry { seat: self.world.rng.u64(..), address: member.to_string(), api: String::new() };
+            let mut settings = MemberSettings::new((&name(server)).into(), member.parse().unwrap(), entry);
+            change(&mut settings);
+            let old = &self.world.servers[&name(server)];
+            let mut own =
+                Server::new(old.key.clone(), old.settings.clone(), old.wall_start + self.world.rng.u64(..5000));
+            own.machine = Some(Machine::new(settings));
+            self.world.servers.insert(name(member), own);
+        }
+        let (first, store) = (name(members[0]), self.world.servers[&name(server)].disk.copy());
+        Replica(&store).found(first_stamp(1), ServerFiles::from(<[_; 3]>::default())).unwrap();
+        self.world.server(&first).disk = store.clone();
+        let (files, settings) = (self.world.machine(&first).files.clone(), self.world.machine(&first).settings.clone());
+        let (_, opened) = Holding::open(Arc::new(store), Arc::new(files), 1, false).unwrap();
+        let cluster = &mut self.world.cluster;
+        cluster.witness.put(founded(&cluster.role().unwrap(), &settings, &cluster.key.public(), &opened).page());
+        members.iter().for_each(|member| self.start(member));
+    }
+
+    pub fn members(&self) -> Vec<String> {
+        self.world
+            .servers
+            .iter()
+            .filter(|(_, server)| server.machine.is_some())
+            .map(|(name, _)| name.to_string())
+            .collect()
+    }
+
+    /// As the role log has it.
+    pub fn role(&self) -> Role {
+        self.world.cluster.role().expect("there is a cluster")
+    }
+
+    pub fn in_sync(&self) -> Vec<String> {
+        let in_sync = self.role().charter().map(|charter| charter.in_sync.clone()).unwrap_or_default();
+        let disk = |member: &MemberName| {
+            Some(self.world.servers[&name(member.as_str())].machine.as_ref()?.journal.as_ref()?.disk)
+        };
+        in_sync
+            .iter()
+            .filter(|(member, id)| disk(member).is_none_or(|own| own == **id))
+            .map(|(member, _)| member.to_string())
+            .collect()
+    }
+
+    /// The holder of the role, if its server is open.
+    pub fn coordinator(&self) -> Option<String> {
+        self.role().holder().map(ToString::to_string).filter(|holder| self.is_running(holder))
+    }
+
+    /// Runs until there is a coordinator other than `former`.
+    pub fn next_coordinator(&mut self, former: &str) -> String {
+        self.run_until("a coordinator", |sim| sim.coordinator().is_some_and(|holder| holder != former));
+        self.coordinator().unwrap()
+    }
+
+    pub fn member_status(&self, member: &str) -> Option<ClusterStatus> {
+        Some(self.world.servers[&name(member)].machine.as_ref()?.life.as_ref()?.member.status())
+    }
+
+    /// How the member's lives have ended, other than by a crash.
+    pub fn ends(&self, member: &str) -> Vec<End> {
+        self.world.cluster.ends.iter().filter(|(own, _)| *own == name(member)).map(|(_, end)| end.clone()).collect()
+    }
+
+    /// How often it has had to keep its data aside.
+    pub fn divergences(&mut self, member: &str) -> usize {
+        self.world.machine(&name(member)).divergences
+    }
+
+    pub fn begin_asking(&mut self, member: &str, request: Request) -> Ticket {
+        self.tickets += 1;
+        self.world.tell(&name(member), Some(Input::Ask(Ticket(self.tickets), request)));
+        Ticket(self.tickets)
+    }
+
+    pub fn ask_member(&mut self, member: &str, request: Request) -> Result<Option<MemberName>, String> {
+        let ticket = self.begin_asking(member, request);
+        self.run_until("an answer", |sim| sim.world.cluster.replies.contains_key(&ticket));
+        self.world.cluster.replies[&ticket].clone()
+    }
+
+    /// What a machine that joins under this name would present.
+    pub fn admission(&mut self, member: &str) -> Request {
+        let settings = &self.world.machine(&name(member)).settings;
+        Request::Admit(settings.member.clone(), settings.entry.clone())
+    }
+
+    /// As SIGTERM does.
+    pub fn stop_member(&mut self, member: &str) {
+        self.world.machine(&name(member)).is_stopping = true;
+        self.world.tell(&name(member), Some(Input::Stop));
+    }
+
+    /// As SIGSTOP does, with a SIGCONT after this time. Its clock goes on.
+    pub fn freeze(&mut self, server: &str, time: Duration) {
+        let until = self.world.now + time;
+        self.world.server(&name(server)).frozen_until = until;
+    }
+
+    pub fn is_frozen(&self, server: &str) -> bool {
+        self.world.is_frozen(&name(server))
+    }
+
+    /// Makes the member's clock run this many times as fast as it should.
+    pub fn set_clock_pace(&mut self, member: &str, pace: f64) {
+        let now = self.world.now;
+        self.world.machine(&name(member)).clock.set_pace(now, pace);
+    }
+
+    pub fn image(&mut self, member: &str) -> MachineImage {
+        MachineImage(self.world.servers[&name(member)].disk.copy(), self.world.machine(&name(member)).files.copy())
+    }
+
+    /// The machine loses its power, and an old copy of its disk is put back. Nothing tells it so.
+    pub fn put_image_back(&mut self, member: &str, MachineImage(store, files): &MachineImage) {
+        self.power_cut(member);
+        self.world.cluster.has_old_disks = true;
+        self.world.server(&name(member)).disk = store.copy();
+        self.world.machine(&name(member)).files = files.copy();
+    }
+
+    /// The machine loses its power, and its store, its journal or both.
+    pub fn wipe_member(&mut self, member: &str, store: bool, journal: bool) {
+        self.power_cut(member);
+        if store {
+            self.world.server(&name(member)).disk = SimDisk::default();
+        }
+        if journal {
+            self.world.machine(&name(member)).files = SimDisk::default();
+        }
+    }
+
+    pub fn set_log_mishaps(&mut self, chance: f64) {
+        self.world.cluster.witness.mishaps = chance;
+    }
+
+    pub fn wipe_role_log(&mut self) {
+        self.world.cluster.witness.put(RolePage::default());
+    }
+
+    pub(super) fn sabotage_cluster(&mut self, sabotage: Sabotage) {
+        self.world.cluster.witness.ignores_the_tail = sabotage == Sabotage::LogIgnoresTail;
+        self.members().iter().for_each(|member| self.world.machine(&name(member)).files.sabotage(sabotage));
+    }
+
+    /// Hands the cluster to a running member, and tells whether that may lose something. If so, `then` must be
+    /// a snapshot of the cluster's server from when that member was last level with it.
+    pub fn recover_by_force(&mut self, member: &str, then: &Snapshot) -> bool {
+        let (role, key, machine) = (self.role(), self.world.cluster.key.public(), self.world.machine(&name(member)));
+        let opened = machine.life.as_ref().unwrap().member.opened();
+        let (role, may_lose) = forced(&role, &machine.settings, &key, &opened);
+        self.world.cluster.witness.put(role.page());
+        if may_lose {
+            self.world.cluster.cleared.retain(|_, stamp| opened.journal.outline.holds(*stamp));
+            self.world.checker.put_back(self.world.cluster.server.as_ref().unwrap(), then.seen(), false);
+        }
+        may_lose
+    }
+
+    /// Ends all faults, and runs until every member of the roster is in sync and has the same store as the coordinator.
+    pub fn heal_cluster(&mut self) {
+        self.world.network.mend();
+        self.set_log_mishaps(0.0);
+        self.members().iter().for_each(|member| self.set_clock_pace(member, 1.0));
+        let server = self.world.cluster.server.clone();
+        let others: Vec<_> = self.servers().into_iter().filter(|each| Some(name(each)) != server).collect();
+        let limit = self.now() + Duration::from_secs(600);
+        // Twice in a row, since a member that is stopping or frozen may still look well.
+        for _ in 0..2 {
+            while {
+                others.iter().for_each(|each| self.start(each));
+                self.run_for(Duration::from_secs(4));
+                !self.is_level()
+            } {
+                let statuses: Vec<_> = self.members().iter().map(|member| self.member_status(member)).collect();
+                promise!(7, self.now() < limit, "the cluster does not settle: {statuses:#?}\n{:#?}", self.statuses());
+            }
+        }
+        let (rows, role) = (|member: &str| self.world.servers[&name(member)].disk.contents(), self.role());
+        let coordinators = rows(&self.coordinator().unwrap());
+        for member in role.roster() {
+            promise!(4, rows(member.as_str()) == coordinators, "the store of {member} is not the coordinator's");
+        }
+    }
+
+    fn is_level(&self) -> bool {
+        let Some(status) = self.coordinator().and_then(|holder| self.member_status(&holder)) else { return false };
+        let is_level = |member: &str| self.member_status(member).is_some_and(|own| own.applied == status.head);
+        let is_linked =
+            |status: &tidepost_replicator::Status| status.peers.iter().all(|peer| peer.link == LinkState::Up);
+        status.members.iter().all(|member| member.in_sync && is_level(member.name.as_str()))
+            && self.statuses().iter().all(|status| status.is_drained() && is_linked(status))
+    }
+
+    /// Makes a single server of the coordinator again, so that all else can be checked as for any other.
+    pub fn dissolve_cluster(&mut self) {
+        let (holder, members) = (name(&self.coordinator().unwrap()), self.members());
+        members.iter().for_each(|member| self.kill(member));
+        let (server, last) = (self.world.cluster.server.take().unwrap(), &self.world.servers[&holder]);
+        let (disk, wall_start) = (last.disk.clone(), last.wall_start);
+        (self.world.server(&server).disk, self.world.server(&server).wall_start) = (disk, wall_start);
+        members.iter().for_each(|member| self.world.remove(&name(member)));
+    }
+}

@@ -1,0 +1,62 @@
+//! What a dial comes to, in the place of TCP and TLS.
+
+use std::time::Duration;
+
+use tidepost_replicator::protocol::Input;
+use tidepost_wire::{Frame, PublicKey, ServerName};
+
+use super::network::{PathState, other};
+use super::world::{Happening, World};
+
+impl World {
+    /// The machine that answers under a name. Of a cluster, it is any that takes itself for the coordinator.
+    fn resolve(&mut self, from: &ServerName, peer: &ServerName) -> ServerName {
+        let serves = |name: &&ServerName| {
+            let server = &self.servers[*name];
+            server.machine.is_some() && server.core.is_some() && server.settings.name == *peer && *name != from
+        };
+        let machines: Vec<_> = self.servers.keys().filter(serves).cloned().collect();
+        if machines.is_empty() { peer.clone() } else { machines[self.rng.usize(..machines.len())].clone() }
+    }
+
+    pub(super) fn dial(&mut self, name: &ServerName, dialled: ServerName, key: Box<PublicKey>, patience: Duration) {
+        let peer = self.resolve(name, &dialled);
+        let answers = self.servers.get(&peer).is_some_and(|peer| peer.core.is_some());
+        let is_frozen = answers && self.is_frozen(&peer);
+        match if is_frozen { PathState::Swallowing } else { self.network.path(name, &peer).state } {
+            PathState::Swallowing => {
+                self.schedule(self.now + patience, name, Happening::DialFailed(dialled, "no answer"))
+            }
+            PathState::Open if answers => {
+                let end = self.network.connect(name, &peer);
+                let frames = [name, &peer]
+                    .map(|each| self.servers[each].core.as_ref().map(|core| Frame::Lineage(core.lineage().clone())));
+                let ([ours, theirs], is_pinned) = (frames, self.servers[&peer].key.public() == *key);
+                let own_key = self.servers[name].key.public();
+                let knows_us = self.servers[&peer]
+                    .core
+                    .iter()
+                    .flat_map(|core| core.settings().peers.values())
+                    .any(|peer| peer.key == own_key);
+                if knows_us {
+                    self.input(&peer, Input::Connected { connection: other(end), key: own_key.into(), dialled: None });
+                } else {
+                    theirs.iter().for_each(|lineage| self.send_frame(other(end), lineage));
+                    self.input(
+                        &peer,
+                        Input::Stranger { connection: other(end), key: own_key.into(), frame: ours.clone() },
+                    );
+                }
+                if is_pinned {
+                    self.input(name, Input::Connected { connection: end, key, dialled: Some(dialled) });
+                } else {
+                    ours.iter().for_each(|lineage| self.send_frame(end, lineage));
+                    let key = self.servers[&peer].key.public().into();
+                    self.input(name, Input::Stranger { connection: end, key, frame: theirs });
+                    self.schedule(self.now, name, Happening::DialFailed(dialled, "it holds another key"));
+                }
+            }
+            _ => self.schedule(self.now, name, Happening::DialFailed(dialled, "connection refused")),
+        }
+    }
+}
