@@ -36,8 +36,8 @@ pub enum Temper {
 }
 
 enum Part {
-    Standby(Standby, Candidate),
-    Leader(Leader),
+    Standby(Box<Standby>, Box<Candidate>),
+    Leader(Box<Leader>),
 }
 
 pub struct Member {
@@ -57,7 +57,7 @@ impl Member {
     ) -> Self {
         let mut cx = Context::new(settings, key.to_string(), opened, seed, now);
         let candidate = Candidate::new(&mut cx, temper != Temper::Passive, temper == Temper::Shy);
-        Self { cx, part: Part::Standby(Standby::default(), candidate) }
+        Self { cx, part: Part::Standby(Box::default(), candidate.into()) }
     }
 
     /// `now` is on a monotonic clock.
@@ -81,7 +81,7 @@ impl Member {
             Input::LogAppended(answer) => {
                 if let Some(won) = candidate.appended(cx, answer) {
                     standby.close_all(cx);
-                    self.part = Part::Leader(Leader::new(cx, won));
+                    self.part = Part::Leader(Leader::new(cx, won).into());
                 }
             }
             Input::Ask(ticket, _) => cx.act(Action::Reply(ticket, Err(not_the_coordinator(cx)))),

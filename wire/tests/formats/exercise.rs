@@ -2,11 +2,15 @@
 
 use bytes::{Bytes, BytesMut};
 use tidepost_wire::{
-    Answer, Batch, BundleSplitter, Frame, Item, Message, Outcomes, Run, SecretKey, StreamState, decode, encode,
+    Answer, Batch, BundleSplitter, Frame, Item, MemberFrame, Message, Outcomes, Run, SecretKey, StreamState, decode,
+    encode,
 };
 
 /// Whatever is read as a frame reads the same when it is written again.
 pub(crate) fn frames(bytes: &[u8]) {
+    if let Ok(Some(frame)) = MemberFrame::read_from(&mut BytesMut::from(bytes), MemberFrame::JOIN_BYTES) {
+        assert_eq!(decode(&encode(&frame)), Ok(frame));
+    }
     let mut buffer = BytesMut::from(bytes);
     while let Ok(Some(frame)) = Frame::read_from(&mut buffer) {
         let mut again = Vec::new();
