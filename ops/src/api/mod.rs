@@ -60,6 +60,8 @@ pub(crate) const CONTENT_TYPE_HEADER: &str = "tidepost-content-type";
 pub(crate) const AT_HOST_HEADER: &str = "tidepost-at-host";
 /// The `Apply` that a stream is created with.
 const APPLY_HEADER: &str = "tidepost-apply";
+/// The detail of the one 404 that is not about a thing that is missing.
+pub(crate) const NO_ROUTE: &str = "there is no such route; streams are at /v1/stream/NAME@HOST";
 /// Records in one request that makes a delta of each.
 pub(crate) const KEYED_RECORDS: usize = 4096;
 
@@ -107,9 +109,7 @@ fn described_routes() -> OpenApiRouter<Arc<Server>> {
 /// The routes, with no check of who asks.
 fn router(server: Arc<Server>) -> Router {
     Router::from(described_routes())
-        .fallback(async || {
-            Problem::new(StatusCode::NOT_FOUND, "there is no such route; streams are at /v1/stream/NAME@HOST")
-        })
+        .fallback(async || Problem::new(StatusCode::NOT_FOUND, NO_ROUTE))
         .method_not_allowed_fallback(async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method; see the Allow header")
         })

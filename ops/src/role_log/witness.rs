@@ -13,7 +13,7 @@ use tidepost_wire::RolePage;
 
 use super::transport::{Answer, Transport, send};
 use crate::api::shapes::ProblemBody;
-use crate::api::{AT_HOST_HEADER, Offset};
+use crate::api::{AT_HOST_HEADER, NO_ROUTE, Offset};
 use crate::client::escaped;
 
 /// After this many pages, those that are older than so many are trimmed.
@@ -151,9 +151,9 @@ fn problem(answer: &Answer) -> Option<ProblemBody> {
     serde_json::from_slice(&answer.body).ok()
 }
 
-/// A proxy's 404 says nothing of the log.
+/// A 404 of a proxy, or for a route that is not there, says nothing of the log.
 fn is_missing(answer: &Answer) -> bool {
-    answer.status == StatusCode::NOT_FOUND && problem(answer).is_some()
+    answer.status == StatusCode::NOT_FOUND && problem(answer).is_some_and(|problem| problem.detail != NO_ROUTE)
 }
 
 impl RoleLog for Witness {

@@ -8,6 +8,7 @@ mod commands;
 mod configuration;
 mod crashes;
 mod damage;
+mod etcd;
 mod following;
 mod http;
 mod invites;
@@ -26,6 +27,7 @@ mod relays;
 mod repair;
 mod retention;
 mod retirement;
+mod role_logs;
 #[cfg(target_os = "linux")]
 mod system;
 #[cfg(target_os = "linux")]
