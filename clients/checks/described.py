@@ -28,7 +28,8 @@ def call(name: str, status: int, target: str = "", body: Any = None, /, **query:
     method, path, operation = operations[name]
     uncalled.pop(name, None)
     assert set(query) <= {parameter["name"] for parameter in operation.get("parameters", [])}, name
-    answer = client.request(method, path.format(stream=target, id=target), params=query, json=body)
+    path = path.format(stream=target, id=target, role=target, member="one")
+    answer = client.request(method, path, params=query, json=body)
     assert answer.status_code == status, (name, answer.status_code, answer.text)
     described = operation["responses"][str(status) if status < 400 else "default"]
     assert all(header in answer.headers for header in described.get("headers", {})), name
@@ -76,6 +77,9 @@ for order in ["holdPeer", "retry", "releasePeer"]:
     call(order, 200, peer="away")
 call("forgetStream", 404, stream="a@away")
 call("removePeer", 200, peer="away", force="true")
+call("sendHeartbeat", 200, "job", run="1", lease="1h")
+call("showRole", 200, "job")
+call("leaveRole", 200, "job", run="1")
 call("addToken", 200, "", {"name": "app", "read": ["*"]})
 call("listTokens", 200)
 call("deleteStream", 204, "a/b")

@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
 use crate::api::shapes::{PeerChange, StatusBody};
-use crate::api::{Answers, Pipelines};
+use crate::api::{Answers, Elections, Pipelines};
 use crate::config::{self, Config, Listen, Override};
 use crate::findings;
 use crate::home::{Home, Lock};
@@ -26,6 +26,7 @@ pub(crate) struct Server {
     pub(crate) body_memory: Arc<Semaphore>,
     pub(crate) answers: Answers,
     pub(crate) pipelines: Pipelines,
+    pub(crate) elections: Elections,
     pub(crate) overrides: Vec<Override>,
     /// As it was last written to `server.key`. A rotation holds it until the node has it too.
     pub(crate) key: tokio::sync::Mutex<SecretKey>,
@@ -72,6 +73,7 @@ impl Server {
             body_memory,
             answers: Answers::new(),
             pipelines: Pipelines::default(),
+            elections: Elections::default(),
             overrides,
             key: key.into(),
             config,

@@ -77,11 +77,12 @@ fn identify(server: &Arc<Server>, admin: blake3::Hash, request: &Request) -> Res
     let open = (is_for_applications && !config.api.auth).then(|| check_is_local(&config.api, request.headers()));
     match (open, config.tokens.iter().find(|(_, token)| Some(token.hash) == shown)) {
         (Some(Ok(())), _) => Ok(Access::Everything),
-        (_, Some((name, token))) if is_for_applications => {
+        (_, Some((name, token))) if is_for_applications || request.uri().path().starts_with("/v1/roles/") => {
             Ok(Access::Token { server: server.clone(), name: name.clone(), hash: token.hash })
         }
         (_, Some(_)) => {
-            let detail = "this token is only for streams, records, receipts and the feed; use the one in admin.token";
+            let detail =
+                "this token is only for streams, records, receipts, roles and the feed; use the one in admin.token";
             Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("not_granted"))
         }
         (Some(Err(problem)), None) => Err(problem),
@@ -100,7 +101,8 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
     kind.eq_ignore_ascii_case("bearer").then(|| secret.trim())
 }
 
-/// The routes that check a token's grants through [`Access`]. Every other one is for `admin.token` alone.
+/// The routes that `api.auth = false` opens. They and those of roles check a token's grants through [`Access`].
+/// Every other one is for `admin.token` alone.
 fn is_for_applications(path: &str) -> bool {
     ["/v1/feed", "/v1/openapi.json"].contains(&path)
         || ["/v1/stream/", "/v1/records/", "/v1/receipts/"].iter().any(|route| path.starts_with(route))

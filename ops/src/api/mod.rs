@@ -22,6 +22,7 @@ mod records;
 mod recovery;
 mod request;
 mod retention;
+mod roles;
 pub(crate) mod shapes;
 mod sse;
 mod stream_read;
@@ -46,6 +47,7 @@ pub(crate) use self::pipelines::Pipelines;
 use self::problem::Problem;
 pub(crate) use self::queue::MOST_IDS;
 pub(crate) use self::records::MOST_RECORDS;
+pub(crate) use self::roles::{Elections, parse_lease};
 use crate::server::Server;
 
 type Answer<T> = Result<axum::Json<T>, Problem>;
@@ -77,6 +79,8 @@ fn described_routes() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(records::get, stream_write::post_each))
         .routes(routes!(records::receipt))
         .routes(routes!(feed::get))
+        .routes(routes!(roles::show))
+        .routes(routes!(roles::heartbeat, roles::leave))
         .routes(routes!(openapi::get))
         .routes(routes!(admin::status))
         .routes(routes!(admin::streams))

@@ -10,9 +10,11 @@ use utoipa::{PartialSchema, ToSchema};
 
 use super::shapes::ProblemBody;
 
-const PATH_PARAMETERS: [(&str, &str); 2] = [
+const PATH_PARAMETERS: [(&str, &str); 4] = [
     ("stream", "`NAME@HOST`, or `NAME` at the default host. A `/` in it may be percent-encoded or not."),
     ("id", "A delta's id, as in `Tidepost-Receipt`."),
+    ("role", "A plain name: ASCII letters, digits, `-`, `_` and `.`."),
+    ("member", "A worker's plain name."),
 ];
 
 #[derive(utoipa::OpenApi)]

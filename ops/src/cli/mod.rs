@@ -3,6 +3,7 @@
 mod mesh;
 mod peer;
 mod queue;
+mod role;
 mod token;
 mod upkeep;
 
@@ -18,6 +19,7 @@ use tidepost_wire::{ContentType, DeltaId, NameError, ServerName, StreamName, Str
 pub(crate) use self::mesh::{BundleCommand, Export, GrantFlags, Invite, Join, KeyCommand};
 pub(crate) use self::peer::{PeerCommand, PeerFlags, PeerList};
 pub(crate) use self::queue::{Chosen, Filter, QueueCommand};
+pub(crate) use self::role::{RoleCommand, RoleRun};
 pub(crate) use self::token::TokenCommand;
 pub(crate) use self::upkeep::{Repair, Restore, Trim};
 use crate::api::shapes::FeedOrder;
@@ -86,6 +88,9 @@ pub(crate) enum Command {
     /// Add, list and remove the tokens with which applications use streams
     #[command(subcommand)]
     Token(TokenCommand),
+    /// Elect one of several workers, and run a command there
+    #[command(subcommand)]
+    Role(RoleCommand),
     /// Create a stream
     Create {
         /// NAME@HOST, or NAME for a stream at the default host

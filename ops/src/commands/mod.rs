@@ -19,6 +19,7 @@ mod queue;
 mod read;
 mod recovery;
 mod retention;
+mod role;
 mod serve;
 mod status;
 mod token;
@@ -76,6 +77,7 @@ async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
         Command::Key(KeyCommand::Rotate) => key::rotate(client, json).await,
         Command::Bundle(command) => bundle::run(client, command, json).await,
         Command::Token(command) => token::run(client, command, json).await,
+        Command::Role(command) => role::run(client, command, json).await,
         Command::Create { stream, content_type } => change::create(client, &stream, &content_type, json).await,
         Command::Append(options) => append::run(client, options, json).await,
         Command::Read { stream, after, meta, follow } => read::run(client, &stream, after, meta || json, follow).await,

@@ -2,6 +2,8 @@
 
 mod fold;
 mod log;
+mod worker;
 
 pub use self::fold::Role;
 pub use self::log::{LogTail, Pending, RoleLog, RoleLogError};
+pub use self::worker::{Election, RosterFull, Worker};

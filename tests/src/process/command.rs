@@ -6,6 +6,8 @@ use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use super::{PATIENCE, wait_for, wait_until};
 
 /// What a command did.
@@ -76,6 +78,10 @@ impl Running {
 
     pub fn wait_for_message(&self, words: &str) {
         wait_until(words, || self.messages.lock().unwrap().contains(words));
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
     /// Waits for its end. The output is what has not been read.

@@ -28,6 +28,7 @@ mod repair;
 mod retention;
 mod retirement;
 mod role_logs;
+mod roles;
 #[cfg(target_os = "linux")]
 mod system;
 #[cfg(target_os = "linux")]

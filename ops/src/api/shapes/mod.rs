@@ -2,6 +2,7 @@
 
 mod mesh;
 mod queue;
+mod role;
 mod status;
 mod token;
 mod upkeep;
@@ -13,6 +14,7 @@ use utoipa::ToSchema;
 
 pub(crate) use self::mesh::{ExportReport, Exported, Imported, Invitation, Invited, JoinRequest, Rotated};
 pub(crate) use self::queue::{AGE_LIMITS_S, AmendedEntry, Content, Ids, QueueDetail, QueueEntry, QueueState, ShapeRow};
+pub(crate) use self::role::{HeartbeatBody, RoleBody};
 pub(crate) use self::status::{Finding, Level, PeerStatusBody, Route, State, StatusBody};
 pub(crate) use self::token::{TokenAdded, TokenEntry, TokenRemoval};
 pub(crate) use self::upkeep::{Damage, Finished, Gap, Repaired, Retired, Trimmed, VerifyEntry, VerifyPage};

@@ -1,0 +1,62 @@
+//! The process that leads a command's group, and ends that group in time even if `role run` is killed or frozen.
+//!
+//! It reads deadlines from its standard input. When the first of the latest two passes, or the input ends, the group
+//! gets SIGTERM. At the second it gets SIGKILL, the guard included.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::process::{Signal, getpgrp, getpid, kill_process_group};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use crate::failure::WrongUsage;
+use crate::output;
+
+/// What it writes once its clock has started, and before a SIGTERM that nobody asked for.
+const READY: u8 = b'.';
+pub(super) const RAN_OUT: u8 = b'!';
+
+/// Counted from the guard's start, so that an order that is delayed gives no more time.
+#[derive(Clone, Copy)]
+pub(super) struct Deadlines {
+    pub(super) terminate: Duration,
+    pub(super) kill: Duration,
+}
+
+impl Deadlines {
+    pub(super) fn to_bytes(self) -> Vec<u8> {
+        [self.terminate, self.kill].map(|time| (time.as_millis() as u64).to_be_bytes()).concat()
+    }
+
+    async fn read(orders: &mut pipe::Receiver) -> io::Result<Self> {
+        let mut time = async || orders.read_u64().await.map(Duration::from_millis);
+        Ok(Self { terminate: time().await?, kill: time().await? })
+    }
+}
+
+pub(super) async fn run() -> Result<()> {
+    let orders = io::stdin().as_fd().try_clone_to_owned().and_then(pipe::Receiver::from_owned_fd);
+    let (Ok(mut orders), true) = (orders, getpgrp() == getpid()) else {
+        return Err(WrongUsage("only `tidepost role run` starts this; use that".into()).into());
+    };
+    // It outlives what it sends to its own group, and what the command does.
+    let _ignored = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?];
+    let origin = Instant::now();
+    output::bytes(&[READY])?;
+    let Ok(mut deadlines) = Deadlines::read(&mut orders).await else { return Ok(()) };
+    loop {
+        match timeout_at(origin + deadlines.terminate, Deadlines::read(&mut orders)).await {
+            Ok(Ok(later)) => deadlines = later,
+            Ok(Err(_ended)) => break,
+            Err(_ran_out) => break drop(output::bytes(&[RAN_OUT])),
+        }
+    }
+    let _ = kill_process_group(getpid(), Signal::TERM);
+    sleep_until(origin + deadlines.kill).await;
+    Ok(kill_process_group(getpid(), Signal::KILL)?)
+}
