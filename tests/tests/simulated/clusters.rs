@@ -82,6 +82,41 @@ fn a_coordinator_whose_clock_stands_still_is_replaced_and_acknowledges_nothing()
 }
 
 #[test]
+fn a_member_keeps_its_promise_across_a_power_cut_and_that_deposes_the_old_coordinator() {
+    let mut sim = cluster();
+    sim.set_clock_pace("m1", 0.1);
+    isolate(&mut sim, "m1", &["m2", "m3", WITNESS]);
+    isolate(&mut sim, "m3", &[WITNESS]);
+    sim.next_coordinator("m1");
+    ["m2", "m3"].into_iter().for_each(|member| sim.power_cut(member));
+    sim.start("m3");
+    sim.path("m1", "m3").state = PathState::Open;
+    sim.run_until("its end", |sim| !sim.is_running("m1"));
+    assert!(
+        matches!(&sim.ends("m1")[..], [End::Deposed(why)] if why.starts_with("m3 follows")),
+        "{:?}",
+        sim.ends("m1")
+    );
+    assert_holds(sim, 0..1);
+}
+
+#[test]
+fn a_member_is_waited_for_while_a_page_that_names_it_may_still_get_in() {
+    let mut sim = cluster();
+    sim.kill("m3");
+    sim.run_until("the smaller set", |sim| sim.in_sync().len() == 2);
+    sim.run_for(50 * MS);
+    sim.set_log_mishaps(1.0);
+    sim.start("m3");
+    sim.run_for(SECOND);
+    sim.kill("m3");
+    let ticket = sim.submit_all("m1", [append(NOTES, "1")])[0];
+    sim.run_for(LEASE / 2);
+    assert!(sim.reply(ticket).is_none());
+    assert_holds(sim, 0..2);
+}
+
+#[test]
 fn a_peer_drops_a_coordinator_of_an_older_epoch() {
     let mut sim = cluster();
     sim.set_clock_pace("m1", 0.001);

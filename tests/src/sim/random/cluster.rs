@@ -17,13 +17,25 @@ struct Run {
     workload: Workload,
     members: &'static [&'static str],
     lease: Duration,
+    min_in_sync: usize,
+    /// Until then a removal may still get into the log.
+    removing_until: Duration,
 }
 
 /// Runs one seed to its end, and gives the simulation as it was left.
 pub fn random_cluster(seed: u64, sabotage: Option<Sabotage>) -> Sim {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let (members, lease) = (&MACHINES[..[2, 3, 3, 4][rng.usize(..4)]], Duration::from_secs([1, 1, 4][rng.usize(..3)]));
-    let mut run = Run { sim: Sim::seeded(seed, &SERVERS), workload: Workload::new(rng.fork()), rng, members, lease };
+    let (min_in_sync, removing_until) = ([1, 2, 2, 2, 3][rng.usize(..5)], Duration::ZERO);
+    let mut run = Run {
+        sim: Sim::seeded(seed, &SERVERS),
+        workload: Workload::new(rng.fork()),
+        rng,
+        members,
+        lease,
+        min_in_sync,
+        removing_until,
+    };
     run.set_up(sabotage);
     let fault_chance = run.pick(&[0.05, 0.15, 0.3]);
     for _ in 0..MOVES {
@@ -59,7 +71,7 @@ impl Run {
             self.sim.configure(server, |settings| settings.keep_recent = keep_recent);
         }
         (0..5).for_each(|_| self.submit("north"));
-        let (lease, min_in_sync, journal_bytes) = (self.lease, self.pick(&[1, 2, 2, 2, 3]), self.pick(&[0, 1 << 30]));
+        let (lease, min_in_sync, journal_bytes) = (self.lease, self.min_in_sync, self.pick(&[0, 1 << 30]));
         self.sim.make_cluster("north", self.members, |member| {
             (member.lease, member.min_in_sync, member.journal_bytes) = (lease, min_in_sync, journal_bytes);
         });
@@ -156,6 +168,7 @@ impl Run {
                 let request =
                     if is_listed { Request::Remove(other.parse().unwrap()) } else { self.sim.admission(other) };
                 if !is_listed || self.rng.u8(..3) == 0 {
+                    self.removing_until = self.sim.now() + Duration::from_secs(20);
                     self.sim.begin_asking(member, request);
                 }
             }
@@ -164,10 +177,11 @@ impl Run {
 
     /// Whether another disk is in sync, whatever page is still on its way to the log.
     fn can_lose(&self, member: &str) -> bool {
-        let in_sync = self.sim.in_sync();
-        let has_led = |each: &str| self.sim.role().holder().is_some_and(|holder| holder.as_str() == each);
-        let is_sound = |each: &String| each != member && self.sim.member_status(each).is_some();
-        in_sync.iter().any(|each| is_sound(each) && has_led(each)) && self.sim.role().charter().is_some()
-            || in_sync.iter().filter(|each| is_sound(each)).count() + 1 == self.members.len() && self.members.len() > 2
+        let role = self.sim.role();
+        let (listed, sound) = (&role.charter().unwrap().in_sync, self.sim.in_sync());
+        let is_sound = |each: &str| self.sim.member_status(each).is_some() && sound.iter().any(|sound| sound == each);
+        let may_shrink = self.min_in_sync == 1 || self.sim.now() < self.removing_until;
+        listed.keys().all(|each| is_sound(each.as_str()))
+            && (!listed.contains_key(&member.parse().unwrap()) || listed.len() > 1 && !may_shrink)
     }
 }
