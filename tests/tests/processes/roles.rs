@@ -108,6 +108,17 @@ fn the_command_of_a_worker_that_is_killed_ends_before_another_starts() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn the_guard_of_a_worker_that_is_killed_goes_with_the_command() {
+    let site = Site::new();
+    let worker = Running::start(site.command("a", LONG, "cut -d ' ' -f 5 /proc/self/stat; exec sleep 1000"));
+    let guard = format!("/proc/{}/cmdline", worker.line());
+    assert_eq!(fs::read_to_string(&guard).unwrap(), "tidepost\0role\0guard\0");
+    worker.signal(Signal::KILL);
+    wait_until("the guard to end", || fs::read(&guard).unwrap_or_default().is_empty());
+}
+
+#[test]
 fn a_frozen_worker_loses_the_role_and_stands_by_again_when_it_wakes() {
     let site = Site::new();
     let (a, first) = site.holder("a", SHORT, &[DEAF, NOTING].concat());

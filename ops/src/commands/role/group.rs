@@ -1,15 +1,15 @@
 //! The process group of one tenure: the [guard](super::guard) that leads it, the command, and all that the command starts.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, PipeWriter};
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::future::OptionFuture;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::unix::pipe;
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::time::{Instant, timeout_at};
 
@@ -30,8 +30,9 @@ pub(super) struct Group {
     origin: Instant,
     lease: Duration,
     renewed_at: Instant,
-    /// With a pipe that it and its descendants inherit, and that ends with the last of them.
-    command: Option<(Child, pipe::Receiver)>,
+    /// The command and its descendants inherit it, so the guard sees it end with the last of them.
+    lifeline: PipeWriter,
+    command: Option<Child>,
 }
 
 impl Group {
@@ -40,14 +41,14 @@ impl Group {
     }
 
     async fn led_by_a_guard(lease: Duration) -> Result<Self> {
-        let mut guard = Command::new(this_program()?);
+        let (mut guard, (watched, lifeline)) = (Command::new(this_program()?), io::pipe()?);
         guard.arg0("tidepost").args(["role", "guard"]).process_group(0);
-        let mut guard = guard.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let mut guard = guard.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(watched).spawn()?;
         let id = guard.id().and_then(|id| Pid::from_raw(id as i32)).context("it has no id")?;
         let (orders, mut reports) = guard.stdin.take().zip(guard.stdout.take()).context("it has no pipes")?;
         let _ready = reports.read_u8().await?;
         let origin = Instant::now();
-        Ok(Self { guard, id, orders, reports, origin, lease, renewed_at: origin, command: None })
+        Ok(Self { guard, id, orders, reports, origin, lease, renewed_at: origin, lifeline, command: None })
     }
 
     pub(super) fn terminate_at(&self) -> Instant {
@@ -77,18 +78,16 @@ impl Group {
         if io::stdin().is_terminal() {
             command.stdin(Stdio::null());
         }
-        let (lifeline, inherited) = io::pipe()?;
-        fcntl_setfd(&inherited, FdFlags::empty())?;
-        let lifeline = pipe::Receiver::from_owned_fd(lifeline.into())?;
+        fcntl_setfd(&self.lifeline, FdFlags::empty())?;
         let child = command.spawn().with_context(|| {
             format!("could not start {}; check its name, and that it may be executed", program.display())
         })?;
-        self.command = Some((child, lifeline));
+        self.command = Some(child);
         Ok(())
     }
 
     pub(super) async fn exited(&mut self) {
-        if let Some((command, _)) = &mut self.command {
+        if let Some(command) = &mut self.command {
             let _ = command.wait().await;
         }
     }
@@ -96,24 +95,22 @@ impl Group {
     /// Has the group terminated, and kills what is left of it. Gives the status of a command that was started, and
     /// whether the guard had found the lease run out.
     pub(super) async fn end(self) -> Result<(Option<ExitStatus>, bool)> {
-        let (kill_at, Self { mut guard, id, orders, mut reports, mut command, .. }) = (self.kill_at(), self);
+        let (kill_at, Self { mut guard, id, orders, mut reports, lifeline, mut command, .. }) = (self.kill_at(), self);
         // The guard sends the SIGTERM, so that the command gets only one.
         drop(orders);
-        if let Some((command, lifeline)) = &mut command {
-            let mut nowhere = tokio::io::sink();
-            let _ =
-                timeout_at(kill_at, async { tokio::join!(command.wait(), tokio::io::copy(lifeline, &mut nowhere)) })
-                    .await;
+        if let Some(command) = &mut command {
+            let _ = timeout_at(kill_at, command.wait()).await;
             // It may have moved to a group of its own.
             let _ = command.start_kill();
         }
+        drop(lifeline);
+        let mut reported = Vec::new();
+        let _ = timeout_at(kill_at, reports.read_to_end(&mut reported)).await;
         let _ = kill_process_group(id, Signal::KILL);
+        reports.read_to_end(&mut reported).await?;
         guard.wait().await?;
-        let ran_out = reports.read_u8().await.is_ok_and(|report| report == RAN_OUT);
-        Ok(match &mut command {
-            Some((command, _)) => (Some(command.wait().await?), ran_out),
-            None => (None, ran_out),
-        })
+        let status = OptionFuture::from(command.as_mut().map(Child::wait)).await.transpose()?;
+        Ok((status, reported.contains(&RAN_OUT)))
     }
 }
 

@@ -1,10 +1,11 @@
 //! The process that leads a command's group, and ends that group in time even if `role run` is killed or frozen.
 //!
 //! It reads deadlines from its standard input. When the first of the latest two passes, or the input ends, the group
-//! gets SIGTERM. At the second it gets SIGKILL, the guard included.
+//! gets SIGTERM. At the second it gets SIGKILL, the guard included. That comes sooner if the lifeline ends: a pipe
+//! that `role run` and all of the command hold open, and that the guard has in the place of standard error.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,7 +13,7 @@ use rustix::process::{Signal, getpgrp, getpid, kill_process_group};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use crate::failure::WrongUsage;
 use crate::output;
@@ -40,8 +41,9 @@ impl Deadlines {
 }
 
 pub(super) async fn run() -> Result<()> {
-    let orders = io::stdin().as_fd().try_clone_to_owned().and_then(pipe::Receiver::from_owned_fd);
-    let (Ok(mut orders), true) = (orders, getpgrp() == getpid()) else {
+    let reader = |pipe: BorrowedFd| pipe.try_clone_to_owned().and_then(pipe::Receiver::from_owned_fd).ok();
+    let pipes = (getpgrp() == getpid()).then(|| Some((reader(io::stderr().as_fd())?, reader(io::stdin().as_fd())?)));
+    let Some((mut lifeline, mut orders)) = pipes.flatten() else {
         return Err(WrongUsage("only `tidepost role run` starts this; use that".into()).into());
     };
     // It outlives what it sends to its own group, and what the command does.
@@ -57,6 +59,6 @@ pub(super) async fn run() -> Result<()> {
         }
     }
     let _ = kill_process_group(getpid(), Signal::TERM);
-    sleep_until(origin + deadlines.kill).await;
+    let _ = timeout_at(origin + deadlines.kill, tokio::io::copy(&mut lifeline, &mut tokio::io::sink())).await;
     Ok(kill_process_group(getpid(), Signal::KILL)?)
 }
