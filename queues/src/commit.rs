@@ -5,7 +5,9 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use tidepost_wire::Stamp;
 
+use crate::replica::stamp_row;
 use crate::{Disk, Result, RowChanges, Rows, SegmentId};
 
 /// Counts a store's commits from 1, across restarts.
@@ -39,15 +41,17 @@ impl Commit {
         self.bytes
     }
 
-    /// Writes it with these rows in place of its own, and holds what `latch` gives from the rows on.
-    pub(crate) fn write_to<L>(&self, disk: &dyn Disk, rows: &RowChanges, latch: impl FnOnce() -> L) -> Result<()> {
+    /// The first half of writing it. Nothing refers to these bytes until the second.
+    pub(crate) fn write_segments(&self, disk: &dyn Disk) -> Result<()> {
         for Append { segment, at, bytes } in &self.appends {
             disk.append(*segment, *at, bytes)?;
         }
-        for segment in self.appends.iter().map(|append| append.segment).collect::<BTreeSet<_>>() {
-            disk.sync(segment)?;
-        }
-        let _latch = latch();
+        let segments: BTreeSet<_> = self.appends.iter().map(|append| append.segment).collect();
+        segments.into_iter().try_for_each(|segment| disk.sync(segment))
+    }
+
+    /// The second half, with these rows in place of its own.
+    pub(crate) fn write_rows(&self, disk: &dyn Disk, rows: &RowChanges) -> Result<()> {
         // A crash here leaves segment tails that no row refers to. The next start cuts them.
         disk.commit(rows)?;
         // A crash here leaves whole segments that no row refers to. The next start removes them.
@@ -86,12 +90,26 @@ impl Writer {
 
     /// After an error the commit may or may not be on disk, and no later one may be written.
     pub fn write(&mut self, commit: &Commit) -> Result<Durable<CommitNumber>> {
-        self.write_with(commit, &commit.rows)
+        commit.write_segments(&*self.disk)?;
+        self.write_rows(commit, &commit.rows)
     }
 
-    pub(crate) fn write_with(&mut self, commit: &Commit, rows: &RowChanges) -> Result<Durable<CommitNumber>> {
-        let latch = || commit.rearranges.then(|| self.latch.write().unwrap_or_else(PoisonError::into_inner));
-        commit.write_to(&*self.disk, rows, latch).map(|()| Durable(commit.number))
+    /// The same for a cluster. `cleared` waits until every in-sync member has the commit in its journal, and gives its
+    /// stamp. The segments are written meanwhile, and no row is unless that succeeds.
+    pub fn write_entry(
+        &mut self,
+        commit: &Commit,
+        cleared: impl FnOnce() -> Result<Stamp>,
+    ) -> Result<Durable<CommitNumber>> {
+        commit.write_segments(&*self.disk)?;
+        let mut rows = commit.rows.clone();
+        rows.extend(stamp_row(cleared()?));
+        self.write_rows(commit, &rows)
+    }
+
+    fn write_rows(&mut self, commit: &Commit, rows: &RowChanges) -> Result<Durable<CommitNumber>> {
+        let _latch = commit.rearranges.then(|| self.latch.write().unwrap_or_else(PoisonError::into_inner));
+        commit.write_rows(&*self.disk, rows).map(|()| Durable(commit.number))
     }
 }
 

@@ -2,16 +2,12 @@
 //!
 //! The stamp of the last entry is a row, written with that entry. A store without the row is not whole.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Entries, Stamp, decode, encode};
 
 use crate::table::{Key, Table};
-use crate::{
-    Commit, CommitNumber, Disk, Durable, Result, RowChanges, SegmentId, ServerFiles, Store, StoreError, Writer,
-};
+use crate::{Commit, Disk, Result, RowChanges, SegmentId, ServerFiles, Store, StoreError};
 
 /// The rows that one transaction of an erasure deletes.
 const ERASED_ROWS: usize = 4096;
@@ -24,7 +20,7 @@ fn files_key() -> Key<[Bytes; 3]> {
     Key::new(Table::SharedFiles)
 }
 
-fn stamp_row(stamp: Stamp) -> RowChanges {
+pub(crate) fn stamp_row(stamp: Stamp) -> RowChanges {
     [(applied_key(), Some(encode(&stamp)))].into()
 }
 
@@ -54,15 +50,6 @@ impl Commit {
     /// One that no [`Store`] made.
     pub fn of_rows(rows: RowChanges) -> Self {
         Self { rows, ..Self::default() }
-    }
-}
-
-impl Writer {
-    /// Writes a commit that every in-sync member has in its journal, as the entry with this stamp.
-    pub fn write_entry(&mut self, commit: &Commit, stamp: Stamp) -> Result<Durable<CommitNumber>> {
-        let mut rows = commit.rows.clone();
-        rows.append(&mut stamp_row(stamp));
-        self.write_with(commit, &rows)
     }
 }
 
@@ -109,7 +96,7 @@ impl Replica<'_> {
 
     /// Writes the entries as one transaction.
     pub fn apply(&self, entries: &Entries) -> Result<()> {
-        let mut all = Commit::of_rows(BTreeMap::new());
+        let mut all = Commit::default();
         for body in &entries.bodies {
             let Commit { appends, rows, unused, .. } = decode(body).map_err(|_| StoreError::damaged("the journal"))?;
             all.appends.extend(appends);
@@ -117,7 +104,8 @@ impl Replica<'_> {
             all.unused.extend(unused);
         }
         all.rows.append(&mut stamp_row(entries.last()));
-        all.write_to(self.0, &all.rows, || ())
+        all.write_segments(self.0)?;
+        all.write_rows(self.0, &all.rows)
     }
 
     /// Makes it not whole, and then empties it.

@@ -100,9 +100,15 @@ impl Replication {
             return Err(StoreError::io("add to the journal", "a transaction is larger than 512 MiB"));
         }
         self.life.tell(Input::Propose(body));
-        let stamp = lock(&self.cleared).recv().map_err(|_| StoreError::Closed)?;
-        let durable = writer.write_entry(commit, stamp).inspect_err(|error| self.life.fail(error.clone()))?;
-        self.life.tell(Input::Stored(stamp.number));
+        let mut number = 0;
+        let cleared =
+            || lock(&self.cleared).recv().inspect(|stamp| number = stamp.number).map_err(|_| StoreError::Closed);
+        let durable = writer.write_entry(commit, cleared).inspect_err(|error| {
+            if !matches!(error, StoreError::Closed) {
+                self.life.fail(error.clone());
+            }
+        })?;
+        self.life.tell(Input::Stored(number));
         Ok(durable)
     }
 }

@@ -82,7 +82,10 @@ impl Server {
 
     fn write(&self, commit: &Commit, stamp: Option<Stamp>) -> tidepost_queues::Result<Durable<CommitNumber>> {
         let mut writer = Writer::new(Arc::new(self.disk.clone()));
-        if let Some(stamp) = stamp { writer.write_entry(commit, stamp) } else { writer.write(commit) }
+        match self.machine {
+            Some(_) => writer.write_entry(commit, || stamp.ok_or(StoreError::Closed)),
+            None => writer.write(commit),
+        }
     }
 
     fn is_up(&self) -> bool {
@@ -225,7 +228,12 @@ impl World {
     pub(super) fn end_server(&mut self, name: &ServerName, power_goes: bool) {
         let (fuse, mut rng) = (self.rng.u32(0..5), self.rng.fork());
         let server = self.server(name);
-        if let Writing::Due(commit, stamp) = std::mem::replace(&mut server.writing, Writing::Idle) {
+        let unfinished = match std::mem::replace(&mut server.writing, Writing::Idle) {
+            Writing::Proposed(commit) => Some((commit, None)),
+            Writing::Due(commit, stamp) => Some((commit, stamp)),
+            Writing::Idle | Writing::Done => None,
+        };
+        if let Some((commit, stamp)) = unfinished {
             server.disk.set_fuse(Some(fuse));
             drop(server.write(&commit, stamp));
             server.disk.set_fuse(None);
