@@ -84,4 +84,8 @@ call("addToken", 200, "", {"name": "app", "read": ["*"]})
 call("listTokens", 200)
 call("deleteStream", 204, "a/b")
 call("removeToken", 200, name="app")
+call("getCluster", 409)
+for order in ["inviteMember", "handOver", "removeMember"]:
+    call(order, 409, member="b")
+call("recoverCluster", 409, force="true")
 assert not uncalled, list(uncalled)

@@ -26,6 +26,9 @@ pub(crate) struct Addresses {
     /// If the API has TLS, the same API without it, on loopback. Commands here need not trust the certificate.
     pub(crate) commands: Option<SocketAddr>,
     pub(crate) metrics: Option<SocketAddr>,
+    /// For the other members, on one of a cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) cluster: Option<SocketAddr>,
 }
 
 /// A lock that the system lifts when the process ends, however it ends.
@@ -40,8 +43,10 @@ impl Home {
     pub(crate) fn owns(path: &Path) -> bool {
         let homes = path.ancestors().skip(1).map(|dir| Self::new(dir.into(), None));
         homes.filter(|home| home.key_file().exists()).any(|home| {
+            let of_a_member = crate::cluster::files::NAMES.map(|name| home.dir.join(name));
             [home.data(), home.key_file(), home.token_file(), home.made_file(), home.config]
                 .iter()
+                .chain(&of_a_member)
                 .any(|own| path.starts_with(own))
         })
     }

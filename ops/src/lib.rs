@@ -6,6 +6,7 @@
 mod api;
 mod cli;
 mod client;
+mod cluster;
 mod commands;
 mod config;
 mod failure;

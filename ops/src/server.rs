@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use anyhow::{Context, Result, ensure};
-use tidepost_replicator::{Mode, Node, Observer, Options, PeerSettings, Status};
+use tidepost_replicator::{Mode, Node, Observer, Options, PeerSettings, Status, Term};
 use tidepost_wire::{SecretKey, ServerName};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -13,14 +13,17 @@ use tokio::task::block_in_place;
 
 use crate::api::shapes::{PeerChange, StatusBody};
 use crate::api::{Answers, Elections, Pipelines};
+use crate::cluster::Member;
 use crate::config::{self, Config, Listen, Override};
-use crate::findings;
 use crate::home::{Home, Lock};
+use crate::{findings, text};
 
 pub(crate) struct Server {
     pub(crate) node: Node,
     pub(crate) home: Home,
     mode: Mode,
+    /// The member that has opened it, as its cluster's coordinator.
+    pub(crate) member: Option<Arc<Member>>,
     pub(crate) observer: Observer,
     /// What request bodies may still take, in bytes.
     pub(crate) body_memory: Arc<Semaphore>,
@@ -34,28 +37,47 @@ pub(crate) struct Server {
     /// Reloads take turns, so that an older file cannot be put in force after a newer one.
     reloading: tokio::sync::Mutex<()>,
     /// Last, so that it is lifted after the node has let go of the data.
-    _lock: Lock,
+    _lock: Arc<Lock>,
 }
 
 /// All that is needed to open a server, with the right to do so.
 pub(crate) struct Opening {
     pub(crate) home: Home,
-    pub(crate) lock: Lock,
+    pub(crate) lock: Arc<Lock>,
     pub(crate) config: Config,
     pub(crate) overrides: Vec<Override>,
     pub(crate) mode: Mode,
     pub(crate) listener: Option<TcpListener>,
     pub(crate) observer: Observer,
+    pub(crate) term: Option<(Arc<Member>, Term)>,
 }
+
+impl Opening {
+    /// With no listener, and nobody to tell of events.
+    pub(crate) fn for_command(home: Home, lock: Arc<Lock>, config: Config, mode: Mode) -> Self {
+        let (overrides, observer) = (Vec::new(), Arc::new(|_: &_| {}));
+        Self { home, lock, config, overrides, mode, listener: None, observer, term: None }
+    }
+}
+
+const STOPPED_MEMBER: &str = "this is a stopped member of a cluster, whose data and shared settings only the coordinator may \
+                              change; start it, or run the command on a member that is running";
 
 impl Server {
     pub(crate) async fn open(opening: Opening) -> Result<Arc<Self>> {
-        let Opening { home, lock, config, overrides, mode, listener, observer } = opening;
+        let Opening { home, lock, config, overrides, mode, listener, observer, term } = opening;
+        let (member, term) = term.unzip();
+        if config.cluster.is_some() && term.is_none() {
+            ensure!(mode == Mode::Inspect, STOPPED_MEMBER);
+            let no_copy =
+                "this member has no copy of the data yet; start it, or run the command on one that is running";
+            ensure!(crate::cluster::files::has_journal(&home), no_copy);
+        }
         let key = home.key()?;
         let mut options = Options::new(home.data(), key.clone(), config.node.clone());
         (options.mode, options.listener, options.observer) = (mode, listener, observer.clone());
         let was_made = home.made_file().exists();
-        options.data_was_made = was_made;
+        (options.data_was_made, options.term) = (was_made, term);
         let body_memory = Arc::new(Semaphore::new(crate::api::BODIES_BYTES));
         let (node, config) = (Node::open(options).await?, RwLock::new(Arc::new(config)));
         // On a full disk the next opening tries again.
@@ -69,6 +91,7 @@ impl Server {
             node,
             home,
             mode,
+            member,
             observer,
             body_memory,
             answers: Answers::new(),
@@ -87,8 +110,27 @@ impl Server {
     }
 
     pub(crate) fn describe(&self, status: &Status) -> StatusBody {
-        let (is_running, settings) = (self.mode == Mode::Serve, &self.config().node);
-        StatusBody::new(status, settings, is_running, findings::of(status, settings, is_running, &self.home.evidence()))
+        let (is_running, config) = (self.mode == Mode::Serve, self.config());
+        let mut findings = findings::of(status, &config.node, is_running, &self.home.evidence());
+        if self.is_stopped_member() {
+            findings.extend(findings::of_stopped_member(&self.home));
+            findings.sort_by_key(|finding| finding.level);
+        }
+        let body = StatusBody::new(status, &config.node, is_running, findings);
+        match &self.member {
+            Some(member) => body.within(member.describe()),
+            None => body,
+        }
+    }
+
+    fn is_stopped_member(&self) -> bool {
+        self.member.is_none() && self.config().cluster.is_some()
+    }
+
+    /// Fails where a change of the configuration would not last.
+    pub(crate) fn check_may_edit(&self) -> Result<()> {
+        ensure!(!self.is_stopped_member(), STOPPED_MEMBER);
+        Ok(())
     }
 
     /// The peers in force: with those that have joined, and with the keys that they have rotated to.
@@ -123,26 +165,10 @@ impl Server {
     }
 
     async fn put_in_force(&self) -> Result<()> {
-        let (old, mut new) = (self.config(), Config::load(&self.home.config, &self.overrides)?);
-        ensure!(new.node.name == old.node.name, "a server's name cannot change; set it back to {}", old.node.name);
-        let fixed = |config: &Config| (config.link_listen, config.metrics_listen, config.api.listen, config.log_format);
-        let switches_tls = new.api.tls.is_some() != old.api.tls.is_some();
-        let awaits_restart = switches_tls || fixed(&new) != fixed(&old);
-        if switches_tls {
-            new.api.tls = old.api.tls.clone();
-        }
-        (new.link_listen, new.metrics_listen, new.api.listen, new.log_format) = fixed(&old);
-        let api = &new.api;
-        // Only a command can have opened a server whose API would be bare off loopback, and it opens no API.
-        let stays_guarded = api.tls.is_some() || api.behind_proxy || !old.api.behind_proxy;
-        ensure!(
-            api.listen.ip().is_loopback() || (api.auth && stays_guarded),
-            "the API listens off loopback until the next start, so api.auth and api.behind_proxy must stay on"
-        );
-        if awaits_restart {
-            tracing::warn!(
-                "the listen addresses, log.format and whether the API has TLS stay as they are until the next start"
-            );
+        let text = text::read_file(&self.home.config)?;
+        let new = Config::parse(&self.home.config, &text, &self.overrides)?.after(&self.config())?;
+        if let Some(member) = &self.member {
+            member.share_config(&self.node, &new, text).await?;
         }
         self.node.configure(new.node.clone()).await?;
         *self.config.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);

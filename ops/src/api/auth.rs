@@ -9,16 +9,17 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router};
-use tidepost_replicator::Event;
+use futures_util::FutureExt;
+use tidepost_replicator::{Event, Observer};
 use tower::ServiceExt;
 
 use super::access::Access;
 use super::browser;
-use super::problem::{Counted, Problem};
-use crate::config::ApiConfig;
+use super::problem::{Counted, Early, Problem};
+use crate::config::{ApiConfig, Config};
 use crate::listener::Handler;
 use crate::server::Server;
-use crate::token;
+use crate::token::{self, TokenName};
 
 /// The routes for a command that has opened the data itself, and so may do everything.
 pub(crate) fn trusted(server: Arc<Server>) -> Router {
@@ -29,7 +30,7 @@ pub(crate) fn trusted(server: Arc<Server>) -> Router {
 pub(crate) fn guarded(server: Arc<Server>, admin_token: &str) -> Handler {
     // Not as layers of the router, each of which would box and clone for every request.
     let guard = Arc::new(Guard { router: super::router(server.clone()), server, admin: token::hash(admin_token) });
-    Arc::new(move |request| Box::pin(answer(guard.clone(), request)))
+    Arc::new(move |request| Box::pin(guard.clone().answer(request)))
 }
 
 struct Guard {
@@ -38,47 +39,64 @@ struct Guard {
     router: Router,
 }
 
-/// Answers every `OPTIONS` itself, so that none reaches a route.
-async fn answer(guard: Arc<Guard>, request: Request) -> Response {
-    let origin = browser::allowed_origin(&guard.server.config().api, request.headers());
-    let is_preflight = request.method() == Method::OPTIONS;
-    let mut response = if is_preflight { StatusCode::NO_CONTENT.into_response() } else { pass(&guard, request).await };
+impl Guard {
+    async fn answer(self: Arc<Self>, request: Request) -> Response {
+        let route = |mut request: Request, bearer: Bearer| {
+            request.extensions_mut().insert(bearer.access(&self.server));
+            self.router.clone().oneshot(request).map(IntoResponse::into_response)
+        };
+        answer(self.server.config(), self.admin, &self.server.observer, request, route).await
+    }
+}
+
+/// The token that limits what a request may do, if one does.
+pub(super) struct Bearer(Option<(TokenName, blake3::Hash)>);
+
+impl Bearer {
+    pub(super) fn access(self, server: &Arc<Server>) -> Access {
+        self.0.map_or(Access::Everything, |(name, hash)| Access::Token { server: server.clone(), name, hash })
+    }
+}
+
+/// Gives a request to `route` if its sender is known. It answers every `OPTIONS` itself, so that none reaches a route.
+pub(super) async fn answer<F: Future<Output = Response>>(
+    config: Arc<Config>,
+    admin: blake3::Hash,
+    observer: &Observer,
+    request: Request,
+    route: impl FnOnce(Request, Bearer) -> F,
+) -> Response {
+    let origin = browser::allowed_origin(&config.api, request.headers());
+    let (is_preflight, has_body) = (request.method() == Method::OPTIONS, !request.body().is_end_stream());
+    let mut response = match (!is_preflight).then(|| identify(&config, admin, &request)) {
+        None => StatusCode::NO_CONTENT.into_response(),
+        Some(Ok(bearer)) => route(request, bearer).await,
+        Some(Err(problem)) => problem.into_response(),
+    };
+    // The problem's own words stay out of the log, since they may quote the request.
+    if let Some(Counted(reason)) = response.extensions().get() {
+        observer(&Event::Refused { peer: None, reason, detail: format!("a request: {}", response.status()) });
+    }
+    // These may come before the body has been read, and the connection then takes no other request.
+    let is_early = response.extensions().get::<Early>().is_some() || [404, 405].contains(&response.status().as_u16());
+    if has_body && is_early {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
     browser::inform(response.headers_mut(), origin, is_preflight);
     response
 }
 
-async fn pass(Guard { server, admin, router }: &Guard, mut request: Request) -> Response {
-    let has_body = !request.body().is_end_stream();
-    let mut response = match identify(server, *admin, &request) {
-        Ok(access) => {
-            request.extensions_mut().insert(access);
-            router.clone().oneshot(request).await.into_response()
-        }
-        Err(problem) => problem.into_response(),
-    };
-    // The problem's own words stay out of the log, since they may quote the request.
-    if let Some(Counted(reason)) = response.extensions().get() {
-        (server.observer)(&Event::Refused { peer: None, reason, detail: format!("a request: {}", response.status()) });
-    }
-    // These may come before the body has been read, and the connection then takes no other request.
-    let is_early = response.extensions().get::<Counted>().is_some() || [404, 405].contains(&response.status().as_u16());
-    if has_body && is_early {
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-    }
-    response
-}
-
-fn identify(server: &Arc<Server>, admin: blake3::Hash, request: &Request) -> Result<Access, Problem> {
+fn identify(config: &Config, admin: blake3::Hash, request: &Request) -> Result<Bearer, Problem> {
     let shown = bearer(request.headers()).map(token::hash);
     if shown == Some(admin) {
-        return Ok(Access::Everything);
+        return Ok(Bearer(None));
     }
-    let (config, is_for_applications) = (server.config(), is_for_applications(request.uri().path()));
+    let is_for_applications = is_for_applications(request.uri().path());
     let open = (is_for_applications && !config.api.auth).then(|| check_is_local(&config.api, request.headers()));
     match (open, config.tokens.iter().find(|(_, token)| Some(token.hash) == shown)) {
-        (Some(Ok(())), _) => Ok(Access::Everything),
+        (Some(Ok(())), _) => Ok(Bearer(None)),
         (_, Some((name, token))) if is_for_applications || request.uri().path().starts_with("/v1/roles/") => {
-            Ok(Access::Token { server: server.clone(), name: name.clone(), hash: token.hash })
+            Ok(Bearer(Some((name.clone(), token.hash))))
         }
         (_, Some(_)) => {
             let detail =

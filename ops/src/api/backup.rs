@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
 use super::Problem;
-use crate::config::Config;
+use crate::config::{Config, without_cluster};
 use crate::server::Server;
 use crate::text;
 
@@ -27,6 +27,8 @@ fn files(server: &Server) -> Result<(ServerFiles, PublicKey)> {
     let config = text::read_file(&home.config)?;
     let is_ours = Config::parse(&home.config, &config, &[])?.node.name == name;
     ensure!(is_ours, "{}: a server's name cannot change; set it back to {name}", home.config.display());
+    // A cluster is restored as one server.
+    let config = without_cluster(&config)?;
     let (key, token) = (home.key()?, home.token()? + "\n");
     Ok((ServerFiles { config: config.into(), key: key.to_pem().to_string().into(), token: token.into() }, key.public()))
 }

@@ -13,6 +13,7 @@ const REQUEST_HEADERS: &str = "Authorization, Content-Type, If-None-Match, If-Ma
     Tidepost-Apply, \
     Stream-Seq, Stream-TTL, Stream-Expires-At, Stream-Closed, Producer-Id, Producer-Epoch, Producer-Seq";
 const ANSWER_HEADERS: &str = "ETag, Location, Retry-After, Tidepost-Receipt, Tidepost-Max-Delta, Tidepost-Apply, \
+    Tidepost-Standby, Tidepost-Coordinator, Tidepost-Coordinator-Url, \
     Stream-Next-Offset, Stream-Cursor, Stream-Up-To-Date, Stream-Closed, Stream-TTL, Stream-Expires-At, \
     Stream-SSE-Data-Encoding, Producer-Epoch, Producer-Seq, Producer-Expected-Seq, Producer-Received-Seq";
 /// How long a browser may keep the answer to a preflight.

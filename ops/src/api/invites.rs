@@ -104,6 +104,7 @@ fn check(
             "{inviter} is a peer already, with another key than the invite's; if that is right, run `tidepost peer remove {inviter}` first"
         )));
     }
+    server.check_may_edit().map_err(conflict)?;
     peers::check_not_overridden(server, change)?;
     block_in_place(|| config::rehearse_peer(&server.home, change)).map_err(conflict)
 }

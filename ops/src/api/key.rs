@@ -25,7 +25,7 @@ pub(super) async fn rotate(State(server): State<Arc<Server>>) -> Answer<Rotated>
 }
 
 /// The file comes first: a crash after it leaves a key that the next start puts in force, and no peer can have
-/// learned of a key that is not on disk.
+/// learned of a key that is not on disk. In a cluster the journal comes before even that, for the same reasons.
 async fn replace(server: &Server) -> Result<Rotated, Problem> {
     let (mut key, home) = (server.key.lock().await, &server.home);
     let former = key.public();
@@ -37,6 +37,9 @@ async fn replace(server: &Server) -> Result<Rotated, Problem> {
         )));
     }
     let new = key.rotated(&server.config().node.name, random_bytes().map_err(conflict)?);
+    if let Some(member) = &server.member {
+        member.share_key(&server.node, &new).await.map_err(Problem::not_in_force)?;
+    }
     block_in_place(|| home.replace_key(&new)).map_err(conflict)?;
     *key = new.clone();
     let late = "the new key is in server.key, and comes into force with the next start or rotation";

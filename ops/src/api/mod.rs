@@ -8,7 +8,9 @@ mod backup;
 mod body;
 mod browser;
 mod bundles;
+mod cluster;
 mod feed;
+mod gate;
 mod invites;
 mod key;
 mod offset;
@@ -42,6 +44,7 @@ pub(crate) use self::answers::Answers;
 pub(crate) use self::auth::{guarded, trusted};
 pub(crate) use self::body::BODIES_BYTES;
 pub(crate) use self::browser::PROTECTIONS;
+pub(crate) use self::gate::Gate;
 pub(crate) use self::offset::Offset;
 pub(crate) use self::pipelines::Pipelines;
 use self::problem::Problem;
@@ -64,6 +67,17 @@ pub(crate) const AT_HOST_HEADER: &str = "tidepost-at-host";
 const APPLY_HEADER: &str = "tidepost-apply";
 /// The detail of the one 404 that is not about a thing that is missing.
 pub(crate) const NO_ROUTE: &str = "there is no such route; streams are at /v1/stream/NAME@HOST";
+/// On an answer that has changed nothing, the name of the member that gave it and is not serving.
+pub(crate) const STANDBY_HEADER: &str = "tidepost-standby";
+/// With that, the name of the coordinator and the URL of its API, if they are known.
+pub(crate) const COORDINATOR_HEADER: &str = "tidepost-coordinator";
+pub(crate) const COORDINATOR_URL_HEADER: &str = "tidepost-coordinator-url";
+/// On the requests of a command that follows the coordinator. Only that one then gives the status.
+pub(crate) const FOLLOW_HEADER: &str = "tidepost-follow";
+/// In answer to those, for each member the hash of its proof and its URL.
+pub(crate) const MEMBERS_HEADER: &str = "tidepost-member";
+/// In answer to such an `OPTIONS`, the proof of the member that holds the role.
+pub(crate) const PROOF_HEADER: &str = "tidepost-proof";
 /// Records in one request that makes a delta of each.
 pub(crate) const KEYED_RECORDS: usize = 4096;
 
@@ -108,14 +122,16 @@ fn described_routes() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(bundles::export))
         .routes(routes!(bundles::import))
         .routes(routes!(tokens::list, tokens::add, tokens::remove))
+        .merge(cluster::routes())
 }
 
 /// The routes, with no check of who asks.
 fn router(server: Arc<Server>) -> Router {
-    Router::from(described_routes())
-        .fallback(async || Problem::new(StatusCode::NOT_FOUND, NO_ROUTE))
-        .method_not_allowed_fallback(async || {
-            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method; see the Allow header")
-        })
-        .with_state(server)
+    with_fallbacks(described_routes().into()).with_state(server)
+}
+
+fn with_fallbacks<S: Clone + Send + Sync + 'static>(routes: Router<S>) -> Router<S> {
+    routes.fallback(async || Problem::new(StatusCode::NOT_FOUND, NO_ROUTE)).method_not_allowed_fallback(async || {
+        Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method; see the Allow header")
+    })
 }

@@ -94,12 +94,13 @@ pub(super) async fn apply(
     edit: fn(&Home, &PeerChange) -> anyhow::Result<bool>,
 ) -> Result<bool, Problem> {
     let name = &change.name;
+    server.check_may_edit().map_err(conflict)?;
     check_not_overridden(server, change)?;
     if !server.config().node.peers.contains_key(name) && server.peers().await.contains_key(name) {
-        server.adopt_guests().await.map_err(conflict)?;
+        server.adopt_guests().await.map_err(Problem::not_in_force)?;
     }
     let changed = block_in_place(|| edit(&server.home, change)).map_err(conflict)?;
-    server.reload().await.map_err(conflict)?;
+    server.reload().await.map_err(Problem::not_in_force)?;
     Ok(changed)
 }
 
@@ -158,7 +159,7 @@ pub(super) async fn remove(
         server.dismiss(&name).await?;
     }
     let edit = block_in_place(|| config::remove_peer(&server.home, &name)).map_err(conflict)?;
-    server.reload().await.map_err(conflict)?;
+    server.reload().await.map_err(Problem::not_in_force)?;
     if server.config().node.peers.contains_key(&name) {
         return Err(conflict(format!("{name} is still a peer through `serve --set`; start the server without that")));
     }
@@ -170,7 +171,7 @@ pub(super) async fn remove(
         )));
     } else if dead_letters > 0 && !force {
         block_in_place(|| edit.undo()).map_err(conflict)?;
-        server.reload().await.map_err(conflict)?;
+        server.reload().await.map_err(Problem::not_in_force)?;
         return Err(has_a_queue(&name, dead_letters));
     }
     server.node.abandon(&name).await?;

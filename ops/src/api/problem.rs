@@ -6,7 +6,7 @@ use tidepost_replicator::{Error, Receipt, Refusal, RepairError, StoreError};
 use tidepost_wire::{NameError, RecordsError, Rejection};
 
 use super::offset::Offset;
-use super::shapes::{Imported, ProblemBody};
+use super::shapes::{Coordinator, Imported, ProblemBody};
 
 #[derive(Debug)]
 pub(super) struct Problem {
@@ -16,16 +16,31 @@ pub(super) struct Problem {
     rejected: bool,
     headers: Vec<(&'static str, String)>,
     counted: Option<Counted>,
+    is_early: bool,
     imported: Option<Box<Imported>>,
+    coordinator: Option<Box<Coordinator>>,
 }
 
 /// Marks an answer as a refusal that the node has not counted, with the reason to count it by.
 #[derive(Debug, Clone)]
 pub(super) struct Counted(pub(super) &'static str);
 
+/// Marks an answer that may have been given before the body of its request was read.
+#[derive(Debug, Clone)]
+pub(super) struct Early;
+
 impl Problem {
     pub(super) fn new(status: StatusCode, detail: impl ToString) -> Self {
-        Self { status, detail: detail.to_string(), rejected: false, headers: Vec::new(), counted: None, imported: None }
+        Self {
+            status,
+            detail: detail.to_string(),
+            rejected: false,
+            headers: Vec::new(),
+            counted: None,
+            is_early: false,
+            imported: None,
+            coordinator: None,
+        }
     }
 
     pub(super) fn bad_request(detail: impl ToString) -> Self {
@@ -38,7 +53,29 @@ impl Problem {
     }
 
     pub(super) fn counted(self, reason: &'static str) -> Self {
-        Self { counted: Some(Counted(reason)), ..self }
+        Self { counted: Some(Counted(reason)), ..self.before_the_body() }
+    }
+
+    pub(super) fn before_the_body(self) -> Self {
+        Self { is_early: true, ..self }
+    }
+
+    /// Names the member to turn to. The answer to a `HEAD` has no body, so that is in headers too.
+    pub(super) fn naming(self, coordinator: Option<Coordinator>) -> Self {
+        let Some(coordinator) = coordinator else { return self };
+        let named = self.with_header(super::COORDINATOR_HEADER, &coordinator.member);
+        let named = named.with_header(super::COORDINATOR_URL_HEADER, &coordinator.url);
+        Self { coordinator: Some(coordinator.into()), ..named }
+    }
+
+    /// A change of the server's files that is not in force. If the node ended meanwhile, it may yet come to be.
+    pub(super) fn not_in_force(why: anyhow::Error) -> Self {
+        match why.downcast_ref() {
+            Some(error @ (Error::Deposed | Error::Stopped | Error::Interrupted(_))) => {
+                Self::from(error.clone()).and("look first whether the change was made")
+            }
+            _ => Self::new(StatusCode::CONFLICT, format!("{why:#}")),
+        }
     }
 
     /// A producer would take 403 to mean that it has been fenced, so it gets 404 for a missing grant.
@@ -125,7 +162,11 @@ impl From<Error> for Problem {
             Error::Unavailable { disk_full: true, .. } => {
                 Self::new(StatusCode::INSUFFICIENT_STORAGE, error).counted("disk_full")
             }
-            Error::Stopped | Error::Interrupted(_) | Error::Unavailable { .. } => {
+            Error::Stopped
+            | Error::Deposed
+            | Error::Store(StoreError::Closed)
+            | Error::Interrupted(_)
+            | Error::Unavailable { .. } => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error).with_header("retry-after", 1)
             }
             Error::Forgotten(_) | Error::VoidCursor | Error::Store(StoreError::Gone { .. }) => {
@@ -160,10 +201,10 @@ impl From<RecordsError> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, detail, rejected, headers, counted, imported } = self;
-        let imported = imported.map(|imported| *imported);
+        let Self { status, detail, rejected, headers, counted, is_early, imported, coordinator } = self;
+        let (imported, coordinator) = (imported.map(|imported| *imported), coordinator.map(|coordinator| *coordinator));
         let title = status.canonical_reason().unwrap_or_default().to_owned();
-        let body = axum::Json(ProblemBody { title, status: status.as_u16(), detail, rejected, imported });
+        let body = axum::Json(ProblemBody { title, status: status.as_u16(), detail, rejected, imported, coordinator });
         let mut response = (status, [(header::CONTENT_TYPE, "application/problem+json")], body).into_response();
         for (name, value) in headers {
             response
@@ -172,6 +213,9 @@ impl IntoResponse for Problem {
         }
         if let Some(counted) = counted {
             response.extensions_mut().insert(counted);
+        }
+        if is_early {
+            response.extensions_mut().insert(Early);
         }
         response
     }

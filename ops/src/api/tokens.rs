@@ -39,7 +39,7 @@ pub(super) async fn add(
     Body(body, _memory): Body,
 ) -> Result<impl IntoResponse, Problem> {
     let entry: TokenEntry = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
-    check_is_not_overridden(&server, &entry.name)?;
+    check_is_editable(&server, &entry.name)?;
     let secret = token::new_secret().map_err(|why| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, why))?;
     let edit = block_in_place(|| config::add_token(&server.home, &entry, token::hash(&secret))).map_err(conflict)?;
     put_in_force(&server, edit, "the token was not added").await?;
@@ -69,7 +69,7 @@ pub(super) async fn remove(
     State(server): State<Arc<Server>>,
     Params(RemoveParams { name, dry_run }): Params<RemoveParams>,
 ) -> Answer<TokenRemoval> {
-    check_is_not_overridden(&server, &name)?;
+    check_is_editable(&server, &name)?;
     let written = block_in_place(|| Config::load(&server.home.config, &server.overrides)).map_err(conflict)?;
     if !written.tokens.contains_key(&name) && !server.config().tokens.contains_key(&name) {
         let detail = format!("there is no token {name}; `tidepost token list` names them");
@@ -83,7 +83,8 @@ pub(super) async fn remove(
     Ok(Json(TokenRemoval { name, dry_run }))
 }
 
-fn check_is_not_overridden(server: &Server, name: &TokenName) -> Result<(), Problem> {
+fn check_is_editable(server: &Server, name: &TokenName) -> Result<(), Problem> {
+    server.check_may_edit().map_err(conflict)?;
     match server.overrides.iter().any(|set| set.sets_token(name)) {
         true => Err(conflict(format!("`serve --set` sets the token {name}; start the server without that"))),
         false => Ok(()),
@@ -94,5 +95,5 @@ fn check_is_not_overridden(server: &Server, name: &TokenName) -> Result<(), Prob
 async fn put_in_force(server: &Server, edit: Edit, otherwise: &str) -> Result<(), Problem> {
     let Err(why) = server.reload().await else { return Ok(()) };
     block_in_place(|| edit.undo()).map_err(conflict)?;
-    Err(conflict(format!("{otherwise}, since the configuration cannot be reloaded: {why:#}")))
+    Err(Problem::not_in_force(why.context(format!("{otherwise}, since the configuration cannot be reloaded"))))
 }

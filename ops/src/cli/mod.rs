@@ -1,5 +1,6 @@
 //! The command line.
 
+mod cluster;
 mod mesh;
 mod peer;
 mod queue;
@@ -16,6 +17,7 @@ use clap::{Args, Parser, Subcommand};
 use tidepost_replicator::FeedCursor;
 use tidepost_wire::{ContentType, DeltaId, NameError, ServerName, StreamName, StreamRef};
 
+pub(crate) use self::cluster::{ClusterCommand, ClusterInit, ClusterJoin, MemberFlags};
 pub(crate) use self::mesh::{BundleCommand, Export, GrantFlags, Invite, Join, KeyCommand};
 pub(crate) use self::peer::{PeerCommand, PeerFlags, PeerList};
 pub(crate) use self::queue::{Chosen, Filter, QueueCommand};
@@ -23,7 +25,7 @@ pub(crate) use self::role::{RoleCommand, RoleRun};
 pub(crate) use self::token::TokenCommand;
 pub(crate) use self::upkeep::{Repair, Restore, Trim};
 use crate::api::shapes::FeedOrder;
-use crate::config::{self, Listen, Override, parse_duration, parse_socket};
+use crate::config::{self, Listen, Override, parse_duration, parse_socket, parse_url};
 use crate::pattern::StreamPattern;
 
 const EXIT_STATUS: &str =
@@ -151,7 +153,7 @@ pub(crate) enum Command {
         #[arg(long)]
         watch: bool,
     },
-    /// Exit 0 if the server runs and is ready, and otherwise 1
+    /// Exit 0 if the server runs and is ready or a standby, and otherwise 1
     Health,
     /// Look into, drop from, requeue, pause and drain the queues
     #[command(subcommand)]
@@ -175,6 +177,9 @@ pub(crate) enum Command {
     },
     /// Make a server from a backup, in a directory that is missing or empty
     Restore(Restore),
+    /// Run this server on several machines, so that it survives the loss of one
+    #[command(subcommand)]
+    Cluster(ClusterCommand),
 }
 
 #[derive(Debug, Args)]
@@ -278,14 +283,5 @@ fn parse_stream(text: &str) -> Result<String, NameError> {
         text.parse::<StreamRef>().map(|stream| stream.to_string())
     } else {
         text.parse::<StreamName>().map(|_| text.into())
-    }
-}
-
-fn parse_url(text: &str) -> Result<String, &'static str> {
-    match reqwest::Url::parse(text) {
-        Ok(url) if ["http", "https"].contains(&url.scheme()) && url.query().is_none() => {
-            Ok(url.as_str().trim_end_matches('/').into())
-        }
-        _ => Err("write http://HOST:PORT or https://HOST:PORT, with the server's api.listen"),
     }
 }

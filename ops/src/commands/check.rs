@@ -10,6 +10,9 @@ use crate::home::Home;
 use crate::output::{self, count, tell};
 use crate::tls::Certificate;
 
+const EDITED: &str = "settings that all members share were changed in this file; they count only once it is reloaded on the \
+                      running coordinator, and anywhere else they are set aside";
+
 /// Checks all that `serve` would before it takes traffic. A file with no server beside it is checked alone.
 pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Result<()> {
     home.check_exists()?;
@@ -20,6 +23,7 @@ pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Resu
         let key = home.key()?.public();
         home.token()?;
         config.api.tls.as_ref().map(Certificate::load).transpose()?;
+        config.cluster.as_ref().map(|_| crate::cluster::options(home, &config, None)).transpose()?;
         if let Some((name, _)) = peers.iter().find(|(_, peer)| peer.key == key) {
             bail!("{path}: the peer {name} has this server's own key; give it the one that `tidepost id` prints there");
         }
@@ -30,6 +34,7 @@ pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Resu
         let name = client.rest().await.and(name)?;
         ensure!(name == config.node.name, "{path}: a server's name cannot change; set it back to {name}");
     }
+    let edited = config.cluster.is_some() && crate::cluster::files::is_edited(home);
     let is_shut = config.link_listen.0.is_none();
     let unreachable = peers.iter().filter(|(_, peer)| is_shut && peer.addresses.is_empty() && peer.via.is_empty());
     let warnings: Vec<_> = unreachable
@@ -37,6 +42,7 @@ pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Resu
             format!("{name} has no address and link.listen is none, so there can be no link to it, only bundles")
         })
         .chain(unused_relays(&config.node).map(|unused| format!("{}; {}", unused.what(), unused.next())))
+        .chain(edited.then(|| EDITED.into()))
         .collect();
     if json {
         let name = &config.node.name;

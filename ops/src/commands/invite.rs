@@ -36,12 +36,19 @@ pub(super) async fn invite(client: &mut Client, options: Invite, json: bool) -> 
     Ok(())
 }
 
-pub(super) async fn join(client: &mut Client, Join { invite, grants }: Join, json: bool) -> Result<()> {
-    let (GrantFlags { read, append, write }, mut invite) = (grants, invite.concat());
-    if invite == "-" {
-        let input = text::decoded(BufReader::new(io::stdin())).map(|input| input.take(INPUT_BYTES));
-        invite = input.and_then(io::read_to_string).context("could not read the invite from standard input")?;
+/// The invite in these arguments, or on standard input if they are `-`.
+pub(super) fn given_invite(words: &[String]) -> Result<String> {
+    match words.concat() {
+        invite if invite == "-" => {
+            let input = text::decoded(BufReader::new(io::stdin())).map(|input| input.take(INPUT_BYTES));
+            input.and_then(io::read_to_string).context("could not read the invite from standard input")
+        }
+        invite => Ok(invite),
     }
+}
+
+pub(super) async fn join(client: &mut Client, Join { invite, grants }: Join, json: bool) -> Result<()> {
+    let (GrantFlags { read, append, write }, invite) = (grants, given_invite(&invite)?);
     let call = Call::new(Method::POST, "/v1/admin/join").json(&JoinRequest { invite, read, append, write })?;
     let answer @ PeerChanged { peer, .. } = &parsed(&client.send(call).await?)?;
     if json {

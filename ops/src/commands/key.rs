@@ -1,6 +1,6 @@
 //! `tidepost key rotate`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tidepost_replicator::Mode;
 use tidepost_wire::SecretKey;
 
@@ -34,7 +34,12 @@ pub(super) async fn rotate(client: &mut Client, json: bool) -> Result<()> {
 
 /// Makes a key that no former one vouches for, unless another command has just done so.
 fn replace_lost(home: &Home) -> Result<Option<Rotated>> {
-    let (name, _edits) = (Config::load(&home.config, &[])?.node.name, home.lock_config()?);
+    let (config, _edits) = (Config::load(&home.config, &[])?, home.lock_config()?);
+    ensure!(
+        config.cluster.is_none(),
+        "the cluster still has the key; start this member, and it writes server.key again"
+    );
+    let name = config.node.name;
     if home.key().is_ok() {
         return Ok(None);
     }

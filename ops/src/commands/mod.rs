@@ -5,6 +5,7 @@ mod backup;
 mod bundle;
 mod change;
 mod check;
+mod cluster;
 mod demo;
 mod feed;
 mod files;
@@ -28,7 +29,7 @@ mod verify;
 use anyhow::Result;
 use clap::CommandFactory;
 
-use crate::cli::{Cli, Command, ConfigCommand, KeyCommand, Restore};
+use crate::cli::{Cli, ClusterCommand, Command, ConfigCommand, KeyCommand, Restore};
 use crate::client::{Client, Target};
 use crate::failure::WrongUsage;
 use crate::home::Home;
@@ -42,6 +43,7 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
         | Command::Id
         | Command::Serve { .. }
         | Command::Config(_)
+        | Command::Cluster(ClusterCommand::Init(_) | ClusterCommand::Join(_))
         | Command::Restore(Restore { finish: false, .. })
             if url.is_some() =>
         {
@@ -54,6 +56,8 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
         Command::Serve { set } => serve::run(home, set).await,
         Command::Config(ConfigCommand::Check { set }) => check::run(&home, &set, json).await,
         Command::Restore(Restore { file: Some(file), check, .. }) => backup::restore(&home, file, check, json).await,
+        Command::Cluster(ClusterCommand::Init(options)) => cluster::init(&home, options, json).await,
+        Command::Cluster(ClusterCommand::Join(options)) => cluster::join(&home, options, json).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tidepost", &mut script);
@@ -96,6 +100,7 @@ async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
         Command::Restore(Restore { dry_run, .. }) => recovery::finish(client, dry_run, json).await,
         Command::Retire => retention::retire(client, json).await,
         Command::Trim(options) => retention::trim(client, options, json).await,
+        Command::Cluster(command) => cluster::run(client, command, json).await,
         Command::Backup { file } => backup::save(client, file, json).await,
         Command::Demo { .. }
         | Command::Init(_)

@@ -5,8 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use super::cluster::print_members;
 use crate::api::shapes::{PeerStatusBody, Route, State, StatusBody};
 use crate::client::Client;
+use crate::cluster::files;
+use crate::config::Config;
+use crate::findings;
 use crate::output::{self, Listing, age, count, listed, size, tell};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
@@ -14,9 +18,17 @@ const WATCH_EVERY: Duration = Duration::from_secs(1);
 const CLEAR: &[u8] = b"\x1b[H\x1b[J";
 /// The API answers once the data is open. After this long, the metrics listener is asked whether that is why.
 const START_PATIENCE: Duration = Duration::from_secs(3);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 
 async fn fetch(client: &mut Client) -> Result<StatusBody> {
+    client.follows = false;
+    // Opening the data would make an empty server of it.
+    if let Some(home) = client.home().filter(|home| !client.finds_it_running() && !files::has_journal(home))
+        && let Ok(Config { cluster: Some(_), node, .. }) = Config::load(&home.config, &[])
+    {
+        let findings = findings::of_stopped_member(home).collect();
+        return Ok(StatusBody { state: State::Stopped, findings, ..StatusBody::starting(node.name) });
+    }
     let starting = client.status_while_starting(START_PATIENCE);
     tokio::select! {
         status = client.get("/v1/admin/status") => status,
@@ -54,15 +66,16 @@ pub(super) async fn watch(client: &mut Client, json: bool) -> Result<()> {
     }
 }
 
-/// It opens no data, and a peer's trouble is not this server's.
+/// It opens no data, and a peer's trouble is not this server's. A standby is doing all that it should.
 pub(super) async fn health(client: &mut Client, json: bool) -> Result<()> {
     client.check_exists()?;
     let state = if client.finds_it_running() { fetch_promptly(client).await?.state } else { State::Stopped };
+    let is_healthy = matches!(state, State::Ready | State::Standby);
     match json {
-        true => output::json(&serde_json::json!({ "healthy": state == State::Ready, "state": state }))?,
+        true => output::json(&serde_json::json!({ "healthy": is_healthy, "state": state }))?,
         false => output::line(state.word())?,
     }
-    ensure!(state == State::Ready, "the server is not ready; `tidepost status` says more");
+    ensure!(is_healthy, "the server is not ready; `tidepost status` says more");
     Ok(())
 }
 
@@ -77,9 +90,23 @@ fn print(status: &StatusBody, json: bool) -> Result<()> {
         None => "",
     };
     output::line(format_args!("{} is {}{since}{last_exit}", status.name, status.state.word()))?;
-    if status.state == State::Starting {
+    if let Some(cluster) = &status.cluster {
+        print_members(cluster)?;
+    } else if status.state == State::Starting {
         return output::line("it is opening its data");
     }
+    // A member with no server open has no queues to show.
+    if status.time.is_some() {
+        status.cluster.iter().try_for_each(|_| output::line(""))?;
+        print_queues(status)?;
+    }
+    if status.findings.is_empty() {
+        return output::line("\nnothing is stuck");
+    }
+    status.findings.iter().try_for_each(|finding| output::line(format_args!("\n{finding}")))
+}
+
+fn print_queues(status: &StatusBody) -> Result<()> {
     let free = status.free_bytes.map_or(String::new(), |bytes| format!(", {} free", size(bytes)));
     let (inbound, dead) = (count(status.inbound, "delta"), count(status.dead_letters, "dead letter"));
     let relay = match status.relay_held {
@@ -109,10 +136,7 @@ fn print(status: &StatusBody, json: bool) -> Result<()> {
             [refused.reason.clone(), refused.count.to_string(), refused.last.clone()]
         })?;
     }
-    if status.findings.is_empty() {
-        return output::line("\nnothing is stuck");
-    }
-    status.findings.iter().try_for_each(|finding| output::line(format_args!("\n{finding}")))
+    Ok(())
 }
 
 /// Where having no link is normal, it says what there is instead.

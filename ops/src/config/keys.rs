@@ -12,8 +12,8 @@ use toml_edit::Value;
 use super::entries::Entry;
 use super::values::{LONGEST, Parsed, duration, flag, hash, list, number, parsed, rate, size, text, timer};
 use super::{
-    API_LISTEN, ApiConfig, Config, FollowFrom, LINK_LISTEN, LogFormat, METRICS_LISTEN, parse_address, parse_socket,
-    rules,
+    API_LISTEN, ApiConfig, Config, FollowFrom, LINK_LISTEN, LogFormat, METRICS_LISTEN, cluster, parse_address,
+    parse_socket, rules,
 };
 use crate::token::{Token, TokenGrants, TokenName};
 
@@ -87,6 +87,7 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
     let (of_peers, own): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.path[0] == "peers");
     let (of_tokens, own): (Vec<_>, Vec<_>) = own.into_iter().partition(|entry| entry.path[0] == "tokens");
     let (of_rules, own): (Vec<_>, Vec<_>) = own.into_iter().partition(|entry| rules::is_theirs(entry));
+    let (of_cluster, own): (Vec<_>, Vec<_>) = own.into_iter().partition(|entry| entry.path[0] == cluster::SECTION);
     for entry in &own {
         check_known(entry, &entry.path, names(SERVER).chain(names(LINK)).chain([rules::KEY]))?;
     }
@@ -113,6 +114,7 @@ pub(super) fn build(file: &Path, entries: &[Entry]) -> Result<Config> {
         node: Settings::new(name),
         tokens: build_tokens(of_tokens)?,
         log_format: LogFormat::Text,
+        cluster: cluster::build(file, &of_cluster)?,
         link_listen: LINK_LISTEN.parse().expect(default),
         metrics_listen: METRICS_LISTEN.parse().expect(default),
     };

@@ -1,10 +1,12 @@
 //! `tidepost.toml`: reading it strictly, and editing it without losing its comments.
 
+mod cluster;
 mod edit;
 mod entries;
 mod keys;
 mod origin;
 mod rules;
+mod shared;
 mod values;
 
 use std::collections::BTreeMap;
@@ -12,17 +14,21 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use tidepost_replicator::Settings;
 use tidepost_wire::ServerName;
 
+pub(crate) use self::cluster::{ClusterConfig, Place, parse_lease};
 pub(crate) use self::edit::{
     Edit, add_peer, add_token, adopt_peer, rehearse_peer, remove_peer, remove_token, set_peer, template,
 };
 pub(crate) use self::entries::Override;
 pub(crate) use self::origin::Origin;
+pub(crate) use self::shared::{
+    RolesHint, fingerprint, for_sharing, roles_hint, with_cluster, with_own, without_cluster,
+};
 pub(crate) use self::values::{
-    FollowFrom, Listen, LogFormat, duration_text, parse_address, parse_duration, parse_size, parse_socket,
+    FollowFrom, Listen, LogFormat, duration_text, parse_address, parse_duration, parse_size, parse_socket, parse_url,
 };
 use crate::text;
 use crate::token::{Token, TokenName};
@@ -36,6 +42,7 @@ pub(crate) struct Config {
     pub(crate) api: ApiConfig,
     pub(crate) tokens: BTreeMap<TokenName, Token>,
     pub(crate) log_format: LogFormat,
+    pub(crate) cluster: Option<ClusterConfig>,
 }
 
 #[derive(Debug, Clone)]
@@ -75,9 +82,49 @@ impl Config {
         keys::build(path, &entries)
     }
 
-    /// Whether the listeners may be opened where they are set to listen.
-    pub(crate) fn check_listeners(&self) -> Result<()> {
-        let all = [("link", self.link_listen.0), ("api", Some(self.api.listen)), ("metrics", self.metrics_listen.0)];
+    /// This as it can be put in force after `old`, with no restart.
+    pub(crate) fn after(self, old: &Self) -> Result<Self> {
+        let mut new = self;
+        ensure!(new.node.name == old.node.name, "a server's name cannot change; set it back to {}", old.node.name);
+        ensure!(
+            new.cluster.is_some() == old.cluster.is_some(),
+            "a running server can neither enter nor leave a cluster; put [cluster] back as it was"
+        );
+        let fixed = |config: &Config| (config.link_listen, config.metrics_listen, config.api.listen, config.log_format);
+        let switches_tls = new.api.tls.is_some() != old.api.tls.is_some();
+        let awaits_restart = switches_tls || fixed(&new) != fixed(old);
+        if switches_tls {
+            new.api.tls = old.api.tls.clone();
+        }
+        (new.link_listen, new.metrics_listen, new.api.listen, new.log_format) = fixed(old);
+        let api = &new.api;
+        // Only a command can have opened a server whose API would be bare off loopback, and it opens no API.
+        let stays_guarded = api.tls.is_some() || api.behind_proxy || !old.api.behind_proxy;
+        ensure!(
+            api.listen.ip().is_loopback() || (api.auth && stays_guarded),
+            "the API listens off loopback until the next start, so api.auth and api.behind_proxy must stay on"
+        );
+        if awaits_restart {
+            tracing::warn!(
+                "the listen addresses, log.format and whether the API has TLS stay as they are until the next start"
+            );
+        }
+        if let Some((new, old)) =
+            new.cluster.as_mut().zip(old.cluster.as_ref()).filter(|(new, old)| new.place != old.place)
+        {
+            tracing::warn!("this member's name, its addresses and its role log stay as they are until the next start");
+            new.place = old.place.clone();
+        }
+        Ok(new)
+    }
+
+    pub(crate) fn check_ports(&self) -> Result<()> {
+        let all = [
+            ("link", self.link_listen.0),
+            ("api", Some(self.api.listen)),
+            ("metrics", self.metrics_listen.0),
+            ("cluster", self.cluster.as_ref().map(|cluster| cluster.place.listen)),
+        ];
         let fixed: Vec<_> = all
             .iter()
             .filter_map(|(name, address)| Some((name, address.filter(|address| address.port() != 0)?)))
@@ -90,6 +137,12 @@ impl Config {
                 bail!("{first}.listen and {second}.listen both use port {}; give each its own", a.port());
             }
         }
+        Ok(())
+    }
+
+    /// Whether the listeners may be opened where they are set to listen.
+    pub(crate) fn check_listeners(&self) -> Result<()> {
+        self.check_ports()?;
         let ApiConfig { listen, listen_source, behind_proxy, tls, .. } = &self.api;
         if !listen.ip().is_loopback() && !behind_proxy && tls.is_none() {
             bail!(
@@ -194,6 +247,16 @@ mod tests {
                 "line 6: retention.rules.max_age: write a time",
             ),
             ("", "name is missing"),
+            ("name = 'a'\n[cluster]\nlease = '5s'", "line 3: cluster.member is missing"),
+            ("name = 'a'\n[cluster]\nmin_insync = 1", "did you mean cluster.min_in_sync?"),
+            (
+                "name = 'a'\n[cluster]\nmember = 'a'\nroles = 'etcd://e:1/k'\nlisten = '0.0.0.0:1'",
+                "line 5: the other members cannot dial 0.0.0.0:1",
+            ),
+            (
+                "name = 'a'\n[cluster]\nmember = 'a'\nroles = 'etcd://e:1/k'\nlisten = '[::1]:1'\nlease = '900ms'",
+                "line 6: cluster.lease: the least allowed is 1s",
+            ),
         ];
         for (text, expected) in cases {
             let error = parse(text, &[]).unwrap_err();

@@ -101,6 +101,16 @@ pub(crate) fn parse_address(text: &str) -> Parsed<String> {
     }
 }
 
+/// Where an API is.
+pub(crate) fn parse_url(text: &str) -> Parsed<String> {
+    match reqwest::Url::parse(text) {
+        Ok(url) if ["http", "https"].contains(&url.scheme()) && url.query().is_none() => {
+            Ok(url.as_str().trim_end_matches('/').into())
+        }
+        _ => Err("write http://HOST:PORT or https://HOST:PORT, with the server's api.listen".into()),
+    }
+}
+
 pub(crate) fn parse_duration(text: &str) -> Parsed<Duration> {
     let text = text.trim().to_ascii_lowercase();
     let span = if text == "0" { Ok(Span::new()) } else { text.parse::<Span>() };

@@ -18,6 +18,7 @@ pub(crate) fn cause_of(loss: Loss) -> &'static str {
         Loss::Restored => "it was restored from a backup",
         Loss::Missing => "its data/ was missing",
         Loss::RolledBack => "a damaged log lost its newest commits",
+        Loss::Forced => "its cluster was recovered by force, from a member that may have been behind",
         _ => "a peer holds something of its own that it has lost",
     }
 }

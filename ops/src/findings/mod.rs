@@ -1,5 +1,6 @@
 //! What is stuck, why, and what to type next. `status`, `queue drain` and the status page all show these.
 
+mod cluster;
 mod history;
 mod mesh;
 
@@ -8,6 +9,7 @@ use std::time::Duration;
 use tidepost_replicator::{DeadLetters, Depth, Health, LinkState, PeerStatus, Settings, Status};
 use tidepost_wire::ServerName;
 
+pub(crate) use self::cluster::{of_cluster, of_stopped_member};
 pub(crate) use self::history::cause_of;
 pub(crate) use self::mesh::unused_relays;
 use crate::api::shapes::{Finding, Level, Route};

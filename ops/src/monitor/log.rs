@@ -97,6 +97,7 @@ impl Log {
             Event::TailCut { segment, bytes } if self.admits("cut tail", None) => {
                 info!("cut {bytes} bytes that a crash had left at the end of {segment}; nobody had been told of them");
             }
+            Event::Cluster(event) => super::cluster::log(event, |kind| self.admits(kind, None)),
             _ => {}
         }
     }

@@ -24,7 +24,7 @@ const DUPLICATES: &str = "tidepost_duplicates_total";
 const REFUSED: &str = "tidepost_refused_total";
 
 /// Every reason for a refusal. Each counter starts at 0, or a rate would miss its first step.
-const REASONS: [&str; 31] = [
+const REASONS: [&str; 32] = [
     "bad_seal",
     "disk_full",
     "diverged",
@@ -40,6 +40,7 @@ const REASONS: [&str; 31] = [
     "not_carried",
     "not_granted",
     "not_writing",
+    "old_epoch",
     "protocol",
     "queue_full",
     "relay_full",

@@ -1,13 +1,14 @@
 //! What an operator's tools see: the log, and the listener with `/metrics`, the probes and the status page.
 
 mod backlog;
+mod cluster;
 mod gauges;
 mod log;
 mod metrics;
 mod page;
 mod process;
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use axum::extract::State;
@@ -25,6 +26,7 @@ use self::log::Log;
 pub(crate) use self::log::start_logging;
 use self::metrics::Metrics;
 use crate::api::shapes::{self, StatusBody};
+use crate::cluster::Member;
 use crate::server::Server;
 
 /// Just after a start, a scrape waits this long for the queues to be read, and then leaves out what is not known.
@@ -35,13 +37,20 @@ pub(crate) struct Monitor {
     name: ServerName,
     metrics: Metrics,
     log: Log,
-    /// `None` while the data is being opened.
+    /// `None` while the data is being opened, and on a standby.
     server: watch::Sender<Option<Weak<Server>>>,
+    member: OnceLock<Weak<Member>>,
 }
 
 impl Monitor {
     pub(crate) fn new(name: ServerName) -> Self {
-        Self { name, metrics: Metrics::default(), log: Log::default(), server: watch::Sender::default() }
+        Self {
+            name,
+            metrics: Metrics::default(),
+            log: Log::default(),
+            server: watch::Sender::default(),
+            member: OnceLock::new(),
+        }
     }
 
     pub(crate) fn observe(&self, event: &Event) {
@@ -49,8 +58,16 @@ impl Monitor {
         self.log.write(event);
     }
 
-    pub(crate) fn opened(&self, server: &Arc<Server>) {
-        self.server.send_replace(Some(Arc::downgrade(server)));
+    pub(crate) fn opened(&self, server: Option<&Arc<Server>>) {
+        self.server.send_replace(server.map(Arc::downgrade));
+    }
+
+    pub(crate) fn joined(&self, member: &Arc<Member>) {
+        self.member.get_or_init(|| Arc::downgrade(member));
+    }
+
+    fn member(&self) -> Option<Arc<Member>> {
+        self.member.get()?.upgrade()
     }
 
     /// Runs for ever. Without it, histograms that nobody scrapes would grow.
@@ -71,6 +88,14 @@ impl Monitor {
 
     /// The server and its status, or else the state in which it has none.
     async fn look(&self) -> Result<(Arc<Server>, Status), shapes::State> {
+        let seen = self.look_at_server().await;
+        match self.member() {
+            Some(member) => seen.ok().filter(|(server, _)| server.node.is_serving()).ok_or_else(|| member.state()),
+            None => seen,
+        }
+    }
+
+    async fn look_at_server(&self) -> Result<(Arc<Server>, Status), shapes::State> {
         let server = self.server.borrow().clone().ok_or(shapes::State::Starting)?;
         let server = server.upgrade().ok_or(shapes::State::Stopped)?;
         let status = server.node.status().await.map_err(|_| shapes::State::Stopped)?;
@@ -84,7 +109,9 @@ fn state_of(seen: &Result<(Arc<Server>, Status), shapes::State>) -> shapes::Stat
 
 async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
     let deadline = Instant::now() + SCRAPE_PATIENCE;
-    let _ = timeout_at(deadline, monitor.server.subscribe().wait_for(Option::is_some)).await;
+    if monitor.member().is_none() {
+        let _ = timeout_at(deadline, monitor.server.subscribe().wait_for(Option::is_some)).await;
+    }
     let mut seen = monitor.look().await;
     let is_counting = |status: &Status| status.is_current && status.peers.iter().any(|peer| !peer.lag_known);
     while seen.as_ref().is_ok_and(|(_, status)| is_counting(status)) && Instant::now() < deadline {
@@ -94,7 +121,8 @@ async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
     let status = seen.as_ref().ok().map(|(_, status)| status);
     let config = seen.as_ref().ok().map(|(server, _)| server.config());
     let gauges = gauges::render(state_of(&seen), status.zip(config.as_ref().map(|config| &config.node)));
-    let text = gauges + &monitor.metrics.render(status) + &process::render();
+    let cluster = monitor.member().map(|member| cluster::render(&member.cluster.status())).unwrap_or_default();
+    let text = gauges + &cluster + &monitor.metrics.render(status) + &process::render();
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
@@ -105,9 +133,10 @@ async fn ready(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
 }
 
 async fn status(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
-    let body = match monitor.look().await {
-        Ok((server, status)) => server.describe(&status),
-        Err(state) => StatusBody { state, ..StatusBody::starting(monitor.name.clone()) },
+    let body = match (monitor.look().await, monitor.member()) {
+        (Ok((server, status)), _) => server.describe(&status),
+        (Err(_), Some(member)) => member.status(),
+        (Err(state), None) => StatusBody { state, ..StatusBody::starting(monitor.name.clone()) },
     };
     ([(header::CACHE_CONTROL, "no-store"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")], Json(body))
 }

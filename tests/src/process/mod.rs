@@ -87,15 +87,20 @@ impl Server {
 
     /// The same with its directory in `parent`. Its log and its input files stay elsewhere.
     pub fn init_in(parent: Option<&Path>, program: &Path, name: &str, flags: &[&str]) -> Self {
+        let server = Self::vacant(parent, program, name);
+        server.ok(&[&["init", "--name", name, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT], flags]
+            .concat());
+        server
+    }
+
+    /// One whose directory has yet to be made.
+    pub fn vacant(parent: Option<&Path>, program: &Path, name: &str) -> Self {
         let scratch = TempDir::new().unwrap();
         let (dir, http) = (
             parent.unwrap_or(scratch.path()).join(name),
             Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).pool_idle_timeout(IDLE).build().unwrap(),
         );
-        let server = Self { name: name.into(), program: program.into(), dir, process: None, http, scratch };
-        server.ok(&[&["init", "--name", name, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT], flags]
-            .concat());
-        server
+        Self { name: name.into(), program: program.into(), dir, process: None, http, scratch }
     }
 
     pub fn dir(&self) -> &Path {
@@ -154,8 +159,13 @@ impl Server {
 
     /// A port that leads to this server's link listener, through all its restarts.
     pub fn proxy(&self) -> Proxy {
+        self.proxy_to("link")
+    }
+
+    /// The same for `link`, `api`, `metrics` or `cluster`.
+    pub fn proxy_to(&self, listener: &'static str) -> Proxy {
         let dir = self.dir.clone();
-        Proxy::start(move || listening(&dir, "link"))
+        Proxy::start(move || listening(&dir, listener))
     }
 
     /// Starts `serve` with these `--set` values, and waits until it is ready.
@@ -203,6 +213,10 @@ impl Server {
         fs::rename(&format, &real).unwrap();
         mknodat(CWD, &format, FileType::Fifo, Mode::RWXU, 0).unwrap();
         Gate { format, real }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.is_some()
     }
 
     pub fn pid(&self) -> u32 {

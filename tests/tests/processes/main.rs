@@ -4,6 +4,7 @@ mod backups;
 mod browsers;
 mod bundles;
 mod clients;
+mod clusters;
 mod commands;
 mod configuration;
 mod crashes;

@@ -16,7 +16,7 @@ fn renew(server: &Server) -> String {
     made.cert.pem()
 }
 
-fn with_tls() -> (Server, String) {
+pub(crate) fn with_tls() -> (Server, String) {
     let north = init("north");
     north.edit_config(|text| text.replace("[api]", "[api]\ncert = 'api.pem'\nkey = 'api.key'"));
     let certificate = renew(&north);

@@ -1,5 +1,6 @@
 //! The JSON that the API answers with and the commands print. Scripts rely on these field names.
 
+mod cluster;
 mod mesh;
 mod queue;
 mod role;
@@ -12,6 +13,7 @@ use tidepost_replicator::{Head, PeerSettings, Progress, Receipt};
 use tidepost_wire::{ContentType, Grants, Outcome, Pattern, PublicKey, Rejection, ServerName, Timestamp};
 use utoipa::ToSchema;
 
+pub(crate) use self::cluster::{ClusterBody, Coordinator, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval};
 pub(crate) use self::mesh::{ExportReport, Exported, Imported, Invitation, Invited, JoinRequest, Rotated};
 pub(crate) use self::queue::{AGE_LIMITS_S, AmendedEntry, Content, Ids, QueueDetail, QueueEntry, QueueState, ShapeRow};
 pub(crate) use self::role::{HeartbeatBody, RoleBody};
@@ -33,6 +35,9 @@ pub(crate) struct ProblemBody {
     /// What an import had taken before it failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) imported: Option<Imported>,
+    /// From a standby of a cluster, if it knows of one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) coordinator: Option<Coordinator>,
 }
 
 /// Part of a listing. `next` is the `after` of the next part.
@@ -291,7 +296,7 @@ pub(crate) struct PeerChanged {
 }
 
 /// RFC 3339, in UTC. Another server's clock may say anything.
-pub(super) fn time_text(Timestamp(ms): Timestamp) -> String {
+pub(crate) fn time_text(Timestamp(ms): Timestamp) -> String {
     let time = i64::try_from(ms).ok().and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
     format!("{:.3}", time.unwrap_or(jiff::Timestamp::MAX))
 }

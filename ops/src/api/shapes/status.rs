@@ -8,7 +8,7 @@ use tidepost_replicator::{Exit, Health, LinkState, Loss, PeerStatus, Recovering,
 use tidepost_wire::ServerName;
 use utoipa::ToSchema;
 
-use super::time_text;
+use super::{ClusterBody, time_text};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct StatusBody {
@@ -46,6 +46,8 @@ pub(crate) struct StatusBody {
     pub(crate) held_trims: Vec<HeldTrim>,
     pub(crate) peers: Vec<PeerStatusBody>,
     pub(crate) former_peers: Vec<FormerPeer>,
+    /// Null on a server of its own, and on a stopped member.
+    pub(crate) cluster: Option<ClusterBody>,
     /// Worst first.
     pub(crate) findings: Vec<Finding>,
 }
@@ -58,6 +60,7 @@ pub(crate) enum State {
     Recovering,
     DiskFull,
     Failed,
+    Standby,
     Stopped,
 }
 
@@ -69,6 +72,7 @@ impl State {
             Self::Recovering => "recovering",
             Self::DiskFull => "disk_full",
             Self::Failed => "failed",
+            Self::Standby => "standby",
             Self::Stopped => "stopped",
         }
     }
@@ -87,7 +91,7 @@ impl From<&Health> for State {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Recovery {
-    /// `restored`, `missing`, `rolled_back` or `shown`. Null once every peer has been met.
+    /// `restored`, `missing`, `rolled_back`, `forced` or `shown`. Null once every peer has been met.
     pub(crate) cause: Option<String>,
     /// The peers that it has yet to compare with.
     #[schema(value_type = Vec<String>)]
@@ -100,6 +104,7 @@ impl From<&Recovering> for Recovery {
             Loss::Restored => "restored",
             Loss::Missing => "missing",
             Loss::RolledBack => "rolled_back",
+            Loss::Forced => "forced",
             _ => "shown",
         };
         Self { cause: recovering.cause.map(|loss| word(loss).into()), awaited: recovering.awaited.clone() }
@@ -152,7 +157,7 @@ impl Route {
 }
 
 /// Something that an operator should know, and what to do about it.
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Finding {
     pub(crate) level: Level,
     #[schema(value_type = Option<String>)]
@@ -273,8 +278,16 @@ impl StatusBody {
             held_trims: Vec::new(),
             peers: Vec::new(),
             former_peers: Vec::new(),
+            cluster: None,
             findings: Vec::new(),
         }
+    }
+
+    /// Adds the cluster, whose findings come first among those of their level.
+    pub(crate) fn within(mut self, cluster: ClusterBody) -> Self {
+        self.findings.splice(..0, cluster.findings.iter().cloned());
+        self.findings.sort_by_key(|finding| finding.level);
+        Self { cluster: Some(cluster), ..self }
     }
 
     pub(crate) fn new(status: &Status, settings: &Settings, is_running: bool, findings: Vec<Finding>) -> Self {

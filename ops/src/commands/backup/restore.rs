@@ -15,7 +15,7 @@ use crate::client::{Client, Target};
 use crate::commands::files::open_input;
 use crate::commands::interruption::unless_interrupted;
 use crate::commands::verify::{self, Verdict};
-use crate::config::Config;
+use crate::config::{Config, without_cluster};
 use crate::home::{Home, write_file};
 use crate::output::{self, count, size, tell};
 
@@ -71,8 +71,13 @@ async fn build(input: File, scratch: Home) -> Result<(ServerName, BackupSummary,
 fn unpack(input: impl Read, scratch: &Home) -> Result<(ServerName, BackupSummary)> {
     let backup = BackupReader::start(input).map_err(explained)?;
     let ServerFiles { config, key, token } = backup.files();
-    for (path, bytes) in [(&scratch.config, config), (&scratch.key_file(), key), (&scratch.token_file(), token)] {
-        write_file(path, str::from_utf8(bytes).context("a file in it is not text; use another backup")?, 0o600)?;
+    let text = |bytes| str::from_utf8(bytes).context("a file in it is not text; use another backup");
+    // What a diverged member keeps aside has the cluster's configuration.
+    let config = without_cluster(text(config)?).context("a file in it cannot be used")?;
+    for (path, text) in
+        [(&scratch.config, &*config), (&scratch.key_file(), text(key)?), (&scratch.token_file(), text(token)?)]
+    {
+        write_file(path, text, 0o600)?;
     }
     let usable = || anyhow::Ok((Config::load(&scratch.config, &[])?.node.name, scratch.key()?, scratch.token()?));
     let (name, key, _) = usable().context("a file in it cannot be used")?;

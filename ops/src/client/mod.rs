@@ -1,5 +1,7 @@
 //! How a command reaches its server: over HTTP while that runs, and otherwise by opening the data
-//! itself and calling the same routes.
+//! itself and calling the same routes. From a standby of a cluster it follows to the coordinator.
+
+mod members;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -23,14 +25,17 @@ use tidepost_replicator::Mode;
 use tokio::sync::mpsc;
 use tower::ServiceExt;
 
+use self::members::Members;
+pub(crate) use self::members::OutOfReach;
 use crate::api::shapes::{Page, ProblemBody, State, StatusBody};
+use crate::api::{FOLLOW_HEADER, STANDBY_HEADER};
 use crate::config::Config;
 use crate::failure::NotDone;
 use crate::home::{Home, Lock};
 use crate::server::{Opening, Server, bind};
 
 /// How long a command waits for a directory that another command has open.
-const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a request that is safe to repeat is tried again, and how much of that it gives a server
 /// that has died to come back before it opens the directory itself.
 const RETRY_PATIENCE: Duration = Duration::from_secs(30);
@@ -38,6 +43,8 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(5);
 /// A command that has had the data open for this long lets in whoever waits for it.
 const TURN: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(25);
+/// The time between looks for a cluster's next coordinator.
+const FAILOVER_POLL: Duration = Duration::from_millis(50);
 
 const UNTRUSTED: &str = "the server's certificate cannot be trusted; use a name that it covers, and set SSL_CERT_FILE to it or to its authority";
 
@@ -100,6 +107,9 @@ pub(crate) struct Client {
     pub(crate) asks_for_turns: bool,
     /// Whether it opens a stopped server's data at all.
     pub(crate) may_open: bool,
+    /// Whether only a cluster's coordinator will do, and not the member that it was pointed at.
+    pub(crate) follows: bool,
+    members: Members,
     route: Option<Route>,
     found_at: Instant,
     http: reqwest::Client,
@@ -135,19 +145,15 @@ impl Call {
 
 impl Client {
     pub(crate) fn new(target: Target) -> Result<Self> {
-        let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
-        // Before the server would close an idle connection, so that no request meets it doing so.
-        let http = http.pool_idle_timeout(Duration::from_secs(5));
-        let http = match &target {
-            Target::Url { url, .. } if url.starts_with("https:") => http.build().context(UNTRUSTED)?,
-            // The system's roots take time to load, and a machine may have none.
-            _ => http.tls_certs_only([]).build()?,
-        };
+        let url = if let Target::Url { url, .. } = &target { Some(url.as_str()) } else { None };
+        let (http, members) = (http_client(url.is_some_and(|url| url.starts_with("https:")))?, Members::new(url));
         Ok(Self {
             target,
             mode: Mode::Inspect,
             asks_for_turns: true,
             may_open: true,
+            follows: true,
+            members,
             route: None,
             found_at: Instant::now(),
             http,
@@ -209,7 +215,7 @@ impl Client {
 
     /// Gets an answer of any size. A stopped server stays open until the next request or [`Client::rest`].
     pub(crate) async fn download(&mut self, call: Call) -> Result<Download> {
-        let response = self.begin(call.build()?.map(Upload::Whole)).await?;
+        let response = self.begin_at_coordinator(call.build()?).await?;
         if response.status().is_success() {
             return Ok(response.into_body());
         }
@@ -218,6 +224,10 @@ impl Client {
 
     /// Sends a body of any size, in place of the call's own. Any answer is given back, a problem too.
     pub(crate) async fn upload(&mut self, call: Call, pieces: mpsc::Receiver<Bytes>) -> Result<Response<Bytes>> {
+        // The pieces cannot be sent twice, so another request finds the coordinator first.
+        if self.finds_it_running() {
+            self.send(Call::new(Method::HEAD, "/v1/openapi.json")).await?;
+        }
         collected(self.begin(call.build()?.map(|_| Upload::Pieces(pieces))).await?).await
     }
 
@@ -257,7 +267,7 @@ impl Client {
 
     /// Whether there is a server to ask, as far as can be told without asking it.
     pub(crate) fn finds_it_running(&self) -> bool {
-        !matches!(&self.target, Target::Dir(home) if home.addresses().is_none())
+        self.members.are_known() || !matches!(&self.target, Target::Dir(home) if home.addresses().is_none())
     }
 
     /// After `patience`, the status that the metrics listener gives, if the server is still opening its data.
@@ -272,7 +282,23 @@ impl Client {
     }
 
     async fn attempt(&mut self, request: Request<Bytes>) -> Result<Response<Bytes>> {
-        collected(self.begin(request.map(Upload::Whole)).await?).await
+        collected(self.begin_at_coordinator(request).await?).await
+    }
+
+    /// A standby has done nothing, so any request can be sent on from there, and can wait out a failover.
+    async fn begin_at_coordinator(&mut self, request: Request<Bytes>) -> Result<Response<Download>> {
+        let (began, mut pause) = (Instant::now(), Duration::ZERO);
+        loop {
+            let response = self.begin(request.clone().map(Upload::Whole)).await?;
+            let goes_on =
+                self.follows && response.headers().contains_key(STANDBY_HEADER) && began.elapsed() < RETRY_PATIENCE;
+            let Some(Route::Http { url, .. }) = self.route.as_mut().filter(|_| goes_on) else { return Ok(response) };
+            tokio::time::sleep(std::mem::replace(&mut pause, FAILOVER_POLL)).await;
+            match self.members.coordinator(&self.http, None).await {
+                Some(coordinator) => *url = coordinator,
+                None => self.members.check_reach(&self.http, url, response.headers()).await?,
+            }
+        }
     }
 
     async fn begin(&mut self, request: Request<Upload>) -> Result<Response<Download>> {
@@ -292,14 +318,24 @@ impl Client {
             Route::Http { url, token } => {
                 let (head, body) = request.into_parts();
                 let mut request = self
-                    .http
+                    .members
+                    .secure
+                    .as_ref()
+                    .unwrap_or(&self.http)
                     .request(head.method, format!("{url}{}", head.uri))
                     .headers(head.headers)
                     .body(body.for_http());
                 if let Some(token) = token {
                     request = request.bearer_auth(token);
                 }
-                let mut answer = request.send().await.map_err(|error| unanswered(url, error))?;
+                if self.follows {
+                    request = request.header(FOLLOW_HEADER, "true");
+                }
+                let mut answer = tokio::select! {
+                    answer = request.send() => answer.map_err(|error| unanswered(url, error))?,
+                    error = self.members.replaced(&self.http, url), if self.follows && self.members.are_known() => return Err(error),
+                };
+                self.members.learn(answer.headers(), token);
                 let mut response = Response::new(());
                 (*response.status_mut(), *response.headers_mut()) =
                     (answer.status(), std::mem::take(answer.headers_mut()));
@@ -328,10 +364,20 @@ impl Client {
     }
 
     async fn find(&self) -> Result<Route> {
+        if self.follows
+            && let Some(url) = self.members.coordinator(&self.http, None).await
+        {
+            let token = self.home().and_then(|home| home.token().ok()).or_else(|| self.members.token.clone());
+            return Ok(Route::Http { url, token });
+        }
         let home = match &self.target {
             Target::Url { url, token } => return Ok(Route::Http { url: url.clone(), token: token.clone() }),
             Target::Dir(home) => home,
         };
+        if self.members.are_known() && home.addresses().is_none() {
+            let dir = home.dir.display();
+            return Err(NoAnswer(format!("the member in {dir} has stopped, and no other is the coordinator")).into());
+        }
         home.check_exists()?;
         let (began, mut waiting) = (Instant::now(), None);
         while began.elapsed() < LOCK_PATIENCE {
@@ -362,9 +408,16 @@ impl Client {
     async fn open(&self, home: Home, lock: Lock) -> Result<Arc<Server>> {
         let (config, mode) = (Config::load(&home.config, &[])?, self.mode);
         let listener = if mode == Mode::Serve { bind("link.listen", config.link_listen).await? } else { None };
-        Server::open(Opening { home, lock, config, overrides: Vec::new(), mode, listener, observer: Arc::new(|_| {}) })
-            .await
+        Server::open(Opening { listener, ..Opening::for_command(home, lock.into(), config, mode) }).await
     }
+}
+
+fn http_client(with_tls: bool) -> Result<reqwest::Client> {
+    let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
+    // Before the server would close an idle connection, so that no request meets it doing so.
+    let http = http.pool_idle_timeout(Duration::from_secs(5));
+    // The system's roots take time to load, and a machine may have none.
+    if with_tls { http.build().context(UNTRUSTED) } else { Ok(http.tls_certs_only([]).build()?) }
 }
 
 async fn collected(response: Response<Download>) -> Result<Response<Bytes>> {

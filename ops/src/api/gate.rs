@@ -1,0 +1,185 @@
+//! A member's API. It lets a request through to the server only while this member is sure to be the coordinator,
+//! and lets none wait for ever on a member that is gone.
+
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::{HeaderValue, Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use tidepost_replicator::ClusterStatus;
+use tokio::time::{Instant, sleep};
+use tower::ServiceExt;
+
+use super::auth::{self, Bearer};
+use super::shapes::Coordinator;
+use super::{FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER, Problem, STANDBY_HEADER};
+use crate::cluster::{Member, holds_role};
+use crate::listener::Handler;
+use crate::output::listed;
+use crate::server::Server;
+
+/// However short `api.wait` is, a member that has failed gets this long to leave the in-sync set.
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+/// How often a request looks whether it can begin, and one that has begun whether it is held up.
+const POLL_TO_BEGIN: Duration = Duration::from_millis(10);
+const POLL_HELD_UP: Duration = Duration::from_millis(250);
+
+const STATUS: &str = "/v1/admin/status";
+const CLUSTER: &str = "/v1/admin/cluster";
+/// These change the server's files in several steps, which must not be cut short between the journal and the node.
+const EDITS: [&str; 3] = ["/v1/admin/peers", "/v1/admin/tokens", "/v1/admin/join"];
+
+pub(crate) struct Gate {
+    member: Arc<Member>,
+    cluster_routes: Router,
+    served: RwLock<Option<(Arc<Server>, Router)>>,
+}
+
+impl Gate {
+    pub(crate) fn new(member: Arc<Member>) -> Arc<Self> {
+        let cluster_routes = super::with_fallbacks(super::cluster::routes().into());
+        Arc::new(Self { member, cluster_routes, served: RwLock::default() })
+    }
+
+    /// Lets requests through to this server, or with `None` to none.
+    pub(crate) fn open_to(&self, server: Option<&Arc<Server>>) {
+        let served = server.map(|server| (server.clone(), super::router(server.clone())));
+        *self.served.write().unwrap_or_else(PoisonError::into_inner) = served;
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.serving().is_some()
+    }
+
+    pub(crate) fn handler(self: Arc<Self>) -> Handler {
+        Arc::new(move |request| Box::pin(self.clone().answer(request)))
+    }
+
+    async fn answer(self: Arc<Self>, request: Request) -> Response {
+        let (member, follows) = (&self.member, request.headers().contains_key(FOLLOW_HEADER));
+        let proof = (follows && request.method() == Method::OPTIONS).then(|| member.own_proof()).flatten();
+        let route = |request, bearer| self.route(request, bearer, follows);
+        let mut response = auth::answer(member.config(), member.admin(), &member.observer, request, route).await;
+        if let Some(proof) = proof.and_then(|proof| HeaderValue::try_from(proof.to_string()).ok()) {
+            response.headers_mut().insert(PROOF_HEADER, proof);
+        }
+        response
+    }
+
+    async fn route(&self, request: Request, bearer: Bearer, follows: bool) -> Response {
+        let mut response = self.dispatch(request, bearer, follows).await.into_response();
+        for member in follows.then(|| self.member.cluster.status().members).into_iter().flatten() {
+            // Only a hash, so that whoever is told cannot pass for that member.
+            let check = blake3::hash(self.member.proof(&member.name, &member.api).as_bytes());
+            if let Ok(value) = HeaderValue::try_from(format!("{check} {}", member.api)) {
+                response.headers_mut().append(MEMBERS_HEADER, value);
+            }
+        }
+        response
+    }
+
+    async fn dispatch(&self, mut request: Request, bearer: Bearer, follows: bool) -> Result<Response, Problem> {
+        let (path, is_read) = (request.uri().path(), request.method().is_safe());
+        if let Some(rest) = path.strip_prefix(CLUSTER) {
+            let status = self.member.cluster.status();
+            if !["", "/recover"].contains(&rest) && !holds_role(&status) {
+                return Err(not_here(&status));
+            }
+            request.extensions_mut().insert(self.member.clone());
+            return Ok(self.cluster_routes.clone().oneshot(request).await.into_response());
+        }
+        let (is_status, is_edit) = (is_read && path == STATUS, !is_read && EDITS.contains(&path));
+        let own_status = (is_status && !follows).then_some(|| axum::Json(self.member.status()).into_response());
+        let patience = self.member.config().api.wait.max(LEAST_PATIENCE);
+        let (server, router) = match (self.serving(), own_status) {
+            (None, Some(status)) => return Ok(status()),
+            _ => self.wait_to_begin(is_read, patience).await?,
+        };
+        request.extensions_mut().insert(bearer.access(&server));
+        let answer = async {
+            let answer = router.oneshot(request);
+            let failed = |error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error);
+            if is_edit {
+                tokio::spawn(answer).await.map_err(failed).into_response()
+            } else {
+                answer.await.into_response()
+            }
+        };
+        let response = tokio::select! {
+            biased;
+            response = answer => response,
+            problem = self.held_up(patience), if !is_status => {
+                return Err(if is_read { problem } else { problem.and("this request may yet take effect") });
+            }
+        };
+        // A write is answered only once every in-sync member has it. What was read may be out of date by now.
+        match own_status {
+            _ if !is_read || server.node.is_serving() => Ok(response),
+            Some(status) => Ok(status()),
+            None => Err(not_here(&self.member.cluster.status())),
+        }
+    }
+
+    fn serving(&self) -> Option<(Arc<Server>, Router)> {
+        let served = self.served.read().unwrap_or_else(PoisonError::into_inner).clone();
+        served.filter(|(server, _)| server.node.is_serving())
+    }
+
+    /// A write that cannot be made durable is not begun, since every read would then wait behind it.
+    async fn wait_to_begin(&self, is_read: bool, patience: Duration) -> Result<(Arc<Server>, Router), Problem> {
+        let began = Instant::now();
+        loop {
+            if let Some(served) =
+                self.serving().filter(|_| is_read || self.member.cluster.status().waits_for.is_empty())
+            {
+                return Ok(served);
+            }
+            let status = self.member.cluster.status();
+            if !holds_role(&status) || (began.elapsed() >= patience && status.waits_for.is_empty()) {
+                return Err(not_here(&status));
+            } else if began.elapsed() >= patience {
+                return Err(waiting(&status).and("nothing was done").before_the_body());
+            }
+            sleep(POLL_TO_BEGIN).await;
+        }
+    }
+
+    /// Returns once writes have waited for a member for all of this time.
+    async fn held_up(&self, patience: Duration) -> Problem {
+        let mut since = Instant::now();
+        loop {
+            sleep(POLL_HELD_UP).await;
+            match self.member.cluster.status() {
+                status if status.waits_for.is_empty() => since = Instant::now(),
+                status if since.elapsed() >= patience => return waiting(&status),
+                _ => {}
+            }
+        }
+    }
+}
+
+fn waiting(status: &ClusterStatus) -> Problem {
+    let detail = format!(
+        "writes wait for {}, which must have each of them and does not answer; see `tidepost cluster status`",
+        listed(&status.waits_for)
+    );
+    Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1)
+}
+
+/// The answer to a request that has changed nothing, and so can be sent to the coordinator as it is.
+fn not_here(status: &ClusterStatus) -> Problem {
+    let (own, holder) = (&status.member, status.coordinator.as_ref());
+    let holder = status.members.iter().find(|member| Some(&member.name) == holder && member.name != *own);
+    let detail = match holder {
+        _ if holds_role(status) => {
+            format!("{own} is becoming the coordinator, or ceasing to be; try again in a moment")
+        }
+        Some(holder) => format!("{own} is a standby; the coordinator is {}, at {}", holder.name, holder.api),
+        None => format!("{own} is a standby, and knows of no coordinator; try again, or see `tidepost cluster status`"),
+    };
+    let coordinator = holder.map(|holder| Coordinator { member: holder.name.clone(), url: holder.api.clone() });
+    let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1);
+    problem.with_header(STANDBY_HEADER, own).naming(coordinator).before_the_body()
+}

@@ -1,0 +1,87 @@
+//! A member's log lines and gauges.
+
+use tidepost_replicator::{ClusterEvent, ClusterStatus};
+use tracing::{error, info, warn};
+
+use super::gauges::{scrape_of, set};
+use crate::cluster::holds_role;
+use crate::output::listed;
+
+/// `admits` thins out the kinds that a flapping link or disk can repeat.
+pub(super) fn log(event: &ClusterEvent, admits: impl Fn(&'static str) -> bool) {
+    match event {
+        ClusterEvent::Claimed { epoch } => info!(epoch, "this member has claimed the role, in epoch {epoch}"),
+        ClusterEvent::SteppedDown(cause) => warn!("this member is no longer the coordinator: {cause}"),
+        ClusterEvent::Following { coordinator, epoch } if admits("following") => {
+            info!(%coordinator, epoch, "following {coordinator}, the coordinator in epoch {epoch}");
+        }
+        ClusterEvent::InSync(members) => info!(in_sync = members.len(), "in sync: {}", listed(members)),
+        ClusterEvent::Rebuilding if admits("rebuilding") => info!("taking a whole copy of the coordinator's data"),
+        ClusterEvent::KeptAside(path) => {
+            warn!("this member has diverged from the cluster, and what it held is kept as {}", path.display());
+        }
+        ClusterEvent::Rebuilt if admits("rebuilt") => info!("this member has a whole copy of the data"),
+        ClusterEvent::RoleLog(Some(cause)) if admits("role log down") => {
+            warn!("the role log is out of reach, so nothing can fail over: {cause}");
+        }
+        ClusterEvent::RoleLog(None) if admits("role log up") => info!("the role log answers again"),
+        ClusterEvent::RoleLogLost if admits("role log lost") => {
+            warn!("the role log has lost what it had confirmed; it is written again once every in-sync member answers");
+        }
+        ClusterEvent::Failed(cause) if admits("member failed") => {
+            error!("this member's disk has failed, and is opened again: {cause}");
+        }
+        _ => {}
+    }
+}
+
+pub(super) fn render(status: &ClusterStatus) -> String {
+    scrape_of(|| {
+        let whole = |name, help, value| set(name, help, &[], value);
+        let (leads, is_read) = (holds_role(status), !status.members.is_empty());
+        whole("tidepost_cluster_coordinator", "1 on the member that holds the role.", leads.into());
+        whole(
+            "tidepost_cluster_hears_coordinator",
+            "1 on that member, and on a standby that has heard it lately.",
+            (leads || status.hears_coordinator).into(),
+        );
+        whole("tidepost_cluster_journal_bytes", "Bytes in this member's journal.", status.journal_bytes as f64);
+        whole("tidepost_cluster_min_in_sync", "The setting cluster.min_in_sync.", status.min_in_sync as f64);
+        if is_read || status.role_log_error.is_some() {
+            whole(
+                "tidepost_cluster_role_log_up",
+                "1 while the role log answers.",
+                status.role_log_error.is_none().into(),
+            );
+        }
+        if is_read {
+            whole("tidepost_cluster_epoch", "The coordinator's epoch.", status.epoch as f64);
+            whole("tidepost_cluster_members", "Members in the roster.", status.members.len() as f64);
+            let in_sync = status.in_sync().count() as f64;
+            whole(
+                "tidepost_cluster_in_sync",
+                "Members that hold all that was acknowledged, with the coordinator.",
+                in_sync,
+            );
+        }
+        if leads {
+            whole(
+                "tidepost_cluster_waiting_for",
+                "Failed members that writes wait for.",
+                status.waits_for.len() as f64,
+            );
+        }
+        for member in status.members.iter().filter(|_| leads) {
+            let labels = [("member", member.name.to_string())];
+            set("tidepost_cluster_member_in_sync", "1 while the member is in sync.", &labels, member.in_sync.into());
+            if let Some(lag) = member.lag {
+                set(
+                    "tidepost_cluster_member_lag",
+                    "Journal entries that the member has not synced.",
+                    &labels,
+                    lag as f64,
+                );
+            }
+        }
+    })
+}

@@ -1,0 +1,162 @@
+//! Clusters of real processes. The server is north, and its members are a, b and c.
+
+mod etcd;
+mod failover;
+mod mistakes;
+mod operating;
+mod realigning;
+mod sharing;
+
+use std::ops::{Index, IndexMut};
+
+use reqwest::Method;
+use serde_json::{Value, json};
+use tidepost_tests::process::{Ran, Server, wait_for, wait_until};
+use tidepost_tests::proxy::Proxy;
+
+use crate::{init, program};
+
+const NAMES: [&str; 4] = ["a", "b", "c", "d"];
+const ANY_PORT: &str = "127.0.0.1:0";
+/// For tests that wait for a lease to run out, and for those in which none should.
+const SHORT: &str = "3s";
+const LONG: &str = "100s";
+const NOTES: &str = "notes@north";
+
+/// A role log, with the token for it.
+#[derive(Clone)]
+struct Roles {
+    url: String,
+    token: String,
+}
+
+/// A running server that keeps a role log, behind a port that outlasts its restarts.
+struct Witness {
+    server: Server,
+    roles: Roles,
+    _proxy: Proxy,
+}
+
+impl Witness {
+    fn start() -> Self {
+        let mut server = init("witness");
+        let token = server.ok(&["token", "add", "north", "--read", "roles", "--append", "roles"]).trim().into();
+        server.start(&[]);
+        let proxy = server.proxy_to("api");
+        Self {
+            server,
+            roles: Roles { url: format!("http://{}/v1/stream/roles", proxy.address()), token },
+            _proxy: proxy,
+        }
+    }
+}
+
+impl Roles {
+    fn run(&self, server: &Server, arguments: &[&[&str]]) -> Ran {
+        Ran::of(server.command(&arguments.concat()).env("TIDEPOST_ROLES_TOKEN", &self.token).spawn().unwrap())
+    }
+
+    fn init(&self, server: &Server, flags: &[&str]) -> Ran {
+        self.run(
+            server,
+            &[&["cluster", "init", "--member", "a", "--cluster-listen", ANY_PORT, "--roles", &self.url], flags],
+        )
+    }
+
+    fn join(&self, server: &Server, invite: &str, flags: &[&str]) -> Ran {
+        let ports = ["--cluster-listen", ANY_PORT, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
+        self.run(server, &[&["cluster", "join", invite.trim()], &ports, flags])
+    }
+}
+
+fn vacant(name: &str) -> Server {
+    Server::vacant(None, &program(), name)
+}
+
+fn view(member: &Server) -> Value {
+    member.get("/v1/admin/cluster")
+}
+
+fn probe(member: &Server, path: &str) -> u16 {
+    member.anonymous(Method::GET, "metrics", path).send().unwrap().status().as_u16()
+}
+
+struct Cluster {
+    members: Vec<Server>,
+    roles: Roles,
+}
+
+impl Cluster {
+    /// Returns once all are in sync.
+    fn of(size: usize, roles: &Roles, lease: &str) -> Self {
+        Self::from(init("north"), size, roles, lease)
+    }
+
+    fn from(mut first: Server, size: usize, roles: &Roles, lease: &str) -> Self {
+        roles.init(&first, &["--lease", lease]).expect(0, "is now a cluster");
+        first.start(&[]);
+        let mut cluster = Self { members: vec![first], roles: roles.clone() };
+        (1..size).for_each(|_| cluster.add());
+        cluster.wait_for_in_sync(&NAMES[..size]);
+        cluster
+    }
+
+    fn add(&mut self) {
+        let name = NAMES[self.members.len()];
+        let (mut member, invite) = (vacant(name), self[self.coordinator()].ok(&["cluster", "invite", name]));
+        self.roles.join(&member, &invite, &[]).expect(0, "is now the member");
+        member.start(&[]);
+        self.members.push(member);
+    }
+
+    /// Waits until one of the members that run is serving.
+    fn coordinator(&self) -> usize {
+        self.coordinator_among(&(0..self.members.len()).collect::<Vec<_>>())
+    }
+
+    fn coordinator_among(&self, members: &[usize]) -> usize {
+        let serves = |n: &usize| self[*n].is_running() && self[*n].status()["state"] == "ready";
+        wait_for("a coordinator", || members.iter().copied().find(serves))
+    }
+
+    fn wait_for_in_sync(&self, names: &[&str]) {
+        wait_until(&format!("{names:?} to be in sync"), || view(&self[self.coordinator()])["in_sync"] == json!(names));
+    }
+
+    fn append(&self, record: &str) {
+        self[self.coordinator()].ok(&["append", NOTES, "--create", record]);
+    }
+
+    /// What the copy of this member holds, as it shows once it has the role.
+    fn read_at(&self, member: usize) -> String {
+        if self.coordinator() != member {
+            self[member].ok(&["cluster", "handover", NAMES[member]]);
+        }
+        assert_eq!(view(&self[member])["state"], "coordinator");
+        self[member].ok(&["verify"]);
+        self[member].ok(&["read", NOTES])
+    }
+
+    /// Makes `remote` a peer that dials every member, and is granted everything.
+    fn peer_with(&self, remote: &Server) -> Vec<Proxy> {
+        let proxies: Vec<_> = self.members.iter().map(Server::proxy).collect();
+        let addresses: Vec<_> = proxies.iter().map(|proxy| format!("--address={}", proxy.address())).collect();
+        self[0].add_peer(remote, &["--read", "*", "--write", "*"]);
+        remote.add_peer(&self[0], &addresses.iter().map(String::as_str).collect::<Vec<_>>());
+        proxies
+    }
+}
+
+impl Index<usize> for Cluster {
+    type Output = Server;
+
+    fn index(&self, member: usize) -> &Server {
+        &self.members[member]
+    }
+}
+
+impl IndexMut<usize> for Cluster {
+    fn index_mut(&mut self, member: usize) -> &mut Server {
+        &mut self.members[member]
+    }
+}

@@ -1,0 +1,114 @@
+//! Peers, tokens, settings and the key, which every member must have before a change of them is acknowledged.
+
+use std::fs;
+
+use reqwest::Method;
+use rustix::process::Signal;
+use serde_json::json;
+use tidepost_tests::process::{Server, wait_until};
+
+use super::{Cluster, LONG, NAMES, NOTES, SHORT, Witness};
+use crate::{assert_agree, init};
+
+fn file(member: &Server, name: &str) -> String {
+    fs::read_to_string(member.dir().join(name)).unwrap()
+}
+
+fn reads(member: &Server, token: &str) -> u16 {
+    let request = member.anonymous(Method::GET, "api", &format!("/v1/stream/{NOTES}")).bearer_auth(token.trim());
+    request.send().unwrap().status().as_u16()
+}
+
+#[test]
+fn peers_tokens_and_a_rotated_key_survive_a_failover_that_follows_at_once() {
+    let (witness, mut south, mut guest) = (Witness::start(), init("south"), init("guest"));
+    let mut cluster = Cluster::of(3, &witness.roles, SHORT);
+    let proxies = cluster.peer_with(&south);
+    cluster.append("1");
+    let [kept, removed] = ["kept", "removed"].map(|name| cluster[1].ok(&["token", "add", name, "--read", "*"]));
+    let address = proxies[cluster.coordinator()].address();
+    guest.ok(&["join", cluster[2].ok(&["invite", "guest", "--address", &address, "--read", "*"]).trim()]);
+    wait_until("the guest to be in every file", || {
+        cluster.members.iter().all(|n| file(n, "tidepost.toml").contains("guest"))
+    });
+    cluster.wait_for_in_sync(&NAMES[..3]);
+    let lost = cluster.coordinator();
+    cluster[lost].ok(&["token", "remove", "removed"]);
+    let key = cluster[lost].ok(&["key", "rotate"]);
+    cluster[lost].kill();
+
+    let next = cluster.coordinator();
+    let north = &cluster[next];
+    assert_eq!((north.key(), [reads(north, &kept), reads(north, &removed)]), (key.trim().into(), [200, 401]));
+    south.start(&[]);
+    south.ok(&["append", NOTES, "2"]);
+    assert_agree(&[&south, north]);
+    assert_eq!(south.status()["peers"][0]["key"], key.trim());
+    guest.ok(&["peer", "set", "north", "--address", &proxies[next].address()]);
+    guest.start(&[]);
+    wait_until("the guest to copy it", || guest.version(NOTES) == 2);
+    for member in cluster.members.iter().filter(|member| member.is_running()) {
+        assert!(!member.log().contains("set-aside"), "{}", member.log());
+    }
+}
+
+#[test]
+fn an_edit_counts_on_the_coordinator_and_is_set_aside_anywhere_else() {
+    let witness = Witness::start();
+    let mut cluster = Cluster::of(3, &witness.roles, LONG);
+    cluster.append("1");
+    let (old_token, new_token) = (cluster[0].token(), "a-new-secret-word-for-all");
+    fs::write(cluster[0].dir().join("admin.token"), new_token).unwrap();
+    cluster[0].edit_config(|text| text + "\n[limits]\n# for the tills\nmax_delta = '1 KiB'\n");
+    cluster[0].signal(Signal::HUP);
+    wait_until("the standbys to have it", || {
+        [1, 2].iter().all(|n| file(&cluster[*n], "tidepost.toml").contains("# for the tills"))
+    });
+    wait_until("it to be in force", || [reads(&cluster[1], new_token), reads(&cluster[1], &old_token)] == [503, 401]);
+    assert_eq!(cluster[1].token(), new_token);
+
+    // What is a member's own stays, and no copy is made for it.
+    cluster[1].edit_config(|text| text + "\n[log]\nformat = 'json'\n");
+    cluster[0].ok(&["token", "add", "app"]);
+    wait_until("the token", || file(&cluster[1], "tidepost.toml").contains("tokens.app"));
+    assert!(
+        file(&cluster[1], "tidepost.toml").contains("'json'") && !file(&cluster[0], "tidepost.toml").contains("'json'")
+    );
+    assert_eq!(cluster[1].json(&["status"])["findings"], json!([]));
+
+    cluster[1].edit_config(|text| text.replace("1 KiB", "2 KiB"));
+    cluster[1].signal(Signal::HUP);
+    cluster[2].stop();
+    cluster[2].edit_config(|text| text.replace("1 KiB", "3 KiB"));
+    cluster[2].run(&["config", "check"]).expect(0, "they are set aside");
+    cluster[2].start(&[]);
+    for (member, edit) in [(&cluster[1], "2 KiB"), (&cluster[2], "3 KiB")] {
+        member.wait_for_finding("warning", &["are not in force", "tidepost.toml.set-aside-1"]);
+        wait_until("the cluster's to be back", || file(member, "tidepost.toml").contains("1 KiB"));
+        assert!(file(member, "tidepost.toml.set-aside-1").contains(edit));
+    }
+
+    // A file that is no configuration at all does not keep its member from taking over.
+    cluster[1].edit_config(|_| "half an [edit".into());
+    assert_eq!(cluster.read_at(1), "1\n");
+    assert_eq!(file(&cluster[1], "tidepost.toml.set-aside-2"), "half an [edit");
+    assert_eq!(cluster[1].post_bytes("large", vec![0; 1500], true), 413);
+}
+
+#[test]
+fn the_authority_of_the_role_log_reaches_a_new_member() {
+    let (mut witness, certificate) = crate::tls::with_tls();
+    let (token, first) = (witness.token(), init("north"));
+    witness.launch(&[]);
+    let roles = super::Roles { url: format!("https://{}/v1/stream/roles", witness.address("api")), token };
+    roles.init(&first, &[]).expect(1, "certificate");
+    let ca = first.file("ca.pem", certificate);
+    roles.init(&first, &["--roles-ca", &ca, "--lease", LONG]).expect(0, "");
+    fs::remove_file(ca).unwrap();
+    let mut cluster = Cluster { members: vec![first], roles };
+    cluster[0].start(&[]);
+    cluster.append("1");
+    cluster.add();
+    cluster.wait_for_in_sync(&["a", "b"]);
+    assert_eq!(cluster.read_at(1), "1\n");
+}
