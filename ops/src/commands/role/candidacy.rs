@@ -92,8 +92,15 @@ impl<'a> Candidacy<'a> {
         Ok((body.holds && body.role.epoch == Some(last.epoch)).then_some(Grant { sent_at, ..last }))
     }
 
-    /// Tries once to release the role and to leave the roster. The server sees to both in time anyway.
+    /// Tries for a moment to release the role and to leave the roster. The server sees to both in time anyway.
     pub(super) async fn leave(mut self) -> Result<()> {
-        self.ask::<RoleBody>(Call::new(Method::DELETE, &self.path)).await?.map(drop)
+        let began = Instant::now();
+        loop {
+            match self.ask::<RoleBody>(Call::new(Method::DELETE, &self.path)).await? {
+                // The server may have moved since the last heartbeat.
+                Err(_) if began.elapsed() < LEAST_PATIENCE => sleep(RETRY).await,
+                left => return left.map(drop),
+            }
+        }
     }
 }
