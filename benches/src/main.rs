@@ -1,5 +1,6 @@
 //! Tidepost's benchmarks. They run the `tidepost` that was built beside this program.
 
+mod cluster;
 mod compare;
 mod disk;
 mod history;
@@ -34,6 +35,8 @@ enum Benchmark {
     Compare(compare::Options),
     /// A long backlog, many followers, many streams and idling, each also at a tenth of the size
     Scale(scale::Options),
+    /// The time for a cluster to fail over, and its throughput beside a single server's
+    Cluster(cluster::Options),
     /// Appends, starts, memory and pages with 1 and 10 million records of history, with retirement on and off
     History,
     /// The share of a slow or long link that is used, and the queueing delay that is added to it
@@ -63,6 +66,7 @@ fn run(Cli { benchmark, tiny, program }: Cli) -> Result<(), String> {
     match benchmark {
         Benchmark::Compare(options) => compare::run(&systems::Programs::find(program), &options, tiny)?,
         Benchmark::Scale(options) => scale::run(&program, &options, tiny),
+        Benchmark::Cluster(options) => cluster::run(&program, &options, tiny),
         Benchmark::History => history::run(&program, tiny),
         Benchmark::Link => link::run(&program, tiny),
         Benchmark::Queues => queues::run(&program, tiny),

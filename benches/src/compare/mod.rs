@@ -11,8 +11,8 @@ use std::path::PathBuf;
 use clap::builder::PossibleValuesParser;
 
 use self::results::Results;
-use self::round::Round;
-use self::work::{WORKS, Work};
+pub(crate) use self::round::Round;
+pub(crate) use self::work::{Timing, WORKS, Work};
 use crate::records::Records;
 use crate::systems::{Programs, System, Tidepost};
 

@@ -10,8 +10,8 @@ use crate::records::{Audit, Records};
 use crate::systems::{Load, Pair, System};
 
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Round {
-    pub(super) per_s: f64,
+pub(crate) struct Round {
+    pub(crate) per_s: f64,
     /// The p50 and p99 in microseconds, where latency is timed.
     pub(super) latency_us: [f64; 2],
     /// For each payload byte.
@@ -42,7 +42,7 @@ impl Round {
         }
     }
 
-    pub(super) fn run(work: &Work, system: System, pair: &mut dyn Pair, records: &Records) -> Self {
+    pub(crate) fn run(work: &Work, system: System, pair: &mut dyn Pair, records: &Records) -> Self {
         disk::settle();
         let (written, syncs) = (disk::written_bytes(), pair.syncs());
         let mut round = match work.timing {

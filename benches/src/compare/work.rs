@@ -4,7 +4,7 @@ use crate::records::Format;
 use crate::systems::{Load, Publishing, Route, System};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Timing {
+pub(crate) enum Timing {
     /// From the first write until the last record can be read.
     Throughput,
     /// From each write until that record can be read.
@@ -13,14 +13,14 @@ pub(super) enum Timing {
     Drain,
 }
 
-pub(super) struct Work {
+pub(crate) struct Work {
     /// For `--only`.
     pub(super) id: &'static str,
-    pub(super) name: &'static str,
-    pub(super) timing: Timing,
-    pub(super) route: Route,
-    pub(super) format: Format,
-    pub(super) record_bytes: usize,
+    pub(crate) name: &'static str,
+    pub(crate) timing: Timing,
+    pub(crate) route: Route,
+    pub(crate) format: Format,
+    pub(crate) record_bytes: usize,
     pub(super) load: Load,
     /// The records for each of [`System::ALL`], so that each runs for a few seconds. With none it does not run.
     counts: [usize; 4],
@@ -55,7 +55,7 @@ const DRAIN: Work = Work {
     ..BATCHES
 };
 
-pub(super) const WORKS: [Work; 8] = [
+pub(crate) const WORKS: [Work; 8] = [
     BATCHES,
     Work {
         id: "json",
@@ -120,7 +120,7 @@ impl Work {
         }
     }
 
-    pub(super) fn count(&self, system: System, is_tiny: bool) -> usize {
+    pub(crate) fn count(&self, system: System, is_tiny: bool) -> usize {
         let count = self.counts[system as usize];
         if is_tiny { count.div_ceil(100).min(3000) } else { count }
     }

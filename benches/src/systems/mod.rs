@@ -1,6 +1,7 @@
 //! The systems that are compared. Each runs as two processes on loopback with TLS between them.
 
 mod amqp;
+mod cluster;
 mod daemon;
 mod http;
 mod jetstream;
@@ -11,6 +12,7 @@ mod tidepost;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use self::cluster::{Cluster, in_sync};
 pub(crate) use self::http::Poster;
 pub(crate) use self::jetstream::Publishing;
 pub(crate) use self::tidepost::{Route, Tidepost};

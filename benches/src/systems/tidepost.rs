@@ -13,7 +13,7 @@ use tidepost_tests::process::Server;
 use tidepost_tests::proxy::Proxy;
 
 use super::http::{self, Poster};
-use super::{Load, Pair, in_time, runtime};
+use super::{Cluster, Load, Pair, in_time, runtime};
 use crate::records::{Audit, Format, Records};
 
 const STREAM: &str = "bench@north";
@@ -29,6 +29,8 @@ pub(crate) enum Route {
     ThereAndBack,
     /// Appended at a remote that keeps no copy, and read at the host.
     RemoteToHost,
+    /// Appended and read at the host. The remote keeps no copy.
+    AtHost,
 }
 
 pub(crate) struct Tidepost {
@@ -38,21 +40,37 @@ pub(crate) struct Tidepost {
     format: Format,
     proxy: Option<Proxy>,
     is_second_away: bool,
+    /// The rest of the host, if that is a cluster.
+    cluster: Option<Cluster>,
 }
 
 impl Tidepost {
     /// With `counts_link`, the link goes through a proxy, which slows it.
     pub(crate) fn start(program: &Path, route: Route, format: Format, counts_link: bool) -> Self {
+        Self::start_as(program, route, format, counts_link, None)
+    }
+
+    /// With a `lease`, north is the coordinator of a cluster.
+    pub(crate) fn start_as(
+        program: &Path,
+        route: Route,
+        format: Format,
+        counts_link: bool,
+        lease: Option<Duration>,
+    ) -> Self {
         let (north, south) = (Server::init(program, "north", &[]), Server::init(program, "south", &[]));
-        let mut pair = Self { north, south, route, format, proxy: None, is_second_away: false };
+        let mut pair = Self { north, south, route, format, proxy: None, is_second_away: false, cluster: None };
         // The host dials, so that it finds its remote as soon as it has restarted.
         pair.south.start(&SETTINGS);
         pair.proxy = counts_link.then(|| pair.south.proxy());
         let address = pair.proxy.as_ref().map_or(pair.south.address("link").to_string(), Proxy::address);
-        let reads = if route == Route::RemoteToHost { &[][..] } else { &["--read", "*"] };
+        let reads = if matches!(route, Route::RemoteToHost | Route::AtHost) { &[][..] } else { &["--read", "*"] };
         pair.south.add_peer(&pair.north, &[]);
         pair.north.add_peer(&pair.south, &[&["--address", &address, "--append", "*"], reads].concat());
-        pair.north.start(&SETTINGS);
+        match lease {
+            Some(lease) => pair.cluster = Some(Cluster::around(&mut pair.north, program, lease, &SETTINGS)),
+            None => pair.north.start(&SETTINGS),
+        }
         pair.south.wait_for_peer("link", "up");
         pair.south.ok(&["create", STREAM, "--content-type", pair.content_type()]);
         pair
@@ -80,11 +98,11 @@ impl Tidepost {
     }
 
     fn first(&self) -> &Server {
-        if self.route == Route::HostToFollower { &self.north } else { &self.south }
+        if matches!(self.route, Route::HostToFollower | Route::AtHost) { &self.north } else { &self.south }
     }
 
     fn second(&self) -> &Server {
-        if self.route == Route::RemoteToHost { &self.north } else { &self.south }
+        if matches!(self.route, Route::RemoteToHost | Route::AtHost) { &self.north } else { &self.south }
     }
 
     async fn appender(&self) -> Poster {

@@ -1,0 +1,55 @@
+//! From `kill -9` of the coordinator until another member has acknowledged a write.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use reqwest::Method;
+use tidepost_tests::process::{Server, wait_for};
+
+use crate::median;
+use crate::report::{table, verdict};
+use crate::systems::Cluster;
+
+const LEASES_S: [u64; 3] = [1, 3, 10];
+/// What a failover may take beyond the lease.
+const TARGET_S: f64 = 2.0;
+const STREAM: &str = "bench";
+
+pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
+    let rows = LEASES_S[..if is_tiny { 1 } else { LEASES_S.len() }].iter().map(|&lease_s| {
+        let lease = Duration::from_secs(lease_s);
+        // The time depends on how long ago the lease was renewed, so the kills are spread between two renewals.
+        let times = (0..rounds).map(|round| fail_over(program, lease, lease / 4 + lease / 4 * round / rounds));
+        let mut times: Vec<_> = times.map(|time| time.as_secs_f64()).collect();
+        eprintln!("a lease of {lease_s} s: {times:.2?}");
+        times.sort_by(f64::total_cmp);
+        let (slowest, target) = (times[times.len() - 1], lease_s as f64 + TARGET_S);
+        let figures = [times[0], median(times), slowest].map(|time| format!("{time:.2} s"));
+        [&[format!("{lease_s} s")][..], &figures, &[format!("at most {target} s"), verdict(slowest <= target).into()]]
+            .concat()
+    });
+    table(["Lease", "Fastest", "Median", "Slowest", "Target", ""], rows)
+}
+
+fn fail_over(program: &Path, lease: Duration, writing: Duration) -> Duration {
+    let mut first = Server::init(program, "north", &[]);
+    let cluster = Cluster::around(&mut first, program, lease, &[]);
+    first.ok(&["create", STREAM]);
+    let (began, mut written) = (Instant::now(), 0);
+    while began.elapsed() < writing {
+        assert!(commits(&first, written), "the coordinator did not take a write");
+        written += 1;
+    }
+    let killed = Instant::now();
+    first.kill();
+    let next = wait_for("a new coordinator", || cluster.standbys.iter().find(|member| commits(member, written)));
+    let took = killed.elapsed();
+    let records = next.ok(&["read", STREAM]);
+    assert!(records.lines().eq((0..=written).map(|n| n.to_string())), "a record is lost, repeated or out of order");
+    took
+}
+
+fn commits(member: &Server, number: u64) -> bool {
+    let request = member.request(Method::POST, &format!("/v1/stream/{STREAM}")).header("idempotency-key", number);
+    request.json(&[number]).send().is_ok_and(|answer| answer.status() == 204)
+}

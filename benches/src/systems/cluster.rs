@@ -1,0 +1,41 @@
+//! What makes a server a cluster of three: a witness, and two more members.
+
+use std::path::Path;
+use std::time::Duration;
+
+use tidepost_tests::process::{Server, wait_until};
+
+const ANY_PORT: &str = "127.0.0.1:0";
+
+pub(crate) struct Cluster {
+    pub(crate) standbys: [Server; 2],
+    _witness: Server,
+}
+
+impl Cluster {
+    /// Starts `first`, which is stopped, as the coordinator. Returns once all three are in sync.
+    pub(crate) fn around(first: &mut Server, program: &Path, lease: Duration, settings: &[&str]) -> Self {
+        let mut witness = Server::init(program, "witness", &["--no-auth"]);
+        witness.start(&[]);
+        let roles = format!("http://{}/v1/stream/clusters/{}", witness.address("api"), first.name);
+        let lease = format!("--lease={}ms", lease.as_millis());
+        first.ok(&["cluster", "init", "--member", "one", "--cluster-listen", ANY_PORT, "--roles", &roles, &lease]);
+        first.launch(settings);
+        first.wait_for_state("ready");
+        let standbys = ["two", "three"].map(|member| {
+            let (invite, mut standby) =
+                (first.ok(&["cluster", "invite", member]), Server::vacant(None, program, member));
+            let ports = ["--cluster-listen", ANY_PORT, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
+            standby.ok(&[&["cluster", "join", invite.trim()][..], &ports].concat());
+            standby.launch(settings);
+            standby
+        });
+        wait_until("three members in sync", || in_sync(first) == 3);
+        Self { standbys, _witness: witness }
+    }
+}
+
+/// The size of the in-sync set.
+pub(crate) fn in_sync(coordinator: &Server) -> usize {
+    coordinator.json(&["cluster", "status"])["in_sync"].as_array().map_or(0, Vec::len)
+}
