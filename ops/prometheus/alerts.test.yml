@@ -319,3 +319,58 @@ tests:
         eval_time: 25m
         exp_samples:
           - {labels: '{alertname="TidepostQuotaNearlyUsed", instance="a", peer="ship"}', value: 1}
+
+  - name: a failover raises nothing, and neither does a standby
+    interval: 1m
+    input_series:
+      - {series: 'tidepost_state{instance="b", state="standby"}', values: 1x20 0x20}
+      - {series: 'tidepost_state{instance="b", state="starting"}', values: 0x20 1 0x19}
+      - {series: 'tidepost_cluster_coordinator{instance="b"}', values: 0x20 1x20}
+      - {series: 'tidepost_cluster_hears_coordinator{instance="b"}', values: 1x19 0 1x20}
+      - {series: 'tidepost_cluster_in_sync{instance="b"}', values: 3x20 2x4 3x15}
+      - {series: 'tidepost_cluster_waiting_for{instance="b"}', values: _x21 1 0x19}
+      - {series: 'tidepost_cluster_member_in_sync{instance="b", member="a"}', values: _x21 0x4 1x15}
+      - {series: 'tidepost_cluster_role_log_up{instance="b"}', values: 1x40}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[40m])', eval_time: 40m, exp_samples: []}
+
+  - name: a role log that is down, and then a member that writes wait for
+    interval: 1m
+    input_series:
+      - {series: 'tidepost_cluster_role_log_up{instance="a"}', values: 1 0x6 1x2}
+      - {series: 'tidepost_cluster_waiting_for{instance="a"}', values: 0x4 1x2 0x2}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 2m, exp_samples: []}
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="TidepostClusterRoleLogDown", instance="a"}', value: 1}
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="TidepostClusterRoleLogDown", instance="a"}', value: 1}
+          - {labels: '{alertname="TidepostClusterWritesWait", instance="a"}', value: 1}
+      - {expr: *firing, eval_time: 8m, exp_samples: []}
+
+  - name: a member that is cut off, which leaves one copy
+    interval: 1m
+    input_series:
+      - {series: 'tidepost_cluster_coordinator{instance="a"}', values: 1x20}
+      - {series: 'tidepost_cluster_in_sync{instance="a"}', values: 1x20}
+      - {series: 'tidepost_cluster_member_in_sync{instance="a", member="a"}', values: 1x20}
+      - {series: 'tidepost_cluster_member_in_sync{instance="a", member="b"}', values: 0x20}
+      - {series: 'tidepost_cluster_coordinator{instance="b"}', values: 0x20}
+      - {series: 'tidepost_cluster_in_sync{instance="b"}', values: 1x20}
+      - {series: 'tidepost_cluster_hears_coordinator{instance="b"}', values: 0x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 1m, exp_samples: []}
+      - expr: *firing
+        eval_time: 9m
+        exp_samples:
+          - {labels: '{alertname="TidepostClusterNoCoordinator", instance="b"}', value: 1}
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="TidepostClusterNoCoordinator", instance="b"}', value: 1}
+          - {labels: '{alertname="TidepostClusterOneCopy", instance="a"}', value: 1}
+          - {labels: '{alertname="TidepostClusterMemberOutOfSync", instance="a", member="b"}', value: 1}

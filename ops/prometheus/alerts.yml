@@ -240,3 +240,67 @@ groups:
             the peer's disk. Run `tidepost status` there for the window and the ack delay, and look at
             tidepost_sync_duration_seconds at the peer.
           runbook_url: docs/runbook.md#slow-acks
+
+  # Each is raised by the member that knows. Only the coordinator has the series of queues and links, so the
+  # alerts above are quiet on a standby.
+  - name: tidepost-clusters
+    rules:
+      - alert: TidepostClusterWritesWait
+        expr: tidepost_cluster_waiting_for > 0
+        for: 1m  # threshold
+        labels:
+          severity: critical
+        annotations:
+          summary: "Writes at {{ $labels.instance }} wait for a member that does not answer"
+          description: >-
+            They get 503, and peers keep what they have for it. `tidepost cluster status` there names the member.
+            Start it, or if it is gone for good, run `tidepost cluster remove MEMBER`.
+          runbook_url: docs/runbook.md#a-cluster-takes-no-writes
+
+      - alert: TidepostClusterNoCoordinator
+        expr: tidepost_cluster_hears_coordinator == 0
+        for: 2m  # threshold
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} hears no coordinator"
+          description: >-
+            No member has taken the role, or the one that has it cannot reach this one, or this one has been
+            removed. Run `tidepost cluster status` on each member.
+          runbook_url: docs/runbook.md#a-cluster-has-no-coordinator
+
+      - alert: TidepostClusterOneCopy
+        expr: tidepost_cluster_in_sync == 1 and tidepost_cluster_coordinator == 1
+        for: 10m  # threshold
+        labels:
+          severity: warning
+        annotations:
+          summary: "Only {{ $labels.instance }} holds what its cluster acknowledges"
+          description: >-
+            The cluster does not survive the loss of this machine. Start the other members, or add one with
+            `tidepost cluster invite MEMBER`.
+          runbook_url: docs/runbook.md#a-member-is-not-in-sync
+
+      - alert: TidepostClusterMemberOutOfSync
+        expr: tidepost_cluster_member_in_sync == 0
+        for: 15m  # threshold
+        labels:
+          severity: warning
+        annotations:
+          summary: "The member {{ $labels.member }} is not in sync with {{ $labels.instance }}"
+          description: >-
+            It cannot take over. `tidepost cluster status` at the coordinator shows its link and its lag. If it is
+            gone for good, run `tidepost cluster remove {{ $labels.member }}`.
+          runbook_url: docs/runbook.md#a-member-is-not-in-sync
+
+      - alert: TidepostClusterRoleLogDown
+        expr: tidepost_cluster_role_log_up == 0
+        for: 2m  # threshold
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach its role log"
+          description: >-
+            Nothing can fail over, and the next member that fails stops all writes. `tidepost cluster status` there
+            gives the cause. Bring back the witness or etcd, or the way to it.
+          runbook_url: docs/runbook.md#the-role-log-is-out-of-reach

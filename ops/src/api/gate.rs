@@ -8,6 +8,7 @@ use axum::Router;
 use axum::extract::Request;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
+use futures_util::FutureExt;
 use tidepost_replicator::ClusterStatus;
 use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
@@ -115,8 +116,11 @@ impl Gate {
             }
         };
         // A write is answered only once every in-sync member has it. What was read may be out of date by now.
+        let has_ended = || server.node.ended().now_or_never().is_some();
         match own_status {
-            _ if !is_read || server.node.is_serving() => Ok(response),
+            _ if !is_read || (server.node.is_serving() && !(response.status().is_server_error() && has_ended())) => {
+                Ok(response)
+            }
             Some(status) => Ok(status()),
             None => Err(not_here(&self.member.cluster.status())),
         }

@@ -286,10 +286,18 @@ impl Client {
     }
 
     /// A standby has done nothing, so any request can be sent on from there, and can wait out a failover.
+    /// So can a read that a coordinator has left unanswered.
     async fn begin_at_coordinator(&mut self, request: Request<Bytes>) -> Result<Response<Download>> {
         let (began, mut pause) = (Instant::now(), Duration::ZERO);
         loop {
-            let response = self.begin(request.clone().map(Upload::Whole)).await?;
+            let answer = self.begin(request.clone().map(Upload::Whole)).await;
+            let is_lost_read = request.method().is_safe() && answer.as_ref().is_err_and(|error| error.is::<NoAnswer>());
+            if is_lost_read && self.follows && self.members.are_known() && began.elapsed() < RETRY_PATIENCE {
+                self.route = None;
+                tokio::time::sleep(FAILOVER_POLL).await;
+                continue;
+            }
+            let response = answer?;
             let goes_on =
                 self.follows && response.headers().contains_key(STANDBY_HEADER) && began.elapsed() < RETRY_PATIENCE;
             let Some(Route::Http { url, .. }) = self.route.as_mut().filter(|_| goes_on) else { return Ok(response) };

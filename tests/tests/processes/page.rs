@@ -11,6 +11,7 @@ use tidepost_tests::process::Server;
 use tidepost_tests::proxy::Proxy;
 
 use self::browser::Browser;
+use crate::clusters::{Cluster, LONG, Witness};
 use crate::{DRAIN, alone, numbers, pair};
 
 const PHONE_WIDTH: u32 = 360;
@@ -181,5 +182,27 @@ fn a_recovery_is_the_headline_until_the_awaited_peer_has_come() {
     browser.wait_for_text("#server dl", "south");
     south.start(&[]);
     browser.wait_for_text("#headline", "Healthy");
+    browser.assert_well_behaved();
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_cluster_shows_its_members_on_a_standby_and_whom_writes_wait_for_on_the_coordinator() {
+    let witness = Witness::start();
+    let mut cluster = Cluster::of(2, &witness.roles, LONG);
+    let browser = open(&cluster[1]);
+    browser.wait_for_text("#headline", "Standby");
+    browser.wait_for_text("#cluster dl", "2 of 2 members");
+    assert_eq!(browser.texts(".member bdi, .member .state"), ["a", "coordinator", "b", "in sync"]);
+
+    cluster[0].ok(&["cluster", "handover"]);
+    browser.wait_for_text("#headline", "Healthy");
+    browser.wait_for_text(".member .progress", "up, lag 0");
+    cluster[0].kill();
+    browser.wait_for_text(".member[data-tone=error] .state", "writes wait for it");
+    browser.wait_for_text(".finding code", "tidepost cluster remove a");
+    let shown = browser.texts("main").concat();
+    assert!(!shown.contains("undefined") && !shown.contains("NaN"), "the status lacks a field: {shown}");
+    assert_fits_a_phone(&browser);
     browser.assert_well_behaved();
 }

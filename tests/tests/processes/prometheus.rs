@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use tidepost_tests::process::{Ran, wait_for, wait_until};
 use tidepost_tests::proxy::Proxy;
 
+use crate::clusters::{Cluster, LONG, Witness};
 use crate::{DRAIN, init, numbers, pair};
 
 /// Longer than any of these tests, so that a query over it sees all that happened.
@@ -139,16 +140,19 @@ impl Drop for Prometheus {
 }
 
 /// Every variable and every panel has data, with all servers and peers chosen and with just these.
-fn check_dashboard(prometheus: &Prometheus, instance: &str, peer: &str) {
+/// For the panels of clusters, `coordinator` stands in for `instance`.
+fn check_dashboard(prometheus: &Prometheus, instance: &str, coordinator: &str, peer: &str) {
     let dashboard: Value = serde_json::from_str(&shipped("grafana/dashboard.json")).unwrap();
     let variables = dashboard["templating"]["list"].as_array().unwrap();
     let variable = |name: &str| variables.iter().find(|variable| variable["name"] == name).unwrap();
     let all = |name| variable(name)["allValue"].as_str().unwrap();
     assert_eq!(variables.len(), 3, "the data source, and the two that are checked here");
 
-    for (instances, peers) in [(all("instance"), all("peer")), (instance, peer)] {
+    for (instances, members, peers) in [(all("instance"), all("instance"), all("peer")), (instance, coordinator, peer)]
+    {
         let fill = |query: &Value| {
             let query = query.as_str().unwrap();
+            let instances = if query.contains("tidepost_cluster_") { members } else { instances };
             query.replace("$instance", instances).replace("$peer", peers).replace("$__rate_interval", "1m")
         };
         for (name, wanted) in [("instance", instance), ("peer", peer)] {
@@ -194,7 +198,11 @@ fn an_outage_of_the_host_shows_in_the_alerts_and_the_dashboard_until_it_is_drain
     let listens = north_listens.clone();
     let north_metrics = Proxy::start(move || *listens.lock().unwrap());
     let (at_north, at_south) = (north_metrics.address(), south.address("metrics").to_string());
-    let prometheus = Prometheus::start(&[&at_north, &at_south]);
+    // A healthy cluster beside them, whose standby must raise no alert.
+    let witness = Witness::start();
+    let cluster = Cluster::of(2, &witness.roles, LONG);
+    let [coordinator, standby] = [0, 1].map(|member| cluster[member].address("metrics").to_string());
+    let prometheus = Prometheus::start(&[&at_north, &at_south, &coordinator, &standby]);
     let to_north = format!(r#"instance="{at_south}", peer="north""#);
     let depth = format!(r#"tidepost_queue_depth{{{to_north}, queue="outbound"}}"#);
     prometheus.wait_for("count(tidepost_link_up == 1) == 2");
@@ -221,13 +229,13 @@ fn an_outage_of_the_host_shows_in_the_alerts_and_the_dashboard_until_it_is_drain
     prometheus.wait_for(&format!("tidepost_ack_latency_seconds_count{{{to_north}}} > {acks_before}"));
     prometheus.wait_for(&format!("tidepost:ack_latency_seconds:p90{{{to_north}}} > 0"));
     // A host with little room for temporary files is rightly warned about its disk.
-    prometheus.wait_for(r#"count(up == 1) == 2 unless count(ALERTS{alertname!="TidepostDiskNearlyFull"})"#);
+    prometheus.wait_for(r#"count(up == 1) == 4 unless count(ALERTS{alertname!="TidepostDiskNearlyFull"})"#);
 
     // These give the panels for refusals and dead letters something to show.
     assert_eq!(south.anonymous(Method::GET, "api", "/v1/admin/status").send().unwrap().status(), 401);
     south.ok(&["append", "missing@north", "--no-wait", "1"]);
     prometheus.wait_for_alert("TidepostDeadLetters", &labels[..1]);
-    check_dashboard(&prometheus, &at_south, "north");
+    check_dashboard(&prometheus, &at_south, &coordinator, "north");
     check_rules(&prometheus);
 }
 
@@ -261,9 +269,12 @@ fn promtool_finds_no_fault_in_a_scrape() {
     let (north, south, _link) = pair();
     south.ok(&["append", "notes@north", "--create", "1"]);
     south.ok(DRAIN);
-    for server in [&north, &south] {
+    let witness = Witness::start();
+    let (cluster, acks) = (Cluster::of(2, &witness.roles, LONG), "tidepost_ack_latency_seconds_bucket{");
+    let (lag, role) = ("tidepost_cluster_member_lag{", "tidepost_cluster_coordinator 0");
+    for (server, series) in [(&north, acks), (&south, acks), (&cluster[0], lag), (&cluster[1], role)] {
         let scrape = server.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
-        assert!(scrape.contains("tidepost_ack_latency_seconds_bucket{"), "{scrape}");
+        assert!(scrape.contains(series), "{scrape}");
         let said = promtool(&["check", "metrics"], File::open(server.file("scrape", scrape)).unwrap().into());
         assert_eq!(said.trim(), "");
     }

@@ -1,5 +1,7 @@
 //! `tidepost cluster`, with `--json`.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::{ClusterStatus, Forced, MemberLink, MemberState, MemberStatus};
 use tidepost_wire::MemberName;
@@ -23,13 +25,13 @@ pub(crate) struct ClusterBody {
     /// Whether this member has heard that one lately, or is it.
     pub(crate) hears_coordinator: bool,
     pub(crate) epoch: u64,
-    /// The members that hold all that was acknowledged, the coordinator too.
+    /// The members that hold all that was acknowledged, the coordinator too, by name.
     #[schema(value_type = Vec<String>)]
     pub(crate) in_sync: Vec<MemberName>,
     /// The members that have failed, and that writes still wait for.
     #[schema(value_type = Vec<String>)]
     pub(crate) waits_for: Vec<MemberName>,
-    /// In the order in which they joined. It is empty until the role log has been read.
+    /// In the order in which they would take over. It is empty until the role log has been read.
     pub(crate) members: Vec<MemberBody>,
     pub(crate) min_in_sync: u64,
     pub(crate) lease_s: f64,
@@ -80,7 +82,7 @@ impl ClusterBody {
             coordinator: status.coordinator.clone(),
             hears_coordinator: status.hears_coordinator || crate::cluster::holds_role(status),
             epoch: status.epoch,
-            in_sync: status.in_sync().cloned().collect(),
+            in_sync: status.in_sync().cloned().collect::<BTreeSet<_>>().into_iter().collect(),
             waits_for: status.waits_for.clone(),
             members: status.members.iter().map(MemberBody::from).collect(),
             min_in_sync: status.min_in_sync as u64,

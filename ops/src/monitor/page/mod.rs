@@ -28,6 +28,7 @@ const FILES: &[(&str, &str, &str)] = &[
     asset!("map.css", CSS),
     asset!("peers.css", CSS),
     asset!("chart.js", SCRIPT),
+    asset!("cluster.js", SCRIPT),
     asset!("condition.js", SCRIPT),
     asset!("dom.js", SCRIPT),
     asset!("findings.js", SCRIPT),

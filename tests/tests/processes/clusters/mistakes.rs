@@ -89,16 +89,16 @@ fn a_change_that_would_leave_no_coordinator_or_too_few_copies_is_refused() {
 
 #[test]
 fn a_member_that_is_pointed_at_another_role_log_says_so() {
-    let (witness, other) = (Witness::start(), init("north"));
+    let (witness, mut other) = (Witness::start(), init("north"));
     let mut cluster = Cluster::of(1, &witness.roles, LONG);
     let foreign = Roles { url: witness.roles.url.clone() + "-other", token: witness.server.token() };
-    foreign.init(&other, &[]).expect(0, "");
+    foreign.init(&other, &["--lease", "1s"]).expect(0, "");
+    other.start(&[]);
     fs::write(cluster[0].dir().join("roles.token"), &foreign.token).unwrap();
     for (suffix, words) in [("-other", "another cluster's"), ("-none", "the role log is empty")] {
         cluster[0].stop();
         cluster[0].start(&[&format!("cluster.roles={}{suffix}", witness.roles.url)]);
-        cluster[0].wait_for_finding("error", &["cluster.roles"]);
-        let finding = cluster[0].json(&["cluster", "status"])["findings"][0]["what"].to_string();
-        assert!(finding.contains(words), "{finding}");
+        cluster[0].wait_for_finding("error", &[words, "cluster.roles"]);
+        assert_eq!(cluster[0].status()["state"], "standby");
     }
 }

@@ -21,25 +21,25 @@ const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 const ANY_PORT: &str = "127.0.0.1:0";
 /// For tests that wait for a lease to run out, and for those in which none should.
 const SHORT: &str = "3s";
-const LONG: &str = "100s";
+pub(crate) const LONG: &str = "100s";
 const NOTES: &str = "notes@north";
 
 /// A role log, with the token for it.
 #[derive(Clone)]
-struct Roles {
+pub(crate) struct Roles {
     url: String,
     token: String,
 }
 
 /// A running server that keeps a role log, behind a port that outlasts its restarts.
-struct Witness {
-    server: Server,
-    roles: Roles,
+pub(crate) struct Witness {
+    pub(crate) server: Server,
+    pub(crate) roles: Roles,
     _proxy: Proxy,
 }
 
 impl Witness {
-    fn start() -> Self {
+    pub(crate) fn start() -> Self {
         let mut server = init("witness");
         let token = server.ok(&["token", "add", "north", "--read", "roles", "--append", "roles"]).trim().into();
         server.start(&[]);
@@ -82,14 +82,14 @@ fn probe(member: &Server, path: &str) -> u16 {
     member.anonymous(Method::GET, "metrics", path).send().unwrap().status().as_u16()
 }
 
-struct Cluster {
+pub(crate) struct Cluster {
     members: Vec<Server>,
     roles: Roles,
 }
 
 impl Cluster {
     /// Returns once all are in sync.
-    fn of(size: usize, roles: &Roles, lease: &str) -> Self {
+    pub(crate) fn of(size: usize, roles: &Roles, lease: &str) -> Self {
         Self::from(init("north"), size, roles, lease)
     }
 

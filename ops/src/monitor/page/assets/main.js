@@ -1,6 +1,7 @@
 // Joins the polling to the parts of the page.
 
 /** @import { Answer } from "./verdict.js" */
+import { showCluster } from "./cluster.js";
 import { conditions } from "./condition.js";
 import { find } from "./dom.js";
 import { showFindings } from "./findings.js";
@@ -26,6 +27,7 @@ function show({ status, at }) {
   find(document, "main").hidden = false;
   showVerdict(status);
   showFindings(status);
+  showCluster(status);
   showMap(status, peers);
   showServer(status);
   showRefusals(status);

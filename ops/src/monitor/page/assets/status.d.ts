@@ -3,7 +3,7 @@
 export interface Status {
   name: string;
   version: string;
-  state: "starting" | "ready" | "recovering" | "stopped" | "disk_full" | "failed";
+  state: "starting" | "ready" | "recovering" | "standby" | "stopped" | "disk_full" | "failed";
   error: string | null;
   recovering: { awaited: string[] } | null;
   current: boolean;
@@ -21,6 +21,28 @@ export interface Status {
   broken_streams: string[];
   findings: Finding[];
   peers: Peer[];
+  cluster: Cluster | null;
+}
+
+export interface Cluster {
+  member: string;
+  state: string;
+  coordinator: string | null;
+  hears_coordinator: boolean;
+  epoch: number;
+  in_sync: string[];
+  waits_for: string[];
+  members: Member[];
+  journal_bytes: number;
+  role_log_error: string | null;
+}
+
+export interface Member {
+  name: string;
+  in_sync: boolean;
+  link: "up" | "rebuilding" | "stalled" | "down" | null;
+  lag: number | null;
+  silent_s: number | null;
 }
 
 export interface Finding {

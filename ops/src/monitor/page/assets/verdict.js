@@ -49,18 +49,25 @@ function judge(status) {
     (level) => status.findings.filter((finding) => finding.level === level).length,
   );
   const tally = [errors && count(errors, "error"), warnings && count(warnings, "warning")].filter(Boolean).join(", ");
+  const orTally = (/** @type {Verdict} */ calm) => {
+    if (errors > 0) return { ...calm, tone: "error", mark: "down", headline: tally };
+    return warnings > 0 ? { ...calm, tone: "warning", mark: "warning", headline: tally } : calm;
+  };
   if (status.state === "starting") {
-    return { tone: "quiet", mark: "waiting", headline: STATES.starting, detail: "It is opening its data." };
+    const detail = status.cluster ? "It is taking over as the coordinator." : "It is opening its data.";
+    return orTally({ tone: "quiet", mark: "waiting", headline: STATES.starting, detail });
+  }
+  if (status.state === "standby") {
+    const leader = status.cluster?.hears_coordinator && status.cluster.coordinator;
+    const detail = leader ? `The coordinator is ${leader}, whose page shows the queues.` : "It hears no coordinator.";
+    return orTally({ tone: "ok", mark: "up", headline: "Standby", detail });
   }
   if (status.state === "stopped") {
     return { tone: "error", mark: "down", headline: STATES.stopped, detail: "It has closed its data." };
   }
   const detail = status.current ? links(status) : "The counts are the last that were known.";
   if (status.state !== "ready") return { tone: "error", mark: "down", headline: STATES[status.state], detail };
-  const ready = `Ready. ${detail}`;
-  if (errors > 0) return { tone: "error", mark: "down", headline: tally, detail: ready };
-  if (warnings > 0) return { tone: "warning", mark: "warning", headline: tally, detail: ready };
-  return { tone: "ok", mark: "up", headline: "Healthy", detail: ready };
+  return orTally({ tone: "ok", mark: "up", headline: "Healthy", detail: `Ready. ${detail}` });
 }
 
 /** @param {Status} status */
