@@ -259,7 +259,7 @@ groups:
 
       - alert: TidepostClusterNoCoordinator
         expr: tidepost_cluster_hears_coordinator == 0
-        for: 2m  # threshold
+        for: 3m  # threshold
         labels:
           severity: critical
         annotations:
@@ -295,7 +295,7 @@ groups:
 
       - alert: TidepostClusterRoleLogDown
         expr: tidepost_cluster_role_log_up == 0
-        for: 2m  # threshold
+        for: 3m  # threshold
         labels:
           severity: warning
         annotations:

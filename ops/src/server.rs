@@ -13,7 +13,7 @@ use tokio::task::block_in_place;
 
 use crate::api::shapes::{PeerChange, StatusBody};
 use crate::api::{Answers, Elections, Pipelines};
-use crate::cluster::Member;
+use crate::cluster::{Member, files};
 use crate::config::{self, Config, Listen, Override};
 use crate::home::{Home, Lock};
 use crate::{findings, text};
@@ -69,9 +69,7 @@ impl Server {
         let (member, term) = term.unzip();
         if config.cluster.is_some() && term.is_none() {
             ensure!(mode == Mode::Inspect, STOPPED_MEMBER);
-            let no_copy =
-                "this member has no copy of the data yet; start it, or run the command on one that is running";
-            ensure!(crate::cluster::files::has_journal(&home), no_copy);
+            block_in_place(|| files::check_has_copy(&home))?;
         }
         let key = home.key()?;
         let mut options = Options::new(home.data(), key.clone(), config.node.clone());
@@ -119,6 +117,10 @@ impl Server {
         let body = StatusBody::new(status, &config.node, is_running, findings);
         match &self.member {
             Some(member) => body.within(member.describe()),
+            // The copy of a coordinator that runs looks like that of one which has crashed.
+            None if self.is_stopped_member() => {
+                StatusBody { last_exit: body.last_exit.filter(|exit| exit == "clean"), ..body }
+            }
             None => body,
         }
     }

@@ -144,7 +144,7 @@ impl Gate {
             if !holds_role(&status) || (began.elapsed() >= patience && status.waits_for.is_empty()) {
                 return Err(not_here(&status));
             } else if began.elapsed() >= patience {
-                return Err(waiting(&status).and("nothing was done").before_the_body());
+                return Err(waiting(&status).and("no new write is begun meanwhile").before_the_body());
             }
             sleep(POLL_TO_BEGIN).await;
         }

@@ -6,7 +6,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use tidepost_queues::{JournalFiles, LocalDisk, Replica};
 use tidepost_replicator::ServerFiles;
 use tidepost_wire::SecretKey;
 
@@ -166,7 +167,19 @@ pub(crate) fn diverged(home: &Home) -> Vec<String> {
     names.iter().map(|name| format!("data/{name}")).collect()
 }
 
-/// Whether the member has ever run, so that there can be something to report on.
 pub(crate) fn has_journal(home: &Home) -> bool {
-    home.data().join("journal").exists()
+    JournalFiles::exist(&home.data())
+}
+
+/// A stopped member has nothing to report on.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "this member has no copy of the data yet, or only part of one; start it, or run the command on one that is running"
+)]
+pub(crate) struct NoCopy;
+
+/// A store that was stopped in the midst of a snapshot would pass for a server with less history. It needs the lock.
+pub(crate) fn check_has_copy(home: &Home) -> Result<()> {
+    ensure!(has_journal(home) && Replica(&LocalDisk::open(&home.data())?).applied()?.is_some(), NoCopy);
+    Ok(())
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::cluster::print_members;
 use crate::api::shapes::{PeerStatusBody, Route, State, StatusBody};
 use crate::client::Client;
-use crate::cluster::files;
+use crate::cluster::files::NoCopy;
 use crate::config::Config;
 use crate::findings;
 use crate::output::{self, Listing, age, count, listed, size, tell};
@@ -22,17 +22,18 @@ pub(super) const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 
 async fn fetch(client: &mut Client) -> Result<StatusBody> {
     client.follows = false;
-    // Opening the data would make an empty server of it.
-    if let Some(home) = client.home().filter(|home| !client.finds_it_running() && !files::has_journal(home))
-        && let Ok(Config { cluster: Some(_), node, .. }) = Config::load(&home.config, &[])
-    {
-        let findings = findings::of_stopped_member(home).collect();
-        return Ok(StatusBody { state: State::Stopped, findings, ..StatusBody::starting(node.name) });
-    }
     let starting = client.status_while_starting(START_PATIENCE);
-    tokio::select! {
+    let status = tokio::select! {
         status = client.get("/v1/admin/status") => status,
         Some(status) = starting => Ok(status),
+    };
+    match (status, client.home()) {
+        (Err(error), Some(home)) if error.is::<NoCopy>() => {
+            let (name, findings) =
+                (Config::load(&home.config, &[])?.node.name, findings::of_stopped_member(home).collect());
+            Ok(StatusBody { state: State::Stopped, findings, ..StatusBody::starting(name) })
+        }
+        (status, _) => status,
     }
 }
 

@@ -21,7 +21,7 @@ const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 const ANY_PORT: &str = "127.0.0.1:0";
 /// For tests that wait for a lease to run out, and for those in which none should.
 const SHORT: &str = "3s";
-pub(crate) const LONG: &str = "100s";
+pub(crate) const LONG: &str = "12s";
 const NOTES: &str = "notes@north";
 
 /// A role log, with the token for it.

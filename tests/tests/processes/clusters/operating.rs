@@ -65,8 +65,8 @@ fn members_join_leave_and_hand_over_under_load() {
         wait_for_more(&cluster);
         assert_eq!(cluster[2].json(&["cluster", "handover", "d"]), json!({ "from": "a", "coordinator": "d" }));
         wait_for_more(&cluster);
-        // The lease is far longer than any wait of this test would be, if a stop did not hand over.
         cluster[3].stop();
+        assert!(cluster[3].log().contains("it has given the role up"));
         wait_for_more(&cluster);
         is_done.store(true, Ordering::Relaxed);
         writer.join().unwrap()
@@ -143,6 +143,22 @@ fn a_command_sends_its_token_nowhere_that_the_roster_alone_vouches_for() {
         seen.iter().filter(|bytes| **bytes > before).count() > 3
     });
     assert_eq!(stranger.refusals("unauthorized"), 0);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_command_follows_to_a_coordinator_with_tls_if_it_can_trust_it() {
+    let (witness, (mut first, certificate), mut second) = (Witness::start(), crate::tls::with_tls(), vacant("b"));
+    witness.roles.init(&first, &["--lease", LONG]).expect(0, "");
+    first.launch(&[]);
+    witness.roles.join(&second, &first.ok(&["cluster", "invite", "b"]), &[]).expect(0, "");
+    second.start(&[]);
+    wait_until("it to be in sync", || view(&second)["in_sync"] == json!(["a", "b"]));
+    let trusted = second.file("trusted.pem", certificate);
+    let append = || second.command(&["append", NOTES, "--create", "1"]);
+    Ran::of(append().spawn().unwrap()).expect(1, "SSL_CERT_FILE");
+    Ran::of(append().env("SSL_CERT_FILE", trusted).spawn().unwrap()).expect(0, "committed");
+    assert_eq!(first.ok(&["read", NOTES]), "1\n");
 }
 
 #[test]

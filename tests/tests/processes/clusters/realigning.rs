@@ -155,6 +155,11 @@ fn a_wiped_member_cannot_take_over_and_is_rebuilt() {
     cluster[wiped].run(&["cluster", "recover", "--force"]).expect(1, "no whole copy");
     let before: Value = view(&cluster[wiped]);
     assert_eq!((&before["state"], &before["coordinator"]), (&json!("rebuilding"), &json!(NAMES[lost])));
+    cluster[wiped].stop();
+    cluster[wiped].run(&["backup", &cluster[wiped].file("backup", "")]).expect(1, "no copy of the data");
+    assert_eq!(cluster[wiped].json(&["status"])["state"], "stopped");
+    cluster[wiped].start(&[]);
+    cluster[wiped].wait_for_finding("error", &["cannot take over"]);
     // It has watched the lease for longer, so it would be first to claim if it could.
     cluster[whole].start(&[]);
     assert_eq!(cluster.coordinator(), whole);

@@ -40,13 +40,13 @@ fn peers_tokens_and_a_rotated_key_survive_a_failover_that_follows_at_once() {
     let next = cluster.coordinator();
     let north = &cluster[next];
     assert_eq!((north.key(), [reads(north, &kept), reads(north, &removed)]), (key.trim().into(), [200, 401]));
-    south.start(&[]);
-    south.ok(&["append", NOTES, "2"]);
-    assert_agree(&[&south, north]);
-    assert_eq!(south.status()["peers"][0]["key"], key.trim());
     guest.ok(&["peer", "set", "north", "--address", &proxies[next].address()]);
     guest.start(&[]);
-    wait_until("the guest to copy it", || guest.version(NOTES) == 2);
+    south.start(&[]);
+    south.ok(&["append", NOTES, "2"]);
+    assert_agree(&[&south, north, &guest]);
+    assert_eq!(guest.version(NOTES), 2);
+    assert_eq!(south.status()["peers"][0]["key"], key.trim());
     for member in cluster.members.iter().filter(|member| member.is_running()) {
         assert!(!member.log().contains("set-aside"), "{}", member.log());
     }
