@@ -139,8 +139,9 @@ impl Life {
     }
 
     fn cut_ties(&self, state: &mut State) {
-        state.ties = None;
+        // First, so that a server whose write is cut short knows why.
         self.call.send_replace(Call::Abandon);
+        state.ties = None;
         self.timer.notify_one();
     }
 

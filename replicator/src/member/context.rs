@@ -27,6 +27,8 @@ pub(super) struct Context {
     pub(super) applied: Option<Stamp>,
     /// The journal may be applied through here.
     pub(super) cleared: u64,
+    /// Where the journal ended when it was opened.
+    head_at_start: u64,
     /// About how much of the journal has not been applied.
     pub(super) unapplied_bytes: u64,
     /// When each kind of job that is under way began.
@@ -53,6 +55,7 @@ impl Context {
             actions: VecDeque::new(),
             end: None,
             cleared: opened.applied.map_or(0, |stamp| stamp.number),
+            head_at_start: opened.journal.outline.head().number,
             journal: opened.journal,
             applied: opened.applied,
             unapplied_bytes: 0,
@@ -101,6 +104,12 @@ impl Context {
 
     pub(super) fn applied_number(&self) -> u64 {
         self.applied.map_or(0, |stamp| stamp.number)
+    }
+
+    /// Whether its journal may lack its end. A start cannot tell a last write that was torn from one that was
+    /// acknowledged and then damaged.
+    pub(super) fn may_lack_its_end(&self) -> bool {
+        self.cleared <= self.head_at_start
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -154,6 +154,18 @@ impl SimDisk {
         file.bytes[at] ^= 1;
     }
 
+    /// Flips a bit in the last byte of the newest segment.
+    pub(super) fn damage_the_end(&self) {
+        let mut state = self.state();
+        state
+            .files
+            .values_mut()
+            .next_back()
+            .and_then(|file| file.bytes.last_mut())
+            .into_iter()
+            .for_each(|byte| *byte ^= 1);
+    }
+
     /// Of what was not synced, some is lost, some is kept and some is garbled.
     pub(super) fn cut_power(&self, rng: &mut fastrand::Rng) {
         let mut state = self.state();

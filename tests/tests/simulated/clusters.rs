@@ -279,6 +279,20 @@ fn a_member_whose_old_disk_was_put_back_gives_the_role_up_and_loses_nothing() {
 }
 
 #[test]
+fn a_member_whose_last_record_went_bad_hands_over_to_one_that_has_it() {
+    let mut sim = cluster();
+    sim.append("m1", NOTES, ["1"]);
+    MEMBERS.into_iter().for_each(|member| sim.power_cut(member));
+    sim.damage_journal("m2");
+    sim.start("m2");
+    sim.run_until("its claim", |sim| sim.role().holder().is_some_and(|holder| holder.as_str() == "m2"));
+    sim.start("m3");
+    assert_eq!(sim.next_coordinator("m1"), "m3");
+    assert_eq!(sim.version("m3", NOTES), 2);
+    assert_holds(sim, 0..2);
+}
+
+#[test]
 fn after_a_recovery_by_force_the_peer_brings_back_what_it_had_and_the_old_members_keep_theirs_aside() {
     let mut sim = cluster();
     let then = sim.snapshot("m1");

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tidepost_wire::{DiskId, Entries, Holdings, MemberFrame, MemberName, RosterEntry, Stamp, Tenure};
+use tidepost_wire::{DiskId, Entries, Holdings, MemberFrame, MemberName, Outline, RosterEntry, Stamp, Tenure};
 
 use super::ledger::Ledger;
 use crate::member::context::Context;
@@ -57,6 +57,8 @@ pub(super) struct Feed {
     /// When the last beat that it has echoed was sent. It had promised no newer tenure by then.
     pub(super) loyal_at: Option<Duration>,
     pub(super) last_error: Option<String>,
+    /// It is in sync, and holds what may have been cleared and is not here. This is how the coordinator is to end.
+    pub(super) has_better_claim: Option<End>,
 }
 
 impl Feed {
@@ -72,6 +74,7 @@ impl Feed {
             heard_at: None,
             loyal_at: None,
             last_error: None,
+            has_better_claim: None,
         }
     }
 
@@ -154,8 +157,14 @@ impl Feed {
             }
         });
         let is_in_sync = cx.charter().is_some_and(|charter| charter.in_sync.get(&self.name) == Some(&disk));
-        if has_diverged && is_in_sync && cleared.is_some_and(|cleared| cleared.number >= ours.base().number) {
-            return cx.finish(End::RolledBack(self.name.clone()));
+        let next = |outline: &Outline| Some(outline.stamp(common?.number + 1)?.tenure);
+        // Of two branches only the older can have been cleared, and two members agree on which that is.
+        let is_ahead = next(&outline).zip(next(&ours)).is_some_and(|(theirs, ours)| theirs < ours);
+        let has_more = has_diverged && cleared.is_some_and(|cleared| cleared.number >= ours.base().number);
+        if is_in_sync && (has_more || (is_ahead && cx.may_lack_its_end() && cx.cleared < ledger.first)) {
+            self.has_better_claim = Some(if has_more { End::RolledBack(self.name.clone()) } else { End::Left });
+            self.silent_at = cx.now + cx.patience();
+            return;
         }
         let stage = match common.filter(|common| !has_diverged && ours.holds(*common) && outline.holds(*common)) {
             Some(Stamp { number, .. }) => {

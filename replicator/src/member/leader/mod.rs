@@ -152,6 +152,7 @@ impl Leader {
             return cx.finish(End::ServerFailed);
         }
         self.expire_requests(cx);
+        self.give_way(cx);
         self.begin(cx);
         self.follow_roster(cx);
         self.choose_joiners(cx);

@@ -108,6 +108,15 @@ impl Leader {
         }
     }
 
+    /// Hands over to a member that has the better claim.
+    pub(super) fn give_way(&mut self, cx: &mut Context) {
+        let better = self.feeds.values().find_map(|feed| Some((feed.name.clone(), feed.has_better_claim.clone()?)));
+        if let Some((successor, end)) = better.filter(|_| self.leaving.is_none()) {
+            self.leave(cx, None, Some(successor), end);
+            self.leaving.iter_mut().for_each(|leaving| leaving.is_for_good = false);
+        }
+    }
+
     fn leave(&mut self, cx: &mut Context, ticket: Option<Ticket>, successor: Option<MemberName>, end: End) {
         let is_for_good = ticket.is_none() && successor.is_some();
         self.leaving = Some(Leaving { ticket, successor, is_for_good, end, until: cx.now + LEAVING_PATIENCE });

@@ -37,7 +37,7 @@ pub(super) struct Cluster {
     /// By number, each entry at which some store has stood.
     cleared: BTreeMap<u64, Stamp>,
     pub(super) newest_epoch: u64,
-    /// An old copy of a disk has been put back, of which the role log cannot know.
+    /// A disk has lost something in a way of which the role log cannot know.
     has_old_disks: bool,
 }
 
@@ -182,6 +182,13 @@ impl Sim {
         self.world.cluster.has_old_disks = true;
         self.world.server(&name(member)).disk = store.copy();
         self.world.machine(&name(member)).files = files.copy();
+    }
+
+    /// The machine loses its power, and the last record of its journal goes bad.
+    pub fn damage_journal(&mut self, member: &str) {
+        self.power_cut(member);
+        self.world.cluster.has_old_disks = true;
+        self.world.machine(&name(member)).files.damage_the_end();
     }
 
     /// The machine loses its power, and its store, its journal or both.
