@@ -114,6 +114,12 @@ fn identify(config: &Config, admin: blake3::Hash, request: &Request) -> Result<B
     }
 }
 
+/// Whether the request shows a token that is none of these.
+pub(super) fn shows_unknown_token(config: &Config, admin: blake3::Hash, headers: &HeaderMap) -> bool {
+    let is_known = |shown| shown == admin || config.tokens.values().any(|token| token.hash == shown);
+    bearer(headers).is_some_and(|shown| !is_known(token::hash(shown)))
+}
+
 fn bearer(headers: &HeaderMap) -> Option<&str> {
     let (kind, secret) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     kind.eq_ignore_ascii_case("bearer").then(|| secret.trim())

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::extract::Request;
-use axum::http::{HeaderValue, Method, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 use tidepost_replicator::ClusterStatus;
@@ -59,6 +59,11 @@ impl Gate {
     }
 
     async fn answer(self: Arc<Self>, request: Request) -> Response {
+        if request.method() != Method::OPTIONS && self.may_lack_token(request.headers()).await {
+            let detail = "this member does not know the token, and cannot ask a coordinator now; try again in a moment";
+            let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1);
+            return ([(header::CONNECTION, "close")], problem).into_response();
+        }
         let (member, follows) = (&self.member, request.headers().contains_key(FOLLOW_HEADER));
         let proof = (follows && request.method() == Method::OPTIONS).then(|| member.own_proof()).flatten();
         let route = |request, bearer| self.route(request, bearer, follows);
@@ -67,6 +72,20 @@ impl Gate {
             response.headers_mut().insert(PROOF_HEADER, proof);
         }
         response
+    }
+
+    /// A standby learns of a new token a moment after the coordinator, and a client takes a `401` as final.
+    async fn may_lack_token(&self, headers: &HeaderMap) -> bool {
+        let (member, began) = (&self.member, Instant::now());
+        while auth::shows_unknown_token(&member.config(), member.admin(), headers) && !self.is_open() {
+            if began.elapsed() >= LEAST_PATIENCE {
+                let status = member.cluster.status();
+                let is_level = status.hears_coordinator && status.in_sync().any(|name| *name == status.member);
+                return !is_level && member.config().api.auth;
+            }
+            sleep(POLL_TO_BEGIN).await;
+        }
+        false
     }
 
     async fn route(&self, request: Request, bearer: Bearer, follows: bool) -> Response {

@@ -166,6 +166,11 @@ impl Client {
         self.rest().await
     }
 
+    /// Whether a member of a cluster has answered.
+    pub(crate) fn has_met_a_cluster(&self) -> bool {
+        self.members.are_known()
+    }
+
     /// Whether the last request found the server stopped.
     pub(crate) fn is_offline(&self) -> bool {
         matches!(self.route, Some(Route::Opened(..)))

@@ -70,8 +70,10 @@ pub(super) async fn watch(client: &mut Client, json: bool) -> Result<()> {
 /// It opens no data, and a peer's trouble is not this server's. A standby is doing all that it should.
 pub(super) async fn health(client: &mut Client, json: bool) -> Result<()> {
     client.check_exists()?;
-    let state = if client.finds_it_running() { fetch_promptly(client).await?.state } else { State::Stopped };
-    let is_healthy = matches!(state, State::Ready | State::Standby);
+    let status = if client.finds_it_running() { Some(fetch_promptly(client).await?) } else { None };
+    let (state, cluster) = status.map_or((State::Stopped, None), |status| (status.state, status.cluster));
+    let is_removed = cluster.is_some_and(|cluster| cluster.state == "removed");
+    let is_healthy = matches!(state, State::Ready | State::Standby) && !is_removed;
     match json {
         true => output::json(&serde_json::json!({ "healthy": is_healthy, "state": state }))?,
         false => output::line(state.word())?,

@@ -10,6 +10,8 @@ use crate::client::{Client, escaped};
 use crate::output::{Listing, count, listed, tell};
 use crate::progress::Progress;
 
+const FOR_A_MEMBER: &str = "this is one member's copy, and another's may be whole: run `tidepost cluster handover` and \
+                            verify again; if that passes, stop the damaged member and delete its data/, and otherwise go on below";
 const FOR_BROKEN: &str = "for a broken stream, `tidepost repair STREAM --from PEER` takes that peer's history";
 
 /// What a check found.
@@ -111,7 +113,15 @@ pub(super) async fn run(client: &mut Client, stream: Option<String>, json: bool)
     let verdict = check(client, stream, |page| drop(listing.page(page, row))).await?;
     let finished = listing.finish("there are no streams");
     if let Some(trouble) = verdict.trouble() {
-        bail!("{trouble}{}", verdict.remedies.iter().flat_map(|remedy| ["\n  next: ", remedy]).collect::<String>());
+        let in_a_cluster = Some(&FOR_A_MEMBER).filter(|_| client.has_met_a_cluster());
+        bail!(
+            "{trouble}{}",
+            in_a_cluster
+                .into_iter()
+                .chain(&verdict.remedies)
+                .flat_map(|remedy| ["\n  next: ", remedy])
+                .collect::<String>()
+        );
     }
     let (records, streams) = (count(verdict.records, "record"), count(verdict.streams, "stream"));
     tell!("verified {records} in {streams}: every checksum, hash and signature holds");

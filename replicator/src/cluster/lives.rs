@@ -111,7 +111,8 @@ impl Lives {
             never = stop => never,
         };
         let (status, has_led) = life.look(|member| (member.status(), member.is_leading()));
-        *lock(&hub.last_status) = ClusterStatus { state: MemberState::Standby, coordinator: None, ..status };
+        *lock(&hub.last_status) =
+            ClusterStatus { state: MemberState::Standby, coordinator: None, hears_coordinator: false, ..status };
         *lock(&hub.life) = None;
         let untaken = lock(&hub.term).take();
         drop(untaken);

@@ -166,6 +166,7 @@ impl Member {
             ..ClusterStatus::unknown(&cx.settings)
         };
         match &self.part {
+            _ if cx.end.is_some() => status.coordinator = None,
             Part::Leader(leader) => leader.describe(cx, &mut status),
             Part::Standby(standby, _) => {
                 if let Some((name, tenure)) = standby.hears(cx).filter(|(_, tenure)| tenure.epoch >= status.epoch) {
@@ -181,13 +182,11 @@ impl Member {
 
 fn standing(cx: &Context) -> MemberState {
     let is_read = cx.tail.is_some() || cx.role.position() > 0;
-    if is_read
-        && (cx.role.charter().is_none() || cx.role.position() < cx.journal.promised.epoch)
-        && cx.log_error.is_none()
-    {
-        MemberState::RoleLogLost
-    } else if is_read && cx.charter().is_none() {
+    let is_lost = cx.charter().is_none() || cx.role.position() < cx.journal.promised.epoch;
+    if cx.role.charter().is_some() && cx.charter().is_none() {
         MemberState::ForeignRoleLog
+    } else if is_read && is_lost && cx.log_error.is_none() {
+        MemberState::RoleLogLost
     } else if cx.role.has_removed(cx.me()) || (cx.role.entry(cx.me()).is_some() && !cx.is_seated()) {
         MemberState::Removed
     } else if cx.applied.is_none() {

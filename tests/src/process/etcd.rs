@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use reqwest::Certificate;
 use reqwest::blocking::Client;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use super::{ANY_PORT, wait_for};
@@ -109,7 +109,7 @@ impl Etcd {
     }
 
     pub fn signal(&self, member: usize, signal: Signal) {
-        kill_process(Pid::from_child(&self.members[member]), signal).unwrap();
+        super::send(&self.members[member], signal);
     }
 
     /// `kill -9`.

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use reqwest::Method;
 use reqwest::blocking::{Client, RequestBuilder};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -224,7 +224,7 @@ impl Server {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(self.process.as_ref().expect("the server runs")), signal).unwrap();
+        send(self.process.as_ref().expect("the server runs"), signal);
     }
 
     /// `kill -9`.
@@ -350,4 +350,13 @@ fn listening(dir: &Path, listener: &str) -> Option<SocketAddr> {
     let file = fs::File::open(dir.join("listening.json")).ok().filter(|file| file.try_lock_shared().is_err())?;
     let addresses: Value = serde_json::from_str(&std::io::read_to_string(file).ok()?).ok()?;
     addresses[listener].as_str()?.parse().ok()
+}
+
+/// After SIGSTOP it waits until every thread has stopped. On a busy machine the others run on until one has taken it.
+fn send(process: &Child, signal: Signal) {
+    let id = Pid::from_child(process);
+    kill_process(id, signal).unwrap();
+    if signal == Signal::STOP {
+        waitid(WaitId::Pid(id), WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
+    }
 }

@@ -176,6 +176,19 @@ fn all_of_a_command_gets_time_to_finish_and_one_that_will_not_is_killed() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_command_that_makes_a_group_of_its_own_is_ended_with_all_of_that() {
+    let site = Site::new();
+    for signal in [Signal::TERM, Signal::KILL] {
+        let worker = Running::start(site.command("a", SHORT, "exec timeout 1000 sh -c 'echo $$; exec sleep 1000'"));
+        let job = format!("/proc/{}/cmdline", worker.line());
+        worker.wait_for_message("a holds job");
+        worker.signal(signal);
+        wait_until("the job to end", || fs::read(&job).unwrap_or_default().is_empty());
+    }
+}
+
+#[test]
 fn a_holder_that_cannot_reach_the_server_stops_its_command_and_starts_it_in_a_later_epoch() {
     let mut site = Site::new();
     let (a, first) = site.holder("a", SHORT, NOTING);

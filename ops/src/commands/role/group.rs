@@ -33,6 +33,7 @@ pub(super) struct Group {
     /// The command and its descendants inherit it, so the guard sees it end with the last of them.
     lifeline: PipeWriter,
     command: Option<Child>,
+    command_id: Option<Pid>,
 }
 
 impl Group {
@@ -48,7 +49,18 @@ impl Group {
         let (orders, mut reports) = guard.stdin.take().zip(guard.stdout.take()).context("it has no pipes")?;
         let _ready = reports.read_u8().await?;
         let origin = Instant::now();
-        Ok(Self { guard, id, orders, reports, origin, lease, renewed_at: origin, lifeline, command: None })
+        Ok(Self {
+            guard,
+            id,
+            orders,
+            reports,
+            origin,
+            lease,
+            renewed_at: origin,
+            lifeline,
+            command: None,
+            command_id: None,
+        })
     }
 
     pub(super) fn terminate_at(&self) -> Instant {
@@ -62,14 +74,15 @@ impl Group {
     /// Times the lease from this moment. It fails if the guard has gone, and the group has then had its SIGTERM.
     pub(super) async fn extend(&mut self, renewed_at: Instant) -> io::Result<()> {
         self.renewed_at = renewed_at;
-        let deadlines = Deadlines { terminate: self.terminate_at() - self.origin, kill: self.kill_at() - self.origin };
+        let (terminate, kill) = (self.terminate_at() - self.origin, self.kill_at() - self.origin);
+        let deadlines = Deadlines { terminate, kill, command: self.command_id };
         self.orders
             .write_all(&deadlines.to_bytes())
             .await
             .inspect_err(|_| _ = kill_process_group(self.id, Signal::TERM))
     }
 
-    pub(super) fn start(&mut self, RoleRun { role, member, command, .. }: &RoleRun, epoch: u64) -> Result<()> {
+    pub(super) async fn start(&mut self, RoleRun { role, member, command, .. }: &RoleRun, epoch: u64) -> Result<()> {
         let (program, arguments) = command.split_first().context("give a command after --")?;
         let mut command = Command::new(program);
         command.args(arguments).process_group(self.id.as_raw_pid()).env("TIDEPOST_EPOCH", epoch.to_string());
@@ -82,7 +95,9 @@ impl Group {
         let child = command.spawn().with_context(|| {
             format!("could not start {}; check its name, and that it may be executed", program.display())
         })?;
-        self.command = Some(child);
+        (self.command_id, self.command) = (child.id().and_then(|id| Pid::from_raw(id as i32)), Some(child));
+        // If the guard has gone, the next renewal finds that out.
+        let _ = self.extend(self.renewed_at).await;
         Ok(())
     }
 
@@ -95,7 +110,8 @@ impl Group {
     /// Has the group terminated, and kills what is left of it. Gives the status of a command that was started, and
     /// whether the guard had found the lease run out.
     pub(super) async fn end(self) -> Result<(Option<ExitStatus>, bool)> {
-        let (kill_at, Self { mut guard, id, orders, mut reports, lifeline, mut command, .. }) = (self.kill_at(), self);
+        let (kill_at, Self { mut guard, id, orders, mut reports, lifeline, mut command, command_id, .. }) =
+            (self.kill_at(), self);
         // The guard sends the SIGTERM, so that the command gets only one.
         drop(orders);
         if let Some(command) = &mut command {
@@ -106,7 +122,7 @@ impl Group {
         drop(lifeline);
         let mut reported = Vec::new();
         let _ = timeout_at(kill_at, reports.read_to_end(&mut reported)).await;
-        let _ = kill_process_group(id, Signal::KILL);
+        command_id.into_iter().chain([id]).for_each(|group| _ = kill_process_group(group, Signal::KILL));
         reports.read_to_end(&mut reported).await?;
         guard.wait().await?;
         let status = OptionFuture::from(command.as_mut().map(Child::wait)).await.transpose()?;

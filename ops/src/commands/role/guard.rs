@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::process::{Signal, getpgrp, getpid, kill_process_group};
+use rustix::process::{Pid, Signal, getpgrp, getpid, kill_process_group};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
@@ -27,16 +27,25 @@ pub(super) const RAN_OUT: u8 = b'!';
 pub(super) struct Deadlines {
     pub(super) terminate: Duration,
     pub(super) kill: Duration,
+    /// Once it has started. It may make a group of its own under this id, as `timeout` does, which is ended too.
+    pub(super) command: Option<Pid>,
 }
 
 impl Deadlines {
     pub(super) fn to_bytes(self) -> Vec<u8> {
-        [self.terminate, self.kill].map(|time| (time.as_millis() as u64).to_be_bytes()).concat()
+        let times = [self.terminate, self.kill].map(|time| (time.as_millis() as u64).to_be_bytes()).concat();
+        [&times[..], &self.command.map_or(0, Pid::as_raw_pid).to_be_bytes()].concat()
     }
 
     async fn read(orders: &mut pipe::Receiver) -> io::Result<Self> {
         let mut time = async || orders.read_u64().await.map(Duration::from_millis);
-        Ok(Self { terminate: time().await?, kill: time().await? })
+        let (terminate, kill) = (time().await?, time().await?);
+        Ok(Self { terminate, kill, command: Pid::from_raw(orders.read_i32().await?.max(0)) })
+    }
+
+    fn signal(self, signal: Signal) -> rustix::io::Result<()> {
+        self.command.inspect(|command| _ = kill_process_group(*command, signal));
+        kill_process_group(getpid(), signal)
     }
 }
 
@@ -58,7 +67,7 @@ pub(super) async fn run() -> Result<()> {
             Err(_ran_out) => break drop(output::bytes(&[RAN_OUT])),
         }
     }
-    let _ = kill_process_group(getpid(), Signal::TERM);
+    let _ = deadlines.signal(Signal::TERM);
     let _ = timeout_at(origin + deadlines.kill, tokio::io::copy(&mut lifeline, &mut tokio::io::sink())).await;
-    Ok(kill_process_group(getpid(), Signal::KILL)?)
+    Ok(deadlines.signal(Signal::KILL)?)
 }

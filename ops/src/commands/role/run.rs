@@ -64,8 +64,8 @@ async fn serve(candidacy: &mut Candidacy<'_>, options: &RoleRun, stops: &mut Sto
     if group.extend(grant.sent_at).await.is_err() {
         return Ok(None);
     }
+    group.start(options, grant.epoch).await?;
     tell!("{member} holds {role}, in epoch {}", grant.epoch);
-    group.start(options, grant.epoch)?;
     let cause = hold(candidacy, &mut group, grant, stops).await;
     let (status, ran_out) = group.end().await?;
     let cause = cause?;

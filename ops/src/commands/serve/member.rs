@@ -15,7 +15,7 @@ use tracing::{error, info, warn};
 use super::listeners::Listeners;
 use super::{Process, Signals};
 use crate::api::Gate;
-use crate::cluster::{Listening, Member};
+use crate::cluster::{Listening, Member, holds_role};
 use crate::config::Config;
 use crate::server::{Opening, Server};
 
@@ -47,12 +47,16 @@ pub(super) async fn run(process: Process, config: Config, listeners: Listeners, 
     let hangups = async {
         while hangups.recv().await.is_some() {
             // An earlier reload may be waiting for the very member that these limits let go.
-            if let Ok(config) = Config::load(&process.home.config, &process.overrides)
-                && phases.gate.is_open()
-            {
-                let _ = member.take_limits(&config);
+            let config = Config::load(&process.home.config, &process.overrides);
+            let has_limits = holds_role(&member.cluster.status())
+                && config.and_then(|config| member.take_limits(&config.after(&member.config())?)).is_ok();
+            if has_limits && !phases.gate.is_open() {
+                warn!(
+                    "this member is still taking over, so only the limits under [cluster] count, and only until it serves; then make the edit again"
+                );
+            } else {
+                phases.reloads.notify_one();
             }
-            phases.reloads.notify_one();
         }
     };
     let stop = async {

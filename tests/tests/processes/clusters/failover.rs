@@ -174,4 +174,7 @@ fn the_survivor_of_two_serves_once_the_other_is_removed() {
     survivor.ok(&["cluster", "remove", NAMES[lost]]);
     survivor.ok(&["append", NOTES, "2"]);
     assert_eq!(survivor.ok(&["read", NOTES]), "1\n2\n");
+    cluster[lost].start(&[]);
+    wait_until("it to see that", || view(&cluster[lost])["state"] == "removed");
+    cluster[lost].run(&["health"]).expect(1, "not ready");
 }

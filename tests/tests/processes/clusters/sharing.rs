@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::json;
 use tidepost_tests::process::{Server, wait_until};
 
-use super::{Cluster, LONG, NAMES, NOTES, SHORT, Witness};
+use super::{Cluster, LONG, NAMES, NOTES, SHORT, Witness, view};
 use crate::{assert_agree, init};
 
 fn file(member: &Server, name: &str) -> String {
@@ -50,6 +50,38 @@ fn peers_tokens_and_a_rotated_key_survive_a_failover_that_follows_at_once() {
     for member in cluster.members.iter().filter(|member| member.is_running()) {
         assert!(!member.log().contains("set-aside"), "{}", member.log());
     }
+}
+
+#[test]
+fn a_member_that_may_have_missed_a_token_does_not_call_it_unknown() {
+    let witness = Witness::start();
+    let mut cluster = Cluster::of(3, &witness.roles, LONG);
+    cluster[2].kill();
+    let token = cluster[0].ok(&["token", "add", "app", "--read", "*"]);
+    assert_eq!(reads(&cluster[1], &token), 503);
+    [0, 1].into_iter().for_each(|member| cluster[member].kill());
+    cluster[2].start(&[]);
+    assert_eq!(reads(&cluster[2], &token), 503);
+}
+
+#[test]
+fn a_lower_min_in_sync_counts_while_taking_over_and_not_in_a_reload_that_is_refused() {
+    let witness = Witness::start();
+    let mut cluster = Cluster::of(2, &witness.roles, LONG);
+    let good = file(&cluster[0], "tidepost.toml").replace("[cluster]", "[cluster]\nmin_in_sync = 1");
+    cluster[0].edit_config(|_| good.replace("name = \"north\"", "name = \"other\""));
+    cluster[0].signal(Signal::HUP);
+    wait_until("the refusal", || cluster[0].log().contains("kept the old configuration"));
+    assert_eq!(view(&cluster[0])["min_in_sync"], 2);
+
+    cluster[0].edit_config(|_| good.replace("\nmin_in_sync = 1", ""));
+    [1, 0].into_iter().for_each(|member| cluster[member].kill());
+    cluster[0].start(&[]);
+    cluster[0].wait_for_finding("error", &["writes wait for"]);
+    cluster[0].edit_config(|_| good.clone());
+    cluster[0].signal(Signal::HUP);
+    cluster.append("1");
+    assert_eq!(view(&cluster[0])["in_sync"], json!(["a"]));
 }
 
 #[test]
