@@ -18,6 +18,7 @@ mod lamport;
 mod limits;
 mod links;
 mod live;
+mod manual;
 mod monitoring;
 mod page;
 mod peers;
