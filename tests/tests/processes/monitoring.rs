@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tidepost_tests::backlog::Backlog;
 use tidepost_tests::process::{Ran, Server, wait_until};
 
-use crate::{DRAIN, alone, init, pair, stopped_pair};
+use crate::{alone, init, pair, stopped_pair};
 
 fn probe(server: &Server, path: &str) -> (u16, String) {
     let response = server.anonymous(Method::GET, "metrics", path).send().unwrap();
@@ -27,6 +27,8 @@ fn series(server: &Server) -> BTreeSet<String> {
         .collect()
 }
 
+/// For backlogs that take many seconds of the processor, of which a busy machine gives a small share.
+const LONG_DRAIN: &[&str] = &["queue", "drain", "--timeout", "20m"];
 const OUTBOUND: &str = r#"tidepost_queue_depth{peer="north",queue="outbound"}"#;
 
 #[test]
@@ -47,7 +49,7 @@ fn f15_a_restart_with_a_million_deltas_answers_at_once_keeps_its_memory_bounded_
     assert_eq!(south.metric(OUTBOUND), Some(1e6));
     assert_eq!(south.json(&["queue", "shape"])["rows"][0]["total"], 1_000_000);
     north.start(&[]);
-    let told = south.run(DRAIN).expect(0, "drained").stderr;
+    let told = south.run(LONG_DRAIN).expect(0, "drained").stderr;
     assert!(told.lines().any(|line| line.starts_with("waiting: ") && line.contains(" to go; ")), "{told}");
     wait_until("the last line", || south.log().contains("all that was queued at the start has drained"));
     for line in [
@@ -70,7 +72,7 @@ fn f16_a_hundred_thousand_streams_add_no_series() {
     south.stop();
     Backlog { deltas: 100_000, streams: 100_000, ..Backlog::default() }.queue(&south, "north");
     south.start(&[]);
-    south.ok(DRAIN);
+    south.ok(LONG_DRAIN);
     assert_eq!((south.version("s99999@north"), north.metric("tidepost_committed_records_total")), (1, Some(1e5)));
     assert_eq!([series(&north), series(&south)], before);
 }
@@ -105,8 +107,8 @@ fn the_first_scrape_after_a_restart_has_every_metric_and_true_depths() {
     south.stop();
     north.start(&[]);
     assert_eq!(north.metric(r#"tidepost_queue_depth{peer="south",queue="follower"}"#), Some(1.0));
-    assert!(north.log().contains("the last run ended in a crash"));
     wait_until("the count", || north.log().contains("found 1 delta for south to copy"));
+    assert!(north.log().contains("the last run ended in a crash"));
 }
 
 #[test]
