@@ -74,6 +74,11 @@ pub(crate) enum Command {
     Config(ConfigCommand),
     /// Print a script that completes this program's commands
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command
+    Manpages {
+        /// Where to put them, such as /usr/local/share/man/man1
+        folder: PathBuf,
+    },
     /// Add, change, hold and remove the servers that this one exchanges streams with
     #[command(subcommand)]
     Peer(PeerCommand),

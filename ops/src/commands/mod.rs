@@ -10,6 +10,7 @@ mod demo;
 mod feed;
 mod files;
 mod follow;
+mod help;
 mod init;
 mod interruption;
 mod invite;
@@ -27,7 +28,6 @@ mod token;
 mod verify;
 
 use anyhow::Result;
-use clap::CommandFactory;
 
 use crate::cli::{Cli, ClusterCommand, Command, ConfigCommand, KeyCommand, Restore};
 use crate::client::{Client, Target};
@@ -58,11 +58,8 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
         Command::Restore(Restore { file: Some(file), check, .. }) => backup::restore(&home, file, check, json).await,
         Command::Cluster(ClusterCommand::Init(options)) => cluster::init(&home, options, json).await,
         Command::Cluster(ClusterCommand::Join(options)) => cluster::join(&home, options, json).await,
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "tidepost", &mut script);
-            output::bytes(&script)
-        }
+        Command::Completions { shell } => help::completions(shell),
+        Command::Manpages { folder } => help::manpages(&folder),
         command => {
             let token = std::env::var("TIDEPOST_TOKEN").ok().map(|token| token.trim().to_owned());
             let mut client = Client::new(url.map_or(Target::Dir(home), |url| Target::Url { url, token }))?;
@@ -107,7 +104,8 @@ async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
         | Command::Id
         | Command::Serve { .. }
         | Command::Config(_)
-        | Command::Completions { .. } => {
+        | Command::Completions { .. }
+        | Command::Manpages { .. } => {
             unreachable!("these need no API")
         }
     }

@@ -80,3 +80,15 @@ fn completions_name_the_commands_and_need_no_server() {
         assert!(script.contains("requeue") && script.contains("expect-offline"));
     }
 }
+
+#[test]
+fn each_command_has_a_manual_page_with_its_flags() {
+    let server = init("unused");
+    let folder = server.dir().join("man/man1");
+    server.ok(&["--dir", "/nonexistent", "manpages", folder.to_str().unwrap()]);
+    let page = |name: &str| std::fs::read_to_string(folder.join(name)).unwrap().replace("\\-", "-");
+    assert!(page("tidepost.1").contains("tidepost-queue(1)"));
+    assert!(page("tidepost-queue-drain.1").contains("--timeout"));
+    assert!(!folder.join("tidepost-role-guard.1").exists(), "what the help hides has no page");
+    server.run(&["manpages", &server.file("in-the-way", "")]).expect(1, "name a folder");
+}
