@@ -26,6 +26,7 @@ mod prometheus;
 mod queues;
 mod recovery;
 mod relays;
+mod releases;
 mod repair;
 mod retention;
 mod retirement;

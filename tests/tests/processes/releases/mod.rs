@@ -1,0 +1,148 @@
+//! What each release stored still opens whole. `tests/fixtures` has a folder for each, which [`make`] wrote.
+//!
+//! north hosts streams, relays between south and ship, and is the witness of the cluster west. south follows north, and
+//! has deltas queued for both hosts. Each stream in `sent` gets the numbers from 0, so it shows any loss or repeat.
+
+mod fixture;
+mod make;
+
+use reqwest::Method;
+use serde_json::{Value, json};
+use tidepost_tests::process::{Server, wait_until};
+
+use self::fixture::{Federation, Fixture};
+use crate::{DRAIN, numbers, program};
+
+const NOTES: &str = "notes@north";
+const LOG: &str = "log@ship";
+const ORDERS: &str = "orders@west";
+const CLOSED: &str = "closed@north";
+const KEYED: &str = "keyed@north";
+const DEAD_LETTER: &str = "\"too late\"";
+
+/// A later release may add fields, and nothing else.
+fn still_holds(now: &Value, then: &Value) -> bool {
+    match (now, then) {
+        (Value::Object(now), Value::Object(then)) => {
+            then.iter().all(|(field, then)| now.get(field).is_some_and(|now| still_holds(now, then)))
+        }
+        (Value::Array(now), Value::Array(then)) => {
+            now.len() == then.len() && now.iter().zip(then).all(|(now, then)| still_holds(now, then))
+        }
+        _ => now == then,
+    }
+}
+
+/// Two writes that commit only the first time: one under an idempotency key, and one of a producer.
+fn write_once(server: &Server, token: &str) {
+    let producer = [("producer-id", "p"), ("producer-epoch", "0"), ("producer-seq", "0")];
+    for (record, headers) in [("0", &[("idempotency-key", "k")][..]), ("1", &producer)] {
+        let request = server.anonymous(Method::POST, "api", &format!("/v1/stream/{KEYED}")).bearer_auth(token);
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        request.header("content-type", "application/json").body(record).send().unwrap().error_for_status().unwrap();
+    }
+    assert_eq!(server.ok(&["read", KEYED]), numbers(0..2));
+}
+
+/// Starts the three, and checks what each holds once all is delivered.
+fn deliver(fixture: &Fixture, [north, south, ship]: [&mut Server; 3]) {
+    let proxy = north.proxy();
+    north.start(&[]);
+    for dialler in [&mut *south, &mut *ship] {
+        dialler.ok(&["peer", "set", "north", "--address", &proxy.address()]);
+        dialler.start(&["api.wait=100s"]);
+    }
+    south.wait_for_state("ready");
+    south.ok(DRAIN);
+    for (stream, host) in [(NOTES, &*north), (LOG, &*ship)] {
+        wait_until("south to have its copy", || south.version(stream) >= fixture.sent(stream));
+        for server in [host, south] {
+            assert!(server.ok(&["read", stream]) == numbers(0..fixture.sent(stream)), "{stream} at {}", server.name);
+        }
+        assert_eq!(south.stream(stream), host.stream(stream));
+    }
+    write_once(south, fixture.token());
+
+    let queued = south.json(&["queue", "list"]);
+    let [dead] = &queued.as_array().unwrap()[..] else { panic!("only the dead letter should be left: {queued}") };
+    assert!(south.ok(&["queue", "show", dead["id"].as_str().unwrap(), "--payload"]).contains(DEAD_LETTER));
+    for server in [north, south, ship] {
+        server.ok(&["verify"]);
+        assert_eq!(server.status()["broken_streams"], json!([]), "at {}", server.name);
+    }
+}
+
+#[test]
+fn commands_say_of_each_releases_directories_what_that_release_said() {
+    for fixture in Fixture::all() {
+        let federation = fixture.unpack();
+        for report in &fixture.reports.answers {
+            let now = fixture::ask(federation.named(&report.server), &report.command);
+            assert!(still_holds(&now, &report.answer), "{}: {report:?} is now {now}", fixture.folder.display());
+        }
+    }
+}
+
+#[test]
+fn all_that_each_release_had_queued_commits_once_and_in_order() {
+    for fixture in Fixture::all() {
+        let Federation { mut north, mut south, mut ship, .. } = fixture.unpack();
+        south.start(&[]);
+        let page = south.get(&format!("/v1/records/{NOTES}?tentative=true&limit=100000"));
+        assert_eq!(page["records"].as_array().unwrap().last().unwrap()["committed"], false);
+        south.stop();
+        deliver(&fixture, [&mut north, &mut south, &mut ship]);
+        assert_eq!(north.json(&["status"])["last_exit"], "crash");
+    }
+}
+
+#[test]
+fn each_releases_backup_restores_with_its_queues() {
+    for fixture in Fixture::all() {
+        let Federation { mut north, mut ship, .. } = fixture.unpack();
+        let mut south = Server::vacant(None, &program(), "south");
+        south.ok(&["restore", &fixture.file("south.backup")]);
+        // ship is behind the relay, and a recovery would wait to meet it.
+        south.ok(&["restore", "--finish"]);
+        deliver(&fixture, [&mut north, &mut south, &mut ship]);
+    }
+}
+
+#[test]
+fn each_releases_bundle_imports() {
+    for fixture in Fixture::all() {
+        let north = fixture.unpack().north;
+        assert_eq!(north.json(&["bundle", "import", &fixture.file("south.bundle")])["refused"], 0);
+        assert!(north.ok(&["read", NOTES]) == numbers(0..fixture.sent(NOTES)));
+    }
+}
+
+#[test]
+fn each_releases_configuration_is_valid() {
+    for fixture in Fixture::all() {
+        let nobody = Server::vacant(None, &program(), "nobody");
+        let checked = nobody.json(&["config", "check", "--config", &fixture.file("tidepost.toml")]);
+        assert_eq!((&checked["name"], &checked["peers"]), (&json!("north.example"), &json!(2)));
+    }
+}
+
+#[test]
+fn each_releases_cluster_takes_up_its_journal_and_its_role_log() {
+    for fixture in Fixture::all() {
+        let Federation { mut north, mut a, mut b, .. } = fixture.unpack();
+        north.start(&[]);
+        let roles = format!("cluster.roles=http://{}/v1/stream/roles", north.address("api"));
+        b.start(&[&roles]);
+        a.start(&[&roles]);
+        let sent = fixture.sent(ORDERS);
+        a.ok(&["append", ORDERS, &sent.to_string()]);
+        for (name, member) in [("a", &a), ("b", &b)] {
+            if member.json(&["cluster", "status"])["coordinator"] != name {
+                member.ok(&["cluster", "handover", name]);
+            }
+            assert!(member.ok(&["read", ORDERS]) == numbers(0..sent + 1), "at {name}");
+            member.ok(&["verify"]);
+            assert!(!member.log().contains("taking a whole copy"), "{name} was rebuilt: {}", member.log());
+        }
+    }
+}
