@@ -21,17 +21,20 @@ pub(crate) struct Append {
     pub(crate) bytes: Bytes,
 }
 
-/// One transaction, as plain data.
+/// One transaction, as plain data. What is serialised of it is a stored format: an entry of a cluster's journal.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Commit {
+    #[serde(skip)]
     pub(crate) number: CommitNumber,
     pub(crate) appends: Vec<Append>,
     pub(crate) rows: RowChanges,
     /// Segments to which no row refers once `rows` are written.
     pub(crate) unused: Vec<SegmentId>,
     /// Whether it moves or removes history or receipts.
+    #[serde(skip)]
     pub(crate) rearranges: bool,
     /// About how much it writes.
+    #[serde(skip)]
     pub(crate) bytes: u64,
 }
 

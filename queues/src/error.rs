@@ -10,6 +10,7 @@ pub type Result<T, E = StoreError> = std::result::Result<T, E>;
 /// After a failed write the state of the disk is unknown, so nothing more may be acknowledged until
 /// the store has been opened again.
 #[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
 pub enum StoreError {
     #[error("could not {action}: {cause}; check the disk's health, free space and permissions")]
     Io { action: String, cause: String },
@@ -17,10 +18,14 @@ pub enum StoreError {
         "{0} is damaged; keep the files as they are, and mend a stream's history with `tidepost repair STREAM --from PEER`; for anything else, `tidepost restore` a backup into a fresh directory, or move data/ aside and let the peers refill it (see docs/runbook.md)"
     )]
     Damaged(String),
+    #[error("{0} is no part of the database, and would be lost there; move it out of the data directory")]
+    Stray(PathBuf),
     #[error("{0} is in use by another process; stop that one first")]
     Locked(PathBuf),
-    #[error("{path} has format {found}, and this release reads format {known}; run a newer release of tidepost")]
-    NewerFormat { path: PathBuf, found: u32, known: u32 },
+    #[error(
+        "{what} has format {found}, and this release reads format {known}; it was left as it is; run a newer release of tidepost"
+    )]
+    NewerFormat { what: String, found: u32, known: u32 },
     #[error(
         "{file} is damaged, so some of the {reached} commits that were acknowledged here are missing; it was left as it is; {remedy} (see docs/runbook.md)"
     )]

@@ -201,7 +201,7 @@ impl Store {
         self.put(used_key(stream, used.tail.incarnation, key), used);
     }
 
-    pub fn clear_used_key(&mut self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) {
+    pub(crate) fn clear_used_key(&mut self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) {
         self.delete(used_key(stream, life, key));
     }
 

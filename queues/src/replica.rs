@@ -6,8 +6,9 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Entries, Stamp, decode, encode};
 
+use crate::format::{decode_versioned, encode_versioned};
 use crate::table::{Key, Table};
-use crate::{Commit, Disk, Result, RowChanges, SegmentId, ServerFiles, Store, StoreError};
+use crate::{Commit, Disk, Result, RowChanges, SegmentId, ServerFiles, Store};
 
 /// The rows that one transaction of an erasure deletes.
 const ERASED_ROWS: usize = 4096;
@@ -42,9 +43,7 @@ impl Part {
 impl Commit {
     /// The body of the journal entry that stands for it.
     pub fn to_entry(&self) -> Bytes {
-        let mut body = Vec::with_capacity(self.bytes as usize + 16 * self.rows.len() + 1024);
-        postcard::to_io(self, &mut body).expect("a commit encodes, and a Vec takes any write");
-        body.into()
+        encode_versioned(self, self.bytes as usize + 16 * self.rows.len() + 1024)
     }
 
     /// One that no [`Store`] made.
@@ -98,7 +97,7 @@ impl Replica<'_> {
     pub fn apply(&self, entries: &Entries) -> Result<()> {
         let mut all = Commit::default();
         for body in &entries.bodies {
-            let Commit { appends, rows, unused, .. } = decode(body).map_err(|_| StoreError::damaged("the journal"))?;
+            let Commit { appends, rows, unused, .. } = decode_versioned(body, "an entry of the journal")?;
             all.appends.extend(appends);
             all.rows.extend(rows);
             all.unused.extend(unused);

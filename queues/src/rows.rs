@@ -8,6 +8,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
 use crate::archive::Cache;
+use crate::overlay::overlay;
 use crate::table::Key;
 use crate::{Commit, Disk, Result, StoreError};
 
@@ -85,12 +86,16 @@ impl Rows {
         if keys.is_empty() {
             return Ok(Vec::new());
         }
-        let changes = || self.pending().flat_map(|commit| commit.rows.range(keys.clone()));
-        let deletions = changes().filter(|(_, value)| value.is_none()).count();
+        let mut changes = BTreeMap::new();
+        for commit in self.pending() {
+            changes.extend(
+                commit.rows.range::<Vec<u8>, _>(&keys.start..&keys.end).map(|(key, value)| (key, value.as_ref())),
+            );
+        }
+        let deletions = changes.values().filter(|value| value.is_none()).count();
         let stored = self.disk.scan(&keys.start[..]..&keys.end[..], limit.saturating_add(deletions))?;
-        let mut merged: BTreeMap<_, _> = stored.iter().map(|(key, value)| (key, Some(value))).collect();
-        merged.extend(changes().map(|(key, value)| (key, value.as_ref())));
-        merged.into_iter().filter_map(|(key, value)| Some(make(key, value?))).take(limit).collect()
+        let rows = overlay(stored.iter().map(|(key, value)| Ok((key, value))), changes);
+        rows.take(limit).map(|row| row.and_then(|(key, value)| make(key, value))).collect()
     }
 
     pub(crate) fn first<V: DeserializeOwned>(&self, keys: Range<Key<V>>) -> Result<Option<V>> {

@@ -6,6 +6,8 @@ use std::ops::Range;
 use tidepost_wire::{DeltaId, Place, ServerName, StreamRef};
 
 /// The first byte of a key. Its high bits choose the [`Space`].
+///
+/// These numbers, the keys and the types of the values are frozen: see `docs/disk-format.md` before changing any.
 #[derive(Clone, Copy)]
 pub(crate) enum Table {
     Meta = 0x01,
@@ -13,6 +15,7 @@ pub(crate) enum Table {
     Streams = 0x03,
     Broken = 0x04,
     Lanes = 0x05,
+    FollowerFifo = 0x06,
     Outboxes = 0x07,
     OwnLanes = 0x08,
     Following = 0x09,
@@ -21,7 +24,6 @@ pub(crate) enum Table {
     Unpinned = 0x0c,
     UnsettledKeys = 0x0d,
     HostFifo = 0x0e,
-    FollowerFifo = 0x06,
     Keys = 0x0f,
     OwnDeletes = 0x10,
     Creators = 0x11,

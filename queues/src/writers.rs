@@ -39,7 +39,7 @@ impl Store {
         self.put(producer_key(stream, life, producer), &LastWrite { epoch: producer.epoch, seq: producer.seq, closed });
     }
 
-    pub fn clear_last_write(&mut self, stream: &StreamRef, life: Incarnation, producer: &Producer) {
+    pub(crate) fn clear_last_write(&mut self, stream: &StreamRef, life: Incarnation, producer: &Producer) {
         self.delete(producer_key(stream, life, producer));
     }
 

@@ -13,12 +13,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Mark, Place, Position, StreamRef, Timestamp, decode, encode};
+use tidepost_wire::{Mark, Place, Position, StreamRef, Timestamp};
 
 pub(crate) use self::cache::Cache;
 pub(crate) use self::receipts::Stretch;
+use crate::format::{decode_versioned, encode_versioned};
 use crate::table::{Key, Table};
 use crate::{Extent, HistoryEntry, Owner, Result, Rows, RunSummary, SegmentId, Store, StoreError, Tally};
+
+/// About what a run takes in a section besides its payload.
+const ENTRY_BYTES: usize = 384;
 
 /// How far retirement has come.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -129,7 +133,7 @@ impl Rows {
     }
 
     pub(crate) fn read_section(&self, section: &Section) -> Result<Arc<Vec<Archived>>> {
-        self.cache.section(section, || self.decoded(&section.extent, |bytes| decode(&bytes)))
+        self.cache.section(section, || decode_versioned(&self.payload(&section.extent)?, section.extent))
     }
 
     /// The positions of a section's runs, from the index alone.
@@ -160,9 +164,10 @@ impl Store {
         outside.dedup_by(|(next_segment, next), (segment, range)| {
             (segment == next_segment && range.end == next.start).then(|| range.end = next.end).is_some()
         });
+        let copied: usize = runs.iter().filter_map(|run| run.payload.as_ref()).map(Bytes::len).sum();
         let section = Section {
             batch,
-            extent: self.put_payload(Owner::Archive, &encode(&runs))?,
+            extent: self.put_payload(Owner::Archive, &encode_versioned(&runs, copied + ENTRY_BYTES * runs.len()))?,
             first: first.position,
             last: last.position,
             before: first.entry.run.placement.before.place,

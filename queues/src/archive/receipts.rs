@@ -2,8 +2,9 @@
 //! stretch of them tells where.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{DeltaId, LaneId, decode, encode};
+use tidepost_wire::{DeltaId, LaneId};
 
+use crate::format::{decode_versioned, encode_versioned};
 use crate::receipts::receipts;
 use crate::table::{Key, Table};
 use crate::{BatchReceipt, Extent, Owner, Result, Rows, Store};
@@ -44,7 +45,7 @@ impl Rows {
             return Ok(Vec::new());
         };
         self.cache.count_read();
-        let mut receipts: Vec<(u64, _)> = self.decoded(&stretch.extent, |bytes| decode(&bytes))?;
+        let mut receipts: Vec<(u64, _)> = decode_versioned(&self.payload(&stretch.extent)?, stretch.extent)?;
         receipts.retain(|(last, _)| *last >= id.number);
         Ok(receipts)
     }
@@ -92,7 +93,7 @@ impl Store {
         rows.truncate(taken.count());
         let Some(last) = rows.last().map(|(number, _)| through.lane.delta(*number)) else { return Ok((0, false)) };
         rows.iter().for_each(|(number, _)| self.delete(receipts().delta(through.lane.delta(*number))));
-        let extent = self.put_payload(Owner::Archive, &encode(&rows))?;
+        let extent = self.put_payload(Owner::Archive, &encode_versioned(&rows, bytes))?;
         self.put(stretches().delta(last), &Stretch { last, extent });
         self.put(retired_key(last.lane), &last.number);
         self.rows.open.rearranges = true;

@@ -20,7 +20,7 @@ impl Store {
     }
 
     /// The commit index is in the archive through here.
-    pub fn retired(&self) -> Position {
+    pub(crate) fn retired(&self) -> Position {
         self.meta.retired.position
     }
 

@@ -3,9 +3,12 @@
 use tidepost_wire::{DiskId, Stamp, Tenure};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use crate::format::FORMAT;
+
 /// So that a torn write of the first record cannot touch the header.
 pub(super) const HEADER_BYTES: usize = 4096;
-const MAGIC: u64 = u64::from_be_bytes(*b"tpjrnl01");
+/// It ends with the format, in two decimal digits.
+const MAGIC: u64 = u64::from_be_bytes(*b"tpjrnl00") + (FORMAT / 10 * 256 + FORMAT % 10) as u64;
 const HEADER_WORDS: usize = 10;
 /// A record's checksum, number, length, and whether all before it had been synced when it was written.
 pub(super) const RECORD_HEAD_BYTES: usize = 8 + 8 + 4 + 1;
@@ -25,6 +28,12 @@ fn word(bytes: &[u8], at: usize) -> Option<u64> {
     Some(u64::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
+/// Every format has its checksum at the same place.
+fn is_whole(segment: &[u8]) -> bool {
+    let covered = 8 * (HEADER_WORDS - 1);
+    word(segment, covered).is_some_and(|checksum| checksum == xxh3_64(&segment[..covered]))
+}
+
 impl Header {
     pub(super) fn to_bytes(self) -> Vec<u8> {
         let Self { disk, promised, after, tenure } = self;
@@ -39,14 +48,21 @@ impl Header {
     pub(super) fn read(segment: &[u8]) -> Option<Self> {
         let bytes = segment.get(..HEADER_BYTES)?;
         let words: [u64; HEADER_WORDS] = std::array::from_fn(|n| word(bytes, 8 * n).unwrap_or_default());
-        let [magic, disk, .., number, checksum] = words;
+        let [magic, disk, .., number, _] = words;
         let tenure = |n: usize| Tenure { epoch: words[n], run: words[n + 1] };
-        (magic == MAGIC && checksum == xxh3_64(&bytes[..8 * (HEADER_WORDS - 1)])).then(|| Self {
+        (magic == MAGIC && is_whole(bytes)).then(|| Self {
             disk: DiskId(disk),
             promised: tenure(2),
             after: Stamp { tenure: tenure(4), number },
             tenure: tenure(6),
         })
+    }
+
+    /// The format of the segment that starts so, if it is a newer one. A header that is alone may be torn, and say anything.
+    pub(super) fn newer_format(start: &[u8]) -> Option<u32> {
+        let digits = start.strip_prefix(&MAGIC.to_be_bytes()[..6])?.get(..2)?;
+        let found = str::from_utf8(digits).ok()?.parse().ok()?;
+        (found > FORMAT && (start.len() > HEADER_BYTES || is_whole(start))).then_some(found)
     }
 
     /// No record of another journal or tenure passes for one of this segment's.

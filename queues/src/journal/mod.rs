@@ -36,10 +36,23 @@ pub struct Journal {
     index: Mutex<Index>,
 }
 
+/// A segment that is not understood would pass for a damaged one, and be removed. It only looks, and leaves what cannot
+/// be read to [`Journal::open`].
+pub(crate) fn refuse_newer(files: &dyn Files) -> Result<()> {
+    for (id, length) in files.segments().unwrap_or_default() {
+        let start = files.read(id, 0, length.min(HEADER_BYTES as u64 + 1) as usize).unwrap_or_default();
+        if let Some(found) = Header::newer_format(&start) {
+            return crate::format::check(Some(found), format_args!("journal/{id}"));
+        }
+    }
+    Ok(())
+}
+
 impl Journal {
     /// `fresh` must be random. If there is no journal, or one that may have lost something that it had synced, the
     /// disk has that id from now on.
     pub fn open(files: Arc<dyn Files>, fresh: DiskId) -> Result<Self> {
+        refuse_newer(&*files)?;
         let (mut segments, mut index, mut is_damaged) = (files.segments()?, Index::default(), false);
         segments.sort();
         // Nothing follows a header until that is synced, so one that is alone may just be torn.

@@ -1,4 +1,7 @@
 //! Rows in fjall, with a guard against each way in which it can lose or hoard them.
+//!
+//! This module and its neighbours use parts of fjall and lsm-tree that they hide from their docs, and read their files.
+//! So both are pinned to one version. `docs/disk-format.md` lists what to check before taking another.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -21,7 +24,7 @@ pub(super) const DIRECTORY: &str = "rows";
 const MIB: u64 = 1024 * 1024;
 
 /// Each [`Space`], with the size of its memtable. fjall's default is 64 MiB for each.
-const KEYSPACES: [(&str, u64); 5] =
+pub(super) const KEYSPACES: [(&str, u64); 5] =
     [("state", 4 * MIB), ("log", 4 * MIB), ("payload", 16 * MIB), ("sent", 8 * MIB), ("index", 4 * MIB)];
 
 /// A row below every table, which counts the transactions. Every batch writes it in every keyspace.
@@ -59,6 +62,11 @@ impl Database {
     /// fjall cuts and deletes what it does not understand, so the files must have been checked.
     pub(super) fn open(data: &Path) -> Result<Self> {
         let path = data.join(DIRECTORY);
+        // fjall does not open without this empty file, which looks like one that may be removed after a crash.
+        let lock = path.join("lock");
+        if !lock.exists() {
+            File::create(&lock).map_err(|error| StoreError::io(format_args!("create {}", lock.display()), error))?;
+        }
         let database = open_fjall(&path)?;
         if let Some((name, _)) = KEYSPACES.iter().find(|(name, _)| !database.keyspace_exists(name)) {
             return Err(StoreError::damaged(format_args!("{} (its keyspace {name} is missing)", path.display())));
@@ -68,6 +76,12 @@ impl Database {
         database.persist(PersistMode::SyncAll).map_err(failed("sync", &path))?;
         let tidying = keyspaces.iter().map(Tidying::of).collect();
         Ok(Self { keyspaces, database, path, tidying, last_commit: Instant::now().into() })
+    }
+
+    /// fjall panics at a key that is empty or too long, and those below the tables are the database's own.
+    pub(super) fn check_key(key: &[u8]) -> Result<()> {
+        let is_legal = key >= FIRST_TABLE_KEY && key.len() <= u16::MAX.into();
+        is_legal.then_some(()).ok_or_else(|| StoreError::damaged("a transaction (it has a key that is in no table)"))
     }
 
     /// The transactions that it holds.
@@ -174,7 +188,7 @@ impl Database {
     pub(super) fn tidy(&self) -> Result<()> {
         for (space, (keyspace, tidying)) in self.keyspaces.iter().zip(&self.tidying).enumerate() {
             if space == Space::Sent as usize || self.last_commit().elapsed() >= QUIET {
-                tidying.step(keyspace, &self.keyspaces).map_err(failed("tidy", &self.path))?;
+                tidying.step(&self.database, keyspace, &self.keyspaces).map_err(failed("tidy", &self.path))?;
             }
         }
         Ok(())

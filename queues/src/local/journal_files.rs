@@ -20,6 +20,11 @@ impl JournalFiles {
         data.join(DIRECTORY).exists()
     }
 
+    /// So that the rows beside a newer journal are not touched either.
+    pub(super) fn refuse_newer(data: &Path) -> Result<()> {
+        crate::journal::refuse_newer(&Self(Segments::new(data.join(DIRECTORY))))
+    }
+
     /// Makes it a single server's again.
     pub fn remove(data: &Path) -> Result<()> {
         let removed = fs::remove_dir_all(data.join(DIRECTORY)).and_then(|()| sync(data));

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::database::KEYSPACES;
 use super::missing;
 use crate::{Result, StoreError};
 
@@ -20,10 +21,15 @@ pub(super) fn check(rows: &Path) -> Result<()> {
     if read(&version)? != VERSION {
         return Err(StoreError::damaged(version.display()));
     }
-    // This one has the names of the others.
-    check_keyspace(&keyspaces.join("0"))?;
-    let others = fs::read_dir(&keyspaces).into_iter().flatten().flatten().filter(|entry| entry.file_name() != "0");
-    others.map(|entry| entry.path()).filter(|path| path.is_dir()).try_for_each(|path| check_keyspace(&path))
+    // The first has the names of the others. Without one of those, fjall would drop its rows with the next journal.
+    let ours: Vec<_> = (0..=KEYSPACES.len()).map(|number| keyspaces.join(number.to_string())).collect();
+    ours.iter().try_for_each(|keyspace| check_keyspace(keyspace))?;
+    // fjall deletes any other directory here, or panics at its name.
+    let mut all = fs::read_dir(&keyspaces).into_iter().flatten().flatten().map(|entry| entry.path());
+    match all.find(|path| !path.is_file() && !ours.contains(path)) {
+        Some(stray) => Err(StoreError::Stray(stray)),
+        None => Ok(()),
+    }
 }
 
 fn check_keyspace(keyspace: &Path) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The real disk: a directory with a fjall database and its front log for rows, and plain files for segments.
 
 mod database;
+mod directory;
 mod evidence;
 mod front;
 mod guard;
@@ -10,11 +11,10 @@ mod journal_files;
 mod manifests;
 mod parts;
 mod segments;
-mod snapshot;
 mod tidying;
 mod transactions;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -29,11 +29,6 @@ pub use self::parts::Parts;
 use self::segments::Segments;
 use self::transactions::Transactions;
 use crate::{Disk, Files, Loss, Result, RowChanges, SegmentId, StoreError};
-
-/// The version of everything in a data directory.
-pub(crate) const FORMAT: u32 = 1;
-const FORMAT_FILE: &str = "format";
-const FORMAT_PREFIX: &str = "tidepost data ";
 
 /// What decides how a data directory that has lost something is opened. The default refuses every rollback.
 #[derive(Debug, Clone, Copy, Default)]
@@ -64,10 +59,8 @@ impl LocalDisk {
 
     /// The same, for a server that may be able to repair a loss.
     pub fn open_as(path: &Path, opening: Opening) -> Result<Self> {
-        if !path.join(FORMAT_FILE).exists() {
-            create(path, opening.was_made.then_some(Loss::Missing))?;
-        }
-        check_format(path)?;
+        directory::ensure_made(path, opening.was_made.then_some(Loss::Missing))?;
+        directory::check_format(path)?;
         let (rows, segments) = (Transactions::open(path, opening)?, Segments::new(path.join(segments::DIRECTORY)));
         Ok(Self {
             path: path.to_owned(),
@@ -79,9 +72,9 @@ impl LocalDisk {
         })
     }
 
-    /// The directories that hold what was set aside after a rollback, oldest first.
-    pub fn evidence(&self) -> Result<Vec<PathBuf>> {
-        Evidence::list(&self.path)
+    /// The directories within a data directory that hold what was set aside after a rollback, oldest first.
+    pub fn evidence(path: &Path) -> Result<Vec<PathBuf>> {
+        Evidence::list(path)
     }
 
     /// Makes every backup fail at its next step, so that none keeps the directory open.
@@ -118,42 +111,6 @@ impl LocalDisk {
     }
 }
 
-/// The format file is written last, and marks the directory as made. Until then a crash leaves only
-/// a marker and files that hold nothing, so the next start begins again. (A fjall database whose
-/// creation was cut short never opens.)
-fn create(path: &Path, loss: Option<Loss>) -> Result<()> {
-    let failed = |error| StoreError::io(format_args!("create {}", path.display()), error);
-    let marker = path.join("format.new");
-    fs::create_dir_all(path).map_err(failed)?;
-    let parts = [path.join(database::DIRECTORY), path.join(segments::DIRECTORY)];
-    if parts.iter().any(|part| part.exists()) && !marker.exists() {
-        return Err(missing(&path.join(FORMAT_FILE)));
-    }
-    fs::write(&marker, format!("{FORMAT_PREFIX}{FORMAT}\n")).and_then(|()| sync(path)).map_err(failed)?;
-    for part in parts.iter().filter(|part| part.exists()) {
-        fs::remove_dir_all(part).map_err(failed)?;
-    }
-    fs::create_dir(path.join(segments::DIRECTORY)).map_err(failed)?;
-    Transactions::create(path)?;
-    if let Some(loss) = loss {
-        Transactions::open(path, Opening::default())?.commit(&loss.as_rows())?;
-    }
-    // fjall does not sync all the directories that it makes.
-    sync_tree(path).map_err(failed)?;
-    fs::rename(&marker, path.join(FORMAT_FILE)).map_err(failed)?;
-    sync(path).and_then(|()| sync(&path.join(".."))).map_err(failed)
-}
-
-fn check_format(path: &Path) -> Result<()> {
-    let file = path.join(FORMAT_FILE);
-    let text = fs::read(&file).map_err(|error| StoreError::io(format_args!("read {}", file.display()), error))?;
-    match String::from_utf8_lossy(&text).trim().strip_prefix(FORMAT_PREFIX).and_then(|number| number.parse().ok()) {
-        Some(FORMAT) => Ok(()),
-        Some(found) if found > FORMAT => Err(StoreError::NewerFormat { path: path.to_owned(), found, known: FORMAT }),
-        _ => Err(StoreError::damaged(file.display())),
-    }
-}
-
 fn missing(path: &Path) -> StoreError {
     StoreError::damaged(format_args!("{} (it is missing)", path.display()))
 }
@@ -173,17 +130,6 @@ fn drop_clean_pages(file: &File) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
     Ok(())
-}
-
-fn sync_tree(directory: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(directory)? {
-        let entry = entry?;
-        // A file system mounted here has a directory that only root may open.
-        if entry.file_name() != "lost+found" {
-            if entry.file_type()?.is_dir() { sync_tree(&entry.path())? } else { sync(&entry.path())? }
-        }
-    }
-    sync(directory)
 }
 
 impl Disk for LocalDisk {

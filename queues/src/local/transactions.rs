@@ -14,6 +14,7 @@ use super::database::{Database, FrozenRows};
 use super::front::FrontLog;
 use super::high_water::HighWater;
 use super::{Opening, guard};
+use crate::overlay::overlay;
 use crate::table::Space;
 use crate::{Result, RowChanges, StoreError};
 
@@ -51,20 +52,9 @@ impl Transactions {
     }
 
     pub(super) fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>> {
-        let mut newer = self.first_waiting(keys.clone(), limit).into_iter().peekable();
-        let (mut older, mut rows) = (self.database.scan(keys).peekable(), Vec::new());
-        while rows.len() < limit {
-            let next_older = older.peek().map(|row| row.as_ref().map_err(StoreError::clone)).transpose()?;
-            match newer.next_if(|(key, _)| next_older.is_none_or(|(older, _)| key <= older)) {
-                Some((key, value)) => {
-                    older.next_if(|row| row.as_ref().is_ok_and(|(older, _)| *older == key));
-                    rows.extend(value.map(|value| (key, value)));
-                }
-                None if next_older.is_some() => rows.extend(older.next().transpose()?),
-                None => break,
-            }
-        }
-        Ok(rows)
+        // First, since a change that leaves them meanwhile is in the database by then.
+        let waiting = self.first_waiting(keys.clone(), limit);
+        overlay(self.database.scan(keys), waiting).take(limit).collect()
     }
 
     /// The waiting changes in `keys`, as far as the first `limit` that are not deletions.
@@ -86,14 +76,16 @@ impl Transactions {
         self.waiting.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The database's rows as they are between two commits, and the changes that it does not have yet.
-    pub(super) fn freeze(&self) -> Result<(FrozenRows, RowChanges)> {
+    /// The rows as they are between two commits.
+    pub(super) fn freeze(&self) -> Result<FrozenRows> {
         let between_commits = self.front();
         between_commits.as_ref().ok_or(StoreError::Closed)?;
-        Ok((self.database.freeze(), self.waiting().clone()))
+        Ok(Box::new(overlay(self.database.freeze(), self.waiting().clone())))
     }
 
     pub(super) fn commit(&self, changes: &RowChanges) -> Result<()> {
+        // Before the front log, from which such a key would come back at every start.
+        changes.keys().try_for_each(|key| Database::check_key(key))?;
         let mut front = self.front();
         let front = front.as_mut().ok_or_else(|| StoreError::io("write", "the data directory has been closed"))?;
         // Space comes back only once the database knows of a deletion.

@@ -1,13 +1,14 @@
 //! What a start does with logs that have lost something.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tempfile::TempDir;
 use tidepost_queues::{Disk, Files, LocalDisk, Loss, Opening, Result, Rows, SegmentId, StoreError};
+
+use crate::tree;
 
 const TABLE: u8 = 0x03;
 const JOURNAL: &str = "rows/0.jnl";
@@ -33,13 +34,6 @@ fn numbers(disk: &LocalDisk) -> Vec<u8> {
 
 fn loss(disk: &Arc<LocalDisk>) -> Option<Loss> {
     Rows::new(disk.clone()).new_loss().unwrap()
-}
-
-fn tree(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
-    paths
-        .flat_map(|path| if path.is_dir() { tree(&path) } else { [(path.clone(), fs::read(path).unwrap())].into() })
-        .collect()
 }
 
 impl Data {
@@ -103,7 +97,10 @@ fn a_hole_is_refused_untouched_unless_a_server_with_peers_can_repair_it() {
         let disk = data.open(WITH_PEERS).unwrap();
         let kept = numbers(&disk);
         assert!(kept.len() >= 8 && kept.iter().copied().eq(1..=kept.len().min(9) as u8), "{kept:?}");
-        assert_eq!((loss(&disk), disk.evidence().unwrap()), (Some(Loss::RolledBack), vec![data.path("damaged/1")]));
+        assert_eq!(
+            (loss(&disk), LocalDisk::evidence(data.0.path()).unwrap()),
+            (Some(Loss::RolledBack), vec![data.path("damaged/1")])
+        );
         assert!(found.iter().all(|(name, bytes)| data.read(&format!("damaged/1/{name}")) == *bytes));
         put(&disk, 21, length);
         drop(disk);
@@ -206,6 +203,34 @@ fn damage_in_an_older_journal_or_to_a_sequence_number_or_a_manifest_is_refused_u
     let data = Data::new(1000);
     data.overwrite("rows/keyspaces/1/v0", 0, &[9]);
     assert!(data.refusal(WITH_PEERS).contains("keyspaces/1/v0"));
+}
+
+#[test]
+fn a_keyspace_that_is_missing_or_is_not_ours_is_refused_untouched() {
+    let data = Data::new(20_000);
+    for (name, wanted) in [("aside", "keyspaces/3/current (it is missing)"), ("rows/keyspaces/3.copy", "keyspaces/3/")]
+    {
+        fs::rename(data.path("rows/keyspaces/3"), data.path(name)).unwrap();
+        assert!(data.refusal(WITH_PEERS).contains(wanted));
+        fs::rename(data.path(name), data.path("rows/keyspaces/3")).unwrap();
+    }
+    for name in ["rows/keyspaces/3.copy", "rows/keyspaces/9"] {
+        fs::create_dir(data.path(name)).unwrap();
+        for file in ["current", "v0"] {
+            fs::copy(data.path("rows/keyspaces/3").join(file), data.path(name).join(file)).unwrap();
+        }
+        let refusal = data.refusal(WITH_PEERS);
+        assert!(refusal.contains(name) && refusal.contains("move it out"), "{refusal}");
+        fs::remove_dir_all(data.path(name)).unwrap();
+    }
+    assert_eq!(numbers(&data.open(ALONE).unwrap()).len(), 20);
+}
+
+#[test]
+fn files_that_hold_nothing_of_value_may_be_removed() {
+    let data = Data::new(20_000);
+    ["rows/lock", "high-water"].into_iter().for_each(|file| fs::remove_file(data.path(file)).unwrap());
+    assert_eq!(numbers(&data.open(ALONE).unwrap()).len(), 20);
 }
 
 #[test]

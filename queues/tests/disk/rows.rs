@@ -143,6 +143,19 @@ fn a_clean_stop_leaves_no_journal_to_read_and_takes_no_more_commits() {
     assert_eq!(LocalDisk::open(dir.path()).unwrap().get(&[TABLES[0], 1]).unwrap().unwrap().len(), LONG + 1);
 }
 
+#[test]
+fn a_key_that_fjall_cannot_take_or_that_is_the_databases_own_is_refused() {
+    let dir = hundred_rows(SHORT);
+    let disk = LocalDisk::open(dir.path()).unwrap();
+    let commit = |key: Vec<u8>| disk.commit(&[(key, Some(Bytes::new()))].into());
+    for key in [vec![], vec![0], vec![TABLES[1]; 65_536]] {
+        assert!(matches!(commit(key), Err(StoreError::Damaged(_))));
+    }
+    commit(vec![TABLES[1]; 65_535]).unwrap();
+    drop(disk);
+    assert_eq!(numbers(&LocalDisk::open(dir.path()).unwrap()).len(), 100);
+}
+
 fn bytes_in(dir: &Path) -> u64 {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let size = |entry: fs::DirEntry| entry.metadata().map_or(0, |file| file.len());
@@ -171,5 +184,6 @@ fn deleted_rows_give_their_space_back_in_every_keyspace_once_it_is_quiet() {
     // These would wait in the front log, but for the payloads that follow.
     all(&[0x03, 0x41, 0x61], None);
     all(&[0x81], None);
-    wait_until(&|bytes| bytes < 1_000_000);
+    // The first journal was replaced when it was full, and no emptied keyspace may keep it.
+    wait_until(&|bytes| bytes < 1_000_000 && !dir.path().join("rows/0.jnl").exists());
 }

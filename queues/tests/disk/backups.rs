@@ -108,16 +108,11 @@ fn a_backup_that_is_cut_anywhere_or_has_any_bit_flipped_is_refused() {
 }
 
 #[test]
-fn other_files_newer_versions_and_trailing_bytes_are_each_named() {
+fn other_files_and_trailing_bytes_are_each_named() {
     let bytes = small_backup();
     assert!(matches!(refusal(b""), BackupError::Foreign));
     assert!(matches!(refusal(b"name = 'north'\n[link]\nlisten = 'none'"), BackupError::Foreign));
     assert!(matches!(refusal(&[&bytes[..], b"\n"].concat()), BackupError::Trailing(_)));
-    for at in [19, 23] {
-        let mut newer = bytes.clone();
-        newer[at] += 1;
-        assert!(matches!(refusal(&newer), BackupError::Newer { .. }));
-    }
 }
 
 #[test]

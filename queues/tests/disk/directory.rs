@@ -82,14 +82,27 @@ fn a_creation_that_was_cut_short_starts_again_but_lost_files_are_named() {
 }
 
 #[test]
-fn a_newer_format_or_another_servers_data_is_refused() {
+fn another_servers_data_or_a_second_opening_is_refused() {
     let dir = TempDir::new().unwrap();
     let mut opened = Opened::at(dir.path()).unwrap();
     opened.put(1);
     opened.commit();
     assert!(matches!(Store::open(opened.disk.clone(), &"south".parse().unwrap()), Err(StoreError::OtherServer { .. })));
     assert!(matches!(Opened::at(dir.path()), Err(StoreError::Locked(_))));
-    drop(opened);
-    fs::write(dir.path().join("format"), "tidepost data 2\n").unwrap();
-    assert!(matches!(Opened::at(dir.path()), Err(StoreError::NewerFormat { found: 2, .. })));
+}
+
+#[test]
+fn of_two_that_make_a_directory_at_once_one_gets_it_whole() {
+    let dir = TempDir::new().unwrap();
+    let both = std::thread::scope(|scope| {
+        let first = scope.spawn(|| Opened::at(dir.path()).map(|opened| opened.disk));
+        while !dir.path().join("rows").exists() && !first.is_finished() {
+            std::thread::yield_now();
+        }
+        [Opened::at(dir.path()).map(|opened| opened.disk), first.join().unwrap()]
+    });
+    let errors: Vec<_> = both.iter().filter_map(|opened| opened.as_ref().err()).collect();
+    assert!(matches!(errors[..], [StoreError::Locked(_)]), "{errors:?}");
+    drop(both);
+    Opened::at(dir.path()).unwrap();
 }

@@ -1,0 +1,20 @@
+//! Tests on real directories.
+
+mod backups;
+mod directory;
+mod guard;
+mod journal;
+mod newer;
+mod rows;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// Every file under `dir`, with its bytes.
+fn tree(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    paths
+        .flat_map(|path| if path.is_dir() { tree(&path) } else { [(path.clone(), fs::read(path).unwrap())].into() })
+        .collect()
+}

@@ -1,0 +1,125 @@
+//! What a later release has written is refused by name, and not a byte of it is changed.
+
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tempfile::TempDir;
+use tidepost_queues::{
+    Backup, BackupReader, Commit, Disk, Files, Journal, JournalFiles, LocalDisk, Opening, Replica, SegmentId,
+    ServerFiles,
+};
+use tidepost_wire::{DiskId, Entries, SecretKey, Stamp, Tenure};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::tree;
+
+/// One that a start would change: it has a torn write in fjall's journal, and a consent to remove.
+fn untidy_directory() -> TempDir {
+    let dir = TempDir::new().unwrap();
+    LocalDisk::open(dir.path()).unwrap().commit(&[(vec![3, 1], Some(vec![1; 20_000].into()))].into()).unwrap();
+    let journal = dir.path().join("rows/0.jnl");
+    fs::write(&journal, [&fs::read(&journal).unwrap()[..], b"torn"].concat()).unwrap();
+    fs::write(dir.path().join("accept-loss"), "").unwrap();
+    dir
+}
+
+#[track_caller]
+fn assert_refused_untouched<T, E: Display>(dir: &Path, what: &str, open: impl FnOnce() -> Result<T, E>) {
+    let before = tree(dir);
+    let message = open().err().expect("it is refused").to_string();
+    let words = [what, "format 2", "this release reads", "run a newer release of tidepost"];
+    assert!(words.iter().all(|word| message.contains(word)), "{message}");
+    assert!(tree(dir) == before, "{message}");
+}
+
+fn openings() -> [Opening; 2] {
+    [Opening::default(), Opening { was_made: true, serves: true, has_peers: true }]
+}
+
+fn entries(bodies: Vec<Bytes>) -> Entries {
+    Entries { after: Stamp::default(), tenure: Tenure { epoch: 1, run: 7 }, bodies }
+}
+
+#[test]
+fn a_data_directory() {
+    for text in ["tidepost data 2\n", "tidepost data 2 and more\n", "tidepost data 2\nanother line\n"] {
+        // The second has none of the files that this release knows.
+        for dir in [untidy_directory(), TempDir::new().unwrap()] {
+            fs::write(dir.path().join("format"), text).unwrap();
+            for opening in openings() {
+                assert_refused_untouched(dir.path(), "/format", || LocalDisk::open_as(dir.path(), opening));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_backup() {
+    let (source, target) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let files = ServerFiles { config: "config".into(), key: "key".into(), token: "token".into() };
+    let disk = Arc::new(LocalDisk::open(source.path()).unwrap());
+    let backup = Backup::start(disk, &files).unwrap().collect::<Vec<_>>().concat();
+    let (file, data) = (target.path().join("backup"), target.path().join("data"));
+    for (at, what) in [(19, "backup format"), (23, "data format")] {
+        fs::write(&file, [&backup[..at], &[2], &backup[at + 1..]].concat()).unwrap();
+        assert_refused_untouched(target.path(), what, || {
+            let (name, key) = ("north".parse().unwrap(), SecretKey::from_seed([1; 32]).public());
+            BackupReader::start(fs::File::open(&file).unwrap())?.restore(&data, &name, &key)
+        });
+        assert!(!data.exists());
+    }
+}
+
+/// A member's directory, whose journal has a segment with only a header, one with an entry, and another header.
+fn member() -> (TempDir, [PathBuf; 3]) {
+    let dir = untidy_directory();
+    let journal = open_journal(dir.path()).unwrap();
+    journal.append(&[entries(vec!["entry".into()])]).unwrap();
+    journal.promise(Tenure { epoch: 2, run: 8 }).unwrap();
+    let files = [1, 2, 3].map(|number| dir.path().join("journal").join(SegmentId(number).to_string()));
+    (dir, files)
+}
+
+fn open_journal(data: &Path) -> tidepost_queues::Result<Journal> {
+    Journal::open(Arc::new(JournalFiles::open(data)?), DiskId(1))
+}
+
+#[test]
+fn any_segment_of_a_members_journal() {
+    for index in 0..3 {
+        let (dir, files) = member();
+        let mut bytes = fs::read(&files[index]).unwrap();
+        bytes[..8].copy_from_slice(b"tpjrnl02");
+        let checksum = xxh3_64(&bytes[..72]);
+        bytes[72..80].copy_from_slice(&checksum.to_be_bytes());
+        fs::write(&files[index], bytes).unwrap();
+        let name = format!("journal/{}", SegmentId(index as u64 + 1));
+        assert_refused_untouched(dir.path(), &name, || open_journal(dir.path()));
+        for opening in openings() {
+            assert_refused_untouched(dir.path(), &name, || LocalDisk::open_as(dir.path(), opening));
+        }
+    }
+}
+
+#[test]
+fn but_not_a_torn_header_that_only_looks_newer() {
+    let (dir, files) = member();
+    fs::write(&files[2], [&b"tpjrnl"[..], &[b'5'; 4090]].concat()).unwrap();
+    assert_eq!(open_journal(dir.path()).unwrap().state().outline.head().number, 1);
+}
+
+#[test]
+fn an_entry_from_a_newer_coordinator_and_those_that_came_with_it() {
+    let dir = TempDir::new().unwrap();
+    let disk = LocalDisk::open(dir.path()).unwrap();
+    let ours = Commit::of_rows([(vec![3, 1], Some("x".into()))].into()).to_entry();
+    assert_eq!(ours[..], [1, 0, 1, 2, 3, 1, 1, 1, b'x', 0]);
+    let newer = [&[2], &ours[1..]].concat().into();
+    assert_refused_untouched(dir.path(), "journal", || Replica(&disk).apply(&entries(vec![ours.clone(), newer])));
+
+    Replica(&disk).apply(&entries(vec![ours])).unwrap();
+    assert_eq!((disk.get(&[3, 1]).unwrap(), disk.segments().unwrap()), (Some("x".into()), vec![]));
+}
