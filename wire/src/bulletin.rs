@@ -7,6 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::ensure;
+use crate::frame::VERSION;
 use crate::hash::{Domain, Fields};
 use crate::{
     BadSignature, DeltaId, Hash, Malformed, Mark, Pattern, PublicKey, Question, SecretKey, ServerName, Signature,
@@ -150,26 +151,49 @@ impl Body {
 pub struct Bulletin {
     pub author: ServerName,
     pub serial: Serial,
+    /// The newest version of the wire protocol that its author speaks. Two servers that have no link negotiate
+    /// nothing, so this is how a later release learns what it may send through a relay or in a bundle.
+    speaks: u32,
     pub encoded: Bytes,
     signature: Signature,
 }
 
-fn signed(author: &ServerName, serial: Serial, encoded: &[u8]) -> Fields {
-    Fields::signed_as("tidepost 1 bulletin").text(author.as_str()).number(serial.0).hash(&Hash::of(encoded))
+fn signed(author: &ServerName, serial: Serial, speaks: u32, encoded: &[u8]) -> Fields {
+    let start = Fields::signed_as("tidepost 1 bulletin").text(author.as_str());
+    start.number(serial.0).number(speaks.into()).hash(&Hash::of(encoded))
 }
 
 impl Bulletin {
     pub fn sign(author: &ServerName, serial: Serial, body: &Body, key: &SecretKey) -> Self {
+        Self::sign_speaking(VERSION, author, serial, body, key)
+    }
+
+    fn sign_speaking(speaks: u32, author: &ServerName, serial: Serial, body: &Body, key: &SecretKey) -> Self {
         let encoded = encode(body);
-        Self { author: author.clone(), serial, signature: key.sign(&signed(author, serial, &encoded)), encoded }
+        let signature = key.sign(&signed(author, serial, speaks, &encoded));
+        Self { author: author.clone(), serial, speaks, encoded, signature }
     }
 
     pub fn verify(&self, key: &PublicKey) -> Result<(), BadSignature> {
-        key.verify(&signed(&self.author, self.serial, &self.encoded), &self.signature)
+        key.verify(&signed(&self.author, self.serial, self.speaks, &self.encoded), &self.signature)
     }
 
     pub fn body(&self) -> Result<Body, Malformed> {
         ensure(self.encoded.len() <= limits::BULLETIN_BYTES, "a bulletin is longer than the limit of 1 MiB")?;
         decode(&self.encoded)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_from_a_later_release_is_read_and_no_relay_can_change_what_it_speaks() {
+        let (key, body) = (SecretKey::from_seed([1; 32]), Body::Card(Card::default()));
+        let later = Bulletin::sign_speaking(VERSION + 1, &"north".parse().unwrap(), Serial(1), &body, &key);
+        let read: Bulletin = decode(&encode(&later)).unwrap();
+        assert_eq!((read.verify(&key.public()), read.body()), (Ok(()), Ok(body)));
+        assert_eq!(Bulletin { speaks: VERSION, ..read }.verify(&key.public()), Err(BadSignature));
     }
 }

@@ -151,16 +151,19 @@ impl Delta {
     }
 
     /// The key by which its origin knows a repeat of it: its own, or its producer's number.
+    #[doc(hidden)]
     pub fn repeat_key(&self) -> Option<IdempotencyKey> {
         self.idempotency_key().or_else(|| self.producer().map(Producer::key))
     }
 
     /// Its conditions, without the one by which its origin ties it to an incarnation.
+    #[doc(hidden)]
     pub fn given_conditions(&self) -> impl Iterator<Item = &Condition> {
         self.conditions().iter().filter(|condition| !matches!(condition, Condition::Incarnation(_)))
     }
 
     /// Its change and the conditions that its client gave. The host treats two deltas alike only if these agree.
+    #[doc(hidden)]
     pub fn terms(&self) -> Hash {
         let given: Vec<_> = self.given_conditions().collect();
         Hash::of(&encode(&(self.change(), given)))
@@ -173,6 +176,7 @@ impl Delta {
     }
 
     /// What a repeat under the same idempotency key must have in common with it.
+    #[doc(hidden)]
     pub fn content(&self) -> Hash {
         Fields::hashed_in(Domain::Content)
             .hash(&self.records.hash())
@@ -181,12 +185,14 @@ impl Delta {
     }
 
     /// At least the bytes that it takes in a run.
+    #[doc(hidden)]
     pub fn size(&self) -> usize {
         self.head_bytes.len() + self.records.body().len() + 8
     }
 
     /// Whether its records, if it has any, are of the kind that its change calls for, and its conditions
     /// suit that change and are each of another kind.
+    #[doc(hidden)]
     pub fn is_coherent(&self) -> bool {
         let Head { change, conditions, framing, count } = &self.head;
         let is_amiss = |(n, condition): (usize, &Condition)| {
@@ -205,6 +211,7 @@ impl Delta {
     }
 
     /// Checks a delta that came from another server, and gives the record bytes that it holds.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<usize, RecordsError> {
         if self.is_coherent() { self.records.check() } else { Err(RecordsError::Mislabelled) }
     }

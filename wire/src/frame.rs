@@ -1,7 +1,7 @@
 //! The frames of a link. Each is a big-endian `u32` length and then that many bytes of postcard.
 //!
 //! Postcard has no field tags, so a released frame never changes: new variants go at the end, and a
-//! new meaning takes a new [`PROTOCOL`].
+//! new meaning takes a new [`PROTOCOL`]. docs/wire-format.md has the rules.
 
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,10 @@ use crate::{
 /// The version of the wire protocol, as TLS negotiates it (ALPN).
 pub const PROTOCOL: &[u8] = b"tidepost/1";
 
-/// The same for a connection that only presents an invite.
+/// The number in that.
+pub(crate) const VERSION: u32 = 1;
+
+/// What TLS negotiates for a connection that only presents an invite.
 pub const JOIN_PROTOCOL: &[u8] = b"tidepost-join/1";
 
 /// How far a follower has committed what one host offers it.

@@ -14,6 +14,7 @@ impl Hash {
     }
 
     /// Its first bytes, for an id that need not be as long.
+    #[doc(hidden)]
     pub fn start<const BYTES: usize>(&self) -> [u8; BYTES] {
         std::array::from_fn(|n| self.0[n])
     }

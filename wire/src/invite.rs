@@ -1,20 +1,21 @@
-//! An invite: one word that lets one server become another's peer, once.
+//! Invites: one word that lets a server become another's peer, or a machine a member of a cluster, once.
 
 use std::fmt;
 use std::str::FromStr;
 
-use data_encoding::BASE32_NOPAD;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::hash::{Domain, Fields};
-use crate::{Hash, PublicKey, ServerName, decode, encode};
+use crate::spelling::{Misread, Spelling};
+use crate::{Hash, MemberName, PublicKey, ServerName, decode, encode};
 
-const WORD_PREFIX: &str = "tpi1";
-const CHECK_BYTES: usize = 4;
+const PEER_WORD: Spelling = Spelling { kind: "tpi", check_bytes: 4 };
+const MEMBER_WORD: Spelling = Spelling { kind: "tpm", check_bytes: 4 };
 
 /// Text that is not a usable invite.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum InviteError {
     #[error("this is not a Tidepost invite: give the one word that `tidepost invite` printed at the other server")]
     NotAnInvite,
@@ -22,6 +23,8 @@ pub enum InviteError {
     NotForAMember,
     #[error("this invite was cut or mistyped: copy all of it again")]
     Mistyped,
+    #[error("this invite has format {0}, and this release reads 1; run a newer release of tidepost here")]
+    Newer(u32),
 }
 
 /// Whoever has it can join, so it is a secret until it has been used.
@@ -35,10 +38,12 @@ pub struct Invite {
 }
 
 impl Invite {
+    #[doc(hidden)]
     pub fn new(inviter: ServerName, key: PublicKey, address: String, guest: ServerName, secret: [u8; 16]) -> Self {
         Self { inviter, key, address, guest, secret }
     }
 
+    #[doc(hidden)]
     pub fn request(&self) -> JoinRequest {
         JoinRequest { guest: self.guest.clone(), secret: self.secret }
     }
@@ -46,7 +51,7 @@ impl Invite {
 
 impl fmt::Display for Invite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_word(f, WORD_PREFIX, self)
+        PEER_WORD.write(f, &encode(self))
     }
 }
 
@@ -60,26 +65,51 @@ impl FromStr for Invite {
     type Err = InviteError;
 
     fn from_str(text: &str) -> Result<Self, InviteError> {
-        let invite = read_word::<Self>(text, WORD_PREFIX)?;
+        let invite = read_word::<Self>(text, &PEER_WORD)?;
         invite.filter(|invite| !invite.address.chars().any(char::is_control)).ok_or(InviteError::NotAnInvite)
     }
 }
 
-pub(crate) fn write_word(f: &mut fmt::Formatter<'_>, prefix: &str, value: &impl Serialize) -> fmt::Result {
-    let bytes = encode(value);
-    let checked = [&bytes[..], &Hash::of(&bytes).start::<CHECK_BYTES>()].concat();
-    write!(f, "{prefix}{}", BASE32_NOPAD.encode(&checked).to_ascii_lowercase())
+/// One word that lets a machine become a member, once. Whoever has it gets the server's keys.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemberInvite {
+    /// Where the coordinator listens for members.
+    pub address: String,
+    /// The cluster's.
+    pub key: PublicKey,
+    pub member: MemberName,
+    pub secret: [u8; 16],
+}
+
+impl fmt::Display for MemberInvite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        MEMBER_WORD.write(f, &encode(self))
+    }
+}
+
+impl fmt::Debug for MemberInvite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "an invite for the member {}", self.member)
+    }
+}
+
+impl FromStr for MemberInvite {
+    type Err = InviteError;
+
+    fn from_str(text: &str) -> Result<Self, InviteError> {
+        let invite = read_word::<Self>(text, &MEMBER_WORD)?;
+        invite.filter(|invite| !invite.address.chars().any(char::is_control)).ok_or(InviteError::NotForAMember)
+    }
 }
 
 /// Gives `None` for a word of another kind. Only letters and digits count, since mail and chat add spaces, line breaks,
 /// hyphens and quoting marks.
-pub(crate) fn read_word<T: DeserializeOwned>(text: &str, prefix: &str) -> Result<Option<T>, InviteError> {
-    let word = text.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_ascii_lowercase();
-    let Some(digits) = word.strip_prefix(prefix) else { return Ok(None) };
-    let bytes = BASE32_NOPAD.decode(digits.to_uppercase().as_bytes()).map_err(|_| InviteError::Mistyped)?;
-    match bytes.split_last_chunk::<CHECK_BYTES>() {
-        Some((body, check)) if *check == Hash::of(body).start() => Ok(decode(body).ok()),
-        _ => Err(InviteError::Mistyped),
+fn read_word<T: DeserializeOwned>(text: &str, spelling: &Spelling) -> Result<Option<T>, InviteError> {
+    match spelling.read(&text.chars().filter(char::is_ascii_alphanumeric).collect::<String>()) {
+        Ok(bytes) => Ok(decode(&bytes).ok()),
+        Err(Misread::OtherKind) => Ok(None),
+        Err(Misread::Newer(format)) => Err(InviteError::Newer(format)),
+        Err(Misread::Mistyped) => Err(InviteError::Mistyped),
     }
 }
 

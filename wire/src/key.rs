@@ -5,23 +5,26 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use data_encoding::{BASE32_NOPAD, BASE64};
+use data_encoding::BASE64;
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
 use ed25519_dalek::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, KeypairBytes};
 use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::hash::Fields;
+use crate::spelling::{Misread, Spelling};
 use crate::{Hash, Lineage, ServerName, decode, encode};
 
-const WORD_PREFIX: &str = "tp1";
-const CHECK_BYTES: usize = 3;
+const WORD: Spelling = Spelling { kind: "tp", check_bytes: 3 };
+/// How every block of our own in a key file begins. A later format gives its blocks other labels.
+const OWN_BLOCK: &str = "-----BEGIN TIDEPOST ";
 /// The second block of a key file. It is there so that a rotation is one write, and outlives a loss of the data.
 const LINEAGE_BEGIN: &str = "-----BEGIN TIDEPOST LINEAGE-----";
 const LINEAGE_END: &str = "-----END TIDEPOST LINEAGE-----";
 
 /// Text that is not a usable key.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum KeyError {
     #[error("this is not a Tidepost public key: give the one word that `tidepost id` prints on that server")]
     NotAKey,
@@ -33,6 +36,10 @@ pub enum KeyError {
     NotPem,
     #[error("the block of former keys after this private key was cut or altered: put the file back from a backup")]
     BadLineage,
+    #[error("this public key has format {0}, and this release reads 1; run a newer release of tidepost here")]
+    Newer(u32),
+    #[error("this key file has a block that this release does not know; keep it, and run a newer release of tidepost")]
+    NewerFile,
 }
 
 /// A signature that its supposed signer did not make over these bytes.
@@ -54,10 +61,12 @@ impl PublicKey {
     }
 
     /// Reads the DER `SubjectPublicKeyInfo` that TLS carries.
+    #[doc(hidden)]
     pub fn from_spki(der: &[u8]) -> Result<Self, KeyError> {
         Self::checked(VerifyingKey::from_public_key_der(der).map_err(|_| KeyError::NotAKey)?)
     }
 
+    #[doc(hidden)]
     pub fn to_spki(&self) -> Vec<u8> {
         self.0.to_public_key_der().expect("an ed25519 key has a DER form").into_vec()
     }
@@ -67,6 +76,7 @@ impl PublicKey {
     }
 
     /// Stands for the key in a row that only has to notice a change.
+    #[doc(hidden)]
     pub fn fingerprint(&self) -> u128 {
         u128::from_be_bytes(Hash::of(self.as_bytes()).start())
     }
@@ -92,9 +102,7 @@ impl<'de> Deserialize<'de> for PublicKey {
 
 impl fmt::Display for PublicKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let key = self.0.as_bytes();
-        let checked = [key, &Hash::of(key).0[..CHECK_BYTES]].concat();
-        write!(f, "{WORD_PREFIX}{}", BASE32_NOPAD.encode(&checked).to_ascii_lowercase())
+        WORD.write(f, self.as_bytes())
     }
 }
 
@@ -108,15 +116,12 @@ impl FromStr for PublicKey {
     type Err = KeyError;
 
     fn from_str(text: &str) -> Result<Self, KeyError> {
-        let word = text.trim().to_ascii_lowercase();
-        let digits = word.strip_prefix(WORD_PREFIX).ok_or(KeyError::NotAKey)?.to_ascii_uppercase();
-        let bytes = BASE32_NOPAD.decode(digits.as_bytes()).map_err(|_| KeyError::Mistyped)?;
-        match bytes.split_first_chunk::<32>() {
-            Some((key, check)) if *check == Hash::of(key).0[..CHECK_BYTES] => {
-                Self::checked(VerifyingKey::from_bytes(key).map_err(|_| KeyError::Mistyped)?)
-            }
-            _ => Err(KeyError::Mistyped),
-        }
+        let bytes = WORD.read(text.trim()).map_err(|misread| match misread {
+            Misread::OtherKind => KeyError::NotAKey,
+            Misread::Newer(format) => KeyError::Newer(format),
+            Misread::Mistyped => KeyError::Mistyped,
+        })?;
+        Self::checked(VerifyingKey::try_from(&bytes[..]).map_err(|_| KeyError::Mistyped)?)
     }
 }
 
@@ -145,11 +150,13 @@ impl SecretKey {
         Self { lineage, signatures: self.signatures.clone(), ..new }
     }
 
+    #[doc(hidden)]
     pub fn lineage(&self) -> &Lineage {
         &self.lineage
     }
 
     /// The same, in which this key alone names those of the `former` ones, newest first, that did not lead to it.
+    #[doc(hidden)]
     pub fn lineage_from(&self, name: &ServerName, former: &[PublicKey]) -> Lineage {
         let mut lost = Lineage::default();
         for old in former.iter().rev().filter(|old| !self.lineage.mentions(old)) {
@@ -160,6 +167,9 @@ impl SecretKey {
     }
 
     pub fn from_pem(pem: &str) -> Result<Self, KeyError> {
+        if pem.matches(OWN_BLOCK).count() > pem.matches(LINEAGE_BEGIN).count() {
+            return Err(KeyError::NewerFile);
+        }
         let (key, block) = pem.split_once(LINEAGE_BEGIN).map_or((pem, None), |(key, block)| (key, Some(block)));
         let key = SigningKey::from_pkcs8_pem(key.trim()).map(Self::new).map_err(|_| KeyError::NotPem)?;
         let read = |block: &str| {
@@ -179,6 +189,7 @@ impl SecretKey {
     }
 
     /// The PKCS#8 DER that TLS signs with.
+    #[doc(hidden)]
     pub fn to_der(&self) -> Vec<u8> {
         self.pkcs8().to_pkcs8_der().expect("an ed25519 key has a DER form").as_bytes().to_vec()
     }
@@ -188,6 +199,7 @@ impl SecretKey {
     }
 
     /// How many seals it and its clones have signed.
+    #[doc(hidden)]
     pub fn signatures(&self) -> u64 {
         self.signatures.load(Ordering::Relaxed)
     }
@@ -225,12 +237,33 @@ mod tests {
     }
 
     #[test]
+    fn a_key_or_a_key_file_of_a_newer_format_is_named_as_such() {
+        let key = SecretKey::from_seed([7; 32]).rotated(&"north".parse().unwrap(), [8; 32]);
+        assert_eq!(key.public().to_string().replacen("tp1", "tp2", 1).parse::<PublicKey>(), Err(KeyError::Newer(2)));
+        let added = key.to_pem() + "-----BEGIN TIDEPOST MORE-----\nAA==\n-----END TIDEPOST MORE-----\n";
+        for pem in [key.to_pem().replace("LINEAGE", "LINEAGE 2"), added] {
+            assert_eq!(SecretKey::from_pem(&pem).unwrap_err(), KeyError::NewerFile);
+        }
+    }
+
+    #[test]
     fn a_weak_key_is_refused() {
         let mut identity = [0; 32];
         identity[0] = 1;
         let weak = PublicKey(VerifyingKey::from_bytes(&identity).unwrap());
         assert_eq!(weak.to_string().parse::<PublicKey>(), Err(KeyError::Weak));
         assert_eq!(PublicKey::from_spki(&weak.to_spki()), Err(KeyError::Weak));
+        assert!(decode::<PublicKey>(&encode(&weak)).is_err());
+    }
+
+    #[test]
+    fn a_signature_that_would_fit_every_message_is_refused() {
+        let mut identity = [0; 32];
+        identity[0] = 1;
+        let (weak, fields) = (VerifyingKey::from_bytes(&identity).unwrap(), Fields::signed_as("anything"));
+        let lax = ed25519_dalek::Signature::from_components(identity, [0; 32]);
+        assert!(ed25519_dalek::Verifier::verify(&weak, fields.as_bytes(), &lax).is_ok());
+        assert_eq!(PublicKey(weak).verify(&fields, &Signature(identity, [0; 32])), Err(BadSignature));
     }
 
     #[test]

@@ -2,6 +2,9 @@
 //!
 //! Nothing here reads a clock, a file or a socket. Every decoder takes bytes from a stranger: it
 //! checks its limits before it spends memory, and answers bad input with an error, never a panic.
+//!
+//! What is documented here is part of the API for embedding. Frames, batches, seals and the like are public only for
+//! Tidepost's other crates: their bytes are fixed, by docs/wire-format.md, but their Rust may change in any release.
 
 mod applied;
 mod batch;
@@ -29,36 +32,45 @@ mod question;
 mod records;
 mod role;
 mod run;
+mod spelling;
 mod stream;
 mod stretches;
 mod tidings;
 mod word;
 
-pub use applied::{AppliedRun, Placement, Start};
-pub use batch::{Authorship, Batch, BatchHeader};
-pub use bulletin::{Beat, Body, Bulletin, Card, Era, MarkPage, Serial, Standing, StreamId, Taken, Terms, Topic};
-pub use bundle::{BundleError, BundleHead, BundleSplitter, Label, Part, SealedPart};
-pub use codec::{Malformed, decode, encode};
+pub use bundle::BundleError;
 pub use condition::{Condition, IdempotencyKey, Producer};
 pub use delta::{Change, ContentType, Delta};
-pub use frame::{Ack, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOL, Partial, Reach};
 pub use grant::{Grants, Pattern};
 pub use hash::Hash;
 pub use id::{DeltaId, LaneId, Position, Timestamp};
-pub use invite::{Invite, InviteError, JoinRequest, Joining};
-pub use item::{Cargo, CarriedRun, Item, Parcel, Route, Skip, Subject, Verdict, Waybill};
-pub use key::{BadSignature, KeyError, PublicKey, SecretKey, Signature};
-pub use lineage::{Descent, Lineage};
-pub use member::{Entries, Holdings, MEMBER_PROTOCOL, MemberFrame, MemberInvite};
-pub use message::Message;
+pub use invite::{Invite, InviteError, Joining, MemberInvite};
+pub use key::{KeyError, PublicKey, SecretKey};
 pub use name::{ApplyName, NameError, ServerName, StreamName, StreamRef};
-pub use outcome::{Outcome, Outcomes, Rejection, RunOutcomes, SealedOutcomes};
-pub use outline::{Outline, Stamp};
-pub use question::{Answer, KeptLane, NoticedRun, Question, StreamRuns};
+pub use outcome::{Outcome, Rejection};
 pub use records::{Framing, Records, RecordsError};
 pub use role::{Charter, DiskId, Lease, MemberName, RoleChange, RoleName, RolePage, RoleRecord, RosterEntry, Tenure};
-pub use run::{Run, Slot};
 pub use stream::{Expiry, Incarnation, Life, Mark, Place, StreamState, Tail};
-pub use stretches::Stretches;
-pub use tidings::{Holding, Summary, Tidings};
-pub use word::{HostWord, Statement, WordChecker};
+// Only for Tidepost's other crates.
+#[doc(hidden)]
+pub use {
+    applied::{AppliedRun, Placement, Start},
+    batch::{Authorship, Batch, BatchHeader},
+    bulletin::{Beat, Body, Bulletin, Card, Era, MarkPage, Serial, Standing, StreamId, Taken, Terms, Topic},
+    bundle::{BundleHead, BundleSplitter, Label, Part, SealedPart},
+    codec::{Malformed, decode, encode},
+    frame::{Ack, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOL, Partial, Reach},
+    invite::JoinRequest,
+    item::{Cargo, CarriedRun, Item, Parcel, Route, Skip, Subject, Verdict, Waybill},
+    key::{BadSignature, Signature},
+    lineage::{Descent, Lineage},
+    member::{Entries, Holdings, MEMBER_PROTOCOL, MemberFrame},
+    message::Message,
+    outcome::{Outcomes, RunOutcomes, SealedOutcomes},
+    outline::{Outline, Stamp},
+    question::{Answer, KeptLane, NoticedRun, Question, StreamRuns},
+    run::{Run, Slot},
+    stretches::Stretches,
+    tidings::{Holding, Summary, Tidings},
+    word::{HostWord, Statement, WordChecker},
+};

@@ -3,20 +3,14 @@
 //! The coordinator dials. It says [`MemberFrame::Lead`], hears [`MemberFrame::Follow`], and then sends what the
 //! member lacks: entries if their journals overlap, and otherwise a snapshot first.
 
-use std::fmt;
-use std::str::FromStr;
-
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{read_framed, write_framed};
-use crate::invite::{read_word, write_word};
-use crate::{DiskId, InviteError, Malformed, MemberName, Outline, PublicKey, RosterEntry, Stamp, Tenure};
+use crate::{DiskId, Malformed, MemberName, Outline, RosterEntry, Stamp, Tenure};
 
 /// The version of the protocol between members, as TLS negotiates it (ALPN).
 pub const MEMBER_PROTOCOL: &[u8] = b"tidepost-member/1";
-
-const WORD_PREFIX: &str = "tpm1";
 
 /// Transactions that follow one another, all numbered in one tenure.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,37 +104,5 @@ impl MemberFrame {
     /// Takes the first frame out of `buffer`, once all of it is there.
     pub fn read_from(buffer: &mut BytesMut, most_bytes: usize) -> Result<Option<Self>, Malformed> {
         read_framed(buffer, most_bytes, "a frame is longer than the limit")
-    }
-}
-
-/// One word that lets a machine become a member, once. Whoever has it gets the server's keys.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MemberInvite {
-    /// Where the coordinator listens for members.
-    pub address: String,
-    /// The cluster's.
-    pub key: PublicKey,
-    pub member: MemberName,
-    pub secret: [u8; 16],
-}
-
-impl fmt::Display for MemberInvite {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_word(f, WORD_PREFIX, self)
-    }
-}
-
-impl fmt::Debug for MemberInvite {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "an invite for the member {}", self.member)
-    }
-}
-
-impl FromStr for MemberInvite {
-    type Err = InviteError;
-
-    fn from_str(text: &str) -> Result<Self, InviteError> {
-        let invite = read_word::<Self>(text, WORD_PREFIX)?;
-        invite.filter(|invite| !invite.address.chars().any(char::is_control)).ok_or(InviteError::NotForAMember)
     }
 }

@@ -88,6 +88,7 @@ impl Records {
     }
 
     /// Checks records that came from another server, and gives the bytes that they hold.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<usize, RecordsError> {
         let (count, bytes) = self.measure()?;
         if count == self.count { Ok(bytes) } else { Err(RecordsError::Mislabelled) }

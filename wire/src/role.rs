@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::name::checked_text;
 use crate::{NameError, ServerName};
@@ -121,8 +122,56 @@ pub struct RoleRecord {
 
 /// One append to a role log. It repeats every record that still counts, so a reader needs only the newest page.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "WrittenPage", into = "WrittenPage")]
 pub struct RolePage {
     /// Pages count from 1. An empty log stands at 0.
     pub position: u64,
     pub records: Vec<RoleRecord>,
+}
+
+/// Each page restates the one before, so a release that passed over fields it did not know would also erase them.
+/// The format comes first, and is refused before the rest is looked at.
+#[derive(Serialize, Deserialize)]
+struct WrittenPage {
+    #[serde(deserialize_with = "known_format")]
+    format: u32,
+    position: u64,
+    records: Vec<RoleRecord>,
+}
+
+const FORMAT: u32 = 1;
+
+fn known_format<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    match u32::deserialize(deserializer)? {
+        FORMAT => Ok(FORMAT),
+        format => Err(D::Error::custom(format_args!(
+            "its page has format {format}, and this release reads {FORMAT}; run a newer release of tidepost"
+        ))),
+    }
+}
+
+impl From<WrittenPage> for RolePage {
+    fn from(WrittenPage { position, records, .. }: WrittenPage) -> Self {
+        Self { position, records }
+    }
+}
+
+impl From<RolePage> for WrittenPage {
+    fn from(RolePage { position, records }: RolePage) -> Self {
+        Self { format: FORMAT, position, records }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_of_a_newer_format_is_refused_by_name_and_a_further_field_is_passed_over() {
+        let read = serde_json::from_str::<RolePage>;
+        for newer in [r#"{"format":2,"position":1,"records":[]}"#, r#"{"format":2,"position":"far"}"#] {
+            assert!(read(newer).unwrap_err().to_string().contains("format 2, and this release reads 1"));
+        }
+        assert_eq!(read(r#"{"format":1,"position":1,"records":[],"note":0}"#).unwrap().position, 1);
+    }
 }

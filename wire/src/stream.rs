@@ -23,6 +23,7 @@ impl Place {
     pub const END: Self = Self { since: u64::MAX, version: u64::MAX, index: u64::MAX };
 
     /// The point after this many deltas of something that only counts them.
+    #[doc(hidden)]
     pub fn after(deltas: u64) -> Self {
         Self { index: deltas, ..Self::default() }
     }

@@ -1,7 +1,8 @@
 //! The parts of something ordered that a server holds.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::codec::at_most;
 use crate::{Place, limits};
 
 /// Each is what lies after its first place and through its second. They rise, and do not touch.
@@ -48,6 +49,11 @@ impl Stretches {
     /// The start of the first that begins after `place`.
     pub fn next_after(&self, place: Place) -> Option<Place> {
         self.iter().map(|(from, _)| from).find(|from| *from > place)
+    }
+
+    /// Reads no more than may be told.
+    pub(crate) fn told<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        at_most::<{ limits::STRETCHES }, _, (Place, Place)>(deserializer).map(Self::from)
     }
 
     /// As many as may be told. Leaving some out only makes a neighbour send them again.

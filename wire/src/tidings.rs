@@ -9,6 +9,7 @@ use crate::{Bulletin, Place, ServerName, Stretches, Subject, limits};
 /// What a server has on its disk of one subject.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holding {
+    #[serde(deserialize_with = "Stretches::told")]
     pub stretches: Stretches,
     /// The end of its own copy. A host that feeds it over a link carries to it only what is missing before that.
     pub copied: Place,

@@ -24,7 +24,7 @@ const DUPLICATES: &str = "tidepost_duplicates_total";
 const REFUSED: &str = "tidepost_refused_total";
 
 /// Every reason for a refusal. Each counter starts at 0, or a rate would miss its first step.
-const REASONS: [&str; 32] = [
+const REASONS: [&str; 33] = [
     "bad_seal",
     "disk_full",
     "diverged",
@@ -56,6 +56,7 @@ const REASONS: [&str; 32] = [
     "unauthorized",
     "unknown_key",
     "unreadable",
+    "version",
     "wrong_name",
 ];
 

@@ -3,18 +3,15 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
 use tidepost_queues::{Replica, ServerFiles};
 use tidepost_wire::{Hash, MEMBER_PROTOCOL, MemberFrame, MemberInvite, MemberName, RosterEntry, SecretKey};
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 
-use super::links::{read_some, write};
 use super::{Cluster, Hub, lock, random};
 use crate::Error;
 use crate::member::Request;
 use crate::node::blocking;
-use crate::transport::{Stream, Tls, within};
+use crate::transport::{Stream, Tls, hear, quoted, say, within};
 
 const VALID_FOR: Duration = Duration::from_secs(3600);
 /// The invites that may be open at once.
@@ -28,24 +25,6 @@ pub struct Welcome {
     /// The cluster's.
     pub key: SecretKey,
     pub files: ServerFiles,
-}
-
-async fn say(stream: &mut Stream, frame: &MemberFrame) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    frame.write_to(&mut bytes);
-    within(PATIENCE, write(stream, &bytes)).await
-}
-
-async fn hear(stream: &mut Stream, most_bytes: usize) -> io::Result<MemberFrame> {
-    let mut buffer = BytesMut::new();
-    let first = async {
-        loop {
-            if let Some(frame) = read_some(stream, &mut buffer, most_bytes).await?.into_iter().next() {
-                return Ok(frame);
-            }
-        }
-    };
-    within(PATIENCE, first).await
 }
 
 impl Cluster {
@@ -68,9 +47,11 @@ impl Cluster {
 
 impl Hub {
     pub(super) async fn receive_joiner(&self, mut stream: Stream) -> io::Result<()> {
-        if let MemberFrame::Join { member, secret, entry } = hear(&mut stream, MemberFrame::JOIN_BYTES).await? {
+        let first = within(PATIENCE, hear(&mut stream, MemberFrame::JOIN_BYTES)).await?;
+        if let MemberFrame::Join { member, secret, entry } = first {
             let answer = self.admit(member, Hash::of(&secret), entry).await;
-            say(&mut stream, &answer.unwrap_or_else(|error| MemberFrame::Refused(error.to_string()))).await?;
+            let answer = answer.unwrap_or_else(|error| MemberFrame::Refused(error.to_string()));
+            within(PATIENCE, say(&mut stream, &answer)).await?;
         }
         within(PATIENCE, stream.shutdown()).await
     }
@@ -99,19 +80,17 @@ impl Hub {
 pub async fn join_cluster(invite: &MemberInvite, entry: RosterEntry) -> io::Result<Result<Welcome, Error>> {
     let own = SecretKey::from_seed(random().map_err(io::Error::other)?);
     let tls = Tls::new(&own, &[MEMBER_PROTOCOL]).map_err(io::Error::other)?;
-    let connect = async { tls.connect(TcpStream::connect(&invite.address).await?, MEMBER_PROTOCOL).await };
-    let (mut stream, theirs) = within(PATIENCE, connect).await?;
+    let (mut stream, theirs) = within(PATIENCE, tls.dial(&invite.address, MEMBER_PROTOCOL)).await?;
     if theirs != invite.key {
         return Err(io::Error::other("what listens there is not the cluster that made the invite; ask for a new one"));
     }
-    say(&mut stream, &MemberFrame::Join { member: invite.member.clone(), secret: invite.secret, entry }).await?;
-    match hear(&mut stream, MemberFrame::BYTES).await? {
+    let request = MemberFrame::Join { member: invite.member.clone(), secret: invite.secret, entry };
+    within(PATIENCE, say(&mut stream, &request)).await?;
+    match within(PATIENCE, hear(&mut stream, MemberFrame::BYTES)).await? {
         MemberFrame::Welcome { key, files } => {
             Ok(Ok(Welcome { key: SecretKey::from_pem(&key).map_err(io::Error::other)?, files: files.into() }))
         }
-        MemberFrame::Refused(why) => {
-            Ok(Err(Error::Declined(why.chars().filter(|c| !c.is_control()).take(400).collect())))
-        }
+        MemberFrame::Refused(why) => Ok(Err(Error::Declined(quoted(&why)))),
         _ => Err(io::Error::other("the coordinator's answer cannot be understood")),
     }
 }

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use tidepost_wire::Frame;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::io::{AsyncReadExt, ReadHalf};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::mailbox::{Mailbox, Message};
 use crate::protocol::{ConnectionId, Input};
-use crate::transport::Stream;
+use crate::transport::{Stream, run_both, write_frames};
 
 /// Bytes asked of a socket at a time.
 const READ_BYTES: usize = 256 * 1024;
@@ -26,8 +26,6 @@ const SIGN_OF_LIFE: Duration = Duration::from_millis(20);
 const READS_AHEAD: usize = 16;
 /// What may wait to be written besides two windows of data: notices for a whole share, and outcomes.
 const CONTROL_BYTES: usize = 96 << 20;
-/// The time for a closed connection's last frames to leave.
-const LINGER: Duration = Duration::from_secs(1);
 
 /// The engine's end of a connection. Dropping it closes the connection.
 pub(super) struct Outlet {
@@ -72,11 +70,11 @@ pub(super) async fn carry(
         mailbox.post(Message::Input(last));
         tokio::io::copy(&mut reader, &mut tokio::io::sink()).await
     };
-    // A failed write needs no report: the reads fail too, or the link goes silent.
-    tokio::select! {
-        _ = async { tokio::join!(reading, write(writer, outgoing, &waiting_bytes)) } => {}
-        () = async { let _ = closed.await; tokio::time::sleep(LINGER).await } => {}
-    }
+    let append = |frame: &Frame, buffer: &mut Vec<u8>| {
+        frame.write_to(buffer);
+        waiting_bytes.fetch_sub(frame.weight(), Ordering::Relaxed);
+    };
+    run_both(reading, write_frames(writer, outgoing, WRITE_BYTES, append), closed).await;
 }
 
 /// Passes frames to the engine, and gives the input that ends the connection.
@@ -122,24 +120,4 @@ async fn or_sign_of_life<T>(read: impl Future<Output = T>, has_read: &AtomicBool
         (result, _) => result.map(Some),
     })
     .await
-}
-
-async fn write(
-    mut writer: WriteHalf<Stream>,
-    mut frames: mpsc::UnboundedReceiver<Frame>,
-    waiting_bytes: &AtomicUsize,
-) -> io::Result<()> {
-    let mut buffer = Vec::new();
-    while let Some(first) = frames.recv().await {
-        buffer.clear();
-        let mut next = Some(first);
-        while let Some(frame) = next {
-            frame.write_to(&mut buffer);
-            waiting_bytes.fetch_sub(frame.weight(), Ordering::Relaxed);
-            next = if buffer.len() < WRITE_BYTES { frames.try_recv().ok() } else { None };
-        }
-        writer.write_all(&buffer).await?;
-        writer.flush().await?;
-    }
-    writer.shutdown().await
 }

@@ -5,13 +5,11 @@ use std::time::Duration;
 
 use tidepost_queues::StoreError;
 use tidepost_wire::{Frame, Grants, Invite, JOIN_PROTOCOL, Joining, PublicKey, SecretKey, ServerName};
-use tokio::net::TcpStream;
 
-use super::stranger::Introduction;
 use super::{Error, Node};
 use crate::Settings;
 use crate::protocol::{Input, Reply};
-use crate::transport::{Tls, within};
+use crate::transport::{STRANGER_BYTES, Tls, hear, quoted, say, within};
 
 /// For the connection, and then for the answer.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -68,11 +66,9 @@ impl Node {
 /// a peer in return is the caller's part. The invite's secret goes only to its key, or to one that this has rotated to.
 pub async fn join(key: &SecretKey, invite: &Invite) -> io::Result<(Joining, PublicKey)> {
     let tls = Tls::for_peers(key).map_err(io::Error::other)?;
-    let connect = async { tls.connect(TcpStream::connect(&invite.address).await?, JOIN_PROTOCOL).await };
-    let (mut stream, theirs) = within(PATIENCE, connect).await?;
+    let (mut stream, theirs) = within(PATIENCE, tls.dial(&invite.address, JOIN_PROTOCOL)).await?;
     let talk = async {
-        let mut introduction = Introduction::on(&mut stream);
-        match introduction.hear().await? {
+        match hear(&mut stream, STRANGER_BYTES).await? {
             Frame::Lineage(lineage) if lineage.descent(&invite.inviter, invite.key).present == theirs => {}
             _ => {
                 return Err(io::Error::other(
@@ -80,11 +76,9 @@ pub async fn join(key: &SecretKey, invite: &Invite) -> io::Result<(Joining, Publ
                 ));
             }
         }
-        introduction.say(&Frame::Join(invite.request())).await?;
-        match introduction.hear().await? {
-            Frame::Joined(Joining::Refused(why)) => {
-                Ok(Joining::Refused(why.chars().filter(|c| !c.is_control()).take(400).collect()))
-            }
+        say(&mut stream, &Frame::Join(invite.request())).await?;
+        match hear(&mut stream, STRANGER_BYTES).await? {
+            Frame::Joined(Joining::Refused(why)) => Ok(Joining::Refused(quoted(&why))),
             Frame::Joined(answer) => Ok(answer),
             _ => Err(io::Error::other("the server there is stopping, or its disk is full; try again once it runs")),
         }

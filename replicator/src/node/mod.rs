@@ -12,7 +12,6 @@ mod network;
 mod operations;
 mod queries;
 mod state;
-mod stranger;
 mod supervisor;
 mod upkeep;
 mod writer;

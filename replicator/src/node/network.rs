@@ -7,16 +7,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tidepost_wire::{Frame, Lineage, PROTOCOL, PublicKey, SecretKey, ServerName};
-use tokio::net::{TcpListener, TcpStream, lookup_host};
+use tokio::net::{TcpListener, lookup_host};
 use tokio::runtime::Handle;
-use tokio::sync::oneshot;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::connection::carry;
 use super::mailbox::{Mailbox, Message};
-use super::stranger::Introduction;
 use crate::protocol::{ConnectionId, Input};
-use crate::transport::{Lobby, PLACES, Stream, Tls, is_joining, within};
+use crate::transport::{Guest, Lobby, Mismatch, PLACES, STRANGER_BYTES, Stream, Tls, hear, is_joining, say, within};
 use crate::{Event, PeerSettings, Settings};
 
 /// The addresses of one name that are tried.
@@ -77,22 +75,17 @@ impl Network {
     pub(super) async fn listen(self, listener: TcpListener) {
         let mut lobby = Lobby::default();
         loop {
-            let Ok((socket, from)) = listener.accept().await else {
-                // Out of descriptors, most likely. Connections that end will free some.
-                sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            let (place, put_out) = lobby.enter(from);
+            let (guest, put_out) = lobby.accept(&listener).await;
             if let Some(from) = put_out {
                 let detail =
                     format!("a connection from {from}: at most {PLACES} may wait without showing a peer's key");
                 self.refused("too_many_connections", detail);
             }
-            tokio::spawn(self.clone().greet(socket, from, place));
+            tokio::spawn(self.clone().greet(guest));
         }
     }
 
-    async fn greet(self, socket: TcpStream, from: SocketAddr, mut place: oneshot::Receiver<()>) {
+    async fn greet(self, Guest { socket, from, mut place }: Guest) {
         let limit = self.state().settings.link.handshake_time();
         let tls = self.tls();
         let accepted = tokio::select! {
@@ -108,6 +101,7 @@ impl Network {
                 () = self.meet(stream, key, limit) => {}
                 _ = place => {}
             },
+            Ok(Err(ref error)) if let Some(mismatch) = Mismatch::inside(error) => self.refuse_version(from, mismatch),
             Ok(Err(error)) => self.refused("handshake", format!("a connection from {from}: {error}")),
             Err(_) => {
                 self.refused("handshake_timeout", format!("a connection from {from}: a handshake gets {limit:?}"))
@@ -117,6 +111,15 @@ impl Network {
 
     fn refused(&self, reason: &'static str, detail: String) {
         self.mailbox.post(Message::Report(Event::Refused { peer: None, reason, detail }));
+    }
+
+    /// The detail names the peer too, since the status keeps nothing else of a refusal.
+    fn refuse_version(&self, from: SocketAddr, mismatch: &Mismatch) {
+        let peer =
+            self.state().settings.peers.iter().find(|(_, peer)| peer.key == mismatch.key).map(|(name, _)| name.clone());
+        let who = peer.as_ref().map_or_else(|| from.to_string(), |peer| format!("{peer} at {from}"));
+        let detail = format!("a connection from {who}: {mismatch}");
+        self.mailbox.post(Message::Report(Event::Refused { peer, reason: Mismatch::REASON, detail }));
     }
 
     /// The window of the peer that has this key, if one has.
@@ -153,7 +156,7 @@ impl Network {
             };
             resolved.sort_by_key(|target| Some(*target) != last_resolved);
             for target in resolved {
-                match within(limit, async { tls.connect(TcpStream::connect(target).await?, PROTOCOL).await }).await {
+                match within(limit, tls.dial(target, PROTOCOL)).await {
                     Ok((stream, key)) if key != settings.key => {
                         // If it has rotated, its lineage says so, and the next dial is at once.
                         if self.window_bytes(&key).is_none() {
@@ -183,10 +186,10 @@ impl Network {
 
     /// Gives a stranger our lineage, and the engine its first frame.
     async fn meet(&self, mut stream: Stream, key: PublicKey, limit: Duration) {
-        let (lineage, mut introduction) = (Frame::Lineage(self.state().lineage.clone()), Introduction::on(&mut stream));
+        let lineage = Frame::Lineage(self.state().lineage.clone());
         let first = async {
-            introduction.say(&lineage).await?;
-            introduction.hear().await
+            say(&mut stream, &lineage).await?;
+            hear(&mut stream, STRANGER_BYTES).await
         };
         let (frame, connection) = (within(limit, first).await.ok(), self.next_id());
         carry(stream, connection, Input::Stranger { connection, key: Box::new(key), frame }, None, &self.mailbox).await;

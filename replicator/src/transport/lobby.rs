@@ -3,7 +3,9 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 
 pub(crate) const PLACES: usize = 256;
@@ -14,10 +16,28 @@ pub(crate) struct Lobby {
     guests: VecDeque<(SocketAddr, oneshot::Sender<()>)>,
 }
 
+pub(crate) struct Guest {
+    pub(crate) socket: TcpStream,
+    pub(crate) from: SocketAddr,
+    /// It ends when the guest is put out. Dropping it leaves the lobby.
+    pub(crate) place: oneshot::Receiver<()>,
+}
+
 impl Lobby {
-    /// Gives the newcomer's place, which ends when it is put out, and whoever was put out for it:
-    /// the oldest from the address that has most.
-    pub(crate) fn enter(&mut self, from: SocketAddr) -> (oneshot::Receiver<()>, Option<SocketAddr>) {
+    /// Waits for the next connection, and gives it with whoever was put out for it.
+    pub(crate) async fn accept(&mut self, listener: &TcpListener) -> (Guest, Option<SocketAddr>) {
+        loop {
+            if let Ok((socket, from)) = listener.accept().await {
+                let (place, put_out) = self.enter(from);
+                return (Guest { socket, from, place }, put_out);
+            }
+            // Out of descriptors, most likely. Connections that end will free some.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    /// Whoever is put out is the oldest from the address that has most.
+    fn enter(&mut self, from: SocketAddr) -> (oneshot::Receiver<()>, Option<SocketAddr>) {
         self.guests.retain(|(_, place)| !place.is_closed());
         let mut put_out = None;
         if self.guests.len() >= PLACES {

@@ -11,17 +11,20 @@ use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::server::{AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage};
+use rustls::server::{Acceptor, AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage};
 use rustls::sign::CertifiedKey;
 use rustls::version::TLS13;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
+    SignatureScheme,
 };
 use tidepost_wire::{JOIN_PROTOCOL, PROTOCOL, PublicKey, SecretKey};
-use tokio::net::TcpStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio_rustls::{LazyConfigAcceptor, TlsConnector, TlsStream};
 
 use super::socket::Socket;
+use super::versions::{LIST_BYTES, Mismatch, Protocols};
 
 pub(crate) type Stream = TlsStream<Socket>;
 
@@ -29,7 +32,7 @@ pub(crate) type Stream = TlsStream<Socket>;
 pub(crate) struct Tls {
     provider: Arc<CryptoProvider>,
     identity: Arc<CertifiedKey>,
-    acceptor: TlsAcceptor,
+    accepting: Arc<ServerConfig>,
 }
 
 impl Tls {
@@ -37,7 +40,7 @@ impl Tls {
         Self::new(key, &[PROTOCOL, JOIN_PROTOCOL])
     }
 
-    /// It accepts these protocols.
+    /// It accepts these protocols, and of several that are offered takes the first here.
     pub(crate) fn new(key: &SecretKey, protocols: &[&[u8]]) -> Result<Self, Error> {
         let provider = Arc::new(aws_lc_rs::default_provider());
         let signer = provider.key_provider.load_private_key(PrivateKeyDer::Pkcs8(key.to_der().into()))?;
@@ -50,14 +53,34 @@ impl Tls {
         // A resumed session proves no key, and would let a removed one back in.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
-        Ok(Self { provider, identity, acceptor: Arc::new(config).into() })
+        Ok(Self { provider, identity, accepting: Arc::new(config) })
     }
 
     pub(crate) async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, PublicKey)> {
-        identified(self.acceptor.accept(Socket::new(socket)?).await?.into())
+        let start = LazyConfigAcceptor::new(Acceptor::default(), Socket::new(socket)?).await?;
+        let ours = Protocols::among(self.accepting.alpn_protocols.iter().map(Vec::as_slice));
+        let offered = || start.client_hello().alpn().into_iter().flatten();
+        let (theirs, is_spoken) = (
+            Protocols::among(offered()),
+            offered().any(|name| self.accepting.alpn_protocols.iter().any(|own| own == name)),
+        );
+        if is_spoken || theirs.is_empty() {
+            let stream = start.into_stream(self.accepting.clone()).await?.into();
+            let key = key_on(&stream)?;
+            // rustls lets through a client that offers no protocol at all.
+            return if has_protocol(&stream) { Ok((stream, key)) } else { Err(foreign()) };
+        }
+        let mut config = ServerConfig::clone(&self.accepting);
+        config.alpn_protocols.clear();
+        let mut stream = start.into_stream(Arc::new(config)).await?.into();
+        let key = key_on(&stream)?;
+        // The mismatch is the cause, whether or not the other end stays to hear of it.
+        let _ = stream.write_all(ours.to_list().as_bytes()).await.and(stream.shutdown().await);
+        Err(io::Error::other(Mismatch { key, ours, theirs }))
     }
 
-    pub(crate) async fn connect(&self, socket: TcpStream, protocol: &[u8]) -> io::Result<(Stream, PublicKey)> {
+    /// It succeeds even if the other end then refuses our key, since TLS 1.3 shows that one last.
+    pub(crate) async fn dial(&self, address: impl ToSocketAddrs, protocol: &[u8]) -> io::Result<(Stream, PublicKey)> {
         let mut config = ClientConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&TLS13])
             .map_err(io::Error::other)?
@@ -66,24 +89,34 @@ impl Tls {
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.identity.clone())));
         config.alpn_protocols = vec![protocol.to_vec()];
         config.resumption = Resumption::disabled();
+        let socket = TcpStream::connect(address).await?;
         // An address in place of a name, so that no name goes out in the clear.
-        let name = ServerName::from(socket.peer_addr()?.ip());
-        identified(
-            TlsConnector::from(Arc::new(config)).connect(name, Socket::new(socket)?).await.map_err(explain)?.into(),
-        )
+        let (name, ours) = (ServerName::from(socket.peer_addr()?.ip()), Protocols::among([protocol]));
+        let connected = TlsConnector::from(Arc::new(config)).connect(name, Socket::new(socket)?).await;
+        let stream = connected.map_err(|error| explain(error, &ours))?.into();
+        let key = key_on(&stream)?;
+        if has_protocol(&stream) {
+            return Ok((stream, key));
+        }
+        let mut list = Vec::new();
+        // What came before an error still counts.
+        let _ = stream.take(LIST_BYTES as u64).read_to_end(&mut list).await;
+        let theirs = Protocols::from_list(&list);
+        Err(if theirs.is_empty() { foreign() } else { io::Error::other(Mismatch { key, ours, theirs }) })
     }
 }
 
-fn identified(stream: Stream) -> io::Result<(Stream, PublicKey)> {
-    let (_, session) = stream.get_ref();
-    // rustls lets through a client that offers no protocol at all.
-    if session.alpn_protocol().is_none() {
-        return Err(io::Error::other("the other end does not speak Tidepost's protocol"));
-    }
-    let spki =
-        session.peer_certificates().and_then(<[_]>::first).ok_or_else(|| io::Error::other("it showed no key"))?;
-    let key = PublicKey::from_spki(spki).map_err(io::Error::other)?;
-    Ok((stream, key))
+fn has_protocol(stream: &Stream) -> bool {
+    stream.get_ref().1.alpn_protocol().is_some()
+}
+
+fn foreign() -> io::Error {
+    io::Error::other("the other end does not speak Tidepost's protocol")
+}
+
+fn key_on(stream: &Stream) -> io::Result<PublicKey> {
+    let spki = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+    PublicKey::from_spki(spki.ok_or_else(|| io::Error::other("it showed no key"))?).map_err(io::Error::other)
 }
 
 /// Whether the connection is only for presenting an invite.
@@ -91,9 +124,12 @@ pub(crate) fn is_joining(stream: &Stream) -> bool {
     stream.get_ref().1.alpn_protocol() == Some(JOIN_PROTOCOL)
 }
 
-fn explain(error: io::Error) -> io::Error {
+fn explain(error: io::Error, offered: &Protocols) -> io::Error {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(Error::InvalidMessage(_)) => io::Error::other("it does not speak TLS; give the peer's link.listen port"),
+        Some(Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => io::Error::other(format!(
+            "it does not speak {offered}, and does not say what it speaks; check the address, or upgrade tidepost here"
+        )),
         _ => error,
     }
 }

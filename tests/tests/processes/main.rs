@@ -38,6 +38,7 @@ mod system;
 mod terminal;
 mod tls;
 mod tokens;
+mod versions;
 mod writers;
 
 use std::path::PathBuf;

@@ -211,6 +211,11 @@ fn a_list_is_refused_at_its_limit() {
         |lanes| Frame::read_from(&mut BytesMut::from(&frame_bytes(&Frame::Welcome { held: vec![0; lanes] })[..]));
     assert!(read(limits::HELLO_LANES).is_ok());
     assert!(read(limits::HELLO_LANES + 1).is_err());
+    let holding = |count| {
+        let stretches: Vec<_> = (0..count as u64).map(|n| (Place::after(2 * n), Place::after(2 * n + 1))).collect();
+        decode::<Holding>(&encode(&Holding { stretches: stretches.into(), copied: Place::END }))
+    };
+    assert!(holding(limits::STRETCHES).is_ok() && holding(limits::STRETCHES + 1).is_err());
 }
 
 #[test]

@@ -1,0 +1,68 @@
+//! The frames between members, and the pages of a role log.
+
+use bytes::BytesMut;
+use tidepost_wire::*;
+
+use crate::samples::Samples;
+use crate::values::*;
+
+const TENURE: Tenure = Tenure { epoch: 90, run: u64::MAX - 1 };
+const STAMP: Stamp = Stamp { tenure: Tenure { epoch: 89, run: 91 }, number: 92 };
+const DISK: DiskId = DiskId(u64::MAX - 2);
+
+pub(crate) fn check(samples: &mut Samples) {
+    let write = |frame: &MemberFrame| {
+        let mut bytes = Vec::new();
+        frame.write_to(&mut bytes);
+        bytes
+    };
+    let read = |bytes: &[u8]| MemberFrame::read_from(&mut BytesMut::from(bytes), MemberFrame::BYTES).unwrap().unwrap();
+    samples.variants_as(frames(), write, read);
+
+    let charter = Charter {
+        key: north_key().public().to_string(),
+        in_sync: [(of("a"), DISK), (of("b"), DiskId(104))].into(),
+        successor: Some(of("b")),
+        forced_at: 105,
+        has_untold_loss: true,
+    };
+    let changes = [
+        RoleChange::Member { name: of("b"), entry: Some(entry()) },
+        RoleChange::Lease(Some(Lease { holder: of("a"), tenure: TENURE, millis: 10_000 })),
+        RoleChange::Charter(charter),
+    ];
+    let tombstones = [RoleChange::Member { name: of("c"), entry: None }, RoleChange::Lease(None)];
+    let records = (100..).zip(changes.iter().cloned().chain(tombstones));
+    let records = records.map(|(position, change)| RoleRecord { role: of("north"), position, change }).collect();
+    let page = RolePage { position: 106, records };
+    let released = samples.bytes("RolePage", serde_json::to_vec(&page).unwrap());
+    assert_eq!(serde_json::from_slice::<RolePage>(&released).unwrap(), page);
+    samples.variants_as(
+        changes,
+        |change| serde_json::to_vec(change).unwrap(),
+        |json| serde_json::from_slice(json).unwrap(),
+    );
+}
+
+fn entry() -> RosterEntry {
+    RosterEntry { seat: 93, address: "b.example:7402".into(), api: "https://b.example:7401".into() }
+}
+
+fn frames() -> Vec<MemberFrame> {
+    let mut outline = Outline::after(STAMP);
+    outline.extend(Stamp { tenure: TENURE, number: 94 });
+    vec![
+        MemberFrame::Lead { from: of("a"), tenure: TENURE, to: of("b"), seat: 93 },
+        MemberFrame::Follow(Holdings { disk: DISK, outline, cleared: Some(STAMP) }),
+        MemberFrame::Outranked(TENURE),
+        MemberFrame::Refused("who?".into()),
+        MemberFrame::Entries(Entries { after: STAMP, tenure: TENURE, bodies: vec!["".into(), "an entry".into()] }),
+        MemberFrame::Beat { clock_us: 95, cleared: 96, spare: 97 },
+        MemberFrame::Ack { synced: 98, parts: 99, clock_us: Some(95) },
+        MemberFrame::Rebuild { has_diverged: true },
+        MemberFrame::Part("a part".into()),
+        MemberFrame::Rebuilt(STAMP),
+        MemberFrame::Join { member: of("b"), secret: [6; 16], entry: entry() },
+        MemberFrame::Welcome { key: north_key().to_pem(), files: ["config".into(), "key".into(), "token".into()] },
+    ]
+}

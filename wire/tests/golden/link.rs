@@ -1,0 +1,105 @@
+//! The frames and messages of a link.
+
+use bytes::BytesMut;
+use tidepost_wire::*;
+
+use crate::samples::Samples;
+use crate::values::*;
+
+pub(crate) fn check(samples: &mut Samples) {
+    let write = |frame: &Frame| {
+        let mut bytes = Vec::new();
+        frame.write_to(&mut bytes);
+        bytes
+    };
+    samples.variants_as(frames(), write, |bytes| Frame::read_from(&mut BytesMut::from(bytes)).unwrap().unwrap());
+    samples.variants([Goodbye::Leaving, Goodbye::Refused("who?".into()), Goodbye::Fault("full".into())]);
+    samples.variants([
+        Question::Marks { after: Some(of("notes")) },
+        Question::Runs { host: of("north"), after: vec![(of("notes"), PLACE)] },
+        Question::Lanes { from: 60 },
+        Question::Kept { after: 61, through: 62 },
+    ]);
+    let noticed = NoticedRun { applied: started_run(), life: Some(life()), notice: words().remove(1) };
+    samples.variants([
+        Answer::Marks(vec![(of("notes"), mark())]),
+        Answer::Runs(vec![StreamRuns { runs: vec![noticed], head: PLACE, more: true }]),
+        Answer::Lanes { lanes: vec![KeptLane { lane: LANE, start: 63, settled: 64, sent: 65 }], next: Some(66) },
+        Answer::Kept { batches: vec![(batch().bytes().clone(), sealed_outcomes())], reached: 67 },
+    ]);
+    messages(samples);
+}
+
+fn started_run() -> AppliedRun {
+    AppliedRun { start: Some(Start { life: Some(life()), floor: 68, is_chosen: true }), ..applied_runs().remove(1) }
+}
+
+fn messages(samples: &mut Samples) {
+    for message in [
+        Message::Deltas(vec![batch().bytes().clone()]),
+        Message::History(vec![applied_runs().remove(0), started_run()]),
+        Message::Answer(encode(&Answer::Marks(vec![(of("notes"), mark())]))),
+        Message::Carried(items().iter().map(encode).collect()),
+    ] {
+        // A new kind needs a value above.
+        let name = match message {
+            Message::Deltas(_) => "Message/Deltas",
+            Message::History(_) => "Message/History",
+            Message::Answer(_) => "Message/Answer",
+            Message::Carried(_) => "Message/Carried",
+        };
+        assert_eq!(Message::from_bytes(&samples.bytes(name, message.to_bytes())), Ok(message));
+    }
+    let twice = Message::Deltas(vec![batch().bytes().clone(); 2]);
+    let packed = Message::compress(&twice.to_bytes()).unwrap();
+    let released = samples.packed("Message/Compressed", &packed);
+    // The kind, and the length that it unpacks to.
+    assert_eq!(packed[..3], released[..3]);
+    assert_eq!(Message::from_bytes(&released), Ok(twice));
+}
+
+fn frames() -> Vec<Frame> {
+    let reach = Reach { position: Position(10), branch: 0x0a0b_0c0d_0e0f_1011 };
+    let cursor = Some(Cursor { view: Hash::of(b"a view"), reach: Reach { position: Position(9), ..reach } });
+    let hello = Hello {
+        from: of("south"),
+        to: of("north"),
+        former_keys: vec![SecretKey::from_seed([4; 32]).public()],
+        dead_after_ms: 30_000,
+        grants: Grants { read: vec![of("*")], append: vec![of("in/*")], write: vec![of("a"), of("b")] },
+        max_delta: 1 << 24,
+        follow: vec![of("notes")],
+        follows_from_now: true,
+        cursor,
+        has_carried_history: false,
+        reach,
+        lanes: vec![LaneOffer { lane: LANE, floor: 11, acked: 12, length: 13 }],
+        partial: Some(Partial { length: 14, hash: Hash::of(b"a start") }),
+        epoch: 15,
+    };
+    let ack =
+        Ack { received: 18, credit: u64::MAX, committed: 19, settled: 20, announced: Some(Position(21)), clock_us: 22 };
+    vec![
+        Frame::Hello(hello.into()),
+        Frame::Welcome { held: vec![16] },
+        Frame::Goodbye(Goodbye::Leaving),
+        Frame::Data { offset: 17, ends_message: true, bytes: "a piece".into() },
+        Frame::Ack(ack),
+        Frame::Notices { message: 23, words: words()[..3].to_vec(), cursor, reach },
+        Frame::Outcomes { number: 24, batches: vec![sealed_outcomes()] },
+        Frame::AskMarks { page: 25 },
+        Frame::Marks { page: 26, marks: vec![(of("notes"), mark(), true)], more: false },
+        Frame::Diverged(of("notes")),
+        Frame::Replayed,
+        Frame::Resume { offset: 27 },
+        Frame::Renew(vec![of("notes"), of("blob")]),
+        Frame::Agreed(of("notes")),
+        Frame::Question(28, Question::Lanes { from: 29 }),
+        Frame::Forgotten { number: 30, through: LANE.delta(31) },
+        Frame::Lineage(lineage()),
+        Frame::Tidings(32, tidings().into()),
+        Frame::Heard(33),
+        Frame::Join(invite().request()),
+        Frame::Joined(Joining::Expired),
+    ]
+}

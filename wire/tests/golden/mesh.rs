@@ -1,0 +1,94 @@
+//! What relays and bundles carry.
+
+use bytes::Bytes;
+use tidepost_wire::*;
+
+use crate::samples::Samples;
+use crate::values::*;
+
+pub(crate) fn check(samples: &mut Samples) {
+    let (north, notes) = (|| of::<ServerName>("north"), StreamId::of(&of("notes")));
+    samples.value("StreamId", notes);
+    samples.variants([Cargo::Deltas, Cargo::Outcomes, Cargo::Answer]);
+    samples.variants([Subject::Parcels(route()), Subject::History(north(), notes)]);
+    samples.value("Verdict", Verdict { last: LANE.delta(7), batches: vec![sealed_outcomes()] });
+    samples.variants(bodies());
+    samples.variants(bodies().iter().map(Body::topic));
+    let bulletin = samples.value("Bulletin", Bulletin::sign(&of("south"), Serial(70), &bodies()[0], &south_key()));
+    assert_eq!((bulletin.verify(&south_key().public()), bulletin.body()), (Ok(()), Ok(bodies().remove(0))));
+    samples.variants_as(items(), |item| encode(item).into(), checked_item);
+    bundles(samples);
+}
+
+fn bodies() -> Vec<Body> {
+    let (north, notes) = (|| of::<ServerName>("north"), StreamId::of(&of("notes")));
+    let relays = [(of("east"), vec![of("*")]), (of("west"), Vec::new())].into();
+    let terms = Terms {
+        read: vec![of("*")],
+        follow: vec![of("notes")],
+        max_delta: 72,
+        expire_after_ms: 73,
+        former_keys: vec![SecretKey::from_seed([4; 32]).public()],
+        pages: [0, 200].into(),
+    };
+    let standing = Standing {
+        series: Serial(74),
+        settled: 75,
+        last_settled: Some(LANE.delta(76)),
+        taken: [(Serial(77), Taken::TOMBSTONE), (Serial(78), Taken { through: 79, last: Some(LANE.delta(80)) })].into(),
+        question: Some((Serial(81), Question::Marks { after: None })),
+        diverged: [(notes, mark())].into(),
+    };
+    vec![
+        Body::Card(Card { era: Era(71), relays, ends: [north()].into() }),
+        Body::Page(north(), notes.page(), [(notes, (mark(), true))].into()),
+        Body::Terms(north(), terms),
+        Body::Standing(north(), standing.into()),
+        Body::Reads(north(), [notes].into()),
+        Body::Beat(Beat { run: Serial(82), clock_ms: 83 }),
+    ]
+}
+
+fn checked_item(bytes: &[u8]) -> Item {
+    let item = decode(bytes).unwrap();
+    match &item {
+        Item::Parcel(parcel) => {
+            let statement = Statement::parcel(&parcel.waybill, &parcel.body);
+            WordChecker::new(of("south"), &[south_key().public()]).check(statement, &parcel.word).unwrap();
+        }
+        Item::Run(carried) => {
+            let applied = AppliedRun { placement: carried.placement.clone(), start: None, run: carried.run.clone() };
+            assert_north_said(notice(&applied), &carried.notice);
+            let Skip { from, floor, word } = carried.skip.as_ref().unwrap();
+            assert_north_said(Statement::skip(&of("notes"), *from, &state_after(&applied).mark, *floor), word);
+        }
+    }
+    item
+}
+
+fn bundles(samples: &mut Samples) {
+    let head = BundleHead {
+        label: Label { from: of("south"), to: of("north"), serial: Serial(84) },
+        lineages: vec![lineage()],
+    };
+    let write = |parts: &[Part]| {
+        let sealed = (1..).zip(parts).map(|(number, part)| head.label.seal(number, part.clone(), &south_key()));
+        [head.seal(&south_key())].into_iter().chain(sealed).collect::<Vec<_>>().concat()
+    };
+    let read = |file: Bytes| {
+        let mut splitter = BundleSplitter::default();
+        splitter.push(&file);
+        let parts: Vec<_> = std::iter::from_fn(|| splitter.next_part().unwrap()).collect();
+        splitter.finish().unwrap();
+        assert!(parts.iter().all(|part| part.is_signed(&head.label, &south_key().public())));
+        assert_eq!(parts[0].head().unwrap(), head);
+        parts[1..].iter().map(|part| part.open().unwrap()).collect::<Vec<_>>()
+    };
+    // Nothing can pack a part of no items, so these bytes do not depend on zstd.
+    let plain = [Part::Tidings(tidings()), Part::Items(Vec::new()), Part::End];
+    // A new kind of part needs a sample of a bundle that has one.
+    plain.iter().for_each(|(Part::Tidings(_) | Part::Items(_) | Part::End)| ());
+    assert_eq!(read(samples.bytes("bundle/plain", write(&plain))), plain);
+    let packed = [Part::Items(items().iter().chain(&items()).map(encode).collect()), Part::End];
+    assert_eq!(read(samples.packed("bundle/packed", write(&packed))), packed);
+}

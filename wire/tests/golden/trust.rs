@@ -1,0 +1,31 @@
+//! Keys, key files, lineages, invites and the names of the protocols.
+
+use tidepost_wire::*;
+
+use crate::samples::Samples;
+use crate::values::*;
+
+pub(crate) fn check(samples: &mut Samples) {
+    samples.bytes("alpn", [PROTOCOL, JOIN_PROTOCOL, MEMBER_PROTOCOL].join(&b','));
+    samples.word("word/south", south_key().public());
+    samples.word("word/north", north_key().public());
+    samples.word("word/invite", invite());
+    let (address, key) = ("a.example:7402".into(), north_key().public());
+    samples.word("word/member-invite", MemberInvite { address, key, member: of("b"), secret: [6; 16] });
+    samples.word("word/receipt", LANE.delta(7));
+    samples.bytes("hash/invite", invite().request().id().as_bytes());
+    samples.bytes("hash/fingerprint", key.fingerprint().to_be_bytes());
+    assert_eq!(PublicKey::from_spki(&samples.bytes("spki/north", key.to_spki())), Ok(key));
+
+    let rotated = south_key().rotated(&of("south"), [3; 32]);
+    for (name, key) in [("key-file/plain", &south_key()), ("key-file/rotated", &rotated)] {
+        let read = SecretKey::from_pem(str::from_utf8(&samples.bytes(name, key.to_pem())).unwrap()).unwrap();
+        assert_eq!((read.public(), read.lineage()), (key.public(), key.lineage()));
+    }
+    let lineage = samples.value("Lineage", lineage());
+    assert_eq!(lineage.descent(&of("south"), south_key().public()).present, rotated.public());
+    assert_eq!(lineage.descent(&of("south"), rotated.public()).proof, lineage);
+
+    let refused = Joining::Refused("no".into());
+    samples.variants([Joining::Welcome, Joining::Again, Joining::Used, Joining::Expired, Joining::Unknown, refused]);
+}
