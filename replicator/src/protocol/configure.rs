@@ -6,7 +6,7 @@ use std::mem;
 use tidepost_queues::{Result, Until};
 use tidepost_wire::{Frame, Goodbye, ServerName};
 
-use super::context::Effect;
+use super::effect::Effect;
 use super::peer::Peer;
 use super::{Action, Core, Mode};
 
@@ -47,7 +47,7 @@ impl Core {
         }
         let learned: Vec<_> =
             cx.lineages.iter().chain([&cx.lineage]).filter(|lineage| !lineages.contains(lineage)).cloned().collect();
-        for connection in self.peers.values().filter_map(|peer| peer.exchange().and(peer.connection())) {
+        for connection in self.peers.values().filter_map(Peer::link) {
             learned.iter().for_each(|lineage| cx.after_sync(Effect::Say(connection, Frame::Lineage(lineage.clone()))));
         }
         self.with_mesh(super::Mesh::configure)?;

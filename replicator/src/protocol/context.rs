@@ -6,48 +6,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use tidepost_queues::{Durable, Gate, KnownKeys, Store, StoreError, Unmet};
-use tidepost_wire::{
-    BadSignature, Era, Frame, Lineage, Malformed, Place, Position, PublicKey, SecretKey, Serial, ServerName, StreamRef,
-};
+use tidepost_queues::{Durable, Gate, KnownKeys, Store, Unmet};
+use tidepost_wire::{Era, Frame, Lineage, Place, Position, PublicKey, SecretKey, Serial, ServerName, StreamRef};
 
-use super::link::Vouched;
+use super::effect::Effect;
 use super::mesh::Arrival;
-use super::origin::Synced;
 use super::{Action, Changed, ConnectionId, Now, Reply, Ticket};
 use crate::{Applies, Event, Refusals, Settings};
-
-/// Something that may be done only after a sync.
-#[derive(Debug)]
-pub(super) enum Effect {
-    Say(ConnectionId, Frame),
-    /// The last frame to a stranger.
-    Part(ConnectionId, Frame),
-    /// A message of these items may be sent.
-    Carry(ConnectionId, Vec<bytes::Bytes>),
-    Reply(Ticket, Reply),
-    Report(Event),
-    /// Our hello and welcome have left, so other frames may follow.
-    Open(ConnectionId),
-    Ack(ConnectionId, Vouched),
-    /// The sent log for this host is on disk so far.
-    Queued(ServerName, Synced),
-    /// The host's FIFO may be applied up to this entry.
-    Admitted {
-        end: u64,
-    },
-    /// The FIFO from `host` is tentative up to this entry.
-    Held {
-        host: ServerName,
-        end: u64,
-    },
-    /// Notices may be sent for the commit index through here, and these streams have changed.
-    Committed(Position, Vec<Changed>),
-    /// The next step of forgetting a stream may be taken.
-    Erased,
-    /// A recovery has ended, unless another has begun.
-    Recovered,
-}
 
 pub(super) enum Errand {
     /// The sent logs may be older than what their hosts have been sent.
@@ -146,6 +111,12 @@ impl Context {
         self.act(Action::Send(connection, frame));
     }
 
+    /// Sends a last frame, and closes.
+    pub(super) fn part(&mut self, connection: ConnectionId, frame: Frame) {
+        self.send(connection, frame);
+        self.act(Action::Close(connection));
+    }
+
     pub(super) fn report(&mut self, event: Event) {
         if let Event::Refused { reason, detail, .. } = &event {
             Refusals::add(&mut self.refusals, reason, 1, detail);
@@ -205,47 +176,4 @@ impl Context {
     pub(super) fn is_quiet(&self) -> bool {
         self.gate.is_empty() && self.actions.is_empty() && self.store.is_synced()
     }
-}
-
-/// Why the work on a link could not go on.
-#[derive(Debug)]
-pub(crate) enum Trouble {
-    /// It ends the connection, and leaves the store in order.
-    Link { reason: &'static str, detail: String },
-    /// It ends the node, because the open transaction may be half made.
-    Store(StoreError),
-}
-
-impl Trouble {
-    /// The peer broke a rule of the protocol.
-    pub(super) fn protocol(detail: impl ToString) -> Self {
-        Self::Link { reason: "protocol", detail: detail.to_string() }
-    }
-
-    /// Stored data could not be read for sending. Nothing was being written, so only the link ends.
-    pub(super) fn unreadable(error: StoreError) -> Self {
-        Self::Link { reason: "unreadable", detail: error.to_string() }
-    }
-}
-
-impl From<StoreError> for Trouble {
-    fn from(error: StoreError) -> Self {
-        Self::Store(error)
-    }
-}
-
-impl From<Malformed> for Trouble {
-    fn from(error: Malformed) -> Self {
-        Self::Link { reason: "malformed", detail: error.to_string() }
-    }
-}
-
-impl From<BadSignature> for Trouble {
-    fn from(error: BadSignature) -> Self {
-        Self::Link { reason: "bad_seal", detail: error.to_string() }
-    }
-}
-
-pub(super) fn ensure(holds: bool, otherwise: &str) -> Result<(), Trouble> {
-    if holds { Ok(()) } else { Err(Trouble::protocol(otherwise)) }
 }

@@ -4,32 +4,46 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidepost_queues::{Result, StoreError, Tally};
+use tidepost_queues::{Result, Tally};
 use tidepost_wire::{Ack, Batch, Frame, Grants, Hello, Message, Pattern, Position, WordChecker, decode};
 
-use super::context::{Context, Effect, Trouble, ensure};
+use super::context::Context;
+use super::effect::Effect;
 use super::follower::Intake;
-use super::host::{Feeder, HostFifo, Teller, admit, held_of_lanes};
+use super::host::{Feeder, Teller, admit, held_of_lanes};
 use super::link::{Receiver, SHARE, Sender, Vouched};
 use super::mesh::Arrival;
-use super::origin::{Offer, Waiters};
+use super::origin::{Offer, Shipper};
 use super::queues::Queues;
 use super::recovery::{Dialogue, Repair};
-use super::{ConnectionId, expiry};
-use crate::Event;
+use super::trouble::Trouble;
+use super::{ConnectionId, Shared, expiry};
 
 /// A peer cannot ask for heartbeats more often than this.
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 /// Messages of items that are made ahead of the window.
 const LOADS: usize = 4;
-const TURNS: usize = 3;
 /// A welcome that takes longer than this is being held back.
 const WELCOME_TIME: Duration = Duration::from_secs(3);
 
-/// What all peers share.
-pub(super) struct Shared {
-    pub(super) fifo: HostFifo,
-    pub(super) waiters: Waiters,
+/// The kinds of message take turns on a connection.
+#[derive(Clone, Copy)]
+enum Turn {
+    Deltas,
+    History,
+    Items,
+}
+
+impl Turn {
+    const KINDS: usize = 3;
+
+    fn next(self) -> Self {
+        match self {
+            Self::Deltas => Self::History,
+            Self::History => Self::Items,
+            Self::Items => Self::Deltas,
+        }
+    }
 }
 
 pub(super) struct Exchange {
@@ -44,17 +58,11 @@ pub(super) struct Exchange {
     /// A message of deltas carries the point in the sent log at which it ends.
     sender: Sender<Option<Tally>>,
     receiver: Receiver,
-    /// The lanes of our hello, and after the peer's welcome the point in the sent log to go on from.
-    offers: Vec<Offer>,
-    shipped: Option<Tally>,
-    /// Why no more deltas can be sent.
-    damage: Option<String>,
-    /// Deltas, history and items take turns, in that order.
-    next_turn: usize,
+    shipper: Shipper,
+    turn: Turn,
     /// Messages of items that may be sent, and the number of those and of others that wait for the disk.
     loads: VecDeque<Vec<Bytes>>,
     expected_loads: usize,
-    outcome_frames: u64,
     /// `None` until this server has compared with the peer if it must, and is not recovering.
     hosting: Option<Hosting>,
     intake: Intake,
@@ -85,13 +93,10 @@ impl Exchange {
             acked_at: cx.elapsed(),
             sender: Sender::new(cx, connection, peer.clone(), settings.link, hello.partial),
             receiver: Receiver::new(std::mem::take(partial)),
-            offers,
-            shipped: None,
-            damage: None,
-            next_turn: usize::from(!*deltas_were_cut),
+            shipper: Shipper::new(offers),
+            turn: if *deltas_were_cut { Turn::Deltas } else { Turn::History },
             loads: VecDeque::new(),
             expected_loads: 0,
-            outcome_frames: 0,
             hosting: None,
             dialogue: Dialogue::new(cx, connection, &hello)?,
             intake: Intake::new(cx, replica, &hello, &settings.follow)?,
@@ -127,11 +132,8 @@ impl Exchange {
         frame: Frame,
     ) -> Result<(), Trouble> {
         match frame {
-            Frame::Welcome { held } if self.shipped.is_none() => {
-                ensure(held.len() == self.offers.len(), "a welcome does not answer our hello")?;
-                self.shipped = Some(queues.outbox.welcomed(cx, &self.offers, &held).map_err(Trouble::unreadable)?);
-            }
-            Frame::Hello(_) | Frame::Welcome { .. } | Frame::Goodbye(_) | Frame::Lineage(_) => {}
+            Frame::Welcome { held } => self.shipper.welcomed(cx, &mut queues.outbox, &held)?,
+            Frame::Hello(_) | Frame::Goodbye(_) | Frame::Lineage(_) => {}
             Frame::Join(_) | Frame::Joined(_) => return Err(Trouble::protocol("an invite came on a link")),
             Frame::Tidings(number, tidings) => cx.arrivals.push(Arrival::Tidings(number, tidings)),
             Frame::Heard(number) => cx.arrivals.push(Arrival::Heard(number)),
@@ -147,16 +149,11 @@ impl Exchange {
                     self.receiver.repeat();
                 }
             }
-            Frame::Outcomes { number, .. } | Frame::Forgotten { number, .. } if number < self.outcome_frames => {}
+            Frame::Outcomes { number, batches } => self.shipper.take_outcomes(number, || {
+                batches.into_iter().try_for_each(|sealed| queues.settle(cx, &mut shared.waiters, sealed, |_| true))
+            })?,
             Frame::Forgotten { number, through } => {
-                ensure(number == self.outcome_frames && self.shipped.is_some(), "outcomes came out of order")?;
-                queues.outbox.give_up_through(cx, through)?;
-                self.outcome_frames += 1;
-            }
-            Frame::Outcomes { number, batches } => {
-                ensure(number == self.outcome_frames && self.shipped.is_some(), "outcomes came out of order")?;
-                batches.into_iter().try_for_each(|sealed| queues.settle(cx, &mut shared.waiters, sealed, |_| true))?;
-                self.outcome_frames += 1;
+                self.shipper.take_outcomes(number, || queues.outbox.give_up_through(cx, through))?
             }
             Frame::AskMarks { page } => self.intake.send_marks(cx, &mut queues.replica, self.connection, page)?,
             Frame::Marks { page, marks, more } => self.hosting()?.feeder.marks(cx, (page, more), marks)?,
@@ -232,14 +229,12 @@ impl Exchange {
             return Ok(());
         }
         let committed = self.intake.advance(cx, &mut queues.replica);
-        self.receiver.vouch(cx, self.connection, committed, self.outcome_frames);
+        self.receiver.vouch(cx, self.connection, committed, self.shipper.outcome_frames());
         self.dialogue.work(cx, &queues.peer, self.hosting.is_some())?;
         self.begin_hosting(cx, queues)?;
-        self.hosting
-            .as_mut()
-            .map(|hosting| hosting.teller.tell(cx, self.connection))
-            .transpose()
-            .map_err(Trouble::unreadable)?;
+        if let Some(Hosting { teller, .. }) = &mut self.hosting {
+            teller.tell(cx, self.connection).map_err(Trouble::unreadable)?;
+        }
         queues.renewals.send(cx, self.connection, queues.settings.link.dead_after);
         self.sender.resend_if_due(cx);
         self.sender.transmit(cx);
@@ -249,13 +244,20 @@ impl Exchange {
             self.sender.push(cx, &answer, None);
         }
         let mut idle_turns = 0;
-        while idle_turns < TURNS && self.sender.has_room() {
+        while idle_turns < Turn::KINDS && self.sender.has_room() {
             idle_turns = if self.take_turn(cx, queues).map_err(Trouble::unreadable)? { 0 } else { idle_turns + 1 };
         }
-        let shipped = self.shipped.filter(|_| !self.sender.is_stalled() && self.damage.is_none());
-        queues.outbox.set_sending(cx, shipped.map(|shipped| (shipped, self.sender.window_bytes())));
-        self.hosting.as_mut().map(|hosting| hosting.feeder.notify(cx, self.sender.sent())).transpose()?;
+        let sending = self.shipper.shipped().filter(|_| !self.sender.is_stalled());
+        queues.outbox.set_sending(cx, sending.map(|shipped| (shipped, self.sender.window_bytes())));
+        if let Some(Hosting { feeder, .. }) = &mut self.hosting {
+            feeder.notify(cx, self.sender.sent())?;
+        }
+        self.send_ack(cx, queues);
+        Ok(())
+    }
 
+    /// If there is news, or a heartbeat is due.
+    fn send_ack(&mut self, cx: &mut Context, queues: &Queues) {
         if self.acked_at + self.heartbeat <= cx.elapsed() {
             self.receiver.repeat();
         }
@@ -268,49 +270,30 @@ impl Exchange {
             self.acked_at = cx.elapsed();
             cx.send(self.connection, Frame::Ack(Ack { clock_us: cx.elapsed().as_micros() as u64, ..ack }));
         }
-        Ok(())
     }
 
     /// Starts a message of the kind whose turn it is, and tells whether there was one.
     fn take_turn(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<bool> {
-        let (turn, target) = (self.next_turn, self.sender.message_target());
-        self.next_turn = (turn + 1) % TURNS;
-        if turn == 2 {
-            let Some(items) = self.loads.pop_front() else { return Ok(false) };
-            self.sender.push(cx, &Message::Carried(items), None);
-            // The mesh may make the next.
-            (self.expected_loads, cx.busy) = (self.expected_loads - 1, true);
-            return Ok(true);
-        } else if turn == 1 {
-            let Some(Hosting { feeder, .. }) = &mut self.hosting else { return Ok(false) };
-            return feeder.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None));
-        }
-        let Some(shipped) = self.shipped.as_mut().filter(|_| self.damage.is_none()) else {
-            return Ok(false);
-        };
-        // Outcomes that came through a relay may have passed it.
-        if shipped.deltas < queues.outbox.cursors().settled.deltas {
-            *shipped = queues.outbox.cursors().settled;
-        }
-        let (message, end) = match queues.outbox.message_after(cx, shipped.deltas, target) {
-            Ok(Some(next)) => next,
-            Ok(None) => return Ok(false),
-            // A lane keeps its order, so nothing behind the damage can go. All else on the link can.
-            Err(error @ StoreError::Damaged(_)) => {
-                queues.outbox.retract(cx, *shipped);
-                let stuck = cx.store.sent_batch_after(&queues.peer, shipped.deltas).ok();
-                let first = stuck.and_then(|sent| queues.outbox.deltas_of(cx, &sent).ok()?.into_iter().next());
-                let at = first.map_or(String::new(), |(id, _)| format!(" at {id}"));
-                let detail = format!("the outbound queue for {} is stuck{at}: {error}", queues.peer);
-                self.damage = Some(detail.clone());
-                cx.report(Event::Unsendable { peer: queues.peer.clone(), detail });
-                return Ok(false);
+        let (turn, target) = (self.turn, self.sender.message_target());
+        self.turn = turn.next();
+        match turn {
+            Turn::Deltas => {
+                let Some((message, end)) = self.shipper.next(cx, &mut queues.outbox, target)? else { return Ok(false) };
+                self.sender.push(cx, &message, Some(end));
+                Ok(true)
             }
-            Err(error) => return Err(error),
-        };
-        *shipped = end;
-        self.sender.push(cx, &message, Some(end));
-        Ok(true)
+            Turn::History => {
+                let Some(Hosting { feeder, .. }) = &mut self.hosting else { return Ok(false) };
+                feeder.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None))
+            }
+            Turn::Items => {
+                let Some(items) = self.loads.pop_front() else { return Ok(false) };
+                self.sender.push(cx, &Message::Carried(items), None);
+                // The mesh may make the next.
+                (self.expected_loads, cx.busy) = (self.expected_loads - 1, true);
+                Ok(true)
+            }
+        }
     }
 
     pub(super) fn due(&self, queues: &Queues) -> Option<Duration> {
@@ -361,12 +344,12 @@ impl Exchange {
 
     /// The batch that could not be read may be gone.
     pub(super) fn look_past_damage(&mut self) {
-        self.damage = None;
+        self.shipper.damage = None;
     }
 
     /// What cannot be sent, and why.
     pub(super) fn damage(&self) -> Option<&String> {
-        self.damage.as_ref().or_else(|| self.hosting.as_ref()?.feeder.damage())
+        self.shipper.damage.as_ref().or_else(|| self.hosting.as_ref()?.feeder.damage())
     }
 
     /// Leaves to the next connection what it needs to go on from this one.
@@ -387,7 +370,7 @@ impl Exchange {
     }
 
     pub(super) fn awaits_welcome(&self, cx: &Context) -> bool {
-        self.shipped.is_none() && self.began + WELCOME_TIME <= cx.elapsed()
+        !self.shipper.is_welcomed() && self.began + WELCOME_TIME <= cx.elapsed()
     }
 
     /// The one repair that this connection serves.

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use tidepost_queues::{Result, Rows};
 use tidepost_wire::StreamRef;
 
-use super::context::Effect;
+use super::effect::Effect;
 use super::follower::Replica;
 use super::{Core, Mode, Reply, Ticket};
 

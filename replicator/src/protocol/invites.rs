@@ -5,7 +5,7 @@ use std::time::Duration;
 use tidepost_queues::{OpenInvite, Result};
 use tidepost_wire::{Grants, Hash, JoinRequest, Joining, PublicKey, ServerName};
 
-use super::context::Effect;
+use super::effect::Effect;
 use super::{Core, Reply, Ticket};
 use crate::Event;
 

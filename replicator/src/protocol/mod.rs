@@ -4,11 +4,31 @@
 //! performs each [`Core::next_action`], and when its writer is free hands it [`Core::take_commit`].
 //! The node and the simulator are the two drivers. This module is public for the simulator alone,
 //! and may change in any release.
+//!
+//! # The way of a delta
+//!
+//! | Step | At | Where |
+//! |---|---|---|
+//! | 1. Queued | origin | `submit` accepts it, `origin::lanes` seals it, `origin::outbox` stores it, `origin::shipper` sends it |
+//! | 2. Admitted | host | `host::admit` checks it, and `host::fifo` stores it |
+//! | 3. Applied | host | `host::applied`, by the verdicts of `host::judge` and `host::rules` |
+//! | 4. Sent | host | `host::feeder` |
+//! | 5, 6. Held, tentative | follower | `follower::intake` checks it, and `follower::replica` stores it |
+//! | 7. Committed | host | `host::round` signs and stores; `host::feeder` sends the notice, `host::teller` the outcome |
+//! | 8. Committed | follower | `follower::replica`; at the origin, `origin::settle` takes the outcome |
+//!
+//! Between two servers it passes through `peer`, which keeps a connection, `exchange`, which gives each frame to
+//! its part, and `link`, which moves messages. Whatever vouches for the disk leaves through `effect`.
+//! `mesh` is the way through relays and bundles, and `recovery` the way back after a loss.
 
 mod amend;
+mod broken;
 mod bundles;
 mod configure;
+mod connections;
 mod context;
+mod dispatch;
+mod effect;
 mod exchange;
 mod expiry;
 mod follower;
@@ -29,21 +49,21 @@ mod rate;
 mod receipts;
 mod recovery;
 mod retention;
+mod signed;
 mod space;
 mod submit;
+mod trouble;
 mod trust;
 mod upkeep;
 
 use std::collections::BTreeMap;
-use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{Commit, Disk, Durable, LastRun, Loss, Result, Store};
-use tidepost_wire::{Frame, Goodbye, Hash, PublicKey, SecretKey, ServerName};
+use tidepost_queues::{Commit, Disk, LastRun, Loss, Result, Store};
+use tidepost_wire::{Goodbye, Hash, SecretKey, ServerName};
 
-use self::context::{Context, Effect};
-use self::exchange::Shared;
+use self::context::Context;
 use self::follower::Refolding;
 use self::forget::Forgetting;
 use self::host::HostFifo;
@@ -58,7 +78,7 @@ pub use self::space::LEAST_RESERVE;
 use self::submit::Group;
 use self::trust::Trust;
 use self::upkeep::Upkeep;
-use crate::{Applies, Event, Exit, Settings, Step};
+use crate::{Applies, Event, Exit, Settings};
 
 /// Lazy writes wait this long for a commit that is needed anyway.
 const LAZY_WRITES: Duration = Duration::from_secs(1);
@@ -73,6 +93,12 @@ pub enum Mode {
     Offline,
     /// Only to report. It applies nothing and writes nothing.
     Inspect,
+}
+
+/// What all peers share.
+struct Shared {
+    fifo: HostFifo,
+    waiters: Waiters,
 }
 
 pub struct Core {
@@ -178,82 +204,6 @@ impl Core {
         self.cx.epoch = epoch;
     }
 
-    pub fn handle(&mut self, now: Now, input: Input) -> Result<()> {
-        self.cx.now = now;
-        let (cx, shared) = (&mut self.cx, &mut self.shared);
-        match input {
-            Input::Submit(group) => self.submit(group)?,
-            Input::Watch(ticket, id, wait) => self.watch(ticket, id, wait)?,
-            Input::Barrier(ticket) => cx.reply(ticket, Reply::Synced),
-            Input::Cancel(ticket) => self.cancel(ticket),
-            Input::Rekey(key) => self.rekey(*key)?,
-            Input::Invite { ticket, id, guest, grants, valid_for } => {
-                self.invite(ticket, (id, guest, grants), valid_for)?
-            }
-            Input::Dismiss(name) if self.mode != Mode::Inspect => self.dismiss(&name)?,
-            Input::Export { ticket, peer, all, most_bytes } => {
-                self.answer_by_mesh(ticket, |mesh, here| mesh.begin_export(here, ticket, peer, all, most_bytes))?
-            }
-            Input::ExportMore(ticket, export) => {
-                self.answer_by_mesh(ticket, |mesh, here| mesh.go_on_exporting(here, export))?
-            }
-            Input::Import(ticket, label, part) => self.import(ticket, label, &part)?,
-            Input::Stranger { connection, key, frame } => self.meet_stranger(connection, &key, frame)?,
-            Input::Abandon(ticket, name) => self.abandon(ticket, &name)?,
-            Input::Amend { ticket, amendment, ids, dry_run } => self.amend(ticket, amendment, &ids, dry_run)?,
-            Input::Forget(ticket, stream) => self.forget(ticket, stream)?,
-            Input::Retire(ticket) => self.retire(ticket),
-            Input::Trim { ticket, stream, through, force, dry_run } => {
-                self.trim(ticket, stream, through, force, dry_run)?
-            }
-            Input::Repair { ticket, stream, from, faults } => self.repair(ticket, stream, from, faults)?,
-            Input::GiveUp(flaws) if self.mode != Mode::Inspect => {
-                flaws.iter().try_for_each(|flaw| cx.store.give_up(flaw))?
-            }
-            Input::FinishRecovery if self.mode != Mode::Inspect => self.finish_recovery(),
-            Input::Share(files) if self.mode != Mode::Inspect => cx.store.share(files),
-            Input::Share(_) | Input::GiveUp(_) | Input::FinishRecovery | Input::Dismiss(_) => {}
-            Input::Renew(stream) => self.renew(stream)?,
-            Input::Hold(name, held) => {
-                if let Some(peer) = self.peers.get_mut(&name).filter(|_| self.mode != Mode::Inspect) {
-                    cx.store.set_held(&name, held);
-                    peer.reconsider(cx, shared)?;
-                }
-            }
-            Input::DiskFree(bytes) => self.measured(bytes)?,
-            Input::Configure(settings) => {
-                self.trust.given = *settings;
-                self.configure()?;
-            }
-            Input::Pause(paused) if self.mode != Mode::Inspect => cx.store.set_paused(paused),
-            Input::Pause(_) => {}
-            Input::Retry(only) => {
-                let chosen = self.peers.iter_mut().filter(|(name, _)| only.as_ref().is_none_or(|only| only == *name));
-                chosen.for_each(|(_, peer)| peer.retry(now.elapsed));
-            }
-            Input::Stop => self.stop()?,
-            Input::Synced(commit) => cx.store.confirm(commit),
-            Input::Connected { connection, key, dialled } => self.connected(connection, &key, dialled.as_ref())?,
-            Input::DialFailed { peer, cause } => {
-                if let Some(peer) = self.peers.get_mut(&peer) {
-                    peer.dial_ended(cx, shared, Some(cause));
-                }
-            }
-            Input::Received(connection, frames) => self.received(connection, frames)?,
-            Input::Garbled(connection, error) => {
-                if let Some(peer) = peer_on(&mut self.peers, connection) {
-                    peer.survive(cx, shared, Err(error.into()))?;
-                }
-            }
-            Input::Disconnected { connection, cause } => {
-                if let Some(peer) = peer_on(&mut self.peers, connection) {
-                    peer.disconnected(cx, shared, cause);
-                }
-            }
-        }
-        Ok(())
-    }
-
     /// Does all that can be done now, within each part's budget.
     pub fn work(&mut self, now: Now) -> Result<()> {
         (self.cx.now, self.cx.busy) = (now, false);
@@ -293,9 +243,10 @@ impl Core {
                 peer.work(cx, shared)?;
             }
         }
-        let outboxes = self.peers.values_mut().map(|peer| &mut peer.queues.outbox);
-        outboxes.chain(self.former.values_mut()).try_for_each(|outbox| outbox.find_oldest(cx))?;
-        self.with_outboxes(Outbox::drop_expired)?;
+        self.with_outboxes(Outbox::find_oldest)?;
+        if self.mode != Mode::Inspect {
+            self.with_outboxes(Outbox::drop_expired)?;
+        }
         self.expire_streams()?;
         self.unpark()?;
         self.cx.busy |= !self.cx.errands.is_empty();
@@ -311,7 +262,9 @@ impl Core {
         self.shared.fifo.commit_taken();
         (self.save_at, self.cx.folded_cost) = (None, 0);
         let commit = self.cx.store.take_commit();
-        self.may_write().then(|| self.keep_up()).transpose()?;
+        if self.may_write() {
+            self.keep_up()?;
+        }
         Ok(commit)
     }
 
@@ -339,42 +292,14 @@ impl Core {
         self.stopping && self.cx.is_quiet()
     }
 
-    fn measured(&mut self, free_bytes: u64) -> Result<()> {
-        self.cx.free_bytes = free_bytes;
-        // Once for each measurement, so that no more goes than has to.
-        if self.cx.is_short_of_space() {
-            self.with_outboxes(|outbox, cx| outbox.drop_some(cx).map(drop))?;
-        }
-        if mem::replace(&mut self.was_full, self.cx.spare_bytes() == 0) != self.was_full {
-            self.cx.report(Event::DiskFull(self.was_full));
-        }
-        Ok(())
-    }
-
-    /// Changes every sent log, unless nothing may be written.
+    /// Works on every sent log, those of former peers too.
     fn with_outboxes(&mut self, mut change: impl FnMut(&mut Outbox, &mut Context) -> Result<()>) -> Result<()> {
-        let outboxes = self.peers.values_mut().map(|peer| &mut peer.queues.outbox).chain(self.former.values_mut());
-        outboxes.filter(|_| self.mode != Mode::Inspect).try_for_each(|outbox| change(outbox, &mut self.cx))
+        let outboxes = self.peers.values_mut().map(|peer| &mut peer.queues.outbox);
+        outboxes.chain(self.former.values_mut()).try_for_each(|outbox| change(outbox, &mut self.cx))
     }
 
     fn with_mesh<T>(&mut self, work: impl FnOnce(&mut Mesh, &mut Here<'_>) -> Result<T>) -> Result<T> {
         work(&mut self.mesh, &mut Here { cx: &mut self.cx, shared: &mut self.shared, peers: &mut self.peers })
-    }
-
-    /// Lineages are taken first, since the other frames may be under the keys that they bring.
-    fn received(&mut self, connection: ConnectionId, mut frames: Vec<Frame>) -> Result<()> {
-        for frame in frames.extract_if(.., |frame| matches!(frame, Frame::Lineage(_))).collect::<Vec<_>>() {
-            if let (Frame::Lineage(lineage), Some(_)) = (frame, peer_on(&mut self.peers, connection)) {
-                self.learn(lineage)?;
-            }
-        }
-        let Some(peer) = peer_on(&mut self.peers, connection) else { return Ok(()) };
-        peer.received(&mut self.cx, &mut self.shared, frames)?;
-        if self.cx.arrivals.is_empty() {
-            return Ok(());
-        }
-        let (name, arrivals) = (peer.queues.peer.clone(), mem::take(&mut self.cx.arrivals));
-        self.with_mesh(|mesh, here| mesh.receive(here, (&name, connection), arrivals))
     }
 
     fn may_write(&self) -> bool {
@@ -383,91 +308,6 @@ impl Core {
 
     fn has_links(&self) -> bool {
         self.mode == Mode::Serve && !self.stopping
-    }
-
-    fn release_effects(&mut self) -> bool {
-        let mut any = false;
-        while let Some(effect) = self.cx.next_effect() {
-            any = true;
-            self.perform(effect);
-        }
-        any
-    }
-
-    /// The only road to an ack, a notice or a receipt.
-    fn perform(&mut self, effect: Durable<Effect>) {
-        let cx = &mut self.cx;
-        match effect.into_inner() {
-            Effect::Say(connection, frame) => {
-                if peer_on(&mut self.peers, connection).is_some() {
-                    cx.send(connection, frame);
-                }
-            }
-            Effect::Part(connection, frame) => {
-                cx.send(connection, frame);
-                cx.act(Action::Close(connection));
-            }
-            Effect::Carry(connection, items) => {
-                if let Some(exchange) = peer_on(&mut self.peers, connection).and_then(Peer::exchange_mut) {
-                    exchange.carry(items);
-                }
-            }
-            Effect::Reply(ticket, reply) => cx.act(Action::Reply(ticket, reply)),
-            Effect::Report(event) => cx.report(event),
-            Effect::Open(connection) => {
-                if let Some(exchange) = peer_on(&mut self.peers, connection).and_then(Peer::exchange_mut) {
-                    exchange.opened();
-                }
-            }
-            Effect::Ack(connection, vouched) => {
-                if let Some(exchange) = peer_on(&mut self.peers, connection).and_then(Peer::exchange_mut) {
-                    exchange.acknowledge(vouched);
-                }
-            }
-            Effect::Queued(host, synced) => {
-                if let Some(host) = self.peers.get_mut(&host) {
-                    host.queues.outbox.synced(synced);
-                }
-            }
-            Effect::Admitted { end } => {
-                self.shared.fifo.synced(end);
-                cx.report(Event::Step(Step::Admitted));
-            }
-            Effect::Held { host, end } => {
-                if let Some(host) = self.peers.get_mut(&host) {
-                    host.queues.replica.synced(cx, end);
-                }
-            }
-            Effect::Committed(position, changed) => {
-                cx.committed = position;
-                self.mesh.changed(&changed);
-                cx.act(Action::Changed(changed));
-            }
-            Effect::Erased => self.forgetting.is_writing = false,
-            Effect::Recovered if cx.store.recovering().is_none() => {
-                cx.is_ordering = true;
-                cx.report(Event::Recovering(None));
-            }
-            Effect::Recovered => {}
-        }
-    }
-
-    fn connected(&mut self, connection: ConnectionId, key: &PublicKey, dialled: Option<&ServerName>) -> Result<()> {
-        let has_links = self.has_links();
-        let (cx, shared) = (&mut self.cx, &mut self.shared);
-        if let Some(peer) = dialled.and_then(|name| self.peers.get_mut(name)) {
-            let failure = (peer.queues.settings.key != *key).then(|| "its key was changed during the dial".into());
-            peer.dial_ended(cx, shared, failure);
-        }
-        cx.send(connection, Frame::Lineage(cx.lineage.clone()));
-        let goodbye = match self.peers.values_mut().find(|peer| peer.queues.settings.key == *key) {
-            _ if !has_links => Goodbye::Leaving,
-            Some(peer) => return peer.connected(cx, connection, dialled.is_some()),
-            None => self.goodbye_for(key),
-        };
-        self.cx.send(connection, Frame::Goodbye(goodbye));
-        self.cx.act(Action::Close(connection));
-        Ok(())
     }
 
     fn stop(&mut self) -> Result<()> {
@@ -481,8 +321,4 @@ impl Core {
         self.abandon_upkeep();
         self.expire_waiters(Duration::MAX)
     }
-}
-
-fn peer_on(peers: &mut BTreeMap<ServerName, Peer>, connection: ConnectionId) -> Option<&mut Peer> {
-    peers.values_mut().find(|peer| peer.connection() == Some(connection))
 }

@@ -5,11 +5,12 @@ use tidepost_wire::{
     Outcomes, Pattern, PublicKey, SealedOutcomes, ServerName, Statement, StreamName, WordChecker, decode,
 };
 
-use super::context::{Context, Trouble};
+use super::context::Context;
 use super::follower::{Renewals, Replica};
 use super::host::Lag;
 use super::origin::{Outbox, Settlement, Waiters};
 use super::rate::Rate;
+use super::trouble::Trouble;
 use crate::PeerSettings;
 
 /// What is kept for one peer, whether or not it is connected.

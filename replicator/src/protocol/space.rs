@@ -1,9 +1,14 @@
 //! The free-space reserve. New data stops there, so that acks, commits and deletions, which need
 //! space too, can go on and the queues can drain.
 
+use std::mem;
+
+use tidepost_queues::Result;
 use tidepost_wire::limits;
 
 use super::context::Context;
+use super::{Core, Mode};
+use crate::{Event, Refusal};
 
 /// No reserve is smaller than this.
 pub const LEAST_RESERVE: u64 = 2 << 20;
@@ -29,11 +34,25 @@ impl Context {
     }
 
     /// Whether what is only kept should go, before even the largest message has to be refused.
-    pub(super) fn is_short_of_space(&self) -> bool {
+    fn is_short_of_space(&self) -> bool {
         self.spare_bytes() < self.reserve().max(limits::MESSAGE_BYTES as u64)
     }
 
-    pub(super) fn disk_full(&self) -> crate::Refusal {
-        crate::Refusal::DiskFull { free: self.free_bytes, reserve: self.reserve() }
+    pub(super) fn disk_full(&self) -> Refusal {
+        Refusal::DiskFull { free: self.free_bytes, reserve: self.reserve() }
+    }
+}
+
+impl Core {
+    pub(super) fn note_free_space(&mut self, free_bytes: u64) -> Result<()> {
+        self.cx.free_bytes = free_bytes;
+        // Once for each measurement, so that no more goes than has to.
+        if self.cx.is_short_of_space() && self.mode != Mode::Inspect {
+            self.with_outboxes(|outbox, cx| outbox.drop_some(cx).map(drop))?;
+        }
+        if mem::replace(&mut self.was_full, self.cx.spare_bytes() == 0) != self.was_full {
+            self.cx.report(Event::DiskFull(self.was_full));
+        }
+        Ok(())
     }
 }

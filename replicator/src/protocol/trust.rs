@@ -6,10 +6,11 @@ use std::collections::VecDeque;
 use std::mem;
 
 use tidepost_queues::Result;
-use tidepost_wire::{Descent, Frame, Goodbye, Lineage, PublicKey, SecretKey, limits};
+use tidepost_wire::{Descent, Goodbye, Lineage, PublicKey, SecretKey, limits};
 
-use super::context::{Context, Effect};
-use super::{ConnectionId, Core};
+use super::Core;
+use super::context::Context;
+use super::effect::Effect;
 use crate::{Event, PeerSettings, Settings};
 
 /// The steps of lineages that are no peer's and are kept, in case that server is added.
@@ -130,35 +131,5 @@ impl Core {
             peer.retry(self.cx.elapsed());
         }
         self.configure()
-    }
-
-    /// A stranger that proves to be a peer with a new key is told only to come again.
-    pub(super) fn meet_stranger(
-        &mut self,
-        connection: ConnectionId,
-        key: &PublicKey,
-        frame: Option<Frame>,
-    ) -> Result<()> {
-        let answer = match frame {
-            _ if !self.has_links() => Frame::Goodbye(Goodbye::Leaving),
-            Some(Frame::Join(request)) => Frame::Joined(self.admit_guest(&request, key)?),
-            Some(Frame::Lineage(lineage)) => self.learn(lineage).map(|()| Frame::Goodbye(self.goodbye_for(key)))?,
-            _ => Frame::Goodbye(self.goodbye_for(key)),
-        };
-        self.cx.after_sync(Effect::Part(connection, answer));
-        Ok(())
-    }
-
-    pub(super) fn goodbye_for(&mut self, key: &PublicKey) -> Goodbye {
-        if self.cx.settings.peers.values().any(|peer| peer.key == *key) {
-            return Goodbye::Leaving;
-        }
-        self.cx.refuse(None, "unknown_key", format!("a connection with the key {key}, which is no peer's"));
-        match self.peers.keys().any(|name| self.cx.keys.of(name).contains(key)) {
-            true => Goodbye::Refused(format!(
-                "it knows this server by a later key than {key}; run `tidepost peer set --key` there after `tidepost key rotate` here"
-            )),
-            false => Goodbye::Refused(format!("it has no peer with the key {key}; run `tidepost peer add` there")),
-        }
     }
 }

@@ -12,8 +12,11 @@ use tidepost_wire::{
 use super::Replica;
 use crate::Event;
 use crate::protocol::ConnectionId;
-use crate::protocol::context::{Context, Effect, Trouble, ensure};
+use crate::protocol::broken::{broken, unbreak};
+use crate::protocol::context::Context;
+use crate::protocol::effect::Effect;
 use crate::protocol::link::SHARE;
+use crate::protocol::trouble::{Trouble, ensure};
 
 /// A history message that has not been committed.
 struct Arrived {
@@ -200,7 +203,7 @@ impl Intake {
     /// The host has the history that is held here again.
     pub(crate) fn agreed(&self, cx: &mut Context, replica: &Replica, name: &StreamName) -> Result<()> {
         let stream = name.at(replica.host());
-        if has_diverged(cx, &stream)? { crate::protocol::recovery::unbreak(cx, &stream) } else { Ok(()) }
+        if has_diverged(cx, &stream)? { unbreak(cx, &stream) } else { Ok(()) }
     }
 
     /// The host has repeated all that it stands by, so it disowns the rest or no longer grants it.
@@ -224,8 +227,7 @@ impl Intake {
 }
 
 fn has_diverged(cx: &Context, stream: &StreamRef) -> Result<bool> {
-    let broken = (cx.store.broken_count() > 0).then(|| cx.store.broken(stream)).transpose()?.flatten();
-    Ok(broken.is_some_and(|broken| matches!(broken.until, Until::Agrees(_))))
+    Ok(broken(cx, stream)?.is_some_and(|broken| matches!(broken.until, Until::Agrees(_))))
 }
 
 fn fit(

@@ -10,10 +10,12 @@ use tidepost_wire::{
     ApplyName, HostWord, Message, Pattern, Reach, Run, ServerName, Start, StreamName, StreamRef, StreamState,
 };
 
-use super::fold;
-use crate::protocol::context::{Context, Effect};
+use super::{fold, skip_to};
+use crate::protocol::Changed;
+use crate::protocol::broken::mark_broken;
+use crate::protocol::context::Context;
+use crate::protocol::effect::Effect;
 use crate::protocol::origin::Waiters;
-use crate::protocol::{Changed, recovery};
 use crate::{Event, Step};
 
 pub(crate) struct Replica {
@@ -215,7 +217,7 @@ impl Replica {
             {
                 if let Some(start) = &held.start {
                     let head = state.map_or_else(|| cx.store.stream_state(&held.run.stream), Ok)?;
-                    recovery::skip_to(cx, head.mark.place, &held.run, start, held.life.as_ref())?;
+                    skip_to(cx, head.mark.place, &held.run, start, held.life.as_ref())?;
                 }
                 state = Some(held.state_after());
                 (records, bytes) = (records + held.records, bytes + held.run.payload.length());
@@ -250,12 +252,8 @@ impl Replica {
     /// Stops a stream on evidence from its host. What it had committed stays; what was tentative is
     /// set aside.
     pub(super) fn break_stream(&mut self, cx: &mut Context, broken: Broken) -> Result<()> {
-        let stream = &broken.stream;
-        if cx.store.mark_broken(&broken)? {
-            cx.after_sync(Effect::Report(Event::Broken { stream: stream.clone(), reason: broken.reason }));
-            cx.tell_of_change(stream);
-        }
-        while let Some(held) = self.dequeue(cx, &stream.name, |queue, _| queue.pop_back()) {
+        mark_broken(cx, &broken)?;
+        while let Some(held) = self.dequeue(cx, &broken.stream.name, |queue, _| queue.pop_back()) {
             cx.store.set_aside(&held.run)?;
         }
         Ok(())

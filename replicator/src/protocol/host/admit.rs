@@ -4,7 +4,8 @@ use tidepost_queues::{BatchReceipt, Lane, Waits};
 use tidepost_wire::{Batch, Delta, DeltaId, Grants, LaneId, LaneOffer, Rejection, ServerName, StreamName};
 
 use super::{HostFifo, Teller};
-use crate::protocol::context::{Context, Trouble, ensure};
+use crate::protocol::context::Context;
+use crate::protocol::trouble::{Trouble, ensure};
 use crate::{Event, PeerSettings};
 
 /// Step 2: checks a batch from `origin` and queues it, unless its lane's mark shows it to be a resend.

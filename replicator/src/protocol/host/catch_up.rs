@@ -7,8 +7,10 @@ use tidepost_wire::{Frame, Mark, Place, Position, ServerName, StreamName};
 
 use super::rotation::Rotation;
 use super::view::View;
-use crate::protocol::context::{Context, Trouble, ensure};
-use crate::protocol::{ConnectionId, recovery};
+use crate::protocol::ConnectionId;
+use crate::protocol::broken::{broken, stand_by_own_branch};
+use crate::protocol::context::Context;
+use crate::protocol::trouble::{Trouble, ensure};
 
 /// Streams that are looked at in one step.
 const STREAMS: usize = 256;
@@ -85,11 +87,10 @@ impl CatchUp {
         for row in rows.into_iter().filter(|row| view.has(&row.stream.name)) {
             let (marked, stream) = (page.places.get(&row.stream.name).copied(), row.stream);
             let Some(place) = marked.unwrap_or(Some(Place::default())) else { continue };
-            if cx.store.is_broken(&stream)?
-                && cx.store.broken(&stream)?.is_some_and(|broken| broken.until == Until::Agrees(follower.clone()))
+            if broken(cx, &stream)?.is_some_and(|broken| broken.until == Until::Agrees(follower.clone()))
                 && !cx.store.is_forgetting(&stream)?
             {
-                recovery::stand_by_own_branch(cx, &stream)?;
+                stand_by_own_branch(cx, &stream)?;
             }
             let from = from.filter(|_| marked.is_none());
             let last_before =

@@ -4,16 +4,12 @@
 use tidepost_queues::{BatchReceipt, DeadCause, HostEntry, Result, StoreError};
 use tidepost_wire::{Hash, Outcome, Outcomes, Rejection, RunOutcomes};
 
+use super::applied::Applied;
 use crate::Event;
 use crate::protocol::context::Context;
 
 /// `known` is what a staged batch once had. Its origin will hear nothing new, so its letters are made here.
-pub(super) fn outcomes(
-    cx: &mut Context,
-    entry: &HostEntry,
-    known: Option<&Outcomes>,
-    error: &StoreError,
-) -> Result<Outcomes> {
+fn outcomes(cx: &mut Context, entry: &HostEntry, known: Option<&Outcomes>, error: &StoreError) -> Result<Outcomes> {
     let (lane, host) = (entry.last.lane, cx.name().clone());
     let detail = format!("the inbound batch that ends with {}: {error}", entry.last);
     cx.report(Event::Refused {
@@ -39,4 +35,17 @@ pub(super) fn outcomes(
         runs.push(RunOutcomes { stream: span.stream, index, outcomes });
     }
     Ok(Outcomes { lane, first, time: entry.time, lamport: entry.lamport, digest: Hash::of(&[]), runs })
+}
+
+impl Applied {
+    pub(super) fn of_damaged(
+        cx: &mut Context,
+        number: u64,
+        entry: HostEntry,
+        known: Option<Outcomes>,
+        error: &StoreError,
+    ) -> Result<Self> {
+        let outcomes = outcomes(cx, &entry, known.as_ref(), error)?;
+        Ok(Self { number, entry, known, parts: None, runs: Vec::new(), outcomes, records: 0 })
+    }
 }

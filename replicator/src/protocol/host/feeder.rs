@@ -14,8 +14,10 @@ use super::catch_up::CatchUp;
 use super::rotation::Rotation;
 use super::view::View;
 use crate::protocol::ConnectionId;
-use crate::protocol::context::{Context, Effect, Trouble, ensure};
+use crate::protocol::context::Context;
+use crate::protocol::effect::Effect;
 use crate::protocol::link::Retry;
+use crate::protocol::trouble::{Trouble, ensure};
 use crate::{Event, PeerSettings, Step};
 
 /// Entries scanned for one message. A follower's cursor also moves after this many entries that are not

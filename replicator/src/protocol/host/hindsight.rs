@@ -1,8 +1,14 @@
 //! Applying a delta that may have been applied before, in what the host has lost. What came back as history is not
 //! committed again, what did not commit then does not now, and what had committed and is gone commits again.
 
-use tidepost_queues::{HostEntry, Recalled, RecalledRun, Result, Store};
-use tidepost_wire::{BatchHeader, DeltaId, Outcome, Rejection, RunOutcomes, StreamRef, Tail};
+use tidepost_queues::{HostEntry, Recalled, RecalledRun, Result, Store, StoredRun};
+use tidepost_wire::{
+    Change, Delta, DeltaId, Outcome, Placement, Records, Rejection, Run, RunOutcomes, Slot, Statement, StreamRef,
+    StreamState, Tail, encode,
+};
+
+use crate::protocol::context::Context;
+use crate::protocol::origin::lane_id;
 
 /// What is known of one run's past.
 pub(super) struct Hindsight<'a> {
@@ -31,21 +37,46 @@ pub(super) enum Past {
     Overtaken,
 }
 
+impl Past {
+    /// The outcome of the delta if it must not commit, given the one that `judge` has for a delta with no past.
+    pub(super) fn objection(
+        &self,
+        is_broken: bool,
+        judge: impl FnOnce() -> Result<Option<Outcome>>,
+    ) -> Result<Option<Outcome>> {
+        Ok(match self {
+            Self::Settled(outcome) | Self::InGap(outcome) => Some(outcome.clone()),
+            _ if is_broken => Some(Outcome::Rejected(Rejection::Broken)),
+            Self::None => judge()?,
+            Self::Lost => judge()?.filter(|outcome| !is_excused(outcome)),
+            // It may have committed, so no rejection that says otherwise will do.
+            Self::Overtaken => judge()?.filter(Outcome::is_duplicate).or(Some(Outcome::Rejected(Rejection::Overtaken))),
+        })
+    }
+
+    /// Why the delta must become a dead letter here: its origin has been told that it committed, and hears no more.
+    pub(super) fn unheard<'a>(&self, objection: Option<&'a Outcome>) -> Option<&'a Rejection> {
+        match (self, objection) {
+            (Self::Lost, Some(Outcome::Rejected(reason))) => Some(reason),
+            (Self::InGap(_), _) => Some(&Rejection::Overtaken),
+            _ => None,
+        }
+    }
+}
+
 impl<'a> Hindsight<'a> {
-    /// The run is of the batch with this header, in the entry with this number.
+    /// The run is of the entry with this number, and its origin had seen the stamp `seen` when it sealed it.
     pub(super) fn new(
         store: &Store,
         stream: &'a StreamRef,
-        (number, entry, header): (u64, &HostEntry, &BatchHeader),
+        (number, entry, seen): (u64, &HostEntry, u64),
         known: Option<(&'a RunOutcomes, u64)>,
     ) -> Result<Self> {
         let recalled = if store.has_recalled() { store.recalled(stream)? } else { Recalled::default() };
         let is_passed = match store.is_old_entry(number) {
             true if !entry.came_in_recovery => entry.lamport <= recalled.lamport,
-            // Any stamp that it had was above the one in its header.
-            is_old => {
-                header.lamport < recalled.resumed_at && (is_old || store.is_in_doubt(&entry.origin, entry.last)?)
-            }
+            // Any stamp that it had was above that.
+            is_old => seen < recalled.resumed_at && (is_old || store.is_in_doubt(&entry.origin, entry.last)?),
         };
         Ok(Self { stream, recalled, known, is_passed, stamp: entry.lamport, came_back_at: None, run: None })
     }
@@ -96,7 +127,7 @@ impl<'a> Hindsight<'a> {
 }
 
 /// Whether a delta that had committed fails only because the deltas round it are lost.
-pub(super) fn is_excused(outcome: &Outcome) -> bool {
+fn is_excused(outcome: &Outcome) -> bool {
     matches!(
         outcome,
         Outcome::Rejected(
@@ -107,4 +138,41 @@ pub(super) fn is_excused(outcome: &Outcome) -> bool {
                 | Rejection::StaleEpoch { .. }
         )
     )
+}
+
+/// A stream that was made after the backup, by a delta that nobody kept, is made again for a run that had committed.
+/// Gives the create, with the state after it and what its notice is to say.
+pub(super) fn create_again(
+    cx: &mut Context,
+    entry: &HostEntry,
+    stream: &StreamRef,
+    run: &Run,
+    known: &RunOutcomes,
+) -> Result<Option<(StoredRun, StreamState, Statement)>> {
+    let committed = run.slots.iter().zip(&known.outcomes).find(|(_, outcome)| matches!(outcome, Outcome::Committed(_)));
+    let Some(Change::Append { content_type, create: false, .. }) =
+        committed.and_then(|(slot, _)| slot.delta()).map(Delta::change)
+    else {
+        return Ok(None);
+    };
+    let before = cx.store.stream_state(stream)?;
+    if before.mark.place.index > 0 || cx.store.is_broken(stream)? {
+        return Ok(None);
+    }
+    let create = Change::Create { content_type: content_type.clone(), close: false, expiry: None, apply: None };
+    let slots = vec![Slot::Delta(Delta::new(create, Vec::new(), Records::none()).into())];
+    let run = Run { stream: stream.name.clone(), first: 1, slots };
+    let placement = Placement {
+        origin: stream.host.clone(),
+        lane: lane_id(&encode(&(stream, entry.last))),
+        time: entry.time,
+        lamport: entry.lamport.saturating_sub(1),
+        before: before.mark,
+        authorship: None,
+    };
+    let (state, payload) = (placement.state_after(before, &run), cx.store.put_run(&run.to_bytes())?);
+    cx.store.set_stream_state(stream.clone(), state.clone(), payload.length())?;
+    let (notice, stream) = (Statement::notice(&placement, &run, &state), stream.clone());
+    let stored = StoredRun { stream, placement, after: state.mark, payload, withheld: Vec::new(), at_hand: None };
+    Ok(Some((stored, state, notice)))
 }

@@ -1,6 +1,7 @@
 //! The server as a host: steps 2, 3, 4 and 7.
 
 mod admit;
+mod applied;
 mod catch_up;
 mod damage;
 mod feeder;
@@ -9,6 +10,7 @@ mod hindsight;
 mod judge;
 mod lag;
 mod rotation;
+mod round;
 mod rules;
 mod teller;
 mod view;

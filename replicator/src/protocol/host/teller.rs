@@ -6,7 +6,9 @@ use tidepost_queues::{BatchReceipt, Result};
 use tidepost_wire::{Batch, DeltaId, Frame, LaneId, LaneOffer, SealedOutcomes};
 
 use crate::protocol::ConnectionId;
-use crate::protocol::context::{Context, Effect, Trouble, ensure};
+use crate::protocol::context::Context;
+use crate::protocol::effect::Effect;
+use crate::protocol::trouble::{Trouble, ensure};
 
 /// Frames of outcomes that may be unacked.
 const WINDOW: usize = 64;

@@ -7,7 +7,9 @@ use tidepost_wire::{Ack, Message, Position, limits};
 
 use super::RESUMABLE_MESSAGES;
 use crate::protocol::ConnectionId;
-use crate::protocol::context::{Context, Effect, Trouble, ensure};
+use crate::protocol::context::Context;
+use crate::protocol::effect::Effect;
+use crate::protocol::trouble::{Trouble, ensure};
 
 /// The parts of an ack that say something is on disk.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

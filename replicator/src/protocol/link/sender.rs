@@ -14,7 +14,8 @@ use super::packer::Packer;
 use super::window::{Piece, Window};
 use super::{RESUMABLE_MESSAGES, Retry};
 use crate::protocol::ConnectionId;
-use crate::protocol::context::{Context, Trouble, ensure};
+use crate::protocol::context::Context;
+use crate::protocol::trouble::{Trouble, ensure};
 use crate::{Event, LinkSettings};
 
 /// A message takes no more items once it holds a quarter of the window, within these sizes.

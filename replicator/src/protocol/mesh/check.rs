@@ -7,8 +7,9 @@ use tidepost_wire::{
 };
 
 use super::stock::Stock;
-use crate::protocol::context::{Context, Trouble, ensure};
-use crate::protocol::recovery::Signed;
+use crate::protocol::context::Context;
+use crate::protocol::signed::Signed;
+use crate::protocol::trouble::{Trouble, ensure};
 
 pub(super) enum Content {
     Parcel(Box<Parcel>),

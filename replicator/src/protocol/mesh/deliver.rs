@@ -6,10 +6,10 @@ use tidepost_wire::{Batch, Cargo, Parcel, Place, ServerName, Start, Subject, Tak
 use super::Here;
 use super::check::{Checked, Content};
 use super::stock::Stock;
-use crate::protocol::context::{Trouble, ensure};
 use crate::protocol::host::admit;
 use crate::protocol::link::SHARE;
-use crate::protocol::recovery::Signed;
+use crate::protocol::signed::Signed;
+use crate::protocol::trouble::{Trouble, ensure};
 
 pub(super) enum Delivery {
     Done,

@@ -13,7 +13,8 @@ use super::deliver::Delivery;
 use super::shelves::Turn;
 use super::stock::Stock;
 use crate::Imported;
-use crate::protocol::context::{Context, Trouble};
+use crate::protocol::context::Context;
+use crate::protocol::trouble::Trouble;
 
 /// What became of some items.
 #[derive(Default)]

@@ -36,10 +36,10 @@ use self::bundles::Export;
 use self::channel::{Channel, Medium};
 use self::offer::Load;
 use self::stock::Stock;
-use super::context::{Context, Effect};
-use super::exchange::Shared;
+use super::context::Context;
+use super::effect::Effect;
 use super::peer::Peer;
-use super::{Changed, ConnectionId, Ticket};
+use super::{Changed, ConnectionId, Shared, Ticket};
 
 /// A path of more links than this does not count as one that is up. That ends a count round a cycle.
 const MOST_HOPS: u8 = 16;
@@ -163,12 +163,12 @@ impl Mesh {
 
     /// A channel ends with its connection, and one is opened to each peer that may have a part.
     fn follow_links(&mut self, here: &mut Here<'_>) {
-        let link = |peer: &Peer| peer.exchange().and(peer.connection());
-        self.channels
-            .retain(|name, channel| here.peers.get(name).and_then(link).map(Medium::Link) == Some(channel.medium));
+        self.channels.retain(|name, channel| {
+            here.peers.get(name).and_then(Peer::link).map(Medium::Link) == Some(channel.medium)
+        });
         for (name, peer) in here.peers.iter() {
             if let Some(connection) =
-                link(peer).filter(|_| peer.queues.settings.relay || self.stock.pairs.concerns(name))
+                peer.link().filter(|_| peer.queues.settings.relay || self.stock.pairs.concerns(name))
             {
                 self.open(here.cx, name, connection);
             }

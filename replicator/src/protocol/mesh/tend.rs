@@ -11,6 +11,7 @@ use super::deliver::Delivery;
 use super::intake::refuse;
 use super::shelves::SWEEP;
 use super::stock::Stock;
+use crate::protocol::trouble::Trouble;
 
 /// One step delivers this many items, or stops after this many bytes.
 const ITEMS: usize = 64;
@@ -67,9 +68,7 @@ impl Stock {
             let delivery = match here.cx.store.payload(&row.payload).map(|bytes| self.check(here.cx, &bytes)) {
                 Ok(Ok(item)) => self.deliver(here, &item, place)?,
                 Ok(Err(trouble)) => Delivery::Refused(trouble),
-                Err(error @ StoreError::Damaged(_)) => {
-                    Delivery::Refused(crate::protocol::context::Trouble::unreadable(error))
-                }
+                Err(error @ StoreError::Damaged(_)) => Delivery::Refused(Trouble::unreadable(error)),
                 Err(error) => return Err(error),
             };
             match delivery {

@@ -4,7 +4,8 @@ use tidepost_queues::{DeadCause, Result, SentBatch, StoreError};
 use tidepost_wire::{DeltaId, Run};
 
 use super::Outbox;
-use crate::protocol::context::{Context, Trouble, ensure};
+use crate::protocol::context::Context;
+use crate::protocol::trouble::{Trouble, ensure};
 
 /// The batches that a host may give up with one word.
 const BATCHES: usize = 1024;

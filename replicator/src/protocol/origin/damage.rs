@@ -8,7 +8,7 @@ use super::Outbox;
 use crate::protocol::context::Context;
 
 impl Outbox {
-    pub(crate) fn spans(&self, cx: &Context, sent: &SentBatch) -> Result<Vec<Span>> {
+    pub(super) fn spans(&self, cx: &Context, sent: &SentBatch) -> Result<Vec<Span>> {
         match cx.store.batch_receipt(sent.last)? {
             Some(BatchReceipt::Waiting { spans, .. }) => Ok(spans),
             _ => Err(StoreError::Damaged(format!("the receipt of {}", sent.last))),

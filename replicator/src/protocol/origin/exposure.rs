@@ -61,7 +61,7 @@ impl Outbox {
     /// Takes the mark back to `shipped`, beyond which this connection cannot send. Its welcome showed
     /// that the host has nothing beyond there from an earlier one, and only what was handed to relays or
     /// bundles can reach it by another way.
-    pub(crate) fn retract(&mut self, cx: &mut Context, shipped: Tally) {
+    pub(super) fn retract(&mut self, cx: &mut Context, shipped: Tally) {
         (self.reach_bytes, self.synced.exposed_bytes) = (0, shipped.bytes);
         self.cursors.exposed_bytes = shipped.bytes.max(self.cursors.handed_bytes);
         cx.store.set_outbox_cursors(&self.host, &self.cursors);

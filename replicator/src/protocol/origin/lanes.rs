@@ -20,6 +20,11 @@ struct OpenLane {
     bytes: usize,
 }
 
+/// The id of the lane that these bytes, and no others, stand for.
+pub(crate) fn lane_id(bytes: &[u8]) -> LaneId {
+    LaneId(u64::from_be_bytes(Hash::of(bytes).start()))
+}
+
 pub(crate) struct Lanes {
     /// Secret and new at every start, so no lane is used twice and nobody can claim one first.
     seed: [u8; 32],
@@ -48,8 +53,7 @@ impl Lanes {
     /// Gives a delta the next number. It is sealed and stored before the next commit is taken.
     pub(crate) fn add(&mut self, cx: &mut Context, stream: &StreamRef, delta: Delta) -> DeltaId {
         let lane = self.lanes.entry(stream.host.clone()).or_insert_with(|| {
-            let hash = Hash::of(&[&self.seed, stream.host.as_str().as_bytes()].concat());
-            let id = LaneId(u64::from_be_bytes(hash.start()));
+            let id = lane_id(&[&self.seed, stream.host.as_str().as_bytes()].concat());
             OpenLane { id, length: 0, runs: Vec::new(), deltas: 0, bytes: 0 }
         });
         lane.length += 1;

@@ -10,9 +10,11 @@ mod lanes;
 mod outbox;
 mod reseal;
 mod settle;
+mod shipper;
 mod waiters;
 
-pub(super) use lanes::Lanes;
+pub(super) use lanes::{Lanes, lane_id};
 pub(super) use outbox::{Offer, Outbox, Synced};
 pub(super) use settle::{Settlement, pin};
+pub(super) use shipper::Shipper;
 pub(super) use waiters::{Waiter, Waiters};

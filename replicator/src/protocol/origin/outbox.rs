@@ -6,7 +6,9 @@ use tidepost_queues::{BatchReceipt, OutboxCursors, Result, SentBatch, Tally};
 use tidepost_wire::{Batch, LaneOffer, Message, Outcomes, ServerName, limits};
 
 use super::gather::Loose;
-use crate::protocol::context::{Context, Effect, Trouble, ensure};
+use crate::protocol::context::Context;
+use crate::protocol::effect::Effect;
+use crate::protocol::trouble::{Trouble, ensure};
 use crate::{Event, Step};
 
 /// A lane that a hello listed, with the offset in the sent log at which it starts.
@@ -105,7 +107,7 @@ impl Outbox {
 
     /// Takes the host's word for what it holds of each lane, and gives the point to send from.
     /// That is before what was once acked if the host has lost some of it.
-    pub(crate) fn welcomed(&mut self, cx: &mut Context, offers: &[Offer], held: &[u64]) -> Result<Tally> {
+    pub(super) fn welcomed(&mut self, cx: &mut Context, offers: &[Offer], held: &[u64]) -> Result<Tally> {
         self.awaited_since = cx.elapsed();
         let mut offset = self.cursors.settled.deltas;
         for (offer, held) in offers.iter().zip(held) {
@@ -125,7 +127,7 @@ impl Outbox {
     }
 
     /// The next message after `offset`, of about `target` bytes, with the point in the log at which it ends.
-    pub(crate) fn message_after(&self, cx: &Context, offset: u64, target: u64) -> Result<Option<(Message, Tally)>> {
+    pub(super) fn message_after(&self, cx: &Context, offset: u64, target: u64) -> Result<Option<(Message, Tally)>> {
         if offset >= self.synced.end {
             return Ok(None);
         }

@@ -8,7 +8,8 @@ use tidepost_wire::{
 
 use super::Waiters;
 use crate::Event;
-use crate::protocol::context::{Context, Effect};
+use crate::protocol::context::Context;
+use crate::protocol::effect::Effect;
 
 /// The outcomes of one batch that was accepted here.
 pub(crate) struct Settlement<'a> {

@@ -9,10 +9,11 @@ use tidepost_wire::{Answer, Mark, Place, Position, Question, ServerName, StreamN
 
 use super::AWAITED;
 use super::refill::stage;
-use super::take::{Signed, signed};
-use crate::Event;
-use crate::protocol::context::{Context, Effect, Trouble, ensure};
+use crate::protocol::broken::mark_broken;
+use crate::protocol::context::Context;
 use crate::protocol::host::lane_mark;
+use crate::protocol::signed::{Signed, signed};
+use crate::protocol::trouble::{Trouble, ensure};
 
 /// The streams in one question.
 const STREAMS: usize = 256;
@@ -209,14 +210,6 @@ impl Comparison {
         let reason = format!(
             "{peer} holds another history of it, through version {version} or later, which this server signed before it lost data"
         );
-        if cx.store.mark_broken(&Broken {
-            stream: stream.clone(),
-            reason: reason.clone(),
-            until: Until::Agrees(peer.clone()),
-        })? {
-            cx.after_sync(Effect::Report(Event::Broken { stream: stream.clone(), reason }));
-            cx.tell_of_change(stream);
-        }
-        Ok(())
+        mark_broken(cx, &Broken { stream: stream.clone(), reason, until: Until::Agrees(peer.clone()) })
     }
 }

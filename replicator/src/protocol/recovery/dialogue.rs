@@ -10,9 +10,10 @@ use super::answer::answer_when_ready;
 use super::compare::Comparison;
 use crate::RepairError;
 use crate::protocol::ConnectionId;
-use crate::protocol::context::{Context, Trouble};
+use crate::protocol::context::Context;
 use crate::protocol::host::lane_mark;
 use crate::protocol::queues::Queues;
+use crate::protocol::trouble::Trouble;
 
 /// A peer whose history still has to wait for another's is asked again after this long.
 const PAUSE: Duration = Duration::from_secs(1);

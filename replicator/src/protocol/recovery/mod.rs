@@ -19,9 +19,9 @@ use tidepost_wire::{Goodbye, Position, Reach, ServerName};
 pub(super) use self::answer::answer_when_ready;
 pub(super) use self::compare::Comparison;
 pub(super) use self::dialogue::Dialogue;
-pub(super) use self::repair::{Repair, stand_by_own_branch, unbreak};
-pub(super) use self::take::{Signed, skip_to};
-use super::context::{Context, Effect, Errand};
+pub(super) use self::repair::Repair;
+use super::context::{Context, Errand};
+use super::effect::Effect;
 use super::{Core, Mode, Reply};
 use crate::{Event, Recovering};
 

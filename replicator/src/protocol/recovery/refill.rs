@@ -5,8 +5,9 @@ use tidepost_queues::{HostEntry, Lane, Staged};
 use tidepost_wire::{Batch, Outcomes, Run, SealedOutcomes, ServerName, Statement, decode};
 
 use crate::Event;
-use crate::protocol::context::{Context, Trouble, ensure};
+use crate::protocol::context::Context;
 use crate::protocol::host::lane_mark;
+use crate::protocol::trouble::{Trouble, ensure};
 
 pub(super) fn stage(
     cx: &mut Context,

@@ -8,9 +8,12 @@ use std::collections::VecDeque;
 use tidepost_queues::{Fault, Result, Section, StoreError};
 use tidepost_wire::{Answer, Goodbye, Life, Mark, Place, Question, ServerName, StreamRef, StreamRuns, StreamState};
 
-use super::take::{Signed, signed};
-use crate::protocol::context::{Context, Effect, Errand, Trouble};
+use crate::protocol::broken::{stand_by_own_branch, unbreak};
+use crate::protocol::context::{Context, Errand};
+use crate::protocol::effect::Effect;
 use crate::protocol::follower::refold;
+use crate::protocol::signed::{Signed, signed};
+use crate::protocol::trouble::Trouble;
 use crate::protocol::{Core, Reply, Ticket};
 use crate::{Event, RepairError};
 
@@ -105,23 +108,6 @@ fn accept_loss(cx: &mut Context, ticket: Ticket, stream: StreamRef, faults: &[Fa
     cx.tell_of_change(&stream);
     cx.errands.push(Errand::Repaired(stream));
     cx.reply(ticket, Reply::Repaired(Ok(Place::default())));
-    Ok(())
-}
-
-/// A host goes on with the history that it has, and no other that it has signed so far breaks the stream again.
-pub(crate) fn stand_by_own_branch(cx: &mut Context, stream: &StreamRef) -> Result<()> {
-    let (lamport, index) = (cx.store.lamport(), cx.store.stream_state(stream)?.mark.place.index);
-    cx.store.update_recalled(stream, |recalled| {
-        (recalled.disowned, recalled.skipped) = (lamport, recalled.skipped.min(index))
-    })?;
-    cx.begin_era();
-    unbreak(cx, stream)
-}
-
-pub(crate) fn unbreak(cx: &mut Context, stream: &StreamRef) -> Result<()> {
-    cx.store.unmark_broken(stream)?;
-    cx.tell_of_change(stream);
-    cx.after_sync(Effect::Report(Event::Mended { stream: stream.clone() }));
     Ok(())
 }
 

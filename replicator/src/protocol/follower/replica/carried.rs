@@ -5,7 +5,7 @@ use tidepost_wire::{Start, StreamName, StreamState};
 
 use super::Replica;
 use crate::protocol::context::Context;
-use crate::protocol::recovery::Signed;
+use crate::protocol::signed::Signed;
 
 impl Replica {
     /// A stream's last run that has its notice, and its first that has none.

@@ -10,12 +10,13 @@ use tidepost_queues::{Dealings, Result};
 use tidepost_wire::{Answer, DeltaId, Era, LaneOffer, Mark, Question, Serial, StreamId, Subject, decode, encode};
 
 use super::End;
-use crate::protocol::context::{Context, Trouble};
+use crate::protocol::context::Context;
 use crate::protocol::host::{held_of_lanes, lane_mark};
 use crate::protocol::mesh::Here;
 use crate::protocol::mesh::intake::refuse;
 use crate::protocol::mesh::stock::Stock;
 use crate::protocol::recovery::Comparison;
+use crate::protocol::trouble::Trouble;
 
 /// The copies at one end that are told that they have diverged.
 const DIVERGED: usize = 4096;

@@ -1,17 +1,21 @@
 //! One peer's link: getting a connection, greeting it, and ending it.
 
+mod greeting;
+mod status;
+
 use std::time::Duration;
 
 use tidepost_queues::Result;
-use tidepost_wire::{Frame, Goodbye, Hash, Hello, Partial, Position, ServerName};
+use tidepost_wire::{Frame, Goodbye, Position, ServerName};
 
-use super::context::{Context, Effect, Trouble};
-use super::exchange::{Exchange, Shared};
+use super::context::Context;
+use super::exchange::Exchange;
 use super::host::Lag;
 use super::link::Dialler;
 use super::origin::Offer;
 use super::queues::Queues;
-use super::{Action, ConnectionId};
+use super::trouble::Trouble;
+use super::{Action, ConnectionId, Shared};
 use crate::{Event, LinkState, PeerSettings};
 
 /// Two connections that begin within this time are taken as simultaneous dials.
@@ -163,6 +167,11 @@ impl Peer {
         self.connection.as_ref().map(|connection| connection.id)
     }
 
+    /// Its connection, once it has said hello.
+    pub(super) fn link(&self) -> Option<ConnectionId> {
+        self.exchange().and(self.connection())
+    }
+
     pub(super) fn exchange(&self) -> Option<&Exchange> {
         match &self.connection.as_ref()?.stage {
             Stage::Exchanging(exchange) => Some(exchange),
@@ -175,49 +184,6 @@ impl Peer {
             Stage::Exchanging(exchange) => Some(exchange),
             Stage::Greeting(_) => None,
         }
-    }
-
-    /// A new connection replaces the old one, which may be dead without our knowing.
-    pub(super) fn connected(&mut self, cx: &mut Context, id: ConnectionId, dialled_here: bool) -> Result<()> {
-        if let Some(closed) = self.closed {
-            cx.send(id, Frame::Goodbye(closed.goodbye()));
-            cx.act(Action::Close(id));
-            return Ok(());
-        }
-        let (now, dialled_by_lower) = (cx.elapsed(), dialled_here == (*cx.name() < self.queues.peer));
-        if let Some(old) = &self.connection {
-            let keeps_old = old.dialled_by_lower && !dialled_by_lower && now < old.began + SIMULTANEOUS;
-            let loser = if keeps_old { id } else { old.id };
-            cx.send(loser, Frame::Goodbye(Goodbye::Leaving));
-            cx.act(Action::Close(loser));
-            if keeps_old {
-                return Ok(());
-            }
-        }
-        self.take_connection(cx);
-        self.dialler.connected();
-        let partial = Some(&self.queues.partial).filter(|bytes| !bytes.is_empty());
-        let (settings, offers) = (&self.queues.settings, self.queues.outbox.offers(cx)?);
-        let hello = Hello {
-            from: cx.name().clone(),
-            to: self.queues.peer.clone(),
-            former_keys: cx.former_keys(&self.queues.peer),
-            dead_after_ms: settings.link.dead_after.as_millis() as u64,
-            grants: settings.grants.clone(),
-            max_delta: cx.settings.max_delta,
-            follow: settings.follow.clone(),
-            follows_from_now: settings.follow_from_now,
-            cursor: self.queues.replica.following().cursor,
-            has_carried_history: self.queues.is_meshed,
-            reach: self.queues.replica.following().reach,
-            partial: partial.map(|bytes| Partial { length: bytes.len() as u64, hash: Hash::of(bytes) }),
-            lanes: offers.iter().map(|offer| offer.lane).collect(),
-            epoch: cx.epoch,
-        };
-        cx.after_sync(Effect::Say(id, Frame::Hello(Box::new(hello))));
-        let stage = Stage::Greeting(offers);
-        self.connection = Some(Connection { id, dialled_by_lower, began: now, heard_at: now, stage });
-        Ok(())
     }
 
     /// Our dial has ended. `failure` is why it gave no connection to this peer, if it gave none.
@@ -243,7 +209,7 @@ impl Peer {
     }
 
     fn frame(&mut self, cx: &mut Context, shared: &mut Shared, frame: Frame) -> Result<(), Trouble> {
-        let (Some(connection), peer) = (&mut self.connection, self.queues.peer.clone()) else {
+        let (Some(connection), peer) = (&mut self.connection, &self.queues.peer) else {
             return Ok(());
         };
         match (frame, &mut connection.stage) {
@@ -256,31 +222,7 @@ impl Peer {
                 self.end(cx, shared, end);
             }
             (frame, Stage::Exchanging(exchange)) => exchange.frame(cx, shared, &mut self.queues, frame)?,
-            (Frame::Hello(hello), Stage::Greeting(_)) if hello.from != peer || hello.to != *cx.name() => {
-                let (from, to, name) = (hello.from, hello.to, cx.name());
-                let detail =
-                    format!("{name} knows this key as {peer}, but it spoke as {from} to {to}; correct the names");
-                cx.send(connection.id, Frame::Goodbye(Goodbye::Refused(detail.clone())));
-                cx.report(Event::Refused { peer: Some(peer), reason: "wrong_name", detail: detail.clone() });
-                self.end(cx, shared, End::Refused(detail));
-            }
-            // Only for a while, since a cluster that is made anew counts its epochs from the start.
-            (Frame::Hello(hello), Stage::Greeting(_))
-                if (1..self.epoch).contains(&hello.epoch)
-                    && self.heard_at.is_some_and(|at| cx.elapsed() < at + self.queues.settings.link.dead_after) =>
-            {
-                let detail =
-                    format!("it is the coordinator of epoch {}, and epoch {} has begun", hello.epoch, self.epoch);
-                return Err(Trouble::Link { reason: "old_epoch", detail });
-            }
-            (Frame::Hello(hello), Stage::Greeting(offers)) => {
-                self.epoch = hello.epoch;
-                self.queues.our_former_keys = hello.former_keys.clone();
-                let exchange = Exchange::new(cx, &mut self.queues, connection.id, std::mem::take(offers), *hello)?;
-                connection.stage = Stage::Exchanging(Box::new(exchange));
-                (self.trying, self.refused, self.last_error) = (false, false, None);
-                cx.report(Event::LinkUp { peer });
-            }
+            (Frame::Hello(hello), Stage::Greeting(_)) => self.greeted(cx, shared, hello)?,
             (_, Stage::Greeting(_)) => return Err(Trouble::protocol("the first frame is not a hello")),
         }
         Ok(())
@@ -295,7 +237,7 @@ impl Peer {
                 if let Some(id) = self.connection() {
                     cx.send(id, Frame::Goodbye(Goodbye::Fault(detail.clone())));
                 }
-                cx.report(Event::Refused { peer: Some(self.queues.peer.clone()), reason, detail: detail.clone() });
+                cx.refuse(Some(&self.queues.peer), reason, detail.clone());
                 self.end(cx, shared, End::Fault(detail));
             }
         }
@@ -407,83 +349,6 @@ impl Peer {
 
     pub(super) fn awaits_answer(&self) -> bool {
         self.refused && self.is_near()
-    }
-
-    pub(super) fn state(&self) -> LinkState {
-        match self.exchange() {
-            Some(exchange) if exchange.sender().is_stalled() => LinkState::Stalled,
-            Some(_) => LinkState::Up,
-            None if self.closed == Some(Closed::Held) => LinkState::Held,
-            None if self.refused && self.closed.is_none() => LinkState::Refused,
-            None => LinkState::Down,
-        }
-    }
-
-    pub(super) fn down_for(&self, now: Duration) -> Option<Duration> {
-        (self.state() != LinkState::Up).then(|| now - self.up_at)
-    }
-
-    /// Whether the link is up or may be in a moment.
-    pub(super) fn is_near(&self) -> bool {
-        (self.trying && self.closed.is_none()) || (self.connection.is_some() && self.state() != LinkState::Stalled)
-    }
-
-    /// Whether the copies here are short of what the peer has announced, or it is about to say.
-    pub(super) fn is_behind(&self, running_for: Duration) -> bool {
-        let (settings, following) = (&self.queues.settings, self.queues.replica.following());
-        // A peer that we cannot dial gets one round of its own dials to find us again.
-        let may_call = settings.addresses.is_empty()
-            && !self.queues.is_meshed
-            && self.heard_at.is_none()
-            && !following.readable.is_empty();
-        let announced = match self.exchange() {
-            _ if settings.follow.is_empty() => return false,
-            Some(exchange) => exchange.announced(),
-            // What it once announced may have come by another way since.
-            None if self.queues.is_meshed && !self.is_near() && self.closed != Some(Closed::Forgetting) => {
-                return false;
-            }
-            None if self.closed == Some(Closed::Held) => Some(self.announced.unwrap_or_default()),
-            None if self.closed.is_some() => None,
-            None if self.is_near() || (may_call && running_for < settings.link.redial_max) => None,
-            None => Some(self.announced.unwrap_or_default()),
-        };
-        announced.is_none_or(|announced| {
-            announced > following.cursor.map(|cursor| cursor.reach.position).unwrap_or_default()
-        })
-    }
-
-    /// When the next dial or resend is due.
-    pub(super) fn retry_at(&self) -> Option<Duration> {
-        match self.exchange() {
-            Some(exchange) => exchange.sender().resend_at().filter(|_| exchange.sender().is_stalled()),
-            None => self.dial_at(),
-        }
-    }
-
-    pub(super) fn heard_at(&self) -> Option<Duration> {
-        self.heard_at
-    }
-
-    /// Why the link is not up, or what holds back the queues on one that is.
-    pub(super) fn last_error(&self, cx: &Context) -> Option<String> {
-        let Some(exchange) = self.exchange() else {
-            return self.closed.map(|closed| closed.cause().into()).or_else(|| self.last_error.clone());
-        };
-        if exchange.sender().is_stalled() {
-            return Some(format!("{} is connected and does not ack", self.queues.peer));
-        }
-        let cursors = self.queues.outbox.cursors();
-        if exchange.awaits_welcome(cx) && cursors.waiting().deltas > 0 {
-            return Some(format!("{} is recovering, and takes no deltas until it has finished", self.queues.peer));
-        }
-        let is_waiting = cursors.acked != cursors.end || self.queues.lag.waiting().0.deltas > 0;
-        let is_starved = is_waiting && exchange.sender().in_flight() == 0 && !exchange.sender().has_credit();
-        let starved =
-            || format!("{} takes no more for now: it is paused or busy, or its disk is full", self.queues.peer);
-        let no_room =
-            |bytes| format!("the disk here has no room for {bytes} bytes from {}; free some space", self.queues.peer);
-        exchange.damage().cloned().or(self.queues.turned_away(cx).map(no_room)).or_else(|| is_starved.then(starved))
     }
 }
 
