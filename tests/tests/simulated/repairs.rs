@@ -1,11 +1,11 @@
 //! Damage, and the ways back from it.
 
 use tidepost_replicator::protocol::Input;
-use tidepost_replicator::{Amendment, DeadCause, Enough, Queue, RetentionRule, StoreError, reading};
+use tidepost_replicator::{Amendment, DeadCause, Enough, Event, Queue, RetentionRule, StoreError, reading};
 use tidepost_tests::sim::{Sim, change, noise};
-use tidepost_wire::{Change, Rejection};
+use tidepost_wire::{Change, Frame, Rejection};
 
-use crate::{SECOND, bytes_at_rest, dead_letters, numbered, one_by_one, outcome, pair};
+use crate::{SECOND, bytes_at_rest, count, dead_letters, numbered, one_by_one, outcome, pair, trio};
 
 const STREAM: &str = "a@north";
 
@@ -85,6 +85,73 @@ fn a_damaged_inbound_batch_is_rejected_and_its_origin_keeps_a_sound_copy() {
             sim.heal_and_settle();
             assert!(sim.committed("north", STREAM)[2] == doomed);
         }
+    }
+}
+
+/// north is restored to when its FIFO held three batches, of which the second is now damaged. All had committed.
+fn restored_with_a_damaged_entry(sim: &mut Sim, origin: &str) -> Vec<String> {
+    let texts = vec!["a".into(), "doomed".repeat(20_000), "c".into()];
+    sim.input("north", Input::Pause(true));
+    one_by_one(sim, origin, STREAM, texts.clone());
+    sim.run_for(SECOND);
+    let backup = sim.snapshot("north");
+    sim.input("north", Input::Pause(false));
+    sim.run_for(SECOND);
+    sim.restore("north", &backup);
+    sim.damage("north", "doomed");
+    sim.meddle("north", |frame| vec![frame]);
+    sim.start("north");
+    sim.input("north", Input::Pause(false));
+    sim.run_for(60 * SECOND);
+    texts
+}
+
+#[test]
+fn a_damaged_inbound_batch_whose_deltas_came_back_as_history_is_not_rejected() {
+    for origin in ["south", "north"] {
+        let mut sim = pair(1);
+        sim.meddle("north", |frame| if let Frame::Outcomes { .. } = frame { Vec::new() } else { vec![frame] });
+        let texts = restored_with_a_damaged_entry(&mut sim, origin);
+        assert_eq!(dead_letters(&sim, origin), [], "sending it again would repeat it");
+        sim.heal_and_settle();
+        assert!(sim.committed("north", STREAM) == texts && sim.queued("north").is_empty());
+    }
+}
+
+#[test]
+fn a_damaged_inbound_batch_that_had_committed_and_did_not_come_back_is_a_dead_letter_at_its_host() {
+    let mut sim = pair(1);
+    sim.configure_peer("south", "north", |peer| peer.follow.clear());
+    sim.heal_and_settle();
+    restored_with_a_damaged_entry(&mut sim, "south");
+    assert_eq!(sim.committed("north", STREAM), ["a", "c"]);
+    assert_eq!(["north", "south"].map(|server| dead_letters(&sim, server)), [vec![Rejection::Damaged], vec![]]);
+}
+
+#[test]
+fn a_batch_that_an_origin_gave_back_and_is_then_damaged_is_a_dead_letter_only_if_history_lacks_it() {
+    for is_followed in [true, false] {
+        let mut sim = trio();
+        sim.kill("east");
+        sim.configure_peer("east", "north", |peer| peer.follow.clear());
+        sim.configure_peer("south", "north", |peer| peer.follow.retain(|_| is_followed));
+        sim.append("south", STREAM, [format!("doomed{}", noise(1, 100_000))]);
+        sim.run_for(60 * SECOND);
+        sim.wipe("north");
+        sim.start("north");
+        // The batch is staged until east has been met.
+        sim.run_for(60 * SECOND);
+        sim.damage("north", "doomed");
+        if is_followed {
+            // That was the copy in the history, which the second flip mends.
+            sim.damage("north", "doomed");
+            sim.damage("north", "eoomed");
+        }
+        sim.start("east");
+        sim.run_for(60 * SECOND);
+        assert_eq!(count(&sim, "north", |event| matches!(event, Event::Refused { reason: "unreadable", .. })), 1);
+        let kept = (sim.committed("north", STREAM).len(), dead_letters(&sim, "north"));
+        assert_eq!(kept, if is_followed { (1, vec![]) } else { (0, vec![Rejection::Damaged]) });
     }
 }
 

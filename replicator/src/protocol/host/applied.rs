@@ -127,6 +127,11 @@ fn note_delete(cx: &mut Context, stream: &StreamRef, life: Incarnation) -> Resul
     cx.store.clear_deadline(&stream.name)
 }
 
+pub(super) fn refusal_on_entry(entry: &HostEntry, number: u64) -> Option<Outcome> {
+    let at = entry.refused.binary_search_by_key(&number, |(number, _)| *number).ok()?;
+    Some(Outcome::Rejected(entry.refused[at].1.clone()))
+}
+
 /// The outcome of a delta that must not commit: for what was decided on entry, or for what is stored now.
 fn objection_at_entry_or_now(
     cx: &Context,
@@ -135,8 +140,8 @@ fn objection_at_entry_or_now(
     number: u64,
     delta: &Delta,
 ) -> Result<Option<Outcome>> {
-    if let Ok(at) = entry.refused.binary_search_by_key(&number, |(number, _)| *number) {
-        return Ok(Some(Outcome::Rejected(entry.refused[at].1.clone())));
+    if let Some(refusal) = refusal_on_entry(entry, number) {
+        return Ok(Some(refusal));
     }
     let limit = entry.stream_quota;
     let creates = state.life.is_none() && delta.change().creates().is_some();
