@@ -5,6 +5,7 @@ use std::time::Duration;
 use tidepost_replicator::protocol::Input;
 use tidepost_replicator::{Event, LinkState};
 use tidepost_tests::sim::{PathState, Sim, append, noise};
+use tidepost_wire::{Ack, Frame};
 
 use crate::{MS, SECOND, count, line, numbered, pair, times_of};
 
@@ -209,6 +210,21 @@ fn two_servers_with_full_fifos_that_send_to_each_other_both_drain() {
     sim.heal_and_settle();
     assert_eq!([sim.version("north", "a@south"), sim.version("south", "a@north")], [40, 40]);
     assert_eq!(count(&sim, "south", |event| matches!(event, Event::LinkUp { .. })), links);
+}
+
+#[test]
+fn a_follower_that_gives_credit_and_never_acks_a_notice_is_sent_only_its_share() {
+    let (mut sim, text) = (pair(1), "x".repeat(2 << 20));
+    sim.meddle("south", |frame| match frame {
+        Frame::Ack(ack) => vec![Frame::Ack(Ack { committed: 0, ..ack })],
+        other => vec![other],
+    });
+    sim.append("north", "a@north", [&text; 34]);
+    sim.run_for(60 * SECOND);
+    assert_eq!(sim.version("south", "a@north"), 32, "the host remembers each message until its notices are acked");
+    sim.meddle("south", |frame| vec![frame]);
+    sim.run_for(60 * SECOND);
+    assert_eq!(sim.version("south", "a@north"), 34);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use super::view::View;
 use crate::protocol::ConnectionId;
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
-use crate::protocol::link::Retry;
+use crate::protocol::link::{Retry, SHARE};
 use crate::protocol::trouble::{Trouble, ensure};
 use crate::{Event, PeerSettings, Step};
 
@@ -35,6 +35,8 @@ struct Fed {
     needs: Position,
     /// The data offset at which it ends.
     end: u64,
+    /// What it takes of the follower's share.
+    cost: u64,
     tally: Tally,
     time: Option<Timestamp>,
 }
@@ -61,7 +63,9 @@ pub(crate) struct Feeder {
     first_cursor: Position,
     /// Why a stream is held back.
     damage: Option<String>,
+    /// The follower's share bounds these, whatever credit it gives.
     fed: VecDeque<Fed>,
+    fed_cost: u64,
     /// The messages that have been committed, and those whose notices have been sent.
     committed: u64,
     noticed: u64,
@@ -99,6 +103,7 @@ impl Feeder {
             first_cursor: start,
             damage: None,
             fed: VecDeque::new(),
+            fed_cost: 0,
             committed: 0,
             noticed: 0,
             resend: Retry::new(settings.link.stall_after, settings.link.retry_max),
@@ -132,6 +137,9 @@ impl Feeder {
         (lag, target): (&Lag, u64),
         send: impl FnOnce(&mut Context, &Message) -> u64,
     ) -> Result<bool> {
+        if self.fed_cost >= SHARE {
+            return Ok(false);
+        }
         self.look_ahead(cx, lag)?;
         let (mut runs, mut fed, mut passed) = (Vec::new(), Fed::default(), 0);
         while let Some(position) = self.rotation.next(self.in_turn).filter(|_| runs.len() + passed < limits::BATCH_RUNS)
@@ -174,7 +182,9 @@ impl Feeder {
             (self.told, fed.needs) = (Some(through), fed.needs.max(through));
             fed.cursor = Some(Cursor { view: self.view_hash, reach: cx.store.reach(through)? });
         }
-        fed.end = send(cx, &Message::History(runs));
+        let message = Message::History(runs);
+        (fed.end, fed.cost) = (send(cx, &message), message.cost());
+        self.fed_cost += fed.cost;
         if fed.tally.deltas > 0 {
             cx.report(Event::Step(Step::Sent));
         }
@@ -281,6 +291,7 @@ impl Feeder {
             && let Some(fed) = self.fed.pop_front()
         {
             self.committed += 1;
+            self.fed_cost -= fed.cost;
             self.resend.reset();
             deltas += fed.tally.deltas;
             lag.took(fed.tally, fed.needs, self.fed.iter().find_map(|next| next.time));
