@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use tidepost_queues::{DeadLetter, DeadQueue, KnownKeys, Result, Rows, Tally};
 use tidepost_wire::{Position, ServerName, StreamRef, Timestamp};
 
+use super::broken::broken;
 use super::origin::Outbox;
 use super::peer::Peer;
 use super::{Changed, Core};
@@ -32,7 +33,7 @@ impl Core {
     /// Where a stream stands, with or without its tentative deltas.
     pub fn head(&self, stream: &StreamRef, tentative: bool) -> Result<Head> {
         let (committed, broken) =
-            (self.cx.store.stream_state(stream)?, self.cx.store.broken(stream)?.map(|broken| broken.reason));
+            (self.cx.store.stream_state(stream)?, broken(&self.cx, stream)?.map(|broken| broken.reason));
         let max_delta = (stream.host == *self.cx.name()).then_some(self.cx.settings.max_delta);
         let is_copied = self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name));
         let mut head = Head {

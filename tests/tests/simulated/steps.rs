@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Event, Exit, Queue, Step};
-use tidepost_tests::sim::{PathState, Sim, append, patterns};
+use tidepost_tests::sim::{PathState, Sim, append, append_only, patterns};
 
-use crate::{numbered, pair};
+use crate::{SECOND, numbered, outcome, pair};
 
 const STEPS: [(&str, Step); 8] = [
     ("south", Step::Queued),
@@ -46,6 +46,22 @@ fn a_delta_takes_the_eight_steps_in_order() {
         assert!(STEPS[next_wait..].iter().all(|(server, later)| !has_reported(&sim, server, *later)), "after {step:?}");
     }
     assert_eq!(sim.committed("south", "notes@north"), ["a"]);
+}
+
+/// A plain pair must not pay for relays, recovery or retention with every record.
+#[test]
+fn a_single_record_costs_each_side_few_rows() {
+    let mut sim = pair(1);
+    for _ in 0..2 {
+        outcome(&mut sim, "south", append("notes@north", "first"));
+    }
+    sim.run_for(5 * SECOND);
+    let rows_read = |sim: &Sim| ["south", "north"].map(|server| sim.rows_read(server));
+    let before = rows_read(&sim);
+    outcome(&mut sim, "south", append_only("notes@north", "a"));
+    sim.run_for(5 * SECOND);
+    let [origin, host] = [0, 1].map(|side| rows_read(&sim)[side] - before[side]);
+    assert!(origin <= 16 && host <= 13, "the origin read {origin} rows and the host {host}");
 }
 
 #[test]

@@ -239,7 +239,7 @@ fn fit(
 ) -> Result<Fit, Trouble> {
     let before = placement.before;
     ensure(before.place.index.max(before.place.version) < 1 << 62, "a run's place is impossible")?;
-    if let Some(broken) = cx.store.broken(stream)? {
+    if let Some(broken) = broken(cx, stream)? {
         return Ok(Fit::Conflict(broken));
     }
     let conflict = |reason, until| Fit::Conflict(Broken { stream: stream.clone(), reason, until });

@@ -26,7 +26,7 @@ pub(crate) fn admit(
     let admitted = lane_mark(cx, origin, header.lane)?;
     if batch.last().number <= admitted {
         cx.report(Event::Duplicates { from: origin.clone(), deltas: batch.delta_count() });
-        return teller.map_or(Ok(()), |teller| teller.expect(&batch));
+        return teller.map_or(Ok(()), |teller| teller.expect_again(&batch));
     }
     ensure(batch.first().number == admitted + 1, "a batch is not the next in its lane")?;
     // The origin has the outcomes of every lane before the first that it offered.

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tidepost_queues::{HistoryEntry, Result, StoreError, Tally};
+use tidepost_queues::{HistoryEntry, Missing, Result, StoreError, Tally};
 use tidepost_wire::{
     AppliedRun, Cursor, Frame, Hash, Hello, HostWord, Mark, Message, Place, Position, Reach, ServerName, Start,
-    StreamName, Timestamp, limits,
+    StreamName, StreamRef, Timestamp, limits,
 };
 
 use super::Lag;
@@ -142,9 +142,10 @@ impl Feeder {
         }
         self.look_ahead(cx, lag)?;
         let (mut runs, mut fed, mut passed) = (Vec::new(), Fed::default(), 0);
+        let mut last_missing = None;
         while let Some(position) = self.rotation.next(self.in_turn).filter(|_| runs.len() + passed < limits::BATCH_RUNS)
         {
-            match self.offer(cx, position) {
+            match self.offer(cx, position, &mut last_missing) {
                 Ok(Offer::Run(entry, _)) if !runs.is_empty() && (fed.tally + entry.run.tally()).bytes > target => break,
                 Ok(Offer::Run(entry, start)) => {
                     let run = match cx.store.read_run_bytes(&entry.run) {
@@ -192,20 +193,25 @@ impl Feeder {
         Ok(true)
     }
 
-    fn offer(&self, cx: &Context, position: Position) -> Result<Offer> {
+    /// `last` is what the stream of the last run offered lacks. The runs of one message are mostly of one stream.
+    fn offer(&self, cx: &Context, position: Position, last: &mut Option<(StreamRef, Missing)>) -> Result<Offer> {
         let entry = match cx.store.history_if_kept(position) {
             Err(StoreError::Damaged(_)) if self.is_given_up(cx, position)? => None,
             entry => entry?,
         };
         let Some(entry) = entry else { return Ok(Offer::Gone(None)) };
-        let (run, missing) = (&entry.run, cx.store.missing(&entry.run.stream)?);
+        let run = &entry.run;
+        let (_, missing) = match last {
+            Some(last) if last.0 == run.stream => last,
+            _ => last.insert((run.stream.clone(), cx.store.missing(&run.stream)?)),
+        };
         let start = if missing.hides(run) {
             return Ok(Offer::Gone(Some(run.after.place)));
         } else if self.rotation.is_joining(&run.stream.name) {
             let life = run.life_before(&cx.store.stream_state(&run.stream)?);
             Some(Start { life, floor: run.after.place.version, is_chosen: true })
         } else {
-            cx.store.start_of(&missing, run)?
+            cx.store.start_of(missing, run)?
         };
         Ok(Offer::Run(entry.into(), start))
     }

@@ -68,10 +68,15 @@ impl Teller {
         self.first_offered == Some(lane)
     }
 
-    /// Takes note that the origin is owed the outcomes of this batch.
+    /// Takes note that the origin is owed the outcomes of a batch that had come before, and so may have them already.
+    pub(super) fn expect_again(&mut self, batch: &Batch) -> Result<(), Trouble> {
+        self.idle_at = None;
+        self.expect(batch)
+    }
+
+    /// The same for a new one. It has none until the front of the FIFO has moved.
     pub(super) fn expect(&mut self, batch: &Batch) -> Result<(), Trouble> {
         let last = batch.last();
-        self.idle_at = None;
         match self.lanes.iter_mut().rfind(|owed| owed.lane == last.lane) {
             Some(owed) => owed.length = owed.length.max(last.number),
             None => self.lanes.push_back(Owed {

@@ -45,7 +45,7 @@ impl Settlement<'_> {
                 {
                     cx.store.set_unpinned(&stream, Some(Unpinned::UntilCopied(run.index)));
                 }
-                if is_copied(&run.stream) && !cx.store.paused() && cx.store.broken(&stream)?.is_none() {
+                if is_copied(&run.stream) && !cx.store.paused() && !cx.store.is_broken(&stream)? {
                     awaited = (cx.store.stream_state(&stream)?.mark.place.index < run.index).then_some(run.index);
                 }
             }
@@ -98,7 +98,7 @@ impl Settlement<'_> {
 /// The condition that ties a change to the incarnation of `stream` that is copied here. There is
 /// none if this server's own create or delete may have replaced that one.
 pub(crate) fn pin(cx: &mut Context, stream: &StreamRef, change: &Change) -> Result<Option<Condition>> {
-    if change.creates().is_some() || cx.store.broken(stream)?.is_some() {
+    if change.creates().is_some() || cx.store.is_broken(stream)? {
         return Ok(None);
     }
     let state = cx.store.stream_state(stream)?;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tidepost_queues::{Broken, Result, Unmet, Until};
+use tidepost_queues::{Broken, Recalled, Result, Unmet, Until};
 use tidepost_wire::{Answer, Mark, Place, Position, Question, ServerName, StreamName, StreamRef, StreamRuns};
 
 use super::AWAITED;
@@ -141,16 +141,17 @@ impl Comparison {
         Ok(())
     }
 
-    /// Whether nothing has been written to the stream since the loss.
-    fn is_untouched(&self, cx: &Context, stream: &StreamRef) -> Result<bool> {
-        let head = cx.store.stream_state(stream)?.mark.place;
-        Ok(head.index == cx.store.recalled(stream)?.index || cx.store.position_through(stream, head)? <= self.trusted)
+    /// Whether nothing has been written since the loss to a stream that stands at `head`, of which `recalled` came back.
+    fn is_untouched(&self, cx: &Context, stream: &StreamRef, head: Place, recalled: &Recalled) -> Result<bool> {
+        Ok(head.index == recalled.index || cx.store.position_through(stream, head)? <= self.trusted)
     }
 
     /// A copy of an earlier incarnation is about to be deleted, whichever branch it is of.
     fn may_be_of_a_branch(&self, cx: &Context, stream: &StreamRef, copy: Place) -> Result<bool> {
-        let is_present = copy.since == cx.store.stream_state(stream)?.mark.place.since;
-        Ok(is_present && copy.index > cx.store.recalled(stream)?.index && !self.is_untouched(cx, stream)?)
+        let (head, recalled) = (cx.store.stream_state(stream)?.mark.place, cx.store.recalled(stream)?);
+        Ok(copy.since == head.since
+            && copy.index > recalled.index
+            && !self.is_untouched(cx, stream, head, &recalled)?)
     }
 
     /// Whether a run beyond a gap has to wait, since another peer may have some of what lies between.
@@ -182,8 +183,8 @@ impl Comparison {
             } else if run.placement.lamport <= recalled.disowned {
                 return Ok(false);
             }
-            let goes_on =
-                run.placement.before == head || (run.skips_from(head.place) && self.is_untouched(cx, &stream)?);
+            let goes_on = run.placement.before == head
+                || (run.skips_from(head.place) && self.is_untouched(cx, &stream, head.place, &recalled)?);
             if !goes_on || cx.store.is_broken(&stream)? {
                 return self.fork(cx, &run, theirs).map(|()| false).map_err(Trouble::Store);
             }
