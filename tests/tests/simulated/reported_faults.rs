@@ -1,4 +1,31 @@
-//! Kinds of fault that users of similar systems have reported.
+//! Kinds of fault that users of similar systems have reported, restated for Tidepost.
+//!
+//! A test whose name begins with `f7_` is for row 7, here or in any other file, so `cargo test --workspace f7_` runs
+//! that row. In every row each accepted delta is committed once or visibly rejected, and the copies agree. A report is
+//! an issue on GitHub, given by its project and number.
+//!
+//! | # | Report | What happens | What must follow |
+//! |---|---|---|---|
+//! | 1 | matrix-org/synapse 11160 | A delta that its host will refuse is queued ahead of 100 good ones | It is one dead letter with a reason, and the 100 commit |
+//! | 2 | matrix-org/synapse 11833 | A host restarts with appends behind a delete in its FIFO | It rejects those, and other streams drain |
+//! | 3 | strimzi-kafka-operator 8710 | Two servers have different size limits | Too large a write gets the reason; nothing committed is skipped, and the link stays up |
+//! | 4 | nats-server 6206 | A remote loses `data/`, keeps its key and writes on | The new deltas commit, and it copies the history again |
+//! | 5 | ssbc/patchwork 1292 | An old copy of a host's directory is put back | It takes the rest from a follower; if it wrote first, the stream is broken by name |
+//! | 6 | apache/kafka, pull request 23091 | A host trims past a follower that is away | That is refused, and if it is forced the follower shows the gap |
+//! | 7 | element-hq/synapse 17769 | A peer dials in when every wait for it is at its cap | Its queue moves within a second |
+//! | 8 | mosquitto 3402 | Twenty peers accept connections and never answer | Nobody else is slowed |
+//! | 9 | LemmyNet/lemmy 4529 | 10,000 single deltas face a round trip of 300 ms | They take seconds, in order and within the window |
+//! | 10 | mosquitto 2256 | The outbound quota fills while the host is away | Writes are refused until it is back, and all that were accepted drain |
+//! | 11 | nats-server 7654 | A server restarts on a full disk | It acks nothing false, deletes nothing, and goes on once there is space |
+//! | 12 | rabbitmq-server 9859 | A peer sends heartbeats and no acks | The link is `stalled`, and only the oldest message is resent, ever more rarely |
+//! | 13 | nats-server 3682 | The path discards everything and says nothing | It is dialled again within `link.dead_after` |
+//! | 14 | nats-server 7615 | One delta takes longer on a thin line than every timeout | It arrives, and is sent once |
+//! | 15 | nats-server 6313 | A server restarts with a million deltas queued | `/healthz` answers at once, memory is bounded and progress shows |
+//! | 16 | rabbitmq-prometheus 24 | There are 100,000 streams | A scrape has no more series, and stays quick |
+//! | 17 | nats-server 7564, by Jepsen | The power goes, which unlike `kill -9` loses unsynced writes | All that was acknowledged is there, and a failed sync acknowledges nothing |
+//! | 18 | nats-server 7549 and 7556, by Jepsen | A bit flips or a sector is zeroed, in any kind of file | It is mended from a peer or reported, and never served, skipped or deleted |
+//! | 19 | mosquitto 2639 | A file loses its unacknowledged tail, or is zeroed whole | The first starts; the second is kept, and the error names the way back |
+//! | 20 | matrix-org/synapse 2806 | Keys rotate over a backlog, and a follower is added later | It verifies both the old history and the new |
 
 use std::time::Duration;
 
