@@ -115,6 +115,11 @@ fn missing_key(stream: &StreamRef) -> Key<Missing> {
     Key::new(Table::Missing).stream(stream)
 }
 
+/// The floor that a stream had before a repair cut it, until the peer's history has come that far.
+fn kept_floor_key(stream: &StreamRef) -> Key<Place> {
+    Key::new(Table::KeptFloors).stream(stream)
+}
+
 fn trims() -> Key<Trim> {
     Key::new(Table::Trims)
 }
@@ -177,6 +182,38 @@ impl Store {
         let to = Place { version, index: head.index - 1, ..head };
         self.add_hole(stream, Hole { from: Place::default(), to, is_gap: false })?;
         self.note_trim(stream, position, version)
+    }
+
+    /// To be called with a cut, which may take the floor away. The history that comes instead ends at `end`, and what
+    /// is appended beyond that was never trimmed.
+    pub fn keep_floor(&mut self, stream: &StreamRef, end: Place) -> Result<()> {
+        let floors = [Some(self.missing(stream)?.floor()), self.get(kept_floor_key(stream))?];
+        let floor = floors.into_iter().flatten().filter(|floor| floor.since == end.since).max().unwrap_or_default();
+        match floor.version.min(end.version) {
+            0 => self.drop_kept_floor(stream),
+            version => self.put(kept_floor_key(stream), &Place { version, index: 0, ..floor }),
+        }
+        Ok(())
+    }
+
+    /// No more of that history will come.
+    pub fn drop_kept_floor(&mut self, stream: &StreamRef) {
+        self.delete(kept_floor_key(stream));
+    }
+
+    /// To be called in each transaction that adds a peer's runs, so that no reader sees what was trimmed.
+    pub fn trim_to_kept_floor(&mut self, stream: &StreamRef) -> Result<()> {
+        let kept = if self.meta.forks > 0 { self.get(kept_floor_key(stream))? } else { None };
+        let Some(floor) = kept else { return Ok(()) };
+        let head = self.stream_state(stream)?.mark.place;
+        let through = Place { version: floor.version.min(head.version), ..floor };
+        if head.since == floor.since && through.version > 0 {
+            self.trim(stream, through.version, self.position_through(stream, through)?)?;
+        }
+        if head >= floor {
+            self.drop_kept_floor(stream);
+        }
+        Ok(())
     }
 
     fn note_trim(&mut self, stream: &StreamRef, position: Position, version: u64) -> Result<()> {

@@ -60,6 +60,7 @@ pub(crate) enum Table {
     Guests = 0x30,
     SharedFiles = 0x31,
     Applied = 0x32,
+    KeptFloors = 0x33,
 
     History = 0x41,
     HistoryIndex = 0x42,

@@ -53,7 +53,6 @@ impl Node {
         self.check_writable().await?;
         self.retry(from.clone()).await?;
         let (mut changes, mut deadline) = (self.changes(Some(stream.clone())), Instant::now() + LINK_PATIENCE);
-        let before = self.head(stream.clone(), false).await?;
         // A copy may be sound as soon as its branch is cut, and the next round then learns nothing of the peer.
         let mut end = Place::default();
         end = loop {
@@ -71,11 +70,6 @@ impl Node {
             // If the link has gone, the rest comes when it is back.
             let Ok(changed) = timeout(LINK_PATIENCE, changes.next()).await else { break };
             changed?;
-        }
-        // If the fork lay in what was trimmed here, the peer's history was taken from its start.
-        let after = self.head(stream.clone(), false).await?;
-        if after.committed.mark.place.since == before.committed.mark.place.since && after.floor() < before.floor() {
-            self.trim(stream, before.floor() + 1, true, false).await?;
         }
         Ok(())
     }

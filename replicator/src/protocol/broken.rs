@@ -27,6 +27,7 @@ pub(super) fn stand_by_own_branch(cx: &mut Context, stream: &StreamRef) -> Resul
     cx.store.update_recalled(stream, |recalled| {
         (recalled.disowned, recalled.skipped) = (lamport, recalled.skipped.min(index))
     })?;
+    cx.store.drop_kept_floor(stream);
     cx.begin_era();
     unbreak(cx, stream)
 }

@@ -35,6 +35,7 @@ impl Core {
         }
         if !cx.store.is_forgetting(&stream)? {
             cx.store.begin_forgetting(&stream)?;
+            cx.store.drop_kept_floor(&stream);
         }
         self.erase_then(stream, ticket, Reply::Synced)
     }

@@ -1,7 +1,7 @@
 //! What an operator does to the history of a simulation's servers.
 
 use tidepost_replicator::protocol::{Input, Reply, Ticket};
-use tidepost_replicator::{Fault, Head, RepairError, Retired, Trimmed};
+use tidepost_replicator::{Fault, Head, LinkState, RepairError, Retired, Trimmed};
 
 use super::{Sim, name};
 
@@ -41,15 +41,21 @@ impl Sim {
         core.rows().view().verify_stream(&head.stream, &head.committed, core.keys()).unwrap().faults
     }
 
+    /// One request of the repair of a fork, once there is a link. `None` if the server's run ends before it answers.
+    pub fn repair_step(&mut self, server: &str, stream: &str, from: &str) -> Option<Reply> {
+        self.run_until("a link", |sim| !sim.is_running(server) || sim.peer_status(server, from).link == LinkState::Up);
+        let (ticket, stream) = (self.ticket(), stream.parse().unwrap());
+        self.world.checker.rewinding(&name(server), &stream);
+        self.ask(server, ticket, Input::Repair { ticket, stream, from: Some(name(from)), faults: Vec::new() })
+    }
+
     /// Verifies and repairs a stream, as the node does it. With no peer it accepts the loss.
     pub fn repair(&mut self, server: &str, stream: &str, from: Option<&str>) -> Result<(), RepairError> {
         let (mut faults, stream) = (self.faults(server, stream), stream.parse().unwrap());
         self.world.checker.rewinding(&name(server), &stream);
         loop {
             if let Some(peer) = from {
-                self.run_until("a link", |sim| {
-                    sim.peer_status(server, peer).link == tidepost_replicator::LinkState::Up
-                });
+                self.run_until("a link", |sim| sim.peer_status(server, peer).link == LinkState::Up);
             }
             let (ticket, stream, from) = (self.ticket(), stream.clone(), from.map(name));
             self.input(server, Input::Repair { ticket, stream, from, faults: faults.clone() });

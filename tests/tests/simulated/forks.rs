@@ -1,6 +1,6 @@
 //! A host that wrote after it had lost data, and the ways back from that.
 
-use tidepost_replicator::protocol::Input;
+use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amendment, DeadCause, Queue};
 use tidepost_tests::sim::{PathState, Sim, Snapshot, append, change};
 use tidepost_wire::{Change, Outcome, Rejection};
@@ -60,6 +60,34 @@ fn either_side_of_a_fork_can_be_repaired_and_its_branch_becomes_dead_letters() {
             sim.amend(loser, Amendment::Requeue { force: false }, &sim.ids_in(loser, Queue::Dead));
             sim.heal_and_settle();
             assert_eq!(sim.committed(winner, STREAM), [&numbered(0..100)[..], kept, letters].concat());
+        }
+    }
+}
+
+#[test]
+fn what_was_trimmed_does_not_come_back_with_a_repair_even_one_that_a_power_cut_ends() {
+    // south has trimmed more than north has. What north appends afterwards is new, and stays.
+    for (loser, winner, trimmed, floor, end) in [("north", "south", 102, 102, 200), ("south", "north", 150, 105, 105)] {
+        for writes in [None, Some(1), Some(2), Some(3), Some(4)] {
+            let mut sim = forked(10_000);
+            sim.trim(loser, STREAM, trimmed, true);
+            sim.power_cut_after_writes(loser, writes);
+            let mut has_ended = false;
+            while !has_ended && sim.is_running(loser) {
+                has_ended = !matches!(sim.repair_step(loser, STREAM, winner), Some(Reply::Cut(_)));
+            }
+            sim.power_cut(loser);
+            sim.power_cut_after_writes(loser, None);
+            sim.start(loser);
+            sim.run_for(60 * SECOND);
+            let head = sim.head(loser, STREAM);
+            assert!(head.floor() >= floor.min(head.committed.mark.place.version), "{loser} after {writes:?} writes");
+
+            sim.repair(loser, STREAM, Some(winner)).unwrap();
+            sim.heal_and_settle();
+            sim.append("north", STREAM, ["new"]);
+            sim.heal_and_settle();
+            assert_eq!((sim.head(loser, STREAM).floor(), sim.version(loser, STREAM)), (floor, end + 1));
         }
     }
 }

@@ -232,6 +232,7 @@ impl Replica {
             if let Some(state) = state {
                 let (stream, index) = (name.at(&self.host), state.mark.place.index);
                 cx.store.set_stream_state(stream.clone(), state.clone(), bytes)?;
+                cx.store.trim_to_kept_floor(&stream)?;
                 waiters.copied(cx, &stream, index);
                 changed.push(Changed { stream, newest: Some((cx.store.position(), state)) });
             }

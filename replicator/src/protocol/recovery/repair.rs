@@ -149,6 +149,7 @@ impl Repair {
             Phase::Cutting(mark) => {
                 let goes_on = mark.place.index > 0 && mark.place.since == head.mark.place.since;
                 let life = head.life.map(|life| Life { closed: false, ..life });
+                cx.store.keep_floor(stream, self.theirs)?;
                 cx.store.begin_cutting(
                     stream,
                     if goes_on { StreamState { mark: *mark, life } } else { StreamState::start(stream) },

@@ -64,6 +64,7 @@ impl Signed {
         cx.store.revive(&stream.host, run.deltas().map(|(number, _)| placement.lane.delta(number)))?;
         cx.store.set_stream_state(stream.clone(), state, payload.length())?;
         cx.store.append_history(entry);
+        cx.store.trim_to_kept_floor(stream)?;
         cx.tell_of_change(stream);
         Ok(())
     }
