@@ -1,9 +1,9 @@
 //! A server's directory: its files, who has it open, and where a running server listens.
 
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -85,6 +85,24 @@ impl Home {
 
     fn addresses_file(&self) -> PathBuf {
         self.dir.join("listening.json")
+    }
+
+    /// Makes the directory if it is missing, for its owner alone.
+    pub(crate) fn make_dir(&self) -> Result<()> {
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.dir);
+        made.with_context(|| format!("could not make {}", self.dir.display()))
+    }
+
+    /// Fails if the directory holds anything but these, and what a new file system has.
+    pub(crate) fn check_is_empty(&self, but: &[&str]) -> Result<()> {
+        let dir = self.dir.display();
+        for entry in fs::read_dir(&self.dir).with_context(|| format!("could not look in {dir}"))? {
+            let name = entry?.file_name();
+            if name != "lost+found" && !but.iter().any(|allowed| name == *allowed) {
+                bail!("{dir} is not empty (it holds {}); move it aside, or give another --dir", name.display());
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn check_exists(&self) -> Result<()> {

@@ -86,7 +86,7 @@ pub(super) async fn forget(
     let stream = StreamRef::parse(&stream, &config.api.default_host)?;
     if stream.host == config.node.name {
         let detail = format!("{stream} is hosted here, so this is no copy; `tidepost delete` deletes it everywhere");
-        return Err(Problem::new(StatusCode::CONFLICT, detail));
+        return Err(Problem::conflict(detail));
     }
     let head = server.node.head(stream.clone(), true).await?;
     if head.state.mark.place.index == 0 && head.broken.is_none() {

@@ -1,6 +1,5 @@
 //! Who may use the API over the network, and the count of what is refused there.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::body::HttpBody;
@@ -16,7 +15,7 @@ use tower::ServiceExt;
 use super::access::Access;
 use super::browser;
 use super::problem::{Counted, Early, Problem};
-use crate::config::{ApiConfig, Config};
+use crate::config::{ApiConfig, Config, is_loopback};
 use crate::listener::Handler;
 use crate::server::Server;
 use crate::token::{self, TokenName};
@@ -135,11 +134,7 @@ fn is_for_applications(path: &str) -> bool {
 /// With no token to ask for, an unlisted web page must not be able to reach the API through its reader's browser.
 fn check_is_local(api: &ApiConfig, headers: &HeaderMap) -> Result<(), Problem> {
     let authority = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let is_loopback = authority.is_some_and(|authority| {
-        let host = authority.host().trim_matches(['[', ']']);
-        host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
-    });
-    let detail = if !is_loopback {
+    let detail = if !authority.is_some_and(|authority| is_loopback(authority.host())) {
         "with no token, only a request to localhost or a loopback address is served; use one of those, or send a token"
     } else if headers.contains_key(header::ORIGIN) && browser::allowed_origin(api, headers).is_none() {
         "with no token, a web page is served only if its origin is listed; add it to api.cors_origins"

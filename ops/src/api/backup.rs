@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use tidepost_replicator::ServerFiles;
 use tidepost_wire::PublicKey;
@@ -45,7 +45,7 @@ pub(super) async fn get(State(server): State<Arc<Server>>) -> Result<Response, P
     let place = place.map_err(|_| Problem::too_busy("two backups are under way, which is the limit; wait for one"))?;
     let _no_rotation = server.key.lock().await;
     let (files, key) = block_in_place(|| files(&server))
-        .map_err(|why| Problem::new(StatusCode::CONFLICT, format!("no backup can be made: {why:#}")))?;
+        .map_err(|why| Problem::conflict(format!("no backup can be made: {why:#}")))?;
     let backup = server.node.backup(files, key).await?;
     let pieces = futures_util::stream::unfold((backup, place), async |(mut backup, place)| {
         Some((Ok::<_, Infallible>(backup.next().await?), (backup, place)))

@@ -13,7 +13,6 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::peers::conflict;
 use super::request::Params;
 use super::shapes::{ClusterBody, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval};
 use super::{Answer, Problem};
@@ -35,7 +34,7 @@ impl<S: Sync> FromRequestParts<S> for Own {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
-        parts.extensions.get().cloned().map(Self).ok_or_else(|| conflict(NOT_A_MEMBER))
+        parts.extensions.get().cloned().map(Self).ok_or_else(|| Problem::conflict(NOT_A_MEMBER))
     }
 }
 
@@ -123,9 +122,9 @@ async fn remove(
         own.cluster.remove(member.clone()).await?;
         tracing::info!(%member, "an operator removed the member {member}");
     } else if member == status.member {
-        return Err(conflict(format!("{member} is the coordinator; run `tidepost cluster handover` first")));
+        return Err(Problem::conflict(format!("{member} is the coordinator; run `tidepost cluster handover` first")));
     } else if listed.in_sync && in_sync.len() < least {
-        return Err(conflict(format!(
+        return Err(Problem::conflict(format!(
             "without {member}, fewer than {least} members would be in sync; first let another catch up, or remove those that are not in sync"
         )));
     }

@@ -61,8 +61,7 @@ impl Gate {
     async fn answer(self: Arc<Self>, request: Request) -> Response {
         if request.method() != Method::OPTIONS && self.may_lack_token(request.headers()).await {
             let detail = "this member does not know the token, and cannot ask a coordinator now; try again in a moment";
-            let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1);
-            return ([(header::CONNECTION, "close")], problem).into_response();
+            return ([(header::CONNECTION, "close")], Problem::try_again(detail)).into_response();
         }
         let (member, follows) = (&self.member, request.headers().contains_key(FOLLOW_HEADER));
         let proof = (follows && request.method() == Method::OPTIONS).then(|| member.own_proof()).flatten();
@@ -188,7 +187,7 @@ fn waiting(status: &ClusterStatus) -> Problem {
         "writes wait for {}, which must have each of them and does not answer; see `tidepost cluster status`",
         listed(&status.waits_for)
     );
-    Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1)
+    Problem::try_again(detail)
 }
 
 /// The answer to a request that has changed nothing, and so can be sent to the coordinator as it is.
@@ -203,6 +202,5 @@ fn not_here(status: &ClusterStatus) -> Problem {
         None => format!("{own} is a standby, and knows of no coordinator; try again, or see `tidepost cluster status`"),
     };
     let coordinator = holder.map(|holder| Coordinator { member: holder.name.clone(), url: holder.api.clone() });
-    let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1);
-    problem.with_header(STANDBY_HEADER, own).naming(coordinator).before_the_body()
+    Problem::try_again(detail).with_header(STANDBY_HEADER, own).naming(coordinator).before_the_body()
 }

@@ -9,9 +9,8 @@ use tidepost_wire::{Grants, Invite, Joining, PublicKey, limits};
 use tokio::task::block_in_place;
 
 use super::body::Body;
-use super::peers::{self, conflict};
 use super::shapes::{Invitation, Invited, JoinRequest, PeerChange, PeerChanged};
-use super::{Answer, Problem, request};
+use super::{Answer, Problem, peers, request};
 use crate::config::{self, parse_address};
 use crate::output::plain_line;
 use crate::server::Server;
@@ -75,7 +74,9 @@ pub(super) async fn join(State(server): State<Arc<Server>>, Body(body, _memory):
         Joining::Used => return gone("has been used"),
         Joining::Expired => return gone("has expired"),
         Joining::Unknown => return gone(&format!("is unknown at {inviter}, which may have been restored since")),
-        Joining::Refused(why) => return Err(conflict(format!("{inviter} refused the invite: {}", plain_line(&why)))),
+        Joining::Refused(why) => {
+            return Err(Problem::conflict(format!("{inviter} refused the invite: {}", plain_line(&why))));
+        }
     }
     change.key = Some(present_key.to_string());
     let changed =
@@ -95,16 +96,16 @@ fn check(
     let config = server.config();
     let (name, written) = (&config.node.name, config.node.peers.get(inviter).map(|peer| peer.key));
     if guest != name {
-        return Err(conflict(format!(
+        return Err(Problem::conflict(format!(
             "the invite is for {guest}, and this server is {name}; ask for one in that name"
         )));
     }
     if key_in_force.is_some() && ![key_in_force, written].contains(&Some(*key)) {
-        return Err(conflict(format!(
+        return Err(Problem::conflict(format!(
             "{inviter} is a peer already, with another key than the invite's; if that is right, run `tidepost peer remove {inviter}` first"
         )));
     }
-    server.check_may_edit().map_err(conflict)?;
+    server.check_may_edit().map_err(Problem::conflict)?;
     peers::check_not_overridden(server, change)?;
-    block_in_place(|| config::rehearse_peer(&server.home, change)).map_err(conflict)
+    block_in_place(|| config::rehearse_peer(&server.home, change)).map_err(Problem::conflict)
 }

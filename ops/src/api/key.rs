@@ -7,7 +7,6 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use tokio::task::block_in_place;
 
-use super::peers::conflict;
 use super::shapes::Rotated;
 use super::{Answer, Problem};
 use crate::random::random_bytes;
@@ -31,16 +30,16 @@ async fn replace(server: &Server) -> Result<Rotated, Problem> {
     let former = key.public();
     if block_in_place(|| home.key()).is_ok_and(|written| written.public() != former) {
         let path = home.key_file();
-        return Err(conflict(format!(
+        return Err(Problem::conflict(format!(
             "{} holds another key than the one in use; put that one back, or restart the server",
             path.display()
         )));
     }
-    let new = key.rotated(&server.config().node.name, random_bytes().map_err(conflict)?);
+    let new = key.rotated(&server.config().node.name, random_bytes().map_err(Problem::conflict)?);
     if let Some(member) = &server.member {
         member.share_key(&server.node, &new).await.map_err(Problem::not_in_force)?;
     }
-    block_in_place(|| home.replace_key(&new)).map_err(conflict)?;
+    block_in_place(|| home.replace_key(&new)).map_err(Problem::conflict)?;
     *key = new.clone();
     let late = "the new key is in server.key, and comes into force with the next start or rotation";
     server.node.rotate_key(new).await.map_err(|error| Problem::from(error).and(late))?;

@@ -20,6 +20,7 @@ mod pipelines;
 mod problem;
 mod queue;
 mod reader;
+mod receipts;
 mod records;
 mod recovery;
 mod request;
@@ -65,7 +66,8 @@ pub(crate) const CONTENT_TYPE_HEADER: &str = "tidepost-content-type";
 pub(crate) const AT_HOST_HEADER: &str = "tidepost-at-host";
 /// The `Apply` that a stream is created with.
 const APPLY_HEADER: &str = "tidepost-apply";
-/// The detail of the one 404 that is not about a thing that is missing.
+/// The detail of the one 404 that is not about a thing that is missing. Members of other releases compare a witness's
+/// answer with it, so its words must stay.
 pub(crate) const NO_ROUTE: &str = "there is no such route; streams are at /v1/stream/NAME@HOST";
 /// On an answer that has changed nothing, the name of the member that gave it and is not serving.
 pub(crate) const STANDBY_HEADER: &str = "tidepost-standby";
@@ -91,7 +93,7 @@ fn described_routes() -> OpenApiRouter<Arc<Server>> {
             stream_write::delete
         ))
         .routes(routes!(records::get, stream_write::post_each))
-        .routes(routes!(records::receipt))
+        .routes(routes!(receipts::get))
         .routes(routes!(feed::get))
         .routes(routes!(roles::show))
         .routes(routes!(roles::heartbeat, roles::leave))

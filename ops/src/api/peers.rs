@@ -13,23 +13,19 @@ use utoipa::IntoParams;
 
 use super::body::Body;
 use super::request::Params;
-use super::shapes::{PeerChange, PeerChanged, PeerEntry, Removal};
+use super::shapes::{PeerChange, PeerChanged, PeerEntry, PeerRemoval};
 use super::{Answer, Problem};
 use crate::home::Home;
 use crate::output::count;
 use crate::server::Server;
 use crate::{config, findings};
 
-pub(super) fn conflict(error: impl std::fmt::Display) -> Problem {
-    Problem::new(StatusCode::CONFLICT, format!("{error:#}"))
-}
-
 pub(super) fn not_a_peer(name: &ServerName) -> Problem {
     Problem::new(StatusCode::NOT_FOUND, format!("{name} is not a peer; `tidepost peer list` names them"))
 }
 
 fn has_a_queue(name: &ServerName, deltas: u64) -> Problem {
-    conflict(format!(
+    Problem::conflict(format!(
         "{} {} queued for {name}, so it was not removed; run `tidepost queue drain --peer {name}` first, \
          or give --force to keep them as dead letters",
         count(deltas, "delta"),
@@ -80,9 +76,9 @@ pub(super) async fn set(State(server): State<Arc<Server>>, Body(body, _memory): 
 pub(super) fn check_not_overridden(server: &Server, change: &PeerChange) -> Result<(), Problem> {
     let name = &change.name;
     match change.settings().find(|(key, _)| server.overrides.iter().any(|set| set.sets_peer(name, key))) {
-        Some((key, _)) => {
-            Err(conflict(format!("`serve --set` overrides the {key} of {name}; start the server without that")))
-        }
+        Some((key, _)) => Err(Problem::conflict(format!(
+            "`serve --set` overrides the {key} of {name}; start the server without that"
+        ))),
         None => Ok(()),
     }
 }
@@ -94,12 +90,12 @@ pub(super) async fn apply(
     edit: fn(&Home, &PeerChange) -> anyhow::Result<bool>,
 ) -> Result<bool, Problem> {
     let name = &change.name;
-    server.check_may_edit().map_err(conflict)?;
+    server.check_may_edit().map_err(Problem::conflict)?;
     check_not_overridden(server, change)?;
     if !server.config().node.peers.contains_key(name) && server.peers().await.contains_key(name) {
         server.adopt_guests().await.map_err(Problem::not_in_force)?;
     }
-    let changed = block_in_place(|| edit(&server.home, change)).map_err(conflict)?;
+    let changed = block_in_place(|| edit(&server.home, change)).map_err(Problem::conflict)?;
     server.reload().await.map_err(Problem::not_in_force)?;
     Ok(changed)
 }
@@ -139,12 +135,12 @@ pub(super) struct RemoveParams {
 #[utoipa::path(
     delete, path = "/v1/admin/peers", operation_id = "removePeer",
     params(RemoveParams),
-    responses((status = 200, description = "It is in force", body = Removal)),
+    responses((status = 200, description = "It is in force", body = PeerRemoval)),
 )]
 pub(super) async fn remove(
     State(server): State<Arc<Server>>,
     Params(RemoveParams { peer: name, force, dry_run }): Params<RemoveParams>,
-) -> Answer<Removal> {
+) -> Answer<PeerRemoval> {
     let Some(queued) = unsettled(&server, &name).await? else {
         return Err(not_a_peer(&name));
     };
@@ -152,30 +148,32 @@ pub(super) async fn remove(
         return Err(has_a_queue(&name, queued));
     }
     if dry_run {
-        return Ok(Json(Removal { name, dry_run, dead_letters: queued }));
+        return Ok(Json(PeerRemoval { name, dry_run, dead_letters: queued }));
     }
     let is_guest = !server.config().node.peers.contains_key(&name);
     if is_guest {
         server.dismiss(&name).await?;
     }
-    let edit = block_in_place(|| config::remove_peer(&server.home, &name)).map_err(conflict)?;
+    let edit = block_in_place(|| config::remove_peer(&server.home, &name)).map_err(Problem::conflict)?;
     server.reload().await.map_err(Problem::not_in_force)?;
     if server.config().node.peers.contains_key(&name) {
-        return Err(conflict(format!("{name} is still a peer through `serve --set`; start the server without that")));
+        return Err(Problem::conflict(format!(
+            "{name} is still a peer through `serve --set`; start the server without that"
+        )));
     }
     let dead_letters = unsettled(&server, &name).await?.unwrap_or(0);
     // A write can slip in between the first look and the reload.
     if dead_letters > 0 && !force && is_guest {
-        return Err(conflict(format!(
+        return Err(Problem::conflict(format!(
             "{name} was removed just as deltas were queued for it; add it again, or give --force to keep them as dead letters"
         )));
     } else if dead_letters > 0 && !force {
-        block_in_place(|| edit.undo()).map_err(conflict)?;
+        block_in_place(|| edit.undo()).map_err(Problem::conflict)?;
         server.reload().await.map_err(Problem::not_in_force)?;
         return Err(has_a_queue(&name, dead_letters));
     }
     server.node.abandon(&name).await?;
-    Ok(Json(Removal { name, dry_run, dead_letters }))
+    Ok(Json(PeerRemoval { name, dry_run, dead_letters }))
 }
 
 /// The deltas that have no outcome from a peer or a former peer, if it is either.

@@ -1,5 +1,7 @@
 //! Errors as `application/problem+json`, and the status that each refusal and rejection gets.
 
+use std::fmt::Display;
+
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use tidepost_replicator::{Error, Receipt, Refusal, RepairError, StoreError};
@@ -47,9 +49,19 @@ impl Problem {
         Self::new(StatusCode::BAD_REQUEST, detail).counted("malformed")
     }
 
+    /// The request is sound, and the state of the server does not allow it. An error's causes are given too.
+    pub(super) fn conflict(detail: impl Display) -> Self {
+        Self::new(StatusCode::CONFLICT, format!("{detail:#}"))
+    }
+
+    /// The same request may succeed in a moment.
+    pub(super) fn try_again(detail: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1)
+    }
+
     /// All clients together have reached a limit.
     pub(super) fn too_busy(detail: &str) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1).counted("too_busy")
+        Self::try_again(detail).counted("too_busy")
     }
 
     pub(super) fn counted(self, reason: &'static str) -> Self {
@@ -74,7 +86,7 @@ impl Problem {
             Some(error @ (Error::Deposed | Error::Stopped | Error::Interrupted(_))) => {
                 Self::from(error.clone()).and("look first whether the change was made")
             }
-            _ => Self::new(StatusCode::CONFLICT, format!("{why:#}")),
+            _ => Self::conflict(why),
         }
     }
 
@@ -166,14 +178,12 @@ impl From<Error> for Problem {
             | Error::Deposed
             | Error::Store(StoreError::Closed)
             | Error::Interrupted(_)
-            | Error::Unavailable { .. } => {
-                Self::new(StatusCode::SERVICE_UNAVAILABLE, error).with_header("retry-after", 1)
-            }
+            | Error::Unavailable { .. } => Self::try_again(error),
             Error::Forgotten(_) | Error::VoidCursor | Error::Store(StoreError::Gone { .. }) => {
                 Self::new(StatusCode::GONE, error)
             }
             Error::Repair(RepairError::NotAPeer(_)) => Self::new(StatusCode::NOT_FOUND, error),
-            Error::Repair(_) | Error::Declined(_) => Self::new(StatusCode::CONFLICT, error),
+            Error::Repair(_) | Error::Declined(_) => Self::conflict(error),
             Error::Bundle(_) => Self::new(StatusCode::UNPROCESSABLE_ENTITY, error),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }

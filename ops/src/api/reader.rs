@@ -122,6 +122,12 @@ impl Reader {
         self.access.check_still_reads(&self.head.stream)
     }
 
+    /// The same, and gives the head that brought the news. If none came, what it has may be out of date.
+    pub(super) async fn head_with_news(mut self, deadline: Instant) -> Result<Option<Head>, Problem> {
+        self.wait(deadline).await?;
+        Ok(self.has_news().then_some(self.head))
+    }
+
     /// Reads on to the delta that takes it past `bytes`, or as far as the stream was when it last looked.
     /// `wrap` makes the answer of the records, which are framed as the protocol says.
     pub(super) async fn read(
@@ -183,7 +189,7 @@ async fn beyond_the_end(server: &Server) -> Problem {
     match server.node.status().await {
         Ok(status) if status.recovering.is_some() => {
             let detail = "this server is recovering, and does not have the stream as far as that offset; ask again";
-            Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1)
+            Problem::try_again(detail)
         }
         _ => Problem::bad_request("that offset lies beyond the end of the stream; send one that was given out"),
     }

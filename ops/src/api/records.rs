@@ -1,9 +1,7 @@
-//! Records with all that is known of each, and receipts.
+//! `/v1/records`: records with all that is known of each.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -19,8 +17,8 @@ use utoipa::{IntoParams, ToSchema};
 use super::Problem;
 use super::access::Access;
 use super::reader::Reader;
-use super::request::{self, Id, Params, Stream};
-use super::shapes::{ReceiptBody, RecordsPage, time_text};
+use super::request::{self, Params, Stream};
+use super::shapes::{RecordsPage, time_text};
 use crate::server::Server;
 
 const DEFAULT_LIMIT: u64 = 1000;
@@ -109,14 +107,17 @@ pub(super) async fn get(
     Params(GetParams { after, limit, tentative, wait }): Params<GetParams>,
 ) -> Result<Response, Problem> {
     let (deadline, enough) = (Instant::now() + request::wait(wait.as_deref())?, enough(limit));
-    if wait.is_some() {
-        Reader::after(server.clone(), access, stream.clone(), after).await?.wait(deadline).await?;
-    }
-    let head = server.node.head(stream, tentative).await?;
+    let woken = match wait {
+        Some(_) => Reader::after(server.clone(), access, stream.clone(), after).await?.head_with_news(deadline).await?,
+        None => None,
+    };
+    let head = match woken.filter(|_| !tentative) {
+        Some(head) => head,
+        None => server.node.head(stream, tentative).await.inspect(|head| server.node.renew(head))?,
+    };
     let (life, turn) = (request::life(&server, &head)?, server.answers.turn().await);
     let (after, enough) = (after.unwrap_or(head.floor()), turn.enough(enough));
     let deltas = server.node.read(&head, after, enough).await?;
-    server.node.renew(&head);
     Ok(json_answer(turn.encode(size_of(&deltas), || page(&head, life, &deltas, after, enough.records)).await?))
 }
 
@@ -172,38 +173,4 @@ pub(super) fn each_record<'a>(
         }
     }
     Ok(())
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub(super) struct ReceiptParams {
-    /// How long to wait for the outcome, such as `20s`.
-    wait: Option<String>,
-}
-
-/// Tell how far a delta has come, at its origin or its host.
-#[utoipa::path(
-    get, path = "/v1/receipts/{id}", operation_id = "getReceipt",
-    params(ReceiptParams),
-    responses((status = 200, description = "Its receipt", body = ReceiptBody)),
-)]
-pub(super) async fn receipt(
-    State(server): State<Arc<Server>>,
-    access: Access,
-    Id(id): Id,
-    Params(ReceiptParams { wait }): Params<ReceiptParams>,
-) -> Result<Json<ReceiptBody>, Problem> {
-    let wait = request::duration("wait", wait.as_deref())?;
-    // Before the wait too, whose length would tell a stranger when the delta settled.
-    if !wait.is_zero()
-        && let Some(receipt) = server.node.receipt(id, Duration::ZERO).await?
-    {
-        access.check_receipt(&receipt.stream)?;
-    }
-    let Some(receipt) = server.node.receipt(id, wait).await? else {
-        let detail = format!("there is no receipt {id} here; ask the server that accepted the delta, or its host");
-        return Err(Problem::new(StatusCode::NOT_FOUND, detail));
-    };
-    access.check_receipt(&receipt.stream)?;
-    Ok(Json(ReceiptBody::from(&receipt)))
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::StatusCode;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -56,7 +55,7 @@ pub(super) async fn trim(
             "{stream} ends at version {version} here, so nothing was trimmed; --before {} takes all of it",
             version + 1
         );
-        return Err(Problem::new(StatusCode::CONFLICT, detail));
+        return Err(Problem::conflict(detail));
     }
     let tidepost_replicator::Trimmed { records, needed_by, .. } =
         server.node.trim(stream.clone(), before, force, dry_run).await?;
@@ -66,7 +65,7 @@ pub(super) async fn trim(
              `tidepost queue drain`, or give --force, which leaves a gap there for good",
             listed(&needed_by)
         );
-        return Err(Problem::new(StatusCode::CONFLICT, detail));
+        return Err(Problem::conflict(detail));
     }
     if !dry_run && records > 0 {
         tracing::info!(%stream, "an operator trimmed {} of {stream}, below version {before}", count(records, "record"));

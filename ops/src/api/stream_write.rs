@@ -139,8 +139,7 @@ pub(super) async fn post(
     let receipt = receipt?.map_err(|refusal| Problem::from(refusal).for_producer(producer.is_some()))?;
     if producer.is_some() && !terms::is_async(&headers) && !matches!(receipt.progress, Progress::Settled(_)) {
         let detail = "the write is queued here and its outcome is not known yet; send it again under the same number, which is safe";
-        let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail);
-        return Err(problem.with_header("retry-after", 1).with_header(RECEIPT_HEADER, receipt.id));
+        return Err(Problem::try_again(detail).with_header(RECEIPT_HEADER, receipt.id));
     }
     answer(&receipt, producer, |is_new, tail| {
         let status = if producer.is_some() && is_new && has_records { StatusCode::OK } else { StatusCode::NO_CONTENT };

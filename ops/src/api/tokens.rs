@@ -11,7 +11,6 @@ use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
 use super::body::Body;
-use super::peers::conflict;
 use super::request::Params;
 use super::shapes::{TokenAdded, TokenEntry, TokenRemoval};
 use super::{Answer, Problem};
@@ -41,7 +40,8 @@ pub(super) async fn add(
     let entry: TokenEntry = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
     check_is_editable(&server, &entry.name)?;
     let secret = token::new_secret().map_err(|why| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, why))?;
-    let edit = block_in_place(|| config::add_token(&server.home, &entry, token::hash(&secret))).map_err(conflict)?;
+    let edit =
+        block_in_place(|| config::add_token(&server.home, &entry, token::hash(&secret))).map_err(Problem::conflict)?;
     put_in_force(&server, edit, "the token was not added").await?;
     tracing::info!("an operator added the token {}", entry.name);
     Ok(([(header::CACHE_CONTROL, "no-store")], Json(TokenAdded { name: entry.name, token: secret })))
@@ -70,13 +70,13 @@ pub(super) async fn remove(
     Params(RemoveParams { name, dry_run }): Params<RemoveParams>,
 ) -> Answer<TokenRemoval> {
     check_is_editable(&server, &name)?;
-    let written = block_in_place(|| Config::load(&server.home.config, &server.overrides)).map_err(conflict)?;
+    let written = block_in_place(|| Config::load(&server.home.config, &server.overrides)).map_err(Problem::conflict)?;
     if !written.tokens.contains_key(&name) && !server.config().tokens.contains_key(&name) {
         let detail = format!("there is no token {name}; `tidepost token list` names them");
         return Err(Problem::new(StatusCode::NOT_FOUND, detail));
     }
     if !dry_run {
-        let edit = block_in_place(|| config::remove_token(&server.home, &name)).map_err(conflict)?;
+        let edit = block_in_place(|| config::remove_token(&server.home, &name)).map_err(Problem::conflict)?;
         put_in_force(&server, edit, "the token still works").await?;
         tracing::info!("an operator removed the token {name}");
     }
@@ -84,9 +84,9 @@ pub(super) async fn remove(
 }
 
 fn check_is_editable(server: &Server, name: &TokenName) -> Result<(), Problem> {
-    server.check_may_edit().map_err(conflict)?;
+    server.check_may_edit().map_err(Problem::conflict)?;
     match server.overrides.iter().any(|set| set.sets_token(name)) {
-        true => Err(conflict(format!("`serve --set` sets the token {name}; start the server without that"))),
+        true => Err(Problem::conflict(format!("`serve --set` sets the token {name}; start the server without that"))),
         false => Ok(()),
     }
 }
@@ -94,6 +94,6 @@ fn check_is_editable(server: &Server, name: &TokenName) -> Result<(), Problem> {
 /// If the file cannot be put in force, the edit is taken back, so that the file does not mislead.
 async fn put_in_force(server: &Server, edit: Edit, otherwise: &str) -> Result<(), Problem> {
     let Err(why) = server.reload().await else { return Ok(()) };
-    block_in_place(|| edit.undo()).map_err(conflict)?;
+    block_in_place(|| edit.undo()).map_err(Problem::conflict)?;
     Err(Problem::not_in_force(why.context(format!("{otherwise}, since the configuration cannot be reloaded"))))
 }

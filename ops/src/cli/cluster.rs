@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use tidepost_wire::MemberName;
 
-use super::Discarding;
-use crate::config::{self, Listen, parse_address, parse_lease, parse_socket, parse_url};
+use super::{Discarding, Ports};
+use crate::config::{parse_address, parse_lease, parse_socket, parse_url};
 use crate::role_log::RolesUrl;
 
 #[derive(Debug, Subcommand)]
@@ -84,13 +84,6 @@ pub(crate) struct ClusterJoin {
     pub(crate) invite: Vec<String>,
     #[command(flatten)]
     pub(crate) flags: MemberFlags,
-    /// Where peers dial in, or none to only dial out
-    #[arg(long, value_name = "ADDR", default_value = config::LINK_LISTEN)]
-    pub(crate) listen: Listen,
-    /// Where applications and commands connect
-    #[arg(long, value_name = "ADDR", default_value = config::API_LISTEN, value_parser = parse_socket)]
-    pub(crate) api: SocketAddr,
-    /// Where /metrics, /healthz and /readyz are served, or none
-    #[arg(long, value_name = "ADDR", default_value = config::METRICS_LISTEN)]
-    pub(crate) metrics: Listen,
+    #[command(flatten)]
+    pub(crate) ports: Ports,
 }

@@ -192,15 +192,8 @@ pub(crate) struct Init {
     /// The name by which peers know this server, such as north or north.example
     #[arg(long)]
     pub(crate) name: ServerName,
-    /// Where peers dial in, or none to only dial out
-    #[arg(long, value_name = "ADDR", default_value = config::LINK_LISTEN)]
-    pub(crate) listen: Listen,
-    /// Where applications and commands connect
-    #[arg(long, value_name = "ADDR", default_value = config::API_LISTEN, value_parser = parse_socket)]
-    pub(crate) api: SocketAddr,
-    /// Where /metrics, /healthz and /readyz are served, or none
-    #[arg(long, value_name = "ADDR", default_value = config::METRICS_LISTEN)]
-    pub(crate) metrics: Listen,
+    #[command(flatten)]
+    pub(crate) ports: Ports,
     /// Let programs on this machine use streams with no token
     #[arg(long)]
     pub(crate) no_auth: bool,
@@ -210,6 +203,20 @@ pub(crate) struct Init {
     /// Do nothing if the directory holds a server already
     #[arg(long)]
     pub(crate) if_missing: bool,
+}
+
+/// Where a new server or member is to listen.
+#[derive(Debug, Args)]
+pub(crate) struct Ports {
+    /// Where peers dial in, or none to only dial out
+    #[arg(long, value_name = "ADDR", default_value = config::LINK_LISTEN)]
+    pub(crate) listen: Listen,
+    /// Where applications and commands connect
+    #[arg(long, value_name = "ADDR", default_value = config::API_LISTEN, value_parser = parse_socket)]
+    pub(crate) api: SocketAddr,
+    /// Where /metrics, /healthz and /readyz are served, or none
+    #[arg(long, value_name = "ADDR", default_value = config::METRICS_LISTEN)]
+    pub(crate) metrics: Listen,
 }
 
 #[derive(Debug, Subcommand)]

@@ -4,11 +4,12 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use tidepost_wire::{DeltaId, NameError, Pattern, ServerName};
+use tidepost_wire::{DeltaId, ServerName};
 
 use super::Discarding;
 use crate::api::shapes::QueueState;
 use crate::config::parse_duration;
+use crate::pattern::StreamPattern;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum QueueCommand {
@@ -74,8 +75,8 @@ pub(crate) struct Filter {
     #[arg(long, value_name = "NAME")]
     pub(crate) peer: Option<ServerName>,
     /// Only these streams. In a pattern, * matches anything; it may end in @HOST
-    #[arg(long, value_name = "PATTERN", value_parser = parse_streams)]
-    pub(crate) stream: Option<String>,
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) stream: Option<StreamPattern>,
     /// Only the dead letters
     #[arg(long, conflicts_with = "state")]
     pub(crate) dead: bool,
@@ -98,9 +99,4 @@ pub(crate) struct Chosen {
     pub(crate) all: bool,
     #[command(flatten)]
     pub(crate) filter: Filter,
-}
-
-fn parse_streams(text: &str) -> Result<String, NameError> {
-    let (pattern, host) = text.rsplit_once('@').map_or((text, None), |(pattern, host)| (pattern, Some(host)));
-    pattern.parse::<Pattern>().and(host.map(str::parse::<ServerName>).transpose()).map(|_| text.into())
 }

@@ -3,7 +3,6 @@
 //! Their URLs come from the role log, and one on loopback may mean another machine's. So a URL gets the token only after
 //! it has shown a proof that takes the cluster's key, and never in the clear unless the operator has chosen that.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,8 +10,9 @@ use axum::http::{HeaderMap, Method};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::{NoAnswer, http_client, unanswered};
+use super::http::{NoAnswer, http_client, unanswered};
 use crate::api::{COORDINATOR_HEADER, COORDINATOR_URL_HEADER, FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER};
+use crate::config::is_loopback;
 
 /// For one member to say whether it holds the role.
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
@@ -37,9 +37,6 @@ pub(super) struct Members {
 
 /// Whether a token would cross a network in the clear on its way there.
 fn is_bare(url: &str) -> bool {
-    let is_loopback = |host: &str| {
-        host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
-    };
     !reqwest::Url::parse(url).is_ok_and(|url| url.scheme() == "https" || url.host_str().is_some_and(is_loopback))
 }
 

@@ -1,102 +1,46 @@
 //! How a command reaches its server: over HTTP while that runs, and otherwise by opening the data
 //! itself and calling the same routes. From a standby of a cluster it follows to the coordinator.
 
+mod call;
+mod http;
 mod members;
+mod route;
 
-use std::convert::Infallible;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::ControlFlow;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
-use axum::Router;
-use axum::body::{Body, HttpBody};
-use axum::http::{Method, Request, Response, StatusCode, header, request};
+use anyhow::Result;
+use axum::http::{HeaderValue, Method, Request, Response, StatusCode};
 use bytes::Bytes;
-use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryStreamExt};
-use http_body_util::StreamBody;
-use hyper::body::Frame;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Serialize;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Mode;
 use tokio::sync::mpsc;
 use tower::ServiceExt;
 
+pub(crate) use self::call::{Call, Download, escaped, parsed, succeeded};
+use self::call::{Upload, collected};
+pub(crate) use self::http::NoAnswer;
+use self::http::{http_client, local_url};
 use self::members::Members;
 pub(crate) use self::members::OutOfReach;
-use crate::api::shapes::{Page, ProblemBody, State, StatusBody};
+pub(crate) use self::route::LOCK_PATIENCE;
+use self::route::Route;
+use crate::api::shapes::{Page, State, StatusBody};
 use crate::api::{FOLLOW_HEADER, STANDBY_HEADER};
-use crate::config::Config;
-use crate::failure::NotDone;
-use crate::home::{Home, Lock};
-use crate::server::{Opening, Server, bind};
+use crate::home::Home;
 
-/// How long a command waits for a directory that another command has open.
-pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a request that is safe to repeat is tried again, and how much of that it gives a server
 /// that has died to come back before it opens the directory itself.
 const RETRY_PATIENCE: Duration = Duration::from_secs(30);
 const RESTART_PATIENCE: Duration = Duration::from_secs(5);
-/// A command that has had the data open for this long lets in whoever waits for it.
-const TURN: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(25);
 /// The time between looks for a cluster's next coordinator.
 const FAILOVER_POLL: Duration = Duration::from_millis(50);
 
-const UNTRUSTED: &str = "the server's certificate cannot be trusted; use a name that it covers, and set SSL_CERT_FILE to it or to its authority";
-
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/').remove(b'@');
-
-/// Text as it stands in a path or a query.
-pub(crate) fn escaped(text: impl ToString) -> String {
-    utf8_percent_encode(&text.to_string(), ESCAPED).to_string()
-}
-
-/// The server did not answer, so a write may or may not have been accepted.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct NoAnswer(String);
-
-/// The body of an answer, as it arrives.
-pub(crate) type Download = BoxStream<'static, Result<Bytes>>;
-
-/// The body of a request.
-enum Upload {
-    Whole(Bytes),
-    Pieces(mpsc::Receiver<Bytes>),
-}
-
-impl Upload {
-    fn for_router(self) -> Body {
-        match self {
-            Self::Whole(bytes) => bytes.into(),
-            Self::Pieces(pieces) => Body::new(streamed(pieces)),
-        }
-    }
-
-    fn for_http(self) -> reqwest::Body {
-        match self {
-            Self::Whole(bytes) => bytes.into(),
-            Self::Pieces(pieces) => reqwest::Body::wrap(streamed(pieces)),
-        }
-    }
-}
-
-fn streamed(mut pieces: mpsc::Receiver<Bytes>) -> impl HttpBody<Data = Bytes, Error = Infallible> + Send + Sync {
-    StreamBody::new(stream::poll_fn(move |context| pieces.poll_recv(context)).map(|piece| Ok(Frame::data(piece))))
-}
-
 pub(crate) enum Target {
     Dir(Home),
     Url { url: String, token: Option<String> },
-}
-
-enum Route {
-    Http { url: String, token: Option<String> },
-    Opened(Arc<Server>, Router),
 }
 
 pub(crate) struct Client {
@@ -113,34 +57,6 @@ pub(crate) struct Client {
     route: Option<Route>,
     found_at: Instant,
     http: reqwest::Client,
-}
-
-/// A request, which can be sent more than once.
-pub(crate) struct Call {
-    head: request::Builder,
-    body: Bytes,
-}
-
-impl Call {
-    pub(crate) fn new(method: Method, path: impl AsRef<str>) -> Self {
-        Self { head: Request::builder().method(method).uri(path.as_ref()), body: Bytes::new() }
-    }
-
-    pub(crate) fn header(self, name: &'static str, value: impl ToString) -> Self {
-        Self { head: self.head.header(name, value.to_string()), ..self }
-    }
-
-    pub(crate) fn body(self, content_type: impl ToString, body: impl Into<Bytes>) -> Self {
-        Self { body: body.into(), ..self.header("content-type", content_type) }
-    }
-
-    pub(crate) fn json(self, body: &impl Serialize) -> Result<Self> {
-        Ok(self.body("application/json", serde_json::to_vec(body)?))
-    }
-
-    fn build(self) -> Result<Request<Bytes>> {
-        self.head.body(self.body).context("the request cannot be written in HTTP")
-    }
 }
 
 impl Client {
@@ -314,7 +230,7 @@ impl Client {
         }
     }
 
-    async fn begin(&mut self, request: Request<Upload>) -> Result<Response<Download>> {
+    async fn begin(&mut self, mut request: Request<Upload>) -> Result<Response<Download>> {
         self.take_turns().await?;
         let route = match self.route.take() {
             Some(route) => route,
@@ -329,161 +245,18 @@ impl Client {
                 Ok(Response::from_parts(head, body.into_data_stream().err_into().boxed()))
             }
             Route::Http { url, token } => {
-                let (head, body) = request.into_parts();
-                let mut request = self
-                    .members
-                    .secure
-                    .as_ref()
-                    .unwrap_or(&self.http)
-                    .request(head.method, format!("{url}{}", head.uri))
-                    .headers(head.headers)
-                    .body(body.for_http());
-                if let Some(token) = token {
-                    request = request.bearer_auth(token);
-                }
+                let client = self.members.secure.as_ref().unwrap_or(&self.http);
+                let watches = self.follows && self.members.are_known();
                 if self.follows {
-                    request = request.header(FOLLOW_HEADER, "true");
+                    request.headers_mut().insert(FOLLOW_HEADER, HeaderValue::from_static("true"));
                 }
-                let mut answer = tokio::select! {
-                    answer = request.send() => answer.map_err(|error| unanswered(url, error))?,
-                    error = self.members.replaced(&self.http, url), if self.follows && self.members.are_known() => return Err(error),
+                let response = tokio::select! {
+                    response = http::send(client, url, token.as_deref(), request) => response?,
+                    error = self.members.replaced(&self.http, url), if watches => return Err(error),
                 };
-                self.members.learn(answer.headers(), token);
-                let mut response = Response::new(());
-                (*response.status_mut(), *response.headers_mut()) =
-                    (answer.status(), std::mem::take(answer.headers_mut()));
-                let body = stream::try_unfold(answer, async |mut answer| {
-                    answer.chunk().await.map(|piece| piece.map(|piece| (piece, answer)))
-                });
-                let url = url.clone();
-                Ok(response.map(|()| body.map_err(move |error| unanswered(&url, error)).boxed()))
+                self.members.learn(response.headers(), token);
+                Ok(response)
             }
         }
     }
-
-    async fn take_turns(&mut self) -> Result<()> {
-        let Some(Route::Opened(server, _)) = self.route.as_ref().filter(|_| self.found_at.elapsed() > TURN) else {
-            return Ok(());
-        };
-        let home = server.home.clone();
-        if home.is_wanted() {
-            self.rest().await?;
-            let began = Instant::now();
-            while home.is_wanted() && began.elapsed() < TURN {
-                tokio::time::sleep(POLL).await;
-            }
-        }
-        Ok(())
-    }
-
-    async fn find(&self) -> Result<Route> {
-        if self.follows
-            && let Some(url) = self.members.coordinator(&self.http, None).await
-        {
-            let token = self.home().and_then(|home| home.token().ok()).or_else(|| self.members.token.clone());
-            return Ok(Route::Http { url, token });
-        }
-        let home = match &self.target {
-            Target::Url { url, token } => return Ok(Route::Http { url: url.clone(), token: token.clone() }),
-            Target::Dir(home) => home,
-        };
-        if self.members.are_known() && home.addresses().is_none() {
-            let dir = home.dir.display();
-            return Err(NoAnswer(format!("the member in {dir} has stopped, and no other is the coordinator")).into());
-        }
-        home.check_exists()?;
-        let (began, mut waiting) = (Instant::now(), None);
-        while began.elapsed() < LOCK_PATIENCE {
-            if let Some(addresses) = home.addresses() {
-                let url = local_url(addresses.commands.unwrap_or(addresses.api));
-                return Ok(Route::Http { url, token: Some(home.token()?) });
-            }
-            if !self.may_open {
-                return Err(NoAnswer(format!("the server in {} is not running", home.dir.display())).into());
-            }
-            if let Some(lock) = home.try_lock()? {
-                drop(waiting);
-                let server = self.open(home.clone(), lock).await?;
-                return Ok(Route::Opened(server.clone(), crate::api::trusted(server)));
-            }
-            if !self.asks_for_turns {
-                break;
-            }
-            waiting = Some(home.queue_up()?);
-            tokio::time::sleep(POLL).await;
-        }
-        bail!(
-            "another tidepost command has {} open; wait for it, or start the server so that both can use it",
-            home.dir.display()
-        )
-    }
-
-    async fn open(&self, home: Home, lock: Lock) -> Result<Arc<Server>> {
-        let (config, mode) = (Config::load(&home.config, &[])?, self.mode);
-        let listener = if mode == Mode::Serve { bind("link.listen", config.link_listen).await? } else { None };
-        Server::open(Opening { listener, ..Opening::for_command(home, lock.into(), config, mode) }).await
-    }
-}
-
-fn http_client(with_tls: bool) -> Result<reqwest::Client> {
-    let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
-    // Before the server would close an idle connection, so that no request meets it doing so.
-    let http = http.pool_idle_timeout(Duration::from_secs(5));
-    // The system's roots take time to load, and a machine may have none.
-    if with_tls { http.build().context(UNTRUSTED) } else { Ok(http.tls_certs_only([]).build()?) }
-}
-
-async fn collected(response: Response<Download>) -> Result<Response<Bytes>> {
-    let (head, body) = response.into_parts();
-    let mut pieces: Vec<_> = body.try_collect().await?;
-    Ok(Response::from_parts(head, if pieces.len() == 1 { pieces.swap_remove(0) } else { pieces.concat().into() }))
-}
-
-fn unanswered(url: &str, error: reqwest::Error) -> anyhow::Error {
-    if error.is_builder() {
-        return anyhow!("the request cannot be sent; check --url and TIDEPOST_TOKEN");
-    }
-    // rustls's error is inside I/O errors that do not give it as their source.
-    match anyhow::Error::from(error).root_cause().to_string() {
-        cause if cause.contains("certificate") => {
-            anyhow!("{UNTRUSTED} ({})", cause.split(" {").next().unwrap_or_default())
-        }
-        cause if cause.contains("corrupt message") => {
-            anyhow!("{url} does not speak TLS; use http://, or set api.cert there")
-        }
-        cause => NoAnswer(format!("the server at {url} did not answer ({cause}); check that it is running")).into(),
-    }
-}
-
-fn local_url(mut listener: SocketAddr) -> String {
-    if listener.ip().is_unspecified() {
-        listener.set_ip(if listener.is_ipv4() {
-            IpAddr::from(Ipv4Addr::LOCALHOST)
-        } else {
-            Ipv6Addr::LOCALHOST.into()
-        });
-    }
-    format!("http://{listener}")
-}
-
-/// Turns a problem into the error that it describes.
-pub(crate) fn succeeded(response: &Response<Bytes>) -> Result<()> {
-    if response.status().is_success() {
-        return Ok(());
-    }
-    let is_problem =
-        response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/problem+json");
-    match serde_json::from_slice::<ProblemBody>(response.body()).ok().filter(|_| is_problem) {
-        Some(problem) if problem.rejected => Err(NotDone(problem.detail).into()),
-        Some(problem) => Err(anyhow!(problem.detail)),
-        None => bail!(
-            "the answer was {}, and not Tidepost's; check that the address is the server's api.listen",
-            response.status()
-        ),
-    }
-}
-
-pub(crate) fn parsed<'a, T: serde::Deserialize<'a>>(response: &'a Response<Bytes>) -> Result<T> {
-    succeeded(response)?;
-    serde_json::from_slice(response.body()).context("the server's answer is not what this release expects")
 }

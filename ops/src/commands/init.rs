@@ -1,13 +1,10 @@
 //! `tidepost init`.
 
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use data_encoding::HEXLOWER;
 use tidepost_wire::SecretKey;
 
-use crate::cli::Init;
+use crate::cli::{Init, Ports};
 use crate::config::{Config, template};
 use crate::home::{Home, read_key, write_file};
 use crate::output::{self, tell};
@@ -15,11 +12,11 @@ use crate::random::random_bytes;
 
 /// The configuration is written last, so an `init` that was cut short can be run again.
 pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
-    let Init { name, listen, api, metrics, no_auth, key_file, if_missing } = options;
+    let Init { name, ports: Ports { listen, api, metrics }, no_auth, key_file, if_missing } = options;
     let (dir, text) = (home.dir.display(), template(&name, listen, api, metrics, !no_auth));
     let config = Config::parse(&home.config, &text, &[])?;
     let given = key_file.as_deref().map(read_key).transpose()?;
-    DirBuilder::new().recursive(true).mode(0o700).create(&home.dir).with_context(|| format!("could not make {dir}"))?;
+    home.make_dir()?;
     let _lock = home.lock_config()?;
 
     let (has_key, has_config) = (home.key_file().exists(), home.config.exists());

@@ -7,7 +7,7 @@ use tidepost_wire::ServerName;
 
 use super::change::confirm;
 use super::listings;
-use crate::api::shapes::{PeerChange, PeerChanged, Removal};
+use crate::api::shapes::{PeerChange, PeerChanged, PeerRemoval};
 use crate::cli::{Discarding, PeerCommand, PeerFlags, PeerList};
 use crate::client::{Call, Client, parsed};
 use crate::config::duration_text;
@@ -79,8 +79,8 @@ async fn set(client: &mut Client, change: PeerChange, json: bool) -> Result<()> 
 async fn remove(client: &mut Client, name: &ServerName, force: bool, discarding: Discarding, json: bool) -> Result<()> {
     let call =
         |dry_run| Call::new(Method::DELETE, format!("/v1/admin/peers?peer={name}&force={force}&dry_run={dry_run}"));
-    let mut removal: Removal = parsed(&client.send(call(true)).await?)?;
-    let letters = |removal: &Removal| match removal.dead_letters {
+    let mut removal: PeerRemoval = parsed(&client.send(call(true)).await?)?;
+    let letters = |removal: &PeerRemoval| match removal.dead_letters {
         0 => String::new(),
         deltas => format!(", with {} kept as dead letters whose outcome is unknown", count(deltas, "queued delta")),
     };

@@ -22,7 +22,7 @@ pub(super) async fn run(client: &mut Client, command: TokenCommand, json: bool) 
 }
 
 async fn add(client: &mut Client, entry: TokenEntry, json: bool) -> Result<()> {
-    let call = Call::new(Method::POST, "/v1/admin/tokens").body("application/json", serde_json::to_vec(&entry)?);
+    let call = Call::new(Method::POST, "/v1/admin/tokens").json(&entry)?;
     let added: TokenAdded = parsed(&client.send(call).await?)?;
     if json {
         return output::json(&added);

@@ -174,10 +174,7 @@ impl Edit {
 
     /// Writes `document` with the line endings that the file had, if it is valid.
     fn save(&self, document: &DocumentMut) -> Result<()> {
-        let mut edited = document.to_string();
-        if self.before.contains("\r\n") {
-            edited = edited.replace("\r\n", "\n").replace('\n', "\r\n");
-        }
+        let edited = text_like(&self.before, document);
         Config::parse(&self.path, &edited, &[])?;
         write_file(&self.path, &edited, 0o644)
     }
@@ -185,4 +182,10 @@ impl Edit {
     pub(crate) fn undo(self) -> Result<()> {
         write_file(&self.path, &self.before, 0o644)
     }
+}
+
+/// The text of `document`, with the line endings of the text that it was made from.
+pub(super) fn text_like(before: &str, document: &DocumentMut) -> String {
+    let edited = document.to_string();
+    if before.contains("\r\n") { edited.replace("\r\n", "\n").replace('\n', "\r\n") } else { edited }
 }

@@ -28,7 +28,8 @@ pub(crate) use self::shared::{
     RolesHint, fingerprint, for_sharing, roles_hint, with_cluster, with_own, without_cluster,
 };
 pub(crate) use self::values::{
-    FollowFrom, Listen, LogFormat, duration_text, parse_address, parse_duration, parse_size, parse_socket, parse_url,
+    FollowFrom, Listen, LogFormat, duration_text, is_loopback, parse_address, parse_duration, parse_size, parse_socket,
+    parse_url,
 };
 use crate::text;
 use crate::token::{Token, TokenName};

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use toml_edit::{DocumentMut, Item, Table, TableLike, value};
 
 use super::cluster::SECTION;
+use super::edit::text_like;
 use super::parse_socket;
 
 /// Each member's own settings, by section.
@@ -103,8 +104,7 @@ pub(crate) fn with_cluster(text: &str, settings: &[(&str, Option<String>)]) -> R
     for (key, setting) in settings {
         setting.iter().for_each(|setting| drop(cluster.insert(key, value(setting))));
     }
-    let edited = document.to_string();
-    Ok(if text.contains("\r\n") { edited.replace("\r\n", "\n").replace('\n', "\r\n") } else { edited })
+    Ok(text_like(text, &document))
 }
 
 /// The file of a server of its own. One that is that already stays as it is, byte for byte.

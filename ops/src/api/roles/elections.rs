@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use axum::http::StatusCode;
 use tidepost_replicator::{Election, Progress, Role};
 use tidepost_wire::{DeltaId, RoleName};
 
@@ -96,7 +95,7 @@ impl Timed {
     ) -> Result<Election, Problem> {
         let unavailable = |why: &str| {
             let detail = format!("nothing was decided on {}, since {why}", stream.name);
-            Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1)
+            Problem::try_again(detail)
         };
         let stalled = || unavailable("this server is not committing; see `tidepost status`, and ask again");
         if let Some(id) = self.undecided {

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use axum::http::StatusCode;
 use tidepost_replicator::{Enough, Error, Node, Progress, Role, StoreError, Submission};
 use tidepost_wire::{
     Change, Condition, ContentType, DeltaId, Outcome, Records, Rejection, RoleName, RolePage, StreamRef, Tail,
@@ -55,7 +54,7 @@ impl RoleStream {
         let is_ours = |page: &RolePage| page.records.iter().all(|record| record.role == self.role);
         let page = page.filter(is_ours).ok_or_else(|| {
             let detail = format!("{} holds something else than this role; delete it, or use another name", self.name);
-            Problem::new(StatusCode::CONFLICT, detail)
+            Problem::conflict(detail)
         })?;
         Ok((tail, Role::of_page(self.role.clone(), page)))
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use data_encoding::HEXLOWER;
 
 use crate::home::{Home, write_file};
@@ -27,11 +27,6 @@ pub(super) struct Site {
     lock: Option<File>,
 }
 
-fn make_private(dir: &Path) -> Result<()> {
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
-    made.with_context(|| format!("could not make {}", dir.display()))
-}
-
 impl Site {
     fn at(scratch: PathBuf) -> Self {
         Self { scratch: Home::new(scratch, None), is_claimed: false, made: Vec::new(), lock: None }
@@ -51,19 +46,14 @@ impl Site {
         let (mut site, dir) = (Self::at(home.dir.join(SCRATCH)), home.dir.display());
         let whole = std::path::absolute(&home.dir).with_context(|| format!("could not use {dir}"))?;
         site.made = whole.ancestors().take_while(|dir| !dir.exists()).map(Path::to_owned).collect();
-        make_private(&home.dir)?;
+        home.make_dir()?;
         let lock = site.lock.insert(File::open(&home.dir).with_context(|| format!("could not open {dir}"))?);
         ensure!(lock.try_lock().is_ok(), "another tidepost command is at work in {dir}; wait for it");
-        for entry in fs::read_dir(&home.dir).with_context(|| format!("could not look in {dir}"))? {
-            let name = entry?.file_name();
-            if name != "lost+found" && name != SCRATCH {
-                bail!("{dir} is not empty (it holds {}); move it aside, or give another --dir", name.display());
-            }
-        }
+        home.check_is_empty(&[SCRATCH])?;
         // A restore that was killed leaves one.
         site.is_claimed = true;
         site.clear();
-        make_private(&site.scratch.dir)?;
+        site.scratch.make_dir()?;
         Ok(site)
     }
 

@@ -1,7 +1,6 @@
 //! `tidepost cluster join`. All that can be checked is, before the invite is used up.
 
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -9,7 +8,7 @@ use tidepost_replicator::{Welcome, join_cluster};
 use tidepost_wire::{MemberInvite, ServerName};
 
 use super::own_settings;
-use crate::cli::ClusterJoin;
+use crate::cli::{ClusterJoin, Ports};
 use crate::cluster::files::{self, Texts};
 use crate::cluster::{open_role_log, roster_entry};
 use crate::commands::invite::given_invite;
@@ -22,7 +21,7 @@ use crate::output::{self, plain_line, tell};
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(in crate::commands) async fn run(home: &Home, options: ClusterJoin, json: bool) -> Result<()> {
-    let ClusterJoin { invite, flags, listen, api, metrics } = options;
+    let ClusterJoin { invite, flags, ports: Ports { listen, api, metrics } } = options;
     let invite: MemberInvite = given_invite(&invite)?.parse()?;
     parse_address(&invite.address).map_err(|why| anyhow!("the invite cannot be used: {why}"))?;
     // The name and the role log are stand-ins, until the coordinator has given the real ones.
@@ -33,7 +32,7 @@ pub(in crate::commands) async fn run(home: &Home, options: ClusterJoin, json: bo
     trial.check_ports()?;
 
     let (dir, is_new) = (home.dir.display(), !home.dir.exists());
-    DirBuilder::new().recursive(true).mode(0o700).create(&home.dir).with_context(|| format!("could not make {dir}"))?;
+    home.make_dir()?;
     let _edits = home.lock_config()?;
     check_is_empty(home)?;
     let welcome = present(home, &invite, &trial).await.inspect_err(|_| {
@@ -64,15 +63,8 @@ pub(in crate::commands) async fn run(home: &Home, options: ClusterJoin, json: bo
 }
 
 fn check_is_empty(home: &Home) -> Result<()> {
-    let (dir, config) = (home.dir.display(), home.config.display());
-    for entry in fs::read_dir(&home.dir).with_context(|| format!("could not look in {dir}"))? {
-        let name = entry?.file_name();
-        ensure!(
-            name == "lost+found",
-            "{dir} is not empty (it holds {}); move it aside, or give another --dir",
-            name.display()
-        );
-    }
+    let config = home.config.display();
+    home.check_is_empty(&[])?;
     ensure!(!home.config.exists(), "{config} exists; move it aside, or leave out --config");
     let beside = std::path::absolute(&home.config)?.with_file_name("");
     tempfile::tempfile_in(beside).map(drop).with_context(|| format!("could not write {config}"))

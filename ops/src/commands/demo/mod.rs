@@ -4,9 +4,9 @@ mod stage;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::stage::{Actor, Cable};
+use super::interruption::Interruptions;
 use crate::api::shapes::{Appended, StatusBody, VerifyEntry};
 use crate::output;
 
@@ -20,7 +20,7 @@ macro_rules! say {
 pub(super) async fn run(exit: bool) -> Result<()> {
     let root =
         tempfile::Builder::new().prefix("tidepost-demo-").tempdir().context("could not make a scratch directory")?;
-    let (mut interrupts, mut terminations) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interruptions = Interruptions::catch()?;
     let mut actors = [
         Actor::init(root.path(), "north").await?,
         Actor::init(root.path(), "south").await?,
@@ -32,8 +32,7 @@ pub(super) async fn run(exit: bool) -> Result<()> {
     };
     let result = tokio::select! {
         result = show => result,
-        _ = interrupts.recv() => Ok(()),
-        _ = terminations.recv() => Ok(()),
+        () = interruptions.next() => Ok(()),
     };
     for actor in &mut actors {
         actor.kill().await?;

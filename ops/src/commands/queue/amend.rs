@@ -147,8 +147,8 @@ async fn pass(client: &mut Client, verb: Verb, (chosen, bounds): (&Chosen, &str)
             return client.pages_until(Method::POST, &path, |page| Ok(report.add(page))).await;
         }
         for ids in chosen.ids.chunks(MOST_IDS) {
-            let body = serde_json::to_vec(&Ids { ids: ids.iter().map(ToString::to_string).collect() })?;
-            let response = client.send(Call::new(Method::POST, &path).body("application/json", body)).await?;
+            let ids = Ids { ids: ids.iter().map(ToString::to_string).collect() };
+            let response = client.send(Call::new(Method::POST, &path).json(&ids)?).await?;
             if report.add(parsed::<Page<_>>(&response)?.items).is_break() {
                 break;
             }

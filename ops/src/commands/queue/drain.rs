@@ -6,10 +6,10 @@ use anyhow::Result;
 use axum::http::Method;
 use tidepost_replicator::Mode;
 use tidepost_wire::ServerName;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::api::shapes::{Finding, PeerStatusBody, QueueEntry, StatusBody};
 use crate::client::{Call, Client, parsed};
+use crate::commands::interruption::Interruptions;
 use crate::failure::NotDone;
 use crate::output::{self, age, count, tell};
 use crate::progress::Progress;
@@ -39,13 +39,13 @@ pub(super) async fn run(
     json: bool,
 ) -> Result<()> {
     // Caught, so that a stopped server whose links this runs is closed cleanly.
-    let (mut interrupts, mut terminations) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interruptions = Interruptions::catch()?;
     let cause = tokio::select! {
         result = drain(client, peer, timeout, json) => return result,
         () = tokio::time::sleep(timeout.map_or(Duration::MAX, |timeout| timeout + GRACE)) => {
             "the server gave no answer in time, so what is left is not known; check that it runs"
         }
-        _ = async { tokio::select! { _ = interrupts.recv() => {} _ = terminations.recv() => {} } } => {
+        () = interruptions.next() => {
             "the drain was interrupted, and nothing is lost; `tidepost status` shows what is left"
         }
     };

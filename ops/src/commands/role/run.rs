@@ -4,26 +4,13 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use anyhow::Result;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::candidacy::{Candidacy, Grant};
 use super::group::Group;
 use crate::cli::RoleRun;
 use crate::client::Client;
+use crate::commands::interruption::Interruptions;
 use crate::output::tell;
-
-/// SIGTERM and Ctrl-C. One that comes while nobody waits for it is kept.
-struct Stops([Signal; 2]);
-
-impl Stops {
-    async fn next(&mut self) {
-        let [terminations, interrupts] = &mut self.0;
-        tokio::select! {
-            _ = terminations.recv() => {}
-            _ = interrupts.recv() => {}
-        }
-    }
-}
 
 /// Why the command is to end.
 #[derive(PartialEq)]
@@ -38,7 +25,7 @@ pub(super) async fn run(client: &mut Client, options: &RoleRun) -> Result<i32> {
     client.check_exists()?;
     // Holding a stopped server's data would keep it from starting.
     client.may_open = false;
-    let mut stops = Stops([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+    let mut stops = Interruptions::catch()?;
     loop {
         let mut candidacy = Candidacy::new(client, options)?;
         let served = serve(&mut candidacy, options, &mut stops).await;
@@ -53,7 +40,7 @@ pub(super) async fn run(client: &mut Client, options: &RoleRun) -> Result<i32> {
 }
 
 /// Stands by, and then runs the command. `None` means that the role was lost.
-async fn serve(candidacy: &mut Candidacy<'_>, options: &RoleRun, stops: &mut Stops) -> Result<Option<i32>> {
+async fn serve(candidacy: &mut Candidacy<'_>, options: &RoleRun, stops: &mut Interruptions) -> Result<Option<i32>> {
     let RoleRun { role, member, .. } = options;
     let mut group = Group::new(options.lease).await?;
     let grant = tokio::select! {
@@ -76,7 +63,12 @@ async fn serve(candidacy: &mut Candidacy<'_>, options: &RoleRun, stops: &mut Sto
     Ok(status.map(as_a_shell_gives_it))
 }
 
-async fn hold(candidacy: &mut Candidacy<'_>, group: &mut Group, mut grant: Grant, stops: &mut Stops) -> Result<Cause> {
+async fn hold(
+    candidacy: &mut Candidacy<'_>,
+    group: &mut Group,
+    mut grant: Grant,
+    stops: &mut Interruptions,
+) -> Result<Cause> {
     loop {
         let runs_out = tokio::time::sleep_until(group.terminate_at());
         let renewed = tokio::select! {

@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 use tracing::{error, info, warn};
 
 use self::listeners::Listeners;
+use super::interruption::Interruptions;
 use crate::config::{Config, Listen, Override};
 use crate::home::{Addresses, Home, Lock};
 use crate::monitor::{Monitor, log_backlog, start_logging};
@@ -44,19 +45,7 @@ struct Process {
 
 struct Signals {
     hangups: Signal,
-    ends: Ends,
-}
-
-/// SIGTERM and SIGINT.
-struct Ends(Signal, Signal);
-
-impl Ends {
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.0.recv() => {}
-            _ = self.1.recv() => {}
-        }
-    }
+    ends: Interruptions,
 }
 
 pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
@@ -66,7 +55,7 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     start_logging(config.log_format);
     let hangups = signal(SignalKind::hangup())?;
     let lock = Arc::new(lock(&home).await?);
-    let signals = Signals { hangups, ends: Ends(signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?) };
+    let signals = Signals { hangups, ends: Interruptions::catch()? };
     // Again, since the command that held the lock may have changed it.
     let config = Config::load(&home.config, &overrides)?;
     config.check_listeners()?;
