@@ -41,7 +41,7 @@ def call(name: str, status: int, target: str = "", body: Any = None, /, **query:
     return answer.json()
 
 
-call("describe", 200)
+call("describeApi", 200)
 call("addPeer", 200, "", {"name": "away", "key": sys.argv[2], "read": ["*"]})
 call("setPeer", 200, "", {"name": "away", "follow": ["a*"]})
 call("createStream", 201, "a/b", ["text", {"n": 1}])
@@ -57,23 +57,23 @@ call("readStream", 404, "missing")
 for listing in ["readFeed", "getStatus", "listStreams", "verifyStreams", "listQueue", "shapeQueue", "listPeers"]:
     call(listing, 200)
 call("readFeed", 200, order="lamport")
-invite = call("invite", 200, "", {"name": "guest", "address": "127.0.0.1:1", "read": ["*"]})["invite"]
-call("join", 409, "", {"invite": invite})
+invite = call("invitePeer", 200, "", {"name": "guest", "address": "127.0.0.1:1", "read": ["*"]})["invite"]
+call("joinPeer", 409, "", {"invite": invite})
 call("rotateKey", 200)
 call("importBundle", 422, "", "no bundle")
 call("backUp", 200)
-call("retire", 200)
+call("retireHistory", 200)
 call("trimStream", 409, stream="a/b", before="2")
 call("trimStream", 200, stream="a/b", before="2", force="true")
 call("readRecords", 410, "a/b", after="0")
 call("repairStream", 200, stream="a/b", accept_loss="true")
 call("finishRecovery", 200)
-call("requeue", 200, "", {"ids": [receipt]})
+call("requeueDead", 200, "", {"ids": [receipt]})
 call("dropQueued", 200, all="true")
 call("exportBundle", 200, peer="away")
-call("pause", 200)
-call("resume", 200)
-for order in ["holdPeer", "retry", "releasePeer"]:
+call("pauseQueue", 200)
+call("resumeQueue", 200)
+for order in ["holdPeer", "retryPeer", "releasePeer"]:
     call(order, 200, peer="away")
 call("forgetStream", 404, stream="a@away")
 call("removePeer", 200, peer="away", force="true")

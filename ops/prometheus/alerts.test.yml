@@ -328,7 +328,7 @@ tests:
       - {series: 'tidepost_cluster_coordinator{instance="b"}', values: 0x20 1x20}
       - {series: 'tidepost_cluster_hears_coordinator{instance="b"}', values: 1x19 0 1x20}
       - {series: 'tidepost_cluster_in_sync{instance="b"}', values: 3x20 2x4 3x15}
-      - {series: 'tidepost_cluster_waiting_for{instance="b"}', values: _x21 1 0x19}
+      - {series: 'tidepost_cluster_waits_for{instance="b"}', values: _x21 1 0x19}
       - {series: 'tidepost_cluster_member_in_sync{instance="b", member="a"}', values: _x21 0x4 1x15}
       - {series: 'tidepost_cluster_role_log_up{instance="b"}', values: 1x40}
     promql_expr_test:
@@ -338,7 +338,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'tidepost_cluster_role_log_up{instance="a"}', values: 1 0x6 1x2}
-      - {series: 'tidepost_cluster_waiting_for{instance="a"}', values: 0x4 1x2 0x2}
+      - {series: 'tidepost_cluster_waits_for{instance="a"}', values: 0x4 1x2 0x2}
     promql_expr_test:
       - {expr: *firing, eval_time: 2m, exp_samples: []}
       - expr: *firing

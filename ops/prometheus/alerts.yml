@@ -246,7 +246,7 @@ groups:
   - name: tidepost-clusters
     rules:
       - alert: TidepostClusterWritesWait
-        expr: tidepost_cluster_waiting_for > 0
+        expr: tidepost_cluster_waits_for > 0
         for: 1m  # threshold
         labels:
           severity: critical

@@ -98,6 +98,6 @@ pub(super) async fn forget(
         tracing::info!(peer = %stream.host, %stream, "an operator deleted the copy of {stream}");
     }
     let followed = head.is_copied;
-    let (records, broken) = (head.committed.mark.place.version, head.broken.is_some());
+    let (records, broken) = (head.committed.mark.place.version, head.broken);
     Ok(Json(Forgotten { stream: stream.to_string(), dry_run, records, broken, followed }))
 }

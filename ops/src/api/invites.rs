@@ -17,7 +17,7 @@ use crate::server::Server;
 
 /// Make an invite, with which one server can become a peer, once.
 #[utoipa::path(
-    post, path = "/v1/admin/invites", operation_id = "invite",
+    post, path = "/v1/admin/invites", operation_id = "invitePeer",
     request_body = Invitation,
     responses((status = 200, description = "It is on disk", body = Invited)),
 )]
@@ -40,7 +40,7 @@ pub(super) async fn invite(State(server): State<Arc<Server>>, Body(body, _memory
 ///
 /// An invite that is used, expired or unknown there gets `410`.
 #[utoipa::path(
-    post, path = "/v1/admin/join", operation_id = "join",
+    post, path = "/v1/admin/join", operation_id = "joinPeer",
     request_body = JoinRequest,
     responses((status = 200, description = "The inviter, as a peer here", body = PeerChanged)),
 )]

@@ -59,7 +59,7 @@ fn completed(mut api: OpenApi) -> OpenApi {
 }
 
 /// This description.
-#[utoipa::path(get, path = "/v1/openapi.json", operation_id = "describe", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
+#[utoipa::path(get, path = "/v1/openapi.json", operation_id = "describeApi", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
 pub(super) async fn get() -> Json<&'static OpenApi> {
     static API: LazyLock<OpenApi> = LazyLock::new(|| completed(super::described_routes().into_openapi()));
     Json(&API)

@@ -13,7 +13,7 @@ use utoipa::IntoParams;
 
 use super::body::Body;
 use super::request::Params;
-use super::shapes::{PeerChange, PeerChanged, PeerEntry, PeerRemoval};
+use super::shapes::{Page, PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};
 use super::{Answer, Problem};
 use crate::home::Home;
 use crate::output::count;
@@ -36,9 +36,9 @@ fn has_a_queue(name: &ServerName, deltas: u64) -> Problem {
 /// List the peers.
 #[utoipa::path(
     get, path = "/v1/admin/peers", operation_id = "listPeers",
-    responses((status = 200, description = "All of them", body = Vec<PeerEntry>)),
+    responses((status = 200, description = "A page", body = Page<PeerEntry>)),
 )]
-pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Vec<PeerEntry>> {
+pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Page<PeerEntry>> {
     Json(server.peers().await.iter().map(|(name, peer)| PeerEntry::new(name, peer)).collect())
 }
 
@@ -193,30 +193,32 @@ async fn unsettled(server: &Server, name: &ServerName) -> Result<Option<u64>, Pr
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(super) struct RetryParams {
+    /// Without it, every peer.
     #[param(value_type = Option<String>)]
     peer: Option<ServerName>,
 }
 
 /// End the wait for the next dial or resend, also of the relays that lead to the peer.
-///
-/// Answers whether the peer is held, so that nothing is tried.
 #[utoipa::path(
-    post, path = "/v1/admin/retry", operation_id = "retry",
+    post, path = "/v1/admin/peers/retry", operation_id = "retryPeer",
     params(RetryParams),
-    responses((status = 200, description = "Whether it is held", body = bool, content_type = "application/json")),
+    responses((status = 200, description = "Whether it is held", body = Retried)),
 )]
 pub(super) async fn retry(
     State(server): State<Arc<Server>>,
     Params(RetryParams { peer }): Params<RetryParams>,
-) -> Answer<bool> {
-    let Some(peer) = peer else { return Ok(server.node.retry(None).await.map(|()| Json(false))?) };
+) -> Answer<Retried> {
+    let Some(peer) = peer else {
+        server.node.retry(None).await?;
+        return Ok(Json(Retried { name: None, held: false }));
+    };
     check_is_peer(&server, &peer).await?;
     server.node.retry(Some(peer.clone())).await?;
     let status = server.node.status().await?.peers.into_iter().find(|status| status.name == peer);
     for relay in status.iter().flat_map(|status| &status.via) {
         server.node.retry(Some(relay.clone())).await?;
     }
-    Ok(Json(status.is_some_and(|status| status.link == LinkState::Held)))
+    Ok(Json(Retried { name: Some(peer), held: status.is_some_and(|status| status.link == LinkState::Held) }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -230,12 +232,12 @@ pub(super) struct HoldParams {
 #[utoipa::path(
     post, path = "/v1/admin/peers/hold", operation_id = "holdPeer",
     params(HoldParams),
-    responses((status = 200, description = "It is on disk")),
+    responses((status = 200, description = "It is on disk", body = PeerHold)),
 )]
 pub(super) async fn hold(
     State(server): State<Arc<Server>>,
     Params(HoldParams { peer }): Params<HoldParams>,
-) -> Answer<()> {
+) -> Answer<PeerHold> {
     set_held(&server, peer, true).await
 }
 
@@ -243,20 +245,20 @@ pub(super) async fn hold(
 #[utoipa::path(
     post, path = "/v1/admin/peers/release", operation_id = "releasePeer",
     params(HoldParams),
-    responses((status = 200, description = "It is on disk")),
+    responses((status = 200, description = "It is on disk", body = PeerHold)),
 )]
 pub(super) async fn release(
     State(server): State<Arc<Server>>,
     Params(HoldParams { peer }): Params<HoldParams>,
-) -> Answer<()> {
+) -> Answer<PeerHold> {
     set_held(&server, peer, false).await
 }
 
-async fn set_held(server: &Server, peer: ServerName, held: bool) -> Answer<()> {
+async fn set_held(server: &Server, peer: ServerName, held: bool) -> Answer<PeerHold> {
     check_is_peer(server, &peer).await?;
     server.node.set_held(peer.clone(), held).await?;
     tracing::info!(%peer, "an operator {} the link to {peer}", if held { "holds" } else { "released" });
-    Ok(Json(()))
+    Ok(Json(PeerHold { name: peer, held }))
 }
 
 async fn check_is_peer(server: &Server, name: &ServerName) -> Result<(), Problem> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, Uri};
 use data_encoding::BASE64URL_NOPAD;
 use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
@@ -16,9 +16,9 @@ use utoipa::IntoParams;
 use super::body::Body;
 use super::peers::not_a_peer;
 use super::records::Data;
-use super::request::{self, Id, Params};
+use super::request::{self, Id, Params, names_of};
 use super::shapes::{
-    AGE_LIMITS_S, AmendedEntry, Content, Ids, Page, QueueDetail, QueueEntry, QueueState, ReceiptBody, ShapeRow,
+    AGE_LIMITS_S, AmendedEntry, Content, Ids, Page, Paused, QueueDetail, QueueEntry, QueueState, ReceiptBody, ShapeRow,
     timestamp_of,
 };
 use super::{Answer, Problem};
@@ -29,10 +29,9 @@ use crate::server::Server;
 /// The ids in one request.
 pub(crate) const MOST_IDS: usize = 10_000;
 
-/// The parameters of all routes that choose deltas. An unknown one is refused, since a misspelt
+/// The parameters of all routes that choose deltas. Those refuse an unknown one, since a misspelt
 /// filter would otherwise drop too much.
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Filter {
     after: Option<String>,
@@ -51,13 +50,30 @@ pub(super) struct Filter {
     #[serde(default)]
     dead_since: u64,
     dead_until: Option<u64>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct ShapeParams {
+    /// Give each stream a row.
     #[serde(default)]
     by_stream: bool,
-    /// In place of a body with ids: the next page of all that is chosen.
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct AmendParams {
+    /// In place of a body with ids: the next page of all that the filters let through.
     #[serde(default)]
     all: bool,
     #[serde(default)]
     dry_run: bool,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct RequeueParams {
+    /// Also those that close or delete or may commit twice, and those whose condition is spent.
     #[serde(default)]
     force: bool,
 }
@@ -110,8 +126,10 @@ async fn check_is_known(server: &Server, name: &ServerName) -> Result<(), Proble
 )]
 pub(super) async fn list(
     State(server): State<Arc<Server>>,
+    uri: Uri,
     Params(filter): Params<Filter>,
 ) -> Answer<Page<QueueEntry>> {
+    request::check_params(&uri, &[names_of::<Filter>()])?;
     let Page { items, next } = filter.page(&server, None).await?;
     Ok(Json(Page { items: items.iter().map(QueueEntry::from).collect(), next }))
 }
@@ -121,13 +139,19 @@ pub(super) async fn list(
 /// The sums of one page. Those of all pages add up to the shape.
 #[utoipa::path(
     get, path = "/v1/admin/queue/shape", operation_id = "shapeQueue",
-    params(Filter),
+    params(Filter, ShapeParams),
     responses((status = 200, description = "A page", body = Page<ShapeRow>)),
 )]
-pub(super) async fn shape(State(server): State<Arc<Server>>, Params(filter): Params<Filter>) -> Answer<Page<ShapeRow>> {
+pub(super) async fn shape(
+    State(server): State<Arc<Server>>,
+    uri: Uri,
+    Params(filter): Params<Filter>,
+    Params(ShapeParams { by_stream }): Params<ShapeParams>,
+) -> Answer<Page<ShapeRow>> {
+    request::check_params(&uri, &[names_of::<Filter>(), names_of::<ShapeParams>()])?;
     let (Page { items, next }, mut rows) = (filter.page(&server, None).await?, BTreeMap::new());
     for QueuedDelta { peer, stream, queue, age, .. } in &items {
-        let stream = filter.by_stream.then_some(stream);
+        let stream = by_stream.then_some(stream);
         let row = rows.entry((peer, queue, stream)).or_insert_with(|| {
             let (peer, state, stream) = (peer.clone(), (*queue).into(), stream.map(ToString::to_string));
             ShapeRow { peer, state, stream, total: 0, oldest_age_s: 0, ages: Default::default() }
@@ -215,40 +239,45 @@ fn records(delta: &Delta) -> Vec<Box<RawValue>> {
 /// Discard dead letters, and deltas that were never sent.
 #[utoipa::path(
     post, path = "/v1/admin/queue/drop", operation_id = "dropQueued",
-    params(Filter),
+    params(Filter, AmendParams),
     request_body = Option<Ids>,
     responses((status = 200, description = "What became of each", body = Page<AmendedEntry>)),
 )]
 pub(super) async fn drop(
     State(server): State<Arc<Server>>,
-    Params(filter): Params<Filter>,
+    uri: Uri,
     Body(body, _memory): Body,
 ) -> Answer<Page<AmendedEntry>> {
-    amend(&server, (Amendment::Drop, &[Queue::Outbound, Queue::Dead]), &filter, &body).await
+    amend(&server, (Amendment::Drop, &[Queue::Outbound, Queue::Dead]), (&uri, Vec::new()), &body).await
 }
 
 /// Submit dead letters again.
 #[utoipa::path(
-    post, path = "/v1/admin/queue/requeue", operation_id = "requeue",
-    params(Filter),
+    post, path = "/v1/admin/queue/requeue", operation_id = "requeueDead",
+    params(Filter, AmendParams, RequeueParams),
     request_body = Option<Ids>,
     responses((status = 200, description = "What became of each", body = Page<AmendedEntry>)),
 )]
 pub(super) async fn requeue(
     State(server): State<Arc<Server>>,
-    Params(filter): Params<Filter>,
+    uri: Uri,
+    Params(RequeueParams { force }): Params<RequeueParams>,
     Body(body, _memory): Body,
 ) -> Answer<Page<AmendedEntry>> {
-    amend(&server, (Amendment::Requeue { force: filter.force }, &[Queue::Dead]), &filter, &body).await
+    amend(&server, (Amendment::Requeue { force }, &[Queue::Dead]), (&uri, names_of::<RequeueParams>()), &body).await
 }
 
+/// `more` names the parameters that only this amendment takes.
 async fn amend(
     server: &Server,
     (amendment, among): (Amendment, &[Queue]),
-    filter: &Filter,
+    (uri, more): (&Uri, Vec<String>),
     body: &[u8],
 ) -> Answer<Page<AmendedEntry>> {
-    let (ids, next): (Vec<DeltaId>, _) = match (filter.all, serde_json::from_slice(body)) {
+    let (filter, AmendParams { all, dry_run }): (Filter, _) = (request::params(uri)?, request::params(uri)?);
+    // No filter holds back a delta that is named by its id.
+    let filters = if all { names_of::<Filter>() } else { Vec::new() };
+    let (ids, next): (Vec<DeltaId>, _) = match (all, serde_json::from_slice(body)) {
         (true, _) if body.is_empty() => {
             let Page { items, next } = filter.page(server, Some(among)).await?;
             (items.iter().map(|delta| delta.id).collect(), next)
@@ -261,9 +290,10 @@ async fn amend(
             return Err(Problem::bad_request(detail));
         }
     };
-    let results = server.node.amend(amendment, &ids, filter.dry_run).await?;
+    request::check_params(uri, &[filters, names_of::<AmendParams>(), more])?;
+    let results = server.node.amend(amendment, &ids, dry_run).await?;
     let items: Vec<_> = ids.iter().zip(&results).map(|(id, amended)| AmendedEntry::new(id, amended)).collect();
-    let taken = |from| items.iter().filter(|item| item.from == Some(from) && !filter.dry_run).count() as u64;
+    let taken = |from| items.iter().filter(|item| item.from == Some(from) && !dry_run).count() as u64;
     let (dead_letters, unsent) = (taken(QueueState::Dead), taken(QueueState::Outbound));
     if dead_letters + unsent > 0 {
         let verb = if amendment == Amendment::Drop { "dropped" } else { "requeued" };
@@ -279,22 +309,22 @@ async fn amend(
 
 /// Stop applying. Queueing and acking go on.
 #[utoipa::path(
-    post, path = "/v1/admin/queue/pause", operation_id = "pause",
-    responses((status = 200, description = "It is on disk")),
+    post, path = "/v1/admin/queue/pause", operation_id = "pauseQueue",
+    responses((status = 200, description = "It is on disk", body = Paused)),
 )]
-pub(super) async fn pause(State(server): State<Arc<Server>>) -> Answer<()> {
+pub(super) async fn pause(State(server): State<Arc<Server>>) -> Answer<Paused> {
     server.node.set_paused(true).await?;
     tracing::info!("an operator paused applying");
-    Ok(Json(()))
+    Ok(Json(Paused { paused: true }))
 }
 
 /// Start applying again.
 #[utoipa::path(
-    post, path = "/v1/admin/queue/resume", operation_id = "resume",
-    responses((status = 200, description = "It is on disk")),
+    post, path = "/v1/admin/queue/resume", operation_id = "resumeQueue",
+    responses((status = 200, description = "It is on disk", body = Paused)),
 )]
-pub(super) async fn resume(State(server): State<Arc<Server>>) -> Answer<()> {
+pub(super) async fn resume(State(server): State<Arc<Server>>) -> Answer<Paused> {
     server.node.set_paused(false).await?;
     tracing::info!("an operator resumed applying");
-    Ok(Json(()))
+    Ok(Json(Paused { paused: false }))
 }

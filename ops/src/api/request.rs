@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Head;
 use tidepost_wire::{ContentType, DeltaId, Life, NameError, StreamRef};
+use utoipa::IntoParams;
 
 use super::access::Access;
 use super::{AT_HOST_HEADER, CONTENT_TYPE_HEADER, MAX_DELTA_HEADER, Problem};
 use crate::config::parse_duration;
+use crate::output::listed;
 use crate::server::Server;
 
 /// The stream that the path names, once it is known that the sender may do to it what the request asks.
@@ -82,8 +84,26 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
-        let Query(params) = Query::try_from_uri(&parts.uri).map_err(|error| Problem::bad_request(error.body_text()))?;
-        Ok(Self(params))
+        params(&parts.uri).map(Self)
+    }
+}
+
+pub(super) fn params<T: DeserializeOwned>(uri: &Uri) -> Result<T, Problem> {
+    Query::try_from_uri(uri).map(|Query(params)| params).map_err(|error| Problem::bad_request(error.body_text()))
+}
+
+pub(super) fn names_of<T: IntoParams>() -> Vec<String> {
+    T::into_params(|| None).into_iter().map(|parameter| parameter.name).collect()
+}
+
+/// Refuses any other parameter, for a route that reads its query into several types.
+pub(super) fn check_params(uri: &Uri, known: &[Vec<String>]) -> Result<(), Problem> {
+    let (given, known): (Vec<(String, String)>, _) = (params(uri)?, known.concat());
+    match given.iter().find(|(name, _)| !known.contains(name)) {
+        Some((name, _)) => {
+            Err(Problem::bad_request(format!("leave out {name}; this request takes only {}", listed(&known))))
+        }
+        None => Ok(()),
     }
 }
 

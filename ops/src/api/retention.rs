@@ -16,7 +16,7 @@ use crate::server::Server;
 
 /// Apply the retention rules, and move all that is settled and not recent to the archive.
 #[utoipa::path(
-    post, path = "/v1/admin/retire", operation_id = "retire",
+    post, path = "/v1/admin/retire", operation_id = "retireHistory",
     responses((status = 200, description = "What was moved", body = Retired)),
 )]
 pub(super) async fn retire(State(server): State<Arc<Server>>) -> Answer<Retired> {

@@ -12,7 +12,7 @@ use utoipa::IntoParams;
 
 use super::body::Body;
 use super::request::Params;
-use super::shapes::{TokenAdded, TokenEntry, TokenRemoval};
+use super::shapes::{Page, TokenAdded, TokenEntry, TokenRemoval};
 use super::{Answer, Problem};
 use crate::config::{self, Config, Edit};
 use crate::server::Server;
@@ -21,9 +21,9 @@ use crate::token::{self, TokenName};
 /// List the tokens and their grants.
 #[utoipa::path(
     get, path = "/v1/admin/tokens", operation_id = "listTokens",
-    responses((status = 200, description = "All of them", body = Vec<TokenEntry>)),
+    responses((status = 200, description = "A page", body = Page<TokenEntry>)),
 )]
-pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Vec<TokenEntry>> {
+pub(super) async fn list(State(server): State<Arc<Server>>) -> Json<Page<TokenEntry>> {
     Json(server.config().tokens.iter().map(|(name, token)| TokenEntry::new(name, &token.grants)).collect())
 }
 

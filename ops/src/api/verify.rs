@@ -149,7 +149,7 @@ impl Step<'_> {
             records: verified.records,
             signed: verified.signed,
             error,
-            broken: head.broken.is_some(),
+            broken: head.broken.clone(),
             gaps: Gap::all_of(head),
         });
         Ok(None)

@@ -109,7 +109,7 @@ pub(super) async fn receipt(client: &mut Client, id: DeltaId, wait: Option<Durat
 pub(super) async fn forget(client: &mut Client, stream: &str, discarding: Discarding, json: bool) -> Result<()> {
     let path = |dry_run| format!("/v1/admin/forget?stream={}&dry_run={dry_run}", escaped(stream));
     let what = |Forgotten { stream, records, broken, followed, .. }: &Forgotten| {
-        let then = match (followed, broken) {
+        let then = match (followed, broken.is_some()) {
             (true, false) => {
                 "it is still followed, so it is copied anew unless `tidepost peer set --follow` leaves it out"
             }

@@ -23,7 +23,7 @@ fn joined(items: &[impl ToString]) -> String {
 pub(super) async fn peers(client: &mut Client, json: bool) -> Result<()> {
     let header = ["PEER", "ADDRESS", "VIA", "RELAY", "READ", "APPEND", "WRITE", "FOLLOW", "OFFLINE", "KEY"];
     let mut listing = Listing::new(header, json);
-    listing.page(&client.get::<Vec<PeerEntry>>("/v1/admin/peers").await?, |peer| {
+    let row = |peer: &PeerEntry| {
         let [read, append, write, follow] =
             [&peer.read, &peer.append, &peer.write, &peer.follow].map(|list| joined(list));
         let follow = if peer.follow_from == FollowFrom::Now { format!("{follow} (from now)") } else { follow };
@@ -42,15 +42,16 @@ pub(super) async fn peers(client: &mut Client, json: bool) -> Result<()> {
             offline,
             peer.key.clone(),
         ]
-    })?;
+    };
+    client.pages("/v1/admin/peers?", |page| listing.page(&page, row)).await?;
     listing.finish("there are no peers; add one with `tidepost peer add`")
 }
 
 pub(super) async fn tokens(client: &mut Client, json: bool) -> Result<()> {
     let mut listing = Listing::new(["TOKEN", "READ", "APPEND", "WRITE"], json);
-    listing.page(&client.get::<Vec<TokenEntry>>("/v1/admin/tokens").await?, |token| {
-        [token.name.to_string(), joined(&token.read), joined(&token.append), joined(&token.write)]
-    })?;
+    let row =
+        |token: &TokenEntry| [token.name.to_string(), joined(&token.read), joined(&token.append), joined(&token.write)];
+    client.pages("/v1/admin/tokens?", |page| listing.page(&page, row)).await?;
     listing.finish("there are no tokens but admin.token; add one with `tidepost token add`")
 }
 

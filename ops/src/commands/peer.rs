@@ -7,7 +7,7 @@ use tidepost_wire::ServerName;
 
 use super::change::confirm;
 use super::listings;
-use crate::api::shapes::{PeerChange, PeerChanged, PeerRemoval};
+use crate::api::shapes::{PeerChange, PeerChanged, PeerHold, PeerRemoval, Retried};
 use crate::cli::{Discarding, PeerCommand, PeerFlags, PeerList};
 use crate::client::{Call, Client, parsed};
 use crate::config::duration_text;
@@ -100,11 +100,11 @@ async fn remove(client: &mut Client, name: &ServerName, force: bool, discarding:
 }
 
 async fn retry(client: &mut Client, name: &ServerName, json: bool) -> Result<()> {
-    let is_held: bool = client.post(format!("/v1/admin/retry?peer={name}")).await?;
-    ensure!(!is_held, "the link to {name} is held; `tidepost peer release {name}` opens it");
+    let retried: Retried = client.post(format!("/v1/admin/peers/retry?peer={name}")).await?;
+    ensure!(!retried.held, "the link to {name} is held; `tidepost peer release {name}` opens it");
     ensure!(!client.is_offline(), "the server is stopped; start it, or run `tidepost queue drain --peer {name}`");
     if json {
-        return output::json(&serde_json::json!({ "name": name }));
+        return output::json(&retried);
     }
     tell!("trying {name} now; `tidepost status` shows the link");
     Ok(())
@@ -112,9 +112,10 @@ async fn retry(client: &mut Client, name: &ServerName, json: bool) -> Result<()>
 
 async fn set_held(client: &mut Client, name: &ServerName, held: bool, json: bool) -> Result<()> {
     client.open_for(Mode::Offline).await?;
-    client.post::<()>(format!("/v1/admin/peers/{}?peer={name}", if held { "hold" } else { "release" })).await?;
+    let hold: PeerHold =
+        client.post(format!("/v1/admin/peers/{}?peer={name}", if held { "hold" } else { "release" })).await?;
     match held {
-        _ if json => output::json(&serde_json::json!({ "name": name, "held": held }))?,
+        _ if json => output::json(&hold)?,
         true => {
             tell!("holding {name}: deltas are still queued, and nothing passes until `tidepost peer release {name}`")
         }

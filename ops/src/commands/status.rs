@@ -112,7 +112,7 @@ fn print(status: &StatusBody, json: bool) -> Result<()> {
 fn print_queues(status: &StatusBody) -> Result<()> {
     let free = status.free_bytes.map_or(String::new(), |bytes| format!(", {} free", size(bytes)));
     let (inbound, dead) = (count(status.inbound, "delta"), count(status.dead_letters, "dead letter"));
-    let relay = match status.relay_held {
+    let relay = match status.relay_deltas {
         0 => String::new(),
         held => {
             let (bytes, limit) = (size(status.relay_bytes), size(status.relay_limit_bytes));
@@ -129,7 +129,7 @@ fn print_queues(status: &StatusBody) -> Result<()> {
         let [unsettled, rate] = [peer.unsettled, peer.drain_per_s].map(|n| n.to_string());
         let relayed = if peer.relayed > 0 { format!(" ({} relayed)", peer.relayed) } else { String::new() };
         let outbound = format!("{}{relayed}", peer.outbound);
-        let lag = format!("{}{}", peer.follower_lag, if peer.counted { "" } else { "+" });
+        let lag = format!("{}{}", peer.follower_lag, if peer.follower_lag_known { "" } else { "+" });
         [peer.name.to_string(), link(peer), outbound, unsettled, lag, oldest, rate, delay, liveness(peer)]
     })?;
     listing.finish("there are no peers; add one with `tidepost peer add`")?;

@@ -46,7 +46,7 @@ impl Verdict {
         }
         for entry in &page.items {
             self.streams += 1;
-            self.remedies.extend(entry.broken.then_some(FOR_BROKEN));
+            self.remedies.extend(entry.broken.as_ref().map(|_| FOR_BROKEN));
             if let Some(error) = &entry.error {
                 self.first.get_or_insert_with(|| format!("{}: {error}", entry.stream));
                 self.failed_streams += 1;

@@ -65,11 +65,7 @@ pub(super) fn render(status: &ClusterStatus) -> String {
             );
         }
         if leads {
-            whole(
-                "tidepost_cluster_waiting_for",
-                "Failed members that writes wait for.",
-                status.waits_for.len() as f64,
-            );
+            whole("tidepost_cluster_waits_for", "Failed members that writes wait for.", status.waits_for.len() as f64);
         }
         for member in status.members.iter().filter(|_| leads) {
             let labels = [("member", member.name.to_string())];

@@ -121,7 +121,7 @@ fn set_peer(peer: &PeerStatus, route: Route) {
             age.as_secs_f64(),
         );
     }
-    set("tidepost_relayed", "Outbound deltas that are on a relay's disk.", peer.relayed as f64);
+    set("tidepost_relayed_deltas", "Outbound deltas that are on a relay's disk.", peer.relayed as f64);
     set("tidepost_in_flight", "Messages sent and not yet acked.", peer.in_flight as f64);
     if is_connected {
         set("tidepost_window", "Messages that may be in flight.", peer.window as f64);

@@ -51,8 +51,8 @@ fn a_trace_crosses(trace: &str, relay_follows: bool) {
     wait_until("the host to commit", || c.version(STREAM) == records);
     // Whoever stops the host can see at the relay that the way back is loaded.
     wait_until("the relay to hold the answer", || {
-        let has_history = b.version(STREAM) == records || b.peer("c")["relay_held"].as_u64() >= Some(records);
-        has_history && b.peer("a")["relay_held"].as_u64() >= Some(records)
+        let has_history = b.version(STREAM) == records || b.peer("c")["relay_deltas"].as_u64() >= Some(records);
+        has_history && b.peer("a")["relay_deltas"].as_u64() >= Some(records)
     });
     c.wait_for_named_peer("a", "behind", false);
     c.stop();
@@ -65,7 +65,7 @@ fn a_trace_crosses(trace: &str, relay_follows: bool) {
     assert_holds(&a, STREAM, &trace);
     assert_eq!(a.json(&["streams"]), c.json(&["streams"]));
     assert!(!a.log().contains("the link to c is up") && !c.log().contains("the link to a is up"));
-    wait_until("the relay to let go", || b.status()["relay_held"] == 0);
+    wait_until("the relay to let go", || b.status()["relay_deltas"] == 0);
 }
 
 #[test]

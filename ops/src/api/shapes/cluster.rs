@@ -52,13 +52,13 @@ pub(crate) struct MemberBody {
     #[schema(value_type = String)]
     pub(crate) name: MemberName,
     pub(crate) address: String,
-    pub(crate) api: String,
+    pub(crate) api_url: String,
     pub(crate) in_sync: bool,
     /// `up`, `rebuilding`, `stalled` or `down`.
     pub(crate) link: Option<String>,
     /// The entries of the journal that it has not synced.
     pub(crate) lag: Option<u64>,
-    pub(crate) silent_s: Option<u64>,
+    pub(crate) heard_s: Option<u64>,
     pub(crate) last_error: Option<String>,
 }
 
@@ -108,11 +108,11 @@ impl From<&MemberStatus> for MemberBody {
         Self {
             name: member.name.clone(),
             address: member.address.clone(),
-            api: member.api.clone(),
+            api_url: member.api.clone(),
             in_sync: member.in_sync,
             link: member.link.map(|link| word(link).into()),
             lag: member.lag,
-            silent_s: member.silent_for.map(|time| time.as_secs()),
+            heard_s: member.silent_for.map(|time| time.as_secs()),
             last_error: member.last_error.clone(),
         }
     }

@@ -16,8 +16,10 @@ use utoipa::ToSchema;
 
 pub(crate) use self::cluster::{ClusterBody, Coordinator, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval};
 pub(crate) use self::mesh::{ExportReport, Exported, Imported, Invitation, Invited, JoinRequest, Rotated};
-pub(crate) use self::peer::{PeerChange, PeerChanged, PeerEntry, PeerRemoval};
-pub(crate) use self::queue::{AGE_LIMITS_S, AmendedEntry, Content, Ids, QueueDetail, QueueEntry, QueueState, ShapeRow};
+pub(crate) use self::peer::{PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};
+pub(crate) use self::queue::{
+    AGE_LIMITS_S, AmendedEntry, Content, Ids, Paused, QueueDetail, QueueEntry, QueueState, ShapeRow,
+};
 pub(crate) use self::role::{HeartbeatBody, RoleBody};
 pub(crate) use self::status::{Finding, Level, PeerStatusBody, Route, State, StatusBody};
 pub(crate) use self::token::{TokenAdded, TokenEntry, TokenRemoval};
@@ -46,6 +48,13 @@ pub(crate) struct ProblemBody {
 pub(crate) struct Page<T> {
     pub(crate) items: Vec<T>,
     pub(crate) next: Option<String>,
+}
+
+impl<T> FromIterator<T> for Page<T> {
+    /// The only page of a listing.
+    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
+        Self { items: items.into_iter().collect(), next: None }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -125,7 +134,8 @@ pub(crate) struct Forgotten {
     pub(crate) stream: String,
     pub(crate) dry_run: bool,
     pub(crate) records: u64,
-    pub(crate) broken: bool,
+    /// Why it was broken.
+    pub(crate) broken: Option<String>,
     /// Whether it is still followed and granted, so that it is copied anew.
     pub(crate) followed: bool,
 }

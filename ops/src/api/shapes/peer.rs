@@ -134,3 +134,19 @@ pub(crate) struct PeerRemoval {
     /// The deltas that were, or would be, given up.
     pub(crate) dead_letters: u64,
 }
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct PeerHold {
+    #[schema(value_type = String)]
+    pub(crate) name: ServerName,
+    pub(crate) held: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Retried {
+    /// Null if all peers were tried.
+    #[schema(value_type = Option<String>)]
+    pub(crate) name: Option<ServerName>,
+    /// Whether that peer's link is held, so that it was not tried.
+    pub(crate) held: bool,
+}

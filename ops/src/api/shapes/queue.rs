@@ -64,6 +64,11 @@ impl From<&QueuedDelta> for QueueEntry {
     }
 }
 
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Paused {
+    pub(crate) paused: bool,
+}
+
 /// `queue show`.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct QueueDetail {
@@ -81,7 +86,7 @@ pub(crate) struct QueueDetail {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Content {
-    /// Such as `append`, or `create and close`.
+    /// In words, such as `append`, or `create, close`.
     pub(crate) change: String,
     #[schema(value_type = Option<String>)]
     pub(crate) content_type: Option<ContentType>,

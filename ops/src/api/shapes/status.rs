@@ -36,7 +36,7 @@ pub(crate) struct StatusBody {
     /// The records, of all streams, whose history has not been retired.
     pub(crate) recent_records: u64,
     /// What is kept here for other servers, its size, and `limits.relay_bytes`.
-    pub(crate) relay_held: u64,
+    pub(crate) relay_deltas: u64,
     pub(crate) relay_bytes: u64,
     pub(crate) relay_limit_bytes: u64,
     /// What links, relays and bundles have brought since the start and was turned away, by reason.
@@ -228,13 +228,13 @@ pub(crate) struct PeerStatusBody {
     pub(crate) unsettled: u64,
     pub(crate) follower_lag: u64,
     /// False while `follower_lag` is still being counted.
-    pub(crate) counted: bool,
+    pub(crate) follower_lag_known: bool,
     pub(crate) inbound: u64,
     pub(crate) dead_letters: u64,
     /// Of what is outbound or unsettled.
     pub(crate) queued_bytes: u64,
     /// What is kept here on the way to it, and its size. History counts under its host.
-    pub(crate) relay_held: u64,
+    pub(crate) relay_deltas: u64,
     pub(crate) relay_bytes: u64,
     /// Whether the copies here are, or may be, short of what the peer has announced.
     pub(crate) behind: bool,
@@ -270,7 +270,7 @@ impl StatusBody {
             dead_letters_made: 0,
             free_bytes: None,
             recent_records: 0,
-            relay_held: 0,
+            relay_deltas: 0,
             relay_bytes: 0,
             relay_limit_bytes: 0,
             refused: Vec::new(),
@@ -319,7 +319,7 @@ impl StatusBody {
             broken_streams: status.broken.iter().map(ToString::to_string).collect(),
             peers: status.peers.iter().map(|peer| PeerStatusBody::new(peer, status, settings, is_running)).collect(),
             recent_records: status.recent_records,
-            relay_held: status.relay.deltas,
+            relay_deltas: status.relay.deltas,
             relay_bytes: status.relay.bytes,
             relay_limit_bytes: status.relay_limit_bytes,
             refused: refused.collect(),
@@ -350,14 +350,14 @@ impl PeerStatusBody {
             via: peer.via.clone(),
             near: peer.is_near,
             relayed: peer.relayed,
-            relay_held: peer.relay.deltas,
+            relay_deltas: peer.relay.deltas,
             relay_bytes: peer.relay.bytes,
             down_for_s: peer.down_for.filter(|_| is_running).map(|time| time.as_secs()),
             expect_offline_s: peer.expect_offline.as_secs(),
             outbound: peer.outbound.deltas,
             unsettled: peer.unsettled.deltas,
             follower_lag: peer.follower_lag.deltas,
-            counted: peer.lag_known,
+            follower_lag_known: peer.lag_known,
             inbound: status.inbound_from.get(&peer.name).map_or(0, |depth| depth.deltas),
             dead_letters: status.dead_for(&peer.name).deltas,
             queued_bytes: peer.outbound.bytes + peer.unsettled.bytes,

@@ -97,7 +97,8 @@ pub(crate) struct VerifyEntry {
     pub(crate) signed: bool,
     /// Its first damage, or else why it is broken.
     pub(crate) error: Option<String>,
-    pub(crate) broken: bool,
+    /// Why it is broken.
+    pub(crate) broken: Option<String>,
     pub(crate) gaps: Vec<Gap>,
 }
 

@@ -63,7 +63,7 @@ pub(in crate::commands) fn print_members(cluster: &ClusterBody) -> Result<()> {
     let mut listing = Listing::new(["MEMBER", "ROLE", "IN SYNC", "LINK", "LAG", "ADDRESS", "API"], false);
     listing.page(&cluster.members, |member| {
         let role = if Some(&member.name) == coordinator.as_ref() { "coordinator" } else { "standby" };
-        let link = match (member.link.as_deref(), member.silent_s) {
+        let link = match (member.link.as_deref(), member.heard_s) {
             (Some(link @ ("down" | "stalled")), Some(seconds)) => {
                 format!("{link}, heard {} ago", age(Duration::from_secs(seconds)))
             }
@@ -71,7 +71,15 @@ pub(in crate::commands) fn print_members(cluster: &ClusterBody) -> Result<()> {
         };
         let (in_sync, lag) =
             (if member.in_sync { "yes" } else { "no" }, member.lag.map_or("-".into(), |lag| lag.to_string()));
-        [member.name.to_string(), role.into(), in_sync.into(), link, lag, member.address.clone(), member.api.clone()]
+        [
+            member.name.to_string(),
+            role.into(),
+            in_sync.into(),
+            link,
+            lag,
+            member.address.clone(),
+            member.api_url.clone(),
+        ]
     })?;
     listing.finish("the members are not known, since the role log has not been read or is empty")
 }

@@ -7,7 +7,7 @@ use axum::http::Method;
 use tidepost_replicator::Mode;
 use tidepost_wire::ServerName;
 
-use crate::api::shapes::{Finding, PeerStatusBody, QueueEntry, StatusBody};
+use crate::api::shapes::{Finding, PeerStatusBody, QueueEntry, Retried, StatusBody};
 use crate::client::{Call, Client, parsed};
 use crate::commands::interruption::Interruptions;
 use crate::failure::NotDone;
@@ -57,7 +57,7 @@ async fn drain(client: &mut Client, peer: Option<ServerName>, timeout: Option<Du
     let before = status(client).await?;
     if !before.former_peers.iter().any(|former| Some(&former.name) == peer.as_ref()) {
         client.open_for(Mode::Serve).await?;
-        client.post::<bool>(format!("/v1/admin/retry?{filter}")).await?;
+        client.post::<Retried>(format!("/v1/admin/peers/retry?{filter}")).await?;
     }
     let status = wait(client, peer.as_ref(), timeout).await?;
     let left = Left::of(&status, peer.as_ref(), client.is_offline());
@@ -176,6 +176,6 @@ fn place(peer: &PeerStatusBody) -> String {
     let counts = [(peer.outbound, outbound), (peer.unsettled, "unsettled"), (peer.follower_lag, "for it to copy")];
     let mut parts: Vec<_> = counts.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!("{n} {what}")).collect();
     parts.extend(peer.behind.then(|| "the copies here have not caught up with it".into()));
-    parts.extend((!peer.counted).then(|| "still counting".into()));
+    parts.extend((!peer.follower_lag_known).then(|| "still counting".into()));
     format!("{}: {}", peer.name, parts.join(", "))
 }

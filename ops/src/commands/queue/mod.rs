@@ -8,6 +8,7 @@ use anyhow::Result;
 use tidepost_replicator::Mode;
 
 use self::amend::Verb;
+use crate::api::shapes::Paused;
 use crate::cli::{Discarding, Filter, QueueCommand};
 use crate::client::{Client, escaped};
 use crate::output::{self, tell};
@@ -41,9 +42,9 @@ fn query(Filter { peer, stream, dead, state, older_than }: &Filter) -> String {
 
 async fn set_paused(client: &mut Client, paused: bool, json: bool) -> Result<()> {
     client.open_for(Mode::Offline).await?;
-    client.post::<()>(if paused { "/v1/admin/queue/pause" } else { "/v1/admin/queue/resume" }).await?;
+    let answer: Paused = client.post(if paused { "/v1/admin/queue/pause" } else { "/v1/admin/queue/resume" }).await?;
     match paused {
-        _ if json => output::json(&serde_json::json!({ "paused": paused }))?,
+        _ if json => output::json(&answer)?,
         true => tell!("paused: deltas are still queued and acked, and none is applied until `tidepost queue resume`"),
         false => tell!("resumed"),
     }

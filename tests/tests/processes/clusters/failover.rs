@@ -148,7 +148,7 @@ fn writes_wait_for_the_second_copy_and_are_told_why() {
     assert_eq!(answer.status(), 503);
     assert!(answer.json::<Value>().unwrap()["detail"].as_str().unwrap().contains("writes wait for b"));
     cluster[0].wait_for_finding("error", &["writes wait for b", "cluster remove b"]);
-    assert_eq!((probe(&cluster[0], "/readyz"), cluster[0].metric("tidepost_cluster_waiting_for")), (200, Some(1.0)));
+    assert_eq!((probe(&cluster[0], "/readyz"), cluster[0].metric("tidepost_cluster_waits_for")), (200, Some(1.0)));
 
     // An edit lets them go on, though it cannot be shared until they do.
     cluster[1].kill();

@@ -122,7 +122,7 @@ fn a_command_sends_its_token_nowhere_that_the_roster_alone_vouches_for() {
     let claim = |cluster: &mut Cluster, url: &str| {
         cluster[0].kill();
         cluster[0].start(&[&format!("cluster.api_url={url}")]);
-        let is_claimed = |member: &Value| member["name"] == "a" && member["api"] == url;
+        let is_claimed = |member: &Value| member["name"] == "a" && member["api_url"] == url;
         wait_until("the standby to read it", || {
             view(&cluster[1])["members"].as_array().unwrap().iter().any(is_claimed)
         });

@@ -104,7 +104,7 @@ fn the_map_stays_small_and_fits_a_phone_with_any_number_of_peers_and_the_longest
 fn what_is_unknown_is_a_gap_and_an_expected_absence_is_calm() {
     let scene = Scene::new();
     let browser = &scene.browser;
-    scene.show(json!({ "peers": [scene.peer(json!({ "counted": false }))] }));
+    scene.show(json!({ "peers": [scene.peer(json!({ "follower_lag_known": false }))] }));
     assert_eq!(browser.texts(&legend("lag")), ["unknown"]);
     assert!(stretches(browser, "lag").concat().len() < stretches(browser, "outbound").concat().len());
 
@@ -138,7 +138,7 @@ fn a_peer_that_needs_no_link_is_calm_and_refusals_stay_text() {
     scene.show(json!({
         "peers": [scene.peer(json!({})), scene.peer(far), scene.peer(ship)],
         "refused": [{ "reason": "bad_seal", "count": 2, "last": MARKUP }],
-        "relay_held": 5, "relay_bytes": 2048,
+        "relay_deltas": 5, "relay_bytes": 2048,
     }));
     assert_eq!(browser.texts("#headline, #detail"), ["Healthy", "Ready. 1 of 1 link up. 2 peers by relay or bundle."]);
     assert_eq!(browser.texts(".peer .state"), ["by bundle, not heard yet", "up", "via north, heard 7s ago"]);

@@ -55,8 +55,8 @@ function standing({ name, in_sync }, { coordinator, waits_for }) {
  * Only the coordinator knows it.
  * @param {Member} member
  */
-function progress({ link, lag, silent_s }) {
+function progress({ link, lag, heard_s }) {
   if (link === null) return "";
-  const silence = link !== "up" && silent_s !== null && `heard ${duration(silent_s)} ago`;
+  const silence = link !== "up" && heard_s !== null && `heard ${duration(heard_s)} ago`;
   return [link, lag !== null && `lag ${whole(lag)}`, silence].filter(Boolean).join(", ");
 }

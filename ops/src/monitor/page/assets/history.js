@@ -22,7 +22,7 @@ export function measure(peer, current) {
   return {
     outbound: current ? peer.outbound : null,
     unsettled: current ? peer.unsettled : null,
-    lag: current && peer.counted ? peer.follower_lag : null,
+    lag: current && peer.follower_lag_known ? peer.follower_lag : null,
     ack: current ? peer.ack_delay_ms : null,
     window: connected ? peer.window : null,
     inFlight: connected ? peer.in_flight : null,

@@ -119,7 +119,7 @@ function updateCard(card, condition, current) {
     Via: peer.via.join(", ") || null,
     Queued: bytes(peer.queued_bytes),
     "On a relay's disk": peer.via.length > 0 ? count(peer.relayed, "delta") : null,
-    "Kept here as relay": peer.relay_held > 0 ? `${count(peer.relay_held, "delta")}, ${bytes(peer.relay_bytes)}` : null,
+    "Kept here as relay": peer.relay_deltas > 0 ? `${count(peer.relay_deltas, "delta")}, ${bytes(peer.relay_bytes)}` : null,
     "Drain rate": `${count(peer.drain_per_s, "delta")}/s`,
     "Dead letters": whole(peer.dead_letters),
     "Copies here": peer.behind ? "may be behind" : "as announced",
@@ -134,7 +134,7 @@ function updateCard(card, condition, current) {
  * @param {number} waiting
  */
 function backlog(peer, waiting) {
-  if (waiting === 0) return peer.counted ? "nothing waiting" : "still counting";
-  const atLeast = peer.counted ? "" : "at least ";
+  if (waiting === 0) return peer.follower_lag_known ? "nothing waiting" : "still counting";
+  const atLeast = peer.follower_lag_known ? "" : "at least ";
   return `${atLeast}${count(waiting, "delta")} waiting, oldest ${duration(peer.oldest_age_s)}`;
 }

@@ -26,7 +26,7 @@ export function showServer(status) {
     Inbound: counted(count(status.inbound, "delta") + oldest),
     "Dead letters": counted(whole(status.dead_letters)),
     "Broken streams": counted(whole(broken) + (broken >= BROKEN_LISTED ? " or more" : "")),
-    "Relay store": status.relay_held > 0 ? `${count(status.relay_held, "delta")}, ${relayUse}` : null,
+    "Relay store": status.relay_deltas > 0 ? `${count(status.relay_deltas, "delta")}, ${relayUse}` : null,
     "Free disk": status.free_bytes === null ? UNKNOWN : bytes(status.free_bytes),
     Started: status.started_at && dateAndTime(status.started_at),
     "Last run": status.last_exit && EXITS[status.last_exit],

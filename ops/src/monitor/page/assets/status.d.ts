@@ -14,7 +14,7 @@ export interface Status {
   inbound_age_s: number;
   dead_letters: number;
   free_bytes: number | null;
-  relay_held: number;
+  relay_deltas: number;
   relay_bytes: number;
   relay_limit_bytes: number;
   refused: Refused[];
@@ -42,7 +42,7 @@ export interface Member {
   in_sync: boolean;
   link: "up" | "rebuilding" | "stalled" | "down" | null;
   lag: number | null;
-  silent_s: number | null;
+  heard_s: number | null;
 }
 
 export interface Finding {
@@ -67,11 +67,11 @@ export interface Peer {
   via: string[];
   outbound: number;
   relayed: number;
-  relay_held: number;
+  relay_deltas: number;
   relay_bytes: number;
   unsettled: number;
   follower_lag: number;
-  counted: boolean;
+  follower_lag_known: boolean;
   behind: boolean;
   dead_letters: number;
   queued_bytes: number;
