@@ -160,7 +160,7 @@ impl Server {
         self.node.dismiss(name.clone()).await
     }
 
-    /// Puts the file in force, apart from the listeners and the log's format. If it is bad, nothing changes.
+    /// Puts the file in force, apart from the listeners. If it is bad, nothing changes.
     pub(crate) async fn reload(&self) -> Result<()> {
         let _turn = self.reloading.lock().await;
         self.put_in_force().await

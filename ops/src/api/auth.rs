@@ -1,6 +1,6 @@
 //! Who may use the API over the network, and the count of what is refused there.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use axum::body::HttpBody;
 use axum::extract::Request;
@@ -25,26 +25,34 @@ pub(crate) fn trusted(server: Arc<Server>) -> Router {
     super::router(server).layer(Extension(Access::Everything))
 }
 
-/// The routes for the network.
-pub(crate) fn guarded(server: Arc<Server>, admin_token: &str) -> Handler {
-    // Not as layers of the router, each of which would box and clone for every request.
-    let guard = Arc::new(Guard { router: super::router(server.clone()), server, admin: token::hash(admin_token) });
-    Arc::new(move |request| Box::pin(guard.clone().answer(request)))
-}
-
-struct Guard {
+/// The routes for the network, on a server of its own.
+pub(crate) struct Guard {
     server: Arc<Server>,
-    admin: blake3::Hash,
+    admin: RwLock<blake3::Hash>,
     router: Router,
 }
 
 impl Guard {
+    pub(crate) fn new(server: Arc<Server>, admin_token: &str) -> Arc<Self> {
+        Arc::new(Self { router: super::router(server.clone()), server, admin: token::hash(admin_token).into() })
+    }
+
+    pub(crate) fn replace_admin_token(&self, admin_token: &str) {
+        *self.admin.write().unwrap_or_else(PoisonError::into_inner) = token::hash(admin_token);
+    }
+
+    /// Not as layers of the router, each of which would box and clone for every request.
+    pub(crate) fn handler(self: Arc<Self>) -> Handler {
+        Arc::new(move |request| Box::pin(self.clone().answer(request)))
+    }
+
     async fn answer(self: Arc<Self>, request: Request) -> Response {
         let route = |mut request: Request, bearer: Bearer| {
             request.extensions_mut().insert(bearer.access(&self.server));
             self.router.clone().oneshot(request).map(IntoResponse::into_response)
         };
-        answer(self.server.config(), self.admin, &self.server.observer, request, route).await
+        let admin = *self.admin.read().unwrap_or_else(PoisonError::into_inner);
+        answer(self.server.config(), admin, &self.server.observer, request, route).await
     }
 }
 

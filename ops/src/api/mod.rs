@@ -42,7 +42,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 pub(crate) use self::answers::Answers;
-pub(crate) use self::auth::{guarded, trusted};
+pub(crate) use self::auth::{Guard, trusted};
 pub(crate) use self::body::BODIES_BYTES;
 pub(crate) use self::browser::PROTECTIONS;
 pub(crate) use self::gate::Gate;

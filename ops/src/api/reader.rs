@@ -89,6 +89,10 @@ impl Reader {
         &self.life
     }
 
+    pub(super) fn closed_tail(&self) -> Option<Tail> {
+        self.head.state.tail().filter(|tail| tail.closed)
+    }
+
     fn end(&self) -> u64 {
         self.head.state.mark.place.version
     }

@@ -28,8 +28,8 @@ impl FromRequestParts<Arc<Server>> for Stream {
         let path = Path::<String>::from_request_parts(parts, server).await;
         let Path(text) = path.map_err(|_| Problem::bad_request("the stream's name is not percent-encoded UTF-8"))?;
         let stream = StreamRef::parse(&text, &server.config().api.default_host)?;
-        if stream.name.as_str().starts_with("__ds/") {
-            let detail = "subscriptions are not supported, and __ds/ is reserved for them; follow /v1/feed instead";
+        if stream.name.as_str().split('/').next() == Some("__ds") {
+            let detail = "subscriptions are not supported, and __ds is reserved for them; follow /v1/feed instead";
             return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail));
         }
         let access = Access::from_request_parts(parts, server).await?;

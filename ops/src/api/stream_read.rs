@@ -81,10 +81,16 @@ pub(super) async fn get(
     if live.is_some() && offset.is_none() {
         return Err(Problem::bad_request("a live read needs an offset; send -1, now, or a Stream-Next-Offset"));
     }
-    let (offset, deadline) = (offset.as_deref().unwrap_or("-1"), Instant::now() + server.config().api.long_poll);
+    let offset = offset.as_deref().filter(|offset| Offset::parse(offset) != Some(Offset::START));
+    let (offset, deadline) = (offset.unwrap_or("-1"), Instant::now() + server.config().api.long_poll);
     let mut reader = Reader::open(server, access, stream, offset, live.is_some()).await?;
     match live {
-        Some(Live::Sse) => return sse::answer(reader, cursor).await,
+        Some(Live::Sse) => {
+            // A client that starts at the end of a closed stream is told so in headers too, however it reads.
+            let end = reader.closed_tail().filter(|_| offset == "now");
+            let about = end.map(|tail| (tail_headers(tail), [("stream-up-to-date", "true")]));
+            return Ok((about, sse::answer(reader, cursor).await?).into_response());
+        }
         Some(Live::LongPoll) => reader.wait(deadline).await?,
         None => {}
     }

@@ -333,8 +333,8 @@ fn answer(
         Progress::Queued | Progress::Relayed | Progress::Acked | Progress::Unknown => {
             let location = [(header::LOCATION, format!("/v1/receipts/{}", receipt.id))];
             // Its place is not known yet, and some clients take an answer with no offset for a failure.
-            (StatusCode::ACCEPTED, location, [("stream-next-offset", "-1")], Json(ReceiptBody::from(receipt)))
-                .into_response()
+            let offset = [("stream-next-offset", Offset::START.to_string())];
+            (StatusCode::ACCEPTED, location, offset, Json(ReceiptBody::from(receipt))).into_response()
         }
     };
     Ok(([(const { HeaderName::from_static(RECEIPT_HEADER) }, receipt.id.to_string())], response).into_response())

@@ -20,7 +20,7 @@ use tidepost_wire::{ContentType, DeltaId, NameError, ServerName, StreamName, Str
 pub(crate) use self::cluster::{ClusterCommand, ClusterInit, ClusterJoin, MemberFlags};
 pub(crate) use self::mesh::{BundleCommand, Export, GrantFlags, Invite, Join, KeyCommand};
 pub(crate) use self::peer::{PeerCommand, PeerFlags, PeerList};
-pub(crate) use self::queue::{Chosen, Filter, QueueCommand};
+pub(crate) use self::queue::{Chosen, Drain, Filter, QueueCommand};
 pub(crate) use self::role::{RoleCommand, RoleRun};
 pub(crate) use self::token::TokenCommand;
 pub(crate) use self::upkeep::{Repair, Restore, Trim};

@@ -59,14 +59,20 @@ pub(crate) enum QueueCommand {
     /// Start applying again
     Resume,
     /// Wait until nothing is queued. On a stopped server, run the links until then
-    Drain {
-        /// Wait only for this peer
-        #[arg(long, value_name = "NAME")]
-        peer: Option<ServerName>,
-        /// Give up after this long, with exit status 3
-        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-        timeout: Option<Duration>,
-    },
+    Drain(Drain),
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Drain {
+    /// Wait only for this peer
+    #[arg(long, value_name = "NAME")]
+    pub(crate) peer: Option<ServerName>,
+    /// Give up after this long, with exit status 3
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub(crate) timeout: Option<Duration>,
+    /// Exit 3 for any dead letter, also one from before the drain began
+    #[arg(long)]
+    pub(crate) fail_on_dead: bool,
 }
 
 #[derive(Debug, Clone, Default, Args)]

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use tidepost_wire::ServerName;
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
 
-use super::{Config, Listen};
+use super::{Config, Listen, comments};
 use crate::api::shapes::{PeerChange, PeerEntry, TokenEntry};
 use crate::home::{Home, Lock, write_file};
 use crate::text;
@@ -81,13 +81,9 @@ fn write_settings(home: &Home, table: &mut dyn TableLike, change: &PeerChange) -
     if change.key.as_ref().and_then(|key| key.parse().ok()) == Some(home.key()?.public()) {
         bail!("that is this server's own key; give the one that `tidepost id` prints at {}", change.name);
     }
-    for (key, mut new) in change.settings() {
+    for (key, new) in change.settings() {
         match table.get_mut(key).and_then(Item::as_value_mut) {
-            // In place, so that the comments round it stay.
-            Some(old) => {
-                *new.decor_mut() = old.decor().clone();
-                *old = new;
-            }
+            Some(old) => comments::replace(old, new),
             None => drop(table.insert(key, Item::Value(new))),
         }
     }

@@ -1,6 +1,7 @@
 //! `tidepost.toml`: reading it strictly, and editing it without losing its comments.
 
 mod cluster;
+mod comments;
 mod edit;
 mod entries;
 mod keys;
@@ -91,13 +92,13 @@ impl Config {
             new.cluster.is_some() == old.cluster.is_some(),
             "a running server can neither enter nor leave a cluster; put [cluster] back as it was"
         );
-        let fixed = |config: &Config| (config.link_listen, config.metrics_listen, config.api.listen, config.log_format);
+        let fixed = |config: &Config| (config.link_listen, config.metrics_listen, config.api.listen);
         let switches_tls = new.api.tls.is_some() != old.api.tls.is_some();
         let awaits_restart = switches_tls || fixed(&new) != fixed(old);
         if switches_tls {
             new.api.tls = old.api.tls.clone();
         }
-        (new.link_listen, new.metrics_listen, new.api.listen, new.log_format) = fixed(old);
+        (new.link_listen, new.metrics_listen, new.api.listen) = fixed(old);
         let api = &new.api;
         // Only a command can have opened a server whose API would be bare off loopback, and it opens no API.
         let stays_guarded = api.tls.is_some() || api.behind_proxy || !old.api.behind_proxy;
@@ -106,9 +107,7 @@ impl Config {
             "the API listens off loopback until the next start, so api.auth and api.behind_proxy must stay on"
         );
         if awaits_restart {
-            tracing::warn!(
-                "the listen addresses, log.format and whether the API has TLS stay as they are until the next start"
-            );
+            tracing::warn!("the listen addresses and whether the API has TLS stay as they are until the next start");
         }
         if let Some((new, old)) =
             new.cluster.as_mut().zip(old.cluster.as_ref()).filter(|(new, old)| new.place != old.place)

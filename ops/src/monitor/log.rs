@@ -2,14 +2,17 @@
 
 use std::collections::HashMap;
 use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use tidepost_replicator::Event;
 use tidepost_wire::ServerName;
 use tracing::{error, info, warn};
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::dynamic_filter_fn;
 use tracing_subscriber::fmt::format::debug_fn;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{EnvFilter, fmt};
 
 use crate::config::LogFormat;
 use crate::findings::cause_of;
@@ -19,22 +22,27 @@ use crate::output::plain_line;
 const BURST: u64 = 5;
 const PERIOD: Duration = Duration::from_secs(30);
 
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn set_log_format(format: LogFormat) {
+    IS_JSON.store(format == LogFormat::Json, Ordering::Relaxed);
+}
+
 /// Logs to standard error, at the level in `TIDEPOST_LOG`. fjall reports its workers' failures only here.
 pub(crate) fn start_logging(format: LogFormat) {
-    let filter = EnvFilter::try_from_env("TIDEPOST_LOG").unwrap_or_else(|_| "warn,tidepost=info".into());
-    let builder = tracing_subscriber::fmt().with_target(false).with_env_filter(filter);
-    let builder = builder.with_writer(std::io::stderr).log_internal_errors(false);
-    match format {
-        LogFormat::Json => builder.json().flatten_event(true).init(),
-        // Each message says in words what its other fields do.
-        LogFormat::Text => {
-            let message = debug_fn(|writer, field, value| match field.name() {
-                "message" => writer.write_str(&plain_line(&format!("{value:?}"))),
-                _ => Ok(()),
-            });
-            builder.with_ansi(std::io::stderr().is_terminal()).fmt_fields(message).init();
-        }
-    }
+    set_log_format(format);
+    let layer = || fmt::layer().with_target(false).with_writer(std::io::stderr).log_internal_errors(false);
+    // Each message says in words what its other fields do.
+    let message = debug_fn(|writer, field, value| match field.name() {
+        "message" => writer.write_str(&plain_line(&format!("{value:?}"))),
+        _ => Ok(()),
+    });
+    let text = layer().with_ansi(std::io::stderr().is_terminal()).fmt_fields(message);
+    let json = layer().json().flatten_event(true);
+    let is_in_force = |is_json| dynamic_filter_fn(move |_, _| IS_JSON.load(Ordering::Relaxed) == is_json);
+    let formats = text.with_filter(is_in_force(false)).and_then(json.with_filter(is_in_force(true)));
+    let level = EnvFilter::try_from_env("TIDEPOST_LOG").unwrap_or_else(|_| "warn,tidepost=info".into());
+    tracing_subscriber::registry().with(formats).with(level).init();
 }
 
 #[derive(Default)]

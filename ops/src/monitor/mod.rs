@@ -23,7 +23,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 pub(crate) use self::backlog::log_backlog;
 use self::log::Log;
-pub(crate) use self::log::start_logging;
+pub(crate) use self::log::{set_log_format, start_logging};
 use self::metrics::Metrics;
 use crate::api::shapes::{self, StatusBody};
 use crate::cluster::Member;

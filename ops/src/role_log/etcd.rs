@@ -106,10 +106,11 @@ impl Etcd {
                     format!("answered \"{message:.200}\"; see `etcdctl endpoint health` and `etcdctl alarm list`")
                 }
                 Err(_) => format!(
-                    "answered {}, and not as etcd does; check that it is a client port of etcd 3.4 or later, and whether it wants TLS",
+                    "answered {}, and not as etcd does; check that it is a client port of etcd 3.4 or later with enable-grpc-gateway on, and whether it wants TLS",
                     answer.status
                 ),
             };
+            // Even a complaint may follow a write: at its quota, etcd makes one and then says that it has no space.
             Unanswered { why, may_have_arrived: true }
         })
     }

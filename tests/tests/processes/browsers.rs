@@ -31,7 +31,7 @@ fn only_a_listed_page_passes_a_preflight_and_may_see_answers_and_errors() {
     let allowed = preflight(&north, PAGE);
     assert_eq!([header(&allowed, ALLOW_ORIGIN), header(&allowed, "vary")], [PAGE, "Origin"]);
     assert!(header(&allowed, "access-control-allow-methods").contains("DELETE"));
-    for name in ["Authorization", "If-None-Match", "Producer-Seq"] {
+    for name in ["Authorization", "If-None-Match", "Producer-Seq", "Tidepost-At-Host"] {
         assert!(header(&allowed, "access-control-allow-headers").split(", ").any(|allowed| allowed == name));
     }
     for other in ["http://page.example", "https://page.example:8443", "https://page.example.other.example", "null"] {
@@ -46,7 +46,8 @@ fn only_a_listed_page_passes_a_preflight_and_may_see_answers_and_errors() {
     ] {
         let answer = expect(request.header("origin", PAGE), status);
         assert_eq!(header(&answer, ALLOW_ORIGIN), PAGE);
-        assert!(header(&answer, "access-control-expose-headers").contains("Stream-Next-Offset"));
+        let exposed = header(&answer, "access-control-expose-headers");
+        assert!(["Stream-Next-Offset", "Tidepost-Content-Type"].iter().all(|name| exposed.contains(name)));
     }
 }
 

@@ -167,8 +167,11 @@ fn a_stopped_server_queues_reports_and_drains() {
     north.start(&[]);
     south.run(DRAIN).expect(3, "the drain produced 1 dead letter");
     south.run(DRAIN).expect(0, "drained");
+    south.run(&[DRAIN, &["--fail-on-dead"]].concat()).expect(3, "the drain found 1 dead letter");
     assert_eq!(south.ok(&["read", "notes@north"]), "1\n2\n");
     assert!(south.json(&["queue", "list", "--dead"])[0]["reason"].as_str().unwrap().contains("does not exist"));
+    south.ok(&["queue", "drop", "--all"]);
+    south.ok(&[DRAIN, &["--fail-on-dead"]].concat());
     north.stop();
     assert_eq!(north.json(&["status"])["last_exit"], "clean");
 }

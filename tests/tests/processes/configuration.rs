@@ -1,5 +1,6 @@
 //! The configuration file, as people and commands write it.
 
+use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::json;
 use tidepost_tests::process::wait_until;
@@ -91,4 +92,39 @@ fn each_command_has_a_manual_page_with_its_flags() {
     assert!(page("tidepost-queue-drain.1").contains("--timeout"));
     assert!(!folder.join("tidepost-role-guard.1").exists(), "what the help hides has no page");
     server.run(&["manpages", &server.file("in-the-way", "")]).expect(1, "name a folder");
+}
+
+#[test]
+fn a_reload_takes_a_new_admin_token_and_the_logs_format() {
+    let north = alone();
+    let (old, path) = (north.token(), north.dir().join("admin.token"));
+    let status_with = |token: &str| {
+        north.anonymous(Method::GET, "api", "/v1/admin/status").bearer_auth(token).send().unwrap().status().as_u16()
+    };
+    std::fs::write(&path, "short").unwrap();
+    north.edit_config(|text| text + "[log]\nformat = 'json'\n");
+    north.signal(Signal::HUP);
+    wait_until("the reload", || north.log().contains("the old configuration") || north.log().contains("reloaded"));
+    assert!(north.log().contains("one secret word") && status_with(&old) == 200);
+
+    std::fs::write(&path, "a-new-secret-that-is-long-enough\n").unwrap();
+    north.signal(Signal::HUP);
+    wait_until("the reload", || north.log().contains("reloaded"));
+    assert_eq!([status_with(&old), status_with(&north.token())], [401, 200]);
+    let log = north.log();
+    let lines: Vec<_> = log.lines().filter(|line| line.contains("reloaded")).collect();
+    assert!(lines.len() == 1 && lines[0].contains(r#""message":"reloaded the configuration""#), "{log}");
+}
+
+#[test]
+fn peer_set_keeps_the_comments_inside_a_list() {
+    let (north, south) = (init("north"), init("south"));
+    let list = "[ # by team\n  # Sales\n  'a#1', # until May\n  'b' # for ever\n  , 'c', # gone\n  # 'd',\n] # why\n";
+    north.edit_config(|text| format!("{text}[peers.south]\nkey = '{}'\nread = {list}", south.key()));
+    north.ok(&["peer", "set", "south", "--read", "b", "--read", "new", "--read", "a#1"]);
+    let text = std::fs::read_to_string(north.dir().join("tidepost.toml")).unwrap();
+    let kept = "[ # by team\n    \"b\", # for ever\n    \"new\",\n    # Sales\n    \"a#1\", # until May\n    # 'c', # gone\n    # 'd',\n] # why\n";
+    assert!(text.ends_with(kept), "{text}");
+    assert_eq!(north.json(&["peer", "set", "south", "--clear", "read"])["read"], json!([]));
+    assert!(std::fs::read_to_string(north.dir().join("tidepost.toml")).unwrap().contains("# until May"));
 }

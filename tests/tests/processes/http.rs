@@ -68,7 +68,8 @@ fn a_write_for_a_host_that_is_away_gets_202_and_a_receipt_to_follow() {
     let keyed = |body| post(&south, "notes@north?create=true", body).header("idempotency-key", "order 7");
     let location = header(&expect(keyed("[1, 2]"), 202), "location");
     assert_eq!(header(&expect(keyed("[1, 2]"), 202), "location"), location, "a repeat joins the first");
-    assert_eq!(header(&expect(keyed("[1, 2]"), 202), "stream-next-offset"), "-1");
+    let start = header(&expect(keyed("[1, 2]"), 202), "stream-next-offset");
+    assert!(!["", "-1", "now"].contains(&start.as_str()), "clients need an offset, and these are reserved");
     expect(keyed("[1, 3]"), 422);
     assert_eq!(south.get(&location)["state"], "queued");
     assert_eq!(south.metric(r#"tidepost_queue_depth{peer="north",queue="outbound"}"#), Some(1.0));
@@ -84,6 +85,10 @@ fn a_write_for_a_host_that_is_away_gets_202_and_a_receipt_to_follow() {
     expect(post(&north, "notes", "3").header("idempotency-key", "order 7"), 422);
     expect(post(&north, "notes", "3").header("prefer", "respond-async"), 202);
     wait_until("the copy", || south.version("notes@north") == 3);
+    let all = expect(south.request(Method::GET, &format!("/v1/stream/notes@north?offset={start}")), 200);
+    assert!(start < header(&all, "stream-next-offset"));
+    assert_eq!(all.text().unwrap(), "[1,2,3]");
+    expect(post(&north, "notes", "4").header("if-match", format!("\"{start}\"")), 412);
 
     let page = south.get("/v1/records/notes@north?after=1&limit=1&tentative=true");
     let record = &page["records"][0];
@@ -172,6 +177,7 @@ fn what_is_not_supported_is_refused_by_name() {
     assert!(detail(create().header("stream-forked-from", "/v1/stream/b"), 501).contains("forks"));
     assert!(detail(north.request(Method::PUT, "/v1/stream/__ds/subscriptions/a"), 501).contains("subscriptions"));
     assert!(detail(create().header("tidepost-apply", "stock"), 409).contains("no Apply named stock"));
+    expect(north.request(Method::PUT, "/v1/stream/__ds"), 501);
     expect(north.request(Method::POST, "/v1/records/__ds/a?id=a&create=true"), 501);
     assert!(detail(post(&north, "a?create=true", "1").header("stream-ttl", 5), 400).contains("only PUT"));
     assert!(
@@ -190,4 +196,18 @@ fn the_api_describes_itself_to_any_token() {
     assert!(api["paths"]["/v1/stream/{stream}"]["post"]["responses"]["202"].is_object());
     let names = |object: &Value| object.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
     assert_eq!(names(&api["components"]["schemas"]["StatusBody"]["properties"]), names(&north.status()));
+}
+
+#[test]
+fn a_read_from_now_of_a_closed_stream_says_so_in_its_headers_in_every_mode() {
+    let north = alone();
+    let closed = expect(post(&north, "a?create=true", "1").header("stream-closed", "true"), 204);
+    for (live, status) in [("", 200), ("&live=long-poll", 204), ("&live=sse", 200)] {
+        let answer = expect(north.request(Method::GET, &format!("/v1/stream/a?offset=now{live}")), status);
+        assert_eq!(
+            ["stream-closed", "stream-up-to-date", "stream-next-offset"].map(|name| header(&answer, name)),
+            ["true", "true", &header(&closed, "stream-next-offset")],
+            "{live}"
+        );
+    }
 }

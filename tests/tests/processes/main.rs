@@ -32,6 +32,7 @@ mod retention;
 mod retirement;
 mod role_logs;
 mod roles;
+mod surface;
 #[cfg(target_os = "linux")]
 mod system;
 #[cfg(target_os = "linux")]

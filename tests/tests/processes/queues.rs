@@ -22,7 +22,6 @@ fn findings(server: &Server) -> Vec<(String, String)> {
     server.json(&["status"])["findings"].as_array().unwrap().iter().map(finding).collect()
 }
 
-#[track_caller]
 #[test]
 fn a_dead_letter_can_be_read_and_is_requeued_once_its_cause_is_mended() {
     let (mut north, mut south, _proxy) = stopped_pair();
@@ -198,8 +197,10 @@ fn an_interrupted_drain_closes_a_stopped_server_cleanly() {
 fn a_drop_request_must_say_what_it_means_and_needs_the_token() {
     let (_north, mut south, _proxy) = stopped_pair();
     south.start(&[]);
-    south.ok(&["append", "a@north", "--no-wait", "1"]);
+    let id = json!({ "ids": [south.json(&["append", "a@north", "--no-wait", "1"])["id"]] }).to_string();
     for (query, body) in [
+        ("stream=b", id.as_str()),
+        ("all=true&force=true", ""),
         ("", ""),
         ("all=true", r#"{"ids": []}"#),
         ("", r#"{"ids": ["x"]}"#),

@@ -8,6 +8,7 @@ use tidepost_replicator::Mode;
 use tidepost_wire::ServerName;
 
 use crate::api::shapes::{Finding, PeerStatusBody, QueueEntry, Retried, StatusBody};
+use crate::cli::Drain;
 use crate::client::{Call, Client, parsed};
 use crate::commands::interruption::Interruptions;
 use crate::failure::NotDone;
@@ -19,7 +20,7 @@ const FIRST_POLL: Duration = Duration::from_millis(10);
 const LONGEST_POLL: Duration = Duration::from_millis(100);
 /// The time beyond the timeout for opening the data and for saying what is left.
 const GRACE: Duration = Duration::from_secs(5);
-/// The new dead letters that are named.
+/// Of the new dead letters, and of the old, this many are named.
 const NAMED: usize = 10;
 
 /// What a drain waits for, at one moment.
@@ -32,17 +33,13 @@ struct Left<'a> {
     is_final: bool,
 }
 
-pub(super) async fn run(
-    client: &mut Client,
-    peer: Option<ServerName>,
-    timeout: Option<Duration>,
-    json: bool,
-) -> Result<()> {
+pub(super) async fn run(client: &mut Client, options: Drain, json: bool) -> Result<()> {
     // Caught, so that a stopped server whose links this runs is closed cleanly.
     let mut interruptions = Interruptions::catch()?;
+    let patience = options.timeout.map_or(Duration::MAX, |timeout| timeout + GRACE);
     let cause = tokio::select! {
-        result = drain(client, peer, timeout, json) => return result,
-        () = tokio::time::sleep(timeout.map_or(Duration::MAX, |timeout| timeout + GRACE)) => {
+        result = drain(client, options, json) => return result,
+        () = tokio::time::sleep(patience) => {
             "the server gave no answer in time, so what is left is not known; check that it runs"
         }
         () = interruptions.next() => {
@@ -52,7 +49,7 @@ pub(super) async fn run(
     Err(NotDone(cause.into()).into())
 }
 
-async fn drain(client: &mut Client, peer: Option<ServerName>, timeout: Option<Duration>, json: bool) -> Result<()> {
+async fn drain(client: &mut Client, Drain { peer, timeout, fail_on_dead }: Drain, json: bool) -> Result<()> {
     let (began, filter) = (Instant::now(), peer.as_ref().map_or(String::new(), |peer| format!("peer={peer}&")));
     let before = status(client).await?;
     if !before.former_peers.iter().any(|former| Some(&former.name) == peer.as_ref()) {
@@ -62,37 +59,27 @@ async fn drain(client: &mut Client, peer: Option<ServerName>, timeout: Option<Du
     let status = wait(client, peer.as_ref(), timeout).await?;
     let left = Left::of(&status, peer.as_ref(), client.is_offline());
 
-    let (mut dead, mut named) = (0, Vec::new());
-    if status.current && status.dead_letters_made > before.dead_letters_made {
-        let name = |page: Vec<QueueEntry>| {
-            dead += page.len() as u64;
-            let line = |letter: QueueEntry| {
-                format!("{} for {}: {}", letter.id, letter.stream, letter.reason.unwrap_or_default())
-            };
-            named.extend(page.into_iter().take(NAMED - named.len()).map(line));
-            Ok(())
-        };
-        client
-            .pages(&format!("/v1/admin/queue?dead=true&dead_since={}&{filter}", before.dead_letters_made), name)
-            .await?;
+    let (made, mut new, mut old) = (before.dead_letters_made, Letters::default(), Letters::default());
+    if status.current && status.dead_letters_made > made {
+        new = Letters::list(client, &format!("dead_since={made}&{filter}")).await?;
+    }
+    if status.current && fail_on_dead {
+        old = Letters::list(client, &format!("dead_until={made}&{filter}")).await?;
     }
     let reasons = left.reasons.iter().map(|Finding { what, next, .. }| format!("{what}\n    next: {next}"));
     let lines: Vec<_> = left.places.iter().cloned().chain(reasons).collect();
     if json {
         let drained = lines.is_empty();
         output::json(
-            &serde_json::json!({ "drained": drained, "left": left.places, "new_dead_letters": dead, "status": status }),
+            &serde_json::json!({ "drained": drained, "left": left.places, "new_dead_letters": new.count, "status": status }),
         )?;
     }
     let mut failures = Vec::new();
     if !lines.is_empty() {
         failures.push(format!("the queues have not drained:\n  {}", lines.join("\n  ")));
     }
-    if dead > 0 {
-        let letters = count(dead, "dead letter");
-        failures
-            .push(format!("the drain produced {letters}; see `tidepost queue list --dead`:\n  {}", named.join("\n  ")));
-    }
+    failures.extend(new.described("the drain produced"));
+    failures.extend(old.described("the drain found"));
     if !failures.is_empty() {
         return Err(NotDone(failures.join("\n")).into());
     }
@@ -102,6 +89,31 @@ async fn drain(client: &mut Client, peer: Option<ServerName>, timeout: Option<Du
     }
     status.findings.iter().filter(|finding| finding.is_about(peer.as_ref())).for_each(|finding| tell!("{finding}"));
     Ok(())
+}
+
+#[derive(Default)]
+struct Letters {
+    count: u64,
+    named: Vec<String>,
+}
+
+impl Letters {
+    async fn list(client: &mut Client, filters: &str) -> Result<Self> {
+        let mut letters = Self::default();
+        let line =
+            |letter: QueueEntry| format!("{} for {}: {}", letter.id, letter.stream, letter.reason.unwrap_or_default());
+        let add = |page: Vec<QueueEntry>| {
+            letters.count += page.len() as u64;
+            letters.named.extend(page.into_iter().take(NAMED - letters.named.len()).map(line));
+            Ok(())
+        };
+        client.pages(&format!("/v1/admin/queue?dead=true&{filters}"), add).await.map(|()| letters)
+    }
+
+    fn described(&self, start: &str) -> Option<String> {
+        let (letters, named) = (count(self.count, "dead letter"), self.named.join("\n  "));
+        (self.count > 0).then(|| format!("{start} {letters}; see `tidepost queue list --dead`:\n  {named}"))
+    }
 }
 
 async fn status(client: &mut Client) -> Result<StatusBody> {

@@ -24,7 +24,7 @@ pub(super) async fn run(client: &mut Client, command: QueueCommand, json: bool) 
         }
         QueueCommand::Pause => set_paused(client, true, json).await,
         QueueCommand::Resume => set_paused(client, false, json).await,
-        QueueCommand::Drain { peer, timeout } => drain::run(client, peer, timeout, json).await,
+        QueueCommand::Drain(options) => drain::run(client, options, json).await,
     }
 }
 

@@ -159,7 +159,7 @@ impl Phases<'_> {
             }
             loop {
                 self.reloads.notified().await;
-                self.process.reload_server(&server).await;
+                self.process.reload(async { server.reload().await.map(|()| server.config()) }).await;
             }
         };
         let ended = tokio::select! {

@@ -16,9 +16,10 @@ use tracing::{error, info, warn};
 
 use self::listeners::Listeners;
 use super::interruption::Interruptions;
+use crate::api::Guard;
 use crate::config::{Config, Listen, Override};
 use crate::home::{Addresses, Home, Lock};
-use crate::monitor::{Monitor, log_backlog, start_logging};
+use crate::monitor::{Monitor, log_backlog, set_log_format, start_logging};
 use crate::server::{Opening, Server};
 use crate::tls::Certificate;
 
@@ -95,11 +96,18 @@ async fn run_alone(
     })
     .await?;
     process.monitor.opened(Some(&server));
-    let api = listeners.api.serve(crate::api::guarded(server.clone(), token));
+    let guard = Guard::new(server.clone(), token);
+    let api = listeners.api.serve(guard.clone().handler());
     process.started(server.config().node.name.as_str());
     let reloads = async {
         while hangups.recv().await.is_some() {
-            process.reload_server(&server).await;
+            let reloaded = async {
+                let token = process.home.token()?;
+                server.reload().await?;
+                guard.replace_admin_token(&token);
+                Ok(server.config())
+            };
+            process.reload(reloaded).await;
         }
     };
     tokio::select! {
@@ -166,15 +174,11 @@ impl Process {
         let _: (_, Infallible) = tokio::join!(log_backlog(&server.node), adopt);
     }
 
-    async fn reload_server(&self, server: &Server) {
-        self.reload(async { server.reload().await.map(|()| server.config()) }).await;
-        self.guests.notify_one();
-    }
-
     /// `reloaded` gives the configuration that it has put in force.
     async fn reload(&self, reloaded: impl Future<Output = Result<Arc<Config>>>) {
         notify(&[NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect::<Vec<_>>());
         let renew = |config: Arc<Config>| {
+            set_log_format(config.log_format);
             self.certificate.as_ref().zip(config.api.tls.as_ref()).map(|(present, files)| present.reload(files))
         };
         let listening = self.listening();
@@ -193,6 +197,8 @@ impl Process {
             }
         };
         notify(&[NotifyState::Ready, NotifyState::Status(status)]);
+        // A file that could not take a peer which has joined may have been mended.
+        self.guests.notify_one();
     }
 }
 
