@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::mpsc::sync_channel;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -25,7 +25,8 @@ pub struct Line {
 #[derive(Default)]
 struct State {
     line: Line,
-    sockets: Vec<TcpStream>,
+    /// Each is closed once nothing is carried from it or to it any more.
+    sockets: Vec<Weak<TcpStream>>,
     accepted: u64,
     /// From the dialler, and to it.
     bytes: [u64; 2],
@@ -54,10 +55,12 @@ impl Proxy {
                 }
                 let far = target().filter(|_| !locked.line.refuses).and_then(|target| TcpStream::connect(target).ok());
                 let Some(far) = far else { continue };
+                let (near, far) = (Arc::new(near), Arc::new(far));
+                locked.sockets.retain(|socket| socket.strong_count() > 0);
                 for (direction, (from, to)) in [(&near, &far), (&far, &near)].into_iter().enumerate() {
                     let _ = from.set_nodelay(true);
-                    locked.sockets.push(from.try_clone().unwrap());
-                    carry(from.try_clone().unwrap(), to.try_clone().unwrap(), direction, state.clone());
+                    locked.sockets.push(Arc::downgrade(from));
+                    carry(from.clone(), to.clone(), direction, state.clone());
                 }
             }
         });
@@ -74,7 +77,7 @@ impl Proxy {
 
     /// Breaks every connection.
     pub fn cut(&self) {
-        for socket in self.state.lock().unwrap().sockets.drain(..) {
+        for socket in self.state.lock().unwrap().sockets.drain(..).filter_map(|socket| socket.upgrade()) {
             let _ = socket.shutdown(Shutdown::Both);
         }
     }
@@ -102,13 +105,13 @@ impl Drop for Proxy {
     }
 }
 
-fn carry(mut from: TcpStream, mut to: TcpStream, direction: usize, state: Arc<Mutex<State>>) {
+fn carry(from: Arc<TcpStream>, to: Arc<TcpStream>, direction: usize, state: Arc<Mutex<State>>) {
     let (on_the_line, arriving) = sync_channel::<(Instant, Vec<u8>)>(BUFFERED_READS);
     let counted = state.clone();
     thread::spawn(move || {
         let (mut buffer, mut free_at, mut swallowed) = (vec![0; 64 * 1024], Instant::now(), false);
         loop {
-            let length = from.read(&mut buffer).unwrap_or(0);
+            let length = (&*from).read(&mut buffer).unwrap_or(0);
             let line = state.lock().unwrap().line;
             swallowed |= line.swallows;
             // A slow line delivers a little every few milliseconds.
@@ -129,7 +132,7 @@ fn carry(mut from: TcpStream, mut to: TcpStream, direction: usize, state: Arc<Mu
     thread::spawn(move || {
         for (due, bytes) in arriving {
             thread::sleep(due.saturating_duration_since(Instant::now()));
-            if bytes.is_empty() || to.write_all(&bytes).is_err() {
+            if bytes.is_empty() || (&*to).write_all(&bytes).is_err() {
                 let _ = to.shutdown(Shutdown::Write);
                 return;
             }

@@ -43,6 +43,12 @@ impl Server {
         snapshot
     }
 
+    /// Leaves its directory and its log behind when it is dropped, and tells where.
+    pub fn keep_files(&mut self) -> &Path {
+        self.scratch.disable_cleanup(true);
+        self.scratch.path()
+    }
+
     pub fn roll_back(&self, snapshot: &TempDir) {
         fs::remove_dir_all(&self.dir).unwrap();
         copy_tree(snapshot.path(), &self.dir);

@@ -1,5 +1,6 @@
 //! Real servers on loopback, driven as a user drives them: by commands and over HTTP.
 
+mod api;
 mod command;
 mod etcd;
 mod files;
@@ -19,6 +20,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use serde_json::Value;
 use tempfile::TempDir;
 
+pub use self::api::Api;
 pub use self::command::{Ran, Running};
 pub use self::etcd::Etcd;
 pub use self::usage::Usage;
@@ -44,6 +46,18 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
+}
+
+/// Polls, less often, until `probe` succeeds. If it never does, the test fails with the last reason that it gave.
+pub fn wait_for_ok<T>(mut probe: impl FnMut() -> Result<T, String>) -> T {
+    let began = Instant::now();
+    loop {
+        match probe() {
+            Ok(found) => return found,
+            Err(why) => assert!(began.elapsed() < PATIENCE, "waited in vain: {why}"),
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
 }
 
 /// Bytes that do not compress.
@@ -217,6 +231,12 @@ impl Server {
 
     pub fn is_running(&self) -> bool {
         self.process.is_some()
+    }
+
+    /// Fails if a server that was started has ended by itself.
+    pub fn assert_alive(&mut self) {
+        let ended = self.process.as_mut().and_then(|process| process.try_wait().unwrap());
+        assert_eq!(ended, None, "{} has ended by itself", self.name);
     }
 
     pub fn pid(&self) -> u32 {

@@ -10,6 +10,9 @@ pub struct Usage {
     pub processor: Duration,
     /// To files, counted as pages become dirty.
     pub written_bytes: u64,
+    /// Sockets too.
+    pub open_files: u64,
+    pub threads: u64,
 }
 
 impl Server {
@@ -32,6 +35,8 @@ impl Server {
             resident_bytes: self.proc_number("status", "VmRSS:") << 10,
             processor: Duration::from_secs(1) * ticks / rustix::param::clock_ticks_per_second() as u32,
             written_bytes: self.proc_number("io", "write_bytes:"),
+            open_files: fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count() as u64,
+            threads: self.proc_number("status", "Threads:"),
         }
     }
 }

@@ -34,6 +34,8 @@ mod role_logs;
 mod roles;
 mod surface;
 #[cfg(target_os = "linux")]
+mod soak;
+#[cfg(target_os = "linux")]
 mod system;
 #[cfg(target_os = "linux")]
 mod terminal;

@@ -17,10 +17,10 @@ use tidepost_tests::proxy::Proxy;
 
 use crate::{init, program};
 
-const NAMES: [&str; 4] = ["a", "b", "c", "d"];
+pub(crate) const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 const ANY_PORT: &str = "127.0.0.1:0";
 /// For tests that wait for a lease to run out, and for those in which none should.
-const SHORT: &str = "3s";
+pub(crate) const SHORT: &str = "3s";
 pub(crate) const LONG: &str = "12s";
 const NOTES: &str = "notes@north";
 
@@ -35,7 +35,7 @@ pub(crate) struct Roles {
 pub(crate) struct Witness {
     pub(crate) server: Server,
     pub(crate) roles: Roles,
-    _proxy: Proxy,
+    pub(crate) proxy: Proxy,
 }
 
 impl Witness {
@@ -44,11 +44,7 @@ impl Witness {
         let token = server.ok(&["token", "add", "north", "--read", "roles", "--append", "roles"]).trim().into();
         server.start(&[]);
         let proxy = server.proxy_to("api");
-        Self {
-            server,
-            roles: Roles { url: format!("http://{}/v1/stream/roles", proxy.address()), token },
-            _proxy: proxy,
-        }
+        Self { server, roles: Roles { url: format!("http://{}/v1/stream/roles", proxy.address()), token }, proxy }
     }
 }
 
@@ -74,7 +70,7 @@ fn vacant(name: &str) -> Server {
     Server::vacant(None, &program(), name)
 }
 
-fn view(member: &Server) -> Value {
+pub(crate) fn view(member: &Server) -> Value {
     member.get("/v1/admin/cluster")
 }
 
@@ -111,7 +107,7 @@ impl Cluster {
     }
 
     /// Waits until one of the members that run is serving.
-    fn coordinator(&self) -> usize {
+    pub(crate) fn coordinator(&self) -> usize {
         self.coordinator_among(&(0..self.members.len()).collect::<Vec<_>>())
     }
 
@@ -120,7 +116,7 @@ impl Cluster {
         wait_for("a coordinator", || members.iter().copied().find(serves))
     }
 
-    fn wait_for_in_sync(&self, names: &[&str]) {
+    pub(crate) fn wait_for_in_sync(&self, names: &[&str]) {
         wait_until(&format!("{names:?} to be in sync"), || view(&self[self.coordinator()])["in_sync"] == json!(names));
     }
 
