@@ -62,7 +62,9 @@ pub use node::{BackupStream, BundleExport, BundleImport, Changes, Error, Node, O
 pub use protocol::{Mode, QueueCursor};
 pub use queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedDelta, Selection};
 pub use reading::{Enough, Head, StoredDelta};
-pub use role::{Election, LogTail, Pending, Role, RoleLog, RoleLogError, RosterFull, Worker};
+#[doc(hidden)]
+pub use role::{Election, Role, RosterFull, Worker};
+pub use role::{LogTail, Pending, RoleLog, RoleLogError};
 pub use settings::{LinkSettings, PeerSettings, RetentionRule, Settings};
 pub use status::{DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Recovering, Refusals, Status};
 pub use submission::{Progress, Receipt, Refusal, Submission};

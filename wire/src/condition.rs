@@ -56,6 +56,7 @@ impl Producer {
 
 /// Something that the host checks before it commits a delta.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Condition {
     /// Only on the stream that the origin knew, not on a later one of the same name.
     Incarnation(Incarnation),

@@ -68,6 +68,7 @@ impl FromStr for ContentType {
 
 /// What a delta does. Its records, if it has any, are appended after a create and before a close.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Change {
     Create { content_type: ContentType, close: bool, expiry: Option<Expiry>, apply: Option<ApplyName> },
     Append { content_type: ContentType, create: bool, close: bool },

@@ -20,6 +20,7 @@ mod id;
 mod invite;
 mod item;
 mod key;
+#[doc(hidden)]
 pub mod limits;
 mod lineage;
 mod member;
@@ -49,7 +50,7 @@ pub use key::{KeyError, PublicKey, SecretKey};
 pub use name::{ApplyName, NameError, ServerName, StreamName, StreamRef};
 pub use outcome::{Outcome, Rejection};
 pub use records::{Framing, Records, RecordsError};
-pub use role::{Charter, DiskId, Lease, MemberName, RoleChange, RoleName, RolePage, RoleRecord, RosterEntry, Tenure};
+pub use role::{MemberName, RoleName, RolePage, RosterEntry};
 pub use stream::{Expiry, Incarnation, Life, Mark, Place, StreamState, Tail};
 // Only for Tidepost's other crates.
 #[doc(hidden)]
@@ -69,6 +70,7 @@ pub use {
     outcome::{Outcomes, RunOutcomes, SealedOutcomes},
     outline::{Outline, Stamp},
     question::{Answer, KeptLane, NoticedRun, Question, StreamRuns},
+    role::{Charter, DiskId, Lease, RoleChange, RoleRecord, Tenure},
     run::{Run, Slot},
     stretches::Stretches,
     tidings::{Holding, Summary, Tidings},

@@ -8,6 +8,7 @@ use crate::{ApplyName, ContentType, Expiry, Hash, HostWord, LaneId, Life, Stream
 
 /// Why a host did not commit a delta. The text gives the cause and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
 pub enum Rejection {
     #[error(
         "the host has not granted this server that change to the stream; ask its operator for --append, or --write to close and delete"

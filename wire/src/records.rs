@@ -23,6 +23,7 @@ pub enum Framing {
 
 /// A body that cannot be a delta's records.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum RecordsError {
     #[error("the body is not valid JSON: {0}")]
     NotJson(String),

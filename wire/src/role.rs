@@ -121,11 +121,13 @@ pub struct RoleRecord {
 }
 
 /// One append to a role log. It repeats every record that still counts, so a reader needs only the newest page.
+/// A log keeps it as JSON, by serde.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "WrittenPage", into = "WrittenPage")]
 pub struct RolePage {
     /// Pages count from 1. An empty log stands at 0.
     pub position: u64,
+    #[doc(hidden)]
     pub records: Vec<RoleRecord>,
 }
 

@@ -123,19 +123,9 @@ impl Problem {
             Rejection::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             Rejection::Malformed | Rejection::EpochNotFromZero => StatusCode::BAD_REQUEST,
             Rejection::NoStream => StatusCode::NOT_FOUND,
-            Rejection::SequenceNotLater
-            | Rejection::ProducerGap { .. }
-            | Rejection::Dropped
-            | Rejection::Replaced
-            | Rejection::Broken
-            | Rejection::Overtaken
-            | Rejection::Damaged
-            | Rejection::Exists(_)
-            | Rejection::NoApply(_)
-            | Rejection::WrongType { .. }
-            | Rejection::Closed(_) => StatusCode::CONFLICT,
             Rejection::NotAtTail(_) => StatusCode::PRECONDITION_FAILED,
             Rejection::KeyReused | Rejection::Declined(_) | Rejection::ApplyFailed => StatusCode::UNPROCESSABLE_ENTITY,
+            _ => StatusCode::CONFLICT,
         };
         let detail = format!("the delta for {} was rejected: {rejection}", receipt.stream);
         let problem =

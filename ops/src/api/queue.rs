@@ -203,6 +203,7 @@ fn content(delta: &Delta) -> Content {
         Change::Append { content_type, .. } => ("append", Some(content_type)),
         Change::Close => ("close", None),
         Change::Delete => ("delete", None),
+        _ => ("change", None),
     };
     let and_close = if content_type.is_some() && delta.change().ends_stream() { ", close" } else { "" };
     Content {
@@ -223,7 +224,7 @@ fn condition_text(condition: &Condition) -> Option<String> {
         }
         Condition::Sequence(sequence) => Some(format!("with the sequence {}", sequence.escape_ascii())),
         Condition::Expired { .. } => Some("for its expiry".into()),
-        Condition::Incarnation(_) | Condition::Once(_) => None,
+        _ => None,
     }
 }
 

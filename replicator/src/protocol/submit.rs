@@ -229,8 +229,8 @@ fn delta_of(submission: &Submission, pin: Option<Condition>) -> Delta {
 fn may_be_given(conditions: &[Condition]) -> bool {
     conditions.iter().all(|condition| match condition {
         Condition::Sequence(bytes) => bytes.len() <= limits::SEQUENCE_BYTES,
-        Condition::Incarnation(_) | Condition::Expired { .. } => false,
         Condition::Once(_) | Condition::AtTail { .. } | Condition::Producer(_) => true,
+        _ => false,
     })
 }
 

@@ -108,6 +108,8 @@ fn against_the_stream(state: &StreamState, delta: &Delta, record: &Record) -> Op
             reject(Rejection::WrongType { content_type: life.content_type.clone() })
         }
         (Change::Append { .. } | Change::Close, _) => None,
+        // A kind of change commits only once it has been given its rules here.
+        _ => reject(Rejection::Malformed),
     }
 }
 

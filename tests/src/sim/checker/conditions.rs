@@ -39,6 +39,7 @@ impl Conditions {
                         last => next.seq == 0 && last.is_none_or(|(epoch, _)| epoch < next.epoch),
                     },
                     Condition::Incarnation(_) | Condition::Once(_) => true,
+                    _ => unimplemented!("the checker does not know {condition:?}"),
                 };
                 promise!(2, held, "{} was committed against {condition:?}", stored.placement.lane.delta(number));
             }
