@@ -270,6 +270,11 @@ impl Server {
         fs::read_to_string(self.scratch.path().join("log")).unwrap_or_default()
     }
 
+    /// A line may be written a moment after what it tells of can be seen.
+    pub fn wait_for_log(&self, words: &str) {
+        wait_until(&format!("{} to log {words:?}", self.name), || self.log().contains(words));
+    }
+
     /// Where it listens for `link`, `api` or `metrics`.
     pub fn address(&self, listener: &str) -> SocketAddr {
         listening(&self.dir, listener).expect("the server listens")

@@ -73,10 +73,10 @@ fn sighup_reloads_a_good_configuration_and_keeps_the_old_one_over_a_bad() {
     let north = alone();
     north.edit_config(|text| text + "[limits]\nmax_delta = 4\n");
     north.signal(Signal::HUP);
-    wait_until("the reload", || north.log().contains("reloaded"));
+    north.wait_for_log("reloaded");
     north.edit_config(|text| text.replace("max_delta = 4", "max_delta = 'much'"));
     north.signal(Signal::HUP);
-    wait_until("the refusal", || north.log().contains("kept the old configuration"));
+    north.wait_for_log("kept the old configuration");
     north.run(&["append", "a", "--create", "12345"]).expect(3, "admits 4");
     north.run(&["append", "a", "--create", "123", "456", "789"]).expect(0, "committed 3 records");
 }

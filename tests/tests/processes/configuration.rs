@@ -63,7 +63,7 @@ fn a_reload_cannot_leave_the_api_bare_off_loopback() {
     north.start(&["api.listen=0.0.0.0:0"]);
     north.edit_config(|text| text.replace("behind_proxy = true", ""));
     north.signal(Signal::HUP);
-    wait_until("the refusal", || north.log().contains("kept the old configuration: the API listens off loopback"));
+    north.wait_for_log("kept the old configuration: the API listens off loopback");
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_reload_says_that_a_new_address_awaits_a_restart() {
     let north = alone();
     north.edit_config(|text| text.replacen("127.0.0.1:0", "none", 1));
     north.signal(Signal::HUP);
-    wait_until("the warning", || north.log().contains("until the next start"));
+    north.wait_for_log("until the next start");
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn a_reload_takes_a_new_admin_token_and_the_logs_format() {
 
     std::fs::write(&path, "a-new-secret-that-is-long-enough\n").unwrap();
     north.signal(Signal::HUP);
-    wait_until("the reload", || north.log().contains("reloaded"));
+    north.wait_for_log("reloaded");
     assert_eq!([status_with(&old), status_with(&north.token())], [401, 200]);
     let log = north.log();
     let lines: Vec<_> = log.lines().filter(|line| line.contains("reloaded")).collect();

@@ -143,7 +143,7 @@ fn a_guest_that_cannot_be_written_to_the_file_is_a_peer_all_the_same() {
     let (word, good) = (invite(&north, &proxy, &["--write", "*"]), north.config_text());
     north.edit_config(|text| text + "half an edit");
     south.ok(&["join", &word]);
-    wait_until("the warning", || north.log().contains("south has joined, and is a peer only in data/"));
+    north.wait_for_log("south has joined, and is a peer only in data/");
     south.queue("a@north", "1");
     south.ok(DRAIN);
     north.ok(&["peer", "hold", "south"]);

@@ -53,11 +53,12 @@ fn both_sides_rotate_while_apart_and_no_reload_or_restart_brings_back_an_old_key
     south.start(&[]);
     south.ok(DRAIN);
     assert_eq!((north.version(STREAM), &south.listed_peer("north")["key"]), (100, &json!(north.key())));
-    assert!(north.log().contains("south has rotated its key") && north.config_text().contains(&old_key));
+    north.wait_for_log("south has rotated its key");
+    assert!(north.config_text().contains(&old_key));
     south.stop();
 
     north.signal(Signal::HUP);
-    wait_until("the reload", || north.log().contains("reloaded"));
+    north.wait_for_log("reloaded");
     assert_eq!(north.listed_peer("south")["key"], new_key);
     for key in [&old_key, &new_key] {
         north.run(&["peer", "add", "south", "--key", key, "--read", "*", "--write", "*"]).expect(0, "a peer already");

@@ -44,7 +44,8 @@ fn strangers_who_connect_and_wait_keep_no_peer_out_and_fill_no_log() {
     });
     south.start(&["api.wait=100s"]);
     south.run(&["append", "a@north", "--create", "1"]).expect(0, "committed");
-    assert!(north.log().contains("at most 256 may wait") && north.log().lines().count() < 25, "{}", north.log());
+    north.wait_for_log("at most 256 may wait");
+    assert!(north.log().lines().count() < 25, "{}", north.log());
 }
 
 #[test]
@@ -54,7 +55,7 @@ fn a_handshake_that_stalls_or_is_not_tls_is_ended_and_counted() {
     answer(connect(&north, "link", ""));
     answer(connect(&north, "link", "GET / HTTP/1.1\r\n\r\n"));
     wait_until("the counts", || north.refusals("handshake_timeout") + north.refusals("handshake") == 2);
-    assert!(north.log().contains("a handshake gets 300ms"));
+    north.wait_for_log("a handshake gets 300ms");
 }
 
 #[test]

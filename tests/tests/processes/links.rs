@@ -87,7 +87,7 @@ fn f13_a_path_that_discards_everything_is_found_dead_and_dialled_again() {
         written += 1;
         proxy.connections() > connections
     });
-    assert!(south.log().contains("north was silent for 2s"));
+    south.wait_for_log("north was silent for 2s");
     proxy.set(Line::default());
     south.ok(DRAIN);
     assert_eq!(north.ok(&["read", "a"]), numbers(0..written));
@@ -159,7 +159,7 @@ fn text_crosses_the_link_compressed() {
     // Slow enough for it to pay.
     south.edit_config(|text| text + "rate = \"8 Mbit/s\"\n");
     south.signal(rustix::process::Signal::HUP);
-    wait_until("the reload", || south.log().contains("reloaded"));
+    south.wait_for_log("reloaded");
     let text = "{\"sensor\":\"bilge pump\",\"state\":\"running\"}\n".repeat(20_000);
     south.pipe(&["append", "a@north", "--create"], text.as_bytes()).expect(0, "");
     south.ok(DRAIN);

@@ -32,9 +32,9 @@ mod retention;
 mod retirement;
 mod role_logs;
 mod roles;
-mod surface;
 #[cfg(target_os = "linux")]
 mod soak;
+mod surface;
 #[cfg(target_os = "linux")]
 mod system;
 #[cfg(target_os = "linux")]

@@ -9,7 +9,7 @@ use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tidepost_tests::backlog::Backlog;
-use tidepost_tests::process::{Ran, Server, wait_until};
+use tidepost_tests::process::{Ran, Server};
 
 use crate::{alone, init, pair, stopped_pair};
 
@@ -51,13 +51,13 @@ fn f15_a_restart_with_a_million_deltas_answers_at_once_keeps_its_memory_bounded_
     north.start(&[]);
     let told = south.run(LONG_DRAIN).expect(0, "drained").stderr;
     assert!(told.lines().any(|line| line.starts_with("waiting: ") && line.contains(" to go; ")), "{told}");
-    wait_until("the last line", || south.log().contains("all that was queued at the start has drained"));
+    south.wait_for_log("all that was queued at the start has drained");
     for line in [
         "found 1000000 deltas outbound for north",
         "the queue for north is draining",
         "the queue for north has drained",
     ] {
-        assert!(south.log().contains(line), "{line}");
+        south.wait_for_log(line);
     }
     for server in [&north, &south] {
         assert_eq!(server.version("s0@north"), 1_000_000);
@@ -107,8 +107,8 @@ fn the_first_scrape_after_a_restart_has_every_metric_and_true_depths() {
     south.stop();
     north.start(&[]);
     assert_eq!(north.metric(r#"tidepost_queue_depth{peer="south",queue="follower"}"#), Some(1.0));
-    wait_until("the count", || north.log().contains("found 1 delta for south to copy"));
-    assert!(north.log().contains("the last run ended in a crash"));
+    north.wait_for_log("found 1 delta for south to copy");
+    north.wait_for_log("the last run ended in a crash");
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn a_json_log_is_json_to_its_last_line() {
     let (_north, mut south, _proxy) = stopped_pair();
     south.ok(&["append", "a@north", "1"]);
     south.start(&["log.format=JSON"]);
-    wait_until("the failed dial", || south.log().contains("is down"));
+    south.wait_for_log("is down");
     let refused = south.run(&["serve", "--set", "log.format=json"]).expect(1, "is running").stderr;
     south.stop();
     let lines: Vec<Value> = (south.log() + &refused).lines().map(|line| serde_json::from_str(line).unwrap()).collect();

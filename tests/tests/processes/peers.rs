@@ -110,7 +110,7 @@ fn sighup_takes_a_grant_from_a_live_link() {
     let (north, south, _proxy) = pair();
     north.edit_config(|text| text.replace("read = [\"*\"]", "read = [\"open\"]"));
     north.signal(Signal::HUP);
-    wait_until("the reload", || north.log().contains("reloaded"));
+    north.wait_for_log("reloaded");
     north.ok(&["append", "secret", "--create", "1"]);
     north.ok(&["append", "open", "--create", "1"]);
     north.ok(DRAIN);

@@ -64,7 +64,8 @@ fn f5_a_host_that_was_put_back_takes_its_history_from_a_follower() {
     append(&north, 200..210);
     assert_agree(&[&north, &south]);
     assert_eq!(north.ok(&["read", STREAM]), numbers(0..210));
-    assert!(north.log().contains("recovering, because a peer holds") && north.log().contains("the recovery has ended"));
+    north.wait_for_log("recovering, because a peer holds");
+    north.wait_for_log("the recovery has ended");
 }
 
 #[test]

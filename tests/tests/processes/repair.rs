@@ -164,7 +164,8 @@ fn f18_what_a_damaged_log_has_lost_comes_back_from_a_peer_and_the_evidence_is_a_
     north.start(&[]);
     north.wait_for_finding("warning", &["data/damaged/1"]);
     assert_agree(&[&north, &south]);
-    assert!(north.ok(&["read", STREAM]) == lines(0..RECORDS) && north.log().contains("a damaged log lost"));
+    assert!(north.ok(&["read", STREAM]) == lines(0..RECORDS));
+    north.wait_for_log("a damaged log lost");
     assert!(fs::read(north.dir().join("data/damaged/1/front")).unwrap() == damaged);
     fs::remove_dir_all(north.dir().join("data/damaged")).unwrap();
     assert_eq!(north.status()["findings"], json!([]));

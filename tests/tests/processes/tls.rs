@@ -58,7 +58,7 @@ fn sighup_takes_a_new_certificate_and_keeps_the_old_one_over_a_bad() {
 
     std::fs::write(north.dir().join("api.pem"), old).unwrap();
     north.signal(Signal::HUP);
-    wait_until("the refusal", || north.log().contains("kept the old certificate"));
+    north.wait_for_log("kept the old certificate");
     run(&north, &new, &["health"]).expect(0, "");
     north.run(&["config", "check"]).expect(1, "is not the key of the first certificate");
 }

@@ -177,7 +177,7 @@ fn a_guest_settles_on_this_version_of_joining_and_one_that_cannot_uses_no_invite
     let address = north.address("link");
     let invite: Invite = north.ok(&["invite", "south", "--address", &address.to_string()]).parse().unwrap();
     assert_eq!(io::read_to_string(dial(address, &["tidepost-join/2"])).unwrap(), "tidepost/1 tidepost-join/1");
-    wait_until("the log line", || north.log().contains("it speaks tidepost-join/2"));
+    north.wait_for_log("it speaks tidepost-join/2");
 
     let mut guest = dial(address, &["tidepost-join/2", "tidepost-join/1"]);
     assert!(matches!(hear(&mut guest).unwrap(), Frame::Lineage(_)));

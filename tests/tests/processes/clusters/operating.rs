@@ -66,7 +66,7 @@ fn members_join_leave_and_hand_over_under_load() {
         assert_eq!(cluster[2].json(&["cluster", "handover", "d"]), json!({ "from": "a", "coordinator": "d" }));
         wait_for_more(&cluster);
         cluster[3].stop();
-        assert!(cluster[3].log().contains("it has given the role up"));
+        cluster[3].wait_for_log("it has given the role up");
         wait_for_more(&cluster);
         is_done.store(true, Ordering::Relaxed);
         writer.join().unwrap()

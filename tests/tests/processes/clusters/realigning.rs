@@ -133,7 +133,7 @@ fn a_recovery_by_force_takes_back_what_a_peer_still_holds() {
     cluster[2].wait_for_finding("error", &["is not in sync", "cluster recover --force"]);
     cluster[2].run(&["cluster", "recover", "--force"]).expect(0, "it is the coordinator");
     cluster.append("3");
-    assert!(cluster[2].log().contains("recovered by force, from a member"));
+    cluster[2].wait_for_log("recovered by force, from a member");
     assert_agree(&[&cluster[2], &south]);
     assert_eq!(south.ok(&["read", NOTES]), "1\n2\n3\n");
 }

@@ -71,7 +71,7 @@ fn a_lower_min_in_sync_counts_while_taking_over_and_not_in_a_reload_that_is_refu
     let good = file(&cluster[0], "tidepost.toml").replace("[cluster]", "[cluster]\nmin_in_sync = 1");
     cluster[0].edit_config(|_| good.replace("name = \"north\"", "name = \"other\""));
     cluster[0].signal(Signal::HUP);
-    wait_until("the refusal", || cluster[0].log().contains("kept the old configuration"));
+    cluster[0].wait_for_log("kept the old configuration");
     assert_eq!(view(&cluster[0])["min_in_sync"], 2);
 
     cluster[0].edit_config(|_| good.replace("\nmin_in_sync = 1", ""));
