@@ -4,7 +4,7 @@
 //! A stream's newest run always stays, since it is what brings a follower to the stream's end.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Life, Place, Position, Start, StreamRef, StreamState, Stretches};
+use tidepost_wire::{Incarnation, Life, Place, Position, Start, StreamRef, StreamState, Stretches};
 
 use crate::table::{Key, Table};
 use crate::{Result, Rows, Store, StoreError, StoredRun};
@@ -36,10 +36,24 @@ pub struct Trim {
     pub version: u64,
 }
 
+/// The floor that a stream had before a repair cut it, until the peer's history has come that far.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+struct KeptFloor {
+    /// The peer's stream may be another of that name, and nothing of that one was trimmed.
+    incarnation: Incarnation,
+    since: u64,
+    version: u64,
+    is_gap: bool,
+}
+
 impl Missing {
     /// The runs that end at or before this are gone for good.
     pub fn floor(&self) -> Place {
-        self.holes.first().filter(|hole| hole.from == Place::default()).map(|hole| hole.to).unwrap_or_default()
+        self.start().map(|hole| hole.to).unwrap_or_default()
+    }
+
+    fn start(&self) -> Option<Hole> {
+        self.holes.first().filter(|hole| hole.from == Place::default()).copied()
     }
 
     /// The first place at or after this one from which a run may follow.
@@ -115,8 +129,7 @@ fn missing_key(stream: &StreamRef) -> Key<Missing> {
     Key::new(Table::Missing).stream(stream)
 }
 
-/// The floor that a stream had before a repair cut it, until the peer's history has come that far.
-fn kept_floor_key(stream: &StreamRef) -> Key<Place> {
+fn kept_floor_key(stream: &StreamRef) -> Key<KeptFloor> {
     Key::new(Table::KeptFloors).stream(stream)
 }
 
@@ -178,20 +191,32 @@ impl Store {
 
     /// Takes away the records through `version`, which the stream has reached, and the last of which is at `position`.
     pub fn trim(&mut self, stream: &StreamRef, version: u64, position: Position) -> Result<()> {
+        self.raise_floor(stream, version, position, false)
+    }
+
+    fn raise_floor(&mut self, stream: &StreamRef, version: u64, position: Position, is_gap: bool) -> Result<()> {
         let head = self.stream_state(stream)?.mark.place;
         let to = Place { version, index: head.index - 1, ..head };
-        self.add_hole(stream, Hole { from: Place::default(), to, is_gap: false })?;
+        self.add_hole(stream, Hole { from: Place::default(), to, is_gap })?;
         self.note_trim(stream, position, version)
     }
 
-    /// To be called with a cut, which may take the floor away. The history that comes instead ends at `end`, and what
+    /// To be called before a cut, which may take the floor away. The history that comes instead ends at `end`, and what
     /// is appended beyond that was never trimmed.
     pub fn keep_floor(&mut self, stream: &StreamRef, end: Place) -> Result<()> {
-        let floors = [Some(self.missing(stream)?.floor()), self.get(kept_floor_key(stream))?];
-        let floor = floors.into_iter().flatten().filter(|floor| floor.since == end.since).max().unwrap_or_default();
-        match floor.version.min(end.version) {
-            0 => self.drop_kept_floor(stream),
-            version => self.put(kept_floor_key(stream), &Place { version, index: 0, ..floor }),
+        let (life, start) = (self.stream_state(stream)?.life, self.missing(stream)?.start());
+        let present = life.zip(start).map(|(Life { incarnation, .. }, Hole { to, is_gap, .. })| KeptFloor {
+            incarnation,
+            since: to.since,
+            version: to.version,
+            is_gap,
+        });
+        let floors = self.get(kept_floor_key(stream))?.into_iter().chain(present);
+        match floors.filter(|floor| floor.since == end.since).max_by_key(|floor| floor.version) {
+            Some(floor) if floor.version.min(end.version) > 0 => {
+                self.put(kept_floor_key(stream), &KeptFloor { version: floor.version.min(end.version), ..floor })
+            }
+            _ => self.drop_kept_floor(stream),
         }
         Ok(())
     }
@@ -205,12 +230,15 @@ impl Store {
     pub fn trim_to_kept_floor(&mut self, stream: &StreamRef) -> Result<()> {
         let kept = if self.meta.forks > 0 { self.get(kept_floor_key(stream))? } else { None };
         let Some(floor) = kept else { return Ok(()) };
-        let head = self.stream_state(stream)?.mark.place;
-        let through = Place { version: floor.version.min(head.version), ..floor };
-        if head.since == floor.since && through.version > 0 {
-            self.trim(stream, through.version, self.position_through(stream, through)?)?;
+        let (state, present) = (self.stream_state(stream)?, self.missing(stream)?.floor());
+        let head = state.mark.place;
+        let through = Place { version: floor.version.min(head.version), index: 0, ..head };
+        let is_the_same =
+            head.since == floor.since && state.life.is_some_and(|life| life.incarnation == floor.incarnation);
+        if is_the_same && through.version > 0 && present < through {
+            self.raise_floor(stream, through.version, self.position_through(stream, through)?, floor.is_gap)?;
         }
-        if head >= floor {
+        if (head.since, head.version) >= (floor.since, floor.version) {
             self.drop_kept_floor(stream);
         }
         Ok(())

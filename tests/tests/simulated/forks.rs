@@ -92,6 +92,43 @@ fn what_was_trimmed_does_not_come_back_with_a_repair_even_one_that_a_power_cut_e
     }
 }
 
+#[test]
+fn a_repair_takes_the_whole_of_another_stream_of_the_same_name() {
+    let mut sim = pair(1);
+    let empty = sim.snapshot("north");
+    one_by_one(&mut sim, "north", STREAM, numbered(0..40));
+    sim.heal_and_settle();
+    sim.trim("south", STREAM, 20, true);
+    sim.cut("north", "south", PathState::Refusing);
+    sim.roll_back("north", &empty);
+    sim.start("north");
+    one_by_one(&mut sim, "north", STREAM, numbered(1000..1010));
+    sim.heal_and_settle();
+    sim.repair("south", STREAM, Some("north")).unwrap();
+    sim.heal_and_settle();
+    assert_eq!((sim.head("south", STREAM).floor(), sim.version("south", STREAM)), (0, 10));
+}
+
+#[test]
+fn a_gap_is_still_named_after_a_repair() {
+    let mut sim = pair(1);
+    sim.cut("north", "south", PathState::Refusing);
+    one_by_one(&mut sim, "north", STREAM, numbered(0..20));
+    sim.trim("north", STREAM, 10, true);
+    let copy = sim.snapshot("north");
+    one_by_one(&mut sim, "north", STREAM, numbered(20..30));
+    sim.heal_and_settle();
+    assert_eq!(sim.head("south", STREAM).gaps(), [1..=10]);
+    sim.cut("north", "south", PathState::Refusing);
+    sim.roll_back("north", &copy);
+    sim.start("north");
+    one_by_one(&mut sim, "north", STREAM, numbered(1000..1005));
+    sim.heal_and_settle();
+    sim.repair("south", STREAM, Some("north")).unwrap();
+    sim.heal_and_settle();
+    assert_eq!((sim.head("south", STREAM).gaps(), sim.version("south", STREAM)), (vec![1..=10], 25));
+}
+
 /// Writes 0 to 39, and gives north's disk as it was after 9.
 fn forty(sim: &mut Sim, origin: &str) -> Snapshot {
     one_by_one(sim, origin, STREAM, numbered(0..10));
