@@ -119,6 +119,24 @@ fn a_damaged_inbound_batch_whose_deltas_came_back_as_history_is_not_rejected() {
 }
 
 #[test]
+fn a_batch_that_was_once_damaged_at_its_host_is_taken_back_after_another_loss() {
+    let mut sim = trio();
+    sim.configure_peer("south", "north", |peer| peer.follow.clear());
+    sim.heal_and_settle();
+    sim.meddle("north", |frame| if let Frame::Outcomes { .. } = frame { Vec::new() } else { vec![frame] });
+    let texts = restored_with_a_damaged_entry(&mut sim, "south");
+    assert_eq!(dead_letters(&sim, "south"), []);
+    for server in ["east", "north"] {
+        sim.wipe(server);
+    }
+    for server in ["east", "north"] {
+        sim.start(server);
+    }
+    sim.run_for(120 * SECOND);
+    assert!(sim.committed("north", STREAM) == texts);
+}
+
+#[test]
 fn a_damaged_inbound_batch_that_had_committed_and_did_not_come_back_is_a_dead_letter_at_its_host() {
     let mut sim = pair(1);
     sim.configure_peer("south", "north", |peer| peer.follow.clear());

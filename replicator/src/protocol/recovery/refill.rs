@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use tidepost_queues::{HostEntry, Lane, Staged};
-use tidepost_wire::{Batch, Outcomes, Run, SealedOutcomes, ServerName, Statement, decode};
+use tidepost_wire::{Batch, Hash, Outcomes, Run, SealedOutcomes, ServerName, Statement, decode};
 
 use crate::Event;
 use crate::protocol::context::Context;
@@ -23,8 +23,7 @@ pub(super) fn stage(
     let is_sealed = cx.keys.of(origin).iter().any(|key| batch.verify(key).is_ok());
     let outcomes = decode::<Outcomes>(&sealed.encoded).ok().filter(|_| is_ours && is_sealed);
     // An origin that was itself restored may hold other batches than those that it had sent. That shows as a gap.
-    let Some(outcomes) = outcomes.filter(|outcomes| outcomes.lane == last.lane && outcomes.digest == batch.digest())
-    else {
+    let Some(outcomes) = outcomes.filter(|outcomes| are_of(outcomes, &batch)) else {
         return Ok(());
     };
     if batch.first().number <= admitted {
@@ -49,4 +48,13 @@ pub(super) fn stage(
     cx.store.set_lane(last.lane, &Lane { origin: origin.clone(), host, admitted: last.number });
     cx.store.stage(&Staged { entry, outcomes: sealed });
     Ok(())
+}
+
+/// The outcomes of a batch that was damaged here have no digest, so only its numbers and streams can be compared.
+fn are_of(outcomes: &Outcomes, batch: &Batch) -> bool {
+    let runs = outcomes.runs.iter().map(|run| (&run.stream, run.outcomes.len()));
+    let is_alike = outcomes.first == batch.first().number
+        && runs.eq(batch.runs().iter().map(|run| (&run.stream, run.slots.len())));
+    outcomes.lane == batch.last().lane
+        && (outcomes.digest == batch.digest() || (outcomes.digest == Hash::of(&[]) && is_alike))
 }
