@@ -143,6 +143,14 @@ struct WrittenPage {
 
 const FORMAT: u32 = 1;
 
+impl RolePage {
+    /// Whether a page whose `format` is this was written by a later release.
+    #[doc(hidden)]
+    pub fn is_newer(format: u64) -> bool {
+        format > FORMAT.into()
+    }
+}
+
 fn known_format<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
     match u32::deserialize(deserializer)? {
         FORMAT => Ok(FORMAT),

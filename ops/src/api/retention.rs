@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::Uri;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -19,7 +20,11 @@ use crate::server::Server;
     post, path = "/v1/admin/retire", operation_id = "retireHistory",
     responses((status = 200, description = "What was moved", body = Retired)),
 )]
-pub(super) async fn retire(State(server): State<Arc<Server>>) -> Answer<Retired> {
+pub(super) async fn retire(State(server): State<Arc<Server>>, uri: Uri) -> Answer<Retired> {
+    // A `dry_run` that was passed over would trim.
+    if uri.query().is_some_and(|query| !query.is_empty()) {
+        return Err(Problem::bad_request("leave out the query; this request takes none, and has no dry run"));
+    }
     let tidepost_replicator::Retired { records, receipts, .. } = server.node.retire().await?;
     Ok(Json(Retired { records, receipts, recent_records: server.node.status().await?.recent_records }))
 }

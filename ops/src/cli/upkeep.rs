@@ -51,4 +51,7 @@ pub(crate) struct Restore {
     /// With --finish: name those peers, and do nothing
     #[arg(long, conflicts_with_all = ["file", "check"])]
     pub(crate) dry_run: bool,
+    /// With --finish: do not ask first on a terminal
+    #[arg(long, short, conflicts_with_all = ["file", "check"])]
+    pub(crate) yes: bool,
 }

@@ -14,7 +14,7 @@ const UNTRUSTED: &str = "the server's certificate cannot be trusted; use a name 
 /// The server did not answer, so a write may or may not have been accepted.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(crate) struct NoAnswer(String);
+pub(crate) struct NoAnswer(pub(super) String);
 
 pub(super) fn http_client(with_tls: bool) -> Result<reqwest::Client> {
     let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));

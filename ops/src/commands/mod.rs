@@ -29,7 +29,7 @@ mod verify;
 
 use anyhow::Result;
 
-use crate::cli::{Cli, ClusterCommand, Command, ConfigCommand, KeyCommand, Restore};
+use crate::cli::{Cli, ClusterCommand, Command, ConfigCommand, Discarding, KeyCommand, Restore};
 use crate::client::{Client, Target};
 use crate::failure::WrongUsage;
 use crate::home::Home;
@@ -94,7 +94,9 @@ async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
         Command::Queue(command) => queue::run(client, command, json).await,
         Command::Verify { stream } => verify::run(client, stream, json).await,
         Command::Repair(options) => recovery::repair(client, options, json).await,
-        Command::Restore(Restore { dry_run, .. }) => recovery::finish(client, dry_run, json).await,
+        Command::Restore(Restore { dry_run, yes, .. }) => {
+            recovery::finish(client, Discarding { dry_run, yes }, json).await
+        }
         Command::Retire => retention::retire(client, json).await,
         Command::Trim(options) => retention::trim(client, options, json).await,
         Command::Cluster(command) => cluster::run(client, command, json).await,

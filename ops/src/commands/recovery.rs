@@ -12,7 +12,7 @@ use super::interruption::unless_interrupted;
 use super::status::fetch_promptly;
 use super::verify::remedy;
 use crate::api::shapes::{Finished, Repaired};
-use crate::cli::Repair;
+use crate::cli::{Discarding, Repair};
 use crate::client::{Client, escaped};
 use crate::failure::NotDone;
 use crate::output::{self, count, listed, tell};
@@ -116,7 +116,14 @@ fn check_whole(Repaired { stream, left, broken, .. }: &Repaired, from: Option<&S
     }
 }
 
-pub(super) async fn finish(client: &mut Client, dry_run: bool, json: bool) -> Result<()> {
+pub(super) async fn finish(client: &mut Client, discarding: Discarding, json: bool) -> Result<()> {
+    let dry_run = discarding.dry_run;
+    if discarding.asks() {
+        let Finished { not_met, .. } = client.post("/v1/admin/recovery/finish?dry_run=true").await?;
+        if !not_met.is_empty() {
+            confirm(client, &format!("go on without what {} may hold?", listed(&not_met))).await?;
+        }
+    }
     if !dry_run {
         client.open_for(Mode::Offline).await?;
     }

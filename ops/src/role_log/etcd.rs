@@ -40,7 +40,7 @@ struct Marked {
     #[serde(default)]
     mark: String,
     #[serde(flatten)]
-    page: RolePage,
+    page: serde_json::Value,
 }
 
 /// The gateway writes numbers as text, and leaves out whatever is empty or false.
@@ -152,12 +152,12 @@ impl Etcd {
         let foreign =
             || RoleLogError("that key of etcd holds something else; give the role log a key of its own".into());
         let Marked { page, .. } = found.marked().ok_or_else(foreign)?;
-        Ok((LogTail(found.mod_revision), page))
+        Ok((LogTail(found.mod_revision), super::page_of(page, foreign)?))
     }
 
     async fn append_at(&self, tail: &LogTail, page: &RolePage) -> Result<Option<LogTail>, RoleLogError> {
         let mark = HEXLOWER.encode(&random_bytes::<8>().map_err(|error| RoleLogError(error.to_string()))?);
-        let value = serde_json::to_vec(&Marked { mark: mark.clone(), page: page.clone() }).expect("a page is JSON");
+        let value = serde_json::to_vec(&Marked { mark: mark.clone(), page: json!(page) }).expect("a page is JSON");
         // A key that is missing has the revision 0.
         let revision = if tail.0.is_empty() { "0" } else { &tail.0 };
         let transaction = json!({

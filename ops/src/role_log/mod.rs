@@ -8,7 +8,9 @@ mod witness;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use tidepost_replicator::RoleLog;
+use serde_json::Value;
+use tidepost_replicator::{RoleLog, RoleLogError};
+use tidepost_wire::RolePage;
 
 use self::etcd::Etcd;
 use self::transport::{Transport, Trust};
@@ -34,4 +36,14 @@ pub fn open(url: &RolesUrl, ca: Option<&[u8]>, token: Option<String>) -> Result<
             Arc::new(Etcd::new(transport, if ca.is_some() { "https" } else { "http" }, endpoints, key))
         }
     })
+}
+
+/// A later release's page must not pass for `foreign` data, whose remedy is another log, and so a second lease.
+fn page_of(json: Value, foreign: impl FnOnce() -> RoleLogError) -> Result<RolePage, RoleLogError> {
+    match json["format"].as_u64().filter(|format| RolePage::is_newer(*format)) {
+        Some(format) => Err(RoleLogError(format!(
+            "the role log has format {format}, which this release does not read; run a newer release of tidepost here"
+        ))),
+        None => serde_json::from_value(json).map_err(|_| foreign()),
+    }
 }

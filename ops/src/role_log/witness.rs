@@ -100,9 +100,10 @@ impl Witness {
             )));
         }
         let end = self.end(&answer)?;
-        let page = serde_json::from_slice::<Vec<RolePage>>(&answer.body).ok().and_then(|mut pages| pages.pop());
+        let page =
+            serde_json::from_slice::<Vec<serde_json::Value>>(&answer.body).ok().and_then(|mut pages| pages.pop());
         let foreign = || self.error(format_args!("has other records in {}; give a stream of its own", self.stream));
-        Ok((tail_at(end), page.ok_or_else(foreign)?))
+        Ok((tail_at(end), super::page_of(page.unwrap_or_default(), foreign)?))
     }
 
     async fn append_at(&self, tail: &LogTail, page: &RolePage) -> Result<Option<LogTail>, RoleLogError> {

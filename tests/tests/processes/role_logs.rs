@@ -173,6 +173,8 @@ fn a_witness_that_cannot_be_used_says_why_and_never_passes_for_empty() {
     assert_fails(reader.append(&LogTail::default(), &page(1, 1)), "--append");
     witness.ok(&["append", "notes", "--create", "1"]);
     assert_fails(at(&witness, "notes", witness.token()).read(), "a stream of its own");
+    witness.ok(&["append", "later", "--create", r#"{"format": 2, "position": "far"}"#]);
+    assert_fails(at(&witness, "later", witness.token()).read(), "run a newer release");
 
     let elsewhere = |url: String| Log::open(&url, None, Some(witness.token())).read();
     assert_fails(elsewhere(format!("http://{}/v1/stream/log", witness.address("metrics"))), "api.listen");

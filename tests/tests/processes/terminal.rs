@@ -63,6 +63,19 @@ fn a_backup_is_neither_shown_nor_typed() {
 }
 
 #[test]
+fn finishing_a_recovery_asks_first() {
+    let (north, _south, _proxy) = stopped_pair();
+    let (backup, restored) = (north.file("backup", ""), Server::vacant(None, &crate::program(), "north"));
+    north.ok(&["backup", &backup]);
+    restored.ok(&["restore", &backup]);
+    let mut refused = Terminal::run(&restored, &["restore", "--finish"]);
+    refused.expect("go on without what south may hold?");
+    refused.answer("");
+    refused.expect("nothing was changed");
+    Terminal::run(&restored, &["restore", "--finish", "--yes"]).expect("has ended without south");
+}
+
+#[test]
 fn drop_asks_first_and_takes_no_more_than_it_asked_about() {
     let (_north, south, _proxy) = pair();
     south.ok(&["append", "missing@north", "--no-wait", "0"]);
