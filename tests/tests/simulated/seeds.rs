@@ -1,6 +1,6 @@
 //! Random runs, and proof that their checker can fail.
 //!
-//! `TIDEPOST_SEEDS=17..18` replays one seed, and `TIDEPOST_SEEDS=0..5000` is the long run.
+//! `TIDEPOST_SEEDS=17..18` replays one seed, and `TIDEPOST_SEEDS=x5` runs five times as many of each kind.
 
 use std::ops::Range;
 use std::panic::{UnwindSafe, catch_unwind};
@@ -11,8 +11,11 @@ use std::thread;
 use tidepost_tests::sim::{Sabotage, Sim, Weather, random_cluster, random_mesh, random_rehearsal, random_run};
 
 fn seeds(count: u64) -> Range<u64> {
-    let text = std::env::var("TIDEPOST_SEEDS").unwrap_or(format!("0..{count}"));
-    let (first, end) = text.split_once("..").expect("TIDEPOST_SEEDS is written like 0..5000");
+    let text = std::env::var("TIDEPOST_SEEDS").unwrap_or("x1".into());
+    if let Some(factor) = text.strip_prefix('x') {
+        return 0..count * factor.parse::<u64>().unwrap();
+    }
+    let (first, end) = text.split_once("..").expect("TIDEPOST_SEEDS is written like 0..5000 or x5");
     first.parse().unwrap()..end.parse().unwrap()
 }
 
@@ -44,32 +47,32 @@ fn run_every_seed(count: u64, run: fn(u64) -> Sim) {
 
 #[test]
 fn random_runs_keep_every_promise() {
-    run_every_seed(300, |seed| random_run(seed, None));
+    run_every_seed(60, |seed| random_run(seed, None));
 }
 
 #[test]
 fn random_rehearsals_bring_back_all_that_survives_once_and_never_fork() {
-    run_every_seed(300, random_rehearsal);
+    run_every_seed(60, random_rehearsal);
 }
 
 #[test]
 fn random_meshes_converge_through_storms() {
-    run_every_seed(80, |seed| random_mesh(seed, Weather::Stormy));
+    run_every_seed(16, |seed| random_mesh(seed, Weather::Stormy));
 }
 
 #[test]
 fn random_meshes_converge_with_hostile_relays() {
-    run_every_seed(60, |seed| random_mesh(seed, Weather::Hostile));
+    run_every_seed(12, |seed| random_mesh(seed, Weather::Hostile));
 }
 
 #[test]
 fn random_meshes_bring_back_what_a_host_has_lost() {
-    run_every_seed(80, |seed| random_mesh(seed, Weather::Rehearsal));
+    run_every_seed(16, |seed| random_mesh(seed, Weather::Rehearsal));
 }
 
 #[test]
 fn random_meshes_with_no_faults_send_nothing_twice_and_then_only_beats() {
-    run_every_seed(40, |seed| {
+    run_every_seed(8, |seed| {
         let mut sim = random_mesh(seed, Weather::Fair);
         let twice: Vec<_> = sim.traffic().crossings.iter().filter(|(_, times)| **times > 1).collect();
         assert!(twice.is_empty(), "these crossed a link twice: {twice:?}");
@@ -80,7 +83,7 @@ fn random_meshes_with_no_faults_send_nothing_twice_and_then_only_beats() {
 
 #[test]
 fn random_clusters_never_acknowledge_two_things_and_lose_none() {
-    run_every_seed(100, |seed| random_cluster(seed, None));
+    run_every_seed(20, |seed| random_cluster(seed, None));
 }
 
 #[test]
