@@ -207,7 +207,8 @@ fn a_drop_request_must_say_what_it_means_and_needs_the_token() {
         ("all=true&after=x", ""),
         ("all=true&straem=b", ""),
     ] {
-        let response = south.request(Method::POST, &format!("/v1/admin/queue/drop?{query}")).body(body).send().unwrap();
+        let response =
+            south.request(Method::POST, &format!("/v1/admin/queue/drop?{query}")).body(body.to_owned()).send().unwrap();
         assert_eq!(response.status(), 400, "{query} {body}");
     }
     assert_eq!(south.anonymous(Method::POST, "api", "/v1/admin/queue/drop?all=true").send().unwrap().status(), 401);

@@ -70,7 +70,8 @@ fn no_setting_has_gone() {
     let server = Server::vacant(None, &program(), "unused");
     // Any other complaint is about the value, or about what else is missing.
     let is_known = |setting: &str| {
-        let file = server.file("a.toml", format!("{} = [[]]", setting.replace(' ', "\n")));
+        let name = if setting == "name" { "" } else { "name = 'north'" };
+        let file = server.file("a.toml", format!("{name}\n{} = [[]]", setting.replace(' ', "\n")));
         !server.run(&["--config", &file, "config", "check"]).stderr.contains("there is no setting")
     };
     let found: Entries = listed("setting").filter(|setting| is_known(setting)).map(String::from).collect();

@@ -203,7 +203,9 @@ fn a_member_settles_on_this_version_or_is_refused_by_name() {
 
     let word = cluster[0].ok(&["cluster", "invite", "b"]).replacen("tpm1", "tpm2", 1);
     let machine = Server::vacant(None, &crate::program(), "b");
-    machine.run(&["cluster", "join", word.trim()]).expect(1, "has format 2, and this release reads 1");
+    machine
+        .run(&["cluster", "join", word.trim(), "--cluster-listen", "127.0.0.1:0"])
+        .expect(1, "has format 2, and this release reads 1");
     assert!(!machine.dir().exists());
 }
 

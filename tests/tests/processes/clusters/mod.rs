@@ -74,6 +74,13 @@ pub(crate) fn view(member: &Server) -> Value {
     member.get("/v1/admin/cluster")
 }
 
+/// A member that restarts stays in sync, and can take the role only once it is linked again.
+pub(crate) fn hand_over(coordinator: &Server, to: &str) {
+    let is_fit = |member: &Value| member["name"] == to && member["in_sync"] == true && member["link"] == "up";
+    wait_until(&format!("{to} to be linked"), || view(coordinator)["members"].as_array().unwrap().iter().any(is_fit));
+    coordinator.ok(&["cluster", "handover", to]);
+}
+
 fn probe(member: &Server, path: &str) -> u16 {
     member.anonymous(Method::GET, "metrics", path).send().unwrap().status().as_u16()
 }
@@ -127,7 +134,7 @@ impl Cluster {
     /// What the copy of this member holds, as it shows once it has the role.
     fn read_at(&self, member: usize) -> String {
         if self.coordinator() != member {
-            self[member].ok(&["cluster", "handover", NAMES[member]]);
+            hand_over(&self[self.coordinator()], NAMES[member]);
         }
         assert_eq!(view(&self[member])["state"], "coordinator");
         self[member].ok(&["verify"]);

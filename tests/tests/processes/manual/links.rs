@@ -5,18 +5,6 @@ use std::path::{Path, PathBuf};
 
 use super::markdown::{Link, Page, root};
 
-/// Pages that are still being written. A link to one that is missing is passed over.
-const AWAITED: &[&str] = &[
-    "install.md",
-    "formats.md",
-    "wire-format.md",
-    "disk-format.md",
-    "CONTRIBUTING.md",
-    "SECURITY.md",
-    "LICENSE-MIT",
-    "LICENSE-APACHE",
-];
-
 /// From the root of the source tree.
 fn pages_in(folder: &str) -> Vec<PathBuf> {
     let names = fs::read_dir(root().join(folder)).unwrap().map(|entry| entry.unwrap().file_name());
@@ -43,7 +31,7 @@ fn fault(page: &Path, link: &Link) -> Option<String> {
     let (file, anchor) = link.target.split_once('#').unwrap_or((&link.target, ""));
     let path = root().join(if file.is_empty() { page.into() } else { page.with_file_name(file) });
     if !path.exists() {
-        return (!AWAITED.iter().any(|name| path.ends_with(name))).then(|| "there is no such file".into());
+        return Some("there is no such file".into());
     }
     if !anchor.is_empty() && !Page::read(&path).anchors.iter().any(|known| known == anchor) {
         return Some("there is no such heading".into());

@@ -41,6 +41,7 @@ impl Maker {
         south.ok(&["key", "rotate"]);
         self.0.token = south.ok(&["token", "add", "app", "--read", "*@north", "--append", "*@north"]).trim().into();
         south.ok(&["create", KEYED]);
+        south.ok(DRAIN);
         write_once(south, &self.0.token);
         for record in ["one", "two", "three 🌊"] {
             north.ok(&["append", "text", "--create", "--content-type", "text/plain", record]);

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tidepost_tests::process::{Server, wait_until};
 
 use self::fixture::{Federation, Fixture};
+use crate::clusters::{hand_over, view};
 use crate::{DRAIN, numbers, program};
 
 const NOTES: &str = "notes@north";
@@ -88,8 +89,8 @@ fn all_that_each_release_had_queued_commits_once_and_in_order() {
     for fixture in Fixture::all() {
         let Federation { mut north, mut south, mut ship, .. } = fixture.unpack();
         south.start(&[]);
-        let page = south.get(&format!("/v1/records/{NOTES}?tentative=true&limit=100000"));
-        assert_eq!(page["records"].as_array().unwrap().last().unwrap()["committed"], false);
+        let page = south.get(&format!("/v1/records/{NOTES}?tentative=true&after={}", south.version(NOTES)));
+        assert_eq!(page["records"][0]["committed"], false);
         south.stop();
         deliver(&fixture, [&mut north, &mut south, &mut ship]);
         assert_eq!(north.json(&["status"])["last_exit"], "crash");
@@ -136,9 +137,9 @@ fn each_releases_cluster_takes_up_its_journal_and_its_role_log() {
         a.start(&[&roles]);
         let sent = fixture.sent(ORDERS);
         a.ok(&["append", ORDERS, &sent.to_string()]);
-        for (name, member) in [("a", &a), ("b", &b)] {
-            if member.json(&["cluster", "status"])["coordinator"] != name {
-                member.ok(&["cluster", "handover", name]);
+        for (name, member, other) in [("a", &a, &b), ("b", &b, &a)] {
+            if view(other)["state"] == "coordinator" {
+                hand_over(other, name);
             }
             assert!(member.ok(&["read", ORDERS]) == numbers(0..sent + 1), "at {name}");
             member.ok(&["verify"]);
