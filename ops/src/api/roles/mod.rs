@@ -120,7 +120,7 @@ pub(super) async fn heartbeat(
     let (lease, worker) = (lease.map_err(|why| Problem::bad_request(format!("lease: {why}")))?, worker(member, &run)?);
     let sender = worker.clone();
     let election = elections::decide(&server, stream, move |election, now| {
-        election.heartbeat(now, &sender, lease).map_err(|full| Problem::conflict(full))
+        election.heartbeat(now, &sender, lease).map_err(Problem::conflict)
     });
     let (election, now) = (election.await?, server.elections.now());
     Ok(Json(HeartbeatBody {
