@@ -15,7 +15,7 @@ pub(super) fn wait_until_drained(federation: &mut Federation) {
             let status = federation[federation.serving(site)].status();
             assert_eq!((&status["dead_letters_made"], &status["broken_streams"]), (&json!(0), &json!([])), "{status}");
             let is_drained = status["peers"].as_array().unwrap().iter().all(|peer| peer["drained"] == true);
-            if !is_drained || status["inbound"] != 0 || status["relay_held"] != 0 {
+            if !is_drained || status["inbound"] != 0 || status["relay_deltas"] != 0 {
                 return Err(format!("{} has not drained: {status:#}", status["name"]));
             }
         }
