@@ -25,6 +25,15 @@ pub enum DeadCause {
     Damaged,
     /// It had committed on a branch of its stream that a repair gave up.
     Forked,
+    /// The same, but the peer had trimmed part of the history that stayed, which may have had it too.
+    PerhapsForked,
+}
+
+impl DeadCause {
+    /// Whether a repair made it.
+    pub fn is_of_a_fork(&self) -> bool {
+        matches!(self, Self::Forked | Self::PerhapsForked)
+    }
 }
 
 impl fmt::Display for DeadCause {
@@ -37,6 +46,7 @@ impl fmt::Display for DeadCause {
             Self::Forked => {
                 f.write_str("it was on the branch of a fork that a repair gave up; requeue it to append it again")
             }
+            Self::PerhapsForked => f.write_str("a repair gave it up with the branch of a fork, and a trim hides whether the history that stayed has it too"),
             Self::Abandoned { may_have_been_sent: true } => f.write_str("its outcome is unknown, since its host was removed or has lost the receipt; it may have committed there"),
             Self::Abandoned { may_have_been_sent: false } => f.write_str("its host was removed while its outcome was unknown; it was never sent"),
         }
@@ -195,7 +205,7 @@ impl Store {
             return Ok(());
         }
         for id in ids {
-            if let Some(letter) = self.dead_letter(id)?.filter(|letter| letter.cause == DeadCause::Forked) {
+            if let Some(letter) = self.dead_letter(id)?.filter(|letter| letter.cause.is_of_a_fork()) {
                 self.remove_dead_letter(&letter)?;
             }
         }

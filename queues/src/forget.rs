@@ -17,8 +17,8 @@ struct Forgetting {
     /// How far its runs and its other rows have been erased.
     place: Place,
     key: Vec<u8>,
-    /// Whether its deltas become dead letters, and the incarnation that they were of.
-    is_a_branch: bool,
+    /// For a branch, the cause of the dead letters that its deltas become, and the incarnation that they were of.
+    letters: Option<DeadCause>,
     life: Option<Incarnation>,
 }
 
@@ -48,20 +48,15 @@ impl Store {
         self.unmark_broken(stream)?;
         self.delete_stream_state(stream);
         self.clear_unfolded(stream);
-        let row = Forgetting {
-            stream: stream.clone(),
-            place: Place::default(),
-            key: Vec::new(),
-            is_a_branch: false,
-            life: None,
-        };
+        let row =
+            Forgetting { stream: stream.clone(), place: Place::default(), key: Vec::new(), letters: None, life: None };
         self.put(forgotten().stream(stream), &row);
         self.cut_missing(stream, Place::default(), false)
     }
 
     /// The same for what comes after `common`, which is of the present incarnation or is the start of all history.
     /// An `Apply`'s state cannot be taken back, so it has to be made anew.
-    pub fn begin_cutting(&mut self, stream: &StreamRef, common: StreamState) -> Result<()> {
+    pub fn begin_cutting(&mut self, stream: &StreamRef, common: StreamState, cause: DeadCause) -> Result<()> {
         let (place, life) = (common.mark.place, self.stream_state(stream)?.life.map(|life| life.incarnation));
         match common.life.as_ref().is_some_and(|life| life.apply.is_some()) {
             true => self.set_unfolded(StateOf { stream, since: place.since }, 0),
@@ -73,7 +68,7 @@ impl Store {
         self.set_stream_state(stream.clone(), common, 0)?;
         self.put(
             forgotten().stream(stream),
-            &Forgetting { stream: stream.clone(), place, key: Vec::new(), is_a_branch: true, life },
+            &Forgetting { stream: stream.clone(), place, key: Vec::new(), letters: Some(cause), life },
         );
         self.meta.forks += 1;
         Ok(())
@@ -84,10 +79,11 @@ impl Store {
         let Some(mut row) = self.get(forgotten().stream(stream))? else {
             return Ok(true);
         };
-        let (mut budget, missing, (is_a_branch, life)) =
-            (Budget::new(), self.missing(stream)?, (row.is_a_branch, row.life));
+        let (mut budget, missing, (letters, life)) =
+            (Budget::new(), self.missing(stream)?, (row.letters.clone(), row.life));
         let mut is_done = self.erase_runs(stream, &mut row.place, END, &mut budget, |store, entry| {
-            if is_a_branch && !missing.hides(&entry.run) { store.keep_as_letters(entry, life) } else { Ok(()) }
+            let cause = letters.as_ref().filter(|_| !missing.hides(&entry.run));
+            cause.map_or(Ok(()), |cause| store.keep_as_letters(entry, life, cause))
         })?;
         is_done = is_done
             && self.erase_aside(stream, budget.left())? < budget.left()
@@ -96,7 +92,7 @@ impl Store {
             true => self.delete(forgotten().stream(stream)),
             false => self.put(forgotten().stream(stream), &row),
         }
-        if is_done && is_a_branch {
+        if is_done && letters.is_some() {
             self.cut_missing(stream, self.stream_state(stream)?.mark.place, true)?;
         }
         Ok(is_done)
@@ -108,6 +104,7 @@ impl Store {
         &mut self,
         HistoryEntry { run: stored, time, .. }: &HistoryEntry,
         life: Option<Incarnation>,
+        cause: &DeadCause,
     ) -> Result<()> {
         let run = match self.read_run(stored) {
             Err(StoreError::Damaged(_)) => return Ok(()),
@@ -120,7 +117,7 @@ impl Store {
             let key = delta.idempotency_key().unwrap_or_else(|| IdempotencyKey::new(id.to_string().as_bytes()));
             let delta = Delta::new(delta.change().clone(), vec![Condition::Once(key)], delta.records().clone());
             if self.dead_letter(id)?.is_none() {
-                self.add_dead_letter(id, stream.clone(), &delta, DeadCause::Forked, *time)?;
+                self.add_dead_letter(id, stream.clone(), &delta, cause.clone(), *time)?;
             }
         }
         Ok(())

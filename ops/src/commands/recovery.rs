@@ -62,7 +62,7 @@ fn plan(Repaired { stream, found, was_broken, .. }: &Repaired, from: Option<&Ser
         None => format!("give up for good {damage}"),
     });
     let fork = was_broken.as_ref().map(|_| match from {
-        Some(peer) => format!("take the history of {stream} from {peer}, and keep what differs here as dead letters"),
+        Some(peer) => format!("take the history of {stream} from {peer}, with a gap for what {peer} has trimmed, and keep what differs here as dead letters"),
         None => {
             format!("go on with {stream} as it is here, and leave each copy that differs to be repaired from this one")
         }

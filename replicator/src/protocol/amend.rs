@@ -75,8 +75,13 @@ impl Core {
         if let Some(refusal) = self.refusal_of_requeue(&submission)? {
             return Ok(left(refusal));
         }
-        if letter.cause == (DeadCause::Abandoned { may_have_been_sent: true }) && delta.repeat_key().is_none() && !force
-        {
+        let is_in_doubt = match letter.cause {
+            DeadCause::Abandoned { may_have_been_sent } => may_have_been_sent && delta.repeat_key().is_none(),
+            // The key that the repair gave it was not on the delta that may have committed.
+            DeadCause::PerhapsForked => true,
+            _ => false,
+        };
+        if is_in_doubt && !force {
             return Ok(Amended::Left(Obstacle::InDoubt));
         }
         if delta.change().ends_stream() && !force {

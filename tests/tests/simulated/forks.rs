@@ -110,6 +110,22 @@ fn a_repair_takes_the_whole_of_another_stream_of_the_same_name() {
 }
 
 #[test]
+fn what_the_peers_trim_may_hide_is_not_requeued_unasked() {
+    // The histories part after 100, so a trim through 50 hides nothing that matters.
+    for (trimmed, cause, letters) in [(50, DeadCause::Forked, 5), (150, DeadCause::PerhapsForked, 105)] {
+        let mut sim = forked(10_000);
+        sim.trim("south", STREAM, trimmed, true);
+        sim.repair("north", STREAM, Some("south")).unwrap();
+        sim.heal_and_settle();
+        let causes: Vec<_> = sim.queued("north").into_iter().filter_map(|delta| delta.cause).collect();
+        assert_eq!(causes, vec![cause.clone(); letters]);
+        sim.amend("north", Amendment::Requeue { force: false }, &sim.ids_in("north", Queue::Dead));
+        sim.heal_and_settle();
+        assert_eq!(sim.version("north", STREAM), if cause == DeadCause::Forked { 205 } else { 200 });
+    }
+}
+
+#[test]
 fn a_gap_is_still_named_after_a_repair() {
     let mut sim = pair(1);
     sim.cut("north", "south", PathState::Refusing);
@@ -180,7 +196,8 @@ fn a_fork_is_not_spliced_when_the_hosts_trim_hides_it() {
     assert_eq!((sim.status("south").broken_count, sim.committed("south", STREAM)), (1, numbered(0..40)));
     sim.repair("south", STREAM, Some("north")).unwrap();
     sim.heal_and_settle();
-    assert_eq!((forked_letters(&sim, "south"), sim.committed("south", STREAM)), (40, numbered(1040..1050)));
+    let in_doubt = sim.queued("south").iter().filter(|delta| delta.cause == Some(DeadCause::PerhapsForked)).count();
+    assert_eq!((in_doubt, sim.committed("south", STREAM)), (40, numbered(1040..1050)));
 }
 
 #[test]

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use tidepost_queues::{Fault, Result, Section, StoreError};
+use tidepost_queues::{DeadCause, Fault, Result, Section, StoreError};
 use tidepost_wire::{Answer, Goodbye, Life, Mark, Place, Question, ServerName, StreamRef, StreamRuns, StreamState};
 
 use crate::protocol::broken::{stand_by_own_branch, unbreak};
@@ -30,6 +30,8 @@ pub(crate) struct Repair {
     fifo_end: u64,
     /// Where the peer's copy ends.
     theirs: Place,
+    /// Whether the peer lacks some of its history after the last point that is known to be common.
+    has_skipped: bool,
     phase: Phase,
 }
 
@@ -76,7 +78,15 @@ impl Core {
             Some((Some(None), name)) => RepairError::NoLink(name),
             Some((Some(Some(exchange)), peer)) => {
                 let (fifo_end, phase) = (cx.store.host_fifo().end, Phase::Mending(faults.into(), Vec::new()));
-                *exchange.repair() = Some(Repair { ticket, stream, peer, fifo_end, theirs: Place::default(), phase });
+                *exchange.repair() = Some(Repair {
+                    ticket,
+                    stream,
+                    peer,
+                    fifo_end,
+                    theirs: Place::default(),
+                    has_skipped: false,
+                    phase,
+                });
                 return Ok(());
             }
         };
@@ -153,6 +163,7 @@ impl Repair {
                 cx.store.begin_cutting(
                     stream,
                     if goes_on { StreamState { mark: *mark, life } } else { StreamState::start(stream) },
+                    if self.has_skipped { DeadCause::PerhapsForked } else { DeadCause::Forked },
                 )?;
                 cx.errands.push(Errand::Cut(stream.clone(), self.ticket, self.theirs));
                 self.phase = Phase::Ended;
@@ -214,7 +225,7 @@ impl Repair {
         Ok(())
     }
 
-    fn seek(&self, cx: &mut Context, (asked, back): (Place, u64), runs: Vec<Signed>, more: bool) -> Result<Phase> {
+    fn seek(&mut self, cx: &mut Context, (asked, back): (Place, u64), runs: Vec<Signed>, more: bool) -> Result<Phase> {
         let (head, start) = (cx.store.stream_state(&self.stream)?.mark.place, StreamState::start(&self.stream).mark);
         let first = runs.first().map(|run| run.placement.before);
         let is_ours =
@@ -232,7 +243,7 @@ impl Repair {
     }
 
     fn walk(
-        &self,
+        &mut self,
         cx: &mut Context,
         (mut common, mut asked): (Mark, Place),
         runs: Vec<Signed>,
@@ -243,9 +254,10 @@ impl Repair {
             if run.after.mark.place <= asked {
                 continue;
             }
+            self.has_skipped |= run.placement.before != common && run.placement.before.place > asked;
             asked = run.after.mark.place;
             match cx.store.passes_through(&self.stream, &run.after.mark)? {
-                Some(true) => common = run.after.mark,
+                Some(true) => (common, self.has_skipped) = (run.after.mark, false),
                 None => {}
                 Some(false) if common != head => return Ok(Phase::Cutting(common)),
                 // The host sends a copy the rest by itself.

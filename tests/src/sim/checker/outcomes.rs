@@ -232,7 +232,7 @@ impl Fates {
                 }
                 _ => promise!(
                     2,
-                    letter.is_none_or(|(_, cause)| *cause == DeadCause::Forked),
+                    letter.is_none_or(|(_, cause)| cause.is_of_a_fork()),
                     "{id} is a dead letter, and was not rejected"
                 ),
             }
