@@ -145,7 +145,10 @@ impl Core {
         let last_exit = match store.last_run() {
             LastRun::Never => None,
             // The backup was taken while it ran.
-            LastRun::Started if store.new_loss()? == Some(Loss::Restored) => None,
+            LastRun::Started if store.new_loss()? == Some(Loss::Restored) => {
+                store.set_last_run(LastRun::Never);
+                None
+            }
             LastRun::Started => Some(Exit::Crash),
             LastRun::Stopped => Some(Exit::Clean),
         };

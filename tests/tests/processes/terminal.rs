@@ -63,8 +63,8 @@ fn a_backup_is_neither_shown_nor_typed() {
 }
 
 #[test]
-fn finishing_a_recovery_asks_first() {
-    let (north, _south, _proxy) = stopped_pair();
+fn finishing_a_recovery_asks_first_and_leaves_no_word_of_a_crash() {
+    let (north, _south, _proxy) = pair();
     let (backup, restored) = (north.file("backup", ""), Server::vacant(None, &crate::program(), "north"));
     north.ok(&["backup", &backup]);
     restored.ok(&["restore", &backup]);
@@ -73,6 +73,7 @@ fn finishing_a_recovery_asks_first() {
     refused.answer("");
     refused.expect("nothing was changed");
     Terminal::run(&restored, &["restore", "--finish", "--yes"]).expect("has ended without south");
+    assert!(restored.json(&["status"])["last_exit"].is_null());
 }
 
 #[test]
