@@ -15,13 +15,23 @@ use crate::token::{Grant, TokenName};
 /// and finds that a removed token may do nothing.
 #[derive(Clone)]
 pub(super) enum Access {
-    /// `admin.token`, a route that `api.auth = false` opens, or a command that has opened the data itself.
+    /// A route that `api.auth = false` opens, or a command that has opened the data itself.
     Everything,
+    /// Everything, for as long as `admin.token` has this hash.
+    Admin {
+        keeper: Arc<dyn AdminKeeper>,
+        hash: blake3::Hash,
+    },
     Token {
         server: Arc<Server>,
         name: TokenName,
         hash: blake3::Hash,
     },
+}
+
+/// Whatever knows the hash of `admin.token` as it is now.
+pub(super) trait AdminKeeper: Send + Sync {
+    fn admin(&self) -> blake3::Hash;
 }
 
 impl Access {
@@ -34,8 +44,14 @@ impl Access {
     }
 
     fn has(&self, grant: Grant, stream: &StreamRef) -> bool {
-        let Self::Token { server, name, hash } = self else { return true };
-        server.config().tokens.get(name).is_some_and(|token| token.hash == *hash && token.grants.allow(grant, stream))
+        match self {
+            Self::Everything => true,
+            Self::Admin { keeper, hash } => keeper.admin() == *hash,
+            Self::Token { server, name, hash } => {
+                let config = server.config();
+                config.tokens.get(name).is_some_and(|token| token.hash == *hash && token.grants.allow(grant, stream))
+            }
+        }
     }
 
     /// Refuses a request for `stream` that the grants do not cover.

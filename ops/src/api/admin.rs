@@ -10,7 +10,7 @@ use tidepost_replicator::Head;
 use tidepost_wire::StreamRef;
 use utoipa::IntoParams;
 
-use super::request::{self, Params};
+use super::request::{self, Discarding, Params};
 use super::shapes::{Forgotten, Page, StatusBody, StreamEntry};
 use super::{Answer, Problem};
 use crate::server::Server;
@@ -80,7 +80,7 @@ pub(super) struct ForgetParams {
 )]
 pub(super) async fn forget(
     State(server): State<Arc<Server>>,
-    Params(ForgetParams { stream, dry_run }): Params<ForgetParams>,
+    Discarding(ForgetParams { stream, dry_run }): Discarding<ForgetParams>,
 ) -> Answer<Forgotten> {
     let config = server.config();
     let stream = StreamRef::parse(&stream, &config.api.default_host)?;

@@ -12,7 +12,7 @@ use futures_util::FutureExt;
 use tidepost_replicator::{Event, Observer};
 use tower::ServiceExt;
 
-use super::access::Access;
+use super::access::{Access, AdminKeeper};
 use super::browser;
 use super::problem::{Counted, Early, Problem};
 use crate::config::{ApiConfig, Config, is_loopback};
@@ -48,20 +48,33 @@ impl Guard {
 
     async fn answer(self: Arc<Self>, request: Request) -> Response {
         let route = |mut request: Request, bearer: Bearer| {
-            request.extensions_mut().insert(bearer.access(&self.server));
+            request.extensions_mut().insert(bearer.access(&self.server, self.clone()));
             self.router.clone().oneshot(request).map(IntoResponse::into_response)
         };
-        let admin = *self.admin.read().unwrap_or_else(PoisonError::into_inner);
-        answer(self.server.config(), admin, &self.server.observer, request, route).await
+        answer(self.server.config(), self.admin(), &self.server.observer, request, route).await
     }
 }
 
-/// The token that limits what a request may do, if one does.
-pub(super) struct Bearer(Option<(TokenName, blake3::Hash)>);
+impl AdminKeeper for Guard {
+    fn admin(&self) -> blake3::Hash {
+        *self.admin.read().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The token by which a request is let in.
+pub(super) enum Bearer {
+    Unneeded,
+    Admin(blake3::Hash),
+    Token(TokenName, blake3::Hash),
+}
 
 impl Bearer {
-    pub(super) fn access(self, server: &Arc<Server>) -> Access {
-        self.0.map_or(Access::Everything, |(name, hash)| Access::Token { server: server.clone(), name, hash })
+    pub(super) fn access(self, server: &Arc<Server>, keeper: Arc<dyn AdminKeeper>) -> Access {
+        match self {
+            Self::Unneeded => Access::Everything,
+            Self::Admin(hash) => Access::Admin { keeper, hash },
+            Self::Token(name, hash) => Access::Token { server: server.clone(), name, hash },
+        }
     }
 }
 
@@ -96,14 +109,14 @@ pub(super) async fn answer<F: Future<Output = Response>>(
 fn identify(config: &Config, admin: blake3::Hash, request: &Request) -> Result<Bearer, Problem> {
     let shown = bearer(request.headers()).map(token::hash);
     if shown == Some(admin) {
-        return Ok(Bearer(None));
+        return Ok(Bearer::Admin(admin));
     }
     let is_for_applications = is_for_applications(request.uri().path());
     let open = (is_for_applications && !config.api.auth).then(|| check_is_local(&config.api, request.headers()));
     match (open, config.tokens.iter().find(|(_, token)| Some(token.hash) == shown)) {
-        (Some(Ok(())), _) => Ok(Bearer(None)),
+        (Some(Ok(())), _) => Ok(Bearer::Unneeded),
         (_, Some((name, token))) if is_for_applications || request.uri().path().starts_with("/v1/roles/") => {
-            Ok(Bearer(Some((name.clone(), token.hash))))
+            Ok(Bearer::Token(name.clone(), token.hash))
         }
         (_, Some(_)) => {
             let detail =

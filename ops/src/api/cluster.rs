@@ -13,7 +13,7 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::request::Params;
+use super::request::{Discarding, Params};
 use super::shapes::{ClusterBody, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval};
 use super::{Answer, Problem};
 use crate::cluster::{Member, NOT_A_MEMBER};
@@ -109,7 +109,7 @@ struct RemoveParams {
 )]
 async fn remove(
     Own(own): Own,
-    Params(RemoveParams { member, dry_run }): Params<RemoveParams>,
+    Discarding(RemoveParams { member, dry_run }): Discarding<RemoveParams>,
 ) -> Answer<MemberRemoval> {
     let status = own.cluster.status();
     let Some(listed) = status.members.iter().find(|listed| listed.name == member) else {
@@ -151,7 +151,7 @@ struct RecoverParams {
 )]
 async fn recover(
     Own(own): Own,
-    Params(RecoverParams { force, dry_run }): Params<RecoverParams>,
+    Discarding(RecoverParams { force, dry_run }): Discarding<RecoverParams>,
 ) -> Answer<ForcedRecovery> {
     if !force {
         return Err(Problem::bad_request("a recovery may lose what was acknowledged; send force=true to accept that"));

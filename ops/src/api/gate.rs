@@ -13,6 +13,7 @@ use tidepost_replicator::ClusterStatus;
 use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
 
+use super::access::AdminKeeper;
 use super::auth::{self, Bearer};
 use super::shapes::Coordinator;
 use super::{FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER, Problem, STANDBY_HEADER};
@@ -36,6 +37,12 @@ pub(crate) struct Gate {
     member: Arc<Member>,
     cluster_routes: Router,
     served: RwLock<Option<(Arc<Server>, Router)>>,
+}
+
+impl AdminKeeper for Member {
+    fn admin(&self) -> blake3::Hash {
+        Member::admin(self)
+    }
 }
 
 impl Gate {
@@ -116,7 +123,7 @@ impl Gate {
             (None, Some(status)) => return Ok(status()),
             _ => self.wait_to_begin(is_read, patience).await?,
         };
-        request.extensions_mut().insert(bearer.access(&server));
+        request.extensions_mut().insert(bearer.access(&server, self.member.clone()));
         let answer = async {
             let answer = router.oneshot(request);
             let failed = |error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error);

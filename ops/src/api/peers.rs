@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
 use super::body::Body;
-use super::request::Params;
+use super::request::{Discarding, Params};
 use super::shapes::{Page, PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};
 use super::{Answer, Problem};
 use crate::home::Home;
@@ -139,7 +139,7 @@ pub(super) struct RemoveParams {
 )]
 pub(super) async fn remove(
     State(server): State<Arc<Server>>,
-    Params(RemoveParams { peer: name, force, dry_run }): Params<RemoveParams>,
+    Discarding(RemoveParams { peer: name, force, dry_run }): Discarding<RemoveParams>,
 ) -> Answer<PeerRemoval> {
     let Some(queued) = unsettled(&server, &name).await? else {
         return Err(not_a_peer(&name));

@@ -38,7 +38,7 @@ pub(super) async fn get(
 ) -> Answer<ReceiptBody> {
     let wait = request::duration("wait", wait.as_deref())?;
     // A token is checked before the wait too, whose length would tell a stranger when the delta settled.
-    let first_wait = if matches!(access, Access::Everything) { wait } else { Duration::ZERO };
+    let first_wait = if matches!(access, Access::Token { .. }) { Duration::ZERO } else { wait };
     let mut receipt = look_up(&server, &access, id, first_wait).await?;
     if first_wait < wait && !matches!(receipt.progress, Progress::Settled(_)) {
         receipt = look_up(&server, &access, id, wait).await?;

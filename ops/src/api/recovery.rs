@@ -10,7 +10,7 @@ use tidepost_wire::ServerName;
 use utoipa::IntoParams;
 
 use super::admin::head_of;
-use super::request::Params;
+use super::request::Discarding;
 use super::shapes::{Damage, Finished, Gap, Repaired};
 use super::{Answer, Problem};
 use crate::output::{count, listed};
@@ -43,7 +43,7 @@ pub(super) struct RepairParams {
 )]
 pub(super) async fn repair(
     State(server): State<Arc<Server>>,
-    Params(RepairParams { stream, from, accept_loss, dry_run }): Params<RepairParams>,
+    Discarding(RepairParams { stream, from, accept_loss, dry_run }): Discarding<RepairParams>,
 ) -> Answer<Repaired> {
     if from.is_some() == accept_loss || (from.is_some() && stream.is_none()) {
         return Err(Problem::bad_request("give either stream and from, or accept_loss=true"));
@@ -133,7 +133,7 @@ pub(super) struct FinishParams {
 )]
 pub(super) async fn finish(
     State(server): State<Arc<Server>>,
-    Params(FinishParams { dry_run }): Params<FinishParams>,
+    Discarding(FinishParams { dry_run }): Discarding<FinishParams>,
 ) -> Answer<Finished> {
     let status = server.node.status().await?;
     let is_linked = |name: &ServerName| {

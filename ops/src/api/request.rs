@@ -88,8 +88,29 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
     }
 }
 
+/// The query string of a request that discards something. A body is refused, since it may hold a `dry_run`.
+pub(super) struct Discarding<T>(pub(super) T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Discarding<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let has_length = text(&parts.headers, "content-length").is_some_and(|length| length != "0");
+        if has_length || parts.headers.contains_key("transfer-encoding") {
+            return Err(
+                Problem::bad_request("this request takes no body; give its parameters in the query").before_the_body()
+            );
+        }
+        params(&parts.uri).map(Self)
+    }
+}
+
 pub(super) fn params<T: DeserializeOwned>(uri: &Uri) -> Result<T, Problem> {
-    Query::try_from_uri(uri).map(|Query(params)| params).map_err(|error| Problem::bad_request(error.body_text()))
+    Query::try_from_uri(uri).map(|Query(params)| params).map_err(|error| {
+        let text = error.body_text();
+        let cause = text.split_once(": ").map_or(&*text, |(_, cause)| cause);
+        Problem::bad_request(format!("the query is not valid: {cause}; /v1/openapi.json lists what this route takes"))
+    })
 }
 
 pub(super) fn names_of<T: IntoParams>() -> Vec<String> {

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::admin::head_of;
-use super::request::Params;
+use super::request::Discarding;
 use super::shapes::{Retired, Trimmed};
 use super::{Answer, Problem};
 use crate::output::{count, listed};
@@ -51,7 +51,7 @@ pub(super) struct TrimParams {
 )]
 pub(super) async fn trim(
     State(server): State<Arc<Server>>,
-    Params(TrimParams { stream, before, force, dry_run }): Params<TrimParams>,
+    Discarding(TrimParams { stream, before, force, dry_run }): Discarding<TrimParams>,
 ) -> Answer<Trimmed> {
     let head = head_of(&server, &stream).await?;
     let (stream, version) = (head.stream, head.committed.mark.place.version);

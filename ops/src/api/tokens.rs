@@ -11,7 +11,7 @@ use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
 use super::body::Body;
-use super::request::Params;
+use super::request::Discarding;
 use super::shapes::{Page, TokenAdded, TokenEntry, TokenRemoval};
 use super::{Answer, Problem};
 use crate::config::{self, Config, Edit};
@@ -67,7 +67,7 @@ pub(super) struct RemoveParams {
 )]
 pub(super) async fn remove(
     State(server): State<Arc<Server>>,
-    Params(RemoveParams { name, dry_run }): Params<RemoveParams>,
+    Discarding(RemoveParams { name, dry_run }): Discarding<RemoveParams>,
 ) -> Answer<TokenRemoval> {
     check_is_editable(&server, &name)?;
     let written = block_in_place(|| Config::load(&server.home.config, &server.overrides)).map_err(Problem::conflict)?;

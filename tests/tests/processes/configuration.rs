@@ -101,6 +101,8 @@ fn a_reload_takes_a_new_admin_token_and_the_logs_format() {
     let status_with = |token: &str| {
         north.anonymous(Method::GET, "api", "/v1/admin/status").bearer_auth(token).send().unwrap().status().as_u16()
     };
+    north.ok(&["create", "a"]);
+    let live = north.request(Method::GET, "/v1/stream/a?offset=now&live=sse").send().unwrap();
     std::fs::write(&path, "short").unwrap();
     north.edit_config(|text| text + "[log]\nformat = 'json'\n");
     north.signal(Signal::HUP);
@@ -111,6 +113,8 @@ fn a_reload_takes_a_new_admin_token_and_the_logs_format() {
     north.signal(Signal::HUP);
     north.wait_for_log("reloaded");
     assert_eq!([status_with(&old), status_with(&north.token())], [401, 200]);
+    north.ok(&["append", "a", "\"secret\""]);
+    assert!(!live.text().unwrap_or_default().contains("secret"), "a live read outlasts its token");
     let log = north.log();
     let lines: Vec<_> = log.lines().filter(|line| line.contains("reloaded")).collect();
     assert!(lines.len() == 1 && lines[0].contains(r#""message":"reloaded the configuration""#), "{log}");

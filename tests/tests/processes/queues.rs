@@ -202,6 +202,7 @@ fn a_drop_request_must_say_what_it_means_and_needs_the_token() {
         ("stream=b", id.as_str()),
         ("all=true&force=true", ""),
         ("", ""),
+        ("", &id.replace("]}", r#"], "dry_run": true}"#)),
         ("all=true", r#"{"ids": []}"#),
         ("", r#"{"ids": ["x"]}"#),
         ("all=true&after=x", ""),

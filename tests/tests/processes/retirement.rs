@@ -147,6 +147,8 @@ fn a_recent_page_reads_no_archive_batch_and_an_old_one_at_most_two() {
     north.start(&["retention.keep_recent=100"]);
     assert_eq!(batch_reads(&north), 0, "a start reads no archive");
     assert_eq!(north.request(Method::POST, "/v1/admin/retire?dry_run=true").send().unwrap().status(), 400);
+    let trim = north.request(Method::POST, &format!("/v1/admin/trim?stream={STREAM}&before=2"));
+    assert_eq!(trim.body(r#"{"dry_run": true}"#).send().unwrap().status(), 400);
     let page = |after: u64| {
         let (before, page) = (batch_reads(&north), north.get(&format!("/v1/records/{STREAM}?after={after}")));
         let data = page["records"].as_array().unwrap().iter().map(|record| record["data"].as_u64().unwrap());

@@ -112,6 +112,7 @@ pub(crate) struct ShapeRow {
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Ids {
     pub(crate) ids: Vec<String>,
 }
