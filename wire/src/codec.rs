@@ -9,9 +9,15 @@ use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error, SeqAccess, V
 #[error("malformed data: {0}")]
 pub struct Malformed(pub(crate) &'static str);
 
+/// A row, or a small transaction, fits in this much. It is then allocated once, at its exact size.
+const SHORT_BYTES: usize = 2048;
+
 /// Encodes one value with postcard.
 pub fn encode(value: &impl Serialize) -> Bytes {
-    let mut encoder = Encoder::with_capacity(64);
+    if let Ok(short) = postcard::to_slice(value, &mut [0; SHORT_BYTES]) {
+        return Bytes::copy_from_slice(short);
+    }
+    let mut encoder = Encoder::with_capacity(2 * SHORT_BYTES);
     encoder.put(value);
     encoder.finish()
 }

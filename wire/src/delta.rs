@@ -16,8 +16,7 @@ use crate::{
 };
 
 /// A media type, with any parameters, as it may stand in a `Content-Type` header.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, PartialEq, Eq, Serialize)]
 pub struct ContentType(Arc<str>);
 checked_text!(ContentType);
 

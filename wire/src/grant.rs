@@ -10,8 +10,7 @@ use crate::name::checked_text;
 use crate::{Delta, NameError, StreamName, limits};
 
 /// A stream name in which `*` matches anything, `/` included.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Pattern(Arc<str>);
 checked_text!(Pattern);
 

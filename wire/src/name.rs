@@ -1,10 +1,11 @@
 //! Names of servers and streams. A value of one of these types is valid, however it was made.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de};
 
 /// Text that is not a valid name, with the rule that it breaks.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -39,6 +40,12 @@ macro_rules! checked_text {
             }
         }
 
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_str($crate::name::Parser(std::marker::PhantomData))
+            }
+        }
+
         impl std::fmt::Display for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(&self.0)
@@ -54,9 +61,23 @@ macro_rules! checked_text {
 }
 pub(crate) use checked_text;
 
+/// Parses text where it lies. Most rows hold several names, and a `String` for each would show in the latency.
+pub(crate) struct Parser<T>(pub(crate) PhantomData<T>);
+
+impl<T: FromStr<Err = NameError>> de::Visitor<'_> for Parser<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+}
+
 /// A server's DNS-like name, in lower case.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct ServerName(Arc<str>);
 checked_text!(ServerName);
 
@@ -72,16 +93,17 @@ impl FromStr for ServerName {
             "use only ASCII letters, digits, '-', '_' and '.'"
         } else if text.split('.').any(bad_label) {
             "no part between dots may be empty, or start or end with '-'"
-        } else {
+        } else if text.bytes().any(|byte| byte.is_ascii_uppercase()) {
             return Ok(Self(text.to_ascii_lowercase().into()));
+        } else {
+            return Ok(Self(text.into()));
         };
         Err(NameError::new("server name", text, rule))
     }
 }
 
 /// The part of a stream's name before the `@`.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct StreamName(Arc<str>);
 checked_text!(StreamName);
 
@@ -116,8 +138,7 @@ impl FromStr for StreamName {
 }
 
 /// The name under which an embedding program supplies its rules for a stream.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct ApplyName(Arc<str>);
 checked_text!(ApplyName);
 

@@ -23,8 +23,7 @@ fn plain(kind: &'static str, text: &str) -> Result<Arc<str>, NameError> {
 }
 
 /// The name of something that one member holds at a time. A cluster's role has its server's name.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct RoleName(Arc<str>);
 checked_text!(RoleName);
 
@@ -43,8 +42,7 @@ impl From<&ServerName> for RoleName {
 }
 
 /// The name of one of those who may hold a role.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct MemberName(Arc<str>);
 checked_text!(MemberName);
 
