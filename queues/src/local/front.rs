@@ -104,8 +104,11 @@ impl FrontFile {
         };
         let rest = self.bytes.get(seen.end + HEAD_BYTES..LOG_BYTES).unwrap_or_default();
         let (next, rest) = rest.split_at(TAG_BYTES.min(rest.len()));
+        // No count is high enough to change a tag's first byte, so that is the salt's.
+        let starts = salt.into_iter().flat_map(|salt| memchr::memchr_iter(salt.to_be_bytes()[0], rest));
+        let tags = starts.filter_map(|start| rest.get(start..start + TAG_BYTES));
         // A record is written only once all before it are synced. The next one's own tag may be torn.
-        let later = rest.windows(TAG_BYTES).filter_map(near).max().filter(|later| *later > seen.count);
+        let later = tags.filter_map(near).max().filter(|later| *later > seen.count);
         seen.reached = later.unwrap_or(seen.count);
         seen.has_hole = near(next).map_or(later.is_some(), |next| next == seen.count);
         seen
