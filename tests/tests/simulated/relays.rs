@@ -190,6 +190,24 @@ fn an_item_larger_than_the_quota_still_gets_through() {
 }
 
 #[test]
+fn a_routes_only_parcel_gives_way_to_no_smaller_one() {
+    let mut sim = Sim::apart(4, &["ship", "port", "home", "gone"]);
+    ["ship", "home", "gone"].into_iter().for_each(|end| sim.link(end, "port"));
+    ["home", "gone"].into_iter().for_each(|host| sim.route(&["ship", "port", host]));
+    sim.configure("port", |settings| settings.relay_bytes = 0);
+    sim.heal_and_settle();
+    ["home", "gone"].into_iter().for_each(|host| sim.stop(host));
+    for (host, bytes) in [("home", 10_000), ("gone", 10)] {
+        one_by_one(&mut sim, "ship", &format!("log@{host}"), [noise(1, bytes)].into_iter());
+        sim.run_until("the parcel", |sim| sim.peer_status("port", host).relay.deltas == 1);
+    }
+    assert_eq!(sim.peer_status("port", "home").relay.deltas, 1);
+    sim.kill("ship");
+    sim.start("home");
+    sim.run_until("the commit", |sim| sim.version("home", "log@home") == 1);
+}
+
+#[test]
 fn a_long_backlog_of_one_stream_does_not_hold_up_another() {
     let mut sim = line();
     sim.path("port", "ship").bytes_per_s = 100_000;

@@ -56,6 +56,26 @@ fn limit(cx: &Context, kind: usize) -> u64 {
     [all - all / 8, all][kind]
 }
 
+/// A route keeps its only parcel. Those that would push it out, each time that it is sent, may be waiting for it, as
+/// deltas do for a recovery's answer.
+fn largest_to_give_way<'a>(cx: &Context, shelves: impl Iterator<Item = &'a Shelf>) -> Result<Option<&'a Shelf>> {
+    let mut largest: Option<&Shelf> = None;
+    for shelf in shelves {
+        if largest.is_none_or(|largest| largest.tally.bytes <= shelf.tally.bytes) && !has_one_parcel(cx, shelf)? {
+            largest = Some(shelf);
+        }
+    }
+    Ok(largest)
+}
+
+fn has_one_parcel(cx: &Context, shelf: &Shelf) -> Result<bool> {
+    let (Subject::Parcels(_), Some((_, end))) = (&shelf.subject, shelf.stretches.iter().next_back()) else {
+        return Ok(false);
+    };
+    let last = cx.store.shelved_ending(shelf, end)?;
+    Ok(last.is_some_and(|last| Shelved::cost_of(last.payload.length()) == shelf.tally.bytes))
+}
+
 impl Shelves {
     pub(super) fn load(cx: &Context) -> Result<Self> {
         let mut shelves = Self::default();
@@ -224,9 +244,9 @@ impl Shelves {
             let others = self.iter().filter(|shelf| kind(&shelf.subject) == of_kind && shelf.subject != *subject);
             let least = if of_kind == own_kind { own + cost } else { 0 };
             let is_stuck = |shelf: &Shelf| shelf.tally.bytes > 0 && cx.now.wall.since(shelf.oldest) >= STUCK;
-            let largest = others
-                .filter(|shelf| shelf.tally.bytes > least || (own_kind == 1 && own == 0 && is_stuck(shelf)))
-                .max_by_key(|shelf| shelf.tally.bytes);
+            let larger =
+                others.filter(|shelf| shelf.tally.bytes > least || (own_kind == 1 && own == 0 && is_stuck(shelf)));
+            let largest = largest_to_give_way(cx, larger)?;
             // What lies beyond the gap that this item is for.
             let is_in_the_way = self.get(subject).is_some_and(|shelf| {
                 shelf
