@@ -85,8 +85,14 @@ fn drop_takes_only_what_was_chosen_and_never_sent_on_a_stopped_server_too() {
 
     north.ok(&["queue", "pause"]);
     north.start(&[]);
+    // Each drain must make its link anew, which on a busy machine takes longer than any fixed time.
+    let mut timeout_ms = 100;
     wait_until("the acks", || {
-        south.run(&["queue", "drain", "--timeout", "200ms"]).stderr.contains("north: 19999 unsettled")
+        timeout_ms += timeout_ms / 2;
+        south
+            .run(&["queue", "drain", "--timeout", &format!("{timeout_ms}ms")])
+            .stderr
+            .contains("north: 19999 unsettled")
     });
     let acked = ids(&south, &["--state", "unsettled", "--limit", "1"]).remove(0);
     south.run(&["queue", "drop", &acked]).expect(1, "its host may have it already");
