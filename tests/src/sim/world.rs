@@ -394,6 +394,7 @@ impl World {
                 None => {}
             }
         } else if let Some((at, name)) = timer.filter(|(at, _)| *at <= limit) {
+            assert!(self.now < limit + Duration::from_secs(1), "{name} spins: its timer stays due for a million turns");
             // A turn takes time, so that a core that is always due still lets the time pass.
             self.now = at.max(self.now + Duration::from_micros(1));
             if self.servers[&name].machine.is_some() {

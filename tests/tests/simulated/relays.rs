@@ -532,6 +532,18 @@ fn what_a_relay_drops_with_a_peer_is_sent_again_when_that_is_added_again() {
 }
 
 #[test]
+fn a_server_that_leaves_its_mesh_while_a_parcel_waits_comes_to_rest() {
+    let mut sim = line();
+    sim.input("home", Input::Hold("ship".parse().unwrap(), true));
+    sim.append("ship", "log@home", ["a"]);
+    sim.run_until("the parcel", |sim| sim.status("home").relay.deltas == 1);
+    sim.run_for(SECOND);
+    sim.configure("home", |settings| settings.peers.clear());
+    sim.run_for(10 * SECOND);
+    assert_eq!(sim.status("home").relay.deltas, 0);
+}
+
+#[test]
 fn a_relay_is_not_drained_until_the_peers_that_it_reaches_have_what_it_holds() {
     let mut sim = line();
     sim.stop("home");

@@ -117,9 +117,14 @@ impl Mesh {
         }
     }
 
-    /// Takes a bounded step. A server that has no part in a mesh does nothing here.
+    /// A server that has no part in a mesh does no work for it, so it must have no timer either.
+    fn is_idle(&self) -> bool {
+        self.channels.is_empty() && self.stock.is_idle()
+    }
+
+    /// Takes a bounded step.
     pub(super) fn work(&mut self, here: &mut Here<'_>) -> Result<()> {
-        if self.channels.is_empty() && self.stock.is_idle() {
+        if self.is_idle() {
             return Ok(());
         }
         self.follow_links(here);
@@ -196,6 +201,12 @@ impl Mesh {
 
     pub(super) fn due(&self) -> Option<Duration> {
         let beat = self.stock.beat_due().filter(|_| !self.channels.is_empty());
-        self.channels.values().map(Channel::due).chain([beat, self.stock.due()]).flatten().min()
+        self.channels
+            .values()
+            .map(Channel::due)
+            .chain([beat, self.stock.due()])
+            .flatten()
+            .min()
+            .filter(|_| !self.is_idle())
     }
 }
