@@ -198,7 +198,7 @@ fn a_routes_only_parcel_gives_way_to_no_smaller_one() {
     sim.heal_and_settle();
     ["home", "gone"].into_iter().for_each(|host| sim.stop(host));
     for (host, bytes) in [("home", 10_000), ("gone", 10)] {
-        one_by_one(&mut sim, "ship", &format!("log@{host}"), [noise(1, bytes)].into_iter());
+        one_by_one(&mut sim, "ship", &format!("log@{host}"), [noise(1, bytes)]);
         sim.run_until("the parcel", |sim| sim.peer_status("port", host).relay.deltas == 1);
     }
     assert_eq!(sim.peer_status("port", "home").relay.deltas, 1);
