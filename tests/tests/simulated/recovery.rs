@@ -2,8 +2,8 @@
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Health, Progress, Step};
-use tidepost_tests::sim::{append, append_only, change};
-use tidepost_wire::{Change, Frame, IdempotencyKey, Outcome, Rejection};
+use tidepost_tests::sim::{append, append_only, change, patterns};
+use tidepost_wire::{Change, Frame, IdempotencyKey, Outcome, Records, Rejection};
 
 use crate::{SECOND, dead_letters, numbered, one_by_one, outcome, pair, trio};
 
@@ -157,4 +157,28 @@ fn a_second_loss_does_not_repeat_a_deleted_delta_whose_outcome_was_given_after_t
     sim.wipe("north");
     sim.heal_and_settle();
     assert!(sim.head("north", "a@north").committed.life.is_none() && dead_letters(&sim, "south").is_empty());
+}
+
+#[test]
+fn a_dead_letter_that_a_recovery_made_at_the_host_is_made_again_after_a_second_loss() {
+    let mut sim = pair(1);
+    sim.configure_peer("south", "north", |peer| peer.follow.clear());
+    outcome(&mut sim, "south", append("a@north", "0"));
+    // Nobody keeps the host's own delete, and without it the stream is of another type than the text.
+    outcome(&mut sim, "north", change("a@north", Change::Delete));
+    let content_type = "text/plain".parse().unwrap();
+    let mut text = change("a@north", Change::Append { content_type, create: true, close: false });
+    text.records = Records::whole("the only copy".into()).unwrap();
+    assert!(matches!(outcome(&mut sim, "south", text), Outcome::Committed(_)));
+    sim.wipe("north");
+    sim.heal_and_settle();
+    assert!(matches!(dead_letters(&sim, "north")[..], [Rejection::WrongType { .. }]));
+
+    sim.configure_peer("south", "north", |peer| peer.follow = patterns(&["*"]));
+    outcome(&mut sim, "south", append("a@north", "1"));
+    sim.heal_and_settle();
+    sim.wipe("north");
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", "a@north"), numbered(0..2));
+    assert_eq!(dead_letters(&sim, "north"), [Rejection::Overtaken]);
 }

@@ -31,8 +31,9 @@ pub(super) enum Past {
     Settled(Outcome),
     /// It had committed, and is not in the history.
     Lost,
-    /// It had committed with this outcome, at versions that are now a gap.
-    InGap(Outcome),
+    /// It had committed with this outcome, is not in the history, and has no place there: its versions are now a gap,
+    /// or later deltas came back without it.
+    Stranded(Outcome),
     /// It is not in the history, and later deltas are.
     Overtaken,
 }
@@ -45,7 +46,7 @@ impl Past {
         judge: impl FnOnce() -> Result<Option<Outcome>>,
     ) -> Result<Option<Outcome>> {
         Ok(match self {
-            Self::Settled(outcome) | Self::InGap(outcome) => Some(outcome.clone()),
+            Self::Settled(outcome) | Self::Stranded(outcome) => Some(outcome.clone()),
             _ if is_broken => Some(Outcome::Rejected(Rejection::Broken)),
             Self::None => judge()?,
             Self::Lost => judge()?.filter(|outcome| !is_excused(outcome)),
@@ -58,7 +59,7 @@ impl Past {
     pub(super) fn unheard<'a>(&self, objection: Option<&'a Outcome>) -> Option<&'a Rejection> {
         match (self, objection) {
             (Self::Lost, Some(Outcome::Rejected(reason))) => Some(reason),
-            (Self::InGap(_), _) => Some(&Rejection::Overtaken),
+            (Self::Stranded(_), _) => Some(&Rejection::Overtaken),
             _ => None,
         }
     }
@@ -98,10 +99,12 @@ impl<'a> Hindsight<'a> {
             (Some(tail), _) => Past::Settled(Outcome::Committed(tail)),
             (None, Some((outcome @ Outcome::Committed(tail), index))) => {
                 let is_forked = index <= self.recalled.forked && self.stamp < self.recalled.resumed_at;
-                let is_passed = self.run.is_some() || index <= self.recalled.skipped || is_forked;
+                let is_passed = index <= self.recalled.skipped || is_forked;
                 match is_passed || store.has_ended(self.stream, tail.incarnation)? {
+                    // An earlier recovery made it a dead letter, and that is lost too.
+                    false if self.run.is_some() => Past::Stranded(outcome.clone()),
                     false => Past::Lost,
-                    true if self.is_in_a_gap(store, tail)? => Past::InGap(outcome.clone()),
+                    true if self.is_in_a_gap(store, tail)? => Past::Stranded(outcome.clone()),
                     true => Past::Settled(outcome.clone()),
                 }
             }
