@@ -8,12 +8,15 @@ use serde::de::DeserializeOwned;
 
 use crate::{Result, StoreError};
 
-pub(crate) const FORMAT: u32 = 1;
+/// The format that this release writes.
+pub(crate) const FORMAT: u32 = 2;
+/// The oldest format that it reads. Format 2 only adds tables and enum variants, so one decoder reads both.
+pub(crate) const OLDEST_FORMAT: u32 = 1;
 
 /// Checks that `what`, which says that it has the format `found`, can be read by this release.
 pub(crate) fn check(found: Option<u32>, what: impl Display) -> Result<()> {
     match found {
-        Some(FORMAT) => Ok(()),
+        Some(OLDEST_FORMAT..=FORMAT) => Ok(()),
         Some(found) if found > FORMAT => Err(StoreError::NewerFormat { what: what.to_string(), found, known: FORMAT }),
         _ => Err(StoreError::damaged(what)),
     }

@@ -65,7 +65,7 @@ pub use {
     item::{Cargo, CarriedRun, Item, Parcel, Route, Skip, Subject, Verdict, Waybill},
     key::{BadSignature, Signature},
     lineage::{Descent, Lineage},
-    member::{Entries, Holdings, MEMBER_PROTOCOL, MemberFrame},
+    member::{Entries, Holdings, MEMBER_PROTOCOLS, MemberFrame},
     message::Message,
     outcome::{Outcomes, RunOutcomes, SealedOutcomes},
     outline::{Outline, Stamp},

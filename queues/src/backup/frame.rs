@@ -8,7 +8,7 @@ use std::io::Read;
 use bytes::Bytes;
 
 use super::BackupError;
-use crate::format::FORMAT;
+use crate::format::{FORMAT, OLDEST_FORMAT};
 
 const MAGIC: &[u8; 16] = b"tidepost backup\n";
 /// The version of this framing. That of the data directory follows it, and says what the rows mean.
@@ -67,10 +67,10 @@ impl<R: Read> FrameReader<R> {
         if magic.is_empty() || !MAGIC.starts_with(&magic) {
             return Err(BackupError::Foreign);
         }
-        for (what, known) in [("backup format", VERSION), ("data format", FORMAT)] {
+        for (what, oldest, known) in [("backup format", VERSION, VERSION), ("data format", OLDEST_FORMAT, FORMAT)] {
             match u32::from_be_bytes(reader.array()?) {
                 found if found > known => return Err(BackupError::Newer { what, found, known }),
-                found if found < known => return Err(reader.altered("has a version that never was")),
+                found if found < oldest => return Err(reader.altered("has a version that never was")),
                 _ => {}
             }
         }

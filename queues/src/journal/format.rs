@@ -3,12 +3,11 @@
 use tidepost_wire::{DiskId, Stamp, Tenure};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::format::FORMAT;
+use crate::format::{FORMAT, OLDEST_FORMAT};
 
 /// So that a torn write of the first record cannot touch the header.
 pub(super) const HEADER_BYTES: usize = 4096;
-/// It ends with the format, in two decimal digits.
-const MAGIC: u64 = u64::from_be_bytes(*b"tpjrnl00") + (FORMAT / 10 * 256 + FORMAT % 10) as u64;
+const MAGIC: u64 = magic_of(FORMAT);
 const HEADER_WORDS: usize = 10;
 /// A record's checksum, number, length, and whether all before it had been synced when it was written.
 pub(super) const RECORD_HEAD_BYTES: usize = 8 + 8 + 4 + 1;
@@ -22,6 +21,11 @@ pub(super) struct Header {
     pub(super) after: Stamp,
     /// Of all its entries.
     pub(super) tenure: Tenure,
+}
+
+/// A segment's first word, which ends with its format in two decimal digits.
+const fn magic_of(format: u32) -> u64 {
+    u64::from_be_bytes(*b"tpjrnl00") + (format / 10 * 256 + format % 10) as u64
 }
 
 fn word(bytes: &[u8], at: usize) -> Option<u64> {
@@ -50,7 +54,8 @@ impl Header {
         let words: [u64; HEADER_WORDS] = std::array::from_fn(|n| word(bytes, 8 * n).unwrap_or_default());
         let [magic, disk, .., number, _] = words;
         let tenure = |n: usize| Tenure { epoch: words[n], run: words[n + 1] };
-        (magic == MAGIC && is_whole(bytes)).then(|| Self {
+        let is_readable = (OLDEST_FORMAT..=FORMAT).any(|format| magic == magic_of(format));
+        (is_readable && is_whole(bytes)).then(|| Self {
             disk: DiskId(disk),
             promised: tenure(2),
             after: Stamp { tenure: tenure(4), number },

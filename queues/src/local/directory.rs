@@ -1,7 +1,7 @@
 //! Making a data directory, and knowing one of a newer release before anything in it is touched.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 
 use super::transactions::Transactions;
@@ -47,14 +47,29 @@ pub(super) fn ensure_made(path: &Path, loss: Option<Loss>) -> Result<()> {
     sync(path).and_then(|()| sync(&path.join(".."))).map_err(failed)
 }
 
-/// A later format may say more after its number.
-pub(super) fn check_format(path: &Path) -> Result<()> {
+/// Refuses a newer format, and tells whether the directory has an older one. A later format may say more after its number.
+pub(super) fn check_format(path: &Path) -> Result<bool> {
     let file = path.join(FORMAT_FILE);
     let text = fs::read(&file).map_err(|error| StoreError::io(format_args!("read {}", file.display()), error))?;
     let text = String::from_utf8_lossy(&text);
     let found = text.strip_prefix(FORMAT_PREFIX).and_then(|rest| rest.split_whitespace().next()?.parse().ok());
     format::check(found, file.display())?;
-    JournalFiles::refuse_newer(path)
+    JournalFiles::refuse_newer(path)?;
+    Ok(found != Some(FORMAT))
+}
+
+/// Gives the directory this release's format, so that older releases refuse it. A crash leaves the old number or the new.
+pub(super) fn raise_format(path: &Path) -> Result<()> {
+    // Not `format.new`, which marks a directory that holds nothing.
+    let (file, raised) = (path.join(FORMAT_FILE), path.join("format.raised"));
+    let replace = || {
+        let mut new = File::create(&raised)?;
+        new.write_all(format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())?;
+        new.sync_all()?;
+        fs::rename(&raised, &file)?;
+        sync(path)
+    };
+    replace().map_err(|error| StoreError::io(format_args!("write {}", file.display()), error))
 }
 
 fn sync_tree(directory: &Path) -> io::Result<()> {

@@ -46,6 +46,9 @@ pub struct LocalDisk {
     path: PathBuf,
     rows: Transactions,
     segments: Segments,
+    /// The directory still has an older release's format. It keeps that until the first commit, so that the older
+    /// release can open it again after a command that only reads.
+    has_old_format: AtomicBool,
     syncs: AtomicU64,
     ends_backups: AtomicBool,
     interruptions: AtomicU64,
@@ -60,16 +63,26 @@ impl LocalDisk {
     /// The same, for a server that may be able to repair a loss.
     pub fn open_as(path: &Path, opening: Opening) -> Result<Self> {
         directory::ensure_made(path, opening.was_made.then_some(Loss::Missing))?;
-        directory::check_format(path)?;
+        let has_old_format = directory::check_format(path)?.into();
         let (rows, segments) = (Transactions::open(path, opening)?, Segments::new(path.join(segments::DIRECTORY)));
         Ok(Self {
             path: path.to_owned(),
             rows,
             segments,
+            has_old_format,
             syncs: 0.into(),
             ends_backups: false.into(),
             interruptions: 0.into(),
         })
+    }
+
+    /// Makes older releases refuse the directory. Every commit does this first.
+    pub fn raise_format(&self) -> Result<()> {
+        if self.has_old_format.load(Ordering::Acquire) {
+            directory::raise_format(&self.path)?;
+            self.has_old_format.store(false, Ordering::Release);
+        }
+        Ok(())
     }
 
     /// The directories within a data directory that hold what was set aside after a rollback, oldest first.
@@ -142,6 +155,7 @@ impl Disk for LocalDisk {
     }
 
     fn commit(&self, changes: &RowChanges) -> Result<()> {
+        self.raise_format()?;
         self.syncs.fetch_add(1, Ordering::Relaxed);
         self.rows.commit(changes)
     }

@@ -30,7 +30,7 @@ fn untidy_directory() -> TempDir {
 fn assert_refused_untouched<T, E: Display>(dir: &Path, what: &str, open: impl FnOnce() -> Result<T, E>) {
     let before = tree(dir);
     let message = open().err().expect("it is refused").to_string();
-    let words = [what, "format 2", "this release reads", "run a newer release of tidepost"];
+    let words = [what, "format 3", "this release reads", "run a newer release of tidepost"];
     assert!(words.iter().all(|word| message.contains(word)), "{message}");
     assert!(tree(dir) == before, "{message}");
 }
@@ -45,7 +45,7 @@ fn entries(bodies: Vec<Bytes>) -> Entries {
 
 #[test]
 fn a_data_directory() {
-    for text in ["tidepost data 2\n", "tidepost data 2 and more\n", "tidepost data 2\nanother line\n"] {
+    for text in ["tidepost data 3\n", "tidepost data 3 and more\n", "tidepost data 3\nanother line\n"] {
         // The second has none of the files that this release knows.
         for dir in [untidy_directory(), TempDir::new().unwrap()] {
             fs::write(dir.path().join("format"), text).unwrap();
@@ -64,7 +64,7 @@ fn a_backup() {
     let backup = Backup::start(disk, &files).unwrap().collect::<Vec<_>>().concat();
     let (file, data) = (target.path().join("backup"), target.path().join("data"));
     for (at, what) in [(19, "backup format"), (23, "data format")] {
-        fs::write(&file, [&backup[..at], &[2], &backup[at + 1..]].concat()).unwrap();
+        fs::write(&file, [&backup[..at], &[3], &backup[at + 1..]].concat()).unwrap();
         assert_refused_untouched(target.path(), what, || {
             let (name, key) = ("north".parse().unwrap(), SecretKey::from_seed([1; 32]).public());
             BackupReader::start(fs::File::open(&file).unwrap())?.restore(&data, &name, &key)
@@ -92,7 +92,7 @@ fn any_segment_of_a_members_journal() {
     for index in 0..3 {
         let (dir, files) = member();
         let mut bytes = fs::read(&files[index]).unwrap();
-        bytes[..8].copy_from_slice(b"tpjrnl02");
+        bytes[..8].copy_from_slice(b"tpjrnl03");
         let checksum = xxh3_64(&bytes[..72]);
         bytes[72..80].copy_from_slice(&checksum.to_be_bytes());
         fs::write(&files[index], bytes).unwrap();
@@ -116,10 +116,23 @@ fn an_entry_from_a_newer_coordinator_and_those_that_came_with_it() {
     let dir = TempDir::new().unwrap();
     let disk = LocalDisk::open(dir.path()).unwrap();
     let ours = Commit::of_rows([(vec![3, 1], Some("x".into()))].into()).to_entry();
-    assert_eq!(ours[..], [1, 0, 1, 2, 3, 1, 1, 1, b'x', 0]);
-    let newer = [&[2], &ours[1..]].concat().into();
+    assert_eq!(ours[..], [2, 0, 1, 2, 3, 1, 1, 1, b'x', 0]);
+    let newer = [&[3], &ours[1..]].concat().into();
     assert_refused_untouched(dir.path(), "journal", || Replica(&disk).apply(&entries(vec![ours.clone(), newer])));
 
     Replica(&disk).apply(&entries(vec![ours])).unwrap();
     assert_eq!((disk.get(&[3, 1]).unwrap(), disk.segments().unwrap()), (Some("x".into()), vec![]));
+}
+
+#[test]
+fn an_older_directory_keeps_its_format_until_the_first_commit() {
+    let dir = untidy_directory();
+    let file = dir.path().join("format");
+    fs::write(&file, "tidepost data 1\n").unwrap();
+    let disk = LocalDisk::open(dir.path()).unwrap();
+    assert!(disk.get(&[3, 1]).unwrap().is_some());
+    assert_eq!(fs::read_to_string(&file).unwrap(), "tidepost data 1\n");
+
+    disk.commit(&[(vec![3, 2], Some("x".into()))].into()).unwrap();
+    assert_eq!(fs::read_to_string(&file).unwrap(), "tidepost data 2\n");
 }

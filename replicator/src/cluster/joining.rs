@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use tidepost_queues::{Replica, ServerFiles};
-use tidepost_wire::{Hash, MEMBER_PROTOCOL, MemberFrame, MemberInvite, MemberName, RosterEntry, SecretKey};
+use tidepost_wire::{Hash, MEMBER_PROTOCOLS, MemberFrame, MemberInvite, MemberName, RosterEntry, SecretKey};
 use tokio::io::AsyncWriteExt;
 
 use super::{Cluster, Hub, lock, random};
@@ -79,8 +79,8 @@ impl Hub {
 /// coordinator's refusal. The invite's secret goes only to the cluster's key.
 pub async fn join_cluster(invite: &MemberInvite, entry: RosterEntry) -> io::Result<Result<Welcome, Error>> {
     let own = SecretKey::from_seed(random().map_err(io::Error::other)?);
-    let tls = Tls::new(&own, &[MEMBER_PROTOCOL]).map_err(io::Error::other)?;
-    let (mut stream, theirs) = within(PATIENCE, tls.dial(&invite.address, MEMBER_PROTOCOL)).await?;
+    let tls = Tls::new(&own, MEMBER_PROTOCOLS).map_err(io::Error::other)?;
+    let (mut stream, theirs) = within(PATIENCE, tls.dial(&invite.address, MEMBER_PROTOCOLS)).await?;
     if theirs != invite.key {
         return Err(io::Error::other("what listens there is not the cluster that made the invite; ask for a new one"));
     }

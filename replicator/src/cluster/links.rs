@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use tidepost_wire::{MEMBER_PROTOCOL, MemberFrame, MemberName};
+use tidepost_wire::{MEMBER_PROTOCOLS, MemberFrame, MemberName};
 use tokio::io::{AsyncReadExt, ReadHalf};
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
@@ -66,7 +66,9 @@ async fn greet(hub: Arc<Hub>, Guest { socket, from, mut place }: Guest) {
 }
 
 pub(super) async fn dial(life: Arc<Life>, member: MemberName, address: String) {
-    let cause = match within(PATIENCE, life.hub.tls.dial(&address, MEMBER_PROTOCOL)).await {
+    // A member of an older release could not apply this coordinator's entries.
+    let newest = &MEMBER_PROTOCOLS[..1];
+    let cause = match within(PATIENCE, life.hub.tls.dial(&address, newest)).await {
         Ok((stream, key)) if key == life.hub.key.public() => return carry(&life, stream, Some(member)).await,
         Ok(_) => format!("{address}: what listens there is no member of this cluster"),
         Err(error) => format!("{address}: {error}"),

@@ -140,6 +140,8 @@ impl Lives {
 
 fn open_disk(hub: &Hub) -> Result<Arc<LocalDisk>> {
     let disk = Arc::new(LocalDisk::open(&hub.data)?);
+    // The journal is written before any row is, so this cannot wait for the first commit.
+    disk.raise_format()?;
     start_tidying(Arc::downgrade(&disk)).map(|()| disk)
 }
 

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use tidepost_queues::{ServerFiles, StoreError};
-use tidepost_wire::{Hash, MEMBER_PROTOCOL, MemberName, SecretKey};
+use tidepost_wire::{Hash, MEMBER_PROTOCOLS, MemberName, SecretKey};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
@@ -121,7 +121,7 @@ impl Cluster {
     /// Opens the data directory, and stands by. A disk that fails later is opened again until it works.
     pub async fn open(options: ClusterOptions) -> Result<Self, Error> {
         let ClusterOptions { data, key, settings, log, listener, observer } = options;
-        let tls = Tls::new(&key, &[MEMBER_PROTOCOL]).map_err(|error| StoreError::io("load the key into TLS", error))?;
+        let tls = Tls::new(&key, MEMBER_PROTOCOLS).map_err(|error| StoreError::io("load the key into TLS", error))?;
         let hub = Arc::new(Hub {
             data,
             key,

@@ -66,7 +66,7 @@ impl Node {
 /// a peer in return is the caller's part. The invite's secret goes only to its key, or to one that this has rotated to.
 pub async fn join(key: &SecretKey, invite: &Invite) -> io::Result<(Joining, PublicKey)> {
     let tls = Tls::for_peers(key).map_err(io::Error::other)?;
-    let (mut stream, theirs) = within(PATIENCE, tls.dial(&invite.address, JOIN_PROTOCOL)).await?;
+    let (mut stream, theirs) = within(PATIENCE, tls.dial(&invite.address, &[JOIN_PROTOCOL])).await?;
     let talk = async {
         match hear(&mut stream, STRANGER_BYTES).await? {
             Frame::Lineage(lineage) if lineage.descent(&invite.inviter, invite.key).present == theirs => {}

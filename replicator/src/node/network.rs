@@ -156,7 +156,7 @@ impl Network {
             };
             resolved.sort_by_key(|target| Some(*target) != last_resolved);
             for target in resolved {
-                match within(limit, tls.dial(target, PROTOCOL)).await {
+                match within(limit, tls.dial(target, &[PROTOCOL])).await {
                     Ok((stream, key)) if key != settings.key => {
                         // If it has rotated, its lineage says so, and the next dial is at once.
                         if self.window_bytes(&key).is_none() {

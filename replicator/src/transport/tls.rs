@@ -79,19 +79,23 @@ impl Tls {
         Err(io::Error::other(Mismatch { key, ours, theirs }))
     }
 
-    /// It succeeds even if the other end then refuses our key, since TLS 1.3 shows that one last.
-    pub(crate) async fn dial(&self, address: impl ToSocketAddrs, protocol: &[u8]) -> io::Result<(Stream, PublicKey)> {
+    /// Offers these protocols. It succeeds even if the other end then refuses our key, since TLS 1.3 shows that one last.
+    pub(crate) async fn dial(
+        &self,
+        address: impl ToSocketAddrs,
+        protocols: &[&[u8]],
+    ) -> io::Result<(Stream, PublicKey)> {
         let mut config = ClientConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&TLS13])
             .map_err(io::Error::other)?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(RawKey { provider: self.provider.clone() }))
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.identity.clone())));
-        config.alpn_protocols = vec![protocol.to_vec()];
+        config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         config.resumption = Resumption::disabled();
         let socket = TcpStream::connect(address).await?;
         // An address in place of a name, so that no name goes out in the clear.
-        let (name, ours) = (ServerName::from(socket.peer_addr()?.ip()), Protocols::among([protocol]));
+        let (name, ours) = (ServerName::from(socket.peer_addr()?.ip()), Protocols::among(protocols.iter().copied()));
         let connected = TlsConnector::from(Arc::new(config)).connect(name, Socket::new(socket)?).await;
         let stream = connected.map_err(|error| explain(error, &ours))?.into();
         let key = key_on(&stream)?;

@@ -190,15 +190,19 @@ fn a_member_settles_on_this_version_or_is_refused_by_name() {
     let witness = Witness::start();
     let cluster = Cluster::of(1, &witness.roles, LONG);
     let address = cluster[0].address("cluster");
-    let mut joiner = dial(address, &["tidepost-member/2", "tidepost-member/1"]);
+    let mut joiner = dial(address, &["tidepost-member/3", "tidepost-member/2"]);
     say(
         &mut joiner,
         &MemberFrame::Join { member: "b".parse().unwrap(), secret: [0; 16], entry: RosterEntry::default() },
     );
     assert!(matches!(hear(&mut joiner).unwrap(), MemberFrame::Refused(why) if why.contains("cluster invite")));
 
-    assert_eq!(io::read_to_string(dial(address, &["tidepost-member/2"])).unwrap(), "tidepost-member/1");
-    let why = "it speaks tidepost-member/2, and this end speaks tidepost-member/1; upgrade tidepost here";
+    assert_eq!(
+        io::read_to_string(dial(address, &["tidepost-member/3"])).unwrap(),
+        "tidepost-member/2 tidepost-member/1"
+    );
+    let why =
+        "it speaks tidepost-member/3, and this end speaks tidepost-member/2, tidepost-member/1; upgrade tidepost here";
     wait_until("the log line", || cluster[0].log().contains(why));
 
     let word = cluster[0].ok(&["cluster", "invite", "b"]).replacen("tpm1", "tpm2", 1);

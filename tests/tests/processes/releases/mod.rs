@@ -85,6 +85,23 @@ fn commands_say_of_each_releases_directories_what_that_release_said() {
 }
 
 #[test]
+fn a_directory_keeps_its_format_until_something_is_written() {
+    let format = |server: &Server| std::fs::read_to_string(server.dir().join("data/format")).unwrap();
+    for fixture in Fixture::all() {
+        let Federation { mut north, south, .. } = fixture.unpack();
+        let released = format(&south);
+        south.ok(&["config", "check"]);
+        south.ok(&["restore", "--check", &fixture.file("south.backup")]);
+        south.ok(&["read", NOTES]);
+        assert_eq!(format(&south), released);
+
+        south.ok(&["append", NOTES, "1"]);
+        north.start(&[]);
+        assert_eq!([format(&south), format(&north)], ["tidepost data 2\n"; 2]);
+    }
+}
+
+#[test]
 fn all_that_each_release_had_queued_commits_once_and_in_order() {
     for fixture in Fixture::all() {
         let Federation { mut north, mut south, mut ship, .. } = fixture.unpack();
