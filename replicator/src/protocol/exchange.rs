@@ -63,6 +63,9 @@ pub(super) struct Exchange {
     /// Messages of items that may be sent, and the number of those and of others that wait for the disk.
     loads: VecDeque<Vec<Bytes>>,
     expected_loads: usize,
+    /// Whether the peer is our relay and has not yet confirmed any tidings. We announce nothing until it has, so that
+    /// a new relay does not take itself for drained before it knows that it is one.
+    awaits_relay: bool,
     /// `None` until this server has compared with the peer if it must, and is not recovering.
     hosting: Option<Hosting>,
     intake: Intake,
@@ -97,6 +100,7 @@ impl Exchange {
             turn: if *deltas_were_cut { Turn::Deltas } else { Turn::History },
             loads: VecDeque::new(),
             expected_loads: 0,
+            awaits_relay: settings.relay,
             hosting: None,
             dialogue: Dialogue::new(cx, connection, &hello)?,
             intake: Intake::new(cx, replica, &hello, &settings.follow)?,
@@ -136,7 +140,10 @@ impl Exchange {
             Frame::Hello(_) | Frame::Goodbye(_) | Frame::Lineage(_) => {}
             Frame::Join(_) | Frame::Joined(_) => return Err(Trouble::protocol("an invite came on a link")),
             Frame::Tidings(number, tidings) => cx.arrivals.push(Arrival::Tidings(number, tidings)),
-            Frame::Heard(number) => cx.arrivals.push(Arrival::Heard(number)),
+            Frame::Heard(number) => {
+                self.awaits_relay = false;
+                cx.arrivals.push(Arrival::Heard(number));
+            }
             Frame::Data { offset, ends_message, bytes } => {
                 if let Some(message) = self.receiver.piece(offset, ends_message, bytes)? {
                     self.message(cx, shared, queues, message)?;
@@ -266,7 +273,8 @@ impl Exchange {
             + self.intake.cost(cx, &queues.replica);
         let room =
             if cx.has_space_for(queues.turned_away) { SHARE.saturating_sub(held).min(cx.spare_bytes()) } else { 0 };
-        if let Some(ack) = self.receiver.ack(room, queues.lag.goal(cx).filter(|_| self.hosting.is_some())) {
+        let announced = queues.lag.goal(cx).filter(|_| self.hosting.is_some() && !self.awaits_relay);
+        if let Some(ack) = self.receiver.ack(room, announced) {
             self.acked_at = cx.elapsed();
             cx.send(self.connection, Frame::Ack(Ack { clock_us: cx.elapsed().as_micros() as u64, ..ack }));
         }

@@ -52,6 +52,10 @@ impl Mesh {
     pub(crate) fn is_behind(&self, cx: &Context, peers: &BTreeMap<ServerName, Peer>, name: &ServerName) -> bool {
         let pairs = &self.stock.pairs;
         let is_served = pairs.carried_ends().any(|end| pairs.are_fellows(end, name));
+        let is_awaited = |peer: &Peer| if is_served { peer.may_dial_in() } else { peer.may_prove_an_end() };
+        if peers.get(name).is_some_and(is_awaited) {
+            return true;
+        }
         cx.settings.via(name).chain(is_served.then_some(name)).any(|neighbour| match self.channels.get(neighbour) {
             Some(channel) => !channel.is_quiet() || self.stock.board.has_unsigned() || !self.stock.is_settled(),
             None => peers.get(neighbour).is_some_and(Peer::is_near),

@@ -83,6 +83,9 @@ pub(super) struct Peer {
     connection: Option<Connection>,
     /// A dial was asked for, at the start or by the operator, and has had no result yet.
     trying: bool,
+    /// Set when an operator asks for a link that only the peer can dial: the end of one round of its dials, counted
+    /// from when this server could first take them.
+    awaited_until: Option<Duration>,
     refused: bool,
     closed: Option<Closed>,
     /// When the link was last seen to be up, or else when the peer was loaded.
@@ -103,6 +106,7 @@ impl Peer {
             dialler: Dialler::new(settings, cx.elapsed()),
             connection: None,
             trying: !settings.addresses.is_empty(),
+            awaited_until: None,
             refused: false,
             closed: Closed::load(cx, name)?,
             up_at: cx.elapsed(),
@@ -300,6 +304,7 @@ impl Peer {
         if self.state() == LinkState::Up {
             self.up_at = cx.elapsed();
         }
+        self.awaited_until.take_if(|until| *until <= cx.elapsed());
         let Some(connection) = &mut self.connection else {
             if self.closed.is_none() {
                 self.dialler.dial_if_due(cx, &self.queues.peer, &self.queues.settings);
@@ -319,7 +324,7 @@ impl Peer {
     /// When the link next needs attention, if nothing happens before.
     pub(super) fn due(&self) -> Option<Duration> {
         let Some(connection) = &self.connection else {
-            return self.dial_at();
+            return self.dial_at().into_iter().chain(self.awaited_until).min();
         };
         let (deadline, _) = connection.deadline(&self.queues.settings);
         Some(self.exchange().and_then(|exchange| exchange.due(&self.queues)).map_or(deadline, |due| due.min(deadline)))
@@ -335,6 +340,8 @@ impl Peer {
         } else if self.connection.is_none() {
             self.trying = !self.queues.settings.addresses.is_empty();
             self.dialler.hurry(now);
+            let round_ends = self.up_at + self.queues.settings.link.redial_max;
+            self.awaited_until = (!self.trying && self.heard_at.is_none() && now < round_ends).then_some(round_ends);
         }
     }
 

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tidepost_wire::Grants;
+
 use super::{Closed, Peer};
 use crate::LinkState;
 use crate::protocol::context::Context;
@@ -24,6 +26,27 @@ impl Peer {
     /// Whether the link is up or may be in a moment.
     pub(in crate::protocol) fn is_near(&self) -> bool {
         (self.trying && self.closed.is_none()) || (self.connection.is_some() && self.state() != LinkState::Stalled)
+    }
+
+    /// Whether the peer may be about to name this server as its relay, which it does before its first announcement.
+    ///
+    /// That is taken as possible of a peer that has no other use for this server: it is granted nothing, and is not
+    /// itself a relay or the other end of a pair.
+    pub(in crate::protocol) fn may_prove_an_end(&self) -> bool {
+        let settings = &self.queues.settings;
+        if settings.grants != Grants::default() || settings.relay || self.queues.is_meshed {
+            return false;
+        }
+        let was_never_met = self.queues.replica.following().max_delta.is_none();
+        match self.exchange() {
+            Some(exchange) => exchange.announced().is_none(),
+            None => self.is_near() || (was_never_met && self.may_dial_in()),
+        }
+    }
+
+    /// Whether a drain still waits for the peer's first connection since the start.
+    pub(in crate::protocol) fn may_dial_in(&self) -> bool {
+        self.awaited_until.is_some() && self.heard_at.is_none() && self.closed.is_none()
     }
 
     /// Whether the copies here are short of what the peer has announced, or it is about to say.
