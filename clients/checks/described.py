@@ -71,6 +71,7 @@ call("finishRecovery", 200)
 call("requeueDead", 200, "", {"ids": [receipt]})
 call("dropQueued", 200, all="true")
 call("exportBundle", 200, peer="away")
+call("markReported", 200, dead_until="0")
 call("pauseQueue", 200)
 call("resumeQueue", 200)
 for order in ["holdPeer", "retryPeer", "releasePeer"]:

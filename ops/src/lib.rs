@@ -4,6 +4,7 @@
 //! `tidepost-replicator`.
 
 mod api;
+mod blocking;
 mod cli;
 mod client;
 mod cluster;

@@ -5,20 +5,18 @@ use std::borrow::Cow;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
+use crate::blocking::Blocking;
 use crate::failure::PipeClosed;
 
 /// Writes a line to standard error.
 macro_rules! tell {
-    ($($message:tt)*) => {{
-        use std::io::Write as _;
-        let _ = writeln!(std::io::stderr(), "{}", $crate::output::plain(&format!($($message)*)));
-    }};
+    ($($message:tt)*) => { $crate::output::message(&format!($($message)*)) };
 }
 pub(crate) use tell;
 
@@ -42,17 +40,28 @@ fn escape_but<'a>(text: &'a str, kept: &[char]) -> Cow<'a, str> {
     text.chars().map(|c| if steers(c) { c.escape_unicode().to_string() } else { c.into() }).collect()
 }
 
+/// What [`tell`] does. If standard error cannot be written, there is nowhere to say so.
+pub(crate) fn message(text: &str) {
+    let _ = Blocking(io::stderr().lock()).write_all(format!("{}\n", plain(text)).as_bytes());
+}
+
 /// Records and JSON go to a file or a pipe as they are, and to a terminal as text.
 pub(crate) fn records(records: &[u8]) -> Result<()> {
     if io::stdout().is_terminal() { bytes(plain(&String::from_utf8_lossy(records)).as_bytes()) } else { bytes(records) }
 }
 
+/// Fails with [`PipeClosed`] if the reader has gone, which ends the command with status 0. So this and [`records`] are
+/// only for commands that do nothing but print.
 pub(crate) fn bytes(bytes: &[u8]) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+    match Blocking(io::stdout().lock()).write_all(bytes) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(PipeClosed.into()),
         result => result.context("could not write to standard output"),
     }
+}
+
+/// Lets a command go on to its own exit status, whether or not anybody reads what it reports.
+pub(crate) fn even_if_unread(written: Result<()>) -> Result<()> {
+    written.or_else(|error| if error.is::<PipeClosed>() { Ok(()) } else { Err(error) })
 }
 
 /// Returns once nobody reads standard output any more, which a command with nothing to write would not notice.
@@ -68,12 +77,21 @@ pub(crate) async fn closed() {
     }
 }
 
+/// Prints a line of a report. A closed pipe is no error, and does not end the command.
 pub(crate) fn line(text: impl std::fmt::Display) -> Result<()> {
-    bytes(plain(&format!("{text}\n")).as_bytes())
+    even_if_unread(bytes(plain(&format!("{text}\n")).as_bytes()))
 }
 
+/// The same for a report in JSON.
 pub(crate) fn json(value: &impl Serialize) -> Result<()> {
-    records((serde_json::to_string(value)? + "\n").as_bytes())
+    even_if_unread(records((serde_json::to_string(value)? + "\n").as_bytes()))
+}
+
+/// Prints a secret that cannot be shown again, or with `json` the `report` that holds it. A closed pipe is a failure.
+pub(crate) fn secret(word: &str, report: &impl Serialize, json: bool) -> Result<()> {
+    let text = if json { serde_json::to_string(report)? } else { word.to_owned() };
+    // Only the words are kept, since a `PipeClosed` among the causes would give status 0.
+    records((text + "\n").as_bytes()).map_err(|why| anyhow!("the secret could not be printed: {why:#}"))
 }
 
 /// A listing that is printed a page at a time, as a table or as one JSON array.

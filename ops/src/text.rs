@@ -1,33 +1,35 @@
-//! Text as people save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
+//! Text as people save it: UTF-8 with or without a byte-order mark, UTF-16 with one, or an encoding that the user names.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
+use encoding_rs::{Encoding, UTF_8};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
 /// The largest file that is read whole: a configuration, a key or a token.
 const SMALL_FILE_BYTES: u64 = 16 << 20;
+/// The bytes that the decoder reads ahead to look for a byte-order mark.
+const MARK_BYTES: usize = 3;
 
-/// Gives `input` as UTF-8 with no mark. It reads no further ahead than it must, so a pipe works.
-pub(crate) fn decoded(mut input: impl BufRead + Send + 'static) -> io::Result<Box<dyn BufRead + Send>> {
-    let mut start = Vec::new();
-    if let Some(first @ (0xef | 0xfe | 0xff)) = input.fill_buf()?.first().copied() {
-        input.by_ref().take(if first == 0xef { 3 } else { 2 }).read_to_end(&mut start)?;
-    }
-    let utf16 = |input, unit| Box::new(BufReader::new(Utf16 { input, unit, decoded: io::Cursor::default() }));
-    Ok(match start[..] {
-        [0xef, 0xbb, 0xbf] => Box::new(input),
-        [0xff, 0xfe] => utf16(input, u16::from_le_bytes),
-        [0xfe, 0xff] => utf16(input, u16::from_be_bytes),
-        _ => Box::new(io::Cursor::new(start).chain(input)),
-    })
+/// Gives `input` as UTF-8, without a leading byte-order mark. A mark overrides `encoding`.
+///
+/// With neither, the bytes pass unchanged, so the caller can tell that they are not UTF-8.
+pub(crate) fn decoded(input: impl Read, encoding: Option<&'static Encoding>) -> impl Read {
+    let encoding = encoding.filter(|encoding| *encoding != UTF_8);
+    DecodeReaderBytesBuilder::new()
+        .encoding(encoding)
+        .bom_override(true)
+        .utf8_passthru(encoding.is_none())
+        .strip_bom(true)
+        .build(ShortStart { input, is_at_start: true, ends_look_ahead: false })
 }
 
 /// Reads a small text file whole.
 pub(crate) fn read_file(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)
-        .and_then(|file| decoded(BufReader::new(file))?.take(SMALL_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .and_then(|file| decoded(file, None).take(SMALL_FILE_BYTES + 1).read_to_end(&mut bytes))
         .with_context(|| format!("could not read {}", path.display()))?;
     anyhow::ensure!(
         bytes.len() as u64 <= SMALL_FILE_BYTES,
@@ -35,75 +37,68 @@ pub(crate) fn read_file(path: &Path) -> Result<String> {
         path.display()
     );
     let line_of = |bytes: &[u8], at: usize| bytes[..at].iter().filter(|byte| **byte == b'\n').count() + 1;
-    let not_utf8 = |line| anyhow!("{}, line {line}: {NOT_UTF8}", path.display());
+    let not_utf8 =
+        |line| anyhow!("{}, line {line}: the text is in another encoding than UTF-8; save it as UTF-8", path.display());
     if let Some(at) = bytes.iter().position(|byte| *byte == 0) {
         return Err(not_utf8(line_of(&bytes, at)));
     }
     String::from_utf8(bytes).map_err(|error| not_utf8(line_of(error.as_bytes(), error.utf8_error().valid_up_to())))
 }
 
-pub(crate) const NOT_UTF8: &str =
-    "the text is in another encoding than UTF-8; save it as UTF-8, or convert it with iconv";
-
-struct Utf16<R> {
+/// Keeps a pipe's first record, such as `1\n`, from waiting for a third byte.
+///
+/// The decoder's look-ahead ends at an empty read, and it reads on afterwards. No mark starts with an ASCII byte.
+struct ShortStart<R> {
     input: R,
-    unit: fn([u8; 2]) -> u16,
-    decoded: io::Cursor<Vec<u8>>,
+    is_at_start: bool,
+    ends_look_ahead: bool,
 }
 
-impl<R: BufRead> Utf16<R> {
-    fn unit(&mut self) -> io::Result<u16> {
-        let mut pair = [0; 2];
-        self.input.read_exact(&mut pair).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => broken_utf16(),
-            _ => error,
-        })?;
-        Ok((self.unit)(pair))
-    }
-}
-
-impl<R: BufRead> Read for Utf16<R> {
+impl<R: Read> Read for ShortStart<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.decoded.fill_buf()?.is_empty() {
-            let (mut text, mut ready) = (String::new(), self.input.fill_buf()?.len());
-            while ready > 0 {
-                let first = self.unit()?;
-                let second = (0xd800..0xdc00).contains(&first).then(|| self.unit()).transpose()?;
-                ready = ready.saturating_sub(if second.is_some() { 4 } else { 2 });
-                let character = char::decode_utf16([first].into_iter().chain(second)).next().and_then(Result::ok);
-                text.push(character.ok_or_else(broken_utf16)?);
-            }
-            self.decoded = io::Cursor::new(text.into_bytes());
+        if std::mem::take(&mut self.ends_look_ahead) {
+            return Ok(0);
         }
-        self.decoded.read(buffer)
+        let length = self.input.read(buffer)?;
+        let is_first = std::mem::take(&mut self.is_at_start);
+        self.ends_look_ahead = is_first && (1..MARK_BYTES).contains(&length) && buffer[0].is_ascii();
+        Ok(length)
     }
-}
-
-fn broken_utf16() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "it starts as UTF-16 and holds half a character; save it again as UTF-8")
 }
 
 #[cfg(test)]
 mod tests {
+    use encoding_rs::WINDOWS_1252;
+
     use super::*;
 
-    fn decode(bytes: Vec<u8>) -> io::Result<String> {
-        // Three bytes at a time, so that characters straddle the reads.
-        io::read_to_string(decoded(BufReader::with_capacity(3, io::Cursor::new(bytes)))?)
+    /// Reads the bytes as they would come from a pipe that pauses after `first` of them.
+    fn decode(bytes: &[u8], first: usize, encoding: Option<&'static Encoding>) -> String {
+        io::read_to_string(decoded(bytes[..first].chain(&bytes[first..]), encoding)).unwrap()
     }
 
     #[test]
-    fn every_marked_encoding_gives_the_same_text() {
-        let (text, marked) = ("ﬁ é 🌊\n", "\u{feff}ﬁ é 🌊\n");
-        assert_eq!(decode(text.into()).unwrap(), text);
-        assert_eq!(decode(marked.into()).unwrap(), text);
-        assert_eq!(decode(marked.encode_utf16().flat_map(u16::to_le_bytes).collect()).unwrap(), text);
-        assert_eq!(decode(marked.encode_utf16().flat_map(u16::to_be_bytes).collect()).unwrap(), text);
+    fn every_marked_encoding_gives_the_same_text_whatever_is_named_and_keeps_a_later_mark() {
+        let text = "ﬁ é 🌊\n\u{feff}joined\n";
+        let marked = format!("\u{feff}{text}");
+        let inputs: [Vec<u8>; 3] = [
+            marked.clone().into(),
+            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        ];
+        for input in inputs {
+            for first in 0..input.len() {
+                assert_eq!(decode(&input, first, None), text);
+                assert_eq!(decode(&input, first, Some(WINDOWS_1252)), text);
+            }
+        }
     }
 
     #[test]
-    fn half_a_character_is_an_error() {
-        assert!(decode(vec![0xff, 0xfe, b'a']).is_err());
-        assert!(decode(vec![0xff, 0xfe, 0x3c, 0xd8, b'a', 0]).is_err());
+    fn a_short_start_is_not_taken_for_the_end() {
+        for first in 0..5 {
+            assert_eq!(decode(b"1\n2\n3\n", first, None), "1\n2\n3\n");
+            assert_eq!(decode(b"1\ncaf\xe9\n", first, Some(WINDOWS_1252)), "1\ncafé\n");
+        }
     }
 }

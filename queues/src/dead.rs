@@ -101,7 +101,17 @@ fn queues() -> Key<DeadQueue> {
     Key::new(Table::DeadQueues)
 }
 
+/// The number below which a host's letters have been reported. The row goes with its last letter.
+fn reported(host: &ServerName) -> Key<u64> {
+    Key::new(Table::DeadReported).server(host)
+}
+
 impl Rows {
+    /// The lowest number that a letter of `host` can have if no drain has reported it.
+    pub fn first_unreported_letter(&self, host: &ServerName) -> Result<u64> {
+        Ok(self.get(reported(host))?.unwrap_or(0))
+    }
+
     /// The first `limit` letters of `host` that have these numbers.
     pub fn dead_letters(&self, host: &ServerName, numbers: Range<u64>, limit: usize) -> Result<Vec<DeadLetter>> {
         let Some(DeadQueue { start, .. }) = self.get(queues().server(host))? else {
@@ -185,6 +195,18 @@ impl Store {
         Ok(())
     }
 
+    /// Takes note that the letters with numbers below `end` have been reported, those of one host or of all.
+    pub fn mark_letters_reported(&mut self, only: Option<&ServerName>, end: u64) -> Result<()> {
+        // A letter that has yet to be made cannot have been reported.
+        let end = end.min(self.meta.dead_letters_made);
+        for DeadQueue { host, .. } in self.dead_queues()? {
+            if only.is_none_or(|only| *only == host) && self.first_unreported_letter(&host)? < end {
+                self.put(reported(&host), &end);
+            }
+        }
+        Ok(())
+    }
+
     /// After some of these, [`Store::find_oldest_dead_letters`] is due in the same transaction.
     pub fn remove_dead_letter(&mut self, letter: &DeadLetter) -> Result<()> {
         let host = &letter.stream.host;
@@ -192,7 +214,10 @@ impl Store {
             Some(queue) if queue.tally.deltas > 1 => {
                 self.put(queues().server(host), &DeadQueue { tally: queue.tally - letter.tally(), ..queue });
             }
-            _ => self.delete(queues().server(host)),
+            _ => {
+                self.delete(queues().server(host));
+                self.delete(reported(host));
+            }
         }
         self.delete(letters(host).number(letter.number));
         self.delete(place_of(letter.id));

@@ -61,6 +61,7 @@ pub(crate) enum Table {
     SharedFiles = 0x31,
     Applied = 0x32,
     KeptFloors = 0x33,
+    DeadReported = 0x3d,
 
     History = 0x41,
     HistoryIndex = 0x42,

@@ -35,6 +35,8 @@ pub struct Selection {
     pub as_of: Option<Timestamp>,
     /// Only the dead letters that were made while [`crate::Status::dead_letters_made`] was in this range.
     pub dead_made: Range<u64>,
+    /// Of the dead letters, only those that [`crate::Node::mark_reported`] has not covered.
+    pub only_unreported: bool,
 }
 
 impl Default for Selection {
@@ -48,6 +50,7 @@ impl Default for Selection {
             min_age: Duration::ZERO,
             as_of: None,
             dead_made: 0..u64::MAX,
+            only_unreported: false,
         }
     }
 }

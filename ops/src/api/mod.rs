@@ -112,6 +112,7 @@ fn described_routes() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(queue::show))
         .routes(routes!(queue::drop))
         .routes(routes!(queue::requeue))
+        .routes(routes!(queue::reported))
         .routes(routes!(queue::pause))
         .routes(routes!(queue::resume))
         .routes(routes!(peers::retry))

@@ -18,8 +18,8 @@ use super::peers::not_a_peer;
 use super::records::Data;
 use super::request::{self, Id, Params, names_of};
 use super::shapes::{
-    AGE_LIMITS_S, AmendedEntry, Content, Ids, Page, Paused, QueueDetail, QueueEntry, QueueState, ReceiptBody, ShapeRow,
-    timestamp_of,
+    AGE_LIMITS_S, AmendedEntry, Content, Ids, Page, Paused, QueueDetail, QueueEntry, QueueState, ReceiptBody, Reported,
+    ShapeRow, timestamp_of,
 };
 use super::{Answer, Problem};
 use crate::output::count;
@@ -50,6 +50,9 @@ pub(super) struct Filter {
     #[serde(default)]
     dead_since: u64,
     dead_until: Option<u64>,
+    /// Only the dead letters that no drain has reported.
+    #[serde(default)]
+    unreported: bool,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -88,11 +91,12 @@ impl Filter {
             check_is_known(server, peer).await?;
         }
         selection.min_age = request::duration("older_than", self.older_than.as_deref())?;
+        selection.only_unreported = self.unreported;
         selection.as_of = self.as_of.map(timestamp_of);
         selection.queues.retain(|queue| {
             among.is_none_or(|among| among.contains(queue))
                 && self.state.is_none_or(|state| state == (*queue).into())
-                && (!self.dead || *queue == Queue::Dead)
+                && (!(self.dead || self.unreported) || *queue == Queue::Dead)
         });
         StreamPattern { name: selection.pattern, host: selection.host } =
             self.stream.clone().unwrap_or_else(StreamPattern::all);
@@ -306,6 +310,34 @@ async fn amend(
         );
     }
     Ok(Json(Page { next: next.filter(|_| items.last().is_none_or(|last| !last.stops)), items }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct ReportedParams {
+    /// Only those for this host.
+    #[param(value_type = Option<String>)]
+    peer: Option<ServerName>,
+    /// The `dead_letters_made` of the status from before they were listed.
+    dead_until: u64,
+}
+
+/// Take note that dead letters have been reported, so that they fail no later drain.
+#[utoipa::path(
+    post, path = "/v1/admin/queue/reported", operation_id = "markReported",
+    params(ReportedParams),
+    responses((status = 200, description = "It is on disk", body = Reported)),
+)]
+pub(super) async fn reported(
+    State(server): State<Arc<Server>>,
+    Params(ReportedParams { peer, dead_until }): Params<ReportedParams>,
+) -> Answer<Reported> {
+    if let Some(peer) = &peer {
+        check_is_known(&server, peer).await?;
+    }
+    server.node.mark_reported(peer, dead_until).await?;
+    Ok(Json(Reported { dead_until }))
 }
 
 /// Stop applying. Queueing and acking go on.

@@ -14,6 +14,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
+use encoding_rs::Encoding;
 use tidepost_replicator::FeedCursor;
 use tidepost_wire::{ContentType, DeltaId, NameError, ServerName, StreamName, StreamRef};
 
@@ -46,6 +47,9 @@ pub(crate) struct Cli {
     /// Reach a running server here, with the token in TIDEPOST_TOKEN, in place of DIR
     #[arg(long, global = true, value_parser = parse_url, help_heading = "Server")]
     pub(crate) url: Option<String>,
+    /// Let a token go over plain HTTP off loopback: to --url, to a cluster's coordinator, or to its role log
+    #[arg(long, global = true, help_heading = "Server")]
+    pub(crate) allow_cleartext: bool,
     /// Report as JSON
     #[arg(long, global = true)]
     pub(crate) json: bool,
@@ -275,6 +279,9 @@ pub(crate) struct Append {
     /// Take each element of a top-level JSON array as a record
     #[arg(long)]
     pub(crate) split_array: bool,
+    /// The encoding of a file or a pipe that has no byte-order mark, such as latin1, utf-16le or shift_jis
+    #[arg(long, value_name = "NAME", value_parser = parse_encoding, conflicts_with = "records")]
+    pub(crate) encoding: Option<&'static Encoding>,
     /// Return once the records are on this server's disk
     #[arg(long)]
     pub(crate) no_wait: bool,
@@ -287,6 +294,11 @@ pub(crate) struct Append {
     /// [default: the stream's, or application/json if it is not known here]
     #[arg(long, value_name = "TYPE")]
     pub(crate) content_type: Option<ContentType>,
+}
+
+fn parse_encoding(name: &str) -> Result<&'static Encoding, &'static str> {
+    Encoding::for_label_no_replacement(name.as_bytes())
+        .ok_or("write a name from the WHATWG Encoding Standard, such as latin1, windows-1250, utf-16le or shift_jis")
 }
 
 /// Only the server knows its default host, so the text is checked here and resolved there.

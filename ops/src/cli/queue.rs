@@ -70,7 +70,7 @@ pub(crate) struct Drain {
     /// Give up after this long, with exit status 3
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub(crate) timeout: Option<Duration>,
-    /// Exit 3 for any dead letter, also one from before the drain began
+    /// Exit 3 for any dead letter, also one that an earlier drain has reported
     #[arg(long)]
     pub(crate) fail_on_dead: bool,
 }

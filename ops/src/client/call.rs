@@ -92,16 +92,30 @@ pub(crate) fn succeeded(response: &Response<Bytes>) -> Result<()> {
     if response.status().is_success() {
         return Ok(());
     }
+    if let Some(location) = response.headers().get(header::LOCATION).filter(|_| response.status().is_redirection()) {
+        bail!(
+            "the answer was {}, a redirect to {}, which is never followed; check --url and the proxy in front of the server",
+            response.status(),
+            location.as_bytes().escape_ascii()
+        );
+    }
     let is_problem =
         response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/problem+json");
     match serde_json::from_slice::<ProblemBody>(response.body()).ok().filter(|_| is_problem) {
         Some(problem) if problem.rejected => Err(NotDone(problem.detail).into()),
         Some(problem) => Err(anyhow!(problem.detail)),
-        None => bail!(
-            "the answer was {}, and not Tidepost's; check that the address is the server's api.listen",
-            response.status()
-        ),
+        // The answer to a `HEAD` has no body.
+        None if is_problem => bail!("the server answered {}", response.status()),
+        None => Err(foreign(response)),
     }
+}
+
+/// The error for an answer that something else has given in the server's place.
+pub(crate) fn foreign(response: &Response<Bytes>) -> anyhow::Error {
+    anyhow!(
+        "the answer was {}, and not Tidepost's; check that the address is the server's api.listen",
+        response.status()
+    )
 }
 
 pub(crate) fn parsed<'a, T: serde::Deserialize<'a>>(response: &'a Response<Bytes>) -> Result<T> {

@@ -8,6 +8,7 @@ use axum::http::{Request, Response};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::call::{Download, Upload};
+use crate::config::is_loopback;
 
 const UNTRUSTED: &str = "the server's certificate cannot be trusted; use a name that it covers, and set SSL_CERT_FILE to it or to its authority";
 
@@ -16,8 +17,15 @@ const UNTRUSTED: &str = "the server's certificate cannot be trusted; use a name 
 #[error("{0}")]
 pub(crate) struct NoAnswer(pub(super) String);
 
+/// Whether a request to this URL would cross a network without TLS.
+pub(crate) fn is_cleartext(url: &str) -> bool {
+    !reqwest::Url::parse(url).is_ok_and(|url| url.scheme() == "https" || url.host_str().is_some_and(is_loopback))
+}
+
 pub(super) fn http_client(with_tls: bool) -> Result<reqwest::Client> {
-    let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
+    // A proxy from the environment would see the token, and a redirect would turn a write into a read that succeeds.
+    let http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    let http = http.connect_timeout(Duration::from_secs(10));
     // Before the server would close an idle connection, so that no request meets it doing so.
     let http = http.pool_idle_timeout(Duration::from_secs(5));
     // The system's roots take time to load, and a machine may have none.

@@ -10,9 +10,8 @@ use axum::http::{HeaderMap, Method};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::http::{NoAnswer, http_client, unanswered};
+use super::http::{NoAnswer, http_client, is_cleartext, unanswered};
 use crate::api::{COORDINATOR_HEADER, COORDINATOR_URL_HEADER, FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER};
-use crate::config::is_loopback;
 
 /// For one member to say whether it holds the role.
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
@@ -29,21 +28,15 @@ pub(super) struct Members {
     known: Vec<(String, blake3::Hash)>,
     /// The one that the member which named them took.
     pub(super) token: Option<String>,
-    /// Whether the command was pointed at plain HTTP off loopback.
-    may_be_bare: bool,
+    /// Whether the command was given `--allow-cleartext`.
+    allows_cleartext: bool,
     /// With the system's roots, once a member has TLS.
     pub(super) secure: Option<reqwest::Client>,
 }
 
-/// Whether a token would cross a network in the clear on its way there.
-fn is_bare(url: &str) -> bool {
-    !reqwest::Url::parse(url).is_ok_and(|url| url.scheme() == "https" || url.host_str().is_some_and(is_loopback))
-}
-
 impl Members {
-    /// For a command that was given this `--url`.
-    pub(super) fn new(url: Option<&str>) -> Self {
-        Self { known: Vec::new(), token: None, may_be_bare: url.is_some_and(is_bare), secure: None }
+    pub(super) fn new(allows_cleartext: bool) -> Self {
+        Self { known: Vec::new(), token: None, allows_cleartext, secure: None }
     }
 
     pub(super) fn are_known(&self) -> bool {
@@ -55,7 +48,7 @@ impl Members {
             let (check, url) = value.to_str().ok()?.split_once(' ')?;
             Some((url.to_owned(), check.parse().ok()?))
         });
-        let named: Vec<_> = named.filter(|(url, _)| self.may_be_bare || !is_bare(url)).collect();
+        let named: Vec<_> = named.filter(|(url, _)| self.allows_cleartext || !is_cleartext(url)).collect();
         if self.secure.is_none() && named.iter().any(|(url, _)| url.starts_with("https:")) {
             self.secure = http_client(true).ok();
         }
@@ -92,7 +85,7 @@ impl Members {
         let text = |name| answer.get(name).and_then(|value| value.to_str().ok());
         let Some((name, url)) = text(COORDINATOR_HEADER).zip(text(COORDINATOR_URL_HEADER)) else { return Ok(()) };
         let why = match self.known.iter().find(|(known, _)| known == url) {
-            None => "the token would go there in the clear; give that as --url if you mean it".into(),
+            None => "the token would go there in the clear; give --allow-cleartext if the way there is private".into(),
             Some(_) if url == asked => "here that is this member's own address".into(),
             Some(member) => match self.probe(plain, member).await {
                 Err(error) if !error.is::<NoAnswer>() => error.to_string(),
@@ -126,11 +119,11 @@ mod tests {
         for url in ["http://127.0.0.1:1", "http://[::1]:2", "http://b.example:3", "http://127.0.0.1.example:4", "x"] {
             answer.append(MEMBERS_HEADER, format!("{} {url}", blake3::hash(b"")).parse().unwrap());
         }
-        for (given, followed) in [(None, 2), (Some("https://a.example"), 2), (Some("http://a.example"), 5)] {
-            let mut members = Members::new(given);
+        for (allows_cleartext, followed) in [(false, 2), (true, 5)] {
+            let mut members = Members::new(allows_cleartext);
             members.learn(&answer, &None);
             assert_eq!(members.known.len(), followed);
         }
-        assert!(!is_bare("https://b.example"));
+        assert!(!is_cleartext("https://b.example"));
     }
 }

@@ -4,36 +4,39 @@
 mod call;
 mod http;
 mod members;
+mod opened;
+mod retry;
 mod route;
+mod spool;
 
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use axum::http::{HeaderValue, Method, Request, Response, StatusCode};
+use anyhow::{Result, ensure};
+use axum::http::{HeaderValue, Method, Request, Response};
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Mode;
 use tokio::sync::mpsc;
-use tower::ServiceExt;
 
-pub(crate) use self::call::{Call, Download, escaped, parsed, succeeded};
+pub(crate) use self::call::{Call, Download, escaped, foreign, parsed, succeeded};
 use self::call::{Upload, collected};
-pub(crate) use self::http::NoAnswer;
+pub(crate) use self::http::{NoAnswer, is_cleartext};
 use self::http::{http_client, local_url};
 use self::members::Members;
 pub(crate) use self::members::OutOfReach;
+pub(crate) use self::retry::Patience;
 pub(crate) use self::route::LOCK_PATIENCE;
 use self::route::Route;
+use self::spool::spooled;
 use crate::api::shapes::{Page, State, StatusBody};
 use crate::api::{FOLLOW_HEADER, STANDBY_HEADER};
+use crate::failure::WrongUsage;
 use crate::home::Home;
 
-/// How long a request that is safe to repeat is tried again, and how much of that it gives a server
-/// that has died to come back before it opens the directory itself.
+/// How long a request that is safe to repeat is tried again.
 const RETRY_PATIENCE: Duration = Duration::from_secs(30);
-const RESTART_PATIENCE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(25);
 /// The time between looks for a cluster's next coordinator.
 const FAILOVER_POLL: Duration = Duration::from_millis(50);
@@ -55,25 +58,36 @@ pub(crate) struct Client {
     pub(crate) follows: bool,
     members: Members,
     route: Option<Route>,
-    found_at: Instant,
+    /// Whether any request has had an answer, so that the address is known to be right.
+    was_answered: bool,
     http: reqwest::Client,
 }
 
 impl Client {
     pub(crate) fn new(target: Target) -> Result<Self> {
         let url = if let Target::Url { url, .. } = &target { Some(url.as_str()) } else { None };
-        let (http, members) = (http_client(url.is_some_and(|url| url.starts_with("https:")))?, Members::new(url));
+        let http = http_client(url.is_some_and(|url| url.starts_with("https:")))?;
         Ok(Self {
             target,
             mode: Mode::Inspect,
             asks_for_turns: true,
             may_open: true,
             follows: true,
-            members,
+            members: Members::new(false),
             route: None,
-            found_at: Instant::now(),
+            was_answered: false,
             http,
         })
+    }
+
+    /// A client for what the user gave. Only with `allows_cleartext` does its token cross a network without TLS.
+    pub(crate) fn for_user(target: Target, allows_cleartext: bool) -> Result<Self> {
+        if let Target::Url { url, .. } = &target {
+            let why = "--url is plain HTTP off loopback, so the token would cross the network in the clear; \
+                       use https://, or give --allow-cleartext if the way there is private";
+            ensure!(allows_cleartext || !is_cleartext(url), WrongUsage(why.into()));
+        }
+        Ok(Self { members: Members::new(allows_cleartext), ..Self::new(target)? })
     }
 
     /// Sets what a stopped server is opened for. At first that is only to report.
@@ -94,8 +108,8 @@ impl Client {
 
     /// Lets go of a stopped server's data, so that it can be started. The next request looks for the server anew.
     pub(crate) async fn rest(&mut self) -> Result<()> {
-        if let Some(Route::Opened(server, _)) = self.route.take() {
-            server.node.stop().await?;
+        if let Some(Route::Opened(opened)) = self.route.take() {
+            opened.close().await?;
         }
         Ok(())
     }
@@ -105,40 +119,34 @@ impl Client {
         self.attempt(call.build()?).await
     }
 
-    /// Sends a request that is safe to repeat, and repeats it while the server does not answer.
+    /// Sends a request that is safe to repeat, and repeats it for a while if the server is away.
     pub(crate) async fn send_patiently(&mut self, call: Call) -> Result<Response<Bytes>> {
-        let (request, mut failing_since) = (call.build()?, None::<Instant>);
-        loop {
-            let result = self.attempt(request.clone()).await;
-            let is_passing = match &result {
-                Ok(response) => response.status() == StatusCode::SERVICE_UNAVAILABLE && !self.is_offline(),
-                Err(error) => error.is::<NoAnswer>(),
-            };
-            let since = *failing_since.get_or_insert_with(Instant::now);
-            if !is_passing || since.elapsed() > RETRY_PATIENCE {
-                return result;
-            }
-            self.route = None;
-            tokio::time::sleep(POLL).await;
-            while !self.finds_it_running() && since.elapsed() < RESTART_PATIENCE {
-                tokio::time::sleep(POLL).await;
-            }
-        }
+        self.send_insisting(call, Patience::WhileAway).await
+    }
+
+    /// The same for a command's next read. Its first is not repeated, so that a wrong address fails at once.
+    pub(crate) async fn send_resuming(&mut self, call: Call) -> Result<Response<Bytes>> {
+        if self.was_answered { self.send_patiently(call).await } else { self.send(call).await }
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&mut self, path: impl AsRef<str>) -> Result<T> {
         parsed(&self.send(Call::new(Method::GET, path)).await?)
     }
 
+    /// Gets the next of several answers, also through a restart of the server.
+    pub(crate) async fn get_resuming<T: DeserializeOwned>(&mut self, path: impl AsRef<str>) -> Result<T> {
+        parsed(&self.send_resuming(Call::new(Method::GET, path)).await?)
+    }
+
     pub(crate) async fn post<T: DeserializeOwned>(&mut self, path: impl AsRef<str>) -> Result<T> {
         parsed(&self.send(Call::new(Method::POST, path)).await?)
     }
 
-    /// Gets an answer of any size. A stopped server stays open until the next request or [`Client::rest`].
+    /// Gets an answer of any size, which may be read at any pace. Drop it before the next request.
     pub(crate) async fn download(&mut self, call: Call) -> Result<Download> {
         let response = self.begin_at_coordinator(call.build()?).await?;
         if response.status().is_success() {
-            return Ok(response.into_body());
+            return Ok(spooled(response.into_body(), self.home().filter(|_| self.is_offline()).cloned()));
         }
         succeeded(&collected(response).await?).map(|()| stream::empty().boxed())
     }
@@ -170,7 +178,9 @@ impl Client {
     ) -> Result<()> {
         let mut query = Some(String::new());
         while let Some(after) = query {
-            let page: Page<T> = parsed(&self.send(Call::new(method.clone(), format!("{path}{after}"))).await?)?;
+            let call = Call::new(method.clone(), format!("{path}{after}"));
+            let response = if method.is_safe() { self.send_resuming(call).await } else { self.send(call).await };
+            let page: Page<T> = parsed(&response?)?;
             let goes_on = each(page.items)?.is_continue();
             query = page.next.filter(|_| goes_on).map(|next| format!("after={}", escaped(next)));
         }
@@ -231,20 +241,9 @@ impl Client {
     }
 
     async fn begin(&mut self, mut request: Request<Upload>) -> Result<Response<Download>> {
-        self.take_turns().await?;
-        let route = match self.route.take() {
-            Some(route) => route,
-            None => self.find().await.inspect(|_| self.found_at = Instant::now())?,
-        };
-        match self.route.insert(route) {
-            Route::Opened(server, router) => {
-                let (head, body) = router.clone().oneshot(request.map(Upload::for_router)).await?.into_parts();
-                if head.status == StatusCode::SERVICE_UNAVAILABLE {
-                    server.node.stop().await?;
-                }
-                Ok(Response::from_parts(head, body.into_data_stream().err_into().boxed()))
-            }
-            Route::Http { url, token } => {
+        let response = match (self.find_route().await?, &self.route) {
+            (Some(turn), _) => turn.ask(request.map(Upload::for_router)).await?,
+            (None, Some(Route::Http { url, token })) => {
                 let client = self.members.secure.as_ref().unwrap_or(&self.http);
                 let watches = self.follows && self.members.are_known();
                 if self.follows {
@@ -255,8 +254,11 @@ impl Client {
                     error = self.members.replaced(&self.http, url), if watches => return Err(error),
                 };
                 self.members.learn(response.headers(), token);
-                Ok(response)
+                response
             }
-        }
+            (None, _) => unreachable!("a route to a stopped server comes with a turn"),
+        };
+        self.was_answered = true;
+        Ok(response)
     }
 }

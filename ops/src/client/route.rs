@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use axum::Router;
+use anyhow::Result;
 use tidepost_replicator::Mode;
 
 use super::http::{NoAnswer, local_url};
+use super::opened::{Opened, Turn};
 use super::{Client, POLL, Target};
 use crate::config::Config;
 use crate::home::{Home, Lock};
@@ -15,39 +15,42 @@ use crate::server::{Opening, Server, bind};
 
 /// How long a command waits for a directory that another command has open.
 pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(30);
-/// A command that has had the data open for this long lets in whoever waits for it.
-const TURN: Duration = Duration::from_millis(500);
 
 pub(super) enum Route {
     Http { url: String, token: Option<String> },
-    Opened(Arc<Server>, Router),
+    Opened(Opened),
 }
 
+/// Another command has kept a stopped server's data open for all of [`LOCK_PATIENCE`].
+#[derive(Debug, thiserror::Error)]
+#[error("another tidepost command has {0} open; wait for it, or start the server so that both can use it")]
+pub(super) struct Locked(String);
+
 impl Client {
-    pub(super) async fn take_turns(&mut self) -> Result<()> {
-        let Some(Route::Opened(server, _)) = self.route.as_ref().filter(|_| self.found_at.elapsed() > TURN) else {
-            return Ok(());
-        };
-        let home = server.home.clone();
-        if home.is_wanted() {
-            self.rest().await?;
-            let began = Instant::now();
-            while home.is_wanted() && began.elapsed() < TURN {
-                tokio::time::sleep(POLL).await;
-            }
+    /// Makes sure of a route. If that is to a stopped server, it gives the turn for one request.
+    pub(super) async fn find_route(&mut self) -> Result<Option<Turn>> {
+        match &self.route {
+            Some(Route::Http { .. }) => return Ok(None),
+            Some(Route::Opened(opened)) => match opened.turn().await {
+                Some(turn) => return Ok(Some(turn)),
+                None => self.rest().await?,
+            },
+            None => {}
         }
-        Ok(())
+        let (route, turn) = self.find().await?;
+        self.route = Some(route);
+        Ok(turn)
     }
 
-    pub(super) async fn find(&self) -> Result<Route> {
+    async fn find(&self) -> Result<(Route, Option<Turn>)> {
         if self.follows
             && let Some(url) = self.members.coordinator(&self.http, None).await
         {
             let token = self.home().and_then(|home| home.token().ok()).or_else(|| self.members.token.clone());
-            return Ok(Route::Http { url, token });
+            return Ok((Route::Http { url, token }, None));
         }
         let home = match &self.target {
-            Target::Url { url, token } => return Ok(Route::Http { url: url.clone(), token: token.clone() }),
+            Target::Url { url, token } => return Ok((Route::Http { url: url.clone(), token: token.clone() }, None)),
             Target::Dir(home) => home,
         };
         if self.members.are_known() && home.addresses().is_none() {
@@ -59,15 +62,15 @@ impl Client {
         while began.elapsed() < LOCK_PATIENCE {
             if let Some(addresses) = home.addresses() {
                 let url = local_url(addresses.commands.unwrap_or(addresses.api));
-                return Ok(Route::Http { url, token: Some(home.token()?) });
+                return Ok((Route::Http { url, token: Some(home.token()?) }, None));
             }
             if !self.may_open {
                 return Err(NoAnswer(format!("the server in {} is not running", home.dir.display())).into());
             }
             if let Some(lock) = home.try_lock()? {
                 drop(waiting);
-                let server = self.open(home.clone(), lock).await?;
-                return Ok(Route::Opened(server.clone(), crate::api::trusted(server)));
+                let (opened, turn) = Opened::new(self.open(home.clone(), lock).await?).await;
+                return Ok((Route::Opened(opened), Some(turn)));
             }
             if !self.asks_for_turns {
                 break;
@@ -75,10 +78,7 @@ impl Client {
             waiting = Some(home.queue_up()?);
             tokio::time::sleep(POLL).await;
         }
-        bail!(
-            "another tidepost command has {} open; wait for it, or start the server so that both can use it",
-            home.dir.display()
-        )
+        Err(Locked(home.dir.display().to_string()).into())
     }
 
     async fn open(&self, home: Home, lock: Lock) -> Result<Arc<Server>> {

@@ -83,6 +83,7 @@ fn settings(config: &Config, entry: RosterEntry) -> Result<MemberSettings> {
 
 /// It does not reach for the log yet.
 pub(crate) fn open_role_log(home: &Home, place: &Place) -> Result<(Arc<dyn RoleLog>, RolesHint)> {
+    place.check_roles()?;
     let ca = place.roles_ca.as_deref().map(text::read_file).transpose().context("cluster.roles_ca")?;
     let log = role_log::open(&place.roles, ca.as_deref().map(str::as_bytes), files::roles_token(home)?)?;
     Ok((log, RolesHint { url: place.roles.to_string(), ca }))

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use axum::http::Method;
@@ -16,13 +17,16 @@ use tokio::task::spawn_blocking;
 use super::files::{Destination, open_input};
 use super::interruption::unless_interrupted;
 use crate::api::shapes::{ExportReport, Exported, Imported, ProblemBody};
+use crate::blocking::Blocking;
 use crate::cli::{BundleCommand, Export};
 use crate::client::{Call, Client, parsed, succeeded};
+use crate::failure::NotDone;
 use crate::output::{self, count, listed, size, tell};
 
 /// A bundle is read in pieces of this size, and this many ahead of the server.
 const PIECE_BYTES: usize = 256 << 10;
 const PIECES_AHEAD: usize = 4;
+const POLL: Duration = Duration::from_millis(10);
 
 pub(super) async fn run(client: &mut Client, command: BundleCommand, json: bool) -> Result<()> {
     client.open_for(Mode::Offline).await?;
@@ -77,7 +81,7 @@ async fn copy(client: &mut Client, call: Call, file: Arc<File>) -> Result<Export
         held.extend_from_slice(&piece?);
         let tail = held.split_off(held.len().saturating_sub(ExportReport::BYTES));
         let (file, ready) = (file.clone(), std::mem::replace(&mut held, tail));
-        let written = spawn_blocking(move || (&*file).write_all(&ready)).await?;
+        let written = spawn_blocking(move || Blocking(file).write_all(&ready)).await?;
         written.context("it could not be written; check the free space or the pipe's reader, or give --max-bytes")?;
     }
     match serde_json::from_slice(&held).context("the server's answer ended early; look at its log, and try again")? {
@@ -91,9 +95,16 @@ async fn import(client: &mut Client, path: &Path, json: bool) -> Result<()> {
     let ((sender, pieces), unreadable) = (mpsc::channel(PIECES_AHEAD), Arc::new(OnceLock::new()));
     let failure = unreadable.clone();
     // To the server, a failure to read is a cut. The sender outlives the note of it, so that is there by the answer.
-    std::thread::spawn(move || send_pieces(input, &sender).map_err(|error| failure.set(error)));
+    std::thread::spawn(move || send_pieces(Blocking(input), &sender).map_err(|error| failure.set(error)));
     let call = Call::new(Method::POST, "/v1/admin/bundle/import").header("content-type", "application/octet-stream");
-    let response = unless_interrupted(client.upload(call, pieces)).await?;
+    let upload = async {
+        // A pipe may be silent for any time at its start, and must not keep a stopped server's data open meanwhile.
+        while pieces.is_empty() && !pieces.is_closed() {
+            tokio::time::sleep(POLL).await;
+        }
+        client.upload(call, pieces).await
+    };
+    let response = unless_interrupted(upload).await?;
 
     let (imported, result) = match succeeded(&response) {
         Ok(()) => (Some(parsed(&response)?), Ok(())),
@@ -111,16 +122,19 @@ async fn import(client: &mut Client, path: &Path, json: bool) -> Result<()> {
             output::json(&report)?;
         }
     }
-    let is_begun = imported.is_some_and(|imported| imported.from.is_some());
-    result.with_context(|| format!("{name} was not imported{}", if is_begun { " to its end" } else { "" }))
+    let is_begun = imported.as_ref().is_some_and(|imported| imported.from.is_some());
+    result.with_context(|| format!("{name} was not imported{}", if is_begun { " to its end" } else { "" }))?;
+    match imported.map_or(0, |imported| imported.left + imported.refused) {
+        0 => Ok(()),
+        untaken => Err(NotDone(format!("{name} was imported but for {}", count(untaken, "delta"))).into()),
+    }
 }
 
-fn send_pieces(mut input: File, pieces: &mpsc::Sender<Bytes>) -> io::Result<()> {
+fn send_pieces(mut input: impl Read, pieces: &mpsc::Sender<Bytes>) -> io::Result<()> {
     let mut buffer = vec![0; PIECE_BYTES];
     loop {
         match input.read(&mut buffer) {
             Ok(length) if length > 0 && pieces.blocking_send(Bytes::copy_from_slice(&buffer[..length])).is_ok() => {}
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             ended => return ended.map(drop),
         }
     }

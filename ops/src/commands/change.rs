@@ -7,6 +7,7 @@ use axum::http::{Method, Response, StatusCode};
 use bytes::Bytes;
 use tidepost_replicator::Mode;
 use tidepost_wire::{ContentType, DeltaId};
+use tokio::time::Instant;
 
 use crate::api::RECEIPT_HEADER;
 use crate::api::shapes::{Forgotten, Page, ReceiptBody, StreamEntry};
@@ -14,6 +15,10 @@ use crate::cli::Discarding;
 use crate::client::{Call, Client, escaped, parsed, succeeded};
 use crate::failure::NotDone;
 use crate::output::{self, count, tell};
+
+/// How long after the end of `receipt --wait` its answer may come, and the pause after one that came early.
+const LATE_ANSWER: Duration = Duration::from_secs(5);
+const ASK_AGAIN: Duration = Duration::from_millis(500);
 
 pub(super) fn stream_call(method: Method, stream: &str) -> Call {
     Call::new(method, format!("/v1/stream/{}", escaped(stream)))
@@ -90,7 +95,18 @@ pub(super) async fn delete(client: &mut Client, stream: &str, discarding: Discar
 pub(super) async fn receipt(client: &mut Client, id: DeltaId, wait: Option<Duration>, json: bool) -> Result<()> {
     let mut receipt: ReceiptBody = client.get(format!("/v1/receipts/{id}")).await?;
     if let Some(wait) = wait.filter(|_| !client.is_offline()) {
-        receipt = client.get(format!("/v1/receipts/{id}?wait={}ms", wait.as_millis())).await?;
+        let deadline = Instant::now() + wait;
+        // A server that stops answers early, or not at all.
+        while receipt.version.is_none() && receipt.reason.is_none() && Instant::now() < deadline {
+            let left = deadline.saturating_duration_since(Instant::now());
+            let asked = client.get_resuming(format!("/v1/receipts/{id}?wait={}ms", left.as_millis() + 1));
+            let Ok(answer) = tokio::time::timeout(left + LATE_ANSWER, asked).await else { break };
+            receipt = answer?;
+            if receipt.version.is_none() && receipt.reason.is_none() {
+                client.rest().await?;
+                tokio::time::sleep_until(deadline.min(Instant::now() + ASK_AGAIN)).await;
+            }
+        }
     }
     let ReceiptBody { stream, state, version, reason, .. } = &receipt;
     match (version, reason) {

@@ -18,6 +18,7 @@ pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Resu
     home.check_exists()?;
     let (config, path) = (Config::load(&home.config, overrides)?, home.config.display());
     config.check_listeners()?;
+    config.cluster.iter().try_for_each(|cluster| cluster.place.check_roles())?;
     let peers = &config.node.peers;
     if home.key_file().exists() || home.config.starts_with(&home.dir) {
         let key = home.key()?.public();

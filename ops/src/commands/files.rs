@@ -71,6 +71,19 @@ impl Destination {
         Ok(Self { name, file, replaces: Some((partial, path)) })
     }
 
+    /// Whether [`Destination::finish`] would replace a file that holds something.
+    pub(super) fn would_overwrite(&self) -> bool {
+        self.replaces.as_ref().is_some_and(|(_, path)| fs::metadata(path).is_ok_and(|old| old.len() > 0))
+    }
+
+    /// Makes a regular file go beside the one that was named, with `suffix` added to its name.
+    pub(super) fn go_beside(&mut self, suffix: &str) {
+        if let Some((_, path)) = &mut self.replaces {
+            path.as_mut_os_string().push(suffix);
+            self.name = path.display().to_string();
+        }
+    }
+
     /// Syncs it, and puts it in its place.
     pub(super) fn finish(self) -> Result<()> {
         let finish = || {

@@ -31,7 +31,7 @@ impl Pages {
     /// `path` has a query already.
     pub(super) async fn next(&self, client: &mut Client, path: &str) -> Result<Response<Bytes>> {
         if !self.follows {
-            return client.send(Call::new(Method::GET, path)).await;
+            return client.send_resuming(Call::new(Method::GET, path)).await;
         }
         tokio::select! {
             response = self.insist(client, path) => response,

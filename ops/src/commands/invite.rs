@@ -1,12 +1,13 @@
 //! `tidepost invite` and `join`.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, Read};
 
 use anyhow::{Context, Result};
 use axum::http::Method;
 use tidepost_replicator::Mode;
 
 use crate::api::shapes::{Invitation, Invited, JoinRequest, PeerChanged};
+use crate::blocking::Blocking;
 use crate::cli::{GrantFlags, Invite, Join};
 use crate::client::{Call, Client, parsed};
 use crate::config::duration_text;
@@ -23,10 +24,10 @@ pub(super) async fn invite(client: &mut Client, options: Invite, json: bool) -> 
     client.open_for(Mode::Offline).await?;
     let invited: Invited =
         parsed(&client.send(Call::new(Method::POST, "/v1/admin/invites").json(&invitation)?).await?)?;
+    output::secret(&invited.invite, &invited, json)?;
     if json {
-        return output::json(&invited);
+        return Ok(());
     }
-    output::line(&invited.invite)?;
     let Invitation { name, address, .. } = invitation;
     tell!("give this only to the operator of {name}, who runs `tidepost join INVITE`; it works once, within {expires}");
     tell!(
@@ -40,8 +41,8 @@ pub(super) async fn invite(client: &mut Client, options: Invite, json: bool) -> 
 pub(super) fn given_invite(words: &[String]) -> Result<String> {
     match words.concat() {
         invite if invite == "-" => {
-            let input = text::decoded(BufReader::new(io::stdin())).map(|input| input.take(INPUT_BYTES));
-            input.and_then(io::read_to_string).context("could not read the invite from standard input")
+            let input = text::decoded(Blocking(io::stdin()), None).take(INPUT_BYTES);
+            io::read_to_string(input).context("could not read the invite from standard input")
         }
         invite => Ok(invite),
     }

@@ -35,7 +35,7 @@ use crate::failure::WrongUsage;
 use crate::home::Home;
 use crate::output;
 
-pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<()> {
+pub(crate) async fn run(Cli { command, dir, config, url, allow_cleartext, json }: Cli) -> Result<()> {
     let home = Home::new(dir, config);
     match command {
         Command::Demo { .. }
@@ -56,13 +56,14 @@ pub(crate) async fn run(Cli { command, dir, config, url, json }: Cli) -> Result<
         Command::Serve { set } => serve::run(home, set).await,
         Command::Config(ConfigCommand::Check { set }) => check::run(&home, &set, json).await,
         Command::Restore(Restore { file: Some(file), check, .. }) => backup::restore(&home, file, check, json).await,
-        Command::Cluster(ClusterCommand::Init(options)) => cluster::init(&home, options, json).await,
-        Command::Cluster(ClusterCommand::Join(options)) => cluster::join(&home, options, json).await,
+        Command::Cluster(ClusterCommand::Init(options)) => cluster::init(&home, options, allow_cleartext, json).await,
+        Command::Cluster(ClusterCommand::Join(options)) => cluster::join(&home, options, allow_cleartext, json).await,
         Command::Completions { shell } => help::completions(shell),
         Command::Manpages { folder } => help::manpages(&folder),
         command => {
             let token = std::env::var("TIDEPOST_TOKEN").ok().map(|token| token.trim().to_owned());
-            let mut client = Client::new(url.map_or(Target::Dir(home), |url| Target::Url { url, token }))?;
+            let target = url.map_or(Target::Dir(home), |url| Target::Url { url, token });
+            let mut client = Client::for_user(target, allow_cleartext)?;
             let result = ask(&mut client, command, json).await;
             result.and(client.rest().await)
         }

@@ -7,10 +7,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tidepost_wire::ContentType;
 
+use super::append::has_line_records;
 use super::follow::Pages;
 use crate::api::shapes::RecordsPage;
 use crate::client::{Client, escaped, parsed};
-use crate::output::{self, tell};
+use crate::output;
 
 pub(super) const PAGE: u64 = 20_000;
 
@@ -49,18 +50,21 @@ pub(super) async fn run(
         for record in &page.records {
             if meta { write_json(&mut text, record) } else { write_data(&mut text, record, &page.content_type)? }
         }
-        output::records(&text)?;
+        let printed = output::records(&text);
         let after = *from.insert(from.unwrap_or(page.floor) + page.records.len() as u64);
         pages.is_up_to_date = after >= if follows { page.version } else { *end } || page.records.is_empty();
-        match page.broken {
-            _ if !pages.is_up_to_date => {}
-            Some(reason) if follows => bail!("{stream} is broken, so nothing more will come: {reason}"),
-            Some(reason) => {
-                tell!("warning: {stream} is broken, so this is only what it had committed: {reason}");
-                return Ok(());
-            }
-            None if follows && !page.closed => {}
-            None => return Ok(()),
+        // A reader that has had enough must also learn that what it has read may not stand.
+        if let Some(reason) = page.broken.filter(|_| pages.is_up_to_date || printed.is_err()) {
+            output::even_if_unread(printed)?;
+            bail!(
+                "{stream} is broken, so nothing more will come, and a repair may replace these records: {reason}; \
+                 `tidepost status` says what to do"
+            );
+        }
+        printed?;
+        if pages.is_up_to_date && (!follows || page.closed) {
+            ensure!(after >= *end, "{stream} has lost records during the read, as by a restore; read it anew");
+            return Ok(());
         }
     }
 }
@@ -82,7 +86,7 @@ pub(super) fn write_data(text: &mut Vec<u8>, record: &RawValue, content_type: &C
         None => BASE64.decode(data_base64.unwrap_or_default().as_bytes())?,
     };
     text.extend_from_slice(&bytes);
-    if content_type.is_text() && !bytes.ends_with(b"\n") {
+    if has_line_records(content_type) && !bytes.ends_with(b"\n") {
         text.push(b'\n');
     }
     Ok(())

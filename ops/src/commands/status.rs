@@ -62,7 +62,10 @@ pub(super) async fn watch(client: &mut Client, json: bool) -> Result<()> {
             Ok(status) => print(status, json)?,
             Err(error) => tell!("{error:#}"),
         }
-        tokio::time::sleep(WATCH_EVERY).await;
+        tokio::select! {
+            () = tokio::time::sleep(WATCH_EVERY) => {}
+            () = output::closed() => return Ok(()),
+        }
         status = fetch_promptly(client).await;
     }
 }

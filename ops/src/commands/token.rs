@@ -24,13 +24,22 @@ pub(super) async fn run(client: &mut Client, command: TokenCommand, json: bool) 
 async fn add(client: &mut Client, entry: TokenEntry, json: bool) -> Result<()> {
     let call = Call::new(Method::POST, "/v1/admin/tokens").json(&entry)?;
     let added: TokenAdded = parsed(&client.send(call).await?)?;
+    if let Err(why) = output::secret(&added.token, &added, json) {
+        // Nobody can use the token, and its name would stand in the way of another try.
+        let name = &added.name;
+        let removal = client.send(Call::new(Method::DELETE, format!("/v1/admin/tokens?name={name}"))).await;
+        return Err(why.context(match removal.and_then(|answer| parsed::<TokenRemoval>(&answer)) {
+            Ok(_) => format!("the token {name} was not added"),
+            Err(_) => format!("run `tidepost token remove {name}`, and add it again"),
+        }));
+    }
     if json {
-        return output::json(&added);
+        return Ok(());
     }
     let has_grants = [&entry.read, &entry.append, &entry.write].iter().any(|patterns| !patterns.is_empty());
     let grants = if has_grants { "" } else { ", with no grant on any stream" };
     tell!("added the token {}{grants}; keep its secret, which cannot be shown again", added.name);
-    output::line(added.token)
+    Ok(())
 }
 
 async fn remove(client: &mut Client, name: &TokenName, discarding: Discarding, json: bool) -> Result<()> {

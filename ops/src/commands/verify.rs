@@ -67,7 +67,7 @@ pub(super) fn remedy(damage: &Damage) -> &'static str {
     }
 }
 
-/// The check of `verify`, which `restore` runs too. It prints its progress and each damage, and gives streams to `show`.
+/// The check of `verify`, which `backup` and `restore` run too. It prints its progress and each damage, and gives streams to `show`.
 pub(super) async fn check(
     client: &mut Client,
     stream: Option<String>,
@@ -84,7 +84,7 @@ pub(super) async fn check(
     let (mut verdict, mut progress, mut after) =
         (Verdict::default(), Progress::new("verifying", "record"), String::new());
     loop {
-        let page: VerifyPage = client.get(format!("/v1/admin/verify?{only}{after}")).await?;
+        let page: VerifyPage = client.get_resuming(format!("/v1/admin/verify?{only}{after}")).await?;
         verdict.add(&page);
         progress.make_room(|| {
             show(&page.items);
@@ -110,8 +110,14 @@ pub(super) async fn run(client: &mut Client, stream: Option<String>, json: bool)
         [entry.stream.clone(), entry.version.to_string(), short(&entry.hash), result]
     };
     // The verdict is the exit status, so the check goes on even if nobody reads the table.
-    let verdict = check(client, stream, |page| drop(listing.page(page, row))).await?;
-    let finished = listing.finish("there are no streams");
+    let mut printed = Ok(());
+    let show = |page: &[VerifyEntry]| {
+        if printed.is_ok() {
+            printed = listing.page(page, row);
+        }
+    };
+    let verdict = check(client, stream, show).await?;
+    let finished = printed.and_then(|()| listing.finish("there are no streams"));
     if let Some(trouble) = verdict.trouble() {
         let in_a_cluster = Some(&FOR_A_MEMBER).filter(|_| client.has_met_a_cluster());
         bail!(

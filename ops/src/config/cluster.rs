@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tidepost_wire::MemberName;
 
 use super::entries::Entry;
 use super::keys::{Keys, apply, check_known, names, set, value_of};
-use super::values::{Parsed, duration, number, parsed, size, text};
+use super::values::{Parsed, duration, flag, number, parsed, size, text};
 use super::{parse_address, parse_duration, parse_socket, parse_url};
 use crate::role_log::RolesUrl;
 
@@ -32,6 +32,19 @@ pub(crate) struct Place {
     pub(crate) api_url: Option<String>,
     pub(crate) roles: RolesUrl,
     pub(crate) roles_ca: Option<PathBuf>,
+    pub(crate) allow_cleartext: bool,
+}
+
+impl Place {
+    /// Fails if using the role log would send its token over a network in the clear, and that was not asked for.
+    pub(crate) fn check_roles(&self) -> Result<()> {
+        ensure!(
+            self.allow_cleartext || !self.roles.exposes_token(),
+            "cluster.roles is plain HTTP off loopback, so its token would cross the network in the clear; \
+             use https://, or set cluster.allow_cleartext = true if the way there is private"
+        );
+        Ok(())
+    }
 }
 
 const CLUSTER: Keys<ClusterConfig> = &[
@@ -41,6 +54,7 @@ const CLUSTER: Keys<ClusterConfig> = &[
     ("cluster.api_url", |c, v| set(&mut c.place.api_url, text(v).and_then(parse_url).map(Some))),
     ("cluster.roles", |c, v| set(&mut c.place.roles, parsed(v))),
     ("cluster.roles_ca", |c, v| set(&mut c.place.roles_ca, parsed(v).map(Some))),
+    ("cluster.allow_cleartext", |c, v| set(&mut c.place.allow_cleartext, flag(v))),
     ("cluster.lease", |c, v| set(&mut c.lease, duration(v, LEASES))),
     ("cluster.min_in_sync", |c, v| set(&mut c.min_in_sync, number(v, 1..=16))),
     ("cluster.journal_bytes", |c, v| set(&mut c.journal_bytes, size(v, 1 << 20..=u64::MAX))),
@@ -71,6 +85,7 @@ pub(super) fn build(file: &Path, entries: &[&Entry]) -> Result<Option<ClusterCon
         api_url: None,
         roles: value_of(needed("roles")?, parsed)?,
         roles_ca: None,
+        allow_cleartext: false,
     };
     let mut config = ClusterConfig { place, lease: Duration::from_secs(10), min_in_sync: 2, journal_bytes: 1 << 30 };
     entries.iter().try_for_each(|entry| apply(CLUSTER, &mut config, entry, &entry.path))?;

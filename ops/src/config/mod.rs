@@ -26,7 +26,7 @@ pub(crate) use self::edit::{
 pub(crate) use self::entries::Override;
 pub(crate) use self::origin::Origin;
 pub(crate) use self::shared::{
-    RolesHint, fingerprint, for_sharing, roles_hint, with_cluster, with_own, without_cluster,
+    RolesHint, fingerprint, for_sharing, roles_hint, with_cleartext, with_cluster, with_own, without_cluster,
 };
 pub(crate) use self::values::{
     FollowFrom, Listen, LogFormat, duration_text, is_loopback, parse_address, parse_duration, parse_size, parse_socket,

@@ -13,7 +13,7 @@ const OWN: [(&str, &[&str]); 5] = [
     ("api", &["listen", "cert", "key", "behind_proxy"]),
     ("metrics", &["listen"]),
     ("log", &["format"]),
-    (SECTION, &["member", "listen", "advertise", "api_url", "roles", "roles_ca"]),
+    (SECTION, &["member", "listen", "advertise", "api_url", "roles", "roles_ca", "allow_cleartext"]),
 ];
 
 /// In what is shared, and in no member's file: the certificate itself, since a path means nothing elsewhere.
@@ -105,6 +105,16 @@ pub(crate) fn with_cluster(text: &str, settings: &[(&str, Option<String>)]) -> R
         setting.iter().for_each(|setting| drop(cluster.insert(key, value(setting))));
     }
     Ok(text_like(text, &document))
+}
+
+/// The file with `cluster.allow_cleartext` set, if that `is_allowed`.
+pub(crate) fn with_cleartext(text: String, is_allowed: bool) -> Result<String> {
+    if !is_allowed {
+        return Ok(text);
+    }
+    let mut document = document(&text)?;
+    section(&mut document, SECTION)?.insert("allow_cleartext", value(true));
+    Ok(text_like(&text, &document))
 }
 
 /// The file of a server of its own. One that is that already stays as it is, byte for byte.

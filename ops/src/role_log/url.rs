@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 use reqwest::Url;
 use tidepost_wire::{StreamName, StreamRef};
 
-use crate::client::escaped;
+use crate::client::{escaped, is_cleartext};
 
 const FORMS: &str = "write http(s)://HOST:PORT/v1/stream/NAME for a witness, or etcd://HOST:PORT[,HOST:PORT]/KEY";
 const STREAM_ROUTE: &str = "/v1/stream/";
@@ -29,6 +29,13 @@ pub(super) enum Place {
         endpoints: Vec<String>,
         key: String,
     },
+}
+
+impl RolesUrl {
+    /// Whether the witness's token would cross a network without TLS. etcd is sent no secret.
+    pub(crate) fn exposes_token(&self) -> bool {
+        matches!(&self.0, Place::Witness { server, .. } if is_cleartext(server))
+    }
 }
 
 impl FromStr for RolesUrl {

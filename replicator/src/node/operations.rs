@@ -22,6 +22,13 @@ impl Node {
         self.tell(Input::Hold(peer, held)).await
     }
 
+    /// Takes note, across restarts too, that an operator has been told of the dead letters of one host or of all.
+    /// `made` is the [`crate::Status::dead_letters_made`] from before they were listed.
+    pub async fn mark_reported(&self, host: Option<ServerName>, made: u64) -> Result<(), Error> {
+        self.check_writable().await?;
+        self.tell(Input::Reported(host, made)).await
+    }
+
     /// Ends the wait for the next dial or resend, of one peer or of all.
     pub async fn retry(&self, peer: Option<ServerName>) -> Result<(), Error> {
         self.tell(Input::Retry(peer)).await

@@ -17,6 +17,7 @@ impl Core {
             | Input::Share(_)
             | Input::Hold(..)
             | Input::Pause(_)
+            | Input::Reported(..)
                 if self.mode == Mode::Inspect => {}
             Input::Submit(group) => self.submit(group)?,
             Input::Watch(ticket, id, wait) => self.watch(ticket, id, wait)?,
@@ -59,6 +60,7 @@ impl Core {
                 self.configure()?;
             }
             Input::Pause(paused) => cx.store.set_paused(paused),
+            Input::Reported(host, end) => cx.store.mark_letters_reported(host.as_ref(), end)?,
             Input::Retry(only) => {
                 let chosen = self.peers.iter_mut().filter(|(name, _)| only.as_ref().is_none_or(|only| only == *name));
                 chosen.for_each(|(_, peer)| peer.retry(now.elapsed));

@@ -67,6 +67,8 @@ pub enum Input {
     /// A part of a bundle, with the label that its first part gave.
     Import(Ticket, Option<Label>, SealedPart),
     Pause(bool),
+    /// The dead letters with numbers below this one have been reported, those of one host or of all.
+    Reported(Option<ServerName>, u64),
     /// Ends the waits for the next dial and the next resend: of one peer, or of all.
     Retry(Option<ServerName>),
     /// Gives up some of what is queued for a server that is no longer a peer.

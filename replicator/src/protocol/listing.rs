@@ -107,9 +107,9 @@ impl Core {
     fn dead_queue_after(&self, Page { selection, .. }: &Page, after: Option<&ServerName>) -> Result<Option<At>> {
         let hosts = self.cx.store.dead_queues()?.into_iter().map(|queue| queue.host);
         let next = hosts.filter(|host| Some(host) > after && selection.has_peer(host)).min();
-        Ok(next
-            .filter(|_| selection.queues.contains(&Queue::Dead))
-            .map(|host| At::Dead(host, selection.dead_made.start)))
+        let Some(host) = next.filter(|_| selection.queues.contains(&Queue::Dead)) else { return Ok(None) };
+        let unreported = if selection.only_unreported { self.cx.store.first_unreported_letter(&host)? } else { 0 };
+        Ok(Some(At::Dead(host, selection.dead_made.start.max(unreported))))
     }
 
     fn list_host_entry(&self, page: &mut Page, numbers: Range<u64>) -> Result<Option<At>> {

@@ -158,7 +158,7 @@ fn a_refused_restore_leaves_the_directory_as_it_was() {
 }
 
 #[test]
-fn a_check_touches_nothing_and_names_damage_that_a_restore_only_warns_of() {
+fn a_check_touches_nothing_and_names_damage_that_does_not_stop_a_restore() {
     let (mut north, scratch) = (with_history(), TempDir::new().unwrap());
     let file = north.file("backup", "");
     let check = |server: &Server| {
@@ -179,11 +179,12 @@ fn a_check_touches_nothing_and_names_damage_that_a_restore_only_warns_of() {
         bytes[150_000] ^= 1;
         fs::write(segments.join(name), bytes).unwrap();
     }
-    north.ok(&["backup", &file]);
+    fs::remove_file(&file).unwrap();
+    north.run(&["backup", &file]).expect(1, "blob@north");
     let copy = vacant("north");
     check(&copy).expect(1, "blob@north");
     assert!(!copy.dir().exists());
-    copy.run(&["restore", &file]).expect(0, "warning: the backup is intact");
+    copy.run(&["restore", &file]).expect(1, "the backup is intact");
     assert_eq!(copy.ok(&["read", "notes"]), numbers(0..100));
 }
 

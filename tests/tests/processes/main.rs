@@ -20,6 +20,7 @@ mod links;
 mod live;
 mod manual;
 mod monitoring;
+mod outcomes;
 mod page;
 mod peers;
 mod prometheus;

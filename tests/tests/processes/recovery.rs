@@ -44,8 +44,8 @@ fn forked() -> (Server, Server, Proxy) {
     assert_eq!(north.stream(STREAM)["state"], "broken");
     north.run(&["verify"]).expect(1, "south holds another history").expect(1, "--from PEER");
     north.run(&["append", STREAM, "903"]).expect(3, "broken");
-    assert_eq!(north.run(&["read", STREAM]).expect(0, "is broken").text(), numbers(0..100) + &numbers(900..903));
-    assert_eq!(south.ok(&["read", STREAM]), numbers(0..200));
+    assert_eq!(north.run(&["read", STREAM]).expect(1, "is broken").text(), numbers(0..100) + &numbers(900..903));
+    assert_eq!(south.run(&["read", STREAM]).expect(1, "is broken").text(), numbers(0..200));
     (north, south, proxy)
 }
 
@@ -108,6 +108,7 @@ fn f5_or_the_host_keeps_its_branch_and_a_stopped_follower_takes_that() {
     assert_eq!(south.ok(&["read", STREAM]), numbers(0..100) + &numbers(900..905));
     assert_eq!(dead_records(&south), numbers(100..200));
     south.start(&[]);
+    south.run(DRAIN).expect(3, "2 dead letters");
     assert_agree(&[&north, &south]);
 }
 

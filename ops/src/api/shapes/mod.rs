@@ -18,7 +18,7 @@ pub(crate) use self::cluster::{ClusterBody, Coordinator, ForcedRecovery, HandedO
 pub(crate) use self::mesh::{ExportReport, Exported, Imported, Invitation, Invited, JoinRequest, Rotated};
 pub(crate) use self::peer::{PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};
 pub(crate) use self::queue::{
-    AGE_LIMITS_S, AmendedEntry, Content, Ids, Paused, QueueDetail, QueueEntry, QueueState, ShapeRow,
+    AGE_LIMITS_S, AmendedEntry, Content, Ids, Paused, QueueDetail, QueueEntry, QueueState, Reported, ShapeRow,
 };
 pub(crate) use self::role::{HeartbeatBody, RoleBody};
 pub(crate) use self::status::{Finding, Level, PeerStatusBody, Route, State, StatusBody};

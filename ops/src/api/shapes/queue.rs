@@ -69,6 +69,11 @@ pub(crate) struct Paused {
     pub(crate) paused: bool,
 }
 
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Reported {
+    pub(crate) dead_until: u64,
+}
+
 /// `queue show`.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct QueueDetail {

@@ -1,11 +1,13 @@
 //! `tidepost append`. Every request carries an idempotency key, so any of them can be sent again.
 
+mod item;
+mod json;
 mod source;
 mod split;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use axum::http::{Method, Response, StatusCode};
 use bytes::Bytes;
 use data_encoding::HEXLOWER;
@@ -13,14 +15,15 @@ use tidepost_replicator::Mode;
 use tidepost_wire::ContentType;
 use tokio::task::block_in_place;
 
+use self::item::tell_left_out;
 use self::source::{Next, Source};
 use self::split::Format;
 use super::change::{queued_advice, receipt_of, stream_call};
-use crate::api::shapes::Appended;
-use crate::api::{CONTENT_TYPE_HEADER, KEYED_RECORDS, MAX_DELTA_HEADER};
+use crate::api::shapes::{Appended, ReceiptBody};
+use crate::api::{CONTENT_TYPE_HEADER, KEYED_RECORDS, MAX_DELTA_HEADER, RECEIPT_HEADER};
 use crate::cli::Append;
-use crate::client::{Call, Client, escaped, parsed, succeeded};
-use crate::failure::WrongUsage;
+use crate::client::{Call, Client, NoAnswer, Patience, escaped, foreign, parsed, succeeded};
+use crate::failure::{NotDone, WrongUsage};
 use crate::output::{self, count, tell};
 use crate::progress::Progress;
 use crate::random::random_bytes;
@@ -29,15 +32,23 @@ const BATCH_BYTES: usize = 512 * 1024;
 const BATCH_RECORDS: usize = 10_000;
 /// A stopped server's data is let go when the input has been silent for this long.
 const IDLE: Duration = Duration::from_millis(200);
+/// The subtypes under which JSON Lines goes, each also with `x-` before it or as a suffix after `+`.
+const JSON_LINES: [&str; 5] = ["ndjson", "jsonl", "jsonlines", "json-lines", "ldjson"];
 
 struct Appender<'a> {
     client: &'a mut Client,
     options: &'a Append,
     content_type: ContentType,
     format: Format,
-    /// Begins the key of each batch, when the input has no id.
+    is_pipe: bool,
+    /// The size of a batch, which shrinks if the host admits less.
+    batch_bytes: usize,
+    /// With the number of a request, this is its key when the input has no id.
     run_id: String,
+    requests: u64,
     total: Appended,
+    /// A pipe's records that were too large for the host. They keep their numbers in the input.
+    too_large: u64,
     /// Once one batch has gone without an outcome, the next ones do not wait for theirs.
     host_is_slow: bool,
     /// The answer to the last batch, if the total lacks its receipt.
@@ -45,44 +56,56 @@ struct Appender<'a> {
     starts_with_array: bool,
 }
 
+/// Whether each record of such a stream is a line: text, or JSON Lines under any of its names.
+pub(super) fn has_line_records(content_type: &ContentType) -> bool {
+    let text = content_type.to_string().to_ascii_lowercase();
+    let essence = text.split(';').next().unwrap_or_default().trim_end();
+    let subtype = essence.rsplit(['/', '+']).next().unwrap_or_default();
+    content_type.is_text() || JSON_LINES.contains(&subtype.trim_start_matches("x-"))
+}
+
+fn format_of(content_type: &ContentType, options: &Append) -> Result<Format> {
+    if content_type.is_json() {
+        return Ok(Format::Json { split_array: options.split_array });
+    }
+    ensure!(!options.split_array, WrongUsage(format!("--split-array is for JSON, and this is {content_type}")));
+    if has_line_records(content_type) {
+        return Ok(Format::Lines);
+    }
+    ensure!(options.encoding.is_none(), WrongUsage(format!("--encoding is for text, and this is {content_type}")));
+    Ok(Format::Binary)
+}
+
 pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) -> Result<()> {
     let source = Source::open(std::mem::take(&mut options.records), options.file.take())?;
     client.open_for(Mode::Offline).await?;
-    let head = client.send(stream_call(Method::HEAD, &options.stream)).await?;
+    let head = head_of(client, &options.stream, source.is_pipe()).await?;
     let known = header(&head, if head.status().is_success() { "content-type" } else { CONTENT_TYPE_HEADER });
     let content_type = options.content_type.clone().or(known).unwrap_or_else(ContentType::json);
-    let format = match (content_type.is_json(), options.split_array) {
-        (true, split_array) => Format::Json { split_array },
-        (false, true) => {
-            return Err(WrongUsage(format!("--split-array is for JSON, and this is {content_type}")).into());
-        }
-        (false, false) if content_type.is_text() => Format::Text,
-        (false, false) => Format::Binary,
-    };
-    let checked = block_in_place(|| source.check(format)).context("nothing was appended")?;
+    let format = format_of(&content_type, &options)?;
+    let checked = block_in_place(|| source.check(format, options.encoding)).context("nothing was appended")?;
     let is_typed = matches!(source, Source::Arguments(_));
 
-    let (run_id, total) = (HEXLOWER.encode(&random_bytes::<16>()?), Appended::default());
     let mut appender = Appender {
         client,
         options: &options,
         content_type,
         format,
-        run_id,
-        total,
+        is_pipe: source.is_pipe(),
+        batch_bytes: header(&head, MAX_DELTA_HEADER).map_or(BATCH_BYTES, |limit: usize| limit.min(BATCH_BYTES)),
+        run_id: HEXLOWER.encode(&random_bytes::<16>()?),
+        requests: 0,
+        total: Appended::default(),
+        too_large: 0,
         host_is_slow: false,
         last_answer: None,
         starts_with_array: false,
     };
-    let batch_bytes = header(&head, MAX_DELTA_HEADER).map_or(BATCH_BYTES, |limit: usize| limit.min(BATCH_BYTES));
-    let result = appender.send_all(source, checked, batch_bytes).await;
-    match appender.sent() {
+    let result = appender.send_all(source, checked).await;
+    let left_out = match appender.sent() {
         0 => result?,
         sent => result.with_context(|| format!("stopped after the first {}", count(sent, "record")))?,
-    }
-    if appender.sent() == 0 && options.create {
-        return super::change::create(appender.client, &options.stream, &appender.content_type, json).await;
-    }
+    };
     if appender.sent() == 1
         && appender.starts_with_array
         && format == (Format::Json { split_array: false })
@@ -92,10 +115,24 @@ pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) ->
             "note: the input is one JSON array, which was appended as one record; --split-array makes a record of each element"
         );
     }
-    if let Some(answer) = &appender.last_answer {
-        appender.total.last = Some(receipt_of(appender.client, answer).await.context("all was appended")?);
+    if appender.sent() == 0 && options.create {
+        super::change::create(appender.client, &options.stream, &appender.content_type, json).await?;
+    } else {
+        appender.fetch_last_receipt().await;
+        if json { output::json(&appender.total)? } else { appender.tell_result() }
     }
-    if json { output::json(&appender.total) } else { appender.tell_result() }
+    ensure!(left_out == 0, NotDone(format!("all was appended but {} shown above", count(left_out, "line"))));
+    Ok(())
+}
+
+/// Asks for the stream's type and limit. A passing failure must not be taken for a stream that is not known here.
+async fn head_of(client: &mut Client, stream: &str, is_pipe: bool) -> Result<Response<Bytes>> {
+    let call = || stream_call(Method::HEAD, stream);
+    if is_pipe {
+        return client.send_insisting(call(), Patience::Endless).await;
+    }
+    let head = client.send(call()).await?;
+    if head.status().is_server_error() { client.send_patiently(call()).await } else { Ok(head) }
 }
 
 fn header<T: std::str::FromStr>(response: &Response<Bytes>, name: &str) -> Option<T> {
@@ -107,8 +144,10 @@ impl Appender<'_> {
         self.total.committed + self.total.duplicate + self.total.queued
     }
 
-    async fn send_all(&mut self, source: Source, records: Option<u64>, batch_bytes: usize) -> Result<()> {
-        let (mut batcher, mut progress) = (source.start(self.format), Progress::new("appending", "record"));
+    /// Gives the number of lines that were left out. `records` is how many the input had when it was checked.
+    async fn send_all(&mut self, source: Source, records: Option<u64>) -> Result<u64> {
+        let mut batcher = source.start(self.format, self.options.encoding);
+        let mut progress = Progress::new("appending", "record");
         let batch_records = match self.format {
             Format::Binary => 1,
             _ if self.options.id.is_some() => KEYED_RECORDS,
@@ -117,7 +156,7 @@ impl Appender<'_> {
         loop {
             // The first goes alone, so that other input under a used id is rejected before any of it commits.
             let batch_records = if self.options.id.is_some() && self.sent() == 0 { 1 } else { batch_records };
-            match block_in_place(|| batcher.next(batch_records, batch_bytes, IDLE))? {
+            match block_in_place(|| batcher.next(batch_records, self.batch_bytes, IDLE))? {
                 Next::Batch(batch) => {
                     if let Some(records) = records.filter(|records| *records > batch.len() as u64) {
                         progress.show(
@@ -126,41 +165,82 @@ impl Appender<'_> {
                         );
                     }
                     self.starts_with_array |= self.sent() == 0 && batch[0].starts_with(b"[");
-                    self.send(batch).await?;
+                    self.send_batch(&batch).await?;
                 }
                 Next::Idle => {
                     self.host_is_slow = false;
                     self.client.rest().await?;
                 }
-                Next::End => return Ok(()),
+                Next::End => break,
             }
         }
+        let is_as_checked = records.is_none_or(|records| records == self.sent());
+        ensure!(is_as_checked, "the file was cut or rewritten while it was read");
+        Ok(batcher.finish()? + self.too_large)
     }
 
-    async fn send(&mut self, records: Vec<Vec<u8>>) -> Result<()> {
+    /// Sends a batch in one request, or in smaller ones if the host does not admit it whole.
+    async fn send_batch(&mut self, mut records: &[Vec<u8>]) -> Result<()> {
+        let mut most = records.len();
+        while !records.is_empty() {
+            let (part, rest) = records.split_at(most.min(records.len()));
+            let response = self.post(part).await?;
+            match succeeded(&response) {
+                Ok(()) => self.count(part.len() as u64, response)?,
+                Err(why) if response.status() != StatusCode::PAYLOAD_TOO_LARGE => return Err(why),
+                Err(_) if part.len() > 1 => {
+                    most = part.len() / 2;
+                    self.batch_bytes = self.batch_bytes.min(part.iter().map(Vec::len).sum::<usize>() / 2);
+                    continue;
+                }
+                Err(why) if self.is_pipe && self.format != Format::Binary => {
+                    tell_left_out(why, &part[0]);
+                    self.too_large += 1;
+                }
+                Err(why) => return Err(why),
+            }
+            records = rest;
+        }
+        Ok(())
+    }
+
+    async fn post(&mut self, records: &[Vec<u8>]) -> Result<Response<Bytes>> {
         let (body, split) = match self.format {
             Format::Json { .. } => ([b"[", &records.join(&b',')[..], b"]"].concat(), ""),
-            Format::Text => ([&records.join(&b'\n')[..], b"\n"].concat(), "&split=lines"),
+            Format::Lines => (joined_lines(records), "&split=lines"),
             Format::Binary => (records.concat(), ""),
         };
-        let (sent, target) =
-            (self.sent(), format!("{}?create={}{split}", escaped(&self.options.stream), self.options.create));
+        let target = format!("{}?create={}{split}", escaped(&self.options.stream), self.options.create);
+        let before = self.sent() + self.too_large;
+        self.requests += 1;
         let mut call = match &self.options.id {
-            Some(id) => Call::new(Method::POST, format!("/v1/records/{target}&id={}&skip={sent}", escaped(id))),
+            Some(id) => Call::new(Method::POST, format!("/v1/records/{target}&id={}&skip={before}", escaped(id))),
             None => Call::new(Method::POST, format!("/v1/stream/{target}"))
-                .header("idempotency-key", format!("{}-{sent}", self.run_id)),
+                .header("idempotency-key", format!("{}-{}", self.run_id, self.requests)),
         };
         if self.options.no_wait || self.host_is_slow {
             call = call.header("prefer", "respond-async");
         }
-        let response = self.client.send_patiently(call.body(&self.content_type, body)).await?;
-        succeeded(&response)?;
+        // Giving up would lose the rest of a pipe, and would leave half of a file in the stream.
+        let patience = if self.is_pipe || before > 0 { Patience::Endless } else { Patience::WhileAway };
+        let answer = self.client.send_insisting(call.body(&self.content_type, body), patience).await;
+        answer.map_err(|error| match error.is::<NoAnswer>() {
+            true => {
+                error.context(format!("{} may or may not have been appended", count(records.len() as u64, "record")))
+            }
+            false => error,
+        })
+    }
+
+    /// Adds a request that has succeeded to the total.
+    fn count(&mut self, records: u64, response: Response<Bytes>) -> Result<()> {
         self.host_is_slow = response.status() == StatusCode::ACCEPTED;
         let batch = if self.options.id.is_some() {
             parsed(&response)?
         } else {
+            // A login page in the server's place answers `200` too.
+            ensure!(response.headers().contains_key(RECEIPT_HEADER), foreign(&response));
             // A duplicate here is our own retry, so it counts as committed.
-            let records = records.len() as u64;
             self.last_answer = Some(response);
             let queued = if self.host_is_slow { records } else { 0 };
             Appended { committed: records - queued, duplicate: 0, queued, last: None }
@@ -172,11 +252,25 @@ impl Appender<'_> {
         Ok(())
     }
 
-    fn tell_result(&self) -> Result<()> {
+    /// All has been appended by now, so a failure here costs only the version. A script that took it for a failure of
+    /// the command would append everything again.
+    async fn fetch_last_receipt(&mut self) {
+        let Some(answer) = &self.last_answer else { return };
+        let receipt = receipt_of(self.client, answer).await.unwrap_or_else(|_| ReceiptBody {
+            id: header(answer, RECEIPT_HEADER).unwrap_or_default(),
+            stream: self.options.stream.clone(),
+            state: if self.host_is_slow { "queued" } else { "committed" }.into(),
+            version: None,
+            reason: None,
+        });
+        self.total.last = Some(receipt);
+    }
+
+    fn tell_result(&self) {
         let Appended { committed, duplicate, queued, last } = &self.total;
         let Some(last) = last else {
             tell!("the input holds no records, so nothing was appended");
-            return Ok(());
+            return;
         };
         if committed + duplicate > 0 {
             let version = last.version.map_or(String::new(), |version| format!(", through version {version}"));
@@ -186,6 +280,16 @@ impl Appender<'_> {
         if *queued > 0 {
             tell!("queued {} for {}: {}", count(*queued, "record"), last.stream, queued_advice(self.client, last));
         }
-        Ok(())
     }
+}
+
+/// A body that `split=lines` divides into exactly these records. It drops one carriage return from each line, so a
+/// record that ends in one is given another.
+fn joined_lines(records: &[Vec<u8>]) -> Vec<u8> {
+    let mut body = Vec::with_capacity(records.iter().map(|record| record.len() + 1).sum());
+    for record in records {
+        body.extend_from_slice(record);
+        body.extend_from_slice(if record.ends_with(b"\r") { b"\r\n" } else { b"\n" });
+    }
+    body
 }

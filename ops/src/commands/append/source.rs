@@ -1,16 +1,21 @@
 //! Where records come from, and gathering them into batches as they arrive.
 
 use std::fs::File;
-use std::io::{self, BufReader, IsTerminal, Read, Seek};
+use std::io::{self, IsTerminal, Read, Seek};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use encoding_rs::Encoding;
 
+use super::item::{Each, Item, tell_left_out};
 use super::split::{Format, split};
+use crate::blocking::Blocking;
 use crate::failure::WrongUsage;
+use crate::output::tell;
 use crate::progress::Progress;
 
 /// Records that have been read and wait for a batch. Each may be large, so they are few.
@@ -56,15 +61,20 @@ impl Source {
         Ok(Self::File { name, file, start, length: about.len().saturating_sub(start) })
     }
 
+    /// Whether it can be read only once, so that ending early would lose the rest.
+    pub(super) fn is_pipe(&self) -> bool {
+        matches!(self, Self::Pipe { .. })
+    }
+
     /// Reads what can be read twice, so that a bad line appends nothing. Gives the number of records.
-    pub(super) fn check(&self, format: Format) -> Result<Option<u64>> {
-        if let Self::Pipe { .. } = self {
+    pub(super) fn check(&self, format: Format, encoding: Option<&'static Encoding>) -> Result<Option<u64>> {
+        if self.is_pipe() {
             return Ok(None);
         }
         let (mut records, mut unshown) = (0, 0);
         let mut progress = Progress::new("checking", "megabyte");
-        self.read(format, &mut |record| {
-            (records, unshown) = (records + 1, unshown + record.len() as u64);
+        self.read(format, encoding, &mut |item| {
+            (records, unshown) = (records + 1, unshown + item.into_record()?.len() as u64);
             if let (Self::File { name, file, start, length }, MEGABYTE..) = (self, unshown) {
                 let left = (start + length).saturating_sub(<&File>::stream_position(&mut &*file)?);
                 progress.show(left / MEGABYTE, &format!("all of {name} is checked before any of it is appended"));
@@ -75,35 +85,48 @@ impl Source {
         Ok(Some(records))
     }
 
-    fn read(&self, format: Format, each: &mut dyn FnMut(Vec<u8>) -> Result<()>) -> Result<()> {
+    fn read(&self, format: Format, encoding: Option<&'static Encoding>, each: Each) -> Result<()> {
         match self {
             Self::Arguments(records) => (1..).zip(records).try_for_each(|(number, record)| {
-                let text = if format == Format::Text && record.is_empty() { "\n" } else { record };
-                anyhow::ensure!(format == Format::Text || !text.trim().is_empty(), "record {number} is empty");
-                split(io::Cursor::new(text.to_owned()), format, each).with_context(|| format!("record {number}"))
+                let text = if format == Format::Lines && record.is_empty() { "\n" } else { record };
+                anyhow::ensure!(format == Format::Lines || !text.trim().is_empty(), "record {number} is empty");
+                split(text.as_bytes(), format, None, each).with_context(|| format!("record {number}"))
             }),
             Self::File { name, file, start, length } => {
                 let mut file = file.try_clone()?;
                 file.seek(io::SeekFrom::Start(*start))?;
-                split(BufReader::with_capacity(1 << 16, file.take(*length)), format, each).context(name.clone())
+                split(file.take(*length), format, encoding, each).context(name.clone())
             }
-            Self::Pipe { name, pipe } => {
-                split(BufReader::with_capacity(1 << 16, pipe.try_clone()?), format, each).context(name.clone())
-            }
+            Self::Pipe { name, pipe } => split(Blocking(pipe), format, encoding, each).context(name.clone()),
         }
     }
 
-    /// Starts reading on a thread of its own.
-    pub(super) fn start(self, format: Format) -> Batcher {
+    /// Starts reading on a thread of its own. A pipe goes on after a flawed line, which is shown.
+    pub(super) fn start(self, format: Format, encoding: Option<&'static Encoding>) -> Batcher {
         let (sender, records) = sync_channel(READ_AHEAD);
-        let lull = matches!(self, Self::Pipe { .. }).then_some(LULL);
-        std::thread::spawn(move || {
-            let result =
-                self.read(format, &mut |record| sender.send(Ok(record)).map_err(|_| anyhow::anyhow!("stopped")));
+        let lull = self.is_pipe().then_some(LULL);
+        let reader = std::thread::spawn(move || {
+            let (mut left_out, mut has_met_other_text) = (0, false);
+            let result = self.read(format, encoding, &mut |item| {
+                match item {
+                    Item::Unusable(flaw, text) if self.is_pipe() => {
+                        tell_left_out(flaw, &text);
+                        left_out += 1;
+                    }
+                    Item::NotText(flaw) if self.is_pipe() => {
+                        if !std::mem::replace(&mut has_met_other_text, true) {
+                            tell!("note: such lines are appended with their bytes unchanged: {flaw}");
+                        }
+                    }
+                    item => sender.send(Ok(item.into_record()?)).map_err(|_| anyhow!("stopped"))?,
+                }
+                Ok(())
+            });
             // If nobody listens, the command has already failed for another cause.
             let _ = result.map_err(|error| sender.send(Err(error)));
+            left_out
         });
-        Batcher { records, lull, next: None }
+        Batcher { records, reader, lull, next: None }
     }
 }
 
@@ -116,12 +139,19 @@ pub(super) enum Next {
 
 pub(super) struct Batcher {
     records: Receiver<Result<Vec<u8>>>,
+    /// It gives the number of lines that it has left out.
+    reader: JoinHandle<u64>,
     lull: Option<Duration>,
     /// What did not fit the last batch, or ended it.
     next: Option<Result<Vec<u8>>>,
 }
 
 impl Batcher {
+    /// After [`Next::End`]: the number of lines that were left out.
+    pub(super) fn finish(self) -> Result<u64> {
+        self.reader.join().map_err(|_| anyhow!("the input could not be read to its end"))
+    }
+
     /// Blocks until there is a batch within these limits, or one record that is larger.
     pub(super) fn next(&mut self, most_records: usize, most_bytes: usize, patience: Duration) -> Result<Next> {
         let first = match self.next.take().map_or_else(|| self.records.recv_timeout(patience), Ok) {

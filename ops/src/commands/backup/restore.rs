@@ -11,6 +11,7 @@ use tokio::task::spawn_blocking;
 
 use super::HOLDS;
 use super::site::Site;
+use crate::blocking::Blocking;
 use crate::client::{Client, Target};
 use crate::commands::files::open_input;
 use crate::commands::interruption::unless_interrupted;
@@ -50,11 +51,13 @@ pub(in crate::commands) async fn run(home: &Home, path: PathBuf, check: bool, js
             tell!("{from} is a sound backup of {name} ({}): it holds {HOLDS}, {history}", size(summary.bytes))
         }
         (false, damage) => {
-            damage.inspect(|damage| tell!("warning: {damaged}: {damage}"));
             tell!("restored {name} in {dir}: {HOLDS}, with {history} verified");
             tell!(
                 "next: make sure that the old {name} never runs again, and `tidepost serve`, which takes back what its peers have had since"
             );
+            if let Some(damage) = damage {
+                bail!("{damaged}: {damage}; the rest can be served, and `tidepost verify` says how to mend that");
+            }
         }
     }
     reported.unwrap_or(Ok(()))
@@ -62,7 +65,7 @@ pub(in crate::commands) async fn run(home: &Home, path: PathBuf, check: bool, js
 
 async fn build(input: File, scratch: Home) -> Result<(ServerName, BackupSummary, Verdict)> {
     let mut client = Client::new(Target::Dir(scratch.clone()))?;
-    let (name, summary) = spawn_blocking(move || unpack(input, &scratch)).await??;
+    let (name, summary) = spawn_blocking(move || unpack(Blocking(input), &scratch)).await??;
     let verdict = verify::check(&mut client, None, |_| {}).await;
     let rested = client.rest().await;
     Ok((name, summary, verdict.and_then(|verdict| rested.map(|()| verdict))?))

@@ -1,4 +1,5 @@
-//! `tidepost backup`. It checks the bytes as they pass, so it succeeds only with a whole backup.
+//! `tidepost backup`. It checks the bytes as they pass, and then the history, so it succeeds only with a
+//! whole backup of sound data.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -13,9 +14,12 @@ use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
 use super::HOLDS;
+use crate::api::shapes::StatusBody;
+use crate::blocking::Blocking;
 use crate::client::{Call, Client, Download};
 use crate::commands::files::Destination;
 use crate::commands::interruption::unless_interrupted;
+use crate::commands::verify;
 use crate::output::{self, size, tell};
 
 /// Writes out each piece of a download before it is read.
@@ -33,27 +37,70 @@ impl Read for Tee {
             self.piece = piece.map_err(|why| io::Error::other(format!("{why:#}")))?;
             let failed =
                 |error| format!("it could not be written ({error}); check the free space, or the pipe's reader");
-            self.file.write_all(&self.piece).map_err(|error| io::Error::other(failed(error)))?;
+            Blocking(&self.file).write_all(&self.piece).map_err(|error| io::Error::other(failed(error)))?;
         }
         (&mut self.piece).reader().read(buffer)
     }
 }
 
+/// Why a whole backup is not one to rely on.
+struct Doubt {
+    /// The cause and the remedy.
+    why: String,
+    /// What is added to the file's name, to spare an older backup.
+    suffix: &'static str,
+}
+
 pub(in crate::commands) async fn run(client: &mut Client, path: PathBuf, json: bool) -> Result<()> {
-    let destination = Destination::open(&path, "a backup is binary and holds the key")?;
+    let mut destination = Destination::open(&path, "a backup is binary and holds the key")?;
+    let (file, would_overwrite) = (destination.file.try_clone()?, destination.would_overwrite());
+    let work = async {
+        // Asked first, since a recovery may end after the backup's moment.
+        let status: StatusBody = client.get("/v1/admin/status").await?;
+        let summary = copy(client, file).await?;
+        let recovery = (would_overwrite && status.recovering.is_some()).then(|| Doubt {
+            why:
+                "the server is recovering, and may still lack what the older backup has; back up again once it is ready"
+                    .into(),
+            suffix: ".recovering",
+        });
+        Ok((summary, look_for_damage(client).await.or(recovery)))
+    };
+    let (BackupSummary { bytes, rows, segments, .. }, doubt) =
+        unless_interrupted(work).await.context("no backup was made")?;
+    let mut kept = String::new();
+    if let Some(doubt) = doubt.as_ref().filter(|_| would_overwrite) {
+        kept = format!("{} is kept as it was, because ", destination.name);
+        destination.go_beside(doubt.suffix);
+    }
     let (name, is_piped) = (destination.name.clone(), destination.is_standard_output());
-    let copied = copy(client, destination.file.try_clone()?);
-    let BackupSummary { bytes, rows, segments, .. } = unless_interrupted(copied).await.context("no backup was made")?;
     destination.finish()?;
 
     tell!("wrote a backup of {} to {name}; it holds {HOLDS}, so keep it as secret as the key", size(bytes));
-    let report = serde_json::json!({ "file": path.to_string_lossy(), "bytes": bytes, "rows": rows, "segments": segments, "holds": HOLDS });
+    let file = if kept.is_empty() { path.to_string_lossy() } else { name.into() };
+    let report =
+        serde_json::json!({ "file": file, "bytes": bytes, "rows": rows, "segments": segments, "holds": HOLDS });
     match json {
         true if is_piped => tell!("{report}"),
         true => output::json(&report)?,
         false => {}
     }
-    Ok(())
+    doubt.map_or(Ok(()), |doubt| Err(anyhow!("{kept}{}", doubt.why)))
+}
+
+/// History is copied as it is, so the backup has whatever damage the server had. This is checked after the copy,
+/// which misses none that came meanwhile.
+async fn look_for_damage(client: &mut Client) -> Option<Doubt> {
+    let why = match verify::check(client, None, |_| {}).await {
+        Ok(verdict) => format!(
+            "what the new backup holds is damaged or broken: {}; `tidepost verify` says how to mend that",
+            verdict.trouble()?
+        ),
+        Err(error) => {
+            format!("what the new backup holds could not be checked ({error:#}); run `tidepost restore --check` on it")
+        }
+    };
+    Some(Doubt { why, suffix: ".damaged" })
 }
 
 async fn copy(client: &mut Client, file: File) -> Result<BackupSummary> {

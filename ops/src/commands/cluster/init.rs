@@ -2,20 +2,29 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tidepost_replicator::{Cluster, Mode, ServerFiles};
 
 use super::{lock_if_stopped, own_settings};
 use crate::cli::ClusterInit;
 use crate::cluster::files::{self, Texts};
-use crate::config::{Config, duration_text, for_sharing, with_cluster};
+use crate::config::{Config, duration_text, for_sharing, with_cleartext, with_cluster};
+use crate::failure::WrongUsage;
 use crate::home::{Home, Lock, write_file};
 use crate::output::{self, tell};
 use crate::server::{Opening, Server};
 use crate::{cluster, role_log, text};
 
-pub(in crate::commands) async fn run(home: &Home, options: ClusterInit, json: bool) -> Result<()> {
+pub(in crate::commands) async fn run(
+    home: &Home,
+    options: ClusterInit,
+    allow_cleartext: bool,
+    json: bool,
+) -> Result<()> {
     let ClusterInit { member, flags, roles, roles_ca, lease } = options;
+    let exposed = "--roles is plain HTTP off loopback, so its token would cross the network in the clear; \
+                   use https://, or give --allow-cleartext if the way there is private";
+    ensure!(allow_cleartext || !roles.exposes_token(), WrongUsage(exposed.into()));
     let (mut settings, dir) = (own_settings(&member, &flags)?, home.dir.display());
     let running = || format!("the server in {dir} is running; stop it first");
     let (lock, _edits) = (Arc::new(lock_if_stopped(home).await?.with_context(running)?), home.lock_config()?);
@@ -36,7 +45,7 @@ pub(in crate::commands) async fn run(home: &Home, options: ClusterInit, json: bo
         ("lease", Some(duration_text(lease))),
     ]);
     let texts = Texts {
-        config: with_cluster(&before, &settings)?,
+        config: with_cleartext(with_cluster(&before, &settings)?, allow_cleartext)?,
         key: home.key()?.to_pem().to_string(),
         token: home.token()? + "\n",
     };

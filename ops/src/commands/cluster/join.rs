@@ -12,7 +12,7 @@ use crate::cli::{ClusterJoin, Ports};
 use crate::cluster::files::{self, Texts};
 use crate::cluster::{open_role_log, roster_entry};
 use crate::commands::invite::given_invite;
-use crate::config::{Config, Place, parse_address, roles_hint, template, with_cluster, with_own};
+use crate::config::{Config, Place, parse_address, roles_hint, template, with_cleartext, with_cluster, with_own};
 use crate::failure::NotDone;
 use crate::home::Home;
 use crate::output::{self, plain_line, tell};
@@ -20,13 +20,18 @@ use crate::output::{self, plain_line, tell};
 /// For the role log, which is only tried here.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub(in crate::commands) async fn run(home: &Home, options: ClusterJoin, json: bool) -> Result<()> {
+pub(in crate::commands) async fn run(
+    home: &Home,
+    options: ClusterJoin,
+    allow_cleartext: bool,
+    json: bool,
+) -> Result<()> {
     let ClusterJoin { invite, flags, ports: Ports { listen, api, metrics } } = options;
     let invite: MemberInvite = given_invite(&invite)?.parse()?;
     parse_address(&invite.address).map_err(|why| anyhow!("the invite cannot be used: {why}"))?;
     // The name and the role log are stand-ins, until the coordinator has given the real ones.
     let own = template(&"cluster".parse::<ServerName>()?, listen, api, metrics, true);
-    let own = with_cluster(&own, &own_settings(&invite.member, &flags)?)?;
+    let own = with_cleartext(with_cluster(&own, &own_settings(&invite.member, &flags)?)?, allow_cleartext)?;
     let trial = with_cluster(&own, &[("roles", Some("etcd://localhost:2379/cluster".into()))])?;
     let trial = Config::parse(&home.config, &trial, &[])?;
     trial.check_ports()?;
@@ -46,10 +51,12 @@ pub(in crate::commands) async fn run(home: &Home, options: ClusterJoin, json: bo
     })?;
 
     let (name, member) = (&config.node.name, &invite.member);
-    if let Some(cluster) = &config.cluster
-        && let Err(why) = try_role_log(home, &cluster.place).await
-    {
-        tell!("warning: this member cannot take over until it can read the role log: {why:#}");
+    if let Some(cluster) = &config.cluster {
+        let cannot_run = || format!("{dir} is now the member {member} of {name}, and cannot run yet");
+        cluster.place.check_roles().with_context(cannot_run)?;
+        if let Err(why) = try_role_log(home, &cluster.place).await {
+            tell!("warning: this member cannot take over until it can read the role log: {why:#}");
+        }
     }
     if json {
         return output::json(&serde_json::json!({ "name": name, "member": member }));

@@ -96,10 +96,10 @@ fn own_settings(member: &MemberName, flags: &MemberFlags) -> Result<Vec<(&'stati
 
 async fn invite(client: &mut Client, member: MemberName, json: bool) -> Result<()> {
     let invited: MemberInvited = client.post(format!("{STATUS}/invites?member={member}")).await?;
+    output::secret(&invited.invite, &invited, json)?;
     if json {
-        return output::json(&invited);
+        return Ok(());
     }
-    output::line(&invited.invite)?;
     tell!("keep this secret, since it gives the server's key to whoever runs `tidepost cluster join INVITE` with it");
     tell!("it works once, within an hour, and only until this coordinator stops");
     Ok(())

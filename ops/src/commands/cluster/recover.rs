@@ -35,9 +35,8 @@ pub(super) async fn run(client: &mut Client, discarding: Discarding, json: bool)
 
 /// Tells also whether the member is running.
 async fn recover(client: &mut Client, dry_run: bool) -> Result<(ForcedRecovery, bool)> {
-    let stopped = open_if_stopped(client).await?;
     tell!("waiting out the lease, to see that no other member holds the role");
-    let Some(member) = stopped else {
+    let Some(member) = open_if_stopped(client).await? else {
         return Ok((client.post(format!("{STATUS}/recover?force=true&dry_run={dry_run}")).await?, true));
     };
     let (name, forced) = (member.cluster.status().member, member.cluster.recover(dry_run).await);

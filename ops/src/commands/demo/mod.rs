@@ -26,14 +26,17 @@ pub(super) async fn run(exit: bool) -> Result<()> {
         Actor::init(root.path(), "south").await?,
         Actor::init(root.path(), "east").await?,
     ];
-    let show = async {
-        play(&mut actors).await?;
-        if exit { Ok(()) } else { invite(&actors[1]).await }
+    let mut result = tokio::select! {
+        result = play(&mut actors) => result,
+        () = interruptions.next() => Err(anyhow::anyhow!("the demo was interrupted before it had checked the copies")),
     };
-    let result = tokio::select! {
-        result = show => result,
-        () = interruptions.next() => Ok(()),
-    };
+    if result.is_ok() && !exit {
+        result = tokio::select! {
+            result = invite(&actors[1]) => result,
+            () = interruptions.next() => Ok(()),
+            () = output::closed() => Ok(()),
+        };
+    }
     for actor in &mut actors {
         actor.kill().await?;
     }

@@ -7,7 +7,7 @@ use axum::http::Method;
 use tidepost_replicator::Mode;
 use tidepost_wire::ServerName;
 
-use crate::api::shapes::{Finding, PeerStatusBody, QueueEntry, Retried, StatusBody};
+use crate::api::shapes::{Finding, PeerStatusBody, QueueEntry, Reported, Retried, StatusBody};
 use crate::cli::Drain;
 use crate::client::{Call, Client, parsed};
 use crate::commands::interruption::Interruptions;
@@ -20,7 +20,7 @@ const FIRST_POLL: Duration = Duration::from_millis(10);
 const LONGEST_POLL: Duration = Duration::from_millis(100);
 /// The time beyond the timeout for opening the data and for saying what is left.
 const GRACE: Duration = Duration::from_secs(5);
-/// Of the new dead letters, and of the old, this many are named.
+/// This many dead letters are named.
 const NAMED: usize = 10;
 
 /// What a drain waits for, at one moment.
@@ -55,16 +55,20 @@ async fn drain(client: &mut Client, Drain { peer, timeout, fail_on_dead }: Drain
     if !before.former_peers.iter().any(|former| Some(&former.name) == peer.as_ref()) {
         client.open_for(Mode::Serve).await?;
         client.post::<Retried>(format!("/v1/admin/peers/retry?{filter}")).await?;
+    } else {
+        client.open_for(Mode::Offline).await?;
     }
     let status = wait(client, peer.as_ref(), timeout).await?;
     let left = Left::of(&status, peer.as_ref(), client.is_offline());
 
-    let (made, mut new, mut old) = (before.dead_letters_made, Letters::default(), Letters::default());
-    if status.current && status.dead_letters_made > made {
-        new = Letters::list(client, &format!("dead_since={made}&{filter}")).await?;
-    }
-    if status.current && fail_on_dead {
-        old = Letters::list(client, &format!("dead_until={made}&{filter}")).await?;
+    // The same bound is given to the listing and to the mark, so that no letter is marked without being listed.
+    let made = format!("dead_until={}&{filter}", status.dead_letters_made);
+    let (mut new, mut all) = (Letters::default(), Letters::default());
+    if status.current && status.dead_letters > 0 {
+        new = Letters::list(client, &format!("unreported=true&{made}")).await?;
+        if fail_on_dead && new.count == 0 {
+            all = Letters::list(client, &made).await?;
+        }
     }
     let reasons = left.reasons.iter().map(|Finding { what, next, .. }| format!("{what}\n    next: {next}"));
     let lines: Vec<_> = left.places.iter().cloned().chain(reasons).collect();
@@ -78,8 +82,15 @@ async fn drain(client: &mut Client, Drain { peer, timeout, fail_on_dead }: Drain
     if !lines.is_empty() {
         failures.push(format!("the queues have not drained:\n  {}", lines.join("\n  ")));
     }
-    failures.extend(new.described("the drain produced"));
-    failures.extend(old.described("the drain found"));
+    let has_made_all = new.count <= status.dead_letters_made.saturating_sub(before.dead_letters_made);
+    failures.extend(new.described(if has_made_all { "the drain produced" } else { "the drain found" }));
+    failures.extend(all.described("the drain found"));
+    // Only now, so that the next drain reports them again if this one could not.
+    if new.count > 0
+        && let Err(why) = client.post::<Reported>(format!("/v1/admin/queue/reported?{made}")).await
+    {
+        failures.push(format!("the next drain may report them again: {why:#}"));
+    }
     if !failures.is_empty() {
         return Err(NotDone(failures.join("\n")).into());
     }

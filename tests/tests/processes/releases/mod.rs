@@ -54,6 +54,7 @@ fn deliver(fixture: &Fixture, [north, south, ship]: [&mut Server; 3]) {
         dialler.start(&["api.wait=100s"]);
     }
     south.wait_for_state("ready");
+    south.run(DRAIN).expect(3, "1 dead letter").expect(3, "closed@north");
     south.ok(DRAIN);
     for (stream, host) in [(NOTES, &*north), (LOG, &*ship)] {
         wait_until("south to have its copy", || south.version(stream) >= fixture.sent(stream));

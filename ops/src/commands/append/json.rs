@@ -1,0 +1,296 @@
+//! Dividing input into JSON values, and finding the next sound one after a bad line.
+//!
+//! A value may span lines, so a torn line shows only when the parser has read into the lines after it. Those are kept
+//! and parsed again. The values on a line are given only together, so that no piece of a bad line becomes a record.
+
+use std::io::{self, Read};
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tidepost_wire::{Records, limits};
+
+use super::item::{Each, Flaw, Item, NOT_UTF8, SHOWN_OF_TOO_LONG, TOO_LONG};
+
+const READ_BYTES: usize = 64 << 10;
+/// The values on one line are held back until they take this much, so that a line may be endless.
+const HELD_BYTES: usize = 1 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+const NOT_JSON: &str = "this is not valid JSON; put a string in double quotes, and one value on each line";
+
+pub(super) fn split(source: impl Read, split_array: bool, each: Each) -> Result<()> {
+    let input = Input { source, has_ended: false, buffer: Vec::new(), mark: 0, mark_line: 1, at: 0 };
+    let mut splitter = Splitter { input, split_array, each };
+    while let Some(first) = splitter.input.next_value()? {
+        if first == b'[' && split_array {
+            splitter.array()?;
+        } else if let Err(flaw) = splitter.line()? {
+            splitter.leave_out_value(flaw)?;
+        }
+    }
+    Ok(())
+}
+
+struct Splitter<'a, R> {
+    input: Input<R>,
+    split_array: bool,
+    each: Each<'a>,
+}
+
+impl<R: Read> Splitter<'_, R> {
+    /// Gives the values up to the end of a line, or none of them if one is flawed.
+    fn line(&mut self) -> Result<Result<(), Flaw>> {
+        let mut records = Vec::new();
+        loop {
+            let (start, first) = (self.input.offset(), self.input.peek()?);
+            let record = match self.input.value()? {
+                Ok(record) => record,
+                Err(flaw) => return Ok(Err(flaw)),
+            };
+            if !matches!(first, Some(b'{' | b'[' | b'"')) && self.input.peek()?.is_some_and(|byte| !is_space(byte)) {
+                return Ok(Err(self.input.flaw_at(start, NOT_JSON)));
+            }
+            records.push(record);
+            // A pipe's writer need not end a line, so only what has come already is looked at.
+            let goes_on = match self.input.next_on_line() {
+                None => false,
+                Some(b'[') => !self.split_array,
+                Some(byte) => byte != BYTE_ORDER_MARK[0],
+            };
+            if !goes_on || self.input.offset() > HELD_BYTES {
+                records.into_iter().try_for_each(|record| (self.each)(Item::Record(record)))?;
+                return Ok(Ok(()));
+            }
+        }
+    }
+
+    /// Gives the elements of an array as they come, since it may be of any length.
+    fn array(&mut self) -> Result<()> {
+        let opened_on = self.input.mark_line;
+        self.input.at += 1;
+        let mut may_close = true;
+        self.input.skip_spaces()?;
+        // Such an array is taken to have an element on each line, so it goes on after a bad one.
+        let is_tall = self.input.mark_line > opened_on;
+        loop {
+            if self.input.skip_spaces()? == Some(b']') && may_close {
+                self.input.at += 1;
+                return Ok(());
+            }
+            match self.element()? {
+                Ok(true) => may_close = false,
+                Ok(false) => return Ok(()),
+                Err(flaw) => {
+                    self.leave_out_line(flaw)?;
+                    if !is_tall || self.input.skip_spaces()?.is_none() {
+                        return Ok(());
+                    }
+                    may_close = true;
+                }
+            }
+        }
+    }
+
+    /// Gives an element once a comma or the array's end has shown it to be one. Tells whether that was a comma.
+    fn element(&mut self) -> Result<Result<bool, Flaw>> {
+        let record = match self.input.value()? {
+            Ok(record) => record,
+            Err(flaw) => return Ok(Err(flaw)),
+        };
+        while self.input.peek()?.is_some_and(is_space) && self.input.offset() <= limits::BODY_BYTES {
+            self.input.at += 1;
+        }
+        let Some(separator @ (b',' | b']')) = self.input.peek()? else {
+            return Ok(Err(self.input.flaw_at(0, "neither `,` nor `]` follows this element of the array; mend it")));
+        };
+        self.input.at += 1;
+        (self.each)(Item::Record(record))?;
+        Ok(Ok(separator == b','))
+    }
+
+    /// Leaves out a flawed value's first line. If it is pretty-printed its other lines go too, since some of them
+    /// would pass for values.
+    fn leave_out_value(&mut self, flaw: Flaw) -> Result<()> {
+        let first_line = self.input.mark_line;
+        let has_more_lines = self.input.line_at(self.input.offset().saturating_sub(1)) > first_line;
+        self.leave_out_line(flaw)?;
+        while has_more_lines && matches!(self.input.peek()?, Some(b' ' | b'\t' | b'}' | b']')) {
+            let why = format!("it is part of the value that starts on line {first_line}");
+            self.leave_out_line(self.input.flaw_at(0, why))?;
+        }
+        Ok(())
+    }
+
+    /// Goes back to the mark, and leaves out the rest of that line.
+    fn leave_out_line(&mut self, flaw: Flaw) -> Result<()> {
+        let input = &mut self.input;
+        input.at = input.mark;
+        while input.offset() <= limits::DELTA_BYTES && input.peek()?.is_some_and(|byte| byte != b'\n') {
+            input.at += 1;
+        }
+        let text = &input.buffer[input.mark..input.at];
+        let shown = if text.len() > limits::DELTA_BYTES { &text[..SHOWN_OF_TOO_LONG] } else { text.trim_ascii_end() };
+        (self.each)(Item::Unusable(flaw, shown.to_vec()))?;
+        while let Some(byte) = input.peek()? {
+            input.at += 1;
+            input.set_mark();
+            if byte == b'\n' {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn is_space(byte: u8) -> bool {
+    matches!(byte, b' ' | b'\t' | b'\r' | b'\n')
+}
+
+/// A reader that can go back to its mark, and that knows its lines.
+struct Input<R> {
+    source: R,
+    has_ended: bool,
+    buffer: Vec<u8>,
+    /// The place in `buffer` before which all has been dealt with, and the line that it is on.
+    mark: usize,
+    mark_line: u64,
+    /// The place of the next byte. It is never before `mark`.
+    at: usize,
+}
+
+impl<R: Read> Input<R> {
+    /// The bytes that have been read since the mark. Unlike `at`, it stays true when the buffer is refilled.
+    fn offset(&self) -> usize {
+        self.at - self.mark
+    }
+
+    fn line_at(&self, offset: usize) -> u64 {
+        self.mark_line + self.buffer[self.mark..][..offset].iter().filter(|byte| **byte == b'\n').count() as u64
+    }
+
+    fn flaw_at(&self, offset: usize, why: impl ToString) -> Flaw {
+        Flaw { line: self.line_at(offset), why: why.to_string() }
+    }
+
+    fn set_mark(&mut self) {
+        self.mark_line = self.line_at(self.offset());
+        self.mark = self.at;
+    }
+
+    fn peek(&mut self) -> io::Result<Option<u8>> {
+        if self.at == self.buffer.len() && !self.has_ended {
+            self.refill()?;
+        }
+        Ok(self.buffer.get(self.at).copied())
+    }
+
+    #[cold]
+    fn refill(&mut self) -> io::Result<()> {
+        self.buffer.drain(..self.mark);
+        (self.at, self.mark) = (self.offset(), 0);
+        self.buffer.resize(self.at + READ_BYTES, 0);
+        let read = self.source.read(&mut self.buffer[self.at..]);
+        self.buffer.truncate(self.at + read.as_ref().map_or(0, |length| *length));
+        self.has_ended = read? == 0;
+        Ok(())
+    }
+
+    /// Moves the mark to the next byte that is no space, and gives that byte.
+    fn skip_spaces(&mut self) -> io::Result<Option<u8>> {
+        loop {
+            self.set_mark();
+            match self.peek()? {
+                Some(byte) if is_space(byte) => self.at += 1,
+                other => return Ok(other),
+            }
+        }
+    }
+
+    /// The same between top-level values, where files that were joined each have a byte-order mark.
+    fn next_value(&mut self) -> io::Result<Option<u8>> {
+        loop {
+            let first = self.skip_spaces()?;
+            for byte in BYTE_ORDER_MARK {
+                if self.peek()? != Some(*byte) {
+                    self.at = self.mark;
+                    return Ok(first);
+                }
+                self.at += 1;
+            }
+        }
+    }
+
+    /// Skips the spaces on this line, and gives the byte after them if it has been read already.
+    fn next_on_line(&mut self) -> Option<u8> {
+        while matches!(self.buffer.get(self.at), Some(b' ' | b'\t' | b'\r')) {
+            self.at += 1;
+        }
+        self.buffer.get(self.at).copied().filter(|byte| *byte != b'\n')
+    }
+
+    /// Parses one value, and stops just after it.
+    fn value(&mut self) -> io::Result<Result<Vec<u8>, Flaw>> {
+        let start = self.offset();
+        let parsed = Box::<RawValue>::deserialize(&mut serde_json::Deserializer::from_reader(&mut *self));
+        let record = match parsed {
+            _ if self.offset() > limits::BODY_BYTES => Err(too_long()),
+            Err(error) if error.is_io() => return Err(error.into()),
+            Err(error) => Err(self.explain(&error, start)),
+            Ok(value) => {
+                // The parser has read one byte beyond a number.
+                self.at = self.mark + start + value.get().len();
+                record_of(value)
+            }
+        };
+        Ok(record.map_err(|why| self.flaw_at(start, why)))
+    }
+
+    fn explain(&self, error: &serde_json::Error, start: usize) -> String {
+        let text = error.to_string();
+        let what = text.split(" at line ").next().unwrap_or_default();
+        let read = &self.buffer[self.mark + start..self.at];
+        if what.contains("invalid unicode") || read.last() == Some(&0) {
+            return NOT_UTF8.into();
+        }
+        if read == b"," {
+            return "a comma stands between two records; leave it out, or put them all in [ ] and give --split-array"
+                .into();
+        }
+        let found = self.line_at(self.offset().saturating_sub(1));
+        let place = if found > self.line_at(start) { format!(" on line {found}") } else { String::new() };
+        format!("the value that starts there is not valid JSON ({what}{place}); mend it, or use a text/plain stream")
+    }
+}
+
+impl<R: Read> Read for Input<R> {
+    /// One byte at a time, as serde_json asks for them. It ends at the limit of a record, which bounds the buffer.
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.offset() > limits::BODY_BYTES {
+            return Ok(0);
+        }
+        let (Some(place), Some(byte)) = (buffer.first_mut(), self.peek()?) else { return Ok(0) };
+        *place = byte;
+        self.at += 1;
+        Ok(1)
+    }
+}
+
+fn too_long() -> String {
+    format!("{TOO_LONG}; if it is an array of records, give --split-array")
+}
+
+/// A carriage return can only stand between tokens, so without them a file gives the same records
+/// however its lines end.
+fn record_of(value: Box<RawValue>) -> Result<Vec<u8>, String> {
+    let mut record = Box::<str>::from(value).into_string().into_bytes();
+    if record.contains(&b'\r') {
+        record.retain(|byte| *byte != b'\r');
+    }
+    if record.len() > limits::DELTA_BYTES {
+        return Err(too_long());
+    }
+    if record.iter().filter(|byte| matches!(byte, b'[' | b'{')).count() > limits::JSON_DEPTH {
+        Records::json([b"[", &record[..], b"]"].concat().into()).map_err(|error| error.to_string())?;
+    }
+    Ok(record)
+}

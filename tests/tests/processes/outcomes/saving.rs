@@ -1,0 +1,52 @@
+//! A backup never takes the place of a better one, and an import says what it has left.
+
+use std::fs;
+
+use tidepost_tests::process::{Server, random_bytes};
+
+use crate::{alone, program, relays, stopped_pair};
+
+#[test]
+fn a_backup_of_damaged_history_fails_and_spares_the_sound_file() {
+    let mut north = alone();
+    north.post_json("a", &format!("\"<marked>{}\"", "x".repeat(100_000)));
+    north.stop();
+    let file = north.file("backup", "");
+    north.ok(&["backup", &file]);
+    let sound = fs::read(&file).unwrap();
+    let (segment, at) = north.find_in_segments("<marked>").unwrap();
+    let mut bytes = fs::read(&segment).unwrap();
+    bytes[at + 100] ^= 1;
+    fs::write(&segment, bytes).unwrap();
+
+    let damaged = format!("{file}.damaged");
+    north.run(&["backup", &file]).expect(1, &damaged);
+    north.start(&[]);
+    north.run(&["backup", &file]).expect(1, "is kept as it was");
+    assert!(fs::read(&file).unwrap() == sound);
+    assert!(north.run(&["backup", "-"]).expect(1, "damaged").stdout.len() > 100_000);
+
+    let restored = Server::vacant(None, &program(), "north");
+    restored.run(&["restore", &damaged]).expect(1, "restored north").expect(1, "the backup is intact");
+    assert_eq!(restored.key(), north.key());
+}
+
+#[test]
+fn a_backup_of_a_server_that_has_lost_its_data_spares_the_older_file() {
+    let (north, _south, _proxy) = stopped_pair();
+    north.ok(&["append", "a", "--create", "1"]);
+    let file = north.file("backup", "");
+    north.ok(&["backup", &file]);
+    fs::remove_dir_all(north.dir().join("data")).unwrap();
+    north.run(&["backup", &file]).expect(1, &format!("{file}.recovering"));
+    north.run(&["restore", &file, "--check"]).expect(0, "1 record");
+}
+
+#[test]
+fn an_import_that_leaves_deltas_for_want_of_room_exits_3() {
+    let ([mut a, b, _c], _proxy) = relays::line();
+    b.edit_config(|text| text + "\n[limits]\nrelay_bytes = '300 kB'\n");
+    a.start(&[]);
+    (0..20).for_each(|n| assert_eq!(a.post_bytes("doc@c", random_bytes(n, 200_000), false), 202));
+    b.run(&["bundle", "import", &a.bundle_for(&b, "bundle")]).expect(3, "want of room");
+}
