@@ -13,6 +13,8 @@ pub struct Exported {
     pub bytes: u64,
     /// Whether its limit has left something out.
     pub is_partial: bool,
+    /// Whether something was left out because it is damaged, with what follows it in its queue or stream.
+    pub met_damage: bool,
 }
 
 impl Exported {
@@ -20,6 +22,7 @@ impl Exported {
         self.deltas += more.deltas;
         self.outcomes += more.outcomes;
         self.history += more.history;
+        self.met_damage |= more.met_damage;
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use axum::http::Method;
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -56,7 +56,7 @@ async fn export(client: &mut Client, Export { peer, file, max_bytes, all }: Expo
     let exported = unless_interrupted(copied).await.context("no bundle was made")?;
     destination.finish()?;
 
-    let Exported { deltas, outcomes, history, bytes, partial } = exported;
+    let Exported { deltas, outcomes, history, bytes, partial, damaged } = exported;
     let holds = contents(deltas, outcomes, history).unwrap_or("only this server's marks".into());
     tell!("wrote a bundle of {} for {peer} to {name}, with {holds}", size(bytes));
     if partial {
@@ -71,6 +71,10 @@ async fn export(client: &mut Client, Export { peer, file, max_bytes, all }: Expo
         true => output::json(&report)?,
         false => {}
     }
+    ensure!(
+        !damaged,
+        "the bundle lacks what is damaged here, and what waits behind that; `tidepost verify` says how to mend it"
+    );
     Ok(())
 }
 

@@ -60,12 +60,15 @@ pub(crate) struct Exported {
     pub(crate) bytes: u64,
     /// Whether the size limit left something out.
     pub(crate) partial: bool,
+    /// Whether damage did.
+    #[serde(default)]
+    pub(crate) damaged: bool,
 }
 
 impl From<tidepost_replicator::Exported> for Exported {
     fn from(exported: tidepost_replicator::Exported) -> Self {
-        let tidepost_replicator::Exported { deltas, outcomes, history, bytes, is_partial, .. } = exported;
-        Self { deltas, outcomes, history, bytes, partial: is_partial }
+        let tidepost_replicator::Exported { deltas, outcomes, history, bytes, is_partial, met_damage, .. } = exported;
+        Self { deltas, outcomes, history, bytes, partial: is_partial, damaged: met_damage }
     }
 }
 

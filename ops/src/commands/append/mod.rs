@@ -53,7 +53,8 @@ struct Appender<'a> {
     host_is_slow: bool,
     /// The answer to the last batch, if the total lacks its receipt.
     last_answer: Option<Response<Bytes>>,
-    starts_with_array: bool,
+    /// What to say if the first record proves to be the only one.
+    note_if_alone: Option<&'static str>,
 }
 
 /// Whether each record of such a stream is a line: text, or JSON Lines under any of its names.
@@ -99,21 +100,15 @@ pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) ->
         too_large: 0,
         host_is_slow: false,
         last_answer: None,
-        starts_with_array: false,
+        note_if_alone: None,
     };
     let result = appender.send_all(source, checked).await;
     let left_out = match appender.sent() {
         0 => result?,
         sent => result.with_context(|| format!("stopped after the first {}", count(sent, "record")))?,
     };
-    if appender.sent() == 1
-        && appender.starts_with_array
-        && format == (Format::Json { split_array: false })
-        && !is_typed
-    {
-        tell!(
-            "note: the input is one JSON array, which was appended as one record; --split-array makes a record of each element"
-        );
+    if let Some(note) = appender.note_if_alone.filter(|_| appender.sent() == 1 && !is_typed) {
+        tell!("note: {note}");
     }
     if appender.sent() == 0 && options.create {
         super::change::create(appender.client, &options.stream, &appender.content_type, json).await?;
@@ -133,6 +128,19 @@ async fn head_of(client: &mut Client, stream: &str, is_pipe: bool) -> Result<Res
     }
     let head = client.send(call()).await?;
     if head.status().is_server_error() { client.send_patiently(call()).await } else { Ok(head) }
+}
+
+/// For an input that has given one record, where its author may have meant several.
+fn why_it_may_be_several(record: &[u8], format: Format) -> Option<&'static str> {
+    match format {
+        Format::Json { split_array: false } if record.starts_with(b"[") => Some(
+            "the input is one JSON array, which was appended as one record; --split-array makes a record of each element",
+        ),
+        Format::Lines if record.contains(&b'\r') => Some(
+            "a carriage return alone ends no line, so the input was appended as one record; `tr '\\r' '\\n'` converts it",
+        ),
+        _ => None,
+    }
 }
 
 fn header<T: std::str::FromStr>(response: &Response<Bytes>, name: &str) -> Option<T> {
@@ -164,7 +172,9 @@ impl Appender<'_> {
                             &format!("{} of {records} are on disk", self.sent()),
                         );
                     }
-                    self.starts_with_array |= self.sent() == 0 && batch[0].starts_with(b"[");
+                    if self.sent() == 0 {
+                        self.note_if_alone = why_it_may_be_several(&batch[0], self.format);
+                    }
                     self.send_batch(&batch).await?;
                 }
                 Next::Idle => {

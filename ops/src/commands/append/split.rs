@@ -11,6 +11,8 @@ use super::json;
 use crate::text;
 
 const READ_BYTES: usize = 64 << 10;
+const HAS_NUL: &str =
+    "it holds a NUL; if the text is UTF-16, give --encoding utf-16le, and if NULs belong in it, use a pipe";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Format {
@@ -33,7 +35,7 @@ pub(super) fn split(input: impl Read, format: Format, encoding: Option<&'static 
     }
 }
 
-/// A line ends at a line feed, and loses one carriage return before that, as with the API's `split=lines`.
+/// A line ends at a line feed or with the input, and loses one carriage return from its end, as with the API's `split=lines`.
 fn lines(mut input: impl BufRead, each: Each) -> Result<()> {
     for number in 1.. {
         let mut line = Vec::new();
@@ -41,9 +43,7 @@ fn lines(mut input: impl BufRead, each: Each) -> Result<()> {
             break;
         }
         let is_ended = line.pop_if(|last| *last == b'\n').is_some();
-        if is_ended {
-            line.pop_if(|last| *last == b'\r');
-        }
+        line.pop_if(|last| *last == b'\r');
         if line.len() > limits::DELTA_BYTES {
             line.truncate(SHOWN_OF_TOO_LONG);
             each(Item::Unusable(Flaw { line: number, why: TOO_LONG.into() }, line))?;
@@ -52,7 +52,9 @@ fn lines(mut input: impl BufRead, each: Each) -> Result<()> {
             }
             continue;
         }
-        if str::from_utf8(&line).is_err() || line.contains(&0) {
+        if line.contains(&0) {
+            each(Item::NotText(Flaw { line: number, why: HAS_NUL.into() }))?;
+        } else if str::from_utf8(&line).is_err() {
             each(Item::NotText(Flaw { line: number, why: NOT_UTF8.into() }))?;
         }
         each(Item::Record(line))?;
@@ -166,8 +168,8 @@ mod tests {
     }
 
     #[test]
-    fn a_line_loses_one_carriage_return_before_its_line_feed_and_an_empty_one_is_kept() {
-        assert_eq!(records("a\r\n\r\nb\r\r\nc\r", Format::Lines).unwrap(), ["a", "", "b\r", "c\r"]);
+    fn a_line_loses_one_carriage_return_and_an_empty_one_is_kept() {
+        assert_eq!(records("a\r\n\r\nb\r\r\nc\r", Format::Lines).unwrap(), ["a", "", "b\r", "c"]);
         assert!(records(b"a\ncaf\xe9\n", Format::Lines).unwrap_err().starts_with("line 2"));
     }
 }

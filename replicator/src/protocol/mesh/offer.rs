@@ -61,6 +61,8 @@ pub(super) struct Portion {
     /// Where the items that it has agreed to take end, if they have not been pushed yet.
     promised: Place,
     is_short: bool,
+    /// Whether its next item is damaged, so that it cannot go on.
+    pub(super) met_damage: bool,
 }
 
 impl Portion {
@@ -79,6 +81,7 @@ impl Portion {
             left_items: 1,
             promised,
             is_short: false,
+            met_damage: false,
         }
     }
 
@@ -188,6 +191,7 @@ impl Channel {
                 ..Portion::of_one(&to, place)
             };
             stock.fetch(here, subject, &mut portion)?;
+            load.counts.met_damage |= portion.met_damage;
             if portion.items.is_empty() {
                 load.is_full = portion.is_short;
                 if load.is_full { break } else { continue }

@@ -44,6 +44,7 @@ impl Stock {
             Err(StoreError::Damaged(_)) if !portion.items.is_empty() => Ok(()),
             Err(StoreError::Damaged(_)) if !is_ours => self.spoil(here.cx, subject),
             Err(error @ StoreError::Damaged(_)) => {
+                portion.met_damage = true;
                 self.report_damage(here.cx, &portion.to, error);
                 Ok(())
             }

@@ -51,6 +51,7 @@ fn a_pipe_into_a_text_stream_keeps_the_bytes_of_a_line_that_is_not_utf8() {
     assert_eq!(north.run(&["read", "log"]).stdout, input);
     north.run(&["append", "log", "--file", &north.file("in", input)]).expect(1, "line 2").expect(1, "--encoding");
     assert_eq!(north.version("log"), 5);
+    north.pipe(&["append", "log"], b"one\rtwo\r").expect(0, "a carriage return alone ends no line");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A backup never takes the place of a better one, and an import says what it has left.
+//! A backup never takes the place of a better one, and an export or an import says what it has left out.
 
 use std::fs;
 
@@ -6,18 +6,44 @@ use tidepost_tests::process::{Server, random_bytes};
 
 use crate::{alone, program, relays, stopped_pair};
 
+/// It is large enough to be stored in a segment.
+fn marked_record() -> String {
+    format!("\"<marked>{}\"", "x".repeat(100_000))
+}
+
+fn damage_marked_record(server: &Server) {
+    let (segment, at) = server.find_in_segments("<marked>").unwrap();
+    let mut bytes = fs::read(&segment).unwrap();
+    bytes[at + 100] ^= 1;
+    fs::write(&segment, bytes).unwrap();
+}
+
+#[test]
+fn an_export_that_meets_damage_carries_the_rest_and_fails() {
+    let (north, south, _proxy) = stopped_pair();
+    south.queue("queued@north", &marked_record());
+    damage_marked_record(&south);
+    let file = south.file("bundle", "");
+    south.run(&["bundle", "export", "--for", "north", &file]).expect(1, "damaged");
+    north.ok(&["bundle", "import", &file]);
+
+    north.ok(&["append", "sound", "--create", "1"]);
+    north.pipe(&["append", "hosted", "--create"], marked_record().as_bytes()).expect(0, "");
+    damage_marked_record(&north);
+    north.run(&["bundle", "export", "--for", "south", &file]).expect(1, "damaged");
+    south.ok(&["bundle", "import", &file]);
+    assert_eq!(south.ok(&["read", "sound@north"]), "1\n");
+}
+
 #[test]
 fn a_backup_of_damaged_history_fails_and_spares_the_sound_file() {
     let mut north = alone();
-    north.post_json("a", &format!("\"<marked>{}\"", "x".repeat(100_000)));
+    north.post_json("a", &marked_record());
     north.stop();
     let file = north.file("backup", "");
     north.ok(&["backup", &file]);
     let sound = fs::read(&file).unwrap();
-    let (segment, at) = north.find_in_segments("<marked>").unwrap();
-    let mut bytes = fs::read(&segment).unwrap();
-    bytes[at + 100] ^= 1;
-    fs::write(&segment, bytes).unwrap();
+    damage_marked_record(&north);
 
     let damaged = format!("{file}.damaged");
     north.run(&["backup", &file]).expect(1, &damaged);
