@@ -8,6 +8,10 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
     && cp target/release/tidepost /tidepost
 
 FROM debian:bookworm-slim
+# For https:// URLs: a cluster's role log, and commands with --url.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates \
+    && rm -rf /var/lib/apt/lists/*
 # A new volume takes its owner and mode from this directory.
 RUN groupadd --gid 10001 tidepost \
     && useradd --uid 10001 --gid 10001 --home-dir /var/lib/tidepost --no-create-home --shell /usr/sbin/nologin tidepost \
