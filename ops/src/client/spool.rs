@@ -1,6 +1,6 @@
 //! Keeps a slow reader of a large answer from holding up the server.
 //!
-//! A running server drops a client that takes nothing for 30 s, and a stopped one stays locked until the answer has
+//! A running server may drop a client that takes nothing for 30 s, and a stopped one stays locked until the answer has
 //! been read. So once the reader falls behind, the rest of the answer is fetched into a temporary file.
 
 use std::fs::File;

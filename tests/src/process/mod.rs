@@ -196,7 +196,7 @@ impl Server {
     }
 
     /// The same with any command that runs the server.
-    fn start_as(&mut self, mut serve: Command) {
+    pub fn start_as(&mut self, mut serve: Command) {
         assert!(self.process.is_none(), "{} is running already", self.name);
         let log = OpenOptions::new().create(true).append(true).open(self.scratch.path().join("log")).unwrap();
         self.process = Some(serve.stdout(Stdio::null()).stderr(log).spawn().unwrap());
@@ -224,8 +224,11 @@ impl Server {
         use rustix::fs::{CWD, FileType, Mode, mknodat};
 
         let (format, real) = (self.dir.join("data/format"), self.dir.join("data/format.real"));
-        fs::rename(&format, &real).unwrap();
-        mknodat(CWD, &format, FileType::Fifo, Mode::RWXU, 0).unwrap();
+        // A running server must never find the file missing.
+        let pipe = self.dir.join("data/format.pipe");
+        fs::hard_link(&format, &real).unwrap();
+        mknodat(CWD, &pipe, FileType::Fifo, Mode::RWXU, 0).unwrap();
+        fs::rename(&pipe, &format).unwrap();
         Gate { format, real }
     }
 

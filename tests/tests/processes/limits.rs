@@ -117,10 +117,11 @@ fn bodies_together_hold_bounded_memory() {
 fn clients_cannot_take_the_descriptors_that_the_disk_needs() {
     let mut north = init("north");
     north.start_after("ulimit -n 200");
-    let idle: Vec<_> = (0..100).map(|_| connect(&north, "api", "")).collect();
+    let unfinished: Vec<_> = (0..300).map(|_| connect(&north, "api", &post_head(&north, 100))).collect();
     assert!(answer(connect(&north, "api", "GET / HTTP/1.1\r\n\r\n")).contains("at most 100 connections"));
     assert!(north.refusals("too_many_connections") > 0);
-    drop(idle);
+    north.ok(&["append", "c", "--create", "--content-type", "text/plain", &"x".repeat(100_000)]);
+    drop(unfinished);
     north.run(&["append", "a", "--create", "--content-type", "text/plain", &"x".repeat(100_000)]);
     wait_until("room again", || north.run(&["append", "b", "--create", "1"]).code == Some(0));
     assert_eq!(north.status()["state"], "ready");

@@ -18,6 +18,8 @@ mod lamport;
 mod limits;
 mod links;
 mod live;
+#[cfg(target_os = "linux")]
+mod machine;
 mod manual;
 mod monitoring;
 mod outcomes;

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
-use futures_util::future::{OptionFuture, join};
+use axum::extract::Request;
+use axum::http::Method;
+use futures_util::future::join;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tidepost_replicator::Observer;
 use tokio::net::TcpListener;
@@ -21,9 +23,9 @@ use crate::tls::Certificate;
 /// How long a stop waits for the last answers to leave.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
-const API_CONNECTIONS: u64 = 4096;
-/// For metrics, and for commands beside an API with TLS.
-const SIDE_CONNECTIONS: u64 = 256;
+/// The most requests in progress at `api.listen`, and again at the port for commands.
+const API_REQUESTS: u64 = 4096;
+const METRICS_REQUESTS: u64 = 256;
 
 pub(super) struct Listeners {
     pub(super) link: Option<TcpListener>,
@@ -35,17 +37,17 @@ pub(super) struct Listeners {
 /// Requests that come before it is served wait in the listeners' backlog.
 pub(super) struct Api {
     main: TcpListener,
-    commands: Option<TcpListener>,
+    commands: TcpListener,
     certificate: Option<Certificate>,
-    /// How the metrics are served. The API differs in its handler, its limit and its certificate.
-    side: Http,
+    /// How the metrics are served. The API differs in its handler, its limits and its certificate.
+    metrics_http: Http,
     descriptors: u64,
     stop: watch::Sender<bool>,
 }
 
 pub(super) struct Serving {
     stop: watch::Sender<bool>,
-    task: JoinHandle<((), Option<()>)>,
+    task: JoinHandle<((), ())>,
 }
 
 impl Listeners {
@@ -60,32 +62,50 @@ impl Listeners {
         let main = bind("api.listen", Listen(Some(config.api.listen))).await?.context("the API has an address")?;
         let metrics = bind("metrics.listen", config.metrics_listen).await?;
         let members = bind("cluster.listen", Listen(config.cluster.as_ref().map(|own| own.place.listen))).await?;
-        let commands = bind("api.cert", Listen(certificate.as_ref().map(|_| (Ipv4Addr::LOCALHOST, 0).into()))).await?;
+        let commands = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await;
+        let commands =
+            commands.context("could not listen for commands on 127.0.0.1; bring the loopback interface up")?;
         let address = |listener: &Option<TcpListener>| listener.as_ref().map(TcpListener::local_addr).transpose();
         let addresses = Addresses {
             link: address(&link)?,
             api: main.local_addr()?,
-            commands: address(&commands)?,
+            commands: Some(commands.local_addr()?),
             metrics: address(&metrics)?,
             cluster: address(&members)?,
         };
         let ((stop, stopped), descriptors) = (watch::channel(false), raise_descriptor_limit());
-        let connections = SIDE_CONNECTIONS.min(descriptors / 16) as u32;
-        let side = Http { handler: handler_of(monitor), connections, certificate: None, observer, stop: stopped };
+        let metrics_http = Http {
+            handler: handler_of(monitor),
+            requests: METRICS_REQUESTS.min(descriptors / 32) as usize,
+            // Every answer there is short, and a health check that failed would have the server restarted.
+            is_exempt: |_| true,
+            certificate: None,
+            observer,
+            stop: stopped,
+        };
         if let Some(metrics) = metrics {
-            tokio::spawn(side.clone().serve(metrics));
+            tokio::spawn(metrics_http.clone().serve(metrics));
         }
-        Ok((Self { link, members, api: Api { main, commands, certificate, side, descriptors, stop } }, addresses))
+        let api = Api { main, commands, certificate, metrics_http, descriptors, stop };
+        Ok((Self { link, members, api }, addresses))
     }
 }
 
 impl Api {
     pub(super) fn serve(self, handler: Handler) -> Serving {
-        let (side, connections) = (Http { handler, ..self.side }, API_CONNECTIONS.min(self.descriptors / 2) as u32);
-        let main = Http { certificate: self.certificate, connections, ..side.clone() };
-        let commands = OptionFuture::from(self.commands.map(|commands| side.serve(commands)));
-        Serving { stop: self.stop, task: tokio::spawn(join(main.serve(self.main), commands)) }
+        let requests = API_REQUESTS.min(self.descriptors / 16) as usize;
+        let commands = Http { handler, requests, is_exempt: is_control, ..self.metrics_http };
+        let requests = API_REQUESTS.min(self.descriptors / 2) as usize;
+        let main = Http { requests, certificate: self.certificate, ..commands.clone() };
+        Serving { stop: self.stop, task: tokio::spawn(join(main.serve(self.main), commands.serve(self.commands))) }
     }
+}
+
+/// Whether a request is an operator's, a worker's heartbeat, or a search for a cluster's coordinator. Readers and
+/// writers must not crowd these out. Without the right token, each is refused before its body is read.
+fn is_control(request: &Request) -> bool {
+    let path = request.uri().path();
+    path.starts_with("/v1/admin/") || path.starts_with("/v1/roles/") || request.method() == Method::OPTIONS
 }
 
 impl Serving {
