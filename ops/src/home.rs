@@ -83,7 +83,7 @@ impl Home {
         self.dir.join("admin.token")
     }
 
-    fn addresses_file(&self) -> PathBuf {
+    pub(crate) fn addresses_file(&self) -> PathBuf {
         self.dir.join("listening.json")
     }
 

@@ -14,6 +14,7 @@ mod failure;
 mod findings;
 mod home;
 mod listener;
+mod memory;
 mod monitor;
 mod output;
 mod pattern;
@@ -22,6 +23,8 @@ mod random;
 #[doc(hidden)]
 pub mod role_log;
 mod server;
+mod spool;
+mod stderr;
 mod text;
 mod tls;
 mod token;
@@ -32,10 +35,6 @@ use clap::Parser;
 
 use crate::output::tell;
 
-/// Requests and payloads are made on one thread and freed on another, which the system's allocator does slowly.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 #[doc(hidden)]
 pub fn main() -> ExitCode {
     let cli = cli::Cli::parse();
@@ -45,7 +44,7 @@ pub fn main() -> ExitCode {
         runtime.shutdown_background();
         result
     });
-    match result {
+    let code = match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<failure::PipeClosed>() => ExitCode::SUCCESS,
         Err(error) => {
@@ -56,5 +55,7 @@ pub fn main() -> ExitCode {
             }
             failure::exit_code(&error)
         }
-    }
+    };
+    stderr::flush();
+    code
 }

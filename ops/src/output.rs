@@ -40,9 +40,9 @@ fn escape_but<'a>(text: &'a str, kept: &[char]) -> Cow<'a, str> {
     text.chars().map(|c| if steers(c) { c.escape_unicode().to_string() } else { c.into() }).collect()
 }
 
-/// What [`tell`] does. If standard error cannot be written, there is nowhere to say so.
+/// What [`tell`] does.
 pub(crate) fn message(text: &str) {
-    let _ = Blocking(io::stderr().lock()).write_all(format!("{}\n", plain(text)).as_bytes());
+    crate::stderr::write(format!("{}\n", plain(text)));
 }
 
 /// Records and JSON go to a file or a pipe as they are, and to a terminal as text.

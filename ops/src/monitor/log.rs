@@ -17,6 +17,7 @@ use tracing_subscriber::{EnvFilter, fmt};
 use crate::config::LogFormat;
 use crate::findings::cause_of;
 use crate::output::plain_line;
+use crate::stderr::LogWriter;
 
 /// Of each kind of line about each peer, this many are written in each period.
 const BURST: u64 = 5;
@@ -31,7 +32,7 @@ pub(crate) fn set_log_format(format: LogFormat) {
 /// Logs to standard error, at the level in `TIDEPOST_LOG`. fjall reports its workers' failures only here.
 pub(crate) fn start_logging(format: LogFormat) {
     set_log_format(format);
-    let layer = || fmt::layer().with_target(false).with_writer(std::io::stderr).log_internal_errors(false);
+    let layer = || fmt::layer().with_target(false).with_writer(|| LogWriter).log_internal_errors(false);
     // Each message says in words what its other fields do.
     let message = debug_fn(|writer, field, value| match field.name() {
         "message" => writer.write_str(&plain_line(&format!("{value:?}"))),

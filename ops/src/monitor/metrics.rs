@@ -22,6 +22,7 @@ const COMMITTED: &str = "tidepost_committed_records_total";
 const RETRANSMISSIONS: &str = "tidepost_retransmissions_total";
 const DUPLICATES: &str = "tidepost_duplicates_total";
 const REFUSED: &str = "tidepost_refused_total";
+const DROPPED_LINES: &str = "tidepost_log_lines_dropped_total";
 
 /// Every reason for a refusal. Each counter starts at 0, or a rate would miss its first step.
 const REASONS: [&str; 33] = [
@@ -74,6 +75,7 @@ impl Default for Metrics {
             describe_counter!(RETRANSMISSIONS, "Messages and commit notices resent for want of an ack.");
             describe_counter!(DUPLICATES, "Deltas that came again and were not applied again, by their sender.");
             describe_counter!(REFUSED, "Connections, frames, deltas and requests that were turned away.");
+            describe_counter!(DROPPED_LINES, "Lines of the log that were dropped because standard error took none.");
             let _ = (histogram!(SYNC_DURATION), counter!(COMMITTED));
             let _ = REASONS.map(|reason| counter!(REFUSED, "reason" => reason));
         });
@@ -110,6 +112,7 @@ impl Metrics {
     }
 
     pub(super) fn render(&self, status: Option<&Status>) -> String {
+        with_local_recorder(&self.0, || counter!(DROPPED_LINES).absolute(crate::stderr::dropped_lines()));
         let Some(status) = status.filter(|status| status.is_current) else {
             return self.0.handle().render();
         };

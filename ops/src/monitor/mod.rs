@@ -11,9 +11,11 @@ mod process;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use axum::extract::State;
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
 use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use tidepost_replicator::{Event, Status};
@@ -25,8 +27,10 @@ pub(crate) use self::backlog::log_backlog;
 use self::log::Log;
 pub(crate) use self::log::{set_log_format, start_logging};
 use self::metrics::Metrics;
+use crate::api::PROTECTIONS;
 use crate::api::shapes::{self, StatusBody};
 use crate::cluster::Member;
+use crate::config::is_loopback;
 use crate::server::Server;
 
 /// Just after a start, a scrape waits this long for the queues to be read, and then leaves out what is not known.
@@ -76,14 +80,18 @@ impl Monitor {
     }
 
     /// These need no token, and show no payload.
-    pub(crate) fn router(self: Arc<Self>) -> Router {
-        Router::new()
+    pub(crate) fn router(self: Arc<Self>, listens_on_loopback: bool) -> Router {
+        let routes = Router::new()
             .route("/metrics", get(scrape))
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(ready))
             .route("/status.json", get(status))
             .merge(page::routes())
-            .with_state(self)
+            .with_state(self.clone());
+        match listens_on_loopback {
+            true => routes.layer(middleware::from_fn_with_state(self, refuse_foreign_host)),
+            false => routes,
+        }
     }
 
     /// The server and its status, or else the state in which it has none.
@@ -101,6 +109,20 @@ impl Monitor {
         let status = server.node.status().await.map_err(|_| shapes::State::Stopped)?;
         Ok((server, status))
     }
+}
+
+/// A web page can point its own name at 127.0.0.1 (DNS rebinding), and then read a loopback listener through its
+/// visitor's browser. Such a request has the page's name as its `Host`. One with no `Host` is not a browser's.
+async fn refuse_foreign_host(State(monitor): State<Arc<Monitor>>, request: Request, next: Next) -> Response {
+    let is_local = |host: &[u8]| Authority::try_from(host).is_ok_and(|authority| is_loopback(authority.host()));
+    if request.headers().get_all(header::HOST).iter().all(|host| is_local(host.as_bytes())) {
+        return next.run(request).await;
+    }
+    let detail = "a request to metrics.listen, whose Host is not localhost or a loopback address".into();
+    monitor.observe(&Event::Refused { peer: None, reason: "unauthorized", detail });
+    let remedy = "this port is on loopback, so it serves only requests to localhost or a loopback address; \
+                  use one of those, or have your proxy send one as Host\n";
+    (StatusCode::FORBIDDEN, PROTECTIONS, remedy).into_response()
 }
 
 fn state_of(seen: &Result<(Arc<Server>, Status), shapes::State>) -> shapes::State {

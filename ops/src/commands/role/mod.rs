@@ -22,7 +22,10 @@ pub(super) async fn run(client: &mut Client, command: RoleCommand, json: bool) -
         RoleCommand::Run(options) => match run::run(client, &options).await? {
             0 => Ok(()),
             // The status is the command's, which has had its say. No data is open here.
-            status => std::process::exit(status),
+            status => {
+                crate::stderr::flush();
+                std::process::exit(status)
+            }
         },
         RoleCommand::Guard => guard::run().await,
     }

@@ -11,6 +11,7 @@ use crate::cli::RoleRun;
 use crate::client::Client;
 use crate::commands::interruption::Interruptions;
 use crate::output::tell;
+use crate::stderr;
 
 /// Why the command is to end.
 #[derive(PartialEq)]
@@ -22,6 +23,8 @@ enum Cause {
 
 /// Gives the status to exit with.
 pub(super) async fn run(client: &mut Client, options: &RoleRun) -> Result<i32> {
+    // A wait for the reader of standard error would hold up the heartbeats.
+    stderr::detach()?;
     client.check_exists()?;
     // Holding a stopped server's data would keep it from starting.
     client.may_open = false;

@@ -2,9 +2,10 @@
 
 mod listeners;
 mod member;
+mod systemd;
 
 use std::convert::Infallible;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -15,6 +16,7 @@ use tokio::sync::Notify;
 use tracing::{error, info, warn};
 
 use self::listeners::Listeners;
+use self::systemd::Systemd;
 use super::interruption::Interruptions;
 use crate::api::Guard;
 use crate::config::{Config, Listen, Override};
@@ -22,18 +24,20 @@ use crate::home::{Addresses, Home, Lock};
 use crate::monitor::{Monitor, log_backlog, set_log_format, start_logging};
 use crate::server::{Opening, Server};
 use crate::tls::Certificate;
+use crate::{memory, stderr};
 
 /// How long a start waits for a command that has the directory open, and for a server that is ending.
 const COMMAND_PATIENCE: Duration = Duration::from_secs(60);
 const SERVER_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a stop waits for the disk.
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
+const ANNOUNCE_EVERY: Duration = Duration::from_millis(500);
 
 /// What a single server and a member of a cluster both run with.
 struct Process {
     home: Home,
     /// Before the lock, so that whoever gets that next does not take this process for running.
-    announced: OnceLock<Lock>,
+    announced: Mutex<Option<Lock>>,
     lock: Arc<Lock>,
     overrides: Vec<Override>,
     addresses: Addresses,
@@ -42,6 +46,7 @@ struct Process {
     observer: Observer,
     /// Told whenever a peer may have joined.
     guests: Arc<Notify>,
+    systemd: Systemd,
 }
 
 struct Signals {
@@ -50,6 +55,7 @@ struct Signals {
 }
 
 pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
+    stderr::detach()?;
     home.check_exists()?;
     let (config, token) = (Config::load(&home.config, &overrides)?, home.token()?);
     config.check_listeners()?;
@@ -70,10 +76,13 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
             joins.notify_one();
         }
     });
+    let monitor_routes = monitor.clone().router(config.metrics_listen.0.is_some_and(|at| at.ip().is_loopback()));
     let (listeners, addresses) =
-        Listeners::bind(&config, certificate.clone(), monitor.clone().router(), observer.clone()).await?;
-    let announced = home.announce(&addresses).map_or_else(|_| OnceLock::new(), OnceLock::from);
-    let process = Process { home, announced, lock, overrides, addresses, certificate, monitor, observer, guests };
+        Listeners::bind(&config, certificate.clone(), monitor_routes, observer.clone()).await?;
+    let systemd = Systemd::start()?;
+    let announced = Mutex::new(home.announce(&addresses).ok());
+    let process =
+        Process { home, announced, lock, overrides, addresses, certificate, monitor, observer, guests, systemd };
     match config.cluster {
         Some(_) => member::run(process, config, listeners, signals).await,
         None => run_alone(process, config, &token, listeners, signals).await,
@@ -137,28 +146,36 @@ impl Process {
     fn started(&self, who: &str) {
         let listening = self.listening();
         info!("{who} has started, with tidepost {}: {listening}", env!("CARGO_PKG_VERSION"));
-        notify(&[NotifyState::Ready, NotifyState::Status(&listening)]);
+        self.systemd.notify(&[NotifyState::Ready, NotifyState::Status(&listening)]);
     }
 
     fn stopping(&self) {
-        notify(&[NotifyState::Stopping]);
+        self.systemd.notify(&[NotifyState::Stopping]);
     }
 
     async fn upkeep(&self) -> Infallible {
-        // On a full disk the first run has no file to write over.
-        let announcing = async {
-            let mut has_said = false;
-            while self.announced.get().is_none() {
+        let (_, (), never) = tokio::join!(self.keep_announced(), self.monitor.upkeep(), memory::keep_releasing());
+        never
+    }
+
+    /// Commands find the server by `listening.json`. On a full disk the first run cannot make it, and later it may be removed.
+    async fn keep_announced(&self) -> Infallible {
+        let mut has_warned = false;
+        loop {
+            tokio::time::sleep(ANNOUNCE_EVERY).await;
+            let mut announced = self.announced.lock().unwrap_or_else(PoisonError::into_inner);
+            announced.take_if(|_| !self.home.addresses_file().exists());
+            if announced.is_none() {
                 match self.home.announce(&self.addresses) {
-                    Ok(announced) => return drop(self.announced.set(announced)),
-                    Err(_) if std::mem::replace(&mut has_said, true) => {}
-                    Err(why) => warn!("until this can be done, commands need --url: {why:#}"),
+                    Ok(lock) => (*announced, has_warned) = (Some(lock), false),
+                    Err(_) if has_warned => {}
+                    Err(why) => {
+                        warn!("until this can be done, commands need --url: {why:#}");
+                        has_warned = true;
+                    }
                 }
-                tokio::time::sleep(Duration::from_millis(500)).await;
             }
-        };
-        tokio::join!(announcing, self.monitor.upkeep());
-        std::future::pending().await
+        }
     }
 
     /// Logs the backlog, and writes the peers that have joined into the configuration, now and whenever there may be more.
@@ -176,7 +193,8 @@ impl Process {
 
     /// `reloaded` gives the configuration that it has put in force.
     async fn reload(&self, reloaded: impl Future<Output = Result<Arc<Config>>>) {
-        notify(&[NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect::<Vec<_>>());
+        let reloading: Vec<_> = [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect();
+        self.systemd.notify(&reloading);
         let renew = |config: Arc<Config>| {
             set_log_format(config.log_format);
             self.certificate.as_ref().zip(config.api.tls.as_ref()).map(|(present, files)| present.reload(files))
@@ -196,7 +214,7 @@ impl Process {
                 "the last reload was refused, and the old configuration stays; run `tidepost config check`"
             }
         };
-        notify(&[NotifyState::Ready, NotifyState::Status(status)]);
+        self.systemd.notify(&[NotifyState::Ready, NotifyState::Status(status)]);
         // A file that could not take a peer which has joined may have been mended.
         self.guests.notify_one();
     }
@@ -219,12 +237,5 @@ async fn lock(home: &Home) -> Result<Lock> {
             }
         }
         tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-}
-
-/// Tells systemd, if that started the server.
-fn notify(states: &[NotifyState]) {
-    if let Err(why) = sd_notify::notify(states) {
-        warn!("could not write to NOTIFY_SOCKET: {why}");
     }
 }
