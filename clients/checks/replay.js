@@ -5,27 +5,13 @@ import { DurableStream, IdempotentProducer, stream } from "@durable-streams/clie
 const [action, url, mode, count] = process.argv.slice(2);
 const headers = { Authorization: `Bearer ${process.env.TIDEPOST_TOKEN}` };
 
-/**
- * The producer does not send again by itself when the outcome is unknown.
- * @param {string | URL | Request} resource
- * @param {RequestInit} [request]
- */
-async function patientFetch(resource, request) {
-  for (;;) {
-    const answer = await fetch(resource, request);
-    if (answer.status !== 503) return answer;
-    await answer.body?.cancel();
-    await new Promise((resolve) => setTimeout(resolve, 1000));
-  }
-}
-
 if (action === "write") {
   const handle = new DurableStream({ url, headers, contentType: "application/json" });
   const onError = (/** @type {Error} */ error) => {
     console.error(error);
     process.exitCode = 1;
   };
-  const producer = new IdempotentProducer(handle, "editor", { maxBatchBytes: 32768, fetch: patientFetch, onError });
+  const producer = new IdempotentProducer(handle, "editor", { maxBatchBytes: 32768, onError });
   for (const line of readFileSync(0, "utf8").trimEnd().split("\n")) {
     producer.append(line);
   }

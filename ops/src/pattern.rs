@@ -6,21 +6,52 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{NameError, Pattern, ServerName, StreamRef};
 
-/// `PATTERN@HOST`, or `PATTERN` for such streams at every host.
+/// `PATTERN@HOST`, `PATTERN@*` for such streams at every host, or a bare `PATTERN`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub(crate) struct StreamPattern {
-    pub(crate) name: Pattern,
-    pub(crate) host: Option<ServerName>,
+    name: Pattern,
+    hosts: Hosts,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+enum Hosts {
+    /// In a grant this means the default host, as it does in a stream's name. In a filter it means all.
+    Unstated,
+    All,
+    One(ServerName),
 }
 
 impl StreamPattern {
     pub(crate) fn all() -> Self {
-        Self { name: Pattern::all(), host: None }
+        Self { name: Pattern::all(), hosts: Hosts::Unstated }
     }
 
+    pub(crate) fn is_bare(&self) -> bool {
+        self.hosts == Hosts::Unstated
+    }
+
+    /// As a filter: the pattern for the name, and the host if it is only for one.
+    pub(crate) fn into_parts(self) -> (Pattern, Option<ServerName>) {
+        match self.hosts {
+            Hosts::One(host) => (self.name, Some(host)),
+            Hosts::Unstated | Hosts::All => (self.name, None),
+        }
+    }
+
+    /// As a filter.
     pub(crate) fn matches(&self, stream: &StreamRef) -> bool {
-        self.host.as_ref().is_none_or(|host| *host == stream.host) && self.name.matches(&stream.name)
+        self.grants(stream, &stream.host)
+    }
+
+    /// As a token's grant.
+    pub(crate) fn grants(&self, stream: &StreamRef, default_host: &ServerName) -> bool {
+        let covers_host = match &self.hosts {
+            Hosts::Unstated => stream.host == *default_host,
+            Hosts::All => true,
+            Hosts::One(host) => stream.host == *host,
+        };
+        covers_host && self.name.matches(&stream.name)
     }
 }
 
@@ -28,8 +59,12 @@ impl FromStr for StreamPattern {
     type Err = NameError;
 
     fn from_str(text: &str) -> Result<Self, NameError> {
-        let (name, host) = text.rsplit_once('@').map_or((text, None), |(name, host)| (name, Some(host)));
-        Ok(Self { name: name.parse()?, host: host.map(str::parse).transpose()? })
+        let (name, hosts) = match text.rsplit_once('@') {
+            None => (text, Hosts::Unstated),
+            Some((name, "*")) => (name, Hosts::All),
+            Some((name, host)) => (name, Hosts::One(host.parse()?)),
+        };
+        Ok(Self { name: name.parse()?, hosts })
     }
 }
 
@@ -49,9 +84,10 @@ impl From<StreamPattern> for String {
 
 impl fmt::Display for StreamPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.host {
-            Some(host) => write!(f, "{}@{host}", self.name),
-            None => self.name.fmt(f),
+        match &self.hosts {
+            Hosts::Unstated => self.name.fmt(f),
+            Hosts::All => write!(f, "{}@*", self.name),
+            Hosts::One(host) => write!(f, "{}@{host}", self.name),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::Result;
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::StreamRef;
+use tidepost_wire::{ServerName, StreamRef};
 
 use crate::pattern::StreamPattern;
 use crate::random::random_bytes;
@@ -48,13 +48,18 @@ pub(crate) struct TokenGrants {
 }
 
 impl TokenGrants {
-    pub(crate) fn allow(&self, grant: Grant, stream: &StreamRef) -> bool {
-        let covers = |patterns: &[StreamPattern]| patterns.iter().any(|pattern| pattern.matches(stream));
+    pub(crate) fn allow(&self, grant: Grant, stream: &StreamRef, default_host: &ServerName) -> bool {
+        let covers = |patterns: &[StreamPattern]| patterns.iter().any(|pattern| pattern.grants(stream, default_host));
         match grant {
             Grant::Read => covers(&self.read),
             Grant::Append => covers(&self.append) || covers(&self.write),
             Grant::Write => covers(&self.write),
         }
+    }
+
+    /// The patterns that name no host, and so cover only the default host's streams.
+    pub(crate) fn bare_patterns(&self) -> impl Iterator<Item = &StreamPattern> {
+        [&self.read, &self.append, &self.write].into_iter().flatten().filter(|pattern| pattern.is_bare())
     }
 }
 

@@ -9,7 +9,8 @@ use crate::table::{Key, Table};
 use crate::{HistoryEntry, Result, Rows, Store, StoreError};
 
 /// The tables with rows for each incarnation of a stream, rising.
-const BY_INCARNATION: [Table; 4] = [Table::Producers, Table::Sequences, Table::State, Table::UsedKeys];
+const BY_INCARNATION: [Table; 5] =
+    [Table::Producers, Table::Sequences, Table::State, Table::OwnProducers, Table::UsedKeys];
 /// One step removes about this many rows. A run counts for one more with each so many of its bytes.
 const ROWS: usize = 2048;
 const BYTES_AS_A_ROW: u64 = 8192;

@@ -3,6 +3,8 @@
 //! One transaction takes them out of sight, exact to the record. Whole runs of the start are erased afterwards.
 //! A stream's newest run always stays, since it is what brings a follower to the stream's end.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Incarnation, Life, Place, Position, Start, StreamRef, StreamState, Stretches};
 
@@ -92,6 +94,15 @@ impl Missing {
             .filter(|(after, through, _)| after < through)
     }
 
+    /// The versions that never came or were lost, and that no trim here has passed.
+    pub fn gaps(&self) -> impl Iterator<Item = RangeInclusive<u64>> {
+        self.versions().filter(|(.., is_gap)| *is_gap).map(|(after, through, _)| after + 1..=through)
+    }
+
+    fn has_gap(&self) -> bool {
+        self.gaps().next().is_some()
+    }
+
     /// The version through which records can be read after `after`, or why none can.
     pub fn readable_through(&self, stream: &StreamRef, after: u64) -> Result<u64> {
         match self.versions().find(|(_, through, _)| after < *through) {
@@ -133,6 +144,10 @@ fn kept_floor_key(stream: &StreamRef) -> Key<KeptFloor> {
     Key::new(Table::KeptFloors).stream(stream)
 }
 
+fn streams_with_gaps() -> Key<StreamRef> {
+    Key::new(Table::Gaps)
+}
+
 fn trims() -> Key<Trim> {
     Key::new(Table::Trims)
 }
@@ -140,6 +155,11 @@ fn trims() -> Key<Trim> {
 impl Rows {
     pub fn missing(&self, stream: &StreamRef) -> Result<Missing> {
         Ok(self.get(missing_key(stream))?.unwrap_or_default())
+    }
+
+    /// The first `limit` streams that have a gap.
+    pub fn streams_with_gaps(&self, limit: usize) -> Result<Vec<StreamRef>> {
+        self.scan(streams_with_gaps().all(), limit)
     }
 
     /// The first `limit` trims with a higher number that are still the last of their streams.
@@ -176,12 +196,23 @@ impl Store {
 
     fn add_hole(&mut self, stream: &StreamRef, hole: Hole) -> Result<()> {
         let mut missing = self.missing(stream)?;
+        let had_gap = missing.has_gap();
         missing.add(hole);
         self.put(missing_key(stream), &missing);
+        self.index_gap(stream, had_gap, &missing);
         if hole.from <= missing.floor() {
             self.begin_erasing(stream)?;
         }
         Ok(())
+    }
+
+    /// Keeps the list of streams with a gap in step with a change to one stream's holes.
+    fn index_gap(&mut self, stream: &StreamRef, had_gap: bool, now: &Missing) {
+        if now.has_gap() {
+            self.put(streams_with_gaps().stream(stream), stream);
+        } else if had_gap {
+            self.delete(streams_with_gaps().stream(stream));
+        }
     }
 
     /// Takes away all that came before the create or the delete with the index `since`.
@@ -272,10 +303,6 @@ impl Store {
         if from < to && (from.version < to.version || before != head) {
             self.add_hole(&run.stream, Hole { from, to, is_gap })?;
         }
-        // A feed that has given the records before the gap must not just go on with those after it.
-        if (1..to.version).contains(&from.version) {
-            self.note_trim(&run.stream, Position(self.position().0 + 1), 0)?;
-        }
         Ok(())
     }
 
@@ -304,8 +331,10 @@ impl Store {
     /// The stream's history now ends at `end`. With the start of all history, nothing of it is missing any more.
     pub(crate) fn cut_missing(&mut self, stream: &StreamRef, end: Place, voids_feeds: bool) -> Result<()> {
         let mut missing = self.missing(stream)?;
+        let had_gap = missing.has_gap();
         missing.holes.retain(|hole| hole.from < end);
         missing.holes.iter_mut().for_each(|hole| hole.to = hole.to.min(end));
+        self.index_gap(stream, had_gap, &missing);
         match missing == Missing::default() {
             true => self.delete(missing_key(stream)),
             false => self.put(missing_key(stream), &missing),

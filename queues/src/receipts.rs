@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    Batch, DeltaId, Hash, IdempotencyKey, Incarnation, Outcomes, Run, SealedOutcomes, ServerName, StreamName,
-    StreamRef, Tail, decode,
+    Batch, DeltaId, Hash, IdempotencyKey, Incarnation, Outcomes, Rejection, Run, SealedOutcomes, ServerName,
+    StreamName, StreamRef, Tail, decode,
 };
 
 use crate::table::{Key, Table};
@@ -129,7 +129,16 @@ fn unpinned_key(stream: &StreamRef) -> Key<Unpinned> {
     Key::new(Table::Unpinned).stream(stream)
 }
 
+fn untaken_key(id: DeltaId) -> Key<Rejection> {
+    Key::new(Table::Untaken).delta(id)
+}
+
 impl Rows {
+    /// At the origin: why a delta's records are a dead letter, although its host called it a duplicate.
+    pub fn untaken(&self, id: DeltaId) -> Result<Option<Rejection>> {
+        self.get(untaken_key(id))
+    }
+
     /// The receipts of the batch that ends with `last`.
     pub fn batch_receipt(&self, last: DeltaId) -> Result<Option<BatchReceipt>> {
         Ok(self.get(receipts().delta(last))?.map(|(_, receipt)| receipt))
@@ -171,6 +180,10 @@ impl Rows {
 }
 
 impl Store {
+    pub fn set_untaken(&mut self, id: DeltaId, why: &Rejection) {
+        self.put(untaken_key(id), why);
+    }
+
     pub fn set_batch_receipt(&mut self, last: DeltaId, receipt: BatchReceipt) {
         self.put(receipts().delta(last), &(last.number, receipt));
     }

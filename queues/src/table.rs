@@ -61,6 +61,9 @@ pub(crate) enum Table {
     SharedFiles = 0x31,
     Applied = 0x32,
     KeptFloors = 0x33,
+    OwnProducers = 0x3a,
+    Untaken = 0x3b,
+    Gaps = 0x3c,
     DeadReported = 0x3d,
 
     History = 0x41,

@@ -4,9 +4,10 @@
 pub(crate) mod lamport;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use tidepost_queues::{Result, Rows, StoreError, StoredRun};
+use tidepost_queues::{Missing, Result, Rows, StoreError, StoredRun};
 use tidepost_wire::{ContentType, Incarnation, Position, RecordsError, StreamRef};
 
 use crate::{Enough, StoredDelta, reading};
@@ -66,6 +67,9 @@ pub struct FeedRun {
     pub stream: StreamRef,
     pub content_type: ContentType,
     pub incarnation: Incarnation,
+    /// The versions just before its first record, if this server never got them or has lost them. In a [`FeedPage`] a
+    /// gap is also told as soon as it opens, in a run with no records, if none has followed it yet.
+    pub gap: Option<RangeInclusive<u64>>,
     deltas: Vec<StoredDelta>,
     after: u64,
     through: u64,
@@ -177,6 +181,11 @@ pub(crate) fn read(
     Ok(Some(FeedPage { runs, cursor, is_up_to_date: reached == (end, None) }))
 }
 
+/// The gap that ends with `version`.
+fn gap_before(missing: &Missing, version: u64) -> Option<RangeInclusive<u64>> {
+    missing.gaps().find(|gap| *gap.end() == version)
+}
+
 /// Up to `most` records of the run at a cursor, unless there are none or they have been trimmed or deleted since.
 fn run_at(rows: &Rows, stream: &StreamRef, at: FeedCursor, most: u64) -> Result<Option<(FeedRun, StoredRun)>> {
     let (state, missing) = (rows.stream_state(stream)?, rows.missing(stream)?);
@@ -192,11 +201,12 @@ fn run_at(rows: &Rows, stream: &StreamRef, at: FeedCursor, most: u64) -> Result<
     };
     let (mut deltas, from) =
         (reading::deltas_of(rows, &stored, true)?, at.version.max(missing.before(&stored)).unwrap_or(0));
-    let Some(after) =
-        deltas.first().map(|first| from.max(first.version - 1)).filter(|after| *after < stored.after.place.version)
-    else {
+    let after = deltas.first().map_or(stored.after.place.version, |first| from.max(first.version - 1));
+    let gap = gap_before(&missing, after);
+    let opens_gap = gap.is_some() && after == stored.after.place.version && missing.before(&stored).is_some();
+    if after >= stored.after.place.version && !opens_gap {
         return Ok(None);
-    };
+    }
     let through = stored.after.place.version.min(after.saturating_add(most));
     let start = FeedCursor { branch: rows.reach_at(at.position)?.branch, ..at };
     deltas.retain(|delta| delta.last_version() > after && delta.version <= through);
@@ -204,6 +214,7 @@ fn run_at(rows: &Rows, stream: &StreamRef, at: FeedCursor, most: u64) -> Result<
         stream: stored.stream.clone(),
         content_type: life.content_type,
         incarnation: life.incarnation,
+        gap,
         deltas,
         after,
         through,

@@ -55,7 +55,7 @@ pub use apply::{Applies, Apply, State, StatePage};
 pub use bundle::{Exported, Imported};
 pub use cluster::{Cluster, ClusterOptions, Term, Welcome, join_cluster};
 pub use event::{Event, Step};
-pub use feed::lamport::LamportPage;
+pub use feed::lamport::{LamportMerge, LamportPage};
 pub use feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun};
 pub use membership::{ClusterEvent, ClusterStatus, Forced, MemberLink, MemberSettings, MemberState, MemberStatus};
 pub use node::{BackupStream, BundleExport, BundleImport, Changes, Error, Node, Observer, Options, join};

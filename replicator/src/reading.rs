@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use tidepost_queues::{Missing, Result, Rows, StoredRun};
-use tidepost_wire::{Delta, DeltaId, Place, Placement, Records, Run, ServerName, StreamRef, StreamState, Timestamp};
+use tidepost_queues::{Missing, Result, Rows, StoreError, StoredRun};
+use tidepost_wire::{
+    Delta, DeltaId, Hash, Place, Placement, Records, Run, ServerName, StreamRef, StreamState, Timestamp,
+};
 
 /// Runs that are looked up at a time.
 const RUNS: u64 = 2048;
@@ -56,7 +58,12 @@ impl Head {
 
     /// The versions that never came or were lost, and that no trim here has passed.
     pub fn gaps(&self) -> Vec<std::ops::RangeInclusive<u64>> {
-        self.missing.versions().filter(|(.., is_gap)| *is_gap).map(|(after, through, _)| after + 1..=through).collect()
+        self.missing.gaps().collect()
+    }
+
+    /// What [`Node::history_hash`](crate::Node::history_hash) gives for the committed end, if that needs no look at the disk.
+    pub fn hash_at_end(&self) -> Option<Hash> {
+        hash_at_end(&self.committed)
     }
 }
 
@@ -73,12 +80,27 @@ pub struct StoredDelta {
     pub version: u64,
     pub committed: bool,
     pub records: Records,
+    /// It is absent for a delta that is being applied.
+    hashes: Option<Hashes>,
+}
+
+/// The history hashes just before a delta's first record, and after the run that it is in.
+#[derive(Debug, Clone, Copy)]
+struct Hashes {
+    before: Hash,
+    after: Hash,
 }
 
 impl StoredDelta {
     /// The version of its last record.
     pub fn last_version(&self) -> u64 {
         self.version + u64::from(self.records.count()) - 1
+    }
+
+    /// What [`Node::history_hash`](crate::Node::history_hash) gives for one of its versions, or for the one before.
+    pub fn history_hash(&self, version: u64) -> Option<Hash> {
+        let hashes = self.hashes.filter(|_| (self.version - 1..=self.last_version()).contains(&version))?;
+        Some(if version < self.version { hashes.before } else { hashes.after })
     }
 
     /// The delta with this lane number of a run, whose first record has this version.
@@ -91,6 +113,7 @@ impl StoredDelta {
             version,
             committed: true,
             records: delta.records().clone(),
+            hashes: None,
         }
     }
 }
@@ -194,14 +217,38 @@ pub(crate) fn deltas_of(rows: &Rows, stored: &StoredRun, committed: bool) -> Res
     let (run, placement, end) = (rows.read_run(stored)?, &stored.placement, stored.after.place.version);
     let records: u64 = run.deltas().map(|(_, delta)| u64::from(delta.records().count())).sum();
     let mut next = end.checked_sub(records).ok_or_else(|| missing(&stored.stream, end))? + 1;
+    let mut hashes = Hashes { before: placement.before.hash, after: stored.after.hash };
     let deltas = run.deltas().filter(|(_, delta)| delta.records().count() > 0).map(|numbered| {
-        let delta = StoredDelta::placed(placement, &run, numbered, next);
+        let delta =
+            StoredDelta { committed, hashes: Some(hashes), ..StoredDelta::placed(placement, &run, numbered, next) };
         next = delta.last_version() + 1;
-        StoredDelta { committed, ..delta }
+        hashes.before = hashes.after;
+        delta
     });
     Ok(deltas.collect())
 }
 
-fn missing(stream: &StreamRef, after: u64) -> tidepost_queues::StoreError {
-    tidepost_queues::StoreError::Damaged(format!("the history of {stream} after version {after} (a run is missing)"))
+/// The hash after the run with a stream's last record. In an open stream that is the last run. A close may follow it.
+pub(crate) fn hash_at_end(state: &StreamState) -> Option<Hash> {
+    state.life.as_ref().filter(|life| !life.closed).map(|_| state.mark.hash)
+}
+
+/// The hash after the run that holds `version`, in the incarnation that began at the index `since`.
+pub(crate) fn history_hash(rows: &Rows, stream: &StreamRef, since: u64, version: u64) -> Result<Option<Hash>> {
+    let Some(before) = version.checked_sub(1) else { return Ok(None) };
+    let run = match rows.run_after(stream, Place { since, version: before, index: u64::MAX }) {
+        Ok(Some(entry)) if entry.run.after.place.since == since => entry.run,
+        Ok(_) | Err(StoreError::Damaged(_)) => return Ok(None),
+        Err(error) => return Err(error),
+    };
+    let start = run.placement.before;
+    Ok(match start.place.since == since && start.place.version >= version {
+        // The run that holds it has been trimmed. The next one goes on from the same hash.
+        true => (start.place.version == version).then_some(start.hash),
+        false => Some(run.after.hash),
+    })
+}
+
+fn missing(stream: &StreamRef, after: u64) -> StoreError {
+    StoreError::Damaged(format!("the history of {stream} after version {after} (a run is missing)"))
 }

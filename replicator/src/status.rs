@@ -33,6 +33,8 @@ pub struct Status {
     pub broken_count: u64,
     /// The first thousand.
     pub broken: Vec<StreamRef>,
+    /// The first hundred streams that lack versions which never came or were lost.
+    pub streams_with_gaps: Vec<StreamRef>,
     pub peers: Vec<PeerStatus>,
     /// Servers that have left the settings while deltas were queued for them. Those stay on disk.
     pub former_peers: Vec<FormerPeer>,
@@ -261,6 +263,7 @@ impl Status {
             syncs: 0,
             archive_reads: 0,
             recent_records: 0,
+            streams_with_gaps: Vec::new(),
             held_trims: Vec::new(),
             recovering: None,
             relay: Depth::default(),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidepost_wire::{
-    ApplyName, Change, Condition, ContentType, DeltaId, IdempotencyKey, Outcome, Records, Rejection, ServerName,
+    ApplyName, Change, Condition, ContentType, DeltaId, Hash, IdempotencyKey, Outcome, Records, Rejection, ServerName,
     StreamRef,
 };
 
@@ -21,12 +21,14 @@ pub struct Submission {
     /// How long to wait for the outcome while the host can be reached. At zero, the answer comes as
     /// soon as the delta is on this server's disk.
     pub wait: Duration,
+    /// Whether it is refused, and not queued, while its host is known to give no outcomes.
+    pub needs_host: bool,
 }
 
 impl Submission {
     /// A submission with no key, which does not wait for its outcome.
     pub fn new(stream: StreamRef, change: Change, records: Records) -> Self {
-        Self { stream, change, records, key: None, conditions: Vec::new(), wait: Duration::ZERO }
+        Self { stream, change, records, key: None, conditions: Vec::new(), wait: Duration::ZERO, needs_host: false }
     }
 
     /// Creates a stream, which `apply` then has a say in. It is no error if the stream exists alike.
@@ -56,9 +58,17 @@ pub struct Receipt {
     pub progress: Progress,
     /// Whether the submission repeated one that was still on its way, and this is that one's receipt.
     pub joined: bool,
+    /// For a producer's write whose number this server has accepted before: the highest that it has accepted.
+    pub last_seq: Option<u64>,
+    /// The history hash after the run that committed the delta, if the submission waited and that was at hand.
+    pub history_hash: Option<Hash>,
 }
 
 impl Receipt {
+    pub(crate) fn new(id: DeltaId, stream: StreamRef, progress: Progress) -> Self {
+        Self { id, stream, progress, joined: false, last_seq: None, history_hash: None }
+    }
+
     /// The rejection as an error, if that is the outcome. Otherwise the delta has committed or is still on its way.
     pub fn unless_rejected(self) -> Result<DeltaId, Rejection> {
         match self.progress {
@@ -119,4 +129,11 @@ pub enum Refusal {
         "this server is not taking writes, because it is stopping or was opened only to report; try again once it runs"
     )]
     NotWriting,
+    #[error(
+        "only {0} can judge this write's condition, and it is away, paused or recovering, so nothing was accepted; send it again later"
+    )]
+    HostAway(ServerName),
+    /// A producer's write that its host would reject, by what is known here.
+    #[error(transparent)]
+    Foreseen(Rejection),
 }

@@ -49,7 +49,8 @@ impl Producer {
     }
 
     /// What a repeat of this write has in common with it.
-    pub(crate) fn key(&self) -> IdempotencyKey {
+    #[doc(hidden)]
+    pub fn key(&self) -> IdempotencyKey {
         IdempotencyKey(short(Fields::hashed_in(Domain::Producer).bytes(&self.id).number(self.epoch).number(self.seq)))
     }
 }
@@ -62,7 +63,8 @@ pub enum Condition {
     Incarnation(Incarnation),
     /// Only if no delta with this key has committed on the stream.
     Once(IdempotencyKey),
-    /// Only if the stream ends exactly here.
+    /// Only if the stream ends exactly here. In the place of the incarnation, which is the start of the history hash
+    /// after the create, may stand the start of the hash at that end. It then holds in that one history only.
     AtTail { incarnation: Incarnation, version: u64 },
     /// Only if it is this producer's next write.
     Producer(Producer),

@@ -68,6 +68,17 @@ pub enum Rejection {
     Damaged,
 }
 
+impl Rejection {
+    /// The stream's end when the delta was rejected, if the rejection names that.
+    pub fn tail(&self) -> Option<Tail> {
+        match self {
+            Self::Closed(tail) => Some(*tail),
+            Self::NotAtTail(tail) => *tail,
+            _ => None,
+        }
+    }
+}
+
 fn describe(Life { content_type, closed, expiry, apply, .. }: &Life) -> String {
     let expiry = match expiry {
         None => "that does not expire".into(),

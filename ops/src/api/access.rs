@@ -49,7 +49,9 @@ impl Access {
             Self::Admin { keeper, hash } => keeper.admin() == *hash,
             Self::Token { server, name, hash } => {
                 let config = server.config();
-                config.tokens.get(name).is_some_and(|token| token.hash == *hash && token.grants.allow(grant, stream))
+                config.tokens.get(name).is_some_and(|token| {
+                    token.hash == *hash && token.grants.allow(grant, stream, &config.api.default_host)
+                })
             }
         }
     }

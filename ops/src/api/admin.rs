@@ -10,7 +10,7 @@ use tidepost_replicator::Head;
 use tidepost_wire::StreamRef;
 use utoipa::IntoParams;
 
-use super::request::{self, Discarding, Params};
+use super::request::{self, Params};
 use super::shapes::{Forgotten, Page, StatusBody, StreamEntry};
 use super::{Answer, Problem};
 use crate::server::Server;
@@ -64,7 +64,6 @@ pub(super) async fn streams(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct ForgetParams {
     stream: String,
@@ -80,7 +79,7 @@ pub(super) struct ForgetParams {
 )]
 pub(super) async fn forget(
     State(server): State<Arc<Server>>,
-    Discarding(ForgetParams { stream, dry_run }): Discarding<ForgetParams>,
+    Params(ForgetParams { stream, dry_run }): Params<ForgetParams>,
 ) -> Answer<Forgotten> {
     let config = server.config();
     let stream = StreamRef::parse(&stream, &config.api.default_host)?;

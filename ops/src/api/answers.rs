@@ -16,6 +16,8 @@ const SMALL_BYTES: usize = 128 << 10;
 const SHORT_PAGE: Enough = Enough { records: 256, bytes: 32 << 10 };
 /// The answers that are being read and encoded at one time.
 const TURNS: usize = 16;
+/// The answers that merge all streams by Lamport stamp. Each holds a place in every stream until it ends.
+const MERGES: usize = 2;
 /// What a record counts for besides its bytes, in the work of encoding it.
 const RECORD_COST: usize = 64;
 
@@ -24,6 +26,7 @@ pub(crate) struct Answers {
     turns: Semaphore,
     /// Half the processors, for the answers that are not small.
     encoders: Semaphore,
+    merges: Arc<Semaphore>,
 }
 
 /// The right to read and encode one answer. Nobody waits for a commit or a client while holding it.
@@ -46,7 +49,13 @@ impl AsRef<[u8]> for Held {
 impl Answers {
     pub(crate) fn new() -> Self {
         let encoders = Semaphore::new(std::thread::available_parallelism().map_or(1, |all| all.get().div_ceil(2)));
-        Self { memory: Arc::new(Semaphore::new(HELD_BYTES)), turns: Semaphore::new(TURNS), encoders }
+        let merges = Arc::new(Semaphore::new(MERGES));
+        Self { memory: Arc::new(Semaphore::new(HELD_BYTES)), turns: Semaphore::new(TURNS), encoders, merges }
+    }
+
+    pub(super) fn place_for_merge(&self) -> Result<OwnedSemaphorePermit, Problem> {
+        let detail = format!("{MERGES} reads of the whole Lamport order are under way, which is the limit; ask again");
+        self.merges.clone().try_acquire_owned().map_err(|_| Problem::too_busy(&detail))
     }
 
     pub(super) async fn turn(&self) -> Turn<'_> {

@@ -13,8 +13,9 @@ use tidepost_replicator::{Event, Observer};
 use tower::ServiceExt;
 
 use super::access::{Access, AdminKeeper};
-use super::browser;
+use super::offset::Offset;
 use super::problem::{Counted, Early, Problem};
+use super::{AT_HOST_HEADER, browser, encoding, route_table};
 use crate::config::{ApiConfig, Config, is_loopback};
 use crate::listener::Handler;
 use crate::server::Server;
@@ -88,7 +89,10 @@ pub(super) async fn answer<F: Future<Output = Response>>(
 ) -> Response {
     let origin = browser::allowed_origin(&config.api, request.headers());
     let (is_preflight, has_body) = (request.method() == Method::OPTIONS, !request.body().is_end_stream());
-    let mut response = match (!is_preflight).then(|| identify(&config, admin, &request)) {
+    let accepted_codings = request.headers().get(header::ACCEPT_ENCODING).filter(|_| request.method() != Method::HEAD);
+    let (accepted_codings, takes_no_hashes) = (accepted_codings.cloned(), takes_no_hashes(request.headers()));
+    let admit = || identify(&config, admin, &request).and_then(|bearer| route_table::check(&request).map(|()| bearer));
+    let mut response = match (!is_preflight).then(admit) {
         None => StatusCode::NO_CONTENT.into_response(),
         Some(Ok(bearer)) => route(request, bearer).await,
         Some(Err(problem)) => problem.into_response(),
@@ -103,7 +107,27 @@ pub(super) async fn answer<F: Future<Output = Response>>(
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     browser::inform(response.headers_mut(), origin, is_preflight);
-    response
+    if takes_no_hashes {
+        drop_hash_from_offset(response.headers_mut());
+    }
+    match accepted_codings {
+        Some(accepted) => encoding::compressed(response, accepted).await,
+        None => response,
+    }
+}
+
+/// A cluster's member says by its `User-Agent` that it can read an offset with a history hash. One of release 0.1
+/// cannot, and would lose its role log the moment that its witness was upgraded.
+fn takes_no_hashes(request: &HeaderMap) -> bool {
+    request.contains_key(AT_HOST_HEADER) && !request.contains_key(header::USER_AGENT)
+}
+
+fn drop_hash_from_offset(answer: &mut HeaderMap) {
+    if let Some(value) = answer.get_mut("stream-next-offset")
+        && let Some(offset) = value.to_str().ok().and_then(Offset::parse)
+    {
+        *value = HeaderValue::try_from(Offset { history: None, ..offset }.to_string()).expect("an offset is ASCII");
+    }
 }
 
 fn identify(config: &Config, admin: blake3::Hash, request: &Request) -> Result<Bearer, Problem> {

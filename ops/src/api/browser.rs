@@ -9,11 +9,11 @@ pub(crate) const PROTECTIONS: [(&str, &str); 2] =
     [("x-content-type-options", "nosniff"), ("cross-origin-resource-policy", "same-origin")];
 
 const METHODS: &str = "GET, HEAD, PUT, POST, PATCH, DELETE, OPTIONS";
-const REQUEST_HEADERS: &str = "Authorization, Content-Type, If-None-Match, If-Match, Idempotency-Key, Prefer, \
-    Tidepost-Apply, Tidepost-At-Host, \
+const REQUEST_HEADERS: &str = "Authorization, Content-Type, Content-Encoding, If-None-Match, If-Match, Idempotency-Key, Prefer, \
+    Last-Event-ID, Tidepost-Apply, Tidepost-At-Host, \
     Stream-Seq, Stream-TTL, Stream-Expires-At, Stream-Closed, Producer-Id, Producer-Epoch, Producer-Seq";
 const ANSWER_HEADERS: &str = "ETag, Location, Retry-After, Tidepost-Receipt, Tidepost-Max-Delta, Tidepost-Apply, \
-    Tidepost-Content-Type, Tidepost-Standby, Tidepost-Coordinator, Tidepost-Coordinator-Url, \
+    Tidepost-State, Tidepost-Content-Type, Tidepost-Standby, Tidepost-Coordinator, Tidepost-Coordinator-Url, \
     Stream-Next-Offset, Stream-Cursor, Stream-Up-To-Date, Stream-Closed, Stream-TTL, Stream-Expires-At, \
     Stream-SSE-Data-Encoding, Producer-Epoch, Producer-Seq, Producer-Expected-Seq, Producer-Received-Seq";
 /// How long a browser may keep the answer to a preflight.

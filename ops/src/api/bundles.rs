@@ -23,7 +23,6 @@ use crate::server::Server;
 const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct ExportParams {
     /// The peer that is to import it.

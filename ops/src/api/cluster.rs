@@ -13,7 +13,7 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::request::{Discarding, Params};
+use super::request::Params;
 use super::shapes::{ClusterBody, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval};
 use super::{Answer, Problem};
 use crate::cluster::{Member, NOT_A_MEMBER};
@@ -48,7 +48,6 @@ async fn status(Own(own): Own) -> Json<ClusterBody> {
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct InviteParams {
     #[param(value_type = String)]
@@ -71,7 +70,6 @@ async fn invite(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct HandOverParams {
     /// By default, the first standby that is in sync.
@@ -92,7 +90,6 @@ async fn hand_over(Own(own): Own, Params(HandOverParams { member }): Params<Hand
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct RemoveParams {
     #[param(value_type = String)]
@@ -109,7 +106,7 @@ struct RemoveParams {
 )]
 async fn remove(
     Own(own): Own,
-    Discarding(RemoveParams { member, dry_run }): Discarding<RemoveParams>,
+    Params(RemoveParams { member, dry_run }): Params<RemoveParams>,
 ) -> Answer<MemberRemoval> {
     let status = own.cluster.status();
     let Some(listed) = status.members.iter().find(|listed| listed.name == member) else {
@@ -132,7 +129,6 @@ async fn remove(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct RecoverParams {
     /// It must be true, since what was acknowledged may be lost.
@@ -151,7 +147,7 @@ struct RecoverParams {
 )]
 async fn recover(
     Own(own): Own,
-    Discarding(RecoverParams { force, dry_run }): Discarding<RecoverParams>,
+    Params(RecoverParams { force, dry_run }): Params<RecoverParams>,
 ) -> Answer<ForcedRecovery> {
     if !force {
         return Err(Problem::bad_request("a recovery may lose what was acknowledged; send force=true to accept that"));

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::State;
-use axum::http::StatusCode;
-use axum::response::Response;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::{Changes, Enough, FeedCursor, FeedRun};
 use tidepost_wire::StreamRef;
+use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 use utoipa::{IntoParams, ToSchema};
 
@@ -15,9 +18,12 @@ use super::Problem;
 use super::access::Access;
 use super::records::{Record, enough, json_answer, json_bytes, size_of};
 use super::request::{self, Params};
-use super::shapes::{FeedBody, FeedOrder};
+use super::shapes::{FeedBody, FeedGap, FeedOrder, Gap};
 use crate::pattern::StreamPattern;
 use crate::server::Server;
+
+/// What is encoded at a time of an answer with `all`.
+const PART: Enough = Enough { records: 4096, bytes: 1 << 20 };
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -35,6 +41,9 @@ pub(super) struct FeedParams {
     /// `arrival` by default. `lamport` is the same at all servers, and takes no `after`.
     #[param(inline)]
     order: Option<FeedOrder>,
+    /// With `order=lamport`: every record in one answer, as JSON Lines. It takes no `limit` or `wait`.
+    #[serde(default)]
+    all: bool,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -44,13 +53,19 @@ struct FeedRecord<'a> {
     record: Record<'a>,
     /// The place just after this record. Null with `order=lamport`.
     cursor: Option<String>,
+    /// Only on the first record after a gap: the versions of its stream that this server lacks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gap: Option<Gap>,
 }
 
 /// Read the records of all streams that the token may read, in the order in which they committed here or by Lamport stamp.
 #[utoipa::path(
     get, path = "/v1/feed", operation_id = "readFeed",
     params(FeedParams),
-    responses((status = 200, description = "A page", body = FeedBody<FeedRecord>)),
+    responses((
+        status = 200, description = "A page, or with `all` a record on each line",
+        content((FeedBody<FeedRecord> = "application/json"), (String = "application/x-ndjson")),
+    )),
 )]
 pub(super) async fn get(
     State(server): State<Arc<Server>>,
@@ -64,9 +79,17 @@ pub(super) async fn get(
             "order=lamport cannot be resumed, since a late arrival may sort anywhere in it; leave out after, or order",
         ));
     }
+    if params.all && (!is_by_lamport || params.limit.is_some() || params.wait.is_some()) {
+        return Err(Problem::bad_request(
+            "all=true is for order=lamport, with no limit or wait; leave it out, or those",
+        ));
+    }
     let mut cursor = after.transpose().map_err(Problem::bad_request)?.unwrap_or_default();
     let (streams, enough) = (params.streams.unwrap_or_else(StreamPattern::all), enough(params.limit));
     let wanted = move |stream: &StreamRef| streams.matches(stream) && access.may_read(stream);
+    if params.all {
+        return all_by_lamport(server, wanted).await;
+    }
     let (deadline, mut changes) = (Instant::now() + request::wait(params.wait.as_deref())?, server.node.changes(None));
     if is_by_lamport {
         return by_lamport(&server, wanted, enough, (deadline, changes)).await;
@@ -109,18 +132,72 @@ async fn by_lamport(
     }
 }
 
+/// A failure on the way cuts the connection, so that no client takes part of the order for all.
+async fn all_by_lamport(
+    server: Arc<Server>,
+    wanted: impl Fn(&StreamRef) -> bool + Clone + Send + Sync + 'static,
+) -> Result<Response, Problem> {
+    let place = server.answers.place_for_merge()?;
+    let merge = server.node.merge_by_lamport(wanted.clone()).await?;
+    let parts = stream::try_unfold(Some((merge, place)), move |state| {
+        let wanted = wanted.clone();
+        async move {
+            let Some((mut merge, place)) = state else { return Ok(None) };
+            let page = merge.next_page(PART).await?;
+            if !page.runs.iter().all(|run| wanted(&run.stream)) {
+                return Err(Problem::new(StatusCode::FORBIDDEN, "the token has lost its grant"));
+            }
+            let lines = block_in_place(|| as_lines(&page.runs))?;
+            Ok(Some((lines, (!page.is_whole).then_some((merge, place)))))
+        }
+    });
+    let headers = [(header::CACHE_CONTROL, "no-store"), (header::CONTENT_TYPE, "application/x-ndjson")];
+    Ok((headers, Body::from_stream(parts)).into_response())
+}
+
+fn as_lines(runs: &[FeedRun]) -> Result<Vec<u8>, Problem> {
+    let (names, mut lines) = (names_of(runs), Vec::new());
+    for record in records_of(runs, &names, false)? {
+        // A line break can only stand between the tokens of a JSON record, so dropping it changes no value.
+        lines.extend(json_bytes(&record).into_iter().filter(|byte| !b"\r\n".contains(byte)));
+        lines.push(b'\n');
+    }
+    Ok(lines)
+}
+
 /// A page with no cursor has records with none.
 fn encoded(runs: &[FeedRun], cursor: Option<FeedCursor>, up_to_date: bool) -> Result<Vec<u8>, Problem> {
-    let (names, mut records): (Vec<_>, _) = (runs.iter().map(|run| run.stream.to_string()).collect(), Vec::new());
-    for (run, stream) in runs.iter().zip(&names) {
+    let names = names_of(runs);
+    let records = records_of(runs, &names, cursor.is_some())?;
+    let gaps = runs
+        .iter()
+        .zip(&names)
+        .filter_map(|(run, stream)| Some(FeedGap { stream: stream.clone(), gap: run.gap.as_ref().map(Gap::of)? }));
+    let cursor = cursor.map(|cursor| cursor.to_string());
+    Ok(json_bytes(&FeedBody { records, gaps: gaps.collect(), cursor, up_to_date }))
+}
+
+fn names_of(runs: &[FeedRun]) -> Vec<String> {
+    runs.iter().map(|run| run.stream.to_string()).collect()
+}
+
+fn records_of<'a>(
+    runs: &'a [FeedRun],
+    names: &'a [String],
+    with_cursors: bool,
+) -> Result<Vec<FeedRecord<'a>>, Problem> {
+    let mut records = Vec::new();
+    for (run, stream) in runs.iter().zip(names) {
         let mislabelled = |_| {
             let detail = format!("the host committed records to {stream} that are not what it says; ask its operator");
             Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
         };
+        let mut gap = run.gap.as_ref().map(Gap::of);
         for tidepost_replicator::FeedRecord { delta, version, data, .. } in run.records().map_err(mislabelled)? {
             let record = Record::new(delta, version, &run.content_type, data);
-            records.push(FeedRecord { stream, record, cursor: cursor.map(|_| run.cursor_after(version).to_string()) });
+            let cursor = with_cursors.then(|| run.cursor_after(version).to_string());
+            records.push(FeedRecord { stream, record, cursor, gap: gap.take() });
         }
     }
-    Ok(json_bytes(&FeedBody { records, cursor: cursor.map(|cursor| cursor.to_string()), up_to_date }))
+    Ok(records)
 }

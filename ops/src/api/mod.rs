@@ -9,10 +9,13 @@ mod body;
 mod browser;
 mod bundles;
 mod cluster;
+mod encoding;
+mod etag;
 mod feed;
 mod gate;
 mod invites;
 mod key;
+mod keyed_write;
 mod offset;
 mod openapi;
 mod peers;
@@ -26,6 +29,7 @@ mod recovery;
 mod request;
 mod retention;
 mod roles;
+mod route_table;
 pub(crate) mod shapes;
 mod sse;
 mod stream_read;
@@ -33,6 +37,7 @@ mod stream_write;
 mod terms;
 mod tokens;
 mod verify;
+mod write_answer;
 
 use std::sync::Arc;
 
@@ -50,7 +55,6 @@ pub(crate) use self::offset::Offset;
 pub(crate) use self::pipelines::Pipelines;
 use self::problem::Problem;
 pub(crate) use self::queue::MOST_IDS;
-pub(crate) use self::records::MOST_RECORDS;
 pub(crate) use self::roles::{Elections, parse_lease};
 use crate::server::Server;
 
@@ -58,6 +62,8 @@ type Answer<T> = Result<axum::Json<T>, Problem>;
 
 /// The id of a write's delta, on every answer that has one.
 pub(crate) const RECEIPT_HEADER: &str = "tidepost-receipt";
+/// `queued`, on the answer to a write that is on the disk here and has no outcome yet.
+const STATE_HEADER: &str = "tidepost-state";
 /// The most record bytes that the stream's host admits in one delta, where that is known.
 pub(crate) const MAX_DELTA_HEADER: &str = "tidepost-max-delta";
 /// The stream's content type, on the refusal of a `HEAD` to a token that may append and not read.
@@ -92,7 +98,7 @@ fn described_routes() -> OpenApiRouter<Arc<Server>> {
             stream_write::post,
             stream_write::delete
         ))
-        .routes(routes!(records::get, stream_write::post_each))
+        .routes(routes!(records::get, keyed_write::post))
         .routes(routes!(receipts::get))
         .routes(routes!(feed::get))
         .routes(routes!(roles::show))

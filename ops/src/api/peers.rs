@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
 use super::body::Body;
-use super::request::{Discarding, Params};
+use super::request::Params;
 use super::shapes::{Page, PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};
 use super::{Answer, Problem};
 use crate::home::Home;
@@ -118,7 +118,6 @@ pub(super) async fn answer(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct RemoveParams {
     #[param(value_type = String)]
@@ -139,7 +138,7 @@ pub(super) struct RemoveParams {
 )]
 pub(super) async fn remove(
     State(server): State<Arc<Server>>,
-    Discarding(RemoveParams { peer: name, force, dry_run }): Discarding<RemoveParams>,
+    Params(RemoveParams { peer: name, force, dry_run }): Params<RemoveParams>,
 ) -> Answer<PeerRemoval> {
     let Some(queued) = unsettled(&server, &name).await? else {
         return Err(not_a_peer(&name));

@@ -13,12 +13,18 @@ use tokio::sync::watch;
 const PATIENCE: Duration = Duration::from_millis(250);
 /// Beyond this many producers, those with no write waiting are forgotten.
 const PRODUCERS: usize = 16 * 1024;
+/// Writes that were only overtaken are told of a gap once each, and a client has about five in flight.
+const GAP_ANSWERS: u32 = 32;
 
 #[derive(Default)]
 struct Pipeline {
     /// The number after the highest that has been let through.
     next: u64,
     waiting: BTreeSet<u64>,
+    /// The highest number that has been answered with a success.
+    acknowledged: Option<u64>,
+    /// The number that was missing when the producer was last told of a gap, and how often it has been told so.
+    gap: Option<(u64, u32)>,
 }
 
 type Key = (StreamRef, [u8; 16], u64);
@@ -54,14 +60,40 @@ impl Pipelines {
         tokio::join!(biased; submit, pass_on).0
     }
 
+    /// Notes that a new write has been answered with a success, so that its producer will not send it again.
+    pub(super) fn acknowledged(&self, stream: &StreamRef, producer: Producer) {
+        self.pipeline(stream, producer).send_if_modified(|pipeline| {
+            let begins_anew = producer.seq == 0;
+            pipeline.acknowledged = pipeline.acknowledged.filter(|_| !begins_anew).max(Some(producer.seq));
+            false
+        });
+    }
+
+    /// Counts an answer that the number `expected` is missing, and tells whether it is in vain to wait for that: it has
+    /// been acknowledged, or the producer goes round in a loop.
+    pub(super) fn gap_persists(&self, stream: &StreamRef, producer: Producer, expected: u64) -> bool {
+        let mut persists = false;
+        self.pipeline(stream, producer).send_if_modified(|pipeline| {
+            let before = pipeline.gap.filter(|(missing, _)| *missing == expected).map_or(0, |(_, answers)| answers);
+            pipeline.gap = Some((expected, before.saturating_add(1)));
+            persists = before >= GAP_ANSWERS || pipeline.acknowledged >= Some(expected);
+            false
+        });
+        persists
+    }
+
     fn join(&self, stream: &StreamRef, producer: Producer) -> Place {
+        let pipeline = self.pipeline(stream, producer);
+        pipeline.send_modify(|pipeline| pipeline.waiting.extend([producer.seq]));
+        Place(pipeline, producer.seq)
+    }
+
+    fn pipeline(&self, stream: &StreamRef, producer: Producer) -> watch::Sender<Pipeline> {
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if all.len() >= PRODUCERS {
             all.retain(|_, pipeline| pipeline.sender_count() > 1);
         }
-        let pipeline = all.entry((stream.clone(), *producer.id(), producer.epoch)).or_default();
-        pipeline.send_modify(|pipeline| pipeline.waiting.extend([producer.seq]));
-        Place(pipeline.clone(), producer.seq)
+        all.entry((stream.clone(), *producer.id(), producer.epoch)).or_default().clone()
     }
 }
 

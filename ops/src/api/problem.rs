@@ -1,13 +1,12 @@
 //! Errors as `application/problem+json`, and the status that each refusal and rejection gets.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use tidepost_replicator::{Error, Receipt, Refusal, RepairError, StoreError};
-use tidepost_wire::{NameError, RecordsError, Rejection};
+use tidepost_replicator::{Error, Refusal, RepairError, StoreError};
+use tidepost_wire::{NameError, RecordsError, Rejection, StreamRef};
 
-use super::offset::Offset;
 use super::shapes::{Coordinator, Imported, ProblemBody};
 
 #[derive(Debug)]
@@ -64,6 +63,18 @@ impl Problem {
         Self::try_again(detail).counted("too_busy")
     }
 
+    pub(super) fn is_too_busy(&self) -> bool {
+        matches!(self.counted, Some(Counted("too_busy")))
+    }
+
+    pub(super) fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    pub(super) fn with_status(self, status: StatusCode) -> Self {
+        Self { status, ..self }
+    }
+
     pub(super) fn counted(self, reason: &'static str) -> Self {
         Self { counted: Some(Counted(reason)), ..self.before_the_body() }
     }
@@ -115,7 +126,7 @@ impl Problem {
         self
     }
 
-    pub(super) fn rejection(receipt: &Receipt, rejection: &Rejection) -> Self {
+    pub(super) fn rejection(stream: &StreamRef, rejection: &Rejection) -> Self {
         let status = match rejection {
             Rejection::NotGranted | Rejection::TooManyStreams { .. } | Rejection::StaleEpoch { .. } => {
                 StatusCode::FORBIDDEN
@@ -127,18 +138,21 @@ impl Problem {
             Rejection::KeyReused | Rejection::Declined(_) | Rejection::ApplyFailed => StatusCode::UNPROCESSABLE_ENTITY,
             _ => StatusCode::CONFLICT,
         };
-        let detail = format!("the delta for {} was rejected: {rejection}", receipt.stream);
-        let problem =
-            Self { rejected: true, ..Self::new(status, detail) }.with_header(super::RECEIPT_HEADER, receipt.id);
+        let problem = Self::new(status, format!("the delta for {stream} was rejected: {rejection}")).rejected();
         match rejection {
-            Rejection::Closed(tail) => {
-                problem.with_header("stream-closed", true).with_header("stream-next-offset", Offset::from(*tail))
-            }
-            Rejection::NotAtTail(Some(tail)) => problem.with_header("stream-next-offset", Offset::from(*tail)),
+            Rejection::Closed(_) => problem.with_header("stream-closed", true),
             Rejection::StaleEpoch { epoch } => problem.with_header("producer-epoch", epoch),
-            Rejection::ProducerGap { expected } => problem.with_header("producer-expected-seq", expected),
             _ => problem,
         }
+    }
+}
+
+/// A problem is also what cuts an answer that has begun.
+impl std::error::Error for Problem {}
+
+impl Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.detail)
     }
 }
 
@@ -152,6 +166,7 @@ impl From<Refusal> for Problem {
             Refusal::DiskFull { .. } => (StatusCode::INSUFFICIENT_STORAGE, false),
             Refusal::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, true),
             Refusal::Incoherent => (StatusCode::BAD_REQUEST, false),
+            Refusal::HostAway(_) => return Self::try_again(refusal).and("`Prefer: respond-async` queues it anyway"),
             _ => (StatusCode::SERVICE_UNAVAILABLE, false),
         };
         Self { rejected, ..Self::new(status, refusal) }

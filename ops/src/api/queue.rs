@@ -29,8 +29,7 @@ use crate::server::Server;
 /// The ids in one request.
 pub(crate) const MOST_IDS: usize = 10_000;
 
-/// The parameters of all routes that choose deltas. Those refuse an unknown one, since a misspelt
-/// filter would otherwise drop too much.
+/// The parameters of all routes that choose deltas.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Filter {
@@ -98,8 +97,7 @@ impl Filter {
                 && self.state.is_none_or(|state| state == (*queue).into())
                 && (!(self.dead || self.unreported) || *queue == Queue::Dead)
         });
-        StreamPattern { name: selection.pattern, host: selection.host } =
-            self.stream.clone().unwrap_or_else(StreamPattern::all);
+        (selection.pattern, selection.host) = self.stream.clone().unwrap_or_else(StreamPattern::all).into_parts();
         let (items, next) = server.node.list_queues(&selection, self.cursor()?).await?;
         Ok(Page { items, next: next.map(|cursor| BASE64URL_NOPAD.encode(&encode(&cursor))) })
     }
@@ -130,10 +128,8 @@ async fn check_is_known(server: &Server, name: &ServerName) -> Result<(), Proble
 )]
 pub(super) async fn list(
     State(server): State<Arc<Server>>,
-    uri: Uri,
     Params(filter): Params<Filter>,
 ) -> Answer<Page<QueueEntry>> {
-    request::check_params(&uri, &[names_of::<Filter>()])?;
     let Page { items, next } = filter.page(&server, None).await?;
     Ok(Json(Page { items: items.iter().map(QueueEntry::from).collect(), next }))
 }
@@ -148,11 +144,9 @@ pub(super) async fn list(
 )]
 pub(super) async fn shape(
     State(server): State<Arc<Server>>,
-    uri: Uri,
     Params(filter): Params<Filter>,
     Params(ShapeParams { by_stream }): Params<ShapeParams>,
 ) -> Answer<Page<ShapeRow>> {
-    request::check_params(&uri, &[names_of::<Filter>(), names_of::<ShapeParams>()])?;
     let (Page { items, next }, mut rows) = (filter.page(&server, None).await?, BTreeMap::new());
     for QueuedDelta { peer, stream, queue, age, .. } in &items {
         let stream = by_stream.then_some(stream);
@@ -253,7 +247,7 @@ pub(super) async fn drop(
     uri: Uri,
     Body(body, _memory): Body,
 ) -> Answer<Page<AmendedEntry>> {
-    amend(&server, (Amendment::Drop, &[Queue::Outbound, Queue::Dead]), (&uri, Vec::new()), &body).await
+    amend(&server, (Amendment::Drop, &[Queue::Outbound, Queue::Dead]), &uri, &body).await
 }
 
 /// Submit dead letters again.
@@ -269,19 +263,16 @@ pub(super) async fn requeue(
     Params(RequeueParams { force }): Params<RequeueParams>,
     Body(body, _memory): Body,
 ) -> Answer<Page<AmendedEntry>> {
-    amend(&server, (Amendment::Requeue { force }, &[Queue::Dead]), (&uri, names_of::<RequeueParams>()), &body).await
+    amend(&server, (Amendment::Requeue { force }, &[Queue::Dead]), &uri, &body).await
 }
 
-/// `more` names the parameters that only this amendment takes.
 async fn amend(
     server: &Server,
     (amendment, among): (Amendment, &[Queue]),
-    (uri, more): (&Uri, Vec<String>),
+    uri: &Uri,
     body: &[u8],
 ) -> Answer<Page<AmendedEntry>> {
     let (filter, AmendParams { all, dry_run }): (Filter, _) = (request::params(uri)?, request::params(uri)?);
-    // No filter holds back a delta that is named by its id.
-    let filters = if all { names_of::<Filter>() } else { Vec::new() };
     let (ids, next): (Vec<DeltaId>, _) = match (all, serde_json::from_slice(body)) {
         (true, _) if body.is_empty() => {
             let Page { items, next } = filter.page(server, Some(among)).await?;
@@ -295,7 +286,12 @@ async fn amend(
             return Err(Problem::bad_request(detail));
         }
     };
-    request::check_params(uri, &[filters, names_of::<AmendParams>(), more])?;
+    let given: BTreeMap<String, String> = request::params(uri)?;
+    if !all && let Some(name) = names_of::<Filter>().iter().find(|name| given.contains_key(*name)) {
+        return Err(Problem::bad_request(format!(
+            "leave out {name}; no filter holds back a delta that is named by its id"
+        )));
+    }
     let results = server.node.amend(amendment, &ids, dry_run).await?;
     let items: Vec<_> = ids.iter().zip(&results).map(|(id, amended)| AmendedEntry::new(id, amended)).collect();
     let taken = |from| items.iter().filter(|item| item.from == Some(from) && !dry_run).count() as u64;
@@ -313,7 +309,6 @@ async fn amend(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct ReportedParams {
     /// Only those for this host.

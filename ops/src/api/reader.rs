@@ -1,4 +1,4 @@
-//! One client's way through one incarnation of a stream. It holds its place and nothing else, so a
+//! One client's way through one history of a stream. It holds its place and nothing else, so a
 //! slow reader costs one chunk of memory and delays nobody.
 
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime};
 use axum::http::StatusCode;
 use bytes::Bytes;
 use tidepost_replicator::{Changes, Enough, Error, Head, StoreError, StoredDelta};
-use tidepost_wire::{Expiry, Framing, Life, StreamRef, Tail};
-use tokio::time::{Instant, timeout_at};
+use tidepost_wire::{Expiry, Framing, Life, StreamRef};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::access::Access;
 use super::offset::Offset;
@@ -19,6 +19,8 @@ use crate::server::Server;
 /// A reader that waits renews the stream this often within its time to live, but no sooner than this.
 const RENEWALS_IN_TTL: u32 = 3;
 const SHORTEST_RENEWAL: Duration = Duration::from_millis(100);
+/// An answer that has begun cannot be refused, so it waits this long and tries again while others hold all the memory.
+const BUSY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Live cursors count intervals of this length from 2024-10-09, and jump by up to this many.
 const CURSOR_EPOCH_S: u64 = 1_728_432_000;
@@ -30,21 +32,59 @@ pub(super) struct Reader {
     access: Access,
     head: Head,
     life: Life,
-    /// The version that it has read through.
-    after: u64,
+    /// The end of the stream in `head`.
+    end: Offset,
+    /// How far it has read. At a copy that is behind, this may lie beyond `end`.
+    position: Offset,
     changes: Option<Changes>,
     /// Whether its client decodes each chunk of a text alone. That can cost more reads.
     pub(super) looks_back: bool,
 }
 
+/// Where a read begins.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Start {
+    /// At the first record that is kept.
+    First,
+    Now,
+    At(Offset),
+}
+
+impl Start {
+    pub(super) fn parse(text: &str) -> Result<Self, Problem> {
+        match (text, Offset::parse(text)) {
+            ("-1", _) | (_, Some(Offset::START)) => Ok(Self::First),
+            ("now", _) => Ok(Self::Now),
+            (_, Some(offset)) => Ok(Self::At(offset)),
+            (_, None) => Err(Problem::bad_request("that is no offset; send -1, now, or a Stream-Next-Offset")),
+        }
+    }
+}
+
+/// How long a chunk is.
+#[derive(Clone, Copy)]
+pub(super) enum Size {
+    /// It ends with the delta that takes it past this many bytes.
+    About(usize),
+    /// It has as many records as fit in this many bytes, and at least one.
+    AtMost(usize),
+}
+
 /// The place of the records after version `start`.
 pub(super) struct Chunk {
     pub(super) start: u64,
-    /// It is closed only if the chunk reaches the end of a closed stream.
-    pub(super) tail: Tail,
+    pub(super) next: Offset,
     pub(super) is_up_to_date: bool,
+    /// Whether it reaches the end of a closed stream.
+    pub(super) is_last: bool,
     /// The last bytes before it, if its reader [looks back](Reader::looks_back) and it may start within a character or a CRLF.
     pub(super) before: Vec<u8>,
+}
+
+impl Chunk {
+    pub(super) fn is_empty(&self) -> bool {
+        self.next.version == self.start
+    }
 }
 
 impl Reader {
@@ -52,26 +92,26 @@ impl Reader {
         server: Arc<Server>,
         access: Access,
         stream: StreamRef,
-        offset: &str,
+        start: Start,
         is_live: bool,
     ) -> Result<Self, Problem> {
-        let bad = || Problem::bad_request("that is no offset; send -1, now, or a Stream-Next-Offset");
-        let given = (!["-1", "now"].contains(&offset)).then(|| Offset::parse(offset).ok_or_else(bad));
         let changes = is_live.then(|| server.node.changes(Some(stream.clone())));
         let head = server.node.head(stream, false).await?;
-        let (life, end) = (request::life(&server, &head)?.clone(), head.state.mark.place.version);
-        let after = match given.transpose()? {
-            None if offset == "now" => end,
-            None => head.floor(),
-            Some(offset) if offset.incarnation != life.incarnation => return Err(replaced()),
-            // A copy may not have come as far as an offset that its host gave out. The host always has.
-            Some(offset) if offset.version > end && head.stream.host == server.config().node.name => {
-                return Err(beyond_the_end(&server).await);
-            }
-            Some(offset) => offset.version,
+        let life = request::life(&server, &head)?.clone();
+        let end = end_of(&server, &head).await?;
+        // A copy may not have come as far as an offset that its host gave out. The host always has.
+        let has_all = head.stream.host == server.config().node.name || life.closed;
+        let position = match start {
+            Start::Now => end,
+            Start::First if head.floor() == end.version => end,
+            Start::First => Offset::new(life.incarnation, head.floor(), None),
+            Start::At(offset) if offset.incarnation != life.incarnation => return Err(replaced()),
+            Start::At(offset) if offset.version > end.version && has_all => return Err(beyond_the_end(&server).await),
+            Start::At(offset) => offset,
         };
         server.node.renew(&head);
-        Ok(Self { server, access, head, life, after, changes, looks_back: false })
+        let reader = Self { server, access, head, life, end, position, changes, looks_back: false };
+        reader.check_position(reader.end).map(|()| reader)
     }
 
     /// Starts after a version of the stream as it is now, or else at the first record that is kept.
@@ -81,25 +121,52 @@ impl Reader {
         stream: StreamRef,
         after: Option<u64>,
     ) -> Result<Self, Problem> {
-        let reader = Self::open(server, access, stream, "-1", true).await?;
-        Ok(Self { after: after.unwrap_or(reader.after), ..reader })
+        let reader = Self::open(server, access, stream, Start::First, true).await?;
+        let position = Offset::new(reader.life.incarnation, after.unwrap_or(reader.position.version), None);
+        Ok(Self { position, ..reader })
     }
 
     pub(super) fn life(&self) -> &Life {
         &self.life
     }
 
-    pub(super) fn closed_tail(&self) -> Option<Tail> {
-        self.head.state.tail().filter(|tail| tail.closed)
+    /// The end of the stream when the reader last looked.
+    pub(super) fn end(&self) -> Offset {
+        self.end
     }
 
-    fn end(&self) -> u64 {
-        self.head.state.mark.place.version
+    /// Whether it has read all of a closed stream.
+    pub(super) fn is_finished(&self) -> bool {
+        self.life.closed && self.position.version >= self.end.version
+    }
+
+    /// Refuses to read through to the end across a gap. Some clients never ask for a second page, and would take the
+    /// records before the gap for all.
+    pub(super) fn check_no_gap_ahead(&self) -> Result<(), Problem> {
+        let gaps = self.head.gaps();
+        let next_gap = gaps.iter().find(|gap| *gap.end() > self.position.version);
+        // A gap that comes next is named by the read itself.
+        let Some(gap) = next_gap.filter(|gap| *gap.start() > self.position.version + 1) else { return Ok(()) };
+        let detail = format!(
+            "versions {} to {} of {} are a gap here, so it cannot be read through to its end; add ?max_bytes= to read up to the gap in pages",
+            gap.start(),
+            gap.end(),
+            self.head.stream
+        );
+        Err(Problem::new(StatusCode::GONE, detail))
+    }
+
+    /// Fails if `known`, a place in the history here, shows that the reader has come by another history.
+    fn check_position(&self, known: Offset) -> Result<(), Problem> {
+        if known.version == self.position.version && known.contradicts(&self.position) {
+            return Err(other_history());
+        }
+        Ok(())
     }
 
     /// Whether there are records to read, or the end of the stream to tell of.
     fn has_news(&self) -> bool {
-        self.after < self.end() || self.life.closed
+        self.position.version < self.end.version || self.life.closed
     }
 
     /// Waits for news, and keeps the stream from expiring as idle meanwhile.
@@ -113,17 +180,26 @@ impl Reader {
         {
             if let Ok(changed) = timeout_at(Instant::now() + left.min(renew_after), changes.next()).await {
                 changed?;
-                self.head = match changes.head() {
+                let head = match changes.head() {
                     Some(head) => head,
                     None => self.server.node.head(self.head.stream.clone(), false).await?,
                 };
-                let life = request::life(&self.server, &self.head)?;
-                self.life =
-                    Some(life.clone()).filter(|life| life.incarnation == self.life.incarnation).ok_or_else(replaced)?;
+                self.move_to(head).await?;
             }
-            self.renew();
+            self.server.node.renew(&self.head);
         }
         self.access.check_still_reads(&self.head.stream)
+    }
+
+    async fn move_to(&mut self, head: Head) -> Result<(), Problem> {
+        let life = request::life(&self.server, &head)?;
+        if life.incarnation != self.life.incarnation {
+            return Err(replaced());
+        }
+        self.life = life.clone();
+        self.end = end_of(&self.server, &head).await?;
+        self.head = head;
+        self.check_position(self.end)
     }
 
     /// The same, and gives the head that brought the news. If none came, what it has may be out of date.
@@ -132,45 +208,77 @@ impl Reader {
         Ok(self.has_news().then_some(self.head))
     }
 
-    /// Reads on to the delta that takes it past `bytes`, or as far as the stream was when it last looked.
+    /// Reads the next chunk, no further than the stream was when the reader last looked.
     /// `wrap` makes the answer of the records, which are framed as the protocol says.
     pub(super) async fn read(
         &mut self,
-        bytes: usize,
-        wrap: impl FnOnce(&Chunk, Vec<u8>) -> Vec<u8>,
+        size: Size,
+        wrap: impl Fn(&Chunk, Vec<u8>) -> Vec<u8>,
     ) -> Result<(Chunk, Bytes), Problem> {
-        let (start, turn) = (self.after, self.server.answers.turn().await);
-        let deltas = match start < self.end() {
-            true => {
-                let read = self.server.node.read(&self.head, start, turn.enough(Enough { records: u64::MAX, bytes }));
-                read.await.map_err(|error| self.problem(error))?
+        let (start, is_json) = (self.position.version, self.life.content_type.is_json());
+        let turn = self.server.answers.turn().await;
+        let mut deltas = Vec::new();
+        let mut next = self.position;
+        if start < self.end.version {
+            let (Size::About(bytes) | Size::AtMost(bytes)) = size;
+            let read = self.server.node.read(&self.head, start, turn.enough(Enough { records: u64::MAX, bytes }));
+            deltas = read.await.map_err(|error| self.problem(error))?;
+            self.check_position(self.offset_in(&deltas, start))?;
+            let version = match size {
+                Size::About(_) => deltas.last().map_or(start, StoredDelta::last_version),
+                Size::AtMost(bytes) => last_that_fits(&deltas, start, bytes)?,
+            };
+            // A repair has replaced the history if the records stop short of the end, or reach it with another hash.
+            next = self.offset_in(&deltas, version);
+            if version == start || (version == self.end.version && next.contradicts(&self.end)) {
+                return Err(other_history());
             }
-            false => Vec::new(),
-        };
-        let version = deltas.last().map_or(start, StoredDelta::last_version);
-        let is_up_to_date = version >= self.end();
-        let tail = Tail { incarnation: self.life.incarnation, version, closed: self.life.closed && is_up_to_date };
-        let chunk = Chunk { start, tail, is_up_to_date, before: self.text_before(&deltas).await? };
-        let framed = if self.life.content_type.is_json() { json_array } else { concatenation };
-        let body = turn.encode(size_of(&deltas), || Ok(wrap(&chunk, framed(&deltas, start)?))).await?;
-        self.after = version;
+        }
+        let is_up_to_date = next.version >= self.end.version;
+        let before = self.text_before(&deltas).await?;
+        let chunk = Chunk { start, next, is_up_to_date, is_last: self.life.closed && is_up_to_date, before };
+        let body = turn.encode(size_of(&deltas), || Ok(wrap(&chunk, framed(&deltas, &chunk, is_json)?))).await?;
+        self.position = next;
         Ok((chunk, body))
+    }
+
+    /// The same for an answer that has begun. It keeps the stream from expiring as idle, and ends with its token's grant.
+    pub(super) async fn read_on(
+        &mut self,
+        size: Size,
+        wrap: impl Fn(&Chunk, Vec<u8>) -> Vec<u8>,
+    ) -> Result<(Chunk, Bytes), Problem> {
+        loop {
+            self.access.check_still_reads(&self.head.stream)?;
+            self.server.node.renew(&self.head);
+            match self.read(size, &wrap).await {
+                Err(problem) if problem.is_too_busy() => sleep(BUSY_PAUSE).await,
+                result => return result,
+            }
+        }
+    }
+
+    /// The offset after `version`, which is in `deltas` or just before them.
+    fn offset_in(&self, deltas: &[StoredDelta], version: u64) -> Offset {
+        let delta = deltas.get(deltas.partition_point(|delta| delta.last_version() < version));
+        Offset::new(self.life.incarnation, version, delta.and_then(|delta| delta.history_hash(version)))
     }
 
     /// An offset is opaque, so a client that meets missing records is given the one after them.
     fn problem(&self, error: Error) -> Problem {
         let Error::Store(StoreError::Gone { through, .. }) = error else { return error.into() };
-        let next = Offset { incarnation: self.life.incarnation, version: through };
+        let next = Offset::new(self.life.incarnation, through, None);
         Problem::from(error).and(&format!("that is the offset {next}"))
     }
 
     /// The last bytes of a text before `deltas`, if those may go on with a character or a CRLF that began there.
     async fn text_before(&self, deltas: &[StoredDelta]) -> Result<Vec<u8>, Problem> {
-        let first = deltas.first().filter(|first| self.looks_back && first.version == self.after + 1);
+        let after = self.position.version;
+        let first = deltas.first().filter(|first| self.looks_back && first.version == after + 1);
         let mut before = Vec::new();
         if let Some(b'\n' | 0x80..0xc0) = first.and_then(|first| first.records.body().first()) {
-            let gaps = self.head.gaps().into_iter().map(|gap| *gap.end()).filter(|end| *end <= self.after);
-            for version in (gaps.fold(self.head.floor(), u64::max)..self.after).rev().take(3) {
+            let gaps = self.head.gaps().into_iter().map(|gap| *gap.end()).filter(|end| *end <= after);
+            for version in (gaps.fold(self.head.floor(), u64::max)..after).rev().take(3) {
                 let one = self.server.node.read(&self.head, version, Enough { records: 1, bytes: 1 }).await?;
                 let body = one.first().map_or(&[][..], |delta| delta.records.body());
                 before.splice(..0, body[body.len().saturating_sub(3)..].iter().copied());
@@ -181,11 +289,16 @@ impl Reader {
         }
         Ok(before)
     }
+}
 
-    /// Keeps the stream from expiring as idle while a long catch-up goes on.
-    pub(super) fn renew(&self) {
-        self.server.node.renew(&self.head);
-    }
+/// The offset at the end of a stream that exists.
+pub(super) async fn end_of(server: &Server, head: &Head) -> Result<Offset, Problem> {
+    let tail = head.committed.tail().unwrap_or_default();
+    let hash = match head.hash_at_end() {
+        Some(hash) => Some(hash),
+        None => server.node.history_hash(head.stream.clone(), tail).await?,
+    };
+    Ok(Offset::of(tail, hash))
 }
 
 /// A host that is recovering may yet take back what it had given out.
@@ -195,8 +308,14 @@ async fn beyond_the_end(server: &Server) -> Problem {
             let detail = "this server is recovering, and does not have the stream as far as that offset; ask again";
             Problem::try_again(detail)
         }
-        _ => Problem::bad_request("that offset lies beyond the end of the stream; send one that was given out"),
+        _ => other_history(),
     }
+}
+
+fn other_history() -> Problem {
+    let detail = "that offset is of a history that this server does not have, as after a restore from an older backup or a \
+                  repair; start again from -1";
+    Problem::new(StatusCode::GONE, detail)
 }
 
 fn replaced() -> Problem {
@@ -214,30 +333,40 @@ pub(super) fn live_cursor(sent: Option<&str>) -> u64 {
     sent.map_or(interval, |sent| sent.saturating_add(u64::from(1 + now.subsec_micros() % CURSOR_JUMP)))
 }
 
-fn room_for(deltas: &[StoredDelta]) -> Vec<u8> {
-    Vec::with_capacity(size_of(deltas).bytes + 2)
+/// The version through which the records after `after` fit in `bytes` once they are framed. The first always does.
+fn last_that_fits(deltas: &[StoredDelta], after: u64, bytes: usize) -> Result<u64, Problem> {
+    let is_array = deltas.first().is_some_and(|first| first.records.framing() == Framing::JsonArray);
+    let (mut length, mut last) = (usize::from(is_array), after);
+    each_record(deltas, after, |delta, version, record| {
+        let separator = usize::from(delta.records.framing() != Framing::Whole);
+        length += record.len() + separator;
+        if length <= bytes || version == after + 1 {
+            last = version;
+        }
+    })?;
+    Ok(last)
 }
 
-fn json_array(deltas: &[StoredDelta], after: u64) -> Result<Vec<u8>, Problem> {
-    let mut body = room_for(deltas);
-    body.push(b'[');
-    each_record(deltas, after, |_, version, record| {
-        if version > after + 1 {
+/// The records of a chunk: as an array in a JSON stream, and else end to end.
+fn framed(deltas: &[StoredDelta], chunk: &Chunk, is_json: bool) -> Result<Vec<u8>, Problem> {
+    let mut body = Vec::with_capacity(size_of(deltas).bytes + 2);
+    if is_json {
+        body.push(b'[');
+    }
+    each_record(deltas, chunk.start, |delta, version, record| {
+        if version > chunk.next.version {
+            return;
+        }
+        if is_json && version > chunk.start + 1 {
             body.push(b',');
         }
-        body.extend_from_slice(record);
-    })?;
-    body.push(b']');
-    Ok(body)
-}
-
-fn concatenation(deltas: &[StoredDelta], after: u64) -> Result<Vec<u8>, Problem> {
-    let mut body = room_for(deltas);
-    each_record(deltas, after, |delta, _, record| {
         body.extend_from_slice(record);
         if delta.records.framing() == Framing::Lines {
             body.push(b'\n');
         }
     })?;
+    if is_json {
+        body.push(b']');
+    }
     Ok(body)
 }

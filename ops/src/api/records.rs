@@ -22,7 +22,7 @@ use super::shapes::{RecordsPage, time_text};
 use crate::server::Server;
 
 const DEFAULT_LIMIT: u64 = 1000;
-pub(crate) const MOST_RECORDS: u64 = 100_000;
+const MOST_RECORDS: u64 = 100_000;
 const MOST_BYTES: usize = 8 << 20;
 
 #[derive(Deserialize, IntoParams)]
@@ -97,7 +97,7 @@ impl<'a> Data<'a> {
 /// Read records with their versions, ids, origins and times.
 #[utoipa::path(
     get, path = "/v1/records/{*stream}", operation_id = "readRecords",
-    params(GetParams),
+    params(GetParams, request::AtHost),
     responses((status = 200, description = "A page", body = RecordsPage<Record>)),
 )]
 pub(super) async fn get(

@@ -10,7 +10,7 @@ use tidepost_wire::ServerName;
 use utoipa::IntoParams;
 
 use super::admin::head_of;
-use super::request::Discarding;
+use super::request::Params;
 use super::shapes::{Damage, Finished, Gap, Repaired};
 use super::{Answer, Problem};
 use crate::output::{count, listed};
@@ -20,7 +20,6 @@ use crate::server::Server;
 const FLAWS_NAMED: usize = 1024;
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct RepairParams {
     /// With `accept_loss` it may be left out, to give up only damaged receipts and kept deltas.
@@ -43,7 +42,7 @@ pub(super) struct RepairParams {
 )]
 pub(super) async fn repair(
     State(server): State<Arc<Server>>,
-    Discarding(RepairParams { stream, from, accept_loss, dry_run }): Discarding<RepairParams>,
+    Params(RepairParams { stream, from, accept_loss, dry_run }): Params<RepairParams>,
 ) -> Answer<Repaired> {
     if from.is_some() == accept_loss || (from.is_some() && stream.is_none()) {
         return Err(Problem::bad_request("give either stream and from, or accept_loss=true"));
@@ -118,7 +117,6 @@ async fn give_up_spares(node: &Node, report: &mut Repaired) -> Result<(), Error>
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct FinishParams {
     #[serde(default)]
@@ -133,7 +131,7 @@ pub(super) struct FinishParams {
 )]
 pub(super) async fn finish(
     State(server): State<Arc<Server>>,
-    Discarding(FinishParams { dry_run }): Discarding<FinishParams>,
+    Params(FinishParams { dry_run }): Params<FinishParams>,
 ) -> Answer<Finished> {
     let status = server.node.status().await?;
     let is_linked = |name: &ServerName| {

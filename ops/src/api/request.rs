@@ -10,12 +10,13 @@ use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use serde::de::DeserializeOwned;
 use tidepost_replicator::Head;
 use tidepost_wire::{ContentType, DeltaId, Life, NameError, StreamRef};
-use utoipa::IntoParams;
+use utoipa::openapi::Required;
+use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
+use utoipa::{IntoParams, PartialSchema};
 
 use super::access::Access;
 use super::{AT_HOST_HEADER, CONTENT_TYPE_HEADER, MAX_DELTA_HEADER, Problem};
 use crate::config::parse_duration;
-use crate::output::listed;
 use crate::server::Server;
 
 /// The stream that the path names, once it is known that the sender may do to it what the request asks.
@@ -43,9 +44,27 @@ impl FromRequestParts<Arc<Server>> for Stream {
     }
 }
 
+/// Declares the header `Tidepost-At-Host` for a route that calls [`check_host`], as the extractor [`Stream`] does.
+pub(super) struct AtHost;
+
+impl IntoParams for AtHost {
+    fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
+        vec![header_parameter("Tidepost-At-Host", "`true`: a server that does not host the stream answers 421")]
+    }
+}
+
+pub(super) fn header_parameter(name: &str, description: &str) -> Parameter {
+    let parameter = ParameterBuilder::new().name(name).parameter_in(ParameterIn::Header).required(Required::False);
+    parameter.description(Some(description)).schema(Some(String::schema())).build()
+}
+
 /// Refuses a request that insists on the stream's host, anywhere else.
-fn check_host(server: &Server, headers: &HeaderMap, stream: &StreamRef) -> Result<(), Problem> {
-    let insists = text(headers, AT_HOST_HEADER).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+pub(super) fn check_host(server: &Server, headers: &HeaderMap, stream: &StreamRef) -> Result<(), Problem> {
+    let insists = match headers.get(AT_HOST_HEADER).map(|value| value.as_bytes().to_ascii_lowercase()).as_deref() {
+        None | Some(b"false") => false,
+        Some(b"true") => true,
+        Some(_) => return Err(Problem::bad_request("write Tidepost-At-Host as true or false")),
+    };
     if !insists || stream.host == server.config().node.name {
         return Ok(());
     }
@@ -88,23 +107,6 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
     }
 }
 
-/// The query string of a request that discards something. A body is refused, since it may hold a `dry_run`.
-pub(super) struct Discarding<T>(pub(super) T);
-
-impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Discarding<T> {
-    type Rejection = Problem;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
-        let has_length = text(&parts.headers, "content-length").is_some_and(|length| length != "0");
-        if has_length || parts.headers.contains_key("transfer-encoding") {
-            return Err(
-                Problem::bad_request("this request takes no body; give its parameters in the query").before_the_body()
-            );
-        }
-        params(&parts.uri).map(Self)
-    }
-}
-
 pub(super) fn params<T: DeserializeOwned>(uri: &Uri) -> Result<T, Problem> {
     Query::try_from_uri(uri).map(|Query(params)| params).map_err(|error| {
         let text = error.body_text();
@@ -115,17 +117,6 @@ pub(super) fn params<T: DeserializeOwned>(uri: &Uri) -> Result<T, Problem> {
 
 pub(super) fn names_of<T: IntoParams>() -> Vec<String> {
     T::into_params(|| None).into_iter().map(|parameter| parameter.name).collect()
-}
-
-/// Refuses any other parameter, for a route that reads its query into several types.
-pub(super) fn check_params(uri: &Uri, known: &[Vec<String>]) -> Result<(), Problem> {
-    let (given, known): (Vec<(String, String)>, _) = (params(uri)?, known.concat());
-    match given.iter().find(|(name, _)| !known.contains(name)) {
-        Some((name, _)) => {
-            Err(Problem::bad_request(format!("leave out {name}; this request takes only {}", listed(&known))))
-        }
-        None => Ok(()),
-    }
 }
 
 /// The value of the parameter `name`, which is zero if it is left out.

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::Uri;
+use axum::http::HeaderMap;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::admin::head_of;
-use super::request::Discarding;
+use super::request::{self, Params};
 use super::shapes::{Retired, Trimmed};
 use super::{Answer, Problem};
 use crate::output::{count, listed};
@@ -20,17 +20,12 @@ use crate::server::Server;
     post, path = "/v1/admin/retire", operation_id = "retireHistory",
     responses((status = 200, description = "What was moved", body = Retired)),
 )]
-pub(super) async fn retire(State(server): State<Arc<Server>>, uri: Uri) -> Answer<Retired> {
-    // A `dry_run` that was passed over would trim.
-    if uri.query().is_some_and(|query| !query.is_empty()) {
-        return Err(Problem::bad_request("leave out the query; this request takes none, and has no dry run"));
-    }
+pub(super) async fn retire(State(server): State<Arc<Server>>) -> Answer<Retired> {
     let tidepost_replicator::Retired { records, receipts, .. } = server.node.retire().await?;
     Ok(Json(Retired { records, receipts, recent_records: server.node.status().await?.recent_records }))
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct TrimParams {
     stream: String,
@@ -46,14 +41,16 @@ pub(super) struct TrimParams {
 /// Remove a stream's records below a version, on this server only.
 #[utoipa::path(
     post, path = "/v1/admin/trim", operation_id = "trimStream",
-    params(TrimParams),
+    params(TrimParams, request::AtHost),
     responses((status = 200, description = "What was removed", body = Trimmed)),
 )]
 pub(super) async fn trim(
     State(server): State<Arc<Server>>,
-    Discarding(TrimParams { stream, before, force, dry_run }): Discarding<TrimParams>,
+    Params(TrimParams { stream, before, force, dry_run }): Params<TrimParams>,
+    headers: HeaderMap,
 ) -> Answer<Trimmed> {
     let head = head_of(&server, &stream).await?;
+    request::check_host(&server, &headers, &head.stream)?;
     let (stream, version) = (head.stream, head.committed.mark.place.version);
     if before > version + 1 {
         let detail = format!(

@@ -1,26 +1,32 @@
 //! Reads in the Durable Streams protocol. They serve committed data only.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use tidepost_wire::{Expiry, Life};
 use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
 use super::access::Access;
-use super::offset::Offset;
-use super::reader::{Chunk, Reader, live_cursor};
+use super::etag::Etag;
+use super::reader::{Chunk, Reader, Size, Start, end_of, live_cursor};
 use super::request::{self, Params, Stream};
 use super::shapes::time_text;
-use super::stream_write::tail_headers;
+use super::write_answer::end_headers;
 use super::{APPLY_HEADER, MAX_DELTA_HEADER, Problem, sse};
 use crate::server::Server;
 
-/// An answer ends with the delta that takes it past this.
-const ANSWER_BYTES: usize = 4 << 20;
+/// A long poll's answer ends with the delta that takes it past this, and `max_bytes` counts as at most this.
+const PAGE_BYTES: usize = 4 << 20;
+/// A read through to the end holds about this much in memory at a time.
+const CHUNK: Size = Size::About(1 << 20);
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -31,6 +37,9 @@ pub(super) struct GetParams {
     live: Option<Live>,
     /// The last `Stream-Cursor`, so that a cache does not give the last answer again.
     cursor: Option<String>,
+    /// Give one page, of as many records as fit in this and in 4 MiB, and at least one.
+    #[param(value_type = Option<u64>, minimum = 1)]
+    max_bytes: Option<NonZeroUsize>,
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq, ToSchema)]
@@ -43,17 +52,19 @@ enum Live {
 /// Tell a stream's type, end and expiry.
 #[utoipa::path(
     head, path = "/v1/stream/{*stream}", operation_id = "describeStream",
+    params(request::AtHost),
     responses((status = 200, description = "It exists", headers(("Stream-Next-Offset" = String)))),
 )]
 pub(super) async fn head(State(server): State<Arc<Server>>, Stream(stream): Stream) -> Result<Response, Problem> {
     let head = server.node.head(stream, false).await?;
+    let end = end_of(&server, &head).await?;
     let about = request::life(&server, &head).map(|life| {
         let expiry = life.expiry.map(|expiry| match expiry {
             Expiry::Idle { seconds } => ("stream-ttl", seconds.to_string()),
             Expiry::At(time) => ("stream-expires-at", time_text(time)),
         });
         let terms = expiry.into_iter().chain(life.apply.as_ref().map(|name| (APPLY_HEADER, name.to_string())));
-        (content_headers(life, "no-store"), head.state.tail().map(tail_headers), AppendHeaders(terms), ())
+        (content_headers(life, "no-store"), end_headers(end, life.closed), AppendHeaders(terms), ())
     });
     Ok((AppendHeaders(head.max_delta.map(|limit| (MAX_DELTA_HEADER, limit))), about).into_response())
 }
@@ -63,11 +74,13 @@ pub(super) async fn head(State(server): State<Arc<Server>>, Stream(stream): Stre
     get, path = "/v1/stream/{*stream}", operation_id = "readStream",
     params(
         GetParams,
+        request::AtHost,
         ("If-None-Match" = Option<String>, Header, description = "The ETag of an earlier answer"),
+        ("Last-Event-ID" = Option<String>, Header, description = "With `live=sse`, the offset to go on from"),
     ),
     responses(
         (status = 200, description = "In the stream's type, or as events", body = String, content_type = "*/*", headers(("Stream-Next-Offset" = String))),
-        (status = 204, description = "A long poll found nothing", headers(("Stream-Next-Offset" = String))),
+        (status = 204, description = "A long poll found nothing, or events have ended", headers(("Stream-Next-Offset" = String))),
         (status = 304, description = "It is as `If-None-Match` says"),
     ),
 )]
@@ -75,65 +88,97 @@ pub(super) async fn get(
     State(server): State<Arc<Server>>,
     access: Access,
     Stream(stream): Stream,
-    Params(GetParams { offset, live, cursor }): Params<GetParams>,
+    Params(GetParams { offset, live, cursor, max_bytes }): Params<GetParams>,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
-    if live.is_some() && offset.is_none() {
-        return Err(Problem::bad_request("a live read needs an offset; send -1, now, or a Stream-Next-Offset"));
-    }
-    let offset = offset.as_deref().filter(|offset| Offset::parse(offset) != Some(Offset::START));
-    let (offset, deadline) = (offset.unwrap_or("-1"), Instant::now() + server.config().api.long_poll);
-    let mut reader = Reader::open(server, access, stream, offset, live.is_some()).await?;
-    match live {
-        Some(Live::Sse) => {
-            // A client that starts at the end of a closed stream is told so in headers too, however it reads.
-            let end = reader.closed_tail().filter(|_| offset == "now");
-            let about = end.map(|tail| (tail_headers(tail), [("stream-up-to-date", "true")]));
-            return Ok((about, sse::answer(reader, cursor).await?).into_response());
+    let last_event = headers.get("last-event-id").filter(|id| !id.is_empty());
+    let start = match (last_event, offset, live) {
+        (Some(id), _, Some(Live::Sse)) => Start::parse(id.to_str().unwrap_or_default())?,
+        (Some(_), ..) => return Err(Problem::bad_request("Last-Event-ID is only for live=sse; send it as ?offset=")),
+        (None, Some(offset), _) => Start::parse(&offset)?,
+        (None, None, None) => Start::First,
+        (None, None, Some(_)) => {
+            return Err(Problem::bad_request("a live read needs an offset; send -1, now, or a Stream-Next-Offset"));
         }
-        Some(Live::LongPoll) => reader.wait(deadline).await?,
-        None => {}
-    }
-    let (Chunk { start, tail, is_up_to_date, .. }, body) = reader.read(ANSWER_BYTES, |_, records| records).await?;
-    // A cache keeps the headers that a 304 leaves out, so the tag must stand for those too.
-    let (is_empty, end) = (
-        tail.version == start,
-        if tail.closed {
-            ":c"
-        } else if is_up_to_date {
-            ""
-        } else {
-            ":more"
-        },
-    );
-    let tag = format!("\"{}:{}{end}\"", Offset { version: start, ..tail.into() }, tail.version);
+    };
+    let page = max_bytes.map(|bytes| Size::AtMost(bytes.get().min(PAGE_BYTES)));
+    let deadline = Instant::now() + server.config().api.long_poll;
+    let mut reader = Reader::open(server, access, stream, start, live.is_some()).await?;
+
+    let (chunk, first) = match (live, page) {
+        (Some(Live::Sse), _) => {
+            let end = (end_headers(reader.end(), true), [("stream-up-to-date", "true")]);
+            // This is the only answer after which a browser's `EventSource` does not connect again.
+            if reader.is_finished() && last_event.is_some() {
+                return Ok((StatusCode::NO_CONTENT, end).into_response());
+            }
+            // A client that starts at the end of a closed stream is told so in headers too, however it reads.
+            let end = (reader.is_finished() && start == Start::Now).then_some(end);
+            return Ok((end, sse::answer(reader, page, cursor, &headers).await?).into_response());
+        }
+        (Some(Live::LongPoll), _) => {
+            reader.wait(deadline).await?;
+            reader.read(page.unwrap_or(Size::About(PAGE_BYTES)), |_, records| records).await?
+        }
+        (None, Some(page)) => reader.read(page, |_, records| records).await?,
+        (None, None) => {
+            reader.check_no_gap_ahead()?;
+            let is_json = reader.life().content_type.is_json();
+            reader.read(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, true)).await?
+        }
+    };
+    let goes_on = live.is_none() && page.is_none() && !chunk.is_up_to_date;
+    let is_up_to_date = chunk.is_up_to_date || goes_on;
+    let is_closed = is_up_to_date && reader.life().closed;
+    let next = if goes_on { reader.end() } else { chunk.next };
+
+    let tag = (start != Start::Now).then_some(Etag { start: chunk.start, next, is_up_to_date, is_closed });
     let marks = [
         is_up_to_date.then(|| ("stream-up-to-date", "true".into())),
-        (live.is_some() && !tail.closed).then(|| ("stream-cursor", live_cursor(cursor.as_deref()).to_string())),
-        (offset != "now").then(|| ("etag", tag.clone())),
+        (live.is_some() && !is_closed).then(|| ("stream-cursor", live_cursor(cursor.as_deref()).to_string())),
+        tag.as_ref().map(|tag| ("etag", tag.to_string())),
     ];
-    // Only a full chunk from a real offset stays true, whatever becomes of the stream and its name.
-    let caching = match offset {
-        _ if offset == "now" || (live.is_some() && is_empty) => "no-store",
-        _ if offset == "-1" || is_up_to_date => "private, no-cache",
-        _ => "private, max-age=60",
+    let found_nothing = live.is_some() && chunk.is_empty();
+    // Only a full page from a real offset stays true, whatever becomes of the stream and its name.
+    let caching = match start {
+        _ if start == Start::Now || found_nothing => "no-store",
+        Start::At(_) if !is_up_to_date => "private, max-age=60",
+        _ => "private, no-cache",
     };
-    let about =
-        (content_headers(reader.life(), caching), tail_headers(tail), AppendHeaders(marks.into_iter().flatten()), ());
-    Ok(if live.is_some() && is_empty {
-        (StatusCode::NO_CONTENT, about).into_response()
-    } else if offset != "now" && is_held(&headers, &tag) {
-        (StatusCode::NOT_MODIFIED, about).into_response()
+    let marks = AppendHeaders(marks.into_iter().flatten());
+    let (content, end) = (content_headers(reader.life(), caching), end_headers(next, is_closed));
+    Ok(if found_nothing {
+        (StatusCode::NO_CONTENT, content, end, marks).into_response()
+    } else if tag.is_some_and(|tag| tag.is_in_if_none_match(&headers)) {
+        (StatusCode::NOT_MODIFIED, content, end, marks).into_response()
+    } else if goes_on {
+        (content, end, marks, through_to_the_end(first, reader)).into_response()
     } else {
-        (about.0, about.1, about.2, body).into_response()
+        (content, end, marks, first).into_response()
     })
 }
 
-/// Whether the client has the answer that `tag` stands for.
-fn is_held(headers: &HeaderMap, tag: &str) -> bool {
-    let mut held =
-        headers.get_all(header::IF_NONE_MATCH).iter().flat_map(|value| value.to_str().unwrap_or("").split(','));
-    held.any(|held| [tag, "*"].contains(&held.trim().trim_start_matches("W/")))
+/// The headers have promised the end. So a failure on the way cuts the connection, and no client takes part for all.
+fn through_to_the_end(first: Bytes, reader: Reader) -> Body {
+    let is_json = reader.life().content_type.is_json();
+    let rest = stream::try_unfold(Some(reader), move |reader| async move {
+        let Some(mut reader) = reader else { return Ok::<_, Problem>(None) };
+        let (chunk, part) =
+            reader.read_on(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, false)).await?;
+        Ok(Some((part, (!chunk.is_up_to_date).then_some(reader))))
+    });
+    Body::from_stream(stream::iter([Ok(first)]).chain(rest))
+}
+
+/// Each chunk of a JSON stream is an array. This makes those of one answer join to a single array.
+fn part_of_answer(chunk: &Chunk, mut records: Vec<u8>, is_json: bool, is_first: bool) -> Vec<u8> {
+    if is_json && !is_first {
+        records[0] = b',';
+    }
+    if is_json && !chunk.is_up_to_date {
+        records.pop();
+    }
+    records
 }
 
 /// Whatever a stream holds, a browser must not run it.

@@ -1,20 +1,39 @@
 //! The headers that say on what terms a write is made.
 
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, header};
 use bytes::Bytes;
 use tidepost_wire::{ApplyName, Condition, Expiry, IdempotencyKey, Producer, limits};
+use utoipa::IntoParams;
+use utoipa::openapi::path::{Parameter, ParameterIn};
 
+use super::etag::Etag;
 use super::offset::Offset;
 use super::shapes::timestamp_of;
 use super::{APPLY_HEADER, Problem, request};
 
 /// The greatest whole number that JavaScript holds exactly.
 const LARGEST_NUMBER: u64 = (1 << 53) - 1;
-const FORK_HEADERS: [&str; 3] = ["stream-forked-from", "stream-fork-offset", "stream-fork-sub-offset"];
-pub(super) const CONDITIONS: [&str; 5] = ["producer-id", "producer-epoch", "producer-seq", "stream-seq", "if-match"];
-pub(super) const OF_A_CREATE: [&str; 3] = ["stream-ttl", "stream-expires-at", APPLY_HEADER];
 const PRODUCER_HEADERS: [&str; 3] = ["producer-id", "producer-epoch", "producer-seq"];
 
+/// Declares the header `Prefer` for a route.
+pub(super) struct Async;
+
+impl IntoParams for Async {
+    fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
+        vec![request::header_parameter("Prefer", "`respond-async`: answer once it is on the disk here")]
+    }
+}
+
+/// Declares the header `Content-Encoding` for a route that reads its body as [`Decoded`](super::encoding::Decoded).
+pub(super) struct Coding;
+
+impl IntoParams for Coding {
+    fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
+        vec![request::header_parameter("Content-Encoding", "`gzip`, if the body is compressed")]
+    }
+}
+
+/// The protocol says that any value but `true` counts as no header.
 pub(super) fn closes(headers: &HeaderMap) -> bool {
     request::text(headers, "stream-closed").is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
@@ -23,20 +42,6 @@ pub(super) fn is_async(headers: &HeaderMap) -> bool {
     let mut preferences =
         headers.get_all("prefer").iter().flat_map(|value| value.to_str().unwrap_or("").split([',', ';']));
     preferences.any(|preference| preference.trim().eq_ignore_ascii_case("respond-async"))
-}
-
-pub(super) fn refuse_forks(headers: &HeaderMap) -> Result<(), Problem> {
-    let detail = "forks are not supported; read the source stream, and append what you need of it to a new one";
-    let is_fork = FORK_HEADERS.iter().any(|name| headers.contains_key(*name));
-    if is_fork { Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail)) } else { Ok(()) }
-}
-
-/// Ignoring one of these headers would be worse than refusing it.
-pub(super) fn refuse(headers: &HeaderMap, names: &[&str], why: &str) -> Result<(), Problem> {
-    match names.iter().find(|name| headers.contains_key(**name)) {
-        Some(name) => Err(Problem::bad_request(format!("{why}, so leave out the header {name}"))),
-        None => Ok(()),
-    }
 }
 
 fn number(headers: &HeaderMap, name: &str) -> Result<u64, Problem> {
@@ -95,11 +100,28 @@ pub(super) fn sequence(headers: &HeaderMap) -> Result<Option<Condition>, Problem
     }
 }
 
-pub(super) fn if_match(headers: &HeaderMap) -> Result<Option<Condition>, Problem> {
-    let offsets = headers.get_all("if-match").iter().map(|value| Offset::parse(value.to_str().ok()?.trim_matches('"')));
-    match offsets.collect::<Vec<_>>()[..] {
-        [] => Ok(None),
-        [Some(Offset { incarnation, version })] => Ok(Some(Condition::AtTail { incarnation, version })),
-        _ => Err(Problem::bad_request("If-Match takes one Stream-Next-Offset, in quotes")),
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum IfMatch {
+    /// `*`
+    Exists,
+    EndsAt(Offset),
+}
+
+pub(super) fn if_match(headers: &HeaderMap) -> Result<Option<IfMatch>, Problem> {
+    let Some(value) = headers.get(header::IF_MATCH) else { return Ok(None) };
+    if value == "*" {
+        return Ok(Some(IfMatch::Exists));
     }
+    match value.to_str().ok().and_then(Etag::offset_in) {
+        Some(offset) => Ok(Some(IfMatch::EndsAt(offset))),
+        None => Err(Problem::bad_request("If-Match takes one Stream-Next-Offset in quotes, one ETag of a read, or *")),
+    }
+}
+
+/// Whether a create is only for a stream that does not exist.
+pub(super) fn if_none_match(headers: &HeaderMap) -> Result<bool, Problem> {
+    if headers.get_all(header::IF_NONE_MATCH).iter().any(|value| value != "*") {
+        return Err(Problem::bad_request("on PUT, If-None-Match takes only *"));
+    }
+    Ok(headers.contains_key(header::IF_NONE_MATCH))
 }

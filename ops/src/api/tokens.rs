@@ -11,7 +11,7 @@ use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
 use super::body::Body;
-use super::request::Discarding;
+use super::request::Params;
 use super::shapes::{Page, TokenAdded, TokenEntry, TokenRemoval};
 use super::{Answer, Problem};
 use crate::config::{self, Config, Edit};
@@ -48,7 +48,6 @@ pub(super) async fn add(
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct RemoveParams {
     #[param(value_type = String)]
@@ -67,7 +66,7 @@ pub(super) struct RemoveParams {
 )]
 pub(super) async fn remove(
     State(server): State<Arc<Server>>,
-    Discarding(RemoveParams { name, dry_run }): Discarding<RemoveParams>,
+    Params(RemoveParams { name, dry_run }): Params<RemoveParams>,
 ) -> Answer<TokenRemoval> {
     check_is_editable(&server, &name)?;
     let written = block_in_place(|| Config::load(&server.home.config, &server.overrides)).map_err(Problem::conflict)?;

@@ -43,6 +43,7 @@ pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Resu
             format!("{name} has no address and link.listen is none, so there can be no link to it, only bundles")
         })
         .chain(unused_relays(&config.node).map(|unused| format!("{}; {}", unused.what(), unused.next())))
+        .chain(narrowed_tokens(&config))
         .chain(edited.then(|| EDITED.into()))
         .collect();
     if json {
@@ -57,4 +58,16 @@ pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Resu
         config.node.name,
         count(peers.len() as u64, "peer")
     ))
+}
+
+/// Release 0.1 took a token's bare pattern to mean every host. A server with no peers has only the one.
+fn narrowed_tokens(config: &Config) -> impl Iterator<Item = String> {
+    let host = &config.api.default_host;
+    config.tokens.iter().filter(|_| !config.node.peers.is_empty()).filter_map(move |(name, token)| {
+        let bare = token.grants.bare_patterns().next()?;
+        Some(format!(
+            "the token {name} has the pattern {bare}, which covers only {host}'s streams, and in release 0.1 covered every \
+             host's; write {bare}@{host} to keep that, or {bare}@* for all"
+        ))
+    })
 }

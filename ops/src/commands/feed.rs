@@ -1,18 +1,18 @@
 //! `tidepost feed`.
 
-use anyhow::{Result, ensure};
-use axum::http::Response;
+use anyhow::{Context, Result, ensure};
+use axum::http::{Method, Response};
 use bytes::Bytes;
+use futures_util::StreamExt;
 use serde_json::value::RawValue;
 
 use super::follow::Pages;
 use super::read::{PAGE, write_json};
-use crate::api::MOST_RECORDS;
-use crate::api::shapes::{FeedBody, FeedOrder};
+use crate::api::shapes::{FeedBody, FeedGap, FeedOrder};
 use crate::cli::Feed;
-use crate::client::{Client, escaped, parsed};
+use crate::client::{Call, Client, escaped, parsed};
 use crate::failure::WrongUsage;
-use crate::output::{self, count, tell};
+use crate::output::{self, tell};
 use crate::pattern::StreamPattern;
 
 pub(super) async fn run(client: &mut Client, Feed { streams, after, follow, order }: Feed) -> Result<()> {
@@ -21,12 +21,15 @@ pub(super) async fn run(client: &mut Client, Feed { streams, after, follow, orde
         let why = "a late arrival may sort anywhere in the Lamport order, so it cannot be resumed or followed; \
                    leave out --after and --follow, or --order";
         ensure!(after.is_none() && !follow, WrongUsage(why.into()));
-        let response =
-            pages.next(client, &format!("/v1/feed?order=lamport&match={streams}&limit={MOST_RECORDS}")).await?;
-        let page = print(&response)?;
-        if !page.up_to_date {
-            let first = count(page.records.len() as u64, "record");
-            tell!("warning: this order is cut short after its first {first}; choose fewer streams with --match");
+        let mut lines =
+            client.download(Call::new(Method::GET, format!("/v1/feed?order=lamport&all=true&match={streams}"))).await?;
+        // Only whole lines are printed, so that a terminal is never given part of a character.
+        let mut unprinted = Vec::new();
+        while let Some(piece) = lines.next().await {
+            unprinted.extend_from_slice(&piece.context("only the start of the order was printed; run it again")?);
+            let whole = unprinted.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+            output::records(&unprinted[..whole])?;
+            unprinted.drain(..whole);
         }
         return Ok(());
     }
@@ -43,5 +46,9 @@ pub(super) async fn run(client: &mut Client, Feed { streams, after, follow, orde
 fn print(response: &Response<Bytes>) -> Result<FeedBody<&RawValue>> {
     let (page, mut text): (FeedBody<&RawValue>, _) = (parsed(response)?, Vec::with_capacity(response.body().len()));
     page.records.iter().for_each(|record| write_json(&mut text, record));
-    output::records(&text).map(|()| page)
+    output::records(&text)?;
+    for FeedGap { stream, gap } in &page.gaps {
+        tell!("warning: {stream} lacks {gap} here, so the feed goes on without that");
+    }
+    Ok(page)
 }

@@ -41,7 +41,7 @@ fn build_rule(list: &Entry, number: usize, entries: &[Entry]) -> Result<Retentio
         let remedy = "add a line such as match = \"logs/*\"";
         return Err(entries.first().unwrap_or(list).error(format!("retention rule {number} has no match; {remedy}")));
     };
-    let StreamPattern { name, host } = value_of(streams, parsed)?;
+    let (name, host) = value_of(streams, parsed::<StreamPattern>)?.into_parts();
     let mut rule = RetentionRule::new(name);
     rule.host = host;
     entries.iter().try_for_each(|entry| apply(LIMITS, &mut rule, entry, &entry.path[2..]))?;

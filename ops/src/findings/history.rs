@@ -1,4 +1,4 @@
-//! Findings about what is stored: a recovery, broken streams, held trims and kept evidence.
+//! Findings about what is stored: a recovery, broken streams, gaps, held trims and kept evidence.
 
 use std::collections::BTreeMap;
 
@@ -89,6 +89,14 @@ impl Findings<'_> {
                 None,
                 format!("{more} more streams are broken"),
                 "`tidepost streams` lists them",
+            );
+        }
+        if !status.streams_with_gaps.is_empty() {
+            self.mention(
+                Level::Warning,
+                None,
+                format!("records that were trimmed or lost before they came here leave a gap in {}", some_of(&status.streams_with_gaps)),
+                "`tidepost streams --json` gives the versions; a gap cannot be filled, and a trim past it here ends this finding",
             );
         }
         let mut held = BTreeMap::<Option<&ServerName>, Vec<&StreamRef>>::new();

@@ -34,6 +34,23 @@ const PROBLEM_TYPE: (&str, &str) = ("content-type", "application/problem+json");
 pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<S: AsyncRead + AsyncWrite + Unpin + Send> Socket for S {}
 
+#[derive(PartialEq)]
+pub(super) enum Ending {
+    Orderly,
+    /// The last answer had begun and could not be finished.
+    AnswerCut,
+}
+
+impl Ending {
+    /// Under HTTP/1.0, which nginx speaks to its upstreams by default, an orderly close marks the end of a streamed
+    /// answer. So a connection whose answer was cut is reset.
+    fn prepare_close(self, socket: &TcpStream) {
+        if self == Self::AnswerCut {
+            let _ = socket.set_zero_linger();
+        }
+    }
+}
+
 pub(super) struct Connection {
     shared: Arc<Shared>,
     activity: Activity,
@@ -45,10 +62,10 @@ impl Connection {
         Self { stop: shared.http.stop.clone(), shared, activity }
     }
 
-    pub(super) async fn serve(mut self, socket: TcpStream) {
+    pub(super) async fn serve(mut self, mut socket: TcpStream) {
         let _ = socket.set_nodelay(true);
         let Some(acceptor) = self.shared.http.certificate.as_ref().map(Certificate::acceptor) else {
-            return self.converse(socket, Scheme::HTTP).await;
+            return self.converse(&mut socket, Scheme::HTTP).await.prepare_close(&socket);
         };
         let handshake = async {
             let mut first = [0];
@@ -67,7 +84,9 @@ impl Connection {
             _ = self.stop.changed() => return,
         };
         match shaken {
-            Ok(Some(Ok(secured))) => self.converse(secured, Scheme::HTTPS).await,
+            Ok(Some(Ok(mut secured))) => {
+                self.converse(&mut secured, Scheme::HTTPS).await.prepare_close(secured.get_ref().0)
+            }
             Ok(Some(Err(why))) => self.shared.refused("handshake", &why),
             Ok(None) => {}
             Err(_) => {
@@ -76,14 +95,15 @@ impl Connection {
         }
     }
 
-    pub(super) async fn converse(mut self, mut socket: impl Socket, scheme: Scheme) {
-        self.answer_requests(&mut socket, scheme).await;
-        if !*self.stop.borrow() {
+    pub(super) async fn converse(mut self, mut socket: impl Socket, scheme: Scheme) -> Ending {
+        let ending = self.answer_requests(&mut socket, scheme).await;
+        if ending == Ending::Orderly && !*self.stop.borrow() {
             let _ = timeout(LINGER, finish(socket)).await;
         }
+        ending
     }
 
-    async fn answer_requests(&mut self, socket: impl Socket, scheme: Scheme) {
+    async fn answer_requests(&mut self, socket: impl Socket, scheme: Scheme) -> Ending {
         let Self { shared, activity, stop } = self;
         let service = service_fn(|mut request: Request<_>| {
             request.extensions_mut().insert(scheme.clone());
@@ -103,15 +123,21 @@ impl Connection {
                 connection.await
             }
             ended = &mut connection => ended,
-            timeout = activity.timed_out(&shared.paused_memory) => return shared.report_timeout(timeout),
+            timeout = activity.timed_out(&shared.paused_memory) => {
+                let ending = if matches!(timeout, Timeout::Paused) { Ending::AnswerCut } else { Ending::Orderly };
+                shared.report_timeout(timeout);
+                return ending;
+            }
         };
         match ended {
             Err(error) if error.is_parse_too_large() => {
                 shared.refused("too_large", "a request's head may take at most 64 KiB");
             }
             Err(error) if error.is_parse() => shared.refused("malformed", "it does not speak HTTP/1.1"),
+            Err(error) if error.is_user() => return Ending::AnswerCut,
             _ => {}
         }
+        Ending::Orderly
     }
 }
 

@@ -25,13 +25,14 @@ const REFUSED: &str = "tidepost_refused_total";
 const DROPPED_LINES: &str = "tidepost_log_lines_dropped_total";
 
 /// Every reason for a refusal. Each counter starts at 0, or a rate would miss its first step.
-const REASONS: [&str; 33] = [
+const REASONS: [&str; 35] = [
     "bad_seal",
     "disk_full",
     "diverged",
     "gap",
     "handshake",
     "handshake_timeout",
+    "host_away",
     "invite",
     "key_reused",
     "malformed",
@@ -42,6 +43,7 @@ const REASONS: [&str; 33] = [
     "not_granted",
     "not_writing",
     "old_epoch",
+    "producer",
     "protocol",
     "queue_full",
     "relay_full",

@@ -13,7 +13,7 @@ use tidepost_wire::RolePage;
 
 use super::transport::{Answer, Transport, send};
 use crate::api::shapes::ProblemBody;
-use crate::api::{AT_HOST_HEADER, NO_ROUTE, Offset};
+use crate::api::{AT_HOST_HEADER, NO_ROUTE, Offset, STANDBY_HEADER};
 use crate::client::escaped;
 
 /// After this many pages, those that are older than so many are trimmed.
@@ -33,6 +33,8 @@ impl Witness {
     pub(super) fn new(transport: Transport, server: &str, stream: &str, token: Option<String>) -> Result<Self> {
         let mut headers = HeaderMap::new();
         headers.insert(AT_HOST_HEADER, HeaderValue::from_static("true"));
+        // This tells the witness that offsets may have their history hashes.
+        headers.insert(header::USER_AGENT, HeaderValue::from_static(concat!("tidepost/", env!("CARGO_PKG_VERSION"))));
         if let Some(token) = token.as_deref().map(str::trim).filter(|token| !token.is_empty()) {
             let mut bearer = HeaderValue::try_from(format!("Bearer {token}")).map_err(|_| {
                 anyhow!("TIDEPOST_ROLES_TOKEN is no token; set it to the one word that the witness gave")
@@ -68,9 +70,6 @@ impl Witness {
                     answer.status
                 ))
             }
-            (StatusCode::ACCEPTED, _) => {
-                self.error("has not decided on the append; check that it is neither paused nor recovering")
-            }
             (_, Some(problem)) => self.error(format_args!("answered: {}", problem.detail)),
             (status, None) => self.error(format_args!(
                 "answered {status}, and not as Tidepost does; check that the address is the witness's api.listen"
@@ -92,7 +91,7 @@ impl Witness {
         let end = self.end(&answer)?;
         let Some(version) = end.version.checked_sub(1) else { return Ok((tail_at(end), RolePage::default())) };
         // More may have come meanwhile.
-        let answer = self.get(Offset { version, ..end }).await?;
+        let answer = self.get(Offset { version, history: None, ..end }).await?;
         if answer.status == StatusCode::GONE {
             return Err(self.error(format_args!(
                 "no longer has the newest page of {}; if that lasts, delete the stream there, and limit it by max_bytes alone",
@@ -122,6 +121,12 @@ impl Witness {
             let end = self.end(&answer)?;
             self.trim_behind(end);
             return Ok(Some(tail_at(end)));
+        }
+        let is_undecided = problem(&answer).is_some() && answer.status == StatusCode::SERVICE_UNAVAILABLE;
+        if answer.status == StatusCode::ACCEPTED || (is_undecided && !answer.headers.contains_key(STANDBY_HEADER)) {
+            return Err(
+                self.error("has not decided on the append; check that it is ready, and neither paused nor recovering")
+            );
         }
         let is_lost = answer.status == lost && (self.end(&answer).is_ok() || problem(&answer).is_some());
         if is_lost || is_missing(&answer) { Ok(None) } else { Err(self.refusal(&answer)) }

@@ -8,19 +8,21 @@ use std::collections::{BTreeMap, VecDeque};
 use tidepost_queues::StoreError;
 use tidepost_wire::{ServerName, StreamName, StreamRef};
 
-use super::{FeedCursor, FeedRun};
+use super::{FeedCursor, FeedRun, gap_before};
 use crate::{Enough, Error, Head, Node, StoredDelta};
 
 /// What is read of one stream at a time, and how much of that all streams together may keep for later.
 const STEP: Enough = Enough { records: 4096, bytes: 256 << 10 };
 const AHEAD_BYTES: usize = 32 << 20;
+/// A merge keeps the head of each of its streams in memory.
+const MOST_STREAMS: u64 = 250_000;
 
-/// The start of the merged order. A late arrival may sort anywhere in it, so it has no cursors.
+/// Part of the merged order. A late arrival may sort anywhere in it, so it has no cursors.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct LamportPage {
     pub runs: Vec<FeedRun>,
-    /// False if it was cut short.
+    /// False if more records follow it.
     pub is_whole: bool,
 }
 
@@ -86,6 +88,7 @@ impl Source {
             stream: stream.clone(),
             content_type: life.content_type.clone(),
             incarnation: life.incarnation,
+            gap: gap_before(&self.head.missing, after),
             deltas,
             after,
             through: self.after,
@@ -94,50 +97,66 @@ impl Source {
     }
 }
 
-/// The `most` wanted streams that start lowest, and whether no other has a record. A later one could not reach the page.
-async fn sources(
-    node: &Node,
-    wanted: impl Fn(&StreamRef) -> bool,
-    most: u64,
-) -> Result<(BTreeMap<Rank, Source>, bool), Error> {
-    let (mut sources, mut are_all, mut heads) = (BTreeMap::new(), true, node.streams(None).await?);
-    while let Some(last) = heads.last().map(|head| head.stream.clone()) {
-        heads.retain(|head| head.committed.life.is_some() && wanted(&head.stream));
-        for head in heads {
-            let mut source = Source::new(head, 0);
-            if let Some(rank) = source.rank(node, Enough { records: 1, bytes: 1 }).await? {
-                sources.insert(rank, source.lightened());
-            }
-            if sources.len() as u64 > most {
-                sources.pop_last();
-                are_all = false;
-            }
-        }
-        heads = node.streams(Some(last)).await?;
-    }
-    Ok((sources, are_all))
+/// A merge of streams that is under way. It keeps its node running, as a clone of that would.
+pub struct LamportMerge {
+    node: Node,
+    /// The streams that have records left, each under the rank of its next delta.
+    sources: BTreeMap<Rank, Source>,
+    /// False if streams were left out, since they start too late to reach the one page that is wanted.
+    has_all_streams: bool,
+    /// The sum of the sources' weights.
+    bytes_ahead: usize,
 }
 
-pub(crate) async fn merge(
-    node: &Node,
-    wanted: impl Fn(&StreamRef) -> bool,
-    mut left: Enough,
-) -> Result<LamportPage, Error> {
-    let ((mut sources, are_all), mut runs) = (sources(node, wanted, left.records).await?, Vec::new());
-    let mut bytes_ahead = 0;
-    while left.records > 0
-        && left.bytes > 0
-        && let Some((_, mut source)) = sources.pop_first()
-    {
-        let step = Enough { records: left.records.min(STEP.records), ..STEP };
-        bytes_ahead -= source.weight;
-        source.rank(node, step).await?;
-        runs.extend(source.take(sources.keys().next(), &mut left));
-        if let Some(rank) = source.rank(node, step).await? {
-            let source = if bytes_ahead + source.weight > AHEAD_BYTES { source.lightened() } else { source };
-            bytes_ahead += source.weight;
-            sources.insert(rank, source);
+impl LamportMerge {
+    /// Takes the `most` wanted streams that start lowest.
+    pub(crate) async fn begin(node: &Node, wanted: impl Fn(&StreamRef) -> bool, most: u64) -> Result<Self, Error> {
+        let mut merge = Self { node: node.clone(), sources: BTreeMap::new(), has_all_streams: true, bytes_ahead: 0 };
+        let mut heads = node.streams(None).await?;
+        while let Some(last) = heads.last().map(|head| head.stream.clone()) {
+            heads.retain(|head| head.committed.life.is_some() && wanted(&head.stream));
+            for head in heads {
+                let mut source = Source::new(head, 0);
+                if let Some(rank) = source.rank(node, Enough { records: 1, bytes: 1 }).await? {
+                    merge.sources.insert(rank, source.lightened());
+                }
+                if merge.sources.len() as u64 > most {
+                    merge.sources.pop_last();
+                    merge.has_all_streams = false;
+                }
+            }
+            heads = node.streams(Some(last)).await?;
         }
+        Ok(merge)
     }
-    Ok(LamportPage { runs, is_whole: are_all && sources.is_empty() })
+
+    pub(crate) async fn of_all(node: &Node, wanted: impl Fn(&StreamRef) -> bool) -> Result<Self, Error> {
+        let merge = Self::begin(node, wanted, MOST_STREAMS).await?;
+        if !merge.has_all_streams {
+            let why = format!("at most {MOST_STREAMS} streams can be merged at once; choose fewer with a pattern");
+            return Err(Error::Declined(why));
+        }
+        Ok(merge)
+    }
+
+    /// The next records of the order. The page that [is whole](LamportPage::is_whole) is the last. After an error the
+    /// merge must not be used again.
+    pub async fn next_page(&mut self, mut left: Enough) -> Result<LamportPage, Error> {
+        let mut runs = Vec::new();
+        while left.records > 0
+            && left.bytes > 0
+            && let Some((_, mut source)) = self.sources.pop_first()
+        {
+            let step = Enough { records: left.records.min(STEP.records), ..STEP };
+            self.bytes_ahead -= source.weight;
+            source.rank(&self.node, step).await?;
+            runs.extend(source.take(self.sources.keys().next(), &mut left));
+            if let Some(rank) = source.rank(&self.node, step).await? {
+                let source = if self.bytes_ahead + source.weight > AHEAD_BYTES { source.lightened() } else { source };
+                self.bytes_ahead += source.weight;
+                self.sources.insert(rank, source);
+            }
+        }
+        Ok(LamportPage { runs, is_whole: self.has_all_streams && self.sources.is_empty() })
+    }
 }

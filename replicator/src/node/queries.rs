@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tidepost_queues::{Flaw, Rows, ScrubCursor, StoreError, Verified};
-use tidepost_wire::{DeltaId, Expiry, Life, StreamRef};
+use tidepost_wire::{DeltaId, Expiry, Hash, Life, Producer, StreamRef, Tail};
 use tokio::sync::oneshot;
 
 use super::engine::Opened;
@@ -12,8 +12,8 @@ use super::mailbox::{Message, ReplyTo};
 use super::{Error, Node, blocking};
 use crate::protocol::{Core, Input, Ticket};
 use crate::{
-    Enough, FeedCursor, FeedPage, Head, OpenedDelta, QueueCursor, QueuedDelta, Selection, Status, StoredDelta, feed,
-    reading,
+    Enough, FeedCursor, FeedPage, Head, LamportMerge, OpenedDelta, QueueCursor, QueuedDelta, Selection, Status,
+    StoredDelta, feed, reading,
 };
 
 /// A status waits this long for the disk. It must come also when the disk hangs.
@@ -65,6 +65,28 @@ impl Node {
         }
     }
 
+    /// The history hash after the run that holds a version. Two histories that agree on it have the same records through
+    /// that version. It is `None` if the stream is broken here, or this server does not have that part of it.
+    pub async fn history_hash(&self, stream: StreamRef, at: Tail) -> Result<Option<Hash>, Error> {
+        let named = stream.clone();
+        let look = move |opened: &Opened| {
+            let rows = opened.core.rows();
+            Ok((rows.stream_state(&named)?, rows.broken(&named)?.is_some(), rows.view()))
+        };
+        let (state, is_broken, rows) = self.glance(look).await?;
+        let has_it = |end: &Tail| !is_broken && end.incarnation == at.incarnation && end.version >= at.version;
+        let Some(end) = state.tail().filter(has_it) else { return Ok(None) };
+        match reading::hash_at_end(&state).filter(|_| end.version == at.version) {
+            Some(hash) => Ok(Some(hash)),
+            None => blocking(move || reading::history_hash(&rows, &stream, state.mark.place.since, at.version)).await,
+        }
+    }
+
+    /// Whether this write of a producer meets a gap because an earlier one, which was accepted here, has failed.
+    pub async fn follows_dead_letter(&self, stream: StreamRef, write: Producer) -> Result<bool, Error> {
+        self.glance(move |opened| opened.core.follows_dead_letter(&stream, write)).await
+    }
+
     /// Tells the stream's host that it is being read, if it expires when idle. Reading alone does not.
     pub fn renew(&self, head: &Head) {
         if matches!(head.committed.life, Some(Life { expiry: Some(Expiry::Idle { .. }), .. })) {
@@ -90,7 +112,12 @@ impl Node {
         wanted: impl Fn(&StreamRef) -> bool,
         enough: Enough,
     ) -> Result<feed::lamport::LamportPage, Error> {
-        feed::lamport::merge(self, wanted, enough).await
+        LamportMerge::begin(self, wanted, enough.records).await?.next_page(enough).await
+    }
+
+    /// The same order with no limit, a page at a time. Each stream counts as far as it had come when this was called.
+    pub async fn merge_by_lamport(&self, wanted: impl Fn(&StreamRef) -> bool) -> Result<LamportMerge, Error> {
+        LamportMerge::of_all(self, wanted).await
     }
 
     /// The next streams that have a history here, deleted ones too. An empty page is the last.

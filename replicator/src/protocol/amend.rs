@@ -3,11 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{DeadCause, DeadLetter, Result, SentBatch, StoreError};
-use tidepost_wire::{Batch, Condition, DeltaId, Outcome, Rejection, SecretKey, ServerName, Slot};
+use tidepost_queues::{DeadCause, DeadLetter, Result, SentBatch, Store, StoreError};
+use tidepost_wire::{Batch, Change, Condition, Delta, DeltaId, Outcome, Rejection, SecretKey, ServerName, Slot};
 
 use super::locate::Location;
-use super::origin::Outbox;
+use super::origin::{KnownProducer, Outbox, Shown};
 use super::peer::Peer;
 use super::{Core, Mode, Reply, Ticket};
 use crate::{Amended, Amendment, Obstacle, Queue, Refusal, Submission};
@@ -65,7 +65,9 @@ impl Core {
             Err(error @ StoreError::Damaged(_)) => return Ok(Amended::Left(Obstacle::Unreadable(error.to_string()))),
             Err(error) => return Err(error),
         };
-        let mut submission = Submission::new(letter.stream.clone(), delta.change().clone(), delta.records().clone());
+        let exists = self.cx.store.stream_state(&letter.stream)?.life.is_some();
+        let change = change_for_requeue(&delta, exists);
+        let mut submission = Submission::new(letter.stream.clone(), change, delta.records().clone());
         let (spent, kept): (Vec<_>, _) =
             delta.given_conditions().cloned().partition(|condition| is_spent(condition, &letter.cause));
         submission.conditions = kept;
@@ -109,11 +111,12 @@ impl Core {
             |was_there| if was_there { Amended::Dropped(Queue::Outbound) } else { Amended::Left(Obstacle::NotQueued) };
         let results: Vec<_> = ids.iter().map(|id| result(others.remove(id).is_some())).collect();
         if !step.dry_run {
-            let (batch, is_damaged) = match cx.store.read_batch(&sent.payload) {
-                Ok(batch) => (without(&batch, ids, &cx.key), false),
-                Err(StoreError::Damaged(_)) => (outbox.void_of(cx, sent)?, true),
+            let (batch, whole) = match cx.store.read_batch(&sent.payload) {
+                Ok(whole) => (without(&whole, ids, &cx.key), Some(whole)),
+                Err(StoreError::Damaged(_)) => (outbox.void_of(cx, sent)?, None),
                 Err(error) => return Err(error),
             };
+            let is_damaged = whole.is_none();
             if !cx.has_space_to_rewrite(batch.bytes().len() as u64) {
                 step.results.push(left(cx.disk_full()));
                 return Ok(());
@@ -123,9 +126,12 @@ impl Core {
             let old =
                 if is_damaged { Outbox::keep_damaged(cx, sent, others, &DeadCause::Damaged)? } else { sent.clone() };
             outbox.replace(cx, &old, &batch)?;
+            if let Some(whole) = &whole {
+                set_producers_back(&mut cx.store, whole, ids)?;
+            }
             // Only now, since a reply waits for what was written before it.
             for id in gone {
-                self.shared.waiters.settle(cx, id, &Outcome::Rejected(Rejection::Dropped), None);
+                self.shared.waiters.settle(cx, id, &Outcome::Rejected(Rejection::Dropped), Shown::Now(None));
             }
             if let Some(exchange) = self.peers.get_mut(host).and_then(Peer::exchange_mut).filter(|_| is_damaged) {
                 exchange.look_past_damage();
@@ -135,6 +141,34 @@ impl Core {
         step.results.extend(results);
         Ok(())
     }
+}
+
+/// A create's records would be left out again if its stream exists, so they go as an append. That cannot make a stream
+/// with an expiry or an `Apply`, so such a create stays one unless the stream is known to exist.
+fn change_for_requeue(delta: &Delta, exists: bool) -> Change {
+    let Change::Create { content_type, close, expiry, apply } = delta.change() else { return delta.change().clone() };
+    let is_plain = expiry.is_none() && apply.is_none();
+    if delta.records().count() == 0 || !(is_plain || exists) {
+        return delta.change().clone();
+    }
+    Change::Append { content_type: content_type.clone(), create: is_plain, close: *close }
+}
+
+/// Frees the numbers of the producers' writes among these dropped deltas of a batch.
+fn set_producers_back(store: &mut Store, batch: &Batch, dropped: &[DeltaId]) -> Result<()> {
+    for run in batch.runs() {
+        let stream = run.stream.at(&batch.header().host);
+        for (number, delta) in run.deltas() {
+            if let Some(write) = delta.producer().filter(|_| dropped.iter().any(|id| id.number == number)) {
+                KnownProducer::load(store, &stream, *write)?.correct(
+                    store,
+                    &Outcome::Rejected(Rejection::Dropped),
+                    true,
+                )?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Whether sending `condition` again would only fail again. A producer's number that was rejected is free

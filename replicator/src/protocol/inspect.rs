@@ -15,6 +15,8 @@ use crate::{DeadLetters, Depth, FormerPeer, Head, Health, PeerStatus, Status, re
 const BROKEN_LISTED: usize = 1000;
 /// The longest run that is kept in memory for the readers who wait on its stream.
 const NEWEST_BYTES: u64 = 32 << 10;
+/// The streams with a gap that a status names.
+const NAMED_GAPS: usize = 100;
 
 impl Core {
     pub fn rows(&self) -> &Rows {
@@ -102,6 +104,7 @@ impl Core {
             refused: self.cx.refusals.clone(),
             archive_reads: store.all_batches_read(),
             recent_records: store.recent_records(),
+            streams_with_gaps: store.streams_with_gaps(NAMED_GAPS)?,
             held_trims: self.sweep.held.clone(),
             is_current: true,
             former_peers: former.collect::<Result<_>>()?,

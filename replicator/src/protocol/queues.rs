@@ -88,8 +88,15 @@ impl Queues {
         for (batch, outcomes) in batches {
             let (host, last, accepted_at, payload) =
                 (&self.peer, batch.last, &|number| batch.time_of(number), &batch.payload);
-            let settlement =
-                Settlement { host, last, accepted_at, payload, outcomes: &outcomes, sealed: sealed.clone() };
+            let settlement = Settlement {
+                host,
+                last,
+                accepted_at,
+                payload,
+                outcomes: &outcomes,
+                sealed: sealed.clone(),
+                hashes: Default::default(),
+            };
             settlement.record(cx, waiters, |stream| self.copies(stream) && may_come(stream))?;
             // A receipt is looked for in the first batch that ends at or after its delta, so the last serves all.
             earlier.replace(last).inspect(|earlier| cx.store.delete_batch_receipt(*earlier));

@@ -36,8 +36,8 @@ impl Core {
     pub(super) fn expire_waiters(&mut self, now: Duration) -> Result<()> {
         while let Some((ticket, known)) = self.shared.waiters.expired(now) {
             let is_settled = matches!(known.progress, Progress::Settled(_));
-            let receipt = if is_settled { None } else { read_receipt(&self.cx.store, known.id)? };
-            let receipt = receipt.unwrap_or(known);
+            let latest = if is_settled { None } else { read_receipt(&self.cx.store, known.id)? };
+            let receipt = Receipt { progress: latest.map_or(known.progress, |latest| latest.progress), ..known };
             self.cx.reply(ticket, Reply::Receipt(receipt));
         }
         Ok(())
@@ -62,10 +62,11 @@ pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
         BatchReceipt::Settled(sealed) => {
             let outcomes = BatchReceipt::outcomes(&sealed)?;
             let found = outcomes.iter().find(|(number, ..)| *number == id.number);
-            found.map(|(_, run, outcome)| (run.stream.clone(), Progress::Settled(outcome.clone())))
+            let untaken = store.untaken(id)?.map(Outcome::Rejected);
+            found.map(|(_, run, outcome)| (run.stream.clone(), Progress::Settled(untaken.unwrap_or(outcome.clone()))))
         }
     };
-    Ok(found.map(|(stream, progress)| Receipt { id, stream: stream.at(&lane.host), progress, joined: false }))
+    Ok(found.map(|(stream, progress)| Receipt::new(id, stream.at(&lane.host), progress)))
 }
 
 fn unless_dropped(spans: Vec<Span>, id: DeltaId, progress: Progress) -> Option<(StreamName, Progress)> {

@@ -1,9 +1,9 @@
 //! Accepting deltas from applications.
 
 use tidepost_queues::{BatchReceipt, Result, Unpinned, UnsettledKey, Waits};
-use tidepost_wire::{Change, Condition, Delta, DeltaId, ServerName, StreamRef, limits};
+use tidepost_wire::{Change, Condition, Delta, DeltaId, Producer, Rejection, ServerName, StreamRef, limits};
 
-use super::origin::{Waiter, pin};
+use super::origin::{KnownProducer, Waiter, pin};
 use super::peer::Peer;
 use super::{Action, Core, Mode, Reply, Ticket};
 use crate::{Event, LinkState, Progress, Receipt, Refusal, Submission};
@@ -54,9 +54,15 @@ impl Core {
     fn accept_or_refuse(&mut self, group: Group) -> Result<()> {
         let bytes = group.iter().map(|(_, submission)| submission.records.body().len() as u64).sum();
         let deltas: Vec<_> = group.iter().map(|(_, submission)| delta_of(submission, None)).collect();
-        for ((_, Submission { stream, .. }), delta) in group.iter().zip(&deltas) {
+        for ((_, Submission { stream, needs_host, .. }), delta) in group.iter().zip(&deltas) {
             let refusal = match self.standing(stream, delta)? {
-                Standing::New => self.refusal(stream, delta, bytes)?,
+                Standing::New => match self.refusal(stream, delta, bytes)? {
+                    None if *needs_host && !self.host_answers(&stream.host) => {
+                        Some(Refusal::HostAway(stream.host.clone()))
+                    }
+                    None => self.foreseen(stream, delta)?.map(Refusal::Foreseen),
+                    refusal => refusal,
+                },
                 Standing::Joins(_) => None,
                 Standing::Clashes => Some(Refusal::KeyReused),
             };
@@ -82,6 +88,11 @@ impl Core {
         else {
             return Ok(Standing::New);
         };
+        if let Some(write) = delta.producer()
+            && KnownProducer::load(&self.cx.store, stream, *write)?.is_set_back()
+        {
+            return Ok(Standing::New);
+        }
         Ok(match (first.deletes == self.cx.store.own_deletes(stream)?, first.content == delta.content()) {
             (true, false) if delta.idempotency_key().is_some() => Standing::Clashes,
             (true, true) if first.terms == delta.terms() => Standing::Joins(first.id),
@@ -107,6 +118,50 @@ impl Core {
         let (limit, link) =
             (settings.outbound_bytes, || self.peers.get(host).and_then(|host| host.last_error(&self.cx)));
         Ok((bytes >= limit).then(|| Refusal::QueueFull { host: host.clone(), bytes, limit, link: link() }))
+    }
+
+    /// Whether an outcome from `host` may come in a moment.
+    fn outcome_is_near(&self, host: &ServerName) -> bool {
+        match self.peers.get(host) {
+            Some(peer) => self.mode == Mode::Serve && (peer.is_near() || peer.queues.is_near_by_relay),
+            None => host == self.cx.name() && !self.cx.store.paused() && self.cx.store.recovering().is_none(),
+        }
+    }
+
+    /// The same, but a link that is still being dialled does not count.
+    fn host_answers(&self, host: &ServerName) -> bool {
+        let is_linked = |peer: &Peer| peer.exchange().is_some() || peer.queues.is_near_by_relay;
+        self.outcome_is_near(host) && self.peers.get(host).is_none_or(is_linked)
+    }
+
+    /// What the host would have against a producer's write. While the host answers, it judges the number itself, since
+    /// the producer may have written through other servers too.
+    fn foreseen(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Rejection>> {
+        let Some(write) = delta.producer() else { return Ok(None) };
+        let objection = KnownProducer::load(&self.cx.store, stream, *write)?.objection();
+        let is_stale = matches!(objection, Some(Rejection::StaleEpoch { .. }));
+        let closed = if is_stale { None } else { self.known_closed(stream, delta)? };
+        Ok(closed.or(objection.filter(|_| !self.host_answers(&stream.host))))
+    }
+
+    /// The rejection of an append that is meant for the copy here, if that is closed. A write that closes may be a
+    /// repeat of the one that closed the stream, which only the host can tell.
+    fn known_closed(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Rejection>> {
+        let (store, change) = (&self.cx.store, delta.change());
+        let state = store.stream_state(stream)?;
+        let Some(tail) = state.tail().filter(|tail| tail.closed && !change.ends_stream()) else { return Ok(None) };
+        let is_copied = self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name));
+        let may_be_replaced = match store.unpinned(stream)? {
+            Some(Unpinned::UntilCopied(index)) => index > state.mark.place.index,
+            Some(Unpinned::UntilSettled(_)) => true,
+            None => false,
+        };
+        let is_certain = is_copied && !may_be_replaced && change.creates().is_none() && !store.is_broken(stream)?;
+        Ok(is_certain.then_some(Rejection::Closed(tail)))
+    }
+
+    pub fn follows_dead_letter(&self, stream: &StreamRef, write: Producer) -> Result<bool> {
+        Ok(KnownProducer::load(&self.cx.store, stream, write)?.follows_dead_letter())
     }
 
     /// Why the delta cannot be queued here, whatever its host and its quota would say.
@@ -153,19 +208,16 @@ impl Core {
     }
 
     fn accept(&mut self, ticket: Ticket, submission: Submission, delta: Delta) -> Result<()> {
-        let ((id, made_it), stream) = (self.enter(&submission, delta)?, &submission.stream);
-        let (progress, outcome_is_near) = match self.peers.get(&stream.host) {
-            Some(host) => {
-                (Progress::Queued, self.mode == Mode::Serve && (host.is_near() || host.queues.is_near_by_relay))
-            }
-            None if stream.host == *self.cx.name() => {
-                (Progress::Acked, !self.cx.store.paused() && self.cx.store.recovering().is_none())
-            }
-            // It has joined a delta that is queued for a former peer.
-            None => (Progress::Queued, false),
+        let write = delta.producer().copied();
+        let ((id, made_it), host) = (self.enter(&submission, delta)?, &submission.stream.host);
+        let last_seq = match write {
+            Some(write) => KnownProducer::load(&self.cx.store, &submission.stream, write)?.accept(&mut self.cx.store),
+            None => None,
         };
-        let receipt = Receipt { id, stream: submission.stream, progress, joined: !made_it };
-        if outcome_is_near && !submission.wait.is_zero() {
+        let progress = if host == self.cx.name() { Progress::Acked } else { Progress::Queued };
+        let waits = self.outcome_is_near(host) && !submission.wait.is_zero();
+        let receipt = Receipt { joined: !made_it, last_seq, ..Receipt::new(id, submission.stream, progress) };
+        if waits {
             let deadline = self.cx.elapsed().saturating_add(submission.wait);
             self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, made_it });
         } else {
@@ -245,6 +297,8 @@ fn reason(refusal: &Refusal) -> &'static str {
         Refusal::KeyReused => "key_reused",
         Refusal::Incoherent => "malformed",
         Refusal::NotWriting => "not_writing",
+        Refusal::HostAway(_) => "host_away",
+        Refusal::Foreseen(_) => "producer",
     }
 }
 

@@ -95,8 +95,13 @@ impl Workload {
             52..60 => {
                 let Tail { incarnation, version, .. } = tail.unwrap_or_default();
                 submission.conditions.push(Condition::AtTail { incarnation, version });
+                submission.needs_host = self.written.is_multiple_of(3);
             }
             60..80 => return append_only(stream, &text),
+            80..84 => {
+                submission.change =
+                    Change::Create { content_type: ContentType::json(), close: false, expiry: None, apply: None };
+            }
             _ => {}
         }
         submission

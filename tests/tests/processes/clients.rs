@@ -1,14 +1,16 @@
 //! The second tier: Durable Streams' own conformance suite and clients, and the examples. `.ci/clients` installs them.
 
 use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use tidepost_tests::process::{Ran, Running, Server, wait_until};
 use tidepost_tests::trace::Trace;
 
-use crate::{DRAIN, alone, init, pair, peered, program, trio};
+use crate::{DRAIN, alone, init, numbers, pair, peered, program, trio};
 
 /// A program of `clients/`, with a token for `server`.
 fn client(server: &Server, runner: &str, arguments: &[&str]) -> Command {
@@ -101,10 +103,9 @@ fn the_javascript_producer_outlasts_a_host_that_is_away() {
     north.kill();
     let mut write = client(&south, "node", &["checks/replay.js", "write", &url(&south, "/v1/stream/doc@north")]);
     write.stdin(File::open(south.file("trace.jsonl", trace.records().join("\n"))).unwrap());
-    let writer = Running::start(write);
-    wait_until("its writes to be queued", || south.status()["peers"][0]["outbound"].as_u64() > Some(1));
+    run(&mut write).expect(0, "");
     north.start(&[]);
-    writer.finish().expect(0, "");
+    south.ok(DRAIN);
     assert!(trace.rebuild(north.ok(&["read", "doc"]).lines()) == trace.end_content);
 }
 
@@ -118,7 +119,7 @@ fn the_python_client_writes_a_document_at_one_server_and_tails_it_at_another() {
 #[ignore = "needs the packages that .ci/clients installs"]
 fn the_examples_run_at_a_remote_and_also_while_the_host_is_away() {
     let (mut north, south, _proxy) = pair();
-    let token = south.ok(&["token", "add", "app", "--read", "*", "--append", "*"]);
+    let token = south.ok(&["token", "add", "app", "--read", "*@north", "--append", "*@north"]);
     let examples = [("sh", "examples/notes.sh"), ("node", "examples/notes.js"), ("python3", "examples/notes.py")];
     let read_by = |(runner, example): (&str, &str)| {
         let stream = url(&south, &format!("/v1/stream/{runner}@north"));
@@ -142,4 +143,116 @@ fn the_examples_run_at_a_remote_and_also_while_the_host_is_away() {
 fn every_operation_answers_as_the_description_says() {
     let north = alone();
     run(&mut client(&north, "python3", &["checks/described.py", &url(&north, ""), &init("away").key()])).expect(0, "");
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn one_read_of_either_client_gives_all_of_a_long_stream() {
+    let north = alone();
+    (0..10).for_each(|n| assert_eq!(north.post_json("a", &json!(vec![format!("{n:01000}"); 1000]).to_string()), 204));
+    for (runner, script) in [("node", "checks/plain.js"), ("python3", "checks/plain.py")] {
+        let ran = run(&mut client(&north, runner, &[script, "read", &url(&north, "/v1/stream/a")]));
+        assert_eq!(ran.expect(0, "").text(), "10000\n");
+    }
+}
+
+/// Runs the JavaScript producer for 30 writes, and for 30 more after `between`. Gives the errors that it has counted
+/// after each part.
+fn errors_of_a_producer(server: &Server, between: impl FnOnce()) -> [String; 2] {
+    let arguments = ["checks/plain.js", "produce", &url(server, "/v1/stream/a@north"), "30"];
+    let mut producer = client(server, "node", &arguments).stdin(Stdio::piped()).spawn().unwrap();
+    let (mut input, mut lines) =
+        (producer.stdin.take().unwrap(), BufReader::new(producer.stdout.take().unwrap()).lines());
+    let first = lines.next().unwrap().unwrap();
+    between();
+    writeln!(input).unwrap();
+    drop(input);
+    wait_until("the producer to end", || producer.try_wait().unwrap().is_some());
+    [first, lines.next().unwrap().unwrap()]
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn the_javascript_producer_writes_while_the_host_is_away_and_goes_on_when_it_is_back() {
+    let (mut north, south, _proxy) = pair();
+    south.ok(&["create", "a@north"]);
+    north.kill();
+    assert_eq!(errors_of_a_producer(&south, || north.start(&[])), ["0", "0"]);
+    south.ok(DRAIN);
+    assert_eq!(north.ok(&["read", "a"]), numbers(0..60));
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn the_javascript_producer_fails_and_does_not_loop_on_a_closed_stream() {
+    let (north, south, _proxy) = pair();
+    south.ok(&["create", "a@north"]);
+    let mut syncs = None;
+    let close = || {
+        south.ok(&["close", "a@north"]);
+        syncs = south.metric("tidepost_syncs_total");
+    };
+    assert_eq!(errors_of_a_producer(&south, close), ["0", "30"]);
+    assert!(south.metric("tidepost_syncs_total").unwrap() < syncs.unwrap() + 10.0);
+    assert_eq!(errors_of_a_producer(&north, || {}), ["30", "60"]);
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn the_javascript_producer_fails_and_does_not_hang_once_its_queued_writes_are_dead_letters() {
+    let (mut north, south, _proxy) = pair();
+    north.kill();
+    let reject_all = || {
+        north.start(&[]);
+        wait_until("the dead letters", || south.status()["dead_letters"] == 30);
+        south.ok(&["create", "a@north"]);
+    };
+    assert_eq!(errors_of_a_producer(&south, reject_all), ["0", "30"]);
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn the_python_client_creates_a_text_stream_and_appends_while_the_host_is_away() {
+    let (mut north, south, _proxy) = pair();
+    north.kill();
+    run(&mut client(&south, "python3", &["checks/plain.py", "create", &url(&south, "/v1/stream/a@north")]))
+        .expect(0, "");
+    north.start(&[]);
+    south.ok(DRAIN);
+    assert_eq!(north.ok(&["read", "a"]), "high tide\n");
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn an_event_source_resumes_after_a_cut_and_stops_at_the_close() {
+    let mut north = Server::init(&program(), "north", &["--no-auth"]);
+    north.start(&[]);
+    north.ok(&["append", "a", "--create", "1"]);
+    let proxy = north.proxy_to("api");
+    let url = format!("http://{}/v1/stream/a", proxy.address());
+    let events =
+        Running::start(client(&north, "node", &["--experimental-eventsource", "checks/plain.js", "listen", &url]));
+    assert_eq!(events.line(), "[1]");
+    north.stop();
+    north.start(&[]);
+    north.ok(&["append", "a", "2"]);
+    assert_eq!(events.line(), "[2]");
+    north.ok(&["close", "a"]);
+    assert_eq!(events.finish().expect(0, "").text(), "");
+}
+
+#[test]
+#[ignore = "needs the packages that .ci/clients installs"]
+fn the_python_clients_events_go_on_past_a_minute_and_end_with_an_error_if_the_server_stops() {
+    let mut north = alone();
+    north.ok(&["append", "a", "--create", "1"]);
+    let events =
+        Running::start(client(&north, "python3", &["checks/plain.py", "listen", &url(&north, "/v1/stream/a")]));
+    assert_eq!(events.line(), "1");
+    // The protocol suggests that a server end the answer after a minute.
+    std::thread::sleep(Duration::from_secs(65));
+    north.ok(&["append", "a", "2"]);
+    assert_eq!(events.line(), "2");
+    north.stop();
+    events.finish().expect(1, "httpx.");
 }

@@ -76,5 +76,6 @@ fn it_passes_over_what_is_trimmed_or_deleted_and_cannot_be_resumed() {
     north.run(&["feed", "--order", "lamport", "--follow"]).expect(2, "cannot be resumed");
 
     (0..5).for_each(|n| assert_eq!(north.post_bytes("large", random_bytes(n, 3 << 20), true), 204));
-    north.run(&["feed", "--order", "lamport"]).expect(0, "cut short after its first 7 records");
+    let page = feed(&north, "");
+    assert_eq!((places(&page).len(), &page["up_to_date"]), (7, &json!(false)));
 }

@@ -21,7 +21,7 @@ impl Events {
     /// The next event's kind and data.
     fn next(&mut self) -> Option<(String, String)> {
         let lines: Vec<_> = self.0.by_ref().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-        let data: Vec<_> = lines.iter().skip(1).map(|line| line.strip_prefix("data:").unwrap()).collect();
+        let data: Vec<_> = lines.iter().filter_map(|line| line.strip_prefix("data:")).collect();
         Some((lines.first()?.strip_prefix("event: ").unwrap().into(), data.join("\n")))
     }
 
@@ -114,7 +114,7 @@ fn the_feed_misses_no_late_arrival_and_shows_only_what_is_matched_and_granted() 
     assert_eq!((seen(&rest), &rest["up_to_date"]), (json!([["own@south", 4], ["early@north", 1]]), &json!(true)));
     assert_eq!(seen(&south.get(&after(&rest))), json!([]));
 
-    let token = south.ok(&["token", "add", "app", "--read", "early"]);
+    let token = south.ok(&["token", "add", "app", "--read", "early@north"]);
     let granted = expect(south.anonymous(Method::GET, "api", "/v1/feed").bearer_auth(token.trim()), 200);
     assert_eq!(seen(&granted.json().unwrap()), json!([["early@north", 1]]));
     expect(north.request(Method::GET, &after(&first)), 410);
@@ -152,9 +152,10 @@ fn a_long_poll_that_finds_nothing_says_so_and_a_held_answer_is_not_sent_again() 
 fn an_answer_that_no_longer_reaches_the_end_has_another_tag() {
     let north = alone();
     north.post_bytes("a", vec![0; 5 << 20], true);
-    let tag = header(&expect(get(&north, "a"), 200), "etag");
+    let page = || get(&north, "a?max_bytes=1000");
+    let tag = header(&expect(page(), 200), "etag");
     north.post_bytes("a", vec![0], true);
-    assert_eq!(header(&expect(get(&north, "a").header("if-none-match", &tag), 200), "stream-up-to-date"), "");
+    assert_eq!(header(&expect(page().header("if-none-match", &tag), 200), "stream-up-to-date"), "");
 }
 
 #[test]

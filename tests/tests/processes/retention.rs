@@ -93,7 +93,7 @@ fn f6_a_trim_past_an_absent_follower_is_refused_and_if_forced_shows_there_as_a_g
     assert_eq!(south.ok(&["read", STREAM, "--after", "150"]), numbers(150..210));
     assert!(south.ok(&["verify"]).contains("lacks versions 101 to 150"));
     south.wait_for_log("goes on with a gap");
-    assert_eq!(status_of(&south, &feed), 410);
+    assert_eq!(south.get(&feed)["records"][0]["gap"], json!({"after": 100, "through": 150}));
 }
 
 #[test]

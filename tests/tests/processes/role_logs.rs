@@ -162,7 +162,7 @@ fn an_append_that_a_witness_has_not_decided_is_no_conflict() {
     let next = page(last.position + 1, 2);
     assert_fails(log.append(&tail, &next), "has not decided");
     witness.ok(&["queue", "resume"]);
-    wait_until("the append to be made after all", || log.read().unwrap().1 == next);
+    assert!(log.append(&tail, &next).unwrap().is_some() && log.read().unwrap().1 == next);
 }
 
 #[test]

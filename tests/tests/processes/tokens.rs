@@ -68,7 +68,8 @@ fn each_grant_allows_what_it_names_and_no_more() {
 fn a_grant_is_checked_on_the_stream_that_the_path_comes_to() {
     let (_north, mut south, _proxy) = stopped_pair();
     south.start(&["api.default_host=north"]);
-    let (here, anywhere) = (add(&south, "here", &["--append", "a/*@SOUTH"]), add(&south, "any", &["--append", "a/*"]));
+    let here = add(&south, "here", &["--append", "a/*@SOUTH"]);
+    let anywhere = add(&south, "any", &["--append", "a/*@*"]);
     for (stream, expected) in [
         ("a/1@south", [202, 202]),
         ("%61%2F2%40South", [202, 202]),

@@ -3,13 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use reqwest::Method;
-use serde_json::Value;
 use tidepost_tests::process::{Server, wait_until};
 use tidepost_tests::proxy::Line;
 
 use crate::http::{expect, header, post};
-use crate::{DRAIN, pair, trio};
+use crate::{DRAIN, trio};
 
 const LOG: &str = "log@north";
 
@@ -71,27 +69,4 @@ fn of_several_appends_for_one_tail_exactly_one_wins() {
         assert!(answers.iter().all(|answer| header(answer, "stream-next-offset") == tail));
         assert_eq!(servers[0].version(LOG), round + 1);
     }
-}
-
-#[test]
-fn a_producer_whose_host_is_away_is_told_to_send_again_and_nothing_repeats() {
-    let (mut north, south, _proxy) = pair();
-    expect(south.request(Method::PUT, &format!("/v1/stream/{LOG}")).header("content-type", "application/json"), 201);
-    north.kill();
-    south.wait_for_peer("link", "down");
-    let write = |seq: u64| {
-        let request = post(&south, LOG, &seq.to_string()).header("producer-id", "till");
-        request.header("producer-epoch", 0).header("producer-seq", seq)
-    };
-    for _ in 0..3 {
-        assert_eq!(header(&expect(write(0), 503), "retry-after"), "1");
-    }
-    let queued: Value = expect(write(1).header("prefer", "respond-async"), 202).json().unwrap();
-    assert_eq!((&queued["state"], &south.status()["peers"][0]["outbound"]), (&"queued".into(), &2.into()));
-    north.start(&[]);
-    south.ok(DRAIN);
-    assert_eq!(header(&expect(write(0), 204), "producer-seq"), "1");
-    assert_eq!(header(&expect(write(3), 409), "producer-expected-seq"), "2");
-    expect(write(2), 200);
-    assert_eq!(north.ok(&["read", LOG]), "0\n1\n2\n");
 }

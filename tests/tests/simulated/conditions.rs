@@ -177,3 +177,37 @@ fn a_host_that_starts_waits_for_a_follower_that_is_slow_to_dial() {
         assert_eq!(sim.version("north", NOTES), 1);
     }
 }
+
+#[test]
+fn a_rejection_that_comes_after_a_producer_has_sent_again_does_not_set_its_number_back() {
+    let mut sim = pair(1);
+    outcome(&mut sim, "south", produced(0, 0));
+    sim.path("north", "south").delay = 100 * MS;
+    let mut doomed = produced(0, 1);
+    doomed.conditions.push(Condition::AtTail { incarnation: Default::default(), version: 9 });
+    sim.submit("south", doomed);
+    sim.run_for(180 * MS);
+    sim.submit("south", produced(0, 2));
+    sim.run_until("the first rejection", |sim| !dead_letters(sim, "south").is_empty());
+    sim.kill("north");
+    assert_eq!(dead_letters(&sim, "south").len(), 1);
+    sim.submit_all("south", [produced(0, 1), produced(0, 2)]);
+    sim.heal_and_settle();
+    assert_eq!(sim.committed("north", NOTES), ["0.0", "0.1", "0.2"]);
+    sim.kill("north");
+    sim.run_for(SECOND);
+    assert!(matches!(sim.submit("south", produced(0, 3)), Reply::Receipt(receipt) if receipt.last_seq.is_none()));
+}
+
+#[test]
+fn a_producers_write_that_an_operator_drops_frees_its_number() {
+    let mut sim = pair(1);
+    sim.kill("north");
+    sim.run_for(100 * SECOND);
+    sim.submit("south", produced(0, 0));
+    let ids = sim.ids_in("south", Queue::Outbound);
+    assert_eq!(sim.amend("south", Amendment::Drop, &ids), [Amended::Dropped(Queue::Outbound)]);
+    let gap = Refusal::Foreseen(Rejection::ProducerGap { expected: 0 });
+    assert_eq!(sim.submit("south", produced(0, 1)), Reply::Refused(gap));
+    assert!(matches!(sim.submit("south", produced(0, 0)), Reply::Receipt(receipt) if receipt.last_seq.is_none()));
+}

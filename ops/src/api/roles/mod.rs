@@ -64,7 +64,6 @@ impl FromRequestParts<Arc<Server>> for Named {
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct HeartbeatParams {
     /// Random text of up to 128 bytes, which a process chooses when it starts, and anew after it has lost the role.
@@ -74,7 +73,6 @@ pub(super) struct HeartbeatParams {
 }
 
 #[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct LeaveParams {
     /// That of its heartbeats.

@@ -80,7 +80,7 @@ impl RoleStream {
                 Outcome::Duplicate(_)
                 | Outcome::Rejected(Rejection::NotAtTail(_) | Rejection::NoStream | Rejection::Replaced),
             ) => Ok(Appended::Overtaken),
-            Progress::Settled(Outcome::Rejected(rejection)) => Err(Problem::rejection(&receipt, rejection)),
+            Progress::Settled(Outcome::Rejected(rejection)) => Err(Problem::rejection(&receipt.stream, rejection)),
             _ => Ok(Appended::Undecided(receipt.id)),
         }
     }

@@ -75,10 +75,21 @@ pub(crate) struct RecordsPage<R> {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct FeedBody<R> {
     pub(crate) records: Vec<R>,
+    /// The gaps that this page has passed, whether or not a record has followed them yet.
+    #[serde(default)]
+    pub(crate) gaps: Vec<FeedGap>,
     /// Null with `order=lamport`.
     pub(crate) cursor: Option<String>,
     /// False if the page was cut short.
     pub(crate) up_to_date: bool,
+}
+
+/// Versions of a stream that this server never got, or has lost.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct FeedGap {
+    pub(crate) stream: String,
+    #[serde(flatten)]
+    pub(crate) gap: Gap,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, ToSchema, clap::ValueEnum)]
@@ -126,6 +137,15 @@ pub(crate) struct Appended {
     #[serde(flatten)]
     #[schema(value_type = ReceiptBody)]
     pub(crate) last: Option<ReceiptBody>,
+}
+
+/// What a delete would remove.
+#[derive(Debug, Serialize, ToSchema)]
+pub(crate) struct DryDelete {
+    pub(crate) stream: String,
+    pub(crate) dry_run: bool,
+    /// Those that are kept here. Null at a remote that has no copy.
+    pub(crate) records: Option<u64>,
 }
 
 /// The copy that `forget` deleted, or would.

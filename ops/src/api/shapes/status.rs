@@ -42,6 +42,9 @@ pub(crate) struct StatusBody {
     /// What links, relays and bundles have brought since the start and was turned away, by reason.
     pub(crate) refused: Vec<Refused>,
     pub(crate) broken_streams: Vec<String>,
+    /// The first hundred streams that lack versions which never came or were lost.
+    #[serde(default)]
+    pub(crate) streams_with_gaps: Vec<String>,
     /// The first hundred streams that are over a retention rule's limit, and cannot be trimmed.
     pub(crate) held_trims: Vec<HeldTrim>,
     pub(crate) peers: Vec<PeerStatusBody>,
@@ -275,6 +278,7 @@ impl StatusBody {
             relay_limit_bytes: 0,
             refused: Vec::new(),
             broken_streams: Vec::new(),
+            streams_with_gaps: Vec::new(),
             held_trims: Vec::new(),
             peers: Vec::new(),
             former_peers: Vec::new(),
@@ -323,6 +327,7 @@ impl StatusBody {
             relay_bytes: status.relay.bytes,
             relay_limit_bytes: status.relay_limit_bytes,
             refused: refused.collect(),
+            streams_with_gaps: status.streams_with_gaps.iter().map(ToString::to_string).collect(),
             held_trims: held.collect(),
             former_peers: former.collect(),
             findings,

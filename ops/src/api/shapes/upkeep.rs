@@ -1,6 +1,7 @@
 //! What `verify`, `repair`, `retire`, `trim` and `restore --finish` report.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::{Fault, Flaw, Head, StoreError};
@@ -16,7 +17,11 @@ pub(crate) struct Gap {
 
 impl Gap {
     pub(in crate::api) fn all_of(head: &Head) -> Vec<Self> {
-        head.gaps().iter().map(|gap| Self { after: gap.start() - 1, through: *gap.end() }).collect()
+        head.gaps().iter().map(Self::of).collect()
+    }
+
+    pub(in crate::api) fn of(versions: &RangeInclusive<u64>) -> Self {
+        Self { after: versions.start() - 1, through: *versions.end() }
     }
 }
 

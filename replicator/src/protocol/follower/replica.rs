@@ -227,13 +227,14 @@ impl Replica {
                     fold::committing(cx, name, &held.run, held.records)?;
                 }
                 let notice = held.notice.expect("only a run with a notice is picked");
+                let (stream, end) = (held.run.stream.clone(), held.run.after);
                 cx.store.append_history(HistoryEntry { run: held.run, notice, time: cx.now.wall });
+                waiters.copied(cx, &stream, end);
             }
             if let Some(state) = state {
-                let (stream, index) = (name.at(&self.host), state.mark.place.index);
+                let stream = name.at(&self.host);
                 cx.store.set_stream_state(stream.clone(), state.clone(), bytes)?;
                 cx.store.trim_to_kept_floor(&stream)?;
-                waiters.copied(cx, &stream, index);
                 changed.push(Changed { stream, newest: Some((cx.store.position(), state)) });
             }
             if self.runs_of(&name).next().is_some_and(|oldest| oldest.notice.is_some()) {

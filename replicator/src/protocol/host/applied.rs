@@ -81,9 +81,9 @@ impl Applied {
                 None => rules::rejection(cx, self.number, (&stream, &state), delta, as_stored)?.map(Outcome::Rejected),
                 objection => objection,
             };
-            if let Some(reason) = past.unheard(objection.as_ref()) {
+            if let Some(reason) = past.unheard(Some(delta), objection.as_ref()) {
                 cx.store.add_dead_letter(id, stream.clone(), delta, DeadCause::Rejected(reason.clone()), entry.time)?;
-                cx.after_sync(Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason: reason.clone() }));
+                cx.after_sync(Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason }));
             }
             if let Some(outcome) = objection {
                 withheld.push(number);

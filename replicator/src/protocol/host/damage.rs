@@ -64,10 +64,10 @@ impl Applied {
             };
             let rejected = refusal.unwrap_or(Outcome::Rejected(Rejection::Damaged));
             let outcome = past.objection(false, || Ok(Some(rejected.clone())))?.unwrap_or(rejected);
-            if let Some(reason) = past.unheard(Some(&outcome)) {
+            if let Some(reason) = past.unheard(None, Some(&outcome)) {
                 let cause = DeadCause::Rejected(reason.clone());
                 cx.store.add_damaged_letter(id, stream.clone(), entry.payload, cause, entry.time)?;
-                cx.after_sync(Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason: reason.clone() }));
+                cx.after_sync(Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason }));
             }
             outcomes.push(outcome);
         }

@@ -8,7 +8,7 @@ use tidepost_wire::{
 };
 
 use crate::protocol::context::Context;
-use crate::protocol::origin::lane_id;
+use crate::protocol::origin::{lane_id, untaken};
 
 /// What is known of one run's past.
 pub(super) struct Hindsight<'a> {
@@ -56,10 +56,12 @@ impl Past {
     }
 
     /// Why the delta must become a dead letter here: its origin has been told that it committed, and hears no more.
-    pub(super) fn unheard<'a>(&self, objection: Option<&'a Outcome>) -> Option<&'a Rejection> {
+    /// The delta is absent if it is damaged.
+    pub(super) fn unheard(&self, delta: Option<&Delta>, objection: Option<&Outcome>) -> Option<Rejection> {
         match (self, objection) {
-            (Self::Lost, Some(Outcome::Rejected(reason))) => Some(reason),
-            (Self::Stranded(_), _) => Some(&Rejection::Overtaken),
+            (Self::Lost, Some(Outcome::Rejected(reason))) => Some(reason.clone()),
+            (Self::Lost, Some(outcome)) => untaken(delta?, outcome),
+            (Self::Stranded(_), _) => Some(Rejection::Overtaken),
             _ => None,
         }
     }

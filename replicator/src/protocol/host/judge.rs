@@ -65,7 +65,10 @@ pub(super) fn objection(state: &StreamState, delta: &Delta, record: &Record) -> 
     }
     let is_elsewhere = |condition: &Condition| match condition {
         Condition::AtTail { incarnation, version } => {
-            tail.is_none_or(|tail| (tail.incarnation, tail.version) != (*incarnation, *version))
+            let names_this_history = incarnation.0.to_be_bytes() == state.mark.hash.start();
+            tail.is_none_or(|tail| {
+                tail.version != *version || (tail.incarnation != *incarnation && !names_this_history)
+            })
         }
         _ => false,
     };

@@ -42,11 +42,11 @@ pub(super) fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Ve
             cx.store.set_batch_receipt(entry.last, BatchReceipt::Settled(sealed));
         } else if entry.origin == host {
             let (last, accepted_at, payload) = (entry.last, &|_| entry.time, &entry.payload);
-            Settlement { host: &host, last, accepted_at, payload, outcomes: &outcomes, sealed }.record(
-                cx,
-                waiters,
-                |_| false,
-            )?;
+            let hashes = runs.iter().map(|(run, ..)| ((&run.stream.name, run.after.place.index), run.after.hash));
+            let hashes = hashes.collect();
+            let settlement =
+                Settlement { host: &host, last, accepted_at, payload, outcomes: &outcomes, sealed, hashes };
+            settlement.record(cx, waiters, |_| false)?;
         } else {
             cx.store.settle_batch(&host, entry.last, Some(sealed))?;
         }

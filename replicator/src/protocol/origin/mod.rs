@@ -8,6 +8,7 @@ mod handing;
 mod kept;
 mod lanes;
 mod outbox;
+mod producers;
 mod reseal;
 mod settle;
 mod shipper;
@@ -15,6 +16,7 @@ mod waiters;
 
 pub(super) use lanes::{Lanes, lane_id};
 pub(super) use outbox::{Offer, Outbox, Synced};
-pub(super) use settle::{Settlement, pin};
+pub(super) use producers::KnownProducer;
+pub(super) use settle::{Settlement, pin, untaken};
 pub(super) use shipper::Shipper;
-pub(super) use waiters::{Waiter, Waiters};
+pub(super) use waiters::{Shown, Waiter, Waiters};

@@ -1,12 +1,16 @@
 //! What an origin does with outcomes: it tells who waits, and keeps what was rejected.
 
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use tidepost_queues::{DeadCause, Extent, Result, StoreError, Unpinned};
 use tidepost_wire::{
-    Batch, Change, Condition, DeltaId, Outcome, Outcomes, Rejection, SealedOutcomes, ServerName, StreamName, StreamRef,
-    Timestamp,
+    Batch, Change, Condition, Delta, DeltaId, Hash, Life, Outcome, Outcomes, Rejection, SealedOutcomes, ServerName,
+    Slot, StreamName, StreamRef, Timestamp,
 };
 
-use super::Waiters;
+use super::{KnownProducer, Shown, Waiters};
 use crate::Event;
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
@@ -20,6 +24,8 @@ pub(crate) struct Settlement<'a> {
     pub(crate) payload: &'a Extent,
     pub(crate) outcomes: &'a Outcomes,
     pub(crate) sealed: SealedOutcomes,
+    /// At the host: the history hash after each run that the batch has committed, by stream and by the index after it.
+    pub(crate) hashes: BTreeMap<(&'a StreamName, u64), Hash>,
 }
 
 impl Settlement<'_> {
@@ -33,35 +39,27 @@ impl Settlement<'_> {
     ) -> Result<()> {
         cx.store.settle_batch(self.host, self.last, Some(self.sealed.clone()))?;
         cx.store.observe_lamport(self.outcomes.lamport);
-        let (mut number, mut unheard) = (self.outcomes.first, Vec::new());
+        let batch = self.batch_if_needed(cx)?;
+        let mut slots = batch.iter().flat_map(Batch::runs).flat_map(|run| (run.first..).zip(&run.slots));
+        let mut first = self.outcomes.first;
         for run in &self.outcomes.runs {
-            let (stream, numbers) = (run.stream.at(self.host), number..number + run.outcomes.len() as u64);
-            number = numbers.end;
-            let mut awaited = None;
-            if self.host != cx.name() {
-                if let Some(Unpinned::UntilSettled(id)) = cx.store.unpinned(&stream)?
-                    && id.lane == self.last.lane
-                    && numbers.contains(&id.number)
-                {
-                    cx.store.set_unpinned(&stream, Some(Unpinned::UntilCopied(run.index)));
+            let (stream, numbers) = (run.stream.at(self.host), first..first + run.outcomes.len() as u64);
+            first = numbers.end;
+            self.unpin(cx, &stream, &numbers, run.index)?;
+            let shown = self.shown(cx, &stream, run.index, is_copied(&run.stream))?;
+            for (number, outcome) in numbers.zip(&run.outcomes) {
+                let id = self.last.lane.delta(number);
+                if let Outcome::Committed(_) = outcome {
+                    waiters.settle(cx, id, outcome, shown);
+                    continue;
                 }
-                if is_copied(&run.stream) && !cx.store.paused() && !cx.store.is_broken(&stream)? {
-                    awaited = (cx.store.stream_state(&stream)?.mark.place.index < run.index).then_some(run.index);
-                }
-            }
-            for (id, outcome) in numbers.map(|number| self.last.lane.delta(number)).zip(&run.outcomes) {
-                match outcome {
-                    Outcome::Rejected(reason) if !waiters.settle(cx, id, outcome, None) => {
-                        unheard.push((id, &run.stream, reason))
-                    }
-                    Outcome::Rejected(_) => {}
-                    Outcome::Committed(_) | Outcome::Duplicate(_) | Outcome::Resent { .. } => {
-                        waiters.settle(cx, id, outcome, awaited);
-                    }
-                }
+                let slot = slots.find(|(of_slot, _)| *of_slot == number).map(|(_, slot)| slot);
+                let outcome = self.not_committed(cx, id, &stream, slot, outcome, waiters.maker_waits(id))?;
+                // Whoever is told of the stream's end reads on from there, so the copy here must have come that far.
+                let names_no_end = matches!(&outcome, Outcome::Rejected(why) if why.tail().is_none());
+                waiters.settle(cx, id, &outcome, if names_no_end { Shown::Now(None) } else { shown });
             }
         }
-        self.keep_as_dead_letters(cx, &unheard)?;
         cx.report(Event::Settled {
             host: self.host.clone(),
             delay: cx.now.wall.since((self.accepted_at)(self.outcomes.first)),
@@ -69,30 +67,95 @@ impl Settlement<'_> {
         Ok(())
     }
 
-    fn keep_as_dead_letters(&self, cx: &mut Context, rejected: &[(DeltaId, &StreamName, &Rejection)]) -> Result<()> {
-        if rejected.is_empty() {
-            return Ok(());
+    /// The batch itself, if one of its deltas has not committed and it can be read.
+    fn batch_if_needed(&self, cx: &Context) -> Result<Option<Batch>> {
+        if self.outcomes.iter().all(|(.., outcome)| matches!(outcome, Outcome::Committed(_))) {
+            return Ok(None);
         }
-        let batch = match cx.store.read_batch(self.payload) {
-            Err(StoreError::Damaged(_)) => None,
-            batch => Some(batch?),
-        };
-        let mut slots = batch.iter().flat_map(Batch::runs).flat_map(|run| (run.first..).zip(&run.slots));
-        for &(id, stream, reason) in rejected {
-            let (stream, cause) = (stream.at(self.host), DeadCause::Rejected(reason.clone()));
-            let time = (self.accepted_at)(id.number);
-            // Our own slot says whether it was dropped. The host's word does only if that cannot be read.
-            match slots.find(|(number, _)| *number == id.number).map(|(_, slot)| slot.delta()) {
-                Some(Some(delta)) => cx.store.add_dead_letter(id, stream.clone(), delta, cause, time)?,
-                None if *reason != Rejection::Dropped => {
-                    cx.store.add_damaged_letter(id, stream.clone(), *self.payload, cause, time)?;
-                }
-                _ => continue,
-            }
-            cx.after_sync(Effect::Report(Event::DeadLetter { id, stream, reason: reason.clone() }));
+        match cx.store.read_batch(self.payload) {
+            Err(StoreError::Damaged(_)) => Ok(None),
+            batch => batch.map(Some),
+        }
+    }
+
+    /// If this server's last create or delete of the stream is among these lane numbers, notes when the copy will show it.
+    fn unpin(&self, cx: &mut Context, stream: &StreamRef, numbers: &Range<u64>, index: u64) -> Result<()> {
+        if self.host != cx.name()
+            && let Some(Unpinned::UntilSettled(id)) = cx.store.unpinned(stream)?
+            && id.lane == self.last.lane
+            && numbers.contains(&id.number)
+        {
+            cx.store.set_unpinned(stream, Some(Unpinned::UntilCopied(index)));
         }
         Ok(())
     }
+
+    /// When the history here shows a run of `stream` that ends at `index`.
+    fn shown(&self, cx: &Context, stream: &StreamRef, index: u64, is_copied: bool) -> Result<Shown> {
+        if self.host == cx.name() {
+            return Ok(Shown::Now(self.hashes.get(&(&stream.name, index)).copied()));
+        }
+        if !is_copied || cx.store.paused() || cx.store.is_broken(stream)? {
+            return Ok(Shown::Now(None));
+        }
+        let end = cx.store.stream_state(stream)?.mark;
+        Ok(match end.place.index.cmp(&index) {
+            Ordering::Less => Shown::At(index),
+            Ordering::Equal => Shown::Now(Some(end.hash)),
+            Ordering::Greater => Shown::Now(None),
+        })
+    }
+
+    /// Keeps the records of a delta that has not committed, unless its writer `is_told` of that. Gives the outcome
+    /// for those who wait. There is no slot if the batch is damaged.
+    fn not_committed(
+        &self,
+        cx: &mut Context,
+        id: DeltaId,
+        stream: &StreamRef,
+        slot: Option<&Slot>,
+        outcome: &Outcome,
+        is_told: bool,
+    ) -> Result<Outcome> {
+        let delta = slot.and_then(Slot::delta);
+        if let Some(write) = delta.and_then(Delta::producer) {
+            KnownProducer::load(&cx.store, stream, *write)?.correct(&mut cx.store, outcome, !is_told)?;
+        }
+        if is_told {
+            return Ok(outcome.clone());
+        }
+        let reason = match (outcome, delta.and_then(|delta| untaken(delta, outcome))) {
+            (Outcome::Rejected(reason), _) => reason.clone(),
+            (_, Some(reason)) => {
+                cx.store.set_untaken(id, &reason);
+                reason
+            }
+            (_, None) => return Ok(outcome.clone()),
+        };
+        let (cause, time) = (DeadCause::Rejected(reason.clone()), (self.accepted_at)(id.number));
+        // Our own slot says whether it was dropped. The host's word does only if that cannot be read.
+        match (slot, delta) {
+            (_, Some(delta)) => cx.store.add_dead_letter(id, stream.clone(), delta, cause, time)?,
+            (None, _) if reason != Rejection::Dropped => {
+                cx.store.add_damaged_letter(id, stream.clone(), *self.payload, cause, time)?;
+            }
+            _ => return Ok(outcome.clone()),
+        }
+        cx.after_sync(Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason: reason.clone() }));
+        Ok(Outcome::Rejected(reason))
+    }
+}
+
+/// Why a delta's records are in no history although its outcome is no rejection. A host calls the create of a stream
+/// that exists alike a duplicate, and does not take its records.
+pub(crate) fn untaken(delta: &Delta, outcome: &Outcome) -> Option<Rejection> {
+    let (Change::Create { content_type, close, expiry, apply }, Outcome::Duplicate(tail)) = (delta.change(), outcome)
+    else {
+        return None;
+    };
+    let (content_type, apply) = (content_type.clone(), apply.clone());
+    let life = Life { incarnation: tail.incarnation, content_type, closed: *close, expiry: *expiry, apply };
+    (delta.records().count() > 0).then_some(Rejection::Exists(life))
 }
 
 /// The condition that ties a change to the incarnation of `stream` that is copied here. There is

@@ -3,11 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tidepost_wire::{DeltaId, Outcome, ServerName, StreamRef};
+use tidepost_wire::{DeltaId, Hash, Mark, Outcome, ServerName, StreamRef};
 
 use crate::protocol::context::Context;
 use crate::protocol::{Reply, Ticket};
 use crate::{Progress, Receipt};
+
+/// How the history on this server stands to an outcome.
+#[derive(Clone, Copy)]
+pub(crate) enum Shown {
+    /// It shows the outcome or never will, so the answer is due now. The hash is that after the delta's run, if known.
+    Now(Option<Hash>),
+    /// The copy here shows the outcome once it has reached this index.
+    At(u64),
+}
 
 pub(crate) struct Waiter {
     /// The answer if the wait ends now.
@@ -55,31 +64,35 @@ impl Waiters {
         }
     }
 
-    /// Gives `outcome` to those who wait for it: now, or once the local copy has reached `index`.
-    /// Tells whether the request that made the delta was among them.
-    pub(crate) fn settle(&mut self, cx: &mut Context, id: DeltaId, outcome: &Outcome, index: Option<u64>) -> bool {
-        let mut handed = false;
+    /// Whether the request that made the delta still waits, and so will hear its outcome.
+    pub(crate) fn maker_waits(&self, id: DeltaId) -> bool {
+        self.by_delta.range((id, FIRST)..=(id, LAST)).any(|(_, ticket)| self.all[ticket].0.made_it)
+    }
+
+    /// Gives `outcome` to those who wait for it, as soon as it is `shown`.
+    pub(crate) fn settle(&mut self, cx: &mut Context, id: DeltaId, outcome: &Outcome, shown: Shown) {
         while let Some(&(_, ticket)) = self.by_delta.range((id, FIRST)..=(id, LAST)).next()
             && let Some(mut waiter) = self.remove(ticket)
         {
-            handed |= waiter.made_it;
             waiter.receipt.progress = Progress::Settled(outcome.clone());
-            match index {
-                None => cx.reply(ticket, Reply::Receipt(waiter.receipt)),
-                Some(index) => {
+            match shown {
+                Shown::Now(hash) => reply(cx, ticket, waiter.receipt, hash),
+                Shown::At(index) => {
                     self.by_index.insert((waiter.receipt.stream.clone(), index, ticket));
                     self.by_deadline.insert((waiter.deadline, ticket));
                     self.all.insert(ticket, (waiter, Some(index)));
                 }
             }
         }
-        handed
     }
 
-    /// The local copy of `stream` has committed through `index`.
-    pub(crate) fn copied(&mut self, cx: &mut Context, stream: &StreamRef, index: u64) {
-        let reached = self.by_index.range((stream.clone(), 0, FIRST)..=(stream.clone(), index, LAST));
-        self.answer(cx, reached.map(|(_, _, ticket)| *ticket).collect());
+    /// The local copy of `stream` has committed a run that ends at `end`.
+    pub(crate) fn copied(&mut self, cx: &mut Context, stream: &StreamRef, end: Mark) {
+        let reached = self.by_index.range((stream.clone(), 0, FIRST)..=(stream.clone(), end.place.index, LAST));
+        for (index, ticket) in reached.map(|(_, index, ticket)| (*index, *ticket)).collect::<Vec<_>>() {
+            let waiter = self.remove(ticket).expect("every ticket in an index has its waiter");
+            reply(cx, ticket, waiter.receipt, (index == end.place.index).then_some(end.hash));
+        }
     }
 
     /// Answers the writes that wait for `host`, since no outcome is coming soon.
@@ -105,4 +118,10 @@ impl Waiters {
         let &(_, ticket) = self.by_deadline.first().filter(|(deadline, _)| *deadline <= now)?;
         Some((ticket, self.remove(ticket)?.receipt))
     }
+}
+
+fn reply(cx: &mut Context, ticket: Ticket, mut receipt: Receipt, hash_after_run: Option<Hash>) {
+    receipt.history_hash =
+        hash_after_run.filter(|_| matches!(receipt.progress, Progress::Settled(Outcome::Committed(_))));
+    cx.reply(ticket, Reply::Receipt(receipt));
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tidepost_queues::{BatchReceipt, DeadCause, Store, StoredRun};
 use tidepost_replicator::protocol::Ticket;
 use tidepost_replicator::{Amendment, Progress, Receipt, Submission};
-use tidepost_wire::{Condition, Delta, DeltaId, Hash, Outcome, Records, Rejection, Run, ServerName, StreamRef};
+use tidepost_wire::{Change, Condition, Delta, DeltaId, Hash, Outcome, Records, Rejection, Run, ServerName, StreamRef};
 
 use super::history::Turn;
 use super::promise;
@@ -16,6 +16,8 @@ struct Submitted {
     is_repeat: bool,
     /// Another may stand for this one.
     has_key: bool,
+    /// It is a create with records, which the host does not take if the stream exists.
+    creates_with_records: bool,
 }
 
 struct Accepted {
@@ -59,8 +61,9 @@ impl Fates {
         let conditions = submission.key.map(Condition::Once).into_iter().chain(submission.conditions.clone()).collect();
         let key = Delta::new(submission.change.clone(), conditions, Records::none()).repeat_key();
         let is_repeat = key.is_some_and(|key| !self.submitted_keys.insert(*key.as_bytes()));
-        self.submitted
-            .insert(ticket, Submitted { records: submission.records.hash(), is_repeat, has_key: key.is_some() });
+        let creates_with_records = matches!(submission.change, Change::Create { .. }) && submission.records.count() > 0;
+        let records = submission.records.hash();
+        self.submitted.insert(ticket, Submitted { records, is_repeat, has_key: key.is_some(), creates_with_records });
         self.contents.entry(submission.records.hash()).or_default().0 += 1;
     }
 
@@ -230,6 +233,9 @@ impl Fates {
                 Outcome::Rejected(_) => {
                     promise!(2, is_kept || accepted.told.is_some(), "{id} was rejected, and its records are lost")
                 }
+                Outcome::Duplicate(_) if self.submitted[&accepted.ticket].creates_with_records => {
+                    promise!(2, accepted.told.is_some(), "{id} was called a duplicate, and its records are lost")
+                }
                 _ => promise!(
                     2,
                     letter.is_none_or(|(_, cause)| cause.is_of_a_fork()),
@@ -241,6 +247,9 @@ impl Fates {
 }
 
 pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
+    if let Some(why) = store.untaken(id).unwrap() {
+        return Some(Outcome::Rejected(why));
+    }
     match store.batch_receipts_from(id, 1).unwrap().pop()?.1 {
         BatchReceipt::Settled(sealed) => {
             let outcomes = BatchReceipt::outcomes(&sealed).unwrap();
