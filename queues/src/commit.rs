@@ -110,6 +110,11 @@ impl Writer {
         self.write_rows(commit, &rows)
     }
 
+    /// Tells, with no write, whether the next commit is bound to fail because the disk's files are gone.
+    pub fn check_in_place(&self) -> Result<()> {
+        self.disk.check_in_place()
+    }
+
     fn write_rows(&mut self, commit: &Commit, rows: &RowChanges) -> Result<Durable<CommitNumber>> {
         let _latch = commit.rearranges.then(|| self.latch.write().unwrap_or_else(PoisonError::into_inner));
         commit.write_rows(&*self.disk, rows).map(|()| Durable(commit.number))

@@ -50,6 +50,11 @@ pub trait Disk: Files {
     /// Makes all of `changes` or none, and syncs them. A reader may see only some until it returns.
     fn commit(&self, changes: &RowChanges) -> Result<()>;
 
+    /// Fails if a file that the next opening needs has been removed or replaced. Every commit ends with this check.
+    fn check_in_place(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// The syncs that writes have taken since it was opened.
     fn syncs(&self) -> u64 {
         0

@@ -18,8 +18,16 @@ pub enum StoreError {
         "{0} is damaged; keep the files as they are, and mend a stream's history with `tidepost repair STREAM --from PEER`; for anything else, `tidepost restore` a backup into a fresh directory, or move data/ aside and let the peers refill it (see docs/runbook.md)"
     )]
     Damaged(String),
-    #[error("{0} is no part of the database, and would be lost there; move it out of the data directory")]
+    #[error("{0} is no part of the database, which cannot be opened with it there; move it out of the data directory")]
     Stray(PathBuf),
+    #[error(
+        "{0} was removed, renamed or replaced while it was in use, so a write there would be lost; stop the server, put it back if you can, and start again (see docs/runbook.md)"
+    )]
+    Removed(PathBuf),
+    #[error(
+        "permission denied: this user may not read and write {0}; run as the server's user, and give that user all of its directory with `chown -R`"
+    )]
+    Denied(PathBuf),
     #[error("{0} is in use by another process; stop that one first")]
     Locked(PathBuf),
     #[error(

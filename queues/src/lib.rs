@@ -14,6 +14,7 @@ mod dealings;
 mod disk;
 mod erasing;
 mod error;
+pub mod filesystem;
 mod follower_fifo;
 mod forget;
 mod format;

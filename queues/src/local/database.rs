@@ -15,8 +15,8 @@ use fjall::config::{CompressionPolicy, PartitioningPolicy};
 use fjall::{AbstractTree, CompressionType, Keyspace, KeyspaceCreateOptions, PersistMode};
 use lsm_tree::Guard;
 
-use super::journal;
 use super::tidying::Tidying;
+use super::{journal, placement};
 use crate::table::Space;
 use crate::{Result, StoreError};
 
@@ -112,6 +112,25 @@ impl Database {
             let (key, value) = row.into_inner().map_err(|error| failed("read", &path)(error.into()))?;
             Ok((key.to_vec(), value.into()))
         }))
+    }
+
+    /// The journals that it has, with the one that it is writing.
+    pub(super) fn journal_count(&self) -> usize {
+        self.database.journal_count()
+    }
+
+    /// Fails if a table that is in use is gone, or the manifest that names it.
+    pub(super) fn check_tables(&self) -> Result<()> {
+        for keyspace in &self.keyspaces {
+            // A table's file stays for as long as a version that has it is held. A manifest goes once it is outdated.
+            let version = keyspace.tree.current_version();
+            version.iter_tables().try_for_each(|table| placement::metadata(&table.path).map(drop))?;
+            let manifest = placement::metadata(&keyspace.path().join(format!("v{}", version.id())));
+            if keyspace.tree.current_version().id() == version.id() {
+                manifest?;
+            }
+        }
+        Ok(())
     }
 
     fn last_commit(&self) -> MutexGuard<'_, Instant> {

@@ -1,15 +1,15 @@
 //! Making a data directory, and knowing one of a newer release before anything in it is touched.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
 use super::transactions::Transactions;
 use super::{JournalFiles, Opening, database, missing, segments, sync};
 use crate::format::{self, FORMAT};
-use crate::{Loss, Result, StoreError};
+use crate::{Loss, Result, StoreError, filesystem};
 
-const FORMAT_FILE: &str = "format";
+pub(super) const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "tidepost data ";
 
 /// Makes the directory unless it has been made, with `loss` on record.
@@ -24,7 +24,7 @@ pub(super) fn ensure_made(path: &Path, loss: Option<Loss>) -> Result<()> {
         return Ok(());
     }
     // Another opening must not take this one's marker for a crash's, and remove what this one has made.
-    let lock = fs::create_dir_all(path).and_then(|()| File::open(path)).map_err(failed)?;
+    let lock = filesystem::create_private_dir(path).and_then(|()| File::open(path)).map_err(failed)?;
     if lock.lock().and_then(|()| format.try_exists()).map_err(failed)? {
         return Ok(());
     }
@@ -60,16 +60,9 @@ pub(super) fn check_format(path: &Path) -> Result<bool> {
 
 /// Gives the directory this release's format, so that older releases refuse it. A crash leaves the old number or the new.
 pub(super) fn raise_format(path: &Path) -> Result<()> {
-    // Not `format.new`, which marks a directory that holds nothing.
-    let (file, raised) = (path.join(FORMAT_FILE), path.join("format.raised"));
-    let replace = || {
-        let mut new = File::create(&raised)?;
-        new.write_all(format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())?;
-        new.sync_all()?;
-        fs::rename(&raised, &file)?;
-        sync(path)
-    };
-    replace().map_err(|error| StoreError::io(format_args!("write {}", file.display()), error))
+    let file = path.join(FORMAT_FILE);
+    let raised = filesystem::replace(&file, format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes(), filesystem::PRIVATE);
+    raised.map_err(|error| StoreError::io(format_args!("write {}", file.display()), error))
 }
 
 fn sync_tree(directory: &Path) -> io::Result<()> {

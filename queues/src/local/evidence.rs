@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::sync;
-use crate::{Result, StoreError};
+use crate::{Result, StoreError, filesystem};
 
 const DIRECTORY: &str = "damaged";
 
@@ -33,7 +33,7 @@ impl Evidence {
     pub(super) fn of(data: &Path, files: &[PathBuf]) -> Result<Self> {
         let (parent, last) = (data.join(DIRECTORY), numbered(data)?.pop().map_or(0, |(number, _)| number));
         let evidence = Self(parent.join(last.saturating_add(1).to_string()));
-        let made = fs::create_dir_all(&evidence.0).and_then(|()| sync(&parent)).and_then(|()| sync(data));
+        let made = filesystem::create_private_dir(&evidence.0);
         let made = made.map_err(|error| StoreError::io(format_args!("create {}", evidence.0.display()), error));
         match made.and_then(|()| files.iter().try_for_each(|file| evidence.keep(file))) {
             Ok(()) => Ok(evidence),

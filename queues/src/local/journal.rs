@@ -47,9 +47,14 @@ struct Batch {
 /// Oldest first.
 pub(super) fn list(rows: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files: Vec<_> = fs::read_dir(rows)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
-    files.retain(|path| path.extension().is_some_and(|extension| extension == "jnl"));
-    files.sort_by_key(|path| path.file_stem().and_then(|stem| stem.to_str()?.parse::<u64>().ok()));
+    files.retain(|path| number_of(path).is_some());
+    files.sort_by_key(|path| number_of(path));
     Ok(files)
+}
+
+/// The number in a journal's name, if that is one.
+pub(super) fn number_of(path: &Path) -> Option<u64> {
+    path.file_name()?.to_str()?.strip_suffix(".jnl")?.parse().ok()
 }
 
 impl Journals {

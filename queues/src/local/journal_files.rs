@@ -6,10 +6,10 @@ use std::path::Path;
 use bytes::Bytes;
 
 use super::segments::Segments;
-use super::{forget_cached, sync};
-use crate::{Files, Result, SegmentId, StoreError};
+use super::{forget_cached, placement, sync};
+use crate::{Files, Result, SegmentId, StoreError, filesystem};
 
-const DIRECTORY: &str = "journal";
+pub(super) const DIRECTORY: &str = "journal";
 
 /// The files of a [`Journal`](crate::Journal).
 pub struct JournalFiles(Segments);
@@ -35,7 +35,8 @@ impl JournalFiles {
     pub fn open(data: &Path) -> Result<Self> {
         let directory = data.join(DIRECTORY);
         let failed = |error| StoreError::io(format_args!("open {}", directory.display()), error);
-        fs::create_dir_all(&directory).and_then(|()| sync(&directory)).and_then(|()| sync(data)).map_err(failed)?;
+        filesystem::create_private_dir(&directory).map_err(failed)?;
+        sync(&directory).and_then(|()| sync(data)).map_err(failed)?;
         let segments = Segments::new(directory.clone());
         if let Some((newest, _)) = segments.list()?.into_iter().max() {
             File::open(segments.path(newest)).and_then(|file| forget_cached(&file)).map_err(failed)?;
@@ -46,6 +47,11 @@ impl JournalFiles {
 
 impl Files for JournalFiles {
     fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()> {
+        // An older copy in the file's place would take the bytes after a hole, where no start reads them.
+        let path = self.0.path(segment);
+        if at > 0 && placement::metadata(&path)?.len() < at {
+            return Err(StoreError::Removed(path));
+        }
         self.0.append(segment, at, bytes)
     }
 
@@ -54,7 +60,7 @@ impl Files for JournalFiles {
     }
 
     fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
-        self.0.read(segment, start, length)
+        self.0.read(segment, start, length).or_else(|error| placement::metadata(&self.0.path(segment)).and(Err(error)))
     }
 
     fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {

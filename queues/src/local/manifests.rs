@@ -7,7 +7,7 @@ use std::path::Path;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::database::KEYSPACES;
-use super::missing;
+use super::{journal, missing};
 use crate::{Result, StoreError};
 
 /// A manifest takes 33 bytes for each table.
@@ -25,11 +25,32 @@ pub(super) fn check(rows: &Path) -> Result<()> {
     let ours: Vec<_> = (0..=KEYSPACES.len()).map(|number| keyspaces.join(number.to_string())).collect();
     ours.iter().try_for_each(|keyspace| check_keyspace(keyspace))?;
     // fjall deletes any other directory here, or panics at its name.
-    let mut all = fs::read_dir(&keyspaces).into_iter().flatten().flatten().map(|entry| entry.path());
-    match all.find(|path| !path.is_file() && !ours.contains(path)) {
-        Some(stray) => Err(StoreError::Stray(stray)),
-        None => Ok(()),
-    }
+    refuse_strays(&keyspaces, |path| !path.is_file() && !ours.iter().any(|own| own == path))?;
+    // At each of these, fjall reports damage and names no file.
+    refuse_strays(rows, is_no_journal)?;
+    ours.iter().try_for_each(|keyspace| refuse_strays(&keyspace.join("tables"), is_no_table))
+}
+
+fn refuse_strays(directory: &Path, is_stray: impl Fn(&Path) -> bool) -> Result<()> {
+    let mut all = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+    all.find(|path| is_stray(path)).map_or(Ok(()), |stray| Err(StoreError::Stray(stray)))
+}
+
+/// Whether fjall would take it for a journal, or fail at its name, though it is none.
+fn is_no_journal(path: &Path) -> bool {
+    let is_taken_for_one = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jnl"));
+    let is_one = journal::number_of(path).is_some() && path.is_file();
+    name_of(path).is_none() || (is_taken_for_one && !is_one)
+}
+
+/// Among the tables, fjall passes over only the files that macOS leaves.
+fn is_no_table(path: &Path) -> bool {
+    let is_known = |name: &str| name == ".DS_Store" || name.starts_with("._") || name.parse::<u64>().is_ok();
+    path.is_dir() || !name_of(path).is_some_and(is_known)
+}
+
+fn name_of(path: &Path) -> Option<&str> {
+    path.file_name()?.to_str()
 }
 
 fn check_keyspace(keyspace: &Path) -> Result<()> {

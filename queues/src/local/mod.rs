@@ -10,9 +10,12 @@ mod journal;
 mod journal_files;
 mod manifests;
 mod parts;
+mod permissions;
+mod placement;
 mod segments;
 mod tidying;
 mod transactions;
+mod watch;
 
 use std::fs::File;
 use std::io;
@@ -26,8 +29,10 @@ use self::evidence::Evidence;
 pub use self::journal_files::JournalFiles;
 pub(crate) use self::parts::PART_BYTES;
 pub use self::parts::Parts;
+use self::placement::Placement;
 use self::segments::Segments;
 use self::transactions::Transactions;
+use crate::filesystem::sync;
 use crate::{Disk, Files, Loss, Result, RowChanges, SegmentId, StoreError};
 
 /// What decides how a data directory that has lost something is opened. The default refuses every rollback.
@@ -49,6 +54,7 @@ pub struct LocalDisk {
     /// The directory still has an older release's format. It keeps that until the first commit, so that the older
     /// release can open it again after a command that only reads.
     has_old_format: AtomicBool,
+    placement: Placement,
     syncs: AtomicU64,
     ends_backups: AtomicBool,
     interruptions: AtomicU64,
@@ -62,6 +68,12 @@ impl LocalDisk {
 
     /// The same, for a server that may be able to repair a loss.
     pub fn open_as(path: &Path, opening: Opening) -> Result<Self> {
+        let disk = Self::try_open(path, opening).map_err(|error| permissions::explain(path, error))?;
+        permissions::make_private(path);
+        Ok(disk)
+    }
+
+    fn try_open(path: &Path, opening: Opening) -> Result<Self> {
         directory::ensure_made(path, opening.was_made.then_some(Loss::Missing))?;
         let has_old_format = directory::check_format(path)?.into();
         let (rows, segments) = (Transactions::open(path, opening)?, Segments::new(path.join(segments::DIRECTORY)));
@@ -70,6 +82,7 @@ impl LocalDisk {
             rows,
             segments,
             has_old_format,
+            placement: Placement::of(path)?,
             syncs: 0.into(),
             ends_backups: false.into(),
             interruptions: 0.into(),
@@ -79,6 +92,7 @@ impl LocalDisk {
     /// Makes older releases refuse the directory. Every commit does this first.
     pub fn raise_format(&self) -> Result<()> {
         if self.has_old_format.load(Ordering::Acquire) {
+            self.placement.check_root()?;
             directory::raise_format(&self.path)?;
             self.has_old_format.store(false, Ordering::Release);
         }
@@ -88,6 +102,11 @@ impl LocalDisk {
     /// The directories within a data directory that hold what was set aside after a rollback, oldest first.
     pub fn evidence(path: &Path) -> Result<Vec<PathBuf>> {
         Evidence::list(path)
+    }
+
+    /// Whether [`LocalDisk::end_backups`] has been called.
+    pub fn has_ended_backups(&self) -> bool {
+        self.ends_backups.load(Ordering::Relaxed)
     }
 
     /// Makes every backup fail at its next step, so that none keeps the directory open.
@@ -114,22 +133,20 @@ impl LocalDisk {
 
     /// Puts the rows in order for a quick start. It takes no commit after this, even if this fails.
     pub fn close(&self) -> Result<()> {
+        self.check_in_place()?;
         self.rows.close()
     }
 
     /// Takes a step towards giving back the space of deleted rows. To be called every second or so,
     /// away from the writer's thread.
     pub fn tidy(&self) -> Result<()> {
+        self.placement.check_root()?;
         self.rows.database.tidy()
     }
 }
 
 fn missing(path: &Path) -> StoreError {
     StoreError::damaged(format_args!("{} (it is missing)", path.display()))
-}
-
-fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
 }
 
 /// After a failed sync, Linux keeps the pages in its cache and calls them clean. So what was never
@@ -157,7 +174,13 @@ impl Disk for LocalDisk {
     fn commit(&self, changes: &RowChanges) -> Result<()> {
         self.raise_format()?;
         self.syncs.fetch_add(1, Ordering::Relaxed);
-        self.rows.commit(changes)
+        let committed = self.rows.commit(changes);
+        // After the sync, so that a removal at any earlier moment is seen. It also explains a write that has failed.
+        self.check_in_place().and(committed)
+    }
+
+    fn check_in_place(&self) -> Result<()> {
+        self.placement.check(&self.rows.database)
     }
 
     fn syncs(&self) -> u64 {
@@ -167,6 +190,7 @@ impl Disk for LocalDisk {
 
 impl Files for LocalDisk {
     fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()> {
+        self.placement.check_root()?;
         self.segments.append(segment, at, bytes)
     }
 
@@ -176,10 +200,11 @@ impl Files for LocalDisk {
     }
 
     fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
-        self.segments.read(segment, start, length)
+        self.segments.read(segment, start, length).or_else(|error| self.placement.check_root().and(Err(error)))
     }
 
     fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {
+        self.placement.check_root()?;
         // The rows that referred to these bytes may be among the lost, and this their only copy.
         if self.is_rolled_back()? {
             Evidence::newest(&self.path)?.keep(&self.segments.path(segment))?;

@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use bytes::Bytes;
 use rustix::io::Errno;
 
+use super::placement::Identity;
 use crate::{Result, SegmentId, StoreError};
 
 pub(super) const DIRECTORY: &str = "segments";
@@ -88,7 +89,9 @@ impl Segments {
             return Ok(0);
         };
         let synced = file.sync_data().and_then(|()| if is_new { super::sync(&self.directory) } else { Ok(()) });
-        synced.map(|()| 1 + u64::from(is_new)).map_err(|error| self.failed("sync", segment, error))
+        let written = synced.and_then(|()| file.metadata()).map_err(|error| self.failed("sync", segment, error))?;
+        Identity::new(self.path(segment), &written).check()?;
+        Ok(1 + u64::from(is_new))
     }
 
     pub(super) fn read(&self, segment: SegmentId, start: u64, length: usize) -> Result<Bytes> {
@@ -155,8 +158,10 @@ impl Segments {
             for entry in fs::read_dir(&self.directory)? {
                 let entry = entry?;
                 let name = entry.file_name();
-                if let Some(number) = name.to_str().and_then(|name| name.strip_suffix(".seg")?.parse().ok()) {
-                    segments.push((SegmentId(number), entry.metadata()?.len()));
+                let segment = name.to_str().and_then(|name| name.strip_suffix(".seg")?.parse().ok()).map(SegmentId);
+                // A stray `1.seg` is not segment 1, whose name has leading zeros.
+                if let Some(segment) = segment.filter(|segment| name == *segment.to_string()) {
+                    segments.push((segment, entry.metadata()?.len()));
                 }
             }
             io::Result::Ok(segments)

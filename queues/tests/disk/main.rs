@@ -5,6 +5,7 @@ mod directory;
 mod guard;
 mod journal;
 mod newer;
+mod placement;
 mod rows;
 
 use std::collections::BTreeMap;

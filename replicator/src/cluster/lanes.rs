@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::fs::{self, File, OpenOptions};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::SystemTime;
 
+use tidepost_queues::filesystem::Replacement;
 use tidepost_queues::{Backup, Parts, Replica, Result, StoreError};
 use tidepost_wire::{Stamp, encode};
 
@@ -97,17 +96,15 @@ fn store_job(life: &Life, holding: &Holding, job: StoreJob) -> Result<Done> {
 fn keep_aside(life: &Life) -> Result<()> {
     let Some(files) = Replica(&*life.disk()?).files()? else { return Ok(()) };
     let (data, now) = (&life.hub.data, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-    let (partial, path) = (data.join("diverged.partial"), data.join(format!("diverged-{}.backup", now.as_millis())));
+    let path = data.join(format!("diverged-{}.backup", now.as_millis()));
     let mut backup = Backup::start(life.disk()?, &files)?;
     let mut write = || {
-        let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-        backup.try_for_each(|piece| file.write_all(&piece))?;
-        file.sync_all()?;
-        fs::rename(&partial, &path)?;
-        File::open(data)?.sync_all()
+        // Under one name at every try, so that what a crash left of the last try is removed.
+        let kept = Replacement::begin(&data.join("diverged.backup"))?;
+        backup.try_for_each(|piece| kept.file().write_all(&piece))?;
+        kept.finish_as(&path)
     };
     write().map_err(|error| {
-        let _ = fs::remove_file(&partial);
         StoreError::io(format_args!("keep this member's diverged data as {}", path.display()), error)
     })?;
     life.hub.report(ClusterEvent::KeptAside(path));

@@ -1,21 +1,27 @@
 //! Backing up a node, and making a data directory from a backup.
 
+use std::time::Duration;
+
 use bytes::Bytes;
-use tidepost_queues::{Backup, Rows, ServerFiles};
+use tidepost_queues::{Backup, LocalDisk, Rows, ServerFiles};
 use tidepost_wire::PublicKey;
+use tokio::runtime::Handle;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 use super::{Error, Node, blocking, writer};
 
 /// The pieces that are read ahead of whoever takes them. One is about 1 MiB.
 const PIECES_AHEAD: usize = 2;
+/// How often a backup whose reader has paused looks whether it must let go of the disk.
+const PAUSED_POLL: Duration = Duration::from_millis(200);
 
 /// The bytes of a backup, which a [`BackupReader`](crate::BackupReader) checks and restores.
 /// Dropping it ends the backup.
 pub struct BackupStream(mpsc::Receiver<Bytes>);
 
 impl BackupStream {
-    /// If the disk fails or the node stops, the last piece says so, and no reader takes the backup.
+    /// If the disk fails or the node stops, it ends early or with a piece that says so, and no reader takes the backup.
     pub async fn next(&mut self) -> Option<Bytes> {
         self.0.recv().await
     }
@@ -28,12 +34,26 @@ impl Node {
         self.barrier().await?;
         let (disk, name) = (self.glance(|opened| Ok(opened.disk.clone())).await?, self.status().await?.name);
         let (pieces, stream) = mpsc::channel(PIECES_AHEAD);
+        let runtime = Handle::current();
         blocking(move || {
             Rows::new(disk.clone()).check_own_key(&name, &key)?;
-            let mut backup = Backup::start(disk, &files)?;
-            writer::spawn("backup", move || drop(backup.try_for_each(|piece| pieces.blocking_send(piece))))
+            let backup = Backup::start(disk.clone(), &files)?;
+            writer::spawn("backup", move || runtime.block_on(send(backup, &disk, &pieces)))
         })
         .await?;
         Ok(BackupStream(stream))
+    }
+}
+
+/// A reader may pause for as long as it likes, but must not keep a disk that has failed from being opened again.
+async fn send(backup: Backup, disk: &LocalDisk, pieces: &mpsc::Sender<Bytes>) {
+    for piece in backup {
+        loop {
+            match timeout(PAUSED_POLL, pieces.reserve()).await {
+                Ok(Ok(room)) => break room.send(piece),
+                Err(_paused) if !disk.has_ended_backups() => {}
+                _ => return,
+            }
+        }
     }
 }

@@ -147,8 +147,17 @@ impl Supervisor {
                 Ok(Ending::Deposed) => return Err(Error::Deposed),
                 Ok(Ending::SpaceReturned) if self.is_stopping => return Ok(()),
                 Ok(Ending::SpaceReturned) => self.report(&Event::DiskFull(false)),
-                Err(error @ StoreError::Io { .. }) if let Some(term) = &self.term => {
+                Err(error @ (StoreError::Io { .. } | StoreError::Removed(_))) if let Some(term) = &self.term => {
                     term.fail(error.clone());
+                    return Err(error.into());
+                }
+                // Opening again, or exiting and being restarted, would make an empty directory in the missing one's place.
+                Err(error @ StoreError::Removed(_)) if self.mode == Mode::Serve => {
+                    self.failure = Some(error.to_string());
+                    self.report(&Event::Failed { cause: error.to_string() });
+                    while !self.is_stopping {
+                        self.stand_in(LONGEST_WAIT);
+                    }
                     return Err(error.into());
                 }
                 // It is locked while one of our own readers is still at work on it.

@@ -46,6 +46,11 @@ impl WriterThread {
                         mailbox.bells.written();
                         Some(written)
                     }
+                    // A server whose files have been removed says so with no write to find it out.
+                    Call::Step if measured_at.elapsed() >= MEASURE_EVERY => match writer.check_in_place() {
+                        Err(error @ StoreError::Removed(_)) => Some((Err(error), Duration::ZERO)),
+                        _ => None,
+                    },
                     Call::Step => None,
                     Call::End => return,
                 };
