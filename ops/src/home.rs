@@ -1,16 +1,20 @@
 //! A server's directory: its files, who has it open, and where a running server listens.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
+use tidepost_queues::filesystem::{self, PARTIAL_PREFIX, PRIVATE, private_file};
 use tidepost_wire::SecretKey;
 
 use crate::text;
+
+const PERMISSION_REMEDY: &str =
+    "run the command as root or as the server's user, and give that user all of its directory with `chown -R`";
 
 #[derive(Debug, Clone)]
 pub(crate) struct Home {
@@ -23,7 +27,8 @@ pub(crate) struct Home {
 pub(crate) struct Addresses {
     pub(crate) link: Option<SocketAddr>,
     pub(crate) api: SocketAddr,
-    /// If the API has TLS, the same API without it, on loopback. Commands here need not trust the certificate.
+    /// The same API on loopback and without TLS, so that commands neither compete with applications for connections
+    /// nor need to trust the certificate. A server of 0.1.0 has it only beside TLS.
     pub(crate) commands: Option<SocketAddr>,
     pub(crate) metrics: Option<SocketAddr>,
     /// For the other members, on one of a cluster.
@@ -69,10 +74,7 @@ impl Home {
     }
 
     pub(crate) fn note_data_made(&self) -> Result<()> {
-        let path = self.made_file();
-        let made =
-            File::create(&path).and_then(|file| file.sync_all()).and_then(|()| File::open(&self.dir)?.sync_all());
-        made.with_context(|| format!("could not write {}", path.display()))
+        write_file(&self.made_file(), "")
     }
 
     pub(crate) fn key_file(&self) -> PathBuf {
@@ -87,18 +89,32 @@ impl Home {
         self.dir.join("listening.json")
     }
 
-    /// Makes the directory if it is missing, for its owner alone.
-    pub(crate) fn make_dir(&self) -> Result<()> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.dir);
-        made.with_context(|| format!("could not make {}", self.dir.display()))
+    /// A new configuration is private, unless it is kept elsewhere. There, one user may make it for another to run.
+    pub(crate) fn write_config(&self, text: &str) -> Result<()> {
+        write_with_mode(&self.config, text, if self.config.starts_with(&self.dir) { PRIVATE } else { 0o644 })
     }
 
-    /// Fails if the directory holds anything but these, and what a new file system has.
+    /// Closes the data and the secrets to other users. Gives what stays open to all of them, each with the reason.
+    pub(crate) fn make_private(&self) -> Vec<(PathBuf, io::Error)> {
+        let of_a_member = crate::cluster::files::SECRETS.map(|name| self.dir.join(name));
+        let paths = [self.data(), self.key_file(), self.token_file()].into_iter().chain(of_a_member);
+        let failures = paths.filter_map(|path| filesystem::make_private(&path).err().map(|why| (path, why)));
+        // A read-only secret that an orchestrator has mounted for the server's group is as private as it can be.
+        failures.filter(|(path, _)| fs::metadata(path).is_ok_and(|found| found.mode() & 0o004 != 0)).collect()
+    }
+
+    /// Makes the directory if it is missing, for its owner alone.
+    pub(crate) fn make_dir(&self) -> Result<()> {
+        filesystem::create_private_dir(&self.dir).with_context(|| format!("could not make {}", self.dir.display()))
+    }
+
+    /// Fails if the directory holds anything but these, what a new file system has, and what a killed command left.
     pub(crate) fn check_is_empty(&self, but: &[&str]) -> Result<()> {
         let dir = self.dir.display();
         for entry in fs::read_dir(&self.dir).with_context(|| format!("could not look in {dir}"))? {
             let name = entry?.file_name();
-            if name != "lost+found" && !but.iter().any(|allowed| name == *allowed) {
+            let is_partial = name.as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes());
+            if name != "lost+found" && !is_partial && !but.iter().any(|allowed| name == *allowed) {
                 bail!("{dir} is not empty (it holds {}); move it aside, or give another --dir", name.display());
             }
         }
@@ -107,7 +123,10 @@ impl Home {
 
     pub(crate) fn check_exists(&self) -> Result<()> {
         let dir = self.dir.display();
-        let exists = self.key_file().try_exists().with_context(|| format!("could not look in {dir}"))?;
+        let exists = self.key_file().try_exists().with_context(|| format!("could not look in {dir}"));
+        let exists = exists.map_err(|why| with_remedy(why, "check --dir"))?;
+        // A user who may not read this would take a running server for a stopped one.
+        check_is_permitted(&self.addresses_file())?;
         ensure!(
             exists || self.config.exists(),
             "there is no server in {dir}; make one with `tidepost init --name NAME`, or give --dir"
@@ -117,18 +136,16 @@ impl Home {
 
     pub(crate) fn key(&self) -> Result<SecretKey> {
         self.check_exists()?;
-        read_key(&self.key_file()).map_err(|why| {
-            anyhow!("{why:#}; put the key back, or if it is lost for good, make a new one with `tidepost key rotate`")
-        })
+        let remedy = "put the key back, or if it is lost for good, make a new one with `tidepost key rotate`";
+        read_key(&self.key_file()).map_err(|why| with_remedy(why, remedy))
     }
 
     /// Replaces the key file. One that holds no key is kept aside, and its new path is given.
     pub(crate) fn replace_key(&self, key: &SecretKey) -> Result<Option<PathBuf>> {
         let (path, mut aside) = (self.key_file(), None);
         if let Err(why) = read_key(&path) {
-            let kind = why.downcast_ref::<io::Error>().map(io::Error::kind);
-            if kind == Some(io::ErrorKind::PermissionDenied) {
-                bail!("{why:#}; run the command as the server's user");
+            if is_permission_error(&why) {
+                bail!("{why:#}; {PERMISSION_REMEDY}");
             } else if path.symlink_metadata().is_ok() {
                 let mut names = (1..).map(|number| self.dir.join(format!("server.key.unreadable-{number}")));
                 let kept =
@@ -136,10 +153,11 @@ impl Home {
                 fs::rename(&path, kept).with_context(|| format!("could not move {} aside", path.display()))?;
             }
         }
-        write_file(&path, &key.to_pem(), 0o600).map(|()| aside)
+        write_file(&path, &key.to_pem()).map(|()| aside)
     }
 
     pub(crate) fn token(&self) -> Result<String> {
+        check_is_permitted(&self.token_file())?;
         let token = text::read_file(&self.token_file())?.trim().to_owned();
         let is_word = token.len() >= 16 && token.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(is_word, "{} must hold one secret word of at least 16 ASCII characters", self.token_file().display());
@@ -147,8 +165,12 @@ impl Home {
     }
 
     fn lock_file(&self, name: &str) -> Result<File> {
+        // A user who cannot run this server must leave no file that would stop the one who can.
+        check_is_permitted(&self.key_file())?;
         let path = self.dir.join(name);
-        let file = File::open(&path).or_else(|_| OpenOptions::new().append(true).create(true).open(&path));
+        // NFS grants an exclusive lock only to a writer. Elsewhere, a file that root has left will do as it is.
+        let file = private_file().read(true).write(true).create(true).open(&path);
+        let file = file.or_else(|error| File::open(&path).map_err(|_| error));
         file.with_context(|| format!("could not open {}", path.display()))
     }
 
@@ -183,7 +205,7 @@ impl Home {
     pub(crate) fn announce(&self, addresses: &Addresses) -> Result<Lock> {
         let (path, text) = (self.addresses_file(), serde_json::to_string(addresses)? + "\n");
         let write = || {
-            let mut file = OpenOptions::new().write(true).create(true).truncate(false).open(&path)?;
+            let mut file = private_file().write(true).create(true).truncate(false).open(&path)?;
             file.write_all(text.as_bytes())?;
             file.set_len(text.len() as u64)?;
             file.lock().map(|()| Lock(file))
@@ -199,26 +221,34 @@ impl Home {
     }
 }
 
+/// Fails if the file is there and this user may not read it.
+fn check_is_permitted(path: &Path) -> Result<()> {
+    match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            bail!("could not read {}: {error}; {PERMISSION_REMEDY}", path.display())
+        }
+        _ => Ok(()),
+    }
+}
+
 pub(crate) fn read_key(path: &Path) -> Result<SecretKey> {
     SecretKey::from_pem(&text::read_file(path)?).with_context(|| format!("could not use {}", path.display()))
 }
 
-/// Writes a file whole or not at all, and syncs it. One that exists keeps its mode and its owner.
-pub(crate) fn write_file(path: &Path, text: &str, mode: u32) -> Result<()> {
-    let replace = || {
-        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        let (dir, old) = (path.parent().unwrap_or(Path::new("/")), fs::metadata(&path).ok());
-        let mut new = tempfile::NamedTempFile::new_in(dir)?;
-        new.as_file()
-            .set_permissions(old.as_ref().map_or(fs::Permissions::from_mode(mode), |old| old.permissions()))?;
-        if let Some(old) = old {
-            // Only root may give a file away, and only root has to.
-            let _ = std::os::unix::fs::fchown(new.as_file(), Some(old.uid()), Some(old.gid()));
-        }
-        new.write_all(text.as_bytes())?;
-        new.as_file().sync_all()?;
-        new.persist(&path)?;
-        File::open(dir)?.sync_all()
-    };
-    replace().with_context(|| format!("could not write {}", path.display()))
+/// Writes a file whole or not at all, and syncs it. A new one is private. One that exists keeps its mode and its owner.
+pub(crate) fn write_file(path: &Path, text: &str) -> Result<()> {
+    write_with_mode(path, text, PRIVATE)
+}
+
+fn write_with_mode(path: &Path, text: &str, mode: u32) -> Result<()> {
+    filesystem::replace(path, text.as_bytes(), mode).with_context(|| format!("could not write {}", path.display()))
+}
+
+fn is_permission_error(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+}
+
+/// Adds the `remedy` for a file that is lost or damaged, unless the file is only closed to this user.
+pub(crate) fn with_remedy(error: anyhow::Error, remedy: &str) -> anyhow::Error {
+    anyhow!("{error:#}; {}", if is_permission_error(&error) { PERMISSION_REMEDY } else { remedy })
 }

@@ -10,6 +10,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::config::TlsFiles;
 use crate::text;
+use crate::user::as_invoker;
 
 #[derive(Clone)]
 pub(crate) struct Certificate(Arc<RwLock<TlsAcceptor>>);
@@ -31,7 +32,9 @@ impl Certificate {
 }
 
 fn acceptor(TlsFiles { cert, key }: &TlsFiles) -> Result<TlsAcceptor> {
-    let (cert_text, key_text) = (text::read_file(cert).context("api.cert")?, text::read_file(key).context("api.key")?);
+    // The server's user may read them through a group, which root does not have while it acts as that user.
+    let cert_text = as_invoker(|| text::read_file(cert)).context("api.cert")?;
+    let key_text = as_invoker(|| text::read_file(key)).context("api.key")?;
     let (cert, key) = (cert.display(), key.display());
     let chain: Vec<_> =
         CertificateDer::pem_slice_iter(cert_text.as_bytes()).collect::<Result<_, _>>().unwrap_or_default();

@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout};
 
 use super::Download;
 use crate::home::Home;
+use crate::user::as_invoker;
 
 /// A reader has fallen behind if it takes less than this much in this time. That is more than a socket's buffers
 /// hold, so the server sees a reader that keeps the pace make progress.
@@ -102,7 +103,7 @@ struct Ring {
 impl Ring {
     /// It takes at most half of the free space, since a server may share the disk.
     fn new() -> io::Result<Self> {
-        let file = tempfile::tempfile()?;
+        let file = as_invoker(tempfile::tempfile)?;
         let disk = rustix::fs::fstatvfs(&file)?;
         let capacity = disk.f_bavail.saturating_mul(disk.f_frsize) / 2;
         if capacity < PIECE_BYTES {

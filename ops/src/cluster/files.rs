@@ -7,12 +7,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use tidepost_queues::filesystem::{self, PRIVATE};
 use tidepost_queues::{JournalFiles, LocalDisk, Replica};
 use tidepost_replicator::ServerFiles;
 use tidepost_wire::SecretKey;
 
 use crate::config::fingerprint;
-use crate::home::{Home, read_key, write_file};
+use crate::home::{Home, read_key, with_remedy, write_file};
 use crate::random::random_bytes;
 use crate::text;
 
@@ -22,16 +23,17 @@ const WRITTEN: &str = "cluster.written";
 const ROLES_TOKEN: &str = "roles.token";
 const ROLES_CA: &str = "roles-ca.pem";
 pub(crate) const NAMES: [&str; 5] = [KEY, SEAT, WRITTEN, ROLES_TOKEN, ROLES_CA];
+pub(crate) const SECRETS: [&str; 2] = [KEY, ROLES_TOKEN];
 
 const SET_ASIDE: &str = ".set-aside-";
 const REJOIN: &str = "put it back, or move the directory aside and join again under the same name";
 
 pub(crate) fn key(home: &Home) -> Result<SecretKey> {
-    read_key(&home.dir.join(KEY)).map_err(|why| anyhow!("{why:#}; {REJOIN}"))
+    read_key(&home.dir.join(KEY)).map_err(|why| with_remedy(why, REJOIN))
 }
 
 pub(crate) fn write_key(home: &Home, key: &SecretKey) -> Result<()> {
-    write_file(&home.dir.join(KEY), &key.to_pem(), 0o600)
+    write_file(&home.dir.join(KEY), &key.to_pem())
 }
 
 /// Makes the cluster's key, unless an earlier try has. The role log may name that one already.
@@ -42,14 +44,14 @@ pub(crate) fn make_key(home: &Home) -> Result<()> {
 /// The number that tells this directory from any other that has joined under its name.
 pub(crate) fn seat(home: &Home) -> Result<u64> {
     let path = home.dir.join(SEAT);
-    let seat = text::read_file(&path).map_err(|why| anyhow!("{why:#}; {REJOIN}"))?;
+    let seat = text::read_file(&path).map_err(|why| with_remedy(why, REJOIN))?;
     seat.trim().parse().map_err(|_| anyhow!("{} holds no number; {REJOIN}", path.display()))
 }
 
 /// Makes one, unless an earlier try has.
 pub(crate) fn make_seat(home: &Home) -> Result<u64> {
     if !home.dir.join(SEAT).exists() {
-        write_file(&home.dir.join(SEAT), &format!("{}\n", u64::from_be_bytes(random_bytes()?)), 0o644)?;
+        write_file(&home.dir.join(SEAT), &format!("{}\n", u64::from_be_bytes(random_bytes()?)))?;
     }
     seat(home)
 }
@@ -68,13 +70,13 @@ pub(super) fn roles_token(home: &Home) -> Result<Option<String>> {
 
 /// So that a recovery does not begin with a search for it.
 pub(crate) fn keep_roles_token(home: &Home) -> Result<()> {
-    given_roles_token().map_or(Ok(()), |token| write_file(&home.dir.join(ROLES_TOKEN), &(token + "\n"), 0o600))
+    given_roles_token().map_or(Ok(()), |token| write_file(&home.dir.join(ROLES_TOKEN), &(token + "\n")))
 }
 
 /// Gives what `cluster.roles_ca` is to say.
 pub(crate) fn keep_roles_ca(home: &Home, pem: &str) -> Result<String> {
     let path = home.dir.join(ROLES_CA);
-    write_file(&path, pem, 0o644)?;
+    write_file(&path, pem)?;
     let is_beside = home.config.parent() == Some(&home.dir);
     Ok(if is_beside { ROLES_CA.into() } else { std::path::absolute(path)?.to_string_lossy().into() })
 }
@@ -86,8 +88,8 @@ pub(crate) struct Texts {
     pub(crate) token: String,
 }
 
-/// One of them, with its mode and the way to take its fingerprint.
-struct Shared<'a>(PathBuf, &'a str, u32, fn(&str) -> blake3::Hash);
+/// One of them, with the way to take its fingerprint.
+struct Shared<'a>(PathBuf, &'a str, fn(&str) -> blake3::Hash);
 
 impl Texts {
     pub(crate) fn of(files: &ServerFiles) -> Result<Self> {
@@ -101,24 +103,24 @@ impl Texts {
             blake3::hash(text.split_whitespace().collect::<String>().as_bytes())
         }
         [
-            Shared(home.key_file(), &self.key, 0o600, whole),
-            Shared(home.token_file(), &self.token, 0o600, whole),
-            Shared(home.config.clone(), &self.config, 0o644, |text| fingerprint(text).unwrap_or_else(|_| whole(text))),
+            Shared(home.key_file(), &self.key, whole),
+            Shared(home.token_file(), &self.token, whole),
+            Shared(home.config.clone(), &self.config, |text| fingerprint(text).unwrap_or_else(|_| whole(text))),
         ]
     }
 
     /// Takes note that the cluster has these.
     pub(crate) fn note(&self, home: &Home) -> Result<()> {
-        let lines = self.each(home).map(|Shared(_, text, _, print)| format!("{}\n", print(text))).concat();
+        let lines = self.each(home).map(|Shared(_, text, print)| format!("{}\n", print(text))).concat();
         let path = home.dir.join(WRITTEN);
-        if text::read_file(&path).is_ok_and(|noted| noted == lines) { Ok(()) } else { write_file(&path, &lines, 0o644) }
+        if text::read_file(&path).is_ok_and(|noted| noted == lines) { Ok(()) } else { write_file(&path, &lines) }
     }
 
     /// Writes those that differ, and gives the copies that it made of edited ones. With `is_refused` the configuration
     /// counts as edited. After a crash in here a copy may be made once too often, but none is left out.
     pub(crate) fn write(&self, home: &Home, is_refused: bool) -> Result<Vec<PathBuf>> {
         let (noted, mut copies) = (text::read_file(&home.dir.join(WRITTEN)).unwrap_or_default(), Vec::new());
-        for (n, Shared(path, text, mode, print)) in self.each(home).into_iter().enumerate() {
+        for (n, Shared(path, text, print)) in self.each(home).into_iter().enumerate() {
             let present = text::read_file(&path).ok().filter(|_| !is_refused || path != home.config);
             let present = present.map(|present| print(&present));
             if present == Some(print(text)) {
@@ -127,7 +129,7 @@ impl Texts {
             if path.exists() && present.is_none_or(|present| noted.lines().nth(n) != Some(&present.to_hex())) {
                 copies.push(copy_aside(home, &path)?);
             }
-            write_file(&path, text, mode)?;
+            if path == home.config { home.write_config(text) } else { write_file(&path, text) }?;
         }
         self.note(home).map(|()| copies)
     }
@@ -144,7 +146,7 @@ fn copy_aside(home: &Home, path: &Path) -> Result<PathBuf> {
     let name = path.file_name().unwrap_or_default().display();
     let mut copies = (1..).map(|number| home.dir.join(format!("{name}{SET_ASIDE}{number}")));
     let copy = copies.find(|copy| copy.symlink_metadata().is_err()).context("no name is free")?;
-    let copied = fs::copy(path, &copy).and_then(|_| fs::File::open(&copy)?.sync_all());
+    let copied = fs::read(path).and_then(|content| filesystem::replace(&copy, &content, PRIVATE));
     copied.with_context(|| format!("could not copy {} aside", path.display())).map(|()| copy)
 }
 

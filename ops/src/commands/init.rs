@@ -9,13 +9,14 @@ use crate::config::{Config, template};
 use crate::home::{Home, read_key, write_file};
 use crate::output::{self, tell};
 use crate::random::random_bytes;
+use crate::user::as_invoker;
 
 /// The configuration is written last, so an `init` that was cut short can be run again.
 pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
     let Init { name, ports: Ports { listen, api, metrics }, no_auth, key_file, if_missing } = options;
     let (dir, text) = (home.dir.display(), template(&name, listen, api, metrics, !no_auth));
     let config = Config::parse(&home.config, &text, &[])?;
-    let given = key_file.as_deref().map(read_key).transpose()?;
+    let given = as_invoker(|| key_file.as_deref().map(read_key)).transpose()?;
     home.make_dir()?;
     let _lock = home.lock_config()?;
 
@@ -40,15 +41,15 @@ pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
         (Some(present), _) => present,
         (None, given) => {
             let key = given.map_or_else(|| random_bytes().map(SecretKey::from_seed), Ok)?;
-            write_file(&home.key_file(), &key.to_pem(), 0o600)?;
+            write_file(&home.key_file(), &key.to_pem())?;
             key
         }
     };
     if !home.token_file().exists() {
-        write_file(&home.token_file(), &(HEXLOWER.encode(&random_bytes::<32>()?) + "\n"), 0o600)?;
+        write_file(&home.token_file(), &(HEXLOWER.encode(&random_bytes::<32>()?) + "\n"))?;
     }
     if !has_config {
-        write_file(&home.config, &text, 0o644)?;
+        home.write_config(&text)?;
     }
 
     let (name, key) = (&config.node.name, key.public());

@@ -172,11 +172,11 @@ impl Edit {
     fn save(&self, document: &DocumentMut) -> Result<()> {
         let edited = text_like(&self.before, document);
         Config::parse(&self.path, &edited, &[])?;
-        write_file(&self.path, &edited, 0o644)
+        write_file(&self.path, &edited)
     }
 
     pub(crate) fn undo(self) -> Result<()> {
-        write_file(&self.path, &self.before, 0o644)
+        write_file(&self.path, &self.before)
     }
 }
 

@@ -17,6 +17,7 @@ use crate::blocking::Blocking;
 use crate::failure::WrongUsage;
 use crate::output::tell;
 use crate::progress::Progress;
+use crate::user::as_invoker;
 
 /// Records that have been read and wait for a batch. Each may be large, so they are few.
 const READ_AHEAD: usize = 16;
@@ -47,7 +48,7 @@ impl Source {
             None if io::stdin().is_terminal() => {
                 return Err(WrongUsage("give the records as arguments, with --file, or through a pipe".into()).into());
             }
-            Some(path) if path.as_os_str() != "-" => (path.display().to_string(), File::open(path)),
+            Some(path) if path.as_os_str() != "-" => (path.display().to_string(), as_invoker(|| File::open(path))),
             _ => ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from)),
         };
         let mut file = file.with_context(|| format!("could not open {name}"))?;

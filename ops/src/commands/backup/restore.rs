@@ -80,7 +80,7 @@ fn unpack(input: impl Read, scratch: &Home) -> Result<(ServerName, BackupSummary
     for (path, text) in
         [(&scratch.config, &*config), (&scratch.key_file(), text(key)?), (&scratch.token_file(), text(token)?)]
     {
-        write_file(path, text, 0o600)?;
+        write_file(path, text)?;
     }
     let usable = || anyhow::Ok((Config::load(&scratch.config, &[])?.node.name, scratch.key()?, scratch.token()?));
     let (name, key, _) = usable().context("a file in it cannot be used")?;

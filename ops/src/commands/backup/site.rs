@@ -1,14 +1,14 @@
 //! The scratch directory in which a server is restored, and the move from there into its own.
 
 use std::fs::{self, DirBuilder, File};
-use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use data_encoding::HEXLOWER;
+use tidepost_queues::filesystem;
 
-use crate::home::{Home, write_file};
+use crate::home::Home;
 use crate::random::random_bytes;
 use crate::text;
 
@@ -68,19 +68,15 @@ impl Site {
         );
         let parts = [Home::data, Home::made_file, Home::token_file, Home::key_file];
         let moved = parts.iter().try_for_each(|part| fs::rename(part(&self.scratch), part(home)));
-        let moved =
-            moved.and_then(|()| self.sync(home)).with_context(|| format!("could not fill {}", home.dir.display()));
-        let done = moved.and_then(|()| if has_config { Ok(()) } else { write_file(&home.config, &config, 0o644) });
+        let moved = moved
+            .and_then(|()| filesystem::sync(&home.dir))
+            .with_context(|| format!("could not fill {}", home.dir.display()));
+        let done = moved.and_then(|()| if has_config { Ok(()) } else { home.write_config(&config) });
         match &done {
             Ok(()) => self.made.clear(),
             Err(_) => parts.iter().for_each(|part| drop(fs::rename(part(home), part(&self.scratch)))),
         }
         done
-    }
-
-    fn sync(&self, home: &Home) -> io::Result<()> {
-        let parents = self.made.iter().filter_map(|dir| dir.parent());
-        [home.dir.as_path()].into_iter().chain(parents).try_for_each(|dir| File::open(dir)?.sync_all())
     }
 
     fn clear(&self) {

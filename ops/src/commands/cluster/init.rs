@@ -10,9 +10,10 @@ use crate::cli::ClusterInit;
 use crate::cluster::files::{self, Texts};
 use crate::config::{Config, duration_text, for_sharing, with_cleartext, with_cluster};
 use crate::failure::WrongUsage;
-use crate::home::{Home, Lock, write_file};
+use crate::home::{Home, Lock};
 use crate::output::{self, tell};
 use crate::server::{Opening, Server};
+use crate::user::as_invoker;
 use crate::{cluster, role_log, text};
 
 pub(in crate::commands) async fn run(
@@ -37,7 +38,7 @@ pub(in crate::commands) async fn run(
         );
     }
 
-    let ca = roles_ca.as_deref().map(text::read_file).transpose().context("--roles-ca")?;
+    let ca = as_invoker(|| roles_ca.as_deref().map(text::read_file)).transpose().context("--roles-ca")?;
     role_log::open(&roles, ca.as_deref().map(str::as_bytes), None)?;
     settings.extend([
         ("roles", Some(roles.to_string())),
@@ -65,7 +66,7 @@ pub(in crate::commands) async fn run(
     };
     Cluster::found(&options, shared).await.context("no cluster was made")?;
     let finished = files::keep_roles_token(home).and_then(|()| texts.note(home));
-    let finished = finished.and_then(|()| write_file(&home.config, &texts.config, 0o644));
+    let finished = finished.and_then(|()| home.write_config(&texts.config));
     finished.context("the cluster is not finished; mend this, and run the same command again")?;
 
     let name = &config.node.name;

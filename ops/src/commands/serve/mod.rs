@@ -62,6 +62,9 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     start_logging(config.log_format);
     let hangups = signal(SignalKind::hangup())?;
     let lock = Arc::new(lock(&home).await?);
+    for (path, why) in home.make_private() {
+        warn!("every user of this machine may read {}, and its mode could not be changed: {why}", path.display());
+    }
     let signals = Signals { hangups, ends: Interruptions::catch()? };
     // Again, since the command that held the lock may have changed it.
     let config = Config::load(&home.config, &overrides)?;

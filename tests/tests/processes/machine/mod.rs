@@ -2,5 +2,18 @@
 
 mod connections;
 mod memory;
+mod mounts;
 mod outputs;
 mod packages;
+mod privacy;
+mod removal;
+mod users;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// Everything below a directory.
+fn tree(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path());
+    entries.flat_map(|path| tree(&path).into_iter().chain([path])).collect()
+}
