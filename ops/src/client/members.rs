@@ -80,13 +80,13 @@ impl Members {
         None
     }
 
-    /// Fails if there is no use in waiting for the coordinator that the standby at `asked` has named.
-    pub(super) async fn check_reach(&self, plain: &reqwest::Client, asked: &str, answer: &HeaderMap) -> Result<()> {
+    /// Fails if there is no use in waiting for the coordinator that a standby has named. `own` are that standby's URLs.
+    pub(super) async fn check_reach(&self, plain: &reqwest::Client, own: &[String], answer: &HeaderMap) -> Result<()> {
         let text = |name| answer.get(name).and_then(|value| value.to_str().ok());
         let Some((name, url)) = text(COORDINATOR_HEADER).zip(text(COORDINATOR_URL_HEADER)) else { return Ok(()) };
         let why = match self.known.iter().find(|(known, _)| known == url) {
             None => "the token would go there in the clear; give --allow-cleartext if the way there is private".into(),
-            Some(_) if url == asked => "here that is this member's own address".into(),
+            Some(_) if own.iter().any(|own| own == url) => "here that is this member's own address".into(),
             Some(member) => match self.probe(plain, member).await {
                 Err(error) if !error.is::<NoAnswer>() => error.to_string(),
                 _ => return Ok(()),

@@ -235,7 +235,12 @@ impl Client {
             tokio::time::sleep(std::mem::replace(&mut pause, FAILOVER_POLL)).await;
             match self.members.coordinator(&self.http, None).await {
                 Some(coordinator) => *url = coordinator,
-                None => self.members.check_reach(&self.http, url, response.headers()).await?,
+                None => {
+                    let mut own = vec![url.clone()];
+                    // A member in a directory is asked at its port for commands, and the roster has its API's.
+                    own.extend(self.home().and_then(Home::addresses).map(|addresses| local_url(addresses.api)));
+                    self.members.check_reach(&self.http, &own, response.headers()).await?;
+                }
             }
         }
     }
