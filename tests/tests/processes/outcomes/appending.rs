@@ -4,6 +4,8 @@ use std::io::{PipeWriter, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use reqwest::Method;
+use serde_json::Value;
 use tidepost_tests::process::{Running, Server, wait_until};
 
 use super::Mock;
@@ -103,6 +105,28 @@ fn json_lines_are_appended_a_line_at_a_time_as_they_arrive() {
         drop(pipe);
         append.finish().expect(0, "committed 2 records");
         assert_eq!(north.ok(&["read", &stream]), "{\"n\":1}\n{\"n\":2}\n");
+    }
+}
+
+#[test]
+fn append_and_split_lines_give_the_same_records() {
+    let (north, mut rng) = (alone(), fastrand::Rng::with_seed(1));
+    let records = |stream: &str| -> Vec<Value> {
+        let page = north.get(&format!("/v1/records/{stream}"));
+        let data = |record: &Value| [record["data"].clone(), record["data_base64"].clone()].into();
+        page["records"].as_array().unwrap().iter().map(data).collect()
+    };
+    let mut inputs: Vec<Vec<u8>> = ["\n", "\r", "\r\n", "a\r\r\n\n\nb\r", "a\rb\n \n"].map(Vec::from).into();
+    inputs.extend((0..8).map(|_| (0..40).map(|_| b"\r\r\n\n a\xe9\0"[rng.usize(..8)]).collect()));
+    for (n, input) in inputs.iter().enumerate() {
+        let kind = ["application/x-ndjson", "text/plain"][n % 2];
+        let [posted, piped, keyed] = ["posted", "piped", "keyed"].map(|way| format!("{way}-{n}"));
+        let post = north.request(Method::POST, &format!("/v1/stream/{posted}?create=true&split=lines"));
+        assert!(post.header("content-type", kind).body(input.clone()).send().unwrap().status().is_success());
+        north.pipe(&["append", &piped, "--create", "--content-type", kind], input).expect(0, "");
+        north.pipe(&["append", &keyed, "--create", "--content-type", kind, "--id", "x"], input).expect(0, "");
+        assert_eq!(records(&piped), records(&posted), "{}", input.escape_ascii());
+        assert_eq!(records(&keyed), records(&posted), "with --id: {}", input.escape_ascii());
     }
 }
 

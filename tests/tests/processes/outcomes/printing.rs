@@ -27,8 +27,13 @@ fn blob() -> Vec<u8> {
     (0..MEGABYTES).flat_map(|n| random_bytes(n, 1 << 20)).collect()
 }
 
-const PRINTERS: [&[&str]; 4] =
-    [&["read", "blob"], &["feed"], &["backup", "-"], &["bundle", "export", "--for", "south", "-"]];
+const PRINTERS: [&[&str]; 5] = [
+    &["read", "blob"],
+    &["feed"],
+    &["feed", "--order", "lamport"],
+    &["backup", "-"],
+    &["bundle", "export", "--for", "south", "-"],
+];
 
 /// A command that has begun to print, and whose reader has then paused.
 struct Paused {
@@ -49,9 +54,11 @@ impl Paused {
 }
 
 /// Checks what the [`PRINTERS`] have printed.
-fn assert_whole(south: &Server, [read, feed, backup, bundle]: [Vec<u8>; 4]) {
+fn assert_whole(south: &Server, [read, feed, sorted_feed, backup, bundle]: [Vec<u8>; 5]) {
     assert!(read == blob());
-    assert_eq!(feed.iter().filter(|byte| **byte == b'\n').count() as u64, MEGABYTES);
+    for feed in [feed, sorted_feed] {
+        assert_eq!(feed.iter().filter(|byte| **byte == b'\n').count() as u64, MEGABYTES);
+    }
     south.pipe(&["restore", "-", "--check"], &backup).expect(0, "24 records");
     south.pipe(&["bundle", "import", "-"], &bundle).expect(0, "");
     assert!(south.run(&["read", "blob@north"]).stdout == blob());
