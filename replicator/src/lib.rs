@@ -66,7 +66,10 @@ pub use reading::{Enough, Head, StoredDelta};
 pub use role::{Election, Role, RosterFull, Worker};
 pub use role::{LogTail, Pending, RoleLog, RoleLogError};
 pub use settings::{LinkSettings, PeerSettings, RetentionRule, Settings};
-pub use status::{DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Recovering, Refusals, Status};
+pub use status::{
+    DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Recovering, Refusals, Status, TwinCopy,
+    TwinStatus,
+};
 pub use submission::{Progress, Receipt, Refusal, Submission};
 pub use tidepost_queues::{BackupError, BackupReader, BackupSummary, ServerFiles};
 pub use tidepost_queues::{DeadCause, Fault, Flaw, Loss, ScrubCursor, StoreError, Verified};

@@ -165,7 +165,7 @@ pub enum LinkState {
     Down,
     /// An operator keeps it closed.
     Held,
-    /// The peer does not know this server by its name and key.
+    /// The peer does not know this server by its name and key, or has a link to a twin of it.
     Refused,
 }
 
@@ -223,6 +223,30 @@ pub struct PeerStatus {
     pub last_error: Option<String>,
     /// Whether something for it is damaged on the disk here.
     pub has_damage: bool,
+    /// The capabilities of this release that the peer does not offer. It is `None` while there is no link.
+    pub lacks: Option<Vec<String>>,
+    /// Two running copies of the peer, or of this server, that compete for this link.
+    pub twins: Vec<TwinStatus>,
+}
+
+/// Two running copies of one server's directory.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct TwinStatus {
+    pub server: ServerName,
+    /// The copy that keeps the link.
+    pub linked: TwinCopy,
+    pub refused: TwinCopy,
+}
+
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct TwinCopy {
+    /// Its address, as the server that both copies connect to sees it. It may hold a peer's own words.
+    pub address: String,
+    pub started_at: Timestamp,
+    /// Whether it is the node that reports.
+    pub is_this_one: bool,
 }
 
 impl PeerStatus {

@@ -1,21 +1,23 @@
 //! The frames of a link. Each is a big-endian `u32` length and then that many bytes of postcard.
 //!
-//! Postcard has no field tags, so a released frame never changes: new variants go at the end, and a
-//! new meaning takes a new [`PROTOCOL`]. docs/wire-format.md has the rules.
+//! Postcard has no field tags, so a released frame never changes: new variants go at the end, and
+//! each needs one of the [`Capabilities`]. docs/wire-format.md has the rules.
 
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{at_most, ensure, read_framed, write_framed};
 use crate::{
-    DeltaId, Grants, Hash, HostWord, JoinRequest, Joining, LaneId, Lineage, Malformed, Mark, Pattern, Position,
-    PublicKey, Question, SealedOutcomes, ServerName, StreamName, Tidings, limits,
+    Capabilities, DeltaId, Grants, Hash, HostWord, Introduction, JoinRequest, Joining, LaneId, Lineage, Malformed,
+    Mark, Pattern, Position, PublicKey, Question, SealedOutcomes, ServerName, StreamName, Tidings, Twins, limits,
 };
 
-/// The version of the wire protocol, as TLS negotiates it (ALPN).
-pub const PROTOCOL: &[u8] = b"tidepost/1";
+/// The versions of the protocol between peers, newest first, as TLS negotiates them (ALPN).
+///
+/// Version 2 adds only the [`Introduction`]. A link of version 1 is the same as one with no capabilities.
+pub const PROTOCOLS: &[&[u8]] = &[b"tidepost/2", b"tidepost/1"];
 
-/// The number in that.
+/// The version of what travels through relays and in bundles.
 pub(crate) const VERSION: u32 = 1;
 
 /// What TLS negotiates for a connection that only presents an invite.
@@ -188,9 +190,24 @@ pub enum Frame {
     Heard(u64),
     Join(JoinRequest),
     Joined(Joining),
+    /// Sent between the lineage and the hello, and only under `tidepost/2`.
+    Introduction(Introduction),
+    /// Another instance has connected with the receiver's key. This is its id, for the receiver to send back.
+    Probe(#[serde(with = "postcard::fixint::be")] u64),
+    ProbeReply(#[serde(with = "postcard::fixint::be")] u64),
+    /// The sender has found that the receiver is one of these two.
+    Twins(Box<Twins>),
 }
 
 impl Frame {
+    /// The capabilities that a link must have for this frame to be sent on it.
+    pub fn needs(&self) -> Capabilities {
+        match self {
+            Self::Probe(_) | Self::ProbeReply(_) | Self::Twins(_) => Capabilities::TWINS,
+            _ => Capabilities::empty(),
+        }
+    }
+
     /// Roughly the memory that it holds.
     pub fn weight(&self) -> usize {
         const ITEM: usize = 512;

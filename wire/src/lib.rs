@@ -10,6 +10,7 @@ mod applied;
 mod batch;
 mod bulletin;
 mod bundle;
+mod capability;
 mod codec;
 mod condition;
 mod delta;
@@ -59,8 +60,9 @@ pub use {
     batch::{Authorship, Batch, BatchHeader},
     bulletin::{Beat, Body, Bulletin, Card, Era, MarkPage, Serial, Standing, StreamId, Taken, Terms, Topic},
     bundle::{BundleHead, BundleSplitter, Label, Part, SealedPart},
+    capability::{Capabilities, Instance, Introduction, Twin, Twins},
     codec::{Malformed, decode, encode},
-    frame::{Ack, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOL, Partial, Reach},
+    frame::{Ack, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOLS, Partial, Reach},
     invite::JoinRequest,
     item::{Cargo, CarriedRun, Item, Parcel, Route, Skip, Subject, Verdict, Waybill},
     key::{BadSignature, Signature},

@@ -12,7 +12,7 @@ use crate::{DiskId, Malformed, MemberName, Outline, RosterEntry, Stamp, Tenure};
 /// The versions of the protocol between members, newest first, as TLS negotiates them (ALPN).
 ///
 /// They have the same frames. The number is the newest format of entries and snapshots that both ends read. So a member
-/// follows a coordinator of any of these versions, and a coordinator leads only by the first.
+/// follows a coordinator of any of these versions, and a coordinator feeds only members of the first.
 pub const MEMBER_PROTOCOLS: &[&[u8]] = &[b"tidepost-member/2", b"tidepost-member/1"];
 
 /// Transactions that follow one another, all numbered in one tenure.

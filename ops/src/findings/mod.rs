@@ -3,6 +3,7 @@
 mod cluster;
 mod history;
 mod mesh;
+mod twins;
 
 use std::time::Duration;
 
@@ -39,7 +40,10 @@ pub(crate) fn of(status: &Status, settings: &Settings, is_running: bool, evidenc
     findings.of_recovery(is_running);
     findings.of_server(is_running);
     for peer in status.peers.iter().filter(|_| status.is_current) {
+        findings.of_twins(peer);
         match Route::of(peer, settings) {
+            // The finding about the twin has said why.
+            _ if peer.link == LinkState::Refused && peer.twins.iter().any(|twins| twins.refused.is_this_one) => {}
             Route::Relay if peer.link == LinkState::Down && is_running => findings.of_relayed(peer),
             Route::Bundle if peer.link == LinkState::Down => findings.of_bundled(peer),
             _ if is_running || peer.link == LinkState::Held => findings.of_link(peer),

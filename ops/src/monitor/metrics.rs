@@ -25,7 +25,7 @@ const REFUSED: &str = "tidepost_refused_total";
 const DROPPED_LINES: &str = "tidepost_log_lines_dropped_total";
 
 /// Every reason for a refusal. Each counter starts at 0, or a rate would miss its first step.
-const REASONS: [&str; 35] = [
+const REASONS: [&str; 36] = [
     "bad_seal",
     "disk_full",
     "diverged",
@@ -56,6 +56,7 @@ const REASONS: [&str; 35] = [
     "too_large",
     "too_many_connections",
     "too_many_streams",
+    "twin",
     "unauthorized",
     "unknown_key",
     "unreadable",

@@ -14,7 +14,7 @@ use super::Hub;
 use super::life::Life;
 use crate::Event;
 use crate::member::Input;
-use crate::transport::{Guest, Lobby, Mismatch, Stream, run_both, within, write_frames};
+use crate::transport::{Guest, Lobby, Mismatch, Stream, run_both, speaks, within, write_frames};
 
 /// For a connection and its handshake.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -66,9 +66,7 @@ async fn greet(hub: Arc<Hub>, Guest { socket, from, mut place }: Guest) {
 }
 
 pub(super) async fn dial(life: Arc<Life>, member: MemberName, address: String) {
-    // A member of an older release could not apply this coordinator's entries.
-    let newest = &MEMBER_PROTOCOLS[..1];
-    let cause = match within(PATIENCE, life.hub.tls.dial(&address, newest)).await {
+    let cause = match within(PATIENCE, life.hub.tls.dial(&address, MEMBER_PROTOCOLS)).await {
         Ok((stream, key)) if key == life.hub.key.public() => return carry(&life, stream, Some(member)).await,
         Ok(_) => format!("{address}: what listens there is no member of this cluster"),
         Err(error) => format!("{address}: {error}"),
@@ -79,7 +77,7 @@ pub(super) async fn dial(life: Arc<Life>, member: MemberName, address: String) {
 async fn carry(life: &Arc<Life>, stream: Stream, dialled: Option<MemberName>) {
     let ((frames, outgoing), (open, closed)) = (mpsc::unbounded_channel(), oneshot::channel());
     let Some(connection) = life.attach(Outlet { frames, _open: open }) else { return };
-    life.tell(Input::Connected { connection, dialled });
+    life.tell(Input::Connected { connection, dialled, is_outdated: !speaks(&stream, MEMBER_PROTOCOLS[0]) });
     let (mut reader, writer) = tokio::io::split(stream);
     let reading = async {
         let mut buffer = BytesMut::new();

@@ -24,6 +24,8 @@ pub enum Input {
     Connected {
         connection: ConnectionId,
         dialled: Option<MemberName>,
+        /// It runs an older release, which cannot read the entries of this one.
+        is_outdated: bool,
     },
     DialFailed {
         member: MemberName,

@@ -6,15 +6,17 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use tidepost_wire::{Frame, Lineage, PROTOCOL, PublicKey, SecretKey, ServerName};
+use tidepost_wire::{Capabilities, Frame, Lineage, PROTOCOLS, PublicKey, SecretKey, ServerName};
 use tokio::net::{TcpListener, lookup_host};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
 use super::connection::carry;
 use super::mailbox::{Mailbox, Message};
-use crate::protocol::{ConnectionId, Input};
-use crate::transport::{Guest, Lobby, Mismatch, PLACES, STRANGER_BYTES, Stream, Tls, hear, is_joining, say, within};
+use crate::protocol::{Connected, ConnectionId, Input};
+use crate::transport::{
+    Guest, Lobby, Mismatch, PLACES, STRANGER_BYTES, Stream, Tls, hear, is_joining, say, speaks, within,
+};
 use crate::{Event, PeerSettings, Settings};
 
 /// The addresses of one name that are tried.
@@ -95,7 +97,7 @@ impl Network {
         match accepted {
             Ok(Ok((stream, key))) if self.window_bytes(&key).is_some() && !is_joining(&stream) => {
                 drop(place);
-                self.carry(stream, key, None).await;
+                self.carry(stream, from, key, None).await;
             }
             Ok(Ok((stream, key))) => tokio::select! {
                 () = self.meet(stream, key, limit) => {}
@@ -131,7 +133,7 @@ impl Network {
         let network = self.clone();
         self.runtime.spawn(async move {
             match network.reach(&peer, &settings).await {
-                Ok(stream) => network.carry(stream, settings.key, Some(peer)).await,
+                Ok((stream, address)) => network.carry(stream, address, settings.key, Some(peer)).await,
                 Err(cause) => network.mailbox.post(Message::Input(Input::DialFailed { peer, cause })),
             }
         });
@@ -139,7 +141,7 @@ impl Network {
 
     /// Tries each address in turn, and resolves its name anew. Two at once could both succeed, and
     /// the peer would then keep the one that we had dropped.
-    async fn reach(&self, peer: &ServerName, settings: &PeerSettings) -> Result<Stream, String> {
+    async fn reach(&self, peer: &ServerName, settings: &PeerSettings) -> Result<(Stream, SocketAddr), String> {
         let (last_address, last_resolved) = self.state().last_good.get(peer).cloned().unzip();
         let (limit, mut addresses, mut failures) =
             (settings.link.handshake_time(), settings.addresses.clone(), Vec::new());
@@ -156,7 +158,7 @@ impl Network {
             };
             resolved.sort_by_key(|target| Some(*target) != last_resolved);
             for target in resolved {
-                match within(limit, tls.dial(target, &[PROTOCOL])).await {
+                match within(limit, tls.dial(target, PROTOCOLS)).await {
                     Ok((stream, key)) if key != settings.key => {
                         // If it has rotated, its lineage says so, and the next dial is at once.
                         if self.window_bytes(&key).is_none() {
@@ -168,7 +170,7 @@ impl Network {
                     }
                     Ok((stream, _)) => {
                         self.state().last_good.insert(peer.clone(), (address, target));
-                        return Ok(stream);
+                        return Ok((stream, target));
                     }
                     Err(error) => failure = error,
                 }
@@ -195,9 +197,11 @@ impl Network {
         carry(stream, connection, Input::Stranger { connection, key: Box::new(key), frame }, None, &self.mailbox).await;
     }
 
-    async fn carry(&self, stream: Stream, key: PublicKey, dialled: Option<ServerName>) {
+    async fn carry(&self, stream: Stream, address: SocketAddr, key: PublicKey, dialled: Option<ServerName>) {
         let connection = self.next_id();
-        let connected = Input::Connected { connection, key: Box::new(key), dialled };
+        let offer = speaks(&stream, PROTOCOLS[0]).then(Capabilities::all);
+        let connected = Connected { connection, key, address: address.to_string(), dialled, offer };
+        let connected = Input::Connected(Box::new(connected));
         carry(stream, connection, connected, self.window_bytes(&key), &self.mailbox).await;
     }
 }

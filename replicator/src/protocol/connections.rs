@@ -9,7 +9,7 @@ use tidepost_wire::{Frame, Goodbye, PublicKey, ServerName};
 use super::effect::Effect;
 use super::exchange::Exchange;
 use super::peer::Peer;
-use super::{ConnectionId, Core};
+use super::{Connected, ConnectionId, Core};
 
 pub(super) fn peer_on(peers: &mut BTreeMap<ServerName, Peer>, connection: ConnectionId) -> Option<&mut Peer> {
     peers.values_mut().find(|peer| peer.connection() == Some(connection))
@@ -20,22 +20,17 @@ pub(super) fn exchange_on(peers: &mut BTreeMap<ServerName, Peer>, connection: Co
 }
 
 impl Core {
-    pub(super) fn connected(
-        &mut self,
-        connection: ConnectionId,
-        key: &PublicKey,
-        dialled: Option<&ServerName>,
-    ) -> Result<()> {
-        let has_links = self.has_links();
+    pub(super) fn connected(&mut self, new: Connected) -> Result<()> {
+        let (connection, key, has_links) = (new.connection, &new.key, self.has_links());
         let (cx, shared) = (&mut self.cx, &mut self.shared);
-        if let Some(peer) = dialled.and_then(|name| self.peers.get_mut(name)) {
+        if let Some(peer) = new.dialled.as_ref().and_then(|name| self.peers.get_mut(name)) {
             let failure = (peer.queues.settings.key != *key).then(|| "its key was changed during the dial".into());
             peer.dial_ended(cx, shared, failure);
         }
         cx.send(connection, Frame::Lineage(cx.lineage.clone()));
         let goodbye = match self.peers.values_mut().find(|peer| peer.queues.settings.key == *key) {
             _ if !has_links => Goodbye::Leaving,
-            Some(peer) => return peer.connected(cx, connection, dialled.is_some()),
+            Some(peer) => return peer.connected(cx, new),
             None => self.goodbye_for(key),
         };
         self.cx.part(connection, Frame::Goodbye(goodbye));
@@ -44,12 +39,18 @@ impl Core {
 
     /// Lineages are taken first, since the other frames may be under the keys that they bring.
     pub(super) fn received(&mut self, connection: ConnectionId, mut frames: Vec<Frame>) -> Result<()> {
+        let is_peers = |peer: &Peer| peer.connection() == Some(connection) || peer.is_contender(connection);
         for frame in frames.extract_if(.., |frame| matches!(frame, Frame::Lineage(_))).collect::<Vec<_>>() {
-            if let (Frame::Lineage(lineage), Some(_)) = (frame, peer_on(&mut self.peers, connection)) {
+            if let Frame::Lineage(lineage) = frame
+                && self.peers.values().any(is_peers)
+            {
                 self.learn(lineage)?;
             }
         }
-        let Some(peer) = peer_on(&mut self.peers, connection) else { return Ok(()) };
+        let Some(peer) = self.peers.values_mut().find(|peer| is_peers(peer)) else { return Ok(()) };
+        if peer.is_contender(connection) {
+            return peer.received_from_contender(&mut self.cx, &mut self.shared, frames);
+        }
         peer.received(&mut self.cx, &mut self.shared, frames)?;
         if self.cx.arrivals.is_empty() {
             return Ok(());

@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use tidepost_queues::{Durable, Gate, KnownKeys, Store, Unmet};
-use tidepost_wire::{Era, Frame, Lineage, Place, Position, PublicKey, SecretKey, Serial, ServerName, StreamRef};
+use tidepost_wire::{
+    Era, Frame, Instance, Lineage, Place, Position, PublicKey, SecretKey, Serial, ServerName, StreamRef,
+};
 
 use super::effect::Effect;
 use super::mesh::Arrival;
@@ -26,6 +28,7 @@ pub(super) enum Errand {
 pub(crate) struct Context {
     pub(super) settings: Settings,
     pub(super) key: SecretKey,
+    pub(super) instance: Instance,
     /// Of the cluster's coordinator that this is, or 0.
     pub(super) epoch: u64,
     pub(super) keys: KnownKeys,
@@ -63,6 +66,7 @@ impl Context {
     pub(super) fn new(
         settings: Settings,
         key: SecretKey,
+        instance: Instance,
         applies: Applies,
         store: Store,
         now: Now,
@@ -81,6 +85,7 @@ impl Context {
             lineages: Vec::new(),
             settings,
             key,
+            instance,
             keys: KnownKeys::default(),
             applies,
             store,

@@ -67,7 +67,7 @@ impl Core {
             }
             Input::Stop => self.stop()?,
             Input::Synced(commit) => cx.store.confirm(commit),
-            Input::Connected { connection, key, dialled } => self.connected(connection, &key, dialled.as_ref())?,
+            Input::Connected(connected) => self.connected(*connected)?,
             Input::DialFailed { peer, cause } => {
                 if let Some(peer) = self.peers.get_mut(&peer) {
                     peer.dial_ended(cx, shared, Some(cause));
@@ -75,11 +75,13 @@ impl Core {
             }
             Input::Received(connection, frames) => self.received(connection, frames)?,
             Input::Garbled(connection, error) => {
+                self.peers.values_mut().for_each(|peer| peer.close_contender(cx, connection));
                 if let Some(peer) = peer_on(&mut self.peers, connection) {
                     peer.survive(cx, shared, Err(error.into()))?;
                 }
             }
             Input::Disconnected { connection, cause } => {
+                self.peers.values_mut().for_each(|peer| peer.close_contender(cx, connection));
                 if let Some(peer) = peer_on(&mut self.peers, connection) {
                     peer.disconnected(cx, shared, cause);
                 }

@@ -137,7 +137,9 @@ impl Exchange {
     ) -> Result<(), Trouble> {
         match frame {
             Frame::Welcome { held } => self.shipper.welcomed(cx, &mut queues.outbox, &held)?,
-            Frame::Hello(_) | Frame::Goodbye(_) | Frame::Lineage(_) => {}
+            // These are about the connection itself, and are dealt with before they get here.
+            Frame::Hello(_) | Frame::Goodbye(_) | Frame::Lineage(_) | Frame::Introduction(_) => {}
+            Frame::Probe(_) | Frame::ProbeReply(_) | Frame::Twins(_) => {}
             Frame::Join(_) | Frame::Joined(_) => return Err(Trouble::protocol("an invite came on a link")),
             Frame::Tidings(number, tidings) => cx.arrivals.push(Arrival::Tidings(number, tidings)),
             Frame::Heard(number) => {

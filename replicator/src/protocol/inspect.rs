@@ -169,6 +169,8 @@ impl Core {
             window_bytes: sender.map_or(0, |sender| sender.window_bytes()),
             ack_delay: sender.and_then(|sender| sender.ack_delay()),
             retry_in: peer.retry_at().filter(|_| self.has_links()).map(|due| due.saturating_sub(now)),
+            lacks: peer.capabilities().map(|on_link| on_link.complement().names()),
+            twins: peer.twin_statuses(&self.cx),
             has_damage: peer.exchange().is_some_and(|exchange| exchange.damage().is_some())
                 || self.mesh.damage(name).is_some(),
             last_error: self.mesh.damage(name).cloned().or_else(|| peer.last_error(&self.cx)),

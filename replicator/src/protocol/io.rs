@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tidepost_queues::{CommitNumber, Durable, Fault, Flaw, ServerFiles};
 use tidepost_wire::{
-    BundleError, DeltaId, Frame, Grants, Hash, Label, Lineage, Place, Position, PublicKey, SealedPart, SecretKey,
-    ServerName, StreamRef, StreamState, Timestamp,
+    BundleError, Capabilities, DeltaId, Frame, Grants, Hash, Label, Lineage, Place, Position, PublicKey, SealedPart,
+    SecretKey, ServerName, StreamRef, StreamState, Timestamp,
 };
 
 use crate::{
@@ -28,6 +28,20 @@ pub struct ConnectionId(pub u64);
 /// One request that will get one [`Reply`], as the driver numbers them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(pub u64);
+
+/// A connection whose TLS handshake has finished.
+#[derive(Debug)]
+pub struct Connected {
+    pub connection: ConnectionId,
+    /// The other end has proved that it holds this key.
+    pub key: PublicKey,
+    /// The other end's address. It is only shown to operators.
+    pub address: String,
+    /// The peer that this server dialled, if it did.
+    pub dialled: Option<ServerName>,
+    /// The capabilities for this server to offer. It is `None` under `tidepost/1`, which has no introductions.
+    pub offer: Option<Capabilities>,
+}
 
 /// Something that happened, or that is asked for.
 #[derive(Debug)]
@@ -114,13 +128,8 @@ pub enum Input {
     Stop,
     /// A commit is on disk.
     Synced(Durable<CommitNumber>),
-    /// TLS has shown that the other end holds `key`. `dialled` is the peer that we dialled, if we did.
-    Connected {
-        connection: ConnectionId,
-        key: Box<PublicKey>,
-        dialled: Option<ServerName>,
-    },
-    /// The same for a key that is no peer's, or a connection that only presents an invite, with the first frame if one
+    Connected(Box<Connected>),
+    /// A connection whose key is no peer's, or that only presents an invite, with the first frame if one
     /// came. Our lineage has been sent on it. It is answered and closed.
     Stranger {
         connection: ConnectionId,

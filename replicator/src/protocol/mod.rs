@@ -61,13 +61,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidepost_queues::{Commit, Disk, LastRun, Loss, Result, Store};
-use tidepost_wire::{Goodbye, Hash, SecretKey, ServerName};
+use tidepost_wire::{Goodbye, Hash, Instance, SecretKey, ServerName};
 
 use self::context::Context;
 use self::follower::Refolding;
 use self::forget::Forgetting;
 use self::host::HostFifo;
-pub use self::io::{Action, Changed, ConnectionId, Input, Now, Reply, Ticket};
+pub use self::io::{Action, Changed, Connected, ConnectionId, Input, Now, Reply, Ticket};
 pub use self::listing::QueueCursor;
 use self::mesh::{Here, Mesh};
 use self::origin::{Lanes, Outbox, Waiters};
@@ -160,9 +160,11 @@ impl Core {
             store.set_last_run(LastRun::Started);
         }
         let hashed = Hash::of(&seed);
-        let [jitter, branch] = [0, 8].map(|at| u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[at + n])));
+        let [jitter, branch, id] =
+            [0, 8, 16].map(|at| u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[at + n])));
         store.begin_branch(branch);
-        let mut cx = Context::new(settings.clone(), key, applies, store, now, fastrand::Rng::with_seed(jitter));
+        let (instance, rng) = (Instance { id, started_at: now.wall }, fastrand::Rng::with_seed(jitter));
+        let mut cx = Context::new(settings.clone(), key, instance, applies, store, now, rng);
         let mut trust = Trust::new(settings);
         trust.resolve(&mut cx)?;
         let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };

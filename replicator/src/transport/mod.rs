@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub(crate) use self::frames::{hear, run_both, say, write_frames};
 pub(crate) use self::lobby::{Guest, Lobby, PLACES};
-pub(crate) use self::tls::{Stream, Tls, is_joining};
+pub(crate) use self::tls::{Stream, Tls, is_joining, speaks};
 pub(crate) use self::versions::Mismatch;
 
 /// The longest frame from a server whose key is not trusted yet: room for the longest lineage.

@@ -18,7 +18,7 @@ use rustls::{
     AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
     SignatureScheme,
 };
-use tidepost_wire::{JOIN_PROTOCOL, PROTOCOL, PublicKey, SecretKey};
+use tidepost_wire::{JOIN_PROTOCOL, PROTOCOLS, PublicKey, SecretKey};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, ToSocketAddrs};
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector, TlsStream};
@@ -37,7 +37,7 @@ pub(crate) struct Tls {
 
 impl Tls {
     pub(crate) fn for_peers(key: &SecretKey) -> Result<Self, Error> {
-        Self::new(key, &[PROTOCOL, JOIN_PROTOCOL])
+        Self::new(key, &[PROTOCOLS, &[JOIN_PROTOCOL]].concat())
     }
 
     /// It accepts these protocols, and of several that are offered takes the first here.
@@ -125,7 +125,12 @@ fn key_on(stream: &Stream) -> io::Result<PublicKey> {
 
 /// Whether the connection is only for presenting an invite.
 pub(crate) fn is_joining(stream: &Stream) -> bool {
-    stream.get_ref().1.alpn_protocol() == Some(JOIN_PROTOCOL)
+    speaks(stream, JOIN_PROTOCOL)
+}
+
+/// Whether the handshake has settled on this protocol.
+pub(crate) fn speaks(stream: &Stream, protocol: &[u8]) -> bool {
+    stream.get_ref().1.alpn_protocol() == Some(protocol)
 }
 
 fn explain(error: io::Error, offered: &Protocols) -> io::Error {

@@ -18,6 +18,15 @@ fn copy_tree(from: &Path, to: &Path) {
 }
 
 impl Server {
+    pub fn program(&self) -> &Path {
+        &self.program
+    }
+
+    /// Runs its commands, and its next start, with another program.
+    pub fn set_program(&mut self, program: &Path) {
+        self.program = program.into();
+    }
+
     /// Oldest first.
     pub fn segments(&self) -> Vec<PathBuf> {
         let mut paths: Vec<_> =

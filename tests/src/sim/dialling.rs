@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidepost_replicator::protocol::Input;
+use tidepost_replicator::protocol::{Connected, ConnectionId, Input};
 use tidepost_wire::{Frame, PublicKey, ServerName};
 
 use super::network::{PathState, other};
@@ -19,6 +19,14 @@ impl World {
         if machines.is_empty() { peer.clone() } else { machines[self.rng.usize(..machines.len())].clone() }
     }
 
+    /// Tells the server at this end that the other has proved `key`. A machine's name serves as its address.
+    pub(super) fn connected(&mut self, connection: ConnectionId, key: PublicKey, dialled: Option<ServerName>) {
+        let end = self.network.end(connection);
+        let (server, address) = (end.server.clone(), end.peer.to_string());
+        let offer = end.capabilities.and(self.servers[&server].offer);
+        self.input(&server, Input::Connected(Connected { connection, key, address, dialled, offer }.into()));
+    }
+
     pub(super) fn dial(&mut self, name: &ServerName, dialled: ServerName, key: Box<PublicKey>, patience: Duration) {
         let peer = self.resolve(name, &dialled);
         let answers = self.servers.get(&peer).is_some_and(|peer| peer.core.is_some());
@@ -29,6 +37,10 @@ impl World {
             }
             PathState::Open if answers => {
                 let end = self.network.connect(name, &peer);
+                let offers = self.servers[name].offer.zip(self.servers[&peer].offer);
+                for end in [end, other(end)] {
+                    self.network.end(end).capabilities = offers.map(|(ours, theirs)| ours & theirs);
+                }
                 let frames = [name, &peer]
                     .map(|each| self.servers[each].core.as_ref().map(|core| Frame::Lineage(core.lineage().clone())));
                 let ([ours, theirs], is_pinned) = (frames, self.servers[&peer].key.public() == *key);
@@ -39,7 +51,7 @@ impl World {
                     .flat_map(|core| core.settings().peers.values())
                     .any(|peer| peer.key == own_key);
                 if knows_us {
-                    self.input(&peer, Input::Connected { connection: other(end), key: own_key.into(), dialled: None });
+                    self.connected(other(end), own_key, None);
                 } else {
                     theirs.iter().for_each(|lineage| self.send_frame(other(end), lineage));
                     self.input(
@@ -48,7 +60,7 @@ impl World {
                     );
                 }
                 if is_pinned {
-                    self.input(name, Input::Connected { connection: end, key, dialled: Some(dialled) });
+                    self.connected(end, *key, Some(dialled));
                 } else {
                     ours.iter().for_each(|lineage| self.send_frame(end, lineage));
                     let key = self.servers[&peer].key.public().into();

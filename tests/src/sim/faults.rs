@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use tidepost_queues::{Disk, Loss, Store, Writer};
 use tidepost_replicator::Step;
-use tidepost_wire::{Ack, Frame, SecretKey};
+use tidepost_wire::{Ack, Capabilities, Frame, SecretKey};
 
 use super::checker::Seen;
 use super::disk::SimDisk;
-use super::world::Writing;
+use super::world::{Server, Writing};
 use super::{PathState, Sim, name};
 
 /// A disk as it was at one moment.
@@ -74,6 +74,20 @@ impl Sim {
         loss.inspect(|loss| disk.commit(&loss.as_rows()).unwrap());
         self.world.server(&name(server)).disk = disk;
         self.world.checker.put_back(&name(server), seen.clone(), loss.is_none());
+    }
+
+    /// Starts a copy of the server's directory on the machine `twin`, while the server runs on.
+    pub fn start_twin(&mut self, server: &str, twin: &str) {
+        let original = self.world.server(&name(server));
+        let mut copy = Server::new(original.key.clone(), original.settings.clone(), original.wall_start);
+        copy.disk = original.disk.copy();
+        self.world.servers.insert(name(twin), copy);
+        self.start(twin);
+    }
+
+    /// Sets what the server offers on its next connections. With `None` it speaks only `tidepost/1`.
+    pub fn offer(&mut self, server: &str, capabilities: Option<Capabilities>) {
+        self.world.server(&name(server)).offer = capabilities;
     }
 
     pub fn start(&mut self, server: &str) {

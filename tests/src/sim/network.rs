@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use tidepost_replicator::protocol::ConnectionId;
-use tidepost_wire::ServerName;
+use tidepost_wire::{Capabilities, Frame, ServerName};
 
 /// Frames that a direction remembers, to repeat one of them.
 const REMEMBERED: usize = 8;
@@ -44,11 +44,22 @@ pub(super) struct End {
     pub(super) peer: ServerName,
     /// False once it has closed or its server has died.
     pub(super) open: bool,
+    /// What both ends offer, or `None` if they exchange no introductions.
+    pub(super) capabilities: Option<Capabilities>,
     /// Nothing arrives after bytes that were lost.
     severed: bool,
     line_free_at: Duration,
     last_arrival: Duration,
     recent: VecDeque<Vec<u8>>,
+}
+
+impl End {
+    pub(super) fn may_carry(&self, frame: &Frame) -> bool {
+        match self.capabilities {
+            Some(capabilities) => capabilities.contains(frame.needs()),
+            None => frame.needs().is_empty() && !matches!(frame, Frame::Introduction(_)),
+        }
+    }
 }
 
 pub(super) fn other(end: ConnectionId) -> ConnectionId {
@@ -84,6 +95,7 @@ impl Network {
                 server,
                 peer,
                 open: true,
+                capabilities: None,
                 severed: false,
                 line_free_at: zero,
                 last_arrival: zero,

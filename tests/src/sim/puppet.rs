@@ -21,13 +21,13 @@ impl Sim {
     /// Kills a server, and connects to one of its peers in its place.
     pub fn take_over(&mut self, server: &str, victim: &str) -> Puppet {
         self.kill(server);
-        let (from, to, key) = (name(server), name(victim), self.key(server).public().into());
+        let (from, to, key) = (name(server), name(victim), self.key(server).public());
         // A connection that is less than this old would be taken for the same dial.
         self.run_for(Duration::from_secs(2));
         let ours = self.world.network.connect(&from, &to);
         self.world.network.end(ours).open = false;
         let puppet = Puppet { victim: to.clone(), connection: other(ours), offset: 0, tidings: 0 };
-        self.world.input(&to, Input::Connected { connection: puppet.connection, key, dialled: None });
+        self.world.connected(puppet.connection, key, None);
         let hello = Hello {
             from,
             to,

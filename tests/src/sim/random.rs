@@ -8,6 +8,7 @@ use std::time::Duration;
 use tidepost_queues::StateOf;
 use tidepost_replicator::protocol::{Input, Ticket};
 use tidepost_replicator::{Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission};
+use tidepost_wire::Capabilities;
 
 pub use self::cluster::random_cluster;
 use self::mesh::Layout;
@@ -292,7 +293,7 @@ impl Run {
 
     fn fault(&mut self) {
         let (a, b) = self.pair();
-        match self.rng.u8(..21) {
+        match self.rng.u8(..22) {
             0 | 1 => self.sim.power_cut(a),
             2..=4 => {
                 let (step, victim) = (self.pick(&STEPS), self.pick(&[a, a, b]));
@@ -332,6 +333,12 @@ impl Run {
                 });
             }
             20 => self.sim.rotate(a),
+            21 => {
+                let some = Capabilities::from_bits_truncate(self.rng.u64(..));
+                let offer = self.pick(&[None, Some(some), Some(Capabilities::all())]);
+                self.sim.offer(a, offer);
+                self.sim.cut(a, b, PathState::Open);
+            }
             // A recovery does not wait for a server that is no peer.
             18 if self.victim.is_none() => self.remove_and_add_again(a, b),
             _ => {

@@ -10,7 +10,7 @@ use tidepost_queues::{Commit, CommitNumber, Durable, StoreError, Writer};
 use tidepost_replicator::member::{self, Temper};
 use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
 use tidepost_replicator::{Applies, Event, Mode, Settings, Step};
-use tidepost_wire::{Frame, PublicKey, SecretKey, ServerName, Stamp, Timestamp};
+use tidepost_wire::{Capabilities, Frame, PublicKey, SecretKey, ServerName, Stamp, Timestamp};
 
 use super::checker::Checker;
 use super::cluster::{Cluster, Errand, LogCall, Machine};
@@ -29,6 +29,8 @@ pub(super) struct Server {
     pub(super) key: SecretKey,
     pub(super) settings: Settings,
     pub(super) applies: Applies,
+    /// What it offers on new connections. With `None` it speaks only `tidepost/1`, as 0.1.0 does.
+    pub(super) offer: Option<Capabilities>,
     pub(super) disk: SimDisk,
     pub(super) core: Option<Core>,
     /// Counts its starts, so that nothing meant for one run reaches the next.
@@ -66,6 +68,7 @@ impl Server {
             key,
             settings,
             applies: with_stock(),
+            offer: Some(Capabilities::all()),
             disk,
             core: None,
             run: 0,
@@ -324,6 +327,7 @@ impl World {
                 self.schedule(at, name, Happening::Dial(peer, Box::new(settings.key), settings.link.handshake_time()));
             }
             Action::Send(end, frame) => {
+                assert!(self.network.end(end).may_carry(&frame), "{name} sent {frame:?}, which its peer cannot read");
                 if let Some(message) = self.checker.sent(speaks_as, &self.servers[name].disk, end, &frame) {
                     self.traffic.message(name, &self.network.end(end).peer, &message);
                 }

@@ -11,7 +11,10 @@ const STREAM: &str = "doc@c";
 
 /// a, b and c, stopped. The ends dial the relay b, and have no address for each other. c grants a everything.
 pub(crate) fn line() -> ([Server; 3], Proxy) {
-    let [a, b, c] = ["a", "b", "c"].map(init);
+    line_of(["a", "b", "c"].map(init))
+}
+
+pub(crate) fn line_of([a, b, c]: [Server; 3]) -> ([Server; 3], Proxy) {
     let proxy = b.proxy();
     a.add_peer(&b, &["--relay", "--address", &proxy.address()]);
     a.add_peer(&c, &["--via", "b"]);

@@ -19,7 +19,7 @@ use rustls::{
 };
 use serde_json::json;
 use tidepost_tests::process::{Server, wait_for, wait_until};
-use tidepost_wire::{Frame, Invite, Joining, MemberFrame, RosterEntry, SecretKey, decode, encode};
+use tidepost_wire::{Capabilities, Frame, Invite, Joining, MemberFrame, RosterEntry, SecretKey, decode, encode};
 
 use crate::bundles::apart;
 use crate::clusters::{Cluster, LONG, Witness};
@@ -110,12 +110,15 @@ fn say(stream: &mut impl Write, frame: &impl serde::Serialize) {
     stream.write_all(&[&(bytes.len() as u32).to_be_bytes()[..], &bytes].concat()).unwrap();
 }
 
-/// Answers north's hello with the same from south.
+/// Answers north's hello with the same from south, which offers every capability that there may ever be.
 fn greet(stream: &mut (impl Read + Write)) {
     assert!(matches!(hear(stream).unwrap(), Frame::Lineage(_)));
-    let Frame::Hello(mut hello) = hear(stream).unwrap() else { panic!("a hello follows the lineage") };
+    let Frame::Introduction(mut introduction) = hear(stream).unwrap() else { panic!("an introduction comes next") };
+    introduction.capabilities = Capabilities::from_bits_retain(u64::MAX);
+    let Frame::Hello(mut hello) = hear(stream).unwrap() else { panic!("a hello follows the introduction") };
     std::mem::swap(&mut hello.from, &mut hello.to);
     say(stream, &Frame::Lineage(south_key().lineage().clone()));
+    say(stream, &Frame::Introduction(introduction));
     say(stream, &Frame::Hello(hello));
 }
 
@@ -127,25 +130,24 @@ fn wait_for_error(north: &Server, words: &str) {
 fn a_peer_that_speaks_this_version_and_a_newer_settles_on_this_one_whoever_dials() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let north = north_with_south(&["--address", &listener.local_addr().unwrap().to_string()]);
-    let mut answered = answer(&listener, &["tidepost/2", "tidepost/1"], &south_key());
+    let mut answered = answer(&listener, &["tidepost/3", "tidepost/2"], &south_key());
     greet(&mut answered);
-    assert_eq!(answered.conn.alpn_protocol(), Some(&b"tidepost/1"[..]));
+    assert_eq!(answered.conn.alpn_protocol(), Some(&b"tidepost/2"[..]));
     north.wait_for_peer("link", "up");
 
     let north = north_with_south(&[]);
-    let mut dialled = dial(north.address("link"), &["tidepost/2", "tidepost/1"]);
+    let mut dialled = dial(north.address("link"), &["tidepost/3", "tidepost/2"]);
     greet(&mut dialled);
-    assert_eq!(dialled.conn.alpn_protocol(), Some(&b"tidepost/1"[..]));
+    assert_eq!(dialled.conn.alpn_protocol(), Some(&b"tidepost/2"[..]));
     north.wait_for_peer("link", "up");
 }
 
 #[test]
 fn a_peer_that_offers_only_newer_versions_is_refused_by_name_and_told_ours() {
     let north = north_with_south(&[]);
-    let told = io::read_to_string(dial(north.address("link"), &["tidepost/3", "h2", "tidepost/2", "tidepost/\n"]));
-    assert_eq!(told.unwrap(), "tidepost/1 tidepost-join/1");
-    let why =
-        "it speaks tidepost/3, tidepost/2, and this end speaks tidepost/1, tidepost-join/1; upgrade tidepost here";
+    let told = io::read_to_string(dial(north.address("link"), &["tidepost/4", "h2", "tidepost/3", "tidepost/\n"]));
+    assert_eq!(told.unwrap(), "tidepost/2 tidepost/1 tidepost-join/1");
+    let why = "it speaks tidepost/4, tidepost/3, and this end speaks tidepost/2, tidepost/1, tidepost-join/1; upgrade tidepost here";
     wait_until("the log line", || north.log().contains(why));
     let refused = &north.status()["refused"][0];
     let last = refused["last"].as_str().unwrap();
@@ -158,8 +160,11 @@ fn a_server_that_dials_a_newer_or_an_older_peer_says_what_each_speaks_and_which_
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let north = north_with_south(&["--address", &listener.local_addr().unwrap().to_string()]);
     for (list, why) in [
-        ("tidepost/2", "it speaks tidepost/2, and this end speaks tidepost/1; upgrade tidepost here"),
-        ("tidepost-join/1 tidepost/0", "tidepost/0, and this end speaks tidepost/1; upgrade tidepost there"),
+        ("tidepost/3", "it speaks tidepost/3, and this end speaks tidepost/2, tidepost/1; upgrade tidepost here"),
+        (
+            "tidepost-join/1 tidepost/0",
+            "tidepost/0, and this end speaks tidepost/2, tidepost/1; upgrade tidepost there",
+        ),
         ("tidepost-member/1", "check the address"),
     ] {
         answer_with_list(&listener, list);
@@ -167,8 +172,8 @@ fn a_server_that_dials_a_newer_or_an_older_peer_says_what_each_speaks_and_which_
         assert!(north.run(&["status"]).text().contains(why));
     }
     // Another implementation may only send TLS's alert.
-    assert!(answer(&listener, &["tidepost/2"], &south_key()).flush().is_err());
-    wait_for_error(&north, "it does not speak tidepost/1");
+    assert!(answer(&listener, &["tidepost/3"], &south_key()).flush().is_err());
+    wait_for_error(&north, "it does not speak tidepost/2, tidepost/1");
 }
 
 #[test]
@@ -176,7 +181,10 @@ fn a_guest_settles_on_this_version_of_joining_and_one_that_cannot_uses_no_invite
     let north = alone();
     let address = north.address("link");
     let invite: Invite = north.ok(&["invite", "south", "--address", &address.to_string()]).parse().unwrap();
-    assert_eq!(io::read_to_string(dial(address, &["tidepost-join/2"])).unwrap(), "tidepost/1 tidepost-join/1");
+    assert_eq!(
+        io::read_to_string(dial(address, &["tidepost-join/2"])).unwrap(),
+        "tidepost/2 tidepost/1 tidepost-join/1"
+    );
     north.wait_for_log("it speaks tidepost-join/2");
 
     let mut guest = dial(address, &["tidepost-join/2", "tidepost-join/1"]);

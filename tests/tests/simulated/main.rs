@@ -21,6 +21,7 @@ mod seeds;
 mod steps;
 mod streams;
 mod trust;
+mod twins;
 
 use std::time::Duration;
 

@@ -346,7 +346,18 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
             clock_us,
         },
     );
+    let instance = || (number(), number()).prop_map(|(id, time)| Instance { id, started_at: Timestamp(time) });
+    let introduction = (any::<[u64; 3]>(), instance()).prop_map(|([bits, epoch, redial_max_ms], instance)| {
+        Introduction { capabilities: Capabilities::from_bits_retain(bits), instance, epoch, redial_max_ms }
+    });
+    let twin = || (instance(), ".*").prop_map(|(instance, address)| Twin { instance, address });
+    let twins =
+        (twin(), twin(), number()).prop_map(|(linked, refused, valid_for_ms)| Twins { linked, refused, valid_for_ms });
     prop_oneof![
+        introduction.prop_map(Frame::Introduction),
+        number().prop_map(Frame::Probe),
+        number().prop_map(Frame::ProbeReply),
+        twins.prop_map(|twins| Frame::Twins(twins.into())),
         hello().prop_map(|hello| Frame::Hello(Box::new(hello))),
         vec(number(), 0..4).prop_map(|held| Frame::Welcome { held }),
         goodbye.prop_map(Frame::Goodbye),

@@ -79,6 +79,9 @@ fn frames() -> Vec<Frame> {
     };
     let ack =
         Ack { received: 18, credit: u64::MAX, committed: 19, settled: 20, announced: Some(Position(21)), clock_us: 22 };
+    let instance = Instance { id: 0x1213_1415_1617_1819, started_at: Timestamp(34) };
+    let twin = |id, address: &str| Twin { instance: Instance { id, ..instance }, address: address.into() };
+    let twins = Twins { linked: twin(1, "192.0.2.1:1"), refused: twin(2, "192.0.2.2:2"), valid_for_ms: 39 };
     vec![
         Frame::Hello(hello.into()),
         Frame::Welcome { held: vec![16] },
@@ -101,5 +104,9 @@ fn frames() -> Vec<Frame> {
         Frame::Heard(33),
         Frame::Join(invite().request()),
         Frame::Joined(Joining::Expired),
+        Frame::Introduction(Introduction { capabilities: Capabilities::TWINS, instance, epoch: 35, redial_max_ms: 36 }),
+        Frame::Probe(37),
+        Frame::ProbeReply(38),
+        Frame::Twins(twins.into()),
     ]
 }

@@ -6,7 +6,8 @@ use crate::samples::Samples;
 use crate::values::*;
 
 pub(crate) fn check(samples: &mut Samples) {
-    samples.bytes("alpn", [PROTOCOL, JOIN_PROTOCOL, MEMBER_PROTOCOLS[1]].join(&b','));
+    samples.bytes("alpn", [PROTOCOLS[1], JOIN_PROTOCOL, MEMBER_PROTOCOLS[1]].join(&b','));
+    samples.bytes("alpn/2", PROTOCOLS[0]);
     samples.bytes("alpn/member-2", MEMBER_PROTOCOLS[0]);
     samples.word("word/south", south_key().public());
     samples.word("word/north", north_key().public());

@@ -251,6 +251,8 @@ pub(crate) struct PeerStatusBody {
     pub(crate) ack_delay_ms: Option<f64>,
     pub(crate) retry_in_s: Option<f64>,
     pub(crate) last_error: Option<String>,
+    /// The capabilities of this release that the peer lacks, as one of an older release does. Null with no link.
+    pub(crate) lacks: Option<Vec<String>>,
 }
 
 impl StatusBody {
@@ -377,6 +379,7 @@ impl PeerStatusBody {
             ack_delay_ms: peer.ack_delay.map(|delay| delay.as_micros() as f64 / 1000.0),
             retry_in_s: peer.retry_in.map(seconds),
             last_error: peer.last_error.clone(),
+            lacks: peer.lacks.clone(),
         }
     }
 

@@ -23,6 +23,8 @@ const STALL: Duration = Duration::from_secs(10);
 enum Stage {
     /// Waiting to hear what it holds.
     Greeting,
+    /// It runs an older release. It is sent only beats, so that it knows the coordinator, and it counts as away.
+    Outdated,
     Snapshot {
         sent: u64,
         stored: u64,
@@ -90,10 +92,15 @@ impl Feed {
         matches!(self.line, Line::Up { stage: Stage::Snapshot { .. }, .. })
     }
 
+    pub(super) fn is_outdated(&self) -> bool {
+        matches!(self.line, Line::Up { stage: Stage::Outdated, .. })
+    }
+
     /// Whether writes should stop waiting for this disk of the member's.
     pub(super) fn has_failed(&self, cx: &Context, disk: DiskId) -> bool {
         cx.now >= self.silent_at.min(self.stalled_at)
             || self.is_rebuilding()
+            || self.is_outdated()
             || self.synced.is_some_and(|(own, _)| own != disk)
     }
 
@@ -104,13 +111,22 @@ impl Feed {
     }
 
     /// Gives false if no dial is under way.
-    pub(super) fn connected(&mut self, cx: &mut Context, connection: ConnectionId, tenure: Tenure) -> bool {
+    pub(super) fn connected(
+        &mut self,
+        cx: &mut Context,
+        connection: ConnectionId,
+        tenure: Tenure,
+        is_outdated: bool,
+    ) -> bool {
         let is_wanted = matches!(self.line, Line::Dialling);
         if is_wanted {
             let (from, to, seat) = (cx.me().clone(), self.name.clone(), self.entry.seat);
             cx.send(connection, MemberFrame::Lead { from, tenure, to, seat });
-            (self.line, self.heard_at) =
-                (Line::Up { connection, stage: Stage::Greeting, beat_at: cx.now }, Some(cx.now));
+            let stage = if is_outdated { Stage::Outdated } else { Stage::Greeting };
+            (self.line, self.heard_at) = (Line::Up { connection, stage, beat_at: cx.now }, Some(cx.now));
+            if is_outdated {
+                self.last_error = Some("it runs an older release, and is sent nothing; upgrade tidepost there".into());
+            }
         }
         is_wanted
     }
@@ -135,6 +151,7 @@ impl Feed {
                 MemberFrame::Follow(holdings) if matches!(self.stage(), Some(Stage::Greeting)) => {
                     self.realign(cx, ledger, holdings)
                 }
+                MemberFrame::Follow(_) if self.is_outdated() => {}
                 MemberFrame::Ack { synced, parts, clock_us } => self.acked(cx, synced, parts, clock_us),
                 MemberFrame::Outranked(newer) => {
                     return cx.finish(End::Deposed(format!("{} follows epoch {}", self.name, newer.epoch)));

@@ -85,10 +85,10 @@ impl Leader {
 
     pub(super) fn handle(&mut self, cx: &mut Context, input: Input) {
         match input {
-            Input::Connected { connection, dialled } => {
+            Input::Connected { connection, dialled, is_outdated } => {
                 let feed = dialled.and_then(|name| self.feeds.get_mut(&name));
                 // Whoever dials in leads too. The role log and the members will show which of us has lost.
-                if !feed.is_some_and(|feed| feed.connected(cx, connection, self.tenure)) {
+                if !feed.is_some_and(|feed| feed.connected(cx, connection, self.tenure, is_outdated)) {
                     cx.act(Action::Close(connection));
                 }
             }

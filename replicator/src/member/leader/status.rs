@@ -20,6 +20,7 @@ impl Leader {
                 continue;
             };
             member.link = Some(match feed.connection() {
+                Some(_) if feed.is_outdated() => MemberLink::Down,
                 Some(_) if feed.is_rebuilding() => MemberLink::Rebuilding,
                 Some(_) if feed.progress(cx).is_some() => MemberLink::Up,
                 Some(_) => MemberLink::Stalled,

@@ -1,37 +1,56 @@
-//! The start of a connection: which of two is kept, our hello, and the peer's.
+//! The start of a connection: which of two is kept, the introductions, our hello, and the peer's.
 
 use std::mem;
 
 use tidepost_queues::Result;
-use tidepost_wire::{Frame, Goodbye, Hash, Hello, Partial};
+use tidepost_wire::{Frame, Goodbye, Hash, Hello, Introduction, Partial};
 
 use super::{Connection, End, Peer, SIMULTANEOUS, Stage};
 use crate::Event;
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
 use crate::protocol::exchange::Exchange;
-use crate::protocol::trouble::Trouble;
-use crate::protocol::{ConnectionId, Shared};
+use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::{Connected, Shared};
 
 impl Peer {
-    /// A new connection replaces the old one, which may be dead without our knowing.
-    pub(in crate::protocol) fn connected(
-        &mut self,
-        cx: &mut Context,
-        id: ConnectionId,
-        dialled_here: bool,
-    ) -> Result<()> {
+    /// A new connection replaces the old one, which may be dead without our knowing, unless it comes from a twin.
+    pub(in crate::protocol) fn connected(&mut self, cx: &mut Context, new: Connected) -> Result<()> {
+        let id = new.connection;
         if let Some(closed) = self.closed {
             cx.part(id, Frame::Goodbye(closed.goodbye()));
             return Ok(());
         }
-        let (now, dialled_by_lower) = (cx.elapsed(), dialled_here == (*cx.name() < self.queues.peer));
-        if let Some(old) = &self.connection {
-            let keeps_old = old.dialled_by_lower && !dialled_by_lower && now < old.began + SIMULTANEOUS;
-            cx.part(if keeps_old { id } else { old.id }, Frame::Goodbye(Goodbye::Leaving));
-            if keeps_old {
-                return Ok(());
-            }
+        if let Some(old) = &self.connection
+            && old.dialled_by_lower
+            && !self.is_dialled_by_lower(cx, &new)
+            && cx.elapsed() < old.began + SIMULTANEOUS
+        {
+            cx.part(id, Frame::Goodbye(Goodbye::Leaving));
+            return Ok(());
+        }
+        if let Some(capabilities) = new.offer {
+            let redial_max_ms = self.queues.settings.link.redial_max.as_millis() as u64;
+            let introduction = Introduction { capabilities, instance: cx.instance, epoch: cx.epoch, redial_max_ms };
+            cx.send(id, Frame::Introduction(introduction));
+        }
+        self.dismiss_contender(cx, Goodbye::Leaving);
+        if self.may_be_twin(&new) {
+            self.hold_as_contender(cx, new);
+            return Ok(());
+        }
+        self.adopt(cx, new)
+    }
+
+    fn is_dialled_by_lower(&self, cx: &Context, new: &Connected) -> bool {
+        new.dialled.is_some() == (*cx.name() < self.queues.peer)
+    }
+
+    /// Makes `new` the peer's connection, in the place of any other, and says hello on it.
+    pub(super) fn adopt(&mut self, cx: &mut Context, new: Connected) -> Result<()> {
+        let (id, now, dialled_by_lower) = (new.connection, cx.elapsed(), self.is_dialled_by_lower(cx, &new));
+        if let Some(old) = self.connection() {
+            cx.part(old, Frame::Goodbye(Goodbye::Leaving));
         }
         self.take_connection(cx);
         self.dialler.connected();
@@ -54,14 +73,24 @@ impl Peer {
             epoch: cx.epoch,
         };
         cx.after_sync(Effect::Say(id, Frame::Hello(Box::new(hello))));
-        let stage = Stage::Greeting(offers);
-        self.connection = Some(Connection { id, dialled_by_lower, began: now, heard_at: now, stage });
+        self.connection = Some(Connection {
+            id,
+            address: new.address,
+            offer: new.offer,
+            introduction: None,
+            dialled_by_lower,
+            began: now,
+            heard_at: now,
+            stage: Stage::Greeting(offers),
+        });
         Ok(())
     }
 
     pub(super) fn greeted(&mut self, cx: &mut Context, shared: &mut Shared, hello: Box<Hello>) -> Result<(), Trouble> {
         let Some(connection) = &mut self.connection else { return Ok(()) };
         let Stage::Greeting(offers) = &mut connection.stage else { return Ok(()) };
+        let is_introduced = connection.offer.is_some() == connection.introduction.is_some();
+        ensure(is_introduced, "an introduction must come before the hello under tidepost/2, and only then")?;
         let peer = self.queues.peer.clone();
         if hello.from != peer || hello.to != *cx.name() {
             let (from, to, name) = (hello.from, hello.to, cx.name());
@@ -82,6 +111,7 @@ impl Peer {
         self.queues.our_former_keys = hello.former_keys.clone();
         let exchange = Exchange::new(cx, &mut self.queues, connection.id, mem::take(offers), *hello)?;
         connection.stage = Stage::Exchanging(Box::new(exchange));
+        self.twins.linked(cx.instance, connection.introduction.map(|theirs| theirs.instance));
         (self.trying, self.refused, self.last_error) = (false, false, None);
         cx.report(Event::LinkUp { peer });
         Ok(())

@@ -2,19 +2,21 @@
 
 mod greeting;
 mod status;
+mod twins;
 
 use std::time::Duration;
 
 use tidepost_queues::Result;
-use tidepost_wire::{Frame, Goodbye, Position, ServerName};
+use tidepost_wire::{Capabilities, Frame, Goodbye, Introduction, Position, ServerName};
 
+use self::twins::{Contender, KnownTwins};
 use super::context::Context;
 use super::exchange::Exchange;
 use super::host::Lag;
 use super::link::Dialler;
 use super::origin::Offer;
 use super::queues::Queues;
-use super::trouble::Trouble;
+use super::trouble::{Trouble, ensure};
 use super::{Action, ConnectionId, Shared};
 use crate::{Event, LinkState, PeerSettings};
 
@@ -27,6 +29,11 @@ const QUOTE: usize = 400;
 
 struct Connection {
     id: ConnectionId,
+    address: String,
+    /// The capabilities that this server has offered on it. It is `None` under `tidepost/1`.
+    offer: Option<Capabilities>,
+    /// The peer's introduction, once that has come.
+    introduction: Option<Introduction>,
     /// Of two simultaneous dials, both sides keep the one that the lower name made.
     dialled_by_lower: bool,
     began: Duration,
@@ -81,6 +88,9 @@ pub(super) struct Peer {
     pub(super) queues: Queues,
     dialler: Dialler,
     connection: Option<Connection>,
+    /// A second connection, which waits until it is known whether it comes from a twin.
+    contender: Option<Contender>,
+    twins: KnownTwins,
     /// A dial was asked for, at the start or by the operator, and has had no result yet.
     trying: bool,
     /// Set when an operator asks for a link that only the peer can dial: the end of one round of its dials, counted
@@ -105,6 +115,8 @@ impl Peer {
             queues: Queues::load(cx, name, settings)?,
             dialler: Dialler::new(settings, cx.elapsed()),
             connection: None,
+            contender: None,
+            twins: KnownTwins::default(),
             trying: !settings.addresses.is_empty(),
             awaited_until: None,
             refused: false,
@@ -176,6 +188,11 @@ impl Peer {
         self.exchange().and(self.connection())
     }
 
+    /// What both ends of its link have offered. It is `None` while there is no link.
+    pub(super) fn capabilities(&self) -> Option<Capabilities> {
+        self.exchange().and(self.connection.as_ref()).map(Connection::capabilities)
+    }
+
     pub(super) fn exchange(&self) -> Option<&Exchange> {
         match &self.connection.as_ref()?.stage {
             Stage::Exchanging(exchange) => Some(exchange),
@@ -216,6 +233,7 @@ impl Peer {
         let (Some(connection), peer) = (&mut self.connection, &self.queues.peer) else {
             return Ok(());
         };
+        ensure(connection.capabilities().contains(frame.needs()), "a frame needs a capability that the link lacks")?;
         match (frame, &mut connection.stage) {
             (Frame::Goodbye(goodbye), _) => {
                 let end = match goodbye {
@@ -225,6 +243,10 @@ impl Peer {
                 };
                 self.end(cx, shared, end);
             }
+            (Frame::Introduction(theirs), Stage::Greeting(_)) => connection.introduction = Some(theirs),
+            (Frame::Probe(instance), _) => cx.send(connection.id, Frame::ProbeReply(instance)),
+            (Frame::ProbeReply(instance), _) => self.probe_answered(instance),
+            (Frame::Twins(twins), _) => self.twins.told(cx, *twins),
             (frame, Stage::Exchanging(exchange)) => exchange.frame(cx, shared, &mut self.queues, frame)?,
             (Frame::Hello(hello), Stage::Greeting(_)) => self.greeted(cx, shared, hello)?,
             (_, Stage::Greeting(_)) => return Err(Trouble::protocol("the first frame is not a hello")),
@@ -254,6 +276,7 @@ impl Peer {
 
     /// Ends the connection, if there is one, with a goodbye.
     pub(super) fn leave(&mut self, cx: &mut Context, shared: &mut Shared, goodbye: Goodbye, why: &str) {
+        self.dismiss_contender(cx, goodbye.clone());
         if let Some(id) = self.connection() {
             cx.send(id, Frame::Goodbye(goodbye));
             self.end(cx, shared, End::Lost(why.into()));
@@ -301,6 +324,7 @@ impl Peer {
         if !cx.is_ordering && self.exchange().is_some_and(Exchange::is_hosting) {
             self.leave(cx, shared, Goodbye::Leaving, "this server has found that it lost data");
         }
+        self.judge_contender(cx, shared)?;
         if self.state() == LinkState::Up {
             self.up_at = cx.elapsed();
         }
@@ -323,11 +347,12 @@ impl Peer {
 
     /// When the link next needs attention, if nothing happens before.
     pub(super) fn due(&self) -> Option<Duration> {
-        let Some(connection) = &self.connection else {
-            return self.dial_at().into_iter().chain(self.awaited_until).min();
+        let own = match &self.connection {
+            Some(connection) => Some(connection.deadline(&self.queues.settings).0),
+            None => self.dial_at().into_iter().chain(self.awaited_until).min(),
         };
-        let (deadline, _) = connection.deadline(&self.queues.settings);
-        Some(self.exchange().and_then(|exchange| exchange.due(&self.queues)).map_or(deadline, |due| due.min(deadline)))
+        let exchange = self.exchange().and_then(|exchange| exchange.due(&self.queues));
+        [own, exchange, self.contender_due()].into_iter().flatten().min()
     }
 
     fn dial_at(&self) -> Option<Duration> {
@@ -360,6 +385,12 @@ impl Peer {
 }
 
 impl Connection {
+    /// What both ends have offered, as far as that is known yet.
+    fn capabilities(&self) -> Capabilities {
+        let theirs = self.introduction.map(|theirs| theirs.capabilities);
+        self.offer.unwrap_or_default() & theirs.unwrap_or_default()
+    }
+
     /// When the connection is given up, and after how long a wait.
     fn deadline(&self, settings: &PeerSettings) -> (Duration, Duration) {
         let (since, patience) = match self.stage {

@@ -244,8 +244,8 @@ impl World {
         } else {
             let end = self.network.connect(name, &peer);
             self.cluster.connections.extend([end, other(end)]);
-            self.tell(&peer, Some(Input::Connected { connection: other(end), dialled: None }));
-            self.tell(name, Some(Input::Connected { connection: end, dialled: Some(member) }));
+            self.tell(&peer, Some(Input::Connected { connection: other(end), dialled: None, is_outdated: false }));
+            self.tell(name, Some(Input::Connected { connection: end, dialled: Some(member), is_outdated: false }));
         }
     }
 

@@ -96,7 +96,8 @@ impl Cluster {
         Self::from(init("north"), size, roles, lease)
     }
 
-    fn from(mut first: Server, size: usize, roles: &Roles, lease: &str) -> Self {
+    /// The other members run the same program as the first.
+    pub(crate) fn from(mut first: Server, size: usize, roles: &Roles, lease: &str) -> Self {
         roles.init(&first, &["--lease", lease]).expect(0, "is now a cluster");
         first.start(&[]);
         let mut cluster = Self { members: vec![first], roles: roles.clone() };
@@ -107,7 +108,8 @@ impl Cluster {
 
     fn add(&mut self) {
         let name = NAMES[self.members.len()];
-        let (mut member, invite) = (vacant(name), self[self.coordinator()].ok(&["cluster", "invite", name]));
+        let mut member = Server::vacant(None, self[0].program(), name);
+        let invite = self[self.coordinator()].ok(&["cluster", "invite", name]);
         self.roles.join(&member, &invite, &[]).expect(0, "is now the member");
         member.start(&[]);
         self.members.push(member);
@@ -127,12 +129,12 @@ impl Cluster {
         wait_until(&format!("{names:?} to be in sync"), || view(&self[self.coordinator()])["in_sync"] == json!(names));
     }
 
-    fn append(&self, record: &str) {
+    pub(crate) fn append(&self, record: &str) {
         self[self.coordinator()].ok(&["append", NOTES, "--create", record]);
     }
 
     /// What the copy of this member holds, as it shows once it has the role.
-    fn read_at(&self, member: usize) -> String {
+    pub(crate) fn read_at(&self, member: usize) -> String {
         if self.coordinator() != member {
             hand_over(&self[self.coordinator()], NAMES[member]);
         }

@@ -1,0 +1,161 @@
+//! Today's program beside a real 0.1.0, whose path is in `TIDEPOST_OLD_BIN`. `.ci/last-release` builds one and runs these.
+
+use std::path::PathBuf;
+
+use serde_json::json;
+use tidepost_tests::process::{Server, wait_until};
+use tidepost_tests::trace::Trace;
+
+use crate::clusters::{Cluster, LONG, NAMES, Witness, view};
+use crate::{DRAIN, assert_holds, lines, numbers, peered, program, relays};
+
+const NOTES: &str = "notes@north";
+
+fn old_program() -> PathBuf {
+    std::env::var_os("TIDEPOST_OLD_BIN").expect("TIDEPOST_OLD_BIN names the program of 0.1.0").into()
+}
+
+/// Makes the server with the old program if it is the one that is named `old`.
+fn init(name: &str, old: &str) -> Server {
+    Server::init(&if name == old { old_program() } else { program() }, name, &[])
+}
+
+/// north hosts, and south dials it. Each is killed while a trace crosses.
+fn a_trace_crosses_a_link(old: &str) {
+    let (mut north, mut south, _proxy) = peered(init("north", old), init("south", old));
+    let trace = Trace::load("sveltecomponent");
+    let records = trace.records();
+    north.start(&[]);
+    south.start(&[]);
+    for (n, part) in records.chunks(records.len().div_ceil(4)).enumerate() {
+        south.queue(NOTES, &lines(part));
+        let victim = if n % 2 == 0 { &mut north } else { &mut south };
+        victim.kill();
+        victim.start(&[]);
+    }
+    south.ok(DRAIN);
+    for server in [&north, &south] {
+        assert_holds(server, NOTES, &trace);
+        // A kill may cut a handshake short.
+        let refused = server.status()["refused"].clone();
+        assert!(refused.as_array().unwrap().iter().all(|each| each["reason"] == "handshake"), "{refused}");
+    }
+    south.run(&["append", "missing@north", "1"]).expect(3, "the stream does not exist");
+
+    let new = if old == "north" { &south } else { &north };
+    assert!(new.peer(old)["lacks"].as_array().unwrap().contains(&json!("twins")));
+}
+
+#[test]
+#[ignore = "needs the program of 0.1.0"]
+fn as_host() {
+    a_trace_crosses_a_link("north");
+}
+
+#[test]
+#[ignore = "needs the program of 0.1.0"]
+fn as_remote() {
+    a_trace_crosses_a_link("south");
+}
+
+#[test]
+#[ignore = "needs the program of 0.1.0"]
+fn as_either_end_of_an_invite() {
+    for old in ["north", "south"] {
+        let (mut north, mut south) = (init("north", old), init("south", old));
+        north.start(&[]);
+        let address = north.address("link").to_string();
+        south.ok(&["join", north.ok(&["invite", "south", "--address", &address]).trim()]);
+        south.start(&[]);
+        south.wait_for_peer("link", "up");
+    }
+}
+
+#[test]
+#[ignore = "needs the program of 0.1.0"]
+fn as_origin_relay_or_host_of_a_mesh() {
+    for old in ["a", "b", "c"] {
+        let (mut servers, _proxy) = relays::line_of(["a", "b", "c"].map(|name| init(name, old)));
+        servers.iter_mut().for_each(|server| server.start(&[]));
+        let origin = &servers[0];
+        origin.queue("doc@c", &numbers(0..100));
+        wait_until("the history to come back", || origin.version("doc@c") == 100);
+        origin.ok(DRAIN);
+        assert_eq!(origin.ok(&["read", "doc@c"]), numbers(0..100));
+    }
+}
+
+#[test]
+#[ignore = "needs the program of 0.1.0"]
+fn at_either_end_of_a_bundle() {
+    for old in ["north", "south"] {
+        let (north, south) = (init("north", old), init("south", old));
+        north.add_peer(&south, &["--read", "*", "--write", "*"]);
+        south.add_peer(&north, &[]);
+        let id = south.queue(NOTES, &numbers(0..10));
+        south.carry_to(&north);
+        north.carry_to(&south);
+        assert_eq!((south.receipt_state(&id), south.ok(&["read", NOTES])), ("committed".into(), numbers(0..10)));
+    }
+}
+
+#[test]
+#[ignore = "needs the program of 0.1.0"]
+fn it_opens_a_directory_that_was_only_checked_and_refuses_one_that_was_written() {
+    let mut north = init("north", "north");
+    let (old_backup, new_backup) = (north.file("old", ""), north.file("new", ""));
+    north.ok(&["append", NOTES, "--create", "0"]);
+    north.ok(&["backup", &old_backup]);
+    north.set_program(&program());
+    north.ok(&["config", "check"]);
+    north.ok(&["restore", "--check", &old_backup]);
+    north.set_program(&old_program());
+    north.ok(&["append", NOTES, "1"]);
+
+    north.set_program(&program());
+    north.ok(&["append", NOTES, "2"]);
+    north.ok(&["backup", &new_backup]);
+    north.set_program(&old_program());
+    north.run(&["serve"]).expect(1, "has format 2, and this release reads format 1");
+    north.run(&["restore", "--check", &new_backup]).expect(1, "has data format 2");
+    north.set_program(&program());
+    assert_eq!(north.ok(&["read", NOTES]), numbers(0..3));
+}
+
+#[test]
+#[ignore = "needs the program of 0.1.0"]
+fn a_cluster_is_upgraded_one_member_at_a_time() {
+    for size in [2, 3] {
+        let witness = Witness::start();
+        let mut cluster = Cluster::from(init("north", "north"), size, &witness.roles, LONG);
+        cluster.append("0");
+        // The coordinator, which is member 0, goes last.
+        for (upgraded, member) in (0..size).rev().enumerate() {
+            cluster[member].stop();
+            cluster[member].set_program(&program());
+            cluster[member].start(&[]);
+            cluster.wait_for_in_sync(&NAMES[..size]);
+            cluster.append(&(upgraded + 1).to_string());
+        }
+        for member in 0..size {
+            assert_eq!(cluster.read_at(member), numbers(0..size as u64 + 1));
+            assert!(!cluster[member].log().contains("has diverged"));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the program of 0.1.0"]
+fn an_upgraded_coordinator_names_the_member_to_upgrade() {
+    let witness = Witness::start();
+    let mut cluster = Cluster::from(init("north", "north"), 3, &witness.roles, LONG);
+    for member in [1, 2] {
+        cluster[member].stop();
+        cluster[member].set_program(&program());
+        cluster[member].start(&[]);
+        cluster.wait_for_in_sync(&NAMES[..3]);
+    }
+    crate::clusters::hand_over(&cluster[0], "b");
+    cluster.append("0");
+    wait_until("the old member to be named", || view(&cluster[1]).to_string().contains("upgrade tidepost there"));
+}
