@@ -7,10 +7,10 @@ use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Delta, DeltaId, Rejection, Run, ServerName, Slot, StreamRef, Timestamp};
+use tidepost_wire::{Delta, DeltaId, Rejection, Run, ServerName, Slot, StreamRef};
 
 use crate::table::{Key, Table};
-use crate::{Extent, Owner, Result, Rows, Store, StoreError, Tally};
+use crate::{Extent, Owner, Result, Rows, SteadyTime, Store, StoreError, Tally};
 
 /// Why a delta is a dead letter.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,7 +62,7 @@ pub struct DeadLetter {
     pub stream: StreamRef,
     pub cause: DeadCause,
     /// When it was accepted.
-    pub time: Timestamp,
+    pub time: SteadyTime,
     /// A copy of its own, as a run of one, so that it keeps no sent log from being removed.
     payload: Extent,
     /// The payload is instead the damaged batch that held it, which it does not own.
@@ -162,7 +162,7 @@ impl Store {
         stream: StreamRef,
         delta: &Delta,
         cause: DeadCause,
-        time: Timestamp,
+        time: SteadyTime,
     ) -> Result<()> {
         let slots = vec![Slot::Delta(Box::new(delta.clone()))];
         let run = Run { stream: stream.name.clone(), first: id.number, slots };
@@ -177,7 +177,7 @@ impl Store {
         stream: StreamRef,
         batch: Extent,
         cause: DeadCause,
-        time: Timestamp,
+        time: SteadyTime,
     ) -> Result<()> {
         let number = self.meta.dead_letters_made;
         self.push_dead_letter(DeadLetter { number, id, stream, cause, time, payload: batch, is_damaged: true })

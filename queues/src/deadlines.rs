@@ -1,42 +1,66 @@
-//! When each stream that is hosted here expires.
+//! When each stream that is hosted here expires, and which peers have used it.
 //!
 //! An alarm is set for each at or before its deadline. Moving a deadline later leaves the alarm,
 //! which is set again when it rings, so a read costs one lazy write.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{StreamName, Timestamp};
+use tidepost_wire::{ServerName, StreamName};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store};
+use crate::{Result, Rows, SteadyTime, Store};
 
 #[derive(Serialize, Deserialize)]
 struct Deadline {
-    at: Timestamp,
-    alarm: Timestamp,
+    at: SteadyTime,
+    alarm: SteadyTime,
 }
 
 fn deadline_key(stream: &StreamName) -> Key<Deadline> {
     Key::new(Table::Deadlines).name(stream.as_str())
 }
 
-fn alarms_at(time: Timestamp) -> Key<(Timestamp, StreamName)> {
+fn alarms_at(time: SteadyTime) -> Key<(SteadyTime, StreamName)> {
     Key::new(Table::Alarms).number(time.0)
 }
 
+fn users_key(stream: &StreamName) -> Key<BTreeMap<ServerName, SteadyTime>> {
+    Key::new(Table::StreamUsers).name(stream.as_str())
+}
+
 impl Rows {
-    pub fn deadline(&self, stream: &StreamName) -> Result<Option<Timestamp>> {
+    /// The peers that have written or read a stream that expires when idle, each with the last time that it did.
+    pub fn stream_users(&self, stream: &StreamName) -> Result<BTreeMap<ServerName, SteadyTime>> {
+        Ok(self.get(users_key(stream))?.unwrap_or_default())
+    }
+
+    /// The first `limit` alarms after this one, or from the start, in the order in which they ring.
+    pub fn alarms_after(
+        &self,
+        after: Option<&(SteadyTime, StreamName)>,
+        limit: usize,
+    ) -> Result<Vec<(SteadyTime, StreamName)>> {
+        let start = match after {
+            Some((time, stream)) => alarms_at(*time).name(stream.as_str()).successor(),
+            None => Key::new(Table::Alarms),
+        };
+        self.scan(start..Key::new(Table::Alarms).end(), limit)
+    }
+
+    pub fn deadline(&self, stream: &StreamName) -> Result<Option<SteadyTime>> {
         Ok(self.get(deadline_key(stream))?.map(|deadline| deadline.at))
     }
 }
 
 impl Store {
     /// No alarm is set for before this, and with `None` there is none.
-    pub fn first_alarm(&self) -> Option<Timestamp> {
+    pub fn first_alarm(&self) -> Option<SteadyTime> {
         self.first_alarm
     }
 
     /// Up to `limit` streams whose alarms have rung. Each must be given another, or have its deadline cleared.
-    pub fn rung_alarms(&mut self, now: Timestamp, limit: usize) -> Result<Vec<StreamName>> {
+    pub fn rung_alarms(&mut self, now: SteadyTime, limit: usize) -> Result<Vec<StreamName>> {
         let Some(first) = self.first_alarm.filter(|first| *first <= now) else {
             return Ok(Vec::new());
         };
@@ -47,7 +71,7 @@ impl Store {
     }
 
     /// Gives a stream a deadline, or moves the one that it has to a later time.
-    pub fn extend_deadline(&mut self, stream: &StreamName, at: Timestamp) -> Result<()> {
+    pub fn extend_deadline(&mut self, stream: &StreamName, at: SteadyTime) -> Result<()> {
         match self.get(deadline_key(stream))? {
             Some(old) if old.at < at => self.put_lazily(deadline_key(stream), &Deadline { at, ..old }),
             Some(_) => {}
@@ -56,7 +80,14 @@ impl Store {
         Ok(())
     }
 
-    pub fn set_alarm(&mut self, stream: &StreamName, alarm: Timestamp) -> Result<()> {
+    pub fn note_stream_user(&mut self, stream: &StreamName, peer: &ServerName, time: SteadyTime) -> Result<()> {
+        let mut users = self.stream_users(stream)?;
+        users.insert(peer.clone(), time);
+        self.put_lazily(users_key(stream), &users);
+        Ok(())
+    }
+
+    pub fn set_alarm(&mut self, stream: &StreamName, alarm: SteadyTime) -> Result<()> {
         if let Some(old) = self.get(deadline_key(stream))? {
             self.delete(alarms_at(old.alarm).name(stream.as_str()));
             self.put_alarm(stream, Deadline { alarm, ..old });
@@ -74,6 +105,7 @@ impl Store {
         if let Some(old) = self.get(deadline_key(stream))? {
             self.delete(alarms_at(old.alarm).name(stream.as_str()));
             self.delete(deadline_key(stream));
+            self.delete(users_key(stream));
         }
         Ok(())
     }

@@ -54,6 +54,10 @@ fn bundled(peer: &ServerName) -> Key<Vec<(Subject, Holding)>> {
     Key::new(Table::BundledHoldings).server(peer)
 }
 
+fn serial_at(time: Timestamp) -> Serial {
+    Serial(time.0.saturating_mul(1024))
+}
+
 impl Rows {
     /// The newest of other servers on each topic. They are to be checked again before they are believed.
     pub fn bulletins(&self) -> Result<Vec<Bulletin>> {
@@ -113,10 +117,19 @@ impl Store {
         Ok(())
     }
 
-    /// Higher than any before it. It is stored with the next commit; if that never comes, the clock has moved on.
+    /// Higher than any before it. It is stored with the next commit, and [`Store::skip_lost_serials`] covers a crash
+    /// before that. It starts from the wall clock, so that it is usually above those that were lost with a disk too.
     pub fn next_serial(&mut self, now: Timestamp) -> Serial {
-        self.raise_serial(Serial(self.meta.serial.0.saturating_add(1).max(now.0.saturating_mul(1024))));
+        self.raise_serial(Serial(self.meta.serial.0.saturating_add(1)).max(serial_at(now)));
         self.meta.serial
+    }
+
+    /// For a start. While the wall clock is behind the serials they only count up, so those that the last run gave out
+    /// and never stored would be given out again. `leap` must be more than a run gives out between two commits.
+    pub fn skip_lost_serials(&mut self, now: Timestamp, leap: u64) {
+        if serial_at(now) <= self.meta.serial {
+            self.meta.serial = Serial(self.meta.serial.0.saturating_add(leap));
+        }
     }
 
     pub fn raise_serial(&mut self, serial: Serial) {

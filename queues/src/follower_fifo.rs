@@ -1,10 +1,10 @@
 //! A follower's inbound FIFOs, one for each host: applied runs that wait for their commit notices.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Cursor, HostWord, Life, Pattern, Reach, ServerName, Start, StreamRef, StreamState, Timestamp};
+use tidepost_wire::{Cursor, HostWord, Life, Pattern, Reach, ServerName, Start, StreamRef, StreamState};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store, StoredRun};
+use crate::{Result, Rows, SteadyTime, Store, StoredRun};
 
 /// One run in a follower's FIFO.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -15,7 +15,7 @@ pub struct HeldRun {
     pub slots: std::ops::RangeInclusive<u64>,
     pub records: u64,
     /// On the clock here, since the host's may say anything.
-    pub arrived: Timestamp,
+    pub arrived: SteadyTime,
     pub run: StoredRun,
     /// What the stream is after it.
     pub life: Option<Life>,

@@ -10,7 +10,7 @@ use crate::{Result, StoreError};
 
 /// The format that this release writes.
 pub(crate) const FORMAT: u32 = 2;
-/// The oldest format that it reads. Format 2 only adds tables and enum variants, so one decoder reads both.
+/// The oldest format that it reads. Format 2 only adds tables, enum variants and one trailing field.
 pub(crate) const OLDEST_FORMAT: u32 = 1;
 
 /// Checks that `what`, which says that it has the format `found`, can be read by this release.

@@ -3,12 +3,10 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{
-    HostWord, Mark, Pattern, Place, Placement, Position, Reach, Run, ServerName, StreamRef, Timestamp,
-};
+use tidepost_wire::{HostWord, Mark, Pattern, Place, Placement, Position, Reach, Run, ServerName, StreamRef};
 
 use crate::table::{Key, Table};
-use crate::{Extent, Result, Rows, Store, StoreError, Tally};
+use crate::{Extent, Result, Rows, SteadyTime, Store, StoreError, Tally};
 
 /// Rows of an index that are read at a time.
 const PAGE: usize = 1024;
@@ -43,8 +41,8 @@ impl StoredRun {
 pub struct HistoryEntry {
     pub run: StoredRun,
     pub notice: HostWord,
-    /// When it committed here, on the clock here.
-    pub time: Timestamp,
+    /// When it committed here.
+    pub time: SteadyTime,
 }
 
 impl HistoryEntry {
@@ -59,8 +57,8 @@ impl HistoryEntry {
 pub struct RunSummary {
     pub stream: StreamRef,
     pub tally: Tally,
-    /// Its host took it in no earlier than this.
-    pub time: Timestamp,
+    /// It committed here no earlier than this.
+    pub time: SteadyTime,
     /// The last position of its batch, if it is in the archive.
     pub batch: Option<Position>,
 }
@@ -127,9 +125,9 @@ impl Rows {
         let Some(Indexed { entry, .. }) = self.get(entry_key(position))? else {
             return self.archived_summary(position);
         };
-        Ok(entry.map(|HistoryEntry { run, .. }| RunSummary {
+        Ok(entry.map(|HistoryEntry { run, time, .. }| RunSummary {
             tally: run.tally(),
-            time: run.placement.time,
+            time,
             stream: run.stream,
             batch: None,
         }))
@@ -216,7 +214,7 @@ impl Rows {
     }
 
     /// The position and the time of the first run after `place`, or of one before it in the same section.
-    pub fn oldest_after(&self, stream: &StreamRef, place: Place) -> Result<Option<(Position, Timestamp)>> {
+    pub fn oldest_after(&self, stream: &StreamRef, place: Place) -> Result<Option<(Position, SteadyTime)>> {
         if let Some(section) = self.sections_after(stream, place, 1)?.pop() {
             return Ok(Some((section.first, section.time)));
         }

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Batch, DeltaId, LaneId, Message, Rejection, Run, ServerName, Timestamp};
+use tidepost_wire::{Batch, DeltaId, LaneId, Message, Rejection, Run, ServerName, Timestamp, encode};
 
+use crate::rows::decode;
 use crate::table::{Key, Table};
-use crate::{Extent, Owner, Result, Rows, Store, StoreError, Tally};
+use crate::{Extent, Owner, Result, Rows, SteadyTime, Store, StoreError, Tally};
 
 /// One batch in the FIFO, with all that was decided about it on entry. Replay decides nothing anew.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -15,7 +16,11 @@ pub struct HostEntry {
     pub last: DeltaId,
     /// Those that were not dropped.
     pub deltas: u64,
+    /// The wall clock on entry, which its records show.
     pub time: Timestamp,
+    /// The same moment, for its age. In a row it follows all other fields, and a row of format 1 lacks it.
+    #[serde(skip)]
+    pub arrived: SteadyTime,
     /// The stamp of the first delta. For one that came during a recovery, it counts from [`Store::stamp_base`].
     pub lamport: u64,
     pub came_in_recovery: bool,
@@ -27,6 +32,13 @@ pub struct HostEntry {
 }
 
 impl HostEntry {
+    /// Decodes a row of the FIFO.
+    pub(crate) fn from_row(key: &[u8], value: &[u8]) -> Result<Self> {
+        let (entry, arrived) = decode::<(Self, SteadyTime)>(key, value)
+            .or_else(|_| decode::<Self>(key, value).map(|entry| (entry.clone(), SteadyTime(entry.time.0))))?;
+        Ok(Self { arrived, ..entry })
+    }
+
     fn tally(&self) -> Tally {
         Tally { deltas: self.deltas, bytes: self.payload.length() }
     }
@@ -42,7 +54,7 @@ pub(crate) struct Share {
     cost: u64,
     tally: Tally,
     /// When it last had nothing there.
-    since: Timestamp,
+    since: SteadyTime,
 }
 
 /// Whose a lane is, and how far it has come here. This mark finds a resend for ever.
@@ -54,7 +66,7 @@ pub struct Lane {
     pub admitted: u64,
 }
 
-fn entry_key(number: u64) -> Key<HostEntry> {
+fn entry_key(number: u64) -> Key<(HostEntry, SteadyTime)> {
     Key::new(Table::HostFifo).number(number)
 }
 
@@ -64,8 +76,9 @@ fn lane_key(lane: LaneId) -> Key<Lane> {
 
 impl Rows {
     pub fn host_entry(&self, number: u64) -> Result<HostEntry> {
-        let entry = self.get(entry_key(number))?;
-        entry.ok_or_else(|| StoreError::damaged(format_args!("entry {number} of the inbound FIFO")))
+        let key = entry_key(number).into_bytes();
+        let missing = || StoreError::damaged(format_args!("entry {number} of the inbound FIFO"));
+        HostEntry::from_row(&key, &self.get_bytes(&key)?.ok_or_else(missing)?)
     }
 
     pub fn read_batch(&self, payload: &Extent) -> Result<Batch> {
@@ -90,9 +103,9 @@ impl Store {
 
     /// What each origin has in the FIFO, and a time before which none of that entered. It is that of
     /// the origin's oldest entry, unless the FIFO is moving and another origin's is at the front.
-    pub fn host_fifo_by_origin(&self) -> Result<Vec<(ServerName, Tally, Timestamp)>> {
+    pub fn host_fifo_by_origin(&self) -> Result<Vec<(ServerName, Tally, SteadyTime)>> {
         let front = self.host_fifo().next().map(|number| self.host_entry(number)).transpose()?;
-        let front = front.map(|entry| entry.time).unwrap_or_default();
+        let front = front.map(|entry| entry.arrived).unwrap_or_default();
         Ok(self
             .meta
             .shares
@@ -106,6 +119,7 @@ impl Store {
         &mut self,
         batch: &Batch,
         time: Timestamp,
+        arrived: SteadyTime,
         refused: Vec<(u64, Rejection)>,
         stream_quota: u64,
     ) -> Result<()> {
@@ -124,6 +138,7 @@ impl Store {
             last,
             deltas,
             time,
+            arrived,
             lamport,
             came_in_recovery,
             refused,
@@ -140,9 +155,9 @@ impl Store {
 
     /// Adds an entry at the back, as it is.
     pub fn push_host_entry(&mut self, entry: &HostEntry) {
-        self.put(entry_key(self.meta.host_fifo.end), entry);
+        self.put_bytes(entry_key(self.meta.host_fifo.end).into_bytes(), encode(&(entry, entry.arrived)));
         let share =
-            self.meta.shares.entry(entry.origin.clone()).or_insert(Share { since: entry.time, ..Share::default() });
+            self.meta.shares.entry(entry.origin.clone()).or_insert(Share { since: entry.arrived, ..Share::default() });
         (share.cost, share.tally) = (share.cost + entry.cost(), share.tally + entry.tally());
         self.meta.host_fifo.end += 1;
     }

@@ -1,10 +1,10 @@
 //! Invites, and the peers that they have made.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Era, Grants, Hash, PublicKey, ServerName, Timestamp};
+use tidepost_wire::{Era, Grants, Hash, PublicKey, ServerName};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store};
+use crate::{Result, Rows, SteadyTime, Store};
 
 /// An invite that has not been used.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -12,7 +12,7 @@ pub struct OpenInvite {
     pub id: Hash,
     pub guest: ServerName,
     pub grants: Grants,
-    pub expires_at: Timestamp,
+    pub expires_at: SteadyTime,
     /// It is void in any other, since it may have been used in what was lost.
     pub era: Era,
 }

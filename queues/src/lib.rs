@@ -6,6 +6,7 @@
 
 mod archive;
 mod backup;
+mod clock;
 mod commit;
 mod compaction;
 mod dead;
@@ -49,6 +50,7 @@ mod writers;
 
 pub use archive::Section;
 pub use backup::{Backup, BackupError, BackupReader, BackupSummary, ServerFiles};
+pub use clock::{ClockReading, SteadyTime, Uptime};
 pub use commit::{Commit, CommitNumber, Durable, Gate, Writer};
 pub use dead::{DeadCause, DeadLetter, DeadQueue};
 pub use dealings::{Dealings, Owed};

@@ -6,10 +6,10 @@
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Batch, DeltaId, LaneId, Run, ServerName, Timestamp};
+use tidepost_wire::{Batch, DeltaId, LaneId, Run, ServerName};
 
 use crate::table::{Key, Table};
-use crate::{BatchReceipt, Extent, Lane, Owner, Result, Rows, Store, StoreError, Tally, Waits};
+use crate::{BatchReceipt, Extent, Lane, Owner, Result, Rows, SteadyTime, Store, StoreError, Tally, Waits};
 
 /// Four points in a sent log, each given as all that lies before it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,10 +69,10 @@ pub struct SentBatch {
     /// The log up to and including this batch.
     pub end: Tally,
     /// When its first delta was accepted.
-    pub time: Timestamp,
+    pub time: SteadyTime,
     /// If it was gathered from several: each other time, with the first lane number that has it.
-    later: Vec<(u64, Timestamp)>,
-    pub settled_at: Option<Timestamp>,
+    later: Vec<(u64, SteadyTime)>,
+    pub settled_at: Option<SteadyTime>,
     pub payload: Extent,
     /// The payload is damaged, and stays on disk when the batch goes.
     pub(crate) keeps_payload: bool,
@@ -85,14 +85,14 @@ impl SentBatch {
     }
 
     /// When the delta with this lane number was accepted.
-    pub fn time_of(&self, number: u64) -> Timestamp {
+    pub fn time_of(&self, number: u64) -> SteadyTime {
         self.later[..self.later.partition_point(|(first, _)| *first <= number)]
             .last()
             .map_or(self.time, |(_, time)| *time)
     }
 
     /// Its lane numbers, in stretches that were accepted at one time.
-    pub fn stretches(&self) -> impl Iterator<Item = (RangeInclusive<u64>, Timestamp)> {
+    pub fn stretches(&self) -> impl Iterator<Item = (RangeInclusive<u64>, SteadyTime)> {
         let starts = [(self.last.number - self.deltas + 1, self.time)].into_iter().chain(self.later.iter().copied());
         let ends = self.later.iter().map(|(next, _)| next - 1).chain([self.last.number]);
         starts.zip(ends).map(|((first, time), last)| (first..=last, time))
@@ -175,7 +175,7 @@ impl Rows {
 
 impl Store {
     /// Adds a batch to the log for its host, and moves `cursors` past it.
-    pub fn enqueue_outbound(&mut self, batch: &Batch, time: Timestamp, cursors: &mut OutboxCursors) -> Result<()> {
+    pub fn enqueue_outbound(&mut self, batch: &Batch, time: SteadyTime, cursors: &mut OutboxCursors) -> Result<()> {
         let (header, last) = (batch.header(), batch.last());
         let host = &header.host;
         if batch.first().number == 1 {
@@ -203,7 +203,7 @@ impl Store {
     fn push_outbound(
         &mut self,
         batch: &Batch,
-        (time, later): (Timestamp, Vec<(u64, Timestamp)>),
+        (time, later): (SteadyTime, Vec<(u64, SteadyTime)>),
         cursors: &mut OutboxCursors,
     ) -> Result<()> {
         let (host, last, deltas) = (&batch.header().host, batch.last(), batch.delta_count());
@@ -243,7 +243,7 @@ impl Store {
     }
 
     /// Moves `cursors` past the oldest unsettled batch, which is acked and is kept.
-    pub fn settle_sent(&mut self, host: &ServerName, batch: &SentBatch, time: Timestamp, cursors: &mut OutboxCursors) {
+    pub fn settle_sent(&mut self, host: &ServerName, batch: &SentBatch, time: SteadyTime, cursors: &mut OutboxCursors) {
         self.put(
             log(host).number(batch.end.deltas),
             &SentBatch { settled_at: Some(time), later: Vec::new(), ..batch.clone() },

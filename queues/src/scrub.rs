@@ -57,7 +57,7 @@ impl Rows {
             return Ok((0, None));
         };
         let (holder, payload, is_spare) = if is(Table::HostFifo) {
-            let entry: HostEntry = decode(key, &value)?;
+            let entry = HostEntry::from_row(key, &value)?;
             (format!("the inbound batch that ends with {}", entry.last), Some(entry.payload), false)
         } else if is(Table::Staged) {
             let Staged { entry, .. } = decode(key, &value)?;

@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Era, Place, StreamName, Stretches, Subject, Timestamp};
+use tidepost_wire::{Era, Place, StreamName, Stretches, Subject};
 
 use crate::table::{Key, Table};
-use crate::{Extent, Owner, Result, Rows, Store, Tally};
+use crate::{Extent, Owner, Result, Rows, SteadyTime, Store, Tally};
 
 /// What an item takes of the quota besides its bytes, which bounds the rows too.
 const ROW_COST: u64 = 256;
@@ -32,8 +32,8 @@ pub struct Shelf {
     /// For history: the server's own copy cannot be passed on through here.
     pub spoiled: Place,
     /// When its first item came, and its last.
-    pub oldest: Timestamp,
-    pub newest: Timestamp,
+    pub oldest: SteadyTime,
+    pub newest: SteadyTime,
     /// It is given up, and only waits to be emptied.
     pub is_condemned: bool,
 }
@@ -45,7 +45,7 @@ pub struct Shelved {
     pub to: Place,
     pub deltas: u64,
     is_waiting: bool,
-    time: Timestamp,
+    time: SteadyTime,
     pub payload: Extent,
 }
 
@@ -137,7 +137,7 @@ impl Store {
         (from, to, deltas): (Place, Place, u64),
         (bytes, among): (&Bytes, usize),
         is_waiting: bool,
-        time: Timestamp,
+        time: SteadyTime,
     ) -> Result<()> {
         self.shelved_ending(shelf, to)?.map(|old| self.unshelve(shelf, &old)).transpose()?;
         let payload = self.put_payload_among(Owner::Relay, bytes, among)?;

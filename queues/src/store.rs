@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{ApplyName, Era, Position, Serial, ServerName, StreamRef, Timestamp, encode, limits};
+use tidepost_wire::{ApplyName, Era, Position, Serial, ServerName, StreamRef, encode, limits};
 
 use crate::archive::Retired;
 use crate::host_fifo::Share;
 use crate::payload::cut_unused_segments;
 use crate::recovery::Recovery;
 use crate::table::{Key, Table};
-use crate::{Commit, CommitNumber, Disk, Durable, Owner, Result, Rows, SegmentId, StoreError};
+use crate::{Commit, CommitNumber, Disk, Durable, Owner, Result, Rows, SegmentId, SteadyTime, StoreError};
 
 /// What a store knows of the last time that a server ran on it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ pub struct Store {
     pub(crate) meta: Meta,
     /// The segment that each owner is filling. Every run starts its own.
     pub(crate) filling: BTreeMap<Owner, SegmentId>,
-    pub(crate) first_alarm: Option<Timestamp>,
+    pub(crate) first_alarm: Option<SteadyTime>,
     /// This start's branch of the commit index, and the position after which it begins.
     pub(crate) branch: (u64, Position),
     /// Whether there may be something to erase or to compact, and the key from which to look for the former.
@@ -107,7 +107,7 @@ impl Store {
             cut_tails,
             meta,
             filling: BTreeMap::new(),
-            first_alarm: Some(Timestamp(0)),
+            first_alarm: Some(SteadyTime(0)),
             urgent: false,
             never_commits: false,
         })

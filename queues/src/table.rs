@@ -61,6 +61,8 @@ pub(crate) enum Table {
     SharedFiles = 0x31,
     Applied = 0x32,
     KeptFloors = 0x33,
+    Clock = 0x38,
+    StreamUsers = 0x39,
     OwnProducers = 0x3a,
     Untaken = 0x3b,
     Gaps = 0x3c,

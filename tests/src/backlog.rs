@@ -4,9 +4,9 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tidepost_queues::{BatchReceipt, LocalDisk, Store, Waits, Writer};
+use tidepost_queues::{BatchReceipt, LocalDisk, SteadyTime, Store, Waits, Writer};
 use tidepost_wire::{
-    Batch, BatchHeader, Change, ContentType, Delta, LaneId, Records, Run, SecretKey, ServerName, Slot, Timestamp,
+    Batch, BatchHeader, Change, ContentType, Delta, LaneId, Records, Run, SecretKey, ServerName, Slot,
 };
 
 use crate::process::Server;
@@ -39,7 +39,7 @@ impl Backlog {
         let disk = Arc::new(LocalDisk::open(&origin.dir().join("data")).unwrap());
         let (mut store, mut writer) = (Store::open(disk.clone(), &name).unwrap(), Writer::new(disk));
         let mut cursors = store.outbox_cursors(&host).unwrap();
-        let time = Timestamp((SystemTime::UNIX_EPOCH.elapsed().unwrap() - self.age).as_millis() as u64);
+        let time = SteadyTime((SystemTime::UNIX_EPOCH.elapsed().unwrap() - self.age).as_millis() as u64);
         let (lane, before) = (LaneId(cursors.end.deltas + 1), cursors.newest);
         for first in (0..self.deltas).step_by(self.in_batch as usize) {
             let (end, follows) = (self.deltas.min(first + self.in_batch), before.filter(|_| first == 0));

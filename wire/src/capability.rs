@@ -21,6 +21,8 @@ bitflags::bitflags! {
     impl Capabilities: u64 {
         /// Tells two running copies of one server from a server that has restarted.
         const TWINS = 1 << 0;
+        /// Lets a host ask whether it has had all of a peer's writes and reads, before an idle stream expires.
+        const FLUSH = 1 << 1;
     }
 }
 

@@ -197,6 +197,10 @@ pub enum Frame {
     ProbeReply(#[serde(with = "postcard::fixint::be")] u64),
     /// The sender has found that the receiver is one of these two.
     Twins(Box<Twins>),
+    /// Asks for a [`Frame::Flushed`] with this number, which rises from one request to the next.
+    Flush(u64),
+    /// The receiver has acked all deltas that were queued for it when its request came, and has been told of all reads.
+    Flushed(u64),
 }
 
 impl Frame {
@@ -204,6 +208,7 @@ impl Frame {
     pub fn needs(&self) -> Capabilities {
         match self {
             Self::Probe(_) | Self::ProbeReply(_) | Self::Twins(_) => Capabilities::TWINS,
+            Self::Flush(_) | Self::Flushed(_) => Capabilities::FLUSH,
             _ => Capabilities::empty(),
         }
     }

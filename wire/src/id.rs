@@ -54,7 +54,7 @@ impl FromStr for DeltaId {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position(pub u64);
 
-/// Milliseconds since 1970 on one server's wall clock. It is shown, and never orders anything.
+/// Milliseconds since 1970 on one server's wall clock. It is shown, and never orders or ages anything.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Timestamp(pub u64);
 

@@ -13,13 +13,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Mark, Place, Position, StreamRef, Timestamp};
+use tidepost_wire::{Mark, Place, Position, StreamRef};
 
 pub(crate) use self::cache::Cache;
 pub(crate) use self::receipts::Stretch;
 use crate::format::{decode_versioned, encode_versioned};
 use crate::table::{Key, Table};
-use crate::{Extent, HistoryEntry, Owner, Result, Rows, RunSummary, SegmentId, Store, StoreError, Tally};
+use crate::{Extent, HistoryEntry, Owner, Result, Rows, RunSummary, SegmentId, SteadyTime, Store, StoreError, Tally};
 
 /// About what a run takes in a section besides its payload.
 const ENTRY_BYTES: usize = 384;
@@ -37,8 +37,8 @@ pub(crate) struct Retired {
 #[derive(Serialize, Deserialize)]
 struct Directory {
     first: Position,
-    /// Each section's stream, the place after its first run, and that run's time.
-    sections: Vec<(StreamRef, Place, Timestamp)>,
+    /// Each section's stream, the place after its first run, and when that run committed here.
+    sections: Vec<(StreamRef, Place, SteadyTime)>,
     /// A section's number, or none for a run that was erased before it was retired.
     runs: Vec<Option<(u32, Tally)>>,
 }
@@ -67,7 +67,7 @@ pub struct Section {
     /// Of its payloads, wherever they are.
     pub(crate) bytes: u64,
     /// When its first run committed here.
-    pub(crate) time: Timestamp,
+    pub(crate) time: SteadyTime,
     /// Its payloads in other segments, so that they can be released even if it cannot be read.
     outside: Vec<(SegmentId, Range<u64>)>,
 }

@@ -52,7 +52,7 @@ impl Store {
             let number = open.get(&run.stream).copied().filter(goes_on).unwrap_or(sections.len());
             if number == sections.len() {
                 open.insert(run.stream.clone(), number);
-                directory.sections.push((run.stream.clone(), run.after.place, run.placement.time));
+                directory.sections.push((run.stream.clone(), run.after.place, entry.time));
                 sections.push(Vec::new());
             }
             directory.runs.push(Some((number as u32, run.tally())));

@@ -6,10 +6,9 @@
 use std::collections::HashMap;
 use std::mem;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
 use tidepost_queues::{LocalDisk, Result};
-use tidepost_wire::Timestamp;
 
 use super::connection::Outlet;
 use super::mailbox::{Message, ReplyTo};
@@ -26,20 +25,6 @@ const MANY_REPLIES: usize = 8;
 /// fjall blocks its writers for ever if one of its own threads has died.
 const SLOW_COMMIT: Duration = Duration::from_secs(30);
 pub(super) const STUCK_COMMIT: Duration = Duration::from_secs(300);
-
-#[derive(Clone, Copy)]
-pub(super) struct Clock(Instant);
-
-impl Clock {
-    pub(super) fn start() -> Self {
-        Self(Instant::now())
-    }
-
-    pub(super) fn now(self) -> Now {
-        let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Now { elapsed: self.0.elapsed(), wall: Timestamp(wall.as_millis() as u64) }
-    }
-}
 
 /// A data directory, and the protocol's state on it.
 pub(super) struct Opened {
@@ -78,7 +63,7 @@ pub(super) struct Seat(Mutex<Option<Engine>>);
 impl Seat {
     /// Runs the engine to its end, on the protocol's thread.
     pub(super) fn run(&self, engine: Engine) -> (Engine, Result<Ending>) {
-        let (bells, clock) = (engine.supervisor.mailbox.bells.clone(), engine.supervisor.clock);
+        let (bells, clock) = (engine.supervisor.mailbox.bells.clone(), engine.supervisor.clock.clone());
         let lock = || self.0.lock().expect("the writer panicked in the engine");
         *lock() = Some(engine);
         loop {

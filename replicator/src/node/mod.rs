@@ -4,6 +4,7 @@ mod backup;
 mod bells;
 mod bundles;
 mod changes;
+mod clock;
 mod connection;
 mod engine;
 mod joining;

@@ -13,7 +13,8 @@ use tidepost_wire::SecretKey;
 use tokio::sync::watch;
 
 use super::changes::Watchers;
-use super::engine::{Clock, Ending, Engine, Opened, STUCK_COMMIT, Seat};
+use super::clock::Clock;
+use super::engine::{Ending, Engine, Opened, STUCK_COMMIT, Seat};
 use super::mailbox::{Mailbox, Message};
 use super::network::Network;
 use super::writer::{WriterThread, start_tidying};
@@ -266,7 +267,7 @@ impl Supervisor {
 
     /// Adds to the protocol's status what it cannot know: it may itself have been started again.
     pub(super) fn completed(&self, mut status: Status) -> Status {
-        if let Some(first) = &self.first_status {
+        if let Some(first) = self.first_status.as_ref().filter(|_| self.openings > 1) {
             (status.started_at, status.last_exit) = (first.started_at, first.last_exit);
         }
         self.refusals.iter().for_each(|each| Refusals::add(&mut status.refused, each.reason, each.count, &each.last));

@@ -6,11 +6,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use tidepost_queues::{Durable, Gate, KnownKeys, Store, Unmet};
+use tidepost_queues::{Durable, Gate, KnownKeys, Result, SteadyTime, Store, Unmet};
 use tidepost_wire::{
     Era, Frame, Instance, Lineage, Place, Position, PublicKey, SecretKey, Serial, ServerName, StreamRef,
 };
 
+use super::clock::SteadyClock;
 use super::effect::Effect;
 use super::mesh::Arrival;
 use super::{Action, Changed, ConnectionId, Now, Reply, Ticket};
@@ -40,6 +41,7 @@ pub(crate) struct Context {
     /// On the disk, when it was last measured.
     pub(super) free_bytes: u64,
     pub(super) now: Now,
+    pub(super) clock: SteadyClock,
     /// The commit index is on disk through here.
     pub(super) committed: Position,
     /// Some part stopped at its budget, and has more to do at once.
@@ -71,9 +73,10 @@ impl Context {
         store: Store,
         now: Now,
         rng: fastrand::Rng,
-    ) -> Self {
+    ) -> Result<Self> {
         let (committed, gate, actions) = (store.position(), Gate::default(), VecDeque::new());
-        Self {
+        Ok(Self {
+            clock: SteadyClock::load(&store, now)?,
             is_ordering: store.recovering().is_none(),
             epoch: 0,
             unmet: BTreeMap::new(),
@@ -97,7 +100,7 @@ impl Context {
             rng,
             gate,
             actions,
-        }
+        })
     }
 
     pub(super) fn name(&self) -> &ServerName {
@@ -106,6 +109,16 @@ impl Context {
 
     pub(super) fn elapsed(&self) -> Duration {
         self.now.elapsed
+    }
+
+    /// The time for every age and time to live.
+    pub(super) fn steady(&self) -> SteadyTime {
+        self.clock.now()
+    }
+
+    pub(super) fn set_time(&mut self, now: Now) {
+        self.now = now;
+        self.clock.advance(now);
     }
 
     pub(super) fn act(&mut self, action: Action) {

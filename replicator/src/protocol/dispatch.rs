@@ -7,7 +7,7 @@ use super::{Core, Input, Mode, Now, Reply};
 
 impl Core {
     pub fn handle(&mut self, now: Now, input: Input) -> Result<()> {
-        self.cx.now = now;
+        self.cx.set_time(now);
         let (cx, shared) = (&mut self.cx, &mut self.shared);
         match input {
             // These have no reply by which to say that nothing may be written.

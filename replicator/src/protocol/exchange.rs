@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidepost_queues::{Result, Tally};
+use tidepost_queues::{Result, SteadyTime, Tally};
 use tidepost_wire::{Ack, Batch, Frame, Grants, Hello, Message, Pattern, Position, WordChecker, decode};
 
 use super::context::Context;
 use super::effect::Effect;
 use super::follower::Intake;
 use super::host::{Feeder, Teller, admit, held_of_lanes};
-use super::link::{Receiver, SHARE, Sender, Vouched};
+use super::link::{Flushes, Receiver, SHARE, Sender, Vouched};
 use super::mesh::Arrival;
 use super::origin::{Offer, Shipper};
 use super::queues::Queues;
@@ -70,6 +70,7 @@ pub(super) struct Exchange {
     hosting: Option<Hosting>,
     intake: Intake,
     dialogue: Dialogue,
+    flushes: Flushes,
 }
 
 /// This server's part as the host of the peer's deltas and copies.
@@ -104,6 +105,7 @@ impl Exchange {
             hosting: None,
             dialogue: Dialogue::new(cx, connection, &hello)?,
             intake: Intake::new(cx, replica, &hello, &settings.follow)?,
+            flushes: Flushes::default(),
             began: cx.elapsed(),
             hello,
         };
@@ -171,8 +173,10 @@ impl Exchange {
             Frame::Diverged(stream) => queues.replica.diverged(cx, &stream)?,
             Frame::Renew(streams) => {
                 let mut readable = streams.iter().filter(|stream| queues.settings.grants.may_read(stream));
-                readable.try_for_each(|stream| expiry::renew(cx, stream))?;
+                readable.try_for_each(|stream| expiry::renew(cx, stream, &queues.peer))?;
             }
+            Frame::Flush(token) => self.flushes.requested(queues, token),
+            Frame::Flushed(token) => self.flushes.answered(queues, token),
             Frame::Replayed => self.intake.replayed(cx, &mut queues.replica)?,
         }
         Ok(())
@@ -245,6 +249,7 @@ impl Exchange {
             teller.tell(cx, self.connection).map_err(Trouble::unreadable)?;
         }
         queues.renewals.send(cx, self.connection, queues.settings.link.dead_after);
+        self.flushes.answer_if_done(cx, self.connection, queues);
         self.sender.resend_if_due(cx);
         self.sender.transmit(cx);
         if self.sender.has_room()
@@ -319,6 +324,24 @@ impl Exchange {
         .into_iter()
         .flatten()
         .min()
+    }
+
+    /// Asks the peer for all that it has queued, unless it has been asked since `time`.
+    pub(super) fn ask_to_flush(&mut self, cx: &mut Context, time: SteadyTime) {
+        // Only a hello may follow the introduction.
+        if self.open {
+            self.flushes.ask(cx, self.connection, time);
+        }
+    }
+
+    /// Whether some of what the peer had queued at its hello has not arrived yet.
+    pub(super) fn has_backlog(&self, cx: &Context) -> Result<bool> {
+        for offer in &self.hello.lanes {
+            if cx.store.lane(offer.lane)?.map_or(0, |lane| lane.admitted) < offer.length {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The size of the next message of items, unless enough are waiting.

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{DeadLetter, DeadQueue, KnownKeys, Result, Rows, Tally};
-use tidepost_wire::{Position, ServerName, StreamRef, Timestamp};
+use tidepost_queues::{DeadLetter, DeadQueue, KnownKeys, Result, Rows, SteadyTime, Tally};
+use tidepost_wire::{Position, ServerName, StreamRef};
 
 use super::broken::broken;
 use super::origin::Outbox;
@@ -109,7 +109,7 @@ impl Core {
             is_current: true,
             former_peers: former.collect::<Result<_>>()?,
             time: self.cx.now.wall,
-            started_at: self.started.wall,
+            started_at: self.cx.clock.wall_time_of(self.cx.clock.started_at()),
             last_exit: self.last_exit,
             paused: store.paused(),
             inbound: inbound_from.values().fold(Depth::default(), |sum, depth| sum + *depth),
@@ -183,7 +183,7 @@ impl Core {
         Ok((outbound, self.depth(outbox.cursors().unsettled(), outbox.oldest_unsettled(&self.cx)?)))
     }
 
-    fn depth(&self, Tally { deltas, bytes }: Tally, oldest: Option<Timestamp>) -> Depth {
-        Depth { deltas, bytes, oldest: oldest.filter(|_| deltas > 0).map(|time| self.cx.now.wall.since(time)) }
+    fn depth(&self, Tally { deltas, bytes }: Tally, oldest: Option<SteadyTime>) -> Depth {
+        Depth { deltas, bytes, oldest: oldest.filter(|_| deltas > 0).map(|time| self.cx.steady().since(time)) }
     }
 }

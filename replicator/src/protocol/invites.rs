@@ -20,7 +20,7 @@ impl Core {
         valid_for: Duration,
     ) -> Result<()> {
         let (may_write, cx) = (self.may_write(), &mut self.cx);
-        let (now, era, mut invites) = (cx.now.wall, cx.store.era(), cx.store.open_invites()?);
+        let (now, era, mut invites) = (cx.steady(), cx.store.era(), cx.store.open_invites()?);
         // Those that have expired stay while there is room, so that a guest who comes late is told so.
         if may_write && invites.len() >= OPEN {
             let spent = invites.extract_if(.., |invite| invite.expires_at <= now || invite.era != era);
@@ -54,7 +54,7 @@ impl Core {
             (Some((name, user)), _) if user == *key && holder == Some(&name) => Joining::Again,
             (Some(_), _) => Joining::Used,
             (None, Some(invite)) if invite.era == cx.store.era() => match holder {
-                _ if invite.expires_at <= cx.now.wall => Joining::Expired,
+                _ if invite.expires_at <= cx.steady() => Joining::Expired,
                 Some(name) => Joining::Refused(format!("it knows this key as {name} already")),
                 None if cx.settings.peers.contains_key(&invite.guest) => {
                     Joining::Refused(format!("it has a peer named {} already, with another key", invite.guest))

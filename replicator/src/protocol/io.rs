@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{CommitNumber, Durable, Fault, Flaw, ServerFiles};
+use tidepost_queues::{CommitNumber, Durable, Fault, Flaw, ServerFiles, Uptime};
 use tidepost_wire::{
     BundleError, Capabilities, DeltaId, Frame, Grants, Hash, Label, Lineage, Place, Position, PublicKey, SealedPart,
     SecretKey, ServerName, StreamRef, StreamState, Timestamp,
@@ -13,12 +13,15 @@ use crate::{
     Submission, Trimmed,
 };
 
-/// The time, on both clocks.
+/// The time, on each of the machine's clocks. Ages are measured on the steady clock, which the core makes of these.
 #[derive(Debug, Clone, Copy)]
 pub struct Now {
     /// The monotonic clock, from any start. Every timer uses it.
     pub elapsed: Duration,
+    /// It may be stepped at any moment, by any amount.
     pub wall: Timestamp,
+    /// `None` on a system that does not tell. It may be up to [`UPTIME_AGE`](super::UPTIME_AGE) old.
+    pub uptime: Option<Uptime>,
 }
 
 /// One connection, as the driver numbers them.

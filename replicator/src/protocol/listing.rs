@@ -5,8 +5,8 @@ use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidepost_queues::{BatchReceipt, DeadLetter, Result, SentBatch};
-use tidepost_wire::{DeltaId, ServerName, StreamRef, Timestamp};
+use tidepost_queues::{BatchReceipt, DeadLetter, Result, SentBatch, SteadyTime};
+use tidepost_wire::{DeltaId, ServerName, StreamRef};
 
 use super::Core;
 use crate::{Queue, QueuedDelta, Selection};
@@ -62,7 +62,7 @@ impl Core {
         cursor: Option<QueueCursor>,
     ) -> Result<(Vec<QueuedDelta>, Option<QueueCursor>)> {
         let (store, since) =
-            (&self.cx.store, selection.as_of.map_or(Duration::ZERO, |then| self.cx.now.wall.since(then)));
+            (&self.cx.store, selection.as_of.map_or(Duration::ZERO, |then| self.cx.clock.since_wall_time(then)));
         let selection = &Selection { min_age: selection.min_age.saturating_add(since), ..selection.clone() };
         let start = || QueueCursor { at: At::HostFifo(store.host_fifo()), dead_end: store.dead_letters_made() };
         let QueueCursor { at, dead_end } = cursor.unwrap_or_else(start);
@@ -86,9 +86,9 @@ impl Core {
         peer: &ServerName,
         stream: StreamRef,
         queue: Queue,
-        time: Timestamp,
+        time: SteadyTime,
     ) -> QueuedDelta {
-        QueuedDelta { id, peer: peer.clone(), stream, queue, age: self.cx.now.wall.since(time), cause: None }
+        QueuedDelta { id, peer: peer.clone(), stream, queue, age: self.cx.steady().since(time), cause: None }
     }
 
     pub(super) fn queued_dead(&self, DeadLetter { id, stream, cause, time, .. }: DeadLetter) -> QueuedDelta {
@@ -125,7 +125,7 @@ impl Core {
             (entry.last, receipt),
             (&entry.origin, self.cx.name()),
             Queue::Inbound,
-            [(0..=u64::MAX, entry.time)],
+            [(0..=u64::MAX, entry.arrived)],
         );
         Ok(Some(At::HostFifo(number + 1..numbers.end)))
     }
@@ -168,7 +168,7 @@ impl Core {
         (last, receipt): (DeltaId, Option<BatchReceipt>),
         (peer, host): (&ServerName, &ServerName),
         queue: Queue,
-        stretches: impl IntoIterator<Item = (RangeInclusive<u64>, Timestamp)>,
+        stretches: impl IntoIterator<Item = (RangeInclusive<u64>, SteadyTime)>,
     ) {
         let Some(BatchReceipt::Waiting { spans, .. }) = receipt else { return };
         for (numbers, time) in stretches {

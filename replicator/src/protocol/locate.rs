@@ -51,7 +51,7 @@ impl Core {
                 (queued, in_batch(&batch.payload), !cursors.may_have_sent(&batch))
             }
             Some(Location::HostFifo(stream, entry)) => {
-                (self.queued(id, &entry.origin, stream, Queue::Inbound, entry.time), in_batch(&entry.payload), false)
+                (self.queued(id, &entry.origin, stream, Queue::Inbound, entry.arrived), in_batch(&entry.payload), false)
             }
             Some(Location::FollowerFifo(held)) => {
                 let HeldRun { run, arrived, .. } = *held;

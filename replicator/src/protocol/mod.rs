@@ -24,6 +24,7 @@
 mod amend;
 mod broken;
 mod bundles;
+mod clock;
 mod configure;
 mod connections;
 mod context;
@@ -57,13 +58,16 @@ mod trust;
 mod upkeep;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tidepost_queues::{Commit, Disk, LastRun, Loss, Result, Store};
 use tidepost_wire::{Goodbye, Hash, Instance, SecretKey, ServerName};
 
+pub use self::clock::UPTIME_AGE;
 use self::context::Context;
+use self::expiry::AlarmReview;
 use self::follower::Refolding;
 use self::forget::Forgetting;
 use self::host::HostFifo;
@@ -82,6 +86,9 @@ use crate::{Applies, Event, Exit, Settings};
 
 /// Lazy writes wait this long for a commit that is needed anyway.
 const LAZY_WRITES: Duration = Duration::from_secs(1);
+
+/// Far more serials than a server gives out between two commits, and at most a minute's worth of the wall clock's.
+const SERIAL_LEAP: Range<u64> = 1 << 20..1 << 26;
 
 /// What a node is opened for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -117,6 +124,7 @@ pub struct Core {
     refolding: Refolding,
     upkeep: Upkeep,
     sweep: Sweep,
+    alarm_review: AlarmReview,
     started: Now,
     /// When every peer first had a link at once.
     all_linked_at: Option<Duration>,
@@ -164,7 +172,9 @@ impl Core {
             [0, 8, 16].map(|at| u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[at + n])));
         store.begin_branch(branch);
         let (instance, rng) = (Instance { id, started_at: now.wall }, fastrand::Rng::with_seed(jitter));
-        let mut cx = Context::new(settings.clone(), key, instance, applies, store, now, rng);
+        let mut cx = Context::new(settings.clone(), key, instance, applies, store, now, rng)?;
+        // Random, so that two starts from one backup do not give out the same serials either.
+        cx.store.skip_lost_serials(now.wall, cx.rng.u64(SERIAL_LEAP));
         let mut trust = Trust::new(settings);
         trust.resolve(&mut cx)?;
         let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };
@@ -176,6 +186,7 @@ impl Core {
             refolding: Refolding::start(&cx),
             upkeep: Upkeep::default(),
             sweep: Sweep::default(),
+            alarm_review: AlarmReview::default(),
             cx,
             mode,
             lanes,
@@ -211,7 +222,8 @@ impl Core {
 
     /// Does all that can be done now, within each part's budget.
     pub fn work(&mut self, now: Now) -> Result<()> {
-        (self.cx.now, self.cx.busy) = (now, false);
+        self.cx.set_time(now);
+        self.cx.busy = false;
         self.release_effects();
         loop {
             self.turn()?;
@@ -223,7 +235,16 @@ impl Core {
             self.save_at = None;
             self.cx.store.hurry();
         }
+        if self.clock_save_due() == Some(now.elapsed) {
+            self.cx.store.hurry();
+        }
         Ok(())
+    }
+
+    /// When an idle server must make a commit, so that its ages do not fall back at a power cut.
+    fn clock_save_due(&self) -> Option<Duration> {
+        let is_idle = self.has_links() && !self.cx.store.commit_is_due();
+        is_idle.then(|| self.cx.elapsed() + self.cx.clock.until_save())
     }
 
     fn turn(&mut self) -> Result<()> {
@@ -266,6 +287,7 @@ impl Core {
         self.seal_all()?;
         self.shared.fifo.commit_taken();
         (self.save_at, self.cx.folded_cost) = (None, 0);
+        self.cx.store.set_clock_reading(&self.cx.clock.save());
         let commit = self.cx.store.take_commit();
         if self.may_write() {
             self.keep_up()?;
@@ -287,7 +309,7 @@ impl Core {
         links
             .chain(kept)
             .chain(upkeep)
-            .chain([busy, self.save_at, self.expiry_due(), self.shared.waiters.due()])
+            .chain([busy, self.save_at, self.clock_save_due(), self.expiry_due(), self.shared.waiters.due()])
             .flatten()
             .min()
     }

@@ -6,6 +6,7 @@ use tidepost_wire::{
 };
 
 use super::context::Context;
+use super::expiry::CatchUp;
 use super::follower::{Renewals, Replica};
 use super::host::Lag;
 use super::origin::{Outbox, Settlement, Waiters};
@@ -22,6 +23,7 @@ pub(super) struct Queues {
     pub(super) outcomes: WordChecker,
     pub(super) replica: Replica,
     pub(super) renewals: Renewals,
+    pub(super) catch_up: CatchUp,
     pub(super) lag: Lag,
     pub(super) drained: Rate,
     /// The start of a message that the last connection did not finish.
@@ -47,6 +49,7 @@ impl Queues {
             replica: Replica::load(cx, peer)?,
             lag: Lag::load(cx, peer, settings)?,
             renewals: Renewals::default(),
+            catch_up: CatchUp::default(),
             drained: Rate::default(),
             partial: Vec::new(),
             deltas_were_cut: false,

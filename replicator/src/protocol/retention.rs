@@ -126,7 +126,7 @@ impl Core {
         rule: &RetentionRule,
         runs: &mut usize,
     ) -> Result<()> {
-        let (store, now, head) = (&self.cx.store, self.cx.now.wall, state.mark.place);
+        let (store, now, head) = (&self.cx.store, self.cx.steady(), state.mark.place);
         let is_over = |bytes: u64, time| {
             rule.max_bytes.is_some_and(|most| bytes > most) || rule.max_age.is_some_and(|most| now.since(time) > most)
         };

@@ -69,6 +69,6 @@ impl Signed {
         let (stream, placement, withheld) =
             (self.stream.clone(), self.placement.clone(), self.run.empty_slots().collect());
         let run = StoredRun { stream, placement, after: self.after.mark, payload, withheld, at_hand: None };
-        HistoryEntry { run, notice: self.notice.clone(), time: cx.now.wall }
+        HistoryEntry { run, notice: self.notice.clone(), time: cx.steady() }
     }
 }

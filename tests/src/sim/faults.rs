@@ -79,7 +79,7 @@ impl Sim {
     /// Starts a copy of the server's directory on the machine `twin`, while the server runs on.
     pub fn start_twin(&mut self, server: &str, twin: &str) {
         let original = self.world.server(&name(server));
-        let mut copy = Server::new(original.key.clone(), original.settings.clone(), original.wall_start);
+        let mut copy = Server::new(original.key.clone(), original.settings.clone(), original.clocks);
         copy.disk = original.disk.copy();
         self.world.servers.insert(name(twin), copy);
         self.start(twin);
@@ -116,11 +116,6 @@ impl Sim {
     pub fn fill_disk(&mut self, server: &str, free_bytes: Option<u64>) {
         self.world.server(&name(server)).disk.set_free_bytes(free_bytes);
         self.world.measure(&name(server));
-    }
-
-    /// Its wall clock.
-    pub fn set_clock_back(&mut self, server: &str, time: std::time::Duration) {
-        self.world.server(&name(server)).wall_start -= time.as_millis() as u64;
     }
 
     pub fn set_disk_speed(&mut self, server: &str, bytes_per_s: u64) {

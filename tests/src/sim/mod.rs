@@ -4,6 +4,7 @@
 //! A [`Sim`] panics at the first step that breaks a promise.
 
 mod checker;
+mod clocks;
 mod cluster;
 mod dialling;
 mod disk;
@@ -27,6 +28,8 @@ use tidepost_replicator::{PeerSettings, Settings, Submission};
 use tidepost_wire::{Change, ContentType, Grants, Pattern, Records, SecretKey, ServerName};
 
 use self::checker::promise;
+use self::clocks::Clocks;
+pub use self::clocks::YEAR;
 pub use self::cluster::{MachineImage, WITNESS};
 pub use self::disk::Sabotage;
 pub use self::faults::Snapshot;
@@ -99,9 +102,8 @@ impl Sim {
                 set_up(peer, &mut peer_settings);
                 settings.peers.insert(name(peer), peer_settings);
             }
-            // Wall clocks are up to a year apart, since no decision may compare them.
-            let wall_start = 1_700_000_000_000 + world.rng.u64(..365 * 86_400_000);
-            world.servers.insert(name(server), Server::new(key.clone(), settings, wall_start));
+            let clocks = Clocks::new(world.rng.u64(..));
+            world.servers.insert(name(server), Server::new(key.clone(), settings, clocks));
         }
         servers.iter().for_each(|server| world.start(&name(server)));
         Self { world, tickets: 0 }

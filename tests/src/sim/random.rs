@@ -15,7 +15,7 @@ use self::mesh::Layout;
 pub use self::mesh::{Weather, random_mesh};
 use super::checker::promise;
 use super::workload::{STREAMS, Workload};
-use super::{PathState, Sabotage, Sim, Snapshot, patterns, with_stock};
+use super::{PathState, Sabotage, Sim, Snapshot, YEAR, patterns, with_stock};
 
 const SERVERS: [&str; 4] = ["north", "south", "east", "west"];
 const PATTERN_LISTS: [&[&str]; 5] = [&["*"], &["*"], &["logs/*"], &["a", "*2"], &[]];
@@ -148,6 +148,12 @@ impl Run {
             let sync_ms = self.pick(&[1, 5, 50]);
             let keep_recent = self.pick(&[0, 5, 10_000]);
             self.sim.configure(a, |settings| (settings.min_free_disk, settings.keep_recent) = (0, keep_recent));
+            if self.rng.u8(..4) == 0 {
+                // No run lasts that long, so this rule must take nothing.
+                let mut rule = RetentionRule::new("*".parse().unwrap());
+                rule.max_age = Some(YEAR);
+                self.sim.configure(a, |settings| settings.retention = vec![rule]);
+            }
             self.sim.set_sync_time(a, Duration::from_millis(sync_ms));
             sabotage.inspect(|sabotage| self.sim.sabotage(a, *sabotage));
             for b in &self.servers[..n] {
@@ -218,6 +224,7 @@ impl Run {
             return;
         }
         self.sim.check_depths(a);
+        self.sim.check_ages(a);
         let chance = self.pick(&[0.3, 1.0]);
         let ids: Vec<_> = self.sim.queued(a).iter().map(|delta| delta.id).filter(|_| self.rng.f64() < chance).collect();
         // A restored server has its dead letters again, even those that it had requeued.
@@ -293,7 +300,7 @@ impl Run {
 
     fn fault(&mut self) {
         let (a, b) = self.pair();
-        match self.rng.u8(..22) {
+        match self.rng.u8(..24) {
             0 | 1 => self.sim.power_cut(a),
             2..=4 => {
                 let (step, victim) = (self.pick(&STEPS), self.pick(&[a, a, b]));
@@ -333,6 +340,7 @@ impl Run {
                 });
             }
             20 => self.sim.rotate(a),
+            22 | 23 => self.sim.step_wall_clock(a),
             21 => {
                 let some = Capabilities::from_bits_truncate(self.rng.u64(..));
                 let offer = self.pick(&[None, Some(some), Some(Capabilities::all())]);

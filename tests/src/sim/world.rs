@@ -10,9 +10,10 @@ use tidepost_queues::{Commit, CommitNumber, Durable, StoreError, Writer};
 use tidepost_replicator::member::{self, Temper};
 use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
 use tidepost_replicator::{Applies, Event, Mode, Settings, Step};
-use tidepost_wire::{Capabilities, Frame, PublicKey, SecretKey, ServerName, Stamp, Timestamp};
+use tidepost_wire::{Capabilities, Frame, PublicKey, SecretKey, ServerName, Stamp};
 
 use super::checker::Checker;
+use super::clocks::Clocks;
 use super::cluster::{Cluster, Errand, LogCall, Machine};
 use super::disk::SimDisk;
 use super::ledger::with_stock;
@@ -42,8 +43,7 @@ pub(super) struct Server {
     /// Changes or drops each frame that it sends, as a faulty or hostile peer would.
     pub(super) meddler: Option<Meddler>,
     pub(super) data_bytes_sent: u64,
-    /// Its wall clock at the start of the simulation.
-    pub(super) wall_start: u64,
+    pub(super) clocks: Clocks,
     pub(super) writing: Writing,
     /// If it is a member of a cluster. Its core then runs only while it is the coordinator.
     pub(super) machine: Option<Machine>,
@@ -62,7 +62,7 @@ pub(super) enum Writing {
 }
 
 impl Server {
-    pub(super) fn new(key: SecretKey, settings: Settings, wall_start: u64) -> Self {
+    pub(super) fn new(key: SecretKey, settings: Settings, clocks: Clocks) -> Self {
         let (disk, sync_time) = (SimDisk::default(), Duration::from_millis(3));
         Self {
             key,
@@ -76,7 +76,7 @@ impl Server {
             disk_bytes_per_s: u64::MAX,
             meddler: None,
             data_bytes_sent: 0,
-            wall_start,
+            clocks,
             writing: Writing::Idle,
             machine: None,
             frozen_until: Duration::ZERO,
@@ -157,7 +157,7 @@ impl World {
     }
 
     fn clocks(&self, name: &ServerName) -> Now {
-        Now { elapsed: self.now, wall: Timestamp(self.servers[name].wall_start + self.now.as_millis() as u64) }
+        self.servers[name].clocks.read(self.now)
     }
 
     pub(super) fn schedule(&mut self, at: Duration, name: &ServerName, happening: Happening) {
@@ -215,6 +215,10 @@ impl World {
     /// power goes what was not synced, and nobody tells its peers.
     pub(super) fn crash(&mut self, name: &ServerName, power_goes: bool) {
         self.end_server(name, power_goes);
+        if power_goes {
+            let now = self.now;
+            self.server(name).clocks.reboot(now);
+        }
         if self.servers[name].machine.is_some() {
             let (fuse, mut rng) = (self.rng.u32(0..5), self.rng.fork());
             self.end_life(name, Some(fuse));

@@ -4,12 +4,15 @@ mod backups;
 mod browsers;
 mod bundles;
 mod clients;
+#[cfg(target_os = "linux")]
+mod clocks;
 mod clusters;
 mod commands;
 mod configuration;
 mod crashes;
 mod damage;
 mod etcd;
+mod expiry;
 mod following;
 mod http;
 mod invites;

@@ -39,7 +39,7 @@ fn a_trickle_is_gathered_and_each_delta_keeps_its_id_its_age_and_its_outcome() {
         sim.run_for(SECOND);
     }
     assert!(batches_queued(&sim) < 170, "{}", batches_queued(&sim));
-    sim.power_cut("south");
+    sim.kill("south");
     sim.start("south");
     sim.check_depths("south");
     let queued = sim.queued("south");

@@ -2,9 +2,11 @@
 
 mod applies;
 mod bundles;
+mod clocks;
 mod clusters;
 mod conditions;
 mod disks;
+mod expiry;
 mod flow;
 mod forks;
 mod gathering;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, Event, Obstacle, Progress, Queue};
 use tidepost_tests::sim::{Identity, PathState, Sim, append, append_only, change, noise, patterns};
-use tidepost_wire::{Body, Change, ContentType, Expiry, Frame, Outcome, Rejection, Topic, limits};
+use tidepost_wire::{Body, Change, ContentType, Expiry, Frame, Outcome, Rejection, Timestamp, Topic, limits};
 
 use crate::{SECOND, count, dead_letters, numbered, one_by_one, outcome, progress};
 
@@ -316,10 +316,11 @@ fn an_origin_that_is_put_back_unawares_begins_another_series() {
 #[test]
 fn a_server_that_is_wiped_with_its_clock_set_back_is_heard_again() {
     let mut sim = line();
+    sim.set_wall_clock("ship", Timestamp(0).after(60 * tidepost_tests::sim::YEAR));
     sim.append("ship", "log@home", ["a"]);
     sim.heal_and_settle();
     sim.wipe("ship");
-    sim.set_clock_back("ship", 86_400 * SECOND);
+    sim.set_wall_clock("ship", Timestamp(0));
     sim.start("ship");
     sim.append("ship", "log@home", ["b"]);
     sim.heal_and_settle();
@@ -458,10 +459,12 @@ fn a_series_that_has_ended_is_told_of_only_while_a_neighbour_has_held_it() {
     sim.append("ship", "log@home", ["c"]);
     sim.heal_and_settle();
     let series_told = |sim: &Sim| {
-        let mut all = sim.traffic().bulletins.iter().rev().filter(|each| each.author.as_str() == "home");
-        all.find_map(
-            |each| if let Ok(Body::Standing(_, standing)) = each.body() { Some(standing.taken.len()) } else { None },
-        )
+        let all = sim.traffic().bulletins.iter().filter(|each| each.author.as_str() == "home");
+        let standings = all.filter_map(|each| match each.body() {
+            Ok(Body::Standing(_, standing)) => Some((each.serial, standing.taken.len())),
+            _ => None,
+        });
+        standings.max().map(|(_, series)| series)
     };
     sim.stop("home");
     sim.heal_and_settle();

@@ -355,6 +355,8 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
         (twin(), twin(), number()).prop_map(|(linked, refused, valid_for_ms)| Twins { linked, refused, valid_for_ms });
     prop_oneof![
         introduction.prop_map(Frame::Introduction),
+        number().prop_map(Frame::Flush),
+        number().prop_map(Frame::Flushed),
         number().prop_map(Frame::Probe),
         number().prop_map(Frame::ProbeReply),
         twins.prop_map(|twins| Frame::Twins(twins.into())),

@@ -108,5 +108,7 @@ fn frames() -> Vec<Frame> {
         Frame::Probe(37),
         Frame::ProbeReply(38),
         Frame::Twins(twins.into()),
+        Frame::Flush(40),
+        Frame::Flushed(41),
     ]
 }

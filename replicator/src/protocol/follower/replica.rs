@@ -155,7 +155,7 @@ impl Replica {
             number: self.end,
             slots: run.first..=run.last(),
             records,
-            arrived: cx.now.wall,
+            arrived: cx.steady(),
             run: stored,
             life: after.life,
             notice,
@@ -228,7 +228,7 @@ impl Replica {
                 }
                 let notice = held.notice.expect("only a run with a notice is picked");
                 let (stream, end) = (held.run.stream.clone(), held.run.after);
-                cx.store.append_history(HistoryEntry { run: held.run, notice, time: cx.now.wall });
+                cx.store.append_history(HistoryEntry { run: held.run, notice, time: cx.steady() });
                 waiters.copied(cx, &stream, end);
             }
             if let Some(state) = state {

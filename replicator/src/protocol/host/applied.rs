@@ -82,7 +82,13 @@ impl Applied {
                 objection => objection,
             };
             if let Some(reason) = past.unheard(Some(delta), objection.as_ref()) {
-                cx.store.add_dead_letter(id, stream.clone(), delta, DeadCause::Rejected(reason.clone()), entry.time)?;
+                cx.store.add_dead_letter(
+                    id,
+                    stream.clone(),
+                    delta,
+                    DeadCause::Rejected(reason.clone()),
+                    entry.arrived,
+                )?;
                 cx.after_sync(Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason }));
             }
             if let Some(outcome) = objection {
@@ -111,7 +117,7 @@ impl Applied {
                 StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld, at_hand: None };
             self.parts.get_or_insert_default().push(payload);
             self.runs.push((stored, state.clone(), notice));
-            state.life.as_ref().map(|life| expiry::used(cx, &stream.name, life)).transpose()?;
+            state.life.as_ref().map(|life| expiry::used(cx, &stream.name, life, &entry.origin)).transpose()?;
             cx.store.set_stream_state(stream, state, payload.length())?;
         }
         Ok(())

@@ -66,7 +66,7 @@ impl Applied {
             let outcome = past.objection(false, || Ok(Some(rejected.clone())))?.unwrap_or(rejected);
             if let Some(reason) = past.unheard(None, Some(&outcome)) {
                 let cause = DeadCause::Rejected(reason.clone());
-                cx.store.add_damaged_letter(id, stream.clone(), entry.payload, cause, entry.time)?;
+                cx.store.add_damaged_letter(id, stream.clone(), entry.payload, cause, entry.arrived)?;
                 cx.after_sync(Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason }));
             }
             outcomes.push(outcome);

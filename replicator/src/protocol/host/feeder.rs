@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tidepost_queues::{HistoryEntry, Missing, Result, StoreError, Tally};
+use tidepost_queues::{HistoryEntry, Missing, Result, SteadyTime, StoreError, Tally};
 use tidepost_wire::{
     AppliedRun, Cursor, Frame, Hash, Hello, HostWord, Mark, Message, Place, Position, Reach, ServerName, Start,
-    StreamName, StreamRef, Timestamp, limits,
+    StreamName, StreamRef, limits,
 };
 
 use super::Lag;
@@ -38,7 +38,7 @@ struct Fed {
     /// What it takes of the follower's share.
     cost: u64,
     tally: Tally,
-    time: Option<Timestamp>,
+    time: Option<SteadyTime>,
 }
 
 /// What there is to send of one position.
@@ -157,7 +157,7 @@ impl Feeder {
                     };
                     self.rotation.pass(cx, position, Some(entry.run.after.place), self.in_turn)?;
                     (fed.tally, fed.needs) = (fed.tally + entry.run.tally(), fed.needs.max(position));
-                    fed.time.get_or_insert(entry.run.placement.time);
+                    fed.time.get_or_insert(entry.time);
                     fed.words.push(entry.notice);
                     runs.push(AppliedRun { run, start, placement: entry.run.placement });
                 }

@@ -42,7 +42,7 @@ impl HostFifo {
         refused.sort_by_key(|(number, _)| *number);
         refused.dedup_by_key(|(number, _)| *number);
         let number = cx.store.host_fifo().end;
-        cx.store.enqueue_at_host(&batch, cx.now.wall, refused, cx.settings.max_streams)?;
+        cx.store.enqueue_at_host(&batch, cx.now.wall, cx.steady(), refused, cx.settings.max_streams)?;
         cx.after_sync(Effect::Admitted { end: number + 1 });
         if self.parsed_bytes + memory(&batch) <= PARSED_BYTES {
             self.parsed_bytes += memory(&batch);
@@ -103,7 +103,8 @@ impl HostFifo {
             .filter(|staged| front.as_ref().is_none_or(|front| staged.entry.lamport < front.lamport))
         {
             cx.store.unstage(&staged.entry);
-            return Ok(Some((u64::MAX, staged.entry, Some(BatchReceipt::outcomes(&staged.outcomes)?))));
+            let entry = HostEntry { arrived: cx.steady(), ..staged.entry };
+            return Ok(Some((u64::MAX, entry, Some(BatchReceipt::outcomes(&staged.outcomes)?))));
         }
         front.as_ref().inspect(|entry| cx.store.dequeue_at_host(entry));
         Ok(front.map(|entry| (fifo.start, entry, None)))

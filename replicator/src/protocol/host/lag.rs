@@ -1,7 +1,7 @@
 //! What one follower has yet to take. It is counted in memory, so a dead follower costs no writes.
 
-use tidepost_queues::{FollowerCursor, Result, Tally};
-use tidepost_wire::{Pattern, Position, ServerName, StreamName, Timestamp};
+use tidepost_queues::{FollowerCursor, Result, SteadyTime, Tally};
+use tidepost_wire::{Pattern, Position, ServerName, StreamName};
 
 use super::view::View;
 use crate::PeerSettings;
@@ -22,7 +22,7 @@ pub(crate) struct Lag {
     /// `tally` is what the view holds after `committed` and through here.
     counted: Position,
     tally: Tally,
-    oldest: Option<Timestamp>,
+    oldest: Option<SteadyTime>,
     /// The last entry of the view that has been counted.
     newest: Position,
     /// Streams take turns, so the follower commits runs beyond its cursor: about this many bytes, through here.
@@ -72,7 +72,7 @@ impl Lag {
     }
 
     /// The follower has committed a message that held `tally`, and runs through `last`.
-    pub(super) fn took(&mut self, tally: Tally, last: Position, next: Option<Timestamp>) {
+    pub(super) fn took(&mut self, tally: Tally, last: Position, next: Option<SteadyTime>) {
         self.tally -= tally;
         self.oldest = next.or(self.oldest).filter(|_| self.tally.deltas > 0);
         self.past_cursor = (self.past_cursor.0 + tally.bytes, self.past_cursor.1.max(last));
@@ -154,7 +154,7 @@ impl Lag {
     }
 
     /// What waits, and when the oldest of it was taken in.
-    pub(crate) fn waiting(&self) -> (Tally, Option<Timestamp>) {
+    pub(crate) fn waiting(&self) -> (Tally, Option<SteadyTime>) {
         (self.tally, self.oldest)
     }
 }

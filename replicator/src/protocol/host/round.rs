@@ -41,7 +41,7 @@ pub(super) fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Ve
         if known.is_some() {
             cx.store.set_batch_receipt(entry.last, BatchReceipt::Settled(sealed));
         } else if entry.origin == host {
-            let (last, accepted_at, payload) = (entry.last, &|_| entry.time, &entry.payload);
+            let (last, accepted_at, payload) = (entry.last, &|_| entry.arrived, &entry.payload);
             let hashes = runs.iter().map(|(run, ..)| ((&run.stream.name, run.after.place.index), run.after.hash));
             let hashes = hashes.collect();
             let settlement =
@@ -53,7 +53,7 @@ pub(super) fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Ve
         parts.map(|parts| cx.store.divide_payload(&entry.payload, &parts)).transpose()?;
         for (run, state, _) in runs {
             let stream = run.stream.clone();
-            cx.store.append_history(HistoryEntry { run, notice: word(), time: cx.now.wall });
+            cx.store.append_history(HistoryEntry { run, notice: word(), time: cx.steady() });
             changed.push(Changed { stream, newest: Some((cx.store.position(), state)) });
         }
     }

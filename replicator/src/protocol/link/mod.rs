@@ -1,6 +1,7 @@
 //! Moving messages over one connection, and getting a connection. Nothing here knows what they hold.
 
 mod dialler;
+mod flush;
 mod pacer;
 mod packer;
 mod receiver;
@@ -9,6 +10,7 @@ mod sender;
 mod window;
 
 pub(super) use dialler::Dialler;
+pub(super) use flush::Flushes;
 pub(super) use receiver::{Receiver, Vouched};
 pub(super) use retry::Retry;
 pub(super) use sender::Sender;

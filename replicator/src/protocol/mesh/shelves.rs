@@ -221,7 +221,7 @@ impl Shelves {
                 shelf.floor = shelf.floor.max(item.floor());
                 shelf.leap = item.leap().or(shelf.leap);
                 let (span, is_waiting) = ((item.from, item.to, item.deltas), matches!(turn, Turn::Waiting));
-                cx.store.shelve(shelf, span, (bytes, among), is_waiting, cx.now.wall)
+                cx.store.shelve(shelf, span, (bytes, among), is_waiting, cx.steady())
             })?;
         }
         Ok(has_room)
@@ -243,7 +243,7 @@ impl Shelves {
             let of_kind = if cost <= room[own_kind] { 1 } else { own_kind };
             let others = self.iter().filter(|shelf| kind(&shelf.subject) == of_kind && shelf.subject != *subject);
             let least = if of_kind == own_kind { own + cost } else { 0 };
-            let is_stuck = |shelf: &Shelf| shelf.tally.bytes > 0 && cx.now.wall.since(shelf.oldest) >= STUCK;
+            let is_stuck = |shelf: &Shelf| shelf.tally.bytes > 0 && cx.steady().since(shelf.oldest) >= STUCK;
             let larger =
                 others.filter(|shelf| shelf.tally.bytes > least || (own_kind == 1 && own == 0 && is_stuck(shelf)));
             let largest = largest_to_give_way(cx, larger)?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tidepost_wire::{Position, ServerName, StreamId, StreamName, StreamRef, Subject};
+use tidepost_wire::{Cargo, Position, Route, ServerName, StreamId, StreamName, StreamRef, Subject};
 
 use super::Mesh;
 use crate::Depth;
@@ -19,7 +19,7 @@ impl Mesh {
                 Subject::Parcels(route) if route.to != *cx.name() => &route.to,
                 subject => subject.signer(),
             };
-            let (depth, oldest) = (depths.entry(name.clone()).or_default(), Some(cx.now.wall.since(shelf.oldest)));
+            let (depth, oldest) = (depths.entry(name.clone()).or_default(), Some(cx.steady().since(shelf.oldest)));
             *depth = *depth + Depth { deltas: shelf.tally.deltas, bytes: shelf.tally.bytes, oldest };
         }
         depths
@@ -28,6 +28,20 @@ impl Mesh {
     /// The time since a server's newest beat.
     pub(crate) fn age(&self, cx: &Context, server: &ServerName) -> Option<Duration> {
         self.stock.beats.age(cx, server)
+    }
+
+    /// Whether this server or a neighbour holds deltas from `origin` for this server that it has not taken yet.
+    pub(crate) fn has_backlog(&self, cx: &Context, origin: &ServerName) -> bool {
+        let (Some(end), Some(theirs)) = (self.stock.ends.get(origin), self.stock.board.standing(origin, cx.name()))
+        else {
+            return false;
+        };
+        let taken = end.dealings.taken.get(&theirs.series).map_or(0, |(taken, _)| taken.through).max(theirs.settled);
+        let route = Route { from: origin.clone(), to: cx.name().clone(), cargo: Cargo::Deltas, series: theirs.series };
+        let subject = Subject::Parcels(route);
+        let holdings = self.channels.values().map(|channel| &channel.told).chain([&self.stock.holdings]);
+        let mut stretches = holdings.filter_map(|all| all.get(&subject)).flat_map(|holding| holding.stretches.iter());
+        stretches.any(|(_, to)| to.index > taken)
     }
 
     pub(crate) fn is_bundled(&self, name: &ServerName) -> bool {

@@ -94,7 +94,7 @@ impl Stock {
     fn sweep(&mut self, here: &mut Here<'_>, subject: &Subject, least: Place) -> Result<()> {
         let Some(shelf) = self.shelves.get(subject) else { return Ok(()) };
         if self.is_orphan(subject) && shelf.stretches.iter().next_back().is_some_and(|(from, _)| from > least) {
-            if shelf.stretches.reach(least) == least && here.cx.now.wall.since(shelf.newest) >= ORPHAN_WAIT {
+            if shelf.stretches.reach(least) == least && here.cx.steady().since(shelf.newest) >= ORPHAN_WAIT {
                 self.shelves.condemn(here.cx, subject);
                 return Ok(());
             }

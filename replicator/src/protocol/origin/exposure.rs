@@ -3,8 +3,8 @@
 //! The mark is synced before anything behind it is sent. While the link moves, it runs a little ahead
 //! of it: a new delta gets it with step 1, and the far end of a backlog can still be dropped.
 
-use tidepost_queues::{Result, SentBatch, Tally, Waits};
-use tidepost_wire::{Batch, Timestamp};
+use tidepost_queues::{Result, SentBatch, SteadyTime, Tally, Waits};
+use tidepost_wire::Batch;
 
 use super::Outbox;
 use crate::protocol::context::Context;
@@ -103,7 +103,7 @@ impl Outbox {
     }
 
     /// When the oldest outbound delta was accepted, if there is one and it has been found.
-    pub(crate) fn oldest_outbound(&self, cx: &Context) -> Result<Option<Timestamp>> {
+    pub(crate) fn oldest_outbound(&self, cx: &Context) -> Result<Option<SteadyTime>> {
         if self.cursors.outbound().deltas == 0 {
             return Ok(None);
         }
@@ -112,7 +112,7 @@ impl Outbox {
     }
 
     /// The same for the unsettled ones. No-ops among those are about to go, so they are not passed over.
-    pub(crate) fn oldest_unsettled(&self, cx: &Context) -> Result<Option<Timestamp>> {
+    pub(crate) fn oldest_unsettled(&self, cx: &Context) -> Result<Option<SteadyTime>> {
         let oldest = || cx.store.sent_batch_after(&self.host, self.cursors.settled.deltas).map(|batch| batch.time);
         (self.cursors.unsettled().deltas > 0).then(oldest).transpose()
     }

@@ -11,7 +11,7 @@ use crate::protocol::context::Context;
 const BATCHES: usize = 256;
 const BYTES: u64 = 16 << 20;
 /// The wait for the next to expire lies between these: so that they go in groups, and so that a
-/// change of the wall clock is noticed.
+/// suspend is noticed.
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
@@ -35,7 +35,7 @@ impl Outbox {
             return Ok(());
         }
         for batch in self.oldest_kept(cx)? {
-            let left = cx.settings.keep_sent.saturating_sub(cx.now.wall.since(batch.settled_at.unwrap_or(batch.time)));
+            let left = cx.settings.keep_sent.saturating_sub(cx.steady().since(batch.settled_at.unwrap_or(batch.time)));
             if !left.is_zero() {
                 self.expire_at = cx.elapsed() + left.clamp(SHORTEST_WAIT, LONGEST_WAIT);
                 break;

@@ -75,7 +75,7 @@ impl Outbox {
     /// Step 1. A crash before the sync loses the batch, and nobody has been told that it was queued.
     pub(crate) fn enqueue(&mut self, cx: &mut Context, batch: &Batch) -> Result<()> {
         self.gather_before(cx, batch)?;
-        cx.store.enqueue_outbound(batch, cx.now.wall, &mut self.cursors)?;
+        cx.store.enqueue_outbound(batch, cx.steady(), &mut self.cursors)?;
         self.expose(cx);
         self.await_sync(cx);
         cx.after_sync(Effect::Report(Event::Step(Step::Queued)));
@@ -197,7 +197,7 @@ impl Outbox {
     /// Moves past the oldest unsettled batch. An outcome is an ack too; gives the deltas it acked.
     pub(crate) fn settled(&mut self, cx: &mut Context, batch: &SentBatch) -> Result<u64> {
         let acked = self.acked(cx, batch.end)?;
-        cx.store.settle_sent(&self.host, batch, cx.now.wall, &mut self.cursors);
+        cx.store.settle_sent(&self.host, batch, cx.steady(), &mut self.cursors);
         self.awaited_since = cx.elapsed();
         Ok(acked)
     }

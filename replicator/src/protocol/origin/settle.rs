@@ -4,10 +4,10 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use tidepost_queues::{DeadCause, Extent, Result, StoreError, Unpinned};
+use tidepost_queues::{DeadCause, Extent, Result, SteadyTime, StoreError, Unpinned};
 use tidepost_wire::{
     Batch, Change, Condition, Delta, DeltaId, Hash, Life, Outcome, Outcomes, Rejection, SealedOutcomes, ServerName,
-    Slot, StreamName, StreamRef, Timestamp,
+    Slot, StreamName, StreamRef,
 };
 
 use super::{KnownProducer, Shown, Waiters};
@@ -20,7 +20,7 @@ pub(crate) struct Settlement<'a> {
     pub(crate) host: &'a ServerName,
     pub(crate) last: DeltaId,
     /// By lane number.
-    pub(crate) accepted_at: &'a dyn Fn(u64) -> Timestamp,
+    pub(crate) accepted_at: &'a dyn Fn(u64) -> SteadyTime,
     pub(crate) payload: &'a Extent,
     pub(crate) outcomes: &'a Outcomes,
     pub(crate) sealed: SealedOutcomes,
@@ -62,7 +62,7 @@ impl Settlement<'_> {
         }
         cx.report(Event::Settled {
             host: self.host.clone(),
-            delay: cx.now.wall.since((self.accepted_at)(self.outcomes.first)),
+            delay: cx.steady().since((self.accepted_at)(self.outcomes.first)),
         });
         Ok(())
     }

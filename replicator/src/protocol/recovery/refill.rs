@@ -38,6 +38,7 @@ pub(super) fn stage(
         last,
         deltas: batch.runs().iter().flat_map(Run::deltas).count() as u64,
         time: outcomes.time,
+        arrived: cx.steady(),
         lamport: outcomes.lamport,
         came_in_recovery: false,
         refused: Vec::new(),

@@ -39,7 +39,7 @@ impl Signed {
             }
         }
         if let Some(life) = &state.life {
-            expiry::used(cx, &stream.name, life)?;
+            expiry::used(cx, &stream.name, life, &placement.origin)?;
             life.apply.as_ref().map(|name| fold_committing(cx, name, &entry.run, records)).transpose()?;
         }
         // A delta of our own can come again only from the FIFO.

@@ -20,6 +20,7 @@ pub(super) use self::witness::LogCall;
 pub use self::witness::WITNESS;
 use self::witness::Witness;
 use super::checker::promise;
+use super::clocks::Clocks;
 use super::disk::SimDisk;
 use super::world::Server;
 use super::{Sabotage, Sim, Snapshot, name};
@@ -66,8 +67,7 @@ impl Sim {
             let mut settings = MemberSettings::new((&name(server)).into(), member.parse().unwrap(), entry);
             change(&mut settings);
             let old = &self.world.servers[&name(server)];
-            let mut own =
-                Server::new(old.key.clone(), old.settings.clone(), old.wall_start + self.world.rng.u64(..5000));
+            let mut own = Server::new(old.key.clone(), old.settings.clone(), Clocks::new(self.world.rng.u64(..)));
             own.machine = Some(Machine::new(settings));
             self.world.servers.insert(name(member), own);
         }
@@ -269,8 +269,8 @@ impl Sim {
         let (holder, members) = (name(&self.coordinator().unwrap()), self.members());
         members.iter().for_each(|member| self.kill(member));
         let (server, last) = (self.world.cluster.server.take().unwrap(), &self.world.servers[&holder]);
-        let (disk, wall_start) = (last.disk.clone(), last.wall_start);
-        (self.world.server(&server).disk, self.world.server(&server).wall_start) = (disk, wall_start);
+        let (disk, clocks) = (last.disk.clone(), last.clocks);
+        (self.world.server(&server).disk, self.world.server(&server).clocks) = (disk, clocks);
         members.iter().for_each(|member| self.world.remove(&name(member)));
     }
 }

@@ -150,6 +150,7 @@ impl Run {
             15 | 16 => {
                 let pace = self.pick(&[0.1, 0.5, 0.99, 1.01, 2.0, 10.0]);
                 self.sim.set_clock_pace(member, pace);
+                self.sim.step_wall_clock(member);
             }
             17 => {
                 let chance = self.pick(&[0.0, 0.05, 0.3]);

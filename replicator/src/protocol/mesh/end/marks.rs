@@ -100,7 +100,7 @@ impl Stock {
             if let Some(name) =
                 name.filter(|name| cx.settings.peers.get(reader).is_some_and(|peer| peer.grants.may_read(name)))
             {
-                expiry::renew(cx, name)?;
+                expiry::renew(cx, name, reader)?;
             }
         }
         Ok(())
