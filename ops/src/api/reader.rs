@@ -74,6 +74,8 @@ pub(super) enum Size {
 pub(super) struct Chunk {
     pub(super) start: u64,
     pub(super) next: Offset,
+    /// Whether no record follows it here, and whether that is [known to be the end](Reader::knows_the_end) too.
+    pub(super) reaches_end: bool,
     pub(super) is_up_to_date: bool,
     /// Whether it reaches the end of a closed stream.
     pub(super) is_last: bool,
@@ -135,9 +137,14 @@ impl Reader {
         self.end
     }
 
+    /// Whether its end is the stream's. That of a broken stream may be of a history that loses.
+    pub(super) fn knows_the_end(&self) -> bool {
+        self.head.broken.is_none()
+    }
+
     /// Whether it has read all of a closed stream.
     pub(super) fn is_finished(&self) -> bool {
-        self.life.closed && self.position.version >= self.end.version
+        self.knows_the_end() && self.life.closed && self.position.version >= self.end.version
     }
 
     /// Refuses to read through to the end across a gap. Some clients never ask for a second page, and would take the
@@ -216,6 +223,11 @@ impl Reader {
         wrap: impl Fn(&Chunk, Vec<u8>) -> Vec<u8>,
     ) -> Result<(Chunk, Bytes), Problem> {
         let (start, is_json) = (self.position.version, self.life.content_type.is_json());
+        if let Some(reason) = self.head.broken.as_ref().filter(|_| start >= self.end.version) {
+            let detail =
+                format!("{} is broken here, and goes on only after `tidepost repair`: {reason}", self.head.stream);
+            return Err(Problem::try_again(detail));
+        }
         let turn = self.server.answers.turn().await;
         let mut deltas = Vec::new();
         let mut next = self.position;
@@ -234,9 +246,11 @@ impl Reader {
                 return Err(other_history());
             }
         }
-        let is_up_to_date = next.version >= self.end.version;
+        let reaches_end = next.version >= self.end.version;
+        let is_up_to_date = reaches_end && self.knows_the_end();
         let before = self.text_before(&deltas).await?;
-        let chunk = Chunk { start, next, is_up_to_date, is_last: self.life.closed && is_up_to_date, before };
+        let chunk =
+            Chunk { start, next, reaches_end, is_up_to_date, is_last: self.life.closed && is_up_to_date, before };
         let body = turn.encode(size_of(&deltas), || Ok(wrap(&chunk, framed(&deltas, &chunk, is_json)?))).await?;
         self.position = next;
         Ok((chunk, body))

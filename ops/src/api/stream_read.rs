@@ -127,8 +127,8 @@ pub(super) async fn get(
             reader.read(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, true)).await?
         }
     };
-    let goes_on = live.is_none() && page.is_none() && !chunk.is_up_to_date;
-    let is_up_to_date = chunk.is_up_to_date || goes_on;
+    let goes_on = live.is_none() && page.is_none() && !chunk.reaches_end;
+    let is_up_to_date = chunk.is_up_to_date || (goes_on && reader.knows_the_end());
     let is_closed = is_up_to_date && reader.life().closed;
     let next = if goes_on { reader.end() } else { chunk.next };
 
@@ -142,7 +142,7 @@ pub(super) async fn get(
     // Only a full page from a real offset stays true, whatever becomes of the stream and its name.
     let caching = match start {
         _ if start == Start::Now || found_nothing => "no-store",
-        Start::At(_) if !is_up_to_date => "private, max-age=60",
+        Start::At(_) if !chunk.reaches_end && !goes_on => "private, max-age=60",
         _ => "private, no-cache",
     };
     let marks = AppendHeaders(marks.into_iter().flatten());
@@ -165,7 +165,7 @@ fn through_to_the_end(first: Bytes, reader: Reader) -> Body {
         let Some(mut reader) = reader else { return Ok::<_, Problem>(None) };
         let (chunk, part) =
             reader.read_on(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, false)).await?;
-        Ok(Some((part, (!chunk.is_up_to_date).then_some(reader))))
+        Ok(Some((part, (!chunk.reaches_end).then_some(reader))))
     });
     Body::from_stream(stream::iter([Ok(first)]).chain(rest))
 }
@@ -175,7 +175,7 @@ fn part_of_answer(chunk: &Chunk, mut records: Vec<u8>, is_json: bool, is_first: 
     if is_json && !is_first {
         records[0] = b',';
     }
-    if is_json && !chunk.is_up_to_date {
+    if is_json && !chunk.reaches_end {
         records.pop();
     }
     records

@@ -245,11 +245,16 @@ pub(super) fn append(headers: &HeaderMap, params: &PostParams, body: Bytes) -> R
 
 fn records(content_type: &ContentType, split: Option<Split>, body: Bytes) -> Result<Records, Problem> {
     Ok(match (content_type.is_json(), split) {
-        (true, None) => Records::json(body)?,
+        (true, None) => Records::json(without_byte_order_mark(body))?,
         (true, Some(Split::Lines)) => return Err(Problem::bad_request("split=lines is not for JSON; post an array")),
-        (false, Some(Split::Lines)) => Records::lines(without_carriage_returns(body))?,
+        (false, Some(Split::Lines)) => Records::lines(without_carriage_returns(without_byte_order_mark(body)))?,
         (false, None) => Records::whole(body)?,
     })
+}
+
+/// Windows begins a UTF-8 file with this mark, which is no part of the first record.
+fn without_byte_order_mark(body: Bytes) -> Bytes {
+    body.strip_prefix("\u{feff}".as_bytes()).map_or_else(|| body.clone(), |text| body.slice_ref(text))
 }
 
 /// Drops one CR from the end of each line, so that a file from Windows gives the same records as any other.

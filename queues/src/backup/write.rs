@@ -17,6 +17,7 @@ pub struct Backup {
     first: VecDeque<Bytes>,
     /// `None` after the last frame.
     parts: Option<Parts>,
+    is_whole: bool,
 }
 
 impl Backup {
@@ -27,7 +28,12 @@ impl Backup {
         for file in [&files.config, &files.key, &files.token] {
             first.push_back(frames.frame(Kind::File, &[within_bounds("a file", file)?]));
         }
-        Ok(Self { frames, first, parts: Some(Parts::of(disk)?) })
+        Ok(Self { frames, first, parts: Some(Parts::of(disk)?), is_whole: false })
+    }
+
+    /// Whether all of it has been given, with no failure.
+    pub fn is_whole(&self) -> bool {
+        self.is_whole
     }
 
     fn frame(&mut self, part: Part) -> Result<Bytes> {
@@ -65,7 +71,10 @@ impl Iterator for Backup {
                 self.parts = Some(parts);
                 frame
             }
-            Ok(None) => self.frames.frame(Kind::End, &[]),
+            Ok(None) => {
+                self.is_whole = true;
+                self.frames.frame(Kind::End, &[])
+            }
             Err(error) => self.frames.frame(Kind::Failure, &[error.to_string().as_bytes()]),
         })
     }

@@ -18,12 +18,27 @@ const PAUSED_POLL: Duration = Duration::from_millis(200);
 
 /// The bytes of a backup, which a [`BackupReader`](crate::BackupReader) checks and restores.
 /// Dropping it ends the backup.
-pub struct BackupStream(mpsc::Receiver<Bytes>);
+pub struct BackupStream {
+    pieces: mpsc::Receiver<Piece>,
+    is_whole: bool,
+}
+
+struct Piece {
+    bytes: Bytes,
+    completes_backup: bool,
+}
 
 impl BackupStream {
     /// If the disk fails or the node stops, it ends early or with a piece that says so, and no reader takes the backup.
     pub async fn next(&mut self) -> Option<Bytes> {
-        self.0.recv().await
+        let piece = self.pieces.recv().await?;
+        self.is_whole = piece.completes_backup;
+        Some(piece.bytes)
+    }
+
+    /// Whether all of it has been taken, with no failure.
+    pub fn is_whole(&self) -> bool {
+        self.is_whole
     }
 }
 
@@ -41,16 +56,16 @@ impl Node {
             writer::spawn("backup", move || runtime.block_on(send(backup, &disk, &pieces)))
         })
         .await?;
-        Ok(BackupStream(stream))
+        Ok(BackupStream { pieces: stream, is_whole: false })
     }
 }
 
 /// A reader may pause for as long as it likes, but must not keep a disk that has failed from being opened again.
-async fn send(backup: Backup, disk: &LocalDisk, pieces: &mpsc::Sender<Bytes>) {
-    for piece in backup {
+async fn send(mut backup: Backup, disk: &LocalDisk, pieces: &mpsc::Sender<Piece>) {
+    while let Some(bytes) = backup.next() {
         loop {
             match timeout(PAUSED_POLL, pieces.reserve()).await {
-                Ok(Ok(room)) => break room.send(piece),
+                Ok(Ok(room)) => break room.send(Piece { bytes, completes_backup: backup.is_whole() }),
                 Err(_paused) if !disk.has_ended_backups() => {}
                 _ => return,
             }

@@ -115,11 +115,13 @@ fn the_conditions_of_http_hold_at_a_host_and_at_a_remote() {
 }
 
 #[test]
-fn lines_are_the_same_records_with_or_without_carriage_returns_on_put_and_post() {
+fn lines_are_the_same_records_with_or_without_the_marks_of_windows_on_put_and_post() {
     let north = alone();
-    expect(text(&north, Method::PUT, "a?split=lines").body("one\r\n\r\ntwo\n"), 201);
+    expect(text(&north, Method::PUT, "a?split=lines").body("\u{feff}one\r\n\r\ntwo\n"), 201);
     expect(text(&north, Method::POST, "a?split=lines").body("th\rree\r\nfour\r"), 204);
     assert_eq!(data(&north, "a"), json!(["one", "", "two", "th\rree", "four"]));
+    expect(post(&north, "b?create=true", "\u{feff}[1]\r\n"), 204);
+    assert_eq!(data(&north, "b"), json!([1]));
 }
 
 #[test]

@@ -1,12 +1,13 @@
 //! A read gives all that it promises, or fails where its client sees that.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
 use reqwest::Method;
 use reqwest::blocking::RequestBuilder;
 use serde_json::{Value, json};
-use tidepost_tests::process::{Server, random_bytes};
+use tidepost_tests::process::{Server, random_bytes, wait_until};
 
 use crate::http::{expect, header};
 use crate::{DRAIN, alone, numbers, pair};
@@ -151,4 +152,38 @@ fn a_gap_is_told_in_its_place_in_the_feed_and_in_the_status_and_cursors_go_on() 
     south.wait_for_finding("warning", &["a@north", "b@north", "gap"]);
     south.ok(&["trim", "a@north", "--before", "5"]);
     assert_eq!(south.status()["streams_with_gaps"], json!(["b@north"]));
+}
+
+#[test]
+fn a_backup_that_fails_on_its_way_is_cut() {
+    let north = alone();
+    (0..64).for_each(|n| assert_eq!(north.post_bytes("a", random_bytes(n, 1 << 20), true), 204));
+    let answers =
+        ["", "?report=true"].map(|query| expect(north.request(Method::GET, &format!("/v1/admin/backup{query}")), 200));
+    north.segments().iter().for_each(|segment| drop(File::create(segment).unwrap()));
+    assert_eq!(answers.map(|answer| answer.bytes().is_ok()), [false, true]);
+}
+
+#[test]
+fn a_read_of_a_broken_stream_is_never_up_to_date() {
+    let (mut north, mut south, _proxy) = pair();
+    north.ok(&["append", "a", "--create", "1"]);
+    north.stop();
+    let snapshot = north.snapshot();
+    north.start(&[]);
+    north.ok(&["append", "a", "2"]);
+    north.ok(DRAIN);
+    [&mut north, &mut south].into_iter().for_each(Server::stop);
+    north.roll_back(&snapshot);
+    north.start(&[]);
+    north.ok(&["append", "a", "3"]);
+    south.start(&[]);
+    wait_until("the fork to show", || south.stream("a@north")["state"] == "broken");
+
+    let answer = expect(get(&south, "a@north"), 200);
+    let [end, is_up_to_date] = ["stream-next-offset", "stream-up-to-date"].map(|name| header(&answer, name));
+    assert_eq!((answer.text().unwrap().as_str(), is_up_to_date.as_str()), ("[1,2]", ""));
+    assert!(expect(get(&south, &format!("a@north?offset={end}")), 503).text().unwrap().contains("is broken"));
+    south.ok(&["repair", "a@north", "--from", "north"]);
+    expect(get(&south, &format!("a@north?offset={end}")), 410);
 }

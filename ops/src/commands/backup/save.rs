@@ -104,7 +104,7 @@ async fn look_for_damage(client: &mut Client) -> Option<Doubt> {
 }
 
 async fn copy(client: &mut Client, file: File) -> Result<BackupSummary> {
-    let download = client.download(Call::new(Method::GET, "/v1/admin/backup")).await?;
+    let download = client.download(Call::new(Method::GET, "/v1/admin/backup?report=true")).await?;
     let tee = Tee { runtime: Handle::current(), download, piece: Bytes::new(), file };
     spawn_blocking(|| BackupReader::start(tee)?.check()).await?.map_err(|error| match error {
         BackupError::Unreadable(_) | BackupError::Unfinished(_) => error.into(),
