@@ -27,7 +27,7 @@ impl World {
         self.input(&server, Input::Connected(Connected { connection, key, address, dialled, offer }.into()));
     }
 
-    pub(super) fn dial(&mut self, name: &ServerName, dialled: ServerName, key: Box<PublicKey>, patience: Duration) {
+    pub(super) fn dial(&mut self, name: &ServerName, dialled: ServerName, key: PublicKey, patience: Duration) {
         let peer = self.resolve(name, &dialled);
         let answers = self.servers.get(&peer).is_some_and(|peer| peer.core.is_some());
         let is_frozen = answers && self.is_frozen(&peer);
@@ -43,7 +43,7 @@ impl World {
                 }
                 let frames = [name, &peer]
                     .map(|each| self.servers[each].core.as_ref().map(|core| Frame::Lineage(core.lineage().clone())));
-                let ([ours, theirs], is_pinned) = (frames, self.servers[&peer].key.public() == *key);
+                let ([ours, theirs], is_pinned) = (frames, self.servers[&peer].key.public() == key);
                 let own_key = self.servers[name].key.public();
                 let knows_us = self.servers[&peer]
                     .core
@@ -60,7 +60,7 @@ impl World {
                     );
                 }
                 if is_pinned {
-                    self.connected(end, *key, Some(dialled));
+                    self.connected(end, key, Some(dialled));
                 } else {
                     ours.iter().for_each(|lineage| self.send_frame(end, lineage));
                     let key = self.servers[&peer].key.public().into();

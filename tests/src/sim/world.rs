@@ -449,7 +449,7 @@ impl World {
                 self.give(name, Input::Synced(commit));
                 self.measure(name);
             }
-            Happening::Dial(peer, key, patience) => self.dial(name, peer, key, patience),
+            Happening::Dial(peer, key, patience) => self.dial(name, peer, *key, patience),
             Happening::DialFailed(peer, cause) => self.input(name, Input::DialFailed { peer, cause: cause.into() }),
         }
     }
