@@ -61,9 +61,9 @@ impl Head {
         self.missing.gaps().collect()
     }
 
-    /// What [`Node::history_hash`](crate::Node::history_hash) gives for the committed end, if that needs no look at the disk.
+    /// What [`Node::history_hash`](crate::Node::history_hash) gives for the end of `state`, if that needs no look at the disk.
     pub fn hash_at_end(&self) -> Option<Hash> {
-        hash_at_end(&self.committed)
+        hash_at_end(&self.state)
     }
 }
 

@@ -60,13 +60,15 @@ pub struct Receipt {
     pub joined: bool,
     /// For a producer's write whose number this server has accepted before: the highest that it has accepted.
     pub last_seq: Option<u64>,
+    /// Whether this is a producer's write that is out of turn by what is known here, and was queued for its host to judge.
+    pub is_doubted: bool,
     /// The history hash after the run that committed the delta, if the submission waited and that was at hand.
     pub history_hash: Option<Hash>,
 }
 
 impl Receipt {
     pub(crate) fn new(id: DeltaId, stream: StreamRef, progress: Progress) -> Self {
-        Self { id, stream, progress, joined: false, last_seq: None, history_hash: None }
+        Self { id, stream, progress, joined: false, last_seq: None, is_doubted: false, history_hash: None }
     }
 
     /// The rejection as an error, if that is the outcome. Otherwise the delta has committed or is still on its way.

@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use axum::body::HttpBody;
 use axum::extract::Request;
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router};
 use futures_util::FutureExt;
@@ -89,7 +89,9 @@ pub(super) async fn answer<F: Future<Output = Response>>(
 ) -> Response {
     let origin = browser::allowed_origin(&config.api, request.headers());
     let (is_preflight, has_body) = (request.method() == Method::OPTIONS, !request.body().is_end_stream());
-    let accepted_codings = request.headers().get(header::ACCEPT_ENCODING).filter(|_| request.method() != Method::HEAD);
+    // Compression takes away an answer's length, which is all that marks its end under HTTP/1.0.
+    let may_compress = request.method() != Method::HEAD && request.version() != Version::HTTP_10;
+    let accepted_codings = request.headers().get(header::ACCEPT_ENCODING).filter(|_| may_compress);
     let (accepted_codings, takes_no_hashes) = (accepted_codings.cloned(), takes_no_hashes(request.headers()));
     let admit = || identify(&config, admin, &request).and_then(|bearer| route_table::check(&request).map(|()| bearer));
     let mut response = match (!is_preflight).then(admit) {

@@ -57,6 +57,16 @@ pub(super) fn check(headers: &HeaderMap, takes_gzip: bool) -> Result<(), Problem
     Err(problem.with_header("accept-encoding", accepted).counted("malformed"))
 }
 
+/// Refuses any transfer coding besides `chunked`. hyper undoes only that one, and passes the rest on as the body.
+pub(super) fn check_transfer(headers: &HeaderMap) -> Result<(), Problem> {
+    let mut codings = headers.get_all(header::TRANSFER_ENCODING).iter();
+    if codings.all(|coding| coding.as_bytes().eq_ignore_ascii_case(b"chunked")) {
+        return Ok(());
+    }
+    let detail = "Transfer-Encoding may only be chunked; name gzip in Content-Encoding";
+    Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail).counted("malformed"))
+}
+
 /// A whole body with its `Content-Encoding` undone, and the memory that the handler holds until it answers.
 pub(super) struct Decoded(pub(super) Bytes, pub(super) Option<OwnedSemaphorePermit>);
 

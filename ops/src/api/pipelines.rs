@@ -11,6 +11,10 @@ use tokio::sync::watch;
 
 /// How long a write waits for the one before it, which may have gone to another server.
 const PATIENCE: Duration = Duration::from_millis(250);
+/// The same for one of a producer's first few writes, if none has come before it. They open new connections, and a
+/// lost SYN delays one by a second.
+const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+const FIRST_WRITES: u64 = 8;
 /// Beyond this many producers, those with no write waiting are forgotten.
 const PRODUCERS: usize = 16 * 1024;
 /// Writes that were only overtaken are told of a gap once each, and a client has about five in flight.
@@ -32,8 +36,8 @@ type Key = (StreamRef, [u8; 16], u64);
 #[derive(Default)]
 pub(crate) struct Pipelines(Mutex<HashMap<Key, watch::Sender<Pipeline>>>);
 
-/// A write's place among those that wait.
-struct Place(watch::Sender<Pipeline>, u64);
+/// A write's place among those that have begun to arrive and have not been handed on.
+pub(super) struct Place(watch::Sender<Pipeline>, u64);
 
 impl Drop for Place {
     fn drop(&mut self) {
@@ -41,25 +45,23 @@ impl Drop for Place {
     }
 }
 
-impl Pipelines {
+impl Place {
     /// Runs `submit` in its turn. That must hand its write on when it is first polled.
-    pub(super) async fn in_turn<T>(
-        &self,
-        stream: &StreamRef,
-        producer: Producer,
-        submit: impl Future<Output = T>,
-    ) -> T {
-        let (place, seq) = (self.join(stream, producer), producer.seq);
-        let mut changes = place.0.subscribe();
-        let _ = tokio::time::timeout(PATIENCE, changes.wait_for(|pipeline| pipeline.next >= seq)).await;
+    pub(super) async fn in_turn<T>(self, submit: impl Future<Output = T>) -> T {
+        let (mut changes, seq) = (self.0.subscribe(), self.1);
+        let is_first = changes.borrow().next == 0 && seq < FIRST_WRITES;
+        let patience = if is_first { FIRST_PATIENCE } else { PATIENCE };
+        let _ = tokio::time::timeout(patience, changes.wait_for(|pipeline| pipeline.next >= seq)).await;
         let _ = changes.wait_for(|pipeline| pipeline.waiting.first().is_none_or(|first| *first >= seq)).await;
         let pass_on = async move {
-            place.0.send_modify(|pipeline| pipeline.next = pipeline.next.max(seq + 1));
-            drop(place)
+            self.0.send_modify(|pipeline| pipeline.next = pipeline.next.max(seq + 1));
+            drop(self)
         };
         tokio::join!(biased; submit, pass_on).0
     }
+}
 
+impl Pipelines {
     /// Notes that a new write has been answered with a success, so that its producer will not send it again.
     pub(super) fn acknowledged(&self, stream: &StreamRef, producer: Producer) {
         self.pipeline(stream, producer).send_if_modified(|pipeline| {
@@ -82,7 +84,8 @@ impl Pipelines {
         persists
     }
 
-    fn join(&self, stream: &StreamRef, producer: Producer) -> Place {
+    /// To be called before the body is read, so that a short write does not overtake a long one.
+    pub(super) fn join(&self, stream: &StreamRef, producer: Producer) -> Place {
         let pipeline = self.pipeline(stream, producer);
         pipeline.send_modify(|pipeline| pipeline.waiting.extend([producer.seq]));
         Place(pipeline, producer.seq)
@@ -109,9 +112,8 @@ mod tests {
         let (stream, order) = ("a@north".parse().unwrap(), Mutex::new(Vec::new()));
         join_all((0..).zip(arrivals).map(async |(n, seq)| {
             sleep(Duration::from_millis(10 * n)).await;
-            pipelines
-                .in_turn(&stream, Producer::new(b"till", 0, *seq), async { order.lock().unwrap().push(*seq) })
-                .await;
+            let place = pipelines.join(&stream, Producer::new(b"till", 0, *seq));
+            place.in_turn(async { order.lock().unwrap().push(*seq) }).await;
         }))
         .await;
         order.into_inner().unwrap()

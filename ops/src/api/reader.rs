@@ -41,6 +41,17 @@ pub(super) struct Reader {
     pub(super) looks_back: bool,
 }
 
+/// What a reader looks at.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum View {
+    /// What has committed so far.
+    Committed,
+    /// That, and what commits while it waits.
+    Live,
+    /// What has committed so far, and what the host has applied beyond that.
+    Tentative,
+}
+
 /// Where a read begins.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Start {
@@ -74,8 +85,6 @@ pub(super) enum Size {
 pub(super) struct Chunk {
     pub(super) start: u64,
     pub(super) next: Offset,
-    /// Whether no record follows it here, and whether that is [known to be the end](Reader::knows_the_end) too.
-    pub(super) reaches_end: bool,
     pub(super) is_up_to_date: bool,
     /// Whether it reaches the end of a closed stream.
     pub(super) is_last: bool,
@@ -95,10 +104,10 @@ impl Reader {
         access: Access,
         stream: StreamRef,
         start: Start,
-        is_live: bool,
+        view: View,
     ) -> Result<Self, Problem> {
-        let changes = is_live.then(|| server.node.changes(Some(stream.clone())));
-        let head = server.node.head(stream, false).await?;
+        let changes = (view == View::Live).then(|| server.node.changes(Some(stream.clone())));
+        let head = server.node.head(stream, view == View::Tentative).await?;
         let life = request::life(&server, &head)?.clone();
         let end = end_of(&server, &head).await?;
         // A copy may not have come as far as an offset that its host gave out. The host always has.
@@ -116,16 +125,15 @@ impl Reader {
         reader.check_position(reader.end).map(|()| reader)
     }
 
-    /// Starts after a version of the stream as it is now, or else at the first record that is kept.
-    pub(super) async fn after(
-        server: Arc<Server>,
-        access: Access,
-        stream: StreamRef,
-        after: Option<u64>,
-    ) -> Result<Self, Problem> {
-        let reader = Self::open(server, access, stream, Start::First, true).await?;
-        let position = Offset::new(reader.life.incarnation, after.unwrap_or(reader.position.version), None);
-        Ok(Self { position, ..reader })
+    /// Moves on to just after a version of the stream as it is now.
+    pub(super) fn skip_to(&mut self, version: u64) {
+        self.position = Offset::new(self.life.incarnation, version, None);
+    }
+
+    /// Another reader at the same place, which is not live.
+    pub(super) fn twin(&self) -> Self {
+        let (server, access, head) = (self.server.clone(), self.access.clone(), self.head.clone());
+        Self { server, access, head, life: self.life.clone(), changes: None, ..*self }
     }
 
     pub(super) fn life(&self) -> &Life {
@@ -138,7 +146,7 @@ impl Reader {
     }
 
     /// Whether its end is the stream's. That of a broken stream may be of a history that loses.
-    pub(super) fn knows_the_end(&self) -> bool {
+    fn knows_the_end(&self) -> bool {
         self.head.broken.is_none()
     }
 
@@ -147,9 +155,15 @@ impl Reader {
         self.knows_the_end() && self.life.closed && self.position.version >= self.end.version
     }
 
-    /// Refuses to read through to the end across a gap. Some clients never ask for a second page, and would take the
-    /// records before the gap for all.
-    pub(super) fn check_no_gap_ahead(&self) -> Result<(), Problem> {
+    /// Refuses to read through to the end across a gap, or of a broken stream. Some clients never ask for a second page,
+    /// and would take what they get for all.
+    pub(super) fn check_can_reach_the_end(&self) -> Result<(), Problem> {
+        if let Some(reason) = &self.head.broken {
+            let stream = &self.head.stream;
+            return Err(Problem::conflict(format!(
+                "{stream} is broken here, and a repair may replace its records: {reason}; add ?max_bytes= to read them in pages"
+            )));
+        }
         let gaps = self.head.gaps();
         let next_gap = gaps.iter().find(|gap| *gap.end() > self.position.version);
         // A gap that comes next is named by the read itself.
@@ -172,7 +186,7 @@ impl Reader {
     }
 
     /// Whether there are records to read, or the end of the stream to tell of.
-    fn has_news(&self) -> bool {
+    pub(super) fn has_news(&self) -> bool {
         self.position.version < self.end.version || self.life.closed
     }
 
@@ -209,10 +223,25 @@ impl Reader {
         self.check_position(self.end)
     }
 
-    /// The same, and gives the head that brought the news. If none came, what it has may be out of date.
-    pub(super) async fn head_with_news(mut self, deadline: Instant) -> Result<Option<Head>, Problem> {
-        self.wait(deadline).await?;
-        Ok(self.has_news().then_some(self.head))
+    /// Looks again where the stream stands, with or without its tentative deltas.
+    pub(super) async fn refresh(&mut self, tentative: bool) -> Result<(), Problem> {
+        let head = self.server.node.head(self.head.stream.clone(), tentative).await?;
+        self.move_to(head).await
+    }
+
+    pub(super) fn head(&self) -> &Head {
+        &self.head
+    }
+
+    pub(super) fn position(&self) -> Offset {
+        self.position
+    }
+
+    /// The next deltas, which are known to go on from the reader's own history. It does not move on.
+    pub(super) async fn deltas(&self, enough: Enough) -> Result<Vec<StoredDelta>, Problem> {
+        let start = self.position.version;
+        let deltas = self.server.node.read(&self.head, start, enough).await.map_err(|error| self.problem(error))?;
+        self.check_position(self.offset_in(&deltas, start)).map(|()| deltas)
     }
 
     /// Reads the next chunk, no further than the stream was when the reader last looked.
@@ -233,9 +262,7 @@ impl Reader {
         let mut next = self.position;
         if start < self.end.version {
             let (Size::About(bytes) | Size::AtMost(bytes)) = size;
-            let read = self.server.node.read(&self.head, start, turn.enough(Enough { records: u64::MAX, bytes }));
-            deltas = read.await.map_err(|error| self.problem(error))?;
-            self.check_position(self.offset_in(&deltas, start))?;
+            deltas = self.deltas(turn.enough(Enough { records: u64::MAX, bytes })).await?;
             let version = match size {
                 Size::About(_) => deltas.last().map_or(start, StoredDelta::last_version),
                 Size::AtMost(bytes) => last_that_fits(&deltas, start, bytes)?,
@@ -246,11 +273,9 @@ impl Reader {
                 return Err(other_history());
             }
         }
-        let reaches_end = next.version >= self.end.version;
-        let is_up_to_date = reaches_end && self.knows_the_end();
+        let is_up_to_date = next.version >= self.end.version && self.knows_the_end();
         let before = self.text_before(&deltas).await?;
-        let chunk =
-            Chunk { start, next, reaches_end, is_up_to_date, is_last: self.life.closed && is_up_to_date, before };
+        let chunk = Chunk { start, next, is_up_to_date, is_last: self.life.closed && is_up_to_date, before };
         let body = turn.encode(size_of(&deltas), || Ok(wrap(&chunk, framed(&deltas, &chunk, is_json)?))).await?;
         self.position = next;
         Ok((chunk, body))
@@ -273,7 +298,7 @@ impl Reader {
     }
 
     /// The offset after `version`, which is in `deltas` or just before them.
-    fn offset_in(&self, deltas: &[StoredDelta], version: u64) -> Offset {
+    pub(super) fn offset_in(&self, deltas: &[StoredDelta], version: u64) -> Offset {
         let delta = deltas.get(deltas.partition_point(|delta| delta.last_version() < version));
         Offset::new(self.life.incarnation, version, delta.and_then(|delta| delta.history_hash(version)))
     }
@@ -307,7 +332,7 @@ impl Reader {
 
 /// The offset at the end of a stream that exists.
 pub(super) async fn end_of(server: &Server, head: &Head) -> Result<Offset, Problem> {
-    let tail = head.committed.tail().unwrap_or_default();
+    let tail = head.state.tail().unwrap_or_default();
     let hash = match head.hash_at_end() {
         Some(hash) => Some(hash),
         None => server.node.history_hash(head.stream.clone(), tail).await?,
@@ -327,15 +352,15 @@ async fn beyond_the_end(server: &Server) -> Problem {
 }
 
 fn other_history() -> Problem {
-    let detail = "that offset is of a history that this server does not have, as after a restore from an older backup or a \
-                  repair; start again from -1";
+    let detail = "the reader's offset is of a history that this server does not have, as after a restore from an older backup or a \
+                  repair; read the stream anew, from -1";
     Problem::new(StatusCode::GONE, detail)
 }
 
 fn replaced() -> Problem {
     Problem::new(
         StatusCode::GONE,
-        "that offset is of another stream of this name, which was deleted; start again from -1",
+        "the reader's offset is of another stream of this name, which was deleted; read the stream anew, from -1",
     )
 }
 

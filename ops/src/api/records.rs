@@ -9,14 +9,14 @@ use bytes::Bytes;
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tidepost_replicator::{Enough, Head, StoredDelta};
-use tidepost_wire::{ContentType, Life};
+use tidepost_replicator::{Enough, StoredDelta};
+use tidepost_wire::ContentType;
 use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
 use super::Problem;
 use super::access::Access;
-use super::reader::Reader;
+use super::reader::{Reader, Start, View};
 use super::request::{self, Params, Stream};
 use super::shapes::{RecordsPage, time_text};
 use crate::server::Server;
@@ -30,6 +30,8 @@ const MOST_BYTES: usize = 8 << 20;
 pub(super) struct GetParams {
     /// A version. The first record is version 1. Without it, the page starts at the first record that is kept.
     after: Option<u64>,
+    /// In the place of `after`: the `offset` of an earlier page. It gets 410 if that history has been replaced.
+    offset: Option<String>,
     /// 1,000 by default, and at most 100,000.
     limit: Option<u64>,
     /// Also give what the host has applied and not yet committed.
@@ -104,32 +106,48 @@ pub(super) async fn get(
     State(server): State<Arc<Server>>,
     access: Access,
     Stream(stream): Stream,
-    Params(GetParams { after, limit, tentative, wait }): Params<GetParams>,
+    Params(GetParams { after, offset, limit, tentative, wait }): Params<GetParams>,
 ) -> Result<Response, Problem> {
     let (deadline, enough) = (Instant::now() + request::wait(wait.as_deref())?, enough(limit));
-    let woken = match wait {
-        Some(_) => Reader::after(server.clone(), access, stream.clone(), after).await?.head_with_news(deadline).await?,
-        None => None,
+    let start = match (offset, after) {
+        (Some(_), Some(_)) => return Err(Problem::bad_request("give after or offset, and not both")),
+        (Some(offset), None) => Start::parse(&offset)?,
+        (None, _) => Start::First,
     };
-    let head = match woken.filter(|_| !tentative) {
-        Some(head) => head,
-        None => server.node.head(stream, tentative).await.inspect(|head| server.node.renew(head))?,
+    let view = match (&wait, tentative) {
+        (Some(_), _) => View::Live,
+        (None, true) => View::Tentative,
+        (None, false) => View::Committed,
     };
-    let (life, turn) = (request::life(&server, &head)?, server.answers.turn().await);
-    let (after, enough) = (after.unwrap_or(head.floor()), turn.enough(enough));
-    let deltas = server.node.read(&head, after, enough).await?;
-    Ok(json_answer(turn.encode(size_of(&deltas), || page(&head, life, &deltas, after, enough.records)).await?))
+    let mut reader = Reader::open(server.clone(), access, stream, start, view).await?;
+    if let Some(version) = after {
+        reader.skip_to(version);
+    }
+    if view == View::Live {
+        reader.wait(deadline).await?;
+        // A wait that has brought no news leaves a head that may be out of date.
+        if tentative || !reader.has_news() {
+            reader.refresh(tentative).await?;
+        }
+    }
+    let turn = server.answers.turn().await;
+    let enough = turn.enough(enough);
+    let deltas = reader.deltas(enough).await?;
+    Ok(json_answer(turn.encode(size_of(&deltas), || page(&reader, &deltas, enough.records)).await?))
 }
 
-fn page(head: &Head, life: &Life, deltas: &[StoredDelta], after: u64, most: u64) -> Result<Vec<u8>, Problem> {
+fn page(reader: &Reader, deltas: &[StoredDelta], most: u64) -> Result<Vec<u8>, Problem> {
+    let (head, life, start) = (reader.head(), reader.life(), reader.position());
     let mut records = Vec::new();
-    each_record(deltas, after, |delta, version, data| {
-        if version - after <= most {
+    each_record(deltas, start.version, |delta, version, data| {
+        if version - start.version <= most {
             records.push(Record::new(delta, version, &life.content_type, data));
         }
     })?;
+    let next = records.last().map_or(start, |last| reader.offset_in(deltas, last.version));
     let page = RecordsPage {
         records,
+        offset: Some(next.to_string()),
         version: head.state.mark.place.version,
         floor: head.floor(),
         hash: head.state.mark.hash.to_string(),

@@ -37,7 +37,7 @@ impl FromRequestParts<Arc<Server>> for Stream {
         match access.check(parts, &stream) {
             Ok(()) => check_host(server, &parts.headers, &stream).map(|()| Self(stream)),
             Err(refusal) if parts.method == Method::HEAD && access.may_append(&stream) => {
-                Err(with_terms_of_appending(refusal, &server.node.head(stream, false).await?))
+                Err(with_terms_of_appending(refusal, server, server.node.head(stream, false).await?).await?)
             }
             Err(refusal) => Err(refusal),
         }
@@ -74,14 +74,22 @@ pub(super) fn check_host(server: &Server, headers: &HeaderMap, stream: &StreamRe
 }
 
 /// Adds what a writer must know to form its requests, and would otherwise learn by having them rejected.
-fn with_terms_of_appending(mut refusal: Problem, head: &Head) -> Problem {
-    if let Some(life) = &head.state.life {
-        refusal = refusal.with_header(CONTENT_TYPE_HEADER, &life.content_type);
+pub(super) async fn with_terms_of_appending(
+    mut refusal: Problem,
+    server: &Server,
+    head: Head,
+) -> Result<Problem, Problem> {
+    let content_type = match head.state.life {
+        Some(life) => Some(life.content_type),
+        None => server.node.queued_type(head.stream).await?,
+    };
+    if let Some(content_type) = content_type {
+        refusal = refusal.with_header(CONTENT_TYPE_HEADER, content_type);
     }
     if let Some(limit) = head.max_delta {
         refusal = refusal.with_header(MAX_DELTA_HEADER, limit);
     }
-    refusal
+    Ok(refusal)
 }
 
 /// The delta that the path names.

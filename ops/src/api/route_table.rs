@@ -51,6 +51,7 @@ pub(super) fn check(request: &Request) -> Result<(), Problem> {
     let as_get = || with_method(&Method::GET).filter(|_| request.method() == Method::HEAD);
     let Some(route) = with_method(request.method()).or_else(as_get) else { return Ok(()) };
 
+    encoding::check_transfer(request.headers())?;
     table.check_params(route, request)?;
     table.check_headers(route, found.value, request.headers())?;
     if !route.takes_body && !request.method().is_safe() && !request.body().is_end_stream() {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, Version, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use tidepost_wire::{Expiry, Life};
 use tokio::time::Instant;
@@ -16,7 +16,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::access::Access;
 use super::etag::Etag;
-use super::reader::{Chunk, Reader, Size, Start, end_of, live_cursor};
+use super::reader::{Chunk, Reader, Size, Start, View, end_of, live_cursor};
 use super::request::{self, Params, Stream};
 use super::shapes::time_text;
 use super::write_answer::end_headers;
@@ -57,16 +57,19 @@ enum Live {
 )]
 pub(super) async fn head(State(server): State<Arc<Server>>, Stream(stream): Stream) -> Result<Response, Problem> {
     let head = server.node.head(stream, false).await?;
-    let end = end_of(&server, &head).await?;
-    let about = request::life(&server, &head).map(|life| {
-        let expiry = life.expiry.map(|expiry| match expiry {
-            Expiry::Idle { seconds } => ("stream-ttl", seconds.to_string()),
-            Expiry::At(time) => ("stream-expires-at", time_text(time)),
-        });
-        let terms = expiry.into_iter().chain(life.apply.as_ref().map(|name| (APPLY_HEADER, name.to_string())));
-        (content_headers(life, "no-store"), end_headers(end, life.closed), AppendHeaders(terms), ())
+    let life = match request::life(&server, &head) {
+        Ok(life) => life,
+        Err(missing) => return Err(request::with_terms_of_appending(missing, &server, head).await?),
+    };
+    let expiry = life.expiry.map(|expiry| match expiry {
+        Expiry::Idle { seconds } => ("stream-ttl", seconds.to_string()),
+        Expiry::At(time) => ("stream-expires-at", time_text(time)),
     });
-    Ok((AppendHeaders(head.max_delta.map(|limit| (MAX_DELTA_HEADER, limit))), about).into_response())
+    let apply = life.apply.as_ref().map(|name| (APPLY_HEADER, name.to_string()));
+    let max_delta = head.max_delta.map(|limit| (MAX_DELTA_HEADER, limit.to_string()));
+    let terms = AppendHeaders([expiry, apply, max_delta].into_iter().flatten());
+    let end = end_headers(end_of(&server, &head).await?, life.closed);
+    Ok((content_headers(life, "no-store"), end, terms).into_response())
 }
 
 /// Read committed records after an offset, at once or as they come.
@@ -89,6 +92,7 @@ pub(super) async fn get(
     access: Access,
     Stream(stream): Stream,
     Params(GetParams { offset, live, cursor, max_bytes }): Params<GetParams>,
+    version: Version,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
     let last_event = headers.get("last-event-id").filter(|id| !id.is_empty());
@@ -103,7 +107,8 @@ pub(super) async fn get(
     };
     let page = max_bytes.map(|bytes| Size::AtMost(bytes.get().min(PAGE_BYTES)));
     let deadline = Instant::now() + server.config().api.long_poll;
-    let mut reader = Reader::open(server, access, stream, start, live.is_some()).await?;
+    let view = if live.is_some() { View::Live } else { View::Committed };
+    let mut reader = Reader::open(server, access, stream, start, view).await?;
 
     let (chunk, first) = match (live, page) {
         (Some(Live::Sse), _) => {
@@ -122,13 +127,13 @@ pub(super) async fn get(
         }
         (None, Some(page)) => reader.read(page, |_, records| records).await?,
         (None, None) => {
-            reader.check_no_gap_ahead()?;
+            reader.check_can_reach_the_end()?;
             let is_json = reader.life().content_type.is_json();
             reader.read(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, true)).await?
         }
     };
-    let goes_on = live.is_none() && page.is_none() && !chunk.reaches_end;
-    let is_up_to_date = chunk.is_up_to_date || (goes_on && reader.knows_the_end());
+    let goes_on = live.is_none() && page.is_none() && !chunk.is_up_to_date;
+    let is_up_to_date = chunk.is_up_to_date || goes_on;
     let is_closed = is_up_to_date && reader.life().closed;
     let next = if goes_on { reader.end() } else { chunk.next };
 
@@ -142,7 +147,7 @@ pub(super) async fn get(
     // Only a full page from a real offset stays true, whatever becomes of the stream and its name.
     let caching = match start {
         _ if start == Start::Now || found_nothing => "no-store",
-        Start::At(_) if !chunk.reaches_end && !goes_on => "private, max-age=60",
+        Start::At(_) if !is_up_to_date && next != reader.end() => "private, max-age=60",
         _ => "private, no-cache",
     };
     let marks = AppendHeaders(marks.into_iter().flatten());
@@ -152,7 +157,14 @@ pub(super) async fn get(
     } else if tag.is_some_and(|tag| tag.is_in_if_none_match(&headers)) {
         (StatusCode::NOT_MODIFIED, content, end, marks).into_response()
     } else if goes_on {
-        (content, end, marks, through_to_the_end(first, reader)).into_response()
+        // HTTP/1.0 has no chunks, so only a length lets its client tell the end of an answer from a server that has died.
+        let mut length = None;
+        if version == Version::HTTP_10 {
+            let parts = through_to_the_end(first.clone(), reader.twin()).into_data_stream();
+            let sum = parts.try_fold(0, async |sum, part| Ok(sum + part.len())).await;
+            length = Some((header::CONTENT_LENGTH, sum.map_err(Problem::try_again)?));
+        }
+        (content, end, marks, AppendHeaders(length), through_to_the_end(first, reader)).into_response()
     } else {
         (content, end, marks, first).into_response()
     })
@@ -165,7 +177,7 @@ fn through_to_the_end(first: Bytes, reader: Reader) -> Body {
         let Some(mut reader) = reader else { return Ok::<_, Problem>(None) };
         let (chunk, part) =
             reader.read_on(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, false)).await?;
-        Ok(Some((part, (!chunk.reaches_end).then_some(reader))))
+        Ok(Some((part, (!chunk.is_up_to_date).then_some(reader))))
     });
     Body::from_stream(stream::iter([Ok(first)]).chain(rest))
 }
@@ -175,7 +187,7 @@ fn part_of_answer(chunk: &Chunk, mut records: Vec<u8>, is_json: bool, is_first: 
     if is_json && !is_first {
         records[0] = b',';
     }
-    if is_json && !chunk.reaches_end {
+    if is_json && !chunk.is_up_to_date {
         records.pop();
     }
     records

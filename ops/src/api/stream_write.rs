@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::State;
+use axum::extract::{FromRequest, Request, State};
 use axum::http::uri::Scheme;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
@@ -17,6 +17,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::Problem;
 use super::encoding::Decoded;
 use super::offset::Offset;
+use super::pipelines::Place;
 use super::request::{self, Params, Stream};
 use super::shapes::{DryDelete, ReceiptBody};
 use super::terms::{self, IfMatch, closes};
@@ -96,7 +97,7 @@ pub(super) async fn put(
     };
     let precondition = terms::if_none_match(&headers)?.then_some(Precondition::Missing);
     let submission = submission(&server, &headers, stream, change, records);
-    let mut response = Write::submit(&server, &headers, submission, precondition).await?;
+    let mut response = Write::submit(&server, &headers, submission, precondition, None).await?;
     if !response.status().is_success() {
         return Ok(response);
     }
@@ -144,8 +145,11 @@ pub(super) async fn post(
     Stream(stream): Stream,
     Params(mut params): Params<PostParams>,
     headers: HeaderMap,
-    Decoded(body, _memory): Decoded,
+    request: Request,
 ) -> Result<Response, Problem> {
+    let producer = terms::producer(&headers)?;
+    let place = producer.map(|producer| server.pipelines.join(&stream, producer));
+    let Decoded(body, _memory) = Decoded::from_request(request, &server).await?;
     let if_match = terms::if_match(&headers)?;
     params.create &= if_match != Some(IfMatch::Exists);
     let (change, records) = if body.is_empty() && closes(&headers) {
@@ -155,12 +159,12 @@ pub(super) async fn post(
     };
     let mut submission = submission(&server, &headers, stream, change, records);
     submission.key = terms::idempotency_key(&headers)?;
-    submission.conditions.extend(terms::producer(&headers)?.map(Condition::Producer));
+    submission.conditions.extend(producer.map(Condition::Producer));
     if submission.key.is_some() && !submission.conditions.is_empty() {
         return Err(Problem::bad_request("a producer's number is its key, so leave out the header Idempotency-Key"));
     }
     submission.conditions.extend(terms::sequence(&headers)?);
-    submit_if(&server, &headers, submission, if_match).await
+    submit_if(&server, &headers, submission, if_match, place).await
 }
 
 /// Delete a stream, at its host and at every follower.
@@ -187,7 +191,7 @@ pub(super) async fn delete(
     let if_match = terms::if_match(&headers)?;
     if !dry_run {
         let submission = submission(&server, &headers, stream, Change::Delete, Records::none());
-        return submit_if(&server, &headers, submission, if_match).await;
+        return submit_if(&server, &headers, submission, if_match, None).await;
     }
     if if_match.is_some() {
         return Err(Problem::bad_request("a dry run does not ask the host, so leave out If-Match, or dry_run"));
@@ -207,11 +211,12 @@ async fn submit_if(
     headers: &HeaderMap,
     mut submission: Submission,
     if_match: Option<IfMatch>,
+    place: Option<Place>,
 ) -> Result<Response, Problem> {
     if let Some(IfMatch::EndsAt(offset)) = if_match {
         submission.conditions.push(at_tail(server, &submission.stream, offset).await?);
     }
-    Write::submit(server, headers, submission, if_match.map(|_| Precondition::Matches)).await
+    Write::submit(server, headers, submission, if_match.map(|_| Precondition::Matches), place).await
 }
 
 /// The condition that a stream ends at `offset`. If the history here has the offset's hash, the host need only compare

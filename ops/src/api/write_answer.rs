@@ -7,6 +7,7 @@ use tidepost_replicator::{Progress, Receipt, Refusal, Submission};
 use tidepost_wire::{Change, Condition, Outcome, Producer, Rejection, StreamRef, Tail};
 
 use super::offset::Offset;
+use super::pipelines::Place;
 use super::shapes::ReceiptBody;
 use super::{Problem, RECEIPT_HEADER, STATE_HEADER, terms};
 use crate::server::Server;
@@ -33,11 +34,13 @@ pub(super) struct Write<'a> {
 }
 
 impl<'a> Write<'a> {
+    /// A producer's write has a `place`, and waits for its turn.
     pub(super) async fn submit(
         server: &'a Server,
         headers: &HeaderMap,
         mut submission: Submission,
         precondition: Option<Precondition>,
+        place: Option<Place>,
     ) -> Result<Response, Problem> {
         let producer = submission.conditions.iter().find_map(|condition| match condition {
             Condition::Producer(producer) => Some(*producer),
@@ -53,8 +56,8 @@ impl<'a> Write<'a> {
             is_async: terms::is_async(headers),
         };
         submission.needs_host = write.needs_outcome();
-        let submitted = match producer {
-            Some(producer) => server.pipelines.in_turn(&write.stream, producer, server.node.submit(submission)).await?,
+        let submitted = match place {
+            Some(place) => place.in_turn(server.node.submit(submission)).await?,
             None => server.node.submit(submission).await?,
         };
         let receipt = match submitted {
@@ -113,9 +116,9 @@ impl<'a> Write<'a> {
     /// The answer for a delta that is on the disk here and has no outcome yet.
     fn queued(&self, receipt: &Receipt) -> Result<Response, Problem> {
         let location = format!("/v1/receipts/{}", receipt.id);
-        if self.needs_outcome() {
+        if self.needs_outcome() || (receipt.is_doubted && !self.is_async) {
             let detail = format!(
-                "the write is queued here and its host has not judged its condition yet, so it may still commit; {location} will tell"
+                "the write is queued here and its host has not judged its condition or its number yet, so it may still commit; {location} will tell"
             );
             return Err(Problem::try_again(detail)
                 .with_header(STATE_HEADER, "queued")

@@ -67,7 +67,7 @@ fn narrowed_tokens(config: &Config) -> impl Iterator<Item = String> {
         let bare = token.grants.bare_patterns().next()?;
         Some(format!(
             "the token {name} has the pattern {bare}, which covers only {host}'s streams, and in release 0.1 covered every \
-             host's; write {bare}@{host} to keep that, or {bare}@* for all"
+             host's; write {bare}@* for every host again, or {bare}@{host} if only that one is meant"
         ))
     })
 }

@@ -31,6 +31,7 @@ pub(super) async fn run(client: &mut Client, Feed { streams, after, follow, orde
             output::records(&unprinted[..whole])?;
             unprinted.drain(..whole);
         }
+        ensure!(unprinted.is_empty(), "the server's answer ends within a line; upgrade it if it is of release 0.1");
         return Ok(());
     }
     let mut cursor = after.unwrap_or_default().to_string();

@@ -36,10 +36,16 @@ pub(super) async fn run(
     follows: bool,
 ) -> Result<()> {
     let (mut pages, mut first) = (Pages::new(follows), None::<(u64, String)>);
+    // Unlike a version, an offset does not go on in another history after a restore.
+    let mut offset = None::<String>;
     loop {
         let limit = first.as_ref().filter(|_| !follows).map_or(PAGE, |(end, _)| PAGE.min(end - from.unwrap_or(0)));
         pages.may_be_missing = first.is_none();
-        let after = from.map_or(String::new(), |after| format!("&after={after}"));
+        let after = match (&offset, from) {
+            (Some(offset), _) => format!("&offset={}", escaped(offset)),
+            (None, Some(after)) => format!("&after={after}"),
+            (None, None) => String::new(),
+        };
         let response = pages.next(client, &format!("/v1/records/{}?limit={limit}{after}", escaped(stream))).await?;
         let is_gone = response.status() == StatusCode::NOT_FOUND;
         ensure!(first.is_none() || !is_gone, "{stream}, or its copy here, was deleted during the read");
@@ -51,6 +57,9 @@ pub(super) async fn run(
             if meta { write_json(&mut text, record) } else { write_data(&mut text, record, &page.content_type)? }
         }
         let printed = output::records(&text);
+        if !page.records.is_empty() {
+            offset = page.offset;
+        }
         let after = *from.insert(from.unwrap_or(page.floor) + page.records.len() as u64);
         pages.is_up_to_date = after >= if follows { page.version } else { *end } || page.records.is_empty();
         // A reader that has had enough must also learn that what it has read may not stand.

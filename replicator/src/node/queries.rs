@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tidepost_queues::{Flaw, Rows, ScrubCursor, StoreError, Verified};
-use tidepost_wire::{DeltaId, Expiry, Hash, Life, Producer, StreamRef, Tail};
+use tidepost_queues::{Flaw, Rows, ScrubCursor, StoreError, Unpinned, Verified};
+use tidepost_wire::{ContentType, DeltaId, Expiry, Hash, Life, Producer, StreamRef, Tail};
 use tokio::sync::oneshot;
 
 use super::engine::Opened;
@@ -80,6 +80,16 @@ impl Node {
             Some(hash) => Ok(Some(hash)),
             None => blocking(move || reading::history_hash(&rows, &stream, state.mark.place.since, at.version)).await,
         }
+    }
+
+    /// The type of the stream that a delta in the queue here will create, if it finds none.
+    pub async fn queued_type(&self, stream: StreamRef) -> Result<Option<ContentType>, Error> {
+        self.glance(move |opened| {
+            let Some(Unpinned::UntilSettled(id)) = opened.core.rows().unpinned(&stream)? else { return Ok(None) };
+            let delta = opened.core.open_queued(id)?.and_then(|queued| queued.delta.ok());
+            Ok(delta.and_then(|delta| delta.change().creates().cloned()))
+        })
+        .await
     }
 
     /// Whether this write of a producer meets a gap because an earlier one, which was accepted here, has failed.

@@ -172,13 +172,14 @@ fn set_producers_back(store: &mut Store, batch: &Batch, dropped: &[DeltaId]) -> 
 }
 
 /// Whether sending `condition` again would only fail again. A producer's number that was rejected is free
-/// for other records, and the letter could then pass for a repeat of those and vanish.
+/// for other records, and the letter could then pass for a repeat of those and vanish. After a fork or a loss, a
+/// tail's version may stand for other records.
 fn is_spent(condition: &Condition, cause: &DeadCause) -> bool {
     let DeadCause::Rejected(rejection) = cause else { return false };
     matches!(
         (condition, rejection),
         (Condition::Producer(_), _)
-            | (Condition::AtTail { .. }, Rejection::NotAtTail(_))
+            | (Condition::AtTail { .. }, Rejection::NotAtTail(_) | Rejection::Broken | Rejection::Overtaken)
             | (Condition::Sequence(_), Rejection::SequenceNotLater)
             | (Condition::Once(_), Rejection::KeyReused)
     )

@@ -138,9 +138,12 @@ impl Core {
     /// the producer may have written through other servers too.
     fn foreseen(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Rejection>> {
         let Some(write) = delta.producer() else { return Ok(None) };
-        let objection = KnownProducer::load(&self.cx.store, stream, *write)?.objection();
-        let is_stale = matches!(objection, Some(Rejection::StaleEpoch { .. }));
-        let closed = if is_stale { None } else { self.known_closed(stream, delta)? };
+        let known = KnownProducer::load(&self.cx.store, stream, *write)?;
+        let objection = known.objection();
+        if matches!(objection, Some(Rejection::StaleEpoch { .. })) && known.knows_incarnation() {
+            return Ok(objection);
+        }
+        let closed = self.known_closed(stream, delta)?;
         Ok(closed.or(objection.filter(|_| !self.host_answers(&stream.host))))
     }
 
@@ -210,13 +213,16 @@ impl Core {
     fn accept(&mut self, ticket: Ticket, submission: Submission, delta: Delta) -> Result<()> {
         let write = delta.producer().copied();
         let ((id, made_it), host) = (self.enter(&submission, delta)?, &submission.stream.host);
-        let last_seq = match write {
-            Some(write) => KnownProducer::load(&self.cx.store, &submission.stream, write)?.accept(&mut self.cx.store),
-            None => None,
-        };
+        let known = write.map(|write| KnownProducer::load(&self.cx.store, &submission.stream, write)).transpose()?;
+        let is_doubted = known.as_ref().is_some_and(|known| known.objection().is_some());
+        let last_seq = known.filter(|_| !is_doubted).and_then(|known| known.accept(&mut self.cx.store));
+        if let Some(write) = write.filter(|_| is_doubted) {
+            self.shared.waiters.doubt(id, write);
+        }
         let progress = if host == self.cx.name() { Progress::Acked } else { Progress::Queued };
         let waits = self.outcome_is_near(host) && !submission.wait.is_zero();
-        let receipt = Receipt { joined: !made_it, last_seq, ..Receipt::new(id, submission.stream, progress) };
+        let receipt =
+            Receipt { joined: !made_it, last_seq, is_doubted, ..Receipt::new(id, submission.stream, progress) };
         if waits {
             let deadline = self.cx.elapsed().saturating_add(submission.wait);
             self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, made_it });

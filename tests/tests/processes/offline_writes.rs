@@ -1,5 +1,10 @@
 //! What a remote answers while a stream's host is away, and what becomes of those writes.
 
+use std::io::Write;
+use std::net::TcpStream;
+use std::thread;
+use std::time::Duration;
+
 use reqwest::Method;
 use reqwest::blocking::RequestBuilder;
 use serde_json::{Value, json};
@@ -188,4 +193,54 @@ fn a_producer_that_keeps_meeting_one_gap_is_told_to_stop() {
     north.ok(&["create", LOG]);
     let statuses: Vec<_> = (0..40).map(|_| produce(&north, 0, 1).send().unwrap().status().as_u16()).collect();
     assert_eq!((statuses[0], statuses[39]), (409, 412));
+}
+
+#[test]
+fn a_producers_short_write_does_not_overtake_a_long_one_that_is_still_arriving() {
+    let (mut north, south, _proxy, _) = cut_off();
+    let mut long = TcpStream::connect(south.address("api")).unwrap();
+    let head = format!(
+        "POST /v1/stream/{LOG} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {}\r\nContent-Type: application/json\r\n\
+         Producer-Id: till\r\nProducer-Epoch: 0\r\nProducer-Seq: 0\r\nContent-Length: 5\r\n\r\n",
+        south.token()
+    );
+    long.write_all(head.as_bytes()).unwrap();
+    thread::scope(|scope| {
+        let short = scope.spawn(|| expect(produce(&south, 0, 1), 200));
+        // The body takes longer than any write waits for one that has not begun to arrive.
+        for byte in b"\"0.0\"" {
+            thread::sleep(Duration::from_millis(500));
+            long.write_all(&[*byte]).unwrap();
+        }
+        short.join().unwrap();
+    });
+    restart(&mut north, &south);
+    assert_eq!(north.get("/v1/stream/log"), json!([0, "0.0", "0.1"]));
+}
+
+#[test]
+fn a_producer_that_is_known_to_be_out_of_turn_gets_no_success_and_changes_nothing_that_is_known() {
+    let (mut north, mut south, _proxy) = pair();
+    south.ok(&["create", LOG]);
+    expect(produce(&south, 1, 0), 200);
+    expect(produce(&south, 5, 3), 400);
+    south.stop();
+    south.start(&["api.wait=10ms"]);
+    south.wait_for_peer("link", "up");
+    north.ok(&["queue", "pause"]);
+    expect(produce(&south, 0, 0), 403);
+    expect(produce(&south, 1, 7), 503);
+    kill(&mut north, &south);
+    expect(produce(&south, 0, 0), 403);
+    expect(produce(&south, 1, 8), 409);
+    expect(produce(&south, 1, 1), 200);
+}
+
+#[test]
+fn append_takes_the_type_of_a_stream_whose_create_is_queued() {
+    let (mut north, south, _proxy, _) = cut_off();
+    south.ok(&["create", "text@north", "--content-type", "text/plain"]);
+    south.pipe(&["append", "text@north"], b"high tide\n").expect(0, "queued");
+    restart(&mut north, &south);
+    assert_eq!(north.ok(&["read", "text"]), "high tide\n");
 }

@@ -4,8 +4,9 @@ use std::fs;
 
 use reqwest::Method;
 use reqwest::blocking::RequestBuilder;
+use rustix::process::Signal;
 use serde_json::json;
-use tidepost_tests::process::{Server, wait_until};
+use tidepost_tests::process::{Running, Server, wait_until};
 
 use crate::http::{expect, header, post};
 use crate::{DRAIN, alone, init, pair, peered};
@@ -128,4 +129,23 @@ fn a_member_of_the_last_release_gets_offsets_that_it_can_read_from_its_witness()
     assert_eq!(header(&expect(as_member(), 200), NEXT), without_hash(&end));
     assert_eq!(header(&expect(as_member().header("user-agent", "tidepost"), 200), NEXT), end);
     expect(append_at(&north, without_hash(&end)), 204);
+}
+
+#[test]
+fn a_command_that_follows_a_stream_does_not_go_on_in_another_history() {
+    let mut north = alone();
+    append(&north, "1");
+    let proxy = north.proxy_to("api");
+    let mut follow = north.command(&["--url", &format!("http://{}", proxy.address()), "read", "a", "--follow"]);
+    follow.env("TIDEPOST_TOKEN", north.token());
+    let reader = Running::start(follow);
+    lose(&mut north, |north| {
+        append(north, "2");
+        assert_eq!([reader.line(), reader.line()], ["1", "2"]);
+        reader.signal(Signal::STOP);
+    });
+    append(&north, "[3, 4]");
+    north.ok(&["close", "a"]);
+    reader.signal(Signal::CONT);
+    assert_eq!(reader.finish().expect(1, "a history that this server does not have").text(), "");
 }

@@ -139,6 +139,7 @@ fn a_compressed_body_is_unpacked_within_the_limit_and_another_coding_is_refused(
     for coding in ["br", "gzip, gzip"] {
         assert_eq!(header(&expect(send(coding, gzip(b"four")), 415), "accept-encoding"), "gzip");
     }
+    expect(send("identity", gzip(b"five")).header("transfer-encoding", "gzip, chunked"), 501);
     assert_eq!(data(&north, "a"), json!(["one", "two", "three"]));
 }
 

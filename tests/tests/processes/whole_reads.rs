@@ -54,7 +54,9 @@ fn a_read_that_cannot_reach_its_end_is_cut() {
     let answers = ["identity", "gzip"].map(|coding| expect(get(&north, "a").header("accept-encoding", coding), 200));
     let mut old_client = TcpStream::connect(north.address("api")).unwrap();
     write!(old_client, "GET /v1/stream/a HTTP/1.0\r\nAuthorization: Bearer {}\r\n\r\n", north.token()).unwrap();
-    old_client.read_exact(&mut [0]).unwrap();
+    let mut head = [0; 1024];
+    old_client.read_exact(&mut head).unwrap();
+    assert!(String::from_utf8_lossy(&head).contains(&format!("content-length: {}\r\n", 64 << 20)));
     north.ok(&["trim", "a", "--before", "64"]);
     assert!(io::copy(&mut old_client, &mut io::sink()).is_err());
     for mut answer in answers {
@@ -180,10 +182,13 @@ fn a_read_of_a_broken_stream_is_never_up_to_date() {
     south.start(&[]);
     wait_until("the fork to show", || south.stream("a@north")["state"] == "broken");
 
-    let answer = expect(get(&south, "a@north"), 200);
+    assert!(expect(get(&south, "a@north"), 409).text().unwrap().contains("is broken"));
+    let answer = expect(get(&south, "a@north?max_bytes=100"), 200);
     let [end, is_up_to_date] = ["stream-next-offset", "stream-up-to-date"].map(|name| header(&answer, name));
     assert_eq!((answer.text().unwrap().as_str(), is_up_to_date.as_str()), ("[1,2]", ""));
-    assert!(expect(get(&south, &format!("a@north?offset={end}")), 503).text().unwrap().contains("is broken"));
+    assert!(
+        expect(get(&south, &format!("a@north?offset={end}&max_bytes=100")), 503).text().unwrap().contains("is broken")
+    );
     south.ok(&["repair", "a@north", "--from", "north"]);
     expect(get(&south, &format!("a@north?offset={end}")), 410);
 }

@@ -1,9 +1,9 @@
 //! A host that wrote after it had lost data, and the ways back from that.
 
 use tidepost_replicator::protocol::{Input, Reply};
-use tidepost_replicator::{Amendment, DeadCause, Queue};
+use tidepost_replicator::{Amended, Amendment, DeadCause, Obstacle, Queue};
 use tidepost_tests::sim::{PathState, Sim, Snapshot, append, change};
-use tidepost_wire::{Change, Outcome, Rejection};
+use tidepost_wire::{Change, Condition, Outcome, Rejection};
 
 use crate::{SECOND, numbered, one_by_one, outcome, pair, trio};
 
@@ -235,4 +235,20 @@ fn a_late_origin_does_not_bring_back_a_stream_that_was_deleted_meanwhile() {
     outcome(&mut sim, "north", change(STREAM, Change::Delete));
     sim.heal_and_settle();
     assert!(sim.head("north", STREAM).committed.life.is_none());
+}
+
+#[test]
+fn a_write_for_a_tail_that_met_a_fork_is_not_requeued_onto_the_other_history_unasked() {
+    let mut sim = forked(10_000);
+    let (mut conditional, tail) = (append(STREAM, "next"), sim.head("north", STREAM).committed.tail().unwrap());
+    conditional.conditions.push(Condition::AtTail { incarnation: tail.incarnation, version: tail.version });
+    sim.submit("south", conditional);
+    sim.heal_and_settle();
+    let letter = sim.ids_in("south", Queue::Dead);
+    sim.repair("south", STREAM, Some("north")).unwrap();
+    sim.heal_and_settle();
+    assert_eq!(
+        sim.amend("south", Amendment::Requeue { force: false }, &letter),
+        [Amended::Left(Obstacle::Conditional)]
+    );
 }

@@ -60,6 +60,9 @@ impl<T> FromIterator<T> for Page<T> {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct RecordsPage<R> {
     pub(crate) records: Vec<R>,
+    /// The place after the last of them, in their history.
+    #[schema(value_type = String)]
+    pub(crate) offset: Option<String>,
     pub(crate) version: u64,
     /// The first record that is kept here comes after this version.
     pub(crate) floor: u64,

@@ -27,12 +27,18 @@ impl<'a> KnownProducer<'a> {
     pub(crate) fn objection(&self) -> Option<Rejection> {
         let (known, write) = (self.row?, self.write);
         if write.epoch < known.epoch {
-            return Some(Rejection::StaleEpoch { epoch: known.epoch });
+            // An epoch whose first write was rejected has fenced nobody.
+            return (known.next != Some(0)).then_some(Rejection::StaleEpoch { epoch: known.epoch });
         }
         if write.epoch > known.epoch {
             return (write.seq > 0).then_some(Rejection::EpochNotFromZero);
         }
         known.next.filter(|next| write.seq > *next).map(|expected| Rejection::ProducerGap { expected })
+    }
+
+    /// Whether the row is tied to an incarnation of the stream. Within one, a producer's epoch only rises.
+    pub(crate) fn knows_incarnation(&self) -> bool {
+        self.life != Incarnation::default()
     }
 
     /// Whether a number before this write's is missing because a write that was accepted here has failed. Its
@@ -50,7 +56,7 @@ impl<'a> KnownProducer<'a> {
         self.in_epoch().next.is_some_and(|next| next <= self.write.seq)
     }
 
-    /// Notes that the write is queued. If its number has been used, it gives the producer's highest.
+    /// Notes that the write is queued, or has committed despite an [objection](Self::objection). If its number has been used, it gives the producer's highest.
     pub(crate) fn accept(self, store: &mut Store) -> Option<u64> {
         let known = self.in_epoch();
         if let Some(next) = known.next.filter(|next| self.write.seq < *next) {
@@ -78,8 +84,12 @@ impl<'a> KnownProducer<'a> {
                 self.save(store, known);
                 return Ok(());
             }
-            Outcome::Rejected(Rejection::ProducerGap { expected }) => *expected,
-            Outcome::Rejected(Rejection::EpochNotFromZero | Rejection::NoStream | Rejection::Replaced) => 0,
+            Outcome::Rejected(Rejection::ProducerGap { expected: expected @ 1.. }) => *expected,
+            // Nothing shows that the host has this later epoch, so the one that is known stays.
+            Outcome::Rejected(_) if self.row.is_some_and(|row| row.epoch < write.epoch) => return Ok(()),
+            Outcome::Rejected(
+                Rejection::ProducerGap { .. } | Rejection::EpochNotFromZero | Rejection::NoStream | Rejection::Replaced,
+            ) => 0,
             Outcome::Rejected(_) => write.seq,
         };
         // If the missing write has been sent again, the producer has rewound already, and this outcome is old news.

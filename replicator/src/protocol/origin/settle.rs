@@ -49,7 +49,11 @@ impl Settlement<'_> {
             let shown = self.shown(cx, &stream, run.index, is_copied(&run.stream))?;
             for (number, outcome) in numbers.zip(&run.outcomes) {
                 let id = self.last.lane.delta(number);
+                let doubted = waiters.end_doubt(id);
                 if let Outcome::Committed(_) = outcome {
+                    if let Some(write) = doubted {
+                        KnownProducer::load(&cx.store, &stream, write)?.accept(&mut cx.store);
+                    }
                     waiters.settle(cx, id, outcome, shown);
                     continue;
                 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tidepost_wire::{DeltaId, Hash, Mark, Outcome, ServerName, StreamRef};
+use tidepost_wire::{DeltaId, Hash, Mark, Outcome, Producer, ServerName, StreamRef};
 
 use crate::protocol::context::Context;
 use crate::protocol::{Reply, Ticket};
@@ -35,8 +35,12 @@ pub(crate) struct Waiters {
     by_deadline: BTreeSet<(Duration, Ticket)>,
     by_delta: BTreeSet<(DeltaId, Ticket)>,
     by_index: BTreeSet<(StreamRef, u64, Ticket)>,
+    /// Producers' writes that were queued despite an objection here. Each counts for its producer once it commits.
+    doubted: BTreeMap<DeltaId, Producer>,
 }
 
+/// A write beyond these is forgotten, and its producer's next one is then doubted too.
+const DOUBTED: usize = 4096;
 const FIRST: Ticket = Ticket(0);
 const LAST: Ticket = Ticket(u64::MAX);
 
@@ -62,6 +66,18 @@ impl Waiters {
         for (_, ticket) in self.by_delta.range((id, FIRST)..=(id, LAST)) {
             self.all.entry(*ticket).and_modify(|(waiter, _)| waiter.made_it = false);
         }
+    }
+
+    pub(crate) fn doubt(&mut self, id: DeltaId, write: Producer) {
+        if self.doubted.len() >= DOUBTED {
+            self.doubted.clear();
+        }
+        self.doubted.insert(id, write);
+    }
+
+    /// The producer's write that a delta is, if it was [doubted](Self::doubt).
+    pub(crate) fn end_doubt(&mut self, id: DeltaId) -> Option<Producer> {
+        self.doubted.remove(&id)
     }
 
     /// Whether the request that made the delta still waits, and so will hear its outcome.
