@@ -136,6 +136,10 @@ impl End {
     /// As a host: lets go of the outcomes that the origin has. If it has gone back on that, its series is given up.
     fn heed_as_host(&mut self, cx: &mut Context, theirs: &Standing) -> Result<()> {
         let point = (theirs.series, theirs.settled);
+        // A later series has a lower number if the origin has lost its data, and its clock has gone back.
+        if theirs.series < self.cleared.0 {
+            self.cleared = (theirs.series, 0);
+        }
         if self.cleared < point {
             let rows = cx.store.clear_owed(&self.name, [self.cleared, point], OWED)?;
             rows.iter().for_each(|owed| cx.store.collected(owed.last, 1));

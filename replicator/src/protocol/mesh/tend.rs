@@ -126,9 +126,9 @@ impl Stock {
     }
 
     /// Whether it is the deltas of a series that their origin has left behind. They are still delivered, since it may
-    /// have lost them.
+    /// have lost them. That series may have the higher number, if the origin lost its data and its clock went back.
     fn is_orphan(&self, subject: &Subject) -> bool {
         matches!(subject, Subject::Parcels(route) if route.cargo == Cargo::Deltas
-            && self.board.standing(&route.from, &route.to).is_some_and(|standing| route.series < standing.series))
+            && self.board.standing(&route.from, &route.to).is_some_and(|standing| route.series != standing.series))
     }
 }
