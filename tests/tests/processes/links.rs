@@ -62,9 +62,8 @@ fn f10_a_full_outbound_queue_answers_429_and_recovers() {
     let accepted =
         (0..100).take_while(|n| south.post_bytes("a@north", random_bytes(*n, 9000), false) == 202).count() as u64;
     assert_eq!((accepted, south.post_bytes("a@north", vec![1], false)), (11, 429));
-    south
-        .pipe(&["append", "b@north", "--id", "x"], numbers(0..1000).as_bytes())
-        .expect(1, "raise limits.outbound_bytes");
+    let input = south.file("input", numbers(0..1000));
+    south.run(&["append", "b@north", "--id", "x", "--file", &input]).expect(1, "raise limits.outbound_bytes");
     assert_eq!((south.refusals("queue_full"), &south.status()["peers"][0]["outbound"]), (3, &accepted.into()));
     north.start(&[]);
     south.ok(DRAIN);

@@ -100,17 +100,11 @@ impl Fates {
                     self.contents
                         .entry(delta.records().hash())
                         .and_modify(|(_, times)| *times = times.saturating_sub(1));
+                    if let Some(key) = delta.idempotency_key() {
+                        self.committed_keys.remove(&(stored.stream.clone(), stored.after.place.since, *key.as_bytes()));
+                    }
                 }
-                self.forget_keys(stored, run);
             }
-            Turn::Skipped(stored, run) => self.forget_keys(stored, run),
-        }
-    }
-
-    /// A host cannot know the keys of a run that it has lost and has not got back.
-    fn forget_keys(&mut self, stored: &StoredRun, run: &Run) {
-        for key in run.deltas().filter_map(|(_, delta)| delta.idempotency_key()) {
-            self.committed_keys.remove(&(stored.stream.clone(), stored.after.place.since, *key.as_bytes()));
         }
     }
 
