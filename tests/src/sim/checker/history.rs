@@ -30,6 +30,8 @@ pub(super) enum Turn<'a> {
     Committed(&'a StoredRun, &'a Run),
     /// It was lost, and the stream has gone on without it.
     Lost(&'a StoredRun, &'a Run),
+    /// Its host was its origin too, and lost it after every follower had trimmed it. No disk has a trace of it.
+    Vanished(&'a StoredRun, &'a Run),
 }
 
 #[derive(Default)]
@@ -81,6 +83,12 @@ impl Histories {
                 let is_known = seen.rewound.contains(stream) || skip_is_on_record(store, state, &stored);
                 let earlier = if before == start.mark { Some(&start) } else { self.signed.get(&before.hash) };
                 promise!(4, is_known && earlier.is_some(), "{name} spliced {stream} at {:?}", state.mark);
+                if let Some(line) = self.lines.get(stream).filter(|_| stream.host == *name) {
+                    let gap = state.mark.place.index + 1..=before.place.index;
+                    let in_gap = line.runs.iter().filter(|(stored, _)| gap.contains(&stored.after.place.index));
+                    let own = in_gap.filter(|(stored, _)| stored.placement.origin == *name);
+                    own.for_each(|(stored, run)| turned(Turn::Vanished(stored, run)));
+                }
                 *state = earlier.unwrap().clone();
             }
             *state = stored.placement.state_after(state.clone(), &run);

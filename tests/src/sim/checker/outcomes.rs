@@ -100,11 +100,16 @@ impl Fates {
                     self.contents
                         .entry(delta.records().hash())
                         .and_modify(|(_, times)| *times = times.saturating_sub(1));
-                    if let Some(key) = delta.idempotency_key() {
-                        self.committed_keys.remove(&(stored.stream.clone(), stored.after.place.since, *key.as_bytes()));
-                    }
                 }
+                self.forget_keys(stored, run);
             }
+            Turn::Vanished(stored, run) => self.forget_keys(stored, run),
+        }
+    }
+
+    fn forget_keys(&mut self, stored: &StoredRun, run: &Run) {
+        for key in run.deltas().filter_map(|(_, delta)| delta.idempotency_key()) {
+            self.committed_keys.remove(&(stored.stream.clone(), stored.after.place.since, *key.as_bytes()));
         }
     }
 
