@@ -49,7 +49,7 @@ mod verify;
 mod writers;
 
 pub use archive::Section;
-pub use backup::{Backup, BackupError, BackupReader, BackupSummary, ServerFiles};
+pub use backup::{Backup, BackupError, BackupOutline, BackupReader, BackupSummary, ServerFiles};
 pub use clock::{ClockReading, SteadyTime, Uptime};
 pub use commit::{Commit, CommitNumber, Durable, Gate, Writer};
 pub use dead::{DeadCause, DeadLetter, DeadQueue};

@@ -71,7 +71,7 @@ pub use status::{
     TwinStatus,
 };
 pub use submission::{Progress, Receipt, Refusal, Submission};
-pub use tidepost_queues::{BackupError, BackupReader, BackupSummary, ServerFiles};
+pub use tidepost_queues::{BackupError, BackupOutline, BackupReader, BackupSummary, ServerFiles};
 pub use tidepost_queues::{DeadCause, Fault, Flaw, Loss, ScrubCursor, StoreError, Verified};
 pub use tidepost_wire as wire;
 pub use upkeep::{HeldTrim, RepairError, Retired, Trimmed};

@@ -74,6 +74,11 @@ impl Destination {
         self.replaces.as_ref().is_some_and(|(_, path)| as_invoker(|| fs::metadata(path)).is_ok_and(|old| old.len() > 0))
     }
 
+    /// The file that [`Destination::finish`] would replace, if it can be read.
+    pub(super) fn open_older(&self) -> Option<File> {
+        as_invoker(|| File::open(&self.replaces.as_ref()?.1).ok())
+    }
+
     /// Makes a regular file go beside the one that was named, with `suffix` added to its name.
     pub(super) fn go_beside(&mut self, suffix: &str) {
         if let Some((_, path)) = &mut self.replaces {

@@ -4,6 +4,7 @@
 //! in order, and an end. Nothing in a frame is used before its hash has been checked.
 
 mod frame;
+mod outline;
 mod read;
 mod restore;
 mod write;
@@ -12,6 +13,7 @@ use std::{fmt, io};
 
 use bytes::Bytes;
 
+pub use self::outline::BackupOutline;
 pub use self::read::{BackupReader, BackupSummary};
 pub use self::write::Backup;
 use crate::StoreError;

@@ -5,7 +5,7 @@ use std::io::Read;
 use bytes::{Buf, Bytes};
 
 use super::frame::{FrameReader, Kind};
-use super::{BackupError, FILES, ServerFiles};
+use super::{BackupError, BackupOutline, FILES, ServerFiles};
 use crate::local::PART_BYTES;
 use crate::{Part, RowChanges, SegmentId};
 
@@ -29,6 +29,7 @@ pub struct BackupReader<R> {
     /// The last segment, and its length so far.
     last_piece: Option<(SegmentId, u64)>,
     pub(super) summary: BackupSummary,
+    has_ended: bool,
 }
 
 impl<R: Read> BackupReader<R> {
@@ -42,7 +43,14 @@ impl<R: Read> BackupReader<R> {
         }
         let files = files.into();
         // Keys that start with 0 belong to the database itself.
-        Ok(Self { frames, files, last_key: vec![0], last_piece: None, summary: BackupSummary::default() })
+        Ok(Self {
+            frames,
+            files,
+            last_key: vec![0],
+            last_piece: None,
+            summary: BackupSummary::default(),
+            has_ended: false,
+        })
     }
 
     pub fn files(&self) -> &ServerFiles {
@@ -55,14 +63,28 @@ impl<R: Read> BackupReader<R> {
         Ok(self.summary)
     }
 
+    /// Reads past the rows, which come before the segments. After this the backup can only be checked, not restored.
+    pub fn outline(&mut self) -> Result<BackupOutline, BackupError> {
+        let mut outline = BackupOutline::default();
+        while let Some(Part::Rows(rows)) = self.next_part()? {
+            outline.note(&rows);
+        }
+        Ok(outline)
+    }
+
     /// `None` once the whole backup has proved sound.
     pub(super) fn next_part(&mut self) -> Result<Option<Part>, BackupError> {
+        if self.has_ended {
+            return Ok(None);
+        }
         let part = match self.frames.frame()? {
             (Kind::Rows, body) if self.last_piece.is_none() => self.rows(body),
             (Kind::Piece, body) => self.piece(body),
             (Kind::End, body) if body.is_empty() => {
                 self.summary.bytes = self.frames.bytes_read();
-                return self.frames.finish().map(|()| None);
+                self.frames.finish()?;
+                self.has_ended = true;
+                return Ok(None);
             }
             (Kind::Failure, why) => {
                 let why = String::from_utf8_lossy(&why).chars().take(MOST_FAILURE_CHARS).collect();

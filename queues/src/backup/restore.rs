@@ -13,6 +13,7 @@ impl<R: Read> BackupReader<R> {
     /// Makes `data`, which must not exist, for the server with this name and key. All of it is synced, with
     /// [`Loss::Restored`] on record. After a failure or a crash it is of no use, so make it in a scratch place.
     pub fn restore(mut self, data: &Path, name: &ServerName, key: &PublicKey) -> Result<BackupSummary, BackupError> {
+        assert_eq!(self.summary.rows, 0, "a backup is restored from its first row");
         std::fs::create_dir(data).map_err(|error| StoreError::io(format_args!("create {}", data.display()), error))?;
         let (disk, mut unsynced) = (Arc::new(LocalDisk::open(data)?), None);
         while let Some(part) = self.next_part()? {

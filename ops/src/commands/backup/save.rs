@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use axum::http::Method;
 use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
-use tidepost_replicator::{BackupError, BackupReader, BackupSummary};
+use tidepost_replicator::{BackupError, BackupOutline, BackupReader, BackupSummary, ServerFiles};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
@@ -43,6 +43,18 @@ impl Read for Tee {
     }
 }
 
+/// What it takes to compare two backups.
+struct Identity {
+    files: ServerFiles,
+    outline: BackupOutline,
+}
+
+impl Identity {
+    fn read(backup: &mut BackupReader<impl Read>) -> Result<Self, BackupError> {
+        Ok(Self { outline: backup.outline()?, files: backup.files().clone() })
+    }
+}
+
 /// Why a whole backup is not one to rely on.
 struct Doubt {
     /// The cause and the remedy.
@@ -54,17 +66,19 @@ struct Doubt {
 pub(in crate::commands) async fn run(client: &mut Client, path: PathBuf, json: bool) -> Result<()> {
     let mut destination = Destination::open(&path, "a backup is binary and holds the key")?;
     let (file, would_overwrite) = (destination.file.try_clone()?, destination.would_overwrite());
+    let older = destination.open_older();
     let work = async {
         // Asked first, since a recovery may end after the backup's moment.
         let status: StatusBody = client.get("/v1/admin/status").await?;
-        let summary = copy(client, file).await?;
+        let (summary, identity) = copy(client, file).await?;
         let recovery = (would_overwrite && status.recovering.is_some()).then(|| Doubt {
             why:
                 "the server is recovering, and may still lack what the older backup has; back up again once it is ready"
                     .into(),
             suffix: ".recovering",
         });
-        Ok((summary, look_for_damage(client).await.or(recovery)))
+        let loss = spawn_blocking(move || look_for_loss(older?, &identity)).await?;
+        Ok((summary, look_for_damage(client).await.or(recovery).or(loss)))
     };
     let (BackupSummary { bytes, rows, segments, .. }, doubt) =
         unless_interrupted(work).await.context("no backup was made")?;
@@ -103,10 +117,27 @@ async fn look_for_damage(client: &mut Client) -> Option<Doubt> {
     Some(Doubt { why, suffix: ".damaged" })
 }
 
-async fn copy(client: &mut Client, file: File) -> Result<BackupSummary> {
+/// A server that has lost its data is ready again once its peers have given back what they have, which may be nothing.
+/// Then the older backup may be the only copy.
+fn look_for_loss(older: File, new: &Identity) -> Option<Doubt> {
+    let older = Identity::read(&mut BackupReader::start(older).ok()?).ok()?;
+    // Either may have been changed since.
+    let is_same_server = older.files.key == new.files.key || older.files.token == new.files.token;
+    (is_same_server && !new.outline.continues(&older.outline)).then(|| Doubt {
+        why: "the server has lost data since that was made, and may lack some of what it holds; restore it, or if nothing is missing, move it away".into(),
+        suffix: ".after-loss",
+    })
+}
+
+async fn copy(client: &mut Client, file: File) -> Result<(BackupSummary, Identity)> {
     let download = client.download(Call::new(Method::GET, "/v1/admin/backup?report=true")).await?;
     let tee = Tee { runtime: Handle::current(), download, piece: Bytes::new(), file };
-    spawn_blocking(|| BackupReader::start(tee)?.check()).await?.map_err(|error| match error {
+    let check = || {
+        let mut backup = BackupReader::start(tee)?;
+        let identity = Identity::read(&mut backup)?;
+        Ok((backup.check()?, identity))
+    };
+    spawn_blocking(check).await?.map_err(|error| match error {
         BackupError::Unreadable(_) | BackupError::Unfinished(_) => error.into(),
         BackupError::Cut(at) => {
             anyhow!("the server's answer ended early, at byte {at}; look at its log, and try again")

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use tidepost_tests::process::{Server, random_bytes};
+use tidepost_tests::process::{Server, random_bytes, wait_until};
 
-use crate::{alone, program, relays, stopped_pair};
+use crate::{alone, init, program, relays, stopped_pair};
 
 /// It is large enough to be stored in a segment.
 fn marked_record() -> String {
@@ -66,6 +66,34 @@ fn a_backup_of_a_server_that_has_lost_its_data_spares_the_older_file() {
     fs::remove_dir_all(north.dir().join("data")).unwrap();
     north.run(&["backup", &file]).expect(1, &format!("{file}.recovering"));
     north.run(&["restore", &file, "--check"]).expect(0, "1 record");
+}
+
+#[test]
+fn a_backup_replaces_only_one_that_it_goes_on_from() {
+    let north = init("north");
+    let elsewhere = init("elsewhere");
+    let (file, early) = (elsewhere.file("backup", ""), elsewhere.file("early", ""));
+    north.ok(&["backup", &file]);
+    north.ok(&["append", "a", "--create", "1"]);
+    north.ok(&["backup", &early]);
+    north.ok(&["append", "a", "2"]);
+    north.ok(&["backup", &file]);
+    north.ok(&["backup", &file]);
+
+    let refuse = |mut server: Server| {
+        server.start(&[]);
+        wait_until("the end of the recovery", || server.run(&["health"]).code == Some(0));
+        server.run(&["backup", &file]).expect(1, &format!("{file}.after-loss"));
+        (0..3).for_each(|_| drop(server.ok(&["append", "a", "--create", "3"])));
+        server.run(&["backup", &file]).expect(1, "has lost data");
+        server.run(&["restore", &file, "--check"]).expect(0, "2 records");
+    };
+    fs::remove_dir_all(north.dir().join("data")).unwrap();
+    refuse(north);
+    let restored = Server::vacant(None, &program(), "north");
+    restored.ok(&["restore", &early]);
+    refuse(restored);
+    elsewhere.ok(&["backup", &file]);
 }
 
 #[test]
