@@ -49,11 +49,15 @@ pub fn sync(path: &Path) -> io::Result<()> {
 /// far as this process may give them. A new one gets `mode`.
 ///
 /// A file that may be written but not replaced is written over in place: one that is a mount point, or that lies in a
-/// directory which this process may not write.
+/// directory which this process may not write. So is one that does not grow, if the disk has no room for a copy.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let old = metadata_if_any(path)?;
-    let may_not_replace = |error: &io::Error| {
-        matches!(error.kind(), ErrorKind::ResourceBusy | ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem)
+    let may_not_replace = |error: &io::Error| match error.kind() {
+        ErrorKind::ResourceBusy | ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => true,
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            old.as_ref().is_some_and(|old| content.len() as u64 <= old.len())
+        }
+        _ => false,
     };
     let by_renaming = || {
         let new = Replacement::begin(path)?;

@@ -315,6 +315,19 @@ fn f12_a_host_whose_disk_hangs_answers_heartbeats_and_is_stalled() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_token_can_be_removed_with_no_byte_free() {
+    let volume = Volume::tmpfs();
+    let mut north = init_on(&volume, "north");
+    north.ok(&["token", "add", "leaked", "--read", "a"]);
+    north.start(&["limits.min_free_disk=4 MiB"]);
+    volume.fill();
+    north.ok(&["token", "remove", "leaked"]);
+    assert!(!north.ok(&["token", "list"]).contains("leaked"));
+    assert!(!fs::read_to_string(north.dir().join("tidepost.toml")).unwrap().contains("leaked"));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_clean_stop_on_a_nearly_full_disk_takes_no_space() {
     let volume = Volume::tmpfs();
     let mut north = init_on(&volume, "north");
