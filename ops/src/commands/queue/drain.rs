@@ -35,7 +35,7 @@ struct Left<'a> {
 
 pub(super) async fn run(client: &mut Client, options: Drain, json: bool) -> Result<()> {
     // Caught, so that a stopped server whose links this runs is closed cleanly.
-    let mut interruptions = Interruptions::catch()?;
+    let mut interruptions = Interruptions::catch_briefly()?;
     let patience = options.timeout.map_or(Duration::MAX, |timeout| timeout + GRACE);
     let cause = tokio::select! {
         result = drain(client, options, json) => return result,

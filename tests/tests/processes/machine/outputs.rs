@@ -57,6 +57,18 @@ fn a_server_starts_serves_and_stops_while_nobody_reads_its_log() {
 }
 
 #[test]
+fn a_signal_ends_a_command_whose_outputs_nobody_reads() {
+    let (north, (_unread, full)) = (init("north"), full_pipe());
+    north.ok(&["append", "a", "--create", "1"]);
+    let backup = north.command(&["backup", "-"]).stdout(full.try_clone().unwrap()).stderr(full).spawn();
+    let backup = Process(backup.unwrap());
+    let lock = std::fs::File::open(north.dir().join("lock")).unwrap();
+    wait_until("the backup to open the data", || lock.try_lock().is_err() || lock.unlock().is_err());
+    backup.signal(Signal::TERM);
+    assert_eq!(backup.exit_code(), Some(1));
+}
+
+#[test]
 fn lines_that_have_no_room_are_counted_and_the_log_says_so_once_it_is_read() {
     let (north, (log, stderr)) = (init("north"), full_pipe());
     let serve = Process::start(&north, &["serve", "--set", "log.format=json"], stderr);
