@@ -12,6 +12,7 @@ use tidepost_queues::filesystem::{self, PARTIAL_PREFIX, PRIVATE, private_file};
 use tidepost_wire::SecretKey;
 
 use crate::text;
+use crate::user::as_invoker;
 
 const PERMISSION_REMEDY: &str =
     "run the command as root or as the server's user, and give that user all of its directory with `chown -R`";
@@ -89,9 +90,22 @@ impl Home {
         self.dir.join("listening.json")
     }
 
+    /// A configuration that is kept elsewhere is a file that the command was given, so root uses it as root.
+    fn keeps_config_elsewhere(&self) -> bool {
+        !self.config.starts_with(&self.dir)
+    }
+
+    pub(crate) fn read_config(&self) -> Result<String> {
+        let read = || text::read_file(&self.config);
+        if self.keeps_config_elsewhere() { as_invoker(read) } else { read() }
+    }
+
     /// A new configuration is private, unless it is kept elsewhere. There, one user may make it for another to run.
     pub(crate) fn write_config(&self, text: &str) -> Result<()> {
-        write_with_mode(&self.config, text, if self.config.starts_with(&self.dir) { PRIVATE } else { 0o644 })
+        match self.keeps_config_elsewhere() {
+            true => as_invoker(|| write_with_mode(&self.config, text, 0o644)),
+            false => write_file(&self.config, text),
+        }
     }
 
     /// Closes the data and the secrets to other users. Gives what stays open to all of them, each with the reason.

@@ -7,7 +7,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use anyhow::{Context, Result, ensure};
 use tidepost_replicator::{Mode, Node, Observer, Options, PeerSettings, Status, Term};
 use tidepost_wire::{SecretKey, ServerName};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
@@ -15,8 +15,9 @@ use crate::api::shapes::{PeerChange, StatusBody};
 use crate::api::{Answers, Elections, Pipelines};
 use crate::cluster::{Member, files};
 use crate::config::{self, Config, Listen, Override};
+use crate::findings;
 use crate::home::{Home, Lock};
-use crate::{findings, text};
+use crate::user::as_invoker;
 
 pub(crate) struct Server {
     pub(crate) node: Node,
@@ -60,6 +61,8 @@ impl Opening {
     }
 }
 
+/// The connections that may wait to be accepted.
+const BACKLOG: u32 = 1024;
 const STOPPED_MEMBER: &str = "this is a stopped member of a cluster, whose data and shared settings only the coordinator may \
                               change; start it, or run the command on a member that is running";
 
@@ -167,7 +170,7 @@ impl Server {
     }
 
     async fn put_in_force(&self) -> Result<()> {
-        let text = text::read_file(&self.home.config)?;
+        let text = self.home.read_config()?;
         let new = Config::parse(&self.home.config, &text, &self.overrides)?.after(&self.config())?;
         if let Some(member) = &self.member {
             member.share_config(&self.node, &new, text).await?;
@@ -179,8 +182,14 @@ impl Server {
 }
 
 /// Listens where `setting` says, if it says to.
-pub(crate) async fn bind(setting: &str, Listen(address): Listen) -> Result<Option<TcpListener>> {
+pub(crate) fn bind(setting: &str, Listen(address): Listen) -> Result<Option<TcpListener>> {
     let Some(address) = address else { return Ok(None) };
-    let listener = TcpListener::bind(address).await;
-    listener.map(Some).with_context(|| format!("could not listen on {address}; stop what uses it, or change {setting}"))
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        // A port below 1024 may need root.
+        as_invoker(|| socket.bind(address))?;
+        socket.listen(BACKLOG)
+    };
+    listen().map(Some).with_context(|| format!("could not listen on {address}; stop what uses it, or change {setting}"))
 }

@@ -73,6 +73,18 @@ impl Access {
         Err(Problem::new(StatusCode::FORBIDDEN, detail).for_producer(is_producer).counted("not_granted"))
     }
 
+    /// Refuses a request whose token has been removed, or has lost its grant, while its body was coming.
+    pub(super) fn check_again(request: &Parts) -> Result<(), Problem> {
+        match (request.extensions.get::<Self>(), request.extensions.get::<StreamRef>()) {
+            (Some(access), Some(stream)) => access.check(request, stream),
+            (Some(Self::Admin { keeper, hash }), None) if keeper.admin() != *hash => {
+                let detail = "admin.token changed while the request was coming; send it again with the new one";
+                Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("not_granted"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Ends a read whose token has been removed, or has lost its grant, since the request came.
     pub(super) fn check_still_reads(&self, stream: &StreamRef) -> Result<(), Problem> {
         let detail = || format!("this token may no longer read {stream}; use one that was added with --read for it");

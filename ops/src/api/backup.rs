@@ -18,7 +18,6 @@ use super::Problem;
 use super::request::Params;
 use crate::config::{Config, without_cluster};
 use crate::server::Server;
-use crate::text;
 
 /// Each backup keeps the memtables of its moment in memory.
 static PLACES: Semaphore = Semaphore::const_new(2);
@@ -26,7 +25,7 @@ static PLACES: Semaphore = Semaphore::const_new(2);
 /// The files as they are on disk. They may have changed since the start, and a restore must be able to use them.
 fn files(server: &Server) -> Result<(ServerFiles, PublicKey)> {
     let (home, name) = (&server.home, server.config().node.name.clone());
-    let config = text::read_file(&home.config)?;
+    let config = home.read_config()?;
     let is_ours = Config::parse(&home.config, &config, &[])?.node.name == name;
     ensure!(is_ours, "{}: a server's name cannot change; set it back to {name}", home.config.display());
     // A cluster is restored as one server.

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use tidepost_wire::{RecordsError, limits};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 
+use super::access::Access;
 use super::{Problem, request};
 use crate::server::Server;
 
@@ -39,18 +40,24 @@ impl FromRequest<Arc<Server>> for Body {
     type Rejection = Problem;
 
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, Problem> {
-        read(request, &server.body_memory, &SLOW_PERMITS).await
+        let (parts, body) = request.into_parts();
+        let body = read(&parts.headers, body, &server.body_memory, &SLOW_PERMITS).await?;
+        Access::check_again(&parts).map(|()| body)
     }
 }
 
-async fn read(request: Request, body_memory: &Arc<Semaphore>, slow_permits: &Semaphore) -> Result<Body, Problem> {
-    let declared = request::text(request.headers(), "content-length").and_then(|length| length.parse::<u64>().ok());
+async fn read(
+    headers: &HeaderMap,
+    mut body: axum::body::Body,
+    body_memory: &Arc<Semaphore>,
+    slow_permits: &Semaphore,
+) -> Result<Body, Problem> {
+    let declared = request::text(headers, "content-length").and_then(|length| length.parse::<u64>().ok());
     if declared.is_some_and(|length| length > limits::BODY_BYTES as u64) {
         return Err(RecordsError::TooLarge.into());
     }
     let longest_pause = if declared.is_some() { PAUSE } else { CHUNKED_PAUSE };
     let began = Instant::now();
-    let mut body = request.into_body();
     let mut bytes = Vec::new();
     let mut memory = None::<OwnedSemaphorePermit>;
     let mut slow_permit = None;
@@ -121,8 +128,14 @@ mod tests {
             tokio::time::sleep(gap).await;
             Ok::<_, Infallible>(TOKEN)
         });
-        let request = Request::new(axum::body::Body::from_stream(tokens));
-        match read(request, &Arc::new(Semaphore::new(BODIES_BYTES)), slow_permits).await {
+        match read(
+            &HeaderMap::new(),
+            axum::body::Body::from_stream(tokens),
+            &Arc::new(Semaphore::new(BODIES_BYTES)),
+            slow_permits,
+        )
+        .await
+        {
             Ok(Body(bytes, _)) => Ok(bytes.len()),
             Err(problem) => Err(problem.into_response().status()),
         }
@@ -139,7 +152,8 @@ mod tests {
     #[tokio::test]
     async fn a_small_body_is_taken_while_others_hold_all_the_memory() {
         let (no_memory, permits) = (Arc::new(Semaphore::new(0)), Semaphore::new(1));
-        let of_length = |length| read(Request::new(vec![0_u8; length].into()), &no_memory, &permits);
+        let headers = HeaderMap::new();
+        let of_length = |length| read(&headers, vec![0_u8; length].into(), &no_memory, &permits);
         assert!(of_length(SMALL_BYTES).await.is_ok());
         assert!(of_length(SMALL_BYTES + 1).await.is_err());
     }

@@ -34,6 +34,7 @@ impl FromRequestParts<Arc<Server>> for Stream {
             return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail));
         }
         let access = Access::from_request_parts(parts, server).await?;
+        parts.extensions.insert(stream.clone());
         match access.check(parts, &stream) {
             Ok(()) => check_host(server, &parts.headers, &stream).map(|()| Self(stream)),
             Err(refusal) if parts.method == Method::HEAD && access.may_append(&stream) => {

@@ -69,7 +69,7 @@ pub(super) async fn remove(
     Params(RemoveParams { name, dry_run }): Params<RemoveParams>,
 ) -> Answer<TokenRemoval> {
     check_is_editable(&server, &name)?;
-    let written = block_in_place(|| Config::load(&server.home.config, &server.overrides)).map_err(Problem::conflict)?;
+    let written = block_in_place(|| Config::load(&server.home, &server.overrides)).map_err(Problem::conflict)?;
     if !written.tokens.contains_key(&name) && !server.config().tokens.contains_key(&name) {
         let detail = format!("there is no token {name}; `tidepost token list` names them");
         return Err(Problem::new(StatusCode::NOT_FOUND, detail));

@@ -82,8 +82,8 @@ impl Client {
     }
 
     async fn open(&self, home: Home, lock: Lock) -> Result<Arc<Server>> {
-        let (config, mode) = (Config::load(&home.config, &[])?, self.mode);
-        let listener = if mode == Mode::Serve { bind("link.listen", config.link_listen).await? } else { None };
+        let (config, mode) = (Config::load(&home, &[])?, self.mode);
+        let listener = if mode == Mode::Serve { bind("link.listen", config.link_listen)? } else { None };
         Server::open(Opening { listener, ..Opening::for_command(home, lock.into(), config, mode) }).await
     }
 }

@@ -121,7 +121,10 @@ impl Texts {
     pub(crate) fn write(&self, home: &Home, is_refused: bool) -> Result<Vec<PathBuf>> {
         let (noted, mut copies) = (text::read_file(&home.dir.join(WRITTEN)).unwrap_or_default(), Vec::new());
         for (n, Shared(path, text, print)) in self.each(home).into_iter().enumerate() {
-            let present = text::read_file(&path).ok().filter(|_| !is_refused || path != home.config);
+            let present = match path == home.config {
+                true => home.read_config().ok().filter(|_| !is_refused),
+                false => text::read_file(&path).ok(),
+            };
             let present = present.map(|present| print(&present));
             if present == Some(print(text)) {
                 continue;
@@ -137,7 +140,7 @@ impl Texts {
 
 /// Whether what the members have in common is no longer in the configuration as the cluster left it.
 pub(crate) fn is_edited(home: &Home) -> bool {
-    let present = text::read_file(&home.config).and_then(|text| fingerprint(&text));
+    let present = home.read_config().and_then(|text| fingerprint(&text));
     let noted = text::read_file(&home.dir.join(WRITTEN));
     noted.is_ok_and(|noted| present.is_ok_and(|present| noted.lines().last() != Some(&present.to_hex())))
 }

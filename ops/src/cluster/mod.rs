@@ -117,7 +117,7 @@ impl Member {
         let now = Timestamp(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
         let started_at = listening.is_some().then_some(now);
         (options.listener, options.observer) = (listening.map(|own| own.members), observer.clone());
-        let (text, admin) = (text::read_file(&home.config)?, token::hash(&home.token()?));
+        let (text, admin) = (home.read_config()?, token::hash(&home.token()?));
         Ok(Arc::new(Self {
             entry: options.settings.entry.clone(),
             proof_key: blake3::derive_key("tidepost coordinator's proof", options.key.to_pem().as_bytes()),

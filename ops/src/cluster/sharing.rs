@@ -10,7 +10,7 @@ use tracing::{error, warn};
 use super::files::Texts;
 use super::{Member, settings};
 use crate::config::{Config, for_sharing, with_own};
-use crate::{text, token};
+use crate::token;
 
 impl Member {
     /// Writes the cluster's files into the directory and puts them in force, with this member's own settings as they
@@ -39,7 +39,7 @@ impl Member {
             anyhow::Ok((Config::parse(&self.home.config, &text, &self.overrides)?.after(&old)?, text))
         };
         // A mistake in the file must not keep this member from taking over.
-        let present = text::read_file(&self.home.config).and_then(|own| merged(&own));
+        let present = self.home.read_config().and_then(|own| merged(&own));
         let is_refused = present.is_err();
         let (config, text) = present.or_else(|_| merged(&last_good))?;
         let texts = Texts { config: text, ..shared };

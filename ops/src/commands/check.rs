@@ -16,7 +16,7 @@ const EDITED: &str = "settings that all members share were changed in this file;
 /// Checks all that `serve` would before it takes traffic. A file with no server beside it is checked alone.
 pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Result<()> {
     home.check_exists()?;
-    let (config, path) = (Config::load(&home.config, overrides)?, home.config.display());
+    let (config, path) = (Config::load(home, overrides)?, home.config.display());
     config.check_listeners()?;
     config.cluster.iter().try_for_each(|cluster| cluster.place.check_roles())?;
     let peers = &config.node.peers;

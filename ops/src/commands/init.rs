@@ -21,7 +21,7 @@ pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
     let _lock = home.lock_config()?;
 
     let (has_key, has_config) = (home.key_file().exists(), home.config.exists());
-    let has_other_name = has_config && Config::load(&home.config, &[])?.node.name != name;
+    let has_other_name = has_config && Config::load(home, &[])?.node.name != name;
     let is_new = !(has_key && has_config);
     if !is_new && !if_missing {
         bail!("{dir} holds a server already; give another --dir, or --if-missing to keep it");

@@ -34,7 +34,7 @@ pub(super) async fn rotate(client: &mut Client, json: bool) -> Result<()> {
 
 /// Makes a key that no former one vouches for, unless another command has just done so.
 fn replace_lost(home: &Home) -> Result<Option<Rotated>> {
-    let (config, _edits) = (Config::load(&home.config, &[])?, home.lock_config()?);
+    let (config, _edits) = (Config::load(home, &[])?, home.lock_config()?);
     ensure!(
         config.cluster.is_none(),
         "the cluster still has the key; start this member, and it writes server.key again"

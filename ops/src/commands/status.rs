@@ -29,8 +29,7 @@ async fn fetch(client: &mut Client) -> Result<StatusBody> {
     };
     match (status, client.home()) {
         (Err(error), Some(home)) if error.is::<NoCopy>() => {
-            let (name, findings) =
-                (Config::load(&home.config, &[])?.node.name, findings::of_stopped_member(home).collect());
+            let (name, findings) = (Config::load(home, &[])?.node.name, findings::of_stopped_member(home).collect());
             Ok(StatusBody { state: State::Stopped, findings, ..StatusBody::starting(name) })
         }
         (status, _) => status,

@@ -1,7 +1,6 @@
 //! Writing the configuration for an operator, who may also edit it by hand.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use tidepost_wire::ServerName;
@@ -9,8 +8,7 @@ use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
 
 use super::{Config, Listen, comments};
 use crate::api::shapes::{PeerChange, PeerEntry, TokenEntry};
-use crate::home::{Home, Lock, write_file};
-use crate::text;
+use crate::home::{Home, Lock};
 use crate::token::TokenName;
 
 /// The file that `init` writes.
@@ -71,7 +69,7 @@ pub(crate) fn set_peer(home: &Home, change: &PeerChange) -> Result<bool> {
     let (present, mut document) = (edit.peer(&edit.before, name)?, edit.before.parse::<DocumentMut>()?);
     let peers = document.get_mut("peers").and_then(Item::as_table_like_mut);
     let table = peers.and_then(|peers| peers.get_mut(&key_of(peers, name)?)?.as_table_like_mut());
-    let missing = || format!("{name} is not a peer in {}; add it with `tidepost peer add`", edit.path.display());
+    let missing = || format!("{name} is not a peer in {}; add it with `tidepost peer add`", edit.home.config.display());
     write_settings(home, table.with_context(missing)?, change)?;
     let is_other = edit.peer(&document.to_string(), name).context("the peer was not changed")? != present;
     is_other.then(|| edit.save(&document)).transpose().map(|_| is_other)
@@ -112,7 +110,7 @@ pub(crate) fn remove_peer(home: &Home, name: &ServerName) -> Result<Edit> {
 /// Adds a token to the file, which never holds its secret.
 pub(crate) fn add_token(home: &Home, token: &TokenEntry, hash: blake3::Hash) -> Result<Edit> {
     let (edit, name) = (Edit::begin(home)?, &token.name);
-    if Config::parse(&edit.path, &edit.before, &[])?.tokens.contains_key(name) {
+    if Config::parse(&edit.home.config, &edit.before, &[])?.tokens.contains_key(name) {
         bail!("the token {name} exists already; give another name, or run `tidepost token remove {name}` first");
     }
     let (mut document, mut table) = (edit.before.parse::<DocumentMut>()?, Table::new());
@@ -154,29 +152,29 @@ fn keep_comments(document: &mut DocumentMut, removed: &Item) {
 /// An edit that can still be undone. No other command edits the file until it is dropped.
 pub(crate) struct Edit {
     _lock: Lock,
-    path: PathBuf,
+    home: Home,
     before: String,
 }
 
 impl Edit {
     fn begin(home: &Home) -> Result<Self> {
-        Ok(Self { _lock: home.lock_config()?, before: text::read_file(&home.config)?, path: home.config.clone() })
+        Ok(Self { _lock: home.lock_config()?, before: home.read_config()?, home: home.clone() })
     }
 
     /// Checks `text`, and gives the peer as it stands there.
     fn peer(&self, text: &str, name: &ServerName) -> Result<Option<PeerEntry>> {
-        Ok(Config::parse(&self.path, text, &[])?.node.peers.get(name).map(|peer| PeerEntry::new(name, peer)))
+        Ok(Config::parse(&self.home.config, text, &[])?.node.peers.get(name).map(|peer| PeerEntry::new(name, peer)))
     }
 
     /// Writes `document` with the line endings that the file had, if it is valid.
     fn save(&self, document: &DocumentMut) -> Result<()> {
         let edited = text_like(&self.before, document);
-        Config::parse(&self.path, &edited, &[])?;
-        write_file(&self.path, &edited)
+        Config::parse(&self.home.config, &edited, &[])?;
+        self.home.write_config(&edited)
     }
 
     pub(crate) fn undo(self) -> Result<()> {
-        write_file(&self.path, &self.before)
+        self.home.write_config(&self.before)
     }
 }
 

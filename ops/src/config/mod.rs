@@ -32,7 +32,7 @@ pub(crate) use self::values::{
     FollowFrom, Listen, LogFormat, duration_text, is_loopback, parse_address, parse_duration, parse_size, parse_socket,
     parse_url,
 };
-use crate::text;
+use crate::home::Home;
 use crate::token::{Token, TokenName};
 
 /// A server's whole configuration.
@@ -73,8 +73,8 @@ pub(crate) const API_LISTEN: &str = "127.0.0.1:7401";
 pub(crate) const METRICS_LISTEN: &str = "127.0.0.1:7402";
 
 impl Config {
-    pub(crate) fn load(path: &Path, overrides: &[Override]) -> Result<Self> {
-        Self::parse(path, &text::read_file(path)?, overrides)
+    pub(crate) fn load(home: &Home, overrides: &[Override]) -> Result<Self> {
+        Self::parse(&home.config, &home.read_config()?, overrides)
     }
 
     /// `path` is for the messages, and for the files that the text names.

@@ -94,7 +94,7 @@ impl Findings<'_> {
                 Level::Error,
                 None,
                 format!("the disk has failed, so nothing is acknowledged: {cause}{stale}"),
-                "look at the kernel's log; the server keeps trying, and goes on by itself once writes work",
+                "look at the kernel's log; the server goes on by itself once writes work, or once files that were moved are back; if they are gone for good, stop it and restore a backup",
             ),
             _ if !is_current => self.add(Level::Warning, None, "the data is being opened again", "look again in a moment"),
             _ if free_bytes.is_some_and(|free| free / 2 < *reserve_bytes) => self.mention(

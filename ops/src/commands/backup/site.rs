@@ -62,7 +62,7 @@ impl Site {
         let config = text::read_file(&self.scratch.config)?;
         let has_config = home.config.exists();
         ensure!(
-            !has_config || text::read_file(&home.config)? == config,
+            !has_config || home.read_config()? == config,
             "{} exists, and is not the backup's configuration; move it aside, or leave out --config",
             home.config.display()
         );

@@ -29,7 +29,7 @@ pub(in crate::commands) async fn run(
     let (mut settings, dir) = (own_settings(&member, &flags)?, home.dir.display());
     let running = || format!("the server in {dir} is running; stop it first");
     let (lock, _edits) = (Arc::new(lock_if_stopped(home).await?.with_context(running)?), home.lock_config()?);
-    let before = text::read_file(&home.config)?;
+    let before = home.read_config()?;
     let alone = Config::parse(&home.config, &before, &[])?;
     if let Some(cluster) = &alone.cluster {
         bail!(

@@ -44,7 +44,7 @@ pub(super) async fn run(client: &mut Client, command: ClusterCommand, json: bool
 fn running(client: &mut Client) -> Result<&mut Client> {
     client.check_exists()?;
     if let Some(home) = client.home().filter(|_| !client.finds_it_running()) {
-        ensure!(Config::load(&home.config, &[])?.cluster.is_some(), NOT_A_MEMBER);
+        ensure!(Config::load(home, &[])?.cluster.is_some(), NOT_A_MEMBER);
         bail!("this member is stopped; start it, or run the command on one that is running");
     }
     Ok(client)
@@ -73,7 +73,7 @@ async fn lock_if_stopped(home: &Home) -> Result<Option<Lock>> {
 async fn open_if_stopped(client: &Client) -> Result<Option<Arc<Member>>> {
     let Some(home) = client.home() else { return Ok(None) };
     let Some(lock) = lock_if_stopped(home).await? else { return Ok(None) };
-    let config = Config::load(&home.config, &[])?;
+    let config = Config::load(home, &[])?;
     Member::open((home.clone(), lock.into()), (config, Vec::new()), None, Arc::new(|_| {})).await.map(Some)
 }
 

@@ -58,10 +58,10 @@ impl Listeners {
         monitor: Router,
         observer: Observer,
     ) -> Result<(Self, Addresses)> {
-        let link = bind("link.listen", config.link_listen).await?;
-        let main = bind("api.listen", Listen(Some(config.api.listen))).await?.context("the API has an address")?;
-        let metrics = bind("metrics.listen", config.metrics_listen).await?;
-        let members = bind("cluster.listen", Listen(config.cluster.as_ref().map(|own| own.place.listen))).await?;
+        let link = bind("link.listen", config.link_listen)?;
+        let main = bind("api.listen", Listen(Some(config.api.listen)))?.context("the API has an address")?;
+        let metrics = bind("metrics.listen", config.metrics_listen)?;
+        let members = bind("cluster.listen", Listen(config.cluster.as_ref().map(|own| own.place.listen)))?;
         let commands = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await;
         let commands =
             commands.context("could not listen for commands on 127.0.0.1; bring the loopback interface up")?;
@@ -93,9 +93,9 @@ impl Listeners {
 
 impl Api {
     pub(super) fn serve(self, handler: Handler) -> Serving {
-        let requests = API_REQUESTS.min(self.descriptors / 16) as usize;
+        let requests = API_REQUESTS.min(self.descriptors / 8) as usize;
         let commands = Http { handler, requests, is_exempt: is_control, ..self.metrics_http };
-        let requests = API_REQUESTS.min(self.descriptors / 2) as usize;
+        let requests = API_REQUESTS.min(self.descriptors / 3) as usize;
         let main = Http { requests, certificate: self.certificate, ..commands.clone() };
         Serving { stop: self.stop, task: tokio::spawn(join(main.serve(self.main), commands.serve(self.commands))) }
     }
@@ -116,7 +116,7 @@ impl Serving {
     }
 }
 
-/// Gives the limit. Clients get only part of it, so that they cannot take what the disk needs.
+/// Gives the limit. The HTTP ports get 61% of it, spare connections included, which leaves room for links and the disk.
 fn raise_descriptor_limit() -> u64 {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

@@ -47,7 +47,7 @@ pub(super) async fn run(process: Process, config: Config, listeners: Listeners, 
     let hangups = async {
         while hangups.recv().await.is_some() {
             // An earlier reload may be waiting for the very member that these limits let go.
-            let config = Config::load(&process.home.config, &process.overrides);
+            let config = Config::load(&process.home, &process.overrides);
             let has_limits = holds_role(&member.cluster.status())
                 && config.and_then(|config| member.take_limits(&config.after(&member.config())?)).is_ok();
             if has_limits && !phases.gate.is_open() {
@@ -113,7 +113,7 @@ impl Phases<'_> {
 
     /// A file with a mistake is refused and left as it is, so that it can be mended.
     fn reload(&self) -> Result<Arc<Config>> {
-        Config::load(&self.process.home.config, &self.process.overrides)?;
+        Config::load(&self.process.home, &self.process.overrides)?;
         self.member.take(None).map(|()| self.member.config())
     }
 

@@ -57,7 +57,7 @@ struct Signals {
 pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     stderr::detach()?;
     home.check_exists()?;
-    let (config, token) = (Config::load(&home.config, &overrides)?, home.token()?);
+    let (config, token) = (Config::load(&home, &overrides)?, home.token()?);
     config.check_listeners()?;
     start_logging(config.log_format);
     let hangups = signal(SignalKind::hangup())?;
@@ -67,7 +67,7 @@ pub(super) async fn run(home: Home, overrides: Vec<Override>) -> Result<()> {
     }
     let signals = Signals { hangups, ends: Interruptions::catch()? };
     // Again, since the command that held the lock may have changed it.
-    let config = Config::load(&home.config, &overrides)?;
+    let config = Config::load(&home, &overrides)?;
     config.check_listeners()?;
 
     let certificate = config.api.tls.as_ref().map(Certificate::load).transpose()?;

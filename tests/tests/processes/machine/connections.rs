@@ -12,9 +12,9 @@ use tidepost_tests::process::{Ran, Server, wait_until};
 use crate::tls::with_tls;
 use crate::{alone, init};
 
-/// It leaves 128 requests to the API, 16 to the port for commands, and 8 to the metrics.
+/// It leaves 85 requests to the API, 32 to the port for commands, and 8 to the metrics.
 const FEW_DESCRIPTORS: &str = "ulimit -n 256";
-const API_REQUESTS: usize = 128;
+const API_REQUESTS: usize = 85;
 const LIVE_READ: &str = "/v1/stream/a?offset=-1&live=sse";
 
 /// Sends a request whose answer has no body, and gives the status line, which is empty if the server has closed.
@@ -44,6 +44,25 @@ fn a_chunked_append_of_ten_tokens_a_second_is_taken() {
     }
     assert_eq!(ask(&socket, "0\r\n\r\n"), "HTTP/1.1 204 No Content");
     assert_eq!(north.request(Method::GET, "/v1/stream/a").send().unwrap().text().unwrap(), "word ".repeat(120));
+}
+
+#[test]
+fn a_token_that_is_removed_while_its_body_comes_writes_nothing() {
+    let north = alone();
+    let token = north.ok(&["token", "add", "till", "--write", "*"]).trim().to_owned();
+    let head =
+        format!("host: x\r\nauthorization: Bearer {token}\r\ntransfer-encoding: chunked\r\nexpect: 100-continue");
+    let sockets = ["POST /v1/stream/a?create=true", "PUT /v1/stream/a"].map(|target| {
+        let socket = connect(&north, "api");
+        let begun = format!("{target} HTTP/1.1\r\n{head}\r\ncontent-type: text/plain\r\n\r\n");
+        assert_eq!(ask(&socket, &begun), "HTTP/1.1 100 Continue");
+        socket
+    });
+    north.ok(&["token", "remove", "till"]);
+    for socket in sockets {
+        assert_eq!(ask(&socket, "4\r\nlate\r\n0\r\n\r\n"), "HTTP/1.1 403 Forbidden");
+    }
+    north.run(&["read", "a"]).expect(1, "does not exist");
 }
 
 #[test]
@@ -115,6 +134,21 @@ fn the_operator_gets_in_while_readers_take_every_connection() {
 fn the_operator_gets_in_while_readers_take_every_connection_with_tls() {
     let (north, certificate) = with_tls();
     assert_operator_gets_in(north, Some(&certificate));
+}
+
+#[test]
+fn the_disk_keeps_its_descriptors_while_clients_fill_every_port() {
+    let mut north = init("north");
+    north.start_after("ulimit -n 1024");
+    north.ok(&["append", "a", "--create", "1"]);
+    let client = Client::builder().no_proxy().tls_certs_only([]).timeout(None).build().unwrap();
+    let readers = ["api", "commands"]
+        .map(|listener| crowd(&client, &format!("http://{}", north.address(listener)), &north.token()));
+    assert!(readers[1].len() > 100);
+    let silent = [("api", 130), ("commands", 30), ("metrics", 40), ("link", 256)];
+    let _silent = silent.map(|(listener, count)| (0..count).map(|_| connect(&north, listener)).collect::<Vec<_>>());
+    north.ok(&["retire"]);
+    north.ok(&["backup", &north.file("backup", "")]);
 }
 
 #[test]

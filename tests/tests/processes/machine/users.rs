@@ -1,6 +1,7 @@
 //! Root, and other users, run commands on the directory of a service's user. These tests need root.
 
 use std::fs::{self, Permissions};
+use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -131,6 +132,27 @@ fn another_user_is_told_of_permissions_and_leaves_nothing() {
     assert_the_service_can_run(&mut north);
     north.start_as(command_as(SERVICE, &north, &["serve"]));
     run_as(STRANGER, &north, &["health"]).expect(1, "Permission denied");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_uses_a_configuration_that_is_kept_elsewhere_as_root() {
+    let mut north = vacant();
+    let outside = north.dir().with_file_name("tidepost.toml");
+    let with_config = |arguments: &[&str]| north.ok(&[&["--config", outside.to_str().unwrap()], arguments].concat());
+    with_config(INIT);
+    set_mode(&outside, 0o600);
+    with_config(&["token", "add", "till", "--read", "a"]);
+    with_config(&["config", "check"]);
+    assert_eq!(fs::metadata(&outside).unwrap().uid(), 0);
+    let config = fs::read_to_string(&outside).unwrap();
+    assert!(config.contains("[tokens.till]"));
+
+    let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    let low = format!("127.0.0.1:{}", (600..1024).find(is_free).unwrap());
+    let listen = format!("api.listen={low}");
+    north.start_as(north.command(&["--config", outside.to_str().unwrap(), "serve", "--set", &listen]));
+    assert_eq!(north.address("api").to_string(), low);
 }
 
 #[test]
