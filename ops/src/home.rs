@@ -90,22 +90,27 @@ impl Home {
         self.dir.join("listening.json")
     }
 
-    /// A configuration that is kept elsewhere is a file that the command was given, so root uses it as root.
     fn keeps_config_elsewhere(&self) -> bool {
         !self.config.starts_with(&self.dir)
     }
 
+    /// A configuration that is kept elsewhere is a file that the command was given, so root uses it as root.
+    fn using_config<T>(&self, work: impl FnOnce(&Path) -> T) -> T {
+        if self.keeps_config_elsewhere() { as_invoker(|| work(&self.config)) } else { work(&self.config) }
+    }
+
+    pub(crate) fn has_config(&self) -> bool {
+        self.using_config(Path::exists)
+    }
+
     pub(crate) fn read_config(&self) -> Result<String> {
-        let read = || text::read_file(&self.config);
-        if self.keeps_config_elsewhere() { as_invoker(read) } else { read() }
+        self.using_config(text::read_file)
     }
 
     /// A new configuration is private, unless it is kept elsewhere. There, one user may make it for another to run.
     pub(crate) fn write_config(&self, text: &str) -> Result<()> {
-        match self.keeps_config_elsewhere() {
-            true => as_invoker(|| write_with_mode(&self.config, text, 0o644)),
-            false => write_file(&self.config, text),
-        }
+        let mode = if self.keeps_config_elsewhere() { 0o644 } else { PRIVATE };
+        self.using_config(|path| write_with_mode(path, text, mode))
     }
 
     /// Closes the data and the secrets to other users. Gives what stays open to all of them, each with the reason.
@@ -142,7 +147,7 @@ impl Home {
         // A user who may not read this would take a running server for a stopped one.
         check_is_permitted(&self.addresses_file())?;
         ensure!(
-            exists || self.config.exists(),
+            exists || self.has_config(),
             "there is no server in {dir}; make one with `tidepost init --name NAME`, or give --dir"
         );
         Ok(())

@@ -20,7 +20,7 @@ pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
     home.make_dir()?;
     let _lock = home.lock_config()?;
 
-    let (has_key, has_config) = (home.key_file().exists(), home.config.exists());
+    let (has_key, has_config) = (home.key_file().exists(), home.has_config());
     let has_other_name = has_config && Config::load(home, &[])?.node.name != name;
     let is_new = !(has_key && has_config);
     if !is_new && !if_missing {

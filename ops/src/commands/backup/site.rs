@@ -60,7 +60,7 @@ impl Site {
     /// The configuration goes last, and no server starts without it. One that is kept elsewhere is never replaced.
     pub(super) fn move_to(mut self, home: &Home) -> Result<()> {
         let config = text::read_file(&self.scratch.config)?;
-        let has_config = home.config.exists();
+        let has_config = home.has_config();
         ensure!(
             !has_config || home.read_config()? == config,
             "{} exists, and is not the backup's configuration; move it aside, or leave out --config",

@@ -72,7 +72,7 @@ pub(in crate::commands) async fn run(
 fn check_is_empty(home: &Home) -> Result<()> {
     let config = home.config.display();
     home.check_is_empty(&[])?;
-    ensure!(!home.config.exists(), "{config} exists; move it aside, or leave out --config");
+    ensure!(!home.has_config(), "{config} exists; move it aside, or leave out --config");
     let beside = std::path::absolute(&home.config)?.with_file_name("");
     tempfile::tempfile_in(beside).map(drop).with_context(|| format!("could not write {config}"))
 }

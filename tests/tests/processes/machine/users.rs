@@ -138,11 +138,14 @@ fn another_user_is_told_of_permissions_and_leaves_nothing() {
 #[ignore = "needs root"]
 fn root_uses_a_configuration_that_is_kept_elsewhere_as_root() {
     let mut north = vacant();
-    let outside = north.dir().with_file_name("tidepost.toml");
+    let closed = north.dir().with_file_name("closed");
+    fs::create_dir(&closed).unwrap();
+    set_mode(&closed, 0o700);
+    let outside = closed.join("tidepost.toml");
     let with_config = |arguments: &[&str]| north.ok(&[&["--config", outside.to_str().unwrap()], arguments].concat());
     with_config(INIT);
-    set_mode(&outside, 0o600);
     with_config(&["token", "add", "till", "--read", "a"]);
+    with_config(&[INIT, &["--if-missing"]].concat());
     with_config(&["config", "check"]);
     assert_eq!(fs::metadata(&outside).unwrap().uid(), 0);
     let config = fs::read_to_string(&outside).unwrap();
