@@ -13,6 +13,7 @@ mod config;
 mod failure;
 mod findings;
 mod home;
+mod lines;
 mod listener;
 mod memory;
 mod monitor;

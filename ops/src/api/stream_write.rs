@@ -22,6 +22,7 @@ use super::request::{self, Params, Stream};
 use super::shapes::{DryDelete, ReceiptBody};
 use super::terms::{self, IfMatch, closes};
 use super::write_answer::{Precondition, Write};
+use crate::lines::has_line_records;
 use crate::server::Server;
 
 #[derive(Deserialize, IntoParams)]
@@ -252,7 +253,11 @@ fn records(content_type: &ContentType, split: Option<Split>, body: Bytes) -> Res
     Ok(match (content_type.is_json(), split) {
         (true, None) => Records::json(without_byte_order_mark(body))?,
         (true, Some(Split::Lines)) => return Err(Problem::bad_request("split=lines is not for JSON; post an array")),
-        (false, Some(Split::Lines)) => Records::lines(without_carriage_returns(without_byte_order_mark(body)))?,
+        (false, Some(Split::Lines)) if has_line_records(content_type) => {
+            Records::lines(without_carriage_returns(without_byte_order_mark(body)))?
+        }
+        // In binary data every byte but the LF belongs to a record.
+        (false, Some(Split::Lines)) => Records::lines(body)?,
         (false, None) => Records::whole(body)?,
     })
 }

@@ -7,10 +7,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tidepost_wire::ContentType;
 
-use super::append::has_line_records;
 use super::follow::Pages;
 use crate::api::shapes::RecordsPage;
 use crate::client::{Client, escaped, parsed};
+use crate::lines::has_line_records;
 use crate::output;
 
 pub(super) const PAGE: u64 = 20_000;

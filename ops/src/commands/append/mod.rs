@@ -24,6 +24,7 @@ use crate::api::{CONTENT_TYPE_HEADER, KEYED_RECORDS, MAX_DELTA_HEADER, RECEIPT_H
 use crate::cli::Append;
 use crate::client::{Call, Client, NoAnswer, Patience, escaped, foreign, parsed, succeeded};
 use crate::failure::{NotDone, WrongUsage};
+use crate::lines::has_line_records;
 use crate::output::{self, count, tell};
 use crate::progress::Progress;
 use crate::random::random_bytes;
@@ -32,8 +33,6 @@ const BATCH_BYTES: usize = 512 * 1024;
 const BATCH_RECORDS: usize = 10_000;
 /// A stopped server's data is let go when the input has been silent for this long.
 const IDLE: Duration = Duration::from_millis(200);
-/// The subtypes under which JSON Lines goes, each also with `x-` before it or as a suffix after `+`.
-const JSON_LINES: [&str; 5] = ["ndjson", "jsonl", "jsonlines", "json-lines", "ldjson"];
 
 struct Appender<'a> {
     client: &'a mut Client,
@@ -55,14 +54,6 @@ struct Appender<'a> {
     last_answer: Option<Response<Bytes>>,
     /// What to say if the first record proves to be the only one.
     note_if_alone: Option<&'static str>,
-}
-
-/// Whether each record of such a stream is a line: text, or JSON Lines under any of its names.
-pub(super) fn has_line_records(content_type: &ContentType) -> bool {
-    let text = content_type.to_string().to_ascii_lowercase();
-    let essence = text.split(';').next().unwrap_or_default().trim_end();
-    let subtype = essence.rsplit(['/', '+']).next().unwrap_or_default();
-    content_type.is_text() || JSON_LINES.contains(&subtype.trim_start_matches("x-"))
 }
 
 fn format_of(content_type: &ContentType, options: &Append) -> Result<Format> {

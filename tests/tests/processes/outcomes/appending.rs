@@ -109,6 +109,16 @@ fn json_lines_are_appended_a_line_at_a_time_as_they_arrive() {
 }
 
 #[test]
+fn split_lines_keeps_every_byte_of_a_binary_record() {
+    let north = alone();
+    let post = north.request(Method::POST, "/v1/stream/a?create=true&split=lines");
+    let post = post.header("content-type", "application/octet-stream").body("\u{feff}a\r\nb\r");
+    assert_eq!(post.send().unwrap().status(), 204);
+    let read = north.request(Method::GET, "/v1/stream/a").send().unwrap();
+    assert_eq!(read.bytes().unwrap(), "\u{feff}a\r\nb\r\n");
+}
+
+#[test]
 fn append_and_split_lines_give_the_same_records() {
     let (north, mut rng) = (alone(), fastrand::Rng::with_seed(1));
     let records = |stream: &str| -> Vec<Value> {
