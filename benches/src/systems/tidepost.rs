@@ -206,7 +206,8 @@ impl Events {
             while let Some(end) = self.text.windows(2).position(|pair| pair == b"\n\n") {
                 let event: Vec<_> = self.text.drain(..end + 2).collect();
                 if let Some(data) = event[..end].strip_prefix(b"event: data\ndata:") {
-                    return data.to_vec();
+                    // The event's id follows on a line of its own.
+                    return data.iter().copied().take_while(|byte| *byte != b'\n').collect();
                 }
             }
             let frame = self.body.frame().await.expect("the events ended").unwrap();
