@@ -82,7 +82,7 @@ fn unpack(input: impl Read, scratch: &Home) -> Result<(ServerName, BackupSummary
     {
         write_file(path, text)?;
     }
-    let usable = || anyhow::Ok((Config::load(&scratch, &[])?.node.name, scratch.key()?, scratch.token()?));
+    let usable = || anyhow::Ok((Config::load(scratch, &[])?.node.name, scratch.key()?, scratch.token()?));
     let (name, key, _) = usable().context("a file in it cannot be used")?;
     let summary = backup.restore(&scratch.data(), &name, &key.public()).map_err(explained)?;
     scratch.note_data_made()?;
