@@ -18,11 +18,13 @@ use std::path::{Path, PathBuf};
 
 use tidepost_wire::{decode, encode};
 
+use super::placement;
 use crate::{Result, RowChanges, StoreError};
 
 pub(super) const FILE: &str = "front";
 const FILE_BYTES: usize = 1 << 20;
 const PAGE_BYTES: usize = 4096;
+const LENGTH_BYTES: usize = 4;
 const HEAD_BYTES: usize = 8;
 const TAG_BYTES: usize = 8;
 /// Where the records end and the salt begins.
@@ -36,6 +38,10 @@ pub(super) struct FrontLog {
     file: File,
     path: PathBuf,
     salt: u64,
+    /// The last bytes of the file, which are the salt unless that was zeroed.
+    ending: [u8; TAG_BYTES],
+    /// Where the last record starts, if there is one.
+    newest: Option<usize>,
     /// Where the next record goes, the checksum that it goes on from, and the transactions before it in all.
     end: usize,
     checksum: u32,
@@ -53,6 +59,14 @@ fn new_salt() -> u64 {
     RandomState::new().hash_one(()) | 1 << 63
 }
 
+/// Reading ahead would fill the cache with larger pieces.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+fn forbid_read_ahead(file: &File) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random)?;
+    Ok(())
+}
+
 /// The file as a start finds it.
 pub(super) struct FrontFile {
     path: PathBuf,
@@ -64,6 +78,7 @@ pub(super) struct FrontFile {
 /// What the file holds beyond the database's transactions.
 pub(super) struct Replay {
     changes: RowChanges,
+    newest: Option<usize>,
     end: usize,
     checksum: u32,
     /// The transactions that can be read, the database's too, and those that there were at least.
@@ -78,9 +93,7 @@ impl FrontFile {
         let (path, mut bytes) = (data.join(FILE), Vec::with_capacity(FILE_BYTES));
         let read = File::open(&path).and_then(|file| {
             super::forget_cached(&file)?;
-            // Reading ahead would fill the cache with larger pieces.
-            #[cfg(target_os = "linux")]
-            rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random)?;
+            forbid_read_ahead(&file)?;
             file.take(FILE_BYTES as u64).read_to_end(&mut bytes)
         });
         let wiped = match read {
@@ -95,7 +108,15 @@ impl FrontFile {
 
     /// For a database that holds `count` transactions.
     pub(super) fn replay(&self, count: u64) -> Replay {
-        let mut seen = Replay { changes: RowChanges::new(), end: 0, checksum: 0, count, reached: 0, has_hole: false };
+        let mut seen = Replay {
+            changes: RowChanges::new(),
+            newest: None,
+            end: 0,
+            checksum: 0,
+            count,
+            reached: 0,
+            has_hole: false,
+        };
         while self.take_record(&mut seen).is_some() {}
         let salt = self.salt();
         let near = |tag: &[u8]| {
@@ -120,6 +141,7 @@ impl FrontFile {
         let body = rest.get(..u32::from_be_bytes(*length) as usize)?;
         let found = Some(checksum(seen.checksum, seen.count, body)).filter(|sum| sum.to_be_bytes() == *stated)?;
         seen.changes.extend(decode::<RowChanges>(body.get(TAG_BYTES..)?).ok()?);
+        seen.newest = Some(seen.end);
         (seen.end, seen.checksum, seen.count) = (seen.end + HEAD_BYTES + body.len(), found, seen.count + 1);
         Some(())
     }
@@ -131,17 +153,20 @@ impl FrontFile {
 
     /// Gives also the changes that it holds beyond the database's first `count` transactions.
     pub(super) fn open(self, count: u64) -> Result<(FrontLog, RowChanges)> {
-        let Replay { changes, end, checksum, count, .. } = self.replay(count);
-        let file = OpenOptions::new().write(true).create(true).truncate(false).open(&self.path);
+        let Replay { changes, newest, end, checksum, count, .. } = self.replay(count);
+        let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&self.path);
+        let file = file.and_then(|file| forbid_read_ahead(&file).map(|()| file));
         let file = file.map_err(|error| StoreError::io(format_args!("open {}", self.path.display()), error))?;
         let salt = self.salt().unwrap_or_else(new_salt);
-        Ok((FrontLog { file, path: self.path, salt, end, checksum, count }, changes))
+        let ending = self.bytes.last_chunk().copied().unwrap_or_default();
+        Ok((FrontLog { file, path: self.path, salt, ending, newest, end, checksum, count }, changes))
     }
 
     /// The same after a rollback. What cannot be read now is erased, so that no later count can bring it back.
     pub(super) fn open_wiping_the_rest(self, count: u64) -> Result<(FrontLog, RowChanges)> {
-        let (log, changes) = self.open(count)?;
-        let rest = [&vec![0; LOG_BYTES - log.end][..], &log.salt.to_be_bytes()].concat();
+        let (mut log, changes) = self.open(count)?;
+        log.ending = log.salt.to_be_bytes();
+        let rest = [&vec![0; LOG_BYTES - log.end][..], &log.ending].concat();
         let wiped = log.file.write_all_at(&rest, log.end as u64).and_then(|()| log.file.sync_all());
         let wiped = wiped.and_then(|()| log.path.parent().map_or(Ok(()), super::sync));
         wiped.map_err(|error| StoreError::io(format_args!("write {}", log.path.display()), error))?;
@@ -174,12 +199,21 @@ impl FrontLog {
         let record = [&(body.len() as u32).to_be_bytes()[..], &sum.to_be_bytes(), &body].concat();
         let synced = self.file.write_all_at(&record, self.end as u64).and_then(|()| self.file.sync_data());
         synced.map_err(|error| StoreError::io(format_args!("write {}", self.path.display()), error))?;
+        self.newest = Some(self.end);
         (self.end, self.checksum, self.count) = (self.end + record.len(), sum, self.count + 1);
         Ok(true)
     }
 
     /// The database has synced all that is here and more, and now holds `count` transactions.
     pub(super) fn start_again(&mut self, count: u64) {
+        self.newest = None;
         (self.end, self.checksum, self.count) = (0, 0, count);
+    }
+
+    /// Fails if the file was cut short, or overwritten with a copy that lacks the last record.
+    pub(super) fn check_contents(&self) -> Result<()> {
+        placement::check_bytes(&self.file, &self.path, LOG_BYTES, self.ending)?;
+        let Some(newest) = self.newest else { return Ok(()) };
+        placement::check_bytes(&self.file, &self.path, newest + LENGTH_BYTES, self.checksum.to_be_bytes())
     }
 }

@@ -7,8 +7,10 @@ use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use super::placement;
 use crate::{Result, StoreError};
 
 pub(super) const FILE: &str = "high-water";
@@ -22,6 +24,8 @@ pub(super) struct HighWater {
     path: PathBuf,
     /// What it held when it was locked.
     found: Vec<u8>,
+    /// The count that was last written, or 0 if none has been since it was locked.
+    marked: AtomicU64,
 }
 
 impl HighWater {
@@ -40,7 +44,7 @@ impl HighWater {
                     // One that cannot be read says nothing.
                     let mut found = Vec::new();
                     let _ = (&file).take(MOST_BYTES).read_to_end(&mut found);
-                    return Ok(Self { file, path, found });
+                    return Ok(Self { file, path, found, marked: 0.into() });
                 }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_POLL),
                 Err(TryLockError::Error(error)) => return Err(failed(error)),
@@ -56,7 +60,17 @@ impl HighWater {
     }
 
     pub(super) fn mark(&self, count: u64) -> Result<()> {
-        self.file.write_all_at(&encode(count), 0).map_err(|error| self.failed(error))
+        self.file.write_all_at(&encode(count), 0).map_err(|error| self.failed(error))?;
+        self.marked.store(count, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Fails if it no longer holds the last mark, as when an older copy of the directory has been written over it.
+    pub(super) fn check_contents(&self) -> Result<()> {
+        match self.marked.load(Ordering::Relaxed) {
+            0 => Ok(()),
+            count => placement::check_bytes(&self.file, &self.path, 0, count.to_be_bytes()),
+        }
     }
 
     /// Makes sure that the next start knows of `count`, though the log that told of it is cut.
@@ -67,6 +81,7 @@ impl HighWater {
 
     /// Undoes [`HighWater::raise`].
     pub(super) fn put_back(&self) -> Result<()> {
+        self.marked.store(0, Ordering::Relaxed);
         let cut =
             || if self.found.len() < encode(0).len() { self.file.set_len(self.found.len() as u64) } else { Ok(()) };
         let written = self.file.write_all_at(&self.found, 0).and_then(|()| cut());

@@ -134,7 +134,14 @@ impl LocalDisk {
     /// Puts the rows in order for a quick start. It takes no commit after this, even if this fails.
     pub fn close(&self) -> Result<()> {
         self.check_in_place()?;
+        self.placement.forget_journal_length();
         self.rows.close()
+    }
+
+    /// Fails if a file that commits write to was overwritten or emptied in place.
+    fn check_contents(&self) -> Result<()> {
+        self.rows.check_contents()?;
+        self.placement.check_journal_length()
     }
 
     /// Takes a step towards giving back the space of deleted rows. To be called every second or so,
@@ -172,6 +179,8 @@ impl Disk for LocalDisk {
     }
 
     fn commit(&self, changes: &RowChanges) -> Result<()> {
+        // Before the write too, which would cover up the signs and spoil the files that were put there.
+        self.check_contents()?;
         self.raise_format()?;
         self.syncs.fetch_add(1, Ordering::Relaxed);
         let committed = self.rows.commit(changes);
@@ -180,7 +189,8 @@ impl Disk for LocalDisk {
     }
 
     fn check_in_place(&self) -> Result<()> {
-        self.placement.check(&self.rows.database)
+        self.placement.check(&self.rows.database)?;
+        self.check_contents()
     }
 
     fn syncs(&self) -> u64 {

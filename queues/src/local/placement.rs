@@ -2,12 +2,14 @@
 //!
 //! Writes and syncs to an open file go on succeeding after it has been removed, renamed or replaced. So every commit
 //! ends with a check. It surveys all the files only if a watch on their directories has seen a name change.
+//!
+//! A file that is overwritten in place keeps its name and inode, so only its bytes or its length can show that.
 
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::database::{self, Database, KEYSPACES};
 use super::watch::Watch;
@@ -43,6 +45,16 @@ pub(super) fn metadata(path: &Path) -> Result<Metadata> {
     fs::metadata(path).map_err(|error| failed(path, error))
 }
 
+/// Fails unless an open file still has the bytes that were written at `at`.
+pub(super) fn check_bytes<const N: usize>(file: &File, path: &Path, at: usize, written: [u8; N]) -> Result<()> {
+    let mut found = [0; N];
+    match file.read_exact_at(&mut found, at as u64) {
+        Ok(()) if found == written => Ok(()),
+        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(failed(path, error)),
+        _ => Err(StoreError::Removed(path.to_owned())),
+    }
+}
+
 fn failed(path: &Path, error: io::Error) -> StoreError {
     match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => StoreError::Removed(path.to_owned()),
@@ -65,6 +77,8 @@ pub(super) struct Placement {
 struct State {
     /// The journal to which the database was writing at the last survey.
     journal: Identity,
+    /// The length that `journal` was last seen to have. It never shrinks until closing empties it, and is then `None`.
+    journal_bytes: Option<u64>,
     checks: u64,
     /// Without one, as when the user has all the watches that the system allows, every check is a survey.
     watch: Option<Watch>,
@@ -97,7 +111,7 @@ impl Placement {
             front: Identity::at(data.join(front::FILE))?,
             directories,
             needed,
-            state: State { journal, checks: 0, watch: None, is_surveyed: false }.into(),
+            state: State { journal, journal_bytes: Some(0), checks: 0, watch: None, is_surveyed: false }.into(),
         })
     }
 
@@ -109,7 +123,7 @@ impl Placement {
     /// Fails if a start would now miss something that has been written.
     pub(super) fn check(&self, database: &Database) -> Result<()> {
         self.check_root()?;
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state();
         state.checks += 1;
         if state.checks == WATCH_AFTER_CHECKS {
             state.watch = Watch::start(&self.directories).ok();
@@ -120,11 +134,36 @@ impl Placement {
         }
         state.is_surveyed = false;
         self.front.check()?;
-        state.journal = self.check_journals(database, &state.journal)?;
+        let newest = self.check_journals(database, &state.journal)?;
+        if newest.path != state.journal.path {
+            state.journal_bytes = state.journal_bytes.and(Some(0));
+        }
+        state.journal = newest;
         self.needed.iter().try_for_each(|path| metadata(path).map(drop))?;
         database.check_tables()?;
         state.is_surveyed = true;
         Ok(())
+    }
+
+    /// Fails if the database's journal has become shorter.
+    pub(super) fn check_journal_length(&self) -> Result<()> {
+        let mut state = self.state();
+        // The database removes old journals itself, so only a survey can judge one that is gone.
+        let (Some(before), Ok(found)) = (state.journal_bytes, state.journal.check()) else { return Ok(()) };
+        if found.len() < before {
+            return Err(StoreError::Removed(state.journal.path.clone()));
+        }
+        state.journal_bytes = Some(found.len());
+        Ok(())
+    }
+
+    /// To be called before the database empties its journal.
+    pub(super) fn forget_journal_length(&self) {
+        self.state().journal_bytes = None;
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Gives the newest, which is `known` unless the database has begun a later one.

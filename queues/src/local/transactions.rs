@@ -100,6 +100,14 @@ impl Transactions {
         self.high_water.mark(front.count())
     }
 
+    /// Fails unless the front log and the high-water mark still hold what was last written to them.
+    pub(super) fn check_contents(&self) -> Result<()> {
+        let between_commits = self.front();
+        let Some(front) = between_commits.as_ref() else { return Ok(()) };
+        front.check_contents()?;
+        self.high_water.check_contents()
+    }
+
     /// A crash here leaves the front log whole, and it counts unless the database has this batch.
     fn hand_over(&self, front: &mut FrontLog, changes: &RowChanges) -> Result<()> {
         let older = self.waiting();

@@ -78,6 +78,34 @@ fn no_commit_goes_to_a_log_that_has_been_replaced() {
 }
 
 #[test]
+fn no_commit_follows_a_file_that_was_emptied_or_overwritten_with_an_older_copy() {
+    for (file, value_bytes) in [("front", 1), ("high-water", 1), ("high-water", 100_000), ("rows/0.jnl", 100_000)] {
+        for (is_emptied, next_bytes) in [(false, 1), (true, 1), (false, 400_000), (true, 400_000)] {
+            let (_dir, data) = with_tables();
+            let (disk, path) = (LocalDisk::open(&data).unwrap(), data.join(file));
+            commit(&disk, value_bytes).unwrap();
+            let older = if is_emptied { Vec::new() } else { fs::read(&path).unwrap() };
+            commit(&disk, value_bytes).unwrap();
+            check_often(&disk);
+            fs::write(&path, &older).unwrap();
+            for result in [commit(&disk, next_bytes), disk.check_in_place(), commit(&disk, next_bytes), disk.close()] {
+                assert!(matches!(&result, Err(StoreError::Removed(named)) if *named == path), "{file}: {result:?}");
+            }
+            assert!(fs::read(&path).unwrap() == older, "{file} was written to");
+        }
+    }
+}
+
+#[test]
+fn the_journal_that_closing_empties_is_no_overwritten_file() {
+    let (_dir, data) = with_tables();
+    let disk = LocalDisk::open(&data).unwrap();
+    commit(&disk, 100_000).unwrap();
+    disk.close().unwrap();
+    disk.check_in_place().unwrap();
+}
+
+#[test]
 fn a_directory_that_has_taken_the_open_ones_place_is_not_touched() {
     let ((dir, data), (_other_dir, other)) = (with_tables(), with_tables());
     let disk = LocalDisk::open(&data).unwrap();

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use reqwest::Method;
@@ -50,6 +51,23 @@ fn an_idle_server_notices_a_rename_and_has_lost_nothing_once_that_is_undone() {
         fs::rename(&aside, &path).unwrap();
         assert_eq!(north.ok(&["read", "a"]), "1\n");
     }
+}
+
+#[test]
+fn no_write_is_acknowledged_once_an_older_copy_has_been_written_over_the_data() {
+    let mut north = alone();
+    assert_eq!(north.post_json("a", "1"), 204);
+    north.stop();
+    let (snapshot, data) = (tempfile::TempDir::new().unwrap(), north.dir().join("data"));
+    let copy = |from: &Path, to: &Path| {
+        assert!(Command::new("cp").arg("-a").arg(from.join(".")).arg(to).status().unwrap().success());
+    };
+    copy(&data, snapshot.path());
+    north.start(&[]);
+    assert_eq!(north.post_json("a", "3"), 204);
+    copy(snapshot.path(), &data);
+    assert_fails_and_says_why(&north, &data);
+    north.wait_for_state("failed");
 }
 
 #[test]
