@@ -122,6 +122,8 @@ pub enum Health {
     Ready,
     /// See [`Status::recovering`].
     Recovering,
+    /// Writes are refused, because a peer has its link to a twin of this server, and no peer has one to this copy.
+    Twin,
     /// New data is refused until there is space.
     DiskFull,
     /// The disk failed for this cause. The node keeps trying to open it again.

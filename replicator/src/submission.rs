@@ -109,6 +109,10 @@ pub enum Refusal {
     )]
     Unwelcome(ServerName),
     #[error(
+        "this server has a twin, another running copy of its directory, which has the link to {peer} from {address}, so nothing was accepted; stop one of the two, and the other goes on by itself"
+    )]
+    Twin { peer: ServerName, address: String },
+    #[error(
         "the records take {bytes} bytes and this host admits {limit}; send smaller deltas, or raise limits.max_delta"
     )]
     TooLarge { bytes: u64, limit: u64 },

@@ -166,6 +166,7 @@ impl From<Refusal> for Problem {
             Refusal::DiskFull { .. } => (StatusCode::INSUFFICIENT_STORAGE, false),
             Refusal::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, true),
             Refusal::Incoherent => (StatusCode::BAD_REQUEST, false),
+            Refusal::Twin { .. } => return Self::try_again(refusal),
             Refusal::HostAway(_) => return Self::try_again(refusal).and("`Prefer: respond-async` queues it anyway"),
             _ => (StatusCode::SERVICE_UNAVAILABLE, false),
         };

@@ -32,7 +32,15 @@ pub(super) fn render(state: State, seen: Option<(&Status, &Settings)>) -> String
     scrape_of(|| {
         let version = [("version", env!("CARGO_PKG_VERSION").into())];
         set("tidepost_build_info", "Always 1, with the release in its label.", &version, 1.0);
-        for each in [State::Starting, State::Ready, State::Recovering, State::DiskFull, State::Failed, State::Standby] {
+        for each in [
+            State::Starting,
+            State::Ready,
+            State::Recovering,
+            State::DiskFull,
+            State::Failed,
+            State::Standby,
+            State::Twin,
+        ] {
             let labels = [("state", each.word().into())];
             set("tidepost_state", "1 for the state that the server is in.", &labels, (each == state).into());
         }

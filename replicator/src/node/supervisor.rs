@@ -271,7 +271,7 @@ impl Supervisor {
             (status.started_at, status.last_exit) = (first.started_at, first.last_exit);
         }
         self.refusals.iter().for_each(|each| Refusals::add(&mut status.refused, each.reason, each.count, &each.last));
-        if let (Health::Ready | Health::Recovering, Some(cause)) = (&status.health, &self.failure) {
+        if let (Health::Ready | Health::Recovering | Health::Twin, Some(cause)) = (&status.health, &self.failure) {
             status.health = Health::Failed(cause.clone());
         }
         status

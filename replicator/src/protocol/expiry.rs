@@ -119,11 +119,13 @@ impl Core {
 
     pub(super) fn expiry_due(&self) -> Option<Duration> {
         let first = self.cx.store.first_alarm().filter(|_| self.may_expire())?;
-        Some(self.cx.elapsed() + first.since(self.cx.steady()).min(LONGEST_WAIT))
+        let due = self.cx.elapsed() + first.since(self.cx.steady()).min(LONGEST_WAIT);
+        Some(self.refused_as_twin().map_or(due, |twin| due.max(twin.until)))
     }
 
     pub(super) fn expire_streams(&mut self) -> Result<()> {
-        if !self.may_expire() {
+        // A refused twin's delete would begin a second history, like any other write of its own.
+        if !self.may_expire() || self.refused_as_twin().is_some() {
             return Ok(());
         }
         if self.all_linked_at.is_none() && self.peers.values().all(|peer| peer.exchange().is_some()) {

@@ -95,6 +95,7 @@ impl Core {
             name: self.cx.name().clone(),
             health: match recovering {
                 _ if self.was_full => Health::DiskFull,
+                _ if self.refused_as_twin().is_some() => Health::Twin,
                 Some(_) => Health::Recovering,
                 None => Health::Ready,
             },

@@ -3,10 +3,11 @@
 use tidepost_queues::{BatchReceipt, Result, Unpinned, UnsettledKey, Waits};
 use tidepost_wire::{Change, Condition, Delta, DeltaId, Producer, Rejection, ServerName, StreamRef, limits};
 
+use super::context::Context;
 use super::origin::{KnownProducer, Waiter, pin};
 use super::peer::Peer;
 use super::{Action, Core, Mode, Reply, Ticket};
-use crate::{Event, LinkState, Progress, Receipt, Refusal, Submission};
+use crate::{Event, Progress, Receipt, Refusal, Submission};
 
 /// Submissions that are accepted together or refused together.
 pub(super) type Group = Vec<(Ticket, Submission)>;
@@ -107,7 +108,8 @@ impl Core {
             (Some(full @ Refusal::DiskFull { .. }), _) => return Ok(Some(full)),
             _ if self.mode == Mode::Inspect || self.stopping => return Ok(Some(Refusal::NotWriting)),
             (Some(refusal), _) => return Ok(Some(refusal)),
-            (None, Some(peer)) => match refusal_by(peer, stream, delta) {
+            _ if let Some(twin) = self.refused_as_twin() => return Ok(Some(twin.refusal)),
+            (None, Some(peer)) => match refusal_by(&self.cx, peer, stream, delta) {
                 Some(refusal) => return Ok(Some(refusal)),
                 None => peer.queues.outbox.cursors().waiting().bytes,
             },
@@ -297,6 +299,7 @@ fn reason(refusal: &Refusal) -> &'static str {
     match refusal {
         Refusal::NotAPeer(_) => "not_a_peer",
         Refusal::NotGranted(_) | Refusal::Unwelcome(_) => "not_granted",
+        Refusal::Twin { .. } => "twin",
         Refusal::TooLarge { .. } => "too_large",
         Refusal::QueueFull { .. } => "queue_full",
         Refusal::DiskFull { .. } => "disk_full",
@@ -309,11 +312,11 @@ fn reason(refusal: &Refusal) -> &'static str {
 }
 
 /// A write is refused only on the host's word. While that is not known, it is queued.
-fn refusal_by(host: &Peer, stream: &StreamRef, delta: &Delta) -> Option<Refusal> {
+fn refusal_by(cx: &Context, host: &Peer, stream: &StreamRef, delta: &Delta) -> Option<Refusal> {
     match host.exchange() {
         Some(exchange) => {
             (!exchange.grants().may_submit(&stream.name, delta)).then(|| Refusal::NotGranted(stream.clone()))
         }
-        None => (host.state() == LinkState::Refused).then(|| Refusal::Unwelcome(stream.host.clone())),
+        None => host.refusal_of_link(cx),
     }
 }

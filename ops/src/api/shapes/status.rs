@@ -65,6 +65,7 @@ pub(crate) enum State {
     Failed,
     Standby,
     Stopped,
+    Twin,
 }
 
 impl State {
@@ -77,6 +78,7 @@ impl State {
             Self::Failed => "failed",
             Self::Standby => "standby",
             Self::Stopped => "stopped",
+            Self::Twin => "twin",
         }
     }
 }
@@ -87,6 +89,7 @@ impl From<&Health> for State {
             Health::Ready => Self::Ready,
             Health::DiskFull => Self::DiskFull,
             Health::Recovering => Self::Recovering,
+            Health::Twin => Self::Twin,
             _ => Self::Failed,
         }
     }

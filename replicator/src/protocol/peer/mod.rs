@@ -246,7 +246,9 @@ impl Peer {
             (Frame::Introduction(theirs), Stage::Greeting(_)) => connection.introduction = Some(theirs),
             (Frame::Probe(instance), _) => cx.send(connection.id, Frame::ProbeReply(instance)),
             (Frame::ProbeReply(instance), _) => self.probe_answered(instance),
-            (Frame::Twins(twins), _) => self.twins.told(cx, *twins),
+            (Frame::Twins(twins), _) => {
+                self.twins.told(cx, connection.id, *twins, self.queues.settings.link.redial_max)
+            }
             (frame, Stage::Exchanging(exchange)) => exchange.frame(cx, shared, &mut self.queues, frame)?,
             (Frame::Hello(hello), Stage::Greeting(_)) => self.greeted(cx, shared, hello)?,
             (_, Stage::Greeting(_)) => return Err(Trouble::protocol("the first frame is not a hello")),
@@ -297,6 +299,9 @@ impl Peer {
         let worked = self.exchange().is_some() && matches!(end, End::Lost(_));
         let ended = self.take_connection(cx);
         ended.inspect(|(id, _)| cx.act(Action::Close(*id)));
+        if let (Some((id, _)), End::Refused(_)) = (ended, &end) {
+            self.twins.refused(id);
+        }
         self.ended_at = cx.elapsed();
         // A connection that had lasted is dialled again at once, even if it ended in a fault.
         match ended {

@@ -3,6 +3,9 @@
 //! A second connection from a peer usually means that the first is dead, so it must be able to replace the first. But
 //! twins would then throw each other off for ever. So a connection from another instance waits as a *contender* while
 //! the linked instance is probed. An answer proves that both run, and the contender is refused.
+//!
+//! The refused copy takes no writes, since its commits would be a second history. It has only a peer's word for that,
+//! so the word is kept in memory alone, lapses unless the peer repeats it, and yields to a link with any peer.
 
 use std::time::Duration;
 
@@ -11,8 +14,8 @@ use tidepost_wire::{Capabilities, Frame, Goodbye, Hello, Instance, Introduction,
 
 use super::{Connection, Peer, quote};
 use crate::protocol::context::Context;
-use crate::protocol::{Action, Connected, ConnectionId, Shared};
-use crate::{TwinCopy, TwinStatus};
+use crate::protocol::{Action, Connected, ConnectionId, Core, Shared};
+use crate::{LinkState, Refusal, TwinCopy, TwinStatus};
 
 /// A probed link is taken for dead once it has been silent for this long, and for two ack delays more.
 const PROBE_TIME: Duration = Duration::from_secs(2);
@@ -68,15 +71,36 @@ pub(super) struct KnownTwins {
     of_peer: Option<Sighting>,
     /// This server and a copy of it, which the peer has found.
     of_this_server: Option<Sighting>,
+    /// The connection on which the peer told of that.
+    told_on: Option<ConnectionId>,
+}
+
+/// A peer's word that this server is the refused one of two twins.
+pub(in crate::protocol) struct RefusedAsTwin {
+    /// The answer to a write.
+    pub(in crate::protocol) refusal: Refusal,
+    /// When the word lapses, unless the peer repeats it.
+    pub(in crate::protocol) until: Duration,
 }
 
 impl KnownTwins {
-    /// The peer says that this server has a twin.
-    pub(super) fn told(&mut self, cx: &Context, mut twins: Twins) {
+    /// The peer says that this server has a twin. `redial_max` is this server's longest wait between dials.
+    pub(super) fn told(&mut self, cx: &Context, connection: ConnectionId, mut twins: Twins, redial_max: Duration) {
+        if twins.refused.instance == cx.instance {
+            twins.valid_for_ms = twins.valid_for_ms.min(redial_max.saturating_add(DIAL_MARGIN).as_millis() as u64);
+        }
         for twin in [&mut twins.linked, &mut twins.refused] {
             twin.address = quote(&twin.address);
         }
         self.of_this_server = Some(Sighting::new(cx, twins));
+        self.told_on = Some(connection);
+    }
+
+    /// The peer has refused this connection. Unless it named a twin there, it has another cause now.
+    pub(super) fn refused(&mut self, connection: ConnectionId) {
+        if self.told_on != Some(connection) {
+            self.of_this_server = None;
+        }
     }
 
     /// A link is up between these two instances. If one of them had been refused, its twin has lost the link.
@@ -86,7 +110,33 @@ impl KnownTwins {
     }
 }
 
+impl Core {
+    /// The word on which this server takes no writes at all, if there is one.
+    pub(in crate::protocol) fn refused_as_twin(&self) -> Option<RefusedAsTwin> {
+        // An operator overrules a peer by holding its link.
+        let words = self.peers.values().filter(|peer| !peer.is_held()).filter_map(|peer| peer.word_of_twin(&self.cx));
+        let word = words.max_by_key(|word| word.until).filter(|word| self.cx.elapsed() < word.until)?;
+        let has_link = self.peers.values().any(|peer| peer.exchange().is_some());
+        (!has_link).then_some(word)
+    }
+}
+
 impl Peer {
+    /// The peer's last word that this server is the refused twin, which may have lapsed.
+    fn word_of_twin(&self, cx: &Context) -> Option<RefusedAsTwin> {
+        let seen = self.twins.of_this_server.as_ref().filter(|seen| seen.twins.refused.instance == cx.instance)?;
+        let refusal = Refusal::Twin { peer: self.queues.peer.clone(), address: seen.twins.linked.address.clone() };
+        Some(RefusedAsTwin { refusal, until: seen.until })
+    }
+
+    /// The answer to a write for this peer, if it refuses the link.
+    pub(in crate::protocol) fn refusal_of_link(&self, cx: &Context) -> Option<Refusal> {
+        if self.state() != LinkState::Refused {
+            return None;
+        }
+        Some(self.word_of_twin(cx).map_or_else(|| Refusal::Unwelcome(self.queues.peer.clone()), |word| word.refusal))
+    }
+
     /// Whether a new connection has to wait as a contender before it may replace the link.
     pub(super) fn may_be_twin(&self, new: &Connected) -> bool {
         let on_link = self.capabilities().unwrap_or_default();

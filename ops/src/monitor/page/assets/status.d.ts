@@ -3,7 +3,7 @@
 export interface Status {
   name: string;
   version: string;
-  state: "starting" | "ready" | "recovering" | "standby" | "stopped" | "disk_full" | "failed";
+  state: "starting" | "ready" | "recovering" | "standby" | "stopped" | "disk_full" | "failed" | "twin";
   error: string | null;
   recovering: { awaited: string[] } | null;
   current: boolean;

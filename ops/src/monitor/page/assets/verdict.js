@@ -16,6 +16,7 @@ const STATES = {
   recovering: "Recovering",
   disk_full: "The disk is full",
   failed: "The disk has failed",
+  twin: "Refused as a twin",
 };
 
 /** @param {Status} status */
