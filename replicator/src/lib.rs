@@ -57,7 +57,9 @@ pub use cluster::{Cluster, ClusterOptions, Term, Welcome, join_cluster};
 pub use event::{Event, Step};
 pub use feed::lamport::{LamportMerge, LamportPage};
 pub use feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun};
-pub use membership::{ClusterEvent, ClusterStatus, Forced, MemberLink, MemberSettings, MemberState, MemberStatus};
+pub use membership::{
+    ClusterEvent, ClusterStatus, Forced, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
+};
 pub use node::{BackupStream, BundleExport, BundleImport, Changes, Error, Node, Observer, Options, join};
 pub use protocol::{Mode, QueueCursor};
 pub use queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedDelta, Selection};

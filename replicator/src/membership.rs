@@ -86,6 +86,16 @@ impl MemberStatus {
     }
 }
 
+/// Another running copy of this member's directory.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemberTwin {
+    /// The address that the roster had for it.
+    pub address: String,
+    /// Whether this process has left the member's place in the roster to it.
+    pub has_the_seat: bool,
+}
+
 /// A cluster, as one member sees it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -109,6 +119,8 @@ pub struct ClusterStatus {
     pub journal_bytes: u64,
     /// Why the role log could not be reached, if the last try failed.
     pub role_log_error: Option<String>,
+    /// The last twin that this standby has seen. It may have stopped since.
+    pub twin: Option<MemberTwin>,
 }
 
 impl ClusterStatus {
@@ -127,6 +139,7 @@ impl ClusterStatus {
             applied: 0,
             journal_bytes: 0,
             role_log_error: None,
+            twin: None,
         }
     }
 
@@ -161,6 +174,8 @@ pub enum ClusterEvent {
     RoleLog(Option<String>),
     /// The role log has lost pages. The coordinator writes it again.
     RoleLogLost,
+    /// Another copy of this member's directory is running. This one takes a new disk id.
+    Twin(MemberTwin),
     /// Its disk has failed, and is opened again.
     Failed(String),
 }

@@ -27,13 +27,14 @@ pub(crate) fn of_cluster(
             "mend that, or upgrade this member if the coordinator runs a newer release; it keeps trying",
         )
     });
-    let mut found: Vec<_> = [of_waiting(status), of_state(status, is_running), of_role_log(status), unwritten]
-        .into_iter()
-        .flatten()
-        .chain(status.members.iter().filter_map(|member| of_member(status, member)))
-        .chain(of_copies(status))
-        .chain(kept_aside(home))
-        .collect();
+    let mut found: Vec<_> =
+        [of_waiting(status), of_twin(status), of_state(status, is_running), of_role_log(status), unwritten]
+            .into_iter()
+            .flatten()
+            .chain(status.members.iter().filter_map(|member| of_member(status, member)))
+            .chain(of_copies(status))
+            .chain(kept_aside(home))
+            .collect();
     found.sort_by_key(|finding| finding.level);
     found
 }
@@ -57,6 +58,28 @@ fn of_waiting(status: &ClusterStatus) -> Option<Finding> {
     };
     let what = format!("writes wait for {names}, which cannot leave the in-sync set, since {why}");
     Some(Finding { blocks: true, ..finding(Level::Error, what, next) })
+}
+
+fn of_twin(status: &ClusterStatus) -> Option<Finding> {
+    let (own, twin) = (&status.member, status.twin.as_ref()?);
+    let address = &twin.address;
+    Some(if twin.has_the_seat {
+        finding(
+            Level::Error,
+            format!(
+                "another copy of {own}'s directory runs at {address} and has its seat, so this twin is sent nothing"
+            ),
+            "stop this one and delete its directory; to keep this one instead, stop the other and then restart this one",
+        )
+    } else {
+        finding(
+            Level::Note,
+            format!(
+                "another copy of {own}'s directory was started at {address}; this one has kept the seat from that twin"
+            ),
+            "stop the twin and delete its directory; add members with `tidepost cluster invite`, never by copying",
+        )
+    })
 }
 
 fn of_state(status: &ClusterStatus, is_running: bool) -> Option<Finding> {

@@ -28,6 +28,13 @@ pub(super) fn log(event: &ClusterEvent, admits: impl Fn(&'static str) -> bool) {
         ClusterEvent::RoleLogLost if admits("role log lost") => {
             warn!("the role log has lost what it had confirmed; it is written again once every in-sync member answers");
         }
+        ClusterEvent::Twin(twin) if admits("twin") => {
+            let keeper = if twin.has_the_seat { "that" } else { "this" };
+            warn!(
+                "a twin of this member runs at {}, from a copy of its directory; {keeper} one keeps the seat",
+                twin.address
+            );
+        }
         ClusterEvent::Failed(cause) if admits("member failed") => {
             error!("this member's disk has failed, and is opened again: {cause}");
         }

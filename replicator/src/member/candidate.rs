@@ -5,7 +5,8 @@ use std::time::Duration;
 use tidepost_wire::{Charter, Lease, RoleChange, RolePage, Tenure};
 
 use super::context::Context;
-use crate::{LogTail, Role, RoleLogError};
+use super::seat::{Seat, may_be_led_by_twin};
+use crate::{LogTail, MemberTwin, Role, RoleLogError};
 
 /// A claim that the log has confirmed.
 pub(super) struct Won {
@@ -17,6 +18,7 @@ pub(super) struct Won {
 pub(super) struct Candidate {
     run: u64,
     may_claim: bool,
+    seat: Seat,
     /// It has just failed as coordinator, so the others get a lease's time to claim first.
     shy_until: Duration,
     /// When the lease was first seen as it is.
@@ -29,7 +31,15 @@ pub(super) struct Candidate {
 impl Candidate {
     pub(super) fn new(cx: &mut Context, may_claim: bool, is_shy: bool) -> Self {
         let shy_until = cx.now + cx.settings.lease * if is_shy { 2 } else { 0 };
-        Self { run: cx.rng.u64(..), may_claim, shy_until, seen_at: cx.now, next_read: cx.now, sent: None }
+        Self {
+            run: cx.rng.u64(..),
+            may_claim,
+            seat: Seat::new(),
+            shy_until,
+            seen_at: cx.now,
+            next_read: cx.now,
+            sent: None,
+        }
     }
 
     pub(super) fn read(&mut self, cx: &mut Context, answer: Result<(LogTail, RolePage), RoleLogError>, hears: bool) {
@@ -59,8 +69,11 @@ impl Candidate {
     /// When it may claim, if it may at all.
     fn turn(&self, cx: &Context) -> Option<Duration> {
         // A log that stands before the promise has been put back, and its in-sync set may be wrong.
-        let is_fit =
-            self.may_claim && cx.is_in_sync() && cx.is_seated() && cx.role.position() >= cx.journal.promised.epoch;
+        let is_fit = self.may_claim
+            && cx.is_in_sync()
+            && cx.is_seated()
+            && !self.seat.is_disputed()
+            && cx.role.position() >= cx.journal.promised.epoch;
         let (charter, rank) = (cx.charter().filter(|_| is_fit)?, cx.role.rank(cx.me())? as u32);
         let wait = match (cx.role.lease(), &charter.successor) {
             // No other process can have this disk open, so that tenure is over.
@@ -87,15 +100,13 @@ impl Candidate {
         Some(cx.role.amended([RoleChange::Lease(Some(lease)), RoleChange::Charter(charter)]))
     }
 
-    /// A page that puts this member's addresses right, or that registers it if the log has never heard of it.
-    fn registration(&self, cx: &Context) -> Option<Role> {
-        let (name, entry) = (cx.me().clone(), &cx.settings.entry);
-        let is_due = match cx.role.entry(&name) {
-            Some(listed) => listed.seat == entry.seat && listed != entry,
-            None => !cx.role.has_removed(&name),
-        };
-        (is_due && self.may_claim && cx.charter().is_some())
-            .then(|| cx.role.amended([RoleChange::Member { name, entry: Some(entry.clone()) }]))
+    /// Looks for a twin in the role as it now stands. Tells whether one has come to light.
+    pub(super) fn finds_twin(&mut self, cx: &mut Context) -> bool {
+        self.may_claim && self.seat.observe(cx, self.run)
+    }
+
+    pub(super) fn twin(&self) -> Option<MemberTwin> {
+        self.seat.twin()
     }
 
     pub(super) fn work(&mut self, cx: &mut Context) {
@@ -103,7 +114,10 @@ impl Candidate {
             return;
         }
         let is_due = self.turn(cx).is_some_and(|turn| turn <= cx.now);
-        match self.registration(cx).or_else(|| self.claim(cx).filter(|_| is_due)).filter(|_| cx.tail.is_some()) {
+        // The roster keeps the addresses of a twin that may be the coordinator, until its lease has run out.
+        let may_register = self.may_claim && (is_due || !may_be_led_by_twin(cx, self.run));
+        let registration = if may_register { self.seat.registration(cx) } else { None };
+        match registration.or_else(|| self.claim(cx).filter(|_| is_due)).filter(|_| cx.tail.is_some()) {
             Some(role) => {
                 cx.append_log(&role);
                 self.sent = Some((role, cx.now));

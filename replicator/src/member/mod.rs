@@ -9,6 +9,7 @@ mod charter;
 mod context;
 mod io;
 mod leader;
+mod seat;
 mod standby;
 mod work;
 
@@ -77,11 +78,18 @@ impl Member {
             Input::Received(connection, frames) => standby.received(cx, connection, frames),
             Input::Disconnected { connection, .. } => standby.disconnected(connection),
             Input::Done(done) => standby.done(cx, &done),
-            Input::LogRead(answer) => candidate.read(cx, answer, standby.hears(cx).is_some()),
+            Input::LogRead(answer) => {
+                candidate.read(cx, answer, standby.hears(cx).is_some());
+                if candidate.finds_twin(cx) {
+                    standby.renew_disk_id(cx);
+                }
+            }
             Input::LogAppended(answer) => {
                 if let Some(won) = candidate.appended(cx, answer) {
                     standby.close_all(cx);
                     self.part = Part::Leader(Leader::new(cx, won).into());
+                } else if candidate.finds_twin(cx) {
+                    standby.renew_disk_id(cx);
                 }
             }
             Input::Ask(ticket, _) => cx.act(Action::Reply(ticket, Err(not_the_coordinator(cx)))),
@@ -168,12 +176,12 @@ impl Member {
         match &self.part {
             _ if cx.end.is_some() => status.coordinator = None,
             Part::Leader(leader) => leader.describe(cx, &mut status),
-            Part::Standby(standby, _) => {
+            Part::Standby(standby, candidate) => {
                 if let Some((name, tenure)) = standby.hears(cx).filter(|(_, tenure)| tenure.epoch >= status.epoch) {
                     (status.coordinator, status.epoch, status.hears_coordinator) =
                         (Some(name.clone()), tenure.epoch, true);
                 }
-                status.state = standing(cx);
+                (status.state, status.twin) = (standing(cx), candidate.twin());
             }
         }
         status

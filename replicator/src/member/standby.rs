@@ -37,6 +37,14 @@ struct Link {
     ack_at: Duration,
 }
 
+/// How far the disk is with taking a new id.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Renewal {
+    /// It waits for the jobs that are under way.
+    Due,
+    Running,
+}
+
 #[derive(Default)]
 pub(super) struct Standby {
     /// The connections that have said nothing yet, and when each is closed.
@@ -44,6 +52,7 @@ pub(super) struct Standby {
     link: Option<Link>,
     spare: u64,
     apply_at: Option<Duration>,
+    renewal: Option<Renewal>,
 }
 
 impl Standby {
@@ -66,6 +75,12 @@ impl Standby {
         let connections = self.link.take().map(|link| link.connection).into_iter().chain(self.silent.keys().copied());
         connections.for_each(|connection| cx.act(Action::Close(connection)));
         self.silent.clear();
+    }
+
+    /// Gives up a disk id that a twin has too. The link is closed, since its acks count for the old id.
+    pub(super) fn renew_disk_id(&mut self, cx: &mut Context) {
+        self.close_all(cx);
+        self.renewal.get_or_insert(Renewal::Due);
     }
 
     pub(super) fn received(&mut self, cx: &mut Context, connection: ConnectionId, frames: Vec<MemberFrame>) {
@@ -129,6 +144,7 @@ impl Standby {
 
     pub(super) fn done(&mut self, cx: &mut Context, done: &Done) {
         if let Done::Reset(opened) = done
+            && self.renewal.take_if(|renewal| *renewal == Renewal::Running).is_none()
             && opened.applied.is_some()
         {
             cx.report(ClusterEvent::Rebuilt);
@@ -144,6 +160,16 @@ impl Standby {
     }
 
     pub(super) fn work(&mut self, cx: &mut Context) {
+        // This comes first, so that a new link, which also waits for an idle disk, tells only the new id.
+        if self.renewal == Some(Renewal::Due) && cx.is_idle() {
+            // A store that is not whole gets a new id with its snapshot.
+            self.renewal = None;
+            if let Some(applied) = cx.applied {
+                let disk = cx.new_disk_id();
+                cx.start_store(StoreJob::RenewId { disk, applied });
+                self.renewal = Some(Renewal::Running);
+            }
+        }
         for (connection, _) in self.silent.extract_if(.., |_, until| *until <= cx.now).collect::<Vec<_>>() {
             cx.act(Action::Close(connection));
         }
@@ -155,7 +181,7 @@ impl Standby {
             }
         }
         // A link that waits for an idle disk must get one.
-        if self.link.as_ref().is_none_or(|link| !link.needs_idle_disk()) {
+        if self.renewal.is_none() && self.link.as_ref().is_none_or(|link| !link.needs_idle_disk()) {
             self.apply(cx);
             cx.trim(self.spare);
         }

@@ -45,6 +45,11 @@ pub enum StoreJob {
         disk: DiskId,
         stamp: Stamp,
     },
+    /// Starts the journal again under a new id, with the entries that the store lacks. No other job may run beside it.
+    RenewId {
+        disk: DiskId,
+        applied: Stamp,
+    },
 }
 
 /// What a job gave.
@@ -57,7 +62,7 @@ pub enum Done {
         bytes: u64,
     },
     Installed,
-    /// After an erasure, and after a snapshot.
+    /// After an erasure, a snapshot or a new disk id.
     Reset(Opened),
     Part(ConnectionId, SnapshotPart),
 }
@@ -143,6 +148,19 @@ impl Holding {
                 journal.reset(disk, stamp)?;
                 replica.stand_at(stamp)?;
                 Ok(Done::Reset(Opened { journal: journal.state(), applied: Some(stamp) }))
+            }
+            StoreJob::RenewId { disk, applied } => {
+                let (head, mut after, mut unapplied) =
+                    (journal.state().outline.head().number, applied.number, Vec::new());
+                while after < head {
+                    let entries = journal.read(after, head, READ_BYTES)?;
+                    after = entries.last().number;
+                    unapplied.push(entries);
+                }
+                // A crash between these two loses the entries, from a disk that no in-sync set names.
+                journal.reset(disk, applied)?;
+                journal.append(&unapplied)?;
+                Ok(Done::Reset(Opened { journal: journal.state(), applied: Some(applied) }))
             }
         }
     }

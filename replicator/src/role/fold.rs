@@ -113,6 +113,11 @@ impl Role {
         self.members.get(member)?.1.as_ref()
     }
 
+    /// Where the member's entry or tombstone was written, or 0.
+    pub(crate) fn entry_position(&self, member: &MemberName) -> u64 {
+        self.members.get(member).map_or(0, |(position, _)| *position)
+    }
+
     /// Whether the member has a tombstone.
     pub fn has_removed(&self, member: &MemberName) -> bool {
         self.members.get(member).is_some_and(|(_, entry)| entry.is_none())

@@ -6,6 +6,7 @@ use tidepost_replicator::member::{End, Request};
 use tidepost_replicator::protocol::Reply;
 use tidepost_replicator::{ClusterEvent, Event, MemberSettings, MemberState};
 use tidepost_tests::sim::{PathState, Sim, WITNESS, append};
+use tidepost_wire::MemberName;
 
 use crate::{MS, SECOND, count, numbered, one_by_one, pair};
 
@@ -309,4 +310,39 @@ fn after_a_recovery_by_force_the_peer_brings_back_what_it_had_and_the_old_member
     sim.heal_cluster();
     assert_eq!(MEMBERS.map(|member| sim.divergences(member)), [1, 1, 0]);
     assert_holds(sim, 0..10);
+}
+
+#[test]
+fn a_standby_keeps_its_seat_from_a_twin_under_a_new_disk_id_and_needs_no_snapshot() {
+    let mut sim = cluster_with(&MEMBERS[..2], |_| {});
+    let named_disk = |sim: &Sim| sim.role().charter().unwrap().in_sync[&"m2".parse::<MemberName>().unwrap()];
+    let snapshots = rebuilds(&sim, "m2");
+    // Each round meets the reads of the role log and the renewals of the lease at another moment.
+    for round in 0..20 {
+        let shared = named_disk(&sim);
+        sim.run_for(round * 130 * MS);
+        sim.register_twin("m2");
+        one_by_one(&mut sim, "m1", NOTES, numbered(1 + round * 10..11 + round * 10));
+        sim.heal_cluster();
+        assert_ne!(named_disk(&sim), shared);
+        assert!(!sim.member_status("m2").unwrap().twin.unwrap().has_the_seat);
+    }
+    assert_eq!(rebuilds(&sim, "m2"), snapshots);
+    assert_holds(sim, 0..201);
+}
+
+#[test]
+fn a_standby_that_meets_a_twin_with_no_coordinator_does_not_take_over_and_keeps_what_it_had_not_applied() {
+    let mut sim = cluster_with(&MEMBERS[..2], |_| {});
+    sim.append("m1", NOTES, ["1"]);
+    sim.kill("m1");
+    // What was on its way still arrives.
+    sim.run_for(SECOND);
+    let before = sim.member_status("m2").unwrap();
+    sim.register_twin("m2");
+    sim.run_for(5 * LEASE);
+    let after = sim.member_status("m2").unwrap();
+    assert!(after.applied < after.head, "nobody has said that the last entry is cleared");
+    assert_eq!((after.head, sim.coordinator(), sim.in_sync()), (before.head, None, vec!["m1".into()]));
+    assert_holds(sim, 0..2);
 }

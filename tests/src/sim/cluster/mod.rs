@@ -13,7 +13,7 @@ use tidepost_queues::{Replica, ServerFiles};
 use tidepost_replicator::member::{End, Holding, Input, Request, first_stamp, forced, founded};
 use tidepost_replicator::protocol::{ConnectionId, Ticket};
 use tidepost_replicator::{ClusterStatus, LinkState, MemberSettings, Role};
-use tidepost_wire::{MemberName, RoleName, RolePage, RosterEntry, SecretKey, ServerName, Stamp};
+use tidepost_wire::{MemberName, RoleChange, RoleName, RolePage, RosterEntry, SecretKey, ServerName, Stamp};
 
 pub(super) use self::machine::{Errand, Machine};
 pub(super) use self::witness::LogCall;
@@ -204,6 +204,15 @@ impl Sim {
 
     pub fn set_log_mishaps(&mut self, chance: f64) {
         self.world.cluster.witness.mishaps = chance;
+    }
+
+    /// Writes the page with which a copy of this member's directory would register at another address.
+    pub fn register_twin(&mut self, member: &str) {
+        let settings = &self.world.machine(&name(member)).settings;
+        let entry = RosterEntry { address: "twin".into(), ..settings.entry.clone() };
+        let change = RoleChange::Member { name: settings.member.clone(), entry: Some(entry) };
+        let page = self.role().amended([change]).page();
+        self.world.cluster.witness.put(page);
     }
 
     pub fn wipe_role_log(&mut self) {

@@ -6,6 +6,7 @@ mod mistakes;
 mod operating;
 mod realigning;
 mod sharing;
+mod twins;
 mod workers;
 
 use std::ops::{Index, IndexMut};
