@@ -31,8 +31,9 @@ fn users_key(stream: &StreamName) -> Key<BTreeMap<ServerName, SteadyTime>> {
 
 impl Rows {
     /// The peers that have written or read a stream that expires when idle, each with the last time that it did.
-    pub fn stream_users(&self, stream: &StreamName) -> Result<BTreeMap<ServerName, SteadyTime>> {
-        Ok(self.get(users_key(stream))?.unwrap_or_default())
+    /// It is `None` if they have never been recorded, which 0.1.0 did not do.
+    pub fn stream_users(&self, stream: &StreamName) -> Result<Option<BTreeMap<ServerName, SteadyTime>>> {
+        self.get(users_key(stream))
     }
 
     /// The first `limit` alarms after this one, or from the start, in the order in which they ring.
@@ -80,11 +81,8 @@ impl Store {
         Ok(())
     }
 
-    pub fn note_stream_user(&mut self, stream: &StreamName, peer: &ServerName, time: SteadyTime) -> Result<()> {
-        let mut users = self.stream_users(stream)?;
-        users.insert(peer.clone(), time);
-        self.put_lazily(users_key(stream), &users);
-        Ok(())
+    pub fn set_stream_users(&mut self, stream: &StreamName, users: &BTreeMap<ServerName, SteadyTime>) {
+        self.put_lazily(users_key(stream), users);
     }
 
     pub fn set_alarm(&mut self, stream: &StreamName, alarm: SteadyTime) -> Result<()> {

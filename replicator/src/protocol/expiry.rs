@@ -45,8 +45,8 @@ fn deadline_from_now(cx: &Context, expiry: Expiry) -> SteadyTime {
 /// Takes note that `user` writes or reads a stream hosted here now. No verdict depends on it, so it may use the clock.
 pub(super) fn used(cx: &mut Context, stream: &StreamName, life: &Life, user: &ServerName) -> Result<()> {
     let Some(expiry) = life.expiry else { return Ok(()) };
-    if matches!(expiry, Expiry::Idle { .. }) && user != cx.name() {
-        cx.store.note_stream_user(stream, user, cx.steady())?;
+    if matches!(expiry, Expiry::Idle { .. }) {
+        users::note_use(cx, stream, user)?;
     }
     cx.store.extend_deadline(stream, deadline_from_now(cx, expiry))
 }

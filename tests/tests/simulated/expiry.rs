@@ -57,6 +57,31 @@ fn a_stream_waits_for_a_writer_that_is_cut_off_and_for_its_backlog() {
 }
 
 #[test]
+fn a_stream_whose_users_were_never_recorded_waits_for_every_peer_that_may_use_it() {
+    for is_used_at_the_host in [false, true] {
+        let mut sim = pair(1);
+        create(&mut sim, "south", NOTES, TEN_SECONDS);
+        sim.cut("north", "south", PathState::Refusing);
+        sim.kill("north");
+        // 0.1.0 stored a deadline and no users.
+        sim.tamper("north", |store| {
+            let name = "notes".parse().unwrap();
+            let deadline = store.deadline(&name).unwrap().unwrap();
+            store.clear_deadline(&name).unwrap();
+            store.extend_deadline(&name, deadline).unwrap();
+        });
+        sim.start("north");
+        if is_used_at_the_host {
+            sim.input("north", Input::Renew(NOTES.parse().unwrap()));
+        }
+        sim.submit("south", append_only(NOTES, "a"));
+        sim.run_for(HOUR);
+        sim.path("north", "south").state = PathState::Open;
+        assert_takes_the_write_and_then_expires(&mut sim);
+    }
+}
+
+#[test]
 fn a_stream_waits_for_a_writer_behind_a_relay() {
     let mut sim = Sim::line(1, &["south", "port", "north"]);
     create(&mut sim, "south", NOTES, TEN_SECONDS);

@@ -3,12 +3,14 @@
 //! So a stream whose deadline has passed lives on until every peer that has used it is *caught up*: the host has had
 //! all that the peer did up to the deadline. It does not wait for a peer that has been away for longer than it may be.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_queues::{Result, SteadyTime};
-use tidepost_wire::{Capabilities, ServerName, StreamName};
+use tidepost_wire::{Capabilities, Pattern, ServerName, StreamName};
 
 use crate::protocol::Core;
+use crate::protocol::context::Context;
 
 /// How long a peer that has no `expect_offline` may be away.
 const DEFAULT_ABSENCE: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -50,11 +52,42 @@ impl CatchUp {
     }
 }
 
+/// The users of a stream that has a deadline. 0.1.0 recorded none, so any peer with a grant may have used its streams.
+fn users_of(cx: &Context, stream: &StreamName) -> Result<BTreeMap<ServerName, SteadyTime>> {
+    if let Some(recorded) = cx.store.stream_users(stream)? {
+        return Ok(recorded);
+    }
+    let mut users = BTreeMap::new();
+    for (name, peer) in &cx.settings.peers {
+        let granted = [&peer.grants.read, &peer.grants.append, &peer.grants.write];
+        if granted.into_iter().any(|patterns| Pattern::any_matches(patterns, stream)) {
+            users.insert(name.clone(), SteadyTime::default());
+        }
+    }
+    Ok(users)
+}
+
+/// Records a use of a stream that expires when idle. To be called before its deadline is set.
+pub(super) fn note_use(cx: &mut Context, stream: &StreamName, user: &ServerName) -> Result<()> {
+    let is_new = cx.store.deadline(stream)?.is_none();
+    let is_remote = user != cx.name();
+    if !is_new && !is_remote {
+        return Ok(());
+    }
+    // A new stream gets a record even with no user in it, which tells it from a stream of 0.1.0.
+    let mut users = if is_new { BTreeMap::new() } else { users_of(cx, stream)? };
+    if is_remote {
+        users.insert(user.clone(), cx.steady());
+    }
+    cx.store.set_stream_users(stream, &users);
+    Ok(())
+}
+
 impl Core {
     /// How long until a stream whose deadline has passed is looked at again. With zero, no user is waited for.
     pub(super) fn wait_for_users(&mut self, stream: &StreamName, deadline: SteadyTime) -> Result<Duration> {
         let mut longest = Duration::ZERO;
-        for (user, used_at) in self.cx.store.stream_users(stream)? {
+        for (user, used_at) in users_of(&self.cx, stream)? {
             longest = longest.max(self.wait_for_user(&user, used_at, deadline)?);
         }
         let pause = (self.cx.steady().since(deadline) / WAIT_PART).clamp(SHORTEST_WAIT, LONGEST_WAIT);
