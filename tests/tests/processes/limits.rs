@@ -118,7 +118,7 @@ fn clients_cannot_take_the_descriptors_that_the_disk_needs() {
     let mut north = init("north");
     north.start_after("ulimit -n 200");
     let unfinished: Vec<_> = (0..300).map(|_| connect(&north, "api", &post_head(&north, 100))).collect();
-    assert!(answer(connect(&north, "api", "GET / HTTP/1.1\r\n\r\n")).contains("at most 100 connections"));
+    assert!(answer(connect(&north, "api", "GET / HTTP/1.1\r\n\r\n")).contains("at most 66 connections"));
     assert!(north.refusals("too_many_connections") > 0);
     north.ok(&["append", "c", "--create", "--content-type", "text/plain", &"x".repeat(100_000)]);
     drop(unfinished);
