@@ -15,7 +15,7 @@ impl Sim {
         self.world.now
     }
 
-    /// Stands for all that has been said and answered, and when.
+    /// A hash of every frame, reply and commit size so far, each with its time.
     pub fn fingerprint(&self) -> u64 {
         self.world.fingerprint.finish()
     }

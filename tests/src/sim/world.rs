@@ -300,6 +300,7 @@ impl World {
         if let Writing::Idle = server.writing
             && let Some(commit) = sound(name, core.take_commit())
         {
+            (self.now, name, commit.bytes()).hash(&mut self.fingerprint);
             let writing = Duration::from_secs_f64(commit.bytes() as f64 / server.disk_bytes_per_s as f64);
             let at = now.elapsed + server.sync_time.mul_f64(share) + writing;
             if server.machine.is_some() {
@@ -354,7 +355,8 @@ impl World {
                 }
             }
             Action::Reply(ticket, reply) => {
-                format!("{reply:?}").hash(&mut self.fingerprint);
+                // Only the numbers count, so that renaming a type or a field leaves the fingerprint as it was.
+                format!("{reply:?}").matches(char::is_numeric).for_each(|digit| digit.hash(&mut self.fingerprint));
                 self.checker.replied(speaks_as, &self.servers[name].disk, ticket, &reply);
                 self.replies.insert(ticket, reply);
             }

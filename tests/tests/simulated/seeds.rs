@@ -27,6 +27,15 @@ fn failure(run: impl FnOnce() -> Sim + UnwindSafe) -> Option<String> {
 
 /// By default it runs this many.
 fn run_every_seed(count: u64, run: fn(u64) -> Sim) {
+    let test = thread::current().name().unwrap_or_default().to_owned();
+    let run = |seed| {
+        let sim = run(seed);
+        // Two builds that print the same fingerprints behaved alike in these runs.
+        if std::env::var_os("TIDEPOST_FINGERPRINTS").is_some() {
+            println!("\nfingerprint {test} {seed} {:016x}", sim.fingerprint());
+        }
+        sim
+    };
     let (seeds, next, failures) = (seeds(count), AtomicU64::new(seeds(count).start), Mutex::new(Vec::new()));
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
