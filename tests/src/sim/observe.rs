@@ -15,7 +15,7 @@ impl Sim {
         self.world.now
     }
 
-    /// A hash of every frame, reply and commit size so far, each with its time.
+    /// A hash of every frame and reply so far, each with its time.
     pub fn fingerprint(&self) -> u64 {
         self.world.fingerprint.finish()
     }

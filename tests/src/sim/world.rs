@@ -300,7 +300,6 @@ impl World {
         if let Writing::Idle = server.writing
             && let Some(commit) = sound(name, core.take_commit())
         {
-            (self.now, name, commit.bytes()).hash(&mut self.fingerprint);
             let writing = Duration::from_secs_f64(commit.bytes() as f64 / server.disk_bytes_per_s as f64);
             let at = now.elapsed + server.sync_time.mul_f64(share) + writing;
             if server.machine.is_some() {
