@@ -33,7 +33,9 @@ struct Host {
 
 /// A line of about 100 bytes.
 fn record(number: u64) -> String {
-    format!("{{\"n\":{number},\"text\":\"{}\"}}", tidepost_tests::sim::noise(number, 75))
+    let mut rng = fastrand::Rng::with_seed(number);
+    let text: String = std::iter::repeat_with(|| rng.alphanumeric()).take(75).collect();
+    format!("{{\"n\":{number},\"text\":\"{text}\"}}")
 }
 
 impl Host {

@@ -1,0 +1,63 @@
+//! Promise 4 for an `Apply`: at every moment, a ledger's state on a disk is the sum of the records there.
+//! It looks at the streams that are named `stock`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tidepost_queues::{StateOf, Store, StoredRun};
+use tidepost_wire::{Run, ServerName, StreamRef};
+
+use super::promise;
+
+#[derive(Default)]
+pub(super) struct Balances {
+    /// What hosts have committed, by stream and the index at which its incarnation began.
+    movements: BTreeMap<(StreamRef, u64), Vec<(String, i64)>>,
+}
+
+/// The version at which a ledger's state stands, and its balances.
+pub(crate) fn stored_balances(store: &Store, stream: &StreamRef) -> (u64, BTreeMap<String, i64>) {
+    let place = store.stream_state(stream).unwrap().mark.place;
+    let (of, text) = (StateOf { stream, since: place.since }, |bytes: &[u8]| str::from_utf8(bytes).unwrap().to_owned());
+    let entries = store.state_from(of, b"", usize::MAX).unwrap();
+    let balances = entries.iter().map(|(item, balance)| (text(item), text(balance).parse().unwrap())).collect();
+    (store.folded_through(of).unwrap().unwrap_or(place.version), balances)
+}
+
+impl Balances {
+    pub(super) fn committed(&mut self, stored: &StoredRun, run: &Run) {
+        let place = stored.after.place;
+        if stored.stream.name.as_str() != "stock" {
+            return;
+        }
+        let records: Vec<_> = run.deltas().flat_map(|(_, delta)| delta.records().split().unwrap()).collect();
+        // A run that ends in a delete leaves no state to check.
+        let Some(before) = (place.version as usize).checked_sub(records.len()) else { return };
+        let movements = self.movements.entry((stored.stream.clone(), place.since)).or_default();
+        movements.truncate(before);
+        movements.extend(records.iter().map(|record| {
+            let value: serde_json::Value = serde_json::from_slice(record).unwrap_or_default();
+            (value["item"].as_str().unwrap_or_default().into(), value["change"].as_i64().unwrap_or(i64::MIN))
+        }));
+    }
+
+    pub(super) fn audit(&self, name: &ServerName, store: &Store) {
+        for stream in self.movements.keys().map(|(stream, _)| stream).collect::<BTreeSet<_>>() {
+            let state = store.stream_state(stream).unwrap();
+            if state.life.is_none_or(|life| life.apply.is_none()) {
+                continue;
+            }
+            let ((version, stored), mut sums) = (stored_balances(store, stream), BTreeMap::new());
+            let is_whole = version == state.mark.place.version;
+            // History may come back with a gap, or to a program that lacks the `Apply`.
+            let may_lag = stream.host != *name || store.recalled(stream).unwrap().index > 0;
+            promise!(4, is_whole || may_lag, "the state of {stream} lags at its host");
+            for (item, change) in &self.movements[&(stream.clone(), state.mark.place.since)][..version as usize] {
+                let sum: &mut i64 = sums.entry(item.clone()).or_default();
+                *sum += change;
+                promise!(2, *sum >= 0 && item != crate::GLASS, "{stream} holds a record that its rules reject");
+            }
+            sums.retain(|_, sum| *sum != 0);
+            promise!(4, stored == sums, "the balances of {stream} at {name} are {stored:?}, and not {sums:?}");
+        }
+    }
+}

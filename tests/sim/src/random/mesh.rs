@@ -1,0 +1,218 @@
+//! Random runs on random meshes, which have cycles, and servers that are only relays.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tidepost_replicator::protocol::Input;
+
+use super::{MOVES, Run};
+use crate::workload::Workload;
+use crate::{PathState, Sim, Snapshot, patterns};
+
+const SERVERS: [&str; 12] = ["s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8", "s9", "s10", "s11"];
+
+type Pair = (&'static str, &'static str);
+
+/// What goes wrong in a mesh.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Weather {
+    /// Nothing.
+    Fair,
+    /// All faults of a random run, partitions, small quotas, wiped relays, and bundles that are lost, cut or late.
+    Stormy,
+    /// Those, and relays that alter, reorder and replay what they have seen.
+    Hostile,
+    /// In place of the wiped relays, one of the ends now and then loses its data.
+    Rehearsal,
+}
+
+pub(super) struct Layout {
+    weather: Weather,
+    links: Vec<Pair>,
+    /// Those that write to each other and follow each other, both ways round.
+    pub(super) friends: Vec<Pair>,
+    /// The servers that host and write nothing.
+    relays: Vec<&'static str>,
+    /// Bundles that are on their way, each with its addressee.
+    bundles: Vec<(&'static str, Vec<u8>)>,
+}
+
+/// Runs one seed to its end, and gives the simulation as it was left.
+pub fn random_mesh(seed: u64, weather: Weather) -> Sim {
+    let mut rng = fastrand::Rng::with_seed(!seed);
+    let servers = &SERVERS[..rng.usize(3..=if weather == Weather::Rehearsal { 5 } else { SERVERS.len() })];
+    let mut sim = Sim::apart(seed, servers);
+    let layout = Some(lay_out(&mut sim, &mut rng, servers, weather));
+    let victim = (weather == Weather::Rehearsal).then(|| (servers[0], Snapshot::default()));
+    let (workload, trims) = (Workload::new(rng.fork()), weather != Weather::Fair && rng.bool());
+    let mut run = Run { sim, workload, rng, servers, trims, victim, layout };
+    run.set_up(None);
+    if weather == Weather::Fair {
+        run.sim.heal_and_settle();
+        for _ in 0..MOVES {
+            run.work();
+            let longest_us = run.pick(&[100, 3_000, 30_000, 300_000]);
+            run.sim.run_for(Duration::from_micros(run.rng.u64(..longest_us)));
+        }
+    } else {
+        run.make_moves();
+        run.clear_up();
+    }
+    run.finish(weather != Weather::Hostile)
+}
+
+fn lay_out(sim: &mut Sim, rng: &mut fastrand::Rng, servers: &'static [&'static str], weather: Weather) -> Layout {
+    let count = servers.len();
+    let mut links: Vec<Pair> = (1..count).map(|n| (servers[n], servers[rng.usize(n.saturating_sub(3)..n)])).collect();
+    for _ in 0..rng.usize(..=count / 2) {
+        let (a, b) = (servers[rng.usize(..count)], servers[rng.usize(..count)]);
+        links.extend(Some((a, b)).filter(|_| a != b && !links.contains(&(a, b)) && !links.contains(&(b, a))));
+    }
+    links.iter().for_each(|(a, b)| sim.link(a, b));
+    // A server that recovers compares with all its peers, so it must be able to reach them.
+    let mut pairs: Vec<Pair> = match weather {
+        Weather::Rehearsal => servers[1..].iter().map(|other| (servers[0], *other)).collect(),
+        _ => vec![(servers[0], servers[count - 1])],
+    };
+    pairs.extend((0..rng.usize(..3)).map(|_| (servers[rng.usize(..count)], servers[rng.usize(..count)])));
+    let mut friends = Vec::new();
+    for (a, b) in pairs {
+        if a != b && !friends.contains(&(a, b)) {
+            friends.extend([(a, b), (b, a)]);
+            sim.befriend(a, b);
+            (0..rng.usize(1..=2)).filter_map(|_| way(rng, &links, (a, b))).for_each(|way| sim.route(&way));
+        }
+    }
+    for (a, b) in links.iter().flat_map(|(a, b)| [(*a, *b), (*b, *a)]).filter(|pair| !friends.contains(pair)) {
+        let follow: &[&str] = [&[][..], &["*"], &["logs/*"]][rng.usize(..3)];
+        sim.configure_peer(a, b, |peer| peer.follow = patterns(follow));
+    }
+    let relays = servers.iter().copied().filter(|server| friends.iter().all(|(end, _)| end != server)).collect();
+    Layout { weather, links, friends, relays, bundles: Vec::new() }
+}
+
+/// A short way between two servers that does not take the link between them, if there is one.
+fn way(rng: &mut fastrand::Rng, links: &[Pair], (from, to): Pair) -> Option<Vec<&'static str>> {
+    let mut steps: Vec<_> =
+        links.iter().flat_map(|(a, b)| [(*a, *b), (*b, *a)]).filter(|step| *step != (from, to)).collect();
+    rng.shuffle(&mut steps);
+    let (mut ways, mut reached) = (VecDeque::from([vec![from]]), vec![from]);
+    while let Some(way) = ways.pop_front() {
+        for (_, next) in steps.iter().filter(|(at, _)| *at == way[way.len() - 1]) {
+            if *next == to {
+                return Some([&way[..], &[to]].concat());
+            } else if !reached.contains(next) {
+                reached.push(next);
+                ways.push_back([&way[..], &[next]].concat());
+            }
+        }
+    }
+    None
+}
+
+impl Run {
+    fn layout(&mut self) -> &mut Layout {
+        self.layout.as_mut().expect("it is a mesh")
+    }
+
+    fn link(&mut self) -> Pair {
+        let links = self.layout().links.clone();
+        let (a, b) = self.pick(&links);
+        if self.rng.bool() { (a, b) } else { (b, a) }
+    }
+
+    pub(super) fn upset_mesh(&mut self) {
+        let ((a, b), weather, relays) = (self.link(), self.layout().weather, self.layout().relays.clone());
+        match self.rng.u8(..16) {
+            0 | 1 => self.sim.power_cut(a),
+            2 | 3 => self.sim.cut(a, b, PathState::Open),
+            4 => self.partition(),
+            5 | 6 => self.sim.world.network.mend(),
+            7 | 8 if weather != Weather::Rehearsal && !relays.is_empty() => {
+                let relay = self.pick(&relays);
+                self.sim.wipe(relay);
+            }
+            9 => {
+                let quota = self.pick(&[0, 3_000, 100_000, 1 << 30]);
+                self.sim.configure(a, |settings| settings.relay_bytes = quota);
+            }
+            10 => self.sim.rotate(a),
+            14 if weather != Weather::Rehearsal && relays.contains(&a) => {
+                let (end, _) = self.pair();
+                self.remove_and_add_again(a, end);
+            }
+            11..14 if weather == Weather::Hostile => self.betray(a, b),
+            _ => self.pass_a_bundle(),
+        }
+    }
+
+    fn partition(&mut self) {
+        let side: Vec<_> = self.servers.iter().copied().filter(|_| self.rng.bool()).collect();
+        let state = self.pick(&[PathState::Refusing, PathState::Swallowing]);
+        for (a, b) in self.layout().links.clone().into_iter().filter(|(a, b)| side.contains(a) != side.contains(b)) {
+            self.sim.cut(a, b, state);
+        }
+    }
+
+    fn pass_a_bundle(&mut self) {
+        let ((from, to), all, most) = (self.pair(), self.rng.u8(..5) == 0, self.pick(&[0, 20_000, u64::MAX]));
+        if let Some((file, _)) = self.sim.try_export(from, to, all, most) {
+            self.layout().bundles.push((to, file));
+        }
+        let count = self.layout().bundles.len();
+        if count > 0 {
+            let at = if self.rng.bool() { count - 1 } else { self.rng.usize(..count) };
+            let (to, file) = self.layout().bundles[at].clone();
+            let length = if self.rng.u8(..4) == 0 { self.rng.usize(..file.len()) } else { file.len() };
+            let _ = self.sim.import(to, &file[..length]);
+        }
+    }
+
+    /// One server gives a neighbour things that have crossed any link, in any order, some of them altered.
+    fn betray(&mut self, traitor: &str, victim: &str) {
+        let mut puppet = self.sim.take_over(traitor, victim);
+        for _ in 0..self.rng.usize(1..6) {
+            let (rng, traffic) = (&mut self.rng, self.sim.traffic());
+            let recent = |rng: &mut fastrand::Rng, count: usize| {
+                let span = if rng.bool() { count } else { count.min(20) };
+                (count > 0).then(|| count - 1 - rng.usize(..span))
+            };
+            let alter = |rng: &mut fastrand::Rng, bytes: &mut bytes::Bytes| {
+                let mut altered = bytes.to_vec();
+                altered[rng.usize(..bytes.len())] ^= if rng.bool() { 1 << rng.u8(..8) } else { 0 };
+                *bytes = altered.into();
+            };
+            let mut items: Vec<_> =
+                (0..20).filter_map(|_| Some(traffic.items[recent(rng, traffic.items.len())?].clone())).collect();
+            let mut bulletins: Vec<_> = (0..10)
+                .filter_map(|_| Some(traffic.bulletins[recent(rng, traffic.bulletins.len())?].clone()))
+                .collect();
+            items
+                .iter_mut()
+                .chain(bulletins.iter_mut().map(|bulletin| &mut bulletin.encoded))
+                .for_each(|bytes| alter(rng, bytes));
+            puppet.pass_on(&mut self.sim, bulletins);
+            puppet.carry(&mut self.sim, items);
+            self.sim.run_for(Duration::from_millis(self.rng.u64(..100)));
+        }
+    }
+
+    /// Gives relays back their grants, and ends the recovery of those that were wiped.
+    fn clear_up(&mut self) {
+        for server in self.servers {
+            self.sim.configure(server, |settings| {
+                settings
+                    .peers
+                    .values_mut()
+                    .filter(|peer| peer.relay)
+                    .for_each(|peer| peer.grants.read = patterns(&["*"]));
+            });
+        }
+        for relay in self.layout().relays.clone() {
+            self.sim.kill(relay);
+            self.sim.fill_disk(relay, None);
+            self.sim.start(relay);
+            self.sim.input(relay, Input::FinishRecovery);
+        }
+    }
+}
