@@ -3,42 +3,27 @@
 //! It is a library only so that the tests can build the same program. To embed a server, use
 //! `tidepost-replicator`.
 
-mod api;
-mod blocking;
+mod base;
 mod cli;
 mod client;
 mod cluster;
-mod commands;
 mod config;
-mod failure;
 mod findings;
-mod home;
-mod lines;
-mod listener;
-mod memory;
+mod http;
 mod monitor;
-mod output;
-mod pattern;
-mod progress;
-mod random;
 #[doc(hidden)]
 pub mod role_log;
-mod server;
-mod spool;
-mod stderr;
-mod text;
-mod tls;
-mod token;
-mod user;
+mod schema;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use rustix::fs::Mode;
 
-use crate::cli::{Cli, Command, RoleCommand};
-use crate::home::Home;
-use crate::output::tell;
+use crate::base::home::Home;
+use crate::base::output::tell;
+use crate::base::{failure, stderr, user};
+use crate::cli::args::{Cli, Command, RoleCommand};
 
 #[doc(hidden)]
 pub fn main() -> ExitCode {
@@ -66,7 +51,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         user::act_as_owner(&Home::new(cli.dir.clone(), None))?;
     }
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(commands::run(cli));
+    let result = runtime.block_on(cli::run(cli));
     // A thread may still be blocked on standard input.
     runtime.shutdown_background();
     result

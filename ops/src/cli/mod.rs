@@ -1,311 +1,116 @@
-//! The command line.
+//! The commands.
 
+mod append;
+pub(crate) mod args;
+mod backup;
+mod bundle;
+mod change;
+mod check;
 mod cluster;
-mod mesh;
+mod demo;
+mod feed;
+mod files;
+mod follow;
+mod help;
+mod init;
+mod interruption;
+mod invite;
+mod key;
+mod listings;
 mod peer;
 mod queue;
+mod read;
+mod recovery;
+mod retention;
 mod role;
+mod serve;
+mod status;
 mod token;
-mod upkeep;
+mod verify;
 
-use std::io::IsTerminal;
-use std::net::SocketAddr;
-use std::path::PathBuf;
-use std::time::Duration;
+use anyhow::Result;
 
-use clap::{Args, Parser, Subcommand};
-use encoding_rs::Encoding;
-use tidepost_replicator::FeedCursor;
-use tidepost_wire::{ContentType, DeltaId, NameError, ServerName, StreamName, StreamRef};
+use self::args::{Cli, ClusterCommand, Command, ConfigCommand, Discarding, KeyCommand, Restore};
+use crate::base::failure::WrongUsage;
+use crate::base::home::Home;
+use crate::base::output;
+use crate::client::{Client, Target};
 
-pub(crate) use self::cluster::{ClusterCommand, ClusterInit, ClusterJoin, MemberFlags};
-pub(crate) use self::mesh::{BundleCommand, Export, GrantFlags, Invite, Join, KeyCommand};
-pub(crate) use self::peer::{PeerCommand, PeerFlags, PeerList};
-pub(crate) use self::queue::{Chosen, Drain, Filter, QueueCommand};
-pub(crate) use self::role::{RoleCommand, RoleRun};
-pub(crate) use self::token::TokenCommand;
-pub(crate) use self::upkeep::{Repair, Restore, Trim};
-use crate::api::shapes::FeedOrder;
-use crate::config::{self, Listen, Override, parse_duration, parse_socket, parse_url};
-use crate::pattern::StreamPattern;
-
-const EXIT_STATUS: &str =
-    "Exit status: 0 done, 1 failed, 2 wrong usage, 3 rejected by the host or not finished in time.";
-
-/// Replicates append-only streams between independent servers, over links that fail.
-#[derive(Debug, Parser)]
-#[command(name = "tidepost", version, after_help = EXIT_STATUS)]
-pub(crate) struct Cli {
-    #[command(subcommand)]
-    pub(crate) command: Command,
-    /// The server's directory
-    #[arg(long, global = true, env = "TIDEPOST_DIR", default_value = "./tidepost-data", help_heading = "Server")]
-    pub(crate) dir: PathBuf,
-    /// Its configuration [default: DIR/tidepost.toml]
-    #[arg(long, global = true, value_name = "FILE", help_heading = "Server")]
-    pub(crate) config: Option<PathBuf>,
-    /// Reach a running server here, with the token in TIDEPOST_TOKEN, in place of DIR
-    #[arg(long, global = true, value_parser = parse_url, help_heading = "Server")]
-    pub(crate) url: Option<String>,
-    /// Let a token go over plain HTTP off loopback: to --url, to a cluster's coordinator, or to its role log
-    #[arg(long, global = true, help_heading = "Server")]
-    pub(crate) allow_cleartext: bool,
-    /// Report as JSON
-    #[arg(long, global = true)]
-    pub(crate) json: bool,
-}
-
-#[derive(Debug, Subcommand)]
-pub(crate) enum Command {
-    /// Run three servers on this machine through a cut link and a crash, and check the result
-    Demo {
-        /// Stop the servers at the end, and do not wait for Ctrl-C
-        #[arg(long)]
-        exit: bool,
-    },
-    /// Make a new server's directory, key and configuration
-    Init(Init),
-    /// Print this server's public key, for its peers to add
-    Id,
-    /// Run the server. SIGTERM stops it cleanly, and SIGHUP reloads its configuration
-    Serve {
-        /// Override a setting
-        #[arg(long, value_name = "KEY=VALUE")]
-        set: Vec<Override>,
-    },
-    /// Check the configuration
-    #[command(subcommand)]
-    Config(ConfigCommand),
-    /// Print a script that completes this program's commands
-    Completions { shell: clap_complete::Shell },
-    /// Write a manual page for each command
-    Manpages {
-        /// Where to put them, such as /usr/local/share/man/man1
-        folder: PathBuf,
-    },
-    /// Add, change, hold and remove the servers that this one exchanges streams with
-    #[command(subcommand)]
-    Peer(PeerCommand),
-    /// Print one word with which another server can make itself a peer, once
-    Invite(Invite),
-    /// Become peers with the server that made an invite
-    Join(Join),
-    /// Replace this server's key
-    #[command(subcommand)]
-    Key(KeyCommand),
-    /// Exchange with a peer through files, where there is no network
-    #[command(subcommand)]
-    Bundle(BundleCommand),
-    /// Add, list and remove the tokens with which applications use streams
-    #[command(subcommand)]
-    Token(TokenCommand),
-    /// Elect one of several workers, and run a command there
-    #[command(subcommand)]
-    Role(RoleCommand),
-    /// Create a stream
-    Create {
-        /// NAME@HOST, or NAME for a stream at the default host
-        #[arg(value_parser = parse_stream)]
-        stream: String,
-        #[arg(long, value_name = "TYPE", default_value = "application/json")]
-        content_type: ContentType,
-    },
-    /// Append records from the command line, a file or standard input
-    Append(Append),
-    /// Print a stream's committed records, one a line
-    Read {
-        #[arg(value_parser = parse_stream)]
-        stream: String,
-        /// Start after this version. The first record is version 1 [default: at the first record that is kept]
-        #[arg(long, value_name = "VERSION")]
-        after: Option<u64>,
-        /// Wrap each record in JSON with its version, id, origin and time
-        #[arg(long)]
-        meta: bool,
-        /// Go on printing records as they commit, until the stream is closed
-        #[arg(long, short)]
-        follow: bool,
-    },
-    /// Print the committed records of all streams as JSON, one a line
-    Feed(Feed),
-    /// List the streams that are hosted or copied here
-    Streams,
-    /// Close a stream, so that it takes no more records
-    Close {
-        #[arg(value_parser = parse_stream)]
-        stream: String,
-    },
-    /// Delete a stream, at its host and at every follower
-    Delete {
-        #[arg(value_parser = parse_stream)]
-        stream: String,
-        #[command(flatten)]
-        discarding: Discarding,
-    },
-    /// Delete the copy here of a stream that is hosted elsewhere. If it is still followed, it is copied anew
-    Forget {
-        #[arg(value_parser = parse_stream)]
-        stream: String,
-        #[command(flatten)]
-        discarding: Discarding,
-    },
-    /// Tell what has become of a delta
-    Receipt {
-        id: DeltaId,
-        /// Wait this long for its outcome
-        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-        wait: Option<Duration>,
-    },
-    /// Show the queues and the links, what is stuck, and what to do about it
-    Status {
-        /// Show it anew every second
-        #[arg(long)]
-        watch: bool,
-    },
-    /// Exit 0 if the server runs and is ready or a standby, and otherwise 1
-    Health,
-    /// Look into, drop from, requeue, pause and drain the queues
-    #[command(subcommand)]
-    Queue(QueueCommand),
-    /// Check every checksum, hash and signature of what is stored here
-    Verify {
-        /// Only this stream
-        #[arg(value_parser = parse_stream)]
-        stream: Option<String>,
-    },
-    /// Mend a damaged or broken stream from a peer, or give up what is damaged
-    Repair(Repair),
-    /// Apply the retention rules now, and move all settled history that is not recent to the archive
-    Retire,
-    /// Remove a stream's oldest records, on this server only
-    Trim(Trim),
-    /// Save the key, the configuration, the tokens, the queues and all history, while the server runs or not
-    Backup {
-        /// Where to write it, or - for standard output
-        file: PathBuf,
-    },
-    /// Make a server from a backup, in a directory that is missing or empty
-    Restore(Restore),
-    /// Run this server on several machines, so that it survives the loss of one
-    #[command(subcommand)]
-    Cluster(ClusterCommand),
-}
-
-#[derive(Debug, Args)]
-pub(crate) struct Init {
-    /// The name by which peers know this server, such as north or north.example
-    #[arg(long)]
-    pub(crate) name: ServerName,
-    #[command(flatten)]
-    pub(crate) ports: Ports,
-    /// Let programs on this machine use streams with no token
-    #[arg(long)]
-    pub(crate) no_auth: bool,
-    /// Use this ed25519 key (PKCS#8 PEM) in place of a new one
-    #[arg(long, value_name = "FILE")]
-    pub(crate) key_file: Option<PathBuf>,
-    /// Do nothing if the directory holds a server already
-    #[arg(long)]
-    pub(crate) if_missing: bool,
-}
-
-/// Where a new server or member is to listen.
-#[derive(Debug, Args)]
-pub(crate) struct Ports {
-    /// Where peers dial in, or none to only dial out
-    #[arg(long, value_name = "ADDR", default_value = config::LINK_LISTEN)]
-    pub(crate) listen: Listen,
-    /// Where applications and commands connect
-    #[arg(long, value_name = "ADDR", default_value = config::API_LISTEN, value_parser = parse_socket)]
-    pub(crate) api: SocketAddr,
-    /// Where /metrics, /healthz and /readyz are served, or none
-    #[arg(long, value_name = "ADDR", default_value = config::METRICS_LISTEN)]
-    pub(crate) metrics: Listen,
-}
-
-#[derive(Debug, Subcommand)]
-pub(crate) enum ConfigCommand {
-    /// Check the configuration, the key and the token as `serve` would, and change nothing
-    Check {
-        /// Override a setting, as for `serve`
-        #[arg(long, value_name = "KEY=VALUE")]
-        set: Vec<Override>,
-    },
-}
-
-#[derive(Debug, Args)]
-pub(crate) struct Feed {
-    /// Only these streams. It may end in @HOST
-    #[arg(long = "match", value_name = "PATTERN")]
-    pub(crate) streams: Option<StreamPattern>,
-    /// Start after the record that has this cursor
-    #[arg(long, value_name = "CURSOR")]
-    pub(crate) after: Option<FeedCursor>,
-    /// Go on printing records as they commit
-    #[arg(long, short)]
-    pub(crate) follow: bool,
-    #[arg(long, default_value = "arrival")]
-    pub(crate) order: FeedOrder,
-}
-
-/// The flags of every command that discards something.
-#[derive(Debug, Clone, Copy, Args)]
-pub(crate) struct Discarding {
-    /// Say what would happen, and do nothing
-    #[arg(long)]
-    pub(crate) dry_run: bool,
-    /// Do not ask first on a terminal
-    #[arg(long, short)]
-    pub(crate) yes: bool,
-}
-
-impl Discarding {
-    pub(crate) fn asks(self) -> bool {
-        !self.dry_run && !self.yes && std::io::stdin().is_terminal()
+pub(crate) async fn run(Cli { command, dir, config, url, allow_cleartext, json }: Cli) -> Result<()> {
+    let home = Home::new(dir, config);
+    match command {
+        Command::Demo { .. }
+        | Command::Init(_)
+        | Command::Id
+        | Command::Serve { .. }
+        | Command::Config(_)
+        | Command::Cluster(ClusterCommand::Init(_) | ClusterCommand::Join(_))
+        | Command::Restore(Restore { finish: false, .. })
+            if url.is_some() =>
+        {
+            Err(WrongUsage("this command works on a directory, not over HTTP; leave out --url".into()).into())
+        }
+        Command::Demo { exit } => demo::run(exit).await,
+        Command::Init(options) => init::run(&home, options, json),
+        Command::Id if json => output::json(&serde_json::json!({ "key": home.key()?.public().to_string() })),
+        Command::Id => output::line(home.key()?.public()),
+        Command::Serve { set } => serve::run(home, set).await,
+        Command::Config(ConfigCommand::Check { set }) => check::run(&home, &set, json).await,
+        Command::Restore(Restore { file: Some(file), check, .. }) => backup::restore(&home, file, check, json).await,
+        Command::Cluster(ClusterCommand::Init(options)) => cluster::init(&home, options, allow_cleartext, json).await,
+        Command::Cluster(ClusterCommand::Join(options)) => cluster::join(&home, options, allow_cleartext, json).await,
+        Command::Completions { shell } => help::completions(shell),
+        Command::Manpages { folder } => help::manpages(&folder),
+        command => {
+            let token = std::env::var("TIDEPOST_TOKEN").ok().map(|token| token.trim().to_owned());
+            let target = url.map_or(Target::Dir(home), |url| Target::Url { url, token });
+            let mut client = Client::for_user(target, allow_cleartext)?;
+            let result = ask(&mut client, command, json).await;
+            result.and(client.rest().await)
+        }
     }
 }
 
-#[derive(Debug, Args)]
-pub(crate) struct Append {
-    /// NAME@HOST, or NAME for a stream at the default host
-    #[arg(value_parser = parse_stream)]
-    pub(crate) stream: String,
-    /// JSON values, or lines for a text stream
-    #[arg(value_name = "RECORD", allow_negative_numbers = true)]
-    pub(crate) records: Vec<String>,
-    /// Read the records from this file, or from standard input for -
-    #[arg(long, value_name = "FILE|-", conflicts_with = "records")]
-    pub(crate) file: Option<PathBuf>,
-    /// Take each element of a top-level JSON array as a record
-    #[arg(long)]
-    pub(crate) split_array: bool,
-    /// The encoding of a file or a pipe that has no byte-order mark, such as latin1, utf-16le or shift_jis
-    #[arg(long, value_name = "NAME", value_parser = parse_encoding, conflicts_with = "records")]
-    pub(crate) encoding: Option<&'static Encoding>,
-    /// Return once the records are on this server's disk
-    #[arg(long)]
-    pub(crate) no_wait: bool,
-    /// Name this input, so that running the command again appends only what is missing
-    #[arg(long, value_name = "KEY", value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub(crate) id: Option<String>,
-    /// Create the stream if it is missing
-    #[arg(long)]
-    pub(crate) create: bool,
-    /// [default: the stream's, or application/json if it is not known here]
-    #[arg(long, value_name = "TYPE")]
-    pub(crate) content_type: Option<ContentType>,
-}
-
-fn parse_encoding(name: &str) -> Result<&'static Encoding, &'static str> {
-    Encoding::for_label_no_replacement(name.as_bytes())
-        .ok_or("write a name from the WHATWG Encoding Standard, such as latin1, windows-1250, utf-16le or shift_jis")
-}
-
-/// Only the server knows its default host, so the text is checked here and resolved there.
-fn parse_stream(text: &str) -> Result<String, NameError> {
-    if text.contains('@') {
-        text.parse::<StreamRef>().map(|stream| stream.to_string())
-    } else {
-        text.parse::<StreamName>().map(|_| text.into())
+/// The commands that go through the API.
+async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
+    match command {
+        Command::Peer(command) => peer::run(client, command, json).await,
+        Command::Invite(options) => invite::invite(client, options, json).await,
+        Command::Join(options) => invite::join(client, options, json).await,
+        Command::Key(KeyCommand::Rotate) => key::rotate(client, json).await,
+        Command::Bundle(command) => bundle::run(client, command, json).await,
+        Command::Token(command) => token::run(client, command, json).await,
+        Command::Role(command) => role::run(client, command, json).await,
+        Command::Create { stream, content_type } => change::create(client, &stream, &content_type, json).await,
+        Command::Append(options) => append::run(client, options, json).await,
+        Command::Read { stream, after, meta, follow } => read::run(client, &stream, after, meta || json, follow).await,
+        Command::Feed(options) => feed::run(client, options).await,
+        Command::Streams => listings::streams(client, json).await,
+        Command::Close { stream } => change::close(client, &stream, json).await,
+        Command::Delete { stream, discarding } => change::delete(client, &stream, discarding, json).await,
+        Command::Forget { stream, discarding } => change::forget(client, &stream, discarding, json).await,
+        Command::Receipt { id, wait } => change::receipt(client, id, wait, json).await,
+        Command::Status { watch: false } => status::run(client, json).await,
+        Command::Status { watch: true } => status::watch(client, json).await,
+        Command::Health => status::health(client, json).await,
+        Command::Queue(command) => queue::run(client, command, json).await,
+        Command::Verify { stream } => verify::run(client, stream, json).await,
+        Command::Repair(options) => recovery::repair(client, options, json).await,
+        Command::Restore(Restore { dry_run, yes, .. }) => {
+            recovery::finish(client, Discarding { dry_run, yes }, json).await
+        }
+        Command::Retire => retention::retire(client, json).await,
+        Command::Trim(options) => retention::trim(client, options, json).await,
+        Command::Cluster(command) => cluster::run(client, command, json).await,
+        Command::Backup { file } => backup::save(client, file, json).await,
+        Command::Demo { .. }
+        | Command::Init(_)
+        | Command::Id
+        | Command::Serve { .. }
+        | Command::Config(_)
+        | Command::Completions { .. }
+        | Command::Manpages { .. } => {
+            unreachable!("these need no API")
+        }
     }
 }

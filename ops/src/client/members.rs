@@ -11,7 +11,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
 use super::http::{NoAnswer, http_client, is_cleartext, unanswered};
-use crate::api::{COORDINATOR_HEADER, COORDINATOR_URL_HEADER, FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER};
+use crate::http::{COORDINATOR_HEADER, COORDINATOR_URL_HEADER, FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER};
 
 /// For one member to say whether it holds the role.
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);

@@ -30,10 +30,10 @@ pub(crate) use self::retry::Patience;
 pub(crate) use self::route::LOCK_PATIENCE;
 use self::route::Route;
 use self::spool::spooled;
-use crate::api::shapes::{Page, State, StatusBody};
-use crate::api::{FOLLOW_HEADER, STANDBY_HEADER};
-use crate::failure::WrongUsage;
-use crate::home::Home;
+use crate::base::failure::WrongUsage;
+use crate::base::home::Home;
+use crate::http::{FOLLOW_HEADER, STANDBY_HEADER};
+use crate::schema::{Page, State, StatusBody};
 
 /// How long a request that is safe to repeat is tried again.
 const RETRY_PATIENCE: Duration = Duration::from_secs(30);

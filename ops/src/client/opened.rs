@@ -15,8 +15,8 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use tower::ServiceExt;
 
 use super::{Download, POLL};
-use crate::home::Home;
-use crate::server::Server;
+use crate::base::home::Home;
+use crate::http::state::server::Server;
 
 /// A command that has had the data open for this long lets in whoever waits for it.
 const TURN: Duration = Duration::from_millis(500);
@@ -50,7 +50,7 @@ impl Opened {
     /// Gives the first turn too, so that a command always gets a request done for an opening.
     pub(super) async fn new(server: Arc<Server>) -> (Self, Turn) {
         let home = server.home.clone();
-        let state = Arc::new(Mutex::new(State::Open(server.clone(), crate::api::trusted(server))));
+        let state = Arc::new(Mutex::new(State::Open(server.clone(), crate::http::routing::auth::trusted(server))));
         let turn = Turn(state.clone().lock_owned().await);
         tokio::spawn(close_when_wanted(home.clone(), Arc::downgrade(&state)));
         (Self { home, since: Instant::now(), state }, turn)

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::route::Locked;
 use super::{Call, Client, NoAnswer, POLL, RETRY_PATIENCE, succeeded};
-use crate::output::tell;
+use crate::base::output::tell;
 
 /// How long a server that has died gets to come back, before the command opens the directory itself.
 const RESTART_PATIENCE: Duration = Duration::from_secs(5);

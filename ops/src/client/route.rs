@@ -9,9 +9,9 @@ use tidepost_replicator::Mode;
 use super::http::{NoAnswer, local_url};
 use super::opened::{Opened, Turn};
 use super::{Client, POLL, Target};
+use crate::base::home::{Home, Lock};
 use crate::config::Config;
-use crate::home::{Home, Lock};
-use crate::server::{Opening, Server, bind};
+use crate::http::state::server::{Opening, Server, bind};
 
 /// How long a command waits for a directory that another command has open.
 pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(30);

@@ -16,8 +16,8 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout};
 
 use super::Download;
-use crate::home::Home;
-use crate::user::as_invoker;
+use crate::base::home::Home;
+use crate::base::user::as_invoker;
 
 /// A reader has fallen behind if it takes less than this much in this time. That is more than a socket's buffers
 /// hold, so the server sees a reader that keeps the pace make progress.

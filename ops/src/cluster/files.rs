@@ -12,10 +12,10 @@ use tidepost_queues::{JournalFiles, LocalDisk, Replica};
 use tidepost_replicator::ServerFiles;
 use tidepost_wire::SecretKey;
 
+use crate::base::home::{Home, read_key, with_remedy, write_file};
+use crate::base::random::random_bytes;
+use crate::base::text;
 use crate::config::fingerprint;
-use crate::home::{Home, read_key, with_remedy, write_file};
-use crate::random::random_bytes;
-use crate::text;
 
 const KEY: &str = "cluster.key";
 const SEAT: &str = "cluster.seat";

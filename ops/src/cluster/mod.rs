@@ -14,10 +14,11 @@ use tidepost_replicator::{
 use tidepost_wire::{MemberName, RosterEntry, Timestamp};
 use tokio::net::TcpListener;
 
-use crate::api::shapes::{ClusterBody, State, StatusBody, time_text};
-use crate::config::{ClusterConfig, Config, Override, Place, RolesHint};
-use crate::home::{Home, Lock};
-use crate::{findings, role_log, text, token};
+use crate::base::home::{Home, Lock};
+use crate::base::text;
+use crate::config::{ClusterConfig, Config, Override, Place, RolesHint, token};
+use crate::schema::{ClusterBody, State, StatusBody, time_text};
+use crate::{findings, role_log};
 
 pub(crate) struct Member {
     pub(crate) cluster: Cluster,

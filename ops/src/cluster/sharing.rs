@@ -9,8 +9,7 @@ use tracing::{error, warn};
 
 use super::files::Texts;
 use super::{Member, settings};
-use crate::config::{Config, for_sharing, with_own};
-use crate::token;
+use crate::config::{Config, for_sharing, token, with_own};
 
 impl Member {
     /// Writes the cluster's files into the directory and puts them in force, with this member's own settings as they

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail};
 use tidepost_wire::ServerName;
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
 
+use super::token::TokenName;
 use super::{Config, Listen, comments};
-use crate::api::shapes::{PeerChange, PeerEntry, TokenEntry};
-use crate::home::{Home, Lock};
-use crate::token::TokenName;
+use crate::base::home::{Home, Lock};
+use crate::schema::{PeerChange, PeerEntry, TokenEntry};
 
 /// The file that `init` writes.
 pub(crate) fn template(name: &ServerName, link: Listen, api: SocketAddr, metrics: Listen, auth: bool) -> String {

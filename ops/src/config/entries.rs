@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use tidepost_wire::ServerName;
 use toml_edit::{Document, Item, Key, TableLike, Value};
 
-use crate::token::TokenName;
+use super::token::TokenName;
 
 /// What text picks up when it is copied from a page or a chat, and is hard to see.
 const PASTED: [(&[char], &str); 3] = [

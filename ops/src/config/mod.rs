@@ -8,6 +8,7 @@ mod keys;
 mod origin;
 mod rules;
 mod shared;
+pub(crate) mod token;
 mod values;
 
 use std::collections::BTreeMap;
@@ -28,12 +29,12 @@ pub(crate) use self::origin::Origin;
 pub(crate) use self::shared::{
     RolesHint, fingerprint, for_sharing, roles_hint, with_cleartext, with_cluster, with_own, without_cluster,
 };
+use self::token::{Token, TokenName};
 pub(crate) use self::values::{
     FollowFrom, Listen, LogFormat, duration_text, is_loopback, parse_address, parse_duration, parse_size, parse_socket,
     parse_url,
 };
-use crate::home::Home;
-use crate::token::{Token, TokenName};
+use crate::base::home::Home;
 
 /// A server's whole configuration.
 #[derive(Debug, Clone)]

@@ -7,7 +7,7 @@ use tidepost_wire::limits;
 use super::entries::Entry;
 use super::keys::{Keys, apply, check_known, names, set, value_of};
 use super::values::{parsed, size, timer};
-use crate::pattern::StreamPattern;
+use crate::schema::pattern::StreamPattern;
 
 pub(super) const KEY: &str = "retention.rules";
 

@@ -2,10 +2,10 @@
 
 use tidepost_replicator::{ClusterStatus, MemberLink, MemberState, MemberStatus};
 
-use crate::api::shapes::{Finding, Level};
+use crate::base::home::Home;
+use crate::base::output::{age, listed};
 use crate::cluster::{files, holds_role};
-use crate::home::Home;
-use crate::output::{age, listed};
+use crate::schema::{Finding, Level};
 
 const ON_NO_MEMBER: &str = "if none of those will come back, `tidepost cluster recover --force` on the member that is furthest on goes on without them";
 

@@ -6,8 +6,8 @@ use tidepost_replicator::{LinkState, Loss, Recovering};
 use tidepost_wire::{ServerName, StreamRef};
 
 use super::Findings;
-use crate::api::shapes::Level;
-use crate::output::listed;
+use crate::base::output::listed;
+use crate::schema::Level;
 
 /// The broken streams, the awaited peers and the directories of evidence that are named.
 const NAMED: usize = 5;

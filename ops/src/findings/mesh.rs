@@ -6,8 +6,8 @@ use tidepost_replicator::{LinkState, PeerStatus, Settings};
 use tidepost_wire::ServerName;
 
 use super::{Findings, ON_DAMAGE, waiting};
-use crate::api::shapes::Level;
-use crate::output::{age, listed, size};
+use crate::base::output::{age, listed, size};
+use crate::schema::Level;
 
 /// With no link, waiting is normal. It is worth a warning when the shipped alert fires.
 const OVERDUE: Duration = Duration::from_secs(15 * 60);

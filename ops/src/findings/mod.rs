@@ -13,8 +13,8 @@ use tidepost_wire::ServerName;
 pub(crate) use self::cluster::{of_cluster, of_stopped_member};
 pub(crate) use self::history::cause_of;
 pub(crate) use self::mesh::unused_relays;
-use crate::api::shapes::{Finding, Level, Route};
-use crate::output::{age, count, size};
+use crate::base::output::{age, count, size};
+use crate::schema::{Finding, Level, Route};
 
 /// A queue whose oldest delta has waited this long is a backlog.
 const OLD: Duration = Duration::from_secs(60);

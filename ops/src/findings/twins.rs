@@ -3,7 +3,7 @@
 use tidepost_replicator::{PeerStatus, TwinCopy, TwinStatus};
 
 use super::Findings;
-use crate::api::shapes::{Level, time_text};
+use crate::schema::{Level, time_text};
 
 const ONE_COPY: &str = "stop the copy that should not run, and keep its directory until you have seen what only it holds; \
                         a second site needs a name and a key of its own, from `tidepost init`";

@@ -6,7 +6,7 @@ use tidepost_replicator::{Depth, Error, Exit, LinkState, Node, Status};
 use tidepost_wire::ServerName;
 use tracing::{info, warn};
 
-use crate::output::{age, count, size};
+use crate::base::output::{age, count, size};
 
 const POLL: Duration = Duration::from_millis(250);
 /// The time between lines on a backlog that moves. One that does not gets none.

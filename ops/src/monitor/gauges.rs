@@ -9,7 +9,7 @@ use tidepost_replicator::{Depth, LinkState, PeerStatus, Settings, Status};
 use tidepost_wire::ServerName;
 
 use super::metrics::of;
-use crate::api::shapes::{Route, State};
+use crate::schema::{Route, State};
 
 /// The text of all that `record` records.
 pub(super) fn scrape_of(record: impl FnOnce()) -> String {

@@ -14,10 +14,10 @@ use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
 
+use crate::base::output::plain_line;
+use crate::base::stderr::LogWriter;
 use crate::config::LogFormat;
 use crate::findings::cause_of;
-use crate::output::plain_line;
-use crate::stderr::LogWriter;
 
 /// Of each kind of line about each peer, this many are written in each period.
 const BURST: u64 = 5;

@@ -115,7 +115,7 @@ impl Metrics {
     }
 
     pub(super) fn render(&self, status: Option<&Status>) -> String {
-        with_local_recorder(&self.0, || counter!(DROPPED_LINES).absolute(crate::stderr::dropped_lines()));
+        with_local_recorder(&self.0, || counter!(DROPPED_LINES).absolute(crate::base::stderr::dropped_lines()));
         let Some(status) = status.filter(|status| status.is_current) else {
             return self.0.handle().render();
         };

@@ -27,11 +27,11 @@ pub(crate) use self::backlog::log_backlog;
 use self::log::Log;
 pub(crate) use self::log::{set_log_format, start_logging};
 use self::metrics::Metrics;
-use crate::api::PROTECTIONS;
-use crate::api::shapes::{self, StatusBody};
 use crate::cluster::Member;
 use crate::config::is_loopback;
-use crate::server::Server;
+use crate::http::response::browser::PROTECTIONS;
+use crate::http::state::server::Server;
+use crate::schema::{self, StatusBody};
 
 /// Just after a start, a scrape waits this long for the queues to be read, and then leaves out what is not known.
 const SCRAPE_PATIENCE: Duration = Duration::from_secs(2);
@@ -95,7 +95,7 @@ impl Monitor {
     }
 
     /// The server and its status, or else the state in which it has none.
-    async fn look(&self) -> Result<(Arc<Server>, Status), shapes::State> {
+    async fn look(&self) -> Result<(Arc<Server>, Status), schema::State> {
         let seen = self.look_at_server().await;
         match self.member() {
             Some(member) => seen.ok().filter(|(server, _)| server.node.is_serving()).ok_or_else(|| member.state()),
@@ -103,10 +103,10 @@ impl Monitor {
         }
     }
 
-    async fn look_at_server(&self) -> Result<(Arc<Server>, Status), shapes::State> {
-        let server = self.server.borrow().clone().ok_or(shapes::State::Starting)?;
-        let server = server.upgrade().ok_or(shapes::State::Stopped)?;
-        let status = server.node.status().await.map_err(|_| shapes::State::Stopped)?;
+    async fn look_at_server(&self) -> Result<(Arc<Server>, Status), schema::State> {
+        let server = self.server.borrow().clone().ok_or(schema::State::Starting)?;
+        let server = server.upgrade().ok_or(schema::State::Stopped)?;
+        let status = server.node.status().await.map_err(|_| schema::State::Stopped)?;
         Ok((server, status))
     }
 }
@@ -125,7 +125,7 @@ async fn refuse_foreign_host(State(monitor): State<Arc<Monitor>>, request: Reque
     (StatusCode::FORBIDDEN, PROTECTIONS, remedy).into_response()
 }
 
-fn state_of(seen: &Result<(Arc<Server>, Status), shapes::State>) -> shapes::State {
+fn state_of(seen: &Result<(Arc<Server>, Status), schema::State>) -> schema::State {
     seen.as_ref().map_or_else(|state| *state, |(_, status)| (&status.health).into())
 }
 
@@ -150,7 +150,7 @@ async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
 
 async fn ready(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
     let state = state_of(&monitor.look().await);
-    let code = if state == shapes::State::Ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    let code = if state == schema::State::Ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     (code, format!("{}\n", state.word()))
 }
 

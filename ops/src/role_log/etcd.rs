@@ -17,7 +17,7 @@ use tidepost_replicator::{LogTail, Pending, RoleLog, RoleLogError};
 use tidepost_wire::RolePage;
 
 use super::transport::{Transport, Unanswered, send};
-use crate::random::random_bytes;
+use crate::base::random::random_bytes;
 
 /// How long a request has to itself.
 const HEAD_START: Duration = Duration::from_millis(400);

@@ -12,9 +12,10 @@ use tidepost_replicator::{LogTail, Pending, RoleLog, RoleLogError};
 use tidepost_wire::RolePage;
 
 use super::transport::{Answer, Transport, send};
-use crate::api::shapes::ProblemBody;
-use crate::api::{AT_HOST_HEADER, NO_ROUTE, Offset, STANDBY_HEADER};
 use crate::client::escaped;
+use crate::http::{AT_HOST_HEADER, NO_ROUTE, STANDBY_HEADER};
+use crate::schema::ProblemBody;
+use crate::schema::offset::Offset;
 
 /// After this many pages, those that are older than so many are trimmed.
 const KEPT_PAGES: u64 = 256;

@@ -1,0 +1,161 @@
+//! `/v1/admin/cluster`. These need no open server, so a member answers them whatever part it plays.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde::Deserialize;
+use tidepost_wire::MemberName;
+use utoipa::IntoParams;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::cluster::{Member, NOT_A_MEMBER};
+use crate::http::Answer;
+use crate::http::request::parts::Params;
+use crate::http::response::problem::Problem;
+use crate::schema::{ClusterBody, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval};
+
+pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
+    OpenApiRouter::new()
+        .routes(routes!(status))
+        .routes(routes!(invite))
+        .routes(routes!(hand_over))
+        .routes(routes!(remove))
+        .routes(routes!(recover))
+}
+
+/// The member that the request has reached.
+struct Own(Arc<Member>);
+
+impl<S: Sync> FromRequestParts<S> for Own {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        parts.extensions.get().cloned().map(Self).ok_or_else(|| Problem::conflict(NOT_A_MEMBER))
+    }
+}
+
+/// Tell who the coordinator is, and which members are in sync.
+#[utoipa::path(
+    get, path = "/v1/admin/cluster", operation_id = "getCluster",
+    responses((status = 200, description = "As this member sees it", body = ClusterBody)),
+)]
+async fn status(Own(own): Own) -> Json<ClusterBody> {
+    Json(own.describe())
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct InviteParams {
+    #[param(value_type = String)]
+    member: MemberName,
+}
+
+/// Make an invite, with which one machine can become a member, once and within an hour.
+#[utoipa::path(
+    post, path = "/v1/admin/cluster/invites", operation_id = "inviteMember",
+    params(InviteParams),
+    responses((status = 200, description = "Whoever has it gets the server's key", body = MemberInvited)),
+)]
+async fn invite(
+    Own(own): Own,
+    Params(InviteParams { member }): Params<InviteParams>,
+) -> Result<impl IntoResponse, Problem> {
+    let invite = own.cluster.invite(member.clone())?.to_string();
+    tracing::info!(%member, "an operator invited the member {member}");
+    Ok(([(header::CACHE_CONTROL, "no-store")], Json(MemberInvited { member, invite })))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct HandOverParams {
+    /// By default, the first standby that is in sync.
+    #[param(value_type = Option<String>)]
+    member: Option<MemberName>,
+}
+
+/// Give the role to another member.
+#[utoipa::path(
+    post, path = "/v1/admin/cluster/handover", operation_id = "handOver",
+    params(HandOverParams),
+    responses((status = 200, description = "The role is free, and that member is about to serve", body = HandedOver)),
+)]
+async fn hand_over(Own(own): Own, Params(HandOverParams { member }): Params<HandOverParams>) -> Answer<HandedOver> {
+    let (from, coordinator) = (own.cluster.status().member, own.cluster.hand_over(member).await?);
+    tracing::info!("an operator handed the role over to {coordinator}");
+    Ok(Json(HandedOver { from, coordinator }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct RemoveParams {
+    #[param(value_type = String)]
+    member: MemberName,
+    #[serde(default)]
+    dry_run: bool,
+}
+
+/// Take a member off the roster, and stop waiting for it.
+#[utoipa::path(
+    delete, path = "/v1/admin/cluster/members", operation_id = "removeMember",
+    params(RemoveParams),
+    responses((status = 200, description = "It is in the role log", body = MemberRemoval)),
+)]
+async fn remove(
+    Own(own): Own,
+    Params(RemoveParams { member, dry_run }): Params<RemoveParams>,
+) -> Answer<MemberRemoval> {
+    let status = own.cluster.status();
+    let Some(listed) = status.members.iter().find(|listed| listed.name == member) else {
+        let detail = format!("there is no member {member}; `tidepost cluster status` lists them");
+        return Err(Problem::new(StatusCode::NOT_FOUND, detail));
+    };
+    let in_sync: Vec<_> = status.in_sync().filter(|name| **name != member).cloned().collect();
+    let least = status.min_in_sync.min(status.members.len() - 1);
+    if !dry_run {
+        own.cluster.remove(member.clone()).await?;
+        tracing::info!(%member, "an operator removed the member {member}");
+    } else if member == status.member {
+        return Err(Problem::conflict(format!("{member} is the coordinator; run `tidepost cluster handover` first")));
+    } else if listed.in_sync && in_sync.len() < least {
+        return Err(Problem::conflict(format!(
+            "without {member}, fewer than {least} members would be in sync; first let another catch up, or remove those that are not in sync"
+        )));
+    }
+    Ok(Json(MemberRemoval { member, dry_run, in_sync }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct RecoverParams {
+    /// It must be true, since what was acknowledged may be lost.
+    force: bool,
+    #[serde(default)]
+    dry_run: bool,
+}
+
+/// Make this member the only one in sync, so that it takes the role with what it has.
+///
+/// It first waits out the lease, and gets `409` if another member holds the role.
+#[utoipa::path(
+    post, path = "/v1/admin/cluster/recover", operation_id = "recoverCluster",
+    params(RecoverParams),
+    responses((status = 200, description = "What may be lost", body = ForcedRecovery)),
+)]
+async fn recover(
+    Own(own): Own,
+    Params(RecoverParams { force, dry_run }): Params<RecoverParams>,
+) -> Answer<ForcedRecovery> {
+    if !force {
+        return Err(Problem::bad_request("a recovery may lose what was acknowledged; send force=true to accept that"));
+    }
+    let forced = own.cluster.recover(dry_run).await?;
+    if !dry_run {
+        tracing::warn!(may_lose = forced.may_lose, "an operator recovered the cluster by force, from this member");
+    }
+    Ok(Json(ForcedRecovery::new(own.cluster.status().member, dry_run, forced)))
+}

@@ -1,0 +1,49 @@
+//! `/v1/admin/key/rotate`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use tokio::task::block_in_place;
+
+use crate::base::random::random_bytes;
+use crate::http::Answer;
+use crate::http::response::problem::Problem;
+use crate::http::state::server::Server;
+use crate::schema::Rotated;
+
+/// Change to a new key. Peers learn it by themselves, whenever they next hear from this server.
+#[utoipa::path(
+    post, path = "/v1/admin/key/rotate", operation_id = "rotateKey",
+    responses((status = 200, description = "It is on disk and in force", body = Rotated)),
+)]
+pub(crate) async fn rotate(State(server): State<Arc<Server>>) -> Answer<Rotated> {
+    // In a task of its own, so that a client that leaves cannot part the file from the node.
+    let rotated = tokio::spawn(async move { replace(&server).await }).await;
+    rotated.map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error))?.map(Json)
+}
+
+/// The file comes first: a crash after it leaves a key that the next start puts in force, and no peer can have
+/// learned of a key that is not on disk. In a cluster the journal comes before even that, for the same reasons.
+async fn replace(server: &Server) -> Result<Rotated, Problem> {
+    let (mut key, home) = (server.key.lock().await, &server.home);
+    let former = key.public();
+    if block_in_place(|| home.key()).is_ok_and(|written| written.public() != former) {
+        let path = home.key_file();
+        return Err(Problem::conflict(format!(
+            "{} holds another key than the one in use; put that one back, or restart the server",
+            path.display()
+        )));
+    }
+    let new = key.rotated(&server.config().node.name, random_bytes().map_err(Problem::conflict)?);
+    if let Some(member) = &server.member {
+        member.share_key(&server.node, &new).await.map_err(Problem::not_in_force)?;
+    }
+    block_in_place(|| home.replace_key(&new)).map_err(Problem::conflict)?;
+    *key = new.clone();
+    let late = "the new key is in server.key, and comes into force with the next start or rotation";
+    server.node.rotate_key(new).await.map_err(|error| Problem::from(error).and(late))?;
+    tracing::info!("an operator rotated the key to {}; take a new backup", key.public());
+    Ok(Rotated { key: key.public().to_string(), former_key: Some(former.to_string()) })
+}

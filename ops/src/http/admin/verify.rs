@@ -1,0 +1,170 @@
+//! `/v1/admin/verify`: a check of all that is stored, in short steps. The client holds the place between them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::extract::State;
+use data_encoding::BASE64URL_NOPAD;
+use serde::{Deserialize, Serialize};
+use tidepost_replicator::{Error, Head, ScrubCursor, StoreError, Verified};
+use tidepost_wire::{Place, StreamRef};
+use utoipa::IntoParams;
+
+use super::status::head_of;
+use crate::http::Answer;
+use crate::http::request::parts::Params;
+use crate::http::response::problem::Problem;
+use crate::http::state::server::Server;
+use crate::schema::{Damage, Gap, VerifyEntry, VerifyPage};
+
+/// A step begins nothing more after this long, or once it has found this much.
+const STEP_TIME: Duration = Duration::from_millis(250);
+const STEP_DAMAGE: usize = 1024;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct VerifyParams {
+    /// The `next` of the step before.
+    after: Option<String>,
+    /// Only the history of this one.
+    stream: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Cursor {
+    /// The last stream that is done, and how far the next has come.
+    History(Option<StreamRef>, Option<Box<Partial>>),
+    Rest(ScrubCursor),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Partial {
+    stream: StreamRef,
+    /// Where the stream stood in the last step.
+    head: Place,
+    /// With only the last of its faults, which the next run may lengthen.
+    verified: Verified,
+    first_damage: Option<String>,
+}
+
+impl Cursor {
+    /// With a checksum, since a mistyped place would pass for damage.
+    fn text(&self) -> String {
+        let json = serde_json::to_vec(self).expect("a cursor is plain data");
+        BASE64URL_NOPAD.encode(&[&blake3::hash(&json).as_bytes()[..8], &json].concat())
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let bytes = BASE64URL_NOPAD.decode(text.as_bytes()).ok()?;
+        let (sum, json) = bytes.split_at_checked(8)?;
+        serde_json::from_slice(json).ok().filter(|_| blake3::hash(json).as_bytes().starts_with(sum))
+    }
+}
+
+/// Check every checksum, hash and signature: the history first, and then the queues and receipts.
+#[utoipa::path(
+    get, path = "/v1/admin/verify", operation_id = "verifyStreams",
+    params(VerifyParams),
+    responses((status = 200, description = "A step", body = VerifyPage)),
+)]
+pub(crate) async fn get(
+    State(server): State<Arc<Server>>,
+    Params(VerifyParams { after, stream }): Params<VerifyParams>,
+) -> Answer<VerifyPage> {
+    let bad = || Problem::bad_request("after: send the `next` of the step before, or nothing to begin");
+    let cursor = after.map_or(Some(Cursor::History(None, None)), |after| Cursor::parse(&after)).ok_or_else(bad)?;
+    let mut step = Step { server: &server, began: Instant::now(), page: VerifyPage::default() };
+    let next = match (cursor, stream) {
+        (Cursor::History(_, partial), Some(stream)) => {
+            let partial = step.check(&head_of(&server, &stream).await?, partial).await?;
+            partial.map(|partial| Cursor::History(None, Some(partial)))
+        }
+        (Cursor::History(done, partial), None) => Some(step.check_streams(done, partial).await?),
+        (Cursor::Rest(from), _) => step.check_rest(from).await?.map(Cursor::Rest),
+    };
+    Ok(Json(VerifyPage { next: next.as_ref().map(Cursor::text), ..step.page }))
+}
+
+struct Step<'a> {
+    server: &'a Server,
+    began: Instant,
+    page: VerifyPage,
+}
+
+impl Step<'_> {
+    async fn check_streams(
+        &mut self,
+        mut done: Option<StreamRef>,
+        mut partial: Option<Box<Partial>>,
+    ) -> Result<Cursor, Problem> {
+        let heads = self.server.node.streams(done.clone()).await?;
+        if heads.is_empty() {
+            return Ok(Cursor::Rest(ScrubCursor::default()));
+        }
+        // One that was made meanwhile and sorts earlier must not take the place of the one under way.
+        let first = partial.as_ref().and_then(|partial| heads.iter().position(|head| head.stream == partial.stream));
+        for head in &heads[first.unwrap_or(0)..] {
+            partial = self.check(head, partial).await?;
+            if partial.is_some() {
+                break;
+            }
+            done = Some(head.stream.clone());
+            if self.began.elapsed() > STEP_TIME || self.page.damage.len() >= STEP_DAMAGE {
+                break;
+            }
+        }
+        Ok(Cursor::History(done, partial))
+    }
+
+    /// Gives how far it has come, unless that is the end.
+    async fn check(&mut self, head: &Head, partial: Option<Box<Partial>>) -> Result<Option<Box<Partial>>, Problem> {
+        let (stream, place) = (&head.stream, head.committed.mark.place);
+        let goes_on =
+            |old: &Partial| old.stream == *stream && old.head.since == place.since && old.head.index <= place.index;
+        let (so_far, first_damage) =
+            partial.filter(|old| goes_on(old)).map(|old| (old.verified, old.first_damage)).unwrap_or_default();
+        let (mut verified, unreadable) = match self.server.node.verify_some(head, so_far.clone()).await {
+            Ok(verified) => (verified, None),
+            Err(Error::Store(error)) => (so_far.clone(), Some(Damage::of_error(Some(stream), &error.to_string()))),
+            Err(Error::Forgotten(_)) => return Ok(None),
+            Err(error) => return Err(error.into()),
+        };
+        let is_done = verified.is_done || unreadable.is_some();
+        let settled = verified.faults.len().saturating_sub(usize::from(!is_done));
+        let faults = verified.faults.drain(..settled).map(|fault| Damage::of_fault(stream, &fault));
+        let damage: Vec<_> = faults.chain(unreadable).collect();
+        let first_damage = first_damage.or_else(|| damage.first().map(|damage| damage.what.clone()));
+        self.page.damage.extend(damage);
+        self.page.records += verified.records - so_far.records;
+        if !is_done {
+            self.page.at = Some(stream.to_string());
+            return Ok(Some(Box::new(Partial { stream: stream.clone(), head: place, verified, first_damage })));
+        }
+        let error = first_damage.or_else(|| head.broken.as_ref().map(|reason| format!("it is broken: {reason}")));
+        self.page.items.push(VerifyEntry {
+            stream: stream.to_string(),
+            ok: error.is_none(),
+            version: place.version,
+            hash: head.committed.mark.hash.to_string(),
+            records: verified.records,
+            signed: verified.signed,
+            error,
+            broken: head.broken.clone(),
+            gaps: Gap::all_of(head),
+        });
+        Ok(None)
+    }
+
+    async fn check_rest(&mut self, from: ScrubCursor) -> Result<Option<ScrubCursor>, Problem> {
+        let (damage, next) = match self.server.node.scrub(from).await {
+            Ok((flaws, next)) => (flaws.iter().map(Damage::from).collect(), next),
+            Err(Error::Store(error @ StoreError::Damaged(_))) => {
+                (vec![Damage::of_error(None, &error.to_string())], None)
+            }
+            Err(error) => return Err(error.into()),
+        };
+        self.page.damage = damage;
+        Ok(next)
+    }
+}

@@ -1,0 +1,117 @@
+//! Which streams the sender of a request may use.
+
+use std::sync::Arc;
+
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method, StatusCode};
+use tidepost_wire::StreamRef;
+
+use crate::config::token::{Grant, TokenName};
+use crate::http::response::problem::Problem;
+use crate::http::state::server::Server;
+
+/// Each question is put to the configuration then in force, so a request that lasts can ask again,
+/// and finds that a removed token may do nothing.
+#[derive(Clone)]
+pub(crate) enum Access {
+    /// A route that `api.auth = false` opens, or a command that has opened the data itself.
+    Everything,
+    /// Everything, for as long as `admin.token` has this hash.
+    Admin {
+        keeper: Arc<dyn AdminKeeper>,
+        hash: blake3::Hash,
+    },
+    Token {
+        server: Arc<Server>,
+        name: TokenName,
+        hash: blake3::Hash,
+    },
+}
+
+/// Whatever knows the hash of `admin.token` as it is now.
+pub(crate) trait AdminKeeper: Send + Sync {
+    fn admin(&self) -> blake3::Hash;
+}
+
+impl Access {
+    pub(crate) fn may_read(&self, stream: &StreamRef) -> bool {
+        self.has(Grant::Read, stream)
+    }
+
+    pub(crate) fn may_append(&self, stream: &StreamRef) -> bool {
+        self.has(Grant::Append, stream)
+    }
+
+    fn has(&self, grant: Grant, stream: &StreamRef) -> bool {
+        match self {
+            Self::Everything => true,
+            Self::Admin { keeper, hash } => keeper.admin() == *hash,
+            Self::Token { server, name, hash } => {
+                let config = server.config();
+                config.tokens.get(name).is_some_and(|token| {
+                    token.hash == *hash && token.grants.allow(grant, stream, &config.api.default_host)
+                })
+            }
+        }
+    }
+
+    /// Refuses a request for `stream` that the grants do not cover.
+    pub(crate) fn check(&self, request: &Parts, stream: &StreamRef) -> Result<(), Problem> {
+        let (grant, action, flag) = match request.method {
+            Method::GET | Method::HEAD => (Grant::Read, "read", "--read"),
+            Method::PUT | Method::POST if may_close(&request.headers) => (Grant::Write, "close", "--write"),
+            Method::PUT | Method::POST => (Grant::Append, "create or append to", "--append"),
+            _ => (Grant::Write, "delete", "--write"),
+        };
+        if self.has(grant, stream) {
+            return Ok(());
+        }
+        let is_producer = request.headers.keys().any(|name| name.as_str().starts_with("producer-"));
+        let detail =
+            format!("this token may not {action} {stream}; use one that was added with {flag} for that stream");
+        Err(Problem::new(StatusCode::FORBIDDEN, detail).for_producer(is_producer).counted("not_granted"))
+    }
+
+    /// Refuses a request whose token has been removed, or has lost its grant, while its body was coming.
+    pub(crate) fn check_again(request: &Parts) -> Result<(), Problem> {
+        match (request.extensions.get::<Self>(), request.extensions.get::<StreamRef>()) {
+            (Some(access), Some(stream)) => access.check(request, stream),
+            (Some(Self::Admin { keeper, hash }), None) if keeper.admin() != *hash => {
+                let detail = "admin.token changed while the request was coming; send it again with the new one";
+                Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("not_granted"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends a read whose token has been removed, or has lost its grant, since the request came.
+    pub(crate) fn check_still_reads(&self, stream: &StreamRef) -> Result<(), Problem> {
+        let detail = || format!("this token may no longer read {stream}; use one that was added with --read for it");
+        self.may_read(stream).then_some(()).ok_or_else(|| Problem::new(StatusCode::FORBIDDEN, detail()))
+    }
+
+    /// Refuses the receipt of a delta for `stream`, without naming that.
+    pub(crate) fn check_receipt(&self, stream: &StreamRef) -> Result<(), Problem> {
+        if self.may_read(stream) || self.may_append(stream) {
+            return Ok(());
+        }
+        let detail = "this token has no grant on the stream of that receipt; use the token that made the write";
+        Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("not_granted"))
+    }
+}
+
+/// Looks at every such header, so that the answer holds whichever of them a handler takes.
+fn may_close(headers: &HeaderMap) -> bool {
+    headers.get_all("stream-closed").iter().any(|value| value.as_bytes().trim_ascii().eq_ignore_ascii_case(b"true"))
+}
+
+impl<S: Sync> FromRequestParts<S> for Access {
+    type Rejection = Problem;
+
+    /// A request that passed no guard gets nothing.
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let unguarded = || Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "this route has no guard; report the bug");
+        parts.extensions.get().cloned().ok_or_else(unguarded)
+    }
+}

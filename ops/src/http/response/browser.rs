@@ -1,0 +1,45 @@
+//! What a browser is told: which pages may call the API, and that no other page may embed an answer.
+
+use axum::http::{HeaderMap, HeaderName, HeaderValue, header};
+
+use crate::config::{ApiConfig, Origin};
+
+/// On every answer. The resource policy binds only requests made without CORS, so listed pages are not hindered.
+pub(crate) const PROTECTIONS: [(&str, &str); 2] =
+    [("x-content-type-options", "nosniff"), ("cross-origin-resource-policy", "same-origin")];
+
+const METHODS: &str = "GET, HEAD, PUT, POST, PATCH, DELETE, OPTIONS";
+const REQUEST_HEADERS: &str = "Authorization, Content-Type, Content-Encoding, If-None-Match, If-Match, Idempotency-Key, Prefer, \
+    Last-Event-ID, Tidepost-Apply, Tidepost-At-Host, \
+    Stream-Seq, Stream-TTL, Stream-Expires-At, Stream-Closed, Producer-Id, Producer-Epoch, Producer-Seq";
+const ANSWER_HEADERS: &str = "ETag, Location, Retry-After, Tidepost-Receipt, Tidepost-Max-Delta, Tidepost-Apply, \
+    Tidepost-State, Tidepost-Content-Type, Tidepost-Standby, Tidepost-Coordinator, Tidepost-Coordinator-Url, \
+    Stream-Next-Offset, Stream-Cursor, Stream-Up-To-Date, Stream-Closed, Stream-TTL, Stream-Expires-At, \
+    Stream-SSE-Data-Encoding, Producer-Epoch, Producer-Seq, Producer-Expected-Seq, Producer-Received-Seq";
+/// How long a browser may keep the answer to a preflight.
+const PREFLIGHT_SECONDS: &str = "600";
+
+/// The value for `Access-Control-Allow-Origin`, if the request comes from a listed page.
+pub(crate) fn allowed_origin(api: &ApiConfig, request: &HeaderMap) -> Option<HeaderValue> {
+    let origin = request.get(header::ORIGIN)?;
+    api.cors_origins.iter().find_map(|listed| match listed {
+        Origin::Any => Some(HeaderValue::from_static("*")),
+        Origin::Exactly(listed) => (origin == listed).then(|| origin.clone()),
+    })
+}
+
+/// Adds the headers to an answer, for a page of this [allowed origin](allowed_origin).
+pub(crate) fn inform(headers: &mut HeaderMap, origin: Option<HeaderValue>, is_preflight: bool) {
+    for (name, value) in PROTECTIONS {
+        headers.insert(HeaderName::from_static(name), HeaderValue::from_static(value));
+    }
+    headers.append(header::VARY, HeaderValue::from_static("Origin"));
+    let Some(origin) = origin else { return };
+    headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    if is_preflight {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static(METHODS));
+        headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, HeaderValue::from_static(REQUEST_HEADERS));
+        headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static(PREFLIGHT_SECONDS));
+    }
+    headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(ANSWER_HEADERS));
+}

@@ -1,0 +1,5 @@
+//! The parts of a response that all routes share.
+
+pub(crate) mod browser;
+pub(crate) mod etag;
+pub(crate) mod problem;

@@ -1,0 +1,101 @@
+//! The stream `roles/ROLE`, which has a page in each record and is trimmed as it grows.
+
+use std::time::Duration;
+
+use tidepost_replicator::{Enough, Error, Node, Progress, Role, StoreError, Submission};
+use tidepost_wire::{
+    Change, Condition, ContentType, DeltaId, Outcome, Records, Rejection, RoleName, RolePage, StreamRef, Tail,
+};
+
+use super::server::Server;
+use crate::http::response::problem::Problem;
+use crate::http::streams::records::json_bytes;
+
+/// How long a page waits for its outcome.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// After this many pages, those that are older than so many are trimmed.
+const KEPT_PAGES: u64 = 256;
+/// Beyond this many, even those that a follower has yet to take.
+const MOST_PAGES: u64 = 100_000;
+
+pub(crate) struct RoleStream {
+    pub(crate) role: RoleName,
+    pub(crate) name: StreamRef,
+    node: Node,
+}
+
+pub(crate) enum Appended {
+    Committed,
+    /// The stream no longer ended there.
+    Overtaken,
+    Undecided(DeltaId),
+}
+
+impl RoleStream {
+    pub(crate) fn new(server: &Server, role: RoleName) -> Result<Self, Problem> {
+        let too_long =
+            |_| Problem::bad_request("the role's name is too long for its stream; use at most 249 characters");
+        let name = format!("roles/{role}@{}", server.config().node.name).parse().map_err(too_long)?;
+        Ok(Self { role, name, node: server.node.clone() })
+    }
+
+    /// Where the stream ends, if it exists, and what its newest page says.
+    pub(crate) async fn read(&self) -> Result<(Option<Tail>, Role), Problem> {
+        let head = self.node.head(self.name.clone(), false).await?;
+        let (tail, empty) = (head.state.tail(), Role::fold(self.role.clone(), []));
+        let Some(Tail { version: version @ 1.., .. }) = tail else { return Ok((tail, empty)) };
+        let deltas = match self.node.read(&head, version - 1, Enough { records: 1, bytes: 1 }).await {
+            // A retention rule has taken all of a role that nobody used. Its epochs still rise.
+            Err(Error::Store(StoreError::Gone { .. })) => return Ok((tail, empty.advanced_to(version))),
+            deltas => deltas?,
+        };
+        let newest = deltas.last().and_then(|delta| delta.records.split().ok()?.pop());
+        let page = newest.and_then(|record| serde_json::from_slice::<RolePage>(record).ok());
+        let is_ours = |page: &RolePage| page.records.iter().all(|record| record.role == self.role);
+        let page = page.filter(is_ours).ok_or_else(|| {
+            let detail = format!("{} holds something else than this role; delete it, or use another name", self.name);
+            Problem::conflict(detail)
+        })?;
+        Ok((tail, Role::of_page(self.role.clone(), page)))
+    }
+
+    /// Appends the role's page if the stream still ends at `tail`.
+    pub(crate) async fn append(&self, tail: Option<Tail>, role: &Role) -> Result<Appended, Problem> {
+        let content_type = ContentType::json();
+        let change = match tail {
+            Some(_) => Change::Append { content_type, create: false, close: false },
+            None => Change::Create { content_type, close: false, expiry: None, apply: None },
+        };
+        let records = Records::json(json_bytes(&[role.page()]).into())?;
+        let mut submission = Submission::new(self.name.clone(), change, records).waiting(PATIENCE);
+        let at_tail = tail.map(|Tail { incarnation, version, .. }| Condition::AtTail { incarnation, version });
+        submission.conditions.extend(at_tail);
+        let receipt = self.node.submit(submission).await??;
+        match &receipt.progress {
+            Progress::Settled(Outcome::Committed(tail)) => {
+                self.trim_behind(tail.version);
+                Ok(Appended::Committed)
+            }
+            Progress::Settled(
+                Outcome::Duplicate(_)
+                | Outcome::Rejected(Rejection::NotAtTail(_) | Rejection::NoStream | Rejection::Replaced),
+            ) => Ok(Appended::Overtaken),
+            Progress::Settled(Outcome::Rejected(rejection)) => Err(Problem::rejection(&receipt.stream, rejection)),
+            _ => Ok(Appended::Undecided(receipt.id)),
+        }
+    }
+
+    /// No heartbeat waits for it, and the next one makes up for one that fails.
+    fn trim_behind(&self, version: u64) {
+        if !version.is_multiple_of(KEPT_PAGES) {
+            return;
+        }
+        let (node, stream) = (self.node.clone(), self.name.clone());
+        tokio::spawn(async move {
+            let trim = |kept, force| node.trim(stream.clone(), version.saturating_sub(kept) + 1, force, false);
+            if trim(KEPT_PAGES, false).await.is_ok_and(|trimmed| !trimmed.needed_by.is_empty()) {
+                let _ = trim(MOST_PAGES, true).await;
+            }
+        });
+    }
+}

@@ -1,0 +1,143 @@
+//! `/v1/roles`: an application's workers elect one of themselves. The grants are those on the stream `roles/ROLE`.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{FromRequestParts, Path, State};
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode};
+use serde::Deserialize;
+use tidepost_replicator::{Election, Worker};
+use tidepost_wire::MemberName;
+use utoipa::IntoParams;
+
+use crate::config::parse_duration;
+use crate::http::Answer;
+use crate::http::request::access::Access;
+use crate::http::request::parts::Params;
+use crate::http::response::problem::Problem;
+use crate::http::state::elections;
+use crate::http::state::role_stream::RoleStream;
+use crate::http::state::server::Server;
+use crate::schema::{HeartbeatBody, RoleBody};
+
+const LEASES: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(24 * 3600);
+const RUN_BYTES: usize = 128;
+
+pub(crate) fn parse_lease(text: &str) -> Result<Duration, String> {
+    let lease = parse_duration(text)?;
+    LEASES.contains(&lease).then_some(lease).ok_or_else(|| "give a lease from 1s to 24h".into())
+}
+
+/// What the path names, once it is known that the sender may do to it what the request asks.
+pub(crate) struct Named {
+    stream: RoleStream,
+    member: Option<MemberName>,
+}
+
+impl FromRequestParts<Arc<Server>> for Named {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, Problem> {
+        let path = Path::<BTreeMap<String, String>>::from_request_parts(parts, server).await;
+        let Path(names) = path.map_err(|_| Problem::bad_request("the path is not percent-encoded UTF-8"))?;
+        let stream = RoleStream::new(server, names.get("role").map_or("", String::as_str).parse()?)?;
+        let access = Access::from_request_parts(parts, server).await?;
+        let (is_granted, flag) = match parts.method {
+            Method::GET | Method::HEAD => (access.may_read(&stream.name), "--read"),
+            _ => (access.may_append(&stream.name), "--append"),
+        };
+        if !is_granted {
+            let detail = format!(
+                "this token may not do that to the role; use one that was added with {flag} for {}",
+                stream.name
+            );
+            return Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("not_granted"));
+        }
+        Ok(Self { stream, member: names.get("member").map(|name| name.parse()).transpose()? })
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct HeartbeatParams {
+    /// Random text of up to 128 bytes, which a process chooses when it starts, and anew after it has lost the role.
+    run: String,
+    /// From `1s` to `24h`, and `10s` by default.
+    lease: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct LeaveParams {
+    /// That of its heartbeats.
+    run: String,
+}
+
+fn worker(member: Option<MemberName>, run: &str) -> Result<Worker, Problem> {
+    let bad = || Problem::bad_request(format!("name a member, and give run 1 to {RUN_BYTES} bytes of random text"));
+    let member = member.filter(|_| (1..=RUN_BYTES).contains(&run.len())).ok_or_else(bad)?;
+    let start = *blake3::hash(run.as_bytes()).as_bytes().first_chunk().expect("a hash has 32 bytes");
+    Ok(Worker { member, run: u64::from_be_bytes(start) })
+}
+
+fn described(election: &Election, now: Duration) -> RoleBody {
+    RoleBody::new(election.role(), election.expires_in(now))
+}
+
+/// Tell who holds a role, and who stands by. One that was never used has nobody.
+#[utoipa::path(
+    get, path = "/v1/roles/{role}", operation_id = "showRole",
+    responses((status = 200, description = "The role", body = RoleBody)),
+)]
+pub(crate) async fn show(State(server): State<Arc<Server>>, Named { stream, .. }: Named) -> Answer<RoleBody> {
+    let (_, role) = stream.read().await?;
+    Ok(Json(match server.elections.peek(role.clone()).await {
+        Some(election) => described(&election, server.elections.now()),
+        None => RoleBody::new(&role, None),
+    }))
+}
+
+/// Send a heartbeat: register, renew the lease, or claim the role when this member's turn has come.
+#[utoipa::path(
+    put, path = "/v1/roles/{role}/members/{member}", operation_id = "sendHeartbeat",
+    params(HeartbeatParams),
+    responses((status = 200, description = "Whether the sender holds the role", body = HeartbeatBody)),
+)]
+pub(crate) async fn heartbeat(
+    State(server): State<Arc<Server>>,
+    Named { stream, member }: Named,
+    Params(HeartbeatParams { run, lease }): Params<HeartbeatParams>,
+) -> Answer<HeartbeatBody> {
+    let lease = parse_lease(lease.as_deref().unwrap_or("10s"));
+    let (lease, worker) = (lease.map_err(|why| Problem::bad_request(format!("lease: {why}")))?, worker(member, &run)?);
+    let sender = worker.clone();
+    let election = elections::decide(&server, stream, move |election, now| {
+        election.heartbeat(now, &sender, lease).map_err(Problem::conflict)
+    });
+    let (election, now) = (election.await?, server.elections.now());
+    Ok(Json(HeartbeatBody {
+        holds: worker.holds(election.role()),
+        next_in_ms: election.next_heartbeat_in(now, &worker).as_micros().div_ceil(1000) as u64,
+        role: described(&election, now),
+    }))
+}
+
+/// Leave the roster, and release the role if this run holds it.
+#[utoipa::path(
+    delete, path = "/v1/roles/{role}/members/{member}", operation_id = "leaveRole",
+    params(LeaveParams),
+    responses((status = 200, description = "The role as it is now", body = RoleBody)),
+)]
+pub(crate) async fn leave(
+    State(server): State<Arc<Server>>,
+    Named { stream, member }: Named,
+    Params(LeaveParams { run }): Params<LeaveParams>,
+) -> Answer<RoleBody> {
+    let worker = worker(member, &run)?;
+    let election = elections::decide(&server, stream, move |election, _| Ok(election.leave(&worker))).await?;
+    Ok(Json(described(&election, server.elections.now())))
+}
