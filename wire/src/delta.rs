@@ -42,6 +42,18 @@ impl ContentType {
         self.essence().eq_ignore_ascii_case(other.essence())
     }
 
+    /// Whether each record of a stream of this type is a line: text, or JSON Lines under any of its
+    /// names, each also with `x-` before it or as a suffix after `+`.
+    #[doc(hidden)]
+    pub fn has_line_records(&self) -> bool {
+        const JSON_LINES: [&str; 5] = ["ndjson", "jsonl", "jsonlines", "json-lines", "ldjson"];
+        let mut subtype = self.essence().rsplit(['/', '+']).next().unwrap_or_default();
+        while let Some(("x-" | "X-", rest)) = subtype.split_at_checked(2) {
+            subtype = rest;
+        }
+        self.is_text() || JSON_LINES.iter().any(|name| subtype.eq_ignore_ascii_case(name))
+    }
+
     fn essence(&self) -> &str {
         self.0.split(';').next().unwrap_or_default().trim_end()
     }

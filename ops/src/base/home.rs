@@ -49,7 +49,7 @@ impl Home {
     pub(crate) fn owns(path: &Path) -> bool {
         let homes = path.ancestors().skip(1).map(|dir| Self::new(dir.into(), None));
         homes.filter(|home| home.key_file().exists()).any(|home| {
-            let of_a_member = crate::cluster::files::NAMES.map(|name| home.dir.join(name));
+            let of_a_member = crate::base::member_files::NAMES.map(|name| home.dir.join(name));
             [home.data(), home.key_file(), home.token_file(), home.made_file(), home.config]
                 .iter()
                 .chain(&of_a_member)
@@ -115,7 +115,7 @@ impl Home {
 
     /// Closes the data and the secrets to other users. Gives what stays open to all of them, each with the reason.
     pub(crate) fn make_private(&self) -> Vec<(PathBuf, io::Error)> {
-        let of_a_member = crate::cluster::files::SECRETS.map(|name| self.dir.join(name));
+        let of_a_member = crate::base::member_files::SECRETS.map(|name| self.dir.join(name));
         let paths = [self.data(), self.key_file(), self.token_file()].into_iter().chain(of_a_member);
         let failures = paths.filter_map(|path| filesystem::make_private(&path).err().map(|why| (path, why)));
         // A read-only secret that an orchestrator has mounted for the server's group is as private as it can be.

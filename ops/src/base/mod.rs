@@ -3,7 +3,7 @@
 pub(crate) mod blocking;
 pub(crate) mod failure;
 pub(crate) mod home;
-pub(crate) mod lines;
+pub(crate) mod member_files;
 pub(crate) mod memory;
 pub(crate) mod output;
 pub(crate) mod progress;
@@ -11,4 +11,5 @@ pub(crate) mod random;
 pub(crate) mod spool;
 pub(crate) mod stderr;
 pub(crate) mod text;
+pub(crate) mod url;
 pub(crate) mod user;

@@ -12,8 +12,9 @@ use tokio::time::Instant;
 use super::args::Discarding;
 use crate::base::failure::NotDone;
 use crate::base::output::{self, count, tell};
-use crate::client::{Call, Client, escaped, parsed, succeeded};
-use crate::http::RECEIPT_HEADER;
+use crate::base::url::escaped;
+use crate::client::{Call, Client, parsed, succeeded};
+use crate::schema::contract::RECEIPT_HEADER;
 use crate::schema::{Forgotten, Page, ReceiptBody, StreamEntry};
 
 /// How long after the end of `receipt --wait` its answer may come, and the pause after one that came early.

@@ -11,7 +11,8 @@ use super::follow::Pages;
 use super::read::{PAGE, write_json};
 use crate::base::failure::WrongUsage;
 use crate::base::output::{self, tell};
-use crate::client::{Call, Client, escaped, parsed};
+use crate::base::url::escaped;
+use crate::client::{Call, Client, parsed};
 use crate::schema::pattern::StreamPattern;
 use crate::schema::{FeedBody, FeedGap, FeedOrder};
 

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use crate::base::output::Listing;
 use crate::client::Client;
-use crate::config::{FollowFrom, duration_text};
-use crate::schema::{PeerEntry, StreamEntry, TokenEntry};
+use crate::config::duration_text;
+use crate::schema::{FollowFrom, PeerEntry, StreamEntry, TokenEntry};
 
 /// The characters of a hash that a table shows.
 const SHORT_HASH: usize = 16;

@@ -8,9 +8,9 @@ use serde_json::value::RawValue;
 use tidepost_wire::ContentType;
 
 use super::follow::Pages;
-use crate::base::lines::has_line_records;
 use crate::base::output;
-use crate::client::{Client, escaped, parsed};
+use crate::base::url::escaped;
+use crate::client::{Client, parsed};
 use crate::schema::RecordsPage;
 
 pub(super) const PAGE: u64 = 20_000;
@@ -95,7 +95,7 @@ pub(super) fn write_data(text: &mut Vec<u8>, record: &RawValue, content_type: &C
         None => BASE64.decode(data_base64.unwrap_or_default().as_bytes())?,
     };
     text.extend_from_slice(&bytes);
-    if has_line_records(content_type) && !bytes.ends_with(b"\n") {
+    if content_type.has_line_records() && !bytes.ends_with(b"\n") {
         text.push(b'\n');
     }
     Ok(())

@@ -14,7 +14,8 @@ use super::status::fetch_promptly;
 use super::verify::remedy;
 use crate::base::failure::NotDone;
 use crate::base::output::{self, count, listed, tell};
-use crate::client::{Client, escaped};
+use crate::base::url::escaped;
+use crate::client::Client;
 use crate::schema::{Finished, Repaired};
 
 /// How long `restore --finish` waits for the peers that have a link, and for what origins have handed back.

@@ -6,7 +6,8 @@ use tidepost_replicator::Mode;
 use super::args::Trim;
 use super::change::confirm;
 use crate::base::output::{self, count, listed, tell};
-use crate::client::{Client, escaped};
+use crate::base::url::escaped;
+use crate::client::Client;
 use crate::schema::{Retired, Trimmed};
 
 pub(super) async fn retire(client: &mut Client, json: bool) -> Result<()> {

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::cluster::print_members;
 use crate::base::output::{self, Listing, age, count, listed, size, tell};
 use crate::client::Client;
-use crate::cluster::files::NoCopy;
+use crate::cluster::files::{NoCopy, kept_aside};
 use crate::config::Config;
 use crate::findings;
 use crate::schema::{PeerStatusBody, Route, State, StatusBody};
@@ -29,7 +29,8 @@ async fn fetch(client: &mut Client) -> Result<StatusBody> {
     };
     match (status, client.home()) {
         (Err(error), Some(home)) if error.is::<NoCopy>() => {
-            let (name, findings) = (Config::load(home, &[])?.node.name, findings::of_stopped_member(home).collect());
+            let (name, findings) =
+                (Config::load(home, &[])?.node.name, findings::of_stopped_member(kept_aside(home)).collect());
             Ok(StatusBody { state: State::Stopped, findings, ..StatusBody::starting(name) })
         }
         (status, _) => status,

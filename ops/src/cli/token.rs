@@ -8,8 +8,7 @@ use super::change::confirm;
 use super::listings;
 use crate::base::output::{self, tell};
 use crate::client::{Call, Client, parsed};
-use crate::config::token::TokenName;
-use crate::schema::{TokenAdded, TokenEntry, TokenRemoval};
+use crate::schema::{TokenAdded, TokenEntry, TokenName, TokenRemoval};
 
 pub(super) async fn run(client: &mut Client, command: TokenCommand, json: bool) -> Result<()> {
     match command {

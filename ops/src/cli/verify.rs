@@ -7,7 +7,8 @@ use anyhow::{Result, bail};
 use super::listings::short;
 use crate::base::output::{Listing, count, listed, tell};
 use crate::base::progress::Progress;
-use crate::client::{Client, escaped};
+use crate::base::url::escaped;
+use crate::client::Client;
 use crate::schema::{Damage, StreamEntry, VerifyEntry, VerifyPage};
 
 const FOR_A_MEMBER: &str = "this is one member's copy, and another's may be whole: run `tidepost cluster handover` and \

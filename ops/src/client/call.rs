@@ -10,19 +10,11 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use tokio::sync::mpsc;
 
 use crate::base::failure::NotDone;
 use crate::schema::ProblemBody;
-
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/').remove(b'@');
-
-/// Text as it stands in a path or a query.
-pub(crate) fn escaped(text: impl ToString) -> String {
-    utf8_percent_encode(&text.to_string(), ESCAPED).to_string()
-}
 
 /// A request, which can be sent more than once.
 pub(crate) struct Call {

@@ -8,7 +8,6 @@ use axum::http::{Request, Response};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::call::{Download, Upload};
-use crate::config::is_loopback;
 
 const UNTRUSTED: &str = "the server's certificate cannot be trusted; use a name that it covers, and set SSL_CERT_FILE to it or to its authority";
 
@@ -16,11 +15,6 @@ const UNTRUSTED: &str = "the server's certificate cannot be trusted; use a name 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct NoAnswer(pub(super) String);
-
-/// Whether a request to this URL would cross a network without TLS.
-pub(crate) fn is_cleartext(url: &str) -> bool {
-    !reqwest::Url::parse(url).is_ok_and(|url| url.scheme() == "https" || url.host_str().is_some_and(is_loopback))
-}
 
 pub(super) fn http_client(with_tls: bool) -> Result<reqwest::Client> {
     // A proxy from the environment would see the token, and a redirect would turn a write into a read that succeeds.

@@ -10,8 +10,11 @@ use axum::http::{HeaderMap, Method};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::http::{NoAnswer, http_client, is_cleartext, unanswered};
-use crate::http::{COORDINATOR_HEADER, COORDINATOR_URL_HEADER, FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER};
+use super::http::{NoAnswer, http_client, unanswered};
+use crate::base::url::is_cleartext;
+use crate::schema::contract::{
+    COORDINATOR_HEADER, COORDINATOR_URL_HEADER, FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER,
+};
 
 /// For one member to say whether it holds the role.
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);

@@ -20,9 +20,9 @@ use serde::de::DeserializeOwned;
 use tidepost_replicator::Mode;
 use tokio::sync::mpsc;
 
-pub(crate) use self::call::{Call, Download, escaped, foreign, parsed, succeeded};
+pub(crate) use self::call::{Call, Download, foreign, parsed, succeeded};
 use self::call::{Upload, collected};
-pub(crate) use self::http::{NoAnswer, is_cleartext};
+pub(crate) use self::http::NoAnswer;
 use self::http::{http_client, local_url};
 use self::members::Members;
 pub(crate) use self::members::OutOfReach;
@@ -32,7 +32,8 @@ use self::route::Route;
 use self::spool::spooled;
 use crate::base::failure::WrongUsage;
 use crate::base::home::Home;
-use crate::http::{FOLLOW_HEADER, STANDBY_HEADER};
+use crate::base::url::{escaped, is_cleartext};
+use crate::schema::contract::{FOLLOW_HEADER, STANDBY_HEADER};
 use crate::schema::{Page, State, StatusBody};
 
 /// How long a request that is safe to repeat is tried again.

@@ -13,17 +13,11 @@ use tidepost_replicator::ServerFiles;
 use tidepost_wire::SecretKey;
 
 use crate::base::home::{Home, read_key, with_remedy, write_file};
+use crate::base::member_files::{KEY, ROLES_CA, ROLES_TOKEN, SEAT, WRITTEN};
 use crate::base::random::random_bytes;
 use crate::base::text;
 use crate::config::fingerprint;
-
-const KEY: &str = "cluster.key";
-const SEAT: &str = "cluster.seat";
-const WRITTEN: &str = "cluster.written";
-const ROLES_TOKEN: &str = "roles.token";
-const ROLES_CA: &str = "roles-ca.pem";
-pub(crate) const NAMES: [&str; 5] = [KEY, SEAT, WRITTEN, ROLES_TOKEN, ROLES_CA];
-pub(crate) const SECRETS: [&str; 2] = [KEY, ROLES_TOKEN];
+use crate::findings::KeptAside;
 
 const SET_ASIDE: &str = ".set-aside-";
 const REJOIN: &str = "put it back, or move the directory aside and join again under the same name";
@@ -159,6 +153,11 @@ fn names_in(dir: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
     names.retain(|name| is_wanted(name));
     names.sort_unstable();
     names
+}
+
+/// What the member has set aside for its operator.
+pub(crate) fn kept_aside(home: &Home) -> KeptAside {
+    KeptAside { edited: set_aside(home), diverged: diverged(home) }
 }
 
 /// The copies of edited files, as paths within the directory.

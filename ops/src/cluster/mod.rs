@@ -8,16 +8,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use tidepost_replicator::{
-    Cluster, ClusterOptions, ClusterStatus, MemberSettings, MemberState, Observer, RoleLog, ServerFiles,
-};
+use tidepost_replicator::{Cluster, ClusterOptions, MemberSettings, MemberState, Observer, RoleLog, ServerFiles};
 use tidepost_wire::{MemberName, RosterEntry, Timestamp};
 use tokio::net::TcpListener;
 
 use crate::base::home::{Home, Lock};
 use crate::base::text;
 use crate::config::{ClusterConfig, Config, Override, Place, RolesHint, token};
-use crate::schema::{ClusterBody, State, StatusBody, time_text};
+use crate::schema::{ClusterBody, State, StatusBody, holds_role, time_text};
 use crate::{findings, role_log};
 
 pub(crate) struct Member {
@@ -101,10 +99,6 @@ pub(crate) fn options(
     Ok((ClusterOptions::new(home.data(), key, settings(config, entry)?, log), roles))
 }
 
-pub(crate) fn holds_role(status: &ClusterStatus) -> bool {
-    matches!(status.state, MemberState::Coordinator | MemberState::TakingOver)
-}
-
 impl Member {
     /// With no listeners it only reads the role log, and writes none of its files.
     pub(crate) async fn open(
@@ -161,7 +155,7 @@ impl Member {
     pub(crate) fn describe(&self) -> ClusterBody {
         let (status, is_running) = (self.cluster.status(), self.started_at.is_some());
         let trouble = self.in_force().trouble.clone();
-        let findings = findings::of_cluster(&status, is_running, trouble, &self.home);
+        let findings = findings::of_cluster(&status, is_running, trouble, files::kept_aside(&self.home));
         ClusterBody::new(&status, self.roles.url.clone(), is_running, findings)
     }
 

@@ -6,10 +6,9 @@ use anyhow::{Context, Result, bail};
 use tidepost_wire::ServerName;
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
 
-use super::token::TokenName;
 use super::{Config, Listen, comments};
 use crate::base::home::{Home, Lock};
-use crate::schema::{PeerChange, PeerEntry, TokenEntry};
+use crate::schema::{PeerChange, PeerEntry, TokenEntry, TokenName};
 
 /// The file that `init` writes.
 pub(crate) fn template(name: &ServerName, link: Listen, api: SocketAddr, metrics: Listen, auth: bool) -> String {

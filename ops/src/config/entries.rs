@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use tidepost_wire::ServerName;
 use toml_edit::{Document, Item, Key, TableLike, Value};
 
-use super::token::TokenName;
+use crate::schema::TokenName;
 
 /// What text picks up when it is copied from a page or a chat, and is hard to see.
 const PASTED: [(&[char], &str); 3] = [

@@ -10,12 +10,12 @@ use tidepost_wire::{ServerName, limits};
 use toml_edit::Value;
 
 use super::entries::Entry;
-use super::token::{Token, TokenGrants, TokenName};
+use super::token::Token;
 use super::values::{LONGEST, Parsed, duration, flag, hash, list, number, parsed, rate, size, text, timer};
 use super::{
-    API_LISTEN, ApiConfig, Config, FollowFrom, LINK_LISTEN, LogFormat, METRICS_LISTEN, cluster, parse_address,
-    parse_socket, rules,
+    API_LISTEN, ApiConfig, Config, LINK_LISTEN, LogFormat, METRICS_LISTEN, cluster, parse_address, parse_socket, rules,
 };
+use crate::schema::{FollowFrom, TokenGrants, TokenName};
 
 const DAY: Duration = Duration::from_secs(86_400);
 

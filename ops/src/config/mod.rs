@@ -29,12 +29,12 @@ pub(crate) use self::origin::Origin;
 pub(crate) use self::shared::{
     RolesHint, fingerprint, for_sharing, roles_hint, with_cleartext, with_cluster, with_own, without_cluster,
 };
-use self::token::{Token, TokenName};
+use self::token::Token;
 pub(crate) use self::values::{
-    FollowFrom, Listen, LogFormat, duration_text, is_loopback, parse_address, parse_duration, parse_size, parse_socket,
-    parse_url,
+    Listen, LogFormat, duration_text, parse_address, parse_duration, parse_size, parse_socket, parse_url,
 };
 use crate::base::home::Home;
+use crate::schema::TokenName;
 
 /// A server's whole configuration.
 #[derive(Debug, Clone)]

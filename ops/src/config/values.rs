@@ -1,16 +1,14 @@
 //! Values as people write them. Each error says what to write instead.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use jiff::{Span, SpanRelativeTo, SpanRound, Unit};
-use serde::{Deserialize, Serialize};
 use toml_edit::Value;
-use utoipa::ToSchema;
 
 pub(super) type Parsed<T> = Result<T, String>;
 
@@ -56,32 +54,6 @@ impl FromStr for LogFormat {
     }
 }
 
-/// Where the copy of a peer's stream begins.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum FollowFrom {
-    Start,
-    Now,
-}
-
-impl FollowFrom {
-    pub(crate) fn word(self) -> &'static str {
-        match self {
-            Self::Start => "start",
-            Self::Now => "now",
-        }
-    }
-}
-
-impl FromStr for FollowFrom {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let named = [Self::Start, Self::Now].into_iter().find(|from| text.eq_ignore_ascii_case(from.word()));
-        named.ok_or("write \"start\" or \"now\"")
-    }
-}
-
 pub(crate) fn parse_socket(text: &str) -> Parsed<SocketAddr> {
     let local = text.strip_prefix("localhost:").and_then(|port| Some((Ipv4Addr::LOCALHOST, port.parse().ok()?).into()));
     local
@@ -99,12 +71,6 @@ pub(crate) fn parse_address(text: &str) -> Parsed<String> {
         Some((host, port)) if is_host(host) && port.parse::<u16>().is_ok_and(|port| port > 0) => Ok(text.to_owned()),
         _ => Err(format!("{text:?} is no address; write HOST:PORT, such as north.example:7400 or [2001:db8::1]:7400")),
     }
-}
-
-/// Whether the host of a URL is this machine.
-pub(crate) fn is_loopback(host: &str) -> bool {
-    host.eq_ignore_ascii_case("localhost")
-        || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }
 
 /// Where an API is.

@@ -2,10 +2,8 @@
 
 use tidepost_replicator::{ClusterStatus, MemberLink, MemberState, MemberStatus};
 
-use crate::base::home::Home;
 use crate::base::output::{age, listed};
-use crate::cluster::{files, holds_role};
-use crate::schema::{Finding, Level};
+use crate::schema::{Finding, Level, holds_role};
 
 const ON_NO_MEMBER: &str = "if none of those will come back, `tidepost cluster recover --force` on the member that is furthest on goes on without them";
 
@@ -18,7 +16,7 @@ pub(crate) fn of_cluster(
     status: &ClusterStatus,
     is_running: bool,
     trouble: Option<String>,
-    home: &Home,
+    kept: KeptAside,
 ) -> Vec<Finding> {
     let unwritten = trouble.map(|why| {
         finding(
@@ -33,16 +31,16 @@ pub(crate) fn of_cluster(
             .flatten()
             .chain(status.members.iter().filter_map(|member| of_member(status, member)))
             .chain(of_copies(status))
-            .chain(kept_aside(home))
+            .chain(kept_aside(kept))
             .collect();
     found.sort_by_key(|finding| finding.level);
     found
 }
 
 /// For a command that has opened a stopped member's copy.
-pub(crate) fn of_stopped_member(home: &Home) -> impl Iterator<Item = Finding> {
+pub(crate) fn of_stopped_member(kept: KeptAside) -> impl Iterator<Item = Finding> {
     let what = "this is a stopped member of a cluster, and its copy may be behind the coordinator's";
-    [finding(Level::Note, what, "`tidepost cluster status` names the coordinator")].into_iter().chain(kept_aside(home))
+    [finding(Level::Note, what, "`tidepost cluster status` names the coordinator")].into_iter().chain(kept_aside(kept))
 }
 
 fn of_waiting(status: &ClusterStatus) -> Option<Finding> {
@@ -171,8 +169,8 @@ fn of_copies(status: &ClusterStatus) -> Option<Finding> {
     (holds_role(status) && status.in_sync().count() == 1).then(|| finding(Level::Warning, what, next))
 }
 
-fn kept_aside(home: &Home) -> impl Iterator<Item = Finding> + use<> {
-    let (edited, diverged) = (files::set_aside(home), files::diverged(home));
+fn kept_aside(kept: KeptAside) -> impl Iterator<Item = Finding> + use<> {
+    let KeptAside { edited, diverged } = kept;
     let edited = (!edited.is_empty()).then(|| {
         finding(
             Level::Warning,
@@ -191,4 +189,12 @@ fn kept_aside(home: &Home) -> impl Iterator<Item = Finding> + use<> {
         )
     });
     edited.into_iter().chain(diverged)
+}
+
+/// The files that a member has set aside, as paths within its directory.
+pub(crate) struct KeptAside {
+    /// Copies of shared files that were edited on this member.
+    pub(crate) edited: Vec<String>,
+    /// Backups of what this member stored when it had diverged from the cluster.
+    pub(crate) diverged: Vec<String>,
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tidepost_replicator::{DeadLetters, Depth, Health, LinkState, PeerStatus, Settings, Status};
 use tidepost_wire::ServerName;
 
-pub(crate) use self::cluster::{of_cluster, of_stopped_member};
+pub(crate) use self::cluster::{KeptAside, of_cluster, of_stopped_member};
 pub(crate) use self::history::cause_of;
 pub(crate) use self::mesh::unused_relays;
 use crate::base::output::{age, count, size};

@@ -5,7 +5,7 @@ use tracing::{error, info, warn};
 
 use super::gauges::{scrape_of, set};
 use crate::base::output::listed;
-use crate::cluster::holds_role;
+use crate::schema::holds_role;
 
 /// `admits` thins out the kinds that a flapping link or disk can repeat.
 pub(super) fn log(event: &ClusterEvent, admits: impl Fn(&'static str) -> bool) {

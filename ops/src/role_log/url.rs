@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 use reqwest::Url;
 use tidepost_wire::{StreamName, StreamRef};
 
-use crate::client::{escaped, is_cleartext};
+use crate::base::url::{escaped, is_cleartext};
 
 const FORMS: &str = "write http(s)://HOST:PORT/v1/stream/NAME for a witness, or etcd://HOST:PORT[,HOST:PORT]/KEY";
 const STREAM_ROUTE: &str = "/v1/stream/";

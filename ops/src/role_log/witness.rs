@@ -12,9 +12,9 @@ use tidepost_replicator::{LogTail, Pending, RoleLog, RoleLogError};
 use tidepost_wire::RolePage;
 
 use super::transport::{Answer, Transport, send};
-use crate::client::escaped;
-use crate::http::{AT_HOST_HEADER, NO_ROUTE, STANDBY_HEADER};
+use crate::base::url::escaped;
 use crate::schema::ProblemBody;
+use crate::schema::contract::{AT_HOST_HEADER, NO_ROUTE, STANDBY_HEADER};
 use crate::schema::offset::Offset;
 
 /// After this many pages, those that are older than so many are trimmed.

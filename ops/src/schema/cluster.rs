@@ -80,7 +80,7 @@ impl ClusterBody {
             state: state.into(),
             error: if let MemberState::Failed(cause) = &status.state { Some(cause.clone()) } else { None },
             coordinator: status.coordinator.clone(),
-            hears_coordinator: status.hears_coordinator || crate::cluster::holds_role(status),
+            hears_coordinator: status.hears_coordinator || holds_role(status),
             epoch: status.epoch,
             in_sync: status.in_sync().cloned().collect::<BTreeSet<_>>().into_iter().collect(),
             waits_for: status.waits_for.clone(),
@@ -172,4 +172,8 @@ impl ForcedRecovery {
         let Forced { was_in_sync, may_lose, head, head_epoch, .. } = forced;
         Self { member, dry_run, may_lose, was_in_sync, head, head_epoch }
     }
+}
+
+pub(crate) fn holds_role(status: &ClusterStatus) -> bool {
+    matches!(status.state, MemberState::Coordinator | MemberState::TakingOver)
 }

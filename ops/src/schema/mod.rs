@@ -1,6 +1,7 @@
 //! The JSON that the API answers with and the commands print. Scripts rely on these field names.
 
 mod cluster;
+pub(crate) mod contract;
 mod mesh;
 pub(crate) mod offset;
 pub(crate) mod pattern;
@@ -16,15 +17,17 @@ use tidepost_replicator::{Head, Progress, Receipt};
 use tidepost_wire::{ContentType, Outcome, Rejection, Timestamp};
 use utoipa::ToSchema;
 
-pub(crate) use self::cluster::{ClusterBody, Coordinator, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval};
+pub(crate) use self::cluster::{
+    ClusterBody, Coordinator, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval, holds_role,
+};
 pub(crate) use self::mesh::{ExportReport, Exported, Imported, Invitation, Invited, JoinRequest, Rotated};
-pub(crate) use self::peer::{PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};
+pub(crate) use self::peer::{FollowFrom, PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};
 pub(crate) use self::queue::{
     AGE_LIMITS_S, AmendedEntry, Content, Ids, Paused, QueueDetail, QueueEntry, QueueState, Reported, ShapeRow,
 };
 pub(crate) use self::role::{HeartbeatBody, RoleBody};
 pub(crate) use self::status::{Finding, Level, PeerStatusBody, Route, State, StatusBody};
-pub(crate) use self::token::{TokenAdded, TokenEntry, TokenRemoval};
+pub(crate) use self::token::{Grant, TokenAdded, TokenEntry, TokenGrants, TokenName, TokenRemoval};
 pub(crate) use self::upkeep::{Damage, Finished, Gap, Repaired, Retired, Trimmed, VerifyEntry, VerifyPage};
 
 const UNKNOWN: &str =

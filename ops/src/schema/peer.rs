@@ -1,11 +1,11 @@
 //! Peers, as they are asked for and listed.
 
+use std::str::FromStr;
+
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::PeerSettings;
 use tidepost_wire::{Grants, Pattern, PublicKey, ServerName};
 use utoipa::ToSchema;
-
-use crate::config::FollowFrom;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub(crate) struct PeerEntry {
@@ -149,4 +149,30 @@ pub(crate) struct Retried {
     pub(crate) name: Option<ServerName>,
     /// Whether that peer's link is held, so that it was not tried.
     pub(crate) held: bool,
+}
+
+/// Where the copy of a peer's stream begins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum FollowFrom {
+    Start,
+    Now,
+}
+
+impl FollowFrom {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::Now => "now",
+        }
+    }
+}
+
+impl FromStr for FollowFrom {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let named = [Self::Start, Self::Now].into_iter().find(|from| text.eq_ignore_ascii_case(from.word()));
+        named.ok_or("write \"start\" or \"now\"")
+    }
 }

@@ -19,14 +19,14 @@ use self::item::tell_left_out;
 use self::source::{Next, Source};
 use self::split::Format;
 use crate::base::failure::{NotDone, WrongUsage};
-use crate::base::lines::has_line_records;
 use crate::base::output::{self, count, tell};
 use crate::base::progress::Progress;
 use crate::base::random::random_bytes;
+use crate::base::url::escaped;
 use crate::cli::args::Append;
 use crate::cli::change::{queued_advice, receipt_of, stream_call};
-use crate::client::{Call, Client, NoAnswer, Patience, escaped, foreign, parsed, succeeded};
-use crate::http::{CONTENT_TYPE_HEADER, KEYED_RECORDS, MAX_DELTA_HEADER, RECEIPT_HEADER};
+use crate::client::{Call, Client, NoAnswer, Patience, foreign, parsed, succeeded};
+use crate::schema::contract::{CONTENT_TYPE_HEADER, KEYED_RECORDS, MAX_DELTA_HEADER, RECEIPT_HEADER};
 use crate::schema::{Appended, ReceiptBody};
 
 const BATCH_BYTES: usize = 512 * 1024;
@@ -61,7 +61,7 @@ fn format_of(content_type: &ContentType, options: &Append) -> Result<Format> {
         return Ok(Format::Json { split_array: options.split_array });
     }
     ensure!(!options.split_array, WrongUsage(format!("--split-array is for JSON, and this is {content_type}")));
-    if has_line_records(content_type) {
+    if content_type.has_line_records() {
         return Ok(Format::Lines);
     }
     ensure!(options.encoding.is_none(), WrongUsage(format!("--encoding is for text, and this is {content_type}")));

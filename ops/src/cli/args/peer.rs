@@ -6,7 +6,8 @@ use clap::{Args, Subcommand, ValueEnum};
 use tidepost_wire::{Pattern, PublicKey, ServerName};
 
 use super::{Discarding, GrantFlags};
-use crate::config::{FollowFrom, parse_address, parse_duration};
+use crate::config::{parse_address, parse_duration};
+use crate::schema::FollowFrom;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum PeerCommand {

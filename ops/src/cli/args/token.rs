@@ -3,7 +3,7 @@
 use clap::Subcommand;
 
 use super::Discarding;
-use crate::config::token::TokenName;
+use crate::schema::TokenName;
 use crate::schema::pattern::StreamPattern;
 
 #[derive(Debug, Subcommand)]

@@ -10,6 +10,7 @@ use tidepost_wire::{MemberInvite, ServerName};
 use super::own_settings;
 use crate::base::failure::NotDone;
 use crate::base::home::Home;
+use crate::base::member_files;
 use crate::base::output::{self, plain_line, tell};
 use crate::cli::args::{ClusterJoin, Ports};
 use crate::cli::invite::given_invite;
@@ -36,7 +37,7 @@ pub(in crate::cli) async fn run(home: &Home, options: ClusterJoin, allow_clearte
     let _edits = home.lock_config()?;
     check_is_empty(home)?;
     let welcome = present(home, &invite, &trial).await.inspect_err(|_| {
-        files::NAMES.iter().for_each(|name| drop(fs::remove_file(home.dir.join(name))));
+        member_files::NAMES.iter().for_each(|name| drop(fs::remove_file(home.dir.join(name))));
         is_new.then(|| fs::remove_dir(&home.dir));
     })?;
     let config = settle(home, &own, &welcome).with_context(|| {

@@ -9,8 +9,9 @@ use tidepost_replicator::Mode;
 
 use self::amend::Verb;
 use crate::base::output::{self, tell};
+use crate::base::url::escaped;
 use crate::cli::args::{Discarding, Filter, QueueCommand};
-use crate::client::{Client, escaped};
+use crate::client::Client;
 use crate::schema::Paused;
 
 pub(super) async fn run(client: &mut Client, command: QueueCommand, json: bool) -> Result<()> {

@@ -14,10 +14,11 @@ use tracing::{error, info, warn};
 
 use super::listeners::Listeners;
 use super::{Process, Signals};
-use crate::cluster::{Listening, Member, holds_role};
+use crate::cluster::{Listening, Member};
 use crate::config::Config;
 use crate::http::routing::gate::Gate;
 use crate::http::state::server::{Opening, Server};
+use crate::schema::holds_role;
 
 /// A coordinator's wait for its server and for the role log, and then for the disk.
 const STOP_PATIENCE: Duration = Duration::from_secs(10);

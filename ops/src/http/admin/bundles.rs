@@ -14,8 +14,8 @@ use tidepost_replicator::BundleImport;
 use tidepost_wire::ServerName;
 use utoipa::IntoParams;
 
-use crate::http::Answer;
 use crate::http::request::parts::Params;
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{ExportReport, Imported};

@@ -14,8 +14,8 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::cluster::{Member, NOT_A_MEMBER};
-use crate::http::Answer;
 use crate::http::request::parts::Params;
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::schema::{ClusterBody, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval};
 

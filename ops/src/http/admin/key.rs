@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use tokio::task::block_in_place;
 
 use crate::base::random::random_bytes;
-use crate::http::Answer;
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::Rotated;

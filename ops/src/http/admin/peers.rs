@@ -13,9 +13,9 @@ use utoipa::IntoParams;
 
 use crate::base::home::Home;
 use crate::base::output::count;
-use crate::http::Answer;
 use crate::http::request::body::Body;
 use crate::http::request::parts::Params;
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{Page, PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};

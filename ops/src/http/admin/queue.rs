@@ -15,9 +15,9 @@ use utoipa::IntoParams;
 
 use super::peers::not_a_peer;
 use crate::base::output::count;
-use crate::http::Answer;
 use crate::http::request::body::Body;
 use crate::http::request::parts::{self, Id, Params, names_of};
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::http::streams::records::Data;

@@ -11,8 +11,8 @@ use utoipa::IntoParams;
 
 use super::status::head_of;
 use crate::base::output::{count, listed};
-use crate::http::Answer;
 use crate::http::request::parts::Params;
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{Damage, Finished, Gap, Repaired};

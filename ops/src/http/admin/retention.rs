@@ -10,8 +10,8 @@ use utoipa::IntoParams;
 
 use super::status::head_of;
 use crate::base::output::{count, listed};
-use crate::http::Answer;
 use crate::http::request::parts::{self, Params};
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{Retired, Trimmed};

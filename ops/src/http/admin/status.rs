@@ -10,8 +10,8 @@ use tidepost_replicator::Head;
 use tidepost_wire::StreamRef;
 use utoipa::IntoParams;
 
-use crate::http::Answer;
 use crate::http::request::parts::{self, Params};
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{Forgotten, Page, StatusBody, StreamEntry};

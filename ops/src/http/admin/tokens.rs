@@ -10,14 +10,13 @@ use serde::Deserialize;
 use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
-use crate::config::token::{self, TokenName};
-use crate::config::{self, Config, Edit};
-use crate::http::Answer;
+use crate::config::{self, Config, Edit, token};
 use crate::http::request::body::Body;
 use crate::http::request::parts::Params;
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
-use crate::schema::{Page, TokenAdded, TokenEntry, TokenRemoval};
+use crate::schema::{Page, TokenAdded, TokenEntry, TokenName, TokenRemoval};
 
 /// List the tokens and their grants.
 #[utoipa::path(

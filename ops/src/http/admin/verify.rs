@@ -12,8 +12,8 @@ use tidepost_wire::{Place, StreamRef};
 use utoipa::IntoParams;
 
 use super::status::head_of;
-use crate::http::Answer;
 use crate::http::request::parts::Params;
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{Damage, Gap, VerifyEntry, VerifyPage};

@@ -7,9 +7,9 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode};
 use tidepost_wire::StreamRef;
 
-use crate::config::token::{Grant, TokenName};
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
+use crate::schema::{Grant, TokenName};
 
 /// Each question is put to the configuration then in force, so a request that lasts can ask again,
 /// and finds that a removed token may do nothing.

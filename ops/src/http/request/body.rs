@@ -16,8 +16,6 @@ use super::parts;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 
-/// The bodies of all requests that have not been answered.
-pub(crate) const BODIES_BYTES: usize = 256 << 20;
 /// The longest pause in a body with a `Content-Length`, whose sender has all of it at hand.
 const PAUSE: Duration = Duration::from_secs(10);
 /// The longest pause in a chunked body, whose sender may still be producing it.
@@ -34,7 +32,7 @@ const GROWTH: usize = 4;
 
 static SLOW_PERMITS: Semaphore = Semaphore::const_new(SLOW_BODIES);
 
-/// A whole body, and its part of [`BODIES_BYTES`], which the handler holds until it answers.
+/// A whole body, and its part of the memory for bodies, which the handler holds until it answers.
 pub(crate) struct Body(pub(crate) Bytes, pub(crate) Option<OwnedSemaphorePermit>);
 
 impl FromRequest<Arc<Server>> for Body {
@@ -119,6 +117,7 @@ mod tests {
     use futures_util::{StreamExt, stream};
 
     use super::*;
+    use crate::http::state::server::BODIES_BYTES;
 
     const TOKEN: &str = "word ";
     const TENTH: Duration = Duration::from_millis(100);

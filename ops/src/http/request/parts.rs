@@ -18,7 +18,7 @@ use super::access::Access;
 use crate::config::parse_duration;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
-use crate::http::{AT_HOST_HEADER, CONTENT_TYPE_HEADER, MAX_DELTA_HEADER};
+use crate::schema::contract::{AT_HOST_HEADER, CONTENT_TYPE_HEADER, MAX_DELTA_HEADER};
 
 /// The stream that the path names, once it is known that the sender may do to it what the request asks.
 pub(crate) struct Stream(pub(crate) StreamRef);

@@ -7,9 +7,9 @@ use utoipa::IntoParams;
 use utoipa::openapi::path::{Parameter, ParameterIn};
 
 use super::parts;
-use crate::http::APPLY_HEADER;
 use crate::http::response::etag::Etag;
 use crate::http::response::problem::Problem;
+use crate::schema::contract::APPLY_HEADER;
 use crate::schema::offset::Offset;
 use crate::schema::timestamp_of;
 

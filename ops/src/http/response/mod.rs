@@ -2,4 +2,5 @@
 
 pub(crate) mod browser;
 pub(crate) mod etag;
+pub(crate) mod json;
 pub(crate) mod problem;

@@ -86,8 +86,8 @@ impl Problem {
     /// Names the member to turn to. The answer to a `HEAD` has no body, so that is in headers too.
     pub(crate) fn naming(self, coordinator: Option<Coordinator>) -> Self {
         let Some(coordinator) = coordinator else { return self };
-        let named = self.with_header(crate::http::COORDINATOR_HEADER, &coordinator.member);
-        let named = named.with_header(crate::http::COORDINATOR_URL_HEADER, &coordinator.url);
+        let named = self.with_header(crate::schema::contract::COORDINATOR_HEADER, &coordinator.member);
+        let named = named.with_header(crate::schema::contract::COORDINATOR_URL_HEADER, &coordinator.url);
         Self { coordinator: Some(coordinator.into()), ..named }
     }
 

@@ -13,20 +13,21 @@ use tidepost_replicator::{Event, Observer};
 use tower::ServiceExt;
 
 use super::route_table;
-use crate::config::token::{self, TokenName};
-use crate::config::{ApiConfig, Config, is_loopback};
-use crate::http::AT_HOST_HEADER;
+use crate::base::url::is_loopback;
+use crate::config::{ApiConfig, Config, token};
 use crate::http::listener::Handler;
 use crate::http::request::access::{Access, AdminKeeper};
 use crate::http::request::encoding;
 use crate::http::response::browser;
 use crate::http::response::problem::{Counted, Early, Problem};
 use crate::http::state::server::Server;
+use crate::schema::TokenName;
+use crate::schema::contract::AT_HOST_HEADER;
 use crate::schema::offset::Offset;
 
 /// The routes for a command that has opened the data itself, and so may do everything.
 pub(crate) fn trusted(server: Arc<Server>) -> Router {
-    crate::http::router(server).layer(Extension(Access::Everything))
+    crate::http::routing::routes::router(server).layer(Extension(Access::Everything))
 }
 
 /// The routes for the network, on a server of its own.
@@ -38,7 +39,11 @@ pub(crate) struct Guard {
 
 impl Guard {
     pub(crate) fn new(server: Arc<Server>, admin_token: &str) -> Arc<Self> {
-        Arc::new(Self { router: crate::http::router(server.clone()), server, admin: token::hash(admin_token).into() })
+        Arc::new(Self {
+            router: crate::http::routing::routes::router(server.clone()),
+            server,
+            admin: token::hash(admin_token).into(),
+        })
     }
 
     pub(crate) fn replace_admin_token(&self, admin_token: &str) {

@@ -15,13 +15,13 @@ use tower::ServiceExt;
 
 use super::auth::{self, Bearer};
 use crate::base::output::listed;
-use crate::cluster::{Member, holds_role};
+use crate::cluster::Member;
 use crate::http::listener::Handler;
 use crate::http::request::access::AdminKeeper;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
-use crate::http::{FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER, STANDBY_HEADER};
-use crate::schema::Coordinator;
+use crate::schema::contract::{FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER, STANDBY_HEADER};
+use crate::schema::{Coordinator, holds_role};
 
 /// However short `api.wait` is, a member that has failed gets this long to leave the in-sync set.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
@@ -48,13 +48,13 @@ impl AdminKeeper for Member {
 
 impl Gate {
     pub(crate) fn new(member: Arc<Member>) -> Arc<Self> {
-        let cluster_routes = crate::http::with_fallbacks(crate::http::admin::cluster::routes().into());
+        let cluster_routes = crate::http::routing::routes::with_fallbacks(crate::http::admin::cluster::routes().into());
         Arc::new(Self { member, cluster_routes, served: RwLock::default() })
     }
 
     /// Lets requests through to this server, or with `None` to none.
     pub(crate) fn open_to(&self, server: Option<&Arc<Server>>) {
-        let served = server.map(|server| (server.clone(), crate::http::router(server.clone())));
+        let served = server.map(|server| (server.clone(), crate::http::routing::routes::router(server.clone())));
         *self.served.write().unwrap_or_else(PoisonError::into_inner) = served;
     }
 

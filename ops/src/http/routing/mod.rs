@@ -4,3 +4,4 @@ pub(crate) mod auth;
 pub(crate) mod gate;
 pub(crate) mod openapi;
 pub(crate) mod route_table;
+mod routes;

@@ -61,6 +61,7 @@ fn completed(mut api: OpenApi) -> OpenApi {
 /// This description.
 #[utoipa::path(get, path = "/v1/openapi.json", operation_id = "describeApi", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
 pub(crate) async fn get() -> Json<&'static OpenApi> {
-    static API: LazyLock<OpenApi> = LazyLock::new(|| completed(crate::http::described_routes().into_openapi()));
+    static API: LazyLock<OpenApi> =
+        LazyLock::new(|| completed(crate::http::routing::routes::described_routes().into_openapi()));
     Json(&API)
 }

@@ -24,7 +24,8 @@ const FORK_HEADERS: [&str; 3] = ["stream-forked-from", "stream-fork-offset", "st
 /// HTTP defines a preference as something that a server may pass over, so any request may carry one.
 const PREFER: &str = "prefer";
 
-static TABLE: LazyLock<Table> = LazyLock::new(|| Table::new(crate::http::described_routes().into_openapi()));
+static TABLE: LazyLock<Table> =
+    LazyLock::new(|| Table::new(crate::http::routing::routes::described_routes().into_openapi()));
 
 struct Table {
     routes: matchit::Router<Vec<Route>>,

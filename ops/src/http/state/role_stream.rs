@@ -8,8 +8,8 @@ use tidepost_wire::{
 };
 
 use super::server::Server;
+use crate::http::response::json::json_bytes;
 use crate::http::response::problem::Problem;
-use crate::http::streams::records::json_bytes;
 
 /// How long a page waits for its outcome.
 const PATIENCE: Duration = Duration::from_secs(5);

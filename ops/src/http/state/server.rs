@@ -63,6 +63,8 @@ impl Opening {
     }
 }
 
+/// The bodies of all requests that have not been answered.
+pub(crate) const BODIES_BYTES: usize = 256 << 20;
 /// The connections that may wait to be accepted.
 const BACKLOG: u32 = 1024;
 const STOPPED_MEMBER: &str = "this is a stopped member of a cluster, whose data and shared settings only the coordinator may \
@@ -81,7 +83,7 @@ impl Server {
         (options.mode, options.listener, options.observer) = (mode, listener, observer.clone());
         let was_made = home.made_file().exists();
         (options.data_was_made, options.term) = (was_made, term);
-        let body_memory = Arc::new(Semaphore::new(crate::http::request::body::BODIES_BYTES));
+        let body_memory = Arc::new(Semaphore::new(BODIES_BYTES));
         let (node, config) = (Node::open(options).await?, RwLock::new(Arc::new(config)));
         // On a full disk the next opening tries again.
         if !was_made
@@ -116,7 +118,7 @@ impl Server {
         let (is_running, config) = (self.mode == Mode::Serve, self.config());
         let mut findings = findings::of(status, &config.node, is_running, &self.home.evidence());
         if self.is_stopped_member() {
-            findings.extend(findings::of_stopped_member(&self.home));
+            findings.extend(findings::of_stopped_member(files::kept_aside(&self.home)));
             findings.sort_by_key(|finding| finding.level);
         }
         let body = StatusBody::new(status, &config.node, is_running, findings);

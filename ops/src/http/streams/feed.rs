@@ -14,9 +14,10 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 use utoipa::{IntoParams, ToSchema};
 
-use super::records::{Record, enough, json_answer, json_bytes, size_of};
+use super::records::{Record, enough, size_of};
 use crate::http::request::access::Access;
 use crate::http::request::parts::{self, Params};
+use crate::http::response::json::{json_answer, json_bytes};
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::pattern::StreamPattern;

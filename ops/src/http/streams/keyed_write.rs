@@ -19,7 +19,7 @@ use crate::http::request::parts::{self, Params, Stream};
 use crate::http::request::terms;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
-use crate::http::{KEYED_RECORDS, RECEIPT_HEADER};
+use crate::schema::contract::{KEYED_RECORDS, RECEIPT_HEADER};
 use crate::schema::{Appended, ReceiptBody};
 
 #[derive(Deserialize, IntoParams)]

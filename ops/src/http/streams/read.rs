@@ -22,7 +22,7 @@ use crate::http::request::parts::{self, Params, Stream};
 use crate::http::response::etag::Etag;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
-use crate::http::{APPLY_HEADER, MAX_DELTA_HEADER};
+use crate::schema::contract::{APPLY_HEADER, MAX_DELTA_HEADER};
 use crate::schema::time_text;
 
 /// A long poll's answer ends with the delta that takes it past this, and `max_bytes` counts as at most this.

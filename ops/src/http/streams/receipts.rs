@@ -11,9 +11,9 @@ use tidepost_replicator::{Progress, Receipt};
 use tidepost_wire::DeltaId;
 use utoipa::IntoParams;
 
-use crate::http::Answer;
 use crate::http::request::access::Access;
 use crate::http::request::parts::{self, Id, Params};
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::ReceiptBody;

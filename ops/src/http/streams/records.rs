@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
+use axum::http::StatusCode;
+use axum::response::Response;
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -17,6 +16,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::reader::{Reader, Start, View};
 use crate::http::request::access::Access;
 use crate::http::request::parts::{self, Params, Stream};
+use crate::http::response::json::{json_answer, json_bytes};
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{RecordsPage, time_text};
@@ -157,14 +157,6 @@ fn page(reader: &Reader, deltas: &[StoredDelta], most: u64) -> Result<Vec<u8>, P
         broken: head.broken.clone(),
     };
     Ok(json_bytes(&page))
-}
-
-pub(crate) fn json_bytes(page: &impl Serialize) -> Vec<u8> {
-    serde_json::to_vec(page).expect("a record is text, or JSON that was checked")
-}
-
-pub(crate) fn json_answer(body: Bytes) -> Response {
-    ([(header::CACHE_CONTROL, "no-store"), (header::CONTENT_TYPE, "application/json")], body).into_response()
 }
 
 pub(crate) fn size_of<'a>(deltas: impl IntoIterator<Item = &'a StoredDelta>) -> Enough {

@@ -15,9 +15,9 @@ use tidepost_wire::MemberName;
 use utoipa::IntoParams;
 
 use crate::config::parse_duration;
-use crate::http::Answer;
 use crate::http::request::access::Access;
 use crate::http::request::parts::Params;
+use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::elections;
 use crate::http::state::role_stream::RoleStream;

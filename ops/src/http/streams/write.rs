@@ -15,7 +15,6 @@ use tidepost_wire::{Change, Condition, ContentType, Incarnation, Records, Stream
 use utoipa::{IntoParams, ToSchema};
 
 use super::write_answer::{Precondition, Write};
-use crate::base::lines::has_line_records;
 use crate::http::request::encoding::Decoded;
 use crate::http::request::parts::{self, Params, Stream};
 use crate::http::request::terms::{self, IfMatch, closes};
@@ -253,7 +252,7 @@ fn records(content_type: &ContentType, split: Option<Split>, body: Bytes) -> Res
     Ok(match (content_type.is_json(), split) {
         (true, None) => Records::json(without_byte_order_mark(body))?,
         (true, Some(Split::Lines)) => return Err(Problem::bad_request("split=lines is not for JSON; post an array")),
-        (false, Some(Split::Lines)) if has_line_records(content_type) => {
+        (false, Some(Split::Lines)) if content_type.has_line_records() => {
             Records::lines(without_carriage_returns(without_byte_order_mark(body)))?
         }
         // In binary data every byte but the LF belongs to a record.

@@ -10,8 +10,8 @@ use crate::http::request::terms;
 use crate::http::response::problem::Problem;
 use crate::http::state::pipelines::Place;
 use crate::http::state::server::Server;
-use crate::http::{RECEIPT_HEADER, STATE_HEADER};
 use crate::schema::ReceiptBody;
+use crate::schema::contract::{RECEIPT_HEADER, STATE_HEADER};
 use crate::schema::offset::Offset;
 
 /// A condition of HTTP's own. A client takes any 2xx to mean that it held, and expects 412 if it did not.
