@@ -5,9 +5,9 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::Stamp;
+use tidepost_wire::LogId;
 
-use crate::replica::stamp_row;
+use crate::replica::log_id_row;
 use crate::{Disk, Result, RowChanges, Rows, SegmentId};
 
 /// Counts a store's commits from 1, across restarts.
@@ -102,11 +102,11 @@ impl Writer {
     pub fn write_entry(
         &mut self,
         commit: &Commit,
-        cleared: impl FnOnce() -> Result<Stamp>,
+        cleared: impl FnOnce() -> Result<LogId>,
     ) -> Result<Durable<CommitNumber>> {
         commit.write_segments(&*self.disk)?;
         let mut rows = commit.rows.clone();
-        rows.extend(stamp_row(cleared()?));
+        rows.extend(log_id_row(cleared()?));
         self.write_rows(commit, &rows)
     }
 

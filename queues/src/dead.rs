@@ -225,7 +225,7 @@ impl Store {
     }
 
     /// Removes the letters of a branch that was given up, for deltas that the other branch has too.
-    pub fn revive(&mut self, host: &ServerName, ids: impl IntoIterator<Item = DeltaId>) -> Result<()> {
+    pub fn remove_fork_letters(&mut self, host: &ServerName, ids: impl IntoIterator<Item = DeltaId>) -> Result<()> {
         if self.meta.forks == 0 || self.dead_tally(host)?.deltas == 0 {
             return Ok(());
         }

@@ -1,14 +1,14 @@
 //! A follower's inbound FIFOs, one for each host: applied runs that wait for their commit notices.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Cursor, HostWord, Life, Pattern, Reach, ServerName, Start, StreamRef, StreamState};
+use tidepost_wire::{BranchPosition, CommitProof, Cursor, Life, Pattern, ServerName, Start, StreamRef, StreamState};
 
 use crate::table::{Key, Table};
 use crate::{Result, Rows, SteadyTime, Store, StoredRun};
 
 /// One run in a follower's FIFO.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct HeldRun {
+pub struct InboundRun {
     /// Its place in the FIFO.
     pub number: u64,
     /// Its lane numbers, the withheld ones too.
@@ -19,12 +19,12 @@ pub struct HeldRun {
     pub run: StoredRun,
     /// What the stream is after it.
     pub life: Option<Life>,
-    pub notice: Option<HostWord>,
+    pub notice: Option<CommitProof>,
     /// If the copy goes without something before it.
     pub start: Option<Start>,
 }
 
-impl HeldRun {
+impl InboundRun {
     pub fn state_after(&self) -> StreamState {
         StreamState { mark: self.run.after, life: self.life.clone() }
     }
@@ -37,14 +37,14 @@ pub struct Following {
     pub fifo_start: u64,
     pub cursor: Option<Cursor>,
     /// How far it had committed when it last sent a notice.
-    pub reach: Reach,
+    pub reach: BranchPosition,
     /// What the host last said that this server may read.
     pub readable: Vec<Pattern>,
     /// The most record bytes that it last said that it admits in one delta.
     pub max_delta: Option<u64>,
 }
 
-fn fifo(host: &ServerName) -> Key<HeldRun> {
+fn fifo(host: &ServerName) -> Key<InboundRun> {
     Key::new(Table::FollowerFifo).server(host)
 }
 
@@ -63,7 +63,7 @@ impl Rows {
     }
 
     /// The first `limit` runs from `host` whose number is at least `start`.
-    pub fn held_runs(&self, host: &ServerName, start: u64, limit: usize) -> Result<Vec<HeldRun>> {
+    pub fn inbound_runs(&self, host: &ServerName, start: u64, limit: usize) -> Result<Vec<InboundRun>> {
         self.scan(fifo(host).number(start)..fifo(host).end(), limit)
     }
 }
@@ -74,12 +74,12 @@ impl Store {
     }
 
     /// Adds a run to its host's FIFO, or replaces it.
-    pub fn hold_run(&mut self, held: &HeldRun) {
+    pub fn enqueue_run(&mut self, held: &InboundRun) {
         self.put(fifo(&held.run.stream.host).number(held.number), held);
     }
 
     /// Removes a run from its FIFO. Its payload now belongs to the caller.
-    pub fn dequeue_run(&mut self, held: &HeldRun) {
+    pub fn dequeue_run(&mut self, held: &InboundRun) {
         self.delete(fifo(&held.run.stream.host).number(held.number));
     }
 

@@ -47,7 +47,7 @@ impl Store {
     pub fn begin_forgetting(&mut self, stream: &StreamRef) -> Result<()> {
         self.unmark_broken(stream)?;
         self.delete_stream_state(stream);
-        self.clear_unfolded(stream);
+        self.clear_lagging_state(stream);
         let row =
             Forgetting { stream: stream.clone(), place: Place::default(), key: Vec::new(), letters: None, life: None };
         self.put(forgotten().stream(stream), &row);
@@ -59,8 +59,8 @@ impl Store {
     pub fn begin_cutting(&mut self, stream: &StreamRef, common: StreamState, cause: DeadCause) -> Result<()> {
         let (place, life) = (common.mark.place, self.stream_state(stream)?.life.map(|life| life.incarnation));
         match common.life.as_ref().is_some_and(|life| life.apply.is_some()) {
-            true => self.set_unfolded(StateOf { stream, since: place.since }, 0),
-            false => self.clear_unfolded(stream),
+            true => self.set_lagging_state(StateOf { stream, since: place.since }, 0),
+            false => self.clear_lagging_state(stream),
         }
         if place.index == 0 {
             self.uncount_stream(stream)?;

@@ -3,7 +3,9 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{HostWord, Mark, Pattern, Place, Placement, Position, Reach, Run, ServerName, StreamRef};
+use tidepost_wire::{
+    BranchPosition, CommitProof, Mark, Pattern, Place, Placement, Position, Run, ServerName, StreamRef,
+};
 
 use crate::table::{Key, Table};
 use crate::{Extent, Result, Rows, SteadyTime, Store, StoreError, Tally};
@@ -40,7 +42,7 @@ impl StoredRun {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct HistoryEntry {
     pub run: StoredRun,
-    pub notice: HostWord,
+    pub notice: CommitProof,
     /// When it committed here.
     pub time: SteadyTime,
 }
@@ -134,9 +136,9 @@ impl Rows {
     }
 
     /// A position that the commit index has reached, with what tells it from the same one in another history.
-    pub fn reach_at(&self, position: Position) -> Result<Reach> {
+    pub fn reach_at(&self, position: Position) -> Result<BranchPosition> {
         let branch = self.first(branch_key(position)..Key::new(Table::Branches).end())?;
-        Ok(Reach { position, branch: branch.unwrap_or(0) })
+        Ok(BranchPosition { position, branch: branch.unwrap_or(0) })
     }
 
     /// The positions of up to `limit` runs of `stream` that end after `place`. There are none only at its end.
@@ -255,8 +257,12 @@ impl Store {
     }
 
     /// As [`Rows::reach_at`], and with no look at the disk for what this start has committed.
-    pub fn reach(&self, position: Position) -> Result<Reach> {
-        if position > self.branch.1 { Ok(Reach { position, branch: self.branch.0 }) } else { self.reach_at(position) }
+    pub fn reach(&self, position: Position) -> Result<BranchPosition> {
+        if position > self.branch.1 {
+            Ok(BranchPosition { position, branch: self.branch.0 })
+        } else {
+            self.reach_at(position)
+        }
     }
 
     /// Adds the next run of its stream. The stream's state is set apart, once for many runs.

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Descent, Lineage, Placement, PublicKey, Run, ServerName, WordChecker};
+use tidepost_wire::{Descent, Lineage, Placement, ProofVerifier, PublicKey, Run, ServerName};
 
 use crate::table::{Key, Table};
 use crate::{Result, Rows, Store, StoreError};
@@ -39,8 +39,8 @@ impl KnownKeys {
     }
 
     /// One that takes the word of `host` under any key that it has had.
-    pub fn checker(&self, host: &ServerName) -> WordChecker {
-        WordChecker::new(host.clone(), self.of(host))
+    pub fn checker(&self, host: &ServerName) -> ProofVerifier {
+        ProofVerifier::new(host.clone(), self.of(host))
     }
 
     /// Whether `run` has its origin's seal. For an origin that is not known, the host's word does.

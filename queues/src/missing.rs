@@ -6,7 +6,7 @@
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Incarnation, Life, Place, Position, Start, StreamRef, StreamState, Stretches};
+use tidepost_wire::{Incarnation, Life, Place, Position, RangeSet, Start, StreamRef, StreamState};
 
 use crate::table::{Key, Table};
 use crate::{Result, Rows, Store, StoreError, StoredRun};
@@ -65,8 +65,8 @@ impl Missing {
 
     /// The parts of a history that ends at `head` from which a copy elsewhere can be served. What a delete has
     /// buried counts as there, since the run after it does for all of that.
-    pub fn kept(&self, head: Place) -> Stretches {
-        let mut kept = Stretches::from(vec![(Place::default(), head)]);
+    pub fn kept(&self, head: Place) -> RangeSet {
+        let mut kept = RangeSet::from(vec![(Place::default(), head)]);
         let is_buried = |hole: &Hole| hole.from == Place::default() && hole.to.version == 0;
         self.holes.iter().filter(|hole| !is_buried(hole)).for_each(|hole| kept.remove(hole.from, hole.to));
         kept

@@ -12,7 +12,7 @@ use crate::{HostEntry, Loss, Result, Rows, Store};
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Recovery {
     cause: Option<Loss>,
-    has_recalled: bool,
+    has_recovered: bool,
     /// The commit index through here is known to be from before the loss.
     trusted: Position,
     /// The entries of the FIFO before this one may have been applied in what was lost.
@@ -27,7 +27,7 @@ pub(crate) struct Recovery {
 
 /// Why a peer has to be compared with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Unmet {
+pub enum PendingPeer {
     Awaited,
     /// It has history beyond a gap, which is taken once no other peer may have what lies between.
     Deferred,
@@ -37,7 +37,7 @@ pub enum Unmet {
 
 /// What came back of one stream.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Recalled {
+pub struct RecoveredStream {
     /// The index and the stamp that its last run reached.
     pub index: u64,
     pub lamport: u64,
@@ -55,7 +55,7 @@ pub struct Recalled {
 
 /// A run that came back as history.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct RecalledRun {
+pub struct RecoveredRun {
     pub first: u64,
     /// Its stream's index after it.
     pub index: u64,
@@ -70,22 +70,22 @@ pub struct Staged {
     pub outcomes: SealedOutcomes,
 }
 
-fn unmet_key() -> Key<BTreeMap<ServerName, Unmet>> {
-    Key::new(Table::Unmet)
+fn pending_peers_key() -> Key<BTreeMap<ServerName, PendingPeer>> {
+    Key::new(Table::PendingPeer)
 }
 
-fn recalled_key(stream: &StreamRef) -> Key<Recalled> {
-    Key::new(Table::RecalledStreams).stream(stream)
+fn recovered_key(stream: &StreamRef) -> Key<RecoveredStream> {
+    Key::new(Table::RecoveredStreams).stream(stream)
 }
 
 /// Keyed by the last number of each.
-fn recalled_runs(stream: &StreamRef, id: DeltaId) -> Key<RecalledRun> {
-    Key::new(Table::RecalledRuns).number(id.lane.0).stream(stream)
+fn recovered_runs(stream: &StreamRef, id: DeltaId) -> Key<RecoveredRun> {
+    Key::new(Table::RecoveredRuns).number(id.lane.0).stream(stream)
 }
 
 /// The last number of a lane that came back.
-fn recalled_lane(id: DeltaId) -> Key<u64> {
-    Key::new(Table::RecalledRuns).number(id.lane.0)
+fn recovered_lane(id: DeltaId) -> Key<u64> {
+    Key::new(Table::RecoveredRuns).number(id.lane.0)
 }
 
 /// The last number of a lane that may have come before a loss, and whose origin had no outcome for it.
@@ -104,12 +104,12 @@ fn staged_key(entry: &HostEntry) -> Key<Staged> {
 }
 
 impl Rows {
-    pub fn unmet(&self) -> Result<BTreeMap<ServerName, Unmet>> {
-        Ok(self.get(unmet_key())?.unwrap_or_default())
+    pub fn pending_peers(&self) -> Result<BTreeMap<ServerName, PendingPeer>> {
+        Ok(self.get(pending_peers_key())?.unwrap_or_default())
     }
 
-    pub fn recalled(&self, stream: &StreamRef) -> Result<Recalled> {
-        Ok(self.get(recalled_key(stream))?.unwrap_or_default())
+    pub fn recovered(&self, stream: &StreamRef) -> Result<RecoveredStream> {
+        Ok(self.get(recovered_key(stream))?.unwrap_or_default())
     }
 
     /// Whether a delta may have been applied in what was lost, unknown to its origin.
@@ -122,11 +122,11 @@ impl Rows {
     }
 
     /// The first run of the delta's lane and stream that came back and does not end before it.
-    pub fn recalled_run(&self, stream: &StreamRef, id: DeltaId) -> Result<Option<RecalledRun>> {
-        if self.get(recalled_lane(id))? < Some(id.number) {
+    pub fn recovered_run(&self, stream: &StreamRef, id: DeltaId) -> Result<Option<RecoveredRun>> {
+        if self.get(recovered_lane(id))? < Some(id.number) {
             return Ok(None);
         }
-        self.first(recalled_runs(stream, id).number(id.number)..recalled_runs(stream, id).end())
+        self.first(recovered_runs(stream, id).number(id.number)..recovered_runs(stream, id).end())
     }
 }
 
@@ -163,8 +163,8 @@ impl Store {
         number < self.meta.recovery.old_entries
     }
 
-    pub fn set_unmet(&mut self, unmet: &BTreeMap<ServerName, Unmet>) {
-        self.put(unmet_key(), unmet);
+    pub fn set_pending_peers(&mut self, pending_peers: &BTreeMap<ServerName, PendingPeer>) {
+        self.put(pending_peers_key(), pending_peers);
     }
 
     pub fn set_in_doubt(&mut self, origin: &ServerName, through: DeltaId) {
@@ -185,27 +185,27 @@ impl Store {
     }
 
     /// Whether any history has ever come back.
-    pub fn has_recalled(&self) -> bool {
-        self.meta.recovery.has_recalled
+    pub fn has_recovered(&self) -> bool {
+        self.meta.recovery.has_recovered
     }
 
-    pub fn update_recalled(&mut self, stream: &StreamRef, change: impl FnOnce(&mut Recalled)) -> Result<()> {
-        let mut recalled = self.recalled(stream)?;
-        change(&mut recalled);
-        self.meta.recovery.has_recalled = true;
-        self.put(recalled_key(stream), &recalled);
+    pub fn update_recovered(&mut self, stream: &StreamRef, change: impl FnOnce(&mut RecoveredStream)) -> Result<()> {
+        let mut recovered = self.recovered(stream)?;
+        change(&mut recovered);
+        self.meta.recovery.has_recovered = true;
+        self.put(recovered_key(stream), &recovered);
         Ok(())
     }
 
-    pub fn set_recalled_run(&mut self, stream: &StreamRef, last: DeltaId, run: &RecalledRun) -> Result<()> {
-        self.put(recalled_lane(last), &self.get(recalled_lane(last))?.unwrap_or(0).max(last.number));
-        self.put(recalled_runs(stream, last).number(last.number), run);
+    pub fn set_recovered_run(&mut self, stream: &StreamRef, last: DeltaId, run: &RecoveredRun) -> Result<()> {
+        self.put(recovered_lane(last), &self.get(recovered_lane(last))?.unwrap_or(0).max(last.number));
+        self.put(recovered_runs(stream, last).number(last.number), run);
         Ok(())
     }
 
     /// Once its deltas have their outcomes.
-    pub fn clear_recalled_run(&mut self, stream: &StreamRef, last: DeltaId) {
-        self.delete(recalled_runs(stream, last).number(last.number));
+    pub fn clear_recovered_run(&mut self, stream: &StreamRef, last: DeltaId) {
+        self.delete(recovered_runs(stream, last).number(last.number));
     }
 
     /// How often a fork has been settled here.

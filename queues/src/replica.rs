@@ -4,7 +4,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Entries, Stamp, decode, encode};
+use tidepost_wire::{Entries, LogId, decode, encode};
 
 use crate::format::{decode_versioned, encode_versioned};
 use crate::table::{Key, Table};
@@ -14,27 +14,27 @@ use crate::{Commit, Disk, Result, RowChanges, SegmentId, ServerFiles, Store};
 const ERASED_ROWS: usize = 4096;
 
 fn applied_key() -> Vec<u8> {
-    Key::<Stamp>::new(Table::Applied).into_bytes()
+    Key::<LogId>::new(Table::Applied).into_bytes()
 }
 
 fn files_key() -> Key<[Bytes; 3]> {
     Key::new(Table::SharedFiles)
 }
 
-pub(crate) fn stamp_row(stamp: Stamp) -> RowChanges {
+pub(crate) fn log_id_row(stamp: LogId) -> RowChanges {
     [(applied_key(), Some(encode(&stamp)))].into()
 }
 
 /// Some of a snapshot. All rows come before the first piece.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Part {
+pub enum SnapshotChunk {
     Rows(RowChanges),
     Piece { segment: SegmentId, at: u64, bytes: Bytes },
 }
 
-impl Part {
+impl SnapshotChunk {
     /// Takes out the stamp at which the snapshot stands, if that is in this part. It must be stored last.
-    pub fn take_stamp(&mut self) -> Option<Stamp> {
+    pub fn take_log_id(&mut self) -> Option<LogId> {
         let Self::Rows(rows) = self else { return None };
         decode(&rows.remove(&applied_key())??).ok()
     }
@@ -60,11 +60,11 @@ impl Store {
 }
 
 /// A member's store, while no server has it open.
-pub struct Replica<'a>(pub &'a dyn Disk);
+pub struct StandbyStore<'a>(pub &'a dyn Disk);
 
-impl Replica<'_> {
+impl StandbyStore<'_> {
     /// The last entry in it, if it is whole.
-    pub fn applied(&self) -> Result<Option<Stamp>> {
+    pub fn applied(&self) -> Result<Option<LogId>> {
         let key = applied_key();
         self.0.get(&key)?.map(|value| crate::rows::decode(&key, &value)).transpose()
     }
@@ -76,16 +76,16 @@ impl Replica<'_> {
     }
 
     /// Makes a server's store the start of a journal.
-    pub fn found(&self, stamp: Stamp, files: ServerFiles) -> Result<()> {
-        let mut rows = stamp_row(stamp);
+    pub fn found(&self, stamp: LogId, files: ServerFiles) -> Result<()> {
+        let mut rows = log_id_row(stamp);
         rows.insert(files_key().into_bytes(), Some(encode(&<[Bytes; 3]>::from(files))));
         self.0.commit(&rows)
     }
 
     /// Declares it whole, and standing at this entry.
-    pub fn stand_at(&self, stamp: Stamp) -> Result<()> {
+    pub fn stand_at(&self, stamp: LogId) -> Result<()> {
         self.cut_tails()?;
-        self.0.commit(&stamp_row(stamp))
+        self.0.commit(&log_id_row(stamp))
     }
 
     /// Clears away what a crash left of an entry. To be done before the next is applied.
@@ -102,7 +102,7 @@ impl Replica<'_> {
             all.rows.extend(rows);
             all.unused.extend(unused);
         }
-        all.rows.append(&mut stamp_row(entries.last()));
+        all.rows.append(&mut log_id_row(entries.last()));
         all.write_segments(self.0)?;
         all.write_rows(self.0, &all.rows)
     }
@@ -123,10 +123,10 @@ impl Replica<'_> {
     }
 
     /// Stores and syncs the next part of a snapshot.
-    pub fn install(&self, part: &Part) -> Result<()> {
+    pub fn install(&self, part: &SnapshotChunk) -> Result<()> {
         match part {
-            Part::Rows(rows) => self.0.commit(rows),
-            Part::Piece { segment, at, bytes } => {
+            SnapshotChunk::Rows(rows) => self.0.commit(rows),
+            SnapshotChunk::Piece { segment, at, bytes } => {
                 self.0.append(*segment, *at, bytes).and_then(|()| self.0.sync(*segment))
             }
         }
@@ -139,9 +139,9 @@ mod tests {
 
     #[test]
     fn a_part_has_the_bytes_that_members_of_earlier_releases_send() {
-        let rows = Part::Rows([(vec![1], Some(Bytes::from_static(b"v"))), (vec![2], None)].into());
+        let rows = SnapshotChunk::Rows([(vec![1], Some(Bytes::from_static(b"v"))), (vec![2], None)].into());
         assert_eq!(*tidepost_wire::encode(&rows), [0, 2, 1, 1, 1, 1, b'v', 1, 2, 0]);
-        let piece = Part::Piece { segment: SegmentId(3), at: 4, bytes: Bytes::from_static(b"p") };
+        let piece = SnapshotChunk::Piece { segment: SegmentId(3), at: 4, bytes: Bytes::from_static(b"p") };
         assert_eq!(*tidepost_wire::encode(&piece), [1, 3, 4, 1, b'p']);
     }
 }

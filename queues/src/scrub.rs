@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::archive::Stretch;
 use crate::rows::decode;
 use crate::table::{Key, Table};
-use crate::{DeadLetter, HeldRun, HostEntry, Result, Rows, SentBatch, Staged, Store, StoreError};
+use crate::{DeadLetter, HostEntry, InboundRun, Result, Rows, SentBatch, Staged, Store, StoreError};
 
 /// One step ends after this many rows or bytes of payload.
 const ROWS: usize = 1024;
@@ -63,7 +63,7 @@ impl Rows {
             let Staged { entry, .. } = decode(key, &value)?;
             (format!("the recovered batch that ends with {}", entry.last), Some(entry.payload), false)
         } else if is(Table::FollowerFifo) {
-            let held: HeldRun = decode(key, &value)?;
+            let held: InboundRun = decode(key, &value)?;
             (format!("an inbound run of {}", held.run.stream), Some(held.run.payload), false)
         } else if is(Table::Sent) {
             let sent: SentBatch = decode(key, &value)?;

@@ -23,7 +23,7 @@ struct StateRow {
 
 /// A copy whose state stands at `version`, and not at the end of its records.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Unfolded {
+pub struct LaggingState {
     pub stream: StreamRef,
     pub since: u64,
     pub version: u64,
@@ -37,8 +37,8 @@ fn rows_of(of: StateOf<'_>) -> Key<StateRow> {
     states_of(of.stream).number(of.since)
 }
 
-fn unfolded() -> Key<Unfolded> {
-    Key::new(Table::Unfolded)
+fn lagging_state() -> Key<LaggingState> {
+    Key::new(Table::LaggingState)
 }
 
 impl Rows {
@@ -54,11 +54,13 @@ impl Rows {
 
     /// The version at which a state stands, if that is not its stream's.
     pub fn folded_through(&self, of: StateOf<'_>) -> Result<Option<u64>> {
-        Ok(self.get(unfolded().stream(of.stream))?.filter(|row| row.since == of.since).map(|row| row.version))
+        Ok(self.get(lagging_state().stream(of.stream))?.filter(|row| row.since == of.since).map(|row| row.version))
     }
 
-    pub fn next_unfolded(&self, after: Option<&StreamRef>) -> Result<Option<Unfolded>> {
-        self.first(after.map_or_else(unfolded, |after| unfolded().stream(after).successor())..unfolded().end())
+    pub fn next_lagging_state(&self, after: Option<&StreamRef>) -> Result<Option<LaggingState>> {
+        self.first(
+            after.map_or_else(lagging_state, |after| lagging_state().stream(after).successor())..lagging_state().end(),
+        )
     }
 }
 
@@ -70,12 +72,15 @@ impl Store {
         }
     }
 
-    pub fn set_unfolded(&mut self, of: StateOf<'_>, version: u64) {
-        self.put(unfolded().stream(of.stream), &Unfolded { stream: of.stream.clone(), since: of.since, version });
+    pub fn set_lagging_state(&mut self, of: StateOf<'_>, version: u64) {
+        self.put(
+            lagging_state().stream(of.stream),
+            &LaggingState { stream: of.stream.clone(), since: of.since, version },
+        );
     }
 
-    pub fn clear_unfolded(&mut self, stream: &StreamRef) {
-        self.delete(unfolded().stream(stream));
+    pub fn clear_lagging_state(&mut self, stream: &StreamRef) {
+        self.delete(lagging_state().stream(stream));
     }
 
     /// Puts on record what the server runs with. A replay must judge as the first try did, so what is

@@ -45,7 +45,7 @@ pub(crate) struct Meta {
     pub(crate) dead_letters_made: u64,
     pub(crate) last_payload: u64,
     pub(crate) last_segment: u64,
-    pub(crate) last_shelf: u64,
+    pub(crate) last_relay_queue: u64,
     pub(crate) serial: Serial,
     pub(crate) era: Era,
     pub(crate) host_fifo: std::ops::Range<u64>,

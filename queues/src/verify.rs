@@ -1,7 +1,7 @@
 //! Checks a stream's stored history, a stretch at a time: checksums, hashes and signatures.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Mark, Place, Position, Statement, StreamRef, StreamState, WordChecker};
+use tidepost_wire::{Mark, Place, Position, ProofVerifier, Statement, StreamRef, StreamState};
 
 use crate::{HistoryEntry, KnownKeys, Missing, Result, Rows, StoreError};
 
@@ -55,7 +55,7 @@ struct Checker<'a> {
     stream: &'a StreamRef,
     head: &'a StreamState,
     keys: &'a KnownKeys,
-    notices: WordChecker,
+    notices: ProofVerifier,
 }
 
 impl Rows {

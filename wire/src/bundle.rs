@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::codec::at_most;
 use crate::hash::Fields;
 use crate::{
-    Hash, Lineage, Malformed, Message, PublicKey, SecretKey, Serial, ServerName, Signature, Tidings, decode, encode,
+    Gossip, Hash, Lineage, Malformed, Message, PublicKey, SecretKey, Serial, ServerName, Signature, decode, encode,
     limits,
 };
 
@@ -20,7 +20,7 @@ const SIGNATURE_BYTES: usize = 64;
 const PART_BYTES: usize = limits::MESSAGE_BYTES + 1024;
 
 const ITEMS: u8 = 0;
-const TIDINGS: u8 = 1;
+const GOSSIP: u8 = 1;
 const END: u8 = 2;
 
 /// Why a bundle was not taken, or not all of it.
@@ -62,13 +62,13 @@ pub struct Label {
 pub struct BundleHead {
     pub label: Label,
     /// The exporter's own, and those that it knows of others.
-    #[serde(deserialize_with = "at_most::<{ limits::TIDINGS }, _, _>")]
+    #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
     pub lineages: Vec<Lineage>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Part {
-    Tidings(Tidings),
+    Gossip(Gossip),
     /// Encoded [`Item`](crate::Item)s.
     Items(Vec<Bytes>),
     End,
@@ -91,7 +91,7 @@ impl Label {
                 let plain = Message::Carried(items).to_bytes();
                 (ITEMS, Message::compress(&plain).unwrap_or(plain))
             }
-            Part::Tidings(tidings) => (TIDINGS, encode(&tidings)),
+            Part::Gossip(gossip) => (GOSSIP, encode(&gossip)),
             Part::End => (END, Bytes::new()),
         };
         self.frame(number, &[&[kind], &bytes[..]].concat(), key).into()
@@ -134,7 +134,7 @@ impl SealedPart {
     pub fn open(&self) -> Result<Part, Malformed> {
         match &self.body[..] {
             [END] => Ok(Part::End),
-            [TIDINGS, rest @ ..] => decode(rest).map(Part::Tidings),
+            [GOSSIP, rest @ ..] => decode(rest).map(Part::Gossip),
             [ITEMS, ..] if let Message::Carried(items) = Message::from_bytes(&self.body.slice(1..))? => {
                 Ok(Part::Items(items))
             }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::codec::{at_most, ensure, read_framed, write_framed};
 use crate::{
-    Capabilities, DeltaId, Grants, Hash, HostWord, Introduction, JoinRequest, Joining, LaneId, Lineage, Malformed,
-    Mark, Pattern, Position, PublicKey, Question, SealedOutcomes, ServerName, StreamName, Tidings, Twins, limits,
+    Capabilities, CommitProof, DeltaId, Gossip, Grants, Hash, Introduction, JoinRequest, Joining, LaneId, Lineage,
+    Malformed, Mark, Pattern, Position, PublicKey, Question, SealedOutcomes, ServerName, StreamName, Twins, limits,
 };
 
 /// The versions of the protocol between peers, newest first, as TLS negotiates them (ALPN).
@@ -28,12 +28,12 @@ pub const JOIN_PROTOCOL: &[u8] = b"tidepost-join/1";
 pub struct Cursor {
     /// Stands for the patterns that chose the streams. With other patterns the cursor is void.
     pub view: Hash,
-    pub reach: Reach,
+    pub reach: BranchPosition,
 }
 
 /// A place in a host's commit index.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reach {
+pub struct BranchPosition {
     pub position: Position,
     /// The random number of the start at which the host committed it. A host that has lost it has another there.
     #[serde(with = "postcard::fixint::be")]
@@ -73,7 +73,7 @@ pub struct Hello {
     /// Whether its copies may hold history that came by relay or bundle, of which `reach` tells nothing.
     pub has_carried_history: bool,
     /// How far the receiver had committed when it last sent a notice.
-    pub reach: Reach,
+    pub reach: BranchPosition,
     /// The sender's lanes that are not wholly settled, and its newest, oldest first.
     #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
     pub lanes: Vec<LaneOffer>,
@@ -140,10 +140,10 @@ pub enum Frame {
     Notices {
         message: u64,
         #[serde(deserialize_with = "at_most::<{ limits::BATCH_RUNS }, _, _>")]
-        words: Vec<HostWord>,
+        words: Vec<CommitProof>,
         /// Where the follower stands once they commit. Absent while it is filled from its marks.
         cursor: Option<Cursor>,
-        reach: Reach,
+        reach: BranchPosition,
     },
     Outcomes {
         number: u64,
@@ -186,8 +186,8 @@ pub enum Frame {
     /// are those of other servers.
     Lineage(Lineage),
     /// Counted from 0. The next is sent once this one has been heard.
-    Tidings(u64, Box<Tidings>),
-    Heard(u64),
+    Gossip(u64, Box<Gossip>),
+    GossipAck(u64),
     Join(JoinRequest),
     Joined(Joining),
     /// Sent between the lineage and the hello, and only under `tidepost/2`.
@@ -223,7 +223,7 @@ impl Frame {
                 Self::Outcomes { batches, .. } => batches.iter().map(|sealed| sealed.encoded.len() + ITEM).sum(),
                 Self::Marks { marks, .. } => marks.len() * ITEM,
                 Self::Lineage(lineage) => lineage.steps() * ITEM,
-                Self::Tidings(_, tidings) => tidings.weight(),
+                Self::Gossip(_, gossip) => gossip.weight(),
                 Self::Renew(streams) => streams.len() * ITEM,
                 Self::Question(_, Question::Runs { after, .. }) => after.len() * ITEM,
                 _ => 0,

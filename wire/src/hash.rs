@@ -50,7 +50,7 @@ pub(crate) enum Domain {
     IdempotencyKey = 8,
     Content = 9,
     Producer = 10,
-    Parcel = 11,
+    Envelope = 11,
     Skip = 12,
     StreamId = 13,
     Invite = 14,

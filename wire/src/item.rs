@@ -4,13 +4,13 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::at_most;
-use crate::{DeltaId, Era, HostWord, Life, Place, Placement, SealedOutcomes, Serial, ServerName, StreamId, limits};
+use crate::{CommitProof, DeltaId, Era, Life, Place, Placement, SealedOutcomes, Serial, ServerName, StreamId, limits};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Cargo {
+pub enum EnvelopeKind {
     /// The bytes of a [`Batch`](crate::Batch).
     Deltas,
-    /// An encoded [`Verdict`].
+    /// An encoded [`EnvelopeOutcomes`].
     Outcomes,
     /// An encoded [`Answer`](crate::Answer). Its series is the serial of the question.
     Answer,
@@ -24,7 +24,7 @@ pub enum Cargo {
 pub struct Route {
     pub from: ServerName,
     pub to: ServerName,
-    pub cargo: Cargo,
+    pub kind: EnvelopeKind,
     pub series: Serial,
 }
 
@@ -32,7 +32,7 @@ pub struct Route {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Subject {
     /// Its places count deltas.
-    Parcels(Route),
+    Envelopes(Route),
     History(ServerName, StreamId),
 }
 
@@ -40,14 +40,14 @@ impl Subject {
     /// The server that signs its items.
     pub fn signer(&self) -> &ServerName {
         match self {
-            Self::Parcels(route) => &route.from,
+            Self::Envelopes(route) => &route.from,
             Self::History(host, _) => host,
         }
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Waybill {
+pub struct EnvelopeHeader {
     pub route: Route,
     /// The host's, as far as the sender knew it. Deltas that were sent before a loss are not taken after it.
     pub era: Era,
@@ -59,17 +59,17 @@ pub struct Waybill {
 
 /// The outcomes for one parcel of deltas. There are none if the host has lost them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct EnvelopeOutcomes {
     pub last: DeltaId,
     #[serde(deserialize_with = "at_most::<{ limits::BATCH_DELTAS }, _, _>")]
     pub batches: Vec<SealedOutcomes>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Parcel {
-    pub waybill: Waybill,
+pub struct Envelope {
+    pub header: EnvelopeHeader,
     pub body: Bytes,
-    pub word: HostWord,
+    pub word: CommitProof,
 }
 
 /// A committed run, with its notice.
@@ -82,7 +82,7 @@ pub struct CarriedRun {
     /// The bytes of a [`Run`](crate::Run), and what the stream was before it.
     pub run: Bytes,
     pub life: Option<Life>,
-    pub notice: HostWord,
+    pub notice: CommitProof,
     pub skip: Option<Skip>,
 }
 
@@ -92,12 +92,12 @@ pub struct Skip {
     pub from: Place,
     /// The records through this version are gone.
     pub floor: u64,
-    pub word: HostWord,
+    pub word: CommitProof,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Item {
-    Parcel(Box<Parcel>),
+    Envelope(Box<Envelope>),
     Run(Box<CarriedRun>),
 }
 
@@ -105,7 +105,7 @@ impl Item {
     /// The server that it says it is from.
     pub fn signer(&self) -> &ServerName {
         match self {
-            Self::Parcel(parcel) => &parcel.waybill.route.from,
+            Self::Envelope(envelope) => &envelope.header.route.from,
             Self::Run(run) => &run.host,
         }
     }

@@ -6,15 +6,16 @@
 //! What is documented here is part of the API for embedding. Frames, batches, seals and the like are public only for
 //! Tidepost's other crates: their bytes are fixed, by docs/wire-format.md, but their Rust may change in any release.
 
+mod announcement;
 mod applied;
 mod batch;
-mod bulletin;
 mod bundle;
 mod capability;
 mod codec;
 mod condition;
 mod delta;
 mod frame;
+mod gossip;
 mod grant;
 mod hash;
 mod id;
@@ -31,13 +32,12 @@ mod name;
 mod outcome;
 mod outline;
 mod question;
+mod ranges;
 mod records;
 mod role;
 mod run;
 mod spelling;
 mod stream;
-mod stretches;
-mod tidings;
 mod word;
 
 pub use bundle::BundleError;
@@ -56,25 +56,28 @@ pub use stream::{Expiry, Incarnation, Life, Mark, Place, StreamState, Tail};
 // Only for Tidepost's other crates.
 #[doc(hidden)]
 pub use {
+    announcement::{
+        Announcement, Body, Era, Heartbeat, MarkPage, PairSettings, PairStatus, RouteCard, Serial, StreamId, Taken,
+        Topic,
+    },
     applied::{AppliedRun, Placement, Start},
     batch::{Authorship, Batch, BatchHeader},
-    bulletin::{Beat, Body, Bulletin, Card, Era, MarkPage, Serial, Standing, StreamId, Taken, Terms, Topic},
     bundle::{BundleHead, BundleSplitter, Label, Part, SealedPart},
     capability::{Capabilities, Instance, Introduction, Twin, Twins},
     codec::{Malformed, decode, encode},
-    frame::{Ack, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOLS, Partial, Reach},
+    frame::{Ack, BranchPosition, Cursor, Frame, Goodbye, Hello, JOIN_PROTOCOL, LaneOffer, PROTOCOLS, Partial},
+    gossip::{Gossip, Holding, Summary},
     invite::JoinRequest,
-    item::{Cargo, CarriedRun, Item, Parcel, Route, Skip, Subject, Verdict, Waybill},
+    item::{CarriedRun, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Item, Route, Skip, Subject},
     key::{BadSignature, Signature},
     lineage::{Descent, Lineage},
-    member::{Entries, Holdings, MEMBER_PROTOCOLS, MemberFrame},
+    member::{Entries, MEMBER_PROTOCOLS, MemberDisk, MemberFrame},
     message::Message,
     outcome::{Outcomes, RunOutcomes, SealedOutcomes},
-    outline::{Outline, Stamp},
+    outline::{EpochIndex, LogId},
     question::{Answer, KeptLane, NoticedRun, Question, StreamRuns},
+    ranges::RangeSet,
     role::{Charter, DiskId, Lease, RoleChange, RoleRecord, Tenure},
     run::{Run, Slot},
-    stretches::Stretches,
-    tidings::{Holding, Summary, Tidings},
-    word::{HostWord, Statement, WordChecker},
+    word::{CommitProof, ProofVerifier, Statement},
 };

@@ -42,10 +42,10 @@ pub const FORMER_KEYS: usize = 256;
 /// One item that relays carry: room for the largest run, with its proofs.
 pub const ITEM_BYTES: usize = RUN_BYTES + 128 * KIB;
 /// One bulletin.
-pub const BULLETIN_BYTES: usize = MIB;
+pub const ANNOUNCEMENT_BYTES: usize = MIB;
 /// Bulletins, and holdings, in one frame.
-pub const TIDINGS: usize = 1024;
+pub const GOSSIP_ENTRIES: usize = 1024;
 /// The stretches that a server tells of one thing that it holds.
-pub const STRETCHES: usize = 64;
+pub const RANGES: usize = 64;
 /// No honest Lamport stamp comes near this, and counting on from it cannot overflow.
 pub const LAMPORT: u64 = 1 << 62;

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{read_framed, write_framed};
-use crate::{DiskId, Malformed, MemberName, Outline, RosterEntry, Stamp, Tenure};
+use crate::{DiskId, EpochIndex, LogId, Malformed, MemberName, RosterEntry, Tenure};
 
 /// The versions of the protocol between members, newest first, as TLS negotiates them (ALPN).
 ///
@@ -19,14 +19,14 @@ pub const MEMBER_PROTOCOLS: &[&[u8]] = &[b"tidepost-member/2", b"tidepost-member
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entries {
     /// The entry before the first. Whatever else follows it in the receiver's journal is void.
-    pub after: Stamp,
+    pub after: LogId,
     pub tenure: Tenure,
     pub bodies: Vec<Bytes>,
 }
 
 impl Entries {
-    pub fn last(&self) -> Stamp {
-        Stamp { tenure: self.tenure, number: self.after.number.saturating_add(self.bodies.len() as u64) }
+    pub fn last(&self) -> LogId {
+        LogId { tenure: self.tenure, number: self.after.number.saturating_add(self.bodies.len() as u64) }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -36,11 +36,11 @@ impl Entries {
 
 /// What a member's disk holds. All of it is synced.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holdings {
+pub struct MemberDisk {
     pub disk: DiskId,
-    pub outline: Outline,
+    pub outline: EpochIndex,
     /// The last entry that it knows to have been acknowledged. It has none while it has no whole store.
-    pub cleared: Option<Stamp>,
+    pub cleared: Option<LogId>,
 }
 
 /// One thing said between members.
@@ -53,12 +53,12 @@ pub enum MemberFrame {
         seat: u64,
     },
     /// The member has synced its promise to take nothing from an older epoch. It is said again after a snapshot.
-    Follow(Holdings),
+    Follow(MemberDisk),
     /// The member has given its promise to this newer tenure.
     Outranked(Tenure),
     Refused(String),
     Entries(Entries),
-    Beat {
+    Heartbeat {
         /// The coordinator's monotonic clock, to be echoed.
         clock_us: u64,
         /// The member may apply its journal through here.
@@ -77,9 +77,9 @@ pub enum MemberFrame {
     Rebuild {
         has_diverged: bool,
     },
-    Part(Bytes),
+    Chunk(Bytes),
     /// The snapshot is whole, and stands at this entry.
-    Rebuilt(Stamp),
+    Rebuilt(LogId),
     /// The only frame that is taken from a key other than the cluster's.
     Join {
         member: MemberName,

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::at_most;
-use crate::{ApplyName, ContentType, Expiry, Hash, HostWord, LaneId, Life, StreamName, Tail, Timestamp, limits};
+use crate::{ApplyName, CommitProof, ContentType, Expiry, Hash, LaneId, Life, StreamName, Tail, Timestamp, limits};
 
 /// Why a host did not commit a delta. The text gives the cause and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -168,5 +168,5 @@ impl Outcomes {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SealedOutcomes {
     pub encoded: Bytes,
-    pub word: HostWord,
+    pub word: CommitProof,
 }

@@ -6,7 +6,7 @@ use crate::Tenure;
 
 /// Names one entry. A coordinator gives each number once, so two journals with the same stamp agree up to it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct LogId {
     /// Of the coordinator that numbered it.
     pub tenure: Tenure,
     pub number: u64,
@@ -14,43 +14,43 @@ pub struct Stamp {
 
 /// The stamps of a journal, without its entries.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outline {
+pub struct EpochIndex {
     /// The entry before the first that is kept.
-    base: Stamp,
+    base: LogId,
     /// The last entry of each tenure after that, oldest first.
-    ends: Vec<Stamp>,
+    ends: Vec<LogId>,
 }
 
-impl Outline {
+impl EpochIndex {
     /// Of a journal that keeps nothing, and goes on after `base`.
-    pub fn after(base: Stamp) -> Self {
+    pub fn after(base: LogId) -> Self {
         Self { base, ends: Vec::new() }
     }
 
-    pub fn base(&self) -> Stamp {
+    pub fn base(&self) -> LogId {
         self.base
     }
 
-    pub fn head(&self) -> Stamp {
+    pub fn head(&self) -> LogId {
         self.ends.last().copied().unwrap_or(self.base)
     }
 
-    fn stamps(&self) -> impl DoubleEndedIterator<Item = Stamp> {
+    fn stamps(&self) -> impl DoubleEndedIterator<Item = LogId> {
         [self.base].into_iter().chain(self.ends.iter().copied())
     }
 
     /// From the base through the head.
-    pub fn stamp(&self, number: u64) -> Option<Stamp> {
+    pub fn stamp(&self, number: u64) -> Option<LogId> {
         let end = self.stamps().find(|end| end.number >= number).filter(|_| number >= self.base.number)?;
-        Some(Stamp { number, ..end })
+        Some(LogId { number, ..end })
     }
 
-    pub fn holds(&self, stamp: Stamp) -> bool {
+    pub fn holds(&self, stamp: LogId) -> bool {
         self.stamp(stamp.number) == Some(stamp)
     }
 
     /// Adds the entries after the head and through `end`, all of its tenure.
-    pub fn extend(&mut self, end: Stamp) {
+    pub fn extend(&mut self, end: LogId) {
         if end.number > self.head().number {
             self.ends.pop_if(|last| last.tenure == end.tenure);
             self.ends.push(end);
@@ -58,10 +58,10 @@ impl Outline {
     }
 
     /// The last entry that both are known to have had. It may lie before the base of either.
-    pub fn common(&self, other: &Self) -> Option<Stamp> {
+    pub fn common(&self, other: &Self) -> Option<LogId> {
         self.stamps().rev().find_map(|ours| {
             let theirs = other.stamps().rfind(|theirs| theirs.tenure == ours.tenure)?;
-            Some(Stamp { number: ours.number.min(theirs.number), ..ours })
+            Some(LogId { number: ours.number.min(theirs.number), ..ours })
         })
     }
 }
@@ -70,12 +70,12 @@ impl Outline {
 mod tests {
     use super::*;
 
-    fn stamp(epoch: u64, number: u64) -> Stamp {
-        Stamp { tenure: Tenure { epoch, run: 7 }, number }
+    fn stamp(epoch: u64, number: u64) -> LogId {
+        LogId { tenure: Tenure { epoch, run: 7 }, number }
     }
 
-    fn outline(stamps: &[(u64, u64)]) -> Outline {
-        let mut outline = Outline::after(stamp(stamps[0].0, stamps[0].1));
+    fn outline(stamps: &[(u64, u64)]) -> EpochIndex {
+        let mut outline = EpochIndex::after(stamp(stamps[0].0, stamps[0].1));
         stamps[1..].iter().for_each(|(epoch, number)| outline.extend(stamp(*epoch, *number)));
         outline
     }

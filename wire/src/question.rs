@@ -5,7 +5,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::at_most;
-use crate::{AppliedRun, HostWord, LaneId, Life, Mark, Place, SealedOutcomes, ServerName, StreamName, limits};
+use crate::{AppliedRun, CommitProof, LaneId, Life, Mark, Place, SealedOutcomes, ServerName, StreamName, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Question {
@@ -59,7 +59,7 @@ pub struct NoticedRun {
     pub applied: AppliedRun,
     /// What the stream was before it.
     pub life: Option<Life>,
-    pub notice: HostWord,
+    pub notice: CommitProof,
 }
 
 /// A lane, the offset in the sent log at which it starts, and the last of its numbers that is settled

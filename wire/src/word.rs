@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::hash::{Domain, Fields};
 use crate::merkle::{Proof, Tree};
 use crate::{
-    BadSignature, Hash, Mark, Place, Placement, PublicKey, Run, SecretKey, ServerName, Signature, StreamName,
-    StreamState, Waybill, encode,
+    BadSignature, EnvelopeHeader, Hash, Mark, Place, Placement, PublicKey, Run, SecretKey, ServerName, Signature,
+    StreamName, StreamState, encode,
 };
 
 /// One thing that a host vouches for, or the sender of a parcel.
@@ -30,8 +30,8 @@ impl Statement {
     }
 
     /// "This is what I send under this waybill."
-    pub fn parcel(waybill: &Waybill, body: &[u8]) -> Self {
-        Self(Fields::hashed_in(Domain::Parcel).hash(&Hash::of(body)).bytes(&encode(waybill)).finish())
+    pub fn envelope(header: &EnvelopeHeader, body: &[u8]) -> Self {
+        Self(Fields::hashed_in(Domain::Envelope).hash(&Hash::of(body)).bytes(&encode(header)).finish())
     }
 
     /// The outcomes of one of `origin`'s batches, as they were encoded.
@@ -42,12 +42,12 @@ impl Statement {
 
 /// The host's signature, with the proof that it covers one statement.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct HostWord {
+pub struct CommitProof {
     signature: Signature,
     proof: Proof,
 }
 
-impl HostWord {
+impl CommitProof {
     /// Signs once, and gives the word for each statement in turn.
     pub fn seal(host: &ServerName, key: &SecretKey, statements: &[Statement]) -> Vec<Self> {
         if statements.is_empty() {
@@ -65,13 +65,13 @@ fn signed(host: &ServerName, root: &Hash) -> Fields {
 
 /// Checks one host's words, and each seal only once while its words keep coming.
 #[derive(Debug)]
-pub struct WordChecker {
+pub struct ProofVerifier {
     host: ServerName,
     keys: Vec<PublicKey>,
     checked: VecDeque<(Hash, Signature)>,
 }
 
-impl WordChecker {
+impl ProofVerifier {
     const REMEMBERED: usize = 8;
 
     /// It takes a word under any of these keys.
@@ -79,7 +79,7 @@ impl WordChecker {
         Self { host, keys: keys.to_vec(), checked: VecDeque::new() }
     }
 
-    pub fn check(&mut self, statement: Statement, word: &HostWord) -> Result<(), BadSignature> {
+    pub fn check(&mut self, statement: Statement, word: &CommitProof) -> Result<(), BadSignature> {
         let seal = (word.proof.root(statement.0), word.signature);
         if !self.checked.contains(&seal) {
             let fields = signed(&self.host, &seal.0);

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tidepost_queues::filesystem::{self, PRIVATE};
-use tidepost_queues::{JournalFiles, LocalDisk, Replica};
+use tidepost_queues::{JournalFiles, LocalDisk, StandbyStore};
 use tidepost_replicator::ServerFiles;
 use tidepost_wire::SecretKey;
 
@@ -184,6 +184,6 @@ pub(crate) struct NoCopy;
 
 /// A store that was stopped in the midst of a snapshot would pass for a server with less history. It needs the lock.
 pub(crate) fn check_has_copy(home: &Home) -> Result<()> {
-    ensure!(has_journal(home) && Replica(&LocalDisk::open(&home.data())?).applied()?.is_some(), NoCopy);
+    ensure!(has_journal(home) && StandbyStore(&LocalDisk::open(&home.data())?).applied()?.is_some(), NoCopy);
     Ok(())
 }

@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes};
 use super::frame::{FrameReader, Kind};
 use super::{BackupError, BackupOutline, FILES, ServerFiles};
 use crate::local::PART_BYTES;
-use crate::{Part, RowChanges, SegmentId};
+use crate::{RowChanges, SegmentId, SnapshotChunk};
 
 /// The characters of a server's failure that are passed on.
 const MOST_FAILURE_CHARS: usize = 2000;
@@ -66,14 +66,14 @@ impl<R: Read> BackupReader<R> {
     /// Reads past the rows, which come before the segments. After this the backup can only be checked, not restored.
     pub fn outline(&mut self) -> Result<BackupOutline, BackupError> {
         let mut outline = BackupOutline::default();
-        while let Some(Part::Rows(rows)) = self.next_part()? {
+        while let Some(SnapshotChunk::Rows(rows)) = self.next_part()? {
             outline.note(&rows);
         }
         Ok(outline)
     }
 
     /// `None` once the whole backup has proved sound.
-    pub(super) fn next_part(&mut self) -> Result<Option<Part>, BackupError> {
+    pub(super) fn next_part(&mut self) -> Result<Option<SnapshotChunk>, BackupError> {
         if self.has_ended {
             return Ok(None);
         }
@@ -95,7 +95,7 @@ impl<R: Read> BackupReader<R> {
         part.map(Some).ok_or_else(|| self.frames.altered("is out of place or malformed"))
     }
 
-    fn rows(&mut self, mut body: Bytes) -> Option<Part> {
+    fn rows(&mut self, mut body: Bytes) -> Option<SnapshotChunk> {
         let (mut rows, length) = (RowChanges::new(), body.len());
         while !body.is_empty() {
             // Only the last row may take a frame past its usual size. Small rows are far larger in memory.
@@ -110,10 +110,10 @@ impl<R: Read> BackupReader<R> {
             rows.insert(key, Some(value));
         }
         self.summary.rows += rows.len() as u64;
-        Some(Part::Rows(rows))
+        Some(SnapshotChunk::Rows(rows))
     }
 
-    fn piece(&mut self, mut bytes: Bytes) -> Option<Part> {
+    fn piece(&mut self, mut bytes: Bytes) -> Option<SnapshotChunk> {
         let (segment, at) = (SegmentId(bytes.try_get_u64().ok()?), bytes.try_get_u64().ok()?);
         let starts = at == 0 && self.last_piece.is_none_or(|(last, _)| last < segment);
         if bytes.is_empty() || !(starts || self.last_piece == Some((segment, at))) {
@@ -121,6 +121,6 @@ impl<R: Read> BackupReader<R> {
         }
         self.last_piece = Some((segment, at + bytes.len() as u64));
         self.summary.segments += u64::from(starts);
-        Some(Part::Piece { segment, at, bytes })
+        Some(SnapshotChunk::Piece { segment, at, bytes })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tidepost_wire::{PublicKey, ServerName};
 
 use super::{BackupError, BackupReader, BackupSummary};
-use crate::{Disk, Files, LocalDisk, Loss, Part, Result, Store, StoreError};
+use crate::{Disk, Files, LocalDisk, Loss, Result, SnapshotChunk, Store, StoreError};
 
 impl<R: Read> BackupReader<R> {
     /// Makes `data`, which must not exist, for the server with this name and key. All of it is synced, with
@@ -18,8 +18,8 @@ impl<R: Read> BackupReader<R> {
         let (disk, mut unsynced) = (Arc::new(LocalDisk::open(data)?), None);
         while let Some(part) = self.next_part()? {
             match part {
-                Part::Rows(rows) => disk.commit(&rows)?,
-                Part::Piece { segment, at, bytes } => {
+                SnapshotChunk::Rows(rows) => disk.commit(&rows)?,
+                SnapshotChunk::Piece { segment, at, bytes } => {
                     unsynced.replace(segment).filter(|last| *last != segment).map_or(Ok(()), |last| disk.sync(last))?;
                     disk.append(segment, at, &bytes)?;
                 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::ServerFiles;
 use super::frame::{FrameWriter, Kind, MOST_BODY_BYTES};
-use crate::{LocalDisk, Part, Parts, Result, StoreError};
+use crate::{LocalDisk, Parts, Result, SnapshotChunk, StoreError};
 
 /// The bytes of a backup, in pieces. Each step reads the disk, and so does dropping it.
 ///
@@ -36,9 +36,9 @@ impl Backup {
         self.is_whole
     }
 
-    fn frame(&mut self, part: Part) -> Result<Bytes> {
+    fn frame(&mut self, part: SnapshotChunk) -> Result<Bytes> {
         match part {
-            Part::Rows(rows) => {
+            SnapshotChunk::Rows(rows) => {
                 let mut body = Vec::new();
                 for (key, value) in rows.iter().filter_map(|(key, value)| Some((key, value.as_ref()?))) {
                     let lengths = [&(key.len() as u16).to_be_bytes()[..], &(value.len() as u32).to_be_bytes()];
@@ -46,7 +46,7 @@ impl Backup {
                 }
                 Ok(self.frames.frame(Kind::Rows, &[within_bounds("a row", &body)?]))
             }
-            Part::Piece { segment, at, bytes } => {
+            SnapshotChunk::Piece { segment, at, bytes } => {
                 Ok(self.frames.frame(Kind::Piece, &[&segment.0.to_be_bytes(), &at.to_be_bytes(), &bytes]))
             }
         }

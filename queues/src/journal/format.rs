@@ -1,6 +1,6 @@
 //! The bytes of a journal segment: a header that has a block to itself, and then records.
 
-use tidepost_wire::{DiskId, Stamp, Tenure};
+use tidepost_wire::{DiskId, LogId, Tenure};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::format::{FORMAT, OLDEST_FORMAT};
@@ -18,7 +18,7 @@ pub(super) struct Header {
     pub(super) disk: DiskId,
     pub(super) promised: Tenure,
     /// The entry before this segment's first. Whatever older segments hold after it is void.
-    pub(super) after: Stamp,
+    pub(super) after: LogId,
     /// Of all its entries.
     pub(super) tenure: Tenure,
 }
@@ -58,7 +58,7 @@ impl Header {
         (is_readable && is_whole(bytes)).then(|| Self {
             disk: DiskId(disk),
             promised: tenure(2),
-            after: Stamp { tenure: tenure(4), number },
+            after: LogId { tenure: tenure(4), number },
             tenure: tenure(6),
         })
     }

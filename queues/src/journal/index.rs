@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use tidepost_wire::{Outline, Stamp};
+use tidepost_wire::{EpochIndex, LogId};
 
 use super::format::{HEADER_BYTES, Header};
 use crate::SegmentId;
@@ -49,9 +49,9 @@ pub(super) struct Index {
 }
 
 impl Index {
-    pub(super) fn outline(&self) -> Outline {
-        let mut outline = Outline::after(self.segments.front().map(|first| first.header.after).unwrap_or_default());
-        self.segments.iter().for_each(|each| outline.extend(Stamp { tenure: each.header.tenure, number: each.last }));
+    pub(super) fn outline(&self) -> EpochIndex {
+        let mut outline = EpochIndex::after(self.segments.front().map(|first| first.header.after).unwrap_or_default());
+        self.segments.iter().for_each(|each| outline.extend(LogId { tenure: each.header.tenure, number: each.last }));
         outline
     }
 

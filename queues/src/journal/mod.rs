@@ -9,7 +9,7 @@ mod index;
 use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tidepost_wire::{DiskId, Entries, Outline, Stamp, Tenure};
+use tidepost_wire::{DiskId, Entries, EpochIndex, LogId, Tenure};
 
 use self::format::{HEADER_BYTES, Header, RECORD_HEAD_BYTES};
 use self::index::Index;
@@ -26,7 +26,7 @@ pub struct JournalState {
     pub disk: DiskId,
     /// Its member takes nothing from an older tenure.
     pub promised: Tenure,
-    pub outline: Outline,
+    pub outline: EpochIndex,
     pub bytes: u64,
 }
 
@@ -86,7 +86,7 @@ impl Journal {
         }
         let (is_new, journal) = (index.segments.is_empty(), Self { files, index: index.into() });
         if is_new || is_damaged {
-            journal.reset(fresh, Stamp::default())?;
+            journal.reset(fresh, LogId::default())?;
         }
         Ok(journal)
     }
@@ -97,7 +97,7 @@ impl Journal {
 
     fn header(&self) -> Header {
         let none = Tenure::default();
-        let first = Header { disk: DiskId(0), promised: none, after: Stamp::default(), tenure: none };
+        let first = Header { disk: DiskId(0), promised: none, after: LogId::default(), tenure: none };
         self.index().segments.back().map_or(first, |segment| segment.header)
     }
 
@@ -121,7 +121,7 @@ impl Journal {
     }
 
     /// Empties it. It keeps its promise.
-    pub fn reset(&self, disk: DiskId, after: Stamp) -> Result<()> {
+    pub fn reset(&self, disk: DiskId, after: LogId) -> Result<()> {
         self.begin(Header { disk, after, ..self.header() })
     }
 

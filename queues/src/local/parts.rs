@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use super::LocalDisk;
 use super::database::FrozenRows;
-use crate::{Part, Result, RowChanges, SegmentId, StoreError};
+use crate::{Result, RowChanges, SegmentId, SnapshotChunk, StoreError};
 
 /// The usual size of a part. Only its last row may take it past this.
 pub(crate) const PART_BYTES: usize = 1 << 20;
@@ -49,7 +49,7 @@ impl Parts {
     }
 
     /// Rows by rising key, and then pieces of segments in order.
-    pub fn next_part(&mut self) -> Result<Option<Part>> {
+    pub fn next_part(&mut self) -> Result<Option<SnapshotChunk>> {
         let part = self.read_part();
         // Afterwards, since whoever interrupts it may have changed the segments before they were read.
         let disk = &self.hold.0;
@@ -57,7 +57,7 @@ impl Parts {
         if is_interrupted || disk.ends_backups.load(Ordering::Relaxed) { Err(StoreError::Closed) } else { part }
     }
 
-    fn read_part(&mut self) -> Result<Option<Part>> {
+    fn read_part(&mut self) -> Result<Option<SnapshotChunk>> {
         let (mut rows, mut bytes) = (RowChanges::new(), 0);
         while bytes < PART_BYTES
             && let Some((key, value)) = self.rows.next().transpose()?
@@ -66,7 +66,7 @@ impl Parts {
             rows.insert(key, Some(value));
         }
         if !rows.is_empty() {
-            return Ok(Some(Part::Rows(rows)));
+            return Ok(Some(SnapshotChunk::Rows(rows)));
         }
         let (Some(&(segment, length)), at) = (self.segments.front(), self.at) else { return Ok(None) };
         let bytes = self.hold.0.segments.read(segment, at, (length - at).min(PART_BYTES as u64) as usize)?;
@@ -75,6 +75,6 @@ impl Parts {
             self.segments.pop_front();
             self.at = 0;
         }
-        Ok(Some(Part::Piece { segment, at, bytes }))
+        Ok(Some(SnapshotChunk::Piece { segment, at, bytes }))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tempfile::tempdir;
 use tidepost_queues::{Journal, JournalFiles, StoreError};
-use tidepost_wire::{DiskId, Entries, Stamp, Tenure};
+use tidepost_wire::{DiskId, Entries, LogId, Tenure};
 
 const FIRST: DiskId = DiskId(1);
 const FRESH: DiskId = DiskId(2);
@@ -92,7 +92,7 @@ fn the_cap_gives_up_what_a_member_needs_and_never_what_is_not_applied() {
     let journal = open(dir.path(), FIRST);
     (1..=4).for_each(|epoch| add(&journal, epoch, epoch..=epoch, 20));
     journal.trim(0, 2, 0).unwrap();
-    assert_eq!(journal.state().outline.base(), Stamp { tenure: tenure(2), number: 2 });
+    assert_eq!(journal.state().outline.base(), LogId { tenure: tenure(2), number: 2 });
 }
 
 #[test]

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tempfile::TempDir;
 use tidepost_queues::{
-    Backup, BackupReader, Commit, Disk, Files, Journal, JournalFiles, LocalDisk, Opening, Replica, SegmentId,
-    ServerFiles,
+    Backup, BackupReader, Commit, Disk, Files, Journal, JournalFiles, LocalDisk, Opening, SegmentId, ServerFiles,
+    StandbyStore,
 };
-use tidepost_wire::{DiskId, Entries, SecretKey, Stamp, Tenure};
+use tidepost_wire::{DiskId, Entries, LogId, SecretKey, Tenure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::tree;
@@ -40,7 +40,7 @@ fn openings() -> [Opening; 2] {
 }
 
 fn entries(bodies: Vec<Bytes>) -> Entries {
-    Entries { after: Stamp::default(), tenure: Tenure { epoch: 1, run: 7 }, bodies }
+    Entries { after: LogId::default(), tenure: Tenure { epoch: 1, run: 7 }, bodies }
 }
 
 #[test]
@@ -118,9 +118,9 @@ fn an_entry_from_a_newer_coordinator_and_those_that_came_with_it() {
     let ours = Commit::of_rows([(vec![3, 1], Some("x".into()))].into()).to_entry();
     assert_eq!(ours[..], [2, 0, 1, 2, 3, 1, 1, 1, b'x', 0]);
     let newer = [&[3], &ours[1..]].concat().into();
-    assert_refused_untouched(dir.path(), "journal", || Replica(&disk).apply(&entries(vec![ours.clone(), newer])));
+    assert_refused_untouched(dir.path(), "journal", || StandbyStore(&disk).apply(&entries(vec![ours.clone(), newer])));
 
-    Replica(&disk).apply(&entries(vec![ours])).unwrap();
+    StandbyStore(&disk).apply(&entries(vec![ours])).unwrap();
     assert_eq!((disk.get(&[3, 1]).unwrap(), disk.segments().unwrap()), (Some("x".into()), vec![]));
 }
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{JournalFiles, LocalDisk, Replica, ServerFiles};
+use tidepost_queues::{JournalFiles, LocalDisk, ServerFiles, StandbyStore};
 use tidepost_wire::RolePage;
 
 use super::{Cluster, ClusterOptions, lock, random};
-use crate::member::{Holding, first_stamp, forced, founded};
+use crate::member::{Holding, first_log_id, forced, founded};
 use crate::node::blocking;
 use crate::{Error, Forced, LogTail, Role, RoleLogError};
 
@@ -49,7 +49,7 @@ impl Cluster {
                 }
                 JournalFiles::remove(&path)?;
             }
-            Replica(&*disk).found(first_stamp(id), files)?;
+            StandbyStore(&*disk).found(first_log_id(id), files)?;
             Ok(Some((open()?.1, disk)))
         });
         let unapplied =

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use tidepost_queues::{Replica, ServerFiles};
+use tidepost_queues::{ServerFiles, StandbyStore};
 use tidepost_wire::{Hash, MEMBER_PROTOCOLS, MemberFrame, MemberInvite, MemberName, RosterEntry, SecretKey};
 use tokio::io::AsyncWriteExt;
 
@@ -67,7 +67,7 @@ impl Hub {
             }
             let life = self.life()?;
             let disk = life.disk()?;
-            let files = blocking(move || Replica(&*disk).files()).await?.ok_or(Error::Stopped)?;
+            let files = blocking(move || StandbyStore(&*disk).files()).await?.ok_or(Error::Stopped)?;
             life.ask(Request::Admit(member, entry)).await?;
             Ok(MemberFrame::Welcome { key: self.key.to_pem(), files: files.into() })
         };

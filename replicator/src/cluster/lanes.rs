@@ -8,8 +8,8 @@ use std::sync::{Arc, mpsc};
 use std::time::SystemTime;
 
 use tidepost_queues::filesystem::Replacement;
-use tidepost_queues::{Backup, Parts, Replica, Result, StoreError};
-use tidepost_wire::{Stamp, encode};
+use tidepost_queues::{Backup, Parts, Result, StandbyStore, StoreError};
+use tidepost_wire::{LogId, encode};
 
 use super::life::{Grip, Life};
 use crate::ClusterEvent;
@@ -18,7 +18,7 @@ use crate::node::spawn;
 use crate::protocol::ConnectionId;
 
 /// Each with the stamp at which it stands, once that has been read.
-type Snapshots = HashMap<ConnectionId, (Parts, Option<Stamp>)>;
+type Snapshots = HashMap<ConnectionId, (Parts, Option<LogId>)>;
 type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
 
 /// Dropping it ends the threads, once they have done what they were given.
@@ -70,7 +70,7 @@ impl Lanes {
             if !matches!(part, SnapshotPart::Next(_)) {
                 snapshots.remove(&connection);
             }
-            life.tell(Input::Done(Done::Part(connection, part)));
+            life.tell(Input::Done(Done::SnapshotChunk(connection, part)));
         };
         let _ = self.snapshots.send(Box::new(read));
     }
@@ -94,7 +94,7 @@ fn store_job(life: &Life, holding: &Holding, job: StoreJob) -> Result<Done> {
 
 /// If this fails, nothing is erased.
 fn keep_aside(life: &Life) -> Result<()> {
-    let Some(files) = Replica(&*life.disk()?).files()? else { return Ok(()) };
+    let Some(files) = StandbyStore(&*life.disk()?).files()? else { return Ok(()) };
     let (data, now) = (&life.hub.data, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
     let path = data.join(format!("diverged-{}.backup", now.as_millis()));
     let mut backup = Backup::start(life.disk()?, &files)?;
@@ -118,7 +118,7 @@ fn next_part(life: &Life, snapshots: &mut Snapshots, connection: ConnectionId) -
     };
     match parts.next_part()? {
         Some(mut part) => {
-            *stamp = stamp.or(part.take_stamp());
+            *stamp = stamp.or(part.take_log_id());
             Ok(SnapshotPart::Next(encode(&part)))
         }
         None => stamp.map(SnapshotPart::End).ok_or(StoreError::Closed),

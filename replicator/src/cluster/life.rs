@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use tidepost_queues::{LocalDisk, StoreError};
-use tidepost_wire::{MemberName, Stamp};
+use tidepost_wire::{LogId, MemberName};
 use tokio::sync::{Notify, oneshot, watch};
 
 use super::lanes::Lanes;
@@ -44,7 +44,7 @@ struct Ties {
     grip: Grip,
     outlets: HashMap<ConnectionId, Outlet>,
     replies: HashMap<Ticket, oneshot::Sender<Result<Option<MemberName>, String>>>,
-    cleared: Option<mpsc::Sender<Stamp>>,
+    cleared: Option<mpsc::Sender<LogId>>,
     numbered: u64,
 }
 

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{JournalFiles, LocalDisk, Replica, Result};
+use tidepost_queues::{JournalFiles, LocalDisk, Result, StandbyStore};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -34,7 +34,7 @@ pub(super) struct Lives {
 
 impl Hub {
     pub(super) fn publish_files(&self, disk: &LocalDisk) -> Result<()> {
-        let replica = Replica(disk);
+        let replica = StandbyStore(disk);
         if let Some(files) = replica.applied()?.and(replica.files()?) {
             self.files.send_if_modified(|known| known.replace(files.clone()) != Some(files));
         }

@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex, mpsc};
 
 use tidepost_queues::{Commit, CommitNumber, Durable, LocalDisk, Result, StoreError, Writer};
-use tidepost_wire::{MemberFrame, Stamp};
+use tidepost_wire::{LogId, MemberFrame};
 
 use super::life::{Call, Grip, Life};
 use super::lock;
@@ -26,7 +26,7 @@ pub struct Term {
 #[derive(Clone)]
 pub(crate) struct Replication {
     life: Arc<Life>,
-    cleared: Arc<Mutex<mpsc::Receiver<Stamp>>>,
+    cleared: Arc<Mutex<mpsc::Receiver<LogId>>>,
 }
 
 /// Tells how a term stands.
@@ -37,7 +37,7 @@ impl Term {
         life: Arc<Life>,
         disk: Arc<LocalDisk>,
         epoch: u64,
-        cleared: mpsc::Receiver<Stamp>,
+        cleared: mpsc::Receiver<LogId>,
         grip: Grip,
     ) -> Self {
         Self { epoch, replication: Replication { life, cleared: Arc::new(cleared.into()) }, disk, _grip: grip }

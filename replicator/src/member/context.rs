@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use tidepost_queues::JournalState;
-use tidepost_wire::{Charter, DiskId, MemberFrame, MemberName, RolePage, Stamp};
+use tidepost_wire::{Charter, DiskId, LogId, MemberFrame, MemberName, RolePage};
 
 use super::io::{Action, End};
 use super::work::{Done, JournalJob, Opened, StoreJob};
@@ -24,7 +24,7 @@ pub(super) struct Context {
     pub(super) end: Option<End>,
 
     pub(super) journal: JournalState,
-    pub(super) applied: Option<Stamp>,
+    pub(super) applied: Option<LogId>,
     /// The journal may be applied through here.
     pub(super) cleared: u64,
     /// Where the journal ended when it was opened.
@@ -127,7 +127,7 @@ impl Context {
     }
 
     pub(super) fn apply_cleared(&mut self) {
-        if let Some(Stamp { number: after, .. }) = self.applied
+        if let Some(LogId { number: after, .. }) = self.applied
             && after < self.cleared
             && self.store_job.is_none()
         {
@@ -161,7 +161,7 @@ impl Context {
                 (self.journal, self.applied, self.store_job) = (opened.journal.clone(), opened.applied, None);
                 (self.cleared, self.unapplied_bytes) = (self.applied_number(), 0);
             }
-            Done::Part(..) => {}
+            Done::SnapshotChunk(..) => {}
         }
     }
 

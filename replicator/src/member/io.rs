@@ -1,7 +1,7 @@
 //! All that goes into a member and comes out of it.
 
 use bytes::Bytes;
-use tidepost_wire::{MemberFrame, MemberName, RolePage, RosterEntry, Stamp};
+use tidepost_wire::{LogId, MemberFrame, MemberName, RolePage, RosterEntry};
 
 use super::work::{Done, JournalJob, StoreJob};
 use crate::protocol::{ConnectionId, Ticket};
@@ -73,7 +73,7 @@ pub enum Action {
         epoch: u64,
     },
     /// Every in-sync member has synced the server's transaction. It may be stored under this stamp, and acknowledged.
-    Cleared(Stamp),
+    Cleared(LogId),
     /// Stops the server in good order.
     WindDown,
     /// The member that was made the successor, for a handover, or why the request was declined.

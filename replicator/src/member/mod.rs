@@ -23,7 +23,7 @@ use self::context::Context;
 pub use self::io::{Action, End, Input, Request};
 use self::leader::Leader;
 use self::standby::Standby;
-pub use self::work::{Done, Holding, JournalJob, Opened, SnapshotPart, StoreJob, first_stamp};
+pub use self::work::{Done, Holding, JournalJob, Opened, SnapshotPart, StoreJob, first_log_id};
 use crate::{ClusterStatus, MemberSettings, MemberState, MemberStatus};
 
 /// How eager a new member is for the role.

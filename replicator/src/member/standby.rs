@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use tidepost_wire::{Holdings, MemberFrame, MemberName, Tenure};
+use tidepost_wire::{MemberDisk, MemberFrame, MemberName, Tenure};
 
 use super::context::Context;
 use super::io::Action;
@@ -89,7 +89,7 @@ impl Standby {
         }
         for frame in frames {
             match (frame, self.link.as_mut().filter(|link| link.connection == connection)) {
-                (MemberFrame::Beat { clock_us, cleared, spare }, Some(link)) => {
+                (MemberFrame::Heartbeat { clock_us, cleared, spare }, Some(link)) => {
                     // It clears nothing that this member has not acked, or shown that it holds.
                     cx.cleared = cx.cleared.max(cleared.min(cx.journal.outline.head().number));
                     (link.clock_us, self.spare) = (Some(clock_us), spare);
@@ -238,7 +238,7 @@ impl Link {
         }
         let (disk, outline) = (cx.journal.disk, cx.journal.outline.clone());
         let cleared = cx.applied.and_then(|applied| outline.stamp(cx.cleared).or(Some(applied)));
-        cx.send(self.connection, MemberFrame::Follow(Holdings { disk, outline, cleared }));
+        cx.send(self.connection, MemberFrame::Follow(MemberDisk { disk, outline, cleared }));
         self.is_untold = false;
     }
 
@@ -254,7 +254,7 @@ impl Link {
                         (self.synced, self.parts, cx.applied) = (0, 0, None);
                         StoreJob::Erase { disk: cx.new_disk_id(), has_diverged }
                     }
-                    (MemberFrame::Part(part), None) => StoreJob::Install(part),
+                    (MemberFrame::Chunk(part), None) => StoreJob::Install(part),
                     (MemberFrame::Rebuilt(stamp), None) => {
                         self.is_untold = true;
                         StoreJob::Finish { disk: cx.new_disk_id(), stamp }

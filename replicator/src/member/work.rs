@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidepost_queues::{Disk, Files, Journal, JournalState, Replica, Result, StoreError};
-use tidepost_wire::{DiskId, Entries, Stamp, Tenure, decode};
+use tidepost_queues::{Disk, Files, Journal, JournalState, Result, StandbyStore, StoreError};
+use tidepost_wire::{DiskId, Entries, LogId, Tenure, decode};
 
 use crate::protocol::ConnectionId;
 
@@ -43,12 +43,12 @@ pub enum StoreJob {
     /// The snapshot is whole.
     Finish {
         disk: DiskId,
-        stamp: Stamp,
+        stamp: LogId,
     },
     /// Starts the journal again under a new id, with the entries that the store lacks. No other job may run beside it.
     RenewId {
         disk: DiskId,
-        applied: Stamp,
+        applied: LogId,
     },
 }
 
@@ -58,20 +58,20 @@ pub enum Done {
     Journal(JournalState),
     Read(ConnectionId, Entries),
     Applied {
-        stamp: Stamp,
+        stamp: LogId,
         bytes: u64,
     },
     Installed,
     /// After an erasure, a snapshot or a new disk id.
     Reset(Opened),
-    Part(ConnectionId, SnapshotPart),
+    SnapshotChunk(ConnectionId, SnapshotPart),
 }
 
 #[derive(Debug)]
 pub enum SnapshotPart {
     Next(Bytes),
     /// There is no more, and the snapshot stands at this entry.
-    End(Stamp),
+    End(LogId),
     Unreadable(String),
 }
 
@@ -80,7 +80,7 @@ pub enum SnapshotPart {
 pub struct Opened {
     pub journal: JournalState,
     /// The last entry in the store, if that is whole. The journal holds it, or starts after it.
-    pub applied: Option<Stamp>,
+    pub applied: Option<LogId>,
 }
 
 /// A member's store and journal.
@@ -98,11 +98,11 @@ impl Holding {
         random: u64,
         is_discredited: bool,
     ) -> Result<(Self, Opened)> {
-        let (replica, disk) = (Replica(&*store), DiskId(random));
+        let (replica, disk) = (StandbyStore(&*store), DiskId(random));
         let mut applied = replica.applied()?;
         if applied.is_some() && files.segments()?.is_empty() {
             // It may have run as a server of its own since, so its stamp says nothing of what it holds.
-            replica.stand_at(*applied.insert(first_stamp(random)))?;
+            replica.stand_at(*applied.insert(first_log_id(random)))?;
         }
         let journal = Journal::open(files, disk)?;
         if is_discredited || !applied.is_some_and(|applied| journal.state().outline.holds(applied)) {
@@ -127,7 +127,7 @@ impl Holding {
     }
 
     pub fn store_job(&self, job: StoreJob) -> Result<Done> {
-        let (journal, replica) = (&self.journal, Replica(&*self.store));
+        let (journal, replica) = (&self.journal, StandbyStore(&*self.store));
         match job {
             StoreJob::Apply { after, through } => {
                 let entries = journal.read(after, through, READ_BYTES)?;
@@ -136,7 +136,7 @@ impl Holding {
             }
             StoreJob::Erase { disk, .. } => {
                 // The id goes first, so that no crash leaves an in-sync disk that lacks anything.
-                journal.reset(disk, Stamp::default())?;
+                journal.reset(disk, LogId::default())?;
                 replica.erase()?;
                 Ok(Done::Reset(Opened { journal: journal.state(), applied: None }))
             }
@@ -167,6 +167,6 @@ impl Holding {
 }
 
 /// Where a store stands that shares no entry with any other.
-pub fn first_stamp(random: u64) -> Stamp {
-    Stamp { tenure: Tenure { epoch: 0, run: random }, number: 0 }
+pub fn first_log_id(random: u64) -> LogId {
+    LogId { tenure: Tenure { epoch: 0, run: random }, number: 0 }
 }

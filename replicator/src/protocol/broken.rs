@@ -24,8 +24,8 @@ pub(super) fn mark_broken(cx: &mut Context, broken: &Broken) -> Result<()> {
 /// A host goes on with the history that it has, and no other that it has signed so far breaks the stream again.
 pub(super) fn stand_by_own_branch(cx: &mut Context, stream: &StreamRef) -> Result<()> {
     let (lamport, index) = (cx.store.lamport(), cx.store.stream_state(stream)?.mark.place.index);
-    cx.store.update_recalled(stream, |recalled| {
-        (recalled.disowned, recalled.skipped) = (lamport, recalled.skipped.min(index))
+    cx.store.update_recovered(stream, |recovered| {
+        (recovered.disowned, recovered.skipped) = (lamport, recovered.skipped.min(index))
     })?;
     cx.store.drop_kept_floor(stream);
     cx.begin_era();

@@ -42,7 +42,7 @@ impl Core {
         let store = &self.cx.store;
         let as_host = (self.cx.is_ordering || store.recovering().is_none())
             && (!store.host_fifo().is_empty() || store.staged() > 0);
-        let as_follower = self.peers.values().any(|peer| peer.queues.replica.has_noticed());
+        let as_follower = self.peers.values().any(|peer| peer.queues.inbound.has_noticed());
         self.may_write() && !store.paused() && (as_host || as_follower)
     }
 }

@@ -42,7 +42,7 @@ impl Core {
             queues.outbox.reconsider_kept();
             queues.outcomes = cx.keys.checker(name);
             if retried.contains(name) {
-                queues.replica.forget_cursor(cx);
+                queues.inbound.forget_cursor(cx);
             }
         }
         let learned: Vec<_> =

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use tidepost_queues::{Durable, Gate, KnownKeys, Result, SteadyTime, Store, Unmet};
+use tidepost_queues::{Durable, Gate, KnownKeys, PendingPeer, Result, SteadyTime, Store};
 use tidepost_wire::{
     Era, Frame, Instance, Lineage, Place, Position, PublicKey, SecretKey, Serial, ServerName, StreamRef,
 };
@@ -17,7 +17,7 @@ use super::mesh::Arrival;
 use super::{Action, Changed, ConnectionId, Now, Reply, Ticket};
 use crate::{Applies, Event, Refusals, Settings};
 
-pub(super) enum Errand {
+pub(super) enum DeferredTask {
     /// The sent logs may be older than what their hosts have been sent.
     DoubtOutboxes,
     /// A stream's losing branch is to be erased, and this repair then told to go on.
@@ -50,11 +50,11 @@ pub(crate) struct Context {
     pub(super) folded_cost: u64,
     /// False from the start of a recovery until its end is on disk. Nothing is admitted, applied or fed meanwhile.
     pub(super) is_ordering: bool,
-    pub(super) unmet: BTreeMap<ServerName, Unmet>,
+    pub(super) pending_peers: BTreeMap<ServerName, PendingPeer>,
     /// The end of the host's FIFO at this start.
     pub(super) fifo_at_start: u64,
     /// What the core has to do for a part that cannot reach the others.
-    pub(super) errands: Vec<Errand>,
+    pub(super) errands: Vec<DeferredTask>,
     /// What the connection that is being read has brought for the mesh.
     pub(super) arrivals: Vec<Arrival>,
     pub(super) refusals: Vec<Refusals>,
@@ -79,7 +79,7 @@ impl Context {
             clock: SteadyClock::load(&store, now)?,
             is_ordering: store.recovering().is_none(),
             epoch: 0,
-            unmet: BTreeMap::new(),
+            pending_peers: BTreeMap::new(),
             fifo_at_start: store.host_fifo().end,
             errands: Vec::new(),
             arrivals: Vec::new(),

@@ -90,7 +90,7 @@ impl Core {
             }
             Effect::Held { host, end } => {
                 if let Some(host) = self.peers.get_mut(&host) {
-                    host.queues.replica.synced(cx, end);
+                    host.queues.inbound.synced(cx, end);
                 }
             }
             Effect::Committed(position, changed) => {

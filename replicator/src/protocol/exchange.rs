@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tidepost_queues::{Result, SteadyTime, Tally};
-use tidepost_wire::{Ack, Batch, Frame, Grants, Hello, Message, Pattern, Position, WordChecker, decode};
+use tidepost_wire::{Ack, Batch, Frame, Grants, Hello, Message, Pattern, Position, ProofVerifier, decode};
 
 use super::context::Context;
 use super::effect::Effect;
-use super::follower::Intake;
-use super::host::{Feeder, Teller, admit, held_of_lanes};
+use super::follower::HistoryReceiver;
+use super::host::{HistorySender, OutcomeSender, admit, held_of_lanes};
 use super::link::{Flushes, Receiver, SHARE, Sender, Vouched};
 use super::mesh::Arrival;
-use super::origin::{Offer, Shipper};
+use super::origin::{DeltaSender, Offer};
+use super::peer_error::PeerError;
 use super::queues::Queues;
 use super::recovery::{Dialogue, Repair};
-use super::trouble::Trouble;
 use super::{ConnectionId, Shared, expiry};
 
 /// A peer cannot ask for heartbeats more often than this.
@@ -50,7 +50,7 @@ pub(super) struct Exchange {
     connection: ConnectionId,
     hello: Hello,
     began: Duration,
-    words: WordChecker,
+    words: ProofVerifier,
     /// False until our hello and welcome have left.
     open: bool,
     heartbeat: Duration,
@@ -58,7 +58,7 @@ pub(super) struct Exchange {
     /// A message of deltas carries the point in the sent log at which it ends.
     sender: Sender<Option<Tally>>,
     receiver: Receiver,
-    shipper: Shipper,
+    delta_sender: DeltaSender,
     turn: Turn,
     /// Messages of items that may be sent, and the number of those and of others that wait for the disk.
     loads: VecDeque<Vec<Bytes>>,
@@ -68,15 +68,15 @@ pub(super) struct Exchange {
     awaits_relay: bool,
     /// `None` until this server has compared with the peer if it must, and is not recovering.
     hosting: Option<Hosting>,
-    intake: Intake,
+    history_receiver: HistoryReceiver,
     dialogue: Dialogue,
     flushes: Flushes,
 }
 
 /// This server's part as the host of the peer's deltas and copies.
 struct Hosting {
-    teller: Teller,
-    feeder: Feeder,
+    outcome_sender: OutcomeSender,
+    history_sender: HistorySender,
 }
 
 impl Exchange {
@@ -86,8 +86,8 @@ impl Exchange {
         connection: ConnectionId,
         offers: Vec<Offer>,
         hello: Hello,
-    ) -> Result<Self, Trouble> {
-        let Queues { peer, settings, replica, partial, deltas_were_cut, .. } = queues;
+    ) -> Result<Self, PeerError> {
+        let Queues { peer, settings, inbound, partial, deltas_were_cut, .. } = queues;
         let mut exchange = Self {
             connection,
             words: cx.keys.checker(peer),
@@ -97,14 +97,14 @@ impl Exchange {
             acked_at: cx.elapsed(),
             sender: Sender::new(cx, connection, peer.clone(), settings.link, hello.partial),
             receiver: Receiver::new(std::mem::take(partial)),
-            shipper: Shipper::new(offers),
+            delta_sender: DeltaSender::new(offers),
             turn: if *deltas_were_cut { Turn::Deltas } else { Turn::History },
             loads: VecDeque::new(),
             expected_loads: 0,
             awaits_relay: settings.relay,
             hosting: None,
             dialogue: Dialogue::new(cx, connection, &hello)?,
-            intake: Intake::new(cx, replica, &hello, &settings.follow)?,
+            history_receiver: HistoryReceiver::new(cx, inbound, &hello, &settings.follow)?,
             flushes: Flushes::default(),
             began: cx.elapsed(),
             hello,
@@ -119,11 +119,13 @@ impl Exchange {
         Ok(exchange)
     }
 
-    fn begin_hosting(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<(), Trouble> {
+    fn begin_hosting(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<(), PeerError> {
         if self.hosting.is_none() && cx.is_ordering && cx.store.staged() == 0 && !self.dialogue.is_comparing() {
             let held = held_of_lanes(cx, &queues.peer, &self.hello.lanes)?;
-            let feeder = Feeder::new(cx, self.connection, &self.hello, &queues.settings, &mut queues.lag)?;
-            self.hosting = Some(Hosting { teller: Teller::new(cx, &self.hello.lanes, &held), feeder });
+            let history_sender =
+                HistorySender::new(cx, self.connection, &self.hello, &queues.settings, &mut queues.lag)?;
+            self.hosting =
+                Some(Hosting { outcome_sender: OutcomeSender::new(cx, &self.hello.lanes, &held), history_sender });
             cx.after_sync(Effect::Say(self.connection, Frame::Welcome { held }));
         }
         Ok(())
@@ -136,17 +138,17 @@ impl Exchange {
         shared: &mut Shared,
         queues: &mut Queues,
         frame: Frame,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), PeerError> {
         match frame {
-            Frame::Welcome { held } => self.shipper.welcomed(cx, &mut queues.outbox, &held)?,
+            Frame::Welcome { held } => self.delta_sender.welcomed(cx, &mut queues.outbox, &held)?,
             // These are about the connection itself, and are dealt with before they get here.
             Frame::Hello(_) | Frame::Goodbye(_) | Frame::Lineage(_) | Frame::Introduction(_) => {}
             Frame::Probe(_) | Frame::ProbeReply(_) | Frame::Twins(_) => {}
-            Frame::Join(_) | Frame::Joined(_) => return Err(Trouble::protocol("an invite came on a link")),
-            Frame::Tidings(number, tidings) => cx.arrivals.push(Arrival::Tidings(number, tidings)),
-            Frame::Heard(number) => {
+            Frame::Join(_) | Frame::Joined(_) => return Err(PeerError::protocol("an invite came on a link")),
+            Frame::Gossip(number, gossip) => cx.arrivals.push(Arrival::Gossip(number, gossip)),
+            Frame::GossipAck(number) => {
                 self.awaits_relay = false;
-                cx.arrivals.push(Arrival::Heard(number));
+                cx.arrivals.push(Arrival::GossipAck(number));
             }
             Frame::Data { offset, ends_message, bytes } => {
                 if let Some(message) = self.receiver.piece(offset, ends_message, bytes)? {
@@ -156,34 +158,41 @@ impl Exchange {
             Frame::Resume { offset } => self.receiver.resume(offset)?,
             Frame::Ack(ack) => self.ack(cx, queues, &ack)?,
             Frame::Notices { message, words, cursor, reach } => {
-                if !self.intake.notices(cx, &mut queues.replica, &mut self.words, (message, words, cursor, reach))? {
+                if !self.history_receiver.notices(
+                    cx,
+                    &mut queues.inbound,
+                    &mut self.words,
+                    (message, words, cursor, reach),
+                )? {
                     self.receiver.repeat();
                 }
             }
-            Frame::Outcomes { number, batches } => self.shipper.take_outcomes(number, || {
+            Frame::Outcomes { number, batches } => self.delta_sender.take_outcomes(number, || {
                 batches.into_iter().try_for_each(|sealed| queues.settle(cx, &mut shared.waiters, sealed, |_| true))
             })?,
             Frame::Forgotten { number, through } => {
-                self.shipper.take_outcomes(number, || queues.outbox.give_up_through(cx, through))?
+                self.delta_sender.take_outcomes(number, || queues.outbox.give_up_through(cx, through))?
             }
-            Frame::AskMarks { page } => self.intake.send_marks(cx, &mut queues.replica, self.connection, page)?,
-            Frame::Marks { page, marks, more } => self.hosting()?.feeder.marks(cx, (page, more), marks)?,
-            Frame::Agreed(stream) => self.intake.agreed(cx, &queues.replica, &stream)?,
+            Frame::AskMarks { page } => {
+                self.history_receiver.send_marks(cx, &mut queues.inbound, self.connection, page)?
+            }
+            Frame::Marks { page, marks, more } => self.hosting()?.history_sender.marks(cx, (page, more), marks)?,
+            Frame::Agreed(stream) => self.history_receiver.agreed(cx, &queues.inbound, &stream)?,
             Frame::Question(number, question) => self.dialogue.asked(number, question),
-            Frame::Diverged(stream) => queues.replica.diverged(cx, &stream)?,
+            Frame::Diverged(stream) => queues.inbound.diverged(cx, &stream)?,
             Frame::Renew(streams) => {
                 let mut readable = streams.iter().filter(|stream| queues.settings.grants.may_read(stream));
                 readable.try_for_each(|stream| expiry::renew(cx, stream, &queues.peer))?;
             }
             Frame::Flush(token) => self.flushes.requested(queues, token),
             Frame::Flushed(token) => self.flushes.answered(queues, token),
-            Frame::Replayed => self.intake.replayed(cx, &mut queues.replica)?,
+            Frame::Replayed => self.history_receiver.replayed(cx, &mut queues.inbound)?,
         }
         Ok(())
     }
 
-    fn hosting(&mut self) -> Result<&mut Hosting, Trouble> {
-        self.hosting.as_mut().ok_or_else(|| Trouble::protocol("deltas or marks came before our welcome"))
+    fn hosting(&mut self) -> Result<&mut Hosting, PeerError> {
+        self.hosting.as_mut().ok_or_else(|| PeerError::protocol("deltas or marks came before our welcome"))
     }
 
     fn message(
@@ -192,28 +201,28 @@ impl Exchange {
         shared: &mut Shared,
         queues: &mut Queues,
         message: Message,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), PeerError> {
         let (cost, origin) = (message.cost(), (&queues.peer, &queues.settings));
         // Credit cannot be taken back, so the connection ends. The next starts with none.
         queues.turned_away = if cx.has_space_for(cost) { 0 } else { cost };
         if queues.turned_away > 0 {
             let detail = format!("the disk of {} is full; the rest is sent once it has space", cx.name());
-            return Err(Trouble::Link { reason: "disk_full", detail });
+            return Err(PeerError::Link { reason: "disk_full", detail });
         }
         match message {
             Message::Deltas(batches) => {
-                let teller = &mut self.hosting()?.teller;
+                let outcome_sender = &mut self.hosting()?.outcome_sender;
                 if !cx.is_ordering {
-                    return Err(Trouble::Link {
+                    return Err(PeerError::Link {
                         reason: "not_writing",
                         detail: format!("{} has begun to recover", cx.name()),
                     });
                 }
-                batches
-                    .into_iter()
-                    .try_for_each(|batch| admit(cx, &mut shared.fifo, Some(teller), origin, Batch::from_bytes(batch)?))
+                batches.into_iter().try_for_each(|batch| {
+                    admit(cx, &mut shared.fifo, Some(outcome_sender), origin, Batch::from_bytes(batch)?)
+                })
             }
-            Message::History(runs) => self.intake.history(cx, &mut queues.replica, runs, cost),
+            Message::History(runs) => self.history_receiver.history(cx, &mut queues.inbound, runs, cost),
             Message::Answer(bytes) => self.dialogue.answered(cx, decode(&bytes)?),
             Message::Carried(items) => {
                 cx.arrivals.push(Arrival::Items(items));
@@ -222,31 +231,31 @@ impl Exchange {
         }
     }
 
-    fn ack(&mut self, cx: &mut Context, queues: &mut Queues, ack: &Ack) -> Result<(), Trouble> {
+    fn ack(&mut self, cx: &mut Context, queues: &mut Queues, ack: &Ack) -> Result<(), PeerError> {
         let mut deltas = 0;
-        if let Some(Hosting { teller, feeder }) = &mut self.hosting {
-            deltas = feeder.acked(cx, &mut queues.lag, ack.committed)?;
-            teller.acked(cx, ack.settled)?;
+        if let Some(Hosting { outcome_sender, history_sender }) = &mut self.hosting {
+            deltas = history_sender.acked(cx, &mut queues.lag, ack.committed)?;
+            outcome_sender.acked(cx, ack.settled)?;
         }
         for end in self.sender.acked(cx, ack)?.into_iter().flatten() {
             deltas += queues.outbox.acked(cx, end)?;
         }
         queues.drained.add(cx.elapsed(), deltas);
-        self.intake.announce(ack.announced);
+        self.history_receiver.announce(ack.announced);
         Ok(())
     }
 
     /// Sends whatever may be sent now.
-    pub(super) fn work(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<(), Trouble> {
+    pub(super) fn work(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<(), PeerError> {
         if !self.open {
             return Ok(());
         }
-        let committed = self.intake.advance(cx, &mut queues.replica);
-        self.receiver.vouch(cx, self.connection, committed, self.shipper.outcome_frames());
+        let committed = self.history_receiver.advance(cx, &mut queues.inbound);
+        self.receiver.vouch(cx, self.connection, committed, self.delta_sender.outcome_frames());
         self.dialogue.work(cx, &queues.peer, self.hosting.is_some())?;
         self.begin_hosting(cx, queues)?;
-        if let Some(Hosting { teller, .. }) = &mut self.hosting {
-            teller.tell(cx, self.connection).map_err(Trouble::unreadable)?;
+        if let Some(Hosting { outcome_sender, .. }) = &mut self.hosting {
+            outcome_sender.tell(cx, self.connection).map_err(PeerError::unreadable)?;
         }
         queues.renewals.send(cx, self.connection, queues.settings.link.dead_after);
         self.flushes.answer_if_done(cx, self.connection, queues);
@@ -259,12 +268,12 @@ impl Exchange {
         }
         let mut idle_turns = 0;
         while idle_turns < Turn::KINDS && self.sender.has_room() {
-            idle_turns = if self.take_turn(cx, queues).map_err(Trouble::unreadable)? { 0 } else { idle_turns + 1 };
+            idle_turns = if self.take_turn(cx, queues).map_err(PeerError::unreadable)? { 0 } else { idle_turns + 1 };
         }
-        let sending = self.shipper.shipped().filter(|_| !self.sender.is_stalled());
+        let sending = self.delta_sender.shipped().filter(|_| !self.sender.is_stalled());
         queues.outbox.set_sending(cx, sending.map(|shipped| (shipped, self.sender.window_bytes())));
-        if let Some(Hosting { feeder, .. }) = &mut self.hosting {
-            feeder.notify(cx, self.sender.sent())?;
+        if let Some(Hosting { history_sender, .. }) = &mut self.hosting {
+            history_sender.notify(cx, self.sender.sent())?;
         }
         self.send_ack(cx, queues);
         Ok(())
@@ -277,7 +286,7 @@ impl Exchange {
         }
         // Before our welcome, the FIFO gets nothing and does not move, and must not keep out an answer.
         let held = self.hosting.as_ref().map_or(0, |_| cx.store.host_fifo_share(&queues.peer))
-            + self.intake.cost(cx, &queues.replica);
+            + self.history_receiver.cost(cx, &queues.inbound);
         let room =
             if cx.has_space_for(queues.turned_away) { SHARE.saturating_sub(held).min(cx.spare_bytes()) } else { 0 };
         let announced = queues.lag.goal(cx).filter(|_| self.hosting.is_some() && !self.awaits_relay);
@@ -293,13 +302,15 @@ impl Exchange {
         self.turn = turn.next();
         match turn {
             Turn::Deltas => {
-                let Some((message, end)) = self.shipper.next(cx, &mut queues.outbox, target)? else { return Ok(false) };
+                let Some((message, end)) = self.delta_sender.next(cx, &mut queues.outbox, target)? else {
+                    return Ok(false);
+                };
                 self.sender.push(cx, &message, Some(end));
                 Ok(true)
             }
             Turn::History => {
-                let Some(Hosting { feeder, .. }) = &mut self.hosting else { return Ok(false) };
-                feeder.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None))
+                let Some(Hosting { history_sender, .. }) = &mut self.hosting else { return Ok(false) };
+                history_sender.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None))
             }
             Turn::Items => {
                 let Some(items) = self.loads.pop_front() else { return Ok(false) };
@@ -319,7 +330,7 @@ impl Exchange {
             renewals,
             self.dialogue.paused_until,
             self.sender.due(),
-            self.hosting.as_ref().and_then(|hosting| hosting.feeder.due()),
+            self.hosting.as_ref().and_then(|hosting| hosting.history_sender.due()),
         ]
         .into_iter()
         .flatten()
@@ -372,17 +383,17 @@ impl Exchange {
 
     pub(super) fn hurry(&mut self, now: Duration) {
         self.sender.hurry(now);
-        self.hosting.iter_mut().for_each(|hosting| hosting.feeder.hurry(now));
+        self.hosting.iter_mut().for_each(|hosting| hosting.history_sender.hurry(now));
     }
 
     /// The batch that could not be read may be gone.
     pub(super) fn look_past_damage(&mut self) {
-        self.shipper.damage = None;
+        self.delta_sender.damage = None;
     }
 
     /// What cannot be sent, and why.
     pub(super) fn damage(&self) -> Option<&String> {
-        self.shipper.damage.as_ref().or_else(|| self.hosting.as_ref()?.feeder.damage())
+        self.delta_sender.damage.as_ref().or_else(|| self.hosting.as_ref()?.history_sender.damage())
     }
 
     /// Leaves to the next connection what it needs to go on from this one.
@@ -403,7 +414,7 @@ impl Exchange {
     }
 
     pub(super) fn awaits_welcome(&self, cx: &Context) -> bool {
-        !self.shipper.is_welcomed() && self.began + WELCOME_TIME <= cx.elapsed()
+        !self.delta_sender.is_welcomed() && self.began + WELCOME_TIME <= cx.elapsed()
     }
 
     /// The one repair that this connection serves.
@@ -420,6 +431,6 @@ impl Exchange {
     }
 
     pub(super) fn announced(&self) -> Option<Position> {
-        self.intake.announced()
+        self.history_receiver.announced()
     }
 }

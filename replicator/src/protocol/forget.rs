@@ -7,7 +7,7 @@ use tidepost_queues::{Result, Rows};
 use tidepost_wire::StreamRef;
 
 use super::effect::Effect;
-use super::follower::Replica;
+use super::follower::FollowerFifo;
 use super::{Core, Mode, Reply, Ticket};
 
 pub(super) struct Forgetting {
@@ -47,10 +47,10 @@ impl Core {
         match self.peers.get_mut(&stream.host) {
             Some(host) => {
                 host.reconsider(cx, &mut self.shared)?;
-                host.queues.replica.forget(cx, &stream.name)?;
+                host.queues.inbound.forget(cx, &stream.name)?;
             }
             None if stream.host == *cx.name() => {}
-            None => Replica::load(cx, &stream.host)?.forget(cx, &stream.name)?,
+            None => FollowerFifo::load(cx, &stream.host)?.forget(cx, &stream.name)?,
         }
         self.forgetting.streams.entry(stream).or_default().push((ticket, reply));
         Ok(())

@@ -5,7 +5,7 @@ use tidepost_queues::{OutboxCursors, Result};
 use tidepost_wire::ServerName;
 
 use super::context::Context;
-use super::follower::Replica;
+use super::follower::FollowerFifo;
 use super::origin::Outbox;
 use super::{Core, Mode, Reply, Ticket};
 
@@ -50,7 +50,7 @@ impl Core {
 }
 
 fn finish(cx: &mut Context, ticket: Ticket, name: &ServerName) -> Result<()> {
-    Replica::load(cx, name)?.discard_all(cx)?;
+    FollowerFifo::load(cx, name)?.discard_all(cx)?;
     cx.store.set_held(name, false);
     cx.reply(ticket, Reply::Synced);
     Ok(())

@@ -45,9 +45,9 @@ impl Core {
             missing: self.cx.store.missing(stream)?,
             ..Head::of(stream.clone(), committed)
         };
-        if let Some(replica) = self.peers.get(&stream.host).map(|host| &host.queues.replica) {
-            head.max_delta = replica.following().max_delta;
-            for held in replica
+        if let Some(inbound) = self.peers.get(&stream.host).map(|host| &host.queues.inbound) {
+            head.max_delta = inbound.following().max_delta;
+            for held in inbound
                 .tentative(&stream.name)
                 .take_while(|held| tentative && !self.cx.store.paused() && held.start.is_none())
             {
@@ -74,8 +74,8 @@ impl Core {
     pub fn status(&self) -> Result<Status> {
         let (store, mut inbound_from) = (&self.cx.store, BTreeMap::<_, Depth>::new());
         let as_follower = self.peers.iter().filter_map(|(host, peer)| {
-            let replica = &peer.queues.replica;
-            Some((host.clone(), replica.tally(), replica.runs_from(0).next()?.arrived))
+            let inbound = &peer.queues.inbound;
+            Some((host.clone(), inbound.tally(), inbound.runs_from(0).next()?.arrived))
         });
         for (from, tally, oldest) in store.host_fifo_by_origin()?.into_iter().chain(as_follower) {
             let depth = inbound_from.entry(from).or_default();

@@ -137,7 +137,7 @@ impl Core {
         let end = if queues.contains(&Queue::Outbound) { cursors.end } else { cursors.acked };
         offsets = offsets.start.max(start.deltas)..offsets.end.min(end.deltas);
         if offsets.is_empty() {
-            let end = self.peers.get(&host).map_or(0, |peer| peer.queues.replica.end());
+            let end = self.peers.get(&host).map_or(0, |peer| peer.queues.inbound.end());
             return Ok(At::Held(host, 0..end));
         }
         let first = store.sent_batch_after(&host, offsets.start)?;
@@ -182,7 +182,7 @@ impl Core {
     }
 
     fn list_held_run(&self, page: &mut Page, host: ServerName, numbers: Range<u64>) -> Result<Option<At>> {
-        let next = self.peers.get(&host).and_then(|peer| peer.queues.replica.runs_from(numbers.start).next());
+        let next = self.peers.get(&host).and_then(|peer| peer.queues.inbound.runs_from(numbers.start).next());
         let is_wanted = page.selection.queues.contains(&Queue::Inbound);
         let Some(held) = next.filter(|held| held.number < numbers.end && is_wanted) else {
             return self.peer_after(page, Some(&host));

@@ -1,6 +1,6 @@
 //! Finding one queued delta by its id.
 
-use tidepost_queues::{BatchReceipt, DeadLetter, HeldRun, HostEntry, Result, SentBatch, StoreError, Waits};
+use tidepost_queues::{BatchReceipt, DeadLetter, HostEntry, InboundRun, Result, SentBatch, StoreError, Waits};
 use tidepost_wire::{Delta, DeltaId, Run, StreamRef};
 
 use super::Core;
@@ -10,7 +10,7 @@ pub(super) enum Location {
     Dead(DeadLetter),
     Sent(StreamRef, SentBatch),
     HostFifo(StreamRef, HostEntry),
-    FollowerFifo(Box<HeldRun>),
+    FollowerFifo(Box<InboundRun>),
 }
 
 impl Core {
@@ -31,7 +31,7 @@ impl Core {
                 Waits::Fifo(number) => Location::HostFifo(stream, store.host_entry(number)?),
             }));
         }
-        let mut held = self.peers.values().flat_map(|peer| peer.queues.replica.runs_from(0));
+        let mut held = self.peers.values().flat_map(|peer| peer.queues.inbound.runs_from(0));
         let found = held.find(|held| held.run.placement.lane == id.lane && held.slots.contains(&id.number));
         let found = found.filter(|held| held.run.withheld.binary_search(&id.number).is_err());
         Ok(found.map(|held| Location::FollowerFifo(held.clone().into())))
@@ -54,7 +54,7 @@ impl Core {
                 (self.queued(id, &entry.origin, stream, Queue::Inbound, entry.arrived), in_batch(&entry.payload), false)
             }
             Some(Location::FollowerFifo(held)) => {
-                let HeldRun { run, arrived, .. } = *held;
+                let InboundRun { run, arrived, .. } = *held;
                 let queued = self.queued(id, &run.stream.host, run.stream.clone(), Queue::Inbound, arrived);
                 (queued, store.read_run(&run).and_then(|run| pick(&[run], id)), false)
             }

@@ -9,13 +9,13 @@
 //!
 //! | Step | At | Where |
 //! |---|---|---|
-//! | 1. Queued | origin | `submit` accepts it, `origin::lanes` seals it, `origin::outbox` stores it, `origin::shipper` sends it |
+//! | 1. Queued | origin | `submit` accepts it, `origin::lanes` seals it, `origin::outbox` stores it, `origin::delta_sender` sends it |
 //! | 2. Admitted | host | `host::admit` checks it, and `host::fifo` stores it |
 //! | 3. Applied | host | `host::applied`, by the verdicts of `host::judge` and `host::rules` |
-//! | 4. Sent | host | `host::feeder` |
-//! | 5, 6. Held, tentative | follower | `follower::intake` checks it, and `follower::replica` stores it |
-//! | 7. Committed | host | `host::round` signs and stores; `host::feeder` sends the notice, `host::teller` the outcome |
-//! | 8. Committed | follower | `follower::replica`; at the origin, `origin::settle` takes the outcome |
+//! | 4. Sent | host | `host::history_sender` |
+//! | 5, 6. Held, tentative | follower | `follower::history_receiver` checks it, and `follower::inbound` stores it |
+//! | 7. Committed | host | `host::round` signs and stores; `host::history_sender` sends the notice, `host::outcome_sender` the outcome |
+//! | 8. Committed | follower | `follower::inbound`; at the origin, `origin::settle` takes the outcome |
 //!
 //! Between two servers it passes through `peer`, which keeps a connection, `exchange`, which gives each frame to
 //! its part, and `link`, which moves messages. Whatever vouches for the disk leaves through `effect`.
@@ -45,6 +45,7 @@ mod locate;
 mod mesh;
 mod origin;
 mod peer;
+mod peer_error;
 mod queues;
 mod rate;
 mod receipts;
@@ -53,7 +54,6 @@ mod retention;
 mod signed;
 mod space;
 mod submit;
-mod trouble;
 mod trust;
 mod upkeep;
 
@@ -202,7 +202,7 @@ impl Core {
             stopping: false,
             save_at: None,
         };
-        core.cx.unmet = core.cx.store.unmet()?;
+        core.cx.pending_peers = core.cx.store.pending_peers()?;
         core.configure()?;
         core.take_up_loss()?;
         for (segment, bytes) in core.cx.store.cut_tails().to_vec() {
@@ -257,7 +257,7 @@ impl Core {
             self.apply_rules()?;
             let (cx, shared) = (&mut self.cx, &mut self.shared);
             shared.fifo.apply(cx, &mut shared.waiters)?;
-            self.peers.values_mut().try_for_each(|peer| peer.queues.replica.commit(cx, &mut shared.waiters))?;
+            self.peers.values_mut().try_for_each(|peer| peer.queues.inbound.commit(cx, &mut shared.waiters))?;
             self.refolding.step(cx)?;
             self.erase_forgotten()?;
             self.with_mesh(Mesh::work)?;

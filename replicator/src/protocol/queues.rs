@@ -2,16 +2,16 @@
 
 use tidepost_queues::Result;
 use tidepost_wire::{
-    Outcomes, Pattern, PublicKey, SealedOutcomes, ServerName, Statement, StreamName, WordChecker, decode,
+    Outcomes, Pattern, ProofVerifier, PublicKey, SealedOutcomes, ServerName, Statement, StreamName, decode,
 };
 
 use super::context::Context;
 use super::expiry::CatchUp;
-use super::follower::{Renewals, Replica};
+use super::follower::{FollowerFifo, Renewals};
 use super::host::Lag;
 use super::origin::{Outbox, Settlement, Waiters};
+use super::peer_error::PeerError;
 use super::rate::Rate;
-use super::trouble::Trouble;
 use crate::PeerSettings;
 
 /// What is kept for one peer, whether or not it is connected.
@@ -20,8 +20,8 @@ pub(super) struct Queues {
     pub(super) settings: PeerSettings,
     pub(super) outbox: Outbox,
     /// For its outcomes, under any key that it has had. The link or the waybill is under its present one.
-    pub(super) outcomes: WordChecker,
-    pub(super) replica: Replica,
+    pub(super) outcomes: ProofVerifier,
+    pub(super) inbound: FollowerFifo,
     pub(super) renewals: Renewals,
     pub(super) catch_up: CatchUp,
     pub(super) lag: Lag,
@@ -46,7 +46,7 @@ impl Queues {
             settings: settings.clone(),
             outbox: Outbox::load(cx, peer)?,
             outcomes: cx.keys.checker(peer),
-            replica: Replica::load(cx, peer)?,
+            inbound: FollowerFifo::load(cx, peer)?,
             lag: Lag::load(cx, peer, settings)?,
             renewals: Renewals::default(),
             catch_up: CatchUp::default(),
@@ -67,7 +67,7 @@ impl Queues {
 
     /// Whether this server keeps a copy of the peer's stream, as far as it knows.
     pub(super) fn copies(&self, stream: &StreamName) -> bool {
-        let lists = [&self.settings.follow, &self.replica.following().readable];
+        let lists = [&self.settings.follow, &self.inbound.following().readable];
         lists.iter().all(|patterns| Pattern::any_matches(patterns, stream))
     }
 
@@ -79,12 +79,12 @@ impl Queues {
         waiters: &mut Waiters,
         sealed: SealedOutcomes,
         may_come: impl Fn(&StreamName) -> bool,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), PeerError> {
         self.outcomes.check(Statement::outcomes(cx.name(), &sealed.encoded), &sealed.word)?;
         let outcomes: Outcomes = decode(&sealed.encoded)?;
         let first = outcomes.lane.delta(outcomes.first);
         let batches = match self.outbox.batches_for(cx, outcomes) {
-            Err(Trouble::Link { .. }) if self.outbox.has_settled(cx, first)? => return Ok(()),
+            Err(PeerError::Link { .. }) if self.outbox.has_settled(cx, first)? => return Ok(()),
             batches => batches?,
         };
         let mut earlier = None;

@@ -3,15 +3,15 @@
 use bytes::Bytes;
 use tidepost_queues::{Extent, HistoryEntry, Result, StoredRun};
 use tidepost_wire::{
-    AppliedRun, HostWord, Life, NoticedRun, Place, Placement, Run, Start, Statement, StreamRef, StreamState,
-    WordChecker, limits,
+    AppliedRun, CommitProof, Life, NoticedRun, Place, Placement, ProofVerifier, Run, Start, Statement, StreamRef,
+    StreamState, limits,
 };
 
 use super::context::Context;
-use super::trouble::{Trouble, ensure};
+use super::peer_error::{PeerError, ensure};
 
 /// A run that its host has signed for.
-pub(crate) struct Signed {
+pub(crate) struct SignedRun {
     pub(super) stream: StreamRef,
     pub(super) placement: Placement,
     pub(super) start: Option<Start>,
@@ -19,22 +19,22 @@ pub(crate) struct Signed {
     pub(super) after: StreamState,
     pub(super) run: Run,
     pub(super) before: StreamState,
-    pub(super) notice: HostWord,
+    pub(super) notice: CommitProof,
 }
 
 /// Checks each, under any key that the host has had.
-pub(super) fn signed(cx: &Context, stream: &StreamRef, runs: Vec<NoticedRun>) -> Result<Vec<Signed>, Trouble> {
+pub(super) fn signed(cx: &Context, stream: &StreamRef, runs: Vec<NoticedRun>) -> Result<Vec<SignedRun>, PeerError> {
     let mut host = cx.keys.checker(&stream.host);
-    runs.into_iter().map(|run| Signed::check(cx, &mut host, stream, run)).collect()
+    runs.into_iter().map(|run| SignedRun::check(cx, &mut host, stream, run)).collect()
 }
 
-impl Signed {
+impl SignedRun {
     pub(super) fn check(
         cx: &Context,
-        host: &mut WordChecker,
+        host: &mut ProofVerifier,
         stream: &StreamRef,
         noticed: NoticedRun,
-    ) -> Result<Self, Trouble> {
+    ) -> Result<Self, PeerError> {
         let NoticedRun { applied: AppliedRun { placement, start, run: bytes }, life, notice } = noticed;
         let (run, place) = (Run::from_bytes(&bytes)?, placement.before.place);
         ensure(place.index.max(place.version).max(placement.lamport) < limits::LAMPORT, "a run's place is impossible")?;
@@ -45,7 +45,7 @@ impl Signed {
         if !cx.keys.allow_author(&placement, &stream.host, &run) {
             let detail =
                 format!("no key known here for {} sealed its deltas in {stream}; check that key", placement.origin);
-            return Err(Trouble::Link { reason: "bad_seal", detail });
+            return Err(PeerError::Link { reason: "bad_seal", detail });
         }
         Ok(Self { stream: stream.clone(), placement, start, bytes, after, run, before, notice })
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::Bytes;
-use tidepost_queues::{Disk, Files, Part, Result, RowChanges, SegmentId, StoreError};
+use tidepost_queues::{Disk, Files, Result, RowChanges, SegmentId, SnapshotChunk, StoreError};
 
 /// The first bytes of the keys that a [`Sabotage`] meddles with.
 const META: u8 = 0x01;
@@ -99,15 +99,15 @@ impl SimDisk {
     }
 
     /// The same as a snapshot, in many small parts.
-    pub(super) fn parts(&self) -> VecDeque<Part> {
+    pub(super) fn parts(&self) -> VecDeque<SnapshotChunk> {
         const PIECE_BYTES: usize = 50_000;
         let state = self.state();
         let rows: Vec<_> = state.synced_rows.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
         let pieces = state.files.iter().flat_map(|(&segment, file)| {
             let pieces = (0..).step_by(PIECE_BYTES).zip(file.bytes.chunks(PIECE_BYTES));
-            pieces.map(move |(at, bytes)| Part::Piece { segment, at, bytes: Bytes::copy_from_slice(bytes) })
+            pieces.map(move |(at, bytes)| SnapshotChunk::Piece { segment, at, bytes: Bytes::copy_from_slice(bytes) })
         });
-        rows.chunks(40).map(|rows| Part::Rows(rows.iter().cloned().collect())).chain(pieces).collect()
+        rows.chunks(40).map(|rows| SnapshotChunk::Rows(rows.iter().cloned().collect())).chain(pieces).collect()
     }
 
     pub(super) fn sabotage(&self, sabotage: Sabotage) {

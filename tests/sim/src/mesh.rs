@@ -66,11 +66,11 @@ impl Sim {
 
     /// How far a relay's synced disk has the parcels from one server, without a gap from their start.
     pub fn shelved_through(&self, relay: &str, from: &str) -> u64 {
-        let shelves = synced(&name(relay), &self.world.servers[&name(relay)].disk).shelves().unwrap();
-        let theirs = shelves
-            .iter()
-            .filter(|shelf| matches!(&shelf.subject, Subject::Parcels(route) if route.from == name(from)));
-        theirs.map(|shelf| shelf.stretches.reach(Place::default()).index).max().unwrap_or(0)
+        let relay_store = synced(&name(relay), &self.world.servers[&name(relay)].disk).relay_store().unwrap();
+        let theirs = relay_store.iter().filter(
+            |relay_queue| matches!(&relay_queue.subject, Subject::Envelopes(route) if route.from == name(from)),
+        );
+        theirs.map(|relay_queue| relay_queue.ranges.reach(Place::default()).index).max().unwrap_or(0)
     }
 
     /// `None` if the server declines, or stops meanwhile.

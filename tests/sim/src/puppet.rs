@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tidepost_replicator::protocol::{ConnectionId, Input};
-use tidepost_wire::{Bulletin, Frame, Grants, Hello, Message, Reach, ServerName, Summary, Tidings};
+use tidepost_wire::{Announcement, BranchPosition, Frame, Gossip, Grants, Hello, Message, ServerName, Summary};
 
 use super::network::other;
 use super::{Sim, name};
@@ -14,7 +14,7 @@ pub struct Puppet {
     /// The victim's end.
     connection: ConnectionId,
     offset: u64,
-    tidings: u64,
+    gossip: u64,
 }
 
 impl Sim {
@@ -26,7 +26,7 @@ impl Sim {
         self.run_for(Duration::from_secs(2));
         let ours = self.world.network.connect(&from, &to);
         self.world.network.end(ours).open = false;
-        let puppet = Puppet { victim: to.clone(), connection: other(ours), offset: 0, tidings: 0 };
+        let puppet = Puppet { victim: to.clone(), connection: other(ours), offset: 0, gossip: 0 };
         self.world.connected(puppet.connection, key, None);
         let hello = Hello {
             from,
@@ -39,7 +39,7 @@ impl Sim {
             follows_from_now: false,
             cursor: None,
             has_carried_history: false,
-            reach: Reach::default(),
+            reach: BranchPosition::default(),
             lanes: Vec::new(),
             partial: None,
             epoch: 0,
@@ -63,17 +63,17 @@ impl Puppet {
     }
 
     /// It says that each is brand new, and that it has a path to everyone.
-    pub fn pass_on(&mut self, sim: &mut Sim, bulletins: Vec<Bulletin>) {
+    pub fn pass_on(&mut self, sim: &mut Sim, announcements: Vec<Announcement>) {
         let near = sim.world.servers.keys().map(|name| (name.clone(), 1)).collect();
-        let bulletins = bulletins.into_iter().map(|bulletin| (bulletin, Some(0))).collect();
+        let announcements = announcements.into_iter().map(|announcement| (announcement, Some(0))).collect();
         self.tell(
             sim,
-            Tidings { bulletins, holdings: Vec::new(), summary: Some(Summary { near, ..Summary::default() }) },
+            Gossip { announcements, holdings: Vec::new(), summary: Some(Summary { near, ..Summary::default() }) },
         );
     }
 
-    pub fn tell(&mut self, sim: &mut Sim, tidings: Tidings) {
-        self.tidings += 1;
-        self.say(sim, Frame::Tidings(self.tidings - 1, tidings.into()));
+    pub fn tell(&mut self, sim: &mut Sim, gossip: Gossip) {
+        self.gossip += 1;
+        self.say(sim, Frame::Gossip(self.gossip - 1, gossip.into()));
     }
 }

@@ -112,8 +112,12 @@ impl Run {
                 let (stream, since) = (&row.stream, row.state.mark.place.since);
                 let is_whole = rows.missing(stream).unwrap().versions().next().is_none();
                 promise!(4, is_whole || self.trims, "records of {stream} are missing at {server} unasked");
-                let unfolded = rows.folded_through(StateOf { stream, since }).unwrap();
-                promise!(7, unfolded.is_none() || !is_whole, "the state of {stream} at {server} stays at {unfolded:?}");
+                let lagging_state = rows.folded_through(StateOf { stream, since }).unwrap();
+                promise!(
+                    7,
+                    lagging_state.is_none() || !is_whole,
+                    "the state of {stream} at {server} stays at {lagging_state:?}"
+                );
             }
             let hosted = rows.streams_of(&server.parse().unwrap(), None, usize::MAX).unwrap();
             let expiring = hosted.iter().find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()));

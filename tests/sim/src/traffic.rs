@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use tidepost_wire::{Bulletin, Frame, Item, Message, Place, Route, Run, ServerName, StreamRef, decode};
+use tidepost_wire::{Announcement, Frame, Item, Message, Place, Route, Run, ServerName, StreamRef, decode};
 
 /// What an item is, whoever sends it and under whichever proof.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Identity {
-    Parcel(Route, u64),
+    Envelope(Route, u64),
     /// With the place that it starts from.
     Run(StreamRef, Place),
 }
@@ -19,7 +19,7 @@ pub struct Traffic {
     pub crossings: BTreeMap<(ServerName, ServerName, Identity), u64>,
     /// As they were sent, repeats included.
     pub items: Vec<Bytes>,
-    pub bulletins: Vec<Bulletin>,
+    pub announcements: Vec<Announcement>,
 }
 
 impl Traffic {
@@ -34,7 +34,7 @@ impl Traffic {
             Message::Carried(items) => {
                 for bytes in items {
                     count(match decode(bytes).unwrap() {
-                        Item::Parcel(parcel) => Identity::Parcel(parcel.waybill.route, parcel.waybill.end),
+                        Item::Envelope(envelope) => Identity::Envelope(envelope.header.route, envelope.header.end),
                         Item::Run(each) => Identity::Run(
                             Run::from_bytes(&each.run).unwrap().stream.at(&each.host),
                             each.placement.before.place,
@@ -48,8 +48,8 @@ impl Traffic {
     }
 
     pub(super) fn frame(&mut self, frame: &Frame) {
-        if let Frame::Tidings(_, tidings) = frame {
-            self.bulletins.extend(tidings.bulletins.iter().map(|(bulletin, _)| bulletin.clone()));
+        if let Frame::Gossip(_, gossip) = frame {
+            self.announcements.extend(gossip.announcements.iter().map(|(announcement, _)| announcement.clone()));
         }
     }
 }

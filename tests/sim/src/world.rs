@@ -10,7 +10,7 @@ use tidepost_queues::{Commit, CommitNumber, Durable, StoreError, Writer};
 use tidepost_replicator::member::{self, Temper};
 use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
 use tidepost_replicator::{Applies, Event, Mode, Settings, Step};
-use tidepost_wire::{Capabilities, Frame, PublicKey, SecretKey, ServerName, Stamp};
+use tidepost_wire::{Capabilities, Frame, LogId, PublicKey, SecretKey, ServerName};
 
 use super::checker::Checker;
 use super::clocks::Clocks;
@@ -56,7 +56,7 @@ pub(super) enum Writing {
     /// It waits for the in-sync members.
     Proposed(Arc<Commit>),
     /// In a cluster, with its place in the journal.
-    Due(Arc<Commit>, Option<Stamp>),
+    Due(Arc<Commit>, Option<LogId>),
     /// The commit is on disk, and the core has not heard yet.
     Done,
 }
@@ -83,7 +83,7 @@ impl Server {
         }
     }
 
-    fn write(&self, commit: &Commit, stamp: Option<Stamp>) -> tidepost_queues::Result<Durable<CommitNumber>> {
+    fn write(&self, commit: &Commit, stamp: Option<LogId>) -> tidepost_queues::Result<Durable<CommitNumber>> {
         let mut writer = Writer::new(Arc::new(self.disk.clone()));
         match self.machine {
             Some(_) => writer.write_entry(commit, || stamp.ok_or(StoreError::Closed)),

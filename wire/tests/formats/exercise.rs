@@ -16,8 +16,8 @@ pub(crate) fn frames(bytes: &[u8]) {
         let mut again = Vec::new();
         frame.write_to(&mut again);
         assert_eq!(Frame::read_from(&mut BytesMut::from(&again[..])), Ok(Some(frame.clone())));
-        if let Frame::Tidings(_, tidings) = &frame {
-            for body in tidings.bulletins.iter().filter_map(|(bulletin, _)| bulletin.body().ok()) {
+        if let Frame::Gossip(_, gossip) = &frame {
+            for body in gossip.announcements.iter().filter_map(|(announcement, _)| announcement.body().ok()) {
                 assert_eq!(decode(&encode(&body)), Ok(body));
             }
         }

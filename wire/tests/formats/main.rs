@@ -117,21 +117,21 @@ proptest! {
         prop_assert_eq!(decode::<Outcomes>(&encoded).unwrap(), outcomes);
         let statements = notices.iter().map(|(stream, mark)| Statement::skip(stream, Place::default(), mark, 0));
         let statements: Vec<_> = statements.chain([Statement::outcomes(&origin, &encoded)]).collect();
-        let (words, key) = (HostWord::seal(&host, &host_key(), &statements), host_key().public());
-        let mut checker = WordChecker::new(host.clone(), &[origin_key().public(), key]);
+        let (words, key) = (CommitProof::seal(&host, &host_key(), &statements), host_key().public());
+        let mut checker = ProofVerifier::new(host.clone(), &[origin_key().public(), key]);
         for (statement, word) in statements.iter().zip(&words) {
             prop_assert!(checker.check(*statement, &decode(&encode(word)).unwrap()).is_ok());
             prop_assert!(checker.check(Statement::outcomes(&host, &encoded), word).is_err());
         }
-        prop_assert!(WordChecker::new(origin, &[key]).check(statements[0], &words[0]).is_err());
+        prop_assert!(ProofVerifier::new(origin, &[key]).check(statements[0], &words[0]).is_err());
     }
 
     #[test]
     fn a_notice_covers_all_of_its_run_and_the_seal_of_its_origin(batch in batch(), at: Index, bit in 0..8u8) {
         let (placement, run) = (placement_of(&batch, 0), &batch.runs()[0]);
         let after = placement.state_after(StreamState { mark: placement.before, life: None }, run);
-        let word = HostWord::seal(&placement.origin, &host_key(), &[Statement::notice(&placement, run, &after)]).remove(0);
-        let mut checker = WordChecker::new(placement.origin.clone(), &[host_key().public()]);
+        let word = CommitProof::seal(&placement.origin, &host_key(), &[Statement::notice(&placement, run, &after)]).remove(0);
+        let mut checker = ProofVerifier::new(placement.origin.clone(), &[host_key().public()]);
         if let Ok(altered) = decode::<Placement>(&flipped(&encode(&placement), at, bit)) {
             prop_assert_eq!(checker.check(Statement::notice(&altered, run, &after), &word).is_ok(), altered == placement);
         }
@@ -140,9 +140,9 @@ proptest! {
     }
 
     #[test]
-    fn a_bundle_reads_back_however_the_bytes_are_divided(tidings in tidings(), items in items(), step in 1..200usize) {
+    fn a_bundle_reads_back_however_the_bytes_are_divided(gossip in gossip(), items in items(), step in 1..200usize) {
         let label = Label { from: "south".parse().unwrap(), to: "north".parse().unwrap(), serial: Serial(7) };
-        let (head, parts) = (BundleHead { label: label.clone(), lineages: vec![lineage()] }, [Part::Tidings(tidings), Part::Items(items), Part::End]);
+        let (head, parts) = (BundleHead { label: label.clone(), lineages: vec![lineage()] }, [Part::Gossip(gossip), Part::Items(items), Part::End]);
         let sealed = (1..).zip(&parts).map(|(number, part)| label.seal(number, part.clone(), &origin_key()));
         let (file, mut splitter, mut read) = ([head.seal(&origin_key())].into_iter().chain(sealed).collect::<Vec<_>>().concat(), BundleSplitter::default(), Vec::new());
         for piece in file.chunks(step) {
@@ -212,10 +212,10 @@ fn a_list_is_refused_at_its_limit() {
     assert!(read(limits::HELLO_LANES).is_ok());
     assert!(read(limits::HELLO_LANES + 1).is_err());
     let holding = |count| {
-        let stretches: Vec<_> = (0..count as u64).map(|n| (Place::after(2 * n), Place::after(2 * n + 1))).collect();
-        decode::<Holding>(&encode(&Holding { stretches: stretches.into(), copied: Place::END }))
+        let ranges: Vec<_> = (0..count as u64).map(|n| (Place::after(2 * n), Place::after(2 * n + 1))).collect();
+        decode::<Holding>(&encode(&Holding { ranges: ranges.into(), copied: Place::END }))
     };
-    assert!(holding(limits::STRETCHES).is_ok() && holding(limits::STRETCHES + 1).is_err());
+    assert!(holding(limits::RANGES).is_ok() && holding(limits::RANGES + 1).is_err());
 }
 
 #[test]

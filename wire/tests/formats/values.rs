@@ -234,18 +234,18 @@ pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
     )
 }
 
-fn reach() -> impl Strategy<Value = Reach> {
-    (number(), any::<u64>()).prop_map(|(position, branch)| Reach { position: Position(position), branch })
+fn reach() -> impl Strategy<Value = BranchPosition> {
+    (number(), any::<u64>()).prop_map(|(position, branch)| BranchPosition { position: Position(position), branch })
 }
 
 fn cursor() -> impl Strategy<Value = Option<Cursor>> {
     option::of((hash(), reach()).prop_map(|(view, reach)| Cursor { view, reach }))
 }
 
-fn words() -> impl Strategy<Value = Vec<HostWord>> {
+fn words() -> impl Strategy<Value = Vec<CommitProof>> {
     let notices =
         vec((stream(), mark()).prop_map(|(stream, mark)| Statement::skip(&stream, Place::default(), &mark, 0)), 1..5);
-    (server(), notices).prop_map(|(host, notices)| HostWord::seal(&host, &host_key(), &notices))
+    (server(), notices).prop_map(|(host, notices)| CommitProof::seal(&host, &host_key(), &notices))
 }
 
 pub(crate) fn lineage() -> Lineage {
@@ -253,20 +253,20 @@ pub(crate) fn lineage() -> Lineage {
 }
 
 fn route() -> impl Strategy<Value = Route> {
-    let cargo = prop_oneof![Just(Cargo::Deltas), Just(Cargo::Outcomes), Just(Cargo::Answer)];
-    (server(), server(), cargo, number()).prop_map(|(from, to, cargo, series)| Route {
+    let kind = prop_oneof![Just(EnvelopeKind::Deltas), Just(EnvelopeKind::Outcomes), Just(EnvelopeKind::Answer)];
+    (server(), server(), kind, number()).prop_map(|(from, to, kind, series)| Route {
         from,
         to,
-        cargo,
+        kind,
         series: Serial(series),
     })
 }
 
 pub(crate) fn items() -> impl Strategy<Value = Vec<Bytes>> {
-    let parcel = (route(), [number(), number(), number()], bytes(), words()).prop_map(
+    let envelope = (route(), [number(), number(), number()], bytes(), words()).prop_map(
         |(route, [floor, start, end], body, mut words)| {
-            let waybill = Waybill { route, era: Era(floor), floor, start, end };
-            Item::Parcel(Parcel { waybill, body, word: words.remove(0) }.into())
+            let header = EnvelopeHeader { route, era: Era(floor), floor, start, end };
+            Item::Envelope(Envelope { header, body, word: words.remove(0) }.into())
         },
     );
     let run = (batch(), words()).prop_map(|(batch, mut words)| {
@@ -274,27 +274,30 @@ pub(crate) fn items() -> impl Strategy<Value = Vec<Bytes>> {
         let skip = words.get(1).map(|word| Skip { from: Place::default(), floor: 1, word: word.clone() });
         Item::Run(CarriedRun { host, era: Era(1), placement, run, life: None, notice: words.remove(0), skip }.into())
     });
-    vec(prop_oneof![parcel, run].prop_map(|item| encode(&item)), 0..3)
+    vec(prop_oneof![envelope, run].prop_map(|item| encode(&item)), 0..3)
 }
 
-pub(crate) fn tidings() -> impl Strategy<Value = Tidings> {
+pub(crate) fn gossip() -> impl Strategy<Value = Gossip> {
     let body = prop_oneof![
-        (server(), patterns())
-            .prop_map(|(relay, read)| Body::Card(Card { relays: [(relay, read)].into(), ..Card::default() })),
+        (server(), patterns()).prop_map(|(relay, read)| Body::RouteCard(RouteCard {
+            relays: [(relay, read)].into(),
+            ..RouteCard::default()
+        })),
         (server(), stream(), mark()).prop_map(|(host, name, mark)| Body::Page(
             host,
             0,
             [(StreamId::of(&name), (mark, false))].into()
         )),
-        number().prop_map(|clock_ms| Body::Beat(Beat { run: Serial(1), clock_ms })),
+        number().prop_map(|clock_ms| Body::Heartbeat(Heartbeat { run: Serial(1), clock_ms })),
     ];
-    let bulletin = (server(), body).prop_map(|(author, body)| Bulletin::sign(&author, Serial(1), &body, &origin_key()));
+    let announcement =
+        (server(), body).prop_map(|(author, body)| Announcement::sign(&author, Serial(1), &body, &origin_key()));
     let holding = (route(), mark(), mark()).prop_map(|(route, from, to)| {
-        (Subject::Parcels(route), Holding { stretches: vec![(from.place, to.place)].into(), copied: to.place })
+        (Subject::Envelopes(route), Holding { ranges: vec![(from.place, to.place)].into(), copied: to.place })
     });
     let summary = option::of(number().prop_map(|taken| Summary { taken, ..Summary::default() }));
-    (vec((bulletin, option::of(number())), 0..3), vec(holding, 0..3), summary)
-        .prop_map(|(bulletins, holdings, summary)| Tidings { bulletins, holdings, summary })
+    (vec((announcement, option::of(number())), 0..3), vec(holding, 0..3), summary)
+        .prop_map(|(announcements, holdings, summary)| Gossip { announcements, holdings, summary })
 }
 
 fn hello() -> impl Strategy<Value = Hello> {
@@ -386,8 +389,8 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
         (number(), question()).prop_map(|(number, question)| Frame::Question(number, question)),
         Just(Frame::Replayed),
         Just(Frame::Lineage(lineage())),
-        (number(), tidings()).prop_map(|(number, tidings)| Frame::Tidings(number, tidings.into())),
-        number().prop_map(Frame::Heard),
+        (number(), gossip()).prop_map(|(number, gossip)| Frame::Gossip(number, gossip.into())),
+        number().prop_map(Frame::GossipAck),
         vec(stream(), 0..3).prop_map(Frame::Renew),
         number().prop_map(|offset| Frame::Resume { offset }),
     ]

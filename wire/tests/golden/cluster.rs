@@ -7,7 +7,7 @@ use crate::samples::Samples;
 use crate::values::*;
 
 const TENURE: Tenure = Tenure { epoch: 90, run: u64::MAX - 1 };
-const STAMP: Stamp = Stamp { tenure: Tenure { epoch: 89, run: 91 }, number: 92 };
+const STAMP: LogId = LogId { tenure: Tenure { epoch: 89, run: 91 }, number: 92 };
 const DISK: DiskId = DiskId(u64::MAX - 2);
 
 pub(crate) fn check(samples: &mut Samples) {
@@ -49,18 +49,18 @@ fn entry() -> RosterEntry {
 }
 
 fn frames() -> Vec<MemberFrame> {
-    let mut outline = Outline::after(STAMP);
-    outline.extend(Stamp { tenure: TENURE, number: 94 });
+    let mut outline = EpochIndex::after(STAMP);
+    outline.extend(LogId { tenure: TENURE, number: 94 });
     vec![
         MemberFrame::Lead { from: of("a"), tenure: TENURE, to: of("b"), seat: 93 },
-        MemberFrame::Follow(Holdings { disk: DISK, outline, cleared: Some(STAMP) }),
+        MemberFrame::Follow(MemberDisk { disk: DISK, outline, cleared: Some(STAMP) }),
         MemberFrame::Outranked(TENURE),
         MemberFrame::Refused("who?".into()),
         MemberFrame::Entries(Entries { after: STAMP, tenure: TENURE, bodies: vec!["".into(), "an entry".into()] }),
-        MemberFrame::Beat { clock_us: 95, cleared: 96, spare: 97 },
+        MemberFrame::Heartbeat { clock_us: 95, cleared: 96, spare: 97 },
         MemberFrame::Ack { synced: 98, parts: 99, clock_us: Some(95) },
         MemberFrame::Rebuild { has_diverged: true },
-        MemberFrame::Part("a part".into()),
+        MemberFrame::Chunk("a part".into()),
         MemberFrame::Rebuilt(STAMP),
         MemberFrame::Join { member: of("b"), secret: [6; 16], entry: entry() },
         MemberFrame::Welcome { key: north_key().to_pem(), files: ["config".into(), "key".into(), "token".into()] },

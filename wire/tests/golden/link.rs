@@ -59,8 +59,8 @@ fn messages(samples: &mut Samples) {
 }
 
 fn frames() -> Vec<Frame> {
-    let reach = Reach { position: Position(10), branch: 0x0a0b_0c0d_0e0f_1011 };
-    let cursor = Some(Cursor { view: Hash::of(b"a view"), reach: Reach { position: Position(9), ..reach } });
+    let reach = BranchPosition { position: Position(10), branch: 0x0a0b_0c0d_0e0f_1011 };
+    let cursor = Some(Cursor { view: Hash::of(b"a view"), reach: BranchPosition { position: Position(9), ..reach } });
     let hello = Hello {
         from: of("south"),
         to: of("north"),
@@ -100,8 +100,8 @@ fn frames() -> Vec<Frame> {
         Frame::Question(28, Question::Lanes { from: 29 }),
         Frame::Forgotten { number: 30, through: LANE.delta(31) },
         Frame::Lineage(lineage()),
-        Frame::Tidings(32, tidings().into()),
-        Frame::Heard(33),
+        Frame::Gossip(32, gossip().into()),
+        Frame::GossipAck(33),
         Frame::Join(invite().request()),
         Frame::Joined(Joining::Expired),
         Frame::Introduction(Introduction { capabilities: Capabilities::TWINS, instance, epoch: 35, redial_max_ms: 36 }),

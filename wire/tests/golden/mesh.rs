@@ -9,13 +9,14 @@ use crate::values::*;
 pub(crate) fn check(samples: &mut Samples) {
     let (north, notes) = (|| of::<ServerName>("north"), StreamId::of(&of("notes")));
     samples.value("StreamId", notes);
-    samples.variants([Cargo::Deltas, Cargo::Outcomes, Cargo::Answer]);
-    samples.variants([Subject::Parcels(route()), Subject::History(north(), notes)]);
-    samples.value("Verdict", Verdict { last: LANE.delta(7), batches: vec![sealed_outcomes()] });
+    samples.variants([EnvelopeKind::Deltas, EnvelopeKind::Outcomes, EnvelopeKind::Answer]);
+    samples.variants([Subject::Envelopes(route()), Subject::History(north(), notes)]);
+    samples.value("EnvelopeOutcomes", EnvelopeOutcomes { last: LANE.delta(7), batches: vec![sealed_outcomes()] });
     samples.variants(bodies());
     samples.variants(bodies().iter().map(Body::topic));
-    let bulletin = samples.value("Bulletin", Bulletin::sign(&of("south"), Serial(70), &bodies()[0], &south_key()));
-    assert_eq!((bulletin.verify(&south_key().public()), bulletin.body()), (Ok(()), Ok(bodies().remove(0))));
+    let announcement =
+        samples.value("Announcement", Announcement::sign(&of("south"), Serial(70), &bodies()[0], &south_key()));
+    assert_eq!((announcement.verify(&south_key().public()), announcement.body()), (Ok(()), Ok(bodies().remove(0))));
     samples.variants_as(items(), |item| encode(item).into(), checked_item);
     bundles(samples);
 }
@@ -23,7 +24,7 @@ pub(crate) fn check(samples: &mut Samples) {
 fn bodies() -> Vec<Body> {
     let (north, notes) = (|| of::<ServerName>("north"), StreamId::of(&of("notes")));
     let relays = [(of("east"), vec![of("*")]), (of("west"), Vec::new())].into();
-    let terms = Terms {
+    let terms = PairSettings {
         read: vec![of("*")],
         follow: vec![of("notes")],
         max_delta: 72,
@@ -31,7 +32,7 @@ fn bodies() -> Vec<Body> {
         former_keys: vec![SecretKey::from_seed([4; 32]).public()],
         pages: [0, 200].into(),
     };
-    let standing = Standing {
+    let standing = PairStatus {
         series: Serial(74),
         settled: 75,
         last_settled: Some(LANE.delta(76)),
@@ -40,21 +41,21 @@ fn bodies() -> Vec<Body> {
         diverged: [(notes, mark())].into(),
     };
     vec![
-        Body::Card(Card { era: Era(71), relays, ends: [north()].into() }),
+        Body::RouteCard(RouteCard { era: Era(71), relays, ends: [north()].into() }),
         Body::Page(north(), notes.page(), [(notes, (mark(), true))].into()),
-        Body::Terms(north(), terms),
-        Body::Standing(north(), standing.into()),
+        Body::PairSettings(north(), terms),
+        Body::PairStatus(north(), standing.into()),
         Body::Reads(north(), [notes].into()),
-        Body::Beat(Beat { run: Serial(82), clock_ms: 83 }),
+        Body::Heartbeat(Heartbeat { run: Serial(82), clock_ms: 83 }),
     ]
 }
 
 fn checked_item(bytes: &[u8]) -> Item {
     let item = decode(bytes).unwrap();
     match &item {
-        Item::Parcel(parcel) => {
-            let statement = Statement::parcel(&parcel.waybill, &parcel.body);
-            WordChecker::new(of("south"), &[south_key().public()]).check(statement, &parcel.word).unwrap();
+        Item::Envelope(envelope) => {
+            let statement = Statement::envelope(&envelope.header, &envelope.body);
+            ProofVerifier::new(of("south"), &[south_key().public()]).check(statement, &envelope.word).unwrap();
         }
         Item::Run(carried) => {
             let applied = AppliedRun { placement: carried.placement.clone(), start: None, run: carried.run.clone() };
@@ -85,9 +86,9 @@ fn bundles(samples: &mut Samples) {
         parts[1..].iter().map(|part| part.open().unwrap()).collect::<Vec<_>>()
     };
     // Nothing can pack a part of no items, so these bytes do not depend on zstd.
-    let plain = [Part::Tidings(tidings()), Part::Items(Vec::new()), Part::End];
+    let plain = [Part::Gossip(gossip()), Part::Items(Vec::new()), Part::End];
     // A new kind of part needs a sample of a bundle that has one.
-    plain.iter().for_each(|(Part::Tidings(_) | Part::Items(_) | Part::End)| ());
+    plain.iter().for_each(|(Part::Gossip(_) | Part::Items(_) | Part::End)| ());
     assert_eq!(read(samples.bytes("bundle/plain", write(&plain))), plain);
     let packed = [Part::Items(items().iter().chain(&items()).map(encode).collect()), Part::End];
     assert_eq!(read(samples.packed("bundle/packed", write(&packed))), packed);

@@ -107,18 +107,18 @@ pub(crate) fn outcomes() -> Outcomes {
 }
 
 /// The host's one seal over the notice of each applied run, and then the outcomes.
-pub(crate) fn words() -> Vec<HostWord> {
+pub(crate) fn words() -> Vec<CommitProof> {
     let mut statements: Vec<_> = applied_runs().iter().map(notice).collect();
     statements.push(Statement::outcomes(&of("south"), &encode(&outcomes())));
-    HostWord::seal(&of("north"), &north_key(), &statements)
+    CommitProof::seal(&of("north"), &north_key(), &statements)
 }
 
 pub(crate) fn sealed_outcomes() -> SealedOutcomes {
     SealedOutcomes { encoded: encode(&outcomes()), word: words().remove(3) }
 }
 
-pub(crate) fn assert_north_said(statement: Statement, word: &HostWord) {
-    WordChecker::new(of("north"), &[north_key().public()]).check(statement, word).unwrap();
+pub(crate) fn assert_north_said(statement: Statement, word: &CommitProof) {
+    ProofVerifier::new(of("north"), &[north_key().public()]).check(statement, word).unwrap();
 }
 
 pub(crate) fn invite() -> Invite {
@@ -126,30 +126,33 @@ pub(crate) fn invite() -> Invite {
 }
 
 pub(crate) fn route() -> Route {
-    Route { from: of("south"), to: of("north"), cargo: Cargo::Deltas, series: Serial(41) }
+    Route { from: of("south"), to: of("north"), kind: EnvelopeKind::Deltas, series: Serial(41) }
 }
 
-pub(crate) fn tidings() -> Tidings {
-    let beat = Body::Beat(Beat { run: Serial(42), clock_ms: 43 });
-    let holding = Holding { stretches: vec![(Place::after(1), PLACE)].into(), copied: Place::after(2) };
+pub(crate) fn gossip() -> Gossip {
+    let beat = Body::Heartbeat(Heartbeat { run: Serial(42), clock_ms: 43 });
+    let holding = Holding { ranges: vec![(Place::after(1), PLACE)].into(), copied: Place::after(2) };
     let near = vec![(of("east"), 200)];
-    Tidings {
-        bulletins: vec![(Bulletin::sign(&of("south"), Serial(44), &beat, &south_key()), Some(45))],
-        holdings: vec![(Subject::Parcels(route()), holding)],
+    Gossip {
+        announcements: vec![(Announcement::sign(&of("south"), Serial(44), &beat, &south_key()), Some(45))],
+        holdings: vec![(Subject::Envelopes(route()), holding)],
         summary: Some(Summary { taken: 46, sent: Some(47), room: [48, 49], rethought: 50, freed: 51, near }),
     }
 }
 
 /// The batch under a waybill, and the first applied run with a skip.
 pub(crate) fn items() -> [Item; 2] {
-    let (waybill, body) =
-        (Waybill { route: route(), era: Era(52), floor: 190, start: 200, end: 207 }, batch().bytes().clone());
-    let word = HostWord::seal(&of("south"), &south_key(), &[Statement::parcel(&waybill, &body)]).remove(0);
+    let (header, body) =
+        (EnvelopeHeader { route: route(), era: Era(52), floor: 190, start: 200, end: 207 }, batch().bytes().clone());
+    let word = CommitProof::seal(&of("south"), &south_key(), &[Statement::envelope(&header, &body)]).remove(0);
     let applied = applied_runs().remove(0);
     let skipped = Statement::skip(&of("notes"), PLACE, &state_after(&applied).mark, 53);
-    let skip =
-        Some(Skip { from: PLACE, floor: 53, word: HostWord::seal(&of("north"), &north_key(), &[skipped]).remove(0) });
+    let skip = Some(Skip {
+        from: PLACE,
+        floor: 53,
+        word: CommitProof::seal(&of("north"), &north_key(), &[skipped]).remove(0),
+    });
     let (AppliedRun { placement, run, .. }, notice) = (applied, words().remove(0));
     let carried = CarriedRun { host: of("north"), era: Era(52), placement, run, life: None, notice, skip };
-    [Item::Parcel(Parcel { waybill, body, word }.into()), Item::Run(carried.into())]
+    [Item::Envelope(Envelope { header, body, word }.into()), Item::Run(carried.into())]
 }

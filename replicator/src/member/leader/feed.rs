@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tidepost_wire::{DiskId, Entries, Holdings, MemberFrame, MemberName, Outline, RosterEntry, Stamp, Tenure};
+use tidepost_wire::{DiskId, Entries, EpochIndex, LogId, MemberDisk, MemberFrame, MemberName, RosterEntry, Tenure};
 
 use super::ledger::Ledger;
 use crate::member::context::Context;
@@ -162,7 +162,7 @@ impl Feed {
         }
     }
 
-    fn realign(&mut self, cx: &mut Context, ledger: &Ledger, Holdings { disk, outline, cleared }: Holdings) {
+    fn realign(&mut self, cx: &mut Context, ledger: &Ledger, MemberDisk { disk, outline, cleared }: MemberDisk) {
         let (ours, Some(connection)) = (ledger.outline(cx), self.connection()) else { return };
         let common = cleared.and(ours.common(&outline));
         let has_diverged = cleared.is_some_and(|cleared| match common {
@@ -174,7 +174,7 @@ impl Feed {
             }
         });
         let is_in_sync = cx.charter().is_some_and(|charter| charter.in_sync.get(&self.name) == Some(&disk));
-        let next = |outline: &Outline| Some(outline.stamp(common?.number + 1)?.tenure);
+        let next = |outline: &EpochIndex| Some(outline.stamp(common?.number + 1)?.tenure);
         // Of two branches only the older can have been cleared, and two members agree on which that is.
         let is_ahead = next(&outline).zip(next(&ours)).is_some_and(|(theirs, ours)| theirs < ours);
         let has_more = has_diverged && cleared.is_some_and(|cleared| cleared.number >= ours.base().number);
@@ -184,7 +184,7 @@ impl Feed {
             return;
         }
         let stage = match common.filter(|common| !has_diverged && ours.holds(*common) && outline.holds(*common)) {
-            Some(Stamp { number, .. }) => {
+            Some(LogId { number, .. }) => {
                 (self.synced, self.needs_after) = (Some((disk, number)), number);
                 Stage::Entries { sent: number, unacked: VecDeque::new(), is_reading: false }
             }
@@ -230,7 +230,7 @@ impl Feed {
         match part {
             SnapshotPart::Next(bytes) => {
                 (*sent, *is_reading) = (*sent + 1, false);
-                cx.send(*connection, MemberFrame::Part(bytes));
+                cx.send(*connection, MemberFrame::Chunk(bytes));
             }
             SnapshotPart::End(stamp) => {
                 *stage = Stage::Greeting;
@@ -266,7 +266,7 @@ impl Feed {
                 }
                 if self.fill_window(cx, ledger) || is_beat_due {
                     let cleared = self.synced.filter(|_| is_fed).map_or(0, |(_, synced)| synced.min(cx.cleared));
-                    cx.send(connection, MemberFrame::Beat { clock_us: cx.now.as_micros() as u64, cleared, spare });
+                    cx.send(connection, MemberFrame::Heartbeat { clock_us: cx.now.as_micros() as u64, cleared, spare });
                 }
             }
             _ => {}

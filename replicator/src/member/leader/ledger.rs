@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use tidepost_wire::{Entries, Outline, Stamp, Tenure};
+use tidepost_wire::{Entries, EpochIndex, LogId, Tenure};
 
 use crate::member::context::Context;
 use crate::member::work::JournalJob;
@@ -18,7 +18,7 @@ pub(super) struct Ledger {
     /// The number of the tenure's first entry. Until that is cleared, nothing is known to be.
     pub(super) first: u64,
     /// The entry before those in memory.
-    before: Stamp,
+    before: LogId,
     bodies: VecDeque<Bytes>,
     bytes: u64,
     /// The last that has been handed to the journal.
@@ -26,7 +26,7 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub(super) fn new(tenure: Tenure, after: Stamp, first: Bytes) -> Self {
+    pub(super) fn new(tenure: Tenure, after: LogId, first: Bytes) -> Self {
         let (bodies, handed) = (VecDeque::new(), after.number);
         let mut ledger = Self { tenure, first: after.number + 1, before: after, bodies, bytes: 0, handed };
         ledger.push(first);
@@ -37,12 +37,12 @@ impl Ledger {
         self.before.number + self.bodies.len() as u64
     }
 
-    pub(super) fn stamp(&self, number: u64) -> Stamp {
-        if number == self.before.number { self.before } else { Stamp { tenure: self.tenure, number } }
+    pub(super) fn stamp(&self, number: u64) -> LogId {
+        if number == self.before.number { self.before } else { LogId { tenure: self.tenure, number } }
     }
 
     /// Of the journal with all that has been numbered.
-    pub(super) fn outline(&self, cx: &Context) -> Outline {
+    pub(super) fn outline(&self, cx: &Context) -> EpochIndex {
         let mut outline = cx.journal.outline.clone();
         outline.extend(self.stamp(self.head()));
         outline

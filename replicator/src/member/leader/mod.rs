@@ -110,7 +110,7 @@ impl Leader {
                     feed.read(cx, entries);
                 }
             }
-            Input::Done(Done::Part(connection, part)) => {
+            Input::Done(Done::SnapshotChunk(connection, part)) => {
                 if let Some((feed, _)) = self.feed_on(connection) {
                     feed.part(cx, part);
                 }

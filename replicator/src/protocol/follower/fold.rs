@@ -3,7 +3,7 @@
 //! A follower never judges. If it lacks the `Apply`, or that objects, the records go on and the state
 //! stays at its version. Each start tries again from there, since the program may have changed.
 
-use tidepost_queues::{Result, StateOf, StoreError, StoredRun, Unfolded};
+use tidepost_queues::{LaggingState, Result, StateOf, StoreError, StoredRun};
 use tidepost_wire::{ApplyName, StreamRef};
 
 use crate::apply::{self, Objection};
@@ -31,7 +31,7 @@ pub(crate) fn committing(cx: &mut Context, name: &ApplyName, run: &StoredRun, re
     let deltas = cx.applies.contains_key(name).then(|| reading::deltas_of(&cx.store, run, true));
     match deltas {
         // Whoever reads the stream is told of the damage.
-        None | Some(Err(StoreError::Damaged(_))) => cx.store.set_unfolded(of, run.after.place.version - records),
+        None | Some(Err(StoreError::Damaged(_))) => cx.store.set_lagging_state(of, run.after.place.version - records),
         Some(deltas) => {
             for delta in deltas? {
                 if !fold(cx, name, of, &delta)? {
@@ -53,7 +53,7 @@ fn fold(cx: &mut Context, name: &ApplyName, of: StateOf<'_>, delta: &StoredDelta
         Some(Objection::Declined(reason)) => format!("it declines what the host committed: {reason}"),
         Some(Objection::Failed(cause)) => cause,
     };
-    cx.store.set_unfolded(of, delta.version - 1);
+    cx.store.set_lagging_state(of, delta.version - 1);
     cx.report(Event::ApplyFailed { stream: of.stream.clone(), id: delta.id, cause });
     Ok(false)
 }
@@ -73,7 +73,7 @@ impl Refolding {
         let may_write = !cx.store.paused() && !is_spent(cx) && cx.spare_bytes() > 0;
         for _ in 0..STREAMS {
             let (Self::After(after), true) = (&*self, may_write) else { return Ok(()) };
-            let Some(next) = cx.store.next_unfolded(after.as_ref())? else {
+            let Some(next) = cx.store.next_lagging_state(after.as_ref())? else {
                 *self = Self::Done;
                 return Ok(());
             };
@@ -98,7 +98,7 @@ pub(crate) fn refold(cx: &mut Context, stream: &StreamRef) -> Result<bool> {
         None => Ok(true),
         Some(_) if is_spent(cx) => Ok(false),
         Some(version) => {
-            Ok(!matches!(catch_up(cx, &Unfolded { stream: stream.clone(), since, version })?, Attempt::HasMore))
+            Ok(!matches!(catch_up(cx, &LaggingState { stream: stream.clone(), since, version })?, Attempt::HasMore))
         }
     }
 }
@@ -111,10 +111,10 @@ enum Attempt {
     HasMore,
 }
 
-fn catch_up(cx: &mut Context, Unfolded { stream, since, version }: &Unfolded) -> Result<Attempt> {
+fn catch_up(cx: &mut Context, LaggingState { stream, since, version }: &LaggingState) -> Result<Attempt> {
     let (state, of) = (cx.store.stream_state(stream)?, StateOf { stream, since: *since });
     let Some(life) = state.life.as_ref().filter(|_| state.mark.place.since == *since) else {
-        cx.store.clear_unfolded(stream);
+        cx.store.clear_lagging_state(stream);
         return Ok(Attempt::PassedOver);
     };
     let Some(name) = life.apply.as_ref().filter(|name| cx.applies.contains_key(name)) else {
@@ -136,10 +136,10 @@ fn catch_up(cx: &mut Context, Unfolded { stream, since, version }: &Unfolded) ->
         }
     }
     if reached < state.mark.place.version {
-        cx.store.set_unfolded(of, reached);
+        cx.store.set_lagging_state(of, reached);
         return Ok(Attempt::HasMore);
     }
-    cx.store.clear_unfolded(stream);
+    cx.store.clear_lagging_state(stream);
     cx.tell_of_change(stream);
     Ok(Attempt::Ended)
 }

@@ -23,7 +23,7 @@ pub(crate) fn skip_to(
         cx.after_sync(Effect::Report(Event::Gap { stream: stream.clone(), after, through }));
     }
     if skipped > after && life.is_some_and(|life| life.apply.is_some()) && cx.store.folded_through(of)?.is_none() {
-        cx.store.set_unfolded(of, after);
+        cx.store.set_lagging_state(of, after);
     }
     Ok(())
 }

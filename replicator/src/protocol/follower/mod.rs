@@ -2,12 +2,12 @@
 
 mod fold;
 mod gap;
-mod intake;
+mod history_receiver;
+mod inbound;
 mod renewals;
-mod replica;
 
 pub(super) use fold::{Refolding, committing as fold_committing, refold};
 pub(super) use gap::skip_to;
-pub(super) use intake::Intake;
+pub(super) use history_receiver::HistoryReceiver;
+pub(super) use inbound::FollowerFifo;
 pub(super) use renewals::Renewals;
-pub(super) use replica::Replica;

@@ -3,39 +3,40 @@
 use tidepost_queues::{BatchReceipt, Lane, Waits};
 use tidepost_wire::{Batch, Delta, DeltaId, Grants, LaneId, LaneOffer, Rejection, ServerName, StreamName};
 
-use super::{HostFifo, Teller};
+use super::{HostFifo, OutcomeSender};
 use crate::protocol::context::Context;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 use crate::{Event, PeerSettings};
 
 /// Step 2: checks a batch from `origin` and queues it, unless its lane's mark shows it to be a resend.
-/// One that came over a link has that link's `teller`.
+/// One that came over a link has that link's `outcome_sender`.
 pub(crate) fn admit(
     cx: &mut Context,
     fifo: &mut HostFifo,
-    teller: Option<&mut Teller>,
+    outcome_sender: Option<&mut OutcomeSender>,
     (origin, settings): (&ServerName, &PeerSettings),
     batch: Batch,
-) -> Result<(), Trouble> {
+) -> Result<(), PeerError> {
     let header = batch.header();
     if header.origin != *origin || header.host != *cx.name() {
         let detail = format!("a batch from {} to {} came from {origin} to {}", header.origin, header.host, cx.name());
-        return Err(Trouble::Link { reason: "misaddressed", detail });
+        return Err(PeerError::Link { reason: "misaddressed", detail });
     }
     batch.verify(&settings.key)?;
     let admitted = lane_mark(cx, origin, header.lane)?;
     if batch.last().number <= admitted {
         cx.report(Event::Duplicates { from: origin.clone(), deltas: batch.delta_count() });
-        return teller.map_or(Ok(()), |teller| teller.expect_again(&batch));
+        return outcome_sender.map_or(Ok(()), |outcome_sender| outcome_sender.expect_again(&batch));
     }
     ensure(batch.first().number == admitted + 1, "a batch is not the next in its lane")?;
     // The origin has the outcomes of every lane before the first that it offered.
-    if let Some(DeltaId { lane, number }) =
-        header.follows.filter(|_| teller.as_ref().is_none_or(|teller| !teller.starts_with(header.lane)))
+    if let Some(DeltaId { lane, number }) = header
+        .follows
+        .filter(|_| outcome_sender.as_ref().is_none_or(|outcome_sender| !outcome_sender.starts_with(header.lane)))
     {
         ensure(lane_mark(cx, origin, lane)? >= number, "a lane began before the one that it follows was whole")?;
     }
-    teller.map(|teller| teller.expect(&batch)).transpose()?;
+    outcome_sender.map(|outcome_sender| outcome_sender.expect(&batch)).transpose()?;
     let mut refused = Vec::new();
     for run in batch.runs() {
         let judge = |(number, delta)| Some((number, refusal(cx, &settings.grants, &run.stream, delta)?));
@@ -65,7 +66,7 @@ fn refusal(cx: &Context, grants: &Grants, stream: &StreamName, delta: &Delta) ->
 }
 
 /// How far a lane of `origin` has entered the FIFO.
-pub(crate) fn lane_mark(cx: &Context, origin: &ServerName, lane: LaneId) -> Result<u64, Trouble> {
+pub(crate) fn lane_mark(cx: &Context, origin: &ServerName, lane: LaneId) -> Result<u64, PeerError> {
     let Some(lane) = cx.store.lane(lane)? else {
         return Ok(0);
     };
@@ -75,7 +76,11 @@ pub(crate) fn lane_mark(cx: &Context, origin: &ServerName, lane: LaneId) -> Resu
 
 /// The mark of each lane that `origin` offers. One that is below the origin's floor can never be
 /// filled, so the gap is reported and the mark moves on.
-pub(crate) fn held_of_lanes(cx: &mut Context, origin: &ServerName, offers: &[LaneOffer]) -> Result<Vec<u64>, Trouble> {
+pub(crate) fn held_of_lanes(
+    cx: &mut Context,
+    origin: &ServerName,
+    offers: &[LaneOffer],
+) -> Result<Vec<u64>, PeerError> {
     let mut held = Vec::with_capacity(offers.len());
     for &LaneOffer { lane, floor, .. } in offers {
         let admitted = lane_mark(cx, origin, lane)?;

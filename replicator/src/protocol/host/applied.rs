@@ -6,8 +6,8 @@ use tidepost_wire::{
     StreamRef, StreamState,
 };
 
-use super::hindsight::{Hindsight, create_again};
 use super::judge::{Record, objection};
+use super::replay_filter::{ReplayFilter, create_again};
 use super::rules;
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
@@ -59,7 +59,7 @@ impl Applied {
         let (mut state, entry) = (cx.store.stream_state(&stream)?, &self.entry);
         let (entered, had) =
             ((self.number, entry, batch.header().lamport), known.as_ref().map(|known| (known, run.first)));
-        let mut hindsight = Hindsight::new(&cx.store, &stream, entered, had)?;
+        let mut replay_filter = ReplayFilter::new(&cx.store, &stream, entered, had)?;
         // What waited through a recovery could not be told on entry that its stream would break.
         let is_broken = (known.is_some() || entry.came_in_recovery) && cx.store.is_broken(&stream)?;
         let (origin, lamport) = (entry.origin.clone(), entry.lamport + (run.first - self.outcomes.first));
@@ -74,7 +74,7 @@ impl Applied {
             };
             let as_stored = || StoredDelta::placed(&placement, run, (number, delta), state.mark.place.version + 1);
             let id = entry.last.lane.delta(number);
-            let past = hindsight.of(&mut cx.store, id)?;
+            let past = replay_filter.of(&mut cx.store, id)?;
             let objection =
                 past.objection(is_broken, || objection_at_entry_or_now(cx, entry, (&stream, &state), number, delta))?;
             let objection = match objection {
@@ -108,7 +108,8 @@ impl Applied {
             outcomes.push(Outcome::Committed(state.tail().unwrap_or_default()));
         }
         // After another loss, this index tells whether its deltas were in a stretch that is gone.
-        let index = hindsight.came_back_at.filter(|_| state.mark == placement.before).unwrap_or(state.mark.place.index);
+        let index =
+            replay_filter.came_back_at.filter(|_| state.mark == placement.before).unwrap_or(state.mark.place.index);
         self.outcomes.runs.push(RunOutcomes { stream: run.stream.clone(), index, outcomes });
         if state.mark != placement.before {
             let notice = Statement::notice(&placement, run, &state);
@@ -126,7 +127,7 @@ impl Applied {
 
 fn note_delete(cx: &mut Context, stream: &StreamRef, life: Incarnation) -> Result<()> {
     // A late peer must not bring it back.
-    if !cx.unmet.is_empty() {
+    if !cx.pending_peers.is_empty() {
         cx.store.set_ended(stream, life);
     }
     cx.store.uncount_stream(stream)?;

@@ -10,7 +10,7 @@ use super::view::View;
 use crate::protocol::ConnectionId;
 use crate::protocol::broken::{broken, stand_by_own_branch};
 use crate::protocol::context::Context;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 
 /// Streams that are looked at in one step.
 const STREAMS: usize = 256;
@@ -47,7 +47,7 @@ impl CatchUp {
         view: &View,
         (page, more): (u64, bool),
         marks: Vec<(StreamName, Mark, bool)>,
-    ) -> Result<Vec<Frame>, Trouble> {
+    ) -> Result<Vec<Frame>, PeerError> {
         if page != self.pages || !self.asked {
             return Ok(Vec::new());
         }

@@ -5,7 +5,7 @@ use tidepost_queues::{BatchReceipt, DeadCause, HostEntry, Result, Span, StoreErr
 use tidepost_wire::{Hash, Outcome, Outcomes, Rejection, RunOutcomes};
 
 use super::applied::{Applied, refusal_on_entry};
-use super::hindsight::{Hindsight, Past};
+use super::replay_filter::{PriorOutcome, ReplayFilter};
 use crate::Event;
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
@@ -47,7 +47,7 @@ impl Applied {
         let (entry, stream) = (&self.entry, span.stream.at(cx.name()));
         let had = self.known.as_ref().map(|known| (&known.runs[n], span.first));
         // The stamp that its origin had seen cannot be read, so it may have been any.
-        let mut hindsight = Hindsight::new(&cx.store, &stream, (self.number, entry, 0), had)?;
+        let mut replay_filter = ReplayFilter::new(&cx.store, &stream, (self.number, entry, 0), had)?;
         // An entry from before a loss may have had its outcomes, and an origin that has those takes no others.
         let may_have_heard =
             cx.store.is_old_entry(self.number) && !entry.came_in_recovery && entry.origin != stream.host;
@@ -58,8 +58,8 @@ impl Applied {
                 continue;
             }
             let (id, refusal) = (entry.last.lane.delta(number), refusal_on_entry(entry, number));
-            let past = match hindsight.of(&mut cx.store, id)? {
-                Past::None if may_have_heard && refusal.is_none() => Past::Lost,
+            let past = match replay_filter.of(&mut cx.store, id)? {
+                PriorOutcome::None if may_have_heard && refusal.is_none() => PriorOutcome::Lost,
                 past => past,
             };
             let rejected = refusal.unwrap_or(Outcome::Rejected(Rejection::Damaged));
@@ -71,7 +71,7 @@ impl Applied {
             }
             outcomes.push(outcome);
         }
-        let index = hindsight.came_back_at.unwrap_or(cx.store.stream_state(&stream)?.mark.place.index);
+        let index = replay_filter.came_back_at.unwrap_or(cx.store.stream_state(&stream)?.mark.place.index);
         Ok(RunOutcomes { stream: span.stream, index, outcomes })
     }
 }

@@ -1,7 +1,7 @@
 //! Step 7: the writes that commit a round of applied entries, in the transaction that has dequeued them.
 
 use tidepost_queues::{BatchReceipt, HistoryEntry, Result};
-use tidepost_wire::{HostWord, Outcome, Rejection, SealedOutcomes, Statement, encode};
+use tidepost_wire::{CommitProof, Outcome, Rejection, SealedOutcomes, Statement, encode};
 
 use super::applied::Applied;
 use crate::protocol::Changed;
@@ -19,7 +19,7 @@ pub(super) fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Ve
         statements.push(Statement::outcomes(&applied.entry.origin, encoded));
         statements.extend(applied.runs.iter().map(|(.., notice)| *notice));
     }
-    let mut words = HostWord::seal(&host, &cx.key, &statements).into_iter();
+    let mut words = CommitProof::seal(&host, &cx.key, &statements).into_iter();
     let mut word = || words.next().expect("there is a word for each statement");
     let records = round.iter().map(|applied| applied.records).sum();
     let mut changed = Vec::new();

@@ -35,7 +35,7 @@ pub(super) fn rejection(
         return Ok(None);
     }
     // A state that has not caught up with the history that came back cannot judge.
-    if cx.store.has_recalled() && cx.store.folded_through(StateOf { stream, since })?.is_some() {
+    if cx.store.has_recovered() && cx.store.folded_through(StateOf { stream, since })?.is_some() {
         return Ok(Some(Rejection::ApplyFailed));
     }
     let stored = as_stored();

@@ -9,7 +9,7 @@ use super::RESUMABLE_MESSAGES;
 use crate::protocol::ConnectionId;
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 
 /// The parts of an ack that say something is on disk.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -48,7 +48,7 @@ impl Receiver {
         if self.pieces.is_empty() { self.partial } else { self.pieces }
     }
 
-    pub(crate) fn resume(&mut self, offset: u64) -> Result<(), Trouble> {
+    pub(crate) fn resume(&mut self, offset: u64) -> Result<(), PeerError> {
         if offset < self.received {
             return Ok(());
         }
@@ -58,7 +58,12 @@ impl Receiver {
     }
 
     /// Takes a piece, and gives the message that it completes. A repeat is only acked again.
-    pub(crate) fn piece(&mut self, offset: u64, ends_message: bool, bytes: Bytes) -> Result<Option<Message>, Trouble> {
+    pub(crate) fn piece(
+        &mut self,
+        offset: u64,
+        ends_message: bool,
+        bytes: Bytes,
+    ) -> Result<Option<Message>, PeerError> {
         ensure(offset <= self.received && !bytes.is_empty(), "a piece of data is empty or out of order")?;
         if offset + bytes.len() as u64 <= self.received {
             self.repeat();
@@ -68,7 +73,7 @@ impl Receiver {
         ensure(!self.pieces.is_empty() || self.accepted < self.credit, "a message was sent without credit")?;
         if self.pieces.len() + bytes.len() > limits::MESSAGE_BYTES {
             self.pieces = Vec::new();
-            return Err(Trouble::Link {
+            return Err(PeerError::Link {
                 reason: "too_large",
                 detail: "a message is longer than the limit of 18 MiB".into(),
             });

@@ -15,7 +15,7 @@ use super::window::{Piece, Window};
 use super::{RESUMABLE_MESSAGES, Retry};
 use crate::protocol::ConnectionId;
 use crate::protocol::context::Context;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 use crate::{Event, LinkSettings};
 
 /// A message takes no more items once it holds a quarter of the window, within these sizes.
@@ -178,7 +178,7 @@ impl<T> Sender<T> {
     }
 
     /// Gives the cargo of each message that is now on the peer's disk.
-    pub(crate) fn acked(&mut self, cx: &mut Context, ack: &Ack) -> Result<Vec<T>, Trouble> {
+    pub(crate) fn acked(&mut self, cx: &mut Context, ack: &Ack) -> Result<Vec<T>, PeerError> {
         ensure(ack.received <= self.sent, "an ack covers bytes that were never sent")?;
         let now = cx.elapsed();
         if ack.received > self.received {

@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tidepost_wire::{Beat, Body, Serial, ServerName};
+use tidepost_wire::{Body, Heartbeat, Serial, ServerName};
 
-use super::stock::Stock;
+use super::stock::MeshState;
 use crate::protocol::context::Context;
 
 /// There are this many beats in the shortest time after which someone takes this server for expired.
@@ -29,16 +29,16 @@ struct Heard {
 }
 
 #[derive(Default)]
-pub(super) struct Beats {
+pub(super) struct Heartbeats {
     heard: BTreeMap<ServerName, Heard>,
     /// Our own run, with the lead of the wall clock when it began.
     run: Option<(Serial, i128)>,
     next_at: Duration,
 }
 
-impl Beats {
+impl Heartbeats {
     /// A beat has risen.
-    pub(super) fn heard(&mut self, cx: &Context, author: &ServerName, beat: &Beat, age_ms: Option<u64>) {
+    pub(super) fn heard(&mut self, cx: &Context, author: &ServerName, beat: &Heartbeat, age_ms: Option<u64>) {
         let (now, before) = (cx.elapsed(), self.age(cx, author));
         let lead_ms = now.as_millis() as i128 - i128::from(beat.clock_ms);
         let least = match self.heard.get(author).filter(|heard| heard.run == beat.run) {
@@ -55,7 +55,7 @@ impl Beats {
     }
 
     /// The newest has come by another way, which may know its age better. After a restart that proves nothing.
-    pub(super) fn heard_again(&mut self, cx: &Context, author: &ServerName, beat: &Beat, age_ms: Option<u64>) {
+    pub(super) fn heard_again(&mut self, cx: &Context, author: &ServerName, beat: &Heartbeat, age_ms: Option<u64>) {
         if self.heard.get(author).is_some_and(|heard| heard.run == beat.run && heard.age.is_none()) {
             self.heard(cx, author, beat, age_ms);
         }
@@ -68,7 +68,7 @@ impl Beats {
     }
 }
 
-impl Stock {
+impl MeshState {
     pub(super) fn beat_due(&self) -> Option<Duration> {
         (!self.pairs.is_empty()).then_some(self.beats.next_at)
     }
@@ -81,8 +81,8 @@ impl Stock {
         let lead_ms = i128::from(cx.now.wall.0) - now.as_millis() as i128;
         let run = self.beats.run.filter(|(_, then)| then.abs_diff(lead_ms) < LEAP_MS);
         let (run, _) = *self.beats.run.insert(run.unwrap_or_else(|| (cx.next_serial(), lead_ms)));
-        let beat = Beat { run, clock_ms: now.as_millis() as u64 };
-        self.board.post_again(Body::Beat(beat));
+        let beat = Heartbeat { run, clock_ms: now.as_millis() as u64 };
+        self.board.post_again(Body::Heartbeat(beat));
         self.beats.heard(cx, &me, &beat, Some(0));
         let ours = cx
             .settings

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use tidepost_queues::Result;
 use tidepost_wire::{
-    Body, Bulletin, Card, Mark, MarkPage, Serial, ServerName, Standing, StreamId, Terms, Topic, limits,
+    Announcement, Body, Mark, MarkPage, PairSettings, PairStatus, RouteCard, Serial, ServerName, StreamId, Topic,
+    limits,
 };
 
 use crate::protocol::context::Context;
@@ -20,26 +21,27 @@ pub(super) type Heading = (Topic, ServerName);
 struct Posted {
     body: Body,
     /// With the fingerprint of its key.
-    signed: Option<(Bulletin, u128)>,
+    signed: Option<(Announcement, u128)>,
 }
 
-pub(super) struct Board {
+pub(super) struct Announcements {
     me: ServerName,
     posted: BTreeMap<Heading, Posted>,
     unsigned: BTreeSet<Topic>,
     signs_at: Duration,
 }
 
-impl Board {
+impl Announcements {
     /// What is on disk passes the same check as what comes over a link.
     pub(super) fn load(cx: &mut Context) -> Result<Self> {
         let (posted, unsigned, signs_at) = Default::default();
         let mut board = Self { me: cx.name().clone(), posted, unsigned, signs_at };
-        for bulletin in cx.store.bulletins()? {
-            let Ok(body) = bulletin.body() else { continue };
-            let key = cx.keys.of(&bulletin.author).iter().find(|key| bulletin.verify(key).is_ok());
-            let (heading, signer) = ((body.topic(), bulletin.author.clone()), key.map_or(0, |key| key.fingerprint()));
-            board.posted.insert(heading, Posted { body, signed: Some((bulletin, signer)) });
+        for announcement in cx.store.announcements()? {
+            let Ok(body) = announcement.body() else { continue };
+            let key = cx.keys.of(&announcement.author).iter().find(|key| announcement.verify(key).is_ok());
+            let (heading, signer) =
+                ((body.topic(), announcement.author.clone()), key.map_or(0, |key| key.fingerprint()));
+            board.posted.insert(heading, Posted { body, signed: Some((announcement, signer)) });
         }
         Ok(board)
     }
@@ -56,7 +58,7 @@ impl Board {
             let stays =
                 *author == me || posted.signed.as_ref().is_some_and(|(_, signer)| is_believed(cx, author, *signer));
             if !stays {
-                cx.store.drop_bulletin(topic, author);
+                cx.store.drop_announcement(topic, author);
                 authors.insert(author.clone());
             }
             stays
@@ -75,7 +77,7 @@ impl Board {
         self.posted.retain(|(topic, author), _| {
             let stays = topic.addressee().is_none_or(|to| is_pair(author, to));
             if !stays && *author != self.me {
-                cx.store.drop_bulletin(topic, author);
+                cx.store.drop_announcement(topic, author);
             }
             stays
         });
@@ -90,32 +92,36 @@ impl Board {
     }
 
     /// If it is under its author's present key.
-    pub(super) fn bulletin(&self, cx: &Context, heading: &Heading) -> Option<&Bulletin> {
-        let (bulletin, signer) = self.posted.get(heading)?.signed.as_ref()?;
-        (cx.present_key(&heading.1)?.fingerprint() == *signer).then_some(bulletin)
+    pub(super) fn announcement(&self, cx: &Context, heading: &Heading) -> Option<&Announcement> {
+        let (announcement, signer) = self.posted.get(heading)?.signed.as_ref()?;
+        (cx.present_key(&heading.1)?.fingerprint() == *signer).then_some(announcement)
     }
 
     pub(super) fn body(&self, topic: Topic, author: &ServerName) -> Option<&Body> {
         self.posted.get(&(topic, author.clone())).map(|posted| &posted.body)
     }
 
-    pub(super) fn cards(&self) -> impl Iterator<Item = (&ServerName, &Card)> {
+    pub(super) fn cards(&self) -> impl Iterator<Item = (&ServerName, &RouteCard)> {
         self.posted.iter().map_while(|((_, author), posted)| match &posted.body {
-            Body::Card(card) => Some((author, card)),
+            Body::RouteCard(card) => Some((author, card)),
             _ => None,
         })
     }
 
-    pub(super) fn card(&self, author: &ServerName) -> Option<&Card> {
-        if let Body::Card(card) = self.body(Topic::Card, author)? { Some(card) } else { None }
+    pub(super) fn card(&self, author: &ServerName) -> Option<&RouteCard> {
+        if let Body::RouteCard(card) = self.body(Topic::RouteCard, author)? { Some(card) } else { None }
     }
 
-    pub(super) fn terms(&self, from: &ServerName, to: &ServerName) -> Option<&Terms> {
-        if let Body::Terms(_, terms) = self.body(Topic::Terms(to.clone()), from)? { Some(terms) } else { None }
+    pub(super) fn terms(&self, from: &ServerName, to: &ServerName) -> Option<&PairSettings> {
+        if let Body::PairSettings(_, terms) = self.body(Topic::PairSettings(to.clone()), from)? {
+            Some(terms)
+        } else {
+            None
+        }
     }
 
-    pub(super) fn standing(&self, from: &ServerName, to: &ServerName) -> Option<&Standing> {
-        if let Body::Standing(_, standing) = self.body(Topic::Standing(to.clone()), from)? {
+    pub(super) fn standing(&self, from: &ServerName, to: &ServerName) -> Option<&PairStatus> {
+        if let Body::PairStatus(_, standing) = self.body(Topic::PairStatus(to.clone()), from)? {
             Some(standing)
         } else {
             None
@@ -131,10 +137,16 @@ impl Board {
     }
 
     /// Puts up another server's, which has been checked, and gives the body that it replaces.
-    pub(super) fn put_up(&mut self, cx: &mut Context, bulletin: Bulletin, body: Body, signer: u128) -> Option<Body> {
-        let heading = (body.topic(), bulletin.author.clone());
-        cx.store.keep_bulletin(&heading.0, &bulletin);
-        self.posted.insert(heading, Posted { body, signed: Some((bulletin, signer)) }).map(|old| old.body)
+    pub(super) fn put_up(
+        &mut self,
+        cx: &mut Context,
+        announcement: Announcement,
+        body: Body,
+        signer: u128,
+    ) -> Option<Body> {
+        let heading = (body.topic(), announcement.author.clone());
+        cx.store.keep_announcement(&heading.0, &announcement);
+        self.posted.insert(heading, Posted { body, signed: Some((announcement, signer)) }).map(|old| old.body)
     }
 
     /// Says something of our own, and tells whether it is new.
@@ -185,7 +197,10 @@ impl Board {
 
     /// Only marks wait for the pace.
     pub(super) fn due(&self) -> Option<Duration> {
-        let is_urgent = self.unsigned.iter().any(|topic| matches!(topic, Topic::Card | Topic::Terms(_) | Topic::Beat));
+        let is_urgent = self
+            .unsigned
+            .iter()
+            .any(|topic| matches!(topic, Topic::RouteCard | Topic::PairSettings(_) | Topic::Heartbeat));
         self.has_unsigned().then_some(if is_urgent { Duration::ZERO } else { self.signs_at })
     }
 
@@ -197,10 +212,10 @@ impl Board {
             mem::take(&mut self.unsigned).into_iter().map(|topic| (topic, self.me.clone())).collect();
         headings.retain(|heading| {
             let Some(posted) = self.posted.get_mut(heading) else { return false };
-            let bulletin = Bulletin::sign(&self.me, serial, &posted.body, &cx.key);
-            let fits = bulletin.encoded.len() <= limits::BULLETIN_BYTES;
+            let announcement = Announcement::sign(&self.me, serial, &posted.body, &cx.key);
+            let fits = announcement.encoded.len() <= limits::ANNOUNCEMENT_BYTES;
             if fits {
-                posted.signed = Some((bulletin, signer));
+                posted.signed = Some((announcement, signer));
             } else {
                 cx.refuse(None, "too_large", "our grants for relays take more than 1 MiB; use fewer patterns".into());
             }

@@ -2,7 +2,7 @@
 //! part of an import passes the checks of a link.
 
 use tidepost_queues::Result;
-use tidepost_wire::{BundleError, BundleHead, Label, Part, SealedPart, ServerName, Tidings, limits};
+use tidepost_wire::{BundleError, BundleHead, Gossip, Label, Part, SealedPart, ServerName, limits};
 
 use super::channel::{Channel, Medium};
 use super::offer::Load;
@@ -32,11 +32,11 @@ impl Mesh {
     /// From now on the two are a pair, with or without relays.
     fn begin_bundling(&mut self, here: &mut Here<'_>, peer: &ServerName) -> Result<()> {
         match self.stock.ends.get_mut(peer) {
-            Some(end) if end.dealings.is_bundled => return Ok(()),
-            Some(end) => end.record(here.cx, |dealings| dealings.is_bundled = true),
+            Some(end) if end.peer_state.is_bundled => return Ok(()),
+            Some(end) => end.record(here.cx, |peer_state| peer_state.is_bundled = true),
             None => {
-                let dealings = tidepost_queues::Dealings { is_bundled: true, ..here.cx.store.dealings(peer)? };
-                here.cx.store.set_dealings(peer, &dealings);
+                let peer_state = tidepost_queues::MeshPeerState { is_bundled: true, ..here.cx.store.peer_state(peer)? };
+                here.cx.store.set_peer_state(peer, &peer_state);
             }
         }
         self.stock.rethink(here)
@@ -77,7 +77,7 @@ impl Mesh {
         self.begin_bundling(here, &peer)?;
         self.settle_all(here)?;
         self.stock.board.sign_all_again();
-        self.stock.news.bulletins.extend(self.stock.board.publish(here.cx));
+        self.stock.news.announcements.extend(self.stock.board.publish(here.cx));
         let (cx, mut channel) = (&mut *here.cx, Channel::new(&self.stock, &peer, &link, Medium::Bundle { all }));
         channel.echo(cx, &self.stock);
         if !all {
@@ -86,7 +86,7 @@ impl Mesh {
         let label = Label { from: cx.name().clone(), to: peer, serial: cx.next_serial() };
         // So that the serial is on disk before the file is.
         cx.store.hurry();
-        let lineages = [&cx.lineage].into_iter().chain(&cx.lineages).take(limits::TIDINGS).cloned().collect();
+        let lineages = [&cx.lineage].into_iter().chain(&cx.lineages).take(limits::GOSSIP_ENTRIES).cloned().collect();
         let bytes = BundleHead { label: label.clone(), lineages }.seal(&cx.key);
         let exported = Exported { bytes: bytes.len() as u64, ..Exported::default() };
         self.exports.insert(ticket, Export { channel, label, parts: 1, most_bytes, has_items: false, exported });
@@ -96,8 +96,8 @@ impl Mesh {
     /// Gives the next part: all tidings first, then items, and then the end.
     pub(crate) fn go_on_exporting(&mut self, here: &mut Here<'_>, id: Ticket) -> Result<Reply> {
         let Some(export) = self.exports.get_mut(&id) else { return Ok(Reply::Unknown) };
-        let part = if export.channel.has_tidings() {
-            Part::Tidings(export.channel.tidings(here.cx, &self.stock))
+        let part = if export.channel.has_gossip() {
+            Part::Gossip(export.channel.gossip(here.cx, &self.stock))
         } else {
             let room = export.most_bytes.saturating_sub(export.exported.bytes + FRAMING_BYTES);
             let mut load = Load::new(PART_BYTES.min(room), if export.has_items { room } else { u64::MAX });
@@ -148,8 +148,8 @@ impl Mesh {
                 return Ok(Ok(imported));
             }
             Some(_) => match part.open() {
-                Ok(Part::Tidings(tidings)) => {
-                    return self.take_tidings(here, label, part.number, tidings).map(|()| Ok(imported));
+                Ok(Part::Gossip(gossip)) => {
+                    return self.take_gossip(here, label, part.number, gossip).map(|()| Ok(imported));
                 }
                 Ok(Part::Items(items)) => {
                     imported.add(&self.stock.take_items(here, from, items)?.counts);
@@ -172,25 +172,25 @@ impl Mesh {
     /// Tells whether it is newer than all before it. Only then does it say what its sender holds.
     fn open_bundle(&mut self, here: &mut Here<'_>, Label { from, serial, .. }: &Label) -> Result<bool> {
         self.begin_bundling(here, from)?;
-        let Some(end) = self.stock.ends.get_mut(from).filter(|end| end.dealings.last_bundle < *serial) else {
+        let Some(end) = self.stock.ends.get_mut(from).filter(|end| end.peer_state.last_bundle < *serial) else {
             return Ok(false);
         };
-        end.record(here.cx, |dealings| dealings.last_bundle = *serial);
+        end.record(here.cx, |peer_state| peer_state.last_bundle = *serial);
         here.cx.store.clear_bundled_holdings(from).map(|()| true)
     }
 
-    fn take_tidings(&mut self, here: &mut Here<'_>, label: &Label, part: u64, tidings: Tidings) -> Result<()> {
-        for (bulletin, _) in tidings.bulletins {
-            self.stock.take_bulletin(here, &label.from, bulletin, None)?;
+    fn take_gossip(&mut self, here: &mut Here<'_>, label: &Label, part: u64, gossip: Gossip) -> Result<()> {
+        for (announcement, _) in gossip.announcements {
+            self.stock.take_announcement(here, &label.from, announcement, None)?;
         }
         self.stock.review(here)?;
-        let is_newest = self.stock.ends.get(&label.from).is_some_and(|end| end.dealings.last_bundle == label.serial);
-        if is_newest && !tidings.holdings.is_empty() && part <= MOST_HOLDING_PARTS {
-            tidings
+        let is_newest = self.stock.ends.get(&label.from).is_some_and(|end| end.peer_state.last_bundle == label.serial);
+        if is_newest && !gossip.holdings.is_empty() && part <= MOST_HOLDING_PARTS {
+            gossip
                 .holdings
                 .iter()
                 .try_for_each(|(subject, holding)| self.stock.note_holding(here, &label.from, subject, holding))?;
-            here.cx.store.keep_bundled_holdings(&label.from, part, &tidings.holdings);
+            here.cx.store.keep_bundled_holdings(&label.from, part, &gossip.holdings);
         }
         Ok(())
     }

@@ -7,19 +7,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tidepost_queues::Result;
-use tidepost_wire::{Body, Holding, Place, Serial, ServerName, Stretches, Subject, Summary, Tidings, Topic, limits};
+use tidepost_wire::{Body, Gossip, Holding, Place, RangeSet, Serial, ServerName, Subject, Summary, Topic, limits};
 
 use super::Here;
 use super::board::Heading;
 use super::copies::STREAMS;
-use super::stock::{News, Stock};
+use super::stock::{MeshState, News};
 use crate::protocol::ConnectionId;
 use crate::protocol::context::Context;
 use crate::protocol::link::Retry;
 use crate::{Event, LinkSettings};
 
 /// A frame of tidings takes no more once it holds this much.
-const TIDINGS_BYTES: usize = 64 << 10;
+const GOSSIP_BYTES: usize = 64 << 10;
 /// The subjects of which a neighbour's holdings are remembered.
 const TOLD: usize = 2 * STREAMS;
 
@@ -76,7 +76,7 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub(super) fn new(stock: &Stock, peer: &ServerName, settings: &LinkSettings, medium: Medium) -> Self {
+    pub(super) fn new(stock: &MeshState, peer: &ServerName, settings: &LinkSettings, medium: Medium) -> Self {
         let (has, unsent, told, untold, pending, last_turn, flights, sent, taken, theirs, ours, frames) =
             Default::default();
         let (peer, retry) =
@@ -104,25 +104,26 @@ impl Channel {
         channel
     }
 
-    fn reconsider_all(&mut self, stock: &Stock) {
+    fn reconsider_all(&mut self, stock: &MeshState) {
         self.unsent.extend(stock.board.headings().cloned());
         self.untold.extend(stock.holdings.keys().chain(&self.claimed).cloned());
         self.pending.extend(stock.subjects());
     }
 
-    pub(super) fn learn(&mut self, stock: &Stock, news: &News) {
+    pub(super) fn learn(&mut self, stock: &MeshState, news: &News) {
         if news.is_rethought {
             self.reconsider_all(stock);
         }
-        self.unsent.extend(news.bulletins.iter().cloned());
+        self.unsent.extend(news.announcements.iter().cloned());
         self.untold.extend(news.holdings.iter().cloned());
         self.pending.extend(news.subjects.iter().cloned());
     }
 
     /// Makes a bundle hold the newest thing that its addressee has signed, in case that has lost its count.
-    pub(super) fn echo(&mut self, cx: &Context, stock: &Stock) {
-        let own = stock.board.headings().filter(|(topic, author)| *author == self.peer && *topic != Topic::Beat);
-        let newest = own.max_by_key(|heading| stock.board.bulletin(cx, heading).map(|bulletin| bulletin.serial));
+    pub(super) fn echo(&mut self, cx: &Context, stock: &MeshState) {
+        let own = stock.board.headings().filter(|(topic, author)| *author == self.peer && *topic != Topic::Heartbeat);
+        let newest =
+            own.max_by_key(|heading| stock.board.announcement(cx, heading).map(|announcement| announcement.serial));
         self.has.extend(newest.map(|heading| (heading.clone(), Serial::default())));
     }
 
@@ -137,20 +138,20 @@ impl Channel {
         self.frames[1] += u64::from(number == self.frames[1] && number < self.frames[0]);
     }
 
-    pub(super) fn hear(&mut self, here: &mut Here<'_>, stock: &mut Stock, tidings: Tidings) -> Result<()> {
-        for (bulletin, age_ms) in tidings.bulletins {
-            let serial = bulletin.serial;
-            if let Some(heading) = stock.take_bulletin(here, &self.peer, bulletin, age_ms)? {
+    pub(super) fn hear(&mut self, here: &mut Here<'_>, stock: &mut MeshState, gossip: Gossip) -> Result<()> {
+        for (announcement, age_ms) in gossip.announcements {
+            let serial = announcement.serial;
+            if let Some(heading) = stock.take_announcement(here, &self.peer, announcement, age_ms)? {
                 let has = self.has.entry(heading.clone()).or_default();
                 *has = serial.max(*has);
                 self.unsent.insert(heading);
             }
         }
-        for (subject, holding) in tidings.holdings {
+        for (subject, holding) in gossip.holdings {
             stock.note_holding(here, &self.peer, &subject, &holding)?;
             self.hold(subject, holding);
         }
-        let Some(new) = tidings.summary else { return Ok(()) };
+        let Some(new) = gossip.summary else { return Ok(()) };
         let old = self.theirs.replace(new.clone()).unwrap_or_else(|| new.clone());
         if new.rethought != old.rethought {
             self.has.retain(|(_, author), _| *author == self.peer);
@@ -171,7 +172,7 @@ impl Channel {
         if holding == Holding::default() {
             self.told.remove(&subject);
         } else if self.told.len() < TOLD || self.told.contains_key(&subject) {
-            self.told.insert(subject.clone(), Holding { stretches: holding.stretches.capped(), ..holding });
+            self.told.insert(subject.clone(), Holding { ranges: holding.ranges.capped(), ..holding });
         }
         self.land(&subject, Place::default());
         if self.pending.len() < 2 * TOLD {
@@ -186,14 +187,14 @@ impl Channel {
             shown.into_iter().filter(|(subject, ..)| *subject.signer() != self.peer).collect::<Vec<_>>()
         {
             let mut holding = self.told.get(&subject).cloned().unwrap_or_default();
-            holding.stretches.add(from, to);
+            holding.ranges.add(from, to);
             self.hold(subject, holding);
         }
     }
 
     /// What it holds of a subject, or has been sent.
-    pub(super) fn covered(&self, subject: &Subject) -> Stretches {
-        let told = self.told.get(subject).into_iter().flat_map(|holding| holding.stretches.iter());
+    pub(super) fn covered(&self, subject: &Subject) -> RangeSet {
+        let told = self.told.get(subject).into_iter().flat_map(|holding| holding.ranges.iter());
         let flying = self.flights.get(subject).into_iter().flatten().map(|flight| (flight.from, flight.to));
         told.chain(flying).collect::<Vec<_>>().into()
     }
@@ -220,7 +221,7 @@ impl Channel {
     /// Forgets the flights that it holds, and those that no destination beyond `least` needs.
     pub(super) fn land(&mut self, subject: &Subject, least: Place) {
         let (Some(flights), told) = (self.flights.get_mut(subject), self.told.get(subject)) else { return };
-        let reach = |from: Place| told.map_or(from, |holding| holding.stretches.reach(from));
+        let reach = |from: Place| told.map_or(from, |holding| holding.ranges.reach(from));
         flights.retain(|flight| reach(flight.from.max(least)) < flight.to);
         if flights.is_empty() {
             self.flights.remove(subject);
@@ -245,7 +246,7 @@ impl Channel {
     }
 
     /// Offers again what it has declined, after waits that double.
-    pub(super) fn retry_if_due(&mut self, cx: &mut Context, stock: &Stock) {
+    pub(super) fn retry_if_due(&mut self, cx: &mut Context, stock: &MeshState) {
         let accounted_for = self.accounted_for();
         let has_declined = self.flights.values().any(|flights| flights[0].message <= accounted_for);
         if self.retry.is_due(cx.elapsed()) && has_declined {
@@ -267,8 +268,8 @@ impl Channel {
     }
 
     /// Items wait until each side has told the other all that it knew, and while our cards or terms are untold.
-    pub(super) fn may_send(&self, stock: &Stock) -> bool {
-        let is_untold = self.unsent.iter().any(|(topic, _)| matches!(topic, Topic::Card | Topic::Terms(_)));
+    pub(super) fn may_send(&self, stock: &MeshState) -> bool {
+        let is_untold = self.unsent.iter().any(|(topic, _)| matches!(topic, Topic::RouteCard | Topic::PairSettings(_)));
         self.theirs.is_some() && self.ours.is_some() && !self.pending.is_empty() && !is_untold && !stock.must_rethink
     }
 
@@ -280,39 +281,39 @@ impl Channel {
     pub(super) fn is_quiet(&self) -> bool {
         let has_all = self.theirs.as_ref().is_some_and(|theirs| theirs.sent == Some(self.taken));
         let has_sent_all = self.ours.as_ref().is_some_and(|ours| ours.sent == Some(self.sent));
-        has_all && has_sent_all && self.frames[1] >= self.news_frames && !self.has_tidings()
+        has_all && has_sent_all && self.frames[1] >= self.news_frames && !self.has_gossip()
     }
 
-    pub(super) fn has_tidings(&self) -> bool {
+    pub(super) fn has_gossip(&self) -> bool {
         !self.unsent.is_empty() || !self.untold.is_empty()
     }
 
     /// Bulletins go first, since they are why a holding shrinks.
-    pub(super) fn tidings(&mut self, cx: &Context, stock: &Stock) -> Tidings {
-        let (mut tidings, mut bytes) = (Tidings::default(), 0);
-        while bytes < TIDINGS_BYTES
+    pub(super) fn gossip(&mut self, cx: &Context, stock: &MeshState) -> Gossip {
+        let (mut gossip, mut bytes) = (Gossip::default(), 0);
+        while bytes < GOSSIP_BYTES
             && let Some(heading) = self.unsent.pop_first()
         {
             let has = self.has.get(&heading).copied();
             // An author is given its own only when it has shown an older one.
             let is_wanted =
                 if heading.1 == self.peer { has.is_some() } else { stock.may_know(cx, &self.peer, &heading) };
-            let is_timely = heading.0 != Topic::Beat || matches!(self.medium, Medium::Link(_));
-            if let Some(bulletin) = stock
+            let is_timely = heading.0 != Topic::Heartbeat || matches!(self.medium, Medium::Link(_));
+            if let Some(announcement) = stock
                 .board
-                .bulletin(cx, &heading)
-                .filter(|bulletin| is_wanted && is_timely && has < Some(bulletin.serial))
+                .announcement(cx, &heading)
+                .filter(|announcement| is_wanted && is_timely && has < Some(announcement.serial))
             {
-                let age = stock.beats.age(cx, &heading.1).filter(|_| heading.0 == Topic::Beat);
-                bytes += bulletin.encoded.len() + 128;
-                tidings
-                    .bulletins
-                    .push((bulletin.clone(), age.map(|age| age.as_millis().try_into().unwrap_or(u64::MAX))));
-                self.has.insert(heading, bulletin.serial);
+                let age = stock.beats.age(cx, &heading.1).filter(|_| heading.0 == Topic::Heartbeat);
+                bytes += announcement.encoded.len() + 128;
+                gossip
+                    .announcements
+                    .push((announcement.clone(), age.map(|age| age.as_millis().try_into().unwrap_or(u64::MAX))));
+                self.has.insert(heading, announcement.serial);
             }
         }
-        while bytes < TIDINGS_BYTES
-            && tidings.holdings.len() < limits::TIDINGS
+        while bytes < GOSSIP_BYTES
+            && gossip.holdings.len() < limits::GOSSIP_ENTRIES
             && let Some(subject) = self.untold.pop_first()
         {
             let (may_hear, holding) = (self.may_hear_of(stock, &subject), stock.holdings.get(&subject));
@@ -322,15 +323,15 @@ impl Channel {
             if may_hear || was_claimed {
                 let holding = holding.unwrap_or_default();
                 bytes += holding.weight();
-                tidings.holdings.push((subject, holding));
+                gossip.holdings.push((subject, holding));
             }
         }
-        tidings
+        gossip
     }
 
-    fn may_hear_of(&self, stock: &Stock, subject: &Subject) -> bool {
+    fn may_hear_of(&self, stock: &MeshState, subject: &Subject) -> bool {
         match subject {
-            Subject::Parcels(route) => stock.pairs.is_member(&self.peer, &route.from, &route.to),
+            Subject::Envelopes(route) => stock.pairs.is_member(&self.peer, &route.from, &route.to),
             Subject::History(host, _) => {
                 let may_have = |stream| *host == self.peer || stock.may_relay(&self.peer, host, stream);
                 stock.pairs.are_fellows(host, &self.peer) && stock.stream_of(subject).is_none_or(may_have)
@@ -339,19 +340,19 @@ impl Channel {
     }
 
     /// The next frame, if the last has been heard and there is something to say. `hops` is to the ends that we carry for.
-    pub(super) fn next_tidings(
+    pub(super) fn next_gossip(
         &mut self,
         cx: &Context,
-        stock: &Stock,
+        stock: &MeshState,
         hops: &BTreeMap<ServerName, u8>,
-    ) -> Option<(u64, Tidings)> {
+    ) -> Option<(u64, Gossip)> {
         if self.frames[0] > self.frames[1] {
             return None;
         }
-        let mut tidings = self.tidings(cx, stock);
-        let has_news = !tidings.holdings.is_empty()
-            || tidings.bulletins.iter().any(|(each, _)| !matches!(each.body(), Ok(Body::Beat(_))));
-        if !self.has_tidings() && stock.stale.is_empty() {
+        let mut gossip = self.gossip(cx, stock);
+        let has_news = !gossip.holdings.is_empty()
+            || gossip.announcements.iter().any(|(each, _)| !matches!(each.body(), Ok(Body::Heartbeat(_))));
+        if !self.has_gossip() && stock.stale.is_empty() {
             let near = hops.iter().filter(|(end, _)| **end != self.peer && stock.pairs.are_fellows(end, &self.peer));
             let summary = Summary {
                 taken: self.taken,
@@ -359,22 +360,22 @@ impl Channel {
                     && self.pending.is_empty()
                     && self.flights.values().flatten().all(|flight| flight.message <= self.accounted_for()))
                 .then_some(self.sent),
-                room: stock.shelves.room(cx),
+                room: stock.relay_store.room(cx),
                 rethought: stock.rethought,
-                freed: stock.shelves.freed,
-                near: near.map(|(end, hops)| (end.clone(), *hops)).take(limits::TIDINGS).collect(),
+                freed: stock.relay_store.freed,
+                near: near.map(|(end, hops)| (end.clone(), *hops)).take(limits::GOSSIP_ENTRIES).collect(),
             };
             // A change of room alone is no news.
             let is_news =
                 self.ours.as_ref().is_none_or(|ours| Summary { room: summary.room, ..ours.clone() } != summary);
-            if is_news || tidings != Tidings::default() {
-                (self.ours, tidings.summary) = (Some(summary.clone()), Some(summary));
+            if is_news || gossip != Gossip::default() {
+                (self.ours, gossip.summary) = (Some(summary.clone()), Some(summary));
             }
         }
-        (tidings != Tidings::default()).then(|| {
+        (gossip != Gossip::default()).then(|| {
             self.frames[0] += 1;
             self.news_frames = if has_news { self.frames[0] } else { self.news_frames };
-            (self.frames[1], tidings)
+            (self.frames[1], gossip)
         })
     }
 }

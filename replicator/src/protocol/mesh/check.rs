@@ -2,19 +2,19 @@
 
 use bytes::Bytes;
 use tidepost_wire::{
-    AppliedRun, CarriedRun, Era, Item, NoticedRun, Parcel, Place, Run, ServerName, Statement, StreamId, StreamName,
-    Subject, WordChecker, decode, limits,
+    AppliedRun, CarriedRun, Envelope, Era, Item, NoticedRun, Place, ProofVerifier, Run, ServerName, Statement,
+    StreamId, StreamName, Subject, decode, limits,
 };
 
-use super::stock::Stock;
+use super::stock::MeshState;
 use crate::protocol::context::Context;
-use crate::protocol::signed::Signed;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
+use crate::protocol::signed::SignedRun;
 
 pub(super) enum Content {
-    Parcel(Box<Parcel>),
+    Envelope(Box<Envelope>),
     /// With the version through which its host says that records are gone, if it does.
-    Run(Box<Signed>, Option<u64>),
+    Run(Box<SignedRun>, Option<u64>),
 }
 
 /// An item that its signer's present key stands by. It covers what lies after `from` and through `to`.
@@ -33,7 +33,7 @@ impl Checked {
     }
 
     pub(super) fn floor(&self) -> Place {
-        Place::after(if let Content::Parcel(parcel) = &self.content { parcel.waybill.floor } else { 0 })
+        Place::after(if let Content::Envelope(envelope) = &self.content { envelope.header.floor } else { 0 })
     }
 
     pub(super) fn has_skip(&self) -> bool {
@@ -47,56 +47,56 @@ impl Checked {
     }
 }
 
-impl Stock {
-    pub(super) fn checker(&mut self, cx: &Context, signer: &ServerName) -> Result<&mut WordChecker, Trouble> {
+impl MeshState {
+    pub(super) fn checker(&mut self, cx: &Context, signer: &ServerName) -> Result<&mut ProofVerifier, PeerError> {
         let Some(key) = cx.present_key(signer) else {
-            return Err(Trouble::Link {
+            return Err(PeerError::Link {
                 reason: "not_carried",
                 detail: format!("it is from {signer}, which is no peer here"),
             });
         };
-        Ok(self.checkers.entry(signer.clone()).or_insert_with(|| WordChecker::new(signer.clone(), &[*key])))
+        Ok(self.checkers.entry(signer.clone()).or_insert_with(|| ProofVerifier::new(signer.clone(), &[*key])))
     }
 
-    pub(super) fn check(&mut self, cx: &Context, bytes: &Bytes) -> Result<Checked, Trouble> {
+    pub(super) fn check(&mut self, cx: &Context, bytes: &Bytes) -> Result<Checked, PeerError> {
         let item: Item = decode(bytes)?;
         let signer = item.signer().clone();
-        check(cx, self.checker(cx, &signer)?, item).or_else(|trouble| {
+        check(cx, self.checker(cx, &signer)?, item).or_else(|peer_error| {
             let old: Vec<_> =
                 cx.keys.of(&signer).iter().filter(|key| cx.keys.is_superseded(&signer, key)).copied().collect();
-            if old.is_empty() || check(cx, &mut WordChecker::new(signer.clone(), &old), decode(bytes)?).is_err() {
-                return Err(trouble);
+            if old.is_empty() || check(cx, &mut ProofVerifier::new(signer.clone(), &old), decode(bytes)?).is_err() {
+                return Err(peer_error);
             }
             let detail =
                 format!("it is under a key that {signer} has rotated away from, and will come again under the new one");
-            Err(Trouble::Link { reason: "rotated_key", detail })
+            Err(PeerError::Link { reason: "rotated_key", detail })
         })
     }
 }
 
-fn check(cx: &Context, checker: &mut WordChecker, item: Item) -> Result<Checked, Trouble> {
+fn check(cx: &Context, checker: &mut ProofVerifier, item: Item) -> Result<Checked, PeerError> {
     match item {
-        Item::Parcel(parcel) => check_parcel(checker, parcel),
+        Item::Envelope(envelope) => check_envelope(checker, envelope),
         Item::Run(run) => check_run(cx, checker, *run),
     }
 }
 
-fn check_parcel(checker: &mut WordChecker, parcel: Box<Parcel>) -> Result<Checked, Trouble> {
-    let waybill = &parcel.waybill;
-    checker.check(Statement::parcel(waybill, &parcel.body), &parcel.word)?;
-    let deltas = waybill.end.saturating_sub(waybill.start);
-    let is_possible = (1..=limits::BATCH_DELTAS as u64).contains(&deltas) && waybill.floor <= waybill.start;
-    ensure(is_possible && waybill.end < 1 << 62, "a waybill's numbers are impossible")?;
-    let (subject, era) = (Subject::Parcels(waybill.route.clone()), waybill.era);
-    let (from, to) = (Place::after(waybill.start), Place::after(waybill.end));
-    Ok(Checked { subject, era, from, to, deltas, content: Content::Parcel(parcel) })
+fn check_envelope(checker: &mut ProofVerifier, envelope: Box<Envelope>) -> Result<Checked, PeerError> {
+    let header = &envelope.header;
+    checker.check(Statement::envelope(header, &envelope.body), &envelope.word)?;
+    let deltas = header.end.saturating_sub(header.start);
+    let is_possible = (1..=limits::BATCH_DELTAS as u64).contains(&deltas) && header.floor <= header.start;
+    ensure(is_possible && header.end < 1 << 62, "a waybill's numbers are impossible")?;
+    let (subject, era) = (Subject::Envelopes(header.route.clone()), header.era);
+    let (from, to) = (Place::after(header.start), Place::after(header.end));
+    Ok(Checked { subject, era, from, to, deltas, content: Content::Envelope(envelope) })
 }
 
-fn check_run(cx: &Context, checker: &mut WordChecker, carried: CarriedRun) -> Result<Checked, Trouble> {
+fn check_run(cx: &Context, checker: &mut ProofVerifier, carried: CarriedRun) -> Result<Checked, PeerError> {
     let CarriedRun { host, era, placement, run, life, notice, skip } = carried;
     let stream = Run::from_bytes(&run)?.stream.at(&host);
     let noticed = NoticedRun { applied: AppliedRun { placement, start: None, run }, life, notice };
-    let signed = Signed::check(cx, checker, &stream, noticed)?;
+    let signed = SignedRun::check(cx, checker, &stream, noticed)?;
     let (before, after) = (signed.placement.before.place, signed.after.mark);
     if let Some(skip) = &skip {
         checker.check(Statement::skip(&stream.name, skip.from, &after, skip.floor), &skip.word)?;

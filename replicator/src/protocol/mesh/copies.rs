@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use tidepost_queues::Result;
-use tidepost_wire::{Mark, Place, ServerName, StreamId, StreamName, StreamRef, Stretches, Subject};
+use tidepost_wire::{Mark, Place, RangeSet, ServerName, StreamId, StreamName, StreamRef, Subject};
 
 use crate::protocol::context::Context;
 
@@ -16,7 +16,7 @@ pub(super) struct Copy {
     pub(super) mark: Mark,
     pub(super) is_broken: bool,
     /// The stretches from which others can be served.
-    pub(super) kept: Stretches,
+    pub(super) kept: RangeSet,
     /// From here on, it is known to be under its host's present key.
     pub(super) sound_from: Place,
 }
@@ -73,7 +73,7 @@ impl Copies {
                 cx.refuse(None, "too_many_streams", detail);
             }
         } else if mark.place.index > 0 || is_broken {
-            let kept = if is_broken { Stretches::default() } else { cx.store.missing(stream)?.kept(mark.place) };
+            let kept = if is_broken { RangeSet::default() } else { cx.store.missing(stream)?.kept(mark.place) };
             self.all.insert(subject.clone(), Copy { name: stream.name.clone(), mark, is_broken, kept, sound_from });
         }
         Ok((stream.host.clone(), id, self.all.get(&subject).and_then(Copy::mark_to_tell)))

@@ -1,24 +1,26 @@
 //! Handing an item that is next to the part of this server that it is for, by the door that a link uses.
 
 use tidepost_queues::Result;
-use tidepost_wire::{Batch, Cargo, Parcel, Place, ServerName, Start, Subject, Taken, Verdict, decode};
+use tidepost_wire::{
+    Batch, Envelope, EnvelopeKind, EnvelopeOutcomes, Place, ServerName, Start, Subject, Taken, decode,
+};
 
 use super::Here;
 use super::check::{Checked, Content};
-use super::stock::Stock;
+use super::stock::MeshState;
 use crate::protocol::host::admit;
 use crate::protocol::link::SHARE;
-use crate::protocol::signed::Signed;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
+use crate::protocol::signed::SignedRun;
 
 pub(super) enum Delivery {
     Done,
     /// It has to wait.
     Blocked,
-    Refused(Trouble),
+    Refused(PeerError),
 }
 
-impl Stock {
+impl MeshState {
     /// Whether nothing of a subject can be taken now.
     pub(super) fn is_blocked(&self, here: &Here<'_>, subject: &Subject) -> bool {
         let (cx, from) = (&here.cx, subject.signer());
@@ -27,18 +29,18 @@ impl Stock {
             return true;
         };
         match subject {
-            Subject::Parcels(route) if route.cargo == Cargo::Deltas => {
+            Subject::Envelopes(route) if route.kind == EnvelopeKind::Deltas => {
                 let is_announced =
                     self.board.standing(from, cx.name()).is_some_and(|standing| route.series <= standing.series);
-                let is_comparing = cx.unmet.contains_key(from)
+                let is_comparing = cx.pending_peers.contains_key(from)
                     || end.question().is_some()
                     || end.has_unchecked_news()
                     || peer.exchange().is_some_and(|exchange| !exchange.is_hosting());
                 let is_full = cx.store.host_fifo_share(from) >= SHARE || cx.spare_bytes() == 0;
                 !is_announced || is_comparing || is_full || !cx.is_ordering || cx.store.staged() > 0
             }
-            Subject::Parcels(route) => route.cargo == Cargo::Outcomes && !peer.queues.outbox.may_settle(),
-            Subject::History(..) => peer.queues.replica.cost() >= SHARE || cx.spare_bytes() == 0,
+            Subject::Envelopes(route) => route.kind == EnvelopeKind::Outcomes && !peer.queues.outbox.may_settle(),
+            Subject::History(..) => peer.queues.inbound.cost() >= SHARE || cx.spare_bytes() == 0,
         }
     }
 
@@ -47,68 +49,73 @@ impl Stock {
         let result = match &item.content {
             _ if self.is_blocked(here, &item.subject) => return Ok(Delivery::Blocked),
             Content::Run(run, floor) => take_run(here, run, *floor),
-            Content::Parcel(parcel) => self.open_parcel(here, parcel, place.index).map(|()| Delivery::Done),
+            Content::Envelope(envelope) => self.open_envelope(here, envelope, place.index).map(|()| Delivery::Done),
         };
         match result {
-            Err(Trouble::Store(error)) => Err(error),
-            Err(trouble) => Ok(Delivery::Refused(trouble)),
+            Err(PeerError::Store(error)) => Err(error),
+            Err(peer_error) => Ok(Delivery::Refused(peer_error)),
             Ok(delivery) => Ok(delivery),
         }
     }
 
     /// A parcel that is next and does not fit shows that its series means something else at the other end, as after an
     /// old copy of a directory has been put back. That series is then given up, and another begins.
-    fn open_parcel(&mut self, here: &mut Here<'_>, parcel: &Parcel, offset: u64) -> Result<(), Trouble> {
-        let route = &parcel.waybill.route;
+    fn open_envelope(&mut self, here: &mut Here<'_>, envelope: &Envelope, offset: u64) -> Result<(), PeerError> {
+        let route = &envelope.header.route;
         let is_present =
             self.board.standing(&route.from, &route.to).is_some_and(|standing| standing.series == route.series);
-        let fits = ensure(parcel.waybill.start == offset, "a parcel begins within one that has been taken");
+        let fits = ensure(envelope.header.start == offset, "a parcel begins within one that has been taken");
         let relayed =
             self.board.card(&route.from).map(|card| card.relays.values().flatten().cloned().collect::<Vec<_>>());
         let Some(end) = self.ends.get_mut(&route.from) else { return Ok(()) };
-        match route.cargo {
-            Cargo::Deltas => {
-                let taken = fits.and_then(|()| take_deltas(here, parcel, is_present));
+        match route.kind {
+            EnvelopeKind::Deltas => {
+                let taken = fits.and_then(|()| take_deltas(here, envelope, is_present));
                 end.took(here.cx, route.series, offset, *taken.as_ref().unwrap_or(&Taken::TOMBSTONE));
                 taken.map(drop)
             }
-            Cargo::Outcomes => {
-                let taken = fits.and_then(|()| take_outcomes(here, &route.from, parcel, &relayed.unwrap_or_default()));
+            EnvelopeKind::Outcomes => {
+                let taken =
+                    fits.and_then(|()| take_outcomes(here, &route.from, envelope, &relayed.unwrap_or_default()));
                 taken.inspect_err(|_| end.begin_series(here.cx))
             }
-            Cargo::Answer => end.answered(here.cx, decode(&parcel.body).map_err(Trouble::from)),
+            EnvelopeKind::Answer => end.answered(here.cx, decode(&envelope.body).map_err(PeerError::from)),
         }
     }
 }
 
 /// Step 2.
-fn take_deltas(here: &mut Here<'_>, Parcel { waybill, body, .. }: &Parcel, is_owed: bool) -> Result<Taken, Trouble> {
-    let (origin, batch) = (&waybill.route.from, Batch::from_bytes(body.clone())?);
-    ensure(batch.delta_count() == waybill.end - waybill.start, "a batch is not what its waybill says")?;
+fn take_deltas(
+    here: &mut Here<'_>,
+    Envelope { header, body, .. }: &Envelope,
+    is_owed: bool,
+) -> Result<Taken, PeerError> {
+    let (origin, batch) = (&header.route.from, Batch::from_bytes(body.clone())?);
+    ensure(batch.delta_count() == header.end - header.start, "a batch is not what its waybill says")?;
     let (last, settings) = (batch.last(), &here.peers[origin].queues.settings);
     admit(here.cx, &mut here.shared.fifo, None, (origin, settings), batch)?;
     if is_owed {
-        let owed = tidepost_queues::Owed { series: waybill.route.series, start: waybill.start, end: waybill.end, last };
+        let owed = tidepost_queues::Owed { series: header.route.series, start: header.start, end: header.end, last };
         here.cx.store.owe(origin, &owed);
     }
-    Ok(Taken { through: waybill.end, last: Some(last) })
+    Ok(Taken { through: header.end, last: Some(last) })
 }
 
 /// A write waits for the copy here to show it only if some relay may bring that.
 fn take_outcomes(
     here: &mut Here<'_>,
     host: &ServerName,
-    parcel: &Parcel,
+    envelope: &Envelope,
     relayed: &[tidepost_wire::Pattern],
-) -> Result<(), Trouble> {
-    let (Verdict { last, batches }, cx) = (decode(&parcel.body)?, &mut *here.cx);
+) -> Result<(), PeerError> {
+    let (EnvelopeOutcomes { last, batches }, cx) = (decode(&envelope.body)?, &mut *here.cx);
     let Some(queues) = here.peers.get_mut(host).map(|peer| &mut peer.queues) else { return Ok(()) };
     let sent = queues
         .outbox
-        .batch_ending(cx, parcel.waybill.end)?
-        .filter(|sent| sent.last == last && sent.start().deltas == parcel.waybill.start);
+        .batch_ending(cx, envelope.header.end)?
+        .filter(|sent| sent.last == last && sent.start().deltas == envelope.header.start);
     let Some(sent) = sent else {
-        return Err(Trouble::protocol("outcomes are for other deltas than those queued here"));
+        return Err(PeerError::protocol("outcomes are for other deltas than those queued here"));
     };
     if batches.is_empty() {
         queues.outbox.give_up(cx, &sent)?;
@@ -123,26 +130,26 @@ fn take_outcomes(
 
 /// Step 5, with the notice at hand. A run that does not fit breaks nothing: only the host's present word can do that,
 /// since a relay could be replaying a branch that has been given up.
-fn take_run(here: &mut Here<'_>, run: &Signed, floor: Option<u64>) -> Result<Delivery, Trouble> {
+fn take_run(here: &mut Here<'_>, run: &SignedRun, floor: Option<u64>) -> Result<Delivery, PeerError> {
     let (cx, stream, before) = (&mut *here.cx, &run.stream, run.placement.before);
     let Some(peer) = here.peers.get_mut(&stream.host) else { return Ok(Delivery::Blocked) };
-    let (is_linked, replica) = (peer.exchange().is_some(), &mut peer.queues.replica);
-    let head = replica.noticed_head(cx, &stream.name)?.mark;
+    let (is_linked, inbound) = (peer.exchange().is_some(), &mut peer.queues.inbound);
+    let head = inbound.noticed_head(cx, &stream.name)?.mark;
     let leaps = before.place > head.place && before.place.index > head.place.index;
     if (before != head && !leaps) || cx.store.is_broken(stream)? {
         let detail = format!("it does not go on from the copy of {stream} here, at version {}", head.place.version);
-        return Err(Trouble::Link { reason: "diverged", detail });
+        return Err(PeerError::Link { reason: "diverged", detail });
     }
     let start = floor
         .filter(|floor| leaps || *floor > before.place.version || before.place.since != run.after.mark.place.since);
     let start = start.or(leaps.then_some(0)).map(|floor| Start { life: run.life_before(), floor, is_chosen: false });
     // A link is feeding the same copy, and must not find it gone past what it has yet to bring.
-    if is_linked && (leaps || replica.contradicts(run)) {
+    if is_linked && (leaps || inbound.contradicts(run)) {
         return Ok(Delivery::Blocked);
     }
     if !is_linked {
-        replica.forget_cursor(cx);
+        inbound.forget_cursor(cx);
     }
-    replica.hold_noticed(cx, run, start)?;
+    inbound.hold_noticed(cx, run, start)?;
     Ok(Delivery::Done)
 }

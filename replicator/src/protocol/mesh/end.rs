@@ -7,14 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::Duration;
 
-use tidepost_queues::{Dealings, OutboxCursors, Result, Unmet};
+use tidepost_queues::{MeshPeerState, OutboxCursors, PendingPeer, Result};
 use tidepost_wire::{
-    Body, Cargo, DeltaId, Holding, Place, Route, Serial, ServerName, Standing, StreamId, Subject, Taken,
+    Body, DeltaId, EnvelopeKind, Holding, PairStatus, Place, Route, Serial, ServerName, StreamId, Subject, Taken,
 };
 
 use self::doubts::Comparing;
 use super::Here;
-use super::stock::Stock;
+use super::stock::MeshState;
 use crate::protocol::context::Context;
 
 /// The series of one origin that are remembered. If an older one comes again, its lanes' marks still find it out.
@@ -23,12 +23,12 @@ const SERIES: usize = 64;
 const OWED: usize = 1024;
 
 /// All of the rest of the server that a review depends on: the sent log, the recovery, and whether there is a link.
-type Circumstances = (OutboxCursors, Option<Unmet>, usize, bool, bool);
+type Circumstances = (OutboxCursors, Option<PendingPeer>, usize, bool, bool);
 
 pub(super) struct End {
     name: ServerName,
-    pub(super) dealings: Dealings,
-    /// Whether `dealings` has to be stored, and whether there is anything else for the next review.
+    pub(super) peer_state: MeshPeerState,
+    /// Whether `peer_state` has to be stored, and whether there is anything else for the next review.
     is_unsaved: bool,
     has_news: bool,
     seen: Option<Circumstances>,
@@ -50,13 +50,13 @@ pub(super) struct End {
 
 impl End {
     pub(super) fn load(cx: &Context, name: &ServerName) -> Result<Self> {
-        let dealings = cx.store.dealings(name)?;
+        let peer_state = cx.store.peer_state(name)?;
         let (is_unsaved, has_news, seen, applied, shown, cleared, reads, damage) = Default::default();
         let (comparing, unchecked, lag_at) =
-            (Comparing::load(&dealings), (0..=u8::MAX).collect(), Some(Duration::ZERO));
+            (Comparing::load(&peer_state), (0..=u8::MAX).collect(), Some(Duration::ZERO));
         Ok(Self {
             name: name.clone(),
-            dealings,
+            peer_state,
             is_unsaved,
             has_news,
             seen,
@@ -88,42 +88,42 @@ impl End {
         self.has_news = true;
         match body {
             Body::Page(_, page, _) => drop(self.unchecked.insert(*page)),
-            Body::Terms(..) => self.unchecked.extend(0..=u8::MAX),
+            Body::PairSettings(..) => self.unchecked.extend(0..=u8::MAX),
             _ => return,
         }
         self.lag_at.get_or_insert(cx.elapsed());
     }
 
     /// Changes what is on record, in the open transaction.
-    pub(super) fn record(&mut self, cx: &mut Context, change: impl FnOnce(&mut Dealings)) {
-        change(&mut self.dealings);
-        cx.store.set_dealings(&self.name, &self.dealings);
+    pub(super) fn record(&mut self, cx: &mut Context, change: impl FnOnce(&mut MeshPeerState)) {
+        change(&mut self.peer_state);
+        cx.store.set_peer_state(&self.name, &self.peer_state);
         (self.is_unsaved, self.has_news) = (false, true);
     }
 
     /// All that is unsettled is sent again under the new one. The host knows by their lanes which deltas it has.
     pub(super) fn begin_series(&mut self, cx: &mut Context) {
         let series = cx.next_serial();
-        self.record(cx, |dealings| dealings.series = series);
+        self.record(cx, |peer_state| peer_state.series = series);
     }
 
     /// A parcel of its deltas that began at `start` has been dealt with.
     pub(super) fn took(&mut self, cx: &mut Context, series: Serial, start: u64, taken: Taken) {
         self.shown.insert(series);
-        self.record(cx, |dealings| {
-            dealings.taken.entry(series).or_insert((taken, start)).0 = taken;
-            if dealings.taken.len() > SERIES {
-                dealings.taken.pop_first();
+        self.record(cx, |peer_state| {
+            peer_state.taken.entry(series).or_insert((taken, start)).0 = taken;
+            if peer_state.taken.len() > SERIES {
+                peer_state.taken.pop_first();
             }
         });
     }
 
     /// As an origin: takes the host's word for how much it has, if that is of this sent log.
-    fn heed_as_origin(&mut self, here: &mut Here<'_>, theirs: &Standing) -> Result<()> {
+    fn heed_as_origin(&mut self, here: &mut Here<'_>, theirs: &PairStatus) -> Result<()> {
         let Some(queues) = here.peers.get_mut(&self.name).map(|peer| &mut peer.queues) else { return Ok(()) };
         let taken = theirs
             .taken
-            .get(&self.dealings.series)
+            .get(&self.peer_state.series)
             .filter(|taken| taken.through > queues.outbox.cursors().settled.deltas);
         let Some(taken) = taken else { return Ok(()) };
         match queues.outbox.batch_ending(here.cx, taken.through)?.filter(|sent| Some(sent.last) == taken.last) {
@@ -134,7 +134,7 @@ impl End {
     }
 
     /// As a host: lets go of the outcomes that the origin has. If it has gone back on that, its series is given up.
-    fn heed_as_host(&mut self, cx: &mut Context, theirs: &Standing) -> Result<()> {
+    fn heed_as_host(&mut self, cx: &mut Context, theirs: &PairStatus) -> Result<()> {
         let point = (theirs.series, theirs.settled);
         // A later series has a lower number if the origin has lost its data, and its clock has gone back.
         if theirs.series < self.cleared.0 {
@@ -147,7 +147,7 @@ impl End {
             self.has_news |= self.cleared < point;
         }
         if let Some((taken, floor)) =
-            self.dealings.taken.get_mut(&theirs.series).filter(|(_, floor)| *floor != theirs.settled)
+            self.peer_state.taken.get_mut(&theirs.series).filter(|(_, floor)| *floor != theirs.settled)
         {
             *taken = if theirs.settled < *floor { Taken::TOMBSTONE } else { *taken };
             (*floor, self.is_unsaved) = (theirs.settled, true);
@@ -155,32 +155,34 @@ impl End {
         Ok(())
     }
 
-    fn standing(&self, present: Serial, settled: u64, last_settled: Option<DeltaId>) -> Standing {
-        let told = self.dealings.taken.iter().filter(|(series, _)| **series >= present || self.shown.contains(series));
+    fn standing(&self, present: Serial, settled: u64, last_settled: Option<DeltaId>) -> PairStatus {
+        let told =
+            self.peer_state.taken.iter().filter(|(series, _)| **series >= present || self.shown.contains(series));
         let taken: BTreeMap<_, _> = told.map(|(series, (taken, _))| (*series, *taken)).collect();
-        let (question, diverged) = (self.question().cloned(), self.dealings.diverged.clone());
-        Standing { series: self.dealings.series, settled, last_settled, taken, question, diverged }
+        let (question, diverged) = (self.question().cloned(), self.peer_state.diverged.clone());
+        PairStatus { series: self.peer_state.series, settled, last_settled, taken, question, diverged }
     }
 }
 
-impl Stock {
+impl MeshState {
     /// The routes to and from one of our own ends that are in use.
     pub(super) fn routes_with(&self, name: &ServerName) -> Vec<Route> {
         let me = self.board.me();
         let mut routes = Vec::new();
         for (one, other) in [(me, name), (name, me)] {
             let Some(standing) = self.board.standing(one, other) else { continue };
-            let route = |from: &ServerName, to: &ServerName, cargo, series| Route {
+            let route = |from: &ServerName, to: &ServerName, kind, series| Route {
                 from: from.clone(),
                 to: to.clone(),
-                cargo,
+                kind,
                 series,
             };
             routes.extend([
-                route(one, other, Cargo::Deltas, standing.series),
-                route(other, one, Cargo::Outcomes, standing.series),
+                route(one, other, EnvelopeKind::Deltas, standing.series),
+                route(other, one, EnvelopeKind::Outcomes, standing.series),
             ]);
-            routes.extend(standing.question.as_ref().map(|(serial, _)| route(other, one, Cargo::Answer, *serial)));
+            routes
+                .extend(standing.question.as_ref().map(|(serial, _)| route(other, one, EnvelopeKind::Answer, *serial)));
         }
         routes
     }
@@ -188,15 +190,21 @@ impl Stock {
     pub(super) fn review_end(&mut self, here: &mut Here<'_>, name: &ServerName) -> Result<()> {
         let (Some(peer), Some(end)) = (here.peers.get(name), self.ends.get_mut(name)) else { return Ok(()) };
         let (cx, me, is_linked) = (&*here.cx, here.cx.name().clone(), peer.exchange().is_some());
-        let awaited = cx.unmet.values().filter(|unmet| **unmet == Unmet::Awaited).count();
-        let now =
-            Some((*peer.queues.outbox.cursors(), cx.unmet.get(name).copied(), awaited, is_linked, peer.is_closed()));
+        let awaited = cx.pending_peers.values().filter(|pending_peers| **pending_peers == PendingPeer::Awaited).count();
+        let now = Some((
+            *peer.queues.outbox.cursors(),
+            cx.pending_peers.get(name).copied(),
+            awaited,
+            is_linked,
+            peer.is_closed(),
+        ));
         let (was, applied) = (mem::replace(&mut end.seen, now), (cx.store.host_fifo().start, cx.store.staged()));
         if mem::replace(&mut end.applied, applied) != applied
             && let Some(theirs) = self.board.standing(name, &me)
         {
-            let route = Route { from: me.clone(), to: name.clone(), cargo: Cargo::Outcomes, series: theirs.series };
-            self.stale.insert(Subject::Parcels(route));
+            let route =
+                Route { from: me.clone(), to: name.clone(), kind: EnvelopeKind::Outcomes, series: theirs.series };
+            self.stale.insert(Subject::Envelopes(route));
         }
         if was.is_some_and(|(.., was_linked, was_closed)| (was_linked, was_closed) != (is_linked, peer.is_closed())) {
             end.lag_at.get_or_insert(cx.elapsed());
@@ -211,9 +219,9 @@ impl Stock {
 
     fn heed_end(&mut self, here: &mut Here<'_>, end: &mut End) -> Result<()> {
         let (me, name) = (here.cx.name().clone(), end.name.clone());
-        let eras = [self.board.card(&name).map_or(end.dealings.eras[0], |card| card.era), here.cx.store.era()];
-        if end.dealings.series == Serial::default() || end.dealings.eras != eras {
-            end.dealings.eras = eras;
+        let eras = [self.board.card(&name).map_or(end.peer_state.eras[0], |card| card.era), here.cx.store.era()];
+        if end.peer_state.series == Serial::default() || end.peer_state.eras != eras {
+            end.peer_state.eras = eras;
             end.begin_series(here.cx);
         }
         let theirs = self.board.standing(&name, &me).cloned().unwrap_or_default();
@@ -223,7 +231,7 @@ impl Stock {
         self.heed_as_follower(here, &name, &theirs)?;
         self.look_into_doubts(here, end, theirs.last_settled)?;
         if mem::take(&mut end.is_unsaved) {
-            here.cx.store.set_dealings(&name, &end.dealings);
+            here.cx.store.set_peer_state(&name, &end.peer_state);
         }
         let Some(outbox) = here.peers.get(&name).map(|peer| &peer.queues.outbox) else { return Ok(()) };
         let settled = outbox.cursors().settled.deltas;
@@ -231,17 +239,17 @@ impl Stock {
             Some(ours) => ours.last_settled,
             None => outbox.last_settled(here.cx)?,
         };
-        self.board.post(Body::Standing(name.clone(), end.standing(theirs.series, settled, last_settled).into()));
-        self.stir_parcels(&me, &name);
-        self.stale.extend(self.routes_with(&name).into_iter().map(Subject::Parcels));
+        self.board.post(Body::PairStatus(name.clone(), end.standing(theirs.series, settled, last_settled).into()));
+        self.stir_envelopes(&me, &name);
+        self.stale.extend(self.routes_with(&name).into_iter().map(Subject::Envelopes));
         Ok(())
     }
 
     /// A neighbour holds something of this subject. If that is a series that has ended here, it is told how far.
     pub(super) fn note_shown(&mut self, cx: &Context, subject: &Subject) {
-        if let Subject::Parcels(route @ Route { cargo: Cargo::Deltas, .. }) = subject
+        if let Subject::Envelopes(route @ Route { kind: EnvelopeKind::Deltas, .. }) = subject
             && let Some(end) = self.ends.get_mut(&route.from).filter(|_| route.to == *cx.name())
-            && end.dealings.taken.contains_key(&route.series)
+            && end.peer_state.taken.contains_key(&route.series)
         {
             end.has_news |= end.shown.insert(route.series);
         }
@@ -255,17 +263,17 @@ impl Stock {
         subject: &Subject,
         holding: &Holding,
     ) -> Result<()> {
-        if !holding.stretches.is_empty() {
+        if !holding.ranges.is_empty() {
             self.note_shown(here.cx, subject);
         }
-        if let Subject::Parcels(route @ Route { cargo: Cargo::Deltas, .. }) = subject
+        if let Subject::Envelopes(route @ Route { kind: EnvelopeKind::Deltas, .. }) = subject
             && route.from == *here.cx.name()
             && here.cx.settings.via(&route.to).any(|relay| relay == neighbour)
-            && self.ends.get(&route.to).is_some_and(|end| end.dealings.series == route.series)
+            && self.ends.get(&route.to).is_some_and(|end| end.peer_state.series == route.series)
             && let Some(need) = self.needs(here, subject)?.pop()
             && let Some(peer) = here.peers.get_mut(&route.to)
         {
-            let reach: Place = holding.stretches.reach(need.place);
+            let reach: Place = holding.ranges.reach(need.place);
             peer.queues.outbox.relayed(here.cx, reach.index)?;
         }
         Ok(())

@@ -4,7 +4,7 @@
 //! Neighbours tell each other which stretches they hold, and send what lies between a need and the end of that.
 //! Nothing that a relay says can make an end commit, settle or skip anything.
 //!
-//! [`Stock`] is what this server knows and holds. A [`Channel`] is its traffic with one neighbour.
+//! [`MeshState`] is what this server knows and holds. A [`Channel`] is its traffic with one neighbour.
 
 mod beats;
 mod board;
@@ -18,7 +18,7 @@ mod intake;
 mod needs;
 mod offer;
 mod pairs;
-mod shelves;
+mod relay_store;
 mod source;
 mod status;
 mod stock;
@@ -30,12 +30,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tidepost_queues::Result;
-use tidepost_wire::{Frame, ServerName, StreamRef, Tidings};
+use tidepost_wire::{Frame, Gossip, ServerName, StreamRef};
 
 use self::bundles::Export;
 use self::channel::{Channel, Medium};
 use self::offer::Load;
-use self::stock::Stock;
+use self::stock::MeshState;
 use super::context::Context;
 use super::effect::Effect;
 use super::peer::Peer;
@@ -53,20 +53,20 @@ pub(super) struct Here<'a> {
 
 /// What a connection has brought for the mesh.
 pub(super) enum Arrival {
-    Tidings(u64, Box<Tidings>),
-    Heard(u64),
+    Gossip(u64, Box<Gossip>),
+    GossipAck(u64),
     Items(Vec<Bytes>),
 }
 
 pub(super) struct Mesh {
-    stock: Stock,
+    stock: MeshState,
     channels: BTreeMap<ServerName, Channel>,
     exports: BTreeMap<Ticket, Export>,
 }
 
 impl Mesh {
     pub(super) fn load(cx: &mut Context) -> Result<Self> {
-        Ok(Self { stock: Stock::load(cx)?, channels: BTreeMap::new(), exports: BTreeMap::new() })
+        Ok(Self { stock: MeshState::load(cx)?, channels: BTreeMap::new(), exports: BTreeMap::new() })
     }
 
     /// Applies the settings and the keys to all that is held.
@@ -93,12 +93,12 @@ impl Mesh {
         let Some(channel) = self.channels.get_mut(peer) else { return Ok(()) };
         for arrival in arrivals {
             match arrival {
-                Arrival::Tidings(number, tidings) if channel.is_next(number) => {
-                    here.cx.after_sync(Effect::Say(connection, Frame::Heard(number)));
-                    channel.hear(here, &mut self.stock, *tidings)?;
+                Arrival::Gossip(number, gossip) if channel.is_next(number) => {
+                    here.cx.after_sync(Effect::Say(connection, Frame::GossipAck(number)));
+                    channel.hear(here, &mut self.stock, *gossip)?;
                 }
-                Arrival::Tidings(..) => {}
-                Arrival::Heard(number) => channel.was_heard(number),
+                Arrival::Gossip(..) => {}
+                Arrival::GossipAck(number) => channel.was_heard(number),
                 Arrival::Items(items) => {
                     let taken = self.stock.take_items(here, peer, items)?;
                     channel.took(taken.shown);
@@ -158,8 +158,8 @@ impl Mesh {
                     here.cx.busy = true;
                 }
             }
-            if let Some((number, tidings)) = channel.next_tidings(here.cx, &self.stock, &hops) {
-                here.cx.after_sync(Effect::Say(connection, Frame::Tidings(number, tidings.into())));
+            if let Some((number, gossip)) = channel.next_gossip(here.cx, &self.stock, &hops) {
+                here.cx.after_sync(Effect::Say(connection, Frame::Gossip(number, gossip.into())));
             }
         }
         here.cx.busy |= !self.stock.is_settled();

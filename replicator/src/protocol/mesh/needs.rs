@@ -1,10 +1,12 @@
 //! Who needs a subject, and from where. That rests on what the ends have signed, and on nobody else's word.
 
 use tidepost_queues::Result;
-use tidepost_wire::{Cargo, Era, Holding, Pattern, Place, Route, ServerName, StreamId, StreamName, Stretches, Subject};
+use tidepost_wire::{
+    EnvelopeKind, Era, Holding, Pattern, Place, RangeSet, Route, ServerName, StreamId, StreamName, Subject,
+};
 
 use super::Here;
-use super::stock::Stock;
+use super::stock::MeshState;
 
 /// A destination, and the place after which it lacks a subject.
 #[derive(Clone)]
@@ -13,16 +15,16 @@ pub(super) struct Need {
     pub(super) place: Place,
 }
 
-impl Stock {
+impl MeshState {
     pub(super) fn stream_of(&self, subject: &Subject) -> Option<&StreamName> {
-        self.copies.get(subject).map(|copy| &copy.name).or_else(|| self.shelves.get(subject)?.stream.as_ref())
+        self.copies.get(subject).map(|copy| &copy.name).or_else(|| self.relay_store.get(subject)?.stream.as_ref())
     }
 
     /// The era that an item of this subject must have, if that matters and is known.
     pub(super) fn era_of(&self, subject: &Subject) -> Option<Era> {
         let host = match subject {
-            Subject::Parcels(Route { cargo: Cargo::Deltas, to, .. }) => to,
-            Subject::Parcels(_) => return None,
+            Subject::Envelopes(Route { kind: EnvelopeKind::Deltas, to, .. }) => to,
+            Subject::Envelopes(_) => return None,
             Subject::History(host, _) => host,
         };
         self.board.card(host).map(|card| card.era)
@@ -41,8 +43,8 @@ impl Stock {
         floor: Place,
     ) -> Result<Vec<Need>> {
         match (subject, stream) {
-            (Subject::Parcels(route), _) => {
-                let floor = self.shelves.get(subject).map_or(floor, |shelf| shelf.floor.max(floor));
+            (Subject::Envelopes(route), _) => {
+                let floor = self.relay_store.get(subject).map_or(floor, |relay_queue| relay_queue.floor.max(floor));
                 let offset = self.offset_needed(here, route, floor.index).filter(|offset| *offset < u64::MAX);
                 Ok(offset
                     .map(|offset| Need { to: route.to.clone(), place: Place::after(offset) })
@@ -54,28 +56,28 @@ impl Stock {
         }
     }
 
-    fn offset_needed(&self, here: &Here<'_>, Route { from, to, cargo, series }: &Route, floor: u64) -> Option<u64> {
+    fn offset_needed(&self, here: &Here<'_>, Route { from, to, kind, series }: &Route, floor: u64) -> Option<u64> {
         let own = (to == here.cx.name()).then(|| self.ends.get(from)).flatten();
         let theirs = self.board.standing(to, from);
-        match (cargo, own) {
+        match (kind, own) {
             _ if !self.pairs.has(from, to) => None,
-            (Cargo::Deltas, _) => {
+            (EnvelopeKind::Deltas, _) => {
                 let taken = match own {
-                    Some(end) => end.dealings.taken.get(series).map(|(taken, _)| taken),
+                    Some(end) => end.peer_state.taken.get(series).map(|(taken, _)| taken),
                     None => theirs.and_then(|standing| standing.taken.get(series)),
                 };
                 let present = self.board.standing(from, to).filter(|standing| standing.series == *series);
                 Some(present.map_or(floor, |standing| standing.settled).max(taken.map_or(0, |taken| taken.through)))
             }
-            (Cargo::Outcomes, Some(end)) if end.dealings.series == *series => {
+            (EnvelopeKind::Outcomes, Some(end)) if end.peer_state.series == *series => {
                 Some(here.peers.get(from)?.queues.outbox.cursors().settled.deltas)
             }
-            (Cargo::Outcomes, None) => {
+            (EnvelopeKind::Outcomes, None) => {
                 theirs.filter(|standing| standing.series == *series).map(|standing| standing.settled)
             }
-            (Cargo::Answer, Some(end)) => (end.question()?.0 == *series).then_some(0),
-            (Cargo::Answer, None) => (theirs?.question.as_ref()?.0 == *series).then_some(0),
-            (Cargo::Outcomes, Some(_)) => None,
+            (EnvelopeKind::Answer, Some(end)) => (end.question()?.0 == *series).then_some(0),
+            (EnvelopeKind::Answer, None) => (theirs?.question.as_ref()?.0 == *series).then_some(0),
+            (EnvelopeKind::Outcomes, Some(_)) => None,
         }
     }
 
@@ -96,7 +98,7 @@ impl Stock {
             let mark = self.board.page(to, host, id.page()).and_then(|page| page.get(&id));
             if is_granted && is_followed && mark.is_none_or(|(_, is_broken)| !is_broken) {
                 let place = match here.peers.get(host).filter(|_| to == me) {
-                    Some(host) => host.queues.replica.noticed_head(here.cx, stream)?.mark.place,
+                    Some(host) => host.queues.inbound.noticed_head(here.cx, stream)?.mark.place,
                     None => mark.map(|(mark, _)| mark.place).unwrap_or_default(),
                 };
                 needs.push(Need { to: to.clone(), place });
@@ -106,9 +108,9 @@ impl Stock {
     }
 
     /// What our own copy can give others.
-    pub(super) fn servable(&self, subject: &Subject) -> Stretches {
+    pub(super) fn servable(&self, subject: &Subject) -> RangeSet {
         let mut kept = self.copies.get(subject).map(|copy| copy.kept.clone()).unwrap_or_default();
-        self.shelves.get(subject).inspect(|shelf| kept.remove(Place::default(), shelf.spoiled));
+        self.relay_store.get(subject).inspect(|relay_queue| kept.remove(Place::default(), relay_queue.spoiled));
         kept
     }
 
@@ -118,18 +120,18 @@ impl Stock {
         if needs.is_empty() || subject.signer() == me {
             return Holding::default();
         }
-        let (mut stretches, committed) = (self.servable(subject), copy.map(|copy| copy.mark.place).unwrap_or_default());
-        self.shelves
+        let (mut ranges, committed) = (self.servable(subject), copy.map(|copy| copy.mark.place).unwrap_or_default());
+        self.relay_store
             .get(subject)
             .iter()
-            .flat_map(|shelf| shelf.stretches.iter())
-            .for_each(|(from, to)| stretches.add(from, to));
+            .flat_map(|relay_queue| relay_queue.ranges.iter())
+            .for_each(|(from, to)| ranges.add(from, to));
         if let Some(own) = needs.iter().find(|need| need.to == *me) {
             // With nobody else to serve, a hole in the copy is no reason to be sent anything.
-            stretches.add(if needs.len() == 1 { Place::default() } else { committed }, own.place);
+            ranges.add(if needs.len() == 1 { Place::default() } else { committed }, own.place);
         }
         Holding {
-            stretches: stretches.capped(),
+            ranges: ranges.capped(),
             copied: if copy.is_some_and(|copy| copy.is_broken) { Place::END } else { committed },
         }
     }

@@ -4,13 +4,13 @@ use std::ops::Bound;
 
 use bytes::Bytes;
 use tidepost_queues::Result;
-use tidepost_wire::{Answer, Cargo, Item, Pattern, Place, Run, ServerName, Subject, decode, limits};
+use tidepost_wire::{Answer, EnvelopeKind, Item, Pattern, Place, Run, ServerName, Subject, decode, limits};
 
 use super::Here;
 use super::channel::{Channel, Flight, Medium};
 use super::needs::Need;
-use super::shelves::kind;
-use super::stock::Stock;
+use super::relay_store::kind;
+use super::stock::MeshState;
 use crate::Exported;
 
 /// What one subject sends before the next has its turn.
@@ -112,7 +112,7 @@ impl Portion {
 }
 
 impl Channel {
-    pub(super) fn fill(&mut self, here: &mut Here<'_>, stock: &mut Stock, load: &mut Load) -> Result<()> {
+    pub(super) fn fill(&mut self, here: &mut Here<'_>, stock: &mut MeshState, load: &mut Load) -> Result<()> {
         for _ in 0..TURNS {
             let later = self
                 .pending
@@ -132,9 +132,9 @@ impl Channel {
     }
 
     /// The needs that may be met through this neighbour, the furthest first.
-    fn needs(&self, here: &Here<'_>, stock: &Stock, subject: &Subject) -> Result<Vec<Need>> {
+    fn needs(&self, here: &Here<'_>, stock: &MeshState, subject: &Subject) -> Result<Vec<Need>> {
         let (from, mut needs) = (subject.signer(), stock.needs(here, subject)?);
-        let is_reply = matches!(subject, Subject::Parcels(route) if route.cargo != Cargo::Deltas);
+        let is_reply = matches!(subject, Subject::Envelopes(route) if route.kind != EnvelopeKind::Deltas);
         let is_granted = stock.stream_of(subject).is_none_or(|stream| stock.may_relay(&self.peer, from, stream));
         let is_held = |to| from == here.cx.name() && here.peers.get(to).is_none_or(|peer| peer.is_closed());
         let is_passed = |to| stock.passes_to(here.cx, (&self.peer, self.medium), (from, to), is_reply);
@@ -152,7 +152,7 @@ impl Channel {
     }
 
     /// A follower that is fed over this link is sent only what its copy lacks before its end.
-    fn limit(&self, here: &Here<'_>, stock: &Stock, subject: &Subject) -> Place {
+    fn limit(&self, here: &Here<'_>, stock: &MeshState, subject: &Subject) -> Place {
         let link = here
             .peers
             .get(&self.peer)
@@ -169,7 +169,13 @@ impl Channel {
     }
 
     /// Gives one subject its turn, and tells whether it sent anything.
-    fn offer(&mut self, here: &mut Here<'_>, stock: &mut Stock, subject: &Subject, load: &mut Load) -> Result<bool> {
+    fn offer(
+        &mut self,
+        here: &mut Here<'_>,
+        stock: &mut MeshState,
+        subject: &Subject,
+        load: &mut Load,
+    ) -> Result<bool> {
         let (needs, limit) = (self.needs(here, stock, subject)?, self.limit(here, stock, subject));
         self.land(subject, needs.last().map_or(Place::END, |need| need.place));
         let covered = self.covered(subject);
@@ -206,9 +212,11 @@ impl Channel {
             load.items.append(&mut portion.items);
             match subject {
                 Subject::History(..) => load.counts.history += portion.deltas,
-                Subject::Parcels(route) if route.cargo == Cargo::Deltas => load.counts.deltas += portion.deltas,
-                Subject::Parcels(route) if route.cargo == Cargo::Outcomes => load.counts.outcomes += portion.deltas,
-                Subject::Parcels(_) => {}
+                Subject::Envelopes(route) if route.kind == EnvelopeKind::Deltas => load.counts.deltas += portion.deltas,
+                Subject::Envelopes(route) if route.kind == EnvelopeKind::Outcomes => {
+                    load.counts.outcomes += portion.deltas
+                }
+                Subject::Envelopes(_) => {}
             }
             return Ok(true);
         }
@@ -216,27 +224,29 @@ impl Channel {
     }
 }
 
-impl Stock {
+impl MeshState {
     /// Where a subject starts here, for a bundle that ignores what its destination is known to have.
     fn first_held(&self, here: &Here<'_>, subject: &Subject) -> Option<Place> {
         match subject {
             _ if subject.signer() != here.cx.name() => {
-                self.holdings.get(subject)?.stretches.iter().next().map(|(from, _)| from)
+                self.holdings.get(subject)?.ranges.iter().next().map(|(from, _)| from)
             }
             Subject::History(..) => Some(Place::default()),
-            Subject::Parcels(route) if route.cargo == Cargo::Deltas => {
+            Subject::Envelopes(route) if route.kind == EnvelopeKind::Deltas => {
                 Some(Place::after(here.peers.get(&route.to)?.queues.outbox.cursors().settled.deltas))
             }
-            Subject::Parcels(_) => None,
+            Subject::Envelopes(_) => None,
         }
     }
 }
 
 /// History on its way back to a host that has lost it is still history, which a relay is sent only by that host's grant.
-fn may_see_answer(stock: &Stock, relay: &ServerName, subject: &Subject, item: &Bytes) -> bool {
-    let Subject::Parcels(route @ tidepost_wire::Route { cargo: Cargo::Answer, .. }) = subject else { return true };
-    let Ok(Item::Parcel(parcel)) = decode(item) else { return false };
-    let Ok(Answer::Runs(streams)) = decode(&parcel.body) else { return true };
+fn may_see_answer(stock: &MeshState, relay: &ServerName, subject: &Subject, item: &Bytes) -> bool {
+    let Subject::Envelopes(route @ tidepost_wire::Route { kind: EnvelopeKind::Answer, .. }) = subject else {
+        return true;
+    };
+    let Ok(Item::Envelope(envelope)) = decode(item) else { return false };
+    let Ok(Answer::Runs(streams)) = decode(&envelope.body) else { return true };
     let mut runs = streams.iter().flat_map(|stream| &stream.runs).map(|run| Run::from_bytes(&run.applied.run));
     runs.all(|run| run.is_ok_and(|run| stock.may_relay(relay, &route.to, &run.stream)))
 }

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tidepost_wire::{Pattern, ServerName, StreamName, Topic};
 
-use super::board::{Board, Heading};
+use super::board::{Announcements, Heading};
 use super::channel::Medium;
-use super::stock::Stock;
+use super::stock::MeshState;
 use crate::protocol::context::Context;
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub(super) struct Pairs {
 
 impl Pairs {
     /// Those of which this server is an end, or a relay that has both ends as peers.
-    pub(super) fn of(cx: &Context, board: &Board) -> Self {
+    pub(super) fn of(cx: &Context, board: &Announcements) -> Self {
         let (mut pairs, me) = (Self::default(), cx.name());
         for (author, card) in board.cards() {
             for end in card.ends.iter().filter(|end| *end != author && cx.present_key(end).is_some()) {
@@ -85,7 +85,7 @@ impl Pairs {
     }
 }
 
-impl Stock {
+impl MeshState {
     fn has_named(&self, end: &ServerName, relay: &ServerName) -> bool {
         self.board.card(end).is_some_and(|card| card.relays.contains_key(relay))
     }
@@ -100,10 +100,10 @@ impl Stock {
     pub(super) fn may_know(&self, cx: &Context, neighbour: &ServerName, (topic, author): &Heading) -> bool {
         let me = cx.name();
         match topic {
-            Topic::Card if author == me => true,
+            Topic::RouteCard if author == me => true,
             // Two relays that are each named by one end can find each other in no other way.
-            Topic::Card if self.pairs.carried_ends.contains(author) && !self.has_named(neighbour, me) => true,
-            Topic::Card | Topic::Beat => self.pairs.are_fellows(author, neighbour),
+            Topic::RouteCard if self.pairs.carried_ends.contains(author) && !self.has_named(neighbour, me) => true,
+            Topic::RouteCard | Topic::Heartbeat => self.pairs.are_fellows(author, neighbour),
             _ => topic.addressee().is_some_and(|to| self.pairs.is_member(neighbour, author, to)),
         }
     }

@@ -3,13 +3,13 @@
 use bytes::Bytes;
 use tidepost_queues::{BatchReceipt, HistoryEntry, Owed, Result, StoreError};
 use tidepost_wire::{
-    Cargo, CarriedRun, Era, HostWord, Item, Parcel, Place, Question, Route, Run, SealedOutcomes, ServerName, Skip,
-    Statement, StreamRef, StreamState, Subject, Verdict, Waybill, encode,
+    CarriedRun, CommitProof, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Era, Item, Place, Question,
+    Route, Run, SealedOutcomes, ServerName, Skip, Statement, StreamRef, StreamState, Subject, encode,
 };
 
 use super::Here;
 use super::offer::Portion;
-use super::stock::Stock;
+use super::stock::MeshState;
 use crate::Event;
 use crate::protocol::context::Context;
 use crate::protocol::recovery;
@@ -22,13 +22,13 @@ const ANSWER_BYTES: u64 = 8 << 20;
 /// Offsets, and a body.
 type Unsealed = (u64, u64, Bytes);
 
-impl Stock {
+impl MeshState {
     /// Adds the next items to `portion`, as far as it takes them and they follow without a gap.
     pub(super) fn fetch(&mut self, here: &mut Here<'_>, subject: &Subject, portion: &mut Portion) -> Result<()> {
         let is_ours = subject.signer() == here.cx.name();
         let servable = self.servable(subject).reach(portion.place);
         let result = match subject {
-            Subject::Parcels(route) if is_ours => self.fetch_parcels(here, route, portion),
+            Subject::Envelopes(route) if is_ours => self.fetch_envelopes(here, route, portion),
             Subject::History(..) if is_ours && !here.cx.is_ordering => {
                 self.stir_later(here.cx, subject);
                 Ok(())
@@ -60,14 +60,14 @@ impl Stock {
     }
 
     fn fetch_shelved(&mut self, cx: &mut Context, subject: &Subject, portion: &mut Portion) -> Result<()> {
-        let Some(shelf) =
-            self.shelves.get(subject).filter(|shelf| shelf.stretches.reach(portion.place) > portion.place)
+        let Some(relay_queue) =
+            self.relay_store.get(subject).filter(|relay_queue| relay_queue.ranges.reach(portion.place) > portion.place)
         else {
             return Ok(());
         };
-        let rows = cx.store.shelved_after(shelf, shelf.serves_from(portion.place), PAGE)?;
+        let rows = cx.store.relay_items_after(relay_queue, relay_queue.serves_from(portion.place), PAGE)?;
         if rows.first().is_none_or(|row| row.from > portion.place) {
-            self.shelves.condemn(cx, subject);
+            self.relay_store.condemn(cx, subject);
             self.stale.insert(subject.clone());
         }
         for row in rows {
@@ -83,7 +83,7 @@ impl Stock {
                         format!("an item in the relay store, which is asked for again: {error}"),
                     );
                     self.stale.insert(subject.clone());
-                    return self.shelves.remove(cx, subject, &row);
+                    return self.relay_store.remove(cx, subject, &row);
                 }
                 Err(error) => return Err(error),
             }
@@ -92,44 +92,46 @@ impl Stock {
     }
 
     /// One signature covers all their waybills.
-    fn fetch_parcels(&mut self, here: &mut Here<'_>, route: &Route, portion: &mut Portion) -> Result<()> {
+    fn fetch_envelopes(&mut self, here: &mut Here<'_>, route: &Route, portion: &mut Portion) -> Result<()> {
         let (cx, to) = (&mut *here.cx, &route.to);
         let (Some(peer), Some(end)) = (here.peers.get_mut(to), self.ends.get(to)) else { return Ok(()) };
         let (is_linked, queues, offset) = (peer.exchange().is_some(), &mut peer.queues, portion.place.index);
         let (mut era, mut floor) = (Era::default(), 0);
-        let bodies = match route.cargo {
-            Cargo::Deltas if route.series == end.dealings.series => {
-                (era, floor) = (end.dealings.eras[0], queues.outbox.cursors().settled.deltas);
+        let bodies = match route.kind {
+            EnvelopeKind::Deltas if route.series == end.peer_state.series => {
+                (era, floor) = (end.peer_state.eras[0], queues.outbox.cursors().settled.deltas);
                 queues
                     .outbox
                     .hand_out(cx, offset, PAGE, |end, bytes| portion.takes_through(Place::after(end), bytes))?
             }
-            Cargo::Deltas => Vec::new(),
-            Cargo::Outcomes => verdicts(cx, route, portion)?,
-            Cargo::Answer => match self.board.standing(to, cx.name()).and_then(|standing| standing.question.clone()) {
-                Some((_, Question::Runs { host, .. })) if host != *to => Vec::new(),
-                Some((serial, question)) if serial == route.series && offset == 0 && !is_linked => {
-                    let answer =
-                        recovery::answer_when_ready(cx, queues, &question, ANSWER_BYTES)?.map(|answer| encode(&answer));
-                    if answer.is_none() {
-                        self.stir_later(cx, &Subject::Parcels(route.clone()));
+            EnvelopeKind::Deltas => Vec::new(),
+            EnvelopeKind::Outcomes => verdicts(cx, route, portion)?,
+            EnvelopeKind::Answer => {
+                match self.board.standing(to, cx.name()).and_then(|standing| standing.question.clone()) {
+                    Some((_, Question::Runs { host, .. })) if host != *to => Vec::new(),
+                    Some((serial, question)) if serial == route.series && offset == 0 && !is_linked => {
+                        let answer = recovery::answer_when_ready(cx, queues, &question, ANSWER_BYTES)?
+                            .map(|answer| encode(&answer));
+                        if answer.is_none() {
+                            self.stir_later(cx, &Subject::Envelopes(route.clone()));
+                        }
+                        answer
+                            .filter(|answer| portion.takes(answer.len() as u64))
+                            .map(|answer| (0, 1, answer))
+                            .into_iter()
+                            .collect()
                     }
-                    answer
-                        .filter(|answer| portion.takes(answer.len() as u64))
-                        .map(|answer| (0, 1, answer))
-                        .into_iter()
-                        .collect()
+                    _ => Vec::new(),
                 }
-                _ => Vec::new(),
-            },
+            }
         };
-        let waybill =
-            |(start, end, _): &Unsealed| Waybill { route: route.clone(), era, floor, start: *start, end: *end };
-        let statements: Vec<_> = bodies.iter().map(|each| Statement::parcel(&waybill(each), &each.2)).collect();
-        for (each, word) in bodies.into_iter().zip(HostWord::seal(cx.name(), &cx.key, &statements)) {
-            let (waybill, (start, end, body)) = (waybill(&each), each);
+        let header =
+            |(start, end, _): &Unsealed| EnvelopeHeader { route: route.clone(), era, floor, start: *start, end: *end };
+        let statements: Vec<_> = bodies.iter().map(|each| Statement::envelope(&header(each), &each.2)).collect();
+        for (each, word) in bodies.into_iter().zip(CommitProof::seal(cx.name(), &cx.key, &statements)) {
+            let (header, (start, end, body)) = (header(&each), each);
             portion.push(
-                encode(&Item::Parcel(Parcel { waybill, body, word }.into())),
+                encode(&Item::Envelope(Envelope { header, body, word }.into())),
                 (Place::after(start), Place::after(end)),
                 end - start,
             );
@@ -161,7 +163,7 @@ impl Stock {
             if has_gap && floor.is_none() {
                 return Err(unservable());
             }
-            let sign = |statement| HostWord::seal(host, &cx.key, &[statement]).swap_remove(0);
+            let sign = |statement| CommitProof::seal(host, &cx.key, &[statement]).swap_remove(0);
             let skip = floor.map(|floor| Skip {
                 from: place,
                 floor,
@@ -190,7 +192,7 @@ impl Stock {
     /// may be gone again by the time that the destination comes.
     pub(super) fn test_copy(&mut self, cx: &mut Context, subject: &Subject, place: Place) -> Result<()> {
         let host = subject.signer();
-        let place = self.shelves.get(subject).map_or(place, |shelf| place.max(shelf.spoiled));
+        let place = self.relay_store.get(subject).map_or(place, |relay_queue| place.max(relay_queue.spoiled));
         let is_untested = self.copies.get(subject).is_some_and(|copy| place < copy.sound_from);
         if !is_untested
             || host == cx.name()
@@ -213,10 +215,10 @@ impl Stock {
             return Ok(());
         };
         let head = self.copies.get(subject).map(|copy| copy.mark.place).unwrap_or_default();
-        self.shelves.open(cx, subject, Some(&name), self.era_of(subject).unwrap_or_default());
+        self.relay_store.open(cx, subject, Some(&name), self.era_of(subject).unwrap_or_default());
         self.stale.insert(subject.clone());
-        self.shelves.change(cx, subject, |_, shelf| {
-            shelf.spoiled = head;
+        self.relay_store.change(cx, subject, |_, relay_queue| {
+            relay_queue.spoiled = head;
             Ok(())
         })?;
         Ok(())
@@ -230,7 +232,7 @@ fn verdicts(cx: &Context, route: &Route, portion: &mut Portion) -> Result<Vec<Un
         let Some(batches) = (owed.start <= offset).then(|| outcomes_of(cx, &owed)).transpose()?.flatten() else {
             break;
         };
-        let body = encode(&Verdict { last: owed.last, batches });
+        let body = encode(&EnvelopeOutcomes { last: owed.last, batches });
         if !portion.takes_through(Place::after(owed.end), body.len() as u64) {
             break;
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tidepost_wire::{Cargo, Position, Route, ServerName, StreamId, StreamName, StreamRef, Subject};
+use tidepost_wire::{EnvelopeKind, Position, Route, ServerName, StreamId, StreamName, StreamRef, Subject};
 
 use super::Mesh;
 use crate::Depth;
@@ -14,13 +14,14 @@ impl Mesh {
     /// The relay store, by the server that each thing is on its way to. History counts under its host.
     pub(crate) fn depths(&self, cx: &Context) -> BTreeMap<ServerName, Depth> {
         let mut depths = BTreeMap::<_, Depth>::new();
-        for shelf in self.stock.shelves.iter().filter(|shelf| shelf.tally.bytes > 0) {
-            let name = match &shelf.subject {
-                Subject::Parcels(route) if route.to != *cx.name() => &route.to,
+        for relay_queue in self.stock.relay_store.iter().filter(|relay_queue| relay_queue.tally.bytes > 0) {
+            let name = match &relay_queue.subject {
+                Subject::Envelopes(route) if route.to != *cx.name() => &route.to,
                 subject => subject.signer(),
             };
-            let (depth, oldest) = (depths.entry(name.clone()).or_default(), Some(cx.steady().since(shelf.oldest)));
-            *depth = *depth + Depth { deltas: shelf.tally.deltas, bytes: shelf.tally.bytes, oldest };
+            let (depth, oldest) =
+                (depths.entry(name.clone()).or_default(), Some(cx.steady().since(relay_queue.oldest)));
+            *depth = *depth + Depth { deltas: relay_queue.tally.deltas, bytes: relay_queue.tally.bytes, oldest };
         }
         depths
     }
@@ -36,16 +37,17 @@ impl Mesh {
         else {
             return false;
         };
-        let taken = end.dealings.taken.get(&theirs.series).map_or(0, |(taken, _)| taken.through).max(theirs.settled);
-        let route = Route { from: origin.clone(), to: cx.name().clone(), cargo: Cargo::Deltas, series: theirs.series };
-        let subject = Subject::Parcels(route);
+        let taken = end.peer_state.taken.get(&theirs.series).map_or(0, |(taken, _)| taken.through).max(theirs.settled);
+        let route =
+            Route { from: origin.clone(), to: cx.name().clone(), kind: EnvelopeKind::Deltas, series: theirs.series };
+        let subject = Subject::Envelopes(route);
         let holdings = self.channels.values().map(|channel| &channel.told).chain([&self.stock.holdings]);
-        let mut stretches = holdings.filter_map(|all| all.get(&subject)).flat_map(|holding| holding.stretches.iter());
-        stretches.any(|(_, to)| to.index > taken)
+        let mut ranges = holdings.filter_map(|all| all.get(&subject)).flat_map(|holding| holding.ranges.iter());
+        ranges.any(|(_, to)| to.index > taken)
     }
 
     pub(crate) fn is_bundled(&self, name: &ServerName) -> bool {
-        self.stock.ends.get(name).is_some_and(|end| end.dealings.is_bundled)
+        self.stock.ends.get(name).is_some_and(|end| end.peer_state.is_bundled)
     }
 
     pub(crate) fn damage(&self, name: &ServerName) -> Option<&String> {

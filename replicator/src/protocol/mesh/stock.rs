@@ -5,15 +5,15 @@ use std::mem;
 use std::time::Duration;
 
 use tidepost_queues::Result;
-use tidepost_wire::{Body, Card, Holding, ServerName, StreamId, Subject, Terms, WordChecker};
+use tidepost_wire::{Body, Holding, PairSettings, ProofVerifier, RouteCard, ServerName, StreamId, Subject};
 
 use super::Here;
-use super::beats::Beats;
-use super::board::{Board, Heading};
+use super::beats::Heartbeats;
+use super::board::{Announcements, Heading};
 use super::copies::Copies;
 use super::end::End;
 use super::pairs::Pairs;
-use super::shelves::Shelves;
+use super::relay_store::RelayStore;
 use crate::protocol::context::Context;
 
 /// Subjects that are looked at in one turn.
@@ -24,7 +24,7 @@ const PAUSE: Duration = Duration::from_millis(250);
 /// What every channel has yet to take account of.
 #[derive(Default)]
 pub(super) struct News {
-    pub(super) bulletins: BTreeSet<Heading>,
+    pub(super) announcements: BTreeSet<Heading>,
     /// The subjects of which there may be something to send, and those of which our holding has changed.
     pub(super) subjects: BTreeSet<Subject>,
     pub(super) holdings: BTreeSet<Subject>,
@@ -32,14 +32,14 @@ pub(super) struct News {
     pub(super) is_rethought: bool,
 }
 
-pub(super) struct Stock {
-    pub(super) board: Board,
+pub(super) struct MeshState {
+    pub(super) board: Announcements,
     pub(super) pairs: Pairs,
     /// The other ends of our own pairs.
     pub(super) ends: BTreeMap<ServerName, End>,
     pub(super) copies: Copies,
-    pub(super) shelves: Shelves,
-    pub(super) beats: Beats,
+    pub(super) relay_store: RelayStore,
+    pub(super) beats: Heartbeats,
     /// Those that are not empty.
     pub(super) holdings: BTreeMap<Subject, Holding>,
     pub(super) news: News,
@@ -47,25 +47,25 @@ pub(super) struct Stock {
     pub(super) stale: BTreeSet<Subject>,
     later: (BTreeSet<Subject>, Duration),
     /// Each takes only its server's present key.
-    pub(super) checkers: BTreeMap<ServerName, WordChecker>,
+    pub(super) checkers: BTreeMap<ServerName, ProofVerifier>,
     pub(super) must_rethink: bool,
     pub(super) rethought: u64,
     has_relays: bool,
     signer: u128,
 }
 
-impl Stock {
+impl MeshState {
     /// It is to be [rethought](Self::rethink) before use.
     pub(super) fn load(cx: &mut Context) -> Result<Self> {
         let (pairs, ends, copies, beats, holdings, news, stale, later, checkers) = Default::default();
-        let (board, shelves) = (Board::load(cx)?, Shelves::load(cx)?);
+        let (board, relay_store) = (Announcements::load(cx)?, RelayStore::load(cx)?);
         let (must_rethink, rethought, has_relays, signer) = (true, 0, false, 0);
         Ok(Self {
             board,
             pairs,
             ends,
             copies,
-            shelves,
+            relay_store,
             beats,
             holdings,
             news,
@@ -84,14 +84,14 @@ impl Stock {
     }
 
     pub(super) fn is_settled(&self) -> bool {
-        self.stale.is_empty() && !self.must_rethink && !self.shelves.has_condemned()
+        self.stale.is_empty() && !self.must_rethink && !self.relay_store.has_condemned()
     }
 
     /// Works out again whom this server deals with and carries for, after a change of settings, keys or cards.
     pub(super) fn rethink(&mut self, here: &mut Here<'_>) -> Result<()> {
         let cx = &mut *here.cx;
         self.board.purge(cx);
-        self.shelves.purge(cx);
+        self.relay_store.purge(cx);
         self.post_card(cx)?;
         if mem::replace(&mut self.signer, cx.key.public().fingerprint()) != self.signer {
             self.board.sign_all_again();
@@ -122,21 +122,21 @@ impl Stock {
     }
 
     fn post_card(&mut self, cx: &Context) -> Result<()> {
-        let mut card = Card { era: cx.store.era(), ..Card::default() };
+        let mut card = RouteCard { era: cx.store.era(), ..RouteCard::default() };
         for (name, peer) in &cx.settings.peers {
             card.relays.extend(peer.relay.then(|| (name.clone(), peer.grants.read.clone())));
-            if cx.settings.via(name).next().is_some() || cx.store.dealings(name)?.is_bundled {
+            if cx.settings.via(name).next().is_some() || cx.store.peer_state(name)?.is_bundled {
                 card.ends.insert(name.clone());
             }
         }
         self.has_relays = !card.relays.is_empty();
-        self.board.post(Body::Card(card));
+        self.board.post(Body::RouteCard(card));
         Ok(())
     }
 
     fn post_terms(&mut self, cx: &Context, name: &ServerName) {
         let Some(peer) = cx.settings.peers.get(name) else { return };
-        let terms = Terms {
+        let terms = PairSettings {
             read: peer.grants.read.clone(),
             follow: peer.follow.clone(),
             max_delta: cx.settings.max_delta,
@@ -144,27 +144,34 @@ impl Stock {
             former_keys: cx.former_keys(name),
             pages: self.board.own_pages(name),
         };
-        self.board.post(Body::Terms(name.clone(), terms));
+        self.board.post(Body::PairSettings(name.clone(), terms));
     }
 
     /// All of which something is held, or is sent from here.
     pub(super) fn subjects(&self) -> BTreeSet<Subject> {
-        let own = self.ends.keys().flat_map(|name| self.routes_with(name)).map(Subject::Parcels);
-        self.holdings.keys().chain(self.shelves.subjects()).chain(self.copies.subjects()).cloned().chain(own).collect()
+        let own = self.ends.keys().flat_map(|name| self.routes_with(name)).map(Subject::Envelopes);
+        self.holdings
+            .keys()
+            .chain(self.relay_store.subjects())
+            .chain(self.copies.subjects())
+            .cloned()
+            .chain(own)
+            .collect()
     }
 
     /// What two servers have said to each other has changed what is needed of their parcels.
-    pub(super) fn stir_parcels(&mut self, one: &ServerName, other: &ServerName) {
-        let is_theirs = |subject: &&Subject| matches!(subject, Subject::Parcels(route) if [(one, other), (other, one)].contains(&(&route.from, &route.to)));
-        let is_parcels = |subject: &&Subject| matches!(subject, Subject::Parcels(_));
-        let held = self.holdings.keys().take_while(is_parcels).chain(self.shelves.subjects().take_while(is_parcels));
+    pub(super) fn stir_envelopes(&mut self, one: &ServerName, other: &ServerName) {
+        let is_theirs = |subject: &&Subject| matches!(subject, Subject::Envelopes(route) if [(one, other), (other, one)].contains(&(&route.from, &route.to)));
+        let is_envelopes = |subject: &&Subject| matches!(subject, Subject::Envelopes(_));
+        let held =
+            self.holdings.keys().take_while(is_envelopes).chain(self.relay_store.subjects().take_while(is_envelopes));
         self.stale.extend(held.filter(is_theirs).cloned());
     }
 
     /// The same for all of a host's streams.
     pub(super) fn stir_history(&mut self, host: &ServerName) {
         let all = Subject::History(host.clone(), StreamId::FIRST)..=Subject::History(host.clone(), StreamId::LAST);
-        self.stale.extend(self.shelves.subjects().filter(|subject| all.contains(subject)).cloned());
+        self.stale.extend(self.relay_store.subjects().filter(|subject| all.contains(subject)).cloned());
         self.stale.extend(self.copies.of(host).map(|(id, _)| Subject::History(host.clone(), id)));
     }
 
@@ -185,7 +192,7 @@ impl Stock {
                 self.post_terms(here.cx, &host);
             }
             if let Some((mark, _)) = mark.filter(|_| host == *here.cx.name()) {
-                self.note_recalled(id, mark.place);
+                self.note_recovered(id, mark.place);
             }
             self.stale.insert(Subject::History(host, id));
         }
@@ -201,12 +208,12 @@ impl Stock {
         let subjects: Vec<_> = std::iter::from_fn(|| self.stale.pop_first()).take(SUBJECTS).collect();
         subjects.iter().try_for_each(|subject| self.tend(here, subject))?;
         here.cx.busy |= self.ends.values().any(End::has_news);
-        self.shelves.empty_condemned(here.cx)
+        self.relay_store.empty_condemned(here.cx)
     }
 
     pub(super) fn publish_if_due(&mut self, cx: &mut Context) {
         if self.board.due().is_some_and(|due| due <= cx.elapsed()) {
-            self.news.bulletins.extend(self.board.publish(cx));
+            self.news.announcements.extend(self.board.publish(cx));
         }
     }
 

@@ -5,7 +5,7 @@ use tidepost_wire::{DeltaId, Run};
 
 use super::Outbox;
 use crate::protocol::context::Context;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 
 /// The batches that a host may give up with one word.
 const BATCHES: usize = 1024;
@@ -31,7 +31,7 @@ impl Outbox {
     }
 
     /// The host has lost the outcomes of the next deltas, through this one.
-    pub(crate) fn give_up_through(&mut self, cx: &mut Context, through: DeltaId) -> Result<(), Trouble> {
+    pub(crate) fn give_up_through(&mut self, cx: &mut Context, through: DeltaId) -> Result<(), PeerError> {
         if self.has_settled(cx, through)? {
             return Ok(());
         }

@@ -2,6 +2,7 @@
 
 mod abandon;
 mod damage;
+mod delta_sender;
 mod exposure;
 mod gather;
 mod handing;
@@ -11,12 +12,11 @@ mod outbox;
 mod producers;
 mod reseal;
 mod settle;
-mod shipper;
 mod waiters;
 
+pub(super) use delta_sender::DeltaSender;
 pub(super) use lanes::{Lanes, lane_id};
 pub(super) use outbox::{Offer, Outbox, Synced};
 pub(super) use producers::KnownProducer;
 pub(super) use settle::{Settlement, pin, untaken};
-pub(super) use shipper::Shipper;
 pub(super) use waiters::{Shown, Waiter, Waiters};

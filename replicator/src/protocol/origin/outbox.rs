@@ -8,7 +8,7 @@ use tidepost_wire::{Batch, LaneOffer, Message, Outcomes, ServerName, limits};
 use super::gather::Loose;
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 use crate::{Event, Step};
 
 /// A lane that a hello listed, with the offset in the sent log at which it starts.
@@ -171,7 +171,7 @@ impl Outbox {
         &self,
         cx: &Context,
         mut outcomes: Outcomes,
-    ) -> Result<Vec<(SentBatch, Outcomes)>, Trouble> {
+    ) -> Result<Vec<(SentBatch, Outcomes)>, PeerError> {
         let unexpected = "outcomes came for deltas that are not the next to be settled";
         let (mut offset, mut parts) = (self.cursors.settled.deltas, Vec::new());
         while offset < self.synced.end && !outcomes.runs.is_empty() {
@@ -180,7 +180,7 @@ impl Outbox {
                 break;
             }
             let Some(BatchReceipt::Waiting { spans, .. }) = cx.store.batch_receipt(batch.last)? else {
-                return Err(Trouble::protocol(unexpected));
+                return Err(PeerError::protocol(unexpected));
             };
             let part = outcomes.take_first(batch.deltas as usize);
             let ours = spans.iter().flat_map(|span| (span.first..=span.last).map(|number| (number, &span.stream)));

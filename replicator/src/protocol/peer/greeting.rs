@@ -10,7 +10,7 @@ use crate::Event;
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
 use crate::protocol::exchange::Exchange;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 use crate::protocol::{Connected, Shared};
 
 impl Peer {
@@ -65,9 +65,9 @@ impl Peer {
             max_delta: cx.settings.max_delta,
             follow: settings.follow.clone(),
             follows_from_now: settings.follow_from_now,
-            cursor: self.queues.replica.following().cursor,
+            cursor: self.queues.inbound.following().cursor,
             has_carried_history: self.queues.is_meshed,
-            reach: self.queues.replica.following().reach,
+            reach: self.queues.inbound.following().reach,
             partial: partial.map(|bytes| Partial { length: bytes.len() as u64, hash: Hash::of(bytes) }),
             lanes: offers.iter().map(|offer| offer.lane).collect(),
             epoch: cx.epoch,
@@ -86,7 +86,12 @@ impl Peer {
         Ok(())
     }
 
-    pub(super) fn greeted(&mut self, cx: &mut Context, shared: &mut Shared, hello: Box<Hello>) -> Result<(), Trouble> {
+    pub(super) fn greeted(
+        &mut self,
+        cx: &mut Context,
+        shared: &mut Shared,
+        hello: Box<Hello>,
+    ) -> Result<(), PeerError> {
         let Some(connection) = &mut self.connection else { return Ok(()) };
         let Stage::Greeting(offers) = &mut connection.stage else { return Ok(()) };
         let is_introduced = connection.offer.is_some() == connection.introduction.is_some();
@@ -105,7 +110,7 @@ impl Peer {
             && self.heard_at.is_some_and(|at| cx.elapsed() < at + self.queues.settings.link.dead_after)
         {
             let detail = format!("it is the coordinator of epoch {}, and epoch {} has begun", hello.epoch, self.epoch);
-            return Err(Trouble::Link { reason: "old_epoch", detail });
+            return Err(PeerError::Link { reason: "old_epoch", detail });
         }
         self.epoch = hello.epoch;
         self.queues.our_former_keys = hello.former_keys.clone();

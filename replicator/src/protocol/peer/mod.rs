@@ -15,8 +15,8 @@ use super::exchange::Exchange;
 use super::host::Lag;
 use super::link::Dialler;
 use super::origin::Offer;
+use super::peer_error::{PeerError, ensure};
 use super::queues::Queues;
-use super::trouble::{Trouble, ensure};
 use super::{Action, ConnectionId, Shared};
 use crate::{Event, LinkState, PeerSettings};
 
@@ -229,7 +229,7 @@ impl Peer {
         Ok(())
     }
 
-    fn frame(&mut self, cx: &mut Context, shared: &mut Shared, frame: Frame) -> Result<(), Trouble> {
+    fn frame(&mut self, cx: &mut Context, shared: &mut Shared, frame: Frame) -> Result<(), PeerError> {
         let (Some(connection), peer) = (&mut self.connection, &self.queues.peer) else {
             return Ok(());
         };
@@ -251,17 +251,22 @@ impl Peer {
             }
             (frame, Stage::Exchanging(exchange)) => exchange.frame(cx, shared, &mut self.queues, frame)?,
             (Frame::Hello(hello), Stage::Greeting(_)) => self.greeted(cx, shared, hello)?,
-            (_, Stage::Greeting(_)) => return Err(Trouble::protocol("the first frame is not a hello")),
+            (_, Stage::Greeting(_)) => return Err(PeerError::protocol("the first frame is not a hello")),
         }
         Ok(())
     }
 
     /// Ends the connection after trouble on it. Only trouble with the store goes further.
-    pub(super) fn survive(&mut self, cx: &mut Context, shared: &mut Shared, result: Result<(), Trouble>) -> Result<()> {
+    pub(super) fn survive(
+        &mut self,
+        cx: &mut Context,
+        shared: &mut Shared,
+        result: Result<(), PeerError>,
+    ) -> Result<()> {
         match result {
             Ok(()) => {}
-            Err(Trouble::Store(error)) => return Err(error),
-            Err(Trouble::Link { reason, detail }) => {
+            Err(PeerError::Store(error)) => return Err(error),
+            Err(PeerError::Link { reason, detail }) => {
                 if let Some(id) = self.connection() {
                     cx.send(id, Frame::Goodbye(Goodbye::Fault(detail.clone())));
                 }

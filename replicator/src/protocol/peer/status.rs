@@ -37,7 +37,7 @@ impl Peer {
         if settings.grants != Grants::default() || settings.relay || self.queues.is_meshed {
             return false;
         }
-        let was_never_met = self.queues.replica.following().max_delta.is_none();
+        let was_never_met = self.queues.inbound.following().max_delta.is_none();
         match self.exchange() {
             Some(exchange) => exchange.announced().is_none(),
             None => self.is_near() || (was_never_met && self.may_dial_in()),
@@ -51,7 +51,7 @@ impl Peer {
 
     /// Whether the copies here are short of what the peer has announced, or it is about to say.
     pub(in crate::protocol) fn is_behind(&self, running_for: Duration) -> bool {
-        let (settings, following) = (&self.queues.settings, self.queues.replica.following());
+        let (settings, following) = (&self.queues.settings, self.queues.inbound.following());
         // A peer that we cannot dial gets one round of its own dials to find us again.
         let may_call = settings.addresses.is_empty()
             && !self.queues.is_meshed

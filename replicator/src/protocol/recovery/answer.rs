@@ -34,7 +34,7 @@ pub(crate) fn answer_when_ready(
     question: &Question,
     target: u64,
 ) -> Result<Option<Answer>> {
-    if matches!(question, Question::Marks { .. }) && !queues.replica.discard_tentative(cx)? {
+    if matches!(question, Question::Marks { .. }) && !queues.inbound.discard_tentative(cx)? {
         return Ok(None);
     }
     answer(cx, queues, question.clone(), Filled { bytes: 0, items: 0, target }).map(Some)

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tidepost_queues::{Broken, Recalled, Result, Unmet, Until};
+use tidepost_queues::{Broken, PendingPeer, RecoveredStream, Result, Until};
 use tidepost_wire::{Answer, Mark, Place, Position, Question, ServerName, StreamName, StreamRef, StreamRuns};
 
 use super::AWAITED;
@@ -12,8 +12,8 @@ use super::refill::stage;
 use crate::protocol::broken::mark_broken;
 use crate::protocol::context::Context;
 use crate::protocol::host::lane_mark;
-use crate::protocol::signed::{Signed, signed};
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
+use crate::protocol::signed::{SignedRun, signed};
 
 /// The streams in one question.
 const STREAMS: usize = 256;
@@ -43,9 +43,9 @@ pub(crate) struct Comparison {
 
 impl Comparison {
     pub(crate) fn new(cx: &Context, peer: &ServerName, is_ahead: bool) -> Self {
-        let unmet = cx.unmet.get(peer);
-        let may_skip = matches!(unmet, Some(Unmet::Late | Unmet::Deferred));
-        let trusted = unmet.map_or(Position(0), |_| cx.store.trusted());
+        let pending_peers = cx.pending_peers.get(peer);
+        let may_skip = matches!(pending_peers, Some(PendingPeer::Late | PendingPeer::Deferred));
+        let trusted = pending_peers.map_or(Position(0), |_| cx.store.trusted());
         let (foreign, kept) = Default::default();
         Self {
             peer: peer.clone(),
@@ -63,7 +63,7 @@ impl Comparison {
 
     /// Once it has no more questions: puts on record that the peer has been met, and tells whether that is for good.
     pub(crate) fn end(&self, cx: &mut Context) -> bool {
-        cx.set_unmet(&self.peer, self.has_deferred.then_some(Unmet::Deferred));
+        cx.set_pending_peers(&self.peer, self.has_deferred.then_some(PendingPeer::Deferred));
         cx.busy = true;
         !self.has_deferred
     }
@@ -96,7 +96,7 @@ impl Comparison {
             .or(self.lanes_from.map(|from| Question::Lanes { from })))
     }
 
-    pub(crate) fn take(&mut self, cx: &mut Context, answer: Answer) -> Result<(), Trouble> {
+    pub(crate) fn take(&mut self, cx: &mut Context, answer: Answer) -> Result<(), PeerError> {
         let unasked = "an answer is not for its question";
         match answer {
             Answer::Marks(marks) => {
@@ -131,7 +131,7 @@ impl Comparison {
                     .kept
                     .pop_front()
                     .filter(|offsets| reached > offsets.start)
-                    .ok_or(Trouble::protocol(unasked))?;
+                    .ok_or(PeerError::protocol(unasked))?;
                 batches.into_iter().try_for_each(|(bytes, sealed)| stage(cx, &self.peer, bytes, sealed))?;
                 if reached < offsets.end {
                     self.kept.push_front(reached..offsets.end);
@@ -141,52 +141,52 @@ impl Comparison {
         Ok(())
     }
 
-    /// Whether nothing has been written since the loss to a stream that stands at `head`, of which `recalled` came back.
-    fn is_untouched(&self, cx: &Context, stream: &StreamRef, head: Place, recalled: &Recalled) -> Result<bool> {
-        Ok(head.index == recalled.index || cx.store.position_through(stream, head)? <= self.trusted)
+    /// Whether nothing has been written since the loss to a stream that stands at `head`, of which `recovered` came back.
+    fn is_untouched(&self, cx: &Context, stream: &StreamRef, head: Place, recovered: &RecoveredStream) -> Result<bool> {
+        Ok(head.index == recovered.index || cx.store.position_through(stream, head)? <= self.trusted)
     }
 
     /// A copy of an earlier incarnation is about to be deleted, whichever branch it is of.
     fn may_be_of_a_branch(&self, cx: &Context, stream: &StreamRef, copy: Place) -> Result<bool> {
-        let (head, recalled) = (cx.store.stream_state(stream)?.mark.place, cx.store.recalled(stream)?);
+        let (head, recovered) = (cx.store.stream_state(stream)?.mark.place, cx.store.recovered(stream)?);
         Ok(copy.since == head.since
-            && copy.index > recalled.index
-            && !self.is_untouched(cx, stream, head, &recalled)?)
+            && copy.index > recovered.index
+            && !self.is_untouched(cx, stream, head, &recovered)?)
     }
 
     /// Whether a run beyond a gap has to wait, since another peer may have some of what lies between.
-    fn defers(&self, cx: &mut Context, run: &Signed, head: Place) -> Result<bool> {
+    fn defers(&self, cx: &mut Context, run: &SignedRun, head: Place) -> Result<bool> {
         let from = run.placement.before.place;
         let is_awaited =
             |other: &ServerName| *other != self.peer && cx.peers_that_are(AWAITED).any(|peer| peer == other);
         if cx
             .store
-            .recalled(&run.stream)?
+            .recovered(&run.stream)?
             .nearest
             .is_some_and(|(place, other)| head < place && place < from && is_awaited(&other))
         {
             return Ok(true);
         }
-        cx.store.update_recalled(&run.stream, |recalled| recalled.nearest = Some((from, self.peer.clone())))?;
+        cx.store.update_recovered(&run.stream, |recovered| recovered.nearest = Some((from, self.peer.clone())))?;
         Ok(!self.may_skip)
     }
 
     /// Tells whether there is more to ask for.
-    fn take_runs(&mut self, cx: &mut Context, name: &StreamName, runs: StreamRuns) -> Result<bool, Trouble> {
+    fn take_runs(&mut self, cx: &mut Context, name: &StreamName, runs: StreamRuns) -> Result<bool, PeerError> {
         let (stream, StreamRuns { runs, head: theirs, more }) = (name.at(cx.name()), runs);
         let runs = signed(cx, &stream, runs)?;
         let last = runs.last().map(|run| run.after.mark);
         for run in runs {
-            let (head, recalled) = (cx.store.stream_state(&stream)?.mark, cx.store.recalled(&stream)?);
+            let (head, recovered) = (cx.store.stream_state(&stream)?.mark, cx.store.recovered(&stream)?);
             if cx.store.passes_through(&stream, &run.after.mark)? != Some(false) {
                 continue;
-            } else if run.placement.lamport <= recalled.disowned {
+            } else if run.placement.lamport <= recovered.disowned {
                 return Ok(false);
             }
             let goes_on = run.placement.before == head
-                || (run.skips_from(head.place) && self.is_untouched(cx, &stream, head.place, &recalled)?);
+                || (run.skips_from(head.place) && self.is_untouched(cx, &stream, head.place, &recovered)?);
             if !goes_on || cx.store.is_broken(&stream)? {
-                return self.fork(cx, &run, theirs).map(|()| false).map_err(Trouble::Store);
+                return self.fork(cx, &run, theirs).map(|()| false).map_err(PeerError::Store);
             }
             cx.found_loss(&self.peer);
             if run.placement.before != head && !run.lacks_nothing() && self.defers(cx, &run, head.place)? {
@@ -200,12 +200,17 @@ impl Comparison {
     }
 
     /// The peer has shown our signature on another history than ours.
-    fn fork(&self, cx: &mut Context, Signed { stream, after, placement, .. }: &Signed, theirs: Place) -> Result<()> {
+    fn fork(
+        &self,
+        cx: &mut Context,
+        SignedRun { stream, after, placement, .. }: &SignedRun,
+        theirs: Place,
+    ) -> Result<()> {
         // What origins have kept of that branch is not lost. It wins or becomes dead letters with the branch.
         cx.store.observe_lamport(placement.lamport + LEAP);
         let resumed_at = cx.store.lamport();
-        cx.store.update_recalled(stream, |recalled| {
-            (recalled.forked, recalled.resumed_at) = (recalled.forked.max(theirs.index), resumed_at)
+        cx.store.update_recovered(stream, |recovered| {
+            (recovered.forked, recovered.resumed_at) = (recovered.forked.max(theirs.index), resumed_at)
         })?;
         let (peer, version) = (&self.peer, after.mark.place.version);
         let reason = format!(

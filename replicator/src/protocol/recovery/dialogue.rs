@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::Unmet;
+use tidepost_queues::PendingPeer;
 use tidepost_wire::{Answer, Frame, Hello, Message, Question, ServerName, encode};
 
 use super::Repair;
@@ -12,8 +12,8 @@ use crate::RepairError;
 use crate::protocol::ConnectionId;
 use crate::protocol::context::Context;
 use crate::protocol::host::lane_mark;
+use crate::protocol::peer_error::PeerError;
 use crate::protocol::queues::Queues;
-use crate::protocol::trouble::Trouble;
 
 /// A peer whose history still has to wait for another's is asked again after this long.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -44,10 +44,11 @@ pub(crate) struct Dialogue {
 impl Dialogue {
     /// It compares if the hello speaks of a notice, an ack or an outcome that is not on record here. That claim costs
     /// only the peer's own link some time. Nothing else changes until it has shown our signature.
-    pub(crate) fn new(cx: &Context, connection: ConnectionId, hello: &Hello) -> Result<Self, Trouble> {
+    pub(crate) fn new(cx: &Context, connection: ConnectionId, hello: &Hello) -> Result<Self, PeerError> {
         let is_ahead = !cx.has_reached(hello.reach)?;
-        let mut is_in_doubt =
-            is_ahead || cx.unmet.contains_key(&hello.from) || (hello.has_carried_history && hello.cursor.is_none());
+        let mut is_in_doubt = is_ahead
+            || cx.pending_peers.contains_key(&hello.from)
+            || (hello.has_carried_history && hello.cursor.is_none());
         for offer in &hello.lanes {
             is_in_doubt |= lane_mark(cx, &hello.from, offer.lane)? < offer.acked;
         }
@@ -70,12 +71,13 @@ impl Dialogue {
     }
 
     /// Asks the next question, if none is open.
-    pub(crate) fn work(&mut self, cx: &mut Context, peer: &ServerName, is_hosting: bool) -> Result<(), Trouble> {
+    pub(crate) fn work(&mut self, cx: &mut Context, peer: &ServerName, is_hosting: bool) -> Result<(), PeerError> {
         self.paused_until.take_if(|until| *until <= cx.elapsed());
         if self.open.is_some() {
             return Ok(());
         }
-        let is_due = cx.is_due_to_compare(peer) && (self.paused_until.is_none() || cx.unmet[peer] != Unmet::Deferred);
+        let is_due = cx.is_due_to_compare(peer)
+            && (self.paused_until.is_none() || cx.pending_peers[peer] != PendingPeer::Deferred);
         if is_due && !is_hosting && self.comparison.is_none() {
             self.comparison = Some(Comparison::new(cx, peer, self.is_ahead));
         }
@@ -84,7 +86,7 @@ impl Dialogue {
             next = comparison.question(cx)?.map(|question| (Asker::Comparison, question));
             comparison.diverged.drain(..).for_each(|name| cx.send(self.connection, Frame::Diverged(name)));
             if next.is_none() {
-                let waits_again = cx.unmet.get(peer) == Some(&Unmet::Deferred);
+                let waits_again = cx.pending_peers.get(peer) == Some(&PendingPeer::Deferred);
                 self.paused_until = (!comparison.end(cx) && waits_again).then(|| cx.elapsed() + PAUSE);
                 self.comparison = None;
             }
@@ -100,11 +102,11 @@ impl Dialogue {
         Ok(())
     }
 
-    pub(crate) fn answered(&mut self, cx: &mut Context, answer: Answer) -> Result<(), Trouble> {
+    pub(crate) fn answered(&mut self, cx: &mut Context, answer: Answer) -> Result<(), PeerError> {
         match (self.open.take(), &mut self.comparison, &mut self.repair) {
             (Some(Asker::Comparison), Some(comparison), _) => comparison.take(cx, answer),
             (Some(Asker::Repair), _, Some(repair)) => repair.take(cx, answer),
-            _ => Err(Trouble::protocol("an answer came with no question")),
+            _ => Err(PeerError::protocol("an answer came with no question")),
         }
     }
 
@@ -115,9 +117,9 @@ impl Dialogue {
     }
 
     /// The answer to the peer's question, once it can be given.
-    pub(crate) fn answer(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<Option<Message>, Trouble> {
+    pub(crate) fn answer(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<Option<Message>, PeerError> {
         let Some(question) = &self.unanswered else { return Ok(None) };
-        let answer = answer_when_ready(cx, queues, question, ANSWER_BYTES).map_err(Trouble::unreadable)?;
+        let answer = answer_when_ready(cx, queues, question, ANSWER_BYTES).map_err(PeerError::unreadable)?;
         self.unanswered.take_if(|_| answer.is_some());
         Ok(answer.map(|answer| Message::Answer(encode(&answer))))
     }

@@ -7,14 +7,14 @@ use tidepost_wire::{Batch, Hash, Outcomes, Run, SealedOutcomes, ServerName, Stat
 use crate::Event;
 use crate::protocol::context::Context;
 use crate::protocol::host::lane_mark;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 
 pub(super) fn stage(
     cx: &mut Context,
     origin: &ServerName,
     bytes: Bytes,
     sealed: SealedOutcomes,
-) -> Result<(), Trouble> {
+) -> Result<(), PeerError> {
     let (batch, host) = (Batch::from_bytes(bytes)?, cx.name().clone());
     let (header, last) = (batch.header(), batch.last());
     ensure(header.origin == *origin && header.host == host, "a kept batch is another server's")?;

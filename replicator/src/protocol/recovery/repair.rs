@@ -9,11 +9,11 @@ use tidepost_queues::{DeadCause, Fault, Result, Section, StoreError};
 use tidepost_wire::{Answer, Goodbye, Life, Mark, Place, Question, ServerName, StreamRef, StreamRuns, StreamState};
 
 use crate::protocol::broken::{stand_by_own_branch, unbreak};
-use crate::protocol::context::{Context, Errand};
+use crate::protocol::context::{Context, DeferredTask};
 use crate::protocol::effect::Effect;
 use crate::protocol::follower::refold;
-use crate::protocol::signed::{Signed, signed};
-use crate::protocol::trouble::Trouble;
+use crate::protocol::peer_error::PeerError;
+use crate::protocol::signed::{SignedRun, signed};
 use crate::protocol::{Core, Reply, Ticket};
 use crate::{Event, RepairError};
 
@@ -37,7 +37,7 @@ pub(crate) struct Repair {
 
 enum Phase {
     /// The faults that are left, each from where it has been mended, and the runs so far of a section to be rebuilt.
-    Mending(VecDeque<Fault>, Vec<Signed>),
+    Mending(VecDeque<Fault>, Vec<SignedRun>),
     /// The next question is for the runs after this place, which is this many versions back.
     Seeking(Place, u64),
     /// Both histories pass through the mark. The next question is for the runs after the place.
@@ -116,7 +116,7 @@ fn accept_loss(cx: &mut Context, ticket: Ticket, stream: StreamRef, faults: &[Fa
         stand_by_own_branch(cx, &stream)?;
     }
     cx.tell_of_change(&stream);
-    cx.errands.push(Errand::Repaired(stream));
+    cx.errands.push(DeferredTask::Repaired(stream));
     cx.reply(ticket, Reply::Repaired(Ok(Place::default())));
     Ok(())
 }
@@ -141,7 +141,7 @@ impl Repair {
         let after = match &self.phase {
             Phase::Mending(faults, _) if !faults.is_empty() => faults[0].from,
             Phase::Mending(..) if !cx.store.is_broken(stream)? => {
-                cx.errands.push(Errand::Repaired(stream.clone()));
+                cx.errands.push(DeferredTask::Repaired(stream.clone()));
                 self.end(cx, Ok(Place::default()));
                 return Ok(None);
             }
@@ -165,7 +165,7 @@ impl Repair {
                     if goes_on { StreamState { mark: *mark, life } } else { StreamState::start(stream) },
                     if self.has_skipped { DeadCause::PerhapsForked } else { DeadCause::Forked },
                 )?;
-                cx.errands.push(Errand::Cut(stream.clone(), self.ticket, self.theirs));
+                cx.errands.push(DeferredTask::Cut(stream.clone(), self.ticket, self.theirs));
                 self.phase = Phase::Ended;
                 return Ok(None);
             }
@@ -186,14 +186,14 @@ impl Repair {
         } else {
             unbreak(cx, &self.stream)?;
         }
-        cx.errands.push(Errand::Repaired(self.stream.clone()));
+        cx.errands.push(DeferredTask::Repaired(self.stream.clone()));
         self.end(cx, Ok(self.theirs));
         Ok(())
     }
 
-    pub(super) fn take(&mut self, cx: &mut Context, answer: Answer) -> Result<(), Trouble> {
+    pub(super) fn take(&mut self, cx: &mut Context, answer: Answer) -> Result<(), PeerError> {
         let Answer::Runs(mut streams) = answer else {
-            return Err(Trouble::protocol("an answer is not for its question"));
+            return Err(PeerError::protocol("an answer is not for its question"));
         };
         let StreamRuns { runs, head, more } = streams.pop().unwrap_or_default();
         let runs = signed(cx, &self.stream, runs)?;
@@ -225,7 +225,13 @@ impl Repair {
         Ok(())
     }
 
-    fn seek(&mut self, cx: &mut Context, (asked, back): (Place, u64), runs: Vec<Signed>, more: bool) -> Result<Phase> {
+    fn seek(
+        &mut self,
+        cx: &mut Context,
+        (asked, back): (Place, u64),
+        runs: Vec<SignedRun>,
+        more: bool,
+    ) -> Result<Phase> {
         let (head, start) = (cx.store.stream_state(&self.stream)?.mark.place, StreamState::start(&self.stream).mark);
         let first = runs.first().map(|run| run.placement.before);
         let is_ours =
@@ -246,7 +252,7 @@ impl Repair {
         &mut self,
         cx: &mut Context,
         (mut common, mut asked): (Mark, Place),
-        runs: Vec<Signed>,
+        runs: Vec<SignedRun>,
         more: bool,
     ) -> Result<Phase> {
         for run in runs {
@@ -282,7 +288,7 @@ impl Repair {
 }
 
 /// Puts a run in the place of ours, if that is the same run. A section that cannot be read needs all of its own.
-fn mend(cx: &mut Context, run: Signed, gathered: &mut Vec<Signed>) -> Result<()> {
+fn mend(cx: &mut Context, run: SignedRun, gathered: &mut Vec<SignedRun>) -> Result<()> {
     let (stream, before) = (run.stream.clone(), run.placement.before);
     let Some(position) = cx.store.history_after(&stream, before.place, 1)?.pop() else { return Ok(()) };
     match cx.store.history_if_kept(position) {
@@ -302,7 +308,7 @@ fn mend(cx: &mut Context, run: Signed, gathered: &mut Vec<Signed>) -> Result<()>
     }
 }
 
-fn rebuild(cx: &mut Context, stream: &StreamRef, section: &Section, gathered: &mut Vec<Signed>) -> Result<()> {
+fn rebuild(cx: &mut Context, stream: &StreamRef, section: &Section, gathered: &mut Vec<SignedRun>) -> Result<()> {
     if (gathered.len() as u64) < section.runs {
         return Ok(());
     }

@@ -1,15 +1,15 @@
 //! Taking a run that a peer has given back into the history of a stream hosted here.
 
-use tidepost_queues::{RecalledRun, Result};
+use tidepost_queues::{RecoveredRun, Result};
 use tidepost_wire::Start;
 
 use crate::protocol::context::Context;
 use crate::protocol::expiry;
 use crate::protocol::follower::{fold_committing, skip_to};
 use crate::protocol::host::Record;
-use crate::protocol::signed::Signed;
+use crate::protocol::signed::SignedRun;
 
-impl Signed {
+impl SignedRun {
     /// Commits it as the next of its stream, with all that applying it had put on record.
     pub(super) fn take_back(self, cx: &mut Context) -> Result<()> {
         let (stream, placement, run) = (&self.stream, &self.placement, &self.run);
@@ -46,22 +46,22 @@ impl Signed {
         if placement.origin != stream.host
             || cx.store.lane(placement.lane)?.is_some_and(|lane| lane.admitted >= run.first)
         {
-            cx.store.set_recalled_run(
+            cx.store.set_recovered_run(
                 stream,
                 placement.lane.delta(run.last()),
-                &RecalledRun { first: run.first, index: state.mark.place.index, tails },
+                &RecoveredRun { first: run.first, index: state.mark.place.index, tails },
             )?;
         }
         let (lamport, index) = (placement.stamp(run, run.last()), state.mark.place.index);
-        cx.store.update_recalled(stream, |recalled| {
-            (recalled.index, recalled.lamport) = (index, lamport);
+        cx.store.update_recovered(stream, |recovered| {
+            (recovered.index, recovered.lamport) = (index, lamport);
             if skips {
-                (recalled.skipped, recalled.resumed_at) =
-                    (recalled.skipped.max(placement.before.place.index), placement.lamport);
+                (recovered.skipped, recovered.resumed_at) =
+                    (recovered.skipped.max(placement.before.place.index), placement.lamport);
             }
         })?;
         cx.store.observe_lamport(lamport);
-        cx.store.revive(&stream.host, run.deltas().map(|(number, _)| placement.lane.delta(number)))?;
+        cx.store.remove_fork_letters(&stream.host, run.deltas().map(|(number, _)| placement.lane.delta(number)))?;
         cx.store.set_stream_state(stream.clone(), state, payload.length())?;
         cx.store.append_history(entry);
         cx.store.trim_to_kept_floor(stream)?;

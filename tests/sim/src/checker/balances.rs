@@ -49,7 +49,7 @@ impl Balances {
             let ((version, stored), mut sums) = (stored_balances(store, stream), BTreeMap::new());
             let is_whole = version == state.mark.place.version;
             // History may come back with a gap, or to a program that lacks the `Apply`.
-            let may_lag = stream.host != *name || store.recalled(stream).unwrap().index > 0;
+            let may_lag = stream.host != *name || store.recovered(stream).unwrap().index > 0;
             promise!(4, is_whole || may_lag, "the state of {stream} lags at its host");
             for (item, change) in &self.movements[&(stream.clone(), state.mark.place.since)][..version as usize] {
                 let sum: &mut i64 = sums.entry(item.clone()).or_default();

@@ -7,19 +7,19 @@ use tidepost_queues::{BatchReceipt, Store, Waits};
 use tidepost_replicator::protocol::ConnectionId;
 use tidepost_replicator::{Head, Progress, Receipt};
 use tidepost_wire::{
-    Ack, Batch, Body, Bulletin, Cargo, DeltaId, Frame, Hash, Item, Message, Partial, Run, ServerName, StreamRef,
-    Verdict, decode,
+    Ack, Announcement, Batch, Body, DeltaId, EnvelopeKind, EnvelopeOutcomes, Frame, Hash, Item, Message, Partial, Run,
+    ServerName, StreamRef, decode,
 };
 
 use super::promise;
 use crate::network::other;
 
 /// A stream, and the index that a run brings it to.
-type Reach = (StreamRef, u64);
+type BranchPosition = (StreamRef, u64);
 
 enum Content {
     Batches(Vec<DeltaId>),
-    Runs(Vec<Reach>),
+    Runs(Vec<BranchPosition>),
     Other,
 }
 
@@ -35,7 +35,7 @@ struct Sent {
     /// Each with the offset at which it ends.
     unacked: VecDeque<(u64, Content)>,
     /// By number: the history messages, and the batches in each frame of outcomes.
-    histories: Vec<Vec<Reach>>,
+    histories: Vec<Vec<BranchPosition>>,
     outcomes: Vec<Vec<DeltaId>>,
     acked: Ack,
 }
@@ -88,7 +88,9 @@ impl Vouching {
             }
             Frame::Forgotten { number, .. } if *number == sent.outcomes.len() as u64 => sent.outcomes.push(Vec::new()),
             Frame::Ack(ack) => self.ends.entry(other(from)).or_default().acked(name, store, *ack),
-            Frame::Tidings(_, tidings) => tidings.bulletins.iter().for_each(|(each, _)| bulletin(name, store, each)),
+            Frame::Gossip(_, gossip) => {
+                gossip.announcements.iter().for_each(|(each, _)| announcement(name, store, each))
+            }
             _ => {}
         }
         None
@@ -170,29 +172,29 @@ fn item(name: &ServerName, store: &Store, bytes: &Bytes) {
             let reach = (run.stream.at(name), carried.placement.before.place.index + run.deltas().count() as u64);
             promise!(1, is_committed(store, &reach), "{name} gave a relay {reach:?} before its commit");
         }
-        Item::Parcel(parcel) if parcel.waybill.route.cargo == Cargo::Deltas => {
-            let id = Batch::from_bytes(parcel.body).unwrap().last();
+        Item::Envelope(envelope) if envelope.header.route.kind == EnvelopeKind::Deltas => {
+            let id = Batch::from_bytes(envelope.body).unwrap().last();
             promise!(
                 1,
                 is_stored(store, id) && !can_be_dropped(store, id),
                 "{name} gave a relay {id} before it was marked as sent"
             );
         }
-        Item::Parcel(parcel) if parcel.waybill.route.cargo == Cargo::Outcomes => {
-            let Verdict { last, batches } = decode(&parcel.body).unwrap();
+        Item::Envelope(envelope) if envelope.header.route.kind == EnvelopeKind::Outcomes => {
+            let EnvelopeOutcomes { last, batches } = decode(&envelope.body).unwrap();
             promise!(
                 1,
                 batches.is_empty() || is_settled(store, last),
                 "{name} gave a relay the outcome of {last} before its commit"
             );
         }
-        Item::Parcel(_) => {}
+        Item::Envelope(_) => {}
     }
 }
 
 /// What a host says that it has taken, it has.
-fn bulletin(name: &ServerName, store: &Store, bulletin: &Bulletin) {
-    if let (true, Ok(Body::Standing(_, standing))) = (bulletin.author == *name, bulletin.body()) {
+fn announcement(name: &ServerName, store: &Store, announcement: &Announcement) {
+    if let (true, Ok(Body::PairStatus(_, standing))) = (announcement.author == *name, announcement.body()) {
         for id in standing.taken.values().filter_map(|taken| taken.last) {
             let is_admitted = store.lane(id.lane).unwrap().is_some_and(|lane| lane.admitted >= id.number);
             promise!(1, is_admitted, "{name} said that it had taken {id} before its sync");
@@ -231,12 +233,12 @@ fn can_be_dropped(store: &Store, last: DeltaId) -> bool {
     })
 }
 
-fn is_committed(store: &Store, (stream, index): &Reach) -> bool {
+fn is_committed(store: &Store, (stream, index): &BranchPosition) -> bool {
     store.stream_state(stream).unwrap().mark.place.index >= *index || store.broken(stream).unwrap().is_some()
 }
 
 /// What is in the FIFO from the host of these runs.
-fn held(store: &Store, runs: &[Reach]) -> BTreeSet<Reach> {
-    let fifo = runs.first().map(|(stream, _)| store.held_runs(&stream.host, 0, usize::MAX).unwrap());
+fn held(store: &Store, runs: &[BranchPosition]) -> BTreeSet<BranchPosition> {
+    let fifo = runs.first().map(|(stream, _)| store.inbound_runs(&stream.host, 0, usize::MAX).unwrap());
     fifo.into_iter().flatten().map(|held| (held.run.stream, held.run.after.place.index)).collect()
 }

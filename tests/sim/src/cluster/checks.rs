@@ -2,28 +2,28 @@
 //! holds it, and so does every later coordinator.
 
 use tidepost_queues::JournalState;
-use tidepost_wire::{ServerName, Stamp};
+use tidepost_wire::{LogId, ServerName};
 
 use crate::checker::promise;
 use crate::world::World;
 
 /// What lies before a journal is in its store, which is checked as it is applied.
-fn has(journal: &JournalState, stamp: Stamp) -> bool {
+fn has(journal: &JournalState, stamp: LogId) -> bool {
     journal.outline.holds(stamp) || journal.outline.base().number > stamp.number
 }
 
 impl World {
-    fn last_cleared(&self) -> Option<Stamp> {
+    fn last_cleared(&self) -> Option<LogId> {
         self.cluster.cleared.values().next_back().copied()
     }
 
-    pub(super) fn check_cleared(&mut self, name: &ServerName, stamp: Stamp) {
+    pub(super) fn check_cleared(&mut self, name: &ServerName, stamp: LogId) {
         self.check_applied(name, stamp);
         self.check_in_sync_set();
     }
 
     /// A store takes only what has been cleared.
-    pub(super) fn check_applied(&mut self, name: &ServerName, stamp: Stamp) {
+    pub(super) fn check_applied(&mut self, name: &ServerName, stamp: LogId) {
         let journal = self.machine(name).journal.clone().unwrap();
         let known = self.cluster.cleared.range(journal.outline.base().number..=stamp.number).next_back();
         let agrees = journal.outline.holds(stamp) && known.is_none_or(|(_, known)| journal.outline.holds(*known));

@@ -5,13 +5,13 @@ use std::hash::Hash as _;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{JournalState, Part};
+use tidepost_queues::{JournalState, SnapshotChunk};
 use tidepost_replicator::member::{
     Action, Done, End, Holding, Input, JournalJob, Member, SnapshotPart, StoreJob, Temper,
 };
 use tidepost_replicator::protocol::{self, ConnectionId};
 use tidepost_replicator::{Event, MemberSettings};
-use tidepost_wire::{MemberFrame, MemberName, ServerName, Stamp, encode};
+use tidepost_wire::{LogId, MemberFrame, MemberName, ServerName, encode};
 
 use super::witness::LogCall;
 use crate::disk::SimDisk;
@@ -48,7 +48,7 @@ pub(crate) struct Life {
     holding: Holding,
     journal_job: Option<JournalJob>,
     store_job: Option<StoreJob>,
-    snapshots: BTreeMap<ConnectionId, (VecDeque<Part>, Option<Stamp>)>,
+    snapshots: BTreeMap<ConnectionId, (VecDeque<SnapshotChunk>, Option<LogId>)>,
     /// The epoch under which its server is open.
     pub(crate) epoch: u64,
 }
@@ -175,7 +175,7 @@ impl World {
             }
             Action::ReadPart(end) => {
                 let part = self.next_part(name, end);
-                self.errand(name, disk_time, Errand::Tell(Input::Done(Done::Part(end, part))));
+                self.errand(name, disk_time, Errand::Tell(Input::Done(Done::SnapshotChunk(end, part))));
             }
             Action::Serve { epoch } => {
                 self.life(name).epoch = epoch;
@@ -202,7 +202,7 @@ impl World {
         let Some(mut part) = parts.pop_front() else {
             return SnapshotPart::End(snapshots.remove(&end).unwrap().1.expect("a coordinator's store is whole"));
         };
-        *stamp = stamp.or(part.take_stamp());
+        *stamp = stamp.or(part.take_log_id());
         SnapshotPart::Next(encode(&part))
     }
 

@@ -9,11 +9,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{Replica, ServerFiles};
-use tidepost_replicator::member::{End, Holding, Input, Request, first_stamp, forced, founded};
+use tidepost_queues::{ServerFiles, StandbyStore};
+use tidepost_replicator::member::{End, Holding, Input, Request, first_log_id, forced, founded};
 use tidepost_replicator::protocol::{ConnectionId, Ticket};
 use tidepost_replicator::{ClusterStatus, LinkState, MemberSettings, Role};
-use tidepost_wire::{MemberName, RoleChange, RoleName, RolePage, RosterEntry, SecretKey, ServerName, Stamp};
+use tidepost_wire::{LogId, MemberName, RoleChange, RoleName, RolePage, RosterEntry, SecretKey, ServerName};
 
 pub(super) use self::machine::{Errand, Machine};
 pub(super) use self::witness::LogCall;
@@ -36,7 +36,7 @@ pub(super) struct Cluster {
     replies: BTreeMap<Ticket, Result<Option<MemberName>, String>>,
     ends: Vec<(ServerName, End)>,
     /// By number, each entry at which some store has stood.
-    cleared: BTreeMap<u64, Stamp>,
+    cleared: BTreeMap<u64, LogId>,
     pub(super) newest_epoch: u64,
     /// A disk has lost something in a way of which the role log cannot know.
     has_old_disks: bool,
@@ -72,7 +72,7 @@ impl Sim {
             self.world.servers.insert(name(member), own);
         }
         let (first, store) = (name(members[0]), self.world.servers[&name(server)].disk.copy());
-        Replica(&store).found(first_stamp(1), ServerFiles::from(<[_; 3]>::default())).unwrap();
+        StandbyStore(&store).found(first_log_id(1), ServerFiles::from(<[_; 3]>::default())).unwrap();
         self.world.server(&first).disk = store.clone();
         let (files, settings) = (self.world.machine(&first).files.clone(), self.world.machine(&first).settings.clone());
         let (_, opened) = Holding::open(Arc::new(store), Arc::new(files), 1, false).unwrap();

@@ -184,14 +184,14 @@ impl Run {
             };
             let mut items: Vec<_> =
                 (0..20).filter_map(|_| Some(traffic.items[recent(rng, traffic.items.len())?].clone())).collect();
-            let mut bulletins: Vec<_> = (0..10)
-                .filter_map(|_| Some(traffic.bulletins[recent(rng, traffic.bulletins.len())?].clone()))
+            let mut announcements: Vec<_> = (0..10)
+                .filter_map(|_| Some(traffic.announcements[recent(rng, traffic.announcements.len())?].clone()))
                 .collect();
             items
                 .iter_mut()
-                .chain(bulletins.iter_mut().map(|bulletin| &mut bulletin.encoded))
+                .chain(announcements.iter_mut().map(|announcement| &mut announcement.encoded))
                 .for_each(|bytes| alter(rng, bytes));
-            puppet.pass_on(&mut self.sim, bulletins);
+            puppet.pass_on(&mut self.sim, announcements);
             puppet.carry(&mut self.sim, items);
             self.sim.run_for(Duration::from_millis(self.rng.u64(..100)));
         }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use tidepost_sim::{PathState, Sim};
 use tidepost_wire::{
-    Body, Bulletin, CarriedRun, Holding, HostWord, Item, Place, Serial, Skip, Statement, Subject, Tidings, Topic,
+    Announcement, Body, CarriedRun, CommitProof, Gossip, Holding, Item, Place, Serial, Skip, Statement, Subject, Topic,
     decode, encode,
 };
 
@@ -19,8 +19,8 @@ fn signed_by(sim: &Sim, signer: &str) -> Vec<Bytes> {
     sim.traffic().items.iter().filter(is_theirs).cloned().collect()
 }
 
-fn bulletins_by(sim: &Sim, author: &str, wanted: impl Fn(Topic) -> bool) -> Vec<Bulletin> {
-    let mut all = sim.traffic().bulletins.clone();
+fn announcements_by(sim: &Sim, author: &str, wanted: impl Fn(Topic) -> bool) -> Vec<Announcement> {
+    let mut all = sim.traffic().announcements.clone();
     all.retain(|each| each.author.as_str() == author && wanted(each.body().unwrap().topic()));
     all.sort_by_key(|each| each.serial);
     all.dedup();
@@ -60,7 +60,7 @@ fn no_altered_byte_of_any_item_commits_or_settles_anything() {
         // Names ignore letter case, and what a run says of its stream before it is not used where its notice says more.
         let meaning = |bytes: &Bytes| match decode(bytes).ok()? {
             Item::Run(run) => Some(Item::Run(CarriedRun { life: None, ..*run }.into())),
-            parcel => Some(parcel),
+            envelope => Some(envelope),
         };
         let meanings: Vec<_> = genuine.iter().map(meaning).collect();
         let is_unchanged = |bytes: &Bytes| meanings.contains(&meaning(bytes));
@@ -85,7 +85,7 @@ fn reordered_items_wait_for_their_turn_and_replayed_ones_change_nothing() {
         sim.start(victim);
         let (mut puppet, items) = (sim.take_over("port", victim), signed_by(&sim, signer));
         let is_first = |bytes: &Bytes| match decode(bytes).unwrap() {
-            Item::Parcel(parcel) => parcel.waybill.start == 0,
+            Item::Envelope(envelope) => envelope.header.start == 0,
             Item::Run(run) => run.placement.before.place.index == 0,
         };
         let (first, later): (Vec<_>, Vec<_>) = items.iter().rev().cloned().partition(is_first);
@@ -113,7 +113,7 @@ fn a_relay_cannot_make_a_gap_by_withholding_history() {
         panic!("the relay has no history")
     };
     let statement = Statement::skip(&"log".parse().unwrap(), Place::default(), &last.placement.before, 2);
-    for word in [last.notice.clone(), HostWord::seal(&last.host, &sim.key("port"), &[statement]).remove(0)] {
+    for word in [last.notice.clone(), CommitProof::seal(&last.host, &sim.key("port"), &[statement]).remove(0)] {
         last.skip = Some(Skip { from: Place::default(), floor: 2, word });
         puppet.carry(&mut sim, vec![encode(&Item::Run(last.clone()))]);
     }
@@ -133,17 +133,17 @@ fn a_relay_that_claims_to_hold_everything_settles_nothing_and_another_way_still_
     sim.stop("home");
     sim.append("ship", "log@home", ["a"]);
     sim.run_for(SECOND);
-    let Ok(Item::Parcel(parcel)) = decode(&signed_by(&sim, "ship")[0]) else { panic!() };
-    let holding = Holding { stretches: vec![(Place::default(), Place::END)].into(), copied: Place::END };
+    let Ok(Item::Envelope(envelope)) = decode(&signed_by(&sim, "ship")[0]) else { panic!() };
+    let holding = Holding { ranges: vec![(Place::default(), Place::END)].into(), copied: Place::END };
     let mut standing =
-        bulletins_by(&sim, "home", |topic| matches!(topic, Topic::Standing(_))).pop().unwrap().body().unwrap();
-    let Body::Standing(_, lie) = &mut standing else { panic!() };
-    lie.taken.insert(parcel.waybill.route.series, tidepost_wire::Taken { through: 1, last: None });
-    let forged = Bulletin::sign(&"home".parse().unwrap(), Serial(u64::MAX), &standing, &sim.key("port"));
+        announcements_by(&sim, "home", |topic| matches!(topic, Topic::PairStatus(_))).pop().unwrap().body().unwrap();
+    let Body::PairStatus(_, lie) = &mut standing else { panic!() };
+    lie.taken.insert(envelope.header.route.series, tidepost_wire::Taken { through: 1, last: None });
+    let forged = Announcement::sign(&"home".parse().unwrap(), Serial(u64::MAX), &standing, &sim.key("port"));
     for victim in ["ship", "honest"] {
-        let holdings = vec![(Subject::Parcels(parcel.waybill.route.clone()), holding.clone())];
+        let holdings = vec![(Subject::Envelopes(envelope.header.route.clone()), holding.clone())];
         sim.take_over("port", victim)
-            .tell(&mut sim, Tidings { bulletins: vec![(forged.clone(), None)], holdings, summary: None });
+            .tell(&mut sim, Gossip { announcements: vec![(forged.clone(), None)], holdings, summary: None });
         sim.run_for(SECOND);
         assert_eq!(refused(&sim, victim), 1);
     }
@@ -155,12 +155,12 @@ fn a_relay_that_claims_to_hold_everything_settles_nothing_and_another_way_still_
 #[test]
 fn beats_that_are_replayed_or_saved_up_keep_no_dead_server_live() {
     let mut sim = line();
-    let is_beat = |topic| topic == Topic::Beat;
-    let seen = bulletins_by(&sim, "home", is_beat);
+    let is_beat = |topic| topic == Topic::Heartbeat;
+    let seen = announcements_by(&sim, "home", is_beat);
     sim.cut("ship", "port", PathState::Refusing);
     sim.run_for(600 * SECOND);
     sim.power_cut("home");
-    let saved: Vec<_> = bulletins_by(&sim, "home", is_beat).split_off(seen.len());
+    let saved: Vec<_> = announcements_by(&sim, "home", is_beat).split_off(seen.len());
     assert!(saved.len() > 30);
     sim.run_for(60 * SECOND);
     let mut puppet = sim.take_over("port", "ship");

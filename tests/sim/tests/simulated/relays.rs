@@ -42,11 +42,14 @@ pub(crate) fn assert_only_beats_pass(sim: &mut Sim) {
     sim.run_for(120 * SECOND);
     for frame in frames.borrow().iter() {
         let is_a_beat = match frame {
-            Frame::Tidings(_, tidings) => {
-                let topics: Vec<_> = tidings.bulletins.iter().map(|(each, _)| each.body().unwrap().topic()).collect();
-                tidings.holdings.is_empty() && !topics.is_empty() && topics.iter().all(|topic| *topic == Topic::Beat)
+            Frame::Gossip(_, gossip) => {
+                let topics: Vec<_> =
+                    gossip.announcements.iter().map(|(each, _)| each.body().unwrap().topic()).collect();
+                gossip.holdings.is_empty()
+                    && !topics.is_empty()
+                    && topics.iter().all(|topic| *topic == Topic::Heartbeat)
             }
-            frame => matches!(frame, Frame::Ack(_) | Frame::Heard(_)),
+            frame => matches!(frame, Frame::Ack(_) | Frame::GossipAck(_)),
         };
         assert!(is_a_beat, "a quiet mesh sent {frame:?}");
     }
@@ -170,8 +173,12 @@ fn a_full_relay_evicts_history_first_and_a_dead_destination_keeps_out_no_other()
     assert_eq!(sim.version("home", "news@ship"), 60);
     one_by_one(&mut sim, "ship", "log@gone", (0..60).map(long));
     sim.run_for(60 * SECOND);
-    let (history, parcels) = (sim.peer_status("port", "ship").relay.bytes, sim.peer_status("port", "gone").relay.bytes);
-    assert!(parcels > 330_000 && history + parcels <= 400_000, "{parcels} bytes of parcels, and {history} of history");
+    let (history, envelopes) =
+        (sim.peer_status("port", "ship").relay.bytes, sim.peer_status("port", "gone").relay.bytes);
+    assert!(
+        envelopes > 330_000 && history + envelopes <= 400_000,
+        "{envelopes} bytes of parcels, and {history} of history"
+    );
     one_by_one(&mut sim, "ship", "log@home", (0..60).map(long));
     sim.run_for(10 * SECOND);
     assert_eq!(sim.version("home", "log@home"), 60);
@@ -190,7 +197,7 @@ fn an_item_larger_than_the_quota_still_gets_through() {
 }
 
 #[test]
-fn a_routes_only_parcel_gives_way_to_no_smaller_one() {
+fn a_routes_only_envelope_gives_way_to_no_smaller_one() {
     let mut sim = Sim::apart(4, &["ship", "port", "home", "gone"]);
     ["ship", "home", "gone"].into_iter().for_each(|end| sim.link(end, "port"));
     ["home", "gone"].into_iter().for_each(|host| sim.route(&["ship", "port", host]));
@@ -388,7 +395,7 @@ fn an_origin_that_restarts_ten_thousand_times_is_never_locked_out_and_its_marks_
         let largest = largest.clone();
         sim.meddle(server, move |frame| {
             let mut bytes = Vec::new();
-            if matches!(frame, Frame::Hello(_) | Frame::Welcome { .. } | Frame::Tidings(..)) {
+            if matches!(frame, Frame::Hello(_) | Frame::Welcome { .. } | Frame::Gossip(..)) {
                 frame.write_to(&mut bytes);
             }
             largest.replace_with(|largest| bytes.len().max(*largest));
@@ -410,9 +417,9 @@ fn an_origin_that_restarts_ten_thousand_times_is_never_locked_out_and_its_marks_
     assert!(*largest.borrow() < 2048, "a frame of marks took {} bytes", largest.borrow());
     let standings = sim
         .traffic()
-        .bulletins
+        .announcements
         .iter()
-        .filter_map(|each| if let Ok(Body::Standing(_, standing)) = each.body() { Some(standing) } else { None });
+        .filter_map(|each| if let Ok(Body::PairStatus(_, standing)) = each.body() { Some(standing) } else { None });
     assert_eq!(standings.map(|standing| standing.taken.len()).max(), Some(1));
     assert_eq!(count(&sim, "home", |event| matches!(event, Event::Refused { .. } | Event::LaneGap { .. })), 0);
 }
@@ -459,9 +466,9 @@ fn a_series_that_has_ended_is_told_of_only_while_a_neighbour_has_held_it() {
     sim.append("ship", "log@home", ["c"]);
     sim.heal_and_settle();
     let series_told = |sim: &Sim| {
-        let all = sim.traffic().bulletins.iter().filter(|each| each.author.as_str() == "home");
+        let all = sim.traffic().announcements.iter().filter(|each| each.author.as_str() == "home");
         let standings = all.filter_map(|each| match each.body() {
-            Ok(Body::Standing(_, standing)) => Some((each.serial, standing.taken.len())),
+            Ok(Body::PairStatus(_, standing)) => Some((each.serial, standing.taken.len())),
             _ => None,
         });
         standings.max().map(|(_, series)| series)
@@ -509,7 +516,7 @@ fn a_relay_is_never_sent_history_that_its_grant_does_not_cover() {
     for (_, to, identity) in sim.traffic().crossings.keys() {
         match (to.as_str(), identity) {
             ("far", Identity::Run(stream, _)) => assert_eq!(stream.name.as_str(), "open/a"),
-            ("nosy", Identity::Parcel(route, _)) => assert_eq!(route.to.as_str(), "nosy"),
+            ("nosy", Identity::Envelope(route, _)) => assert_eq!(route.to.as_str(), "nosy"),
             ("nosy", Identity::Run(..)) => panic!("{identity:?} went to a server that nobody named"),
             _ => {}
         }
@@ -535,7 +542,7 @@ fn what_a_relay_drops_with_a_peer_is_sent_again_when_that_is_added_again() {
 }
 
 #[test]
-fn a_server_that_leaves_its_mesh_while_a_parcel_waits_comes_to_rest() {
+fn a_server_that_leaves_its_mesh_while_a_envelope_waits_comes_to_rest() {
     let mut sim = line();
     sim.input("home", Input::Hold("ship".parse().unwrap(), true));
     sim.append("ship", "log@home", ["a"]);

@@ -1,6 +1,6 @@
 //! Kinds of fault that users of similar systems have reported, restated for Tidepost.
 //!
-//! A test whose name begins with `f7_` is for row 7, here or in any other file, so `cargo test --workspace f7_` runs
+//! A test whose name begins with `f7_` is for row 7, here or in any other file, so `kind test --workspace f7_` runs
 //! that row. In every row each accepted delta is committed once or visibly rejected, and the copies agree. A report is
 //! an issue on GitHub, given by its project and number.
 //!

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use serde::{Deserialize, Serialize};
-use tidepost_queues::{Dealings, Result};
+use tidepost_queues::{MeshPeerState, Result};
 use tidepost_wire::{Answer, DeltaId, Era, LaneOffer, Mark, Question, Serial, StreamId, Subject, decode, encode};
 
 use super::End;
@@ -14,9 +14,9 @@ use crate::protocol::context::Context;
 use crate::protocol::host::{held_of_lanes, lane_mark};
 use crate::protocol::mesh::Here;
 use crate::protocol::mesh::intake::refuse;
-use crate::protocol::mesh::stock::Stock;
+use crate::protocol::mesh::stock::MeshState;
+use crate::protocol::peer_error::PeerError;
 use crate::protocol::recovery::Comparison;
-use crate::protocol::trouble::Trouble;
 
 /// The copies at one end that are told that they have diverged.
 const DIVERGED: usize = 4096;
@@ -34,8 +34,8 @@ pub(super) struct Comparing {
 }
 
 impl Comparing {
-    pub(super) fn load(dealings: &Dealings) -> Option<Self> {
-        decode(dealings.inquiry.as_ref()?).ok()
+    pub(super) fn load(peer_state: &MeshPeerState) -> Option<Self> {
+        decode(peer_state.inquiry.as_ref()?).ok()
     }
 }
 
@@ -50,12 +50,12 @@ impl End {
     }
 
     fn set_comparing(&mut self, comparing: Option<Comparing>) {
-        self.dealings.inquiry = comparing.as_ref().map(encode);
+        self.peer_state.inquiry = comparing.as_ref().map(encode);
         (self.comparing, self.is_unsaved) = (comparing, true);
     }
 
     /// After a bad answer the comparison begins again.
-    pub(crate) fn answered(&mut self, cx: &mut Context, answer: Result<Answer, Trouble>) -> Result<(), Trouble> {
+    pub(crate) fn answered(&mut self, cx: &mut Context, answer: Result<Answer, PeerError>) -> Result<(), PeerError> {
         let Some(mut comparing) = self.comparing.take() else { return Ok(()) };
         let result = answer.and_then(|answer| comparing.comparison.take(cx, answer));
         (comparing.question, comparing.era) = (None, cx.store.era());
@@ -66,7 +66,7 @@ impl End {
     }
 }
 
-impl Stock {
+impl MeshState {
     /// `settled` is the last of its deltas that it says has an outcome.
     pub(super) fn look_into_doubts(
         &mut self,
@@ -85,10 +85,10 @@ impl Stock {
             end.unchecked.clear();
             return Ok(());
         }
-        if end.comparing.is_none() && (!cx.unmet.contains_key(&name) || cx.is_due_to_compare(&name)) {
+        if end.comparing.is_none() && (!cx.pending_peers.contains_key(&name) || cx.is_due_to_compare(&name)) {
             let lane = settled.filter(|id| lane_mark(cx, &name, id.lane).is_ok_and(|admitted| admitted < id.number));
             let marks = self.foreign_marks(cx, end)?;
-            if lane.is_some() || !marks.is_empty() || cx.unmet.contains_key(&name) {
+            if lane.is_some() || !marks.is_empty() || cx.pending_peers.contains_key(&name) {
                 let (comparison, era) = (Comparison::new(cx, &name, false), cx.store.era());
                 end.set_comparing(Some(Comparing { comparison, era, question: None, lane, marks }));
             }
@@ -120,21 +120,21 @@ impl Stock {
 
     /// Those on its unchecked pages that are not in our history, and that it has not been told so of.
     fn foreign_marks(&self, cx: &Context, end: &mut End) -> Result<BTreeMap<StreamId, Mark>> {
-        let (mut foreign, diverged) = (BTreeMap::new(), end.dealings.diverged.len());
+        let (mut foreign, diverged) = (BTreeMap::new(), end.peer_state.diverged.len());
         for number in mem::take(&mut end.unchecked) {
             let page = self.board.page(&end.name, cx.name(), number);
             let has =
                 |id: &StreamId, mark: &Mark| page.and_then(|page| page.get(id)).is_some_and(|(has, _)| has == mark);
-            end.dealings.diverged.retain(|id, mark| id.page() != number || has(id, mark));
+            end.peer_state.diverged.retain(|id, mark| id.page() != number || has(id, mark));
             for (id, (mark, is_broken)) in page.into_iter().flatten() {
                 let is_new =
-                    !is_broken && !end.dealings.diverged.contains_key(id) && diverged + foreign.len() < DIVERGED;
+                    !is_broken && !end.peer_state.diverged.contains_key(id) && diverged + foreign.len() < DIVERGED;
                 if is_new && self.is_foreign(cx, *id, mark)? {
                     foreign.insert(*id, *mark);
                 }
             }
         }
-        end.is_unsaved |= end.dealings.diverged.len() != diverged;
+        end.is_unsaved |= end.peer_state.diverged.len() != diverged;
         Ok(foreign)
     }
 
@@ -142,10 +142,12 @@ impl Stock {
     fn conclude(&mut self, cx: &mut Context, end: &mut End, Comparing { lane, marks, .. }: Comparing) -> Result<()> {
         let offer =
             lane.map(|DeltaId { lane, number }| LaneOffer { lane, floor: number, acked: number, length: number });
-        held_of_lanes(cx, &end.name, offer.as_slice()).map(drop).or_else(|trouble| refuse(cx, &end.name, trouble))?;
+        held_of_lanes(cx, &end.name, offer.as_slice())
+            .map(drop)
+            .or_else(|peer_error| refuse(cx, &end.name, peer_error))?;
         for (id, mark) in marks {
             if self.is_foreign(cx, id, &mark)? {
-                end.dealings.diverged.insert(id, mark);
+                end.peer_state.diverged.insert(id, mark);
                 cx.refuse(Some(&end.name), "diverged", "one of its copies is not part of the history here".into());
             }
         }

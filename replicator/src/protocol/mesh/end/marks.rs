@@ -5,21 +5,26 @@ use std::mem;
 use std::time::Duration;
 
 use tidepost_queues::Result;
-use tidepost_wire::{Body, Pattern, Place, Position, ServerName, Standing, StreamId, StreamRef, Subject};
+use tidepost_wire::{Body, PairStatus, Pattern, Place, Position, ServerName, StreamId, StreamRef, Subject};
 
 use super::End;
 use crate::protocol::context::Context;
 use crate::protocol::expiry;
 use crate::protocol::mesh::Here;
 use crate::protocol::mesh::copies::Copy;
-use crate::protocol::mesh::stock::Stock;
+use crate::protocol::mesh::stock::MeshState;
 
 /// A read is told for one or two such periods, since a bulletin may be replaced before it arrives.
 const READ_PERIOD: Duration = Duration::from_secs(5);
 const READS: usize = 4096;
 
-impl Stock {
-    pub(super) fn heed_as_follower(&mut self, here: &mut Here<'_>, host: &ServerName, theirs: &Standing) -> Result<()> {
+impl MeshState {
+    pub(super) fn heed_as_follower(
+        &mut self,
+        here: &mut Here<'_>,
+        host: &ServerName,
+        theirs: &PairStatus,
+    ) -> Result<()> {
         let (cx, Some(peer)) = (&mut *here.cx, here.peers.get_mut(host)) else { return Ok(()) };
         // A link has the host's latest word.
         if peer.exchange().is_some() {
@@ -27,21 +32,21 @@ impl Stock {
         }
         if let Some(terms) = self.board.terms(host, cx.name()) {
             peer.queues.our_former_keys = terms.former_keys.clone();
-            peer.queues.replica.granted(cx, &terms.read, terms.max_delta);
+            peer.queues.inbound.granted(cx, &terms.read, terms.max_delta);
         }
         for (id, mark) in &theirs.diverged {
             if let Some(copy) = self.copies.get(&Subject::History(host.clone(), *id))
                 && !copy.is_broken
                 && cx.store.stream_state(&copy.name.at(host))?.mark == *mark
             {
-                peer.queues.replica.diverged(cx, &copy.name)?;
+                peer.queues.inbound.diverged(cx, &copy.name)?;
             }
         }
         Ok(())
     }
 
     /// A stream hosted here has reached `place`. If it has come back after a loss, a follower may have that already.
-    pub(crate) fn note_recalled(&mut self, id: StreamId, place: Place) {
+    pub(crate) fn note_recovered(&mut self, id: StreamId, place: Place) {
         for (name, end) in &mut self.ends {
             let mark = self.board.page(name, self.board.me(), id.page()).and_then(|page| page.get(&id));
             if mark.is_some_and(|(mark, is_broken)| mark.place >= place || *is_broken) {

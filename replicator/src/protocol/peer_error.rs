@@ -5,14 +5,14 @@ use tidepost_wire::{BadSignature, Malformed};
 
 /// Why the work on a link could not go on.
 #[derive(Debug)]
-pub(crate) enum Trouble {
+pub(crate) enum PeerError {
     /// It ends the connection, and leaves the store in order.
     Link { reason: &'static str, detail: String },
     /// It ends the node, because the open transaction may be half made.
     Store(StoreError),
 }
 
-impl Trouble {
+impl PeerError {
     /// The peer broke a rule of the protocol.
     pub(super) fn protocol(detail: impl ToString) -> Self {
         Self::Link { reason: "protocol", detail: detail.to_string() }
@@ -24,24 +24,24 @@ impl Trouble {
     }
 }
 
-impl From<StoreError> for Trouble {
+impl From<StoreError> for PeerError {
     fn from(error: StoreError) -> Self {
         Self::Store(error)
     }
 }
 
-impl From<Malformed> for Trouble {
+impl From<Malformed> for PeerError {
     fn from(error: Malformed) -> Self {
         Self::Link { reason: "malformed", detail: error.to_string() }
     }
 }
 
-impl From<BadSignature> for Trouble {
+impl From<BadSignature> for PeerError {
     fn from(error: BadSignature) -> Self {
         Self::Link { reason: "bad_seal", detail: error.to_string() }
     }
 }
 
-pub(super) fn ensure(holds: bool, otherwise: &str) -> Result<(), Trouble> {
-    if holds { Ok(()) } else { Err(Trouble::protocol(otherwise)) }
+pub(super) fn ensure(holds: bool, otherwise: &str) -> Result<(), PeerError> {
+    if holds { Ok(()) } else { Err(PeerError::protocol(otherwise)) }
 }

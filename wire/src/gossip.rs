@@ -4,24 +4,24 @@
 use serde::{Deserialize, Serialize};
 
 use crate::codec::at_most;
-use crate::{Bulletin, Place, ServerName, Stretches, Subject, limits};
+use crate::{Announcement, Place, RangeSet, ServerName, Subject, limits};
 
 /// What a server has on its disk of one subject.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holding {
-    #[serde(deserialize_with = "Stretches::told")]
-    pub stretches: Stretches,
+    #[serde(deserialize_with = "RangeSet::told")]
+    pub ranges: RangeSet,
     /// The end of its own copy. A host that feeds it over a link carries to it only what is missing before that.
     pub copied: Place,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tidings {
+pub struct Gossip {
     /// Each with how long ago it was signed, in milliseconds, if it is a beat and the sender knows.
-    #[serde(deserialize_with = "at_most::<{ limits::TIDINGS }, _, _>")]
-    pub bulletins: Vec<(Bulletin, Option<u64>)>,
+    #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
+    pub announcements: Vec<(Announcement, Option<u64>)>,
     /// Those that have changed.
-    #[serde(deserialize_with = "at_most::<{ limits::TIDINGS }, _, _>")]
+    #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
     pub holdings: Vec<(Subject, Holding)>,
     /// Present when the sender has nothing more to tell.
     pub summary: Option<Summary>,
@@ -39,21 +39,21 @@ pub struct Summary {
     pub rethought: u64,
     pub freed: u64,
     /// The servers to which it has a path of links that are up, with the number of those links.
-    #[serde(deserialize_with = "at_most::<{ limits::TIDINGS }, _, _>")]
+    #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
     pub near: Vec<(ServerName, u8)>,
 }
 
 impl Holding {
     /// At least the bytes that it takes in tidings, with its subject.
     pub fn weight(&self) -> usize {
-        64 * (self.stretches.iter().len() + 1)
+        64 * (self.ranges.iter().len() + 1)
     }
 }
 
-impl Tidings {
+impl Gossip {
     /// Roughly the memory that it holds.
     pub fn weight(&self) -> usize {
-        let bulletins = self.bulletins.iter().map(|(bulletin, _)| bulletin.encoded.len() + 128);
-        bulletins.chain(self.holdings.iter().map(|(_, holding)| holding.weight())).sum()
+        let announcements = self.announcements.iter().map(|(announcement, _)| announcement.encoded.len() + 128);
+        announcements.chain(self.holdings.iter().map(|(_, holding)| holding.weight())).sum()
     }
 }

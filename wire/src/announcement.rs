@@ -44,27 +44,27 @@ impl StreamId {
 /// In the order in which they are sent, so that each comes after those that give it its meaning.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Topic {
-    Card,
+    RouteCard,
     Page(ServerName, u8),
-    Terms(ServerName),
-    Standing(ServerName),
+    PairSettings(ServerName),
+    PairStatus(ServerName),
     Reads(ServerName),
-    Beat,
+    Heartbeat,
 }
 
 impl Topic {
     /// The server that it is for, unless it is for all.
     pub fn addressee(&self) -> Option<&ServerName> {
         match self {
-            Self::Card | Self::Beat => None,
-            Self::Page(to, _) | Self::Terms(to) | Self::Standing(to) | Self::Reads(to) => Some(to),
+            Self::RouteCard | Self::Heartbeat => None,
+            Self::Page(to, _) | Self::PairSettings(to) | Self::PairStatus(to) | Self::Reads(to) => Some(to),
         }
     }
 }
 
 /// Whom a server reaches through others, and who may carry that.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Card {
+pub struct RouteCard {
     pub era: Era,
     /// Each with the streams hosted at the author that it may be sent.
     pub relays: BTreeMap<ServerName, Vec<Pattern>>,
@@ -73,7 +73,7 @@ pub struct Card {
 
 /// What a hello would say, for a server with which there may never be a link.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct PairSettings {
     pub read: Vec<Pattern>,
     pub follow: Vec<Pattern>,
     pub max_delta: u64,
@@ -88,7 +88,7 @@ pub type MarkPage = BTreeMap<StreamId, (Mark, bool)>;
 
 /// How far the deltas between two servers have come. Its size does not depend on their lanes.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct PairStatus {
     /// The present series of the author's deltas for the addressee, how many of them are settled, and the last of those.
     pub series: Serial,
     pub settled: u64,
@@ -115,7 +115,7 @@ impl Taken {
 
 /// A sign of life.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Beat {
+pub struct Heartbeat {
     /// The same for all beats from one start.
     pub run: Serial,
     /// On the author's monotonic clock. It shows up a relay that saves beats and gives them out later.
@@ -124,31 +124,31 @@ pub struct Beat {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Body {
-    Card(Card),
+    RouteCard(RouteCard),
     Page(ServerName, u8, MarkPage),
-    Terms(ServerName, Terms),
-    Standing(ServerName, Box<Standing>),
+    PairSettings(ServerName, PairSettings),
+    PairStatus(ServerName, Box<PairStatus>),
     /// The addressee's streams that have lately been read at the author, so that they are not idle.
     Reads(ServerName, BTreeSet<StreamId>),
-    Beat(Beat),
+    Heartbeat(Heartbeat),
 }
 
 impl Body {
     pub fn topic(&self) -> Topic {
         match self {
-            Self::Card(_) => Topic::Card,
+            Self::RouteCard(_) => Topic::RouteCard,
             Self::Page(to, page, _) => Topic::Page(to.clone(), *page),
-            Self::Terms(to, _) => Topic::Terms(to.clone()),
-            Self::Standing(to, _) => Topic::Standing(to.clone()),
+            Self::PairSettings(to, _) => Topic::PairSettings(to.clone()),
+            Self::PairStatus(to, _) => Topic::PairStatus(to.clone()),
             Self::Reads(to, _) => Topic::Reads(to.clone()),
-            Self::Beat(_) => Topic::Beat,
+            Self::Heartbeat(_) => Topic::Heartbeat,
         }
     }
 }
 
 /// An encoded [`Body`], under its author's signature.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bulletin {
+pub struct Announcement {
     pub author: ServerName,
     pub serial: Serial,
     /// The newest version of the wire protocol that its author speaks. Two servers that have no link negotiate
@@ -163,7 +163,7 @@ fn signed(author: &ServerName, serial: Serial, speaks: u32, encoded: &[u8]) -> F
     start.number(serial.0).number(speaks.into()).hash(&Hash::of(encoded))
 }
 
-impl Bulletin {
+impl Announcement {
     pub fn sign(author: &ServerName, serial: Serial, body: &Body, key: &SecretKey) -> Self {
         Self::sign_speaking(VERSION, author, serial, body, key)
     }
@@ -179,7 +179,7 @@ impl Bulletin {
     }
 
     pub fn body(&self) -> Result<Body, Malformed> {
-        ensure(self.encoded.len() <= limits::BULLETIN_BYTES, "a bulletin is longer than the limit of 1 MiB")?;
+        ensure(self.encoded.len() <= limits::ANNOUNCEMENT_BYTES, "a bulletin is longer than the limit of 1 MiB")?;
         decode(&self.encoded)
     }
 }
@@ -190,10 +190,10 @@ mod tests {
 
     #[test]
     fn one_from_a_later_release_is_read_and_no_relay_can_change_what_it_speaks() {
-        let (key, body) = (SecretKey::from_seed([1; 32]), Body::Card(Card::default()));
-        let later = Bulletin::sign_speaking(VERSION + 1, &"north".parse().unwrap(), Serial(1), &body, &key);
-        let read: Bulletin = decode(&encode(&later)).unwrap();
+        let (key, body) = (SecretKey::from_seed([1; 32]), Body::RouteCard(RouteCard::default()));
+        let later = Announcement::sign_speaking(VERSION + 1, &"north".parse().unwrap(), Serial(1), &body, &key);
+        let read: Announcement = decode(&encode(&later)).unwrap();
         assert_eq!((read.verify(&key.public()), read.body()), (Ok(()), Ok(body)));
-        assert_eq!(Bulletin { speaks: VERSION, ..read }.verify(&key.public()), Err(BadSignature));
+        assert_eq!(Announcement { speaks: VERSION, ..read }.verify(&key.public()), Err(BadSignature));
     }
 }

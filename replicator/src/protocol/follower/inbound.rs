@@ -5,9 +5,10 @@ mod carried;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 
-use tidepost_queues::{Broken, Following, HeldRun, HistoryEntry, Result, StoredRun, Tally, Until};
+use tidepost_queues::{Broken, Following, HistoryEntry, InboundRun, Result, StoredRun, Tally, Until};
 use tidepost_wire::{
-    ApplyName, HostWord, Message, Pattern, Reach, Run, ServerName, Start, StreamName, StreamRef, StreamState,
+    ApplyName, BranchPosition, CommitProof, Message, Pattern, Run, ServerName, Start, StreamName, StreamRef,
+    StreamState,
 };
 
 use super::{fold, skip_to};
@@ -18,12 +19,12 @@ use crate::protocol::effect::Effect;
 use crate::protocol::origin::Waiters;
 use crate::{Event, Step};
 
-pub(crate) struct Replica {
+pub(crate) struct FollowerFifo {
     host: ServerName,
     following: Following,
-    reach: Reach,
+    reach: BranchPosition,
     /// The whole FIFO, by number, without the payloads. The host's share bounds it.
-    held: BTreeMap<u64, HeldRun>,
+    held: BTreeMap<u64, InboundRun>,
     by_stream: BTreeMap<StreamName, VecDeque<u64>>,
     tally: Tally,
     /// The number of the next run, and of the first that is not yet on disk.
@@ -35,13 +36,13 @@ pub(crate) struct Replica {
     stirred: bool,
 }
 
-impl Replica {
+impl FollowerFifo {
     /// Rebuilds the tentative state from the FIFO.
     pub(crate) fn load(cx: &Context, host: &ServerName) -> Result<Self> {
         let following = cx.store.following(host)?;
-        let runs = cx.store.held_runs(host, following.fifo_start, usize::MAX)?;
+        let runs = cx.store.inbound_runs(host, following.fifo_start, usize::MAX)?;
         let end = runs.last().map_or(following.fifo_start, |last| last.number + 1);
-        let mut replica = Self {
+        let mut inbound = Self {
             host: host.clone(),
             reach: following.reach,
             following,
@@ -53,11 +54,11 @@ impl Replica {
             noticed: BTreeSet::new(),
             stirred: true,
         };
-        runs.into_iter().for_each(|held| replica.remember(held));
-        Ok(replica)
+        runs.into_iter().for_each(|held| inbound.remember(held));
+        Ok(inbound)
     }
 
-    fn remember(&mut self, mut held: HeldRun) {
+    fn remember(&mut self, mut held: InboundRun) {
         // A notice that a crash has lost takes the later ones with it, so those that have one always come first.
         held.notice
             .take_if(|_| self.runs_of(&held.run.stream.name).next_back().is_some_and(|last| last.notice.is_none()));
@@ -75,8 +76,8 @@ impl Replica {
         &mut self,
         cx: &mut Context,
         stream: &StreamName,
-        pick: impl FnOnce(&mut VecDeque<u64>, &BTreeMap<u64, HeldRun>) -> Option<u64>,
-    ) -> Option<HeldRun> {
+        pick: impl FnOnce(&mut VecDeque<u64>, &BTreeMap<u64, InboundRun>) -> Option<u64>,
+    ) -> Option<InboundRun> {
         let queue = self.by_stream.get_mut(stream)?;
         let number = pick(queue, &self.held)?;
         if queue.is_empty() {
@@ -113,7 +114,7 @@ impl Replica {
     }
 
     /// It is stored with the next change, which the commit of its runs brings.
-    pub(super) fn note_reach(&mut self, reach: Reach) {
+    pub(super) fn note_reach(&mut self, reach: BranchPosition) {
         self.reach = reach;
     }
 
@@ -130,12 +131,12 @@ impl Replica {
         }
     }
 
-    pub(super) fn runs_of(&self, stream: &StreamName) -> impl DoubleEndedIterator<Item = &HeldRun> {
+    pub(super) fn runs_of(&self, stream: &StreamName) -> impl DoubleEndedIterator<Item = &InboundRun> {
         self.by_stream.get(stream).into_iter().flatten().map(|number| &self.held[number])
     }
 
     /// The run in the FIFO that holds the delta after `index` of its stream.
-    pub(super) fn run_after(&self, stream: &StreamName, index: u64) -> Option<&HeldRun> {
+    pub(super) fn run_after(&self, stream: &StreamName, index: u64) -> Option<&InboundRun> {
         let queue = self.by_stream.get(stream)?;
         let at = queue.partition_point(|number| self.held[number].run.after.place.index <= index);
         Some(&self.held[queue.get(at)?]).filter(|held| held.run.placement.before.place.index <= index)
@@ -148,10 +149,10 @@ impl Replica {
         run: &Run,
         (stored, after): (StoredRun, StreamState),
         start: Option<Start>,
-        notice: Option<HostWord>,
+        notice: Option<CommitProof>,
     ) -> u64 {
         let records = run.deltas().map(|(_, delta)| u64::from(delta.records().count())).sum();
-        let held = HeldRun {
+        let held = InboundRun {
             number: self.end,
             slots: run.first..=run.last(),
             records,
@@ -161,7 +162,7 @@ impl Replica {
             notice,
             start,
         };
-        cx.store.hold_run(&held);
+        cx.store.enqueue_run(&held);
         self.remember(held);
         self.end += 1;
         self.end - 1
@@ -181,19 +182,19 @@ impl Replica {
     }
 
     /// The tentative runs of a stream, oldest first.
-    pub(crate) fn tentative(&self, stream: &StreamName) -> impl Iterator<Item = &HeldRun> {
+    pub(crate) fn tentative(&self, stream: &StreamName) -> impl Iterator<Item = &InboundRun> {
         self.runs_of(stream).take_while(|held| held.number < self.synced)
     }
 
     /// Gives a run its notice, which has been checked.
-    pub(super) fn notice(&mut self, cx: &mut Context, number: u64, notice: HostWord) {
+    pub(super) fn notice(&mut self, cx: &mut Context, number: u64, notice: CommitProof) {
         if let Some(held) = self.held.get_mut(&number).filter(|held| held.notice.is_none()) {
             held.notice = Some(notice);
             self.noticed.insert(held.run.stream.name.clone());
             self.stirred = true;
             // Otherwise it is about to commit, and if a crash comes first the host repeats it.
             if cx.store.paused() {
-                cx.store.hold_run(held);
+                cx.store.enqueue_run(held);
                 self.update(cx, |_| {});
             }
         }
@@ -205,7 +206,7 @@ impl Replica {
             return Ok(());
         }
         let (synced, before, mut records) = (self.synced, cx.store.position(), 0);
-        let may_commit = |held: &HeldRun, is_spent: bool| {
+        let may_commit = |held: &InboundRun, is_spent: bool| {
             held.notice.is_some() && held.number < synced && !(is_spent && apply_of(held).is_some())
         };
         let mut changed = Vec::new();
@@ -222,7 +223,8 @@ impl Replica {
                 state = Some(held.state_after());
                 (records, bytes) = (records + held.records, bytes + held.run.payload.length());
                 let numbers = held.slots.clone().filter(|number| held.run.withheld.binary_search(number).is_err());
-                cx.store.revive(&self.host, numbers.map(|number| held.run.placement.lane.delta(number)))?;
+                cx.store
+                    .remove_fork_letters(&self.host, numbers.map(|number| held.run.placement.lane.delta(number)))?;
                 if let Some(name) = apply_of(&held) {
                     fold::committing(cx, name, &held.run, held.records)?;
                 }
@@ -317,7 +319,7 @@ impl Replica {
     }
 
     /// The runs from this number on.
-    pub(crate) fn runs_from(&self, number: u64) -> impl Iterator<Item = &HeldRun> {
+    pub(crate) fn runs_from(&self, number: u64) -> impl Iterator<Item = &InboundRun> {
         self.held.range(number..).map(|(_, held)| held)
     }
 
@@ -331,6 +333,6 @@ impl Replica {
     }
 }
 
-fn apply_of(held: &HeldRun) -> Option<&ApplyName> {
+fn apply_of(held: &InboundRun) -> Option<&ApplyName> {
     held.life.as_ref()?.apply.as_ref()
 }

@@ -8,9 +8,9 @@ use crate::{Place, limits};
 /// Each is what lies after its first place and through its second. They rise, and do not touch.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<(Place, Place)>")]
-pub struct Stretches(Vec<(Place, Place)>);
+pub struct RangeSet(Vec<(Place, Place)>);
 
-impl From<Vec<(Place, Place)>> for Stretches {
+impl From<Vec<(Place, Place)>> for RangeSet {
     fn from(mut all: Vec<(Place, Place)>) -> Self {
         all.retain(|(from, to)| from < to);
         all.sort_unstable();
@@ -23,7 +23,7 @@ impl From<Vec<(Place, Place)>> for Stretches {
     }
 }
 
-impl Stretches {
+impl RangeSet {
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (Place, Place)> + ExactSizeIterator {
         self.0.iter().copied()
     }
@@ -53,12 +53,12 @@ impl Stretches {
 
     /// Reads no more than may be told.
     pub(crate) fn told<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        at_most::<{ limits::STRETCHES }, _, (Place, Place)>(deserializer).map(Self::from)
+        at_most::<{ limits::RANGES }, _, (Place, Place)>(deserializer).map(Self::from)
     }
 
     /// As many as may be told. Leaving some out only makes a neighbour send them again.
     pub fn capped(mut self) -> Self {
-        self.0.truncate(limits::STRETCHES);
+        self.0.truncate(limits::RANGES);
         self.0.shrink_to_fit();
         self
     }
@@ -70,20 +70,20 @@ mod tests {
 
     #[test]
     fn they_agree_with_a_set_of_single_steps() {
-        let (mut stretches, mut steps, mut seed) = (Stretches::default(), [false; 24], 1u64);
+        let (mut ranges, mut steps, mut seed) = (RangeSet::default(), [false; 24], 1u64);
         for _ in 0..2000 {
             seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             let (from, length, adds) = ((seed >> 33) % 18, (seed >> 43) % 6, seed >> 63 == 0);
             steps[from as usize..(from + length) as usize].fill(adds);
             let (from, to) = (Place::after(from), Place::after(from + length));
             if adds {
-                stretches.add(from, to)
+                ranges.add(from, to)
             } else {
-                stretches.remove(from, to)
+                ranges.remove(from, to)
             }
             for at in 0..steps.len() {
                 let reach = at + steps[at..].iter().take_while(|held| **held).count();
-                assert_eq!(stretches.reach(Place::after(at as u64)), Place::after(reach as u64));
+                assert_eq!(ranges.reach(Place::after(at as u64)), Place::after(reach as u64));
             }
         }
     }

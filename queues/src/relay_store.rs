@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Era, Place, StreamName, Stretches, Subject};
+use tidepost_wire::{Era, Place, RangeSet, StreamName, Subject};
 
 use crate::table::{Key, Table};
 use crate::{Extent, Owner, Result, Rows, SteadyTime, Store, Tally};
@@ -11,7 +11,7 @@ use crate::{Extent, Owner, Result, Rows, SteadyTime, Store, Tally};
 const ROW_COST: u64 = 256;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Shelf {
+pub struct RelayQueue {
     id: u64,
     pub subject: Subject,
     /// For history.
@@ -19,7 +19,7 @@ pub struct Shelf {
     /// The fingerprint of the key, and the era, under which its items were checked.
     pub signer: u128,
     pub era: Era,
-    pub stretches: Stretches,
+    pub ranges: RangeSet,
     /// Its bytes are what it takes of the quota, and `waiting_bytes` the part that came ahead of its turn.
     pub tally: Tally,
     pub waiting_bytes: u64,
@@ -40,7 +40,7 @@ pub struct Shelf {
 
 /// One item, which covers what lies after `from` and through `to`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Shelved {
+pub struct RelayItem {
     pub from: Place,
     pub to: Place,
     pub deltas: u64,
@@ -49,7 +49,7 @@ pub struct Shelved {
     pub payload: Extent,
 }
 
-impl Shelf {
+impl RelayQueue {
     pub fn condemned(self) -> Self {
         Self { is_condemned: true, ..self }
     }
@@ -60,7 +60,7 @@ impl Shelf {
     }
 }
 
-impl Shelved {
+impl RelayItem {
     pub fn cost_of(bytes: u64) -> u64 {
         bytes + ROW_COST
     }
@@ -70,44 +70,50 @@ impl Shelved {
     }
 }
 
-fn shelves() -> Key<Shelf> {
-    Key::new(Table::Shelves)
+fn relay_store() -> Key<RelayQueue> {
+    Key::new(Table::RelayQueues)
 }
 
 /// Keyed by the end of each.
-fn items(shelf: &Shelf) -> Key<Shelved> {
-    Key::new(Table::Shelved).number(shelf.id)
+fn items(relay_queue: &RelayQueue) -> Key<RelayItem> {
+    Key::new(Table::RelayItems).number(relay_queue.id)
 }
 
 impl Rows {
-    pub fn shelves(&self) -> Result<Vec<Shelf>> {
-        self.scan(shelves().all(), usize::MAX)
+    pub fn relay_queues(&self) -> Result<Vec<RelayQueue>> {
+        self.scan(relay_store().all(), usize::MAX)
     }
 
     /// The first `limit` items that end after `place`.
-    pub fn shelved_after(&self, shelf: &Shelf, place: Place, limit: usize) -> Result<Vec<Shelved>> {
-        self.scan(items(shelf).place(place.max(shelf.swept)).successor()..items(shelf).end(), limit)
+    pub fn relay_items_after(&self, relay_queue: &RelayQueue, place: Place, limit: usize) -> Result<Vec<RelayItem>> {
+        self.scan(items(relay_queue).place(place.max(relay_queue.swept)).successor()..items(relay_queue).end(), limit)
     }
 
-    pub fn shelved_ending(&self, shelf: &Shelf, to: Place) -> Result<Option<Shelved>> {
-        self.get(items(shelf).place(to))
+    pub fn relay_item_ending(&self, relay_queue: &RelayQueue, to: Place) -> Result<Option<RelayItem>> {
+        self.get(items(relay_queue).place(to))
     }
 }
 
 impl Store {
     /// One that is not stored yet.
-    pub fn new_shelf(&mut self, subject: Subject, stream: Option<StreamName>, signer: u128, era: Era) -> Shelf {
-        self.meta.last_shelf += 1;
-        let (stretches, tally, waiting_bytes, swept, floor, leap, spoiled, oldest, newest, is_condemned) =
+    pub fn new_relay_queue(
+        &mut self,
+        subject: Subject,
+        stream: Option<StreamName>,
+        signer: u128,
+        era: Era,
+    ) -> RelayQueue {
+        self.meta.last_relay_queue += 1;
+        let (ranges, tally, waiting_bytes, swept, floor, leap, spoiled, oldest, newest, is_condemned) =
             Default::default();
-        let id = self.meta.last_shelf;
-        Shelf {
+        let id = self.meta.last_relay_queue;
+        RelayQueue {
             id,
             subject,
             stream,
             signer,
             era,
-            stretches,
+            ranges,
             tally,
             waiting_bytes,
             swept,
@@ -121,58 +127,59 @@ impl Store {
     }
 
     /// To be called after any change, for the same transaction.
-    pub fn save_shelf(&mut self, shelf: &Shelf) {
-        self.put(shelves().number(shelf.id), shelf);
+    pub fn save_relay_queue(&mut self, relay_queue: &RelayQueue) {
+        self.put(relay_store().number(relay_queue.id), relay_queue);
     }
 
     /// It must be empty.
-    pub fn remove_shelf(&mut self, shelf: &Shelf) {
-        self.delete(shelves().number(shelf.id));
+    pub fn remove_relay_queue(&mut self, relay_queue: &RelayQueue) {
+        self.delete(relay_store().number(relay_queue.id));
     }
 
     /// Adds an item, in the place of any that has the same end. `among` is the size of all that came with it.
-    pub fn shelve(
+    pub fn add_relay_item(
         &mut self,
-        shelf: &mut Shelf,
+        relay_queue: &mut RelayQueue,
         (from, to, deltas): (Place, Place, u64),
         (bytes, among): (&Bytes, usize),
         is_waiting: bool,
         time: SteadyTime,
     ) -> Result<()> {
-        self.shelved_ending(shelf, to)?.map(|old| self.unshelve(shelf, &old)).transpose()?;
+        self.relay_item_ending(relay_queue, to)?.map(|old| self.remove_relay_item(relay_queue, &old)).transpose()?;
         let payload = self.put_payload_among(Owner::Relay, bytes, among)?;
-        let item = Shelved { from, to, deltas, is_waiting, time, payload };
-        shelf.oldest = if shelf.tally.bytes == 0 { time } else { shelf.oldest };
-        (shelf.newest, shelf.swept, shelf.tally) = (time, shelf.swept.min(from), shelf.tally + item.tally());
-        shelf.waiting_bytes += if is_waiting { item.tally().bytes } else { 0 };
-        shelf.stretches.add(from, to);
-        self.put(items(shelf).place(to), &item);
+        let item = RelayItem { from, to, deltas, is_waiting, time, payload };
+        relay_queue.oldest = if relay_queue.tally.bytes == 0 { time } else { relay_queue.oldest };
+        (relay_queue.newest, relay_queue.swept, relay_queue.tally) =
+            (time, relay_queue.swept.min(from), relay_queue.tally + item.tally());
+        relay_queue.waiting_bytes += if is_waiting { item.tally().bytes } else { 0 };
+        relay_queue.ranges.add(from, to);
+        self.put(items(relay_queue).place(to), &item);
         Ok(())
     }
 
     /// It leaves the shelf's stretches to the caller.
-    pub fn unshelve(&mut self, shelf: &mut Shelf, item: &Shelved) -> Result<()> {
-        shelf.tally -= item.tally();
-        shelf.waiting_bytes -= if item.is_waiting { item.tally().bytes } else { 0 };
-        self.delete(items(shelf).place(item.to));
+    pub fn remove_relay_item(&mut self, relay_queue: &mut RelayQueue, item: &RelayItem) -> Result<()> {
+        relay_queue.tally -= item.tally();
+        relay_queue.waiting_bytes -= if item.is_waiting { item.tally().bytes } else { 0 };
+        self.delete(items(relay_queue).place(item.to));
         self.release_payload(&item.payload)
     }
 
     /// Removes up to `limit` of the items that end at or before `through`, and tells whether that was all of them.
-    pub fn sweep_shelf(&mut self, shelf: &mut Shelf, through: Place, limit: usize) -> Result<bool> {
+    pub fn sweep_relay_queue(&mut self, relay_queue: &mut RelayQueue, through: Place, limit: usize) -> Result<bool> {
         // In small pages, since mostly only a few have to go.
         let (mut page, mut left) = (8, limit);
         while left > 0 {
-            let items = self.shelved_after(shelf, Place::default(), page.min(left))?;
+            let items = self.relay_items_after(relay_queue, Place::default(), page.min(left))?;
             for item in &items {
                 if item.to > through {
-                    shelf.oldest = item.time;
+                    relay_queue.oldest = item.time;
                     return Ok(true);
                 }
-                self.unshelve(shelf, item)?;
-                shelf.swept = item.to;
+                self.remove_relay_item(relay_queue, item)?;
+                relay_queue.swept = item.to;
             }
-            if items.is_empty() || shelf.tally.bytes == 0 {
+            if items.is_empty() || relay_queue.tally.bytes == 0 {
                 return Ok(true);
             }
             (page, left) = (page * 4, left - items.len());

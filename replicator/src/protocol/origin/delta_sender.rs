@@ -7,9 +7,9 @@ use tidepost_wire::Message;
 use super::{Offer, Outbox};
 use crate::Event;
 use crate::protocol::context::Context;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 
-pub(crate) struct Shipper {
+pub(crate) struct DeltaSender {
     /// The lanes of our hello, and after the host's welcome the point in the sent log to go on from.
     offers: Vec<Offer>,
     shipped: Option<Tally>,
@@ -18,16 +18,16 @@ pub(crate) struct Shipper {
     outcome_frames: u64,
 }
 
-impl Shipper {
+impl DeltaSender {
     pub(crate) fn new(offers: Vec<Offer>) -> Self {
         Self { offers, shipped: None, damage: None, outcome_frames: 0 }
     }
 
     /// `held` is the host's mark for each lane of our hello. A second welcome changes nothing.
-    pub(crate) fn welcomed(&mut self, cx: &mut Context, outbox: &mut Outbox, held: &[u64]) -> Result<(), Trouble> {
+    pub(crate) fn welcomed(&mut self, cx: &mut Context, outbox: &mut Outbox, held: &[u64]) -> Result<(), PeerError> {
         if !self.is_welcomed() {
             ensure(held.len() == self.offers.len(), "a welcome does not answer our hello")?;
-            self.shipped = Some(outbox.welcomed(cx, &self.offers, held).map_err(Trouble::unreadable)?);
+            self.shipped = Some(outbox.welcomed(cx, &self.offers, held).map_err(PeerError::unreadable)?);
         }
         Ok(())
     }
@@ -76,8 +76,8 @@ impl Shipper {
     pub(crate) fn take_outcomes(
         &mut self,
         number: u64,
-        settle: impl FnOnce() -> Result<(), Trouble>,
-    ) -> Result<(), Trouble> {
+        settle: impl FnOnce() -> Result<(), PeerError>,
+    ) -> Result<(), PeerError> {
         if number >= self.outcome_frames {
             ensure(number == self.outcome_frames && self.is_welcomed(), "outcomes came out of order")?;
             settle()?;

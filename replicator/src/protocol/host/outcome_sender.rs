@@ -8,7 +8,7 @@ use tidepost_wire::{Batch, DeltaId, Frame, LaneId, LaneOffer, SealedOutcomes};
 use crate::protocol::ConnectionId;
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 
 /// Frames of outcomes that may be unacked.
 const WINDOW: usize = 64;
@@ -36,7 +36,7 @@ enum News {
     Forgotten(u64),
 }
 
-pub(crate) struct Teller {
+pub(crate) struct OutcomeSender {
     /// Oldest first. The newest stays, because it may grow.
     lanes: VecDeque<Owed>,
     first_offered: Option<LaneId>,
@@ -47,7 +47,7 @@ pub(crate) struct Teller {
     idle_at: Option<u64>,
 }
 
-impl Teller {
+impl OutcomeSender {
     pub(crate) fn new(cx: &mut Context, offers: &[LaneOffer], held: &[u64]) -> Self {
         // The last acks of an earlier connection may have been lost.
         offers
@@ -69,13 +69,13 @@ impl Teller {
     }
 
     /// Takes note that the origin is owed the outcomes of a batch that had come before, and so may have them already.
-    pub(super) fn expect_again(&mut self, batch: &Batch) -> Result<(), Trouble> {
+    pub(super) fn expect_again(&mut self, batch: &Batch) -> Result<(), PeerError> {
         self.idle_at = None;
         self.expect(batch)
     }
 
     /// The same for a new one. It has none until the front of the FIFO has moved.
-    pub(super) fn expect(&mut self, batch: &Batch) -> Result<(), Trouble> {
+    pub(super) fn expect(&mut self, batch: &Batch) -> Result<(), PeerError> {
         let last = batch.last();
         match self.lanes.iter_mut().rfind(|owed| owed.lane == last.lane) {
             Some(owed) => owed.length = owed.length.max(last.number),
@@ -89,7 +89,7 @@ impl Teller {
         ensure(self.lanes.len() <= LANES, "too many lanes wait for their outcomes")
     }
 
-    pub(crate) fn acked(&mut self, cx: &mut Context, frames: u64) -> Result<(), Trouble> {
+    pub(crate) fn acked(&mut self, cx: &mut Context, frames: u64) -> Result<(), PeerError> {
         ensure(frames <= self.frames, "an ack covers outcomes that were never sent")?;
         let newly = self.unacked.len().saturating_sub((self.frames - frames) as usize);
         self.unacked.drain(..newly).for_each(|(last, batches)| cx.store.collected(last, batches));

@@ -8,7 +8,7 @@ use std::mem;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidepost_queues::{Result, Shelf, Shelved};
+use tidepost_queues::{RelayItem, RelayQueue, Result};
 use tidepost_wire::{Era, Place, StreamName, Subject, limits};
 
 use super::check::Checked;
@@ -34,9 +34,9 @@ pub(super) enum Turn {
 }
 
 #[derive(Default)]
-pub(super) struct Shelves {
-    all: BTreeMap<Subject, Shelf>,
-    condemned: Vec<Shelf>,
+pub(super) struct RelayStore {
+    all: BTreeMap<Subject, RelayQueue>,
+    condemned: Vec<RelayQueue>,
     /// What parcels take, and history.
     used: [u64; 2],
     waiting: u64,
@@ -58,51 +58,60 @@ fn limit(cx: &Context, kind: usize) -> u64 {
 
 /// A route keeps its only parcel. Those that would push it out, each time that it is sent, may be waiting for it, as
 /// deltas do for a recovery's answer.
-fn largest_to_give_way<'a>(cx: &Context, shelves: impl Iterator<Item = &'a Shelf>) -> Result<Option<&'a Shelf>> {
-    let mut largest: Option<&Shelf> = None;
-    for shelf in shelves {
-        if largest.is_none_or(|largest| largest.tally.bytes <= shelf.tally.bytes) && !has_one_parcel(cx, shelf)? {
-            largest = Some(shelf);
+fn largest_to_give_way<'a>(
+    cx: &Context,
+    relay_store: impl Iterator<Item = &'a RelayQueue>,
+) -> Result<Option<&'a RelayQueue>> {
+    let mut largest: Option<&RelayQueue> = None;
+    for relay_queue in relay_store {
+        if largest.is_none_or(|largest| largest.tally.bytes <= relay_queue.tally.bytes)
+            && !has_one_envelope(cx, relay_queue)?
+        {
+            largest = Some(relay_queue);
         }
     }
     Ok(largest)
 }
 
-fn has_one_parcel(cx: &Context, shelf: &Shelf) -> Result<bool> {
-    let (Subject::Parcels(_), Some((_, end))) = (&shelf.subject, shelf.stretches.iter().next_back()) else {
+fn has_one_envelope(cx: &Context, relay_queue: &RelayQueue) -> Result<bool> {
+    let (Subject::Envelopes(_), Some((_, end))) = (&relay_queue.subject, relay_queue.ranges.iter().next_back()) else {
         return Ok(false);
     };
-    let last = cx.store.shelved_ending(shelf, end)?;
-    Ok(last.is_some_and(|last| Shelved::cost_of(last.payload.length()) == shelf.tally.bytes))
+    let last = cx.store.relay_item_ending(relay_queue, end)?;
+    Ok(last.is_some_and(|last| RelayItem::cost_of(last.payload.length()) == relay_queue.tally.bytes))
 }
 
-impl Shelves {
+impl RelayStore {
     pub(super) fn load(cx: &Context) -> Result<Self> {
-        let mut shelves = Self::default();
-        for shelf in cx.store.shelves()? {
-            if shelf.is_condemned { shelves.condemned.push(shelf) } else { shelves.put_back(shelf) }
+        let mut relay_store = Self::default();
+        for relay_queue in cx.store.relay_queues()? {
+            if relay_queue.is_condemned {
+                relay_store.condemned.push(relay_queue)
+            } else {
+                relay_store.put_back(relay_queue)
+            }
         }
-        Ok(shelves)
+        Ok(relay_store)
     }
 
-    fn put_back(&mut self, shelf: Shelf) {
-        self.used[kind(&shelf.subject)] += shelf.tally.bytes;
-        self.waiting += shelf.waiting_bytes;
-        self.all.insert(shelf.subject.clone(), shelf);
+    fn put_back(&mut self, relay_queue: RelayQueue) {
+        self.used[kind(&relay_queue.subject)] += relay_queue.tally.bytes;
+        self.waiting += relay_queue.waiting_bytes;
+        self.all.insert(relay_queue.subject.clone(), relay_queue);
     }
 
-    fn take_out(&mut self, subject: &Subject) -> Option<Shelf> {
-        let shelf = self.all.remove(subject)?;
-        self.used[kind(subject)] -= shelf.tally.bytes;
-        self.waiting -= shelf.waiting_bytes;
-        Some(shelf)
+    fn take_out(&mut self, subject: &Subject) -> Option<RelayQueue> {
+        let relay_queue = self.all.remove(subject)?;
+        self.used[kind(subject)] -= relay_queue.tally.bytes;
+        self.waiting -= relay_queue.waiting_bytes;
+        Some(relay_queue)
     }
 
-    pub(super) fn get(&self, subject: &Subject) -> Option<&Shelf> {
+    pub(super) fn get(&self, subject: &Subject) -> Option<&RelayQueue> {
         self.all.get(subject)
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Shelf> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &RelayQueue> {
         self.all.values()
     }
 
@@ -115,18 +124,18 @@ impl Shelves {
         &mut self,
         cx: &mut Context,
         subject: &Subject,
-        change: impl FnOnce(&mut Context, &mut Shelf) -> Result<T>,
+        change: impl FnOnce(&mut Context, &mut RelayQueue) -> Result<T>,
     ) -> Result<Option<T>> {
-        let Some(mut shelf) = self.take_out(subject) else { return Ok(None) };
-        let (before, result) = (shelf.tally.bytes, change(cx, &mut shelf)?);
-        if shelf.tally.bytes < before && mem::take(&mut self.has_declined) {
+        let Some(mut relay_queue) = self.take_out(subject) else { return Ok(None) };
+        let (before, result) = (relay_queue.tally.bytes, change(cx, &mut relay_queue)?);
+        if relay_queue.tally.bytes < before && mem::take(&mut self.has_declined) {
             self.freed += 1;
         }
-        if shelf.tally.bytes == 0 && shelf.spoiled == Place::default() {
-            cx.store.remove_shelf(&shelf);
+        if relay_queue.tally.bytes == 0 && relay_queue.spoiled == Place::default() {
+            cx.store.remove_relay_queue(&relay_queue);
         } else {
-            cx.store.save_shelf(&shelf);
-            self.put_back(shelf);
+            cx.store.save_relay_queue(&relay_queue);
+            self.put_back(relay_queue);
         }
         Ok(Some(result))
     }
@@ -135,15 +144,15 @@ impl Shelves {
     pub(super) fn open(&mut self, cx: &mut Context, subject: &Subject, stream: Option<&StreamName>, era: Era) {
         if !self.all.contains_key(subject) {
             let signer = cx.present_key(subject.signer()).map_or(0, |key| key.fingerprint());
-            self.put_back(cx.store.new_shelf(subject.clone(), stream.cloned(), signer, era));
+            self.put_back(cx.store.new_relay_queue(subject.clone(), stream.cloned(), signer, era));
         }
     }
 
     /// Gives up all of a shelf at once. It is emptied afterwards.
     pub(super) fn condemn(&mut self, cx: &mut Context, subject: &Subject) {
-        if let Some(shelf) = self.take_out(subject).map(|shelf| shelf.condemned()) {
-            cx.store.save_shelf(&shelf);
-            self.condemned.push(shelf);
+        if let Some(relay_queue) = self.take_out(subject).map(|relay_queue| relay_queue.condemned()) {
+            cx.store.save_relay_queue(&relay_queue);
+            self.condemned.push(relay_queue);
             self.freed += u64::from(mem::take(&mut self.has_declined));
             self.evicted.insert(subject.clone());
         }
@@ -151,12 +160,13 @@ impl Shelves {
 
     /// Gives up all that is not under its signer's present key.
     pub(super) fn purge(&mut self, cx: &mut Context) {
-        let is_stale =
-            |shelf: &&Shelf| cx.present_key(shelf.subject.signer()).is_none_or(|key| key.fingerprint() != shelf.signer);
+        let is_stale = |relay_queue: &&RelayQueue| {
+            cx.present_key(relay_queue.subject.signer()).is_none_or(|key| key.fingerprint() != relay_queue.signer)
+        };
         let stale: Vec<_> = self
             .iter()
             .filter(is_stale)
-            .map(|shelf| (shelf.subject.clone(), shelf.signer, shelf.tally.deltas))
+            .map(|relay_queue| (relay_queue.subject.clone(), relay_queue.signer, relay_queue.tally.deltas))
             .collect();
         for (subject, fingerprint, deltas) in stale {
             let signer = subject.signer();
@@ -179,12 +189,12 @@ impl Shelves {
     }
 
     pub(super) fn empty_condemned(&mut self, cx: &mut Context) -> Result<()> {
-        if let Some(mut shelf) = self.condemned.pop() {
-            if cx.store.sweep_shelf(&mut shelf, Place::END, SWEEP)? {
-                cx.store.remove_shelf(&shelf);
+        if let Some(mut relay_queue) = self.condemned.pop() {
+            if cx.store.sweep_relay_queue(&mut relay_queue, Place::END, SWEEP)? {
+                cx.store.remove_relay_queue(&relay_queue);
             } else {
-                cx.store.save_shelf(&shelf);
-                self.condemned.push(shelf);
+                cx.store.save_relay_queue(&relay_queue);
+                self.condemned.push(relay_queue);
             }
         }
         Ok(())
@@ -203,13 +213,13 @@ impl Shelves {
         (bytes, among): (&Bytes, usize),
         turn: Turn,
     ) -> Result<bool> {
-        let (subject, cost) = (&item.subject, Shelved::cost_of(bytes.len() as u64));
+        let (subject, cost) = (&item.subject, RelayItem::cost_of(bytes.len() as u64));
         let has_room = match turn {
             _ if self.all.len() >= STREAMS && self.get(subject).is_none() => false,
             Turn::Next { place, useful } => self.make_room(cx, item, cost, (place, useful))?,
             Turn::Waiting => {
-                let stretches = self.get(subject).map_or(0, |shelf| shelf.stretches.iter().len());
-                stretches < limits::STRETCHES / 2
+                let ranges = self.get(subject).map_or(0, |relay_queue| relay_queue.ranges.iter().len());
+                ranges < limits::RANGES / 2
                     && self.waiting + cost <= WAITING_BYTES
                     && cost <= self.room(cx)[0].min(self.room(cx)[1])
             }
@@ -217,11 +227,11 @@ impl Shelves {
         self.has_declined |= !has_room;
         if has_room {
             self.open(cx, subject, item.stream(), item.era);
-            self.change(cx, subject, |cx, shelf| {
-                shelf.floor = shelf.floor.max(item.floor());
-                shelf.leap = item.leap().or(shelf.leap);
+            self.change(cx, subject, |cx, relay_queue| {
+                relay_queue.floor = relay_queue.floor.max(item.floor());
+                relay_queue.leap = item.leap().or(relay_queue.leap);
                 let (span, is_waiting) = ((item.from, item.to, item.deltas), matches!(turn, Turn::Waiting));
-                cx.store.shelve(shelf, span, (bytes, among), is_waiting, cx.steady())
+                cx.store.add_relay_item(relay_queue, span, (bytes, among), is_waiting, cx.steady())
             })?;
         }
         Ok(has_room)
@@ -236,26 +246,31 @@ impl Shelves {
     ) -> Result<bool> {
         let (subject, own_kind) = (&item.subject, kind(&item.subject));
         loop {
-            let (room, own) = (self.room(cx), self.get(subject).map_or(0, |shelf| shelf.tally.bytes));
+            let (room, own) = (self.room(cx), self.get(subject).map_or(0, |relay_queue| relay_queue.tally.bytes));
             if cost <= room[own_kind] && cost <= room[1] {
                 return Ok(true);
             }
             let of_kind = if cost <= room[own_kind] { 1 } else { own_kind };
-            let others = self.iter().filter(|shelf| kind(&shelf.subject) == of_kind && shelf.subject != *subject);
+            let others = self
+                .iter()
+                .filter(|relay_queue| kind(&relay_queue.subject) == of_kind && relay_queue.subject != *subject);
             let least = if of_kind == own_kind { own + cost } else { 0 };
-            let is_stuck = |shelf: &Shelf| shelf.tally.bytes > 0 && cx.steady().since(shelf.oldest) >= STUCK;
-            let larger =
-                others.filter(|shelf| shelf.tally.bytes > least || (own_kind == 1 && own == 0 && is_stuck(shelf)));
+            let is_stuck = |relay_queue: &RelayQueue| {
+                relay_queue.tally.bytes > 0 && cx.steady().since(relay_queue.oldest) >= STUCK
+            };
+            let larger = others.filter(|relay_queue| {
+                relay_queue.tally.bytes > least || (own_kind == 1 && own == 0 && is_stuck(relay_queue))
+            });
             let largest = largest_to_give_way(cx, larger)?;
             // What lies beyond the gap that this item is for.
-            let is_in_the_way = self.get(subject).is_some_and(|shelf| {
-                shelf
-                    .stretches
+            let is_in_the_way = self.get(subject).is_some_and(|relay_queue| {
+                relay_queue
+                    .ranges
                     .iter()
                     .next_back()
-                    .is_some_and(|(from, _)| from > item.from && (from > useful || is_stuck(shelf)))
+                    .is_some_and(|(from, _)| from > item.from && (from > useful || is_stuck(relay_queue)))
             });
-            let has_evicted = match largest.map(|shelf| shelf.subject.clone()) {
+            let has_evicted = match largest.map(|relay_queue| relay_queue.subject.clone()) {
                 _ if is_in_the_way => self.evict(cx, subject, Place::END)?,
                 Some(largest) => self.evict(cx, &largest, Place::END)?,
                 // What only a destination further behind still needs.
@@ -270,9 +285,9 @@ impl Shelves {
 
     /// Removes the last item that ends at or before `through`, and tells whether there was one.
     fn evict(&mut self, cx: &mut Context, subject: &Subject, through: Place) -> Result<bool> {
-        let Some(shelf) = self.get(subject) else { return Ok(false) };
-        let last = shelf.stretches.iter().rfind(|(from, _)| *from < through).map(|(_, to)| to.min(through));
-        match last.map(|to| cx.store.shelved_ending(shelf, to)).transpose()?.flatten() {
+        let Some(relay_queue) = self.get(subject) else { return Ok(false) };
+        let last = relay_queue.ranges.iter().rfind(|(from, _)| *from < through).map(|(_, to)| to.min(through));
+        match last.map(|to| cx.store.relay_item_ending(relay_queue, to)).transpose()?.flatten() {
             Some(item) => self.remove(cx, subject, &item)?,
             None if through == Place::END => self.condemn(cx, subject),
             None => return Ok(false),
@@ -281,12 +296,12 @@ impl Shelves {
     }
 
     /// Removes one item, which can then be sent here again.
-    pub(super) fn remove(&mut self, cx: &mut Context, subject: &Subject, item: &Shelved) -> Result<()> {
+    pub(super) fn remove(&mut self, cx: &mut Context, subject: &Subject, item: &RelayItem) -> Result<()> {
         self.evicted.insert(subject.clone());
-        let remove = |cx: &mut Context, shelf: &mut Shelf| {
-            shelf.stretches.remove(item.from, item.to);
-            shelf.leap.take_if(|(_, before)| (item.from..item.to).contains(before));
-            cx.store.unshelve(shelf, item)
+        let remove = |cx: &mut Context, relay_queue: &mut RelayQueue| {
+            relay_queue.ranges.remove(item.from, item.to);
+            relay_queue.leap.take_if(|(_, before)| (item.from..item.to).contains(before));
+            cx.store.remove_relay_item(relay_queue, item)
         };
         // It is no news to whoever was declined, since the room is for another.
         let has_declined = mem::take(&mut self.has_declined);

@@ -1,7 +1,7 @@
 //! Applying a delta that may have been applied before, in what the host has lost. What came back as history is not
 //! committed again, what did not commit then does not now, and what had committed and is gone commits again.
 
-use tidepost_queues::{HostEntry, Recalled, RecalledRun, Result, Store, StoredRun};
+use tidepost_queues::{HostEntry, RecoveredRun, RecoveredStream, Result, Store, StoredRun};
 use tidepost_wire::{
     Change, Delta, DeltaId, Outcome, Placement, Records, Rejection, Run, RunOutcomes, Slot, Statement, StreamRef,
     StreamState, Tail, encode,
@@ -11,9 +11,9 @@ use crate::protocol::context::Context;
 use crate::protocol::origin::{lane_id, untaken};
 
 /// What is known of one run's past.
-pub(super) struct Hindsight<'a> {
+pub(super) struct ReplayFilter<'a> {
     stream: &'a StreamRef,
-    recalled: Recalled,
+    recovered: RecoveredStream,
     /// The outcomes that its origin had kept, and the lane number of the first.
     known: Option<(&'a RunOutcomes, u64)>,
     /// Whether history that came back is later than its entry, or it may have been in a stretch that did not come back.
@@ -21,10 +21,10 @@ pub(super) struct Hindsight<'a> {
     stamp: u64,
     /// The index after the last run in which one of its deltas came back.
     pub(super) came_back_at: Option<u64>,
-    run: Option<RecalledRun>,
+    run: Option<RecoveredRun>,
 }
 
-pub(super) enum Past {
+pub(super) enum PriorOutcome {
     /// It has had no outcome that anyone knows of.
     None,
     /// This is its outcome, and it changes nothing.
@@ -38,7 +38,7 @@ pub(super) enum Past {
     Overtaken,
 }
 
-impl Past {
+impl PriorOutcome {
     /// The outcome of the delta if it must not commit, given the one that `judge` has for a delta with no past.
     pub(super) fn objection(
         &self,
@@ -67,7 +67,7 @@ impl Past {
     }
 }
 
-impl<'a> Hindsight<'a> {
+impl<'a> ReplayFilter<'a> {
     /// The run is of the entry with this number, and its origin had seen the stamp `seen` when it sealed it.
     pub(super) fn new(
         store: &Store,
@@ -75,20 +75,20 @@ impl<'a> Hindsight<'a> {
         (number, entry, seen): (u64, &HostEntry, u64),
         known: Option<(&'a RunOutcomes, u64)>,
     ) -> Result<Self> {
-        let recalled = if store.has_recalled() { store.recalled(stream)? } else { Recalled::default() };
+        let recovered = if store.has_recovered() { store.recovered(stream)? } else { RecoveredStream::default() };
         let is_passed = match store.is_old_entry(number) {
-            true if !entry.came_in_recovery => entry.lamport <= recalled.lamport,
+            true if !entry.came_in_recovery => entry.lamport <= recovered.lamport,
             // Any stamp that it had was above that.
-            is_old => seen < recalled.resumed_at && (is_old || store.is_in_doubt(&entry.origin, entry.last)?),
+            is_old => seen < recovered.resumed_at && (is_old || store.is_in_doubt(&entry.origin, entry.last)?),
         };
-        Ok(Self { stream, recalled, known, is_passed, stamp: entry.lamport, came_back_at: None, run: None })
+        Ok(Self { stream, recovered, known, is_passed, stamp: entry.lamport, came_back_at: None, run: None })
     }
 
     /// To be asked for each delta in turn.
-    pub(super) fn of(&mut self, store: &mut Store, id: DeltaId) -> Result<Past> {
-        let last = |run: &RecalledRun| run.first + run.tails.len() as u64 - 1;
-        if self.recalled.index > 0 && self.run.as_ref().is_none_or(|run| last(run) < id.number) {
-            self.run = store.recalled_run(self.stream, id)?;
+    pub(super) fn of(&mut self, store: &mut Store, id: DeltaId) -> Result<PriorOutcome> {
+        let last = |run: &RecoveredRun| run.first + run.tails.len() as u64 - 1;
+        if self.recovered.index > 0 && self.run.as_ref().is_none_or(|run| last(run) < id.number) {
+            self.run = store.recovered_run(self.stream, id)?;
             if let Some(run) = self.run.as_ref().filter(|run| run.first <= id.number) {
                 self.spend(store, id.lane.delta(last(run)), id);
             }
@@ -98,21 +98,21 @@ impl<'a> Hindsight<'a> {
         let known =
             self.known.and_then(|(run, first)| Some((run.outcomes.get((id.number - first) as usize)?, run.index)));
         Ok(match (tail, known) {
-            (Some(tail), _) => Past::Settled(Outcome::Committed(tail)),
+            (Some(tail), _) => PriorOutcome::Settled(Outcome::Committed(tail)),
             (None, Some((outcome @ Outcome::Committed(tail), index))) => {
-                let is_forked = index <= self.recalled.forked && self.stamp < self.recalled.resumed_at;
-                let is_passed = index <= self.recalled.skipped || is_forked;
+                let is_forked = index <= self.recovered.forked && self.stamp < self.recovered.resumed_at;
+                let is_passed = index <= self.recovered.skipped || is_forked;
                 match is_passed || store.has_ended(self.stream, tail.incarnation)? {
                     // An earlier recovery made it a dead letter, and that is lost too.
-                    false if self.run.is_some() => Past::Stranded(outcome.clone()),
-                    false => Past::Lost,
-                    true if self.is_in_a_gap(store, tail)? => Past::Stranded(outcome.clone()),
-                    true => Past::Settled(outcome.clone()),
+                    false if self.run.is_some() => PriorOutcome::Stranded(outcome.clone()),
+                    false => PriorOutcome::Lost,
+                    true if self.is_in_a_gap(store, tail)? => PriorOutcome::Stranded(outcome.clone()),
+                    true => PriorOutcome::Settled(outcome.clone()),
                 }
             }
-            (None, Some((outcome, _))) => Past::Settled(outcome.clone()),
-            (None, None) if self.run.is_some() || self.is_passed => Past::Overtaken,
-            (None, None) => Past::None,
+            (None, Some((outcome, _))) => PriorOutcome::Settled(outcome.clone()),
+            (None, None) if self.run.is_some() || self.is_passed => PriorOutcome::Overtaken,
+            (None, None) => PriorOutcome::None,
         })
     }
 
@@ -126,7 +126,7 @@ impl<'a> Hindsight<'a> {
     /// sure to hold the whole of one: an origin that was restored may send it in parts.
     fn spend(&self, store: &mut Store, last: DeltaId, id: DeltaId) {
         if self.known.is_some() || last == id {
-            store.clear_recalled_run(self.stream, last);
+            store.clear_recovered_run(self.stream, last);
         }
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tidepost_queues::{HistoryEntry, Missing, Result, SteadyTime, StoreError, Tally};
 use tidepost_wire::{
-    AppliedRun, Cursor, Frame, Hash, Hello, HostWord, Mark, Message, Place, Position, Reach, ServerName, Start,
-    StreamName, StreamRef, limits,
+    AppliedRun, BranchPosition, CommitProof, Cursor, Frame, Hash, Hello, Mark, Message, Place, Position, ServerName,
+    Start, StreamName, StreamRef, limits,
 };
 
 use super::Lag;
@@ -17,7 +17,7 @@ use crate::protocol::ConnectionId;
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
 use crate::protocol::link::{Retry, SHARE};
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 use crate::{Event, PeerSettings, Step};
 
 /// Entries scanned for one message. A follower's cursor also moves after this many entries that are not
@@ -27,10 +27,10 @@ const BUDGET: u64 = 1024;
 /// A history message that the follower has not committed.
 #[derive(Default)]
 struct Fed {
-    words: Vec<HostWord>,
+    words: Vec<CommitProof>,
     cursor: Option<Cursor>,
     /// The host's commit index when the notices first left.
-    reach: Reach,
+    reach: BranchPosition,
     /// Its notices may leave once the commit index is on disk through here.
     needs: Position,
     /// The data offset at which it ends.
@@ -48,7 +48,7 @@ enum Offer {
     Gone(Option<Place>),
 }
 
-pub(crate) struct Feeder {
+pub(crate) struct HistorySender {
     connection: ConnectionId,
     follower: ServerName,
     view: View,
@@ -74,7 +74,7 @@ pub(crate) struct Feeder {
     replaying: Option<u64>,
 }
 
-impl Feeder {
+impl HistorySender {
     pub(crate) fn new(
         cx: &mut Context,
         connection: ConnectionId,
@@ -116,7 +116,7 @@ impl Feeder {
         cx: &mut Context,
         page: (u64, bool),
         marks: Vec<(StreamName, Mark, bool)>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), PeerError> {
         if let Some(catch_up) = &mut self.catch_up {
             for verdict in catch_up.marks(cx, &self.view, page, marks)? {
                 if let Frame::Diverged(stream) = &verdict {
@@ -290,7 +290,7 @@ impl Feeder {
     }
 
     /// The follower has committed this many messages. Gives the deltas that are new among them.
-    pub(crate) fn acked(&mut self, cx: &mut Context, lag: &mut Lag, messages: u64) -> Result<u64, Trouble> {
+    pub(crate) fn acked(&mut self, cx: &mut Context, lag: &mut Lag, messages: u64) -> Result<u64, PeerError> {
         ensure(messages <= self.noticed, "an ack covers notices that were never sent")?;
         let mut deltas = 0;
         while self.committed < messages

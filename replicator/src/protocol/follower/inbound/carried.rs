@@ -1,15 +1,15 @@
 //! Runs that come through a relay or in a bundle, and so have their notices with them.
 
-use tidepost_queues::{HeldRun, Result};
+use tidepost_queues::{InboundRun, Result};
 use tidepost_wire::{Start, StreamName, StreamState};
 
-use super::Replica;
+use super::FollowerFifo;
 use crate::protocol::context::Context;
-use crate::protocol::signed::Signed;
+use crate::protocol::signed::SignedRun;
 
-impl Replica {
+impl FollowerFifo {
     /// A stream's last run that has its notice, and its first that has none.
-    fn around_notices(&self, stream: &StreamName) -> [Option<&HeldRun>; 2] {
+    fn around_notices(&self, stream: &StreamName) -> [Option<&InboundRun>; 2] {
         let Some(queue) = self.by_stream.get(stream) else { return [None, None] };
         let noticed = queue.partition_point(|number| self.held[number].notice.is_some());
         [noticed.checked_sub(1), Some(noticed)].map(|at| Some(&self.held[queue.get(at?)?]))
@@ -26,13 +26,13 @@ impl Replica {
     }
 
     /// Whether something else is tentative where `run` would go.
-    pub(crate) fn contradicts(&self, run: &Signed) -> bool {
+    pub(crate) fn contradicts(&self, run: &SignedRun) -> bool {
         let [_, tentative] = self.around_notices(&run.stream.name);
         tentative.is_some_and(|held| held.run.after != run.after.mark || held.run.placement != run.placement)
     }
 
     /// Takes the run that follows all that have notices. What the host has signed for wins over what was tentative.
-    pub(crate) fn hold_noticed(&mut self, cx: &mut Context, run: &Signed, start: Option<Start>) -> Result<()> {
+    pub(crate) fn hold_noticed(&mut self, cx: &mut Context, run: &SignedRun, start: Option<Start>) -> Result<()> {
         if let Some(number) = self.around_notices(&run.stream.name)[1].map(|held| held.number) {
             if !self.contradicts(run) {
                 self.notice(cx, number, run.notice.clone());

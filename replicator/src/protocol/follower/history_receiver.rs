@@ -5,18 +5,18 @@ use std::collections::{BTreeSet, VecDeque};
 
 use tidepost_queues::{Broken, Owner, Result, StoreError, StoredRun, StreamRow, Until};
 use tidepost_wire::{
-    AppliedRun, Cursor, Frame, Hello, HostWord, Pattern, Placement, Position, Reach, Run, Start, Statement, StreamName,
-    StreamRef, StreamState, WordChecker, limits,
+    AppliedRun, BranchPosition, CommitProof, Cursor, Frame, Hello, Pattern, Placement, Position, ProofVerifier, Run,
+    Start, Statement, StreamName, StreamRef, StreamState, limits,
 };
 
-use super::Replica;
+use super::FollowerFifo;
 use crate::Event;
 use crate::protocol::ConnectionId;
 use crate::protocol::broken::{broken, unbreak};
 use crate::protocol::context::Context;
 use crate::protocol::effect::Effect;
 use crate::protocol::link::SHARE;
-use crate::protocol::trouble::{Trouble, ensure};
+use crate::protocol::peer_error::{PeerError, ensure};
 
 /// A history message that has not been committed.
 struct Arrived {
@@ -36,7 +36,7 @@ enum Fit {
     Conflict(Broken),
 }
 
-pub(crate) struct Intake {
+pub(crate) struct HistoryReceiver {
     follow: Vec<Pattern>,
     arrived: VecDeque<Arrived>,
     arrived_cost: u64,
@@ -50,39 +50,39 @@ pub(crate) struct Intake {
     announced: Option<Position>,
 }
 
-impl Intake {
-    pub(crate) fn new(cx: &mut Context, replica: &mut Replica, hello: &Hello, follow: &[Pattern]) -> Result<Self> {
-        replica.granted(cx, &hello.grants.read, hello.max_delta);
-        let mut intake = Self {
+impl HistoryReceiver {
+    pub(crate) fn new(cx: &mut Context, inbound: &mut FollowerFifo, hello: &Hello, follow: &[Pattern]) -> Result<Self> {
+        inbound.granted(cx, &hello.grants.read, hello.max_delta);
+        let mut history_receiver = Self {
             follow: follow.to_vec(),
             arrived: VecDeque::new(),
             arrived_cost: 0,
             committed: 0,
             noticed: 0,
-            unrepeated: replica.runs_from(0).filter(|held| held.notice.is_none()).map(|held| held.number).collect(),
+            unrepeated: inbound.runs_from(0).filter(|held| held.notice.is_none()).map(|held| held.number).collect(),
             pages: 0,
             last_marked: None,
             announced: None,
         };
         // These runs take no credit, or a full FIFO could never be repeated. This bounds them instead.
-        if replica.cost() > 2 * SHARE {
-            intake.replayed(cx, replica)?;
+        if inbound.cost() > 2 * SHARE {
+            history_receiver.replayed(cx, inbound)?;
         }
-        Ok(intake)
+        Ok(history_receiver)
     }
 
     pub(crate) fn history(
         &mut self,
         cx: &mut Context,
-        replica: &mut Replica,
+        inbound: &mut FollowerFifo,
         runs: Vec<AppliedRun>,
         cost: u64,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), PeerError> {
         let total = runs.iter().map(|applied| applied.run.len()).sum();
-        let runs: Result<Vec<_>, _> = runs.into_iter().map(|applied| self.take(cx, replica, applied, total)).collect();
+        let runs: Result<Vec<_>, _> = runs.into_iter().map(|applied| self.take(cx, inbound, applied, total)).collect();
         // Also after a bad run, for the sake of the good ones before it.
         if total > 0 {
-            replica.await_sync(cx);
+            inbound.await_sync(cx);
         }
         self.arrived.push_back(Arrived { runs: runs?, cost, cursor: None });
         self.arrived_cost += cost;
@@ -92,18 +92,18 @@ impl Intake {
     fn take(
         &mut self,
         cx: &mut Context,
-        replica: &mut Replica,
+        inbound: &mut FollowerFifo,
         AppliedRun { placement, start, run: bytes }: AppliedRun,
         total: usize,
-    ) -> Result<Option<(u64, Statement)>, Trouble> {
+    ) -> Result<Option<(u64, Statement)>, PeerError> {
         let run = Run::from_bytes(&bytes)?;
-        let stream = run.stream.at(replica.host());
+        let stream = run.stream.at(inbound.host());
         ensure(run.deltas().next().is_some(), "a run holds no delta")?;
         ensure(Pattern::any_matches(&self.follow, &run.stream), "history came for a stream that is not followed")?;
         // What is left of the stream from an earlier connection is gone from its host, and will get no notice.
-        let left = replica.runs_of(&run.stream).map(|held| held.number).find(|number| self.unrepeated.contains(number));
-        left.filter(|_| start.is_some()).map(|number| replica.discard(cx, number)).transpose()?;
-        let fit = fit(cx, replica, &stream, (&placement, start), &run)?;
+        let left = inbound.runs_of(&run.stream).map(|held| held.number).find(|number| self.unrepeated.contains(number));
+        left.filter(|_| start.is_some()).map(|number| inbound.discard(cx, number)).transpose()?;
+        let fit = fit(cx, inbound, &stream, (&placement, start), &run)?;
         if let Fit::Held(..) | Fit::Committed = fit {
             cx.report(Event::Duplicates { from: stream.host.clone(), deltas: run.deltas().count() as u64 });
         }
@@ -122,13 +122,13 @@ impl Intake {
         let stored =
             StoredRun { stream: stream.clone(), placement, after: after.mark, payload, withheld, at_hand: None };
         if let Some(broken) = conflict {
-            replica.break_stream(cx, broken)?;
+            inbound.break_stream(cx, broken)?;
             cx.store.set_aside(&stored)?;
             return Ok(None);
         }
         cx.store.observe_lamport(stored.placement.stamp(&run, run.last()));
         let statement = Statement::notice(&stored.placement, &run, &after);
-        Ok(Some((replica.hold(cx, &run, (stored, after), start, None), statement)))
+        Ok(Some((inbound.hold(cx, &run, (stored, after), start, None), statement)))
     }
 
     /// Takes the notices of the next message, and tells whether they were. Any others are repeats,
@@ -136,20 +136,20 @@ impl Intake {
     pub(crate) fn notices(
         &mut self,
         cx: &mut Context,
-        replica: &mut Replica,
-        host: &mut WordChecker,
-        (message, words, cursor, reach): (u64, Vec<HostWord>, Option<Cursor>, Reach),
-    ) -> Result<bool, Trouble> {
+        inbound: &mut FollowerFifo,
+        host: &mut ProofVerifier,
+        (message, words, cursor, reach): (u64, Vec<CommitProof>, Option<Cursor>, BranchPosition),
+    ) -> Result<bool, PeerError> {
         let next = self.arrived.get_mut((self.noticed - self.committed) as usize);
         let Some(arrived) = next.filter(|_| message == self.noticed) else {
             return Ok(false);
         };
         ensure(words.len() == arrived.runs.len(), "notices do not match their message")?;
-        replica.note_reach(reach);
+        inbound.note_reach(reach);
         for (run, word) in arrived.runs.iter().zip(words) {
             if let Some((number, statement)) = *run {
                 host.check(statement, &word)?;
-                replica.notice(cx, number, word);
+                inbound.notice(cx, number, word);
             }
         }
         arrived.cursor = cursor;
@@ -159,19 +159,19 @@ impl Intake {
 
     /// Moves the cursor past the messages whose runs have all left the FIFO, in the transaction that
     /// took them out, and gives the number of messages committed.
-    pub(crate) fn advance(&mut self, cx: &mut Context, replica: &mut Replica) -> u64 {
+    pub(crate) fn advance(&mut self, cx: &mut Context, inbound: &mut FollowerFifo) -> u64 {
         let mut cursor = None;
         while self.committed < self.noticed
             && let Some(arrived) = self
                 .arrived
-                .pop_front_if(|arrived| !arrived.runs.iter().flatten().any(|(number, _)| replica.holds(*number)))
+                .pop_front_if(|arrived| !arrived.runs.iter().flatten().any(|(number, _)| inbound.holds(*number)))
         {
             self.committed += 1;
             self.arrived_cost -= arrived.cost;
             cursor = arrived.cursor.or(cursor);
         }
         if cursor.is_some() {
-            replica.update(cx, |following| following.cursor = cursor);
+            inbound.update(cx, |following| following.cursor = cursor);
         }
         self.committed
     }
@@ -180,15 +180,15 @@ impl Intake {
     pub(crate) fn send_marks(
         &mut self,
         cx: &mut Context,
-        replica: &mut Replica,
+        inbound: &mut FollowerFifo,
         connection: ConnectionId,
         page: u64,
     ) -> Result<()> {
         if page != self.pages {
             return Ok(());
         }
-        replica.forget_cursor(cx);
-        let rows = cx.store.streams_of(replica.host(), self.last_marked.as_ref(), limits::PAGE_MARKS)?;
+        inbound.forget_cursor(cx);
+        let rows = cx.store.streams_of(inbound.host(), self.last_marked.as_ref(), limits::PAGE_MARKS)?;
         let marked = |row: StreamRow| {
             Ok((has_diverged(cx, &row.stream)?, row)).map(|(diverged, row)| (row.stream.name, row.state.mark, diverged))
         };
@@ -201,14 +201,14 @@ impl Intake {
     }
 
     /// The host has the history that is held here again.
-    pub(crate) fn agreed(&self, cx: &mut Context, replica: &Replica, name: &StreamName) -> Result<()> {
-        let stream = name.at(replica.host());
+    pub(crate) fn agreed(&self, cx: &mut Context, inbound: &FollowerFifo, name: &StreamName) -> Result<()> {
+        let stream = name.at(inbound.host());
         if has_diverged(cx, &stream)? { unbreak(cx, &stream) } else { Ok(()) }
     }
 
     /// The host has repeated all that it stands by, so it disowns the rest or no longer grants it.
-    pub(crate) fn replayed(&mut self, cx: &mut Context, replica: &mut Replica) -> Result<()> {
-        std::mem::take(&mut self.unrepeated).into_iter().try_for_each(|number| replica.discard(cx, number))
+    pub(crate) fn replayed(&mut self, cx: &mut Context, inbound: &mut FollowerFifo) -> Result<()> {
+        std::mem::take(&mut self.unrepeated).into_iter().try_for_each(|number| inbound.discard(cx, number))
     }
 
     pub(crate) fn announce(&mut self, position: Option<Position>) {
@@ -221,8 +221,8 @@ impl Intake {
     }
 
     /// What the host has in the FIFO that counts against its credit.
-    pub(crate) fn cost(&self, cx: &Context, replica: &Replica) -> u64 {
-        if cx.store.paused() { self.arrived_cost.max(replica.cost()) } else { self.arrived_cost }
+    pub(crate) fn cost(&self, cx: &Context, inbound: &FollowerFifo) -> u64 {
+        if cx.store.paused() { self.arrived_cost.max(inbound.cost()) } else { self.arrived_cost }
     }
 }
 
@@ -232,18 +232,18 @@ fn has_diverged(cx: &Context, stream: &StreamRef) -> Result<bool> {
 
 fn fit(
     cx: &mut Context,
-    replica: &mut Replica,
+    inbound: &mut FollowerFifo,
     stream: &StreamRef,
     (placement, start): (&Placement, Option<Start>),
     run: &Run,
-) -> Result<Fit, Trouble> {
+) -> Result<Fit, PeerError> {
     let before = placement.before;
     ensure(before.place.index.max(before.place.version) < 1 << 62, "a run's place is impossible")?;
     if let Some(broken) = broken(cx, stream)? {
         return Ok(Fit::Conflict(broken));
     }
     let conflict = |reason, until| Fit::Conflict(Broken { stream: stream.clone(), reason, until });
-    let head = replica.head(cx, stream)?;
+    let head = inbound.head(cx, stream)?;
     let is_beyond = before.place.index > head.mark.place.index;
     if before == head.mark || (is_beyond && before.place > head.mark.place && start.is_some()) {
         if cx.keys.allow_author(placement, &stream.host, run) {
@@ -260,11 +260,14 @@ fn fit(
         return Ok(conflict(reason, Until::Reconfigured));
     }
     if is_beyond && start.is_none() {
-        replica.forget_cursor(cx);
-        return Err(Trouble::Link { reason: "gap", detail: format!("history of {stream} came with a gap before it") });
+        inbound.forget_cursor(cx);
+        return Err(PeerError::Link {
+            reason: "gap",
+            detail: format!("history of {stream} came with a gap before it"),
+        });
     }
     let repeats = |ours: &StoredRun| ours.placement.before == before && ours.after.hash == placement.hash_after(run);
-    let same = match replica.run_after(&stream.name, before.place.index) {
+    let same = match inbound.run_after(&stream.name, before.place.index) {
         Some(held) => repeats(&held.run).then(|| Fit::Held(held.number, held.state_after())),
         None => match cx.store.run_after(stream, before.place) {
             Ok(Some(ours)) if repeats(&ours.run) => Some(Fit::Committed),

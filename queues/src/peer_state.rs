@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    Bulletin, DeltaId, Era, Holding, Mark, Serial, ServerName, StreamId, Subject, Taken, Timestamp, Topic, encode,
+    Announcement, DeltaId, Era, Holding, Mark, Serial, ServerName, StreamId, Subject, Taken, Timestamp, Topic, encode,
 };
 
 use crate::table::{Key, Table};
@@ -13,7 +13,7 @@ use crate::{Result, Rows, Store};
 
 /// How things stand with one such server.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Dealings {
+pub struct MeshPeerState {
     /// Whether a bundle has been exported for it or imported from it, and the newest of the latter.
     pub is_bundled: bool,
     pub last_bundle: Serial,
@@ -37,12 +37,12 @@ pub struct Owed {
     pub last: DeltaId,
 }
 
-fn bulletins() -> Key<Bulletin> {
-    Key::new(Table::Bulletins)
+fn announcements() -> Key<Announcement> {
+    Key::new(Table::Announcements)
 }
 
-fn dealings(peer: &ServerName) -> Key<Dealings> {
-    Key::new(Table::Dealings).server(peer)
+fn peer_state(peer: &ServerName) -> Key<MeshPeerState> {
+    Key::new(Table::MeshPeerState).server(peer)
 }
 
 fn owed(origin: &ServerName) -> Key<Owed> {
@@ -60,12 +60,12 @@ fn serial_at(time: Timestamp) -> Serial {
 
 impl Rows {
     /// The newest of other servers on each topic. They are to be checked again before they are believed.
-    pub fn bulletins(&self) -> Result<Vec<Bulletin>> {
-        self.scan(bulletins().all(), usize::MAX)
+    pub fn announcements(&self) -> Result<Vec<Announcement>> {
+        self.scan(announcements().all(), usize::MAX)
     }
 
-    pub fn dealings(&self, peer: &ServerName) -> Result<Dealings> {
-        Ok(self.get(dealings(peer))?.unwrap_or_default())
+    pub fn peer_state(&self, peer: &ServerName) -> Result<MeshPeerState> {
+        Ok(self.get(peer_state(peer))?.unwrap_or_default())
     }
 
     /// The first `limit` parcels of a series that end after `offset`.
@@ -82,17 +82,17 @@ impl Rows {
 
 impl Store {
     /// A beat is not worth a sync: its row only keeps an old one from passing for new after a restart.
-    pub fn keep_bulletin(&mut self, topic: &Topic, bulletin: &Bulletin) {
-        let key = bulletins().server(&bulletin.author).bytes(&encode(topic));
-        if *topic == Topic::Beat { self.put_lazily(key, bulletin) } else { self.put(key, bulletin) }
+    pub fn keep_announcement(&mut self, topic: &Topic, announcement: &Announcement) {
+        let key = announcements().server(&announcement.author).bytes(&encode(topic));
+        if *topic == Topic::Heartbeat { self.put_lazily(key, announcement) } else { self.put(key, announcement) }
     }
 
-    pub fn drop_bulletin(&mut self, topic: &Topic, author: &ServerName) {
-        self.delete(bulletins().server(author).bytes(&encode(topic)));
+    pub fn drop_announcement(&mut self, topic: &Topic, author: &ServerName) {
+        self.delete(announcements().server(author).bytes(&encode(topic)));
     }
 
-    pub fn set_dealings(&mut self, peer: &ServerName, row: &Dealings) {
-        self.put(dealings(peer), row);
+    pub fn set_peer_state(&mut self, peer: &ServerName, row: &MeshPeerState) {
+        self.put(peer_state(peer), row);
     }
 
     pub fn owe(&mut self, origin: &ServerName, row: &Owed) {
