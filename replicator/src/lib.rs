@@ -30,50 +30,31 @@
 //! # Ok(()) }
 //! ```
 
-mod apply;
-mod bundle;
+mod api;
 mod cluster;
-mod event;
-mod feed;
-#[doc(hidden)]
-pub mod member;
-mod membership;
-mod node;
-#[doc(hidden)]
-pub mod protocol;
-mod queued;
-#[doc(hidden)]
-pub mod reading;
-mod role;
-mod settings;
-mod status;
-mod submission;
+mod server;
 mod transport;
-mod upkeep;
 
-pub use apply::{Applies, Apply, State, StatePage};
-pub use bundle::{Exported, Imported};
-pub use cluster::{Cluster, ClusterOptions, Term, Welcome, join_cluster};
-pub use event::{Event, Step};
-pub use feed::lamport::{LamportMerge, LamportPage};
-pub use feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun};
-pub use membership::{
-    ClusterEvent, ClusterStatus, Forced, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
-};
-pub use node::{BackupStream, BundleExport, BundleImport, Changes, Error, Node, Observer, Options, join};
-pub use protocol::{Mode, QueueCursor};
-pub use queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedDelta, Selection};
-pub use reading::{Enough, Head, StoredDelta};
 #[doc(hidden)]
-pub use role::{Election, Role, RosterFull, Worker};
-pub use role::{LogTail, Pending, RoleLog, RoleLogError};
-pub use settings::{LinkSettings, PeerSettings, RetentionRule, Settings};
-pub use status::{
-    DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Recovering, Refusals, Status, TwinCopy,
-    TwinStatus,
+pub use api::reading;
+pub use api::{
+    Amended, Amendment, Applies, Apply, BadCursor, ClusterEvent, ClusterStatus, DeadLetters, Depth, Enough, Event,
+    Exit, Exported, FeedCursor, FeedPage, FeedRecord, FeedRun, Forced, FormerPeer, Head, Health, HeldTrim, Imported,
+    LamportMerge, LamportPage, LinkSettings, LinkState, MemberLink, MemberSettings, MemberState, MemberStatus,
+    MemberTwin, Obstacle, OpenedDelta, PeerSettings, PeerStatus, Progress, Queue, QueuedDelta, Receipt, Recovering,
+    Refusal, Refusals, RepairError, RetentionRule, Retired, Selection, Settings, State, StatePage, Status, Step,
+    StoredDelta, Submission, Trimmed, TwinCopy, TwinStatus,
 };
-pub use submission::{Progress, Receipt, Refusal, Submission};
+#[doc(hidden)]
+pub use cluster::core as member;
+#[doc(hidden)]
+pub use cluster::lease::{Election, Role, RosterFull, Worker};
+pub use cluster::lease::{LogTail, Pending, RoleLog, RoleLogError};
+pub use cluster::runtime::{Cluster, ClusterOptions, Term, Welcome, join_cluster};
+#[doc(hidden)]
+pub use server::core as protocol;
+pub use server::core::{Mode, QueueCursor};
+pub use server::runtime::{BackupStream, BundleExport, BundleImport, Changes, Error, Node, Observer, Options, join};
 pub use tidepost_queues::{BackupError, BackupOutline, BackupReader, BackupSummary, ServerFiles};
 pub use tidepost_queues::{DeadCause, Fault, Flaw, Loss, ScrubCursor, StoreError, Verified};
 pub use tidepost_wire as wire;
-pub use upkeep::{HeldTrim, RepairError, Retired, Trimmed};

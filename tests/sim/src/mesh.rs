@@ -66,7 +66,7 @@ impl Sim {
 
     /// How far a relay's synced disk has the parcels from one server, without a gap from their start.
     pub fn shelved_through(&self, relay: &str, from: &str) -> u64 {
-        let relay_store = synced(&name(relay), &self.world.servers[&name(relay)].disk).relay_store().unwrap();
+        let relay_store = synced(&name(relay), &self.world.servers[&name(relay)].disk).relay_queues().unwrap();
         let theirs = relay_store.iter().filter(
             |relay_queue| matches!(&relay_queue.subject, Subject::Envelopes(route) if route.from == name(from)),
         );

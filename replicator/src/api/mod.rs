@@ -1,0 +1,33 @@
+//! The types that an embedding program gives to a node and gets from it.
+
+pub(crate) mod apply;
+mod bundle;
+mod event;
+pub(crate) mod feed;
+pub(crate) mod lamport;
+mod membership;
+mod queued;
+pub mod reading;
+mod settings;
+mod status;
+mod submission;
+mod upkeep;
+
+pub(crate) use self::apply::Objection;
+pub use self::apply::{Applies, Apply, State, StatePage};
+pub use self::bundle::{Exported, Imported};
+pub use self::event::{Event, Step};
+pub use self::feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun};
+pub use self::lamport::{LamportMerge, LamportPage};
+pub use self::membership::{
+    ClusterEvent, ClusterStatus, Forced, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
+};
+pub use self::queued::{Amended, Amendment, Obstacle, OpenedDelta, Queue, QueuedDelta, Selection};
+pub use self::reading::{Enough, Head, StoredDelta};
+pub use self::settings::{LinkSettings, PeerSettings, RetentionRule, Settings};
+pub use self::status::{
+    DeadLetters, Depth, Exit, FormerPeer, Health, LinkState, PeerStatus, Recovering, Refusals, Status, TwinCopy,
+    TwinStatus,
+};
+pub use self::submission::{Progress, Receipt, Refusal, Submission};
+pub use self::upkeep::{HeldTrim, RepairError, Retired, Trimmed};

@@ -1,0 +1,280 @@
+//! What a follower makes of the history and notices on one connection. It believes none of it:
+//! each run must extend what is held or repeat it exactly.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use tidepost_queues::{Broken, Owner, Result, StoreError, StoredRun, StreamRow, Until};
+use tidepost_wire::{
+    AppliedRun, BranchPosition, CommitProof, Cursor, Frame, Hello, Pattern, Placement, Position, ProofVerifier, Run,
+    Start, Statement, StreamName, StreamRef, StreamState, limits,
+};
+
+use super::inbound::FollowerFifo;
+use crate::api::Event;
+use crate::server::core::base::{ConnectionId, Context, Effect, PeerError, ensure};
+use crate::server::core::history::{broken, unbreak};
+use crate::server::core::link::SHARE;
+
+/// A history message that has not been committed.
+struct Arrived {
+    /// For each run that needs a notice: its number in the FIFO, and what the notice must say.
+    runs: Vec<Option<(u64, Statement)>>,
+    cost: u64,
+    cursor: Option<Cursor>,
+}
+
+/// How a run stands to what the follower has of its stream.
+enum Fit {
+    /// With the state before it, and what the copy goes without if it takes it.
+    Next(StreamState, Option<Start>),
+    /// The same run is in the FIFO, with this number and this state after it.
+    Held(u64, StreamState),
+    Committed,
+    Conflict(Broken),
+}
+
+pub(crate) struct HistoryReceiver {
+    follow: Vec<Pattern>,
+    arrived: VecDeque<Arrived>,
+    arrived_cost: u64,
+    /// The messages that have been committed, and those whose notices have come.
+    committed: u64,
+    noticed: u64,
+    /// Runs from earlier connections that have no notice, and that the host has not repeated.
+    unrepeated: BTreeSet<u64>,
+    pages: u64,
+    last_marked: Option<StreamName>,
+    announced: Option<Position>,
+}
+
+impl HistoryReceiver {
+    pub(crate) fn new(cx: &mut Context, inbound: &mut FollowerFifo, hello: &Hello, follow: &[Pattern]) -> Result<Self> {
+        inbound.granted(cx, &hello.grants.read, hello.max_delta);
+        let mut history_receiver = Self {
+            follow: follow.to_vec(),
+            arrived: VecDeque::new(),
+            arrived_cost: 0,
+            committed: 0,
+            noticed: 0,
+            unrepeated: inbound.runs_from(0).filter(|held| held.notice.is_none()).map(|held| held.number).collect(),
+            pages: 0,
+            last_marked: None,
+            announced: None,
+        };
+        // These runs take no credit, or a full FIFO could never be repeated. This bounds them instead.
+        if inbound.cost() > 2 * SHARE {
+            history_receiver.replayed(cx, inbound)?;
+        }
+        Ok(history_receiver)
+    }
+
+    pub(crate) fn history(
+        &mut self,
+        cx: &mut Context,
+        inbound: &mut FollowerFifo,
+        runs: Vec<AppliedRun>,
+        cost: u64,
+    ) -> Result<(), PeerError> {
+        let total = runs.iter().map(|applied| applied.run.len()).sum();
+        let runs: Result<Vec<_>, _> = runs.into_iter().map(|applied| self.take(cx, inbound, applied, total)).collect();
+        // Also after a bad run, for the sake of the good ones before it.
+        if total > 0 {
+            inbound.await_sync(cx);
+        }
+        self.arrived.push_back(Arrived { runs: runs?, cost, cursor: None });
+        self.arrived_cost += cost;
+        Ok(())
+    }
+
+    fn take(
+        &mut self,
+        cx: &mut Context,
+        inbound: &mut FollowerFifo,
+        AppliedRun { placement, start, run: bytes }: AppliedRun,
+        total: usize,
+    ) -> Result<Option<(u64, Statement)>, PeerError> {
+        let run = Run::from_bytes(&bytes)?;
+        let stream = run.stream.at(inbound.host());
+        ensure(run.deltas().next().is_some(), "a run holds no delta")?;
+        ensure(Pattern::any_matches(&self.follow, &run.stream), "history came for a stream that is not followed")?;
+        // What is left of the stream from an earlier connection is gone from its host, and will get no notice.
+        let left = inbound.runs_of(&run.stream).map(|held| held.number).find(|number| self.unrepeated.contains(number));
+        left.filter(|_| start.is_some()).map(|number| inbound.discard(cx, number)).transpose()?;
+        let fit = fit(cx, inbound, &stream, (&placement, start), &run)?;
+        if let Fit::Held(..) | Fit::Committed = fit {
+            cx.report(Event::Duplicates { from: stream.host.clone(), deltas: run.deltas().count() as u64 });
+        }
+        let (before, start, conflict) = match fit {
+            Fit::Committed => return Ok(None),
+            Fit::Held(number, after) => {
+                self.unrepeated.remove(&number);
+                return Ok(Some((number, Statement::notice(&placement, &run, &after))));
+            }
+            Fit::Next(before, start) => (before, start, None),
+            Fit::Conflict(broken) => (StreamState { mark: placement.before, life: None }, None, Some(broken)),
+        };
+        let after = placement.state_after(before, &run);
+        let withheld = run.empty_slots().collect();
+        let payload = cx.store.put_payload_among(Owner::History, &bytes, total)?;
+        let stored =
+            StoredRun { stream: stream.clone(), placement, after: after.mark, payload, withheld, at_hand: None };
+        if let Some(broken) = conflict {
+            inbound.break_stream(cx, broken)?;
+            cx.store.set_aside(&stored)?;
+            return Ok(None);
+        }
+        cx.store.observe_lamport(stored.placement.stamp(&run, run.last()));
+        let statement = Statement::notice(&stored.placement, &run, &after);
+        Ok(Some((inbound.hold(cx, &run, (stored, after), start, None), statement)))
+    }
+
+    /// Takes the notices of the next message, and tells whether they were. Any others are repeats,
+    /// or early and will be resent.
+    pub(crate) fn notices(
+        &mut self,
+        cx: &mut Context,
+        inbound: &mut FollowerFifo,
+        host: &mut ProofVerifier,
+        (message, words, cursor, reach): (u64, Vec<CommitProof>, Option<Cursor>, BranchPosition),
+    ) -> Result<bool, PeerError> {
+        let next = self.arrived.get_mut((self.noticed - self.committed) as usize);
+        let Some(arrived) = next.filter(|_| message == self.noticed) else {
+            return Ok(false);
+        };
+        ensure(words.len() == arrived.runs.len(), "notices do not match their message")?;
+        inbound.note_reach(reach);
+        for (run, word) in arrived.runs.iter().zip(words) {
+            if let Some((number, statement)) = *run {
+                host.check(statement, &word)?;
+                inbound.notice(cx, number, word);
+            }
+        }
+        arrived.cursor = cursor;
+        self.noticed += 1;
+        Ok(true)
+    }
+
+    /// Moves the cursor past the messages whose runs have all left the FIFO, in the transaction that
+    /// took them out, and gives the number of messages committed.
+    pub(crate) fn advance(&mut self, cx: &mut Context, inbound: &mut FollowerFifo) -> u64 {
+        let mut cursor = None;
+        while self.committed < self.noticed
+            && let Some(arrived) = self
+                .arrived
+                .pop_front_if(|arrived| !arrived.runs.iter().flatten().any(|(number, _)| inbound.holds(*number)))
+        {
+            self.committed += 1;
+            self.arrived_cost -= arrived.cost;
+            cursor = arrived.cursor.or(cursor);
+        }
+        if cursor.is_some() {
+            inbound.update(cx, |following| following.cursor = cursor);
+        }
+        self.committed
+    }
+
+    /// The host cannot use our cursor, and asks what we hold.
+    pub(crate) fn send_marks(
+        &mut self,
+        cx: &mut Context,
+        inbound: &mut FollowerFifo,
+        connection: ConnectionId,
+        page: u64,
+    ) -> Result<()> {
+        if page != self.pages {
+            return Ok(());
+        }
+        inbound.forget_cursor(cx);
+        let rows = cx.store.streams_of(inbound.host(), self.last_marked.as_ref(), limits::PAGE_MARKS)?;
+        let marked = |row: StreamRow| {
+            Ok((has_diverged(cx, &row.stream)?, row)).map(|(diverged, row)| (row.stream.name, row.state.mark, diverged))
+        };
+        let marks = rows.into_iter().map(marked).collect::<Result<Vec<_>>>()?;
+        let more = marks.len() == limits::PAGE_MARKS;
+        self.pages += 1;
+        self.last_marked = marks.last().map(|(name, ..)| name.clone()).or(self.last_marked.take());
+        cx.after_sync(Effect::Say(connection, Frame::Marks { page, marks, more }));
+        Ok(())
+    }
+
+    /// The host has the history that is held here again.
+    pub(crate) fn agreed(&self, cx: &mut Context, inbound: &FollowerFifo, name: &StreamName) -> Result<()> {
+        let stream = name.at(inbound.host());
+        if has_diverged(cx, &stream)? { unbreak(cx, &stream) } else { Ok(()) }
+    }
+
+    /// The host has repeated all that it stands by, so it disowns the rest or no longer grants it.
+    pub(crate) fn replayed(&mut self, cx: &mut Context, inbound: &mut FollowerFifo) -> Result<()> {
+        std::mem::take(&mut self.unrepeated).into_iter().try_for_each(|number| inbound.discard(cx, number))
+    }
+
+    pub(crate) fn announce(&mut self, position: Option<Position>) {
+        self.announced = position.and(self.announced.max(position));
+    }
+
+    /// The position that the host has said that our copies should reach.
+    pub(crate) fn announced(&self) -> Option<Position> {
+        self.announced
+    }
+
+    /// What the host has in the FIFO that counts against its credit.
+    pub(crate) fn cost(&self, cx: &Context, inbound: &FollowerFifo) -> u64 {
+        if cx.store.paused() { self.arrived_cost.max(inbound.cost()) } else { self.arrived_cost }
+    }
+}
+
+fn has_diverged(cx: &Context, stream: &StreamRef) -> Result<bool> {
+    Ok(broken(cx, stream)?.is_some_and(|broken| matches!(broken.until, Until::Agrees(_))))
+}
+
+fn fit(
+    cx: &mut Context,
+    inbound: &mut FollowerFifo,
+    stream: &StreamRef,
+    (placement, start): (&Placement, Option<Start>),
+    run: &Run,
+) -> Result<Fit, PeerError> {
+    let before = placement.before;
+    ensure(before.place.index.max(before.place.version) < 1 << 62, "a run's place is impossible")?;
+    if let Some(broken) = broken(cx, stream)? {
+        return Ok(Fit::Conflict(broken));
+    }
+    let conflict = |reason, until| Fit::Conflict(Broken { stream: stream.clone(), reason, until });
+    let head = inbound.head(cx, stream)?;
+    let is_beyond = before.place.index > head.mark.place.index;
+    if before == head.mark || (is_beyond && before.place > head.mark.place && start.is_some()) {
+        if cx.keys.allow_author(placement, &stream.host, run) {
+            let start =
+                start.filter(|start| is_beyond || start.floor > before.place.version || before.place.index == 0);
+            let life = start.as_ref().filter(|_| is_beyond).map_or(head.life, |start| start.life.clone());
+            return Ok(Fit::Next(StreamState { mark: before, life }, start));
+        }
+        let (origin, version) = (&placement.origin, before.place.version);
+        let reason = format!(
+            "the deltas after version {version} are said to come from {origin}, and no key known for it here sealed them; \
+             if its key here is wrong, correct that, and the stream goes on"
+        );
+        return Ok(conflict(reason, Until::Reconfigured));
+    }
+    if is_beyond && start.is_none() {
+        inbound.forget_cursor(cx);
+        return Err(PeerError::Link {
+            reason: "gap",
+            detail: format!("history of {stream} came with a gap before it"),
+        });
+    }
+    let repeats = |ours: &StoredRun| ours.placement.before == before && ours.after.hash == placement.hash_after(run);
+    let same = match inbound.run_after(&stream.name, before.place.index) {
+        Some(held) => repeats(&held.run).then(|| Fit::Held(held.number, held.state_after())),
+        None => match cx.store.run_after(stream, before.place) {
+            Ok(Some(ours)) if repeats(&ours.run) => Some(Fit::Committed),
+            // There is nothing to compare it with. A fork would show at the next run that is here.
+            Ok(_) if !is_beyond && cx.store.missing(stream)?.skip(before.place) > before.place => Some(Fit::Committed),
+            Err(StoreError::Damaged(_)) => Some(Fit::Committed),
+            ours => ours.map(|_| None)?,
+        },
+    };
+    let version = before.place.version;
+    Ok(same
+        .unwrap_or_else(|| conflict(format!("its host sent another history after version {version}"), Until::Repaired)))
+}

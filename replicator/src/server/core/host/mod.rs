@@ -1,0 +1,23 @@
+//! The server as a host: steps 2, 3, 4 and 7.
+
+mod admit;
+mod applied;
+mod catch_up;
+mod damage;
+mod fifo;
+mod history_sender;
+mod judge;
+mod lag;
+mod outcome_sender;
+mod replay_filter;
+mod rotation;
+mod round;
+mod rules;
+mod view;
+
+pub(crate) use self::admit::{admit, held_of_lanes, lane_mark};
+pub(crate) use self::fifo::HostFifo;
+pub(crate) use self::history_sender::HistorySender;
+pub(crate) use self::judge::Record;
+pub(crate) use self::lag::Lag;
+pub(crate) use self::outcome_sender::OutcomeSender;

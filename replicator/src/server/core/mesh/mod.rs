@@ -1,0 +1,213 @@
+//! Reaching servers through relays and bundles, and being a relay.
+//!
+//! The two **ends** of a **pair** sign bulletins, which say what each needs, and items, which meet those needs.
+//! Neighbours tell each other which stretches they hold, and send what lies between a need and the end of that.
+//! Nothing that a relay says can make an end commit, settle or skip anything.
+//!
+//! [`MeshState`] is what this server knows and holds. A [`Channel`] is its traffic with one neighbour.
+
+mod beats;
+mod board;
+mod bundles;
+mod channel;
+mod check;
+mod copies;
+mod deliver;
+mod doubts;
+mod end;
+mod intake;
+mod marks;
+mod needs;
+mod offer;
+mod pairs;
+mod relay_store;
+mod source;
+mod status;
+mod stock;
+mod tend;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tidepost_queues::Result;
+use tidepost_wire::{Frame, Gossip, ServerName, StreamRef};
+
+use self::bundles::Export;
+use self::channel::{Channel, Medium};
+use self::offer::Load;
+use self::stock::MeshState;
+use crate::server::core::Shared;
+use crate::server::core::base::{Changed, ConnectionId, Context, Effect, Ticket};
+use crate::server::core::peer::Peer;
+
+/// A path of more links than this does not count as one that is up. That ends a count round a cycle.
+const MOST_HOPS: u8 = 16;
+
+/// The rest of the server, as the mesh works on it.
+pub(crate) struct Here<'a> {
+    pub(super) cx: &'a mut Context,
+    pub(super) shared: &'a mut Shared,
+    pub(super) peers: &'a mut BTreeMap<ServerName, Peer>,
+}
+
+/// What a connection has brought for the mesh.
+pub(crate) enum Arrival {
+    Gossip(u64, Box<Gossip>),
+    GossipAck(u64),
+    Items(Vec<Bytes>),
+}
+
+pub(crate) struct Mesh {
+    stock: MeshState,
+    channels: BTreeMap<ServerName, Channel>,
+    exports: BTreeMap<Ticket, Export>,
+}
+
+impl Mesh {
+    pub(super) fn load(cx: &mut Context) -> Result<Self> {
+        Ok(Self { stock: MeshState::load(cx)?, channels: BTreeMap::new(), exports: BTreeMap::new() })
+    }
+
+    /// Applies the settings and the keys to all that is held.
+    pub(super) fn configure(&mut self, here: &mut Here<'_>) -> Result<()> {
+        self.stock.rethink(here)
+    }
+
+    pub(super) fn changed(&mut self, changes: &[Changed]) {
+        changes.iter().for_each(|change| self.stock.copies.changed(&change.stream));
+    }
+
+    /// A stream that expires when idle has been read here.
+    pub(super) fn renew(&mut self, cx: &Context, stream: &StreamRef) {
+        self.stock.renew(cx, stream);
+    }
+
+    pub(super) fn receive(
+        &mut self,
+        here: &mut Here<'_>,
+        (peer, connection): (&ServerName, ConnectionId),
+        arrivals: Vec<Arrival>,
+    ) -> Result<()> {
+        self.open(here.cx, peer, connection);
+        let Some(channel) = self.channels.get_mut(peer) else { return Ok(()) };
+        for arrival in arrivals {
+            match arrival {
+                Arrival::Gossip(number, gossip) if channel.is_next(number) => {
+                    here.cx.after_sync(Effect::Say(connection, Frame::GossipAck(number)));
+                    channel.hear(here, &mut self.stock, *gossip)?;
+                }
+                Arrival::Gossip(..) => {}
+                Arrival::GossipAck(number) => channel.was_heard(number),
+                Arrival::Items(items) => {
+                    let taken = self.stock.take_items(here, peer, items)?;
+                    channel.took(taken.shown);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, cx: &Context, peer: &ServerName, connection: ConnectionId) {
+        if self.channels.get(peer).is_none_or(|channel| channel.medium != Medium::Link(connection))
+            && let Some(settings) = cx.settings.peers.get(peer)
+        {
+            let channel = Channel::new(&self.stock, peer, &settings.link, Medium::Link(connection));
+            self.channels.insert(peer.clone(), channel);
+        }
+    }
+
+    /// A server that has no part in a mesh does no work for it, so it must have no timer either.
+    fn is_idle(&self) -> bool {
+        self.channels.is_empty() && self.stock.is_idle()
+    }
+
+    /// Takes a bounded step.
+    pub(super) fn work(&mut self, here: &mut Here<'_>) -> Result<()> {
+        if self.is_idle() {
+            return Ok(());
+        }
+        self.follow_links(here);
+        self.stock.settle(here)?;
+        if !self.channels.is_empty() {
+            self.stock.beat_if_due(here.cx);
+        }
+        self.stock.publish_if_due(here.cx);
+        let news = mem::take(&mut self.stock.news);
+        self.channels.values_mut().for_each(|channel| channel.learn(&self.stock, &news));
+        let hops = self.hops(here);
+        for (name, channel) in &mut self.channels {
+            let (Medium::Link(connection), Some(exchange)) =
+                (channel.medium, here.peers.get_mut(name).and_then(Peer::exchange_mut))
+            else {
+                continue;
+            };
+            channel.retry_if_due(here.cx, &self.stock);
+            if let Some(target) = exchange.room_to_carry().filter(|_| channel.may_send(&self.stock)) {
+                let mut load = Load::new(target, u64::MAX);
+                channel.fill(here, &mut self.stock, &mut load)?;
+                if !load.items.is_empty() {
+                    channel.count_message();
+                    here.peers
+                        .get_mut(name)
+                        .and_then(Peer::exchange_mut)
+                        .into_iter()
+                        .for_each(|exchange| exchange.expect_load());
+                    // Whatever the items vouch for is on disk by then, and so is the mark that they may have been sent.
+                    here.cx.after_sync(Effect::Carry(connection, load.items));
+                    here.cx.busy = true;
+                }
+            }
+            if let Some((number, gossip)) = channel.next_gossip(here.cx, &self.stock, &hops) {
+                here.cx.after_sync(Effect::Say(connection, Frame::Gossip(number, gossip.into())));
+            }
+        }
+        here.cx.busy |= !self.stock.is_settled();
+        Ok(())
+    }
+
+    /// A channel ends with its connection, and one is opened to each peer that may have a part.
+    fn follow_links(&mut self, here: &mut Here<'_>) {
+        self.channels.retain(|name, channel| {
+            here.peers.get(name).and_then(Peer::link).map(Medium::Link) == Some(channel.medium)
+        });
+        for (name, peer) in here.peers.iter() {
+            if let Some(connection) =
+                peer.link().filter(|_| peer.queues.settings.relay || self.stock.pairs.concerns(name))
+            {
+                self.open(here.cx, name, connection);
+            }
+        }
+    }
+
+    /// The links to each end that this server carries for, over those that are up. It also tells each of our own ends
+    /// whether a relay has such a path, since only then does a write wait for its outcome.
+    fn hops(&self, here: &mut Here<'_>) -> BTreeMap<ServerName, u8> {
+        for name in self.stock.ends.keys() {
+            let Some(peer) = here.peers.get_mut(name) else { continue };
+            let has_path = |relay| self.channels.get(relay).is_some_and(|channel| channel.hops_to(name).is_some());
+            let is_near = !peer.is_closed() && here.cx.settings.via(name).any(has_path);
+            if mem::replace(&mut peer.queues.is_near_by_relay, is_near) && !is_near && !peer.is_near() {
+                here.shared.waiters.host_is_away(here.cx, name);
+            }
+        }
+        let hops_to = |end: &ServerName| match self.channels.contains_key(end) {
+            true => Some(1),
+            false => Some(self.channels.values().filter_map(|channel| channel.hops_to(end)).min()?.saturating_add(1)),
+        };
+        let all = self.stock.pairs.carried_ends().filter_map(|end| Some((end.clone(), hops_to(end)?)));
+        all.filter(|(_, hops)| *hops <= MOST_HOPS).collect()
+    }
+
+    pub(super) fn due(&self) -> Option<Duration> {
+        let beat = self.stock.beat_due().filter(|_| !self.channels.is_empty());
+        self.channels
+            .values()
+            .map(Channel::due)
+            .chain([beat, self.stock.due()])
+            .flatten()
+            .min()
+            .filter(|_| !self.is_idle())
+    }
+}

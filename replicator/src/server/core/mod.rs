@@ -1,0 +1,330 @@
+//! The whole protocol of one server, as a state machine that owns no socket, thread or clock.
+//!
+//! A driver repeats four things: it gives [`Core::handle`] what has happened, calls [`Core::work`],
+//! performs each [`Core::next_action`], and when its writer is free hands it [`Core::take_commit`].
+//! The node and the simulator are the two drivers. This module is public for the simulator alone,
+//! and may change in any release.
+//!
+//! # The way of a delta
+//!
+//! | Step | At | Where |
+//! |---|---|---|
+//! | 1. Queued | origin | `submit` accepts it, `origin::lanes` seals it, `origin::outbox` stores it, `origin::delta_sender` sends it |
+//! | 2. Admitted | host | `host::admit` checks it, and `host::fifo` stores it |
+//! | 3. Applied | host | `host::applied`, by the verdicts of `host::judge` and `host::rules` |
+//! | 4. Sent | host | `host::history_sender` |
+//! | 5, 6. Held, tentative | follower | `follower::history_receiver` checks it, and `follower::inbound` stores it |
+//! | 7. Committed | host | `host::round` signs and stores; `host::history_sender` sends the notice, `host::outcome_sender` the outcome |
+//! | 8. Committed | follower | `follower::inbound`; at the origin, `origin::settle` takes the outcome |
+//!
+//! Between two servers it passes through `peer`, which keeps a connection, `exchange`, which gives each frame to
+//! its part, and `link`, which moves messages. Whatever vouches for the disk leaves through `effect`.
+//! `mesh` is the way through relays and bundles, and `recovery` the way back after a loss.
+
+mod admin;
+mod base;
+mod bundles;
+mod configure;
+mod connections;
+mod dispatch;
+mod follower;
+mod history;
+mod host;
+mod link;
+mod maintenance;
+mod mesh;
+mod origin;
+mod peer;
+mod recovery;
+mod writes;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidepost_queues::{Commit, Disk, LastRun, Loss, Result, Store};
+use tidepost_wire::{Goodbye, Hash, Instance, SecretKey, ServerName};
+
+pub use self::admin::QueueCursor;
+use self::admin::Trust;
+use self::base::Context;
+pub use self::base::UPTIME_AGE;
+pub use self::base::{Action, Changed, Connected, ConnectionId, Input, Now, Reply, Ticket};
+pub(crate) use self::connections::{exchange_on, peer_on};
+use self::history::Refolding;
+use self::host::HostFifo;
+pub use self::maintenance::LEAST_RESERVE;
+use self::maintenance::{AlarmReview, Forgetting, Sweep, Upkeep};
+use self::mesh::{Here, Mesh};
+use self::origin::{Lanes, Outbox, Waiters};
+use self::peer::Peer;
+use self::writes::Group;
+pub use self::writes::read_receipt;
+use crate::api::{Applies, Event, Exit, Settings};
+
+/// Lazy writes wait this long for a commit that is needed anyway.
+const LAZY_WRITES: Duration = Duration::from_secs(1);
+
+/// Far more serials than a server gives out between two commits, and at most a minute's worth of the wall clock's.
+const SERIAL_LEAP: Range<u64> = 1 << 20..1 << 26;
+
+/// What a node is opened for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// To run as a server.
+    Serve,
+    /// To queue and apply, with no links. How the last run ended stays on record.
+    Offline,
+    /// Only to report. It applies nothing and writes nothing.
+    Inspect,
+}
+
+/// What all peers share.
+pub(crate) struct Shared {
+    fifo: HostFifo,
+    waiters: Waiters,
+}
+
+pub struct Core {
+    cx: Context,
+    mode: Mode,
+    trust: Trust,
+    mesh: Mesh,
+    lanes: Lanes,
+    shared: Shared,
+    peers: BTreeMap<ServerName, Peer>,
+    /// The sent logs of former peers, whose kept deltas expire like any others.
+    former: BTreeMap<ServerName, Outbox>,
+    /// Writes to a host that refused us, while it is asked again.
+    parked: BTreeMap<ServerName, Vec<Group>>,
+    forgetting: Forgetting,
+    refolding: Refolding,
+    upkeep: Upkeep,
+    sweep: Sweep,
+    alarm_review: AlarmReview,
+    started: Now,
+    /// When every peer first had a link at once.
+    all_linked_at: Option<Duration>,
+    last_exit: Option<Exit>,
+    /// False until the first settings are in force.
+    is_configured: bool,
+    stopping: bool,
+    save_at: Option<Duration>,
+    /// Whether the disk was at its reserve when it was last measured.
+    was_full: bool,
+}
+
+impl Core {
+    /// `seed` must be secret, and different at every start. After an error from any method the core
+    /// must be dropped: what it had not committed is then lost, and nobody was told of it.
+    pub fn open(
+        disk: Arc<dyn Disk>,
+        key: SecretKey,
+        settings: Settings,
+        applies: Applies,
+        mode: Mode,
+        seed: [u8; 32],
+        now: Now,
+    ) -> Result<Self> {
+        let mut store = Store::open(disk, &settings.name)?;
+        let last_exit = match store.last_run() {
+            LastRun::Never => None,
+            // The backup was taken while it ran.
+            LastRun::Started if store.new_loss()? == Some(Loss::Restored) => {
+                store.set_last_run(LastRun::Never);
+                None
+            }
+            LastRun::Started => Some(Exit::Crash),
+            LastRun::Stopped => Some(Exit::Clean),
+        };
+        match mode {
+            Mode::Inspect => store.never_commit(),
+            _ => store.run_with(&applies.keys().collect::<Vec<_>>())?,
+        }
+        if mode == Mode::Serve {
+            store.set_last_run(LastRun::Started);
+        }
+        let hashed = Hash::of(&seed);
+        let [jitter, branch, id] =
+            [0, 8, 16].map(|at| u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[at + n])));
+        store.begin_branch(branch);
+        let (instance, rng) = (Instance { id, started_at: now.wall }, fastrand::Rng::with_seed(jitter));
+        let mut cx = Context::new(settings.clone(), key, instance, applies, store, now, rng)?;
+        // Random, so that two starts from one backup do not give out the same serials either.
+        cx.store.skip_lost_serials(now.wall, cx.rng.u64(SERIAL_LEAP));
+        let mut trust = Trust::new(settings);
+        trust.resolve(&mut cx)?;
+        let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };
+        let (lanes, peers) = (Lanes::new(seed), BTreeMap::new());
+        let mut core = Self {
+            mesh: Mesh::load(&mut cx)?,
+            trust,
+            forgetting: Forgetting::load(&cx.store)?,
+            refolding: Refolding::start(&cx),
+            upkeep: Upkeep::default(),
+            sweep: Sweep::default(),
+            alarm_review: AlarmReview::default(),
+            cx,
+            mode,
+            lanes,
+            shared,
+            peers,
+            former: BTreeMap::new(),
+            parked: BTreeMap::new(),
+            was_full: false,
+            started: now,
+            all_linked_at: None,
+            last_exit,
+            is_configured: false,
+            stopping: false,
+            save_at: None,
+        };
+        core.cx.pending_peers = core.cx.store.pending_peers()?;
+        core.configure()?;
+        core.take_up_loss()?;
+        for (segment, bytes) in core.cx.store.cut_tails().to_vec() {
+            core.cx.report(Event::TailCut { segment: segment.to_string(), bytes });
+        }
+        // A report is asked for once, so it waits for the counts that a server makes as it runs.
+        while mode == Mode::Inspect && core.cx.busy {
+            core.work(now)?;
+        }
+        Ok(core)
+    }
+
+    /// For a cluster's coordinator, whose hellos carry it.
+    pub fn set_epoch(&mut self, epoch: u64) {
+        self.cx.epoch = epoch;
+    }
+
+    /// Does all that can be done now, within each part's budget.
+    pub fn work(&mut self, now: Now) -> Result<()> {
+        self.cx.set_time(now);
+        self.cx.busy = false;
+        self.release_effects();
+        loop {
+            self.turn()?;
+            if !self.release_effects() {
+                break;
+            }
+        }
+        if self.cx.store.has_unsaved() && *self.save_at.get_or_insert(now.elapsed + LAZY_WRITES) <= now.elapsed {
+            self.save_at = None;
+            self.cx.store.hurry();
+        }
+        if self.clock_save_due() == Some(now.elapsed) {
+            self.cx.store.hurry();
+        }
+        Ok(())
+    }
+
+    /// When an idle server must make a commit, so that its ages do not fall back at a power cut.
+    fn clock_save_due(&self) -> Option<Duration> {
+        let is_idle = self.has_links() && !self.cx.store.commit_is_due();
+        is_idle.then(|| self.cx.elapsed() + self.cx.clock.until_save())
+    }
+
+    fn turn(&mut self) -> Result<()> {
+        self.run_errands()?;
+        if self.may_write() {
+            if !self.cx.store.commit_is_due() {
+                self.keep_up()?;
+            }
+            self.advance_recovery();
+            self.apply_rules()?;
+            let (cx, shared) = (&mut self.cx, &mut self.shared);
+            shared.fifo.apply(cx, &mut shared.waiters)?;
+            self.peers.values_mut().try_for_each(|peer| peer.queues.inbound.commit(cx, &mut shared.waiters))?;
+            self.refolding.step(cx)?;
+            self.erase_forgotten()?;
+            self.with_mesh(Mesh::work)?;
+        }
+        let (has_links, cx, shared) = (self.has_links(), &mut self.cx, &mut self.shared);
+        for peer in self.peers.values_mut() {
+            peer.queues.lag.count(cx)?;
+            if has_links {
+                peer.work(cx, shared)?;
+            }
+        }
+        self.with_outboxes(Outbox::find_oldest)?;
+        if self.mode != Mode::Inspect {
+            self.with_outboxes(Outbox::drop_expired)?;
+        }
+        self.expire_streams()?;
+        self.unpark()?;
+        self.cx.busy |= !self.cx.errands.is_empty();
+        self.expire_waiters(self.cx.elapsed())
+    }
+
+    /// Ends the open transaction, if anything waits for it. Its result is an [`Input::Synced`].
+    pub fn take_commit(&mut self) -> Result<Option<Arc<Commit>>> {
+        if self.mode == Mode::Inspect || !self.cx.store.commit_is_due() {
+            return Ok(None);
+        }
+        self.seal_all()?;
+        self.shared.fifo.commit_taken();
+        (self.save_at, self.cx.folded_cost) = (None, 0);
+        self.cx.store.set_clock_reading(&self.cx.clock.save());
+        let commit = self.cx.store.take_commit();
+        if self.may_write() {
+            self.keep_up()?;
+        }
+        Ok(commit)
+    }
+
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.cx.next_action()
+    }
+
+    /// When [`Core::work`] must next be called, if nothing happens before.
+    pub fn due(&self) -> Option<Duration> {
+        let links = self.peers.values().filter(|_| self.has_links()).map(Peer::due);
+        let outboxes = self.peers.values().map(|peer| &peer.queues.outbox).chain(self.former.values());
+        let kept = outboxes.filter(|_| self.mode != Mode::Inspect).map(Outbox::due);
+        let busy = self.cx.busy.then_some(self.cx.elapsed());
+        let upkeep = [self.upkeep_due(), self.sweep_due(), self.mesh.due()].into_iter().filter(|_| self.may_write());
+        links
+            .chain(kept)
+            .chain(upkeep)
+            .chain([busy, self.save_at, self.clock_save_due(), self.expiry_due(), self.shared.waiters.due()])
+            .flatten()
+            .min()
+    }
+
+    /// Whether [`Input::Stop`] has run its course.
+    pub fn has_stopped(&self) -> bool {
+        self.stopping && self.cx.is_quiet()
+    }
+
+    /// Works on every sent log, those of former peers too.
+    fn with_outboxes(&mut self, mut change: impl FnMut(&mut Outbox, &mut Context) -> Result<()>) -> Result<()> {
+        let outboxes = self.peers.values_mut().map(|peer| &mut peer.queues.outbox);
+        outboxes.chain(self.former.values_mut()).try_for_each(|outbox| change(outbox, &mut self.cx))
+    }
+
+    fn with_mesh<T>(&mut self, work: impl FnOnce(&mut Mesh, &mut Here<'_>) -> Result<T>) -> Result<T> {
+        work(&mut self.mesh, &mut Here { cx: &mut self.cx, shared: &mut self.shared, peers: &mut self.peers })
+    }
+
+    fn may_write(&self) -> bool {
+        self.mode != Mode::Inspect && !self.stopping
+    }
+
+    fn has_links(&self) -> bool {
+        self.mode == Mode::Serve && !self.stopping
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        self.stopping = true;
+        self.peers
+            .values_mut()
+            .for_each(|peer| peer.leave(&mut self.cx, &mut self.shared, Goodbye::Leaving, "this server is stopping"));
+        if self.mode == Mode::Serve {
+            self.cx.store.set_last_run(LastRun::Stopped);
+        }
+        self.abandon_upkeep();
+        self.expire_waiters(Duration::MAX)
+    }
+}

@@ -1,0 +1,22 @@
+//! The server as an origin: step 1, and what it does with outcomes.
+
+mod abandon;
+mod damage;
+mod delta_sender;
+mod exposure;
+mod gather;
+mod handing;
+mod kept;
+mod lanes;
+mod outbox;
+mod producers;
+mod reseal;
+mod settle;
+mod waiters;
+
+pub(crate) use self::delta_sender::DeltaSender;
+pub(crate) use self::lanes::{Lanes, lane_id};
+pub(crate) use self::outbox::{Offer, Outbox, Synced};
+pub(crate) use self::producers::KnownProducer;
+pub(crate) use self::settle::{Settlement, pin, untaken};
+pub(crate) use self::waiters::{Shown, Waiter, Waiters};

@@ -1,0 +1,436 @@
+//! The traffic on a connection once the peer has said hello: each frame to the part that it is for.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tidepost_queues::{Result, SteadyTime, Tally};
+use tidepost_wire::{Ack, Batch, Frame, Grants, Hello, Message, Pattern, Position, ProofVerifier, decode};
+
+use super::flush::Flushes;
+use super::queues::Queues;
+use crate::server::core::Shared;
+use crate::server::core::base::{ConnectionId, Context, Effect, PeerError};
+use crate::server::core::follower::HistoryReceiver;
+use crate::server::core::host::{HistorySender, OutcomeSender, admit, held_of_lanes};
+use crate::server::core::link::{Receiver, SHARE, Sender, Vouched};
+use crate::server::core::maintenance::note_read;
+use crate::server::core::mesh::Arrival;
+use crate::server::core::origin::{DeltaSender, Offer};
+use crate::server::core::recovery::{Dialogue, Repair};
+
+/// A peer cannot ask for heartbeats more often than this.
+const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
+/// Messages of items that are made ahead of the window.
+const LOADS: usize = 4;
+/// A welcome that takes longer than this is being held back.
+const WELCOME_TIME: Duration = Duration::from_secs(3);
+
+/// The kinds of message take turns on a connection.
+#[derive(Clone, Copy)]
+enum Turn {
+    Deltas,
+    History,
+    Items,
+}
+
+impl Turn {
+    const KINDS: usize = 3;
+
+    fn next(self) -> Self {
+        match self {
+            Self::Deltas => Self::History,
+            Self::History => Self::Items,
+            Self::Items => Self::Deltas,
+        }
+    }
+}
+
+pub(crate) struct Exchange {
+    connection: ConnectionId,
+    hello: Hello,
+    began: Duration,
+    words: ProofVerifier,
+    /// False until our hello and welcome have left.
+    open: bool,
+    heartbeat: Duration,
+    acked_at: Duration,
+    /// A message of deltas carries the point in the sent log at which it ends.
+    sender: Sender<Option<Tally>>,
+    receiver: Receiver,
+    delta_sender: DeltaSender,
+    turn: Turn,
+    /// Messages of items that may be sent, and the number of those and of others that wait for the disk.
+    loads: VecDeque<Vec<Bytes>>,
+    expected_loads: usize,
+    /// Whether the peer is our relay and has not yet confirmed any tidings. We announce nothing until it has, so that
+    /// a new relay does not take itself for drained before it knows that it is one.
+    awaits_relay: bool,
+    /// `None` until this server has compared with the peer if it must, and is not recovering.
+    hosting: Option<Hosting>,
+    history_receiver: HistoryReceiver,
+    dialogue: Dialogue,
+    flushes: Flushes,
+}
+
+/// This server's part as the host of the peer's deltas and copies.
+struct Hosting {
+    outcome_sender: OutcomeSender,
+    history_sender: HistorySender,
+}
+
+impl Exchange {
+    pub(crate) fn new(
+        cx: &mut Context,
+        queues: &mut Queues,
+        connection: ConnectionId,
+        offers: Vec<Offer>,
+        hello: Hello,
+    ) -> Result<Self, PeerError> {
+        let Queues { peer, settings, inbound, partial, deltas_were_cut, .. } = queues;
+        let mut exchange = Self {
+            connection,
+            words: cx.keys.checker(peer),
+            open: false,
+            heartbeat: (settings.link.dead_after.min(Duration::from_millis(hello.dead_after_ms)) / 4)
+                .max(SHORTEST_HEARTBEAT),
+            acked_at: cx.elapsed(),
+            sender: Sender::new(cx, connection, peer.clone(), settings.link, hello.partial),
+            receiver: Receiver::new(std::mem::take(partial)),
+            delta_sender: DeltaSender::new(offers),
+            turn: if *deltas_were_cut { Turn::Deltas } else { Turn::History },
+            loads: VecDeque::new(),
+            expected_loads: 0,
+            awaits_relay: settings.relay,
+            hosting: None,
+            dialogue: Dialogue::new(cx, connection, &hello)?,
+            history_receiver: HistoryReceiver::new(cx, inbound, &hello, &settings.follow)?,
+            flushes: Flushes::default(),
+            began: cx.elapsed(),
+            hello,
+        };
+        // Before any history, whose authors may have had those keys.
+        cx.lineages
+            .clone()
+            .into_iter()
+            .for_each(|lineage| cx.after_sync(Effect::Say(connection, Frame::Lineage(lineage))));
+        exchange.begin_hosting(cx, queues)?;
+        cx.after_sync(Effect::Open(connection));
+        Ok(exchange)
+    }
+
+    fn begin_hosting(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<(), PeerError> {
+        if self.hosting.is_none() && cx.is_ordering && cx.store.staged() == 0 && !self.dialogue.is_comparing() {
+            let held = held_of_lanes(cx, &queues.peer, &self.hello.lanes)?;
+            let history_sender =
+                HistorySender::new(cx, self.connection, &self.hello, &queues.settings, &mut queues.lag)?;
+            self.hosting =
+                Some(Hosting { outcome_sender: OutcomeSender::new(cx, &self.hello.lanes, &held), history_sender });
+            cx.after_sync(Effect::Say(self.connection, Frame::Welcome { held }));
+        }
+        Ok(())
+    }
+
+    /// Any frame may come twice, and the second changes nothing.
+    pub(crate) fn frame(
+        &mut self,
+        cx: &mut Context,
+        shared: &mut Shared,
+        queues: &mut Queues,
+        frame: Frame,
+    ) -> Result<(), PeerError> {
+        match frame {
+            Frame::Welcome { held } => self.delta_sender.welcomed(cx, &mut queues.outbox, &held)?,
+            // These are about the connection itself, and are dealt with before they get here.
+            Frame::Hello(_) | Frame::Goodbye(_) | Frame::Lineage(_) | Frame::Introduction(_) => {}
+            Frame::Probe(_) | Frame::ProbeReply(_) | Frame::Twins(_) => {}
+            Frame::Join(_) | Frame::Joined(_) => return Err(PeerError::protocol("an invite came on a link")),
+            Frame::Gossip(number, gossip) => cx.arrivals.push(Arrival::Gossip(number, gossip)),
+            Frame::GossipAck(number) => {
+                self.awaits_relay = false;
+                cx.arrivals.push(Arrival::GossipAck(number));
+            }
+            Frame::Data { offset, ends_message, bytes } => {
+                if let Some(message) = self.receiver.piece(offset, ends_message, bytes)? {
+                    self.message(cx, shared, queues, message)?;
+                }
+            }
+            Frame::Resume { offset } => self.receiver.resume(offset)?,
+            Frame::Ack(ack) => self.ack(cx, queues, &ack)?,
+            Frame::Notices { message, words, cursor, reach } => {
+                if !self.history_receiver.notices(
+                    cx,
+                    &mut queues.inbound,
+                    &mut self.words,
+                    (message, words, cursor, reach),
+                )? {
+                    self.receiver.repeat();
+                }
+            }
+            Frame::Outcomes { number, batches } => self.delta_sender.take_outcomes(number, || {
+                batches.into_iter().try_for_each(|sealed| queues.settle(cx, &mut shared.waiters, sealed, |_| true))
+            })?,
+            Frame::Forgotten { number, through } => {
+                self.delta_sender.take_outcomes(number, || queues.outbox.give_up_through(cx, through))?
+            }
+            Frame::AskMarks { page } => {
+                self.history_receiver.send_marks(cx, &mut queues.inbound, self.connection, page)?
+            }
+            Frame::Marks { page, marks, more } => self.hosting()?.history_sender.marks(cx, (page, more), marks)?,
+            Frame::Agreed(stream) => self.history_receiver.agreed(cx, &queues.inbound, &stream)?,
+            Frame::Question(number, question) => self.dialogue.asked(number, question),
+            Frame::Diverged(stream) => queues.inbound.diverged(cx, &stream)?,
+            Frame::Renew(streams) => {
+                let mut readable = streams.iter().filter(|stream| queues.settings.grants.may_read(stream));
+                readable.try_for_each(|stream| note_read(cx, stream, &queues.peer))?;
+            }
+            Frame::Flush(token) => self.flushes.requested(queues, token),
+            Frame::Flushed(token) => self.flushes.answered(queues, token),
+            Frame::Replayed => self.history_receiver.replayed(cx, &mut queues.inbound)?,
+        }
+        Ok(())
+    }
+
+    fn hosting(&mut self) -> Result<&mut Hosting, PeerError> {
+        self.hosting.as_mut().ok_or_else(|| PeerError::protocol("deltas or marks came before our welcome"))
+    }
+
+    fn message(
+        &mut self,
+        cx: &mut Context,
+        shared: &mut Shared,
+        queues: &mut Queues,
+        message: Message,
+    ) -> Result<(), PeerError> {
+        let (cost, origin) = (message.cost(), (&queues.peer, &queues.settings));
+        // Credit cannot be taken back, so the connection ends. The next starts with none.
+        queues.turned_away = if cx.has_space_for(cost) { 0 } else { cost };
+        if queues.turned_away > 0 {
+            let detail = format!("the disk of {} is full; the rest is sent once it has space", cx.name());
+            return Err(PeerError::Link { reason: "disk_full", detail });
+        }
+        match message {
+            Message::Deltas(batches) => {
+                let outcome_sender = &mut self.hosting()?.outcome_sender;
+                if !cx.is_ordering {
+                    return Err(PeerError::Link {
+                        reason: "not_writing",
+                        detail: format!("{} has begun to recover", cx.name()),
+                    });
+                }
+                batches.into_iter().try_for_each(|batch| {
+                    admit(cx, &mut shared.fifo, Some(outcome_sender), origin, Batch::from_bytes(batch)?)
+                })
+            }
+            Message::History(runs) => self.history_receiver.history(cx, &mut queues.inbound, runs, cost),
+            Message::Answer(bytes) => self.dialogue.answered(cx, decode(&bytes)?),
+            Message::Carried(items) => {
+                cx.arrivals.push(Arrival::Items(items));
+                Ok(())
+            }
+        }
+    }
+
+    fn ack(&mut self, cx: &mut Context, queues: &mut Queues, ack: &Ack) -> Result<(), PeerError> {
+        let mut deltas = 0;
+        if let Some(Hosting { outcome_sender, history_sender }) = &mut self.hosting {
+            deltas = history_sender.acked(cx, &mut queues.lag, ack.committed)?;
+            outcome_sender.acked(cx, ack.settled)?;
+        }
+        for end in self.sender.acked(cx, ack)?.into_iter().flatten() {
+            deltas += queues.outbox.acked(cx, end)?;
+        }
+        queues.drained.add(cx.elapsed(), deltas);
+        self.history_receiver.announce(ack.announced);
+        Ok(())
+    }
+
+    /// Sends whatever may be sent now.
+    pub(crate) fn work(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<(), PeerError> {
+        if !self.open {
+            return Ok(());
+        }
+        let committed = self.history_receiver.advance(cx, &mut queues.inbound);
+        self.receiver.vouch(cx, self.connection, committed, self.delta_sender.outcome_frames());
+        self.dialogue.work(cx, &queues.peer, self.hosting.is_some())?;
+        self.begin_hosting(cx, queues)?;
+        if let Some(Hosting { outcome_sender, .. }) = &mut self.hosting {
+            outcome_sender.tell(cx, self.connection).map_err(PeerError::unreadable)?;
+        }
+        queues.renewals.send(cx, self.connection, queues.settings.link.dead_after);
+        self.flushes.answer_if_done(cx, self.connection, queues);
+        self.sender.resend_if_due(cx);
+        self.sender.transmit(cx);
+        if self.sender.has_room()
+            && let Some(answer) = self.dialogue.answer(cx, queues)?
+        {
+            self.sender.push(cx, &answer, None);
+        }
+        let mut idle_turns = 0;
+        while idle_turns < Turn::KINDS && self.sender.has_room() {
+            idle_turns = if self.take_turn(cx, queues).map_err(PeerError::unreadable)? { 0 } else { idle_turns + 1 };
+        }
+        let sending = self.delta_sender.shipped().filter(|_| !self.sender.is_stalled());
+        queues.outbox.set_sending(cx, sending.map(|shipped| (shipped, self.sender.window_bytes())));
+        if let Some(Hosting { history_sender, .. }) = &mut self.hosting {
+            history_sender.notify(cx, self.sender.sent())?;
+        }
+        self.send_ack(cx, queues);
+        Ok(())
+    }
+
+    /// If there is news, or a heartbeat is due.
+    fn send_ack(&mut self, cx: &mut Context, queues: &Queues) {
+        if self.acked_at + self.heartbeat <= cx.elapsed() {
+            self.receiver.repeat();
+        }
+        // Before our welcome, the FIFO gets nothing and does not move, and must not keep out an answer.
+        let held = self.hosting.as_ref().map_or(0, |_| cx.store.host_fifo_share(&queues.peer))
+            + self.history_receiver.cost(cx, &queues.inbound);
+        let room =
+            if cx.has_space_for(queues.turned_away) { SHARE.saturating_sub(held).min(cx.spare_bytes()) } else { 0 };
+        let announced = queues.lag.goal(cx).filter(|_| self.hosting.is_some() && !self.awaits_relay);
+        if let Some(ack) = self.receiver.ack(room, announced) {
+            self.acked_at = cx.elapsed();
+            cx.send(self.connection, Frame::Ack(Ack { clock_us: cx.elapsed().as_micros() as u64, ..ack }));
+        }
+    }
+
+    /// Starts a message of the kind whose turn it is, and tells whether there was one.
+    fn take_turn(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<bool> {
+        let (turn, target) = (self.turn, self.sender.message_target());
+        self.turn = turn.next();
+        match turn {
+            Turn::Deltas => {
+                let Some((message, end)) = self.delta_sender.next(cx, &mut queues.outbox, target)? else {
+                    return Ok(false);
+                };
+                self.sender.push(cx, &message, Some(end));
+                Ok(true)
+            }
+            Turn::History => {
+                let Some(Hosting { history_sender, .. }) = &mut self.hosting else { return Ok(false) };
+                history_sender.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None))
+            }
+            Turn::Items => {
+                let Some(items) = self.loads.pop_front() else { return Ok(false) };
+                self.sender.push(cx, &Message::Carried(items), None);
+                // The mesh may make the next.
+                (self.expected_loads, cx.busy) = (self.expected_loads - 1, true);
+                Ok(true)
+            }
+        }
+    }
+
+    pub(crate) fn due(&self, queues: &Queues) -> Option<Duration> {
+        let renewals = queues.renewals.due().filter(|_| self.open);
+        let heartbeat = self.open.then_some(self.acked_at + self.heartbeat);
+        [
+            heartbeat,
+            renewals,
+            self.dialogue.paused_until,
+            self.sender.due(),
+            self.hosting.as_ref().and_then(|hosting| hosting.history_sender.due()),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    /// Asks the peer for all that it has queued, unless it has been asked since `time`.
+    pub(crate) fn ask_to_flush(&mut self, cx: &mut Context, time: SteadyTime) {
+        // Only a hello may follow the introduction.
+        if self.open {
+            self.flushes.ask(cx, self.connection, time);
+        }
+    }
+
+    /// Whether some of what the peer had queued at its hello has not arrived yet.
+    pub(crate) fn has_backlog(&self, cx: &Context) -> Result<bool> {
+        for offer in &self.hello.lanes {
+            if cx.store.lane(offer.lane)?.map_or(0, |lane| lane.admitted) < offer.length {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The size of the next message of items, unless enough are waiting.
+    pub(crate) fn room_to_carry(&self) -> Option<u64> {
+        (self.expected_loads < LOADS).then(|| self.sender.message_target())
+    }
+
+    pub(crate) fn expect_load(&mut self) {
+        self.expected_loads += 1;
+    }
+
+    pub(crate) fn carry(&mut self, items: Vec<Bytes>) {
+        self.loads.push_back(items);
+    }
+
+    /// The streams hosted here that the peer copies over this connection, if it may.
+    pub(crate) fn follow(&self) -> &[Pattern] {
+        &self.hello.follow
+    }
+
+    pub(crate) fn opened(&mut self) {
+        self.open = true;
+    }
+
+    pub(crate) fn acknowledge(&mut self, vouched: Vouched) {
+        self.receiver.acknowledge(vouched);
+    }
+
+    pub(crate) fn hurry(&mut self, now: Duration) {
+        self.sender.hurry(now);
+        self.hosting.iter_mut().for_each(|hosting| hosting.history_sender.hurry(now));
+    }
+
+    /// The batch that could not be read may be gone.
+    pub(crate) fn look_past_damage(&mut self) {
+        self.delta_sender.damage = None;
+    }
+
+    /// What cannot be sent, and why.
+    pub(crate) fn damage(&self) -> Option<&String> {
+        self.delta_sender.damage.as_ref().or_else(|| self.hosting.as_ref()?.history_sender.damage())
+    }
+
+    /// Leaves to the next connection what it needs to go on from this one.
+    pub(crate) fn end(self, cx: &mut Context, queues: &mut Queues) {
+        queues.outbox.set_sending(cx, None);
+        self.dialogue.end(cx, &queues.peer);
+        queues.deltas_were_cut = self.sender.oldest().map_or(queues.deltas_were_cut, Option::is_some);
+        queues.partial = self.receiver.into_partial();
+    }
+
+    /// What the peer lets this server do with its streams.
+    pub(crate) fn grants(&self) -> &Grants {
+        &self.hello.grants
+    }
+
+    pub(crate) fn is_hosting(&self) -> bool {
+        self.hosting.is_some()
+    }
+
+    pub(crate) fn awaits_welcome(&self, cx: &Context) -> bool {
+        !self.delta_sender.is_welcomed() && self.began + WELCOME_TIME <= cx.elapsed()
+    }
+
+    /// The one repair that this connection serves.
+    pub(crate) fn repair(&mut self) -> &mut Option<Repair> {
+        &mut self.dialogue.repair
+    }
+
+    pub(crate) fn is_repairing(&self) -> bool {
+        self.dialogue.repair.is_some()
+    }
+
+    pub(crate) fn sender(&self) -> &Sender<Option<Tally>> {
+        &self.sender
+    }
+
+    pub(crate) fn announced(&self) -> Option<Position> {
+        self.history_receiver.announced()
+    }
+}

@@ -1,0 +1,419 @@
+//! One peer's link: getting a connection, greeting it, and ending it.
+
+mod exchange;
+mod flush;
+mod greeting;
+mod queues;
+mod status;
+mod twins;
+
+use std::time::Duration;
+
+use tidepost_queues::Result;
+use tidepost_wire::{Capabilities, Frame, Goodbye, Introduction, Position, ServerName};
+
+pub(crate) use self::exchange::Exchange;
+pub(crate) use self::queues::Queues;
+use self::twins::{Contender, KnownTwins};
+use crate::api::{Event, LinkState, PeerSettings};
+use crate::server::core::Shared;
+use crate::server::core::base::{Action, ConnectionId, Context, PeerError, ensure};
+use crate::server::core::host::Lag;
+use crate::server::core::link::Dialler;
+use crate::server::core::origin::Offer;
+
+/// Two connections that begin within this time are taken as simultaneous dials.
+const SIMULTANEOUS: Duration = Duration::from_secs(2);
+/// A write to a host that refused us asks it again, but no sooner than this after its last answer.
+const ASK_AGAIN: Duration = Duration::from_millis(250);
+/// The characters that are kept of a peer's own words.
+const QUOTE: usize = 400;
+
+struct Connection {
+    id: ConnectionId,
+    address: String,
+    /// The capabilities that this server has offered on it. It is `None` under `tidepost/1`.
+    offer: Option<Capabilities>,
+    /// The peer's introduction, once that has come.
+    introduction: Option<Introduction>,
+    /// Of two simultaneous dials, both sides keep the one that the lower name made.
+    dialled_by_lower: bool,
+    began: Duration,
+    heard_at: Duration,
+    stage: Stage,
+}
+
+enum Stage {
+    /// Waiting for the peer's hello, with the lanes of ours.
+    Greeting(Vec<Offer>),
+    Exchanging(Box<Exchange>),
+}
+
+/// How a connection ends.
+enum End {
+    /// Nothing was wrong with what was said on it.
+    Lost(String),
+    Fault(String),
+    Refused(String),
+}
+
+/// Why there must be no connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Closed {
+    Held,
+    /// The copy of one of the peer's streams is being erased.
+    Forgetting,
+}
+
+impl Closed {
+    fn load(cx: &Context, peer: &ServerName) -> Result<Option<Self>> {
+        let forgetting = cx.store.is_forgetting_from(peer)?.then_some(Self::Forgetting);
+        Ok(cx.store.is_held(peer)?.then_some(Self::Held).or(forgetting))
+    }
+
+    fn goodbye(self) -> Goodbye {
+        match self {
+            Self::Held => Goodbye::Fault("its operator holds the link; `tidepost peer release` there opens it".into()),
+            Self::Forgetting => Goodbye::Leaving,
+        }
+    }
+
+    fn cause(self) -> &'static str {
+        match self {
+            Self::Held => "an operator holds it",
+            Self::Forgetting => "it is closed while a copy is deleted",
+        }
+    }
+}
+
+pub(crate) struct Peer {
+    pub(super) queues: Queues,
+    dialler: Dialler,
+    connection: Option<Connection>,
+    /// A second connection, which waits until it is known whether it comes from a twin.
+    contender: Option<Contender>,
+    twins: KnownTwins,
+    /// A dial was asked for, at the start or by the operator, and has had no result yet.
+    trying: bool,
+    /// Set when an operator asks for a link that only the peer can dial: the end of one round of its dials, counted
+    /// from when this server could first take them.
+    awaited_until: Option<Duration>,
+    refused: bool,
+    closed: Option<Closed>,
+    /// When the link was last seen to be up, or else when the peer was loaded.
+    up_at: Duration,
+    ended_at: Duration,
+    last_error: Option<String>,
+    heard_at: Option<Duration>,
+    /// That of the last hello that was taken.
+    epoch: u64,
+    /// What an earlier connection announced.
+    announced: Option<Position>,
+}
+
+impl Peer {
+    pub(super) fn load(cx: &mut Context, name: &ServerName, settings: &PeerSettings) -> Result<Self> {
+        Ok(Self {
+            queues: Queues::load(cx, name, settings)?,
+            dialler: Dialler::new(settings, cx.elapsed()),
+            connection: None,
+            contender: None,
+            twins: KnownTwins::default(),
+            trying: !settings.addresses.is_empty(),
+            awaited_until: None,
+            refused: false,
+            closed: Closed::load(cx, name)?,
+            up_at: cx.elapsed(),
+            ended_at: Duration::ZERO,
+            last_error: None,
+            heard_at: None,
+            epoch: 0,
+            announced: None,
+        })
+    }
+
+    /// A hello states the settings, so new ones take a new connection.
+    pub(super) fn configure(&mut self, cx: &mut Context, shared: &mut Shared, settings: &PeerSettings) -> Result<()> {
+        if settings.key == self.queues.settings.key {
+            self.leave(cx, shared, Goodbye::Leaving, "the settings changed");
+        } else if cx.keys.is_superseded(&self.queues.peer, &self.queues.settings.key) {
+            self.leave(cx, shared, Goodbye::Leaving, "it has rotated its key");
+        } else {
+            self.leave(
+                cx,
+                shared,
+                Goodbye::Refused("it now knows this server by another key".into()),
+                "its key was changed",
+            );
+            self.queues.partial = Vec::new();
+        }
+        self.queues.settings = settings.clone();
+        self.queues.lag = Lag::load(cx, &self.queues.peer, settings)?;
+        self.dialler.configure(settings, cx.elapsed());
+        (self.trying, self.refused) = (!settings.addresses.is_empty(), false);
+        Ok(())
+    }
+
+    /// Closes the link or lets it open again, as the store now says.
+    pub(super) fn reconsider(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
+        match (self.closed.take(), Closed::load(cx, &self.queues.peer)?) {
+            (_, Some(closed)) => {
+                self.leave(cx, shared, closed.goodbye(), closed.cause());
+                shared.waiters.host_is_away(cx, &self.queues.peer);
+                self.closed = Some(closed);
+            }
+            (Some(_), None) => {
+                (self.refused, self.last_error) = (false, None);
+                self.dialler.configure(&self.queues.settings, cx.elapsed());
+                self.trying = !self.queues.settings.addresses.is_empty();
+            }
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
+    /// Whether nothing may pass to or from it, by any way.
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.is_some()
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.closed == Some(Closed::Held)
+    }
+
+    pub(super) fn connection(&self) -> Option<ConnectionId> {
+        self.connection.as_ref().map(|connection| connection.id)
+    }
+
+    /// Its connection, once it has said hello.
+    pub(super) fn link(&self) -> Option<ConnectionId> {
+        self.exchange().and(self.connection())
+    }
+
+    /// What both ends of its link have offered. It is `None` while there is no link.
+    pub(super) fn capabilities(&self) -> Option<Capabilities> {
+        self.exchange().and(self.connection.as_ref()).map(Connection::capabilities)
+    }
+
+    pub(super) fn exchange(&self) -> Option<&Exchange> {
+        match &self.connection.as_ref()?.stage {
+            Stage::Exchanging(exchange) => Some(exchange),
+            Stage::Greeting(_) => None,
+        }
+    }
+
+    pub(super) fn exchange_mut(&mut self) -> Option<&mut Exchange> {
+        match &mut self.connection.as_mut()?.stage {
+            Stage::Exchanging(exchange) => Some(exchange),
+            Stage::Greeting(_) => None,
+        }
+    }
+
+    /// Our dial has ended. `failure` is why it gave no connection to this peer, if it gave none.
+    pub(super) fn dial_ended(&mut self, cx: &mut Context, shared: &mut Shared, failure: Option<String>) {
+        self.dialler.dial_ended();
+        if let Some(cause) = failure.filter(|_| self.connection.is_none()) {
+            self.end(cx, shared, End::Lost(cause));
+        }
+    }
+
+    pub(super) fn received(&mut self, cx: &mut Context, shared: &mut Shared, frames: Vec<Frame>) -> Result<()> {
+        if let Some(connection) = &mut self.connection {
+            connection.heard_at = cx.elapsed();
+        }
+        for frame in frames {
+            let result = self.frame(cx, shared, frame);
+            self.survive(cx, shared, result)?;
+        }
+        if self.exchange().is_some() {
+            self.heard_at = Some(cx.elapsed());
+        }
+        Ok(())
+    }
+
+    fn frame(&mut self, cx: &mut Context, shared: &mut Shared, frame: Frame) -> Result<(), PeerError> {
+        let (Some(connection), peer) = (&mut self.connection, &self.queues.peer) else {
+            return Ok(());
+        };
+        ensure(connection.capabilities().contains(frame.needs()), "a frame needs a capability that the link lacks")?;
+        match (frame, &mut connection.stage) {
+            (Frame::Goodbye(goodbye), _) => {
+                let end = match goodbye {
+                    Goodbye::Leaving => End::Lost(format!("{peer} closed the connection")),
+                    Goodbye::Refused(why) => End::Refused(format!("{peer} refused this server: {}", quote(&why))),
+                    Goodbye::Fault(why) => End::Fault(format!("{peer} ended the connection: {}", quote(&why))),
+                };
+                self.end(cx, shared, end);
+            }
+            (Frame::Introduction(theirs), Stage::Greeting(_)) => connection.introduction = Some(theirs),
+            (Frame::Probe(instance), _) => cx.send(connection.id, Frame::ProbeReply(instance)),
+            (Frame::ProbeReply(instance), _) => self.probe_answered(instance),
+            (Frame::Twins(twins), _) => {
+                self.twins.told(cx, connection.id, *twins, self.queues.settings.link.redial_max)
+            }
+            (frame, Stage::Exchanging(exchange)) => exchange.frame(cx, shared, &mut self.queues, frame)?,
+            (Frame::Hello(hello), Stage::Greeting(_)) => self.greeted(cx, shared, hello)?,
+            (_, Stage::Greeting(_)) => return Err(PeerError::protocol("the first frame is not a hello")),
+        }
+        Ok(())
+    }
+
+    /// Ends the connection after trouble on it. Only trouble with the store goes further.
+    pub(super) fn survive(
+        &mut self,
+        cx: &mut Context,
+        shared: &mut Shared,
+        result: Result<(), PeerError>,
+    ) -> Result<()> {
+        match result {
+            Ok(()) => {}
+            Err(PeerError::Store(error)) => return Err(error),
+            Err(PeerError::Link { reason, detail }) => {
+                if let Some(id) = self.connection() {
+                    cx.send(id, Frame::Goodbye(Goodbye::Fault(detail.clone())));
+                }
+                cx.refuse(Some(&self.queues.peer), reason, detail.clone());
+                self.end(cx, shared, End::Fault(detail));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn disconnected(&mut self, cx: &mut Context, shared: &mut Shared, cause: String) {
+        self.end(cx, shared, End::Lost(cause));
+    }
+
+    /// Ends the connection, if there is one, with a goodbye.
+    pub(super) fn leave(&mut self, cx: &mut Context, shared: &mut Shared, goodbye: Goodbye, why: &str) {
+        self.dismiss_contender(cx, goodbye.clone());
+        if let Some(id) = self.connection() {
+            cx.send(id, Frame::Goodbye(goodbye));
+            self.end(cx, shared, End::Lost(why.into()));
+        }
+    }
+
+    /// Takes out the connection, and keeps what outlives it.
+    fn take_connection(&mut self, cx: &mut Context) -> Option<(ConnectionId, Duration)> {
+        let Connection { id, began, stage, .. } = self.connection.take()?;
+        if let Stage::Exchanging(exchange) = stage {
+            self.announced = exchange.announced().or(self.announced);
+            exchange.end(cx, &mut self.queues);
+        }
+        Some((id, began))
+    }
+
+    fn end(&mut self, cx: &mut Context, shared: &mut Shared, end: End) {
+        let worked = self.exchange().is_some() && matches!(end, End::Lost(_));
+        let ended = self.take_connection(cx);
+        ended.inspect(|(id, _)| cx.act(Action::Close(*id)));
+        if let (Some((id, _)), End::Refused(_)) = (ended, &end) {
+            self.twins.refused(id);
+        }
+        self.ended_at = cx.elapsed();
+        // A connection that had lasted is dialled again at once, even if it ended in a fault.
+        match ended {
+            Some((_, began))
+                if began + SIMULTANEOUS <= cx.elapsed() && (worked || self.heard_at > Some(began + SIMULTANEOUS)) =>
+            {
+                self.dialler.hurry(cx.elapsed());
+            }
+            _ => self.dialler.wait(cx, worked),
+        }
+        if self.epoch > 0 && matches!(end, End::Lost(_)) {
+            self.dialler.expect_failover(cx.elapsed(), self.heard_at);
+        }
+        (self.trying, self.refused) = (false, matches!(end, End::Refused(_)));
+        let (End::Lost(cause) | End::Fault(cause) | End::Refused(cause)) = end;
+        if self.last_error.replace(cause.clone()).as_ref() != Some(&cause) {
+            cx.report(Event::LinkDown { peer: self.queues.peer.clone(), cause });
+        }
+        if !self.queues.is_near_by_relay {
+            shared.waiters.host_is_away(cx, &self.queues.peer);
+        }
+    }
+
+    pub(super) fn work(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
+        if !cx.is_ordering && self.exchange().is_some_and(Exchange::is_hosting) {
+            self.leave(cx, shared, Goodbye::Leaving, "this server has found that it lost data");
+        }
+        self.judge_contender(cx, shared)?;
+        if self.state() == LinkState::Up {
+            self.up_at = cx.elapsed();
+        }
+        self.awaited_until.take_if(|until| *until <= cx.elapsed());
+        let Some(connection) = &mut self.connection else {
+            if self.closed.is_none() {
+                self.dialler.dial_if_due(cx, &self.queues.peer, &self.queues.settings);
+            }
+            return Ok(());
+        };
+        let (deadline, patience) = connection.deadline(&self.queues.settings);
+        if deadline <= cx.elapsed() {
+            self.end(cx, shared, End::Lost(format!("{} was silent for {patience:?}", self.queues.peer)));
+        } else if let Stage::Exchanging(exchange) = &mut connection.stage {
+            let result = exchange.work(cx, &mut self.queues);
+            self.survive(cx, shared, result)?;
+        }
+        Ok(())
+    }
+
+    /// When the link next needs attention, if nothing happens before.
+    pub(super) fn due(&self) -> Option<Duration> {
+        let own = match &self.connection {
+            Some(connection) => Some(connection.deadline(&self.queues.settings).0),
+            None => self.dial_at().into_iter().chain(self.awaited_until).min(),
+        };
+        let exchange = self.exchange().and_then(|exchange| exchange.due(&self.queues));
+        [own, exchange, self.contender_due()].into_iter().flatten().min()
+    }
+
+    fn dial_at(&self) -> Option<Duration> {
+        self.dialler.due(&self.queues.settings).filter(|_| self.closed.is_none())
+    }
+
+    pub(super) fn retry(&mut self, now: Duration) {
+        if let Some(exchange) = self.exchange_mut() {
+            exchange.hurry(now);
+        } else if self.connection.is_none() {
+            self.trying = !self.queues.settings.addresses.is_empty();
+            self.dialler.hurry(now);
+            let round_ends = self.up_at + self.queues.settings.link.redial_max;
+            self.awaited_until = (!self.trying && self.heard_at.is_none() && now < round_ends).then_some(round_ends);
+        }
+    }
+
+    /// If the peer refused us, dials to learn whether it still does. Tells whether an answer is awaited.
+    pub(super) fn ask_again(&mut self, now: Duration) -> bool {
+        if self.refused && !self.is_near() && !self.queues.settings.addresses.is_empty() {
+            self.trying = true;
+            self.dialler.hurry(now.max(self.ended_at + ASK_AGAIN));
+        }
+        self.awaits_answer()
+    }
+
+    pub(super) fn awaits_answer(&self) -> bool {
+        self.refused && self.is_near()
+    }
+}
+
+impl Connection {
+    /// What both ends have offered, as far as that is known yet.
+    fn capabilities(&self) -> Capabilities {
+        let theirs = self.introduction.map(|theirs| theirs.capabilities);
+        self.offer.unwrap_or_default() & theirs.unwrap_or_default()
+    }
+
+    /// When the connection is given up, and after how long a wait.
+    fn deadline(&self, settings: &PeerSettings) -> (Duration, Duration) {
+        let (since, patience) = match self.stage {
+            Stage::Greeting(_) => (self.began, settings.link.handshake_time()),
+            Stage::Exchanging(_) => (self.heard_at, settings.link.dead_after),
+        };
+        (since + patience, patience)
+    }
+}
+
+/// A peer's words, made fit for a log line or a terminal.
+fn quote(words: &str) -> String {
+    words.chars().take(QUOTE).map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c }).collect()
+}
