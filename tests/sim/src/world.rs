@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use tidepost_queues::{Commit, CommitNumber, Durable, StoreError, Writer};
-use tidepost_replicator::member::{self, Temper};
+use tidepost_replicator::member::{self, Candidacy};
 use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
 use tidepost_replicator::{Applies, Event, Mode, Settings, Step};
 use tidepost_wire::{Capabilities, Frame, LogId, PublicKey, SecretKey, ServerName};
@@ -185,7 +185,7 @@ impl World {
 
     pub(super) fn start(&mut self, name: &ServerName) {
         if self.servers[name].machine.is_some() {
-            self.begin_life(name, Temper::Ready, false)
+            self.begin_life(name, Candidacy::Normal, false)
         } else {
             self.open_core(name)
         }

@@ -2,14 +2,20 @@
 
 use tidepost_wire::{Charter, PublicKey, RoleChange};
 
-use super::work::Opened;
+use super::work::StorageState;
 use crate::{MemberSettings, Role};
 
 /// A log that has been lost goes on this far beyond the last epoch known here, since other members may know later ones.
 const LEAP: u64 = 1_000_000_000;
 
 /// The role with this member alone in sync, and first in line for a lease that nobody holds.
-fn chartered(role: &Role, settings: &MemberSettings, key: &PublicKey, opened: &Opened, loss: (u64, bool)) -> Role {
+fn chartered(
+    role: &Role,
+    settings: &MemberSettings,
+    key: &PublicKey,
+    opened: &StorageState,
+    loss: (u64, bool),
+) -> Role {
     let (name, (forced_at, has_untold_loss)) = (settings.member.clone(), loss);
     let (in_sync, successor) = ([(name.clone(), opened.journal.disk)].into(), Some(name.clone()));
     let charter = Charter { key: key.to_string(), in_sync, successor, forced_at, has_untold_loss };
@@ -19,12 +25,12 @@ fn chartered(role: &Role, settings: &MemberSettings, key: &PublicKey, opened: &O
 }
 
 /// The page after `role`, which has had no holder, that makes a cluster of this member.
-pub fn founded(role: &Role, settings: &MemberSettings, key: &PublicKey, opened: &Opened) -> Role {
+pub fn founding_role(role: &Role, settings: &MemberSettings, key: &PublicKey, opened: &StorageState) -> Role {
     chartered(role, settings, key, opened, (0, false))
 }
 
 /// The page after `role` that hands the cluster to this member, and whether anything acknowledged may be lost by it.
-pub fn forced(role: &Role, settings: &MemberSettings, key: &PublicKey, opened: &Opened) -> (Role, bool) {
+pub fn forced_role(role: &Role, settings: &MemberSettings, key: &PublicKey, opened: &StorageState) -> ForcedRole {
     let promised = opened.journal.promised.epoch;
     let charter = role.charter().filter(|_| role.position() >= promised);
     let role = role.clone().advanced_to(if charter.is_some() { 0 } else { promised.saturating_add(LEAP) });
@@ -33,5 +39,10 @@ pub fn forced(role: &Role, settings: &MemberSettings, key: &PublicKey, opened: &
             Some(charter) => ((charter.forced_at, charter.has_untold_loss), false),
             None => ((role.next_position(), true), true),
         };
-    (chartered(&role, settings, key, opened, loss), may_lose)
+    ForcedRole { role: chartered(&role, settings, key, opened, loss), may_lose }
+}
+
+pub struct ForcedRole {
+    pub role: Role,
+    pub may_lose: bool,
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tidepost_queues::JournalState;
 use tidepost_wire::{Charter, DiskId, LogId, MemberFrame, MemberName, RolePage};
 
-use super::io::{Action, End};
-use super::work::{Done, JournalJob, Opened, StoreJob};
+use super::io::{Action, EndReason};
+use super::work::{JobResult, JournalJob, StorageState, StoreJob};
 use crate::server::core::ConnectionId;
 use crate::{ClusterEvent, LogTail, MemberSettings, Role, RoleLogError};
 
@@ -21,7 +21,7 @@ pub(super) struct Context {
     pub(super) now: Duration,
     pub(super) rng: fastrand::Rng,
     pub(super) actions: VecDeque<Action>,
-    pub(super) end: Option<End>,
+    pub(super) end: Option<EndReason>,
 
     pub(super) journal: JournalState,
     pub(super) applied: Option<LogId>,
@@ -45,7 +45,7 @@ pub(super) struct Context {
 }
 
 impl Context {
-    pub(super) fn new(settings: MemberSettings, key: String, opened: Opened, seed: u64, now: Duration) -> Self {
+    pub(super) fn new(settings: MemberSettings, key: String, opened: StorageState, seed: u64, now: Duration) -> Self {
         Self {
             role: Role::fold(settings.role.clone(), []),
             settings,
@@ -94,7 +94,7 @@ impl Context {
         self.act(Action::Report(event));
     }
 
-    pub(super) fn finish(&mut self, end: End) {
+    pub(super) fn finish(&mut self, end: EndReason) {
         self.end.get_or_insert(end);
     }
 
@@ -147,21 +147,21 @@ impl Context {
         }
     }
 
-    pub(super) fn take_note(&mut self, done: &Done) {
+    pub(super) fn take_note(&mut self, done: &JobResult) {
         match done {
-            Done::Journal(state) => (self.journal, self.journal_job) = (state.clone(), None),
-            Done::Read(..) => self.journal_job = None,
-            Done::Applied { stamp, bytes } => {
+            JobResult::Journal(state) => (self.journal, self.journal_job) = (state.clone(), None),
+            JobResult::Read(..) => self.journal_job = None,
+            JobResult::Applied { log_id: stamp, bytes } => {
                 (self.applied, self.store_job) = (Some(*stamp), None);
                 let is_level = *stamp == self.journal.outline.head();
                 self.unapplied_bytes = if is_level { 0 } else { self.unapplied_bytes.saturating_sub(*bytes) };
             }
-            Done::Installed => self.store_job = None,
-            Done::Reset(opened) => {
+            JobResult::Installed => self.store_job = None,
+            JobResult::Reset(opened) => {
                 (self.journal, self.applied, self.store_job) = (opened.journal.clone(), opened.applied, None);
                 (self.cleared, self.unapplied_bytes) = (self.applied_number(), 0);
             }
-            Done::SnapshotChunk(..) => {}
+            JobResult::SnapshotChunk(..) => {}
         }
     }
 

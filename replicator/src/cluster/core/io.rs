@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use tidepost_wire::{LogId, MemberFrame, MemberName, RolePage, RosterEntry};
 
-use super::work::{Done, JournalJob, StoreJob};
+use super::work::{JobResult, JournalJob, StoreJob};
 use crate::server::core::{ConnectionId, Ticket};
 use crate::{ClusterEvent, LogTail, RoleLogError};
 
@@ -39,14 +39,14 @@ pub enum Input {
     LogRead(Result<(LogTail, RolePage), RoleLogError>),
     LogAppended(Result<Option<LogTail>, RoleLogError>),
     /// A job has been done. If one fails, the member must be dropped.
-    Done(Done),
+    JobDone(JobResult),
     /// The server's next transaction. It is answered by [`Action::Cleared`], before which no other may come.
     Propose(Bytes),
     /// The server has written the entry with this number to the store.
     Stored(u64),
     /// The server has let go of the store.
     ServerEnded,
-    Ask(Ticket, Request),
+    Request(Ticket, Request),
     /// Gives up the role, if this member has it, and ends.
     Stop,
 }
@@ -66,8 +66,8 @@ pub enum Action {
     Journal(JournalJob),
     Store(StoreJob),
     /// Reads the next part of the snapshot of the store for this connection, which begins with the first such
-    /// request and is dropped when the connection ends. It is answered by [`Done::Part`].
-    ReadPart(ConnectionId),
+    /// request and is dropped when the connection ends. It is answered by [`JobResult::Part`].
+    ReadSnapshot(ConnectionId),
     /// Opens the server on the store, which is the server's alone from now on.
     Serve {
         epoch: u64,
@@ -75,7 +75,7 @@ pub enum Action {
     /// Every in-sync member has synced the server's transaction. It may be stored under this stamp, and acknowledged.
     Cleared(LogId),
     /// Stops the server in good order.
-    WindDown,
+    StopServer,
     /// The member that was made the successor, for a handover, or why the request was declined.
     Reply(Ticket, Result<Option<MemberName>, String>),
     Report(ClusterEvent),
@@ -83,11 +83,11 @@ pub enum Action {
 
 /// Why a member has ended. The driver ends the server and all connections, waits for the jobs, and makes a new one.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum End {
+pub enum EndReason {
     /// It has lost the role, or cannot be sure of it.
     Deposed(String),
     /// It has given the role up, or was told to stop.
-    Left,
+    Resigned,
     /// Its server ended unasked. The next member should let the others claim first.
     ServerFailed,
     /// An in-sync member holds something acknowledged that this one lacks. Its journal must get a new disk id.

@@ -18,20 +18,20 @@ use std::time::Duration;
 use tidepost_wire::{MemberName, PublicKey};
 
 use self::candidate::Candidate;
-pub use self::charter::{forced, founded};
+pub use self::charter::{ForcedRole, forced_role, founding_role};
 use self::context::Context;
-pub use self::io::{Action, End, Input, Request};
+pub use self::io::{Action, EndReason, Input, Request};
 use self::leader::Leader;
 use self::standby::Standby;
-pub use self::work::{Done, Holding, JournalJob, Opened, SnapshotPart, StoreJob, first_log_id};
+pub use self::work::{JobResult, JournalJob, MemberStorage, SnapshotRead, StorageState, StoreJob, first_log_id};
 use crate::{ClusterStatus, MemberSettings, MemberState, MemberStatus};
 
 /// How eager a new member is for the role.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Temper {
-    Ready,
+pub enum Candidacy {
+    Normal,
     /// It has just failed, so the others get to claim first.
-    Shy,
+    Deferred,
     /// It only reads the role log.
     Passive,
 }
@@ -51,13 +51,13 @@ impl Member {
     pub fn new(
         settings: MemberSettings,
         key: &PublicKey,
-        opened: Opened,
-        temper: Temper,
+        opened: StorageState,
+        candidacy: Candidacy,
         seed: u64,
         now: Duration,
     ) -> Self {
         let mut cx = Context::new(settings, key.to_string(), opened, seed, now);
-        let candidate = Candidate::new(&mut cx, temper != Temper::Passive, temper == Temper::Shy);
+        let candidate = Candidate::new(&mut cx, candidacy != Candidacy::Passive, candidacy == Candidacy::Deferred);
         Self { cx, part: Part::Standby(Box::default(), candidate.into()) }
     }
 
@@ -65,7 +65,7 @@ impl Member {
     pub fn handle(&mut self, now: Duration, input: Input) {
         let cx = &mut self.cx;
         cx.now = now;
-        if let Input::Done(done) = &input {
+        if let Input::JobDone(done) = &input {
             cx.take_note(done);
         }
         let (standby, candidate) = match &mut self.part {
@@ -77,7 +77,7 @@ impl Member {
             Input::Connected { connection, .. } => standby.connected(cx, connection),
             Input::Received(connection, frames) => standby.received(cx, connection, frames),
             Input::Disconnected { connection, .. } => standby.disconnected(connection),
-            Input::Done(done) => standby.done(cx, &done),
+            Input::JobDone(done) => standby.done(cx, &done),
             Input::LogRead(answer) => {
                 candidate.read(cx, answer, standby.hears(cx).is_some());
                 if candidate.finds_twin(cx) {
@@ -92,8 +92,8 @@ impl Member {
                     standby.renew_disk_id(cx);
                 }
             }
-            Input::Ask(ticket, _) => cx.act(Action::Reply(ticket, Err(not_the_coordinator(cx)))),
-            Input::Stop => cx.finish(End::Left),
+            Input::Request(ticket, _) => cx.act(Action::Reply(ticket, Err(not_the_coordinator(cx)))),
+            Input::Stop => cx.finish(EndReason::Resigned),
             Input::DialFailed { .. } | Input::Propose(_) | Input::Stored(_) | Input::ServerEnded => {}
         }
     }
@@ -127,11 +127,11 @@ impl Member {
         }
     }
 
-    pub fn end(&self) -> Option<&End> {
+    pub fn end(&self) -> Option<&EndReason> {
         self.cx.end.as_ref()
     }
 
-    pub fn is_leading(&self) -> bool {
+    pub fn is_coordinator(&self) -> bool {
         matches!(self.part, Part::Leader(_))
     }
 
@@ -152,8 +152,8 @@ impl Member {
         self.cx.settings.take_limits(settings);
     }
 
-    pub fn opened(&self) -> Opened {
-        Opened { journal: self.cx.journal.clone(), applied: self.cx.applied }
+    pub fn storage_state(&self) -> StorageState {
+        StorageState { journal: self.cx.journal.clone(), applied: self.cx.applied }
     }
 
     pub fn status(&self) -> ClusterStatus {

@@ -8,7 +8,7 @@ use tidepost_wire::{MemberDisk, MemberFrame, MemberName, Tenure};
 
 use super::context::Context;
 use super::io::Action;
-use super::work::{Done, JournalJob, READ_BYTES, StoreJob};
+use super::work::{JobResult, JournalJob, READ_BYTES, StoreJob};
 use crate::ClusterEvent;
 use crate::server::core::ConnectionId;
 
@@ -142,8 +142,8 @@ impl Standby {
         }
     }
 
-    pub(super) fn done(&mut self, cx: &mut Context, done: &Done) {
-        if let Done::Reset(opened) = done
+    pub(super) fn done(&mut self, cx: &mut Context, done: &JobResult) {
+        if let JobResult::Reset(opened) = done
             && self.renewal.take_if(|renewal| *renewal == Renewal::Running).is_none()
             && opened.applied.is_some()
         {
@@ -152,8 +152,8 @@ impl Standby {
         // A new link starts no job while an old one's is under way, so until then it counts none.
         let Some(link) = self.link.as_mut().filter(|link| !link.is_untold) else { return };
         match done {
-            Done::Journal(_) if link.syncing.is_some() => link.synced = link.syncing.take().unwrap_or_default(),
-            Done::Installed => link.parts += 1,
+            JobResult::Journal(_) if link.syncing.is_some() => link.synced = link.syncing.take().unwrap_or_default(),
+            JobResult::Installed => link.parts += 1,
             _ => return,
         }
         link.ack_at = cx.now;

@@ -54,22 +54,22 @@ pub enum StoreJob {
 
 /// What a job gave.
 #[derive(Debug)]
-pub enum Done {
+pub enum JobResult {
     Journal(JournalState),
     Read(ConnectionId, Entries),
     Applied {
-        stamp: LogId,
+        log_id: LogId,
         bytes: u64,
     },
     Installed,
     /// After an erasure, a snapshot or a new disk id.
-    Reset(Opened),
-    SnapshotChunk(ConnectionId, SnapshotPart),
+    Reset(StorageState),
+    SnapshotChunk(ConnectionId, SnapshotRead),
 }
 
 #[derive(Debug)]
-pub enum SnapshotPart {
-    Next(Bytes),
+pub enum SnapshotRead {
+    Chunk(Bytes),
     /// There is no more, and the snapshot stands at this entry.
     End(LogId),
     Unreadable(String),
@@ -77,27 +77,27 @@ pub enum SnapshotPart {
 
 /// How a member's disk stands.
 #[derive(Debug, Clone)]
-pub struct Opened {
+pub struct StorageState {
     pub journal: JournalState,
     /// The last entry in the store, if that is whole. The journal holds it, or starts after it.
     pub applied: Option<LogId>,
 }
 
 /// A member's store and journal.
-pub struct Holding {
+pub struct MemberStorage {
     store: Arc<dyn Disk>,
     journal: Journal,
 }
 
-impl Holding {
+impl MemberStorage {
     /// Clears away what a crash left. Unless the journal goes on from where the store stands, the disk gets a new id,
-    /// and so is in no in-sync set. With `is_discredited` it gets one in any case. `random` must differ at each call.
+    /// and so is in no in-sync set. With `needs_new_disk_id` it gets one in any case. `random` must differ at each call.
     pub fn open(
         store: Arc<dyn Disk>,
         files: Arc<dyn Files>,
         random: u64,
-        is_discredited: bool,
-    ) -> Result<(Self, Opened)> {
+        needs_new_disk_id: bool,
+    ) -> Result<(Self, StorageState)> {
         let (replica, disk) = (StandbyStore(&*store), DiskId(random));
         let mut applied = replica.applied()?;
         if applied.is_some() && files.segments()?.is_empty() {
@@ -105,49 +105,49 @@ impl Holding {
             replica.stand_at(*applied.insert(first_log_id(random)))?;
         }
         let journal = Journal::open(files, disk)?;
-        if is_discredited || !applied.is_some_and(|applied| journal.state().outline.holds(applied)) {
+        if needs_new_disk_id || !applied.is_some_and(|applied| journal.state().outline.holds(applied)) {
             journal.reset(disk, applied.unwrap_or_default())?;
         }
         replica.cut_tails()?;
-        let opened = Opened { journal: journal.state(), applied };
+        let opened = StorageState { journal: journal.state(), applied };
         Ok((Self { store, journal }, opened))
     }
 
-    pub fn journal_job(&self, job: JournalJob) -> Result<Done> {
+    pub fn journal_job(&self, job: JournalJob) -> Result<JobResult> {
         let journal = &self.journal;
         match job {
             JournalJob::Promise(tenure) => journal.promise(tenure)?,
             JournalJob::Append(batches) => journal.append(&batches)?,
             JournalJob::Read { connection, after } => {
-                return Ok(Done::Read(connection, journal.read(after, u64::MAX, READ_BYTES)?));
+                return Ok(JobResult::Read(connection, journal.read(after, u64::MAX, READ_BYTES)?));
             }
             JournalJob::Trim { spare, applied, cap_bytes } => journal.trim(spare, applied, cap_bytes)?,
         }
-        Ok(Done::Journal(journal.state()))
+        Ok(JobResult::Journal(journal.state()))
     }
 
-    pub fn store_job(&self, job: StoreJob) -> Result<Done> {
+    pub fn store_job(&self, job: StoreJob) -> Result<JobResult> {
         let (journal, replica) = (&self.journal, StandbyStore(&*self.store));
         match job {
             StoreJob::Apply { after, through } => {
                 let entries = journal.read(after, through, READ_BYTES)?;
                 replica.apply(&entries)?;
-                Ok(Done::Applied { stamp: entries.last(), bytes: entries.bytes() })
+                Ok(JobResult::Applied { log_id: entries.last(), bytes: entries.bytes() })
             }
             StoreJob::Erase { disk, .. } => {
                 // The id goes first, so that no crash leaves an in-sync disk that lacks anything.
                 journal.reset(disk, LogId::default())?;
                 replica.erase()?;
-                Ok(Done::Reset(Opened { journal: journal.state(), applied: None }))
+                Ok(JobResult::Reset(StorageState { journal: journal.state(), applied: None }))
             }
             StoreJob::Install(part) => {
                 let part = decode(&part).map_err(|error| StoreError::io("read the coordinator's snapshot", error))?;
-                replica.install(&part).map(|()| Done::Installed)
+                replica.install(&part).map(|()| JobResult::Installed)
             }
             StoreJob::Finish { disk, stamp } => {
                 journal.reset(disk, stamp)?;
                 replica.stand_at(stamp)?;
-                Ok(Done::Reset(Opened { journal: journal.state(), applied: Some(stamp) }))
+                Ok(JobResult::Reset(StorageState { journal: journal.state(), applied: Some(stamp) }))
             }
             StoreJob::RenewId { disk, applied } => {
                 let (head, mut after, mut unapplied) =
@@ -160,7 +160,7 @@ impl Holding {
                 // A crash between these two loses the entries, from a disk that no in-sync set names.
                 journal.reset(disk, applied)?;
                 journal.append(&unapplied)?;
-                Ok(Done::Reset(Opened { journal: journal.state(), applied: Some(applied) }))
+                Ok(JobResult::Reset(StorageState { journal: journal.state(), applied: Some(applied) }))
             }
         }
     }

@@ -7,7 +7,7 @@ use tidepost_queues::{JournalFiles, LocalDisk, ServerFiles, StandbyStore};
 use tidepost_wire::RolePage;
 
 use super::{Cluster, ClusterOptions, lock, random};
-use crate::cluster::core::{Holding, first_log_id, forced, founded};
+use crate::cluster::core::{MemberStorage, first_log_id, forced_role, founding_role};
 use crate::server::runtime::blocking;
 use crate::{Error, Forced, LogTail, Role, RoleLogError};
 
@@ -41,7 +41,7 @@ impl Cluster {
         let path = data.clone();
         let prepared = blocking(move || {
             let (disk, id) = (Arc::new(LocalDisk::open(&path)?), u64::from_be_bytes(random()?));
-            let open = || Holding::open(disk.clone(), Arc::new(JournalFiles::open(&path)?), id, false);
+            let open = || MemberStorage::open(disk.clone(), Arc::new(JournalFiles::open(&path)?), id, false);
             if JournalFiles::exist(&path) {
                 let (_, old) = open()?;
                 if old.applied != Some(old.journal.outline.head()) {
@@ -55,7 +55,7 @@ impl Cluster {
         let unapplied =
             "data/journal holds entries that the store lacks; start it as a member of its old cluster first";
         let (opened, _open) = prepared.await?.ok_or_else(|| declined(unapplied))?;
-        let written = in_time(log.append(&tail, &founded(&role, settings, &key.public(), &opened).page())).await;
+        let written = in_time(log.append(&tail, &founding_role(&role, settings, &key.public(), &opened).page())).await;
         let taken = || declined("another has written to that role log just now; give one that is empty");
         written.and_then(|tail| tail.map(drop).ok_or_else(taken)).inspect_err(|_| _ = JournalFiles::remove(data))
     }
@@ -66,10 +66,10 @@ impl Cluster {
         let (hub, settings) = (self.hub(), lock(&self.hub().settings).clone());
         let role_of = |(tail, page): (LogTail, RolePage)| (tail, Role::of_page(settings.role.clone(), page));
         let fit_disk = || {
-            let (opened, is_leading, status) =
-                hub.life()?.look(|member| (member.opened(), member.is_leading(), member.status()));
+            let (opened, is_coordinator, status) =
+                hub.life()?.look(|member| (member.storage_state(), member.is_coordinator(), member.status()));
             match status.coordinator {
-                _ if is_leading => Err(declined(
+                _ if is_coordinator => Err(declined(
                     "this member is the coordinator; to stop waiting for a member that is gone, run `tidepost cluster remove`",
                 )),
                 Some(holder) if status.hears_coordinator => Err(is_alive(&holder)),
@@ -91,7 +91,8 @@ impl Cluster {
         if let Some(holder) = role.holder().filter(|_| role.lease_position() != before.lease_position()) {
             return Err(is_alive(holder));
         }
-        let (next, may_lose) = forced(&role, &settings, &hub.key.public(), &opened);
+        let crate::cluster::core::ForcedRole { role: next, may_lose } =
+            forced_role(&role, &settings, &hub.key.public(), &opened);
         if !dry_run && hub.in_time(hub.log.append(&tail, &next.page())).await.map_err(declined)?.is_none() {
             return Err(declined("another member has written to the role log just now; see `tidepost cluster status`"));
         }

@@ -13,7 +13,7 @@ use tidepost_wire::{LogId, encode};
 
 use super::life::{Grip, Life};
 use crate::ClusterEvent;
-use crate::cluster::core::{Done, Holding, Input, JournalJob, SnapshotPart, StoreJob};
+use crate::cluster::core::{Input, JobResult, JournalJob, MemberStorage, SnapshotRead, StoreJob};
 use crate::server::core::ConnectionId;
 use crate::server::runtime::spawn;
 
@@ -23,8 +23,8 @@ type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
 
 /// Dropping it ends the threads, once they have done what they were given.
 pub(super) struct Lanes {
-    journal: mpsc::Sender<Job<Arc<Holding>>>,
-    store: mpsc::Sender<Job<Arc<Holding>>>,
+    journal: mpsc::Sender<Job<Arc<MemberStorage>>>,
+    store: mpsc::Sender<Job<Arc<MemberStorage>>>,
     snapshots: mpsc::Sender<Job<Snapshots>>,
 }
 
@@ -37,40 +37,40 @@ fn lane<S: Send + 'static>(name: &str, mut state: S, grip: Grip) -> Result<mpsc:
     spawn(name, work).map(|_| sender)
 }
 
-fn finish(life: &Arc<Life>, job: impl FnOnce() -> Result<Done>) {
+fn finish(life: &Arc<Life>, job: impl FnOnce() -> Result<JobResult>) {
     // A panic in the database would otherwise leave the member waiting for ever.
     match catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(|_| Err(StoreError::io("write", "the database failed"))) {
-        Ok(done) => life.tell(Input::Done(done)),
+        Ok(done) => life.tell(Input::JobDone(done)),
         Err(error) => life.fail(error),
     }
 }
 
 impl Lanes {
-    pub(super) fn start(holding: Holding, grip: &Grip) -> Result<Self> {
-        let holding = Arc::new(holding);
+    pub(super) fn start(storage: MemberStorage, grip: &Grip) -> Result<Self> {
+        let storage = Arc::new(storage);
         Ok(Self {
-            journal: lane("journal", holding.clone(), grip.clone())?,
-            store: lane("replica", holding, grip.clone())?,
+            journal: lane("journal", storage.clone(), grip.clone())?,
+            store: lane("replica", storage, grip.clone())?,
             snapshots: lane("snapshots", Snapshots::new(), grip.clone())?,
         })
     }
 
     pub(super) fn journal(&self, life: Arc<Life>, job: JournalJob) {
-        let _ = self.journal.send(Box::new(move |holding| finish(&life, || holding.journal_job(job))));
+        let _ = self.journal.send(Box::new(move |storage| finish(&life, || storage.journal_job(job))));
     }
 
     pub(super) fn store(&self, life: Arc<Life>, job: StoreJob) {
-        let _ = self.store.send(Box::new(move |holding| finish(&life, || store_job(&life, holding, job))));
+        let _ = self.store.send(Box::new(move |storage| finish(&life, || store_job(&life, storage, job))));
     }
 
     pub(super) fn read_part(&self, life: Arc<Life>, connection: ConnectionId) {
         let read = move |snapshots: &mut Snapshots| {
             let part = next_part(&life, snapshots, connection);
-            let part = part.unwrap_or_else(|error| SnapshotPart::Unreadable(error.to_string()));
-            if !matches!(part, SnapshotPart::Next(_)) {
+            let part = part.unwrap_or_else(|error| SnapshotRead::Unreadable(error.to_string()));
+            if !matches!(part, SnapshotRead::Chunk(_)) {
                 snapshots.remove(&connection);
             }
-            life.tell(Input::Done(Done::SnapshotChunk(connection, part)));
+            life.tell(Input::JobDone(JobResult::SnapshotChunk(connection, part)));
         };
         let _ = self.snapshots.send(Box::new(read));
     }
@@ -80,13 +80,13 @@ impl Lanes {
     }
 }
 
-fn store_job(life: &Life, holding: &Holding, job: StoreJob) -> Result<Done> {
+fn store_job(life: &Life, storage: &MemberStorage, job: StoreJob) -> Result<JobResult> {
     if let StoreJob::Erase { has_diverged, .. } = job {
         life.disk()?.interrupt_backups();
         has_diverged.then(|| keep_aside(life)).transpose()?;
     }
-    let done = holding.store_job(job)?;
-    if !matches!(done, Done::Installed) {
+    let done = storage.store_job(job)?;
+    if !matches!(done, JobResult::Installed) {
         life.hub.publish_files(&*life.disk()?)?;
     }
     Ok(done)
@@ -111,7 +111,7 @@ fn keep_aside(life: &Life) -> Result<()> {
     Ok(())
 }
 
-fn next_part(life: &Life, snapshots: &mut Snapshots, connection: ConnectionId) -> Result<SnapshotPart> {
+fn next_part(life: &Life, snapshots: &mut Snapshots, connection: ConnectionId) -> Result<SnapshotRead> {
     let (parts, stamp) = match snapshots.entry(connection) {
         Entry::Occupied(begun) => begun.into_mut(),
         Entry::Vacant(place) => place.insert((Parts::of(life.disk()?)?, None)),
@@ -119,8 +119,8 @@ fn next_part(life: &Life, snapshots: &mut Snapshots, connection: ConnectionId) -
     match parts.next_part()? {
         Some(mut part) => {
             *stamp = stamp.or(part.take_log_id());
-            Ok(SnapshotPart::Next(encode(&part)))
+            Ok(SnapshotRead::Chunk(encode(&part)))
         }
-        None => stamp.map(SnapshotPart::End).ok_or(StoreError::Closed),
+        None => stamp.map(SnapshotRead::End).ok_or(StoreError::Closed),
     }
 }

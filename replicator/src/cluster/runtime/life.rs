@@ -13,14 +13,14 @@ use super::lanes::Lanes;
 use super::links::{self, Outlet};
 use super::term::Term;
 use super::{Hub, lock};
-use crate::cluster::core::{Action, End, Input, Member, Request};
+use crate::cluster::core::{Action, EndReason, Input, Member, Request};
 use crate::server::core::{ConnectionId, Ticket};
 use crate::{Error, Pending, RoleLogError};
 
 /// How a life ended.
 #[derive(Clone)]
 pub(super) enum Ending {
-    Ended(End),
+    Ended(EndReason),
     DiskFailed(StoreError),
 }
 
@@ -106,7 +106,7 @@ impl Life {
     pub(super) async fn ask(self: &Arc<Self>, request: Request) -> Result<Option<MemberName>, Error> {
         let (reply, answer) = oneshot::channel();
         let ticket = self.number(|ties, number| drop(ties.replies.insert(Ticket(number), reply))).map(Ticket);
-        self.tell(Input::Ask(ticket.ok_or(Error::Deposed)?, request));
+        self.tell(Input::Request(ticket.ok_or(Error::Deposed)?, request));
         answer.await.map_err(|_| Error::Deposed)?.map_err(Error::Declined)
     }
 
@@ -187,7 +187,7 @@ impl Life {
             }
             Action::Journal(job) => ties.lanes.journal(life, job),
             Action::Store(job) => ties.lanes.store(life, job),
-            Action::ReadPart(connection) => ties.lanes.read_part(life, connection),
+            Action::ReadSnapshot(connection) => ties.lanes.read_part(life, connection),
             Action::Serve { epoch } => {
                 let (cleared, stamps) = mpsc::channel();
                 ties.cleared = Some(cleared);
@@ -195,7 +195,7 @@ impl Life {
                 hub.has_term.notify_one();
             }
             Action::Cleared(stamp) => ties.cleared.iter().for_each(|cleared| _ = cleared.send(stamp)),
-            Action::WindDown => {
+            Action::StopServer => {
                 self.call.send_replace(Call::WindDown);
                 // Not here, since a term that is dropped tells the member so.
                 let untaken = lock(&hub.term).take();

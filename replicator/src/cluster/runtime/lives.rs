@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::lanes::Lanes;
 use super::life::{Ending, Grip, Life};
 use super::{Hub, lock, random};
-use crate::cluster::core::{End, Holding, Input, Member, Temper};
+use crate::cluster::core::{Candidacy, EndReason, Input, Member, MemberStorage};
 use crate::server::runtime::{blocking, start_tidying};
 use crate::{ClusterEvent, ClusterStatus, Error, MemberState};
 
@@ -28,8 +28,8 @@ pub(super) struct Lives {
     hub: Arc<Hub>,
     /// It stays open from one life to the next, unless it has failed.
     disk: Option<Arc<LocalDisk>>,
-    temper: Temper,
-    is_discredited: bool,
+    candidacy: Candidacy,
+    needs_new_disk_id: bool,
 }
 
 impl Hub {
@@ -47,29 +47,29 @@ impl Lives {
         Self {
             hub,
             disk: None,
-            temper: if is_passive { Temper::Passive } else { Temper::Ready },
-            is_discredited: false,
+            candidacy: if is_passive { Candidacy::Passive } else { Candidacy::Normal },
+            needs_new_disk_id: false,
         }
     }
 
     pub(super) async fn begin(&mut self) -> Result<Begun, Error> {
-        let (hub, disk, temper, is_discredited) =
-            (self.hub.clone(), self.disk.take(), self.temper, self.is_discredited);
+        let (hub, disk, candidacy, needs_new_disk_id) =
+            (self.hub.clone(), self.disk.take(), self.candidacy, self.needs_new_disk_id);
         let (grip, let_go) = mpsc::channel(1);
         let life = blocking(move || {
             let disk = disk.map_or_else(|| open_disk(&hub), Ok)?;
             let (files, [id, seed]) =
                 (Arc::new(JournalFiles::open(&hub.data)?), [random()?, random()?].map(u64::from_be_bytes));
-            let (holding, opened) = Holding::open(disk.clone(), files, id, is_discredited)?;
+            let (storage, opened) = MemberStorage::open(disk.clone(), files, id, needs_new_disk_id)?;
             hub.publish_files(&disk)?;
             let settings = lock(&hub.settings).clone();
             let (member, grip) =
-                (Member::new(settings, &hub.key.public(), opened, temper, seed, Duration::ZERO), Grip(grip));
-            let lanes = Lanes::start(holding, &grip)?;
+                (Member::new(settings, &hub.key.public(), opened, candidacy, seed, Duration::ZERO), Grip(grip));
+            let lanes = Lanes::start(storage, &grip)?;
             Ok((Arc::new(Life::new(hub, Arc::downgrade(&disk), member, lanes, grip)), disk))
         });
         let (life, disk) = life.await?;
-        (self.disk, self.is_discredited) = (Some(disk), false);
+        (self.disk, self.needs_new_disk_id) = (Some(disk), false);
         *lock(&self.hub.life) = Some(life.clone());
         Ok(Begun(life, let_go))
     }
@@ -110,7 +110,7 @@ impl Lives {
             ending = life.run() => ending,
             never = stop => never,
         };
-        let (status, has_led) = life.look(|member| (member.status(), member.is_leading()));
+        let (status, has_led) = life.look(|member| (member.status(), member.is_coordinator()));
         *lock(&hub.last_status) =
             ClusterStatus { state: MemberState::Standby, coordinator: None, hears_coordinator: false, ..status };
         *lock(&hub.life) = None;
@@ -124,12 +124,12 @@ impl Lives {
             let_go.recv().await;
         }
         let ending = life.ending().unwrap_or(ending);
-        if self.temper != Temper::Passive {
-            let has_failed = matches!(ending, Ending::DiskFailed(_) | Ending::Ended(End::ServerFailed));
-            self.temper = if has_failed && has_led { Temper::Shy } else { Temper::Ready };
+        if self.candidacy != Candidacy::Passive {
+            let has_failed = matches!(ending, Ending::DiskFailed(_) | Ending::Ended(EndReason::ServerFailed));
+            self.candidacy = if has_failed && has_led { Candidacy::Deferred } else { Candidacy::Normal };
         }
         match ending {
-            Ending::Ended(end) => self.is_discredited = matches!(end, End::RolledBack(_)),
+            Ending::Ended(end) => self.needs_new_disk_id = matches!(end, EndReason::RolledBack(_)),
             Ending::DiskFailed(error) => {
                 self.disk.take().inspect(|disk| disk.end_backups());
                 hub.fail(error.to_string());
@@ -147,10 +147,10 @@ fn open_disk(hub: &Hub) -> Result<Arc<LocalDisk>> {
 
 fn cause(ending: &Ending) -> String {
     match ending {
-        Ending::Ended(End::Deposed(why)) => why.clone(),
-        Ending::Ended(End::Left) => "it has given the role up".into(),
-        Ending::Ended(End::ServerFailed) => "its server has ended, or its disk does not answer".into(),
-        Ending::Ended(End::RolledBack(other)) => {
+        Ending::Ended(EndReason::Deposed(why)) => why.clone(),
+        Ending::Ended(EndReason::Resigned) => "it has given the role up".into(),
+        Ending::Ended(EndReason::ServerFailed) => "its server has ended, or its disk does not answer".into(),
+        Ending::Ended(EndReason::RolledBack(other)) => {
             format!(
                 "{other} holds acknowledged data that this member lacks, as if an old copy of its disk had been put back"
             )

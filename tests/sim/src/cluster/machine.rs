@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tidepost_queues::{JournalState, SnapshotChunk};
 use tidepost_replicator::member::{
-    Action, Done, End, Holding, Input, JournalJob, Member, SnapshotPart, StoreJob, Temper,
+    Action, Candidacy, EndReason, Input, JobResult, JournalJob, Member, MemberStorage, SnapshotRead, StoreJob,
 };
 use tidepost_replicator::protocol::{self, ConnectionId};
 use tidepost_replicator::{Event, MemberSettings};
@@ -45,7 +45,7 @@ impl Clock {
 /// All that a process holds in memory.
 pub(crate) struct Life {
     pub(crate) member: Member,
-    holding: Holding,
+    storage: MemberStorage,
     journal_job: Option<JournalJob>,
     store_job: Option<StoreJob>,
     snapshots: BTreeMap<ConnectionId, (VecDeque<SnapshotChunk>, Option<LogId>)>,
@@ -90,17 +90,17 @@ impl World {
         self.server(name).machine.as_mut().unwrap_or_else(|| panic!("{name} is no member"))
     }
 
-    pub(crate) fn begin_life(&mut self, name: &ServerName, temper: Temper, is_discredited: bool) {
+    pub(crate) fn begin_life(&mut self, name: &ServerName, candidacy: Candidacy, needs_new_disk_id: bool) {
         let (store, [id, seed], now) =
             (Arc::new(self.servers[name].disk.clone()), [0; 2].map(|_| self.rng.u64(..)), self.now);
         let (key, machine) = (self.cluster.key.public(), self.machine(name));
         if machine.life.is_none() {
-            let (holding, opened) =
-                sound(name, Holding::open(store, Arc::new(machine.files.clone()), id, is_discredited));
+            let (storage, opened) =
+                sound(name, MemberStorage::open(store, Arc::new(machine.files.clone()), id, needs_new_disk_id));
             (machine.journal, machine.is_stopping) = (Some(opened.journal.clone()), false);
-            let member = Member::new(machine.settings.clone(), &key, opened, temper, seed, machine.clock.read(now));
+            let member = Member::new(machine.settings.clone(), &key, opened, candidacy, seed, machine.clock.read(now));
             let (journal_job, store_job, snapshots, epoch) = Default::default();
-            machine.life = Some(Life { member, holding, journal_job, store_job, snapshots, epoch });
+            machine.life = Some(Life { member, storage, journal_job, store_job, snapshots, epoch });
             self.tell(name, None);
         }
     }
@@ -108,10 +108,10 @@ impl World {
     /// Ends a member, after this many more writes of each job that is under way, or after all of them.
     pub(crate) fn end_life(&mut self, name: &ServerName, fuse: Option<u32>) {
         let (store, machine) = (self.servers[name].disk.clone(), self.machine(name));
-        let Some(Life { holding, journal_job, store_job, .. }) = machine.life.take() else { return };
+        let Some(Life { storage, journal_job, store_job, .. }) = machine.life.take() else { return };
         (machine.lives, machine.journal) = (machine.lives + 1, None);
         [&store, &machine.files].into_iter().for_each(|disk| disk.set_fuse(fuse));
-        drop((journal_job.map(|job| holding.journal_job(job)), store_job.map(|job| holding.store_job(job))));
+        drop((journal_job.map(|job| storage.journal_job(job)), store_job.map(|job| storage.store_job(job))));
         [&store, &machine.files].into_iter().for_each(|disk| disk.set_fuse(None));
     }
 
@@ -138,8 +138,8 @@ impl World {
             self.network.open_ends(name).into_iter().for_each(|end| self.close(end));
             self.cluster.ends.push((name.clone(), end.clone()));
             if !self.machine(name).is_stopping {
-                let temper = if end == End::ServerFailed { Temper::Shy } else { Temper::Ready };
-                self.begin_life(name, temper, matches!(end, End::RolledBack(_)));
+                let candidacy = if end == EndReason::ServerFailed { Candidacy::Deferred } else { Candidacy::Normal };
+                self.begin_life(name, candidacy, matches!(end, EndReason::RolledBack(_)));
             }
         }
     }
@@ -173,9 +173,9 @@ impl World {
                 assert!(self.life(name).store_job.replace(job).is_none(), "two jobs on the store at once");
                 self.errand(name, disk_time, Errand::Store);
             }
-            Action::ReadPart(end) => {
+            Action::ReadSnapshot(end) => {
                 let part = self.next_part(name, end);
-                self.errand(name, disk_time, Errand::Tell(Input::Done(Done::SnapshotChunk(end, part))));
+                self.errand(name, disk_time, Errand::Tell(Input::JobDone(JobResult::SnapshotChunk(end, part))));
             }
             Action::Serve { epoch } => {
                 self.life(name).epoch = epoch;
@@ -189,21 +189,21 @@ impl World {
                     self.schedule(self.now + disk_time, name, Happening::Write);
                 }
             }
-            Action::WindDown => self.input(name, protocol::Input::Stop),
+            Action::StopServer => self.input(name, protocol::Input::Stop),
             Action::Reply(ticket, reply) => drop(self.cluster.replies.insert(ticket, reply)),
             Action::Report(event) => self.events.push((self.now, name.clone(), Event::Cluster(event))),
         }
     }
 
-    fn next_part(&mut self, name: &ServerName, end: ConnectionId) -> SnapshotPart {
+    fn next_part(&mut self, name: &ServerName, end: ConnectionId) -> SnapshotRead {
         let disk = self.servers[name].disk.clone();
         let snapshots = &mut self.life(name).snapshots;
         let (parts, stamp) = snapshots.entry(end).or_insert_with(|| (disk.parts(), None));
         let Some(mut part) = parts.pop_front() else {
-            return SnapshotPart::End(snapshots.remove(&end).unwrap().1.expect("a coordinator's store is whole"));
+            return SnapshotRead::End(snapshots.remove(&end).unwrap().1.expect("a coordinator's store is whole"));
         };
         *stamp = stamp.or(part.take_log_id());
-        SnapshotPart::Next(encode(&part))
+        SnapshotRead::Chunk(encode(&part))
     }
 
     pub(crate) fn run_errand(&mut self, name: &ServerName, life: u64, errand: Errand) {
@@ -215,22 +215,22 @@ impl World {
             Errand::Dial(member) => return self.dial_member(name, member),
             Errand::Journal => {
                 let life = self.life(name);
-                sound(name, life.holding.journal_job(life.journal_job.take().unwrap()))
+                sound(name, life.storage.journal_job(life.journal_job.take().unwrap()))
             }
             Errand::Store => {
                 let job = self.life(name).store_job.take().unwrap();
                 self.machine(name).divergences +=
                     usize::from(matches!(job, StoreJob::Erase { has_diverged: true, .. }));
-                sound(name, self.life(name).holding.store_job(job))
+                sound(name, self.life(name).storage.store_job(job))
             }
         };
         match &done {
-            Done::Journal(state) => self.machine(name).journal = Some(state.clone()),
-            Done::Reset(opened) => self.machine(name).journal = Some(opened.journal.clone()),
-            Done::Applied { stamp, .. } => self.check_applied(name, *stamp),
+            JobResult::Journal(state) => self.machine(name).journal = Some(state.clone()),
+            JobResult::Reset(opened) => self.machine(name).journal = Some(opened.journal.clone()),
+            JobResult::Applied { log_id, .. } => self.check_applied(name, *log_id),
             _ => {}
         }
-        self.tell(name, Some(Input::Done(done)));
+        self.tell(name, Some(Input::JobDone(done)));
     }
 
     fn dial_member(&mut self, name: &ServerName, member: MemberName) {

@@ -10,7 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidepost_queues::{ServerFiles, StandbyStore};
-use tidepost_replicator::member::{End, Holding, Input, Request, first_log_id, forced, founded};
+use tidepost_replicator::member::{
+    EndReason, ForcedRole, Input, MemberStorage, Request, first_log_id, forced_role, founding_role,
+};
 use tidepost_replicator::protocol::{ConnectionId, Ticket};
 use tidepost_replicator::{ClusterStatus, LinkState, MemberSettings, Role};
 use tidepost_wire::{LogId, MemberName, RoleChange, RoleName, RolePage, RosterEntry, SecretKey, ServerName};
@@ -34,7 +36,7 @@ pub(super) struct Cluster {
     /// The ends of connections between members.
     pub(super) connections: BTreeSet<ConnectionId>,
     replies: BTreeMap<Ticket, Result<Option<MemberName>, String>>,
-    ends: Vec<(ServerName, End)>,
+    ends: Vec<(ServerName, EndReason)>,
     /// By number, each entry at which some store has stood.
     cleared: BTreeMap<u64, LogId>,
     pub(super) newest_epoch: u64,
@@ -75,9 +77,9 @@ impl Sim {
         StandbyStore(&store).found(first_log_id(1), ServerFiles::from(<[_; 3]>::default())).unwrap();
         self.world.server(&first).disk = store.clone();
         let (files, settings) = (self.world.machine(&first).files.clone(), self.world.machine(&first).settings.clone());
-        let (_, opened) = Holding::open(Arc::new(store), Arc::new(files), 1, false).unwrap();
+        let (_, opened) = MemberStorage::open(Arc::new(store), Arc::new(files), 1, false).unwrap();
         let cluster = &mut self.world.cluster;
-        cluster.witness.put(founded(&cluster.role().unwrap(), &settings, &cluster.key.public(), &opened).page());
+        cluster.witness.put(founding_role(&cluster.role().unwrap(), &settings, &cluster.key.public(), &opened).page());
         members.iter().for_each(|member| self.start(member));
     }
 
@@ -123,7 +125,7 @@ impl Sim {
     }
 
     /// How the member's lives have ended, other than by a crash.
-    pub fn ends(&self, member: &str) -> Vec<End> {
+    pub fn ends(&self, member: &str) -> Vec<EndReason> {
         self.world.cluster.ends.iter().filter(|(own, _)| *own == name(member)).map(|(_, end)| end.clone()).collect()
     }
 
@@ -134,7 +136,7 @@ impl Sim {
 
     pub fn begin_asking(&mut self, member: &str, request: Request) -> Ticket {
         self.tickets += 1;
-        self.world.tell(&name(member), Some(Input::Ask(Ticket(self.tickets), request)));
+        self.world.tell(&name(member), Some(Input::Request(Ticket(self.tickets), request)));
         Ticket(self.tickets)
     }
 
@@ -228,8 +230,8 @@ impl Sim {
     /// a snapshot of the cluster's server from when that member was last level with it.
     pub fn recover_by_force(&mut self, member: &str, then: &Snapshot) -> bool {
         let (role, key, machine) = (self.role(), self.world.cluster.key.public(), self.world.machine(&name(member)));
-        let opened = machine.life.as_ref().unwrap().member.opened();
-        let (role, may_lose) = forced(&role, &machine.settings, &key, &opened);
+        let opened = machine.life.as_ref().unwrap().member.storage_state();
+        let ForcedRole { role, may_lose } = forced_role(&role, &machine.settings, &key, &opened);
         self.world.cluster.witness.put(role.page());
         if may_lose {
             self.world.cluster.cleared.retain(|_, stamp| opened.journal.outline.holds(*stamp));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidepost_replicator::member::{End, Request};
+use tidepost_replicator::member::{EndReason, Request};
 use tidepost_replicator::protocol::Reply;
 use tidepost_replicator::{ClusterEvent, Event, MemberSettings, MemberState};
 use tidepost_sim::{PathState, Sim, WITNESS, append};
@@ -94,7 +94,7 @@ fn a_member_keeps_its_promise_across_a_power_cut_and_that_deposes_the_old_coordi
     sim.path("m1", "m3").state = PathState::Open;
     sim.run_until("its end", |sim| !sim.is_running("m1"));
     assert!(
-        matches!(&sim.ends("m1")[..], [End::Deposed(why)] if why.starts_with("m3 follows")),
+        matches!(&sim.ends("m1")[..], [EndReason::Deposed(why)] if why.starts_with("m3 follows")),
         "{:?}",
         sim.ends("m1")
     );
@@ -136,7 +136,7 @@ fn a_coordinator_that_was_frozen_past_its_lease_steps_down_before_it_does_anythi
     sim.freeze("m1", 2 * LEASE);
     sim.next_coordinator("m1");
     sim.run_for(2 * LEASE);
-    assert!(sim.reply(ticket).is_none() && matches!(sim.ends("m1")[..], [End::Deposed(_)]));
+    assert!(sim.reply(ticket).is_none() && matches!(sim.ends("m1")[..], [EndReason::Deposed(_)]));
     // The standbys had synced it, so it counts, as after any crash it may.
     assert_holds(sim, 0..2);
 }
@@ -275,7 +275,7 @@ fn a_member_whose_old_disk_was_put_back_gives_the_role_up_and_loses_nothing() {
     sim.run_until("its claim", |sim| sim.role().holder().is_some_and(|holder| holder.as_str() == first));
     sim.path(&second, WITNESS).state = PathState::Open;
     assert_ne!(sim.next_coordinator("m1"), first);
-    assert!(matches!(sim.ends(&first)[..], [End::RolledBack(_)]));
+    assert!(matches!(sim.ends(&first)[..], [EndReason::RolledBack(_)]));
     assert_holds(sim, 0..10);
 }
 

@@ -7,8 +7,8 @@ use tidepost_wire::{DiskId, Entries, EpochIndex, LogId, MemberDisk, MemberFrame,
 
 use super::ledger::Ledger;
 use crate::cluster::core::context::Context;
-use crate::cluster::core::io::{Action, End};
-use crate::cluster::core::work::{JournalJob, SnapshotPart};
+use crate::cluster::core::io::{Action, EndReason};
+use crate::cluster::core::work::{JournalJob, SnapshotRead};
 use crate::server::core::ConnectionId;
 
 /// What may be on its way to one member.
@@ -60,7 +60,7 @@ pub(super) struct Feed {
     pub(super) loyal_at: Option<Duration>,
     pub(super) last_error: Option<String>,
     /// It is in sync, and holds what may have been cleared and is not here. This is how the coordinator is to end.
-    pub(super) has_better_claim: Option<End>,
+    pub(super) has_better_claim: Option<EndReason>,
 }
 
 impl Feed {
@@ -154,7 +154,7 @@ impl Feed {
                 MemberFrame::Follow(_) if self.is_outdated() => {}
                 MemberFrame::Ack { synced, parts, clock_us } => self.acked(cx, synced, parts, clock_us),
                 MemberFrame::Outranked(newer) => {
-                    return cx.finish(End::Deposed(format!("{} follows epoch {}", self.name, newer.epoch)));
+                    return cx.finish(EndReason::Deposed(format!("{} follows epoch {}", self.name, newer.epoch)));
                 }
                 MemberFrame::Refused(why) => return self.lose(cx, why),
                 _ => return self.lose(cx, "it said something out of turn".into()),
@@ -179,7 +179,8 @@ impl Feed {
         let is_ahead = next(&outline).zip(next(&ours)).is_some_and(|(theirs, ours)| theirs < ours);
         let has_more = has_diverged && cleared.is_some_and(|cleared| cleared.number >= ours.base().number);
         if is_in_sync && (has_more || (is_ahead && cx.may_lack_its_end() && cx.cleared < ledger.first)) {
-            self.has_better_claim = Some(if has_more { End::RolledBack(self.name.clone()) } else { End::Left });
+            self.has_better_claim =
+                Some(if has_more { EndReason::RolledBack(self.name.clone()) } else { EndReason::Resigned });
             self.silent_at = cx.now + cx.patience();
             return;
         }
@@ -224,19 +225,19 @@ impl Feed {
         }
     }
 
-    pub(super) fn part(&mut self, cx: &mut Context, part: SnapshotPart) {
+    pub(super) fn part(&mut self, cx: &mut Context, part: SnapshotRead) {
         let Line::Up { connection, stage, .. } = &mut self.line else { return };
         let Stage::Snapshot { sent, is_reading, .. } = stage else { return };
         match part {
-            SnapshotPart::Next(bytes) => {
+            SnapshotRead::Chunk(bytes) => {
                 (*sent, *is_reading) = (*sent + 1, false);
                 cx.send(*connection, MemberFrame::Chunk(bytes));
             }
-            SnapshotPart::End(stamp) => {
+            SnapshotRead::End(stamp) => {
                 *stage = Stage::Greeting;
                 cx.send(*connection, MemberFrame::Rebuilt(stamp));
             }
-            SnapshotPart::Unreadable(why) => self.lose(cx, format!("its snapshot could not be read here: {why}")),
+            SnapshotRead::Unreadable(why) => self.lose(cx, format!("its snapshot could not be read here: {why}")),
         }
     }
 
@@ -280,7 +281,7 @@ impl Feed {
             match stage {
                 Stage::Snapshot { sent, stored, is_reading } if !*is_reading && *sent < *stored + WINDOW_PARTS => {
                     *is_reading = true;
-                    cx.act(Action::ReadPart(*connection));
+                    cx.act(Action::ReadSnapshot(*connection));
                 }
                 Stage::Entries { sent, unacked, is_reading }
                     if !*is_reading

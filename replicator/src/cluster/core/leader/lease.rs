@@ -6,7 +6,7 @@ use std::time::Duration;
 use tidepost_wire::{DiskId, MemberName, RolePage, Tenure};
 
 use crate::cluster::core::context::Context;
-use crate::cluster::core::io::End;
+use crate::cluster::core::io::EndReason;
 use crate::{ClusterEvent, LogTail, Role, RoleLogError};
 
 /// The lease is renewed this often in its own time.
@@ -86,7 +86,7 @@ impl Tenancy {
         } else if is_ours {
             adopt(cx, role);
         } else if let Some(lease) = role.lease() {
-            cx.finish(End::Deposed(format!("{} holds the role, in epoch {}", lease.holder, lease.tenure.epoch)));
+            cx.finish(EndReason::Deposed(format!("{} holds the role, in epoch {}", lease.holder, lease.tenure.epoch)));
         } else {
             return true;
         }

@@ -22,8 +22,8 @@ use self::ledger::Ledger;
 use self::requests::{Amendment, Leaving};
 use super::candidate::Won;
 use super::context::Context;
-use super::io::{Action, End, Input};
-use super::work::{Done, JournalJob};
+use super::io::{Action, EndReason, Input};
+use super::work::{JobResult, JournalJob};
 use crate::ClusterEvent;
 use crate::server::core::ConnectionId;
 
@@ -105,17 +105,17 @@ impl Leader {
                     feed.lose(cx, cause);
                 }
             }
-            Input::Done(Done::Read(connection, entries)) => {
+            Input::JobDone(JobResult::Read(connection, entries)) => {
                 if let Some((feed, _)) = self.feed_on(connection) {
                     feed.read(cx, entries);
                 }
             }
-            Input::Done(Done::SnapshotChunk(connection, part)) => {
+            Input::JobDone(JobResult::SnapshotChunk(connection, part)) => {
                 if let Some((feed, _)) = self.feed_on(connection) {
                     feed.part(cx, part);
                 }
             }
-            Input::Done(_) => {}
+            Input::JobDone(_) => {}
             Input::LogRead(answer) => {
                 if self.tenancy.read(cx, answer) {
                     self.released(cx);
@@ -137,19 +137,20 @@ impl Leader {
             }
             Input::ServerEnded => {
                 (self.server, self.storing_since) = (Server::Ended, None);
-                self.resign(cx, End::ServerFailed);
+                self.resign(cx, EndReason::ServerFailed);
             }
-            Input::Ask(ticket, request) => self.ask(cx, ticket, request),
-            Input::Stop => self.resign(cx, End::Left),
+            Input::Request(ticket, request) => self.ask(cx, ticket, request),
+            Input::Stop => self.resign(cx, EndReason::Resigned),
         }
     }
 
     pub(super) fn work(&mut self, cx: &mut Context) {
         // Before anything is cleared, so that a member which was frozen does not act on acks that it finds waiting.
         if cx.now >= self.sure_until(cx) {
-            return cx.finish(End::Deposed("its lease ran out, and not every in-sync member has answered".into()));
+            return cx
+                .finish(EndReason::Deposed("its lease ran out, and not every in-sync member has answered".into()));
         } else if [cx.journal_job, self.storing_since].into_iter().flatten().any(|since| cx.now >= since + STUCK) {
-            return cx.finish(End::ServerFailed);
+            return cx.finish(EndReason::ServerFailed);
         }
         self.expire_requests(cx);
         self.give_way(cx);
@@ -171,7 +172,7 @@ impl Leader {
     fn begin(&mut self, cx: &mut Context) {
         if self.ledger.is_some() || !cx.is_idle() {
         } else if !cx.is_in_sync() || cx.journal.promised > self.tenure {
-            cx.finish(End::Deposed("another coordinator reached it while its claim was on the way".into()));
+            cx.finish(EndReason::Deposed("another coordinator reached it while its claim was on the way".into()));
         } else if cx.journal.promised < self.tenure {
             cx.start_journal(JournalJob::Promise(self.tenure));
         } else {

@@ -7,7 +7,7 @@ use tidepost_wire::{DiskId, MemberName, RoleChange};
 
 use super::{Leader, Server};
 use crate::cluster::core::context::Context;
-use crate::cluster::core::io::{Action, End, Request};
+use crate::cluster::core::io::{Action, EndReason, Request};
 use crate::server::core::Ticket;
 
 /// Of one cluster.
@@ -31,7 +31,7 @@ pub(super) struct Leaving {
     pub(super) successor: Option<MemberName>,
     /// Whether this member will not be there to follow the next coordinator.
     pub(super) is_for_good: bool,
-    end: End,
+    end: EndReason,
     until: Duration,
 }
 
@@ -50,7 +50,9 @@ impl Leader {
                 self.may_admit(cx, &name).map(|()| self.amendment = amendment(name, Some(entry)))
             }
             Request::Remove(name) => self.may_remove(cx, &name).map(|()| self.amendment = amendment(name, None)),
-            Request::HandOver(to) => self.successor(cx, to).map(|to| self.leave(cx, Some(ticket), Some(to), End::Left)),
+            Request::HandOver(to) => {
+                self.successor(cx, to).map(|to| self.leave(cx, Some(ticket), Some(to), EndReason::Resigned))
+            }
         };
         if let Err(why) = taken {
             cx.act(Action::Reply(ticket, Err(why)));
@@ -102,7 +104,7 @@ impl Leader {
     }
 
     /// This member is stopping, or its server has failed.
-    pub(in crate::cluster::core) fn resign(&mut self, cx: &mut Context, end: End) {
+    pub(in crate::cluster::core) fn resign(&mut self, cx: &mut Context, end: EndReason) {
         if self.leaving.is_none() {
             self.leave(cx, None, self.successor(cx, None).ok(), end);
         }
@@ -117,11 +119,11 @@ impl Leader {
         }
     }
 
-    fn leave(&mut self, cx: &mut Context, ticket: Option<Ticket>, successor: Option<MemberName>, end: End) {
+    fn leave(&mut self, cx: &mut Context, ticket: Option<Ticket>, successor: Option<MemberName>, end: EndReason) {
         let is_for_good = ticket.is_none() && successor.is_some();
         self.leaving = Some(Leaving { ticket, successor, is_for_good, end, until: cx.now + LEAVING_PATIENCE });
         match self.server {
-            Server::Open => cx.act(Action::WindDown),
+            Server::Open => cx.act(Action::StopServer),
             _ => self.server = Server::Ended,
         }
     }
@@ -151,7 +153,7 @@ impl Leader {
                 ticket.into_iter().for_each(|ticket| cx.act(Action::Reply(ticket, Ok(successor.clone()))));
                 cx.finish(end);
             }
-            None => cx.finish(End::Deposed("its lease was taken away by a forced recovery".into())),
+            None => cx.finish(EndReason::Deposed("its lease was taken away by a forced recovery".into())),
         }
     }
 
