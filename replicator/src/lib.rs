@@ -32,6 +32,8 @@
 
 mod api;
 mod cluster;
+#[doc(hidden)]
+pub mod findings;
 mod server;
 mod transport;
 

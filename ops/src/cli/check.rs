@@ -7,7 +7,7 @@ use crate::base::home::Home;
 use crate::base::output::{self, count, tell};
 use crate::client::{Client, Target};
 use crate::config::{Config, Override};
-use crate::findings::unused_relays;
+use crate::findings::unused_relay_warnings;
 use crate::http::listener::tls::Certificate;
 
 const EDITED: &str = "settings that all members share were changed in this file; they count only once it is reloaded on the \
@@ -42,7 +42,7 @@ pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Resu
         .map(|(name, _)| {
             format!("{name} has no address and link.listen is none, so there can be no link to it, only bundles")
         })
-        .chain(unused_relays(&config.node).map(|unused| format!("{}; {}", unused.what(), unused.next())))
+        .chain(unused_relay_warnings(&config.node, None))
         .chain(narrowed_tokens(&config))
         .chain(edited.then(|| EDITED.into()))
         .collect();

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+pub(crate) use tidepost_replicator::findings::holds_role;
 use tidepost_replicator::{ClusterStatus, Forced, MemberLink, MemberState, MemberStatus};
 use tidepost_wire::MemberName;
 use utoipa::ToSchema;
@@ -172,8 +173,4 @@ impl ForcedRecovery {
         let Forced { was_in_sync, may_lose, head, head_epoch, .. } = forced;
         Self { member, dry_run, may_lose, was_in_sync, head, head_epoch }
     }
-}
-
-pub(crate) fn holds_role(status: &ClusterStatus) -> bool {
-    matches!(status.state, MemberState::Coordinator | MemberState::TakingOver)
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidepost_replicator::{Exit, Health, LinkState, Loss, PeerStatus, Recovering, Settings, Status};
+use tidepost_replicator::{Exit, Health, LinkState, Loss, PeerStatus, Recovering, Settings, Status, findings};
 use tidepost_wire::ServerName;
 use utoipa::ToSchema;
 
@@ -144,20 +144,10 @@ pub(crate) enum Route {
 
 impl Route {
     pub(crate) fn of(peer: &PeerStatus, settings: &Settings) -> Self {
-        let is_dialled = settings.peers.get(&peer.name).is_some_and(|peer| !peer.addresses.is_empty());
-        let has_had_link = peer.last_error.is_some() || !matches!(peer.link, LinkState::Down | LinkState::Held);
-        if !peer.via.is_empty() {
-            Self::Relay
-        } else if is_dialled || has_had_link {
-            // One bundle, as for a first copy, does not excuse a link for ever.
-            Self::Direct
-        } else if peer.is_bundled {
-            Self::Bundle
-        } else if peer.is_near || (peer.heard.is_some() && peer.link == LinkState::Down) {
-            // That is how a relay knows an end that is more than one hop away.
-            Self::Relay
-        } else {
-            Self::Direct
+        match findings::Route::of(peer, settings) {
+            findings::Route::Direct => Self::Direct,
+            findings::Route::Relay => Self::Relay,
+            findings::Route::Bundle => Self::Bundle,
         }
     }
 }

@@ -110,8 +110,7 @@ pub(crate) async fn answer(
 ) -> Answer<PeerChanged> {
     let (peers, config) = (server.peers().await, server.config());
     let peer = peers.get(name).ok_or_else(|| not_a_peer(name))?;
-    let unused = findings::unused_relays(&config.node).filter(|unused| [unused.peer, unused.relay].contains(&name));
-    let mut warnings: Vec<_> = unused.map(|unused| format!("{}; {}", unused.what(), unused.next())).collect();
+    let mut warnings = findings::unused_relay_warnings(&config.node, Some(name));
     if key.is_some_and(|key| key != peer.key) {
         warnings.push(format!("{name} has rotated away from that key, so the one in force stays {}", peer.key));
     }

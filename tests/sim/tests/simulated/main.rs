@@ -7,6 +7,7 @@ mod clusters;
 mod conditions;
 mod disks;
 mod expiry;
+mod findings;
 mod flow;
 mod forks;
 mod gathering;

@@ -1,0 +1,106 @@
+//! The rules for findings about stored history: a recovery, in which a server that may have lost
+//! data takes it back from its peers; broken streams, which have two histories; gaps; and trims
+//! that a retention rule calls for and that cannot be made.
+
+use std::collections::BTreeMap;
+
+use tidepost_wire::{ServerName, StreamRef};
+
+use super::cause::Cause;
+use super::finding::{Finding, Severity};
+use super::remedy::Remedy;
+use super::route::Route;
+use crate::api::{LinkState, PeerStatus, Settings, Status};
+
+/// The most broken streams, and the most awaited peers, that get a finding of their own. The limit
+/// keeps a status readable when thousands of streams are affected.
+pub const MAX_NAMED: usize = 5;
+
+/// The finding about a recovery, followed by notes on the awaited peers that have no direct link.
+pub(super) fn of_recovery(status: &Status, settings: &Settings, is_running: bool) -> Vec<Finding> {
+    let Some(recovery) = &status.recovering else { return Vec::new() };
+    let awaited = &recovery.awaited;
+    let cause = Cause::Recovering { loss: recovery.cause, awaited: awaited.clone(), is_running };
+    if awaited.is_empty() {
+        return vec![Finding::blocking(Severity::Warning, cause, vec![Remedy::Wait])];
+    }
+    let meet_peers = if is_running { Remedy::RestoreLinks { peers: awaited.clone() } } else { Remedy::StartServer };
+    let remedies = vec![meet_peers, Remedy::FinishRecovery];
+    let mut found = vec![Finding::blocking(Severity::Error, cause, remedies)];
+    let named = status.peers.iter().filter(|peer| awaited.contains(&peer.name)).take(MAX_NAMED);
+    found.extend(named.filter_map(|peer| of_awaited_peer(peer, settings)));
+    found
+}
+
+/// A note on an awaited peer for which bringing up a link is not the remedy.
+fn of_awaited_peer(peer: &PeerStatus, settings: &Settings) -> Option<Finding> {
+    let name = || peer.name.clone();
+    let configured = settings.peers.get(&peer.name);
+    let (route, remedies) = if !peer.via.is_empty() {
+        let grant = Remedy::GrantReadLike { relays: peer.via.clone(), follower: name() };
+        (Route::Relay, vec![grant, Remedy::ExchangeBundles { peer: name() }])
+    } else if peer.is_bundled {
+        (Route::Bundle, vec![Remedy::ExchangeBundles { peer: name() }])
+    } else if configured.is_some_and(|configured| configured.relay && configured.addresses.is_empty()) {
+        // A relay that is several hops away never connects, and holds nothing to take back.
+        (Route::Direct, vec![Remedy::FinishRecovery])
+    } else {
+        return None;
+    };
+    let cause = Cause::RecoveryAwaitsDistantPeer { peer: name(), route };
+    Some(Finding::advisory(Severity::Note, cause, remedies).about(&peer.name))
+}
+
+/// The findings about broken streams, gaps and blocked trims, in that order.
+pub(super) fn of_streams(status: &Status) -> Vec<Finding> {
+    let named = status.broken.iter().take(MAX_NAMED);
+    let mut found: Vec<_> = named.map(|stream| of_broken_stream(status, stream)).collect();
+    let unnamed = status.broken_count.saturating_sub(MAX_NAMED as u64);
+    if unnamed > 0 {
+        let cause = Cause::MoreBrokenStreams { count: unnamed };
+        found.push(Finding::advisory(Severity::Error, cause, vec![Remedy::ListStreams]));
+    }
+    if !status.streams_with_gaps.is_empty() {
+        let streams = status.streams_with_gaps.clone();
+        let remedies = vec![Remedy::ListGaps, Remedy::TrimPastGaps { streams: streams.clone() }];
+        found.push(Finding::advisory(Severity::Warning, Cause::Gaps { streams }, remedies));
+    }
+    let mut blocked = BTreeMap::<Option<&ServerName>, Vec<StreamRef>>::new();
+    for trim in &status.held_trims {
+        blocked.entry(trim.follower.as_ref()).or_default().push(trim.stream.clone());
+    }
+    found.extend(blocked.into_iter().map(|(follower, streams)| of_blocked_trims(follower, streams)));
+    found
+}
+
+fn of_broken_stream(status: &Status, broken: &StreamRef) -> Finding {
+    let stream = || broken.clone();
+    let host = status.peers.iter().find(|peer| peer.name == broken.host);
+    let is_host_indirect =
+        host.is_some_and(|host| host.link != LinkState::Up && (host.is_bundled || !host.via.is_empty()));
+    let remedies = if broken.host == status.name {
+        vec![Remedy::Verify, Remedy::RepairFromFollower { stream: stream() }, Remedy::AcceptLoss { stream: stream() }]
+    } else if is_host_indirect {
+        // A repair needs a direct link.
+        vec![Remedy::Verify, Remedy::SaveRecords { stream: stream() }, Remedy::Forget { stream: stream() }]
+    } else {
+        vec![
+            Remedy::Verify,
+            Remedy::RepairHostFrom { stream: stream(), follower: status.name.clone() },
+            Remedy::RepairFromHost { stream: stream() },
+        ]
+    };
+    let cause = Cause::BrokenStream { stream: stream() };
+    Finding::blocking(Severity::Error, cause, remedies).about(&broken.host)
+}
+
+/// The finding about the streams whose trim waits for `follower`, or with `None` for a repair.
+fn of_blocked_trims(follower: Option<&ServerName>, streams: Vec<StreamRef>) -> Finding {
+    let Some(follower) = follower else {
+        let remedies = vec![Remedy::Verify, Remedy::RepairDamage];
+        return Finding::advisory(Severity::Warning, Cause::TrimBlockedByDamage { streams }, remedies);
+    };
+    let remedies = vec![Remedy::Wait, Remedy::ForceTrim { streams: streams.clone() }];
+    let cause = Cause::TrimBlockedByFollower { follower: follower.clone(), streams };
+    Finding::advisory(Severity::Warning, cause, remedies).about(follower)
+}
