@@ -1,4 +1,8 @@
-//! What a long history costs: four hosts, with retirement on and off and at two sizes, take turns at each measurement.
+//! The `history` benchmark: whether a long stream makes appends, starts, reads or memory costlier.
+//!
+//! Four servers each host one stream, at two lengths and with retirement on and off. Retirement
+//! moves old history out of the database into archive files. The servers take turns at each
+//! measurement, so that changes in the disk's speed affect all alike.
 
 use std::path::Path;
 use std::time::Instant;
@@ -6,32 +10,48 @@ use std::time::Instant;
 use futures_util::future::join_all;
 use tidepost_tests::process::Server;
 
-use crate::report::{rounded, table, verdict};
+use crate::base::disk;
+use crate::base::report::median;
+use crate::base::report::{rounded, table, verdict};
 use crate::systems::{Poster, runtime};
-use crate::{disk, median};
 
-/// Small deltas are the most rows for a number of records.
+/// The records in each append. Small appends make the most database rows for a number of records.
 const IN_DELTA: u64 = 10;
+/// The concurrent connections that fill a stream.
 const WRITERS: u64 = 64;
+/// The records in each page that is read.
 const PAGE: u64 = 1000;
 const MIB: f64 = 1024.0 * 1024.0;
+/// The largest ratio of the long stream to the short one at which a figure counts as flat.
 const FLAT: f64 = 1.25;
 
+/// What a figure should be with retirement on.
 #[derive(Clone, Copy, PartialEq)]
 enum Target {
+    /// The figure is only reported.
     Free,
+    /// The median grows by at most [`FLAT`] from the short stream to the long one.
     Flat,
+    /// No sample exceeds this value.
     AtMost(f64),
 }
 
+/// A running server with one long stream, and what has been measured at it.
 struct Host {
     server: Server,
+    /// The `--set` value that turns retirement on or off.
     setting: &'static str,
-    /// Each figure with its samples.
-    figures: Vec<(&'static str, Target, Vec<f64>)>,
+    figures: Vec<Figure>,
 }
 
-/// A line of about 100 bytes.
+/// One row of the table, as measured at one host.
+struct Figure {
+    name: &'static str,
+    target: Target,
+    samples: Vec<f64>,
+}
+
+/// A JSON record of about 100 bytes.
 fn record(number: u64) -> String {
     let mut rng = fastrand::Rng::with_seed(number);
     let text: String = std::iter::repeat_with(|| rng.alphanumeric()).take(75).collect();
@@ -39,10 +59,12 @@ fn record(number: u64) -> String {
 }
 
 impl Host {
+    /// Starts a server and fills its stream, measuring as it goes.
     fn filled(program: &Path, setting: &'static str, records: u64) -> Self {
         let mut host = Self { server: Server::init(program, "north", &[]), setting, figures: Vec::new() };
         host.server.start(&[setting, "api.wait=60s"]);
-        let (server, began) = (&host.server, Instant::now());
+        let server = &host.server;
+        let began = Instant::now();
         runtime().block_on(join_all((0..WRITERS).map(|writer| async move {
             let mut poster = poster(server).await;
             for delta in (writer..records / IN_DELTA).step_by(WRITERS as usize) {
@@ -58,14 +80,16 @@ impl Host {
         host
     }
 
+    /// Adds a sample to the figure of this name.
     fn note(&mut self, name: &'static str, target: Target, value: f64) {
-        match self.figures.iter_mut().find(|(known, ..)| *known == name) {
-            Some((.., samples)) => samples.push(value),
-            None => self.figures.push((name, target, vec![value])),
+        match self.figures.iter_mut().find(|figure| figure.name == name) {
+            Some(figure) => figure.samples.push(value),
+            None => self.figures.push(Figure { name, target, samples: vec![value] }),
         }
     }
 
-    /// The time from the start of its process until an append has committed.
+    /// Stops the server with `end`, and notes the time from the start of its next process until an
+    /// append has committed.
     fn restart(&mut self, name: &'static str, target: Target, end: fn(&mut Server)) {
         end(&mut self.server);
         disk::settle();
@@ -75,10 +99,12 @@ impl Host {
         self.note(name, target, began.elapsed().as_secs_f64() * 1e3);
     }
 
-    /// Reads the page after a version, and gives the archive batches and the milliseconds that this took.
+    /// Reads the page after a version, and gives the archive batches and the milliseconds that this
+    /// took.
     fn page(&self, after: u64) -> (f64, f64) {
         let batches = || self.server.metric("tidepost_archive_batch_reads_total").unwrap();
-        let (before, began) = (batches(), Instant::now());
+        let before = batches();
+        let began = Instant::now();
         let page = self.server.get(&format!("/v1/records/long?after={after}&limit={PAGE}"));
         let took = began.elapsed().as_secs_f64() * 1e3;
         assert_eq!(page["records"][0]["version"], after + 1);
@@ -102,7 +128,8 @@ async fn poster(server: &Server) -> Poster {
     Poster::to(server, "/v1/stream/long?create=true", "content-type: application/json\r\n").await
 }
 
-/// The hosts take one append each in turn, so that the disk's moods fall on all alike.
+/// Measures append latency. The hosts take one append each in turn, so that changes in the disk's
+/// speed affect all alike.
 fn append_in_turn(hosts: &mut [Host], appends: usize) {
     let mut times = vec![Vec::new(); hosts.len()];
     runtime().block_on(async {
@@ -123,13 +150,18 @@ fn append_in_turn(hosts: &mut [Host], appends: usize) {
 }
 
 pub(crate) fn run(program: &Path, is_tiny: bool) {
-    let (sizes, rounds, appends, pages) =
-        if is_tiny { ([2000, 20_000], 1, 20, 2) } else { ([1_000_000, 10_000_000], 9, 3000, 20) };
+    let sizes = if is_tiny { [2000, 20_000] } else { [1_000_000, 10_000_000] };
+    let rounds = if is_tiny { 1 } else { 9 };
+    let appends = if is_tiny { 20 } else { 3000 };
+    let pages = if is_tiny { 2 } else { 20 };
     let settings = ["retention.keep_recent=10000", "retention.keep_recent=1000000000000"];
     let hosts = settings.iter().flat_map(|setting| sizes.map(|size| Host::filled(program, setting, size)));
-    let (mut hosts, mut rng): (Vec<_>, _) = (hosts.collect(), fastrand::Rng::with_seed(1));
+    let mut hosts: Vec<_> = hosts.collect();
+    let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..rounds {
-        hosts.iter_mut().for_each(|host| host.restart("Start after a stop, ms", Target::Flat, Server::stop));
+        for host in hosts.iter_mut() {
+            host.restart("Start after a stop, ms", Target::Flat, Server::stop);
+        }
         append_in_turn(&mut hosts, appends);
         for host in &mut hosts {
             host.read_pages(pages, &mut rng);
@@ -137,9 +169,14 @@ pub(crate) fn run(program: &Path, is_tiny: bool) {
             host.restart("Start after `kill -9`, ms", Target::Flat, Server::kill);
         }
     }
-    let rows = hosts[0].figures.iter().enumerate().map(|(n, &(name, target, _))| {
+    print_table(&hosts, sizes);
+}
+
+/// Prints the figures of the four hosts: small and large with retirement on, and then with it off.
+fn print_table(hosts: &[Host], sizes: [u64; 2]) {
+    let rows = hosts[0].figures.iter().enumerate().map(|(n, &Figure { name, target, .. })| {
         let [small, large, small_off, large_off] = [0, 1, 2, 3].map(|host| {
-            let samples = hosts[host].figures[n].2.clone();
+            let samples = hosts[host].figures[n].samples.clone();
             if let Target::AtMost(_) = target { samples.into_iter().fold(0.0, f64::max) } else { median(samples) }
         });
         let ratio = |small: f64, large: f64| {

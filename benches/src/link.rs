@@ -1,5 +1,9 @@
-//! Two real servers on either side of a proxy that throttles and delays, and has a very long buffer.
-//! A backlog of random bytes is queued first, and the clock starts when the link comes up.
+//! The `link` and `window` benchmarks: how well flow control uses a slow or long link.
+//!
+//! Two real servers talk through a proxy that throttles and delays, and has a very long buffer. A
+//! backlog of random bytes is queued first, and the clock starts when the link comes up. The
+//! backlog is either deltas (writes) on their way to the stream's host, or history on its way from
+//! the host to a follower.
 
 use std::path::Path;
 use std::thread::sleep;
@@ -8,16 +12,22 @@ use std::time::{Duration, Instant};
 use tidepost_tests::process::{Server, random_bytes};
 use tidepost_tests::proxy::{Line, Proxy};
 
+use crate::base::report::median;
+
 const STREAM: &str = "bench@north";
+/// The size of each record of the backlog.
 const RECORD_BYTES: usize = 16 * 1024;
+/// How often progress and delay are polled.
 const SAMPLE_EVERY: Duration = Duration::from_millis(50);
 
+/// The host `north` and its peer `south`, with a backlog between them.
 struct Rig {
     north: Server,
     south: Server,
     proxy: Proxy,
-    /// Whether the backlog is history for south, or else deltas for north.
+    /// Whether the backlog is history for south. Otherwise it is deltas for north.
     is_history: bool,
+    /// The number of records in the backlog.
     records: u64,
 }
 
@@ -26,8 +36,11 @@ fn line(mbit_per_s: u64, round_trip: Duration) -> Line {
 }
 
 impl Rig {
+    /// Queues `bytes` while the proxy refuses connections, and returns once the link is up on
+    /// `line`.
     fn new(program: &Path, bytes: u64, is_history: bool, line: Line) -> Self {
-        let (mut north, mut south) = (Server::init(program, "north", &[]), Server::init(program, "south", &[]));
+        let mut north = Server::init(program, "north", &[]);
+        let mut south = Server::init(program, "south", &[]);
         let proxy = north.proxy();
         proxy.set(Line { refuses: true, ..line });
         north.add_peer(&south, &[if is_history { "--read" } else { "--append" }, "*"]);
@@ -35,8 +48,9 @@ impl Rig {
         north.start(&[]);
         south.start(&[]);
         let rig = Self { north, south, proxy, is_history, records: bytes / RECORD_BYTES as u64 };
-        (0..rig.records)
-            .for_each(|n| assert_eq!(rig.sender().post_bytes(STREAM, random_bytes(n, RECORD_BYTES), false), 202));
+        for n in 0..rig.records {
+            assert_eq!(rig.sender().post_bytes(STREAM, random_bytes(n, RECORD_BYTES), false), 202);
+        }
         rig.proxy.set(line);
         rig.sender().wait_for_peer("link", "up");
         rig
@@ -50,11 +64,13 @@ impl Rig {
         if self.is_history { &self.south } else { &self.north }
     }
 
+    /// The time that the backlog's bytes now wait in the proxy's buffer.
     fn queueing(&self) -> Duration {
         self.proxy.queueing()[usize::from(self.is_history)]
     }
 }
 
+/// Prints a row for each link and each kind of backlog.
 pub(crate) fn run(program: &Path, is_tiny: bool) {
     println!(
         "| Link | Traffic | Bandwidth used by records | Queueing delay, median | Queueing delay, most |\n|---|---|---|---|---|"
@@ -63,7 +79,8 @@ pub(crate) fn run(program: &Path, is_tiny: bool) {
         for is_history in [false, true] {
             let bytes = if is_tiny { RECORD_BYTES as u64 } else { mbit_per_s * 125_000 * seconds };
             let rig = Rig::new(program, bytes, is_history, line(mbit_per_s, Duration::from_millis(round_trip_ms)));
-            let (began, mut queueing) = (Instant::now(), vec![0.0]);
+            let began = Instant::now();
+            let mut queueing = vec![0.0];
             while rig.receiver().version(STREAM) < rig.records {
                 queueing.push(rig.queueing().as_secs_f64() * 1000.0);
                 sleep(SAMPLE_EVERY);
@@ -73,9 +90,10 @@ pub(crate) fn run(program: &Path, is_tiny: bool) {
                 / began.elapsed().as_secs_f64();
             let sent: Vec<_> = (0..rig.records).flat_map(|n| random_bytes(n, RECORD_BYTES)).collect();
             assert!(rig.receiver().run(&["read", STREAM]).stdout == sent, "the records came out changed");
-            let (most, traffic) =
-                (queueing.iter().copied().fold(0.0, f64::max), if is_history { "history" } else { "deltas" });
-            let (used, median) = (used * 100.0, crate::median(queueing));
+            let most = queueing.iter().copied().fold(0.0, f64::max);
+            let traffic = if is_history { "history" } else { "deltas" };
+            let used = used * 100.0;
+            let median = median(queueing);
             println!(
                 "| {mbit_per_s} Mbit/s, {round_trip_ms} ms | {traffic} | {used:.0}% | {median:.0} ms | {most:.0} ms |"
             );
@@ -83,24 +101,28 @@ pub(crate) fn run(program: &Path, is_tiny: bool) {
     }
 }
 
-/// One moment of a run.
+/// The link's speed and the sender's flow control at one moment.
 pub(crate) struct Sample {
+    /// The time since the link came up.
     pub(crate) seconds: f64,
     pub(crate) link_mbit_per_s: f64,
     pub(crate) window_kib: f64,
     pub(crate) ack_delay_ms: f64,
 }
 
+/// Samples the sender while the link goes from 20 to 4 Mbit/s and back.
 pub(crate) fn slow_down_and_recover(program: &Path) -> Vec<Sample> {
     let round_trip = Duration::from_millis(100);
     let rig = Rig::new(program, 70_000_000, false, line(20, round_trip));
-    let (began, mut samples) = (Instant::now(), Vec::new());
+    let began = Instant::now();
+    let mut samples = Vec::new();
     for (mbit_per_s, until_s) in [(20, 8), (4, 16), (20, 24)] {
         rig.proxy.set(line(mbit_per_s, round_trip));
         while began.elapsed().as_secs() < until_s {
             let peer = &rig.sender().status()["peers"][0];
             if let (Some(window), Some(ack_delay_ms)) = (peer["window_bytes"].as_f64(), peer["ack_delay_ms"].as_f64()) {
-                let (seconds, link_mbit_per_s) = (began.elapsed().as_secs_f64(), mbit_per_s as f64);
+                let seconds = began.elapsed().as_secs_f64();
+                let link_mbit_per_s = mbit_per_s as f64;
                 samples.push(Sample { seconds, link_mbit_per_s, window_kib: window / 1024.0, ack_delay_ms });
             }
             sleep(SAMPLE_EVERY);

@@ -1,14 +1,16 @@
-//! Tidepost's benchmarks. They run the `tidepost` that was built beside this program.
+//! The command line of Tidepost's benchmarks, with one subcommand for each benchmark.
+//!
+//! Each benchmark starts real servers on loopback, checks what it reads back, and prints Markdown
+//! tables. The program under test is the `tidepost` that was built beside this one, unless
+//! `--program` names another. `docs/performance.md` gives the methods and the results.
 
+mod base;
 mod cluster;
 mod compare;
-mod disk;
 mod history;
 mod link;
 mod plot;
 mod queues;
-mod records;
-mod report;
 mod scale;
 mod systems;
 
@@ -17,6 +19,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+// The comments on the fields and variants below are the text of `--help`.
 #[derive(Parser)]
 struct Cli {
     #[command(subcommand)]
@@ -37,7 +40,8 @@ enum Benchmark {
     Scale(scale::Options),
     /// The time for a cluster to fail over, and its throughput beside a single server's
     Cluster(cluster::Options),
-    /// Appends, starts, memory and pages with 1 and 10 million records of history, with retirement on and off
+    /// Appends, starts, memory and pages with 1 and 10 million records of history, with retirement
+    /// on and off
     History,
     /// The share of a slow or long link that is used, and the queueing delay that is added to it
     Link,
@@ -48,13 +52,13 @@ enum Benchmark {
 }
 
 fn main() -> ExitCode {
-    run(Cli::parse()).map_or_else(
-        |error| {
+    match run(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
             eprintln!("error: {error}");
             ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+        }
+    }
 }
 
 fn run(Cli { benchmark, tiny, program }: Cli) -> Result<(), String> {
@@ -73,9 +77,4 @@ fn run(Cli { benchmark, tiny, program }: Cli) -> Result<(), String> {
         Benchmark::Window { svg } => plot::draw(&link::slow_down_and_recover(&program), &svg),
     }
     Ok(())
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }

@@ -1,4 +1,5 @@
-//! Draws a run as three charts over one time axis.
+//! Draws the samples of the `window` benchmark as an SVG file: the link's speed, the sender's
+//! window and the ack delay, as three charts over one time axis. `docs/links.md` shows the result.
 
 use std::path::Path;
 
@@ -6,8 +7,10 @@ use plotters::prelude::*;
 
 use crate::link::Sample;
 
+/// Picks the value of one chart from a sample.
 type Measure = fn(&Sample) -> f64;
 
+/// The title and the value of each chart, from top to bottom.
 const CHARTS: [(&str, Measure); 3] = [
     ("Link speed (Mbit/s)", |sample| sample.link_mbit_per_s),
     ("Window (KiB)", |sample| sample.window_kib),
@@ -25,7 +28,8 @@ pub(crate) fn draw(samples: &[Sample], svg: &Path) {
         let mut builder = ChartBuilder::on(area);
         builder.caption(title, ("sans-serif", 18)).margin(8).x_label_area_size(22).y_label_area_size(44);
         let mut chart = builder.build_cartesian_2d(0.0..end, 0.0..top).unwrap();
-        let (seconds, whole) = (|x: &f64| format!("{x:.0} s"), |y: &f64| format!("{y:.0}"));
+        let seconds = |x: &f64| format!("{x:.0} s");
+        let whole = |y: &f64| format!("{y:.0}");
         let mut mesh = chart.configure_mesh();
         mesh.x_label_formatter(&seconds).y_label_formatter(&whole).y_labels(5).label_style(("sans-serif", 14));
         mesh.max_light_lines(0).bold_line_style(GRID).draw().unwrap();

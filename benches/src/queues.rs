@@ -1,4 +1,8 @@
-//! How long an operator's commands take with a long queue, beside the same at a tenth of its length.
+//! The `queues` benchmark: how long an operator's commands take when a server has a million deltas
+//! (writes) queued for an absent peer, and a tenth of that.
+//!
+//! The backlog is written straight into the stopped server's data. The commands are the real ones,
+//! so each time includes the start of a process.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -8,6 +12,7 @@ use reqwest::Method;
 use tidepost_tests::backlog::Backlog;
 use tidepost_tests::process::{Ran, Server};
 
+/// The name and the seconds of each step, in the order of the table.
 type Times = Vec<(&'static str, f64)>;
 
 fn time(times: &mut Times, what: &'static str, work: impl FnOnce()) {
@@ -16,6 +21,7 @@ fn time(times: &mut Times, what: &'static str, work: impl FnOnce()) {
     times.push((what, began.elapsed().as_secs_f64()));
 }
 
+/// Times the command `line`, which must exit with `code`.
 fn command(times: &mut Times, server: &Server, line: &'static str, code: i32) {
     let arguments: Vec<_> = line.split(' ').collect();
     time(times, line, || {
@@ -27,10 +33,15 @@ fn scrape(server: &Server) {
     server.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
 }
 
-/// Each delta is a batch of its own, which is the most rows that a queue can take. Its stream is missing at first.
+/// Times each command on a backlog of `deltas`, and also returns the origin's peak memory in bytes.
+///
+/// Each delta is a batch of its own, which makes the most database rows. The streams do not exist
+/// at first, so the host rejects every delta, and the later commands work on dead letters.
 fn round(program: &Path, deltas: u64) -> (Times, u64) {
-    let (mut north, mut south) = (Server::init(program, "north", &[]), Server::init(program, "south", &[]));
-    let (proxy, mut times) = (north.proxy(), Times::new());
+    let mut north = Server::init(program, "north", &[]);
+    let mut south = Server::init(program, "south", &[]);
+    let proxy = north.proxy();
+    let mut times = Times::new();
     north.add_peer(&south, &["--append", "*"]);
     south.add_peer(&north, &["--address", &proxy.address()]);
     Backlog { deltas, in_batch: 1, streams: 10, create: false, ..Backlog::default() }.queue(&south, "north");
@@ -53,7 +64,9 @@ fn round(program: &Path, deltas: u64) -> (Times, u64) {
     }
     north.start(&[]);
     command(&mut times, &south, "queue drain", 3);
-    (1..10).for_each(|n| drop(north.ok(&["create", &format!("s{n}")])));
+    for n in 1..10 {
+        north.ok(&["create", &format!("s{n}")]);
+    }
     command(&mut times, &south, "queue drop --all --dead --stream s1", 0);
     command(&mut times, &south, "queue requeue --all", 0);
     south.ok(&["queue", "drain"]);
@@ -61,15 +74,22 @@ fn round(program: &Path, deltas: u64) -> (Times, u64) {
     (times, south.peak_memory())
 }
 
+/// Times scrapes of the metrics at a server that hosts this many streams.
 fn with_streams(program: &Path, streams: u64) -> Times {
-    let (mut north, south) = (Server::init(program, "north", &[]), Server::init(program, "south", &[]));
-    let (proxy, mut times) = (north.proxy(), Times::new());
+    let mut north = Server::init(program, "north", &[]);
+    let south = Server::init(program, "south", &[]);
+    let proxy = north.proxy();
+    let mut times = Times::new();
     north.add_peer(&south, &["--append", "*"]);
     south.add_peer(&north, &["--address", &proxy.address()]);
     Backlog { deltas: streams, streams, ..Backlog::default() }.queue(&south, "north");
     north.start(&[]);
     south.ok(&["queue", "drain"]);
-    time(&mut times, "100 scrapes, with a tenth as many streams", || (0..100).for_each(|_| scrape(&north)));
+    time(&mut times, "100 scrapes, with a tenth as many streams", || {
+        for _ in 0..100 {
+            scrape(&north);
+        }
+    });
     times
 }
 

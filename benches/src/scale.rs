@@ -1,4 +1,8 @@
-//! How Tidepost's costs grow: each work at its full size, and at a tenth of that.
+//! The `scale` benchmark: how costs grow with a backlog, with followers and with streams, and what
+//! an idle server costs.
+//!
+//! Each workload runs on real servers at its full size and at a tenth of that. The table gives the
+//! median of the rounds for both sizes.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -7,13 +11,15 @@ use clap::builder::PossibleValuesParser;
 use tidepost_tests::backlog::Backlog;
 use tidepost_tests::process::{Server, random_bytes, wait_until};
 
-use crate::records::{Audit, Format, Records};
-use crate::report::{rounded, table, verdict};
-use crate::systems::{Load, Pair, Route, Tidepost};
-use crate::{disk, median};
+use crate::base::disk;
+use crate::base::records::{Audit, Format, Records};
+use crate::base::report::median;
+use crate::base::report::{rounded, table, verdict};
+use crate::systems::{Link, Load, Pair, Route, Tidepost};
 
 const MIB: f64 = 1024.0 * 1024.0;
 
+/// The arguments of `scale`.
 #[derive(clap::Args)]
 pub(crate) struct Options {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -26,22 +32,40 @@ pub(crate) struct Options {
 /// What a figure must be at the full size.
 #[derive(Clone, Copy)]
 enum Target {
+    /// The figure is only reported.
     Free,
     Under(f64),
     Zero,
-    /// As ratios to the figure at a tenth.
+    /// The figure is at least this multiple of the figure at a tenth of the size.
     AtLeastTimes(f64),
+    /// The figure is at most this multiple of the figure at a tenth of the size.
     AtMostTimes(f64),
 }
 
-type Figures = Vec<(&'static str, Target, f64)>;
+/// One measurement of one round.
+struct Figure {
+    name: &'static str,
+    target: Target,
+    value: f64,
+}
 
+impl Figure {
+    fn new(name: &'static str, target: Target, value: f64) -> Self {
+        Self { name, target, value }
+    }
+}
+
+/// One workload.
 struct Work {
+    /// The name that `--only` takes.
     id: &'static str,
     name: &'static str,
+    /// The full size, in records, peers or streams.
     size: usize,
+    /// The size with `--tiny`.
     tiny_size: usize,
-    run: fn(&Path, usize) -> Figures,
+    /// Runs one round with this program at this size.
+    run: fn(&Path, usize) -> Vec<Figure>,
 }
 
 const WORKS: [Work; 4] = [
@@ -56,8 +80,8 @@ pub(crate) fn run(program: &Path, options: &Options, is_tiny: bool) {
         let (size, rounds) = if is_tiny { (work.tiny_size, 1) } else { (work.size, options.rounds) };
         let rounds: Vec<_> =
             (0..rounds).map(|_| [size.div_ceil(10), size].map(|size| (work.run)(program, size))).collect();
-        let rows = rounds[0][0].iter().enumerate().map(|(n, &(name, target, _))| {
-            let [tenth, full] = [0, 1].map(|size| median(rounds.iter().map(|round| round[size][n].2).collect()));
+        let rows = rounds[0][0].iter().enumerate().map(|(n, &Figure { name, target, .. })| {
+            let [tenth, full] = [0, 1].map(|size| median(rounds.iter().map(|round| round[size][n].value).collect()));
             let (target, is_met) = match target {
                 Target::Free => (String::new(), None),
                 Target::Under(limit) => (format!("under {limit}"), Some(full < limit)),
@@ -76,9 +100,10 @@ fn peak_mib(server: &Server) -> f64 {
 }
 
 /// Records are queued for a host that is away. Their origin restarts, and then the host returns.
-fn backlog(program: &Path, count: usize) -> Figures {
-    let (records, load) = (Records::new(Format::Binary, 256, count), Load::Batches { per_request: 1000 });
-    let mut pair = Tidepost::start(program, Route::RemoteToHost, Format::Binary, false);
+fn backlog(program: &Path, count: usize) -> Vec<Figure> {
+    let records = Records::new(Format::Binary, 256, count);
+    let load = Load::Batches { per_request: 1000 };
+    let mut pair = Tidepost::start(program, Route::RemoteToHost, Format::Binary, Link::Direct);
     pair.stop_second();
     pair.write(&records, load);
     let queueing_mib = peak_mib(&pair.south);
@@ -87,55 +112,75 @@ fn backlog(program: &Path, count: usize) -> Figures {
     pair.start_second();
     wait_until("the drain", || pair.readable() == count);
     let figures = vec![
-        ("Peak MiB at the origin", Target::Under(256.0), queueing_mib.max(peak_mib(&pair.south))),
-        ("Peak MiB at the host", Target::Under(256.0), peak_mib(&pair.north)),
-        ("Records drained a second", Target::AtLeastTimes(0.8), count as f64 / began.elapsed().as_secs_f64()),
-        ("Restart until an append is accepted, ms", Target::AtMostTimes(3.0), after_stop),
-        ("The same after `kill -9`", Target::AtMostTimes(3.0), after_kill),
+        Figure::new("Peak MiB at the origin", Target::Under(256.0), queueing_mib.max(peak_mib(&pair.south))),
+        Figure::new("Peak MiB at the host", Target::Under(256.0), peak_mib(&pair.north)),
+        Figure::new(
+            "Records drained a second",
+            Target::AtLeastTimes(0.8),
+            count as f64 / began.elapsed().as_secs_f64(),
+        ),
+        Figure::new("Restart until an append is accepted, ms", Target::AtMostTimes(3.0), after_stop),
+        Figure::new("The same after `kill -9`", Target::AtMostTimes(3.0), after_kill),
     ];
     pair.read(&mut Audit::new(&records, 1));
     figures
 }
 
-/// A host, and peers that follow all that it has.
+/// Starts a host and `peers` servers that follow all its streams.
 fn star(program: &Path, peers: usize) -> (Server, Vec<Server>) {
     let mut host = Server::init(program, "north", &[]);
     let mut peers: Vec<_> = (0..peers).map(|n| Server::init(program, &format!("peer{n}"), &[])).collect();
-    peers.iter().for_each(|peer| host.add_peer(peer, &["--read", "*"]));
+    for peer in peers.iter() {
+        host.add_peer(peer, &["--read", "*"]);
+    }
     host.start(&[]);
     for peer in &mut peers {
         peer.add_peer(&host, &["--address", &host.address("link").to_string()]);
         peer.start(&[]);
     }
-    peers.iter().for_each(|peer| peer.wait_for_peer("link", "up"));
+    for peer in peers.iter() {
+        peer.wait_for_peer("link", "up");
+    }
     (host, peers)
 }
 
-/// Each append waits for its commit, so each is a batch of its own.
-fn followers(program: &Path, peers: usize) -> Figures {
-    let ((host, peers), batches, batch_bytes) = (star(program, peers), 2 * peers as u64, 64 * 1024);
+/// Writes to a host with many followers. Each append waits for its commit, so each is a batch of
+/// its own.
+fn followers(program: &Path, peers: usize) -> Vec<Figure> {
+    let batches = 2 * peers as u64;
+    let batch_bytes = 64 * 1024;
+    let (host, peers) = star(program, peers);
     let signatures = || host.metric("tidepost_signatures_total").unwrap();
-    let (signed, began) = (signatures(), Instant::now());
-    (0..batches).for_each(|n| assert_eq!(host.post_bytes("wide", random_bytes(n, batch_bytes), true), 204));
-    peers.iter().for_each(|peer| wait_until("a follower", || peer.version("wide@north") == batches));
-    let (took, all) = (began.elapsed(), (0..batches).flat_map(|n| random_bytes(n, batch_bytes)).collect::<Vec<_>>());
+    let signed = signatures();
+    let began = Instant::now();
+    for n in 0..batches {
+        assert_eq!(host.post_bytes("wide", random_bytes(n, batch_bytes), true), 204);
+    }
+    for peer in peers.iter() {
+        wait_until("a follower", || peer.version("wide@north") == batches);
+    }
+    let took = began.elapsed();
+    let all = (0..batches).flat_map(|n| random_bytes(n, batch_bytes)).collect::<Vec<_>>();
     let lacking = peers.iter().filter(|peer| peer.run(&["read", "wide@north"]).expect(0, "").stdout != all).count();
     vec![
-        ("Followers that lack any of it", Target::Zero, lacking as f64),
-        ("Signatures for a batch", Target::AtMostTimes(1.0), (signatures() - signed) / batches as f64),
-        (
+        Figure::new("Followers that lack any of it", Target::Zero, lacking as f64),
+        Figure::new("Signatures for a batch", Target::AtMostTimes(1.0), (signatures() - signed) / batches as f64),
+        Figure::new(
             "MB a second, to all followers together",
             Target::Free,
             (all.len() * peers.len()) as f64 / 1e6 / took.as_secs_f64(),
         ),
-        ("Peak MiB at the host", Target::Free, peak_mib(&host)),
+        Figure::new("Peak MiB at the host", Target::Free, peak_mib(&host)),
     ]
 }
 
-/// A follower has copied every stream. Ten change while it is away.
-fn streams(program: &Path, count: usize) -> Figures {
-    let (mut north, mut south) = (Server::init(program, "north", &[]), Server::init(program, "south", &[]));
-    let (proxy, count) = (north.proxy(), count as u64);
+/// Measures the reconnect of a follower that has copied every stream, of which ten changed while it
+/// was away.
+fn streams(program: &Path, count: usize) -> Vec<Figure> {
+    let mut north = Server::init(program, "north", &[]);
+    let mut south = Server::init(program, "south", &[]);
+    let proxy = north.proxy();
+    let count = count as u64;
     north.add_peer(&south, &["--read", "*", "--append", "*"]);
     south.add_peer(&north, &["--address", &proxy.address()]);
     Backlog { deltas: count, streams: count, ..Backlog::default() }.queue(&south, "north");
@@ -146,30 +191,38 @@ fn streams(program: &Path, count: usize) -> Figures {
     let copying_mib = peak_mib(&south);
     south.stop();
 
-    let (changed, change) = ((0..10).map(|n| format!("s{}@north", n * count / 10)), "\"changed\"");
-    changed.clone().for_each(|stream| drop(north.ok(&["append", &stream, change])));
+    let changed = (0..10).map(|n| format!("s{}@north", n * count / 10));
+    let change = "\"changed\"";
+    for stream in changed.clone() {
+        north.ok(&["append", &stream, change]);
+    }
     let moved = || proxy.bytes().iter().sum::<u64>();
     let before = moved();
     south.start(&[]);
-    changed.for_each(|stream| wait_until("a change", || south.version(&stream) == 2));
+    for stream in changed {
+        wait_until("a change", || south.version(&stream) == 2);
+    }
     north.ok(&["queue", "drain"]);
     vec![
-        (
+        Figure::new(
             "KiB that the reconnect moves, with TLS and the changes",
             Target::Under(64.0),
             (moved() - before) as f64 / 1024.0,
         ),
-        ("Peak MiB at the host", Target::Under(256.0), peak_mib(&north)),
-        ("Peak MiB at the follower", Target::Under(256.0), copying_mib.max(peak_mib(&south))),
+        Figure::new("Peak MiB at the host", Target::Under(256.0), peak_mib(&north)),
+        Figure::new("Peak MiB at the follower", Target::Under(256.0), copying_mib.max(peak_mib(&south))),
     ]
 }
 
-/// The host has replicated a little, and is then watched for several heartbeats.
-fn idle(program: &Path, peers: usize) -> Figures {
-    let ((host, peers), watch) = (star(program, peers), Duration::from_secs(10 + 2 * peers as u64));
+/// Watches a host for several heartbeats after it has replicated one record.
+fn idle(program: &Path, peers: usize) -> Vec<Figure> {
+    let watch = Duration::from_secs(10 + 2 * peers as u64);
+    let (host, peers) = star(program, peers);
     assert_eq!(host.post_bytes("quiet", random_bytes(0, 256), true), 204);
-    peers.iter().for_each(|peer| wait_until("a follower", || peer.version("quiet@north") == 1));
-    // The followers' cursors are written a second later.
+    for peer in peers.iter() {
+        wait_until("a follower", || peer.version("quiet@north") == 1);
+    }
+    // The host writes its followers' cursors a second later, and that must not count as idle work.
     std::thread::sleep(Duration::from_secs(3));
     // A write to a page that is dirty already would not be counted.
     disk::settle();
@@ -177,12 +230,12 @@ fn idle(program: &Path, peers: usize) -> Figures {
     std::thread::sleep(watch);
     let after = host.usage();
     vec![
-        ("Resident MiB", Target::Under(30.0), after.resident_bytes as f64 / MIB),
-        (
+        Figure::new("Resident MiB", Target::Under(30.0), after.resident_bytes as f64 / MIB),
+        Figure::new(
             "Per cent of a core",
             Target::Under(1.0),
             100.0 * (after.processor - before.processor).div_duration_f64(watch),
         ),
-        ("Bytes written to disk", Target::Zero, (after.written_bytes - before.written_bytes) as f64),
+        Figure::new("Bytes written to disk", Target::Zero, (after.written_bytes - before.written_bytes) as f64),
     ]
 }

@@ -1,4 +1,8 @@
-//! From `kill -9` of the coordinator until another member has acknowledged a write.
+//! Measures a failover: the time from `kill -9` of a cluster's coordinator (its leader) until
+//! another member has acknowledged a write.
+//!
+//! Each round starts a new cluster of three on loopback, and checks afterwards that no acknowledged
+//! record was lost or repeated.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -6,24 +10,28 @@ use std::time::{Duration, Instant};
 use reqwest::Method;
 use tidepost_tests::process::{Server, wait_for};
 
-use crate::median;
-use crate::report::{table, verdict};
+use crate::base::report::median;
+use crate::base::report::{table, verdict};
 use crate::systems::Cluster;
 
+/// The leases that are tried, in seconds. A standby takes over only after the lease has run out.
 const LEASES_S: [u64; 3] = [1, 3, 10];
-/// What a failover may take beyond the lease.
+/// The seconds that a failover may take beyond the lease.
 const TARGET_S: f64 = 2.0;
 const STREAM: &str = "bench";
 
+/// Returns the table, with a row for each lease.
 pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
     let rows = LEASES_S[..if is_tiny { 1 } else { LEASES_S.len() }].iter().map(|&lease_s| {
         let lease = Duration::from_secs(lease_s);
-        // The time depends on how long ago the lease was renewed, so the kills are spread between two renewals.
+        // The time depends on how long ago the lease was renewed, so the kills are spread between
+        // two renewals.
         let times = (0..rounds).map(|round| fail_over(program, lease, lease / 4 + lease / 4 * round / rounds));
         let mut times: Vec<_> = times.map(|time| time.as_secs_f64()).collect();
         eprintln!("a lease of {lease_s} s: {times:.2?}");
         times.sort_by(f64::total_cmp);
-        let (slowest, target) = (times[times.len() - 1], lease_s as f64 + TARGET_S);
+        let slowest = times[times.len() - 1];
+        let target = lease_s as f64 + TARGET_S;
         let figures = [times[0], median(times), slowest].map(|time| format!("{time:.2} s"));
         [&[format!("{lease_s} s")][..], &figures, &[format!("at most {target} s"), verdict(slowest <= target).into()]]
             .concat()
@@ -31,11 +39,14 @@ pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
     table(["Lease", "Fastest", "Median", "Slowest", "Target", ""], rows)
 }
 
+/// Writes for the time `writing`, kills the coordinator, and returns the time until the next
+/// commit.
 fn fail_over(program: &Path, lease: Duration, writing: Duration) -> Duration {
     let mut first = Server::init(program, "north", &[]);
     let cluster = Cluster::around(&mut first, program, lease, &[]);
     first.ok(&["create", STREAM]);
-    let (began, mut written) = (Instant::now(), 0);
+    let began = Instant::now();
+    let mut written = 0;
     while began.elapsed() < writing {
         assert!(commits(&first, written), "the coordinator did not take a write");
         written += 1;
@@ -49,6 +60,8 @@ fn fail_over(program: &Path, lease: Duration, writing: Duration) -> Duration {
     took
 }
 
+/// Posts a record, and returns whether the member committed it. Its idempotency key makes a retry
+/// safe.
 fn commits(member: &Server, number: u64) -> bool {
     let request = member.request(Method::POST, &format!("/v1/stream/{STREAM}")).header("idempotency-key", number);
     request.json(&[number]).send().is_ok_and(|answer| answer.status() == 204)

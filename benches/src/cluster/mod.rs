@@ -1,10 +1,13 @@
-//! A cluster of three with a witness: the time to fail over, and its throughput beside a single server's.
+//! The `cluster` benchmark, for one server that runs on three machines with a leader, called the
+//! coordinator. This file holds the arguments and runs the two parts: the time to fail over, and
+//! the throughput beside a single server's.
 
 mod failover;
 mod throughput;
 
 use std::path::Path;
 
+/// The arguments of `cluster`.
 #[derive(clap::Args)]
 pub(crate) struct Options {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -14,6 +17,7 @@ pub(crate) struct Options {
     only: Option<Part>,
 }
 
+/// A part of the benchmark, for `--only`.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
     Failover,

@@ -1,18 +1,22 @@
-//! The works of `compare`, at a single server and at a cluster in turn.
+//! Measures what replication inside a cluster costs. The workloads of `compare` run at a single
+//! server and at a cluster of three in turn. A round fails if the cluster changed its coordinator
+//! or lost an in-sync member meanwhile.
 
 use std::path::Path;
 use std::time::Duration;
 
+use crate::base::records::Records;
+use crate::base::report::median;
+use crate::base::report::{rounded, table, verdict};
 use crate::compare::{Round, Timing, WORKS, Work};
-use crate::median;
-use crate::records::Records;
-use crate::report::{rounded, table, verdict};
-use crate::systems::{Route, System, Tidepost, in_sync};
+use crate::systems::{Link, Route, System, Tidepost, in_sync};
 
-/// The least share of a single server's rate.
+/// The least share of a single server's rate that a cluster should reach.
 const TARGET: f64 = 0.4;
+/// A lease long enough that load causes no failover.
 const LEASE: Duration = Duration::from_secs(10);
 
+/// Returns the table, with a row for each workload.
 pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
     let rows = WORKS.iter().filter(|work| work.timing != Timing::Drain).map(|work| {
         let records = Records::new(work.format, work.record_bytes, work.count(System::Tidepost, is_tiny));
@@ -32,13 +36,14 @@ pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
     table(["Records a second", "A single server", "Three members", "Share", ""], rows)
 }
 
-/// With a lease, the host is a cluster.
+/// Runs one round, and returns its records a second. With a `lease`, the host is a cluster.
 fn rate(program: &Path, work: &Work, records: &Records, lease: Option<Duration>) -> f64 {
     // A follower would cost both the same, and so flatter the cluster.
     let route = if work.route == Route::HostToFollower { Route::AtHost } else { work.route };
-    let mut host = Tidepost::start_as(program, route, work.format, false, lease);
+    let mut host = Tidepost::start_as(program, route, work.format, Link::Direct, lease);
     let epoch = |host: &Tidepost| lease.map(|_| host.north.json(&["cluster", "status"])["epoch"].clone());
-    let (before, round) = (epoch(&host), Round::run(work, System::Tidepost, &mut host, records));
+    let before = epoch(&host);
+    let round = Round::run(work, System::Tidepost, &mut host, records);
     assert!(
         before == epoch(&host) && lease.is_none_or(|_| in_sync(&host.north) == 3),
         "the cluster did not stay whole"

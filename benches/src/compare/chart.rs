@@ -1,4 +1,5 @@
-//! The results as bars: one panel for each work that the peers did too, each on its own scale from zero.
+//! Draws the results of `compare` as an SVG bar chart. There is one panel for each workload that
+//! the other systems ran too, and each panel has its own scale from zero. Lengths are in pixels.
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
@@ -6,33 +7,38 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::results::Results;
 use super::work::{Timing, Work};
-use crate::report::rounded;
+use crate::base::report::rounded;
 use crate::systems::System;
 
 const WIDTH: u32 = 760;
 const PANEL_HEIGHT: u32 = 140;
 const ROW_HEIGHT: i32 = 24;
+/// The width of the labels to the left of the bars.
 const BARS_START: i32 = 200;
 const LONGEST_BAR: f64 = 460.0;
 const OURS: RGBColor = RGBColor(0x1f, 0x6f, 0xb2);
+/// The colour of another system that fsyncs before it acknowledges.
 const SYNCED: RGBColor = RGBColor(0x6b, 0x72, 0x7a);
+/// The colour of a system that acknowledges before it fsyncs.
 const UNSYNCED: RGBColor = RGBColor(0xc9, 0xcd, 0xd2);
 
+/// Returns the text of the SVG file.
 pub(super) fn draw(results: &Results) -> String {
-    let (works, mut svg): (Vec<_>, _) = (results.works().filter(|work| work.beside.is_none()).collect(), String::new());
+    let works: Vec<_> = results.works().filter(|work| work.beside.is_none()).collect();
+    let mut svg = String::new();
     {
         let page =
             SVGBackend::with_string(&mut svg, (WIDTH, PANEL_HEIGHT * works.len().max(1) as u32)).into_drawing_area();
         page.fill(&WHITE).unwrap();
-        page.split_evenly((works.len().max(1), 1))
-            .iter()
-            .zip(works)
-            .for_each(|(area, work)| panel(area, work, results));
+        for (area, work) in page.split_evenly((works.len().max(1), 1)).iter().zip(works) {
+            panel(area, work, results);
+        }
         page.present().unwrap();
     }
     svg
 }
 
+/// Draws one workload, with a bar for each system.
 fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, work: &Work, results: &Results) {
     let write = |text: &str, size, side, at| {
         let style = TextStyle::from(("sans-serif", size)).pos(Pos::new(side, VPos::Center));
@@ -51,8 +57,8 @@ fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, work: &Work, results: &Resul
             System::Nats => (UNSYNCED, " (no sync)"),
             System::NatsAlways | System::Rabbitmq => (SYNCED, ""),
         };
-        let (middle, end) =
-            (row * ROW_HEIGHT, BARS_START + value.map_or(0.0, |value| (value / most * LONGEST_BAR).ceil()) as i32);
+        let middle = row * ROW_HEIGHT;
+        let end = BARS_START + value.map_or(0.0, |value| (value / most * LONGEST_BAR).ceil()) as i32;
         write(&format!("{}{remark}", system.name()), 17, HPos::Right, (BARS_START - 8, middle));
         area.draw(&Rectangle::new([(BARS_START, middle - 9), (end, middle + 9)], colour.filled())).unwrap();
         let absent = if results.is_missing(system) { "missing" } else { "not run" };

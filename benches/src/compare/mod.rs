@@ -1,4 +1,8 @@
-//! Tidepost beside NATS and RabbitMQ. In every round each system does each work in turn, on new directories.
+//! The `compare` benchmark: Tidepost beside NATS JetStream and RabbitMQ.
+//!
+//! In every round each system runs each workload (a [`Work`]) in turn, on new directories. This
+//! file holds the arguments and that loop, and writes `compare.md` and `compare.svg`. A system that
+//! is not installed is reported as missing, unless `--systems` asks for it.
 
 mod chart;
 mod results;
@@ -13,9 +17,10 @@ use clap::builder::PossibleValuesParser;
 use self::results::Results;
 pub(crate) use self::round::Round;
 pub(crate) use self::work::{Timing, WORKS, Work};
-use crate::records::Records;
-use crate::systems::{Programs, System, Tidepost};
+use crate::base::records::Records;
+use crate::systems::{Link, Programs, System, Tidepost};
 
+/// The arguments of `compare`.
 #[derive(clap::Args)]
 pub(crate) struct Options {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -37,8 +42,10 @@ pub(crate) fn run(programs: &Programs, options: &Options, is_tiny: bool) -> Resu
         System::ALL.into_iter().filter(|system| options.systems.is_empty() || options.systems.contains(system))
     {
         let version = programs.version(system);
-        if let (Err(missing), false) = (&version, options.systems.is_empty()) {
-            return Err(format!("{missing} is not on PATH; `benches/install-peers` fetches it"));
+        if let Err(missing) = &version
+            && !options.systems.is_empty()
+        {
+            return Err(format!("{} cannot run, since {missing}", system.name()));
         }
         results.versions.insert(system, version);
     }
@@ -57,6 +64,7 @@ pub(crate) fn run(programs: &Programs, options: &Options, is_tiny: bool) -> Resu
     std::fs::write(out("compare.svg"), chart::draw(&results)).map_err(unwritable)
 }
 
+/// Runs one round of a workload on every system that is present.
 fn run_work(programs: &Programs, work: &Work, is_tiny: bool, results: &mut Results) {
     let count = |system| work.count(system, is_tiny);
     let all = Records::new(work.format, work.record_bytes, System::ALL.map(count).into_iter().max().unwrap_or(0));
@@ -74,10 +82,11 @@ fn run_work(programs: &Programs, work: &Work, is_tiny: bool, results: &mut Resul
     }
 }
 
-/// For each payload byte, in a run of its own that is not timed.
+/// The bytes on Tidepost's link for each payload byte. Counting slows the link, so this is a
+/// separate, untimed round.
 fn link_bytes(programs: &Programs, work: &Work, all: &Records) -> f64 {
-    let (mut pair, records) =
-        (Tidepost::start(programs.tidepost(), work.route, work.format, true), all.first(all.count().div_ceil(10)));
+    let mut pair = Tidepost::start(programs.tidepost(), work.route, work.format, Link::Counted);
+    let records = all.first(all.count().div_ceil(10));
     let before = pair.link_bytes();
     Round::run(work, System::Tidepost, &mut pair, &records);
     (pair.link_bytes() - before) as f64 / records.payload_bytes() as f64

@@ -1,23 +1,27 @@
-//! The rounds of a run, and the medians that stand for them.
+//! Holds every round that `compare` has measured, and reduces rounds to medians for the tables and
+//! the chart. Where a system was tried with several ways to publish, its fastest way counts.
 
 use std::collections::BTreeMap;
 
 use super::round::Round;
 use super::work::{WORKS, Work};
-use crate::median;
+use crate::base::report::median;
 use crate::systems::{Publishing, System};
 
+/// All measurements so far. The `&str` in a key is the id of a workload.
 #[derive(Default)]
 pub(super) struct Results {
-    /// Each system that was asked for, with its version or the programs that are missing.
+    /// Each system that was asked for, with its version or the reason that it cannot run.
     pub(super) versions: BTreeMap<System, Result<String, &'static str>>,
-    /// All by the id of the work.
+    /// The rounds of each workload, system and way to publish.
     pub(super) rounds: BTreeMap<(&'static str, System, Publishing), Vec<Round>>,
+    /// The rounds of plain file writes with no server, which show the limit of the disk.
     pub(super) plain: BTreeMap<&'static str, Vec<Round>>,
+    /// The bytes on Tidepost's link for each payload byte.
     pub(super) link_bytes: BTreeMap<&'static str, f64>,
 }
 
-/// The rounds of one system at one work.
+/// The rounds of one system at one workload, with one way to publish.
 #[derive(Clone, Copy)]
 pub(super) struct Figure<'a> {
     pub(super) rounds: &'a [Round],
@@ -25,20 +29,22 @@ pub(super) struct Figure<'a> {
 }
 
 impl Figure<'_> {
+    /// The median rate, in records a second.
     pub(super) fn per_s(self) -> f64 {
         median(self.rounds.iter().map(|round| round.per_s).collect())
     }
 
-    /// Of the p50s and the p99s.
+    /// The medians of the rounds' p50 and p99 latencies, in microseconds.
     pub(super) fn latency_us(self) -> [f64; 2] {
         [0, 1].map(|n| median(self.rounds.iter().map(|round| round.latency_us[n]).collect()))
     }
 
+    /// The median of a measure, or `None` if any round lacks it.
     pub(super) fn median_of(self, measure: impl Fn(&Round) -> Option<f64>) -> Option<f64> {
         self.rounds.iter().map(measure).collect::<Option<_>>().map(median)
     }
 
-    /// The slowest round and the fastest.
+    /// The rates of the slowest round and the fastest.
     pub(super) fn range_per_s(self) -> [f64; 2] {
         let rates = || self.rounds.iter().map(|round| round.per_s);
         [rates().fold(f64::MAX, f64::min), rates().fold(0.0, f64::max)]
@@ -46,6 +52,7 @@ impl Figure<'_> {
 }
 
 impl Results {
+    /// The systems that can run.
     pub(super) fn present(&self) -> Vec<System> {
         self.versions.iter().filter(|(_, version)| version.is_ok()).map(|(system, _)| *system).collect()
     }
@@ -54,12 +61,12 @@ impl Results {
         self.versions.get(&system).is_some_and(Result::is_err)
     }
 
-    /// Those that were run.
+    /// The workloads that were run.
     pub(super) fn works(&self) -> impl Iterator<Item = &'static Work> {
         WORKS.iter().filter(|work| self.rounds.keys().any(|(id, ..)| *id == work.id))
     }
 
-    /// That of the system's fastest way.
+    /// The figure of the system's fastest way to publish.
     fn of_id(&self, id: &str, system: System) -> Option<Figure<'_>> {
         let ways = self.rounds.iter().filter(|((work, of, _), _)| (*work, *of) == (id, system));
         ways.map(|((.., way), rounds)| Figure { rounds, way: *way }).max_by(|a, b| a.per_s().total_cmp(&b.per_s()))
@@ -69,7 +76,7 @@ impl Results {
         self.of_id(work.id, system)
     }
 
-    /// The peer's figure that Tidepost's at this work is set beside.
+    /// The figure of another system with which Tidepost's at this workload is compared.
     pub(super) fn beside(&self, work: &Work, peer: System) -> Option<Figure<'_>> {
         self.of_id(work.beside.unwrap_or(work.id), peer)
     }

@@ -1,22 +1,27 @@
-//! One system at one work, once.
+//! Times one system at one workload, once, on a pair of servers that the caller has started.
+//!
+//! A round also counts fsyncs and disk bytes. It panics unless every record can be read back once,
+//! unchanged and in order; for throughput, that check is outside the timed part.
 
 use std::time::{Duration, Instant};
 
 use tidepost_tests::process::wait_until;
 
 use super::work::{BATCHES, Timing, Work};
-use crate::disk;
-use crate::records::{Audit, Records};
+use crate::base::disk;
+use crate::base::records::{Audit, Records};
 use crate::systems::{Load, Pair, System};
 
+/// The measurements of one round.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Round {
+    /// Records a second.
     pub(crate) per_s: f64,
-    /// The p50 and p99 in microseconds, where latency is timed.
+    /// The p50 and p99 in microseconds, or zeros if the workload does not time latency.
     pub(super) latency_us: [f64; 2],
-    /// For each payload byte.
+    /// The bytes written to the device for each payload byte, if the platform reports them.
     pub(super) disk_bytes: Option<f64>,
-    /// For each delta.
+    /// The fsyncs of both servers for each write request, if the system reports them.
     pub(super) syncs: Option<f64>,
 }
 
@@ -31,20 +36,21 @@ impl Round {
         Self { latency_us, ..Self::of_rate(records, times.iter().sum()) }
     }
 
-    /// The same bytes with no server: a plain write and sync on both sides.
+    /// Times the same bytes with no server: a write and an fsync for each of two copies.
     pub(super) fn plain(work: &Work, records: &Records) -> Self {
         disk::settle();
         match work.timing {
             Timing::Latency => Self::of_latencies(records, disk::plain_latencies(records)),
             Timing::Throughput => Self::of_rate(records, disk::plain_copies(records, work.load.in_flight())),
-            // All of a backlog is at hand, however it was written.
+            // A backlog can be sent in large batches, however it was written.
             Timing::Drain => Self::of_rate(records, disk::plain_copies(records, BATCHES.load.in_flight())),
         }
     }
 
     pub(crate) fn run(work: &Work, system: System, pair: &mut dyn Pair, records: &Records) -> Self {
         disk::settle();
-        let (written, syncs) = (disk::written_bytes(), pair.syncs());
+        let written = disk::written_bytes();
+        let syncs = pair.syncs();
         let mut round = match work.timing {
             Timing::Latency => Self::of_latencies(records, pair.one_at_a_time(records)),
             Timing::Drain => Self::of_rate(records, drain(system, pair, records, work.load)),
@@ -59,7 +65,7 @@ impl Round {
             Load::Batches { per_request } => records.count().div_ceil(per_request),
             Load::Singles { .. } => records.count(),
         };
-        // A restart loses the count of what came before it, which is only the making of the stream.
+        // A restart resets a server's count, which loses only the fsyncs that created the stream.
         round.syncs = syncs.zip(pair.syncs()).map(|(before, after)| (after - before).max(0.0) / deltas as f64);
         disk::settle();
         round.disk_bytes = written
@@ -73,8 +79,10 @@ impl Round {
     }
 }
 
-/// Tidepost is timed from the start of its process. A peer is timed only from its first record, since its
-/// start and its reconnection timers would otherwise be most of the figure.
+/// Queues the records while the second server is stopped, and times their delivery once it returns.
+///
+/// Tidepost is timed from the start of its process. Another system is timed only from its first
+/// record, since its start and its reconnection timers would otherwise be most of the figure.
 fn drain(system: System, pair: &mut dyn Pair, records: &Records, load: Load) -> Duration {
     pair.stop_second();
     pair.write(records, load);

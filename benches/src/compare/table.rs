@@ -1,19 +1,22 @@
-//! The results as Markdown.
+//! Formats the results of `compare` as Markdown tables. Each function below [`all`] makes one table
+//! from the medians in [`Results`], and measures nothing.
 
 use super::results::{Figure, Results};
 use super::work::{LATENCY_TARGET, Timing, Work};
-use crate::report::{rounded, table, verdict};
+use crate::base::report::{rounded, table, verdict};
 use crate::systems::System;
 
+/// The versions of the systems, followed by every table.
 pub(super) fn all(results: &Results) -> String {
     let versions = results.versions.iter().map(|(system, version)| match version {
         Ok(version) => format!("- {}: {version}\n", system.name()),
-        Err(missing) => format!("- {}: missing, since {missing} is not on PATH\n", system.name()),
+        Err(missing) => format!("- {}: missing, since {missing}\n", system.name()),
     });
     [versions.collect(), speeds(results), targets(results), costs(results), disk_bytes(results), ways(results)]
         .join("\n")
 }
 
+/// A table with a row for each workload and a column for each system.
 fn by_system(
     results: &Results,
     title: &str,
@@ -45,10 +48,12 @@ fn disk_bytes(results: &Results) -> String {
     })
 }
 
+/// Formats a measure that not every platform gives.
 fn known(value: Option<f64>) -> String {
     value.map_or("unknown".into(), rounded)
 }
 
+/// The ratios of Tidepost's figures to the other systems', beside their targets.
 fn targets(results: &Results) -> String {
     let mut rows = Vec::new();
     for (work, ours) in results.works().filter_map(|work| Some((work, results.of(work, System::Tidepost)?))) {
@@ -71,6 +76,7 @@ fn targets(results: &Results) -> String {
     table(["Work", "Against", "Ratio", "Target", ""], rows)
 }
 
+/// The spread of Tidepost's rounds, and its use of the disk and the link.
 fn costs(results: &Results) -> String {
     let rows = results.works().filter_map(|work| {
         let ours = results.of(work, System::Tidepost)?;
@@ -96,6 +102,7 @@ fn costs(results: &Results) -> String {
     )
 }
 
+/// The rate of each way to publish to NATS, and the way that the other tables count.
 fn ways(results: &Results) -> String {
     let mut rows = Vec::new();
     for work in results.works() {

@@ -1,8 +1,10 @@
-//! What the systems are given to do, and how Tidepost should stand to the others at it.
+//! The workloads of `compare`, as data: the records, how they are written, what is timed, and the
+//! ratio to the other systems that Tidepost should reach. The `cluster` benchmark reuses them.
 
-use crate::records::Format;
+use crate::base::records::Format;
 use crate::systems::{Load, Publishing, Route, System};
 
+/// The interval that a workload times.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Timing {
     /// From the first write until the last record can be read.
@@ -13,26 +15,32 @@ pub(crate) enum Timing {
     Drain,
 }
 
+/// One workload.
 pub(crate) struct Work {
-    /// For `--only`.
+    /// The name that `--only` takes.
     pub(super) id: &'static str,
+    /// The label in tables and charts.
     pub(crate) name: &'static str,
     pub(crate) timing: Timing,
     pub(crate) route: Route,
     pub(crate) format: Format,
     pub(crate) record_bytes: usize,
     pub(super) load: Load,
-    /// The records for each of [`System::ALL`], so that each runs for a few seconds. With none it does not run.
+    /// The number of records for each of [`System::ALL`], chosen so that each system runs for a few
+    /// seconds. A system with 0 skips the workload.
     counts: [usize; 4],
-    /// The work whose peers' figures it is set beside, if not its own.
+    /// For a workload that only Tidepost runs, the id of the workload whose figures for the other
+    /// systems it is compared with.
     pub(super) beside: Option<&'static str>,
-    /// The least ratios of Tidepost's rate to a peer's.
+    /// The least ratio of Tidepost's rate to each other system's.
     pub(super) targets: &'static [(System, f64)],
 }
 
-/// The most that Tidepost's p50 and p99 may be, as ratios to those of this peer.
+/// The system that latency is compared with, and the highest ratios of Tidepost's p50 and p99 to
+/// its own.
 pub(super) const LATENCY_TARGET: (System, [f64; 2]) = (System::NatsAlways, [1.5, 2.0]);
 
+/// The base workload, from which the others differ in a few fields.
 pub(super) const BATCHES: Work = Work {
     id: "batches",
     name: "256 B in batches",
@@ -45,6 +53,7 @@ pub(super) const BATCHES: Work = Work {
     beside: None,
     targets: &[(System::Nats, 5.0), (System::NatsAlways, 75.0), (System::Rabbitmq, 25.0)],
 };
+/// A backlog that is queued in batches and delivered when its host returns.
 const DRAIN: Work = Work {
     id: "drain",
     name: "Drain, queued in batches",
@@ -55,6 +64,7 @@ const DRAIN: Work = Work {
     ..BATCHES
 };
 
+/// Every workload, in the order of the tables.
 pub(crate) const WORKS: [Work; 8] = [
     BATCHES,
     Work {
@@ -120,6 +130,7 @@ impl Work {
         }
     }
 
+    /// The number of records that the system is given.
     pub(crate) fn count(&self, system: System, is_tiny: bool) -> usize {
         let count = self.counts[system as usize];
         if is_tiny { count.div_ceil(100).min(3000) } else { count }

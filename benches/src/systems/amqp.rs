@@ -1,4 +1,5 @@
-//! One queue over AMQP 0-9-1, with persistent messages and publisher confirms.
+//! A client for one RabbitMQ queue over AMQP 0-9-1, which `rabbitmq.rs` uses to write and read.
+//! Messages are persistent, and a write counts only once its publisher confirm has come.
 
 use std::collections::VecDeque;
 
@@ -7,15 +8,17 @@ use lapin::options::{BasicAckOptions, QueueDeclareOptions};
 use lapin::{BasicProperties, Channel, Connection, ConnectionProperties, Consumer, PublisherConfirm};
 
 use super::in_time;
-use crate::records::Records;
+use crate::base::records::Records;
 
 pub(super) const QUEUE: &str = "bench";
-/// The messages that may wait for their confirms, or for a reader's ack.
+/// The most messages that may await their confirms, or a reader's ack.
 const WINDOW: u16 = 2000;
-/// A reader acks so many at once, since each ack is a write.
+/// A reader acknowledges this many messages at once, since each ack is a write at the broker.
 const ACK_EVERY: u64 = 500;
+/// AMQP's delivery mode for a message that is stored on disk.
 const PERSISTENT: u8 = 2;
 
+/// A connection to the queue on one node.
 pub(super) struct Queue {
     channel: Channel,
     _connection: Connection,
@@ -34,6 +37,7 @@ impl Queue {
         Self { channel, _connection: connection }
     }
 
+    /// Asks for the counts of messages and consumers, and changes nothing.
     pub(super) async fn look(&self) -> lapin::Queue {
         let passive = QueueDeclareOptions { passive: true, ..Default::default() };
         self.channel.queue_declare(QUEUE.into(), passive, Default::default()).await.unwrap()
@@ -44,11 +48,12 @@ impl Queue {
         self.channel.basic_publish("".into(), QUEUE.into(), Default::default(), record, properties).await.unwrap()
     }
 
-    /// Waits for the confirm.
+    /// Publishes one record, and waits for its confirm.
     pub(super) async fn publish(&self, record: &[u8]) {
         confirmed(self.send(record).await).await;
     }
 
+    /// Publishes the records in order, with up to [`WINDOW`] unconfirmed.
     pub(super) async fn publish_all(&self, records: &Records) {
         let mut confirms = VecDeque::new();
         for record in records.iter() {
@@ -70,6 +75,7 @@ impl Queue {
     }
 }
 
+/// A consumer of the queue.
 pub(super) struct Reader(Consumer);
 
 impl Reader {

@@ -1,4 +1,8 @@
-//! What makes a server a cluster of three: a witness, and two more members.
+//! Turns a Tidepost server into a cluster of three on loopback, with the commands that an operator
+//! would use.
+//!
+//! The first member is the coordinator (the leader), and two standbys join it. A fourth server, the
+//! witness, hosts the log that records who holds the lease.
 
 use std::path::Path;
 use std::time::Duration;
@@ -7,6 +11,7 @@ use tidepost_tests::process::{Server, wait_until};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 
+/// The processes of a cluster other than its first member. They end when this is dropped.
 pub(crate) struct Cluster {
     pub(crate) standbys: [Server; 2],
     _witness: Server,
@@ -23,8 +28,8 @@ impl Cluster {
         first.launch(settings);
         first.wait_for_state("ready");
         let standbys = ["two", "three"].map(|member| {
-            let (invite, mut standby) =
-                (first.ok(&["cluster", "invite", member]), Server::vacant(None, program, member));
+            let invite = first.ok(&["cluster", "invite", member]);
+            let mut standby = Server::vacant(None, program, member);
             let ports = ["--cluster-listen", ANY_PORT, "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
             standby.ok(&[&["cluster", "join", invite.trim()][..], &ports].concat());
             standby.launch(settings);
@@ -35,7 +40,7 @@ impl Cluster {
     }
 }
 
-/// The size of the in-sync set.
+/// The number of members that the coordinator lists as in sync.
 pub(crate) fn in_sync(coordinator: &Server) -> usize {
     coordinator.json(&["cluster", "status"])["in_sync"].as_array().map_or(0, Vec::len)
 }

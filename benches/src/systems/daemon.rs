@@ -1,4 +1,6 @@
-//! Running another system's server: its process, its ports and its certificate.
+//! Runs the server processes of NATS and RabbitMQ, and finds them ports on loopback and
+//! certificates. A [`Daemon`] kills its process group when it is dropped, so a failed benchmark
+//! leaves nothing running.
 
 use std::fs::{self, OpenOptions};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -10,14 +12,9 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use tidepost_tests::process::wait_until;
 
+/// Finds a program on `PATH`.
 pub(super) fn on_path(name: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
-}
-
-/// The last word that `--version` prints.
-pub(super) fn version(program: &Path) -> String {
-    let printed = Command::new(program).arg("--version").output().unwrap().stdout;
-    String::from_utf8_lossy(&printed).split_whitespace().last().unwrap_or("unknown").trim_start_matches('v').into()
 }
 
 /// Ports on loopback that were free a moment ago.
@@ -31,7 +28,8 @@ pub(super) fn write_certificates(dir: &Path) {
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "benchmark authority");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let (names, key) = (["localhost".into(), "127.0.0.1".into()], KeyPair::generate().unwrap());
+    let names = ["localhost".into(), "127.0.0.1".into()];
+    let key = KeyPair::generate().unwrap();
     let certificate = CertificateParams::new(names).unwrap().signed_by(&key, &authority).unwrap();
     for (name, pem) in [("ca.pem", authority.pem()), ("cert.pem", certificate.pem()), ("key.pem", key.serialize_pem())]
     {
@@ -39,9 +37,11 @@ pub(super) fn write_certificates(dir: &Path) {
     }
 }
 
-/// A process in a group of its own, since some servers are scripts that start others. All end when it is dropped.
+/// A process in a group of its own, since some servers are scripts that start other processes.
 pub(super) struct Daemon {
+    /// The leader of the group, or `None` once it has been stopped.
     child: Option<Child>,
+    /// The file that takes its output, which is printed if the benchmark panics.
     log: PathBuf,
 }
 
@@ -59,7 +59,7 @@ impl Daemon {
         });
     }
 
-    /// Lets it end cleanly.
+    /// Sends SIGTERM, and waits for the group to end.
     pub(super) fn stop(&mut self) {
         self.end(Signal::TERM);
     }
@@ -70,8 +70,12 @@ impl Daemon {
             let _ = kill_process_group(group, signal);
             let _ = child.wait();
             // An orphan that nobody reaps would stay in the group for ever, so this wait is short.
-            let lingers = |_: &u32| test_kill_process_group(group).is_ok();
-            (0..200).take_while(lingers).for_each(|_| std::thread::sleep(std::time::Duration::from_millis(10)));
+            for _ in 0..200 {
+                if test_kill_process_group(group).is_err() {
+                    break;
+                }
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Connections to Tidepost's API. The client shares the servers' cores, so it does as little as it can.
+//! A minimal HTTP client for Tidepost's API on loopback. The client shares its cores with the
+//! servers, so it does as little as it can. Any answer but a success panics.
 
 use std::io::Write;
 
@@ -19,7 +20,7 @@ async fn connect(server: &Server) -> TcpStream {
     socket
 }
 
-/// Gives the body of the answer, which must be a success, as it comes.
+/// Sends a GET, and returns the body as a stream.
 pub(super) async fn get(server: &Server, path: &str) -> Incoming {
     let (mut sender, carrying) = handshake(TokioIo::new(connect(server).await)).await.unwrap();
     tokio::spawn(carrying);
@@ -30,23 +31,27 @@ pub(super) async fn get(server: &Server, path: &str) -> Incoming {
     response.into_body()
 }
 
-/// Posts to one path again and again, as a load generator does: most of the request's head is made only once.
+/// One connection that posts to one path repeatedly, as a load generator does.
 pub(crate) struct Poster {
     socket: TcpStream,
+    /// The head of the latest request.
     head: Vec<u8>,
+    /// The length of the start of `head` that all requests share.
     fixed_bytes: usize,
+    /// The buffer for a response.
     answer: Vec<u8>,
 }
 
 impl Poster {
-    /// Here and in [`Poster::post`], each line of `headers` has its end.
+    /// Connects. `headers` are sent with every request, and each must end in CRLF.
     pub(crate) async fn to(server: &Server, path: &str, headers: &str) -> Self {
         let token = server.token();
         let head = format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\n{headers}");
         Self { socket: connect(server).await, fixed_bytes: head.len(), head: head.into(), answer: Vec::new() }
     }
 
-    /// Returns once the whole answer has come, which must be a success.
+    /// Posts `body` with these further `headers`, each ending in CRLF, and waits for the whole
+    /// response.
     pub(crate) async fn post(&mut self, headers: &str, body: &[u8]) {
         self.head.truncate(self.fixed_bytes);
         write!(self.head, "{headers}content-length: {}\r\n\r\n", body.len()).unwrap();
@@ -59,6 +64,7 @@ impl Poster {
     }
 }
 
+/// Whether `answer` holds a complete response. Panics if its status is not a success.
 fn is_whole(answer: &[u8]) -> bool {
     let mut headers = [httparse::EMPTY_HEADER; 16];
     let mut response = httparse::Response::new(&mut headers);

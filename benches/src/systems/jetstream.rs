@@ -1,48 +1,31 @@
-//! A JetStream client over the official NATS client, with each of the three ways to publish in bulk.
+//! A JetStream client over the official NATS client, with each of the three ways to publish in
+//! bulk. `nats.rs` uses it to write records and to call the JetStream API. A refused publish
+//! panics, so no figure counts a record that was not acknowledged.
 
 use async_nats::{Client, ConnectOptions, HeaderMap, Message, Subscriber};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use serde_json::Value;
 
-use super::in_time;
-use crate::records::Records;
+use super::{Publishing, in_time};
+use crate::base::records::Records;
 
 pub(super) const SUBJECT: &str = "bench";
-/// The messages that may wait for their acks.
+/// The most messages that may be unacknowledged.
 const WINDOW: usize = 4000;
-/// The most that a server takes in an atomic batch. Fast ingest asks for an ack as often.
+/// The most messages that a server takes in an atomic batch. Fast ingest asks for an ack as often.
 const BATCH: usize = 1000;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Publishing {
-    /// An ack for each message.
-    Pipelined,
-    Atomic,
-    /// One long batch, with acks for flow control.
-    FastIngest,
-}
-
-impl Publishing {
-    pub(crate) const ALL: [Self; 3] = [Self::Pipelined, Self::Atomic, Self::FastIngest];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Pipelined => "pipelined",
-            Self::Atomic => "atomic batches",
-            Self::FastIngest => "fast ingest",
-        }
-    }
-}
-
+/// One connection to a NATS server.
 pub(super) struct JetStream(Client);
 
+/// Parses a JetStream reply, and turns an error or a reported gap into `Err`.
 fn answer(message: &Message) -> Result<Value, String> {
     let answer: Value = serde_json::from_slice(&message.payload).map_err(|_| format!("{message:?}"))?;
     if answer["error"].is_null() && answer["type"] != "gap" { Ok(answer) } else { Err(answer.to_string()) }
 }
 
-/// An ack is not parsed, so that the client takes little from the servers.
+/// Checks only the start of an ack, since the client shares its cores with the servers.
 fn check_ack(ack: &Message) {
     assert!(ack.payload.starts_with(br#"{"stream""#), "a publish was refused: {ack:?}");
 }
@@ -63,6 +46,7 @@ impl JetStream {
         answer(&reply.map_err(|error| error.to_string())?)
     }
 
+    /// Subscribes to a new reply subject.
     pub(super) async fn inbox(&self) -> (String, Subscriber) {
         let inbox = self.0.new_inbox();
         (inbox.clone(), self.0.subscribe(inbox).await.unwrap())
@@ -72,7 +56,7 @@ impl JetStream {
         self.0.publish_with_reply(subject, reply_to.to_owned(), payload).await.unwrap();
     }
 
-    /// Waits for the ack.
+    /// Publishes one record, and waits for its ack.
     pub(super) async fn publish(&self, record: Bytes) {
         check_ack(&self.0.request(SUBJECT, record).await.unwrap());
     }
@@ -85,6 +69,7 @@ impl JetStream {
         }
     }
 
+    /// Publishes with an ack for each message, and up to [`WINDOW`] outstanding.
     async fn pipelined(&self, records: &Records) {
         let (inbox, mut acks) = self.inbox().await;
         for number in 0..records.count() + WINDOW {
@@ -97,9 +82,10 @@ impl JetStream {
         }
     }
 
-    /// Only the last message of a batch is answered.
+    /// Publishes in atomic batches. Only the last message of a batch is acknowledged.
     async fn atomic(&self, records: &Records) {
-        let ((inbox, mut acks), mut unacked) = (self.inbox().await, 0);
+        let (inbox, mut acks) = self.inbox().await;
+        let mut unacked = 0;
         for (number, record) in records.iter().enumerate() {
             let mut headers = HeaderMap::new();
             headers.insert("Nats-Batch-Id", (number / BATCH).to_string());
@@ -119,7 +105,8 @@ impl JetStream {
         }
     }
 
-    /// Each message's reply subject gives its place in the batch. The server sets the pace by its acks.
+    /// Publishes one long batch. Each message's reply subject gives its sequence number, and the
+    /// server sets the pace by its acks.
     async fn fast_ingest(&self, records: &Records) {
         let inbox = self.0.new_inbox();
         let mut acks = self.0.subscribe(format!("{inbox}.>")).await.unwrap();

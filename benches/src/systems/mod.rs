@@ -1,29 +1,43 @@
-//! The systems that are compared. Each runs as two processes on loopback with TLS between them.
+//! Starts and drives the systems under test, behind the [`Pair`] trait.
+//!
+//! Each system runs as two processes on loopback with TLS between them. The clients of NATS and
+//! RabbitMQ take long to build, so they are compiled only with the feature `brokers`. Without it
+//! those systems count as missing.
 
+#[cfg(feature = "brokers")]
 mod amqp;
+#[cfg_attr(not(feature = "brokers"), path = "no_brokers.rs")]
+mod brokers;
 mod cluster;
+#[cfg(feature = "brokers")]
 mod daemon;
 mod http;
+#[cfg(feature = "brokers")]
 mod jetstream;
+#[cfg(feature = "brokers")]
 mod nats;
+#[cfg(feature = "brokers")]
 mod rabbitmq;
 mod tidepost;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
+use self::brokers::Brokers;
 pub(crate) use self::cluster::{Cluster, in_sync};
 pub(crate) use self::http::Poster;
-pub(crate) use self::jetstream::Publishing;
-pub(crate) use self::tidepost::{Route, Tidepost};
-use crate::records::{Audit, Format, Records};
+pub(crate) use self::tidepost::{Link, Route, Tidepost};
+use crate::base::records::{Audit, Format, Records};
 
 /// How records are written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Load {
-    /// By one writer, in order, without waiting for each ack. Tidepost takes so many in a request.
+    /// One writer sends the records in order, without waiting for each ack. Tidepost takes
+    /// `per_request` records in a request.
     Batches { per_request: usize },
-    /// By so many writers, which take the records in turn and wait for the ack of each.
+    /// Each of `writers` concurrent writers sends one record, and waits for its ack before the
+    /// next.
     Singles { writers: usize },
 }
 
@@ -44,30 +58,55 @@ impl Load {
     }
 }
 
-/// Two servers that have met. Records are written at the first, and read at the second.
+/// A way to publish in bulk. Only NATS has more than the first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Publishing {
+    /// Each message has its own ack, and many are outstanding.
+    Pipelined,
+    /// Messages go in atomic batches, with one ack for each batch.
+    Atomic,
+    /// All messages form one long batch, with acks for flow control.
+    FastIngest,
+}
+
+impl Publishing {
+    pub(crate) const ALL: [Self; 3] = [Self::Pipelined, Self::Atomic, Self::FastIngest];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Pipelined => "pipelined",
+            Self::Atomic => "atomic batches",
+            Self::FastIngest => "fast ingest",
+        }
+    }
+}
+
+/// Two connected servers of one system. Records are written at the first, and read at the second.
 pub(crate) trait Pair {
-    /// Returns once every record is acknowledged.
+    /// Writes the records, and returns once every one is acknowledged.
     fn write(&self, records: &Records, load: Load);
 
     /// How many records can be read.
     fn readable(&self) -> usize;
 
-    /// Reads until the audit is whole.
+    /// Reads records into the audit until it has seen them all.
     fn read(&self, audit: &mut Audit<'_>);
 
-    /// Writes each record once the last has been acknowledged and read. Gives the times from write to read.
+    /// Writes each record once the one before has been acknowledged and read. Returns the times
+    /// from write to read.
     fn one_at_a_time(&self, records: &Records) -> Vec<Duration>;
 
     fn stop_second(&mut self);
 
     fn start_second(&mut self);
 
-    /// The syncs that both servers have made, if they tell.
+    /// The fsyncs that both servers have made, if the system reports them.
     fn syncs(&self) -> Option<f64> {
         None
     }
 }
 
+/// A system under test. `NatsAlways` is NATS with an fsync for every write.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub(crate) enum System {
     Tidepost,
@@ -89,53 +128,53 @@ impl System {
     }
 }
 
-/// Where the programs are.
+/// The paths of the server programs.
 pub(crate) struct Programs {
     tidepost: PathBuf,
-    nats: Option<PathBuf>,
-    rabbitmq: Option<rabbitmq::Install>,
+    brokers: Brokers,
 }
 
 impl Programs {
-    /// The peers are looked for on `PATH`.
+    /// Looks for NATS and RabbitMQ on `PATH`.
     pub(crate) fn find(tidepost: PathBuf) -> Self {
-        Self { tidepost, nats: daemon::on_path("nats-server"), rabbitmq: rabbitmq::Install::find() }
+        Self { tidepost, brokers: Brokers::find() }
     }
 
-    /// The system's version, or the programs that are missing.
+    /// The system's version, or the reason that it cannot run.
     pub(crate) fn version(&self, system: System) -> Result<String, &'static str> {
         match system {
-            System::Tidepost => Ok(daemon::version(&self.tidepost)),
-            System::Nats | System::NatsAlways => self.nats.as_deref().map(daemon::version).ok_or("`nats-server`"),
-            System::Rabbitmq => {
-                self.rabbitmq.as_ref().map(rabbitmq::Install::version).ok_or("`rabbitmq-server` with `erl` and `epmd`")
-            }
+            System::Tidepost => Ok(version_of(&self.tidepost)),
+            broker => self.brokers.version(broker),
         }
     }
 
-    /// Starts a system that has a [version](Self::version). Only Tidepost heeds the route and the format.
+    /// Starts a system that has a [version](Self::version). `route` and `format` apply only to
+    /// Tidepost, and `way` only to NATS.
     pub(crate) fn start(&self, system: System, way: Publishing, route: Route, format: Format) -> Box<dyn Pair> {
         match system {
-            System::Tidepost => Box::new(Tidepost::start(&self.tidepost, route, format, false)),
-            System::Nats | System::NatsAlways => {
-                Box::new(nats::Nats::start(self.nats.as_ref().unwrap(), system == System::NatsAlways, way))
-            }
-            System::Rabbitmq => Box::new(rabbitmq::Rabbitmq::start(self.rabbitmq.as_ref().unwrap())),
+            System::Tidepost => Box::new(Tidepost::start(&self.tidepost, route, format, Link::Direct)),
+            broker => self.brokers.start(broker, way),
         }
     }
 
-    pub(crate) fn tidepost(&self) -> &std::path::Path {
+    pub(crate) fn tidepost(&self) -> &Path {
         &self.tidepost
     }
 }
 
-/// Every client runs on one thread.
+/// A single-threaded runtime for a client, so that the servers have the other cores.
 pub(crate) fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
 
-/// Gives up on a server that does not answer.
+/// Awaits `work`, and panics if a server leaves it waiting for two minutes.
 async fn in_time<T>(what: &str, work: impl Future<Output = T>) -> T {
     let done = tokio::time::timeout(Duration::from_secs(120), work).await;
     done.unwrap_or_else(|_| panic!("waited in vain for {what}"))
+}
+
+/// The last word that `--version` prints.
+fn version_of(program: &Path) -> String {
+    let printed = Command::new(program).arg("--version").output().unwrap().stdout;
+    String::from_utf8_lossy(&printed).split_whitespace().last().unwrap_or("unknown").trim_start_matches('v').into()
 }

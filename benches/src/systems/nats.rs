@@ -1,4 +1,6 @@
-//! NATS JetStream with file storage: a stream at a hub, and its mirror at a leaf node.
+//! NATS JetStream as a [`Pair`]: a stream with file storage at a hub, and its mirror at a leaf
+//! node. Records are written at the hub and read at the leaf. Both servers listen on loopback, and
+//! keep all their files in one temporary directory.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,21 +15,24 @@ use tidepost_tests::process::wait_until;
 use tokio::runtime::Runtime;
 
 use super::daemon::{Daemon, free_ports, write_certificates};
-use super::jetstream::{JetStream, Publishing, SUBJECT};
-use super::{Load, Pair, in_time, runtime};
-use crate::records::{Audit, Records};
+use super::jetstream::{JetStream, SUBJECT};
+use super::{Load, Pair, Publishing, in_time, runtime};
+use crate::base::records::{Audit, Records};
 
-/// Messages that are asked of a consumer at a time.
+/// The messages that a reader asks for at a time.
 const PULL: usize = 2000;
 
+/// One running server, and a connection to it.
 struct Node {
     client: JetStream,
     daemon: Daemon,
 }
 
+/// The running hub and leaf.
 pub(super) struct Nats {
     hub: Node,
     leaf: Node,
+    /// The leaf's client port, which it takes again after a restart.
     leaf_port: u16,
     way: Publishing,
     program: PathBuf,
@@ -36,7 +41,7 @@ pub(super) struct Nats {
 }
 
 impl Node {
-    fn start(program: &Path, dir: &Path, (name, port): (&str, u16), runtime: &Runtime) -> Self {
+    fn start(program: &Path, dir: &Path, name: &str, port: u16, runtime: &Runtime) -> Self {
         let mut command = Command::new(program);
         command.current_dir(dir).args(["--config", &format!("{name}.conf")]);
         let mut daemon = Daemon::spawn(&mut command, dir.join(format!("{name}.log")));
@@ -46,8 +51,12 @@ impl Node {
 }
 
 impl Nats {
+    /// Starts both servers, and returns once the mirror is connected. With `syncs_always`, they
+    /// fsync every write.
     pub(super) fn start(program: &Path, syncs_always: bool, way: Publishing) -> Self {
-        let (dir, runtime, [hub_port, leaf_port, link]) = (TempDir::new().unwrap(), runtime(), free_ports());
+        let dir = TempDir::new().unwrap();
+        let runtime = runtime();
+        let [hub_port, leaf_port, link] = free_ports();
         write_certificates(dir.path());
         let tls = json!({ "cert_file": "cert.pem", "key_file": "key.pem", "ca_file": "ca.pem", "verify": true });
         // The records do not compress, so trying would only cost time.
@@ -64,8 +73,8 @@ impl Nats {
                 json!({ "server_name": name, "listen": listen, "jetstream": jetstream, "leafnodes": leafnodes });
             fs::write(dir.path().join(format!("{name}.conf")), format!("{config:#}")).unwrap();
         }
-        let hub = Node::start(program, dir.path(), ("hub", hub_port), &runtime);
-        let leaf = Node::start(program, dir.path(), ("leaf", leaf_port), &runtime);
+        let hub = Node::start(program, dir.path(), "hub", hub_port, &runtime);
+        let leaf = Node::start(program, dir.path(), "leaf", leaf_port, &runtime);
         let nats = Self { hub, leaf, leaf_port, way, program: program.into(), runtime, dir };
         nats.make_streams();
         nats
@@ -73,7 +82,8 @@ impl Nats {
 
     fn make_streams(&self) {
         let ask = |node: &Node, subject, request| self.runtime.block_on(node.client.ask(subject, request));
-        let (atomic, fast) = (self.way == Publishing::Atomic, self.way == Publishing::FastIngest);
+        let atomic = self.way == Publishing::Atomic;
+        let fast = self.way == Publishing::FastIngest;
         let stream = json!({
             "name": "bench", "subjects": [SUBJECT], "storage": "file", "allow_atomic": atomic, "allow_batched": fast,
         });
@@ -88,7 +98,8 @@ impl Nats {
         });
     }
 
-    /// A consumer of the mirror that keeps no state on disk, as an ordered consumer does.
+    /// Creates a consumer of the mirror that keeps no state on disk, as an ordered consumer does.
+    /// It pushes to `deliver_to`, or else is pulled.
     async fn consume(&self, deliver_to: Option<&str>) {
         let config =
             json!({ "name": "reader", "ack_policy": "none", "mem_storage": true, "deliver_subject": deliver_to });
@@ -136,7 +147,8 @@ impl Pair for Nats {
 
     fn one_at_a_time(&self, records: &Records) -> Vec<Duration> {
         self.runtime.block_on(async {
-            let ((inbox, mut messages), mut times) = (self.leaf.client.inbox().await, Vec::new());
+            let (inbox, mut messages) = self.leaf.client.inbox().await;
+            let mut times = Vec::new();
             self.consume(Some(&inbox)).await;
             for record in records.iter() {
                 let began = Instant::now();
@@ -154,6 +166,6 @@ impl Pair for Nats {
     }
 
     fn start_second(&mut self) {
-        self.leaf = Node::start(&self.program, self.dir.path(), ("leaf", self.leaf_port), &self.runtime);
+        self.leaf = Node::start(&self.program, self.dir.path(), "leaf", self.leaf_port, &self.runtime);
     }
 }

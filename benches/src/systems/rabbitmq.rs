@@ -1,4 +1,6 @@
-//! RabbitMQ: a shovel from a quorum queue on one node to a quorum queue on another, acking on confirm.
+//! RabbitMQ as a [`Pair`]: a shovel moves messages from a quorum queue on one node to a quorum
+//! queue on another, and acknowledges each once it is confirmed. Everything listens on loopback,
+//! and keeps its files in one temporary directory.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,8 +16,9 @@ use tokio::runtime::Runtime;
 use super::amqp::{QUEUE, Queue};
 use super::daemon::{Daemon, free_ports, on_path, write_certificates};
 use super::{Load, Pair, runtime};
-use crate::records::{Audit, Records};
+use crate::base::records::{Audit, Records};
 
+/// The paths of the programs that RabbitMQ needs.
 pub(super) struct Install {
     server: PathBuf,
     epmd: PathBuf,
@@ -33,22 +36,31 @@ impl Install {
     }
 }
 
-/// Everything listens on loopback, and nothing outside the directory is read or written.
+/// The command that starts one configured node.
 struct Node {
     command: Command,
     home: PathBuf,
     port: u16,
 }
 
+/// The ports that one node uses.
+struct Ports {
+    /// The port for the benchmark's client, without TLS.
+    amqp: u16,
+    /// The port for the other node's shovel.
+    tls: u16,
+    distribution: u16,
+    /// The port of Erlang's port mapper, which both nodes share.
+    epmd: u16,
+}
+
 impl Node {
-    fn write(
-        install: &Install,
-        dir: &Path,
-        name: &str,
-        [port, tls, distribution, epmd]: [u16; 4],
-        shovel_to: Option<u16>,
-    ) -> Self {
-        let (home, certificates) = (dir.join(name), dir.display());
+    /// Writes a node's configuration under `dir`. With `shovel_to`, the node shovels its queue to
+    /// that TLS port.
+    fn write(install: &Install, dir: &Path, name: &str, ports: Ports, shovel_to: Option<u16>) -> Self {
+        let Ports { amqp: port, tls, distribution, epmd } = ports;
+        let home = dir.join(name);
+        let certificates = dir.display();
         fs::create_dir(&home).unwrap();
         let shovels = shovel_to.map(|port| {
             let files = format!("cacertfile={certificates}/ca.pem&certfile={certificates}/cert.pem&keyfile={certificates}/key.pem");
@@ -75,7 +87,11 @@ impl Node {
              definitions.import_backend = local_filesystem\ndefinitions.local.path = {}/definitions.json\n",
             home.display()
         );
-        let file = |name, text: &str| fs::write(home.join(name), text).map(|()| home.join(name)).unwrap();
+        let file = |name, text: &str| {
+            let path = home.join(name);
+            fs::write(&path, text).unwrap();
+            path
+        };
         file("definitions.json", &definitions.to_string());
         let mut command = Command::new(&install.server);
         command.envs([
@@ -102,11 +118,12 @@ impl Node {
     }
 }
 
+/// The two running nodes, with a connection to the queue on each.
 pub(super) struct Rabbitmq {
     source: Queue,
     destination: Queue,
     second: Node,
-    /// The two nodes, and Erlang's port mapper.
+    /// The first node, the second node and Erlang's port mapper, in that order.
     daemons: [Daemon; 3],
     runtime: Runtime,
     _dir: TempDir,
@@ -114,16 +131,22 @@ pub(super) struct Rabbitmq {
 
 impl Rabbitmq {
     pub(super) fn start(install: &Install) -> Self {
-        let (dir, runtime, [epmd, a, b, c, x, y, z]) = (TempDir::new().unwrap(), runtime(), free_ports());
+        let dir = TempDir::new().unwrap();
+        let runtime = runtime();
+        let [epmd, a, b, c, x, y, z] = free_ports();
         write_certificates(dir.path());
         let mut mapper = Command::new(&install.epmd);
         mapper.args(["-address", "127.0.0.1", "-port", &epmd.to_string()]);
         let mut mapper = Daemon::spawn(&mut mapper, dir.path().join("epmd.log"));
         mapper.wait_for_port(epmd);
-        let mut first = Node::write(install, dir.path(), "first", [a, b, c, epmd], Some(y));
-        let mut second = Node::write(install, dir.path(), "second", [x, y, z, epmd], None);
+        let mut first =
+            Node::write(install, dir.path(), "first", Ports { amqp: a, tls: b, distribution: c, epmd }, Some(y));
+        let mut second =
+            Node::write(install, dir.path(), "second", Ports { amqp: x, tls: y, distribution: z, epmd }, None);
         let mut daemons = [first.spawn(), second.spawn(), mapper];
-        daemons.iter_mut().zip([first.port, second.port]).for_each(|(daemon, port)| daemon.wait_for_port(port));
+        for (daemon, port) in daemons.iter_mut().zip([first.port, second.port]) {
+            daemon.wait_for_port(port);
+        }
         let [source, destination] = [first.port, second.port].map(|port| runtime.block_on(Queue::connect(port)));
         wait_until("the shovel", || runtime.block_on(source.look()).consumer_count() > 0);
         Self { source, destination, second, daemons, runtime, _dir: dir }
@@ -160,7 +183,8 @@ impl Pair for Rabbitmq {
 
     fn one_at_a_time(&self, records: &Records) -> Vec<Duration> {
         self.runtime.block_on(async {
-            let (mut reader, mut times) = (self.destination.consume().await, Vec::new());
+            let mut reader = self.destination.consume().await;
+            let mut times = Vec::new();
             for record in records.iter() {
                 let began = Instant::now();
                 let read = async { (reader.next().await, began.elapsed()) };

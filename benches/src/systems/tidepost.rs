@@ -1,4 +1,7 @@
-//! Tidepost, with its default settings, through its HTTP API. North is the host.
+//! Tidepost as a [`Pair`], with its default settings, driven through its HTTP API.
+//!
+//! The server `north` hosts the stream, which means that it orders the writes. `south` is its peer,
+//! called the remote. The [`Route`] says which of them takes the writes and which is read.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -14,16 +17,18 @@ use tidepost_tests::proxy::Proxy;
 
 use super::http::{self, Poster};
 use super::{Cluster, Load, Pair, in_time, runtime};
-use crate::records::{Audit, Format, Records};
+use crate::base::records::{Audit, Format, Records};
 
 const STREAM: &str = "bench@north";
 /// The requests that a writer of batches has in flight. Its producer numbers keep them in order.
 pub(super) const PIPELINE: usize = 16;
-/// So that a slow disk makes a slow round, and no 202.
+/// A write waits this long for its commit, so that a slow disk makes a slow round and not a 202.
 const SETTINGS: [&str; 1] = ["api.wait=60s"];
 
+/// Where records are appended, and where they are read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Route {
+    /// Appended at the host, and read at the remote, which keeps a copy.
     HostToFollower,
     /// Appended at the remote, and read there once it is committed.
     ThereAndBack,
@@ -33,36 +38,43 @@ pub(crate) enum Route {
     AtHost,
 }
 
+/// How the two servers are connected.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Link {
+    Direct,
+    /// The link goes through a proxy, which counts its bytes and slows it.
+    Counted,
+}
+
+/// The two running servers.
 pub(crate) struct Tidepost {
     pub(crate) north: Server,
     pub(crate) south: Server,
     route: Route,
     format: Format,
     proxy: Option<Proxy>,
+    /// Whether the server that is read is stopped. Writes then do not wait for their commit.
     is_second_away: bool,
-    /// The rest of the host, if that is a cluster.
+    /// The other members, if the host is a cluster.
     cluster: Option<Cluster>,
 }
 
 impl Tidepost {
-    /// With `counts_link`, the link goes through a proxy, which slows it.
-    pub(crate) fn start(program: &Path, route: Route, format: Format, counts_link: bool) -> Self {
-        Self::start_as(program, route, format, counts_link, None)
+    /// Starts both servers, and creates the stream once their link is up.
+    pub(crate) fn start(program: &Path, route: Route, format: Format, link: Link) -> Self {
+        Self::start_as(program, route, format, link, None)
     }
 
-    /// With a `lease`, north is the coordinator of a cluster.
-    pub(crate) fn start_as(
-        program: &Path,
-        route: Route,
-        format: Format,
-        counts_link: bool,
-        lease: Option<Duration>,
-    ) -> Self {
-        let (north, south) = (Server::init(program, "north", &[]), Server::init(program, "south", &[]));
+    /// Like [`Tidepost::start`]. With a `lease`, north is the coordinator of a cluster of three.
+    pub(crate) fn start_as(program: &Path, route: Route, format: Format, link: Link, lease: Option<Duration>) -> Self {
+        let north = Server::init(program, "north", &[]);
+        let south = Server::init(program, "south", &[]);
         let mut pair = Self { north, south, route, format, proxy: None, is_second_away: false, cluster: None };
         // The host dials, so that it finds its remote as soon as it has restarted.
         pair.south.start(&SETTINGS);
-        pair.proxy = counts_link.then(|| pair.south.proxy());
+        if link == Link::Counted {
+            pair.proxy = Some(pair.south.proxy());
+        }
         let address = pair.proxy.as_ref().map_or(pair.south.address("link").to_string(), Proxy::address);
         let reads = if matches!(route, Route::RemoteToHost | Route::AtHost) { &[][..] } else { &["--read", "*"] };
         pair.south.add_peer(&pair.north, &[]);
@@ -76,7 +88,7 @@ impl Tidepost {
         pair
     }
 
-    /// Both ways, with TLS.
+    /// The bytes that have crossed a [`Link::Counted`] in both directions, with TLS overhead.
     pub(crate) fn link_bytes(&self) -> u64 {
         self.proxy.as_ref().expect("it was started to count its link").bytes().iter().sum()
     }
@@ -86,7 +98,7 @@ impl Tidepost {
     pub(crate) fn restart_remote(&mut self, end: fn(&mut Server)) -> Duration {
         let listen = format!("link.listen={}", self.south.address("link"));
         end(&mut self.south);
-        crate::disk::settle();
+        crate::base::disk::settle();
         let began = Instant::now();
         self.south.launch(&[SETTINGS[0], &listen]);
         assert_eq!(self.south.post_bytes("probe@north", b"probe".into(), false), 202);
@@ -97,14 +109,17 @@ impl Tidepost {
         if self.format == Format::Json { "application/json" } else { "application/octet-stream" }
     }
 
+    /// The server at which records are written.
     fn first(&self) -> &Server {
         if matches!(self.route, Route::HostToFollower | Route::AtHost) { &self.north } else { &self.south }
     }
 
+    /// The server at which records are read.
     fn second(&self) -> &Server {
         if matches!(self.route, Route::RemoteToHost | Route::AtHost) { &self.north } else { &self.south }
     }
 
+    /// Opens a connection for appends to the stream.
     async fn appender(&self) -> Poster {
         let query = if self.format == Format::Binary { "?split=lines" } else { "" };
         let prefer = if self.is_second_away { "prefer: respond-async\r\n" } else { "" };
@@ -112,6 +127,7 @@ impl Tidepost {
         Poster::to(self.first(), &format!("/v1/stream/{STREAM}{query}"), &headers).await
     }
 
+    /// Turns records with their separators into the body of a request.
     fn body(&self, chunk: Bytes) -> Bytes {
         match self.format {
             Format::Binary => chunk,
@@ -127,7 +143,8 @@ impl Pair for Tidepost {
             Load::Singles { writers } => (1, writers),
         };
         let chunks: Vec<_> = records.chunks(per_request).collect();
-        let (chunks, is_numbered) = (&chunks, matches!(load, Load::Batches { .. }));
+        let chunks = &chunks;
+        let is_numbered = matches!(load, Load::Batches { .. });
         runtime().block_on(async {
             let writers = (0..connections).map(|first| async move {
                 let mut appender = self.appender().await;
@@ -151,12 +168,17 @@ impl Pair for Tidepost {
             let path = format!("/v1/stream/{STREAM}?offset={offset}");
             let response = self.second().request(Method::GET, &path).send().unwrap();
             offset = response.headers()["stream-next-offset"].to_str().unwrap().into();
-            let (body, before) = (response.bytes().unwrap(), audit.seen());
+            let body = response.bytes().unwrap();
+            let before = audit.seen();
             if self.format == Format::Json {
                 let records: Vec<&serde_json::value::RawValue> = serde_json::from_slice(&body).unwrap();
-                records.iter().for_each(|record| audit.take(record.get().as_bytes()));
+                for record in records.iter() {
+                    audit.take(record.get().as_bytes());
+                }
             } else {
-                body.split_inclusive(|byte| *byte == b'\n').for_each(|line| audit.take(&line[..line.len() - 1]));
+                for line in body.split_inclusive(|byte| *byte == b'\n') {
+                    audit.take(&line[..line.len() - 1]);
+                }
             }
             assert!(audit.seen() > before, "records are missing");
         }
@@ -165,7 +187,8 @@ impl Pair for Tidepost {
     fn one_at_a_time(&self, records: &Records) -> Vec<Duration> {
         runtime().block_on(async {
             let body = http::get(self.second(), &format!("/v1/stream/{STREAM}?offset=-1&live=sse")).await;
-            let (mut appender, mut events) = (self.appender().await, Events { body, text: Vec::new() });
+            let mut appender = self.appender().await;
+            let mut events = Events { body, text: Vec::new() };
             let mut times = Vec::new();
             for line in records.chunks(1) {
                 let began = Instant::now();
@@ -194,9 +217,10 @@ impl Pair for Tidepost {
     }
 }
 
-/// Server-sent events of a binary stream, whose data is one line.
+/// A reader of the server-sent events of a binary stream, whose data is one line of base64.
 struct Events {
     body: Incoming,
+    /// The bytes received and not yet parsed.
     text: Vec<u8>,
 }
 

@@ -1,6 +1,13 @@
-//! Numbers and tables as the docs show them.
+//! Medians, rounded numbers and Markdown tables, in the form that `docs/performance.md` shows.
+//! These are pure functions, and the benchmarks print what they return.
 
-/// To three significant digits, with commas between thousands.
+/// The median of `values`, which must not be empty.
+pub(crate) fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+/// Formats a number to three significant digits, with commas between thousands.
 pub(crate) fn rounded(value: f64) -> String {
     if !value.is_normal() {
         return value.to_string();
@@ -15,11 +22,12 @@ pub(crate) fn rounded(value: f64) -> String {
     groups.join(",")
 }
 
+/// The table cell that says whether a figure reached its target.
 pub(crate) fn verdict(is_met: bool) -> &'static str {
     if is_met { "met" } else { "**missed**" }
 }
 
-/// With no rows it is empty.
+/// A Markdown table, or the empty string if there are no rows.
 pub(crate) fn table<'a>(
     titles: impl IntoIterator<Item = &'a str>,
     rows: impl IntoIterator<Item = Vec<String>>,

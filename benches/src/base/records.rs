@@ -1,10 +1,14 @@
-//! The records that every system is given, and the check that they all came back.
+//! The records that a benchmark writes, and the audit of what it reads back.
+//!
+//! Every system is given the same seeded bytes, and each record carries its own number. A figure
+//! counts only if the [`Audit`] saw each record once, unchanged and in its writer's order.
 
 use bytes::Bytes;
 
-/// A record starts with its number, in this many digits.
+/// The width of a record's number, which follows the record's first byte.
 const DIGITS: usize = 9;
 
+/// The content of the records.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Format {
     /// Random bytes other than a line feed, which do not compress.
@@ -13,8 +17,10 @@ pub(crate) enum Format {
     Json,
 }
 
-/// Records of one size, each followed by a line feed, or in JSON by a comma.
+/// Records of one size in one buffer. Each is followed by a separator: a line feed, or in JSON a
+/// comma.
 pub(crate) struct Records {
+    /// The bytes in a record, without its separator.
     size: usize,
     bytes: Bytes,
 }
@@ -25,11 +31,19 @@ impl Records {
         fastrand::Rng::with_seed(1).fill(&mut bytes);
         for (number, record) in bytes.chunks_mut(size + 1).enumerate() {
             if format == Format::Json {
-                record.iter_mut().for_each(|byte| *byte = b'#' + *byte % 92);
-                record.iter_mut().for_each(|byte| *byte = if *byte == b'\\' { b' ' } else { *byte });
-                (record[0], record[size - 1], record[size]) = (b'"', b'"', b',');
+                for byte in record.iter_mut() {
+                    *byte = b'#' + *byte % 92;
+                }
+                for byte in record.iter_mut() {
+                    *byte = if *byte == b'\\' { b' ' } else { *byte };
+                }
+                record[0] = b'"';
+                record[size - 1] = b'"';
+                record[size] = b',';
             } else {
-                record.iter_mut().for_each(|byte| *byte = if *byte == b'\n' { 0 } else { *byte });
+                for byte in record.iter_mut() {
+                    *byte = if *byte == b'\n' { 0 } else { *byte };
+                }
                 record[size] = b'\n';
             }
             record[1..=DIGITS].copy_from_slice(format!("{number:0DIGITS$}").as_bytes());
@@ -37,7 +51,7 @@ impl Records {
         Self { size, bytes: bytes.into() }
     }
 
-    /// The first `count` of them.
+    /// The first `count` records, without a copy.
     pub(crate) fn first(&self, count: usize) -> Self {
         Self { bytes: self.bytes.slice(..count * (self.size + 1)), ..*self }
     }
@@ -46,7 +60,7 @@ impl Records {
         self.bytes.len() / (self.size + 1)
     }
 
-    /// Without the separators.
+    /// The bytes of all records, without their separators.
     pub(crate) fn payload_bytes(&self) -> u64 {
         (self.count() * self.size) as u64
     }
@@ -59,17 +73,19 @@ impl Records {
         (0..self.count()).map(|number| self.get(number))
     }
 
-    /// All of them with their separators, so many at a time.
+    /// The buffer in pieces of `records` records each, with their separators.
     pub(crate) fn chunks(&self, records: usize) -> impl Iterator<Item = Bytes> {
         self.bytes.chunks(records * (self.size + 1)).map(|chunk| self.bytes.slice_ref(chunk))
     }
 }
 
-/// Checks count, order and content. Writers take the records in turn, and each one's must come back in its order.
+/// Checks the count, order and content of what a reader gets. Of `n` writers, writer `w` wrote the
+/// records `w`, `w + n` and so on, and those must come back in that order.
 pub(crate) struct Audit<'a> {
     records: &'a Records,
     /// The number that each writer's next record must have.
     next: Vec<usize>,
+    /// The records checked so far.
     seen: usize,
 }
 
@@ -78,6 +94,7 @@ impl<'a> Audit<'a> {
         Self { records, next: (0..writers).collect(), seen: 0 }
     }
 
+    /// Checks the next record that was read, and panics if it is not one that is due.
     pub(crate) fn take(&mut self, record: &[u8]) {
         let number = record.get(1..=DIGITS).and_then(|digits| str::from_utf8(digits).ok()?.parse::<usize>().ok());
         let number = number.filter(|number| *number < self.records.count()).expect("a record came back changed");
@@ -92,6 +109,7 @@ impl<'a> Audit<'a> {
         self.seen
     }
 
+    /// Whether every record has come back.
     pub(crate) fn is_whole(&self) -> bool {
         self.seen == self.records.count()
     }
@@ -103,6 +121,7 @@ mod tests {
 
     use super::*;
 
+    /// Whether an audit accepts the records in this order, after `change` has altered each.
     fn passes(writers: usize, order: &[usize], change: impl Fn(&mut Vec<u8>)) -> bool {
         let records = Records::new(Format::Binary, 32, 4);
         let mut audit = Audit::new(&records, writers);

@@ -1,0 +1,22 @@
+//! Takes the place of `brokers.rs` in a build without the feature `brokers`, which has no client of
+//! NATS or RabbitMQ. Both brokers then count as missing, and `compare` runs only Tidepost.
+
+use super::{Pair, Publishing, System};
+
+/// An empty set of brokers.
+pub(super) struct Brokers;
+
+impl Brokers {
+    pub(super) fn find() -> Self {
+        Self
+    }
+
+    /// The reason that no broker can run.
+    pub(super) fn version(&self, _: System) -> Result<String, &'static str> {
+        Err("this build lacks its client; build with `--features brokers`")
+    }
+
+    pub(super) fn start(&self, broker: System, _: Publishing) -> Box<dyn Pair> {
+        unreachable!("{broker:?} has no version, so nothing starts it")
+    }
+}
