@@ -1,5 +1,6 @@
-//! A backlog that is written straight into a stopped server's data, with the real queue code. It is
-//! what a long outage would leave, without the wait.
+//! Writes a backlog of deltas (queued writes for another server) straight into a stopped server's
+//! data directory, with the real queue code. The result is what a long outage would leave, without
+//! the wait. The server must not be running meanwhile.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -11,17 +12,21 @@ use tidepost_wire::{
 
 use crate::process::Server;
 
+/// The unwritten bytes at which a transaction is committed, which bounds memory.
 const COMMIT_BYTES: u64 = 4 << 20;
 
-/// Deltas of one record each, which is the delta's number from 0.
+/// A backlog of appends. Each delta has one JSON record: the delta's number, from 0.
 pub struct Backlog {
+    /// The number of deltas.
     pub deltas: u64,
-    /// The deltas that were accepted together. At most 256 if they differ in their streams.
+    /// The deltas in each batch, which share one signature. At most 256 if there are several
+    /// streams.
     pub in_batch: u64,
-    /// They take turns. They are named `s0`, `s1` and so on.
+    /// The number of streams, which get the deltas in turn and are named `s0`, `s1` and so on.
     pub streams: u64,
-    /// Without this, each is rejected unless its stream exists.
+    /// Whether a delta creates its stream. Otherwise the host rejects it unless the stream exists.
     pub create: bool,
+    /// How long ago the deltas appear to have been accepted.
     pub age: Duration,
 }
 
@@ -32,17 +37,21 @@ impl Default for Backlog {
 }
 
 impl Backlog {
-    /// Queues it at `origin` for `host`, in a lane of its own.
+    /// Queues the backlog at `origin` for `host`, in a new lane (a sequence of delta numbers).
     pub fn queue(&self, origin: &Server, host: &str) {
-        let (name, host): (ServerName, ServerName) = (origin.name.parse().unwrap(), host.parse().unwrap());
+        let name: ServerName = origin.name.parse().unwrap();
+        let host: ServerName = host.parse().unwrap();
         let key = SecretKey::from_pem(&std::fs::read_to_string(origin.dir().join("server.key")).unwrap()).unwrap();
         let disk = Arc::new(LocalDisk::open(&origin.dir().join("data")).unwrap());
-        let (mut store, mut writer) = (Store::open(disk.clone(), &name).unwrap(), Writer::new(disk));
+        let mut store = Store::open(disk.clone(), &name).unwrap();
+        let mut writer = Writer::new(disk);
         let mut cursors = store.outbox_cursors(&host).unwrap();
         let time = SteadyTime((SystemTime::UNIX_EPOCH.elapsed().unwrap() - self.age).as_millis() as u64);
-        let (lane, before) = (LaneId(cursors.end.deltas + 1), cursors.newest);
+        let lane = LaneId(cursors.end.deltas + 1);
+        let before = cursors.newest;
         for first in (0..self.deltas).step_by(self.in_batch as usize) {
-            let (end, follows) = (self.deltas.min(first + self.in_batch), before.filter(|_| first == 0));
+            let end = self.deltas.min(first + self.in_batch);
+            let follows = before.filter(|_| first == 0);
             let header = BatchHeader { origin: name.clone(), host: host.clone(), lane, follows, lamport: 0 };
             let batch = Batch::seal(header, self.runs(first..end), &key);
             store.enqueue_outbound(&batch, time, &mut cursors).unwrap();
@@ -54,12 +63,14 @@ impl Backlog {
         }
     }
 
+    /// Builds these deltas, grouped into runs of consecutive deltas for one stream.
     fn runs(&self, numbers: std::ops::Range<u64>) -> Vec<Run> {
         let mut runs = Vec::<Run>::new();
         for n in numbers {
             let change = Change::Append { content_type: ContentType::json(), create: self.create, close: false };
             let delta = Delta::new(change, Vec::new(), Records::json(n.to_string().into()).unwrap());
-            let (stream, slot) = (format!("s{}", n % self.streams).parse().unwrap(), Slot::Delta(Box::new(delta)));
+            let stream = format!("s{}", n % self.streams).parse().unwrap();
+            let slot = Slot::Delta(Box::new(delta));
             match runs.last_mut().filter(|run| run.continues_with(&stream)) {
                 Some(run) => run.slots.push(slot),
                 None => runs.push(Run { stream, first: n + 1, slots: vec![slot] }),

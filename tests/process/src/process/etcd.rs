@@ -1,4 +1,5 @@
-//! A real etcd of three members on loopback. The program is found on `PATH`.
+//! A real etcd of three members on loopback, for the tests that keep a cluster's lease in etcd. The
+//! program is found on `PATH`, and its data lies in a temporary directory.
 
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpListener};
@@ -10,20 +11,23 @@ use reqwest::blocking::Client;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
+use super::command::send_signal;
 use super::{ANY_PORT, wait_for};
 
 const MEMBERS: usize = 3;
-/// Another test may take a port between its choice and etcd's start.
+/// The attempts to start, since another test may take a port between its choice and etcd's start.
 const TRIES: usize = 5;
 
-/// Its members are killed when it is dropped.
+/// A running etcd. Its members are killed when it is dropped.
 pub struct Etcd {
     members: Vec<Child>,
+    /// Where each member listens for clients.
     addresses: Vec<SocketAddr>,
     scratch: TempDir,
 }
 
-/// What its clients are shown, as PEM. The certificate must cover 127.0.0.1, for servers and for clients.
+/// The PEM texts for TLS between etcd and its clients. The certificate must cover 127.0.0.1, for
+/// both server and client use.
 #[derive(Clone, Copy)]
 struct Tls<'a> {
     ca: &'a str,
@@ -32,12 +36,12 @@ struct Tls<'a> {
 }
 
 impl Etcd {
-    /// Returns once every member is healthy.
+    /// Starts etcd, and returns once every member is healthy.
     pub fn start() -> Self {
         Self::start_as(None)
     }
 
-    /// The same, with TLS for its clients. All three are PEM.
+    /// Like [`Etcd::start`], with TLS for its clients. All three arguments are PEM.
     pub fn start_with_tls(ca: &str, certificate: &str, key: &str) -> Self {
         Self::start_as(Some(Tls { ca, certificate, key }))
     }
@@ -54,6 +58,7 @@ impl Etcd {
         panic!("etcd did not start: {log}");
     }
 
+    /// Spawns the members on ports that were free a moment ago.
     fn launch(tls: Option<Tls>) -> Self {
         let listeners = [(); 2 * MEMBERS].map(|()| TcpListener::bind(ANY_PORT).unwrap());
         let ports = listeners.map(|listener| listener.local_addr().unwrap());
@@ -67,7 +72,8 @@ impl Etcd {
             shared.push(format!("--{flag}={flag}"));
         }
         for (n, (client, peer)) in clients.iter().zip(peers).enumerate() {
-            let (client, peer) = (format!("{}://{client}", scheme(tls)), format!("http://{peer}"));
+            let client = format!("{}://{client}", scheme(tls));
+            let peer = format!("http://{peer}");
             let mut command = Command::new("etcd");
             command.current_dir(&dir).args(&shared).arg(format!("--name=m{n}"));
             command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
@@ -81,7 +87,7 @@ impl Etcd {
         etcd
     }
 
-    /// False if a member has ended.
+    /// Waits until every member answers a read. Returns false if a member has ended.
     fn becomes_healthy(&mut self, tls: Option<Tls>) -> bool {
         let roots = tls.map(|tls| Certificate::from_pem(tls.ca.as_bytes()).unwrap());
         let http = Client::builder().no_proxy().tls_certs_only(roots).timeout(Duration::from_secs(2)).build().unwrap();
@@ -90,29 +96,30 @@ impl Etcd {
             read.send().is_ok_and(|answer| answer.status().is_success())
         };
         wait_for("etcd to be healthy", || {
-            match self.members.iter_mut().any(|member| member.try_wait().unwrap().is_some()) {
-                true => Some(false),
-                false => self.addresses.iter().all(is_healthy).then_some(true),
+            if self.members.iter_mut().any(|member| member.try_wait().unwrap().is_some()) {
+                return Some(false);
             }
+            self.addresses.iter().all(is_healthy).then_some(true)
         })
     }
 
-    /// The role log in this key, with the members in the order of their numbers.
+    /// The URL of a role log (the record of who holds a lease) under this key. It lists the members
+    /// in order.
     pub fn url(&self, key: &str) -> String {
         let addresses: Vec<_> = self.addresses.iter().map(SocketAddr::to_string).collect();
         format!("etcd://{}/{key}", addresses.join(","))
     }
 
-    /// Where a member listens for clients. They count from 0.
+    /// Where a member listens for clients. Members are numbered from 0.
     pub fn address(&self, member: usize) -> SocketAddr {
         self.addresses[member]
     }
 
     pub fn signal(&self, member: usize, signal: Signal) {
-        super::send(&self.members[member], signal);
+        send_signal(&self.members[member], signal);
     }
 
-    /// `kill -9`.
+    /// Sends a member SIGKILL, and waits for its end.
     pub fn kill(&mut self, member: usize) {
         self.members[member].kill().and_then(|()| self.members[member].wait()).unwrap();
     }

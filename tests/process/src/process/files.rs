@@ -1,4 +1,6 @@
-//! What tests do to a server's files: measure, copy, put back and damage them.
+//! Access to a server's files from outside the server: finding records in its segments (the
+//! append-only files of large payloads), copying its directory, and putting a copy back. Tests use
+//! these to measure disk use, and to stage damage or a rollback.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,9 +12,11 @@ use super::Server;
 fn copy_tree(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        match entry.file_type().unwrap().is_dir() {
-            true => copy_tree(&entry.path(), &to.join(entry.file_name())),
-            false => drop(fs::copy(entry.path(), to.join(entry.file_name())).unwrap()),
+        let target = to.join(entry.file_name());
+        if entry.file_type().unwrap().is_dir() {
+            copy_tree(&entry.path(), &target);
+        } else {
+            fs::copy(entry.path(), target).unwrap();
         }
     }
 }
@@ -22,12 +26,12 @@ impl Server {
         &self.program
     }
 
-    /// Runs its commands, and its next start, with another program.
+    /// Runs the server's commands, and its next start, with another build.
     pub fn set_program(&mut self, program: &Path) {
         self.program = program.into();
     }
 
-    /// Oldest first.
+    /// The paths of the segment files, oldest first.
     pub fn segments(&self) -> Vec<PathBuf> {
         let mut paths: Vec<_> =
             fs::read_dir(self.dir.join("data/segments")).unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -39,7 +43,7 @@ impl Server {
         self.segments().iter().filter_map(|path| fs::metadata(path).ok()).map(|file| file.len()).sum()
     }
 
-    /// The oldest segment that holds this text, and where.
+    /// The oldest segment that holds this text, and the text's byte offset in it.
     pub fn find_in_segments(&self, text: &str) -> Option<(PathBuf, usize)> {
         let place = |path: &Path| fs::read(path).ok()?.windows(text.len()).position(|part| part == text.as_bytes());
         self.segments().into_iter().find_map(|path| place(&path).map(|at| (path, at)))
@@ -52,12 +56,13 @@ impl Server {
         snapshot
     }
 
-    /// Leaves its directory and its log behind when it is dropped, and tells where.
+    /// Keeps the server's directory and log after it is dropped, and returns where they are.
     pub fn keep_files(&mut self) -> &Path {
         self.scratch.disable_cleanup(true);
         self.scratch.path()
     }
 
+    /// Replaces a stopped server's directory with a snapshot. Nothing tells the server of it.
     pub fn roll_back(&self, snapshot: &TempDir) {
         fs::remove_dir_all(&self.dir).unwrap();
         copy_tree(snapshot.path(), &self.dir);

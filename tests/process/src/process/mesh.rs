@@ -1,4 +1,6 @@
-//! What tests of several servers ask of each: its view of a peer, a receipt, a bundle.
+//! Helpers for tests of several servers: one server's view of a named peer, the receipt of a queued
+//! write, and bundles (files that carry a link's traffic). All but the wait run commands, so they
+//! work on a stopped server too.
 
 use serde_json::Value;
 
@@ -10,11 +12,12 @@ impl Server {
         named(&self.json(&["status"])["peers"], name)
     }
 
-    /// What `peer list` says of one, or null.
+    /// The entry of a peer in `peer list`, or null.
     pub fn listed_peer(&self, name: &str) -> Value {
         named(&self.json(&["peer", "list"]), name)
     }
 
+    /// Waits until `field` of this peer has this value in a running server's status.
     pub fn wait_for_named_peer(&self, name: &str, field: &str, value: impl Into<Value>) {
         let value = value.into();
         let what = format!("{field} of {name} to be {value} at {}", self.name);
@@ -27,6 +30,7 @@ impl Server {
         serde_json::from_slice::<Value>(&ran.expect(0, "").stdout).unwrap()["id"].as_str().unwrap().into()
     }
 
+    /// The state that `receipt` shows for the write with this id.
     pub fn receipt_state(&self, id: &str) -> String {
         self.json(&["receipt", id])["state"].as_str().unwrap().into()
     }
@@ -48,6 +52,7 @@ impl Server {
     }
 }
 
+/// The entry with this name in a JSON array, or null.
 fn named(entries: &Value, name: &str) -> Value {
     entries.as_array().unwrap().iter().find(|entry| entry["name"] == name).cloned().unwrap_or_default()
 }

@@ -1,14 +1,14 @@
 //! Other users of the machine, and web pages in its browsers, get nothing.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
 use reqwest::Method;
 use tidepost_tests::process::{Server, random_bytes};
 
-use super::tree;
+use super::{set_mode, tree};
 use crate::clusters::{Cluster, LONG, Witness};
 use crate::{alone, init, program};
 
@@ -17,10 +17,6 @@ const PORTS: [&str; 6] = ["--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", 
 
 fn mode(path: &Path) -> u32 {
     fs::metadata(path).unwrap().mode() & 0o777
-}
-
-fn set_mode(path: &Path, mode: u32) {
-    fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
 }
 
 /// Runs a command that makes a server, with no umask, in a directory that exists and is open to all.

@@ -1,25 +1,21 @@
 //! Root, and other users, run commands on the directory of a service's user. These tests need root.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::net::TcpListener;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use tidepost_tests::process::{Ran, Running, Server};
 
-use super::tree;
+use super::{set_mode, tree};
 use crate::{init, program};
 
 const SERVICE: u32 = 61_001;
 const STRANGER: u32 = 61_002;
 const ANY_PORT: &str = "127.0.0.1:0";
 const INIT: &[&str] = &["init", "--name", "north", "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
-
-fn set_mode(path: &Path, mode: u32) {
-    fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
-}
 
 /// An empty directory of the service's user. Only root may write beside it, where a copy of the program is.
 fn vacant() -> Server {
