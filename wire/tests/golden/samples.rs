@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{Debug, Display};
 use std::fs;
 use std::io::Write;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use bytes::Bytes;
@@ -38,7 +39,8 @@ impl Samples {
         Self { released, missing: Vec::new(), compared: BTreeSet::new(), enums: BTreeSet::new() }
     }
 
-    /// Gives the released bytes, which need not be those that are written now: zstd may pack otherwise.
+    /// Gives the released bytes, which need not be those that are written now: zstd may pack
+    /// otherwise.
     pub(crate) fn packed(&mut self, name: &str, written: impl AsRef<[u8]>) -> Bytes {
         assert!(self.compared.insert(name.into()), "two values are named {name}");
         self.released.remove(name).unwrap_or_else(|| {
@@ -117,8 +119,13 @@ impl<T: Serialize + DeserializeOwned + PartialEq + Debug> Sample for T {}
 /// The name of every enum in the crate that derives its bytes.
 fn serialised_enums() -> BTreeSet<String> {
     let mut names = BTreeSet::new();
-    for file in fs::read_dir(SOURCES).unwrap() {
-        let source = fs::read_to_string(file.unwrap().path()).unwrap();
+    let mut paths = vec![PathBuf::from(SOURCES)];
+    while let Some(path) = paths.pop() {
+        if path.is_dir() {
+            paths.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
+            continue;
+        }
+        let source = fs::read_to_string(path).unwrap();
         for (traits, item) in source.split("#[derive(").skip(1).filter_map(|rest| rest.split_once(")]")) {
             let mut words = item.split_whitespace().skip_while(|word| !["enum", "struct"].contains(word));
             if traits.contains("Serialize") && words.next() == Some("enum") {

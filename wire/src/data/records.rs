@@ -1,0 +1,270 @@
+//! A delta's records, kept in one piece as they were posted, with their count.
+
+use std::fmt;
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+use serde::de::{Deserializer, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::base::hash::Hash;
+use crate::base::limits;
+
+/// How a body divides into records.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Framing {
+    /// One record, or none if the body is empty.
+    Whole,
+    /// A JSON array with no space round it; each element is a record.
+    JsonArray,
+    /// Each record is followed by a line feed.
+    Lines,
+}
+
+/// A body that cannot be a delta's records.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RecordsError {
+    #[error("the body is not valid JSON: {0}")]
+    NotJson(String),
+    #[error("a JSON record nests more than {} deep", limits::JSON_DEPTH)]
+    TooDeep,
+    #[error("a delta holds at most {} records", limits::DELTA_RECORDS)]
+    TooMany,
+    #[error("a delta holds at most 16 MiB of records")]
+    TooLarge,
+    #[error("the records are not laid out or counted as their delta says")]
+    Mislabelled,
+}
+
+/// The records of one delta.
+#[derive(Clone)]
+pub struct Records {
+    framing: Framing,
+    count: u32,
+    body: Bytes,
+    hash: OnceLock<Hash>,
+}
+
+impl Records {
+    /// No records, as in a plain create, close or delete.
+    pub fn none() -> Self {
+        Self::unchecked(Framing::Whole, 0, Bytes::new())
+    }
+
+    /// The elements of a JSON array, or any other JSON value as one record.
+    pub fn json(body: Bytes) -> Result<Self, RecordsError> {
+        let is_space = |byte: &&u8| b" \t\r\n".contains(byte);
+        let start = body.iter().take_while(is_space).count();
+        let end = body.len() - body[start..].iter().rev().take_while(is_space).count();
+        if body.get(start) == Some(&b'[') {
+            return Self::checked(Framing::JsonArray, body.slice(start..end));
+        }
+        // Checked alone first: `1, 2` is no JSON value, though it would be one inside brackets.
+        serde_json::from_slice::<&RawValue>(&body).map_err(not_json)?;
+        Self::checked(Framing::JsonArray, [b"[", &body[start..end], b"]"].concat().into())
+    }
+
+    /// One record for each line.
+    pub fn lines(body: Bytes) -> Result<Self, RecordsError> {
+        let ended = body.last().is_none_or(|last| *last == b'\n');
+        Self::checked(Framing::Lines, if ended { body } else { [&body[..], b"\n"].concat().into() })
+    }
+
+    /// The whole body as one record.
+    pub fn whole(body: Bytes) -> Result<Self, RecordsError> {
+        Self::checked(Framing::Whole, body)
+    }
+
+    fn checked(framing: Framing, body: Bytes) -> Result<Self, RecordsError> {
+        let mut records = Self::unchecked(framing, 0, body);
+        records.count = records.measure()?.0;
+        // Hashed now, on the caller's thread, and not later on the one that orders all deltas.
+        records.hash();
+        Ok(records)
+    }
+
+    pub(crate) fn unchecked(framing: Framing, count: u32, body: Bytes) -> Self {
+        Self { framing, count, body, hash: OnceLock::new() }
+    }
+
+    /// Checks records that came from another server, and gives the bytes that they hold.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<usize, RecordsError> {
+        let (count, bytes) = self.measure()?;
+        if count == self.count { Ok(bytes) } else { Err(RecordsError::Mislabelled) }
+    }
+
+    fn measure(&self) -> Result<(u32, usize), RecordsError> {
+        let (mut count, mut bytes, mut too_deep) = (0, 0, false);
+        if self.body.len() > limits::BODY_BYTES {
+            return Err(RecordsError::TooLarge);
+        }
+        self.for_each(|record| {
+            count += 1;
+            bytes += record.len();
+            too_deep |= self.framing == Framing::JsonArray && nests_too_deep(record);
+        })?;
+        if count > limits::DELTA_RECORDS {
+            Err(RecordsError::TooMany)
+        } else if bytes > limits::DELTA_BYTES {
+            Err(RecordsError::TooLarge)
+        } else if too_deep {
+            Err(RecordsError::TooDeep)
+        } else {
+            Ok((count as u32, bytes))
+        }
+    }
+
+    /// Calls `each` with every record's bytes, in order.
+    pub fn for_each<'a>(&'a self, mut each: impl FnMut(&'a [u8])) -> Result<(), RecordsError> {
+        match (self.framing, &self.body[..]) {
+            (Framing::Whole | Framing::Lines, []) => {}
+            (Framing::Whole, body) => each(body),
+            (Framing::Lines, lines @ [.., b'\n']) => {
+                let mut start = 0;
+                for end in memchr::memchr_iter(b'\n', lines) {
+                    each(&lines[start..end]);
+                    start = end + 1;
+                }
+            }
+            (Framing::JsonArray, body @ [b'[', ..]) => {
+                let text = str::from_utf8(body).map_err(|_| RecordsError::NotJson("it is not UTF-8".into()))?;
+                let mut json = serde_json::Deserializer::from_str(text);
+                json.deserialize_seq(Elements(each)).and_then(|()| json.end()).map_err(not_json)?;
+                if !text.ends_with(']') {
+                    return Err(RecordsError::Mislabelled);
+                }
+            }
+            _ => return Err(RecordsError::Mislabelled),
+        }
+        Ok(())
+    }
+
+    /// Every record's bytes, in order.
+    pub fn split(&self) -> Result<Vec<&[u8]>, RecordsError> {
+        let mut all = Vec::new();
+        self.for_each(|record| all.push(record))?;
+        if all.len() == self.count as usize { Ok(all) } else { Err(RecordsError::Mislabelled) }
+    }
+
+    pub fn framing(&self) -> Framing {
+        self.framing
+    }
+
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    pub fn body(&self) -> &Bytes {
+        &self.body
+    }
+
+    pub fn hash(&self) -> Hash {
+        *self.hash.get_or_init(|| Hash::of(&self.body))
+    }
+}
+
+/// Shows no payload, so that none can reach a log.
+impl fmt::Debug for Records {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} records in {} bytes", self.count, self.body.len())
+    }
+}
+
+fn not_json(error: serde_json::Error) -> RecordsError {
+    RecordsError::NotJson(error.to_string())
+}
+
+struct Elements<F>(F);
+
+impl<'de, F: FnMut(&'de [u8])> Visitor<'de> for Elements<F> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut elements: A) -> Result<(), A::Error> {
+        while let Some(element) = elements.next_element::<&RawValue>()? {
+            (self.0)(element.get().as_bytes());
+        }
+        Ok(())
+    }
+}
+
+/// `json` is valid. serde_json sets no limit on the depth of a value that it only skips.
+fn nests_too_deep(json: &[u8]) -> bool {
+    // Counting brackets is far quicker than following strings, and settles nearly every record.
+    if memchr::memchr2_iter(b'[', b'{', json).nth(limits::JSON_DEPTH).is_none() {
+        return false;
+    }
+    let (mut depth, mut in_string, mut escaped) = (0, false, false);
+    json.iter().any(|byte| {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' => escaped = true,
+            b'"' => in_string = !in_string,
+            b'[' | b'{' if !in_string => depth += 1,
+            b']' | b'}' if !in_string => depth -= 1,
+            _ => {}
+        }
+        depth > limits::JSON_DEPTH
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn json(text: impl Into<String>) -> Result<Vec<String>, RecordsError> {
+        Records::json(text.into().into()).map(|records| texts(&records))
+    }
+
+    fn texts(records: &Records) -> Vec<String> {
+        let mut texts = Vec::new();
+        records.for_each(|record| texts.push(String::from_utf8(record.to_vec()).unwrap())).unwrap();
+        assert_eq!(texts.len(), records.count() as usize);
+        texts
+    }
+
+    #[test]
+    fn an_array_opens_one_level_and_its_elements_keep_their_text() {
+        assert_eq!(json(" [1.10, {\"b\":1, \"a\":1e400}, [2]]\n").unwrap(), ["1.10", "{\"b\":1, \"a\":1e400}", "[2]"]);
+        assert_eq!(json(" {\"a\": 1}\r\n").unwrap(), ["{\"a\": 1}"]);
+        assert_eq!(json("[]").unwrap(), [""; 0]);
+    }
+
+    #[test]
+    fn what_is_not_one_json_value_is_refused() {
+        for bad in ["", " ", "1, 2", "[1] [2]", "[1,", "{", "1] , [2", "nul"] {
+            assert!(matches!(json(bad), Err(RecordsError::NotJson(_))), "{bad:?}");
+        }
+        assert!(Records::json(Bytes::from_static(b"[\"\xff\"]")).is_err());
+    }
+
+    #[test]
+    fn limits_hold_exactly() {
+        let nested = |depth| format!("[{}{}]", "[".repeat(depth), "]".repeat(depth));
+        assert!(json(nested(128)).is_ok());
+        assert_eq!(json(nested(129)), Err(RecordsError::TooDeep));
+        assert_eq!(json(nested(1_000_000)), Err(RecordsError::TooDeep));
+        assert!(json(format!("\"\\\"{}\"", "[".repeat(500))).is_ok());
+        assert!(json(format!("[{}0]", "0,".repeat(99_999))).is_ok());
+        assert_eq!(json(format!("[{}0]", "0,".repeat(100_000))), Err(RecordsError::TooMany));
+        assert!(Records::whole(vec![0; limits::DELTA_BYTES].into()).is_ok());
+        assert_eq!(Records::whole(vec![0; limits::DELTA_BYTES + 1].into()).unwrap_err(), RecordsError::TooLarge);
+    }
+
+    #[test]
+    fn lines_keep_empty_ones_and_need_no_final_line_feed() {
+        assert_eq!(texts(&Records::lines("a\n\nb".into()).unwrap()), ["a", "", "b"]);
+    }
+
+    #[test]
+    fn a_false_count_is_found() {
+        let lie = Records::unchecked(Framing::JsonArray, 3, "[1,2]".into());
+        assert_eq!(lie.check(), Err(RecordsError::Mislabelled));
+    }
+}
