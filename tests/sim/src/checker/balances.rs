@@ -7,6 +7,7 @@ use tidepost_queues::{StateOf, Store, StoredRun};
 use tidepost_wire::{Run, ServerName, StreamRef};
 
 use super::promise;
+use crate::base::ledger::GLASS;
 
 #[derive(Default)]
 pub(super) struct Balances {
@@ -54,7 +55,7 @@ impl Balances {
             for (item, change) in &self.movements[&(stream.clone(), state.mark.place.since)][..version as usize] {
                 let sum: &mut i64 = sums.entry(item.clone()).or_default();
                 *sum += change;
-                promise!(2, *sum >= 0 && item != crate::GLASS, "{stream} holds a record that its rules reject");
+                promise!(2, *sum >= 0 && item != GLASS, "{stream} holds a record that its rules reject");
             }
             sums.retain(|_, sum| *sum != 0);
             promise!(4, stored == sums, "the balances of {stream} at {name} are {stored:?}, and not {sums:?}");

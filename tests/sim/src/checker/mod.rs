@@ -6,9 +6,9 @@
 
 mod balances;
 mod conditions;
+mod durability;
 mod history;
 mod outcomes;
-mod vouching;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,13 +19,13 @@ use tidepost_replicator::{Amendment, Head, Submission};
 use tidepost_wire::{Delta, DeltaId, Frame, Message, ServerName, StreamRef};
 
 use self::balances::Balances;
-pub(super) use self::balances::stored_balances;
+pub(crate) use self::balances::stored_balances;
 use self::conditions::Conditions;
-pub(super) use self::history::Seen;
+use self::durability::Durability;
+pub(crate) use self::history::Seen;
 use self::history::{Histories, Turn};
 use self::outcomes::Fates;
-use self::vouching::Vouching;
-use super::disk::SimDisk;
+use crate::base::disk::SimDisk;
 
 /// Panics, naming the promise, unless the condition holds.
 macro_rules! promise {
@@ -33,11 +33,11 @@ macro_rules! promise {
         assert!($holds, "promise {} is broken: {}", $number, format_args!($($what)+))
     };
 }
-pub(super) use promise;
+pub(crate) use promise;
 
 #[derive(Default)]
-pub(super) struct Checker {
-    vouching: Vouching,
+pub(crate) struct Checker {
+    durability: Durability,
     histories: Histories,
     fates: Fates,
     conditions: Conditions,
@@ -45,48 +45,48 @@ pub(super) struct Checker {
 }
 
 /// The store as a power cut would leave it.
-pub(super) fn synced(name: &ServerName, disk: &SimDisk) -> Store {
+pub(crate) fn synced(name: &ServerName, disk: &SimDisk) -> Store {
     Store::open(Arc::new(disk.synced()), name).expect("a synced store opens")
 }
 
 impl Checker {
-    pub(super) fn submitted(&mut self, ticket: Ticket, submission: &Submission) {
+    pub(crate) fn submitted(&mut self, ticket: Ticket, submission: &Submission) {
         self.fates.submitted(ticket, submission);
     }
 
-    pub(super) fn replied(&mut self, name: &ServerName, disk: &SimDisk, ticket: Ticket, reply: &Reply) {
+    pub(crate) fn replied(&mut self, name: &ServerName, disk: &SimDisk, ticket: Ticket, reply: &Reply) {
         if let Reply::Receipt(receipt) = reply {
-            vouching::receipt(name, &synced(name, disk), receipt);
+            durability::receipt(name, &synced(name, disk), receipt);
             self.fates.accepted(name, ticket, receipt);
         }
     }
 
     /// An operator has asked for this. A crash may undo it, or only keep its reply from coming.
-    pub(super) fn amending(&mut self, amendment: Amendment, id: DeltaId, delta: Option<&Delta>) {
+    pub(crate) fn amending(&mut self, amendment: Amendment, id: DeltaId, delta: Option<&Delta>) {
         self.fates.amending(amendment, id, delta);
     }
 
-    pub(super) fn rewinding(&mut self, name: &ServerName, stream: &StreamRef) {
+    pub(crate) fn rewinding(&mut self, name: &ServerName, stream: &StreamRef) {
         self.histories.rewinding(name, stream);
     }
 
     /// Gives the message that the frame ends, if it ends one.
-    pub(super) fn sent(
+    pub(crate) fn sent(
         &mut self,
         name: &ServerName,
         disk: &SimDisk,
         from: ConnectionId,
         frame: &Frame,
     ) -> Option<Message> {
-        self.vouching.sent(name, &synced(name, disk), from, frame)
+        self.durability.sent(name, &synced(name, disk), from, frame)
     }
 
-    pub(super) fn told_readers(&self, name: &ServerName, disk: &SimDisk, head: &Head) {
-        vouching::head(name, &synced(name, disk), head);
+    pub(crate) fn told_readers(&self, name: &ServerName, disk: &SimDisk, head: &Head) {
+        durability::head(name, &synced(name, disk), head);
     }
 
     /// Looks at a disk that may have changed.
-    pub(super) fn audit(&mut self, name: &ServerName, disk: &SimDisk) {
+    pub(crate) fn audit(&mut self, name: &ServerName, disk: &SimDisk) {
         let store = synced(name, disk);
         outcomes::fifo_is_unsettled(name, &store);
         self.histories.audit(name, &store, |turn| {
@@ -102,18 +102,18 @@ impl Checker {
         self.balances.audit(name, &store);
     }
 
-    pub(super) fn seen(&self, name: &ServerName) -> Seen {
+    pub(crate) fn seen(&self, name: &ServerName) -> Seen {
         self.histories.seen(name)
     }
 
     /// The server has lost all that it wrote after it had been `seen`. Only if it is unaware of that may it fork.
-    pub(super) fn put_back(&mut self, name: &ServerName, seen: Seen, is_unaware: bool) {
+    pub(crate) fn put_back(&mut self, name: &ServerName, seen: Seen, is_unaware: bool) {
         self.histories.put_back(name, seen, is_unaware);
         self.fates.lost(name, is_unaware);
     }
 
     /// Once all has drained: every accepted delta has had its one outcome.
-    pub(super) fn settled<'a>(&mut self, disks: impl Iterator<Item = (&'a ServerName, &'a SimDisk)>) {
+    pub(crate) fn settled<'a>(&mut self, disks: impl Iterator<Item = (&'a ServerName, &'a SimDisk)>) {
         let stores = disks.map(|(name, disk)| (name.clone(), synced(name, disk))).collect::<BTreeMap<_, _>>();
         stores.iter().for_each(|(name, store)| self.histories.settle(name, store, |turn| self.fates.turned(&turn)));
         stores.keys().for_each(|name| self.fates.settled(name, &stores));

@@ -270,6 +270,10 @@ pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
 pub(super) fn fifo_is_unsettled(name: &ServerName, store: &Store) {
     if let Some(front) = store.host_fifo().next() {
         let id = store.host_entry(front).unwrap().last;
-        promise!(2, !super::vouching::is_settled(store, id), "{id} has an outcome and is still in the FIFO of {name}");
+        promise!(
+            2,
+            !super::durability::is_settled(store, id),
+            "{id} has an outcome and is still in the FIFO of {name}"
+        );
     }
 }

@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use tidepost_replicator::member::Request;
 
-use crate::workload::{STREAMS, Workload};
-use crate::{PathState, Sabotage, Sim, WITNESS};
+use super::workload::{STREAMS, Workload};
+use crate::base::disk::Sabotage;
+use crate::base::network::PathState;
+use crate::control::Sim;
+use crate::world::WITNESS;
 
 const SERVERS: [&str; 3] = ["north", "south", "east"];
 const MACHINES: [&str; 4] = ["m1", "m2", "m3", "m4"];

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use tidepost_replicator::protocol::Input;
 
-use super::{MOVES, Run};
-use crate::workload::Workload;
-use crate::{PathState, Sim, Snapshot, patterns};
+use super::federation::{MOVES, Run};
+use super::workload::Workload;
+use crate::base::network::PathState;
+use crate::base::submissions::patterns;
+use crate::control::{Sim, Snapshot};
 
 const SERVERS: [&str; 12] = ["s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8", "s9", "s10", "s11"];
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 use tidepost_replicator::Submission;
 use tidepost_wire::{Change, Condition, ContentType, Expiry, IdempotencyKey, Producer, Tail, Timestamp};
 
-use super::{GLASS, append, append_only, change, create_ledger, movements, noise};
+use crate::base::ledger::{GLASS, create_ledger, movements};
+use crate::base::submissions::{append, append_only, change, noise};
 
 pub(super) const STREAMS: [&str; 5] = ["a", "b", "logs/1", "logs/2", "stock"];
 

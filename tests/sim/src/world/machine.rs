@@ -14,9 +14,9 @@ use tidepost_replicator::{Event, MemberSettings};
 use tidepost_wire::{LogId, MemberFrame, MemberName, ServerName, encode};
 
 use super::witness::LogCall;
-use crate::disk::SimDisk;
-use crate::network::{PathState, other};
-use crate::world::{Happening, World, Writing, sound};
+use super::{Happening, World, Writing, sound};
+use crate::base::disk::SimDisk;
+use crate::base::network::{PathState, other};
 
 /// How long a dial that is swallowed takes to fail.
 const DIAL_PATIENCE: Duration = Duration::from_secs(3);
@@ -62,7 +62,7 @@ pub(crate) struct Machine {
     pub(crate) life: Option<Life>,
     /// Counts its lives, so that nothing meant for one reaches the next.
     pub(super) lives: u64,
-    pub(super) is_stopping: bool,
+    pub(crate) is_stopping: bool,
     /// How often it has been told that it had diverged.
     pub(crate) divergences: usize,
 }
@@ -75,7 +75,7 @@ pub(crate) enum Errand {
 }
 
 impl Machine {
-    pub(super) fn new(settings: MemberSettings) -> Self {
+    pub(crate) fn new(settings: MemberSettings) -> Self {
         let (files, clock) = (SimDisk::default(), Clock { anchor: Default::default(), pace: 1.0 });
         Self { settings, files, journal: None, clock, life: None, lives: 0, is_stopping: false, divergences: 0 }
     }

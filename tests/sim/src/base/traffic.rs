@@ -23,7 +23,7 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub(super) fn message(&mut self, from: &ServerName, to: &ServerName, message: &Message) {
+    pub(crate) fn message(&mut self, from: &ServerName, to: &ServerName, message: &Message) {
         let run =
             |bytes, host: &ServerName, before| Identity::Run(Run::from_bytes(bytes).unwrap().stream.at(host), before);
         let mut count = |identity| *self.crossings.entry((from.clone(), to.clone(), identity)).or_default() += 1;
@@ -47,7 +47,7 @@ impl Traffic {
         }
     }
 
-    pub(super) fn frame(&mut self, frame: &Frame) {
+    pub(crate) fn frame(&mut self, frame: &Frame) {
         if let Frame::Gossip(_, gossip) = frame {
             self.announcements.extend(gossip.announcements.iter().map(|(announcement, _)| announcement.clone()));
         }

@@ -6,8 +6,9 @@ use bytes::Bytes;
 use tidepost_replicator::protocol::{ConnectionId, Input};
 use tidepost_wire::{Announcement, BranchPosition, Frame, Gossip, Grants, Hello, Message, ServerName, Summary};
 
-use super::network::other;
-use super::{Sim, name};
+use super::Sim;
+use crate::base::network::other;
+use crate::base::submissions::name;
 
 pub struct Puppet {
     victim: ServerName,

@@ -39,13 +39,13 @@ impl Default for Path {
 }
 
 /// One end of a connection, and what it sends. The two ends of one are numbered 2n and 2n + 1.
-pub(super) struct End {
-    pub(super) server: ServerName,
-    pub(super) peer: ServerName,
+pub(crate) struct End {
+    pub(crate) server: ServerName,
+    pub(crate) peer: ServerName,
     /// False once it has closed or its server has died.
-    pub(super) open: bool,
+    pub(crate) open: bool,
     /// What both ends offer, or `None` if they exchange no introductions.
-    pub(super) capabilities: Option<Capabilities>,
+    pub(crate) capabilities: Option<Capabilities>,
     /// Nothing arrives after bytes that were lost.
     severed: bool,
     line_free_at: Duration,
@@ -54,7 +54,7 @@ pub(super) struct End {
 }
 
 impl End {
-    pub(super) fn may_carry(&self, frame: &Frame) -> bool {
+    pub(crate) fn may_carry(&self, frame: &Frame) -> bool {
         match self.capabilities {
             Some(capabilities) => capabilities.contains(frame.needs()),
             None => frame.needs().is_empty() && !matches!(frame, Frame::Introduction(_)),
@@ -62,33 +62,33 @@ impl End {
     }
 }
 
-pub(super) fn other(end: ConnectionId) -> ConnectionId {
+pub(crate) fn other(end: ConnectionId) -> ConnectionId {
     ConnectionId(end.0 ^ 1)
 }
 
 #[derive(Default)]
-pub(super) struct Network {
+pub(crate) struct Network {
     paths: BTreeMap<[ServerName; 2], Path>,
     ends: Vec<End>,
 }
 
 impl Network {
-    pub(super) fn path(&mut self, a: &ServerName, b: &ServerName) -> &mut Path {
+    pub(crate) fn path(&mut self, a: &ServerName, b: &ServerName) -> &mut Path {
         self.paths.entry([a.min(b).clone(), a.max(b).clone()]).or_default()
     }
 
     /// How long a byte that `server` sent now would wait behind earlier ones, on its busiest connection.
-    pub(super) fn queueing(&self, server: &ServerName, now: Duration) -> Duration {
+    pub(crate) fn queueing(&self, server: &ServerName, now: Duration) -> Duration {
         let ends = self.ends.iter().filter(|end| end.open && end.server == *server);
         ends.map(|end| end.line_free_at.saturating_sub(now)).max().unwrap_or_default()
     }
 
-    pub(super) fn mend(&mut self) {
+    pub(crate) fn mend(&mut self) {
         self.paths.values_mut().for_each(|path| path.state = PathState::Open);
     }
 
     /// Gives the dialler's end.
-    pub(super) fn connect(&mut self, dialler: &ServerName, listener: &ServerName) -> ConnectionId {
+    pub(crate) fn connect(&mut self, dialler: &ServerName, listener: &ServerName) -> ConnectionId {
         for (server, peer) in [(dialler, listener), (listener, dialler)] {
             let (server, peer, zero, recent) = (server.clone(), peer.clone(), Duration::ZERO, VecDeque::new());
             self.ends.push(End {
@@ -105,17 +105,17 @@ impl Network {
         ConnectionId(self.ends.len() as u64 - 2)
     }
 
-    pub(super) fn end(&mut self, id: ConnectionId) -> &mut End {
+    pub(crate) fn end(&mut self, id: ConnectionId) -> &mut End {
         &mut self.ends[id.0 as usize]
     }
 
-    pub(super) fn open_ends(&self, server: &ServerName) -> Vec<ConnectionId> {
+    pub(crate) fn open_ends(&self, server: &ServerName) -> Vec<ConnectionId> {
         let ends = (0..).map(ConnectionId).zip(&self.ends);
         ends.filter(|(_, end)| end.open && end.server == *server).map(|(id, _)| id).collect()
     }
 
     /// When `length` bytes that leave `from` now have all arrived, if they do.
-    pub(super) fn arrival(
+    pub(crate) fn arrival(
         &mut self,
         from: ConnectionId,
         length: usize,
@@ -131,7 +131,7 @@ impl Network {
     }
 
     /// Remembers a frame, and sometimes gives a recent one to send again.
-    pub(super) fn repeat(&mut self, from: ConnectionId, frame: &[u8], rng: &mut fastrand::Rng) -> Option<Vec<u8>> {
+    pub(crate) fn repeat(&mut self, from: ConnectionId, frame: &[u8], rng: &mut fastrand::Rng) -> Option<Vec<u8>> {
         let (server, peer) = (self.end(from).server.clone(), self.end(from).peer.clone());
         let (chance, recent) = (self.path(&server, &peer).repeats, &mut self.end(from).recent);
         if chance == 0.0 {

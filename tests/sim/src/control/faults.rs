@@ -6,10 +6,12 @@ use tidepost_queues::{Disk, Loss, Store, Writer};
 use tidepost_replicator::Step;
 use tidepost_wire::{Ack, Capabilities, Frame, SecretKey};
 
-use super::checker::Seen;
-use super::disk::SimDisk;
-use super::world::{Server, Writing};
-use super::{PathState, Sim, name};
+use super::Sim;
+use crate::base::disk::SimDisk;
+use crate::base::network::PathState;
+use crate::base::submissions::name;
+use crate::checker::Seen;
+use crate::world::{Server, Writing};
 
 /// A disk as it was at one moment.
 #[derive(Default)]

@@ -1,8 +1,5 @@
 //! A random run: random work and random faults, and then everything must drain.
 
-mod cluster;
-mod mesh;
-
 use std::time::Duration;
 
 use tidepost_queues::StateOf;
@@ -10,12 +7,15 @@ use tidepost_replicator::protocol::{Input, Ticket};
 use tidepost_replicator::{Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission};
 use tidepost_wire::Capabilities;
 
-pub use self::cluster::random_cluster;
-use self::mesh::Layout;
-pub use self::mesh::{Weather, random_mesh};
-use super::checker::promise;
+use super::mesh::Layout;
 use super::workload::{STREAMS, Workload};
-use super::{PathState, Sabotage, Sim, Snapshot, YEAR, patterns, with_stock};
+use crate::base::clocks::YEAR;
+use crate::base::disk::Sabotage;
+use crate::base::ledger::with_stock;
+use crate::base::network::PathState;
+use crate::base::submissions::{name, patterns};
+use crate::checker::promise;
+use crate::control::{Sim, Snapshot};
 
 const SERVERS: [&str; 4] = ["north", "south", "east", "west"];
 const PATTERN_LISTS: [&[&str]; 5] = [&["*"], &["*"], &["logs/*"], &["a", "*2"], &[]];
@@ -29,19 +29,19 @@ const STEPS: [Step; 8] = [
     Step::HostCommitted,
     Step::FollowerCommitted,
 ];
-const MOVES: usize = 150;
+pub(super) const MOVES: usize = 150;
 
-struct Run {
-    sim: Sim,
-    rng: fastrand::Rng,
-    servers: &'static [&'static str],
-    workload: Workload,
+pub(super) struct Run {
+    pub(super) sim: Sim,
+    pub(super) rng: fastrand::Rng,
+    pub(super) servers: &'static [&'static str],
+    pub(super) workload: Workload,
     /// Whether records may be trimmed, or not followed.
-    trims: bool,
+    pub(super) trims: bool,
     /// The server that loses its data, with its last backup.
-    victim: Option<(&'static str, Snapshot)>,
+    pub(super) victim: Option<(&'static str, Snapshot)>,
     /// Unless every server has a link to every other.
-    layout: Option<Layout>,
+    pub(super) layout: Option<Layout>,
 }
 
 /// Runs one seed to its end, and gives the simulation as it was left.
@@ -66,7 +66,7 @@ fn play(seed: u64, sabotage: Option<Sabotage>, has_losses: bool) -> Sim {
 }
 
 impl Run {
-    fn make_moves(&mut self) {
+    pub(super) fn make_moves(&mut self) {
         // Some runs are all faults, and some have long calm stretches in which the pipeline fills.
         let fault_chance = self.pick(&[0.05, 0.2, 0.4]);
         for _ in 0..MOVES {
@@ -93,7 +93,7 @@ impl Run {
     }
 
     /// Ends all faults, and checks what must then hold.
-    fn finish(mut self, is_honest: bool) -> Sim {
+    pub(super) fn finish(mut self, is_honest: bool) -> Sim {
         let servers = self.servers;
         for server in servers.iter().filter(|server| !self.sim.has_applies(server)).collect::<Vec<_>>() {
             self.sim.kill(server);
@@ -133,12 +133,12 @@ impl Run {
         self.sim
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.rng.usize(..choices.len())]
     }
 
     /// Two servers that deal with each other.
-    fn pair(&mut self) -> (&'static str, &'static str) {
+    pub(super) fn pair(&mut self) -> (&'static str, &'static str) {
         if let Some(layout) = &self.layout {
             return layout.friends[self.rng.usize(..layout.friends.len())];
         }
@@ -146,7 +146,7 @@ impl Run {
         (self.servers[first], self.servers[(first + self.rng.usize(1..count)) % count])
     }
 
-    fn set_up(&mut self, sabotage: Option<Sabotage>) {
+    pub(super) fn set_up(&mut self, sabotage: Option<Sabotage>) {
         let is_mesh = self.layout.is_some();
         for (n, a) in self.servers.iter().enumerate() {
             let sync_ms = self.pick(&[1, 5, 50]);
@@ -177,7 +177,7 @@ impl Run {
         }
     }
 
-    fn work(&mut self) {
+    pub(super) fn work(&mut self) {
         let (server, _) = self.pair();
         if self.sim.is_running(server) {
             let count = self.pick(&[1, 1, 1, 3, 8]);
@@ -214,7 +214,7 @@ impl Run {
         let stream = format!("{}@{}", self.pick(&STREAMS), self.pick(&hosts));
         let tail = self.sim.core(server).head(&stream.parse().unwrap(), false).unwrap().state.tail();
         if self.rng.u8(..4) == 0 {
-            self.sim.world.give(&super::name(server), Input::Renew(stream.parse().unwrap()));
+            self.sim.world.give(&name(server), Input::Renew(stream.parse().unwrap()));
         }
         let submission = self.workload.submission(&stream, tail);
         // One that is sent again may be for any host.
@@ -292,7 +292,7 @@ impl Run {
         }
     }
 
-    fn remove_and_add_again(&mut self, server: &str, peer: &str) {
+    pub(super) fn remove_and_add_again(&mut self, server: &str, peer: &str) {
         let mut removed = None;
         self.sim.configure(server, |settings| removed = settings.peers.remove_entry(&peer.parse().unwrap()));
         if self.rng.bool() {

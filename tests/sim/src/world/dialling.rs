@@ -5,8 +5,8 @@ use std::time::Duration;
 use tidepost_replicator::protocol::{Connected, ConnectionId, Input};
 use tidepost_wire::{Frame, PublicKey, ServerName};
 
-use super::network::{PathState, other};
-use super::world::{Happening, World};
+use super::{Happening, World};
+use crate::base::network::{PathState, other};
 
 impl World {
     /// The machine that answers under a name. Of a cluster, it is any that takes itself for the coordinator.
@@ -20,7 +20,7 @@ impl World {
     }
 
     /// Tells the server at this end that the other has proved `key`. A machine's name serves as its address.
-    pub(super) fn connected(&mut self, connection: ConnectionId, key: PublicKey, dialled: Option<ServerName>) {
+    pub(crate) fn connected(&mut self, connection: ConnectionId, key: PublicKey, dialled: Option<ServerName>) {
         let end = self.network.end(connection);
         let (server, address) = (end.server.clone(), end.peer.to_string());
         let offer = end.capabilities.and(self.servers[&server].offer);

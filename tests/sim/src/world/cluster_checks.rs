@@ -4,8 +4,8 @@
 use tidepost_queues::JournalState;
 use tidepost_wire::{LogId, ServerName};
 
+use super::World;
 use crate::checker::promise;
-use crate::world::World;
 
 /// What lies before a journal is in its store, which is checked as it is applied.
 fn has(journal: &JournalState, stamp: LogId) -> bool {

@@ -1,107 +1,39 @@
 //! The simulator's driver: it runs real cores in virtual time, one happening after another.
 
+mod cluster;
+mod cluster_checks;
+mod dialling;
+mod machine;
+mod server;
+mod witness;
+
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash as _};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use tidepost_queues::{Commit, CommitNumber, Durable, StoreError, Writer};
+use tidepost_queues::{CommitNumber, Durable, StoreError};
 use tidepost_replicator::member::{self, Candidacy};
 use tidepost_replicator::protocol::{Action, ConnectionId, Core, Input, Now, Reply, Ticket};
-use tidepost_replicator::{Applies, Event, Mode, Settings, Step};
-use tidepost_wire::{Capabilities, Frame, LogId, PublicKey, SecretKey, ServerName};
+use tidepost_replicator::{Event, Mode, Step};
+use tidepost_wire::{Frame, PublicKey, ServerName};
 
-use super::checker::Checker;
-use super::clocks::Clocks;
-use super::cluster::{Cluster, Errand, LogCall, Machine};
-use super::disk::SimDisk;
-use super::ledger::with_stock;
-use super::network::{Network, other};
-use super::traffic::Traffic;
+use self::cluster::Cluster;
+use self::machine::Errand;
+pub(crate) use self::machine::Machine;
+pub(crate) use self::server::{Server, Writing};
+use self::witness::LogCall;
+pub use self::witness::WITNESS;
+use crate::base::ledger::with_stock;
+use crate::base::network::{Network, other};
+use crate::base::traffic::Traffic;
+use crate::checker::Checker;
 
 /// Frames cross the network in packets of this size, so that a large one is seen to be arriving.
 const PACKET_BYTES: usize = 16 * 1024;
 
-/// Gives the frames to send in place of one.
-pub(super) type Meddler = Box<dyn FnMut(Frame) -> Vec<Frame>>;
-
-pub(super) struct Server {
-    pub(super) key: SecretKey,
-    pub(super) settings: Settings,
-    pub(super) applies: Applies,
-    /// What it offers on new connections. With `None` it speaks only `tidepost/1`, as 0.1.0 does.
-    pub(super) offer: Option<Capabilities>,
-    pub(super) disk: SimDisk,
-    pub(super) core: Option<Core>,
-    /// Counts its starts, so that nothing meant for one run reaches the next.
-    pub(super) run: u64,
-    /// The most time that a commit takes.
-    pub(super) sync_time: Duration,
-    /// And besides, its bytes at this pace.
-    pub(super) disk_bytes_per_s: u64,
-    /// Changes or drops each frame that it sends, as a faulty or hostile peer would.
-    pub(super) meddler: Option<Meddler>,
-    pub(super) data_bytes_sent: u64,
-    pub(super) clocks: Clocks,
-    pub(super) writing: Writing,
-    /// If it is a member of a cluster. Its core then runs only while it is the coordinator.
-    pub(super) machine: Option<Machine>,
-    /// Until then nothing happens to it.
-    pub(super) frozen_until: Duration,
-}
-
-pub(super) enum Writing {
-    Idle,
-    /// It waits for the in-sync members.
-    Proposed(Arc<Commit>),
-    /// In a cluster, with its place in the journal.
-    Due(Arc<Commit>, Option<LogId>),
-    /// The commit is on disk, and the core has not heard yet.
-    Done,
-}
-
-impl Server {
-    pub(super) fn new(key: SecretKey, settings: Settings, clocks: Clocks) -> Self {
-        let (disk, sync_time) = (SimDisk::default(), Duration::from_millis(3));
-        Self {
-            key,
-            settings,
-            applies: with_stock(),
-            offer: Some(Capabilities::all()),
-            disk,
-            core: None,
-            run: 0,
-            sync_time,
-            disk_bytes_per_s: u64::MAX,
-            meddler: None,
-            data_bytes_sent: 0,
-            clocks,
-            writing: Writing::Idle,
-            machine: None,
-            frozen_until: Duration::ZERO,
-        }
-    }
-
-    fn write(&self, commit: &Commit, stamp: Option<LogId>) -> tidepost_queues::Result<Durable<CommitNumber>> {
-        let mut writer = Writer::new(Arc::new(self.disk.clone()));
-        match self.machine {
-            Some(_) => writer.write_entry(commit, || stamp.ok_or(StoreError::Closed)),
-            None => writer.write(commit),
-        }
-    }
-
-    fn is_up(&self) -> bool {
-        self.core.is_some() || self.machine.as_ref().is_some_and(|machine| machine.life.is_some())
-    }
-
-    fn due(&self) -> Option<Duration> {
-        let due = self.core.iter().filter_map(Core::due).chain(self.machine.as_ref().and_then(Machine::due)).min();
-        Some(due?.max(self.frozen_until))
-    }
-}
-
-pub(super) enum Happening {
+pub(crate) enum Happening {
     Write,
     Written(Durable<CommitNumber>),
     Dial(ServerName, Box<PublicKey>, Duration),
@@ -113,27 +45,27 @@ pub(super) enum Happening {
     AtWitness(Option<u64>, LogCall),
 }
 
-pub(super) struct World {
-    pub(super) rng: fastrand::Rng,
-    pub(super) now: Duration,
-    pub(super) servers: BTreeMap<ServerName, Server>,
-    pub(super) network: Network,
-    pub(super) checker: Checker,
-    pub(super) traffic: Traffic,
-    pub(super) replies: BTreeMap<Ticket, Reply>,
-    pub(super) events: Vec<(Duration, ServerName, Event)>,
+pub(crate) struct World {
+    pub(crate) rng: fastrand::Rng,
+    pub(crate) now: Duration,
+    pub(crate) servers: BTreeMap<ServerName, Server>,
+    pub(crate) network: Network,
+    pub(crate) checker: Checker,
+    pub(crate) traffic: Traffic,
+    pub(crate) replies: BTreeMap<Ticket, Reply>,
+    pub(crate) events: Vec<(Duration, ServerName, Event)>,
     /// Takes in every frame, reply and event, with its time.
-    pub(super) fingerprint: DefaultHasher,
+    pub(crate) fingerprint: DefaultHasher,
     /// When this server reports this step, that one loses its power, before anything else happens.
-    pub(super) trap: Option<(ServerName, Step, ServerName)>,
+    pub(crate) trap: Option<(ServerName, Step, ServerName)>,
     agenda: BTreeMap<(Duration, u64), (ServerName, u64, Happening)>,
     scheduled: u64,
-    pub(super) cluster: Cluster,
-    pub(super) unread: BTreeMap<ConnectionId, BytesMut>,
+    pub(crate) cluster: Cluster,
+    pub(crate) unread: BTreeMap<ConnectionId, BytesMut>,
 }
 
 impl World {
-    pub(super) fn new(seed: u64) -> Self {
+    pub(crate) fn new(seed: u64) -> Self {
         Self {
             rng: fastrand::Rng::with_seed(seed),
             now: Duration::ZERO,
@@ -152,7 +84,7 @@ impl World {
         }
     }
 
-    pub(super) fn server(&mut self, name: &ServerName) -> &mut Server {
+    pub(crate) fn server(&mut self, name: &ServerName) -> &mut Server {
         self.servers.get_mut(name).unwrap_or_else(|| panic!("there is no server {name}"))
     }
 
@@ -160,22 +92,22 @@ impl World {
         self.servers[name].clocks.read(self.now)
     }
 
-    pub(super) fn schedule(&mut self, at: Duration, name: &ServerName, happening: Happening) {
+    pub(crate) fn schedule(&mut self, at: Duration, name: &ServerName, happening: Happening) {
         self.scheduled += 1;
         let run = self.servers.get(name).map_or(0, |server| server.run);
         self.agenda.insert((at, self.scheduled), (name.clone(), run, happening));
     }
 
-    pub(super) fn remove(&mut self, name: &ServerName) {
+    pub(crate) fn remove(&mut self, name: &ServerName) {
         self.servers.remove(name);
     }
 
-    pub(super) fn is_frozen(&self, name: &ServerName) -> bool {
+    pub(crate) fn is_frozen(&self, name: &ServerName) -> bool {
         self.now < self.servers[name].frozen_until
     }
 
     /// Shows the checker the server's disk. Of a cluster's disks, only the newest coordinator's counts.
-    pub(super) fn audit(&mut self, name: &ServerName) {
+    pub(crate) fn audit(&mut self, name: &ServerName) {
         let server = &self.servers[name];
         let epoch = server.machine.as_ref().map(|machine| machine.life.as_ref().map_or(0, |life| life.epoch));
         if epoch.is_none_or(|epoch| epoch > 0 && epoch == self.cluster.newest_epoch) {
@@ -183,7 +115,7 @@ impl World {
         }
     }
 
-    pub(super) fn start(&mut self, name: &ServerName) {
+    pub(crate) fn start(&mut self, name: &ServerName) {
         if self.servers[name].machine.is_some() {
             self.begin_life(name, Candidacy::Normal, false)
         } else {
@@ -191,7 +123,7 @@ impl World {
         }
     }
 
-    pub(super) fn open_core(&mut self, name: &ServerName) {
+    pub(crate) fn open_core(&mut self, name: &ServerName) {
         let (seed, now) = (std::array::from_fn(|_| self.rng.u8(..)), self.clocks(name));
         let server = self.server(name);
         if server.core.is_none() {
@@ -207,13 +139,13 @@ impl World {
         }
     }
 
-    pub(super) fn measure(&mut self, name: &ServerName) {
+    pub(crate) fn measure(&mut self, name: &ServerName) {
         self.input(name, Input::DiskFree(self.servers[name].disk.free_bytes()));
     }
 
     /// Ends a server's process, part of the way through any commit that it is writing. With the
     /// power goes what was not synced, and nobody tells its peers.
-    pub(super) fn crash(&mut self, name: &ServerName, power_goes: bool) {
+    pub(crate) fn crash(&mut self, name: &ServerName, power_goes: bool) {
         self.end_server(name, power_goes);
         if power_goes {
             let now = self.now;
@@ -232,7 +164,7 @@ impl World {
     }
 
     /// The same for all but a member.
-    pub(super) fn end_server(&mut self, name: &ServerName, power_goes: bool) {
+    pub(crate) fn end_server(&mut self, name: &ServerName, power_goes: bool) {
         let (fuse, mut rng) = (self.rng.u32(0..5), self.rng.fork());
         let server = self.server(name);
         let unfinished = match std::mem::replace(&mut server.writing, Writing::Idle) {
@@ -262,7 +194,7 @@ impl World {
     }
 
     /// Breaks a connection. Both ends hear of it, and what is on its way is lost.
-    pub(super) fn reset(&mut self, end: ConnectionId) {
+    pub(crate) fn reset(&mut self, end: ConnectionId) {
         for end in [end, other(end)] {
             let (server, at) =
                 (self.network.end(end).server.clone(), self.now + Duration::from_millis(self.rng.u64(0..20)));
@@ -270,7 +202,7 @@ impl World {
         }
     }
 
-    pub(super) fn close(&mut self, end: ConnectionId) {
+    pub(crate) fn close(&mut self, end: ConnectionId) {
         self.network.end(end).open = false;
         self.unread.remove(&end);
         if let Some(at) = self.network.arrival(end, 0, self.now, &mut self.rng) {
@@ -280,19 +212,19 @@ impl World {
     }
 
     /// Gives a running server an input, without a turn to act on it.
-    pub(super) fn give(&mut self, name: &ServerName, input: Input) {
+    pub(crate) fn give(&mut self, name: &ServerName, input: Input) {
         let now = self.clocks(name);
         if let Some(core) = &mut self.server(name).core {
             sound(name, core.handle(now, input));
         }
     }
 
-    pub(super) fn input(&mut self, name: &ServerName, input: Input) {
+    pub(crate) fn input(&mut self, name: &ServerName, input: Input) {
         self.give(name, input);
         self.turn(name);
     }
 
-    pub(super) fn turn(&mut self, name: &ServerName) {
+    pub(crate) fn turn(&mut self, name: &ServerName) {
         let (now, share) = (self.clocks(name), self.rng.f64());
         let server = self.server(name);
         let Some(core) = &mut server.core else { return };
@@ -369,7 +301,7 @@ impl World {
         }
     }
 
-    pub(super) fn send_frame(&mut self, from: ConnectionId, frame: &Frame) {
+    pub(crate) fn send_frame(&mut self, from: ConnectionId, frame: &Frame) {
         let mut bytes = Vec::new();
         frame.write_to(&mut bytes);
         (bytes.len(), &bytes[..bytes.len().min(512)]).hash(&mut self.fingerprint);
@@ -377,7 +309,7 @@ impl World {
         [bytes].into_iter().chain(repeat).for_each(|bytes| self.send(from, &bytes));
     }
 
-    pub(super) fn send(&mut self, from: ConnectionId, bytes: &[u8]) {
+    pub(crate) fn send(&mut self, from: ConnectionId, bytes: &[u8]) {
         let peer = self.network.end(from).peer.clone();
         for packet in bytes.chunks(PACKET_BYTES) {
             if let Some(at) = self.network.arrival(from, packet.len(), self.now, &mut self.rng) {
@@ -387,7 +319,7 @@ impl World {
     }
 
     /// Does the next thing that is due by `limit`, or else moves the time there and gives false.
-    pub(super) fn step(&mut self, limit: Duration) -> bool {
+    pub(crate) fn step(&mut self, limit: Duration) -> bool {
         let timers = self.servers.iter().filter_map(|(name, server)| Some((server.due()?, name)));
         let timer = timers.min().map(|(at, name)| (at, name.clone()));
         let horizon = timer.as_ref().map_or(limit, |(at, _)| limit.min(self.now.max(*at)));
@@ -478,6 +410,6 @@ impl World {
 }
 
 /// No fault of the simulator damages what was synced, so a store that fails has found a bug.
-pub(super) fn sound<T>(name: &ServerName, result: tidepost_queues::Result<T>) -> T {
+pub(crate) fn sound<T>(name: &ServerName, result: tidepost_queues::Result<T>) -> T {
     result.unwrap_or_else(|error| panic!("promise 4 is broken: the store of {name} failed: {error}"))
 }

@@ -4,8 +4,10 @@ use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Exported, Imported, PeerSettings};
 use tidepost_wire::{BundleError, BundleSplitter, Grants, Place, SecretKey, Subject};
 
-use super::checker::synced;
-use super::{Sim, Traffic, name, patterns};
+use super::Sim;
+use crate::base::submissions::{name, patterns};
+use crate::base::traffic::Traffic;
+use crate::checker::synced;
 
 fn open_up(peer: &mut PeerSettings) {
     (peer.grants, peer.follow) =

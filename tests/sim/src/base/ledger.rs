@@ -1,16 +1,12 @@
 //! The example ledger, on the servers of a simulation.
 
-#[path = "../../../replicator/examples/ledger/stock.rs"]
+#[path = "../../../../replicator/examples/ledger/stock.rs"]
 mod stock;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tidepost_replicator::{Applies, Apply, State, StoredDelta, Submission};
 use tidepost_wire::{ContentType, Records};
-
-use super::checker::{self, synced};
-use super::{Sim, name};
 
 /// The item on which the ledger panics, after it has written.
 pub const GLASS: &str = "glass";
@@ -50,21 +46,4 @@ pub fn movements(stream: &str, serial: usize, changes: &[(&str, i64)]) -> Submis
         .collect();
     let records = Records::json(serde_json::to_vec(&records).unwrap().into()).unwrap();
     Submission::append(stream.parse().unwrap(), ContentType::json(), records)
-}
-
-impl Sim {
-    /// For the server's next start. If that is refused, it runs with the ledger after all.
-    pub fn set_applies(&mut self, server: &str, applies: Applies) {
-        self.world.server(&name(server)).applies = applies;
-    }
-
-    pub fn has_applies(&self, server: &str) -> bool {
-        !self.world.servers[&name(server)].applies.is_empty()
-    }
-
-    /// What is synced of a ledger's state: the version that it stands at, and the balances.
-    pub fn balances(&self, server: &str, stream: &str) -> (u64, BTreeMap<String, i64>) {
-        let store = synced(&name(server), &self.world.servers[&name(server)].disk);
-        checker::stored_balances(&store, &stream.parse().unwrap())
-    }
 }

@@ -3,7 +3,8 @@
 use tidepost_replicator::protocol::{Input, Reply, Ticket};
 use tidepost_replicator::{Fault, Head, LinkState, RepairError, Retired, Trimmed};
 
-use super::{Sim, name};
+use super::Sim;
+use crate::base::submissions::name;
 
 impl Sim {
     pub fn begin_retiring(&mut self, server: &str) -> Ticket {

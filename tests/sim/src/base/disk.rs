@@ -72,7 +72,7 @@ impl State {
 
 /// One view of a disk. The server's shows all that was written, and the checker's what is synced.
 #[derive(Clone, Default)]
-pub(super) struct SimDisk {
+pub(crate) struct SimDisk {
     state: Arc<Mutex<State>>,
     only_synced: bool,
 }
@@ -83,23 +83,23 @@ impl SimDisk {
     }
 
     /// What would be left if the power went now. It cannot be written.
-    pub(super) fn synced(&self) -> Self {
+    pub(crate) fn synced(&self) -> Self {
         Self { state: self.state.clone(), only_synced: true }
     }
 
     /// Another disk that holds the same.
-    pub(super) fn copy(&self) -> Self {
+    pub(crate) fn copy(&self) -> Self {
         Self { state: Arc::new(self.state().clone().into()), only_synced: false }
     }
 
     /// Its rows and segments.
-    pub(super) fn contents(&self) -> impl PartialEq + use<> {
+    pub(crate) fn contents(&self) -> impl PartialEq + use<> {
         let state = self.state();
         (state.synced_rows.clone(), state.files.iter().map(|(id, file)| (*id, file.bytes.clone())).collect::<Vec<_>>())
     }
 
     /// The same as a snapshot, in many small parts.
-    pub(super) fn parts(&self) -> VecDeque<SnapshotChunk> {
+    pub(crate) fn parts(&self) -> VecDeque<SnapshotChunk> {
         const PIECE_BYTES: usize = 50_000;
         let state = self.state();
         let rows: Vec<_> = state.synced_rows.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
@@ -110,42 +110,42 @@ impl SimDisk {
         rows.chunks(40).map(|rows| SnapshotChunk::Rows(rows.iter().cloned().collect())).chain(pieces).collect()
     }
 
-    pub(super) fn sabotage(&self, sabotage: Sabotage) {
+    pub(crate) fn sabotage(&self, sabotage: Sabotage) {
         self.state().sabotage = Some(sabotage);
     }
 
     /// Lets this many more writes and syncs succeed, or any number.
-    pub(super) fn set_fuse(&self, writes: Option<u32>) {
+    pub(crate) fn set_fuse(&self, writes: Option<u32>) {
         self.state().fuse = writes;
     }
 
-    pub(super) fn has_blown(&self) -> bool {
+    pub(crate) fn has_blown(&self) -> bool {
         self.state().fuse == Some(0)
     }
 
-    pub(super) fn used_bytes(&self) -> u64 {
+    pub(crate) fn used_bytes(&self) -> u64 {
         let state = self.state();
         let rows = state.synced_rows.iter().map(|(key, value)| key.len() + value.len());
         rows.chain(state.files.values().map(|file| file.bytes.len())).sum::<usize>() as u64
     }
 
     /// Leaves this many bytes free, or any number.
-    pub(super) fn set_free_bytes(&self, free: Option<u64>) {
+    pub(crate) fn set_free_bytes(&self, free: Option<u64>) {
         let capacity = free.map(|free| free + self.used_bytes());
         self.state().capacity = capacity;
     }
 
-    pub(super) fn free_bytes(&self) -> u64 {
+    pub(crate) fn free_bytes(&self) -> u64 {
         let capacity = self.state().capacity;
         capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(self.used_bytes()))
     }
 
-    pub(super) fn rows_read(&self) -> u64 {
+    pub(crate) fn rows_read(&self) -> u64 {
         self.state().rows_read
     }
 
     /// Flips a bit in the first segment that holds `text`.
-    pub(super) fn damage(&self, text: &[u8]) {
+    pub(crate) fn damage(&self, text: &[u8]) {
         let mut state = self.state();
         let mut files = state.files.values_mut();
         let found =
@@ -155,7 +155,7 @@ impl SimDisk {
     }
 
     /// Flips a bit in the last byte of the newest segment.
-    pub(super) fn damage_the_end(&self) {
+    pub(crate) fn damage_the_end(&self) {
         let mut state = self.state();
         state
             .files
@@ -167,7 +167,7 @@ impl SimDisk {
     }
 
     /// Of what was not synced, some is lost, some is kept and some is garbled.
-    pub(super) fn cut_power(&self, rng: &mut fastrand::Rng) {
+    pub(crate) fn cut_power(&self, rng: &mut fastrand::Rng) {
         let mut state = self.state();
         state.unsynced_rows.clear();
         state.files.retain(|_, file| file.synced.is_some() || rng.bool());

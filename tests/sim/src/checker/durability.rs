@@ -12,7 +12,7 @@ use tidepost_wire::{
 };
 
 use super::promise;
-use crate::network::other;
+use crate::base::network::other;
 
 /// A stream, and the index that a run brings it to.
 type BranchPosition = (StreamRef, u64);
@@ -41,11 +41,11 @@ struct Sent {
 }
 
 #[derive(Default)]
-pub(super) struct Vouching {
+pub(super) struct Durability {
     ends: BTreeMap<ConnectionId, Sent>,
 }
 
-impl Vouching {
+impl Durability {
     pub(super) fn sent(
         &mut self,
         name: &ServerName,

@@ -7,8 +7,8 @@ use tidepost_replicator::{LogTail, RoleLogError};
 use tidepost_wire::{RolePage, ServerName};
 
 use super::machine::Errand;
-use crate::network::PathState;
-use crate::world::{Happening, World};
+use super::{Happening, World};
+use crate::base::network::PathState;
 
 /// The end of every path to the role log.
 pub const WITNESS: &str = "witness";

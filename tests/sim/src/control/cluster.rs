@@ -1,11 +1,6 @@
 //! Simulations in which one server runs on several machines. Each machine is a server of the simulation under its own
 //! name, and speaks under the cluster's. So a coordinator that has been replaced goes on running, as a real one would.
 
-mod checks;
-mod machine;
-mod witness;
-
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,51 +8,19 @@ use tidepost_queues::{ServerFiles, StandbyStore};
 use tidepost_replicator::member::{
     EndReason, ForcedRole, Input, MemberStorage, Request, first_log_id, forced_role, founding_role,
 };
-use tidepost_replicator::protocol::{ConnectionId, Ticket};
+use tidepost_replicator::protocol::Ticket;
 use tidepost_replicator::{ClusterStatus, LinkState, MemberSettings, Role};
-use tidepost_wire::{LogId, MemberName, RoleChange, RoleName, RolePage, RosterEntry, SecretKey, ServerName};
+use tidepost_wire::{MemberName, RoleChange, RolePage, RosterEntry};
 
-pub(super) use self::machine::{Errand, Machine};
-pub(super) use self::witness::LogCall;
-pub use self::witness::WITNESS;
-use self::witness::Witness;
-use super::checker::promise;
-use super::clocks::Clocks;
-use super::disk::SimDisk;
-use super::world::Server;
-use super::{Sabotage, Sim, Snapshot, name};
-
-/// What the members have in common.
-pub(super) struct Cluster {
-    /// The server that they are.
-    server: Option<ServerName>,
-    key: SecretKey,
-    witness: Witness,
-    /// The ends of connections between members.
-    pub(super) connections: BTreeSet<ConnectionId>,
-    replies: BTreeMap<Ticket, Result<Option<MemberName>, String>>,
-    ends: Vec<(ServerName, EndReason)>,
-    /// By number, each entry at which some store has stood.
-    cleared: BTreeMap<u64, LogId>,
-    pub(super) newest_epoch: u64,
-    /// A disk has lost something in a way of which the role log cannot know.
-    has_old_disks: bool,
-}
+use super::{Sim, Snapshot};
+use crate::base::clocks::Clocks;
+use crate::base::disk::{Sabotage, SimDisk};
+use crate::base::submissions::name;
+use crate::checker::promise;
+use crate::world::{Machine, Server};
 
 /// A machine's disk as it was at one moment.
 pub struct MachineImage(SimDisk, SimDisk);
-
-impl Cluster {
-    pub(super) fn new() -> Self {
-        let (server, witness, connections, replies, ends, cleared, newest_epoch, has_old_disks) = Default::default();
-        let key = SecretKey::from_seed([9; 32]);
-        Self { server, key, witness, connections, replies, ends, cleared, newest_epoch, has_old_disks }
-    }
-
-    fn role(&self) -> Option<Role> {
-        Some(Role::of_page(RoleName::from(self.server.as_ref()?), self.witness.page.clone()))
-    }
-}
 
 impl Sim {
     /// Stops `server`, and makes it a cluster. The first member has its data, and the others have yet to be filled.
@@ -221,7 +184,7 @@ impl Sim {
         self.world.cluster.witness.put(RolePage::default());
     }
 
-    pub(super) fn sabotage_cluster(&mut self, sabotage: Sabotage) {
+    pub(crate) fn sabotage_cluster(&mut self, sabotage: Sabotage) {
         self.world.cluster.witness.ignores_the_tail = sabotage == Sabotage::LogIgnoresTail;
         self.members().iter().for_each(|member| self.world.machine(&name(member)).files.sabotage(sabotage));
     }

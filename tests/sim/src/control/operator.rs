@@ -4,8 +4,9 @@ use tidepost_replicator::protocol::{Input, Reply, Ticket};
 use tidepost_replicator::{Amended, Amendment, Queue};
 use tidepost_wire::DeltaId;
 
-use super::checker::promise;
-use super::{Sim, name};
+use super::Sim;
+use crate::base::submissions::name;
+use crate::checker::promise;
 
 impl Sim {
     pub(super) fn ticket(&mut self) -> Ticket {

@@ -4,11 +4,12 @@ use std::hash::Hasher;
 use std::time::Duration;
 
 use tidepost_replicator::protocol::{Core, Reply, Ticket};
-use tidepost_replicator::{Enough, Event, LinkState, PeerStatus, QueuedDelta, ScrubCursor, Selection, Status, reading};
-use tidepost_wire::{Pattern, ServerName, StreamRef};
+use tidepost_replicator::{Enough, Event, LinkState, PeerStatus, QueuedDelta, Selection, Status, reading};
+use tidepost_wire::StreamRef;
 
-use super::checker::{promise, synced};
-use super::{Sim, name};
+use super::Sim;
+use crate::base::submissions::name;
+use crate::checker::promise;
 
 impl Sim {
     pub fn now(&self) -> Duration {
@@ -115,7 +116,7 @@ impl Sim {
         records.iter().map(|record| serde_json::from_slice(record).unwrap()).collect()
     }
 
-    fn raw_records(&self, server: &str, stream: &StreamRef, tentative: bool) -> Vec<Vec<u8>> {
+    pub(super) fn raw_records(&self, server: &str, stream: &StreamRef, tentative: bool) -> Vec<Vec<u8>> {
         let (core, mut records) = (self.core(server), Vec::new());
         let head = core.head(stream, tentative).unwrap();
         let mut after = if head.state.mark.place.since == head.committed.mark.place.since { head.floor() } else { 0 };
@@ -134,44 +135,5 @@ impl Sim {
             }
         }
         records
-    }
-
-    /// Once all has drained: each stream verifies, and each copy that is kept is whole or is named
-    /// as broken.
-    pub(super) fn check_copies(&self, server: &ServerName) {
-        let servers = &self.world.servers;
-        let store = synced(server, &servers[server].disk);
-        for row in store.streams_after(None, usize::MAX).unwrap() {
-            let verified = store.verify_stream(&row.stream, &row.state, self.core(server.as_str()).keys());
-            let is_sound = verified.as_ref().is_ok_and(|verified| verified.faults.is_empty());
-            promise!(4, is_sound, "{} does not verify at {server}: {verified:?}", row.stream);
-            let missing: u64 =
-                store.missing(&row.stream).unwrap().versions().map(|(after, through, _)| through - after).sum();
-            let read = self.raw_records(server.as_str(), &row.stream, false).len() as u64;
-            promise!(
-                4,
-                read + missing == row.state.mark.place.version,
-                "{read} records of {} are read at {server}",
-                row.stream
-            );
-        }
-        let mut next = Some(ScrubCursor::default());
-        while let Some(cursor) = next {
-            let flaws;
-            (flaws, next) = store.scrub(cursor).unwrap();
-            promise!(4, flaws.is_empty(), "{server} cannot read {flaws:?}");
-        }
-        for (host, settings) in &servers[server].settings.peers {
-            let Some(granted) = servers[host].settings.peers.get(server) else { continue };
-            let is_kept = |stream: &StreamRef| {
-                granted.grants.may_read(&stream.name) && Pattern::any_matches(&settings.follow, &stream.name)
-            };
-            for row in synced(host, &servers[host].disk).streams_of(host, None, usize::MAX).unwrap() {
-                if is_kept(&row.stream) && store.broken(&row.stream).unwrap().is_none() {
-                    let is_whole = store.stream_state(&row.stream).unwrap() == row.state;
-                    promise!(7, is_whole, "the copy of {} at {server} stays behind", row.stream);
-                }
-            }
-        }
     }
 }

@@ -1,0 +1,39 @@
+//! Builders for the writes that tests submit, and parsers for the names in them. A stream is
+//! written `name@host`, where the host is the server that orders it. All of these panic on a
+//! malformed name.
+
+use tidepost_replicator::Submission;
+use tidepost_wire::{Change, ContentType, Pattern, Records, ServerName};
+
+pub(crate) fn name(text: &str) -> ServerName {
+    text.parse().unwrap()
+}
+
+pub fn patterns(texts: &[&str]) -> Vec<Pattern> {
+    texts.iter().map(|text| text.parse().unwrap()).collect()
+}
+
+/// Text that compresses only a little.
+pub fn noise(seed: u64, length: usize) -> String {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    std::iter::repeat_with(|| rng.alphanumeric()).take(length).collect()
+}
+
+/// An append of one JSON string, which creates the stream if it is missing.
+pub fn append(stream: &str, text: &str) -> Submission {
+    let records = Records::json(serde_json::to_vec(text).unwrap().into()).unwrap();
+    let change = Change::Append { content_type: ContentType::json(), create: true, close: false };
+    Submission::new(stream.parse().unwrap(), change, records)
+}
+
+/// The same, to a stream that must exist.
+pub fn append_only(stream: &str, text: &str) -> Submission {
+    let mut submission = append(stream, text);
+    submission.change = Change::Append { content_type: ContentType::json(), create: false, close: false };
+    submission
+}
+
+/// A change with no records.
+pub fn change(stream: &str, change: Change) -> Submission {
+    Submission::new(stream.parse().unwrap(), change, Records::none())
+}

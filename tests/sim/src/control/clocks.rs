@@ -1,0 +1,44 @@
+//! Lets a test read and step a server's wall clock, and checks that the ages which a server reports
+//! survive such steps.
+
+use std::time::Duration;
+
+use tidepost_wire::Timestamp;
+
+use super::Sim;
+use crate::base::clocks::YEAR;
+use crate::base::submissions::name;
+use crate::checker::promise;
+
+impl Sim {
+    pub fn wall_clock(&self, server: &str) -> Timestamp {
+        self.world.servers[&name(server)].clocks.read(self.now()).wall
+    }
+
+    /// Steps the wall clock of a server, whether it runs or not.
+    pub fn set_wall_clock(&mut self, server: &str, wall: Timestamp) {
+        let set_at = self.now();
+        self.world.server(&name(server)).clocks.set_wall(set_at, wall);
+    }
+
+    /// Steps it to 1970, by seconds either way, or to any time before 2070.
+    pub(crate) fn step_wall_clock(&mut self, server: &str) {
+        let (wall, rng) = (self.wall_clock(server).0, &mut self.world.rng);
+        let choices = [0, wall.saturating_sub(rng.u64(..60_000)), wall + rng.u64(..60_000)];
+        let wall = choices.get(rng.usize(..6)).copied().unwrap_or(rng.u64(..100 * YEAR.as_millis() as u64));
+        self.set_wall_clock(server, Timestamp(wall));
+    }
+
+    /// Nothing can be older than the simulation, but for the steps that are too small to tell from a restart.
+    pub(crate) fn check_ages(&self, server: &str) {
+        let status = self.status(server);
+        let depths = status.peers.iter().map(|peer| peer.waiting()).chain([status.inbound, status.relay]);
+        let oldest =
+            depths.filter_map(|depth| depth.oldest).chain(self.queued(server).iter().map(|delta| delta.age)).max();
+        promise!(
+            4,
+            oldest < Some(self.now() + Duration::from_secs(10)),
+            "{server} says that something is {oldest:?} old"
+        );
+    }
+}

@@ -1,0 +1,27 @@
+//! Lets a test choose the application rules (`Apply`) with which a server starts, and read the
+//! balances that the example ledger has synced.
+
+use std::collections::BTreeMap;
+
+use tidepost_replicator::Applies;
+
+use super::Sim;
+use crate::base::submissions::name;
+use crate::checker::{self, synced};
+
+impl Sim {
+    /// For the server's next start. If that is refused, it runs with the ledger after all.
+    pub fn set_applies(&mut self, server: &str, applies: Applies) {
+        self.world.server(&name(server)).applies = applies;
+    }
+
+    pub fn has_applies(&self, server: &str) -> bool {
+        !self.world.servers[&name(server)].applies.is_empty()
+    }
+
+    /// What is synced of a ledger's state: the version that it stands at, and the balances.
+    pub fn balances(&self, server: &str, stream: &str) -> (u64, BTreeMap<String, i64>) {
+        let store = synced(&name(server), &self.world.servers[&name(server)].disk);
+        checker::stored_balances(&store, &stream.parse().unwrap())
+    }
+}

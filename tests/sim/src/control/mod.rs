@@ -1,0 +1,140 @@
+//! The seeded simulator: real queue and protocol code, over a disk that loses or tears unsynced
+//! writes and a network that cuts, delays and repeats. One seed replays a whole run.
+//!
+//! A [`Sim`] panics at the first step that breaks a promise.
+
+mod clocks;
+mod cluster;
+mod faults;
+mod history;
+mod ledger;
+mod mesh;
+mod observe;
+mod operator;
+mod puppet;
+mod settle;
+
+use std::time::Duration;
+
+use tidepost_replicator::protocol::{Input, Ticket};
+use tidepost_replicator::{PeerSettings, Settings, Submission};
+use tidepost_wire::{Grants, SecretKey};
+
+pub use self::cluster::MachineImage;
+pub use self::faults::Snapshot;
+pub use self::puppet::Puppet;
+use crate::base::clocks::Clocks;
+use crate::base::disk::Sabotage;
+use crate::base::network::Path;
+use crate::base::submissions::{append, name, patterns};
+use crate::checker::promise;
+use crate::world::{Server, World};
+
+/// How long anything may take that a test waits for, in virtual time.
+const PATIENCE: Duration = Duration::from_secs(3600);
+
+/// Some servers, each a peer of all the others.
+pub struct Sim {
+    pub(crate) world: World,
+    tickets: u64,
+}
+
+impl Sim {
+    /// Starts the servers. Each dials all the others, grants them everything and follows them.
+    pub fn seeded(seed: u64, servers: &[&str]) -> Self {
+        Self::with_peers(seed, servers, |name, peer| {
+            peer.addresses = vec![name.into()];
+            peer.grants = Grants { read: patterns(&["*"]), append: Vec::new(), write: patterns(&["*"]) };
+        })
+    }
+
+    fn with_peers(seed: u64, servers: &[&str], set_up: impl Fn(&str, &mut PeerSettings)) -> Self {
+        let mut world = World::new(seed);
+        let keys: Vec<_> =
+            servers.iter().map(|_| SecretKey::from_seed(std::array::from_fn(|_| world.rng.u8(..)))).collect();
+        for (server, key) in servers.iter().zip(&keys) {
+            let mut settings = Settings::new(name(server));
+            for (peer, key) in servers.iter().zip(&keys).filter(|(peer, _)| *peer != server) {
+                let mut peer_settings = PeerSettings::new(key.public());
+                set_up(peer, &mut peer_settings);
+                settings.peers.insert(name(peer), peer_settings);
+            }
+            let clocks = Clocks::new(world.rng.u64(..));
+            world.servers.insert(name(server), Server::new(key.clone(), settings, clocks));
+        }
+        servers.iter().for_each(|server| world.start(&name(server)));
+        Self { world, tickets: 0 }
+    }
+
+    /// Changes a server's settings, as a reload does.
+    pub fn configure(&mut self, server: &str, change: impl FnOnce(&mut Settings)) {
+        let settings = &mut self.world.server(&name(server)).settings;
+        change(settings);
+        let settings = Box::new(settings.clone());
+        self.world.input(&name(server), Input::Configure(settings));
+    }
+
+    pub fn configure_peer(&mut self, server: &str, peer: &str, change: impl FnOnce(&mut PeerSettings)) {
+        self.configure(server, |settings| change(settings.peers.get_mut(&name(peer)).unwrap()));
+    }
+
+    pub fn path(&mut self, a: &str, b: &str) -> &mut Path {
+        self.world.network.path(&name(a), &name(b))
+    }
+
+    /// Sets the most time that one of the server's commits takes.
+    pub fn set_sync_time(&mut self, server: &str, time: Duration) {
+        self.world.server(&name(server)).sync_time = time;
+    }
+
+    pub fn sabotage(&mut self, server: &str, sabotage: Sabotage) {
+        self.world.server(&name(server)).disk.sabotage(sabotage);
+    }
+
+    /// Hands a running server some submissions at one moment.
+    pub fn submit_all(&mut self, server: &str, submissions: impl IntoIterator<Item = Submission>) -> Vec<Ticket> {
+        let mut tickets = Vec::new();
+        for submission in submissions {
+            self.tickets += 1;
+            tickets.push(Ticket(self.tickets));
+            self.world.checker.submitted(Ticket(self.tickets), &submission);
+            self.world.give(&name(server), Input::Submit(vec![(Ticket(self.tickets), submission)]));
+        }
+        self.world.turn(&name(server));
+        tickets
+    }
+
+    /// Submits, and runs until the server has answered.
+    pub fn submit(&mut self, server: &str, submission: Submission) -> tidepost_replicator::protocol::Reply {
+        let ticket = self.submit_all(server, [submission])[0];
+        self.run_until("a reply", |sim| sim.reply(ticket).is_some());
+        self.world.replies[&ticket].clone()
+    }
+
+    /// Appends each text as a delta of its own, and runs until all are answered.
+    pub fn append(&mut self, server: &str, stream: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) {
+        let tickets = self.submit_all(server, texts.into_iter().map(|text| append(stream, text.as_ref())));
+        self.run_until("replies", |sim| tickets.iter().rev().all(|ticket| sim.reply(*ticket).is_some()));
+    }
+
+    pub fn input(&mut self, server: &str, input: Input) {
+        self.world.input(&name(server), input);
+    }
+
+    pub fn run_for(&mut self, time: Duration) {
+        let limit = self.world.now + time;
+        while self.world.step(limit) {}
+    }
+
+    /// Runs until `done`, which has to come within an hour of virtual time.
+    pub fn run_until(&mut self, what: &str, mut done: impl FnMut(&Self) -> bool) {
+        let limit = self.world.now + PATIENCE;
+        while !done(self) {
+            promise!(7, self.world.step(limit), "{what} did not come: {:#?}", self.statuses());
+        }
+    }
+
+    pub fn run_until_linked(&mut self) {
+        self.run_until("the links", |sim| sim.statuses().iter().all(|status| sim.links_are_up(status)));
+    }
+}

@@ -1,0 +1,80 @@
+//! The end of a scenario: every fault stops, the queues must drain with no further help, and then
+//! every copy of every stream must be whole and verify. This is promise 7, progress, and the last
+//! check of the others.
+
+use std::time::Duration;
+
+use tidepost_replicator::ScrubCursor;
+use tidepost_replicator::protocol::Input;
+use tidepost_wire::{Pattern, ServerName, StreamRef};
+
+use super::{PATIENCE, Sim};
+use crate::checker::{promise, synced};
+
+impl Sim {
+    /// Ends all faults, runs until every queue has drained, and checks all that must then hold.
+    pub fn heal_and_settle(&mut self) {
+        self.world.trap = None;
+        self.world.network.mend();
+        self.world.servers.values().for_each(|server| server.disk.set_free_bytes(None));
+        // Whoever is stopping has stopped by then.
+        self.run_for(Duration::from_secs(1));
+        let names: Vec<_> = self.world.servers.keys().cloned().collect();
+        for name in &names {
+            self.world.server(name).meddler = None;
+            self.world.start(name);
+            self.world.measure(name);
+            self.world.input(name, Input::Pause(false));
+            names.iter().for_each(|peer| self.world.input(name, Input::Hold(peer.clone(), false)));
+        }
+        let limit = self.world.now + PATIENCE;
+        let mut calm_rounds = 0;
+        // Twice in a row, since a link may seem up for a while after its other end has gone.
+        while calm_rounds < 2 {
+            promise!(7, self.world.now < limit, "the queues do not drain: {:#?}", self.statuses());
+            self.run_for(Duration::from_secs(if calm_rounds == 0 { 1 } else { 40 }));
+            calm_rounds = if self.queues_are_empty() { calm_rounds + 1 } else { 0 };
+        }
+        self.world.checker.settled(self.world.servers.iter().map(|(name, server)| (name, &server.disk)));
+        names.iter().for_each(|name| self.check_copies(name));
+    }
+
+    /// Once all has drained: each stream verifies, and each copy that is kept is whole or is named
+    /// as broken.
+    fn check_copies(&self, server: &ServerName) {
+        let servers = &self.world.servers;
+        let store = synced(server, &servers[server].disk);
+        for row in store.streams_after(None, usize::MAX).unwrap() {
+            let verified = store.verify_stream(&row.stream, &row.state, self.core(server.as_str()).keys());
+            let is_sound = verified.as_ref().is_ok_and(|verified| verified.faults.is_empty());
+            promise!(4, is_sound, "{} does not verify at {server}: {verified:?}", row.stream);
+            let missing: u64 =
+                store.missing(&row.stream).unwrap().versions().map(|(after, through, _)| through - after).sum();
+            let read = self.raw_records(server.as_str(), &row.stream, false).len() as u64;
+            promise!(
+                4,
+                read + missing == row.state.mark.place.version,
+                "{read} records of {} are read at {server}",
+                row.stream
+            );
+        }
+        let mut next = Some(ScrubCursor::default());
+        while let Some(cursor) = next {
+            let flaws;
+            (flaws, next) = store.scrub(cursor).unwrap();
+            promise!(4, flaws.is_empty(), "{server} cannot read {flaws:?}");
+        }
+        for (host, settings) in &servers[server].settings.peers {
+            let Some(granted) = servers[host].settings.peers.get(server) else { continue };
+            let is_kept = |stream: &StreamRef| {
+                granted.grants.may_read(&stream.name) && Pattern::any_matches(&settings.follow, &stream.name)
+            };
+            for row in synced(host, &servers[host].disk).streams_of(host, None, usize::MAX).unwrap() {
+                if is_kept(&row.stream) && store.broken(&row.stream).unwrap().is_none() {
+                    let is_whole = store.stream_state(&row.stream).unwrap() == row.state;
+                    promise!(7, is_whole, "the copy of {} at {server} stays behind", row.stream);
+                }
+            }
+        }
+    }
+}
