@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{Delta, DeltaId, Rejection, Run, ServerName, Slot, StreamRef};
 
 use crate::table::{Key, Table};
-use crate::{Extent, Owner, Result, Rows, SteadyTime, Store, StoreError, Tally};
+use crate::{DeadLetterTables, Extent, Owner, Result, Rows, SteadyTime, Store, StoreError, Tally};
 
 /// Why a delta is a dead letter.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -155,7 +155,9 @@ impl Store {
     pub fn dead_letters_made(&self) -> u64 {
         self.meta.dead_letters_made
     }
+}
 
+impl DeadLetterTables<'_> {
     pub fn add_dead_letter(
         &mut self,
         id: DeltaId,
@@ -166,7 +168,8 @@ impl Store {
     ) -> Result<()> {
         let slots = vec![Slot::Delta(Box::new(delta.clone()))];
         let run = Run { stream: stream.name.clone(), first: id.number, slots };
-        let (payload, number) = (self.put_payload(Owner::DeadLetters, &run.to_bytes())?, self.meta.dead_letters_made);
+        let (payload, number) =
+            (self.put_payload(Owner::DeadLetters, &run.to_bytes())?, self.store.meta.dead_letters_made);
         self.push_dead_letter(DeadLetter { number, id, stream, cause, time, payload, is_damaged: false })
     }
 
@@ -179,13 +182,13 @@ impl Store {
         cause: DeadCause,
         time: SteadyTime,
     ) -> Result<()> {
-        let number = self.meta.dead_letters_made;
+        let number = self.store.meta.dead_letters_made;
         self.push_dead_letter(DeadLetter { number, id, stream, cause, time, payload: batch, is_damaged: true })
     }
 
     fn push_dead_letter(&mut self, letter: DeadLetter) -> Result<()> {
         let (host, number, id) = (letter.stream.host.clone(), letter.number, letter.id);
-        self.meta.dead_letters_made += 1;
+        self.store.meta.dead_letters_made += 1;
         let new = || DeadQueue { host: host.clone(), tally: Tally::default(), start: number };
         let mut queue = self.get(queues().server(&host))?.unwrap_or_else(new);
         queue.tally += letter.tally();
@@ -198,7 +201,7 @@ impl Store {
     /// Takes note that the letters with numbers below `end` have been reported, those of one host or of all.
     pub fn mark_letters_reported(&mut self, only: Option<&ServerName>, end: u64) -> Result<()> {
         // A letter that has yet to be made cannot have been reported.
-        let end = end.min(self.meta.dead_letters_made);
+        let end = end.min(self.store.meta.dead_letters_made);
         for DeadQueue { host, .. } in self.dead_queues()? {
             if only.is_none_or(|only| *only == host) && self.first_unreported_letter(&host)? < end {
                 self.put(reported(&host), &end);
@@ -207,7 +210,7 @@ impl Store {
         Ok(())
     }
 
-    /// After some of these, [`Store::find_oldest_dead_letters`] is due in the same transaction.
+    /// After some of these, [`find_oldest_dead_letters`](crate::Tables::find_oldest_dead_letters) is due in the same transaction.
     pub fn remove_dead_letter(&mut self, letter: &DeadLetter) -> Result<()> {
         let host = &letter.stream.host;
         match self.get(queues().server(host))? {
@@ -226,7 +229,7 @@ impl Store {
 
     /// Removes the letters of a branch that was given up, for deltas that the other branch has too.
     pub fn remove_fork_letters(&mut self, host: &ServerName, ids: impl IntoIterator<Item = DeltaId>) -> Result<()> {
-        if self.meta.forks == 0 || self.dead_tally(host)?.deltas == 0 {
+        if self.store.meta.forks == 0 || self.dead_tally(host)?.deltas == 0 {
             return Ok(());
         }
         for id in ids {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{ServerName, StreamName};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, SteadyTime, Store};
+use crate::{HostTables, Result, Rows, SteadyTime, Store};
 
 #[derive(Serialize, Deserialize)]
 struct Deadline {
@@ -59,15 +59,17 @@ impl Store {
     pub fn first_alarm(&self) -> Option<SteadyTime> {
         self.first_alarm
     }
+}
 
+impl HostTables<'_> {
     /// Up to `limit` streams whose alarms have rung. Each must be given another, or have its deadline cleared.
     pub fn rung_alarms(&mut self, now: SteadyTime, limit: usize) -> Result<Vec<StreamName>> {
-        let Some(first) = self.first_alarm.filter(|first| *first <= now) else {
+        let Some(first) = self.store.first_alarm.filter(|first| *first <= now) else {
             return Ok(Vec::new());
         };
         let alarms = self.scan(alarms_at(first)..Key::new(Table::Alarms).end(), limit + 1)?;
         let rung = alarms.iter().take(limit).take_while(|(time, _)| *time <= now).count();
-        self.first_alarm = alarms.get(rung).map(|(time, _)| *time);
+        self.store.first_alarm = alarms.get(rung).map(|(time, _)| *time);
         Ok(alarms.into_iter().take(rung).map(|(_, stream)| stream).collect())
     }
 
@@ -94,7 +96,7 @@ impl Store {
     }
 
     fn put_alarm(&mut self, stream: &StreamName, deadline: Deadline) {
-        self.first_alarm = Some(self.first_alarm.map_or(deadline.alarm, |first| first.min(deadline.alarm)));
+        self.store.first_alarm = Some(self.store.first_alarm.map_or(deadline.alarm, |first| first.min(deadline.alarm)));
         self.put(alarms_at(deadline.alarm).name(stream.as_str()), &(deadline.alarm, stream.clone()));
         self.put(deadline_key(stream), &deadline);
     }

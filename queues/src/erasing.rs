@@ -6,7 +6,7 @@ use tidepost_wire::{Place, StreamRef};
 
 use crate::history::{Indexed, entry_key, index_of};
 use crate::table::{Key, Table};
-use crate::{HistoryEntry, Result, Rows, Store, StoreError};
+use crate::{HistoryEntry, HistoryTables, Result, Rows, Store, StoreError};
 
 /// The tables with rows for each incarnation of a stream, rising.
 const BY_INCARNATION: [Table; 5] =
@@ -51,14 +51,6 @@ impl Rows {
 }
 
 impl Store {
-    /// Its floor has risen.
-    pub(crate) fn begin_erasing(&mut self, stream: &StreamRef) -> Result<()> {
-        let place = self.get(erasing().stream(stream))?.map(|old| old.place).unwrap_or_default();
-        self.put(erasing().stream(stream), &Erasing { stream: stream.clone(), place, key: Vec::new() });
-        (self.has_chores, self.erasing_from) = (true, None);
-        Ok(())
-    }
-
     /// False once there is known to be nothing to erase or to compact.
     pub fn has_chores(&self) -> bool {
         self.has_chores
@@ -67,19 +59,29 @@ impl Store {
     pub fn chores_are_done(&mut self) {
         self.has_chores = false;
     }
+}
+
+impl HistoryTables<'_> {
+    /// Its floor has risen.
+    pub(crate) fn begin_erasing(&mut self, stream: &StreamRef) -> Result<()> {
+        let place = self.get(erasing().stream(stream))?.map(|old| old.place).unwrap_or_default();
+        self.put(erasing().stream(stream), &Erasing { stream: stream.clone(), place, key: Vec::new() });
+        (self.store.has_chores, self.store.erasing_from) = (true, None);
+        Ok(())
+    }
 
     /// Takes a step, and tells whether there was anything to erase.
     pub fn erase_hidden(&mut self) -> Result<bool> {
         let mut budget = Budget::new();
         while budget.left() > 0 {
-            let start = self.erasing_from.as_ref().map_or_else(erasing, |from| erasing().stream(from));
+            let start = self.store.erasing_from.as_ref().map_or_else(erasing, |from| erasing().stream(from));
             let Some(Erasing { stream, mut place, mut key }) = self.first(start..erasing().end())? else { break };
             let (floor, state) = (self.missing(&stream)?.floor(), self.stream_state(&stream)?);
             let kept = state.life.map(|life| (state.mark.place.since, life.incarnation.0));
             let is_done = self.erase_runs(&stream, &mut place, floor, &mut budget, |_, _| Ok(()))?
                 && self.erase_incarnations(&stream, &BY_INCARNATION, kept, &mut key, &mut budget)?;
             budget.spend(8, 0);
-            self.erasing_from = Some(stream.clone());
+            self.store.erasing_from = Some(stream.clone());
             match is_done {
                 true => self.delete(erasing().stream(&stream)),
                 false => self.put(erasing().stream(&stream), &Erasing { stream, place, key }),
@@ -98,7 +100,7 @@ impl Store {
         budget: &mut Budget,
         mut each: impl FnMut(&mut Self, &HistoryEntry) -> Result<()>,
     ) -> Result<bool> {
-        self.rows.open.rearranges = true;
+        self.store.rows.open.rearranges = true;
         while let Some(section) = self.sections_after(stream, *place, 1)?.pop() {
             if section.before >= through || budget.left() == 0 {
                 return Ok(section.before >= through);

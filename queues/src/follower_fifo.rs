@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{BranchPosition, CommitProof, Cursor, Life, Pattern, ServerName, Start, StreamRef, StreamState};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, SteadyTime, Store, StoredRun};
+use crate::{FollowerTables, HistoryTables, Result, Rows, SteadyTime, StoredRun};
 
 /// One run in a follower's FIFO.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -68,7 +68,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl FollowerTables<'_> {
     pub fn set_following(&mut self, host: &ServerName, following: &Following) {
         self.put(following_key(host), following);
     }
@@ -82,7 +82,9 @@ impl Store {
     pub fn dequeue_run(&mut self, held: &InboundRun) {
         self.delete(fifo(&held.run.stream.host).number(held.number));
     }
+}
 
+impl HistoryTables<'_> {
     /// Keeps a run of a broken stream as evidence, outside any FIFO.
     pub fn set_aside(&mut self, run: &StoredRun) -> Result<()> {
         if self.get(aside_key(run))?.is_some() {

@@ -7,7 +7,7 @@ use tidepost_wire::{Condition, Delta, IdempotencyKey, Incarnation, Place, Server
 
 use crate::erasing::Budget;
 use crate::table::{Key, Table};
-use crate::{DeadCause, HistoryEntry, Result, Rows, StateOf, Store, StoreError};
+use crate::{DeadCause, HistoryEntry, HistoryTables, Result, Rows, StateOf, StoreError};
 
 const END: Place = Place { since: u64::MAX, version: u64::MAX, index: u64::MAX };
 
@@ -42,8 +42,8 @@ impl Rows {
     }
 }
 
-impl Store {
-    /// Nothing may be added to the stream until [`Store::erase_some`] has finished.
+impl HistoryTables<'_> {
+    /// Nothing may be added to the stream until [`erase_some`](crate::Tables::erase_some) has finished.
     pub fn begin_forgetting(&mut self, stream: &StreamRef) -> Result<()> {
         self.unmark_broken(stream)?;
         self.delete_stream_state(stream);
@@ -63,14 +63,14 @@ impl Store {
             false => self.clear_lagging_state(stream),
         }
         if place.index == 0 {
-            self.uncount_stream(stream)?;
+            self.store.host().uncount_stream(stream)?;
         }
         self.set_stream_state(stream.clone(), common, 0)?;
         self.put(
             forgotten().stream(stream),
             &Forgetting { stream: stream.clone(), place, key: Vec::new(), letters: Some(cause), life },
         );
-        self.meta.forks += 1;
+        self.store.meta.forks += 1;
         Ok(())
     }
 
@@ -112,12 +112,12 @@ impl Store {
         };
         for (number, delta) in run.deltas() {
             let (id, stream, life) = (stored.placement.lane.delta(number), &stored.stream, life.unwrap_or_default());
-            delta.idempotency_key().inspect(|key| self.clear_used_key(stream, life, *key));
-            delta.producer().inspect(|producer| self.clear_last_write(stream, life, producer));
+            delta.idempotency_key().inspect(|key| self.store.host().clear_used_key(stream, life, *key));
+            delta.producer().inspect(|producer| self.store.host().clear_last_write(stream, life, producer));
             let key = delta.idempotency_key().unwrap_or_else(|| IdempotencyKey::new(id.to_string().as_bytes()));
             let delta = Delta::new(delta.change().clone(), vec![Condition::Once(key)], delta.records().clone());
             if self.dead_letter(id)?.is_none() {
-                self.add_dead_letter(id, stream.clone(), &delta, cause.clone(), *time)?;
+                self.store.dead().add_dead_letter(id, stream.clone(), &delta, cause.clone(), *time)?;
             }
         }
         Ok(())

@@ -8,7 +8,7 @@ use tidepost_wire::{
 };
 
 use crate::table::{Key, Table};
-use crate::{Extent, Result, Rows, SteadyTime, Store, StoreError, Tally};
+use crate::{Extent, HistoryTables, HostTables, Result, Rows, SteadyTime, Store, StoreError, Tally};
 
 /// Rows of an index that are read at a time.
 const PAGE: usize = 1024;
@@ -253,7 +253,13 @@ impl Store {
 
     /// Names what this start adds to the commit index. The number must be random.
     pub fn begin_branch(&mut self, branch: u64) {
-        self.branch = (branch, self.position());
+        assert_eq!(self.position(), self.branch.1, "a branch is named before anything is added to it");
+        self.branch.0 = branch;
+    }
+
+    /// The position of the newest entry that was on disk when the store was opened.
+    pub fn position_at_open(&self) -> Position {
+        self.branch.1
     }
 
     /// As [`Rows::reach_at`], and with no look at the disk for what this start has committed.
@@ -264,19 +270,24 @@ impl Store {
             self.reach_at(position)
         }
     }
+}
 
+impl HostTables<'_> {
+    pub fn set_follower_cursor(&mut self, follower: &ServerName, cursor: &FollowerCursor) {
+        self.put_lazily(follower_key(follower), cursor);
+    }
+}
+
+impl HistoryTables<'_> {
     /// Adds the next run of its stream. The stream's state is set apart, once for many runs.
     pub fn append_history(&mut self, entry: HistoryEntry) {
         let (position, run) = (Position(self.position().0 + 1), &entry.run);
         if self.position() == self.branch.1 {
             self.put(branch_key(position), &{ self.branch.0 });
         }
-        (self.meta.position, self.meta.records) = (position, self.meta.records + run.records().max(1));
+        (self.store.meta.position, self.store.meta.records) =
+            (position, self.store.meta.records + run.records().max(1));
         self.put(index_of(&run.stream).place(run.after.place), &(position, run.after.place));
-        self.put(entry_key(position), &Indexed { records: self.meta.records, entry: Some(entry) });
-    }
-
-    pub fn set_follower_cursor(&mut self, follower: &ServerName, cursor: &FollowerCursor) {
-        self.put_lazily(follower_key(follower), cursor);
+        self.put(entry_key(position), &Indexed { records: self.store.meta.records, entry: Some(entry) });
     }
 }

@@ -3,7 +3,7 @@
 use tidepost_wire::ServerName;
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store};
+use crate::{Result, Rows, TrustTables};
 
 fn hold_key(peer: &ServerName) -> Key<bool> {
     Key::new(Table::Holds).server(peer)
@@ -15,7 +15,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl TrustTables<'_> {
     pub fn set_held(&mut self, peer: &ServerName, held: bool) {
         if held { self.put(hold_key(peer), &true) } else { self.delete(hold_key(peer)) }
     }

@@ -7,7 +7,7 @@ use tidepost_wire::{Batch, DeltaId, LaneId, Message, Rejection, Run, ServerName,
 
 use crate::rows::decode;
 use crate::table::{Key, Table};
-use crate::{Extent, Owner, Result, Rows, SteadyTime, Store, StoreError, Tally};
+use crate::{Extent, HostTables, Owner, Result, Rows, SteadyTime, Store, StoreError, Tally};
 
 /// One batch in the FIFO, with all that was decided about it on entry. Replay decides nothing anew.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -113,7 +113,9 @@ impl Store {
             .map(|(origin, share)| (origin.clone(), share.tally, share.since.max(front)))
             .collect())
     }
+}
 
+impl HostTables<'_> {
     /// Adds a batch at the back, stamps it, and moves its lane's mark in the same transaction.
     pub fn enqueue_at_host(
         &mut self,
@@ -128,9 +130,9 @@ impl Store {
         self.observe_lamport(header.lamport);
         let came_in_recovery = self.recovering().is_some();
         let lamport = if came_in_recovery {
-            self.reserve_stamps(batch.delta_count())
+            self.store.recovery().reserve_stamps(batch.delta_count())
         } else {
-            self.take_stamps(batch.delta_count())
+            self.store.take_stamps(batch.delta_count())
         };
         let payload = self.put_payload(Owner::History, batch.bytes())?;
         let entry = HostEntry {
@@ -155,21 +157,25 @@ impl Store {
 
     /// Adds an entry at the back, as it is.
     pub fn push_host_entry(&mut self, entry: &HostEntry) {
-        self.put_bytes(entry_key(self.meta.host_fifo.end).into_bytes(), encode(&(entry, entry.arrived)));
-        let share =
-            self.meta.shares.entry(entry.origin.clone()).or_insert(Share { since: entry.arrived, ..Share::default() });
+        self.store.put_bytes(entry_key(self.store.meta.host_fifo.end).into_bytes(), encode(&(entry, entry.arrived)));
+        let share = self
+            .store
+            .meta
+            .shares
+            .entry(entry.origin.clone())
+            .or_insert(Share { since: entry.arrived, ..Share::default() });
         (share.cost, share.tally) = (share.cost + entry.cost(), share.tally + entry.tally());
-        self.meta.host_fifo.end += 1;
+        self.store.meta.host_fifo.end += 1;
     }
 
     /// Removes `entry`, which is the front one. Its payload now belongs to whoever applied it.
     pub fn dequeue_at_host(&mut self, entry: &HostEntry) {
-        self.delete(entry_key(self.meta.host_fifo.start));
-        match self.meta.shares.get_mut(&entry.origin).filter(|share| share.cost > entry.cost()) {
+        self.delete(entry_key(self.store.meta.host_fifo.start));
+        match self.store.meta.shares.get_mut(&entry.origin).filter(|share| share.cost > entry.cost()) {
             Some(share) => (share.cost, share.tally) = (share.cost - entry.cost(), share.tally - entry.tally()),
-            None => drop(self.meta.shares.remove(&entry.origin)),
+            None => drop(self.store.meta.shares.remove(&entry.origin)),
         }
-        self.meta.host_fifo.start += 1;
+        self.store.meta.host_fifo.start += 1;
     }
 
     pub fn set_lane(&mut self, id: LaneId, lane: &Lane) {

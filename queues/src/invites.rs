@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{Era, Grants, Hash, PublicKey, ServerName};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, SteadyTime, Store};
+use crate::{Result, Rows, SteadyTime, TrustTables};
 
 /// An invite that has not been used.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -57,7 +57,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl TrustTables<'_> {
     pub fn add_invite(&mut self, invite: &OpenInvite) {
         self.put(open().bytes(invite.id.as_bytes()), invite);
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{Descent, Lineage, Placement, ProofVerifier, PublicKey, Run, ServerName};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store, StoreError};
+use crate::{Result, Rows, StoreError, TrustTables};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Keyring {
@@ -77,7 +77,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl TrustTables<'_> {
     /// Makes the given keys the present ones, unless they are superseded. Gives all that these servers have had.
     pub fn learn_keys(&mut self, given: impl IntoIterator<Item = (ServerName, PublicKey)>) -> Result<KnownKeys> {
         let mut known = KnownKeys::default();

@@ -18,6 +18,7 @@ pub mod filesystem;
 mod follower_fifo;
 mod forget;
 mod format;
+mod handle;
 mod history;
 mod hold;
 mod host_fifo;
@@ -56,6 +57,10 @@ pub use dead::{DeadCause, DeadLetter, DeadQueue};
 pub use disk::{Disk, Files, RowChanges, SegmentId};
 pub use error::{Result, StoreError};
 pub use follower_fifo::{Following, InboundRun};
+pub use handle::{
+    DeadLetterTables, FollowerTables, HistoryTables, HostTables, MeshTables, OriginTables, ReceiptTables,
+    RecoveryTables, Tables, TrustTables,
+};
 pub use history::{FollowerCursor, HistoryEntry, RunSummary, StoredRun};
 pub use host_fifo::{HostEntry, Lane};
 pub use invites::{Guest, OpenInvite};

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::encode;
 
 use crate::table::{Key, Table};
-use crate::{Result, RowChanges, Rows, Store};
+use crate::{RecoveryTables, Result, RowChanges, Rows};
 
 /// Why a server may lack what it once acknowledged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,7 +41,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl RecoveryTables<'_> {
     pub fn clear_new_loss(&mut self) {
         self.delete(loss_key());
     }

@@ -1,21 +1,15 @@
 //! Putting sound bytes from a peer in the place of damaged ones. Every run keeps its position.
 
-use bytes::Bytes;
 use tidepost_wire::{Position, StreamRef};
 
 use crate::archive::Archived;
 use crate::history::{Indexed, entry_key};
-use crate::{Extent, HistoryEntry, Owner, Result, Section, Store, StoredRun};
+use crate::{HistoryEntry, HistoryTables, Result, Section, StoredRun};
 
-impl Store {
-    /// Stores the bytes of a run that came from a peer.
-    pub fn put_run(&mut self, bytes: &Bytes) -> Result<Extent> {
-        self.put_payload(Owner::History, bytes)
-    }
-
+impl HistoryTables<'_> {
     /// Replaces the payload of the run at `position`, whose entry can be read, by that of the same run from a peer.
     pub fn mend_run(&mut self, position: Position, sound: StoredRun) -> Result<()> {
-        self.rows.open.rearranges = true;
+        self.store.rows.open.rearranges = true;
         if let Some(Indexed { records, entry: Some(old) }) = self.get(entry_key(position))? {
             self.release_payload(&old.run.payload)?;
             self.put(entry_key(position), &Indexed { records, entry: Some(HistoryEntry { run: sound, ..old }) });
@@ -34,7 +28,7 @@ impl Store {
     pub fn mend_section(&mut self, stream: &StreamRef, section: &Section, entries: Vec<HistoryEntry>) -> Result<()> {
         let mut archived = Vec::new();
         for (position, entry) in self.positions_of(section)?.into_iter().zip(entries) {
-            let payload = self.take_from_row(&entry.run.payload)?;
+            let payload = self.store.take_from_row(&entry.run.payload)?;
             archived.push(Archived { position, entry: HistoryEntry { time: section.time, ..entry }, payload });
         }
         self.replace_unreadable(stream, section, &archived)

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{Incarnation, Life, Place, Position, RangeSet, Start, StreamRef, StreamState};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store, StoreError, StoredRun};
+use crate::{HistoryTables, Result, Rows, Store, StoreError, StoredRun};
 
 /// The runs that end after `from` and at or before `to` are missing, and so are the versions between the two.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -194,6 +194,18 @@ impl Store {
         self.meta.trims
     }
 
+    /// The position of the first run that ends at or after `place`, or a later one.
+    pub fn position_through(&self, stream: &StreamRef, place: Place) -> Result<Position> {
+        let just_before = Place { index: place.index.saturating_sub(1), ..place };
+        let section = self.sections_after(stream, just_before, 1)?.pop();
+        if let Some(section) = section.filter(|section| self.read_section(section).is_err()) {
+            return Ok(section.last);
+        }
+        Ok(self.history_after(stream, just_before, 1)?.pop().unwrap_or(self.position()))
+    }
+}
+
+impl HistoryTables<'_> {
     fn add_hole(&mut self, stream: &StreamRef, hole: Hole) -> Result<()> {
         let mut missing = self.missing(stream)?;
         let had_gap = missing.has_gap();
@@ -259,7 +271,7 @@ impl Store {
 
     /// To be called in each transaction that adds a peer's runs, so that no reader sees what was trimmed.
     pub fn trim_to_kept_floor(&mut self, stream: &StreamRef) -> Result<()> {
-        let kept = if self.meta.forks > 0 { self.get(kept_floor_key(stream))? } else { None };
+        let kept = if self.store.meta.forks > 0 { self.get(kept_floor_key(stream))? } else { None };
         let Some(floor) = kept else { return Ok(()) };
         let (state, present) = (self.stream_state(stream)?, self.missing(stream)?.floor());
         let head = state.mark.place;
@@ -277,8 +289,8 @@ impl Store {
 
     fn note_trim(&mut self, stream: &StreamRef, position: Position, version: u64) -> Result<()> {
         let mut missing = self.missing(stream)?;
-        self.meta.trims += 1;
-        let mut trim = Trim { number: self.meta.trims, stream: stream.clone(), position, version };
+        self.store.meta.trims += 1;
+        let mut trim = Trim { number: self.store.meta.trims, stream: stream.clone(), position, version };
         if let Some(old) = missing.trim.replace(trim.number) {
             if let Some(old) = self.get(trims().number(old))? {
                 (trim.position, trim.version) = (position, version).max((old.position, old.version));
@@ -287,7 +299,7 @@ impl Store {
         }
         self.put(trims().number(trim.number), &trim);
         self.put(missing_key(stream), &missing);
-        self.rows.open.rearranges = true;
+        self.store.rows.open.rearranges = true;
         Ok(())
     }
 
@@ -316,16 +328,6 @@ impl Store {
             self.note_trim(stream, last, u64::MAX)?;
         }
         Ok(())
-    }
-
-    /// The position of the first run that ends at or after `place`, or a later one.
-    pub fn position_through(&self, stream: &StreamRef, place: Place) -> Result<Position> {
-        let just_before = Place { index: place.index.saturating_sub(1), ..place };
-        let section = self.sections_after(stream, just_before, 1)?.pop();
-        if let Some(section) = section.filter(|section| self.read_section(section).is_err()) {
-            return Ok(section.last);
-        }
-        Ok(self.history_after(stream, just_before, 1)?.pop().unwrap_or(self.position()))
     }
 
     /// The stream's history now ends at `end`. With the start of all history, nothing of it is missing any more.

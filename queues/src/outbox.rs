@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{Batch, DeltaId, LaneId, Run, ServerName};
 
 use crate::table::{Key, Table};
-use crate::{BatchReceipt, Extent, Lane, Owner, Result, Rows, SteadyTime, Store, StoreError, Tally, Waits};
+use crate::{BatchReceipt, Extent, Lane, OriginTables, Owner, Result, Rows, SteadyTime, StoreError, Tally, Waits};
 
 /// Four points in a sent log, each given as all that lies before it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -173,7 +173,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl OriginTables<'_> {
     /// Adds a batch to the log for its host, and moves `cursors` past it.
     pub fn enqueue_outbound(&mut self, batch: &Batch, time: SteadyTime, cursors: &mut OutboxCursors) -> Result<()> {
         let (header, last) = (batch.header(), batch.last());
@@ -181,7 +181,9 @@ impl Store {
         if batch.first().number == 1 {
             let start = cursors.end.deltas;
             self.put(lanes(host).number(start), &OwnLane { lane: last.lane, start });
-            self.set_lane(last.lane, &Lane { origin: header.origin.clone(), host: host.clone(), admitted: 0 });
+            self.store
+                .host()
+                .set_lane(last.lane, &Lane { origin: header.origin.clone(), host: host.clone(), admitted: 0 });
         }
         self.push_outbound(batch, (time, Vec::new()), cursors)
     }
@@ -190,7 +192,7 @@ impl Store {
     pub fn gather_outbound(&mut self, old: &[SentBatch], batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
         for sent in old {
             self.delete(log(&batch.header().host).number(sent.end.deltas));
-            self.delete_batch_receipt(sent.last);
+            self.store.receipts().delete_batch_receipt(sent.last);
             self.release_sent(sent)?;
         }
         let mut times: Vec<_> =
@@ -224,7 +226,7 @@ impl Store {
             keeps_payload: false,
         };
         self.put(log(host).number(sent.end.deltas), &sent);
-        self.set_batch_receipt(last, BatchReceipt::submitted(batch, Waits::Sent(sent.end.deltas)));
+        self.store.receipts().set_batch_receipt(last, BatchReceipt::submitted(batch, Waits::Sent(sent.end.deltas)));
         self.set_outbox_cursors(host, cursors);
         Ok(())
     }
@@ -249,7 +251,7 @@ impl Store {
             &SentBatch { settled_at: Some(time), later: Vec::new(), ..batch.clone() },
         );
         (cursors.settled, cursors.lane_start) = (batch.end, batch.end.deltas - batch.last.number);
-        self.collected(batch.last, 1);
+        self.store.receipts().collected(batch.last, 1);
         cursors.dropped -= batch.dropped();
         cursors.dropped_acked -= batch.dropped();
         self.set_outbox_cursors(host, cursors);

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{Incarnation, Producer, StreamRef};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store};
+use crate::{OriginTables, Result, Rows};
 
 /// A producer's writes that this server has accepted, corrected by the outcomes that have come since.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl OriginTables<'_> {
     pub fn set_own_producer(&mut self, stream: &StreamRef, life: Incarnation, producer: &Producer, row: &OwnProducer) {
         self.put(own_producer_key(stream, life, producer), row);
     }

@@ -9,7 +9,7 @@ use tidepost_wire::{
 };
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store};
+use crate::{MeshTables, RecoveryTables, Result, Rows, Store};
 
 /// How things stand with one such server.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,6 +81,19 @@ impl Rows {
 }
 
 impl Store {
+    pub fn era(&self) -> Era {
+        self.meta.era
+    }
+}
+
+impl RecoveryTables<'_> {
+    pub fn begin_era(&mut self, era: Era) {
+        self.store.meta.era = era;
+        self.hurry();
+    }
+}
+
+impl MeshTables<'_> {
     /// A beat is not worth a sync: its row only keeps an old one from passing for new after a restart.
     pub fn keep_announcement(&mut self, topic: &Topic, announcement: &Announcement) {
         let key = announcements().server(&announcement.author).bytes(&encode(topic));
@@ -117,31 +130,22 @@ impl Store {
         Ok(())
     }
 
-    /// Higher than any before it. It is stored with the next commit, and [`Store::skip_lost_serials`] covers a crash
+    /// Higher than any before it. It is stored with the next commit, and [`skip_lost_serials`](crate::Tables::skip_lost_serials) covers a crash
     /// before that. It starts from the wall clock, so that it is usually above those that were lost with a disk too.
     pub fn next_serial(&mut self, now: Timestamp) -> Serial {
-        self.raise_serial(Serial(self.meta.serial.0.saturating_add(1)).max(serial_at(now)));
-        self.meta.serial
+        self.raise_serial(Serial(self.store.meta.serial.0.saturating_add(1)).max(serial_at(now)));
+        self.store.meta.serial
     }
 
     /// For a start. While the wall clock is behind the serials they only count up, so those that the last run gave out
     /// and never stored would be given out again. `leap` must be more than a run gives out between two commits.
     pub fn skip_lost_serials(&mut self, now: Timestamp, leap: u64) {
-        if serial_at(now) <= self.meta.serial {
-            self.meta.serial = Serial(self.meta.serial.0.saturating_add(leap));
+        if serial_at(now) <= self.store.meta.serial {
+            self.store.meta.serial = Serial(self.store.meta.serial.0.saturating_add(leap));
         }
     }
 
     pub fn raise_serial(&mut self, serial: Serial) {
-        self.meta.serial = self.meta.serial.max(serial);
-    }
-
-    pub fn era(&self) -> Era {
-        self.meta.era
-    }
-
-    pub fn begin_era(&mut self, era: Era) {
-        self.meta.era = era;
-        self.hurry();
+        self.store.meta.serial = self.store.meta.serial.max(serial);
     }
 }

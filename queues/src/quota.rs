@@ -3,7 +3,7 @@
 use tidepost_wire::{ServerName, StreamRef};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store};
+use crate::{HostTables, Result, Rows};
 
 fn creator_key(stream: &StreamRef) -> Key<ServerName> {
     Key::new(Table::Creators).stream(stream)
@@ -20,7 +20,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl HostTables<'_> {
     pub fn count_stream(&mut self, stream: &StreamRef, origin: &ServerName) -> Result<()> {
         self.put(creator_key(stream), origin);
         self.put(count_key(origin), &(self.streams_made_by(origin)? + 1));

@@ -7,7 +7,7 @@ use tidepost_wire::{
 };
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store, StoreError};
+use crate::{HostTables, OriginTables, ReceiptTables, Result, Rows, StoreError};
 
 /// The deltas of one run, as far as a queue listing needs them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -179,43 +179,14 @@ impl Rows {
     }
 }
 
-impl Store {
+impl OriginTables<'_> {
     pub fn set_untaken(&mut self, id: DeltaId, why: &Rejection) {
         self.put(untaken_key(id), why);
-    }
-
-    pub fn set_batch_receipt(&mut self, last: DeltaId, receipt: BatchReceipt) {
-        self.put(receipts().delta(last), &(last.number, receipt));
-    }
-
-    pub fn delete_batch_receipt(&mut self, last: DeltaId) {
-        self.delete(receipts().delta(last));
-    }
-
-    /// Stores a batch's outcomes, or that it will have none, and frees the keys that it held meanwhile.
-    pub fn settle_batch(&mut self, host: &ServerName, last: DeltaId, outcomes: Option<SealedOutcomes>) -> Result<()> {
-        let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? else {
-            return Err(StoreError::damaged(format_args!("the receipt of {last}")));
-        };
-        for (span, key) in keys {
-            let span = spans.get(span as usize).ok_or_else(|| StoreError::damaged("a receipt"))?;
-            self.delete(unsettled_key(&span.stream.at(host), key));
-        }
-        self.set_batch_receipt(last, outcomes.map_or(BatchReceipt::Abandoned(spans), BatchReceipt::Settled));
-        Ok(())
     }
 
     pub fn count_own_delete(&mut self, stream: &StreamRef) -> Result<()> {
         self.put(deletes_key(stream), &(self.own_deletes(stream)? + 1));
         Ok(())
-    }
-
-    pub fn set_used_key(&mut self, stream: &StreamRef, key: IdempotencyKey, used: &UsedKey) {
-        self.put(used_key(stream, used.tail.incarnation, key), used);
-    }
-
-    pub(crate) fn clear_used_key(&mut self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) {
-        self.delete(used_key(stream, life, key));
     }
 
     pub fn set_unsettled_key(&mut self, stream: &StreamRef, key: IdempotencyKey, unsettled: &UnsettledKey) {
@@ -237,7 +208,7 @@ impl Store {
                 self.delete(unsettled_key(&stream, key));
             }
         }
-        self.set_batch_receipt(last, BatchReceipt::submitted(batch, waits));
+        self.store.receipts().set_batch_receipt(last, BatchReceipt::submitted(batch, waits));
         Ok(())
     }
 
@@ -246,5 +217,38 @@ impl Store {
             Some(unpinned) => self.put(unpinned_key(stream), &unpinned),
             None => self.delete(unpinned_key(stream)),
         }
+    }
+}
+
+impl HostTables<'_> {
+    pub fn set_used_key(&mut self, stream: &StreamRef, key: IdempotencyKey, used: &UsedKey) {
+        self.put(used_key(stream, used.tail.incarnation, key), used);
+    }
+
+    pub(crate) fn clear_used_key(&mut self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) {
+        self.delete(used_key(stream, life, key));
+    }
+}
+
+impl ReceiptTables<'_> {
+    pub fn set_batch_receipt(&mut self, last: DeltaId, receipt: BatchReceipt) {
+        self.put(receipts().delta(last), &(last.number, receipt));
+    }
+
+    pub fn delete_batch_receipt(&mut self, last: DeltaId) {
+        self.delete(receipts().delta(last));
+    }
+
+    /// Stores a batch's outcomes, or that it will have none, and frees the keys that it held meanwhile.
+    pub fn settle_batch(&mut self, host: &ServerName, last: DeltaId, outcomes: Option<SealedOutcomes>) -> Result<()> {
+        let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? else {
+            return Err(StoreError::damaged(format_args!("the receipt of {last}")));
+        };
+        for (span, key) in keys {
+            let span = spans.get(span as usize).ok_or_else(|| StoreError::damaged("a receipt"))?;
+            self.delete(unsettled_key(&span.stream.at(host), key));
+        }
+        self.set_batch_receipt(last, outcomes.map_or(BatchReceipt::Abandoned(spans), BatchReceipt::Settled));
+        Ok(())
     }
 }

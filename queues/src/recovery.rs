@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{DeltaId, Incarnation, Place, Position, SealedOutcomes, ServerName, StreamRef, Tail};
 
 use crate::table::{Key, Table};
-use crate::{HostEntry, Loss, Result, Rows, Store};
+use crate::{HostEntry, Loss, RecoveryTables, Result, Rows, Store};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Recovery {
-    cause: Option<Loss>,
+    pub(crate) cause: Option<Loss>,
     has_recovered: bool,
     /// The commit index through here is known to be from before the loss.
     trusted: Position,
@@ -104,7 +104,7 @@ fn staged_key(entry: &HostEntry) -> Key<Staged> {
 }
 
 impl Rows {
-    pub fn pending_peers(&self) -> Result<BTreeMap<ServerName, PendingPeer>> {
+    pub(crate) fn stored_pending_peers(&self) -> Result<BTreeMap<ServerName, PendingPeer>> {
         Ok(self.get(pending_peers_key())?.unwrap_or_default())
     }
 
@@ -136,25 +136,6 @@ impl Store {
         self.meta.recovery.cause
     }
 
-    /// The FIFO's entries before `old_entries` are from before the loss.
-    pub fn begin_recovery(&mut self, cause: Loss, old_entries: u64) {
-        let recovery = &mut self.meta.recovery;
-        (recovery.cause, recovery.old_entries) = (Some(cause), recovery.old_entries.max(old_entries));
-        self.hurry();
-    }
-
-    /// The entries that came meanwhile get stamps above all that came back.
-    pub fn end_recovery(&mut self) {
-        self.meta.recovery.base = self.take_stamps(self.meta.recovery.reserved);
-        self.meta.recovery.cause = None;
-        self.hurry();
-    }
-
-    pub(crate) fn reserve_stamps(&mut self, count: u64) -> u64 {
-        self.meta.recovery.reserved += count;
-        self.meta.recovery.reserved - count
-    }
-
     pub fn stamp_base(&self) -> u64 {
         self.meta.recovery.base
     }
@@ -163,8 +144,80 @@ impl Store {
         number < self.meta.recovery.old_entries
     }
 
-    pub fn set_pending_peers(&mut self, pending_peers: &BTreeMap<ServerName, PendingPeer>) {
-        self.put(pending_peers_key(), pending_peers);
+    /// The peers that a recovery has not finished comparing with.
+    pub fn pending_peers(&self) -> &BTreeMap<ServerName, PendingPeer> {
+        &self.pending_peers
+    }
+
+    /// Whether the server may admit and apply deltas, and send history. That is false from the
+    /// start of a recovery until its end is on disk.
+    pub fn is_ordering(&self) -> bool {
+        self.is_ordering
+    }
+
+    /// The commit index through here is known to be from before the last loss.
+    pub fn trusted(&self) -> Position {
+        self.meta.recovery.trusted
+    }
+
+    /// Whether any history has ever come back.
+    pub fn has_recovered(&self) -> bool {
+        self.meta.recovery.has_recovered
+    }
+
+    /// How often a fork has been settled here.
+    pub fn forks(&self) -> u64 {
+        self.meta.forks
+    }
+
+    /// The batches that are staged.
+    pub fn staged(&self) -> u64 {
+        self.meta.recovery.staged
+    }
+
+    pub fn first_staged(&self) -> Result<Option<Staged>> {
+        let (Recovery { staged, staged_from, .. }, all) = (&self.meta.recovery, || Key::new(Table::Staged));
+        if *staged == 0 { Ok(None) } else { self.first(all().number(*staged_from)..all().end()) }
+    }
+}
+
+impl RecoveryTables<'_> {
+    /// The FIFO's entries before `old_entries` are from before the loss.
+    pub fn begin_recovery(&mut self, cause: Loss, old_entries: u64) {
+        let recovery = &mut self.store.meta.recovery;
+        (recovery.cause, recovery.old_entries) = (Some(cause), recovery.old_entries.max(old_entries));
+        self.store.is_ordering = false;
+        self.hurry();
+    }
+
+    /// The entries that came meanwhile get stamps above all that came back.
+    pub fn end_recovery(&mut self) {
+        self.store.meta.recovery.base = self.store.take_stamps(self.store.meta.recovery.reserved);
+        self.store.meta.recovery.cause = None;
+        self.hurry();
+    }
+
+    pub(crate) fn reserve_stamps(&mut self, count: u64) -> u64 {
+        self.store.meta.recovery.reserved += count;
+        self.store.meta.recovery.reserved - count
+    }
+
+    /// Records how a peer stands with the recovery. `None` means that it has been compared with.
+    pub fn set_pending_peer(&mut self, peer: &ServerName, state: Option<PendingPeer>) {
+        let old = match state {
+            Some(state) => self.store.pending_peers.insert(peer.clone(), state),
+            None => self.store.pending_peers.remove(peer),
+        };
+        if old != state {
+            let all = self.pending_peers().clone();
+            self.put(pending_peers_key(), &all);
+        }
+    }
+
+    /// Lets the server order again. The end of the recovery must be on disk.
+    pub fn resume_ordering(&mut self) {
+        assert!(self.recovering().is_none(), "ordering resumes only after a recovery has ended");
+        self.store.is_ordering = true;
     }
 
     pub fn set_in_doubt(&mut self, origin: &ServerName, through: DeltaId) {
@@ -175,24 +228,14 @@ impl Store {
         self.put(ended_key(stream, life), &true);
     }
 
-    /// The commit index through here is known to be from before the last loss.
-    pub fn trusted(&self) -> Position {
-        self.meta.recovery.trusted
-    }
-
     pub fn set_trusted(&mut self, position: Position) {
-        self.meta.recovery.trusted = position;
-    }
-
-    /// Whether any history has ever come back.
-    pub fn has_recovered(&self) -> bool {
-        self.meta.recovery.has_recovered
+        self.store.meta.recovery.trusted = position;
     }
 
     pub fn update_recovered(&mut self, stream: &StreamRef, change: impl FnOnce(&mut RecoveredStream)) -> Result<()> {
         let mut recovered = self.recovered(stream)?;
         change(&mut recovered);
-        self.meta.recovery.has_recovered = true;
+        self.store.meta.recovery.has_recovered = true;
         self.put(recovered_key(stream), &recovered);
         Ok(())
     }
@@ -208,35 +251,20 @@ impl Store {
         self.delete(recovered_runs(stream, last).number(last.number));
     }
 
-    /// How often a fork has been settled here.
-    pub fn forks(&self) -> u64 {
-        self.meta.forks
-    }
-
     pub fn count_fork(&mut self) {
-        self.meta.forks += 1;
+        self.store.meta.forks += 1;
         self.hurry();
     }
 
-    /// The batches that are staged.
-    pub fn staged(&self) -> u64 {
-        self.meta.recovery.staged
-    }
-
     pub fn stage(&mut self, staged: &Staged) {
-        let recovery = &mut self.meta.recovery;
+        let recovery = &mut self.store.meta.recovery;
         (recovery.staged, recovery.staged_from) = (recovery.staged + 1, recovery.staged_from.min(staged.entry.lamport));
         self.put(staged_key(&staged.entry), staged);
     }
 
-    pub fn first_staged(&self) -> Result<Option<Staged>> {
-        let (Recovery { staged, staged_from, .. }, all) = (&self.meta.recovery, || Key::new(Table::Staged));
-        if *staged == 0 { Ok(None) } else { self.first(all().number(*staged_from)..all().end()) }
-    }
-
     /// Removes the first. Its payload now belongs to whoever applied it.
     pub fn unstage(&mut self, entry: &HostEntry) {
-        let recovery = &mut self.meta.recovery;
+        let recovery = &mut self.store.meta.recovery;
         (recovery.staged, recovery.staged_from) = (recovery.staged - 1, entry.lamport);
         self.delete(staged_key(entry));
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{Era, Place, RangeSet, StreamName, Subject};
 
 use crate::table::{Key, Table};
-use crate::{Extent, Owner, Result, Rows, SteadyTime, Store, Tally};
+use crate::{Extent, MeshTables, Owner, Result, Rows, SteadyTime, Tally};
 
 /// What an item takes of the quota besides its bytes, which bounds the rows too.
 const ROW_COST: u64 = 256;
@@ -94,7 +94,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl MeshTables<'_> {
     /// One that is not stored yet.
     pub fn new_relay_queue(
         &mut self,
@@ -103,10 +103,10 @@ impl Store {
         signer: u128,
         era: Era,
     ) -> RelayQueue {
-        self.meta.last_relay_queue += 1;
+        self.store.meta.last_relay_queue += 1;
         let (ranges, tally, waiting_bytes, swept, floor, leap, spoiled, oldest, newest, is_condemned) =
             Default::default();
-        let id = self.meta.last_relay_queue;
+        let id = self.store.meta.last_relay_queue;
         RelayQueue {
             id,
             subject,

@@ -97,7 +97,7 @@ impl Store {
             Some(value) if key[0] == Table::Sent as u8 => {
                 self.put(Key::raw(key.clone()), &decode::<SentBatch>(key, &value)?.with_payload_kept());
             }
-            Some(value) => self.give_up_receipts(decode::<Stretch>(key, &value)?.last),
+            Some(value) => self.receipts().give_up_receipts(decode::<Stretch>(key, &value)?.last),
             None => {}
         }
         Ok(())

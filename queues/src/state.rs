@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{ApplyName, StreamRef};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store, StoreError};
+use crate::{HistoryTables, Result, Rows, Store, StoreError};
 
 /// The state of one incarnation of a stream, which began at the index `since`.
 #[derive(Debug, Clone, Copy)]
@@ -65,22 +65,9 @@ impl Rows {
 }
 
 impl Store {
-    pub fn set_state_value(&mut self, of: StateOf<'_>, key: Bytes, value: Option<Bytes>) {
-        match value {
-            Some(value) => self.put(rows_of(of).bytes(&key), &StateRow { since: of.since, key, value }),
-            None => self.delete(rows_of(of).bytes(&key)),
-        }
-    }
-
-    pub fn set_lagging_state(&mut self, of: StateOf<'_>, version: u64) {
-        self.put(
-            lagging_state().stream(of.stream),
-            &LaggingState { stream: of.stream.clone(), since: of.since, version },
-        );
-    }
-
-    pub fn clear_lagging_state(&mut self, stream: &StreamRef) {
-        self.delete(lagging_state().stream(stream));
+    /// What running an `Apply` on received history has cost in the open transaction.
+    pub fn apply_cost(&self) -> u64 {
+        self.apply_cost
     }
 
     /// Puts on record what the server runs with. A replay must judge as the first try did, so what is
@@ -98,5 +85,30 @@ impl Store {
     /// Whether the server ran with this `Apply` when the host's FIFO took entry `number`.
     pub fn had_apply(&self, name: &ApplyName, number: u64) -> bool {
         self.meta.applies.get(name).is_some_and(|since| *since <= number)
+    }
+}
+
+impl HistoryTables<'_> {
+    pub fn set_state_value(&mut self, of: StateOf<'_>, key: Bytes, value: Option<Bytes>) {
+        match value {
+            Some(value) => self.put(rows_of(of).bytes(&key), &StateRow { since: of.since, key, value }),
+            None => self.delete(rows_of(of).bytes(&key)),
+        }
+    }
+
+    /// Adds to [`Store::apply_cost`].
+    pub fn add_apply_cost(&mut self, cost: u64) {
+        self.store.apply_cost += cost;
+    }
+
+    pub fn set_lagging_state(&mut self, of: StateOf<'_>, version: u64) {
+        self.put(
+            lagging_state().stream(of.stream),
+            &LaggingState { stream: of.stream.clone(), since: of.since, version },
+        );
+    }
+
+    pub fn clear_lagging_state(&mut self, stream: &StreamRef) {
+        self.delete(lagging_state().stream(stream));
     }
 }

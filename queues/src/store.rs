@@ -14,7 +14,7 @@ use crate::host_fifo::Share;
 use crate::payload::cut_unused_segments;
 use crate::recovery::Recovery;
 use crate::table::{Key, Table};
-use crate::{Commit, CommitNumber, Disk, Durable, Owner, Result, Rows, SegmentId, SteadyTime, StoreError};
+use crate::{Commit, CommitNumber, Disk, Durable, Owner, PendingPeer, Result, Rows, SegmentId, SteadyTime, StoreError};
 
 /// What a store knows of the last time that a server ran on it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +71,12 @@ pub struct Store {
     /// Whether there may be something to erase or to compact, and the key from which to look for the former.
     pub(crate) has_chores: bool,
     pub(crate) erasing_from: Option<StreamRef>,
+    /// A copy of the row that lists the peers which a recovery has not finished comparing with.
+    pub(crate) pending_peers: BTreeMap<ServerName, PendingPeer>,
+    /// False from the start of a recovery until its end is on disk.
+    pub(crate) is_ordering: bool,
+    /// What running an `Apply` on received history has cost. Each transaction starts from zero.
+    pub(crate) apply_cost: u64,
     /// The segments that a crash left with bytes to which no row refers, and how many.
     cut_tails: Vec<(SegmentId, u64)>,
     /// Whether the open transaction holds something that an ack or a reply may depend on.
@@ -99,6 +105,9 @@ impl Store {
         }
         let cut_tails = cut_unused_segments(&*rows.disk)?;
         Ok(Self {
+            pending_peers: rows.stored_pending_peers()?,
+            is_ordering: meta.recovery.cause.is_none(),
+            apply_cost: 0,
             rows,
             durable: meta.commit,
             branch: (0, meta.position),
@@ -165,6 +174,7 @@ impl Store {
         if !mem::take(&mut self.urgent) {
             return None;
         }
+        self.apply_cost = 0;
         self.meta.commit.0 += 1;
         let mut commit = mem::take(&mut self.rows.open);
         commit.number = self.meta.commit;

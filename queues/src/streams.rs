@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{ServerName, StreamName, StreamRef, StreamState};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store};
+use crate::{HistoryTables, Result, Rows, Store};
 
 /// A stream's name and committed state.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -72,6 +72,16 @@ impl Rows {
 }
 
 impl Store {
+    pub fn broken_count(&self) -> u64 {
+        self.meta.broken
+    }
+
+    pub fn is_broken(&self, stream: &StreamRef) -> Result<bool> {
+        Ok(self.meta.broken > 0 && self.broken(stream)?.is_some())
+    }
+}
+
+impl HistoryTables<'_> {
     pub(crate) fn delete_stream_state(&mut self, stream: &StreamRef) {
         self.delete(streams().stream(stream));
     }
@@ -94,19 +104,11 @@ impl Store {
         Ok(())
     }
 
-    pub fn broken_count(&self) -> u64 {
-        self.meta.broken
-    }
-
-    pub fn is_broken(&self, stream: &StreamRef) -> Result<bool> {
-        Ok(self.meta.broken > 0 && self.broken(stream)?.is_some())
-    }
-
     /// Marks a stream, unless it is broken already. Tells whether it did.
     pub fn mark_broken(&mut self, row: &Broken) -> Result<bool> {
         let is_new = !self.is_broken(&row.stream)?;
         if is_new {
-            self.meta.broken += 1;
+            self.store.meta.broken += 1;
             self.put(broken().stream(&row.stream), row);
             // So that it is listed even if nothing of it had committed.
             self.set_stream_state(row.stream.clone(), self.stream_state(&row.stream)?, 0)?;
@@ -116,7 +118,7 @@ impl Store {
 
     pub fn unmark_broken(&mut self, stream: &StreamRef) -> Result<()> {
         if self.is_broken(stream)? {
-            self.meta.broken -= 1;
+            self.store.meta.broken -= 1;
             self.delete(broken().stream(stream));
         }
         Ok(())

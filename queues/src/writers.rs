@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tidepost_wire::{Incarnation, Producer, StreamRef};
 
 use crate::table::{Key, Table};
-use crate::{Result, Rows, Store};
+use crate::{HostTables, Result, Rows};
 
 /// A producer's last write that committed.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl HostTables<'_> {
     pub fn set_last_write(&mut self, stream: &StreamRef, life: Incarnation, producer: &Producer, closed: bool) {
         self.put(producer_key(stream, life, producer), &LastWrite { epoch: producer.epoch, seq: producer.seq, closed });
     }

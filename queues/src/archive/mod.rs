@@ -19,7 +19,9 @@ pub(crate) use self::cache::Cache;
 pub(crate) use self::receipts::Stretch;
 use crate::format::{decode_versioned, encode_versioned};
 use crate::table::{Key, Table};
-use crate::{Extent, HistoryEntry, Owner, Result, Rows, RunSummary, SegmentId, SteadyTime, Store, StoreError, Tally};
+use crate::{
+    Extent, HistoryEntry, HistoryTables, Owner, Result, Rows, RunSummary, SegmentId, SteadyTime, StoreError, Tally,
+};
 
 /// About what a run takes in a section besides its payload.
 const ENTRY_BYTES: usize = 384;
@@ -156,7 +158,7 @@ impl Rows {
     }
 }
 
-impl Store {
+impl HistoryTables<'_> {
     /// There must be at least one run.
     fn put_section(&mut self, batch: Position, runs: &[Archived]) -> Result<()> {
         let (first, last) = (&runs[0], &runs[runs.len() - 1]);
@@ -183,7 +185,7 @@ impl Store {
 
     /// Puts `runs`, which may be none, in the place of a section.
     pub(crate) fn replace_section(&mut self, stream: &StreamRef, old: &Section, runs: &[Archived]) -> Result<()> {
-        self.rows.open.rearranges = true;
+        self.store.rows.open.rearranges = true;
         self.delete(sections(stream).place(old.after.place));
         match self.get(live_key(old.batch))? {
             _ if !runs.is_empty() => self.put_section(old.batch, runs)?,
@@ -198,7 +200,7 @@ impl Store {
 
     /// The same for one that cannot be read, and whose payloads go with it.
     pub(crate) fn replace_unreadable(&mut self, stream: &StreamRef, old: &Section, runs: &[Archived]) -> Result<()> {
-        old.outside.iter().try_for_each(|(segment, range)| self.release_range(*segment, range.clone()))?;
+        old.outside.iter().try_for_each(|(segment, range)| self.store.release_range(*segment, range.clone()))?;
         self.replace_section(stream, old, runs)
     }
 }

@@ -7,7 +7,7 @@ use tidepost_wire::{DeltaId, LaneId};
 use crate::format::{decode_versioned, encode_versioned};
 use crate::receipts::receipts;
 use crate::table::{Key, Table};
-use crate::{BatchReceipt, Extent, Owner, Result, Rows, Store};
+use crate::{BatchReceipt, Extent, Owner, ReceiptTables, Result, Rows, Store};
 
 /// A stretch takes no more after this many receipts or bytes. One step writes this many stretches.
 const RECEIPTS: usize = 512;
@@ -52,15 +52,17 @@ impl Rows {
 }
 
 impl Store {
-    /// The origin has the outcomes of this many more batches, through `last`, so nothing waits for their receipts.
-    pub fn collected(&mut self, last: DeltaId, batches: u64) {
-        self.meta.retired.receipts_due += batches;
-        self.put_lazily(collected().number(last.lane.0), &last);
-    }
-
-    /// About how many [`Store::retire_receipts`] would take.
+    /// About how many [`retire_receipts`](crate::Tables::retire_receipts) would take.
     pub fn receipts_due(&self) -> u64 {
         self.meta.retired.receipts_due
+    }
+}
+
+impl ReceiptTables<'_> {
+    /// The origin has the outcomes of this many more batches, through `last`, so nothing waits for their receipts.
+    pub fn collected(&mut self, last: DeltaId, batches: u64) {
+        self.store.meta.retired.receipts_due += batches;
+        self.put_lazily(collected().number(last.lane.0), &last);
     }
 
     /// Retires some of those that have been collected. Gives their number, and whether there may be more.
@@ -77,7 +79,7 @@ impl Store {
             }
         }
         more |= lanes.peek().is_some();
-        self.meta.retired.receipts_due = if more { self.receipts_due().saturating_sub(count) } else { 0 };
+        self.store.meta.retired.receipts_due = if more { self.receipts_due().saturating_sub(count) } else { 0 };
         Ok((count, more))
     }
 
@@ -96,7 +98,7 @@ impl Store {
         let extent = self.put_payload(Owner::Archive, &encode_versioned(&rows, bytes))?;
         self.put(stretches().delta(last), &Stretch { last, extent });
         self.put(retired_key(last.lane), &last.number);
-        self.rows.open.rearranges = true;
+        self.store.rows.open.rearranges = true;
         Ok((rows.len() as u64, rows.len() == RECEIPTS || bytes >= BYTES))
     }
 

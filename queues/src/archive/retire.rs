@@ -6,7 +6,7 @@ use tidepost_wire::Position;
 
 use super::{Archived, Directory, directories, live_key};
 use crate::history::{Indexed, entry_key, index_of};
-use crate::{Result, Store};
+use crate::{HistoryTables, Result, Store};
 
 /// A batch takes no more after this many positions, this many bytes from rows, or this many bytes of payload in all.
 const POSITIONS: usize = 2048;
@@ -23,15 +23,17 @@ impl Store {
     pub(crate) fn retired(&self) -> Position {
         self.meta.retired.position
     }
+}
 
+impl HistoryTables<'_> {
     /// Retires one batch of what lies at or before `through` and beyond the newest `keep` records, and gives the
     /// number of its records. The writer syncs its segment first, so a crash leaves the rows, and a tail that is cut.
     pub fn retire_history(&mut self, through: Position, keep: u64) -> Result<u64> {
-        let (first, most) = (Position(self.retired().0 + 1), self.meta.records.saturating_sub(keep));
+        let (first, most) = (Position(self.retired().0 + 1), self.store.meta.records.saturating_sub(keep));
         let rows = self.scan(entry_key(first)..entry_key(Position(through.0 + 1)), POSITIONS)?;
         let mut directory = Directory { first, sections: Vec::new(), runs: Vec::new() };
         let (mut sections, mut open) = (Vec::<Vec<Archived>>::new(), BTreeMap::new());
-        let (mut copied, mut bytes, mut reached) = (0, 0, self.meta.retired.records);
+        let (mut copied, mut bytes, mut reached) = (0, 0, self.store.meta.retired.records);
         for (position, Indexed { records, entry }) in (first.0..).map(Position).zip(rows) {
             if records > most || copied >= COPIED_BYTES || bytes >= PAYLOAD_BYTES {
                 break;
@@ -43,7 +45,7 @@ impl Store {
                 continue;
             };
             let run = &entry.run;
-            let payload = self.take_from_row(&run.payload)?;
+            let payload = self.store.take_from_row(&run.payload)?;
             copied += payload.as_ref().map_or(0, |bytes| bytes.len() as u64);
             bytes += run.payload.length();
             self.delete(index_of(&run.stream).place(run.after.place));
@@ -61,8 +63,9 @@ impl Store {
         if directory.runs.is_empty() {
             return Ok(0);
         }
-        let (last, records) = (directory.last(), reached - self.meta.retired.records);
-        (self.meta.retired.position, self.meta.retired.records, self.rows.open.rearranges) = (last, reached, true);
+        let (last, records) = (directory.last(), reached - self.store.meta.retired.records);
+        (self.store.meta.retired.position, self.store.meta.retired.records, self.store.rows.open.rearranges) =
+            (last, reached, true);
         sections.iter().try_for_each(|runs| self.put_section(last, runs))?;
         if !sections.is_empty() {
             self.put(directories().number(last.0), &directory);

@@ -162,7 +162,7 @@ fn a_source_that_cannot_be_read_or_has_closed_ends_the_backup_with_the_reason() 
 fn data_is_restored_only_under_its_own_name_and_key() {
     let ((_dir, disk), north) = (open(), "north".parse().unwrap());
     let mut store = Store::open(disk.clone(), &north).unwrap();
-    store.learn_keys([(north, key(1))]).unwrap();
+    store.trust().learn_keys([(north, key(1))]).unwrap();
     store.hurry();
     Writer::new(disk.clone()).write(&store.take_commit().unwrap()).unwrap();
     let bytes = whole(Backup::start(disk, &files()).unwrap());

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidepost_queues::{Rows, StateOf, Store, StoreError};
+use tidepost_queues::{HistoryTables, Rows, StateOf, StoreError};
 use tidepost_wire::{ApplyName, limits};
 
 use crate::StoredDelta;
@@ -104,12 +104,12 @@ pub(crate) enum Objection {
 /// Runs `apply` on one delta, and puts its writes into the open transaction unless it objects.
 pub(crate) fn run(
     apply: &dyn Apply,
-    store: &mut Store,
+    tables: &mut HistoryTables,
     of: StateOf<'_>,
     delta: &StoredDelta,
 ) -> Result<Option<Objection>, StoreError> {
     let (writes, failure) = (BTreeMap::new(), OnceCell::new());
-    let mut state = State { rows: store, of, writes, written: 0, is_over_limit: false, failure };
+    let mut state = State { rows: tables, of, writes, written: 0, is_over_limit: false, failure };
     let verdict = catch_unwind(AssertUnwindSafe(|| apply.apply(delta, &mut state).map_err(|why| why.to_string())));
     let State { writes, is_over_limit, failure, .. } = state;
     if let Some(error) = failure.into_inner() {
@@ -125,7 +125,7 @@ pub(crate) fn run(
         }
         Ok(Err(reason)) => Some(Objection::Declined(shortened(&reason).into())),
         Ok(Ok(())) => {
-            writes.into_iter().for_each(|(key, value)| store.set_state_value(of, key, value));
+            writes.into_iter().for_each(|(key, value)| tables.set_state_value(of, key, value));
             None
         }
     })

@@ -54,8 +54,10 @@ impl Backlog {
             let follows = before.filter(|_| first == 0);
             let header = BatchHeader { origin: name.clone(), host: host.clone(), lane, follows, lamport: 0 };
             let batch = Batch::seal(header, self.runs(first..end), &key);
-            store.enqueue_outbound(&batch, time, &mut cursors).unwrap();
-            store.set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, Waits::Sent(cursors.end.deltas)));
+            store.origin().enqueue_outbound(&batch, time, &mut cursors).unwrap();
+            store
+                .receipts()
+                .set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, Waits::Sent(cursors.end.deltas)));
             if end == self.deltas || store.unwritten_bytes() >= COMMIT_BYTES {
                 let durable = writer.write(&store.take_commit().unwrap()).unwrap();
                 store.confirm(durable);

@@ -14,7 +14,7 @@ impl Core {
         work: impl FnOnce(&mut Mesh, &mut Here<'_>) -> Result<Reply>,
     ) -> Result<()> {
         let reply = if self.may_write() { self.with_mesh(work)? } else { Reply::Unknown };
-        self.cx.reply(ticket, reply);
+        self.out.reply(&self.store, ticket, reply);
         Ok(())
     }
 
@@ -25,14 +25,14 @@ impl Core {
                 head.lineages.into_iter().try_for_each(|lineage| self.learn(lineage)).map(|()| head.label)?
             }
             Err(Err(_)) => {
-                self.cx.reply(ticket, Reply::Imported(Err(BundleError::Altered(part.at))));
+                self.out.reply(&self.store, ticket, Reply::Imported(Err(BundleError::Altered(part.at))));
                 return Ok(());
             }
         };
         self.answer_by_mesh(ticket, |mesh, here| {
             // Marks may use the reserve, since they are what lets queues go.
-            if part.item_bytes().is_some_and(|bytes| !here.cx.has_space_for(bytes)) {
-                return Ok(Reply::Refused(here.cx.disk_full()));
+            if part.item_bytes().is_some_and(|bytes| !here.env.space(here.store).has_room_for(bytes)) {
+                return Ok(Reply::Refused(here.env.space(here.store).refusal()));
             }
             Ok(Reply::Imported(mesh.import(here, &label, part)?.map(|imported| (label, imported))))
         })
@@ -40,8 +40,8 @@ impl Core {
 
     /// Whether something that is queued here is about to be applied without further input.
     pub fn is_applying(&self) -> bool {
-        let store = &self.cx.store;
-        let as_host = (self.cx.is_ordering || store.recovering().is_none())
+        let store = &self.store;
+        let as_host = (self.store.is_ordering() || store.recovering().is_none())
             && (!store.host_fifo().is_empty() || store.staged() > 0);
         let as_follower = self.peers.values().any(|peer| peer.queues.inbound.has_noticed());
         self.may_write() && !store.paused() && (as_host || as_follower)

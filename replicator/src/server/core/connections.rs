@@ -1,13 +1,12 @@
 //! Finding the peer that a connection belongs to, and turning away one that is nobody's.
 
 use std::collections::BTreeMap;
-use std::mem;
 
 use tidepost_queues::Result;
 use tidepost_wire::{Frame, Goodbye, PublicKey, ServerName};
 
 use super::Core;
-use crate::server::core::base::{Connected, ConnectionId, Effect};
+use crate::server::core::base::{Connected, ConnectionId, Effect, ImmediateFrame};
 use crate::server::core::peer::{Exchange, Peer};
 
 pub(crate) fn peer_on(peers: &mut BTreeMap<ServerName, Peer>, connection: ConnectionId) -> Option<&mut Peer> {
@@ -21,18 +20,18 @@ pub(crate) fn exchange_on(peers: &mut BTreeMap<ServerName, Peer>, connection: Co
 impl Core {
     pub(super) fn connected(&mut self, new: Connected) -> Result<()> {
         let (connection, key, has_links) = (new.connection, &new.key, self.has_links());
-        let (cx, shared) = (&mut self.cx, &mut self.shared);
+        let shared = &mut self.shared;
         if let Some(peer) = new.dialled.as_ref().and_then(|name| self.peers.get_mut(name)) {
             let failure = (peer.queues.settings.key != *key).then(|| "its key was changed during the dial".into());
-            peer.dial_ended(cx, shared, failure);
+            peer.dial_ended(&mut self.store.origin(), &self.env, &mut self.out, shared, failure);
         }
-        cx.send(connection, Frame::Lineage(cx.lineage.clone()));
+        self.out.send(connection, ImmediateFrame::Lineage(self.env.lineage.clone()));
         let goodbye = match self.peers.values_mut().find(|peer| peer.queues.settings.key == *key) {
             _ if !has_links => Goodbye::Leaving,
-            Some(peer) => return peer.connected(cx, new),
+            Some(peer) => return peer.connected(&mut self.store.origin(), &self.env, &mut self.out, new),
             None => self.goodbye_for(key),
         };
-        self.cx.part(connection, Frame::Goodbye(goodbye));
+        self.out.close_with(connection, goodbye);
         Ok(())
     }
 
@@ -48,13 +47,13 @@ impl Core {
         }
         let Some(peer) = self.peers.values_mut().find(|peer| is_peers(peer)) else { return Ok(()) };
         if peer.is_contender(connection) {
-            return peer.received_from_contender(&mut self.cx, &mut self.shared, frames);
+            return peer.received_from_contender(&mut self.store, &self.env, &mut self.out, &mut self.shared, frames);
         }
-        peer.received(&mut self.cx, &mut self.shared, frames)?;
-        if self.cx.arrivals.is_empty() {
+        let arrivals = peer.received(&mut self.store, &self.env, &mut self.out, &mut self.shared, frames)?;
+        if arrivals.is_empty() {
             return Ok(());
         }
-        let (name, arrivals) = (peer.queues.peer.clone(), mem::take(&mut self.cx.arrivals));
+        let name = peer.queues.peer.clone();
         self.with_mesh(|mesh, here| mesh.receive(here, (&name, connection), arrivals))
     }
 
@@ -71,16 +70,16 @@ impl Core {
             Some(Frame::Lineage(lineage)) => self.learn(lineage).map(|()| Frame::Goodbye(self.goodbye_for(key)))?,
             _ => Frame::Goodbye(self.goodbye_for(key)),
         };
-        self.cx.after_sync(Effect::Part(connection, answer));
+        self.out.after_sync(&self.store, Effect::SendLast(connection, answer));
         Ok(())
     }
 
     fn goodbye_for(&mut self, key: &PublicKey) -> Goodbye {
-        if self.cx.settings.peers.values().any(|peer| peer.key == *key) {
+        if self.env.settings.peers.values().any(|peer| peer.key == *key) {
             return Goodbye::Leaving;
         }
-        self.cx.refuse(None, "unknown_key", format!("a connection with the key {key}, which is no peer's"));
-        match self.peers.keys().any(|name| self.cx.keys.of(name).contains(key)) {
+        self.out.report_refusal(None, "unknown_key", format!("a connection with the key {key}, which is no peer's"));
+        match self.peers.keys().any(|name| self.env.keys.of(name).contains(key)) {
             true => Goodbye::Refused(format!(
                 "it knows this server by a later key than {key}; run `tidepost peer set --key` there after `tidepost key rotate` here"
             )),

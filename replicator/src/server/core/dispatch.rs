@@ -8,8 +8,8 @@ use crate::server::core::base::{Input, Now, Reply};
 
 impl Core {
     pub fn handle(&mut self, now: Now, input: Input) -> Result<()> {
-        self.cx.set_time(now);
-        let (cx, shared) = (&mut self.cx, &mut self.shared);
+        self.env.set_time(now);
+        let shared = &mut self.shared;
         match input {
             // These have no reply by which to say that nothing may be written.
             Input::Dismiss(_)
@@ -22,7 +22,7 @@ impl Core {
                 if self.mode == Mode::Inspect => {}
             Input::Submit(group) => self.submit(group)?,
             Input::Watch(ticket, id, wait) => self.watch(ticket, id, wait)?,
-            Input::Barrier(ticket) => cx.reply(ticket, Reply::Synced),
+            Input::Barrier(ticket) => self.out.reply(&self.store, ticket, Reply::Synced),
             Input::Cancel(ticket) => self.cancel(ticket),
             Input::Rekey(key) => self.rekey(*key)?,
             Input::Invite { ticket, id, guest, grants, valid_for } => {
@@ -45,14 +45,14 @@ impl Core {
                 self.trim(ticket, stream, through, force, dry_run)?
             }
             Input::Repair { ticket, stream, from, faults } => self.repair(ticket, stream, from, faults)?,
-            Input::GiveUp(flaws) => flaws.iter().try_for_each(|flaw| cx.store.give_up(flaw))?,
+            Input::GiveUp(flaws) => flaws.iter().try_for_each(|flaw| self.store.give_up(flaw))?,
             Input::FinishRecovery => self.finish_recovery(),
-            Input::Share(files) => cx.store.share(files),
+            Input::Share(files) => self.store.share(files),
             Input::Renew(stream) => self.renew(stream)?,
             Input::Hold(name, held) => {
                 if let Some(peer) = self.peers.get_mut(&name) {
-                    cx.store.set_held(&name, held);
-                    peer.reconsider(cx, shared)?;
+                    self.store.trust().set_held(&name, held);
+                    peer.reconsider(&mut self.store.origin(), &self.env, &mut self.out, shared)?;
                 }
             }
             Input::DiskFree(bytes) => self.note_free_space(bytes)?,
@@ -60,31 +60,31 @@ impl Core {
                 self.trust.given = *settings;
                 self.configure()?;
             }
-            Input::Pause(paused) => cx.store.set_paused(paused),
-            Input::Reported(host, end) => cx.store.mark_letters_reported(host.as_ref(), end)?,
+            Input::Pause(paused) => self.store.set_paused(paused),
+            Input::Reported(host, end) => self.store.dead().mark_letters_reported(host.as_ref(), end)?,
             Input::Retry(only) => {
                 let chosen = self.peers.iter_mut().filter(|(name, _)| only.as_ref().is_none_or(|only| only == *name));
                 chosen.for_each(|(_, peer)| peer.retry(now.elapsed));
             }
             Input::Stop => self.stop()?,
-            Input::Synced(commit) => cx.store.confirm(commit),
+            Input::Synced(commit) => self.store.confirm(commit),
             Input::Connected(connected) => self.connected(*connected)?,
             Input::DialFailed { peer, cause } => {
                 if let Some(peer) = self.peers.get_mut(&peer) {
-                    peer.dial_ended(cx, shared, Some(cause));
+                    peer.dial_ended(&mut self.store.origin(), &self.env, &mut self.out, shared, Some(cause));
                 }
             }
             Input::Received(connection, frames) => self.received(connection, frames)?,
             Input::Garbled(connection, error) => {
-                self.peers.values_mut().for_each(|peer| peer.close_contender(cx, connection));
+                self.peers.values_mut().for_each(|peer| peer.close_contender(&mut self.out, connection));
                 if let Some(peer) = peer_on(&mut self.peers, connection) {
-                    peer.survive(cx, shared, Err(error.into()))?;
+                    peer.survive(&mut self.store.origin(), &self.env, &mut self.out, shared, Err(error.into()))?;
                 }
             }
             Input::Disconnected { connection, cause } => {
-                self.peers.values_mut().for_each(|peer| peer.close_contender(cx, connection));
+                self.peers.values_mut().for_each(|peer| peer.close_contender(&mut self.out, connection));
                 if let Some(peer) = peer_on(&mut self.peers, connection) {
-                    peer.disconnected(cx, shared, cause);
+                    peer.disconnected(&mut self.store.origin(), &self.env, &mut self.out, shared, cause);
                 }
             }
         }

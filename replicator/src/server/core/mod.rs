@@ -36,6 +36,7 @@ mod mesh;
 mod origin;
 mod peer;
 mod recovery;
+mod release;
 mod writes;
 
 use std::collections::BTreeMap;
@@ -48,17 +49,16 @@ use tidepost_wire::{Goodbye, Hash, Instance, SecretKey, ServerName};
 
 pub use self::admin::QueueCursor;
 use self::admin::Trust;
-use self::base::Context;
+pub use self::base::LEAST_RESERVE;
 pub use self::base::UPTIME_AGE;
 pub use self::base::{Action, Changed, Connected, ConnectionId, Input, Now, Reply, Ticket};
-pub(crate) use self::connections::{exchange_on, peer_on};
+use self::base::{Effects, Env, Random};
 use self::history::Refolding;
 use self::host::HostFifo;
-pub use self::maintenance::LEAST_RESERVE;
 use self::maintenance::{AlarmReview, Forgetting, Sweep, Upkeep};
 use self::mesh::{Here, Mesh};
 use self::origin::{Lanes, Outbox, Waiters};
-use self::peer::Peer;
+use self::peer::{Peer, Shared, outboxes};
 use self::writes::Group;
 pub use self::writes::read_receipt;
 use crate::api::{Applies, Event, Exit, Settings};
@@ -81,14 +81,10 @@ pub enum Mode {
     Inspect,
 }
 
-/// What all peers share.
-pub(crate) struct Shared {
-    fifo: HostFifo,
-    waiters: Waiters,
-}
-
 pub struct Core {
-    cx: Context,
+    store: Store,
+    env: Env,
+    out: Effects,
     mode: Mode,
     trust: Trust,
     mesh: Mesh,
@@ -150,23 +146,27 @@ impl Core {
         let [jitter, branch, id] =
             [0, 8, 16].map(|at| u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[at + n])));
         store.begin_branch(branch);
-        let (instance, rng) = (Instance { id, started_at: now.wall }, fastrand::Rng::with_seed(jitter));
-        let mut cx = Context::new(settings.clone(), key, instance, applies, store, now, rng)?;
+        let instance = Instance { id, started_at: now.wall };
+        let mut env = Env::new(settings.clone(), key, instance, applies, &store, now, Random::with_seed(jitter))?;
+        let mut out = Effects::default();
+        out.work_again();
         // Random, so that two starts from one backup do not give out the same serials either.
-        cx.store.skip_lost_serials(now.wall, cx.rng.u64(SERIAL_LEAP));
+        store.mesh().skip_lost_serials(now.wall, env.random.within(SERIAL_LEAP));
         let mut trust = Trust::new(settings);
-        trust.resolve(&mut cx)?;
-        let shared = Shared { fifo: HostFifo::load(&cx), waiters: Waiters::default() };
+        trust.resolve(&mut store.trust(), &mut env, &mut out)?;
+        let shared = Shared { fifo: HostFifo::load(&store), waiters: Waiters::default() };
         let (lanes, peers) = (Lanes::new(seed), BTreeMap::new());
         let mut core = Self {
-            mesh: Mesh::load(&mut cx)?,
+            mesh: Mesh::load(&store, &env)?,
             trust,
-            forgetting: Forgetting::load(&cx.store)?,
-            refolding: Refolding::start(&cx),
+            forgetting: Forgetting::load(&store)?,
+            refolding: Refolding::start(&env),
             upkeep: Upkeep::default(),
             sweep: Sweep::default(),
             alarm_review: AlarmReview::default(),
-            cx,
+            store,
+            env,
+            out,
             mode,
             lanes,
             shared,
@@ -181,14 +181,13 @@ impl Core {
             stopping: false,
             save_at: None,
         };
-        core.cx.pending_peers = core.cx.store.pending_peers()?;
         core.configure()?;
         core.take_up_loss()?;
-        for (segment, bytes) in core.cx.store.cut_tails().to_vec() {
-            core.cx.report(Event::TailCut { segment: segment.to_string(), bytes });
+        for (segment, bytes) in core.store.cut_tails().to_vec() {
+            core.out.report(Event::TailCut { segment: segment.to_string(), bytes });
         }
         // A report is asked for once, so it waits for the counts that a server makes as it runs.
-        while mode == Mode::Inspect && core.cx.busy {
+        while mode == Mode::Inspect && core.out.has_more_work() {
             core.work(now)?;
         }
         Ok(core)
@@ -196,13 +195,13 @@ impl Core {
 
     /// For a cluster's coordinator, whose hellos carry it.
     pub fn set_epoch(&mut self, epoch: u64) {
-        self.cx.epoch = epoch;
+        self.env.epoch = epoch;
     }
 
     /// Does all that can be done now, within each part's budget.
     pub fn work(&mut self, now: Now) -> Result<()> {
-        self.cx.set_time(now);
-        self.cx.busy = false;
+        self.env.set_time(now);
+        self.out.begin_work();
         self.release_effects();
         loop {
             self.turn()?;
@@ -210,64 +209,70 @@ impl Core {
                 break;
             }
         }
-        if self.cx.store.has_unsaved() && *self.save_at.get_or_insert(now.elapsed + LAZY_WRITES) <= now.elapsed {
+        if self.store.has_unsaved() && *self.save_at.get_or_insert(now.elapsed + LAZY_WRITES) <= now.elapsed {
             self.save_at = None;
-            self.cx.store.hurry();
+            self.store.hurry();
         }
         if self.clock_save_due() == Some(now.elapsed) {
-            self.cx.store.hurry();
+            self.store.hurry();
         }
         Ok(())
     }
 
     /// When an idle server must make a commit, so that its ages do not fall back at a power cut.
     fn clock_save_due(&self) -> Option<Duration> {
-        let is_idle = self.has_links() && !self.cx.store.commit_is_due();
-        is_idle.then(|| self.cx.elapsed() + self.cx.clock.until_save())
+        let is_idle = self.has_links() && !self.store.commit_is_due();
+        is_idle.then(|| self.env.elapsed() + self.env.clock.until_save())
     }
 
     fn turn(&mut self) -> Result<()> {
         self.run_errands()?;
         if self.may_write() {
-            if !self.cx.store.commit_is_due() {
+            if !self.store.commit_is_due() {
                 self.keep_up()?;
             }
             self.advance_recovery();
             self.apply_rules()?;
-            let (cx, shared) = (&mut self.cx, &mut self.shared);
-            shared.fifo.apply(cx, &mut shared.waiters)?;
-            self.peers.values_mut().try_for_each(|peer| peer.queues.inbound.commit(cx, &mut shared.waiters))?;
-            self.refolding.step(cx)?;
+            let shared = &mut self.shared;
+            shared.fifo.apply(&mut self.store.host(), &self.env, &mut self.out, &mut shared.waiters)?;
+            self.peers.values_mut().try_for_each(|peer| {
+                peer.queues.inbound.commit(&mut self.store.follower(), &self.env, &mut self.out, &mut shared.waiters)
+            })?;
+            self.refolding.step(&mut self.store.history(), &self.env, &mut self.out)?;
             self.erase_forgotten()?;
             self.with_mesh(Mesh::work)?;
         }
-        let (has_links, cx, shared) = (self.has_links(), &mut self.cx, &mut self.shared);
+        let (has_links, shared) = (self.has_links(), &mut self.shared);
         for peer in self.peers.values_mut() {
-            peer.queues.lag.count(cx)?;
+            peer.queues.lag.count(&self.store, &self.env, &mut self.out)?;
             if has_links {
-                peer.work(cx, shared)?;
+                peer.work(&mut self.store, &self.env, &mut self.out, shared)?;
             }
         }
-        self.with_outboxes(Outbox::find_oldest)?;
+        for outbox in outboxes(&mut self.peers, &mut self.former) {
+            outbox.find_oldest(&self.store, &mut self.out)?;
+        }
         if self.mode != Mode::Inspect {
-            self.with_outboxes(Outbox::drop_expired)?;
+            for outbox in outboxes(&mut self.peers, &mut self.former) {
+                outbox.drop_expired(&mut self.store.origin(), &self.env)?;
+            }
         }
         self.expire_streams()?;
         self.unpark()?;
-        self.cx.busy |= !self.cx.errands.is_empty();
-        self.expire_waiters(self.cx.elapsed())
+        self.out.work_again_if(self.out.has_tasks());
+        self.expire_waiters(self.env.elapsed())
     }
 
     /// Ends the open transaction, if anything waits for it. Its result is an [`Input::Synced`].
     pub fn take_commit(&mut self) -> Result<Option<Arc<Commit>>> {
-        if self.mode == Mode::Inspect || !self.cx.store.commit_is_due() {
+        if self.mode == Mode::Inspect || !self.store.commit_is_due() {
             return Ok(None);
         }
         self.seal_all()?;
         self.shared.fifo.commit_taken();
-        (self.save_at, self.cx.folded_cost) = (None, 0);
-        self.cx.store.set_clock_reading(&self.cx.clock.save());
-        let commit = self.cx.store.take_commit();
+        self.save_at = None;
+        self.store.set_clock_reading(&self.env.clock.save());
+        let commit = self.store.take_commit();
         if self.may_write() {
             self.keep_up()?;
         }
@@ -275,7 +280,7 @@ impl Core {
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
-        self.cx.next_action()
+        self.out.next_action()
     }
 
     /// When [`Core::work`] must next be called, if nothing happens before.
@@ -283,7 +288,7 @@ impl Core {
         let links = self.peers.values().filter(|_| self.has_links()).map(Peer::due);
         let outboxes = self.peers.values().map(|peer| &peer.queues.outbox).chain(self.former.values());
         let kept = outboxes.filter(|_| self.mode != Mode::Inspect).map(Outbox::due);
-        let busy = self.cx.busy.then_some(self.cx.elapsed());
+        let busy = self.out.has_more_work().then_some(self.env.elapsed());
         let upkeep = [self.upkeep_due(), self.sweep_due(), self.mesh.due()].into_iter().filter(|_| self.may_write());
         links
             .chain(kept)
@@ -295,17 +300,20 @@ impl Core {
 
     /// Whether [`Input::Stop`] has run its course.
     pub fn has_stopped(&self) -> bool {
-        self.stopping && self.cx.is_quiet()
-    }
-
-    /// Works on every sent log, those of former peers too.
-    fn with_outboxes(&mut self, mut change: impl FnMut(&mut Outbox, &mut Context) -> Result<()>) -> Result<()> {
-        let outboxes = self.peers.values_mut().map(|peer| &mut peer.queues.outbox);
-        outboxes.chain(self.former.values_mut()).try_for_each(|outbox| change(outbox, &mut self.cx))
+        self.stopping && self.out.is_empty() && self.store.is_synced()
     }
 
     fn with_mesh<T>(&mut self, work: impl FnOnce(&mut Mesh, &mut Here<'_>) -> Result<T>) -> Result<T> {
-        work(&mut self.mesh, &mut Here { cx: &mut self.cx, shared: &mut self.shared, peers: &mut self.peers })
+        work(
+            &mut self.mesh,
+            &mut Here {
+                store: &mut self.store,
+                env: &self.env,
+                out: &mut self.out,
+                shared: &mut self.shared,
+                peers: &mut self.peers,
+            },
+        )
     }
 
     fn may_write(&self) -> bool {
@@ -318,11 +326,18 @@ impl Core {
 
     fn stop(&mut self) -> Result<()> {
         self.stopping = true;
-        self.peers
-            .values_mut()
-            .for_each(|peer| peer.leave(&mut self.cx, &mut self.shared, Goodbye::Leaving, "this server is stopping"));
+        self.peers.values_mut().for_each(|peer| {
+            peer.leave(
+                &mut self.store.origin(),
+                &self.env,
+                &mut self.out,
+                &mut self.shared,
+                Goodbye::Leaving,
+                "this server is stopping",
+            )
+        });
         if self.mode == Mode::Serve {
-            self.cx.store.set_last_run(LastRun::Stopped);
+            self.store.set_last_run(LastRun::Stopped);
         }
         self.abandon_upkeep();
         self.expire_waiters(Duration::MAX)

@@ -67,8 +67,8 @@ fn a_stream_whose_users_were_never_recorded_waits_for_every_peer_that_may_use_it
         sim.tamper("north", |store| {
             let name = "notes".parse().unwrap();
             let deadline = store.deadline(&name).unwrap().unwrap();
-            store.clear_deadline(&name).unwrap();
-            store.extend_deadline(&name, deadline).unwrap();
+            store.host().clear_deadline(&name).unwrap();
+            store.host().extend_deadline(&name, deadline).unwrap();
         });
         sim.start("north");
         if is_used_at_the_host {

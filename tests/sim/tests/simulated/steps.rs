@@ -136,8 +136,8 @@ fn a_host_that_replays_in_another_order_breaks_that_stream_and_no_other() {
     sim.tamper("north", |store| {
         let front = store.host_fifo().start;
         let entries = [0, 1, 2].map(|n| store.host_entry(front + n).unwrap());
-        entries.iter().for_each(|entry| store.dequeue_at_host(entry));
-        [0, 2, 1].into_iter().for_each(|n| store.push_host_entry(&entries[n]));
+        entries.iter().for_each(|entry| store.host().dequeue_at_host(entry));
+        [0, 2, 1].into_iter().for_each(|n| store.host().push_host_entry(&entries[n]));
     });
     sim.start("north");
     sim.append("south", "other@north", ["y"]);

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{DeadCause, DeadLetter, Result, SentBatch, Store, StoreError};
+use tidepost_queues::{DeadCause, DeadLetter, OriginTables, Result, SentBatch, StoreError};
 use tidepost_wire::{Batch, Change, Condition, Delta, DeltaId, Outcome, Rejection, SecretKey, ServerName, Slot};
 
 use super::locate::Location;
@@ -37,7 +37,7 @@ impl Core {
                 _ if !dry_run && (self.mode == Mode::Inspect || self.stopping) => left(Refusal::NotWriting),
                 (None, _) => Amended::Left(Obstacle::NotQueued),
                 (Some(Location::Dead(letter)), Amendment::Drop) => {
-                    (!dry_run).then(|| self.cx.store.remove_dead_letter(&letter)).transpose()?;
+                    (!dry_run).then(|| self.store.dead().remove_dead_letter(&letter)).transpose()?;
                     Amended::Dropped(Queue::Dead)
                 }
                 (Some(Location::Dead(letter)), Amendment::Requeue { force }) => {
@@ -52,8 +52,8 @@ impl Core {
             };
             step.results.push(result);
         }
-        self.cx.store.find_oldest_dead_letters()?;
-        self.cx.reply(ticket, Reply::Amended(step.results));
+        self.store.dead().find_oldest_dead_letters()?;
+        self.out.reply(&self.store, ticket, Reply::Amended(step.results));
         Ok(())
     }
 
@@ -61,12 +61,12 @@ impl Core {
     /// that were last heard of: if the host rejects it again, it is a dead letter again.
     fn requeue(&mut self, step: &mut Step, letter: DeadLetter, force: bool) -> Result<Amended> {
         step.cost += letter.tally().bytes;
-        let delta = match self.cx.store.read_dead_letter(&letter) {
+        let delta = match self.store.read_dead_letter(&letter) {
             Ok(delta) => delta,
             Err(error @ StoreError::Damaged(_)) => return Ok(Amended::Left(Obstacle::Unreadable(error.to_string()))),
             Err(error) => return Err(error),
         };
-        let exists = self.cx.store.stream_state(&letter.stream)?.life.is_some();
+        let exists = self.store.stream_state(&letter.stream)?.life.is_some();
         let change = change_for_requeue(&delta, exists);
         let mut submission = Submission::new(letter.stream.clone(), change, delta.records().clone());
         let (spent, kept): (Vec<_>, _) =
@@ -93,7 +93,7 @@ impl Core {
         if step.dry_run {
             return Ok(Amended::Requeued(None));
         }
-        self.cx.store.remove_dead_letter(&letter)?;
+        self.store.dead().remove_dead_letter(&letter)?;
         Ok(Amended::Requeued(Some(self.enter_again(&submission)?)))
     }
 
@@ -101,38 +101,47 @@ impl Core {
     /// batch can be sent, so its other deltas become dead letters.
     fn drop_from(&mut self, step: &mut Step, host: &ServerName, sent: &SentBatch, ids: &[DeltaId]) -> Result<()> {
         let ids = &ids[..ids.iter().take_while(|id| sent.holds(**id)).count()];
-        let (cx, peer) = (&mut self.cx, self.peers.get_mut(host).map(|peer| &mut peer.queues.outbox));
+        let peer = self.peers.get_mut(host).map(|peer| &mut peer.queues.outbox);
         let outbox = peer.or(self.former.get_mut(host)).expect("each sent log has its outbox");
         if outbox.cursors().may_have_sent(sent) {
             step.results.extend(vec![Amended::Left(Obstacle::MayHaveBeenSent); ids.len()]);
             return Ok(());
         }
-        let mut others: BTreeMap<_, _> = outbox.deltas_of(cx, sent)?.into_iter().collect();
+        let mut others: BTreeMap<_, _> = outbox.deltas_of(&self.store, sent)?.into_iter().collect();
         let result =
             |was_there| if was_there { Amended::Dropped(Queue::Outbound) } else { Amended::Left(Obstacle::NotQueued) };
         let results: Vec<_> = ids.iter().map(|id| result(others.remove(id).is_some())).collect();
         if !step.dry_run {
-            let (batch, whole) = match cx.store.read_batch(&sent.payload) {
-                Ok(whole) => (without(&whole, ids, &cx.key), Some(whole)),
-                Err(StoreError::Damaged(_)) => (outbox.void_of(cx, sent)?, None),
+            let (batch, whole) = match self.store.read_batch(&sent.payload) {
+                Ok(whole) => (without(&whole, ids, &self.env.key), Some(whole)),
+                Err(StoreError::Damaged(_)) => (outbox.void_of(&self.store, &self.env, sent)?, None),
                 Err(error) => return Err(error),
             };
             let is_damaged = whole.is_none();
-            if !cx.has_space_to_rewrite(batch.bytes().len() as u64) {
-                step.results.push(left(cx.disk_full()));
+            if !self.env.space(&self.store).has_room_to_rewrite(batch.bytes().len() as u64) {
+                step.results.push(left(self.env.space(&self.store).refusal()));
                 return Ok(());
             }
             others.retain(|_, _| is_damaged);
             let gone: Vec<_> = ids.iter().chain(others.keys()).copied().collect();
-            let old =
-                if is_damaged { Outbox::keep_damaged(cx, sent, others, &DeadCause::Damaged)? } else { sent.clone() };
-            outbox.replace(cx, &old, &batch)?;
+            let old = if is_damaged {
+                Outbox::keep_damaged(&mut self.store.origin(), sent, others, &DeadCause::Damaged)?
+            } else {
+                sent.clone()
+            };
+            outbox.replace(&mut self.store.origin(), &old, &batch)?;
             if let Some(whole) = &whole {
-                set_producers_back(&mut cx.store, whole, ids)?;
+                set_producers_back(&mut self.store.origin(), whole, ids)?;
             }
             // Only now, since a reply waits for what was written before it.
             for id in gone {
-                self.shared.waiters.settle(cx, id, &Outcome::Rejected(Rejection::Dropped), Shown::Now(None));
+                self.shared.waiters.settle(
+                    &self.store,
+                    &mut self.out,
+                    id,
+                    &Outcome::Rejected(Rejection::Dropped),
+                    Shown::Now(None),
+                );
             }
             if let Some(exchange) = self.peers.get_mut(host).and_then(Peer::exchange_mut).filter(|_| is_damaged) {
                 exchange.look_past_damage();
@@ -156,13 +165,13 @@ fn change_for_requeue(delta: &Delta, exists: bool) -> Change {
 }
 
 /// Frees the numbers of the producers' writes among these dropped deltas of a batch.
-fn set_producers_back(store: &mut Store, batch: &Batch, dropped: &[DeltaId]) -> Result<()> {
+fn set_producers_back(tables: &mut OriginTables, batch: &Batch, dropped: &[DeltaId]) -> Result<()> {
     for run in batch.runs() {
         let stream = run.stream.at(&batch.header().host);
         for (number, delta) in run.deltas() {
             if let Some(write) = delta.producer().filter(|_| dropped.iter().any(|id| id.number == number)) {
-                KnownProducer::load(store, &stream, *write)?.correct(
-                    store,
+                KnownProducer::load(tables, &stream, *write)?.correct(
+                    tables,
                     &Outcome::Rejected(Rejection::Dropped),
                     true,
                 )?;

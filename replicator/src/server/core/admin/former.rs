@@ -1,10 +1,10 @@
 //! What is left of a server that is no longer a peer. It stays on disk, and goes on if the peer is
 //! added again, until the operator gives it up.
 
-use tidepost_queues::{OutboxCursors, Result};
+use tidepost_queues::{OutboxCursors, Result, Store};
 use tidepost_wire::ServerName;
 
-use crate::server::core::base::{Context, Reply, Ticket};
+use crate::server::core::base::{Effects, Reply, Ticket};
 use crate::server::core::follower::FollowerFifo;
 use crate::server::core::origin::Outbox;
 use crate::server::core::{Core, Mode};
@@ -18,40 +18,40 @@ impl Core {
     /// Takes a bounded step: unsettled deltas become dead letters whose outcome is unknown, and then
     /// the sent log, the tentative runs and any hold go. The copies of its streams stay.
     pub(crate) fn abandon(&mut self, ticket: Ticket, name: &ServerName) -> Result<()> {
-        let cx = &mut self.cx;
         if self.peers.contains_key(name) || self.mode == Mode::Inspect {
-            cx.reply(ticket, Reply::Unknown);
+            self.out.reply(&self.store, ticket, Reply::Unknown);
             return Ok(());
         }
         let Some(outbox) = self.former.get_mut(name) else {
-            return finish(cx, ticket, name);
+            return finish(&mut self.store, &mut self.out, ticket, name);
         };
         let OutboxCursors { settled, end, .. } = *outbox.cursors();
-        let unsettled = cx.store.sent_batches(name, settled.deltas, end.deltas, BATCHES)?;
+        let unsettled = self.store.sent_batches(name, settled.deltas, end.deltas, BATCHES)?;
         let is_within = |done: tidepost_queues::Tally| done.bytes < BYTES && done.deltas < DELTAS;
         for sent in unsettled.iter().take_while(|sent| is_within(sent.start() - settled)) {
-            outbox.give_up(cx, sent)?;
+            outbox.give_up(&mut self.store.origin(), &self.env, sent)?;
         }
-        if outbox.drop_some(cx)? {
-            cx.reply(ticket, Reply::Again);
+        if outbox.drop_some(&mut self.store.origin())? {
+            self.out.reply(&self.store, ticket, Reply::Again);
             return Ok(());
         }
-        finish(cx, ticket, name)
+        finish(&mut self.store, &mut self.out, ticket, name)
     }
 
     /// To be called whenever the peers have changed.
     pub(crate) fn load_former_outboxes(&mut self) -> Result<()> {
         let names =
-            self.cx.store.outboxes()?.into_iter().map(|(name, _)| name).filter(|name| !self.peers.contains_key(name));
-        self.former =
-            names.map(|name| Ok((name.clone(), Outbox::load(&mut self.cx, &name)?))).collect::<Result<_>>()?;
+            self.store.outboxes()?.into_iter().map(|(name, _)| name).filter(|name| !self.peers.contains_key(name));
+        self.former = names
+            .map(|name| Ok((name.clone(), Outbox::load(&self.store, &self.env, &mut self.out, &name)?)))
+            .collect::<Result<_>>()?;
         Ok(())
     }
 }
 
-fn finish(cx: &mut Context, ticket: Ticket, name: &ServerName) -> Result<()> {
-    FollowerFifo::load(cx, name)?.discard_all(cx)?;
-    cx.store.set_held(name, false);
-    cx.reply(ticket, Reply::Synced);
+fn finish(store: &mut Store, out: &mut Effects, ticket: Ticket, name: &ServerName) -> Result<()> {
+    FollowerFifo::load(store, name)?.discard_all(&mut store.follower())?;
+    store.trust().set_held(name, false);
+    out.reply(store, ticket, Reply::Synced);
     Ok(())
 }

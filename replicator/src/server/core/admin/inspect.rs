@@ -21,36 +21,36 @@ const NAMED_GAPS: usize = 100;
 
 impl Core {
     pub fn rows(&self) -> &Rows {
-        &self.cx.store
+        &self.store
     }
 
     /// The commit index is on disk through here.
     pub fn committed(&self) -> Position {
-        self.cx.committed
+        self.env.committed()
     }
 
     pub fn keys(&self) -> &KnownKeys {
-        &self.cx.keys
+        &self.env.keys
     }
 
     /// Where a stream stands, with or without its tentative deltas.
     pub fn head(&self, stream: &StreamRef, tentative: bool) -> Result<Head> {
         let (committed, broken) =
-            (self.cx.store.stream_state(stream)?, broken(&self.cx, stream)?.map(|broken| broken.reason));
-        let max_delta = (stream.host == *self.cx.name()).then_some(self.cx.settings.max_delta);
+            (self.store.stream_state(stream)?, broken(&self.store, stream)?.map(|broken| broken.reason));
+        let max_delta = (stream.host == *self.env.name()).then_some(self.env.settings.max_delta);
         let is_copied = self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name));
         let mut head = Head {
             broken,
             max_delta,
             is_copied,
-            missing: self.cx.store.missing(stream)?,
+            missing: self.store.missing(stream)?,
             ..Head::of(stream.clone(), committed)
         };
         if let Some(inbound) = self.peers.get(&stream.host).map(|host| &host.queues.inbound) {
             head.max_delta = inbound.following().max_delta;
             for held in inbound
                 .tentative(&stream.name)
-                .take_while(|held| tentative && !self.cx.store.paused() && held.start.is_none())
+                .take_while(|held| tentative && !self.store.paused() && held.start.is_none())
             {
                 head.state = held.state_after();
                 head.tentative.push(held.run.clone());
@@ -62,7 +62,7 @@ impl Core {
     /// Where a stream stands after a change that is on disk, whatever has been written since. If its
     /// newest run is short, the head holds that too. It is `None` where only [`Core::head`] can tell.
     pub fn head_after(&self, change: &Changed) -> Option<Head> {
-        let ((position, state), store) = (change.newest.as_ref()?, &self.cx.store);
+        let ((position, state), store) = (change.newest.as_ref()?, &self.store);
         let (now, run) = (self.head(&change.stream, false).ok()?, store.history_if_kept(*position).ok()??.run);
         let is_short = run.payload.length() <= NEWEST_BYTES && state.life.is_some();
         let newest = if is_short { reading::deltas_of(store, &run, true).ok()? } else { Vec::new() };
@@ -73,7 +73,7 @@ impl Core {
     }
 
     pub fn status(&self) -> Result<Status> {
-        let (store, mut inbound_from) = (&self.cx.store, BTreeMap::<_, Depth>::new());
+        let (store, mut inbound_from) = (&self.store, BTreeMap::<_, Depth>::new());
         let as_follower = self.peers.iter().filter_map(|(host, peer)| {
             let inbound = &peer.queues.inbound;
             Some((host.clone(), inbound.tally(), inbound.runs_from(0).next()?.arrived))
@@ -91,9 +91,9 @@ impl Core {
                 let (outbound, unsettled) = self.depths(outbox)?;
                 Ok(FormerPeer { name: name.clone(), outbound, unsettled })
             });
-        let (recovering, relay) = (self.recovering(), self.mesh.depths(&self.cx));
+        let (recovering, relay) = (self.recovering(), self.mesh.depths(&self.env));
         Ok(Status {
-            name: self.cx.name().clone(),
+            name: self.env.name().clone(),
             health: match recovering {
                 _ if self.was_full => Health::DiskFull,
                 _ if self.refused_as_twin().is_some() => Health::Twin,
@@ -102,26 +102,26 @@ impl Core {
             },
             recovering,
             relay: relay.values().fold(Depth::default(), |sum, depth| sum + *depth),
-            relay_limit_bytes: self.cx.settings.relay_bytes,
-            refused: self.cx.refusals.clone(),
+            relay_limit_bytes: self.env.settings.relay_bytes,
+            refused: self.out.refusals().to_vec(),
             archive_reads: store.all_batches_read(),
             recent_records: store.recent_records(),
             streams_with_gaps: store.streams_with_gaps(NAMED_GAPS)?,
             held_trims: self.sweep.held.clone(),
             is_current: true,
             former_peers: former.collect::<Result<_>>()?,
-            time: self.cx.now.wall,
-            started_at: self.cx.clock.wall_time_of(self.cx.clock.started_at()),
+            time: self.env.now.wall,
+            started_at: self.env.clock.wall_time_of(self.env.clock.started_at()),
             last_exit: self.last_exit,
             paused: store.paused(),
             inbound: inbound_from.values().fold(Depth::default(), |sum, depth| sum + *depth),
             inbound_from,
             dead: dead.collect::<Result<_>>()?,
             dead_letters_made: store.dead_letters_made(),
-            free_bytes: Some(self.cx.free_bytes).filter(|bytes| *bytes != u64::MAX),
-            reserve_bytes: self.cx.reserve(),
-            outbound_limit_bytes: self.cx.settings.outbound_bytes,
-            signatures: self.cx.key.signatures(),
+            free_bytes: Some(self.env.free_bytes).filter(|bytes| *bytes != u64::MAX),
+            reserve_bytes: self.env.space(&self.store).reserve(),
+            outbound_limit_bytes: self.env.settings.outbound_bytes,
+            signatures: self.env.key.signatures(),
             syncs: store.syncs(),
             broken_count: store.broken_count(),
             broken: store.broken_after(None, BROKEN_LISTED)?.into_iter().map(|broken| broken.stream).collect(),
@@ -130,14 +130,14 @@ impl Core {
     }
 
     fn peer_status(&self, peer: &Peer, relay: &BTreeMap<ServerName, Depth>) -> Result<PeerStatus> {
-        let (now, queues) = (self.cx.elapsed(), &peer.queues);
+        let (now, queues) = (self.env.elapsed(), &peer.queues);
         let (outbound, unsettled) = self.depths(&queues.outbox)?;
         let (cursors, (lag, lag_since)) = (queues.outbox.cursors(), queues.lag.waiting());
         let sender = peer.exchange().map(|exchange| exchange.sender());
         let (name, expire_after) = (&queues.peer, queues.settings.link.expire_after);
-        let heard = peer.heard_at().map(|heard| now - heard).into_iter().chain(self.mesh.age(&self.cx, name)).min();
+        let heard = peer.heard_at().map(|heard| now - heard).into_iter().chain(self.mesh.age(&self.env, name)).min();
         let is_behind =
-            || peer.is_behind(now - self.started.elapsed) || self.mesh.is_behind(&self.cx, &self.peers, name);
+            || peer.is_behind(now - self.started.elapsed) || self.mesh.is_behind(&self.env, &self.peers, name);
         Ok(PeerStatus {
             name: queues.peer.clone(),
             link: peer.state(),
@@ -145,13 +145,13 @@ impl Core {
             forgotten_keys: queues
                 .our_former_keys
                 .iter()
-                .filter(|key| !self.cx.keys.of(self.cx.name()).contains(key))
+                .filter(|key| !self.env.keys.of(self.env.name()).contains(key))
                 .copied()
                 .collect(),
-            uncarried: (lag.deltas > 0 && sender.is_none()).then(|| self.mesh.uncarried(&self.cx, name)).flatten(),
+            uncarried: (lag.deltas > 0 && sender.is_none()).then(|| self.mesh.uncarried(&self.env, name)).flatten(),
             live: heard.is_some_and(|age| age < expire_after),
             heard: heard.map(|age| age.min(expire_after)),
-            via: self.cx.settings.via(name).cloned().collect(),
+            via: self.env.settings.via(name).cloned().collect(),
             is_near: queues.is_near_by_relay,
             is_bundled: self.mesh.is_bundled(name),
             relayed: cursors.relayed.saturating_sub(cursors.acked.deltas).min(outbound.deltas),
@@ -163,7 +163,7 @@ impl Core {
             outcome_wait: queues.outbox.outcome_wait(now),
             kept: self.depth(cursors.settled - cursors.floor, None),
             follower_lag: self.depth(lag, lag_since),
-            lag_known: queues.lag.goal(&self.cx).is_some(),
+            lag_known: queues.lag.goal(&self.store).is_some(),
             behind: self.has_links() && is_behind(),
             drain_per_s: queues.drained.per_s(now),
             in_flight: sender.map_or(0, |sender| sender.in_flight()),
@@ -172,20 +172,20 @@ impl Core {
             ack_delay: sender.and_then(|sender| sender.ack_delay()),
             retry_in: peer.retry_at().filter(|_| self.has_links()).map(|due| due.saturating_sub(now)),
             lacks: peer.capabilities().map(|on_link| on_link.complement().names()),
-            twins: peer.twin_statuses(&self.cx),
+            twins: peer.twin_statuses(&self.env),
             has_damage: peer.exchange().is_some_and(|exchange| exchange.damage().is_some())
                 || self.mesh.damage(name).is_some(),
-            last_error: self.mesh.damage(name).cloned().or_else(|| peer.last_error(&self.cx)),
+            last_error: self.mesh.damage(name).cloned().or_else(|| peer.last_error(&self.store, &self.env)),
         })
     }
 
     /// What is outbound, and what is unsettled.
     fn depths(&self, outbox: &Outbox) -> Result<(Depth, Depth)> {
-        let outbound = self.depth(outbox.cursors().outbound(), outbox.oldest_outbound(&self.cx)?);
-        Ok((outbound, self.depth(outbox.cursors().unsettled(), outbox.oldest_unsettled(&self.cx)?)))
+        let outbound = self.depth(outbox.cursors().outbound(), outbox.oldest_outbound(&self.store)?);
+        Ok((outbound, self.depth(outbox.cursors().unsettled(), outbox.oldest_unsettled(&self.store)?)))
     }
 
     fn depth(&self, Tally { deltas, bytes }: Tally, oldest: Option<SteadyTime>) -> Depth {
-        Depth { deltas, bytes, oldest: oldest.filter(|_| deltas > 0).map(|time| self.cx.steady().since(time)) }
+        Depth { deltas, bytes, oldest: oldest.filter(|_| deltas > 0).map(|time| self.env.steady().since(time)) }
     }
 }

@@ -62,7 +62,7 @@ impl Core {
         cursor: Option<QueueCursor>,
     ) -> Result<(Vec<QueuedDelta>, Option<QueueCursor>)> {
         let (store, since) =
-            (&self.cx.store, selection.as_of.map_or(Duration::ZERO, |then| self.cx.clock.since_wall_time(then)));
+            (&self.store, selection.as_of.map_or(Duration::ZERO, |then| self.env.clock.since_wall_time(then)));
         let selection = &Selection { min_age: selection.min_age.saturating_add(since), ..selection.clone() };
         let start = || QueueCursor { at: At::HostFifo(store.host_fifo()), dead_end: store.dead_letters_made() };
         let QueueCursor { at, dead_end } = cursor.unwrap_or_else(start);
@@ -88,7 +88,7 @@ impl Core {
         queue: Queue,
         time: SteadyTime,
     ) -> QueuedDelta {
-        QueuedDelta { id, peer: peer.clone(), stream, queue, age: self.cx.steady().since(time), cause: None }
+        QueuedDelta { id, peer: peer.clone(), stream, queue, age: self.env.steady().since(time), cause: None }
     }
 
     pub(crate) fn queued_dead(&self, DeadLetter { id, stream, cause, time, .. }: DeadLetter) -> QueuedDelta {
@@ -99,21 +99,21 @@ impl Core {
     fn peer_after(&self, page: &Page, after: Option<&ServerName>) -> Result<Option<At>> {
         let names = self.peers.keys().chain(self.former.keys());
         match names.filter(|name| Some(*name) > after && page.selection.has_peer(name)).min() {
-            Some(name) => Ok(Some(At::Sent(name.clone(), 0..self.cx.store.outbox_cursors(name)?.end.deltas))),
+            Some(name) => Ok(Some(At::Sent(name.clone(), 0..self.store.outbox_cursors(name)?.end.deltas))),
             None => self.dead_queue_after(page, None),
         }
     }
 
     fn dead_queue_after(&self, Page { selection, .. }: &Page, after: Option<&ServerName>) -> Result<Option<At>> {
-        let hosts = self.cx.store.dead_queues()?.into_iter().map(|queue| queue.host);
+        let hosts = self.store.dead_queues()?.into_iter().map(|queue| queue.host);
         let next = hosts.filter(|host| Some(host) > after && selection.has_peer(host)).min();
         let Some(host) = next.filter(|_| selection.queues.contains(&Queue::Dead)) else { return Ok(None) };
-        let unreported = if selection.only_unreported { self.cx.store.first_unreported_letter(&host)? } else { 0 };
+        let unreported = if selection.only_unreported { self.store.first_unreported_letter(&host)? } else { 0 };
         Ok(Some(At::Dead(host, selection.dead_made.start.max(unreported))))
     }
 
     fn list_host_entry(&self, page: &mut Page, numbers: Range<u64>) -> Result<Option<At>> {
-        let (store, fifo) = (&self.cx.store, self.cx.store.host_fifo());
+        let (store, fifo) = (&self.store, self.store.host_fifo());
         let number = numbers.start.max(fifo.start);
         if number >= numbers.end.min(fifo.end) || !page.selection.queues.contains(&Queue::Inbound) {
             return self.peer_after(page, None);
@@ -123,7 +123,7 @@ impl Core {
         self.list_batch(
             page,
             (entry.last, receipt),
-            (&entry.origin, self.cx.name()),
+            (&entry.origin, self.env.name()),
             Queue::Inbound,
             [(0..=u64::MAX, entry.arrived)],
         );
@@ -131,7 +131,7 @@ impl Core {
     }
 
     fn list_sent_batches(&self, page: &mut Page, host: ServerName, mut offsets: Range<u64>) -> Result<At> {
-        let (store, queues) = (&self.cx.store, &page.selection.queues);
+        let (store, queues) = (&self.store, &page.selection.queues);
         let cursors = store.outbox_cursors(&host)?;
         let start = if queues.contains(&Queue::Unsettled) { cursors.settled } else { cursors.acked };
         let end = if queues.contains(&Queue::Outbound) { cursors.end } else { cursors.acked };
@@ -194,7 +194,7 @@ impl Core {
     }
 
     fn list_dead_letters(&self, page: &mut Page, host: ServerName, numbers: Range<u64>) -> Result<Option<At>> {
-        let letters = self.cx.store.dead_letters(&host, numbers, ROWS)?;
+        let letters = self.store.dead_letters(&host, numbers, ROWS)?;
         let Some(next) = letters.last().map(|last| last.number + 1) else {
             return self.dead_queue_after(page, Some(&host));
         };

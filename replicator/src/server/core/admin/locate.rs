@@ -16,7 +16,7 @@ pub(crate) enum Location {
 impl Core {
     /// A delta that is both in the sent log here and on its way back from its host is found in the former.
     pub(crate) fn locate(&self, id: DeltaId) -> Result<Option<Location>> {
-        let store = &self.cx.store;
+        let store = &self.store;
         if let Some(letter) = store.dead_letter(id)? {
             return Ok(Some(Location::Dead(letter)));
         }
@@ -39,7 +39,7 @@ impl Core {
 
     /// A delta that is in some queue here, with its records.
     pub fn open_queued(&self, id: DeltaId) -> Result<Option<OpenedDelta>> {
-        let store = &self.cx.store;
+        let store = &self.store;
         let in_batch = |payload| store.read_batch(payload).and_then(|batch| pick(batch.runs(), id));
         let (queued, delta, may_drop) = match self.locate(id)? {
             None => return Ok(None),

@@ -6,6 +6,8 @@ mod inspect;
 mod invites;
 mod listing;
 mod locate;
+mod recovery;
+mod repair;
 mod trust;
 
 pub use self::listing::QueueCursor;

@@ -1,109 +1,77 @@
-//! Promise 1: what vouches for the disk is an [`Effect`], and is performed only as a [`Durable`] one.
+//! The things that a part asks to have done later: after the next sync, or by the core.
+//!
+//! These are plain data. [`Effects`](super::Effects) queues them, and the core carries them out.
 
-use tidepost_queues::Durable;
-use tidepost_wire::{Frame, Position, ServerName};
+use bytes::Bytes;
+use tidepost_wire::{Frame, Place, Position, ServerName, StreamRef};
 
-use super::io::{Action, Changed, ConnectionId, Reply, Ticket};
-use crate::api::{Event, Step};
-use crate::server::core::link::Vouched;
-use crate::server::core::origin::Synced;
-use crate::server::core::{Core, exchange_on, peer_on};
+use super::io::{Changed, ConnectionId, Reply, Ticket};
+use crate::api::Event;
 
-/// Something that may be done only after a sync.
+/// Something that may happen only once all that was written before it is on disk.
 #[derive(Debug)]
 pub(crate) enum Effect {
-    Say(ConnectionId, Frame),
-    /// The last frame to a stranger.
-    Part(ConnectionId, Frame),
-    /// A message of these items may be sent.
-    Carry(ConnectionId, Vec<bytes::Bytes>),
+    /// Sends a frame, if the connection is still a peer's.
+    Send(ConnectionId, Frame),
+    /// Sends a frame to a connection that is no peer's, and closes it.
+    SendLast(ConnectionId, Frame),
     Reply(Ticket, Reply),
     Report(Event),
-    /// Our hello and welcome have left, so other frames may follow.
-    Open(ConnectionId),
-    Ack(ConnectionId, Vouched),
-    /// The sent log for this host is on disk so far.
-    Queued(ServerName, Synced),
-    /// The host's FIFO may be applied up to this entry.
-    Admitted {
-        end: u64,
-    },
-    /// The FIFO from `host` is tentative up to this entry.
-    Held {
-        host: ServerName,
-        end: u64,
-    },
-    /// Notices may be sent for the commit index through here, and these streams have changed.
+    /// Lets the connection's acks say that this much is on disk.
+    Ack(ConnectionId, AckMarks),
+    /// Lets commit notices leave through this position, and wakes the readers of these streams.
     Committed(Position, Vec<Changed>),
-    /// The next step of forgetting a stream may be taken.
+    /// Tells one of this server's own parts that its writes are on disk.
+    Reached(Milestone),
+}
+
+/// The parts of an ack that say something is on disk. Each counts from the start of the connection.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct AckMarks {
+    /// The data offset at which the last whole message ends.
+    pub(crate) message_end: u64,
+    /// The history messages whose runs have all been committed.
+    pub(crate) committed: u64,
+    /// The frames of outcomes that have been recorded.
+    pub(crate) settled: u64,
+}
+
+/// A point at which a part waits for its own writes to be synced.
+#[derive(Debug)]
+pub(crate) enum Milestone {
+    /// The hello and the welcome have left, so other frames may follow on this connection.
+    Opened(ConnectionId),
+    /// A message of these relayed items may be sent on this connection.
+    ItemsReady(ConnectionId, Vec<Bytes>),
+    /// The sent log for this host is on disk this far.
+    Queued(ServerName, SentLogMarks),
+    /// The host's FIFO is on disk before entry `end`, and may be applied that far.
+    Admitted { end: u64 },
+    /// The follower's FIFO from `host` is on disk before run `end`, so those runs are tentative.
+    Received { host: ServerName, end: u64 },
+    /// One step of erasing a stream is on disk, so the next may be taken.
     Erased,
-    /// A recovery has ended, unless another has begun.
+    /// The end of a recovery is on disk. Another recovery may have begun since.
     Recovered,
 }
 
-impl Core {
-    /// Performs those whose writes are on disk, and tells whether there were any.
-    pub(crate) fn release_effects(&mut self) -> bool {
-        let mut any = false;
-        while let Some(effect) = self.cx.next_effect() {
-            any = true;
-            self.perform(effect);
-        }
-        any
-    }
+/// How far a sent log is on disk, and how far it may be sent.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct SentLogMarks {
+    /// The offset after the last delta.
+    pub(crate) end: u64,
+    /// A batch may be sent if it starts before this many bytes of the log.
+    pub(crate) exposed_bytes: u64,
+}
 
-    /// The only road to an ack, a notice or a receipt.
-    fn perform(&mut self, effect: Durable<Effect>) {
-        let cx = &mut self.cx;
-        match effect.into_inner() {
-            Effect::Say(connection, frame) => {
-                if peer_on(&mut self.peers, connection).is_some() {
-                    cx.send(connection, frame);
-                }
-            }
-            Effect::Part(connection, frame) => cx.part(connection, frame),
-            Effect::Carry(connection, items) => {
-                if let Some(exchange) = exchange_on(&mut self.peers, connection) {
-                    exchange.carry(items);
-                }
-            }
-            Effect::Reply(ticket, reply) => cx.act(Action::Reply(ticket, reply)),
-            Effect::Report(event) => cx.report(event),
-            Effect::Open(connection) => {
-                if let Some(exchange) = exchange_on(&mut self.peers, connection) {
-                    exchange.opened();
-                }
-            }
-            Effect::Ack(connection, vouched) => {
-                if let Some(exchange) = exchange_on(&mut self.peers, connection) {
-                    exchange.acknowledge(vouched);
-                }
-            }
-            Effect::Queued(host, synced) => {
-                if let Some(host) = self.peers.get_mut(&host) {
-                    host.queues.outbox.synced(synced);
-                }
-            }
-            Effect::Admitted { end } => {
-                self.shared.fifo.synced(end);
-                cx.report(Event::Step(Step::Admitted));
-            }
-            Effect::Held { host, end } => {
-                if let Some(host) = self.peers.get_mut(&host) {
-                    host.queues.inbound.synced(cx, end);
-                }
-            }
-            Effect::Committed(position, changed) => {
-                cx.committed = position;
-                self.mesh.changed(&changed);
-                cx.act(Action::Changed(changed));
-            }
-            Effect::Erased => self.forgetting.is_writing = false,
-            Effect::Recovered if cx.store.recovering().is_none() => {
-                cx.is_ordering = true;
-                cx.report(Event::Recovering(None));
-            }
-            Effect::Recovered => {}
-        }
-    }
+/// Work that a part leaves to the core, because it concerns parts which that one cannot reach.
+#[derive(Debug)]
+pub(crate) enum DeferredTask {
+    /// Data has been lost here, so any delta in any sent log may have been sent already.
+    MarkAllAsSent,
+    /// A repair has cut a stream at a fork. The branch is to be erased, and the repair's request
+    /// then told that the peer's history ends at `peer_head`.
+    EraseBranch { stream: StreamRef, ticket: Ticket, peer_head: Place },
+    /// A stream has been repaired, so the links that carry it must start again.
+    ResetLinks(StreamRef),
 }

@@ -1,10 +1,10 @@
 //! Runs that come through a relay or in a bundle, and so have their notices with them.
 
-use tidepost_queues::{InboundRun, Result};
+use tidepost_queues::{FollowerTables, InboundRun, Owner, Result, Store};
 use tidepost_wire::{Start, StreamName, StreamState};
 
 use super::inbound::FollowerFifo;
-use crate::server::core::base::Context;
+use crate::server::core::base::{Effects, Env};
 use crate::server::core::history::SignedRun;
 
 impl FollowerFifo {
@@ -16,9 +16,9 @@ impl FollowerFifo {
     }
 
     /// The state of a stream with all that is sure to commit.
-    pub(crate) fn noticed_head(&self, cx: &Context, stream: &StreamName) -> Result<StreamState> {
+    pub(crate) fn noticed_head(&self, store: &Store, stream: &StreamName) -> Result<StreamState> {
         let [noticed, _] = self.around_notices(stream);
-        noticed.map_or_else(|| cx.store.stream_state(&stream.at(&self.host)), |held| Ok(held.state_after()))
+        noticed.map_or_else(|| store.stream_state(&stream.at(&self.host)), |held| Ok(held.state_after()))
     }
 
     pub(crate) fn has_noticed(&self) -> bool {
@@ -32,19 +32,26 @@ impl FollowerFifo {
     }
 
     /// Takes the run that follows all that have notices. What the host has signed for wins over what was tentative.
-    pub(crate) fn hold_noticed(&mut self, cx: &mut Context, run: &SignedRun, start: Option<Start>) -> Result<()> {
+    pub(crate) fn hold_noticed(
+        &mut self,
+        tables: &mut FollowerTables,
+        env: &Env,
+        out: &mut Effects,
+        run: &SignedRun,
+        start: Option<Start>,
+    ) -> Result<()> {
         if let Some(number) = self.around_notices(&run.stream.name)[1].map(|held| held.number) {
             if !self.contradicts(run) {
-                self.notice(cx, number, run.notice.clone());
+                self.notice(tables, number, run.notice.clone());
                 return Ok(());
             }
-            self.discard(cx, number)?;
+            self.discard(tables, number)?;
         }
-        let payload = cx.store.put_run(&run.bytes)?;
-        cx.store.observe_lamport(run.placement.stamp(&run.run, run.run.last()));
-        let stored = run.entry(cx, payload).run;
-        self.hold(cx, &run.run, (stored, run.after.clone()), start, Some(run.notice.clone()));
-        self.await_sync(cx);
+        let payload = tables.put_payload(Owner::History, &run.bytes)?;
+        tables.observe_lamport(run.placement.stamp(&run.run, run.run.last()));
+        let stored = run.entry(env, payload).run;
+        self.hold(tables, env, &run.run, (stored, run.after.clone()), start, Some(run.notice.clone()));
+        self.await_sync(tables, out);
         Ok(())
     }
 }

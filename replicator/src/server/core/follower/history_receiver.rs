@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use tidepost_queues::{Broken, Owner, Result, StoreError, StoredRun, StreamRow, Until};
+use tidepost_queues::{Broken, FollowerTables, Owner, Result, Store, StoreError, StoredRun, StreamRow, Until};
 use tidepost_wire::{
     AppliedRun, BranchPosition, CommitProof, Cursor, Frame, Hello, Pattern, Placement, Position, ProofVerifier, Run,
     Start, Statement, StreamName, StreamRef, StreamState, limits,
@@ -11,7 +11,7 @@ use tidepost_wire::{
 
 use super::inbound::FollowerFifo;
 use crate::api::Event;
-use crate::server::core::base::{ConnectionId, Context, Effect, PeerError, ensure};
+use crate::server::core::base::{ConnectionId, Effect, Effects, Env, PeerError, ensure};
 use crate::server::core::history::{broken, unbreak};
 use crate::server::core::link::SHARE;
 
@@ -48,8 +48,13 @@ pub(crate) struct HistoryReceiver {
 }
 
 impl HistoryReceiver {
-    pub(crate) fn new(cx: &mut Context, inbound: &mut FollowerFifo, hello: &Hello, follow: &[Pattern]) -> Result<Self> {
-        inbound.granted(cx, &hello.grants.read, hello.max_delta);
+    pub(crate) fn new(
+        tables: &mut FollowerTables,
+        inbound: &mut FollowerFifo,
+        hello: &Hello,
+        follow: &[Pattern],
+    ) -> Result<Self> {
+        inbound.granted(tables, &hello.grants.read, hello.max_delta);
         let mut history_receiver = Self {
             follow: follow.to_vec(),
             arrived: VecDeque::new(),
@@ -63,23 +68,26 @@ impl HistoryReceiver {
         };
         // These runs take no credit, or a full FIFO could never be repeated. This bounds them instead.
         if inbound.cost() > 2 * SHARE {
-            history_receiver.replayed(cx, inbound)?;
+            history_receiver.replayed(tables, inbound)?;
         }
         Ok(history_receiver)
     }
 
     pub(crate) fn history(
         &mut self,
-        cx: &mut Context,
+        tables: &mut FollowerTables,
+        env: &Env,
+        out: &mut Effects,
         inbound: &mut FollowerFifo,
         runs: Vec<AppliedRun>,
         cost: u64,
     ) -> Result<(), PeerError> {
         let total = runs.iter().map(|applied| applied.run.len()).sum();
-        let runs: Result<Vec<_>, _> = runs.into_iter().map(|applied| self.take(cx, inbound, applied, total)).collect();
+        let runs: Result<Vec<_>, _> =
+            runs.into_iter().map(|applied| self.take(tables, env, out, inbound, applied, total)).collect();
         // Also after a bad run, for the sake of the good ones before it.
         if total > 0 {
-            inbound.await_sync(cx);
+            inbound.await_sync(tables, out);
         }
         self.arrived.push_back(Arrived { runs: runs?, cost, cursor: None });
         self.arrived_cost += cost;
@@ -88,7 +96,9 @@ impl HistoryReceiver {
 
     fn take(
         &mut self,
-        cx: &mut Context,
+        tables: &mut FollowerTables,
+        env: &Env,
+        out: &mut Effects,
         inbound: &mut FollowerFifo,
         AppliedRun { placement, start, run: bytes }: AppliedRun,
         total: usize,
@@ -99,10 +109,10 @@ impl HistoryReceiver {
         ensure(Pattern::any_matches(&self.follow, &run.stream), "history came for a stream that is not followed")?;
         // What is left of the stream from an earlier connection is gone from its host, and will get no notice.
         let left = inbound.runs_of(&run.stream).map(|held| held.number).find(|number| self.unrepeated.contains(number));
-        left.filter(|_| start.is_some()).map(|number| inbound.discard(cx, number)).transpose()?;
-        let fit = fit(cx, inbound, &stream, (&placement, start), &run)?;
+        left.filter(|_| start.is_some()).map(|number| inbound.discard(tables, number)).transpose()?;
+        let fit = fit(tables, env, inbound, &stream, (&placement, start), &run)?;
         if let Fit::Held(..) | Fit::Committed = fit {
-            cx.report(Event::Duplicates { from: stream.host.clone(), deltas: run.deltas().count() as u64 });
+            out.report(Event::Duplicates { from: stream.host.clone(), deltas: run.deltas().count() as u64 });
         }
         let (before, start, conflict) = match fit {
             Fit::Committed => return Ok(None),
@@ -115,24 +125,24 @@ impl HistoryReceiver {
         };
         let after = placement.state_after(before, &run);
         let withheld = run.empty_slots().collect();
-        let payload = cx.store.put_payload_among(Owner::History, &bytes, total)?;
+        let payload = tables.put_payload_among(Owner::History, &bytes, total)?;
         let stored =
             StoredRun { stream: stream.clone(), placement, after: after.mark, payload, withheld, at_hand: None };
         if let Some(broken) = conflict {
-            inbound.break_stream(cx, broken)?;
-            cx.store.set_aside(&stored)?;
+            inbound.break_stream(tables, out, broken)?;
+            tables.history().set_aside(&stored)?;
             return Ok(None);
         }
-        cx.store.observe_lamport(stored.placement.stamp(&run, run.last()));
+        tables.observe_lamport(stored.placement.stamp(&run, run.last()));
         let statement = Statement::notice(&stored.placement, &run, &after);
-        Ok(Some((inbound.hold(cx, &run, (stored, after), start, None), statement)))
+        Ok(Some((inbound.hold(tables, env, &run, (stored, after), start, None), statement)))
     }
 
     /// Takes the notices of the next message, and tells whether they were. Any others are repeats,
     /// or early and will be resent.
     pub(crate) fn notices(
         &mut self,
-        cx: &mut Context,
+        tables: &mut FollowerTables,
         inbound: &mut FollowerFifo,
         host: &mut ProofVerifier,
         (message, words, cursor, reach): (u64, Vec<CommitProof>, Option<Cursor>, BranchPosition),
@@ -146,7 +156,7 @@ impl HistoryReceiver {
         for (run, word) in arrived.runs.iter().zip(words) {
             if let Some((number, statement)) = *run {
                 host.check(statement, &word)?;
-                inbound.notice(cx, number, word);
+                inbound.notice(tables, number, word);
             }
         }
         arrived.cursor = cursor;
@@ -156,7 +166,7 @@ impl HistoryReceiver {
 
     /// Moves the cursor past the messages whose runs have all left the FIFO, in the transaction that
     /// took them out, and gives the number of messages committed.
-    pub(crate) fn advance(&mut self, cx: &mut Context, inbound: &mut FollowerFifo) -> u64 {
+    pub(crate) fn advance(&mut self, tables: &mut FollowerTables, inbound: &mut FollowerFifo) -> u64 {
         let mut cursor = None;
         while self.committed < self.noticed
             && let Some(arrived) = self
@@ -168,7 +178,7 @@ impl HistoryReceiver {
             cursor = arrived.cursor.or(cursor);
         }
         if cursor.is_some() {
-            inbound.update(cx, |following| following.cursor = cursor);
+            inbound.update(tables, |following| following.cursor = cursor);
         }
         self.committed
     }
@@ -176,7 +186,8 @@ impl HistoryReceiver {
     /// The host cannot use our cursor, and asks what we hold.
     pub(crate) fn send_marks(
         &mut self,
-        cx: &mut Context,
+        tables: &mut FollowerTables,
+        out: &mut Effects,
         inbound: &mut FollowerFifo,
         connection: ConnectionId,
         page: u64,
@@ -184,28 +195,35 @@ impl HistoryReceiver {
         if page != self.pages {
             return Ok(());
         }
-        inbound.forget_cursor(cx);
-        let rows = cx.store.streams_of(inbound.host(), self.last_marked.as_ref(), limits::PAGE_MARKS)?;
+        inbound.forget_cursor(tables);
+        let rows = tables.streams_of(inbound.host(), self.last_marked.as_ref(), limits::PAGE_MARKS)?;
         let marked = |row: StreamRow| {
-            Ok((has_diverged(cx, &row.stream)?, row)).map(|(diverged, row)| (row.stream.name, row.state.mark, diverged))
+            Ok((has_diverged(tables, &row.stream)?, row))
+                .map(|(diverged, row)| (row.stream.name, row.state.mark, diverged))
         };
         let marks = rows.into_iter().map(marked).collect::<Result<Vec<_>>>()?;
         let more = marks.len() == limits::PAGE_MARKS;
         self.pages += 1;
         self.last_marked = marks.last().map(|(name, ..)| name.clone()).or(self.last_marked.take());
-        cx.after_sync(Effect::Say(connection, Frame::Marks { page, marks, more }));
+        out.after_sync(tables, Effect::Send(connection, Frame::Marks { page, marks, more }));
         Ok(())
     }
 
     /// The host has the history that is held here again.
-    pub(crate) fn agreed(&self, cx: &mut Context, inbound: &FollowerFifo, name: &StreamName) -> Result<()> {
+    pub(crate) fn agreed(
+        &self,
+        tables: &mut FollowerTables,
+        out: &mut Effects,
+        inbound: &FollowerFifo,
+        name: &StreamName,
+    ) -> Result<()> {
         let stream = name.at(inbound.host());
-        if has_diverged(cx, &stream)? { unbreak(cx, &stream) } else { Ok(()) }
+        if has_diverged(tables, &stream)? { unbreak(&mut tables.history(), out, &stream) } else { Ok(()) }
     }
 
     /// The host has repeated all that it stands by, so it disowns the rest or no longer grants it.
-    pub(crate) fn replayed(&mut self, cx: &mut Context, inbound: &mut FollowerFifo) -> Result<()> {
-        std::mem::take(&mut self.unrepeated).into_iter().try_for_each(|number| inbound.discard(cx, number))
+    pub(crate) fn replayed(&mut self, tables: &mut FollowerTables, inbound: &mut FollowerFifo) -> Result<()> {
+        std::mem::take(&mut self.unrepeated).into_iter().try_for_each(|number| inbound.discard(tables, number))
     }
 
     pub(crate) fn announce(&mut self, position: Option<Position>) {
@@ -218,17 +236,18 @@ impl HistoryReceiver {
     }
 
     /// What the host has in the FIFO that counts against its credit.
-    pub(crate) fn cost(&self, cx: &Context, inbound: &FollowerFifo) -> u64 {
-        if cx.store.paused() { self.arrived_cost.max(inbound.cost()) } else { self.arrived_cost }
+    pub(crate) fn cost(&self, store: &Store, inbound: &FollowerFifo) -> u64 {
+        if store.paused() { self.arrived_cost.max(inbound.cost()) } else { self.arrived_cost }
     }
 }
 
-fn has_diverged(cx: &Context, stream: &StreamRef) -> Result<bool> {
-    Ok(broken(cx, stream)?.is_some_and(|broken| matches!(broken.until, Until::Agrees(_))))
+fn has_diverged(store: &Store, stream: &StreamRef) -> Result<bool> {
+    Ok(broken(store, stream)?.is_some_and(|broken| matches!(broken.until, Until::Agrees(_))))
 }
 
 fn fit(
-    cx: &mut Context,
+    tables: &mut FollowerTables,
+    env: &Env,
     inbound: &mut FollowerFifo,
     stream: &StreamRef,
     (placement, start): (&Placement, Option<Start>),
@@ -236,14 +255,14 @@ fn fit(
 ) -> Result<Fit, PeerError> {
     let before = placement.before;
     ensure(before.place.index.max(before.place.version) < 1 << 62, "a run's place is impossible")?;
-    if let Some(broken) = broken(cx, stream)? {
+    if let Some(broken) = broken(tables, stream)? {
         return Ok(Fit::Conflict(broken));
     }
     let conflict = |reason, until| Fit::Conflict(Broken { stream: stream.clone(), reason, until });
-    let head = inbound.head(cx, stream)?;
+    let head = inbound.head(tables, stream)?;
     let is_beyond = before.place.index > head.mark.place.index;
     if before == head.mark || (is_beyond && before.place > head.mark.place && start.is_some()) {
-        if cx.keys.allow_author(placement, &stream.host, run) {
+        if env.keys.allow_author(placement, &stream.host, run) {
             let start =
                 start.filter(|start| is_beyond || start.floor > before.place.version || before.place.index == 0);
             let life = start.as_ref().filter(|_| is_beyond).map_or(head.life, |start| start.life.clone());
@@ -257,7 +276,7 @@ fn fit(
         return Ok(conflict(reason, Until::Reconfigured));
     }
     if is_beyond && start.is_none() {
-        inbound.forget_cursor(cx);
+        inbound.forget_cursor(tables);
         return Err(PeerError::Link {
             reason: "gap",
             detail: format!("history of {stream} came with a gap before it"),
@@ -266,10 +285,10 @@ fn fit(
     let repeats = |ours: &StoredRun| ours.placement.before == before && ours.after.hash == placement.hash_after(run);
     let same = match inbound.run_after(&stream.name, before.place.index) {
         Some(held) => repeats(&held.run).then(|| Fit::Held(held.number, held.state_after())),
-        None => match cx.store.run_after(stream, before.place) {
+        None => match tables.run_after(stream, before.place) {
             Ok(Some(ours)) if repeats(&ours.run) => Some(Fit::Committed),
             // There is nothing to compare it with. A fork would show at the next run that is here.
-            Ok(_) if !is_beyond && cx.store.missing(stream)?.skip(before.place) > before.place => Some(Fit::Committed),
+            Ok(_) if !is_beyond && tables.missing(stream)?.skip(before.place) > before.place => Some(Fit::Committed),
             Err(StoreError::Damaged(_)) => Some(Fit::Committed),
             ours => ours.map(|_| None)?,
         },

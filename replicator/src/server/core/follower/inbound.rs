@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 
-use tidepost_queues::{Broken, Following, HistoryEntry, InboundRun, Result, StoredRun, Tally, Until};
+use tidepost_queues::{
+    Broken, FollowerTables, Following, HistoryEntry, InboundRun, Result, Store, StoredRun, Tally, Until,
+};
 use tidepost_wire::{
     ApplyName, BranchPosition, CommitProof, Message, Pattern, Run, ServerName, Start, StreamName, StreamRef,
     StreamState,
 };
 
 use crate::api::{Event, Step};
-use crate::server::core::base::{Changed, Context, Effect};
+use crate::server::core::base::{Changed, Effect, Effects, Env, Milestone};
 use crate::server::core::history::{fold_run, is_spent, mark_broken, skip_to};
 use crate::server::core::origin::Waiters;
 
@@ -33,9 +35,9 @@ pub(crate) struct FollowerFifo {
 
 impl FollowerFifo {
     /// Rebuilds the tentative state from the FIFO.
-    pub(crate) fn load(cx: &Context, host: &ServerName) -> Result<Self> {
-        let following = cx.store.following(host)?;
-        let runs = cx.store.inbound_runs(host, following.fifo_start, usize::MAX)?;
+    pub(crate) fn load(store: &Store, host: &ServerName) -> Result<Self> {
+        let following = store.following(host)?;
+        let runs = store.inbound_runs(host, following.fifo_start, usize::MAX)?;
         let end = runs.last().map_or(following.fifo_start, |last| last.number + 1);
         let mut inbound = Self {
             host: host.clone(),
@@ -69,7 +71,7 @@ impl FollowerFifo {
     /// Takes a run out of the FIFO, from the end of its stream's queue that `pick` chooses.
     fn dequeue(
         &mut self,
-        cx: &mut Context,
+        tables: &mut FollowerTables,
         stream: &StreamName,
         pick: impl FnOnce(&mut VecDeque<u64>, &BTreeMap<u64, InboundRun>) -> Option<u64>,
     ) -> Option<InboundRun> {
@@ -80,7 +82,7 @@ impl FollowerFifo {
         }
         let held = self.held.remove(&number)?;
         self.tally -= held.run.tally();
-        cx.store.dequeue_run(&held);
+        tables.dequeue_run(&held);
         Some(held)
     }
 
@@ -93,19 +95,19 @@ impl FollowerFifo {
     }
 
     /// Changes what is known of the host, and stores it if that made a difference.
-    pub(super) fn update(&mut self, cx: &mut Context, change: impl FnOnce(&mut Following)) {
+    pub(super) fn update(&mut self, tables: &mut FollowerTables, change: impl FnOnce(&mut Following)) {
         let before = self.following.clone();
         self.following.fifo_start = self.held.keys().next().copied().unwrap_or(self.end);
         self.following.reach = self.reach;
         change(&mut self.following);
         if self.following != before {
-            cx.store.set_following(&self.host, &self.following);
+            tables.set_following(&self.host, &self.following);
         }
     }
 
     /// Takes the host's word for what may be read, and for the size of a delta.
-    pub(crate) fn granted(&mut self, cx: &mut Context, read: &[Pattern], max_delta: u64) {
-        self.update(cx, |following| (following.readable, following.max_delta) = (read.to_vec(), Some(max_delta)));
+    pub(crate) fn granted(&mut self, tables: &mut FollowerTables, read: &[Pattern], max_delta: u64) {
+        self.update(tables, |following| (following.readable, following.max_delta) = (read.to_vec(), Some(max_delta)));
     }
 
     /// It is stored with the next change, which the commit of its runs brings.
@@ -114,15 +116,15 @@ impl FollowerFifo {
     }
 
     /// With no cursor, the next connection starts from our marks.
-    pub(crate) fn forget_cursor(&mut self, cx: &mut Context) {
-        self.update(cx, |following| following.cursor = None);
+    pub(crate) fn forget_cursor(&mut self, tables: &mut FollowerTables) {
+        self.update(tables, |following| following.cursor = None);
     }
 
     /// The state of a stream with all that is in the FIFO.
-    pub(super) fn head(&self, cx: &Context, stream: &StreamRef) -> Result<StreamState> {
+    pub(super) fn head(&self, store: &Store, stream: &StreamRef) -> Result<StreamState> {
         match self.runs_of(&stream.name).next_back() {
             Some(newest) => Ok(newest.state_after()),
-            None => cx.store.stream_state(stream),
+            None => store.stream_state(stream),
         }
     }
 
@@ -140,7 +142,8 @@ impl FollowerFifo {
     /// Step 5. Gives the run's number in the FIFO.
     pub(super) fn hold(
         &mut self,
-        cx: &mut Context,
+        tables: &mut FollowerTables,
+        env: &Env,
         run: &Run,
         (stored, after): (StoredRun, StreamState),
         start: Option<Start>,
@@ -151,28 +154,28 @@ impl FollowerFifo {
             number: self.end,
             slots: run.first..=run.last(),
             records,
-            arrived: cx.steady(),
+            arrived: env.steady(),
             run: stored,
             life: after.life,
             notice,
             start,
         };
-        cx.store.enqueue_run(&held);
+        tables.enqueue_run(&held);
         self.remember(held);
         self.end += 1;
         self.end - 1
     }
 
     /// Asks for step 6, which follows once what is held is on disk.
-    pub(super) fn await_sync(&self, cx: &mut Context) {
-        cx.after_sync(Effect::Held { host: self.host.clone(), end: self.end });
+    pub(super) fn await_sync(&self, store: &Store, out: &mut Effects) {
+        out.after_sync(store, Effect::Reached(Milestone::Received { host: self.host.clone(), end: self.end }));
     }
 
-    pub(crate) fn synced(&mut self, cx: &mut Context, end: u64) {
+    pub(crate) fn synced(&mut self, store: &Store, out: &mut Effects, end: u64) {
         (self.synced, self.stirred) = (end, true);
-        cx.report(Event::Step(Step::Held));
-        if !cx.store.paused() {
-            cx.report(Event::Step(Step::Tentative));
+        out.report(Event::Step(Step::Held));
+        if !store.paused() {
+            out.report(Event::Step(Step::Tentative));
         }
     }
 
@@ -182,126 +185,139 @@ impl FollowerFifo {
     }
 
     /// Gives a run its notice, which has been checked.
-    pub(super) fn notice(&mut self, cx: &mut Context, number: u64, notice: CommitProof) {
+    pub(super) fn notice(&mut self, tables: &mut FollowerTables, number: u64, notice: CommitProof) {
         if let Some(held) = self.held.get_mut(&number).filter(|held| held.notice.is_none()) {
             held.notice = Some(notice);
             self.noticed.insert(held.run.stream.name.clone());
             self.stirred = true;
             // Otherwise it is about to commit, and if a crash comes first the host repeats it.
-            if cx.store.paused() {
-                cx.store.enqueue_run(held);
-                self.update(cx, |_| {});
+            if tables.paused() {
+                tables.enqueue_run(held);
+                self.update(tables, |_| {});
             }
         }
     }
 
     /// Step 8: one transaction commits the runs that have their notices and takes them out of the FIFO.
-    pub(crate) fn commit(&mut self, cx: &mut Context, waiters: &mut Waiters) -> Result<()> {
-        if cx.store.paused() || !mem::take(&mut self.stirred) {
+    pub(crate) fn commit(
+        &mut self,
+        tables: &mut FollowerTables,
+        env: &Env,
+        out: &mut Effects,
+        waiters: &mut Waiters,
+    ) -> Result<()> {
+        if tables.paused() || !mem::take(&mut self.stirred) {
             return Ok(());
         }
-        let (synced, before, mut records) = (self.synced, cx.store.position(), 0);
+        let (synced, before, mut records) = (self.synced, tables.position(), 0);
         let may_commit = |held: &InboundRun, spent: bool| {
             held.notice.is_some() && held.number < synced && !(spent && apply_of(held).is_some())
         };
         let mut changed = Vec::new();
         for name in mem::take(&mut self.noticed) {
             let (mut state, mut bytes) = (None::<StreamState>, 0);
-            while let spent = is_spent(cx)
+            while let spent = is_spent(tables)
                 && let Some(held) =
-                    self.dequeue(cx, &name, |queue, all| queue.pop_front_if(|n| may_commit(&all[n], spent)))
+                    self.dequeue(tables, &name, |queue, all| queue.pop_front_if(|n| may_commit(&all[n], spent)))
             {
                 if let Some(start) = &held.start {
-                    let head = state.map_or_else(|| cx.store.stream_state(&held.run.stream), Ok)?;
-                    skip_to(cx, head.mark.place, &held.run, start, held.life.as_ref())?;
+                    let head = state.map_or_else(|| tables.stream_state(&held.run.stream), Ok)?;
+                    skip_to(&mut tables.history(), out, head.mark.place, &held.run, start, held.life.as_ref())?;
                 }
                 state = Some(held.state_after());
                 (records, bytes) = (records + held.records, bytes + held.run.payload.length());
                 let numbers = held.slots.clone().filter(|number| held.run.withheld.binary_search(number).is_err());
-                cx.store
+                tables
+                    .history()
+                    .dead()
                     .remove_fork_letters(&self.host, numbers.map(|number| held.run.placement.lane.delta(number)))?;
                 if let Some(name) = apply_of(&held) {
-                    fold_run(cx, name, &held.run, held.records)?;
+                    fold_run(&mut tables.history(), env, out, name, &held.run, held.records)?;
                 }
                 let notice = held.notice.expect("only a run with a notice is picked");
                 let (stream, end) = (held.run.stream.clone(), held.run.after);
-                cx.store.append_history(HistoryEntry { run: held.run, notice, time: cx.steady() });
-                waiters.copied(cx, &stream, end);
+                tables.history().append_history(HistoryEntry { run: held.run, notice, time: env.steady() });
+                waiters.copied(tables, out, &stream, end);
             }
             if let Some(state) = state {
                 let stream = name.at(&self.host);
-                cx.store.set_stream_state(stream.clone(), state.clone(), bytes)?;
-                cx.store.trim_to_kept_floor(&stream)?;
-                changed.push(Changed { stream, newest: Some((cx.store.position(), state)) });
+                tables.history().set_stream_state(stream.clone(), state.clone(), bytes)?;
+                tables.history().trim_to_kept_floor(&stream)?;
+                changed.push(Changed { stream, newest: Some((tables.position(), state)) });
             }
             if self.runs_of(&name).next().is_some_and(|oldest| oldest.notice.is_some()) {
                 self.noticed.insert(name);
             }
         }
-        self.stirred = is_spent(cx);
-        if cx.store.position() > before {
-            self.update(cx, |_| {});
-            cx.tell_of_commit(changed);
-            cx.after_sync(Effect::Report(Event::Step(Step::FollowerCommitted)));
-            cx.after_sync(Effect::Report(Event::Committed { host: self.host.clone(), records }));
+        self.stirred = is_spent(tables);
+        if tables.position() > before {
+            self.update(tables, |_| {});
+            out.publish_commit(tables, changed);
+            out.after_sync(tables, Effect::Report(Event::Step(Step::FollowerCommitted)));
+            out.after_sync(tables, Effect::Report(Event::Committed { host: self.host.clone(), records }));
         }
         Ok(())
     }
 
     /// Stops a stream on evidence from its host. What it had committed stays; what was tentative is
     /// set aside.
-    pub(super) fn break_stream(&mut self, cx: &mut Context, broken: Broken) -> Result<()> {
-        mark_broken(cx, &broken)?;
-        while let Some(held) = self.dequeue(cx, &broken.stream.name, |queue, _| queue.pop_back()) {
-            cx.store.set_aside(&held.run)?;
+    pub(super) fn break_stream(
+        &mut self,
+        tables: &mut FollowerTables,
+        out: &mut Effects,
+        broken: Broken,
+    ) -> Result<()> {
+        mark_broken(&mut tables.history(), out, &broken)?;
+        while let Some(held) = self.dequeue(tables, &broken.stream.name, |queue, _| queue.pop_back()) {
+            tables.history().set_aside(&held.run)?;
         }
         Ok(())
     }
 
     /// The host says that the copy is not part of its history.
-    pub(crate) fn diverged(&mut self, cx: &mut Context, name: &StreamName) -> Result<()> {
+    pub(crate) fn diverged(&mut self, tables: &mut FollowerTables, out: &mut Effects, name: &StreamName) -> Result<()> {
         let stream = name.at(&self.host);
-        let place = cx.store.stream_state(&stream)?.mark.place;
+        let place = tables.stream_state(&stream)?.mark.place;
         if place.index == 0 {
             return Ok(());
         }
         let reason = format!("its host no longer has the history that is held here, through version {}", place.version);
-        self.break_stream(cx, Broken { stream, reason, until: Until::Agrees(self.host.clone()) })
+        self.break_stream(tables, out, Broken { stream, reason, until: Until::Agrees(self.host.clone()) })
     }
 
     /// Drops a run that its host no longer stands by, and all that follow it in its stream.
-    pub(super) fn discard(&mut self, cx: &mut Context, number: u64) -> Result<()> {
+    pub(super) fn discard(&mut self, tables: &mut FollowerTables, number: u64) -> Result<()> {
         let Some(name) = self.held.get(&number).map(|held| held.run.stream.name.clone()) else {
             return Ok(());
         };
-        while let Some(held) = self.dequeue(cx, &name, |queue, _| queue.pop_back_if(|newest| *newest >= number)) {
-            cx.store.release_payload(&held.run.payload)?;
+        while let Some(held) = self.dequeue(tables, &name, |queue, _| queue.pop_back_if(|newest| *newest >= number)) {
+            tables.release_payload(&held.run.payload)?;
         }
-        self.update(cx, |_| {});
+        self.update(tables, |_| {});
         Ok(())
     }
 
-    pub(crate) fn discard_all(&mut self, cx: &mut Context) -> Result<()> {
+    pub(crate) fn discard_all(&mut self, tables: &mut FollowerTables) -> Result<()> {
         while let Some(&oldest) = self.held.keys().next() {
-            self.discard(cx, oldest)?;
+            self.discard(tables, oldest)?;
         }
         Ok(())
     }
 
     /// Drops the runs that have no notice, since a host that has lost data may not stand by them. Tells whether that
     /// leaves none: the others are about to commit.
-    pub(crate) fn discard_tentative(&mut self, cx: &mut Context) -> Result<bool> {
+    pub(crate) fn discard_tentative(&mut self, tables: &mut FollowerTables) -> Result<bool> {
         let tentative: Vec<_> =
             self.held.values().filter(|held| held.notice.is_none()).map(|held| held.number).collect();
-        tentative.into_iter().try_for_each(|number| self.discard(cx, number))?;
+        tentative.into_iter().try_for_each(|number| self.discard(tables, number))?;
         Ok(self.held.is_empty())
     }
 
     /// Drops the runs of a stream whose copy is being deleted, and the cursor, which vouches for that copy.
-    pub(crate) fn forget(&mut self, cx: &mut Context, stream: &StreamName) -> Result<()> {
-        self.forget_cursor(cx);
+    pub(crate) fn forget(&mut self, tables: &mut FollowerTables, stream: &StreamName) -> Result<()> {
+        self.forget_cursor(tables);
         let oldest = self.runs_of(stream).next().map(|held| held.number);
-        oldest.map_or(Ok(()), |oldest| self.discard(cx, oldest))
+        oldest.map_or(Ok(()), |oldest| self.discard(tables, oldest))
     }
 
     /// The number of the next run.

@@ -6,9 +6,9 @@ use std::collections::BTreeSet;
 use std::mem;
 use std::time::Duration;
 
-use tidepost_wire::{Frame, StreamName, limits};
+use tidepost_wire::{StreamName, limits};
 
-use crate::server::core::base::{ConnectionId, Context};
+use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame};
 
 /// The least time between two frames.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -37,20 +37,20 @@ impl Renewals {
     }
 
     /// A connection that has carried nothing for `dead_after` ends.
-    pub(crate) fn send(&mut self, cx: &mut Context, connection: ConnectionId, dead_after: Duration) {
+    pub(crate) fn send(&mut self, env: &Env, out: &mut Effects, connection: ConnectionId, dead_after: Duration) {
         if self.connection.replace(connection) != Some(connection) {
             mem::take(&mut self.sent).into_iter().flatten().for_each(|stream| self.add(stream));
         }
-        if self.period_end <= cx.elapsed() {
+        if self.period_end <= env.elapsed() {
             self.sent[1] = mem::take(&mut self.sent[0]);
-            self.period_end = cx.elapsed() + 2 * dead_after;
+            self.period_end = env.elapsed() + 2 * dead_after;
         }
-        if self.due().is_some_and(|due| due <= cx.elapsed()) {
-            self.next_at = cx.elapsed() + PAUSE;
+        if self.due().is_some_and(|due| due <= env.elapsed()) {
+            self.next_at = env.elapsed() + PAUSE;
             let streams: Vec<_> = std::iter::from_fn(|| self.streams.pop_first()).take(limits::PAGE_MARKS).collect();
             let room = STREAMS.saturating_sub(self.sent[0].len());
             self.sent[0].extend(streams.iter().take(room).cloned());
-            cx.send(connection, Frame::Renew(streams));
+            out.send(connection, ImmediateFrame::Renew(streams));
         }
     }
 }

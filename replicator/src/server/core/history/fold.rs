@@ -3,11 +3,11 @@
 //! A follower never judges. If it lacks the `Apply`, or that objects, the records go on and the state
 //! stays at its version. Each start tries again from there, since the program may have changed.
 
-use tidepost_queues::{LaggingState, Result, StateOf, StoreError, StoredRun};
+use tidepost_queues::{HistoryTables, LaggingState, Result, StateOf, Store, StoreError, StoredRun};
 use tidepost_wire::{ApplyName, StreamRef};
 
 use crate::api::{Enough, Event, Head, Objection, StoredDelta, apply, reading};
-use crate::server::core::base::Context;
+use crate::server::core::base::{Effects, Env};
 
 /// What one step of catching up reads, and the streams that it may pass over.
 const STEP: Enough = Enough { records: 4096, bytes: 1 << 20 };
@@ -17,23 +17,30 @@ const TRANSACTION_COST: u64 = 16 << 20;
 const DELTA_COST: u64 = 1024;
 
 /// Whether more must wait for the next transaction. The end of this one gives the next turn.
-pub(crate) fn is_spent(cx: &Context) -> bool {
-    cx.folded_cost >= TRANSACTION_COST
+pub(crate) fn is_spent(store: &Store) -> bool {
+    store.apply_cost() >= TRANSACTION_COST
 }
 
 /// Folds a run in the transaction that commits it.
-pub(crate) fn fold_run(cx: &mut Context, name: &ApplyName, run: &StoredRun, records: u64) -> Result<()> {
+pub(crate) fn fold_run(
+    tables: &mut HistoryTables,
+    env: &Env,
+    out: &mut Effects,
+    name: &ApplyName,
+    run: &StoredRun,
+    records: u64,
+) -> Result<()> {
     let of = StateOf { stream: &run.stream, since: run.after.place.since };
-    if records == 0 || cx.store.folded_through(of)?.is_some() {
+    if records == 0 || tables.folded_through(of)?.is_some() {
         return Ok(());
     }
-    let deltas = cx.applies.contains_key(name).then(|| reading::deltas_of(&cx.store, run, true));
+    let deltas = env.applies.contains_key(name).then(|| reading::deltas_of(tables, run, true));
     match deltas {
         // Whoever reads the stream is told of the damage.
-        None | Some(Err(StoreError::Damaged(_))) => cx.store.set_lagging_state(of, run.after.place.version - records),
+        None | Some(Err(StoreError::Damaged(_))) => tables.set_lagging_state(of, run.after.place.version - records),
         Some(deltas) => {
             for delta in deltas? {
-                if !fold(cx, name, of, &delta)? {
+                if !fold(tables, env, out, name, of, &delta)? {
                     break;
                 }
             }
@@ -43,17 +50,25 @@ pub(crate) fn fold_run(cx: &mut Context, name: &ApplyName, run: &StoredRun, reco
 }
 
 /// Tells whether the state has taken the delta. If not, it is on record where it stands.
-fn fold(cx: &mut Context, name: &ApplyName, of: StateOf<'_>, delta: &StoredDelta) -> Result<bool> {
-    let before = cx.store.unwritten_bytes();
-    let objection = apply::run(cx.applies[name].as_ref(), &mut cx.store, of, delta)?;
-    cx.folded_cost += cx.store.unwritten_bytes() - before + DELTA_COST;
+fn fold(
+    tables: &mut HistoryTables,
+    env: &Env,
+    out: &mut Effects,
+    name: &ApplyName,
+    of: StateOf<'_>,
+    delta: &StoredDelta,
+) -> Result<bool> {
+    let before = tables.unwritten_bytes();
+    let objection = apply::run(env.applies[name].as_ref(), tables, of, delta)?;
+    let cost = tables.unwritten_bytes() - before + DELTA_COST;
+    tables.add_apply_cost(cost);
     let cause = match objection {
         None => return Ok(true),
         Some(Objection::Declined(reason)) => format!("it declines what the host committed: {reason}"),
         Some(Objection::Failed(cause)) => cause,
     };
-    cx.store.set_lagging_state(of, delta.version - 1);
-    cx.report(Event::ApplyFailed { stream: of.stream.clone(), id: delta.id, cause });
+    tables.set_lagging_state(of, delta.version - 1);
+    out.report(Event::ApplyFailed { stream: of.stream.clone(), id: delta.id, cause });
     Ok(false)
 }
 
@@ -64,19 +79,19 @@ pub(crate) enum Refolding {
 }
 
 impl Refolding {
-    pub(crate) fn start(cx: &Context) -> Self {
-        if cx.applies.is_empty() { Self::Done } else { Self::After(None) }
+    pub(crate) fn start(env: &Env) -> Self {
+        if env.applies.is_empty() { Self::Done } else { Self::After(None) }
     }
 
-    pub(crate) fn step(&mut self, cx: &mut Context) -> Result<()> {
-        let may_write = !cx.store.paused() && !is_spent(cx) && cx.spare_bytes() > 0;
+    pub(crate) fn step(&mut self, tables: &mut HistoryTables, env: &Env, out: &mut Effects) -> Result<()> {
+        let may_write = !tables.paused() && !is_spent(tables) && env.space(tables).spare_bytes() > 0;
         for _ in 0..STREAMS {
             let (Self::After(after), true) = (&*self, may_write) else { return Ok(()) };
-            let Some(next) = cx.store.next_lagging_state(after.as_ref())? else {
+            let Some(next) = tables.next_lagging_state(after.as_ref())? else {
                 *self = Self::Done;
                 return Ok(());
             };
-            match catch_up(cx, &next)? {
+            match catch_up(tables, env, out, &next)? {
                 Attempt::PassedOver => *self = Self::After(Some(next.stream)),
                 Attempt::Ended => {
                     *self = Self::After(Some(next.stream));
@@ -85,20 +100,21 @@ impl Refolding {
                 Attempt::HasMore => break,
             }
         }
-        cx.busy = true;
+        out.work_again();
         Ok(())
     }
 }
 
 /// Takes a step for one stream, and tells whether its state has come as far as it can.
-pub(crate) fn refold(cx: &mut Context, stream: &StreamRef) -> Result<bool> {
-    let since = cx.store.stream_state(stream)?.mark.place.since;
-    match cx.store.folded_through(StateOf { stream, since })? {
+pub(crate) fn refold(tables: &mut HistoryTables, env: &Env, out: &mut Effects, stream: &StreamRef) -> Result<bool> {
+    let since = tables.stream_state(stream)?.mark.place.since;
+    match tables.folded_through(StateOf { stream, since })? {
         None => Ok(true),
-        Some(_) if is_spent(cx) => Ok(false),
-        Some(version) => {
-            Ok(!matches!(catch_up(cx, &LaggingState { stream: stream.clone(), since, version })?, Attempt::HasMore))
-        }
+        Some(_) if is_spent(tables) => Ok(false),
+        Some(version) => Ok(!matches!(
+            catch_up(tables, env, out, &LaggingState { stream: stream.clone(), since, version })?,
+            Attempt::HasMore
+        )),
     }
 }
 
@@ -110,35 +126,40 @@ enum Attempt {
     HasMore,
 }
 
-fn catch_up(cx: &mut Context, LaggingState { stream, since, version }: &LaggingState) -> Result<Attempt> {
-    let (state, of) = (cx.store.stream_state(stream)?, StateOf { stream, since: *since });
+fn catch_up(
+    tables: &mut HistoryTables,
+    env: &Env,
+    out: &mut Effects,
+    LaggingState { stream, since, version }: &LaggingState,
+) -> Result<Attempt> {
+    let (state, of) = (tables.stream_state(stream)?, StateOf { stream, since: *since });
     let Some(life) = state.life.as_ref().filter(|_| state.mark.place.since == *since) else {
-        cx.store.clear_lagging_state(stream);
+        tables.clear_lagging_state(stream);
         return Ok(Attempt::PassedOver);
     };
-    let Some(name) = life.apply.as_ref().filter(|name| cx.applies.contains_key(name)) else {
+    let Some(name) = life.apply.as_ref().filter(|name| env.applies.contains_key(name)) else {
         return Ok(Attempt::PassedOver);
     };
-    let head = Head { missing: cx.store.missing(stream)?, ..Head::of(stream.clone(), state.clone()) };
-    let deltas = match reading::read(&cx.store, &head, *version, STEP) {
+    let head = Head { missing: tables.missing(stream)?, ..Head::of(stream.clone(), state.clone()) };
+    let deltas = match reading::read(tables, &head, *version, STEP) {
         Err(StoreError::Damaged(_) | StoreError::Gone { .. }) => return Ok(Attempt::Ended),
         deltas => deltas?,
     };
     let mut reached = *version;
     for delta in &deltas {
-        if !fold(cx, name, of, delta)? {
+        if !fold(tables, env, out, name, of, delta)? {
             return Ok(Attempt::Ended);
         }
         reached = delta.last_version();
-        if is_spent(cx) {
+        if is_spent(tables) {
             break;
         }
     }
     if reached < state.mark.place.version {
-        cx.store.set_lagging_state(of, reached);
+        tables.set_lagging_state(of, reached);
         return Ok(Attempt::HasMore);
     }
-    cx.store.clear_lagging_state(stream);
-    cx.tell_of_change(stream);
+    tables.clear_lagging_state(stream);
+    out.publish_change(tables, stream);
     Ok(Attempt::Ended)
 }

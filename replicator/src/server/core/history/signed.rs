@@ -7,7 +7,7 @@ use tidepost_wire::{
     StreamState, limits,
 };
 
-use crate::server::core::base::{Context, PeerError, ensure};
+use crate::server::core::base::{Env, PeerError, ensure};
 
 /// A run that its host has signed for.
 pub(crate) struct SignedRun {
@@ -22,14 +22,14 @@ pub(crate) struct SignedRun {
 }
 
 /// Checks each, under any key that the host has had.
-pub(crate) fn signed(cx: &Context, stream: &StreamRef, runs: Vec<NoticedRun>) -> Result<Vec<SignedRun>, PeerError> {
-    let mut host = cx.keys.checker(&stream.host);
-    runs.into_iter().map(|run| SignedRun::check(cx, &mut host, stream, run)).collect()
+pub(crate) fn signed(env: &Env, stream: &StreamRef, runs: Vec<NoticedRun>) -> Result<Vec<SignedRun>, PeerError> {
+    let mut host = env.keys.checker(&stream.host);
+    runs.into_iter().map(|run| SignedRun::check(env, &mut host, stream, run)).collect()
 }
 
 impl SignedRun {
     pub(crate) fn check(
-        cx: &Context,
+        env: &Env,
         host: &mut ProofVerifier,
         stream: &StreamRef,
         noticed: NoticedRun,
@@ -41,7 +41,7 @@ impl SignedRun {
         let before = StreamState { mark: placement.before, life };
         let after = placement.state_after(before.clone(), &run);
         host.check(Statement::notice(&placement, &run, &after), &notice)?;
-        if !cx.keys.allow_author(&placement, &stream.host, &run) {
+        if !env.keys.allow_author(&placement, &stream.host, &run) {
             let detail =
                 format!("no key known here for {} sealed its deltas in {stream}; check that key", placement.origin);
             return Err(PeerError::Link { reason: "bad_seal", detail });
@@ -64,10 +64,10 @@ impl SignedRun {
         before.since != self.after.mark.place.since || before.version == 0
     }
 
-    pub(crate) fn entry(&self, cx: &Context, payload: Extent) -> HistoryEntry {
+    pub(crate) fn entry(&self, env: &Env, payload: Extent) -> HistoryEntry {
         let (stream, placement, withheld) =
             (self.stream.clone(), self.placement.clone(), self.run.empty_slots().collect());
         let run = StoredRun { stream, placement, after: self.after.mark, payload, withheld, at_hand: None };
-        HistoryEntry { run, notice: self.notice.clone(), time: cx.steady() }
+        HistoryEntry { run, notice: self.notice.clone(), time: env.steady() }
     }
 }

@@ -1,17 +1,17 @@
 //! Step 3 for one entry of the FIFO: an outcome for each delta, and a run of history for those that commit.
 
-use tidepost_queues::{DeadCause, Extent, HostEntry, Result, StoredRun};
+use tidepost_queues::{DeadCause, Extent, HostEntry, HostTables, Result, Store, StoredRun};
 use tidepost_wire::{
     Authorship, Batch, Delta, Hash, Incarnation, Outcome, Outcomes, Placement, Rejection, RunOutcomes, Statement,
     StreamRef, StreamState,
 };
 
+use super::deadlines::note_use;
 use super::judge::{Record, objection};
 use super::replay_filter::{ReplayFilter, create_again};
 use super::rules::rejection_by_apply;
 use crate::api::{Event, StoredDelta};
-use crate::server::core::base::{Context, Effect};
-use crate::server::core::maintenance::note_use;
+use crate::server::core::base::{Effect, Effects, Env};
 
 /// One entry's results, before the host has signed them.
 pub(super) struct Applied {
@@ -30,37 +30,47 @@ pub(super) struct Applied {
 
 impl Applied {
     pub(super) fn new(
-        cx: &mut Context,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
         number: u64,
         entry: HostEntry,
         known: Option<Outcomes>,
         batch: &Batch,
     ) -> Result<Self> {
         // The host keeps no batch of its own, so it needs nothing to know one again by.
-        let digest = if entry.origin == *cx.name() { Hash::of(&[]) } else { batch.digest() };
+        let digest = if entry.origin == *env.name() { Hash::of(&[]) } else { batch.digest() };
         let (lane, first, time, lamport) = (entry.last.lane, batch.first().number, entry.time, entry.lamport);
         let outcomes = Outcomes { lane, first, time, lamport, digest, runs: Vec::new() };
         let mut applied =
             Self { number, entry, known, parts: Some(Vec::new()), runs: Vec::new(), outcomes, records: 0 };
         for (n, authorship) in batch.authorships().into_iter().enumerate() {
-            applied.apply_run(cx, batch, n, authorship)?;
+            applied.apply_run(tables, env, out, batch, n, authorship)?;
         }
         Ok(applied)
     }
 
-    fn apply_run(&mut self, cx: &mut Context, batch: &Batch, n: usize, authorship: Option<Authorship>) -> Result<()> {
+    fn apply_run(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
+        batch: &Batch,
+        n: usize,
+        authorship: Option<Authorship>,
+    ) -> Result<()> {
         let run = &batch.runs()[n];
         let (stream, known) =
-            (run.stream.at(cx.name()), self.known.as_ref().and_then(|known| known.runs.get(n).cloned()));
+            (run.stream.at(env.name()), self.known.as_ref().and_then(|known| known.runs.get(n).cloned()));
         if let Some(known) = &known {
-            self.runs.extend(create_again(cx, &self.entry, &stream, run, known)?);
+            self.runs.extend(create_again(tables, &self.entry, &stream, run, known)?);
         }
-        let (mut state, entry) = (cx.store.stream_state(&stream)?, &self.entry);
+        let (mut state, entry) = (tables.stream_state(&stream)?, &self.entry);
         let (entered, had) =
             ((self.number, entry, batch.header().lamport), known.as_ref().map(|known| (known, run.first)));
-        let mut replay_filter = ReplayFilter::new(&cx.store, &stream, entered, had)?;
+        let mut replay_filter = ReplayFilter::new(tables, &stream, entered, had)?;
         // What waited through a recovery could not be told on entry that its stream would break.
-        let is_broken = (known.is_some() || entry.came_in_recovery) && cx.store.is_broken(&stream)?;
+        let is_broken = (known.is_some() || entry.came_in_recovery) && tables.is_broken(&stream)?;
         let (origin, lamport) = (entry.origin.clone(), entry.lamport + (run.first - self.outcomes.first));
         let placement =
             Placement { origin, lane: entry.last.lane, time: entry.time, lamport, before: state.mark, authorship };
@@ -73,24 +83,23 @@ impl Applied {
             };
             let as_stored = || StoredDelta::placed(&placement, run, (number, delta), state.mark.place.version + 1);
             let id = entry.last.lane.delta(number);
-            let past = replay_filter.of(&mut cx.store, id)?;
-            let objection =
-                past.objection(is_broken, || objection_at_entry_or_now(cx, entry, (&stream, &state), number, delta))?;
+            let past = replay_filter.of(tables, id)?;
+            let objection = past
+                .objection(is_broken, || objection_at_entry_or_now(tables, entry, (&stream, &state), number, delta))?;
             let objection = match objection {
-                None => {
-                    rejection_by_apply(cx, self.number, (&stream, &state), delta, as_stored)?.map(Outcome::Rejected)
-                }
+                None => rejection_by_apply(tables, env, out, self.number, (&stream, &state), delta, as_stored)?
+                    .map(Outcome::Rejected),
                 objection => objection,
             };
             if let Some(reason) = past.unheard(Some(delta), objection.as_ref()) {
-                cx.store.add_dead_letter(
+                tables.dead().add_dead_letter(
                     id,
                     stream.clone(),
                     delta,
                     DeadCause::Rejected(reason.clone()),
                     entry.arrived,
                 )?;
-                cx.after_sync(Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason }));
+                out.after_sync(tables, Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason }));
             }
             if let Some(outcome) = objection {
                 withheld.push(number);
@@ -100,11 +109,11 @@ impl Applied {
             let existed = state.life.as_ref().map(|life| life.incarnation);
             placement.advance(&mut state, run, number, delta);
             match (existed, state.life.is_some()) {
-                (None, true) if entry.origin != stream.host => cx.store.count_stream(&stream, &entry.origin)?,
-                (Some(life), false) => note_delete(cx, &stream, life)?,
+                (None, true) if entry.origin != stream.host => tables.count_stream(&stream, &entry.origin)?,
+                (Some(life), false) => note_delete(tables, &stream, life)?,
                 _ => {}
             }
-            state.tail().inspect(|tail| Record::keep(&mut cx.store, &stream, *tail, delta));
+            state.tail().inspect(|tail| Record::keep(tables, &stream, *tail, delta));
             self.records += u64::from(delta.records().count());
             outcomes.push(Outcome::Committed(state.tail().unwrap_or_default()));
         }
@@ -119,20 +128,20 @@ impl Applied {
                 StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld, at_hand: None };
             self.parts.get_or_insert_default().push(payload);
             self.runs.push((stored, state.clone(), notice));
-            state.life.as_ref().map(|life| note_use(cx, &stream.name, life, &entry.origin)).transpose()?;
-            cx.store.set_stream_state(stream, state, payload.length())?;
+            state.life.as_ref().map(|life| note_use(tables, env, &stream.name, life, &entry.origin)).transpose()?;
+            tables.history().set_stream_state(stream, state, payload.length())?;
         }
         Ok(())
     }
 }
 
-fn note_delete(cx: &mut Context, stream: &StreamRef, life: Incarnation) -> Result<()> {
+fn note_delete(tables: &mut HostTables, stream: &StreamRef, life: Incarnation) -> Result<()> {
     // A late peer must not bring it back.
-    if !cx.pending_peers.is_empty() {
-        cx.store.set_ended(stream, life);
+    if !tables.pending_peers().is_empty() {
+        tables.recovery().set_ended(stream, life);
     }
-    cx.store.uncount_stream(stream)?;
-    cx.store.clear_deadline(&stream.name)
+    tables.uncount_stream(stream)?;
+    tables.clear_deadline(&stream.name)
 }
 
 pub(super) fn refusal_on_entry(entry: &HostEntry, number: u64) -> Option<Outcome> {
@@ -142,7 +151,7 @@ pub(super) fn refusal_on_entry(entry: &HostEntry, number: u64) -> Option<Outcome
 
 /// The outcome of a delta that must not commit: for what was decided on entry, or for what is stored now.
 fn objection_at_entry_or_now(
-    cx: &Context,
+    store: &Store,
     entry: &HostEntry,
     (stream, state): (&StreamRef, &StreamState),
     number: u64,
@@ -153,8 +162,8 @@ fn objection_at_entry_or_now(
     }
     let limit = entry.stream_quota;
     let creates = state.life.is_none() && delta.change().creates().is_some();
-    if creates && entry.origin != stream.host && cx.store.streams_made_by(&entry.origin)? >= limit {
+    if creates && entry.origin != stream.host && store.streams_made_by(&entry.origin)? >= limit {
         return Ok(Some(Outcome::Rejected(Rejection::TooManyStreams { limit })));
     }
-    Ok(objection(state, delta, &Record::load(&cx.store, stream, state, delta)?))
+    Ok(objection(state, delta, &Record::load(store, stream, state, delta)?))
 }

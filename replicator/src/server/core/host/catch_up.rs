@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{Result, Until};
-use tidepost_wire::{Frame, Mark, Place, Position, ServerName, StreamName};
+use tidepost_queues::{HostTables, Result, Store, Until};
+use tidepost_wire::{Mark, Place, Position, ServerName, StreamName};
 
 use super::rotation::Rotation;
 use super::view::View;
-use crate::server::core::base::{ConnectionId, Context, PeerError, ensure};
+use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};
 use crate::server::core::history::{broken, stand_by_own_branch};
 
 /// Streams that are looked at in one step.
@@ -31,21 +31,22 @@ pub(crate) struct CatchUp {
 }
 
 impl CatchUp {
-    pub(super) fn ask(&mut self, cx: &mut Context, connection: ConnectionId) {
+    pub(super) fn ask(&mut self, out: &mut Effects, connection: ConnectionId) {
         if self.page.is_none() && !self.asked {
             self.asked = true;
-            cx.send(connection, Frame::AskMarks { page: self.pages });
+            out.send(connection, ImmediateFrame::AskMarks { page: self.pages });
         }
     }
 
     /// Takes a page of marks, and gives the frames that tell of streams whose marks have left our history or come back to it.
     pub(super) fn marks(
         &mut self,
-        cx: &Context,
+        store: &Store,
+        env: &Env,
         view: &View,
         (page, more): (u64, bool),
         marks: Vec<(StreamName, Mark, bool)>,
-    ) -> Result<Vec<Frame>, PeerError> {
+    ) -> Result<Vec<ImmediateFrame>, PeerError> {
         if page != self.pages || !self.asked {
             return Ok(Vec::new());
         }
@@ -55,11 +56,11 @@ impl CatchUp {
         let (mut places, mut verdicts) = (BTreeMap::new(), Vec::new());
         for (name, mark, had_diverged) in marks.into_iter().filter(|(name, ..)| view.has(name)) {
             // A mark in what is gone from here cannot be checked. Unless it is in doubt, the copy goes on after a gap.
-            let is_ours = cx.store.passes_through(&name.at(cx.name()), &mark)?.unwrap_or(!had_diverged);
+            let is_ours = store.passes_through(&name.at(env.name()), &mark)?.unwrap_or(!had_diverged);
             if !is_ours {
-                verdicts.push(Frame::Diverged(name.clone()));
+                verdicts.push(ImmediateFrame::Diverged(name.clone()));
             } else if had_diverged {
-                verdicts.push(Frame::Agreed(name.clone()));
+                verdicts.push(ImmediateFrame::Agreed(name.clone()));
             }
             places.extend((mark.place.index > 0).then(|| (name, is_ours.then_some(mark.place))));
         }
@@ -71,35 +72,36 @@ impl CatchUp {
     /// copies begin, if it follows from now.
     pub(super) fn list(
         &mut self,
-        cx: &mut Context,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
         (follower, view, from): (&ServerName, &View, Option<Position>),
         rotation: &mut Rotation,
     ) -> Result<bool> {
         let Some(page) = self.page.as_ref().filter(|_| rotation.has_room()) else {
             return Ok(false);
         };
-        let mut rows = cx.store.streams_of(cx.name(), self.listed.as_ref(), STREAMS)?;
+        let mut rows = tables.streams_of(env.name(), self.listed.as_ref(), STREAMS)?;
         rows.retain(|row| page.through.as_ref().is_none_or(|through| row.stream.name <= *through));
         let ends_page = rows.len() < STREAMS;
         self.listed = if ends_page { page.through.clone() } else { rows.last().map(|row| row.stream.name.clone()) };
         for row in rows.into_iter().filter(|row| view.has(&row.stream.name)) {
             let (marked, stream) = (page.places.get(&row.stream.name).copied(), row.stream);
             let Some(place) = marked.unwrap_or(Some(Place::default())) else { continue };
-            if broken(cx, &stream)?.is_some_and(|broken| broken.until == Until::Agrees(follower.clone()))
-                && !cx.store.is_forgetting(&stream)?
+            if broken(tables, &stream)?.is_some_and(|broken| broken.until == Until::Agrees(follower.clone()))
+                && !tables.is_forgetting(&stream)?
             {
-                stand_by_own_branch(cx, &stream)?;
+                stand_by_own_branch(tables, env, out, &stream)?;
             }
             let from = from.filter(|_| marked.is_none());
-            let last_before =
-                from.map(|from| cx.store.last_run_through(&stream, cx.store.missing(&stream)?.floor(), from));
+            let last_before = from.map(|from| tables.last_run_through(&stream, tables.missing(&stream)?.floor(), from));
             match last_before.transpose()?.flatten() {
                 Some(position) => rotation.join(stream.name, position),
-                None if place < row.state.mark.place => rotation.add_runs_after(cx, stream.name, place)?,
+                None if place < row.state.mark.place => rotation.add_runs_after(tables, env, stream.name, place)?,
                 None => {}
             }
         }
-        cx.busy |= !ends_page;
+        out.work_again_if(!ends_page);
         Ok(self.page.take_if(|_| ends_page).is_some_and(|page| page.through.is_none()))
     }
 }

@@ -3,12 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{BatchReceipt, HostEntry, Result, StoreError};
+use tidepost_queues::{BatchReceipt, HostEntry, HostTables, Result, Store, StoreError};
 use tidepost_wire::{Batch, Outcomes, Rejection};
 
 use super::applied::Applied;
 use super::round::sign_and_record;
-use crate::server::core::base::{Context, Effect};
+use crate::server::core::base::{Effect, Effects, Env, Milestone};
 use crate::server::core::origin::Waiters;
 
 /// Entries keep their parsed and hashed batches in memory up to this many bytes in all.
@@ -28,21 +28,28 @@ pub(crate) struct HostFifo {
 }
 
 impl HostFifo {
-    pub(crate) fn load(cx: &Context) -> Self {
-        Self { synced: cx.store.host_fifo().end, parsed: BTreeMap::new(), parsed_bytes: 0, applied_cost: 0 }
+    pub(crate) fn load(store: &Store) -> Self {
+        Self { synced: store.host_fifo().end, parsed: BTreeMap::new(), parsed_bytes: 0, applied_cost: 0 }
     }
 
-    pub(crate) fn enqueue(&mut self, cx: &mut Context, batch: Batch, mut refused: Vec<(u64, Rejection)>) -> Result<()> {
+    pub(crate) fn enqueue(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
+        batch: Batch,
+        mut refused: Vec<(u64, Rejection)>,
+    ) -> Result<()> {
         for run in batch.runs() {
-            if cx.store.is_broken(&run.stream.at(cx.name()))? {
+            if tables.is_broken(&run.stream.at(env.name()))? {
                 refused.extend(run.deltas().map(|(number, _)| (number, Rejection::Broken)));
             }
         }
         refused.sort_by_key(|(number, _)| *number);
         refused.dedup_by_key(|(number, _)| *number);
-        let number = cx.store.host_fifo().end;
-        cx.store.enqueue_at_host(&batch, cx.now.wall, cx.steady(), refused, cx.settings.max_streams)?;
-        cx.after_sync(Effect::Admitted { end: number + 1 });
+        let number = tables.host_fifo().end;
+        tables.enqueue_at_host(&batch, env.now.wall, env.steady(), refused, env.settings.max_streams)?;
+        out.after_sync(tables, Effect::Reached(Milestone::Admitted { end: number + 1 }));
         if self.parsed_bytes + memory(&batch) <= PARSED_BYTES {
             self.parsed_bytes += memory(&batch);
             self.parsed.insert(number, batch);
@@ -60,40 +67,45 @@ impl HostFifo {
 
     /// Step 3, and the writes of step 7. History, outcomes and the dequeue all go into the open
     /// transaction, so a crash leaves either all of them or the entries still queued.
-    pub(crate) fn apply(&mut self, cx: &mut Context, waiters: &mut Waiters) -> Result<()> {
+    pub(crate) fn apply(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
+        waiters: &mut Waiters,
+    ) -> Result<()> {
         let mut round = Vec::new();
-        while cx.is_ordering
-            && !cx.store.paused()
+        while tables.is_ordering()
+            && !tables.paused()
             && self.applied_cost < TRANSACTION_COST
-            && let Some((number, entry, known)) = self.dequeue(cx)?
+            && let Some((number, entry, known)) = self.dequeue(tables, env)?
         {
             let batch = match self.parsed.remove(&number) {
                 Some(batch) => {
                     self.parsed_bytes -= memory(&batch);
                     batch
                 }
-                None => match cx.store.read_batch(&entry.payload) {
+                None => match tables.read_batch(&entry.payload) {
                     Err(error @ StoreError::Damaged(_)) => {
                         self.applied_cost += entry.deltas.max(1) * DELTA_COST;
-                        round.push(Applied::of_damaged(cx, number, entry, known, &error)?);
+                        round.push(Applied::of_damaged(tables, env, out, number, entry, known, &error)?);
                         continue;
                     }
                     batch => batch?,
                 },
             };
-            let (cost, before) =
-                (entry.payload.length() + batch.delta_count() * DELTA_COST, cx.store.unwritten_bytes());
-            round.push(Applied::new(cx, number, entry, known, &batch)?);
+            let (cost, before) = (entry.payload.length() + batch.delta_count() * DELTA_COST, tables.unwritten_bytes());
+            round.push(Applied::new(tables, env, out, number, entry, known, &batch)?);
             // An `Apply` may write more than it was given.
-            self.applied_cost += cost.max(cx.store.unwritten_bytes() - before);
+            self.applied_cost += cost.max(tables.unwritten_bytes() - before);
         }
-        if round.is_empty() { Ok(()) } else { sign_and_record(cx, waiters, round) }
+        if round.is_empty() { Ok(()) } else { sign_and_record(tables, env, out, waiters, round) }
     }
 
     /// The next entry, with its number and any outcomes that it once had. What a recovery has staged is merged with
     /// the FIFO by their stamps, which gives the order of the first time.
-    fn dequeue(&self, cx: &mut Context) -> Result<Option<(u64, HostEntry, Option<Outcomes>)>> {
-        let (store, fifo) = (&cx.store, cx.store.host_fifo());
+    fn dequeue(&self, tables: &mut HostTables, env: &Env) -> Result<Option<(u64, HostEntry, Option<Outcomes>)>> {
+        let (store, fifo) = (&*tables, tables.host_fifo());
         let front = (fifo.start < self.synced).then(|| store.host_entry(fifo.start)).transpose()?;
         let stamp = |entry: &HostEntry| entry.lamport + if entry.came_in_recovery { store.stamp_base() } else { 0 };
         let front = front.map(|entry| HostEntry { lamport: stamp(&entry), ..entry });
@@ -101,11 +113,11 @@ impl HostFifo {
             .first_staged()?
             .filter(|staged| front.as_ref().is_none_or(|front| staged.entry.lamport < front.lamport))
         {
-            cx.store.unstage(&staged.entry);
-            let entry = HostEntry { arrived: cx.steady(), ..staged.entry };
+            tables.recovery().unstage(&staged.entry);
+            let entry = HostEntry { arrived: env.steady(), ..staged.entry };
             return Ok(Some((u64::MAX, entry, Some(BatchReceipt::outcomes(&staged.outcomes)?))));
         }
-        front.as_ref().inspect(|entry| cx.store.dequeue_at_host(entry));
+        front.as_ref().inspect(|entry| tables.dequeue_at_host(entry));
         Ok(front.map(|entry| (fifo.start, entry, None)))
     }
 }

@@ -1,7 +1,7 @@
 //! The append log's rules: a pure function of a stream's state and a delta.
 
 use bytes::Bytes;
-use tidepost_queues::{LastWrite, Result, Rows, Store, UsedKey};
+use tidepost_queues::{HostTables, LastWrite, Result, Rows, UsedKey};
 use tidepost_wire::{Change, Condition, Delta, Outcome, Place, Producer, Rejection, StreamRef, StreamState, Tail};
 
 /// What a stream has on record under a delta's conditions.
@@ -31,15 +31,15 @@ impl Record {
     }
 
     /// Puts on record a delta that has committed, and has brought its stream to `tail`.
-    pub(crate) fn keep(store: &mut Store, stream: &StreamRef, tail: Tail, delta: &Delta) {
+    pub(crate) fn keep(tables: &mut HostTables, stream: &StreamRef, tail: Tail, delta: &Delta) {
         if let Some(key) = delta.idempotency_key() {
-            store.set_used_key(stream, key, &UsedKey { content: delta.content(), tail });
+            tables.set_used_key(stream, key, &UsedKey { content: delta.content(), tail });
         }
         if let Some(producer) = delta.producer() {
-            store.set_last_write(stream, tail.incarnation, producer, tail.closed);
+            tables.set_last_write(stream, tail.incarnation, producer, tail.closed);
         }
         if let Some(sequence) = delta.sequence() {
-            store.set_last_sequence(stream, tail.incarnation, sequence);
+            tables.set_last_sequence(stream, tail.incarnation, sequence);
         }
     }
 }

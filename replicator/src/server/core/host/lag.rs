@@ -1,11 +1,11 @@
 //! What one follower has yet to take. It is counted in memory, so a dead follower costs no writes.
 
-use tidepost_queues::{FollowerCursor, Result, SteadyTime, Tally};
+use tidepost_queues::{FollowerCursor, HostTables, Result, SteadyTime, Store, Tally};
 use tidepost_wire::{Pattern, Position, ServerName, StreamName};
 
 use super::view::View;
 use crate::api::PeerSettings;
-use crate::server::core::base::Context;
+use crate::server::core::base::{Effects, Env};
 
 /// Entries counted in one turn.
 const BUDGET: u64 = 4096;
@@ -30,9 +30,9 @@ pub(crate) struct Lag {
 }
 
 impl Lag {
-    pub(crate) fn load(cx: &Context, follower: &ServerName, settings: &PeerSettings) -> Result<Self> {
+    pub(crate) fn load(store: &Store, follower: &ServerName, settings: &PeerSettings) -> Result<Self> {
         let read = &settings.grants.read[..];
-        let (follow, committed, from) = match cx.store.follower_cursor(follower)? {
+        let (follow, committed, from) = match store.follower_cursor(follower)? {
             Some(cursor) if cursor.read == read => (cursor.follow, cursor.committed, cursor.from),
             // Other grants void the cursor. What the follower holds is not known until it says.
             Some(cursor) => (cursor.follow, Position(0), cursor.from),
@@ -59,15 +59,22 @@ impl Lag {
     }
 
     /// Counts again from `committed`.
-    pub(super) fn restart(&mut self, cx: &mut Context, view: &View, committed: Position, from_now: bool) {
-        let from = from_now.then(|| self.from.unwrap_or(cx.committed));
+    pub(super) fn restart(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        view: &View,
+        committed: Position,
+        from_now: bool,
+    ) {
+        let from = from_now.then(|| self.from.unwrap_or(env.committed()));
         if from != self.from {
-            cx.store.hurry();
+            tables.hurry();
         }
         let moved = self.view != *view || self.committed != committed || self.from != from;
         *self = Self { from, ..Self::new(self.follower.clone(), view.clone(), committed) };
         if moved {
-            self.save(cx);
+            self.save(tables);
         }
     }
 
@@ -79,7 +86,7 @@ impl Lag {
     }
 
     /// With that, it has committed the view through `position`. Its connection began at `start`.
-    pub(super) fn reached(&mut self, cx: &mut Context, position: Position, start: Position) {
+    pub(super) fn reached(&mut self, tables: &mut HostTables, position: Position, start: Position) {
         // After a filling from marks, the tally still holds what the follower had all along.
         if self.newest <= position || self.committed < start {
             let (past_cursor, from) = (self.past_cursor, self.from);
@@ -89,23 +96,29 @@ impl Lag {
             self.past_cursor.0 = 0;
         }
         self.committed = position;
-        self.save(cx);
+        self.save(tables);
     }
 
     /// With no link, its marks have shown that it has all that it follows through `position`.
-    pub(crate) fn move_to(&mut self, cx: &mut Context, follow: &[Pattern], position: Position) -> Result<()> {
+    pub(crate) fn move_to(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        follow: &[Pattern],
+        position: Position,
+    ) -> Result<()> {
         let steps =
             position.0.checked_sub(self.committed.0).filter(|steps| *steps <= BUDGET && position < self.counted);
         if steps.is_none() || position >= self.newest || self.view.follow != follow {
             let view = View::new(self.view.read.clone(), follow.to_vec());
-            self.restart(cx, &view, position, self.from.is_some());
+            self.restart(tables, env, &view, position, self.from.is_some());
         } else if position > self.committed {
             for passed in (self.committed.0 + 1..=position.0).map(Position) {
-                self.tally -= self.view.run_at(cx, passed)?.map(|run| run.tally).unwrap_or_default();
+                self.tally -= self.view.run_at(tables, env, passed)?.map(|run| run.tally).unwrap_or_default();
             }
             self.committed = position;
-            self.oldest = self.view.run_at(cx, Position(position.0 + 1))?.map(|run| run.time).or(self.oldest);
-            self.save(cx);
+            self.oldest = self.view.run_at(tables, env, Position(position.0 + 1))?.map(|run| run.time).or(self.oldest);
+            self.save(tables);
         }
         Ok(())
     }
@@ -118,34 +131,34 @@ impl Lag {
         self.counted
     }
 
-    fn save(&self, cx: &mut Context) {
+    fn save(&self, tables: &mut HostTables) {
         let (read, follow) = (self.view.read.clone(), self.view.follow.clone());
-        cx.store.set_follower_cursor(
+        tables.set_follower_cursor(
             &self.follower,
             &FollowerCursor { read, follow, committed: self.committed, from: self.from },
         );
     }
 
-    pub(crate) fn count(&mut self, cx: &mut Context) -> Result<()> {
-        let head = cx.store.position();
+    pub(crate) fn count(&mut self, store: &Store, env: &Env, out: &mut Effects) -> Result<()> {
+        let head = store.position();
         if self.view.is_empty() {
             self.counted = head;
         }
         for position in (self.counted.0 + 1..=head.0.min(self.counted.0 + BUDGET)).map(Position) {
-            if let Some(run) = self.view.run_at(cx, position)? {
+            if let Some(run) = self.view.run_at(store, env, position)? {
                 self.tally += run.tally;
                 self.oldest.get_or_insert(run.time);
                 self.newest = position;
             }
             self.counted = position;
         }
-        cx.busy |= self.counted < head;
+        out.work_again_if(self.counted < head);
         Ok(())
     }
 
     /// The position that the follower has to reach, once that has been counted.
-    pub(crate) fn goal(&self, cx: &Context) -> Option<Position> {
-        (self.counted >= cx.store.position()).then_some(self.newest)
+    pub(crate) fn goal(&self, store: &Store) -> Option<Position> {
+        (self.counted >= store.position()).then_some(self.newest)
     }
 
     /// Whether the follower may have yet to take the run of this stream at `position`.

@@ -4,6 +4,7 @@ mod admit;
 mod applied;
 mod catch_up;
 mod damage;
+mod deadlines;
 mod fifo;
 mod history_sender;
 mod judge;
@@ -16,6 +17,7 @@ mod rules;
 mod view;
 
 pub(crate) use self::admit::{admit, held_of_lanes, lane_mark};
+pub(crate) use self::deadlines::{deadline_from_now, note_read, note_use, users_of};
 pub(crate) use self::fifo::HostFifo;
 pub(crate) use self::history_sender::HistorySender;
 pub(crate) use self::judge::Record;

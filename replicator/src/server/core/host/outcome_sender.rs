@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use tidepost_queues::{BatchReceipt, Result};
+use tidepost_queues::{BatchReceipt, HostTables, Result, Store};
 use tidepost_wire::{Batch, DeltaId, Frame, LaneId, LaneOffer, SealedOutcomes};
 
-use crate::server::core::base::{ConnectionId, Context, Effect, PeerError, ensure};
+use crate::server::core::base::{ConnectionId, Effect, Effects, PeerError, ensure};
 
 /// Frames of outcomes that may be unacked.
 const WINDOW: usize = 64;
@@ -45,12 +45,12 @@ pub(crate) struct OutcomeSender {
 }
 
 impl OutcomeSender {
-    pub(crate) fn new(cx: &mut Context, offers: &[LaneOffer], held: &[u64]) -> Self {
+    pub(crate) fn new(tables: &mut HostTables, offers: &[LaneOffer], held: &[u64]) -> Self {
         // The last acks of an earlier connection may have been lost.
         offers
             .iter()
             .filter(|offer| offer.floor > 0)
-            .for_each(|offer| cx.store.collected(offer.lane.delta(offer.floor), 0));
+            .for_each(|offer| tables.receipts().collected(offer.lane.delta(offer.floor), 0));
         let lanes = offers.iter().zip(held).map(|(offer, &held)| Owed {
             lane: offer.lane,
             told: offer.floor,
@@ -86,24 +86,27 @@ impl OutcomeSender {
         ensure(self.lanes.len() <= LANES, "too many lanes wait for their outcomes")
     }
 
-    pub(crate) fn acked(&mut self, cx: &mut Context, frames: u64) -> Result<(), PeerError> {
+    pub(crate) fn acked(&mut self, tables: &mut HostTables, frames: u64) -> Result<(), PeerError> {
         ensure(frames <= self.frames, "an ack covers outcomes that were never sent")?;
         let newly = self.unacked.len().saturating_sub((self.frames - frames) as usize);
-        self.unacked.drain(..newly).for_each(|(last, batches)| cx.store.collected(last, batches));
+        self.unacked.drain(..newly).for_each(|(last, batches)| tables.receipts().collected(last, batches));
         Ok(())
     }
 
-    pub(crate) fn tell(&mut self, cx: &mut Context, connection: ConnectionId) -> Result<()> {
-        let front = Some(cx.store.host_fifo().start);
+    pub(crate) fn tell(&mut self, store: &Store, out: &mut Effects, connection: ConnectionId) -> Result<()> {
+        let front = Some(store.host_fifo().start);
         while self.idle_at != front && self.unacked.len() < WINDOW {
-            let (batches, more) = match self.next_news(cx)? {
+            let (batches, more) = match self.next_news(store)? {
                 News::Outcomes(batches, more) => (batches, more),
                 News::Forgotten(last) => {
                     if let Some(owed) = self.lanes.front_mut().filter(|_| self.unacked.is_empty()) {
                         owed.told = last.min(owed.told + FORGOTTEN);
                         let through = owed.lane.delta(owed.told);
                         self.unacked.push_back((through, 0));
-                        cx.after_sync(Effect::Say(connection, Frame::Forgotten { number: self.frames, through }));
+                        out.after_sync(
+                            store,
+                            Effect::Send(connection, Frame::Forgotten { number: self.frames, through }),
+                        );
                         self.frames += 1;
                     }
                     break;
@@ -111,7 +114,7 @@ impl OutcomeSender {
             };
             if let Some(owed) = self.lanes.front().filter(|_| !batches.is_empty()) {
                 self.unacked.push_back((owed.lane.delta(owed.told), batches.len() as u64));
-                cx.after_sync(Effect::Say(connection, Frame::Outcomes { number: self.frames, batches }));
+                out.after_sync(store, Effect::Send(connection, Frame::Outcomes { number: self.frames, batches }));
                 self.frames += 1;
             }
             if !more {
@@ -121,13 +124,13 @@ impl OutcomeSender {
         Ok(())
     }
 
-    fn next_news(&mut self, cx: &Context) -> Result<News> {
+    fn next_news(&mut self, store: &Store) -> Result<News> {
         while self.lanes.len() > 1 && self.lanes.pop_front_if(|owed| owed.told >= owed.length).is_some() {}
         let Some(owed) = self.lanes.front_mut().filter(|owed| owed.told < owed.length) else {
             return Ok(News::Outcomes(Vec::new(), false));
         };
         let (mut batches, mut bytes) = (Vec::new(), 0);
-        let receipts = cx.store.batch_receipts_from(owed.lane.delta(owed.told + 1), FRAME_BATCHES)?;
+        let receipts = store.batch_receipts_from(owed.lane.delta(owed.told + 1), FRAME_BATCHES)?;
         if let Some(last) = owed.lost_before(receipts.first().map(|(_, receipt)| receipt))? {
             return Ok(News::Forgotten(last));
         }

@@ -1,13 +1,12 @@
 //! Applying a delta that may have been applied before, in what the host has lost. What came back as history is not
 //! committed again, what did not commit then does not now, and what had committed and is gone commits again.
 
-use tidepost_queues::{HostEntry, RecoveredRun, RecoveredStream, Result, Store, StoredRun};
+use tidepost_queues::{HostEntry, HostTables, Owner, RecoveredRun, RecoveredStream, Result, Store, StoredRun};
 use tidepost_wire::{
     Change, Delta, DeltaId, Outcome, Placement, Records, Rejection, Run, RunOutcomes, Slot, Statement, StreamRef,
     StreamState, Tail, encode,
 };
 
-use crate::server::core::base::Context;
 use crate::server::core::origin::{lane_id, untaken};
 
 /// What is known of one run's past.
@@ -85,12 +84,12 @@ impl<'a> ReplayFilter<'a> {
     }
 
     /// To be asked for each delta in turn.
-    pub(super) fn of(&mut self, store: &mut Store, id: DeltaId) -> Result<PriorOutcome> {
+    pub(super) fn of(&mut self, tables: &mut HostTables, id: DeltaId) -> Result<PriorOutcome> {
         let last = |run: &RecoveredRun| run.first + run.tails.len() as u64 - 1;
         if self.recovered.index > 0 && self.run.as_ref().is_none_or(|run| last(run) < id.number) {
-            self.run = store.recovered_run(self.stream, id)?;
+            self.run = tables.recovered_run(self.stream, id)?;
             if let Some(run) = self.run.as_ref().filter(|run| run.first <= id.number) {
-                self.spend(store, id.lane.delta(last(run)), id);
+                self.spend(tables, id.lane.delta(last(run)), id);
             }
         }
         let tail = self.run.as_ref().and_then(|run| *run.tails.get(id.number.checked_sub(run.first)? as usize)?);
@@ -102,11 +101,11 @@ impl<'a> ReplayFilter<'a> {
             (None, Some((outcome @ Outcome::Committed(tail), index))) => {
                 let is_forked = index <= self.recovered.forked && self.stamp < self.recovered.resumed_at;
                 let is_passed = index <= self.recovered.skipped || is_forked;
-                match is_passed || store.has_ended(self.stream, tail.incarnation)? {
+                match is_passed || tables.has_ended(self.stream, tail.incarnation)? {
                     // An earlier recovery made it a dead letter, and that is lost too.
                     false if self.run.is_some() => PriorOutcome::Stranded(outcome.clone()),
                     false => PriorOutcome::Lost,
-                    true if self.is_in_a_gap(store, tail)? => PriorOutcome::Stranded(outcome.clone()),
+                    true if self.is_in_a_gap(tables, tail)? => PriorOutcome::Stranded(outcome.clone()),
                     true => PriorOutcome::Settled(outcome.clone()),
                 }
             }
@@ -124,9 +123,9 @@ impl<'a> ReplayFilter<'a> {
 
     /// A run that came back is needed no more once all of it has been judged. Only a batch that has its outcomes is
     /// sure to hold the whole of one: an origin that was restored may send it in parts.
-    fn spend(&self, store: &mut Store, last: DeltaId, id: DeltaId) {
+    fn spend(&self, tables: &mut HostTables, last: DeltaId, id: DeltaId) {
         if self.known.is_some() || last == id {
-            store.clear_recovered_run(self.stream, last);
+            tables.recovery().clear_recovered_run(self.stream, last);
         }
     }
 }
@@ -148,7 +147,7 @@ fn is_excused(outcome: &Outcome) -> bool {
 /// A stream that was made after the backup, by a delta that nobody kept, is made again for a run that had committed.
 /// Gives the create, with the state after it and what its notice is to say.
 pub(super) fn create_again(
-    cx: &mut Context,
+    tables: &mut HostTables,
     entry: &HostEntry,
     stream: &StreamRef,
     run: &Run,
@@ -160,8 +159,8 @@ pub(super) fn create_again(
     else {
         return Ok(None);
     };
-    let before = cx.store.stream_state(stream)?;
-    if before.mark.place.index > 0 || cx.store.is_broken(stream)? {
+    let before = tables.stream_state(stream)?;
+    if before.mark.place.index > 0 || tables.is_broken(stream)? {
         return Ok(None);
     }
     let create = Change::Create { content_type: content_type.clone(), close: false, expiry: None, apply: None };
@@ -175,8 +174,8 @@ pub(super) fn create_again(
         before: before.mark,
         authorship: None,
     };
-    let (state, payload) = (placement.state_after(before, &run), cx.store.put_run(&run.to_bytes())?);
-    cx.store.set_stream_state(stream.clone(), state.clone(), payload.length())?;
+    let (state, payload) = (placement.state_after(before, &run), tables.put_payload(Owner::History, &run.to_bytes())?);
+    tables.history().set_stream_state(stream.clone(), state.clone(), payload.length())?;
     let (notice, stream) = (Statement::notice(&placement, &run, &state), stream.clone());
     let stored = StoredRun { stream, placement, after: state.mark, payload, withheld: Vec::new(), at_hand: None };
     Ok(Some((stored, state, notice)))

@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 
-use tidepost_queues::Result;
+use tidepost_queues::{Result, Store};
 use tidepost_wire::{Place, Position, StreamName};
 
-use crate::server::core::base::Context;
+use crate::server::core::base::Env;
 
 /// The streams that take turns. Others wait until one of these has been sent in full.
 const STREAMS: usize = 4096;
@@ -57,8 +57,8 @@ impl Rotation {
     }
 
     /// Adds the scanned runs of a stream that come after `place` and are still there.
-    pub(super) fn add_runs_after(&mut self, cx: &Context, stream: StreamName, place: Place) -> Result<()> {
-        self.refill(cx, stream, place, Position(0))
+    pub(super) fn add_runs_after(&mut self, store: &Store, env: &Env, stream: StreamName, place: Place) -> Result<()> {
+        self.refill(store, env, stream, place, Position(0))
     }
 
     /// Adds a stream for a follower that wants only what comes after its run at `position`.
@@ -70,10 +70,10 @@ impl Rotation {
         self.streams.get(stream).is_some_and(|waiting| waiting.is_joining)
     }
 
-    fn refill(&mut self, cx: &Context, name: StreamName, place: Place, after: Position) -> Result<()> {
-        let stream = name.at(cx.name());
-        let passed = cx.store.missing(&stream)?.skip(place);
-        let mut runs = cx.store.history_after(&stream, passed, RUNS)?;
+    fn refill(&mut self, store: &Store, env: &Env, name: StreamName, place: Place, after: Position) -> Result<()> {
+        let stream = name.at(env.name());
+        let passed = store.missing(&stream)?.skip(place);
+        let mut runs = store.history_after(&stream, passed, RUNS)?;
         // Only a section that cannot be read gives runs again. The first of them then holds the stream back.
         let has_more = runs.last().is_some_and(|last| *last < self.scanned);
         let is_unreadable = runs.last().is_some_and(|last| *last <= after);
@@ -100,7 +100,14 @@ impl Rotation {
     }
 
     /// Moves past what [`Rotation::next`] gave as `position`. It ends at `place`, unless it has been erased.
-    pub(super) fn pass(&mut self, cx: &Context, position: Position, place: Option<Place>, in_turn: bool) -> Result<()> {
+    pub(super) fn pass(
+        &mut self,
+        store: &Store,
+        env: &Env,
+        position: Position,
+        place: Option<Place>,
+        in_turn: bool,
+    ) -> Result<()> {
         let Some((stream, mut waiting)) =
             self.by_next_run.remove(&position).and_then(|name| self.streams.remove_entry(&name))
         else {
@@ -112,7 +119,7 @@ impl Rotation {
         waiting.runs.pop_front();
         (waiting.passed, waiting.is_joining) = (place.unwrap_or(waiting.passed), false);
         if waiting.runs.is_empty() && waiting.has_more {
-            return self.refill(cx, stream, waiting.passed, position);
+            return self.refill(store, env, stream, waiting.passed, position);
         }
         self.wait(stream, waiting);
         Ok(())

@@ -1,23 +1,29 @@
 //! Step 7: the writes that commit a round of applied entries, in the transaction that has dequeued them.
 
-use tidepost_queues::{BatchReceipt, HistoryEntry, Result};
+use tidepost_queues::{BatchReceipt, HistoryEntry, HostTables, Result};
 use tidepost_wire::{CommitProof, Outcome, Rejection, SealedOutcomes, Statement, encode};
 
 use super::applied::Applied;
 use crate::api::{Event, Step};
-use crate::server::core::base::{Changed, Context, Effect};
+use crate::server::core::base::{Changed, Effect, Effects, Env};
 use crate::server::core::origin::{Settlement, Waiters};
 
 /// One signature covers every notice and outcome of the round. None leaves before the commit.
-pub(super) fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Vec<Applied>) -> Result<()> {
-    let host = cx.name().clone();
+pub(super) fn sign_and_record(
+    tables: &mut HostTables,
+    env: &Env,
+    out: &mut Effects,
+    waiters: &mut Waiters,
+    round: Vec<Applied>,
+) -> Result<()> {
+    let host = env.name().clone();
     let encoded: Vec<_> = round.iter().map(|applied| encode(&applied.outcomes)).collect();
     let mut statements = Vec::new();
     for (applied, encoded) in round.iter().zip(&encoded) {
         statements.push(Statement::outcomes(&applied.entry.origin, encoded));
         statements.extend(applied.runs.iter().map(|(.., notice)| *notice));
     }
-    let mut words = CommitProof::seal(&host, &cx.key, &statements).into_iter();
+    let mut words = CommitProof::seal(&host, &env.key, &statements).into_iter();
     let mut word = || words.next().expect("there is a word for each statement");
     let records = round.iter().map(|applied| applied.records).sum();
     let mut changed = Vec::new();
@@ -25,39 +31,39 @@ pub(super) fn sign_and_record(cx: &mut Context, waiters: &mut Waiters, round: Ve
         let sealed = SealedOutcomes { encoded, word: word() };
         let duplicates = outcomes.iter().filter(|(.., outcome)| outcome.is_duplicate()).count();
         if duplicates > 0 {
-            cx.report(Event::Duplicates { from: entry.origin.clone(), deltas: duplicates as u64 });
+            out.report(Event::Duplicates { from: entry.origin.clone(), deltas: duplicates as u64 });
         }
         for (.., outcome) in outcomes.iter() {
             if let Outcome::Rejected(rejection @ Rejection::TooManyStreams { .. }) = outcome {
                 let (peer, detail) = (Some(entry.origin.clone()), format!("a delta: {rejection}"));
-                cx.report(Event::Refused { peer, reason: "too_many_streams", detail });
+                out.report(Event::Refused { peer, reason: "too_many_streams", detail });
             }
         }
         if entry.origin == host || known.is_some() {
-            cx.store.collected(entry.last, 1);
+            tables.receipts().collected(entry.last, 1);
         }
         if known.is_some() {
-            cx.store.set_batch_receipt(entry.last, BatchReceipt::Settled(sealed));
+            tables.receipts().set_batch_receipt(entry.last, BatchReceipt::Settled(sealed));
         } else if entry.origin == host {
             let (last, accepted_at, payload) = (entry.last, &|_| entry.arrived, &entry.payload);
             let hashes = runs.iter().map(|(run, ..)| ((&run.stream.name, run.after.place.index), run.after.hash));
             let hashes = hashes.collect();
             let settlement =
                 Settlement { host: &host, last, accepted_at, payload, outcomes: &outcomes, sealed, hashes };
-            settlement.record(cx, waiters, |_| false)?;
+            settlement.record(&mut tables.origin(), env, out, waiters, |_| false)?;
         } else {
-            cx.store.settle_batch(&host, entry.last, Some(sealed))?;
+            tables.receipts().settle_batch(&host, entry.last, Some(sealed))?;
         }
-        parts.map(|parts| cx.store.divide_payload(&entry.payload, &parts)).transpose()?;
+        parts.map(|parts| tables.divide_payload(&entry.payload, &parts)).transpose()?;
         for (run, state, _) in runs {
             let stream = run.stream.clone();
-            cx.store.append_history(HistoryEntry { run, notice: word(), time: cx.steady() });
-            changed.push(Changed { stream, newest: Some((cx.store.position(), state)) });
+            tables.history().append_history(HistoryEntry { run, notice: word(), time: env.steady() });
+            changed.push(Changed { stream, newest: Some((tables.position(), state)) });
         }
     }
-    cx.report(Event::Step(Step::Applied));
-    cx.tell_of_commit(changed);
-    cx.after_sync(Effect::Report(Event::Step(Step::HostCommitted)));
-    cx.after_sync(Effect::Report(Event::Committed { host, records }));
+    out.report(Event::Step(Step::Applied));
+    out.publish_commit(tables, changed);
+    out.after_sync(tables, Effect::Report(Event::Step(Step::HostCommitted)));
+    out.after_sync(tables, Effect::Report(Event::Committed { host, records }));
     Ok(())
 }

@@ -1,9 +1,9 @@
 //! The part of the commit index that one follower is sent: what it may read and has asked for.
 
-use tidepost_queues::{Result, RunSummary};
+use tidepost_queues::{Result, RunSummary, Store};
 use tidepost_wire::{Cursor, Hash, Pattern, Position, StreamName, encode};
 
-use crate::server::core::base::Context;
+use crate::server::core::base::Env;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct View {
@@ -25,17 +25,17 @@ impl View {
     }
 
     /// The run at `position`, if it is in the view. The commit index also holds copies of other hosts' streams.
-    pub(super) fn run_at(&self, cx: &Context, position: Position) -> Result<Option<RunSummary>> {
-        Ok(cx.store.summary_at(position)?.filter(|run| run.stream.host == *cx.name() && self.has(&run.stream.name)))
+    pub(super) fn run_at(&self, store: &Store, env: &Env, position: Position) -> Result<Option<RunSummary>> {
+        Ok(store.summary_at(position)?.filter(|run| run.stream.host == *env.name() && self.has(&run.stream.name)))
     }
 
     /// What its cursors carry. The repair of a fork voids them all, since any copy may be of the branch that lost.
-    pub(super) fn hash(&self, cx: &Context) -> Hash {
-        Hash::of(&encode(&(&self.read, &self.follow, cx.store.forks())))
+    pub(super) fn hash(&self, store: &Store) -> Hash {
+        Hash::of(&encode(&(&self.read, &self.follow, store.forks())))
     }
 
     /// Whether this host, with the history that it has now, could have given out `cursor`.
-    pub(super) fn knows(&self, cx: &Context, cursor: &Cursor) -> Result<bool> {
-        Ok(cursor.view == self.hash(cx) && cx.has_reached(cursor.reach)?)
+    pub(super) fn knows(&self, store: &Store, env: &Env, cursor: &Cursor) -> Result<bool> {
+        Ok(cursor.view == self.hash(store) && env.has_reached(store, cursor.reach)?)
     }
 }

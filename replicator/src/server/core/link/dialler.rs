@@ -6,7 +6,7 @@ use tidepost_wire::ServerName;
 
 use super::retry::Retry;
 use crate::api::PeerSettings;
-use crate::server::core::base::{Action, Context};
+use crate::server::core::base::{Effects, Env};
 
 const FIRST_WAIT: Duration = Duration::from_millis(100);
 /// A cluster that has gone silent is dialled this often, for this long.
@@ -36,11 +36,11 @@ impl Dialler {
         self.retry.due().filter(|_| !self.dialling && !settings.addresses.is_empty())
     }
 
-    pub(crate) fn dial_if_due(&mut self, cx: &mut Context, peer: &ServerName, settings: &PeerSettings) {
-        if self.due(settings).is_some_and(|due| due <= cx.elapsed()) {
+    pub(crate) fn dial_if_due(&mut self, env: &Env, out: &mut Effects, peer: &ServerName, settings: &PeerSettings) {
+        if self.due(settings).is_some_and(|due| due <= env.elapsed()) {
             self.dialling = true;
             self.retry.clear();
-            cx.act(Action::Dial(peer.clone(), Box::new(settings.clone())));
+            out.dial(peer, settings);
         }
     }
 
@@ -50,12 +50,12 @@ impl Dialler {
 
     /// There is no connection now. After one that worked the waits start again from the shortest;
     /// after any other end they go on growing, so that a lasting fault cannot spin.
-    pub(crate) fn wait(&mut self, cx: &mut Context, worked: bool) {
+    pub(crate) fn wait(&mut self, env: &Env, worked: bool) {
         if worked {
             self.retry.reset();
         }
         if self.retry.due().is_none() {
-            self.retry.wait(cx.now.elapsed, &mut cx.rng);
+            self.retry.wait(env.elapsed(), &env.random);
         }
     }
 

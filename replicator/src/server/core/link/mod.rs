@@ -9,7 +9,7 @@ mod sender;
 mod window;
 
 pub(crate) use self::dialler::Dialler;
-pub(crate) use self::receiver::{Receiver, Vouched};
+pub(crate) use self::receiver::Receiver;
 pub(crate) use self::retry::Retry;
 pub(crate) use self::sender::Sender;
 

@@ -3,18 +3,11 @@
 use std::mem;
 
 use bytes::Bytes;
-use tidepost_wire::{Ack, Message, Position, limits};
+use tidepost_queues::Store;
+use tidepost_wire::{Message, Position, limits};
 
 use super::RESUMABLE_MESSAGES;
-use crate::server::core::base::{ConnectionId, Context, Effect, PeerError, ensure};
-
-/// The parts of an ack that say something is on disk.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Vouched {
-    message_end: u64,
-    committed: u64,
-    settled: u64,
-}
+use crate::server::core::base::{AckMarks, ConnectionId, Effect, Effects, FlowControl, PeerError, Synced, ensure};
 
 #[derive(Default)]
 pub(crate) struct Receiver {
@@ -29,9 +22,9 @@ pub(crate) struct Receiver {
     accepted: u64,
     credit: u64,
     /// What was last put behind the gate, and what last came back through it.
-    vouched: Vouched,
-    durable: Vouched,
-    told: Ack,
+    vouched: AckMarks,
+    durable: Synced<AckMarks>,
+    told: (AckMarks, FlowControl),
     must_tell: bool,
 }
 
@@ -95,37 +88,34 @@ impl Receiver {
     }
 
     /// Asks for an ack of all that has been taken, committed and settled. It leaves after the sync.
-    pub(crate) fn vouch(&mut self, cx: &mut Context, on: ConnectionId, committed: u64, settled: u64) {
-        let vouched = Vouched { message_end: self.message_end, committed, settled };
+    pub(crate) fn vouch(&mut self, store: &Store, out: &mut Effects, on: ConnectionId, committed: u64, settled: u64) {
+        let vouched = AckMarks { message_end: self.message_end, committed, settled };
         if mem::replace(&mut self.vouched, vouched) != vouched {
-            cx.after_sync(Effect::Ack(on, vouched));
+            out.after_sync(store, Effect::Ack(on, vouched));
         }
     }
 
-    /// Takes what came back through the gate. An ack says nothing else of the disk.
-    pub(crate) fn acknowledge(&mut self, vouched: Vouched) {
-        self.durable = vouched;
+    pub(crate) fn acknowledge(&mut self, marks: Synced<AckMarks>) {
+        self.durable = marks;
     }
 
-    /// Makes the next [`Receiver::ack`] give one, even if it says nothing new.
     pub(crate) fn repeat(&mut self) {
         self.must_tell = true;
     }
 
-    /// The ack to send now, if there is news. The peer may send `room` more, in the cost that credit counts.
-    pub(crate) fn ack(&mut self, room: u64, announced: Option<Position>) -> Option<Ack> {
-        let Vouched { message_end, committed, settled } = self.durable;
-        // Pieces of a message that is not whole yet are acked as they come. That promises nothing.
+    pub(crate) fn ack(&mut self, room: u64, announced: Option<Position>) -> Option<(Synced<AckMarks>, FlowControl)> {
+        let marks = *self.durable.get();
+        let (told_marks, told_flow) = self.told;
+        let told_received = told_marks.message_end + told_flow.partial_bytes;
         let received =
-            if message_end == self.message_end { self.received } else { message_end.max(self.told.received) };
-        let ack = Ack { received, credit: self.credit, committed, settled, announced, clock_us: 0 };
-        // A little more credit is no news while the peer has plenty.
+            if marks.message_end == self.message_end { self.received } else { marks.message_end.max(told_received) };
+        let flow = FlowControl { partial_bytes: received - marks.message_end, credit: self.credit, announced };
         let wants_credit = self.credit.saturating_sub(self.accepted) < room.div_ceil(2);
-        if !mem::take(&mut self.must_tell) && ack == self.told && !wants_credit {
+        if !mem::take(&mut self.must_tell) && (marks, flow) == self.told && !wants_credit {
             return None;
         }
         self.credit = self.credit.max(if room > 0 { self.accepted + room } else { 0 });
-        self.told = Ack { credit: self.credit, ..ack };
-        Some(self.told)
+        self.told = (marks, FlowControl { credit: self.credit, ..flow });
+        Some((self.durable, self.told.1))
     }
 }

@@ -8,6 +8,8 @@ use std::time::Duration;
 use backoff::ExponentialBackoff;
 use backoff::backoff::Backoff;
 
+use crate::server::core::base::Random;
+
 /// A timer that never gives up.
 #[derive(Debug)]
 pub(crate) struct Retry {
@@ -40,10 +42,10 @@ impl Retry {
     }
 
     /// Sets the timer to the next, longer wait.
-    pub(crate) fn wait(&mut self, now: Duration, rng: &mut fastrand::Rng) {
+    pub(crate) fn wait(&mut self, now: Duration, random: &Random) {
         let most = self.waits.max_interval;
         let wait = self.waits.next_backoff().map_or(most, |wait| wait.min(most));
-        self.due = Some(now + wait.mul_f64(1.0 - rng.f64() / 4.0));
+        self.due = Some(now + wait.mul_f64(1.0 - random.fraction() / 4.0));
     }
 
     /// Makes it due, and starts again from the shortest wait.

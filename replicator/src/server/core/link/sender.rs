@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidepost_wire::{Ack, Frame, Hash, Message, Partial, ServerName};
+use tidepost_wire::{Ack, Hash, Message, Partial, ServerName};
 
 use super::RESUMABLE_MESSAGES;
 use super::pacer::Pacer;
@@ -15,7 +15,7 @@ use super::packer::Packer;
 use super::retry::Retry;
 use super::window::{Piece, Window};
 use crate::api::{Event, LinkSettings};
-use crate::server::core::base::{ConnectionId, Context, PeerError, ensure};
+use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};
 
 /// A message takes no more items once it holds a quarter of the window, within these sizes.
 const SMALLEST_MESSAGE: u64 = 8 * 1024;
@@ -31,9 +31,9 @@ struct Flight<T> {
 }
 
 impl<T> Flight<T> {
-    fn piece(&self, offset: u64, length: u64) -> Frame {
+    fn piece(&self, offset: u64, length: u64) -> ImmediateFrame {
         let from = self.bytes.len() - (self.end - offset) as usize;
-        Frame::Data {
+        ImmediateFrame::Data {
             offset,
             ends_message: offset + length == self.end,
             bytes: self.bytes.slice(from..from + length as usize),
@@ -70,7 +70,7 @@ pub(crate) struct Sender<T> {
 
 impl<T> Sender<T> {
     pub(crate) fn new(
-        cx: &Context,
+        env: &Env,
         connection: ConnectionId,
         peer: ServerName,
         settings: LinkSettings,
@@ -87,7 +87,7 @@ impl<T> Sender<T> {
             end: 0,
             spent: 0,
             credit: 0,
-            window: Window::new(settings.max_in_flight_bytes, cx.elapsed()),
+            window: Window::new(settings.max_in_flight_bytes, env.elapsed()),
             pacer: Pacer::default(),
             packer: Packer::default(),
             partial,
@@ -124,7 +124,7 @@ impl<T> Sender<T> {
     }
 
     /// Starts a message, and gives the offset at which it ends.
-    pub(crate) fn push(&mut self, cx: &mut Context, message: &Message, cargo: T) -> u64 {
+    pub(crate) fn push(&mut self, env: &Env, out: &mut Effects, message: &Message, cargo: T) -> u64 {
         let (mut bytes, rate) = (message.to_bytes(), self.rate().unwrap_or(0.0));
         if self.settings.compress {
             bytes = self.packer.pack(bytes, rate);
@@ -135,15 +135,15 @@ impl<T> Sender<T> {
         if let Some(partial) =
             self.partial.take_if(|partial| self.messages < RESUMABLE_MESSAGES && starts_with(partial))
         {
-            cx.send(self.connection, Frame::Resume { offset: self.sent });
-            (self.sent, self.moved_at) = (self.sent + partial.length, cx.elapsed());
+            out.send(self.connection, ImmediateFrame::Resume { offset: self.sent });
+            (self.sent, self.moved_at) = (self.sent + partial.length, env.elapsed());
         }
         self.messages += 1;
         self.mean_message_bytes = (self.mean_message_bytes + bytes.len() as u64) / 2;
         self.spent += message.cost();
         self.end += bytes.len() as u64;
         self.flights.push_back(Flight { end: self.end, bytes, sent_at: None, cargo });
-        self.transmit(cx);
+        self.transmit(env, out);
         self.end
     }
 
@@ -159,8 +159,8 @@ impl<T> Sender<T> {
     }
 
     /// Sends as much of the newest message as the window and the pace allow.
-    pub(crate) fn transmit(&mut self, cx: &mut Context) {
-        let (now, rate) = (cx.elapsed(), self.rate());
+    pub(crate) fn transmit(&mut self, env: &Env, out: &mut Effects) {
+        let (now, rate) = (env.elapsed(), self.rate());
         while let Some(length) = self.next_piece().filter(|_| self.pacer.next_at() <= now)
             && let Some(flight) = self.flights.back_mut()
         {
@@ -168,7 +168,7 @@ impl<T> Sender<T> {
                 self.moved_at = now;
             }
             flight.sent_at.get_or_insert(now);
-            cx.send(self.connection, flight.piece(self.sent, length));
+            out.send(self.connection, flight.piece(self.sent, length));
             self.sent += length;
             self.pacer.sent(now, length, rate);
             self.pieces
@@ -177,9 +177,9 @@ impl<T> Sender<T> {
     }
 
     /// Gives the cargo of each message that is now on the peer's disk.
-    pub(crate) fn acked(&mut self, cx: &mut Context, ack: &Ack) -> Result<Vec<T>, PeerError> {
+    pub(crate) fn acked(&mut self, env: &Env, out: &mut Effects, ack: &Ack) -> Result<Vec<T>, PeerError> {
         ensure(ack.received <= self.sent, "an ack covers bytes that were never sent")?;
-        let now = cx.elapsed();
+        let now = env.elapsed();
         if ack.received > self.received {
             // The newest piece waited least for the ack. If any waited for a sync, the newest of those tells of that too.
             let covered = std::iter::from_fn(|| self.pieces.pop_front_if(|(end, _)| *end <= ack.received));
@@ -200,7 +200,7 @@ impl<T> Sender<T> {
         while let Some(flight) = self.flights.pop_front_if(|flight| flight.end <= self.received) {
             let delay = now - flight.sent_at.unwrap_or(now);
             self.ack_delay = Some(self.ack_delay.map_or(delay, |before| (before * 3 + delay) / 4));
-            cx.report(Event::Acked { peer: self.peer.clone(), delay });
+            out.report(Event::Acked { peer: self.peer.clone(), delay });
             landed.push(flight.cargo);
         }
         Ok(landed)
@@ -216,17 +216,17 @@ impl<T> Sender<T> {
         self.resend.due().or_else(|| (self.sent > self.received).then(|| self.moved_at + self.settings.stall_after))
     }
 
-    pub(crate) fn resend_if_due(&mut self, cx: &mut Context) {
-        let Some(oldest) = self.flights.front().filter(|_| self.resend_at().is_some_and(|due| due <= cx.elapsed()))
+    pub(crate) fn resend_if_due(&mut self, env: &Env, out: &mut Effects) {
+        let Some(oldest) = self.flights.front().filter(|_| self.resend_at().is_some_and(|due| due <= env.elapsed()))
         else {
             return;
         };
         let (end, most) = (oldest.end.min(self.sent), self.piece_bytes());
         for offset in (self.received..end).step_by(most as usize) {
-            cx.send(self.connection, oldest.piece(offset, most.min(end - offset)));
+            out.send(self.connection, oldest.piece(offset, most.min(end - offset)));
         }
-        cx.report(Event::Retransmitted { peer: self.peer.clone() });
-        self.resend.wait(cx.now.elapsed, &mut cx.rng);
+        out.report(Event::Retransmitted { peer: self.peer.clone() });
+        self.resend.wait(env.elapsed(), &env.random);
     }
 
     /// Ends the wait of a stalled link.

@@ -4,10 +4,9 @@
 use std::time::Duration;
 
 use tidepost_queues::{Result, SteadyTime};
-use tidepost_wire::{Change, Condition, Delta, Expiry, Life, Place, Records, ServerName, StreamName, StreamRef};
+use tidepost_wire::{Change, Condition, Delta, Expiry, Place, Records, StreamName, StreamRef};
 
-use super::users::note_user;
-use crate::server::core::base::Context;
+use crate::server::core::host::{deadline_from_now, note_read};
 use crate::server::core::{Core, Mode};
 
 /// Alarms that are dealt with in one turn.
@@ -32,36 +31,13 @@ pub(crate) struct AlarmReview {
     has_ended: bool,
 }
 
-/// When a stream expires if it is not used after this moment, and the wall clock is not stepped.
-fn deadline_from_now(cx: &Context, expiry: Expiry) -> SteadyTime {
-    cx.steady().after(match expiry {
-        Expiry::Idle { seconds } => Duration::from_secs(seconds),
-        Expiry::At(time) => time.since(cx.now.wall),
-    })
-}
-
-/// Takes note that `user` writes or reads a stream hosted here now. No verdict depends on it, so it may use the clock.
-pub(crate) fn note_use(cx: &mut Context, stream: &StreamName, life: &Life, user: &ServerName) -> Result<()> {
-    let Some(expiry) = life.expiry else { return Ok(()) };
-    if matches!(expiry, Expiry::Idle { .. }) {
-        note_user(cx, stream, user)?;
-    }
-    cx.store.extend_deadline(stream, deadline_from_now(cx, expiry))
-}
-
-/// Takes note of a read.
-pub(crate) fn note_read(cx: &mut Context, stream: &StreamName, reader: &ServerName) -> Result<()> {
-    let life = cx.store.stream_state(&stream.at(cx.name()))?.life;
-    life.map_or(Ok(()), |life| note_use(cx, stream, &life, reader))
-}
-
 impl Core {
     pub(crate) fn renew(&mut self, stream: StreamRef) -> Result<()> {
         match self.peers.get_mut(&stream.host) {
-            Some(host) if host.queues.is_meshed && host.exchange().is_none() => self.mesh.renew(&self.cx, &stream),
+            Some(host) if host.queues.is_meshed && host.exchange().is_none() => self.mesh.renew(&self.env, &stream),
             Some(host) => host.queues.renewals.add(stream.name),
-            None if stream.host == *self.cx.name() && self.mode != Mode::Inspect => {
-                note_read(&mut self.cx, &stream.name, &stream.host)?
+            None if stream.host == *self.env.name() && self.mode != Mode::Inspect => {
+                note_read(&mut self.store.host(), &self.env, &stream.name, &stream.host)?
             }
             None => {}
         }
@@ -70,17 +46,17 @@ impl Core {
 
     /// With no links, no follower could tell of its reads.
     fn may_expire(&self) -> bool {
-        self.has_links() && !self.cx.store.paused() && self.cx.is_ordering
+        self.has_links() && !self.store.paused() && self.store.is_ordering()
     }
 
     /// How much longer a stream is spared whose readers could not be heard before this start.
     fn grace(&self, idle: Duration, deadline: SteadyTime) -> Duration {
-        let running_for = self.cx.elapsed() - self.started.elapsed;
-        if deadline > self.cx.clock.started_at().after(idle) {
+        let running_for = self.env.elapsed() - self.started.elapsed;
+        if deadline > self.env.clock.started_at().after(idle) {
             return Duration::ZERO;
         }
         let for_followers = match self.all_linked_at {
-            Some(linked) => (linked + FIRST_WORDS).saturating_sub(self.cx.elapsed()),
+            Some(linked) => (linked + FIRST_WORDS).saturating_sub(self.env.elapsed()),
             None => running_for.max(AGAIN),
         };
         idle.saturating_sub(running_for).max(for_followers).min(GRACE.saturating_sub(running_for))
@@ -88,36 +64,36 @@ impl Core {
 
     /// How long until a stream that expires when idle is looked at again. With zero it has expired.
     fn idle_time_left(&mut self, stream: &StreamName, idle: Duration, deadline: SteadyTime) -> Result<Duration> {
-        let left = deadline.since(self.cx.steady()).max(self.grace(idle, deadline));
+        let left = deadline.since(self.env.steady()).max(self.grace(idle, deadline));
         if left.is_zero() { self.wait_for_users(stream, deadline) } else { Ok(left) }
     }
 
     fn review_alarms(&mut self) -> Result<()> {
-        let (cx, review) = (&mut self.cx, &mut self.alarm_review);
-        if review.steps != Some(cx.clock.steps()) {
-            *review = AlarmReview { steps: Some(cx.clock.steps()), after: None, has_ended: false };
+        let review = &mut self.alarm_review;
+        if review.steps != Some(self.env.clock.steps()) {
+            *review = AlarmReview { steps: Some(self.env.clock.steps()), after: None, has_ended: false };
         }
         if review.has_ended {
             return Ok(());
         }
-        let mut alarms = cx.store.alarms_after(review.after.as_ref(), ALARMS)?;
+        let mut alarms = self.store.alarms_after(review.after.as_ref(), ALARMS)?;
         for (alarm, name) in &alarms {
-            let expiry = cx.store.stream_state(&name.at(cx.name()))?.life.and_then(|life| life.expiry);
+            let expiry = self.store.stream_state(&name.at(self.env.name()))?.life.and_then(|life| life.expiry);
             if let Some(fixed @ Expiry::At(_)) = expiry
-                && deadline_from_now(cx, fixed).after(AGAIN) < *alarm
+                && deadline_from_now(&self.env, fixed).after(AGAIN) < *alarm
             {
-                cx.store.set_alarm(name, deadline_from_now(cx, fixed))?;
+                self.store.host().set_alarm(name, deadline_from_now(&self.env, fixed))?;
             }
         }
         review.has_ended = alarms.len() < ALARMS;
         review.after = alarms.pop();
-        cx.busy |= !review.has_ended;
+        self.out.work_again_if(!review.has_ended);
         Ok(())
     }
 
     pub(crate) fn expiry_due(&self) -> Option<Duration> {
-        let first = self.cx.store.first_alarm().filter(|_| self.may_expire())?;
-        let due = self.cx.elapsed() + first.since(self.cx.steady()).min(LONGEST_WAIT);
+        let first = self.store.first_alarm().filter(|_| self.may_expire())?;
+        let due = self.env.elapsed() + first.since(self.env.steady()).min(LONGEST_WAIT);
         Some(self.refused_as_twin().map_or(due, |twin| due.max(twin.until)))
     }
 
@@ -127,17 +103,16 @@ impl Core {
             return Ok(());
         }
         if self.all_linked_at.is_none() && self.peers.values().all(|peer| peer.exchange().is_some()) {
-            self.all_linked_at = Some(self.cx.elapsed());
+            self.all_linked_at = Some(self.env.elapsed());
         }
         self.review_alarms()?;
-        let now = self.cx.steady();
-        for name in self.cx.store.rung_alarms(now, ALARMS)? {
-            let stream = name.at(self.cx.name());
-            let state = self.cx.store.stream_state(&stream)?;
-            let (Some(deadline), Some(expiry)) =
-                (self.cx.store.deadline(&name)?, state.life.and_then(|life| life.expiry))
+        let now = self.env.steady();
+        for name in self.store.host().rung_alarms(now, ALARMS)? {
+            let stream = name.at(self.env.name());
+            let state = self.store.stream_state(&stream)?;
+            let (Some(deadline), Some(expiry)) = (self.store.deadline(&name)?, state.life.and_then(|life| life.expiry))
             else {
-                self.cx.store.clear_deadline(&name)?;
+                self.store.host().clear_deadline(&name)?;
                 continue;
             };
             let Place { since, index, .. } = state.mark.place;
@@ -146,14 +121,14 @@ impl Core {
                 Expiry::Idle { seconds } => {
                     (self.idle_time_left(&name, Duration::from_secs(seconds), deadline)?, index)
                 }
-                Expiry::At(time) => (time.since(self.cx.now.wall), u64::MAX),
+                Expiry::At(time) => (time.since(self.env.now.wall), u64::MAX),
             };
             if left.is_zero() {
                 let expired = vec![Condition::Expired { since, through }];
                 self.add_to_lane(&stream, Delta::new(Change::Delete, expired, Records::none()))?;
             }
-            self.cx
-                .store
+            self.store
+                .host()
                 .set_alarm(&name, now.after(if left.is_zero() { AGAIN } else { left.max(Duration::from_millis(1)) }))?;
         }
         Ok(())

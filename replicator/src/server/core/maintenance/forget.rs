@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use tidepost_queues::{Result, Rows};
 use tidepost_wire::StreamRef;
 
-use crate::server::core::base::{Effect, Reply, Ticket};
+use crate::server::core::base::{Effect, Milestone, Reply, Ticket};
 use crate::server::core::follower::FollowerFifo;
 use crate::server::core::{Core, Mode};
 
@@ -28,29 +28,27 @@ impl Forgetting {
 
 impl Core {
     pub(crate) fn forget(&mut self, ticket: Ticket, stream: StreamRef) -> Result<()> {
-        let cx = &mut self.cx;
-        if stream.host == *cx.name() || self.mode == Mode::Inspect {
-            cx.reply(ticket, Reply::Unknown);
+        if stream.host == *self.env.name() || self.mode == Mode::Inspect {
+            self.out.reply(&self.store, ticket, Reply::Unknown);
             return Ok(());
         }
-        if !cx.store.is_forgetting(&stream)? {
-            cx.store.begin_forgetting(&stream)?;
-            cx.store.drop_kept_floor(&stream);
+        if !self.store.is_forgetting(&stream)? {
+            self.store.history().begin_forgetting(&stream)?;
+            self.store.history().drop_kept_floor(&stream);
         }
         self.erase_then(stream, ticket, Reply::Synced)
     }
 
     /// The store has begun to erase some or all of a stream.
     pub(crate) fn erase_then(&mut self, stream: StreamRef, ticket: Ticket, reply: Reply) -> Result<()> {
-        let cx = &mut self.cx;
-        cx.tell_of_change(&stream);
+        self.out.publish_change(&self.store, &stream);
         match self.peers.get_mut(&stream.host) {
             Some(host) => {
-                host.reconsider(cx, &mut self.shared)?;
-                host.queues.inbound.forget(cx, &stream.name)?;
+                host.reconsider(&mut self.store.origin(), &self.env, &mut self.out, &mut self.shared)?;
+                host.queues.inbound.forget(&mut self.store.follower(), &stream.name)?;
             }
-            None if stream.host == *cx.name() => {}
-            None => FollowerFifo::load(cx, &stream.host)?.forget(cx, &stream.name)?,
+            None if stream.host == *self.env.name() => {}
+            None => FollowerFifo::load(&self.store, &stream.host)?.forget(&mut self.store.follower(), &stream.name)?,
         }
         self.forgetting.streams.entry(stream).or_default().push((ticket, reply));
         Ok(())
@@ -58,17 +56,20 @@ impl Core {
 
     /// Takes the next step, once the last is on disk.
     pub(crate) fn erase_forgotten(&mut self) -> Result<()> {
-        let (cx, Forgetting { streams, is_writing }) = (&mut self.cx, &mut self.forgetting);
+        let Forgetting { streams, is_writing } = &mut self.forgetting;
         let Some(next) = streams.first_entry().filter(|_| !*is_writing) else {
             return Ok(());
         };
-        if cx.store.erase_some(next.key())? {
+        if self.store.history().erase_some(next.key())? {
             let (stream, tickets) = next.remove_entry();
-            tickets.into_iter().for_each(|(ticket, reply)| cx.reply(ticket, reply));
-            self.peers.get_mut(&stream.host).map(|host| host.reconsider(cx, &mut self.shared)).transpose()?;
+            tickets.into_iter().for_each(|(ticket, reply)| self.out.reply(&self.store, ticket, reply));
+            self.peers
+                .get_mut(&stream.host)
+                .map(|host| host.reconsider(&mut self.store.origin(), &self.env, &mut self.out, &mut self.shared))
+                .transpose()?;
         }
         *is_writing = true;
-        cx.after_sync(Effect::Erased);
+        self.out.after_sync(&self.store, Effect::Reached(Milestone::Erased));
         Ok(())
     }
 }

@@ -51,7 +51,7 @@ impl Core {
         force: bool,
         dry_run: bool,
     ) -> Result<()> {
-        let (store, head) = (&self.cx.store, self.head(&stream, false)?);
+        let (store, head) = (&self.store, self.head(&stream, false)?);
         let place = head.committed.mark.place;
         let through = through.min(place.version);
         let gone: u64 = head.missing.versions().map(|(after, end, _)| end.min(through).saturating_sub(after)).sum();
@@ -59,49 +59,50 @@ impl Core {
         let needed_by = if through > gone { self.followers_that_need(&stream, position).collect() } else { Vec::new() };
         let trimmed = Trimmed { records: through - gone, needed_by };
         if dry_run || through == 0 || !(force || trimmed.needed_by.is_empty()) {
-            self.cx.reply(ticket, Reply::Trimmed(trimmed));
+            self.out.reply(&self.store, ticket, Reply::Trimmed(trimmed));
         } else if self.may_write() {
-            self.cx.store.trim(&stream, through, position)?;
-            self.cx.tell_of_change(&stream);
+            self.store.history().trim(&stream, through, position)?;
+            self.out.publish_change(&self.store, &stream);
             self.reply_after_chores(ticket, Reply::Trimmed(trimmed));
         } else {
-            self.cx.reply(ticket, Reply::Unknown);
+            self.out.reply(&self.store, ticket, Reply::Unknown);
         }
         Ok(())
     }
 
     fn followers_that_need(&self, stream: &StreamRef, position: Position) -> impl Iterator<Item = ServerName> {
-        let followers = self.peers.iter().filter(|_| stream.host == *self.cx.name());
+        let followers = self.peers.iter().filter(|_| stream.host == *self.env.name());
         let needs = move |name, peer: &Peer| {
             // With no link, its lag counts from the first run that it lacks, which may be of another stream.
-            let has_copied = || peer.exchange().is_none() && self.mesh.has_copied(&self.cx, name, stream, position);
+            let has_copied =
+                || peer.exchange().is_none() && self.mesh.has_copied(&self.store, &self.env, name, stream, position);
             peer.queues.lag.needs(&stream.name, position) && !has_copied()
         };
         followers.filter(move |(name, peer)| needs(name, peer)).map(|(name, _)| name.clone())
     }
 
     pub(crate) fn sweep_due(&self) -> Option<Duration> {
-        let has_work = !self.cx.settings.retention.is_empty() && self.cx.is_ordering;
+        let has_work = !self.env.settings.retention.is_empty() && self.store.is_ordering();
         // What a partial pass has trimmed is erased before the next one goes on.
-        (has_work && (!self.sweep.is_partial || self.cx.store.is_synced())).then_some(self.sweep.next_at)
+        (has_work && (!self.sweep.is_partial || self.store.is_synced())).then_some(self.sweep.next_at)
     }
 
     pub(crate) fn has_swept(&self, passes: u64) -> bool {
-        self.sweep.ended >= passes || self.cx.settings.retention.is_empty() || !self.cx.is_ordering
+        self.sweep.ended >= passes || self.env.settings.retention.is_empty() || !self.store.is_ordering()
     }
 
     pub(crate) fn apply_rules(&mut self) -> Result<()> {
-        let now = self.cx.elapsed();
-        if self.cx.settings.retention.is_empty() || !self.cx.is_ordering || now < self.sweep.next_at {
+        let now = self.env.elapsed();
+        if self.env.settings.retention.is_empty() || !self.store.is_ordering() || now < self.sweep.next_at {
             return Ok(());
         }
-        let (rows, mut runs) = (self.cx.store.streams_after(self.sweep.after.as_ref(), STREAMS)?, RUNS);
+        let (rows, mut runs) = (self.store.streams_after(self.sweep.after.as_ref(), STREAMS)?, RUNS);
         if self.sweep.after.is_none() {
             self.sweep.is_partial = false;
         }
         let is_last = rows.len() < STREAMS;
         for row in rows {
-            if let Some(rule) = self.cx.settings.retention.iter().find(|rule| rule.matches(&row.stream)).cloned() {
+            if let Some(rule) = self.env.settings.retention.iter().find(|rule| rule.matches(&row.stream)).cloned() {
                 self.limit(&row, &rule, &mut runs)?;
             }
             (self.sweep.after, self.sweep.streams) = (Some(row.stream), self.sweep.streams + 1);
@@ -127,7 +128,7 @@ impl Core {
         rule: &RetentionRule,
         runs: &mut usize,
     ) -> Result<()> {
-        let (store, now, head) = (&self.cx.store, self.cx.steady(), state.mark.place);
+        let (store, now, head) = (&self.store, self.env.steady(), state.mark.place);
         let is_over = |bytes: u64, time| {
             rule.max_bytes.is_some_and(|most| bytes > most) || rule.max_age.is_some_and(|most| now.since(time) > most)
         };
@@ -175,8 +176,8 @@ impl Core {
             self.sweep.holding.push(HeldTrim { stream: stream.clone(), follower: held_by });
         }
         if place.since == head.since && place.version > floor {
-            self.cx.store.trim(stream, place.version, last)?;
-            self.cx.tell_of_change(stream);
+            self.store.history().trim(stream, place.version, last)?;
+            self.out.publish_change(&self.store, stream);
         }
         Ok(())
     }

@@ -46,9 +46,9 @@ struct Retiring {
 impl Core {
     pub(crate) fn retire(&mut self, ticket: Ticket) {
         if !self.may_write() {
-            return self.cx.reply(ticket, Reply::Unknown);
+            return self.out.reply(&self.store, ticket, Reply::Unknown);
         }
-        let (through, sweeps) = (self.cx.store.position(), self.sweep.restart());
+        let (through, sweeps) = (self.store.position(), self.sweep.restart());
         self.upkeep.retiring.push(Retiring { ticket, through, sweeps, has_receipts: true, done: Retired::default() });
     }
 
@@ -59,85 +59,92 @@ impl Core {
     /// What was promised is on disk, and the rest goes on at the next start.
     pub(crate) fn abandon_upkeep(&mut self) {
         let Upkeep { retiring, after_chores, .. } = mem::take(&mut self.upkeep);
-        retiring.into_iter().for_each(|asked| self.cx.reply(asked.ticket, Reply::Unknown));
-        after_chores.into_iter().for_each(|(ticket, reply)| self.cx.reply(ticket, reply));
+        retiring.into_iter().for_each(|asked| self.out.reply(&self.store, asked.ticket, Reply::Unknown));
+        after_chores.into_iter().for_each(|(ticket, reply)| self.out.reply(&self.store, ticket, reply));
     }
 
     pub(crate) fn keep_up(&mut self) -> Result<()> {
         if !self.do_chores()? {
             mem::take(&mut self.upkeep.after_chores)
                 .into_iter()
-                .for_each(|(ticket, reply)| self.cx.reply(ticket, reply));
+                .for_each(|(ticket, reply)| self.out.reply(&self.store, ticket, reply));
         }
         if self.upkeep.retiring.is_empty() { self.retire_unasked() } else { self.retire_as_asked() }
     }
 
     /// Tells whether there are more that can be done.
     fn do_chores(&mut self) -> Result<bool> {
-        let (cx, upkeep) = (&mut self.cx, &mut self.upkeep);
-        if !cx.store.has_chores() || cx.store.erase_hidden()? {
-            return Ok(cx.store.has_chores());
+        let upkeep = &mut self.upkeep;
+        if !self.store.has_chores() || self.store.history().erase_hidden()? {
+            return Ok(self.store.has_chores());
         }
-        let Some((segment, bytes)) = cx.store.next_sparse()? else {
-            cx.store.chores_are_done();
+        let Some((segment, bytes)) = self.store.next_sparse()? else {
+            self.store.chores_are_done();
             return Ok(false);
         };
-        if !cx.has_space_to_rewrite(bytes) {
-            upkeep.compact_at = cx.elapsed() + NO_ROOM_PAUSE;
+        if !self.env.space(&self.store).has_room_to_rewrite(bytes) {
+            upkeep.compact_at = self.env.elapsed() + NO_ROOM_PAUSE;
             return Ok(false);
         }
-        if upkeep.compact_at <= cx.elapsed() || !upkeep.after_chores.is_empty() {
-            cx.store.stop_filling(segment);
-            cx.store.is_written(segment)?.then(|| cx.store.compact(segment)).transpose()?;
-            upkeep.compact_at = cx.elapsed() + COMPACT_PAUSE;
+        if upkeep.compact_at <= self.env.elapsed() || !upkeep.after_chores.is_empty() {
+            self.store.stop_filling(segment);
+            self.store.is_written(segment)?.then(|| self.store.compact(segment)).transpose()?;
+            upkeep.compact_at = self.env.elapsed() + COMPACT_PAUSE;
         }
         Ok(true)
     }
 
     /// The records beyond those that stay recent, if they are enough for a batch at some time.
     fn excess(&self) -> Option<u64> {
-        let keep = self.cx.settings.keep_recent;
-        let excess = self.cx.store.recent_records().saturating_sub(keep);
-        (excess >= keep.clamp(1, PLENTY) && self.cx.spare_bytes() > 0).then_some(excess)
+        let keep = self.env.settings.keep_recent;
+        let excess = self.store.recent_records().saturating_sub(keep);
+        (excess >= keep.clamp(1, PLENTY) && self.env.space(&self.store).spare_bytes() > 0).then_some(excess)
     }
 
     fn retire_unasked(&mut self) -> Result<()> {
-        let (keep, now) = (self.cx.settings.keep_recent, self.cx.elapsed());
+        let (keep, now) = (self.env.settings.keep_recent, self.env.elapsed());
         if self.excess().is_some_and(|excess| excess >= FEWEST || self.upkeep.retire_at <= now) {
-            self.cx.store.retire_history(self.cx.committed, keep)?;
+            self.store.history().retire_history(self.env.committed(), keep)?;
             self.upkeep.retire_at = now + RETIRE_PAUSE;
         }
-        if (self.upkeep.has_receipts || self.cx.store.receipts_due() >= keep.max(FEWEST)) && self.cx.spare_bytes() > 0 {
-            self.upkeep.has_receipts = self.cx.store.retire_receipts()?.1;
+        if (self.upkeep.has_receipts || self.store.receipts_due() >= keep.max(FEWEST))
+            && self.env.space(&self.store).spare_bytes() > 0
+        {
+            self.upkeep.has_receipts = self.store.receipts().retire_receipts()?.1;
         }
         Ok(())
     }
 
     /// Takes a step for the oldest request.
     fn retire_as_asked(&mut self) -> Result<()> {
-        let (cx, asked) = (&mut self.cx, &mut self.upkeep.retiring[0]);
-        if cx.spare_bytes() == 0 {
-            let refusal = Reply::Refused(cx.disk_full());
-            mem::take(&mut self.upkeep.retiring).into_iter().for_each(|asked| cx.reply(asked.ticket, refusal.clone()));
+        let asked = &mut self.upkeep.retiring[0];
+        if self.env.space(&self.store).spare_bytes() == 0 {
+            let refusal = Reply::Refused(self.env.space(&self.store).refusal());
+            mem::take(&mut self.upkeep.retiring)
+                .into_iter()
+                .for_each(|asked| self.out.reply(&self.store, asked.ticket, refusal.clone()));
             return Ok(());
         }
-        let records = cx.store.retire_history(asked.through.min(cx.committed), cx.settings.keep_recent)?;
-        let (receipts, more) = if asked.has_receipts { cx.store.retire_receipts()? } else { (0, false) };
+        let records = self
+            .store
+            .history()
+            .retire_history(asked.through.min(self.env.committed()), self.env.settings.keep_recent)?;
+        let (receipts, more) = if asked.has_receipts { self.store.receipts().retire_receipts()? } else { (0, false) };
         (asked.done.records, asked.done.receipts) = (asked.done.records + records, asked.done.receipts + receipts);
         asked.has_receipts = more;
-        let is_done = records == 0 && !more && cx.committed >= asked.through;
+        let is_done = records == 0 && !more && self.env.committed() >= asked.through;
         let sweeps = asked.sweeps;
         if is_done && self.has_swept(sweeps) {
             let Retiring { ticket, done, .. } = self.upkeep.retiring.remove(0);
             self.reply_after_chores(ticket, Reply::Retired(done));
-            self.cx.busy = true;
+            self.out.work_again();
         }
         Ok(())
     }
 
     /// While a commit is due or on its way, its end brings the next step.
     pub(crate) fn upkeep_due(&self) -> Option<Duration> {
-        let (upkeep, store) = (&self.upkeep, &self.cx.store);
+        let (upkeep, store) = (&self.upkeep, &self.store);
         let is_asked = !upkeep.retiring.is_empty() || !upkeep.after_chores.is_empty();
         let due = [
             is_asked.then_some(Duration::ZERO),

@@ -6,10 +6,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use tidepost_queues::MeshTables;
 use tidepost_wire::{Body, Heartbeat, Serial, ServerName};
 
 use super::stock::MeshState;
-use crate::server::core::base::Context;
+use crate::server::core::base::Env;
 
 /// There are this many beats in the shortest time after which someone takes this server for expired.
 const BEATS: u32 = 4;
@@ -38,8 +39,8 @@ pub(super) struct Heartbeats {
 
 impl Heartbeats {
     /// A beat has risen.
-    pub(super) fn heard(&mut self, cx: &Context, author: &ServerName, beat: &Heartbeat, age_ms: Option<u64>) {
-        let (now, before) = (cx.elapsed(), self.age(cx, author));
+    pub(super) fn heard(&mut self, env: &Env, author: &ServerName, beat: &Heartbeat, age_ms: Option<u64>) {
+        let (now, before) = (env.elapsed(), self.age(env, author));
         let lead_ms = now.as_millis() as i128 - i128::from(beat.clock_ms);
         let least = match self.heard.get(author).filter(|heard| heard.run == beat.run) {
             Some(heard) => lead_ms.min(heard.lead_ms + (now - heard.at).as_millis() as i128 / DRIFT),
@@ -55,16 +56,16 @@ impl Heartbeats {
     }
 
     /// The newest has come by another way, which may know its age better. After a restart that proves nothing.
-    pub(super) fn heard_again(&mut self, cx: &Context, author: &ServerName, beat: &Heartbeat, age_ms: Option<u64>) {
+    pub(super) fn heard_again(&mut self, env: &Env, author: &ServerName, beat: &Heartbeat, age_ms: Option<u64>) {
         if self.heard.get(author).is_some_and(|heard| heard.run == beat.run && heard.age.is_none()) {
-            self.heard(cx, author, beat, age_ms);
+            self.heard(env, author, beat, age_ms);
         }
     }
 
     /// The time since the server is last known to have run.
-    pub(super) fn age(&self, cx: &Context, server: &ServerName) -> Option<Duration> {
+    pub(super) fn age(&self, env: &Env, server: &ServerName) -> Option<Duration> {
         let heard = self.heard.get(server)?;
-        Some(heard.age?.saturating_add(cx.elapsed() - heard.at))
+        Some(heard.age?.saturating_add(env.elapsed() - heard.at))
     }
 }
 
@@ -73,18 +74,18 @@ impl MeshState {
         (!self.pairs.is_empty()).then_some(self.beats.next_at)
     }
 
-    pub(super) fn beat_if_due(&mut self, cx: &mut Context) {
-        let (now, me) = (cx.elapsed(), cx.name().clone());
+    pub(super) fn beat_if_due(&mut self, tables: &mut MeshTables, env: &Env) {
+        let (now, me) = (env.elapsed(), env.name().clone());
         if self.beat_due().is_none_or(|due| due > now) {
             return;
         }
-        let lead_ms = i128::from(cx.now.wall.0) - now.as_millis() as i128;
+        let lead_ms = i128::from(env.now.wall.0) - now.as_millis() as i128;
         let run = self.beats.run.filter(|(_, then)| then.abs_diff(lead_ms) < LEAP_MS);
-        let (run, _) = *self.beats.run.insert(run.unwrap_or_else(|| (cx.next_serial(), lead_ms)));
+        let (run, _) = *self.beats.run.insert(run.unwrap_or_else(|| (tables.next_serial(env.now.wall), lead_ms)));
         let beat = Heartbeat { run, clock_ms: now.as_millis() as u64 };
         self.board.post_again(Body::Heartbeat(beat));
-        self.beats.heard(cx, &me, &beat, Some(0));
-        let ours = cx
+        self.beats.heard(env, &me, &beat, Some(0));
+        let ours = env
             .settings
             .peers
             .iter()
@@ -95,7 +96,7 @@ impl MeshState {
             .keys()
             .filter_map(|end| self.board.terms(end, &me))
             .map(|terms| Duration::from_millis(terms.expire_after_ms));
-        let shortest = ours.chain(theirs).min().unwrap_or(cx.settings.link.expire_after);
+        let shortest = ours.chain(theirs).min().unwrap_or(env.settings.link.expire_after);
         self.beats.next_at = now.saturating_add((shortest / BEATS).max(SHORTEST_WAIT));
     }
 

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::Duration;
 
-use tidepost_queues::Result;
+use tidepost_queues::{MeshTables, Result, Store};
 use tidepost_wire::{
     Announcement, Body, Mark, MarkPage, PairSettings, PairStatus, RouteCard, Serial, ServerName, StreamId, Topic,
     limits,
 };
 
-use crate::server::core::base::Context;
+use crate::server::core::base::{Effects, Env};
 
 /// The least time between two signings of marks, so that a busy stream does not flood the mesh with them.
 const PACE: Duration = Duration::from_millis(100);
@@ -33,12 +33,12 @@ pub(super) struct Announcements {
 
 impl Announcements {
     /// What is on disk passes the same check as what comes over a link.
-    pub(super) fn load(cx: &mut Context) -> Result<Self> {
+    pub(super) fn load(store: &Store, env: &Env) -> Result<Self> {
         let (posted, unsigned, signs_at) = Default::default();
-        let mut board = Self { me: cx.name().clone(), posted, unsigned, signs_at };
-        for announcement in cx.store.announcements()? {
+        let mut board = Self { me: env.name().clone(), posted, unsigned, signs_at };
+        for announcement in store.announcements()? {
             let Ok(body) = announcement.body() else { continue };
-            let key = cx.keys.of(&announcement.author).iter().find(|key| announcement.verify(key).is_ok());
+            let key = env.keys.of(&announcement.author).iter().find(|key| announcement.verify(key).is_ok());
             let (heading, signer) =
                 ((body.topic(), announcement.author.clone()), key.map_or(0, |key| key.fingerprint()));
             board.posted.insert(heading, Posted { body, signed: Some((announcement, signer)) });
@@ -48,23 +48,22 @@ impl Announcements {
 
     /// Takes down what a key has signed that is no longer believed. One that was only rotated away from still
     /// counts until its successor speaks, or a relay would drop all that it holds for that server.
-    pub(super) fn purge(&mut self, cx: &mut Context) {
+    pub(super) fn purge(&mut self, tables: &mut MeshTables, env: &Env, out: &mut Effects) {
         let (me, mut authors) = (self.me.clone(), BTreeSet::new());
-        let is_believed = |cx: &Context, author: &ServerName, signer: u128| {
-            let mut keys = cx.keys.of(author).iter().enumerate();
-            keys.any(|(n, key)| key.fingerprint() == signer && (n == 0 || cx.keys.is_superseded(author, key)))
+        let is_believed = |author: &ServerName, signer: u128| {
+            let mut keys = env.keys.of(author).iter().enumerate();
+            keys.any(|(n, key)| key.fingerprint() == signer && (n == 0 || env.keys.is_superseded(author, key)))
         };
         self.posted.retain(|(topic, author), posted| {
-            let stays =
-                *author == me || posted.signed.as_ref().is_some_and(|(_, signer)| is_believed(cx, author, *signer));
+            let stays = *author == me || posted.signed.as_ref().is_some_and(|(_, signer)| is_believed(author, *signer));
             if !stays {
-                cx.store.drop_announcement(topic, author);
+                tables.drop_announcement(topic, author);
                 authors.insert(author.clone());
             }
             stays
         });
         for author in authors {
-            cx.refuse(
+            out.report_refusal(
                 Some(&author),
                 "removed_key",
                 format!("the marks on disk from {author}, whose key is no longer a peer's"),
@@ -73,11 +72,11 @@ impl Announcements {
     }
 
     /// Takes down what is between two servers that are not a pair here.
-    pub(super) fn retain_pairs(&mut self, cx: &mut Context, is_pair: impl Fn(&ServerName, &ServerName) -> bool) {
+    pub(super) fn retain_pairs(&mut self, tables: &mut MeshTables, is_pair: impl Fn(&ServerName, &ServerName) -> bool) {
         self.posted.retain(|(topic, author), _| {
             let stays = topic.addressee().is_none_or(|to| is_pair(author, to));
             if !stays && *author != self.me {
-                cx.store.drop_announcement(topic, author);
+                tables.drop_announcement(topic, author);
             }
             stays
         });
@@ -92,9 +91,9 @@ impl Announcements {
     }
 
     /// If it is under its author's present key.
-    pub(super) fn announcement(&self, cx: &Context, heading: &Heading) -> Option<&Announcement> {
+    pub(super) fn announcement(&self, env: &Env, heading: &Heading) -> Option<&Announcement> {
         let (announcement, signer) = self.posted.get(heading)?.signed.as_ref()?;
-        (cx.present_key(&heading.1)?.fingerprint() == *signer).then_some(announcement)
+        (env.present_key(&heading.1)?.fingerprint() == *signer).then_some(announcement)
     }
 
     pub(super) fn body(&self, topic: Topic, author: &ServerName) -> Option<&Body> {
@@ -139,13 +138,13 @@ impl Announcements {
     /// Puts up another server's, which has been checked, and gives the body that it replaces.
     pub(super) fn put_up(
         &mut self,
-        cx: &mut Context,
+        tables: &mut MeshTables,
         announcement: Announcement,
         body: Body,
         signer: u128,
     ) -> Option<Body> {
         let heading = (body.topic(), announcement.author.clone());
-        cx.store.keep_announcement(&heading.0, &announcement);
+        tables.keep_announcement(&heading.0, &announcement);
         self.posted.insert(heading, Posted { body, signed: Some((announcement, signer)) }).map(|old| old.body)
     }
 
@@ -205,19 +204,23 @@ impl Announcements {
     }
 
     /// Signs all of ours that has changed, and gives the headings.
-    pub(super) fn publish(&mut self, cx: &mut Context) -> Vec<Heading> {
-        self.signs_at = cx.elapsed() + PACE;
-        let (serial, signer): (Serial, _) = (cx.next_serial(), cx.key.public().fingerprint());
+    pub(super) fn publish(&mut self, tables: &mut MeshTables, env: &Env, out: &mut Effects) -> Vec<Heading> {
+        self.signs_at = env.elapsed() + PACE;
+        let (serial, signer): (Serial, _) = (tables.next_serial(env.now.wall), env.key.public().fingerprint());
         let mut headings: Vec<_> =
             mem::take(&mut self.unsigned).into_iter().map(|topic| (topic, self.me.clone())).collect();
         headings.retain(|heading| {
             let Some(posted) = self.posted.get_mut(heading) else { return false };
-            let announcement = Announcement::sign(&self.me, serial, &posted.body, &cx.key);
+            let announcement = Announcement::sign(&self.me, serial, &posted.body, &env.key);
             let fits = announcement.encoded.len() <= limits::ANNOUNCEMENT_BYTES;
             if fits {
                 posted.signed = Some((announcement, signer));
             } else {
-                cx.refuse(None, "too_large", "our grants for relays take more than 1 MiB; use fewer patterns".into());
+                out.report_refusal(
+                    None,
+                    "too_large",
+                    "our grants for relays take more than 1 MiB; use fewer patterns".into(),
+                );
             }
             fits
         });

@@ -33,10 +33,10 @@ impl Mesh {
     fn begin_bundling(&mut self, here: &mut Here<'_>, peer: &ServerName) -> Result<()> {
         match self.stock.ends.get_mut(peer) {
             Some(end) if end.peer_state.is_bundled => return Ok(()),
-            Some(end) => end.record(here.cx, |peer_state| peer_state.is_bundled = true),
+            Some(end) => end.record(&mut here.store.mesh(), |peer_state| peer_state.is_bundled = true),
             None => {
-                let peer_state = tidepost_queues::MeshPeerState { is_bundled: true, ..here.cx.store.peer_state(peer)? };
-                here.cx.store.set_peer_state(peer, &peer_state);
+                let peer_state = tidepost_queues::MeshPeerState { is_bundled: true, ..here.store.peer_state(peer)? };
+                here.store.mesh().set_peer_state(peer, &peer_state);
             }
         }
         self.stock.rethink(here)
@@ -60,7 +60,7 @@ impl Mesh {
         all: bool,
         most_bytes: u64,
     ) -> Result<Reply> {
-        let Some(link) = here.cx.settings.peers.get(&peer).map(|settings| settings.link) else {
+        let Some(link) = here.env.settings.peers.get(&peer).map(|settings| settings.link) else {
             return Ok(Reply::Declined(format!(
                 "{peer} is not a peer of this server; add it with `tidepost peer add`"
             )));
@@ -77,17 +77,22 @@ impl Mesh {
         self.begin_bundling(here, &peer)?;
         self.settle_all(here)?;
         self.stock.board.sign_all_again();
-        self.stock.news.announcements.extend(self.stock.board.publish(here.cx));
-        let (cx, mut channel) = (&mut *here.cx, Channel::new(&self.stock, &peer, &link, Medium::Bundle { all }));
-        channel.echo(cx, &self.stock);
+        self.stock.news.announcements.extend(self.stock.board.publish(&mut here.store.mesh(), here.env, here.out));
+        let mut channel = Channel::new(&self.stock, &peer, &link, Medium::Bundle { all });
+        channel.echo(here.env, &self.stock);
         if !all {
-            cx.store.bundled_holdings(&peer)?.into_iter().for_each(|(subject, holding)| channel.hold(subject, holding));
+            here.store
+                .bundled_holdings(&peer)?
+                .into_iter()
+                .for_each(|(subject, holding)| channel.hold(subject, holding));
         }
-        let label = Label { from: cx.name().clone(), to: peer, serial: cx.next_serial() };
+        let label =
+            Label { from: here.env.name().clone(), to: peer, serial: here.store.mesh().next_serial(here.env.now.wall) };
         // So that the serial is on disk before the file is.
-        cx.store.hurry();
-        let lineages = [&cx.lineage].into_iter().chain(&cx.lineages).take(limits::GOSSIP_ENTRIES).cloned().collect();
-        let bytes = BundleHead { label: label.clone(), lineages }.seal(&cx.key);
+        here.store.hurry();
+        let lineages =
+            [&here.env.lineage].into_iter().chain(&here.env.lineages).take(limits::GOSSIP_ENTRIES).cloned().collect();
+        let bytes = BundleHead { label: label.clone(), lineages }.seal(&here.env.key);
         let exported = Exported { bytes: bytes.len() as u64, ..Exported::default() };
         self.exports.insert(ticket, Export { channel, label, parts: 1, most_bytes, has_items: false, exported });
         Ok(Reply::Exported { bytes, exported, is_last: false })
@@ -97,7 +102,7 @@ impl Mesh {
     pub(crate) fn go_on_exporting(&mut self, here: &mut Here<'_>, id: Ticket) -> Result<Reply> {
         let Some(export) = self.exports.get_mut(&id) else { return Ok(Reply::Unknown) };
         let part = if export.channel.has_gossip() {
-            Part::Gossip(export.channel.gossip(here.cx, &self.stock))
+            Part::Gossip(export.channel.gossip(here.env, &self.stock))
         } else {
             let room = export.most_bytes.saturating_sub(export.exported.bytes + FRAMING_BYTES);
             let mut load = Load::new(PART_BYTES.min(room), if export.has_items { room } else { u64::MAX });
@@ -110,7 +115,7 @@ impl Mesh {
             if load.items.is_empty() { Part::End } else { Part::Items(load.items) }
         };
         let is_last = part == Part::End;
-        let bytes = export.label.seal(export.parts, part, &here.cx.key);
+        let bytes = export.label.seal(export.parts, part, &here.env.key);
         (export.parts, export.exported.bytes) = (export.parts + 1, export.exported.bytes + bytes.len() as u64);
         let exported = export.exported;
         if is_last {
@@ -130,19 +135,23 @@ impl Mesh {
         label: &Label,
         part: &SealedPart,
     ) -> Result<Result<Imported, BundleError>> {
-        let (cx, from) = (&*here.cx, &label.from);
-        let signer = cx.keys.of(from).iter().find(|key| part.is_signed(label, key));
+        let from = &label.from;
+        let signer = here.env.keys.of(from).iter().find(|key| part.is_signed(label, key));
         let mut imported = Imported { from: Some(from.clone()), ..Imported::default() };
         let misaddressed =
-            || BundleError::Misaddressed { from: from.clone(), to: label.to.clone(), here: cx.name().clone() };
+            || BundleError::Misaddressed { from: from.clone(), to: label.to.clone(), here: here.env.name().clone() };
         let error = match signer {
             None if part.number > 0 => BundleError::Altered(part.at),
-            None if cx.present_key(from).is_some() => BundleError::WrongKey(from.clone()),
-            _ if label.to != *cx.name() => misaddressed(),
+            None if here.env.present_key(from).is_some() => BundleError::WrongKey(from.clone()),
+            _ if label.to != *here.env.name() => misaddressed(),
             None => BundleError::Stranger(from.clone()),
             // Its sender has rotated since, and sends all of it again.
-            Some(key) if cx.keys.is_superseded(from, key) => return Ok(Ok(Imported { is_old: true, ..imported })),
-            Some(key) if Some(key) != cx.present_key(from) || from == cx.name() => BundleError::WrongKey(from.clone()),
+            Some(key) if here.env.keys.is_superseded(from, key) => {
+                return Ok(Ok(Imported { is_old: true, ..imported }));
+            }
+            Some(key) if Some(key) != here.env.present_key(from) || from == here.env.name() => {
+                BundleError::WrongKey(from.clone())
+            }
             Some(_) if part.number == 0 => {
                 imported.is_old = !self.open_bundle(here, label)?;
                 return Ok(Ok(imported));
@@ -165,7 +174,7 @@ impl Mesh {
             _ => "bad_seal",
         };
         let peer = here.peers.contains_key(from).then_some(from);
-        here.cx.refuse(peer, reason, format!("a bundle: {error}"));
+        here.out.report_refusal(peer, reason, format!("a bundle: {error}"));
         Ok(Err(error))
     }
 
@@ -175,8 +184,8 @@ impl Mesh {
         let Some(end) = self.stock.ends.get_mut(from).filter(|end| end.peer_state.last_bundle < *serial) else {
             return Ok(false);
         };
-        end.record(here.cx, |peer_state| peer_state.last_bundle = *serial);
-        here.cx.store.clear_bundled_holdings(from).map(|()| true)
+        end.record(&mut here.store.mesh(), |peer_state| peer_state.last_bundle = *serial);
+        here.store.mesh().clear_bundled_holdings(from).map(|()| true)
     }
 
     fn take_gossip(&mut self, here: &mut Here<'_>, label: &Label, part: u64, gossip: Gossip) -> Result<()> {
@@ -190,7 +199,7 @@ impl Mesh {
                 .holdings
                 .iter()
                 .try_for_each(|(subject, holding)| self.stock.note_holding(here, &label.from, subject, holding))?;
-            here.cx.store.keep_bundled_holdings(&label.from, part, &gossip.holdings);
+            here.store.mesh().keep_bundled_holdings(&label.from, part, &gossip.holdings);
         }
         Ok(())
     }

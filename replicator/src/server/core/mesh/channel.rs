@@ -14,7 +14,7 @@ use super::board::Heading;
 use super::copies::STREAMS;
 use super::stock::{MeshState, News};
 use crate::api::{Event, LinkSettings};
-use crate::server::core::base::{ConnectionId, Context};
+use crate::server::core::base::{ConnectionId, Effects, Env};
 use crate::server::core::link::Retry;
 
 /// A frame of tidings takes no more once it holds this much.
@@ -119,10 +119,10 @@ impl Channel {
     }
 
     /// Makes a bundle hold the newest thing that its addressee has signed, in case that has lost its count.
-    pub(super) fn echo(&mut self, cx: &Context, stock: &MeshState) {
+    pub(super) fn echo(&mut self, env: &Env, stock: &MeshState) {
         let own = stock.board.headings().filter(|(topic, author)| *author == self.peer && *topic != Topic::Heartbeat);
         let newest =
-            own.max_by_key(|heading| stock.board.announcement(cx, heading).map(|announcement| announcement.serial));
+            own.max_by_key(|heading| stock.board.announcement(env, heading).map(|announcement| announcement.serial));
         self.has.extend(newest.map(|heading| (heading.clone(), Serial::default())));
     }
 
@@ -245,15 +245,15 @@ impl Channel {
     }
 
     /// Offers again what it has declined, after waits that double.
-    pub(super) fn retry_if_due(&mut self, cx: &mut Context, stock: &MeshState) {
+    pub(super) fn retry_if_due(&mut self, env: &Env, out: &mut Effects, stock: &MeshState) {
         let accounted_for = self.accounted_for();
         let has_declined = self.flights.values().any(|flights| flights[0].message <= accounted_for);
-        if self.retry.is_due(cx.elapsed()) && has_declined {
-            cx.report(Event::Retransmitted { peer: self.peer.clone() });
+        if self.retry.is_due(env.elapsed()) && has_declined {
+            out.report(Event::Retransmitted { peer: self.peer.clone() });
             self.forget_declined();
             self.retry.clear();
         } else if has_declined && self.retry.due().is_none() {
-            self.retry.wait(cx.now.elapsed, &mut cx.rng);
+            self.retry.wait(env.elapsed(), &env.random);
         } else if !has_declined
             && (self.retry.due().is_some()
                 || (self.flights.is_empty() && self.pending.is_empty() && stock.is_settled()))
@@ -288,7 +288,7 @@ impl Channel {
     }
 
     /// Bulletins go first, since they are why a holding shrinks.
-    pub(super) fn gossip(&mut self, cx: &Context, stock: &MeshState) -> Gossip {
+    pub(super) fn gossip(&mut self, env: &Env, stock: &MeshState) -> Gossip {
         let (mut gossip, mut bytes) = (Gossip::default(), 0);
         while bytes < GOSSIP_BYTES
             && let Some(heading) = self.unsent.pop_first()
@@ -296,14 +296,14 @@ impl Channel {
             let has = self.has.get(&heading).copied();
             // An author is given its own only when it has shown an older one.
             let is_wanted =
-                if heading.1 == self.peer { has.is_some() } else { stock.may_know(cx, &self.peer, &heading) };
+                if heading.1 == self.peer { has.is_some() } else { stock.may_know(env, &self.peer, &heading) };
             let is_timely = heading.0 != Topic::Heartbeat || matches!(self.medium, Medium::Link(_));
             if let Some(announcement) = stock
                 .board
-                .announcement(cx, &heading)
+                .announcement(env, &heading)
                 .filter(|announcement| is_wanted && is_timely && has < Some(announcement.serial))
             {
-                let age = stock.beats.age(cx, &heading.1).filter(|_| heading.0 == Topic::Heartbeat);
+                let age = stock.beats.age(env, &heading.1).filter(|_| heading.0 == Topic::Heartbeat);
                 bytes += announcement.encoded.len() + 128;
                 gossip
                     .announcements
@@ -341,14 +341,14 @@ impl Channel {
     /// The next frame, if the last has been heard and there is something to say. `hops` is to the ends that we carry for.
     pub(super) fn next_gossip(
         &mut self,
-        cx: &Context,
+        env: &Env,
         stock: &MeshState,
         hops: &BTreeMap<ServerName, u8>,
     ) -> Option<(u64, Gossip)> {
         if self.frames[0] > self.frames[1] {
             return None;
         }
-        let mut gossip = self.gossip(cx, stock);
+        let mut gossip = self.gossip(env, stock);
         let has_news = !gossip.holdings.is_empty()
             || gossip.announcements.iter().any(|(each, _)| !matches!(each.body(), Ok(Body::Heartbeat(_))));
         if !self.has_gossip() && stock.stale.is_empty() {
@@ -359,7 +359,7 @@ impl Channel {
                     && self.pending.is_empty()
                     && self.flights.values().flatten().all(|flight| flight.message <= self.accounted_for()))
                 .then_some(self.sent),
-                room: stock.relay_store.room(cx),
+                room: stock.relay_store.room(env),
                 rethought: stock.rethought,
                 freed: stock.relay_store.freed,
                 near: near.map(|(end, hops)| (end.clone(), *hops)).take(limits::GOSSIP_ENTRIES).collect(),

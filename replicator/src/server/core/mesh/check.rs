@@ -7,7 +7,7 @@ use tidepost_wire::{
 };
 
 use super::stock::MeshState;
-use crate::server::core::base::{Context, PeerError, ensure};
+use crate::server::core::base::{Env, PeerError, ensure};
 use crate::server::core::history::SignedRun;
 
 pub(super) enum Content {
@@ -47,8 +47,8 @@ impl Checked {
 }
 
 impl MeshState {
-    pub(super) fn checker(&mut self, cx: &Context, signer: &ServerName) -> Result<&mut ProofVerifier, PeerError> {
-        let Some(key) = cx.present_key(signer) else {
+    pub(super) fn checker(&mut self, env: &Env, signer: &ServerName) -> Result<&mut ProofVerifier, PeerError> {
+        let Some(key) = env.present_key(signer) else {
             return Err(PeerError::Link {
                 reason: "not_carried",
                 detail: format!("it is from {signer}, which is no peer here"),
@@ -57,13 +57,13 @@ impl MeshState {
         Ok(self.checkers.entry(signer.clone()).or_insert_with(|| ProofVerifier::new(signer.clone(), &[*key])))
     }
 
-    pub(super) fn check(&mut self, cx: &Context, bytes: &Bytes) -> Result<Checked, PeerError> {
+    pub(super) fn check(&mut self, env: &Env, bytes: &Bytes) -> Result<Checked, PeerError> {
         let item: Item = decode(bytes)?;
         let signer = item.signer().clone();
-        check(cx, self.checker(cx, &signer)?, item).or_else(|peer_error| {
+        check(env, self.checker(env, &signer)?, item).or_else(|peer_error| {
             let old: Vec<_> =
-                cx.keys.of(&signer).iter().filter(|key| cx.keys.is_superseded(&signer, key)).copied().collect();
-            if old.is_empty() || check(cx, &mut ProofVerifier::new(signer.clone(), &old), decode(bytes)?).is_err() {
+                env.keys.of(&signer).iter().filter(|key| env.keys.is_superseded(&signer, key)).copied().collect();
+            if old.is_empty() || check(env, &mut ProofVerifier::new(signer.clone(), &old), decode(bytes)?).is_err() {
                 return Err(peer_error);
             }
             let detail =
@@ -73,10 +73,10 @@ impl MeshState {
     }
 }
 
-fn check(cx: &Context, checker: &mut ProofVerifier, item: Item) -> Result<Checked, PeerError> {
+fn check(env: &Env, checker: &mut ProofVerifier, item: Item) -> Result<Checked, PeerError> {
     match item {
         Item::Envelope(envelope) => check_envelope(checker, envelope),
-        Item::Run(run) => check_run(cx, checker, *run),
+        Item::Run(run) => check_run(env, checker, *run),
     }
 }
 
@@ -91,11 +91,11 @@ fn check_envelope(checker: &mut ProofVerifier, envelope: Box<Envelope>) -> Resul
     Ok(Checked { subject, era, from, to, deltas, content: Content::Envelope(envelope) })
 }
 
-fn check_run(cx: &Context, checker: &mut ProofVerifier, carried: CarriedRun) -> Result<Checked, PeerError> {
+fn check_run(env: &Env, checker: &mut ProofVerifier, carried: CarriedRun) -> Result<Checked, PeerError> {
     let CarriedRun { host, era, placement, run, life, notice, skip } = carried;
     let stream = Run::from_bytes(&run)?.stream.at(&host);
     let noticed = NoticedRun { applied: AppliedRun { placement, start: None, run }, life, notice };
-    let signed = SignedRun::check(cx, checker, &stream, noticed)?;
+    let signed = SignedRun::check(env, checker, &stream, noticed)?;
     let (before, after) = (signed.placement.before.place, signed.after.mark);
     if let Some(skip) = &skip {
         checker.check(Statement::skip(&stream.name, skip.from, &after, skip.floor), &skip.word)?;

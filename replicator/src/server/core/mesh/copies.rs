@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use tidepost_queues::Result;
+use tidepost_queues::{Result, Store};
 use tidepost_wire::{Mark, Place, RangeSet, ServerName, StreamId, StreamName, StreamRef, Subject};
 
-use crate::server::core::base::Context;
+use crate::server::core::base::Effects;
 
 /// The streams that are kept track of, which is in memory. No others go through relays or bundles.
 pub(super) const STREAMS: usize = 200_000;
@@ -40,12 +40,12 @@ pub(super) struct Copies {
 }
 
 impl Copies {
-    pub(super) fn track(&mut self, cx: &mut Context, hosts: BTreeSet<ServerName>) -> Result<()> {
+    pub(super) fn track(&mut self, store: &Store, out: &mut Effects, hosts: BTreeSet<ServerName>) -> Result<()> {
         self.all.retain(|subject, _| hosts.contains(subject.signer()));
         self.all.values_mut().for_each(|copy| copy.sound_from = Place::END);
         for host in hosts.difference(&mem::replace(&mut self.hosts, hosts.clone())) {
-            for row in cx.store.streams_of(host, None, STREAMS + 1 - self.all.len())? {
-                self.read(cx, &row.stream)?;
+            for row in store.streams_of(host, None, STREAMS + 1 - self.all.len())? {
+                self.read(store, out, &row.stream)?;
             }
         }
         Ok(())
@@ -57,23 +57,23 @@ impl Copies {
         }
     }
 
-    pub(super) fn refresh(&mut self, cx: &mut Context) -> Result<Vec<Change>> {
-        mem::take(&mut self.changed).iter().map(|stream| self.read(cx, stream)).collect()
+    pub(super) fn refresh(&mut self, store: &Store, out: &mut Effects) -> Result<Vec<Change>> {
+        mem::take(&mut self.changed).iter().map(|stream| self.read(store, out, stream)).collect()
     }
 
-    fn read(&mut self, cx: &mut Context, stream: &StreamRef) -> Result<Change> {
+    fn read(&mut self, store: &Store, out: &mut Effects, stream: &StreamRef) -> Result<Change> {
         let (id, mark, is_broken) =
-            (StreamId::of(&stream.name), cx.store.stream_state(stream)?.mark, cx.store.is_broken(stream)?);
+            (StreamId::of(&stream.name), store.stream_state(stream)?.mark, store.is_broken(stream)?);
         let subject = Subject::History(stream.host.clone(), id);
         let sound_from = self.all.remove(&subject).map_or(Place::END, |old| old.sound_from);
         if self.all.len() == STREAMS {
             if !mem::replace(&mut self.is_partial, true) {
                 let detail =
                     format!("{stream} and others, since relays and bundles take at most {STREAMS} streams; use a link");
-                cx.refuse(None, "too_many_streams", detail);
+                out.report_refusal(None, "too_many_streams", detail);
             }
         } else if mark.place.index > 0 || is_broken {
-            let kept = if is_broken { RangeSet::default() } else { cx.store.missing(stream)?.kept(mark.place) };
+            let kept = if is_broken { RangeSet::default() } else { store.missing(stream)?.kept(mark.place) };
             self.all
                 .insert(subject.clone(), LocalCopy { name: stream.name.clone(), mark, is_broken, kept, sound_from });
         }

@@ -23,7 +23,7 @@ pub(super) enum Delivery {
 impl MeshState {
     /// Whether nothing of a subject can be taken now.
     pub(super) fn is_blocked(&self, here: &Here<'_>, subject: &Subject) -> bool {
-        let (cx, from) = (&here.cx, subject.signer());
+        let from = subject.signer();
         let (Some(peer), Some(end)) = (here.peers.get(from).filter(|peer| !peer.is_closed()), self.ends.get(from))
         else {
             return true;
@@ -31,16 +31,19 @@ impl MeshState {
         match subject {
             Subject::Envelopes(route) if route.kind == EnvelopeKind::Deltas => {
                 let is_announced =
-                    self.board.standing(from, cx.name()).is_some_and(|standing| route.series <= standing.series);
-                let is_comparing = cx.pending_peers.contains_key(from)
+                    self.board.standing(from, here.env.name()).is_some_and(|standing| route.series <= standing.series);
+                let is_comparing = here.store.pending_peers().contains_key(from)
                     || end.question().is_some()
                     || end.has_unchecked_news()
                     || peer.exchange().is_some_and(|exchange| !exchange.is_hosting());
-                let is_full = cx.store.host_fifo_share(from) >= SHARE || cx.spare_bytes() == 0;
-                !is_announced || is_comparing || is_full || !cx.is_ordering || cx.store.staged() > 0
+                let is_full =
+                    here.store.host_fifo_share(from) >= SHARE || here.env.space(here.store).spare_bytes() == 0;
+                !is_announced || is_comparing || is_full || !here.store.is_ordering() || here.store.staged() > 0
             }
             Subject::Envelopes(route) => route.kind == EnvelopeKind::Outcomes && !peer.queues.outbox.may_settle(),
-            Subject::History(..) => peer.queues.inbound.cost() >= SHARE || cx.spare_bytes() == 0,
+            Subject::History(..) => {
+                peer.queues.inbound.cost() >= SHARE || here.env.space(here.store).spare_bytes() == 0
+            }
         }
     }
 
@@ -71,15 +74,17 @@ impl MeshState {
         match route.kind {
             EnvelopeKind::Deltas => {
                 let taken = fits.and_then(|()| take_deltas(here, envelope, is_present));
-                end.took(here.cx, route.series, offset, *taken.as_ref().unwrap_or(&Taken::TOMBSTONE));
+                end.took(&mut here.store.mesh(), route.series, offset, *taken.as_ref().unwrap_or(&Taken::TOMBSTONE));
                 taken.map(drop)
             }
             EnvelopeKind::Outcomes => {
                 let taken =
                     fits.and_then(|()| take_outcomes(here, &route.from, envelope, &relayed.unwrap_or_default()));
-                taken.inspect_err(|_| end.begin_series(here.cx))
+                taken.inspect_err(|_| end.begin_series(&mut here.store.mesh(), here.env))
             }
-            EnvelopeKind::Answer => end.answered(here.cx, decode(&envelope.body).map_err(PeerError::from)),
+            EnvelopeKind::Answer => {
+                end.answered(here.store, here.env, here.out, decode(&envelope.body).map_err(PeerError::from))
+            }
         }
     }
 }
@@ -93,10 +98,10 @@ fn take_deltas(
     let (origin, batch) = (&header.route.from, Batch::from_bytes(body.clone())?);
     ensure(batch.delta_count() == header.end - header.start, "a batch is not what its waybill says")?;
     let (last, settings) = (batch.last(), &here.peers[origin].queues.settings);
-    admit(here.cx, &mut here.shared.fifo, None, (origin, settings), batch)?;
+    admit(&mut here.store.host(), here.env, here.out, &mut here.shared.fifo, None, (origin, settings), batch)?;
     if is_owed {
         let owed = tidepost_queues::Owed { series: header.route.series, start: header.start, end: header.end, last };
-        here.cx.store.owe(origin, &owed);
+        here.store.mesh().owe(origin, &owed);
     }
     Ok(Taken { through: header.end, last: Some(last) })
 }
@@ -108,20 +113,20 @@ fn take_outcomes(
     envelope: &Envelope,
     relayed: &[tidepost_wire::Pattern],
 ) -> Result<(), PeerError> {
-    let (EnvelopeOutcomes { last, batches }, cx) = (decode(&envelope.body)?, &mut *here.cx);
+    let EnvelopeOutcomes { last, batches } = decode(&envelope.body)?;
     let Some(queues) = here.peers.get_mut(host).map(|peer| &mut peer.queues) else { return Ok(()) };
     let sent = queues
         .outbox
-        .batch_ending(cx, envelope.header.end)?
+        .batch_ending(here.store, envelope.header.end)?
         .filter(|sent| sent.last == last && sent.start().deltas == envelope.header.start);
     let Some(sent) = sent else {
         return Err(PeerError::protocol("outcomes are for other deltas than those queued here"));
     };
     if batches.is_empty() {
-        queues.outbox.give_up(cx, &sent)?;
+        queues.outbox.give_up(&mut here.store.origin(), here.env, &sent)?;
     }
     for sealed in batches {
-        queues.settle(cx, &mut here.shared.waiters, sealed, |stream| {
+        queues.settle(&mut here.store.origin(), here.env, here.out, &mut here.shared.waiters, sealed, |stream| {
             tidepost_wire::Pattern::any_matches(relayed, stream)
         })?;
     }
@@ -131,12 +136,12 @@ fn take_outcomes(
 /// Step 5, with the notice at hand. A run that does not fit breaks nothing: only the host's present word can do that,
 /// since a relay could be replaying a branch that has been given up.
 fn take_run(here: &mut Here<'_>, run: &SignedRun, floor: Option<u64>) -> Result<Delivery, PeerError> {
-    let (cx, stream, before) = (&mut *here.cx, &run.stream, run.placement.before);
+    let (stream, before) = (&run.stream, run.placement.before);
     let Some(peer) = here.peers.get_mut(&stream.host) else { return Ok(Delivery::Blocked) };
     let (is_linked, inbound) = (peer.exchange().is_some(), &mut peer.queues.inbound);
-    let head = inbound.noticed_head(cx, &stream.name)?.mark;
+    let head = inbound.noticed_head(here.store, &stream.name)?.mark;
     let leaps = before.place > head.place && before.place.index > head.place.index;
-    if (before != head && !leaps) || cx.store.is_broken(stream)? {
+    if (before != head && !leaps) || here.store.is_broken(stream)? {
         let detail = format!("it does not go on from the copy of {stream} here, at version {}", head.place.version);
         return Err(PeerError::Link { reason: "diverged", detail });
     }
@@ -148,8 +153,8 @@ fn take_run(here: &mut Here<'_>, run: &SignedRun, floor: Option<u64>) -> Result<
         return Ok(Delivery::Blocked);
     }
     if !is_linked {
-        inbound.forget_cursor(cx);
+        inbound.forget_cursor(&mut here.store.follower());
     }
-    inbound.hold_noticed(cx, run, start)?;
+    inbound.hold_noticed(&mut here.store.follower(), here.env, here.out, run, start)?;
     Ok(Delivery::Done)
 }

@@ -6,16 +6,16 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use serde::{Deserialize, Serialize};
-use tidepost_queues::{MeshPeerState, Result};
+use tidepost_queues::{HostTables, MeshPeerState, Result, Store};
 use tidepost_wire::{Answer, DeltaId, Era, LaneOffer, Mark, Question, Serial, StreamId, Subject, decode, encode};
 
 use super::Here;
 use super::end::Endpoint;
 use super::intake::refuse;
 use super::stock::MeshState;
-use crate::server::core::base::{Context, PeerError};
+use crate::server::core::base::{Effects, Env, PeerError};
 use crate::server::core::host::{held_of_lanes, lane_mark};
-use crate::server::core::recovery::Comparison;
+use crate::server::core::recovery::{Comparison, is_due_to_compare};
 
 /// The copies at one end that are told that they have diverged.
 const DIVERGED: usize = 4096;
@@ -54,13 +54,19 @@ impl Endpoint {
     }
 
     /// After a bad answer the comparison begins again.
-    pub(crate) fn answered(&mut self, cx: &mut Context, answer: Result<Answer, PeerError>) -> Result<(), PeerError> {
+    pub(crate) fn answered(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        answer: Result<Answer, PeerError>,
+    ) -> Result<(), PeerError> {
         let Some(mut comparing) = self.comparing.take() else { return Ok(()) };
-        let result = answer.and_then(|answer| comparing.comparison.take(cx, answer));
-        (comparing.question, comparing.era) = (None, cx.store.era());
+        let result = answer.and_then(|answer| comparing.comparison.take(&mut store.recovery(), env, out, answer));
+        (comparing.question, comparing.era) = (None, store.era());
         self.unchecked.extend((0..=u8::MAX).filter(|_| result.is_err()));
         self.set_comparing(result.is_ok().then_some(comparing));
-        self.record(cx, |_| {});
+        self.record(&mut store.mesh(), |_| {});
         result
     }
 }
@@ -73,10 +79,10 @@ impl MeshState {
         end: &mut Endpoint,
         settled: Option<DeltaId>,
     ) -> Result<()> {
-        let (cx, name) = (&mut *here.cx, end.name.clone());
+        let name = end.name.clone();
         // A link compares by itself, and faster.
         let is_linked = here.peers.get(&name).is_some_and(|peer| peer.exchange().is_some());
-        if end.comparing.as_ref().is_some_and(|comparing| is_linked || comparing.era != cx.store.era()) {
+        if end.comparing.as_ref().is_some_and(|comparing| is_linked || comparing.era != here.store.era()) {
             end.set_comparing(None);
             end.unchecked.extend(0..=u8::MAX);
         }
@@ -84,51 +90,58 @@ impl MeshState {
             end.unchecked.clear();
             return Ok(());
         }
-        if end.comparing.is_none() && (!cx.pending_peers.contains_key(&name) || cx.is_due_to_compare(&name)) {
-            let lane = settled.filter(|id| lane_mark(cx, &name, id.lane).is_ok_and(|admitted| admitted < id.number));
-            let marks = self.foreign_marks(cx, end)?;
-            if lane.is_some() || !marks.is_empty() || cx.pending_peers.contains_key(&name) {
-                let (comparison, era) = (Comparison::new(cx, &name, false), cx.store.era());
+        if end.comparing.is_none()
+            && (!here.store.pending_peers().contains_key(&name) || is_due_to_compare(here.store, here.env, &name))
+        {
+            let lane = settled.filter(|id| {
+                lane_mark(here.store, here.env, &name, id.lane).is_ok_and(|admitted| admitted < id.number)
+            });
+            let marks = self.foreign_marks(here.store, here.env, end)?;
+            if lane.is_some() || !marks.is_empty() || here.store.pending_peers().contains_key(&name) {
+                let (comparison, era) = (Comparison::new(here.store, &name, false), here.store.era());
                 end.set_comparing(Some(Comparing { comparison, era, question: None, lane, marks }));
             }
         }
         let Some(mut comparing) = end.comparing.take_if(|comparing| comparing.question.is_none()) else {
             return Ok(());
         };
-        comparing.question = comparing.comparison.question(cx)?.map(|question| (cx.next_serial(), question));
+        comparing.question = comparing
+            .comparison
+            .question(here.store, here.env)?
+            .map(|question| (here.store.mesh().next_serial(here.env.now.wall), question));
         if comparing.question.is_some() {
             end.set_comparing(Some(comparing));
             return Ok(());
         }
         end.set_comparing(None);
         end.has_news = true;
-        if comparing.comparison.end(cx) {
-            self.conclude(cx, end, comparing)?;
+        if comparing.comparison.end(&mut here.store.recovery(), here.out) {
+            self.conclude(&mut here.store.host(), here.env, here.out, end, comparing)?;
         }
         Ok(())
     }
 
-    fn is_foreign(&self, cx: &Context, id: StreamId, mark: &Mark) -> Result<bool> {
-        match self.copies.get(&Subject::History(cx.name().clone(), id)) {
+    fn is_foreign(&self, store: &Store, env: &Env, id: StreamId, mark: &Mark) -> Result<bool> {
+        match self.copies.get(&Subject::History(env.name().clone(), id)) {
             _ if mark.place.index == 0 => Ok(false),
             Some(copy) if copy.mark == *mark => Ok(false),
-            Some(copy) => Ok(cx.store.passes_through(&copy.name.at(cx.name()), mark)? == Some(false)),
+            Some(copy) => Ok(store.passes_through(&copy.name.at(env.name()), mark)? == Some(false)),
             None => Ok(!self.copies.is_partial),
         }
     }
 
     /// Those on its unchecked pages that are not in our history, and that it has not been told so of.
-    fn foreign_marks(&self, cx: &Context, end: &mut Endpoint) -> Result<BTreeMap<StreamId, Mark>> {
+    fn foreign_marks(&self, store: &Store, env: &Env, end: &mut Endpoint) -> Result<BTreeMap<StreamId, Mark>> {
         let (mut foreign, diverged) = (BTreeMap::new(), end.peer_state.diverged.len());
         for number in mem::take(&mut end.unchecked) {
-            let page = self.board.page(&end.name, cx.name(), number);
+            let page = self.board.page(&end.name, env.name(), number);
             let has =
                 |id: &StreamId, mark: &Mark| page.and_then(|page| page.get(id)).is_some_and(|(has, _)| has == mark);
             end.peer_state.diverged.retain(|id, mark| id.page() != number || has(id, mark));
             for (id, (mark, is_broken)) in page.into_iter().flatten() {
                 let is_new =
                     !is_broken && !end.peer_state.diverged.contains_key(id) && diverged + foreign.len() < DIVERGED;
-                if is_new && self.is_foreign(cx, *id, mark)? {
+                if is_new && self.is_foreign(store, env, *id, mark)? {
                     foreign.insert(*id, *mark);
                 }
             }
@@ -140,19 +153,25 @@ impl MeshState {
     /// What the comparison has not brought back is gone: a lane goes on after a gap, and a copy has diverged.
     fn conclude(
         &mut self,
-        cx: &mut Context,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
         end: &mut Endpoint,
         Comparing { lane, marks, .. }: Comparing,
     ) -> Result<()> {
         let offer =
             lane.map(|DeltaId { lane, number }| LaneOffer { lane, floor: number, acked: number, length: number });
-        held_of_lanes(cx, &end.name, offer.as_slice())
+        held_of_lanes(tables, env, out, &end.name, offer.as_slice())
             .map(drop)
-            .or_else(|peer_error| refuse(cx, &end.name, peer_error))?;
+            .or_else(|peer_error| refuse(out, &end.name, peer_error))?;
         for (id, mark) in marks {
-            if self.is_foreign(cx, id, &mark)? {
+            if self.is_foreign(tables, env, id, &mark)? {
                 end.peer_state.diverged.insert(id, mark);
-                cx.refuse(Some(&end.name), "diverged", "one of its copies is not part of the history here".into());
+                out.report_refusal(
+                    Some(&end.name),
+                    "diverged",
+                    "one of its copies is not part of the history here".into(),
+                );
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::Duration;
 
-use tidepost_queues::{MeshPeerState, OutboxCursors, PendingPeer, Result};
+use tidepost_queues::{MeshPeerState, MeshTables, OutboxCursors, PendingPeer, Result, Store};
 use tidepost_wire::{
     Body, DeltaId, EnvelopeKind, Holding, PairStatus, Place, Route, Serial, ServerName, StreamId, Subject, Taken,
 };
@@ -12,7 +12,7 @@ use tidepost_wire::{
 use super::Here;
 use super::doubts::Comparing;
 use super::stock::MeshState;
-use crate::server::core::base::Context;
+use crate::server::core::base::Env;
 
 /// The series of one origin that are remembered. If an older one comes again, its lanes' marks still find it out.
 const SERIES: usize = 64;
@@ -46,8 +46,8 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn load(cx: &Context, name: &ServerName) -> Result<Self> {
-        let peer_state = cx.store.peer_state(name)?;
+    pub(super) fn load(store: &Store, name: &ServerName) -> Result<Self> {
+        let peer_state = store.peer_state(name)?;
         let (is_unsaved, has_news, seen, applied, shown, cleared, reads, damage) = Default::default();
         let (comparing, unchecked, lag_at) =
             (Comparing::load(&peer_state), (0..=u8::MAX).collect(), Some(Duration::ZERO));
@@ -81,33 +81,33 @@ impl Endpoint {
     }
 
     /// It has said something new to this server.
-    pub(super) fn hear(&mut self, cx: &Context, body: &Body) {
+    pub(super) fn hear(&mut self, env: &Env, body: &Body) {
         self.has_news = true;
         match body {
             Body::Page(_, page, _) => drop(self.unchecked.insert(*page)),
             Body::PairSettings(..) => self.unchecked.extend(0..=u8::MAX),
             _ => return,
         }
-        self.lag_at.get_or_insert(cx.elapsed());
+        self.lag_at.get_or_insert(env.elapsed());
     }
 
     /// Changes what is on record, in the open transaction.
-    pub(super) fn record(&mut self, cx: &mut Context, change: impl FnOnce(&mut MeshPeerState)) {
+    pub(super) fn record(&mut self, tables: &mut MeshTables, change: impl FnOnce(&mut MeshPeerState)) {
         change(&mut self.peer_state);
-        cx.store.set_peer_state(&self.name, &self.peer_state);
+        tables.set_peer_state(&self.name, &self.peer_state);
         (self.is_unsaved, self.has_news) = (false, true);
     }
 
     /// All that is unsettled is sent again under the new one. The host knows by their lanes which deltas it has.
-    pub(super) fn begin_series(&mut self, cx: &mut Context) {
-        let series = cx.next_serial();
-        self.record(cx, |peer_state| peer_state.series = series);
+    pub(super) fn begin_series(&mut self, tables: &mut MeshTables, env: &Env) {
+        let series = tables.next_serial(env.now.wall);
+        self.record(tables, |peer_state| peer_state.series = series);
     }
 
     /// A parcel of its deltas that began at `start` has been dealt with.
-    pub(super) fn took(&mut self, cx: &mut Context, series: Serial, start: u64, taken: Taken) {
+    pub(super) fn took(&mut self, tables: &mut MeshTables, series: Serial, start: u64, taken: Taken) {
         self.shown.insert(series);
-        self.record(cx, |peer_state| {
+        self.record(tables, |peer_state| {
             peer_state.taken.entry(series).or_insert((taken, start)).0 = taken;
             if peer_state.taken.len() > SERIES {
                 peer_state.taken.pop_first();
@@ -123,23 +123,25 @@ impl Endpoint {
             .get(&self.peer_state.series)
             .filter(|taken| taken.through > queues.outbox.cursors().settled.deltas);
         let Some(taken) = taken else { return Ok(()) };
-        match queues.outbox.batch_ending(here.cx, taken.through)?.filter(|sent| Some(sent.last) == taken.last) {
-            Some(sent) => queues.drained.add(here.cx.elapsed(), queues.outbox.acked(here.cx, sent.end)?),
-            None => self.begin_series(here.cx),
+        match queues.outbox.batch_ending(here.store, taken.through)?.filter(|sent| Some(sent.last) == taken.last) {
+            Some(sent) => queues
+                .drained
+                .add(here.env.elapsed(), queues.outbox.acked(&mut here.store.origin(), here.env, sent.end)?),
+            None => self.begin_series(&mut here.store.mesh(), here.env),
         }
         Ok(())
     }
 
     /// As a host: lets go of the outcomes that the origin has. If it has gone back on that, its series is given up.
-    fn heed_as_host(&mut self, cx: &mut Context, theirs: &PairStatus) -> Result<()> {
+    fn heed_as_host(&mut self, store: &mut Store, theirs: &PairStatus) -> Result<()> {
         let point = (theirs.series, theirs.settled);
         // A later series has a lower number if the origin has lost its data, and its clock has gone back.
         if theirs.series < self.cleared.0 {
             self.cleared = (theirs.series, 0);
         }
         if self.cleared < point {
-            let rows = cx.store.clear_owed(&self.name, [self.cleared, point], OWED)?;
-            rows.iter().for_each(|owed| cx.store.collected(owed.last, 1));
+            let rows = store.mesh().clear_owed(&self.name, [self.cleared, point], OWED)?;
+            rows.iter().for_each(|owed| store.receipts().collected(owed.last, 1));
             self.cleared = rows.get(OWED - 1).map_or(point, |last| (last.series, last.end));
             self.has_news |= self.cleared < point;
         }
@@ -186,16 +188,17 @@ impl MeshState {
 
     pub(super) fn review_end(&mut self, here: &mut Here<'_>, name: &ServerName) -> Result<()> {
         let (Some(peer), Some(end)) = (here.peers.get(name), self.ends.get_mut(name)) else { return Ok(()) };
-        let (cx, me, is_linked) = (&*here.cx, here.cx.name().clone(), peer.exchange().is_some());
-        let awaited = cx.pending_peers.values().filter(|pending_peers| **pending_peers == PendingPeer::Awaited).count();
+        let (me, is_linked) = (here.env.name().clone(), peer.exchange().is_some());
+        let awaited =
+            here.store.pending_peers().values().filter(|pending_peers| **pending_peers == PendingPeer::Awaited).count();
         let now = Some((
             *peer.queues.outbox.cursors(),
-            cx.pending_peers.get(name).copied(),
+            here.store.pending_peers().get(name).copied(),
             awaited,
             is_linked,
             peer.is_closed(),
         ));
-        let (was, applied) = (mem::replace(&mut end.seen, now), (cx.store.host_fifo().start, cx.store.staged()));
+        let (was, applied) = (mem::replace(&mut end.seen, now), (here.store.host_fifo().start, here.store.staged()));
         if mem::replace(&mut end.applied, applied) != applied
             && let Some(theirs) = self.board.standing(name, &me)
         {
@@ -204,7 +207,7 @@ impl MeshState {
             self.stale.insert(Subject::Envelopes(route));
         }
         if was.is_some_and(|(.., was_linked, was_closed)| (was_linked, was_closed) != (is_linked, peer.is_closed())) {
-            end.lag_at.get_or_insert(cx.elapsed());
+            end.lag_at.get_or_insert(here.env.elapsed());
             self.stir_history(&me);
         }
         let Some(mut end) = self.ends.remove(name) else { return Ok(()) };
@@ -215,26 +218,26 @@ impl MeshState {
     }
 
     fn heed_end(&mut self, here: &mut Here<'_>, end: &mut Endpoint) -> Result<()> {
-        let (me, name) = (here.cx.name().clone(), end.name.clone());
-        let eras = [self.board.card(&name).map_or(end.peer_state.eras[0], |card| card.era), here.cx.store.era()];
+        let (me, name) = (here.env.name().clone(), end.name.clone());
+        let eras = [self.board.card(&name).map_or(end.peer_state.eras[0], |card| card.era), here.store.era()];
         if end.peer_state.series == Serial::default() || end.peer_state.eras != eras {
             end.peer_state.eras = eras;
-            end.begin_series(here.cx);
+            end.begin_series(&mut here.store.mesh(), here.env);
         }
         let theirs = self.board.standing(&name, &me).cloned().unwrap_or_default();
         end.heed_as_origin(here, &theirs)?;
         end.has_news = false;
-        end.heed_as_host(here.cx, &theirs)?;
+        end.heed_as_host(here.store, &theirs)?;
         self.heed_as_follower(here, &name, &theirs)?;
         self.look_into_doubts(here, end, theirs.last_settled)?;
         if mem::take(&mut end.is_unsaved) {
-            here.cx.store.set_peer_state(&name, &end.peer_state);
+            here.store.mesh().set_peer_state(&name, &end.peer_state);
         }
         let Some(outbox) = here.peers.get(&name).map(|peer| &peer.queues.outbox) else { return Ok(()) };
         let settled = outbox.cursors().settled.deltas;
         let last_settled = match self.board.standing(&me, &name).filter(|ours| ours.settled == settled) {
             Some(ours) => ours.last_settled,
-            None => outbox.last_settled(here.cx)?,
+            None => outbox.last_settled(here.store)?,
         };
         self.board.post(Body::PairStatus(name.clone(), end.standing(theirs.series, settled, last_settled).into()));
         self.stir_envelopes(&me, &name);
@@ -243,9 +246,9 @@ impl MeshState {
     }
 
     /// A neighbour holds something of this subject. If that is a series that has ended here, it is told how far.
-    pub(super) fn note_shown(&mut self, cx: &Context, subject: &Subject) {
+    pub(super) fn note_shown(&mut self, env: &Env, subject: &Subject) {
         if let Subject::Envelopes(route @ Route { kind: EnvelopeKind::Deltas, .. }) = subject
-            && let Some(end) = self.ends.get_mut(&route.from).filter(|_| route.to == *cx.name())
+            && let Some(end) = self.ends.get_mut(&route.from).filter(|_| route.to == *env.name())
             && end.peer_state.taken.contains_key(&route.series)
         {
             end.has_news |= end.shown.insert(route.series);
@@ -261,17 +264,17 @@ impl MeshState {
         holding: &Holding,
     ) -> Result<()> {
         if !holding.ranges.is_empty() {
-            self.note_shown(here.cx, subject);
+            self.note_shown(here.env, subject);
         }
         if let Subject::Envelopes(route @ Route { kind: EnvelopeKind::Deltas, .. }) = subject
-            && route.from == *here.cx.name()
-            && here.cx.settings.via(&route.to).any(|relay| relay == neighbour)
+            && route.from == *here.env.name()
+            && here.env.settings.via(&route.to).any(|relay| relay == neighbour)
             && self.ends.get(&route.to).is_some_and(|end| end.peer_state.series == route.series)
             && let Some(need) = self.needs(here, subject)?.pop()
             && let Some(peer) = here.peers.get_mut(&route.to)
         {
             let reach: Place = holding.ranges.reach(need.place);
-            peer.queues.outbox.relayed(here.cx, reach.index)?;
+            peer.queues.outbox.relayed(&mut here.store.origin(), reach.index)?;
         }
         Ok(())
     }

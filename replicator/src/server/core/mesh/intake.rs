@@ -3,7 +3,7 @@
 use std::mem;
 
 use bytes::Bytes;
-use tidepost_queues::Result;
+use tidepost_queues::{MeshTables, Result};
 use tidepost_wire::{Announcement, Body, EnvelopeKind, Place, ServerName, Subject};
 
 use super::Here;
@@ -13,7 +13,7 @@ use super::deliver::Delivery;
 use super::relay_store::Turn;
 use super::stock::MeshState;
 use crate::api::Imported;
-use crate::server::core::base::{Context, PeerError};
+use crate::server::core::base::{Effects, Env, PeerError};
 
 /// What became of some items.
 #[derive(Default)]
@@ -24,11 +24,11 @@ pub(super) struct Taken {
 }
 
 /// Counts what a neighbour has sent in vain. Only trouble with the store goes further.
-pub(super) fn refuse(cx: &mut Context, neighbour: &ServerName, peer_error: PeerError) -> Result<()> {
+pub(super) fn refuse(out: &mut Effects, neighbour: &ServerName, peer_error: PeerError) -> Result<()> {
     match peer_error {
         PeerError::Store(error) => return Err(error),
         PeerError::Link { reason, detail } => {
-            cx.refuse(Some(neighbour), reason, format!("something that {neighbour} carried: {detail}"))
+            out.report_refusal(Some(neighbour), reason, format!("something that {neighbour} carried: {detail}"))
         }
     }
     Ok(())
@@ -48,39 +48,39 @@ impl MeshState {
         age_ms: Option<u64>,
     ) -> Result<Option<Heading>> {
         let author = announcement.author.clone();
-        let Some(key) = here.cx.present_key(&author).copied() else { return Ok(None) };
+        let Some(key) = here.env.present_key(&author).copied() else { return Ok(None) };
         let body = match announcement.verify(&key).map_err(PeerError::from).and_then(|()| Ok(announcement.body()?)) {
             Ok(body) => body,
             Err(peer_error) => {
-                let peer_error = match here.cx.keys.of(&author)[1..].iter().find(|old| announcement.verify(old).is_ok())
-                {
-                    // It set out before the rotation.
-                    Some(old) if author == *here.cx.name() || here.cx.keys.is_superseded(&author, old) => {
-                        return Ok(None);
-                    }
-                    Some(_) => PeerError::Link {
-                        reason: "removed_key",
-                        detail: format!("it is under a former key of {author}"),
-                    },
-                    None => peer_error,
-                };
-                return refuse(here.cx, neighbour, peer_error).map(|()| None);
+                let peer_error =
+                    match here.env.keys.of(&author)[1..].iter().find(|old| announcement.verify(old).is_ok()) {
+                        // It set out before the rotation.
+                        Some(old) if author == *here.env.name() || here.env.keys.is_superseded(&author, old) => {
+                            return Ok(None);
+                        }
+                        Some(_) => PeerError::Link {
+                            reason: "removed_key",
+                            detail: format!("it is under a former key of {author}"),
+                        },
+                        None => peer_error,
+                    };
+                return refuse(here.out, neighbour, peer_error).map(|()| None);
             }
         };
         if self.must_rethink && !matches!(body, Body::RouteCard(_)) {
             self.rethink(here)?;
         }
-        let (cx, heading) = (&mut *here.cx, (body.topic(), author.clone()));
-        let held = self.board.announcement(cx, &heading).map(|held| held.serial);
+        let heading = (body.topic(), author.clone());
+        let held = self.board.announcement(here.env, &heading).map(|held| held.serial);
         match &body {
-            _ if author == *cx.name() => self.hear_own(cx, &announcement, held),
+            _ if author == *here.env.name() => self.hear_own(&mut here.store.mesh(), here.env, &announcement, held),
             _ if heading.0.addressee().is_some_and(|to| !self.pairs.has(&author, to)) => return Ok(None),
             Body::Heartbeat(beat) if held == Some(announcement.serial) => {
-                self.beats.heard_again(cx, &author, beat, age_ms)
+                self.beats.heard_again(here.env, &author, beat, age_ms)
             }
             _ if held >= Some(announcement.serial) => {}
             _ => {
-                let old = self.board.put_up(cx, announcement, body.clone(), key.fingerprint());
+                let old = self.board.put_up(&mut here.store.mesh(), announcement, body.clone(), key.fingerprint());
                 self.news.announcements.insert(heading.clone());
                 self.heed(here, &author, old, body, age_ms)?;
             }
@@ -89,12 +89,18 @@ impl MeshState {
     }
 
     /// One of ours that is newer than what we now say is from before a loss, with a clock that has since gone back.
-    fn hear_own(&mut self, cx: &mut Context, announcement: &Announcement, held: Option<tidepost_wire::Serial>) {
+    fn hear_own(
+        &mut self,
+        tables: &mut MeshTables,
+        env: &Env,
+        announcement: &Announcement,
+        held: Option<tidepost_wire::Serial>,
+    ) {
         if held.is_some_and(|held| held < announcement.serial) {
-            cx.store.raise_serial(announcement.serial);
-            cx.store.hurry();
+            tables.raise_serial(announcement.serial);
+            tables.hurry();
             self.board.sign_all_again();
-            self.ends.values_mut().for_each(|end| end.begin_series(cx));
+            self.ends.values_mut().for_each(|end| end.begin_series(tables, env));
         }
     }
 
@@ -107,13 +113,15 @@ impl MeshState {
         new: Body,
         age_ms: Option<u64>,
     ) -> Result<()> {
-        let (me, is_same) = (here.cx.name().clone(), old.as_ref() == Some(&new));
+        let (me, is_same) = (here.env.name().clone(), old.as_ref() == Some(&new));
         if let Some(end) = self.ends.get_mut(author).filter(|_| new.topic().addressee() == Some(&me) && !is_same) {
-            end.hear(here.cx, &new);
+            end.hear(here.env, &new);
         }
         match new {
-            Body::Heartbeat(beat) => self.beats.heard(here.cx, author, &beat, age_ms),
-            Body::Reads(host, streams) if host == me => self.renew_for(here.cx, author, streams)?,
+            Body::Heartbeat(beat) => self.beats.heard(here.env, author, &beat, age_ms),
+            Body::Reads(host, streams) if host == me => {
+                self.renew_for(&mut here.store.host(), here.env, author, streams)?
+            }
             _ if is_same => {}
             Body::RouteCard(_) => self.must_rethink = true,
             Body::PairSettings(to, _) => {
@@ -140,11 +148,12 @@ impl MeshState {
         self.review(here)?;
         let (mut taken, among) = (Taken::default(), items.iter().map(Bytes::len).sum());
         for bytes in items {
-            let item = match self.check(here.cx, &bytes).and_then(|item| self.check_bearer(here.cx, neighbour, item)) {
+            let item = match self.check(here.env, &bytes).and_then(|item| self.check_bearer(here.env, neighbour, item))
+            {
                 Ok(item) => item,
                 Err(peer_error) => {
                     (taken.counts.refused, taken.counts.reason) = (taken.counts.refused + 1, reason_of(&peer_error));
-                    refuse(here.cx, neighbour, peer_error)?;
+                    refuse(here.out, neighbour, peer_error)?;
                     continue;
                 }
             };
@@ -152,7 +161,7 @@ impl MeshState {
                 Some((.., to)) => *to = item.to,
                 None => taken.shown.push((item.subject.clone(), item.from, item.to)),
             }
-            self.note_shown(here.cx, &item.subject);
+            self.note_shown(here.env, &item.subject);
             *self.take_item(here, neighbour, &item, (&bytes, among), &mut taken.counts)? += item.deltas;
             self.stale.insert(item.subject);
         }
@@ -162,14 +171,14 @@ impl MeshState {
                 "{} deltas from {neighbour}, which keeps them until there is room; see limits.relay_bytes",
                 taken.counts.left
             );
-            here.cx.refuse(Some(neighbour), "relay_full", detail);
+            here.out.report_refusal(Some(neighbour), "relay_full", detail);
         }
         Ok(taken)
     }
 
     /// An end takes items from the other end and from its own relays. A relay takes those of its pairs from anyone.
-    fn check_bearer(&self, cx: &Context, neighbour: &ServerName, item: Checked) -> Result<Checked, PeerError> {
-        let (me, from) = (cx.name(), item.subject.signer());
+    fn check_bearer(&self, env: &Env, neighbour: &ServerName, item: Checked) -> Result<Checked, PeerError> {
+        let (me, from) = (env.name(), item.subject.signer());
         let (is_known, is_only_ours) = match &item.subject {
             Subject::Envelopes(route) => (self.pairs.has(from, &route.to), route.to == *me),
             Subject::History(..) => {
@@ -181,7 +190,7 @@ impl MeshState {
                 "it is from {from}, and neither end has named this server with --relay, or one is no peer here"
             );
             Err(PeerError::Link { reason: "not_carried", detail })
-        } else if is_only_ours && neighbour != from && !cx.settings.peers.get(neighbour).is_some_and(|peer| peer.relay)
+        } else if is_only_ours && neighbour != from && !env.settings.peers.get(neighbour).is_some_and(|peer| peer.relay)
         {
             let detail =
                 format!("it is from {from}; if it may bring that, run `tidepost peer set {neighbour} --relay`");
@@ -200,11 +209,11 @@ impl MeshState {
         bytes: (&Bytes, usize),
         counts: &'a mut Imported,
     ) -> Result<&'a mut u64> {
-        let (me, subject) = (here.cx.name().clone(), &item.subject);
+        let (me, subject) = (here.env.name().clone(), &item.subject);
         if self.era_of(subject).is_some_and(|era| era != item.era) {
             return Ok(&mut counts.stale);
         } else if self.relay_store.get(subject).is_some_and(|relay_queue| relay_queue.era != item.era) {
-            self.relay_store.condemn(here.cx, subject);
+            self.relay_store.condemn(&mut here.store.mesh(), subject);
         }
         let mut needs = self.needs_given(here, subject, item.stream(), item.floor())?;
         let own = needs.iter().find(|need| need.to == me && need.place < item.to).map(|need| need.place);
@@ -215,7 +224,7 @@ impl MeshState {
         };
         if let Delivery::Refused(peer_error) = delivery {
             counts.reason = reason_of(&peer_error);
-            return refuse(here.cx, neighbour, peer_error).map(|()| &mut counts.refused);
+            return refuse(here.out, neighbour, peer_error).map(|()| &mut counts.refused);
         }
         let is_delivered = own.is_some() && matches!(delivery, Delivery::Done);
         counts.has_answer |=
@@ -233,7 +242,8 @@ impl MeshState {
         let waits = others.clone().next().is_some() || (matches!(delivery, Delivery::Blocked) && !is_held);
         let useful = needs.iter().map(|need| held.reach(need.place)).max().unwrap_or_default();
         let turn = next.map(|place| Turn::Next { place, useful }).or(waits.then_some(Turn::Waiting));
-        let is_shelved = turn.map(|turn| self.relay_store.put(here.cx, item, bytes, turn)).transpose()?;
+        let is_shelved =
+            turn.map(|turn| self.relay_store.put(&mut here.store.mesh(), here.env, item, bytes, turn)).transpose()?;
         Ok(match (is_delivered, is_shelved, subject) {
             (true, _, Subject::History(..)) => &mut counts.history,
             (true, _, Subject::Envelopes(route)) if route.kind == EnvelopeKind::Deltas => &mut counts.deltas,

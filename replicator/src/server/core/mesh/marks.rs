@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::mem;
 use std::time::Duration;
 
-use tidepost_queues::Result;
+use tidepost_queues::{HostTables, Result};
 use tidepost_wire::{Body, PairStatus, Pattern, Place, Position, ServerName, StreamId, StreamRef, Subject};
 
 use super::Here;
 use super::copies::LocalCopy;
 use super::end::Endpoint;
 use super::stock::MeshState;
-use crate::server::core::base::Context;
-use crate::server::core::maintenance::note_read;
+use crate::server::core::base::Env;
+use crate::server::core::host::note_read;
 
 /// A read is told for one or two such periods, since a bulletin may be replaced before it arrives.
 const READ_PERIOD: Duration = Duration::from_secs(5);
@@ -25,21 +25,21 @@ impl MeshState {
         host: &ServerName,
         theirs: &PairStatus,
     ) -> Result<()> {
-        let (cx, Some(peer)) = (&mut *here.cx, here.peers.get_mut(host)) else { return Ok(()) };
+        let Some(peer) = here.peers.get_mut(host) else { return Ok(()) };
         // A link has the host's latest word.
         if peer.exchange().is_some() {
             return Ok(());
         }
-        if let Some(terms) = self.board.terms(host, cx.name()) {
+        if let Some(terms) = self.board.terms(host, here.env.name()) {
             peer.queues.our_former_keys = terms.former_keys.clone();
-            peer.queues.inbound.granted(cx, &terms.read, terms.max_delta);
+            peer.queues.inbound.granted(&mut here.store.follower(), &terms.read, terms.max_delta);
         }
         for (id, mark) in &theirs.diverged {
             if let Some(copy) = self.copies.get(&Subject::History(host.clone(), *id))
                 && !copy.is_broken
-                && cx.store.stream_state(&copy.name.at(host))?.mark == *mark
+                && here.store.stream_state(&copy.name.at(host))?.mark == *mark
             {
-                peer.queues.inbound.diverged(cx, &copy.name)?;
+                peer.queues.inbound.diverged(&mut here.store.follower(), here.out, &copy.name)?;
             }
         }
         Ok(())
@@ -72,26 +72,26 @@ impl MeshState {
 
     /// Moves its cursor in the commit index to just before the first run that it lacks.
     pub(super) fn measure_lag(&self, here: &mut Here<'_>, end: &mut Endpoint) -> Result<()> {
-        let (cx, me) = (&mut *here.cx, self.board.me());
-        let is_due = end.lag_at.take_if(|at| *at <= cx.elapsed()).is_some();
+        let me = self.board.me();
+        let is_due = end.lag_at.take_if(|at| *at <= here.env.elapsed()).is_some();
         let peer = here.peers.get_mut(&end.name).filter(|peer| is_due && peer.exchange().is_none());
         let (Some(peer), Some(terms)) = (peer, self.board.terms(&end.name, me)) else { return Ok(()) };
-        let mut through = cx.committed;
+        let mut through = here.env.committed();
         for (copy, place) in self.lacking(&end.name) {
             let stream = copy.name.at(me);
-            let next = cx.store.history_after(&stream, cx.store.missing(&stream)?.skip(place), 1)?.pop();
+            let next = here.store.history_after(&stream, here.store.missing(&stream)?.skip(place), 1)?.pop();
             through = next.map_or(through, |next| through.min(Position(next.0 - 1)));
         }
-        peer.queues.lag.move_to(cx, &terms.follow, through)
+        peer.queues.lag.move_to(&mut here.store.host(), here.env, &terms.follow, through)
     }
 
-    pub(crate) fn renew(&mut self, cx: &Context, stream: &StreamRef) {
+    pub(crate) fn renew(&mut self, env: &Env, stream: &StreamRef) {
         let Some(([lately, before], period_end)) = self.ends.get_mut(&stream.host).map(|end| &mut end.reads) else {
             return;
         };
-        if *period_end <= cx.elapsed() {
-            *before = Some(mem::take(lately)).filter(|_| cx.elapsed() < *period_end + READ_PERIOD).unwrap_or_default();
-            *period_end = cx.elapsed() + READ_PERIOD;
+        if *period_end <= env.elapsed() {
+            *before = Some(mem::take(lately)).filter(|_| env.elapsed() < *period_end + READ_PERIOD).unwrap_or_default();
+            *period_end = env.elapsed() + READ_PERIOD;
         }
         if lately.len() < READS {
             lately.insert(StreamId::of(&stream.name));
@@ -99,13 +99,19 @@ impl MeshState {
         self.board.post_again(Body::Reads(stream.host.clone(), lately.union(before).copied().collect()));
     }
 
-    pub(crate) fn renew_for(&self, cx: &mut Context, reader: &ServerName, streams: BTreeSet<StreamId>) -> Result<()> {
+    pub(crate) fn renew_for(
+        &self,
+        tables: &mut HostTables,
+        env: &Env,
+        reader: &ServerName,
+        streams: BTreeSet<StreamId>,
+    ) -> Result<()> {
         for id in streams {
-            let name = self.copies.get(&Subject::History(cx.name().clone(), id)).map(|copy| &copy.name);
+            let name = self.copies.get(&Subject::History(env.name().clone(), id)).map(|copy| &copy.name);
             if let Some(name) =
-                name.filter(|name| cx.settings.peers.get(reader).is_some_and(|peer| peer.grants.may_read(name)))
+                name.filter(|name| env.settings.peers.get(reader).is_some_and(|peer| peer.grants.may_read(name)))
             {
-                note_read(cx, name, reader)?;
+                note_read(tables, env, name, reader)?;
             }
         }
         Ok(())

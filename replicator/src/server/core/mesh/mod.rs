@@ -30,33 +30,26 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::time::Duration;
 
-use bytes::Bytes;
-use tidepost_queues::Result;
-use tidepost_wire::{Frame, Gossip, ServerName, StreamRef};
+use tidepost_queues::{Result, Store};
+use tidepost_wire::{Frame, ServerName, StreamRef};
 
 use self::bundles::Export;
 use self::channel::{Channel, Medium};
 use self::offer::Load;
 use self::stock::MeshState;
-use crate::server::core::Shared;
-use crate::server::core::base::{Changed, ConnectionId, Context, Effect, Ticket};
-use crate::server::core::peer::Peer;
+use crate::server::core::base::{Changed, ConnectionId, Effect, Effects, Env, Milestone, Ticket};
+use crate::server::core::peer::{Arrival, Peer, Shared};
 
 /// A path of more links than this does not count as one that is up. That ends a count round a cycle.
 const MOST_HOPS: u8 = 16;
 
 /// The rest of the server, as the mesh works on it.
 pub(crate) struct Here<'a> {
-    pub(super) cx: &'a mut Context,
+    pub(crate) store: &'a mut Store,
+    pub(crate) env: &'a Env,
+    pub(crate) out: &'a mut Effects,
     pub(super) shared: &'a mut Shared,
     pub(super) peers: &'a mut BTreeMap<ServerName, Peer>,
-}
-
-/// What a connection has brought for the mesh.
-pub(crate) enum Arrival {
-    Gossip(u64, Box<Gossip>),
-    GossipAck(u64),
-    Items(Vec<Bytes>),
 }
 
 pub(crate) struct Mesh {
@@ -66,8 +59,8 @@ pub(crate) struct Mesh {
 }
 
 impl Mesh {
-    pub(super) fn load(cx: &mut Context) -> Result<Self> {
-        Ok(Self { stock: MeshState::load(cx)?, channels: BTreeMap::new(), exports: BTreeMap::new() })
+    pub(super) fn load(store: &Store, env: &Env) -> Result<Self> {
+        Ok(Self { stock: MeshState::load(store, env)?, channels: BTreeMap::new(), exports: BTreeMap::new() })
     }
 
     /// Applies the settings and the keys to all that is held.
@@ -80,8 +73,8 @@ impl Mesh {
     }
 
     /// A stream that expires when idle has been read here.
-    pub(super) fn renew(&mut self, cx: &Context, stream: &StreamRef) {
-        self.stock.renew(cx, stream);
+    pub(super) fn renew(&mut self, env: &Env, stream: &StreamRef) {
+        self.stock.renew(env, stream);
     }
 
     pub(super) fn receive(
@@ -90,12 +83,12 @@ impl Mesh {
         (peer, connection): (&ServerName, ConnectionId),
         arrivals: Vec<Arrival>,
     ) -> Result<()> {
-        self.open(here.cx, peer, connection);
+        self.open(here.env, peer, connection);
         let Some(channel) = self.channels.get_mut(peer) else { return Ok(()) };
         for arrival in arrivals {
             match arrival {
                 Arrival::Gossip(number, gossip) if channel.is_next(number) => {
-                    here.cx.after_sync(Effect::Say(connection, Frame::GossipAck(number)));
+                    here.out.after_sync(here.store, Effect::Send(connection, Frame::GossipAck(number)));
                     channel.hear(here, &mut self.stock, *gossip)?;
                 }
                 Arrival::Gossip(..) => {}
@@ -109,9 +102,9 @@ impl Mesh {
         Ok(())
     }
 
-    fn open(&mut self, cx: &Context, peer: &ServerName, connection: ConnectionId) {
+    fn open(&mut self, env: &Env, peer: &ServerName, connection: ConnectionId) {
         if self.channels.get(peer).is_none_or(|channel| channel.medium != Medium::Link(connection))
-            && let Some(settings) = cx.settings.peers.get(peer)
+            && let Some(settings) = env.settings.peers.get(peer)
         {
             let channel = Channel::new(&self.stock, peer, &settings.link, Medium::Link(connection));
             self.channels.insert(peer.clone(), channel);
@@ -131,9 +124,9 @@ impl Mesh {
         self.follow_links(here);
         self.stock.settle(here)?;
         if !self.channels.is_empty() {
-            self.stock.beat_if_due(here.cx);
+            self.stock.beat_if_due(&mut here.store.mesh(), here.env);
         }
-        self.stock.publish_if_due(here.cx);
+        self.stock.publish_if_due(&mut here.store.mesh(), here.env, here.out);
         let news = mem::take(&mut self.stock.news);
         self.channels.values_mut().for_each(|channel| channel.learn(&self.stock, &news));
         let hops = self.hops(here);
@@ -143,7 +136,7 @@ impl Mesh {
             else {
                 continue;
             };
-            channel.retry_if_due(here.cx, &self.stock);
+            channel.retry_if_due(here.env, here.out, &self.stock);
             if let Some(target) = exchange.room_to_carry().filter(|_| channel.may_send(&self.stock)) {
                 let mut load = Load::new(target, u64::MAX);
                 channel.fill(here, &mut self.stock, &mut load)?;
@@ -155,15 +148,15 @@ impl Mesh {
                         .into_iter()
                         .for_each(|exchange| exchange.expect_load());
                     // Whatever the items vouch for is on disk by then, and so is the mark that they may have been sent.
-                    here.cx.after_sync(Effect::Carry(connection, load.items));
-                    here.cx.busy = true;
+                    here.out.after_sync(here.store, Effect::Reached(Milestone::ItemsReady(connection, load.items)));
+                    here.out.work_again();
                 }
             }
-            if let Some((number, gossip)) = channel.next_gossip(here.cx, &self.stock, &hops) {
-                here.cx.after_sync(Effect::Say(connection, Frame::Gossip(number, gossip.into())));
+            if let Some((number, gossip)) = channel.next_gossip(here.env, &self.stock, &hops) {
+                here.out.after_sync(here.store, Effect::Send(connection, Frame::Gossip(number, gossip.into())));
             }
         }
-        here.cx.busy |= !self.stock.is_settled();
+        here.out.work_again_if(!self.stock.is_settled());
         Ok(())
     }
 
@@ -176,7 +169,7 @@ impl Mesh {
             if let Some(connection) =
                 peer.link().filter(|_| peer.queues.settings.relay || self.stock.pairs.concerns(name))
             {
-                self.open(here.cx, name, connection);
+                self.open(here.env, name, connection);
             }
         }
     }
@@ -187,9 +180,9 @@ impl Mesh {
         for name in self.stock.ends.keys() {
             let Some(peer) = here.peers.get_mut(name) else { continue };
             let has_path = |relay| self.channels.get(relay).is_some_and(|channel| channel.hops_to(name).is_some());
-            let is_near = !peer.is_closed() && here.cx.settings.via(name).any(has_path);
+            let is_near = !peer.is_closed() && here.env.settings.via(name).any(has_path);
             if mem::replace(&mut peer.queues.is_near_by_relay, is_near) && !is_near && !peer.is_near() {
-                here.shared.waiters.host_is_away(here.cx, name);
+                here.shared.waiters.host_is_away(here.store, here.out, name);
             }
         }
         let hops_to = |end: &ServerName| match self.channels.contains_key(end) {

@@ -57,7 +57,7 @@ impl MeshState {
     }
 
     fn offset_needed(&self, here: &Here<'_>, Route { from, to, kind, series }: &Route, floor: u64) -> Option<u64> {
-        let own = (to == here.cx.name()).then(|| self.ends.get(from)).flatten();
+        let own = (to == here.env.name()).then(|| self.ends.get(from)).flatten();
         let theirs = self.board.standing(to, from);
         match (kind, own) {
             _ if !self.pairs.has(from, to) => None,
@@ -88,7 +88,7 @@ impl MeshState {
         id: StreamId,
         stream: &StreamName,
     ) -> Result<Vec<Need>> {
-        let (me, mut needs) = (here.cx.name(), Vec::new());
+        let (me, mut needs) = (here.env.name(), Vec::new());
         let may_pass_on = host == me || self.may_relay(me, host, stream);
         for to in self.pairs.other_ends(host).filter(|to| *to == me || may_pass_on) {
             let is_granted = self.board.terms(host, to).is_some_and(|terms| Pattern::any_matches(&terms.read, stream));
@@ -98,7 +98,7 @@ impl MeshState {
             let mark = self.board.page(to, host, id.page()).and_then(|page| page.get(&id));
             if is_granted && is_followed && mark.is_none_or(|(_, is_broken)| !is_broken) {
                 let place = match here.peers.get(host).filter(|_| to == me) {
-                    Some(host) => host.queues.inbound.noticed_head(here.cx, stream)?.mark.place,
+                    Some(host) => host.queues.inbound.noticed_head(here.store, stream)?.mark.place,
                     None => mark.map(|(mark, _)| mark.place).unwrap_or_default(),
                 };
                 needs.push(Need { to: to.clone(), place });
@@ -116,7 +116,7 @@ impl MeshState {
 
     /// What we hold of a subject that has these needs.
     pub(super) fn holding(&self, here: &Here<'_>, subject: &Subject, needs: &[Need]) -> Holding {
-        let (me, copy) = (here.cx.name(), self.copies.get(subject));
+        let (me, copy) = (here.env.name(), self.copies.get(subject));
         if needs.is_empty() || subject.signer() == me {
             return Holding::default();
         }

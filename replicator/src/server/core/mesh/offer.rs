@@ -127,7 +127,7 @@ impl Channel {
             }
             self.last_turn = Some(subject);
         }
-        here.cx.busy = true;
+        here.out.work_again();
         Ok(())
     }
 
@@ -136,8 +136,8 @@ impl Channel {
         let (from, mut needs) = (subject.signer(), stock.needs(here, subject)?);
         let is_reply = matches!(subject, Subject::Envelopes(route) if route.kind != EnvelopeKind::Deltas);
         let is_granted = stock.stream_of(subject).is_none_or(|stream| stock.may_relay(&self.peer, from, stream));
-        let is_held = |to| from == here.cx.name() && here.peers.get(to).is_none_or(|peer| peer.is_closed());
-        let is_passed = |to| stock.passes_to(here.cx, (&self.peer, self.medium), (from, to), is_reply);
+        let is_held = |to| from == here.env.name() && here.peers.get(to).is_none_or(|peer| peer.is_closed());
+        let is_passed = |to| stock.passes_to(here.env, (&self.peer, self.medium), (from, to), is_reply);
         let verdicts: Vec<_> = needs
             .iter()
             .map(|Need { to, .. }| (is_granted || *to == self.peer) && !is_held(to) && is_passed(to))
@@ -160,7 +160,7 @@ impl Channel {
             .filter(|_| matches!(self.medium, Medium::Link(_)));
         match (link, stock.stream_of(subject)) {
             (Some(link), Some(stream))
-                if subject.signer() == here.cx.name() && Pattern::any_matches(link.follow(), stream) =>
+                if subject.signer() == here.env.name() && Pattern::any_matches(link.follow(), stream) =>
             {
                 self.told.get(subject).map(|holding| holding.copied).unwrap_or_default()
             }
@@ -228,7 +228,7 @@ impl MeshState {
     /// Where a subject starts here, for a bundle that ignores what its destination is known to have.
     fn first_held(&self, here: &Here<'_>, subject: &Subject) -> Option<Place> {
         match subject {
-            _ if subject.signer() != here.cx.name() => {
+            _ if subject.signer() != here.env.name() => {
                 self.holdings.get(subject)?.ranges.iter().next().map(|(from, _)| from)
             }
             Subject::History(..) => Some(Place::default()),

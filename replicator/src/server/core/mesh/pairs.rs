@@ -8,7 +8,7 @@ use tidepost_wire::{Pattern, ServerName, StreamName, Topic};
 use super::board::{Announcements, Heading};
 use super::channel::Medium;
 use super::stock::MeshState;
-use crate::server::core::base::Context;
+use crate::server::core::base::Env;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Pairs {
@@ -21,10 +21,10 @@ pub(super) struct Pairs {
 
 impl Pairs {
     /// Those of which this server is an end, or a relay that has both ends as peers.
-    pub(super) fn of(cx: &Context, board: &Announcements) -> Self {
-        let (mut pairs, me) = (Self::default(), cx.name());
+    pub(super) fn of(env: &Env, board: &Announcements) -> Self {
+        let (mut pairs, me) = (Self::default(), env.name());
         for (author, card) in board.cards() {
-            for end in card.ends.iter().filter(|end| *end != author && cx.present_key(end).is_some()) {
+            for end in card.ends.iter().filter(|end| *end != author && env.present_key(end).is_some()) {
                 let named = card.relays.keys().chain(board.card(end).into_iter().flat_map(|card| card.relays.keys()));
                 let relays: BTreeSet<_> = named.filter(|relay| *relay != author && *relay != end).cloned().collect();
                 if relays.contains(me) {
@@ -33,7 +33,7 @@ impl Pairs {
                     continue;
                 }
                 let members =
-                    || relays.iter().chain([author, end]).filter(|name| cx.present_key(name).is_some()).cloned();
+                    || relays.iter().chain([author, end]).filter(|name| env.present_key(name).is_some()).cloned();
                 members().for_each(|member| pairs.fellows.entry(member).or_default().extend(members()));
                 for (one, other) in [(author, end), (end, author)] {
                     pairs.relays.entry(one.clone()).or_default().insert(other.clone(), relays.clone());
@@ -97,8 +97,8 @@ impl MeshState {
     }
 
     /// Whether `neighbour` is given a bulletin that another has signed, or we have.
-    pub(super) fn may_know(&self, cx: &Context, neighbour: &ServerName, (topic, author): &Heading) -> bool {
-        let me = cx.name();
+    pub(super) fn may_know(&self, env: &Env, neighbour: &ServerName, (topic, author): &Heading) -> bool {
+        let me = env.name();
         match topic {
             Topic::RouteCard if author == me => true,
             // Two relays that are each named by one end can find each other in no other way.
@@ -112,17 +112,17 @@ impl MeshState {
     /// protocol. A reply may take any of our relays, and all else only those that the settings choose for it.
     pub(super) fn passes_to(
         &self,
-        cx: &Context,
+        env: &Env,
         (neighbour, medium): (&ServerName, Medium),
         (from, to): (&ServerName, &ServerName),
         is_reply: bool,
     ) -> bool {
-        let me = cx.name();
+        let me = env.name();
         match (from == me, neighbour == to) {
             _ if to == me || neighbour == from => false,
             (true, true) => matches!(medium, Medium::Bundle { .. }),
             (true, false) if is_reply => self.has_named(me, neighbour),
-            (true, false) => cx.settings.via(to).any(|relay| relay == neighbour),
+            (true, false) => env.settings.via(to).any(|relay| relay == neighbour),
             // The first bundle leaves before its addressee has said who its relays are.
             (false, true) => self.has_named(to, me) || self.board.card(to).is_none(),
             (false, false) => self.pairs.is_relay(neighbour, from, to),

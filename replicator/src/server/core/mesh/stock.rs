@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::Duration;
 
-use tidepost_queues::Result;
+use tidepost_queues::{MeshTables, Result, Store};
 use tidepost_wire::{Body, Holding, PairSettings, ProofVerifier, RouteCard, ServerName, StreamId, Subject};
 
 use super::Here;
@@ -14,7 +14,7 @@ use super::copies::Copies;
 use super::end::Endpoint;
 use super::pairs::Pairs;
 use super::relay_store::RelayStore;
-use crate::server::core::base::Context;
+use crate::server::core::base::{Effects, Env};
 
 /// Subjects that are looked at in one turn.
 const SUBJECTS: usize = 4096;
@@ -56,9 +56,9 @@ pub(super) struct MeshState {
 
 impl MeshState {
     /// It is to be [rethought](Self::rethink) before use.
-    pub(super) fn load(cx: &mut Context) -> Result<Self> {
+    pub(super) fn load(store: &Store, env: &Env) -> Result<Self> {
         let (pairs, ends, copies, beats, holdings, news, stale, later, checkers) = Default::default();
-        let (board, relay_store) = (Announcements::load(cx)?, RelayStore::load(cx)?);
+        let (board, relay_store) = (Announcements::load(store, env)?, RelayStore::load(store)?);
         let (must_rethink, rethought, has_relays, signer) = (true, 0, false, 0);
         Ok(Self {
             board,
@@ -89,26 +89,25 @@ impl MeshState {
 
     /// Works out again whom this server deals with and carries for, after a change of settings, keys or cards.
     pub(super) fn rethink(&mut self, here: &mut Here<'_>) -> Result<()> {
-        let cx = &mut *here.cx;
-        self.board.purge(cx);
-        self.relay_store.purge(cx);
-        self.post_card(cx)?;
-        if mem::replace(&mut self.signer, cx.key.public().fingerprint()) != self.signer {
+        self.board.purge(&mut here.store.mesh(), here.env, here.out);
+        self.relay_store.purge(&mut here.store.mesh(), here.env, here.out);
+        self.post_card(here.store, here.env)?;
+        if mem::replace(&mut self.signer, here.env.key.public().fingerprint()) != self.signer {
             self.board.sign_all_again();
         }
-        self.pairs = Pairs::of(cx, &self.board);
-        self.board.retain_pairs(cx, |one, other| self.pairs.has(one, other));
-        self.ends.retain(|name, _| self.pairs.has(cx.name(), name));
-        for name in self.pairs.other_ends(cx.name()) {
-            let end = self.ends.remove(name).map_or_else(|| Endpoint::load(cx, name), Ok)?;
+        self.pairs = Pairs::of(here.env, &self.board);
+        self.board.retain_pairs(&mut here.store.mesh(), |one, other| self.pairs.has(one, other));
+        self.ends.retain(|name, _| self.pairs.has(here.env.name(), name));
+        for name in self.pairs.other_ends(here.env.name()) {
+            let end = self.ends.remove(name).map_or_else(|| Endpoint::load(here.store, name), Ok)?;
             self.ends.insert(name.clone(), end.with_news());
         }
-        self.copies.track(cx, self.pairs.ends().cloned().collect())?;
+        self.copies.track(here.store, here.out, self.pairs.ends().cloned().collect())?;
         for name in self.ends.keys().cloned().collect::<Vec<_>>() {
             for (id, copy) in self.copies.of(&name) {
                 self.board.post_mark(&name, id, copy.mark_to_tell());
             }
-            self.post_terms(cx, &name);
+            self.post_terms(here.env, &name);
         }
         here.peers.iter_mut().for_each(|(name, peer)| {
             peer.queues.is_meshed = self.ends.contains_key(name);
@@ -121,11 +120,11 @@ impl MeshState {
         Ok(())
     }
 
-    fn post_card(&mut self, cx: &Context) -> Result<()> {
-        let mut card = RouteCard { era: cx.store.era(), ..RouteCard::default() };
-        for (name, peer) in &cx.settings.peers {
+    fn post_card(&mut self, store: &Store, env: &Env) -> Result<()> {
+        let mut card = RouteCard { era: store.era(), ..RouteCard::default() };
+        for (name, peer) in &env.settings.peers {
             card.relays.extend(peer.relay.then(|| (name.clone(), peer.grants.read.clone())));
-            if cx.settings.via(name).next().is_some() || cx.store.peer_state(name)?.is_bundled {
+            if env.settings.via(name).next().is_some() || store.peer_state(name)?.is_bundled {
                 card.ends.insert(name.clone());
             }
         }
@@ -134,14 +133,14 @@ impl MeshState {
         Ok(())
     }
 
-    fn post_terms(&mut self, cx: &Context, name: &ServerName) {
-        let Some(peer) = cx.settings.peers.get(name) else { return };
+    fn post_terms(&mut self, env: &Env, name: &ServerName) {
+        let Some(peer) = env.settings.peers.get(name) else { return };
         let terms = PairSettings {
             read: peer.grants.read.clone(),
             follow: peer.follow.clone(),
-            max_delta: cx.settings.max_delta,
+            max_delta: env.settings.max_delta,
             expire_after_ms: peer.link.expire_after.as_millis() as u64,
-            former_keys: cx.former_keys(name),
+            former_keys: env.former_keys(name),
             pages: self.board.own_pages(name),
         };
         self.board.post(Body::PairSettings(name.clone(), terms));
@@ -175,23 +174,23 @@ impl MeshState {
         self.stale.extend(self.copies.of(host).map(|(id, _)| Subject::History(host.clone(), id)));
     }
 
-    pub(super) fn stir_later(&mut self, cx: &Context, subject: &Subject) {
+    pub(super) fn stir_later(&mut self, env: &Env, subject: &Subject) {
         if self.later.0.is_empty() {
-            self.later.1 = cx.elapsed() + PAUSE;
+            self.later.1 = env.elapsed() + PAUSE;
         }
         self.later.0.insert(subject.clone());
     }
 
     /// Takes account of what has happened at our own pairs. Items are judged only after this.
     pub(super) fn review(&mut self, here: &mut Here<'_>) -> Result<()> {
-        if self.must_rethink || self.board.card(here.cx.name()).is_none_or(|card| card.era != here.cx.store.era()) {
+        if self.must_rethink || self.board.card(here.env.name()).is_none_or(|card| card.era != here.store.era()) {
             self.rethink(here)?;
         }
-        for (host, id, mark) in self.copies.refresh(here.cx)? {
+        for (host, id, mark) in self.copies.refresh(here.store, here.out)? {
             if self.ends.contains_key(&host) && self.board.post_mark(&host, id, mark) {
-                self.post_terms(here.cx, &host);
+                self.post_terms(here.env, &host);
             }
-            if let Some((mark, _)) = mark.filter(|_| host == *here.cx.name()) {
+            if let Some((mark, _)) = mark.filter(|_| host == *here.env.name()) {
                 self.note_recovered(id, mark.place);
             }
             self.stale.insert(Subject::History(host, id));
@@ -202,18 +201,18 @@ impl MeshState {
     /// Takes a bounded step towards having nothing stale.
     pub(super) fn settle(&mut self, here: &mut Here<'_>) -> Result<()> {
         self.review(here)?;
-        if self.later.1 <= here.cx.elapsed() {
+        if self.later.1 <= here.env.elapsed() {
             self.stale.append(&mut self.later.0);
         }
         let subjects: Vec<_> = std::iter::from_fn(|| self.stale.pop_first()).take(SUBJECTS).collect();
         subjects.iter().try_for_each(|subject| self.tend(here, subject))?;
-        here.cx.busy |= self.ends.values().any(Endpoint::has_news);
-        self.relay_store.empty_condemned(here.cx)
+        here.out.work_again_if(self.ends.values().any(Endpoint::has_news));
+        self.relay_store.empty_condemned(&mut here.store.mesh())
     }
 
-    pub(super) fn publish_if_due(&mut self, cx: &mut Context) {
-        if self.board.due().is_some_and(|due| due <= cx.elapsed()) {
-            self.news.announcements.extend(self.board.publish(cx));
+    pub(super) fn publish_if_due(&mut self, tables: &mut MeshTables, env: &Env, out: &mut Effects) {
+        if self.board.due().is_some_and(|due| due <= env.elapsed()) {
+            self.news.announcements.extend(self.board.publish(tables, env, out));
         }
     }
 

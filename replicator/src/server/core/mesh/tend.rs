@@ -26,16 +26,19 @@ impl MeshState {
             .get(subject)
             .is_some_and(|relay_queue| self.era_of(subject).is_some_and(|era| era != relay_queue.era))
         {
-            self.relay_store.condemn(here.cx, subject);
+            self.relay_store.condemn(&mut here.store.mesh(), subject);
         }
         self.deliver_shelved(here, subject)?;
         let needs = self.needs(here, subject)?;
         match needs.iter().map(|need| need.place).min() {
             Some(least) => self.sweep(here, subject, least)?,
-            None => self.relay_store.condemn(here.cx, subject),
+            None => self.relay_store.condemn(&mut here.store.mesh(), subject),
         }
-        let me = here.cx.name().clone();
-        needs.iter().filter(|need| need.to != me).try_for_each(|need| self.test_copy(here.cx, subject, need.place))?;
+        let me = here.env.name().clone();
+        needs
+            .iter()
+            .filter(|need| need.to != me)
+            .try_for_each(|need| self.test_copy(&mut here.store.mesh(), here.env, subject, need.place))?;
         self.relay_store.evicted.remove(subject);
         let holding = self.holding(here, subject, &needs);
         let old = match holding == Holding::default() {
@@ -57,21 +60,21 @@ impl MeshState {
             else {
                 return Ok(());
             };
-            let own = self.needs(here, subject)?.into_iter().find(|need| need.to == *here.cx.name());
+            let own = self.needs(here, subject)?.into_iter().find(|need| need.to == *here.env.name());
             let Some(place) = own.map(|need| need.place).filter(|place| relay_queue.ranges.reach(*place) > *place)
             else {
                 return Ok(());
             };
             if self.is_blocked(here, subject) {
-                self.stir_later(here.cx, subject);
+                self.stir_later(here.env, subject);
                 return Ok(());
             }
-            let next = here.cx.store.relay_items_after(relay_queue, relay_queue.serves_from(place), 1)?.pop();
+            let next = here.store.relay_items_after(relay_queue, relay_queue.serves_from(place), 1)?.pop();
             let Some(row) = next.filter(|row| row.from <= place) else {
-                self.relay_store.condemn(here.cx, subject);
+                self.relay_store.condemn(&mut here.store.mesh(), subject);
                 return Ok(());
             };
-            let delivery = match here.cx.store.payload(&row.payload).map(|bytes| self.check(here.cx, &bytes)) {
+            let delivery = match here.store.payload(&row.payload).map(|bytes| self.check(here.env, &bytes)) {
                 Ok(Ok(item)) => self.deliver(here, &item, place)?,
                 Ok(Err(peer_error)) => Delivery::Refused(peer_error),
                 Err(error @ StoreError::Damaged(_)) => Delivery::Refused(PeerError::unreadable(error)),
@@ -80,12 +83,12 @@ impl MeshState {
             match delivery {
                 Delivery::Done => bytes += row.payload.length(),
                 Delivery::Blocked => {
-                    self.stir_later(here.cx, subject);
+                    self.stir_later(here.env, subject);
                     return Ok(());
                 }
                 Delivery::Refused(peer_error) => {
-                    refuse(here.cx, subject.signer(), peer_error)?;
-                    return self.relay_store.remove(here.cx, subject, &row);
+                    refuse(here.out, subject.signer(), peer_error)?;
+                    return self.relay_store.remove(&mut here.store.mesh(), subject, &row);
                 }
             }
             if bytes >= BYTES {
@@ -100,11 +103,11 @@ impl MeshState {
     fn sweep(&mut self, here: &mut Here<'_>, subject: &Subject, least: Place) -> Result<()> {
         let Some(relay_queue) = self.relay_store.get(subject) else { return Ok(()) };
         if self.is_orphan(subject) && relay_queue.ranges.iter().next_back().is_some_and(|(from, _)| from > least) {
-            if relay_queue.ranges.reach(least) == least && here.cx.steady().since(relay_queue.newest) >= ORPHAN_WAIT {
-                self.relay_store.condemn(here.cx, subject);
+            if relay_queue.ranges.reach(least) == least && here.env.steady().since(relay_queue.newest) >= ORPHAN_WAIT {
+                self.relay_store.condemn(&mut here.store.mesh(), subject);
                 return Ok(());
             }
-            self.stir_later(here.cx, subject);
+            self.stir_later(here.env, subject);
         }
         let Some(relay_queue) = self.relay_store.get(subject) else { return Ok(()) };
         let (through, is_spent) =
@@ -115,8 +118,8 @@ impl MeshState {
         {
             return Ok(());
         }
-        let is_done = self.relay_store.change(here.cx, subject, |cx, relay_queue| {
-            let is_done = cx.store.sweep_relay_queue(relay_queue, through, SWEEP)?;
+        let is_done = self.relay_store.change(&mut here.store.mesh(), subject, |tables, relay_queue| {
+            let is_done = tables.sweep_relay_queue(relay_queue, through, SWEEP)?;
             // Until it is done, the stretches show that there is more to drop. What they then claim is not asked for.
             if is_done {
                 relay_queue.ranges.remove(Place::default(), least);

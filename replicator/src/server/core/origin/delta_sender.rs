@@ -1,12 +1,12 @@
 //! Step 1 on one connection: the sent log goes out in order, from where the host's welcome says, and its outcomes
 //! come back in order.
 
-use tidepost_queues::{Result, StoreError, Tally};
+use tidepost_queues::{OriginTables, Result, StoreError, Tally};
 use tidepost_wire::Message;
 
 use super::outbox::{Offer, Outbox};
 use crate::api::Event;
-use crate::server::core::base::{Context, PeerError, ensure};
+use crate::server::core::base::{Effects, Env, PeerError, ensure};
 
 pub(crate) struct DeltaSender {
     /// The lanes of our hello, and after the host's welcome the point in the sent log to go on from.
@@ -23,10 +23,16 @@ impl DeltaSender {
     }
 
     /// `held` is the host's mark for each lane of our hello. A second welcome changes nothing.
-    pub(crate) fn welcomed(&mut self, cx: &mut Context, outbox: &mut Outbox, held: &[u64]) -> Result<(), PeerError> {
+    pub(crate) fn welcomed(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        outbox: &mut Outbox,
+        held: &[u64],
+    ) -> Result<(), PeerError> {
         if !self.is_welcomed() {
             ensure(held.len() == self.offers.len(), "a welcome does not answer our hello")?;
-            self.shipped = Some(outbox.welcomed(cx, &self.offers, held).map_err(PeerError::unreadable)?);
+            self.shipped = Some(outbox.welcomed(tables, env, &self.offers, held).map_err(PeerError::unreadable)?);
         }
         Ok(())
     }
@@ -43,7 +49,9 @@ impl DeltaSender {
     /// The next message, of about `target` bytes, with the point in the log at which it ends.
     pub(crate) fn next(
         &mut self,
-        cx: &mut Context,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
         outbox: &mut Outbox,
         target: u64,
     ) -> Result<Option<(Message, Tally)>> {
@@ -54,17 +62,17 @@ impl DeltaSender {
         if shipped.deltas < outbox.cursors.settled.deltas {
             *shipped = outbox.cursors.settled;
         }
-        match outbox.message_after(cx, shipped.deltas, target) {
+        match outbox.message_after(tables, env, shipped.deltas, target) {
             Ok(next) => Ok(next.inspect(|(_, end)| *shipped = *end)),
             // A lane keeps its order, so nothing behind the damage can go. All else on the link can.
             Err(error @ StoreError::Damaged(_)) => {
-                outbox.retract(cx, *shipped);
-                let stuck = cx.store.sent_batch_after(&outbox.host, shipped.deltas).ok();
-                let first = stuck.and_then(|sent| outbox.deltas_of(cx, &sent).ok()?.into_iter().next());
+                outbox.retract(tables, *shipped);
+                let stuck = tables.sent_batch_after(&outbox.host, shipped.deltas).ok();
+                let first = stuck.and_then(|sent| outbox.deltas_of(tables, &sent).ok()?.into_iter().next());
                 let at = first.map_or(String::new(), |(id, _)| format!(" at {id}"));
                 let detail = format!("the outbound queue for {} is stuck{at}: {error}", outbox.host);
                 self.damage = Some(detail.clone());
-                cx.report(Event::Unsendable { peer: outbox.host.clone(), detail });
+                out.report(Event::Unsendable { peer: outbox.host.clone(), detail });
                 Ok(None)
             }
             Err(error) => Err(error),

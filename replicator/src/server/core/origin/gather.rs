@@ -5,11 +5,11 @@
 //! Only batches at the end of the log that cannot have been sent are gathered, so no host ever sees
 //! a delta under two seals. Numbers, order and receipts stay as they were.
 
-use tidepost_queues::{Result, StoreError};
+use tidepost_queues::{OriginTables, Result, StoreError};
 use tidepost_wire::{Batch, limits};
 
 use super::outbox::Outbox;
-use crate::server::core::base::Context;
+use crate::server::core::base::Env;
 
 /// A batch that is this long is left as it is. A gathered one is at most the second length.
 const SMALL_BYTES: usize = 64 << 10;
@@ -38,30 +38,30 @@ impl Loose {
 
 impl Outbox {
     /// To be called before `next` is added. The old batches go and the new one comes in one transaction.
-    pub(super) fn gather_before(&mut self, cx: &mut Context, next: &Batch) -> Result<()> {
+    pub(super) fn gather_before(&mut self, tables: &mut OriginTables, env: &Env, next: &Batch) -> Result<()> {
         if self.cursors.exposed_bytes >= self.cursors.end.bytes {
             self.loose = Loose::default();
         }
         self.loose = match self.loose.with(next) {
             Some(more) => more,
-            None => self.gather(cx).map(|()| Loose::default().with(next).unwrap_or_default())?,
+            None => self.gather(tables, env).map(|()| Loose::default().with(next).unwrap_or_default())?,
         };
         Ok(())
     }
 
-    fn gather(&mut self, cx: &mut Context) -> Result<()> {
+    fn gather(&mut self, tables: &mut OriginTables, env: &Env) -> Result<()> {
         let (Loose { batches, deltas, bytes, .. }, end) = (&self.loose, self.cursors.end.deltas);
-        if *batches < FEWEST || !cx.has_space_for(*bytes as u64) {
+        if *batches < FEWEST || !env.space(tables).has_room_for(*bytes as u64) {
             return Ok(());
         }
-        let mut old = cx.store.sent_batches(&self.host, end - deltas, end, *batches)?;
+        let mut old = tables.sent_batches(&self.host, end - deltas, end, *batches)?;
         let last_fixed = old.iter().rposition(|sent| self.cursors.may_have_sent(sent) || sent.dropped().deltas > 0);
         old.drain(..last_fixed.map_or(0, |at| at + 1));
         if old.len() < FEWEST {
             return Ok(());
         }
-        match old.iter().map(|sent| cx.store.read_batch(&sent.payload)).collect() {
-            Ok(batches) => cx.store.gather_outbound(&old, &Batch::gather(batches, &cx.key), &mut self.cursors),
+        match old.iter().map(|sent| tables.read_batch(&sent.payload)).collect() {
+            Ok(batches) => tables.gather_outbound(&old, &Batch::gather(batches, &env.key), &mut self.cursors),
             // It is named when its turn to be sent comes.
             Err(StoreError::Damaged(_)) => Ok(()),
             Err(error) => Err(error),

@@ -1,18 +1,20 @@
 //! Handing the sent log to relays and bundles. That acks nothing: only the host's word does.
 
 use bytes::Bytes;
-use tidepost_queues::{BatchReceipt, Result, SentBatch, StoreError};
+use tidepost_queues::{BatchReceipt, OriginTables, Result, SentBatch, Store, StoreError};
 use tidepost_wire::DeltaId;
 
 use super::outbox::Outbox;
-use crate::server::core::base::Context;
+use crate::server::core::base::{Effects, Env};
 
 impl Outbox {
     /// Up to `limit` batches after `offset`, each with the offsets before and after it, for as long as `takes` wants
     /// one with that end and length. They may leave once what has been written so far is on disk.
     pub(crate) fn hand_out(
         &mut self,
-        cx: &mut Context,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
         offset: u64,
         limit: usize,
         mut takes: impl FnMut(u64, u64) -> bool,
@@ -21,9 +23,9 @@ impl Outbox {
         if !(self.cursors.settled.deltas..self.cursors.end.deltas).contains(&offset) {
             return Ok(batches);
         }
-        let next = cx.store.sent_batches(&self.host, offset, self.cursors.end.deltas, limit)?;
+        let next = tables.sent_batches(&self.host, offset, self.cursors.end.deltas, limit)?;
         for sent in next.iter().take_while(|sent| takes(sent.end.deltas, sent.payload.length())) {
-            match self.sealed(cx, sent) {
+            match self.sealed(tables, env, sent) {
                 // It is named when it is the first.
                 Err(StoreError::Damaged(_)) if !batches.is_empty() => break,
                 bytes => batches.push((sent.start().deltas, sent.end.deltas, bytes?)),
@@ -33,44 +35,43 @@ impl Outbox {
         if end_bytes > self.cursors.handed_bytes {
             (self.cursors.handed_bytes, self.cursors.exposed_bytes) =
                 (end_bytes, self.cursors.exposed_bytes.max(end_bytes));
-            cx.store.set_outbox_cursors(&self.host, &self.cursors);
-            cx.store.hurry();
-            self.await_sync(cx);
+            tables.set_outbox_cursors(&self.host, &self.cursors);
+            tables.hurry();
+            self.await_sync(tables, out);
         }
         Ok(batches)
     }
 
     /// A relay says that it has the log on its disk through this offset.
-    pub(crate) fn relayed(&mut self, cx: &mut Context, offset: u64) -> Result<()> {
+    pub(crate) fn relayed(&mut self, tables: &mut OriginTables, offset: u64) -> Result<()> {
         if offset > self.cursors.relayed
-            && self.batch_ending(cx, offset)?.is_some_and(|sent| self.cursors.may_have_sent(&sent))
+            && self.batch_ending(tables, offset)?.is_some_and(|sent| self.cursors.may_have_sent(&sent))
         {
             self.cursors.relayed = offset;
-            cx.store.set_outbox_cursors(&self.host, &self.cursors);
+            tables.set_outbox_cursors(&self.host, &self.cursors);
         }
         Ok(())
     }
 
     /// The unsettled batch that ends at an offset which another server has named, if there is one.
-    pub(crate) fn batch_ending(&self, cx: &Context, offset: u64) -> Result<Option<SentBatch>> {
+    pub(crate) fn batch_ending(&self, store: &Store, offset: u64) -> Result<Option<SentBatch>> {
         if offset <= self.cursors.settled.deltas || offset > self.cursors.end.deltas {
             return Ok(None);
         }
-        Ok(cx.store.sent_batches(&self.host, offset - 1, offset, 1)?.pop())
+        Ok(store.sent_batches(&self.host, offset - 1, offset, 1)?.pop())
     }
 
-    pub(crate) fn last_settled(&self, cx: &Context) -> Result<Option<DeltaId>> {
+    pub(crate) fn last_settled(&self, store: &Store) -> Result<Option<DeltaId>> {
         let (start, settled) = (self.cursors.lane_start, self.cursors.settled.deltas);
-        let lane = cx.store.own_lanes(&self.host, start, 1)?.pop().filter(|_| settled > start);
+        let lane = store.own_lanes(&self.host, start, 1)?.pop().filter(|_| settled > start);
         Ok(lane.map(|own| own.lane.delta(settled - start)))
     }
 
     /// Whether this is one of its deltas, and waits for nothing more.
-    pub(crate) fn has_settled(&self, cx: &Context, id: DeltaId) -> Result<bool> {
-        let is_ours = cx.store.lane(id.lane)?.is_some_and(|lane| lane.host == self.host && lane.origin == *cx.name());
-        let is_over = || {
-            Ok(!matches!(cx.store.batch_receipts_from(id, 1)?.pop(), None | Some((_, BatchReceipt::Waiting { .. }))))
-        };
-        if is_ours && !cx.store.is_retired(id)? { is_over() } else { Ok(is_ours) }
+    pub(crate) fn has_settled(&self, store: &Store, env: &Env, id: DeltaId) -> Result<bool> {
+        let is_ours = store.lane(id.lane)?.is_some_and(|lane| lane.host == self.host && lane.origin == *env.name());
+        let is_over =
+            || Ok(!matches!(store.batch_receipts_from(id, 1)?.pop(), None | Some((_, BatchReceipt::Waiting { .. }))));
+        if is_ours && !store.is_retired(id)? { is_over() } else { Ok(is_ours) }
     }
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{Result, SentBatch};
+use tidepost_queues::{OriginTables, Result, SentBatch, Store};
 
 use super::outbox::Outbox;
-use crate::server::core::base::Context;
+use crate::server::core::base::Env;
 
 /// Batches dropped at a time, and the bytes after which no more are.
 const BATCHES: usize = 256;
@@ -16,8 +16,8 @@ const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
 impl Outbox {
-    fn oldest_kept(&self, cx: &Context) -> Result<Vec<SentBatch>> {
-        cx.store.sent_batches(&self.host, self.cursors.floor.deltas, self.cursors.settled.deltas, BATCHES)
+    fn oldest_kept(&self, store: &Store) -> Result<Vec<SentBatch>> {
+        store.sent_batches(&self.host, self.cursors.floor.deltas, self.cursors.settled.deltas, BATCHES)
     }
 
     /// When [`Outbox::drop_expired`] next has something to do.
@@ -30,26 +30,27 @@ impl Outbox {
         self.expire_at = Duration::ZERO;
     }
 
-    pub(crate) fn drop_expired(&mut self, cx: &mut Context) -> Result<()> {
-        if self.due().is_none_or(|due| due > cx.elapsed()) {
+    pub(crate) fn drop_expired(&mut self, tables: &mut OriginTables, env: &Env) -> Result<()> {
+        if self.due().is_none_or(|due| due > env.elapsed()) {
             return Ok(());
         }
-        for batch in self.oldest_kept(cx)? {
-            let left = cx.settings.keep_sent.saturating_sub(cx.steady().since(batch.settled_at.unwrap_or(batch.time)));
+        for batch in self.oldest_kept(tables)? {
+            let left =
+                env.settings.keep_sent.saturating_sub(env.steady().since(batch.settled_at.unwrap_or(batch.time)));
             if !left.is_zero() {
-                self.expire_at = cx.elapsed() + left.clamp(SHORTEST_WAIT, LONGEST_WAIT);
+                self.expire_at = env.elapsed() + left.clamp(SHORTEST_WAIT, LONGEST_WAIT);
                 break;
             }
-            cx.store.drop_sent(&self.host, &batch, &mut self.cursors)?;
+            tables.drop_sent(&self.host, &batch, &mut self.cursors)?;
         }
         Ok(())
     }
 
     /// Drops the oldest, whatever their age, and tells whether there were any.
-    pub(crate) fn drop_some(&mut self, cx: &mut Context) -> Result<bool> {
-        let (floor, kept) = (self.cursors.floor, self.oldest_kept(cx)?);
+    pub(crate) fn drop_some(&mut self, tables: &mut OriginTables) -> Result<bool> {
+        let (floor, kept) = (self.cursors.floor, self.oldest_kept(tables)?);
         for batch in kept.iter().take_while(|batch| (batch.start() - floor).bytes < BYTES) {
-            cx.store.drop_sent(&self.host, batch, &mut self.cursors)?;
+            tables.drop_sent(&self.host, batch, &mut self.cursors)?;
         }
         Ok(!kept.is_empty())
     }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use tidepost_queues::Result;
+use tidepost_queues::{OriginTables, Result, Store};
 use tidepost_wire::{Batch, BatchHeader, Delta, DeltaId, Hash, LaneId, Run, ServerName, Slot, StreamRef, limits};
 
-use crate::server::core::base::Context;
+use crate::server::core::base::Env;
 
 /// A batch takes no more deltas once they would make it larger than this.
 const BATCH_TARGET: usize = 1 << 20;
@@ -51,7 +51,7 @@ impl Lanes {
     }
 
     /// Gives a delta the next number. It is sealed and stored before the next commit is taken.
-    pub(crate) fn add(&mut self, cx: &mut Context, stream: &StreamRef, delta: Delta) -> DeltaId {
+    pub(crate) fn add(&mut self, tables: &mut OriginTables, stream: &StreamRef, delta: Delta) -> DeltaId {
         let lane = self.lanes.entry(stream.host.clone()).or_insert_with(|| {
             let id = lane_id(&[&self.seed, stream.host.as_str().as_bytes()].concat());
             OpenLane { id, length: 0, runs: Vec::new(), deltas: 0, bytes: 0 }
@@ -64,7 +64,7 @@ impl Lanes {
             Some(run) => run.slots.push(slot),
             None => lane.runs.push(Run { stream: stream.name.clone(), first: lane.length, slots: vec![slot] }),
         }
-        cx.store.hurry();
+        tables.hurry();
         lane.id.delta(lane.length)
     }
 
@@ -73,14 +73,14 @@ impl Lanes {
         self.lanes.iter().filter(|(_, lane)| lane.deltas > 0).map(|(host, _)| host.clone()).collect()
     }
 
-    pub(crate) fn seal(&mut self, cx: &Context, host: &ServerName) -> Result<Option<Batch>> {
+    pub(crate) fn seal(&mut self, store: &Store, env: &Env, host: &ServerName) -> Result<Option<Batch>> {
         let Some(lane) = self.lanes.get_mut(host).filter(|lane| lane.deltas > 0) else {
             return Ok(None);
         };
-        let follows = if lane.length == lane.deltas as u64 { cx.store.outbox_cursors(host)?.newest } else { None };
-        let (origin, lamport) = (cx.name().clone(), cx.store.lamport());
+        let follows = if lane.length == lane.deltas as u64 { store.outbox_cursors(host)?.newest } else { None };
+        let (origin, lamport) = (env.name().clone(), store.lamport());
         let header = BatchHeader { origin, host: host.clone(), lane: lane.id, follows, lamport };
         (lane.deltas, lane.bytes) = (0, 0);
-        Ok(Some(Batch::seal(header, mem::take(&mut lane.runs), &cx.key)))
+        Ok(Some(Batch::seal(header, mem::take(&mut lane.runs), &env.key)))
     }
 }

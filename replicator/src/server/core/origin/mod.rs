@@ -16,7 +16,7 @@ mod waiters;
 
 pub(crate) use self::delta_sender::DeltaSender;
 pub(crate) use self::lanes::{Lanes, lane_id};
-pub(crate) use self::outbox::{Offer, Outbox, Synced};
+pub(crate) use self::outbox::{Offer, Outbox};
 pub(crate) use self::producers::KnownProducer;
 pub(crate) use self::settle::{Settlement, pin, untaken};
 pub(crate) use self::waiters::{Shown, Waiter, Waiters};

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, OutboxCursors, Result, SentBatch, Tally};
+use tidepost_queues::{BatchReceipt, OriginTables, OutboxCursors, Result, SentBatch, Store, Tally};
 use tidepost_wire::{Batch, LaneOffer, Message, Outcomes, ServerName, limits};
 
 use super::gather::Loose;
 use crate::api::{Event, Step};
-use crate::server::core::base::{Context, Effect, PeerError, ensure};
+use crate::server::core::base::{Effect, Effects, Env, Milestone, PeerError, SentLogMarks, ensure};
 
 /// A lane that a hello listed, with the offset in the sent log at which it starts.
 #[derive(Debug, Clone, Copy)]
@@ -16,19 +16,12 @@ pub(crate) struct Offer {
     start: u64,
 }
 
-/// How far a sent log is on disk, and how far it may be sent.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Synced {
-    end: u64,
-    pub(super) exposed_bytes: u64,
-}
-
 pub(crate) struct Outbox {
     pub(super) host: ServerName,
     pub(super) cursors: OutboxCursors,
     /// When the kept deltas are next looked at.
     pub(super) expire_at: Duration,
-    pub(super) synced: Synced,
+    pub(super) synced: SentLogMarks,
     /// How far into the log deltas are marked as sent. It is zero while the link does not move.
     pub(super) reach_bytes: u64,
     /// The outbound queue holds only no-ops before this offset, and whether it holds a delta just after it.
@@ -41,8 +34,8 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub(crate) fn load(cx: &mut Context, host: &ServerName) -> Result<Self> {
-        let cursors = cx.store.outbox_cursors(host)?;
+    pub(crate) fn load(store: &Store, env: &Env, out: &mut Effects, host: &ServerName) -> Result<Self> {
+        let cursors = store.outbox_cursors(host)?;
         let (expire_at, synced, reach_bytes, void_through, has_found_oldest, awaited_since) = Default::default();
         let mut outbox = Self {
             host: host.clone(),
@@ -56,14 +49,14 @@ impl Outbox {
             end_at_start: cursors.end.deltas,
             awaited_since,
         };
-        outbox.note_key(cx);
-        outbox.await_sync(cx);
+        outbox.note_key(env);
+        outbox.await_sync(store, out);
         Ok(outbox)
     }
 
-    pub(super) fn await_sync(&self, cx: &mut Context) {
-        let synced = Synced { end: self.cursors.end.deltas, exposed_bytes: self.cursors.exposed_bytes };
-        cx.after_sync(Effect::Queued(self.host.clone(), synced));
+    pub(super) fn await_sync(&self, store: &Store, out: &mut Effects) {
+        let synced = SentLogMarks { end: self.cursors.end.deltas, exposed_bytes: self.cursors.exposed_bytes };
+        out.after_sync(store, Effect::Reached(Milestone::Queued(self.host.clone(), synced)));
     }
 
     pub(crate) fn cursors(&self) -> &OutboxCursors {
@@ -71,18 +64,24 @@ impl Outbox {
     }
 
     /// Step 1. A crash before the sync loses the batch, and nobody has been told that it was queued.
-    pub(crate) fn enqueue(&mut self, cx: &mut Context, batch: &Batch) -> Result<()> {
-        self.gather_before(cx, batch)?;
-        cx.store.enqueue_outbound(batch, cx.steady(), &mut self.cursors)?;
-        self.expose(cx);
-        self.await_sync(cx);
-        cx.after_sync(Effect::Report(Event::Step(Step::Queued)));
+    pub(crate) fn enqueue(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        batch: &Batch,
+    ) -> Result<()> {
+        self.gather_before(tables, env, batch)?;
+        tables.enqueue_outbound(batch, env.steady(), &mut self.cursors)?;
+        self.expose(tables);
+        self.await_sync(tables, out);
+        out.after_sync(tables, Effect::Report(Event::Step(Step::Queued)));
         Ok(())
     }
 
-    pub(crate) fn synced(&mut self, synced: Synced) {
+    pub(crate) fn synced(&mut self, synced: SentLogMarks) {
         // The mark may have been taken back while this was on its way to the disk.
-        self.synced = Synced { exposed_bytes: synced.exposed_bytes.min(self.cursors.exposed_bytes), ..synced };
+        self.synced = SentLogMarks { exposed_bytes: synced.exposed_bytes.min(self.cursors.exposed_bytes), ..synced };
     }
 
     /// False just after it is loaded, until it knows that its unsettled batches are on disk.
@@ -91,9 +90,9 @@ impl Outbox {
     }
 
     /// The lanes for a hello, from that of the last settled delta on.
-    pub(crate) fn offers(&self, cx: &Context) -> Result<Vec<Offer>> {
+    pub(crate) fn offers(&self, store: &Store) -> Result<Vec<Offer>> {
         let OutboxCursors { settled, acked, end, lane_start, .. } = self.cursors;
-        let lanes = cx.store.own_lanes(&self.host, lane_start, limits::HELLO_LANES + 1)?;
+        let lanes = store.own_lanes(&self.host, lane_start, limits::HELLO_LANES + 1)?;
         let ends = lanes.iter().skip(1).map(|next| next.start).chain([end.deltas]);
         let offers = lanes.iter().zip(ends).take(limits::HELLO_LANES).map(|(own, end)| {
             let length = end - own.start;
@@ -105,8 +104,14 @@ impl Outbox {
 
     /// Takes the host's word for what it holds of each lane, and gives the point to send from.
     /// That is before what was once acked if the host has lost some of it.
-    pub(super) fn welcomed(&mut self, cx: &mut Context, offers: &[Offer], held: &[u64]) -> Result<Tally> {
-        self.awaited_since = cx.elapsed();
+    pub(super) fn welcomed(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        offers: &[Offer],
+        held: &[u64],
+    ) -> Result<Tally> {
+        self.awaited_since = env.elapsed();
         let mut offset = self.cursors.settled.deltas;
         for (offer, held) in offers.iter().zip(held) {
             offset = offset.max(offer.start + offer.lane.length.min(*held));
@@ -115,31 +120,37 @@ impl Outbox {
             }
         }
         let end = self.cursors.end;
-        let acked = if offset < end.deltas { cx.store.sent_batch_after(&self.host, offset)?.start() } else { end };
+        let acked = if offset < end.deltas { tables.sent_batch_after(&self.host, offset)?.start() } else { end };
         if acked.deltas < self.cursors.acked.deltas {
-            self.cursors.dropped_acked -= self.dropped_between(cx, acked.deltas, self.cursors.acked.deltas)?;
+            self.cursors.dropped_acked -= self.dropped_between(tables, acked.deltas, self.cursors.acked.deltas)?;
             (self.cursors.acked, self.void_through, self.has_found_oldest) = (acked, 0, false);
-            cx.store.set_outbox_cursors(&self.host, &self.cursors);
+            tables.set_outbox_cursors(&self.host, &self.cursors);
         }
-        self.acked(cx, acked).map(|_| acked)
+        self.acked(tables, env, acked).map(|_| acked)
     }
 
     /// The next message after `offset`, of about `target` bytes, with the point in the log at which it ends.
-    pub(super) fn message_after(&self, cx: &Context, offset: u64, target: u64) -> Result<Option<(Message, Tally)>> {
+    pub(super) fn message_after(
+        &self,
+        store: &Store,
+        env: &Env,
+        offset: u64,
+        target: u64,
+    ) -> Result<Option<(Message, Tally)>> {
         if offset >= self.synced.end {
             return Ok(None);
         }
-        let first = cx.store.sent_batch_after(&self.host, offset)?;
+        let first = store.sent_batch_after(&self.host, offset)?;
         let may_send = |batch: &SentBatch| batch.start().bytes < self.synced.exposed_bytes;
         if !may_send(&first) {
             return Ok(None);
         }
-        let (start, mut end, mut batches) = (first.start(), first.end, vec![self.sealed(cx, &first)?]);
+        let (start, mut end, mut batches) = (first.start(), first.end, vec![self.sealed(store, env, &first)?]);
         if (end - start).bytes < target / 2 {
-            let following = cx.store.sent_batches(&self.host, end.deltas, self.synced.end, 63)?;
+            let following = store.sent_batches(&self.host, end.deltas, self.synced.end, 63)?;
             for batch in following.iter().take_while(|batch| (batch.end - start).bytes <= target && may_send(batch)) {
                 // One that cannot be read is named when it is the first of its message.
-                let Ok(bytes) = self.sealed(cx, batch) else { break };
+                let Ok(bytes) = self.sealed(store, env, batch) else { break };
                 batches.push(bytes);
                 end = batch.end;
             }
@@ -148,15 +159,15 @@ impl Outbox {
     }
 
     /// Takes deltas out of the outbound queue, and gives their number.
-    pub(crate) fn acked(&mut self, cx: &mut Context, end: Tally) -> Result<u64> {
+    pub(crate) fn acked(&mut self, tables: &mut OriginTables, env: &Env, end: Tally) -> Result<u64> {
         let before = self.cursors.outbound();
         if self.cursors.acked == self.cursors.settled {
-            self.awaited_since = cx.elapsed();
+            self.awaited_since = env.elapsed();
         }
         if end.deltas > self.cursors.acked.deltas {
-            self.cursors.dropped_acked += self.dropped_between(cx, self.cursors.acked.deltas, end.deltas)?;
+            self.cursors.dropped_acked += self.dropped_between(tables, self.cursors.acked.deltas, end.deltas)?;
             (self.cursors.acked, self.has_found_oldest) = (end, false);
-            cx.store.set_outbox_cursors(&self.host, &self.cursors);
+            tables.set_outbox_cursors(&self.host, &self.cursors);
         }
         Ok((before - self.cursors.outbound()).deltas)
     }
@@ -167,17 +178,17 @@ impl Outbox {
     /// then go on beyond the end of their lane.
     pub(crate) fn batches_for(
         &self,
-        cx: &Context,
+        store: &Store,
         mut outcomes: Outcomes,
     ) -> Result<Vec<(SentBatch, Outcomes)>, PeerError> {
         let unexpected = "outcomes came for deltas that are not the next to be settled";
         let (mut offset, mut parts) = (self.cursors.settled.deltas, Vec::new());
         while offset < self.synced.end && !outcomes.runs.is_empty() {
-            let batch = cx.store.sent_batch_after(&self.host, offset)?;
+            let batch = store.sent_batch_after(&self.host, offset)?;
             if batch.last.lane != outcomes.lane {
                 break;
             }
-            let Some(BatchReceipt::Waiting { spans, .. }) = cx.store.batch_receipt(batch.last)? else {
+            let Some(BatchReceipt::Waiting { spans, .. }) = store.batch_receipt(batch.last)? else {
                 return Err(PeerError::protocol(unexpected));
             };
             let part = outcomes.take_first(batch.deltas as usize);
@@ -193,10 +204,10 @@ impl Outbox {
     }
 
     /// Moves past the oldest unsettled batch. An outcome is an ack too; gives the deltas it acked.
-    pub(crate) fn settled(&mut self, cx: &mut Context, batch: &SentBatch) -> Result<u64> {
-        let acked = self.acked(cx, batch.end)?;
-        cx.store.settle_sent(&self.host, batch, cx.steady(), &mut self.cursors);
-        self.awaited_since = cx.elapsed();
+    pub(crate) fn settled(&mut self, tables: &mut OriginTables, env: &Env, batch: &SentBatch) -> Result<u64> {
+        let acked = self.acked(tables, env, batch.end)?;
+        tables.settle_sent(&self.host, batch, env.steady(), &mut self.cursors);
+        self.awaited_since = env.elapsed();
         Ok(acked)
     }
 

@@ -3,7 +3,7 @@
 //! What is known here only ever refuses a write, or calls it a repeat. A repeat is queued like any other write, and
 //! the host decides. So no record is lost if the producer has used other servers too, or the stream was made anew.
 
-use tidepost_queues::{OwnProducer, Result, Rows, Store};
+use tidepost_queues::{OriginTables, OwnProducer, Result, Rows};
 use tidepost_wire::{Incarnation, Outcome, Producer, Rejection, StreamRef};
 
 /// What this server knows of the producer of one write.
@@ -57,22 +57,22 @@ impl<'a> KnownProducer<'a> {
     }
 
     /// Notes that the write is queued, or has committed despite an [objection](Self::objection). If its number has been used, it gives the producer's highest.
-    pub(crate) fn accept(self, store: &mut Store) -> Option<u64> {
+    pub(crate) fn accept(self, tables: &mut OriginTables) -> Option<u64> {
         let known = self.in_epoch();
         if let Some(next) = known.next.filter(|next| self.write.seq < *next) {
             return Some(next - 1);
         }
-        self.save(store, OwnProducer { next: Some(self.write.seq.saturating_add(1)), ..known });
+        self.save(tables, OwnProducer { next: Some(self.write.seq.saturating_add(1)), ..known });
         None
     }
 
     /// Notes that the write has not committed. `is_dead` tells whether its producer was not told so.
-    pub(crate) fn correct(self, store: &mut Store, outcome: &Outcome, is_dead: bool) -> Result<()> {
+    pub(crate) fn correct(self, tables: &mut OriginTables, outcome: &Outcome, is_dead: bool) -> Result<()> {
         let (mut known, write) = (self.in_epoch(), self.write);
         let expected = match outcome {
             Outcome::Rejected(Rejection::StaleEpoch { epoch }) => {
                 if self.row.is_none_or(|row| row.epoch < *epoch) {
-                    self.save(store, OwnProducer { epoch: *epoch, next: None, dead_through: None, ..known });
+                    self.save(tables, OwnProducer { epoch: *epoch, next: None, dead_through: None, ..known });
                 }
                 return Ok(());
             }
@@ -81,7 +81,7 @@ impl<'a> KnownProducer<'a> {
             Outcome::Committed(_) | Outcome::Duplicate(_) => return Ok(()),
             Outcome::Resent { last_seq, .. } => {
                 known.next = known.next.max(Some(last_seq.saturating_add(1)));
-                self.save(store, known);
+                self.save(tables, known);
                 return Ok(());
             }
             Outcome::Rejected(Rejection::ProducerGap { expected: expected @ 1.. }) => *expected,
@@ -95,11 +95,11 @@ impl<'a> KnownProducer<'a> {
         // If the missing write has been sent again, the producer has rewound already, and this outcome is old news.
         let mut missing = write;
         missing.seq = expected;
-        if store.unsettled_key(self.stream, missing.key())?.is_none() {
+        if tables.unsettled_key(self.stream, missing.key())?.is_none() {
             known.next = Some(known.next.map_or(expected, |next| next.min(expected)));
         }
         known.dead_through = known.dead_through.max(is_dead.then_some(write.seq));
-        self.save(store, known);
+        self.save(tables, known);
         Ok(())
     }
 
@@ -109,7 +109,7 @@ impl<'a> KnownProducer<'a> {
         self.row.filter(|row| row.epoch == self.write.epoch).unwrap_or(unknown)
     }
 
-    fn save(&self, store: &mut Store, row: OwnProducer) {
-        store.set_own_producer(self.stream, self.life, &self.write, &row);
+    fn save(&self, tables: &mut OriginTables, row: OwnProducer) {
+        tables.set_own_producer(self.stream, self.life, &self.write, &row);
     }
 }

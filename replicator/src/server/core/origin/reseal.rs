@@ -2,27 +2,27 @@
 //! so a rotation takes no time, however long the backlog.
 
 use bytes::Bytes;
-use tidepost_queues::{Result, SentBatch};
+use tidepost_queues::{Result, SentBatch, Store};
 use tidepost_wire::Batch;
 
 use super::outbox::Outbox;
-use crate::server::core::base::Context;
+use crate::server::core::base::Env;
 
 impl Outbox {
     /// To be called before anything is sealed with a key that may be new. It is stored with the log's next change.
-    pub(crate) fn note_key(&mut self, cx: &Context) {
-        let sealer = cx.key.public().fingerprint();
+    pub(crate) fn note_key(&mut self, env: &Env) {
+        let sealer = env.key.public().fingerprint();
         if self.cursors.sealer != sealer {
             (self.cursors.sealer, self.cursors.resealed) = (sealer, self.cursors.end.deltas);
         }
     }
 
     /// A batch's bytes, under the present key.
-    pub(super) fn sealed(&self, cx: &Context, sent: &SentBatch) -> Result<Bytes> {
+    pub(super) fn sealed(&self, store: &Store, env: &Env, sent: &SentBatch) -> Result<Bytes> {
         if sent.start().deltas >= self.cursors.resealed {
-            return cx.store.payload(&sent.payload);
+            return store.payload(&sent.payload);
         }
-        let batch = cx.store.read_batch(&sent.payload)?;
-        Ok(Batch::seal(batch.header().clone(), batch.runs().to_vec(), &cx.key).bytes().clone())
+        let batch = store.read_batch(&sent.payload)?;
+        Ok(Batch::seal(batch.header().clone(), batch.runs().to_vec(), &env.key).bytes().clone())
     }
 }

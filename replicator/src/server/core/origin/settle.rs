@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use tidepost_queues::{DeadCause, Extent, Result, SteadyTime, StoreError, Unpinned};
+use tidepost_queues::{DeadCause, Extent, OriginTables, Result, SteadyTime, Store, StoreError, Unpinned};
 use tidepost_wire::{
     Batch, Change, Condition, Delta, DeltaId, Hash, Life, Outcome, Outcomes, Rejection, SealedOutcomes, ServerName,
     Slot, StreamName, StreamRef,
@@ -13,7 +13,7 @@ use tidepost_wire::{
 use super::producers::KnownProducer;
 use super::waiters::{Shown, Waiters};
 use crate::api::Event;
-use crate::server::core::base::{Context, Effect};
+use crate::server::core::base::{Effect, Effects, Env};
 
 /// The outcomes of one batch that was accepted here.
 pub(crate) struct Settlement<'a> {
@@ -33,76 +33,85 @@ impl Settlement<'_> {
     /// A write to a stream that `is_copied` here waits on until the copy shows it.
     pub(crate) fn record(
         self,
-        cx: &mut Context,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
         waiters: &mut Waiters,
         is_copied: impl Fn(&StreamName) -> bool,
     ) -> Result<()> {
-        cx.store.settle_batch(self.host, self.last, Some(self.sealed.clone()))?;
-        cx.store.observe_lamport(self.outcomes.lamport);
-        let batch = self.batch_if_needed(cx)?;
+        tables.receipts().settle_batch(self.host, self.last, Some(self.sealed.clone()))?;
+        tables.observe_lamport(self.outcomes.lamport);
+        let batch = self.batch_if_needed(tables)?;
         let mut slots = batch.iter().flat_map(Batch::runs).flat_map(|run| (run.first..).zip(&run.slots));
         let mut first = self.outcomes.first;
         for run in &self.outcomes.runs {
             let (stream, numbers) = (run.stream.at(self.host), first..first + run.outcomes.len() as u64);
             first = numbers.end;
-            self.unpin(cx, &stream, &numbers, run.index)?;
-            let shown = self.shown(cx, &stream, run.index, is_copied(&run.stream))?;
+            self.unpin(tables, env, &stream, &numbers, run.index)?;
+            let shown = self.shown(tables, env, &stream, run.index, is_copied(&run.stream))?;
             for (number, outcome) in numbers.zip(&run.outcomes) {
                 let id = self.last.lane.delta(number);
                 let doubted = waiters.end_doubt(id);
                 if let Outcome::Committed(_) = outcome {
                     if let Some(write) = doubted {
-                        KnownProducer::load(&cx.store, &stream, write)?.accept(&mut cx.store);
+                        KnownProducer::load(tables, &stream, write)?.accept(tables);
                     }
-                    waiters.settle(cx, id, outcome, shown);
+                    waiters.settle(tables, out, id, outcome, shown);
                     continue;
                 }
                 let slot = slots.find(|(of_slot, _)| *of_slot == number).map(|(_, slot)| slot);
-                let outcome = self.not_committed(cx, id, &stream, slot, outcome, waiters.maker_waits(id))?;
+                let outcome = self.not_committed(tables, out, id, &stream, slot, outcome, waiters.maker_waits(id))?;
                 // Whoever is told of the stream's end reads on from there, so the copy here must have come that far.
                 let names_no_end = matches!(&outcome, Outcome::Rejected(why) if why.tail().is_none());
-                waiters.settle(cx, id, &outcome, if names_no_end { Shown::Now(None) } else { shown });
+                waiters.settle(tables, out, id, &outcome, if names_no_end { Shown::Now(None) } else { shown });
             }
         }
-        cx.report(Event::Settled {
+        out.report(Event::Settled {
             host: self.host.clone(),
-            delay: cx.steady().since((self.accepted_at)(self.outcomes.first)),
+            delay: env.steady().since((self.accepted_at)(self.outcomes.first)),
         });
         Ok(())
     }
 
     /// The batch itself, if one of its deltas has not committed and it can be read.
-    fn batch_if_needed(&self, cx: &Context) -> Result<Option<Batch>> {
+    fn batch_if_needed(&self, store: &Store) -> Result<Option<Batch>> {
         if self.outcomes.iter().all(|(.., outcome)| matches!(outcome, Outcome::Committed(_))) {
             return Ok(None);
         }
-        match cx.store.read_batch(self.payload) {
+        match store.read_batch(self.payload) {
             Err(StoreError::Damaged(_)) => Ok(None),
             batch => batch.map(Some),
         }
     }
 
     /// If this server's last create or delete of the stream is among these lane numbers, notes when the copy will show it.
-    fn unpin(&self, cx: &mut Context, stream: &StreamRef, numbers: &Range<u64>, index: u64) -> Result<()> {
-        if self.host != cx.name()
-            && let Some(Unpinned::UntilSettled(id)) = cx.store.unpinned(stream)?
+    fn unpin(
+        &self,
+        tables: &mut OriginTables,
+        env: &Env,
+        stream: &StreamRef,
+        numbers: &Range<u64>,
+        index: u64,
+    ) -> Result<()> {
+        if self.host != env.name()
+            && let Some(Unpinned::UntilSettled(id)) = tables.unpinned(stream)?
             && id.lane == self.last.lane
             && numbers.contains(&id.number)
         {
-            cx.store.set_unpinned(stream, Some(Unpinned::UntilCopied(index)));
+            tables.set_unpinned(stream, Some(Unpinned::UntilCopied(index)));
         }
         Ok(())
     }
 
     /// When the history here shows a run of `stream` that ends at `index`.
-    fn shown(&self, cx: &Context, stream: &StreamRef, index: u64, is_copied: bool) -> Result<Shown> {
-        if self.host == cx.name() {
+    fn shown(&self, store: &Store, env: &Env, stream: &StreamRef, index: u64, is_copied: bool) -> Result<Shown> {
+        if self.host == env.name() {
             return Ok(Shown::Now(self.hashes.get(&(&stream.name, index)).copied()));
         }
-        if !is_copied || cx.store.paused() || cx.store.is_broken(stream)? {
+        if !is_copied || store.paused() || store.is_broken(stream)? {
             return Ok(Shown::Now(None));
         }
-        let end = cx.store.stream_state(stream)?.mark;
+        let end = store.stream_state(stream)?.mark;
         Ok(match end.place.index.cmp(&index) {
             Ordering::Less => Shown::At(index),
             Ordering::Equal => Shown::Now(Some(end.hash)),
@@ -114,7 +123,8 @@ impl Settlement<'_> {
     /// for those who wait. There is no slot if the batch is damaged.
     fn not_committed(
         &self,
-        cx: &mut Context,
+        tables: &mut OriginTables,
+        out: &mut Effects,
         id: DeltaId,
         stream: &StreamRef,
         slot: Option<&Slot>,
@@ -123,7 +133,7 @@ impl Settlement<'_> {
     ) -> Result<Outcome> {
         let delta = slot.and_then(Slot::delta);
         if let Some(write) = delta.and_then(Delta::producer) {
-            KnownProducer::load(&cx.store, stream, *write)?.correct(&mut cx.store, outcome, !is_told)?;
+            KnownProducer::load(tables, stream, *write)?.correct(tables, outcome, !is_told)?;
         }
         if is_told {
             return Ok(outcome.clone());
@@ -131,7 +141,7 @@ impl Settlement<'_> {
         let reason = match (outcome, delta.and_then(|delta| untaken(delta, outcome))) {
             (Outcome::Rejected(reason), _) => reason.clone(),
             (_, Some(reason)) => {
-                cx.store.set_untaken(id, &reason);
+                tables.set_untaken(id, &reason);
                 reason
             }
             (_, None) => return Ok(outcome.clone()),
@@ -139,13 +149,16 @@ impl Settlement<'_> {
         let (cause, time) = (DeadCause::Rejected(reason.clone()), (self.accepted_at)(id.number));
         // Our own slot says whether it was dropped. The host's word does only if that cannot be read.
         match (slot, delta) {
-            (_, Some(delta)) => cx.store.add_dead_letter(id, stream.clone(), delta, cause, time)?,
+            (_, Some(delta)) => tables.dead().add_dead_letter(id, stream.clone(), delta, cause, time)?,
             (None, _) if reason != Rejection::Dropped => {
-                cx.store.add_damaged_letter(id, stream.clone(), *self.payload, cause, time)?;
+                tables.dead().add_damaged_letter(id, stream.clone(), *self.payload, cause, time)?;
             }
             _ => return Ok(outcome.clone()),
         }
-        cx.after_sync(Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason: reason.clone() }));
+        out.after_sync(
+            tables,
+            Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason: reason.clone() }),
+        );
         Ok(Outcome::Rejected(reason))
     }
 }
@@ -164,13 +177,13 @@ pub(crate) fn untaken(delta: &Delta, outcome: &Outcome) -> Option<Rejection> {
 
 /// The condition that ties a change to the incarnation of `stream` that is copied here. There is
 /// none if this server's own create or delete may have replaced that one.
-pub(crate) fn pin(cx: &mut Context, stream: &StreamRef, change: &Change) -> Result<Option<Condition>> {
-    if change.creates().is_some() || cx.store.is_broken(stream)? {
+pub(crate) fn pin(tables: &mut OriginTables, stream: &StreamRef, change: &Change) -> Result<Option<Condition>> {
+    if change.creates().is_some() || tables.is_broken(stream)? {
         return Ok(None);
     }
-    let state = cx.store.stream_state(stream)?;
-    match cx.store.unpinned(stream)? {
-        Some(Unpinned::UntilCopied(index)) if index <= state.mark.place.index => cx.store.set_unpinned(stream, None),
+    let state = tables.stream_state(stream)?;
+    match tables.unpinned(stream)? {
+        Some(Unpinned::UntilCopied(index)) if index <= state.mark.place.index => tables.set_unpinned(stream, None),
         Some(_) => return Ok(None),
         None => {}
     }

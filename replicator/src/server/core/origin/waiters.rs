@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use tidepost_queues::Store;
 use tidepost_wire::{DeltaId, Hash, Mark, Outcome, Producer, ServerName, StreamRef};
 
 use crate::api::{Progress, Receipt};
-use crate::server::core::base::{Context, Reply, Ticket};
+use crate::server::core::base::{Effects, Reply, Ticket};
 
 /// How the history on this server stands to an outcome.
 #[derive(Clone, Copy)]
@@ -85,13 +86,13 @@ impl Waiters {
     }
 
     /// Gives `outcome` to those who wait for it, as soon as it is `shown`.
-    pub(crate) fn settle(&mut self, cx: &mut Context, id: DeltaId, outcome: &Outcome, shown: Shown) {
+    pub(crate) fn settle(&mut self, store: &Store, out: &mut Effects, id: DeltaId, outcome: &Outcome, shown: Shown) {
         while let Some(&(_, ticket)) = self.by_delta.range((id, FIRST)..=(id, LAST)).next()
             && let Some(mut waiter) = self.remove(ticket)
         {
             waiter.receipt.progress = Progress::Settled(outcome.clone());
             match shown {
-                Shown::Now(hash) => reply(cx, ticket, waiter.receipt, hash),
+                Shown::Now(hash) => reply(store, out, ticket, waiter.receipt, hash),
                 Shown::At(index) => {
                     self.by_index.insert((waiter.receipt.stream.clone(), index, ticket));
                     self.by_deadline.insert((waiter.deadline, ticket));
@@ -102,24 +103,24 @@ impl Waiters {
     }
 
     /// The local copy of `stream` has committed a run that ends at `end`.
-    pub(crate) fn copied(&mut self, cx: &mut Context, stream: &StreamRef, end: Mark) {
+    pub(crate) fn copied(&mut self, store: &Store, out: &mut Effects, stream: &StreamRef, end: Mark) {
         let reached = self.by_index.range((stream.clone(), 0, FIRST)..=(stream.clone(), end.place.index, LAST));
         for (index, ticket) in reached.map(|(_, index, ticket)| (*index, *ticket)).collect::<Vec<_>>() {
             let waiter = self.remove(ticket).expect("every ticket in an index has its waiter");
-            reply(cx, ticket, waiter.receipt, (index == end.place.index).then_some(end.hash));
+            reply(store, out, ticket, waiter.receipt, (index == end.place.index).then_some(end.hash));
         }
     }
 
     /// Answers the writes that wait for `host`, since no outcome is coming soon.
-    pub(crate) fn host_is_away(&mut self, cx: &mut Context, host: &ServerName) {
+    pub(crate) fn host_is_away(&mut self, store: &Store, out: &mut Effects, host: &ServerName) {
         let writes = self.all.iter().filter(|(_, (waiter, _))| waiter.is_write && waiter.receipt.stream.host == *host);
-        self.answer(cx, writes.map(|(ticket, _)| *ticket).collect());
+        self.answer(store, out, writes.map(|(ticket, _)| *ticket).collect());
     }
 
-    fn answer(&mut self, cx: &mut Context, tickets: Vec<Ticket>) {
+    fn answer(&mut self, store: &Store, out: &mut Effects, tickets: Vec<Ticket>) {
         for ticket in tickets {
             if let Some(waiter) = self.remove(ticket) {
-                cx.reply(ticket, Reply::Receipt(waiter.receipt));
+                out.reply(store, ticket, Reply::Receipt(waiter.receipt));
             }
         }
     }
@@ -135,8 +136,8 @@ impl Waiters {
     }
 }
 
-fn reply(cx: &mut Context, ticket: Ticket, mut receipt: Receipt, hash_after_run: Option<Hash>) {
+fn reply(store: &Store, out: &mut Effects, ticket: Ticket, mut receipt: Receipt, hash_after_run: Option<Hash>) {
     receipt.history_hash =
         hash_after_run.filter(|_| matches!(receipt.progress, Progress::Settled(Outcome::Committed(_))));
-    cx.reply(ticket, Reply::Receipt(receipt));
+    out.reply(store, ticket, Reply::Receipt(receipt));
 }

@@ -4,19 +4,16 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidepost_queues::{Result, SteadyTime, Tally};
-use tidepost_wire::{Ack, Batch, Frame, Grants, Hello, Message, Pattern, Position, ProofVerifier, decode};
+use tidepost_queues::{HostTables, OriginTables, Result, SteadyTime, Store, Tally};
+use tidepost_wire::{Ack, Batch, Frame, Gossip, Grants, Hello, Message, Pattern, Position, ProofVerifier, decode};
 
 use super::flush::Flushes;
 use super::queues::Queues;
-use crate::server::core::Shared;
-use crate::server::core::base::{ConnectionId, Context, Effect, PeerError};
+use crate::server::core::base::{AckMarks, ConnectionId, Effect, Effects, Env, Milestone, PeerError, Synced};
 use crate::server::core::follower::HistoryReceiver;
-use crate::server::core::host::{HistorySender, OutcomeSender, admit, held_of_lanes};
-use crate::server::core::link::{Receiver, SHARE, Sender, Vouched};
-use crate::server::core::maintenance::note_read;
-use crate::server::core::mesh::Arrival;
-use crate::server::core::origin::{DeltaSender, Offer};
+use crate::server::core::host::{HistorySender, HostFifo, OutcomeSender, admit, held_of_lanes, note_read};
+use crate::server::core::link::{Receiver, SHARE, Sender};
+use crate::server::core::origin::{DeltaSender, Offer, Waiters};
 use crate::server::core::recovery::{Dialogue, Repair};
 
 /// A peer cannot ask for heartbeats more often than this.
@@ -25,6 +22,19 @@ const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 const LOADS: usize = 4;
 /// A welcome that takes longer than this is being held back.
 const WELCOME_TIME: Duration = Duration::from_secs(3);
+
+/// What all peers share.
+pub(crate) struct Shared {
+    pub(crate) fifo: HostFifo,
+    pub(crate) waiters: Waiters,
+}
+
+/// What a connection has brought for the mesh.
+pub(crate) enum Arrival {
+    Gossip(u64, Box<Gossip>),
+    GossipAck(u64),
+    Items(Vec<Bytes>),
+}
 
 /// The kinds of message take turns on a connection.
 #[derive(Clone, Copy)]
@@ -81,7 +91,9 @@ struct Hosting {
 
 impl Exchange {
     pub(crate) fn new(
-        cx: &mut Context,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
         queues: &mut Queues,
         connection: ConnectionId,
         offers: Vec<Offer>,
@@ -90,12 +102,12 @@ impl Exchange {
         let Queues { peer, settings, inbound, partial, deltas_were_cut, .. } = queues;
         let mut exchange = Self {
             connection,
-            words: cx.keys.checker(peer),
+            words: env.keys.checker(peer),
             open: false,
             heartbeat: (settings.link.dead_after.min(Duration::from_millis(hello.dead_after_ms)) / 4)
                 .max(SHORTEST_HEARTBEAT),
-            acked_at: cx.elapsed(),
-            sender: Sender::new(cx, connection, peer.clone(), settings.link, hello.partial),
+            acked_at: env.elapsed(),
+            sender: Sender::new(env, connection, peer.clone(), settings.link, hello.partial),
             receiver: Receiver::new(std::mem::take(partial)),
             delta_sender: DeltaSender::new(offers),
             turn: if *deltas_were_cut { Turn::Deltas } else { Turn::History },
@@ -103,30 +115,36 @@ impl Exchange {
             expected_loads: 0,
             awaits_relay: settings.relay,
             hosting: None,
-            dialogue: Dialogue::new(cx, connection, &hello)?,
-            history_receiver: HistoryReceiver::new(cx, inbound, &hello, &settings.follow)?,
+            dialogue: Dialogue::new(store, env, connection, &hello)?,
+            history_receiver: HistoryReceiver::new(&mut store.follower(), inbound, &hello, &settings.follow)?,
             flushes: Flushes::default(),
-            began: cx.elapsed(),
+            began: env.elapsed(),
             hello,
         };
         // Before any history, whose authors may have had those keys.
-        cx.lineages
+        env.lineages
             .clone()
             .into_iter()
-            .for_each(|lineage| cx.after_sync(Effect::Say(connection, Frame::Lineage(lineage))));
-        exchange.begin_hosting(cx, queues)?;
-        cx.after_sync(Effect::Open(connection));
+            .for_each(|lineage| out.after_sync(store, Effect::Send(connection, Frame::Lineage(lineage))));
+        exchange.begin_hosting(&mut store.host(), env, out, queues)?;
+        out.after_sync(store, Effect::Reached(Milestone::Opened(connection)));
         Ok(exchange)
     }
 
-    fn begin_hosting(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<(), PeerError> {
-        if self.hosting.is_none() && cx.is_ordering && cx.store.staged() == 0 && !self.dialogue.is_comparing() {
-            let held = held_of_lanes(cx, &queues.peer, &self.hello.lanes)?;
+    fn begin_hosting(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
+        queues: &mut Queues,
+    ) -> Result<(), PeerError> {
+        if self.hosting.is_none() && tables.is_ordering() && tables.staged() == 0 && !self.dialogue.is_comparing() {
+            let held = held_of_lanes(tables, env, out, &queues.peer, &self.hello.lanes)?;
             let history_sender =
-                HistorySender::new(cx, self.connection, &self.hello, &queues.settings, &mut queues.lag)?;
+                HistorySender::new(tables, env, self.connection, &self.hello, &queues.settings, &mut queues.lag)?;
             self.hosting =
-                Some(Hosting { outcome_sender: OutcomeSender::new(cx, &self.hello.lanes, &held), history_sender });
-            cx.after_sync(Effect::Say(self.connection, Frame::Welcome { held }));
+                Some(Hosting { outcome_sender: OutcomeSender::new(tables, &self.hello.lanes, &held), history_sender });
+            out.after_sync(tables, Effect::Send(self.connection, Frame::Welcome { held }));
         }
         Ok(())
     }
@@ -134,32 +152,37 @@ impl Exchange {
     /// Any frame may come twice, and the second changes nothing.
     pub(crate) fn frame(
         &mut self,
-        cx: &mut Context,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
         shared: &mut Shared,
         queues: &mut Queues,
         frame: Frame,
+        arrivals: &mut Vec<Arrival>,
     ) -> Result<(), PeerError> {
         match frame {
-            Frame::Welcome { held } => self.delta_sender.welcomed(cx, &mut queues.outbox, &held)?,
+            Frame::Welcome { held } => {
+                self.delta_sender.welcomed(&mut store.origin(), env, &mut queues.outbox, &held)?
+            }
             // These are about the connection itself, and are dealt with before they get here.
             Frame::Hello(_) | Frame::Goodbye(_) | Frame::Lineage(_) | Frame::Introduction(_) => {}
             Frame::Probe(_) | Frame::ProbeReply(_) | Frame::Twins(_) => {}
             Frame::Join(_) | Frame::Joined(_) => return Err(PeerError::protocol("an invite came on a link")),
-            Frame::Gossip(number, gossip) => cx.arrivals.push(Arrival::Gossip(number, gossip)),
+            Frame::Gossip(number, gossip) => arrivals.push(Arrival::Gossip(number, gossip)),
             Frame::GossipAck(number) => {
                 self.awaits_relay = false;
-                cx.arrivals.push(Arrival::GossipAck(number));
+                arrivals.push(Arrival::GossipAck(number));
             }
             Frame::Data { offset, ends_message, bytes } => {
                 if let Some(message) = self.receiver.piece(offset, ends_message, bytes)? {
-                    self.message(cx, shared, queues, message)?;
+                    self.message(store, env, out, shared, queues, message, arrivals)?;
                 }
             }
             Frame::Resume { offset } => self.receiver.resume(offset)?,
-            Frame::Ack(ack) => self.ack(cx, queues, &ack)?,
+            Frame::Ack(ack) => self.ack(&mut store.host(), env, out, queues, &ack)?,
             Frame::Notices { message, words, cursor, reach } => {
                 if !self.history_receiver.notices(
-                    cx,
+                    &mut store.follower(),
                     &mut queues.inbound,
                     &mut self.words,
                     (message, words, cursor, reach),
@@ -168,25 +191,35 @@ impl Exchange {
                 }
             }
             Frame::Outcomes { number, batches } => self.delta_sender.take_outcomes(number, || {
-                batches.into_iter().try_for_each(|sealed| queues.settle(cx, &mut shared.waiters, sealed, |_| true))
+                batches.into_iter().try_for_each(|sealed| {
+                    queues.settle(&mut store.origin(), env, out, &mut shared.waiters, sealed, |_| true)
+                })
             })?,
-            Frame::Forgotten { number, through } => {
-                self.delta_sender.take_outcomes(number, || queues.outbox.give_up_through(cx, through))?
+            Frame::Forgotten { number, through } => self
+                .delta_sender
+                .take_outcomes(number, || queues.outbox.give_up_through(&mut store.origin(), env, through))?,
+            Frame::AskMarks { page } => self.history_receiver.send_marks(
+                &mut store.follower(),
+                out,
+                &mut queues.inbound,
+                self.connection,
+                page,
+            )?,
+            Frame::Marks { page, marks, more } => {
+                self.hosting()?.history_sender.marks(store, env, out, (page, more), marks)?
             }
-            Frame::AskMarks { page } => {
-                self.history_receiver.send_marks(cx, &mut queues.inbound, self.connection, page)?
+            Frame::Agreed(stream) => {
+                self.history_receiver.agreed(&mut store.follower(), out, &queues.inbound, &stream)?
             }
-            Frame::Marks { page, marks, more } => self.hosting()?.history_sender.marks(cx, (page, more), marks)?,
-            Frame::Agreed(stream) => self.history_receiver.agreed(cx, &queues.inbound, &stream)?,
             Frame::Question(number, question) => self.dialogue.asked(number, question),
-            Frame::Diverged(stream) => queues.inbound.diverged(cx, &stream)?,
+            Frame::Diverged(stream) => queues.inbound.diverged(&mut store.follower(), out, &stream)?,
             Frame::Renew(streams) => {
                 let mut readable = streams.iter().filter(|stream| queues.settings.grants.may_read(stream));
-                readable.try_for_each(|stream| note_read(cx, stream, &queues.peer))?;
+                readable.try_for_each(|stream| note_read(&mut store.host(), env, stream, &queues.peer))?;
             }
             Frame::Flush(token) => self.flushes.requested(queues, token),
             Frame::Flushed(token) => self.flushes.answered(queues, token),
-            Frame::Replayed => self.history_receiver.replayed(cx, &mut queues.inbound)?,
+            Frame::Replayed => self.history_receiver.replayed(&mut store.follower(), &mut queues.inbound)?,
         }
         Ok(())
     }
@@ -197,126 +230,172 @@ impl Exchange {
 
     fn message(
         &mut self,
-        cx: &mut Context,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
         shared: &mut Shared,
         queues: &mut Queues,
         message: Message,
+        arrivals: &mut Vec<Arrival>,
     ) -> Result<(), PeerError> {
         let (cost, origin) = (message.cost(), (&queues.peer, &queues.settings));
         // Credit cannot be taken back, so the connection ends. The next starts with none.
-        queues.turned_away = if cx.has_space_for(cost) { 0 } else { cost };
+        queues.turned_away = if env.space(store).has_room_for(cost) { 0 } else { cost };
         if queues.turned_away > 0 {
-            let detail = format!("the disk of {} is full; the rest is sent once it has space", cx.name());
+            let detail = format!("the disk of {} is full; the rest is sent once it has space", env.name());
             return Err(PeerError::Link { reason: "disk_full", detail });
         }
         match message {
             Message::Deltas(batches) => {
                 let outcome_sender = &mut self.hosting()?.outcome_sender;
-                if !cx.is_ordering {
+                if !store.is_ordering() {
                     return Err(PeerError::Link {
                         reason: "not_writing",
-                        detail: format!("{} has begun to recover", cx.name()),
+                        detail: format!("{} has begun to recover", env.name()),
                     });
                 }
                 batches.into_iter().try_for_each(|batch| {
-                    admit(cx, &mut shared.fifo, Some(outcome_sender), origin, Batch::from_bytes(batch)?)
+                    admit(
+                        &mut store.host(),
+                        env,
+                        out,
+                        &mut shared.fifo,
+                        Some(outcome_sender),
+                        origin,
+                        Batch::from_bytes(batch)?,
+                    )
                 })
             }
-            Message::History(runs) => self.history_receiver.history(cx, &mut queues.inbound, runs, cost),
-            Message::Answer(bytes) => self.dialogue.answered(cx, decode(&bytes)?),
+            Message::History(runs) => {
+                self.history_receiver.history(&mut store.follower(), env, out, &mut queues.inbound, runs, cost)
+            }
+            Message::Answer(bytes) => self.dialogue.answered(&mut store.recovery(), env, out, decode(&bytes)?),
             Message::Carried(items) => {
-                cx.arrivals.push(Arrival::Items(items));
+                arrivals.push(Arrival::Items(items));
                 Ok(())
             }
         }
     }
 
-    fn ack(&mut self, cx: &mut Context, queues: &mut Queues, ack: &Ack) -> Result<(), PeerError> {
+    fn ack(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
+        queues: &mut Queues,
+        ack: &Ack,
+    ) -> Result<(), PeerError> {
         let mut deltas = 0;
         if let Some(Hosting { outcome_sender, history_sender }) = &mut self.hosting {
-            deltas = history_sender.acked(cx, &mut queues.lag, ack.committed)?;
-            outcome_sender.acked(cx, ack.settled)?;
+            deltas = history_sender.acked(tables, &mut queues.lag, ack.committed)?;
+            outcome_sender.acked(tables, ack.settled)?;
         }
-        for end in self.sender.acked(cx, ack)?.into_iter().flatten() {
-            deltas += queues.outbox.acked(cx, end)?;
+        for end in self.sender.acked(env, out, ack)?.into_iter().flatten() {
+            deltas += queues.outbox.acked(&mut tables.origin(), env, end)?;
         }
-        queues.drained.add(cx.elapsed(), deltas);
+        queues.drained.add(env.elapsed(), deltas);
         self.history_receiver.announce(ack.announced);
         Ok(())
     }
 
     /// Sends whatever may be sent now.
-    pub(crate) fn work(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<(), PeerError> {
+    pub(crate) fn work(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        queues: &mut Queues,
+    ) -> Result<(), PeerError> {
         if !self.open {
             return Ok(());
         }
-        let committed = self.history_receiver.advance(cx, &mut queues.inbound);
-        self.receiver.vouch(cx, self.connection, committed, self.delta_sender.outcome_frames());
-        self.dialogue.work(cx, &queues.peer, self.hosting.is_some())?;
-        self.begin_hosting(cx, queues)?;
+        let committed = self.history_receiver.advance(&mut store.follower(), &mut queues.inbound);
+        self.receiver.vouch(store, out, self.connection, committed, self.delta_sender.outcome_frames());
+        self.dialogue.work(&mut store.recovery(), env, out, &queues.peer, self.hosting.is_some())?;
+        self.begin_hosting(&mut store.host(), env, out, queues)?;
         if let Some(Hosting { outcome_sender, .. }) = &mut self.hosting {
-            outcome_sender.tell(cx, self.connection).map_err(PeerError::unreadable)?;
+            outcome_sender.tell(store, out, self.connection).map_err(PeerError::unreadable)?;
         }
-        queues.renewals.send(cx, self.connection, queues.settings.link.dead_after);
-        self.flushes.answer_if_done(cx, self.connection, queues);
-        self.sender.resend_if_due(cx);
-        self.sender.transmit(cx);
+        queues.renewals.send(env, out, self.connection, queues.settings.link.dead_after);
+        self.flushes.answer_if_done(out, self.connection, queues);
+        self.sender.resend_if_due(env, out);
+        self.sender.transmit(env, out);
         if self.sender.has_room()
-            && let Some(answer) = self.dialogue.answer(cx, queues)?
+            && let Some(answer) = self.dialogue.answer(&mut store.follower(), env, queues.as_asker())?
         {
-            self.sender.push(cx, &answer, None);
+            self.sender.push(env, out, &answer, None);
         }
         let mut idle_turns = 0;
         while idle_turns < Turn::KINDS && self.sender.has_room() {
-            idle_turns = if self.take_turn(cx, queues).map_err(PeerError::unreadable)? { 0 } else { idle_turns + 1 };
+            idle_turns = if self.take_turn(&mut store.host(), env, out, queues).map_err(PeerError::unreadable)? {
+                0
+            } else {
+                idle_turns + 1
+            };
         }
         let sending = self.delta_sender.shipped().filter(|_| !self.sender.is_stalled());
-        queues.outbox.set_sending(cx, sending.map(|shipped| (shipped, self.sender.window_bytes())));
+        queues.outbox.set_sending(
+            &mut store.origin(),
+            out,
+            sending.map(|shipped| (shipped, self.sender.window_bytes())),
+        );
         if let Some(Hosting { history_sender, .. }) = &mut self.hosting {
-            history_sender.notify(cx, self.sender.sent())?;
+            history_sender.notify(store, env, out, self.sender.sent())?;
         }
-        self.send_ack(cx, queues);
+        self.send_ack(store, env, out, queues);
         Ok(())
     }
 
     /// If there is news, or a heartbeat is due.
-    fn send_ack(&mut self, cx: &mut Context, queues: &Queues) {
-        if self.acked_at + self.heartbeat <= cx.elapsed() {
+    fn send_ack(&mut self, store: &Store, env: &Env, out: &mut Effects, queues: &Queues) {
+        if self.acked_at + self.heartbeat <= env.elapsed() {
             self.receiver.repeat();
         }
         // Before our welcome, the FIFO gets nothing and does not move, and must not keep out an answer.
-        let held = self.hosting.as_ref().map_or(0, |_| cx.store.host_fifo_share(&queues.peer))
-            + self.history_receiver.cost(cx, &queues.inbound);
-        let room =
-            if cx.has_space_for(queues.turned_away) { SHARE.saturating_sub(held).min(cx.spare_bytes()) } else { 0 };
-        let announced = queues.lag.goal(cx).filter(|_| self.hosting.is_some() && !self.awaits_relay);
-        if let Some(ack) = self.receiver.ack(room, announced) {
-            self.acked_at = cx.elapsed();
-            cx.send(self.connection, Frame::Ack(Ack { clock_us: cx.elapsed().as_micros() as u64, ..ack }));
+        let held = self.hosting.as_ref().map_or(0, |_| store.host_fifo_share(&queues.peer))
+            + self.history_receiver.cost(store, &queues.inbound);
+        let room = if env.space(store).has_room_for(queues.turned_away) {
+            SHARE.saturating_sub(held).min(env.space(store).spare_bytes())
+        } else {
+            0
+        };
+        let announced = queues.lag.goal(store).filter(|_| self.hosting.is_some() && !self.awaits_relay);
+        if let Some((marks, flow)) = self.receiver.ack(room, announced) {
+            self.acked_at = env.elapsed();
+            out.send_ack(self.connection, marks, flow, env.elapsed());
         }
     }
 
     /// Starts a message of the kind whose turn it is, and tells whether there was one.
-    fn take_turn(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<bool> {
+    fn take_turn(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
+        queues: &mut Queues,
+    ) -> Result<bool> {
         let (turn, target) = (self.turn, self.sender.message_target());
         self.turn = turn.next();
         match turn {
             Turn::Deltas => {
-                let Some((message, end)) = self.delta_sender.next(cx, &mut queues.outbox, target)? else {
+                let Some((message, end)) =
+                    self.delta_sender.next(&mut tables.origin(), env, out, &mut queues.outbox, target)?
+                else {
                     return Ok(false);
                 };
-                self.sender.push(cx, &message, Some(end));
+                self.sender.push(env, out, &message, Some(end));
                 Ok(true)
             }
             Turn::History => {
                 let Some(Hosting { history_sender, .. }) = &mut self.hosting else { return Ok(false) };
-                history_sender.feed(cx, (&queues.lag, target), |cx, message| self.sender.push(cx, message, None))
+                history_sender.feed(tables, env, out, &queues.lag, &mut self.sender)
             }
             Turn::Items => {
                 let Some(items) = self.loads.pop_front() else { return Ok(false) };
-                self.sender.push(cx, &Message::Carried(items), None);
+                self.sender.push(env, out, &Message::Carried(items), None);
                 // The mesh may make the next.
-                (self.expected_loads, cx.busy) = (self.expected_loads - 1, true);
+                self.expected_loads -= 1;
+                out.work_again();
                 Ok(true)
             }
         }
@@ -338,17 +417,17 @@ impl Exchange {
     }
 
     /// Asks the peer for all that it has queued, unless it has been asked since `time`.
-    pub(crate) fn ask_to_flush(&mut self, cx: &mut Context, time: SteadyTime) {
+    pub(crate) fn ask_to_flush(&mut self, env: &Env, out: &mut Effects, time: SteadyTime) {
         // Only a hello may follow the introduction.
         if self.open {
-            self.flushes.ask(cx, self.connection, time);
+            self.flushes.ask(env, out, self.connection, time);
         }
     }
 
     /// Whether some of what the peer had queued at its hello has not arrived yet.
-    pub(crate) fn has_backlog(&self, cx: &Context) -> Result<bool> {
+    pub(crate) fn has_backlog(&self, store: &Store) -> Result<bool> {
         for offer in &self.hello.lanes {
-            if cx.store.lane(offer.lane)?.map_or(0, |lane| lane.admitted) < offer.length {
+            if store.lane(offer.lane)?.map_or(0, |lane| lane.admitted) < offer.length {
                 return Ok(true);
             }
         }
@@ -377,7 +456,7 @@ impl Exchange {
         self.open = true;
     }
 
-    pub(crate) fn acknowledge(&mut self, vouched: Vouched) {
+    pub(crate) fn acknowledge(&mut self, vouched: Synced<AckMarks>) {
         self.receiver.acknowledge(vouched);
     }
 
@@ -397,9 +476,9 @@ impl Exchange {
     }
 
     /// Leaves to the next connection what it needs to go on from this one.
-    pub(crate) fn end(self, cx: &mut Context, queues: &mut Queues) {
-        queues.outbox.set_sending(cx, None);
-        self.dialogue.end(cx, &queues.peer);
+    pub(crate) fn end(self, tables: &mut OriginTables, out: &mut Effects, queues: &mut Queues) {
+        queues.outbox.set_sending(tables, out, None);
+        self.dialogue.end(tables, out, &queues.peer);
         queues.deltas_were_cut = self.sender.oldest().map_or(queues.deltas_were_cut, Option::is_some);
         queues.partial = self.receiver.into_partial();
     }
@@ -413,8 +492,8 @@ impl Exchange {
         self.hosting.is_some()
     }
 
-    pub(crate) fn awaits_welcome(&self, cx: &Context) -> bool {
-        !self.delta_sender.is_welcomed() && self.began + WELCOME_TIME <= cx.elapsed()
+    pub(crate) fn awaits_welcome(&self, env: &Env) -> bool {
+        !self.delta_sender.is_welcomed() && self.began + WELCOME_TIME <= env.elapsed()
     }
 
     /// The one repair that this connection serves.

@@ -1,10 +1,9 @@
 //! A host's request for all that its peer has queued for it, and the peer's word that it has all arrived.
 
 use tidepost_queues::SteadyTime;
-use tidepost_wire::Frame;
 
 use super::queues::Queues;
-use crate::server::core::base::{ConnectionId, Context};
+use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame};
 
 /// Both directions of one connection. A request carries the asker's time, which the answer gives back.
 #[derive(Default)]
@@ -24,10 +23,10 @@ struct Request {
 
 impl Flushes {
     /// Asks, unless a request is under way or one has been made since `time`.
-    pub(crate) fn ask(&mut self, cx: &mut Context, connection: ConnectionId, time: SteadyTime) {
+    pub(crate) fn ask(&mut self, env: &Env, out: &mut Effects, connection: ConnectionId, time: SteadyTime) {
         if !self.is_unanswered && self.asked_at < time {
-            (self.asked_at, self.is_unanswered) = (cx.steady(), true);
-            cx.send(connection, Frame::Flush(self.asked_at.0));
+            (self.asked_at, self.is_unanswered) = (env.steady(), true);
+            out.send(connection, ImmediateFrame::Flush(self.asked_at.0));
         }
     }
 
@@ -46,10 +45,10 @@ impl Flushes {
     }
 
     /// Answers once the host has acked all that was queued at the request, and has been told of every read.
-    pub(crate) fn answer_if_done(&mut self, cx: &mut Context, connection: ConnectionId, queues: &Queues) {
+    pub(crate) fn answer_if_done(&mut self, out: &mut Effects, connection: ConnectionId, queues: &Queues) {
         let (acked, has_reads) = (queues.outbox.cursors().acked.deltas, queues.renewals.due().is_some());
         if let Some(request) = self.request.take_if(|request| request.end <= acked && !has_reads) {
-            cx.send(connection, Frame::Flushed(request.token));
+            out.send(connection, ImmediateFrame::Flushed(request.token));
         }
     }
 }

@@ -2,65 +2,76 @@
 
 use std::mem;
 
-use tidepost_queues::Result;
+use tidepost_queues::{OriginTables, Result, Store};
 use tidepost_wire::{Frame, Goodbye, Hash, Hello, Introduction, Partial};
 
-use super::exchange::Exchange;
+use super::exchange::{Exchange, Shared};
 use super::{Connection, End, Peer, SIMULTANEOUS, Stage};
 use crate::api::Event;
-use crate::server::core::Shared;
-use crate::server::core::base::{Connected, Context, Effect, PeerError, ensure};
+use crate::server::core::base::{Connected, Effect, Effects, Env, ImmediateFrame, PeerError, ensure};
 
 impl Peer {
     /// A new connection replaces the old one, which may be dead without our knowing, unless it comes from a twin.
-    pub(crate) fn connected(&mut self, cx: &mut Context, new: Connected) -> Result<()> {
+    pub(crate) fn connected(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        new: Connected,
+    ) -> Result<()> {
         let id = new.connection;
         if let Some(closed) = self.closed {
-            cx.part(id, Frame::Goodbye(closed.goodbye()));
+            out.close_with(id, closed.goodbye());
             return Ok(());
         }
         if let Some(old) = &self.connection
             && old.dialled_by_lower
-            && !self.is_dialled_by_lower(cx, &new)
-            && cx.elapsed() < old.began + SIMULTANEOUS
+            && !self.is_dialled_by_lower(env, &new)
+            && env.elapsed() < old.began + SIMULTANEOUS
         {
-            cx.part(id, Frame::Goodbye(Goodbye::Leaving));
+            out.close_with(id, Goodbye::Leaving);
             return Ok(());
         }
         if let Some(capabilities) = new.offer {
             let redial_max_ms = self.queues.settings.link.redial_max.as_millis() as u64;
-            let introduction = Introduction { capabilities, instance: cx.instance, epoch: cx.epoch, redial_max_ms };
-            cx.send(id, Frame::Introduction(introduction));
+            let introduction = Introduction { capabilities, instance: env.instance, epoch: env.epoch, redial_max_ms };
+            out.send(id, ImmediateFrame::Introduction(introduction));
         }
-        self.dismiss_contender(cx, Goodbye::Leaving);
+        self.dismiss_contender(out, Goodbye::Leaving);
         if self.may_be_twin(&new) {
-            self.hold_as_contender(cx, new);
+            self.hold_as_contender(env, new);
             return Ok(());
         }
-        self.adopt(cx, new)
+        self.adopt(tables, env, out, new)
     }
 
-    fn is_dialled_by_lower(&self, cx: &Context, new: &Connected) -> bool {
-        new.dialled.is_some() == (*cx.name() < self.queues.peer)
+    fn is_dialled_by_lower(&self, env: &Env, new: &Connected) -> bool {
+        new.dialled.is_some() == (*env.name() < self.queues.peer)
     }
 
     /// Makes `new` the peer's connection, in the place of any other, and says hello on it.
-    pub(super) fn adopt(&mut self, cx: &mut Context, new: Connected) -> Result<()> {
-        let (id, now, dialled_by_lower) = (new.connection, cx.elapsed(), self.is_dialled_by_lower(cx, &new));
+    pub(super) fn adopt(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        new: Connected,
+    ) -> Result<()> {
+        let (id, now, dialled_by_lower) = (new.connection, env.elapsed(), self.is_dialled_by_lower(env, &new));
         if let Some(old) = self.connection() {
-            cx.part(old, Frame::Goodbye(Goodbye::Leaving));
+            out.close_with(old, Goodbye::Leaving);
         }
-        self.take_connection(cx);
+        self.take_connection(tables, out);
         self.dialler.connected();
         let partial = Some(&self.queues.partial).filter(|bytes| !bytes.is_empty());
-        let (settings, offers) = (&self.queues.settings, self.queues.outbox.offers(cx)?);
+        let (settings, offers) = (&self.queues.settings, self.queues.outbox.offers(tables)?);
         let hello = Hello {
-            from: cx.name().clone(),
+            from: env.name().clone(),
             to: self.queues.peer.clone(),
-            former_keys: cx.former_keys(&self.queues.peer),
+            former_keys: env.former_keys(&self.queues.peer),
             dead_after_ms: settings.link.dead_after.as_millis() as u64,
             grants: settings.grants.clone(),
-            max_delta: cx.settings.max_delta,
+            max_delta: env.settings.max_delta,
             follow: settings.follow.clone(),
             follows_from_now: settings.follow_from_now,
             cursor: self.queues.inbound.following().cursor,
@@ -68,9 +79,9 @@ impl Peer {
             reach: self.queues.inbound.following().reach,
             partial: partial.map(|bytes| Partial { length: bytes.len() as u64, hash: Hash::of(bytes) }),
             lanes: offers.iter().map(|offer| offer.lane).collect(),
-            epoch: cx.epoch,
+            epoch: env.epoch,
         };
-        cx.after_sync(Effect::Say(id, Frame::Hello(Box::new(hello))));
+        out.after_sync(tables, Effect::Send(id, Frame::Hello(Box::new(hello))));
         self.connection = Some(Connection {
             id,
             address: new.address,
@@ -86,7 +97,9 @@ impl Peer {
 
     pub(super) fn greeted(
         &mut self,
-        cx: &mut Context,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
         shared: &mut Shared,
         hello: Box<Hello>,
     ) -> Result<(), PeerError> {
@@ -95,28 +108,28 @@ impl Peer {
         let is_introduced = connection.offer.is_some() == connection.introduction.is_some();
         ensure(is_introduced, "an introduction must come before the hello under tidepost/2, and only then")?;
         let peer = self.queues.peer.clone();
-        if hello.from != peer || hello.to != *cx.name() {
-            let (from, to, name) = (hello.from, hello.to, cx.name());
+        if hello.from != peer || hello.to != *env.name() {
+            let (from, to, name) = (hello.from, hello.to, env.name());
             let detail = format!("{name} knows this key as {peer}, but it spoke as {from} to {to}; correct the names");
-            cx.send(connection.id, Frame::Goodbye(Goodbye::Refused(detail.clone())));
-            cx.refuse(Some(&peer), "wrong_name", detail.clone());
-            self.end(cx, shared, End::Refused(detail));
+            out.send(connection.id, ImmediateFrame::Goodbye(Goodbye::Refused(detail.clone())));
+            out.report_refusal(Some(&peer), "wrong_name", detail.clone());
+            self.end(&mut store.origin(), env, out, shared, End::Refused(detail));
             return Ok(());
         }
         // Only for a while, since a cluster that is made anew counts its epochs from the start.
         if (1..self.epoch).contains(&hello.epoch)
-            && self.heard_at.is_some_and(|at| cx.elapsed() < at + self.queues.settings.link.dead_after)
+            && self.heard_at.is_some_and(|at| env.elapsed() < at + self.queues.settings.link.dead_after)
         {
             let detail = format!("it is the coordinator of epoch {}, and epoch {} has begun", hello.epoch, self.epoch);
             return Err(PeerError::Link { reason: "old_epoch", detail });
         }
         self.epoch = hello.epoch;
         self.queues.our_former_keys = hello.former_keys.clone();
-        let exchange = Exchange::new(cx, &mut self.queues, connection.id, mem::take(offers), *hello)?;
+        let exchange = Exchange::new(store, env, out, &mut self.queues, connection.id, mem::take(offers), *hello)?;
         connection.stage = Stage::Exchanging(Box::new(exchange));
-        self.twins.linked(cx.instance, connection.introduction.map(|theirs| theirs.instance));
+        self.twins.linked(env.instance, connection.introduction.map(|theirs| theirs.instance));
         (self.trying, self.refused, self.last_error) = (false, false, None);
-        cx.report(Event::LinkUp { peer });
+        out.report(Event::LinkUp { peer });
         Ok(())
     }
 }

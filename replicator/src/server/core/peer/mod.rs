@@ -1,5 +1,6 @@
 //! One peer's link: getting a connection, greeting it, and ending it.
 
+mod caught_up;
 mod exchange;
 mod flush;
 mod greeting;
@@ -7,20 +8,20 @@ mod queues;
 mod status;
 mod twins;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tidepost_queues::Result;
+use tidepost_queues::{OriginTables, Result, Store};
 use tidepost_wire::{Capabilities, Frame, Goodbye, Introduction, Position, ServerName};
 
-pub(crate) use self::exchange::Exchange;
-pub(crate) use self::queues::Queues;
+pub(crate) use self::exchange::{Arrival, Exchange, Shared};
+use self::queues::Queues;
 use self::twins::{Contender, KnownTwins};
 use crate::api::{Event, LinkState, PeerSettings};
-use crate::server::core::Shared;
-use crate::server::core::base::{Action, ConnectionId, Context, PeerError, ensure};
+use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};
 use crate::server::core::host::Lag;
 use crate::server::core::link::Dialler;
-use crate::server::core::origin::Offer;
+use crate::server::core::origin::{Offer, Outbox};
 
 /// Two connections that begin within this time are taken as simultaneous dials.
 const SIMULTANEOUS: Duration = Duration::from_secs(2);
@@ -66,9 +67,9 @@ enum Closed {
 }
 
 impl Closed {
-    fn load(cx: &Context, peer: &ServerName) -> Result<Option<Self>> {
-        let forgetting = cx.store.is_forgetting_from(peer)?.then_some(Self::Forgetting);
-        Ok(cx.store.is_held(peer)?.then_some(Self::Held).or(forgetting))
+    fn load(store: &Store, peer: &ServerName) -> Result<Option<Self>> {
+        let forgetting = store.is_forgetting_from(peer)?.then_some(Self::Forgetting);
+        Ok(store.is_held(peer)?.then_some(Self::Held).or(forgetting))
     }
 
     fn goodbye(self) -> Goodbye {
@@ -112,18 +113,24 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    pub(super) fn load(cx: &mut Context, name: &ServerName, settings: &PeerSettings) -> Result<Self> {
+    pub(super) fn load(
+        store: &Store,
+        env: &Env,
+        out: &mut Effects,
+        name: &ServerName,
+        settings: &PeerSettings,
+    ) -> Result<Self> {
         Ok(Self {
-            queues: Queues::load(cx, name, settings)?,
-            dialler: Dialler::new(settings, cx.elapsed()),
+            queues: Queues::load(store, env, out, name, settings)?,
+            dialler: Dialler::new(settings, env.elapsed()),
             connection: None,
             contender: None,
             twins: KnownTwins::default(),
             trying: !settings.addresses.is_empty(),
             awaited_until: None,
             refused: false,
-            closed: Closed::load(cx, name)?,
-            up_at: cx.elapsed(),
+            closed: Closed::load(store, name)?,
+            up_at: env.elapsed(),
             ended_at: Duration::ZERO,
             last_error: None,
             heard_at: None,
@@ -133,14 +140,23 @@ impl Peer {
     }
 
     /// A hello states the settings, so new ones take a new connection.
-    pub(super) fn configure(&mut self, cx: &mut Context, shared: &mut Shared, settings: &PeerSettings) -> Result<()> {
+    pub(super) fn configure(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+        settings: &PeerSettings,
+    ) -> Result<()> {
         if settings.key == self.queues.settings.key {
-            self.leave(cx, shared, Goodbye::Leaving, "the settings changed");
-        } else if cx.keys.is_superseded(&self.queues.peer, &self.queues.settings.key) {
-            self.leave(cx, shared, Goodbye::Leaving, "it has rotated its key");
+            self.leave(tables, env, out, shared, Goodbye::Leaving, "the settings changed");
+        } else if env.keys.is_superseded(&self.queues.peer, &self.queues.settings.key) {
+            self.leave(tables, env, out, shared, Goodbye::Leaving, "it has rotated its key");
         } else {
             self.leave(
-                cx,
+                tables,
+                env,
+                out,
                 shared,
                 Goodbye::Refused("it now knows this server by another key".into()),
                 "its key was changed",
@@ -148,23 +164,29 @@ impl Peer {
             self.queues.partial = Vec::new();
         }
         self.queues.settings = settings.clone();
-        self.queues.lag = Lag::load(cx, &self.queues.peer, settings)?;
-        self.dialler.configure(settings, cx.elapsed());
+        self.queues.lag = Lag::load(tables, &self.queues.peer, settings)?;
+        self.dialler.configure(settings, env.elapsed());
         (self.trying, self.refused) = (!settings.addresses.is_empty(), false);
         Ok(())
     }
 
     /// Closes the link or lets it open again, as the store now says.
-    pub(super) fn reconsider(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
-        match (self.closed.take(), Closed::load(cx, &self.queues.peer)?) {
+    pub(super) fn reconsider(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        match (self.closed.take(), Closed::load(tables, &self.queues.peer)?) {
             (_, Some(closed)) => {
-                self.leave(cx, shared, closed.goodbye(), closed.cause());
-                shared.waiters.host_is_away(cx, &self.queues.peer);
+                self.leave(tables, env, out, shared, closed.goodbye(), closed.cause());
+                shared.waiters.host_is_away(tables, out, &self.queues.peer);
                 self.closed = Some(closed);
             }
             (Some(_), None) => {
                 (self.refused, self.last_error) = (false, None);
-                self.dialler.configure(&self.queues.settings, cx.elapsed());
+                self.dialler.configure(&self.queues.settings, env.elapsed());
                 self.trying = !self.queues.settings.addresses.is_empty();
             }
             (None, None) => {}
@@ -210,28 +232,51 @@ impl Peer {
     }
 
     /// Our dial has ended. `failure` is why it gave no connection to this peer, if it gave none.
-    pub(super) fn dial_ended(&mut self, cx: &mut Context, shared: &mut Shared, failure: Option<String>) {
+    pub(super) fn dial_ended(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+        failure: Option<String>,
+    ) {
         self.dialler.dial_ended();
         if let Some(cause) = failure.filter(|_| self.connection.is_none()) {
-            self.end(cx, shared, End::Lost(cause));
+            self.end(tables, env, out, shared, End::Lost(cause));
         }
     }
 
-    pub(super) fn received(&mut self, cx: &mut Context, shared: &mut Shared, frames: Vec<Frame>) -> Result<()> {
+    pub(super) fn received(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+        frames: Vec<Frame>,
+    ) -> Result<Vec<Arrival>> {
+        let mut arrivals = Vec::new();
         if let Some(connection) = &mut self.connection {
-            connection.heard_at = cx.elapsed();
+            connection.heard_at = env.elapsed();
         }
         for frame in frames {
-            let result = self.frame(cx, shared, frame);
-            self.survive(cx, shared, result)?;
+            let result = self.frame(store, env, out, shared, frame, &mut arrivals);
+            self.survive(&mut store.origin(), env, out, shared, result)?;
         }
         if self.exchange().is_some() {
-            self.heard_at = Some(cx.elapsed());
+            self.heard_at = Some(env.elapsed());
         }
-        Ok(())
+        Ok(arrivals)
     }
 
-    fn frame(&mut self, cx: &mut Context, shared: &mut Shared, frame: Frame) -> Result<(), PeerError> {
+    fn frame(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+        frame: Frame,
+        arrivals: &mut Vec<Arrival>,
+    ) -> Result<(), PeerError> {
         let (Some(connection), peer) = (&mut self.connection, &self.queues.peer) else {
             return Ok(());
         };
@@ -243,16 +288,18 @@ impl Peer {
                     Goodbye::Refused(why) => End::Refused(format!("{peer} refused this server: {}", quote(&why))),
                     Goodbye::Fault(why) => End::Fault(format!("{peer} ended the connection: {}", quote(&why))),
                 };
-                self.end(cx, shared, end);
+                self.end(&mut store.origin(), env, out, shared, end);
             }
             (Frame::Introduction(theirs), Stage::Greeting(_)) => connection.introduction = Some(theirs),
-            (Frame::Probe(instance), _) => cx.send(connection.id, Frame::ProbeReply(instance)),
+            (Frame::Probe(instance), _) => out.send(connection.id, ImmediateFrame::ProbeReply(instance)),
             (Frame::ProbeReply(instance), _) => self.probe_answered(instance),
             (Frame::Twins(twins), _) => {
-                self.twins.told(cx, connection.id, *twins, self.queues.settings.link.redial_max)
+                self.twins.told(env, connection.id, *twins, self.queues.settings.link.redial_max)
             }
-            (frame, Stage::Exchanging(exchange)) => exchange.frame(cx, shared, &mut self.queues, frame)?,
-            (Frame::Hello(hello), Stage::Greeting(_)) => self.greeted(cx, shared, hello)?,
+            (frame, Stage::Exchanging(exchange)) => {
+                exchange.frame(store, env, out, shared, &mut self.queues, frame, arrivals)?
+            }
+            (Frame::Hello(hello), Stage::Greeting(_)) => self.greeted(store, env, out, shared, hello)?,
             (_, Stage::Greeting(_)) => return Err(PeerError::protocol("the first frame is not a hello")),
         }
         Ok(())
@@ -261,7 +308,9 @@ impl Peer {
     /// Ends the connection after trouble on it. Only trouble with the store goes further.
     pub(super) fn survive(
         &mut self,
-        cx: &mut Context,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
         shared: &mut Shared,
         result: Result<(), PeerError>,
     ) -> Result<()> {
@@ -270,89 +319,117 @@ impl Peer {
             Err(PeerError::Store(error)) => return Err(error),
             Err(PeerError::Link { reason, detail }) => {
                 if let Some(id) = self.connection() {
-                    cx.send(id, Frame::Goodbye(Goodbye::Fault(detail.clone())));
+                    out.send(id, ImmediateFrame::Goodbye(Goodbye::Fault(detail.clone())));
                 }
-                cx.refuse(Some(&self.queues.peer), reason, detail.clone());
-                self.end(cx, shared, End::Fault(detail));
+                out.report_refusal(Some(&self.queues.peer), reason, detail.clone());
+                self.end(tables, env, out, shared, End::Fault(detail));
             }
         }
         Ok(())
     }
 
-    pub(super) fn disconnected(&mut self, cx: &mut Context, shared: &mut Shared, cause: String) {
-        self.end(cx, shared, End::Lost(cause));
+    pub(super) fn disconnected(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+        cause: String,
+    ) {
+        self.end(tables, env, out, shared, End::Lost(cause));
     }
 
     /// Ends the connection, if there is one, with a goodbye.
-    pub(super) fn leave(&mut self, cx: &mut Context, shared: &mut Shared, goodbye: Goodbye, why: &str) {
-        self.dismiss_contender(cx, goodbye.clone());
+    pub(super) fn leave(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+        goodbye: Goodbye,
+        why: &str,
+    ) {
+        self.dismiss_contender(out, goodbye.clone());
         if let Some(id) = self.connection() {
-            cx.send(id, Frame::Goodbye(goodbye));
-            self.end(cx, shared, End::Lost(why.into()));
+            out.send(id, ImmediateFrame::Goodbye(goodbye));
+            self.end(tables, env, out, shared, End::Lost(why.into()));
         }
     }
 
     /// Takes out the connection, and keeps what outlives it.
-    fn take_connection(&mut self, cx: &mut Context) -> Option<(ConnectionId, Duration)> {
+    fn take_connection(&mut self, tables: &mut OriginTables, out: &mut Effects) -> Option<(ConnectionId, Duration)> {
         let Connection { id, began, stage, .. } = self.connection.take()?;
         if let Stage::Exchanging(exchange) = stage {
             self.announced = exchange.announced().or(self.announced);
-            exchange.end(cx, &mut self.queues);
+            exchange.end(tables, out, &mut self.queues);
         }
         Some((id, began))
     }
 
-    fn end(&mut self, cx: &mut Context, shared: &mut Shared, end: End) {
+    fn end(&mut self, tables: &mut OriginTables, env: &Env, out: &mut Effects, shared: &mut Shared, end: End) {
         let worked = self.exchange().is_some() && matches!(end, End::Lost(_));
-        let ended = self.take_connection(cx);
-        ended.inspect(|(id, _)| cx.act(Action::Close(*id)));
+        let ended = self.take_connection(tables, out);
+        ended.inspect(|(id, _)| out.close(*id));
         if let (Some((id, _)), End::Refused(_)) = (ended, &end) {
             self.twins.refused(id);
         }
-        self.ended_at = cx.elapsed();
+        self.ended_at = env.elapsed();
         // A connection that had lasted is dialled again at once, even if it ended in a fault.
         match ended {
             Some((_, began))
-                if began + SIMULTANEOUS <= cx.elapsed() && (worked || self.heard_at > Some(began + SIMULTANEOUS)) =>
+                if began + SIMULTANEOUS <= env.elapsed() && (worked || self.heard_at > Some(began + SIMULTANEOUS)) =>
             {
-                self.dialler.hurry(cx.elapsed());
+                self.dialler.hurry(env.elapsed());
             }
-            _ => self.dialler.wait(cx, worked),
+            _ => self.dialler.wait(env, worked),
         }
         if self.epoch > 0 && matches!(end, End::Lost(_)) {
-            self.dialler.expect_failover(cx.elapsed(), self.heard_at);
+            self.dialler.expect_failover(env.elapsed(), self.heard_at);
         }
         (self.trying, self.refused) = (false, matches!(end, End::Refused(_)));
         let (End::Lost(cause) | End::Fault(cause) | End::Refused(cause)) = end;
         if self.last_error.replace(cause.clone()).as_ref() != Some(&cause) {
-            cx.report(Event::LinkDown { peer: self.queues.peer.clone(), cause });
+            out.report(Event::LinkDown { peer: self.queues.peer.clone(), cause });
         }
         if !self.queues.is_near_by_relay {
-            shared.waiters.host_is_away(cx, &self.queues.peer);
+            shared.waiters.host_is_away(tables, out, &self.queues.peer);
         }
     }
 
-    pub(super) fn work(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
-        if !cx.is_ordering && self.exchange().is_some_and(Exchange::is_hosting) {
-            self.leave(cx, shared, Goodbye::Leaving, "this server has found that it lost data");
+    pub(super) fn work(&mut self, store: &mut Store, env: &Env, out: &mut Effects, shared: &mut Shared) -> Result<()> {
+        if !store.is_ordering() && self.exchange().is_some_and(Exchange::is_hosting) {
+            self.leave(
+                &mut store.origin(),
+                env,
+                out,
+                shared,
+                Goodbye::Leaving,
+                "this server has found that it lost data",
+            );
         }
-        self.judge_contender(cx, shared)?;
+        self.judge_contender(store, env, out, shared)?;
         if self.state() == LinkState::Up {
-            self.up_at = cx.elapsed();
+            self.up_at = env.elapsed();
         }
-        self.awaited_until.take_if(|until| *until <= cx.elapsed());
+        self.awaited_until.take_if(|until| *until <= env.elapsed());
         let Some(connection) = &mut self.connection else {
             if self.closed.is_none() {
-                self.dialler.dial_if_due(cx, &self.queues.peer, &self.queues.settings);
+                self.dialler.dial_if_due(env, out, &self.queues.peer, &self.queues.settings);
             }
             return Ok(());
         };
         let (deadline, patience) = connection.deadline(&self.queues.settings);
-        if deadline <= cx.elapsed() {
-            self.end(cx, shared, End::Lost(format!("{} was silent for {patience:?}", self.queues.peer)));
+        if deadline <= env.elapsed() {
+            self.end(
+                &mut store.origin(),
+                env,
+                out,
+                shared,
+                End::Lost(format!("{} was silent for {patience:?}", self.queues.peer)),
+            );
         } else if let Stage::Exchanging(exchange) = &mut connection.stage {
-            let result = exchange.work(cx, &mut self.queues);
-            self.survive(cx, shared, result)?;
+            let result = exchange.work(store, env, out, &mut self.queues);
+            self.survive(&mut store.origin(), env, out, shared, result)?;
         }
         Ok(())
     }
@@ -416,4 +493,12 @@ impl Connection {
 /// A peer's words, made fit for a log line or a terminal.
 fn quote(words: &str) -> String {
     words.chars().take(QUOTE).map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c }).collect()
+}
+
+/// Every sent log: those of the peers, and then those of former peers.
+pub(crate) fn outboxes<'a>(
+    peers: &'a mut BTreeMap<ServerName, Peer>,
+    former: &'a mut BTreeMap<ServerName, Outbox>,
+) -> impl Iterator<Item = &'a mut Outbox> {
+    peers.values_mut().map(|peer| &mut peer.queues.outbox).chain(former.values_mut())
 }

@@ -1,16 +1,17 @@
 //! What is kept for one peer, whichever way it is reached.
 
-use tidepost_queues::Result;
+use tidepost_queues::{OriginTables, Result, Store};
 use tidepost_wire::{
     Outcomes, Pattern, ProofVerifier, PublicKey, SealedOutcomes, ServerName, Statement, StreamName, decode,
 };
 
+use super::caught_up::CaughtUp;
 use crate::api::PeerSettings;
-use crate::server::core::base::{Context, PeerError, Rate};
+use crate::server::core::base::{Effects, Env, PeerError, Rate};
 use crate::server::core::follower::{FollowerFifo, Renewals};
 use crate::server::core::host::Lag;
-use crate::server::core::maintenance::CaughtUp;
 use crate::server::core::origin::{Outbox, Settlement, Waiters};
+use crate::server::core::recovery::AskingPeer;
 
 /// What is kept for one peer, whether or not it is connected.
 pub(crate) struct Queues {
@@ -38,14 +39,20 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    pub(crate) fn load(cx: &mut Context, peer: &ServerName, settings: &PeerSettings) -> Result<Self> {
+    pub(crate) fn load(
+        store: &Store,
+        env: &Env,
+        out: &mut Effects,
+        peer: &ServerName,
+        settings: &PeerSettings,
+    ) -> Result<Self> {
         Ok(Self {
             peer: peer.clone(),
             settings: settings.clone(),
-            outbox: Outbox::load(cx, peer)?,
-            outcomes: cx.keys.checker(peer),
-            inbound: FollowerFifo::load(cx, peer)?,
-            lag: Lag::load(cx, peer, settings)?,
+            outbox: Outbox::load(store, env, out, peer)?,
+            outcomes: env.keys.checker(peer),
+            inbound: FollowerFifo::load(store, peer)?,
+            lag: Lag::load(store, peer, settings)?,
             renewals: Renewals::default(),
             catch_up: CaughtUp::default(),
             drained: Rate::default(),
@@ -59,8 +66,12 @@ impl Queues {
     }
 
     /// The size of a message from the peer that waits for room on the disk.
-    pub(crate) fn turned_away(&self, cx: &Context) -> Option<u64> {
-        Some(self.turned_away).filter(|bytes| *bytes > 0 && !cx.has_space_for(*bytes))
+    pub(crate) fn turned_away(&self, store: &Store, env: &Env) -> Option<u64> {
+        Some(self.turned_away).filter(|bytes| *bytes > 0 && !env.space(store).has_room_for(*bytes))
+    }
+
+    pub(crate) fn as_asker(&mut self) -> AskingPeer<'_> {
+        AskingPeer { peer: &self.peer, settings: &self.settings, outbox: &self.outbox, inbound: &mut self.inbound }
     }
 
     /// Whether this server keeps a copy of the peer's stream, as far as it knows.
@@ -73,16 +84,18 @@ impl Queues {
     /// `may_come` tells of which streams a copy can be expected by this way.
     pub(crate) fn settle(
         &mut self,
-        cx: &mut Context,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
         waiters: &mut Waiters,
         sealed: SealedOutcomes,
         may_come: impl Fn(&StreamName) -> bool,
     ) -> Result<(), PeerError> {
-        self.outcomes.check(Statement::outcomes(cx.name(), &sealed.encoded), &sealed.word)?;
+        self.outcomes.check(Statement::outcomes(env.name(), &sealed.encoded), &sealed.word)?;
         let outcomes: Outcomes = decode(&sealed.encoded)?;
         let first = outcomes.lane.delta(outcomes.first);
-        let batches = match self.outbox.batches_for(cx, outcomes) {
-            Err(PeerError::Link { .. }) if self.outbox.has_settled(cx, first)? => return Ok(()),
+        let batches = match self.outbox.batches_for(tables, outcomes) {
+            Err(PeerError::Link { .. }) if self.outbox.has_settled(tables, env, first)? => return Ok(()),
             batches => batches?,
         };
         let mut earlier = None;
@@ -98,11 +111,11 @@ impl Queues {
                 sealed: sealed.clone(),
                 hashes: Default::default(),
             };
-            settlement.record(cx, waiters, |stream| self.copies(stream) && may_come(stream))?;
+            settlement.record(tables, env, out, waiters, |stream| self.copies(stream) && may_come(stream))?;
             // A receipt is looked for in the first batch that ends at or after its delta, so the last serves all.
-            earlier.replace(last).inspect(|earlier| cx.store.delete_batch_receipt(*earlier));
-            let acked = self.outbox.settled(cx, &batch)?;
-            self.drained.add(cx.elapsed(), acked);
+            earlier.replace(last).inspect(|earlier| tables.receipts().delete_batch_receipt(*earlier));
+            let acked = self.outbox.settled(tables, env, &batch)?;
+            self.drained.add(env.elapsed(), acked);
         }
         Ok(())
     }

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use tidepost_queues::Store;
 use tidepost_wire::Grants;
 
 use super::{Closed, Peer};
 use crate::api::LinkState;
-use crate::server::core::base::Context;
+use crate::server::core::base::Env;
 
 impl Peer {
     pub(crate) fn state(&self) -> LinkState {
@@ -87,7 +88,7 @@ impl Peer {
     }
 
     /// Why the link is not up, or what holds back the queues on one that is.
-    pub(crate) fn last_error(&self, cx: &Context) -> Option<String> {
+    pub(crate) fn last_error(&self, store: &Store, env: &Env) -> Option<String> {
         let Some(exchange) = self.exchange() else {
             return self.closed.map(|closed| closed.cause().into()).or_else(|| self.last_error.clone());
         };
@@ -95,7 +96,7 @@ impl Peer {
             return Some(format!("{} is connected and does not ack", self.queues.peer));
         }
         let cursors = self.queues.outbox.cursors();
-        if exchange.awaits_welcome(cx) && cursors.waiting().deltas > 0 {
+        if exchange.awaits_welcome(env) && cursors.waiting().deltas > 0 {
             return Some(format!("{} is recovering, and takes no deltas until it has finished", self.queues.peer));
         }
         let is_waiting = cursors.acked != cursors.end || self.queues.lag.waiting().0.deltas > 0;
@@ -104,6 +105,10 @@ impl Peer {
             || format!("{} takes no more for now: it is paused or busy, or its disk is full", self.queues.peer);
         let no_room =
             |bytes| format!("the disk here has no room for {bytes} bytes from {}; free some space", self.queues.peer);
-        exchange.damage().cloned().or(self.queues.turned_away(cx).map(no_room)).or_else(|| is_starved.then(starved))
+        exchange
+            .damage()
+            .cloned()
+            .or(self.queues.turned_away(store, env).map(no_room))
+            .or_else(|| is_starved.then(starved))
     }
 }

@@ -9,13 +9,14 @@
 
 use std::time::Duration;
 
-use tidepost_queues::Result;
+use tidepost_queues::{Result, Store};
 use tidepost_wire::{Capabilities, Frame, Goodbye, Hello, Instance, Introduction, Twin, Twins};
 
+use super::exchange::Shared;
 use super::{Connection, Peer, quote};
 use crate::api::{LinkState, Refusal, TwinCopy, TwinStatus};
-use crate::server::core::base::{Action, Connected, ConnectionId, Context};
-use crate::server::core::{Core, Shared};
+use crate::server::core::Core;
+use crate::server::core::base::{Connected, ConnectionId, Effects, Env, ImmediateFrame};
 
 /// A probed link is taken for dead once it has been silent for this long, and for two ack delays more.
 const PROBE_TIME: Duration = Duration::from_secs(2);
@@ -59,8 +60,8 @@ struct Sighting {
 }
 
 impl Sighting {
-    fn new(cx: &Context, twins: Twins) -> Self {
-        Self { until: cx.elapsed() + Duration::from_millis(twins.valid_for_ms).min(LONGEST_REPORT), twins }
+    fn new(env: &Env, twins: Twins) -> Self {
+        Self { until: env.elapsed() + Duration::from_millis(twins.valid_for_ms).min(LONGEST_REPORT), twins }
     }
 }
 
@@ -85,14 +86,14 @@ pub(crate) struct RefusedAsTwin {
 
 impl KnownTwins {
     /// The peer says that this server has a twin. `redial_max` is this server's longest wait between dials.
-    pub(super) fn told(&mut self, cx: &Context, connection: ConnectionId, mut twins: Twins, redial_max: Duration) {
-        if twins.refused.instance == cx.instance {
+    pub(super) fn told(&mut self, env: &Env, connection: ConnectionId, mut twins: Twins, redial_max: Duration) {
+        if twins.refused.instance == env.instance {
             twins.valid_for_ms = twins.valid_for_ms.min(redial_max.saturating_add(DIAL_MARGIN).as_millis() as u64);
         }
         for twin in [&mut twins.linked, &mut twins.refused] {
             twin.address = quote(&twin.address);
         }
-        self.of_this_server = Some(Sighting::new(cx, twins));
+        self.of_this_server = Some(Sighting::new(env, twins));
         self.told_on = Some(connection);
     }
 
@@ -114,8 +115,8 @@ impl Core {
     /// The word on which this server takes no writes at all, if there is one.
     pub(crate) fn refused_as_twin(&self) -> Option<RefusedAsTwin> {
         // An operator overrules a peer by holding its link.
-        let words = self.peers.values().filter(|peer| !peer.is_held()).filter_map(|peer| peer.word_of_twin(&self.cx));
-        let word = words.max_by_key(|word| word.until).filter(|word| self.cx.elapsed() < word.until)?;
+        let words = self.peers.values().filter(|peer| !peer.is_held()).filter_map(|peer| peer.word_of_twin(&self.env));
+        let word = words.max_by_key(|word| word.until).filter(|word| self.env.elapsed() < word.until)?;
         let has_link = self.peers.values().any(|peer| peer.exchange().is_some());
         (!has_link).then_some(word)
     }
@@ -123,18 +124,18 @@ impl Core {
 
 impl Peer {
     /// The peer's last word that this server is the refused twin, which may have lapsed.
-    fn word_of_twin(&self, cx: &Context) -> Option<RefusedAsTwin> {
-        let seen = self.twins.of_this_server.as_ref().filter(|seen| seen.twins.refused.instance == cx.instance)?;
+    fn word_of_twin(&self, env: &Env) -> Option<RefusedAsTwin> {
+        let seen = self.twins.of_this_server.as_ref().filter(|seen| seen.twins.refused.instance == env.instance)?;
         let refusal = Refusal::Twin { peer: self.queues.peer.clone(), address: seen.twins.linked.address.clone() };
         Some(RefusedAsTwin { refusal, until: seen.until })
     }
 
     /// The answer to a write for this peer, if it refuses the link.
-    pub(crate) fn refusal_of_link(&self, cx: &Context) -> Option<Refusal> {
+    pub(crate) fn refusal_of_link(&self, env: &Env) -> Option<Refusal> {
         if self.state() != LinkState::Refused {
             return None;
         }
-        Some(self.word_of_twin(cx).map_or_else(|| Refusal::Unwelcome(self.queues.peer.clone()), |word| word.refusal))
+        Some(self.word_of_twin(env).map_or_else(|| Refusal::Unwelcome(self.queues.peer.clone()), |word| word.refusal))
     }
 
     /// Whether a new connection has to wait as a contender before it may replace the link.
@@ -143,10 +144,10 @@ impl Peer {
         (on_link & new.offer.unwrap_or_default()).contains(Capabilities::TWINS)
     }
 
-    pub(super) fn hold_as_contender(&mut self, cx: &Context, new: Connected) {
+    pub(super) fn hold_as_contender(&mut self, env: &Env, new: Connected) {
         debug_assert!(self.contender.is_none(), "the last contender was dismissed");
         self.contender =
-            Some(Contender { new, began: cx.elapsed(), introduction: None, hello: None, probe: Probe::Unsent });
+            Some(Contender { new, began: env.elapsed(), introduction: None, hello: None, probe: Probe::Unsent });
     }
 
     pub(crate) fn is_contender(&self, connection: ConnectionId) -> bool {
@@ -154,22 +155,24 @@ impl Peer {
     }
 
     /// The connection has ended or sent garbage. Nothing happens unless it is the contender.
-    pub(crate) fn close_contender(&mut self, cx: &mut Context, connection: ConnectionId) {
+    pub(crate) fn close_contender(&mut self, out: &mut Effects, connection: ConnectionId) {
         if self.is_contender(connection) {
             self.contender = None;
-            cx.act(Action::Close(connection));
+            out.close(connection);
         }
     }
 
-    pub(super) fn dismiss_contender(&mut self, cx: &mut Context, goodbye: Goodbye) {
+    pub(super) fn dismiss_contender(&mut self, out: &mut Effects, goodbye: Goodbye) {
         if let Some(contender) = self.contender.take() {
-            cx.part(contender.new.connection, Frame::Goodbye(goodbye));
+            out.close_with(contender.new.connection, goodbye);
         }
     }
 
     pub(crate) fn received_from_contender(
         &mut self,
-        cx: &mut Context,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
         shared: &mut Shared,
         frames: Vec<Frame>,
     ) -> Result<()> {
@@ -179,10 +182,10 @@ impl Peer {
                 Frame::Introduction(introduction) => contender.introduction = Some(introduction),
                 Frame::Hello(hello) => contender.hello = Some(hello),
                 // An end that has had no hello sends nothing else but a goodbye.
-                _ => self.dismiss_contender(cx, Goodbye::Leaving),
+                _ => self.dismiss_contender(out, Goodbye::Leaving),
             }
         }
-        self.judge_contender(cx, shared)
+        self.judge_contender(store, env, out, shared)
     }
 
     pub(super) fn probe_answered(&mut self, instance: u64) {
@@ -206,28 +209,36 @@ impl Peer {
         })
     }
 
-    pub(super) fn judge_contender(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
-        let Some(verdict) = self.contender.as_ref().map(|contender| self.verdict(cx, contender)) else { return Ok(()) };
+    pub(super) fn judge_contender(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        let Some(verdict) = self.contender.as_ref().map(|contender| self.verdict(env, contender)) else {
+            return Ok(());
+        };
         match verdict {
             Verdict::Wait => {}
             Verdict::SendProbe { link, instance } => {
-                cx.send(link, Frame::Probe(instance.id));
+                out.send(link, ImmediateFrame::Probe(instance.id));
                 if let Some(contender) = &mut self.contender {
-                    contender.probe = Probe::SentAt(cx.elapsed());
+                    contender.probe = Probe::SentAt(env.elapsed());
                 }
             }
-            Verdict::Drop => self.dismiss_contender(cx, Goodbye::Leaving),
-            Verdict::Adopt => self.adopt_contender(cx, shared)?,
-            Verdict::Refuse(twins) => self.refuse_twin(cx, twins),
+            Verdict::Drop => self.dismiss_contender(out, Goodbye::Leaving),
+            Verdict::Adopt => self.adopt_contender(store, env, out, shared)?,
+            Verdict::Refuse(twins) => self.refuse_twin(env, out, twins),
         }
         Ok(())
     }
 
-    fn verdict(&self, cx: &Context, contender: &Contender) -> Verdict {
+    fn verdict(&self, env: &Env, contender: &Contender) -> Verdict {
         let Some(link @ Connection { introduction: Some(linked), .. }) = &self.connection else {
             return Verdict::Adopt;
         };
-        let is_overdue = self.contender_due().is_some_and(|due| due <= cx.elapsed());
+        let is_overdue = self.contender_due().is_some_and(|due| due <= env.elapsed());
         let Some(theirs) = contender.introduction else {
             return if is_overdue { Verdict::Drop } else { Verdict::Wait };
         };
@@ -252,37 +263,39 @@ impl Peer {
         }
     }
 
-    fn adopt_contender(&mut self, cx: &mut Context, shared: &mut Shared) -> Result<()> {
+    fn adopt_contender(&mut self, store: &mut Store, env: &Env, out: &mut Effects, shared: &mut Shared) -> Result<()> {
         let Some(Contender { new, introduction, hello, .. }) = self.contender.take() else { return Ok(()) };
-        self.adopt(cx, new)?;
+        self.adopt(&mut store.origin(), env, out, new)?;
         let frames = introduction.map(Frame::Introduction).into_iter().chain(hello.map(Frame::Hello));
-        self.received(cx, shared, frames.collect())
+        let arrivals = self.received(store, env, out, shared, frames.collect())?;
+        assert!(arrivals.is_empty(), "an introduction and a hello bring nothing for the mesh");
+        Ok(())
     }
 
     /// Tells both copies, and turns the contender away.
-    fn refuse_twin(&mut self, cx: &mut Context, twins: Twins) {
+    fn refuse_twin(&mut self, env: &Env, out: &mut Effects, twins: Twins) {
         let contender = self.contender.as_ref().map(|contender| contender.new.connection);
         for connection in self.connection().into_iter().chain(contender) {
-            cx.send(connection, Frame::Twins(Box::new(twins.clone())));
+            out.send(connection, ImmediateFrame::Twins(Box::new(twins.clone())));
         }
         let (peer, linked, refused) = (&self.queues.peer, &twins.linked.address, &twins.refused.address);
         let detail = format!("a connection from a twin of {peer} at {refused}; the copy at {linked} keeps the link");
-        cx.refuse(Some(peer), "twin", detail);
+        out.report_refusal(Some(peer), "twin", detail);
         let why = format!("a twin, which is another running copy of {peer}, has the link from {linked}");
-        self.dismiss_contender(cx, Goodbye::Refused(why));
-        self.twins.of_peer = Some(Sighting::new(cx, twins));
+        self.dismiss_contender(out, Goodbye::Refused(why));
+        self.twins.of_peer = Some(Sighting::new(env, twins));
     }
 
     /// The twins of the peer and of this server that still seem to run.
-    pub(crate) fn twin_statuses(&self, cx: &Context) -> Vec<TwinStatus> {
+    pub(crate) fn twin_statuses(&self, env: &Env) -> Vec<TwinStatus> {
         let copy = |twin: &Twin| TwinCopy {
             address: twin.address.clone(),
             started_at: twin.instance.started_at,
-            is_this_one: twin.instance == cx.instance,
+            is_this_one: twin.instance == env.instance,
         };
         let mut statuses = Vec::new();
-        for (server, seen) in [(&self.queues.peer, &self.twins.of_peer), (cx.name(), &self.twins.of_this_server)] {
-            if let Some(Sighting { twins, .. }) = seen.as_ref().filter(|seen| cx.elapsed() < seen.until) {
+        for (server, seen) in [(&self.queues.peer, &self.twins.of_peer), (env.name(), &self.twins.of_this_server)] {
+            if let Some(Sighting { twins, .. }) = seen.as_ref().filter(|seen| env.elapsed() < seen.until) {
                 let (linked, refused) = (copy(&twins.linked), copy(&twins.refused));
                 statuses.push(TwinStatus { server: server.clone(), linked, refused });
             }

@@ -1,13 +1,25 @@
 //! Answering a peer that has lost something. It is given its own streams and deltas, and what it may read of ours.
 
-use tidepost_queues::{BatchReceipt, Result, StoreError};
-use tidepost_wire::{Answer, AppliedRun, KeptLane, NoticedRun, Place, Question, Start, StreamRef, StreamRuns, limits};
+use tidepost_queues::{BatchReceipt, FollowerTables, Result, Store, StoreError};
+use tidepost_wire::{
+    Answer, AppliedRun, KeptLane, NoticedRun, Place, Question, ServerName, Start, StreamRef, StreamRuns, limits,
+};
 
-use crate::server::core::base::Context;
-use crate::server::core::peer::Queues;
+use crate::api::PeerSettings;
+use crate::server::core::base::Env;
+use crate::server::core::follower::FollowerFifo;
+use crate::server::core::origin::Outbox;
 
 /// Each item of an answer counts for this much besides its bytes.
 const ITEM_BYTES: u64 = 512;
+
+/// The peer that asks, with this server's queues for it.
+pub(crate) struct AskingPeer<'a> {
+    pub(crate) peer: &'a ServerName,
+    pub(crate) settings: &'a PeerSettings,
+    pub(crate) outbox: &'a Outbox,
+    pub(crate) inbound: &'a mut FollowerFifo,
+}
 
 /// What an answer holds so far, and the length beyond which it takes no item but its first.
 struct Filled {
@@ -29,19 +41,20 @@ impl Filled {
 
 /// Marks are given only once nothing of the asker's is left in the FIFO, since it may not stand by what is tentative.
 pub(crate) fn answer_when_ready(
-    cx: &mut Context,
-    queues: &mut Queues,
+    tables: &mut FollowerTables,
+    env: &Env,
+    queues: AskingPeer<'_>,
     question: &Question,
     target: u64,
 ) -> Result<Option<Answer>> {
-    if matches!(question, Question::Marks { .. }) && !queues.inbound.discard_tentative(cx)? {
+    if matches!(question, Question::Marks { .. }) && !queues.inbound.discard_tentative(tables)? {
         return Ok(None);
     }
-    answer(cx, queues, question.clone(), Filled { bytes: 0, items: 0, target }).map(Some)
+    answer(tables, env, &queues, question.clone(), Filled { bytes: 0, items: 0, target }).map(Some)
 }
 
-fn answer(cx: &Context, queues: &Queues, question: Question, mut filled: Filled) -> Result<Answer> {
-    let (store, peer, cursors) = (&cx.store, &queues.peer, queues.outbox.cursors());
+fn answer(store: &Store, env: &Env, queues: &AskingPeer<'_>, question: Question, mut filled: Filled) -> Result<Answer> {
+    let (store, peer, cursors) = (store, queues.peer, queues.outbox.cursors());
     Ok(match question {
         Question::Marks { after } => {
             let rows = store.streams_of(peer, after.as_ref(), limits::PAGE_MARKS)?;
@@ -50,10 +63,10 @@ fn answer(cx: &Context, queues: &Queues, question: Question, mut filled: Filled)
         Question::Runs { host, after } => {
             let mut streams = Vec::new();
             for (name, place) in after {
-                let may_have =
-                    host == *peer || (host == *cx.name() && queues.settings.grants.may_read(&name) && cx.is_ordering);
+                let may_have = host == *peer
+                    || (host == *env.name() && queues.settings.grants.may_read(&name) && store.is_ordering());
                 streams.push(if may_have {
-                    runs_of(cx, &name.at(&host), place, &mut filled)?
+                    runs_of(store, env, &name.at(&host), place, &mut filled)?
                 } else {
                     StreamRuns::default()
                 });
@@ -66,7 +79,7 @@ fn answer(cx: &Context, queues: &Queues, question: Question, mut filled: Filled)
         Question::Lanes { from } => {
             let own = store.own_lanes(peer, from, limits::HELLO_LANES + 1)?;
             let ends = own.iter().skip(1).map(|next| next.start).chain([u64::MAX]);
-            let exposed = queues.outbox.exposed_offset(cx)?;
+            let exposed = queues.outbox.exposed_offset(store)?;
             let lanes = own.iter().zip(ends).take(limits::HELLO_LANES).filter_map(|(own, end)| {
                 let [floor, settled, sent] = [cursors.floor.deltas, cursors.settled.deltas, exposed]
                     .map(|offset| offset.clamp(own.start, end) - own.start);
@@ -104,8 +117,8 @@ fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
 }
 
 /// What cannot be read is passed over like a gap. Only what is on disk is given, since it goes with its notice.
-fn runs_of(cx: &Context, stream: &StreamRef, mut place: Place, filled: &mut Filled) -> Result<StreamRuns> {
-    let (store, state, missing) = (&cx.store, cx.store.stream_state(stream)?, cx.store.missing(stream)?);
+fn runs_of(store: &Store, env: &Env, stream: &StreamRef, mut place: Place, filled: &mut Filled) -> Result<StreamRuns> {
+    let (store, state, missing) = (store, store.stream_state(stream)?, store.missing(stream)?);
     let (mut answer, mut follows_damage) = (StreamRuns { head: state.mark.place, ..StreamRuns::default() }, false);
     while place < state.mark.place
         && let positions @ [_, ..] = &store.history_after(stream, missing.skip(place), limits::BATCH_RUNS)?[..]
@@ -117,7 +130,7 @@ fn runs_of(cx: &Context, stream: &StreamRef, mut place: Place, filled: &mut Fill
                 break;
             };
             let stored = &entry.run;
-            if stored.after.place > state.mark.place || (stream.host == *cx.name() && *position > cx.committed) {
+            if stored.after.place > state.mark.place || (stream.host == *env.name() && *position > env.committed()) {
                 return Ok(answer);
             }
             place = stored.after.place;

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tidepost_queues::{Broken, PendingPeer, RecoveredStream, Result, Until};
+use tidepost_queues::{Broken, PendingPeer, RecoveredStream, RecoveryTables, Result, Store, Until};
 use tidepost_wire::{Answer, Mark, Place, Position, Question, ServerName, StreamName, StreamRef, StreamRuns};
 
-use super::AWAITED;
+use super::progress::{AWAITED, found_loss, peers_that_are};
 use super::refill::stage;
-use crate::server::core::base::{Context, PeerError, ensure};
+use crate::server::core::base::{Effects, Env, PeerError, ensure};
 use crate::server::core::history::{SignedRun, mark_broken, signed};
 use crate::server::core::host::lane_mark;
 
@@ -40,10 +40,10 @@ pub(crate) struct Comparison {
 }
 
 impl Comparison {
-    pub(crate) fn new(cx: &Context, peer: &ServerName, is_ahead: bool) -> Self {
-        let pending_peers = cx.pending_peers.get(peer);
+    pub(crate) fn new(store: &Store, peer: &ServerName, is_ahead: bool) -> Self {
+        let pending_peers = store.pending_peers().get(peer);
         let may_skip = matches!(pending_peers, Some(PendingPeer::Late | PendingPeer::Deferred));
-        let trusted = pending_peers.map_or(Position(0), |_| cx.store.trusted());
+        let trusted = pending_peers.map_or(Position(0), |_| store.trusted());
         let (foreign, kept) = Default::default();
         Self {
             peer: peer.clone(),
@@ -60,33 +60,35 @@ impl Comparison {
     }
 
     /// Once it has no more questions: puts on record that the peer has been met, and tells whether that is for good.
-    pub(crate) fn end(&self, cx: &mut Context) -> bool {
-        cx.set_pending_peers(&self.peer, self.has_deferred.then_some(PendingPeer::Deferred));
-        cx.busy = true;
+    pub(crate) fn end(&self, tables: &mut RecoveryTables, out: &mut Effects) -> bool {
+        tables.set_pending_peer(&self.peer, self.has_deferred.then_some(PendingPeer::Deferred));
+        out.work_again();
         !self.has_deferred
     }
 
     /// `None` once it has ended.
-    pub(crate) fn question(&mut self, cx: &Context) -> Result<Option<Question>> {
+    pub(crate) fn question(&mut self, store: &Store, env: &Env) -> Result<Option<Question>> {
         let (mut after, mut foreign) = (Vec::new(), VecDeque::new());
         // Another peer may have brought some of them meanwhile.
         while after.len() < STREAMS
             && let Some((name, mark)) = self.foreign.pop_front()
         {
-            let stream = name.at(cx.name());
-            match cx.store.passes_through(&stream, &mark)? {
+            let stream = name.at(env.name());
+            match store.passes_through(&stream, &mark)? {
                 Some(false) => {
                     let just_before = Place { index: mark.place.index - 1, ..mark.place };
-                    after.push((name.clone(), cx.store.stream_state(&stream)?.mark.place.min(just_before)));
+                    after.push((name.clone(), store.stream_state(&stream)?.mark.place.min(just_before)));
                     foreign.push_back((name, mark));
                 }
-                None if self.is_ahead && self.may_be_of_a_branch(cx, &stream, mark.place)? => self.diverged.push(name),
+                None if self.is_ahead && self.may_be_of_a_branch(store, &stream, mark.place)? => {
+                    self.diverged.push(name)
+                }
                 Some(true) | None => {}
             }
         }
         foreign.append(&mut self.foreign);
         self.foreign = foreign;
-        let runs = (!after.is_empty()).then(|| Question::Runs { host: cx.name().clone(), after });
+        let runs = (!after.is_empty()).then(|| Question::Runs { host: env.name().clone(), after });
         let kept = self.kept.front().map(|offsets| Question::Kept { after: offsets.start, through: offsets.end });
         Ok(runs
             .or(self.marked.clone().map(|after| Question::Marks { after }))
@@ -94,7 +96,13 @@ impl Comparison {
             .or(self.lanes_from.map(|from| Question::Lanes { from })))
     }
 
-    pub(crate) fn take(&mut self, cx: &mut Context, answer: Answer) -> Result<(), PeerError> {
+    pub(crate) fn take(
+        &mut self,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        out: &mut Effects,
+        answer: Answer,
+    ) -> Result<(), PeerError> {
         let unasked = "an answer is not for its question";
         match answer {
             Answer::Marks(marks) => {
@@ -107,7 +115,7 @@ impl Comparison {
                 ensure((1..=self.foreign.len()).contains(&streams.len()), unasked)?;
                 let asked: Vec<_> = self.foreign.drain(..streams.len()).collect();
                 for ((name, mark), runs) in asked.into_iter().zip(streams) {
-                    if self.take_runs(cx, &name, runs)? {
+                    if self.take_runs(tables, env, out, &name, runs)? {
                         self.foreign.push_front((name, mark));
                     }
                 }
@@ -116,9 +124,9 @@ impl Comparison {
                 ensure(self.kept.is_empty() && (next.is_none() || next > self.lanes_from), unasked)?;
                 self.lanes_from = next;
                 for lane in lanes {
-                    let admitted = lane_mark(cx, &self.peer, lane.lane)?;
-                    if lane.sent > lane.settled.max(admitted) && cx.store.recovering().is_some() {
-                        cx.store.set_in_doubt(&self.peer, lane.lane.delta(lane.sent));
+                    let admitted = lane_mark(tables, env, &self.peer, lane.lane)?;
+                    if lane.sent > lane.settled.max(admitted) && tables.recovering().is_some() {
+                        tables.set_in_doubt(&self.peer, lane.lane.delta(lane.sent));
                     }
                     let offsets = lane.start.saturating_add(admitted)..lane.start.saturating_add(lane.settled);
                     self.kept.extend(Some(offsets).filter(|offsets| !offsets.is_empty()));
@@ -130,7 +138,9 @@ impl Comparison {
                     .pop_front()
                     .filter(|offsets| reached > offsets.start)
                     .ok_or(PeerError::protocol(unasked))?;
-                batches.into_iter().try_for_each(|(bytes, sealed)| stage(cx, &self.peer, bytes, sealed))?;
+                batches
+                    .into_iter()
+                    .try_for_each(|(bytes, sealed)| stage(tables, env, out, &self.peer, bytes, sealed))?;
                 if reached < offsets.end {
                     self.kept.push_front(reached..offsets.end);
                 }
@@ -140,80 +150,97 @@ impl Comparison {
     }
 
     /// Whether nothing has been written since the loss to a stream that stands at `head`, of which `recovered` came back.
-    fn is_untouched(&self, cx: &Context, stream: &StreamRef, head: Place, recovered: &RecoveredStream) -> Result<bool> {
-        Ok(head.index == recovered.index || cx.store.position_through(stream, head)? <= self.trusted)
+    fn is_untouched(
+        &self,
+        store: &Store,
+        stream: &StreamRef,
+        head: Place,
+        recovered: &RecoveredStream,
+    ) -> Result<bool> {
+        Ok(head.index == recovered.index || store.position_through(stream, head)? <= self.trusted)
     }
 
     /// A copy of an earlier incarnation is about to be deleted, whichever branch it is of.
-    fn may_be_of_a_branch(&self, cx: &Context, stream: &StreamRef, copy: Place) -> Result<bool> {
-        let (head, recovered) = (cx.store.stream_state(stream)?.mark.place, cx.store.recovered(stream)?);
+    fn may_be_of_a_branch(&self, store: &Store, stream: &StreamRef, copy: Place) -> Result<bool> {
+        let (head, recovered) = (store.stream_state(stream)?.mark.place, store.recovered(stream)?);
         Ok(copy.since == head.since
             && copy.index > recovered.index
-            && !self.is_untouched(cx, stream, head, &recovered)?)
+            && !self.is_untouched(store, stream, head, &recovered)?)
     }
 
     /// Whether a run beyond a gap has to wait, since another peer may have some of what lies between.
-    fn defers(&self, cx: &mut Context, run: &SignedRun, head: Place) -> Result<bool> {
+    fn defers(&self, tables: &mut RecoveryTables, env: &Env, run: &SignedRun, head: Place) -> Result<bool> {
         let from = run.placement.before.place;
         let is_awaited =
-            |other: &ServerName| *other != self.peer && cx.peers_that_are(AWAITED).any(|peer| peer == other);
-        if cx
-            .store
+            |other: &ServerName| *other != self.peer && peers_that_are(tables, &env, AWAITED).any(|peer| peer == other);
+        if tables
             .recovered(&run.stream)?
             .nearest
             .is_some_and(|(place, other)| head < place && place < from && is_awaited(&other))
         {
             return Ok(true);
         }
-        cx.store.update_recovered(&run.stream, |recovered| recovered.nearest = Some((from, self.peer.clone())))?;
+        tables.update_recovered(&run.stream, |recovered| recovered.nearest = Some((from, self.peer.clone())))?;
         Ok(!self.may_skip)
     }
 
     /// Tells whether there is more to ask for.
-    fn take_runs(&mut self, cx: &mut Context, name: &StreamName, runs: StreamRuns) -> Result<bool, PeerError> {
-        let (stream, StreamRuns { runs, head: theirs, more }) = (name.at(cx.name()), runs);
-        let runs = signed(cx, &stream, runs)?;
+    fn take_runs(
+        &mut self,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        out: &mut Effects,
+        name: &StreamName,
+        runs: StreamRuns,
+    ) -> Result<bool, PeerError> {
+        let (stream, StreamRuns { runs, head: theirs, more }) = (name.at(env.name()), runs);
+        let runs = signed(env, &stream, runs)?;
         let last = runs.last().map(|run| run.after.mark);
         for run in runs {
-            let (head, recovered) = (cx.store.stream_state(&stream)?.mark, cx.store.recovered(&stream)?);
-            if cx.store.passes_through(&stream, &run.after.mark)? != Some(false) {
+            let (head, recovered) = (tables.stream_state(&stream)?.mark, tables.recovered(&stream)?);
+            if tables.passes_through(&stream, &run.after.mark)? != Some(false) {
                 continue;
             } else if run.placement.lamport <= recovered.disowned {
                 return Ok(false);
             }
             let goes_on = run.placement.before == head
-                || (run.skips_from(head.place) && self.is_untouched(cx, &stream, head.place, &recovered)?);
-            if !goes_on || cx.store.is_broken(&stream)? {
-                return self.fork(cx, &run, theirs).map(|()| false).map_err(PeerError::Store);
+                || (run.skips_from(head.place) && self.is_untouched(tables, &stream, head.place, &recovered)?);
+            if !goes_on || tables.is_broken(&stream)? {
+                return self.fork(tables, out, &run, theirs).map(|()| false).map_err(PeerError::Store);
             }
-            cx.found_loss(&self.peer);
-            if run.placement.before != head && !run.lacks_nothing() && self.defers(cx, &run, head.place)? {
+            found_loss(tables, env, out, &self.peer);
+            if run.placement.before != head && !run.lacks_nothing() && self.defers(tables, env, &run, head.place)? {
                 self.has_deferred = true;
                 return Ok(false);
             }
-            run.take_back(cx)?;
+            run.take_back(tables, env, out)?;
         }
         Ok(more
-            && last.is_none_or(|last| cx.store.stream_state(&stream).is_ok_and(|state| state.mark.place >= last.place)))
+            && last.is_none_or(|last| tables.stream_state(&stream).is_ok_and(|state| state.mark.place >= last.place)))
     }
 
     /// The peer has shown our signature on another history than ours.
     fn fork(
         &self,
-        cx: &mut Context,
+        tables: &mut RecoveryTables,
+        out: &mut Effects,
         SignedRun { stream, after, placement, .. }: &SignedRun,
         theirs: Place,
     ) -> Result<()> {
         // What origins have kept of that branch is not lost. It wins or becomes dead letters with the branch.
-        cx.store.observe_lamport(placement.lamport + LEAP);
-        let resumed_at = cx.store.lamport();
-        cx.store.update_recovered(stream, |recovered| {
+        tables.observe_lamport(placement.lamport + LEAP);
+        let resumed_at = tables.lamport();
+        tables.update_recovered(stream, |recovered| {
             (recovered.forked, recovered.resumed_at) = (recovered.forked.max(theirs.index), resumed_at)
         })?;
         let (peer, version) = (&self.peer, after.mark.place.version);
         let reason = format!(
             "{peer} holds another history of it, through version {version} or later, which this server signed before it lost data"
         );
-        mark_broken(cx, &Broken { stream: stream.clone(), reason, until: Until::Agrees(peer.clone()) })
+        mark_broken(
+            &mut tables.history(),
+            out,
+            &Broken { stream: stream.clone(), reason, until: Until::Agrees(peer.clone()) },
+        )
     }
 }

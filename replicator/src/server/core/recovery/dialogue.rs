@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use tidepost_queues::PendingPeer;
-use tidepost_wire::{Answer, Frame, Hello, Message, Question, ServerName, encode};
+use tidepost_queues::{FollowerTables, PendingPeer, RecoveryTables, Store};
+use tidepost_wire::{Answer, Hello, Message, Question, ServerName, encode};
 
-use super::answer::answer_when_ready;
+use super::answer::{AskingPeer, answer_when_ready};
 use super::compare::Comparison;
+use super::progress::is_due_to_compare;
 use super::repair::Repair;
 use crate::api::RepairError;
-use crate::server::core::base::{ConnectionId, Context, PeerError};
+use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError};
 use crate::server::core::host::lane_mark;
-use crate::server::core::peer::Queues;
 
 /// A peer whose history still has to wait for another's is asked again after this long.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -42,15 +42,15 @@ pub(crate) struct Dialogue {
 impl Dialogue {
     /// It compares if the hello speaks of a notice, an ack or an outcome that is not on record here. That claim costs
     /// only the peer's own link some time. Nothing else changes until it has shown our signature.
-    pub(crate) fn new(cx: &Context, connection: ConnectionId, hello: &Hello) -> Result<Self, PeerError> {
-        let is_ahead = !cx.has_reached(hello.reach)?;
+    pub(crate) fn new(store: &Store, env: &Env, connection: ConnectionId, hello: &Hello) -> Result<Self, PeerError> {
+        let is_ahead = !env.has_reached(store, hello.reach)?;
         let mut is_in_doubt = is_ahead
-            || cx.pending_peers.contains_key(&hello.from)
+            || store.pending_peers().contains_key(&hello.from)
             || (hello.has_carried_history && hello.cursor.is_none());
         for offer in &hello.lanes {
-            is_in_doubt |= lane_mark(cx, &hello.from, offer.lane)? < offer.acked;
+            is_in_doubt |= lane_mark(store, env, &hello.from, offer.lane)? < offer.acked;
         }
-        let comparison = is_in_doubt.then(|| Comparison::new(cx, &hello.from, is_ahead));
+        let comparison = is_in_doubt.then(|| Comparison::new(store, &hello.from, is_ahead));
         Ok(Self {
             connection,
             comparison,
@@ -69,41 +69,54 @@ impl Dialogue {
     }
 
     /// Asks the next question, if none is open.
-    pub(crate) fn work(&mut self, cx: &mut Context, peer: &ServerName, is_hosting: bool) -> Result<(), PeerError> {
-        self.paused_until.take_if(|until| *until <= cx.elapsed());
+    pub(crate) fn work(
+        &mut self,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        out: &mut Effects,
+        peer: &ServerName,
+        is_hosting: bool,
+    ) -> Result<(), PeerError> {
+        self.paused_until.take_if(|until| *until <= env.elapsed());
         if self.open.is_some() {
             return Ok(());
         }
-        let is_due = cx.is_due_to_compare(peer)
-            && (self.paused_until.is_none() || cx.pending_peers[peer] != PendingPeer::Deferred);
+        let is_due = is_due_to_compare(tables, env, peer)
+            && (self.paused_until.is_none() || tables.pending_peers()[peer] != PendingPeer::Deferred);
         if is_due && !is_hosting && self.comparison.is_none() {
-            self.comparison = Some(Comparison::new(cx, peer, self.is_ahead));
+            self.comparison = Some(Comparison::new(tables, peer, self.is_ahead));
         }
         let mut next = None;
         if let Some(comparison) = &mut self.comparison {
-            next = comparison.question(cx)?.map(|question| (Asker::Comparison, question));
-            comparison.diverged.drain(..).for_each(|name| cx.send(self.connection, Frame::Diverged(name)));
+            next = comparison.question(tables, env)?.map(|question| (Asker::Comparison, question));
+            comparison.diverged.drain(..).for_each(|name| out.send(self.connection, ImmediateFrame::Diverged(name)));
             if next.is_none() {
-                let waits_again = cx.pending_peers.get(peer) == Some(&PendingPeer::Deferred);
-                self.paused_until = (!comparison.end(cx) && waits_again).then(|| cx.elapsed() + PAUSE);
+                let waits_again = tables.pending_peers().get(peer) == Some(&PendingPeer::Deferred);
+                self.paused_until = (!comparison.end(tables, out) && waits_again).then(|| env.elapsed() + PAUSE);
                 self.comparison = None;
             }
         }
         if let Some(repair) = self.repair.as_mut().filter(|_| next.is_none()) {
-            next = repair.work(cx)?.map(|question| (Asker::Repair, question));
+            next = repair.work(tables, env, out)?.map(|question| (Asker::Repair, question));
             self.repair.take_if(|repair| repair.has_ended());
         }
         if let Some((asker, question)) = next {
-            cx.send(self.connection, Frame::Question(self.ours, question));
+            out.send(self.connection, ImmediateFrame::Question(self.ours, question));
             (self.open, self.ours) = (Some(asker), self.ours + 1);
         }
         Ok(())
     }
 
-    pub(crate) fn answered(&mut self, cx: &mut Context, answer: Answer) -> Result<(), PeerError> {
+    pub(crate) fn answered(
+        &mut self,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        out: &mut Effects,
+        answer: Answer,
+    ) -> Result<(), PeerError> {
         match (self.open.take(), &mut self.comparison, &mut self.repair) {
-            (Some(Asker::Comparison), Some(comparison), _) => comparison.take(cx, answer),
-            (Some(Asker::Repair), _, Some(repair)) => repair.take(cx, answer),
+            (Some(Asker::Comparison), Some(comparison), _) => comparison.take(tables, env, out, answer),
+            (Some(Asker::Repair), _, Some(repair)) => repair.take(tables, env, out, answer),
             _ => Err(PeerError::protocol("an answer came with no question")),
         }
     }
@@ -115,16 +128,21 @@ impl Dialogue {
     }
 
     /// The answer to the peer's question, once it can be given.
-    pub(crate) fn answer(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<Option<Message>, PeerError> {
+    pub(crate) fn answer(
+        &mut self,
+        tables: &mut FollowerTables,
+        env: &Env,
+        queues: AskingPeer<'_>,
+    ) -> Result<Option<Message>, PeerError> {
         let Some(question) = &self.unanswered else { return Ok(None) };
-        let answer = answer_when_ready(cx, queues, question, ANSWER_BYTES).map_err(PeerError::unreadable)?;
+        let answer = answer_when_ready(tables, env, queues, question, ANSWER_BYTES).map_err(PeerError::unreadable)?;
         self.unanswered.take_if(|_| answer.is_some());
         Ok(answer.map(|answer| Message::Answer(encode(&answer))))
     }
 
-    pub(crate) fn end(self, cx: &mut Context, peer: &ServerName) {
+    pub(crate) fn end(self, store: &Store, out: &mut Effects, peer: &ServerName) {
         if let Some(mut repair) = self.repair.filter(|repair| !repair.has_ended()) {
-            repair.end(cx, Err(RepairError::NoLink(peer.clone())));
+            repair.end(store, out, Err(RepairError::NoLink(peer.clone())));
         }
     }
 }

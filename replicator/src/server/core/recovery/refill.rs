@@ -1,25 +1,29 @@
 //! Taking back a batch that its origin had kept. Our own seal on its outcomes is what lets it in.
 
 use bytes::Bytes;
-use tidepost_queues::{HostEntry, Lane, Staged};
+use tidepost_queues::{HostEntry, Lane, Owner, RecoveryTables, Staged};
 use tidepost_wire::{Batch, Hash, Outcomes, Run, SealedOutcomes, ServerName, Statement, decode};
 
+use super::progress::found_loss;
 use crate::api::Event;
-use crate::server::core::base::{Context, PeerError, ensure};
+use crate::server::core::base::{Effects, Env, PeerError, ensure};
 use crate::server::core::host::lane_mark;
 
 pub(super) fn stage(
-    cx: &mut Context,
+    tables: &mut RecoveryTables,
+    env: &Env,
+    out: &mut Effects,
     origin: &ServerName,
     bytes: Bytes,
     sealed: SealedOutcomes,
 ) -> Result<(), PeerError> {
-    let (batch, host) = (Batch::from_bytes(bytes)?, cx.name().clone());
+    let (batch, host) = (Batch::from_bytes(bytes)?, env.name().clone());
     let (header, last) = (batch.header(), batch.last());
     ensure(header.origin == *origin && header.host == host, "a kept batch is another server's")?;
-    let (admitted, statement) = (lane_mark(cx, origin, last.lane)?, Statement::outcomes(origin, &sealed.encoded));
-    let is_ours = cx.keys.checker(&host).check(statement, &sealed.word).is_ok();
-    let is_sealed = cx.keys.of(origin).iter().any(|key| batch.verify(key).is_ok());
+    let (admitted, statement) =
+        (lane_mark(tables, env, origin, last.lane)?, Statement::outcomes(origin, &sealed.encoded));
+    let is_ours = env.keys.checker(&host).check(statement, &sealed.word).is_ok();
+    let is_sealed = env.keys.of(origin).iter().any(|key| batch.verify(key).is_ok());
     let outcomes = decode::<Outcomes>(&sealed.encoded).ok().filter(|_| is_ours && is_sealed);
     // An origin that was itself restored may hold other batches than those that it had sent. That shows as a gap.
     let Some(outcomes) = outcomes.filter(|outcomes| are_of(outcomes, &batch)) else {
@@ -28,25 +32,25 @@ pub(super) fn stage(
     if batch.first().number <= admitted {
         return Ok(());
     }
-    cx.found_loss(origin);
+    found_loss(tables, env, out, origin);
     if batch.first().number > admitted + 1 {
-        cx.report(Event::LaneGap { origin: origin.clone(), through: last.lane.delta(batch.first().number - 1) });
+        out.report(Event::LaneGap { origin: origin.clone(), through: last.lane.delta(batch.first().number - 1) });
     }
     let entry = HostEntry {
         origin: origin.clone(),
         last,
         deltas: batch.runs().iter().flat_map(Run::deltas).count() as u64,
         time: outcomes.time,
-        arrived: cx.steady(),
+        arrived: env.steady(),
         lamport: outcomes.lamport,
         came_in_recovery: false,
         refused: Vec::new(),
         stream_quota: u64::MAX,
-        payload: cx.store.put_run(batch.bytes())?,
+        payload: tables.put_payload(Owner::History, batch.bytes())?,
     };
-    cx.store.observe_lamport(outcomes.lamport + batch.delta_count());
-    cx.store.set_lane(last.lane, &Lane { origin: origin.clone(), host, admitted: last.number });
-    cx.store.stage(&Staged { entry, outcomes: sealed });
+    tables.observe_lamport(outcomes.lamport + batch.delta_count());
+    tables.host().set_lane(last.lane, &Lane { origin: origin.clone(), host, admitted: last.number });
+    tables.stage(&Staged { entry, outcomes: sealed });
     Ok(())
 }
 

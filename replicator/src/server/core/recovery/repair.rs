@@ -5,12 +5,11 @@
 
 use std::collections::VecDeque;
 
-use tidepost_queues::{DeadCause, Fault, Result, Section, StoreError};
-use tidepost_wire::{Answer, Goodbye, Life, Mark, Place, Question, ServerName, StreamRef, StreamRuns, StreamState};
+use tidepost_queues::{DeadCause, Fault, Owner, RecoveryTables, Result, Section, Store, StoreError};
+use tidepost_wire::{Answer, Life, Mark, Place, Question, ServerName, StreamRef, StreamRuns, StreamState};
 
-use crate::api::{Event, RepairError};
-use crate::server::core::Core;
-use crate::server::core::base::{Context, DeferredTask, Effect, PeerError, Reply, Ticket};
+use crate::api::RepairError;
+use crate::server::core::base::{DeferredTask, Effects, Env, PeerError, Reply, Ticket};
 use crate::server::core::history::{SignedRun, refold, signed, stand_by_own_branch, unbreak};
 
 /// Each look for the fork goes this many times as far back.
@@ -44,105 +43,46 @@ enum Phase {
     Ended,
 }
 
-impl Core {
-    pub(crate) fn repair(
-        &mut self,
-        ticket: Ticket,
-        stream: StreamRef,
-        from: Option<ServerName>,
-        faults: Vec<Fault>,
-    ) -> Result<()> {
-        let is_busy = self.cx.store.is_forgetting(&stream)?
-            || self.peers.values().any(|peer| peer.exchange().is_some_and(|exchange| exchange.is_repairing()));
-        let (may_write, cx) = (self.may_write(), &mut self.cx);
-        let (is_hosted, is_broken) = (stream.host == *cx.name(), cx.store.is_broken(&stream)?);
-        let error = match from.map(|name| (self.peers.get_mut(&name).map(|peer| peer.exchange_mut()), name)) {
-            _ if !may_write => {
-                cx.reply(ticket, Reply::Unknown);
-                return Ok(());
-            }
-            _ if is_busy => RepairError::Busy,
-            None if is_broken && !is_hosted => RepairError::BrokenCopy,
-            None => return accept_loss(cx, ticket, stream, &faults),
-            Some(_) if cx.spare_bytes() == 0 => {
-                cx.reply(ticket, Reply::Refused(cx.disk_full()));
-                return Ok(());
-            }
-            Some((None, name)) => RepairError::NotAPeer(name),
-            Some((_, name)) if !is_hosted && name != stream.host => RepairError::NotItsHost(stream.host),
-            _ if is_hosted && is_broken && (cx.store.paused() || !cx.is_ordering) => RepairError::NotApplying,
-            Some((Some(None), name)) => RepairError::NoLink(name),
-            Some((Some(Some(exchange)), peer)) => {
-                let (fifo_end, phase) = (cx.store.host_fifo().end, Phase::Mending(faults.into(), Vec::new()));
-                *exchange.repair() = Some(Repair {
-                    ticket,
-                    stream,
-                    peer,
-                    fifo_end,
-                    theirs: Place::default(),
-                    has_skipped: false,
-                    phase,
-                });
-                return Ok(());
-            }
-        };
-        cx.reply(ticket, Reply::Repaired(Err(error)));
-        Ok(())
-    }
-
-    /// Ends the repair that nobody waits for. Its question may be open, so the connection ends too.
-    pub(crate) fn cancel_repair(&mut self, ticket: Ticket) {
-        for peer in self.peers.values_mut() {
-            if peer
-                .exchange_mut()
-                .is_some_and(|exchange| exchange.repair().as_ref().is_some_and(|repair| repair.ticket == ticket))
-            {
-                peer.leave(&mut self.cx, &mut self.shared, Goodbye::Leaving, "a repair was given up");
-            }
-        }
-    }
-}
-
-fn accept_loss(cx: &mut Context, ticket: Ticket, stream: StreamRef, faults: &[Fault]) -> Result<()> {
-    for Fault { from, to, .. } in faults {
-        cx.store.accept_loss(&stream, *from, *to)?;
-        cx.after_sync(Effect::Report(Event::Gap { stream: stream.clone(), after: from.version, through: to.version }));
-    }
-    if cx.store.is_broken(&stream)? {
-        stand_by_own_branch(cx, &stream)?;
-    }
-    cx.tell_of_change(&stream);
-    cx.errands.push(DeferredTask::Repaired(stream));
-    cx.reply(ticket, Reply::Repaired(Ok(Place::default())));
-    Ok(())
-}
-
 impl Repair {
+    pub(crate) fn new(ticket: Ticket, stream: StreamRef, peer: ServerName, faults: Vec<Fault>, fifo_end: u64) -> Self {
+        let phase = Phase::Mending(faults.into(), Vec::new());
+        Self { ticket, stream, peer, fifo_end, theirs: Place::default(), has_skipped: false, phase }
+    }
+
+    pub(crate) fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
     pub(super) fn has_ended(&self) -> bool {
         matches!(self.phase, Phase::Ended)
     }
 
-    pub(super) fn end(&mut self, cx: &mut Context, result: Result<Place, RepairError>) {
-        cx.reply(self.ticket, Reply::Repaired(result));
+    pub(super) fn end(&mut self, store: &Store, out: &mut Effects, result: Result<Place, RepairError>) {
+        out.reply(store, self.ticket, Reply::Repaired(result));
         self.phase = Phase::Ended;
     }
 
-    fn is_hosted(&self, cx: &Context) -> bool {
-        self.stream.host == *cx.name()
+    fn is_hosted(&self, env: &Env) -> bool {
+        self.stream.host == *env.name()
     }
 
     /// Does what needs no answer, and gives the next question if there is one.
-    pub(super) fn work(&mut self, cx: &mut Context) -> Result<Option<Question>> {
-        let (stream, head) = (&self.stream, cx.store.stream_state(&self.stream)?);
+    pub(super) fn work(
+        &mut self,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        out: &mut Effects,
+    ) -> Result<Option<Question>> {
+        let (stream, head) = (&self.stream, tables.stream_state(&self.stream)?);
         let after = match &self.phase {
             Phase::Mending(faults, _) if !faults.is_empty() => faults[0].from,
-            Phase::Mending(..) if !cx.store.is_broken(stream)? => {
-                cx.errands.push(DeferredTask::Repaired(stream.clone()));
-                self.end(cx, Ok(Place::default()));
+            Phase::Mending(..) if !tables.is_broken(stream)? => {
+                out.defer(DeferredTask::ResetLinks(stream.clone()));
+                self.end(tables, out, Ok(Place::default()));
                 return Ok(None);
             }
             Phase::Mending(..)
-                if self.is_hosted(cx) && (cx.store.host_fifo().start < self.fifo_end || cx.store.staged() > 0) =>
+                if self.is_hosted(env) && (tables.host_fifo().start < self.fifo_end || tables.staged() > 0) =>
             {
                 return Ok(None);
             }
@@ -155,48 +95,60 @@ impl Repair {
             Phase::Cutting(mark) => {
                 let goes_on = mark.place.index > 0 && mark.place.since == head.mark.place.since;
                 let life = head.life.map(|life| Life { closed: false, ..life });
-                cx.store.keep_floor(stream, self.theirs)?;
-                cx.store.begin_cutting(
+                tables.history().keep_floor(stream, self.theirs)?;
+                tables.history().begin_cutting(
                     stream,
                     if goes_on { StreamState { mark: *mark, life } } else { StreamState::start(stream) },
                     if self.has_skipped { DeadCause::PerhapsForked } else { DeadCause::Forked },
                 )?;
-                cx.errands.push(DeferredTask::Cut(stream.clone(), self.ticket, self.theirs));
+                out.defer(DeferredTask::EraseBranch {
+                    stream: stream.clone(),
+                    ticket: self.ticket,
+                    peer_head: self.theirs,
+                });
                 self.phase = Phase::Ended;
                 return Ok(None);
             }
-            Phase::Closing => return self.close(cx).map(|()| None),
+            Phase::Closing => return self.close(tables, env, out).map(|()| None),
             Phase::Ended => return Ok(None),
         };
         Ok(Some(Question::Runs { host: stream.host.clone(), after: vec![(stream.name.clone(), after)] }))
     }
 
-    fn close(&mut self, cx: &mut Context) -> Result<()> {
-        if cx.store.erase_aside(&self.stream, ASIDE)? == ASIDE || !refold(cx, &self.stream)? {
-            cx.store.hurry();
+    fn close(&mut self, tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<()> {
+        if tables.history().erase_aside(&self.stream, ASIDE)? == ASIDE
+            || !refold(&mut tables.history(), env, out, &self.stream)?
+        {
+            tables.hurry();
             return Ok(());
         }
-        if self.is_hosted(cx) {
-            cx.store.count_fork();
-            stand_by_own_branch(cx, &self.stream)?;
+        if self.is_hosted(env) {
+            tables.count_fork();
+            stand_by_own_branch(&mut tables.host(), env, out, &self.stream)?;
         } else {
-            unbreak(cx, &self.stream)?;
+            unbreak(&mut tables.history(), out, &self.stream)?;
         }
-        cx.errands.push(DeferredTask::Repaired(self.stream.clone()));
-        self.end(cx, Ok(self.theirs));
+        out.defer(DeferredTask::ResetLinks(self.stream.clone()));
+        self.end(tables, out, Ok(self.theirs));
         Ok(())
     }
 
-    pub(super) fn take(&mut self, cx: &mut Context, answer: Answer) -> Result<(), PeerError> {
+    pub(super) fn take(
+        &mut self,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        out: &mut Effects,
+        answer: Answer,
+    ) -> Result<(), PeerError> {
         let Answer::Runs(mut streams) = answer else {
             return Err(PeerError::protocol("an answer is not for its question"));
         };
         let StreamRuns { runs, head, more } = streams.pop().unwrap_or_default();
-        let runs = signed(cx, &self.stream, runs)?;
+        let runs = signed(env, &self.stream, runs)?;
         let more = more && !runs.is_empty();
         self.theirs = head;
         if head.index == 0 {
-            self.end(cx, Err(RepairError::NoCopy(self.peer.clone())));
+            self.end(tables, out, Err(RepairError::NoCopy(self.peer.clone())));
             return Ok(());
         }
         self.phase = match std::mem::replace(&mut self.phase, Phase::Closing) {
@@ -205,7 +157,7 @@ impl Repair {
                 let (from, to) = (fault.from, fault.to);
                 for run in runs.into_iter().filter(|run| run.after.mark.place > from && run.after.mark.place <= to) {
                     fault.from = run.after.mark.place;
-                    mend(cx, run, &mut gathered)?;
+                    mend(tables, env, run, &mut gathered)?;
                 }
                 if more && from < fault.from && fault.from < to {
                     faults.push_front(fault)
@@ -214,8 +166,8 @@ impl Repair {
                 }
                 Phase::Mending(faults, gathered)
             }
-            Phase::Seeking(asked, back) => self.seek(cx, (asked, back), runs, more)?,
-            Phase::Walking(common, asked) => self.walk(cx, (common, asked), runs, more)?,
+            Phase::Seeking(asked, back) => self.seek(tables, env, out, (asked, back), runs, more)?,
+            Phase::Walking(common, asked) => self.walk(tables, env, out, (common, asked), runs, more)?,
             phase => phase,
         };
         Ok(())
@@ -223,17 +175,18 @@ impl Repair {
 
     fn seek(
         &mut self,
-        cx: &mut Context,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        out: &mut Effects,
         (asked, back): (Place, u64),
         runs: Vec<SignedRun>,
         more: bool,
     ) -> Result<Phase> {
-        let (head, start) = (cx.store.stream_state(&self.stream)?.mark.place, StreamState::start(&self.stream).mark);
+        let (head, start) = (tables.stream_state(&self.stream)?.mark.place, StreamState::start(&self.stream).mark);
         let first = runs.first().map(|run| run.placement.before);
-        let is_ours =
-            first.map(|mark| cx.store.passes_through(&self.stream, &mark)).transpose()?.flatten() == Some(true);
+        let is_ours = first.map(|mark| tables.passes_through(&self.stream, &mark)).transpose()?.flatten() == Some(true);
         if is_ours || asked == Place::default() {
-            return self.walk(cx, (first.filter(|_| is_ours).unwrap_or(start), asked), runs, more);
+            return self.walk(tables, env, out, (first.filter(|_| is_ours).unwrap_or(start), asked), runs, more);
         }
         let (back, version) = ((back * STRIDE).max(1), head.version.min(self.theirs.version));
         let place = version.checked_sub(back).filter(|_| head.since == self.theirs.since).map(|version| Place {
@@ -246,33 +199,35 @@ impl Repair {
 
     fn walk(
         &mut self,
-        cx: &mut Context,
+        tables: &mut RecoveryTables,
+        env: &Env,
+        out: &mut Effects,
         (mut common, mut asked): (Mark, Place),
         runs: Vec<SignedRun>,
         more: bool,
     ) -> Result<Phase> {
         for run in runs {
-            let head = cx.store.stream_state(&self.stream)?.mark;
+            let head = tables.stream_state(&self.stream)?.mark;
             if run.after.mark.place <= asked {
                 continue;
             }
             self.has_skipped |= run.placement.before != common && run.placement.before.place > asked;
             asked = run.after.mark.place;
-            match cx.store.passes_through(&self.stream, &run.after.mark)? {
+            match tables.passes_through(&self.stream, &run.after.mark)? {
                 Some(true) => (common, self.has_skipped) = (run.after.mark, false),
                 None => {}
                 Some(false) if common != head => return Ok(Phase::Cutting(common)),
                 // The host sends a copy the rest by itself.
-                Some(false) if !self.is_hosted(cx) => return Ok(Phase::Closing),
+                Some(false) if !self.is_hosted(env) => return Ok(Phase::Closing),
                 Some(false) if run.placement.before == head || run.skips_from(head.place) => {
                     common = run.after.mark;
-                    run.take_back(cx)?;
+                    run.take_back(tables, env, out)?;
                 }
                 Some(false) => return Ok(Phase::Closing),
             }
         }
         // A copy that goes further than its host has nowhere to go on from. A host may well go further than a copy.
-        let is_ahead = !self.is_hosted(cx) && common != cx.store.stream_state(&self.stream)?.mark;
+        let is_ahead = !self.is_hosted(env) && common != tables.stream_state(&self.stream)?.mark;
         Ok(if more {
             Phase::Walking(common, asked)
         } else if is_ahead {
@@ -284,27 +239,33 @@ impl Repair {
 }
 
 /// Puts a run in the place of ours, if that is the same run. A section that cannot be read needs all of its own.
-fn mend(cx: &mut Context, run: SignedRun, gathered: &mut Vec<SignedRun>) -> Result<()> {
+fn mend(tables: &mut RecoveryTables, env: &Env, run: SignedRun, gathered: &mut Vec<SignedRun>) -> Result<()> {
     let (stream, before) = (run.stream.clone(), run.placement.before);
-    let Some(position) = cx.store.history_after(&stream, before.place, 1)?.pop() else { return Ok(()) };
-    match cx.store.history_if_kept(position) {
+    let Some(position) = tables.history_after(&stream, before.place, 1)?.pop() else { return Ok(()) };
+    match tables.history_if_kept(position) {
         Ok(ours) if ours.as_ref().is_some_and(|ours| ours.run.after == run.after.mark) => {
-            let payload = cx.store.put_run(&run.bytes)?;
-            cx.store.mend_run(position, run.entry(cx, payload).run)
+            let payload = tables.put_payload(Owner::History, &run.bytes)?;
+            tables.history().mend_run(position, run.entry(env, payload).run)
         }
         Err(StoreError::Damaged(_)) => {
-            let Some(section) = cx.store.sections_after(&stream, before.place, 1)?.pop() else { return Ok(()) };
+            let Some(section) = tables.sections_after(&stream, before.place, 1)?.pop() else { return Ok(()) };
             if gathered.last().is_none_or(|last| last.after.mark != before) {
                 gathered.clear();
             }
             gathered.push(run);
-            rebuild(cx, &stream, &section, gathered)
+            rebuild(tables, env, &stream, &section, gathered)
         }
         ours => ours.map(drop),
     }
 }
 
-fn rebuild(cx: &mut Context, stream: &StreamRef, section: &Section, gathered: &mut Vec<SignedRun>) -> Result<()> {
+fn rebuild(
+    tables: &mut RecoveryTables,
+    env: &Env,
+    stream: &StreamRef,
+    section: &Section,
+    gathered: &mut Vec<SignedRun>,
+) -> Result<()> {
     if (gathered.len() as u64) < section.runs {
         return Ok(());
     }
@@ -312,10 +273,10 @@ fn rebuild(cx: &mut Context, stream: &StreamRef, section: &Section, gathered: &m
     if runs.last().is_some_and(|last| last.after.mark == section.after) {
         let mut entries = Vec::new();
         for run in &runs {
-            let payload = cx.store.put_run(&run.bytes)?;
-            entries.push(run.entry(cx, payload));
+            let payload = tables.put_payload(Owner::History, &run.bytes)?;
+            entries.push(run.entry(env, payload));
         }
-        cx.store.mend_section(stream, section, entries)?;
+        tables.history().mend_section(stream, section, entries)?;
     }
     Ok(())
 }

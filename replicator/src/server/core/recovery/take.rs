@@ -1,23 +1,23 @@
 //! Taking a run that a peer has given back into the history of a stream hosted here.
 
-use tidepost_queues::{RecoveredRun, Result};
+use tidepost_queues::{Owner, RecoveredRun, RecoveryTables, Result};
 use tidepost_wire::Start;
 
-use crate::server::core::base::Context;
+use crate::server::core::base::{Effects, Env};
 use crate::server::core::history::{SignedRun, fold_run, skip_to};
-use crate::server::core::host::Record;
-use crate::server::core::maintenance::note_use;
+use crate::server::core::host::{Record, note_use};
 
 impl SignedRun {
     /// Commits it as the next of its stream, with all that applying it had put on record.
-    pub(super) fn take_back(self, cx: &mut Context) -> Result<()> {
+    pub(super) fn take_back(self, tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<()> {
         let (stream, placement, run) = (&self.stream, &self.placement, &self.run);
-        let (head, payload) = (cx.store.stream_state(stream)?, cx.store.put_run(&self.bytes)?);
-        let (entry, skips) = (self.entry(cx, payload), placement.before != head.mark);
+        let (head, payload) = (tables.stream_state(stream)?, tables.put_payload(Owner::History, &self.bytes)?);
+        let (entry, skips) = (self.entry(env, payload), placement.before != head.mark);
         if let Some(start) = self.start.as_ref().filter(|_| skips) {
             // The records of this run are here, whatever the peer has trimmed.
             skip_to(
-                cx,
+                &mut tables.history(),
+                out,
                 head.mark.place,
                 &entry.run,
                 &Start { floor: 0, is_chosen: false, ..start.clone() },
@@ -27,44 +27,50 @@ impl SignedRun {
         let (mut state, mut tails, mut records) = (self.before.clone(), vec![None; run.slots.len()], 0);
         for (number, delta) in run.deltas() {
             placement.advance(&mut state, run, number, delta);
-            state.tail().inspect(|tail| Record::keep(&mut cx.store, stream, *tail, delta));
+            state.tail().inspect(|tail| Record::keep(&mut tables.host(), stream, *tail, delta));
             tails[(number - run.first) as usize] = Some(state.tail().unwrap_or_default());
             records += u64::from(delta.records().count());
         }
         if state.mark.place.since != head.mark.place.since {
-            cx.store.uncount_stream(stream).and_then(|()| cx.store.clear_deadline(&stream.name))?;
+            tables.host().uncount_stream(stream).and_then(|()| tables.host().clear_deadline(&stream.name))?;
             if state.life.is_some() && placement.origin != stream.host {
-                cx.store.count_stream(stream, &placement.origin)?;
+                tables.host().count_stream(stream, &placement.origin)?;
             }
         }
         if let Some(life) = &state.life {
-            note_use(cx, &stream.name, life, &placement.origin)?;
-            life.apply.as_ref().map(|name| fold_run(cx, name, &entry.run, records)).transpose()?;
+            note_use(&mut tables.host(), env, &stream.name, life, &placement.origin)?;
+            life.apply
+                .as_ref()
+                .map(|name| fold_run(&mut tables.history(), env, out, name, &entry.run, records))
+                .transpose()?;
         }
         // A delta of our own can come again only from the FIFO.
         if placement.origin != stream.host
-            || cx.store.lane(placement.lane)?.is_some_and(|lane| lane.admitted >= run.first)
+            || tables.lane(placement.lane)?.is_some_and(|lane| lane.admitted >= run.first)
         {
-            cx.store.set_recovered_run(
+            tables.set_recovered_run(
                 stream,
                 placement.lane.delta(run.last()),
                 &RecoveredRun { first: run.first, index: state.mark.place.index, tails },
             )?;
         }
         let (lamport, index) = (placement.stamp(run, run.last()), state.mark.place.index);
-        cx.store.update_recovered(stream, |recovered| {
+        tables.update_recovered(stream, |recovered| {
             (recovered.index, recovered.lamport) = (index, lamport);
             if skips {
                 (recovered.skipped, recovered.resumed_at) =
                     (recovered.skipped.max(placement.before.place.index), placement.lamport);
             }
         })?;
-        cx.store.observe_lamport(lamport);
-        cx.store.remove_fork_letters(&stream.host, run.deltas().map(|(number, _)| placement.lane.delta(number)))?;
-        cx.store.set_stream_state(stream.clone(), state, payload.length())?;
-        cx.store.append_history(entry);
-        cx.store.trim_to_kept_floor(stream)?;
-        cx.tell_of_change(stream);
+        tables.observe_lamport(lamport);
+        tables
+            .history()
+            .dead()
+            .remove_fork_letters(&stream.host, run.deltas().map(|(number, _)| placement.lane.delta(number)))?;
+        tables.history().set_stream_state(stream.clone(), state, payload.length())?;
+        tables.history().append_history(entry);
+        tables.history().trim_to_kept_floor(stream)?;
+        out.publish_change(tables, stream);
         Ok(())
     }
 }

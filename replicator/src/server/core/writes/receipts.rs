@@ -12,23 +12,23 @@ use crate::server::core::origin::Waiter;
 
 impl Core {
     pub(crate) fn watch(&mut self, ticket: Ticket, id: DeltaId, wait: Duration) -> Result<()> {
-        if self.cx.store.is_retired(id)? {
-            self.cx.reply(ticket, Reply::Archived);
+        if self.store.is_retired(id)? {
+            self.out.reply(&self.store, ticket, Reply::Archived);
             return Ok(());
         }
-        match read_receipt(&self.cx.store, id)? {
+        match read_receipt(&self.store, id)? {
             Some(receipt)
                 if wait.is_zero()
                     || self.stopping
                     || matches!(receipt.progress, Progress::Settled(_) | Progress::Unknown) =>
             {
-                self.cx.reply(ticket, Reply::Receipt(receipt));
+                self.out.reply(&self.store, ticket, Reply::Receipt(receipt));
             }
             Some(receipt) => {
-                let deadline = self.cx.elapsed().saturating_add(wait);
+                let deadline = self.env.elapsed().saturating_add(wait);
                 self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: false, made_it: false });
             }
-            None => self.cx.reply(ticket, Reply::Unknown),
+            None => self.out.reply(&self.store, ticket, Reply::Unknown),
         }
         Ok(())
     }
@@ -37,9 +37,9 @@ impl Core {
     pub(crate) fn expire_waiters(&mut self, now: Duration) -> Result<()> {
         while let Some((ticket, known)) = self.shared.waiters.expired(now) {
             let is_settled = matches!(known.progress, Progress::Settled(_));
-            let latest = if is_settled { None } else { read_receipt(&self.cx.store, known.id)? };
+            let latest = if is_settled { None } else { read_receipt(&self.store, known.id)? };
             let receipt = Receipt { progress: latest.map_or(known.progress, |latest| latest.progress), ..known };
-            self.cx.reply(ticket, Reply::Receipt(receipt));
+            self.out.reply(&self.store, ticket, Reply::Receipt(receipt));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use tidepost_queues::{BatchReceipt, Result, Unpinned, UnsettledKey, Waits};
 use tidepost_wire::{Change, Condition, Delta, DeltaId, Producer, Rejection, ServerName, StreamRef, limits};
 
 use crate::api::{Event, Progress, Receipt, Refusal, Submission};
-use crate::server::core::base::{Action, Context, Reply, Ticket};
+use crate::server::core::base::{Env, Reply, Ticket};
 use crate::server::core::origin::{KnownProducer, Waiter, pin};
 use crate::server::core::peer::Peer;
 use crate::server::core::{Core, Mode};
@@ -22,7 +22,7 @@ enum Standing {
 impl Core {
     /// A refusal by the host may be old. So a write waits while the host is asked again.
     pub(crate) fn submit(&mut self, group: Group) -> Result<()> {
-        let (now, has_links) = (self.cx.elapsed(), self.has_links());
+        let (now, has_links) = (self.env.elapsed(), self.has_links());
         let mut hosts = group.iter().map(|(_, submission)| &submission.stream.host);
         let awaited = hosts.find(|host| {
             self.parked.contains_key(host)
@@ -69,10 +69,8 @@ impl Core {
             };
             if let Some(refusal) = refusal {
                 let detail = format!("a write: {refusal}");
-                self.cx.report(Event::Refused { peer: None, reason: reason(&refusal), detail });
-                group
-                    .iter()
-                    .for_each(|(ticket, _)| self.cx.act(Action::Reply(*ticket, Reply::Refused(refusal.clone()))));
+                self.out.report(Event::Refused { peer: None, reason: reason(&refusal), detail });
+                group.iter().for_each(|(ticket, _)| self.out.refuse_write(*ticket, refusal.clone()));
                 return Ok(());
             }
         }
@@ -85,16 +83,16 @@ impl Core {
     /// A repeat joins the first only if the host would be sure to treat the two alike. Otherwise it
     /// is queued too, and the host finds out whether it is a duplicate.
     fn standing(&self, stream: &StreamRef, delta: &Delta) -> Result<Standing> {
-        let Some(first) = delta.repeat_key().map(|key| self.cx.store.unsettled_key(stream, key)).transpose()?.flatten()
+        let Some(first) = delta.repeat_key().map(|key| self.store.unsettled_key(stream, key)).transpose()?.flatten()
         else {
             return Ok(Standing::New);
         };
         if let Some(write) = delta.producer()
-            && KnownProducer::load(&self.cx.store, stream, *write)?.is_set_back()
+            && KnownProducer::load(&self.store, stream, *write)?.is_set_back()
         {
             return Ok(Standing::New);
         }
-        Ok(match (first.deletes == self.cx.store.own_deletes(stream)?, first.content == delta.content()) {
+        Ok(match (first.deletes == self.store.own_deletes(stream)?, first.content == delta.content()) {
             (true, false) if delta.idempotency_key().is_some() => Standing::Clashes,
             (true, true) if first.terms == delta.terms() => Standing::Joins(first.id),
             _ => Standing::New,
@@ -103,22 +101,22 @@ impl Core {
 
     /// `group_bytes` is the size of all that stands or falls with the delta.
     fn refusal(&self, stream: &StreamRef, delta: &Delta, group_bytes: u64) -> Result<Option<Refusal>> {
-        let (host, settings) = (&stream.host, &self.cx.settings);
+        let (host, settings) = (&stream.host, &self.env.settings);
         let waiting = match (self.unfit(stream, delta, group_bytes), self.peers.get(host)) {
             (Some(full @ Refusal::DiskFull { .. }), _) => return Ok(Some(full)),
             _ if self.mode == Mode::Inspect || self.stopping => return Ok(Some(Refusal::NotWriting)),
             (Some(refusal), _) => return Ok(Some(refusal)),
             _ if let Some(twin) = self.refused_as_twin() => return Ok(Some(twin.refusal)),
-            (None, Some(peer)) => match refusal_by(&self.cx, peer, stream, delta) {
+            (None, Some(peer)) => match refusal_by(&self.env, peer, stream, delta) {
                 Some(refusal) => return Ok(Some(refusal)),
                 None => peer.queues.outbox.cursors().waiting().bytes,
             },
-            (None, None) => self.cx.store.host_fifo_share(host),
+            (None, None) => self.store.host_fifo_share(host),
         };
         // The last write may pass the limit, so that even an empty queue takes one of any legal size.
-        let bytes = waiting + self.lanes.unsealed_bytes(host) + self.cx.store.dead_tally(host)?.bytes;
+        let bytes = waiting + self.lanes.unsealed_bytes(host) + self.store.dead_tally(host)?.bytes;
         let (limit, link) =
-            (settings.outbound_bytes, || self.peers.get(host).and_then(|host| host.last_error(&self.cx)));
+            (settings.outbound_bytes, || self.peers.get(host).and_then(|host| host.last_error(&self.store, &self.env)));
         Ok((bytes >= limit).then(|| Refusal::QueueFull { host: host.clone(), bytes, limit, link: link() }))
     }
 
@@ -126,7 +124,7 @@ impl Core {
     fn outcome_is_near(&self, host: &ServerName) -> bool {
         match self.peers.get(host) {
             Some(peer) => self.mode == Mode::Serve && (peer.is_near() || peer.queues.is_near_by_relay),
-            None => host == self.cx.name() && !self.cx.store.paused() && self.cx.store.recovering().is_none(),
+            None => host == self.env.name() && !self.store.paused() && self.store.recovering().is_none(),
         }
     }
 
@@ -140,7 +138,7 @@ impl Core {
     /// the producer may have written through other servers too.
     fn foreseen(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Rejection>> {
         let Some(write) = delta.producer() else { return Ok(None) };
-        let known = KnownProducer::load(&self.cx.store, stream, *write)?;
+        let known = KnownProducer::load(&self.store, stream, *write)?;
         let objection = known.objection();
         if matches!(objection, Some(Rejection::StaleEpoch { .. })) && known.knows_incarnation() {
             return Ok(objection);
@@ -152,7 +150,7 @@ impl Core {
     /// The rejection of an append that is meant for the copy here, if that is closed. A write that closes may be a
     /// repeat of the one that closed the stream, which only the host can tell.
     fn known_closed(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Rejection>> {
-        let (store, change) = (&self.cx.store, delta.change());
+        let (store, change) = (&self.store, delta.change());
         let state = store.stream_state(stream)?;
         let Some(tail) = state.tail().filter(|tail| tail.closed && !change.ends_stream()) else { return Ok(None) };
         let is_copied = self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name));
@@ -166,17 +164,17 @@ impl Core {
     }
 
     pub fn follows_dead_letter(&self, stream: &StreamRef, write: Producer) -> Result<bool> {
-        Ok(KnownProducer::load(&self.cx.store, stream, write)?.follows_dead_letter())
+        Ok(KnownProducer::load(&self.store, stream, write)?.follows_dead_letter())
     }
 
     /// Why the delta cannot be queued here, whatever its host and its quota would say.
     fn unfit(&self, stream: &StreamRef, delta: &Delta, group_bytes: u64) -> Option<Refusal> {
-        let (records, limit) = (delta.records(), self.cx.settings.max_delta);
-        if !self.cx.has_space_for(group_bytes) {
-            Some(self.cx.disk_full())
+        let (records, limit) = (delta.records(), self.env.settings.max_delta);
+        if !self.env.space(&self.store).has_room_for(group_bytes) {
+            Some(self.env.space(&self.store).refusal())
         } else if !delta.is_coherent() || !may_be_given(delta.conditions()) {
             Some(Refusal::Incoherent)
-        } else if stream.host != *self.cx.name() {
+        } else if stream.host != *self.env.name() {
             (!self.peers.contains_key(&stream.host)).then(|| Refusal::NotAPeer(stream.host.clone()))
         } else {
             // The body holds separators too, so only a long one has to be measured.
@@ -200,12 +198,12 @@ impl Core {
     fn enter(&mut self, submission: &Submission, mut delta: Delta) -> Result<(DeltaId, bool)> {
         let stream = &submission.stream;
         if let Standing::Joins(id) = self.standing(stream, &delta)? {
-            self.cx.report(Event::Duplicates { from: self.cx.name().clone(), deltas: 1 });
+            self.out.report(Event::Duplicates { from: self.env.name().clone(), deltas: 1 });
             self.shared.waiters.joined(id);
             return Ok((id, false));
         }
         if self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name))
-            && let Some(pin) = pin(&mut self.cx, stream, delta.change())?
+            && let Some(pin) = pin(&mut self.store.origin(), stream, delta.change())?
         {
             delta = delta_of(submission, Some(pin));
         }
@@ -215,21 +213,21 @@ impl Core {
     fn accept(&mut self, ticket: Ticket, submission: Submission, delta: Delta) -> Result<()> {
         let write = delta.producer().copied();
         let ((id, made_it), host) = (self.enter(&submission, delta)?, &submission.stream.host);
-        let known = write.map(|write| KnownProducer::load(&self.cx.store, &submission.stream, write)).transpose()?;
+        let known = write.map(|write| KnownProducer::load(&self.store, &submission.stream, write)).transpose()?;
         let is_doubted = known.as_ref().is_some_and(|known| known.objection().is_some());
-        let last_seq = known.filter(|_| !is_doubted).and_then(|known| known.accept(&mut self.cx.store));
+        let last_seq = known.filter(|_| !is_doubted).and_then(|known| known.accept(&mut self.store.origin()));
         if let Some(write) = write.filter(|_| is_doubted) {
             self.shared.waiters.doubt(id, write);
         }
-        let progress = if host == self.cx.name() { Progress::Acked } else { Progress::Queued };
+        let progress = if host == self.env.name() { Progress::Acked } else { Progress::Queued };
         let waits = self.outcome_is_near(host) && !submission.wait.is_zero();
         let receipt =
             Receipt { joined: !made_it, last_seq, is_doubted, ..Receipt::new(id, submission.stream, progress) };
         if waits {
-            let deadline = self.cx.elapsed().saturating_add(submission.wait);
+            let deadline = self.env.elapsed().saturating_add(submission.wait);
             self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, made_it });
         } else {
-            self.cx.reply(ticket, Reply::Receipt(receipt));
+            self.out.reply(&self.store, ticket, Reply::Receipt(receipt));
         }
         Ok(())
     }
@@ -240,16 +238,16 @@ impl Core {
         }
         let (key, change) =
             (delta.repeat_key().map(|key| (key, delta.content(), delta.terms())), delta.change().clone());
-        let (id, store) = (self.lanes.add(&mut self.cx, stream, delta), &mut self.cx.store);
+        let id = self.lanes.add(&mut self.store.origin(), stream, delta);
         if change == Change::Delete {
-            store.count_own_delete(stream)?;
+            self.store.origin().count_own_delete(stream)?;
         }
-        if (change.creates().is_some() || change == Change::Delete) && stream.host != self.cx.settings.name {
-            store.set_unpinned(stream, Some(Unpinned::UntilSettled(id)));
+        if (change.creates().is_some() || change == Change::Delete) && stream.host != self.env.settings.name {
+            self.store.origin().set_unpinned(stream, Some(Unpinned::UntilSettled(id)));
         }
         if let Some((key, content, terms)) = key {
-            let unsettled = UnsettledKey { content, terms, deletes: store.own_deletes(stream)?, id };
-            store.set_unsettled_key(stream, key, &unsettled);
+            let unsettled = UnsettledKey { content, terms, deletes: self.store.own_deletes(stream)?, id };
+            self.store.origin().set_unsettled_key(stream, key, &unsettled);
         }
         Ok(id)
     }
@@ -260,15 +258,15 @@ impl Core {
 
     /// Deltas for a stream hosted here go straight into the FIFO, like any others that arrive.
     fn seal(&mut self, host: &ServerName) -> Result<()> {
-        let Some(batch) = self.lanes.seal(&self.cx, host)? else {
+        let Some(batch) = self.lanes.seal(&self.store, &self.env, host)? else {
             return Ok(());
         };
         match self.peers.get_mut(host) {
-            Some(peer) => peer.queues.outbox.enqueue(&mut self.cx, &batch),
+            Some(peer) => peer.queues.outbox.enqueue(&mut self.store.origin(), &self.env, &mut self.out, &batch),
             None => {
-                let waits = Waits::Fifo(self.cx.store.host_fifo().end);
-                self.cx.store.set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, waits));
-                self.shared.fifo.enqueue(&mut self.cx, batch, Vec::new())
+                let waits = Waits::Fifo(self.store.host_fifo().end);
+                self.store.receipts().set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, waits));
+                self.shared.fifo.enqueue(&mut self.store.host(), &self.env, &mut self.out, batch, Vec::new())
             }
         }
     }
@@ -312,11 +310,11 @@ fn reason(refusal: &Refusal) -> &'static str {
 }
 
 /// A write is refused only on the host's word. While that is not known, it is queued.
-fn refusal_by(cx: &Context, host: &Peer, stream: &StreamRef, delta: &Delta) -> Option<Refusal> {
+fn refusal_by(env: &Env, host: &Peer, stream: &StreamRef, delta: &Delta) -> Option<Refusal> {
     match host.exchange() {
         Some(exchange) => {
             (!exchange.grants().may_submit(&stream.name, delta)).then(|| Refusal::NotGranted(stream.clone()))
         }
-        None => host.refusal_of_link(cx),
+        None => host.refusal_of_link(env),
     }
 }

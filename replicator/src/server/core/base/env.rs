@@ -1,0 +1,122 @@
+//! What the parts of the protocol may read about their server: its settings, keys, clocks and disk.
+//!
+//! Parts get an [`Env`] by shared reference, so none of them can change it. Only the core does,
+//! between two calls to a part: when time passes, a commit is synced, or the settings change.
+
+use std::time::Duration;
+
+use tidepost_queues::{KnownKeys, Result, SteadyTime, Store};
+use tidepost_wire::{BranchPosition, Instance, Lineage, Position, PublicKey, SecretKey, ServerName, limits};
+
+use super::clock::SteadyClock;
+use super::effects::Synced;
+use super::io::Now;
+use super::random::Random;
+use super::space::Space;
+use crate::api::{Applies, Settings};
+
+/// The read-only facts that the parts of the protocol decide by.
+pub(crate) struct Env {
+    /// The settings in force: those that were given, plus guests and key rotations.
+    pub(crate) settings: Settings,
+    /// The key with which this server signs.
+    pub(crate) key: SecretKey,
+    /// Tells this start of the server from other starts, and from a twin.
+    pub(crate) instance: Instance,
+    /// The epoch of the cluster's coordinator that runs this server, or 0 outside a cluster.
+    pub(crate) epoch: u64,
+    /// Every key that this server and its present peers have had.
+    pub(crate) keys: KnownKeys,
+    /// The signed chain from this server's former keys to its present one.
+    pub(crate) lineage: Lineage,
+    /// The chains of the other servers that have had more than one key.
+    pub(crate) lineages: Vec<Lineage>,
+    /// The embedding program's rules for streams, by name.
+    pub(crate) applies: Applies,
+    /// The free space on the disk at the last measurement, or `u64::MAX` before the first.
+    pub(crate) free_bytes: u64,
+    /// The machine's clocks, as the driver gave them with the present input.
+    pub(crate) now: Now,
+    /// The clock for stored ages. It has always been advanced to `now`.
+    pub(crate) clock: SteadyClock,
+    /// The commit index is on disk through this position. It never falls.
+    pub(crate) committed: Synced<Position>,
+    /// The end of the host's FIFO when the server started. Earlier entries may predate a loss.
+    pub(crate) fifo_at_start: u64,
+    pub(crate) random: Random,
+}
+
+impl Env {
+    /// The facts at a start. `keys` and the lineages stay empty until the core resolves its trust.
+    pub(crate) fn new(
+        settings: Settings,
+        key: SecretKey,
+        instance: Instance,
+        applies: Applies,
+        store: &Store,
+        now: Now,
+        random: Random,
+    ) -> Result<Self> {
+        Ok(Self {
+            settings,
+            key,
+            instance,
+            epoch: 0,
+            keys: KnownKeys::default(),
+            lineage: Lineage::default(),
+            lineages: Vec::new(),
+            applies,
+            free_bytes: u64::MAX,
+            now,
+            clock: SteadyClock::load(store, now)?,
+            committed: Synced::position_at_open(store),
+            fifo_at_start: store.host_fifo().end,
+            random,
+        })
+    }
+
+    /// This server's name.
+    pub(crate) fn name(&self) -> &ServerName {
+        &self.settings.name
+    }
+
+    /// The monotonic clock, which every timer uses.
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.now.elapsed
+    }
+
+    /// The steady clock, which every stored age and time to live uses.
+    pub(crate) fn steady(&self) -> SteadyTime {
+        self.clock.now()
+    }
+
+    pub(crate) fn set_time(&mut self, now: Now) {
+        self.now = now;
+        self.clock.advance(now);
+    }
+
+    /// The position through which the commit index is on disk.
+    pub(crate) fn committed(&self) -> Position {
+        *self.committed.get()
+    }
+
+    /// Whether the commit index on disk here passes through `reach`, which a peer has seen.
+    pub(crate) fn has_reached(&self, store: &Store, reach: BranchPosition) -> Result<bool> {
+        Ok(reach.position <= self.committed() && store.reach(reach.position)? == reach)
+    }
+
+    /// The key that this server or a peer signs with now, or `None` for an unknown server.
+    pub(crate) fn present_key(&self, server: &ServerName) -> Option<&PublicKey> {
+        self.keys.of(server).first()
+    }
+
+    /// A server's earlier keys, newest first, and no more than a hello may list.
+    pub(crate) fn former_keys(&self, server: &ServerName) -> Vec<PublicKey> {
+        self.keys.of(server).iter().skip(1).take(limits::FORMER_KEYS).copied().collect()
+    }
+
+    /// The free space on the disk, less what `store` has still to write there.
+    pub(crate) fn space(&self, store: &Store) -> Space {
+        Space::new(self.free_bytes, store.unwritten_bytes(), self.settings.min_free_disk)
+    }
+}

@@ -1,0 +1,50 @@
+//! The frames that may leave without waiting for a sync.
+//!
+//! A part can send at once only an [`ImmediateFrame`], and none of those says that anything is on
+//! this server's disk. Acks, commit notices, outcomes, hellos, welcomes, marks and gossip are left
+//! out on purpose: [`Effects`](super::Effects) sends them only against proof of a sync.
+
+use bytes::Bytes;
+use tidepost_wire::{Frame, Goodbye, Introduction, Lineage, Question, StreamName, Twins};
+
+/// A [`Frame`] that promises nothing about the sender's disk. Each variant is the frame of that name.
+#[derive(Debug)]
+pub(crate) enum ImmediateFrame {
+    Lineage(Lineage),
+    Introduction(Introduction),
+    Goodbye(Goodbye),
+    Data { offset: u64, ends_message: bool, bytes: Bytes },
+    Resume { offset: u64 },
+    AskMarks { page: u64 },
+    Diverged(StreamName),
+    Agreed(StreamName),
+    Renew(Vec<StreamName>),
+    Question(u64, Question),
+    Probe(u64),
+    ProbeReply(u64),
+    Twins(Box<Twins>),
+    Flush(u64),
+    Flushed(u64),
+}
+
+impl From<ImmediateFrame> for Frame {
+    fn from(frame: ImmediateFrame) -> Self {
+        match frame {
+            ImmediateFrame::Lineage(lineage) => Self::Lineage(lineage),
+            ImmediateFrame::Introduction(introduction) => Self::Introduction(introduction),
+            ImmediateFrame::Goodbye(goodbye) => Self::Goodbye(goodbye),
+            ImmediateFrame::Data { offset, ends_message, bytes } => Self::Data { offset, ends_message, bytes },
+            ImmediateFrame::Resume { offset } => Self::Resume { offset },
+            ImmediateFrame::AskMarks { page } => Self::AskMarks { page },
+            ImmediateFrame::Diverged(stream) => Self::Diverged(stream),
+            ImmediateFrame::Agreed(stream) => Self::Agreed(stream),
+            ImmediateFrame::Renew(streams) => Self::Renew(streams),
+            ImmediateFrame::Question(number, question) => Self::Question(number, question),
+            ImmediateFrame::Probe(instance) => Self::Probe(instance),
+            ImmediateFrame::ProbeReply(instance) => Self::ProbeReply(instance),
+            ImmediateFrame::Twins(twins) => Self::Twins(twins),
+            ImmediateFrame::Flush(token) => Self::Flush(token),
+            ImmediateFrame::Flushed(token) => Self::Flushed(token),
+        }
+    }
+}
