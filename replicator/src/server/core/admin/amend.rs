@@ -9,7 +9,7 @@ use tidepost_wire::{Batch, Change, Condition, Delta, DeltaId, Outcome, Rejection
 use super::locate::Location;
 use crate::api::{Amended, Amendment, Obstacle, Queue, Refusal, Submission};
 use crate::server::core::base::{Reply, Ticket};
-use crate::server::core::origin::{KnownProducer, Outbox, Shown};
+use crate::server::core::origin::{KnownProducer, Outbox, Visibility};
 use crate::server::core::peer::Peer;
 use crate::server::core::{Core, Mode};
 
@@ -114,7 +114,7 @@ impl Core {
         if !step.dry_run {
             let (batch, whole) = match self.store.read_batch(&sent.payload) {
                 Ok(whole) => (without(&whole, ids, &self.env.key), Some(whole)),
-                Err(StoreError::Damaged(_)) => (outbox.void_of(&self.store, &self.env, sent)?, None),
+                Err(StoreError::Damaged(_)) => (outbox.no_op_batch(&self.store, &self.env, sent)?, None),
                 Err(error) => return Err(error),
             };
             let is_damaged = whole.is_none();
@@ -140,7 +140,7 @@ impl Core {
                     &mut self.out,
                     id,
                     &Outcome::Rejected(Rejection::Dropped),
-                    Shown::Now(None),
+                    Visibility::Now(None),
                 );
             }
             if let Some(exchange) = self.peers.get_mut(host).and_then(Peer::exchange_mut).filter(|_| is_damaged) {

@@ -31,7 +31,7 @@ impl Core {
         for sent in unsettled.iter().take_while(|sent| is_within(sent.start() - settled)) {
             outbox.give_up(&mut self.store.origin(), &self.env, sent)?;
         }
-        if outbox.drop_some(&mut self.store.origin())? {
+        if outbox.drop_oldest_kept(&mut self.store.origin())? {
             self.out.reply(&self.store, ticket, Reply::Again);
             return Ok(());
         }

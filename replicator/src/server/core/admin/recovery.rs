@@ -60,7 +60,7 @@ impl Core {
                     let present = self.peers.values_mut().map(|peer| (peer.queues.is_meshed, &mut peer.queues.outbox));
                     let all = present.chain(self.former.values_mut().map(|outbox| (true, outbox)));
                     all.for_each(|(is_meshed, outbox)| {
-                        outbox.doubt(&mut self.store.origin(), &mut self.out, is_meshed)
+                        outbox.mark_all_as_sent(&mut self.store.origin(), &mut self.out, is_meshed)
                     });
                 }
                 DeferredTask::EraseBranch { stream, ticket, peer_head: theirs } => {

@@ -8,6 +8,15 @@ use super::outcome_sender::OutcomeSender;
 use crate::api::{Event, PeerSettings};
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
 
+/// Where a batch came from.
+pub(crate) struct BatchSource<'a> {
+    pub(crate) origin: &'a ServerName,
+    /// The origin's key and grants, as this server's configuration has them.
+    pub(crate) settings: &'a PeerSettings,
+    /// The outcome sender of the link that the batch came over, or `None` for a relay or a bundle.
+    pub(crate) link: Option<&'a mut OutcomeSender>,
+}
+
 /// Step 2: checks a batch from `origin` and queues it, unless its lane's mark shows it to be a resend.
 /// One that came over a link has that link's `outcome_sender`.
 pub(crate) fn admit(
@@ -15,10 +24,10 @@ pub(crate) fn admit(
     env: &Env,
     out: &mut Effects,
     fifo: &mut HostFifo,
-    outcome_sender: Option<&mut OutcomeSender>,
-    (origin, settings): (&ServerName, &PeerSettings),
+    source: BatchSource<'_>,
     batch: Batch,
 ) -> Result<(), PeerError> {
+    let BatchSource { origin, settings, link: outcome_sender } = source;
     let header = batch.header();
     if header.origin != *origin || header.host != *env.name() {
         let detail = format!("a batch from {} to {} came from {origin} to {}", header.origin, header.host, env.name());
@@ -82,7 +91,7 @@ pub(crate) fn lane_mark(store: &Store, env: &Env, origin: &ServerName, lane: Lan
 
 /// The mark of each lane that `origin` offers. One that is below the origin's floor can never be
 /// filled, so the gap is reported and the mark moves on.
-pub(crate) fn held_of_lanes(
+pub(crate) fn accept_lane_offers(
     tables: &mut HostTables,
     env: &Env,
     out: &mut Effects,

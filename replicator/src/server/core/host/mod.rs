@@ -16,7 +16,7 @@ mod round;
 mod rules;
 mod view;
 
-pub(crate) use self::admit::{admit, held_of_lanes, lane_mark};
+pub(crate) use self::admit::{BatchSource, accept_lane_offers, admit, lane_mark};
 pub(crate) use self::deadlines::{deadline_from_now, note_read, note_use, users_of};
 pub(crate) use self::fifo::HostFifo;
 pub(crate) use self::history_sender::HistorySender;

@@ -15,7 +15,7 @@ impl Core {
         // Once for each measurement, so that no more goes than has to.
         if self.env.space(&self.store).is_short() && self.mode != Mode::Inspect {
             for outbox in outboxes(&mut self.peers, &mut self.former) {
-                outbox.drop_some(&mut self.store.origin())?;
+                outbox.drop_oldest_kept(&mut self.store.origin())?;
             }
         }
         if mem::replace(&mut self.was_full, self.env.space(&self.store).spare_bytes() == 0) != self.was_full {

@@ -10,7 +10,7 @@ use super::check::{Checked, Content};
 use super::stock::MeshState;
 use crate::server::core::base::{PeerError, ensure};
 use crate::server::core::history::SignedRun;
-use crate::server::core::host::admit;
+use crate::server::core::host::{BatchSource, admit};
 use crate::server::core::link::SHARE;
 
 pub(super) enum Delivery {
@@ -98,7 +98,8 @@ fn take_deltas(
     let (origin, batch) = (&header.route.from, Batch::from_bytes(body.clone())?);
     ensure(batch.delta_count() == header.end - header.start, "a batch is not what its waybill says")?;
     let (last, settings) = (batch.last(), &here.peers[origin].queues.settings);
-    admit(&mut here.store.host(), here.env, here.out, &mut here.shared.fifo, None, (origin, settings), batch)?;
+    let source = BatchSource { origin, settings, link: None };
+    admit(&mut here.store.host(), here.env, here.out, &mut here.shared.fifo, source, batch)?;
     if is_owed {
         let owed = tidepost_queues::Owed { series: header.route.series, start: header.start, end: header.end, last };
         here.store.mesh().owe(origin, &owed);

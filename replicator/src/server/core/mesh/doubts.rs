@@ -14,7 +14,7 @@ use super::end::Endpoint;
 use super::intake::refuse;
 use super::stock::MeshState;
 use crate::server::core::base::{Effects, Env, PeerError};
-use crate::server::core::host::{held_of_lanes, lane_mark};
+use crate::server::core::host::{accept_lane_offers, lane_mark};
 use crate::server::core::recovery::{Comparison, is_due_to_compare};
 
 /// The copies at one end that are told that they have diverged.
@@ -161,7 +161,7 @@ impl MeshState {
     ) -> Result<()> {
         let offer =
             lane.map(|DeltaId { lane, number }| LaneOffer { lane, floor: number, acked: number, length: number });
-        held_of_lanes(tables, env, out, &end.name, offer.as_slice())
+        accept_lane_offers(tables, env, out, &end.name, offer.as_slice())
             .map(drop)
             .or_else(|peer_error| refuse(out, &end.name, peer_error))?;
         for (id, mark) in marks {

@@ -106,9 +106,15 @@ impl MeshState {
         let bodies = match route.kind {
             EnvelopeKind::Deltas if route.series == end.peer_state.series => {
                 (era, floor) = (end.peer_state.eras[0], queues.outbox.cursors().settled.deltas);
-                queues.outbox.hand_out(&mut here.store.origin(), here.env, here.out, offset, PAGE, |end, bytes| {
-                    portion.takes_through(Place::after(end), bytes)
-                })?
+                let batches = queues.outbox.export_batches(
+                    &mut here.store.origin(),
+                    here.env,
+                    here.out,
+                    offset,
+                    PAGE,
+                    |end, bytes| portion.takes_through(Place::after(end), bytes),
+                )?;
+                batches.into_iter().map(|batch| (batch.start, batch.end, batch.bytes)).collect()
             }
             EnvelopeKind::Deltas => Vec::new(),
             EnvelopeKind::Outcomes => verdicts(here.store, route, portion)?,

@@ -38,7 +38,7 @@ impl Outbox {
     }
 
     /// A batch of no-ops that can stand in the place of `sent`.
-    pub(crate) fn void_of(&self, store: &Store, env: &Env, sent: &SentBatch) -> Result<Batch> {
+    pub(crate) fn no_op_batch(&self, store: &Store, env: &Env, sent: &SentBatch) -> Result<Batch> {
         let runs = self.spans(store, sent)?.into_iter().map(|Span { stream, first, last, .. }| Run {
             stream,
             first,

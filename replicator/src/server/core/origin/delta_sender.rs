@@ -4,21 +4,21 @@
 use tidepost_queues::{OriginTables, Result, StoreError, Tally};
 use tidepost_wire::Message;
 
-use super::outbox::{Offer, Outbox};
+use super::outbox::{OfferedLane, Outbox};
 use crate::api::Event;
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
 
 pub(crate) struct DeltaSender {
     /// The lanes of our hello, and after the host's welcome the point in the sent log to go on from.
-    offers: Vec<Offer>,
+    offers: Vec<OfferedLane>,
     shipped: Option<Tally>,
     /// Why no more deltas can be sent.
-    pub(crate) damage: Option<String>,
+    damage: Option<String>,
     outcome_frames: u64,
 }
 
 impl DeltaSender {
-    pub(crate) fn new(offers: Vec<Offer>) -> Self {
+    pub(crate) fn new(offers: Vec<OfferedLane>) -> Self {
         Self { offers, shipped: None, damage: None, outcome_frames: 0 }
     }
 
@@ -37,12 +37,20 @@ impl DeltaSender {
         Ok(())
     }
 
+    pub(crate) fn damage(&self) -> Option<&String> {
+        self.damage.as_ref()
+    }
+
+    pub(crate) fn clear_damage(&mut self) {
+        self.damage = None;
+    }
+
     pub(crate) fn is_welcomed(&self) -> bool {
         self.shipped.is_some()
     }
 
     /// How far the log has been sent, if more of it may be.
-    pub(crate) fn shipped(&self) -> Option<Tally> {
+    pub(crate) fn sent_through(&self) -> Option<Tally> {
         self.shipped.filter(|_| self.damage.is_none())
     }
 

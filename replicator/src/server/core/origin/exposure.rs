@@ -15,11 +15,20 @@ const LEAD_WINDOWS: u64 = 4;
 /// Batches that are read at a time.
 const BATCHES: usize = 1024;
 
+/// How far a link that is moving has come.
+#[derive(Clone, Copy)]
+pub(crate) struct SendPosition {
+    /// The point in the sent log through which deltas have left on the link.
+    pub(crate) sent: Tally,
+    /// The size of the link's congestion window.
+    pub(crate) window_bytes: u64,
+}
+
 impl Outbox {
     /// While a link is sending, gives how far it has come in the log, and its window.
-    pub(crate) fn set_sending(&mut self, tables: &mut OriginTables, out: &mut Effects, sending: Option<(Tally, u64)>) {
-        let lead = sending.map_or(0, |(_, window_bytes)| LEAD_BYTES + LEAD_WINDOWS * window_bytes);
-        self.reach_bytes = sending.map_or(0, |(shipped, _)| shipped.bytes + lead);
+    pub(crate) fn set_sending(&mut self, tables: &mut OriginTables, out: &mut Effects, sending: Option<SendPosition>) {
+        let lead = sending.map_or(0, |link| LEAD_BYTES + LEAD_WINDOWS * link.window_bytes);
+        self.reach_bytes = sending.map_or(0, |link| link.sent.bytes + lead);
         if self.cursors.exposed_bytes + lead / 2 < self.reach_bytes && self.expose(tables) {
             tables.hurry();
             self.await_sync(tables, out);
@@ -38,7 +47,7 @@ impl Outbox {
     }
 
     /// The offset through which deltas may have been sent.
-    pub(crate) fn exposed_offset(&self, store: &Store) -> Result<u64> {
+    pub(crate) fn may_have_sent_through(&self, store: &Store) -> Result<u64> {
         let (mut low, mut high) = (self.cursors.acked.deltas, self.cursors.end.deltas);
         while low < high {
             let batch = store.sent_batch_after(&self.host, low.midpoint(high))?;
@@ -48,7 +57,7 @@ impl Outbox {
     }
 
     /// After a loss, all that is here may have been sent in the time that is gone.
-    pub(crate) fn doubt(&mut self, tables: &mut OriginTables, out: &mut Effects, is_meshed: bool) {
+    pub(crate) fn mark_all_as_sent(&mut self, tables: &mut OriginTables, out: &mut Effects, is_meshed: bool) {
         self.cursors.exposed_bytes = self.cursors.end.bytes;
         if is_meshed {
             self.cursors.handed_bytes = self.cursors.end.bytes;

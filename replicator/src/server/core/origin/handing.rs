@@ -7,10 +7,19 @@ use tidepost_wire::DeltaId;
 use super::outbox::Outbox;
 use crate::server::core::base::{Effects, Env};
 
+/// One batch of the sent log, ready to leave by relay or bundle.
+pub(crate) struct ExportedBatch {
+    /// The offset in the sent log before the batch.
+    pub(crate) start: u64,
+    /// The offset in the sent log after the batch.
+    pub(crate) end: u64,
+    pub(crate) bytes: Bytes,
+}
+
 impl Outbox {
     /// Up to `limit` batches after `offset`, each with the offsets before and after it, for as long as `takes` wants
     /// one with that end and length. They may leave once what has been written so far is on disk.
-    pub(crate) fn hand_out(
+    pub(crate) fn export_batches(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
@@ -18,7 +27,7 @@ impl Outbox {
         offset: u64,
         limit: usize,
         mut takes: impl FnMut(u64, u64) -> bool,
-    ) -> Result<Vec<(u64, u64, Bytes)>> {
+    ) -> Result<Vec<ExportedBatch>> {
         let (mut batches, mut end_bytes) = (Vec::new(), 0);
         if !(self.cursors.settled.deltas..self.cursors.end.deltas).contains(&offset) {
             return Ok(batches);
@@ -28,7 +37,9 @@ impl Outbox {
             match self.sealed(tables, env, sent) {
                 // It is named when it is the first.
                 Err(StoreError::Damaged(_)) if !batches.is_empty() => break,
-                bytes => batches.push((sent.start().deltas, sent.end.deltas, bytes?)),
+                bytes => {
+                    batches.push(ExportedBatch { start: sent.start().deltas, end: sent.end.deltas, bytes: bytes? })
+                }
             }
             end_bytes = sent.end.bytes;
         }

@@ -47,7 +47,7 @@ impl Outbox {
     }
 
     /// Drops the oldest, whatever their age, and tells whether there were any.
-    pub(crate) fn drop_some(&mut self, tables: &mut OriginTables) -> Result<bool> {
+    pub(crate) fn drop_oldest_kept(&mut self, tables: &mut OriginTables) -> Result<bool> {
         let (floor, kept) = (self.cursors.floor, self.oldest_kept(tables)?);
         for batch in kept.iter().take_while(|batch| (batch.start() - floor).bytes < BYTES) {
             tables.drop_sent(&self.host, batch, &mut self.cursors)?;

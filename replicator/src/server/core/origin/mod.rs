@@ -15,8 +15,9 @@ mod settle;
 mod waiters;
 
 pub(crate) use self::delta_sender::DeltaSender;
+pub(crate) use self::exposure::SendPosition;
 pub(crate) use self::lanes::{Lanes, lane_id};
-pub(crate) use self::outbox::{Offer, Outbox};
+pub(crate) use self::outbox::{OfferedLane, Outbox};
 pub(crate) use self::producers::KnownProducer;
-pub(crate) use self::settle::{Settlement, pin, untaken};
-pub(crate) use self::waiters::{Shown, Waiter, Waiters};
+pub(crate) use self::settle::{Settlement, incarnation_pin, untaken};
+pub(crate) use self::waiters::{Visibility, Waiter, Waiters};

@@ -11,7 +11,7 @@ use crate::server::core::base::{Effect, Effects, Env, Milestone, PeerError, Sent
 
 /// A lane that a hello listed, with the offset in the sent log at which it starts.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Offer {
+pub(crate) struct OfferedLane {
     pub(crate) lane: LaneOffer,
     start: u64,
 }
@@ -90,14 +90,14 @@ impl Outbox {
     }
 
     /// The lanes for a hello, from that of the last settled delta on.
-    pub(crate) fn offers(&self, store: &Store) -> Result<Vec<Offer>> {
+    pub(crate) fn offers(&self, store: &Store) -> Result<Vec<OfferedLane>> {
         let OutboxCursors { settled, acked, end, lane_start, .. } = self.cursors;
         let lanes = store.own_lanes(&self.host, lane_start, limits::HELLO_LANES + 1)?;
         let ends = lanes.iter().skip(1).map(|next| next.start).chain([end.deltas]);
         let offers = lanes.iter().zip(ends).take(limits::HELLO_LANES).map(|(own, end)| {
             let length = end - own.start;
             let [floor, acked] = [settled, acked].map(|cursor| cursor.deltas.saturating_sub(own.start).min(length));
-            Offer { lane: LaneOffer { lane: own.lane, floor, acked, length }, start: own.start }
+            OfferedLane { lane: LaneOffer { lane: own.lane, floor, acked, length }, start: own.start }
         });
         Ok(offers.collect())
     }
@@ -108,7 +108,7 @@ impl Outbox {
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
-        offers: &[Offer],
+        offers: &[OfferedLane],
         held: &[u64],
     ) -> Result<Tally> {
         self.awaited_since = env.elapsed();

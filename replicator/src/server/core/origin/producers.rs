@@ -24,7 +24,7 @@ impl<'a> KnownProducer<'a> {
     }
 
     /// The rejection that the host would give the write. A producer that is not known here may have any number.
-    pub(crate) fn objection(&self) -> Option<Rejection> {
+    pub(crate) fn predicted_rejection(&self) -> Option<Rejection> {
         let (known, write) = (self.row?, self.write);
         if write.epoch < known.epoch {
             // An epoch whose first write was rejected has fenced nobody.

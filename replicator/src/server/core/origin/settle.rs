@@ -11,7 +11,7 @@ use tidepost_wire::{
 };
 
 use super::producers::KnownProducer;
-use super::waiters::{Shown, Waiters};
+use super::waiters::{Visibility, Waiters};
 use crate::api::Event;
 use crate::server::core::base::{Effect, Effects, Env};
 
@@ -63,7 +63,7 @@ impl Settlement<'_> {
                 let outcome = self.not_committed(tables, out, id, &stream, slot, outcome, waiters.maker_waits(id))?;
                 // Whoever is told of the stream's end reads on from there, so the copy here must have come that far.
                 let names_no_end = matches!(&outcome, Outcome::Rejected(why) if why.tail().is_none());
-                waiters.settle(tables, out, id, &outcome, if names_no_end { Shown::Now(None) } else { shown });
+                waiters.settle(tables, out, id, &outcome, if names_no_end { Visibility::Now(None) } else { shown });
             }
         }
         out.report(Event::Settled {
@@ -104,18 +104,18 @@ impl Settlement<'_> {
     }
 
     /// When the history here shows a run of `stream` that ends at `index`.
-    fn shown(&self, store: &Store, env: &Env, stream: &StreamRef, index: u64, is_copied: bool) -> Result<Shown> {
+    fn shown(&self, store: &Store, env: &Env, stream: &StreamRef, index: u64, is_copied: bool) -> Result<Visibility> {
         if self.host == env.name() {
-            return Ok(Shown::Now(self.hashes.get(&(&stream.name, index)).copied()));
+            return Ok(Visibility::Now(self.hashes.get(&(&stream.name, index)).copied()));
         }
         if !is_copied || store.paused() || store.is_broken(stream)? {
-            return Ok(Shown::Now(None));
+            return Ok(Visibility::Now(None));
         }
         let end = store.stream_state(stream)?.mark;
         Ok(match end.place.index.cmp(&index) {
-            Ordering::Less => Shown::At(index),
-            Ordering::Equal => Shown::Now(Some(end.hash)),
-            Ordering::Greater => Shown::Now(None),
+            Ordering::Less => Visibility::AtIndex(index),
+            Ordering::Equal => Visibility::Now(Some(end.hash)),
+            Ordering::Greater => Visibility::Now(None),
         })
     }
 
@@ -177,7 +177,11 @@ pub(crate) fn untaken(delta: &Delta, outcome: &Outcome) -> Option<Rejection> {
 
 /// The condition that ties a change to the incarnation of `stream` that is copied here. There is
 /// none if this server's own create or delete may have replaced that one.
-pub(crate) fn pin(tables: &mut OriginTables, stream: &StreamRef, change: &Change) -> Result<Option<Condition>> {
+pub(crate) fn incarnation_pin(
+    tables: &mut OriginTables,
+    stream: &StreamRef,
+    change: &Change,
+) -> Result<Option<Condition>> {
     if change.creates().is_some() || tables.is_broken(stream)? {
         return Ok(None);
     }

@@ -11,11 +11,11 @@ use crate::server::core::base::{Effects, Reply, Ticket};
 
 /// How the history on this server stands to an outcome.
 #[derive(Clone, Copy)]
-pub(crate) enum Shown {
+pub(crate) enum Visibility {
     /// It shows the outcome or never will, so the answer is due now. The hash is that after the delta's run, if known.
     Now(Option<Hash>),
     /// The copy here shows the outcome once it has reached this index.
-    At(u64),
+    AtIndex(u64),
 }
 
 pub(crate) struct Waiter {
@@ -25,7 +25,7 @@ pub(crate) struct Waiter {
     /// A write is answered as soon as its host is away. A request for a receipt waits on.
     pub(crate) is_write: bool,
     /// Whether this is the request that made the delta, and so holds its records.
-    pub(crate) made_it: bool,
+    pub(crate) is_submitter: bool,
 }
 
 #[derive(Default)]
@@ -64,11 +64,11 @@ impl Waiters {
     /// A repeat has joined the delta and may be told "queued", so a rejection must be kept for it.
     pub(crate) fn joined(&mut self, id: DeltaId) {
         for (_, ticket) in self.by_delta.range((id, FIRST)..=(id, LAST)) {
-            self.all.entry(*ticket).and_modify(|(waiter, _)| waiter.made_it = false);
+            self.all.entry(*ticket).and_modify(|(waiter, _)| waiter.is_submitter = false);
         }
     }
 
-    pub(crate) fn doubt(&mut self, id: DeltaId, write: Producer) {
+    pub(crate) fn track_doubted_write(&mut self, id: DeltaId, write: Producer) {
         if self.doubted.len() >= DOUBTED {
             self.doubted.clear();
         }
@@ -82,18 +82,25 @@ impl Waiters {
 
     /// Whether the request that made the delta still waits, and so will hear its outcome.
     pub(crate) fn maker_waits(&self, id: DeltaId) -> bool {
-        self.by_delta.range((id, FIRST)..=(id, LAST)).any(|(_, ticket)| self.all[ticket].0.made_it)
+        self.by_delta.range((id, FIRST)..=(id, LAST)).any(|(_, ticket)| self.all[ticket].0.is_submitter)
     }
 
     /// Gives `outcome` to those who wait for it, as soon as it is `shown`.
-    pub(crate) fn settle(&mut self, store: &Store, out: &mut Effects, id: DeltaId, outcome: &Outcome, shown: Shown) {
+    pub(crate) fn settle(
+        &mut self,
+        store: &Store,
+        out: &mut Effects,
+        id: DeltaId,
+        outcome: &Outcome,
+        shown: Visibility,
+    ) {
         while let Some(&(_, ticket)) = self.by_delta.range((id, FIRST)..=(id, LAST)).next()
             && let Some(mut waiter) = self.remove(ticket)
         {
             waiter.receipt.progress = Progress::Settled(outcome.clone());
             match shown {
-                Shown::Now(hash) => reply(store, out, ticket, waiter.receipt, hash),
-                Shown::At(index) => {
+                Visibility::Now(hash) => reply(store, out, ticket, waiter.receipt, hash),
+                Visibility::AtIndex(index) => {
                     self.by_index.insert((waiter.receipt.stream.clone(), index, ticket));
                     self.by_deadline.insert((waiter.deadline, ticket));
                     self.all.insert(ticket, (waiter, Some(index)));

@@ -11,9 +11,11 @@ use super::flush::Flushes;
 use super::queues::Queues;
 use crate::server::core::base::{AckMarks, ConnectionId, Effect, Effects, Env, Milestone, PeerError, Synced};
 use crate::server::core::follower::HistoryReceiver;
-use crate::server::core::host::{HistorySender, HostFifo, OutcomeSender, admit, held_of_lanes, note_read};
+use crate::server::core::host::{
+    BatchSource, HistorySender, HostFifo, OutcomeSender, accept_lane_offers, admit, note_read,
+};
 use crate::server::core::link::{Receiver, SHARE, Sender};
-use crate::server::core::origin::{DeltaSender, Offer, Waiters};
+use crate::server::core::origin::{DeltaSender, OfferedLane, SendPosition, Waiters};
 use crate::server::core::recovery::{Dialogue, Repair};
 
 /// A peer cannot ask for heartbeats more often than this.
@@ -96,7 +98,7 @@ impl Exchange {
         out: &mut Effects,
         queues: &mut Queues,
         connection: ConnectionId,
-        offers: Vec<Offer>,
+        offers: Vec<OfferedLane>,
         hello: Hello,
     ) -> Result<Self, PeerError> {
         let Queues { peer, settings, inbound, partial, deltas_were_cut, .. } = queues;
@@ -139,7 +141,7 @@ impl Exchange {
         queues: &mut Queues,
     ) -> Result<(), PeerError> {
         if self.hosting.is_none() && tables.is_ordering() && tables.staged() == 0 && !self.dialogue.is_comparing() {
-            let held = held_of_lanes(tables, env, out, &queues.peer, &self.hello.lanes)?;
+            let held = accept_lane_offers(tables, env, out, &queues.peer, &self.hello.lanes)?;
             let history_sender =
                 HistorySender::new(tables, env, self.connection, &self.hello, &queues.settings, &mut queues.lag)?;
             self.hosting =
@@ -238,7 +240,7 @@ impl Exchange {
         message: Message,
         arrivals: &mut Vec<Arrival>,
     ) -> Result<(), PeerError> {
-        let (cost, origin) = (message.cost(), (&queues.peer, &queues.settings));
+        let cost = message.cost();
         // Credit cannot be taken back, so the connection ends. The next starts with none.
         queues.turned_away = if env.space(store).has_room_for(cost) { 0 } else { cost };
         if queues.turned_away > 0 {
@@ -260,8 +262,7 @@ impl Exchange {
                         env,
                         out,
                         &mut shared.fifo,
-                        Some(outcome_sender),
-                        origin,
+                        BatchSource { origin: &queues.peer, settings: &queues.settings, link: Some(outcome_sender) },
                         Batch::from_bytes(batch)?,
                     )
                 })
@@ -333,11 +334,11 @@ impl Exchange {
                 idle_turns + 1
             };
         }
-        let sending = self.delta_sender.shipped().filter(|_| !self.sender.is_stalled());
+        let sending = self.delta_sender.sent_through().filter(|_| !self.sender.is_stalled());
         queues.outbox.set_sending(
             &mut store.origin(),
             out,
-            sending.map(|shipped| (shipped, self.sender.window_bytes())),
+            sending.map(|sent| SendPosition { sent, window_bytes: self.sender.window_bytes() }),
         );
         if let Some(Hosting { history_sender, .. }) = &mut self.hosting {
             history_sender.notify(store, env, out, self.sender.sent())?;
@@ -467,12 +468,12 @@ impl Exchange {
 
     /// The batch that could not be read may be gone.
     pub(crate) fn look_past_damage(&mut self) {
-        self.delta_sender.damage = None;
+        self.delta_sender.clear_damage();
     }
 
     /// What cannot be sent, and why.
     pub(crate) fn damage(&self) -> Option<&String> {
-        self.delta_sender.damage.as_ref().or_else(|| self.hosting.as_ref()?.history_sender.damage())
+        self.delta_sender.damage().or_else(|| self.hosting.as_ref()?.history_sender.damage())
     }
 
     /// Leaves to the next connection what it needs to go on from this one.

@@ -21,7 +21,7 @@ use crate::api::{Event, LinkState, PeerSettings};
 use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};
 use crate::server::core::host::Lag;
 use crate::server::core::link::Dialler;
-use crate::server::core::origin::{Offer, Outbox};
+use crate::server::core::origin::{OfferedLane, Outbox};
 
 /// Two connections that begin within this time are taken as simultaneous dials.
 const SIMULTANEOUS: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ struct Connection {
 
 enum Stage {
     /// Waiting for the peer's hello, with the lanes of ours.
-    Greeting(Vec<Offer>),
+    Greeting(Vec<OfferedLane>),
     Exchanging(Box<Exchange>),
 }
 

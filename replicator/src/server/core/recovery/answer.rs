@@ -79,7 +79,7 @@ fn answer(store: &Store, env: &Env, queues: &AskingPeer<'_>, question: Question,
         Question::Lanes { from } => {
             let own = store.own_lanes(peer, from, limits::HELLO_LANES + 1)?;
             let ends = own.iter().skip(1).map(|next| next.start).chain([u64::MAX]);
-            let exposed = queues.outbox.exposed_offset(store)?;
+            let exposed = queues.outbox.may_have_sent_through(store)?;
             let lanes = own.iter().zip(ends).take(limits::HELLO_LANES).filter_map(|(own, end)| {
                 let [floor, settled, sent] = [cursors.floor.deltas, cursors.settled.deltas, exposed]
                     .map(|offset| offset.clamp(own.start, end) - own.start);

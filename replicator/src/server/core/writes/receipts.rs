@@ -26,7 +26,7 @@ impl Core {
             }
             Some(receipt) => {
                 let deadline = self.env.elapsed().saturating_add(wait);
-                self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: false, made_it: false });
+                self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: false, is_submitter: false });
             }
             None => self.out.reply(&self.store, ticket, Reply::Unknown),
         }

@@ -5,7 +5,7 @@ use tidepost_wire::{Change, Condition, Delta, DeltaId, Producer, Rejection, Serv
 
 use crate::api::{Event, Progress, Receipt, Refusal, Submission};
 use crate::server::core::base::{Env, Reply, Ticket};
-use crate::server::core::origin::{KnownProducer, Waiter, pin};
+use crate::server::core::origin::{KnownProducer, Waiter, incarnation_pin};
 use crate::server::core::peer::Peer;
 use crate::server::core::{Core, Mode};
 
@@ -139,7 +139,7 @@ impl Core {
     fn foreseen(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Rejection>> {
         let Some(write) = delta.producer() else { return Ok(None) };
         let known = KnownProducer::load(&self.store, stream, *write)?;
-        let objection = known.objection();
+        let objection = known.predicted_rejection();
         if matches!(objection, Some(Rejection::StaleEpoch { .. })) && known.knows_incarnation() {
             return Ok(objection);
         }
@@ -203,7 +203,7 @@ impl Core {
             return Ok((id, false));
         }
         if self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name))
-            && let Some(pin) = pin(&mut self.store.origin(), stream, delta.change())?
+            && let Some(pin) = incarnation_pin(&mut self.store.origin(), stream, delta.change())?
         {
             delta = delta_of(submission, Some(pin));
         }
@@ -212,20 +212,20 @@ impl Core {
 
     fn accept(&mut self, ticket: Ticket, submission: Submission, delta: Delta) -> Result<()> {
         let write = delta.producer().copied();
-        let ((id, made_it), host) = (self.enter(&submission, delta)?, &submission.stream.host);
+        let ((id, is_submitter), host) = (self.enter(&submission, delta)?, &submission.stream.host);
         let known = write.map(|write| KnownProducer::load(&self.store, &submission.stream, write)).transpose()?;
-        let is_doubted = known.as_ref().is_some_and(|known| known.objection().is_some());
+        let is_doubted = known.as_ref().is_some_and(|known| known.predicted_rejection().is_some());
         let last_seq = known.filter(|_| !is_doubted).and_then(|known| known.accept(&mut self.store.origin()));
         if let Some(write) = write.filter(|_| is_doubted) {
-            self.shared.waiters.doubt(id, write);
+            self.shared.waiters.track_doubted_write(id, write);
         }
         let progress = if host == self.env.name() { Progress::Acked } else { Progress::Queued };
         let waits = self.outcome_is_near(host) && !submission.wait.is_zero();
         let receipt =
-            Receipt { joined: !made_it, last_seq, is_doubted, ..Receipt::new(id, submission.stream, progress) };
+            Receipt { joined: !is_submitter, last_seq, is_doubted, ..Receipt::new(id, submission.stream, progress) };
         if waits {
             let deadline = self.env.elapsed().saturating_add(submission.wait);
-            self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, made_it });
+            self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, is_submitter });
         } else {
             self.out.reply(&self.store, ticket, Reply::Receipt(receipt));
         }
