@@ -5,15 +5,15 @@ use tidepost_wire::{BundleError, Label, SealedPart};
 
 use super::Core;
 use crate::server::core::base::{Reply, Ticket};
-use crate::server::core::mesh::{Here, Mesh};
+use crate::server::core::mesh::LocalQueues;
 
 impl Core {
     pub(super) fn answer_by_mesh(
         &mut self,
         ticket: Ticket,
-        work: impl FnOnce(&mut Mesh, &mut Here<'_>) -> Result<Reply>,
+        work: impl FnOnce(&mut Self) -> Result<Reply>,
     ) -> Result<()> {
-        let reply = if self.may_write() { self.with_mesh(work)? } else { Reply::Unknown };
+        let reply = if self.may_write() { work(self)? } else { Reply::Unknown };
         self.out.reply(&self.store, ticket, reply);
         Ok(())
     }
@@ -29,12 +29,14 @@ impl Core {
                 return Ok(());
             }
         };
-        self.answer_by_mesh(ticket, |mesh, here| {
+        self.answer_by_mesh(ticket, |core| {
             // Marks may use the reserve, since they are what lets queues go.
-            if part.item_bytes().is_some_and(|bytes| !here.env.space(here.store).has_room_for(bytes)) {
-                return Ok(Reply::Refused(here.env.space(here.store).refusal()));
+            if part.item_bytes().is_some_and(|bytes| !core.env.space(&core.store).has_room_for(bytes)) {
+                return Ok(Reply::Refused(core.env.space(&core.store).refusal()));
             }
-            Ok(Reply::Imported(mesh.import(here, &label, part)?.map(|imported| (label, imported))))
+            let mut queues = LocalQueues { peers: &mut core.peers, shared: &mut core.shared };
+            let result = core.mesh.import(&mut core.store, &core.env, &mut core.out, &mut queues, &label, part)?;
+            Ok(Reply::Imported(result.map(|imported| (label, imported))))
         })
     }
 

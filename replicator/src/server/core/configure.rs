@@ -8,7 +8,6 @@ use tidepost_wire::{Frame, Goodbye, ServerName};
 
 use super::{Core, Mode};
 use crate::server::core::base::Effect;
-use crate::server::core::mesh::Mesh;
 use crate::server::core::peer::Peer;
 use crate::server::core::recovery::await_new_peer;
 
@@ -65,7 +64,7 @@ impl Core {
                 self.out.after_sync(&self.store, Effect::Send(connection, Frame::Lineage(lineage.clone())))
             });
         }
-        self.with_mesh(Mesh::configure)?;
+        self.mesh.configure(&mut self.store, &self.env, &mut self.out, &mut self.peers)?;
         self.is_configured = true;
         self.sweep.restart();
         self.load_former_outboxes()

@@ -7,6 +7,7 @@ use tidepost_wire::{Frame, Goodbye, PublicKey, ServerName};
 
 use super::Core;
 use crate::server::core::base::{Connected, ConnectionId, Effect, ImmediateFrame};
+use crate::server::core::mesh::{LinkTraffic, LocalQueues};
 use crate::server::core::peer::{Exchange, Peer};
 
 pub(crate) fn peer_on(peers: &mut BTreeMap<ServerName, Peer>, connection: ConnectionId) -> Option<&mut Peer> {
@@ -53,8 +54,9 @@ impl Core {
         if arrivals.is_empty() {
             return Ok(());
         }
-        let name = peer.queues.peer.clone();
-        self.with_mesh(|mesh, here| mesh.receive(here, (&name, connection), arrivals))
+        let traffic = LinkTraffic { neighbour: peer.queues.peer.clone(), connection, arrivals };
+        let mut queues = LocalQueues { peers: &mut self.peers, shared: &mut self.shared };
+        self.mesh.receive(&mut self.store, &self.env, &mut self.out, &mut queues, traffic)
     }
 
     /// A stranger that proves to be a peer with a new key is told only to come again.

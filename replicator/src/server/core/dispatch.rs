@@ -5,6 +5,7 @@ use tidepost_queues::Result;
 use super::connections::peer_on;
 use super::{Core, Mode};
 use crate::server::core::base::{Input, Now, Reply};
+use crate::server::core::mesh::{ExportRequest, LocalQueues};
 
 impl Core {
     pub fn handle(&mut self, now: Now, input: Input) -> Result<()> {
@@ -29,12 +30,14 @@ impl Core {
                 self.invite(ticket, (id, guest, grants), valid_for)?
             }
             Input::Dismiss(name) => self.dismiss(&name)?,
-            Input::Export { ticket, peer, all, most_bytes } => {
-                self.answer_by_mesh(ticket, |mesh, here| mesh.begin_export(here, ticket, peer, all, most_bytes))?
-            }
-            Input::ExportMore(ticket, export) => {
-                self.answer_by_mesh(ticket, |mesh, here| mesh.go_on_exporting(here, export))?
-            }
+            Input::Export { ticket, peer, all, most_bytes } => self.answer_by_mesh(ticket, |core| {
+                let request = ExportRequest { peer, all, max_bytes: most_bytes };
+                let mut queues = LocalQueues { peers: &mut core.peers, shared: &mut core.shared };
+                core.mesh.begin_export(&mut core.store, &core.env, &mut core.out, &mut queues, ticket, request)
+            })?,
+            Input::ExportMore(ticket, export) => self.answer_by_mesh(ticket, |core| {
+                core.mesh.continue_export(&mut core.store, &core.env, &mut core.out, &mut core.peers, export)
+            })?,
             Input::Import(ticket, label, part) => self.import(ticket, label, &part)?,
             Input::Stranger { connection, key, frame } => self.meet_stranger(connection, &key, frame)?,
             Input::Abandon(ticket, name) => self.abandon(ticket, &name)?,

@@ -56,7 +56,7 @@ use self::base::{Effects, Env, Random};
 use self::history::Refolding;
 use self::host::HostFifo;
 use self::maintenance::{AlarmReview, Forgetting, Sweep, Upkeep};
-use self::mesh::{Here, Mesh};
+use self::mesh::{LocalQueues, Mesh};
 use self::origin::{Lanes, Outbox, Waiters};
 use self::peer::{Peer, Shared, outboxes};
 use self::writes::Group;
@@ -240,7 +240,8 @@ impl Core {
             })?;
             self.refolding.step(&mut self.store.history(), &self.env, &mut self.out)?;
             self.erase_forgotten()?;
-            self.with_mesh(Mesh::work)?;
+            let mut queues = LocalQueues { peers: &mut self.peers, shared: &mut self.shared };
+            self.mesh.work(&mut self.store, &self.env, &mut self.out, &mut queues)?;
         }
         let (has_links, shared) = (self.has_links(), &mut self.shared);
         for peer in self.peers.values_mut() {
@@ -301,19 +302,6 @@ impl Core {
     /// Whether [`Input::Stop`] has run its course.
     pub fn has_stopped(&self) -> bool {
         self.stopping && self.out.is_empty() && self.store.is_synced()
-    }
-
-    fn with_mesh<T>(&mut self, work: impl FnOnce(&mut Mesh, &mut Here<'_>) -> Result<T>) -> Result<T> {
-        work(
-            &mut self.mesh,
-            &mut Here {
-                store: &mut self.store,
-                env: &self.env,
-                out: &mut self.out,
-                shared: &mut self.shared,
-                peers: &mut self.peers,
-            },
-        )
     }
 
     fn may_write(&self) -> bool {

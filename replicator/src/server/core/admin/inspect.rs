@@ -91,7 +91,7 @@ impl Core {
                 let (outbound, unsettled) = self.depths(outbox)?;
                 Ok(FormerPeer { name: name.clone(), outbound, unsettled })
             });
-        let (recovering, relay) = (self.recovering(), self.mesh.depths(&self.env));
+        let (recovering, relay) = (self.recovering(), self.mesh.relay_depths(&self.env));
         Ok(Status {
             name: self.env.name().clone(),
             health: match recovering {
@@ -135,7 +135,8 @@ impl Core {
         let (cursors, (lag, lag_since)) = (queues.outbox.cursors(), queues.lag.waiting());
         let sender = peer.exchange().map(|exchange| exchange.sender());
         let (name, expire_after) = (&queues.peer, queues.settings.link.expire_after);
-        let heard = peer.heard_at().map(|heard| now - heard).into_iter().chain(self.mesh.age(&self.env, name)).min();
+        let heard =
+            peer.heard_at().map(|heard| now - heard).into_iter().chain(self.mesh.heartbeat_age(&self.env, name)).min();
         let is_behind =
             || peer.is_behind(now - self.started.elapsed) || self.mesh.is_behind(&self.env, &self.peers, name);
         Ok(PeerStatus {

@@ -33,7 +33,7 @@ impl Core {
         let Some(peer) = self.peers.get_mut(user) else { return Ok(Duration::ZERO) };
         let now = self.env.steady();
         let on_link = peer.heard_at().map(|at| now.before(self.env.elapsed() - at));
-        let by_beat = self.mesh.age(&self.env, user).map(|age| now.before(age));
+        let by_beat = self.mesh.heartbeat_age(&self.env, user).map(|age| now.before(age));
         let can_flush = peer.capabilities().is_some_and(|link| link.contains(Capabilities::FLUSH));
         match peer.exchange_mut() {
             Some(exchange) if can_flush => exchange.ask_to_flush(&self.env, &mut self.out, deadline),

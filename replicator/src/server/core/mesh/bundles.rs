@@ -1,14 +1,17 @@
 //! Bundles: a channel's traffic in a file. Exporting changes only the mark that deltas may have been sent, and each
 //! part of an import passes the checks of a link.
 
-use tidepost_queues::Result;
+use std::collections::BTreeMap;
+
+use tidepost_queues::{Result, Store};
 use tidepost_wire::{BundleError, BundleHead, Gossip, Label, Part, SealedPart, ServerName, limits};
 
 use super::channel::{Channel, Medium};
 use super::offer::Load;
-use super::{Here, Mesh};
+use super::{ExportRequest, Here, LocalQueues, Mesh};
 use crate::api::{Exported, Imported};
-use crate::server::core::base::{Reply, Ticket};
+use crate::server::core::base::{Effects, Env, Reply, Ticket};
+use crate::server::core::peer::Peer;
 
 /// The items in one part.
 const PART_BYTES: u64 = 1 << 20;
@@ -54,12 +57,15 @@ impl Mesh {
     /// Gives the first bytes. The ticket names the export from then on.
     pub(crate) fn begin_export(
         &mut self,
-        here: &mut Here<'_>,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        queues: &mut LocalQueues<'_>,
         ticket: Ticket,
-        peer: ServerName,
-        all: bool,
-        most_bytes: u64,
+        request: ExportRequest,
     ) -> Result<Reply> {
+        let here = &mut Here { store, env, out, peers: queues.peers, shared: Some(queues.shared) };
+        let ExportRequest { peer, all, max_bytes: most_bytes } = request;
         let Some(link) = here.env.settings.peers.get(&peer).map(|settings| settings.link) else {
             return Ok(Reply::Declined(format!(
                 "{peer} is not a peer of this server; add it with `tidepost peer add`"
@@ -99,7 +105,15 @@ impl Mesh {
     }
 
     /// Gives the next part: all tidings first, then items, and then the end.
-    pub(crate) fn go_on_exporting(&mut self, here: &mut Here<'_>, id: Ticket) -> Result<Reply> {
+    pub(crate) fn continue_export(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        peers: &mut BTreeMap<ServerName, Peer>,
+        id: Ticket,
+    ) -> Result<Reply> {
+        let here = &mut Here { store, env, out, peers, shared: None };
         let Some(export) = self.exports.get_mut(&id) else { return Ok(Reply::Unknown) };
         let part = if export.channel.has_gossip() {
             Part::Gossip(export.channel.gossip(here.env, &self.stock))
@@ -131,10 +145,14 @@ impl Mesh {
     /// Takes one part. Any lineages in the first have been learned.
     pub(crate) fn import(
         &mut self,
-        here: &mut Here<'_>,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        queues: &mut LocalQueues<'_>,
         label: &Label,
         part: &SealedPart,
     ) -> Result<Result<Imported, BundleError>> {
+        let here = &mut Here { store, env, out, peers: queues.peers, shared: Some(queues.shared) };
         let from = &label.from;
         let signer = here.env.keys.of(from).iter().find(|key| part.is_signed(label, key));
         let mut imported = Imported { from: Some(from.clone()), ..Imported::default() };

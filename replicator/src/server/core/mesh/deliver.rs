@@ -99,7 +99,14 @@ fn take_deltas(
     ensure(batch.delta_count() == header.end - header.start, "a batch is not what its waybill says")?;
     let (last, settings) = (batch.last(), &here.peers[origin].queues.settings);
     let source = BatchSource { origin, settings, link: None };
-    admit(&mut here.store.host(), here.env, here.out, &mut here.shared.fifo, source, batch)?;
+    admit(
+        &mut here.store.host(),
+        here.env,
+        here.out,
+        &mut here.shared.as_mut().expect("a delivery has the queues").fifo,
+        source,
+        batch,
+    )?;
     if is_owed {
         let owed = tidepost_queues::Owed { series: header.route.series, start: header.start, end: header.end, last };
         here.store.mesh().owe(origin, &owed);
@@ -127,9 +134,14 @@ fn take_outcomes(
         queues.outbox.give_up(&mut here.store.origin(), here.env, &sent)?;
     }
     for sealed in batches {
-        queues.settle(&mut here.store.origin(), here.env, here.out, &mut here.shared.waiters, sealed, |stream| {
-            tidepost_wire::Pattern::any_matches(relayed, stream)
-        })?;
+        queues.settle(
+            &mut here.store.origin(),
+            here.env,
+            here.out,
+            &mut here.shared.as_mut().expect("a delivery has the queues").waiters,
+            sealed,
+            |stream| tidepost_wire::Pattern::any_matches(relayed, stream),
+        )?;
     }
     ensure(queues.outbox.cursors().settled.deltas >= sent.end.deltas, "outcomes are missing from a parcel")
 }

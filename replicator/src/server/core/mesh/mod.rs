@@ -44,12 +44,32 @@ use crate::server::core::peer::{Arrival, Peer, Shared};
 const MOST_HOPS: u8 = 16;
 
 /// The rest of the server, as the mesh works on it.
-pub(crate) struct Here<'a> {
+struct Here<'a> {
     pub(crate) store: &'a mut Store,
     pub(crate) env: &'a Env,
     pub(crate) out: &'a mut Effects,
-    pub(super) shared: &'a mut Shared,
+    pub(super) shared: Option<&'a mut Shared>,
     pub(super) peers: &'a mut BTreeMap<ServerName, Peer>,
+}
+
+/// The queues of this server to which the mesh delivers items.
+pub(crate) struct LocalQueues<'a> {
+    pub(crate) peers: &'a mut BTreeMap<ServerName, Peer>,
+    pub(crate) shared: &'a mut Shared,
+}
+
+/// What one read from a link has brought for the mesh.
+pub(crate) struct LinkTraffic {
+    pub(crate) neighbour: ServerName,
+    pub(crate) connection: ConnectionId,
+    pub(crate) arrivals: Vec<Arrival>,
+}
+
+/// What an operator has asked of a bundle.
+pub(crate) struct ExportRequest {
+    pub(crate) peer: ServerName,
+    pub(crate) all: bool,
+    pub(crate) max_bytes: u64,
 }
 
 pub(crate) struct Mesh {
@@ -64,7 +84,14 @@ impl Mesh {
     }
 
     /// Applies the settings and the keys to all that is held.
-    pub(super) fn configure(&mut self, here: &mut Here<'_>) -> Result<()> {
+    pub(super) fn configure(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        peers: &mut BTreeMap<ServerName, Peer>,
+    ) -> Result<()> {
+        let here = &mut Here { store, env, out, peers, shared: None };
         self.stock.rethink(here)
     }
 
@@ -79,10 +106,15 @@ impl Mesh {
 
     pub(super) fn receive(
         &mut self,
-        here: &mut Here<'_>,
-        (peer, connection): (&ServerName, ConnectionId),
-        arrivals: Vec<Arrival>,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        queues: &mut LocalQueues<'_>,
+        traffic: LinkTraffic,
     ) -> Result<()> {
+        let here = &mut Here { store, env, out, peers: queues.peers, shared: Some(queues.shared) };
+        let LinkTraffic { neighbour, connection, arrivals } = traffic;
+        let peer = &neighbour;
         self.open(here.env, peer, connection);
         let Some(channel) = self.channels.get_mut(peer) else { return Ok(()) };
         for arrival in arrivals {
@@ -117,7 +149,14 @@ impl Mesh {
     }
 
     /// Takes a bounded step.
-    pub(super) fn work(&mut self, here: &mut Here<'_>) -> Result<()> {
+    pub(super) fn work(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        queues: &mut LocalQueues<'_>,
+    ) -> Result<()> {
+        let here = &mut Here { store, env, out, peers: queues.peers, shared: Some(queues.shared) };
         if self.is_idle() {
             return Ok(());
         }
@@ -182,7 +221,7 @@ impl Mesh {
             let has_path = |relay| self.channels.get(relay).is_some_and(|channel| channel.hops_to(name).is_some());
             let is_near = !peer.is_closed() && here.env.settings.via(name).any(has_path);
             if mem::replace(&mut peer.queues.is_near_by_relay, is_near) && !is_near && !peer.is_near() {
-                here.shared.waiters.host_is_away(here.store, here.out, name);
+                here.shared.as_mut().expect("a step has the queues").waiters.host_is_away(here.store, here.out, name);
             }
         }
         let hops_to = |end: &ServerName| match self.channels.contains_key(end) {

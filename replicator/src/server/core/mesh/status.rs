@@ -13,7 +13,7 @@ use crate::server::core::peer::Peer;
 
 impl Mesh {
     /// The relay store, by the server that each thing is on its way to. History counts under its host.
-    pub(crate) fn depths(&self, env: &Env) -> BTreeMap<ServerName, Depth> {
+    pub(crate) fn relay_depths(&self, env: &Env) -> BTreeMap<ServerName, Depth> {
         let mut depths = BTreeMap::<_, Depth>::new();
         for relay_queue in self.stock.relay_store.iter().filter(|relay_queue| relay_queue.tally.bytes > 0) {
             let name = match &relay_queue.subject {
@@ -28,7 +28,7 @@ impl Mesh {
     }
 
     /// The time since a server's newest beat.
-    pub(crate) fn age(&self, env: &Env, server: &ServerName) -> Option<Duration> {
+    pub(crate) fn heartbeat_age(&self, env: &Env, server: &ServerName) -> Option<Duration> {
         self.stock.beats.age(env, server)
     }
 
