@@ -11,7 +11,7 @@ use crate::server::core::Core;
 use crate::server::core::base::Changed;
 use crate::server::core::history::broken;
 use crate::server::core::origin::Outbox;
-use crate::server::core::peer::Peer;
+use crate::server::core::peer::{Peer, refused_as_twin};
 
 const BROKEN_LISTED: usize = 1000;
 /// The longest run that is kept in memory for the readers who wait on its stream.
@@ -96,7 +96,7 @@ impl Core {
             name: self.env.name().clone(),
             health: match recovering {
                 _ if self.was_full => Health::DiskFull,
-                _ if self.refused_as_twin().is_some() => Health::Twin,
+                _ if refused_as_twin(&self.peers, &self.env).is_some() => Health::Twin,
                 Some(_) => Health::Recovering,
                 None => Health::Ready,
             },

@@ -7,6 +7,7 @@ use tidepost_queues::{Result, SteadyTime};
 use tidepost_wire::{Change, Condition, Delta, Expiry, Place, Records, StreamName, StreamRef};
 
 use crate::server::core::host::{deadline_from_now, note_read};
+use crate::server::core::peer::refused_as_twin;
 use crate::server::core::{Core, Mode};
 
 /// Alarms that are dealt with in one turn.
@@ -94,12 +95,12 @@ impl Core {
     pub(crate) fn expiry_due(&self) -> Option<Duration> {
         let first = self.store.first_alarm().filter(|_| self.may_expire())?;
         let due = self.env.elapsed() + first.since(self.env.steady()).min(LONGEST_WAIT);
-        Some(self.refused_as_twin().map_or(due, |twin| due.max(twin.until)))
+        Some(refused_as_twin(&self.peers, &self.env).map_or(due, |twin| due.max(twin.until)))
     }
 
     pub(crate) fn expire_streams(&mut self) -> Result<()> {
         // A refused twin's delete would begin a second history, like any other write of its own.
-        if !self.may_expire() || self.refused_as_twin().is_some() {
+        if !self.may_expire() || refused_as_twin(&self.peers, &self.env).is_some() {
             return Ok(());
         }
         if self.all_linked_at.is_none() && self.peers.values().all(|peer| peer.exchange().is_some()) {

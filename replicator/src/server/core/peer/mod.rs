@@ -16,6 +16,7 @@ use tidepost_wire::{Capabilities, Frame, Goodbye, Introduction, Position, Server
 
 pub(crate) use self::exchange::{Arrival, Exchange, Shared};
 use self::queues::Queues;
+pub(crate) use self::twins::refused_as_twin;
 use self::twins::{Contender, KnownTwins};
 use crate::api::{Event, LinkState, PeerSettings};
 use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};

@@ -7,15 +7,15 @@
 //! The refused copy takes no writes, since its commits would be a second history. It has only a peer's word for that,
 //! so the word is kept in memory alone, lapses unless the peer repeats it, and yields to a link with any peer.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_queues::{Result, Store};
-use tidepost_wire::{Capabilities, Frame, Goodbye, Hello, Instance, Introduction, Twin, Twins};
+use tidepost_wire::{Capabilities, Frame, Goodbye, Hello, Instance, Introduction, ServerName, Twin, Twins};
 
 use super::exchange::Shared;
 use super::{Connection, Peer, quote};
 use crate::api::{LinkState, Refusal, TwinCopy, TwinStatus};
-use crate::server::core::Core;
 use crate::server::core::base::{Connected, ConnectionId, Effects, Env, ImmediateFrame};
 
 /// A probed link is taken for dead once it has been silent for this long, and for two ack delays more.
@@ -111,15 +111,13 @@ impl KnownTwins {
     }
 }
 
-impl Core {
-    /// The word on which this server takes no writes at all, if there is one.
-    pub(crate) fn refused_as_twin(&self) -> Option<RefusedAsTwin> {
-        // An operator overrules a peer by holding its link.
-        let words = self.peers.values().filter(|peer| !peer.is_held()).filter_map(|peer| peer.word_of_twin(&self.env));
-        let word = words.max_by_key(|word| word.until).filter(|word| self.env.elapsed() < word.until)?;
-        let has_link = self.peers.values().any(|peer| peer.exchange().is_some());
-        (!has_link).then_some(word)
-    }
+/// A peer's report on which this server takes no writes at all, if there is one.
+pub(crate) fn refused_as_twin(peers: &BTreeMap<ServerName, Peer>, env: &Env) -> Option<RefusedAsTwin> {
+    // An operator overrules a peer by holding its link.
+    let words = peers.values().filter(|peer| !peer.is_held()).filter_map(|peer| peer.word_of_twin(env));
+    let word = words.max_by_key(|word| word.until).filter(|word| env.elapsed() < word.until)?;
+    let has_link = peers.values().any(|peer| peer.exchange().is_some());
+    (!has_link).then_some(word)
 }
 
 impl Peer {

@@ -6,7 +6,7 @@ use tidepost_wire::{Change, Condition, Delta, DeltaId, Producer, Rejection, Serv
 use crate::api::{Event, Progress, Receipt, Refusal, Submission};
 use crate::server::core::base::{Env, Reply, Ticket};
 use crate::server::core::origin::{KnownProducer, Waiter, incarnation_pin};
-use crate::server::core::peer::Peer;
+use crate::server::core::peer::{Peer, refused_as_twin};
 use crate::server::core::{Core, Mode};
 
 /// Submissions that are accepted together or refused together.
@@ -106,7 +106,7 @@ impl Core {
             (Some(full @ Refusal::DiskFull { .. }), _) => return Ok(Some(full)),
             _ if self.mode == Mode::Inspect || self.stopping => return Ok(Some(Refusal::NotWriting)),
             (Some(refusal), _) => return Ok(Some(refusal)),
-            _ if let Some(twin) = self.refused_as_twin() => return Ok(Some(twin.refusal)),
+            _ if let Some(twin) = refused_as_twin(&self.peers, &self.env) => return Ok(Some(twin.refusal)),
             (None, Some(peer)) => match refusal_by(&self.env, peer, stream, delta) {
                 Some(refusal) => return Ok(Some(refusal)),
                 None => peer.queues.outbox.cursors().waiting().bytes,
