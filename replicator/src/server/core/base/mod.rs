@@ -10,6 +10,8 @@ mod peer_error;
 mod random;
 mod rate;
 mod space;
+#[cfg(test)]
+pub(crate) mod testing;
 
 pub use self::clock::UPTIME_AGE;
 pub(crate) use self::effect::{AckMarks, DeferredTask, Effect, Milestone, SentLogMarks};

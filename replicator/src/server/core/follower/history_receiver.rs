@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use tidepost_queues::{Broken, FollowerTables, Owner, Result, Store, StoreError, StoredRun, StreamRow, Until};
+use tidepost_queues::{Broken, FollowerTables, Owner, Result, Store, StoredRun, StreamRow, Until};
 use tidepost_wire::{
     AppliedRun, BranchPosition, CommitProof, Cursor, Frame, Hello, Pattern, Placement, Position, ProofVerifier, Run,
     Start, Statement, StreamName, StreamRef, StreamState, limits,
@@ -12,7 +12,7 @@ use tidepost_wire::{
 use super::inbound::FollowerFifo;
 use crate::api::Event;
 use crate::server::core::base::{ConnectionId, Effect, Effects, Env, PeerError, ensure};
-use crate::server::core::history::{broken, unbreak};
+use crate::server::core::history::{Arriving, Fit, Identity, broken, classify, unbreak};
 use crate::server::core::link::SHARE;
 
 /// A history message that has not been committed.
@@ -24,7 +24,7 @@ struct Arrived {
 }
 
 /// How a run stands to what the follower has of its stream.
-enum Fit {
+enum Verdict {
     /// With the state before it, and what the copy goes without if it takes it.
     Next(StreamState, Option<Start>),
     /// The same run is in the FIFO, with this number and this state after it.
@@ -111,17 +111,17 @@ impl HistoryReceiver {
         let left = inbound.runs_of(&run.stream).map(|held| held.number).find(|number| self.unrepeated.contains(number));
         left.filter(|_| start.is_some()).map(|number| inbound.discard(tables, number)).transpose()?;
         let fit = fit(tables, env, inbound, &stream, (&placement, start), &run)?;
-        if let Fit::Held(..) | Fit::Committed = fit {
+        if let Verdict::Held(..) | Verdict::Committed = fit {
             out.report(Event::Duplicates { from: stream.host.clone(), deltas: run.deltas().count() as u64 });
         }
         let (before, start, conflict) = match fit {
-            Fit::Committed => return Ok(None),
-            Fit::Held(number, after) => {
+            Verdict::Committed => return Ok(None),
+            Verdict::Held(number, after) => {
                 self.unrepeated.remove(&number);
                 return Ok(Some((number, Statement::notice(&placement, &run, &after))));
             }
-            Fit::Next(before, start) => (before, start, None),
-            Fit::Conflict(broken) => (StreamState { mark: placement.before, life: None }, None, Some(broken)),
+            Verdict::Next(before, start) => (before, start, None),
+            Verdict::Conflict(broken) => (StreamState { mark: placement.before, life: None }, None, Some(broken)),
         };
         let after = placement.state_after(before, &run);
         let withheld = run.empty_slots().collect();
@@ -252,21 +252,24 @@ fn fit(
     stream: &StreamRef,
     (placement, start): (&Placement, Option<Start>),
     run: &Run,
-) -> Result<Fit, PeerError> {
+) -> Result<Verdict, PeerError> {
     let before = placement.before;
     ensure(before.place.index.max(before.place.version) < 1 << 62, "a run's place is impossible")?;
     if let Some(broken) = broken(tables, stream)? {
-        return Ok(Fit::Conflict(broken));
+        return Ok(Verdict::Conflict(broken));
     }
-    let conflict = |reason, until| Fit::Conflict(Broken { stream: stream.clone(), reason, until });
+    let conflict = |reason, until| Verdict::Conflict(Broken { stream: stream.clone(), reason, until });
     let head = inbound.head(tables, stream)?;
-    let is_beyond = before.place.index > head.mark.place.index;
-    if before == head.mark || (is_beyond && before.place > head.mark.place && start.is_some()) {
+    let queued = inbound.run_after(&stream.name, before.place.index);
+    let identity = Identity::Deltas { run, queued: queued.map(|held| &held.run) };
+    let fit = classify(tables, &head.mark, &Arriving { stream, placement, may_skip: start.is_some(), identity })?;
+    let is_beyond = fit == Fit::AfterGap;
+    if fit == Fit::Next || is_beyond {
         if env.keys.allow_author(placement, &stream.host, run) {
             let start =
                 start.filter(|start| is_beyond || start.floor > before.place.version || before.place.index == 0);
             let life = start.as_ref().filter(|_| is_beyond).map_or(head.life, |start| start.life.clone());
-            return Ok(Fit::Next(StreamState { mark: before, life }, start));
+            return Ok(Verdict::Next(StreamState { mark: before, life }, start));
         }
         let (origin, version) = (&placement.origin, before.place.version);
         let reason = format!(
@@ -275,23 +278,17 @@ fn fit(
         );
         return Ok(conflict(reason, Until::Reconfigured));
     }
-    if is_beyond && start.is_none() {
+    if fit == Fit::Early {
         inbound.forget_cursor(tables);
         return Err(PeerError::Link {
             reason: "gap",
             detail: format!("history of {stream} came with a gap before it"),
         });
     }
-    let repeats = |ours: &StoredRun| ours.placement.before == before && ours.after.hash == placement.hash_after(run);
-    let same = match inbound.run_after(&stream.name, before.place.index) {
-        Some(held) => repeats(&held.run).then(|| Fit::Held(held.number, held.state_after())),
-        None => match tables.run_after(stream, before.place) {
-            Ok(Some(ours)) if repeats(&ours.run) => Some(Fit::Committed),
-            // There is nothing to compare it with. A fork would show at the next run that is here.
-            Ok(_) if !is_beyond && tables.missing(stream)?.skip(before.place) > before.place => Some(Fit::Committed),
-            Err(StoreError::Damaged(_)) => Some(Fit::Committed),
-            ours => ours.map(|_| None)?,
-        },
+    let same = match queued {
+        _ if fit == Fit::Fork => None,
+        Some(held) => Some(Verdict::Held(held.number, held.state_after())),
+        None => Some(Verdict::Committed),
     };
     let version = before.place.version;
     Ok(same

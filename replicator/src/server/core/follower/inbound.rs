@@ -3,9 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 
-use tidepost_queues::{
-    Broken, FollowerTables, Following, HistoryEntry, InboundRun, Result, Store, StoredRun, Tally, Until,
-};
+use tidepost_queues::{Broken, FollowerTables, Following, InboundRun, Result, Store, StoredRun, Tally, Until};
 use tidepost_wire::{
     ApplyName, BranchPosition, CommitProof, Message, Pattern, Run, ServerName, Start, StreamName, StreamRef,
     StreamState,
@@ -13,7 +11,7 @@ use tidepost_wire::{
 
 use crate::api::{Event, Step};
 use crate::server::core::base::{Changed, Effect, Effects, Env, Milestone};
-use crate::server::core::history::{fold_run, is_spent, mark_broken, skip_to};
+use crate::server::core::history::{Gap, Received, Source, commit_run, is_apply_budget_spent, mark_broken, move_head};
 use crate::server::core::origin::Waiters;
 
 pub(crate) struct FollowerFifo {
@@ -216,40 +214,33 @@ impl FollowerFifo {
         let mut changed = Vec::new();
         for name in mem::take(&mut self.noticed) {
             let (mut state, mut bytes) = (None::<StreamState>, 0);
-            while let spent = is_spent(tables)
+            while let spent = is_apply_budget_spent(tables)
                 && let Some(held) =
                     self.dequeue(tables, &name, |queue, all| queue.pop_front_if(|n| may_commit(&all[n], spent)))
             {
-                if let Some(start) = &held.start {
+                let mut gap = None;
+                if let Some(start) = held.start.clone() {
                     let head = state.map_or_else(|| tables.stream_state(&held.run.stream), Ok)?;
-                    skip_to(&mut tables.history(), out, head.mark.place, &held.run, start, held.life.as_ref())?;
+                    gap = Some(Gap { head: head.mark.place, start });
                 }
                 state = Some(held.state_after());
                 (records, bytes) = (records + held.records, bytes + held.run.payload.length());
-                let numbers = held.slots.clone().filter(|number| held.run.withheld.binary_search(number).is_err());
-                tables
-                    .history()
-                    .dead()
-                    .remove_fork_letters(&self.host, numbers.map(|number| held.run.placement.lane.delta(number)))?;
-                if let Some(name) = apply_of(&held) {
-                    fold_run(&mut tables.history(), env, out, name, &held.run, held.records)?;
-                }
                 let notice = held.notice.expect("only a run with a notice is picked");
                 let (stream, end) = (held.run.stream.clone(), held.run.after);
-                tables.history().append_history(HistoryEntry { run: held.run, notice, time: env.steady() });
+                let received = Received { slots: held.slots, records: held.records, life: held.life.as_ref(), gap };
+                commit_run(&mut tables.history(), env, out, held.run, notice, Source::Received(received))?;
                 waiters.copied(tables, out, &stream, end);
             }
             if let Some(state) = state {
                 let stream = name.at(&self.host);
-                tables.history().set_stream_state(stream.clone(), state.clone(), bytes)?;
-                tables.history().trim_to_kept_floor(&stream)?;
+                move_head(&mut tables.history(), &stream, state.clone(), bytes)?;
                 changed.push(Changed { stream, newest: Some((tables.position(), state)) });
             }
             if self.runs_of(&name).next().is_some_and(|oldest| oldest.notice.is_some()) {
                 self.noticed.insert(name);
             }
         }
-        self.stirred = is_spent(tables);
+        self.stirred = is_apply_budget_spent(tables);
         if tables.position() > before {
             self.update(tables, |_| {});
             out.publish_commit(tables, changed);

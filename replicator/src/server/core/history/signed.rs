@@ -1,12 +1,13 @@
 //! Checking a committed run that comes with its notice: from a relay, in a bundle, or in a peer's answer.
 
 use bytes::Bytes;
-use tidepost_queues::{Extent, HistoryEntry, Result, StoredRun};
+use tidepost_queues::{Extent, HistoryEntry, Result, Rows, StoredRun};
 use tidepost_wire::{
-    AppliedRun, CommitProof, Life, NoticedRun, Place, Placement, ProofVerifier, Run, Start, Statement, StreamRef,
+    AppliedRun, CommitProof, Life, Mark, NoticedRun, Placement, ProofVerifier, Run, Start, Statement, StreamRef,
     StreamState, limits,
 };
 
+use super::classify::{Arriving, Fit, Identity, classify};
 use crate::server::core::base::{Env, PeerError, ensure};
 
 /// A run that its host has signed for.
@@ -53,9 +54,11 @@ impl SignedRun {
         self.before.life.clone()
     }
 
-    /// Whether a stream that stands at `head` could go on with it, and would then lack something.
-    pub(crate) fn skips_from(&self, head: Place) -> bool {
-        self.start.is_some() && self.placement.before.place.index > head.index && self.placement.before.place > head
+    /// Classifies the run against a history that ends at `head`. With `may_skip`, the stream may
+    /// go on with it after a gap.
+    pub(crate) fn classify(&self, rows: &Rows, head: &Mark, may_skip: bool) -> Result<Fit> {
+        let identity = Identity::End(&self.after.mark);
+        classify(rows, head, &Arriving { stream: &self.stream, placement: &self.placement, may_skip, identity })
     }
 
     /// Whether all that came before it was of an earlier incarnation, or held no record.

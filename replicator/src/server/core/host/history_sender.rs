@@ -1,6 +1,5 @@
 //! Steps 4 and 7 on one connection: applied runs at once, and their notices after the commit.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use tidepost_queues::{HistoryEntry, HostTables, Missing, Result, SteadyTime, Store, StoreError, Tally};
@@ -15,7 +14,7 @@ use super::rotation::Rotation;
 use super::view::View;
 use crate::api::{Event, PeerSettings, Step};
 use crate::server::core::base::{ConnectionId, Effect, Effects, Env, ImmediateFrame, Notices, PeerError, ensure};
-use crate::server::core::link::{Retry, SHARE, Sender};
+use crate::server::core::link::{Retry, SHARE, SendProgress, Sender};
 
 /// Entries scanned for one message. A follower's cursor also moves after this many entries that are not
 /// for it, so that reconnecting costs what changed.
@@ -56,10 +55,9 @@ pub(crate) struct HistorySender {
     /// Why a stream is held back.
     damage: Option<String>,
     /// The follower's share bounds these, whatever credit it gives.
-    fed: VecDeque<Fed>,
+    fed: SendProgress<Fed>,
     fed_cost: u64,
-    /// The messages that have been committed, and those whose notices have been sent.
-    committed: u64,
+    /// The messages whose notices have been sent.
     noticed: u64,
     resend: Retry,
     /// Until `Replayed` is sent: the end of the host's FIFO when the connection began.
@@ -95,9 +93,8 @@ impl HistorySender {
             told: known,
             first_cursor: start,
             damage: None,
-            fed: VecDeque::new(),
+            fed: SendProgress::default(),
             fed_cost: 0,
-            committed: 0,
             noticed: 0,
             resend: Retry::new(settings.link.stall_after, settings.link.retry_max),
             replaying: Some(tables.host_fifo().end),
@@ -187,7 +184,7 @@ impl HistorySender {
         if fed.tally.deltas > 0 {
             out.report(Event::Step(Step::Sent));
         }
-        self.fed.push_back(fed);
+        self.fed.push(1, fed);
         Ok(true)
     }
 
@@ -255,7 +252,7 @@ impl HistorySender {
         if let Some(catch_up) = &mut self.catch_up {
             catch_up.ask(out, self.connection);
         }
-        while let Some(fed) = self.fed.get_mut((self.noticed - self.committed) as usize)
+        while let Some(fed) = self.fed.item_after(self.noticed)
             && fed.notices.needs <= env.committed()
             && fed.end <= sent
         {
@@ -263,12 +260,12 @@ impl HistorySender {
             out.send_notices(self.connection, self.noticed, &fed.notices, env.committed);
             self.noticed += 1;
         }
-        if let Some(oldest) = self.fed.front().filter(|_| self.resend.is_due(env.elapsed())) {
-            out.send_notices(self.connection, self.committed, &oldest.notices, env.committed);
+        if let Some(oldest) = self.fed.items().next().filter(|_| self.resend.is_due(env.elapsed())) {
+            out.send_notices(self.connection, self.fed.acked(), &oldest.notices, env.committed);
             out.report(Event::Retransmitted { peer: self.follower.clone() });
             self.resend.clear();
         }
-        if self.noticed > self.committed && self.resend.due().is_none() {
+        if self.noticed > self.fed.acked() && self.resend.due().is_none() {
             self.resend.wait(env.elapsed(), &env.random);
         }
         let at_head = self.catch_up.is_none() && (self.rotation.scanned == store.position() || self.view.is_empty());
@@ -276,7 +273,7 @@ impl HistorySender {
         let all_sent = at_head
             && self.rotation.is_empty()
             && self.damage.is_none()
-            && self.fed.back().is_none_or(|last| last.end <= sent);
+            && self.fed.items().next_back().is_none_or(|last| last.end <= sent);
         if self.replaying.take_if(|end| all_sent && *end <= store.host_fifo().start && store.staged() == 0).is_some() {
             out.after_sync(store, Effect::Send(self.connection, Frame::Replayed));
         }
@@ -285,16 +282,16 @@ impl HistorySender {
 
     /// The follower has committed this many messages. Gives the deltas that are new among them.
     pub(crate) fn acked(&mut self, tables: &mut HostTables, lag: &mut Lag, messages: u64) -> Result<u64, PeerError> {
-        ensure(messages <= self.noticed, "an ack covers notices that were never sent")?;
+        ensure(
+            messages <= self.noticed && self.fed.ack(messages).is_ok(),
+            "an ack covers notices that were never sent",
+        )?;
         let mut deltas = 0;
-        while self.committed < messages
-            && let Some(fed) = self.fed.pop_front()
-        {
-            self.committed += 1;
+        while let Some(fed) = self.fed.pop_acked() {
             self.fed_cost -= fed.cost;
             self.resend.reset();
             deltas += fed.tally.deltas;
-            lag.took(fed.tally, fed.notices.needs, self.fed.iter().find_map(|next| next.time));
+            lag.took(fed.tally, fed.notices.needs, self.fed.items().find_map(|next| next.time));
             if let Some(cursor) = fed.notices.cursor {
                 lag.reached(tables, cursor.reach.position, self.first_cursor);
             }

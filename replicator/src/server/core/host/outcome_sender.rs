@@ -6,6 +6,7 @@ use tidepost_queues::{BatchReceipt, HostTables, Result, Store};
 use tidepost_wire::{Batch, DeltaId, Frame, LaneId, LaneOffer, SealedOutcomes};
 
 use crate::server::core::base::{ConnectionId, Effect, Effects, PeerError, ensure};
+use crate::server::core::link::SendProgress;
 
 /// Frames of outcomes that may be unacked.
 const WINDOW: usize = 64;
@@ -37,9 +38,8 @@ pub(crate) struct OutcomeSender {
     /// Oldest first. The newest stays, because it may grow.
     lanes: VecDeque<Owed>,
     first_offered: Option<LaneId>,
-    frames: u64,
     /// For each frame that is not acked: its last delta, and its number of batches.
-    unacked: VecDeque<(DeltaId, u64)>,
+    unacked: SendProgress<(DeltaId, u64)>,
     /// Where the front of the FIFO stood when there was last nothing to tell.
     idle_at: Option<u64>,
 }
@@ -58,7 +58,7 @@ impl OutcomeSender {
             held,
         });
         let first_offered = offers.first().map(|offer| offer.lane);
-        Self { lanes: lanes.collect(), first_offered, frames: 0, unacked: VecDeque::new(), idle_at: None }
+        Self { lanes: lanes.collect(), first_offered, unacked: SendProgress::default(), idle_at: None }
     }
 
     pub(super) fn starts_with(&self, lane: LaneId) -> bool {
@@ -87,9 +87,10 @@ impl OutcomeSender {
     }
 
     pub(crate) fn acked(&mut self, tables: &mut HostTables, frames: u64) -> Result<(), PeerError> {
-        ensure(frames <= self.frames, "an ack covers outcomes that were never sent")?;
-        let newly = self.unacked.len().saturating_sub((self.frames - frames) as usize);
-        self.unacked.drain(..newly).for_each(|(last, batches)| tables.receipts().collected(last, batches));
+        ensure(self.unacked.ack(frames).is_ok(), "an ack covers outcomes that were never sent")?;
+        while let Some((last, batches)) = self.unacked.pop_acked() {
+            tables.receipts().collected(last, batches);
+        }
         Ok(())
     }
 
@@ -102,20 +103,17 @@ impl OutcomeSender {
                     if let Some(owed) = self.lanes.front_mut().filter(|_| self.unacked.is_empty()) {
                         owed.told = last.min(owed.told + FORGOTTEN);
                         let through = owed.lane.delta(owed.told);
-                        self.unacked.push_back((through, 0));
-                        out.after_sync(
-                            store,
-                            Effect::Send(connection, Frame::Forgotten { number: self.frames, through }),
-                        );
-                        self.frames += 1;
+                        let number = self.unacked.end();
+                        self.unacked.push(1, (through, 0));
+                        out.after_sync(store, Effect::Send(connection, Frame::Forgotten { number, through }));
                     }
                     break;
                 }
             };
             if let Some(owed) = self.lanes.front().filter(|_| !batches.is_empty()) {
-                self.unacked.push_back((owed.lane.delta(owed.told), batches.len() as u64));
-                out.after_sync(store, Effect::Send(connection, Frame::Outcomes { number: self.frames, batches }));
-                self.frames += 1;
+                let number = self.unacked.end();
+                self.unacked.push(1, (owed.lane.delta(owed.told), batches.len() as u64));
+                out.after_sync(store, Effect::Send(connection, Frame::Outcomes { number, batches }));
             }
             if !more {
                 self.idle_at = front;

@@ -1,11 +1,12 @@
 //! Step 7: the writes that commit a round of applied entries, in the transaction that has dequeued them.
 
-use tidepost_queues::{BatchReceipt, HistoryEntry, HostTables, Result};
+use tidepost_queues::{BatchReceipt, HostTables, Result};
 use tidepost_wire::{CommitProof, Outcome, Rejection, SealedOutcomes, Statement, encode};
 
 use super::applied::Applied;
 use crate::api::{Event, Step};
 use crate::server::core::base::{Changed, Effect, Effects, Env};
+use crate::server::core::history::{Source, commit_run};
 use crate::server::core::origin::{Settlement, Waiters};
 
 /// One signature covers every notice and outcome of the round. None leaves before the commit.
@@ -57,7 +58,7 @@ pub(super) fn sign_and_record(
         parts.map(|parts| tables.divide_payload(&entry.payload, &parts)).transpose()?;
         for (run, state, _) in runs {
             let stream = run.stream.clone();
-            tables.history().append_history(HistoryEntry { run, notice: word(), time: env.steady() });
+            commit_run(&mut tables.history(), env, out, run, word(), Source::Applied)?;
             changed.push(Changed { stream, newest: Some((tables.position(), state)) });
         }
     }

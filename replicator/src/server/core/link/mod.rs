@@ -3,12 +3,14 @@
 mod dialler;
 mod pacer;
 mod packer;
+mod progress;
 mod receiver;
 mod retry;
 mod sender;
 mod window;
 
 pub(crate) use self::dialler::Dialler;
+pub(crate) use self::progress::SendProgress;
 pub(crate) use self::receiver::Receiver;
 pub(crate) use self::retry::Retry;
 pub(crate) use self::sender::Sender;

@@ -9,7 +9,7 @@ use super::Here;
 use super::check::{Checked, Content};
 use super::stock::MeshState;
 use crate::server::core::base::{PeerError, ensure};
-use crate::server::core::history::SignedRun;
+use crate::server::core::history::{Fit, SignedRun};
 use crate::server::core::host::{BatchSource, admit};
 use crate::server::core::link::SHARE;
 
@@ -153,8 +153,9 @@ fn take_run(here: &mut Here<'_>, run: &SignedRun, floor: Option<u64>) -> Result<
     let Some(peer) = here.peers.get_mut(&stream.host) else { return Ok(Delivery::Blocked) };
     let (is_linked, inbound) = (peer.exchange().is_some(), &mut peer.queues.inbound);
     let head = inbound.noticed_head(here.store, &stream.name)?.mark;
-    let leaps = before.place > head.place && before.place.index > head.place.index;
-    if (before != head && !leaps) || here.store.is_broken(stream)? {
+    let fit = run.classify(here.store, &head, true)?;
+    let leaps = fit == Fit::AfterGap;
+    if !matches!(fit, Fit::Next | Fit::AfterGap) || here.store.is_broken(stream)? {
         let detail = format!("it does not go on from the copy of {stream} here, at version {}", head.place.version);
         return Err(PeerError::Link { reason: "diverged", detail });
     }

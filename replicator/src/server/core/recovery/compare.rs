@@ -10,7 +10,7 @@ use tidepost_wire::{Answer, Mark, Place, Position, Question, ServerName, StreamN
 use super::progress::{AWAITED, found_loss, peers_that_are};
 use super::refill::stage;
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
-use crate::server::core::history::{SignedRun, mark_broken, signed};
+use crate::server::core::history::{Fit, SignedRun, mark_broken, signed};
 use crate::server::core::host::lane_mark;
 
 /// The streams in one question.
@@ -198,18 +198,19 @@ impl Comparison {
         let last = runs.last().map(|run| run.after.mark);
         for run in runs {
             let (head, recovered) = (tables.stream_state(&stream)?.mark, tables.recovered(&stream)?);
-            if tables.passes_through(&stream, &run.after.mark)? != Some(false) {
+            let fit = run.classify(tables, &head, run.start.is_some())?;
+            if matches!(fit, Fit::Repeat | Fit::Unverifiable) {
                 continue;
             } else if run.placement.lamport <= recovered.disowned {
                 return Ok(false);
             }
-            let goes_on = run.placement.before == head
-                || (run.skips_from(head.place) && self.is_untouched(tables, &stream, head.place, &recovered)?);
+            let goes_on = fit == Fit::Next
+                || (fit == Fit::AfterGap && self.is_untouched(tables, &stream, head.place, &recovered)?);
             if !goes_on || tables.is_broken(&stream)? {
                 return self.fork(tables, out, &run, theirs).map(|()| false).map_err(PeerError::Store);
             }
             found_loss(tables, env, out, &self.peer);
-            if run.placement.before != head && !run.lacks_nothing() && self.defers(tables, env, &run, head.place)? {
+            if fit == Fit::AfterGap && !run.lacks_nothing() && self.defers(tables, env, &run, head.place)? {
                 self.has_deferred = true;
                 return Ok(false);
             }

@@ -10,7 +10,7 @@ use tidepost_wire::{Answer, Life, Mark, Place, Question, ServerName, StreamRef, 
 
 use crate::api::RepairError;
 use crate::server::core::base::{DeferredTask, Effects, Env, PeerError, Reply, Ticket};
-use crate::server::core::history::{SignedRun, refold, signed, stand_by_own_branch, unbreak};
+use crate::server::core::history::{Fit, SignedRun, refold, signed, stand_by_own_branch, unbreak};
 
 /// Each look for the fork goes this many times as far back.
 const STRIDE: u64 = 16;
@@ -213,17 +213,17 @@ impl Repair {
             }
             self.has_skipped |= run.placement.before != common && run.placement.before.place > asked;
             asked = run.after.mark.place;
-            match tables.passes_through(&self.stream, &run.after.mark)? {
-                Some(true) => (common, self.has_skipped) = (run.after.mark, false),
-                None => {}
-                Some(false) if common != head => return Ok(Phase::Cutting(common)),
+            match run.classify(tables, &head, run.start.is_some())? {
+                Fit::Repeat => (common, self.has_skipped) = (run.after.mark, false),
+                Fit::Unverifiable => {}
+                _ if common != head => return Ok(Phase::Cutting(common)),
                 // The host sends a copy the rest by itself.
-                Some(false) if !self.is_hosted(env) => return Ok(Phase::Closing),
-                Some(false) if run.placement.before == head || run.skips_from(head.place) => {
+                _ if !self.is_hosted(env) => return Ok(Phase::Closing),
+                Fit::Next | Fit::AfterGap => {
                     common = run.after.mark;
                     run.take_back(tables, env, out)?;
                 }
-                Some(false) => return Ok(Phase::Closing),
+                Fit::Early | Fit::Fork => return Ok(Phase::Closing),
             }
         }
         // A copy that goes further than its host has nowhere to go on from. A host may well go further than a copy.

@@ -4,7 +4,7 @@ use tidepost_queues::{Owner, RecoveredRun, RecoveryTables, Result};
 use tidepost_wire::Start;
 
 use crate::server::core::base::{Effects, Env};
-use crate::server::core::history::{SignedRun, fold_run, skip_to};
+use crate::server::core::history::{Gap, Received, SignedRun, Source, commit_run, move_head};
 use crate::server::core::host::{Record, note_use};
 
 impl SignedRun {
@@ -13,17 +13,9 @@ impl SignedRun {
         let (stream, placement, run) = (&self.stream, &self.placement, &self.run);
         let (head, payload) = (tables.stream_state(stream)?, tables.put_payload(Owner::History, &self.bytes)?);
         let (entry, skips) = (self.entry(env, payload), placement.before != head.mark);
-        if let Some(start) = self.start.as_ref().filter(|_| skips) {
-            // The records of this run are here, whatever the peer has trimmed.
-            skip_to(
-                &mut tables.history(),
-                out,
-                head.mark.place,
-                &entry.run,
-                &Start { floor: 0, is_chosen: false, ..start.clone() },
-                self.after.life.as_ref(),
-            )?;
-        }
+        // The records of this run are here, whatever the peer has trimmed.
+        let start = self.start.clone().filter(|_| skips).map(|start| Start { floor: 0, is_chosen: false, ..start });
+        let gap = start.map(|start| Gap { head: head.mark.place, start });
         let (mut state, mut tails, mut records) = (self.before.clone(), vec![None; run.slots.len()], 0);
         for (number, delta) in run.deltas() {
             placement.advance(&mut state, run, number, delta);
@@ -39,10 +31,6 @@ impl SignedRun {
         }
         if let Some(life) = &state.life {
             note_use(&mut tables.host(), env, &stream.name, life, &placement.origin)?;
-            life.apply
-                .as_ref()
-                .map(|name| fold_run(&mut tables.history(), env, out, name, &entry.run, records))
-                .transpose()?;
         }
         // A delta of our own can come again only from the FIFO.
         if placement.origin != stream.host
@@ -63,13 +51,9 @@ impl SignedRun {
             }
         })?;
         tables.observe_lamport(lamport);
-        tables
-            .history()
-            .dead()
-            .remove_fork_letters(&stream.host, run.deltas().map(|(number, _)| placement.lane.delta(number)))?;
-        tables.history().set_stream_state(stream.clone(), state, payload.length())?;
-        tables.history().append_history(entry);
-        tables.history().trim_to_kept_floor(stream)?;
+        let received = Received { slots: run.first..=run.last(), records, life: state.life.as_ref(), gap };
+        commit_run(&mut tables.history(), env, out, entry.run, entry.notice, Source::Received(received))?;
+        move_head(&mut tables.history(), stream, state, payload.length())?;
         out.publish_change(tables, stream);
         Ok(())
     }

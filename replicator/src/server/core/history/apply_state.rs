@@ -17,12 +17,12 @@ const TRANSACTION_COST: u64 = 16 << 20;
 const DELTA_COST: u64 = 1024;
 
 /// Whether more must wait for the next transaction. The end of this one gives the next turn.
-pub(crate) fn is_spent(store: &Store) -> bool {
+pub(crate) fn is_apply_budget_spent(store: &Store) -> bool {
     store.apply_cost() >= TRANSACTION_COST
 }
 
 /// Folds a run in the transaction that commits it.
-pub(crate) fn fold_run(
+pub(crate) fn apply_run(
     tables: &mut HistoryTables,
     env: &Env,
     out: &mut Effects,
@@ -84,7 +84,7 @@ impl Refolding {
     }
 
     pub(crate) fn step(&mut self, tables: &mut HistoryTables, env: &Env, out: &mut Effects) -> Result<()> {
-        let may_write = !tables.paused() && !is_spent(tables) && env.space(tables).spare_bytes() > 0;
+        let may_write = !tables.paused() && !is_apply_budget_spent(tables) && env.space(tables).spare_bytes() > 0;
         for _ in 0..STREAMS {
             let (Self::After(after), true) = (&*self, may_write) else { return Ok(()) };
             let Some(next) = tables.next_lagging_state(after.as_ref())? else {
@@ -110,7 +110,7 @@ pub(crate) fn refold(tables: &mut HistoryTables, env: &Env, out: &mut Effects, s
     let since = tables.stream_state(stream)?.mark.place.since;
     match tables.folded_through(StateOf { stream, since })? {
         None => Ok(true),
-        Some(_) if is_spent(tables) => Ok(false),
+        Some(_) if is_apply_budget_spent(tables) => Ok(false),
         Some(version) => Ok(!matches!(
             catch_up(tables, env, out, &LaggingState { stream: stream.clone(), since, version })?,
             Attempt::HasMore
@@ -151,7 +151,7 @@ fn catch_up(
             return Ok(Attempt::Ended);
         }
         reached = delta.last_version();
-        if is_spent(tables) {
+        if is_apply_budget_spent(tables) {
             break;
         }
     }

@@ -1,0 +1,67 @@
+//! Small histories of one stream, for the unit tests of the parts that take in runs.
+
+use tidepost_queues::{Owner, StoredRun};
+use tidepost_wire::{
+    Change, CommitProof, ContentType, Delta, LaneId, Placement, Records, Run, Slot, Start, Statement, StreamRef,
+    StreamState, Timestamp,
+};
+
+use super::commit::{Gap, Received, Source, commit_run, move_head};
+use crate::server::core::base::testing::{Fixture, key_of};
+
+/// One run of a history, as its host committed it.
+pub(crate) struct Link {
+    pub(crate) stream: StreamRef,
+    pub(crate) placement: Placement,
+    pub(crate) run: Run,
+    pub(crate) after: StreamState,
+    pub(crate) notice: CommitProof,
+}
+
+/// A history of `notes@north` with one run for each record.
+pub(crate) fn chain(records: &[&'static str]) -> Vec<Link> {
+    let stream: StreamRef = "notes@north".parse().unwrap();
+    let mut state = StreamState::start(&stream);
+    let mut links = Vec::new();
+    for (number, record) in (1..).zip(records) {
+        let change = Change::Append { content_type: ContentType::binary(), create: true, close: false };
+        let delta = Delta::new(change, Vec::new(), Records::whole((*record).into()).unwrap());
+        let run = Run { stream: stream.name.clone(), first: number, slots: vec![Slot::Delta(delta.into())] };
+        let placement = Placement {
+            origin: stream.host.clone(),
+            lane: LaneId(7),
+            time: Timestamp(0),
+            lamport: number,
+            before: state.mark,
+            authorship: None,
+        };
+        state = placement.state_after(state, &run);
+        let statement = Statement::notice(&placement, &run, &state);
+        let notice = CommitProof::seal(&stream.host, &key_of("north"), &[statement]).remove(0);
+        links.push(Link { stream: stream.clone(), placement, run, after: state.clone(), notice });
+    }
+    links
+}
+
+/// Commits runs as received ones, with a gap before any that does not follow the head.
+pub(crate) fn commit(server: &mut Fixture, links: &[Link]) {
+    for Link { stream, placement, run, after, notice } in links {
+        let mut tables = server.store.history();
+        let head = tables.stream_state(stream).unwrap().mark;
+        let start = Start { life: after.life.clone(), floor: 0, is_chosen: false };
+        let gap = (head != placement.before).then_some(Gap { head: head.place, start });
+        let payload = tables.put_payload(Owner::History, &run.to_bytes()).unwrap();
+        let stored = StoredRun {
+            stream: stream.clone(),
+            placement: placement.clone(),
+            after: after.mark,
+            payload,
+            withheld: Vec::new(),
+            at_hand: None,
+        };
+        let received = Received { slots: run.first..=run.last(), records: 1, life: after.life.as_ref(), gap };
+        commit_run(&mut tables, &server.env, &mut server.out, stored, notice.clone(), Source::Received(received))
+            .unwrap();
+        move_head(&mut tables, stream, after.clone(), payload.length()).unwrap();
+    }
+}
