@@ -1,3 +1,6 @@
+//! Fuzzes the decoders of batches, messages and bundles. No input may cause a panic. The checks are
+//! shared with the wire crate's property tests, and `fuzz/run deltas` runs this target.
+
 #![no_main]
 
 #[expect(dead_code, reason = "each target runs one half")]

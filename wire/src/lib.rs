@@ -1,10 +1,11 @@
-//! What Tidepost servers say to each other, and its bytes.
+//! The values that Tidepost servers exchange and store, and their encodings.
 //!
-//! Nothing here reads a clock, a file or a socket. Every decoder takes bytes from a stranger: it
-//! checks its limits before it spends memory, and answers bad input with an error, never a panic.
+//! Nothing here reads a clock, a file or a socket. Every decoder treats its input as untrusted: it
+//! checks its limits before it allocates, and answers bad input with an error, never a panic.
 //!
-//! What is documented here is part of the API for embedding. Frames, batches, seals and the like are public only for
-//! Tidepost's other crates: their bytes are fixed, by docs/wire-format.md, but their Rust may change in any release.
+//! The documented items are part of the API for embedding. Frames, batches, seals and the like are
+//! public only for Tidepost's other crates: docs/wire-format.md fixes their bytes, but their Rust
+//! may change in any release.
 
 mod base;
 mod cluster;
@@ -16,8 +17,7 @@ pub use base::hash::Hash;
 pub use base::id::{DeltaId, LaneId, Position, Timestamp};
 pub use base::invite::{Invite, InviteError, Joining, MemberInvite};
 pub use base::key::{KeyError, PublicKey, SecretKey};
-pub use base::name::{ApplyName, NameError, ServerName, StreamName, StreamRef};
-pub use base::name::{MemberName, RoleName};
+pub use base::name::{ApplyName, MemberName, NameError, RoleName, ServerName, StreamName, StreamRef};
 pub use cluster::role::{RolePage, RosterEntry};
 pub use data::condition::{Condition, IdempotencyKey, Producer};
 pub use data::content_type::ContentType;

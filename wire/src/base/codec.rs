@@ -1,15 +1,20 @@
-//! Postcard values and raw byte strings, one after another, read without copying the byte strings.
+//! Encoding and decoding of postcard values, length-prefixed frames and raw byte strings.
+//!
+//! The crate's binary formats and the store's rows are built from these functions. Decoding takes
+//! untrusted bytes: it checks each length and count before it allocates, refuses trailing bytes,
+//! and never panics. [`Decoder`] returns byte strings as slices of its input, without copying.
 
 use bytes::{Buf, Bytes, BytesMut};
 use serde::Serialize;
 use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error, SeqAccess, Visitor};
 
-/// Bytes that are not what they claim to be.
+/// Bytes that cannot be decoded as the expected type, with the reason.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("malformed data: {0}")]
 pub struct Malformed(pub(crate) &'static str);
 
-/// A row, or a small transaction, fits in this much. It is then allocated once, at its exact size.
+/// The size of the stack buffer that [`encode`] tries first. A row or a small transaction fits, and
+/// is then allocated once, at its exact size.
 const SHORT_BYTES: usize = 2048;
 
 /// Encodes one value with postcard.
@@ -30,9 +35,10 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Malformed> {
     }
 }
 
+/// The size of the big-endian length before each frame.
 const LENGTH_BYTES: usize = 4;
 
-/// Appends a value after its length.
+/// Appends one frame to `buffer`: the length of the encoded value, and then the value.
 pub(crate) fn write_framed(value: &impl Serialize, buffer: &mut Vec<u8>) {
     let start = buffer.len();
     buffer.extend_from_slice(&[0; LENGTH_BYTES]);
@@ -41,7 +47,9 @@ pub(crate) fn write_framed(value: &impl Serialize, buffer: &mut Vec<u8>) {
     buffer[start..start + LENGTH_BYTES].copy_from_slice(&length.to_be_bytes());
 }
 
-/// Takes the first such value out of `buffer`, once all of it is there.
+/// Removes the first frame from `buffer` and decodes it. Returns `None`, and leaves the buffer
+/// alone, if the frame is incomplete. A length above `most_bytes` fails at once, with `too_long` as
+/// the reason.
 pub(crate) fn read_framed<T: DeserializeOwned>(
     buffer: &mut BytesMut,
     most_bytes: usize,
@@ -50,14 +58,18 @@ pub(crate) fn read_framed<T: DeserializeOwned>(
     let Some((length, rest)) = buffer.split_first_chunk::<LENGTH_BYTES>() else { return Ok(None) };
     let length = u32::from_be_bytes(*length) as usize;
     ensure(length <= most_bytes, too_long)?;
-    let value = rest.get(..length).map(decode).transpose()?;
-    buffer.advance(if value.is_some() { LENGTH_BYTES + length } else { 0 });
-    Ok(value)
+    let Some(body) = rest.get(..length) else { return Ok(None) };
+    let value = decode(body)?;
+    buffer.advance(LENGTH_BYTES + length);
+    Ok(Some(value))
 }
 
+/// The error for input that goes on after a whole value.
 const TRAILING: Malformed = Malformed("bytes after the end");
+/// The error for input that ends inside a value.
 const CUT_SHORT: Malformed = Malformed("cut short");
 
+/// Turns postcard's error into one whose text means something to an operator.
 fn unreadable(error: postcard::Error) -> Malformed {
     match error {
         postcard::Error::DeserializeUnexpectedEnd => CUT_SHORT,
@@ -65,39 +77,46 @@ fn unreadable(error: postcard::Error) -> Malformed {
     }
 }
 
+/// Fails as malformed, with `otherwise` as the reason, unless the condition `holds`.
 pub(crate) fn ensure(holds: bool, otherwise: &'static str) -> Result<(), Malformed> {
-    holds.then_some(()).ok_or(Malformed(otherwise))
+    if holds { Ok(()) } else { Err(Malformed(otherwise)) }
 }
 
-/// Reads a list, and stops at `MOST` items. In memory an item can be far larger than on the wire.
+/// Deserializes a list, and fails if it has more than `MOST` items. The frame's length alone does
+/// not bound memory, because an item can be far larger in memory than on the wire.
 pub(crate) fn at_most<'de, const MOST: usize, D, T>(deserializer: D) -> Result<Vec<T>, D::Error>
 where
     D: Deserializer<'de>,
     T: Deserialize<'de>,
 {
-    struct List<T>(usize, Vec<T>);
+    /// The visitor that collects up to `most` items.
+    struct List<T> {
+        most: usize,
+        items: Vec<T>,
+    }
 
     impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
         type Value = Vec<T>;
 
         fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-            write!(f, "a list of at most {} items", self.0)
+            write!(f, "a list of at most {} items", self.most)
         }
 
         fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Vec<T>, A::Error> {
             while let Some(item) = items.next_element()? {
-                if self.1.len() == self.0 {
-                    return Err(A::Error::invalid_length(self.0 + 1, &self));
+                if self.items.len() == self.most {
+                    return Err(A::Error::invalid_length(self.most + 1, &self));
                 }
-                self.1.push(item);
+                self.items.push(item);
             }
-            Ok(self.1)
+            Ok(self.items)
         }
     }
 
-    deserializer.deserialize_seq(List(MOST, Vec::new()))
+    deserializer.deserialize_seq(List { most: MOST, items: Vec::new() })
 }
 
+/// A buffer to which values and byte strings are appended, one after another.
 pub(crate) struct Encoder(Vec<u8>);
 
 impl Encoder {
@@ -105,6 +124,7 @@ impl Encoder {
         Self(Vec::with_capacity(bytes))
     }
 
+    /// The number of bytes written so far.
     pub(crate) fn len(&self) -> usize {
         self.0.len()
     }
@@ -113,6 +133,7 @@ impl Encoder {
         postcard::to_io(value, &mut self.0).expect("our types encode, and a Vec takes any write");
     }
 
+    /// Appends a byte string: its length as a varint, and then the bytes.
     pub(crate) fn put_bytes(&mut self, bytes: &[u8]) {
         self.put(&bytes.len());
         self.0.extend_from_slice(bytes);
@@ -123,8 +144,10 @@ impl Encoder {
     }
 }
 
+/// A cursor that reads what an [`Encoder`] wrote.
 pub(crate) struct Decoder<'a> {
     bytes: &'a Bytes,
+    /// The offset of the next unread byte. Never above the length of `bytes`.
     at: usize,
 }
 
@@ -133,6 +156,7 @@ impl<'a> Decoder<'a> {
         Self { bytes, at: 0 }
     }
 
+    /// The number of bytes read so far.
     pub(crate) fn at(&self) -> usize {
         self.at
     }
@@ -143,12 +167,14 @@ impl<'a> Decoder<'a> {
         Ok(value)
     }
 
+    /// Reads a count or a length, and fails if it is above `most`.
     pub(crate) fn take_count(&mut self, most: usize) -> Result<usize, Malformed> {
         let count = self.take()?;
         ensure(count <= most, "more items than the protocol allows")?;
         Ok(count)
     }
 
+    /// Reads a byte string of at most `most` bytes. The result shares the input's buffer.
     pub(crate) fn take_bytes(&mut self, most: usize) -> Result<Bytes, Malformed> {
         let length = self.take_count(most)?;
         if length > self.bytes.len() - self.at {
@@ -158,7 +184,8 @@ impl<'a> Decoder<'a> {
         Ok(self.bytes.slice(self.at - length..self.at))
     }
 
+    /// Fails if any input is left unread.
     pub(crate) fn finish(self) -> Result<(), Malformed> {
-        (self.at == self.bytes.len()).then_some(()).ok_or(TRAILING)
+        if self.at == self.bytes.len() { Ok(()) } else { Err(TRAILING) }
     }
 }

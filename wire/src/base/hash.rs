@@ -1,4 +1,8 @@
-//! BLAKE3 hashes, each taken in a domain of its own so that none can pass for another.
+//! BLAKE3 hashes, and the builder for the bytes that are hashed or signed.
+//!
+//! Each kind of hash starts with its own [`Domain`] byte, and each kind of signature with its own
+//! context string, so none can pass for another. History stores these hashes for ever: the domain
+//! numbers and the layout of [`Fields`] must never change.
 
 use std::fmt;
 
@@ -13,13 +17,15 @@ impl Hash {
         &self.0
     }
 
-    /// Its first bytes, for an id that need not be as long.
+    /// The first `BYTES` bytes of the hash, for an id that need not be as long. `BYTES` is at most
+    /// 32.
     #[doc(hidden)]
     pub fn start<const BYTES: usize>(&self) -> [u8; BYTES] {
+        const { assert!(BYTES <= 32, "a hash has 32 bytes") };
         std::array::from_fn(|n| self.0[n])
     }
 
-    /// The plain BLAKE3 of `bytes`. With nothing before them, large inputs hash fastest.
+    /// The plain BLAKE3 hash of `bytes`, with no domain. Large inputs hash fastest with no prefix.
     pub fn of(bytes: &[u8]) -> Self {
         Self(*blake3::hash(bytes).as_bytes())
     }
@@ -37,7 +43,8 @@ impl fmt::Debug for Hash {
     }
 }
 
-/// The first byte of what is hashed.
+/// The first byte of a hash's input, which says what kind of thing is hashed. docs/wire-format.md
+/// gives the rest of each input.
 #[derive(Clone, Copy)]
 pub(crate) enum Domain {
     Delta = 1,
@@ -56,16 +63,19 @@ pub(crate) enum Domain {
     Invite = 14,
 }
 
-/// Fields laid end to end so that no two lists of them give the same bytes.
+/// The input of a hash or a signature. Each field has a fixed width or a length prefix, so two
+/// different lists of the same kinds of field never give the same bytes.
 pub(crate) struct Fields(Vec<u8>);
 
 impl Fields {
+    /// Starts the input of a hash.
     pub(crate) fn hashed_in(domain: Domain) -> Self {
         let mut bytes = Vec::with_capacity(160);
         bytes.push(domain as u8);
         Self(bytes)
     }
 
+    /// Starts the input of a signature. `context` names the kind of thing that is signed.
     pub(crate) fn signed_as(context: &str) -> Self {
         Self(Vec::with_capacity(160)).text(context)
     }
@@ -94,6 +104,7 @@ impl Fields {
         &self.0
     }
 
+    /// Hashes the fields.
     pub(crate) fn finish(self) -> Hash {
         Hash::of(&self.0)
     }

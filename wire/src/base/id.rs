@@ -1,4 +1,10 @@
-//! The numbers that name deltas, places in a server's commit index, and moments.
+//! The small numeric identifiers: of lanes, of deltas, of positions in a commit index, and of
+//! times.
+//!
+//! A delta is one atomic write to a stream. A lane is the sequence of deltas that one server (the
+//! origin) sent to another (the host) between a start and a stop. Each start takes a new random
+//! lane id, so a delta's id is not reused even after a restore. All of these are plain values that
+//! are stored and sent, so their encodings are frozen.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,12 +14,12 @@ use serde::{Deserialize, Serialize};
 
 use super::name::NameError;
 
-/// The random id of the deltas that one run of one origin sent to one host.
+/// The random id of a lane: the deltas that one origin sent to one host between a start and a stop.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LaneId(#[serde(with = "postcard::fixint::be")] pub u64);
 
 impl LaneId {
-    /// The delta with this number in the lane. Numbers start at 1.
+    /// The id of the delta with this number in the lane. Numbers start at 1.
     pub fn delta(self, number: u64) -> DeltaId {
         DeltaId { lane: self, number }
     }
@@ -25,10 +31,12 @@ impl fmt::Display for LaneId {
     }
 }
 
-/// A delta's lane and number. Its text is the id of its receipt.
+/// A delta's lane and number. As text, such as `5f0c2a9e41d7b386-1`, it is the id of the delta's
+/// receipt.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct DeltaId {
     pub lane: LaneId,
+    /// The delta's number in its lane, from 1.
     pub number: u64,
 }
 
@@ -50,21 +58,22 @@ impl FromStr for DeltaId {
     }
 }
 
-/// A place in one server's commit index. The first run that it commits is at 1.
+/// A position in one server's commit index, which numbers the runs of deltas that the server has
+/// committed, over all its streams. The first run is at 1.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position(pub u64);
 
-/// Milliseconds since 1970 on one server's wall clock. It is shown, and never orders or ages anything.
+/// Milliseconds since 1970 on one server's clock. Timestamps never decide the order of deltas.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
-    /// This much later, or the end of time.
+    /// The timestamp that is `time` later. The sum saturates.
     pub fn after(self, time: Duration) -> Self {
         Self(self.0.saturating_add(time.as_millis().try_into().unwrap_or(u64::MAX)))
     }
 
-    /// The time from `earlier` to this, or zero if the clock went back.
+    /// The time from `earlier` to this timestamp, or zero if `earlier` is the later of the two.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }

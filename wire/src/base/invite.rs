@@ -1,4 +1,10 @@
-//! Invites: one word that lets a server become another's peer, or a machine a member of a cluster, once.
+//! Invites: single-use codes with which a server becomes another's peer, or a machine joins a
+//! cluster.
+//!
+//! An operator copies the code from the inviter to the guest. It holds the inviter's address and
+//! public key, so the guest can authenticate the inviter, and a secret that authenticates the
+//! guest. This module has the codes, and a guest server's request and its answer. The replicator
+//! enforces single use and expiry. No `Debug` output shows a secret.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,10 +16,12 @@ use super::codec::{decode, encode};
 use super::hash::{Domain, Fields, Hash};
 use super::key::PublicKey;
 use super::name::{MemberName, ServerName};
-use super::text_form::{Misread, Spelling};
+use super::text_form::{TextError, TextForm};
 
-const PEER_WORD: Spelling = Spelling { kind: "tpi", check_bytes: 4 };
-const MEMBER_WORD: Spelling = Spelling { kind: "tpm", check_bytes: 4 };
+/// The text form of an invite to become a peer.
+const PEER_TEXT: TextForm = TextForm { kind: "tpi", check_bytes: 4 };
+/// The text form of an invite to join a cluster.
+const MEMBER_TEXT: TextForm = TextForm { kind: "tpm", check_bytes: 4 };
 
 /// Text that is not a usable invite.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -29,12 +37,16 @@ pub enum InviteError {
     Newer(u32),
 }
 
-/// Whoever has it can join, so it is a secret until it has been used.
+/// An invite for one server to become a peer of another. Whoever has it can join, so it is a secret
+/// until it has been used.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Invite {
     pub inviter: ServerName,
+    /// The inviter's public key.
     pub key: PublicKey,
+    /// Where the inviter listens for links.
     pub address: String,
+    /// The name under which the invited server joins.
     pub guest: ServerName,
     secret: [u8; 16],
 }
@@ -45,6 +57,7 @@ impl Invite {
         Self { inviter, key, address, guest, secret }
     }
 
+    /// What the guest sends to present this invite.
     #[doc(hidden)]
     pub fn request(&self) -> JoinRequest {
         JoinRequest { guest: self.guest.clone(), secret: self.secret }
@@ -53,7 +66,7 @@ impl Invite {
 
 impl fmt::Display for Invite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        PEER_WORD.write(f, &encode(self))
+        PEER_TEXT.write(f, &encode(self))
     }
 }
 
@@ -67,25 +80,27 @@ impl FromStr for Invite {
     type Err = InviteError;
 
     fn from_str(text: &str) -> Result<Self, InviteError> {
-        let invite = read_word::<Self>(text, &PEER_WORD)?;
+        let invite = read_code::<Self>(text, &PEER_TEXT)?;
         invite.filter(|invite| !invite.address.chars().any(char::is_control)).ok_or(InviteError::NotAnInvite)
     }
 }
 
-/// One word that lets a machine become a member, once. Whoever has it gets the server's keys.
+/// An invite for one machine to become a member of a cluster. Whoever uses it is given the server's
+/// keys.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemberInvite {
     /// Where the coordinator listens for members.
     pub address: String,
-    /// The cluster's.
+    /// The public half of the key that the cluster's members share.
     pub key: PublicKey,
+    /// The name under which the machine joins.
     pub member: MemberName,
     pub secret: [u8; 16],
 }
 
 impl fmt::Display for MemberInvite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        MEMBER_WORD.write(f, &encode(self))
+        MEMBER_TEXT.write(f, &encode(self))
     }
 }
 
@@ -99,23 +114,23 @@ impl FromStr for MemberInvite {
     type Err = InviteError;
 
     fn from_str(text: &str) -> Result<Self, InviteError> {
-        let invite = read_word::<Self>(text, &MEMBER_WORD)?;
+        let invite = read_code::<Self>(text, &MEMBER_TEXT)?;
         invite.filter(|invite| !invite.address.chars().any(char::is_control)).ok_or(InviteError::NotForAMember)
     }
 }
 
-/// Gives `None` for a word of another kind. Only letters and digits count, since mail and chat add spaces, line breaks,
-/// hyphens and quoting marks.
-fn read_word<T: DeserializeOwned>(text: &str, spelling: &Spelling) -> Result<Option<T>, InviteError> {
-    match spelling.read(&text.chars().filter(char::is_ascii_alphanumeric).collect::<String>()) {
+/// Decodes an invite, or returns `None` for text of another kind. Only letters and digits count,
+/// since mail and chat add spaces, line breaks, hyphens and quotation marks.
+fn read_code<T: DeserializeOwned>(text: &str, form: &TextForm) -> Result<Option<T>, InviteError> {
+    match form.read(&text.chars().filter(char::is_ascii_alphanumeric).collect::<String>()) {
         Ok(bytes) => Ok(decode(&bytes).ok()),
-        Err(Misread::OtherKind) => Ok(None),
-        Err(Misread::Newer(format)) => Err(InviteError::Newer(format)),
-        Err(Misread::Mistyped) => Err(InviteError::Mistyped),
+        Err(TextError::OtherKind) => Ok(None),
+        Err(TextError::Newer(format)) => Err(InviteError::Newer(format)),
+        Err(TextError::Mistyped) => Err(InviteError::Mistyped),
     }
 }
 
-/// What a guest says, once TLS has shown the inviter's key.
+/// What a guest sends to present its invite, once TLS has shown the inviter's key.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JoinRequest {
     guest: ServerName,
@@ -123,7 +138,7 @@ pub struct JoinRequest {
 }
 
 impl JoinRequest {
-    /// What the inviter keeps of it, from which the invite cannot be made again.
+    /// The hash by which the inviter stores the invite. The secret cannot be recovered from it.
     pub fn id(&self) -> Hash {
         Fields::hashed_in(Domain::Invite).text(self.guest.as_str()).bytes(&self.secret).finish()
     }
@@ -135,16 +150,20 @@ impl fmt::Debug for JoinRequest {
     }
 }
 
-/// The inviter's answer.
+/// The inviter's answer to a server that presents an invite.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Joining {
+    /// The guest is now a peer.
     Welcome,
-    /// This key has used the invite before, and is still a peer.
+    /// The guest's key has used the invite before, and is still a peer.
     Again,
+    /// The invite has already been used.
     Used,
+    /// The invite's time has run out.
     Expired,
-    /// It was never made there, or the inviter has been restored since.
+    /// The inviter never made the invite, or has been restored since.
     Unknown,
+    /// The guest cannot become a peer, for this reason.
     Refused(String),
 }
 
@@ -155,11 +174,12 @@ mod tests {
 
     #[test]
     fn an_invite_survives_pasting_but_not_a_cut() {
-        let (north, south) = ("north".parse().unwrap(), "south".parse().unwrap());
+        let north = "north".parse().unwrap();
+        let south = "south".parse().unwrap();
         let invite = Invite::new(north, SecretKey::from_seed([1; 32]).public(), "north:7400".into(), south, [2; 16]);
-        let word = invite.to_string();
-        let pasted = format!("> `{}\r\n> {} \u{a0}{}`\n", &word[..2], word[2..60].to_uppercase(), &word[60..]);
+        let code = invite.to_string();
+        let pasted = format!("> `{}\r\n> {} \u{a0}{}`\n", &code[..2], code[2..60].to_uppercase(), &code[60..]);
         assert_eq!(pasted.parse(), Ok(invite));
-        assert!((4..word.len()).all(|end| word[..end].parse::<Invite>() == Err(InviteError::Mistyped)));
+        assert!((4..code.len()).all(|end| code[..end].parse::<Invite>() == Err(InviteError::Mistyped)));
     }
 }

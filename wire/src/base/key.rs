@@ -1,4 +1,10 @@
-//! A server's ed25519 keys, and the forms in which people and TLS handle them.
+//! A server's ed25519 keys: signing, verifying, rotation, and their encodings for people, key files
+//! and TLS.
+//!
+//! Peers identify a server by its public key, which they pin in their configuration. A
+//! [`PublicKey`] is never weak (of small order), however it was decoded, and verification is
+//! strict. A [`SecretKey`] carries its lineage, the signed chain of the keys that it replaced. The
+//! caller supplies all randomness and does all file I/O.
 
 use std::fmt;
 use std::str::FromStr;
@@ -15,13 +21,17 @@ use super::codec::{decode, encode};
 use super::hash::{Fields, Hash};
 use super::lineage::Lineage;
 use super::name::ServerName;
-use super::text_form::{Misread, Spelling};
+use super::text_form::{TextError, TextForm};
 
-const WORD: Spelling = Spelling { kind: "tp", check_bytes: 3 };
-/// How every block of our own in a key file begins. A later format gives its blocks other labels.
+/// The text form of a public key, which starts with `tp1`.
+const KEY_TEXT: TextForm = TextForm { kind: "tp", check_bytes: 3 };
+/// The start of every PEM block that Tidepost defines. A later format uses other labels after this
+/// prefix, which is how this release recognises a newer key file.
 const OWN_BLOCK: &str = "-----BEGIN TIDEPOST ";
-/// The second block of a key file. It is there so that a rotation is one write, and outlives a loss of the data.
+/// The first line of the PEM block that holds the lineage. The lineage is in the key file so that a
+/// rotation is one write, and so that it survives a loss of the data directory.
 const LINEAGE_BEGIN: &str = "-----BEGIN TIDEPOST LINEAGE-----";
+/// The last line of the PEM block that holds the lineage.
 const LINEAGE_END: &str = "-----END TIDEPOST LINEAGE-----";
 
 /// Text that is not a usable key.
@@ -49,15 +59,17 @@ pub enum KeyError {
 #[error("a signature does not match")]
 pub struct BadSignature;
 
-/// An ed25519 signature.
+/// An ed25519 signature, as its two halves `R` and `S`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature([u8; 32], [u8; 32]);
 
-/// The key by which peers know a server. Its text is one word with a checksum.
+/// The key by which peers know a server. As text it is one string with a checksum, starting with
+/// `tp1`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct PublicKey(VerifyingKey);
 
 impl PublicKey {
+    /// Refuses a weak key, for which anyone could make a valid signature.
     fn checked(key: VerifyingKey) -> Result<Self, KeyError> {
         if key.is_weak() { Err(KeyError::Weak) } else { Ok(Self(key)) }
     }
@@ -68,6 +80,7 @@ impl PublicKey {
         Self::checked(VerifyingKey::from_public_key_der(der).map_err(|_| KeyError::NotAKey)?)
     }
 
+    /// The DER `SubjectPublicKeyInfo` that TLS carries.
     #[doc(hidden)]
     pub fn to_spki(&self) -> Vec<u8> {
         self.0.to_public_key_der().expect("an ed25519 key has a DER form").into_vec()
@@ -77,12 +90,13 @@ impl PublicKey {
         self.0.as_bytes()
     }
 
-    /// Stands for the key in a row that only has to notice a change.
+    /// The first 128 bits of the key's hash, for a row that only has to notice a change of key.
     #[doc(hidden)]
     pub fn fingerprint(&self) -> u128 {
         u128::from_be_bytes(Hash::of(self.as_bytes()).start())
     }
 
+    /// Checks that this key signed `fields`, by the strict rules that refuse malleable signatures.
     pub(crate) fn verify(&self, fields: &Fields, signature: &Signature) -> Result<(), BadSignature> {
         let signature = ed25519_dalek::Signature::from_components(signature.0, signature.1);
         self.0.verify_strict(fields.as_bytes(), &signature).map_err(|_| BadSignature)
@@ -104,7 +118,7 @@ impl<'de> Deserialize<'de> for PublicKey {
 
 impl fmt::Display for PublicKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        WORD.write(f, self.as_bytes())
+        KEY_TEXT.write(f, self.as_bytes())
     }
 }
 
@@ -118,10 +132,10 @@ impl FromStr for PublicKey {
     type Err = KeyError;
 
     fn from_str(text: &str) -> Result<Self, KeyError> {
-        let bytes = WORD.read(text.trim()).map_err(|misread| match misread {
-            Misread::OtherKind => KeyError::NotAKey,
-            Misread::Newer(format) => KeyError::Newer(format),
-            Misread::Mistyped => KeyError::Mistyped,
+        let bytes = KEY_TEXT.read(text.trim()).map_err(|error| match error {
+            TextError::OtherKind => KeyError::NotAKey,
+            TextError::Newer(format) => KeyError::Newer(format),
+            TextError::Mistyped => KeyError::Mistyped,
         })?;
         Self::checked(VerifyingKey::try_from(&bytes[..]).map_err(|_| KeyError::Mistyped)?)
     }
@@ -132,6 +146,7 @@ impl FromStr for PublicKey {
 pub struct SecretKey {
     key: SigningKey,
     lineage: Lineage,
+    /// The number of signatures made, for metrics. Clones and successors share the counter.
     signatures: Arc<AtomicU64>,
 }
 
@@ -145,42 +160,51 @@ impl SecretKey {
         Self::new(SigningKey::from_bytes(&seed))
     }
 
-    /// The key that succeeds this one at the server `name`. The seed is secret and random.
+    /// The key that succeeds this one at the server `name`, with a lineage that both keys have
+    /// signed. The seed must be secret and random.
     pub fn rotated(&self, name: &ServerName, seed: [u8; 32]) -> Self {
-        let (new, mut lineage) = (Self::from_seed(seed), self.lineage.clone());
-        lineage.extend(name, (self.public(), Some(self)), &new);
+        let new = Self::from_seed(seed);
+        let mut lineage = self.lineage.clone();
+        lineage.add_step(name, self.public(), Some(self), &new);
         Self { lineage, signatures: self.signatures.clone(), ..new }
     }
 
+    /// The rotations that led to this key.
     #[doc(hidden)]
     pub fn lineage(&self) -> &Lineage {
         &self.lineage
     }
 
-    /// The same, in which this key alone names those of the `former` ones, newest first, that did not lead to it.
+    /// This key's lineage, plus a step from each of the `former` keys (newest first) that it does
+    /// not mention. The secrets of those keys are lost, so only this key signs the added steps.
     #[doc(hidden)]
     pub fn lineage_from(&self, name: &ServerName, former: &[PublicKey]) -> Lineage {
         let mut lost = Lineage::default();
         for old in former.iter().rev().filter(|old| !self.lineage.mentions(old)) {
-            lost.extend(name, (*old, None), self);
+            lost.add_step(name, *old, None, self);
         }
         lost.merge(&self.lineage);
         lost
     }
 
+    /// Reads a key file: a PKCS#8 private key, and after a rotation the block with its lineage.
     pub fn from_pem(pem: &str) -> Result<Self, KeyError> {
         if pem.matches(OWN_BLOCK).count() > pem.matches(LINEAGE_BEGIN).count() {
             return Err(KeyError::NewerFile);
         }
-        let (key, block) = pem.split_once(LINEAGE_BEGIN).map_or((pem, None), |(key, block)| (key, Some(block)));
-        let key = SigningKey::from_pkcs8_pem(key.trim()).map(Self::new).map_err(|_| KeyError::NotPem)?;
-        let read = |block: &str| {
-            let digits: String = block.trim_end().strip_suffix(LINEAGE_END)?.split_whitespace().collect();
-            decode(&BASE64.decode(digits.as_bytes()).ok()?).ok()
+        let (key, block) = match pem.split_once(LINEAGE_BEGIN) {
+            Some((key, block)) => (key, Some(block)),
+            None => (pem, None),
         };
-        Ok(Self { lineage: block.map_or(Some(Lineage::default()), read).ok_or(KeyError::BadLineage)?, ..key })
+        let key = SigningKey::from_pkcs8_pem(key.trim()).map_err(|_| KeyError::NotPem)?;
+        let lineage = match block {
+            Some(block) => read_lineage(block).ok_or(KeyError::BadLineage)?,
+            None => Lineage::default(),
+        };
+        Ok(Self { lineage, ..Self::new(key) })
     }
 
+    /// The text of a key file. It holds the secret, unencrypted.
     pub fn to_pem(&self) -> String {
         let key = self.pkcs8().to_pkcs8_pem(LineEnding::LF).expect("an ed25519 key has a PEM form").to_string();
         if self.lineage.steps() == 0 {
@@ -200,13 +224,14 @@ impl SecretKey {
         PublicKey(self.key.verifying_key())
     }
 
-    /// How many seals it and its clones have signed.
+    /// The number of signatures that this key and its clones have made.
     #[doc(hidden)]
     pub fn signatures(&self) -> u64 {
         self.signatures.load(Ordering::Relaxed)
     }
 
-    /// Leaves out the public half, with which OpenSSL 3.0 cannot read the file.
+    /// The key for PKCS#8 encoding. The public half is left out, because OpenSSL 3.0 cannot read a
+    /// file that has it.
     fn pkcs8(&self) -> KeypairBytes {
         KeypairBytes { secret_key: self.key.to_bytes(), public_key: None }
     }
@@ -216,6 +241,12 @@ impl SecretKey {
         let signature = self.key.sign(fields.as_bytes());
         Signature(*signature.r_bytes(), *signature.s_bytes())
     }
+}
+
+/// Decodes what follows [`LINEAGE_BEGIN`] in a key file.
+fn read_lineage(block: &str) -> Option<Lineage> {
+    let digits: String = block.trim_end().strip_suffix(LINEAGE_END)?.split_whitespace().collect();
+    decode(&BASE64.decode(digits.as_bytes()).ok()?).ok()
 }
 
 impl fmt::Debug for SecretKey {
@@ -231,10 +262,10 @@ mod tests {
     #[test]
     fn a_public_key_survives_pasting_but_not_a_typo() {
         let key = SecretKey::from_seed([7; 32]).public();
-        let word = key.to_string();
-        assert_eq!(format!(" {}\r\n", word.to_uppercase()).parse(), Ok(key));
-        assert_eq!(word[..word.len() - 1].parse::<PublicKey>(), Err(KeyError::Mistyped));
-        let typo = format!("{}{}{}", &word[..9], if &word[9..10] == "a" { "b" } else { "a" }, &word[10..]);
+        let text = key.to_string();
+        assert_eq!(format!(" {}\r\n", text.to_uppercase()).parse(), Ok(key));
+        assert_eq!(text[..text.len() - 1].parse::<PublicKey>(), Err(KeyError::Mistyped));
+        let typo = format!("{}{}{}", &text[..9], if &text[9..10] == "a" { "b" } else { "a" }, &text[10..]);
         assert_eq!(typo.parse::<PublicKey>(), Err(KeyError::Mistyped));
     }
 
@@ -262,7 +293,8 @@ mod tests {
     fn a_signature_that_would_fit_every_message_is_refused() {
         let mut identity = [0; 32];
         identity[0] = 1;
-        let (weak, fields) = (VerifyingKey::from_bytes(&identity).unwrap(), Fields::signed_as("anything"));
+        let weak = VerifyingKey::from_bytes(&identity).unwrap();
+        let fields = Fields::signed_as("anything");
         let lax = ed25519_dalek::Signature::from_components(identity, [0; 32]);
         assert!(ed25519_dalek::Verifier::verify(&weak, fields.as_bytes(), &lax).is_ok());
         assert_eq!(PublicKey(weak).verify(&fields, &Signature(identity, [0; 32])), Err(BadSignature));

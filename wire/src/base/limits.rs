@@ -1,51 +1,60 @@
-//! The limits that every server holds every other to. They are part of the protocol.
+//! The size limits of the protocol, which every server enforces on what it receives.
+//!
+//! They bound the memory that decoding a peer's bytes can take. They are frozen: raising one would
+//! let this release send what an older one refuses. Each container has room for the largest thing
+//! that it holds. A delta is one write, a run is consecutive deltas for one stream, a batch is runs
+//! under one signature, and a message is batches or runs on a link.
 
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
 
-/// Record bytes in one delta.
+/// The most bytes of records in one delta.
 pub const DELTA_BYTES: usize = 16 * MIB;
-/// A delta's records as they were posted, with the separators between them.
+/// The most bytes in a delta's body: its records as they were posted, with their separators.
 pub const BODY_BYTES: usize = DELTA_BYTES + MIB;
-/// Records in one delta.
+/// The most records in one delta.
 pub const DELTA_RECORDS: usize = 100_000;
-/// Nesting of arrays and objects in one JSON record.
+/// The deepest nesting of arrays and objects in one JSON record.
 pub const JSON_DEPTH: usize = 128;
-/// What a delta says besides its records.
+/// The most bytes in a delta's encoded head, which is all of it but the records.
 pub const DELTA_HEAD_BYTES: usize = 4 * KIB;
-/// The sequence among its conditions.
+/// The most bytes in a delta's sequence condition.
 pub const SEQUENCE_BYTES: usize = 256;
-/// The reason that an `Apply` gives for declining a delta.
+/// The most bytes in the reason that an `Apply` gives for declining a delta.
 pub const REASON_BYTES: usize = 256;
-/// Deltas in one sealed batch.
+/// The most deltas in one batch.
 pub const BATCH_DELTAS: usize = 2048;
-/// Runs in one sealed batch, and batches or runs in one message.
+/// The most runs in one batch, and the most batches or runs in one message.
 pub const BATCH_RUNS: usize = 256;
-/// One sealed batch: room for the largest delta.
+/// The most bytes in one batch.
 pub const BATCH_BYTES: usize = BODY_BYTES + 512 * KIB;
-/// One run on its way to a follower. A withheld delta's hash can be longer than the delta was.
+/// The most bytes in one run on its way to a follower. This exceeds the limit for a batch because a
+/// rejected delta is replaced by its hash, which can be longer than the delta was.
 pub const RUN_BYTES: usize = BATCH_BYTES + 128 * KIB;
-/// One message: room for the largest batch or run.
+/// The most bytes in one message, also after decompression.
 pub const MESSAGE_BYTES: usize = BATCH_BYTES + 512 * KIB;
-/// One frame. Messages are cut into pieces that fit.
+/// The most bytes in one frame on a link. Messages are cut into pieces that fit.
 pub const FRAME_BYTES: usize = 2 * MIB;
-/// Lanes that a hello lists.
+/// The most lanes that a hello, or one answer to a recovering server, lists.
 pub const HELLO_LANES: usize = 1024;
-/// Marks in one page of them.
+/// The most streams in one page of marks, or in another list of streams in a frame.
 pub const PAGE_MARKS: usize = 1024;
-/// Runs in one answer.
+/// The most runs of one stream in an answer to a recovering server.
 pub const ANSWER_RUNS: usize = 4096;
-/// Patterns in one list of grants or of streams to follow.
+/// The most patterns in one list of grants or of streams to follow.
 pub const PATTERNS: usize = 1024;
-/// The former keys that a lineage names.
+/// The most former keys that a server's lineage of key rotations names.
 pub const FORMER_KEYS: usize = 256;
-/// One item that relays carry: room for the largest run, with its proofs.
+/// The most bytes in one item that relays carry: the largest run, with its proofs.
 pub const ITEM_BYTES: usize = RUN_BYTES + 128 * KIB;
-/// One bulletin.
+/// The most bytes in the body of one announcement in a mesh.
 pub const ANNOUNCEMENT_BYTES: usize = MIB;
-/// Bulletins, and holdings, in one frame.
+/// The most entries in each list of one gossip frame, and the most lineages in a bundle.
 pub const GOSSIP_ENTRIES: usize = 1024;
-/// The stretches that a server tells of one thing that it holds.
+/// The most ranges that a server reports for one subject that it stores for a mesh.
 pub const RANGES: usize = 64;
-/// No honest Lamport stamp comes near this, and counting on from it cannot overflow.
+/// The exclusive upper bound on a Lamport stamp. No honest stamp comes near it, and counting on
+/// from below it cannot overflow.
 pub const LAMPORT: u64 = 1 << 62;
+
+const _: () = assert!(ITEM_BYTES < MESSAGE_BYTES, "the largest item must fit in a message");

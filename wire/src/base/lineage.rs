@@ -1,7 +1,10 @@
-//! The keys that a server has had, each signed for by the next.
+//! A server's lineage: the signed chain of its key rotations, and what a peer may conclude from it.
 //!
-//! A step that both keys signed moves a peer's pin. One that only the new key signed, after a loss, moves nothing:
-//! it tells whoever has pinned the new key which older ones its history is under.
+//! A peer pins a server's public key. A step that both the old and the new key signed moves that
+//! pin to the new key. A step that only the new key signed, because the old one was lost, never
+//! moves a pin: it only tells someone who already trusts the new key which older keys signed the
+//! server's history. Lineages come from untrusted peers, so only [`Lineage::descent`] and
+//! [`Lineage::heirs`], which check signatures, prove anything.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,45 +14,55 @@ use super::key::{PublicKey, SecretKey, Signature};
 use super::limits;
 use super::name::ServerName;
 
+/// One step from an old key to a new one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Succession {
     old: PublicKey,
     new: PublicKey,
+    /// The old key's signature that names its successor. Absent if the old key was lost.
     by_old: Option<Signature>,
+    /// The new key's signature that names its predecessor.
     by_new: Signature,
 }
 
+/// The bytes that one key signs for a step. They include the server's name, so a step cannot be
+/// replayed for another server.
 fn signed(context: &str, name: &ServerName, old: &PublicKey, new: &PublicKey) -> Fields {
     Fields::signed_as(context).text(name.as_str()).bytes(old.as_bytes()).bytes(new.as_bytes())
 }
 
-const HANDS_ON: &str = "tidepost 1 next key";
-const TAKES_OVER: &str = "tidepost 1 former key";
+/// The context of the old key's signature on a step.
+const OLD_KEY_CONTEXT: &str = "tidepost 1 next key";
+/// The context of the new key's signature on a step.
+const NEW_KEY_CONTEXT: &str = "tidepost 1 former key";
 
 impl Succession {
-    fn is_claimed(&self, name: &ServerName) -> bool {
-        self.new.verify(&signed(TAKES_OVER, name, &self.old, &self.new), &self.by_new).is_ok()
+    fn is_signed_by_new(&self, name: &ServerName) -> bool {
+        self.new.verify(&signed(NEW_KEY_CONTEXT, name, &self.old, &self.new), &self.by_new).is_ok()
     }
 
-    fn is_handed_on(&self, name: &ServerName) -> bool {
-        self.by_old
-            .is_some_and(|by_old| self.old.verify(&signed(HANDS_ON, name, &self.old, &self.new), &by_old).is_ok())
+    fn is_signed_by_old(&self, name: &ServerName) -> bool {
+        self.by_old.is_some_and(|by_old| {
+            self.old.verify(&signed(OLD_KEY_CONTEXT, name, &self.old, &self.new), &by_old).is_ok()
+        })
     }
 }
 
-/// The steps from one server's former keys to its present one, oldest first. It holds no name and no secret.
+/// The steps from one server's former keys to its present one, oldest first. It holds no name and
+/// no secret.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lineage(#[serde(deserialize_with = "at_most::<{ limits::FORMER_KEYS }, _, _>")] Vec<Succession>);
 
 /// What a lineage proves to someone who has pinned one of its keys.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Descent {
+    /// The key to which the pin moves. It is the pinned key itself if no valid step leads on.
     pub present: PublicKey,
-    /// The keys that have handed on to another.
+    /// The keys that have signed for a successor.
     pub superseded: Vec<PublicKey>,
-    /// All that came before it, newest first.
+    /// All the keys that came before `present`, newest first.
     pub former: Vec<PublicKey>,
-    /// The steps that hold.
+    /// The steps that lead to `present` and whose signatures are valid.
     pub proof: Lineage,
 }
 
@@ -58,68 +71,89 @@ impl Lineage {
         self.0.len()
     }
 
+    /// Whether any step names `key`. No signature is checked.
     pub fn mentions(&self, key: &PublicKey) -> bool {
         self.0.iter().any(|step| step.old == *key || step.new == *key)
     }
 
-    /// Whether it has every step of `other`.
+    /// Whether this lineage has every step of `other`.
     pub fn includes(&self, other: &Self) -> bool {
         other.0.iter().all(|step| self.0.contains(step))
     }
 
-    /// Adds the steps that it lacks. The oldest give way if there are too many.
+    /// Adds the steps of `other` at the end, without duplicates. If there are then too many steps,
+    /// the oldest are dropped.
     pub fn merge(&mut self, other: &Self) {
         let mut steps: Vec<_> = self.0.drain(..).filter(|step| !other.0.contains(step)).collect();
         steps.extend(other.0.iter().cloned());
         self.0 = steps.split_off(steps.len().saturating_sub(limits::FORMER_KEYS));
     }
 
-    /// Adds a step to `new` from `old`, which signs it too if it is at hand.
-    pub(crate) fn extend(
+    /// Adds a step from `old` to `new`. The old key signs it too if its secret is given.
+    pub(crate) fn add_step(
         &mut self,
         name: &ServerName,
-        (old, secret): (PublicKey, Option<&SecretKey>),
+        old: PublicKey,
+        old_secret: Option<&SecretKey>,
         new: &SecretKey,
     ) {
-        let by_old = secret.map(|secret| secret.sign(&signed(HANDS_ON, name, &old, &new.public())));
-        let by_new = new.sign(&signed(TAKES_OVER, name, &old, &new.public()));
+        let by_old = old_secret.map(|secret| secret.sign(&signed(OLD_KEY_CONTEXT, name, &old, &new.public())));
+        let by_new = new.sign(&signed(NEW_KEY_CONTEXT, name, &old, &new.public()));
         self.merge(&Self(vec![Succession { old, new: new.public(), by_old, by_new }]));
     }
 
-    /// All other keys that one of the `known` ones has handed on to, at any remove and on any branch.
+    /// The keys, other than the `known` ones, that a known key has signed for as its successor,
+    /// directly or through other steps, and on any branch.
     pub fn heirs(&self, name: &ServerName, known: &[PublicKey]) -> Vec<PublicKey> {
         let mut keys = known.to_vec();
         let leads_on = |keys: &[_], step: &Succession| {
             step.by_old.is_some() && keys.contains(&step.old) && !keys.contains(&step.new)
         };
-        while let Some(step) = self.0.iter().find(|step| leads_on(&keys, step)).filter(|step| step.is_handed_on(name)) {
+        while let Some(step) =
+            self.0.iter().find(|step| leads_on(&keys, step)).filter(|step| step.is_signed_by_old(name))
+        {
             keys.push(step.new);
         }
         keys.split_off(known.len())
     }
 
-    /// Each way ends at the first signature that fails, so a forged lineage costs little to refuse.
+    /// Works out the present and former keys of the server `name`, for a peer that trusts `pinned`.
+    ///
+    /// The walks forwards and backwards each stop at the first bad signature, so a forged lineage
+    /// costs little to refuse.
     pub fn descent(&self, name: &ServerName, pinned: PublicKey) -> Descent {
-        let (mut present, mut superseded) = (pinned, Vec::new());
+        // Forwards from the pin, along steps that both keys signed.
+        let mut present = pinned;
+        let mut superseded = Vec::new();
         while let Some(step) = self.0.iter().find(|step| step.old == present && step.by_old.is_some())
             && step.new != present
             && !superseded.contains(&step.new)
-            && step.is_handed_on(name)
-            && step.is_claimed(name)
+            && step.is_signed_by_old(name)
+            && step.is_signed_by_new(name)
         {
-            superseded.push(std::mem::replace(&mut present, step.new));
+            superseded.push(present);
+            present = step.new;
         }
-        let (mut keys, mut holds) = (vec![present], vec![false; self.0.len()]);
-        while let Some(n) = (0..self.0.len()).rfind(|n| !holds[*n] && keys.contains(&self.0[*n].new))
+
+        // Backwards from the present key, where the newer key's signature is enough.
+        let mut keys = vec![present];
+        let mut is_valid = vec![false; self.0.len()];
+        while let Some(n) = (0..self.0.len()).rfind(|n| !is_valid[*n] && keys.contains(&self.0[*n].new))
             && let step = &self.0[n]
-            && step.is_claimed(name)
-            && (step.by_old.is_none() || step.is_handed_on(name))
+            && step.is_signed_by_new(name)
+            && (step.by_old.is_none() || step.is_signed_by_old(name))
         {
-            holds[n] = true;
-            superseded.extend(step.by_old.map(|_| step.old).filter(|old| *old != present && !superseded.contains(old)));
-            keys.extend(Some(step.old).filter(|old| !keys.contains(old)));
+            is_valid[n] = true;
+            if step.by_old.is_some() && step.old != present && !superseded.contains(&step.old) {
+                superseded.push(step.old);
+            }
+            if !keys.contains(&step.old) {
+                keys.push(step.old);
+            }
         }
-        let proof = Self(self.0.iter().zip(holds).filter(|(_, holds)| *holds).map(|(step, _)| step.clone()).collect());
+
+        let valid = self.0.iter().zip(is_valid).filter(|(_, is_valid)| *is_valid);
+        let proof = Self(valid.map(|(step, _)| step.clone()).collect());
         Descent { present, superseded, former: keys.split_off(1), proof }
     }
 }
@@ -145,7 +179,8 @@ mod tests {
 
     #[test]
     fn a_new_key_alone_names_the_old_one_and_moves_no_pin() {
-        let (victim, thief) = (SecretKey::from_seed([1; 32]), SecretKey::from_seed([2; 32]));
+        let victim = SecretKey::from_seed([1; 32]);
+        let thief = SecretKey::from_seed([2; 32]);
         let mut lineage = thief.lineage_from(&north(), &[victim.public()]);
         assert_eq!(lineage.descent(&north(), thief.public()).former, [victim.public()]);
         assert_eq!(lineage.descent(&north(), victim.public()).present, victim.public());

@@ -1,31 +1,39 @@
-//! Merkle trees, so that one signature covers many items and each can be shown without the others.
+//! Merkle trees, with which one signature covers many items and each item can be verified alone.
+//!
+//! An origin signs one tree over the runs of a batch, and a host one over the notices and outcomes
+//! of a transaction. A proof shows only that a leaf is in the tree, not where, so each leaf must
+//! hash whatever fixes its own position. The shape of the tree is part of the wire format.
 
 use serde::{Deserialize, Serialize};
 
 use super::codec::at_most;
 use super::hash::{Domain, Fields, Hash};
 
-/// No tree that we make is deeper.
+/// The most hashes in a proof that is decoded. No tree that a server makes is deeper.
 const DEPTH: usize = 32;
 
-/// The siblings on the way from one leaf to the root.
+/// The sibling hashes on the path from one leaf to the root, from the bottom up.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Proof(#[serde(deserialize_with = "at_most::<DEPTH, _, _>")] Vec<Hash>);
 
 impl Proof {
+    /// The root of the tree in which this proof would place `leaf`. The caller checks that root
+    /// against a signature.
     pub(crate) fn root(&self, leaf: Hash) -> Hash {
         self.0.iter().fold(leaf, |node, sibling| parent(&node, sibling))
     }
 }
 
-/// The children are sorted, so a proof need not say which side each is on. Leaves state their own
-/// place, so the tree does not have to.
+/// The hash of an inner node. The children are sorted, so a proof need not say which side each is
+/// on.
 fn parent(a: &Hash, b: &Hash) -> Hash {
     Fields::hashed_in(Domain::MerkleNode).hash(a.min(b)).hash(a.max(b)).finish()
 }
 
+/// A whole tree, with at least one leaf.
 pub(crate) struct Tree {
-    /// The leaves first, the root last.
+    /// The nodes by height: the leaves first, and last the root alone. An odd node at the end of a
+    /// level moves up unchanged.
     levels: Vec<Vec<Hash>>,
 }
 
@@ -44,7 +52,9 @@ impl Tree {
         self.levels[self.levels.len() - 1][0]
     }
 
+    /// The proof for the leaf at this index.
     pub(crate) fn proof(&self, leaf: usize) -> Proof {
+        assert!(leaf < self.levels[0].len(), "the leaf is in the tree");
         let levels = self.levels.iter().enumerate();
         Proof(levels.filter_map(|(height, level)| level.get((leaf >> height) ^ 1).copied()).collect())
     }

@@ -1,4 +1,9 @@
-//! Names of servers and streams. A value of one of these types is valid, however it was made.
+//! The validated names of servers, streams, `Apply` rules, roles and cluster members.
+//!
+//! Every way to make one, decoding included, goes through its `FromStr` or starts from a name that
+//! is already valid. Code that holds a name therefore need not check it again. No name contains a
+//! zero byte, which the store relies on when it ends the parts of a key with one. Names are shared
+//! strings, so a clone is cheap.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -11,7 +16,9 @@ use serde::{Deserialize, Serialize, de};
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{text:?} is not a valid {kind}: {rule}")]
 pub struct NameError {
+    /// What the text was meant to be, such as "server name".
     kind: &'static str,
+    /// The first 80 characters of the text.
     text: String,
     rule: &'static str,
 }
@@ -61,7 +68,8 @@ macro_rules! checked_text {
 }
 pub(crate) use checked_text;
 
-/// Parses text where it lies. Most rows hold several names, and a `String` for each would show in the latency.
+/// The serde visitor that parses a name from borrowed text. Most rows hold several names, and
+/// allocating a `String` for each would show in the latency of a write.
 pub(crate) struct Parser<T>(pub(crate) PhantomData<T>);
 
 impl<T: FromStr<Err = NameError>> de::Visitor<'_> for Parser<T> {
@@ -113,6 +121,7 @@ impl StreamName {
         StreamRef { host: host.clone(), name: self.clone() }
     }
 
+    /// The rule for stream names that `text` breaks, if any. Patterns follow the same rules.
     pub(crate) fn broken_rule(text: &str) -> Option<&'static str> {
         if text.is_empty() || text.len() > 255 {
             Some("use 1 to 255 bytes")
@@ -147,18 +156,18 @@ impl FromStr for ApplyName {
 
     fn from_str(text: &str) -> Result<Self, NameError> {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
-        match is_plain && (1..=64).contains(&text.len()) {
-            true => Ok(Self(text.into())),
-            false => {
-                Err(NameError::new("Apply name", text, "use 1 to 64 ASCII letters, digits, '-', '_', '.' and '/'"))
-            }
+        if !is_plain || !(1..=64).contains(&text.len()) {
+            let rule = "use 1 to 64 ASCII letters, digits, '-', '_', '.' and '/'";
+            return Err(NameError::new("Apply name", text, rule));
         }
+        Ok(Self(text.into()))
     }
 }
 
 /// A stream's full name, `NAME@HOST`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct StreamRef {
+    /// The one server that orders the stream's writes.
     pub host: ServerName,
     pub name: StreamName,
 }
@@ -185,19 +194,21 @@ impl fmt::Display for StreamRef {
     }
 }
 
-fn plain(kind: &'static str, text: &str) -> Result<Arc<str>, NameError> {
+/// Checks the name of a role or a member. `kind` says which, for the error.
+fn parse_identifier(kind: &'static str, text: &str) -> Result<Arc<str>, NameError> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    match is_plain && (1..=253).contains(&text.len()) && !text.starts_with(['-', '.']) {
-        true => Ok(text.into()),
-        false => Err(NameError::new(
+    if !is_plain || !(1..=253).contains(&text.len()) || text.starts_with(['-', '.']) {
+        return Err(NameError::new(
             kind,
             text,
             "use 1 to 253 ASCII letters, digits, '-', '_' and '.', and start with neither '-' nor '.'",
-        )),
+        ));
     }
+    Ok(text.into())
 }
 
-/// The name of something that one member holds at a time. A cluster's role has its server's name.
+/// The name of a role: a lock for leader election, which one member holds at a time. A cluster's
+/// role has the name of its server.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct RoleName(Arc<str>);
 checked_text!(RoleName);
@@ -206,7 +217,7 @@ impl FromStr for RoleName {
     type Err = NameError;
 
     fn from_str(text: &str) -> Result<Self, NameError> {
-        plain("role name", text).map(Self)
+        parse_identifier("role name", text).map(Self)
     }
 }
 
@@ -216,7 +227,7 @@ impl From<&ServerName> for RoleName {
     }
 }
 
-/// The name of one of those who may hold a role.
+/// The name of a process that may hold a role: a machine of a cluster, or an application's worker.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct MemberName(Arc<str>);
 checked_text!(MemberName);
@@ -225,7 +236,7 @@ impl FromStr for MemberName {
     type Err = NameError;
 
     fn from_str(text: &str) -> Result<Self, NameError> {
-        plain("member name", text).map(Self)
+        parse_identifier("member name", text).map(Self)
     }
 }
 

@@ -1,55 +1,68 @@
-//! Places in a cluster's journal, and how two members find the last one that they share.
+//! The ids of the entries in a cluster's journal, and how two members find the last entry that they
+//! share.
+//!
+//! The journal is the replicated log of the cluster's transactions. A tenure is one coordinator's
+//! time in office, like a term in Raft. An [`EpochIndex`] keeps only the last entry of each tenure,
+//! like Kafka's leader epoch cache, so a member can send it whole when a coordinator connects. An
+//! index may come from another member, so no method panics on one that is out of order.
 
 use serde::{Deserialize, Serialize};
 
 use super::role::Tenure;
 
-/// Names one entry. A coordinator gives each number once, so two journals with the same stamp agree up to it.
+/// The id of one journal entry. A coordinator gives each number once, so two journals that hold the
+/// same id agree up to it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LogId {
-    /// Of the coordinator that numbered it.
+    /// The tenure of the coordinator that numbered the entry.
     pub tenure: Tenure,
+    /// The entry's number. Numbers are consecutive through all tenures.
     pub number: u64,
 }
 
-/// The stamps of a journal, without its entries.
+/// The ids of all the entries in a journal, in compact form.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EpochIndex {
-    /// The entry before the first that is kept.
+    /// The entry just before the first one that the journal keeps.
     base: LogId,
-    /// The last entry of each tenure after that, oldest first.
+    /// The last entry of each tenure after `base`, with rising numbers.
     ends: Vec<LogId>,
 }
 
 impl EpochIndex {
-    /// Of a journal that keeps nothing, and goes on after `base`.
+    /// The index of an empty journal whose next entry follows `base`.
     pub fn after(base: LogId) -> Self {
         Self { base, ends: Vec::new() }
     }
 
+    /// The entry just before the first one that the journal keeps.
     pub fn base(&self) -> LogId {
         self.base
     }
 
+    /// The last entry, or the base if the journal is empty.
     pub fn head(&self) -> LogId {
         self.ends.last().copied().unwrap_or(self.base)
     }
 
-    fn stamps(&self) -> impl DoubleEndedIterator<Item = LogId> {
+    /// The base, and then the last entry of each tenure.
+    fn boundaries(&self) -> impl DoubleEndedIterator<Item = LogId> {
         [self.base].into_iter().chain(self.ends.iter().copied())
     }
 
-    /// From the base through the head.
+    /// The id of the entry with this number, if it lies from the base through the head.
     pub fn stamp(&self, number: u64) -> Option<LogId> {
-        let end = self.stamps().find(|end| end.number >= number).filter(|_| number >= self.base.number)?;
+        let end = self.boundaries().find(|end| end.number >= number).filter(|_| number >= self.base.number)?;
         Some(LogId { number, ..end })
     }
 
-    pub fn holds(&self, stamp: LogId) -> bool {
-        self.stamp(stamp.number) == Some(stamp)
+    /// Whether `id` is the base or one of the journal's entries.
+    pub fn holds(&self, id: LogId) -> bool {
+        self.stamp(id.number) == Some(id)
     }
 
-    /// Adds the entries after the head and through `end`, all of its tenure.
+    /// Adds the entries after the head and through `end`, all in the tenure of `end`. Does nothing
+    /// if `end` is not after the head.
     pub fn extend(&mut self, end: LogId) {
         if end.number > self.head().number {
             self.ends.pop_if(|last| last.tenure == end.tenure);
@@ -57,10 +70,11 @@ impl EpochIndex {
         }
     }
 
-    /// The last entry that both are known to have had. It may lie before the base of either.
+    /// The last entry that both journals are known to have had, or `None` if they share no tenure.
+    /// It may lie before the base of either.
     pub fn common(&self, other: &Self) -> Option<LogId> {
-        self.stamps().rev().find_map(|ours| {
-            let theirs = other.stamps().rfind(|theirs| theirs.tenure == ours.tenure)?;
+        self.boundaries().rev().find_map(|ours| {
+            let theirs = other.boundaries().rfind(|theirs| theirs.tenure == ours.tenure)?;
             Some(LogId { number: ours.number.min(theirs.number), ..ours })
         })
     }
@@ -70,30 +84,64 @@ impl EpochIndex {
 mod tests {
     use super::*;
 
-    fn stamp(epoch: u64, number: u64) -> LogId {
+    fn id(epoch: u64, number: u64) -> LogId {
         LogId { tenure: Tenure { epoch, run: 7 }, number }
     }
 
-    fn outline(stamps: &[(u64, u64)]) -> EpochIndex {
-        let mut outline = EpochIndex::after(stamp(stamps[0].0, stamps[0].1));
-        stamps[1..].iter().for_each(|(epoch, number)| outline.extend(stamp(*epoch, *number)));
-        outline
+    /// An index from pairs of epoch and number, of which the first is the base.
+    fn index(ids: &[(u64, u64)]) -> EpochIndex {
+        let mut index = EpochIndex::after(id(ids[0].0, ids[0].1));
+        for (epoch, number) in &ids[1..] {
+            index.extend(id(*epoch, *number));
+        }
+        index
     }
 
     #[test]
     fn two_journals_part_where_the_shorter_of_their_last_shared_tenure_ends() {
-        let coordinator = outline(&[(1, 5), (1, 10), (4, 20)]);
+        let coordinator = index(&[(1, 5), (1, 10), (4, 20)]);
         for (member, common) in [
-            (outline(&[(1, 0), (1, 8)]), Some(stamp(1, 8))),
-            (outline(&[(1, 0), (1, 12)]), Some(stamp(1, 10))),
-            (outline(&[(1, 9), (3, 30)]), Some(stamp(1, 9))),
-            (outline(&[(1, 2)]), Some(stamp(1, 2))),
-            (outline(&[(4, 15), (4, 17)]), Some(stamp(4, 17))),
-            (outline(&[(3, 12), (3, 14)]), None),
+            (index(&[(1, 0), (1, 8)]), Some(id(1, 8))),
+            (index(&[(1, 0), (1, 12)]), Some(id(1, 10))),
+            (index(&[(1, 9), (3, 30)]), Some(id(1, 9))),
+            (index(&[(1, 2)]), Some(id(1, 2))),
+            (index(&[(4, 15), (4, 17)]), Some(id(4, 17))),
+            (index(&[(3, 12), (3, 14)]), None),
         ] {
-            assert_eq!((coordinator.common(&member), member.common(&coordinator)), (common, common));
+            assert_eq!(coordinator.common(&member), common);
+            assert_eq!(member.common(&coordinator), common);
         }
-        let stamps = [4, 5, 11, 21].map(|number| coordinator.stamp(number));
-        assert_eq!(stamps, [None, Some(stamp(1, 5)), Some(stamp(4, 11)), None]);
+    }
+
+    #[test]
+    fn an_empty_journal_knows_only_its_base() {
+        let empty = index(&[(2, 5)]);
+        assert_eq!(empty.base(), id(2, 5));
+        assert_eq!(empty.head(), id(2, 5));
+        assert_eq!([4, 5, 6].map(|number| empty.stamp(number)), [None, Some(id(2, 5)), None]);
+    }
+
+    #[test]
+    fn each_number_belongs_to_the_tenure_that_wrote_it() {
+        let index = index(&[(1, 5), (1, 10), (4, 20)]);
+        let ids = [4, 5, 10, 11, 20, 21].map(|number| index.stamp(number));
+        assert_eq!(ids, [None, Some(id(1, 5)), Some(id(1, 10)), Some(id(4, 11)), Some(id(4, 20)), None]);
+        assert!(index.holds(id(4, 11)));
+        assert!(!index.holds(id(1, 11)));
+    }
+
+    #[test]
+    fn extending_keeps_one_end_for_each_tenure_and_never_goes_back() {
+        let index = index(&[(1, 0), (1, 3), (1, 6), (2, 6), (1, 4), (2, 7), (2, 9)]);
+        assert_eq!(index.ends, [id(1, 6), id(2, 9)]);
+        assert_eq!(index.head(), id(2, 9));
+    }
+
+    #[test]
+    fn two_claimants_of_one_epoch_share_nothing() {
+        let rival = LogId { tenure: Tenure { epoch: 1, run: 8 }, number: 5 };
+        let ours = index(&[(1, 0), (1, 5)]);
+        assert!(!ours.holds(rival));
+        assert_eq!(ours.common(&EpochIndex::after(rival)), None);
     }
 }

@@ -1,7 +1,10 @@
-//! What the members of a cluster say to each other. Frames are laid out as those of a link are.
+//! The frames with which a cluster's coordinator replicates its journal to the other members.
 //!
-//! The coordinator dials. It says [`MemberFrame::Lead`], hears [`MemberFrame::Follow`], and then sends what the
-//! member lacks: entries if their journals overlap, and otherwise a snapshot first.
+//! The journal is a log of storage transactions, and a tenure is one coordinator's time in office.
+//! The coordinator dials and sends [`MemberFrame::Lead`]. The member answers
+//! [`MemberFrame::Follow`], and is then sent what it lacks: entries if their journals overlap, and
+//! otherwise a snapshot first. Each frame is a big-endian `u32` length and then postcard. Released
+//! frames never change. This module only encodes and decodes.
 
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
@@ -13,24 +16,29 @@ use crate::base::name::MemberName;
 
 /// The versions of the protocol between members, newest first, as TLS negotiates them (ALPN).
 ///
-/// They have the same frames. The number is the newest format of entries and snapshots that both ends read. So a member
-/// follows a coordinator of any of these versions, and a coordinator feeds only members of the first.
+/// All versions have the same frames. The number is the newest format of entries and snapshots that
+/// both ends read. So a member follows a coordinator of any of these versions, and a coordinator
+/// sends entries only to members of the newest.
 pub const MEMBER_PROTOCOLS: &[&[u8]] = &[b"tidepost-member/2", b"tidepost-member/1"];
 
-/// Transactions that follow one another, all numbered in one tenure.
+/// Consecutive journal entries, all numbered in one tenure.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entries {
-    /// The entry before the first. Whatever else follows it in the receiver's journal is void.
+    /// The entry before the first. The receiver discards any other entries that follow it in its
+    /// journal.
     pub after: LogId,
     pub tenure: Tenure,
+    /// One encoded transaction for each entry.
     pub bodies: Vec<Bytes>,
 }
 
 impl Entries {
+    /// The id of the last entry.
     pub fn last(&self) -> LogId {
         LogId { tenure: self.tenure, number: self.after.number.saturating_add(self.bodies.len() as u64) }
     }
 
+    /// The total size of the bodies.
     pub fn bytes(&self) -> u64 {
         self.bodies.iter().map(|body| body.len() as u64).sum()
     }
@@ -40,65 +48,74 @@ impl Entries {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemberDisk {
     pub disk: DiskId,
+    /// The ids of the entries in the member's journal.
     pub outline: EpochIndex,
-    /// The last entry that it knows to have been acknowledged. It has none while it has no whole store.
+    /// The last entry that the member knows to be committed. Absent while the member has no whole
+    /// store.
     pub cleared: Option<LogId>,
 }
 
-/// One thing said between members.
+/// One frame between members.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MemberFrame {
+    /// The coordinator's first frame, which asks the member `to` to follow it in this tenure.
     Lead {
         from: MemberName,
         tenure: Tenure,
         to: MemberName,
+        /// The roster's id for the directory that joined as `to`.
         seat: u64,
     },
-    /// The member has synced its promise to take nothing from an older epoch. It is said again after a snapshot.
+    /// The member has synced its promise to take nothing from an older epoch. The member sends this
+    /// again after a snapshot.
     Follow(MemberDisk),
-    /// The member has given its promise to this newer tenure.
+    /// The member refuses, because it has given its promise to this newer tenure.
     Outranked(Tenure),
+    /// The sender refuses to be led or joined, for this reason.
     Refused(String),
+    /// Entries for the member to append to its journal.
     Entries(Entries),
+    /// The coordinator's sign of life, with how far the journal is committed.
     Heartbeat {
         /// The coordinator's monotonic clock, to be echoed.
         clock_us: u64,
-        /// The member may apply its journal through here.
+        /// The commit point: the member may apply its journal through this entry.
         cleared: u64,
-        /// No member needs an entry through here.
+        /// No member needs the entries through this one, so they may be discarded.
         spare: u64,
     },
+    /// The member's cumulative progress.
     Ack {
         /// The last entry that came on this connection and is synced, or 0.
         synced: u64,
-        /// The parts of the present snapshot that it has stored.
+        /// The number of chunks of the present snapshot that the member has stored.
         parts: u64,
+        /// The clock of the last heartbeat that the member received.
         clock_us: Option<u64>,
     },
-    /// A snapshot follows. If the member has diverged, its store may hold something that no other does.
-    Rebuild {
-        has_diverged: bool,
-    },
+    /// A snapshot follows. If the member has diverged, its store may hold something that no other
+    /// does.
+    Rebuild { has_diverged: bool },
+    /// The next encoded chunk of the snapshot.
     Chunk(Bytes),
-    /// The snapshot is whole, and stands at this entry.
+    /// The snapshot is complete, and holds the journal's effects through this entry.
     Rebuilt(LogId),
-    /// The only frame that is taken from a key other than the cluster's.
-    Join {
-        member: MemberName,
-        secret: [u8; 16],
-        entry: RosterEntry,
-    },
-    /// The cluster's secret key as PEM, and the server's configuration, key and admin token.
+    /// A machine presents its invite. This is the only frame that is accepted from a key other than
+    /// the cluster's.
+    Join { member: MemberName, secret: [u8; 16], entry: RosterEntry },
+    /// The answer to a valid `Join`.
     Welcome {
+        /// The cluster's secret key, as PEM.
         key: String,
+        /// The server's configuration, key file and admin token, in that order.
         files: [Bytes; 3],
     },
 }
 
 impl MemberFrame {
-    /// The limit between members, which has to take the largest transaction.
+    /// The most bytes in a frame between members. A frame has to hold the largest transaction.
     pub const BYTES: usize = 1 << 30;
-    /// The limit for what a stranger says.
+    /// The most bytes in a frame from a machine that is not yet a member.
     pub const JOIN_BYTES: usize = 4096;
 
     /// Appends the frame, with its length.
@@ -106,7 +123,7 @@ impl MemberFrame {
         write_framed(self, buffer);
     }
 
-    /// Takes the first frame out of `buffer`, once all of it is there.
+    /// Removes the first frame from `buffer`. Returns `None` if the frame is incomplete.
     pub fn read_from(buffer: &mut BytesMut, most_bytes: usize) -> Result<Option<Self>, Malformed> {
         read_framed(buffer, most_bytes, "a frame is longer than the limit")
     }

@@ -1,4 +1,10 @@
-//! The records of a role log. They are kept as JSON, so that an operator can read them where they lie.
+//! The records of a role log, on which leader election runs.
+//!
+//! A role is a named lock that one member holds at a time, under a lease. Its log lives in a store
+//! with a conditional append, such as etcd, and each append is a page that restates the role's
+//! whole state. Pages are JSON, so that an operator can read them in that store. The field names
+//! here are therefore the stored format, and must not change. The replicator has the rules for
+//! claiming and renewing.
 
 use std::collections::BTreeMap;
 
@@ -7,50 +13,54 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::base::name::{MemberName, RoleName};
 
-/// One time that a member holds a role.
+/// One unbroken period in which a member holds a role, like a term in Raft.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Tenure {
-    /// The position of the claim, which is the fencing token.
+    /// The position in the role log of the claim. It rises with each claim, and serves as the
+    /// fencing token.
     pub epoch: u64,
-    /// The claimant's random number. It tells two processes of one name apart, and two logs that gave one epoch.
+    /// The claimant's random number. It tells apart two processes with one name, and two logs that
+    /// gave out the same epoch.
     pub run: u64,
 }
 
-/// The random number of one unbroken journal. A member that loses anything takes a new one.
+/// The random id of one member's unbroken journal. A member that loses any data takes a new id.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct DiskId(pub u64);
 
-/// What the roster says of a member. An application's worker leaves all of it empty.
+/// What a role's list of members records about one of them. An application's worker leaves every
+/// field empty.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RosterEntry {
     /// The random number of the directory that joined under this name.
     pub seat: u64,
-    /// `HOST:PORT`, where the other members dial it.
+    /// `HOST:PORT`, where the other members dial this one.
     pub address: String,
-    /// The URL of its API.
+    /// The URL of the member's HTTP API.
     pub api: String,
 }
 
+/// A member's hold on a role, which lapses unless it is renewed.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Lease {
     pub holder: MemberName,
     pub tenure: Tenure,
-    /// How long it lasts, on the clock of whoever reads it.
+    /// How long the lease lasts, in milliseconds. Each reader times it on its own clock.
     pub millis: u64,
 }
 
-/// What only a cluster's role has.
+/// The state that a cluster's role has besides its members and its lease.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Charter {
     /// The public half of the key that the members share, as `tidepost id` would print it.
     pub key: String,
-    /// The disks that hold all that was acknowledged.
+    /// The members, with their disks, that hold everything that was acknowledged.
     pub in_sync: BTreeMap<MemberName, DiskId>,
     /// The member that has the first claim to a lease that was given up.
     pub successor: Option<MemberName>,
-    /// The position of the last recovery by force that may have lost something, or 0.
+    /// The position of the last forced recovery that may have lost data, or 0 if there was none.
     pub forced_at: u64,
-    /// Whether the server has yet to be told of that loss.
+    /// Whether the server has yet to be told of the loss at `forced_at`.
     pub has_untold_loss: bool,
 }
 
@@ -58,40 +68,49 @@ pub struct Charter {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RoleChange {
-    Member { name: MemberName, entry: Option<RosterEntry> },
+    /// A member's entry in the roster.
+    Member {
+        name: MemberName,
+        entry: Option<RosterEntry>,
+    },
     Lease(Option<Lease>),
     Charter(Charter),
 }
 
+/// The present value of one key of a role.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RoleRecord {
     pub role: RoleName,
-    /// That of the page which first had it.
+    /// The position of the page that first had this record.
     pub position: u64,
     pub change: RoleChange,
 }
 
-/// One append to a role log. It repeats every record that still counts, so a reader needs only the newest page.
-/// A log keeps it as JSON, by serde.
+/// One append to a role log. A page repeats every record that still counts, so a reader needs only
+/// the newest. A log stores it as JSON, by serde.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "WrittenPage", into = "WrittenPage")]
+#[serde(from = "StoredPage", into = "StoredPage")]
 pub struct RolePage {
-    /// Pages count from 1. An empty log stands at 0.
+    /// The page's number, from 1. An empty log stands at 0.
     pub position: u64,
     #[doc(hidden)]
     pub records: Vec<RoleRecord>,
 }
 
-/// Each page restates the one before, so a release that passed over fields it did not know would also erase them.
-/// The format comes first, and is refused before the rest is looked at.
+/// A page as it is stored, with its format.
+///
+/// Each page restates the one before, so a release that skipped fields that it did not know would
+/// also erase them. The format therefore comes first, and a newer one is refused before the rest is
+/// read.
 #[derive(Serialize, Deserialize)]
-struct WrittenPage {
+struct StoredPage {
     #[serde(deserialize_with = "known_format")]
     format: u32,
     position: u64,
     records: Vec<RoleRecord>,
 }
 
+/// The format of the pages that this release writes and reads.
 const FORMAT: u32 = 1;
 
 impl RolePage {
@@ -102,6 +121,7 @@ impl RolePage {
     }
 }
 
+/// Reads a page's format, and fails with advice to upgrade unless it is [`FORMAT`].
 fn known_format<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
     match u32::deserialize(deserializer)? {
         FORMAT => Ok(FORMAT),
@@ -111,13 +131,13 @@ fn known_format<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Er
     }
 }
 
-impl From<WrittenPage> for RolePage {
-    fn from(WrittenPage { position, records, .. }: WrittenPage) -> Self {
+impl From<StoredPage> for RolePage {
+    fn from(StoredPage { position, records, .. }: StoredPage) -> Self {
         Self { position, records }
     }
 }
 
-impl From<RolePage> for WrittenPage {
+impl From<RolePage> for StoredPage {
     fn from(RolePage { position, records }: RolePage) -> Self {
         Self { format: FORMAT, position, records }
     }

@@ -1,4 +1,9 @@
-//! A run with its place in a stream, and the history hash that fixes it there.
+//! A run of deltas after its host has applied it, and the hash chain over a stream's history.
+//!
+//! A run is consecutive deltas (writes) from one origin server for one stream. The stream's host
+//! gives it a [`Placement`]: the history that it extends, a time and Lamport stamps. Hosts,
+//! followers and checks of stored data all compute the history hash from the run and its placement
+//! with the code here, so equal hashes mean equal histories. What is hashed must never change.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -12,23 +17,23 @@ use crate::base::id::{LaneId, Timestamp};
 use crate::base::key::{BadSignature, PublicKey};
 use crate::base::name::ServerName;
 
-/// What the host decided about a run when it took it in and applied it.
+/// Where a run came from, and where its host put it in the stream's history.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
     pub origin: ServerName,
     pub lane: LaneId,
-    /// The host's clock on entry.
+    /// The time on the host's wall clock when the run entered its inbound queue.
     pub time: Timestamp,
-    /// The stamp of the run's first slot; each later slot's is one more.
+    /// The Lamport stamp of the run's first slot. Each later slot's stamp is one more.
     pub lamport: u64,
-    /// The history that the run extends.
+    /// The end of the history that the run extends.
     pub before: Mark,
-    /// Absent when the origin is the host.
+    /// The proof that the origin signed the run. Absent when the origin is the host.
     pub authorship: Option<Authorship>,
 }
 
 impl Placement {
-    /// The Lamport stamp of the delta with this lane number.
+    /// The Lamport stamp of the delta with this lane number, which must lie in `run`.
     pub fn stamp(&self, run: &Run, number: u64) -> u64 {
         self.lamport + (number - run.first)
     }
@@ -40,7 +45,9 @@ impl Placement {
 
     /// The state after all of `run`, given the state before it.
     pub fn state_after(&self, mut state: StreamState, run: &Run) -> StreamState {
-        run.deltas().for_each(|(number, delta)| self.advance(&mut state, run, number, delta));
+        for (number, delta) in run.deltas() {
+            self.advance(&mut state, run, number, delta);
+        }
         state
     }
 
@@ -51,13 +58,14 @@ impl Placement {
 
     /// Checks that the origin sealed `run` for `host`. The host's own runs carry no seal.
     pub fn verify_author(&self, origin_key: &PublicKey, host: &ServerName, run: &Run) -> Result<(), BadSignature> {
-        match &self.authorship {
-            _ if self.origin == *host => Ok(()),
-            Some(authorship) => authorship.verify(origin_key, &self.origin, host, self.lane, run),
-            None => Err(BadSignature),
+        if self.origin == *host {
+            return Ok(());
         }
+        let authorship = self.authorship.as_ref().ok_or(BadSignature)?;
+        authorship.verify(origin_key, &self.origin, host, self.lane, run)
     }
 
+    /// The history hash after one delta, given the hash `before` it.
     fn chain(&self, before: &Hash, run: &Run, number: u64, delta: &Delta) -> Hash {
         Fields::hashed_in(Domain::History)
             .hash(before)
@@ -75,18 +83,20 @@ impl Placement {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AppliedRun {
     pub placement: Placement,
+    /// Present if the sender will not send the history before this run.
     pub start: Option<Start>,
-    /// The bytes of a [`Run`].
+    /// An encoded [`Run`](crate::Run).
     pub run: Bytes,
 }
 
-/// On a run whose sender will not send what came before it, so that a copy may go on from here.
+/// What a follower needs to go on from a run without the history before it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Start {
-    /// What the stream was before the run. The run's notice covers what follows from that.
+    /// What the stream was before the run. The run's commit notice covers the state that follows
+    /// from this, so a false value is detected.
     pub life: Option<Life>,
     /// The records through this version are gone, even those in the run itself.
     pub floor: u64,
-    /// Whether the follower asked to go without them.
+    /// Whether the follower asked to go without the earlier records.
     pub is_chosen: bool,
 }

@@ -1,4 +1,11 @@
-//! A sealed batch: the runs that an origin took in together, under one signature.
+//! A batch: consecutive deltas (writes) that an origin server accepted for one host, under one
+//! signature.
+//!
+//! The deltas are grouped into runs, one for each stretch that goes to the same stream. The
+//! signature, called the seal, covers the header and the Merkle root of the runs, so a follower can
+//! verify one run without seeing the others. A batch is encoded once, and those same bytes are
+//! stored and sent. It always has at least one run, and its deltas have consecutive numbers in one
+//! lane, which is the origin's sequence for that host since it started.
 
 use std::ops::Range;
 
@@ -14,19 +21,26 @@ use crate::base::limits;
 use crate::base::merkle::{Proof, Tree};
 use crate::base::name::ServerName;
 
-/// What a seal says of all the runs under it.
+/// The room that is reserved for a batch's header and signature, so that encoding allocates once.
+const HEADER_BYTES: usize = 640;
+
+/// The fields that a seal covers besides the runs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BatchHeader {
+    /// The server that accepted and signed the deltas.
     pub origin: ServerName,
+    /// The server that orders the streams to which the deltas go.
     pub host: ServerName,
     pub lane: LaneId,
-    /// In a lane's first batch, the last delta of the lane before it, which the host finishes first.
+    /// In a lane's first batch, the last delta of the lane before it, which the host finishes
+    /// first.
     pub follows: Option<DeltaId>,
     /// The highest Lamport stamp that the origin had seen.
     pub lamport: u64,
 }
 
 impl BatchHeader {
+    /// The bytes that the origin signs, given the Merkle root of the runs.
     fn signed(&self, root: &Hash) -> Fields {
         let follows = self.follows.unwrap_or(LaneId(0).delta(0));
         Fields::signed_as("tidepost 1 deltas")
@@ -40,16 +54,20 @@ impl BatchHeader {
     }
 }
 
-/// The part of a seal that shows who wrote one run, and nothing of the others.
+/// The proof that an origin sealed one run, which reveals nothing of the batch's other runs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Authorship {
+    /// The batch header's `follows`.
     follows: Option<DeltaId>,
+    /// The batch header's `lamport`.
     lamport: u64,
     signature: Signature,
+    /// The path from the run to the batch's Merkle root.
     proof: Proof,
 }
 
 impl Authorship {
+    /// Checks that `key` sealed `run` in a batch with this origin, host and lane.
     pub(crate) fn verify(
         &self,
         key: &PublicKey,
@@ -69,36 +87,47 @@ impl Authorship {
     }
 }
 
-/// Runs that cover consecutive numbers of one lane, with their bytes.
+/// Runs that cover consecutive numbers of one lane, both decoded and encoded.
 #[derive(Debug, Clone)]
 pub struct Batch {
     header: BatchHeader,
-    /// Absent when the origin is the host, whose commit notice signs the same deltas.
+    /// The origin's seal. Absent when the origin is the host, whose commit notice signs the same
+    /// deltas.
     signature: Option<Signature>,
+    /// The runs, in lane order. Never empty.
     runs: Vec<Run>,
+    /// For each run, where its encoding lies in `bytes`.
     ranges: Vec<Range<usize>>,
     bytes: Bytes,
 }
 
 impl Batch {
-    /// Seals `runs`, of which there must be at least one.
+    /// Signs and encodes `runs`. A batch whose origin is its host gets no signature.
+    ///
+    /// Panics if there is no run.
     pub fn seal(header: BatchHeader, runs: Vec<Run>, key: &SecretKey) -> Self {
-        let signature = (header.origin != header.host).then(|| key.sign(&header.signed(&tree(&runs).root())));
-        let mut encoder = Encoder::with_capacity(runs.iter().map(Run::size).sum::<usize>() + 640);
+        assert!(!runs.is_empty(), "a batch has at least one run");
+        let signature =
+            if header.origin == header.host { None } else { Some(key.sign(&header.signed(&tree(&runs).root()))) };
+        let mut encoder = Encoder::with_capacity(runs.iter().map(Run::size).sum::<usize>() + HEADER_BYTES);
         encoder.put(&(&header, signature, runs.len()));
-        let ranges = runs.iter().map(|run| {
+        let mut ranges = Vec::with_capacity(runs.len());
+        for run in &runs {
             let start = encoder.len();
             run.encode(&mut encoder);
-            start..encoder.len()
-        });
-        let ranges = ranges.collect();
+            ranges.push(start..encoder.len());
+        }
         Self { header, signature, runs, ranges, bytes: encoder.finish() }
     }
 
-    /// Seals as one the batches that follow each other in a lane. There must be at least one.
+    /// Merges consecutive batches of one lane into one, under a new seal.
+    ///
+    /// Panics if there is no batch.
     pub fn gather(batches: Vec<Self>, key: &SecretKey) -> Self {
+        assert!(!batches.is_empty(), "there is a batch to gather");
         let lamport = batches.iter().map(|batch| batch.header.lamport).max().unwrap_or(0);
-        let (header, mut runs) = (BatchHeader { lamport, ..batches[0].header.clone() }, Vec::<Run>::new());
+        let header = BatchHeader { lamport, ..batches[0].header.clone() };
+        let mut runs = Vec::<Run>::new();
         for mut run in batches.into_iter().flat_map(|batch| batch.runs) {
             match runs.last_mut().filter(|last| last.continues_with(&run.stream)) {
                 Some(last) => last.slots.append(&mut run.slots),
@@ -108,13 +137,15 @@ impl Batch {
         Self::seal(header, runs, key)
     }
 
-    /// Checks the batch's shape. [`Batch::verify`] checks its seal.
+    /// Decodes a batch and checks its shape and limits. [`Batch::verify`] checks its seal.
     pub fn from_bytes(bytes: Bytes) -> Result<Self, Malformed> {
         ensure(bytes.len() <= limits::BATCH_BYTES, "a batch is too large")?;
         let mut decoder = Decoder::new(&bytes);
         let (header, signature): (BatchHeader, _) = decoder.take()?;
         ensure(header.lamport < limits::LAMPORT, "a Lamport stamp is absurd")?;
-        let (mut runs, mut ranges, mut room) = (Vec::<Run>::new(), Vec::new(), limits::BATCH_DELTAS);
+        let mut runs = Vec::<Run>::new();
+        let mut ranges = Vec::new();
+        let mut room = limits::BATCH_DELTAS;
         for _ in 0..decoder.take_count(limits::BATCH_RUNS)? {
             let start = decoder.at();
             let run = Run::decode(&mut decoder, room)?;
@@ -129,22 +160,25 @@ impl Batch {
         Ok(Self { header, signature, runs, ranges, bytes })
     }
 
+    /// Checks the origin's seal. A batch that has none fails.
     pub fn verify(&self, origin_key: &PublicKey) -> Result<(), BadSignature> {
         origin_key.verify(&self.header.signed(&tree(&self.runs).root()), &self.signature.ok_or(BadSignature)?)
     }
 
-    /// For each run, what shows its author to a follower.
+    /// For each run, the proof of its origin that a follower checks. All are `None` if the batch
+    /// has no seal.
     pub fn authorships(&self) -> Vec<Option<Authorship>> {
         let Some(signature) = self.signature else {
             return vec![None; self.runs.len()];
         };
-        let (tree, BatchHeader { follows, lamport, .. }) = (tree(&self.runs), &self.header);
+        let tree = tree(&self.runs);
+        let BatchHeader { follows, lamport, .. } = &self.header;
         (0..self.runs.len())
             .map(|n| Some(Authorship { follows: *follows, lamport: *lamport, signature, proof: tree.proof(n) }))
             .collect()
     }
 
-    /// Stands for all its deltas, with their streams and numbers.
+    /// The Merkle root of the runs, which identifies all the deltas with their streams and numbers.
     pub fn digest(&self) -> Hash {
         tree(&self.runs).root()
     }
@@ -162,6 +196,7 @@ impl Batch {
         self.ranges[n].clone()
     }
 
+    /// The batch's encoding, as it is stored and sent.
     pub fn bytes(&self) -> &Bytes {
         &self.bytes
     }
@@ -179,6 +214,7 @@ impl Batch {
     }
 }
 
+/// The Merkle tree with one leaf for each run.
 fn tree(runs: &[Run]) -> Tree {
     Tree::new(runs.iter().map(Run::leaf).collect())
 }

@@ -1,4 +1,9 @@
-//! What a host checks before it commits a delta.
+//! The preconditions that a delta (a write) can carry, for deduplication and optimistic
+//! concurrency.
+//!
+//! The origin server signs them as part of the delta, and the stream's host evaluates them when it
+//! applies the delta. This module only defines the values. Keys and producer names that clients
+//! choose are hashed to 16 bytes, so they have a fixed size on the wire and on disk.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -26,6 +31,7 @@ impl IdempotencyKey {
     }
 }
 
+/// The first 16 bytes of the hash of `fields`.
 fn short(fields: Fields) -> [u8; 16] {
     fields.finish().start()
 }
@@ -34,7 +40,9 @@ fn short(fields: Fields) -> [u8; 16] {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Producer {
     id: [u8; 16],
+    /// The producer's epoch. A write in a higher epoch fences those in lower ones.
     pub epoch: u64,
+    /// The write's number within its epoch, from 0.
     pub seq: u64,
 }
 
@@ -48,29 +56,32 @@ impl Producer {
         &self.id
     }
 
-    /// What a repeat of this write has in common with it.
+    /// The idempotency key that every repeat of this write shares.
     #[doc(hidden)]
     pub fn key(&self) -> IdempotencyKey {
         IdempotencyKey(short(Fields::hashed_in(Domain::Producer).bytes(&self.id).number(self.epoch).number(self.seq)))
     }
 }
 
-/// Something that the host checks before it commits a delta.
+/// A precondition that the host checks before it commits a delta.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Condition {
-    /// Only on the stream that the origin knew, not on a later one of the same name.
+    /// The stream must be the incarnation that the origin knew, not a later one of the same name.
     Incarnation(Incarnation),
-    /// Only if no delta with this key has committed on the stream.
+    /// No delta with this key may have committed on the stream.
     Once(IdempotencyKey),
-    /// Only if the stream ends exactly here. In the place of the incarnation, which is the start of the history hash
-    /// after the create, may stand the start of the hash at that end. It then holds in that one history only.
+    /// The stream must end exactly at this version of this incarnation.
+    ///
+    /// `incarnation` may instead hold the first 8 bytes of the history hash at that end. The
+    /// condition then holds in that one history only.
     AtTail { incarnation: Incarnation, version: u64 },
-    /// Only if it is this producer's next write.
+    /// The delta must be this producer's next write.
     Producer(Producer),
-    /// Only if these bytes sort after those of every delta that has committed on the stream with some.
+    /// These bytes must sort after every sequence that has committed on the stream.
     Sequence(Bytes),
-    /// On the delete by which a host expires a stream: only if that still began at the index `since`, and
-    /// has come no further than `through`. Otherwise there is nothing to do, and that is no rejection.
+    /// The guard on the delete by which a host expires a stream: the stream must still have been
+    /// created at the index `since`, and have no delta after the index `through`. Otherwise the
+    /// delete does nothing, which is not a rejection.
     Expired { since: u64, through: u64 },
 }

@@ -1,4 +1,8 @@
-//! A stream's media type.
+//! A stream's content type, and what it implies about the stream's records.
+//!
+//! The type is fixed when a stream is created, and the stream's host rejects an append whose type
+//! does not agree with it. It also decides how a request body divides into records. A value is
+//! always printable ASCII, even when decoded from a peer, so it is safe to put in an HTTP header.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -13,23 +17,27 @@ pub struct ContentType(Arc<str>);
 checked_text!(ContentType);
 
 impl ContentType {
+    /// `application/json`.
     pub fn json() -> Self {
         Self("application/json".into())
     }
 
+    /// `application/octet-stream`.
     pub fn binary() -> Self {
         Self("application/octet-stream".into())
     }
 
+    /// Whether this is `application/json`, with any parameters. A `+json` suffix does not count.
     pub fn is_json(&self) -> bool {
         self.essence().eq_ignore_ascii_case("application/json")
     }
 
+    /// Whether this is any `text/` type.
     pub fn is_text(&self) -> bool {
         self.0.get(..5).is_some_and(|kind| kind.eq_ignore_ascii_case("text/"))
     }
 
-    /// Whether the two agree apart from letter case and parameters.
+    /// Whether the two types are the same apart from letter case and parameters.
     pub fn agrees_with(&self, other: &Self) -> bool {
         self.essence().eq_ignore_ascii_case(other.essence())
     }
@@ -46,6 +54,7 @@ impl ContentType {
         self.is_text() || JSON_LINES.iter().any(|name| subtype.eq_ignore_ascii_case(name))
     }
 
+    /// The `type/subtype` part, without parameters.
     fn essence(&self) -> &str {
         self.0.split(';').next().unwrap_or_default().trim_end()
     }

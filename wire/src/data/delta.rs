@@ -1,4 +1,9 @@
-//! One atomic change to a stream.
+//! A delta: one atomic write to one stream, which creates, appends to, closes or deletes it.
+//!
+//! A delta is a head (the change and its preconditions) and a body of records. It is made at the
+//! server where a client submits it, its origin, and never changes afterwards. The head keeps the
+//! bytes that the origin encoded, so every server computes the same hash. Decoding checks only
+//! sizes: the stream's host calls `check` before it trusts the records.
 
 use std::mem::discriminant;
 use std::sync::OnceLock;
@@ -19,14 +24,19 @@ use crate::base::name::ApplyName;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Change {
+    /// Creates the stream, and closes it too if `close` is set.
     Create { content_type: ContentType, close: bool, expiry: Option<Expiry>, apply: Option<ApplyName> },
+    /// Appends at least one record. With `create` a missing stream is created first, and with
+    /// `close` the stream is closed afterwards.
     Append { content_type: ContentType, create: bool, close: bool },
+    /// Closes the stream to further records.
     Close,
+    /// Deletes the stream. Its name can be created again.
     Delete,
 }
 
 impl Change {
-    /// Whether it closes or deletes, which takes more than the right to append.
+    /// Whether the change closes or deletes the stream, which takes more than the right to append.
     pub fn ends_stream(&self) -> bool {
         match self {
             Self::Create { close, .. } | Self::Append { close, .. } => *close,
@@ -34,7 +44,8 @@ impl Change {
         }
     }
 
-    /// The type of the stream that it makes if there is none.
+    /// The content type of the stream that the change creates if none exists, or `None` if the
+    /// change never creates one.
     pub fn creates(&self) -> Option<&ContentType> {
         match self {
             Self::Create { content_type, .. } | Self::Append { content_type, create: true, .. } => Some(content_type),
@@ -43,11 +54,13 @@ impl Change {
     }
 }
 
+/// All of a delta but its records' bytes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct Head {
     change: Change,
     conditions: Vec<Condition>,
     framing: Framing,
+    /// The number of records in the body.
     count: u32,
 }
 
@@ -55,9 +68,11 @@ struct Head {
 #[derive(Debug, Clone)]
 pub struct Delta {
     head: Head,
-    /// The head as its origin encoded it: these are the bytes that are hashed.
+    /// The head as its origin encoded it. These bytes are hashed, so the head is never encoded
+    /// again.
     head_bytes: Bytes,
     records: Records,
+    /// The delta's hash, computed on first use.
     hash: OnceLock<Hash>,
 }
 
@@ -100,32 +115,37 @@ impl Delta {
         })
     }
 
-    /// The key by which its origin knows a repeat of it: its own, or its producer's number.
+    /// The key by which the origin recognises a repeat of this delta: the idempotency key, or else
+    /// one made from the producer's epoch and number.
     #[doc(hidden)]
     pub fn repeat_key(&self) -> Option<IdempotencyKey> {
         self.idempotency_key().or_else(|| self.producer().map(Producer::key))
     }
 
-    /// Its conditions, without the one by which its origin ties it to an incarnation.
+    /// The conditions that the client gave, without the incarnation that the origin adds.
     #[doc(hidden)]
     pub fn given_conditions(&self) -> impl Iterator<Item = &Condition> {
         self.conditions().iter().filter(|condition| !matches!(condition, Condition::Incarnation(_)))
     }
 
-    /// Its change and the conditions that its client gave. The host treats two deltas alike only if these agree.
+    /// The hash of the change and of the conditions that the client gave. The host treats two
+    /// deltas alike only if these agree.
     #[doc(hidden)]
     pub fn terms(&self) -> Hash {
         let given: Vec<_> = self.given_conditions().collect();
         Hash::of(&encode(&(self.change(), given)))
     }
 
+    /// The hash of the head and the records, which the origin's signature and the history hash
+    /// cover.
     pub fn hash(&self) -> Hash {
         *self.hash.get_or_init(|| {
             Fields::hashed_in(Domain::Delta).bytes(&self.head_bytes).hash(&self.records.hash()).finish()
         })
     }
 
-    /// What a repeat under the same idempotency key must have in common with it.
+    /// The hash that a repeat under the same idempotency key must share. It covers the records, and
+    /// whether the delta ends the stream.
     #[doc(hidden)]
     pub fn content(&self) -> Hash {
         Fields::hashed_in(Domain::Content)
@@ -134,25 +154,28 @@ impl Delta {
             .finish()
     }
 
-    /// At least the bytes that it takes in a run.
+    /// An upper bound on the bytes that the delta takes in an encoded run.
     #[doc(hidden)]
     pub fn size(&self) -> usize {
         self.head_bytes.len() + self.records.body().len() + 8
     }
 
-    /// Whether its records, if it has any, are of the kind that its change calls for, and its conditions
-    /// suit that change and are each of another kind.
+    /// Whether the parts of the head agree: the framing and count of the records suit the change,
+    /// no kind of condition appears twice, and only a delete has an expiry's guard.
     #[doc(hidden)]
     pub fn is_coherent(&self) -> bool {
         let Head { change, conditions, framing, count } = &self.head;
-        let is_amiss = |(n, condition): (usize, &Condition)| {
-            conditions[..n].iter().any(|earlier| discriminant(earlier) == discriminant(condition))
-                || (matches!(condition, Condition::Expired { .. }) && *change != Change::Delete)
-        };
+        for (n, condition) in conditions.iter().enumerate() {
+            let is_repeated = conditions[..n].iter().any(|earlier| discriminant(earlier) == discriminant(condition));
+            let is_misplaced = matches!(condition, Condition::Expired { .. }) && *change != Change::Delete;
+            if is_repeated || is_misplaced {
+                return false;
+            }
+        }
+        if *count == 0 {
+            return !matches!(change, Change::Append { .. });
+        }
         match change {
-            _ if conditions.iter().enumerate().any(is_amiss) => false,
-            Change::Append { .. } if *count == 0 => false,
-            _ if *count == 0 => true,
             Change::Create { content_type, .. } | Change::Append { content_type, .. } => {
                 content_type.is_json() == (*framing == Framing::JsonArray)
             }
@@ -160,7 +183,7 @@ impl Delta {
         }
     }
 
-    /// Checks a delta that came from another server, and gives the record bytes that it holds.
+    /// Validates a delta that came from another server. Returns the total bytes of its records.
     #[doc(hidden)]
     pub fn check(&self) -> Result<usize, RecordsError> {
         if self.is_coherent() { self.records.check() } else { Err(RecordsError::Mislabelled) }
@@ -171,6 +194,7 @@ impl Delta {
         encoder.put_bytes(self.records.body());
     }
 
+    /// Reads one delta and checks its sizes. The records are not looked at.
     pub(crate) fn decode(decoder: &mut Decoder<'_>) -> Result<Self, Malformed> {
         let head_bytes = decoder.take_bytes(limits::DELTA_HEAD_BYTES)?;
         let head: Head = decode(&head_bytes)?;

@@ -1,4 +1,9 @@
-//! Stream patterns, and what a peer may do with the streams that they match.
+//! Access control between servers: patterns of stream names, and what a peer may do with the
+//! streams that they match.
+//!
+//! A host, the server that owns a stream, keeps one [`Grants`] for each peer. It consults them
+//! before it accepts a write or sends history. Whatever no pattern allows is denied. Matching never
+//! backtracks, so a pattern from a peer cannot make it slow.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -27,7 +32,13 @@ impl Pattern {
         };
         let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
         let inner = name.as_str().strip_prefix(prefix).and_then(|left| left.strip_suffix(suffix));
-        inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
+        let Some(mut left) = inner else { return false };
+        // The earliest match of each part leaves the most room for the parts after it.
+        for part in middle.split('*') {
+            let Some((_, after)) = left.split_once(part) else { return false };
+            left = after;
+        }
+        true
     }
 
     pub fn any_matches(patterns: &[Self], name: &StreamName) -> bool {
@@ -49,13 +60,13 @@ impl FromStr for Pattern {
 /// What a peer may do with the streams hosted here. The default is nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grants {
-    /// May keep a copy.
+    /// The streams of which the peer may keep a copy.
     #[serde(deserialize_with = "at_most::<{ limits::PATTERNS }, _, _>")]
     pub read: Vec<Pattern>,
-    /// May create and append.
+    /// The streams that the peer may create and append to.
     #[serde(deserialize_with = "at_most::<{ limits::PATTERNS }, _, _>")]
     pub append: Vec<Pattern>,
-    /// May create, append, close and delete.
+    /// The streams that the peer may create, append to, close and delete.
     #[serde(deserialize_with = "at_most::<{ limits::PATTERNS }, _, _>")]
     pub write: Vec<Pattern>,
 }
@@ -65,6 +76,7 @@ impl Grants {
         Pattern::any_matches(&self.read, stream)
     }
 
+    /// Whether the peer may send this delta to `stream`.
     pub fn may_submit(&self, stream: &StreamName, delta: &Delta) -> bool {
         Pattern::any_matches(&self.write, stream)
             || (!delta.change().ends_stream() && Pattern::any_matches(&self.append, stream))

@@ -1,4 +1,9 @@
-//! A message: the unit on a link that is in flight, acked and resent.
+//! A message: the unit of data that is sent, acked and resent on a link between two servers.
+//!
+//! A message groups encoded batches of writes, runs of history, or items for a relay. The link cuts
+//! its bytes into frames, and a bundle file holds them whole. This module encodes and compresses
+//! messages, and defines their cost, which both ends must compute alike because flow control counts
+//! it. Decoding checks counts and sizes, and leaves the contents encoded.
 
 use bytes::Bytes;
 
@@ -6,20 +11,22 @@ use super::applied::{AppliedRun, Placement};
 use crate::base::codec::{Decoder, Encoder, Malformed, ensure};
 use crate::base::limits;
 
+// The first byte of a message gives its kind.
 const DELTAS: u8 = 0;
 const HISTORY: u8 = 1;
-/// Then the length of a message of another kind, and that message under zstd.
+/// The tag of a compressed message. The length of the plain message follows, and then its bytes
+/// under zstd.
 const COMPRESSED: u8 = 2;
 const ANSWER: u8 = 3;
 const CARRIED: u8 = 4;
 
-/// The quickest level that still codes each byte by its frequency.
+/// The fastest zstd level that still uses entropy coding.
 const ZSTD_LEVEL: i32 = 1;
 
-/// Data for the receiver's disk.
+/// Data that the receiver must have on disk before it acks.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Message {
-    /// The bytes of sealed batches, from an origin to their host.
+    /// Encoded [`Batch`](crate::Batch)es, from an origin to their host.
     Deltas(Vec<Bytes>),
     /// Applied runs, from a host to a follower.
     History(Vec<AppliedRun>),
@@ -30,13 +37,13 @@ pub enum Message {
 }
 
 impl Message {
-    /// What an item of this many bytes takes of the receiver's credit. The surcharge bounds the
-    /// number of rows in a share as well as their bytes.
+    /// The flow-control credit that one item of this many bytes uses. The surcharge makes the
+    /// receiver's quota for a peer bound the number of rows as well as their bytes.
     pub fn cost_of_item(bytes: usize) -> u64 {
         bytes as u64 + 1024
     }
 
-    /// What the message takes of the receiver's credit.
+    /// The flow-control credit that the message uses. Compression does not change it.
     pub fn cost(&self) -> u64 {
         match self {
             Self::Deltas(items) | Self::Carried(items) => items.iter().map(|item| Self::cost_of_item(item.len())).sum(),
@@ -47,12 +54,16 @@ impl Message {
         }
     }
 
+    /// Encodes the message without compression.
     pub fn to_bytes(&self) -> Bytes {
         let mut encoder = Encoder::with_capacity(self.cost() as usize);
         match self {
             Self::Deltas(items) | Self::Carried(items) => {
-                encoder.put(&(if matches!(self, Self::Deltas(_)) { DELTAS } else { CARRIED }, items.len()));
-                items.iter().for_each(|item| encoder.put_bytes(item));
+                let kind = if matches!(self, Self::Deltas(_)) { DELTAS } else { CARRIED };
+                encoder.put(&(kind, items.len()));
+                for item in items {
+                    encoder.put_bytes(item);
+                }
             }
             Self::History(runs) => {
                 encoder.put(&(HISTORY, runs.len()));
@@ -69,7 +80,7 @@ impl Message {
         encoder.finish()
     }
 
-    /// The bytes of a message in a form that is at least a tenth shorter, if there is one.
+    /// Compresses an encoded message. Returns `None` unless that saves at least a tenth.
     pub fn compress(bytes: &[u8]) -> Option<Bytes> {
         let mut packed = vec![0; bytes.len() - bytes.len() / 10];
         let length = zstd::bulk::compress_to_buffer(bytes, &mut packed, ZSTD_LEVEL).ok()?;
@@ -79,7 +90,8 @@ impl Message {
         Some(encoder.finish())
     }
 
-    /// Reads either form. The batches and runs of a plain message are slices of `bytes`.
+    /// Decodes a plain or a compressed message. The batches and runs of a plain message are slices
+    /// of `bytes`.
     pub fn from_bytes(bytes: &Bytes) -> Result<Self, Malformed> {
         if bytes.first() != Some(&COMPRESSED) {
             return Self::from_plain(bytes);
@@ -93,15 +105,18 @@ impl Message {
         let packed = decoder.take_bytes(limits::MESSAGE_BYTES)?;
         decoder.finish()?;
         let plain = zstd::bulk::decompress(&packed, length).ok().filter(|plain| plain.len() == length);
-        Self::from_plain(&plain.ok_or(Malformed("a message does not decompress to the length that it states"))?.into())
+        let plain = plain.ok_or(Malformed("a message does not decompress to the length that it states"))?;
+        Self::from_plain(&plain.into())
     }
 
+    /// Decodes an uncompressed message. A compressed one fails here, so compression cannot nest.
     fn from_plain(bytes: &Bytes) -> Result<Self, Malformed> {
         let mut decoder = Decoder::new(bytes);
         let kind: u8 = decoder.take()?;
         if kind == ANSWER {
             let answer = decoder.take_bytes(limits::MESSAGE_BYTES)?;
-            return decoder.finish().map(|()| Self::Answer(answer));
+            decoder.finish()?;
+            return Ok(Self::Answer(answer));
         }
         let items = 0..decoder.take_count(limits::BATCH_RUNS)?;
         let message = match kind {
@@ -110,10 +125,12 @@ impl Message {
             HISTORY => Self::History(items.map(|_| applied_run(&mut decoder)).collect::<Result<_, _>>()?),
             _ => return Err(Malformed("a message is of no known kind")),
         };
-        decoder.finish().map(|()| message)
+        decoder.finish()?;
+        Ok(message)
     }
 }
 
+/// Reads one run of a history message.
 fn applied_run(decoder: &mut Decoder<'_>) -> Result<AppliedRun, Malformed> {
     let (placement, start): (Placement, _) = decoder.take()?;
     ensure(placement.lamport < limits::LAMPORT, "a Lamport stamp is absurd")?;

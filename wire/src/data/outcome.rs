@@ -1,4 +1,9 @@
-//! What became of deltas at their host.
+//! A host's decision on each delta (write): committed, duplicate or rejected.
+//!
+//! The host of a stream makes one outcome for every delta in a batch, signs them, and sends them to
+//! the origin server that submitted the batch. The origin stores them as receipts. The texts of
+//! [`Rejection`] are shown to users. The variants' order is their encoding, so new ones go at the
+//! end.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -85,6 +90,7 @@ impl Rejection {
     }
 }
 
+/// Describes an existing stream, for the text of [`Rejection::Exists`].
 fn describe(Life { content_type, closed, expiry, apply, .. }: &Life) -> String {
     let expiry = match expiry {
         None => "that does not expire".into(),
@@ -98,21 +104,19 @@ fn describe(Life { content_type, closed, expiry, apply, .. }: &Life) -> String {
 /// What became of one delta.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
-    /// It is in the history, and this is the stream's end just after it.
+    /// The delta is in the history, and this is the stream's end just after it.
     Committed(Tail),
-    /// What it asks for was done before, and this was the stream's end then.
+    /// What the delta asks for was done before, and this was the stream's end then.
     Duplicate(Tail),
+    /// The delta changed nothing, for this reason.
     Rejected(Rejection),
-    /// Its producer's write of that number has committed before. This is the stream's end now, and
-    /// that producer's last number.
-    Resent {
-        tail: Tail,
-        last_seq: u64,
-    },
+    /// The producer's write with this number has committed before. `tail` is the stream's end now,
+    /// and `last_seq` is the producer's last number.
+    Resent { tail: Tail, last_seq: u64 },
 }
 
 impl Outcome {
-    /// Whether it did nothing because that had been done.
+    /// Whether the delta changed nothing because its work had already been done.
     pub fn is_duplicate(&self) -> bool {
         matches!(self, Self::Duplicate(_) | Self::Resent { .. })
     }
@@ -124,19 +128,25 @@ pub struct RunOutcomes {
     pub stream: StreamName,
     /// The stream's index after the run: a copy that has come this far shows these outcomes.
     pub index: u64,
+    /// One outcome for each slot of the run, in order.
     #[serde(deserialize_with = "at_most::<{ limits::BATCH_DELTAS }, _, _>")]
     pub outcomes: Vec<Outcome>,
 }
 
 /// The outcomes of one batch's deltas.
+///
+/// With `time`, `lamport` and `digest`, a host that has lost the batch can take it back from its
+/// origin and commit the same history again.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcomes {
     pub lane: LaneId,
+    /// The lane number of the first delta.
     pub first: u64,
-    /// What the host decided on entry, and [`Batch::digest`](crate::Batch::digest). With these, a host that has
-    /// lost the batch can take it back from its origin, and commit the same history again.
+    /// The time that the host gave the batch when it entered the inbound queue.
     pub time: Timestamp,
+    /// The Lamport stamp that the host gave the batch's first delta.
     pub lamport: u64,
+    /// The batch's [`digest`](crate::Batch::digest).
     pub digest: Hash,
     #[serde(deserialize_with = "at_most::<{ limits::BATCH_RUNS }, _, _>")]
     pub runs: Vec<RunOutcomes>,
@@ -149,18 +159,23 @@ impl Outcomes {
         (0..).zip(outcomes).map(|(n, (run, outcome))| (self.first.saturating_add(n), run, outcome))
     }
 
-    /// The number after its last.
+    /// The lane number after that of the last outcome.
     fn end(&self) -> u64 {
         self.first.saturating_add(self.runs.iter().map(|run| run.outcomes.len() as u64).sum())
     }
 
-    /// Takes out its first `count` outcomes, or all that it has.
+    /// Splits off the first `count` outcomes, or all if there are fewer. The rest stay in `self`.
     pub fn take_first(&mut self, count: usize) -> Self {
-        let (mut taken, mut left) = (Self { runs: Vec::new(), ..*self }, count);
-        while let Some(run) = self.runs.first_mut().filter(|_| left > 0) {
-            let part = match run.outcomes.len() {
-                length if length <= left => self.runs.remove(0),
-                _ => RunOutcomes { stream: run.stream.clone(), outcomes: run.outcomes.drain(..left).collect(), ..*run },
+        let mut taken = Self { runs: Vec::new(), ..*self };
+        let mut left = count;
+        while left > 0
+            && let Some(run) = self.runs.first_mut()
+        {
+            let part = if run.outcomes.len() <= left {
+                self.runs.remove(0)
+            } else {
+                let outcomes = run.outcomes.drain(..left).collect();
+                RunOutcomes { stream: run.stream.clone(), outcomes, ..*run }
             };
             left -= part.outcomes.len();
             taken.runs.push(part);
@@ -170,9 +185,11 @@ impl Outcomes {
     }
 }
 
-/// Encoded [`Outcomes`], under their host's seal.
+/// Outcomes with their host's signature.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SealedOutcomes {
+    /// The encoded [`Outcomes`]. These exact bytes are signed, so they are never encoded again.
     pub encoded: Bytes,
+    /// The host's signature over `encoded` and the origin's name.
     pub word: CommitProof,
 }

@@ -1,4 +1,9 @@
-//! The host's signed word: one seal over all the commit notices and outcomes of one transaction.
+//! How a server signs statements about its data, and how others verify them.
+//!
+//! A stream's host states that a run of deltas has committed (a commit notice), and what became of
+//! a batch (its outcomes). All the statements of one transaction are the leaves of a Merkle tree
+//! whose root is signed once. Each gets a [`CommitProof`] that verifies alone, so it can pass
+//! through servers that are not trusted. Envelopes in a mesh are signed in the same way.
 
 use std::collections::VecDeque;
 
@@ -13,20 +18,22 @@ use crate::base::key::{BadSignature, PublicKey, SecretKey, Signature};
 use crate::base::merkle::{Proof, Tree};
 use crate::base::name::{ServerName, StreamName};
 
-/// One thing that a host vouches for, or the sender of a parcel.
+/// The hash of one claim that a host, or the sender of an envelope, signs.
 #[derive(Debug, Clone, Copy)]
 pub struct Statement(pub(crate) Hash);
 
 impl Statement {
-    /// A commit notice: "this stream is on my disk through here, with this hash". It covers what the stream
-    /// then is, for a copy that lacks the stream's start. It covers all of the run that led there too, so that
-    /// whoever passes that on can change nothing of it.
+    /// A commit notice: the host has the stream on disk through `after`.
+    ///
+    /// The notice covers the stream's whole state, for a copy that lacks the stream's start. It
+    /// also covers the run and its placement, so that whoever forwards the run can change nothing
+    /// in it.
     pub fn notice(placement: &Placement, run: &Run, after: &StreamState) -> Self {
         Self(Fields::hashed_in(Domain::Notice).hash(&run.leaf()).bytes(&encode(&(placement, after))).finish())
     }
 
-    /// "Of this stream I have nothing between this place and the run that ends at this mark, and no record through
-    /// this version."
+    /// A skip: the host has nothing of `stream` between `from` and the run that ends at `after`,
+    /// and no record through the version `floor`.
     pub fn skip(stream: &StreamName, from: Place, after: &Mark, floor: u64) -> Self {
         Self(Fields::hashed_in(Domain::Skip).bytes(&encode(&(stream, from, after, floor))).finish())
     }
@@ -37,7 +44,7 @@ impl Statement {
     }
 }
 
-/// The host's signature, with the proof that it covers one statement.
+/// A signature over a Merkle root, with the proof that one statement is under that root.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommitProof {
     signature: Signature,
@@ -45,7 +52,7 @@ pub struct CommitProof {
 }
 
 impl CommitProof {
-    /// Signs once, and gives the word for each statement in turn.
+    /// Signs all the statements with one signature, and returns a proof for each, in order.
     pub fn seal(host: &ServerName, key: &SecretKey, statements: &[Statement]) -> Vec<Self> {
         if statements.is_empty() {
             return Vec::new();
@@ -56,34 +63,44 @@ impl CommitProof {
     }
 }
 
+/// The bytes that `host` signs for a tree of statements.
 fn signed(host: &ServerName, root: &Hash) -> Fields {
     Fields::signed_as("tidepost 1 commit").text(host.as_str()).hash(root)
 }
 
-/// Checks one host's words, and each seal only once while its words keep coming.
+/// Verifies one signer's proofs. It caches recent signatures, because consecutive proofs usually
+/// share one.
 #[derive(Debug)]
 pub struct ProofVerifier {
     host: ServerName,
+    /// The keys under which a proof is accepted.
     keys: Vec<PublicKey>,
+    /// The roots and signatures that were last found valid, newest first. At most `CACHED`.
     checked: VecDeque<(Hash, Signature)>,
 }
 
 impl ProofVerifier {
-    const REMEMBERED: usize = 8;
+    /// The number of valid signatures that are remembered.
+    const CACHED: usize = 8;
 
-    /// It takes a word under any of these keys.
+    /// A verifier that accepts `host`'s signature under any of `keys`.
     pub fn new(host: ServerName, keys: &[PublicKey]) -> Self {
         Self { host, keys: keys.to_vec(), checked: VecDeque::new() }
     }
 
-    pub fn check(&mut self, statement: Statement, word: &CommitProof) -> Result<(), BadSignature> {
-        let seal = (word.proof.root(statement.0), word.signature);
-        if !self.checked.contains(&seal) {
-            let fields = signed(&self.host, &seal.0);
-            self.keys.iter().find(|key| key.verify(&fields, &seal.1).is_ok()).ok_or(BadSignature)?;
-            self.checked.truncate(Self::REMEMBERED - 1);
-            self.checked.push_front(seal);
+    /// Checks that `proof` shows the signer to have made `statement`.
+    pub fn check(&mut self, statement: Statement, proof: &CommitProof) -> Result<(), BadSignature> {
+        let root = proof.proof.root(statement.0);
+        let seal = (root, proof.signature);
+        if self.checked.contains(&seal) {
+            return Ok(());
         }
+        let fields = signed(&self.host, &root);
+        if !self.keys.iter().any(|key| key.verify(&fields, &proof.signature).is_ok()) {
+            return Err(BadSignature);
+        }
+        self.checked.truncate(Self::CACHED - 1);
+        self.checked.push_front(seal);
         Ok(())
     }
 }

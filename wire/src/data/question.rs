@@ -1,5 +1,9 @@
-//! What a server asks a peer for when it has lost something. It has one question open on a connection
-//! at a time, and believes of the answer only what carries a host's signature.
+//! The requests and responses with which a server gets lost data back from its peers.
+//!
+//! A host that was restored asks followers for their copies of its streams. It also asks origins,
+//! the servers that submitted writes, for the batches that they keep in their sent logs. An offset
+//! in a sent log counts the deltas before that point. A server has one question open on a
+//! connection at a time, and believes only those parts of an answer that carry a host's signature.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -13,34 +17,40 @@ use crate::base::id::LaneId;
 use crate::base::limits;
 use crate::base::name::{ServerName, StreamName};
 
+/// A request for data that the asker may have lost.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Question {
-    /// How far the receiver has committed the asker's streams, from the name after this one.
+    /// Asks how far the receiver has committed each of the asker's streams, for names after
+    /// `after`.
     Marks { after: Option<StreamName> },
-    /// The committed runs of each stream that end after its place. The host is the asker or the receiver.
+    /// Asks for the committed runs of each stream that end after the given place. `host` is the
+    /// asker or the receiver.
     Runs {
         host: ServerName,
         #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")]
         after: Vec<(StreamName, Place)>,
     },
-    /// The lanes of which the receiver has deltas in its sent log, from this offset in its sent log on.
+    /// Asks which lanes the receiver's sent log for the asker holds, from this offset on.
     Lanes { from: u64 },
-    /// The settled batches between two offsets in its sent log.
+    /// Asks for the settled batches between two offsets in the receiver's sent log.
     Kept { after: u64, through: u64 },
 }
 
+/// The response to the [`Question`] of the same name.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
-    /// An empty page is the last.
+    /// One page of streams, each with the end of its copy. An empty page is the last.
     Marks(#[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<(StreamName, Mark)>),
-    /// For as many of the streams as fit, and at least for the first.
+    /// The runs of as many streams as fit, in the order asked, and at least those of the first.
     Runs(#[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<StreamRuns>),
+    /// One page of lanes. `next` is the offset to ask from if there are more.
     Lanes {
         #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
         lanes: Vec<KeptLane>,
         next: Option<u64>,
     },
-    /// Each batch with its outcomes, and the offset that they reach. One that cannot be read is left out.
+    /// Encoded batches with their outcomes, through the offset `reached`. A batch that cannot be
+    /// read is left out.
     Kept {
         #[serde(deserialize_with = "at_most::<{ limits::BATCH_RUNS }, _, _>")]
         batches: Vec<(Bytes, SealedOutcomes)>,
@@ -48,32 +58,35 @@ pub enum Answer {
     },
 }
 
-/// Some of one stream's history.
+/// A part of one stream's history.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamRuns {
     #[serde(deserialize_with = "at_most::<{ limits::ANSWER_RUNS }, _, _>")]
     pub runs: Vec<NoticedRun>,
-    /// The end of the copy. It is the start for a stream that the asker may not read.
+    /// The end of the sender's copy, or the zero place if the asker may not read the stream.
     pub head: Place,
-    /// Whether there are more that can be read.
+    /// Whether the sender has further runs that it can read.
     pub more: bool,
 }
 
-/// A committed run, with all that it takes to check it alone.
+/// A committed run, with everything needed to verify it alone.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NoticedRun {
     pub applied: AppliedRun,
-    /// What the stream was before it.
+    /// What the stream was before the run.
     pub life: Option<Life>,
+    /// The host's signature that the run has committed.
     pub notice: CommitProof,
 }
 
-/// A lane, the offset in the sent log at which it starts, and the last of its numbers that is settled
-/// and that may have been sent.
+/// The extent of one lane in an origin's sent log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeptLane {
     pub lane: LaneId,
+    /// The offset in the sent log at which the lane starts.
     pub start: u64,
+    /// The last lane number whose outcome the origin has.
     pub settled: u64,
+    /// The last lane number that may have been sent.
     pub sent: u64,
 }

@@ -1,4 +1,9 @@
-//! A delta's records, kept in one piece as they were posted, with their count.
+//! The records (application messages) of one delta, kept in one buffer as they were posted.
+//!
+//! A delta is one atomic write. Its body is never split or re-encoded on its way to disk, so
+//! readers get the bytes that were written. The public constructors validate the body and count its
+//! records. Records decoded from a peer or from disk are not validated until `check` is called,
+//! which is why iterating can fail.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -42,9 +47,18 @@ pub enum RecordsError {
 #[derive(Clone)]
 pub struct Records {
     framing: Framing,
+    /// The number of records. In decoded records this is only the sender's claim.
     count: u32,
     body: Bytes,
+    /// The hash of `body`, computed on first use.
     hash: OnceLock<Hash>,
+}
+
+/// What a scan of a body found.
+struct Size {
+    count: u32,
+    /// The bytes of the records themselves, without separators.
+    bytes: usize,
 }
 
 impl Records {
@@ -77,30 +91,36 @@ impl Records {
         Self::checked(Framing::Whole, body)
     }
 
+    /// Validates and counts the records of `body`.
     fn checked(framing: Framing, body: Bytes) -> Result<Self, RecordsError> {
         let mut records = Self::unchecked(framing, 0, body);
-        records.count = records.measure()?.0;
-        // Hashed now, on the caller's thread, and not later on the one that orders all deltas.
+        records.count = records.measure()?.count;
+        // Hashing now uses the caller's thread, and spares the one thread that orders all deltas.
         records.hash();
         Ok(records)
     }
 
+    /// Wraps a body without looking at it.
     pub(crate) fn unchecked(framing: Framing, count: u32, body: Bytes) -> Self {
         Self { framing, count, body, hash: OnceLock::new() }
     }
 
-    /// Checks records that came from another server, and gives the bytes that they hold.
+    /// Validates records that came from another server. Returns their total bytes, without
+    /// separators.
     #[doc(hidden)]
     pub fn check(&self) -> Result<usize, RecordsError> {
-        let (count, bytes) = self.measure()?;
+        let Size { count, bytes } = self.measure()?;
         if count == self.count { Ok(bytes) } else { Err(RecordsError::Mislabelled) }
     }
 
-    fn measure(&self) -> Result<(u32, usize), RecordsError> {
-        let (mut count, mut bytes, mut too_deep) = (0, 0, false);
+    /// Counts the records and their bytes, and enforces the protocol's limits.
+    fn measure(&self) -> Result<Size, RecordsError> {
         if self.body.len() > limits::BODY_BYTES {
             return Err(RecordsError::TooLarge);
         }
+        let mut count = 0;
+        let mut bytes = 0;
+        let mut too_deep = false;
         self.for_each(|record| {
             count += 1;
             bytes += record.len();
@@ -113,7 +133,7 @@ impl Records {
         } else if too_deep {
             Err(RecordsError::TooDeep)
         } else {
-            Ok((count as u32, bytes))
+            Ok(Size { count: count as u32, bytes })
         }
     }
 
@@ -157,10 +177,12 @@ impl Records {
         self.count
     }
 
+    /// All the records in one buffer, with their separators.
     pub fn body(&self) -> &Bytes {
         &self.body
     }
 
+    /// The BLAKE3 hash of the body.
     pub fn hash(&self) -> Hash {
         *self.hash.get_or_init(|| Hash::of(&self.body))
     }
@@ -177,6 +199,7 @@ fn not_json(error: serde_json::Error) -> RecordsError {
     RecordsError::NotJson(error.to_string())
 }
 
+/// The serde visitor that passes the raw text of each element of a JSON array to a closure.
 struct Elements<F>(F);
 
 impl<'de, F: FnMut(&'de [u8])> Visitor<'de> for Elements<F> {
@@ -194,14 +217,17 @@ impl<'de, F: FnMut(&'de [u8])> Visitor<'de> for Elements<F> {
     }
 }
 
-/// `json` is valid. serde_json sets no limit on the depth of a value that it only skips.
+/// Whether `json`, which must be valid, nests deeper than the limit. serde_json sets no limit on
+/// the depth of a value that it only skips.
 fn nests_too_deep(json: &[u8]) -> bool {
     // Counting brackets is far quicker than following strings, and settles nearly every record.
     if memchr::memchr2_iter(b'[', b'{', json).nth(limits::JSON_DEPTH).is_none() {
         return false;
     }
-    let (mut depth, mut in_string, mut escaped) = (0, false, false);
-    json.iter().any(|byte| {
+    let mut depth = 0;
+    let mut in_string = false;
+    let mut escaped = false;
+    for byte in json {
         match byte {
             _ if escaped => escaped = false,
             b'\\' => escaped = true,
@@ -210,8 +236,11 @@ fn nests_too_deep(json: &[u8]) -> bool {
             b']' | b'}' if !in_string => depth -= 1,
             _ => {}
         }
-        depth > limits::JSON_DEPTH
-    })
+        if depth > limits::JSON_DEPTH {
+            return true;
+        }
+    }
+    false
 }
 
 #[cfg(test)]

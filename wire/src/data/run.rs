@@ -1,4 +1,10 @@
-//! Consecutive deltas of one lane for one stream: the unit that is proved, stored and copied.
+//! A run: consecutive deltas (writes) of one lane for one stream.
+//!
+//! A lane numbers the deltas that one origin server sent to one host. The run is the unit that is
+//! proved, stored in history and copied to followers. It has one slot for each lane number. A delta
+//! that the host rejects can be replaced by its hash, which leaves the run's own hash unchanged, so
+//! the origin's signature still verifies. Decoding enforces that a run has at least one slot, and
+//! that a delete is only ever the last.
 
 use bytes::Bytes;
 
@@ -8,17 +14,19 @@ use crate::base::hash::{Domain, Fields, Hash};
 use crate::base::limits;
 use crate::base::name::StreamName;
 
-/// One number of a lane.
+/// What a run holds at one lane number.
 #[derive(Debug, Clone)]
 pub enum Slot {
     Delta(Box<Delta>),
     /// A delta that did not commit. Followers get only its hash, which the origin's seal needs.
     Withheld(Hash),
-    /// A delta that its origin dropped before sending it. It keeps the lane dense, and does nothing.
+    /// A delta that its origin dropped before sending it. The slot does nothing but keep the lane's
+    /// numbers free of gaps.
     Dropped,
 }
 
-/// What a seal covers of a dropped slot. No delta has this hash, so only the origin can drop one.
+/// The hash of a dropped slot. No delta has this hash and the origin signs it, so only the origin
+/// can drop a delta.
 const DROPPED: Hash = Hash([0; 32]);
 
 impl Slot {
@@ -29,6 +37,7 @@ impl Slot {
         }
     }
 
+    /// The hash that the origin's signature covers for this slot.
     fn hash(&self) -> Hash {
         match self {
             Self::Delta(delta) => delta.hash(),
@@ -46,6 +55,7 @@ pub struct Run {
     pub stream: StreamName,
     /// The lane number of the first slot.
     pub first: u64,
+    /// One slot for each lane number from `first` on.
     pub slots: Vec<Slot>,
 }
 
@@ -55,7 +65,7 @@ impl Run {
         self.stream == *stream && !self.slots.last().is_some_and(is_delete)
     }
 
-    /// The deltas that are not withheld, each with its lane number.
+    /// The deltas that are neither withheld nor dropped, each with its lane number.
     pub fn deltas(&self) -> impl Iterator<Item = (u64, &Delta)> {
         (self.first..).zip(&self.slots).filter_map(|(number, slot)| Some((number, slot.delta()?)))
     }
@@ -70,7 +80,7 @@ impl Run {
         self.first + self.slots.len() as u64 - 1
     }
 
-    /// Replaces the deltas with these lane numbers by their hashes.
+    /// Replaces the deltas with these lane numbers by their hashes. `numbers` must be sorted.
     pub fn withhold(&mut self, numbers: &[u64]) {
         for (number, slot) in (self.first..).zip(&mut self.slots) {
             if slot.delta().is_some() && numbers.binary_search(&number).is_ok() {
@@ -88,17 +98,19 @@ impl Run {
     pub fn from_bytes(bytes: &Bytes) -> Result<Self, Malformed> {
         let mut decoder = Decoder::new(bytes);
         let run = Self::decode(&mut decoder, limits::BATCH_DELTAS)?;
-        decoder.finish().map(|()| run)
+        decoder.finish()?;
+        Ok(run)
     }
 
-    /// What the origin's seal covers of this run.
+    /// The run's leaf in its batch's Merkle tree. Withholding a delta does not change it.
     pub(crate) fn leaf(&self) -> Hash {
         let start = Fields::hashed_in(Domain::Run).text(self.stream.as_str()).number(self.first);
         self.slots.iter().fold(start, |fields, slot| fields.hash(&slot.hash())).finish()
     }
 
-    /// At least the length of its bytes.
+    /// An upper bound on the length of the run's encoding, for sizing a buffer.
     pub(crate) fn size(&self) -> usize {
+        // A slot without a delta is a tag and a hash.
         let slots = self.slots.iter().map(|slot| slot.delta().map_or(33, Delta::size));
         self.stream.as_str().len() + 16 + slots.sum::<usize>()
     }
@@ -116,6 +128,7 @@ impl Run {
         }
     }
 
+    /// Reads one run of at most `most_slots` slots, and checks its shape.
     pub(crate) fn decode(decoder: &mut Decoder<'_>, most_slots: usize) -> Result<Self, Malformed> {
         let (stream, first): (StreamName, u64) = decoder.take()?;
         ensure((1..1 << 62).contains(&first), "a lane number is out of range")?;

@@ -1,4 +1,10 @@
-//! How far a stream's history has come, and what the stream is at that point.
+//! The state of a stream at one point in its history, and the rule by which a delta (a write)
+//! advances it.
+//!
+//! A stream's name can be created and deleted many times; each lifetime is an incarnation. The
+//! history and its hash chain go on through all of them. The stream's host and every follower
+//! compute the same [`StreamState`] from the same deltas, and the host signs it, so the rule in
+//! `advance` is part of the wire format. Whether a delta is allowed is decided elsewhere.
 
 use std::time::Duration;
 
@@ -13,19 +19,20 @@ use crate::base::name::{ApplyName, StreamRef};
 /// A point in the history of one stream name. Later points compare greater.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Place {
-    /// The index of the latest create or delete.
+    /// The `index` of the latest create or delete.
     pub since: u64,
-    /// Records since then.
+    /// The number of records since the latest create or delete.
     pub version: u64,
-    /// Deltas committed under this name, through all its deletes and creates.
+    /// The number of deltas committed under this name, through all its deletes and creates.
     pub index: u64,
 }
 
 impl Place {
-    /// After all others.
+    /// A place after all others.
     pub const END: Self = Self { since: u64::MAX, version: u64::MAX, index: u64::MAX };
 
-    /// The point after this many deltas of something that only counts them.
+    /// The place after this many deltas in a sequence that has no versions or incarnations, such as
+    /// an origin's deltas on their way through a relay.
     #[doc(hidden)]
     pub fn after(deltas: u64) -> Self {
         Self { index: deltas, ..Self::default() }
@@ -39,30 +46,31 @@ pub struct Mark {
     pub hash: Hash,
 }
 
-/// Tells a stream from earlier and later ones of the same name: the start of the history hash after
-/// the delta that created it.
+/// The id of one lifetime of a stream, which tells it from earlier and later streams of the same
+/// name. It is the first 8 bytes of the history hash after the delta that created the stream.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Incarnation(#[serde(with = "postcard::fixint::be")] pub u64);
 
-/// The end of a stream, as a writer is told it.
+/// The end of a stream, as it is reported to a writer.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tail {
     pub incarnation: Incarnation,
+    /// The version of the last record, or 0 if there is none.
     pub version: u64,
     pub closed: bool,
 }
 
-/// When a stream's host deletes it unasked.
+/// When a stream's host deletes the stream by itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Expiry {
-    /// Once it has been neither written nor read for this long.
+    /// Once the stream has been neither written nor read for this long.
     Idle { seconds: u64 },
     /// At this time on the host's clock.
     At(Timestamp),
 }
 
 impl Expiry {
-    /// For a stream that was last used at `time`.
+    /// The time at which a stream that was last used at `time` expires.
     pub fn deadline(self, time: Timestamp) -> Timestamp {
         match self {
             Self::Idle { seconds } => time.after(Duration::from_secs(seconds)),
@@ -71,22 +79,24 @@ impl Expiry {
     }
 }
 
-/// What a stream has between its create and its delete.
+/// The properties that a stream has between its create and its delete.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Life {
     pub incarnation: Incarnation,
     pub content_type: ContentType,
+    /// Whether the stream takes no more records.
     pub closed: bool,
     pub expiry: Option<Expiry>,
-    /// What judges its records and keeps state from them, besides the append log.
+    /// The embedding program's rules that validate the stream's records and keep state from them.
     pub apply: Option<ApplyName>,
 }
 
 /// The result of a stream name's history so far.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamState {
+    /// The end of the history.
     pub mark: Mark,
-    /// Absent before the first create and after a delete.
+    /// The live stream. Absent before the first create and after a delete.
     pub life: Option<Life>,
 }
 
@@ -98,18 +108,21 @@ impl StreamState {
         Self { mark: Mark { place: Place::default(), hash }, life: None }
     }
 
+    /// The stream's end, or `None` if the stream does not exist.
     pub fn tail(&self) -> Option<Tail> {
         let life = self.life.as_ref()?;
         Some(Tail { incarnation: life.incarnation, version: self.mark.place.version, closed: life.closed })
     }
 
-    /// Takes in a delta that the host accepted, with the history hash after it. It judges nothing.
+    /// Moves past a delta that the host has accepted. `hash` is the history hash after that delta.
+    /// Nothing is validated here.
     pub(crate) fn advance(&mut self, delta: &Delta, hash: Hash) {
         let index = self.mark.place.index + 1;
         let fresh = Place { since: index, version: 0, index };
         self.mark = Mark { place: Place { index, ..self.mark.place }, hash };
         if *delta.change() == Change::Delete {
-            (self.mark.place, self.life) = (fresh, None);
+            self.mark.place = fresh;
+            self.life = None;
         } else if let (None, Some(content_type)) = (&self.life, delta.change().creates()) {
             let incarnation = Incarnation(u64::from_be_bytes(hash.start()));
             let (expiry, apply) = match delta.change() {

@@ -1,18 +1,24 @@
-//! What a link can do beyond the protocol of 0.1.0, and the frame in which its two ends agree on that.
+//! The optional features of a link between two peers, and the values with which they are
+//! negotiated. Each end sends an [`Introduction`], and may then use only the features that both
+//! offered. The types for detecting twins, which are two running copies of one server's directory,
+//! are here too.
 //!
 //! To add a capability:
 //!
 //! 1. Give it the next bit in [`Capabilities`], and a row in docs/wire-format.md.
-//! 2. Put its frames at the end of [`Frame`](crate::Frame), and name it for them in [`Frame::needs`](crate::Frame::needs).
+//! 2. Put its frames at the end of [`Frame`](crate::Frame), and list them in
+//!    [`Frame::needs`](crate::Frame::needs).
 //! 3. Send them only on a link whose capabilities contain it.
 //!
-//! It is then offered to peers, shown in the status, and switched off at random in the simulator.
+//! The capability is then offered to peers, shown in the status, and switched off at random in the
+//! simulator.
 
 use serde::{Deserialize, Serialize};
 
 use crate::base::id::Timestamp;
 
-/// A set of capabilities. A link has those that both of its ends offer, so the bits of later releases drop out.
+/// A set of capabilities. A link has those that both of its ends offer, so the bits of later
+/// releases drop out.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capabilities(u64);
 
@@ -21,7 +27,8 @@ bitflags::bitflags! {
     impl Capabilities: u64 {
         /// Tells two running copies of one server from a server that has restarted.
         const TWINS = 1 << 0;
-        /// Lets a host ask whether it has had all of a peer's writes and reads, before an idle stream expires.
+        /// Lets a host ask whether it has had all of a peer's writes and reads, before an idle
+        /// stream expires.
         const FLUSH = 1 << 1;
     }
 }
@@ -36,22 +43,23 @@ impl Capabilities {
 /// What each end of a `tidepost/2` connection says before its hello.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Introduction {
-    /// All that the sender offers.
+    /// All the capabilities that the sender offers.
     pub capabilities: Capabilities,
     pub instance: Instance,
-    /// The same as in its hello.
+    /// The sender's cluster epoch, equal to that in its hello.
     pub epoch: u64,
     /// The longest that the sender waits between two dials.
     pub redial_max_ms: u64,
 }
 
-/// A server from one start to its end. Two copies of one directory share a name and a key, but never an instance.
+/// A server process from one start to its end. Two copies of one directory share a name and a key,
+/// but never an instance.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Instance {
-    /// Random.
+    /// A random number, drawn at the start.
     #[serde(with = "postcard::fixint::be")]
     pub id: u64,
-    /// On its own wall clock. It is only shown to operators.
+    /// The time of the start on the server's own wall clock. It is only shown to operators.
     pub started_at: Timestamp,
 }
 
@@ -59,7 +67,7 @@ pub struct Instance {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Twin {
     pub instance: Instance,
-    /// The address of its end of the connection.
+    /// The network address from which the copy is connected.
     pub address: String,
 }
 
@@ -68,6 +76,7 @@ pub struct Twin {
 pub struct Twins {
     /// The copy that keeps the link.
     pub linked: Twin,
+    /// The copy whose connections are refused.
     pub refused: Twin,
     /// The refused copy counts as gone if it has not connected again after this long.
     pub valid_for_ms: u64,

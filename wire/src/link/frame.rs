@@ -1,4 +1,9 @@
-//! The frames of a link. Each is a big-endian `u32` length and then that many bytes of postcard.
+//! The frames of a link, which is the one TLS connection between two peers.
+//!
+//! Each frame is a big-endian `u32` length and then that many bytes of postcard. On one link each
+//! end can be an origin that sends deltas (writes), a host that orders its own streams, and a
+//! follower that copies the other's. This module only encodes and decodes; the replicator holds the
+//! state.
 //!
 //! Postcard has no field tags, so a released frame never changes: new variants go at the end, and
 //! each needs one of the [`Capabilities`]. docs/wire-format.md has the rules.
@@ -24,45 +29,53 @@ use crate::mesh::gossip::Gossip;
 
 /// The versions of the protocol between peers, newest first, as TLS negotiates them (ALPN).
 ///
-/// Version 2 adds only the [`Introduction`]. A link of version 1 is the same as one with no capabilities.
+/// Version 2 adds only the [`Introduction`]. A link of version 1 is the same as one with no
+/// capabilities.
 pub const PROTOCOLS: &[&[u8]] = &[b"tidepost/2", b"tidepost/1"];
 
-/// What TLS negotiates for a connection that only presents an invite.
+/// The ALPN name of a connection that only presents an invite.
 pub const JOIN_PROTOCOL: &[u8] = b"tidepost-join/1";
 
 /// How far a follower has committed what one host offers it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor {
-    /// Stands for the patterns that chose the streams. With other patterns the cursor is void.
+    /// The hash of the patterns that chose the streams. Under other patterns the cursor is void.
     pub view: Hash,
+    /// The last position in the host's commit index that the follower has committed.
     pub reach: BranchPosition,
 }
 
-/// A place in a host's commit index.
+/// A position in a host's commit index, tagged so that the host can tell whether it still has that
+/// same commit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BranchPosition {
     pub position: Position,
-    /// The random number of the start at which the host committed it. A host that has lost it has another there.
+    /// The random number that the host drew at the start after which it wrote this position. A host
+    /// that has lost the position and written it again has another number there.
     #[serde(with = "postcard::fixint::be")]
     pub branch: u64,
 }
 
-/// One of the sender's lanes to the receiver.
+/// The state of one of the sender's lanes to the receiver. A lane is the deltas sent between one
+/// start and stop, numbered from 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LaneOffer {
     pub lane: LaneId,
-    /// The sender has settled the lane through this number, and resends nothing at or below it.
+    /// The sender has the outcomes through this number, and resends nothing at or below it.
     pub floor: u64,
+    /// The last number that the receiver has acked, as far as the sender knows.
     pub acked: u64,
+    /// The last number in the lane. Decoding enforces that it is at least `floor`.
     pub length: u64,
 }
 
-/// The first frame in each direction, after the lineage.
+/// The handshake frame in each direction, which follows the sender's lineage and introduction.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub from: ServerName,
     pub to: ServerName,
-    /// The receiver's former keys, as the sender knows them. It proves nothing, and is only shown to the operator.
+    /// The receiver's former keys, as the sender knows them. The list proves nothing, and is only
+    /// shown to the operator.
     #[serde(deserialize_with = "at_most::<{ limits::FORMER_KEYS }, _, _>")]
     pub former_keys: Vec<PublicKey>,
     /// The sender drops a link that is silent for this long.
@@ -74,139 +87,153 @@ pub struct Hello {
     /// Which of the receiver's streams the sender wants a copy of.
     #[serde(deserialize_with = "at_most::<{ limits::PATTERNS }, _, _>")]
     pub follow: Vec<Pattern>,
-    /// Whether it does without what they held when it first asked.
+    /// Whether the sender goes without the records that those streams held when it first asked.
     pub follows_from_now: bool,
+    /// Where the sender, as a follower, wants the receiver's history to resume.
     pub cursor: Option<Cursor>,
-    /// Whether its copies may hold history that came by relay or bundle, of which `reach` tells nothing.
+    /// Whether the sender's copies may hold history that came by relay or bundle, which `reach`
+    /// does not cover.
     pub has_carried_history: bool,
-    /// How far the receiver had committed when it last sent a notice.
+    /// How far the receiver had committed when it last sent a commit notice. A host that finds this
+    /// beyond its own history has lost data.
     pub reach: BranchPosition,
     /// The sender's lanes that are not wholly settled, and its newest, oldest first.
     #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
     pub lanes: Vec<LaneOffer>,
     /// The start of a message that the sender was receiving when the last connection ended.
     pub partial: Option<Partial>,
-    /// If the sender is a cluster, the epoch of its coordinator. Otherwise 0.
+    /// The epoch of the sender's coordinator if the sender is a cluster, and otherwise 0.
     pub epoch: u64,
 }
 
-/// The first bytes of a message.
+/// Identifies the first bytes of a message, so that a new connection need not resend them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Partial {
+    /// The number of bytes that arrived.
     pub length: u64,
+    /// The hash of the bytes that arrived.
     pub hash: Hash,
 }
 
-/// All that a receiver has to tell a sender, counted from the start of the connection. It is also
-/// the heartbeat.
+/// A receiver's cumulative acknowledgement and flow-control credit, counted from the start of the
+/// connection. Acks also serve as heartbeats.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ack {
-    /// Data bytes taken. Every message that ends within them is on disk.
+    /// The data bytes received. Every message that ends within them is on disk.
     pub received: u64,
-    /// A message may start while the cost of those before it is below this.
+    /// A message may start while the total cost of the messages before it is below this.
     pub credit: u64,
-    /// History messages committed: the ack of their notices.
+    /// The number of history messages that have been committed, which acks their notices.
     pub committed: u64,
-    /// Outcome frames whose outcomes are on disk.
+    /// The number of outcome frames whose outcomes are on disk.
     pub settled: u64,
     /// The position of the newest run that the sender of this ack has for its follower, once known.
     pub announced: Option<Position>,
-    /// When it was sent, in microseconds on the sender's monotonic clock. Only differences mean anything.
+    /// When the ack was sent, in microseconds on its sender's monotonic clock. Only differences
+    /// mean anything.
     pub clock_us: u64,
 }
 
 /// Why a server ends a connection.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Goodbye {
-    /// Nothing is wrong: it is stopping, or its settings changed, or it has another connection.
+    /// Nothing is wrong: the sender is stopping, has new settings, or has another connection.
     Leaving,
-    /// It does not know the other side by this key and name.
+    /// The sender does not know the receiver by this key and name, or a twin has the link.
     Refused(String),
-    /// It met something that it cannot go on from.
+    /// The sender met an error from which this connection cannot go on.
     Fault(String),
 }
 
-/// One thing said on a link.
+/// One frame on a link.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Frame {
+    /// The sender's handshake.
     Hello(Box<Hello>),
-    /// The answer to a hello: how far each of its lanes is on the host's disk. A host that is recovering holds it back.
+    /// The answer to a hello: for each lane that it listed, the last number on the host's disk. A
+    /// host that is recovering delays this frame.
     Welcome {
         #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
         held: Vec<u64>,
     },
+    /// The last frame of a connection.
     Goodbye(Goodbye),
     /// A piece of a message, at this offset among all data bytes of the connection.
-    Data {
-        offset: u64,
-        ends_message: bool,
-        bytes: Bytes,
-    },
+    Data { offset: u64, ends_message: bool, bytes: Bytes },
+    /// The sender's progress as a receiver of messages.
     Ack(Ack),
     /// The commit notice for each run of the history message with this number.
     Notices {
         message: u64,
         #[serde(deserialize_with = "at_most::<{ limits::BATCH_RUNS }, _, _>")]
         words: Vec<CommitProof>,
-        /// Where the follower stands once they commit. Absent while it is filled from its marks.
+        /// Where the follower stands once these runs commit. Absent while the host is catching it
+        /// up stream by stream, from its marks.
         cursor: Option<Cursor>,
+        /// How far the host has committed. The follower returns this in its next hello.
         reach: BranchPosition,
     },
+    /// The host's decisions on batches of the receiver's deltas. `number` counts these frames from
+    /// 0.
     Outcomes {
         number: u64,
         #[serde(deserialize_with = "at_most::<{ limits::BATCH_RUNS }, _, _>")]
         batches: Vec<SealedOutcomes>,
     },
     /// The host cannot use the follower's cursor, and asks for the next page of its marks.
-    AskMarks {
-        page: u64,
-    },
+    AskMarks { page: u64 },
+    /// One page of the ends of the follower's copies. `more` says whether another page follows.
     Marks {
         page: u64,
-        /// Each with whether the copy was told that it has diverged.
+        /// Each stream, the end of its copy, and whether the follower was told that the copy has
+        /// diverged.
         #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")]
         marks: Vec<(StreamName, Mark, bool)>,
         more: bool,
     },
     /// The follower's mark for this stream is not in the host's history.
     Diverged(StreamName),
-    /// The host has repeated all that it may have sent before this connection and still stands by.
+    /// The host has resent every uncommitted run that it may have sent before this connection and
+    /// still means to commit.
     Replayed,
     /// The message at this offset starts with the partial one of the receiver's hello. Its pieces
     /// go on from there.
-    Resume {
-        offset: u64,
-    },
+    Resume { offset: u64 },
     /// These streams of the receiver's have been read at the sender, so they are not idle.
     Renew(#[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")] Vec<StreamName>),
-    /// The mark of a copy that had diverged is in the host's history now.
+    /// Withdraws a `Diverged`: the mark of this stream's copy is in the host's history now.
     Agreed(StreamName),
-    /// Counted from 0. The answer is a message.
+    /// A request for lost data, numbered from 0. The answer comes as a message.
     Question(u64, Question),
-    /// In the place of the frame of outcomes with this number: the host took in the lane's next deltas, through
-    /// this one, and has lost their outcomes.
-    Forgotten {
-        number: u64,
-        through: DeltaId,
-    },
-    /// The first frame in each direction has the sender's own, which may make it known to the receiver. Later ones
-    /// are those of other servers.
+    /// Replaces the `Outcomes` frame with this number: the host accepted the lane's next deltas,
+    /// through the one given, but has lost their outcomes.
+    Forgotten { number: u64, through: DeltaId },
+    /// A server's key rotations. The first frame in each direction has the sender's own, which may
+    /// make its key known to the receiver. Later ones are those of other servers.
     Lineage(Lineage),
-    /// Counted from 0. The next is sent once this one has been heard.
+    /// The sender's news for the mesh, numbered from 0. The next is sent once this one has been
+    /// acked.
     Gossip(u64, Box<Gossip>),
+    /// Acks the gossip with this number.
     GossipAck(u64),
+    /// A guest presents its invite. Only sent under [`JOIN_PROTOCOL`].
     Join(JoinRequest),
+    /// The inviter's answer to a `Join`.
     Joined(Joining),
-    /// Sent between the lineage and the hello, and only under `tidepost/2`.
+    /// The sender's capabilities. Sent between the lineage and the hello, and only under
+    /// `tidepost/2`.
     Introduction(Introduction),
-    /// Another instance has connected with the receiver's key. This is its id, for the receiver to send back.
+    /// Another instance, with this id, has connected with the receiver's key. A reply shows that
+    /// both are running.
     Probe(#[serde(with = "postcard::fixint::be")] u64),
+    /// Echoes the id of a `Probe`.
     ProbeReply(#[serde(with = "postcard::fixint::be")] u64),
-    /// The sender has found that the receiver is one of these two.
+    /// The sender has found that the receiver is one of two running copies of a server.
     Twins(Box<Twins>),
     /// Asks for a [`Frame::Flushed`] with this number, which rises from one request to the next.
     Flush(u64),
-    /// The receiver has acked all deltas that were queued for it when its request came, and has been told of all reads.
+    /// The answer to a `Flush`: every delta that was queued for the asker when its request came has
+    /// been acked, and every read of its streams has been reported.
     Flushed(u64),
 }
 
@@ -220,21 +247,22 @@ impl Frame {
         }
     }
 
-    /// Roughly the memory that it holds.
+    /// Roughly the bytes of memory that the frame holds, for bounding queues of frames.
     pub fn weight(&self) -> usize {
+        // A generous estimate for one entry of a list.
         const ITEM: usize = 512;
-        size_of::<Self>()
-            + match self {
-                Self::Data { bytes, .. } => bytes.len(),
-                Self::Notices { words, .. } => words.len() * ITEM,
-                Self::Outcomes { batches, .. } => batches.iter().map(|sealed| sealed.encoded.len() + ITEM).sum(),
-                Self::Marks { marks, .. } => marks.len() * ITEM,
-                Self::Lineage(lineage) => lineage.steps() * ITEM,
-                Self::Gossip(_, gossip) => gossip.weight(),
-                Self::Renew(streams) => streams.len() * ITEM,
-                Self::Question(_, Question::Runs { after, .. }) => after.len() * ITEM,
-                _ => 0,
-            }
+        let heap_bytes = match self {
+            Self::Data { bytes, .. } => bytes.len(),
+            Self::Notices { words, .. } => words.len() * ITEM,
+            Self::Outcomes { batches, .. } => batches.iter().map(|sealed| sealed.encoded.len() + ITEM).sum(),
+            Self::Marks { marks, .. } => marks.len() * ITEM,
+            Self::Lineage(lineage) => lineage.steps() * ITEM,
+            Self::Gossip(_, gossip) => gossip.weight(),
+            Self::Renew(streams) => streams.len() * ITEM,
+            Self::Question(_, Question::Runs { after, .. }) => after.len() * ITEM,
+            _ => 0,
+        };
+        size_of::<Self>() + heap_bytes
     }
 
     /// Appends the frame, with its length.
@@ -242,7 +270,7 @@ impl Frame {
         write_framed(self, buffer);
     }
 
-    /// Takes the first frame out of `buffer`, once all of it is there.
+    /// Removes the first frame from `buffer`. Returns `None` if the frame is incomplete.
     pub fn read_from(buffer: &mut BytesMut) -> Result<Option<Self>, Malformed> {
         let frame = read_framed(buffer, limits::FRAME_BYTES, "a frame is longer than the limit of 2 MiB")?;
         if let Some(Self::Hello(hello)) = &frame {

@@ -1,5 +1,10 @@
-//! What a server says of itself to those that it reaches through others. Relays pass bulletins on and cannot make
-//! them. Each has a topic, and on each topic only the newest counts.
+//! Announcements: the signed state that a server publishes to those that it reaches through relays
+//! or bundles.
+//!
+//! Two such servers, a pair of endpoints, may never share a connection, so announcements take the
+//! place of a link's handshake and acks. Relays pass them on but cannot forge them. Each
+//! announcement has a topic, and for each author and topic only the one with the highest serial
+//! counts. So losing, repeating or reordering them does no harm.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,37 +21,43 @@ use crate::data::grant::Pattern;
 use crate::data::question::Question;
 use crate::data::stream::Mark;
 
-/// The version of what travels through relays and in bundles.
+/// The newest version of the mesh's formats that this release reads.
 const VERSION: u32 = 1;
 
-/// One server's rising number, with which it tells newer things from older ones. It starts from the clock, so that
-/// it goes on rising after a loss of data, and is only ever compared with another of the same server.
+/// A rising number with which one server orders what it issues. It starts from the wall clock, so
+/// that it goes on rising after a loss of data. Serials of different servers are never compared.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Serial(pub u64);
 
-/// A random number that a server changes whenever it may have gone back on what it once said.
+/// A random number that a server changes whenever its earlier statements may no longer hold, as
+/// after a loss of data or the repair of a fork.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Era(pub u64);
 
-/// Stands for a stream's name in marks, which also pass through relays that may not read that stream.
+/// The hash of a stream's name. Marks use it in place of the name, because they also pass through
+/// relays that may not read the stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StreamId([u8; 16]);
 
 impl StreamId {
+    /// The least id, as the start of a range.
     pub const FIRST: Self = Self([0; 16]);
+    /// The greatest id, as the end of a range.
     pub const LAST: Self = Self([u8::MAX; 16]);
 
     pub fn of(name: &StreamName) -> Self {
         Self(Fields::hashed_in(Domain::StreamId).text(name.as_str()).finish().start())
     }
 
-    /// The page of marks that it is on.
+    /// The number of the page of marks that lists this stream.
     pub fn page(&self) -> u8 {
         self.0[0]
     }
 }
 
-/// In the order in which they are sent, so that each comes after those that give it its meaning.
+/// The key under which a newer announcement replaces an older one. Each variant stands for the
+/// [`Body`] of the same name. Announcements are sent in this order, so that each arrives after
+/// those needed to interpret it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Topic {
     RouteCard,
@@ -58,7 +69,7 @@ pub enum Topic {
 }
 
 impl Topic {
-    /// The server that it is for, unless it is for all.
+    /// The server that the topic is meant for, or `None` if it is for all.
     pub fn addressee(&self) -> Option<&ServerName> {
         match self {
             Self::RouteCard | Self::Heartbeat => None,
@@ -67,40 +78,53 @@ impl Topic {
     }
 }
 
-/// Whom a server reaches through others, and who may carry that.
+/// Which servers the author reaches through others, and which relays may carry that traffic.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RouteCard {
+    /// The author's present era.
     pub era: Era,
-    /// Each with the streams hosted at the author that it may be sent.
+    /// Each relay, with the patterns of the author's streams that it may be sent.
     pub relays: BTreeMap<ServerName, Vec<Pattern>>,
+    /// The other endpoints of the author's pairs.
     pub ends: BTreeSet<ServerName>,
 }
 
-/// What a hello would say, for a server with which there may never be a link.
+/// The author's settings for one other endpoint, which on a link would be in its hello.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PairSettings {
+    /// The author's streams that the addressee may copy.
     pub read: Vec<Pattern>,
+    /// The addressee's streams that the author wants a copy of.
     pub follow: Vec<Pattern>,
+    /// The most record bytes that the author admits in one delta.
     pub max_delta: u64,
+    /// The author's `link.expire_after` setting, in milliseconds.
     pub expire_after_ms: u64,
+    /// The addressee's former keys, as the author knows them.
     pub former_keys: Vec<PublicKey>,
-    /// The pages that the author has marks on. Any other is from before it lost them.
+    /// The pages on which the author has marks. Any other page that is still in circulation is from
+    /// before the author lost data.
     pub pages: BTreeSet<u8>,
 }
 
-/// How far the author has committed some of the addressee's streams, and whether each copy is broken.
+/// For some of the addressee's streams, the end of the author's committed copy, and whether that
+/// copy is broken.
 pub type MarkPage = BTreeMap<StreamId, (Mark, bool)>;
 
-/// How far the deltas between two servers have come. Its size does not depend on their lanes.
+/// How far the deltas between two endpoints have come, in both directions. Deltas are counted in a
+/// series that spans restarts, so the size does not grow with them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PairStatus {
-    /// The present series of the author's deltas for the addressee, how many of them are settled, and the last of those.
+    /// The present series of the author's deltas for the addressee.
     pub series: Serial,
+    /// The number of deltas in `series` whose outcomes the author has.
     pub settled: u64,
+    /// The id of the last settled delta.
     pub last_settled: Option<DeltaId>,
-    /// The addressee's present series, and any earlier one that a neighbour still holds.
+    /// What the author has of the addressee's present series, and of any earlier one that a
+    /// neighbour still stores.
     pub taken: BTreeMap<Serial, Taken>,
-    /// What the author asks, if it may have lost something.
+    /// The author's open request for data that it may have lost, with the request's serial.
     pub question: Option<(Serial, Question)>,
     /// The addressee's marks that are not in the author's history.
     pub diverged: BTreeMap<StreamId, Mark>,
@@ -109,31 +133,38 @@ pub struct PairStatus {
 /// How much of a series is on its host's disk.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Taken {
+    /// The host has every delta of the series through this number.
     pub through: u64,
+    /// The id of the delta at `through`.
     pub last: Option<DeltaId>,
 }
 
 impl Taken {
-    /// The host takes no more of the series. If its origin still needs it, that begins another.
+    /// The value for a series of which the host takes no more. An origin that still has deltas in
+    /// it begins another series.
     pub const TOMBSTONE: Self = Self { through: u64::MAX, last: None };
 }
 
-/// A sign of life.
+/// A sign that the author is running.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heartbeat {
-    /// The same for all beats from one start.
+    /// Identifies the author's process: all heartbeats since one start have the same value.
     pub run: Serial,
-    /// On the author's monotonic clock. It shows up a relay that saves beats and gives them out later.
+    /// The time on the author's monotonic clock. It exposes a relay that saves heartbeats and gives
+    /// them out later.
     pub clock_ms: u64,
 }
 
+/// The content of an announcement. A server name in a variant is the addressee's.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Body {
     RouteCard(RouteCard),
+    /// The author's marks for the streams whose ids start with this byte.
     Page(ServerName, u8, MarkPage),
     PairSettings(ServerName, PairSettings),
     PairStatus(ServerName, Box<PairStatus>),
-    /// The addressee's streams that have lately been read at the author, so that they are not idle.
+    /// The addressee's streams that have lately been read at the author, and so must not expire as
+    /// idle.
     Reads(ServerName, BTreeSet<StreamId>),
     Heartbeat(Heartbeat),
 }
@@ -156,13 +187,15 @@ impl Body {
 pub struct Announcement {
     pub author: ServerName,
     pub serial: Serial,
-    /// The newest version of the wire protocol that its author speaks. Two servers that have no link negotiate
-    /// nothing, so this is how a later release learns what it may send through a relay or in a bundle.
+    /// The newest version of the wire protocol that its author speaks. Two servers that have no
+    /// link negotiate nothing, so this is how a later release learns what it may send through a
+    /// relay or in a bundle.
     speaks: u32,
     pub encoded: Bytes,
     signature: Signature,
 }
 
+/// The bytes that an announcement's author signs.
 fn signed(author: &ServerName, serial: Serial, speaks: u32, encoded: &[u8]) -> Fields {
     let start = Fields::signed_as("tidepost 1 bulletin").text(author.as_str());
     start.number(serial.0).number(speaks.into()).hash(&Hash::of(encoded))
@@ -173,6 +206,7 @@ impl Announcement {
         Self::sign_speaking(VERSION, author, serial, body, key)
     }
 
+    /// Signs an announcement that claims the version `speaks`.
     fn sign_speaking(speaks: u32, author: &ServerName, serial: Serial, body: &Body, key: &SecretKey) -> Self {
         let encoded = encode(body);
         let signature = key.sign(&signed(author, serial, speaks, &encoded));
@@ -183,6 +217,7 @@ impl Announcement {
         key.verify(&signed(&self.author, self.serial, self.speaks, &self.encoded), &self.signature)
     }
 
+    /// Decodes the content. This does not check the signature: [`Self::verify`] does.
     pub fn body(&self) -> Result<Body, Malformed> {
         ensure(self.encoded.len() <= limits::ANNOUNCEMENT_BYTES, "a bulletin is longer than the limit of 1 MiB")?;
         decode(&self.encoded)
@@ -194,8 +229,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_from_a_later_release_is_read_and_no_relay_can_change_what_it_speaks() {
-        let (key, body) = (SecretKey::from_seed([1; 32]), Body::RouteCard(RouteCard::default()));
+    fn an_announcement_from_a_later_release_is_read_and_no_relay_can_change_what_it_speaks() {
+        let key = SecretKey::from_seed([1; 32]);
+        let body = Body::RouteCard(RouteCard::default());
         let later = Announcement::sign_speaking(VERSION + 1, &"north".parse().unwrap(), Serial(1), &body, &key);
         let read: Announcement = decode(&encode(&later)).unwrap();
         assert_eq!((read.verify(&key.public()), read.body()), (Ok(()), Ok(body)));

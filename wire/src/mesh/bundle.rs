@@ -1,8 +1,11 @@
-//! A bundle: what a link would carry, in a file.
+//! The format of a bundle: a file that carries replication traffic between two servers that have no
+//! connection.
 //!
-//! After [`MAGIC`] and a big-endian `u32` version come parts, each a `u32` length, a signature and a body. The
-//! signature covers the label and the part's number, so each part can be trusted before the next is read. The first
-//! body is a [`BundleHead`], and the last part is [`Part::End`].
+//! After [`MAGIC`] and a big-endian `u32` version come parts, each a `u32` length, a signature and
+//! a body. The first body is a [`BundleHead`], and the last part is [`Part::End`]. Each signature
+//! covers the bundle's sender, addressee and serial and the part's number, so a part can be trusted
+//! before the next is read, and cannot be moved. The caller does the file I/O, and must check each
+//! part's signature before it acts on the part.
 
 use bytes::{Buf, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
@@ -17,16 +20,25 @@ use crate::base::lineage::Lineage;
 use crate::base::name::ServerName;
 use crate::data::message::Message;
 
+/// The first bytes of every bundle.
 const MAGIC: &[u8] = b"tidepost bundle\n";
+/// The format that this release writes and reads.
 const VERSION: u32 = 1;
+/// The least version number that is taken for damage, not for a newer format.
+const IMPLAUSIBLE_VERSION: u32 = 1000;
+/// The size of the version, and of the length before each part.
+const U32_BYTES: usize = 4;
+/// The size of the signature that starts each part.
 const SIGNATURE_BYTES: usize = 64;
+/// The most bytes in one part: the largest message, with its signature and tag.
 const PART_BYTES: usize = limits::MESSAGE_BYTES + 1024;
 
+// The first byte of each body after the head gives its kind.
 const ITEMS: u8 = 0;
 const GOSSIP: u8 = 1;
 const END: u8 = 2;
 
-/// Why a bundle was not taken, or not all of it.
+/// Why a bundle, or the rest of one, was not imported.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum BundleError {
@@ -54,40 +66,50 @@ pub enum BundleError {
     WrongKey(ServerName),
 }
 
+/// The identity of one bundle, which the signature of each of its parts covers.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Label {
+    /// The server that exported and signed the bundle.
     pub from: ServerName,
+    /// The only server that may import the bundle.
     pub to: ServerName,
+    /// The exporter's serial, which orders its bundles.
     pub serial: Serial,
 }
 
+/// The body of a bundle's first part.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BundleHead {
     pub label: Label,
-    /// The exporter's own, and those that it knows of others.
+    /// The exporter's own key rotations, and then those that it knows of other servers.
     #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
     pub lineages: Vec<Lineage>,
 }
 
+/// The content of a part after the head.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Part {
+    /// Announcements and holdings. All gossip comes before the items.
     Gossip(Gossip),
     /// Encoded [`Item`](crate::Item)s.
     Items(Vec<Bytes>),
+    /// The last part. A bundle without it was cut short.
     End,
 }
 
 impl Label {
+    /// The bytes that the exporter signs for one part.
     fn signed(&self, number: u64, body: &[u8]) -> Fields {
         Fields::signed_as("tidepost 1 bundle").bytes(&encode(self)).number(number).hash(&Hash::of(body))
     }
 
+    /// Puts the length and the signature before a part's body.
     fn frame(&self, number: u64, body: &[u8], key: &SecretKey) -> Vec<u8> {
         let length = (SIGNATURE_BYTES + body.len()) as u32;
         [&length.to_be_bytes()[..], &encode(&key.sign(&self.signed(number, body))), body].concat()
     }
 
-    /// The bytes of the part with this number. The head is number 0.
+    /// Encodes and signs the part with this number. The head is number 0.
     pub fn seal(&self, number: u64, part: Part, key: &SecretKey) -> Bytes {
         let (kind, bytes) = match part {
             Part::Items(items) => {
@@ -102,38 +124,40 @@ impl Label {
 }
 
 impl BundleHead {
-    /// The first bytes of a bundle.
+    /// The first bytes of a bundle: the magic, the version and the signed head.
     pub fn seal(&self, key: &SecretKey) -> Bytes {
         [MAGIC, &VERSION.to_be_bytes(), &self.label.frame(0, &encode(self), key)].concat().into()
     }
 }
 
-/// One part, not yet checked.
+/// One part as it was read, before its signature has been checked.
 #[derive(Debug, Clone)]
 pub struct SealedPart {
+    /// The part's number in the bundle. The head is number 0.
     pub number: u64,
-    /// The byte of the file at which it starts.
+    /// The offset in the file at which the part starts.
     pub at: u64,
     signature: Signature,
     body: Bytes,
 }
 
 impl SealedPart {
+    /// Whether `key` signed this part, at this number, for the bundle with this label.
     pub fn is_signed(&self, label: &Label, key: &PublicKey) -> bool {
         key.verify(&label.signed(self.number, &self.body), &self.signature).is_ok()
     }
 
-    /// Its length, if it says that it holds items.
+    /// The length of the body, if the part claims to hold items.
     pub fn item_bytes(&self) -> Option<u64> {
         (self.number > 0 && self.body.first() == Some(&ITEMS)).then_some(self.body.len() as u64)
     }
 
-    /// Of the first part.
+    /// Decodes the first part of a bundle.
     pub fn head(&self) -> Result<BundleHead, Malformed> {
         decode(&self.body)
     }
 
-    /// Of any later one.
+    /// Decodes any part but the first.
     pub fn open(&self) -> Result<Part, Malformed> {
         match &self.body[..] {
             [END] => Ok(Part::End),
@@ -146,22 +170,28 @@ impl SealedPart {
     }
 }
 
-/// Divides the bytes of a bundle into parts, as they come. It holds one part at a time.
+/// Divides the bytes of a bundle into parts as they arrive, so that the whole file is never in
+/// memory.
 #[derive(Debug, Default)]
 pub struct BundleSplitter {
+    /// The bytes that have been pushed and not yet returned in a part.
     buffer: BytesMut,
-    /// The bytes before the buffer.
+    /// The offset in the file of the first byte of `buffer`. It is 0 until the magic and the
+    /// version have been read.
     at: u64,
+    /// The number of parts returned so far.
     parts: u64,
+    /// Whether the last part returned was [`Part::End`].
     has_ended: bool,
 }
 
 impl BundleSplitter {
+    /// Appends the next bytes of the file.
     pub fn push(&mut self, bytes: &[u8]) {
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// The next part, once all of it is there.
+    /// Removes the next part from the buffer. Returns `None` if more bytes are needed.
     pub fn next_part(&mut self) -> Result<Option<SealedPart>, BundleError> {
         if self.has_ended && !self.buffer.is_empty() {
             return Err(BundleError::Trailing(self.at));
@@ -169,20 +199,25 @@ impl BundleSplitter {
         if self.at == 0 && !self.take_opening()? {
             return Ok(None);
         }
-        let Some((length, rest)) = self.buffer.split_first_chunk::<4>() else { return Ok(None) };
-        let (length, at, arrived) = (u32::from_be_bytes(*length) as usize, self.at, rest.len());
+        let Some((length, rest)) = self.buffer.split_first_chunk::<U32_BYTES>() else { return Ok(None) };
+        let length = u32::from_be_bytes(*length) as usize;
+        let at = self.at;
         if !(SIGNATURE_BYTES..=PART_BYTES).contains(&length) {
             return Err(BundleError::Altered(at));
-        } else if arrived < length {
+        }
+        if rest.len() < length {
             return Ok(None);
         }
-        let bytes = self.buffer.split_to(4 + length).freeze().slice(4..);
+        let bytes = self.buffer.split_to(U32_BYTES + length).freeze().slice(U32_BYTES..);
         let signature = decode(&bytes[..SIGNATURE_BYTES]).map_err(|_| BundleError::Altered(at))?;
         let part = SealedPart { number: self.parts, at, signature, body: bytes.slice(SIGNATURE_BYTES..) };
-        (self.at, self.parts, self.has_ended) = (at + 4 + length as u64, self.parts + 1, part.body[..] == [END]);
+        self.at += (U32_BYTES + length) as u64;
+        self.parts += 1;
+        self.has_ended = part.body[..] == [END];
         Ok(Some(part))
     }
 
+    /// Checks and removes the magic and the version. Returns whether all their bytes had arrived.
     fn take_opening(&mut self) -> Result<bool, BundleError> {
         if !MAGIC.starts_with(&self.buffer[..self.buffer.len().min(MAGIC.len())]) {
             return Err(BundleError::Foreign);
@@ -190,15 +225,16 @@ impl BundleSplitter {
         match self.buffer.get(MAGIC.len()..).and_then(<[u8]>::first_chunk).map(|bytes| u32::from_be_bytes(*bytes)) {
             None => return Ok(false),
             Some(VERSION) => {}
-            Some(version @ VERSION..1000) => return Err(BundleError::Newer(version)),
+            Some(version @ VERSION..IMPLAUSIBLE_VERSION) => return Err(BundleError::Newer(version)),
             Some(_) => return Err(BundleError::Altered(0)),
         }
-        self.at = MAGIC.len() as u64 + 4;
-        self.buffer.advance(MAGIC.len() + 4);
+        self.at = (MAGIC.len() + U32_BYTES) as u64;
+        self.buffer.advance(MAGIC.len() + U32_BYTES);
         Ok(true)
     }
 
-    /// To be asked once all bytes have come, and all parts have been taken.
+    /// Fails if the bundle lacks its last part. Call this once all bytes have been pushed and all
+    /// parts taken.
     pub fn finish(&self) -> Result<(), BundleError> {
         if self.has_ended { Ok(()) } else { Err(BundleError::Cut(self.at + self.buffer.len() as u64)) }
     }

@@ -1,5 +1,8 @@
-//! What two neighbours in a mesh tell each other besides items. Only the bulletins are signed. The rest is the
-//! neighbour's own word, which changes nothing but what that neighbour is sent.
+//! Gossip: the control data that two neighbours in a mesh exchange, on a link or in a bundle.
+//!
+//! It forwards signed announcements, and reports which ranges of items the sender stores and how
+//! much room it has. Only the announcements are signed. The rest is the neighbour's own claim, so
+//! it must affect nothing but what that neighbour is sent.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,52 +14,62 @@ use crate::base::limits;
 use crate::base::name::ServerName;
 use crate::data::stream::Place;
 
-/// What a server has on its disk of one subject.
+/// What a server has on disk of one subject: a route of envelopes, or a stream's history.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holding {
-    #[serde(deserialize_with = "RangeSet::told")]
+    /// The ranges that the server has, and need not be sent.
+    #[serde(deserialize_with = "RangeSet::deserialize_capped")]
     pub ranges: RangeSet,
-    /// The end of its own copy. A host that feeds it over a link carries to it only what is missing before that.
+    /// The end of the server's own copy of the stream. A host that also feeds the server over a
+    /// link sends as items only what is missing before this place.
     pub copied: Place,
 }
 
+/// One update from a neighbour.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gossip {
-    /// Each with how long ago it was signed, in milliseconds, if it is a beat and the sender knows.
+    /// Announcements to pass on. A heartbeat comes with its age in milliseconds, if the sender
+    /// knows it.
     #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
     pub announcements: Vec<(Announcement, Option<u64>)>,
-    /// Those that have changed.
+    /// The holdings that have changed since the sender last reported them.
     #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
     pub holdings: Vec<(Subject, Holding)>,
-    /// Present when the sender has nothing more to tell.
+    /// Present when the sender has no more announcements or holdings to report.
     pub summary: Option<Summary>,
 }
 
+/// The state of the sender once it has reported all its announcements and holdings.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
-    /// The messages of items that its holdings take account of.
+    /// The number of the receiver's messages of items that the reported holdings account for.
     pub taken: u64,
-    /// If it has nothing more that it can send now, the messages that it has sent.
+    /// The number of messages of items that the sender has sent, if it has nothing more that it can
+    /// send now.
     pub sent: Option<u64>,
-    /// The bytes that it has room for, of parcels and of history.
+    /// The bytes that the sender has room for: first of envelopes, and then of history.
     pub room: [u64; 2],
-    /// These rise when it may take bulletins that it did not take before, and when it may take such items.
+    /// A counter that rises when the sender has recomputed its routes, and so may accept
+    /// announcements that it declined before.
     pub rethought: u64,
+    /// A counter that rises when the sender has made room, and so may accept items that it declined
+    /// before.
     pub freed: u64,
-    /// The servers to which it has a path of links that are up, with the number of those links.
+    /// The servers to which the sender has a path of links that are up, each with the number of
+    /// hops.
     #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
     pub near: Vec<(ServerName, u8)>,
 }
 
 impl Holding {
-    /// At least the bytes that it takes in tidings, with its subject.
+    /// An estimate of the bytes that the holding and its subject take in gossip.
     pub fn weight(&self) -> usize {
         64 * (self.ranges.iter().len() + 1)
     }
 }
 
 impl Gossip {
-    /// Roughly the memory that it holds.
+    /// Roughly the bytes of memory that the gossip holds.
     pub fn weight(&self) -> usize {
         let announcements = self.announcements.iter().map(|(announcement, _)| announcement.encoded.len() + 128);
         announcements.chain(self.holdings.iter().map(|(_, holding)| holding.weight())).sum()

@@ -1,4 +1,9 @@
-//! What relays and bundles carry. Each item can be checked alone, and says where it belongs.
+//! The items that relays and bundle files carry between servers that have no direct link.
+//!
+//! An item is either an envelope, addressed from one server to another, or a committed run of a
+//! stream's history, which any follower may use. Each item is signed by its author and says where
+//! it belongs, so every hop can verify it alone and items may arrive in any order. This module
+//! defines the values; the replicator verifies, stores and forwards them.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -14,9 +19,10 @@ use crate::data::outcome::SealedOutcomes;
 use crate::data::proof::{CommitProof, Statement};
 use crate::data::stream::{Life, Place};
 
+/// What the body of an envelope holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum EnvelopeKind {
-    /// The bytes of a [`Batch`](crate::Batch).
+    /// An encoded [`Batch`](crate::Batch).
     Deltas,
     /// An encoded [`EnvelopeOutcomes`].
     Outcomes,
@@ -24,28 +30,31 @@ pub enum EnvelopeKind {
     Answer,
 }
 
-/// Parcels of one kind from one server to another, in one order.
-///
-/// A series numbers an origin's deltas for a host through all its lanes, so one number is a mark for them all. The
-/// outcomes go back under the same numbers. An origin begins another series whenever a number could mean two things.
+/// One ordered sequence of envelopes of one kind, from one server to another.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Route {
     pub from: ServerName,
     pub to: ServerName,
     pub kind: EnvelopeKind,
+    /// The id of the numbering that the envelopes use.
+    ///
+    /// A series numbers an origin's deltas for a host through all its restarts, so one number says
+    /// how far they have come. The outcomes go back under the same numbers. An origin begins
+    /// another series whenever a number could otherwise mean two things.
     pub series: Serial,
 }
 
-/// Something of which a server can hold stretches.
+/// A sequence of items, of which a server can store some ranges.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Subject {
-    /// Its places count deltas.
+    /// The envelopes of one route. Its places count deltas.
     Envelopes(Route),
+    /// The committed runs of one stream, given by its host and the hash of its name.
     History(ServerName, StreamId),
 }
 
 impl Subject {
-    /// The server that signs its items.
+    /// The server that signs this subject's items.
     pub fn signer(&self) -> &ServerName {
         match self {
             Self::Envelopes(route) => &route.from,
@@ -54,62 +63,78 @@ impl Subject {
     }
 }
 
+/// An envelope's address, and its position in its route.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EnvelopeHeader {
     pub route: Route,
-    /// The host's, as far as the sender knew it. Deltas that were sent before a loss are not taken after it.
+    /// For deltas, the host's era as far as the sender knew it. A host changes its era after a
+    /// loss, and so refuses deltas that were sent before the loss.
     pub era: Era,
-    /// The parcel has the deltas after `start` and through `end`. Those through `floor` were settled when it left.
+    /// For deltas, the number through which the series was settled when the envelope left.
     pub floor: u64,
+    /// The envelope covers the deltas after this number in the series.
     pub start: u64,
+    /// The number in the series of the last delta that the envelope covers.
     pub end: u64,
 }
 
 impl Statement {
-    /// "This is what I send under this waybill."
+    /// The statement that a sender signs for an envelope with this header and body.
     pub fn envelope(header: &EnvelopeHeader, body: &[u8]) -> Self {
         Self(Fields::hashed_in(Domain::Envelope).hash(&Hash::of(body)).bytes(&encode(header)).finish())
     }
 }
 
-/// The outcomes for one parcel of deltas. There are none if the host has lost them.
+/// The outcomes for one envelope of deltas.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EnvelopeOutcomes {
+    /// The id of the last delta in that envelope.
     pub last: DeltaId,
+    /// The signed outcomes. Empty if the host has lost them.
     #[serde(deserialize_with = "at_most::<{ limits::BATCH_DELTAS }, _, _>")]
     pub batches: Vec<SealedOutcomes>,
 }
 
+/// A signed body on its way from one server to another.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Envelope {
     pub header: EnvelopeHeader,
+    /// An encoded value of the kind that the header's route names.
     pub body: Bytes,
+    /// The sender's signature over the header and the body.
     pub word: CommitProof,
 }
 
-/// A committed run, with its notice.
+/// A committed run of one stream's deltas, with everything needed to verify it alone.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CarriedRun {
     pub host: ServerName,
-    /// The host's, as far as the sender knows it.
+    /// The host's era, as far as the sender knows it. No signature covers this field.
     pub era: Era,
     pub placement: Placement,
-    /// The bytes of a [`Run`](crate::Run), and what the stream was before it.
+    /// An encoded [`Run`](crate::Run).
     pub run: Bytes,
+    /// What the stream was before the run.
     pub life: Option<Life>,
+    /// The host's signature that the run has committed.
     pub notice: CommitProof,
+    /// Present if the host no longer has the history just before the run.
     pub skip: Option<Skip>,
 }
 
-/// The host's word that a copy at or after `from` may go on with this run. A relay cannot make a gap without it.
+/// The host's signed permission for a copy to jump over missing history to a run. A relay cannot
+/// make a gap without one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Skip {
+    /// A copy that ends at or after this place may go on with the run.
     pub from: Place,
     /// The records through this version are gone.
     pub floor: u64,
+    /// The host's signature over [`Statement::skip`].
     pub word: CommitProof,
 }
 
+/// The unit that a relay stores and forwards.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Item {
     Envelope(Box<Envelope>),
@@ -117,7 +142,7 @@ pub enum Item {
 }
 
 impl Item {
-    /// The server that it says it is from.
+    /// The server that the item claims to be from. No signature is checked.
     pub fn signer(&self) -> &ServerName {
         match self {
             Self::Envelope(envelope) => &envelope.header.route.from,

@@ -1,4 +1,6 @@
-//! Does with a stranger's bytes all that a server would. The fuzz targets run the same code.
+//! Runs untrusted bytes through every decoder and check that a server would use. No input may cause
+//! a panic, and whatever decodes must survive a round trip. The property tests and the fuzz targets
+//! both call this code.
 
 use bytes::{Bytes, BytesMut};
 use tidepost_wire::{
@@ -6,7 +8,7 @@ use tidepost_wire::{
     encode,
 };
 
-/// Whatever is read as a frame reads the same when it is written again.
+/// Decodes the bytes as frames, and asserts that each reads the same when it is encoded again.
 pub(crate) fn frames(bytes: &[u8]) {
     if let Ok(Some(frame)) = MemberFrame::read_from(&mut BytesMut::from(bytes), MemberFrame::JOIN_BYTES) {
         assert_eq!(decode(&encode(&frame)), Ok(frame));
@@ -65,6 +67,8 @@ pub(crate) fn deltas(bytes: &[u8]) {
     }
 }
 
+/// Decodes the bytes as a batch, and asserts that its accessors agree and that a stranger's key
+/// does not verify it.
 fn batch(bytes: Bytes) {
     let Ok(batch) = Batch::from_bytes(bytes) else { return };
     static STRANGER: std::sync::LazyLock<SecretKey> = std::sync::LazyLock::new(|| SecretKey::from_seed([9; 32]));
@@ -77,11 +81,15 @@ fn batch(bytes: Bytes) {
     }
 }
 
-/// Records that pass their check are as many and as long as it says.
+/// Asserts that records which pass their check have the count and the length that it reports.
 fn records(run: &Run) {
     for (_, delta) in run.deltas() {
-        let (mut count, mut bytes) = (0, 0);
-        let divided = delta.records().for_each(|record| (count, bytes) = (count + 1, bytes + record.len()));
+        let mut count = 0;
+        let mut bytes = 0;
+        let divided = delta.records().for_each(|record| {
+            count += 1;
+            bytes += record.len();
+        });
         if let Ok(checked) = delta.check() {
             assert_eq!((divided, count, bytes), (Ok(()), delta.records().count(), checked));
         }

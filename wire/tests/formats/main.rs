@@ -1,4 +1,5 @@
-//! Properties of every format: what is written reads back, and no bytes can cause a panic.
+//! Property tests of every wire format: what is encoded decodes to the same value, signatures cover
+//! all that they should, limits hold, and no bytes cause a panic. `values` generates the inputs.
 
 mod exercise;
 mod values;
@@ -25,7 +26,7 @@ fn flipped(bytes: &[u8], at: Index, bit: u8) -> Vec<u8> {
     bytes
 }
 
-/// All that a seal stands for.
+/// Everything in a batch that its signature must cover.
 fn meaning(batch: &Batch) -> impl PartialEq + std::fmt::Debug + use<> {
     let deltas = batch
         .runs()
@@ -39,7 +40,9 @@ proptest! {
 
     #[test]
     fn frames_read_back_however_the_bytes_are_divided(frames in vec(frame(), 1..5), step in 1..200usize) {
-        let (bytes, mut buffer, mut read) = (frames.iter().flat_map(frame_bytes).collect::<Vec<_>>(), BytesMut::new(), Vec::new());
+        let bytes = frames.iter().flat_map(frame_bytes).collect::<Vec<_>>();
+        let mut buffer = BytesMut::new();
+        let mut read = Vec::new();
         for part in bytes.chunks(step) {
             buffer.extend_from_slice(part);
             read.extend(std::iter::from_fn(|| Frame::read_from(&mut buffer).unwrap()));
@@ -75,7 +78,8 @@ proptest! {
 
     #[test]
     fn only_the_origin_can_drop_a_delta(batch in batch(), which: Index, slot: Index) {
-        let (n, key) = (which.index(batch.runs().len()), origin_key().public());
+        let n = which.index(batch.runs().len());
+        let key = origin_key().public();
         let mut run = batch.runs()[n].clone();
         let at = slot.index(run.slots.len());
         prop_assume!(std::mem::replace(&mut run.slots[at], tidepost_wire::Slot::Dropped).delta().is_some());
@@ -85,7 +89,8 @@ proptest! {
     #[test]
     fn a_run_proves_its_author_alone_and_with_deltas_withheld(batch in batch(), which: Index, withheld: Index) {
         let n = which.index(batch.runs().len());
-        let (header, key) = (batch.header(), origin_key().public());
+        let header = batch.header();
+        let key = origin_key().public();
         let mut run = Run::from_bytes(&batch.bytes().slice(batch.range_of(n))).unwrap();
         run.withhold(&[run.first + withheld.index(run.slots.len()) as u64]);
         let mut run = Run::from_bytes(&run.to_bytes()).unwrap();
@@ -99,7 +104,8 @@ proptest! {
     #[test]
     fn the_history_hash_covers_the_time_the_stamp_and_the_lane(batch in batch()) {
         prop_assume!(batch.runs()[0].deltas().next().is_some());
-        let (run, placement) = (&batch.runs()[0], placement_of(&batch, 0));
+        let run = &batch.runs()[0];
+        let placement = placement_of(&batch, 0);
         let start = StreamState { mark: placement.before, life: None };
         prop_assert_eq!(placement.state_after(start, run).mark.hash, placement.hash_after(run));
         for other in [
@@ -112,12 +118,15 @@ proptest! {
     }
 
     #[test]
-    fn a_hosts_word_holds_for_its_statement_only(notices in vec((stream(), mark()), 1..9), outcomes in outcomes()) {
-        let (host, origin, encoded) = ("north".parse().unwrap(), "south".parse().unwrap(), encode(&outcomes));
+    fn a_commit_proof_holds_for_its_statement_only(notices in vec((stream(), mark()), 1..9), outcomes in outcomes()) {
+        let host = "north".parse().unwrap();
+        let origin = "south".parse().unwrap();
+        let encoded = encode(&outcomes);
         prop_assert_eq!(decode::<Outcomes>(&encoded).unwrap(), outcomes);
         let statements = notices.iter().map(|(stream, mark)| Statement::skip(stream, Place::default(), mark, 0));
         let statements: Vec<_> = statements.chain([Statement::outcomes(&origin, &encoded)]).collect();
-        let (words, key) = (CommitProof::seal(&host, &host_key(), &statements), host_key().public());
+        let words = CommitProof::seal(&host, &host_key(), &statements);
+        let key = host_key().public();
         let mut checker = ProofVerifier::new(host.clone(), &[origin_key().public(), key]);
         for (statement, word) in statements.iter().zip(&words) {
             prop_assert!(checker.check(*statement, &decode(&encode(word)).unwrap()).is_ok());
@@ -128,7 +137,8 @@ proptest! {
 
     #[test]
     fn a_notice_covers_all_of_its_run_and_the_seal_of_its_origin(batch in batch(), at: Index, bit in 0..8u8) {
-        let (placement, run) = (placement_of(&batch, 0), &batch.runs()[0]);
+        let placement = placement_of(&batch, 0);
+        let run = &batch.runs()[0];
         let after = placement.state_after(StreamState { mark: placement.before, life: None }, run);
         let word = CommitProof::seal(&placement.origin, &host_key(), &[Statement::notice(&placement, run, &after)]).remove(0);
         let mut checker = ProofVerifier::new(placement.origin.clone(), &[host_key().public()]);
@@ -142,9 +152,12 @@ proptest! {
     #[test]
     fn a_bundle_reads_back_however_the_bytes_are_divided(gossip in gossip(), items in items(), step in 1..200usize) {
         let label = Label { from: "south".parse().unwrap(), to: "north".parse().unwrap(), serial: Serial(7) };
-        let (head, parts) = (BundleHead { label: label.clone(), lineages: vec![lineage()] }, [Part::Gossip(gossip), Part::Items(items), Part::End]);
+        let head = BundleHead { label: label.clone(), lineages: vec![lineage()] };
+        let parts = [Part::Gossip(gossip), Part::Items(items), Part::End];
         let sealed = (1..).zip(&parts).map(|(number, part)| label.seal(number, part.clone(), &origin_key()));
-        let (file, mut splitter, mut read) = ([head.seal(&origin_key())].into_iter().chain(sealed).collect::<Vec<_>>().concat(), BundleSplitter::default(), Vec::new());
+        let file = [head.seal(&origin_key())].into_iter().chain(sealed).collect::<Vec<_>>().concat();
+        let mut splitter = BundleSplitter::default();
+        let mut read = Vec::new();
         for piece in file.chunks(step) {
             prop_assert!(splitter.finish().is_err());
             splitter.push(piece);
@@ -159,7 +172,8 @@ proptest! {
 
     #[test]
     fn json_records_keep_their_text(texts in vec(json_text(), 0..8)) {
-        let (records, mut read) = (Records::json(format!(" [ {} ]\n", texts.join(" ,\n")).into()).unwrap(), Vec::new());
+        let records = Records::json(format!(" [ {} ]\n", texts.join(" ,\n")).into()).unwrap();
+        let mut read = Vec::new();
         records.for_each(|record| read.push(String::from_utf8(record.to_vec()).unwrap())).unwrap();
         prop_assert_eq!(records.check(), Ok(texts.concat().len()));
         prop_assert_eq!(read, texts);
@@ -167,7 +181,9 @@ proptest! {
 
     #[test]
     fn names_ids_and_keys_read_back_from_their_text(name in stream(), host in server(), lane: u64, number: u64, seed: [u8; 32]) {
-        let (stream, id, key) = (name.at(&host), LaneId(lane).delta(number), SecretKey::from_seed(seed));
+        let stream = name.at(&host);
+        let id = LaneId(lane).delta(number);
+        let key = SecretKey::from_seed(seed);
         prop_assert_eq!(stream.to_string().parse(), Ok(stream));
         prop_assert_eq!(id.to_string().parse(), Ok(id));
         prop_assert_eq!(key.public().to_string().parse(), Ok(key.public()));
@@ -228,7 +244,7 @@ fn a_message_cannot_decompress_past_its_limit_or_its_stated_length() {
     assert!(Message::from_bytes(&Bytes::from(understated)).unwrap_err().to_string().contains("length that it states"));
 }
 
-/// Writes a start for the fuzzers, since they would seldom come upon a valid batch by chance.
+/// Writes a seed corpus for the fuzzers, since they would seldom come upon a valid batch by chance.
 #[test]
 #[ignore = "run by fuzz/run"]
 fn write_fuzz_corpus() {

@@ -1,4 +1,5 @@
-//! Arbitrary valid values of each format.
+//! The proptest strategies that generate valid values of each wire format, for the round-trip tests
+//! in `main.rs`. Every value stays within the protocol's limits, so a decoder must accept it.
 
 use bytes::Bytes;
 use proptest::collection::vec;
@@ -87,7 +88,7 @@ fn delta() -> impl Strategy<Value = Delta> {
     )
 }
 
-/// Sealed with [`origin_key`].
+/// A batch that is sealed with [`origin_key`].
 pub(crate) fn batch() -> impl Strategy<Value = Batch> {
     let follows = option::of((any::<u64>(), 1..1000u64).prop_map(|(lane, number)| LaneId(lane).delta(number)));
     let deltas = vec((0..2usize, option::weighted(0.9, delta())), 1..7);
@@ -95,7 +96,8 @@ pub(crate) fn batch() -> impl Strategy<Value = Batch> {
         |(origin, lane, follows, lamport, floor, streams, deltas)| {
             let mut runs = Vec::<Run>::new();
             for (first, (which, delta)) in (floor + 1..).zip(deltas) {
-                let (stream, slot) = (streams[which].clone(), delta.map(Box::new).map_or(Slot::Dropped, Slot::Delta));
+                let stream = streams[which].clone();
+                let slot = delta.map(Box::new).map_or(Slot::Dropped, Slot::Delta);
                 match runs.last_mut().filter(|run| run.continues_with(&stream)) {
                     Some(run) => run.slots.push(slot),
                     None => runs.push(Run { stream, first, slots: vec![slot] }),
@@ -122,7 +124,7 @@ pub(crate) fn placement_of(batch: &Batch, run: usize) -> Placement {
 }
 
 fn sealed_outcomes() -> impl Strategy<Value = SealedOutcomes> {
-    (outcomes(), words())
+    (outcomes(), proofs())
         .prop_map(|(outcomes, mut words)| SealedOutcomes { encoded: encode(&outcomes), word: words.remove(0) })
 }
 
@@ -137,7 +139,7 @@ fn question() -> impl Strategy<Value = Question> {
 }
 
 fn answer() -> impl Strategy<Value = Answer> {
-    let run = (batch(), words()).prop_map(|(batch, mut words)| {
+    let run = (batch(), proofs()).prop_map(|(batch, mut words)| {
         let applied = AppliedRun { placement: placement_of(&batch, 0), start: None, run: batch.runs()[0].to_bytes() };
         NoticedRun { applied, life: None, notice: words.remove(0) }
     });
@@ -181,8 +183,8 @@ pub(crate) fn message() -> impl Strategy<Value = Message> {
 pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
     let parts = (0..25, any::<u64>(), number(), any::<bool>(), expiry(), apply(), ".{0,8}");
     let outcome = parts.prop_map(|(kind, incarnation, version, closed, expiry, apply, reason)| {
-        let (tail, content_type) =
-            (Tail { incarnation: Incarnation(incarnation), version, closed }, ContentType::json());
+        let tail = Tail { incarnation: Incarnation(incarnation), version, closed };
+        let content_type = ContentType::json();
         Outcome::Rejected(match kind {
             0 => return Outcome::Committed(tail),
             1 => return Outcome::Duplicate(tail),
@@ -234,15 +236,15 @@ pub(crate) fn outcomes() -> impl Strategy<Value = Outcomes> {
     )
 }
 
-fn reach() -> impl Strategy<Value = BranchPosition> {
+fn branch_position() -> impl Strategy<Value = BranchPosition> {
     (number(), any::<u64>()).prop_map(|(position, branch)| BranchPosition { position: Position(position), branch })
 }
 
 fn cursor() -> impl Strategy<Value = Option<Cursor>> {
-    option::of((hash(), reach()).prop_map(|(view, reach)| Cursor { view, reach }))
+    option::of((hash(), branch_position()).prop_map(|(view, reach)| Cursor { view, reach }))
 }
 
-fn words() -> impl Strategy<Value = Vec<CommitProof>> {
+fn proofs() -> impl Strategy<Value = Vec<CommitProof>> {
     let notices =
         vec((stream(), mark()).prop_map(|(stream, mark)| Statement::skip(&stream, Place::default(), &mark, 0)), 1..5);
     (server(), notices).prop_map(|(host, notices)| CommitProof::seal(&host, &host_key(), &notices))
@@ -263,14 +265,16 @@ fn route() -> impl Strategy<Value = Route> {
 }
 
 pub(crate) fn items() -> impl Strategy<Value = Vec<Bytes>> {
-    let envelope = (route(), [number(), number(), number()], bytes(), words()).prop_map(
+    let envelope = (route(), [number(), number(), number()], bytes(), proofs()).prop_map(
         |(route, [floor, start, end], body, mut words)| {
             let header = EnvelopeHeader { route, era: Era(floor), floor, start, end };
             Item::Envelope(Envelope { header, body, word: words.remove(0) }.into())
         },
     );
-    let run = (batch(), words()).prop_map(|(batch, mut words)| {
-        let (host, placement, run) = (batch.header().host.clone(), placement_of(&batch, 0), batch.runs()[0].to_bytes());
+    let run = (batch(), proofs()).prop_map(|(batch, mut words)| {
+        let host = batch.header().host.clone();
+        let placement = placement_of(&batch, 0);
+        let run = batch.runs()[0].to_bytes();
         let skip = words.get(1).map(|word| Skip { from: Place::default(), floor: 1, word: word.clone() });
         Item::Run(CarriedRun { host, era: Era(1), placement, run, life: None, notice: words.remove(0), skip }.into())
     });
@@ -309,7 +313,14 @@ fn hello() -> impl Strategy<Value = Hello> {
     });
     let partial = option::of((number(), hash()).prop_map(|(length, hash)| Partial { length, hash }));
     let lists = [patterns(), patterns(), patterns(), patterns()];
-    ([server(), server()], any::<[u64; 2]>(), lists, (cursor(), reach(), any::<bool>()), vec(lane, 0..3), partial)
+    (
+        [server(), server()],
+        any::<[u64; 2]>(),
+        lists,
+        (cursor(), branch_position(), any::<bool>()),
+        vec(lane, 0..3),
+        partial,
+    )
         .prop_map(
             |(
                 [from, to],
@@ -372,7 +383,7 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
             bytes
         }),
         ack.prop_map(Frame::Ack),
-        (number(), words(), cursor(), reach()).prop_map(|(message, words, cursor, reach)| Frame::Notices {
+        (number(), proofs(), cursor(), branch_position()).prop_map(|(message, words, cursor, reach)| Frame::Notices {
             message,
             words,
             cursor,

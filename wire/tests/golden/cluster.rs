@@ -1,4 +1,5 @@
-//! The frames between members, and the pages of a role log.
+//! Golden samples of the frames between a cluster's members, and of the pages of a role log. Each
+//! value here must encode to its released bytes in `samples.txt`, and decode from them.
 
 use bytes::BytesMut;
 use tidepost_wire::*;

@@ -1,4 +1,5 @@
-//! Deltas, batches, the history hash, notices and outcomes.
+//! Golden samples of deltas, batches, the history hash, commit notices and outcomes. Each value
+//! here must encode to its released bytes in `samples.txt`, and decode from them.
 
 use tidepost_wire::*;
 
@@ -54,13 +55,13 @@ fn batches(samples: &mut Samples) {
 
 fn runs(samples: &mut Samples) {
     let mut kinds = [false; 3];
-    for (n, (applied, word)) in applied_runs().into_iter().zip(words()).enumerate() {
+    for (n, (applied, word)) in applied_runs().into_iter().zip(proofs()).enumerate() {
         let applied = samples.value(&format!("AppliedRun/{n}"), applied);
         let run = Run::from_bytes(&applied.run).unwrap();
         assert_eq!(run.to_bytes(), applied.run);
         applied.placement.verify_author(&south_key().public(), &of("north"), &run).unwrap();
         samples.value(&format!("StreamState/{n}"), state_after(&applied));
-        assert_north_said(notice(&applied), &samples.value(&format!("HostWord/{n}"), word));
+        assert_north_said(notice(&applied), &samples.value(&format!("CommitProof/{n}"), word));
         for slot in run.slots {
             // A new kind of slot needs a sample of a run that has one.
             kinds[match slot {

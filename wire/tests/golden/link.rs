@@ -1,4 +1,5 @@
-//! The frames and messages of a link.
+//! Golden samples of the frames and messages on a link between two peers. Each value here must
+//! encode to its released bytes in `samples.txt`, and decode from them.
 
 use bytes::BytesMut;
 use tidepost_wire::*;
@@ -20,7 +21,7 @@ pub(crate) fn check(samples: &mut Samples) {
         Question::Lanes { from: 60 },
         Question::Kept { after: 61, through: 62 },
     ]);
-    let noticed = NoticedRun { applied: started_run(), life: Some(life()), notice: words().remove(1) };
+    let noticed = NoticedRun { applied: started_run(), life: Some(life()), notice: proofs().remove(1) };
     samples.variants([
         Answer::Marks(vec![(of("notes"), mark())]),
         Answer::Runs(vec![StreamRuns { runs: vec![noticed], head: PLACE, more: true }]),
@@ -88,7 +89,7 @@ fn frames() -> Vec<Frame> {
         Frame::Goodbye(Goodbye::Leaving),
         Frame::Data { offset: 17, ends_message: true, bytes: "a piece".into() },
         Frame::Ack(ack),
-        Frame::Notices { message: 23, words: words()[..3].to_vec(), cursor, reach },
+        Frame::Notices { message: 23, words: proofs()[..3].to_vec(), cursor, reach },
         Frame::Outcomes { number: 24, batches: vec![sealed_outcomes()] },
         Frame::AskMarks { page: 25 },
         Frame::Marks { page: 26, marks: vec![(of("notes"), mark(), true)], more: false },

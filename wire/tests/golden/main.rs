@@ -1,8 +1,9 @@
-//! The bytes that have been released. Every later release must read them as the same values, and write them again.
+//! The golden test of the wire format: every release must decode the released bytes to the same
+//! values, and encode those values to the same bytes.
 //!
-//! The samples are in `samples.txt`, and docs/wire-format.md describes them. If this test fails on one that is there,
-//! the code is wrong and the sample is right. For a new variant, give it a value here and run
-//! `kind test --workspace --test golden -- --ignored`, which only ever appends.
+//! The samples are in `samples.txt`, and docs/wire-format.md describes them. If this test fails on
+//! one that is there, the code is wrong and the sample is right. For a new variant, give it a value
+//! here and run `cargo test --workspace --test golden -- --ignored`, which only ever appends.
 
 mod cluster;
 mod history;

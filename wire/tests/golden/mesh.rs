@@ -1,4 +1,5 @@
-//! What relays and bundles carry.
+//! Golden samples of what relays and bundle files carry: items, announcements and gossip. Each
+//! value here must encode to its released bytes in `samples.txt`, and decode from them.
 
 use bytes::Bytes;
 use tidepost_wire::*;
@@ -7,7 +8,8 @@ use crate::samples::Samples;
 use crate::values::*;
 
 pub(crate) fn check(samples: &mut Samples) {
-    let (north, notes) = (|| of::<ServerName>("north"), StreamId::of(&of("notes")));
+    let north = || of::<ServerName>("north");
+    let notes = StreamId::of(&of("notes"));
     samples.value("StreamId", notes);
     samples.variants([EnvelopeKind::Deltas, EnvelopeKind::Outcomes, EnvelopeKind::Answer]);
     samples.variants([Subject::Envelopes(route()), Subject::History(north(), notes)]);
@@ -22,7 +24,8 @@ pub(crate) fn check(samples: &mut Samples) {
 }
 
 fn bodies() -> Vec<Body> {
-    let (north, notes) = (|| of::<ServerName>("north"), StreamId::of(&of("notes")));
+    let north = || of::<ServerName>("north");
+    let notes = StreamId::of(&of("notes"));
     let relays = [(of("east"), vec![of("*")]), (of("west"), Vec::new())].into();
     let terms = PairSettings {
         read: vec![of("*")],

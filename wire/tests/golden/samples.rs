@@ -1,4 +1,6 @@
-//! The file of samples. Each line is a name, and then `hex` or `text` and the bytes.
+//! Compares encodings with the released ones in `samples.txt`, and checks that no variant of any
+//! serialised enum lacks a sample. Each line of that file is a name, then `hex` or `text`, and then
+//! the bytes. The file is only ever appended to.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{Debug, Display};
@@ -16,10 +18,13 @@ use tidepost_wire::{decode, encode};
 const FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/samples.txt");
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src");
 
+/// The released samples, and the progress of one comparison with them.
 pub(crate) struct Samples {
-    /// Those that have not been compared yet.
+    /// The released samples that have not been compared yet.
     released: BTreeMap<String, Bytes>,
+    /// The values that were offered for comparison but have no released sample.
     missing: Vec<(String, Bytes)>,
+    /// The names of all the values that have been offered.
     compared: BTreeSet<String>,
     /// The enums of which every variant has been compared.
     enums: BTreeSet<&'static str>,
@@ -39,8 +44,8 @@ impl Samples {
         Self { released, missing: Vec::new(), compared: BTreeSet::new(), enums: BTreeSet::new() }
     }
 
-    /// Gives the released bytes, which need not be those that are written now: zstd may pack
-    /// otherwise.
+    /// Returns the released bytes without comparing them, because zstd may compress differently
+    /// now.
     pub(crate) fn packed(&mut self, name: &str, written: impl AsRef<[u8]>) -> Bytes {
         assert!(self.compared.insert(name.into()), "two values are named {name}");
         self.released.remove(name).unwrap_or_else(|| {
@@ -50,36 +55,39 @@ impl Samples {
         })
     }
 
-    /// Gives the released bytes, which must be those that are written now.
+    /// Returns the released bytes, and asserts that they are those `written` now.
     pub(crate) fn bytes(&mut self, name: &str, written: impl AsRef<[u8]>) -> Bytes {
         let released = self.packed(name, &written);
         assert_eq!(HEXLOWER.encode(written.as_ref()), HEXLOWER.encode(&released), "the bytes of {name} have changed");
         released
     }
 
-    /// Gives what the released bytes are read as, which must be `value`.
+    /// Asserts that `value` encodes to the released bytes and decodes from them.
     pub(crate) fn value<T: Sample>(&mut self, name: &str, value: T) -> T {
         let read = decode(&self.bytes(name, encode(&value))).unwrap();
         assert_eq!(value, read, "{name}");
         read
     }
 
-    pub(crate) fn word<T: Display + FromStr<Err: Debug> + PartialEq + Debug>(&mut self, name: &str, value: T) {
+    /// Asserts that `value` is displayed as the released text and parses from it.
+    pub(crate) fn text<T: Display + FromStr<Err: Debug> + PartialEq + Debug>(&mut self, name: &str, value: T) {
         assert_eq!(str::from_utf8(&self.bytes(name, value.to_string())).unwrap().parse::<T>().unwrap(), value);
     }
 
-    /// Takes one value of each variant, in order.
+    /// Compares one value of each variant of an enum, given in the order of their declaration.
     pub(crate) fn variants<T: Sample>(&mut self, values: impl IntoIterator<Item = T>) {
         self.variants_as(values, |value| encode(value).into(), |bytes| decode(bytes).unwrap());
     }
 
+    /// Compares one value of each variant of an enum that has its own framing.
     pub(crate) fn variants_as<T: Sample>(
         &mut self,
         values: impl IntoIterator<Item = T>,
         write: impl Fn(&T) -> Vec<u8>,
         read: impl Fn(&[u8]) -> T,
     ) {
-        let (mut names, mut values) = (None, values.into_iter());
+        let mut names = None;
+        let mut values = values.into_iter();
         drop(T::deserialize(VariantNames(&mut names)));
         let (kind, variants) = names.expect("it is an enum");
         for (number, variant) in variants.iter().enumerate() {
@@ -91,6 +99,7 @@ impl Samples {
         self.enums.insert(kind);
     }
 
+    /// Asserts that every value had a sample, every sample a value, and every enum its samples.
     pub(crate) fn assert_whole(self) {
         let missing: Vec<_> = self.missing.iter().map(|(name, _)| name).collect();
         assert!(missing.is_empty(), "{missing:?} have no sample yet; run this test with --ignored");
@@ -98,6 +107,7 @@ impl Samples {
         assert_eq!(serialised_enums(), self.enums.into_iter().map(String::from).collect(), "an enum has no samples");
     }
 
+    /// Appends to the file a sample for each value that had none.
     pub(crate) fn append_missing(self) {
         let mut file = fs::OpenOptions::new().append(true).open(FILE).unwrap();
         for (name, bytes) in self.missing {
@@ -112,6 +122,7 @@ impl Samples {
     }
 }
 
+/// A value that can be compared with a sample.
 pub(crate) trait Sample: Serialize + DeserializeOwned + PartialEq + Debug {}
 
 impl<T: Serialize + DeserializeOwned + PartialEq + Debug> Sample for T {}
@@ -136,7 +147,8 @@ fn serialised_enums() -> BTreeSet<String> {
     names
 }
 
-/// Reads nothing, and notes what serde says of the enum that asks.
+/// A deserializer that reads nothing, and records the name and the variants of the enum that calls
+/// it.
 struct VariantNames<'a>(&'a mut Option<(&'static str, &'static [&'static str])>);
 
 impl<'de> Deserializer<'de> for VariantNames<'_> {

@@ -1,4 +1,5 @@
-//! Keys, key files, lineages, invites and the names of the protocols.
+//! Golden samples of keys, key files, key rotations, invites and the ALPN names. Each value here
+//! must encode to its released bytes in `samples.txt`, and decode from them.
 
 use tidepost_wire::*;
 
@@ -9,12 +10,13 @@ pub(crate) fn check(samples: &mut Samples) {
     samples.bytes("alpn", [PROTOCOLS[1], JOIN_PROTOCOL, MEMBER_PROTOCOLS[1]].join(&b','));
     samples.bytes("alpn/2", PROTOCOLS[0]);
     samples.bytes("alpn/member-2", MEMBER_PROTOCOLS[0]);
-    samples.word("word/south", south_key().public());
-    samples.word("word/north", north_key().public());
-    samples.word("word/invite", invite());
-    let (address, key) = ("a.example:7402".into(), north_key().public());
-    samples.word("word/member-invite", MemberInvite { address, key, member: of("b"), secret: [6; 16] });
-    samples.word("word/receipt", LANE.delta(7));
+    samples.text("word/south", south_key().public());
+    samples.text("word/north", north_key().public());
+    samples.text("word/invite", invite());
+    let address = "a.example:7402".into();
+    let key = north_key().public();
+    samples.text("word/member-invite", MemberInvite { address, key, member: of("b"), secret: [6; 16] });
+    samples.text("word/receipt", LANE.delta(7));
     samples.bytes("hash/invite", invite().request().id().as_bytes());
     samples.bytes("hash/fingerprint", key.fingerprint().to_be_bytes());
     assert_eq!(PublicKey::from_spki(&samples.bytes("spki/north", key.to_spki())), Ok(key));

@@ -1,4 +1,6 @@
-//! Values that several samples share. Neighbouring fields differ, so that two cannot swap places unnoticed.
+//! The fixed keys and values from which several golden samples are built. Changing one changes the
+//! bytes that are compared with `samples.txt`, so none may change. Neighbouring fields have
+//! different values, so that two cannot swap places unnoticed.
 
 use std::fmt::Debug;
 use std::str::FromStr;
@@ -16,17 +18,17 @@ pub(crate) fn of<T: FromStr<Err: Debug>>(text: &str) -> T {
     text.parse().unwrap()
 }
 
-/// The origin.
+/// The key of the server that submits the sample deltas.
 pub(crate) fn south_key() -> SecretKey {
     SecretKey::from_seed([1; 32])
 }
 
-/// The host.
+/// The key of the server that hosts the sample streams.
 pub(crate) fn north_key() -> SecretKey {
     SecretKey::from_seed([2; 32])
 }
 
-/// One step after a loss, and one that both keys signed.
+/// A key's history with one step after a loss, and one that both keys signed.
 pub(crate) fn lineage() -> Lineage {
     south_key().rotated(&of("south"), [3; 32]).lineage_from(&of("south"), &[SecretKey::from_seed([4; 32]).public()])
 }
@@ -36,7 +38,8 @@ pub(crate) fn mark() -> Mark {
 }
 
 pub(crate) fn life() -> Life {
-    let (expiry, apply) = (Some(Expiry::Idle { seconds: 3600 }), Some(of("ledger")));
+    let expiry = Some(Expiry::Idle { seconds: 3600 });
+    let apply = Some(of("ledger"));
     Life { incarnation: INCARNATION, content_type: ContentType::json(), closed: false, expiry, apply }
 }
 
@@ -51,7 +54,8 @@ pub(crate) fn conditions() -> Vec<Condition> {
     ]
 }
 
-/// Three runs, so that one leaf of the tree has no sibling. It has each change, framing and condition.
+/// A batch of three runs, so that one leaf of the tree has no sibling. The batch has each change,
+/// framing and condition.
 pub(crate) fn batch() -> Batch {
     let slot = |change, conditions: &[Condition], records: Result<Records, RecordsError>| {
         Slot::Delta(Delta::new(change, conditions.to_vec(), records.unwrap()).into())
@@ -79,12 +83,14 @@ pub(crate) fn batch() -> Batch {
     Batch::seal(header, runs.into(), &south_key())
 }
 
-/// The runs of the batch, each at the start of its stream. The last delta of the first did not commit.
+/// The runs of the batch, each at the start of its stream. The last delta of the first did not
+/// commit.
 pub(crate) fn applied_runs() -> Vec<AppliedRun> {
     let batch = batch();
     let applied = |(mut run, authorship): (Run, _)| {
         run.withhold(&[3]);
-        let (before, lamport) = (StreamState::start(&run.stream.at(&of("north"))).mark, 1000 + run.first);
+        let before = StreamState::start(&run.stream.at(&of("north"))).mark;
+        let lamport = 1000 + run.first;
         let placement = Placement { origin: of("south"), lane: LANE, time: TIME, lamport, before, authorship };
         AppliedRun { placement, start: None, run: run.to_bytes() }
     };
@@ -107,14 +113,14 @@ pub(crate) fn outcomes() -> Outcomes {
 }
 
 /// The host's one seal over the notice of each applied run, and then the outcomes.
-pub(crate) fn words() -> Vec<CommitProof> {
+pub(crate) fn proofs() -> Vec<CommitProof> {
     let mut statements: Vec<_> = applied_runs().iter().map(notice).collect();
     statements.push(Statement::outcomes(&of("south"), &encode(&outcomes())));
     CommitProof::seal(&of("north"), &north_key(), &statements)
 }
 
 pub(crate) fn sealed_outcomes() -> SealedOutcomes {
-    SealedOutcomes { encoded: encode(&outcomes()), word: words().remove(3) }
+    SealedOutcomes { encoded: encode(&outcomes()), word: proofs().remove(3) }
 }
 
 pub(crate) fn assert_north_said(statement: Statement, word: &CommitProof) {
@@ -140,10 +146,10 @@ pub(crate) fn gossip() -> Gossip {
     }
 }
 
-/// The batch under a waybill, and the first applied run with a skip.
+/// The batch in an envelope, and the first applied run with a skip.
 pub(crate) fn items() -> [Item; 2] {
-    let (header, body) =
-        (EnvelopeHeader { route: route(), era: Era(52), floor: 190, start: 200, end: 207 }, batch().bytes().clone());
+    let header = EnvelopeHeader { route: route(), era: Era(52), floor: 190, start: 200, end: 207 };
+    let body = batch().bytes().clone();
     let word = CommitProof::seal(&of("south"), &south_key(), &[Statement::envelope(&header, &body)]).remove(0);
     let applied = applied_runs().remove(0);
     let skipped = Statement::skip(&of("notes"), PLACE, &state_after(&applied).mark, 53);
@@ -152,7 +158,8 @@ pub(crate) fn items() -> [Item; 2] {
         floor: 53,
         word: CommitProof::seal(&of("north"), &north_key(), &[skipped]).remove(0),
     });
-    let (AppliedRun { placement, run, .. }, notice) = (applied, words().remove(0));
+    let AppliedRun { placement, run, .. } = applied;
+    let notice = proofs().remove(0);
     let carried = CarriedRun { host: of("north"), era: Era(52), placement, run, life: None, notice, skip };
     [Item::Envelope(Envelope { header, body, word }.into()), Item::Run(carried.into())]
 }
