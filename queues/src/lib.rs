@@ -1,87 +1,67 @@
 //! What a Tidepost server keeps on disk: its queues, its history and their payloads.
 //!
-//! Changes gather in a [`Store`], which reads its own writes. They leave it as a [`Commit`], which a
-//! [`Writer`] puts on a [`Disk`] whole or not at all. Only that gives a [`Durable`], and only a
-//! `Durable` opens the [`Gate`] behind which acks and replies wait.
+//! Changes gather in a [`Store`], which reads its own writes. They leave it as a [`Commit`], which
+//! a [`Writer`] puts on a [`Disk`] whole or not at all. Only that gives a [`Durable`], and only a
+//! `Durable` opens the [`Gate`] behind which acks and replies wait. The crate has no sockets, and
+//! makes no decisions of the protocol.
+//!
+//! | Folder | Holds |
+//! |---|---|
+//! | `base` | The disk traits, keys, errors and format numbers |
+//! | `local`, `journal` | The real disk, and a cluster member's journal |
+//! | `engine` | The open transaction, commits and payloads |
+//! | `tables` | The rows of each part of the protocol |
+//! | `check` | Finding and mending damage |
+//! | `backup`, `standby` | Copies of a whole store, in a file or at another member |
 
-mod archive;
 mod backup;
-mod clock;
-mod commit;
-mod compaction;
-mod dead;
-mod deadlines;
-mod disk;
-mod erasing;
-mod error;
-pub mod filesystem;
-mod follower_fifo;
-mod forget;
-mod format;
-mod handle;
-mod history;
-mod hold;
-mod host_fifo;
-mod invites;
+mod base;
+mod check;
+mod engine;
 mod journal;
-mod keys;
 mod local;
-mod loss;
-mod mend;
-mod missing;
-mod outbox;
-mod overlay;
-mod own_producers;
-mod payload;
-mod peer_state;
-mod quota;
-mod receipts;
-mod recovery;
-mod relay_store;
-mod replica;
-mod rows;
-mod scrub;
-mod state;
-mod store;
-mod streams;
-mod table;
-mod tally;
-mod verify;
-mod writers;
+mod standby;
+mod tables;
 
-pub use archive::Section;
 pub use backup::{Backup, BackupError, BackupOutline, BackupReader, BackupSummary, ServerFiles};
-pub use clock::{ClockReading, SteadyTime, Uptime};
-pub use commit::{Commit, CommitNumber, Durable, Gate, Writer};
-pub use dead::{DeadCause, DeadLetter, DeadQueue};
-pub use disk::{Disk, Files, RowChanges, SegmentId};
-pub use error::{Result, StoreError};
-pub use follower_fifo::{Following, InboundRun};
-pub use handle::{
+pub use base::disk::{Disk, Files, RowChanges, SegmentId};
+pub use base::error::{Result, StoreError};
+pub use base::filesystem;
+pub use base::loss::Loss;
+pub use base::snapshot::SnapshotChunk;
+pub use base::tally::Tally;
+pub use check::scrub::{Flaw, ScrubCursor};
+pub use check::verify::{Fault, Verified};
+pub use engine::clock::{ClockReading, SteadyTime, Uptime};
+pub use engine::commit::{Commit, CommitNumber, Durable, Gate, Writer};
+pub use engine::handle::{
     DeadLetterTables, FollowerTables, HistoryTables, HostTables, MeshTables, OriginTables, ReceiptTables,
     RecoveryTables, Tables, TrustTables,
 };
-pub use history::{FollowerCursor, HistoryEntry, RunSummary, StoredRun};
-pub use host_fifo::{HostEntry, Lane};
-pub use invites::{Guest, OpenInvite};
+pub use engine::meta::{LastRun, PendingPeer};
+pub use engine::payload::{Extent, Owner};
+pub use engine::rows::Rows;
+pub use engine::store::Store;
 pub use journal::{Journal, JournalState};
-pub use keys::KnownKeys;
 pub use local::{JournalFiles, LocalDisk, Opening, Parts};
-pub use loss::Loss;
-pub use missing::{Missing, Trim};
-pub use outbox::{OutboxCursors, OwnLane, SentBatch};
-pub use own_producers::OwnProducer;
-pub use payload::{Extent, Owner};
-pub use peer_state::{MeshPeerState, Owed};
-pub use receipts::{BatchReceipt, Span, Unpinned, UnsettledKey, UsedKey, Waits};
-pub use recovery::{PendingPeer, RecoveredRun, RecoveredStream, Staged};
-pub use relay_store::{RelayItem, RelayQueue};
-pub use replica::{SnapshotChunk, StandbyStore};
-pub use rows::Rows;
-pub use scrub::{Flaw, ScrubCursor};
-pub use state::{LaggingState, StateOf};
-pub use store::{LastRun, Store};
-pub use streams::{Broken, StreamRow, Until};
-pub use tally::Tally;
-pub use verify::{Fault, Verified};
-pub use writers::LastWrite;
+pub use standby::StandbyStore;
+pub use tables::dead_letters::{DeadCause, DeadLetter, DeadQueue};
+pub use tables::follower::fifo::{Following, InboundRun};
+pub use tables::history::apply_state::{LaggingState, StateOf};
+pub use tables::history::archive::Section;
+pub use tables::history::commit_index::{HistoryEntry, RunSummary, StoredRun};
+pub use tables::history::missing::{Missing, Trim};
+pub use tables::history::streams::{Broken, StreamRow, Until};
+pub use tables::host::fifo::{HostEntry, Lane};
+pub use tables::host::followers::FollowerCursor;
+pub use tables::host::producers::LastWrite;
+pub use tables::host::used_keys::UsedKey;
+pub use tables::mesh::peer_state::{MeshPeerState, Owed};
+pub use tables::mesh::relay_store::{RelayItem, RelayQueue};
+pub use tables::origin::outbox::{OutboxCursors, OwnLane, SentBatch};
+pub use tables::origin::producers::OwnProducer;
+pub use tables::origin::unsettled::{Unpinned, UnsettledKey};
+pub use tables::receipts::batches::{BatchReceipt, Span, Waits};
+pub use tables::recovery::progress::{RecoveredRun, RecoveredStream, Staged};
+pub use tables::trust::invites::{Guest, OpenInvite};
+pub use tables::trust::keys::KnownKeys;

@@ -8,7 +8,7 @@ use std::io::Read;
 use bytes::Bytes;
 
 use super::BackupError;
-use crate::format::{FORMAT, OLDEST_FORMAT};
+use crate::base::format::{FORMAT, OLDEST_FORMAT};
 
 const MAGIC: &[u8; 16] = b"tidepost backup\n";
 /// The version of this framing. That of the data directory follows it, and says what the rows mean.

@@ -16,7 +16,7 @@ use bytes::Bytes;
 pub use self::outline::BackupOutline;
 pub use self::read::{BackupReader, BackupSummary};
 pub use self::write::Backup;
-use crate::StoreError;
+use crate::base::error::StoreError;
 
 /// The only files in a backup. Their names are not in it.
 const FILES: usize = 3;

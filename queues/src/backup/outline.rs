@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use tidepost_wire::{Position, decode};
 
-use crate::RowChanges;
-use crate::store::Meta;
-use crate::table::Table;
+use crate::base::disk::RowChanges;
+use crate::base::table::Table;
+use crate::engine::meta::Meta;
 
 /// How far the commit index in a backup reaches, and which start of the server wrote each stretch of it.
 #[derive(Debug, Default)]

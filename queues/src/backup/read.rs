@@ -5,9 +5,11 @@ use std::io::Read;
 use bytes::{Buf, Bytes};
 
 use super::frame::{FrameReader, Kind};
-use super::{BackupError, BackupOutline, FILES, ServerFiles};
+use super::outline::BackupOutline;
+use super::{BackupError, FILES, ServerFiles};
+use crate::base::disk::{RowChanges, SegmentId};
+use crate::base::snapshot::SnapshotChunk;
 use crate::local::PART_BYTES;
-use crate::{RowChanges, SegmentId, SnapshotChunk};
 
 /// The characters of a server's failure that are passed on.
 const MOST_FAILURE_CHARS: usize = 2000;

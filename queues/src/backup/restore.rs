@@ -6,8 +6,14 @@ use std::sync::Arc;
 
 use tidepost_wire::{PublicKey, ServerName};
 
-use super::{BackupError, BackupReader, BackupSummary};
-use crate::{Disk, Files, LocalDisk, Loss, Result, SnapshotChunk, Store, StoreError};
+use super::BackupError;
+use super::read::{BackupReader, BackupSummary};
+use crate::base::disk::{Disk, Files};
+use crate::base::error::{Result, StoreError};
+use crate::base::loss::Loss;
+use crate::base::snapshot::SnapshotChunk;
+use crate::engine::store::Store;
+use crate::local::LocalDisk;
 
 impl<R: Read> BackupReader<R> {
     /// Makes `data`, which must not exist, for the server with this name and key. All of it is synced, with

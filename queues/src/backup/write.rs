@@ -7,7 +7,9 @@ use bytes::Bytes;
 
 use super::ServerFiles;
 use super::frame::{FrameWriter, Kind, MOST_BODY_BYTES};
-use crate::{LocalDisk, Parts, Result, SnapshotChunk, StoreError};
+use crate::base::error::{Result, StoreError};
+use crate::base::snapshot::SnapshotChunk;
+use crate::local::{LocalDisk, Parts};
 
 /// The bytes of a backup, in pieces. Each step reads the disk, and so does dropping it.
 ///

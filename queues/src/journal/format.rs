@@ -3,7 +3,7 @@
 use tidepost_wire::{DiskId, LogId, Tenure};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::format::{FORMAT, OLDEST_FORMAT};
+use crate::base::format::{FORMAT, OLDEST_FORMAT};
 
 /// So that a torn write of the first record cannot touch the header.
 pub(super) const HEADER_BYTES: usize = 4096;

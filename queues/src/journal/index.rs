@@ -6,7 +6,7 @@ use std::ops::Range;
 use tidepost_wire::{EpochIndex, LogId};
 
 use super::format::{HEADER_BYTES, Header};
-use crate::SegmentId;
+use crate::base::disk::SegmentId;
 
 /// A record's place is noted about once in this many bytes.
 const STRIDE_BYTES: u64 = 64 << 10;

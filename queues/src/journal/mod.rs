@@ -13,7 +13,8 @@ use tidepost_wire::{DiskId, Entries, EpochIndex, LogId, Tenure};
 
 use self::format::{HEADER_BYTES, Header, RECORD_HEAD_BYTES};
 use self::index::Index;
-use crate::{Files, Result, SegmentId, StoreError};
+use crate::base::disk::{Files, SegmentId};
+use crate::base::error::{Result, StoreError};
 
 /// A segment takes no more once it is this long.
 const SEGMENT_BYTES: u64 = 10_000_000;
@@ -42,7 +43,7 @@ pub(crate) fn refuse_newer(files: &dyn Files) -> Result<()> {
     for (id, length) in files.segments().unwrap_or_default() {
         let start = files.read(id, 0, length.min(HEADER_BYTES as u64 + 1) as usize).unwrap_or_default();
         if let Some(found) = Header::newer_format(&start) {
-            return crate::format::check(Some(found), format_args!("journal/{id}"));
+            return crate::base::format::check(Some(found), format_args!("journal/{id}"));
         }
     }
     Ok(())

@@ -17,8 +17,8 @@ use lsm_tree::Guard;
 
 use super::tidying::Tidying;
 use super::{journal, placement};
-use crate::table::Space;
-use crate::{Result, StoreError};
+use crate::base::error::{Result, StoreError};
+use crate::base::table::Space;
 
 pub(super) const DIRECTORY: &str = "rows";
 const MIB: u64 = 1024 * 1024;

@@ -6,8 +6,10 @@ use std::path::Path;
 
 use super::transactions::Transactions;
 use super::{JournalFiles, Opening, database, missing, segments, sync};
-use crate::format::{self, FORMAT};
-use crate::{Loss, Result, StoreError, filesystem};
+use crate::base::error::{Result, StoreError};
+use crate::base::format::FORMAT;
+use crate::base::loss::Loss;
+use crate::base::{filesystem, format};
 
 pub(super) const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "tidepost data ";

@@ -5,7 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::sync;
-use crate::{Result, StoreError, filesystem};
+use crate::base::error::{Result, StoreError};
+use crate::base::filesystem;
 
 const DIRECTORY: &str = "damaged";
 

@@ -19,7 +19,8 @@ use std::path::{Path, PathBuf};
 use tidepost_wire::{decode, encode};
 
 use super::placement;
-use crate::{Result, RowChanges, StoreError};
+use crate::base::disk::RowChanges;
+use crate::base::error::{Result, StoreError};
 
 pub(super) const FILE: &str = "front";
 const FILE_BYTES: usize = 1 << 20;

@@ -12,7 +12,9 @@ use super::front::{self, FrontFile, FrontLog};
 use super::high_water::{self, HighWater};
 use super::journal::Journals;
 use super::{Opening, manifests};
-use crate::{Loss, Result, RowChanges, StoreError};
+use crate::base::disk::RowChanges;
+use crate::base::error::{Result, StoreError};
+use crate::base::loss::Loss;
 
 /// The operator's word that the next start may go on with what is left. It counts once.
 const ACCEPT_LOSS: &str = "accept-loss";

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::placement;
-use crate::{Result, StoreError};
+use crate::base::error::{Result, StoreError};
 
 pub(super) const FILE: &str = "high-water";
 const MOST_BYTES: u64 = 64;

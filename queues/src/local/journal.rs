@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::database::COUNT_KEY;
-use crate::{Result, StoreError};
+use crate::base::error::{Result, StoreError};
 
 const START: u8 = 1;
 const ITEM: u8 = 2;

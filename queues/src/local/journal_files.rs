@@ -7,7 +7,9 @@ use bytes::Bytes;
 
 use super::segments::Segments;
 use super::{forget_cached, placement, sync};
-use crate::{Files, Result, SegmentId, StoreError, filesystem};
+use crate::base::disk::{Files, SegmentId};
+use crate::base::error::{Result, StoreError};
+use crate::base::filesystem;
 
 pub(super) const DIRECTORY: &str = "journal";
 

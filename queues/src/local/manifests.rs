@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::database::KEYSPACES;
 use super::{journal, missing};
-use crate::{Result, StoreError};
+use crate::base::error::{Result, StoreError};
 
 /// A manifest takes 33 bytes for each table.
 const MOST_BYTES: u64 = 64 << 20;

@@ -32,8 +32,10 @@ pub use self::parts::Parts;
 use self::placement::Placement;
 use self::segments::Segments;
 use self::transactions::Transactions;
-use crate::filesystem::sync;
-use crate::{Disk, Files, Loss, Result, RowChanges, SegmentId, StoreError};
+use crate::base::disk::{Disk, Files, RowChanges, SegmentId};
+use crate::base::error::{Result, StoreError};
+use crate::base::filesystem::sync;
+use crate::base::loss::Loss;
 
 /// What decides how a data directory that has lost something is opened. The default refuses every rollback.
 #[derive(Debug, Clone, Copy, Default)]

@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering;
 
 use super::LocalDisk;
 use super::database::FrozenRows;
-use crate::{Result, RowChanges, SegmentId, SnapshotChunk, StoreError};
+use crate::base::disk::{RowChanges, SegmentId};
+use crate::base::error::{Result, StoreError};
+use crate::base::snapshot::SnapshotChunk;
 
 /// The usual size of a part. Only its last row may take it past this.
 pub(crate) const PART_BYTES: usize = 1 << 20;

@@ -7,7 +7,8 @@ use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::io::Errno;
 
 use super::{database, directory, front, high_water, journal_files, segments};
-use crate::{StoreError, filesystem};
+use crate::base::error::StoreError;
+use crate::base::filesystem;
 
 /// What an opening reads and writes.
 const PARTS: [&str; 6] = [

@@ -14,7 +14,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::database::{self, Database, KEYSPACES};
 use super::watch::Watch;
 use super::{directory, front, journal, segments};
-use crate::{Result, StoreError};
+use crate::base::error::{Result, StoreError};
 
 /// Closing a watch takes milliseconds, so a short command is quicker with none.
 const WATCH_AFTER_CHECKS: u64 = 16;

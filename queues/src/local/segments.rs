@@ -11,7 +11,8 @@ use bytes::Bytes;
 use rustix::io::Errno;
 
 use super::placement::Identity;
-use crate::{Result, SegmentId, StoreError};
+use crate::base::disk::SegmentId;
+use crate::base::error::{Result, StoreError};
 
 pub(super) const DIRECTORY: &str = "segments";
 

@@ -14,9 +14,10 @@ use super::database::{Database, FrozenRows};
 use super::front::FrontLog;
 use super::high_water::HighWater;
 use super::{Opening, guard};
-use crate::overlay::overlay;
-use crate::table::Space;
-use crate::{Result, RowChanges, StoreError};
+use crate::base::disk::RowChanges;
+use crate::base::error::{Result, StoreError};
+use crate::base::overlay::overlay;
+use crate::base::table::Space;
 
 pub(super) struct Transactions {
     pub(super) database: Database,

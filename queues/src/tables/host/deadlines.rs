@@ -1,0 +1,116 @@
+//! When each stream that is hosted here expires, and which peers have used it.
+//!
+//! An alarm is set for each at or before its deadline. Moving a deadline later leaves the alarm,
+//! which is set again when it rings, so a read costs one lazy write.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{ServerName, StreamName};
+
+use crate::base::error::Result;
+use crate::base::table::{Key, Table};
+use crate::engine::clock::SteadyTime;
+use crate::engine::handle::HostTables;
+use crate::engine::rows::Rows;
+use crate::engine::store::Store;
+
+#[derive(Serialize, Deserialize)]
+struct Deadline {
+    at: SteadyTime,
+    alarm: SteadyTime,
+}
+
+fn deadline_key(stream: &StreamName) -> Key<Deadline> {
+    Key::new(Table::Deadlines).name(stream.as_str())
+}
+
+fn alarms_at(time: SteadyTime) -> Key<(SteadyTime, StreamName)> {
+    Key::new(Table::Alarms).number(time.0)
+}
+
+fn users_key(stream: &StreamName) -> Key<BTreeMap<ServerName, SteadyTime>> {
+    Key::new(Table::StreamUsers).name(stream.as_str())
+}
+
+impl Rows {
+    /// The peers that have written or read a stream that expires when idle, each with the last time that it did.
+    /// It is `None` if they have never been recorded, which 0.1.0 did not do.
+    pub fn stream_users(&self, stream: &StreamName) -> Result<Option<BTreeMap<ServerName, SteadyTime>>> {
+        self.get(users_key(stream))
+    }
+
+    /// The first `limit` alarms after this one, or from the start, in the order in which they ring.
+    pub fn alarms_after(
+        &self,
+        after: Option<&(SteadyTime, StreamName)>,
+        limit: usize,
+    ) -> Result<Vec<(SteadyTime, StreamName)>> {
+        let start = match after {
+            Some((time, stream)) => alarms_at(*time).name(stream.as_str()).successor(),
+            None => Key::new(Table::Alarms),
+        };
+        self.scan(start..Key::new(Table::Alarms).end(), limit)
+    }
+
+    pub fn deadline(&self, stream: &StreamName) -> Result<Option<SteadyTime>> {
+        Ok(self.get(deadline_key(stream))?.map(|deadline| deadline.at))
+    }
+}
+
+impl Store {
+    /// No alarm is set for before this, and with `None` there is none.
+    pub fn first_alarm(&self) -> Option<SteadyTime> {
+        self.first_alarm
+    }
+}
+
+impl HostTables<'_> {
+    /// Up to `limit` streams whose alarms have rung. Each must be given another, or have its deadline cleared.
+    pub fn rung_alarms(&mut self, now: SteadyTime, limit: usize) -> Result<Vec<StreamName>> {
+        let Some(first) = self.store.first_alarm.filter(|first| *first <= now) else {
+            return Ok(Vec::new());
+        };
+        let alarms = self.scan(alarms_at(first)..Key::new(Table::Alarms).end(), limit + 1)?;
+        let rung = alarms.iter().take(limit).take_while(|(time, _)| *time <= now).count();
+        self.store.first_alarm = alarms.get(rung).map(|(time, _)| *time);
+        Ok(alarms.into_iter().take(rung).map(|(_, stream)| stream).collect())
+    }
+
+    /// Gives a stream a deadline, or moves the one that it has to a later time.
+    pub fn extend_deadline(&mut self, stream: &StreamName, at: SteadyTime) -> Result<()> {
+        match self.get(deadline_key(stream))? {
+            Some(old) if old.at < at => self.put_lazily(deadline_key(stream), &Deadline { at, ..old }),
+            Some(_) => {}
+            None => self.put_alarm(stream, Deadline { at, alarm: at }),
+        }
+        Ok(())
+    }
+
+    pub fn set_stream_users(&mut self, stream: &StreamName, users: &BTreeMap<ServerName, SteadyTime>) {
+        self.put_lazily(users_key(stream), users);
+    }
+
+    pub fn set_alarm(&mut self, stream: &StreamName, alarm: SteadyTime) -> Result<()> {
+        if let Some(old) = self.get(deadline_key(stream))? {
+            self.delete(alarms_at(old.alarm).name(stream.as_str()));
+            self.put_alarm(stream, Deadline { alarm, ..old });
+        }
+        Ok(())
+    }
+
+    fn put_alarm(&mut self, stream: &StreamName, deadline: Deadline) {
+        self.store.first_alarm = Some(self.store.first_alarm.map_or(deadline.alarm, |first| first.min(deadline.alarm)));
+        self.put(alarms_at(deadline.alarm).name(stream.as_str()), &(deadline.alarm, stream.clone()));
+        self.put(deadline_key(stream), &deadline);
+    }
+
+    pub fn clear_deadline(&mut self, stream: &StreamName) -> Result<()> {
+        if let Some(old) = self.get(deadline_key(stream))? {
+            self.delete(alarms_at(old.alarm).name(stream.as_str()));
+            self.delete(deadline_key(stream));
+            self.delete(users_key(stream));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! x
+
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{Batch, DeltaId, Hash, IdempotencyKey, Rejection, Run, StreamRef};
+
+use crate::base::error::{Result, StoreError};
+use crate::base::table::{Key, Table};
+use crate::engine::handle::OriginTables;
+use crate::engine::rows::Rows;
+use crate::tables::receipts::batches::{BatchReceipt, Waits};
+
+/// At the origin: an idempotency key, or a producer's number, whose delta has no outcome yet.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct UnsettledKey {
+    pub content: Hash,
+    pub terms: Hash,
+    /// [`Rows::own_deletes`] when it was accepted.
+    pub deletes: u64,
+    pub id: DeltaId,
+}
+
+/// This server asked to create or delete the stream, so its copy may be of another incarnation than
+/// the one that its next delta is meant for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unpinned {
+    UntilSettled(DeltaId),
+    /// Until the copy has reached this index.
+    UntilCopied(u64),
+}
+
+fn unsettled_key(stream: &StreamRef, key: IdempotencyKey) -> Key<UnsettledKey> {
+    Key::new(Table::UnsettledKeys).stream(stream).bytes(key.as_bytes())
+}
+
+fn deletes_key(stream: &StreamRef) -> Key<u64> {
+    Key::new(Table::OwnDeletes).stream(stream)
+}
+
+fn unpinned_key(stream: &StreamRef) -> Key<Unpinned> {
+    Key::new(Table::Unpinned).stream(stream)
+}
+
+fn untaken_key(id: DeltaId) -> Key<Rejection> {
+    Key::new(Table::Untaken).delta(id)
+}
+
+impl Rows {
+    /// At the origin: why a delta's records are a dead letter, although its host called it a duplicate.
+    pub fn untaken(&self, id: DeltaId) -> Result<Option<Rejection>> {
+        self.get(untaken_key(id))
+    }
+
+    pub fn unsettled_key(&self, stream: &StreamRef, key: IdempotencyKey) -> Result<Option<UnsettledKey>> {
+        self.get(unsettled_key(stream, key))
+    }
+
+    /// How often this server has asked to delete the stream.
+    pub fn own_deletes(&self, stream: &StreamRef) -> Result<u64> {
+        Ok(self.get(deletes_key(stream))?.unwrap_or(0))
+    }
+
+    pub fn unpinned(&self, stream: &StreamRef) -> Result<Option<Unpinned>> {
+        self.get(unpinned_key(stream))
+    }
+}
+
+impl OriginTables<'_> {
+    pub fn set_untaken(&mut self, id: DeltaId, why: &Rejection) {
+        self.put(untaken_key(id), why);
+    }
+
+    pub fn count_own_delete(&mut self, stream: &StreamRef) -> Result<()> {
+        self.put(deletes_key(stream), &(self.own_deletes(stream)? + 1));
+        Ok(())
+    }
+
+    pub fn set_unsettled_key(&mut self, stream: &StreamRef, key: IdempotencyKey, unsettled: &UnsettledKey) {
+        self.put(unsettled_key(stream, key), unsettled);
+    }
+
+    /// Stores the receipt of a batch in which deltas have been dropped, and frees their keys so that no
+    /// repeat joins them.
+    pub fn replace_batch_receipt(&mut self, batch: &Batch, waits: Waits) -> Result<()> {
+        let (last, host) = (batch.last(), &batch.header().host);
+        let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? else {
+            return Err(StoreError::damaged(format_args!("the receipt of {last}")));
+        };
+        let dropped: Vec<_> = batch.runs().iter().flat_map(Run::empty_slots).collect();
+        for (span, key) in keys {
+            let stream = spans.get(span as usize).ok_or_else(|| StoreError::damaged("a receipt"))?.stream.at(host);
+            let holder = self.unsettled_key(&stream, key)?.map(|unsettled| unsettled.id);
+            if holder.is_some_and(|id| id.lane == last.lane && dropped.binary_search(&id.number).is_ok()) {
+                self.delete(unsettled_key(&stream, key));
+            }
+        }
+        self.store.receipts().set_batch_receipt(last, BatchReceipt::submitted(batch, waits));
+        Ok(())
+    }
+
+    pub fn set_unpinned(&mut self, stream: &StreamRef, unpinned: Option<Unpinned>) {
+        match unpinned {
+            Some(unpinned) => self.put(unpinned_key(stream), &unpinned),
+            None => self.delete(unpinned_key(stream)),
+        }
+    }
+
+    pub(crate) fn clear_unsettled_key(&mut self, stream: &StreamRef, key: IdempotencyKey) {
+        self.delete(unsettled_key(stream, key));
+    }
+}

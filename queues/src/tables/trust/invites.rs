@@ -1,0 +1,82 @@
+//! Invites, and the peers that they have made.
+
+use serde::{Deserialize, Serialize};
+use tidepost_wire::{Era, Grants, Hash, PublicKey, ServerName};
+
+use crate::base::error::Result;
+use crate::base::table::{Key, Table};
+use crate::engine::clock::SteadyTime;
+use crate::engine::handle::TrustTables;
+use crate::engine::rows::Rows;
+
+/// An invite that has not been used.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct OpenInvite {
+    pub id: Hash,
+    pub guest: ServerName,
+    pub grants: Grants,
+    pub expires_at: SteadyTime,
+    /// It is void in any other, since it may have been used in what was lost.
+    pub era: Era,
+}
+
+/// A server that has joined, and that the settings do not name yet.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Guest {
+    pub name: ServerName,
+    pub key: PublicKey,
+    pub grants: Grants,
+}
+
+fn open() -> Key<OpenInvite> {
+    Key::new(Table::Invites)
+}
+
+/// In an index that is kept for ever.
+fn used(id: &Hash) -> Key<(ServerName, PublicKey)> {
+    Key::new(Table::UsedInvites).bytes(id.as_bytes())
+}
+
+fn guests() -> Key<Guest> {
+    Key::new(Table::Guests)
+}
+
+impl Rows {
+    pub fn open_invites(&self) -> Result<Vec<OpenInvite>> {
+        self.scan(open().all(), usize::MAX)
+    }
+
+    pub fn open_invite(&self, id: &Hash) -> Result<Option<OpenInvite>> {
+        self.get(open().bytes(id.as_bytes()))
+    }
+
+    /// The name and the key that joined with it.
+    pub fn user_of_invite(&self, id: &Hash) -> Result<Option<(ServerName, PublicKey)>> {
+        self.get(used(id))
+    }
+
+    pub fn guests(&self) -> Result<Vec<Guest>> {
+        self.scan(guests().all(), usize::MAX)
+    }
+}
+
+impl TrustTables<'_> {
+    pub fn add_invite(&mut self, invite: &OpenInvite) {
+        self.put(open().bytes(invite.id.as_bytes()), invite);
+    }
+
+    pub fn remove_invite(&mut self, id: &Hash) {
+        self.delete(open().bytes(id.as_bytes()));
+    }
+
+    /// One transaction spends the invite and makes the peer, so a crash leaves both or neither.
+    pub fn use_invite(&mut self, OpenInvite { id, guest, grants, .. }: OpenInvite, key: PublicKey) {
+        self.remove_invite(&id);
+        self.put(used(&id), &(guest.clone(), key));
+        self.put(guests().server(&guest), &Guest { name: guest, key, grants });
+    }
+
+    pub fn remove_guest(&mut self, name: &ServerName) {
+        self.delete(guests().server(name));
+    }
+}
