@@ -7,7 +7,7 @@ use tidepost_wire::{
     StreamState, Tail, encode,
 };
 
-use crate::server::core::origin::{lane_id, untaken};
+use crate::server::core::origin::{lane_id, untaken_reason};
 
 /// What is known of one run's past.
 pub(super) struct ReplayFilter<'a> {
@@ -59,7 +59,7 @@ impl PriorOutcome {
     pub(super) fn unheard(&self, delta: Option<&Delta>, objection: Option<&Outcome>) -> Option<Rejection> {
         match (self, objection) {
             (Self::Lost, Some(Outcome::Rejected(reason))) => Some(reason.clone()),
-            (Self::Lost, Some(outcome)) => untaken(delta?, outcome),
+            (Self::Lost, Some(outcome)) => untaken_reason(delta?, outcome),
             (Self::Stranded(_), _) => Some(Rejection::Overtaken),
             _ => None,
         }

@@ -1,24 +1,34 @@
-//! Deltas that will never have an outcome become dead letters that say so.
+//! Giving up deltas that will never have an outcome, because their host lost it or is gone.
+//!
+//! Each such delta becomes a dead letter, which an operator can requeue or drop. Its batch then
+//! counts as settled, so that the batches behind it can be. The dead letters, the receipt and the
+//! settled cursor are written in one transaction, so a crash never loses a delta in between. These
+//! methods of the [`Outbox`] have no state of their own.
 
 use tidepost_queues::{DeadCause, OriginTables, Result, SentBatch, StoreError};
-use tidepost_wire::{DeltaId, Run};
+use tidepost_wire::{DeltaId, Run, StreamRef};
 
-use super::outbox::Outbox;
+use super::outbox::{Outbox, UNEXPECTED_OUTCOMES};
 use crate::server::core::base::{Env, PeerError, ensure};
 
-/// The batches that a host may give up with one word.
-const BATCHES: usize = 1024;
+/// The most batches that one report of lost outcomes gives up, which bounds its transaction.
+const BATCHES_PER_REPORT: usize = 1024;
 
 impl Outbox {
-    /// Gives up the oldest unsettled batch.
+    /// Gives up `sent`, which must be the oldest batch without an outcome.
     pub(crate) fn give_up(&mut self, tables: &mut OriginTables, env: &Env, sent: &SentBatch) -> Result<()> {
         let cause = DeadCause::Abandoned { may_have_been_sent: self.cursors.may_have_sent(sent) };
         let deltas = self.deltas_of(tables, sent)?;
-        self.spans(tables, sent)?.iter().for_each(|span| tables.set_unpinned(&span.stream.at(&self.host), None));
+        // A create or delete in the batch has unpinned its stream until an outcome that never comes.
+        for span in self.spans(tables, sent)? {
+            tables.set_unpinned(&span.stream.at(&self.host), None);
+        }
         let sent = match tables.read_batch(&sent.payload) {
             Ok(batch) => {
-                for ((id, stream), (_, delta)) in deltas.into_iter().zip(batch.runs().iter().flat_map(Run::deltas)) {
-                    tables.dead().add_dead_letter(id, stream, delta, cause.clone(), sent.time_of(id.number))?;
+                let contents = batch.runs().iter().flat_map(Run::deltas);
+                for ((id, stream), (_, delta)) in deltas.into_iter().zip(contents) {
+                    let accepted_at = sent.time_of(id.number);
+                    tables.dead().add_dead_letter(id, stream, delta, cause.clone(), accepted_at)?;
                 }
                 sent.clone()
             }
@@ -26,10 +36,12 @@ impl Outbox {
             Err(error) => return Err(error),
         };
         tables.receipts().settle_batch(&self.host, sent.last, None)?;
-        self.settled(tables, env, &sent).map(drop)
+        self.settled(tables, env, &sent)?;
+        Ok(())
     }
 
-    /// The host has lost the outcomes of the next deltas, through this one.
+    /// Takes the host's report that it has lost the outcomes of the next deltas, up to and
+    /// including `through`. Only batches that the host has acked are given up.
     pub(crate) fn give_up_through(
         &mut self,
         tables: &mut OriginTables,
@@ -39,11 +51,33 @@ impl Outbox {
         if self.has_settled(tables, env, through)? {
             return Ok(());
         }
-        let acked = tables.sent_batches(&self.host, self.cursors.settled.deltas, self.cursors.acked.deltas, BATCHES)?;
-        let is_next = acked.first().is_some_and(|next| next.last.lane == through.lane);
-        ensure(is_next, "outcomes came for deltas that are not the next to be settled")?;
-        let mut lost =
-            acked.iter().take_while(|sent| sent.last.lane == through.lane && sent.last.number <= through.number);
-        Ok(lost.try_for_each(|sent| self.give_up(tables, env, sent))?)
+        let unsettled = self.cursors.settled.deltas..self.cursors.acked.deltas;
+        let batches = tables.sent_batches(&self.host, unsettled.start, unsettled.end, BATCHES_PER_REPORT)?;
+        let is_next = batches.first().is_some_and(|next| next.last.lane == through.lane);
+        ensure(is_next, UNEXPECTED_OUTCOMES)?;
+        for sent in &batches {
+            if sent.last.lane != through.lane || sent.last.number > through.number {
+                break;
+            }
+            self.give_up(tables, env, sent)?;
+        }
+        Ok(())
+    }
+
+    /// Makes dead letters for `deltas` of a damaged batch, each of which points at its bytes.
+    ///
+    /// Returns the batch as it is to be stored from now on, so that those bytes are never removed:
+    /// somebody may still be able to mend them.
+    pub(crate) fn keep_damaged(
+        tables: &mut OriginTables,
+        sent: &SentBatch,
+        deltas: impl IntoIterator<Item = (DeltaId, StreamRef)>,
+        cause: &DeadCause,
+    ) -> Result<SentBatch> {
+        for (id, stream) in deltas {
+            let accepted_at = sent.time_of(id.number);
+            tables.dead().add_damaged_letter(id, stream, sent.payload, cause.clone(), accepted_at)?;
+        }
+        Ok(sent.with_payload_kept())
     }
 }

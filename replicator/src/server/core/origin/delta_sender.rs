@@ -1,60 +1,76 @@
-//! Step 1 on one connection: the sent log goes out in order, from where the host's welcome says, and its outcomes
-//! come back in order.
+//! Sends the sent log to its host over one connection, and keeps the host's outcomes in order.
+//!
+//! The connection's exchange owns a [`DeltaSender`], and asks it for a message whenever the link
+//! has room. Nothing is sent before the host's welcome has said where to resume. From there the
+//! batches leave in the log's order with none left out, and only once they and the "may have been
+//! sent" mark that covers them are on disk. A damaged batch therefore stops all deltas behind it.
 
-use tidepost_queues::{OriginTables, Result, StoreError, Tally};
+use tidepost_queues::{OriginTables, Result, Store, StoreError, Tally};
 use tidepost_wire::Message;
 
-use super::outbox::{OfferedLane, Outbox};
+use super::outbox::Outbox;
+use super::sent_log::OfferedLane;
 use crate::api::Event;
 use crate::server::core::base::{Effects, Env, PeerError, ensure};
 
+/// The most batches in one message.
+const MESSAGE_BATCHES: usize = 64;
+
+/// The progress of one connection through the sent log.
 pub(crate) struct DeltaSender {
-    /// The lanes of our hello, and after the host's welcome the point in the sent log to go on from.
+    /// The lanes that this server's hello listed. The welcome answers them in the same order.
     offers: Vec<OfferedLane>,
-    shipped: Option<Tally>,
-    /// Why no more deltas can be sent.
+    /// The point in the sent log from which the next message starts, or `None` before the welcome.
+    position: Option<Tally>,
+    /// The description of the damaged batch at which sending has stopped, if it has.
     damage: Option<String>,
+    /// The frames of outcomes that have been taken, which is also the number of the next one.
     outcome_frames: u64,
 }
 
 impl DeltaSender {
     pub(crate) fn new(offers: Vec<OfferedLane>) -> Self {
-        Self { offers, shipped: None, damage: None, outcome_frames: 0 }
+        Self { offers, position: None, damage: None, outcome_frames: 0 }
     }
 
-    /// `held` is the host's mark for each lane of our hello. A second welcome changes nothing.
+    /// Takes the host's welcome, which says how many deltas it has admitted of each offered lane.
+    /// A second welcome changes nothing.
     pub(crate) fn welcomed(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
         outbox: &mut Outbox,
-        held: &[u64],
+        admitted: &[u64],
     ) -> Result<(), PeerError> {
-        if !self.is_welcomed() {
-            ensure(held.len() == self.offers.len(), "a welcome does not answer our hello")?;
-            self.shipped = Some(outbox.welcomed(tables, env, &self.offers, held).map_err(PeerError::unreadable)?);
+        if self.is_welcomed() {
+            return Ok(());
         }
+        ensure(admitted.len() == self.offers.len(), "a welcome does not answer our hello")?;
+        let resume = outbox.welcomed(tables, env, &self.offers, admitted);
+        self.position = Some(resume.map_err(PeerError::unreadable)?);
         Ok(())
     }
 
+    pub(crate) fn is_welcomed(&self) -> bool {
+        self.position.is_some()
+    }
+
+    /// Why no more deltas can be sent, if a damaged batch is in the way.
     pub(crate) fn damage(&self) -> Option<&String> {
         self.damage.as_ref()
     }
 
+    /// Lets sending try again, because the damaged batch may have been replaced.
     pub(crate) fn clear_damage(&mut self) {
         self.damage = None;
     }
 
-    pub(crate) fn is_welcomed(&self) -> bool {
-        self.shipped.is_some()
-    }
-
-    /// How far the log has been sent, if more of it may be.
+    /// How far the log has been sent, or `None` before the welcome and while damage stops it.
     pub(crate) fn sent_through(&self) -> Option<Tally> {
-        self.shipped.filter(|_| self.damage.is_none())
+        self.position.filter(|_| self.damage.is_none())
     }
 
-    /// The next message, of about `target` bytes, with the point in the log at which it ends.
+    /// Takes the next message, of about `target` bytes, with the point in the log at which it ends.
     pub(crate) fn next(
         &mut self,
         tables: &mut OriginTables,
@@ -63,22 +79,24 @@ impl DeltaSender {
         outbox: &mut Outbox,
         target: u64,
     ) -> Result<Option<(Message, Tally)>> {
-        let Some(shipped) = self.shipped.as_mut().filter(|_| self.damage.is_none()) else {
+        let Some(mut position) = self.sent_through() else {
             return Ok(None);
         };
-        // Outcomes that came through a relay may have passed it.
-        if shipped.deltas < outbox.cursors.settled.deltas {
-            *shipped = outbox.cursors.settled;
+        // Outcomes that came through a relay may have settled batches that this link has not sent.
+        if position.deltas < outbox.cursors.settled.deltas {
+            position = outbox.cursors.settled;
+            self.position = Some(position);
         }
-        match outbox.message_after(tables, env, shipped.deltas, target) {
-            Ok(next) => Ok(next.inspect(|(_, end)| *shipped = *end)),
-            // A lane keeps its order, so nothing behind the damage can go. All else on the link can.
+        match message_after(outbox, tables, env, position.deltas, target) {
+            Ok(Some((message, end))) => {
+                self.position = Some(end);
+                Ok(Some((message, end)))
+            }
+            Ok(None) => Ok(None),
+            // Only the deltas stop. The link stays up for history, acks and outcomes.
             Err(error @ StoreError::Damaged(_)) => {
-                outbox.retract(tables, *shipped);
-                let stuck = tables.sent_batch_after(&outbox.host, shipped.deltas).ok();
-                let first = stuck.and_then(|sent| outbox.deltas_of(tables, &sent).ok()?.into_iter().next());
-                let at = first.map_or(String::new(), |(id, _)| format!(" at {id}"));
-                let detail = format!("the outbound queue for {} is stuck{at}: {error}", outbox.host);
+                outbox.sending_stuck_at(tables, position);
+                let detail = describe_damage(outbox, tables, position.deltas, &error);
                 self.damage = Some(detail.clone());
                 out.report(Event::Unsendable { peer: outbox.host.clone(), detail });
                 Ok(None)
@@ -87,22 +105,67 @@ impl DeltaSender {
         }
     }
 
-    /// Has `settle` take the frame of outcomes with this number, unless it is a repeat.
+    /// Calls `settle` for the frame of outcomes with this number if it is the next one. A repeated
+    /// frame is ignored, and one that skips ahead is a protocol error.
     pub(crate) fn take_outcomes(
         &mut self,
         number: u64,
         settle: impl FnOnce() -> Result<(), PeerError>,
     ) -> Result<(), PeerError> {
-        if number >= self.outcome_frames {
-            ensure(number == self.outcome_frames && self.is_welcomed(), "outcomes came out of order")?;
-            settle()?;
-            self.outcome_frames += 1;
+        if number < self.outcome_frames {
+            return Ok(());
         }
+        ensure(number == self.outcome_frames && self.is_welcomed(), "outcomes came out of order")?;
+        settle()?;
+        self.outcome_frames += 1;
         Ok(())
     }
 
-    /// Those that have been taken.
+    /// The number of frames of outcomes that have been taken on this connection.
     pub(crate) fn outcome_frames(&self) -> u64 {
         self.outcome_frames
     }
+}
+
+/// Reads the batches after `offset` that may be sent, as a message of about `target` bytes. Returns
+/// it with the point in the log at which it ends.
+fn message_after(
+    outbox: &Outbox,
+    store: &Store,
+    env: &Env,
+    offset: u64,
+    target: u64,
+) -> Result<Option<(Message, Tally)>> {
+    let mark = outbox.send_mark();
+    if offset >= mark.synced_end() {
+        return Ok(None);
+    }
+    let first = store.sent_batch_after(&outbox.host, offset)?;
+    if !mark.covers(&first) {
+        return Ok(None);
+    }
+    let start = first.start();
+    let mut end = first.end;
+    let mut batches = vec![outbox.sealed_bytes(store, env, &first)?];
+    // A first batch of half the target goes alone, which saves a scan of the log.
+    if (end - start).bytes < target / 2 {
+        for batch in store.sent_batches(&outbox.host, end.deltas, mark.synced_end(), MESSAGE_BATCHES - 1)? {
+            if (batch.end - start).bytes > target || !mark.covers(&batch) {
+                break;
+            }
+            // An unreadable batch ends the message, and is reported when it is the first of one.
+            let Ok(bytes) = outbox.sealed_bytes(store, env, &batch) else { break };
+            batches.push(bytes);
+            end = batch.end;
+        }
+    }
+    Ok(Some((Message::Deltas(batches), end)))
+}
+
+/// Says that the queue is stuck after `offset`, and at which delta if that can still be read.
+fn describe_damage(outbox: &Outbox, store: &Store, offset: u64, error: &StoreError) -> String {
+    let stuck = store.sent_batch_after(&outbox.host, offset);
+    let deltas = stuck.and_then(|sent| outbox.deltas_of(store, &sent)).unwrap_or_default();
+    let at = deltas.first().map_or(String::new(), |(id, _)| format!(" at {id}"));
+    format!("the outbound queue for {} is stuck{at}: {error}", outbox.host)
 }

@@ -1,70 +1,95 @@
-//! Sealing many small batches anew as one, while they wait.
+//! Gathering: merging many small batches of a sent log into one while they wait to be sent.
 //!
-//! An application that appends a record at a time leaves a batch for each. The host would have to
-//! check a signature and write several rows for every one, and the link would carry the seals.
-//! Only batches at the end of the log that cannot have been sent are gathered, so no host ever sees
-//! a delta under two seals. Numbers, order and receipts stay as they were.
+//! An application that appends one record at a time leaves a signed batch for each. The host would
+//! have to verify a signature and write several rows for every one, and the link would carry all
+//! the signatures. The outbox calls this before each append to its log.
+//!
+//! Only batches at the end of the log that cannot have been sent are merged, so no host ever sees a
+//! delta under two signatures. Ids, order, ages and receipts stay as they were.
 
-use tidepost_queues::{OriginTables, Result, StoreError};
+use tidepost_queues::{OriginTables, Result, SentBatch, StoreError};
 use tidepost_wire::{Batch, limits};
 
-use super::outbox::Outbox;
+use super::sent_log::SentLog;
 use crate::server::core::base::Env;
 
-/// A batch that is this long is left as it is. A gathered one is at most the second length.
+/// A batch of this size or more is left as it is.
 const SMALL_BYTES: usize = 64 << 10;
+/// The batches that are merged into one take at most this many bytes together.
 const GATHERED_BYTES: usize = 192 << 10;
-/// Fewer batches are not worth writing again.
-const FEWEST: usize = 4;
+/// Fewer batches than this are not worth writing again.
+const FEWEST_BATCHES: usize = 4;
 
-/// The small batches that this run has put at the end of the log.
+/// The totals of the small batches at the end of a sent log, which would all fit in one batch.
+///
+/// It counts only batches that were added since the log was loaded, so they are all of one lane.
 #[derive(Default)]
-pub(super) struct Loose {
+pub(super) struct Gatherer {
     batches: usize,
     runs: usize,
     deltas: u64,
     bytes: usize,
 }
 
-impl Loose {
-    /// With one more batch, if it is small and the whole would fit under one seal.
-    fn with(&self, batch: &Batch) -> Option<Self> {
-        let (runs, deltas) = (self.runs + batch.runs().len(), self.deltas + batch.delta_count());
-        let bytes = self.bytes + batch.bytes().len();
-        let fits = runs <= limits::BATCH_RUNS && deltas <= limits::BATCH_DELTAS as u64 && bytes <= GATHERED_BYTES;
-        (fits && batch.bytes().len() < SMALL_BYTES).then_some(Self { batches: self.batches + 1, runs, deltas, bytes })
-    }
-}
-
-impl Outbox {
-    /// To be called before `next` is added. The old batches go and the new one comes in one transaction.
-    pub(super) fn gather_before(&mut self, tables: &mut OriginTables, env: &Env, next: &Batch) -> Result<()> {
-        if self.cursors.exposed_bytes >= self.cursors.end.bytes {
-            self.loose = Loose::default();
+impl Gatherer {
+    /// Counts `next`, which is about to be appended. If it does not fit with the batches counted so
+    /// far, those are merged first, in the same transaction.
+    pub(super) fn before_append(
+        &mut self,
+        log: &mut SentLog,
+        tables: &mut OriginTables,
+        env: &Env,
+        next: &Batch,
+    ) -> Result<()> {
+        if log.cursors.exposed_bytes >= log.cursors.end.bytes {
+            // The whole log may have been sent, so nothing in it can be merged any more.
+            *self = Self::default();
         }
-        self.loose = match self.loose.with(next) {
-            Some(more) => more,
-            None => self.gather(tables, env).map(|()| Loose::default().with(next).unwrap_or_default())?,
-        };
+        if !self.try_add(next) {
+            self.merge(log, tables, env)?;
+            *self = Self::default();
+            self.try_add(next);
+        }
         Ok(())
     }
 
-    fn gather(&mut self, tables: &mut OriginTables, env: &Env) -> Result<()> {
-        let (Loose { batches, deltas, bytes, .. }, end) = (&self.loose, self.cursors.end.deltas);
-        if *batches < FEWEST || !env.space(tables).has_room_for(*bytes as u64) {
+    /// Counts `batch` if it is small and the whole still fits in one batch. Returns whether it did.
+    fn try_add(&mut self, batch: &Batch) -> bool {
+        let with_batch = Self {
+            batches: self.batches + 1,
+            runs: self.runs + batch.runs().len(),
+            deltas: self.deltas + batch.delta_count(),
+            bytes: self.bytes + batch.bytes().len(),
+        };
+        let fits = batch.bytes().len() < SMALL_BYTES
+            && with_batch.runs <= limits::BATCH_RUNS
+            && with_batch.deltas <= limits::BATCH_DELTAS as u64
+            && with_batch.bytes <= GATHERED_BYTES;
+        if fits {
+            *self = with_batch;
+        }
+        fits
+    }
+
+    /// Replaces the counted batches by one, leaving out any that may no longer be rewritten.
+    fn merge(&self, log: &mut SentLog, tables: &mut OriginTables, env: &Env) -> Result<()> {
+        if self.batches < FEWEST_BATCHES || !env.space(tables).has_room_for(self.bytes as u64) {
             return Ok(());
         }
-        let mut old = tables.sent_batches(&self.host, end - deltas, end, *batches)?;
-        let last_fixed = old.iter().rposition(|sent| self.cursors.may_have_sent(sent) || sent.dropped().deltas > 0);
-        old.drain(..last_fixed.map_or(0, |at| at + 1));
-        if old.len() < FEWEST {
+        let end = log.cursors.end.deltas;
+        let counted = tables.sent_batches(&log.host, end - self.deltas, end, self.batches)?;
+        let is_fixed = |sent: &SentBatch| log.cursors.may_have_sent(sent) || sent.dropped().deltas > 0;
+        let first_free = counted.iter().rposition(is_fixed).map_or(0, |last_fixed| last_fixed + 1);
+        let old = &counted[first_free..];
+        if old.len() < FEWEST_BATCHES {
             return Ok(());
         }
-        match old.iter().map(|sent| tables.read_batch(&sent.payload)).collect() {
-            Ok(batches) => tables.gather_outbound(&old, &Batch::gather(batches, &env.key), &mut self.cursors),
-            // It is named when its turn to be sent comes.
-            Err(StoreError::Damaged(_)) => Ok(()),
-            Err(error) => Err(error),
-        }
+        let batches = match old.iter().map(|sent| tables.read_batch(&sent.payload)).collect() {
+            Ok(batches) => batches,
+            // The damaged batch is reported when its turn to be sent comes.
+            Err(StoreError::Damaged(_)) => return Ok(()),
+            Err(error) => return Err(error),
+        };
+        tables.gather_outbound(old, &Batch::gather(batches, &env.key), &mut log.cursors)
     }
 }

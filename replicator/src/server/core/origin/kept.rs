@@ -1,57 +1,68 @@
-//! Settled deltas stay in the sent log for `keep_sent`, or until space is short. Then the log's floor rises.
+//! The expiry of kept deltas: those that have their outcome and are still in the sent log.
+//!
+//! An origin keeps them so that it can give them back to a host that loses data. They are removed
+//! `keep_sent` after their outcome, or earlier when the disk is short of space. This file raises
+//! the log's floor, always from the oldest batch on and never past the settled cursor.
 
 use std::time::Duration;
 
 use tidepost_queues::{OriginTables, Result, SentBatch, Store};
 
-use super::outbox::Outbox;
+use super::sent_log::SentLog;
 use crate::server::core::base::Env;
 
-/// Batches dropped at a time, and the bytes after which no more are.
-const BATCHES: usize = 256;
-const BYTES: u64 = 16 << 20;
-/// The wait for the next to expire lies between these: so that they go in groups, and so that a
-/// suspend is noticed.
+/// The most batches that one step removes, which bounds its transaction.
+const STEP_BATCHES: usize = 256;
+/// A step that frees space removes no more batches once it has freed this much.
+const STEP_BYTES: u64 = 16 << 20;
+/// The shortest wait between two checks, so that batches expire in groups.
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
+/// The longest wait between two checks, because timers do not run while the machine is suspended.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
-impl Outbox {
-    fn oldest_kept(&self, store: &Store) -> Result<Vec<SentBatch>> {
-        store.sent_batches(&self.host, self.cursors.floor.deltas, self.cursors.settled.deltas, BATCHES)
+/// The timer for the kept deltas of one sent log.
+#[derive(Default)]
+pub(super) struct KeptExpiry {
+    /// When the oldest kept batch is next checked, on the monotonic clock. Zero means at once.
+    check_at: Duration,
+}
+
+impl KeptExpiry {
+    /// When [`KeptExpiry::drop_expired`] next has work, or `None` if nothing is kept.
+    pub(super) fn due(&self, log: &SentLog) -> Option<Duration> {
+        (log.cursors.floor != log.cursors.settled).then_some(self.check_at)
     }
 
-    /// When [`Outbox::drop_expired`] next has something to do.
-    pub(crate) fn due(&self) -> Option<Duration> {
-        (self.cursors.floor != self.cursors.settled).then_some(self.expire_at)
-    }
-
-    /// Makes it look again, since the settings have changed.
-    pub(crate) fn reconsider_kept(&mut self) {
-        self.expire_at = Duration::ZERO;
-    }
-
-    pub(crate) fn drop_expired(&mut self, tables: &mut OriginTables, env: &Env) -> Result<()> {
-        if self.due().is_none_or(|due| due > env.elapsed()) {
+    /// Removes the batches whose time is up, if a check is due, and sets the next check.
+    pub(super) fn drop_expired(&mut self, log: &mut SentLog, tables: &mut OriginTables, env: &Env) -> Result<()> {
+        if self.due(log).is_none_or(|due| due > env.elapsed()) {
             return Ok(());
         }
-        for batch in self.oldest_kept(tables)? {
-            let left =
-                env.settings.keep_sent.saturating_sub(env.steady().since(batch.settled_at.unwrap_or(batch.time)));
-            if !left.is_zero() {
-                self.expire_at = env.elapsed() + left.clamp(SHORTEST_WAIT, LONGEST_WAIT);
+        for batch in oldest_kept(log, tables)? {
+            let age = env.steady().since(batch.settled_at.unwrap_or(batch.time));
+            let time_left = env.settings.keep_sent.saturating_sub(age);
+            if !time_left.is_zero() {
+                self.check_at = env.elapsed() + time_left.clamp(SHORTEST_WAIT, LONGEST_WAIT);
                 break;
             }
-            tables.drop_sent(&self.host, &batch, &mut self.cursors)?;
+            tables.drop_sent(&log.host, &batch, &mut log.cursors)?;
         }
+        log.check_order();
         Ok(())
     }
+}
 
-    /// Drops the oldest, whatever their age, and tells whether there were any.
-    pub(crate) fn drop_oldest_kept(&mut self, tables: &mut OriginTables) -> Result<bool> {
-        let (floor, kept) = (self.cursors.floor, self.oldest_kept(tables)?);
-        for batch in kept.iter().take_while(|batch| (batch.start() - floor).bytes < BYTES) {
-            tables.drop_sent(&self.host, batch, &mut self.cursors)?;
-        }
-        Ok(!kept.is_empty())
+/// Removes the oldest kept batches, whatever their age. Returns whether there were any.
+pub(super) fn drop_kept_early(log: &mut SentLog, tables: &mut OriginTables) -> Result<bool> {
+    let floor = log.cursors.floor;
+    let kept = oldest_kept(log, tables)?;
+    for batch in kept.iter().take_while(|batch| (batch.start() - floor).bytes < STEP_BYTES) {
+        tables.drop_sent(&log.host, batch, &mut log.cursors)?;
     }
+    log.check_order();
+    Ok(!kept.is_empty())
+}
+
+fn oldest_kept(log: &SentLog, store: &Store) -> Result<Vec<SentBatch>> {
+    store.sent_batches(&log.host, log.cursors.floor.deltas, log.cursors.settled.deltas, STEP_BATCHES)
 }

@@ -1,4 +1,11 @@
-//! This run's lane to each host: numbering submissions, and sealing all that wait as one batch.
+//! Numbers the deltas that are submitted here, and signs those that wait as one batch per host.
+//!
+//! A lane is the sequence of deltas from this server to one host between a start and a stop. A
+//! delta's id is its lane and its number, and the host detects resends and gaps by that number. So
+//! the numbers of a lane must count from 1 with no holes, and no lane id may ever be used twice.
+//!
+//! Nothing here is stored. The core seals every open batch and stores it before it takes a commit,
+//! and so before any client is told an id.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -8,25 +15,30 @@ use tidepost_wire::{Batch, BatchHeader, Delta, DeltaId, Hash, LaneId, Run, Serve
 
 use crate::server::core::base::Env;
 
-/// A batch takes no more deltas once they would make it larger than this.
+/// An open batch is sealed before a delta that would make it larger than this many bytes.
 const BATCH_TARGET: usize = 1 << 20;
 
-/// A lane, with the deltas that have a number and are not sealed yet.
-struct OpenLane {
-    id: LaneId,
-    length: u64,
-    runs: Vec<Run>,
-    deltas: usize,
-    bytes: usize,
-}
-
-/// The id of the lane that these bytes, and no others, stand for.
+/// Derives a lane id from `bytes` by hashing, so that other bytes give another id.
 pub(crate) fn lane_id(bytes: &[u8]) -> LaneId {
     LaneId(u64::from_be_bytes(Hash::of(bytes).start()))
 }
 
+/// A lane, with its open batch: the deltas that have a number and are not sealed yet.
+struct OpenLane {
+    id: LaneId,
+    /// The number of the lane's newest delta, whether or not that is sealed.
+    length: u64,
+    /// The open batch, as runs of consecutive deltas for one stream. It ends at `length`.
+    runs: Vec<Run>,
+    /// The number of deltas in `runs`.
+    deltas: usize,
+    /// The size of the deltas in `runs`.
+    bytes: usize,
+}
+
+/// The lanes that this process has opened: one for each host that it has had a delta for.
 pub(crate) struct Lanes {
-    /// Secret and new at every start, so no lane is used twice and nobody can claim one first.
+    /// Secret and new at every start, so no lane id is used twice and nobody can claim one first.
     seed: [u8; 32],
     lanes: BTreeMap<ServerName, OpenLane>,
 }
@@ -50,19 +62,24 @@ impl Lanes {
         self.lanes.get(host).map_or(0, |lane| lane.bytes as u64)
     }
 
-    /// Gives a delta the next number. It is sealed and stored before the next commit is taken.
+    /// Gives a delta the next number of its lane, adds it to the open batch, and makes a commit
+    /// due. The caller must first seal a batch that [is full](Lanes::is_full).
     pub(crate) fn add(&mut self, tables: &mut OriginTables, stream: &StreamRef, delta: Delta) -> DeltaId {
         let lane = self.lanes.entry(stream.host.clone()).or_insert_with(|| {
             let id = lane_id(&[&self.seed, stream.host.as_str().as_bytes()].concat());
             OpenLane { id, length: 0, runs: Vec::new(), deltas: 0, bytes: 0 }
         });
+        assert!(
+            lane.deltas < limits::BATCH_DELTAS && lane.runs.len() < limits::BATCH_RUNS,
+            "a full batch is sealed before it takes another delta"
+        );
         lane.length += 1;
         lane.deltas += 1;
         lane.bytes += delta.size();
         let slot = Slot::Delta(Box::new(delta));
-        match lane.runs.last_mut().filter(|run| run.continues_with(&stream.name)) {
-            Some(run) => run.slots.push(slot),
-            None => lane.runs.push(Run { stream: stream.name.clone(), first: lane.length, slots: vec![slot] }),
+        match lane.runs.last_mut() {
+            Some(run) if run.continues_with(&stream.name) => run.slots.push(slot),
+            _ => lane.runs.push(Run { stream: stream.name.clone(), first: lane.length, slots: vec![slot] }),
         }
         tables.hurry();
         lane.id.delta(lane.length)
@@ -70,17 +87,32 @@ impl Lanes {
 
     /// The hosts that have an open batch.
     pub(crate) fn unsealed(&self) -> Vec<ServerName> {
-        self.lanes.iter().filter(|(_, lane)| lane.deltas > 0).map(|(host, _)| host.clone()).collect()
+        let open = self.lanes.iter().filter(|(_, lane)| lane.deltas > 0);
+        open.map(|(host, _)| host.clone()).collect()
     }
 
+    /// Signs the open batch for `host`, if there is one. The caller must store it at once.
     pub(crate) fn seal(&mut self, store: &Store, env: &Env, host: &ServerName) -> Result<Option<Batch>> {
         let Some(lane) = self.lanes.get_mut(host).filter(|lane| lane.deltas > 0) else {
             return Ok(None);
         };
-        let follows = if lane.length == lane.deltas as u64 { store.outbox_cursors(host)?.newest } else { None };
-        let (origin, lamport) = (env.name().clone(), store.lamport());
-        let header = BatchHeader { origin, host: host.clone(), lane: lane.id, follows, lamport };
-        (lane.deltas, lane.bytes) = (0, 0);
-        Ok(Some(Batch::seal(header, mem::take(&mut lane.runs), &env.key)))
+        let sealed_before = lane.length - lane.deltas as u64;
+        // A lane's first batch names the last delta before it, so the host keeps the lanes' order.
+        let follows = if sealed_before == 0 { store.outbox_cursors(host)?.newest } else { None };
+        let header = BatchHeader {
+            origin: env.name().clone(),
+            host: host.clone(),
+            lane: lane.id,
+            follows,
+            lamport: store.lamport(),
+        };
+        lane.deltas = 0;
+        lane.bytes = 0;
+        let batch = Batch::seal(header, mem::take(&mut lane.runs), &env.key);
+        assert!(
+            batch.first().number == sealed_before + 1 && batch.last().number == lane.length,
+            "the batches of a lane number its deltas with no holes"
+        );
+        Ok(Some(batch))
     }
 }

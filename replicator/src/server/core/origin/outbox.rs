@@ -1,69 +1,72 @@
-//! The outbound queue to one host, and its unsettled deltas: two cursors over the sent log.
+//! The outbox: all that an origin has accepted for one host, until it has been kept long enough.
+//!
+//! The core appends sealed batches here, and passes on what the host says about them: its welcome
+//! on a new link, its acks, and its outcomes. This file moves the `end`, `acked` and `settled`
+//! cursors of the [`SentLog`] to match. A batch is sent only once it is on disk, batches are
+//! settled strictly in order, and `acked` moves back only when a welcome shows that the host has
+//! lost data. Each other job of the outbox has a part of its own, to which this file delegates.
 
+use std::ops::Deref;
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, OriginTables, OutboxCursors, Result, SentBatch, Store, Tally};
-use tidepost_wire::{Batch, LaneOffer, Message, Outcomes, ServerName, limits};
+use tidepost_queues::{BatchReceipt, OriginTables, OutboxCursors, Result, SentBatch, SteadyTime, Store, Tally, Waits};
+use tidepost_wire::{Batch, Outcomes, ServerName};
 
-use super::gather::Loose;
+use super::export::{ExportPage, ExportedBatch};
+use super::gather::Gatherer;
+use super::kept::{KeptExpiry, drop_kept_early};
+use super::oldest::OldestSearch;
+use super::send_mark::{SendMark, SendPosition};
+use super::sent_log::{OfferedLane, SentLog};
 use crate::api::{Event, Step};
-use crate::server::core::base::{Effect, Effects, Env, Milestone, PeerError, SentLogMarks, ensure};
+use crate::server::core::base::{Effect, Effects, Env, PeerError, SentLogMarks, ensure};
 
-/// A lane that a hello listed, with the offset in the sent log at which it starts.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct OfferedLane {
-    pub(crate) lane: LaneOffer,
-    start: u64,
-}
+/// The protocol error for outcomes that do not match the front of the sent log.
+pub(super) const UNEXPECTED_OUTCOMES: &str = "outcomes came for deltas that are not the next to be settled";
 
+/// The sent log for one host, with the state in memory that goes with it.
+///
+/// It dereferences to the [`SentLog`] for queries. Every change goes through a method here.
 pub(crate) struct Outbox {
-    pub(super) host: ServerName,
-    pub(super) cursors: OutboxCursors,
-    /// When the kept deltas are next looked at.
-    pub(super) expire_at: Duration,
-    pub(super) synced: SentLogMarks,
-    /// How far into the log deltas are marked as sent. It is zero while the link does not move.
-    pub(super) reach_bytes: u64,
-    /// The outbound queue holds only no-ops before this offset, and whether it holds a delta just after it.
-    pub(super) void_through: u64,
-    pub(super) has_found_oldest: bool,
-    pub(super) loose: Loose,
-    end_at_start: u64,
-    /// Since when the next outcome has been due.
+    log: SentLog,
+    mark: SendMark,
+    gatherer: Gatherer,
+    oldest: OldestSearch,
+    kept: KeptExpiry,
+    /// The log's end offset when it was loaded. Any later delta was accepted by this process.
+    end_at_load: u64,
+    /// When the wait for the next outcome began, on the monotonic clock.
     awaited_since: Duration,
 }
 
+impl Deref for Outbox {
+    type Target = SentLog;
+
+    fn deref(&self) -> &SentLog {
+        &self.log
+    }
+}
+
+/// The way of a batch through the log: appended, acked, settled.
 impl Outbox {
     pub(crate) fn load(store: &Store, env: &Env, out: &mut Effects, host: &ServerName) -> Result<Self> {
-        let cursors = store.outbox_cursors(host)?;
-        let (expire_at, synced, reach_bytes, void_through, has_found_oldest, awaited_since) = Default::default();
-        let mut outbox = Self {
-            host: host.clone(),
-            cursors,
-            expire_at,
-            synced,
-            reach_bytes,
-            void_through,
-            has_found_oldest,
-            loose: Loose::default(),
-            end_at_start: cursors.end.deltas,
-            awaited_since,
-        };
-        outbox.note_key(env);
-        outbox.await_sync(store, out);
-        Ok(outbox)
+        let mut log = SentLog::load(store, host)?;
+        log.note_key(env);
+        let mark = SendMark::default();
+        mark.await_sync(&log, store, out);
+        Ok(Self {
+            end_at_load: log.cursors.end.deltas,
+            log,
+            mark,
+            gatherer: Gatherer::default(),
+            oldest: OldestSearch::default(),
+            kept: KeptExpiry::default(),
+            awaited_since: Duration::ZERO,
+        })
     }
 
-    pub(super) fn await_sync(&self, store: &Store, out: &mut Effects) {
-        let synced = SentLogMarks { end: self.cursors.end.deltas, exposed_bytes: self.cursors.exposed_bytes };
-        out.after_sync(store, Effect::Reached(Milestone::Queued(self.host.clone(), synced)));
-    }
-
-    pub(crate) fn cursors(&self) -> &OutboxCursors {
-        &self.cursors
-    }
-
-    /// Step 1. A crash before the sync loses the batch, and nobody has been told that it was queued.
+    /// Appends a batch, which is step 1 of the protocol. A crash before the sync loses the batch,
+    /// but nobody has been told by then that it was queued.
     pub(crate) fn enqueue(
         &mut self,
         tables: &mut OriginTables,
@@ -71,148 +74,223 @@ impl Outbox {
         out: &mut Effects,
         batch: &Batch,
     ) -> Result<()> {
-        self.gather_before(tables, env, batch)?;
-        tables.enqueue_outbound(batch, env.steady(), &mut self.cursors)?;
-        self.expose(tables);
-        self.await_sync(tables, out);
+        assert!(batch.header().host == self.log.host, "a batch enters the sent log of its own host");
+        self.gatherer.before_append(&mut self.log, tables, env, batch)?;
+        tables.enqueue_outbound(batch, env.steady(), &mut self.log.cursors)?;
+        self.log.check_order();
+        self.mark.advance(&mut self.log, tables);
+        self.mark.await_sync(&self.log, tables, out);
         out.after_sync(tables, Effect::Report(Event::Step(Step::Queued)));
         Ok(())
     }
 
-    pub(crate) fn synced(&mut self, synced: SentLogMarks) {
-        // The mark may have been taken back while this was on its way to the disk.
-        self.synced = SentLogMarks { exposed_bytes: synced.exposed_bytes.min(self.cursors.exposed_bytes), ..synced };
+    /// Takes note that the log is on disk as far as `marks`.
+    pub(crate) fn synced(&mut self, marks: SentLogMarks) {
+        self.mark.synced(&self.log, marks);
     }
 
-    /// False just after it is loaded, until it knows that its unsettled batches are on disk.
-    pub(crate) fn may_settle(&self) -> bool {
-        self.synced.end >= self.end_at_start
-    }
-
-    /// The lanes for a hello, from that of the last settled delta on.
-    pub(crate) fn offers(&self, store: &Store) -> Result<Vec<OfferedLane>> {
-        let OutboxCursors { settled, acked, end, lane_start, .. } = self.cursors;
-        let lanes = store.own_lanes(&self.host, lane_start, limits::HELLO_LANES + 1)?;
-        let ends = lanes.iter().skip(1).map(|next| next.start).chain([end.deltas]);
-        let offers = lanes.iter().zip(ends).take(limits::HELLO_LANES).map(|(own, end)| {
-            let length = end - own.start;
-            let [floor, acked] = [settled, acked].map(|cursor| cursor.deltas.saturating_sub(own.start).min(length));
-            OfferedLane { lane: LaneOffer { lane: own.lane, floor, acked, length }, start: own.start }
-        });
-        Ok(offers.collect())
-    }
-
-    /// Takes the host's word for what it holds of each lane, and gives the point to send from.
-    /// That is before what was once acked if the host has lost some of it.
+    /// Sets the acked cursor from the host's welcome, and returns it as the point to send from.
+    ///
+    /// `admitted` says how many deltas the host has of each lane in `offers`. The cursor moves back
+    /// if the host has lost deltas that it once acked, but never before the settled cursor.
     pub(super) fn welcomed(
         &mut self,
         tables: &mut OriginTables,
         env: &Env,
         offers: &[OfferedLane],
-        held: &[u64],
+        admitted: &[u64],
     ) -> Result<Tally> {
         self.awaited_since = env.elapsed();
-        let mut offset = self.cursors.settled.deltas;
-        for (offer, held) in offers.iter().zip(held) {
-            offset = offset.max(offer.start + offer.lane.length.min(*held));
-            if *held < offer.lane.length {
+        let OutboxCursors { settled, acked, end, .. } = self.log.cursors;
+        let mut offset = settled.deltas;
+        for (offer, &admitted) in offers.iter().zip(admitted) {
+            offset = offset.max(offer.start + offer.lane.length.min(admitted));
+            if admitted < offer.lane.length {
                 break;
             }
         }
-        let end = self.cursors.end;
-        let acked = if offset < end.deltas { tables.sent_batch_after(&self.host, offset)?.start() } else { end };
-        if acked.deltas < self.cursors.acked.deltas {
-            self.cursors.dropped_acked -= self.dropped_between(tables, acked.deltas, self.cursors.acked.deltas)?;
-            (self.cursors.acked, self.void_through, self.has_found_oldest) = (acked, 0, false);
-            tables.set_outbox_cursors(&self.host, &self.cursors);
+        // Only whole batches are sent, so an offset inside a batch is rounded down.
+        let resume = if offset < end.deltas { tables.sent_batch_after(&self.log.host, offset)?.start() } else { end };
+        if resume.deltas < acked.deltas {
+            let dropped = self.log.dropped_between(tables, resume.deltas, acked.deltas)?;
+            self.log.cursors.dropped_acked -= dropped;
+            self.log.cursors.acked = resume;
+            self.oldest = OldestSearch::default();
+            self.log.save(tables);
         }
-        self.acked(tables, env, acked).map(|_| acked)
+        self.acked(tables, env, resume)?;
+        Ok(resume)
     }
 
-    /// The next message after `offset`, of about `target` bytes, with the point in the log at which it ends.
-    pub(super) fn message_after(
-        &self,
-        store: &Store,
-        env: &Env,
-        offset: u64,
-        target: u64,
-    ) -> Result<Option<(Message, Tally)>> {
-        if offset >= self.synced.end {
-            return Ok(None);
-        }
-        let first = store.sent_batch_after(&self.host, offset)?;
-        let may_send = |batch: &SentBatch| batch.start().bytes < self.synced.exposed_bytes;
-        if !may_send(&first) {
-            return Ok(None);
-        }
-        let (start, mut end, mut batches) = (first.start(), first.end, vec![self.sealed(store, env, &first)?]);
-        if (end - start).bytes < target / 2 {
-            let following = store.sent_batches(&self.host, end.deltas, self.synced.end, 63)?;
-            for batch in following.iter().take_while(|batch| (batch.end - start).bytes <= target && may_send(batch)) {
-                // One that cannot be read is named when it is the first of its message.
-                let Ok(bytes) = self.sealed(store, env, batch) else { break };
-                batches.push(bytes);
-                end = batch.end;
-            }
-        }
-        Ok(Some((Message::Deltas(batches), end)))
-    }
-
-    /// Takes deltas out of the outbound queue, and gives their number.
+    /// Moves the acked cursor forward to `end`, unless it is there already. Returns the number of
+    /// deltas that have left the outbound queue, not counting no-ops.
     pub(crate) fn acked(&mut self, tables: &mut OriginTables, env: &Env, end: Tally) -> Result<u64> {
-        let before = self.cursors.outbound();
-        if self.cursors.acked == self.cursors.settled {
+        let before = self.log.cursors;
+        if before.acked == before.settled {
             self.awaited_since = env.elapsed();
         }
-        if end.deltas > self.cursors.acked.deltas {
-            self.cursors.dropped_acked += self.dropped_between(tables, self.cursors.acked.deltas, end.deltas)?;
-            (self.cursors.acked, self.has_found_oldest) = (end, false);
-            tables.set_outbox_cursors(&self.host, &self.cursors);
+        if end.deltas > before.acked.deltas {
+            let dropped = self.log.dropped_between(tables, before.acked.deltas, end.deltas)?;
+            self.log.cursors.dropped_acked += dropped;
+            self.log.cursors.acked = end;
+            self.oldest.resume();
+            self.log.save(tables);
         }
-        Ok((before - self.cursors.outbound()).deltas)
+        Ok((before.outbound() - self.log.cursors.outbound()).deltas)
     }
 
-    /// The oldest unsettled batch with its outcomes, if `outcomes` are one for each of its deltas.
+    /// Whether outcomes can be matched to batches. That is false just after a load, until the
+    /// batches that were found in the log are known to be on disk.
+    pub(crate) fn may_settle(&self) -> bool {
+        self.mark.synced_end() >= self.end_at_load
+    }
+
+    /// Pairs the oldest batches that have no outcome with their parts of `outcomes`. It is a
+    /// protocol error if those are not exactly one for each delta, in order.
     ///
-    /// They are for several batches if this directory is a copy from before those were gathered, and may
-    /// then go on beyond the end of their lane.
+    /// There is normally one batch. A server that was restored from a snapshot may have several
+    /// that it later merged and sent as one, and the outcomes may then go beyond their lane's end.
     pub(crate) fn batches_for(
         &self,
         store: &Store,
         mut outcomes: Outcomes,
     ) -> Result<Vec<(SentBatch, Outcomes)>, PeerError> {
-        let unexpected = "outcomes came for deltas that are not the next to be settled";
-        let (mut offset, mut parts) = (self.cursors.settled.deltas, Vec::new());
-        while offset < self.synced.end && !outcomes.runs.is_empty() {
-            let batch = store.sent_batch_after(&self.host, offset)?;
+        let cursors = &self.log.cursors;
+        let mut offset = cursors.settled.deltas;
+        let mut parts = Vec::new();
+        while offset < self.mark.synced_end() && !outcomes.runs.is_empty() {
+            let batch = store.sent_batch_after(&self.log.host, offset)?;
             if batch.last.lane != outcomes.lane {
                 break;
             }
             let Some(BatchReceipt::Waiting { spans, .. }) = store.batch_receipt(batch.last)? else {
-                return Err(PeerError::protocol(unexpected));
+                return Err(PeerError::protocol(UNEXPECTED_OUTCOMES));
             };
             let part = outcomes.take_first(batch.deltas as usize);
             let ours = spans.iter().flat_map(|span| (span.first..=span.last).map(|number| (number, &span.stream)));
-            ensure(ours.eq(part.iter().map(|(number, run, _)| (number, &run.stream))), unexpected)?;
+            let theirs = part.iter().map(|(number, run, _)| (number, &run.stream));
+            ensure(ours.eq(theirs), UNEXPECTED_OUTCOMES)?;
             offset = batch.end.deltas;
             parts.push((batch, part));
         }
         // Only the lane of an earlier start can have been longer than it is here.
-        let may_be_longer = self.cursors.newest.is_none_or(|newest| newest.lane != outcomes.lane)
-            || self.cursors.end.deltas == self.end_at_start;
-        ensure(!parts.is_empty() && (outcomes.runs.is_empty() || may_be_longer), unexpected).map(|()| parts)
+        let is_earlier_lane =
+            cursors.newest.is_none_or(|newest| newest.lane != outcomes.lane) || cursors.end.deltas == self.end_at_load;
+        ensure(!parts.is_empty() && (outcomes.runs.is_empty() || is_earlier_lane), UNEXPECTED_OUTCOMES)?;
+        Ok(parts)
     }
 
-    /// Moves past the oldest unsettled batch. An outcome is an ack too; gives the deltas it acked.
+    /// Moves the settled cursor past `batch`, which must be the oldest without an outcome. An
+    /// outcome implies an ack, so this returns the number of deltas that left the outbound queue.
     pub(crate) fn settled(&mut self, tables: &mut OriginTables, env: &Env, batch: &SentBatch) -> Result<u64> {
-        let acked = self.acked(tables, env, batch.end)?;
-        tables.settle_sent(&self.host, batch, env.steady(), &mut self.cursors);
+        let newly_acked = self.acked(tables, env, batch.end)?;
+        tables.settle_sent(&self.log.host, batch, env.steady(), &mut self.log.cursors);
+        self.log.check_order();
         self.awaited_since = env.elapsed();
-        Ok(acked)
+        Ok(newly_acked)
     }
 
-    /// How long the host has owed an outcome and given none.
+    /// How long the host has owed an outcome and given none, or `None` if it owes none.
     pub(crate) fn outcome_wait(&self, now: Duration) -> Option<Duration> {
-        (self.cursors.unsettled().deltas > 0).then(|| now - self.awaited_since)
+        (self.log.cursors.unsettled().deltas > 0).then(|| now - self.awaited_since)
+    }
+
+    /// Puts `batch` in the place of `old`, from which it differs only by having more deltas
+    /// dropped. The caller has checked that `old` cannot have been sent.
+    pub(crate) fn replace(&mut self, tables: &mut OriginTables, old: &SentBatch, batch: &Batch) -> Result<()> {
+        assert!(!self.log.cursors.may_have_sent(old), "a batch that may have been sent is never rewritten");
+        tables.replace_batch_receipt(batch, Waits::Sent(old.end.deltas))?;
+        self.oldest.resume();
+        tables.replace_outbound(old, batch, &mut self.log.cursors)
+    }
+
+    /// Must be called after a key rotation, before any batch is signed with the new key.
+    pub(crate) fn note_key(&mut self, env: &Env) {
+        self.log.note_key(env);
+    }
+}
+
+/// Sending, which the "may have been sent" mark of [`SendMark`] governs.
+impl Outbox {
+    pub(super) fn send_mark(&self) -> &SendMark {
+        &self.mark
+    }
+
+    /// Tells the outbox how far its link has come, or with `None` that no link is moving.
+    pub(crate) fn set_sending(&mut self, tables: &mut OriginTables, out: &mut Effects, link: Option<SendPosition>) {
+        self.mark.lead_link(&mut self.log, tables, out, link);
+    }
+
+    /// Takes note that the link cannot get beyond `sent`, so that the rest can be dropped again.
+    pub(super) fn sending_stuck_at(&mut self, tables: &mut OriginTables, sent: Tally) {
+        self.mark.move_back(&mut self.log, tables, sent);
+    }
+
+    /// Marks the whole log as possibly sent, because the record of what was sent has been lost.
+    /// `is_meshed` says that the host may also be reached through relays or bundles.
+    pub(crate) fn mark_all_as_sent(&mut self, tables: &mut OriginTables, out: &mut Effects, is_meshed: bool) {
+        self.mark.cover_all(&mut self.log, tables, out, is_meshed);
+    }
+
+    /// Reads up to `limit` batches after `offset` for a relay or a bundle, for as long as `takes`
+    /// accepts a batch's end offset and length. They may leave only after the next sync.
+    pub(crate) fn export_batches(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        offset: u64,
+        limit: usize,
+        takes: impl FnMut(u64, u64) -> bool,
+    ) -> Result<Vec<ExportedBatch>> {
+        let page = ExportPage::read(&self.log, tables, env, offset, limit, takes)?;
+        self.mark.cover_export(&mut self.log, tables, out, page.end_bytes);
+        Ok(page.batches)
+    }
+
+    /// Takes a relay's report that it has the log on its disk through `offset`. The report is
+    /// ignored unless a batch that may have been sent ends there.
+    pub(crate) fn relayed(&mut self, tables: &mut OriginTables, offset: u64) -> Result<()> {
+        if offset > self.log.cursors.relayed
+            && let Some(sent) = self.log.batch_ending(tables, offset)?
+            && self.log.cursors.may_have_sent(&sent)
+        {
+            self.log.cursors.relayed = offset;
+            self.log.save(tables);
+        }
+        Ok(())
+    }
+}
+
+/// Background work: the search of [`OldestSearch`], and the timer of [`KeptExpiry`].
+impl Outbox {
+    /// Takes one step of the search for the oldest outbound delta.
+    pub(crate) fn find_oldest(&mut self, store: &Store, out: &mut Effects) -> Result<()> {
+        self.oldest.step(&self.log, store, out)
+    }
+
+    /// When the oldest outbound delta was accepted, if there is one and it has been found.
+    pub(crate) fn oldest_outbound(&self, store: &Store) -> Result<Option<SteadyTime>> {
+        self.oldest.accepted_at(&self.log, store)
+    }
+
+    /// When [`Outbox::drop_expired`] next has work, on the monotonic clock.
+    pub(crate) fn due(&self) -> Option<Duration> {
+        self.kept.due(&self.log)
+    }
+
+    /// Has the kept deltas checked at once, because `keep_sent` may have changed.
+    pub(crate) fn reconsider_kept(&mut self) {
+        self.kept = KeptExpiry::default();
+    }
+
+    /// Removes some of the settled batches that have been kept for `keep_sent`.
+    pub(crate) fn drop_expired(&mut self, tables: &mut OriginTables, env: &Env) -> Result<()> {
+        self.kept.drop_expired(&mut self.log, tables, env)
+    }
+
+    /// Removes the oldest settled batches, whatever their age. Returns whether there were any.
+    pub(crate) fn drop_oldest_kept(&mut self, tables: &mut OriginTables) -> Result<bool> {
+        drop_kept_early(&mut self.log, tables)
     }
 }

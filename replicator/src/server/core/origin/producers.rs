@@ -1,31 +1,41 @@
-//! Checking a producer's epoch and number at its origin, so that it can be answered while its host is away.
+//! What an origin knows of idempotent producers, so that it can answer them while the host is away.
 //!
-//! What is known here only ever refuses a write, or calls it a repeat. A repeat is queued like any other write, and
-//! the host decides. So no record is lost if the producer has used other servers too, or the stream was made anew.
+//! A producer numbers its writes from 0 within an epoch, as in Kafka. The origin stores each one's
+//! epoch and next number, advances them when it queues a write, and corrects them by the host's
+//! outcomes. That knowledge may be stale, since the producer may also use other servers or the
+//! stream may have been made anew. So it is used only to refuse a write or to call it a repeat,
+//! and a repeat is still queued. Only the host decides what commits, and no record is lost.
 
 use tidepost_queues::{OriginTables, OwnProducer, Result, Rows};
 use tidepost_wire::{Incarnation, Outcome, Producer, Rejection, StreamRef};
 
-/// What this server knows of the producer of one write.
+/// One write of a producer, with what this server has stored about that producer.
 pub(crate) struct KnownProducer<'a> {
     stream: &'a StreamRef,
+    /// The producer's id, with the epoch and number of the write.
     write: Producer,
-    life: Incarnation,
+    /// The incarnation of the local copy of the stream, or the default if there is no copy.
+    incarnation: Incarnation,
+    /// How many deletes of the stream this server has submitted.
     deletes: u64,
+    /// The stored row, or `None` if there is none from after the last of those deletes.
     row: Option<OwnProducer>,
 }
 
 impl<'a> KnownProducer<'a> {
     pub(crate) fn load(rows: &Rows, stream: &'a StreamRef, write: Producer) -> Result<Self> {
-        let life = rows.stream_state(stream)?.life.map(|life| life.incarnation).unwrap_or_default();
+        let life = rows.stream_state(stream)?.life;
+        let incarnation = life.map(|life| life.incarnation).unwrap_or_default();
         let deletes = rows.own_deletes(stream)?;
-        let row = rows.own_producer(stream, life, &write)?.filter(|row| row.deletes == deletes);
-        Ok(Self { stream, write, life, deletes, row })
+        let row = rows.own_producer(stream, incarnation, &write)?.filter(|row| row.deletes == deletes);
+        Ok(Self { stream, write, incarnation, deletes, row })
     }
 
-    /// The rejection that the host would give the write. A producer that is not known here may have any number.
+    /// The rejection that the host would give the write, going by what is known here. A producer
+    /// that is not known here may have any epoch and number.
     pub(crate) fn predicted_rejection(&self) -> Option<Rejection> {
-        let (known, write) = (self.row?, self.write);
+        let known = self.row?;
+        let write = self.write;
         if write.epoch < known.epoch {
             // An epoch whose first write was rejected has fenced nobody.
             return (known.next != Some(0)).then_some(Rejection::StaleEpoch { epoch: known.epoch });
@@ -33,32 +43,35 @@ impl<'a> KnownProducer<'a> {
         if write.epoch > known.epoch {
             return (write.seq > 0).then_some(Rejection::EpochNotFromZero);
         }
-        known.next.filter(|next| write.seq > *next).map(|expected| Rejection::ProducerGap { expected })
+        let expected = known.next?;
+        (write.seq > expected).then_some(Rejection::ProducerGap { expected })
     }
 
-    /// Whether the row is tied to an incarnation of the stream. Within one, a producer's epoch only rises.
+    /// Whether the row is tied to one incarnation of the stream. A stale epoch is then certain,
+    /// because a producer's epoch only rises within an incarnation.
     pub(crate) fn knows_incarnation(&self) -> bool {
-        self.life != Incarnation::default()
+        self.incarnation != Incarnation::default()
     }
 
-    /// Whether a number before this write's is missing because a write that was accepted here has failed. Its
-    /// producer takes that write for done, and will not send it again.
+    /// Whether a number before this write's is missing because an accepted write has become a dead
+    /// letter. The producer takes that write for done, and will not send it again.
     pub(crate) fn follows_dead_letter(&self) -> bool {
-        self.in_epoch()
-            .dead_through
-            .zip(self.in_epoch().next)
-            .is_some_and(|(dead, next)| next <= dead && next < self.write.seq)
+        let OwnProducer { next: Some(next), dead_through: Some(dead), .. } = self.row_for_epoch() else {
+            return false;
+        };
+        next <= dead && next < self.write.seq
     }
 
-    /// Whether a rejection has set the producer back to this write's number or before. A write of that number that is
-    /// still queued will then meet a gap, so this one must not join it.
+    /// Whether a rejection has set the producer back to this write's number or before. A write of
+    /// that number that is still queued will then meet a gap, so this one must not join it.
     pub(crate) fn is_set_back(&self) -> bool {
-        self.in_epoch().next.is_some_and(|next| next <= self.write.seq)
+        self.row_for_epoch().next.is_some_and(|next| next <= self.write.seq)
     }
 
-    /// Notes that the write is queued, or has committed despite an [objection](Self::objection). If its number has been used, it gives the producer's highest.
+    /// Advances the producer past the write, which has been queued, or has committed against the
+    /// prediction. If the write is a repeat, this returns the producer's highest number instead.
     pub(crate) fn accept(self, tables: &mut OriginTables) -> Option<u64> {
-        let known = self.in_epoch();
+        let known = self.row_for_epoch();
         if let Some(next) = known.next.filter(|next| self.write.seq < *next) {
             return Some(next - 1);
         }
@@ -66,50 +79,70 @@ impl<'a> KnownProducer<'a> {
         None
     }
 
-    /// Notes that the write has not committed. `is_dead` tells whether its producer was not told so.
+    /// Corrects the row by the outcome of a write that has not committed. `is_dead` says that the
+    /// producer was not told of the outcome.
     pub(crate) fn correct(self, tables: &mut OriginTables, outcome: &Outcome, is_dead: bool) -> Result<()> {
-        let (mut known, write) = (self.in_epoch(), self.write);
-        let expected = match outcome {
+        let known = self.row_for_epoch();
+        match outcome {
             Outcome::Rejected(Rejection::StaleEpoch { epoch }) => {
                 if self.row.is_none_or(|row| row.epoch < *epoch) {
                     self.save(tables, OwnProducer { epoch: *epoch, next: None, dead_through: None, ..known });
                 }
-                return Ok(());
             }
             // The producer has gone on to a later epoch here, and its numbers have begun anew.
-            _ if self.row.is_some_and(|row| row.epoch > write.epoch) => return Ok(()),
-            Outcome::Committed(_) | Outcome::Duplicate(_) => return Ok(()),
+            _ if self.row.is_some_and(|row| row.epoch > self.write.epoch) => {}
+            Outcome::Committed(_) | Outcome::Duplicate(_) => {}
             Outcome::Resent { last_seq, .. } => {
-                known.next = known.next.max(Some(last_seq.saturating_add(1)));
-                self.save(tables, known);
-                return Ok(());
+                let next = known.next.max(Some(last_seq.saturating_add(1)));
+                self.save(tables, OwnProducer { next, ..known });
             }
-            Outcome::Rejected(Rejection::ProducerGap { expected: expected @ 1.. }) => *expected,
-            // Nothing shows that the host has this later epoch, so the one that is known stays.
-            Outcome::Rejected(_) if self.row.is_some_and(|row| row.epoch < write.epoch) => return Ok(()),
-            Outcome::Rejected(
-                Rejection::ProducerGap { .. } | Rejection::EpochNotFromZero | Rejection::NoStream | Rejection::Replaced,
-            ) => 0,
-            Outcome::Rejected(_) => write.seq,
-        };
-        // If the missing write has been sent again, the producer has rewound already, and this outcome is old news.
-        let mut missing = write;
+            Outcome::Rejected(rejection) => {
+                if let Some(expected) = self.expected_after(rejection) {
+                    self.set_back(tables, expected, is_dead)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The number that the host expects next in the write's epoch, going by its rejection. It is
+    /// `None` if the row is to stay as it is.
+    fn expected_after(&self, rejection: &Rejection) -> Option<u64> {
+        match rejection {
+            Rejection::ProducerGap { expected: expected @ 1.. } => Some(*expected),
+            // Nothing shows that the host has the write's later epoch, so the known one stays.
+            _ if self.row.is_some_and(|row| row.epoch < self.write.epoch) => None,
+            Rejection::ProducerGap { .. } | Rejection::EpochNotFromZero | Rejection::NoStream | Rejection::Replaced => {
+                Some(0)
+            }
+            _ => Some(self.write.seq),
+        }
+    }
+
+    /// Sets the producer's next number back to `expected`, after the write was rejected.
+    fn set_back(&self, tables: &mut OriginTables, expected: u64, is_dead: bool) -> Result<()> {
+        let mut known = self.row_for_epoch();
+        let mut missing = self.write;
         missing.seq = expected;
+        // If the missing write is queued again, the producer has gone back already.
         if tables.unsettled_key(self.stream, missing.key())?.is_none() {
             known.next = Some(known.next.map_or(expected, |next| next.min(expected)));
         }
-        known.dead_through = known.dead_through.max(is_dead.then_some(write.seq));
+        if is_dead {
+            known.dead_through = known.dead_through.max(Some(self.write.seq));
+        }
         self.save(tables, known);
         Ok(())
     }
 
-    /// What is known of the write's own epoch, which is nothing if the row is of another.
-    fn in_epoch(&self) -> OwnProducer {
-        let unknown = OwnProducer { deletes: self.deletes, epoch: self.write.epoch, next: None, dead_through: None };
-        self.row.filter(|row| row.epoch == self.write.epoch).unwrap_or(unknown)
+    /// The stored row if it is of the write's own epoch, and otherwise a blank row for that epoch.
+    fn row_for_epoch(&self) -> OwnProducer {
+        let epoch = self.write.epoch;
+        let blank = OwnProducer { deletes: self.deletes, epoch, next: None, dead_through: None };
+        self.row.filter(|row| row.epoch == epoch).unwrap_or(blank)
     }
 
     fn save(&self, tables: &mut OriginTables, row: OwnProducer) {
-        tables.set_own_producer(self.stream, self.life, &self.write, &row);
+        tables.set_own_producer(self.stream, self.incarnation, &self.write, &row);
     }
 }

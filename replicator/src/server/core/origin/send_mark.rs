@@ -1,19 +1,21 @@
-//! Which deltas may have been sent, and so can no longer be dropped.
+//! The "may have been sent" mark of a sent log, which separates sending from rewriting.
 //!
-//! The mark is synced before anything behind it is sent. While the link moves, it runs a little ahead
-//! of it: a new delta gets it with step 1, and the far end of a backlog can still be dropped.
+//! A batch may be sent only if the mark on disk covers it. A batch may be dropped by an operator or
+//! merged with others only if the mark does not cover it. So no host ever sees two versions of one
+//! delta, even across a crash. The mark is stored as `OutboxCursors::exposed_bytes`.
+//!
+//! While a link moves, the mark runs a little ahead of it. A new delta is then covered by the sync
+//! that stores it, and the far end of a long backlog can still be dropped.
 
-use tidepost_queues::{OriginTables, Result, SentBatch, SteadyTime, Store, Tally, Waits};
-use tidepost_wire::Batch;
+use tidepost_queues::{OriginTables, SentBatch, Store, Tally};
 
-use super::outbox::Outbox;
-use crate::server::core::base::Effects;
+use super::sent_log::SentLog;
+use crate::server::core::base::{Effect, Effects, Milestone, SentLogMarks};
 
-/// The mark runs ahead by this many bytes and this many windows, so that no message waits for its sync.
+/// The fixed part of the mark's lead over the link, so that no message waits for the mark's sync.
 const LEAD_BYTES: u64 = 1 << 20;
+/// The part of the lead that grows with the link's speed, in congestion windows.
 const LEAD_WINDOWS: u64 = 4;
-/// Batches that are read at a time.
-const BATCHES: usize = 1024;
 
 /// How far a link that is moving has come.
 #[derive(Clone, Copy)]
@@ -24,105 +26,106 @@ pub(crate) struct SendPosition {
     pub(crate) window_bytes: u64,
 }
 
-impl Outbox {
-    /// While a link is sending, gives how far it has come in the log, and its window.
-    pub(crate) fn set_sending(&mut self, tables: &mut OriginTables, out: &mut Effects, sending: Option<SendPosition>) {
-        let lead = sending.map_or(0, |link| LEAD_BYTES + LEAD_WINDOWS * link.window_bytes);
-        self.reach_bytes = sending.map_or(0, |link| link.sent.bytes + lead);
-        if self.cursors.exposed_bytes + lead / 2 < self.reach_bytes && self.expose(tables) {
-            tables.hurry();
-            self.await_sync(tables, out);
+/// Moves the mark of one sent log, and knows how much of the log and the mark is on disk.
+#[derive(Default)]
+pub(super) struct SendMark {
+    /// The log's end and its mark as they are on disk. Both are zero until the first sync after a
+    /// load, so nothing is sent before that.
+    synced: SentLogMarks,
+    /// Where the mark should be if the log is long enough. It is zero while no link moves.
+    target_bytes: u64,
+}
+
+impl SendMark {
+    /// Asks for [`SendMark::synced`] to be called once the log, as it is now, is on disk.
+    pub(super) fn await_sync(&self, log: &SentLog, store: &Store, out: &mut Effects) {
+        let marks = SentLogMarks { end: log.cursors.end.deltas, exposed_bytes: log.cursors.exposed_bytes };
+        out.after_sync(store, Effect::Reached(Milestone::Queued(log.host.clone(), marks)));
+    }
+
+    /// Takes note that the log and its mark are on disk as far as `marks`.
+    pub(super) fn synced(&mut self, log: &SentLog, marks: SentLogMarks) {
+        // The mark may have been moved back while `marks` was on its way to the disk.
+        let exposed_bytes = marks.exposed_bytes.min(log.cursors.exposed_bytes);
+        self.synced = SentLogMarks { exposed_bytes, ..marks };
+    }
+
+    /// The offset through which the log is known to be on disk.
+    pub(super) fn synced_end(&self) -> u64 {
+        self.synced.end
+    }
+
+    /// Whether the mark on disk covers `batch`, so that a link may send it.
+    pub(super) fn covers(&self, batch: &SentBatch) -> bool {
+        batch.start().bytes < self.synced.exposed_bytes
+    }
+
+    /// Keeps the mark ahead of a link that moves, and stops it if `link` is `None`.
+    pub(super) fn lead_link(
+        &mut self,
+        log: &mut SentLog,
+        tables: &mut OriginTables,
+        out: &mut Effects,
+        link: Option<SendPosition>,
+    ) {
+        let Some(link) = link else {
+            self.target_bytes = 0;
+            return;
+        };
+        let lead = LEAD_BYTES + LEAD_WINDOWS * link.window_bytes;
+        self.target_bytes = link.sent.bytes + lead;
+        // Each move costs a sync, so the mark waits until half of its lead is used up.
+        if log.cursors.exposed_bytes + lead / 2 < self.target_bytes && self.advance(log, tables) {
+            self.sync_now(log, tables, out);
         }
     }
 
-    /// Tells whether the mark moved.
-    pub(super) fn expose(&mut self, tables: &mut OriginTables) -> bool {
-        let mark = self.cursors.end.bytes.min(self.reach_bytes);
-        let moves = mark > self.cursors.exposed_bytes;
-        if moves {
-            self.cursors.exposed_bytes = mark;
-            tables.set_outbox_cursors(&self.host, &self.cursors);
+    /// Moves the mark towards its target, no further than the log's end. Returns whether it moved.
+    pub(super) fn advance(&self, log: &mut SentLog, tables: &mut OriginTables) -> bool {
+        let mark = log.cursors.end.bytes.min(self.target_bytes);
+        if mark <= log.cursors.exposed_bytes {
+            return false;
         }
-        moves
+        log.cursors.exposed_bytes = mark;
+        log.save(tables);
+        true
     }
 
-    /// The offset through which deltas may have been sent.
-    pub(crate) fn may_have_sent_through(&self, store: &Store) -> Result<u64> {
-        let (mut low, mut high) = (self.cursors.acked.deltas, self.cursors.end.deltas);
-        while low < high {
-            let batch = store.sent_batch_after(&self.host, low.midpoint(high))?;
-            if self.cursors.may_have_sent(&batch) { low = batch.end.deltas } else { high = batch.start().deltas }
+    /// Covers the log through `end_bytes`, which is about to leave by relay or bundle. No link can
+    /// show that such batches did not arrive, so the mark never moves back past them.
+    pub(super) fn cover_export(&self, log: &mut SentLog, tables: &mut OriginTables, out: &mut Effects, end_bytes: u64) {
+        if end_bytes > log.cursors.handed_bytes {
+            log.cursors.handed_bytes = end_bytes;
+            log.cursors.exposed_bytes = log.cursors.exposed_bytes.max(end_bytes);
+            log.save(tables);
+            self.sync_now(log, tables, out);
         }
-        Ok(low)
     }
 
-    /// After a loss, all that is here may have been sent in the time that is gone.
-    pub(crate) fn mark_all_as_sent(&mut self, tables: &mut OriginTables, out: &mut Effects, is_meshed: bool) {
-        self.cursors.exposed_bytes = self.cursors.end.bytes;
-        if is_meshed {
-            self.cursors.handed_bytes = self.cursors.end.bytes;
+    /// Covers the whole log. `as_exported` says that it may have left by relay or bundle too.
+    pub(super) fn cover_all(&self, log: &mut SentLog, tables: &mut OriginTables, out: &mut Effects, as_exported: bool) {
+        log.cursors.exposed_bytes = log.cursors.end.bytes;
+        if as_exported {
+            log.cursors.handed_bytes = log.cursors.end.bytes;
         }
-        tables.set_outbox_cursors(&self.host, &self.cursors);
+        log.save(tables);
+        self.sync_now(log, tables, out);
+    }
+
+    /// Moves the mark back to `sent`, where a link has stopped at a damaged batch.
+    ///
+    /// The host's welcome on that link showed that nothing beyond `sent` arrived on an earlier one.
+    /// Only what was exported can reach the host by another way, and that stays covered.
+    pub(super) fn move_back(&mut self, log: &mut SentLog, tables: &mut OriginTables, sent: Tally) {
+        self.target_bytes = 0;
+        self.synced.exposed_bytes = sent.bytes;
+        log.cursors.exposed_bytes = sent.bytes.max(log.cursors.handed_bytes);
+        log.save(tables);
+    }
+
+    /// Makes a commit due, because a batch waits for the mark to be on disk.
+    fn sync_now(&self, log: &SentLog, tables: &mut OriginTables, out: &mut Effects) {
         tables.hurry();
-        self.await_sync(tables, out);
-    }
-
-    /// Takes the mark back to `shipped`, beyond which this connection cannot send. Its welcome showed
-    /// that the host has nothing beyond there from an earlier one, and only what was handed to relays or
-    /// bundles can reach it by another way.
-    pub(super) fn retract(&mut self, tables: &mut OriginTables, shipped: Tally) {
-        (self.reach_bytes, self.synced.exposed_bytes) = (0, shipped.bytes);
-        self.cursors.exposed_bytes = shipped.bytes.max(self.cursors.handed_bytes);
-        tables.set_outbox_cursors(&self.host, &self.cursors);
-    }
-
-    /// Puts `batch` in the place of `old`, which was never sent, with some of its deltas dropped.
-    pub(crate) fn replace(&mut self, tables: &mut OriginTables, old: &SentBatch, batch: &Batch) -> Result<()> {
-        tables.replace_batch_receipt(batch, Waits::Sent(old.end.deltas))?;
-        self.has_found_oldest = false;
-        tables.replace_outbound(old, batch, &mut self.cursors)
-    }
-
-    /// What was dropped between two offsets.
-    pub(super) fn dropped_between(&self, store: &Store, mut start: u64, end: u64) -> Result<Tally> {
-        let mut dropped = Tally::default();
-        while self.cursors.dropped.deltas > 0
-            && let batches = store.sent_batches(&self.host, start, end, BATCHES)?
-            && let Some(last) = batches.last()
-        {
-            start = last.end.deltas;
-            batches.iter().for_each(|batch| dropped += batch.dropped());
-        }
-        Ok(dropped)
-    }
-
-    /// Takes a step past the void batches at the front of the outbound queue, which have no age.
-    pub(crate) fn find_oldest(&mut self, store: &Store, out: &mut Effects) -> Result<()> {
-        let cursors = &self.cursors;
-        if self.has_found_oldest || cursors.dropped == cursors.dropped_acked || cursors.outbound().deltas == 0 {
-            return Ok(());
-        }
-        let start = self.void_through.max(cursors.acked.deltas);
-        let batches = store.sent_batches(&self.host, start, cursors.end.deltas, BATCHES)?;
-        let void = batches.iter().take_while(|batch| batch.is_void()).count();
-        self.void_through = batches[..void].last().map_or(start, |last| last.end.deltas);
-        self.has_found_oldest = void < BATCHES;
-        out.work_again_if(!self.has_found_oldest);
-        Ok(())
-    }
-
-    /// When the oldest outbound delta was accepted, if there is one and it has been found.
-    pub(crate) fn oldest_outbound(&self, store: &Store) -> Result<Option<SteadyTime>> {
-        if self.cursors.outbound().deltas == 0 {
-            return Ok(None);
-        }
-        let oldest = store.sent_batch_after(&self.host, self.void_through.max(self.cursors.acked.deltas))?;
-        Ok((!oldest.is_void()).then_some(oldest.time))
-    }
-
-    /// The same for the unsettled ones. No-ops among those are about to go, so they are not passed over.
-    pub(crate) fn oldest_unsettled(&self, store: &Store) -> Result<Option<SteadyTime>> {
-        let oldest = || store.sent_batch_after(&self.host, self.cursors.settled.deltas).map(|batch| batch.time);
-        (self.cursors.unsettled().deltas > 0).then(oldest).transpose()
+        self.await_sync(log, tables, out);
     }
 }

@@ -1,4 +1,13 @@
-//! What an origin does with outcomes: it tells who waits, and keeps what was rejected.
+//! Settling: what an origin does with the host's outcomes for one batch.
+//!
+//! It stores them as the batch's receipt, corrects what it knows of idempotent producers, and
+//! answers the waiting requests. An accepted delta must never vanish, so one that was rejected
+//! becomes a dead letter, unless the request that submitted it still waits and can be told. All of
+//! this goes into one transaction. The caller has verified the outcomes, and moves the sent log's
+//! cursor. A host settles the batches that were submitted at itself here too.
+//!
+//! This file also pins writes to the incarnation (one lifetime of a stream name) that the local
+//! copy shows, because the outcome of a create or delete decides when pinning may resume.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -15,22 +24,38 @@ use super::waiters::{Visibility, Waiters};
 use crate::api::Event;
 use crate::server::core::base::{Effect, Effects, Env};
 
-/// The outcomes of one batch that was accepted here.
+/// The outcomes of one batch that was accepted here, with what is needed to record them.
 pub(crate) struct Settlement<'a> {
     pub(crate) host: &'a ServerName,
+    /// The batch's last delta, under which its receipt is stored.
     pub(crate) last: DeltaId,
-    /// By lane number.
+    /// Gives the time at which the delta with a lane number was accepted.
     pub(crate) accepted_at: &'a dyn Fn(u64) -> SteadyTime,
+    /// Where the batch's bytes are stored.
     pub(crate) payload: &'a Extent,
+    /// One outcome for each delta of the batch, in order.
     pub(crate) outcomes: &'a Outcomes,
+    /// The outcomes as the host signed them, which become the receipt.
     pub(crate) sealed: SealedOutcomes,
-    /// At the host: the history hash after each run that the batch has committed, by stream and by the index after it.
+    /// The history hash after each run that the batch has committed, by the run's stream and the
+    /// index after it. It is empty unless this server is the host.
     pub(crate) hashes: BTreeMap<(&'a StreamName, u64), Hash>,
 }
 
+/// A delta whose outcome is a duplicate or a rejection.
+struct Uncommitted<'a> {
+    id: DeltaId,
+    stream: &'a StreamRef,
+    /// The delta's slot in its batch, or `None` if the batch is damaged.
+    slot: Option<&'a Slot>,
+    outcome: &'a Outcome,
+    /// Whether the request that submitted the delta still waits, and so will be told the outcome.
+    submitter_waits: bool,
+}
+
 impl Settlement<'_> {
-    /// Writes the receipts and the dead letters in one transaction, after which the waiters hear.
-    /// A write to a stream that `is_copied` here waits on until the copy shows it.
+    /// Writes the receipt and any dead letters, and has the waiters answered after the sync. A
+    /// write to a stream that `is_copied` here waits on until the local copy shows it.
     pub(crate) fn record(
         self,
         tables: &mut OriginTables,
@@ -42,50 +67,54 @@ impl Settlement<'_> {
         tables.receipts().settle_batch(self.host, self.last, Some(self.sealed.clone()))?;
         tables.observe_lamport(self.outcomes.lamport);
         let batch = self.batch_if_needed(tables)?;
-        let mut slots = batch.iter().flat_map(Batch::runs).flat_map(|run| (run.first..).zip(&run.slots));
         let mut first = self.outcomes.first;
         for run in &self.outcomes.runs {
-            let (stream, numbers) = (run.stream.at(self.host), first..first + run.outcomes.len() as u64);
+            let stream = run.stream.at(self.host);
+            let numbers = first..first + run.outcomes.len() as u64;
             first = numbers.end;
-            self.unpin(tables, env, &stream, &numbers, run.index)?;
-            let shown = self.shown(tables, env, &stream, run.index, is_copied(&run.stream))?;
+            self.resume_pinning_at(tables, env, &stream, &numbers, run.index)?;
+            let visibility = self.visibility(tables, env, &stream, run.index, is_copied(&run.stream))?;
             for (number, outcome) in numbers.zip(&run.outcomes) {
                 let id = self.last.lane.delta(number);
-                let doubted = waiters.end_doubt(id);
+                let doubted_write = waiters.take_doubted_write(id);
                 if let Outcome::Committed(_) = outcome {
-                    if let Some(write) = doubted {
+                    if let Some(write) = doubted_write {
                         KnownProducer::load(tables, &stream, write)?.accept(tables);
                     }
-                    waiters.settle(tables, out, id, outcome, shown);
+                    waiters.settle(tables, out, id, outcome, visibility);
                     continue;
                 }
-                let slot = slots.find(|(of_slot, _)| *of_slot == number).map(|(_, slot)| slot);
-                let outcome = self.not_committed(tables, out, id, &stream, slot, outcome, waiters.maker_waits(id))?;
-                // Whoever is told of the stream's end reads on from there, so the copy here must have come that far.
-                let names_no_end = matches!(&outcome, Outcome::Rejected(why) if why.tail().is_none());
-                waiters.settle(tables, out, id, &outcome, if names_no_end { Visibility::Now(None) } else { shown });
+                let slot = batch.as_ref().and_then(|batch| slot_of(batch, number));
+                let submitter_waits = waiters.submitter_waits(id);
+                let uncommitted = Uncommitted { id, stream: &stream, slot, outcome, submitter_waits };
+                let answer = self.record_uncommitted(tables, out, uncommitted)?;
+                // A client that is told the stream's end reads on from there, so it must wait for
+                // the local copy. A rejection that names no end can be told at once.
+                let names_no_end = matches!(&answer, Outcome::Rejected(why) if why.tail().is_none());
+                let visibility = if names_no_end { Visibility::Now(None) } else { visibility };
+                waiters.settle(tables, out, id, &answer, visibility);
             }
         }
-        out.report(Event::Settled {
-            host: self.host.clone(),
-            delay: env.steady().since((self.accepted_at)(self.outcomes.first)),
-        });
+        let delay = env.steady().since((self.accepted_at)(self.outcomes.first));
+        out.report(Event::Settled { host: self.host.clone(), delay });
         Ok(())
     }
 
-    /// The batch itself, if one of its deltas has not committed and it can be read.
+    /// Reads the batch if one of its deltas has not committed. A damaged batch gives `None` too.
     fn batch_if_needed(&self, store: &Store) -> Result<Option<Batch>> {
         if self.outcomes.iter().all(|(.., outcome)| matches!(outcome, Outcome::Committed(_))) {
             return Ok(None);
         }
         match store.read_batch(self.payload) {
+            Ok(batch) => Ok(Some(batch)),
             Err(StoreError::Damaged(_)) => Ok(None),
-            batch => batch.map(Some),
+            Err(error) => Err(error),
         }
     }
 
-    /// If this server's last create or delete of the stream is among these lane numbers, notes when the copy will show it.
-    fn unpin(
+    /// Lets writes to `stream` be pinned again once the local copy reaches `index`, if this
+    /// server's last create or delete of the stream is among these lane numbers.
+    fn resume_pinning_at(
         &self,
         tables: &mut OriginTables,
         env: &Env,
@@ -103,11 +132,19 @@ impl Settlement<'_> {
         Ok(())
     }
 
-    /// When the history here shows a run of `stream` that ends at `index`.
-    fn shown(&self, store: &Store, env: &Env, stream: &StreamRef, index: u64, is_copied: bool) -> Result<Visibility> {
+    /// When a reader of this server can see the run of `stream` that ends at `index`.
+    fn visibility(
+        &self,
+        store: &Store,
+        env: &Env,
+        stream: &StreamRef,
+        index: u64,
+        is_copied: bool,
+    ) -> Result<Visibility> {
         if self.host == env.name() {
             return Ok(Visibility::Now(self.hashes.get(&(&stream.name, index)).copied()));
         }
+        // A copy that is absent or cannot move is not waited for.
         if !is_copied || store.paused() || store.is_broken(stream)? {
             return Ok(Visibility::Now(None));
         }
@@ -119,64 +156,77 @@ impl Settlement<'_> {
         })
     }
 
-    /// Keeps the records of a delta that has not committed, unless its writer `is_told` of that. Gives the outcome
-    /// for those who wait. There is no slot if the batch is damaged.
-    fn not_committed(
+    /// Corrects the delta's producer, and makes a dead letter if its records would otherwise be
+    /// lost. Returns the outcome to give to the waiters.
+    fn record_uncommitted(
         &self,
         tables: &mut OriginTables,
         out: &mut Effects,
-        id: DeltaId,
-        stream: &StreamRef,
-        slot: Option<&Slot>,
-        outcome: &Outcome,
-        is_told: bool,
+        uncommitted: Uncommitted<'_>,
     ) -> Result<Outcome> {
+        let Uncommitted { id, stream, slot, outcome, submitter_waits } = uncommitted;
         let delta = slot.and_then(Slot::delta);
         if let Some(write) = delta.and_then(Delta::producer) {
-            KnownProducer::load(tables, stream, *write)?.correct(tables, outcome, !is_told)?;
+            KnownProducer::load(tables, stream, *write)?.correct(tables, outcome, !submitter_waits)?;
         }
-        if is_told {
+        if submitter_waits {
             return Ok(outcome.clone());
         }
-        let reason = match (outcome, delta.and_then(|delta| untaken(delta, outcome))) {
-            (Outcome::Rejected(reason), _) => reason.clone(),
-            (_, Some(reason)) => {
-                tables.set_untaken(id, &reason);
-                reason
-            }
-            (_, None) => return Ok(outcome.clone()),
+        let reason = if let Outcome::Rejected(reason) = outcome {
+            reason.clone()
+        } else if let Some(reason) = delta.and_then(|delta| untaken_reason(delta, outcome)) {
+            tables.set_untaken(id, &reason);
+            reason
+        } else {
+            return Ok(outcome.clone());
         };
-        let (cause, time) = (DeadCause::Rejected(reason.clone()), (self.accepted_at)(id.number));
-        // Our own slot says whether it was dropped. The host's word does only if that cannot be read.
-        match (slot, delta) {
-            (_, Some(delta)) => tables.dead().add_dead_letter(id, stream.clone(), delta, cause, time)?,
-            (None, _) if reason != Rejection::Dropped => {
-                tables.dead().add_damaged_letter(id, stream.clone(), *self.payload, cause, time)?;
-            }
-            _ => return Ok(outcome.clone()),
+        let cause = DeadCause::Rejected(reason.clone());
+        let accepted_at = (self.accepted_at)(id.number);
+        // A delta that an operator dropped needs no dead letter. Its slot here says whether it was
+        // dropped, and the host's claim of that counts only if the slot cannot be read.
+        if let Some(delta) = delta {
+            tables.dead().add_dead_letter(id, stream.clone(), delta, cause, accepted_at)?;
+        } else if slot.is_none() && reason != Rejection::Dropped {
+            tables.dead().add_damaged_letter(id, stream.clone(), *self.payload, cause, accepted_at)?;
+        } else {
+            return Ok(outcome.clone());
         }
-        out.after_sync(
-            tables,
-            Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason: reason.clone() }),
-        );
+        let event = Event::DeadLetter { id, stream: stream.clone(), reason: reason.clone() };
+        out.after_sync(tables, Effect::Report(event));
         Ok(Outcome::Rejected(reason))
     }
 }
 
-/// Why a delta's records are in no history although its outcome is no rejection. A host calls the create of a stream
-/// that exists alike a duplicate, and does not take its records.
-pub(crate) fn untaken(delta: &Delta, outcome: &Outcome) -> Option<Rejection> {
-    let (Change::Create { content_type, close, expiry, apply }, Outcome::Duplicate(tail)) = (delta.change(), outcome)
-    else {
-        return None;
-    };
-    let (content_type, apply) = (content_type.clone(), apply.clone());
-    let life = Life { incarnation: tail.incarnation, content_type, closed: *close, expiry: *expiry, apply };
-    (delta.records().count() > 0).then_some(Rejection::Exists(life))
+/// The slot of `batch` that has this lane number.
+fn slot_of(batch: &Batch, number: u64) -> Option<&Slot> {
+    let runs = batch.runs();
+    let run = runs[..runs.partition_point(|run| run.first <= number)].last()?;
+    run.slots.get((number - run.first) as usize)
 }
 
-/// The condition that ties a change to the incarnation of `stream` that is copied here. There is
-/// none if this server's own create or delete may have replaced that one.
+/// Why a delta's records are in no history although it was not rejected, if that is so.
+///
+/// A host calls a create a duplicate if the stream exists with the same settings, and does not take
+/// the records that came with it.
+pub(crate) fn untaken_reason(delta: &Delta, outcome: &Outcome) -> Option<Rejection> {
+    let Change::Create { content_type, close, expiry, apply } = delta.change() else { return None };
+    let Outcome::Duplicate(tail) = outcome else { return None };
+    if delta.records().count() == 0 {
+        return None;
+    }
+    Some(Rejection::Exists(Life {
+        incarnation: tail.incarnation,
+        content_type: content_type.clone(),
+        closed: *close,
+        expiry: *expiry,
+        apply: apply.clone(),
+    }))
+}
+
+/// The condition that ties a change to the incarnation of `stream` that the local copy shows.
+///
+/// There is none while a create or delete from this server may have replaced that incarnation. The
+/// stored note of such a create or delete is removed here once the copy shows it.
 pub(crate) fn incarnation_pin(
     tables: &mut OriginTables,
     stream: &StreamRef,

@@ -1,4 +1,9 @@
-//! Requests that wait for a delta's outcome, or for the local copy to show it.
+//! The client requests that wait for the outcome of a delta.
+//!
+//! A request waits first for the host's outcome. If this server follows the stream, it then waits
+//! until the local copy has the delta, so that the client can read its own write. The wait ends
+//! early at the request's deadline. Each request is answered at most once, and only after the sync
+//! of all that was written before. Nothing here is stored: after a restart the client asks again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,142 +14,192 @@ use tidepost_wire::{DeltaId, Hash, Mark, Outcome, Producer, ServerName, StreamRe
 use crate::api::{Progress, Receipt};
 use crate::server::core::base::{Effects, Reply, Ticket};
 
-/// How the history on this server stands to an outcome.
+/// The most doubted writes that are tracked. At this number all are forgotten, which only means
+/// that the next write of each of their producers is doubted too.
+const DOUBTED_WRITES: usize = 4096;
+/// The lower bound of a range over all tickets in an index.
+const MIN_TICKET: Ticket = Ticket(0);
+/// The upper bound of a range over all tickets in an index.
+const MAX_TICKET: Ticket = Ticket(u64::MAX);
+
+/// When a reader of this server can see the result of a delta that has its outcome.
 #[derive(Clone, Copy)]
 pub(crate) enum Visibility {
-    /// It shows the outcome or never will, so the answer is due now. The hash is that after the delta's run, if known.
+    /// The result is visible already or never will be, so the answer is due now. The hash is the
+    /// history hash after the delta's run, if that is known.
     Now(Option<Hash>),
-    /// The copy here shows the outcome once it has reached this index.
+    /// The result is visible once the local copy of the stream has this many deltas.
     AtIndex(u64),
 }
 
+/// One waiting request.
 pub(crate) struct Waiter {
     /// The answer if the wait ends now.
     pub(crate) receipt: Receipt,
+    /// When the wait ends at the latest, on the monotonic clock.
     pub(crate) deadline: Duration,
     /// A write is answered as soon as its host is away. A request for a receipt waits on.
     pub(crate) is_write: bool,
-    /// Whether this is the request that made the delta, and so holds its records.
+    /// Whether this request submitted the delta, and no other has joined it. Its client still has
+    /// the records, so a rejection that it is told needs no dead letter.
     pub(crate) is_submitter: bool,
 }
 
+/// What a request waits for, which decides the index that lists it.
+#[derive(Clone, Copy)]
+enum WaitsFor {
+    Outcome,
+    /// The request has its outcome, and waits for the local copy to reach this index.
+    Copy(u64),
+}
+
+/// All waiting requests, with an index for each event that can end a wait.
 #[derive(Default)]
 pub(crate) struct Waiters {
-    /// Each with the index that it waits for the local copy to reach, once it has its outcome.
-    all: BTreeMap<Ticket, (Waiter, Option<u64>)>,
+    all: BTreeMap<Ticket, (Waiter, WaitsFor)>,
+    /// Lists every request in `all`.
     by_deadline: BTreeSet<(Duration, Ticket)>,
+    /// Lists exactly the requests that wait for an outcome.
     by_delta: BTreeSet<(DeltaId, Ticket)>,
+    /// Lists exactly the requests that wait for a copy, by its stream and the index to reach.
     by_index: BTreeSet<(StreamRef, u64, Ticket)>,
-    /// Producers' writes that were queued despite an objection here. Each counts for its producer once it commits.
+    /// Idempotent producers' writes that were queued although this server expected the host to
+    /// reject them. Such a write advances its producer here only once it has committed.
     doubted: BTreeMap<DeltaId, Producer>,
 }
 
-/// A write beyond these is forgotten, and its producer's next one is then doubted too.
-const DOUBTED: usize = 4096;
-const FIRST: Ticket = Ticket(0);
-const LAST: Ticket = Ticket(u64::MAX);
-
 impl Waiters {
+    /// Lets a request wait for the outcome of the delta that its receipt names.
     pub(crate) fn add(&mut self, ticket: Ticket, waiter: Waiter) {
-        self.by_delta.insert((waiter.receipt.id, ticket));
-        self.by_deadline.insert((waiter.deadline, ticket));
-        self.all.insert(ticket, (waiter, None));
+        self.insert(ticket, waiter, WaitsFor::Outcome);
     }
 
-    pub(crate) fn remove(&mut self, ticket: Ticket) -> Option<Waiter> {
-        let (waiter, index) = self.all.remove(&ticket)?;
-        self.by_deadline.remove(&(waiter.deadline, ticket));
-        match index {
-            Some(index) => self.by_index.remove(&(waiter.receipt.stream.clone(), index, ticket)),
-            None => self.by_delta.remove(&(waiter.receipt.id, ticket)),
+    fn insert(&mut self, ticket: Ticket, waiter: Waiter, waits_for: WaitsFor) {
+        match waits_for {
+            WaitsFor::Outcome => self.by_delta.insert((waiter.receipt.id, ticket)),
+            WaitsFor::Copy(index) => self.by_index.insert((waiter.receipt.stream.clone(), index, ticket)),
         };
+        self.by_deadline.insert((waiter.deadline, ticket));
+        self.all.insert(ticket, (waiter, waits_for));
+        self.check_indexes();
+    }
+
+    /// Takes a request out without answering it, if it still waits.
+    pub(crate) fn remove(&mut self, ticket: Ticket) -> Option<Waiter> {
+        let (waiter, waits_for) = self.all.remove(&ticket)?;
+        self.by_deadline.remove(&(waiter.deadline, ticket));
+        match waits_for {
+            WaitsFor::Outcome => self.by_delta.remove(&(waiter.receipt.id, ticket)),
+            WaitsFor::Copy(index) => self.by_index.remove(&(waiter.receipt.stream.clone(), index, ticket)),
+        };
+        self.check_indexes();
         Some(waiter)
     }
 
-    /// A repeat has joined the delta and may be told "queued", so a rejection must be kept for it.
+    fn check_indexes(&self) {
+        assert_eq!(self.by_deadline.len(), self.all.len(), "each waiter has one deadline");
+        let listed = self.by_delta.len() + self.by_index.len();
+        assert_eq!(listed, self.all.len(), "each waiter waits either for an outcome or for a copy");
+    }
+
+    /// Takes note that a repeated submission has joined the delta. Its client may be answered
+    /// "queued" and forget the records, so a rejection must now leave a dead letter.
     pub(crate) fn joined(&mut self, id: DeltaId) {
-        for (_, ticket) in self.by_delta.range((id, FIRST)..=(id, LAST)) {
-            self.all.entry(*ticket).and_modify(|(waiter, _)| waiter.is_submitter = false);
+        for ticket in tickets_for(&self.by_delta, id) {
+            if let Some((waiter, _)) = self.all.get_mut(&ticket) {
+                waiter.is_submitter = false;
+            }
         }
     }
 
+    /// Whether the request that submitted the delta still waits, and so will be told its outcome.
+    pub(super) fn submitter_waits(&self, id: DeltaId) -> bool {
+        tickets_for(&self.by_delta, id).any(|ticket| self.all[&ticket].0.is_submitter)
+    }
+
+    /// Remembers that the delta is a producer's write which this server expects to be rejected.
     pub(crate) fn track_doubted_write(&mut self, id: DeltaId, write: Producer) {
-        if self.doubted.len() >= DOUBTED {
+        if self.doubted.len() >= DOUBTED_WRITES {
             self.doubted.clear();
         }
         self.doubted.insert(id, write);
     }
 
-    /// The producer's write that a delta is, if it was [doubted](Self::doubt).
-    pub(crate) fn end_doubt(&mut self, id: DeltaId) -> Option<Producer> {
+    /// Forgets and returns the producer's write that the delta is, if it was tracked as doubted.
+    pub(super) fn take_doubted_write(&mut self, id: DeltaId) -> Option<Producer> {
         self.doubted.remove(&id)
     }
 
-    /// Whether the request that made the delta still waits, and so will hear its outcome.
-    pub(crate) fn maker_waits(&self, id: DeltaId) -> bool {
-        self.by_delta.range((id, FIRST)..=(id, LAST)).any(|(_, ticket)| self.all[ticket].0.is_submitter)
-    }
-
-    /// Gives `outcome` to those who wait for it, as soon as it is `shown`.
+    /// Gives `outcome` to the requests that wait for the delta, as soon as its result is visible.
     pub(crate) fn settle(
         &mut self,
         store: &Store,
         out: &mut Effects,
         id: DeltaId,
         outcome: &Outcome,
-        shown: Visibility,
+        visibility: Visibility,
     ) {
-        while let Some(&(_, ticket)) = self.by_delta.range((id, FIRST)..=(id, LAST)).next()
-            && let Some(mut waiter) = self.remove(ticket)
-        {
+        loop {
+            let Some(ticket) = tickets_for(&self.by_delta, id).next() else { return };
+            let mut waiter = self.remove_listed(ticket);
             waiter.receipt.progress = Progress::Settled(outcome.clone());
-            match shown {
-                Visibility::Now(hash) => reply(store, out, ticket, waiter.receipt, hash),
-                Visibility::AtIndex(index) => {
-                    self.by_index.insert((waiter.receipt.stream.clone(), index, ticket));
-                    self.by_deadline.insert((waiter.deadline, ticket));
-                    self.all.insert(ticket, (waiter, Some(index)));
-                }
+            match visibility {
+                Visibility::Now(hash) => reply_settled(store, out, ticket, waiter.receipt, hash),
+                Visibility::AtIndex(index) => self.insert(ticket, waiter, WaitsFor::Copy(index)),
             }
         }
     }
 
-    /// The local copy of `stream` has committed a run that ends at `end`.
+    /// Answers the requests whose deltas the local copy of `stream` shows, now that it has
+    /// committed a run that ends at `end`.
     pub(crate) fn copied(&mut self, store: &Store, out: &mut Effects, stream: &StreamRef, end: Mark) {
-        let reached = self.by_index.range((stream.clone(), 0, FIRST)..=(stream.clone(), end.place.index, LAST));
-        for (index, ticket) in reached.map(|(_, index, ticket)| (*index, *ticket)).collect::<Vec<_>>() {
-            let waiter = self.remove(ticket).expect("every ticket in an index has its waiter");
-            reply(store, out, ticket, waiter.receipt, (index == end.place.index).then_some(end.hash));
+        let range = (stream.clone(), 0, MIN_TICKET)..=(stream.clone(), end.place.index, MAX_TICKET);
+        let reached: Vec<_> = self.by_index.range(range).map(|(_, index, ticket)| (*index, *ticket)).collect();
+        for (index, ticket) in reached {
+            let waiter = self.remove_listed(ticket);
+            let hash = (index == end.place.index).then_some(end.hash);
+            reply_settled(store, out, ticket, waiter.receipt, hash);
         }
     }
 
-    /// Answers the writes that wait for `host`, since no outcome is coming soon.
+    /// Answers the writes that wait for `host` with what is known, since no more is coming soon.
     pub(crate) fn host_is_away(&mut self, store: &Store, out: &mut Effects, host: &ServerName) {
         let writes = self.all.iter().filter(|(_, (waiter, _))| waiter.is_write && waiter.receipt.stream.host == *host);
-        self.answer(store, out, writes.map(|(ticket, _)| *ticket).collect());
-    }
-
-    fn answer(&mut self, store: &Store, out: &mut Effects, tickets: Vec<Ticket>) {
+        let tickets: Vec<_> = writes.map(|(ticket, _)| *ticket).collect();
         for ticket in tickets {
-            if let Some(waiter) = self.remove(ticket) {
-                out.reply(store, ticket, Reply::Receipt(waiter.receipt));
-            }
+            let waiter = self.remove_listed(ticket);
+            out.reply(store, ticket, Reply::Receipt(waiter.receipt));
         }
     }
 
+    /// The earliest deadline, on the monotonic clock.
     pub(crate) fn due(&self) -> Option<Duration> {
         self.by_deadline.first().map(|(deadline, _)| *deadline)
     }
 
-    /// Takes out the next waiter whose time is up at `now`.
+    /// Takes out the next request whose time is up at `now`, for the caller to answer.
     pub(crate) fn expired(&mut self, now: Duration) -> Option<(Ticket, Receipt)> {
-        let &(_, ticket) = self.by_deadline.first().filter(|(deadline, _)| *deadline <= now)?;
-        Some((ticket, self.remove(ticket)?.receipt))
+        let &(deadline, ticket) = self.by_deadline.first()?;
+        if deadline > now {
+            return None;
+        }
+        Some((ticket, self.remove_listed(ticket).receipt))
+    }
+
+    /// Takes out a request whose ticket was just found in an index.
+    fn remove_listed(&mut self, ticket: Ticket) -> Waiter {
+        self.remove(ticket).expect("every ticket in an index has its waiter")
     }
 }
 
-fn reply(store: &Store, out: &mut Effects, ticket: Ticket, mut receipt: Receipt, hash_after_run: Option<Hash>) {
-    receipt.history_hash =
-        hash_after_run.filter(|_| matches!(receipt.progress, Progress::Settled(Outcome::Committed(_))));
+/// The tickets of the requests that wait for the outcome of `id`.
+fn tickets_for(by_delta: &BTreeSet<(DeltaId, Ticket)>, id: DeltaId) -> impl Iterator<Item = Ticket> {
+    by_delta.range((id, MIN_TICKET)..=(id, MAX_TICKET)).map(|(_, ticket)| *ticket)
+}
+
+/// Answers a request that has its outcome. Only a committed delta's receipt carries the hash.
+fn reply_settled(store: &Store, out: &mut Effects, ticket: Ticket, mut receipt: Receipt, hash_after_run: Option<Hash>) {
+    let has_committed = matches!(receipt.progress, Progress::Settled(Outcome::Committed(_)));
+    receipt.history_hash = hash_after_run.filter(|_| has_committed);
     out.reply(store, ticket, Reply::Receipt(receipt));
 }
