@@ -11,7 +11,7 @@
 //! |---|---|---|
 //! | 1. Queued | origin | `submit` accepts it, `origin::lanes` seals it, `origin::outbox` stores it, `origin::delta_sender` sends it |
 //! | 2. Admitted | host | `host::admit` checks it, and `host::fifo` stores it |
-//! | 3. Applied | host | `host::applied`, by the verdicts of `host::judge` and `host::rules` |
+//! | 3. Applied | host | `host::applied`, by the verdicts of `host::append_rules` and `host::apply_hook` |
 //! | 4. Sent | host | `host::history_sender` |
 //! | 5, 6. Held, tentative | follower | `follower::history_receiver` checks it, and `follower::inbound` stores it |
 //! | 7. Committed | host | `host::round` signs and stores; `host::history_sender` sends the notice, `host::outcome_sender` the outcome |

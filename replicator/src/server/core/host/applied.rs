@@ -6,10 +6,10 @@ use tidepost_wire::{
     StreamRef, StreamState,
 };
 
+use super::append_rules::{Record, check_append_rules, record_conditions};
+use super::apply_hook::rejection_by_apply;
 use super::deadlines::note_use;
-use super::judge::{Record, objection};
 use super::replay_filter::{ReplayFilter, create_again};
-use super::rules::rejection_by_apply;
 use crate::api::{Event, StoredDelta};
 use crate::server::core::base::{Effect, Effects, Env};
 
@@ -113,7 +113,7 @@ impl Applied {
                 (Some(life), false) => note_delete(tables, &stream, life)?,
                 _ => {}
             }
-            state.tail().inspect(|tail| Record::keep(tables, &stream, *tail, delta));
+            state.tail().inspect(|tail| record_conditions(tables, &stream, *tail, delta));
             self.records += u64::from(delta.records().count());
             outcomes.push(Outcome::Committed(state.tail().unwrap_or_default()));
         }
@@ -165,5 +165,5 @@ fn objection_at_entry_or_now(
     if creates && entry.origin != stream.host && store.streams_made_by(&entry.origin)? >= limit {
         return Ok(Some(Outcome::Rejected(Rejection::TooManyStreams { limit })));
     }
-    Ok(objection(state, delta, &Record::load(store, stream, state, delta)?))
+    Ok(check_append_rules(state, delta, &Record::load(store, stream, state, delta)?))
 }

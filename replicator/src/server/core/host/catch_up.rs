@@ -13,6 +13,13 @@ use crate::server::core::history::{broken, stand_by_own_branch};
 /// Streams that are looked at in one step.
 const STREAMS: usize = 256;
 
+/// One page of a follower's marks, as it came off the wire.
+pub(crate) struct MarksPage {
+    pub(crate) number: u64,
+    pub(crate) marks: Vec<(StreamName, Mark, bool)>,
+    pub(crate) more: bool,
+}
+
 /// The follower's marks for the names after those of the last page.
 struct Page {
     /// `None` for a stream whose copy is not part of our history, and which gets nothing.
@@ -44,8 +51,7 @@ impl CatchUp {
         store: &Store,
         env: &Env,
         view: &View,
-        (page, more): (u64, bool),
-        marks: Vec<(StreamName, Mark, bool)>,
+        MarksPage { number: page, marks, more }: MarksPage,
     ) -> Result<Vec<ImmediateFrame>, PeerError> {
         if page != self.pages || !self.asked {
             return Ok(Vec::new());

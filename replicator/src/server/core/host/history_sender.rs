@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use tidepost_queues::{HistoryEntry, HostTables, Missing, Result, SteadyTime, Store, StoreError, Tally};
 use tidepost_wire::{
-    AppliedRun, Cursor, Frame, Hash, Hello, Mark, Message, Place, Position, ServerName, Start, StreamName, StreamRef,
-    limits,
+    AppliedRun, Cursor, Frame, Hash, Hello, Message, Place, Position, ServerName, Start, StreamRef, limits,
 };
 
-use super::catch_up::CatchUp;
+use super::catch_up::{CatchUp, MarksPage};
 use super::lag::Lag;
 use super::rotation::Rotation;
 use super::view::View;
@@ -106,11 +105,10 @@ impl HistorySender {
         store: &Store,
         env: &Env,
         out: &mut Effects,
-        page: (u64, bool),
-        marks: Vec<(StreamName, Mark, bool)>,
+        page: MarksPage,
     ) -> Result<(), PeerError> {
         if let Some(catch_up) = &mut self.catch_up {
-            for verdict in catch_up.marks(store, env, &self.view, page, marks)? {
+            for verdict in catch_up.marks(store, env, &self.view, page)? {
                 if let ImmediateFrame::Diverged(stream) = &verdict {
                     let detail = format!("its copy of {} is not part of the history here", stream.at(env.name()));
                     out.report(Event::Refused { peer: Some(self.follower.clone()), reason: "diverged", detail });
@@ -123,7 +121,7 @@ impl HistorySender {
 
     /// Step 4: makes the next message, of about `target` bytes, if there is one. It hands that to
     /// `send`, which gives the offset at which it ends.
-    pub(crate) fn feed(
+    pub(crate) fn send_next(
         &mut self,
         tables: &mut HostTables,
         env: &Env,
@@ -248,7 +246,7 @@ impl HistorySender {
     }
 
     /// Sends the control frames that are due. Data has left through offset `sent`.
-    pub(crate) fn notify(&mut self, store: &Store, env: &Env, out: &mut Effects, sent: u64) -> Result<()> {
+    pub(crate) fn send_control_frames(&mut self, store: &Store, env: &Env, out: &mut Effects, sent: u64) -> Result<()> {
         if let Some(catch_up) = &mut self.catch_up {
             catch_up.ask(out, self.connection);
         }

@@ -94,7 +94,7 @@ impl OutcomeSender {
         Ok(())
     }
 
-    pub(crate) fn tell(&mut self, store: &Store, out: &mut Effects, connection: ConnectionId) -> Result<()> {
+    pub(crate) fn send_due(&mut self, store: &Store, out: &mut Effects, connection: ConnectionId) -> Result<()> {
         let front = Some(store.host_fifo().start);
         while self.idle_at != front && self.unacked.len() < WINDOW {
             let (batches, more) = match self.next_news(store)? {

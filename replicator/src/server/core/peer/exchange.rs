@@ -12,7 +12,7 @@ use super::queues::Queues;
 use crate::server::core::base::{AckMarks, ConnectionId, Effect, Effects, Env, Milestone, PeerError, Synced};
 use crate::server::core::follower::HistoryReceiver;
 use crate::server::core::host::{
-    BatchSource, HistorySender, HostFifo, OutcomeSender, accept_lane_offers, admit, note_read,
+    BatchSource, HistorySender, HostFifo, MarksPage, OutcomeSender, accept_lane_offers, admit, note_read,
 };
 use crate::server::core::link::{Receiver, SHARE, Sender};
 use crate::server::core::origin::{DeltaSender, OfferedLane, SendPosition, Waiters};
@@ -208,7 +208,7 @@ impl Exchange {
                 page,
             )?,
             Frame::Marks { page, marks, more } => {
-                self.hosting()?.history_sender.marks(store, env, out, (page, more), marks)?
+                self.hosting()?.history_sender.marks(store, env, out, MarksPage { number: page, marks, more })?
             }
             Frame::Agreed(stream) => {
                 self.history_receiver.agreed(&mut store.follower(), out, &queues.inbound, &stream)?
@@ -315,7 +315,7 @@ impl Exchange {
         self.dialogue.work(&mut store.recovery(), env, out, &queues.peer, self.hosting.is_some())?;
         self.begin_hosting(&mut store.host(), env, out, queues)?;
         if let Some(Hosting { outcome_sender, .. }) = &mut self.hosting {
-            outcome_sender.tell(store, out, self.connection).map_err(PeerError::unreadable)?;
+            outcome_sender.send_due(store, out, self.connection).map_err(PeerError::unreadable)?;
         }
         queues.renewals.send(env, out, self.connection, queues.settings.link.dead_after);
         self.flushes.answer_if_done(out, self.connection, queues);
@@ -341,7 +341,7 @@ impl Exchange {
             sending.map(|sent| SendPosition { sent, window_bytes: self.sender.window_bytes() }),
         );
         if let Some(Hosting { history_sender, .. }) = &mut self.hosting {
-            history_sender.notify(store, env, out, self.sender.sent())?;
+            history_sender.send_control_frames(store, env, out, self.sender.sent())?;
         }
         self.send_ack(store, env, out, queues);
         Ok(())
@@ -389,7 +389,7 @@ impl Exchange {
             }
             Turn::History => {
                 let Some(Hosting { history_sender, .. }) = &mut self.hosting else { return Ok(false) };
-                history_sender.feed(tables, env, out, &queues.lag, &mut self.sender)
+                history_sender.send_next(tables, env, out, &queues.lag, &mut self.sender)
             }
             Turn::Items => {
                 let Some(items) = self.loads.pop_front() else { return Ok(false) };

@@ -5,7 +5,7 @@ use tidepost_wire::Start;
 
 use crate::server::core::base::{Effects, Env};
 use crate::server::core::history::{Gap, Received, SignedRun, Source, commit_run, move_head};
-use crate::server::core::host::{Record, note_use};
+use crate::server::core::host::{note_use, record_conditions};
 
 impl SignedRun {
     /// Commits it as the next of its stream, with all that applying it had put on record.
@@ -19,7 +19,7 @@ impl SignedRun {
         let (mut state, mut tails, mut records) = (self.before.clone(), vec![None; run.slots.len()], 0);
         for (number, delta) in run.deltas() {
             placement.advance(&mut state, run, number, delta);
-            state.tail().inspect(|tail| Record::keep(&mut tables.host(), stream, *tail, delta));
+            state.tail().inspect(|tail| record_conditions(&mut tables.host(), stream, *tail, delta));
             tails[(number - run.first) as usize] = Some(state.tail().unwrap_or_default());
             records += u64::from(delta.records().count());
         }

@@ -29,18 +29,18 @@ impl Record {
         }
         Ok(record)
     }
+}
 
-    /// Puts on record a delta that has committed, and has brought its stream to `tail`.
-    pub(crate) fn keep(tables: &mut HostTables, stream: &StreamRef, tail: Tail, delta: &Delta) {
-        if let Some(key) = delta.idempotency_key() {
-            tables.set_used_key(stream, key, &UsedKey { content: delta.content(), tail });
-        }
-        if let Some(producer) = delta.producer() {
-            tables.set_last_write(stream, tail.incarnation, producer, tail.closed);
-        }
-        if let Some(sequence) = delta.sequence() {
-            tables.set_last_sequence(stream, tail.incarnation, sequence);
-        }
+/// Puts on record a delta that has committed, and has brought its stream to `tail`.
+pub(crate) fn record_conditions(tables: &mut HostTables, stream: &StreamRef, tail: Tail, delta: &Delta) {
+    if let Some(key) = delta.idempotency_key() {
+        tables.set_used_key(stream, key, &UsedKey { content: delta.content(), tail });
+    }
+    if let Some(producer) = delta.producer() {
+        tables.set_last_write(stream, tail.incarnation, producer, tail.closed);
+    }
+    if let Some(sequence) = delta.sequence() {
+        tables.set_last_sequence(stream, tail.incarnation, sequence);
     }
 }
 
@@ -49,7 +49,7 @@ fn reject(rejection: Rejection) -> Option<Outcome> {
 }
 
 /// The outcome of a delta that must not commit, or `None` if it may.
-pub(super) fn objection(state: &StreamState, delta: &Delta, record: &Record) -> Option<Outcome> {
+pub(super) fn check_append_rules(state: &StreamState, delta: &Delta, record: &Record) -> Option<Outcome> {
     let (tail, has) = (state.tail(), |fails: &dyn Fn(&Condition) -> bool| delta.conditions().iter().any(fails));
     let Place { since: began, index, .. } = state.mark.place;
     if has(
