@@ -23,7 +23,7 @@ mod local;
 mod standby;
 mod tables;
 
-pub use backup::{Backup, BackupError, BackupOutline, BackupReader, BackupSummary, ServerFiles};
+pub use backup::{Backup, BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles};
 pub use base::disk::{Disk, Files, RowChanges, SegmentId};
 pub use base::error::{Result, StoreError};
 pub use base::filesystem;

@@ -57,6 +57,6 @@ pub use cluster::runtime::{Cluster, ClusterOptions, Term, Welcome, join_cluster}
 pub use server::core as protocol;
 pub use server::core::{Mode, QueueCursor};
 pub use server::runtime::{BackupStream, BundleExport, BundleImport, Changes, Error, Node, Observer, Options, join};
-pub use tidepost_queues::{BackupError, BackupOutline, BackupReader, BackupSummary, ServerFiles};
+pub use tidepost_queues::{BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles};
 pub use tidepost_queues::{DeadCause, Fault, Flaw, Loss, ScrubCursor, StoreError, Verified};
 pub use tidepost_wire as wire;

@@ -1,7 +1,9 @@
-//! The header and the frames of a backup. Numbers are big-endian.
+//! The framing of a backup file: its header, and the hash chain over its frames.
 //!
-//! A frame is its kind, its body's length in four bytes, the body, and the BLAKE3 hash of every byte
-//! of the backup before that hash. So no frame can be changed, dropped or moved, and the last vouches for all.
+//! A frame is its kind, its body's length in four big-endian bytes, the body, and the BLAKE3 hash
+//! of every byte of the backup before that hash. So damage that changes, drops or moves a frame is
+//! detected, and the last frame vouches for all. The hashes are not signed, so `read` must still
+//! validate each body.
 
 use std::io::Read;
 
@@ -10,42 +12,53 @@ use bytes::Bytes;
 use super::BackupError;
 use crate::base::format::{FORMAT, OLDEST_FORMAT};
 
+/// The first bytes of every backup.
 const MAGIC: &[u8; 16] = b"tidepost backup\n";
-/// The version of this framing. That of the data directory follows it, and says what the rows mean.
+/// The version of the framing. In the header it is followed by the data format, which says what the
+/// rows mean.
 const VERSION: u32 = 1;
+/// The most bytes in a frame's body, which bounds what a reader allocates.
 pub(super) const MOST_BODY_BYTES: usize = 32 << 20;
+/// The size of the kind and the length that start each frame.
 const HEAD_BYTES: usize = 5;
 
+/// What a frame's body holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
     /// The bytes of one file.
     File = 1,
     /// For each row, the lengths of its key and its value in two and four bytes, and then both.
     Rows = 2,
-    /// A segment's number and a place in it, in eight bytes each, and its bytes from there.
+    /// A segment's number and an offset in it, in eight bytes each, and its bytes from there.
     Piece = 3,
+    /// The empty last frame of a whole backup.
     End = 4,
-    /// In place of the end: why the rest could not be read.
+    /// The last frame of a backup that failed: the text of the server's error.
     Failure = 5,
 }
 
+/// Encodes a backup's header and frames, and keeps the hash of all that it has returned.
 #[derive(Default)]
 pub(super) struct FrameWriter(blake3::Hasher);
 
 impl FrameWriter {
+    /// The header, which must be written before any frame.
     pub(super) fn header(&mut self) -> Bytes {
         let header = [&MAGIC[..], &VERSION.to_be_bytes(), &FORMAT.to_be_bytes()].concat();
         self.0.update(&header);
         header.into()
     }
 
-    /// The body is these parts, which must not exceed [`MOST_BODY_BYTES`].
+    /// Encodes a frame whose body is the concatenation of `parts`.
     pub(super) fn frame(&mut self, kind: Kind, parts: &[&[u8]]) -> Bytes {
         let length: usize = parts.iter().map(|part| part.len()).sum();
+        assert!(length <= MOST_BODY_BYTES, "a frame's body is within the limit that readers enforce");
         let mut frame = Vec::with_capacity(HEAD_BYTES + length + blake3::OUT_LEN);
         frame.push(kind as u8);
         frame.extend((length as u32).to_be_bytes());
-        parts.iter().for_each(|part| frame.extend_from_slice(part));
+        for part in parts {
+            frame.extend_from_slice(part);
+        }
         let hash = self.0.update(&frame).finalize();
         self.0.update(hash.as_bytes());
         frame.extend(hash.as_bytes());
@@ -53,14 +66,17 @@ impl FrameWriter {
     }
 }
 
+/// Reads a backup's frames, and checks the hash of each.
 pub(super) struct FrameReader<R> {
     input: R,
+    /// The hash of every byte read so far.
     hasher: blake3::Hasher,
-    /// Where the last frame began.
+    /// The offset at which the latest frame began.
     frame_at: u64,
 }
 
 impl<R: Read> FrameReader<R> {
+    /// Reads the header, and refuses a file that is no backup or has a newer format.
     pub(super) fn start(input: R) -> Result<Self, BackupError> {
         let mut reader = Self { input, hasher: blake3::Hasher::new(), frame_at: 0 };
         let magic = reader.up_to(MAGIC.len())?;
@@ -77,12 +93,14 @@ impl<R: Read> FrameReader<R> {
         Ok(reader)
     }
 
+    /// Reads the next frame. The body is returned only if the hash matches.
     pub(super) fn frame(&mut self) -> Result<(Kind, Bytes), BackupError> {
         self.frame_at = self.bytes_read();
         let [kind, length @ ..] = self.array::<HEAD_BYTES>()?;
         let kinds = [Kind::File, Kind::Rows, Kind::Piece, Kind::End, Kind::Failure];
         let kind = kinds.into_iter().find(|known| *known as u8 == kind);
-        let (Some(kind), length @ ..=MOST_BODY_BYTES) = (kind, u32::from_be_bytes(length) as usize) else {
+        let length = u32::from_be_bytes(length) as usize;
+        let Some(kind) = kind.filter(|_| length <= MOST_BODY_BYTES) else {
             return Err(self.altered("is of no known kind or size"));
         };
         let body = self.up_to(length)?;
@@ -92,6 +110,7 @@ impl<R: Read> FrameReader<R> {
         Ok((kind, body.into()))
     }
 
+    /// Fails if any byte follows the last frame that was read.
     pub(super) fn finish(&mut self) -> Result<(), BackupError> {
         let end = self.bytes_read();
         if self.up_to(1)?.is_empty() { Ok(()) } else { Err(BackupError::Trailing(end)) }
@@ -101,16 +120,18 @@ impl<R: Read> FrameReader<R> {
         self.hasher.count()
     }
 
-    /// The fault of the last frame.
+    /// The error for a fault in the latest frame. `how` completes the sentence "the part at byte N
+    /// ...".
     pub(super) fn altered(&self, how: &'static str) -> BackupError {
         BackupError::Altered { at: self.frame_at, how }
     }
 
+    /// Reads exactly `N` bytes, or fails because the backup is cut short.
     fn array<const N: usize>(&mut self) -> Result<[u8; N], BackupError> {
         self.up_to(N)?.try_into().map_err(|_| BackupError::Cut(self.bytes_read()))
     }
 
-    /// Fewer only at the end of the input.
+    /// Reads and hashes `length` bytes, or fewer if the input ends.
     fn up_to(&mut self, length: usize) -> Result<Vec<u8>, BackupError> {
         let mut bytes = Vec::with_capacity(length);
         (&mut self.input).take(length as u64).read_to_end(&mut bytes).map_err(BackupError::Unreadable)?;

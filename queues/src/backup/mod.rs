@@ -1,7 +1,10 @@
-//! A whole server as one stream of bytes: its files, its rows and its segments, whatever stores them.
+//! The backup format: a whole server as one stream of bytes, independent of the database that
+//! stores it.
 //!
-//! A header is followed by frames: the [`FILES`] in their order, rows by rising key, pieces of segments
-//! in order, and an end. Nothing in a frame is used before its hash has been checked.
+//! A header is followed by frames: the server's three files, its rows by rising key, the pieces of
+//! its segment files in order, and an end. `write` produces that stream from a running server,
+//! `read` validates it, and `restore` makes a data directory from it. Nothing in a frame is used
+//! before its hash has been checked. A backup holds the server's secret key.
 
 mod frame;
 mod outline;
@@ -14,14 +17,15 @@ use std::{fmt, io};
 use bytes::Bytes;
 
 pub use self::outline::BackupOutline;
-pub use self::read::{BackupReader, BackupSummary};
+pub use self::read::{BackupReader, BackupRest, BackupSummary};
 pub use self::write::Backup;
 use crate::base::error::StoreError;
 
-/// The only files in a backup. Their names are not in it.
+/// The number of files in a backup. They are known by their order, so a backup cannot name a path
+/// to write to.
 const FILES: usize = 3;
 
-/// What a server has besides its data.
+/// The contents of the files that a server has besides its data.
 #[derive(Clone, PartialEq, Eq)]
 pub struct ServerFiles {
     /// `tidepost.toml`
@@ -44,7 +48,7 @@ impl From<[Bytes; FILES]> for ServerFiles {
     }
 }
 
-/// It shows no secret.
+/// Shows none of the contents, which hold secrets.
 impl fmt::Debug for ServerFiles {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ServerFiles").finish_non_exhaustive()

@@ -1,34 +1,39 @@
-//! Telling whether one backup of a server goes on from another, or the server has lost history in between.
+//! Tells whether one backup of a server continues another, or the server lost history between the
+//! two.
+//!
+//! The backup command asks this before it overwrites an older backup, which may be the only copy of
+//! what was lost. The commit index numbers everything that a server has committed, and each start
+//! of the server tags its positions with a random branch number. Two backups that have the same
+//! branch at a position have the same history up to it.
 
 use std::collections::BTreeMap;
 
-use tidepost_wire::{Position, decode};
+use tidepost_wire::Position;
 
 use crate::base::disk::RowChanges;
-use crate::base::table::Table;
-use crate::engine::meta::Meta;
+use crate::engine::meta::position_in_row;
+use crate::tables::history::commit_index::branch_in_row;
 
-/// How far the commit index in a backup reaches, and which start of the server wrote each stretch of it.
+/// How far the commit index in a backup reaches, and which start of the server wrote each part of
+/// it.
 #[derive(Debug, Default)]
 pub struct BackupOutline {
+    /// The last position in the commit index.
     end: Position,
     /// Each start's random number, by the first position that it wrote.
     branches: BTreeMap<Position, u64>,
 }
 
 impl BackupOutline {
-    /// A row that cannot be decoded is passed over. Opening the restored data is what reports it.
+    /// Takes what the outline needs from some of a backup's rows. A row that cannot be decoded is
+    /// skipped: opening the restored data reports it.
     pub(super) fn note(&mut self, rows: &RowChanges) {
-        for (key, value) in rows.iter().filter_map(|(key, value)| Some((key.split_first()?, value.as_ref()?))) {
-            match key {
-                (table, []) if *table == Table::Meta as u8 => {
-                    self.end = decode::<Meta>(value).map(|meta| meta.position).unwrap_or_default();
-                }
-                (table, inverted) if *table == Table::Branches as u8 => {
-                    let first = inverted.try_into().map(|bytes| Position(!u64::from_be_bytes(bytes)));
-                    self.branches.extend(first.ok().zip(decode(value).ok()));
-                }
-                _ => {}
+        for (key, value) in rows {
+            let Some(value) = value else { continue };
+            if let Some(end) = position_in_row(key, value) {
+                self.end = end;
+            } else if let Some((first, branch)) = branch_in_row(key, value) {
+                self.branches.insert(first, branch);
             }
         }
     }
@@ -38,6 +43,7 @@ impl BackupOutline {
         self.end >= older.end && self.branch_at(older.end) == older.branch_at(older.end)
     }
 
+    /// The random number of the start that wrote `position`.
     fn branch_at(&self, position: Position) -> Option<u64> {
         self.branches.range(..=position).next_back().map(|(_, branch)| *branch)
     }

@@ -1,4 +1,9 @@
-//! Making a data directory from a backup.
+//! Makes a new data directory from a backup.
+//!
+//! The directory is marked as restored, so the server that next runs on it knows that it may lack
+//! acknowledged data, and recovers from its peers before it orders writes. Only the data directory
+//! is written here. The caller writes the configuration, key and token, and moves the directory
+//! into place.
 
 use std::io::Read;
 use std::path::Path;
@@ -16,22 +21,32 @@ use crate::engine::store::Store;
 use crate::local::LocalDisk;
 
 impl<R: Read> BackupReader<R> {
-    /// Makes `data`, which must not exist, for the server with this name and key. All of it is synced, with
-    /// [`Loss::Restored`] on record. After a failure or a crash it is of no use, so make it in a scratch place.
+    /// Creates the directory `data`, which must not exist, for the server with this name and key.
+    ///
+    /// On success all of it is synced, with [`Loss::Restored`] on record. After a failure or a
+    /// crash the directory is unusable, so give a temporary path.
     pub fn restore(mut self, data: &Path, name: &ServerName, key: &PublicKey) -> Result<BackupSummary, BackupError> {
-        assert_eq!(self.summary.rows, 0, "a backup is restored from its first row");
         std::fs::create_dir(data).map_err(|error| StoreError::io(format_args!("create {}", data.display()), error))?;
-        let (disk, mut unsynced) = (Arc::new(LocalDisk::open(data)?), None);
-        while let Some(part) = self.next_part()? {
-            match part {
+        let disk = Arc::new(LocalDisk::open(data)?);
+        let mut unsynced = None;
+        while let Some(chunk) = self.next_chunk()? {
+            match chunk {
                 SnapshotChunk::Rows(rows) => disk.commit(&rows)?,
                 SnapshotChunk::Piece { segment, at, bytes } => {
-                    unsynced.replace(segment).filter(|last| *last != segment).map_or(Ok(()), |last| disk.sync(last))?;
+                    // Each segment is synced once, when the next one begins.
+                    if let Some(last) = unsynced
+                        && last != segment
+                    {
+                        disk.sync(last)?;
+                    }
+                    unsynced = Some(segment);
                     disk.append(segment, at, &bytes)?;
                 }
             }
         }
-        unsynced.map_or(Ok(()), |last| disk.sync(last))?;
+        if let Some(last) = unsynced {
+            disk.sync(last)?;
+        }
         disk.commit(&Loss::Restored.as_rows())?;
         Store::open(disk.clone(), name)?.check_own_key(name, key)?;
         disk.close()?;

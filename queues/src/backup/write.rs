@@ -1,4 +1,8 @@
-//! Making a backup of an open directory, a frame at a time.
+//! Produces a backup of an open data directory, one frame at a time.
+//!
+//! The backup shows the store as it was between two commits, while the server goes on writing. The
+//! caller sends the bytes wherever they belong. An error in mid-stream cannot be returned that way,
+//! so it becomes a final failure frame, which makes every reader refuse the backup.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,19 +15,22 @@ use crate::base::error::{Result, StoreError};
 use crate::base::snapshot::SnapshotChunk;
 use crate::local::{LocalDisk, Parts};
 
-/// The bytes of a backup, in pieces. Each step reads the disk, and so does dropping it.
+/// An iterator over the bytes of a backup. Each step reads the disk, and so does dropping the
+/// iterator.
 ///
-/// If the disk cannot be read, the last piece says why, and no reader takes the backup.
+/// If the disk cannot be read, the last item says why, and no reader accepts the backup.
 pub struct Backup {
     frames: FrameWriter,
+    /// The header and the frames of the files, until they have been returned.
     first: VecDeque<Bytes>,
-    /// `None` after the last frame.
+    /// The snapshot that is being read. `None` after the last frame.
     parts: Option<Parts>,
     is_whole: bool,
 }
 
 impl Backup {
-    /// Of all that is committed now. The writer goes on, and the segments that it frees stay until this is dropped.
+    /// Starts a backup of all that is committed now. The writer goes on, and the segments that it
+    /// frees stay on disk until the backup is dropped.
     pub fn start(disk: Arc<LocalDisk>, files: &ServerFiles) -> Result<Self> {
         let mut frames = FrameWriter::default();
         let mut first = VecDeque::from([frames.header()]);
@@ -33,18 +40,27 @@ impl Backup {
         Ok(Self { frames, first, parts: Some(Parts::of(disk)?), is_whole: false })
     }
 
-    /// Whether all of it has been given, with no failure.
+    /// Whether the whole backup has been returned, with no failure.
     pub fn is_whole(&self) -> bool {
         self.is_whole
     }
 
-    fn frame(&mut self, part: SnapshotChunk) -> Result<Bytes> {
-        match part {
+    /// The frame for the next chunk of `parts`, or `None` after the last.
+    fn next_frame(&mut self, parts: &mut Parts) -> Result<Option<Bytes>> {
+        let Some(chunk) = parts.next_part()? else { return Ok(None) };
+        Ok(Some(self.frame(chunk)?))
+    }
+
+    /// Encodes one chunk of the snapshot as a frame.
+    fn frame(&mut self, chunk: SnapshotChunk) -> Result<Bytes> {
+        match chunk {
             SnapshotChunk::Rows(rows) => {
                 let mut body = Vec::new();
                 for (key, value) in rows.iter().filter_map(|(key, value)| Some((key, value.as_ref()?))) {
-                    let lengths = [&(key.len() as u16).to_be_bytes()[..], &(value.len() as u32).to_be_bytes()];
-                    lengths.into_iter().chain([&key[..], value]).for_each(|part| body.extend_from_slice(part));
+                    body.extend_from_slice(&(key.len() as u16).to_be_bytes());
+                    body.extend_from_slice(&(value.len() as u32).to_be_bytes());
+                    body.extend_from_slice(key);
+                    body.extend_from_slice(value);
                 }
                 Ok(self.frames.frame(Kind::Rows, &[within_bounds("a row", &body)?]))
             }
@@ -55,9 +71,12 @@ impl Backup {
     }
 }
 
+/// Returns `body`, or fails if it is too large for a frame.
 fn within_bounds<'a>(what: &str, body: &'a [u8]) -> Result<&'a [u8]> {
-    let too_large = || StoreError::io(format_args!("back up {what}"), "it is larger than 32 MiB");
-    (body.len() <= MOST_BODY_BYTES).then_some(body).ok_or_else(too_large)
+    if body.len() > MOST_BODY_BYTES {
+        return Err(StoreError::io(format_args!("back up {what}"), "it is larger than 32 MiB"));
+    }
+    Ok(body)
 }
 
 impl Iterator for Backup {
@@ -68,7 +87,7 @@ impl Iterator for Backup {
             return Some(first);
         }
         let mut parts = self.parts.take()?;
-        Some(match parts.next_part().and_then(|part| part.map(|part| self.frame(part)).transpose()) {
+        Some(match self.next_frame(&mut parts) {
             Ok(Some(frame)) => {
                 self.parts = Some(parts);
                 frame

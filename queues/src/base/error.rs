@@ -1,12 +1,19 @@
-//! What can go wrong with a data directory, each with its remedy.
+//! The one error type of the storage layer.
+//!
+//! Each message is shown to an operator as it is, so it names the cause and the remedy. Callers
+//! match on [`StoreError::Damaged`] to go on past one unreadable payload, and on
+//! [`StoreError::Gone`] to report trimmed records.
 
 use std::fmt::Display;
 use std::path::PathBuf;
 
 use tidepost_wire::{ApplyName, ServerName, StreamRef};
 
+/// The result of a storage operation.
 pub type Result<T, E = StoreError> = std::result::Result<T, E>;
 
+/// Why stored data could not be opened, read or written.
+///
 /// After a failed write the state of the disk is unknown, so nothing more may be acknowledged until
 /// the store has been opened again.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -66,10 +73,12 @@ pub enum StoreError {
 }
 
 impl StoreError {
+    /// An I/O error. `action` completes the sentence "could not ...".
     pub fn io(action: impl Display, cause: impl Display) -> Self {
         Self::Io { action: action.to_string(), cause: cause.to_string() }
     }
 
+    /// An error for corrupt or missing data. `what` completes the sentence "... is damaged".
     pub(crate) fn damaged(what: impl Display) -> Self {
         Self::Damaged(what.to_string())
     }

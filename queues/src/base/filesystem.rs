@@ -1,4 +1,10 @@
-//! The one place where private files and directories are made, and where a file is replaced whole.
+//! Creates private files and directories, and replaces files atomically.
+//!
+//! The data directory and the program's commands use these functions for keys, tokens,
+//! configuration and backups. A private file is created with its final mode, so it is never
+//! readable by others. A replacement is written under a temporary name, synced and renamed, so a
+//! crash leaves the old file or the new one. [`replace`] lists the cases in which it has to write
+//! in place instead.
 
 use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
@@ -10,9 +16,11 @@ use tempfile::NamedTempFile;
 
 /// The mode of a file that only its owner may read or write.
 pub const PRIVATE: u32 = 0o600;
+/// The mode of a directory that only its owner may use.
 const PRIVATE_DIR: u32 = 0o700;
+/// The bits of a mode that give access to anyone but the owner.
 const GROUP_AND_OTHERS: u32 = 0o077;
-/// How the name of every unfinished [`Replacement`] begins.
+/// The start of the file name of every unfinished [`Replacement`].
 pub const PARTIAL_PREFIX: &str = ".tidepost-partial-";
 
 /// Options with which a file that has to be created is private.
@@ -22,12 +30,16 @@ pub fn private_file() -> OpenOptions {
     options
 }
 
-/// Makes a private directory, and any parent that is missing, and syncs their names. One that exists is left as it is.
+/// Creates a private directory and any missing parents, and syncs their directory entries. A
+/// directory that exists is left as it is.
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let missing: Vec<_> = path.ancestors().take_while(|dir| !dir.exists()).collect();
     DirBuilder::new().recursive(true).mode(PRIVATE_DIR).create(&path)?;
-    missing.into_iter().try_for_each(|dir| sync(parent(dir)))
+    for dir in missing {
+        sync(parent(dir))?;
+    }
+    Ok(())
 }
 
 /// Takes away all access of the group and of others. A path that is missing is no error.
@@ -45,11 +57,12 @@ pub fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-/// Writes a small file whole or not at all, and syncs it. One that exists keeps its mode, and its owner and group as
-/// far as this process may give them. A new one gets `mode`.
+/// Writes a small file whole or not at all, and syncs it. An existing file keeps its mode, and its
+/// owner and group as far as this process may set them. A new file gets `mode`.
 ///
-/// A file that may be written but not replaced is written over in place: one that is a mount point, or that lies in a
-/// directory which this process may not write. So is one that does not grow, if the disk has no room for a copy.
+/// The file is overwritten in place, which is not atomic, if it may be written but not replaced: it
+/// is a mount point, or lies in a directory that this process may not write. The same is done if
+/// the disk has no room for a copy and the file does not grow.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let old = metadata_if_any(path)?;
     let may_not_replace = |error: &io::Error| match error.kind() {
@@ -76,25 +89,32 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     }
 }
 
+/// Writes `content` over an existing file in place, and syncs it.
 fn overwrite(path: &Path, content: &[u8]) -> io::Result<()> {
     let file = OpenOptions::new().write(true).open(path)?;
     let old_length = file.metadata()?.len();
     let (head, growth) = content.split_at(content.len().min(old_length as usize));
     // The part that needs new space goes first, so that a full disk leaves the file as it was.
-    file.write_all_at(growth, old_length).inspect_err(|_| drop(file.set_len(old_length)))?;
+    if let Err(error) = file.write_all_at(growth, old_length) {
+        let _ = file.set_len(old_length);
+        return Err(error);
+    }
     file.write_all_at(head, 0)?;
     file.set_len(content.len() as u64)?;
     file.sync_all()
 }
 
-/// A private file that takes the place of another once it is finished. If it is dropped before that, it is removed.
+/// A private temporary file that takes the place of another once it is finished. Dropping it before
+/// that removes it.
 pub struct Replacement {
+    /// The temporary file, in the target's directory. It is locked while this process lives.
     partial: NamedTempFile,
     target: PathBuf,
 }
 
 impl Replacement {
-    /// If `path` is a symbolic link, the link stays and the file that it names is replaced.
+    /// Starts to replace `path`. If that is a symbolic link, the link stays and the file that it
+    /// names is replaced.
     pub fn begin(path: &Path) -> io::Result<Self> {
         let target = resolve(path)?;
         let name = target.file_name().unwrap_or_default();
@@ -106,22 +126,24 @@ impl Replacement {
         Ok(Self { partial, target })
     }
 
+    /// The temporary file, to which the caller writes the new content.
     pub fn file(&self) -> &File {
         self.partial.as_file()
     }
 
-    /// The path that it will have, with every link resolved.
+    /// The path that the file will have, with every link resolved.
     pub fn target(&self) -> &Path {
         &self.target
     }
 
-    /// Syncs it, puts it in its place, and syncs its name.
+    /// Syncs the file, renames it over the target, and syncs the directory.
     pub fn finish(self) -> io::Result<()> {
         let target = self.target.clone();
         self.finish_as(&target)
     }
 
-    /// The same under another name in the target's directory.
+    /// Finishes as [`Self::finish`] does, but renames the file to `path`, which must be in the
+    /// target's directory.
     pub fn finish_as(self, path: &Path) -> io::Result<()> {
         self.file().sync_all()?;
         self.partial.persist(path).map_err(|failed| match failed.error.kind() {
@@ -134,7 +156,8 @@ impl Replacement {
     }
 }
 
-/// Removes what processes that were killed have left of their replacements. A live one is locked before it is written to.
+/// Removes the temporary files that killed processes have left. A live process locks its file
+/// before it writes, so a file that has content and no lock is abandoned.
 fn remove_abandoned(dir: &Path, prefix: &str) {
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         if entry.file_name().as_bytes().starts_with(prefix.as_bytes())
@@ -148,7 +171,8 @@ fn remove_abandoned(dir: &Path, prefix: &str) {
 
 /// The absolute path without links, also of a file that has yet to be made.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
-    // The kernel follows the links first, so it refuses a loop, and a link that another user has planted in /tmp.
+    // The kernel follows the links first, so it refuses a loop, and a link that another user has
+    // planted in /tmp.
     if metadata_if_any(path)?.is_some() {
         return fs::canonicalize(path);
     }
@@ -185,7 +209,8 @@ mod tests {
     #[test]
     fn a_file_that_is_replaced_keeps_its_mode_and_the_link_to_it() {
         let dir = TempDir::new().unwrap();
-        let (link, real) = (dir.path().join("link"), dir.path().join("real"));
+        let link = dir.path().join("link");
+        let real = dir.path().join("real");
         symlink("real", &link).unwrap();
         replace(&link, b"first", PRIVATE).unwrap();
         assert_eq!(mode(&real), PRIVATE);

@@ -1,5 +1,9 @@
-//! The word that a data directory may lack what it once held. Whoever finds that out leaves it as a row,
-//! and the protocol takes it up at its next start.
+//! The marker that a data directory may lack data that it once acknowledged.
+//!
+//! A restore, or an opening that finds a damaged log, writes the marker as one row, before any
+//! server runs on the data. The protocol reads the row at its next start, deletes it, and begins a
+//! recovery from its peers. Because the marker is on disk, a crash in between cannot make the
+//! server forget the loss.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::encode;
@@ -11,15 +15,15 @@ use super::table::{Key, Table};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Loss {
-    /// Its directory was made from a backup.
+    /// The directory was made from a backup.
     Restored,
-    /// It had run before, and its directory was gone.
+    /// The server had run before, but its directory was gone.
     Missing,
     /// A log was damaged, and the transactions after the damage are gone.
     RolledBack,
-    /// A peer showed it something under its own signature that it does not hold.
+    /// A peer showed the server something that it had signed and no longer holds.
     Shown,
-    /// It is a cluster, and was handed by force to a member that was not in sync.
+    /// The server is a cluster, and was handed by force to a member that was not in sync.
     Forced,
 }
 
@@ -28,7 +32,7 @@ pub(crate) fn loss_key() -> Key<Loss> {
 }
 
 impl Loss {
-    /// The transaction that puts it on record, for a disk that no store has open.
+    /// The transaction that records this loss, for a disk that no store has open.
     pub fn as_rows(self) -> RowChanges {
         [(loss_key().into_bytes(), Some(encode(&self)))].into()
     }

@@ -1,14 +1,19 @@
-//! x
+//! The unit in which a whole store is copied, to a backup or to another member of a cluster.
+//!
+//! A snapshot is all the rows in key order, and then the bytes of each segment file. Members send
+//! chunks to each other in this encoding, so it is frozen.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::disk::{RowChanges, SegmentId};
 
-/// Some of a snapshot. All rows come before the first piece.
+/// One chunk of a snapshot. All rows come before the first piece of a segment.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum SnapshotChunk {
+    /// Consecutive rows.
     Rows(RowChanges),
+    /// The bytes of a segment from the offset `at`.
     Piece { segment: SegmentId, at: u64, bytes: Bytes },
 }
 
@@ -17,7 +22,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_part_has_the_bytes_that_members_of_earlier_releases_send() {
+    fn a_chunk_has_the_bytes_that_members_of_earlier_releases_send() {
         let rows = SnapshotChunk::Rows([(vec![1], Some(Bytes::from_static(b"v"))), (vec![2], None)].into());
         assert_eq!(*tidepost_wire::encode(&rows), [0, 2, 1, 1, 1, 1, b'v', 1, 2, 0]);
         let piece = SnapshotChunk::Piece { segment: SegmentId(3), at: 4, bytes: Bytes::from_static(b"p") };

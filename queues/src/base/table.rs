@@ -1,4 +1,9 @@
-//! The tables of the store, and keys that sort as their parts do.
+//! The number of every table, and the builder for keys.
+//!
+//! All rows live in one sorted key-value store. A key is its table's byte and then its parts,
+//! encoded so that keys sort bytewise in the order of those parts. That is what makes a queue or a
+//! stream's history one range scan. The numbers and the encodings are the disk format, and are
+//! frozen. The `tables` folder defines what each table's rows hold.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -7,7 +12,8 @@ use tidepost_wire::{DeltaId, Place, ServerName, StreamRef};
 
 /// The first byte of a key. Its high bits choose the [`Space`].
 ///
-/// These numbers, the keys and the types of the values are frozen: see `docs/disk-format.md` before changing any.
+/// These numbers, the keys and the types of the values are frozen: see `docs/disk-format.md` before
+/// changing any.
 #[derive(Clone, Copy)]
 pub(crate) enum Table {
     Meta = 0x01,
@@ -91,13 +97,15 @@ pub(crate) enum Table {
     Owed = 0xc6,
 }
 
-/// Rows that change alike are kept together, so that compacting one kind does not rewrite another.
+/// The keyspace of the database that holds a table. Rows that change alike are kept together, so
+/// that compacting one kind does not rewrite another.
 #[derive(Clone, Copy)]
 pub(crate) enum Space {
     /// Small rows that are overwritten or soon deleted.
     State,
-    /// Rows that are written once, and later retired.
+    /// Rows that are written once, and later moved to the archive.
     Log,
+    /// The small payloads of history and of the inbound queues.
     Payload,
     /// The sent logs, the dead letters and the relay store, which are all deleted in time.
     Sent,
@@ -106,6 +114,7 @@ pub(crate) enum Space {
 }
 
 impl Space {
+    /// The keyspace of the row with this key.
     pub(crate) fn of(key: &[u8]) -> Self {
         match key.first() {
             Some(0xc0..) => Self::Sent,
@@ -117,7 +126,7 @@ impl Space {
     }
 }
 
-/// The key of a row that holds a `V`, or the start of such keys.
+/// The key of a row that holds a `V`, or a prefix of such keys. Each method appends one part.
 pub(crate) struct Key<V>(Vec<u8>, PhantomData<V>);
 
 impl<V> Key<V> {
@@ -127,22 +136,26 @@ impl<V> Key<V> {
         Self(bytes, PhantomData)
     }
 
-    /// A key as a scan gave it.
+    /// A key from its bytes, as a scan returned them.
     pub(crate) fn raw(bytes: Vec<u8>) -> Self {
         Self(bytes, PhantomData)
     }
 
+    /// Appends bytes with no terminator, so they must have a fixed length or be the last part.
     pub(crate) fn bytes(mut self, bytes: &[u8]) -> Self {
         self.0.extend_from_slice(bytes);
         self
     }
 
+    /// Appends a number, big-endian so that keys sort by it.
     pub(crate) fn number(self, number: u64) -> Self {
         self.bytes(&number.to_be_bytes())
     }
 
-    /// Names hold no control character, so a zero ends one.
+    /// Appends a name and a zero byte. Names hold no control character, so no name's key is a
+    /// prefix of another's.
     pub(crate) fn name(self, name: &str) -> Self {
+        debug_assert!(!name.contains('\0'), "a name has no zero byte");
         self.bytes(name.as_bytes()).bytes(&[0])
     }
 
@@ -150,6 +163,7 @@ impl<V> Key<V> {
         self.name(server.as_str())
     }
 
+    /// Appends the host and then the name, so that one host's streams are adjacent.
     pub(crate) fn stream(self, stream: &StreamRef) -> Self {
         self.server(&stream.host).name(stream.name.as_str())
     }
@@ -167,19 +181,68 @@ impl<V> Key<V> {
         self.bytes(&[0])
     }
 
-    /// The first key after all that start with this one.
+    /// The first key after all the keys that start with this one.
     pub(crate) fn end(mut self) -> Self {
         while self.0.pop_if(|last| *last == u8::MAX).is_some() {}
         *self.0.last_mut().expect("no table is numbered 255") += 1;
         self
     }
 
-    /// All keys that start with this one.
+    /// The range of all the keys that start with this one.
     pub(crate) fn all(self) -> Range<Self> {
         Self(self.0.clone(), PhantomData)..self.end()
     }
 
     pub(crate) fn into_bytes(self) -> Vec<u8> {
         self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key() -> Key<()> {
+        Key::new(Table::Streams)
+    }
+
+    fn rises(keys: impl IntoIterator<Item = Key<()>>) -> bool {
+        keys.into_iter().map(Key::into_bytes).is_sorted_by(|a, b| a < b)
+    }
+
+    #[test]
+    fn keys_sort_as_their_numbers_and_places_do() {
+        assert!(rises([0, 1, 255, 256, 1 << 32, u64::MAX].map(|number| key().number(number))));
+        let place = |[since, version, index]: [u64; 3]| Place { since, version, index };
+        let places = [[0, 0, 9], [0, 1, 0], [0, 256, 0], [1, 0, 0]].map(place);
+        assert!(places.is_sorted());
+        assert!(rises(places.map(|place| key().place(place))));
+    }
+
+    #[test]
+    fn streams_sort_by_host_and_then_by_name_whatever_follows() {
+        let streams = ["z@a", "a@a.b", "a/b@a.b", "ab@a.b", "a@b"];
+        let streams = streams.map(|text| text.parse::<StreamRef>().unwrap());
+        assert!(streams.is_sorted());
+        assert!(rises(streams.iter().map(|stream| key().stream(stream).number(u64::MAX))));
+    }
+
+    #[test]
+    fn a_prefix_range_holds_its_own_keys_and_not_those_of_a_longer_name() {
+        let range = key().name("a").all();
+        let inside = key().name("a").number(u64::MAX);
+        assert!(rises([range.start, inside, range.end, key().name("a-b")]));
+    }
+
+    #[test]
+    fn the_end_of_a_prefix_carries_past_full_bytes() {
+        assert_eq!(key().bytes(&[7, 255, 255]).end().into_bytes(), [3, 8]);
+        assert_eq!(key().number(u64::MAX).end().into_bytes(), [4]);
+    }
+
+    #[test]
+    fn a_successor_lies_between_a_key_and_all_later_keys() {
+        let five = || key().number(5);
+        assert!(rises([five(), five().successor(), five().number(0), key().number(6)]));
     }
 }

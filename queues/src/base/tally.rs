@@ -1,4 +1,8 @@
-//! Running counts, kept beside each queue because counting rows means reading them all.
+//! The size of a queue or a log, as a count of deltas (writes) and of bytes.
+//!
+//! Each queue stores a running tally and updates it in the transaction that changes the queue,
+//! because counting rows would mean reading them all. A tally also serves as a cursor in a log,
+//! where it is the total of everything before that point.
 
 use std::ops::{Add, AddAssign, Sub, SubAssign};
 

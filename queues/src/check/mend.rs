@@ -1,21 +1,29 @@
-//! Putting sound bytes from a peer in the place of damaged ones. Every run keeps its position.
+//! Replaces damaged history with sound copies of the same runs, which a repair has fetched from a
+//! peer.
+//!
+//! A run is consecutive deltas (writes) of one stream. The caller has verified the copies and
+//! stored their payloads. Every run keeps its position in the commit index, so the cursors of
+//! followers stay valid. A run may be in a row, or in a section of the archive, which is then
+//! written anew.
 
 use tidepost_wire::{Position, StreamRef};
 
 use crate::base::error::Result;
 use crate::engine::handle::HistoryTables;
-use crate::tables::history::archive::{Archived, Section};
-use crate::tables::history::commit_index::{HistoryEntry, Indexed, StoredRun, entry_key};
+use crate::tables::history::archive::{ArchivedRun, Section};
+use crate::tables::history::commit_index::{HistoryEntry, IndexRow, StoredRun, entry_key};
 
 impl HistoryTables<'_> {
-    /// Replaces the payload of the run at `position`, whose entry can be read, by that of the same run from a peer.
+    /// Replaces the run at `position` with `sound`, and frees its damaged payload. The run's entry
+    /// must be readable.
     pub fn mend_run(&mut self, position: Position, sound: StoredRun) -> Result<()> {
         self.store.rows.open.rearranges = true;
-        if let Some(Indexed { records, entry: Some(old) }) = self.get(entry_key(position))? {
+        if let Some(IndexRow { records, entry: Some(old) }) = self.get(entry_key(position))? {
             self.release_payload(&old.run.payload)?;
-            self.put(entry_key(position), &Indexed { records, entry: Some(HistoryEntry { run: sound, ..old }) });
+            self.put(entry_key(position), &IndexRow { records, entry: Some(HistoryEntry { run: sound, ..old }) });
         } else if let Some(section) = self.sections_after(&sound.stream, sound.placement.before.place, 1)?.pop() {
-            let (mut runs, stream) = (self.read_section(&section)?.to_vec(), sound.stream.clone());
+            let mut runs = self.read_section(&section)?.to_vec();
+            let stream = sound.stream.clone();
             if let Some(run) = runs.iter_mut().find(|run| run.position == position) {
                 self.release_payload(&run.entry.run.payload)?;
                 run.entry.run = sound;
@@ -25,12 +33,13 @@ impl HistoryTables<'_> {
         Ok(())
     }
 
-    /// Writes a section that cannot be read anew, from as many runs as it had.
+    /// Replaces an unreadable archive section with a new one made from `entries`, which must have
+    /// one entry for each of its runs, in order.
     pub fn mend_section(&mut self, stream: &StreamRef, section: &Section, entries: Vec<HistoryEntry>) -> Result<()> {
         let mut archived = Vec::new();
         for (position, entry) in self.positions_of(section)?.into_iter().zip(entries) {
             let payload = self.store.take_from_row(&entry.run.payload)?;
-            archived.push(Archived { position, entry: HistoryEntry { time: section.time, ..entry }, payload });
+            archived.push(ArchivedRun { position, entry: HistoryEntry { time: section.time, ..entry }, payload });
         }
         self.replace_unreadable(stream, section, &archived)
     }

@@ -1,4 +1,10 @@
-//! Checks a stream's stored history, a stretch at a time: checksums, hashes and signatures.
+//! Verifies one stream's stored history against its checksums, its hash chain and its signatures.
+//!
+//! History is a sequence of runs, each of consecutive deltas (writes). Every run that should be
+//! here must follow the one before, carry its host's commit notice and its origin's signature, and
+//! lead to the stream's head. The check only reads. It works in bounded steps, and may run on a
+//! view while the server appends, trims and retires history. Damage is collected as faults, and
+//! does not stop the check.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Mark, Place, Position, ProofVerifier, Statement, StreamRef, StreamState};
@@ -9,43 +15,58 @@ use crate::tables::history::commit_index::HistoryEntry;
 use crate::tables::history::missing::Missing;
 use crate::tables::trust::keys::KnownKeys;
 
+/// The number of runs whose positions are looked up at a time.
 const PAGE: usize = 256;
-/// One step ends after this many runs or bytes. It counts every fault, and describes this many.
+/// A step ends once it has checked this many runs.
 const STEP_RUNS: u64 = 8192;
+/// A step ends once it has read this many bytes of payload.
 const STEP_BYTES: u64 = 64 << 20;
+/// The most faults that are recorded for one stream.
 const FAULTS: usize = 1024;
 
-/// Runs that cannot be read, or are not what they should be: those that end after `from` and at or before `to`.
+/// A range of history that cannot be read, or is not what it should be: the runs that end after
+/// `from` and at or before `to`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Fault {
     pub from: Place,
     pub to: Place,
+    /// A description for the operator.
     pub what: String,
 }
 
-/// What has been checked of one stream. The default is nothing.
+/// The progress and the findings of a check of one stream. The default is the start of a check.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verified {
+    /// The number of deltas that were found sound.
     pub deltas: u64,
+    /// The number of records in the deltas that were found sound.
     pub records: u64,
-    /// False if the host's key is not known, so that only checksums and hashes could be checked.
+    /// Whether signatures were checked. False if the host's key is not known, so that only
+    /// checksums and hashes could be.
     pub signed: bool,
-    /// The first 1,024.
+    /// The first 1,024 faults, in order. Adjacent ones are merged.
     pub faults: Vec<Fault>,
-    /// The mark after the last run.
+    /// The mark after the last run that was checked, or `None` before the first.
     reached: Option<Mark>,
+    /// Whether the check has reached the head.
     pub is_done: bool,
 }
 
 impl Verified {
-    /// The version through which it has come.
+    /// The version through which the check has come.
     pub fn version(&self) -> u64 {
         self.reached.map_or(0, |mark| mark.place.version)
     }
 
-    fn fault(&mut self, from: Place, to: Mark, what: String) {
+    /// The mark from which the check of `stream` goes on.
+    fn mark(&self, stream: &StreamRef) -> Mark {
+        self.reached.unwrap_or_else(|| StreamState::start(stream).mark)
+    }
+
+    /// Records a fault, and moves the check past it.
+    fn add_fault(&mut self, from: Place, to: Mark, what: String) {
         match self.faults.last_mut().filter(|last| last.to == from) {
             Some(last) => last.to = to.place,
             None => self.faults.push(Fault { from, to: to.place, what }),
@@ -55,16 +76,19 @@ impl Verified {
     }
 }
 
+/// What one stream's runs are checked against.
 struct Checker<'a> {
     stream: &'a StreamRef,
+    /// The durable state to which the history must lead.
     head: &'a StreamState,
     keys: &'a KnownKeys,
+    /// The verifier of the host's commit notices.
     notices: ProofVerifier,
 }
 
 impl Rows {
-    /// Takes a step in checking that the runs of `stream` that should be here lead to `head`, each under its host's
-    /// notice, and under its origin's seal, as far as `keys` knows those servers.
+    /// Takes one step in checking that the history of `stream` leads to `head`, and adds the
+    /// findings to `so_far`. Signatures are checked for the servers that `keys` knows.
     pub fn verify_some(
         &self,
         stream: &StreamRef,
@@ -74,21 +98,28 @@ impl Rows {
     ) -> Result<()> {
         let notices = keys.checker(&stream.host);
         so_far.signed = !keys.of(&stream.host).is_empty();
-        let (mut checker, mut runs, mut bytes) = (Checker { stream, head, keys, notices }, 0, 0);
+        let mut checker = Checker { stream, head, keys, notices };
+        let mut runs = 0;
+        let mut bytes = 0;
         while runs < STEP_RUNS && bytes < STEP_BYTES && !so_far.is_done {
-            // Anew for each page, since a trim may pass it meanwhile.
-            let (missing, mark) = (self.missing(stream)?, so_far.reached.unwrap_or(StreamState::start(stream).mark));
+            // Read again for each page, since a trim may overtake the check.
+            let missing = self.missing(stream)?;
+            let mark = so_far.mark(stream);
             let from = missing.skip(mark.place);
             if from >= head.mark.place {
                 if mark.place >= head.mark.place && mark != head.mark {
-                    so_far.fault(head.mark.place, head.mark, fault(stream, &mark, "it does not lead to the head"));
+                    so_far.add_fault(
+                        head.mark.place,
+                        head.mark,
+                        describe(stream, &mark, "it does not lead to the head"),
+                    );
                 }
                 so_far.is_done = true;
                 break;
             }
             let positions = self.history_after(stream, from, PAGE)?;
             if positions.is_empty() && self.missing(stream)? == missing {
-                so_far.fault(mark.place, head.mark, fault(stream, &mark, "a run is missing"));
+                so_far.add_fault(mark.place, head.mark, describe(stream, &mark, "a run is missing"));
             }
             for position in positions {
                 runs += 1;
@@ -101,7 +132,8 @@ impl Rows {
         Ok(())
     }
 
-    /// Gives the run's length, or `None` if the next has to be looked up anew.
+    /// Checks the run at `position`. Returns the length of its payload, or `None` if the run was
+    /// skipped or unreadable, so that the caller must look up the next positions again.
     fn verify_at(
         &self,
         position: Position,
@@ -109,7 +141,8 @@ impl Rows {
         missing: &Missing,
         so_far: &mut Verified,
     ) -> Result<Option<u64>> {
-        let (stream, mark) = (checker.stream, so_far.reached.unwrap_or(StreamState::start(checker.stream).mark));
+        let stream = checker.stream;
+        let mark = so_far.mark(stream);
         let entry = match self.load_history(position) {
             Ok(Some(entry)) if mark.place < checker.head.mark.place && !missing.hides(&entry.run) => entry,
             Ok(_) => return Ok(None),
@@ -126,33 +159,37 @@ impl Rows {
                         section.map_or((mark.place, checker.head.mark), |section| (section.before, section.after))
                     }
                 };
-                so_far.fault(from, to, error.to_string());
+                so_far.add_fault(from, to, error.to_string());
                 return Ok(None);
             }
             Err(error) => return Err(error),
         };
         let before = entry.run.placement.before;
-        if before != mark
-            && self.missing(stream)?.skip(mark.place)
-                < before.place.max(Place { index: mark.place.index + 1, ..mark.place })
-        {
-            so_far.fault(mark.place, before, fault(stream, &mark, "a run is missing or out of place"));
+        if before != mark {
+            // A jump is allowed only over history that is recorded as missing.
+            let next = Place { index: mark.place.index + 1, ..mark.place };
+            if self.missing(stream)?.skip(mark.place) < before.place.max(next) {
+                so_far.add_fault(mark.place, before, describe(stream, &mark, "a run is missing or out of place"));
+            }
         }
         match self.verify_run(&entry, checker, so_far) {
             Ok(()) => so_far.reached = Some(entry.run.after),
-            Err(what) => so_far.fault(before.place, entry.run.after, fault(stream, &before, what)),
+            Err(what) => so_far.add_fault(before.place, entry.run.after, describe(stream, &before, what)),
         }
         Ok(Some(entry.run.payload.length()))
     }
 
+    /// Checks one run's hash, signatures and records, and counts its deltas. The error says which
+    /// check failed.
     fn verify_run(
         &self,
         entry: &HistoryEntry,
         checker: &mut Checker<'_>,
         so_far: &mut Verified,
     ) -> Result<(), &'static str> {
-        let (stream, placement) = (checker.stream, &entry.run.placement);
-        let ensure = |holds: bool, otherwise| holds.then_some(()).ok_or(otherwise);
+        let stream = checker.stream;
+        let placement = &entry.run.placement;
+        let ensure = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
         let run = self.read_run(&entry.run).map_err(|_| "a run cannot be decoded")?;
         let after = placement
             .state_after(StreamState { mark: placement.before, life: entry.run.life_before(checker.head) }, &run);
@@ -169,7 +206,7 @@ impl Rows {
         Ok(())
     }
 
-    /// All steps at once.
+    /// Checks the whole history of `stream`, taking all the steps at once.
     pub fn verify_stream(&self, stream: &StreamRef, head: &StreamState, keys: &KnownKeys) -> Result<Verified> {
         let mut verified = Verified::default();
         while !verified.is_done {
@@ -179,7 +216,8 @@ impl Rows {
     }
 }
 
-fn fault(stream: &StreamRef, reached: &Mark, what: &str) -> String {
+/// The text of a fault that begins at the mark `reached`.
+fn describe(stream: &StreamRef, reached: &Mark, what: &str) -> String {
     StoreError::damaged(format_args!("the history of {stream} after version {} ({what})", reached.place.version))
         .to_string()
 }

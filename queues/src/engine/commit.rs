@@ -1,4 +1,10 @@
-//! From a transaction to the proof that it is on disk.
+//! The path from a transaction to the proof that it is on disk.
+//!
+//! The [`Store`] hands over each transaction as a [`Commit`]. A [`Writer`], usually on another
+//! thread, syncs its segment bytes and then its rows, and returns a [`Durable`]. Once the store has
+//! been given that, the [`Gate`] releases the acks and replies that waited for the commit. Only
+//! this module can construct a `Durable`, which is how the compiler enforces that acknowledged
+//! means synced.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, PoisonError, RwLock};
@@ -13,62 +19,76 @@ use crate::base::disk::{Disk, RowChanges, SegmentId};
 use crate::base::error::Result;
 use crate::base::table::{Key, Table};
 
-/// Counts a store's commits from 1, across restarts.
+/// The number of a commit. A store counts its commits from 1, across restarts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CommitNumber(pub(crate) u64);
 
+/// Bytes to add at the end of a segment file.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Append {
     pub(crate) segment: SegmentId,
+    /// The offset of the first byte, which is the segment's length before this append.
     pub(crate) at: u64,
     pub(crate) bytes: Bytes,
 }
 
-/// One transaction, as plain data. What is serialised of it is a stored format: an entry of a cluster's journal.
+/// One transaction, as plain data. The serialised fields are a stored format: they are an entry of
+/// a cluster's journal.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Commit {
+    /// The commit's number, or 0 until the store hands it over.
     #[serde(skip)]
     pub(crate) number: CommitNumber,
+    /// The segment writes, which are synced before any row that refers to them.
     pub(crate) appends: Vec<Append>,
     pub(crate) rows: RowChanges,
-    /// Segments to which no row refers once `rows` are written.
+    /// The segments to remove, because no row refers to them once `rows` are written.
     pub(crate) unused: Vec<SegmentId>,
-    /// Whether it moves or removes history or receipts.
+    /// Whether the commit moves or removes history or receipts, so that the writer must exclude
+    /// readers on other threads.
     #[serde(skip)]
     pub(crate) rearranges: bool,
-    /// About how much it writes.
+    /// Roughly the bytes that the commit writes.
     #[serde(skip)]
     pub(crate) bytes: u64,
 }
 
 impl Commit {
-    /// About how many bytes it writes.
+    /// Roughly the bytes that the commit writes.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    /// The first half of writing it. Nothing refers to these bytes until the second.
+    /// Appends and syncs the segment bytes, which is the first half of writing a commit. Nothing
+    /// refers to them until the rows are written.
     pub(crate) fn write_segments(&self, disk: &dyn Disk) -> Result<()> {
         for Append { segment, at, bytes } in &self.appends {
             disk.append(*segment, *at, bytes)?;
         }
         let segments: BTreeSet<_> = self.appends.iter().map(|append| append.segment).collect();
-        segments.into_iter().try_for_each(|segment| disk.sync(segment))
+        for segment in segments {
+            disk.sync(segment)?;
+        }
+        Ok(())
     }
 
-    /// The second half, with these rows in place of its own.
+    /// Commits `rows` and removes the unused segments, which is the second half of writing a
+    /// commit. `rows` are the commit's own, with any that the caller has added.
     pub(crate) fn write_rows(&self, disk: &dyn Disk, rows: &RowChanges) -> Result<()> {
         // A crash here leaves segment tails that no row refers to. The next start cuts them.
         disk.commit(rows)?;
         // A crash here leaves whole segments that no row refers to. The next start removes them.
-        self.unused.iter().try_for_each(|segment| disk.cut(*segment, 0))
+        for segment in &self.unused {
+            disk.cut(*segment, 0)?;
+        }
+        Ok(())
     }
 }
 
-/// A value that may be told to the world, because all that it vouches for is synced.
+/// A value that may be sent to others, because everything that it vouches for is synced.
 ///
-/// It has a private field and no other constructor: only a [`Writer`] makes one, and a [`Gate`]
-/// passes its proof on.
+/// The field is private and there is no constructor: only a [`Writer`] makes one, and a [`Gate`]
+/// passes that proof on to the values that waited.
 #[derive(Debug)]
 pub struct Durable<T>(T);
 
@@ -81,27 +101,34 @@ impl<T> Durable<T> {
 /// Puts commits on a disk, one at a time and in order.
 pub struct Writer {
     disk: Arc<dyn Disk>,
+    /// The lock that keeps readers on other threads out while a commit rearranges history.
     latch: Arc<RwLock<()>>,
 }
 
 impl Writer {
+    /// A writer for a disk that no other thread is reading.
     pub fn new(disk: Arc<dyn Disk>) -> Self {
         Self { disk, latch: Arc::default() }
     }
 
-    /// One that keeps in step with every [`Rows::view`] of these rows.
+    /// A writer that shares its lock with every [`Rows::view`] of `rows`, so that those may read
+    /// while it writes.
     pub fn beside(rows: &Rows) -> Self {
         Self { disk: rows.disk.clone(), latch: rows.latch.clone() }
     }
 
-    /// After an error the commit may or may not be on disk, and no later one may be written.
+    /// Writes and syncs one commit. After an error the commit may or may not be on disk, and no
+    /// later one may be written.
     pub fn write(&mut self, commit: &Commit) -> Result<Durable<CommitNumber>> {
         commit.write_segments(&*self.disk)?;
         self.write_rows(commit, &commit.rows)
     }
 
-    /// The same for a cluster. `cleared` waits until every in-sync member has the commit in its journal, and gives its
-    /// stamp. The segments are written meanwhile, and no row is unless that succeeds.
+    /// Writes and syncs one commit at a cluster's coordinator.
+    ///
+    /// `cleared` must wait until every in-sync member has the commit in its journal, and return the
+    /// entry's log id. The segments are written before that wait, but no row is written unless it
+    /// succeeds.
     pub fn write_entry(
         &mut self,
         commit: &Commit,
@@ -113,48 +140,144 @@ impl Writer {
         self.write_rows(commit, &rows)
     }
 
-    /// Tells, with no write, whether the next commit is bound to fail because the disk's files are gone.
+    /// Fails, without writing, if the next commit is bound to fail because the disk's files are
+    /// gone.
     pub fn check_in_place(&self) -> Result<()> {
         self.disk.check_in_place()
     }
 
     fn write_rows(&mut self, commit: &Commit, rows: &RowChanges) -> Result<Durable<CommitNumber>> {
-        let _latch = commit.rearranges.then(|| self.latch.write().unwrap_or_else(PoisonError::into_inner));
-        commit.write_rows(&*self.disk, rows).map(|()| Durable(commit.number))
+        let _latch =
+            if commit.rearranges { Some(self.latch.write().unwrap_or_else(PoisonError::into_inner)) } else { None };
+        commit.write_rows(&*self.disk, rows)?;
+        Ok(Durable(commit.number))
     }
 }
 
 /// Holds values back until the commit that each depends on is durable, and keeps their order.
 pub struct Gate<T> {
-    held: VecDeque<(CommitNumber, T)>,
+    /// The values in the order in which they came, each with the commit that must be durable first.
+    waiting: VecDeque<(CommitNumber, T)>,
 }
 
 impl<T> Default for Gate<T> {
     fn default() -> Self {
-        Self { held: VecDeque::new() }
+        Self { waiting: VecDeque::new() }
     }
 }
 
 impl<T> Gate<T> {
-    /// Holds `value` until all that `store` has been given so far is on disk.
+    /// Holds `value` until everything that has been written to `store` so far is on disk. Lazy
+    /// writes are not waited for.
     pub fn hold(&mut self, store: &Store, value: T) {
-        self.held.push_back((store.barrier(), value));
+        self.waiting.push_back((store.barrier(), value));
     }
 
-    /// The next value whose commit `store` knows to be durable.
+    /// Removes the oldest value, if `store` knows its commit to be durable.
     pub fn release(&mut self, store: &Store) -> Option<Durable<T>> {
-        self.held.pop_front_if(|(needs, _)| *needs <= store.durable()).map(|(_, value)| Durable(value))
+        let (_, value) = self.waiting.pop_front_if(|(needs, _)| *needs <= store.durable())?;
+        Some(Durable(value))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.held.is_empty()
+        self.waiting.is_empty()
     }
 }
 
+/// The key of the row that names the last journal entry in a cluster member's store.
 pub(crate) fn applied_key() -> Vec<u8> {
     Key::<LogId>::new(Table::Applied).into_bytes()
 }
 
-pub(crate) fn log_id_row(stamp: LogId) -> RowChanges {
-    [(applied_key(), Some(encode(&stamp)))].into()
+/// The change that records the store as standing at the journal entry `id`.
+pub(crate) fn log_id_row(id: LogId) -> RowChanges {
+    [(applied_key(), Some(encode(&id)))].into()
+}
+
+#[cfg(test)]
+mod tests {
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::local::LocalDisk;
+
+    /// A store on a fresh directory, with its writer and a gate.
+    struct Fixture {
+        store: Store,
+        writer: Writer,
+        gate: Gate<u8>,
+        _dir: TempDir,
+    }
+
+    impl Fixture {
+        fn new() -> Self {
+            let dir = TempDir::new().unwrap();
+            let disk = Arc::new(LocalDisk::open(dir.path()).unwrap());
+            let store = Store::open(disk, &"north".parse().unwrap()).unwrap();
+            Self { writer: Writer::beside(&store), store, gate: Gate::default(), _dir: dir }
+        }
+
+        fn write_and_hold(&mut self, value: u8) {
+            self.store.put(Key::new(Table::Holds), &value);
+            self.gate.hold(&self.store, value);
+        }
+
+        fn released(&mut self) -> Vec<u8> {
+            std::iter::from_fn(|| self.gate.release(&self.store)).map(Durable::into_inner).collect()
+        }
+    }
+
+    #[test]
+    fn a_value_waits_until_its_commit_is_confirmed() {
+        let mut fixture = Fixture::new();
+        fixture.write_and_hold(1);
+        assert!(fixture.released().is_empty());
+        let commit = fixture.store.take_commit().unwrap();
+        // This value wrote nothing, but it may depend on the commit that is in flight.
+        fixture.gate.hold(&fixture.store, 2);
+        fixture.write_and_hold(3);
+        let durable = fixture.writer.write(&commit).unwrap();
+        assert!(fixture.released().is_empty());
+        fixture.store.confirm(durable);
+        assert_eq!(fixture.released(), [1, 2]);
+        assert!(!fixture.gate.is_empty());
+    }
+
+    #[test]
+    fn confirming_a_commit_releases_all_earlier_values_in_order() {
+        let mut fixture = Fixture::new();
+        fixture.write_and_hold(1);
+        let first = fixture.store.take_commit().unwrap();
+        fixture.write_and_hold(2);
+        let second = fixture.store.take_commit().unwrap();
+        fixture.writer.write(&first).unwrap();
+        fixture.store.confirm(fixture.writer.write(&second).unwrap());
+        assert_eq!(fixture.released(), [1, 2]);
+        assert!(fixture.store.is_synced());
+    }
+
+    #[test]
+    fn a_lazy_write_delays_nothing_until_a_commit_is_requested() {
+        let mut fixture = Fixture::new();
+        fixture.store.put_lazily(Key::new(Table::Holds), &true);
+        fixture.gate.hold(&fixture.store, 1);
+        fixture.store.hurry();
+        fixture.gate.hold(&fixture.store, 2);
+        assert_eq!(fixture.released(), [1]);
+    }
+
+    #[test]
+    #[should_panic(expected = "commits are confirmed in order")]
+    fn commits_cannot_be_confirmed_out_of_order() {
+        let mut fixture = Fixture::new();
+        let mut proofs = Vec::new();
+        for value in 1..=2 {
+            fixture.write_and_hold(value);
+            let commit = fixture.store.take_commit().unwrap();
+            proofs.push(fixture.writer.write(&commit).unwrap());
+        }
+        for durable in proofs.into_iter().rev() {
+            fixture.store.confirm(durable);
+        }
+    }
 }

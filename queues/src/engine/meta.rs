@@ -1,4 +1,9 @@
-//! The counters that the store keeps in memory.
+//! The server-wide state that the store reads when it opens, and then keeps in memory.
+//!
+//! [`Meta`] holds the counters of all the tables. It is one row, which every commit rewrites, so
+//! the counters always agree with the rows that they count. The modules in `tables` change its
+//! fields directly. The list of peers that a recovery waits for is a second such row. Both are part
+//! of the disk format: never reorder or retype a field.
 
 use std::collections::BTreeMap;
 
@@ -16,84 +21,113 @@ use crate::base::tally::Tally;
 /// What a store knows of the last time that a server ran on it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LastRun {
+    /// No server has run on the store.
     #[default]
     Never,
+    /// A server started and did not stop cleanly, or is still running.
     Started,
+    /// The last server stopped cleanly.
     Stopped,
 }
 
-/// The counters that nearly every commit moves. They are one row, written once a commit.
+/// The counters of a store. They are one row, which is written with every commit.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Meta {
+    /// The server that owns the store. It is set at the first opening, and never changes.
     pub(crate) server: Option<ServerName>,
+    /// The number of the last commit that was handed to the writer.
     pub(crate) commit: CommitNumber,
     pub(crate) last_run: LastRun,
+    /// Whether the operator has stopped the applying of deltas.
     pub(crate) paused: bool,
+    /// The highest Lamport stamp that the server has seen or given out.
     pub(crate) lamport: u64,
+    /// The position of the newest run in the commit index, or 0 if there is none.
     pub(crate) position: Position,
-    /// The records in the commit index, a run with none counting as one.
+    /// The number of records in the commit index, where a run with no records counts as one.
     pub(crate) records: u64,
     pub(crate) retired: Retired,
-    /// How often a stream has lost its start or its end, and how often a fork has been settled.
+    /// The number of the last trim, which is any event that took records out of a stream.
     pub(crate) trims: u64,
+    /// How often a fork has been settled here. While this is 0, checks for the remains of one are
+    /// skipped.
     pub(crate) forks: u64,
-    pub(crate) recovery: Recovery,
+    pub(crate) recovery: RecoveryState,
+    /// The number of rows in the table of broken streams.
     pub(crate) broken: u64,
+    /// The number that the next dead letter gets.
     pub(crate) dead_letters_made: u64,
+    /// The number of the newest payload row. Numbers are not reused.
     pub(crate) last_payload: u64,
+    /// The number of the newest segment file. Numbers are not reused.
     pub(crate) last_segment: u64,
+    /// The id of the newest queue of the relay store. Ids are not reused.
     pub(crate) last_relay_queue: u64,
+    /// The highest serial that the server is known to have issued in a mesh.
     pub(crate) serial: Serial,
+    /// The server's present era, which changes after a loss or a settled fork.
     pub(crate) era: Era,
+    /// The numbers of the entries in the host's inbound FIFO. Both ends only rise.
     pub(crate) host_fifo: std::ops::Range<u64>,
-    /// Only the origins that have something in the host's FIFO.
-    pub(crate) shares: BTreeMap<ServerName, Share>,
-    /// Each `Apply` that the server runs with, and the first entry of the host's FIFO that came
-    /// with it there.
+    /// What each origin has in the host's FIFO. An origin that has nothing there is absent.
+    pub(crate) shares: BTreeMap<ServerName, FifoShare>,
+    /// Each `Apply` that the server runs with, and the number of the first FIFO entry that arrived
+    /// while it did.
     pub(crate) applies: BTreeMap<ApplyName, u64>,
 }
 
-/// How far retirement has come.
+/// How far retirement, which moves old history and receipts out of the rows, has come.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Retired {
+    /// The commit index is in the archive through this position. Never above [`Meta::position`].
     pub(crate) position: Position,
+    /// The value that [`Meta::records`] had at `position`.
     pub(crate) records: u64,
-    /// About how many receipts could be retired and have not been.
+    /// Roughly the number of batches whose receipts could be retired and have not been.
     pub(crate) receipts_due: u64,
 }
 
+/// The counters of recovery, in which a server gets lost data back from its peers.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Recovery {
+pub(crate) struct RecoveryState {
+    /// Why the server is recovering, or `None` if it is not.
     pub(crate) cause: Option<Loss>,
+    /// Whether any history has ever come back from a peer.
     pub(crate) has_recovered: bool,
-    /// The commit index through here is known to be from before the loss.
+    /// The commit index through this position is known to be from before the last loss.
     pub(crate) trusted: Position,
-    /// The entries of the FIFO before this one may have been applied in what was lost.
+    /// The entries of the host's FIFO with lower numbers may have been applied in what was lost.
     pub(crate) old_entries: u64,
-    /// The stamps that entries have reserved during recoveries, and what those count from.
+    /// The number of Lamport stamps reserved by entries that joined the FIFO during recoveries.
+    /// Such an entry stores its stamp as an offset from `base`.
     pub(crate) reserved: u64,
+    /// The Lamport stamp from which the reserved stamps count. It is set when a recovery ends.
     pub(crate) base: u64,
-    /// The staged batches. None has a lower stamp than `staged_from`.
+    /// The number of batches that have come back from their origins and wait to be applied again.
     pub(crate) staged: u64,
+    /// No staged batch has a lower Lamport stamp, so a scan can start here.
     pub(crate) staged_from: u64,
 }
 
-/// What one origin has in the FIFO.
+/// What one origin has in the host's inbound FIFO.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Share {
+pub(crate) struct FifoShare {
+    /// The flow-control credit that the origin's entries use.
     pub(crate) cost: u64,
     pub(crate) tally: Tally,
-    /// When it last had nothing there.
+    /// When the origin last went from having no entry to having one.
     pub(crate) since: SteadyTime,
 }
 
-/// Why a peer has to be compared with.
+/// Why a recovering server still has to compare its data with a peer's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PendingPeer {
+    /// The comparison has not finished.
     Awaited,
-    /// It has history beyond a gap, which is taken once no other peer may have what lies between.
+    /// The peer has history beyond a gap, which is taken once no other peer may have what lies
+    /// between.
     Deferred,
-    /// The recovery ended without it.
+    /// The recovery ended without this peer.
     Late,
 }
 
@@ -101,11 +135,20 @@ pub(crate) fn meta_key() -> Key<Meta> {
     Key::new(Table::Meta)
 }
 
+/// The end of the commit index, if this is the [`Meta`] row and it can be decoded.
+pub(crate) fn position_in_row(key: &[u8], value: &[u8]) -> Option<Position> {
+    if key != [Table::Meta as u8] {
+        return None;
+    }
+    Some(tidepost_wire::decode::<Meta>(value).ok()?.position)
+}
+
 pub(crate) fn pending_peers_key() -> Key<BTreeMap<ServerName, PendingPeer>> {
     Key::new(Table::PendingPeer)
 }
 
 impl Rows {
+    /// Reads the peers that a recovery has not finished with. The store keeps a copy in memory.
     pub(crate) fn stored_pending_peers(&self) -> Result<BTreeMap<ServerName, PendingPeer>> {
         Ok(self.get(pending_peers_key())?.unwrap_or_default())
     }

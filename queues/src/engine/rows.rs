@@ -1,4 +1,9 @@
-//! Reading the disk from under the commits that have not reached it yet.
+//! Reading rows, from the disk and from the commits that have not reached it yet.
+//!
+//! The store's own [`Rows`] overlays its pending commits on the disk, so it reads its own writes. A
+//! [view](Rows::view) reads only the disk, and is for other threads. This module has the generic
+//! lookups and scans, and the modules in `tables` add a method for each kind of row. Nothing here
+//! writes. A row that cannot be decoded is an error, never a panic.
 
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
@@ -15,24 +20,29 @@ use crate::base::error::{Result, StoreError};
 use crate::base::overlay::overlay;
 use crate::base::table::Key;
 
-/// A view of a store's rows. The other modules give it a method for each thing that they keep.
+/// Read access to a store's rows.
 pub struct Rows {
     pub(crate) disk: Arc<dyn Disk>,
     /// Commits on their way to the disk, oldest first.
     pub(crate) in_flight: VecDeque<Arc<Commit>>,
+    /// The open transaction. It is empty in a view.
     pub(crate) open: Commit,
-    /// This view's cache of the archive. Its type is erased because the tables, which are built on this module, define it.
+    /// This view's cache of the archive. Its type is erased because the tables, which are built on
+    /// this module, define it.
     cache: OnceLock<Box<dyn Any + Send + Sync>>,
     /// The number of reads of the archive by the store and all its views.
     archive_reads: Arc<AtomicU64>,
-    /// The writer holds it while a commit moves or removes what a reader may be looking for.
+    /// The lock that the writer holds while a commit moves or removes rows that a view may be
+    /// looking for.
     pub(crate) latch: Arc<RwLock<()>>,
-    /// The store's own rows need no latch, since they show each commit whole.
+    /// Whether lookups take `latch`. The store's own rows need not, since they show each commit
+    /// whole.
     takes_latch: bool,
 }
 
 impl Rows {
-    /// Beside a running writer, history and receipts must be read through [`Rows::view`] instead.
+    /// Rows that read `disk` and take no lock. Beside a running writer, history and receipts must
+    /// be read through [`Rows::view`] instead.
     pub fn new(disk: Arc<dyn Disk>) -> Self {
         Self {
             disk,
@@ -45,8 +55,8 @@ impl Rows {
         }
     }
 
-    /// A view of the disk alone, for another thread. While a commit is being written it may show part
-    /// of it, so a reader stops at a mark that is known to be durable.
+    /// A view of the disk alone, for another thread. While a commit is being written the view may
+    /// show part of it, so a reader must stop at a point that is known to be durable.
     pub fn view(&self) -> Self {
         Self {
             archive_reads: self.archive_reads.clone(),
@@ -56,12 +66,17 @@ impl Rows {
         }
     }
 
-    /// Keeps everything in its place for one lookup. It must not be taken twice.
-    pub(crate) fn steady(&self) -> Option<RwLockReadGuard<'_, ()>> {
-        self.takes_latch.then(|| self.latch.read().unwrap_or_else(PoisonError::into_inner))
+    /// Keeps the writer from moving history or receipts while the guard lives, for a lookup that
+    /// takes several reads. Taking a second guard meanwhile could deadlock.
+    pub(crate) fn read_latch(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        if !self.takes_latch {
+            return None;
+        }
+        Some(self.latch.read().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// This view's cache of the archive, which is made on first use. Every caller must name the same type.
+    /// This view's cache of the archive, which is made on first use. Every caller must name the
+    /// same type.
     pub(crate) fn cache<C: Any + Default + Send + Sync>(&self) -> &C {
         let cache = self.cache.get_or_init(|| Box::new(C::default()));
         cache.downcast_ref().expect("a view has one type of cache")
@@ -77,12 +92,13 @@ impl Rows {
         self.archive_reads.load(Ordering::Relaxed)
     }
 
-    /// The syncs that writes have taken since the disk was opened.
+    /// The number of syncs that writes have made since the disk was opened.
     pub fn syncs(&self) -> u64 {
         self.disk.syncs()
     }
 
-    /// Oldest first.
+    /// The commits that are not known to be on disk, oldest first. The last is the open
+    /// transaction.
     pub(crate) fn pending(&self) -> impl DoubleEndedIterator<Item = &Commit> {
         self.in_flight.iter().map(Arc::as_ref).chain([&self.open])
     }
@@ -104,7 +120,8 @@ impl Rows {
         self.scan_with(keys, limit, decode_row)
     }
 
-    /// What `make` makes of each of the first `limit` keys and values.
+    /// Calls `make` on the key and the encoded value of each of the first `limit` rows in `keys`,
+    /// and collects the results.
     pub(crate) fn scan_with<V, T>(
         &self,
         keys: Range<Key<V>>,
@@ -121,17 +138,20 @@ impl Rows {
                 commit.rows.range::<Vec<u8>, _>(&keys.start..&keys.end).map(|(key, value)| (key, value.as_ref())),
             );
         }
+        // Each pending deletion may hide one stored row, so that many more are read.
         let deletions = changes.values().filter(|value| value.is_none()).count();
         let stored = self.disk.scan(&keys.start[..]..&keys.end[..], limit.saturating_add(deletions))?;
         let rows = overlay(stored.iter().map(|(key, value)| Ok((key, value))), changes);
         rows.take(limit).map(|row| row.and_then(|(key, value)| make(key, value))).collect()
     }
 
+    /// The first value in `keys`.
     pub(crate) fn first<V: DeserializeOwned>(&self, keys: Range<Key<V>>) -> Result<Option<V>> {
         Ok(self.scan(keys, 1)?.pop())
     }
 }
 
+/// Decodes a row's value. A failure is reported as damage to the table that `key` names.
 pub(crate) fn decode_row<V: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<V> {
     tidepost_wire::decode(value).map_err(|_| StoreError::damaged(format_args!("a row of table {:#04x}", key[0])))
 }

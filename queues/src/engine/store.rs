@@ -1,4 +1,11 @@
-//! The open transaction, in which changes gather until the writer is free.
+//! The store: a server's rows together with the one open transaction, in which writes gather until
+//! the writer is free.
+//!
+//! One thread at a time uses it, and reads see all earlier writes at once. [`Store::take_commit`]
+//! ends the transaction, and [`Store::confirm`] reports that it is on disk; commits are numbered,
+//! and are confirmed in order. An ordinary write makes a commit due, while a lazy write only leaves
+//! with the next one. The store itself writes to the disk only when it opens, to truncate what a
+//! crash left.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -18,30 +25,43 @@ use crate::base::disk::{Disk, SegmentId};
 use crate::base::error::{Result, StoreError};
 use crate::base::table::Key;
 
+/// The part of the commit index that the server has written since it started.
+pub(crate) struct Branch {
+    /// A random number that tells these positions from the same ones written before a loss.
+    pub(crate) id: u64,
+    /// The position of the newest run when the store was opened. The branch begins after it.
+    pub(crate) opened_at: Position,
+}
+
 /// A server's rows, with the changes that it has made and the disk may not have yet.
 pub struct Store {
     pub(crate) rows: Rows,
+    /// The counters, which are written out with every commit.
     pub(crate) meta: Meta,
-    /// The segment that each owner is filling. Every run starts its own.
-    pub(crate) filling: BTreeMap<Owner, SegmentId>,
+    /// The segment to which each owner's payloads are being appended. Every start begins new ones.
+    pub(crate) open_segments: BTreeMap<Owner, SegmentId>,
+    /// No expiry alarm is set for before this time. `None` means that there is no alarm.
     pub(crate) first_alarm: Option<SteadyTime>,
-    /// This start's branch of the commit index, and the position after which it begins.
-    pub(crate) branch: (u64, Position),
-    /// Whether there may be something to erase or to compact, and the key from which to look for the former.
+    /// What this start has added to the commit index.
+    pub(crate) branch: Branch,
+    /// Whether there may be history to erase or a segment to compact.
     pub(crate) has_chores: bool,
+    /// The stream at which the search for history to erase resumes. `None` is the first.
     pub(crate) erasing_from: Option<StreamRef>,
     /// A copy of the row that lists the peers which a recovery has not finished comparing with.
     pub(crate) pending_peers: BTreeMap<ServerName, PendingPeer>,
-    /// False from the start of a recovery until its end is on disk.
+    /// Whether the server may order deltas. False from the start of a recovery until its end is on
+    /// disk.
     pub(crate) is_ordering: bool,
-    /// What running an `Apply` on received history has cost. Each transaction starts from zero.
+    /// The work that `Apply` rules have done on received history in the open transaction.
     pub(crate) apply_cost: u64,
-    /// The segments that a crash left with bytes to which no row refers, and how many.
+    /// The segments that were truncated at the opening, each with the number of bytes cut.
     cut_tails: Vec<(SegmentId, u64)>,
     /// Whether the open transaction holds something that an ack or a reply may depend on.
-    urgent: bool,
-    /// Whether what is written stays in memory, so that nothing can wait for it.
+    is_commit_due: bool,
+    /// Whether writes stay in memory for good, so that nothing may wait for them.
     never_commits: bool,
+    /// The last commit that is known to be on disk. Never above `meta.commit`.
     durable: CommitNumber,
 }
 
@@ -69,56 +89,62 @@ impl Store {
             apply_cost: 0,
             rows,
             durable: meta.commit,
-            branch: (0, meta.position),
+            branch: Branch { id: 0, opened_at: meta.position },
             has_chores: true,
             erasing_from: None,
             cut_tails,
             meta,
-            filling: BTreeMap::new(),
+            open_segments: BTreeMap::new(),
             first_alarm: Some(SteadyTime(0)),
-            urgent: false,
+            is_commit_due: false,
             never_commits: false,
         })
     }
 
-    /// What the opening cut from segments, in bytes. Nobody had been told of it.
+    /// The segments that the opening truncated, each with the number of bytes cut. No row referred
+    /// to those bytes, so they had not been acknowledged.
     pub fn cut_tails(&self) -> &[(SegmentId, u64)] {
         &self.cut_tails
     }
 
+    /// Writes a row, and makes a commit due.
     pub(crate) fn put<V: Serialize>(&mut self, key: Key<V>, value: &V) {
         self.put_bytes(key.into_bytes(), encode(value));
     }
 
+    /// Writes a row that is already encoded, and makes a commit due.
     pub(crate) fn put_bytes(&mut self, key: Vec<u8>, value: Bytes) {
         self.rows.open.bytes += (key.len() + value.len()) as u64;
         self.rows.open.rows.insert(key, Some(value));
-        self.urgent = true;
+        self.is_commit_due = true;
     }
 
-    /// Writes a row that is not worth a sync of its own, because a peer can tell it again.
+    /// Writes a row without making a commit due. A crash may lose the write, so it must be
+    /// something that can be learned again.
     pub(crate) fn put_lazily<V: Serialize>(&mut self, key: Key<V>, value: &V) {
         self.rows.open.rows.insert(key.into_bytes(), Some(encode(value)));
     }
 
+    /// Deletes a row, and makes a commit due.
     pub(crate) fn delete<V>(&mut self, key: Key<V>) {
         let key = key.into_bytes();
         self.rows.open.bytes += key.len() as u64;
         self.rows.open.rows.insert(key, None);
-        self.urgent = true;
+        self.is_commit_due = true;
     }
 
-    /// Makes the next commit due, and makes what is held from now on wait for it.
+    /// Makes a commit due even if only lazy writes are waiting. Whatever is held at a gate from now
+    /// on waits for that commit.
     pub fn hurry(&mut self) {
-        self.urgent = true;
+        self.is_commit_due = true;
     }
 
     /// Whether [`Store::take_commit`] has something to give.
     pub fn commit_is_due(&self) -> bool {
-        self.urgent
+        self.is_commit_due
     }
 
-    /// Whether there are lazy writes, which leave with the next commit.
+    /// Whether the open transaction has any rows, lazy ones included.
     pub fn has_unsaved(&self) -> bool {
         !self.rows.open.rows.is_empty()
     }
@@ -128,9 +154,10 @@ impl Store {
         self.rows.pending().map(Commit::bytes).sum()
     }
 
-    /// Ends the open transaction. Reads go on seeing it.
+    /// Ends the open transaction and returns it for the writer, if a commit is due. Reads go on
+    /// seeing its changes.
     pub fn take_commit(&mut self) -> Option<Arc<Commit>> {
-        if !mem::take(&mut self.urgent) {
+        if !mem::take(&mut self.is_commit_due) {
             return None;
         }
         self.apply_cost = 0;
@@ -143,31 +170,37 @@ impl Store {
         Some(commit)
     }
 
-    /// Takes note that a commit, and so every one before it, is on disk.
+    /// Records that a commit, and so every one before it, is on disk.
     pub fn confirm(&mut self, commit: Durable<CommitNumber>) {
-        self.durable = commit.into_inner();
-        self.rows.in_flight.retain(|commit| commit.number > self.durable);
+        let number = commit.into_inner();
+        assert!(number > self.durable, "commits are confirmed in order");
+        assert!(number <= self.meta.commit, "only a commit that was taken is confirmed");
+        self.durable = number;
+        self.rows.in_flight.retain(|commit| commit.number > number);
     }
 
-    /// Whether all that anything may depend on is on disk.
+    /// Whether every write but the lazy ones is on disk.
     pub fn is_synced(&self) -> bool {
         self.barrier() == self.durable
     }
 
-    /// The commit after which all that has been written so far is on disk.
+    /// The commit that must be durable for every write so far, but the lazy ones, to be on disk.
     pub(crate) fn barrier(&self) -> CommitNumber {
-        CommitNumber(self.meta.commit.0 + u64::from(self.urgent && !self.never_commits))
+        CommitNumber(self.meta.commit.0 + u64::from(self.is_commit_due && !self.never_commits))
     }
 
-    /// For one that is opened only to report.
+    /// Declares that no commit will be written, so that nothing waits for one. This is for a store
+    /// that is opened only to report.
     pub fn never_commit(&mut self) {
         self.never_commits = true;
     }
 
+    /// The last commit that is known to be on disk.
     pub(crate) fn durable(&self) -> CommitNumber {
         self.durable
     }
 
+    /// How the last server on this store ended, until [`Store::set_last_run`] changes it.
     pub fn last_run(&self) -> LastRun {
         self.meta.last_run
     }
@@ -177,7 +210,7 @@ impl Store {
         self.hurry();
     }
 
-    /// Whether the operator has stopped applying.
+    /// Whether the operator has stopped the applying of deltas.
     pub fn paused(&self) -> bool {
         self.meta.paused
     }
@@ -192,12 +225,13 @@ impl Store {
         self.meta.lamport
     }
 
-    /// Takes in another server's stamp, but never so high a one that ours would become absurd.
+    /// Raises the Lamport clock to another server's stamp. The stamp is capped, so that a peer
+    /// cannot push this server's own stamps past the protocol's limit.
     pub fn observe_lamport(&mut self, stamp: u64) {
         self.meta.lamport = self.meta.lamport.max(stamp.min(limits::LAMPORT / 2));
     }
 
-    /// The first of `count` new stamps.
+    /// Allocates `count` consecutive Lamport stamps, and returns the first.
     pub(crate) fn take_stamps(&mut self, count: u64) -> u64 {
         self.meta.lamport += count;
         self.meta.lamport - count + 1

@@ -1,6 +1,9 @@
-//! A store that follows a cluster's journal: which entry it stands at, and how it is rebuilt from another's.
+//! The store of a cluster member that is not serving, which follows the coordinator's journal.
 //!
-//! The stamp of the last entry is a row, written with that entry. A store without the row is not whole.
+//! The journal is the replicated log of the coordinator's commits. A standby applies those directly
+//! to its disk, with no [`Store`] open, or is rebuilt from a snapshot. The log id of the last
+//! applied entry is a row, written atomically with that entry. A store without that row is not
+//! whole and must not be served, so a rebuild deletes the row first and writes it last.
 
 use bytes::Bytes;
 use tidepost_wire::{Entries, LogId, decode, encode};
@@ -16,15 +19,17 @@ use crate::engine::payload::cut_unused_segments;
 use crate::engine::rows::decode_row;
 use crate::engine::store::Store;
 
-/// The rows that one transaction of an erasure deletes.
+/// The most rows that one transaction deletes when a store is emptied.
 const ERASED_ROWS: usize = 4096;
 
+/// The key of the server's configuration, key and token, which all members share.
 fn files_key() -> Key<[Bytes; 3]> {
     Key::new(Table::SharedFiles)
 }
 
 impl SnapshotChunk {
-    /// Takes out the stamp at which the snapshot stands, if that is in this part. It must be stored last.
+    /// Removes and returns the log id at which the snapshot stands, if its row is in this chunk.
+    /// That row must be stored last, since it declares the store whole.
     pub fn take_log_id(&mut self) -> Option<LogId> {
         let Self::Rows(rows) = self else { return None };
         decode(&rows.remove(&applied_key())??).ok()
@@ -32,19 +37,20 @@ impl SnapshotChunk {
 }
 
 impl Commit {
-    /// The body of the journal entry that stands for it.
+    /// Encodes the commit as the body of a journal entry.
     pub fn to_entry(&self) -> Bytes {
         encode_versioned(self, self.bytes as usize + 16 * self.rows.len() + 1024)
     }
 
-    /// One that no [`Store`] made.
+    /// A commit of these rows alone, which no [`Store`] made and which has no number.
     pub fn of_rows(rows: RowChanges) -> Self {
         Self { rows, ..Self::default() }
     }
 }
 
 impl Store {
-    /// Keeps the server's files among the rows, so that they reach the other members in order with all else.
+    /// Stores the server's files in a row, so that they reach the other members in order with all
+    /// other writes.
     pub fn share(&mut self, files: ServerFiles) {
         self.put(files_key(), &files.into());
     }
@@ -54,34 +60,37 @@ impl Store {
 pub struct StandbyStore<'a>(pub &'a dyn Disk);
 
 impl StandbyStore<'_> {
-    /// The last entry in it, if it is whole.
+    /// The last journal entry that the store has applied, or `None` if the store is not whole.
     pub fn applied(&self) -> Result<Option<LogId>> {
         let key = applied_key();
         self.0.get(&key)?.map(|value| decode_row(&key, &value)).transpose()
     }
 
-    /// The last that were [shared](Store::share).
+    /// The server's files as they were last [shared](Store::share).
     pub fn files(&self) -> Result<Option<ServerFiles>> {
         let key = files_key().into_bytes();
-        Ok(self.0.get(&key)?.map(|value| decode_row::<[Bytes; 3]>(&key, &value)).transpose()?.map(Into::into))
+        let Some(value) = self.0.get(&key)? else { return Ok(None) };
+        Ok(Some(decode_row::<[Bytes; 3]>(&key, &value)?.into()))
     }
 
-    /// Makes a server's store the start of a journal.
-    pub fn found(&self, stamp: LogId, files: ServerFiles) -> Result<()> {
-        let mut rows = log_id_row(stamp);
+    /// Turns a single server's store into a new cluster's first, whose journal goes on after `id`.
+    pub fn found(&self, id: LogId, files: ServerFiles) -> Result<()> {
+        let mut rows = log_id_row(id);
         rows.insert(files_key().into_bytes(), Some(encode(&<[Bytes; 3]>::from(files))));
         self.0.commit(&rows)
     }
 
-    /// Declares it whole, and standing at this entry.
-    pub fn stand_at(&self, stamp: LogId) -> Result<()> {
+    /// Declares the store whole, and standing at the journal entry `id`.
+    pub fn stand_at(&self, id: LogId) -> Result<()> {
         self.cut_tails()?;
-        self.0.commit(&log_id_row(stamp))
+        self.0.commit(&log_id_row(id))
     }
 
-    /// Clears away what a crash left of an entry. To be done before the next is applied.
+    /// Truncates the segment bytes that a crash left of a half-applied entry. This must be done
+    /// before the next entry is applied.
     pub fn cut_tails(&self) -> Result<()> {
-        cut_unused_segments(self.0).map(drop)
+        cut_unused_segments(self.0)?;
+        Ok(())
     }
 
     /// Writes the entries as one transaction.
@@ -98,7 +107,7 @@ impl StandbyStore<'_> {
         all.write_rows(self.0, &all.rows)
     }
 
-    /// Makes it not whole, and then empties it.
+    /// Empties the store. It is first marked as not whole, so a crash midway is safe.
     pub fn erase(&self) -> Result<()> {
         self.0.commit(&[(applied_key(), None)].into())?;
         for table in 1..u8::MAX {
@@ -113,12 +122,13 @@ impl StandbyStore<'_> {
         self.cut_tails()
     }
 
-    /// Stores and syncs the next part of a snapshot.
-    pub fn install(&self, part: &SnapshotChunk) -> Result<()> {
-        match part {
+    /// Stores and syncs the next chunk of a snapshot.
+    pub fn install(&self, chunk: &SnapshotChunk) -> Result<()> {
+        match chunk {
             SnapshotChunk::Rows(rows) => self.0.commit(rows),
             SnapshotChunk::Piece { segment, at, bytes } => {
-                self.0.append(*segment, *at, bytes).and_then(|()| self.0.sync(*segment))
+                self.0.append(*segment, *at, bytes)?;
+                self.0.sync(*segment)
             }
         }
     }

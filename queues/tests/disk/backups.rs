@@ -1,4 +1,5 @@
-//! The backup format: what it holds, and what it refuses.
+//! Tests of the backup format: a backup holds all that was committed when it began, and a reader
+//! refuses one that is cut, altered or malformed.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -74,7 +75,8 @@ fn a_backup_is_of_its_first_moment_whatever_is_written_flushed_or_removed_meanwh
     // These wait in the front log, over rows of the database.
     put(&disk, 2, Some(5));
     disk.commit(&[(vec![TABLES[1], 3], None), (vec![TABLES[2], 200], Some(Bytes::new()))].into()).unwrap();
-    let (then, backup) = (rows(&disk), Backup::start(disk.clone(), &files()).unwrap());
+    let then = rows(&disk);
+    let backup = Backup::start(disk.clone(), &files()).unwrap();
 
     (1..=250).for_each(|number| put(&disk, number, Some(20_001)));
     (1..=250).for_each(|number| put(&disk, number, None));
@@ -160,7 +162,8 @@ fn a_source_that_cannot_be_read_or_has_closed_ends_the_backup_with_the_reason() 
 
 #[test]
 fn data_is_restored_only_under_its_own_name_and_key() {
-    let ((_dir, disk), north) = (open(), "north".parse().unwrap());
+    let (_dir, disk) = open();
+    let north = "north".parse().unwrap();
     let mut store = Store::open(disk.clone(), &north).unwrap();
     store.trust().learn_keys([(north, key(1))]).unwrap();
     store.hurry();

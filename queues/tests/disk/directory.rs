@@ -1,4 +1,5 @@
-//! The guards of a real data directory.
+//! Tests of a store on a real data directory: what an opening refuses or cleans up, and that
+//! nothing is released before its commit is on disk.
 
 use std::fs;
 use std::path::Path;
@@ -31,7 +32,8 @@ impl Opened {
 
 #[test]
 fn the_gate_opens_only_for_the_commit_that_holds_the_write() {
-    let (dir, mut gate) = (TempDir::new().unwrap(), Gate::default());
+    let dir = TempDir::new().unwrap();
+    let mut gate = Gate::default();
     let mut opened = Opened::at(dir.path()).unwrap();
     opened.put(10);
     gate.hold(&opened.store, "first");

@@ -1,4 +1,5 @@
-//! What a start does with logs that have lost something.
+//! Tests of what an opening does when a write-ahead log or a database file has lost something. A
+//! loss of acknowledged commits must be reported, and never passed over in silence.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -37,7 +38,7 @@ fn loss(disk: &Arc<LocalDisk>) -> Option<Loss> {
 }
 
 impl Data {
-    /// The rows 1 to 20, each from a transaction of its own.
+    /// A directory with the rows 1 to 20, each from a transaction of its own.
     fn new(length: usize) -> Self {
         let data = Self(TempDir::new().unwrap());
         let disk = LocalDisk::open(data.0.path()).unwrap();
@@ -70,7 +71,7 @@ impl Data {
         LocalDisk::open_as(self.0.path(), opening).map(Arc::new)
     }
 
-    /// Gives the message, and asserts that no file has changed.
+    /// Returns the message with which an opening is refused, and asserts that no file has changed.
     #[track_caller]
     fn refusal(&self, opening: Opening) -> String {
         let before = tree(self.0.path());
@@ -82,14 +83,16 @@ impl Data {
 
 #[test]
 fn a_hole_is_refused_untouched_unless_a_server_with_peers_can_repair_it() {
-    // Within a value, and over the start of a transaction. With and without the high-water mark's word.
+    // The holes lie within a value and over the start of a transaction, with and without a
+    // high-water mark.
     for ((log, length), before, knows) in LOGS.into_iter().flat_map(|log| [(log, 0, true), (log, 100, false)]) {
         let data = Data::new(length);
         data.overwrite(log, data.place(log, 10) - before, &SECTOR);
         if !knows {
             data.file("high-water").set_len(0).unwrap();
         }
-        let (alone, reporting) = (data.refusal(ALONE), data.refusal(REPORTING));
+        let alone = data.refusal(ALONE);
+        let reporting = data.refusal(REPORTING);
         assert!([log, "tidepost restore", "aside", "accept-loss"].iter().all(|word| alone.contains(word)), "{alone}");
         assert!(reporting.contains(log) && reporting.contains("start `tidepost serve`, which"), "{reporting}");
 
@@ -183,7 +186,8 @@ fn keyspaces_that_have_lost_different_transactions_are_refused_and_the_journal_i
     data.overwrite(JOURNAL, data.place(JOURNAL, 10), &SECTOR);
     data.file("high-water").set_len(0).unwrap();
     let files = || [JOURNAL, "front", "high-water"].map(|file| data.read(file));
-    let (before, refused) = (files(), data.open(WITH_PEERS).map(drop));
+    let before = files();
+    let refused = data.open(WITH_PEERS).map(drop);
     assert!(matches!(&refused, Err(StoreError::Damaged(what)) if what.contains(JOURNAL)), "{refused:?}");
     assert!(files() == before && !data.path("damaged").exists());
 }

@@ -1,4 +1,5 @@
-//! A cluster's journal in real files: what it gives back, and what it makes of torn, damaged and missing segments.
+//! Tests of a cluster member's journal, the replicated log of transactions, in real files: what it
+//! reads back, and what it makes of torn, damaged and missing segments.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -32,7 +33,8 @@ fn add(journal: &Journal, epoch: u64, numbers: std::ops::RangeInclusive<u64>, by
 }
 
 fn all(journal: &Journal) -> Vec<Bytes> {
-    let (outline, mut bodies) = (journal.state().outline, Vec::new());
+    let outline = journal.state().outline;
+    let mut bodies = Vec::new();
     while let after = outline.base().number + bodies.len() as u64
         && after < outline.head().number
     {

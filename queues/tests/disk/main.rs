@@ -1,4 +1,6 @@
-//! Tests on real directories.
+//! Tests of the storage layer on real directories, for what the simulator's disk cannot show:
+//! locks, file formats, and files that are damaged, removed or from a newer release. Each test
+//! works in a temporary directory of its own.
 
 mod backups;
 mod directory;

@@ -1,4 +1,5 @@
-//! What a later release has written is refused by name, and not a byte of it is changed.
+//! Tests that data written by a later release is refused with an error that names its format, and
+//! that not a byte of it is changed.
 
 use std::fmt::Display;
 use std::fs;
@@ -16,7 +17,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::tree;
 
-/// One that a start would change: it has a torn write in fjall's journal, and a consent to remove.
+/// A directory that a start would change: it has a torn write in fjall's journal, and a consent to
+/// remove.
 fn untidy_directory() -> TempDir {
     let dir = TempDir::new().unwrap();
     LocalDisk::open(dir.path()).unwrap().commit(&[(vec![3, 1], Some(vec![1; 20_000].into()))].into()).unwrap();
@@ -44,7 +46,7 @@ fn entries(bodies: Vec<Bytes>) -> Entries {
 }
 
 #[test]
-fn a_data_directory() {
+fn a_newer_data_directory_is_refused() {
     for text in ["tidepost data 3\n", "tidepost data 3 and more\n", "tidepost data 3\nanother line\n"] {
         // The second has none of the files that this release knows.
         for dir in [untidy_directory(), TempDir::new().unwrap()] {
@@ -57,23 +59,27 @@ fn a_data_directory() {
 }
 
 #[test]
-fn a_backup() {
-    let (source, target) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+fn a_newer_backup_is_refused() {
+    let source = TempDir::new().unwrap();
+    let target = TempDir::new().unwrap();
     let files = ServerFiles { config: "config".into(), key: "key".into(), token: "token".into() };
     let disk = Arc::new(LocalDisk::open(source.path()).unwrap());
     let backup = Backup::start(disk, &files).unwrap().collect::<Vec<_>>().concat();
-    let (file, data) = (target.path().join("backup"), target.path().join("data"));
+    let file = target.path().join("backup");
+    let data = target.path().join("data");
     for (at, what) in [(19, "backup format"), (23, "data format")] {
         fs::write(&file, [&backup[..at], &[3], &backup[at + 1..]].concat()).unwrap();
         assert_refused_untouched(target.path(), what, || {
-            let (name, key) = ("north".parse().unwrap(), SecretKey::from_seed([1; 32]).public());
+            let name = "north".parse().unwrap();
+            let key = SecretKey::from_seed([1; 32]).public();
             BackupReader::start(fs::File::open(&file).unwrap())?.restore(&data, &name, &key)
         });
         assert!(!data.exists());
     }
 }
 
-/// A member's directory, whose journal has a segment with only a header, one with an entry, and another header.
+/// A member's directory, whose journal has a segment with only a header, one with an entry, and
+/// another header.
 fn member() -> (TempDir, [PathBuf; 3]) {
     let dir = untidy_directory();
     let journal = open_journal(dir.path()).unwrap();
@@ -88,7 +94,7 @@ fn open_journal(data: &Path) -> tidepost_queues::Result<Journal> {
 }
 
 #[test]
-fn any_segment_of_a_members_journal() {
+fn any_newer_segment_of_a_members_journal_is_refused() {
     for index in 0..3 {
         let (dir, files) = member();
         let mut bytes = fs::read(&files[index]).unwrap();
@@ -105,14 +111,14 @@ fn any_segment_of_a_members_journal() {
 }
 
 #[test]
-fn but_not_a_torn_header_that_only_looks_newer() {
+fn a_torn_header_that_only_looks_newer_is_not_refused() {
     let (dir, files) = member();
     fs::write(&files[2], [&b"tpjrnl"[..], &[b'5'; 4090]].concat()).unwrap();
     assert_eq!(open_journal(dir.path()).unwrap().state().outline.head().number, 1);
 }
 
 #[test]
-fn an_entry_from_a_newer_coordinator_and_those_that_came_with_it() {
+fn an_entry_from_a_newer_coordinator_is_refused_with_those_that_came_with_it() {
     let dir = TempDir::new().unwrap();
     let disk = LocalDisk::open(dir.path()).unwrap();
     let ours = Commit::of_rows([(vec![3, 1], Some("x".into()))].into()).to_entry();

@@ -1,4 +1,5 @@
-//! The very next commit fails once anything that an opening needs is gone.
+//! Tests that the very next commit fails once any file that an opening needs has been removed or
+//! replaced. Otherwise the server would acknowledge writes that a restart cannot find.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -82,7 +83,8 @@ fn no_commit_follows_a_file_that_was_emptied_or_overwritten_with_an_older_copy()
     for (file, value_bytes) in [("front", 1), ("high-water", 1), ("high-water", 100_000), ("rows/0.jnl", 100_000)] {
         for (is_emptied, next_bytes) in [(false, 1), (true, 1), (false, 400_000), (true, 400_000)] {
             let (_dir, data) = with_tables();
-            let (disk, path) = (LocalDisk::open(&data).unwrap(), data.join(file));
+            let disk = LocalDisk::open(&data).unwrap();
+            let path = data.join(file);
             commit(&disk, value_bytes).unwrap();
             let older = if is_emptied { Vec::new() } else { fs::read(&path).unwrap() };
             commit(&disk, value_bytes).unwrap();
@@ -107,7 +109,8 @@ fn the_journal_that_closing_empties_is_no_overwritten_file() {
 
 #[test]
 fn a_directory_that_has_taken_the_open_ones_place_is_not_touched() {
-    let ((dir, data), (_other_dir, other)) = (with_tables(), with_tables());
+    let (dir, data) = with_tables();
+    let (_other_dir, other) = with_tables();
     let disk = LocalDisk::open(&data).unwrap();
     fs::rename(&data, dir.path().join("aside")).and_then(|()| fs::rename(&other, &data)).unwrap();
     for result in [disk.append(SegmentId(1), 0, b"bytes"), disk.cut(SegmentId(1), 0), commit(&disk, 1), disk.close()] {
@@ -119,7 +122,8 @@ fn a_directory_that_has_taken_the_open_ones_place_is_not_touched() {
 #[test]
 fn a_members_journal_takes_no_entry_in_a_file_that_was_removed_or_rolled_back() {
     let dir = TempDir::new().unwrap();
-    let (journal, segment) = (JournalFiles::open(dir.path()).unwrap(), SegmentId(1));
+    let journal = JournalFiles::open(dir.path()).unwrap();
+    let segment = SegmentId(1);
     let path = dir.path().join("journal").join(segment.to_string());
     journal.append(segment, 0, b"first").unwrap();
     replace_with_a_copy(&path);

@@ -1,4 +1,5 @@
-//! Rows on a real disk, wherever they are: in the front log, in the database's journal or in its tables.
+//! Tests that rows on a real disk read back the same wherever they are stored: in the front log
+//! (the small write-ahead log before the database), in fjall's write-ahead log, or in its tables.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -42,8 +43,10 @@ fn overwrite(file: &Path, at: usize, bytes: &[u8]) {
 
 #[test]
 fn reads_agree_with_a_map_through_full_logs_crashes_and_clean_stops() {
-    let (dir, mut rng) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(1));
-    let (mut disk, mut model) = (LocalDisk::open(dir.path()).unwrap(), BTreeMap::new());
+    let dir = TempDir::new().unwrap();
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut disk = LocalDisk::open(dir.path()).unwrap();
+    let mut model = BTreeMap::new();
     for step in 0..1500_u32 {
         // In every other stretch nothing goes to the database but for want of room in the log.
         let (tables, longest) = if step / 300 % 2 == 0 { (3, 4000) } else { (4, 9000) };
@@ -67,7 +70,9 @@ fn reads_agree_with_a_map_through_full_logs_crashes_and_clean_stops() {
             disk = LocalDisk::open(dir.path()).unwrap();
         }
         for table in TABLES {
-            let (start, end, limit) = (vec![table, rng.u8(..8)], vec![table, rng.u8(8..30)], rng.usize(..20));
+            let start = vec![table, rng.u8(..8)];
+            let end = vec![table, rng.u8(8..30)];
+            let limit = rng.usize(..20);
             let expected = model.range(start.clone()..end.clone()).take(limit).map(|(k, v)| (k.clone(), v.clone()));
             assert!(disk.scan(&start[..]..&end, limit).unwrap() == expected.collect::<Vec<_>>(), "at step {step}");
         }
@@ -90,7 +95,8 @@ fn a_transaction_that_a_power_cut_tore_is_not_there_and_is_written_over() {
     for torn_byte in [0, 3, 4, 8, 60, 110] {
         let dir = hundred_rows(SHORT);
         let [front, high_water] = ["front", "high-water"].map(|name| dir.path().join(name));
-        let (before, mark) = (fs::read(&front).unwrap(), fs::read(&high_water).unwrap());
+        let before = fs::read(&front).unwrap();
+        let mark = fs::read(&high_water).unwrap();
         put(&LocalDisk::open(dir.path()).unwrap(), 101, SHORT);
         let end = before[..100_000].iter().rposition(|byte| *byte != 0).unwrap() + 1;
         overwrite(&front, end + torn_byte, &[!fs::read(&front).unwrap()[end + torn_byte]]);
@@ -165,7 +171,8 @@ fn bytes_in(dir: &Path) -> u64 {
 #[test]
 fn deleted_rows_give_their_space_back_in_every_keyspace_once_it_is_quiet() {
     let dir = TempDir::new().unwrap();
-    let (disk, tables) = (LocalDisk::open(dir.path()).unwrap(), dir.path().join("rows/keyspaces"));
+    let disk = LocalDisk::open(dir.path()).unwrap();
+    let tables = dir.path().join("rows/keyspaces");
     let wait_until = |holds: &dyn Fn(u64) -> bool| {
         let is_reached = (0..6000).any(|_| {
             disk.tidy().unwrap();

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use axum::http::Method;
 use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
-use tidepost_replicator::{BackupError, BackupOutline, BackupReader, BackupSummary, ServerFiles};
+use tidepost_replicator::{BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
@@ -50,8 +50,10 @@ struct Identity {
 }
 
 impl Identity {
-    fn read(backup: &mut BackupReader<impl Read>) -> Result<Self, BackupError> {
-        Ok(Self { outline: backup.outline()?, files: backup.files().clone() })
+    fn read<R: Read>(backup: BackupReader<R>) -> Result<(Self, BackupRest<R>), BackupError> {
+        let files = backup.files().clone();
+        let (outline, rest) = backup.outline()?;
+        Ok((Self { files, outline }, rest))
     }
 }
 
@@ -120,7 +122,7 @@ async fn look_for_damage(client: &mut Client) -> Option<Doubt> {
 /// A server that has lost its data is ready again once its peers have given back what they have, which may be nothing.
 /// Then the older backup may be the only copy.
 fn look_for_loss(older: File, new: &Identity) -> Option<Doubt> {
-    let older = Identity::read(&mut BackupReader::start(older).ok()?).ok()?;
+    let (older, _) = Identity::read(BackupReader::start(older).ok()?).ok()?;
     // Either may have been changed since.
     let is_same_server = older.files.key == new.files.key || older.files.token == new.files.token;
     (is_same_server && !new.outline.continues(&older.outline)).then(|| Doubt {
@@ -133,9 +135,8 @@ async fn copy(client: &mut Client, file: File) -> Result<(BackupSummary, Identit
     let download = client.download(Call::new(Method::GET, "/v1/admin/backup?report=true")).await?;
     let tee = Tee { runtime: Handle::current(), download, piece: Bytes::new(), file };
     let check = || {
-        let mut backup = BackupReader::start(tee)?;
-        let identity = Identity::read(&mut backup)?;
-        Ok((backup.check()?, identity))
+        let (identity, rest) = Identity::read(BackupReader::start(tee)?)?;
+        Ok((rest.check()?, identity))
     };
     spawn_blocking(check).await?.map_err(|error| match error {
         BackupError::Unreadable(_) | BackupError::Unfinished(_) => error.into(),

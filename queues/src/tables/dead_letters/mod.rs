@@ -1,7 +1,11 @@
-//! Dead letters: rejected deltas that nobody was waiting for, kept whole at their origin.
+//! Dead letters: accepted deltas (writes) that did not commit, kept whole for an operator to
+//! requeue or drop.
 //!
-//! Each host's letters are in the order in which they were settled, which is the order in which they
-//! were accepted. So requeueing them from the front keeps their order.
+//! A delta becomes one if its host rejects it while no client is waiting, if its outcome can never
+//! be known, or if a repair gives up its branch of history. There is one queue for each host.
+//! Letters are numbered as they are made, which for rejections is the order of acceptance, so
+//! requeueing from the front keeps that order. Each queue's row counts exactly its letters. These
+//! tables are written through `DeadLetterTables`.
 
 use std::fmt;
 use std::ops::Range;
@@ -22,21 +26,21 @@ use crate::engine::store::Store;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum DeadCause {
+    /// The host rejected the delta.
     Rejected(Rejection),
-    /// Its host was removed before it gave an outcome, or has lost that.
-    Abandoned {
-        may_have_been_sent: bool,
-    },
-    /// It was never sent, and an operator dropped another delta of its damaged batch.
+    /// The delta's host was removed before it gave an outcome, or has lost the outcome.
+    Abandoned { may_have_been_sent: bool },
+    /// The delta was never sent, and an operator dropped another delta of its damaged batch.
     Damaged,
-    /// It had committed on a branch of its stream that a repair gave up.
+    /// The delta had committed on a branch of its stream that a repair gave up.
     Forked,
-    /// The same, but the peer had trimmed part of the history that stayed, which may have had it too.
+    /// The delta had committed on a branch that a repair gave up, but the history that stayed is
+    /// partly trimmed and may have the delta too.
     PerhapsForked,
 }
 
 impl DeadCause {
-    /// Whether a repair made it.
+    /// Whether the repair of a fork made the letter.
     pub fn is_of_a_fork(&self) -> bool {
         matches!(self, Self::Forked | Self::PerhapsForked)
     }
@@ -59,47 +63,53 @@ impl fmt::Display for DeadCause {
     }
 }
 
-/// A delta that was rejected, or given up with its host.
+/// An accepted delta that did not commit.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DeadLetter {
-    /// Counts all the dead letters that this server has made, from 0.
+    /// The letter's number among all that this server has made, from 0.
     pub number: u64,
     pub id: DeltaId,
     pub stream: StreamRef,
     pub cause: DeadCause,
-    /// When it was accepted.
+    /// When the delta was accepted.
     pub time: SteadyTime,
-    /// A copy of its own, as a run of one, so that it keeps no sent log from being removed.
+    /// The delta, encoded as a run of one. It is a copy, so that the letter does not keep a sent
+    /// log's segment on disk.
     payload: Extent,
-    /// The payload is instead the damaged batch that held it, which it does not own.
+    /// Whether `payload` is instead the damaged batch that held the delta, which the letter does
+    /// not own.
     is_damaged: bool,
 }
 
 impl DeadLetter {
-    /// Its own copy, if it has one.
+    /// The letter's own copy of its delta, or `None` if the delta was damaged.
     pub(crate) fn payload(&self) -> Option<Extent> {
         (!self.is_damaged).then_some(self.payload)
     }
 
+    /// What the letter adds to the size of its queue.
     pub fn tally(&self) -> Tally {
         Tally { deltas: 1, bytes: if self.is_damaged { 0 } else { self.payload.length() } }
     }
 }
 
-/// The dead letters of one host, while it has any.
+/// The summary of one host's dead letters. The row exists only while the host has any.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DeadQueue {
     pub host: ServerName,
     pub tally: Tally,
-    /// No letter has a lower number. A scan from zero would wade through every deletion.
+    /// No letter of this host has a lower number. A scan from zero would have to pass the tombstone
+    /// of every removed letter.
     start: u64,
 }
 
+/// The prefix of a host's letters, each keyed by its number.
 fn letters(host: &ServerName) -> Key<DeadLetter> {
     Key::new(Table::Dead).server(host)
 }
 
-fn place_of(id: DeltaId) -> Key<(ServerName, u64)> {
+/// The key of the row that gives the host and the number of a delta's letter.
+fn id_key(id: DeltaId) -> Key<(ServerName, u64)> {
     Key::new(Table::DeadIds).delta(id)
 }
 
@@ -107,13 +117,14 @@ fn queues() -> Key<DeadQueue> {
     Key::new(Table::DeadQueues)
 }
 
-/// The number below which a host's letters have been reported. The row goes with its last letter.
+/// The key of the number below which a drain has reported a host's letters. The row is deleted with
+/// the host's last letter.
 fn reported(host: &ServerName) -> Key<u64> {
     Key::new(Table::DeadReported).server(host)
 }
 
 impl Rows {
-    /// The lowest number that a letter of `host` can have if no drain has reported it.
+    /// The number from which the letters of `host` have not been reported by a drain.
     pub fn first_unreported_letter(&self, host: &ServerName) -> Result<u64> {
         Ok(self.get(reported(host))?.unwrap_or(0))
     }
@@ -126,15 +137,18 @@ impl Rows {
         self.scan(letters(host).number(numbers.start.max(start))..letters(host).number(numbers.end), limit)
     }
 
+    /// The first letter of `host`, which must have one.
     pub fn oldest_dead_letter(&self, host: &ServerName) -> Result<DeadLetter> {
         let oldest = self.dead_letters(host, 0..u64::MAX, 1)?.pop();
         oldest.ok_or_else(|| StoreError::damaged(format_args!("the dead letters for {host}")))
     }
 
+    /// The letter for the delta `id`, if there is one.
     pub fn dead_letter(&self, id: DeltaId) -> Result<Option<DeadLetter>> {
-        self.get(place_of(id))?.map_or(Ok(None), |(host, number)| self.get(letters(&host).number(number)))
+        self.get(id_key(id))?.map_or(Ok(None), |(host, number)| self.get(letters(&host).number(number)))
     }
 
+    /// Reads a letter's delta. This fails for a letter whose delta was damaged.
     pub fn read_dead_letter(&self, letter: &DeadLetter) -> Result<Delta> {
         if letter.is_damaged {
             return Err(StoreError::damaged(letter.payload));
@@ -145,12 +159,12 @@ impl Rows {
         })
     }
 
-    /// The dead letters that `host` rejected.
+    /// The number and the size of the dead letters for `host`.
     pub fn dead_tally(&self, host: &ServerName) -> Result<Tally> {
         Ok(self.get(queues().server(host))?.map(|queue| queue.tally).unwrap_or_default())
     }
 
-    /// Those of every host, whether or not it is still a peer.
+    /// The queues of all hosts that have dead letters, whether or not they are still peers.
     pub fn dead_queues(&self) -> Result<Vec<DeadQueue>> {
         self.scan(queues().all(), usize::MAX)
     }
@@ -164,6 +178,8 @@ impl Store {
 }
 
 impl DeadLetterTables<'_> {
+    /// Stores a copy of `delta` as the newest letter of its stream's host. `time` is when the delta
+    /// was accepted.
     pub fn add_dead_letter(
         &mut self,
         id: DeltaId,
@@ -174,12 +190,13 @@ impl DeadLetterTables<'_> {
     ) -> Result<()> {
         let slots = vec![Slot::Delta(Box::new(delta.clone()))];
         let run = Run { stream: stream.name.clone(), first: id.number, slots };
-        let (payload, number) =
-            (self.put_payload(Owner::DeadLetters, &run.to_bytes())?, self.store.meta.dead_letters_made);
+        let payload = self.put_payload(Owner::DeadLetters, &run.to_bytes())?;
+        let number = self.store.meta.dead_letters_made;
         self.push_dead_letter(DeadLetter { number, id, stream, cause, time, payload, is_damaged: false })
     }
 
-    /// The same for a delta that cannot be read from `batch`.
+    /// Adds a letter for a delta that cannot be read from the payload `batch`. Such a letter can be
+    /// listed and dropped, but not requeued.
     pub fn add_damaged_letter(
         &mut self,
         id: DeltaId,
@@ -192,19 +209,24 @@ impl DeadLetterTables<'_> {
         self.push_dead_letter(DeadLetter { number, id, stream, cause, time, payload: batch, is_damaged: true })
     }
 
+    /// Stores a letter that has the next number, and counts it in its host's queue.
     fn push_dead_letter(&mut self, letter: DeadLetter) -> Result<()> {
-        let (host, number, id) = (letter.stream.host.clone(), letter.number, letter.id);
+        let host = letter.stream.host.clone();
+        let number = letter.number;
+        let id = letter.id;
+        assert_eq!(number, self.dead_letters_made(), "letters are numbered in order");
         self.store.meta.dead_letters_made += 1;
         let new = || DeadQueue { host: host.clone(), tally: Tally::default(), start: number };
         let mut queue = self.get(queues().server(&host))?.unwrap_or_else(new);
         queue.tally += letter.tally();
         self.put(queues().server(&host), &queue);
         self.put(letters(&host).number(number), &letter);
-        self.put(place_of(id), &(host, number));
+        self.put(id_key(id), &(host, number));
         Ok(())
     }
 
-    /// Takes note that the letters with numbers below `end` have been reported, those of one host or of all.
+    /// Records that the letters numbered below `end` have been reported, for the host `only` or for
+    /// all.
     pub fn mark_letters_reported(&mut self, only: Option<&ServerName>, end: u64) -> Result<()> {
         // A letter that has yet to be made cannot have been reported.
         let end = end.min(self.store.meta.dead_letters_made);
@@ -216,7 +238,8 @@ impl DeadLetterTables<'_> {
         Ok(())
     }
 
-    /// After some of these, [`find_oldest_dead_letters`](crate::Tables::find_oldest_dead_letters) is due in the same transaction.
+    /// Deletes a letter and frees its payload. After removing any, call
+    /// [`Self::find_oldest_dead_letters`] in the same transaction.
     pub fn remove_dead_letter(&mut self, letter: &DeadLetter) -> Result<()> {
         let host = &letter.stream.host;
         match self.get(queues().server(host))? {
@@ -229,11 +252,12 @@ impl DeadLetterTables<'_> {
             }
         }
         self.delete(letters(host).number(letter.number));
-        self.delete(place_of(letter.id));
+        self.delete(id_key(letter.id));
         if letter.is_damaged { Ok(()) } else { self.release_payload(&letter.payload) }
     }
 
-    /// Removes the letters of a branch that was given up, for deltas that the other branch has too.
+    /// Removes any letters that a repair made for these deltas, which the surviving branch turns
+    /// out to have too.
     pub fn remove_fork_letters(&mut self, host: &ServerName, ids: impl IntoIterator<Item = DeltaId>) -> Result<()> {
         if self.store.meta.forks == 0 || self.dead_tally(host)?.deltas == 0 {
             return Ok(());

@@ -1,4 +1,10 @@
-//! A follower's inbound FIFOs, one for each host: applied runs that wait for their commit notices.
+//! A follower's inbound FIFOs, one for each host whose streams it copies, and what it knows of each
+//! host.
+//!
+//! A host sends a run (consecutive writes to one stream) as soon as it has applied it, and a signed
+//! commit notice once the run is on its own disk. The run waits here in between, stored but
+//! tentative. With its notice, one transaction moves it from the FIFO to the history, and its
+//! payload passes on without a copy.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{BranchPosition, CommitProof, Cursor, Life, Pattern, ServerName, Start, StreamState};
@@ -13,22 +19,25 @@ use crate::tables::history::commit_index::StoredRun;
 /// One run in a follower's FIFO.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct InboundRun {
-    /// Its place in the FIFO.
+    /// The run's number in its FIFO.
     pub number: u64,
-    /// Its lane numbers, the withheld ones too.
+    /// The run's lane numbers, including those of deltas that did not commit.
     pub slots: std::ops::RangeInclusive<u64>,
+    /// The number of records in the run.
     pub records: u64,
-    /// On the clock here, since the host's may say anything.
+    /// When the run arrived, on this server's clock. The host's timestamp is not trusted for ages.
     pub arrived: SteadyTime,
     pub run: StoredRun,
-    /// What the stream is after it.
+    /// What the stream is after the run.
     pub life: Option<Life>,
+    /// The host's commit notice, if it has come while the run still has to wait.
     pub notice: Option<CommitProof>,
-    /// If the copy goes without something before it.
+    /// Present if the copy goes without some history before this run.
     pub start: Option<Start>,
 }
 
 impl InboundRun {
+    /// The stream's state once this run has committed.
     pub fn state_after(&self) -> StreamState {
         StreamState { mark: self.run.after, life: self.life.clone() }
     }
@@ -37,14 +46,16 @@ impl InboundRun {
 /// What a follower knows of one host.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Following {
-    /// No run in the FIFO has a lower number. A scan from zero would wade through every deletion.
+    /// No run in the FIFO has a lower number. A scan from zero would have to pass the tombstone of
+    /// every removed run.
     pub fifo_start: u64,
+    /// How far this server has committed the host's history, which is where the host resumes.
     pub cursor: Option<Cursor>,
-    /// How far it had committed when it last sent a notice.
+    /// How far the host had committed when it last sent a notice.
     pub reach: BranchPosition,
     /// What the host last said that this server may read.
     pub readable: Vec<Pattern>,
-    /// The most record bytes that it last said that it admits in one delta.
+    /// The most record bytes that the host admits in one delta, as it last reported.
     pub max_delta: Option<u64>,
 }
 
@@ -57,6 +68,7 @@ fn following_key(host: &ServerName) -> Key<Following> {
 }
 
 impl Rows {
+    /// What is known of `host`. The default if it has never been followed.
     pub fn following(&self, host: &ServerName) -> Result<Following> {
         Ok(self.get(following_key(host))?.unwrap_or_default())
     }
@@ -73,12 +85,12 @@ impl FollowerTables<'_> {
     }
 
     /// Adds a run to its host's FIFO, or replaces it.
-    pub fn enqueue_run(&mut self, held: &InboundRun) {
-        self.put(fifo(&held.run.stream.host).number(held.number), held);
+    pub fn enqueue_run(&mut self, inbound: &InboundRun) {
+        self.put(fifo(&inbound.run.stream.host).number(inbound.number), inbound);
     }
 
     /// Removes a run from its FIFO. Its payload now belongs to the caller.
-    pub fn dequeue_run(&mut self, held: &InboundRun) {
-        self.delete(fifo(&held.run.stream.host).number(held.number));
+    pub fn dequeue_run(&mut self, inbound: &InboundRun) {
+        self.delete(fifo(&inbound.run.stream.host).number(inbound.number));
     }
 }

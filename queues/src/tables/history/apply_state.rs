@@ -1,4 +1,10 @@
-//! The keys and values that an `Apply` keeps for a stream, and which ones the server runs with.
+//! The key-value state that an `Apply` keeps for a stream, and the record of which `Apply`s the
+//! server runs with.
+//!
+//! An `Apply` is an embedding program's rules for a stream: it validates each write, and folds the
+//! records into state. That state is written in the same transaction as the history, and belongs to
+//! one incarnation (lifetime) of the stream. Where it trails the records, a row says at which
+//! version it stands, so that it can catch up later.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -10,13 +16,15 @@ use crate::engine::handle::HistoryTables;
 use crate::engine::rows::Rows;
 use crate::engine::store::Store;
 
-/// The state of one incarnation of a stream, which began at the index `since`.
+/// Names the state of one incarnation of a stream.
 #[derive(Debug, Clone, Copy)]
 pub struct StateOf<'a> {
     pub stream: &'a StreamRef,
+    /// The index of the delta that created the incarnation.
     pub since: u64,
 }
 
+/// One key of an `Apply`'s state. The value repeats the key, so that a scan can return it.
 #[derive(Serialize, Deserialize)]
 struct StateRow {
     since: u64,
@@ -24,11 +32,13 @@ struct StateRow {
     value: Bytes,
 }
 
-/// A copy whose state stands at `version`, and not at the end of its records.
+/// The record that a stream's state does not yet reflect all its records.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LaggingState {
     pub stream: StreamRef,
+    /// The index of the delta that created the incarnation to which this applies.
     pub since: u64,
+    /// The state reflects the records through this version.
     pub version: u64,
 }
 
@@ -55,11 +65,12 @@ impl Rows {
         Ok(rows.into_iter().map(|row| (row.key, row.value)).collect())
     }
 
-    /// The version at which a state stands, if that is not its stream's.
+    /// The version at which a state stands, or `None` if it is level with its stream.
     pub fn folded_through(&self, of: StateOf<'_>) -> Result<Option<u64>> {
         Ok(self.get(lagging_state().stream(of.stream))?.filter(|row| row.since == of.since).map(|row| row.version))
     }
 
+    /// The first stream after `after` whose state trails its records.
     pub fn next_lagging_state(&self, after: Option<&StreamRef>) -> Result<Option<LaggingState>> {
         self.first(
             after.map_or_else(lagging_state, |after| lagging_state().stream(after).successor())..lagging_state().end(),
@@ -68,15 +79,19 @@ impl Rows {
 }
 
 impl Store {
-    /// What running an `Apply` on received history has cost in the open transaction.
+    /// The work that `Apply`s have done on received history in the open transaction.
     pub fn apply_cost(&self) -> u64 {
         self.apply_cost
     }
 
-    /// Puts on record what the server runs with. A replay must judge as the first try did, so what is
-    /// queued already does not get a new one, and must not lose an old one.
+    /// Records the `Apply`s with which the server runs from now on.
+    ///
+    /// Replaying the host's inbound FIFO must give the same outcomes as the first attempt. So
+    /// entries that are already queued are not judged by a new `Apply`, and this fails if one that
+    /// they need is absent.
     pub fn run_with(&mut self, applies: &[&ApplyName]) -> Result<()> {
-        let (fifo, known) = (self.host_fifo(), &mut self.meta.applies);
+        let fifo = self.host_fifo();
+        let known = &mut self.meta.applies;
         let is_needed = |since: u64| fifo.end > since.max(fifo.start);
         if let Some((name, _)) = known.iter().find(|(name, since)| !applies.contains(name) && is_needed(**since)) {
             return Err(StoreError::NeedsApply(name.clone()));
@@ -92,6 +107,7 @@ impl Store {
 }
 
 impl HistoryTables<'_> {
+    /// Writes one key of a state, or deletes it if `value` is `None`.
     pub fn set_state_value(&mut self, of: StateOf<'_>, key: Bytes, value: Option<Bytes>) {
         match value {
             Some(value) => self.put(rows_of(of).bytes(&key), &StateRow { since: of.since, key, value }),
@@ -104,6 +120,7 @@ impl HistoryTables<'_> {
         self.store.apply_cost += cost;
     }
 
+    /// Records that a state reflects only the records through `version`.
     pub fn set_lagging_state(&mut self, of: StateOf<'_>, version: u64) {
         self.put(
             lagging_state().stream(of.stream),
@@ -111,6 +128,7 @@ impl HistoryTables<'_> {
         );
     }
 
+    /// Records that a stream's state is level with its records.
     pub fn clear_lagging_state(&mut self, stream: &StreamRef) {
         self.delete(lagging_state().stream(stream));
     }

@@ -1,8 +1,10 @@
-//! The archive: settled history and receipts, moved out of the rows in batches.
+//! The archive: old history that retirement has moved out of the rows and into segment files.
 //!
-//! A batch is a stretch of the commit index. Each stream's runs in it are one checksummed **section** of a
-//! segment, with the payloads that were in rows. Two kinds of row index it: a **directory** for the batch, with a
-//! few bytes for each position, and one for each section. So whoever only counts or seeks reads no segment.
+//! An archive batch is a range of positions in the commit index. Each stream's consecutive runs in
+//! it form one checksummed section of a segment, which also holds the payloads that had been in
+//! rows. Two kinds of row index a batch: one directory, with a few bytes for each position, and one
+//! row for each section. Counting and seeking therefore read no segment. A section's bytes never
+//! change: erasing or mending a run replaces the section.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -23,67 +25,97 @@ use crate::engine::handle::HistoryTables;
 use crate::engine::payload::{Extent, Owner};
 use crate::engine::rows::Rows;
 
-/// About what a run takes in a section besides its payload.
+/// Roughly the bytes that a run takes in a section besides its payload, for sizing a buffer.
 const ENTRY_BYTES: usize = 384;
 
-/// What each position of a batch holds.
+/// The row that says which section holds each position of one archive batch.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Directory {
+    /// The first position of the batch.
     pub(super) first: Position,
-    /// Each section's stream, the place after its first run, and when that run committed here.
-    pub(super) sections: Vec<(StreamRef, Place, SteadyTime)>,
-    /// A section's number, or none for a run that was erased before it was retired.
-    pub(super) runs: Vec<Option<(u32, Tally)>>,
+    pub(super) sections: Vec<SectionStart>,
+    /// One entry for each position from `first` on, and at least one. `None` is a run that was
+    /// erased before it was retired.
+    pub(super) runs: Vec<Option<DirectoryRun>>,
+}
+
+/// How a section began when it was retired. This stays the same if the section is replaced.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SectionStart {
+    pub(super) stream: StreamRef,
+    /// The place after the section's first run.
+    pub(super) place: Place,
+    /// When the section's first run committed here.
+    pub(super) time: SteadyTime,
+}
+
+/// What a directory records of one run.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct DirectoryRun {
+    /// The index of the run's section in [`Directory::sections`].
+    pub(super) section: u32,
+    pub(super) tally: Tally,
 }
 
 impl Directory {
+    /// The last position of the batch, by which the batch is known.
     pub(super) fn last(&self) -> Position {
         Position(self.first.0 + self.runs.len() as u64 - 1)
     }
 
-    fn at(&self, position: Position) -> Option<(u32, Tally)> {
+    /// The run at `position`, unless that lies outside the batch or was erased before retirement.
+    fn at(&self, position: Position) -> Option<DirectoryRun> {
         *self.runs.get(position.0.checked_sub(self.first.0)? as usize)?
     }
 }
 
-/// The index's row for consecutive runs of one stream in one batch.
+/// The row that locates consecutive runs of one stream in one archive batch.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Section {
-    /// The last position of its batch.
+    /// The last position of the section's batch.
     pub(crate) batch: Position,
+    /// The location of the encoded runs.
     pub(crate) extent: Extent,
+    /// The position of the first run.
     pub(crate) first: Position,
+    /// The position of the last run. Runs of other streams may lie between it and `first`.
     pub(crate) last: Position,
+    /// The stream's place before the first run.
     pub before: Place,
+    /// The end of the stream's history after the last run.
     pub after: Mark,
+    /// The number of runs, which is at least one.
     pub runs: u64,
-    /// Of its payloads, wherever they are.
+    /// The total size of the runs' payloads, wherever they are stored.
     pub(crate) bytes: u64,
-    /// When its first run committed here.
+    /// When the first run committed here.
     pub(crate) time: SteadyTime,
-    /// Its payloads in other segments, so that they can be released even if it cannot be read.
+    /// The ranges of the payloads that are in other segments, so that they can be released even if
+    /// the section cannot be read.
     outside: Vec<(SegmentId, Range<u64>)>,
 }
 
-/// A run in a section. Its payload is there too, unless it is in a segment of the history.
+/// One run as it is encoded in a section.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Archived {
+pub(crate) struct ArchivedRun {
     pub(crate) position: Position,
     pub(crate) entry: HistoryEntry,
+    /// The run's bytes, if they were moved out of a row. Otherwise the entry's extent still locates
+    /// them.
     pub(crate) payload: Option<Bytes>,
 }
 
-/// Keyed by the last position.
+/// The prefix of the directories, each keyed by the last position of its batch.
 pub(super) fn directories() -> Key<Directory> {
     Key::new(Table::Directories)
 }
 
-/// The sections that a batch has left. Its directory goes with the last.
+/// The key of the number of sections that a batch has left. The directory is deleted with the last.
 pub(super) fn live_key(batch: Position) -> Key<u64> {
     Key::new(Table::LiveSections).number(batch.0)
 }
 
-/// Keyed by the place after each.
+/// The prefix of a stream's sections, each keyed by the place after its last run.
 fn sections(stream: &StreamRef) -> Key<Section> {
     Key::new(Table::Sections).stream(stream)
 }
@@ -99,25 +131,31 @@ impl Rows {
         self.cache::<Cache>().directory(position, || self.first(directories().number(position.0)..directories().end()))
     }
 
+    /// What the directory alone tells of a retired position.
     pub(crate) fn archived_summary(&self, position: Position) -> Result<Option<RunSummary>> {
-        let directory = self.directory(position)?;
-        Ok(directory.and_then(|directory| {
-            let (section, tally) = directory.at(position)?;
-            let (stream, _, time) = directory.sections.get(section as usize)?;
-            Some(RunSummary { stream: stream.clone(), tally, time: *time, batch: Some(directory.last()) })
+        let Some(directory) = self.directory(position)? else { return Ok(None) };
+        let Some(run) = directory.at(position) else { return Ok(None) };
+        let Some(start) = directory.sections.get(run.section as usize) else { return Ok(None) };
+        Ok(Some(RunSummary {
+            stream: start.stream.clone(),
+            tally: run.tally,
+            time: start.time,
+            batch: Some(directory.last()),
         }))
     }
 
+    /// The section that holds a retired position, unless that run has been erased.
     pub(crate) fn section_at(&self, position: Position) -> Result<Option<Section>> {
         let Some(directory) = self.directory(position)? else { return Ok(None) };
-        let Some((stream, place, _)) = directory.at(position).and_then(|(n, _)| directory.sections.get(n as usize))
-        else {
+        let Some(run) = directory.at(position) else { return Ok(None) };
+        let Some(SectionStart { stream, place, .. }) = directory.sections.get(run.section as usize) else {
             return Ok(None);
         };
         let holds = |section: &Section| (section.first..=section.last).contains(&position);
         Ok(self.first(sections(stream).place(*place)..sections(stream).end())?.filter(holds))
     }
 
+    /// The entry at a retired position, unless it has been erased. This reads the whole section.
     pub(crate) fn archived_at(&self, position: Position) -> Result<Option<HistoryEntry>> {
         let Some(section) = self.section_at(position)? else { return Ok(None) };
         let runs = self.read_section(&section)?;
@@ -125,7 +163,8 @@ impl Rows {
         Ok(found.map(|at| runs[at].entry.clone().with_payload(runs[at].payload.clone())))
     }
 
-    pub(crate) fn read_section(&self, section: &Section) -> Result<Arc<Vec<Archived>>> {
+    /// The runs of a section, from this view's cache or from the segment.
+    pub(crate) fn read_section(&self, section: &Section) -> Result<Arc<Vec<ArchivedRun>>> {
         self.cache::<Cache>().section(
             section,
             || self.count_archive_read(),
@@ -137,30 +176,31 @@ impl Rows {
     pub(crate) fn positions_of(&self, section: &Section) -> Result<Vec<Position>> {
         let lost = || StoreError::damaged(format_args!("the index of archive batch {}", section.batch.0));
         let directory = self.directory(section.first)?.ok_or_else(lost)?;
-        let number = |position| directory.at(position).map(|(section, _)| section);
+        let number = |position| directory.at(position).map(|run| run.section);
         let ours = number(section.first).ok_or_else(lost)?;
         Ok((section.first.0..=section.last.0).map(Position).filter(|at| number(*at) == Some(ours)).collect())
     }
 
-    /// The batches that this view has read from the archive's segments.
+    /// The number of archive batches that this view has read from segments.
     pub fn batches_read(&self) -> u64 {
         self.cache::<Cache>().reads()
     }
 
-    /// The same for the store and all its views.
+    /// The number of archive batches and ranges of receipts that the store and all its views have
+    /// read from segments.
     pub fn all_batches_read(&self) -> u64 {
         self.archive_reads()
     }
 }
 
 impl HistoryTables<'_> {
-    /// There must be at least one run.
-    pub(super) fn put_section(&mut self, batch: Position, runs: &[Archived]) -> Result<()> {
-        let (first, last) = (&runs[0], &runs[runs.len() - 1]);
-        let mut outside: Vec<_> = runs.iter().filter_map(|run| run.entry.run.payload.in_segment()).collect();
-        outside.dedup_by(|(next_segment, next), (segment, range)| {
-            (segment == next_segment && range.end == next.start).then(|| range.end = next.end).is_some()
-        });
+    /// Writes a section for `runs`, which are consecutive runs of one stream in the batch that ends
+    /// at `batch`.
+    pub(super) fn put_section(&mut self, batch: Position, runs: &[ArchivedRun]) -> Result<()> {
+        assert!(!runs.is_empty(), "a section has at least one run");
+        let first = &runs[0];
+        let last = &runs[runs.len() - 1];
+        let outside = segment_ranges(runs);
         let copied: usize = runs.iter().filter_map(|run| run.payload.as_ref()).map(Bytes::len).sum();
         let section = Section {
             batch,
@@ -178,8 +218,9 @@ impl HistoryTables<'_> {
         Ok(())
     }
 
-    /// Puts `runs`, which may be none, in the place of a section.
-    pub(crate) fn replace_section(&mut self, stream: &StreamRef, old: &Section, runs: &[Archived]) -> Result<()> {
+    /// Replaces a section with one that holds `runs`, or removes it if there are none. The caller
+    /// releases the payloads of any runs that it leaves out.
+    pub(crate) fn replace_section(&mut self, stream: &StreamRef, old: &Section, runs: &[ArchivedRun]) -> Result<()> {
         self.store.rows.open.rearranges = true;
         self.delete(sections(stream).place(old.after.place));
         match self.get(live_key(old.batch))? {
@@ -193,9 +234,24 @@ impl HistoryTables<'_> {
         self.release_payload(&old.extent)
     }
 
-    /// The same for one that cannot be read, and whose payloads go with it.
-    pub(crate) fn replace_unreadable(&mut self, stream: &StreamRef, old: &Section, runs: &[Archived]) -> Result<()> {
-        old.outside.iter().try_for_each(|(segment, range)| self.store.release_range(*segment, range.clone()))?;
+    /// Replaces or removes a section that cannot be read, and releases all the payloads of its old
+    /// runs.
+    pub(crate) fn replace_unreadable(&mut self, stream: &StreamRef, old: &Section, runs: &[ArchivedRun]) -> Result<()> {
+        for (segment, range) in &old.outside {
+            self.store.release_range(*segment, range.clone())?;
+        }
         self.replace_section(stream, old, runs)
     }
+}
+
+/// The byte ranges of the runs' payloads that are in segments, with adjacent ones joined.
+fn segment_ranges(runs: &[ArchivedRun]) -> Vec<(SegmentId, Range<u64>)> {
+    let mut ranges: Vec<(SegmentId, Range<u64>)> = Vec::new();
+    for (segment, range) in runs.iter().filter_map(|run| run.entry.run.payload.in_segment()) {
+        match ranges.last_mut() {
+            Some((last_segment, last)) if *last_segment == segment && last.end == range.start => last.end = range.end,
+            _ => ranges.push((segment, range)),
+        }
+    }
+    ranges
 }

@@ -1,4 +1,9 @@
-//! x
+//! Runs that arrived for a broken stream and could not commit, kept as evidence until the stream is
+//! repaired or forgotten.
+//!
+//! A stream breaks when it has two conflicting histories. A run (consecutive writes) that is set
+//! aside belongs to no queue and is no part of the history, so readers never see it. Each row owns
+//! its run's payload.
 
 use tidepost_wire::StreamRef;
 
@@ -7,13 +12,15 @@ use crate::base::error::Result;
 use crate::base::table::{Key, Table};
 use crate::engine::handle::HistoryTables;
 
-/// Keyed by hash as well as place, so that both branches of a fork are kept.
+/// The key of a run that is set aside. It includes the history hash, so that both branches of a
+/// fork are kept.
 fn aside_key(run: &StoredRun) -> Key<StoredRun> {
     Key::new(Table::Aside).stream(&run.stream).place(run.after.place).bytes(run.after.hash.as_bytes())
 }
 
 impl HistoryTables<'_> {
-    /// Keeps a run of a broken stream as evidence, outside any FIFO.
+    /// Keeps a run of a broken stream, and takes over its payload. If the same run is already kept,
+    /// the new payload is freed.
     pub fn set_aside(&mut self, run: &StoredRun) -> Result<()> {
         if self.get(aside_key(run))?.is_some() {
             return self.release_payload(&run.payload);
@@ -22,7 +29,8 @@ impl HistoryTables<'_> {
         Ok(())
     }
 
-    /// Deletes up to `limit` of the runs that were set aside, and gives their number.
+    /// Deletes up to `limit` of the stream's runs that were set aside, and returns how many it
+    /// deleted.
     pub fn erase_aside(&mut self, stream: &StreamRef, limit: usize) -> Result<usize> {
         let runs: Vec<StoredRun> = self.scan(Key::new(Table::Aside).stream(stream).all(), limit)?;
         for run in &runs {

@@ -1,5 +1,10 @@
-//! Committed history: one commit index for the whole server, and an index into it for each stream.
-//! Its newest entries are rows and the rest is in the archive. Nothing that reads it here needs to know which.
+//! The commit index: every run that has committed on this server, in order, with an index into it
+//! for each stream.
+//!
+//! A run is consecutive deltas (writes) of one stream. Each gets the next position, counted over
+//! all streams, and positions have no gaps: erasing a run leaves its position empty, because
+//! followers' cursors name positions. A place is a point in one stream's history. The newest
+//! entries are rows and older ones are in the archive; the lookups here hide which.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -14,105 +19,133 @@ use crate::engine::payload::Extent;
 use crate::engine::rows::Rows;
 use crate::engine::store::Store;
 
-/// Rows of an index that are read at a time.
+/// The number of index rows that are read at a time.
 const PAGE: usize = 1024;
 
-/// An applied run whose bytes are on this server.
+/// A run that its host has applied, and whose bytes are stored on this server.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StoredRun {
     pub stream: StreamRef,
+    /// The run's origin, time and starting point in the stream's history.
     pub placement: Placement,
+    /// The end of the stream's history after the run.
     pub after: Mark,
+    /// The location of the encoded run.
     pub payload: Extent,
-    /// The lane numbers in `payload` that did not commit.
+    /// The lane numbers of the deltas in `payload` that did not commit, in rising order.
     pub withheld: Vec<u64>,
-    /// The bytes of `payload`, if they have been read and checked. They may then be there no longer.
+    /// The bytes of the payload, if they have already been read and checked. `payload` may then
+    /// point to nothing, because retirement moves small payloads into the archive.
     #[serde(skip)]
     pub at_hand: Option<Bytes>,
 }
 
 impl StoredRun {
+    /// The number of deltas that committed, and the bytes of the payload.
     pub fn tally(&self) -> Tally {
         Tally { deltas: self.after.place.index - self.placement.before.place.index, bytes: self.payload.length() }
     }
 
+    /// The number of records that the run added to the stream's present incarnation.
     fn records(&self) -> u64 {
-        let (before, after) = (self.placement.before.place, self.after.place);
+        let before = self.placement.before.place;
+        let after = self.after.place;
         after.version.saturating_sub(if before.since == after.since { before.version } else { 0 })
     }
 }
 
-/// A committed run, with the host's word for it.
+/// A committed run, with its host's signature.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct HistoryEntry {
     pub run: StoredRun,
+    /// The host's proof that the run committed.
     pub notice: CommitProof,
-    /// When it committed here.
+    /// When the run committed on this server.
     pub time: SteadyTime,
 }
 
 impl HistoryEntry {
+    /// The entry with its payload's bytes attached, so that reading the run needs no further
+    /// lookup.
     pub(crate) fn with_payload(mut self, payload: Option<Bytes>) -> Self {
         self.run.at_hand = payload;
         self
     }
 }
 
-/// What is known of a position without reading the archive. Its run may have been erased since it was retired.
+/// What is known of a position without reading the archive. The run may have been erased since it
+/// was retired.
 #[derive(Debug, Clone)]
 pub struct RunSummary {
     pub stream: StreamRef,
     pub tally: Tally,
-    /// It committed here no earlier than this.
+    /// The run committed here no earlier than this time.
     pub time: SteadyTime,
-    /// The last position of its batch, if it is in the archive.
+    /// The last position of the run's archive batch, if the run has been retired.
     pub batch: Option<Position>,
 }
 
-/// One position in the commit index.
+/// The row for one position in the commit index.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Indexed {
-    /// The records through here, as retirement counts them.
+pub(crate) struct IndexRow {
+    /// The running count of records through this position, by which retirement keeps the newest.
     pub(crate) records: u64,
-    /// `None` once it has been erased.
+    /// The run, or `None` once it has been erased.
     pub(crate) entry: Option<HistoryEntry>,
 }
 
-pub(crate) fn entry_key(position: Position) -> Key<Indexed> {
+pub(crate) fn entry_key(position: Position) -> Key<IndexRow> {
     Key::new(Table::History).number(position.0)
 }
 
-/// The runs that are not retired, keyed by the place after each.
+/// The prefix of a stream's index of the runs that are not retired. Each is keyed by the place
+/// after the run.
 pub(crate) fn index_of(stream: &StreamRef) -> Key<(Position, Place)> {
     Key::new(Table::HistoryIndex).stream(stream)
 }
 
-/// Keyed by each one's first position, falling, so that a scan finds the one before.
+/// The key of the branch, one start's part of the commit index, that begins at `first`. The
+/// position is inverted, so that a forward scan from any position finds the branch that holds it.
 fn branch_key(first: Position) -> Key<u64> {
     Key::new(Table::Branches).number(!first.0)
 }
 
+/// A branch's first position and its random number, if this is a branch's row and it can be
+/// decoded.
+pub(crate) fn branch_in_row(key: &[u8], value: &[u8]) -> Option<(Position, u64)> {
+    let inverted = key.strip_prefix(&[Table::Branches as u8])?.try_into().ok()?;
+    Some((Position(!u64::from_be_bytes(inverted)), tidepost_wire::decode(value).ok()?))
+}
+
 impl Rows {
+    /// The entry at `position`, from its row or from the archive. In a view, the caller must hold
+    /// the latch.
     fn entry(&self, position: Position) -> Result<Option<HistoryEntry>> {
-        self.get(entry_key(position))?.map_or_else(|| self.archived_at(position), |indexed| Ok(indexed.entry))
+        match self.get(entry_key(position))? {
+            Some(row) => Ok(row.entry),
+            None => self.archived_at(position),
+        }
     }
 
     /// The entry at any position that the commit index has reached, unless it has been erased.
     pub fn history_if_kept(&self, position: Position) -> Result<Option<HistoryEntry>> {
-        let _steady = self.steady();
+        let _latch = self.read_latch();
         self.entry(position)
     }
 
-    /// The same with its payload at hand, which retirement could otherwise move in between.
+    /// The entry at `position` with its payload already read, unless it has been erased. A view
+    /// must use this rather than two reads, between which retirement could move the payload.
     pub fn load_history(&self, position: Position) -> Result<Option<HistoryEntry>> {
-        let _steady = self.steady();
-        let load = |entry: HistoryEntry| self.bytes_of(&entry.run).map(|bytes| entry.with_payload(Some(bytes)));
-        self.entry(position)?.map(load).transpose()
+        let _latch = self.read_latch();
+        let Some(entry) = self.entry(position)? else { return Ok(None) };
+        let bytes = self.bytes_of(&entry.run)?;
+        Ok(Some(entry.with_payload(Some(bytes))))
     }
 
+    /// The stream, size and time of the run at `position`. This reads no segment.
     pub fn summary_at(&self, position: Position) -> Result<Option<RunSummary>> {
-        let _steady = self.steady();
-        let Some(Indexed { entry, .. }) = self.get(entry_key(position))? else {
+        let _latch = self.read_latch();
+        let Some(IndexRow { entry, .. }) = self.get(entry_key(position))? else {
             return self.archived_summary(position);
         };
         Ok(entry.map(|HistoryEntry { run, time, .. }| RunSummary {
@@ -123,31 +156,41 @@ impl Rows {
         }))
     }
 
-    /// A position that the commit index has reached, with what tells it from the same one in another history.
+    /// Tags a position that the commit index has reached with its branch, which tells it from the
+    /// same position in a history that was lost.
     pub fn reach_at(&self, position: Position) -> Result<BranchPosition> {
         let branch = self.first(branch_key(position)..Key::new(Table::Branches).end())?;
         Ok(BranchPosition { position, branch: branch.unwrap_or(0) })
     }
 
-    /// The positions of up to `limit` runs of `stream` that end after `place`. There are none only at its end.
-    /// If a section that cannot be read holds `place`, it gives all of that, so that whoever reads on is told.
+    /// The positions of up to `limit` runs of `stream` that end after `place`. The result may be
+    /// shorter, but is empty only at the end of the stream.
+    ///
+    /// If `place` lies inside an archive section that cannot be read, the positions start at that
+    /// section's first, so that whoever reads on gets the error.
     pub fn history_after(&self, stream: &StreamRef, place: Place, limit: usize) -> Result<Vec<Position>> {
-        let _steady = self.steady();
+        let _latch = self.read_latch();
         let Some(section) = self.sections_after(stream, place, 1)?.pop() else {
             return Ok(self.recent_after(stream, place, limit)?.into_iter().map(|(position, _)| position).collect());
         };
-        let mut positions = match (place > section.before).then(|| self.read_section(&section)) {
-            None | Some(Err(StoreError::Damaged(_))) => self.positions_of(&section)?,
-            Some(runs) => {
-                let runs = runs?;
-                let later = &runs[runs.partition_point(|run| run.entry.run.after.place <= place)..];
-                later.iter().take(limit).map(|run| run.position).collect()
+        let mut positions = if place <= section.before {
+            self.positions_of(&section)?
+        } else {
+            match self.read_section(&section) {
+                Ok(runs) => {
+                    let later = &runs[runs.partition_point(|run| run.entry.run.after.place <= place)..];
+                    later.iter().take(limit).map(|run| run.position).collect()
+                }
+                Err(StoreError::Damaged(_)) => self.positions_of(&section)?,
+                Err(error) => return Err(error),
             }
         };
         positions.truncate(limit);
         Ok(positions)
     }
 
+    /// The first `limit` runs of `stream` that end after `place` and are not retired, each as its
+    /// position and the place after it.
     pub(crate) fn recent_after(
         &self,
         stream: &StreamRef,
@@ -162,13 +205,15 @@ impl Rows {
         self.history_after(stream, place, 1)?.pop().map_or(Ok(None), |position| self.history_if_kept(position))
     }
 
-    /// Whether the stream's history passes through `mark`. It is `None` if that part is gone or cannot be read.
+    /// Whether the stream's history passes through `mark`, or `None` if that part of it is gone or
+    /// cannot be read.
     pub fn passes_through(&self, stream: &StreamRef, mark: &Mark) -> Result<Option<bool>> {
         let head = self.stream_state(stream)?.mark;
         if mark.place.index == 0 || mark.place >= head.place {
             return Ok(Some(mark.place.index == 0 || *mark == head));
         }
-        // The run after a mark holds it too, and is still there when the one before has just been trimmed.
+        // The run after a mark holds it too, and is still there when the one before has just been
+        // trimmed.
         match self.run_after(stream, mark.place) {
             Ok(Some(next)) if next.run.placement.before.place == mark.place => {
                 Ok(Some(next.run.placement.before == *mark))
@@ -179,7 +224,8 @@ impl Rows {
         }
     }
 
-    /// The last run of `stream` after `place` that lies at or before `through`.
+    /// The position of the last run of `stream` that ends after `place` and lies at or before
+    /// `through`.
     pub fn last_run_through(
         &self,
         stream: &StreamRef,
@@ -192,18 +238,21 @@ impl Rows {
                 if section.last > through {
                     return Ok(self.positions_of(section)?.into_iter().rfind(|at| *at <= through).or(last));
                 }
-                (last, place) = (Some(section.last), section.after.place);
+                last = Some(section.last);
+                place = section.after.place;
             }
         }
         while let Some((position, after)) =
             self.recent_after(stream, place, PAGE)?.into_iter().rfind(|(at, _)| *at <= through)
         {
-            (last, place) = (Some(position), after);
+            last = Some(position);
+            place = after;
         }
         Ok(last)
     }
 
-    /// The position and the time of the first run after `place`, or of one before it in the same section.
+    /// The position and the commit time of the first run after `place`. For a retired run, these
+    /// are of the first run in its archive section, which may be earlier.
     pub fn oldest_after(&self, stream: &StreamRef, place: Place) -> Result<Option<(Position, SteadyTime)>> {
         if let Some(section) = self.sections_after(stream, place, 1)?.pop() {
             return Ok(Some((section.first, section.time)));
@@ -212,18 +261,20 @@ impl Rows {
         Ok(self.entry(position)?.map(|entry| (position, entry.time)))
     }
 
+    /// The payload of a run, which is read only if it is not already attached.
     fn bytes_of(&self, stored: &StoredRun) -> Result<Bytes> {
         stored.at_hand.clone().map_or_else(|| self.payload(&stored.payload), Ok)
     }
 
-    /// The deltas of a run, without those that did not commit.
+    /// Reads and decodes a run, with each delta that did not commit replaced by its hash.
     pub fn read_run(&self, stored: &StoredRun) -> Result<Run> {
         let mut run = Run::from_bytes(&self.bytes_of(stored)?).map_err(|_| StoreError::damaged(stored.payload))?;
         run.withhold(&stored.withheld);
         Ok(run)
     }
 
-    /// The same as bytes, as a follower gets them.
+    /// The encoded run as a follower gets it, with each delta that did not commit replaced by its
+    /// hash.
     pub fn read_run_bytes(&self, stored: &StoredRun) -> Result<Bytes> {
         if stored.withheld.is_empty() { self.bytes_of(stored) } else { Ok(self.read_run(stored)?.to_bytes()) }
     }
@@ -235,21 +286,22 @@ impl Store {
         self.meta.position
     }
 
-    /// Names what this start adds to the commit index. The number must be random.
+    /// Sets the number that tags what this start adds to the commit index. It must be random.
     pub fn begin_branch(&mut self, branch: u64) {
-        assert_eq!(self.position(), self.branch.1, "a branch is named before anything is added to it");
-        self.branch.0 = branch;
+        assert_eq!(self.position(), self.branch.opened_at, "a branch is named before anything is added to it");
+        self.branch.id = branch;
     }
 
     /// The position of the newest entry that was on disk when the store was opened.
     pub fn position_at_open(&self) -> Position {
-        self.branch.1
+        self.branch.opened_at
     }
 
-    /// As [`Rows::reach_at`], and with no look at the disk for what this start has committed.
+    /// Tags a position with its branch as [`Rows::reach_at`] does, without reading the disk for
+    /// positions that this start has committed.
     pub fn reach(&self, position: Position) -> Result<BranchPosition> {
-        if position > self.branch.1 {
-            Ok(BranchPosition { position, branch: self.branch.0 })
+        if position > self.branch.opened_at {
+            Ok(BranchPosition { position, branch: self.branch.id })
         } else {
             self.reach_at(position)
         }
@@ -257,15 +309,19 @@ impl Store {
 }
 
 impl HistoryTables<'_> {
-    /// Adds the next run of its stream. The stream's state is set apart, once for many runs.
+    /// Adds a run at the next position. It must be the next run of its stream. The caller updates
+    /// the stream's state in the same transaction, once for any number of runs.
     pub fn append_history(&mut self, entry: HistoryEntry) {
-        let (position, run) = (Position(self.position().0 + 1), &entry.run);
-        if self.position() == self.branch.1 {
-            self.put(branch_key(position), &{ self.branch.0 });
+        assert!(self.position() >= self.branch.opened_at, "the commit index never shrinks");
+        let position = Position(self.position().0 + 1);
+        if self.position() == self.branch.opened_at {
+            let branch = self.branch.id;
+            self.put(branch_key(position), &branch);
         }
-        (self.store.meta.position, self.store.meta.records) =
-            (position, self.store.meta.records + run.records().max(1));
+        let run = &entry.run;
+        self.store.meta.position = position;
+        self.store.meta.records += run.records().max(1);
         self.put(index_of(&run.stream).place(run.after.place), &(position, run.after.place));
-        self.put(entry_key(position), &Indexed { records: self.store.meta.records, entry: Some(entry) });
+        self.put(entry_key(position), &IndexRow { records: self.store.meta.records, entry: Some(entry) });
     }
 }

@@ -1,28 +1,40 @@
-//! Erasing what has been taken out of sight, in bounded steps. A row for each stream says how far that has come,
-//! and a restart goes on from it.
+//! Deletes history that a trim or a delete has hidden, and frees its payloads.
+//!
+//! Hiding is one transaction, but the history may be huge, so it is erased in bounded steps that
+//! the replicator takes in the background. A row for each stream records how far that has come, and
+//! a restart resumes from it. Erasing removes the runs at or below the stream's floor (the end of
+//! its missing start), and the rows of its earlier incarnations (lifetimes). Readers see no change.
+//! `forget` uses the same steps.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Place, StreamRef};
+use tidepost_wire::{Incarnation, Place, StreamRef};
 
-use super::commit_index::{HistoryEntry, Indexed, entry_key, index_of};
+use super::archive::Section;
+use super::commit_index::{HistoryEntry, IndexRow, entry_key, index_of};
 use crate::base::error::{Result, StoreError};
 use crate::base::table::{Key, Table};
 use crate::engine::handle::HistoryTables;
 use crate::engine::rows::Rows;
 use crate::engine::store::Store;
 
-/// The tables with rows for each incarnation of a stream, rising.
+/// The tables that have rows for each incarnation of a stream. They must be listed by rising
+/// number, because one key records the progress through them all.
 const BY_INCARNATION: [Table; 5] =
     [Table::Producers, Table::Sequences, Table::State, Table::OwnProducers, Table::UsedKeys];
-/// One step removes about this many rows. A run counts for one more with each so many of its bytes.
+/// The budget of one step, in rows removed.
 const ROWS: usize = 2048;
+/// Freeing this many bytes of payload is charged as one row.
 const BYTES_AS_A_ROW: u64 = 8192;
+/// The rows that are charged for visiting a stream, whether or not it has anything to erase.
+const ROWS_FOR_A_STREAM: usize = 8;
 
+/// The progress of erasing one stream. The row exists only while there is work left.
 #[derive(Serialize, Deserialize)]
 struct Erasing {
     stream: StreamRef,
-    /// The runs through here are gone, and so are the rows of earlier incarnations before this key.
+    /// The runs that end at or before this place are gone.
     place: Place,
+    /// The rows of earlier incarnations that sort before this key are gone.
     key: Vec<u8>,
 }
 
@@ -30,7 +42,7 @@ fn erasing() -> Key<Erasing> {
     Key::new(Table::Erasing)
 }
 
-/// What one step may still do.
+/// The work that one step may still do, in rows.
 pub(crate) struct Budget(usize);
 
 impl Budget {
@@ -47,54 +59,72 @@ impl Budget {
     }
 }
 
+/// The incarnation whose rows stay, by both of the numbers with which tables key it.
+#[derive(Clone, Copy)]
+pub(crate) struct LiveIncarnation {
+    /// The index of the delta that created the incarnation, which keys an `Apply`'s state.
+    since: u64,
+    /// The id that keys the rows of all other tables.
+    id: Incarnation,
+}
+
 impl Rows {
+    /// Whether the stream has hidden history that is still to be erased.
     pub fn is_erasing(&self, stream: &StreamRef) -> Result<bool> {
         Ok(self.get(erasing().stream(stream))?.is_some())
     }
 }
 
 impl Store {
-    /// False once there is known to be nothing to erase or to compact.
+    /// Whether there may be history to erase or a segment to compact.
     pub fn has_chores(&self) -> bool {
         self.has_chores
     }
 
+    /// Records that nothing is left to erase or to compact, until a later write makes more.
     pub fn chores_are_done(&mut self) {
         self.has_chores = false;
     }
 }
 
 impl HistoryTables<'_> {
-    /// Its floor has risen.
+    /// Schedules a stream for erasing, because its floor has risen.
     pub(crate) fn begin_erasing(&mut self, stream: &StreamRef) -> Result<()> {
         let place = self.get(erasing().stream(stream))?.map(|old| old.place).unwrap_or_default();
         self.put(erasing().stream(stream), &Erasing { stream: stream.clone(), place, key: Vec::new() });
-        (self.store.has_chores, self.store.erasing_from) = (true, None);
+        self.store.has_chores = true;
+        self.store.erasing_from = None;
         Ok(())
     }
 
-    /// Takes a step, and tells whether there was anything to erase.
+    /// Takes one step of erasing, over as many streams as the budget allows. Returns whether there
+    /// was anything to erase.
     pub fn erase_hidden(&mut self) -> Result<bool> {
         let mut budget = Budget::new();
         while budget.left() > 0 {
             let start = self.store.erasing_from.as_ref().map_or_else(erasing, |from| erasing().stream(from));
             let Some(Erasing { stream, mut place, mut key }) = self.first(start..erasing().end())? else { break };
-            let (floor, state) = (self.missing(&stream)?.floor(), self.stream_state(&stream)?);
-            let kept = state.life.map(|life| (state.mark.place.since, life.incarnation.0));
+            let floor = self.missing(&stream)?.floor();
+            let state = self.stream_state(&stream)?;
+            let kept = state.life.map(|life| LiveIncarnation { since: state.mark.place.since, id: life.incarnation });
             let is_done = self.erase_runs(&stream, &mut place, floor, &mut budget, |_, _| Ok(()))?
                 && self.erase_incarnations(&stream, &BY_INCARNATION, kept, &mut key, &mut budget)?;
-            budget.spend(8, 0);
+            budget.spend(ROWS_FOR_A_STREAM, 0);
             self.store.erasing_from = Some(stream.clone());
-            match is_done {
-                true => self.delete(erasing().stream(&stream)),
-                false => self.put(erasing().stream(&stream), &Erasing { stream, place, key }),
+            if is_done {
+                self.delete(erasing().stream(&stream));
+            } else {
+                self.put(erasing().stream(&stream), &Erasing { stream, place, key });
             }
         }
         Ok(budget.left() < ROWS)
     }
 
-    /// Erases runs that end after `place` and at or before `through`, and moves `place` on. `each` sees them first,
-    /// unless their section cannot be read. Tells whether they were the last.
+    /// Erases the runs that end after `place` and at or before `through`, as far as the budget
+    /// allows, and advances `place` past them. Returns whether none is left.
+    ///
+    /// `each` is called with every run before it is erased, unless the run's archive section cannot
+    /// be read.
     pub(crate) fn erase_runs(
         &mut self,
         stream: &StreamRef,
@@ -108,49 +138,81 @@ impl HistoryTables<'_> {
             if section.before >= through || budget.left() == 0 {
                 return Ok(section.before >= through);
             }
-            let is_whole = *place <= section.before && section.after.place <= through;
-            let (mut kept, mut erased) = (Vec::new(), if is_whole { section.bytes } else { 0 });
-            match self.read_section(&section) {
-                Err(StoreError::Damaged(_)) if is_whole => self.replace_unreadable(stream, &section, &[])?,
-                Err(StoreError::Damaged(_)) => {}
-                runs => {
-                    for run in runs?.iter() {
-                        let stored = &run.entry.run;
-                        if stored.after.place <= *place || stored.after.place > through {
-                            kept.push(run.clone());
-                            continue;
-                        }
-                        each(self, &run.entry.clone().with_payload(run.payload.clone()))?;
-                        erased += if is_whole { 0 } else { stored.payload.length() };
-                        if run.payload.is_none() {
-                            self.release_payload(&stored.payload)?;
-                        }
-                    }
-                    if (kept.len() as u64) < section.runs {
-                        self.replace_section(stream, &section, &kept)?;
-                    }
-                }
-            }
-            self.take_stream_bytes(stream, erased)?;
+            let erased = self.erase_in_section(stream, &section, *place, through, &mut each)?;
+            self.subtract_stream_bytes(stream, erased)?;
             budget.spend(section.runs as usize, section.bytes);
             *place = section.after.place.min(through);
             if section.after.place >= through {
                 return Ok(true);
             }
         }
-        let (limit, mut erased) = (budget.left(), 0);
+        self.erase_recent(stream, place, through, budget, each)
+    }
+
+    /// Erases the runs of one archive section that end after `from` and at or before `through`.
+    /// Returns the bytes of their payloads.
+    ///
+    /// A section that cannot be read is erased only if all of it lies in that range.
+    fn erase_in_section(
+        &mut self,
+        stream: &StreamRef,
+        section: &Section,
+        from: Place,
+        through: Place,
+        mut each: impl FnMut(&mut Self, &HistoryEntry) -> Result<()>,
+    ) -> Result<u64> {
+        let is_whole = from <= section.before && section.after.place <= through;
+        let runs = match self.read_section(section) {
+            Err(StoreError::Damaged(_)) if is_whole => {
+                self.replace_unreadable(stream, section, &[])?;
+                return Ok(section.bytes);
+            }
+            Err(StoreError::Damaged(_)) => return Ok(0),
+            runs => runs?,
+        };
+        let mut kept = Vec::new();
+        let mut erased = 0;
+        for run in runs.iter() {
+            let stored = &run.entry.run;
+            if stored.after.place <= from || stored.after.place > through {
+                kept.push(run.clone());
+                continue;
+            }
+            each(self, &run.entry.clone().with_payload(run.payload.clone()))?;
+            erased += stored.payload.length();
+            if run.payload.is_none() {
+                self.release_payload(&stored.payload)?;
+            }
+        }
+        if (kept.len() as u64) < section.runs {
+            self.replace_section(stream, section, &kept)?;
+        }
+        Ok(if is_whole { section.bytes } else { erased })
+    }
+
+    /// Does the work of [`Self::erase_runs`] for the runs that are still rows.
+    fn erase_recent(
+        &mut self,
+        stream: &StreamRef,
+        place: &mut Place,
+        through: Place,
+        budget: &mut Budget,
+        mut each: impl FnMut(&mut Self, &HistoryEntry) -> Result<()>,
+    ) -> Result<bool> {
+        let limit = budget.left();
         let mut recent = self.recent_after(stream, *place, limit)?;
         recent.retain(|(_, after)| *after <= through);
         let mut is_done = recent.len() < limit;
+        let mut erased = 0;
         for (position, after) in recent {
             if budget.left() == 0 {
                 is_done = false;
                 break;
             }
-            if let Some(Indexed { records, entry: Some(entry) }) = self.get(entry_key(position))? {
+            if let Some(IndexRow { records, entry: Some(entry) }) = self.get(entry_key(position))? {
                 each(self, &entry)?;
                 // The position stays, since cursors name it.
-                self.put(entry_key(position), &Indexed { records, entry: None });
+                self.put(entry_key(position), &IndexRow { records, entry: None });
                 self.release_payload(&entry.run.payload)?;
                 erased += entry.run.payload.length();
                 budget.spend(1, entry.run.payload.length());
@@ -158,31 +220,40 @@ impl HistoryTables<'_> {
             self.delete(index_of(stream).place(after));
             *place = after;
         }
-        self.take_stream_bytes(stream, erased).map(|()| is_done)
+        self.subtract_stream_bytes(stream, erased)?;
+        Ok(is_done)
     }
 
-    /// Erases a stream's rows in `tables` from `key` on, and moves that. `kept` is the first index and the number
-    /// of an incarnation whose rows stay. Tells whether they were the last.
+    /// Erases a stream's rows in `tables`, except those of the incarnation `kept`, as far as the
+    /// budget allows. Starts at `key` and advances it. Returns whether none is left.
     pub(crate) fn erase_incarnations(
         &mut self,
         stream: &StreamRef,
         tables: &[Table],
-        kept: Option<(u64, u64)>,
+        kept: Option<LiveIncarnation>,
         key: &mut Vec<u8>,
         budget: &mut Budget,
     ) -> Result<bool> {
+        debug_assert!(tables.is_sorted_by_key(|table| *table as u8), "tables are erased in key order");
         for table in tables {
             let rows = || Key::<()>::new(*table).stream(stream);
-            let ranges = match kept.map(|(since, life)| if matches!(table, Table::State) { since } else { life }) {
-                Some(kept) => vec![rows()..rows().number(kept), rows().number(kept).end()..rows().end()],
+            let ranges = match kept {
+                Some(kept) => {
+                    let kept = if matches!(table, Table::State) { kept.since } else { kept.id.0 };
+                    vec![rows()..rows().number(kept), rows().number(kept).end()..rows().end()]
+                }
                 None => vec![rows().all()],
             };
             for range in ranges {
-                let (start, limit) = (Key::raw(range.start.into_bytes().max(key.clone())), budget.left());
-                let keys = self.scan_with(start..range.end, limit, |key, _| Ok(key.to_vec()))?;
+                let start = Key::raw(range.start.into_bytes().max(key.clone()));
+                let keys = self.scan_with(start..range.end, budget.left(), |key, _| Ok(key.to_vec()))?;
                 budget.spend(keys.len(), 0);
-                keys.last().inspect(|last| key.clone_from(last));
-                keys.into_iter().for_each(|key| self.delete(Key::<()>::raw(key)));
+                if let Some(last) = keys.last() {
+                    key.clone_from(last);
+                }
+                for key in keys {
+                    self.delete(Key::<()>::raw(key));
+                }
                 if budget.left() == 0 {
                     return Ok(false);
                 }

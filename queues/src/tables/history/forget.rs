@@ -1,6 +1,10 @@
-//! Taking a stream's history back to an earlier point: to nothing when its copy is deleted, and to a fork when
-//! its branch has lost. One transaction takes the rest out of sight, and later ones erase it, however long it is.
-//! A row says so meanwhile, and a restart goes on from it.
+//! Takes a stream's history back to an earlier point: to nothing when an operator forgets a copy,
+//! or to the point of a fork when a repair gives up this server's branch.
+//!
+//! One transaction resets the stream's state, and later ones erase the history beyond it in bounded
+//! steps. A row records the progress, so a restart resumes, and nothing may be added to the stream
+//! while that row exists. The deltas (writes) of a branch had been acknowledged, so they are kept
+//! as dead letters that an operator can requeue.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Condition, Delta, IdempotencyKey, Incarnation, Place, ServerName, StreamRef, StreamState};
@@ -14,16 +18,18 @@ use crate::engine::handle::HistoryTables;
 use crate::engine::rows::Rows;
 use crate::tables::dead_letters::DeadCause;
 
-const END: Place = Place { since: u64::MAX, version: u64::MAX, index: u64::MAX };
-
+/// The progress of taking one stream back. The row exists only while there is work left.
 #[derive(Serialize, Deserialize)]
 struct Forgetting {
     stream: StreamRef,
-    /// How far its runs and its other rows have been erased.
+    /// The runs from the new end of the history through this place are gone.
     place: Place,
+    /// The rows of the `Apply`'s state that sort before this key are gone.
     key: Vec<u8>,
-    /// For a branch, the cause of the dead letters that its deltas become, and the incarnation that they were of.
+    /// For a branch, the cause of the dead letters that its deltas become. `None` for a forgotten
+    /// copy, whose deltas are not kept.
     letters: Option<DeadCause>,
+    /// For a branch, the incarnation whose idempotency keys and producers must be freed.
     life: Option<Incarnation>,
 }
 
@@ -32,23 +38,25 @@ fn forgotten() -> Key<Forgetting> {
 }
 
 impl Rows {
-    /// The streams whose history is being erased.
+    /// The streams whose history is being taken back.
     pub fn forgetting(&self) -> Result<Vec<StreamRef>> {
         Ok(self.scan(forgotten().all(), usize::MAX)?.into_iter().map(|row| row.stream).collect())
     }
 
+    /// Whether this stream's history is being taken back.
     pub fn is_forgetting(&self, stream: &StreamRef) -> Result<bool> {
         Ok(self.get(forgotten().stream(stream))?.is_some())
     }
 
-    /// Whether one of them is hosted at `host`.
+    /// Whether the history of any stream that is hosted at `host` is being taken back.
     pub fn is_forgetting_from(&self, host: &ServerName) -> Result<bool> {
         Ok(self.first(forgotten().server(host).all())?.is_some())
     }
 }
 
 impl HistoryTables<'_> {
-    /// Nothing may be added to the stream until [`erase_some`](crate::Tables::erase_some) has finished.
+    /// Starts to remove all of a stream. Nothing may be added to it until [`Self::erase_some`] has
+    /// finished.
     pub fn begin_forgetting(&mut self, stream: &StreamRef) -> Result<()> {
         self.unmark_broken(stream)?;
         self.delete_stream_state(stream);
@@ -56,16 +64,21 @@ impl HistoryTables<'_> {
         let row =
             Forgetting { stream: stream.clone(), place: Place::default(), key: Vec::new(), letters: None, life: None };
         self.put(forgotten().stream(stream), &row);
-        self.cut_missing(stream, Place::default(), false)
+        self.cut_missing(stream, Place::default())
     }
 
-    /// The same for what comes after `common`, which is of the present incarnation or is the start of all history.
-    /// An `Apply`'s state cannot be taken back, so it has to be made anew.
+    /// Starts to remove the history after `common`, and to keep its deltas as dead letters with
+    /// this cause. Nothing may be added to the stream until [`Self::erase_some`] has finished.
+    ///
+    /// `common` must be in the present incarnation, or be the start of all history. An `Apply`'s
+    /// state cannot be taken back, so it is erased and later rebuilt.
     pub fn begin_cutting(&mut self, stream: &StreamRef, common: StreamState, cause: DeadCause) -> Result<()> {
-        let (place, life) = (common.mark.place, self.stream_state(stream)?.life.map(|life| life.incarnation));
-        match common.life.as_ref().is_some_and(|life| life.apply.is_some()) {
-            true => self.set_lagging_state(StateOf { stream, since: place.since }, 0),
-            false => self.clear_lagging_state(stream),
+        let place = common.mark.place;
+        let life = self.stream_state(stream)?.life.map(|life| life.incarnation);
+        if common.life.as_ref().is_some_and(|life| life.apply.is_some()) {
+            self.set_lagging_state(StateOf { stream, since: place.since }, 0);
+        } else {
+            self.clear_lagging_state(stream);
         }
         if place.index == 0 {
             self.store.host().uncount_stream(stream)?;
@@ -79,32 +92,41 @@ impl HistoryTables<'_> {
         Ok(())
     }
 
-    /// Takes a step, and tells whether it was the last.
+    /// Takes one step of forgetting or cutting a stream. Returns whether the work is finished.
     pub fn erase_some(&mut self, stream: &StreamRef) -> Result<bool> {
         let Some(mut row) = self.get(forgotten().stream(stream))? else {
             return Ok(true);
         };
-        let (mut budget, missing, (letters, life)) =
-            (Budget::new(), self.missing(stream)?, (row.letters.clone(), row.life));
-        let mut is_done = self.erase_runs(stream, &mut row.place, END, &mut budget, |store, entry| {
-            let cause = letters.as_ref().filter(|_| !missing.hides(&entry.run));
-            cause.map_or(Ok(()), |cause| store.keep_as_letters(entry, life, cause))
-        })?;
+        let mut budget = Budget::new();
+        let missing = self.missing(stream)?;
+        let letters = row.letters.clone();
+        let life = row.life;
+        let mut is_done =
+            self.erase_runs(stream, &mut row.place, Place::END, &mut budget, |tables, entry| match &letters {
+                Some(cause) if !missing.hides(&entry.run) => tables.keep_as_letters(entry, life, cause),
+                _ => Ok(()),
+            })?;
         is_done = is_done
             && self.erase_aside(stream, budget.left())? < budget.left()
             && self.erase_incarnations(stream, &[Table::State], None, &mut row.key, &mut budget)?;
-        match is_done {
-            true => self.delete(forgotten().stream(stream)),
-            false => self.put(forgotten().stream(stream), &row),
+        if is_done {
+            self.delete(forgotten().stream(stream));
+        } else {
+            self.put(forgotten().stream(stream), &row);
         }
         if is_done && letters.is_some() {
-            self.cut_missing(stream, self.stream_state(stream)?.mark.place, true)?;
+            self.cut_missing(stream, self.stream_state(stream)?.mark.place)?;
+            self.note_cut(stream)?;
         }
         Ok(is_done)
     }
 
-    /// Every server that held the branch makes the same letters. So each gets an idempotency key, if it has none,
-    /// and commits once wherever it is requeued. Its other conditions were for the branch.
+    /// Turns the deltas of one run into dead letters, and frees their idempotency keys and producer
+    /// numbers. A damaged run is skipped.
+    ///
+    /// Every server that had the branch makes the same letters. So each letter gets an idempotency
+    /// key if it has none, and commits once wherever it is requeued. Its other conditions applied
+    /// to the lost branch, and are dropped.
     fn keep_as_letters(
         &mut self,
         HistoryEntry { run: stored, time, .. }: &HistoryEntry,
@@ -116,9 +138,15 @@ impl HistoryTables<'_> {
             run => run?,
         };
         for (number, delta) in run.deltas() {
-            let (id, stream, life) = (stored.placement.lane.delta(number), &stored.stream, life.unwrap_or_default());
-            delta.idempotency_key().inspect(|key| self.store.host().clear_used_key(stream, life, *key));
-            delta.producer().inspect(|producer| self.store.host().clear_last_write(stream, life, producer));
+            let id = stored.placement.lane.delta(number);
+            let stream = &stored.stream;
+            let life = life.unwrap_or_default();
+            if let Some(key) = delta.idempotency_key() {
+                self.store.host().clear_used_key(stream, life, key);
+            }
+            if let Some(producer) = delta.producer() {
+                self.store.host().clear_last_write(stream, life, producer);
+            }
             let key = delta.idempotency_key().unwrap_or_else(|| IdempotencyKey::new(id.to_string().as_bytes()));
             let delta = Delta::new(delta.change().clone(), vec![Condition::Once(key)], delta.records().clone());
             if self.dead_letter(id)?.is_none() {

@@ -1,7 +1,11 @@
-//! The parts of a stream's history that are not here: its trimmed or deleted start, and its gaps.
+//! The parts of each stream's history that this server does not have: a start that was trimmed or
+//! deleted, and gaps.
 //!
-//! One transaction takes them out of sight, exact to the record. Whole runs of the start are erased afterwards.
-//! A stream's newest run always stays, since it is what brings a follower to the stream's end.
+//! Each part is a hole between two places (points in the stream's history). A gap is a hole that
+//! nobody chose: its records never came or were lost. One transaction hides a hole's records from
+//! readers, exact to the record, and `erasing` later deletes the whole runs below the floor, which
+//! is the end of the hole at the start. A trim never hides a stream's newest run as a whole, since
+//! that run brings a follower to the stream's end.
 
 use std::ops::RangeInclusive;
 
@@ -15,82 +19,108 @@ use crate::engine::handle::HistoryTables;
 use crate::engine::rows::Rows;
 use crate::engine::store::Store;
 
-/// The runs that end after `from` and at or before `to` are missing, and so are the versions between the two.
+/// The version of a [`Trim`] for records that were lost or cut, which no feed can have passed.
+const ALL_VERSIONS: u64 = u64::MAX;
+
+/// One missing part. The runs that end after `from` and at or before `to` are missing, and so are
+/// the versions between the two.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 struct Hole {
     from: Place,
     to: Place,
-    /// Whether nobody here chose to go without it.
+    /// Whether the records never came or were lost, rather than being trimmed or declined here.
     is_gap: bool,
 }
 
+/// All the missing parts of one stream's history. The default is none.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Missing {
-    /// Rising, and all within the present incarnation or before it.
+    /// The holes in rising order, none touching another. All lie within the present incarnation or
+    /// before it.
     holes: Vec<Hole>,
-    /// The number of its row among the trims.
+    /// The number of the stream's latest [`Trim`], if it has one.
     trim: Option<u64>,
 }
 
-/// The last time that records of a stream were taken away. A feed that had not passed them cannot go on.
+/// The latest event that took records out of a stream. A feed, which is a client reading all
+/// streams in commit order, cannot go on if it had not passed those records.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Trim {
+    /// The trim's number, counted over all streams.
     pub number: u64,
     pub stream: StreamRef,
-    /// The last of them.
+    /// The position in the commit index of the last run that lost records.
     pub position: Position,
+    /// The last version that was taken away, or `u64::MAX` if records were lost or cut rather than
+    /// trimmed.
     pub version: u64,
 }
 
-/// The floor that a stream had before a repair cut it, until the peer's history has come that far.
+/// The floor that a stream had before a repair cut its history. It is applied again to the history
+/// that comes from the peer, so that trimmed records do not reappear.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 struct KeptFloor {
-    /// The peer's stream may be another of that name, and nothing of that one was trimmed.
+    /// The incarnation that was trimmed. The peer's stream may be another of the same name, to
+    /// which the floor does not apply.
     incarnation: Incarnation,
+    /// The index of the delta that created that incarnation.
     since: u64,
+    /// The last version that was missing.
     version: u64,
     is_gap: bool,
 }
 
 impl Missing {
-    /// The runs that end at or before this are gone for good.
+    /// The end of the missing start, or the zero place if there is none. The runs that end at or
+    /// before it are gone for good.
     pub fn floor(&self) -> Place {
         self.start().map(|hole| hole.to).unwrap_or_default()
     }
 
+    /// The hole at the very start of the history, if there is one.
     fn start(&self) -> Option<Hole> {
         self.holes.first().filter(|hole| hole.from == Place::default()).copied()
     }
 
-    /// The first place at or after this one from which a run may follow.
+    /// The end of the hole that holds `place`, or `place` itself if no hole does.
     pub fn skip(&self, place: Place) -> Place {
         self.holes.iter().fold(place, |place, hole| if hole.from <= place { place.max(hole.to) } else { place })
     }
 
-    /// The parts of a history that ends at `head` from which a copy elsewhere can be served. What a delete has
-    /// buried counts as there, since the run after it does for all of that.
+    /// The ranges of a history ending at `head` that this server can send to another. What came
+    /// before a delete or a create counts as present, since the run with that delta replaces all of
+    /// it.
     pub fn kept(&self, head: Place) -> RangeSet {
         let mut kept = RangeSet::from(vec![(Place::default(), head)]);
-        let is_buried = |hole: &Hole| hole.from == Place::default() && hole.to.version == 0;
-        self.holes.iter().filter(|hole| !is_buried(hole)).for_each(|hole| kept.remove(hole.from, hole.to));
+        for hole in &self.holes {
+            let is_earlier_incarnation = hole.from == Place::default() && hole.to.version == 0;
+            if !is_earlier_incarnation {
+                kept.remove(hole.from, hole.to);
+            }
+        }
         kept
     }
 
+    /// Whether the whole of `run` is missing, even if its bytes are still stored.
     pub fn hides(&self, run: &StoredRun) -> bool {
         self.holes.iter().any(|hole| hole.from < run.after.place && run.after.place <= hole.to)
     }
 
+    /// Whether `place` lies in a hole or at either end of one.
     pub(crate) fn touches(&self, place: Place) -> bool {
         self.holes.iter().any(|hole| (hole.from..=hole.to).contains(&place))
     }
 
-    /// If what came before the run is missing, the version through which it is.
+    /// The version through which records are missing, if a hole ends just before `run` or inside
+    /// it.
     pub fn before(&self, run: &StoredRun) -> Option<u64> {
-        let (before, after) = (run.placement.before.place, run.after.place);
+        let before = run.placement.before.place;
+        let after = run.after.place;
         self.holes.iter().rfind(|hole| before <= hole.to && hole.to < after).map(|hole| hole.to.version)
     }
 
-    /// Each stretch of missing versions: after which, through which, and whether it is a gap.
+    /// Each range of missing versions: the version before it, its last version, and whether it is a
+    /// gap.
     pub fn versions(&self) -> impl Iterator<Item = (u64, u64, bool)> {
         self.holes
             .iter()
@@ -107,7 +137,8 @@ impl Missing {
         self.gaps().next().is_some()
     }
 
-    /// The version through which records can be read after `after`, or why none can.
+    /// The last version that can be read on from `after` before the next hole, or `u64::MAX` if
+    /// there is none. Fails if the very next record is missing.
     pub fn readable_through(&self, stream: &StreamRef, after: u64) -> Result<u64> {
         match self.versions().find(|(_, through, _)| after < *through) {
             Some((from, through, is_gap)) if from <= after => {
@@ -117,8 +148,19 @@ impl Missing {
         }
     }
 
+    /// Drops the holes, or their parts, that lie beyond `end`.
+    fn cut(&mut self, end: Place) {
+        self.holes.retain(|hole| hole.from < end);
+        for hole in &mut self.holes {
+            hole.to = hole.to.min(end);
+        }
+    }
+
+    /// Adds a hole, and merges it with those that it overlaps or touches. The result is a gap if
+    /// any part is, except that a trim which covers all of a gap's versions ends that gap.
     fn add(&mut self, mut new: Hole) {
-        for old in self.holes.extract_if(.., |old| old.from <= new.to && new.from <= old.to).collect::<Vec<_>>() {
+        let touched: Vec<_> = self.holes.extract_if(.., |old| old.from <= new.to && new.from <= old.to).collect();
+        for old in touched {
             let is_covered = (old.to.since, old.to.version) <= (new.to.since, new.to.version) && !new.is_gap;
             new = Hole {
                 from: old.from.min(new.from),
@@ -132,8 +174,8 @@ impl Missing {
 }
 
 impl StoredRun {
-    /// What its stream was before it, as far as that matters, given what the stream is now. It must not be of an
-    /// earlier incarnation.
+    /// What the stream was before this run, as far as replaying the run needs it, derived from the
+    /// stream's state `now`. The run must not belong to an earlier incarnation.
     pub fn life_before(&self, now: &StreamState) -> Option<Life> {
         let goes_on = self.placement.before.place.since == self.after.place.since;
         now.life.clone().filter(|_| goes_on).map(|life| Life { closed: false, ..life })
@@ -157,6 +199,7 @@ fn trims() -> Key<Trim> {
 }
 
 impl Rows {
+    /// The missing parts of a stream's history.
     pub fn missing(&self, stream: &StreamRef) -> Result<Missing> {
         Ok(self.get(missing_key(stream))?.unwrap_or_default())
     }
@@ -166,26 +209,29 @@ impl Rows {
         self.scan(streams_with_gaps().all(), limit)
     }
 
-    /// The first `limit` trims with a higher number that are still the last of their streams.
+    /// The first `limit` trims numbered above `number`. Only the latest trim of each stream is
+    /// stored.
     pub fn trims_after(&self, number: u64, limit: usize) -> Result<Vec<Trim>> {
-        let _steady = self.steady();
+        let _latch = self.read_latch();
         self.scan(trims().number(number).successor()..trims().end(), limit)
     }
 
-    /// Whether the run at `position`, which cannot be read, is missing anyway.
+    /// Whether the run at `position`, which cannot be read, lies in a hole, so that the damage does
+    /// not matter.
     pub fn is_given_up(&self, stream: &StreamRef, position: Position) -> Result<bool> {
         let missing = self.missing(stream)?;
         Ok(match self.history_if_kept(position) {
             Ok(entry) => entry.is_none_or(|entry| missing.hides(&entry.run)),
             Err(StoreError::Damaged(_)) => {
-                let _steady = self.steady();
+                let _latch = self.read_latch();
                 self.section_at(position)?.is_none_or(|section| missing.skip(section.before) >= section.after.place)
             }
             Err(error) => return Err(error),
         })
     }
 
-    /// What a follower must be told with a run, if what came before it is missing.
+    /// What a follower needs in order to go on from `run`, if the history just before the run is
+    /// missing.
     pub fn start_of(&self, missing: &Missing, run: &StoredRun) -> Result<Option<Start>> {
         let Some(floor) = missing.before(run) else { return Ok(None) };
         Ok(Some(Start { life: run.life_before(&self.stream_state(&run.stream)?), floor, is_chosen: false }))
@@ -193,12 +239,13 @@ impl Rows {
 }
 
 impl Store {
-    /// The number of the last trim.
+    /// The number of the latest trim of any stream.
     pub fn trims(&self) -> u64 {
         self.meta.trims
     }
 
-    /// The position of the first run that ends at or after `place`, or a later one.
+    /// The position of the first run that ends at or after `place`. If that cannot be found
+    /// exactly, a later position is returned.
     pub fn position_through(&self, stream: &StreamRef, place: Place) -> Result<Position> {
         let just_before = Place { index: place.index.saturating_sub(1), ..place };
         let section = self.sections_after(stream, just_before, 1)?.pop();
@@ -210,6 +257,7 @@ impl Store {
 }
 
 impl HistoryTables<'_> {
+    /// Hides part of a stream's history, and schedules erasing if that raises the floor.
     fn add_hole(&mut self, stream: &StreamRef, hole: Hole) -> Result<()> {
         let mut missing = self.missing(stream)?;
         let had_gap = missing.has_gap();
@@ -231,27 +279,31 @@ impl HistoryTables<'_> {
         }
     }
 
-    /// Takes away all that came before the create or the delete with the index `since`.
-    pub(crate) fn bury(&mut self, stream: &StreamRef, since: u64) -> Result<()> {
+    /// Hides all that came before the create or the delete with the index `since`.
+    pub(crate) fn hide_earlier_incarnations(&mut self, stream: &StreamRef, since: u64) -> Result<()> {
         self.add_hole(stream, Hole { from: Place::default(), to: Place { since, version: 0, index: 0 }, is_gap: false })
     }
 
-    /// Takes away the records through `version`, which the stream has reached, and the last of which is at `position`.
+    /// Hides the records through `version`, which the stream must have reached. `position` is that
+    /// of the run with the last of them.
     pub fn trim(&mut self, stream: &StreamRef, version: u64, position: Position) -> Result<()> {
         self.raise_floor(stream, version, position, false)
     }
 
+    /// Hides the records through `version`, as a gap if `is_gap` is set, and records a trim.
     fn raise_floor(&mut self, stream: &StreamRef, version: u64, position: Position, is_gap: bool) -> Result<()> {
         let head = self.stream_state(stream)?.mark.place;
+        // The hole stops one index short of the head, so the newest run is never erased.
         let to = Place { version, index: head.index - 1, ..head };
         self.add_hole(stream, Hole { from: Place::default(), to, is_gap })?;
         self.note_trim(stream, position, version)
     }
 
-    /// To be called before a cut, which may take the floor away. The history that comes instead ends at `end`, and what
-    /// is appended beyond that was never trimmed.
+    /// Remembers the stream's floor before a repair cuts its history, which may take the floor
+    /// away. The peer's history ends at `end`, and records appended beyond that were never trimmed.
     pub fn keep_floor(&mut self, stream: &StreamRef, end: Place) -> Result<()> {
-        let (life, start) = (self.stream_state(stream)?.life, self.missing(stream)?.start());
+        let life = self.stream_state(stream)?.life;
+        let start = self.missing(stream)?.start();
         let present = life.zip(start).map(|(Life { incarnation, .. }, Hole { to, is_gap, .. })| KeptFloor {
             incarnation,
             since: to.since,
@@ -268,16 +320,19 @@ impl HistoryTables<'_> {
         Ok(())
     }
 
-    /// No more of that history will come.
+    /// Forgets the floor that [`Self::keep_floor`] remembered, once no more of the peer's history
+    /// will come.
     pub fn drop_kept_floor(&mut self, stream: &StreamRef) {
         self.delete(kept_floor_key(stream));
     }
 
-    /// To be called in each transaction that adds a peer's runs, so that no reader sees what was trimmed.
+    /// Applies a remembered floor to the history that has come so far. Call this in each
+    /// transaction that adds a peer's runs, so that no reader sees records that had been trimmed.
     pub fn trim_to_kept_floor(&mut self, stream: &StreamRef) -> Result<()> {
         let kept = if self.store.meta.forks > 0 { self.get(kept_floor_key(stream))? } else { None };
         let Some(floor) = kept else { return Ok(()) };
-        let (state, present) = (self.stream_state(stream)?, self.missing(stream)?.floor());
+        let state = self.stream_state(stream)?;
+        let present = self.missing(stream)?.floor();
         let head = state.mark.place;
         let through = Place { version: floor.version.min(head.version), index: 0, ..head };
         let is_the_same =
@@ -291,13 +346,19 @@ impl HistoryTables<'_> {
         Ok(())
     }
 
+    /// Records a trim for feeds to find. It replaces the stream's earlier trim, and covers at least
+    /// as much.
     fn note_trim(&mut self, stream: &StreamRef, position: Position, version: u64) -> Result<()> {
         let mut missing = self.missing(stream)?;
         self.store.meta.trims += 1;
         let mut trim = Trim { number: self.store.meta.trims, stream: stream.clone(), position, version };
         if let Some(old) = missing.trim.replace(trim.number) {
             if let Some(old) = self.get(trims().number(old))? {
-                (trim.position, trim.version) = (position, version).max((old.position, old.version));
+                let is_further = (old.position, old.version) > (position, version);
+                if is_further {
+                    trim.position = old.position;
+                    trim.version = old.version;
+                }
             }
             self.delete(trims().number(old));
         }
@@ -307,9 +368,10 @@ impl HistoryTables<'_> {
         Ok(())
     }
 
-    /// Puts on record what a copy that stood at `head` goes without when it takes `run`.
+    /// Records the history that a copy ending at `head` goes without when it jumps ahead to `run`.
     pub fn skip_to(&mut self, head: Place, run: &StoredRun, start: &Start) -> Result<()> {
-        let (before, after) = (run.placement.before.place, run.after.place);
+        let before = run.placement.before.place;
+        let after = run.after.place;
         let from = if head.since == after.since { head } else { Place::default() };
         let skipped = if before.since == after.since { before.version } else { 0 };
         let to =
@@ -322,29 +384,120 @@ impl HistoryTables<'_> {
         Ok(())
     }
 
-    /// Gives up the runs between two places, which cannot be read. Their bytes stay until they are trimmed.
+    /// Turns the unreadable runs between two places into a gap. Their bytes stay on disk until they
+    /// are trimmed.
     pub fn accept_loss(&mut self, stream: &StreamRef, from: Place, to: Place) -> Result<()> {
         let head = self.stream_state(stream)?.mark.place;
-        let (from, last) =
-            (if from.since == head.since { from } else { Place::default() }, self.position_through(stream, to)?);
+        let from = if from.since == head.since { from } else { Place::default() };
+        let last = self.position_through(stream, to)?;
         if to.since == head.since && from < to {
             self.add_hole(stream, Hole { from, to, is_gap: true })?;
-            self.note_trim(stream, last, u64::MAX)?;
+            self.note_trim(stream, last, ALL_VERSIONS)?;
         }
         Ok(())
     }
 
-    /// The stream's history now ends at `end`. With the start of all history, nothing of it is missing any more.
-    pub(crate) fn cut_missing(&mut self, stream: &StreamRef, end: Place, voids_feeds: bool) -> Result<()> {
+    /// Drops the holes, or their parts, that lie beyond `end`, where the stream's history now ends.
+    pub(crate) fn cut_missing(&mut self, stream: &StreamRef, end: Place) -> Result<()> {
         let mut missing = self.missing(stream)?;
         let had_gap = missing.has_gap();
-        missing.holes.retain(|hole| hole.from < end);
-        missing.holes.iter_mut().for_each(|hole| hole.to = hole.to.min(end));
+        missing.cut(end);
         self.index_gap(stream, had_gap, &missing);
-        match missing == Missing::default() {
-            true => self.delete(missing_key(stream)),
-            false => self.put(missing_key(stream), &missing),
+        if missing == Missing::default() {
+            self.delete(missing_key(stream));
+        } else {
+            self.put(missing_key(stream), &missing);
         }
-        if voids_feeds { self.note_trim(stream, Position(self.position().0 + 1), u64::MAX) } else { Ok(()) }
+        Ok(())
+    }
+
+    /// Records a trim beyond the end of the commit index, so that every feed of the stream learns
+    /// that history has been taken back.
+    pub(crate) fn note_cut(&mut self, stream: &StreamRef) -> Result<()> {
+        self.note_trim(stream, Position(self.position().0 + 1), ALL_VERSIONS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The place after `version` records, in a stream whose every delta has one record.
+    fn at(version: u64) -> Place {
+        Place { since: 1, version, index: version }
+    }
+
+    fn trim(through: u64) -> Hole {
+        Hole { from: Place::default(), to: at(through), is_gap: false }
+    }
+
+    fn gap(after: u64, through: u64) -> Hole {
+        Hole { from: at(after), to: at(through), is_gap: true }
+    }
+
+    fn missing(holes: &[Hole]) -> Missing {
+        let mut missing = Missing::default();
+        for hole in holes {
+            missing.add(*hole);
+        }
+        missing
+    }
+
+    #[test]
+    fn only_a_hole_at_the_start_is_a_floor() {
+        assert_eq!(missing(&[gap(5, 8)]).floor(), Place::default());
+        assert_eq!(missing(&[gap(5, 8), trim(3), trim(2)]).floor(), at(3));
+    }
+
+    #[test]
+    fn holes_are_sorted_and_those_that_touch_merge() {
+        let missing = missing(&[gap(20, 22), gap(5, 8), gap(10, 12), gap(8, 10)]);
+        assert_eq!(missing.gaps().collect::<Vec<_>>(), [6..=12, 21..=22]);
+    }
+
+    #[test]
+    fn a_gap_is_reported_until_a_trim_has_passed_all_of_it() {
+        assert_eq!(missing(&[gap(5, 8), trim(6)]).versions().collect::<Vec<_>>(), [(0, 8, true)]);
+        let passed = missing(&[gap(5, 8), trim(8)]);
+        assert_eq!(passed.versions().collect::<Vec<_>>(), [(0, 8, false)]);
+        assert!(!passed.has_gap());
+    }
+
+    #[test]
+    fn skipping_moves_to_the_end_of_the_hole_that_holds_a_place() {
+        let missing = missing(&[trim(3), gap(5, 8)]);
+        assert_eq!([0, 3, 4, 5, 7, 9].map(|version| missing.skip(at(version)).version), [3, 3, 4, 8, 8, 9]);
+        assert_eq!([3, 4, 5, 8, 9].map(|version| missing.touches(at(version))), [true, false, true, true, false]);
+    }
+
+    #[test]
+    fn a_reader_stops_before_a_hole_and_fails_inside_one() {
+        let stream = "notes@north".parse().unwrap();
+        let missing = missing(&[trim(3), gap(5, 8)]);
+        let read = |after| missing.readable_through(&stream, after);
+        assert!(matches!(read(2), Err(StoreError::Gone { after: 0, through: 3, is_gap: false, .. })));
+        assert_eq!(read(3).unwrap(), 5);
+        assert!(matches!(read(5), Err(StoreError::Gone { after: 5, through: 8, is_gap: true, .. })));
+        assert_eq!(read(8).unwrap(), u64::MAX);
+    }
+
+    #[test]
+    fn a_trim_or_a_gap_cannot_be_served_but_an_earlier_incarnation_need_not_be() {
+        let kept = missing(&[trim(3), gap(5, 8)]).kept(at(10));
+        assert_eq!(kept.iter().collect::<Vec<_>>(), [(at(3), at(5)), (at(8), at(10))]);
+        let recreated = Place { since: 7, version: 0, index: 0 };
+        let head = Place { since: 7, version: 2, index: 9 };
+        let missing = missing(&[Hole { from: Place::default(), to: recreated, is_gap: false }]);
+        assert_eq!(missing.kept(head).iter().collect::<Vec<_>>(), [(Place::default(), head)]);
+        assert_eq!(missing.versions().count(), 0);
+    }
+
+    #[test]
+    fn a_cut_shortens_the_hole_that_it_falls_in_and_drops_later_ones() {
+        let mut missing = missing(&[trim(3), gap(5, 8), gap(10, 12)]);
+        missing.cut(at(7));
+        assert_eq!(missing.holes, [trim(3), gap(5, 7)]);
+        missing.cut(Place::default());
+        assert_eq!(missing, Missing::default());
     }
 }

@@ -1,77 +1,136 @@
-//! Moving the oldest history out of the rows.
+//! Retirement: moves the oldest history out of the database's rows and into the archive, which
+//! keeps the database small.
+//!
+//! Each step takes the next range of the commit index as one archive batch, and groups its runs by
+//! stream into sections. The sections are written and the rows deleted in one commit, so readers
+//! find every run in exactly one of the two. The replicator decides when to take a step.
 
 use std::collections::BTreeMap;
 
-use tidepost_wire::Position;
+use tidepost_wire::{Position, StreamRef};
 
-use super::archive::{Archived, Directory, directories, live_key};
-use super::commit_index::{Indexed, entry_key, index_of};
+use super::archive::{ArchivedRun, Directory, DirectoryRun, SectionStart, directories, live_key};
+use super::commit_index::{IndexRow, entry_key, index_of};
 use crate::base::error::Result;
 use crate::engine::handle::HistoryTables;
 use crate::engine::store::Store;
 
-/// A batch takes no more after this many positions, this many bytes from rows, or this many bytes of payload in all.
+/// The most positions in one archive batch.
 const POSITIONS: usize = 2048;
+/// A batch takes no more runs once it has copied this many bytes of payload out of rows.
 const COPIED_BYTES: u64 = 2 << 20;
+/// A batch takes no more runs once its payloads, copied or not, total this many bytes.
 const PAYLOAD_BYTES: u64 = 16 << 20;
 
+/// An archive batch that is being put together.
+struct NewBatch {
+    directory: Directory,
+    /// The runs of each section, in the order of the directory's sections.
+    sections: Vec<Vec<ArchivedRun>>,
+    /// The index in `sections` of each stream's latest section.
+    latest: BTreeMap<StreamRef, usize>,
+    /// The payload bytes that were copied out of rows.
+    copied_bytes: u64,
+    /// The payload bytes of all the runs.
+    payload_bytes: u64,
+}
+
+impl NewBatch {
+    fn starting_at(first: Position) -> Self {
+        Self {
+            directory: Directory { first, sections: Vec::new(), runs: Vec::new() },
+            sections: Vec::new(),
+            latest: BTreeMap::new(),
+            copied_bytes: 0,
+            payload_bytes: 0,
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.copied_bytes >= COPIED_BYTES || self.payload_bytes >= PAYLOAD_BYTES
+    }
+
+    /// Adds the run at the next position. It joins its stream's latest section if it follows that
+    /// with no gap, and otherwise begins a new one.
+    fn push(&mut self, archived: ArchivedRun) {
+        debug_assert_eq!(
+            archived.position.0,
+            self.directory.first.0 + self.directory.runs.len() as u64,
+            "a batch has consecutive positions"
+        );
+        let run = &archived.entry.run;
+        self.copied_bytes += archived.payload.as_ref().map_or(0, |bytes| bytes.len() as u64);
+        self.payload_bytes += run.payload.length();
+        let continues =
+            |n: &usize| self.sections[*n].last().is_some_and(|last| last.entry.run.after == run.placement.before);
+        let section = self.latest.get(&run.stream).copied().filter(continues).unwrap_or(self.sections.len());
+        if section == self.sections.len() {
+            self.latest.insert(run.stream.clone(), section);
+            self.directory.sections.push(SectionStart {
+                stream: run.stream.clone(),
+                place: run.after.place,
+                time: archived.entry.time,
+            });
+            self.sections.push(Vec::new());
+        }
+        self.directory.runs.push(Some(DirectoryRun { section: section as u32, tally: run.tally() }));
+        self.sections[section].push(archived);
+    }
+}
+
 impl Store {
-    /// The records whose runs are still rows.
+    /// The number of records whose runs have not been retired.
     pub fn recent_records(&self) -> u64 {
         self.meta.records - self.meta.retired.records
     }
 
-    /// The commit index is in the archive through here.
-    pub(crate) fn retired(&self) -> Position {
+    /// The position through which the commit index is in the archive.
+    fn retired(&self) -> Position {
         self.meta.retired.position
     }
 }
 
 impl HistoryTables<'_> {
-    /// Retires one batch of what lies at or before `through` and beyond the newest `keep` records, and gives the
-    /// number of its records. The writer syncs its segment first, so a crash leaves the rows, and a tail that is cut.
+    /// Retires one batch of the runs that lie at or before `through`, but not those with the newest
+    /// `keep` records. Returns the number of records retired.
+    ///
+    /// The writer syncs the batch's segment before the rows change. So a crash leaves the rows, and
+    /// a segment tail that the next start cuts.
     pub fn retire_history(&mut self, through: Position, keep: u64) -> Result<u64> {
-        let (first, most) = (Position(self.retired().0 + 1), self.store.meta.records.saturating_sub(keep));
+        let first = Position(self.retired().0 + 1);
+        let most_records = self.store.meta.records.saturating_sub(keep);
         let rows = self.scan(entry_key(first)..entry_key(Position(through.0 + 1)), POSITIONS)?;
-        let mut directory = Directory { first, sections: Vec::new(), runs: Vec::new() };
-        let (mut sections, mut open) = (Vec::<Vec<Archived>>::new(), BTreeMap::new());
-        let (mut copied, mut bytes, mut reached) = (0, 0, self.store.meta.retired.records);
-        for (position, Indexed { records, entry }) in (first.0..).map(Position).zip(rows) {
-            if records > most || copied >= COPIED_BYTES || bytes >= PAYLOAD_BYTES {
+        let mut batch = NewBatch::starting_at(first);
+        let mut reached = self.store.meta.retired.records;
+        for (position, IndexRow { records, entry }) in (first.0..).map(Position).zip(rows) {
+            if records > most_records || batch.is_full() {
                 break;
             }
             reached = records;
             self.delete(entry_key(position));
             let Some(entry) = entry else {
-                directory.runs.push(None);
+                batch.directory.runs.push(None);
                 continue;
             };
-            let run = &entry.run;
-            let payload = self.store.take_from_row(&run.payload)?;
-            copied += payload.as_ref().map_or(0, |bytes| bytes.len() as u64);
-            bytes += run.payload.length();
-            self.delete(index_of(&run.stream).place(run.after.place));
-            let goes_on =
-                |n: &usize| sections[*n].last().is_some_and(|last| last.entry.run.after == run.placement.before);
-            let number = open.get(&run.stream).copied().filter(goes_on).unwrap_or(sections.len());
-            if number == sections.len() {
-                open.insert(run.stream.clone(), number);
-                directory.sections.push((run.stream.clone(), run.after.place, entry.time));
-                sections.push(Vec::new());
-            }
-            directory.runs.push(Some((number as u32, run.tally())));
-            sections[number].push(Archived { position, entry, payload });
+            let payload = self.store.take_from_row(&entry.run.payload)?;
+            self.delete(index_of(&entry.run.stream).place(entry.run.after.place));
+            batch.push(ArchivedRun { position, entry, payload });
         }
-        if directory.runs.is_empty() {
+        if batch.directory.runs.is_empty() {
             return Ok(0);
         }
-        let (last, records) = (directory.last(), reached - self.store.meta.retired.records);
-        (self.store.meta.retired.position, self.store.meta.retired.records, self.store.rows.open.rearranges) =
-            (last, reached, true);
-        sections.iter().try_for_each(|runs| self.put_section(last, runs))?;
-        if !sections.is_empty() {
-            self.put(directories().number(last.0), &directory);
-            self.put(live_key(last), &(sections.len() as u64));
+
+        let last = batch.directory.last();
+        let records = reached - self.store.meta.retired.records;
+        self.store.meta.retired.position = last;
+        self.store.meta.retired.records = reached;
+        self.store.rows.open.rearranges = true;
+        for runs in &batch.sections {
+            self.put_section(last, runs)?;
+        }
+        if !batch.sections.is_empty() {
+            self.put(directories().number(last.0), &batch.directory);
+            self.put(live_key(last), &(batch.sections.len() as u64));
         }
         Ok(records)
     }

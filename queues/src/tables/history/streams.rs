@@ -1,4 +1,10 @@
-//! Each stream's committed state, and why one is broken.
+//! The committed state of each stream, and the list of broken streams.
+//!
+//! A stream's row is the head of its history, and must be updated in the transaction that adds to
+//! that history. The row outlives a delete, because the history of the name goes on. A stream is
+//! broken when its history conflicts with a peer's or fails verification, and it then commits
+//! nothing until it is repaired. The store's count of broken streams always equals the number of
+//! their rows.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{ServerName, StreamName, StreamRef, StreamState};
@@ -14,14 +20,15 @@ use crate::engine::store::Store;
 pub struct StreamRow {
     pub stream: StreamRef,
     pub state: StreamState,
-    /// Of the payloads that it has here.
+    /// The total size of the stream's payloads on this server.
     pub bytes: u64,
 }
 
-/// Why a stream takes nothing more.
+/// The record that a stream is broken, and commits nothing more.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Broken {
     pub stream: StreamRef,
+    /// The cause, in words for the operator.
     pub reason: String,
     pub until: Until,
 }
@@ -29,10 +36,12 @@ pub struct Broken {
 /// What mends a broken stream, besides a repair.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Until {
+    /// Only a repair mends the stream.
     Repaired,
     /// The cause may be a wrong key in the settings here, so other settings get another try.
     Reconfigured,
-    /// This peer has another history, and may be repaired from ours.
+    /// This peer has another history. The stream is mended if the peer is repaired from this
+    /// server.
     Agrees(ServerName),
 }
 
@@ -50,12 +59,12 @@ impl Rows {
         Ok(self.get(streams().stream(stream))?.map_or_else(|| StreamState::start(stream), |row| row.state))
     }
 
-    /// The next `limit` streams of any host, deleted ones included.
+    /// The first `limit` streams after `after`, of any host and including deleted ones.
     pub fn streams_after(&self, after: Option<&StreamRef>, limit: usize) -> Result<Vec<StreamRow>> {
         self.scan(after.map_or_else(streams, |after| streams().stream(after).successor())..streams().end(), limit)
     }
 
-    /// The same for one host.
+    /// The first `limit` streams of `host` after the name `after`, including deleted ones.
     pub fn streams_of(&self, host: &ServerName, after: Option<&StreamName>, limit: usize) -> Result<Vec<StreamRow>> {
         let start = match after {
             Some(name) => streams().stream(&name.at(host)).successor(),
@@ -64,11 +73,12 @@ impl Rows {
         self.scan(start..streams().server(host).end(), limit)
     }
 
+    /// Why a stream is broken, or `None` if it is not.
     pub fn broken(&self, stream: &StreamRef) -> Result<Option<Broken>> {
         self.get(broken().stream(stream))
     }
 
-    /// The next `limit` broken streams.
+    /// The first `limit` broken streams after `after`.
     pub fn broken_after(&self, after: Option<&StreamRef>, limit: usize) -> Result<Vec<Broken>> {
         self.scan(after.map_or_else(broken, |after| broken().stream(after).successor())..broken().end(), limit)
     }
@@ -79,6 +89,7 @@ impl Store {
         self.meta.broken
     }
 
+    /// Whether a stream is broken. This reads no row while no stream is.
     pub fn is_broken(&self, stream: &StreamRef) -> Result<bool> {
         Ok(self.meta.broken > 0 && self.broken(stream)?.is_some())
     }
@@ -89,31 +100,34 @@ impl HistoryTables<'_> {
         self.delete(streams().stream(stream));
     }
 
-    /// `added` is the bytes of the runs that led to it. What came before a delete or a create is then erased.
+    /// Stores a stream's new state. `added` is the payload bytes of the runs that led to it. If
+    /// those runs deleted or created the stream, all earlier history is hidden, to be erased later.
     pub fn set_stream_state(&mut self, stream: StreamRef, state: StreamState, added: u64) -> Result<()> {
-        let (old, since) = (self.get(streams().stream(&stream))?, state.mark.place.since);
+        let old = self.get(streams().stream(&stream))?;
+        let since = state.mark.place.since;
         if since > 1 && old.as_ref().is_none_or(|old| old.state.mark.place.since != since) {
-            self.bury(&stream, since)?;
+            self.hide_earlier_incarnations(&stream, since)?;
         }
         let bytes = old.map_or(0, |old| old.bytes) + added;
         self.put(streams().stream(&stream), &StreamRow { stream, state, bytes });
         Ok(())
     }
 
-    pub(crate) fn take_stream_bytes(&mut self, stream: &StreamRef, erased: u64) -> Result<()> {
+    /// Subtracts erased payload bytes from a stream's size.
+    pub(crate) fn subtract_stream_bytes(&mut self, stream: &StreamRef, erased: u64) -> Result<()> {
         if let Some(row) = self.get(streams().stream(stream))?.filter(|_| erased > 0) {
             self.put(streams().stream(stream), &StreamRow { bytes: row.bytes.saturating_sub(erased), ..row });
         }
         Ok(())
     }
 
-    /// Marks a stream, unless it is broken already. Tells whether it did.
+    /// Marks a stream as broken, unless it is already. Returns whether it was newly marked.
     pub fn mark_broken(&mut self, row: &Broken) -> Result<bool> {
         let is_new = !self.is_broken(&row.stream)?;
         if is_new {
             self.store.meta.broken += 1;
             self.put(broken().stream(&row.stream), row);
-            // So that it is listed even if nothing of it had committed.
+            // The stream gets a row, so that it is listed even if nothing of it has committed.
             self.set_stream_state(row.stream.clone(), self.stream_state(&row.stream)?, 0)?;
         }
         Ok(is_new)

@@ -1,7 +1,9 @@
 //! When each stream that is hosted here expires, and which peers have used it.
 //!
-//! An alarm is set for each at or before its deadline. Moving a deadline later leaves the alarm,
-//! which is set again when it rings, so a read costs one lazy write.
+//! Each stream with a deadline has exactly one alarm, a row in a table that is sorted by time. When
+//! the alarm is due, the replicator looks at the stream, and either expires it or sets the alarm
+//! again. Moving a deadline later leaves the alarm where it is, so renewing a stream on each read
+//! costs one lazy write, and no sync.
 
 use std::collections::BTreeMap;
 
@@ -15,9 +17,12 @@ use crate::engine::handle::HostTables;
 use crate::engine::rows::Rows;
 use crate::engine::store::Store;
 
+/// The row for one stream that expires.
 #[derive(Serialize, Deserialize)]
 struct Deadline {
+    /// When the stream expires, unless it is used before.
     at: SteadyTime,
+    /// The time of the stream's alarm, which is the key of that row.
     alarm: SteadyTime,
 }
 
@@ -25,6 +30,7 @@ fn deadline_key(stream: &StreamName) -> Key<Deadline> {
     Key::new(Table::Deadlines).name(stream.as_str())
 }
 
+/// The prefix of the alarms that are set for `time`. The stream's name completes each key.
 fn alarms_at(time: SteadyTime) -> Key<(SteadyTime, StreamName)> {
     Key::new(Table::Alarms).number(time.0)
 }
@@ -34,13 +40,13 @@ fn users_key(stream: &StreamName) -> Key<BTreeMap<ServerName, SteadyTime>> {
 }
 
 impl Rows {
-    /// The peers that have written or read a stream that expires when idle, each with the last time that it did.
-    /// It is `None` if they have never been recorded, which 0.1.0 did not do.
+    /// The peers that have written or read a stream that expires when idle, each with the last time
+    /// that it did. `None` if they were never recorded, as for a stream from release 0.1.0.
     pub fn stream_users(&self, stream: &StreamName) -> Result<Option<BTreeMap<ServerName, SteadyTime>>> {
         self.get(users_key(stream))
     }
 
-    /// The first `limit` alarms after this one, or from the start, in the order in which they ring.
+    /// The first `limit` alarms after `after`, or from the start, in order of time.
     pub fn alarms_after(
         &self,
         after: Option<&(SteadyTime, StreamName)>,
@@ -53,20 +59,22 @@ impl Rows {
         self.scan(start..Key::new(Table::Alarms).end(), limit)
     }
 
+    /// When a stream expires, or `None` if it does not.
     pub fn deadline(&self, stream: &StreamName) -> Result<Option<SteadyTime>> {
         Ok(self.get(deadline_key(stream))?.map(|deadline| deadline.at))
     }
 }
 
 impl Store {
-    /// No alarm is set for before this, and with `None` there is none.
+    /// A time before which no alarm is set, or `None` if there is no alarm.
     pub fn first_alarm(&self) -> Option<SteadyTime> {
         self.first_alarm
     }
 }
 
 impl HostTables<'_> {
-    /// Up to `limit` streams whose alarms have rung. Each must be given another, or have its deadline cleared.
+    /// Up to `limit` streams whose alarms are due at `now`. They are not returned again, so the
+    /// caller must set a new alarm for each, or clear its deadline.
     pub fn rung_alarms(&mut self, now: SteadyTime, limit: usize) -> Result<Vec<StreamName>> {
         let Some(first) = self.store.first_alarm.filter(|first| *first <= now) else {
             return Ok(Vec::new());
@@ -87,10 +95,12 @@ impl HostTables<'_> {
         Ok(())
     }
 
+    /// Stores the peers that have used a stream, without making a commit due.
     pub fn set_stream_users(&mut self, stream: &StreamName, users: &BTreeMap<ServerName, SteadyTime>) {
         self.put_lazily(users_key(stream), users);
     }
 
+    /// Moves a stream's alarm. Does nothing if the stream has no deadline.
     pub fn set_alarm(&mut self, stream: &StreamName, alarm: SteadyTime) -> Result<()> {
         if let Some(old) = self.get(deadline_key(stream))? {
             self.delete(alarms_at(old.alarm).name(stream.as_str()));
@@ -99,12 +109,14 @@ impl HostTables<'_> {
         Ok(())
     }
 
+    /// Stores a deadline and its alarm. The stream must have no other alarm.
     fn put_alarm(&mut self, stream: &StreamName, deadline: Deadline) {
         self.store.first_alarm = Some(self.store.first_alarm.map_or(deadline.alarm, |first| first.min(deadline.alarm)));
         self.put(alarms_at(deadline.alarm).name(stream.as_str()), &(deadline.alarm, stream.clone()));
         self.put(deadline_key(stream), &deadline);
     }
 
+    /// Deletes a stream's deadline, its alarm and its list of users.
     pub fn clear_deadline(&mut self, stream: &StreamName) -> Result<()> {
         if let Some(old) = self.get(deadline_key(stream))? {
             self.delete(alarms_at(old.alarm).name(stream.as_str()));

@@ -1,4 +1,11 @@
-//! The host's inbound FIFO: all input for the streams hosted here, in the order that it will apply.
+//! The host's inbound FIFO: every batch of deltas (writes) for the streams hosted here, in the
+//! order in which it will be applied.
+//!
+//! A batch is acked once its entry is on disk. The entry records everything that was decided on
+//! arrival, so replaying the FIFO after a crash gives the same history. Each lane, the sequence of
+//! deltas from one origin since its start, has a high-water mark that moves in the same
+//! transaction, by which a resend is always recognised. The FIFO's bounds and each origin's share
+//! of it are kept in the store's counters.
 
 use std::ops::Range;
 
@@ -10,56 +17,68 @@ use crate::base::table::{Key, Table};
 use crate::base::tally::Tally;
 use crate::engine::clock::SteadyTime;
 use crate::engine::handle::HostTables;
-use crate::engine::meta::Share;
+use crate::engine::meta::FifoShare;
 use crate::engine::payload::{Extent, Owner};
 use crate::engine::rows::{Rows, decode_row};
 use crate::engine::store::Store;
 
-/// One batch in the FIFO, with all that was decided about it on entry. Replay decides nothing anew.
+/// One batch in the FIFO, with all that was decided about it on arrival. A replay decides nothing
+/// anew.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct HostEntry {
     pub origin: ServerName,
+    /// The batch's last delta.
     pub last: DeltaId,
-    /// Those that were not dropped.
+    /// The number of the batch's deltas that its origin did not drop.
     pub deltas: u64,
-    /// The wall clock on entry, which its records show.
+    /// The wall clock's time on arrival, which becomes the timestamp of the records.
     pub time: Timestamp,
-    /// The same moment, for its age. In a row it follows all other fields, and a row of format 1 lacks it.
+    /// The steady clock's time on arrival, for the entry's age. In a row it follows all other
+    /// fields, and a row of format 1 lacks it.
     #[serde(skip)]
     pub arrived: SteadyTime,
-    /// The stamp of the first delta. For one that came during a recovery, it counts from [`Store::stamp_base`].
+    /// The Lamport stamp of the first delta. If `came_in_recovery`, it is an offset from
+    /// [`Store::stamp_base`].
     pub lamport: u64,
+    /// Whether the batch arrived while the server was recovering, before its stamps could be fixed.
     pub came_in_recovery: bool,
-    /// By rising lane number.
+    /// The deltas that were rejected on arrival, by rising lane number.
     pub refused: Vec<(u64, Rejection)>,
-    /// How many streams its origin may have made here.
+    /// The most streams that the origin may have created here, as the limit stood on arrival.
     pub stream_quota: u64,
+    /// The location of the encoded batch.
     pub payload: Extent,
 }
 
 impl HostEntry {
     /// Decodes a row of the FIFO.
     pub(crate) fn from_row(key: &[u8], value: &[u8]) -> Result<Self> {
-        let (entry, arrived) = decode_row::<(Self, SteadyTime)>(key, value)
-            .or_else(|_| decode_row::<Self>(key, value).map(|entry| (entry.clone(), SteadyTime(entry.time.0))))?;
-        Ok(Self { arrived, ..entry })
+        if let Ok((entry, arrived)) = decode_row::<(Self, SteadyTime)>(key, value) {
+            return Ok(Self { arrived, ..entry });
+        }
+        // A row of format 1 has only the wall clock's time, from which the steady clock started.
+        let entry: Self = decode_row(key, value)?;
+        Ok(Self { arrived: SteadyTime(entry.time.0), ..entry })
     }
 
     fn tally(&self) -> Tally {
         Tally { deltas: self.deltas, bytes: self.payload.length() }
     }
 
+    /// The flow-control credit that the entry uses.
     fn cost(&self) -> u64 {
         Message::cost_of_item(self.payload.length() as usize)
     }
 }
 
-/// Whose a lane is, and how far it has come here. This mark finds a resend for ever.
+/// The two servers of a lane, and its high-water mark. The row is never deleted, so a resend is
+/// recognised however late it comes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Lane {
     pub origin: ServerName,
     pub host: ServerName,
-    /// At the host, the last number that entered the FIFO.
+    /// At the host, the last lane number that entered the FIFO. An origin has rows for its own
+    /// lanes, with 0.
     pub admitted: u64,
 }
 
@@ -72,12 +91,14 @@ fn lane_key(lane: LaneId) -> Key<Lane> {
 }
 
 impl Rows {
+    /// The entry with this number, which must be in the FIFO.
     pub fn host_entry(&self, number: u64) -> Result<HostEntry> {
         let key = entry_key(number).into_bytes();
         let missing = || StoreError::damaged(format_args!("entry {number} of the inbound FIFO"));
         HostEntry::from_row(&key, &self.get_bytes(&key)?.ok_or_else(missing)?)
     }
 
+    /// Reads and decodes the batch that is stored at `payload`.
     pub fn read_batch(&self, payload: &Extent) -> Result<Batch> {
         self.decoded(payload, Batch::from_bytes)
     }
@@ -93,13 +114,14 @@ impl Store {
         self.meta.host_fifo.clone()
     }
 
-    /// The cost, as credit counts it, of what `origin` has in the FIFO.
+    /// The flow-control credit that the entries of `origin` use.
     pub fn host_fifo_share(&self, origin: &ServerName) -> u64 {
         self.meta.shares.get(origin).map_or(0, |share| share.cost)
     }
 
-    /// What each origin has in the FIFO, and a time before which none of that entered. It is that of
-    /// the origin's oldest entry, unless the FIFO is moving and another origin's is at the front.
+    /// What each origin has in the FIFO, with a time before which none of that arrived. The time is
+    /// exact if the origin's oldest entry is at the front or is the first that it queued, and may
+    /// otherwise be too early.
     pub fn host_fifo_by_origin(&self) -> Result<Vec<(ServerName, Tally, SteadyTime)>> {
         let front = self.host_fifo().next().map(|number| self.host_entry(number)).transpose()?;
         let front = front.map(|entry| entry.arrived).unwrap_or_default();
@@ -113,7 +135,8 @@ impl Store {
 }
 
 impl HostTables<'_> {
-    /// Adds a batch at the back, stamps it, and moves its lane's mark in the same transaction.
+    /// Adds a batch at the back, gives it Lamport stamps, and moves its lane's mark in the same
+    /// transaction. The other arguments become the [`HostEntry`] fields of the same names.
     pub fn enqueue_at_host(
         &mut self,
         batch: &Batch,
@@ -122,8 +145,9 @@ impl HostTables<'_> {
         refused: Vec<(u64, Rejection)>,
         stream_quota: u64,
     ) -> Result<()> {
-        let (header, last, deltas) =
-            (batch.header(), batch.last(), batch.runs().iter().flat_map(Run::deltas).count() as u64);
+        let header = batch.header();
+        let last = batch.last();
+        let deltas = batch.runs().iter().flat_map(Run::deltas).count() as u64;
         self.observe_lamport(header.lamport);
         let came_in_recovery = self.recovering().is_some();
         let lamport = if came_in_recovery {
@@ -152,27 +176,32 @@ impl HostTables<'_> {
         Ok(())
     }
 
-    /// Adds an entry at the back, as it is.
+    /// Adds a finished entry at the back. No stamp is given and no mark moves.
     pub fn push_host_entry(&mut self, entry: &HostEntry) {
-        self.store.put_bytes(entry_key(self.store.meta.host_fifo.end).into_bytes(), encode(&(entry, entry.arrived)));
-        let share = self
-            .store
-            .meta
-            .shares
-            .entry(entry.origin.clone())
-            .or_insert(Share { since: entry.arrived, ..Share::default() });
-        (share.cost, share.tally) = (share.cost + entry.cost(), share.tally + entry.tally());
-        self.store.meta.host_fifo.end += 1;
+        let number = self.store.meta.host_fifo.end;
+        self.store.put_bytes(entry_key(number).into_bytes(), encode(&(entry, entry.arrived)));
+        let meta = &mut self.store.meta;
+        let empty = FifoShare { since: entry.arrived, ..FifoShare::default() };
+        let share = meta.shares.entry(entry.origin.clone()).or_insert(empty);
+        share.cost += entry.cost();
+        share.tally += entry.tally();
+        meta.host_fifo.end += 1;
     }
 
-    /// Removes `entry`, which is the front one. Its payload now belongs to whoever applied it.
+    /// Removes `entry`, which must be at the front. Its payload now belongs to the caller.
     pub fn dequeue_at_host(&mut self, entry: &HostEntry) {
+        assert!(!self.host_fifo().is_empty(), "the FIFO has an entry to remove");
         self.delete(entry_key(self.store.meta.host_fifo.start));
-        match self.store.meta.shares.get_mut(&entry.origin).filter(|share| share.cost > entry.cost()) {
-            Some(share) => (share.cost, share.tally) = (share.cost - entry.cost(), share.tally - entry.tally()),
-            None => drop(self.store.meta.shares.remove(&entry.origin)),
+        let meta = &mut self.store.meta;
+        if let Some(share) = meta.shares.get_mut(&entry.origin)
+            && share.cost > entry.cost()
+        {
+            share.cost -= entry.cost();
+            share.tally -= entry.tally();
+        } else {
+            meta.shares.remove(&entry.origin);
         }
-        self.store.meta.host_fifo.start += 1;
+        meta.host_fifo.start += 1;
     }
 
     pub fn set_lane(&mut self, id: LaneId, lane: &Lane) {

@@ -1,4 +1,10 @@
-//! x
+//! How far each follower, a peer that copies streams hosted here, has committed this server's
+//! history.
+//!
+//! A host keeps no queue for a follower: a position in its own commit index stands for one. The
+//! position is valid only for the streams that the stored patterns select. The row is written
+//! lazily, so after a crash it may be behind; the follower reports its true position when it
+//! connects.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Pattern, Position, ServerName};
@@ -8,15 +14,17 @@ use crate::base::table::{Key, Table};
 use crate::engine::handle::HostTables;
 use crate::engine::rows::Rows;
 
-/// The outbound queue to one follower: a place in the commit index.
+/// One follower's progress through the commit index.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FollowerCursor {
-    /// The grants under which it came this far.
+    /// The streams that the follower was granted when it came this far.
     pub read: Vec<Pattern>,
-    /// What it last asked for.
+    /// The streams that the follower last asked for.
     pub follow: Vec<Pattern>,
+    /// The follower has committed its streams' runs through this position.
     pub committed: Position,
-    /// If it follows from now: where the commit index stood when it first said so.
+    /// For a follower that wants only new records, where the commit index stood when it first said
+    /// so.
     pub from: Option<Position>,
 }
 
@@ -31,6 +39,7 @@ impl Rows {
 }
 
 impl HostTables<'_> {
+    /// Stores a follower's progress with the next commit, without making one due.
     pub fn set_follower_cursor(&mut self, follower: &ServerName, cursor: &FollowerCursor) {
         self.put_lazily(follower_key(follower), cursor);
     }

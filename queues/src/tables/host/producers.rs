@@ -1,4 +1,10 @@
-//! At the host: how far each producer of a stream has come, and the stream's last sequence.
+//! The host's record of each idempotent producer's last write to a stream, and of the stream's last
+//! sequence.
+//!
+//! A producer is a client that numbers its writes within an epoch. A sequence is a byte string that
+//! a writer may attach, and that must rise. The host checks each write against these rows, and
+//! updates them in the transaction that commits it. They belong to one incarnation (lifetime) of a
+//! stream, and are erased with it.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -13,8 +19,9 @@ use crate::engine::rows::Rows;
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct LastWrite {
     pub epoch: u64,
+    /// The write's number within its epoch.
     pub seq: u64,
-    /// Whether it closed the stream.
+    /// Whether the write closed the stream.
     pub closed: bool,
 }
 
@@ -27,20 +34,25 @@ fn sequence_key(stream: &StreamRef, life: Incarnation) -> Key<Bytes> {
 }
 
 impl Rows {
+    /// The last write of this producer that committed on the incarnation `life`.
     pub fn last_write(&self, stream: &StreamRef, life: Incarnation, producer: &Producer) -> Result<Option<LastWrite>> {
         self.get(producer_key(stream, life, producer))
     }
 
+    /// The last sequence that committed on the incarnation `life`.
     pub fn last_sequence(&self, stream: &StreamRef, life: Incarnation) -> Result<Option<Bytes>> {
         self.get(sequence_key(stream, life))
     }
 }
 
 impl HostTables<'_> {
+    /// Records that the write numbered by `producer` has committed. `closed` says whether it closed
+    /// the stream.
     pub fn set_last_write(&mut self, stream: &StreamRef, life: Incarnation, producer: &Producer, closed: bool) {
         self.put(producer_key(stream, life, producer), &LastWrite { epoch: producer.epoch, seq: producer.seq, closed });
     }
 
+    /// Forgets a producer, because a repair has taken one of its writes out of the history.
     pub(crate) fn clear_last_write(&mut self, stream: &StreamRef, life: Incarnation, producer: &Producer) {
         self.delete(producer_key(stream, life, producer));
     }

@@ -1,4 +1,9 @@
-//! Which peer made each stream that is hosted here, so that each can be held to its quota.
+//! Counts the streams that each peer has created on this server, so that the host can enforce a
+//! quota.
+//!
+//! One row for each such stream names its creator, and one row for each peer holds its count. Both
+//! change in the transaction that creates or deletes the stream, so the count always equals the
+//! number of the peer's rows. The caller compares the count with the limit.
 
 use tidepost_wire::{ServerName, StreamRef};
 
@@ -16,13 +21,14 @@ fn count_key(origin: &ServerName) -> Key<u64> {
 }
 
 impl Rows {
-    /// The streams that `origin` has made here and that have not been deleted.
+    /// The number of streams that `origin` has created here and that have not been deleted.
     pub fn streams_made_by(&self, origin: &ServerName) -> Result<u64> {
         Ok(self.get(count_key(origin))?.unwrap_or(0))
     }
 }
 
 impl HostTables<'_> {
+    /// Charges a newly created stream to the quota of `origin`.
     pub fn count_stream(&mut self, stream: &StreamRef, origin: &ServerName) -> Result<()> {
         self.put(creator_key(stream), origin);
         self.put(count_key(origin), &(self.streams_made_by(origin)? + 1));

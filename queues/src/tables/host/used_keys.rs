@@ -1,4 +1,9 @@
-//! x
+//! The idempotency keys under which writes have committed on the streams hosted here.
+//!
+//! The host looks a write's key up before it applies the write, and stores the key in the
+//! transaction that commits it, so a repeat commits nothing. Keys stay in rows even when their
+//! history is trimmed or archived. They belong to one incarnation (lifetime) of a stream, and are
+//! erased with it.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Hash, IdempotencyKey, Incarnation, StreamRef, Tail};
@@ -8,10 +13,12 @@ use crate::base::table::{Key, Table};
 use crate::engine::handle::HostTables;
 use crate::engine::rows::Rows;
 
-/// At the host: an idempotency key under which a delta committed.
+/// What committed under one idempotency key.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UsedKey {
+    /// The delta's `content` hash. A repeat with other content is rejected.
     pub content: Hash,
+    /// The stream's end just after the delta, which is reported to a repeat.
     pub tail: Tail,
 }
 
@@ -20,6 +27,7 @@ fn used_key(stream: &StreamRef, incarnation: Incarnation, key: IdempotencyKey) -
 }
 
 impl Rows {
+    /// What committed under `key` on the incarnation `life`, if anything did.
     pub fn used_key(&self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) -> Result<Option<UsedKey>> {
         self.get(used_key(stream, life, key))
     }
@@ -30,6 +38,7 @@ impl HostTables<'_> {
         self.put(used_key(stream, used.tail.incarnation, key), used);
     }
 
+    /// Frees a key, because a repair has taken its delta out of the history.
     pub(crate) fn clear_used_key(&mut self, stream: &StreamRef, life: Incarnation, key: IdempotencyKey) {
         self.delete(used_key(stream, life, key));
     }

@@ -1,4 +1,11 @@
-//! What a server keeps of those that it reaches through relays or bundles.
+//! What a server stores about the peers that it reaches through relays or bundle files, with no
+//! link of its own.
+//!
+//! Such peers exchange signed announcements in place of handshakes, and envelopes of deltas
+//! (writes) in place of messages. Deltas are numbered in a series, which spans restarts. These rows
+//! hold the newest announcements, how far each series has come, and which envelopes' outcomes must
+//! still be sent back. This module also issues the server's serials, which order its announcements
+//! and must never repeat, and stores its era, which changes after a loss.
 
 use std::collections::BTreeMap;
 
@@ -14,29 +21,38 @@ use crate::engine::handle::{MeshTables, RecoveryTables};
 use crate::engine::rows::Rows;
 use crate::engine::store::Store;
 
-/// How things stand with one such server.
+/// The stored state of the exchange with one peer.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MeshPeerState {
-    /// Whether a bundle has been exported for it or imported from it, and the newest of the latter.
+    /// Whether a bundle has ever been exported for the peer or imported from it.
     pub is_bundled: bool,
+    /// The serial of the newest bundle that was imported from the peer.
     pub last_bundle: Serial,
-    /// The series of our deltas for it, with its era and ours when that began.
+    /// The series in which this server numbers its deltas for the peer.
     pub series: Serial,
+    /// The peer's era and then this server's, when `series` began. A change of either begins a new
+    /// series.
     pub eras: [Era; 2],
-    /// How far each of its series has come here, and the point before which nothing more is owed for it.
+    /// For each of the peer's series, how far it has been admitted here, and the offset before
+    /// which no outcomes remain to be sent.
     pub taken: BTreeMap<Serial, (Taken, u64)>,
-    /// The encoded state of a comparison with it, which may take many starts.
+    /// The encoded state of a comparison of data with the peer, which may span many restarts.
     pub inquiry: Option<Bytes>,
-    /// Its marks that are not in our history, and that a comparison has not changed.
+    /// The peer's marks that are not in this server's history, and that a comparison has not
+    /// changed.
     pub diverged: BTreeMap<StreamId, Mark>,
 }
 
-/// A parcel of deltas whose outcomes its origin may not have yet.
+/// An envelope of deltas that this server has admitted as their host, and whose outcomes their
+/// origin may not have yet.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Owed {
     pub series: Serial,
+    /// The envelope holds the deltas after this offset in the series.
     pub start: u64,
+    /// The offset in the series of the envelope's last delta.
     pub end: u64,
+    /// The id of the envelope's last delta.
     pub last: DeltaId,
 }
 
@@ -48,48 +64,55 @@ fn peer_state(peer: &ServerName) -> Key<MeshPeerState> {
     Key::new(Table::MeshPeerState).server(peer)
 }
 
+/// The prefix of an origin's envelopes that await outcomes, each keyed by its series and its end.
 fn owed(origin: &ServerName) -> Key<Owed> {
     Key::new(Table::Owed).server(origin)
 }
 
-/// Keyed by the part of the bundle that had them.
+/// The prefix of a peer's holdings, keyed by the number of the bundle's part that listed them.
 fn bundled(peer: &ServerName) -> Key<Vec<(Subject, Holding)>> {
     Key::new(Table::BundledHoldings).server(peer)
 }
 
+/// The least serial for a wall-clock time, which leaves room for 1,024 serials in each millisecond.
 fn serial_at(time: Timestamp) -> Serial {
     Serial(time.0.saturating_mul(1024))
 }
 
 impl Rows {
-    /// The newest of other servers on each topic. They are to be checked again before they are believed.
+    /// The newest announcement of each other server on each topic. The caller must verify them
+    /// again, since keys may have changed.
     pub fn announcements(&self) -> Result<Vec<Announcement>> {
         self.scan(announcements().all(), usize::MAX)
     }
 
+    /// The state of the exchange with `peer`. The default if there has been none.
     pub fn peer_state(&self, peer: &ServerName) -> Result<MeshPeerState> {
         Ok(self.get(peer_state(peer))?.unwrap_or_default())
     }
 
-    /// The first `limit` parcels of a series that end after `offset`.
+    /// The first `limit` envelopes of a series that end after `offset`, and whose outcomes `origin`
+    /// may lack.
     pub fn owed_after(&self, origin: &ServerName, series: Serial, offset: u64, limit: usize) -> Result<Vec<Owed>> {
         let all = || owed(origin).number(series.0);
         self.scan(all().number(offset).successor()..all().end(), limit)
     }
 
-    /// What the peer held when it made its newest bundle.
+    /// The ranges of items that the peer stored when it made its newest bundle.
     pub fn bundled_holdings(&self, peer: &ServerName) -> Result<Vec<(Subject, Holding)>> {
         Ok(self.scan(bundled(peer).all(), usize::MAX)?.concat())
     }
 }
 
 impl Store {
+    /// The server's present era.
     pub fn era(&self) -> Era {
         self.meta.era
     }
 }
 
 impl RecoveryTables<'_> {
+    /// Changes the server's era, which tells peers that its earlier statements may no longer hold.
     pub fn begin_era(&mut self, era: Era) {
         self.store.meta.era = era;
         self.hurry();
@@ -97,7 +120,8 @@ impl RecoveryTables<'_> {
 }
 
 impl MeshTables<'_> {
-    /// A beat is not worth a sync: its row only keeps an old one from passing for new after a restart.
+    /// Stores an announcement in place of its author's last on that topic. A heartbeat is written
+    /// lazily: its row only keeps an old heartbeat from passing for new after a restart.
     pub fn keep_announcement(&mut self, topic: &Topic, announcement: &Announcement) {
         let key = announcements().server(&announcement.author).bytes(&encode(topic));
         if *topic == Topic::Heartbeat { self.put_lazily(key, announcement) } else { self.put(key, announcement) }
@@ -111,43 +135,56 @@ impl MeshTables<'_> {
         self.put(peer_state(peer), row);
     }
 
+    /// Records an envelope whose outcomes must be sent back to `origin`.
     pub fn owe(&mut self, origin: &ServerName, row: &Owed) {
         self.put(owed(origin).number(row.series.0).number(row.end), row);
     }
 
-    /// Removes up to `limit` parcels from one point through another, each a series and an offset, and gives them.
+    /// Removes and returns up to `limit` envelopes whose ends lie in `span`. That is two inclusive
+    /// bounds, each a series and an offset.
     pub fn clear_owed(&mut self, origin: &ServerName, span: [(Serial, u64); 2], limit: usize) -> Result<Vec<Owed>> {
         let [from, through] = span.map(|(series, offset)| owed(origin).number(series.0).number(offset));
         let rows = self.scan(from..through.successor(), limit)?;
-        rows.iter().for_each(|row| self.delete(owed(origin).number(row.series.0).number(row.end)));
+        for row in &rows {
+            self.delete(owed(origin).number(row.series.0).number(row.end));
+        }
         Ok(rows)
     }
 
+    /// Stores the holdings that one part of the peer's bundle lists.
     pub fn keep_bundled_holdings(&mut self, peer: &ServerName, part: u64, holdings: &Vec<(Subject, Holding)>) {
         self.put(bundled(peer).number(part), holdings);
     }
 
     pub fn clear_bundled_holdings(&mut self, peer: &ServerName) -> Result<()> {
         let keys = self.scan_with(bundled(peer).all(), usize::MAX, |key, _| Ok(key.to_vec()))?;
-        keys.into_iter().for_each(|key| self.delete(Key::<()>::raw(key)));
+        for key in keys {
+            self.delete(Key::<()>::raw(key));
+        }
         Ok(())
     }
 
-    /// Higher than any before it. It is stored with the next commit, and [`skip_lost_serials`](crate::Tables::skip_lost_serials) covers a crash
-    /// before that. It starts from the wall clock, so that it is usually above those that were lost with a disk too.
+    /// Issues a serial that is higher than any before.
+    ///
+    /// The serial is stored with the next commit, and [`Self::skip_lost_serials`] covers a crash
+    /// before that. Serials follow the wall clock, so they are usually also above any that were
+    /// lost with a disk.
     pub fn next_serial(&mut self, now: Timestamp) -> Serial {
         self.raise_serial(Serial(self.store.meta.serial.0.saturating_add(1)).max(serial_at(now)));
         self.store.meta.serial
     }
 
-    /// For a start. While the wall clock is behind the serials they only count up, so those that the last run gave out
-    /// and never stored would be given out again. `leap` must be more than a run gives out between two commits.
+    /// Skips, at a start, the serials that may have been issued and never stored.
+    ///
+    /// While the wall clock is behind the serials they only count up, so those would be issued
+    /// again. `leap` must be more than the server issues between two commits.
     pub fn skip_lost_serials(&mut self, now: Timestamp, leap: u64) {
         if serial_at(now) <= self.store.meta.serial {
             self.store.meta.serial = Serial(self.store.meta.serial.0.saturating_add(leap));
         }
     }
 
+    /// Makes sure that every later serial is above `serial`.
     pub fn raise_serial(&mut self, serial: Serial) {
         self.store.meta.serial = self.store.meta.serial.max(serial);
     }

@@ -1,4 +1,10 @@
-//! The relay store: a shelf of items for each subject. Every item here has a copy at its source, so any may be dropped.
+//! The relay store: the items that this server carries between other servers, until their
+//! destinations have them.
+//!
+//! There is one queue for each subject, which is a route of envelopes or one stream's history. Each
+//! item covers a range of places (points) in its subject. Every item has a copy at its source, so
+//! any may be dropped. The caller keeps each [`RelayQueue`] in memory; the methods here update it
+//! along with its items, and the caller must save it in the same transaction.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -12,60 +18,73 @@ use crate::engine::handle::MeshTables;
 use crate::engine::payload::{Extent, Owner};
 use crate::engine::rows::Rows;
 
-/// What an item takes of the quota besides its bytes, which bounds the rows too.
+/// The bytes that each item is charged against the quota besides its own, so that the quota bounds
+/// the number of rows too.
 const ROW_COST: u64 = 256;
 
+/// The row that describes the stored items of one subject.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RelayQueue {
+    /// The number that prefixes the keys of the queue's items.
     id: u64,
     pub subject: Subject,
-    /// For history.
+    /// The stream's name, if the subject is a history.
     pub stream: Option<StreamName>,
-    /// The fingerprint of the key, and the era, under which its items were checked.
+    /// The fingerprint of the key under which the items were verified.
     pub signer: u128,
+    /// The host's era under which the items were accepted.
     pub era: Era,
+    /// The ranges of the subject that the items cover.
     pub ranges: RangeSet,
-    /// Its bytes are what it takes of the quota, and `waiting_bytes` the part that came ahead of its turn.
+    /// The items' deltas, and the bytes that they are charged against the quota.
     pub tally: Tally,
+    /// The part of the charged bytes that is for items which arrived ahead of a gap.
     pub waiting_bytes: u64,
-    /// Nothing at or before this is left, so a scan need not wade through deletions.
+    /// No item ends at or before this place, so a scan need not pass the tombstones there.
     swept: Place,
-    /// For parcels: how far they are known not to be needed.
+    /// For envelopes, the place through which they are known not to be needed.
     pub floor: Place,
-    /// For history: the last item that passes over what lies between these two places.
+    /// For history, the two places between which the latest item that skips some history lets a
+    /// copy jump.
     pub leap: Option<(Place, Place)>,
-    /// For history: the server's own copy cannot be passed on through here.
+    /// For history, the place through which this server's own copy cannot be passed on.
     pub spoiled: Place,
-    /// When its first item came, and its last.
+    /// When the queue's first remaining item arrived.
     pub oldest: SteadyTime,
+    /// When the latest item arrived.
     pub newest: SteadyTime,
-    /// It is given up, and only waits to be emptied.
+    /// Whether the queue has been discarded, and only waits to be emptied.
     pub is_condemned: bool,
 }
 
-/// One item, which covers what lies after `from` and through `to`.
+/// The row for one item, which covers what lies after `from` and through `to`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RelayItem {
     pub from: Place,
     pub to: Place,
     pub deltas: u64,
+    /// Whether the item arrived ahead of a gap, and so counts in the queue's `waiting_bytes`.
     is_waiting: bool,
+    /// When the item arrived.
     time: SteadyTime,
     pub payload: Extent,
 }
 
 impl RelayQueue {
+    /// This queue, marked as discarded.
     pub fn condemned(self) -> Self {
         Self { is_condemned: true, ..self }
     }
 
-    /// The place after which the item lies that a copy at `place` is next given.
+    /// The place after which to look for the next item for a copy that stands at `place`. That is
+    /// later than `place` if an item lets the copy jump.
     pub fn serves_from(&self, place: Place) -> Place {
         self.leap.filter(|(from, before)| (*from..*before).contains(&place)).map_or(place, |(_, before)| before)
     }
 }
 
 impl RelayItem {
+    /// The bytes that an item of this size is charged against the quota.
     pub fn cost_of(bytes: u64) -> u64 {
         bytes + ROW_COST
     }
@@ -79,7 +98,7 @@ fn relay_store() -> Key<RelayQueue> {
     Key::new(Table::RelayQueues)
 }
 
-/// Keyed by the end of each.
+/// The prefix of a queue's items, each keyed by the place at which it ends.
 fn items(relay_queue: &RelayQueue) -> Key<RelayItem> {
     Key::new(Table::RelayItems).number(relay_queue.id)
 }
@@ -94,13 +113,14 @@ impl Rows {
         self.scan(items(relay_queue).place(place.max(relay_queue.swept)).successor()..items(relay_queue).end(), limit)
     }
 
+    /// The item that ends exactly at `to`, if there is one.
     pub fn relay_item_ending(&self, relay_queue: &RelayQueue, to: Place) -> Result<Option<RelayItem>> {
         self.get(items(relay_queue).place(to))
     }
 }
 
 impl MeshTables<'_> {
-    /// One that is not stored yet.
+    /// Makes an empty queue with a new id. Nothing is stored until the queue is saved.
     pub fn new_relay_queue(
         &mut self,
         subject: Subject,
@@ -109,39 +129,37 @@ impl MeshTables<'_> {
         era: Era,
     ) -> RelayQueue {
         self.store.meta.last_relay_queue += 1;
-        let (ranges, tally, waiting_bytes, swept, floor, leap, spoiled, oldest, newest, is_condemned) =
-            Default::default();
-        let id = self.store.meta.last_relay_queue;
         RelayQueue {
-            id,
+            id: self.store.meta.last_relay_queue,
             subject,
             stream,
             signer,
             era,
-            ranges,
-            tally,
-            waiting_bytes,
-            swept,
-            floor,
-            leap,
-            spoiled,
-            oldest,
-            newest,
-            is_condemned,
+            ranges: RangeSet::default(),
+            tally: Tally::default(),
+            waiting_bytes: 0,
+            swept: Place::default(),
+            floor: Place::default(),
+            leap: None,
+            spoiled: Place::default(),
+            oldest: SteadyTime::default(),
+            newest: SteadyTime::default(),
+            is_condemned: false,
         }
     }
 
-    /// To be called after any change, for the same transaction.
+    /// Stores a queue's row. Call this in every transaction that changes the queue or its items.
     pub fn save_relay_queue(&mut self, relay_queue: &RelayQueue) {
         self.put(relay_store().number(relay_queue.id), relay_queue);
     }
 
-    /// It must be empty.
+    /// Deletes the row of a queue, which must have no items.
     pub fn remove_relay_queue(&mut self, relay_queue: &RelayQueue) {
         self.delete(relay_store().number(relay_queue.id));
     }
 
-    /// Adds an item, in the place of any that has the same end. `among` is the size of all that came with it.
+    /// Adds an item, in place of any that has the same end. `among` is the total size of the items
+    /// that arrived with it, which decides where the payload is stored.
     pub fn add_relay_item(
         &mut self,
         relay_queue: &mut RelayQueue,
@@ -150,30 +168,41 @@ impl MeshTables<'_> {
         is_waiting: bool,
         time: SteadyTime,
     ) -> Result<()> {
-        self.relay_item_ending(relay_queue, to)?.map(|old| self.remove_relay_item(relay_queue, &old)).transpose()?;
+        if let Some(old) = self.relay_item_ending(relay_queue, to)? {
+            self.remove_relay_item(relay_queue, &old)?;
+        }
         let payload = self.put_payload_among(Owner::Relay, bytes, among)?;
         let item = RelayItem { from, to, deltas, is_waiting, time, payload };
-        relay_queue.oldest = if relay_queue.tally.bytes == 0 { time } else { relay_queue.oldest };
-        (relay_queue.newest, relay_queue.swept, relay_queue.tally) =
-            (time, relay_queue.swept.min(from), relay_queue.tally + item.tally());
-        relay_queue.waiting_bytes += if is_waiting { item.tally().bytes } else { 0 };
+        if relay_queue.tally.bytes == 0 {
+            relay_queue.oldest = time;
+        }
+        relay_queue.newest = time;
+        relay_queue.swept = relay_queue.swept.min(from);
+        relay_queue.tally += item.tally();
+        if is_waiting {
+            relay_queue.waiting_bytes += item.tally().bytes;
+        }
         relay_queue.ranges.add(from, to);
         self.put(items(relay_queue).place(to), &item);
         Ok(())
     }
 
-    /// It leaves the shelf's stretches to the caller.
+    /// Deletes an item and frees its payload. The caller updates the queue's `ranges`.
     pub fn remove_relay_item(&mut self, relay_queue: &mut RelayQueue, item: &RelayItem) -> Result<()> {
         relay_queue.tally -= item.tally();
-        relay_queue.waiting_bytes -= if item.is_waiting { item.tally().bytes } else { 0 };
+        if item.is_waiting {
+            relay_queue.waiting_bytes -= item.tally().bytes;
+        }
         self.delete(items(relay_queue).place(item.to));
         self.release_payload(&item.payload)
     }
 
-    /// Removes up to `limit` of the items that end at or before `through`, and tells whether that was all of them.
+    /// Removes up to `limit` of the items that end at or before `through`. Returns whether none of
+    /// those is left.
     pub fn sweep_relay_queue(&mut self, relay_queue: &mut RelayQueue, through: Place, limit: usize) -> Result<bool> {
-        // In small pages, since mostly only a few have to go.
-        let (mut page, mut left) = (8, limit);
+        // The pages start small and grow, since usually only a few items have to go.
+        let mut page = 8;
+        let mut left = limit;
         while left > 0 {
             let items = self.relay_items_after(relay_queue, Place::default(), page.min(left))?;
             for item in &items {
@@ -187,7 +216,8 @@ impl MeshTables<'_> {
             if items.is_empty() || relay_queue.tally.bytes == 0 {
                 return Ok(true);
             }
-            (page, left) = (page * 4, left - items.len());
+            page *= 4;
+            left -= items.len();
         }
         Ok(false)
     }

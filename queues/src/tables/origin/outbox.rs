@@ -1,7 +1,13 @@
-//! The sent log for each host. The outbound queue and the unsettled deltas are stretches of it.
+//! The sent log: the batches of deltas (writes) that this server has accepted for each other host,
+//! in order.
 //!
-//! An offset counts the deltas in the log before some point, through all its lanes. Dropping a delta
-//! moves no offset and no cursor: it stays as a no-op, and is only taken off the queues' depths.
+//! Cursors divide each log into three parts: batches that are settled (have outcomes) and are only
+//! kept in case the host loses them, batches that are acked but unsettled, and the outbound queue.
+//! The caller keeps the cursors in memory, and the methods here update both them and their row.
+//!
+//! An offset counts the deltas in the log before some point, across restarts. Dropping a delta
+//! moves no offset and no cursor: it stays as a no-op, and is only subtracted from the queue's
+//! depth.
 
 use std::ops::RangeInclusive;
 
@@ -18,48 +24,60 @@ use crate::engine::rows::Rows;
 use crate::tables::host::fifo::Lane;
 use crate::tables::receipts::batches::{BatchReceipt, Waits};
 
-/// Four points in a sent log, each given as all that lies before it.
+/// The cursors of one sent log. Each `Tally` cursor is the total of all that lies before it, and
+/// `floor <= settled <= acked <= end`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OutboxCursors {
-    /// What lies before this is gone. From here to `settled` it is only kept.
+    /// The batches before this point have been removed.
     pub floor: Tally,
+    /// The batches before this point have their outcomes.
     pub settled: Tally,
+    /// The host has acked the batches before this point. The cursor moves back, though never below
+    /// `settled`, if the host turns out to have lost some.
     pub acked: Tally,
+    /// The end of the log.
     pub end: Tally,
     /// The offset at which the lane of the last settled delta starts.
     pub lane_start: u64,
     /// The last delta in the log.
     pub newest: Option<DeltaId>,
-    /// A batch that starts before this many bytes may have been sent. None is sent until this is synced.
+    /// A batch that starts before this many bytes may have been sent, so it can no longer be
+    /// changed. No batch is sent until a value that covers it is synced.
     pub exposed_bytes: u64,
-    /// The same for what went to a relay or into a bundle, which no link can show not to have arrived.
+    /// A batch that starts before this many bytes may have gone to a relay or into a bundle. No
+    /// link can show that such a batch will not arrive, so `exposed_bytes` is never taken back
+    /// below this.
     pub handed_bytes: u64,
-    /// The offset through which a relay has said that it has the log on its disk.
+    /// The offset through which a relay has reported that it has the log on its disk.
     pub relayed: u64,
-    /// The fingerprint of the key that seals new batches, and the offset through which an earlier one did.
+    /// The fingerprint of the key that signs new batches.
     pub sealer: u128,
+    /// The batches before this offset were signed with an earlier key, and are signed again when
+    /// they are sent.
     pub resealed: u64,
-    /// What was dropped of all that is not settled, and of the part of it that is acked.
+    /// What has been dropped from the batches between `settled` and `end`.
     pub dropped: Tally,
+    /// The part of `dropped` that lies before `acked`.
     pub dropped_acked: Tally,
 }
 
 impl OutboxCursors {
-    /// What is not acked.
+    /// The depth of the outbound queue: what is not acked, less what was dropped.
     pub fn outbound(&self) -> Tally {
         self.end - self.acked - (self.dropped - self.dropped_acked)
     }
 
-    /// What is acked and has no outcome.
+    /// What is acked and has no outcome, less what was dropped.
     pub fn unsettled(&self) -> Tally {
         self.acked - self.settled - self.dropped_acked
     }
 
-    /// Both together.
+    /// All that has no outcome, whether acked or not, less what was dropped.
     pub fn waiting(&self) -> Tally {
         self.end - self.settled - self.dropped
     }
 
+    /// Whether the host may have, or may yet get, this batch as it is now.
     pub fn may_have_sent(&self, batch: &SentBatch) -> bool {
         batch.start().bytes < self.exposed_bytes.max(self.acked.bytes)
     }
@@ -69,19 +87,24 @@ impl OutboxCursors {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SentBatch {
     pub last: DeltaId,
+    /// The number of deltas in the batch, including dropped ones.
     pub deltas: u64,
-    /// Its length as it was first sealed, and how many of its deltas have been dropped since.
+    /// The batch's length as it was first stored. The cursors count this, whatever is dropped
+    /// later.
     bytes: u64,
+    /// The number of the batch's deltas that have been dropped.
     dropped_deltas: u64,
     /// The log up to and including this batch.
     pub end: Tally,
-    /// When its first delta was accepted.
+    /// When the batch's first delta was accepted.
     pub time: SteadyTime,
-    /// If it was gathered from several: each other time, with the first lane number that has it.
+    /// For a batch that was merged from several, each later time of acceptance with the first lane
+    /// number that has it. Emptied when the batch is settled.
     later: Vec<(u64, SteadyTime)>,
+    /// When the batch got its outcomes, if it has.
     pub settled_at: Option<SteadyTime>,
     pub payload: Extent,
-    /// The payload is damaged, and stays on disk when the batch goes.
+    /// Whether the payload is damaged, and so stays on disk when the batch is removed.
     pub(crate) keeps_payload: bool,
 }
 
@@ -98,36 +121,41 @@ impl SentBatch {
             .map_or(self.time, |(_, time)| *time)
     }
 
-    /// Its lane numbers, in stretches that were accepted at one time.
+    /// The batch's lane numbers, in ranges that were each accepted at one time.
     pub fn stretches(&self) -> impl Iterator<Item = (RangeInclusive<u64>, SteadyTime)> {
         let starts = [(self.last.number - self.deltas + 1, self.time)].into_iter().chain(self.later.iter().copied());
         let ends = self.later.iter().map(|(next, _)| next - 1).chain([self.last.number]);
         starts.zip(ends).map(|((first, time), last)| (first..=last, time))
     }
 
+    /// This batch, marked as having a damaged payload that must not be freed.
     pub fn with_payload_kept(&self) -> Self {
         Self { keeps_payload: true, ..self.clone() }
     }
 
+    /// Whether the delta `id` is in this batch.
     pub fn holds(&self, id: DeltaId) -> bool {
         id.lane == self.last.lane && id.number <= self.last.number && self.last.number - id.number < self.deltas
     }
 
-    /// Whether every one of its deltas was dropped.
+    /// Whether every delta of the batch was dropped.
     pub fn is_void(&self) -> bool {
         self.dropped_deltas == self.deltas
     }
 
+    /// The deltas that were dropped from the batch, and the bytes that this saved.
     pub fn dropped(&self) -> Tally {
         let left = if self.is_void() { 0 } else { self.payload.length() };
         Tally { deltas: self.dropped_deltas, bytes: self.bytes.saturating_sub(left) }
     }
 }
 
-/// A lane of this server's, and the offset at which it starts.
+/// A lane in a sent log: the deltas that were accepted between one start of this server and its
+/// stop.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct OwnLane {
     pub lane: LaneId,
+    /// The offset just before the lane's first delta.
     pub start: u64,
 }
 
@@ -135,15 +163,17 @@ fn outboxes() -> Key<(ServerName, OutboxCursors)> {
     Key::new(Table::Outboxes)
 }
 
-/// Keyed by the offset after each batch.
+/// The prefix of a host's batches, each keyed by the offset after it.
 fn log(host: &ServerName) -> Key<SentBatch> {
     Key::new(Table::Sent).server(host)
 }
 
+/// The prefix of the lanes to a host, each keyed by the offset at which it starts.
 fn lanes(host: &ServerName) -> Key<OwnLane> {
     Key::new(Table::OwnLanes).server(host)
 }
 
+/// The error for a batch that the cursors say should be in the log.
 fn missing(host: &ServerName, offset: u64) -> StoreError {
     StoreError::damaged(format_args!("the outbound queue for {host}, at delta {offset},"))
 }
@@ -168,7 +198,7 @@ impl Rows {
         self.get(log(host).number(end))?.ok_or_else(|| missing(host, end))
     }
 
-    /// The batch that holds the first delta after `offset`, which is short of the log's end.
+    /// The batch that holds the first delta after `offset`, which must be before the log's end.
     pub fn sent_batch_after(&self, host: &ServerName, offset: u64) -> Result<SentBatch> {
         let batch = self.first(log(host).number(offset + 1)..log(host).end())?;
         batch.filter(|batch| batch.start().deltas <= offset).ok_or_else(|| missing(host, offset))
@@ -181,9 +211,10 @@ impl Rows {
 }
 
 impl OriginTables<'_> {
-    /// Adds a batch to the log for its host, and moves `cursors` past it.
+    /// Adds a batch to the log for its host, with a waiting receipt, and moves `cursors` past it.
     pub fn enqueue_outbound(&mut self, batch: &Batch, time: SteadyTime, cursors: &mut OutboxCursors) -> Result<()> {
-        let (header, last) = (batch.header(), batch.last());
+        let header = batch.header();
+        let last = batch.last();
         let host = &header.host;
         if batch.first().number == 1 {
             let start = cursors.end.deltas;
@@ -192,11 +223,13 @@ impl OriginTables<'_> {
                 .host()
                 .set_lane(last.lane, &Lane { origin: header.origin.clone(), host: host.clone(), admitted: 0 });
         }
-        self.push_outbound(batch, (time, Vec::new()), cursors)
+        self.push_outbound(batch, time, Vec::new(), cursors)
     }
 
-    /// Puts one batch in the place of the last few of the log, which were never sent and have dropped nothing.
+    /// Replaces the last batches of the log with `batch`, which has the same deltas. The `old`
+    /// batches must never have been sent, and have dropped nothing.
     pub fn gather_outbound(&mut self, old: &[SentBatch], batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
+        assert!(!old.is_empty(), "there are batches to gather");
         for sent in old {
             self.delete(log(&batch.header().host).number(sent.end.deltas));
             self.store.receipts().delete_batch_receipt(sent.last);
@@ -206,16 +239,21 @@ impl OriginTables<'_> {
             old.iter().flat_map(SentBatch::stretches).map(|(numbers, time)| (*numbers.start(), time)).collect();
         times.dedup_by_key(|(_, time)| *time);
         cursors.end = old[0].start();
-        self.push_outbound(batch, (old[0].time, times.split_off(1)), cursors)
+        self.push_outbound(batch, old[0].time, times.split_off(1), cursors)
     }
 
+    /// Stores a batch and its receipt at the end of the log. `time` and `later` are as in
+    /// [`SentBatch`].
     fn push_outbound(
         &mut self,
         batch: &Batch,
-        (time, later): (SteadyTime, Vec<(u64, SteadyTime)>),
+        time: SteadyTime,
+        later: Vec<(u64, SteadyTime)>,
         cursors: &mut OutboxCursors,
     ) -> Result<()> {
-        let (host, last, deltas) = (&batch.header().host, batch.last(), batch.delta_count());
+        let host = &batch.header().host;
+        let last = batch.last();
+        let deltas = batch.delta_count();
         let payload = self.put_payload(Owner::Sent(host.clone()), batch.bytes())?;
         let bytes = payload.length();
         cursors.end += Tally { deltas, bytes };
@@ -238,7 +276,8 @@ impl OriginTables<'_> {
         Ok(())
     }
 
-    /// Puts `batch` in the place of `old`, which was never sent and differs only by fewer dropped deltas.
+    /// Replaces `old`, which was never sent, with `batch`, which differs only in having more deltas
+    /// dropped.
     pub fn replace_outbound(&mut self, old: &SentBatch, batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
         let host = &batch.header().host;
         self.release_sent(old)?;
@@ -251,13 +290,16 @@ impl OriginTables<'_> {
         Ok(())
     }
 
-    /// Moves `cursors` past the oldest unsettled batch, which is acked and is kept.
+    /// Moves `cursors` past the oldest unsettled batch, which must be acked. The batch stays in the
+    /// log as a kept copy.
     pub fn settle_sent(&mut self, host: &ServerName, batch: &SentBatch, time: SteadyTime, cursors: &mut OutboxCursors) {
+        assert!(batch.end.deltas <= cursors.acked.deltas, "a batch is acked before it is settled");
         self.put(
             log(host).number(batch.end.deltas),
             &SentBatch { settled_at: Some(time), later: Vec::new(), ..batch.clone() },
         );
-        (cursors.settled, cursors.lane_start) = (batch.end, batch.end.deltas - batch.last.number);
+        cursors.settled = batch.end;
+        cursors.lane_start = batch.end.deltas - batch.last.number;
         self.store.receipts().collected(batch.last, 1);
         cursors.dropped -= batch.dropped();
         cursors.dropped_acked -= batch.dropped();
@@ -272,11 +314,13 @@ impl OriginTables<'_> {
         self.release_sent(batch)
     }
 
+    /// Frees a batch's payload, unless that is damaged.
     fn release_sent(&mut self, batch: &SentBatch) -> Result<()> {
         if batch.keeps_payload { Ok(()) } else { self.release_payload(&batch.payload) }
     }
 
-    /// A lazy write: an ack that a crash forgets is told again when the link starts.
+    /// Stores the cursors with the next commit, without making one due. If a crash loses an ack,
+    /// the host repeats it when the link starts.
     pub fn set_outbox_cursors(&mut self, host: &ServerName, cursors: &OutboxCursors) {
         self.put_lazily(outboxes().server(host), &(host.clone(), *cursors));
     }

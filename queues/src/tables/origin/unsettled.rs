@@ -1,4 +1,11 @@
-//! x
+//! What an origin remembers about deltas (writes) that it has accepted, while their host has yet to
+//! decide on them.
+//!
+//! A client may repeat a write, or delete and create a stream again, while the host is out of
+//! reach. These rows let the origin join a repeat to the delta that is already queued, and tell
+//! which lifetime of a stream a new delta is meant for. An idempotency key is reserved in the
+//! transaction that queues its delta, and freed in the one that settles or drops it. One further
+//! table explains a rare kind of dead letter.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Batch, DeltaId, Hash, IdempotencyKey, Rejection, Run, StreamRef};
@@ -9,20 +16,27 @@ use crate::engine::handle::OriginTables;
 use crate::engine::rows::Rows;
 use crate::tables::receipts::batches::{BatchReceipt, Waits};
 
-/// At the origin: an idempotency key, or a producer's number, whose delta has no outcome yet.
+/// An idempotency key, or a producer's number, whose delta has no outcome yet.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UnsettledKey {
+    /// The delta's `content` hash, which a repeat must share.
     pub content: Hash,
+    /// The hash of the delta's change and conditions.
     pub terms: Hash,
-    /// [`Rows::own_deletes`] when it was accepted.
+    /// The value of [`Rows::own_deletes`] when the delta was accepted.
     pub deletes: u64,
+    /// The delta that holds the key.
     pub id: DeltaId,
 }
 
-/// This server asked to create or delete the stream, so its copy may be of another incarnation than
-/// the one that its next delta is meant for.
+/// How long new deltas for a stream name no incarnation.
+///
+/// A delta is normally tied to the incarnation of its origin's copy. After this server has asked to
+/// create or delete the stream, that copy may be of another incarnation than the one that the next
+/// delta is meant for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Unpinned {
+    /// Until this create or delete has its outcome.
     UntilSettled(DeltaId),
     /// Until the copy has reached this index.
     UntilCopied(u64),
@@ -45,11 +59,12 @@ fn untaken_key(id: DeltaId) -> Key<Rejection> {
 }
 
 impl Rows {
-    /// At the origin: why a delta's records are a dead letter, although its host called it a duplicate.
+    /// Why a create's records became a dead letter although its host called the create a duplicate.
     pub fn untaken(&self, id: DeltaId) -> Result<Option<Rejection>> {
         self.get(untaken_key(id))
     }
 
+    /// The queued delta that holds `key` on this stream, if there is one.
     pub fn unsettled_key(&self, stream: &StreamRef, key: IdempotencyKey) -> Result<Option<UnsettledKey>> {
         self.get(unsettled_key(stream, key))
     }
@@ -59,16 +74,19 @@ impl Rows {
         Ok(self.get(deletes_key(stream))?.unwrap_or(0))
     }
 
+    /// How long new deltas for the stream name no incarnation, or `None` if they name the copy's.
     pub fn unpinned(&self, stream: &StreamRef) -> Result<Option<Unpinned>> {
         self.get(unpinned_key(stream))
     }
 }
 
 impl OriginTables<'_> {
+    /// Records why the records of the duplicate create `id` became a dead letter.
     pub fn set_untaken(&mut self, id: DeltaId, why: &Rejection) {
         self.put(untaken_key(id), why);
     }
 
+    /// Counts one more request by this server to delete the stream.
     pub fn count_own_delete(&mut self, stream: &StreamRef) -> Result<()> {
         self.put(deletes_key(stream), &(self.own_deletes(stream)? + 1));
         Ok(())
@@ -78,10 +96,11 @@ impl OriginTables<'_> {
         self.put(unsettled_key(stream, key), unsettled);
     }
 
-    /// Stores the receipt of a batch in which deltas have been dropped, and frees their keys so that no
-    /// repeat joins them.
+    /// Stores the receipt of a batch in which deltas have been dropped, and frees their keys so
+    /// that no repeat joins them.
     pub fn replace_batch_receipt(&mut self, batch: &Batch, waits: Waits) -> Result<()> {
-        let (last, host) = (batch.last(), &batch.header().host);
+        let last = batch.last();
+        let host = &batch.header().host;
         let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? else {
             return Err(StoreError::damaged(format_args!("the receipt of {last}")));
         };

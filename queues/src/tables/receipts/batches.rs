@@ -1,4 +1,10 @@
-//! What became of each delta, and the keys by which a repeat of one is known.
+//! The receipts that record what became of each delta (write), with one row for each batch.
+//!
+//! A batch is consecutive deltas of one lane, which numbers what one origin server sent to one
+//! host. Both servers store its receipt. The receipt starts as waiting, written in the transaction
+//! that queues the batch, and becomes settled with the host's signed outcomes, or abandoned.
+//! Clients look receipts up by delta id, and a host answers a resend from them. `retire` moves old
+//! ones out of the rows.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Batch, DeltaId, IdempotencyKey, Outcomes, Run, SealedOutcomes, ServerName, StreamName, decode};
@@ -8,17 +14,19 @@ use crate::base::table::{Key, Table};
 use crate::engine::handle::ReceiptTables;
 use crate::engine::rows::Rows;
 
-/// The deltas of one run, as far as a queue listing needs them.
+/// The stream and the lane numbers of one run, so that a queue can be listed without reading its
+/// payloads.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Span {
     pub stream: StreamName,
     pub first: u64,
     pub last: u64,
-    /// The numbers that were dropped, rising.
+    /// The lane numbers of the deltas that were dropped, in rising order.
     pub dropped: Vec<u64>,
 }
 
 impl Span {
+    /// Whether the delta with this lane number is in the run.
     pub fn holds(&self, number: u64) -> bool {
         (self.first..=self.last).contains(&number)
     }
@@ -31,23 +39,27 @@ impl Span {
 /// Where a batch waits for its outcomes.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Waits {
-    /// At an origin that is not the host: the offset in the sent log after it.
+    /// In the sent log of an origin that is not the host, with the offset just after the batch.
     Sent(u64),
-    /// At the host: its number in the FIFO.
+    /// In the host's inbound FIFO, with the number of its entry.
     Fifo(u64),
 }
 
 /// The receipts of one batch. Its origin and its host both keep them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum BatchReceipt {
+    /// The batch has no outcomes yet.
     Waiting {
         spans: Vec<Span>,
         waits: Waits,
-        /// At the origin, the keys that are free again once the batch is settled, by span.
+        /// At the origin, the idempotency keys to free once the batch is settled, each with the
+        /// index of its span.
         keys: Vec<(u32, IdempotencyKey)>,
     },
+    /// The host's signed outcomes.
     Settled(SealedOutcomes),
-    /// Its host was removed before it gave the outcomes, or has lost them.
+    /// The batch will never have outcomes: its host was removed before it gave them, or has lost
+    /// them.
     Abandoned(Vec<Span>),
 }
 
@@ -81,21 +93,24 @@ fn spans(batch: &Batch) -> Vec<Span> {
     batch.runs().iter().map(span).collect()
 }
 
-/// Keyed by the last delta of each batch.
+/// The prefix of the receipts, each keyed by the last delta of its batch. The value repeats that
+/// delta's number.
 pub(crate) fn receipts() -> Key<(u64, BatchReceipt)> {
     Key::new(Table::Receipts)
 }
 
 impl Rows {
-    /// The receipts of the batch that ends with `last`.
+    /// The receipt of the batch that ends with `last`, unless it has been retired.
     pub fn batch_receipt(&self, last: DeltaId) -> Result<Option<BatchReceipt>> {
         Ok(self.get(receipts().delta(last))?.map(|(_, receipt)| receipt))
     }
 
-    /// The first `limit` batches of the lane that end at or after `id`, each with its last number.
-    /// Those that are retired are read from the archive.
+    /// The receipts of the lane's first `limit` batches that end at or after `id`, each with its
+    /// last number. Retired ones are read from the archive.
     pub fn batch_receipts_from(&self, id: DeltaId, limit: usize) -> Result<Vec<(u64, BatchReceipt)>> {
-        let (_steady, mut found, mut id) = (self.steady(), Vec::new(), id);
+        let _latch = self.read_latch();
+        let mut found = Vec::new();
+        let mut id = id;
         while found.len() < limit && self.is_retired(id)? {
             let more = self.retired_receipts(id)?;
             let Some((last, _)) = more.last() else { break };
@@ -111,15 +126,18 @@ impl Rows {
 }
 
 impl ReceiptTables<'_> {
+    /// Stores the receipt of the batch that ends with `last`.
     pub fn set_batch_receipt(&mut self, last: DeltaId, receipt: BatchReceipt) {
         self.put(receipts().delta(last), &(last.number, receipt));
     }
 
+    /// Deletes the receipt of a batch that has been merged into another.
     pub fn delete_batch_receipt(&mut self, last: DeltaId) {
         self.delete(receipts().delta(last));
     }
 
-    /// Stores a batch's outcomes, or that it will have none, and frees the keys that it held meanwhile.
+    /// Stores a waiting batch's outcomes, or with `None` abandons it. Either way the idempotency
+    /// keys that it reserved are freed.
     pub fn settle_batch(&mut self, host: &ServerName, last: DeltaId, outcomes: Option<SealedOutcomes>) -> Result<()> {
         let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? else {
             return Err(StoreError::damaged(format_args!("the receipt of {last}")));

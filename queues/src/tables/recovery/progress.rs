@@ -1,5 +1,11 @@
-//! What a server keeps while it takes back what it has lost: whom it has yet to meet, which deltas came back as
-//! history, and the batches that origins had kept.
+//! The stored progress of a recovery, in which a host that has lost data gets it back from its
+//! peers.
+//!
+//! Followers return committed history, and origins return the batches of deltas (writes) that they
+//! had kept. These rows record which peers are still to be heard, which deltas came back as history
+//! and so must not commit twice, and which batches are staged to be applied again in their old
+//! order. Lamport stamps give that order. The host orders no new deltas from the start of a
+//! recovery until its end is on disk.
 
 use std::collections::BTreeMap;
 
@@ -10,43 +16,51 @@ use crate::base::error::Result;
 use crate::base::loss::{Loss, loss_key};
 use crate::base::table::{Key, Table};
 use crate::engine::handle::RecoveryTables;
-use crate::engine::meta::{PendingPeer, Recovery, pending_peers_key};
+use crate::engine::meta::{PendingPeer, RecoveryState, pending_peers_key};
 use crate::engine::rows::Rows;
 use crate::engine::store::Store;
 use crate::tables::host::fifo::HostEntry;
 
-/// What came back of one stream.
+/// What a recovery has got back of one stream. An index counts the stream's committed deltas.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RecoveredStream {
-    /// The index and the stamp that its last run reached.
+    /// The index that the last recovered run reached.
     pub index: u64,
+    /// The Lamport stamp that the last recovered run reached.
     pub lamport: u64,
-    /// Deltas through this index had committed, and are not to come back, since the peers have trimmed or deleted them.
+    /// The deltas through this index had committed but will not come back, because the peers have
+    /// trimmed or deleted them.
     pub skipped: u64,
-    /// Nor are those through this one with stamps below `resumed_at`, which are on another branch.
+    /// The deltas through this index that have stamps below `resumed_at` will not come back,
+    /// because they are on another branch.
     pub forked: u64,
-    /// Whatever committed in a stretch that did not come back has a lower stamp.
+    /// Every delta that committed in a part that did not come back has a lower stamp than this.
     pub resumed_at: u64,
-    /// The earliest place from which a peer can go on beyond a gap, and that peer.
+    /// The earliest place from which a peer has history beyond a gap, and that peer.
     pub nearest: Option<(Place, ServerName)>,
-    /// A run with no higher stamp than this is of a branch that has been given up, if it is not here.
+    /// A run that is not here, and whose stamp is no higher than this, is of a branch that has been
+    /// given up.
     pub disowned: u64,
 }
 
-/// A run that came back as history.
+/// A run that came back as history. If its origin sends its deltas again, their outcomes are made
+/// from this row.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RecoveredRun {
+    /// The lane number of the run's first slot.
     pub first: u64,
-    /// Its stream's index after it.
+    /// The stream's index after the run.
     pub index: u64,
-    /// For each of its slots, the stream's end after it if it committed.
+    /// For each slot, the stream's end after its delta, or `None` if that did not commit.
     pub tails: Vec<Option<Tail>>,
 }
 
-/// A batch that its origin had kept, with the outcomes that it once had here.
+/// A batch that came back from its origin, and waits to be applied again.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Staged {
+    /// The batch, with the time and the stamp that it had the first time.
     pub entry: HostEntry,
+    /// The outcomes that this server signed for the batch before the loss.
     pub outcomes: SealedOutcomes,
 }
 
@@ -54,46 +68,52 @@ fn recovered_key(stream: &StreamRef) -> Key<RecoveredStream> {
     Key::new(Table::RecoveredStreams).stream(stream)
 }
 
-/// Keyed by the last number of each.
+/// The prefix of the recovered runs of one stream in the lane of `id`, each keyed by its last
+/// number.
 fn recovered_runs(stream: &StreamRef, id: DeltaId) -> Key<RecoveredRun> {
     Key::new(Table::RecoveredRuns).number(id.lane.0).stream(stream)
 }
 
-/// The last number of a lane that came back.
+/// The key of the highest number in the lane of `id` that came back as history.
 fn recovered_lane(id: DeltaId) -> Key<u64> {
     Key::new(Table::RecoveredRuns).number(id.lane.0)
 }
 
-/// The last number of a lane that may have come before a loss, and whose origin had no outcome for it.
+/// The key of the last number in the lane of `id` that may have arrived before a loss, and for
+/// which its origin had no outcome.
 fn doubt_key(origin: &ServerName, id: DeltaId) -> Key<u64> {
     Key::new(Table::Doubts).server(origin).number(id.lane.0)
 }
 
-/// An incarnation that was deleted while a peer had yet to be met.
+/// The key that marks an incarnation as deleted while a peer had yet to be compared with.
 fn ended_key(stream: &StreamRef, life: Incarnation) -> Key<bool> {
     Key::new(Table::Ended).stream(stream).number(life.0)
 }
 
-/// In the order in which they first applied.
+/// The key of a staged batch. Keys sort by stamp, which is the order in which the batches were
+/// first applied.
 fn staged_key(entry: &HostEntry) -> Key<Staged> {
     Key::new(Table::Staged).number(entry.lamport).delta(entry.last)
 }
 
 impl Rows {
+    /// What has come back of a stream. The default if nothing has.
     pub fn recovered(&self, stream: &StreamRef) -> Result<RecoveredStream> {
         Ok(self.get(recovered_key(stream))?.unwrap_or_default())
     }
 
-    /// Whether a delta may have been applied in what was lost, unknown to its origin.
+    /// Whether a delta may have been applied in what was lost, without its origin learning the
+    /// outcome.
     pub fn is_in_doubt(&self, origin: &ServerName, id: DeltaId) -> Result<bool> {
         Ok(self.get(doubt_key(origin, id))? >= Some(id.number))
     }
 
+    /// Whether this incarnation was deleted while a peer had yet to be compared with.
     pub fn has_ended(&self, stream: &StreamRef, life: Incarnation) -> Result<bool> {
         Ok(self.get(ended_key(stream, life))?.is_some())
     }
 
-    /// The first run of the delta's lane and stream that came back and does not end before it.
+    /// The first recovered run of `stream`, in the lane of `id`, that ends at or after `id`.
     pub fn recovered_run(&self, stream: &StreamRef, id: DeltaId) -> Result<Option<RecoveredRun>> {
         if self.get(recovered_lane(id))? < Some(id.number) {
             return Ok(None);
@@ -108,10 +128,14 @@ impl Store {
         self.meta.recovery.cause
     }
 
+    /// The Lamport stamp from which the stamps of FIFO entries that arrived during a recovery
+    /// count.
     pub fn stamp_base(&self) -> u64 {
         self.meta.recovery.base
     }
 
+    /// Whether the FIFO entry with this number is from before a loss, and so may have been applied
+    /// in what was lost.
     pub fn is_old_entry(&self, number: u64) -> bool {
         number < self.meta.recovery.old_entries
     }
@@ -127,7 +151,7 @@ impl Store {
         self.is_ordering
     }
 
-    /// The commit index through here is known to be from before the last loss.
+    /// The position through which the commit index is known to be from before the last loss.
     pub fn trusted(&self) -> Position {
         self.meta.recovery.trusted
     }
@@ -142,33 +166,42 @@ impl Store {
         self.meta.forks
     }
 
-    /// The batches that are staged.
+    /// The number of batches that are staged.
     pub fn staged(&self) -> u64 {
         self.meta.recovery.staged
     }
 
+    /// The staged batch with the lowest stamp.
     pub fn first_staged(&self) -> Result<Option<Staged>> {
-        let (Recovery { staged, staged_from, .. }, all) = (&self.meta.recovery, || Key::new(Table::Staged));
-        if *staged == 0 { Ok(None) } else { self.first(all().number(*staged_from)..all().end()) }
+        let RecoveryState { staged, staged_from, .. } = self.meta.recovery;
+        if staged == 0 {
+            return Ok(None);
+        }
+        self.first(Key::new(Table::Staged).number(staged_from)..Key::new(Table::Staged).end())
     }
 }
 
 impl RecoveryTables<'_> {
-    /// The FIFO's entries before `old_entries` are from before the loss.
+    /// Starts a recovery, and stops the server from ordering deltas. The FIFO's entries numbered
+    /// below `old_entries` are from before the loss.
     pub fn begin_recovery(&mut self, cause: Loss, old_entries: u64) {
         let recovery = &mut self.store.meta.recovery;
-        (recovery.cause, recovery.old_entries) = (Some(cause), recovery.old_entries.max(old_entries));
+        recovery.cause = Some(cause);
+        recovery.old_entries = recovery.old_entries.max(old_entries);
         self.store.is_ordering = false;
         self.hurry();
     }
 
-    /// The entries that came meanwhile get stamps above all that came back.
+    /// Ends a recovery. The FIFO entries that arrived meanwhile get stamps above all that came
+    /// back.
     pub fn end_recovery(&mut self) {
         self.store.meta.recovery.base = self.store.take_stamps(self.store.meta.recovery.reserved);
         self.store.meta.recovery.cause = None;
         self.hurry();
     }
 
+    /// Reserves `count` stamps for a batch that arrives during a recovery. Returns the first, as an
+    /// offset from the base that the end of the recovery will fix.
     pub(crate) fn reserve_stamps(&mut self, count: u64) -> u64 {
         self.store.meta.recovery.reserved += count;
         self.store.meta.recovery.reserved - count
@@ -192,18 +225,22 @@ impl RecoveryTables<'_> {
         self.store.is_ordering = true;
     }
 
+    /// Records that the lane's deltas through `through` may have been applied in what was lost.
     pub fn set_in_doubt(&mut self, origin: &ServerName, through: DeltaId) {
         self.put(doubt_key(origin, through), &through.number);
     }
 
+    /// Records that an incarnation was deleted while a peer had yet to be compared with.
     pub fn set_ended(&mut self, stream: &StreamRef, life: Incarnation) {
         self.put(ended_key(stream, life), &true);
     }
 
+    /// Records that the commit index through `position` is from before the loss.
     pub fn set_trusted(&mut self, position: Position) {
         self.store.meta.recovery.trusted = position;
     }
 
+    /// Changes the record of what has come back of a stream.
     pub fn update_recovered(&mut self, stream: &StreamRef, change: impl FnOnce(&mut RecoveredStream)) -> Result<()> {
         let mut recovered = self.recovered(stream)?;
         change(&mut recovered);
@@ -212,44 +249,51 @@ impl RecoveryTables<'_> {
         Ok(())
     }
 
+    /// Records a run that came back as history and ends with the delta `last`.
     pub fn set_recovered_run(&mut self, stream: &StreamRef, last: DeltaId, run: &RecoveredRun) -> Result<()> {
         self.put(recovered_lane(last), &self.get(recovered_lane(last))?.unwrap_or(0).max(last.number));
         self.put(recovered_runs(stream, last).number(last.number), run);
         Ok(())
     }
 
-    /// Once its deltas have their outcomes.
+    /// Deletes the record of a recovered run, once its deltas have their outcomes.
     pub fn clear_recovered_run(&mut self, stream: &StreamRef, last: DeltaId) {
         self.delete(recovered_runs(stream, last).number(last.number));
     }
 
+    /// Counts one more settled fork.
     pub fn count_fork(&mut self) {
         self.store.meta.forks += 1;
         self.hurry();
     }
 
+    /// Stores a batch that came back from its origin, to be applied again.
     pub fn stage(&mut self, staged: &Staged) {
         let recovery = &mut self.store.meta.recovery;
-        (recovery.staged, recovery.staged_from) = (recovery.staged + 1, recovery.staged_from.min(staged.entry.lamport));
+        recovery.staged += 1;
+        recovery.staged_from = recovery.staged_from.min(staged.entry.lamport);
         self.put(staged_key(&staged.entry), staged);
     }
 
-    /// Removes the first. Its payload now belongs to whoever applied it.
+    /// Removes the first staged batch, whose entry this is. Its payload now belongs to the caller.
     pub fn unstage(&mut self, entry: &HostEntry) {
         let recovery = &mut self.store.meta.recovery;
-        (recovery.staged, recovery.staged_from) = (recovery.staged - 1, entry.lamport);
+        assert!(recovery.staged > 0, "there is a staged batch to remove");
+        recovery.staged -= 1;
+        recovery.staged_from = entry.lamport;
         self.delete(staged_key(entry));
     }
 }
 
 impl Rows {
-    /// A loss that the protocol has not taken up yet.
+    /// A loss that was recorded before this start, and that the protocol has yet to act on.
     pub fn new_loss(&self) -> Result<Option<Loss>> {
         self.get(loss_key())
     }
 }
 
 impl RecoveryTables<'_> {
+    /// Deletes the record of a loss, once the protocol has acted on it.
     pub fn clear_new_loss(&mut self) {
         self.delete(loss_key());
     }

@@ -1,4 +1,9 @@
-//! Invites, and the peers that they have made.
+//! The invites that this server has issued, and the peers that have joined by them.
+//!
+//! An invite is a single-use code with which another server becomes a peer. Only a hash of its
+//! secret is stored. Using an invite spends it and records the new peer in one transaction. That
+//! peer is called a guest until the configuration file names it. The caller checks an invite's
+//! expiry and era.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Era, Grants, Hash, PublicKey, ServerName};
@@ -12,11 +17,15 @@ use crate::engine::rows::Rows;
 /// An invite that has not been used.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct OpenInvite {
+    /// The hash of the guest's name and the invite's secret.
     pub id: Hash,
+    /// The name under which the invited server joins.
     pub guest: ServerName,
+    /// What the guest may do once it has joined.
     pub grants: Grants,
     pub expires_at: SteadyTime,
-    /// It is void in any other, since it may have been used in what was lost.
+    /// The server's era when it issued the invite. The era changes after a loss of data, which
+    /// voids the invite, since it may have been used in what was lost.
     pub era: Era,
 }
 
@@ -32,7 +41,7 @@ fn open() -> Key<OpenInvite> {
     Key::new(Table::Invites)
 }
 
-/// In an index that is kept for ever.
+/// The key of the record of who used an invite. Such rows are kept for ever.
 fn used(id: &Hash) -> Key<(ServerName, PublicKey)> {
     Key::new(Table::UsedInvites).bytes(id.as_bytes())
 }
@@ -50,7 +59,7 @@ impl Rows {
         self.get(open().bytes(id.as_bytes()))
     }
 
-    /// The name and the key that joined with it.
+    /// The name and the key of the server that joined with the invite `id`, if it has been used.
     pub fn user_of_invite(&self, id: &Hash) -> Result<Option<(ServerName, PublicKey)>> {
         self.get(used(id))
     }
@@ -69,13 +78,15 @@ impl TrustTables<'_> {
         self.delete(open().bytes(id.as_bytes()));
     }
 
-    /// One transaction spends the invite and makes the peer, so a crash leaves both or neither.
+    /// Spends an invite, and makes the server with `key` a guest. Both are in one transaction, so a
+    /// crash leaves both or neither.
     pub fn use_invite(&mut self, OpenInvite { id, guest, grants, .. }: OpenInvite, key: PublicKey) {
         self.remove_invite(&id);
         self.put(used(&id), &(guest.clone(), key));
         self.put(guests().server(&guest), &Guest { name: guest, key, grants });
     }
 
+    /// Deletes a guest's row. The record that it used its invite stays.
     pub fn remove_guest(&mut self, name: &ServerName) {
         self.delete(guests().server(name));
     }

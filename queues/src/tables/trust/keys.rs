@@ -1,5 +1,10 @@
-//! Every key that a server has had here. Links and relays take only the present one, but history that an earlier
-//! one signed stays, and must still verify.
+//! Every public key that this server and each of its peers is known to have had.
+//!
+//! Links and relays accept only a server's present key. But history that an earlier key signed
+//! stays for ever and must still verify, so keys are never forgotten. Keys come from the
+//! configuration, and from lineages, the signed chains of key rotations that the caller has
+//! verified. Once a server has rotated away from a key, nothing makes that key its present one
+//! again.
 
 use std::collections::BTreeMap;
 
@@ -11,13 +16,15 @@ use crate::base::table::{Key, Table};
 use crate::engine::handle::TrustTables;
 use crate::engine::rows::Rows;
 
+/// The row with one server's keys.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Keyring {
-    /// The present one first.
+    /// All the server's keys, the present one first.
     keys: Vec<PublicKey>,
-    /// Those that it has rotated away from. The settings cannot bring one of them back.
+    /// The keys that the server has rotated away from. The configuration cannot bring one of them
+    /// back.
     superseded: Vec<PublicKey>,
-    /// What shows that to others.
+    /// The signed rotations, to pass on to other servers.
     lineage: Lineage,
 }
 
@@ -26,11 +33,12 @@ struct Keyring {
 pub struct KnownKeys(BTreeMap<ServerName, Keyring>);
 
 impl KnownKeys {
-    /// The present one first.
+    /// All the keys of `server`, the present one first. Empty if the server is not known.
     pub fn of(&self, server: &ServerName) -> &[PublicKey] {
         self.0.get(server).map_or(&[], |ring| &ring.keys)
     }
 
+    /// Whether `server` has rotated away from `key`.
     pub fn is_superseded(&self, server: &ServerName, key: &PublicKey) -> bool {
         self.0.get(server).is_some_and(|ring| ring.superseded.contains(key))
     }
@@ -40,12 +48,13 @@ impl KnownKeys {
         self.0.get(server).is_some_and(|ring| ring.lineage.includes(lineage))
     }
 
-    /// One that takes the word of `host` under any key that it has had.
+    /// A verifier that accepts the signature of `host` under any key that it has had.
     pub fn checker(&self, host: &ServerName) -> ProofVerifier {
         ProofVerifier::new(host.clone(), self.of(host))
     }
 
-    /// Whether `run` has its origin's seal. For an origin that is not known, the host's word does.
+    /// Whether `run` carries its origin's signature. If no key is known for the origin, the run is
+    /// allowed on the strength of its host's commit notice.
     pub fn allow_author(&self, placement: &Placement, host: &ServerName, run: &Run) -> bool {
         let keys = self.of(&placement.origin);
         keys.is_empty() || keys.iter().any(|key| placement.verify_author(key, host, run).is_ok())
@@ -57,6 +66,7 @@ fn keyrings() -> Key<Keyring> {
 }
 
 impl Keyring {
+    /// Moves or adds `key` to the front of the keys.
     fn make_present(&mut self, key: PublicKey) {
         self.keys.retain(|known| *known != key);
         self.keys.insert(0, key);
@@ -64,13 +74,14 @@ impl Keyring {
 }
 
 impl Rows {
-    /// Those of all servers that are or were peers, and have had more than one key.
+    /// The lineages of all the servers that are or were peers, and have had more than one key.
     pub fn lineages(&self) -> Result<Vec<Lineage>> {
         let rings = self.scan(keyrings().all(), usize::MAX)?;
         Ok(rings.into_iter().map(|ring| ring.lineage).filter(|lineage| lineage.steps() > 0).collect())
     }
 
-    /// Checks that the server `name` has run on these rows with `key`, if it has run on them at all.
+    /// Checks that the server `name` has run on these rows with `key`, if it has run on them at
+    /// all.
     pub fn check_own_key(&self, name: &ServerName, key: &PublicKey) -> Result<()> {
         match self.get(keyrings().server(name))? {
             Some(ring) if !ring.keys.contains(key) => Err(StoreError::OtherKey(name.clone())),
@@ -80,7 +91,8 @@ impl Rows {
 }
 
 impl TrustTables<'_> {
-    /// Makes the given keys the present ones, unless they are superseded. Gives all that these servers have had.
+    /// Makes each configured key its server's present one, unless it is superseded. Returns all the
+    /// keys that these servers have had.
     pub fn learn_keys(&mut self, given: impl IntoIterator<Item = (ServerName, PublicKey)>) -> Result<KnownKeys> {
         let mut known = KnownKeys::default();
         for (server, key) in given {
@@ -88,6 +100,7 @@ impl TrustTables<'_> {
             if ring.keys.first() != Some(&key) && !ring.superseded.contains(&key) {
                 ring.make_present(key);
                 self.put_lazily(keyrings().server(&server), &ring);
+                // A first key can be read from the configuration again, but a former one cannot.
                 if ring.keys.len() > 1 {
                     self.hurry();
                 }
@@ -97,7 +110,7 @@ impl TrustTables<'_> {
         Ok(known)
     }
 
-    /// Puts on record what a lineage has proved of `server`, and tells whether any of that is new.
+    /// Stores what a verified lineage has proved of `server`. Returns whether any of it was new.
     pub fn learn_descent(&mut self, server: &ServerName, descent: &Descent) -> Result<bool> {
         let old = self.get(keyrings().server(server))?.unwrap_or_default();
         let mut ring = old.clone();
@@ -106,7 +119,9 @@ impl TrustTables<'_> {
         }
         ring.make_present(descent.present);
         for key in &descent.former {
-            ring.keys.extend(Some(*key).filter(|key| !ring.keys.contains(key)));
+            if !ring.keys.contains(key) {
+                ring.keys.push(*key);
+            }
         }
         ring.superseded.extend(descent.superseded.iter().filter(|key| !old.superseded.contains(key)));
         if !ring.lineage.includes(&descent.proof) {
