@@ -1,4 +1,9 @@
-//! `tidepost cluster`, with `--json`.
+//! The JSON of `/v1/admin/cluster` and of `tidepost cluster`, converted from the replicator's
+//! types.
+//!
+//! A cluster is one logical server on several machines, its members. The member that holds the
+//! role, a lease in an external role log, is the coordinator and serves requests. It copies each
+//! commit to the members' journals, and acknowledges a write only once every in-sync member has it.
 
 use std::collections::BTreeSet;
 
@@ -13,57 +18,68 @@ use super::Finding;
 /// A cluster, as the member that answers sees it.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct ClusterBody {
+    /// The member that answers.
     #[schema(value_type = String)]
     pub(crate) member: MemberName,
-    /// `coordinator`, `taking_over`, `standby`, `rebuilding`, `removed`, `role_log_lost`, `foreign_role_log`, `failed`
-    /// or `stopped`.
+    /// `coordinator`, `taking_over`, `standby`, `rebuilding`, `removed`, `role_log_lost`,
+    /// `foreign_role_log`, `failed` or `stopped`.
     pub(crate) state: String,
     /// Why the state is `failed`.
     pub(crate) error: Option<String>,
     /// The holder of the role, whose lease may have expired.
     #[schema(value_type = Option<String>)]
     pub(crate) coordinator: Option<MemberName>,
-    /// Whether this member has heard that one lately, or is it.
+    /// Whether this member has heard the coordinator lately, or is the coordinator.
     pub(crate) hears_coordinator: bool,
+    /// The coordinator's epoch. Each claim of the role has a higher one.
     pub(crate) epoch: u64,
-    /// The members that hold all that was acknowledged, the coordinator too, by name.
+    /// The members that have all that was acknowledged, including the coordinator, sorted by name.
     #[schema(value_type = Vec<String>)]
     pub(crate) in_sync: Vec<MemberName>,
     /// The members that have failed, and that writes still wait for.
     #[schema(value_type = Vec<String>)]
     pub(crate) waits_for: Vec<MemberName>,
-    /// In the order in which they would take over. It is empty until the role log has been read.
+    /// The roster, in the order in which its members would take over. It is empty until the role
+    /// log has been read.
     pub(crate) members: Vec<MemberBody>,
+    /// The setting `cluster.min_in_sync`.
     pub(crate) min_in_sync: u64,
+    /// The length of the coordinator's lease, in seconds.
     pub(crate) lease_s: f64,
-    /// The last entry in this member's journal, and the last in its store.
+    /// The number of the last entry in this member's journal.
     pub(crate) head: u64,
+    /// The number of the last journal entry that this member has applied to its store.
     pub(crate) applied: u64,
     pub(crate) journal_bytes: u64,
+    /// The URL of the role log.
     pub(crate) roles: String,
     /// Why the role log could not be reached, if the last try failed.
     pub(crate) role_log_error: Option<String>,
-    /// Worst first.
+    /// What needs an operator's attention, worst first.
     pub(crate) findings: Vec<Finding>,
 }
 
-/// Only the coordinator knows the last four.
+/// One member of the roster. Only the coordinator knows `link`, `lag`, `heard_s` and `last_error`.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct MemberBody {
     #[schema(value_type = String)]
     pub(crate) name: MemberName,
+    /// Where the other members dial this one.
     pub(crate) address: String,
     pub(crate) api_url: String,
     pub(crate) in_sync: bool,
     /// `up`, `rebuilding`, `stalled` or `down`.
     pub(crate) link: Option<String>,
-    /// The entries of the journal that it has not synced.
+    /// The number of journal entries that the member has not synced.
     pub(crate) lag: Option<u64>,
+    /// Seconds since the coordinator last heard the member.
     pub(crate) heard_s: Option<u64>,
     pub(crate) last_error: Option<String>,
 }
 
 impl ClusterBody {
+    /// `roles` is the URL of the role log. `is_running` is false if a command has opened the
+    /// directory of a stopped member.
     pub(crate) fn new(status: &ClusterStatus, roles: String, is_running: bool, findings: Vec<Finding>) -> Self {
         let state = match status.state {
             _ if !is_running => "stopped",
@@ -119,52 +135,61 @@ impl From<&MemberStatus> for MemberBody {
     }
 }
 
-/// The member to turn to.
+/// The member that serves requests.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Coordinator {
     #[schema(value_type = String)]
     pub(crate) member: MemberName,
-    /// Where its API is.
+    /// The URL of the member's API.
     pub(crate) url: String,
 }
 
+/// An invite with which one machine can become a member.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct MemberInvited {
     #[schema(value_type = String)]
     pub(crate) member: MemberName,
+    /// A secret: whoever uses it gets the server's key.
     pub(crate) invite: String,
 }
 
+/// The result of giving the role to another member.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct HandedOver {
+    /// The member that gave up the role.
     #[schema(value_type = String)]
     pub(crate) from: MemberName,
+    /// The member that takes the role.
     #[schema(value_type = String)]
     pub(crate) coordinator: MemberName,
 }
 
+/// The result of taking a member off the roster.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct MemberRemoval {
     #[schema(value_type = String)]
     pub(crate) member: MemberName,
     pub(crate) dry_run: bool,
-    /// The members that are in sync without it.
+    /// The members that remain in sync.
     #[schema(value_type = Vec<String>)]
     pub(crate) in_sync: Vec<MemberName>,
 }
 
+/// The result of making one member the only one in sync.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct ForcedRecovery {
-    /// The one that is now alone in sync.
+    /// The member that is now alone in sync.
     #[schema(value_type = String)]
     pub(crate) member: MemberName,
     pub(crate) dry_run: bool,
-    /// False if it held all that was acknowledged.
+    /// False if the member had all that was acknowledged.
     pub(crate) may_lose: bool,
+    /// The members that were in sync before.
     #[schema(value_type = Vec<String>)]
     pub(crate) was_in_sync: Vec<MemberName>,
-    /// The last entry that it has, and the epoch that numbered it.
+    /// The number of the member's last journal entry.
     pub(crate) head: u64,
+    /// The epoch in which the entry `head` was written.
     pub(crate) head_epoch: u64,
 }
 

@@ -1,16 +1,22 @@
-//! Invites, rotations and bundles.
+//! The JSON with which servers become peers and stay in touch without a link.
+//!
+//! An invite is a single-use secret with which another server makes itself a peer. A rotation
+//! replaces this server's key. A bundle is a file that carries replication traffic between two
+//! peers; its contents are counted in deltas, each one atomic write. The types that hold an invite
+//! have no `Debug`, so that none can reach a log.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Pattern, ServerName};
 use utoipa::ToSchema;
 
-/// Who may join, and with which grants here.
+/// A request for an invite: who may join, and what that peer may do to the streams hosted here.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Invitation {
+    /// The server that may use the invite.
     #[schema(value_type = String)]
     pub(crate) name: ServerName,
-    /// Where it can dial this server.
+    /// Where the invited server can dial this one.
     pub(crate) address: String,
     #[schema(value_type = Option<Vec<String>>)]
     pub(crate) read: Option<Vec<Pattern>>,
@@ -18,20 +24,22 @@ pub(crate) struct Invitation {
     pub(crate) append: Option<Vec<Pattern>>,
     #[schema(value_type = Option<Vec<String>>)]
     pub(crate) write: Option<Vec<Pattern>>,
-    /// `24h` by default.
+    /// How long the invite is valid. The default is `24h`.
     pub(crate) expires: Option<String>,
 }
 
+/// An invite that has been made.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct Invited {
+    /// The server that may use the invite.
     #[schema(value_type = String)]
     pub(crate) name: ServerName,
-    /// A secret.
+    /// The secret to give to that server's operator.
     pub(crate) invite: String,
     pub(crate) expires_in_s: f64,
 }
 
-/// An invite, and the inviter's grants here.
+/// A request to use an invite, with what the inviter may do to the streams hosted here.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct JoinRequest {
@@ -44,23 +52,30 @@ pub(crate) struct JoinRequest {
     pub(crate) write: Option<Vec<Pattern>>,
 }
 
+/// The result of replacing this server's key.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Rotated {
+    /// The new public key.
     pub(crate) key: String,
-    /// Null if it was lost, so that each peer must be told the new one.
+    /// The public key before. Null if that key was lost, so that each peer must be told the new
+    /// one.
     pub(crate) former_key: Option<String>,
 }
 
 /// What a bundle holds. Counts are of deltas.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Exported {
+    /// Deltas on their way to their host.
     pub(crate) deltas: u64,
+    /// Deltas whose outcome is on its way back to their origin.
     pub(crate) outcomes: u64,
+    /// Committed deltas, for the peer's copies.
     pub(crate) history: u64,
+    /// The size of the file.
     pub(crate) bytes: u64,
     /// Whether the size limit left something out.
     pub(crate) partial: bool,
-    /// Whether damage did.
+    /// Whether something was left out because it is damaged.
     #[serde(default)]
     pub(crate) damaged: bool,
 }
@@ -72,7 +87,8 @@ impl From<tidepost_replicator::Exported> for Exported {
     }
 }
 
-/// How an export ended. It follows the bundle, since that is not known before.
+/// How an export ended. The report follows the bundle in the answer, because the HTTP status has
+/// been sent by the time that the result is known.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum ExportReport {
@@ -81,9 +97,11 @@ pub(crate) enum ExportReport {
 }
 
 impl ExportReport {
-    /// Its JSON is padded with spaces to this length.
+    /// The length to which the report is padded with spaces, so that a client can cut it off the
+    /// end.
     pub(crate) const BYTES: usize = 4096;
 
+    /// A report of an error, whose text is shortened to fit in [`Self::BYTES`].
     pub(crate) fn failure(cause: &impl ToString) -> Self {
         // JSON takes at most six bytes for a character.
         Self::Error(cause.to_string().chars().take(Self::BYTES / 8).collect())
@@ -99,31 +117,32 @@ impl ExportReport {
 /// What an import did. Counts are of deltas.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Imported {
-    /// Null if the bundle did not get as far as proving who wrote it.
+    /// The peer that wrote the bundle. Null if the import ended before that was proved.
     #[schema(value_type = Option<String>)]
     pub(crate) from: Option<ServerName>,
-    /// New for the streams hosted here.
+    /// New deltas for the streams hosted here.
     pub(crate) deltas: u64,
-    /// Newly settled, of those that were submitted here.
+    /// Deltas that were submitted here and now have their outcome.
     pub(crate) outcomes: u64,
-    /// New in the copies here.
+    /// New deltas in the copies here.
     pub(crate) history: u64,
-    /// Kept for other servers.
+    /// Deltas that are stored to be passed on to other servers.
     pub(crate) carried: u64,
-    /// Kept until a gap is filled, or until they can be taken.
+    /// Deltas that are stored until those before them arrive, or until they can be taken.
     pub(crate) waiting: u64,
-    /// Here already, or no longer needed.
+    /// Deltas that were here already, or are no longer needed.
     pub(crate) known: u64,
-    /// Not taken for want of room.
+    /// Deltas for which there was no room. They need another import.
     pub(crate) left: u64,
-    /// Sent before their host lost data. They come again.
+    /// Deltas that were sent before their host lost data. Their sender will send them again.
     pub(crate) stale: u64,
+    /// Deltas that failed a check.
     pub(crate) refused: u64,
-    /// Why the last of those was refused.
+    /// Why the last refused delta failed.
     pub(crate) reason: Option<String>,
-    /// Whether it answered a question of a recovery.
+    /// Whether the bundle answered a question that a recovery here had asked.
     pub(crate) answered: bool,
-    /// Whether it is no newer than one that was imported before.
+    /// Whether the bundle is no newer than one that was imported before.
     pub(crate) old: bool,
 }
 

@@ -1,43 +1,53 @@
-//! A Durable Streams offset: opaque to clients, and sorting as the records do.
+//! The offset of the Durable Streams protocol, with which a client says where to read on.
+//!
+//! Clients treat an offset as opaque text, but may compare two, so the text of one stream's offsets
+//! sorts as their records do. An offset means the same at every server. It names the incarnation
+//! (one lifetime of the stream's name) and the version (the number of the last record read).
 
 use std::fmt;
 
 use tidepost_wire::{Hash, Incarnation, Tail};
 
-/// The place after a version of one incarnation of a stream, in one history of it.
+/// The point just after one version of a stream, in one history of that stream.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Offset {
     pub(crate) incarnation: Incarnation,
     pub(crate) version: u64,
-    /// The start of the history hash at `version`. A restore or a repair can give the same version to other records,
-    /// and this tells the two apart. It is absent at version 0, where the incarnation says all, and in an offset from a
-    /// server that did not know the hash.
+    /// The first 8 bytes of the history hash at `version`. A restore or a repair can give the same
+    /// version to other records, and this tells the two apart. It is absent at version 0, where
+    /// there is no history, and in an offset from a server that did not know the hash.
     pub(crate) history: Option<u64>,
 }
 
 impl Offset {
-    /// The start of whichever stream has the name. The protocol forbids a server to give out `-1`, which means the same.
+    /// The start of whichever stream has the name. It stands for `-1`, which the protocol forbids a
+    /// server to give out.
     pub(crate) const START: Self = Self { incarnation: Incarnation(0), version: 0, history: None };
 
     pub(crate) fn new(incarnation: Incarnation, version: u64, hash: Option<Hash>) -> Self {
         Self { incarnation, version, history: hash.filter(|_| version > 0).map(start_of) }
     }
 
+    /// The offset at the end of a stream.
     pub(crate) fn of(tail: Tail, hash: Option<Hash>) -> Self {
         Self::new(tail.incarnation, tail.version, hash)
     }
 
+    /// Reads what `Display` writes: two or three fields of fixed width, joined by `_`.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (incarnation, version, history) = match text.split('_').collect::<Vec<_>>()[..] {
             [incarnation, version] => (incarnation, version, None),
             [incarnation, version, history] => (incarnation, version, Some(hex(history)?)),
             _ => return None,
         };
-        let version = Some(version).filter(|digits| digits.len() == 20)?.parse().ok()?;
+        if version.len() != 20 {
+            return None;
+        }
+        let version = version.parse().ok()?;
         Some(Self { incarnation: Incarnation(hex(incarnation)?), version, history })
     }
 
-    /// Whether the two are known to be of different histories. Both must be at the same version.
+    /// Whether the two offsets are known to be of different histories. Both must be at one version.
     pub(crate) fn contradicts(&self, other: &Self) -> bool {
         assert_eq!(self.version, other.version, "hashes are compared only at one version");
         self.history.zip(other.history).is_some_and(|(ours, theirs)| ours != theirs)
@@ -48,8 +58,12 @@ fn start_of(hash: Hash) -> u64 {
     u64::from_be_bytes(hash.start())
 }
 
+/// Reads a field of exactly 16 hexadecimal digits.
 fn hex(digits: &str) -> Option<u64> {
-    u64::from_str_radix(Some(digits).filter(|digits| digits.len() == 16)?, 16).ok()
+    if digits.len() != 16 {
+        return None;
+    }
+    u64::from_str_radix(digits, 16).ok()
 }
 
 impl fmt::Display for Offset {
@@ -72,7 +86,8 @@ mod tests {
                 let version = rng.u64(..) >> rng.u32(..64);
                 Offset { incarnation, version, history: rng.bool().then(|| rng.u64(..)) }
             };
-            let (a, b) = (offset(), offset());
+            let a = offset();
+            let b = offset();
             assert_eq!(Offset::parse(&a.to_string()), Some(a));
             assert!(a.version == b.version || (a.version < b.version) == (a.to_string() < b.to_string()));
             assert_eq!(Offset::parse(&a.to_string()[1..]), None);

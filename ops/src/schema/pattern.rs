@@ -1,4 +1,8 @@
-//! Choosing streams by name and host, for a token's grants and for filters.
+//! A pattern that chooses streams by their name and their host, such as `orders/*@north`.
+//!
+//! It has two uses, which differ only for a pattern that names no host. As a token's grant, such a
+//! pattern covers the default host alone, so that a grant is never wider than it looks. As a filter
+//! of the feed or of a queue listing, it covers every host.
 
 use std::fmt;
 use std::str::FromStr;
@@ -14,24 +18,27 @@ pub(crate) struct StreamPattern {
     hosts: Hosts,
 }
 
+/// The part of a pattern after its `@`.
 #[derive(Debug, Clone, PartialEq)]
 enum Hosts {
-    /// In a grant this means the default host, as it does in a stream's name. In a filter it means all.
+    /// The pattern has no `@`. A grant then means the default host, and a filter means all hosts.
     Unstated,
     All,
     One(ServerName),
 }
 
 impl StreamPattern {
+    /// The filter that lets every stream through.
     pub(crate) fn all() -> Self {
         Self { name: Pattern::all(), hosts: Hosts::Unstated }
     }
 
+    /// Whether the pattern has no `@`.
     pub(crate) fn is_bare(&self) -> bool {
         self.hosts == Hosts::Unstated
     }
 
-    /// As a filter: the pattern for the name, and the host if it is only for one.
+    /// Splits a filter into the pattern for the name, and the host if it names exactly one.
     pub(crate) fn into_parts(self) -> (Pattern, Option<ServerName>) {
         match self.hosts {
             Hosts::One(host) => (self.name, Some(host)),
@@ -39,12 +46,12 @@ impl StreamPattern {
         }
     }
 
-    /// As a filter.
+    /// Whether the pattern, as a filter, lets `stream` through.
     pub(crate) fn matches(&self, stream: &StreamRef) -> bool {
         self.grants(stream, &stream.host)
     }
 
-    /// As a token's grant.
+    /// Whether the pattern, as a token's grant, covers `stream`.
     pub(crate) fn grants(&self, stream: &StreamRef, default_host: &ServerName) -> bool {
         let covers_host = match &self.hosts {
             Hosts::Unstated => stream.host == *default_host,
@@ -88,6 +95,29 @@ impl fmt::Display for StreamPattern {
             Hosts::Unstated => self.name.fmt(f),
             Hosts::All => write!(f, "{}@*", self.name),
             Hosts::One(host) => write!(f, "{}@{host}", self.name),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_pattern_filters_every_host_but_grants_only_the_default_host() {
+        let north: ServerName = "north".parse().unwrap();
+        let at_south: StreamRef = "notes@south".parse().unwrap();
+        for (text, matches, grants) in [
+            ("notes", true, false),
+            ("notes@*", true, true),
+            ("notes@south", true, true),
+            ("notes@north", false, false),
+            ("other@*", false, false),
+        ] {
+            let pattern: StreamPattern = text.parse().unwrap();
+            assert_eq!(pattern.matches(&at_south), matches, "{text}");
+            assert_eq!(pattern.grants(&at_south, &north), grants, "{text}");
+            assert_eq!(pattern.to_string(), text);
         }
     }
 }

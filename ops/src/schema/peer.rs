@@ -1,4 +1,8 @@
-//! Peers, as they are asked for and listed.
+//! The JSON of `/v1/admin/peers` and of `tidepost peer`.
+//!
+//! A peer is a server whose name and public key are in this server's configuration. The fields
+//! mirror the settings in the peer's table of `tidepost.toml`. Grants (`read`, `append`, `write`)
+//! are patterns of the streams hosted here; `follow` has patterns of the streams hosted there.
 
 use std::str::FromStr;
 
@@ -7,15 +11,19 @@ use tidepost_replicator::PeerSettings;
 use tidepost_wire::{Grants, Pattern, PublicKey, ServerName};
 use utoipa::ToSchema;
 
+/// A peer's settings as they are in force.
 #[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub(crate) struct PeerEntry {
     #[schema(value_type = String)]
     pub(crate) name: ServerName,
-    /// The one in force. After a rotation it is not the one in the file.
+    /// The public key in force. After a rotation it differs from the key in the file.
     pub(crate) key: String,
+    /// Where this server dials the peer. Empty if it does not dial.
     pub(crate) address: Vec<String>,
+    /// The relays through which the peer is reached.
     #[schema(value_type = Vec<String>)]
     pub(crate) via: Vec<ServerName>,
+    /// Whether this server uses the peer as a relay.
     pub(crate) relay: bool,
     #[schema(value_type = Vec<String>)]
     pub(crate) read: Vec<Pattern>,
@@ -23,9 +31,11 @@ pub(crate) struct PeerEntry {
     pub(crate) append: Vec<Pattern>,
     #[schema(value_type = Vec<String>)]
     pub(crate) write: Vec<Pattern>,
+    /// The peer's streams that this server keeps copies of.
     #[schema(value_type = Vec<String>)]
     pub(crate) follow: Vec<Pattern>,
     pub(crate) follow_from: FollowFrom,
+    /// Seconds for which the peer may be away before that is a warning.
     pub(crate) expect_offline_s: f64,
 }
 
@@ -33,7 +43,7 @@ impl PeerEntry {
     pub(crate) fn new(name: &ServerName, peer: &PeerSettings) -> Self {
         let PeerSettings { key, addresses, via, relay, grants, follow, expect_offline, .. } = peer.clone();
         let expect_offline_s = expect_offline.as_secs_f64();
-        let (read, append, write) = (grants.read, grants.append, grants.write);
+        let Grants { read, append, write } = grants;
         Self {
             name: name.clone(),
             key: key.to_string(),
@@ -50,7 +60,7 @@ impl PeerEntry {
     }
 }
 
-/// The settings that `peer add` or `peer set` names, as they stand in the peer's table.
+/// The settings to write to a peer's table. A setting that is null is not written.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct PeerChange {
@@ -74,7 +84,7 @@ pub(crate) struct PeerChange {
 }
 
 impl PeerChange {
-    /// One that names only the key.
+    /// A change that sets only the key.
     pub(crate) fn new(name: ServerName, key: PublicKey) -> Self {
         Self {
             name,
@@ -91,12 +101,14 @@ impl PeerChange {
         }
     }
 
-    /// All that an invite has given a peer.
+    /// The key and grants of a guest, a peer that has joined by an invite and is not in the file
+    /// yet.
     pub(crate) fn of_guest(name: &ServerName, guest: &PeerSettings) -> Self {
         let Grants { read, append, write } = guest.grants.clone();
         Self { read: Some(read), append: Some(append), write: Some(write), ..Self::new(name.clone(), guest.key) }
     }
 
+    /// The name and TOML value of each setting that the change gives.
     pub(crate) fn settings(&self) -> impl Iterator<Item = (&'static str, toml_edit::Value)> {
         let patterns =
             |list: &Option<Vec<Pattern>>| list.as_ref().map(|list| list.iter().map(Pattern::as_str).collect());
@@ -116,25 +128,28 @@ impl PeerChange {
     }
 }
 
-/// A peer as it is afterwards.
+/// A peer's settings after a change.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct PeerChanged {
     #[serde(flatten)]
     pub(crate) peer: PeerEntry,
+    /// False if the peer had these settings already.
     pub(crate) changed: bool,
-    /// What has been accepted and has no effect, each with its remedy.
+    /// The settings that were accepted but have no effect, each with its remedy.
     pub(crate) warnings: Vec<String>,
 }
 
+/// The result of removing a peer.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct PeerRemoval {
     #[schema(value_type = String)]
     pub(crate) name: ServerName,
     pub(crate) dry_run: bool,
-    /// The deltas that were, or would be, given up.
+    /// The number of queued deltas that became, or would become, dead letters.
     pub(crate) dead_letters: u64,
 }
 
+/// Whether an operator keeps a peer's link closed.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct PeerHold {
     #[schema(value_type = String)]
@@ -142,16 +157,17 @@ pub(crate) struct PeerHold {
     pub(crate) held: bool,
 }
 
+/// The result of ending the wait for the next dial or resend.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Retried {
-    /// Null if all peers were tried.
+    /// The peer that was tried. Null if all peers were.
     #[schema(value_type = Option<String>)]
     pub(crate) name: Option<ServerName>,
     /// Whether that peer's link is held, so that it was not tried.
     pub(crate) held: bool,
 }
 
-/// Where the copy of a peer's stream begins.
+/// Where the copy of a peer's stream begins: at its first record, or at its present end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum FollowFrom {
@@ -160,6 +176,7 @@ pub(crate) enum FollowFrom {
 }
 
 impl FollowFrom {
+    /// The value as it stands in `tidepost.toml`.
     pub(crate) fn word(self) -> &'static str {
         match self {
             Self::Start => "start",

@@ -1,4 +1,8 @@
-//! Tokens, as they are asked for and listed.
+//! A token's name and grants, and the JSON of `/v1/admin/tokens` and of `tidepost token`.
+//!
+//! A token is a bearer secret with which an application calls this server's API. Its grants are
+//! patterns of the streams that it may use, and [`TokenGrants::allow`] is the one place that reads
+//! them. The secret and its hash are the business of `config::token`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,9 +13,10 @@ use utoipa::ToSchema;
 
 use super::pattern::StreamPattern;
 
+/// The longest name of a token.
 const NAME_BYTES: usize = 64;
 
-/// A token with neither its secret nor its hash.
+/// A token's name and grants, with neither its secret nor its hash.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct TokenEntry {
@@ -35,15 +40,17 @@ impl TokenEntry {
     }
 }
 
-/// The only answer that holds a secret.
+/// A new token. No other answer holds its secret.
 // It has no `Debug`, so that it cannot reach a log.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct TokenAdded {
     #[schema(value_type = String)]
     pub(crate) name: TokenName,
+    /// The secret. The server keeps only its hash.
     pub(crate) token: String,
 }
 
+/// The token that was removed, or would be.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct TokenRemoval {
     #[schema(value_type = String)]
@@ -51,15 +58,17 @@ pub(crate) struct TokenRemoval {
     pub(crate) dry_run: bool,
 }
 
+/// What a request wants to do to a stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Grant {
     Read,
     /// Create and append.
     Append,
-    /// Those, and close and delete.
+    /// Create, append, close and delete. This does not include reading.
     Write,
 }
 
+/// The streams that a token may use, for each [`Grant`].
 #[derive(Debug, Clone, Default)]
 pub(crate) struct TokenGrants {
     pub(crate) read: Vec<StreamPattern>,
@@ -68,6 +77,7 @@ pub(crate) struct TokenGrants {
 }
 
 impl TokenGrants {
+    /// Whether the token may do `grant` to `stream`.
     pub(crate) fn allow(&self, grant: Grant, stream: &StreamRef, default_host: &ServerName) -> bool {
         let covers = |patterns: &[StreamPattern]| patterns.iter().any(|pattern| pattern.grants(stream, default_host));
         match grant {
@@ -83,7 +93,7 @@ impl TokenGrants {
     }
 }
 
-/// It needs no escape in a URL or a log.
+/// A token's name, which needs no escape in a URL or a log.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct TokenName(String);
@@ -99,9 +109,10 @@ impl FromStr for TokenName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-        match is_plain && (1..=NAME_BYTES).contains(&text.len()) {
-            true => Ok(Self(text.into())),
-            false => Err(format!("a token's name is 1 to {NAME_BYTES} ASCII letters, digits, '-', '_' and '.'")),
+        if is_plain && (1..=NAME_BYTES).contains(&text.len()) {
+            Ok(Self(text.into()))
+        } else {
+            Err(format!("a token's name is 1 to {NAME_BYTES} ASCII letters, digits, '-', '_' and '.'"))
         }
     }
 }
@@ -117,5 +128,25 @@ impl TryFrom<String> for TokenName {
 impl fmt::Display for TokenName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_grant_to_write_includes_appending_and_nothing_else_includes_another() {
+        let only = |name: &str| vec![name.parse().unwrap()];
+        let grants = TokenGrants { read: only("r"), append: only("a"), write: only("w") };
+        let allowed = |stream: &str| {
+            let stream: StreamRef = stream.parse().unwrap();
+            let all = [Grant::Read, Grant::Append, Grant::Write].into_iter();
+            all.filter(|grant| grants.allow(*grant, &stream, &stream.host)).collect::<Vec<_>>()
+        };
+        assert_eq!(allowed("r@north"), [Grant::Read]);
+        assert_eq!(allowed("a@north"), [Grant::Append]);
+        assert_eq!(allowed("w@north"), [Grant::Append, Grant::Write]);
+        assert_eq!(allowed("x@north"), []);
     }
 }
