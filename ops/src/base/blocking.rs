@@ -1,4 +1,7 @@
-//! Standard streams that wait for a slow partner.
+//! Blocking reads and writes on standard input, output and error, whatever mode they came in.
+//!
+//! A pipe may be inherited in non-blocking mode, where a pause at its other end would be an error.
+//! The mode is shared with other processes, so it is never changed: [`Blocking`] polls instead.
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -7,12 +10,11 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
 /// Reads and writes a descriptor with no buffer, and waits whenever it is not ready.
-///
-/// A pipe may be inherited in non-blocking mode, where a pause of the other end would otherwise be an error. The
-/// mode is shared with other processes, so it is not changed.
 pub(crate) struct Blocking<F>(pub(crate) F);
 
 impl<F: AsFd> Blocking<F> {
+    /// Repeats `attempt` until it neither would block nor is interrupted, and waits for `event` in
+    /// between.
     fn when_ready(&self, event: PollFlags, mut attempt: impl FnMut() -> Result<usize, Errno>) -> io::Result<usize> {
         loop {
             match attempt() {

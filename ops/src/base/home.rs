@@ -1,4 +1,9 @@
-//! A server's directory: its files, who has it open, and where a running server listens.
+//! A server's directory: the paths of its files, their permissions, and the locks on them.
+//!
+//! The directory holds the configuration, the key, the admin token and `data/`, which the
+//! replicator owns. Only the process that holds `lock` may open the data. A running server also
+//! locks `listening.json`, which tells the commands where to reach it. The key, the token and the
+//! configuration are replaced atomically and synced, so a crash leaves the old file or the new one.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -11,28 +16,33 @@ use serde::{Deserialize, Serialize};
 use tidepost_queues::filesystem::{self, PARTIAL_PREFIX, PRIVATE, private_file};
 use tidepost_wire::SecretKey;
 
-use super::text;
 use super::user::as_invoker;
+use super::{member_files, text};
 
+/// What to tell a user who may not read one of the server's files.
 const PERMISSION_REMEDY: &str =
     "run the command as root or as the server's user, and give that user all of its directory with `chown -R`";
 
+/// The paths of one server. The directory need not exist.
 #[derive(Debug, Clone)]
 pub(crate) struct Home {
     pub(crate) dir: PathBuf,
+    /// The configuration file: `tidepost.toml` in `dir`, unless `--config` names another.
     pub(crate) config: PathBuf,
 }
 
 /// Where a running server listens. Its configuration cannot say, since a port there may be 0.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Addresses {
+    /// The port that peers dial, if there is one.
     pub(crate) link: Option<SocketAddr>,
     pub(crate) api: SocketAddr,
-    /// The same API on loopback and without TLS, so that commands neither compete with applications for connections
-    /// nor need to trust the certificate. A server of 0.1.0 has it only beside TLS.
+    /// A second port for the API, on loopback and without TLS, so that commands neither compete
+    /// with applications for connections nor need to trust the certificate. A server of 0.1.0 has
+    /// this port only if its API uses TLS.
     pub(crate) commands: Option<SocketAddr>,
     pub(crate) metrics: Option<SocketAddr>,
-    /// For the other members, on one of a cluster.
+    /// The port that the other members dial, if this is a member of a cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) cluster: Option<SocketAddr>,
 }
@@ -49,7 +59,7 @@ impl Home {
     pub(crate) fn owns(path: &Path) -> bool {
         let homes = path.ancestors().skip(1).map(|dir| Self::new(dir.into(), None));
         homes.filter(|home| home.key_file().exists()).any(|home| {
-            let of_a_member = crate::base::member_files::NAMES.map(|name| home.dir.join(name));
+            let of_a_member = member_files::NAMES.map(|name| home.dir.join(name));
             [home.data(), home.key_file(), home.token_file(), home.made_file(), home.config]
                 .iter()
                 .chain(&of_a_member)
@@ -61,7 +71,8 @@ impl Home {
         self.dir.join("data")
     }
 
-    /// The directories in which starts have kept damaged files, as paths within this one.
+    /// The directories in which earlier starts have set damaged files aside, as paths within the
+    /// server's directory.
     pub(crate) fn evidence(&self) -> Vec<String> {
         let entries = fs::read_dir(self.data().join("damaged")).into_iter().flatten().flatten();
         let mut numbers: Vec<u64> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
@@ -69,7 +80,8 @@ impl Home {
         numbers.iter().map(|number| format!("data/damaged/{number}")).collect()
     }
 
-    /// It is there once `data/` has been made, so that a missing one is not taken for a first start.
+    /// A marker that exists once `data/` has been made, so that the loss of `data/` is not taken
+    /// for a first start.
     pub(crate) fn made_file(&self) -> PathBuf {
         self.dir.join("data.made")
     }
@@ -94,7 +106,8 @@ impl Home {
         !self.config.starts_with(&self.dir)
     }
 
-    /// A configuration that is kept elsewhere is a file that the command was given, so root uses it as root.
+    /// Runs `work` on the configuration's path. A configuration that is kept outside the directory
+    /// is a file that the command was given, so root uses it as root.
     fn using_config<T>(&self, work: impl FnOnce(&Path) -> T) -> T {
         if self.keeps_config_elsewhere() { as_invoker(|| work(&self.config)) } else { work(&self.config) }
     }
@@ -107,18 +120,21 @@ impl Home {
         self.using_config(text::read_file)
     }
 
-    /// A new configuration is private, unless it is kept elsewhere. There, one user may make it for another to run.
+    /// Replaces the configuration. A new file is private, unless it is kept outside the directory,
+    /// where one user may make it for another to run.
     pub(crate) fn write_config(&self, text: &str) -> Result<()> {
         let mode = if self.keeps_config_elsewhere() { 0o644 } else { PRIVATE };
         self.using_config(|path| write_with_mode(path, text, mode))
     }
 
-    /// Closes the data and the secrets to other users. Gives what stays open to all of them, each with the reason.
+    /// Closes the data and the secrets to other users. Returns the paths that everybody can still
+    /// read, each with the error that prevented the change.
     pub(crate) fn make_private(&self) -> Vec<(PathBuf, io::Error)> {
-        let of_a_member = crate::base::member_files::SECRETS.map(|name| self.dir.join(name));
+        let of_a_member = member_files::SECRETS.map(|name| self.dir.join(name));
         let paths = [self.data(), self.key_file(), self.token_file()].into_iter().chain(of_a_member);
         let failures = paths.filter_map(|path| filesystem::make_private(&path).err().map(|why| (path, why)));
-        // A read-only secret that an orchestrator has mounted for the server's group is as private as it can be.
+        // A read-only secret that an orchestrator has mounted for the server's group is as private
+        // as it can be.
         failures.filter(|(path, _)| fs::metadata(path).is_ok_and(|found| found.mode() & 0o004 != 0)).collect()
     }
 
@@ -127,7 +143,8 @@ impl Home {
         filesystem::create_private_dir(&self.dir).with_context(|| format!("could not make {}", self.dir.display()))
     }
 
-    /// Fails if the directory holds anything but these, what a new file system has, and what a killed command left.
+    /// Fails if the directory holds anything other than the names in `but`, `lost+found`, and the
+    /// partial files that a killed command left.
     pub(crate) fn check_is_empty(&self, but: &[&str]) -> Result<()> {
         let dir = self.dir.display();
         for entry in fs::read_dir(&self.dir).with_context(|| format!("could not look in {dir}"))? {
@@ -140,6 +157,7 @@ impl Home {
         Ok(())
     }
 
+    /// Fails unless the directory holds a server that this user may look at.
     pub(crate) fn check_exists(&self) -> Result<()> {
         let dir = self.dir.display();
         let exists = self.key_file().try_exists().with_context(|| format!("could not look in {dir}"));
@@ -153,28 +171,34 @@ impl Home {
         Ok(())
     }
 
+    /// Reads the server's private key.
     pub(crate) fn key(&self) -> Result<SecretKey> {
         self.check_exists()?;
         let remedy = "put the key back, or if it is lost for good, make a new one with `tidepost key rotate`";
         read_key(&self.key_file()).map_err(|why| with_remedy(why, remedy))
     }
 
-    /// Replaces the key file. One that holds no key is kept aside, and its new path is given.
+    /// Replaces the key file. If the old file holds no valid key it is moved aside, and its new
+    /// path is returned.
     pub(crate) fn replace_key(&self, key: &SecretKey) -> Result<Option<PathBuf>> {
-        let (path, mut aside) = (self.key_file(), None);
+        let path = self.key_file();
+        let mut aside = None;
         if let Err(why) = read_key(&path) {
             if is_permission_error(&why) {
                 bail!("{why:#}; {PERMISSION_REMEDY}");
-            } else if path.symlink_metadata().is_ok() {
+            }
+            if path.symlink_metadata().is_ok() {
                 let mut names = (1..).map(|number| self.dir.join(format!("server.key.unreadable-{number}")));
-                let kept =
-                    aside.insert(names.find(|name| name.symlink_metadata().is_err()).context("no name is free")?);
-                fs::rename(&path, kept).with_context(|| format!("could not move {} aside", path.display()))?;
+                let free = names.find(|name| name.symlink_metadata().is_err()).context("no name is free")?;
+                fs::rename(&path, &free).with_context(|| format!("could not move {} aside", path.display()))?;
+                aside = Some(free);
             }
         }
-        write_file(&path, &key.to_pem()).map(|()| aside)
+        write_file(&path, &key.to_pem())?;
+        Ok(aside)
     }
 
+    /// Reads the admin token.
     pub(crate) fn token(&self) -> Result<String> {
         check_is_permitted(&self.token_file())?;
         let token = text::read_file(&self.token_file())?.trim().to_owned();
@@ -183,29 +207,34 @@ impl Home {
         Ok(token)
     }
 
+    /// Opens a lock file, and makes it if it is missing. This takes no lock.
     fn lock_file(&self, name: &str) -> Result<File> {
         // A user who cannot run this server must leave no file that would stop the one who can.
         check_is_permitted(&self.key_file())?;
         let path = self.dir.join(name);
-        // NFS grants an exclusive lock only to a writer. Elsewhere, a file that root has left will do as it is.
+        // NFS grants an exclusive lock only to a writer. Elsewhere, a file that root has left will
+        // do as it is.
         let file = private_file().read(true).write(true).create(true).open(&path);
         let file = file.or_else(|error| File::open(&path).map_err(|_| error));
         file.with_context(|| format!("could not open {}", path.display()))
     }
 
-    /// Says that this process waits for the data, so that a long command lets it in.
+    /// Signals that this process waits for the data, until the returned lock is dropped. A long
+    /// command that has the data open then makes way.
     pub(crate) fn queue_up(&self) -> Result<Lock> {
         let file = self.lock_file("lock.waiting")?;
         file.lock_shared().map(|()| Lock(file)).context("could not lock lock.waiting")
     }
 
+    /// Whether some process has called [`Self::queue_up`] and still waits for the data.
     pub(crate) fn is_wanted(&self) -> bool {
         self.lock_file("lock.waiting").is_ok_and(|file| file.try_lock().is_err())
     }
 
-    /// The right to open the data, unless another process has it.
+    /// Takes the right to open the data. Returns `None` if another process has it.
     pub(crate) fn try_lock(&self) -> Result<Option<Lock>> {
-        let (path, file) = (self.dir.join("lock"), self.lock_file("lock")?);
+        let path = self.dir.join("lock");
+        let file = self.lock_file("lock")?;
         match file.try_lock() {
             Ok(()) => Ok(Some(Lock(file))),
             Err(TryLockError::WouldBlock) => Ok(None),
@@ -219,10 +248,11 @@ impl Home {
         locked.with_context(|| format!("could not lock {}", self.dir.display()))
     }
 
-    /// Says where this process listens, for as long as it holds the lock.
-    /// It writes over the last run's file, which works on a full disk too.
+    /// Publishes where this process listens, for as long as the returned lock is kept. The file of
+    /// the previous process is overwritten in place, which works on a full disk too.
     pub(crate) fn announce(&self, addresses: &Addresses) -> Result<Lock> {
-        let (path, text) = (self.addresses_file(), serde_json::to_string(addresses)? + "\n");
+        let path = self.addresses_file();
+        let text = serde_json::to_string(addresses)? + "\n";
         let write = || {
             let mut file = private_file().write(true).create(true).truncate(false).open(&path)?;
             file.write_all(text.as_bytes())?;
@@ -232,11 +262,14 @@ impl Home {
         write().with_context(|| format!("could not write {}", path.display()))
     }
 
-    /// Where the server listens, if it is running. A file that nobody locks is from a run that has ended.
+    /// Where the server listens, if it is running. A file that nobody locks is from a process that
+    /// has ended.
     pub(crate) fn addresses(&self) -> Option<Addresses> {
         let file = File::open(self.addresses_file()).ok()?;
-        let is_held = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
-        is_held.then(|| serde_json::from_reader(io::BufReader::new(file)).ok())?
+        if !matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)) {
+            return None;
+        }
+        serde_json::from_reader(io::BufReader::new(file)).ok()
     }
 }
 
@@ -250,11 +283,13 @@ fn check_is_permitted(path: &Path) -> Result<()> {
     }
 }
 
+/// Reads a private key in PKCS#8 PEM.
 pub(crate) fn read_key(path: &Path) -> Result<SecretKey> {
     SecretKey::from_pem(&text::read_file(path)?).with_context(|| format!("could not use {}", path.display()))
 }
 
-/// Writes a file whole or not at all, and syncs it. A new one is private. One that exists keeps its mode and its owner.
+/// Writes a file whole or not at all, and syncs it. A new file is private, and an existing file
+/// keeps its mode and its owner.
 pub(crate) fn write_file(path: &Path, text: &str) -> Result<()> {
     write_with_mode(path, text, PRIVATE)
 }
@@ -267,7 +302,8 @@ fn is_permission_error(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
 }
 
-/// Adds the `remedy` for a file that is lost or damaged, unless the file is only closed to this user.
+/// Adds the `remedy` for a file that is lost or damaged, unless the file is only closed to this
+/// user.
 pub(crate) fn with_remedy(error: anyhow::Error, remedy: &str) -> anyhow::Error {
     anyhow!("{error:#}; {}", if is_permission_error(&error) { PERMISSION_REMEDY } else { remedy })
 }

@@ -1,4 +1,7 @@
-//! Small parts that the rest of the program shares.
+//! The parts that the rest of the program builds on: its standard streams and exit statuses, the
+//! server's directory and the user that owns it, and small helpers for text, URLs and randomness.
+//!
+//! Nothing here knows of the configuration, the API or a command.
 
 pub(crate) mod blocking;
 pub(crate) mod failure;

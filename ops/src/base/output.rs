@@ -1,5 +1,8 @@
-//! Data goes to standard output and messages to standard error. A closed one is no cause to panic,
-//! and no text from a peer or a user can steer the terminal.
+//! What the commands print: data on standard output, and messages on standard error.
+//!
+//! Two things hold for all of it. A closed pipe never causes a panic, as it would with `println!`.
+//! Text from a peer or a user cannot steer the terminal, because control characters are escaped in
+//! everything but raw records that go to a file or a pipe.
 
 use std::borrow::Cow;
 use std::io::{self, IsTerminal, Write};
@@ -20,12 +23,13 @@ macro_rules! tell {
 }
 pub(crate) use tell;
 
-/// Writes control characters other than line feeds and tabs as escapes, and those that reorder text too.
+/// Escapes the characters that could steer a terminal or reorder its text, apart from line feeds
+/// and tabs.
 pub(crate) fn plain(text: &str) -> Cow<'_, str> {
     escape_but(text, &['\n', '\t'])
 }
 
-/// The same for what must stay on its line.
+/// Escapes like [`plain`], and line feeds and tabs too, so that the text stays on one line.
 pub(crate) fn plain_line(text: &str) -> Cow<'_, str> {
     escape_but(text, &[])
 }
@@ -40,18 +44,18 @@ fn escape_but<'a>(text: &'a str, kept: &[char]) -> Cow<'a, str> {
     text.chars().map(|c| if steers(c) { c.escape_unicode().to_string() } else { c.into() }).collect()
 }
 
-/// What [`tell`] does.
+/// Writes an escaped line to standard error. Call it through [`tell`].
 pub(crate) fn message(text: &str) {
     crate::base::stderr::write(format!("{}\n", plain(text)));
 }
 
-/// Records and JSON go to a file or a pipe as they are, and to a terminal as text.
+/// Prints records or JSON: unchanged to a file or a pipe, and escaped to a terminal.
 pub(crate) fn records(records: &[u8]) -> Result<()> {
     if io::stdout().is_terminal() { bytes(plain(&String::from_utf8_lossy(records)).as_bytes()) } else { bytes(records) }
 }
 
-/// Fails with [`PipeClosed`] if the reader has gone, which ends the command with status 0. So this and [`records`] are
-/// only for commands that do nothing but print.
+/// Prints bytes unchanged. If the reader has gone it fails with [`PipeClosed`], which ends the
+/// command with status 0. So this and [`records`] are only for commands that do nothing but print.
 pub(crate) fn bytes(bytes: &[u8]) -> Result<()> {
     match Blocking(io::stdout().lock()).write_all(bytes) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(PipeClosed.into()),
@@ -59,12 +63,14 @@ pub(crate) fn bytes(bytes: &[u8]) -> Result<()> {
     }
 }
 
-/// Lets a command go on to its own exit status, whether or not anybody reads what it reports.
+/// Turns [`PipeClosed`] into success, so that a command goes on to its own exit status whether or
+/// not anybody reads its report.
 pub(crate) fn even_if_unread(written: Result<()>) -> Result<()> {
     written.or_else(|error| if error.is::<PipeClosed>() { Ok(()) } else { Err(error) })
 }
 
-/// Returns once nobody reads standard output any more, which a command with nothing to write would not notice.
+/// Returns once nobody reads standard output any more, which a command with nothing to write would
+/// not notice.
 pub(crate) async fn closed() {
     loop {
         tokio::time::sleep(Duration::from_millis(200)).await;
@@ -82,24 +88,27 @@ pub(crate) fn line(text: impl std::fmt::Display) -> Result<()> {
     even_if_unread(bytes(plain(&format!("{text}\n")).as_bytes()))
 }
 
-/// The same for a report in JSON.
+/// Prints a report as one line of JSON. A closed pipe is no error, and does not end the command.
 pub(crate) fn json(value: &impl Serialize) -> Result<()> {
     even_if_unread(records((serde_json::to_string(value)? + "\n").as_bytes()))
 }
 
-/// Prints a secret that cannot be shown again, or with `json` the `report` that holds it. A closed pipe is a failure.
+/// Prints a secret that cannot be shown again, or with `json` the `report` that holds it. A closed
+/// pipe is a failure.
 pub(crate) fn secret(word: &str, report: &impl Serialize, json: bool) -> Result<()> {
     let text = if json { serde_json::to_string(report)? } else { word.to_owned() };
-    // Only the words are kept, since a `PipeClosed` among the causes would give status 0.
+    // Only the error's text is kept, since a `PipeClosed` among the causes would give status 0.
     records((text + "\n").as_bytes()).map_err(|why| anyhow!("the secret could not be printed: {why:#}"))
 }
 
-/// A listing that is printed a page at a time, as a table or as one JSON array.
+/// A listing that is printed a page at a time, as a table of `N` columns or as one JSON array.
 pub(crate) struct Listing<const N: usize> {
     header: [&'static str; N],
     json: bool,
+    /// The number of items printed so far.
     rows: usize,
-    /// They only grow, so that pages line up as far as they can. A table crate would need all rows at once.
+    /// The width of each column. Widths only grow, so that pages line up as far as they can. A
+    /// table crate would need all rows at once.
     widths: [usize; N],
 }
 
@@ -108,33 +117,47 @@ impl<const N: usize> Listing<N> {
         Self { header, json, rows: 0, widths: header.map(str::len) }
     }
 
+    /// Prints the next items. `row` gives an item's cells, and is not called for JSON.
     pub(crate) fn page<T: Serialize>(&mut self, items: &[T], row: impl Fn(&T) -> [String; N]) -> Result<()> {
-        let mut text = Vec::new();
-        if self.json {
-            for (n, item) in (self.rows..).zip(items) {
-                text.extend_from_slice(if n == 0 { b"[" } else { b",\n" });
-                serde_json::to_writer(&mut text, item)?;
-            }
-        } else if !items.is_empty() {
-            let header = (self.rows == 0).then(|| self.header.map(String::from));
-            let rows: Vec<_> = header.into_iter().chain(items.iter().map(row)).collect();
-            let rows: Vec<_> = rows.iter().map(|row| row.each_ref().map(|cell| plain_line(cell))).collect();
-            for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
-                self.widths[column] = self.widths[column].max(cell.width());
-            }
-            for row in &rows {
-                for (cell, width) in row.iter().zip(self.widths) {
-                    text.extend_from_slice(cell.as_bytes());
-                    text.resize(text.len() + width - cell.width() + 2, b' ');
-                }
-                text.truncate(text.trim_ascii_end().len());
-                text.push(b'\n');
-            }
-        }
+        let text = if self.json { self.as_json(items)? } else { self.as_table(items, row) };
         self.rows += items.len();
         records(&text)
     }
 
+    /// The next elements of the array, which the first of all opens.
+    fn as_json<T: Serialize>(&self, items: &[T]) -> Result<Vec<u8>> {
+        let mut text = Vec::new();
+        for (n, item) in (self.rows..).zip(items) {
+            text.extend_from_slice(if n == 0 { b"[" } else { b",\n" });
+            serde_json::to_writer(&mut text, item)?;
+        }
+        Ok(text)
+    }
+
+    /// The next lines of the table, with the header before the first of all.
+    fn as_table<T>(&mut self, items: &[T], row: impl Fn(&T) -> [String; N]) -> Vec<u8> {
+        let mut text = Vec::new();
+        if items.is_empty() {
+            return text;
+        }
+        let header = (self.rows == 0).then(|| self.header.map(String::from));
+        let rows: Vec<_> = header.into_iter().chain(items.iter().map(row)).collect();
+        let rows: Vec<_> = rows.iter().map(|row| row.each_ref().map(|cell| plain_line(cell))).collect();
+        for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
+            self.widths[column] = self.widths[column].max(cell.width());
+        }
+        for row in &rows {
+            for (cell, width) in row.iter().zip(self.widths) {
+                text.extend_from_slice(cell.as_bytes());
+                text.resize(text.len() + width - cell.width() + 2, b' ');
+            }
+            text.truncate(text.trim_ascii_end().len());
+            text.push(b'\n');
+        }
+        text
+    }
+
+    /// Closes the JSON array, or writes the message `if_empty` in place of a table with no rows.
     pub(crate) fn finish(self, if_empty: &str) -> Result<()> {
         if self.json {
             return line(if self.rows == 0 { "[]" } else { "]" });
@@ -146,12 +169,12 @@ impl<const N: usize> Listing<N> {
     }
 }
 
-/// "1 delta", "2 deltas".
+/// Writes a number with its noun: "1 delta", "2 deltas".
 pub(crate) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// "east", "east and west", "east, south and west".
+/// Joins items as in a sentence: "east", "east and west", "east, south and west".
 pub(crate) fn listed(items: &[impl ToString]) -> String {
     let words: Vec<_> = items.iter().map(ToString::to_string).collect();
     match &words[..] {
@@ -160,7 +183,7 @@ pub(crate) fn listed(items: &[impl ToString]) -> String {
     }
 }
 
-/// A time in its two largest units, such as `3d 4h`.
+/// Writes a duration in its two largest units, such as `3d 4h`.
 pub(crate) fn age(time: Duration) -> String {
     match time.as_secs() {
         s @ 0..60 => format!("{s}s"),
@@ -170,6 +193,25 @@ pub(crate) fn age(time: Duration) -> String {
     }
 }
 
+/// Writes a number of bytes in a binary unit, such as `1.5 MiB`.
 pub(crate) fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_that_would_steer_a_terminal_is_escaped() {
+        assert_eq!(plain("é\t\u{1b}[2J\u{202e}\n"), "é\t\\u{1b}[2J\\u{202e}\n");
+        assert_eq!(plain_line("a\nb"), "a\\u{a}b");
+    }
+
+    #[test]
+    fn a_table_aligns_its_columns_by_their_width_on_screen() {
+        let mut listing = Listing::new(["NAME", "N"], false);
+        let table = listing.as_table(&["東京都", "a"], |name| [name.to_string(), "1".into()]);
+        assert_eq!(str::from_utf8(&table).unwrap(), "NAME    N\n東京都  1\na       1\n");
+    }
 }

@@ -1,4 +1,5 @@
-//! Random bytes from the system, fit for secrets.
+//! Random bytes from the operating system, fit for keys, tokens and ids that must not be guessed.
+//! There is no fallback: if the system gives none, the caller fails.
 
 use anyhow::{Result, anyhow};
 

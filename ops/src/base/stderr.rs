@@ -1,4 +1,8 @@
-//! Standard error. A command waits for its reader, but a process that others depend on must not, and [detaches](detach).
+//! All writes to standard error: a command's messages, the server's log, and panics.
+//!
+//! A command waits for the reader of standard error. A process that others depend on, such as a
+//! server, must not, so it calls [`detach`]. From then on lines go through a bounded [`Spool`], and
+//! the process must call [`flush`] before it exits.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::{self, Write};
@@ -9,9 +13,11 @@ use anyhow::{Context, Result};
 use super::blocking::Blocking;
 use super::spool::Spool;
 
+/// Is set once the process has detached.
 static SPOOL: OnceLock<Spool> = OnceLock::new();
 
-/// From now on no [`write`] and no panic waits for the reader. Lines that it has no room for are dropped and counted.
+/// Makes every later [`write`] and panic go through the spool. Lines for which the spool has no
+/// room are dropped and counted.
 pub(crate) fn detach() -> Result<()> {
     let spool = Spool::start("stderr", write_now, report_dropped).context("could not start a thread")?;
     SPOOL.get_or_init(|| spool);
@@ -36,23 +42,25 @@ pub(crate) fn write(lines: String) {
     }
 }
 
-/// To be called before the process exits.
+/// Gives the reader a moment to take the lines that are still spooled.
 pub(crate) fn flush() {
     if let Some(spool) = SPOOL.get() {
         spool.flush();
     }
 }
 
+/// The number of writes that the spool has dropped since the start.
 pub(crate) fn dropped_lines() -> u64 {
     SPOOL.get().map_or(0, Spool::dropped)
 }
 
-/// Writes a line in the format of the log, if this process has one.
+/// Reports dropped lines, in the format of the log if this process has one.
 fn report_dropped(lines: u64) {
     let report = format!("{lines} lines were dropped, because standard error was not being read");
-    match tracing::dispatcher::has_been_set() {
-        true => tracing::warn!("{report}"),
-        false => write(report + "\n"),
+    if tracing::dispatcher::has_been_set() {
+        tracing::warn!("{report}");
+    } else {
+        write(report + "\n");
     }
 }
 

@@ -1,4 +1,8 @@
-//! Text as people save it: UTF-8 with or without a byte-order mark, UTF-16 with one, or an encoding that the user names.
+//! Reads text as people save it, and hands it on as UTF-8.
+//!
+//! The input may be UTF-8 with or without a byte-order mark, UTF-16 with one, or an encoding that
+//! the user names. The configuration, keys and tokens are read whole through [`read_file`], and
+//! `tidepost append` streams its input through [`decoded`].
 
 use std::io::{self, Read};
 use std::path::Path;
@@ -9,7 +13,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 /// The largest file that is read whole: a configuration, a key or a token.
 const SMALL_FILE_BYTES: u64 = 16 << 20;
-/// The bytes that the decoder reads ahead to look for a byte-order mark.
+/// The number of bytes that the decoder reads ahead to look for a byte-order mark.
 const MARK_BYTES: usize = 3;
 
 /// Gives `input` as UTF-8, without a leading byte-order mark. A mark overrides `encoding`.
@@ -25,7 +29,8 @@ pub(crate) fn decoded(input: impl Read, encoding: Option<&'static Encoding>) -> 
         .build(ShortStart { input, is_at_start: true, ends_look_ahead: false })
 }
 
-/// Reads a small text file whole.
+/// Reads a small text file whole. A zero byte is an error, because it is a sign of UTF-16 without a
+/// byte-order mark.
 pub(crate) fn read_file(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)
@@ -45,12 +50,15 @@ pub(crate) fn read_file(path: &Path) -> Result<String> {
     String::from_utf8(bytes).map_err(|error| not_utf8(line_of(error.as_bytes(), error.utf8_error().valid_up_to())))
 }
 
-/// Keeps a pipe's first record, such as `1\n`, from waiting for a third byte.
+/// A reader that keeps a pipe's first record, such as `1\n`, from waiting for a third byte.
 ///
-/// The decoder's look-ahead ends at an empty read, and it reads on afterwards. No mark starts with an ASCII byte.
+/// The decoder's look-ahead ends at an empty read, and it reads on afterwards. No byte-order mark
+/// starts with an ASCII byte, so after a short ASCII start this reader gives one empty read.
 struct ShortStart<R> {
     input: R,
+    /// Whether nothing has been read yet.
     is_at_start: bool,
+    /// Whether the next read is to be the empty one.
     ends_look_ahead: bool,
 }
 
