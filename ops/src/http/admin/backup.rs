@@ -1,4 +1,8 @@
-//! `/v1/admin/backup`.
+//! `GET /v1/admin/backup`: streams a backup of the whole server, while it goes on working.
+//!
+//! The node writes a snapshot of the data. This module adds the configuration, the private key and
+//! the admin token, so the answer is as secret as the server's directory. A backup that fails must
+//! never look whole: either the connection is cut, or the last frame reports the failure.
 
 use std::sync::Arc;
 
@@ -19,21 +23,25 @@ use crate::http::request::parts::Params;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 
-/// Each backup keeps the memtables of its moment in memory.
-static PLACES: Semaphore = Semaphore::const_new(2);
+/// Limits the backups under way, because each keeps the memtables of its snapshot in memory.
+static BACKUP_PERMITS: Semaphore = Semaphore::const_new(2);
 
-/// The files as they are on disk. They may have changed since the start, and a restore must be able to use them.
+/// Reads the server's own files, and gives the public key that goes with them. They may have been
+/// edited since the start, so they are checked: a restore must be able to use them.
 fn files(server: &Server) -> Result<(ServerFiles, PublicKey)> {
-    let (home, name) = (&server.home, server.config().node.name.clone());
+    let home = &server.home;
+    let name = server.config().node.name.clone();
     let config = home.read_config()?;
     let is_ours = Config::parse(&home.config, &config, &[])?.node.name == name;
     ensure!(is_ours, "{}: a server's name cannot change; set it back to {name}", home.config.display());
     // A cluster is restored as one server.
     let config = without_cluster(&config)?;
-    let (key, token) = (home.key()?, home.token()? + "\n");
+    let key = home.key()?;
+    let token = home.token()? + "\n";
     Ok((ServerFiles { config: config.into(), key: key.to_pem().to_string().into(), token: token.into() }, key.public()))
 }
 
+/// The query of a backup.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct BackupParams {
@@ -54,16 +62,18 @@ pub(crate) async fn get(
     State(server): State<Arc<Server>>,
     Params(BackupParams { report }): Params<BackupParams>,
 ) -> Result<Response, Problem> {
-    let place = PLACES.try_acquire();
-    let place = place.map_err(|_| Problem::too_busy("two backups are under way, which is the limit; wait for one"))?;
+    let permit = BACKUP_PERMITS.try_acquire();
+    let permit =
+        permit.map_err(|_| Problem::too_busy("two backups are under way, which is the limit; wait for one"))?;
+    // The key file must match the snapshot, so no rotation may come between the two.
     let _no_rotation = server.key.lock().await;
     let (files, key) = block_in_place(|| files(&server))
         .map_err(|why| Problem::conflict(format!("no backup can be made: {why:#}")))?;
     let backup = server.node.backup(files, key).await?;
-    let pieces = futures_util::stream::try_unfold((backup, place), move |(mut backup, place)| async move {
+    let pieces = futures_util::stream::try_unfold((backup, permit), move |(mut backup, permit)| async move {
         match backup.next().await {
             None if !backup.is_whole() && !report => Err("the backup has failed"),
-            piece => Ok(piece.map(|piece| (piece, (backup, place)))),
+            piece => Ok(piece.map(|piece| (piece, (backup, permit)))),
         }
     });
     let headers = [(header::CONTENT_TYPE, "application/octet-stream"), (header::CACHE_CONTROL, "no-store")];

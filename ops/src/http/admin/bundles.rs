@@ -1,4 +1,9 @@
-//! `/v1/admin/bundle`. Both directions are streamed, so a bundle may be of any size.
+//! `/v1/admin/bundle`: exports and imports bundles, the files that carry replication traffic
+//! between two peers that have no link.
+//!
+//! Both directions are streamed, so a bundle may be of any size. The node writes and verifies the
+//! contents. An import keeps what it has verified even if the rest fails, and importing a bundle
+//! again does no harm.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,21 +25,24 @@ use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{ExportReport, Imported};
 
-/// A bundle may come from a slow medium or through a pipe, so it may pause for much longer than another body.
+/// The longest pause in an import. A bundle may come from a slow medium or through a pipe, so this
+/// is much longer than for other bodies.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// The query of an export.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct ExportParams {
-    /// The peer that is to import it.
+    /// The peer that is to import the bundle.
     #[param(value_type = String)]
     peer: ServerName,
-    /// Also what it is known to hold.
+    /// Also include what the peer is known to have.
     #[serde(default)]
     all: bool,
-    /// Stop at about this size.
+    /// Stop at about this many bytes.
     max_bytes: Option<u64>,
-    /// Add 4,096 bytes of JSON after the bundle, with `exported` or `error`. They are no part of it.
+    /// Add 4,096 bytes of JSON after the bundle, with `exported` or `error`. They are no part of
+    /// the bundle.
     #[serde(default)]
     report: bool,
 }
@@ -70,7 +78,8 @@ pub(crate) async fn export(
 
 /// Take in a bundle that a peer wrote for this server.
 ///
-/// One that is cut, altered or misaddressed gets `422`. What verified before that is kept, and the problem counts it in `imported`.
+/// A bundle that is cut short, altered or misaddressed gets `422`. What was verified before that is
+/// kept, and the problem counts it in `imported`.
 #[utoipa::path(
     post, path = "/v1/admin/bundle/import", operation_id = "importBundle",
     request_body(description = "A bundle", content(("application/octet-stream"))),
@@ -78,7 +87,7 @@ pub(crate) async fn export(
 )]
 pub(crate) async fn import(State(server): State<Arc<Server>>, body: Body) -> Answer<Imported> {
     let mut import = server.node.import_bundle();
-    let result = take(&mut import, body).await;
+    let result = feed_body(&mut import, body).await;
     let imported = Imported::from(import.imported());
     if let Some(peer) = &imported.from {
         tracing::info!(%peer, "an operator imported {} bundle from {peer}", if result.is_ok() { "a" } else { "part of a" });
@@ -89,8 +98,9 @@ pub(crate) async fn import(State(server): State<Arc<Server>>, body: Body) -> Ans
     }
 }
 
-async fn take(import: &mut BundleImport, mut body: Body) -> Result<(), Problem> {
-    // A body that breaks off or stalls is a bundle that is cut.
+/// Gives the whole body to the import, and ends it.
+async fn feed_body(import: &mut BundleImport, mut body: Body) -> Result<(), Problem> {
+    // If the body breaks off or stalls, `finish` finds the bundle cut short.
     while let Ok(Some(Ok(frame))) = tokio::time::timeout(PATIENCE, body.frame()).await {
         import.write(&frame.into_data().unwrap_or_default()).await?;
     }

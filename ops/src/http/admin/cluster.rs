@@ -1,4 +1,10 @@
-//! `/v1/admin/cluster`. These need no open server, so a member answers them whatever part it plays.
+//! `/v1/admin/cluster`: shows and changes the membership of a cluster, one logical server on
+//! several machines.
+//!
+//! The member that holds the role is the coordinator, and the in-sync members have all that it has
+//! acknowledged. These routes need no open server. `routing::gate` lets the status and a forced
+//! recovery through on any member, and the rest only on the one that holds the role. A server that
+//! is in no cluster answers 409.
 
 use std::sync::Arc;
 
@@ -19,6 +25,7 @@ use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::schema::{ClusterBody, ForcedRecovery, HandedOver, MemberInvited, MemberRemoval};
 
+/// The routes of this file. They take no state, so the gate can serve them without a server.
 pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
     OpenApiRouter::new()
         .routes(routes!(status))
@@ -28,10 +35,10 @@ pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
         .routes(routes!(recover))
 }
 
-/// The member that the request has reached.
-struct Own(Arc<Member>);
+/// The member that the request has reached, which the gate puts in the request's extensions.
+struct ThisMember(Arc<Member>);
 
-impl<S: Sync> FromRequestParts<S> for Own {
+impl<S: Sync> FromRequestParts<S> for ThisMember {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
@@ -44,13 +51,15 @@ impl<S: Sync> FromRequestParts<S> for Own {
     get, path = "/v1/admin/cluster", operation_id = "getCluster",
     responses((status = 200, description = "As this member sees it", body = ClusterBody)),
 )]
-async fn status(Own(own): Own) -> Json<ClusterBody> {
+async fn status(ThisMember(own): ThisMember) -> Json<ClusterBody> {
     Json(own.describe())
 }
 
+/// The query of an invite.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct InviteParams {
+    /// The name that the new member is to have.
     #[param(value_type = String)]
     member: MemberName,
 }
@@ -62,7 +71,7 @@ struct InviteParams {
     responses((status = 200, description = "Whoever has it gets the server's key", body = MemberInvited)),
 )]
 async fn invite(
-    Own(own): Own,
+    ThisMember(own): ThisMember,
     Params(InviteParams { member }): Params<InviteParams>,
 ) -> Result<impl IntoResponse, Problem> {
     let invite = own.cluster.invite(member.clone())?.to_string();
@@ -70,10 +79,11 @@ async fn invite(
     Ok(([(header::CACHE_CONTROL, "no-store")], Json(MemberInvited { member, invite })))
 }
 
+/// The query of a handover.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct HandOverParams {
-    /// By default, the first standby that is in sync.
+    /// The member that is to take over. By default, the first standby that is in sync.
     #[param(value_type = Option<String>)]
     member: Option<MemberName>,
 }
@@ -84,17 +94,23 @@ struct HandOverParams {
     params(HandOverParams),
     responses((status = 200, description = "The role is free, and that member is about to serve", body = HandedOver)),
 )]
-async fn hand_over(Own(own): Own, Params(HandOverParams { member }): Params<HandOverParams>) -> Answer<HandedOver> {
-    let (from, coordinator) = (own.cluster.status().member, own.cluster.hand_over(member).await?);
+async fn hand_over(
+    ThisMember(own): ThisMember,
+    Params(HandOverParams { member }): Params<HandOverParams>,
+) -> Answer<HandedOver> {
+    let from = own.cluster.status().member;
+    let coordinator = own.cluster.hand_over(member).await?;
     tracing::info!("an operator handed the role over to {coordinator}");
     Ok(Json(HandedOver { from, coordinator }))
 }
 
+/// The query of a removal.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct RemoveParams {
     #[param(value_type = String)]
     member: MemberName,
+    /// Remove nobody, and tell who would stay in sync.
     #[serde(default)]
     dry_run: bool,
 }
@@ -106,7 +122,7 @@ struct RemoveParams {
     responses((status = 200, description = "It is in the role log", body = MemberRemoval)),
 )]
 async fn remove(
-    Own(own): Own,
+    ThisMember(own): ThisMember,
     Params(RemoveParams { member, dry_run }): Params<RemoveParams>,
 ) -> Answer<MemberRemoval> {
     let status = own.cluster.status();
@@ -116,6 +132,7 @@ async fn remove(
     };
     let in_sync: Vec<_> = status.in_sync().filter(|name| **name != member).cloned().collect();
     let least = status.min_in_sync.min(status.members.len() - 1);
+    // The cluster checks a real removal itself. The other branches repeat its checks for a dry run.
     if !dry_run {
         own.cluster.remove(member.clone()).await?;
         tracing::info!(%member, "an operator removed the member {member}");
@@ -129,11 +146,13 @@ async fn remove(
     Ok(Json(MemberRemoval { member, dry_run, in_sync }))
 }
 
+/// The query of a forced recovery.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct RecoverParams {
-    /// It must be true, since what was acknowledged may be lost.
+    /// Must be true, since what was acknowledged may be lost.
     force: bool,
+    /// Change nothing, and tell what may be lost.
     #[serde(default)]
     dry_run: bool,
 }
@@ -147,7 +166,7 @@ struct RecoverParams {
     responses((status = 200, description = "What may be lost", body = ForcedRecovery)),
 )]
 async fn recover(
-    Own(own): Own,
+    ThisMember(own): ThisMember,
     Params(RecoverParams { force, dry_run }): Params<RecoverParams>,
 ) -> Answer<ForcedRecovery> {
     if !force {

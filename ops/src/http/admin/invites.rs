@@ -1,11 +1,17 @@
-//! `/v1/admin/invites` and `/v1/admin/join`.
+//! `/v1/admin/invites` and `/v1/admin/join`: the two halves of making two servers peers without
+//! exchanging keys by hand.
+//!
+//! The inviter makes an invite, a single-use secret that names the invited server. That server
+//! joins by dialling the inviter with it, and then writes the inviter into its own configuration.
+//! An invite cannot be used twice, so all that could fail here is checked before the inviter is
+//! dialled.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use tidepost_wire::{Grants, Invite, Joining, PublicKey, limits};
+use tidepost_wire::{Grants, Invite, Joining, PublicKey, ServerName, limits};
 use tokio::task::block_in_place;
 
 use super::peers;
@@ -50,13 +56,14 @@ pub(crate) async fn invite(State(server): State<Arc<Server>>, Body(body, _memory
 pub(crate) async fn join(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
     let JoinRequest { invite, read, append, write } = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
     let invite: Invite = invite.parse().map_err(Problem::bad_request)?;
-    let (inviter, address) = (&invite.inviter, parse_address(&invite.address).map_err(Problem::bad_request)?);
+    let inviter = &invite.inviter;
+    let address = parse_address(&invite.address).map_err(Problem::bad_request)?;
     let known = server.peers().await.remove(inviter);
     let others = known.iter().flat_map(|peer| &peer.addresses).filter(|other| **other != address).cloned();
     let addresses = [address.clone()].into_iter().chain(others).collect();
     let mut change =
         PeerChange { address: Some(addresses), read, append, write, ..PeerChange::new(inviter.clone(), invite.key) };
-    check(&server, &invite, known.as_ref().map(|peer| peer.key), &change)
+    check_can_join(&server, &invite, known.as_ref().map(|peer| peer.key), &change)
         .map_err(|problem| problem.and("the invite has not been used"))?;
 
     let key = server.key.lock().await.clone();
@@ -65,22 +72,7 @@ pub(crate) async fn join(State(server): State<Arc<Server>>, Body(body, _memory):
         let detail = format!("could not join {inviter} at {address}: {cause}; check that it runs there, and try again");
         Problem::new(StatusCode::BAD_GATEWAY, detail)
     })?;
-    let gone = |why: &str| {
-        let detail = format!("the invite {why}; ask the operator of {inviter} for a new one if you need it");
-        Err(Problem::new(StatusCode::GONE, detail).rejected())
-    };
-    match joining {
-        Joining::Welcome => {}
-        // The first answer was lost on its way.
-        Joining::Again if known.is_none() => {}
-        Joining::Again => return gone(&format!("has been used, and {inviter} is a peer already")),
-        Joining::Used => return gone("has been used"),
-        Joining::Expired => return gone("has expired"),
-        Joining::Unknown => return gone(&format!("is unknown at {inviter}, which may have been restored since")),
-        Joining::Refused(why) => {
-            return Err(Problem::conflict(format!("{inviter} refused the invite: {}", plain_line(&why))));
-        }
-    }
+    check_welcome(joining, inviter, known.is_some())?;
     change.key = Some(present_key.to_string());
     let changed =
         peers::apply(&server, &change, if known.is_some() { config::set_peer } else { config::add_peer }).await;
@@ -89,15 +81,36 @@ pub(crate) async fn join(State(server): State<Arc<Server>>, Body(body, _memory):
     peers::answer(&server, inviter, None, changed).await
 }
 
-/// All that would keep the inviter from becoming a peer here, so that the invite is not used up in vain.
-fn check(
+/// Fails unless the inviter's answer makes the two peers. `is_peer` says whether the inviter is a
+/// peer here already.
+fn check_welcome(joining: Joining, inviter: &ServerName, is_peer: bool) -> Result<(), Problem> {
+    let gone = |why: &str| {
+        let detail = format!("the invite {why}; ask the operator of {inviter} for a new one if you need it");
+        Err(Problem::new(StatusCode::GONE, detail).rejected())
+    };
+    match joining {
+        Joining::Welcome => Ok(()),
+        // This server has used the invite before, and that join did not get as far as the file.
+        Joining::Again if !is_peer => Ok(()),
+        Joining::Again => gone(&format!("has been used, and {inviter} is a peer already")),
+        Joining::Used => gone("has been used"),
+        Joining::Expired => gone("has expired"),
+        Joining::Unknown => gone(&format!("is unknown at {inviter}, which may have been restored since")),
+        Joining::Refused(why) => Err(Problem::conflict(format!("{inviter} refused the invite: {}", plain_line(&why)))),
+    }
+}
+
+/// Checks all that could keep the inviter from becoming a peer here, so that the invite is not used
+/// up in vain. `key_in_force` is the inviter's key, if it is a peer already.
+fn check_can_join(
     server: &Server,
     Invite { inviter, guest, key, .. }: &Invite,
     key_in_force: Option<PublicKey>,
     change: &PeerChange,
 ) -> Result<(), Problem> {
     let config = server.config();
-    let (name, written) = (&config.node.name, config.node.peers.get(inviter).map(|peer| peer.key));
+    let name = &config.node.name;
+    let written = config.node.peers.get(inviter).map(|peer| peer.key);
     if guest != name {
         return Err(Problem::conflict(format!(
             "the invite is for {guest}, and this server is {name}; ask for one in that name"

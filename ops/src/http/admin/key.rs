@@ -1,4 +1,9 @@
-//! `/v1/admin/key/rotate`.
+//! `POST /v1/admin/key/rotate`: replaces the key with which this server signs and is known to its
+//! peers.
+//!
+//! The order of the steps is what matters. The new key goes to the cluster's journal if there is a
+//! cluster, then to `server.key`, and only then to the node. So no peer can learn of a key that is
+//! not on disk, and after a crash the next start puts the written key in force.
 
 use std::sync::Arc;
 
@@ -19,15 +24,16 @@ use crate::schema::Rotated;
     responses((status = 200, description = "It is on disk and in force", body = Rotated)),
 )]
 pub(crate) async fn rotate(State(server): State<Arc<Server>>) -> Answer<Rotated> {
-    // In a task of its own, so that a client that leaves cannot part the file from the node.
+    // The work runs on a task of its own, so that a client that leaves cannot stop it between the
+    // file and the node.
     let rotated = tokio::spawn(async move { replace(&server).await }).await;
     rotated.map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error))?.map(Json)
 }
 
-/// The file comes first: a crash after it leaves a key that the next start puts in force, and no peer can have
-/// learned of a key that is not on disk. In a cluster the journal comes before even that, for the same reasons.
+/// Does the rotation, with the key locked against backups and other rotations.
 async fn replace(server: &Server) -> Result<Rotated, Problem> {
-    let (mut key, home) = (server.key.lock().await, &server.home);
+    let mut key = server.key.lock().await;
+    let home = &server.home;
     let former = key.public();
     if block_in_place(|| home.key()).is_ok_and(|written| written.public() != former) {
         let path = home.key_file();

@@ -1,4 +1,10 @@
-//! `/v1/admin/peers`. A change is written to the configuration, and is in force when it is answered.
+//! `/v1/admin/peers`: lists, adds, changes and removes the servers that this one exchanges streams
+//! with.
+//!
+//! A change is written to `tidepost.toml` and reloaded, so it is in force by the time that it is
+//! answered. A guest is a peer that has joined by an invite and is not in the file yet. Removing a
+//! peer never silently loses the deltas (writes) queued for it: without `force` it is refused, and
+//! with `force` they become dead letters, which an operator can requeue.
 
 use std::sync::Arc;
 
@@ -6,7 +12,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
-use tidepost_replicator::LinkState;
+
 use tidepost_wire::{PublicKey, ServerName};
 use tokio::task::block_in_place;
 use utoipa::IntoParams;
@@ -18,13 +24,10 @@ use crate::http::request::parts::Params;
 use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
-use crate::schema::{Page, PeerChange, PeerChanged, PeerEntry, PeerHold, PeerRemoval, Retried};
+use crate::schema::{Page, PeerChange, PeerChanged, PeerEntry, PeerRemoval};
 use crate::{config, findings};
 
-pub(crate) fn not_a_peer(name: &ServerName) -> Problem {
-    Problem::new(StatusCode::NOT_FOUND, format!("{name} is not a peer; `tidepost peer list` names them"))
-}
-
+/// The refusal to remove a peer for which deltas are queued.
 fn has_a_queue(name: &ServerName, deltas: u64) -> Problem {
     Problem::conflict(format!(
         "{} {} queued for {name}, so it was not removed; run `tidepost queue drain --peer {name}` first, \
@@ -51,9 +54,13 @@ pub(crate) async fn list(State(server): State<Arc<Server>>) -> Json<Page<PeerEnt
 )]
 pub(crate) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
     let mut change: PeerChange = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
-    // The key that a peer has rotated to is as good as the one in the file.
-    let (config, key) = (server.config(), change.key.as_ref().and_then(|key| key.parse().ok()));
-    if let (Some(written), Some(peer)) = (config.node.peers.get(&change.name), server.peers().await.get(&change.name))
+    // If the peer has rotated its key, the file still has the old one. Adding it again with the new
+    // key then counts as adding it with the key in the file.
+    let config = server.config();
+    let key = change.key.as_ref().and_then(|key| key.parse().ok());
+    let in_force = server.peers().await;
+    if let Some(written) = config.node.peers.get(&change.name)
+        && let Some(peer) = in_force.get(&change.name)
         && key == Some(peer.key)
     {
         change.key = Some(written.key.to_string());
@@ -74,7 +81,8 @@ pub(crate) async fn set(State(server): State<Arc<Server>>, Body(body, _memory): 
     answer(&server, &change.name, change.key.and_then(|key| key.parse().ok()), changed).await
 }
 
-pub(crate) fn check_not_overridden(server: &Server, change: &PeerChange) -> Result<(), Problem> {
+/// Refuses to change a setting that `serve --set` overrides, since the change would have no effect.
+pub(super) fn check_not_overridden(server: &Server, change: &PeerChange) -> Result<(), Problem> {
     let name = &change.name;
     match change.settings().find(|(key, _)| server.overrides.iter().any(|set| set.sets_peer(name, key))) {
         Some((key, _)) => Err(Problem::conflict(format!(
@@ -84,8 +92,9 @@ pub(crate) fn check_not_overridden(server: &Server, change: &PeerChange) -> Resu
     }
 }
 
-/// Edits the file and puts it in force. It tells whether that made a difference.
-pub(crate) async fn apply(
+/// Edits the file with `edit` and puts it in force. A guest is first written to the file. Returns
+/// whether the edit changed anything.
+pub(super) async fn apply(
     server: &Server,
     change: &PeerChange,
     edit: fn(&Home, &PeerChange) -> anyhow::Result<bool>,
@@ -101,15 +110,17 @@ pub(crate) async fn apply(
     Ok(changed)
 }
 
-/// The peer as it is in force, after a change that named this key.
-pub(crate) async fn answer(
+/// Describes the peer as it is in force after a change, with warnings. `key` is the key that the
+/// change named, if any.
+pub(super) async fn answer(
     server: &Server,
     name: &ServerName,
     key: Option<PublicKey>,
     changed: bool,
 ) -> Answer<PeerChanged> {
-    let (peers, config) = (server.peers().await, server.config());
-    let peer = peers.get(name).ok_or_else(|| not_a_peer(name))?;
+    let peers = server.peers().await;
+    let config = server.config();
+    let peer = peers.get(name).ok_or_else(|| Problem::not_a_peer(name))?;
     let mut warnings = findings::unused_relay_warnings(&config.node, Some(name));
     if key.is_some_and(|key| key != peer.key) {
         warnings.push(format!("{name} has rotated away from that key, so the one in force stays {}", peer.key));
@@ -117,13 +128,16 @@ pub(crate) async fn answer(
     Ok(Json(PeerChanged { peer: PeerEntry::new(name, peer), changed, warnings }))
 }
 
+/// The query of a removal.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct RemoveParams {
     #[param(value_type = String)]
     peer: ServerName,
+    /// Remove the peer even if deltas are queued for it. They become dead letters.
     #[serde(default)]
     force: bool,
+    /// Remove nothing, and tell what would happen.
     #[serde(default)]
     dry_run: bool,
 }
@@ -141,7 +155,7 @@ pub(crate) async fn remove(
     Params(RemoveParams { peer: name, force, dry_run }): Params<RemoveParams>,
 ) -> Answer<PeerRemoval> {
     let Some(queued) = unsettled(&server, &name).await? else {
-        return Err(not_a_peer(&name));
+        return Err(Problem::not_a_peer(&name));
     };
     if queued > 0 && !force {
         return Err(has_a_queue(&name, queued));
@@ -175,7 +189,8 @@ pub(crate) async fn remove(
     Ok(Json(PeerRemoval { name, dry_run, dead_letters }))
 }
 
-/// The deltas that have no outcome from a peer or a former peer, if it is either.
+/// The number of deltas for `name` that have no outcome yet. Returns `None` if `name` is neither a
+/// peer nor a former peer that still has a queue.
 async fn unsettled(server: &Server, name: &ServerName) -> Result<Option<u64>, Problem> {
     let status = server.node.status().await?;
     if !status.is_current {
@@ -187,79 +202,4 @@ async fn unsettled(server: &Server, name: &ServerName) -> Result<Option<u64>, Pr
     let present = status.peers.iter().map(|peer| (&peer.name, peer.outbound.deltas + peer.unsettled.deltas));
     let former = status.former_peers.iter().map(|peer| (&peer.name, peer.deltas()));
     Ok(present.chain(former).find(|(peer, _)| *peer == name).map(|(_, deltas)| deltas))
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub(crate) struct RetryParams {
-    /// Without it, every peer.
-    #[param(value_type = Option<String>)]
-    peer: Option<ServerName>,
-}
-
-/// End the wait for the next dial or resend, also of the relays that lead to the peer.
-#[utoipa::path(
-    post, path = "/v1/admin/peers/retry", operation_id = "retryPeer",
-    params(RetryParams),
-    responses((status = 200, description = "Whether it is held", body = Retried)),
-)]
-pub(crate) async fn retry(
-    State(server): State<Arc<Server>>,
-    Params(RetryParams { peer }): Params<RetryParams>,
-) -> Answer<Retried> {
-    let Some(peer) = peer else {
-        server.node.retry(None).await?;
-        return Ok(Json(Retried { name: None, held: false }));
-    };
-    check_is_peer(&server, &peer).await?;
-    server.node.retry(Some(peer.clone())).await?;
-    let status = server.node.status().await?.peers.into_iter().find(|status| status.name == peer);
-    for relay in status.iter().flat_map(|status| &status.via) {
-        server.node.retry(Some(relay.clone())).await?;
-    }
-    Ok(Json(Retried { name: Some(peer), held: status.is_some_and(|status| status.link == LinkState::Held) }))
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub(crate) struct HoldParams {
-    #[param(value_type = String)]
-    peer: ServerName,
-}
-
-/// Keep a peer's link closed.
-#[utoipa::path(
-    post, path = "/v1/admin/peers/hold", operation_id = "holdPeer",
-    params(HoldParams),
-    responses((status = 200, description = "It is on disk", body = PeerHold)),
-)]
-pub(crate) async fn hold(
-    State(server): State<Arc<Server>>,
-    Params(HoldParams { peer }): Params<HoldParams>,
-) -> Answer<PeerHold> {
-    set_held(&server, peer, true).await
-}
-
-/// End a hold.
-#[utoipa::path(
-    post, path = "/v1/admin/peers/release", operation_id = "releasePeer",
-    params(HoldParams),
-    responses((status = 200, description = "It is on disk", body = PeerHold)),
-)]
-pub(crate) async fn release(
-    State(server): State<Arc<Server>>,
-    Params(HoldParams { peer }): Params<HoldParams>,
-) -> Answer<PeerHold> {
-    set_held(&server, peer, false).await
-}
-
-async fn set_held(server: &Server, peer: ServerName, held: bool) -> Answer<PeerHold> {
-    check_is_peer(server, &peer).await?;
-    server.node.set_held(peer.clone(), held).await?;
-    tracing::info!(%peer, "an operator {} the link to {peer}", if held { "holds" } else { "released" });
-    Ok(Json(PeerHold { name: peer, held }))
-}
-
-async fn check_is_peer(server: &Server, name: &ServerName) -> Result<(), Problem> {
-    server.peers().await.get(name).map(drop).ok_or_else(|| not_a_peer(name))
 }

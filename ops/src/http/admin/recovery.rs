@@ -1,4 +1,10 @@
-//! `/v1/admin/repair` and `/v1/admin/recovery/finish`.
+//! `/v1/admin/repair` and `/v1/admin/recovery/finish`: an operator's decisions about lost or
+//! damaged data.
+//!
+//! A repair replaces a stream's damaged or conflicting history with a peer's, or with `accept_loss`
+//! gives the damage up, which leaves a gap. It verifies the stream before and after, and reports
+//! both. A server that may have lost data is recovering, and commits nothing to its own streams
+//! until it has compared with every peer; `finish` stops the wait for those that are away.
 
 use std::sync::Arc;
 
@@ -9,7 +15,7 @@ use tidepost_replicator::{Error, Flaw, Head, LinkState, Node, RepairError, Scrub
 use tidepost_wire::ServerName;
 use utoipa::IntoParams;
 
-use super::status::head_of;
+use super::streams::head_of;
 use crate::base::output::{count, listed};
 use crate::http::request::parts::Params;
 use crate::http::response::json::Answer;
@@ -17,13 +23,15 @@ use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{Damage, Finished, Gap, Repaired};
 
-/// The flaws that an answer names. All are given up.
+/// The most damaged rows that an answer lists. Those beyond it are given up all the same.
 const FLAWS_NAMED: usize = 1024;
 
+/// The query of a repair.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct RepairParams {
-    /// With `accept_loss` it may be left out, to give up only damaged receipts and kept deltas.
+    /// The stream to repair. With `accept_loss` it may be left out, to give up only damaged
+    /// receipts and kept deltas.
     stream: Option<String>,
     /// The peer whose history is taken.
     #[param(value_type = Option<String>)]
@@ -31,11 +39,13 @@ pub(crate) struct RepairParams {
     /// In place of `from`: damage becomes a gap, and a broken stream goes on as it is at its host.
     #[serde(default)]
     accept_loss: bool,
+    /// Change nothing, and tell what is damaged.
     #[serde(default)]
     dry_run: bool,
 }
 
-/// Mend a damaged or broken stream from a peer, or give up what is damaged. It is checked before and after.
+/// Mend a damaged or broken stream from a peer, or give up what is damaged. It is checked before
+/// and after.
 #[utoipa::path(
     post, path = "/v1/admin/repair", operation_id = "repairStream",
     params(RepairParams),
@@ -60,9 +70,12 @@ pub(crate) async fn repair(
     Ok(Json(repaired))
 }
 
-/// So that a dry run, or a stream that needs nothing, is refused as a real repair would be.
+/// Checks that the stream can be repaired `from` that peer, or without one. The node checks this
+/// too, but a dry run, or a stream that needs nothing, must be refused as a real repair would be.
 async fn check_source(server: &Server, head: &Head, from: Option<&ServerName>) -> Result<(), RepairError> {
-    let (settings, peers, host) = (&server.config().node, server.peers().await, &head.stream.host);
+    let settings = &server.config().node;
+    let peers = server.peers().await;
+    let host = &head.stream.host;
     match from {
         Some(peer) if !peers.contains_key(peer) => Err(RepairError::NotAPeer(peer.clone())),
         Some(peer) if *host != settings.name && peer != host => Err(RepairError::NotItsHost(host.clone())),
@@ -71,12 +84,16 @@ async fn check_source(server: &Server, head: &Head, from: Option<&ServerName>) -
     }
 }
 
+/// Repairs one stream, unless the report is of a dry run, and fills in the report.
 async fn mend(node: &Node, mut head: Head, from: Option<ServerName>, report: &mut Repaired) -> Result<(), Error> {
-    let (stream, letters) = (head.stream.clone(), node.status().await?.dead_letters_made);
+    let stream = head.stream.clone();
+    let letters = node.status().await?.dead_letters_made;
     let described = |faults: &[_]| faults.iter().map(|fault| Damage::of_fault(&stream, fault)).collect();
     let mut faults = node.verify(&head).await?.faults;
-    (report.found, report.was_broken) = (described(&faults), head.broken.clone());
-    // A check names only so many faults, so it goes on while the first of them moves on.
+    report.found = described(&faults);
+    report.was_broken = head.broken.clone();
+    // A check lists only so many faults, so the repair is repeated for as long as the first fault
+    // moves forward.
     let mut has_work = !report.dry_run && (!faults.is_empty() || head.broken.is_some());
     if has_work {
         let how = from.as_ref().map_or("by accepting the loss".into(), |peer| format!("from {peer}"));
@@ -90,20 +107,27 @@ async fn mend(node: &Node, mut head: Head, from: Option<ServerName>, report: &mu
         has_work = faults.first().zip(first).is_some_and(|(fault, first)| fault.from > first);
         report.dead_letters = node.status().await?.dead_letters_made.saturating_sub(letters);
     }
-    (report.left, report.gaps) = (described(&faults), Gap::all_of(&head));
-    (report.stream, report.version) = (Some(stream.to_string()), head.committed.mark.place.version);
+    report.left = described(&faults);
+    report.gaps = Gap::all_of(&head);
+    report.stream = Some(stream.to_string());
+    report.version = head.committed.mark.place.version;
     report.broken = head.broken;
     Ok(())
 }
 
-/// No peer can mend receipts and kept deltas. What a queue still waits for is not given up.
+/// Discards damaged receipts and kept deltas (settled writes that are stored in case their host
+/// loses them), which no peer can mend. Damage in a queue is only reported, because its deltas are
+/// still owed.
 async fn give_up_spares(node: &Node, report: &mut Repaired) -> Result<(), Error> {
-    let (mut cursor, mut named) = (Some(ScrubCursor::default()), 0);
+    let mut cursor = Some(ScrubCursor::default());
+    let mut named = 0;
     while let Some(from) = cursor {
         let (mut flaws, next) = node.scrub(from).await?;
         for flaw in flaws.iter().take(FLAWS_NAMED - named) {
             report.found.push(flaw.into());
-            report.left.extend((report.dry_run || !flaw.is_spare).then(|| flaw.into()));
+            if report.dry_run || !flaw.is_spare {
+                report.left.push(flaw.into());
+            }
             named += 1;
         }
         flaws.retain(|flaw: &Flaw| flaw.is_spare);
@@ -117,14 +141,17 @@ async fn give_up_spares(node: &Node, report: &mut Repaired) -> Result<(), Error>
     Ok(())
 }
 
+/// The query of `recovery/finish`.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct FinishParams {
+    /// Change nothing, and tell which peers would no longer be waited for.
     #[serde(default)]
     dry_run: bool,
 }
 
-/// End a recovery's wait for the peers that have no link. The status tells when the recovery has ended.
+/// End a recovery's wait for the peers that have no link. The status tells when the recovery has
+/// ended.
 #[utoipa::path(
     post, path = "/v1/admin/recovery/finish", operation_id = "finishRecovery",
     params(FinishParams),

@@ -1,4 +1,9 @@
-//! `/v1/admin/retire` and `/v1/admin/trim`.
+//! `/v1/admin/retire` and `/v1/admin/trim`: frees space on this server now, rather than when the
+//! retention rules would.
+//!
+//! Retiring moves old history from the database to archive files, which readers do not notice.
+//! Trimming removes a stream's oldest records for good. Without `force`, a trim removes nothing if
+//! a follower, a server that copies the stream, has yet to get some of those records.
 
 use std::sync::Arc;
 
@@ -8,7 +13,7 @@ use axum::http::HeaderMap;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::status::head_of;
+use super::streams::head_of;
 use crate::base::output::{count, listed};
 use crate::http::request::parts::{self, Params};
 use crate::http::response::json::Answer;
@@ -26,15 +31,17 @@ pub(crate) async fn retire(State(server): State<Arc<Server>>) -> Answer<Retired>
     Ok(Json(Retired { records, receipts, recent_records: server.node.status().await?.recent_records }))
 }
 
+/// The query of a trim.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct TrimParams {
     stream: String,
     /// The first version that stays.
     before: u64,
-    /// Also what a follower has yet to take.
+    /// Also remove what a follower has yet to copy, which leaves a gap there.
     #[serde(default)]
     force: bool,
+    /// Remove nothing, and tell what would go.
     #[serde(default)]
     dry_run: bool,
 }
@@ -52,7 +59,8 @@ pub(crate) async fn trim(
 ) -> Answer<Trimmed> {
     let head = head_of(&server, &stream).await?;
     parts::check_host(&server, &headers, &head.stream)?;
-    let (stream, version) = (head.stream, head.committed.mark.place.version);
+    let stream = head.stream;
+    let version = head.committed.mark.place.version;
     if before > version + 1 {
         let detail = format!(
             "{stream} ends at version {version} here, so nothing was trimmed; --before {} takes all of it",

@@ -1,4 +1,9 @@
-//! `/v1/admin/tokens`. A change is written to the configuration, and is in force when it is answered.
+//! `/v1/admin/tokens`: lists, adds and removes the bearer tokens with which applications use
+//! streams.
+//!
+//! A change is written to `tidepost.toml` and reloaded, so it is in force by the time that it is
+//! answered. If the reload fails, the edit is undone. Only a token's hash is stored: its secret is
+//! in the answer that adds it, and nowhere else.
 
 use std::sync::Arc;
 
@@ -47,18 +52,21 @@ pub(crate) async fn add(
     Ok(([(header::CACHE_CONTROL, "no-store")], Json(TokenAdded { name: entry.name, token: secret })))
 }
 
+/// The query of a removal.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct RemoveParams {
     #[param(value_type = String)]
     name: TokenName,
+    /// Remove nothing, and only check that the token can be removed.
     #[serde(default)]
     dry_run: bool,
 }
 
 /// Remove a token.
 ///
-/// It also takes a token that is only in the file, or only in force, after an edit by hand.
+/// This also works on a token that is only in the file, or only in force, after the file was
+/// edited.
 #[utoipa::path(
     delete, path = "/v1/admin/tokens", operation_id = "removeToken",
     params(RemoveParams),
@@ -82,15 +90,17 @@ pub(crate) async fn remove(
     Ok(Json(TokenRemoval { name, dry_run }))
 }
 
+/// Refuses a change of the token that would not last, or that `serve --set` would override.
 fn check_is_editable(server: &Server, name: &TokenName) -> Result<(), Problem> {
     server.check_may_edit().map_err(Problem::conflict)?;
-    match server.overrides.iter().any(|set| set.sets_token(name)) {
-        true => Err(Problem::conflict(format!("`serve --set` sets the token {name}; start the server without that"))),
-        false => Ok(()),
+    if server.overrides.iter().any(|set| set.sets_token(name)) {
+        return Err(Problem::conflict(format!("`serve --set` sets the token {name}; start the server without that")));
     }
+    Ok(())
 }
 
-/// If the file cannot be put in force, the edit is taken back, so that the file does not mislead.
+/// Reloads the edited file. If that fails, the edit is undone so that the file does not mislead,
+/// and the error begins with `otherwise`.
 async fn put_in_force(server: &Server, edit: Edit, otherwise: &str) -> Result<(), Problem> {
     let Err(why) = server.reload().await else { return Ok(()) };
     block_in_place(|| edit.undo()).map_err(Problem::conflict)?;

@@ -1,4 +1,10 @@
-//! `/v1/admin/verify`: a check of all that is stored, in short steps. The client holds the place between them.
+//! `GET /v1/admin/verify`: checks every checksum, hash and signature that is stored, and changes
+//! nothing.
+//!
+//! A check may take hours, so each request does one short step and returns a cursor, and the server
+//! keeps no state in between. The history of each stream is checked first, in the order of their
+//! names, and then the queues and receipts. The server goes on working meanwhile, so a stream may
+//! grow or be replaced between two steps.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,53 +17,62 @@ use tidepost_replicator::{Error, Head, ScrubCursor, StoreError, Verified};
 use tidepost_wire::{Place, StreamRef};
 use utoipa::IntoParams;
 
-use super::status::head_of;
+use super::streams::head_of;
 use crate::http::request::parts::Params;
 use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{Damage, Gap, VerifyEntry, VerifyPage};
 
-/// A step begins nothing more after this long, or once it has found this much.
+/// The length of the checksum at the start of a cursor.
+const CHECKSUM_BYTES: usize = 8;
+/// A step begins no further stream after this long.
 const STEP_TIME: Duration = Duration::from_millis(250);
+/// A step begins no further stream once it has found this many damaged parts.
 const STEP_DAMAGE: usize = 1024;
 
+/// The query of one step.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct VerifyParams {
     /// The `next` of the step before.
     after: Option<String>,
-    /// Only the history of this one.
+    /// Check only the history of this stream.
     stream: Option<String>,
 }
 
+/// Where the next step begins. The client carries it, as base64 of its JSON.
 #[derive(Serialize, Deserialize)]
 enum Cursor {
-    /// The last stream that is done, and how far the next has come.
+    /// Among the streams: the last one that is done, and how far the check of the next has come.
     History(Option<StreamRef>, Option<Box<Partial>>),
+    /// Among the queues and receipts, after all streams.
     Rest(ScrubCursor),
 }
 
+/// The check of a stream that did not end within one step.
 #[derive(Serialize, Deserialize)]
 struct Partial {
     stream: StreamRef,
     /// Where the stream stood in the last step.
     head: Place,
-    /// With only the last of its faults, which the next run may lengthen.
+    /// What has been checked so far. Of its faults only the last is kept, which the next step may
+    /// extend.
     verified: Verified,
+    /// The first damage found in the stream, for its entry once the check ends.
     first_damage: Option<String>,
 }
 
 impl Cursor {
-    /// With a checksum, since a mistyped place would pass for damage.
+    /// Encodes the cursor with a checksum, since a mistyped position would be reported as damage.
     fn text(&self) -> String {
         let json = serde_json::to_vec(self).expect("a cursor is plain data");
-        BASE64URL_NOPAD.encode(&[&blake3::hash(&json).as_bytes()[..8], &json].concat())
+        BASE64URL_NOPAD.encode(&[&blake3::hash(&json).as_bytes()[..CHECKSUM_BYTES], &json].concat())
     }
 
     fn parse(text: &str) -> Option<Self> {
         let bytes = BASE64URL_NOPAD.decode(text.as_bytes()).ok()?;
-        let (sum, json) = bytes.split_at_checked(8)?;
+        let (sum, json) = bytes.split_at_checked(CHECKSUM_BYTES)?;
         serde_json::from_slice(json).ok().filter(|_| blake3::hash(json).as_bytes().starts_with(sum))
     }
 }
@@ -86,13 +101,17 @@ pub(crate) async fn get(
     Ok(Json(VerifyPage { next: next.as_ref().map(Cursor::text), ..step.page }))
 }
 
+/// The work of one request.
 struct Step<'a> {
     server: &'a Server,
     began: Instant,
+    /// What the step has found so far.
     page: VerifyPage,
 }
 
 impl Step<'_> {
+    /// Checks the streams after `done`, beginning with the one that is under way, until the step is
+    /// over.
     async fn check_streams(
         &mut self,
         mut done: Option<StreamRef>,
@@ -102,7 +121,8 @@ impl Step<'_> {
         if heads.is_empty() {
             return Ok(Cursor::Rest(ScrubCursor::default()));
         }
-        // One that was made meanwhile and sorts earlier must not take the place of the one under way.
+        // A stream that was created meanwhile, and sorts earlier, must not displace the one under
+        // way.
         let first = partial.as_ref().and_then(|partial| heads.iter().position(|head| head.stream == partial.stream));
         for head in &heads[first.unwrap_or(0)..] {
             partial = self.check(head, partial).await?;
@@ -117,9 +137,12 @@ impl Step<'_> {
         Ok(Cursor::History(done, partial))
     }
 
-    /// Gives how far it has come, unless that is the end.
+    /// Checks a bounded part of one stream. It goes on from `partial` unless the stream has been
+    /// replaced or cut back since. Returns how far it has come, or `None` if the stream is done or
+    /// gone.
     async fn check(&mut self, head: &Head, partial: Option<Box<Partial>>) -> Result<Option<Box<Partial>>, Problem> {
-        let (stream, place) = (&head.stream, head.committed.mark.place);
+        let stream = &head.stream;
+        let place = head.committed.mark.place;
         let goes_on =
             |old: &Partial| old.stream == *stream && old.head.since == place.since && old.head.index <= place.index;
         let (so_far, first_damage) =
@@ -131,6 +154,7 @@ impl Step<'_> {
             Err(error) => return Err(error.into()),
         };
         let is_done = verified.is_done || unreadable.is_some();
+        // The last fault is reported only at the end, since the next step may extend it.
         let settled = verified.faults.len().saturating_sub(usize::from(!is_done));
         let faults = verified.faults.drain(..settled).map(|fault| Damage::of_fault(stream, &fault));
         let damage: Vec<_> = faults.chain(unreadable).collect();
@@ -156,6 +180,8 @@ impl Step<'_> {
         Ok(None)
     }
 
+    /// Checks a bounded part of the queues and receipts. Returns where to go on, if anything is
+    /// left.
     async fn check_rest(&mut self, from: ScrubCursor) -> Result<Option<ScrubCursor>, Problem> {
         let (damage, next) = match self.server.node.scrub(from).await {
             Ok((flaws, next)) => (flaws.iter().map(Damage::from).collect(), next),

@@ -1,4 +1,10 @@
-//! What one HTTP connection is doing, which decides its timeouts and whether it may be closed to make room.
+//! Tracks what one HTTP connection is doing, which decides its timeout and whether the listener may
+//! close it to make room.
+//!
+//! hyper does not say whether a connection is idle, reading a head or writing an answer, so this
+//! module infers that by wrapping the socket and the answer's body. A request that is with its
+//! handler is never timed out or evicted. A client that stops reading its answer is *paused*, and
+//! may stay so for as long as the memory for paused clients lasts.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -13,17 +19,20 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until};
 
-/// How long a connection is kept with no request. Load balancers keep theirs for 60 s, and must be the first to close.
+/// How long a connection is kept with no request. Load balancers keep theirs for 60 s, and must be
+/// the first to close.
 pub(super) const IDLE_TIME: Duration = Duration::from_secs(75);
 /// The time for a TLS handshake, and for a request's head from its first byte.
 pub(super) const HEAD_TIME: Duration = Duration::from_secs(10);
-/// A client that takes nothing of its answer for this long is paused, and its answer counts against [`PAUSED_BYTES`].
+/// A client that takes nothing of its answer for this long is paused, and its answer counts against
+/// [`PAUSED_BYTES`].
 pub(super) const PAUSED_AFTER: Duration = Duration::from_secs(30);
 /// The memory that the paused clients of one listener may hold, for as long as they like.
 pub(super) const PAUSED_BYTES: usize = 64 << 20;
-/// What a paused client counts for at least, which bounds their number.
+/// The least that a paused client counts for, which bounds the number of such clients.
 const LEAST_PAUSED_BYTES: usize = 256 << 10;
 
+/// Where a connection is in its cycle of requests. `Evicted` is final.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     /// No byte of the next request has come since this time.
@@ -38,9 +47,11 @@ enum Phase {
     Evicted,
 }
 
+/// What is behind an [`Activity`]'s lock.
 struct State {
     phase: Phase,
-    /// Held from a request's head until its answer has been written.
+    /// The connection's share of the limit on requests, from a request's head until its answer has
+    /// been written.
     request_permit: Option<OwnedSemaphorePermit>,
     /// Since when the socket has taken no byte that was offered.
     stalled_since: Option<Instant>,
@@ -53,12 +64,15 @@ struct State {
 /// Why a connection has run out of time.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Timeout {
+    /// No request came within [`IDLE_TIME`].
     Idle,
+    /// A request's head took longer than [`HEAD_TIME`].
     Head,
+    /// The client stopped reading, and other paused clients have all of [`PAUSED_BYTES`].
     Paused,
 }
 
-/// Shared by a connection's socket, its service and its listener.
+/// One connection's state, shared by its socket, its service and its listener.
 #[derive(Clone)]
 pub(super) struct Activity(Arc<Mutex<State>>);
 
@@ -90,7 +104,7 @@ impl Activity {
         state.phase == Phase::Evicted
     }
 
-    /// Notes that a request's head has come.
+    /// Notes that a request's head has come, and tries to take a permit for it.
     pub(super) fn begin_request(&self, request_permits: &Arc<Semaphore>) -> Admission {
         let mut state = self.state();
         if state.phase == Phase::Evicted {
@@ -104,11 +118,13 @@ impl Activity {
         if state.request_permit.is_some() { Admission::WithinLimit } else { Admission::OverLimit }
     }
 
-    /// Returns once the connection is to be closed. `paused_memory` is what is left of [`PAUSED_BYTES`].
+    /// Returns once the connection is to be closed. `paused_memory` is what is left of
+    /// [`PAUSED_BYTES`].
     pub(super) async fn timed_out(&self, paused_memory: &Arc<Semaphore>) -> Timeout {
         loop {
             let now = Instant::now();
-            // No timeout is shorter than this, so one that starts during the sleep cannot end during it.
+            // No timeout is shorter than this, so one that starts during the sleep cannot end
+            // during it.
             let next_look = now + HEAD_TIME;
             match self.deadline() {
                 Some((deadline, _)) if deadline > now => sleep_until(deadline.min(next_look)).await,
@@ -119,6 +135,7 @@ impl Activity {
         }
     }
 
+    /// The timeout that applies in the present phase, if any, and when it runs out.
     fn deadline(&self) -> Option<(Instant, Timeout)> {
         let state = self.state();
         match (state.phase, state.stalled_since) {
@@ -129,6 +146,8 @@ impl Activity {
         }
     }
 
+    /// Reserves memory for the answer of a client that has stopped reading. Returns false if there
+    /// is none.
     fn try_pause(&self, paused_memory: &Arc<Semaphore>) -> bool {
         let mut state = self.state();
         let bytes = state.piece_bytes.clamp(LEAST_PAUSED_BYTES, PAUSED_BYTES);
@@ -136,6 +155,7 @@ impl Activity {
         state.paused_permit.is_some()
     }
 
+    /// The first byte after an idle time begins a request's head.
     fn note_read(&self) {
         let mut state = self.state();
         if matches!(state.phase, Phase::Idle(_)) {
@@ -143,6 +163,7 @@ impl Activity {
         }
     }
 
+    /// Starts or ends a stall, by whether the socket took the write. Passes the result on.
     fn note_write<T>(&self, written: Poll<T>) -> Poll<T> {
         let mut state = self.state();
         if written.is_ready() {
@@ -154,6 +175,7 @@ impl Activity {
         written
     }
 
+    /// A flush after the whole answer ends the request.
     fn note_flushed(&self) {
         let mut state = self.state();
         if state.phase == Phase::Flushing {
@@ -168,7 +190,9 @@ impl Activity {
 #[derive(Clone, Copy)]
 pub(super) enum Admission {
     WithinLimit,
+    /// The limit on requests is reached, so only an exempt request is served.
     OverLimit,
+    /// The listener has already chosen this connection to close.
     Evicted,
 }
 
@@ -243,7 +267,8 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for WatchedSocket<S> {
         self.socket.is_write_vectored()
     }
 
-    /// hyper flushes the socket only once its own buffer is empty.
+    /// hyper flushes the socket only once its own buffer is empty, so all that it had is then
+    /// written.
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let flushed = Pin::new(&mut self.socket).poll_flush(cx);
         ready!(self.activity.note_write(flushed))?;

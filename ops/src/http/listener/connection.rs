@@ -1,4 +1,9 @@
-//! One HTTP connection, from its TLS handshake to its close.
+//! Serves one HTTP connection, from its TLS handshake to its close.
+//!
+//! hyper parses the requests. This module enforces the listener's limit on requests and the
+//! timeouts that `activity` works out, and reports each client that it turns away. How it closes
+//! matters: a complete answer must reach its client, and an answer that was cut off must not look
+//! complete.
 
 use std::convert::Infallible;
 use std::future::{pending, ready};
@@ -18,32 +23,40 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 
 use super::Shared;
 use super::activity::{Activity, Admission, HEAD_TIME, PAUSED_AFTER, Timeout, WatchedBody, WatchedSocket};
 use super::tls::Certificate;
 use crate::http::response::browser::PROTECTIONS;
 
+/// The largest head of a request.
 const HEAD_BYTES: usize = 64 * 1024;
-/// How long a client may go on sending after its last answer. Closing on unread bytes would destroy that answer.
+/// How long a client may go on sending after its last answer. Closing on unread bytes would destroy
+/// that answer.
 const LINGER: Duration = Duration::from_secs(1);
 /// The first byte of a TLS handshake.
 const HANDSHAKE: u8 = 0x16;
+/// The content type of the errors that are answered here, before any route.
 const PROBLEM_TYPE: (&str, &str) = ("content-type", "application/problem+json");
 
+/// A connection's byte stream: TCP, TLS, or in tests a pipe.
 pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<S: AsyncRead + AsyncWrite + Unpin + Send> Socket for S {}
 
+/// How a connection's last answer ended.
 #[derive(PartialEq)]
 pub(super) enum Ending {
+    /// No answer was left unfinished.
     Orderly,
     /// The last answer had begun and could not be finished.
     AnswerCut,
 }
 
 impl Ending {
-    /// Under HTTP/1.0, which nginx speaks to its upstreams by default, an orderly close marks the end of a streamed
-    /// answer. So a connection whose answer was cut is reset.
+    /// Under HTTP/1.0, which nginx speaks to its upstreams by default, an orderly close marks the
+    /// end of a streamed answer. So a connection whose answer was cut is reset.
     fn prepare_close(self, socket: &TcpStream) {
         if self == Self::AnswerCut {
             let _ = socket.set_zero_linger();
@@ -51,6 +64,7 @@ impl Ending {
     }
 }
 
+/// One accepted connection, which runs as a task of its own.
 pub(super) struct Connection {
     shared: Arc<Shared>,
     activity: Activity,
@@ -62,40 +76,32 @@ impl Connection {
         Self { stop: shared.http.stop.clone(), shared, activity }
     }
 
+    /// Serves the connection until it closes, over TLS if the listener has a certificate.
     pub(super) async fn serve(mut self, mut socket: TcpStream) {
         let _ = socket.set_nodelay(true);
         let Some(acceptor) = self.shared.http.certificate.as_ref().map(Certificate::acceptor) else {
-            return self.converse(&mut socket, Scheme::HTTP).await.prepare_close(&socket);
+            let ending = self.serve_http(&mut socket, Scheme::HTTP).await;
+            return ending.prepare_close(&socket);
         };
-        let handshake = async {
-            let mut first = [0];
-            // A check of the port sends nothing, and is no refusal.
-            socket.peek(&mut first).await.ok().filter(|length| *length > 0)?;
-            if first == [HANDSHAKE] {
-                return Some(
-                    acceptor.accept(socket).await.map_err(|error| format!("its TLS handshake failed: {error}")),
-                );
-            }
-            let _ = timeout(LINGER, refuse_plain_http(socket)).await;
-            Some(Err("it spoke plain HTTP to a port with TLS".into()))
-        };
-        let shaken = tokio::select! {
-            shaken = timeout(HEAD_TIME, handshake) => shaken,
+        let handshake = tokio::select! {
+            handshake = timeout(HEAD_TIME, shake_hands(acceptor, socket)) => handshake,
             _ = self.stop.changed() => return,
         };
-        match shaken {
-            Ok(Some(Ok(mut secured))) => {
-                self.converse(&mut secured, Scheme::HTTPS).await.prepare_close(secured.get_ref().0)
+        match handshake {
+            Ok(Ok(Some(mut secured))) => {
+                let ending = self.serve_http(&mut secured, Scheme::HTTPS).await;
+                ending.prepare_close(secured.get_ref().0);
             }
-            Ok(Some(Err(why))) => self.shared.refused("handshake", &why),
-            Ok(None) => {}
+            Ok(Ok(None)) => {}
+            Ok(Err(why)) => self.shared.refused("handshake", &why),
             Err(_) => {
                 self.shared.refused("handshake_timeout", &format!("a TLS handshake must end within {HEAD_TIME:?}"));
             }
         }
     }
 
-    pub(super) async fn converse(mut self, mut socket: impl Socket, scheme: Scheme) -> Ending {
+    /// Answers requests until the connection ends. After an orderly end it lingers for [`LINGER`].
+    pub(super) async fn serve_http(mut self, mut socket: impl Socket, scheme: Scheme) -> Ending {
         let ending = self.answer_requests(&mut socket, scheme).await;
         if ending == Ending::Orderly && !*self.stop.borrow() {
             let _ = timeout(LINGER, finish(socket)).await;
@@ -103,6 +109,7 @@ impl Connection {
         ending
     }
 
+    /// Runs hyper on the socket until the client leaves, a timeout runs out, or the listener stops.
     async fn answer_requests(&mut self, socket: impl Socket, scheme: Scheme) -> Ending {
         let Self { shared, activity, stop } = self;
         let service = service_fn(|mut request: Request<_>| {
@@ -110,7 +117,8 @@ impl Connection {
             shared.answer(request.map(Body::new), activity.clone()).map(Ok::<_, Infallible>)
         });
         let mut builder = http1::Builder::new();
-        // Otherwise hyper may copy an answer, which would then no longer count as held.
+        // Without vectored writes hyper may copy an answer and drop the original, which would then
+        // no longer count against the memory for reads.
         builder.writev(true);
         // hyper's own timeout cannot tell an idle connection from a slow head.
         builder.header_read_timeout(None).max_buf_size(HEAD_BYTES).max_header_size(HEAD_BYTES);
@@ -142,6 +150,7 @@ impl Connection {
 }
 
 impl Shared {
+    /// Gives a request to the handler, or refuses it if the listener is at its limit.
     fn answer(
         &self,
         request: Request<Body>,
@@ -183,17 +192,35 @@ impl Shared {
         self.refused("slow_client", &detail);
     }
 
+    /// Has a refusal logged and counted under `reason`. `limit` says what the client did wrong.
     fn refused(&self, reason: &'static str, limit: &str) {
         (self.http.observer)(&Event::Refused { peer: None, reason, detail: format!("an HTTP client: {limit}") });
     }
 }
 
+/// Does the TLS handshake. Returns `None` if the client sends nothing, as a check of the port
+/// does, which is no refusal. The error says why the client was refused.
+async fn shake_hands(acceptor: TlsAcceptor, socket: TcpStream) -> Result<Option<TlsStream<TcpStream>>, String> {
+    let mut first = [0];
+    if !matches!(socket.peek(&mut first).await, Ok(1..)) {
+        return Ok(None);
+    }
+    if first != [HANDSHAKE] {
+        let _ = timeout(LINGER, refuse_plain_http(socket)).await;
+        return Err("it spoke plain HTTP to a port with TLS".into());
+    }
+    let secured = acceptor.accept(socket).await;
+    secured.map(Some).map_err(|error| format!("its TLS handshake failed: {error}"))
+}
+
+/// The JSON body of an error, with the fields of the API's own.
 fn problem(status: StatusCode, detail: &str) -> String {
-    let (title, code) = (status.canonical_reason(), status.as_u16());
+    let title = status.canonical_reason();
+    let code = status.as_u16();
     serde_json::json!({ "title": title, "status": code, "detail": detail, "rejected": false }).to_string()
 }
 
-/// Answers without reading the request.
+/// Tells a client, in plain HTTP and without reading its request, that this port speaks TLS.
 async fn refuse_plain_http(mut socket: TcpStream) -> std::io::Result<()> {
     let status = StatusCode::BAD_REQUEST;
     let detail = "this port speaks TLS; use https:// in place of http://, and replace any token that was sent here";
@@ -205,7 +232,9 @@ async fn refuse_plain_http(mut socket: TcpStream) -> std::io::Result<()> {
     finish(socket).await
 }
 
+/// Closes the sending side, and discards what the client still sends until it closes too.
 async fn finish(mut socket: impl Socket) -> std::io::Result<()> {
     socket.shutdown().await?;
-    tokio::io::copy(&mut socket, &mut tokio::io::sink()).await.map(drop)
+    tokio::io::copy(&mut socket, &mut tokio::io::sink()).await?;
+    Ok(())
 }

@@ -1,7 +1,9 @@
-//! Serves HTTP within limits, so that slow or idle clients can neither use up the server nor shut its operator out.
+//! Serves HTTP/1.1 on a socket, within limits, so that slow or idle clients can neither use up the
+//! server nor shut its operator out. It knows nothing of routes: it calls a [`Handler`].
 //!
-//! The limit is on requests in progress, and a listener keeps a few more connections than that. So when it is full,
-//! some connection is only waiting for a request, and the one that has waited longest gives way to a newcomer.
+//! The limit is on requests in progress, and a listener keeps a few more connections than that. So
+//! when it is full, some connection is only waiting for a request, and the one that has waited
+//! longest is closed to make room for a new one.
 
 mod activity;
 mod connection;
@@ -30,37 +32,45 @@ use self::activity::{Activity, PAUSED_BYTES};
 use self::connection::Connection;
 use self::tls::Certificate;
 
-/// The connections beyond the limit on requests: a quarter as many again, within these bounds.
+/// The fewest connections beyond the limit on requests. Normally there are a quarter as many again.
 const LEAST_SPARE: usize = 4;
+/// The most connections beyond the limit on requests.
 const MOST_SPARE: usize = 256;
-/// A connection gives way only once it has waited this long, so a burst of newcomers cannot close each other unheard.
+/// A connection is evicted only once it has waited this long, so that a burst of new connections
+/// cannot close each other before any has sent its request.
 const GRACE: Duration = Duration::from_millis(100);
-/// How often a full listener looks for a connection that can give way.
+/// How often a full listener looks for a connection to evict.
 const EVICTION_POLL: Duration = Duration::from_millis(10);
 
-/// What answers the requests.
+/// The function that answers each request.
 pub(crate) type Handler = Arc<dyn Fn(Request<Body>) -> BoxFuture<'static, Response> + Send + Sync>;
 
+/// A handler that gives every request to `router`.
 pub(crate) fn handler_of(router: Router) -> Handler {
     Arc::new(move |request| router.clone().oneshot(request).map(IntoResponse::into_response).boxed())
 }
 
+/// The settings of one listener.
 #[derive(Clone)]
 pub(crate) struct Http {
     pub(crate) handler: Handler,
     /// The most requests in progress. Beyond it, a request gets `503` unless it is exempt.
     pub(crate) requests: usize,
-    /// Whether a request is served beyond the limit. No stranger must be able to make such a request last.
+    /// Whether a request is served beyond the limit. A client without a token must not be able to
+    /// make such a request last.
     pub(crate) is_exempt: fn(&Request<Body>) -> bool,
+    /// With a certificate, the listener speaks only TLS.
     pub(crate) certificate: Option<Certificate>,
+    /// Where refusals go to be logged and counted.
     pub(crate) observer: Observer,
-    /// Once it is true, requests that have begun are finished and no others are taken.
+    /// Once this is true, requests that have begun are finished and no others are taken.
     pub(crate) stop: watch::Receiver<bool>,
 }
 
 /// What the connections of one listener have in common.
 struct Shared {
     http: Http,
+    /// What is left of [`Http::requests`].
     request_permits: Arc<Semaphore>,
     /// What is left of [`PAUSED_BYTES`].
     paused_memory: Arc<Semaphore>,
@@ -74,6 +84,7 @@ impl Shared {
 }
 
 impl Http {
+    /// Accepts connections until told to stop, and returns once all of them have ended.
     pub(crate) async fn serve(self, listener: TcpListener) {
         let capacity = self.requests + (self.requests / 4).clamp(LEAST_SPARE, MOST_SPARE);
         let mut stop = self.stop.clone();
@@ -89,7 +100,8 @@ impl Http {
                             open.shrink_below(capacity).await;
                             open.spawn(socket, shared.clone());
                         }
-                        // Out of descriptors, most likely. Connections that end will free some.
+                        // The process has most likely run out of descriptors. Connections that end
+                        // will free some.
                         Err(_) => sleep(Duration::from_millis(100)).await,
                     },
                 }
@@ -104,6 +116,7 @@ impl Http {
     }
 }
 
+/// The tasks of one listener's connections.
 #[derive(Default)]
 struct OpenConnections {
     tasks: JoinSet<()>,
@@ -118,13 +131,15 @@ impl OpenConnections {
         self.activities.insert(task.id(), (activity, task));
     }
 
+    /// Removes the entry of a task that has ended, whether it returned, panicked or was evicted.
     fn forget(&mut self, ended: Result<(Id, ()), JoinError>) {
         let id = ended.map_or_else(|error| error.id(), |(id, ())| id);
         self.activities.remove(&id);
-        debug_assert_eq!(self.activities.len(), self.tasks.len());
+        debug_assert_eq!(self.activities.len(), self.tasks.len(), "each task has one activity");
     }
 
-    /// Returns once fewer than `capacity` are open. Meanwhile, further newcomers wait in the socket's backlog.
+    /// Returns once fewer than `capacity` connections are open. Meanwhile new ones wait in the
+    /// socket's backlog.
     async fn shrink_below(&mut self, capacity: usize) {
         while self.tasks.len() >= capacity {
             self.evict_longest_waiting();

@@ -1,4 +1,5 @@
-//! The timeouts of a connection, in paused time and over a pipe in memory.
+//! Tests of a connection's timeouts. They run in tokio's paused time and over a pipe in memory, so
+//! a day passes at once and no port is opened.
 
 use axum::http::uri::Scheme;
 use axum::routing::get;
@@ -12,6 +13,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 /// Two such answers are more than paused clients may hold.
 const LARGE_BYTES: usize = PAUSED_BYTES / 2 + 1;
 
+/// The shared state of a listener with three routes, and no socket.
 struct Listener {
     shared: Arc<Shared>,
     _stop: watch::Sender<bool>,
@@ -41,7 +43,7 @@ impl Listener {
 
     fn connect(&self) -> DuplexStream {
         let (client, server) = duplex(64 << 10);
-        tokio::spawn(Connection::new(self.shared.clone(), Activity::new()).converse(server, Scheme::HTTP));
+        tokio::spawn(Connection::new(self.shared.clone(), Activity::new()).serve_http(server, Scheme::HTTP));
         client
     }
 }
@@ -58,7 +60,7 @@ async fn assert_served(client: &mut DuplexStream, path: &str) {
     }
 }
 
-/// Gives the number of bytes that came before the close.
+/// Returns the number of bytes that came before the close.
 async fn read_to_close(client: &mut DuplexStream) -> usize {
     tokio::io::copy(client, &mut tokio::io::sink()).await.unwrap() as usize
 }
@@ -94,7 +96,8 @@ async fn a_head_is_timed_from_its_first_byte_and_an_answer_is_not_timed() {
 #[tokio::test(start_paused = true)]
 async fn a_reader_may_pause_for_as_long_as_it_likes_within_the_memory_for_that() {
     let listener = Listener::new();
-    let (mut first, mut second) = (listener.connect(), listener.connect());
+    let mut first = listener.connect();
+    let mut second = listener.connect();
     ask(&mut first, "/large").await;
     sleep(PAUSED_AFTER).await;
     ask(&mut second, "/large").await;

@@ -1,4 +1,8 @@
-//! The API's certificate, which can be replaced while the server runs.
+//! Loads the API's TLS certificate from `api.cert` and `api.key`, and replaces it on a reload.
+//!
+//! This is the ordinary X.509 certificate that applications see; links between servers use their
+//! own keys. A reload that fails leaves the old certificate in force. No error quotes the private
+//! key.
 
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -12,6 +16,7 @@ use crate::base::text;
 use crate::base::user::as_invoker;
 use crate::config::TlsFiles;
 
+/// The certificate in force. All clones share it.
 #[derive(Clone)]
 pub(crate) struct Certificate(Arc<RwLock<TlsAcceptor>>);
 
@@ -20,29 +25,33 @@ impl Certificate {
         Ok(Self(Arc::new(RwLock::new(acceptor(files)?))))
     }
 
-    /// Connections that are open keep the old one. So do new ones, if the files are bad.
+    /// Reads the files again. Open connections keep the old certificate, and so do new ones if this
+    /// fails.
     pub(crate) fn reload(&self, files: &TlsFiles) -> Result<()> {
         *self.0.write().unwrap_or_else(PoisonError::into_inner) = acceptor(files)?;
         Ok(())
     }
 
+    /// The acceptor for one new connection.
     pub(crate) fn acceptor(&self) -> TlsAcceptor {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }
 
 fn acceptor(TlsFiles { cert, key }: &TlsFiles) -> Result<TlsAcceptor> {
-    // The server's user may read them through a group, which root does not have while it acts as that user.
+    // The server's user may be allowed to read these files through a group, which root does not
+    // have while it acts as that user. So root reads them as itself.
     let cert_text = as_invoker(|| text::read_file(cert)).context("api.cert")?;
     let key_text = as_invoker(|| text::read_file(key)).context("api.key")?;
-    let (cert, key) = (cert.display(), key.display());
+    let cert = cert.display();
+    let key = key.display();
     let chain: Vec<_> =
         CertificateDer::pem_slice_iter(cert_text.as_bytes()).collect::<Result<_, _>>().unwrap_or_default();
     ensure!(
         !chain.is_empty(),
         "api.cert: {cert} holds no whole certificate; give the chain as PEM, the server's own first"
     );
-    // The parser's own words could quote the key.
+    // The parser's error is left out, because it could quote the key.
     let secret = PrivateKeyDer::from_pem_slice(key_text.as_bytes())
         .map_err(|_| anyhow!("api.key: {key} holds no private key; give it as PEM, with no passphrase"))?;
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());

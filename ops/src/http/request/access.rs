@@ -1,4 +1,8 @@
-//! Which streams the sender of a request may use.
+//! Decides which streams the sender of a request may use.
+//!
+//! `routing` identifies the sender by its token, and attaches an [`Access`] to the request. The
+//! grants are looked up in the configuration in force at each question, and never cached. So a long
+//! upload or a live read asks again, and ends once its token has been removed.
 
 use std::sync::Arc;
 
@@ -11,26 +15,20 @@ use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{Grant, TokenName};
 
-/// Each question is put to the configuration then in force, so a request that lasts can ask again,
-/// and finds that a removed token may do nothing.
+/// Who sent a request, as far as permissions go.
 #[derive(Clone)]
 pub(crate) enum Access {
-    /// A route that `api.auth = false` opens, or a command that has opened the data itself.
+    /// No token is needed: `api.auth = false` opens the route, or a command has opened the data
+    /// itself.
     Everything,
-    /// Everything, for as long as `admin.token` has this hash.
-    Admin {
-        keeper: Arc<dyn AdminKeeper>,
-        hash: blake3::Hash,
-    },
-    Token {
-        server: Arc<Server>,
-        name: TokenName,
-        hash: blake3::Hash,
-    },
+    /// The admin token, which may do everything for as long as `admin.token` has this hash.
+    Admin { source: Arc<dyn AdminHashSource>, hash: blake3::Hash },
+    /// An application's token, which has its grants for as long as its name has this hash.
+    Token { server: Arc<Server>, name: TokenName, hash: blake3::Hash },
 }
 
-/// Whatever knows the hash of `admin.token` as it is now.
-pub(crate) trait AdminKeeper: Send + Sync {
+/// Knows the hash of `admin.token` as it is now.
+pub(crate) trait AdminHashSource: Send + Sync {
     fn admin(&self) -> blake3::Hash;
 }
 
@@ -46,7 +44,7 @@ impl Access {
     fn has(&self, grant: Grant, stream: &StreamRef) -> bool {
         match self {
             Self::Everything => true,
-            Self::Admin { keeper, hash } => keeper.admin() == *hash,
+            Self::Admin { source, hash } => source.admin() == *hash,
             Self::Token { server, name, hash } => {
                 let config = server.config();
                 config.tokens.get(name).is_some_and(|token| {
@@ -56,7 +54,8 @@ impl Access {
         }
     }
 
-    /// Refuses a request for `stream` that the grants do not cover.
+    /// Refuses a request for `stream` that the grants do not cover. The method and `Stream-Closed`
+    /// decide which grant it needs.
     pub(crate) fn check(&self, request: &Parts, stream: &StreamRef) -> Result<(), Problem> {
         let (grant, action, flag) = match request.method {
             Method::GET | Method::HEAD => (Grant::Read, "read", "--read"),
@@ -73,11 +72,12 @@ impl Access {
         Err(Problem::new(StatusCode::FORBIDDEN, detail).for_producer(is_producer).counted("not_granted"))
     }
 
-    /// Refuses a request whose token has been removed, or has lost its grant, while its body was coming.
+    /// Refuses a request whose token was removed, or lost its grant, while its body was arriving.
+    /// The stream is the one that the `Stream` extractor left in the request's extensions.
     pub(crate) fn check_again(request: &Parts) -> Result<(), Problem> {
         match (request.extensions.get::<Self>(), request.extensions.get::<StreamRef>()) {
             (Some(access), Some(stream)) => access.check(request, stream),
-            (Some(Self::Admin { keeper, hash }), None) if keeper.admin() != *hash => {
+            (Some(Self::Admin { source, hash }), None) if source.admin() != *hash => {
                 let detail = "admin.token changed while the request was coming; send it again with the new one";
                 Err(Problem::new(StatusCode::FORBIDDEN, detail).counted("not_granted"))
             }
@@ -87,11 +87,15 @@ impl Access {
 
     /// Ends a read whose token has been removed, or has lost its grant, since the request came.
     pub(crate) fn check_still_reads(&self, stream: &StreamRef) -> Result<(), Problem> {
-        let detail = || format!("this token may no longer read {stream}; use one that was added with --read for it");
-        self.may_read(stream).then_some(()).ok_or_else(|| Problem::new(StatusCode::FORBIDDEN, detail()))
+        if self.may_read(stream) {
+            return Ok(());
+        }
+        let detail = format!("this token may no longer read {stream}; use one that was added with --read for it");
+        Err(Problem::new(StatusCode::FORBIDDEN, detail))
     }
 
-    /// Refuses the receipt of a delta for `stream`, without naming that.
+    /// Refuses to show the receipt of a write to `stream` to a token with no grant on it. The
+    /// refusal does not reveal the stream's name.
     pub(crate) fn check_receipt(&self, stream: &StreamRef) -> Result<(), Problem> {
         if self.may_read(stream) || self.may_append(stream) {
             return Ok(());
@@ -101,7 +105,8 @@ impl Access {
     }
 }
 
-/// Looks at every such header, so that the answer holds whichever of them a handler takes.
+/// Whether any `Stream-Closed` header says `true`. All are looked at, so that the check holds
+/// whichever one a handler reads.
 fn may_close(headers: &HeaderMap) -> bool {
     headers.get_all("stream-closed").iter().any(|value| value.as_bytes().trim_ascii().eq_ignore_ascii_case(b"true"))
 }
@@ -109,7 +114,7 @@ fn may_close(headers: &HeaderMap) -> bool {
 impl<S: Sync> FromRequestParts<S> for Access {
     type Rejection = Problem;
 
-    /// A request that passed no guard gets nothing.
+    /// Fails closed: a request whose sender `routing` has not identified gets no access.
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
         let unguarded = || Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "this route has no guard; report the bug");
         parts.extensions.get().cloned().ok_or_else(unguarded)

@@ -1,4 +1,9 @@
-//! Reading a request's body within limits on its size, its pauses, and the memory of all bodies together.
+//! Reads a request's whole body, within limits on its size, its pauses, and the memory of all
+//! bodies.
+//!
+//! A client must not be able to tie up the server by sending slowly or by promising much. So memory
+//! is reserved only as the bytes arrive, and only so many bodies may be slow at once. A body that
+//! is refused has had no effect. The sender's grant is checked again once the body is in.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,17 +27,22 @@ const PAUSE: Duration = Duration::from_secs(10);
 const CHUNKED_PAUSE: Duration = Duration::from_secs(30);
 /// A body is slow once it has fallen this far behind a pace of [`BRISK_BYTES_PER_S`].
 const SLOW_AFTER: Duration = Duration::from_secs(10);
+/// The pace that a body must keep up in order not to count as slow.
 const BRISK_BYTES_PER_S: u64 = 1024;
-/// A slow body can hold its connection for days, so slow bodies get only a quarter of the API's connections.
+/// A slow body can hold its connection for days, so slow bodies get only a quarter of the API's
+/// connections.
 const SLOW_BODIES: usize = 1024;
-/// A buffer up to this size is bounded by the connections alone, so large uploads cannot shut an operator's request out.
+/// A buffer up to this size is not counted against the memory for bodies, so that large uploads
+/// cannot shut out an operator's request. The limit on connections bounds such buffers.
 const SMALL_BYTES: usize = 16 << 10;
 /// A body's buffer grows to at most this many times what has come, so it is seldom copied.
 const GROWTH: usize = 4;
 
+/// What is left of [`SLOW_BODIES`] in this process.
 static SLOW_PERMITS: Semaphore = Semaphore::const_new(SLOW_BODIES);
 
-/// A whole body, and its part of the memory for bodies, which the handler holds until it answers.
+/// A whole body, and its share of the memory for bodies. The handler must keep the share until it
+/// answers.
 pub(crate) struct Body(pub(crate) Bytes, pub(crate) Option<OwnedSemaphorePermit>);
 
 impl FromRequest<Arc<Server>> for Body {
@@ -41,7 +51,8 @@ impl FromRequest<Arc<Server>> for Body {
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, Problem> {
         let (parts, body) = request.into_parts();
         let body = read(&parts.headers, body, &server.body_memory, &SLOW_PERMITS).await?;
-        Access::check_again(&parts).map(|()| body)
+        Access::check_again(&parts)?;
+        Ok(body)
     }
 }
 
@@ -57,17 +68,16 @@ async fn read(
     }
     let longest_pause = if declared.is_some() { PAUSE } else { CHUNKED_PAUSE };
     let began = Instant::now();
-    let mut bytes = Vec::new();
-    let mut memory = None::<OwnedSemaphorePermit>;
+    let mut buffer = Buffer { bytes: Vec::new(), memory: None };
     let mut slow_permit = None;
     loop {
         let frame = timeout(longest_pause, body.frame()).await.map_err(|_| paused_too_long(longest_pause))?;
         let cut_short = |_| Problem::bad_request("the body was cut short, so nothing was accepted; send it again");
         let Some(frame) = frame.transpose().map_err(cut_short)? else {
-            return Ok(Body(bytes.into(), memory));
+            return Ok(Body(buffer.bytes.into(), buffer.memory));
         };
         let part = frame.into_data().unwrap_or_default();
-        let needed = bytes.len() + part.len();
+        let needed = buffer.bytes.len() + part.len();
         if needed > limits::BODY_BYTES {
             return Err(RecordsError::TooLarge.into());
         }
@@ -75,21 +85,38 @@ async fn read(
         if slow_permit.is_none() && began.elapsed() > earned + SLOW_AFTER {
             slow_permit = Some(slow_permits.try_acquire().map_err(|_| too_many_slow())?);
         }
-        if needed > bytes.capacity() {
-            // Taken as the bytes come, so that a client cannot hold memory by a promise alone.
-            let most = declared.map_or(limits::BODY_BYTES.min(2 * bytes.len()), |length| length as usize);
-            let capacity = most.min(needed * GROWTH).max(needed);
-            if capacity > SMALL_BYTES {
-                let counted = memory.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-                let more = body_memory.clone().try_acquire_many_owned((capacity - counted) as u32);
-                match (&mut memory, more.map_err(|_| too_busy())?) {
-                    (Some(memory), more) => memory.merge(more),
-                    (None, more) => memory = Some(more),
-                }
-            }
-            bytes.reserve_exact(capacity - bytes.len());
+        buffer.make_room(needed, declared, body_memory)?;
+        buffer.bytes.extend_from_slice(&part);
+    }
+}
+
+/// The part of a body that has arrived.
+struct Buffer {
+    bytes: Vec<u8>,
+    /// One permit for each byte of capacity, once the capacity is over [`SMALL_BYTES`].
+    memory: Option<OwnedSemaphorePermit>,
+}
+
+impl Buffer {
+    /// Grows the buffer to hold `needed` bytes, and never far beyond what has arrived, whatever
+    /// length was `declared`.
+    fn make_room(&mut self, needed: usize, declared: Option<u64>, body_memory: &Arc<Semaphore>) -> Result<(), Problem> {
+        if needed <= self.bytes.capacity() {
+            return Ok(());
         }
-        bytes.extend_from_slice(&part);
+        let most = declared.map_or(limits::BODY_BYTES.min(2 * self.bytes.len()), |length| length as usize);
+        let capacity = most.min(needed * GROWTH).max(needed);
+        if capacity > SMALL_BYTES {
+            let counted = self.memory.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+            let more = body_memory.clone().try_acquire_many_owned((capacity - counted) as u32);
+            let more = more.map_err(|_| too_busy())?;
+            match &mut self.memory {
+                Some(memory) => memory.merge(more),
+                None => self.memory = Some(more),
+            }
+        }
+        self.bytes.reserve_exact(capacity - self.bytes.len());
+        Ok(())
     }
 }
 
@@ -119,18 +146,19 @@ mod tests {
     use super::*;
     use crate::http::state::server::BODIES_BYTES;
 
-    const TOKEN: &str = "word ";
+    const WORD: &str = "word ";
     const TENTH: Duration = Duration::from_millis(100);
 
-    /// Sends a token after each gap, and gives the length that was read or the status of the refusal.
+    /// Sends a word after each gap, and returns the length that was read or the status of the
+    /// refusal.
     async fn trickle(gaps: Vec<Duration>, slow_permits: &Semaphore) -> Result<usize, StatusCode> {
-        let tokens = stream::iter(gaps).then(async |gap| {
+        let words = stream::iter(gaps).then(async |gap| {
             tokio::time::sleep(gap).await;
-            Ok::<_, Infallible>(TOKEN)
+            Ok::<_, Infallible>(WORD)
         });
         match read(
             &HeaderMap::new(),
-            axum::body::Body::from_stream(tokens),
+            axum::body::Body::from_stream(words),
             &Arc::new(Semaphore::new(BODIES_BYTES)),
             slow_permits,
         )
@@ -144,14 +172,15 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_body_may_trickle_for_an_hour_but_its_pauses_are_limited() {
         let permits = Semaphore::new(1);
-        assert_eq!(trickle(vec![TENTH; 36_000], &permits).await, Ok(36_000 * TOKEN.len()));
-        assert_eq!(trickle(vec![TENTH, CHUNKED_PAUSE - TENTH], &permits).await, Ok(2 * TOKEN.len()));
+        assert_eq!(trickle(vec![TENTH; 36_000], &permits).await, Ok(36_000 * WORD.len()));
+        assert_eq!(trickle(vec![TENTH, CHUNKED_PAUSE - TENTH], &permits).await, Ok(2 * WORD.len()));
         assert_eq!(trickle(vec![TENTH, CHUNKED_PAUSE + TENTH], &permits).await, Err(StatusCode::REQUEST_TIMEOUT));
     }
 
     #[tokio::test]
     async fn a_small_body_is_taken_while_others_hold_all_the_memory() {
-        let (no_memory, permits) = (Arc::new(Semaphore::new(0)), Semaphore::new(1));
+        let no_memory = Arc::new(Semaphore::new(0));
+        let permits = Semaphore::new(1);
         let headers = HeaderMap::new();
         let of_length = |length| read(&headers, vec![0_u8; length].into(), &no_memory, &permits);
         assert!(of_length(SMALL_BYTES).await.is_ok());
@@ -169,8 +198,8 @@ mod tests {
         let (first, second, short) = tokio::join!(slow(), slow(), short);
         let mut both = [first, second];
         both.sort();
-        assert_eq!(both, [Ok(300 * TOKEN.len()), Err(StatusCode::SERVICE_UNAVAILABLE)]);
-        assert_eq!(short, Ok(50 * TOKEN.len()));
+        assert_eq!(both, [Ok(300 * WORD.len()), Err(StatusCode::SERVICE_UNAVAILABLE)]);
+        assert_eq!(short, Ok(50 * WORD.len()));
         assert_eq!(permits.available_permits(), 1);
     }
 }

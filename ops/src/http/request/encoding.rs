@@ -1,4 +1,9 @@
-//! Content codings: decompressing the body of a write, and compressing an answer for a client that accepts that.
+//! Content codings: decompresses the body of a write, and compresses an answer if its client
+//! accepts that.
+//!
+//! Only gzip is supported. Any other coding is refused, because its bytes would be stored as
+//! records. The limits on a body's size and memory apply to what comes out, so a small request
+//! cannot expand without bound.
 
 use std::convert::Infallible;
 use std::io::Read;
@@ -22,18 +27,20 @@ use super::body::Body;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 
-/// A body is decompressed this much at a time, and takes its share of the bodies' memory as it grows.
+/// A body is decompressed this much at a time, and takes its share of the bodies' memory as it
+/// grows.
 const STEP_BYTES: u32 = 256 << 10;
-/// A shorter answer fits in one packet as it is.
+/// A shorter answer is not compressed, since it fits in one packet as it is.
 const SHORTEST_COMPRESSED: u16 = 1024;
 
+/// A supported `Content-Encoding`.
 #[derive(PartialEq)]
 enum Coding {
     Identity,
     Gzip,
 }
 
-/// `None` stands for a coding that is not supported, and for one on top of another.
+/// Returns `None` for a coding that is not supported, and for one coding on top of another.
 fn coding_of(headers: &HeaderMap) -> Option<Coding> {
     let values = headers.get_all(header::CONTENT_ENCODING).iter();
     let names = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b',')).map(<[u8]>::trim_ascii);
@@ -57,7 +64,8 @@ pub(crate) fn check(headers: &HeaderMap, takes_gzip: bool) -> Result<(), Problem
     Err(problem.with_header("accept-encoding", accepted).counted("malformed"))
 }
 
-/// Refuses any transfer coding besides `chunked`. hyper undoes only that one, and passes the rest on as the body.
+/// Refuses any transfer coding besides `chunked`. hyper undoes only that one, and passes the rest
+/// on as the body.
 pub(crate) fn check_transfer(headers: &HeaderMap) -> Result<(), Problem> {
     let mut codings = headers.get_all(header::TRANSFER_ENCODING).iter();
     if codings.all(|coding| coding.as_bytes().eq_ignore_ascii_case(b"chunked")) {
@@ -67,7 +75,8 @@ pub(crate) fn check_transfer(headers: &HeaderMap) -> Result<(), Problem> {
     Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail).counted("malformed"))
 }
 
-/// A whole body with its `Content-Encoding` undone, and the memory that the handler holds until it answers.
+/// A whole body with its `Content-Encoding` undone, and its share of the memory for bodies. The
+/// handler must keep the share until it answers.
 pub(crate) struct Decoded(pub(crate) Bytes, pub(crate) Option<OwnedSemaphorePermit>);
 
 impl FromRequest<Arc<Server>> for Decoded {
@@ -86,7 +95,9 @@ fn gunzip(compressed: &[u8], server: &Server) -> Result<Decoded, Problem> {
             "the requests in progress hold all the memory that they may; nothing was accepted, so send it again";
         server.body_memory.clone().try_acquire_many_owned(STEP_BYTES).map_err(|_| Problem::too_busy(detail))
     };
-    let (mut decoder, mut bytes, mut memory) = (MultiGzDecoder::new(compressed), Vec::new(), reserve()?);
+    let mut decoder = MultiGzDecoder::new(compressed);
+    let mut bytes = Vec::new();
+    let mut memory = reserve()?;
     loop {
         let length = decoder.by_ref().take(STEP_BYTES.into()).read_to_end(&mut bytes).map_err(|error| {
             Problem::bad_request(format!("the body is not valid gzip ({error}); compress it, or drop Content-Encoding"))
@@ -102,12 +113,12 @@ fn gunzip(compressed: &[u8], server: &Server) -> Result<Decoded, Problem> {
     }
 }
 
-/// Compresses an answer if the request's `Accept-Encoding` allows. Events stay as they are, since a compressor for each
-/// open connection would take far more memory than the connection does.
+/// Compresses an answer if the request's `Accept-Encoding` allows. Server-sent events stay as they
+/// are, since a compressor for each open connection would take far more memory than the connection.
 pub(crate) async fn compressed(response: Response, accepted: HeaderValue) -> Response {
     let mut request = Request::new(());
     request.headers_mut().insert(header::ACCEPT_ENCODING, accepted);
-    // The compressor polls a body again after its end.
+    // The body is fused, because the compressor polls it again after its end.
     let mut response = Some(response.map(BodyExt::fuse));
     let answer =
         service_fn(move |_| std::future::ready(Ok::<_, Infallible>(response.take().expect("it is asked once"))));

@@ -1,4 +1,9 @@
-//! The parts of a request, each refused as a problem if it is bad.
+//! Extractors and parsers for the path, the query and the headers that many routes share.
+//!
+//! [`Stream`] is the important one: it resolves the stream's name and checks the sender's grant, so
+//! a handler that takes it is authorised. A stream's host is the one server that orders its writes.
+//! A route gets only the headers that its OpenAPI description declares, so some types here do
+//! nothing but declare one.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -20,7 +25,7 @@ use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::contract::{AT_HOST_HEADER, CONTENT_TYPE_HEADER, MAX_DELTA_HEADER};
 
-/// The stream that the path names, once it is known that the sender may do to it what the request asks.
+/// The stream that the path names. It is extracted only if the sender may do what the request asks.
 pub(crate) struct Stream(pub(crate) StreamRef);
 
 impl FromRequestParts<Arc<Server>> for Stream {
@@ -37,16 +42,20 @@ impl FromRequestParts<Arc<Server>> for Stream {
         let access = Access::from_request_parts(parts, server).await?;
         parts.extensions.insert(stream.clone());
         match access.check(parts, &stream) {
-            Ok(()) => check_host(server, &parts.headers, &stream).map(|()| Self(stream)),
+            Ok(()) => {
+                check_host(server, &parts.headers, &stream)?;
+                Ok(Self(stream))
+            }
             Err(refusal) if parts.method == Method::HEAD && access.may_append(&stream) => {
-                Err(with_terms_of_appending(refusal, server, server.node.head(stream, false).await?).await?)
+                Err(with_append_hints(refusal, server, server.node.head(stream, false).await?).await?)
             }
             Err(refusal) => Err(refusal),
         }
     }
 }
 
-/// Declares the header `Tidepost-At-Host` for a route that calls [`check_host`], as the extractor [`Stream`] does.
+/// Declares the header `Tidepost-At-Host` for a route that calls [`check_host`], as the extractor
+/// [`Stream`] does.
 pub(crate) struct AtHost;
 
 impl IntoParams for AtHost {
@@ -55,12 +64,13 @@ impl IntoParams for AtHost {
     }
 }
 
+/// Describes an optional header for OpenAPI.
 pub(crate) fn header_parameter(name: &str, description: &str) -> Parameter {
     let parameter = ParameterBuilder::new().name(name).parameter_in(ParameterIn::Header).required(Required::False);
     parameter.description(Some(description)).schema(Some(String::schema())).build()
 }
 
-/// Refuses a request that insists on the stream's host, anywhere else.
+/// Refuses a request with `Tidepost-At-Host: true` unless this server is the stream's host.
 pub(crate) fn check_host(server: &Server, headers: &HeaderMap, stream: &StreamRef) -> Result<(), Problem> {
     let insists = match headers.get(AT_HOST_HEADER).map(|value| value.as_bytes().to_ascii_lowercase()).as_deref() {
         None | Some(b"false") => false,
@@ -75,12 +85,9 @@ pub(crate) fn check_host(server: &Server, headers: &HeaderMap, stream: &StreamRe
     Err(Problem::new(StatusCode::MISDIRECTED_REQUEST, detail).counted("malformed"))
 }
 
-/// Adds what a writer must know to form its requests, and would otherwise learn by having them rejected.
-pub(crate) async fn with_terms_of_appending(
-    mut refusal: Problem,
-    server: &Server,
-    head: Head,
-) -> Result<Problem, Problem> {
+/// Adds the stream's content type and size limit to the refusal of a `HEAD`. A writer needs them to
+/// form its requests, and would otherwise learn them by having a write rejected.
+pub(crate) async fn with_append_hints(mut refusal: Problem, server: &Server, head: Head) -> Result<Problem, Problem> {
     let content_type = match head.state.life {
         Some(life) => Some(life.content_type),
         None => server.node.queued_type(head.stream).await?,
@@ -94,7 +101,7 @@ pub(crate) async fn with_terms_of_appending(
     Ok(refusal)
 }
 
-/// The delta that the path names.
+/// The id of the delta, or write, that the path names.
 pub(crate) struct Id(pub(crate) DeltaId);
 
 impl<S: Send + Sync> FromRequestParts<S> for Id {
@@ -106,7 +113,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
     }
 }
 
-/// The query string.
+/// The parsed query string.
 pub(crate) struct Params<T>(pub(crate) T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
@@ -117,6 +124,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
     }
 }
 
+/// Parses the query string. Parameters that `T` lacks are ignored; `route_table` has checked them.
 pub(crate) fn params<T: DeserializeOwned>(uri: &Uri) -> Result<T, Problem> {
     Query::try_from_uri(uri).map(|Query(params)| params).map_err(|error| {
         let text = error.body_text();
@@ -125,25 +133,27 @@ pub(crate) fn params<T: DeserializeOwned>(uri: &Uri) -> Result<T, Problem> {
     })
 }
 
+/// The names of the query parameters that `T` declares.
 pub(crate) fn names_of<T: IntoParams>() -> Vec<String> {
     T::into_params(|| None).into_iter().map(|parameter| parameter.name).collect()
 }
 
-/// The value of the parameter `name`, which is zero if it is left out.
+/// Parses the parameter `name` as a duration, which is zero if it is left out.
 pub(crate) fn duration(name: &str, text: Option<&str>) -> Result<Duration, Problem> {
     parse_duration(text.unwrap_or("0")).map_err(|why| Problem::bad_request(format!("{name}: {why}")))
 }
 
-/// How long a read may wait for records.
+/// Parses the parameter `wait` of a read, and caps it at 5 minutes.
 pub(crate) fn wait(text: Option<&str>) -> Result<Duration, Problem> {
     Ok(duration("wait", text)?.min(Duration::from_secs(300)))
 }
 
+/// A header's first value, if there is one and it is visible ASCII.
 pub(crate) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// The value of a header that holds a checked name, if it is there.
+/// Parses a header that holds a validated name, such as a content type, if it is there.
 pub(crate) fn named<T: FromStr<Err = NameError>>(headers: &HeaderMap, header: &str) -> Result<Option<T>, Problem> {
     Ok(headers.get(header).map(|value| String::from_utf8_lossy(value.as_bytes()).parse()).transpose()?)
 }
@@ -152,10 +162,10 @@ pub(crate) fn content_type(headers: &HeaderMap) -> Result<Option<ContentType>, P
     named(headers, "content-type")
 }
 
-/// What the stream is, or why there is none to read.
+/// The present incarnation of the stream. If it has none, the 404 says why that may be.
 pub(crate) fn life<'a>(server: &Server, head: &'a Head) -> Result<&'a Life, Problem> {
     head.state.life.as_ref().ok_or_else(|| {
-        let (stream, config) = (&head.stream, server.config());
+        let stream = &head.stream; let config = server.config();
         let detail = match &head.broken {
             Some(reason) => format!("{stream} is broken here, and has nothing committed: {reason}"),
             None if stream.host == config.node.name => format!("{stream} does not exist; create it first"),

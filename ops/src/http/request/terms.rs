@@ -1,4 +1,8 @@
-//! The headers that say on what terms a write is made.
+//! Parses the headers that set the terms of a write: its conditions, its idempotency key or
+//! producer number, the stream's expiry, and whether to wait for the outcome.
+//!
+//! Most are defined by the Durable Streams protocol. This module checks only their syntax. The
+//! stream's host, which orders all its writes, judges the conditions.
 
 use axum::http::{HeaderMap, header};
 use bytes::Bytes;
@@ -13,8 +17,10 @@ use crate::schema::contract::APPLY_HEADER;
 use crate::schema::offset::Offset;
 use crate::schema::timestamp_of;
 
-/// The greatest whole number that JavaScript holds exactly.
+/// The limit on numbers in headers, which is the greatest whole number that JavaScript holds
+/// exactly.
 const LARGEST_NUMBER: u64 = (1 << 53) - 1;
+/// The headers of an idempotent producer, which come all together or not at all.
 const PRODUCER_HEADERS: [&str; 3] = ["producer-id", "producer-epoch", "producer-seq"];
 
 /// Declares the header `Prefer` for a route.
@@ -26,7 +32,8 @@ impl IntoParams for Async {
     }
 }
 
-/// Declares the header `Content-Encoding` for a route that reads its body as [`Decoded`](super::encoding::Decoded).
+/// Declares the header `Content-Encoding` for a route that reads its body as
+/// [`Decoded`](super::encoding::Decoded).
 pub(crate) struct Coding;
 
 impl IntoParams for Coding {
@@ -35,17 +42,21 @@ impl IntoParams for Coding {
     }
 }
 
-/// The protocol says that any value but `true` counts as no header.
+/// Whether the write closes the stream. The protocol says that any value but `true` counts as no
+/// header.
 pub(crate) fn closes(headers: &HeaderMap) -> bool {
     parts::text(headers, "stream-closed").is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
 
+/// Whether the client wants its answer once the write is on disk here, without waiting for the
+/// host.
 pub(crate) fn is_async(headers: &HeaderMap) -> bool {
     let mut preferences =
         headers.get_all("prefer").iter().flat_map(|value| value.to_str().unwrap_or("").split([',', ';']));
     preferences.any(|preference| preference.trim().eq_ignore_ascii_case("respond-async"))
 }
 
+/// Parses a header that must hold a number in its shortest decimal form.
 fn number(headers: &HeaderMap, name: &str) -> Result<u64, Problem> {
     let text = parts::text(headers, name).unwrap_or_default();
     let number = text.parse().ok().filter(|number: &u64| *number <= LARGEST_NUMBER && number.to_string() == text);
@@ -54,6 +65,7 @@ fn number(headers: &HeaderMap, name: &str) -> Result<u64, Problem> {
     })
 }
 
+/// When a new stream is to be deleted: after an idle time, at a fixed time, or never.
 pub(crate) fn expiry(headers: &HeaderMap) -> Result<Option<Expiry>, Problem> {
     match (headers.contains_key("stream-ttl"), headers.contains_key("stream-expires-at")) {
         (false, false) => Ok(None),
@@ -70,6 +82,7 @@ pub(crate) fn expiry(headers: &HeaderMap) -> Result<Option<Expiry>, Problem> {
     }
 }
 
+/// The name of the embedding program's validation logic that a new stream is to have.
 pub(crate) fn apply(headers: &HeaderMap) -> Result<Option<ApplyName>, Problem> {
     parts::named(headers, APPLY_HEADER)
 }
@@ -83,6 +96,7 @@ pub(crate) fn idempotency_key(headers: &HeaderMap) -> Result<Option<IdempotencyK
     }
 }
 
+/// The id, epoch and number of the write, if its client is an idempotent producer.
 pub(crate) fn producer(headers: &HeaderMap) -> Result<Option<Producer>, Problem> {
     match PRODUCER_HEADERS.map(|name| headers.get(name)) {
         [None, None, None] => Ok(None),
@@ -93,6 +107,7 @@ pub(crate) fn producer(headers: &HeaderMap) -> Result<Option<Producer>, Problem>
     }
 }
 
+/// The condition that `Stream-Seq` sorts after that of every earlier write to the stream.
 pub(crate) fn sequence(headers: &HeaderMap) -> Result<Option<Condition>, Problem> {
     match headers.get("stream-seq").map(|value| value.as_bytes()) {
         Some(bytes) if !(1..=limits::SEQUENCE_BYTES).contains(&bytes.len()) => {
@@ -102,10 +117,12 @@ pub(crate) fn sequence(headers: &HeaderMap) -> Result<Option<Condition>, Problem
     }
 }
 
+/// What `If-Match` demands of the stream.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum IfMatch {
-    /// `*`
+    /// The value was `*`.
     Exists,
+    /// The value was an offset in quotes, or the entity tag of a read that ended there.
     EndsAt(Offset),
 }
 

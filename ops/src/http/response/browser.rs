@@ -1,17 +1,24 @@
-//! What a browser is told: which pages may call the API, and that no other page may embed an answer.
+//! The headers for browsers: CORS for the pages in `api.cors_origins`, and protections that keep
+//! any other page from embedding an answer. `routing` adds them to every answer of the API.
+//!
+//! A header that a route takes or gives must be listed here, or a page's script cannot use it.
 
 use axum::http::{HeaderMap, HeaderName, HeaderValue, header};
 
 use crate::config::{ApiConfig, Origin};
 
-/// On every answer. The resource policy binds only requests made without CORS, so listed pages are not hindered.
+/// The headers on every answer. The resource policy binds only requests made without CORS, so it
+/// does not hinder the listed pages.
 pub(crate) const PROTECTIONS: [(&str, &str); 2] =
     [("x-content-type-options", "nosniff"), ("cross-origin-resource-policy", "same-origin")];
 
+/// The methods that a listed page may use.
 const METHODS: &str = "GET, HEAD, PUT, POST, PATCH, DELETE, OPTIONS";
+/// The headers that a listed page may send.
 const REQUEST_HEADERS: &str = "Authorization, Content-Type, Content-Encoding, If-None-Match, If-Match, Idempotency-Key, Prefer, \
     Last-Event-ID, Tidepost-Apply, Tidepost-At-Host, \
     Stream-Seq, Stream-TTL, Stream-Expires-At, Stream-Closed, Producer-Id, Producer-Epoch, Producer-Seq";
+/// The headers that a listed page may read.
 const ANSWER_HEADERS: &str = "ETag, Location, Retry-After, Tidepost-Receipt, Tidepost-Max-Delta, Tidepost-Apply, \
     Tidepost-State, Tidepost-Content-Type, Tidepost-Standby, Tidepost-Coordinator, Tidepost-Coordinator-Url, \
     Stream-Next-Offset, Stream-Cursor, Stream-Up-To-Date, Stream-Closed, Stream-TTL, Stream-Expires-At, \
@@ -28,8 +35,8 @@ pub(crate) fn allowed_origin(api: &ApiConfig, request: &HeaderMap) -> Option<Hea
     })
 }
 
-/// Adds the headers to an answer, for a page of this [allowed origin](allowed_origin).
-pub(crate) fn inform(headers: &mut HeaderMap, origin: Option<HeaderValue>, is_preflight: bool) {
+/// Adds the protections to an answer, and the CORS headers if [`allowed_origin`] gave an `origin`.
+pub(crate) fn add_headers(headers: &mut HeaderMap, origin: Option<HeaderValue>, is_preflight: bool) {
     for (name, value) in PROTECTIONS {
         headers.insert(HeaderName::from_static(name), HeaderValue::from_static(value));
     }

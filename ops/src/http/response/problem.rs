@@ -1,32 +1,48 @@
-//! Errors as `application/problem+json`, and the status that each refusal and rejection gets.
+//! [`Problem`], the error of every handler, and the HTTP status that each failure gets.
+//!
+//! A problem is sent as `application/problem+json`, whose `detail` gives the cause and the remedy.
+//! A *refusal* is this server declining to queue a write. A *rejection* is the verdict of the
+//! stream's host, the server that orders its writes, on a delta (one write). Clients decide by the
+//! status whether to send again, so the mapping is part of the API, and docs/http.md lists it.
 
 use std::fmt::{self, Display};
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use tidepost_replicator::{Error, Refusal, RepairError, StoreError};
-use tidepost_wire::{NameError, RecordsError, Rejection, StreamRef};
+use tidepost_wire::{NameError, RecordsError, Rejection, ServerName, StreamRef};
 
+use crate::schema::contract::{COORDINATOR_HEADER, COORDINATOR_URL_HEADER};
 use crate::schema::{Coordinator, Imported, ProblemBody};
 
+/// An error answer that is being built.
 #[derive(Debug)]
 pub(crate) struct Problem {
     status: StatusCode,
     /// The cause and the remedy.
     detail: String,
+    /// Whether another server, usually the stream's host, refused the request. A command then exits
+    /// 3.
     rejected: bool,
+    /// Further headers of the answer. Each name is in lower case.
     headers: Vec<(&'static str, String)>,
+    /// The reason under which the refusal is counted, unless the node has counted it already.
     counted: Option<Counted>,
+    /// Whether the request's body may not have been read.
     is_early: bool,
+    /// What a bundle import had stored before it failed.
     imported: Option<Box<Imported>>,
+    /// The cluster member to send the request to instead.
     coordinator: Option<Box<Coordinator>>,
 }
 
-/// Marks an answer as a refusal that the node has not counted, with the reason to count it by.
+/// An extension of an answer that asks `routing` to count it as a refusal, for this reason. The
+/// reason must be one of those that `monitor::metrics` lists.
 #[derive(Debug, Clone)]
 pub(crate) struct Counted(pub(crate) &'static str);
 
-/// Marks an answer that may have been given before the body of its request was read.
+/// An extension of an answer that may have been given before the request's body was read. `routing`
+/// then closes the connection.
 #[derive(Debug, Clone)]
 pub(crate) struct Early;
 
@@ -48,19 +64,25 @@ impl Problem {
         Self::new(StatusCode::BAD_REQUEST, detail).counted("malformed")
     }
 
-    /// The request is sound, and the state of the server does not allow it. An error's causes are given too.
+    /// A 409: the request is sound, but the state of the server does not allow it. If `detail` is
+    /// an error, its causes are included.
     pub(crate) fn conflict(detail: impl Display) -> Self {
         Self::new(StatusCode::CONFLICT, format!("{detail:#}"))
     }
 
-    /// The same request may succeed in a moment.
+    /// A 503 with `Retry-After`: the same request may succeed in a moment.
     pub(crate) fn try_again(detail: impl ToString) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, detail).with_header("retry-after", 1)
     }
 
-    /// All clients together have reached a limit.
+    /// A 503 because all clients together have reached a limit.
     pub(crate) fn too_busy(detail: &str) -> Self {
         Self::try_again(detail).counted("too_busy")
+    }
+
+    /// A 404 for a server that an operator has named, and that is not a peer.
+    pub(crate) fn not_a_peer(name: &ServerName) -> Self {
+        Self::new(StatusCode::NOT_FOUND, format!("{name} is not a peer; `tidepost peer list` names them"))
     }
 
     pub(crate) fn is_too_busy(&self) -> bool {
@@ -75,23 +97,27 @@ impl Problem {
         Self { status, ..self }
     }
 
+    /// Has the refusal counted under `reason`. This implies [`Self::before_the_body`].
     pub(crate) fn counted(self, reason: &'static str) -> Self {
         Self { counted: Some(Counted(reason)), ..self.before_the_body() }
     }
 
+    /// Notes that the request's body may not have been read.
     pub(crate) fn before_the_body(self) -> Self {
         Self { is_early: true, ..self }
     }
 
-    /// Names the member to turn to. The answer to a `HEAD` has no body, so that is in headers too.
-    pub(crate) fn naming(self, coordinator: Option<Coordinator>) -> Self {
+    /// Names the member to send the request to. The answer to a `HEAD` has no body, so headers name
+    /// it too.
+    pub(crate) fn with_coordinator(self, coordinator: Option<Coordinator>) -> Self {
         let Some(coordinator) = coordinator else { return self };
-        let named = self.with_header(crate::schema::contract::COORDINATOR_HEADER, &coordinator.member);
-        let named = named.with_header(crate::schema::contract::COORDINATOR_URL_HEADER, &coordinator.url);
+        let named = self.with_header(COORDINATOR_HEADER, &coordinator.member);
+        let named = named.with_header(COORDINATOR_URL_HEADER, &coordinator.url);
         Self { coordinator: Some(coordinator.into()), ..named }
     }
 
-    /// A change of the server's files that is not in force. If the node ended meanwhile, it may yet come to be.
+    /// The problem for a change of the server's files that could not be put in force. If the node
+    /// stopped meanwhile, the change may still take effect, and the detail says so.
     pub(crate) fn not_in_force(why: anyhow::Error) -> Self {
         match why.downcast_ref() {
             Some(error @ (Error::Deposed | Error::Stopped | Error::Interrupted(_))) => {
@@ -101,13 +127,14 @@ impl Problem {
         }
     }
 
-    /// A producer would take 403 to mean that it has been fenced, so it gets 404 for a missing grant.
+    /// Turns a 403 into a 404 if the client is an idempotent producer, which would take a 403 to
+    /// mean that a later epoch has fenced it.
     pub(crate) fn for_producer(self, is_producer: bool) -> Self {
         let is_misread = is_producer && self.status == StatusCode::FORBIDDEN;
         Self { status: if is_misread { StatusCode::NOT_FOUND } else { self.status }, ..self }
     }
 
-    /// Makes it another server's word, for which a command exits 3.
+    /// Marks the problem as another server's decision, for which a command exits 3.
     pub(crate) fn rejected(self) -> Self {
         Self { rejected: true, ..self }
     }
@@ -116,16 +143,19 @@ impl Problem {
         Self { imported: Some(Box::new(imported)), ..self }
     }
 
-    /// Adds to the detail.
+    /// Appends a clause to the detail.
     pub(crate) fn and(self, more: &str) -> Self {
         Self { detail: format!("{}; {more}", self.detail), ..self }
     }
 
+    /// Adds a header, whose `name` must be in lower case. A value that HTTP cannot carry is left
+    /// out.
     pub(crate) fn with_header(mut self, name: &'static str, value: impl ToString) -> Self {
         self.headers.push((name, value.to_string()));
         self
     }
 
+    /// The problem for a delta that its host has rejected.
     pub(crate) fn rejection(stream: &StreamRef, rejection: &Rejection) -> Self {
         let status = match rejection {
             Rejection::NotGranted | Rejection::TooManyStreams { .. } | Rejection::StaleEpoch { .. } => {
@@ -147,7 +177,7 @@ impl Problem {
     }
 }
 
-/// A problem is also what cuts an answer that has begun.
+/// A problem is also the error of a streamed body, where it cuts off an answer that has begun.
 impl std::error::Error for Problem {}
 
 impl Display for Problem {
@@ -218,14 +248,15 @@ impl From<RecordsError> for Problem {
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let Self { status, detail, rejected, headers, counted, is_early, imported, coordinator } = self;
-        let (imported, coordinator) = (imported.map(|imported| *imported), coordinator.map(|coordinator| *coordinator));
+        let imported = imported.map(|imported| *imported);
+        let coordinator = coordinator.map(|coordinator| *coordinator);
         let title = status.canonical_reason().unwrap_or_default().to_owned();
         let body = axum::Json(ProblemBody { title, status: status.as_u16(), detail, rejected, imported, coordinator });
         let mut response = (status, [(header::CONTENT_TYPE, "application/problem+json")], body).into_response();
         for (name, value) in headers {
-            response
-                .headers_mut()
-                .extend(HeaderValue::try_from(value).map(|value| (header::HeaderName::from_static(name), value)));
+            if let Ok(value) = HeaderValue::try_from(value) {
+                response.headers_mut().insert(name, value);
+            }
         }
         if let Some(counted) = counted {
             response.extensions_mut().insert(counted);

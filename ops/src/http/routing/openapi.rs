@@ -1,4 +1,8 @@
-//! `/v1/openapi.json`. A route is served from the same words that describe it, and this adds what all share.
+//! Serves `/v1/openapi.json`.
+//!
+//! Each handler describes itself with `#[utoipa::path]`, and `routes` collects those descriptions.
+//! This module adds what they share: the title, the bearer token, the parameters in paths, and the
+//! error answer. The result is built once, and never changes while the process runs.
 
 use std::sync::LazyLock;
 
@@ -10,6 +14,7 @@ use utoipa::{PartialSchema, ToSchema};
 
 use crate::schema::ProblemBody;
 
+/// The name and description of each parameter that can stand in a path.
 const PATH_PARAMETERS: [(&str, &str); 4] = [
     ("stream", "`NAME@HOST`, or `NAME` at the default host. A `/` in it may be percent-encoded or not."),
     ("id", "A delta's id, as in `Tidepost-Receipt`."),
@@ -17,6 +22,7 @@ const PATH_PARAMETERS: [(&str, &str); 4] = [
     ("member", "A worker's plain name."),
 ];
 
+/// Carries the part of the description that belongs to no route.
 #[derive(utoipa::OpenApi)]
 #[openapi(
     info(
@@ -28,6 +34,7 @@ const PATH_PARAMETERS: [(&str, &str); 4] = [
 )]
 struct Outline;
 
+/// The description before any route has been added.
 pub(crate) fn outline() -> OpenApi {
     <Outline as utoipa::OpenApi>::openapi()
 }
@@ -58,10 +65,9 @@ fn completed(mut api: OpenApi) -> OpenApi {
     api
 }
 
-/// This description.
+/// Describe this API.
 #[utoipa::path(get, path = "/v1/openapi.json", operation_id = "describeApi", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
 pub(crate) async fn get() -> Json<&'static OpenApi> {
-    static API: LazyLock<OpenApi> =
-        LazyLock::new(|| completed(crate::http::routing::routes::described_routes().into_openapi()));
+    static API: LazyLock<OpenApi> = LazyLock::new(|| completed(super::routes::described_routes().into_openapi()));
     Json(&API)
 }

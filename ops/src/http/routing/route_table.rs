@@ -1,7 +1,8 @@
-//! The one check of a request's parameters and headers, against a table of what each route takes.
+//! Checks a request's parameters and headers against a table of what each route takes.
 //!
-//! The table is made from the routes' OpenAPI descriptions, so a handler gets only what it has declared. A condition,
-//! key or option that Tidepost knows is therefore honoured or refused, and never ignored.
+//! The table is made from the routes' OpenAPI descriptions, so a handler gets only what it has
+//! declared. A condition, key or option that Tidepost knows is therefore honoured or refused, and
+//! never ignored. `admission` calls [`check`] after the token and before the handler.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::LazyLock;
@@ -16,18 +17,22 @@ use crate::base::output::listed;
 use crate::http::request::{encoding, parts};
 use crate::http::response::problem::Problem;
 
-/// Clients of the Durable Streams protocol may add parameters of their own to the routes under this path.
+/// Clients of the Durable Streams protocol may add parameters of their own to the routes under this
+/// path.
 const OPEN_PREFIX: &str = "/v1/stream/";
 /// Headers of HTTP that change what a request means, and that no route honours.
 const NEVER_TAKEN: [HeaderName; 2] = [header::IF_UNMODIFIED_SINCE, header::CONTENT_RANGE];
+/// The headers with which the Durable Streams protocol forks a stream, which is not supported.
 const FORK_HEADERS: [&str; 3] = ["stream-forked-from", "stream-fork-offset", "stream-fork-sub-offset"];
-/// HTTP defines a preference as something that a server may pass over, so any request may carry one.
+/// HTTP defines a preference as something that a server may pass over, so any request may carry
+/// one.
 const PREFER: &str = "prefer";
 
-static TABLE: LazyLock<Table> =
-    LazyLock::new(|| Table::new(crate::http::routing::routes::described_routes().into_openapi()));
+static TABLE: LazyLock<Table> = LazyLock::new(|| Table::new(super::routes::described_routes().into_openapi()));
 
+/// What every route takes.
 struct Table {
+    /// For each path, one route for each of its methods.
     routes: matchit::Router<Vec<Route>>,
     /// Every header that is refused wherever a route does not declare it.
     known_headers: HashSet<HeaderName>,
@@ -38,13 +43,15 @@ struct Table {
 /// What one method takes at one path.
 struct Route {
     method: Method,
+    /// The names of the query parameters.
     params: Vec<String>,
-    /// Each with its spelling in the description.
+    /// The declared headers, each with its spelling in the description, which is used in messages.
     headers: Vec<(HeaderName, String)>,
     takes_body: bool,
 }
 
-/// Refuses a request that asks for something that its route does not do. One for no route passes, and gets 404 or 405.
+/// Refuses a request that asks for something that its route does not do. A request for no route
+/// passes, and the router answers it with 404 or 405.
 pub(crate) fn check(request: &Request) -> Result<(), Problem> {
     let table = &*TABLE;
     let Ok(found) = table.routes.at(request.uri().path()) else { return Ok(()) };
@@ -87,6 +94,7 @@ impl Table {
         table
     }
 
+    /// Refuses a query parameter that the route does not take, unless it may be the client's own.
     fn check_params(&self, route: &Route, request: &Request) -> Result<(), Problem> {
         if request.uri().query().is_none() {
             return Ok(());
@@ -104,7 +112,8 @@ impl Table {
         Ok(())
     }
 
-    /// `siblings` are all the routes at the same path.
+    /// Refuses a known header that the route does not take, or that comes twice. `siblings` are all
+    /// the routes at the same path.
     fn check_headers(&self, route: &Route, siblings: &[Route], headers: &HeaderMap) -> Result<(), Problem> {
         for name in headers.keys().filter(|name| self.known_headers.contains(*name)) {
             if name == header::CONTENT_ENCODING {
@@ -146,6 +155,7 @@ impl Route {
     }
 }
 
+/// The refusal of a header, which names the methods at the same path that do take it.
 fn header_not_taken(name: &HeaderName, route: &Route, siblings: &[Route]) -> Problem {
     let methods: Vec<_> = siblings.iter().filter(|other| other.takes(name)).map(|other| &other.method).collect();
     let elsewhere = if methods.is_empty() { String::new() } else { format!(", which only {} can", listed(&methods)) };
@@ -160,7 +170,8 @@ fn what_is_taken(names: &[String]) -> String {
     if names.is_empty() { "none".into() } else { format!("only {}", listed(names)) }
 }
 
-/// Makes `dryRun` and `dry-run` count as `dry_run`, so that a slip is refused and not taken for a client's own name.
+/// Makes `dryRun` and `dry-run` compare equal to `dry_run`, so that such a slip is refused and not
+/// taken for a parameter of the client's own.
 fn plain_spelling(name: &str) -> String {
     name.replace(['_', '-'], "").to_ascii_lowercase()
 }

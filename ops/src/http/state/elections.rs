@@ -1,6 +1,12 @@
-//! The roles whose leases this server is timing. The requests for one role take turns.
+//! Times the leases of the roles under `/v1/roles`, and decides each heartbeat.
 //!
-//! None of this need last: a role that is met anew has all of its lease waited out again.
+//! A role is a named lock for an application's workers. Its durable state is a page (a snapshot of
+//! the holder and the workers) in a stream, which `role_stream` reads and appends to. The
+//! replicator's `Election` has the rules. The requests for one role are decided one at a time, and
+//! a decision counts only once its page has committed.
+//!
+//! The timers may be lost at any time: a role that is met anew has its whole lease waited out
+//! again.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -13,24 +19,37 @@ use super::role_stream::{Appended, RoleStream};
 use super::server::Server;
 use crate::http::response::problem::Problem;
 
+/// The most roles that are timed at once, which bounds the memory for them.
 const MOST_ROLES: usize = 4096;
-/// A role that has had no request for this long gives up its place, when that is needed.
+/// A role that has had no request for this long is forgotten when room is needed.
 const IDLE: Duration = Duration::from_secs(60);
 /// How often a page is decided anew, if something else keeps writing to the stream.
 const TRIES: usize = 3;
 
+/// The roles whose leases this server is timing.
 pub(crate) struct Elections {
+    /// The zero of the monotonic time that the elections are given.
     began: Instant,
-    /// Each with the time of its last request.
-    roles: Mutex<BTreeMap<RoleName, (Duration, Shared)>>,
+    roles: Mutex<BTreeMap<RoleName, Entry>>,
 }
 
-type Shared = Arc<tokio::sync::Mutex<Timed>>;
-
+/// One role in [`Elections`].
 #[derive(Default)]
-struct Timed {
+struct Entry {
+    /// The time of the role's last request.
+    used_at: Duration,
+    shared: Shared,
+}
+
+/// A role's state, whose lock makes its requests take turns.
+type Shared = Arc<tokio::sync::Mutex<TimedRole>>;
+
+/// What this server remembers of one role.
+#[derive(Default)]
+struct TimedRole {
+    /// `None` until the role's stream has been read for a decision.
     election: Option<Election>,
-    /// A page that had no outcome in time. No other is queued behind it.
+    /// The write of a page that had no outcome in time. No other page is written until it has one.
     undecided: Option<DeltaId>,
 }
 
@@ -41,39 +60,42 @@ impl Default for Elections {
 }
 
 impl Elections {
+    /// The time on the clock that the elections use.
     pub(crate) fn now(&self) -> Duration {
         self.began.elapsed()
     }
 
-    fn roles(&self) -> MutexGuard<'_, BTreeMap<RoleName, (Duration, Shared)>> {
+    fn roles(&self) -> MutexGuard<'_, BTreeMap<RoleName, Entry>> {
         self.roles.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Finds or adds a role, and notes that it is in use. Fails if too many other roles are.
     fn enter(&self, role: &RoleName, now: Duration) -> Result<Shared, Problem> {
         let mut roles = self.roles();
         if roles.len() >= MOST_ROLES && !roles.contains_key(role) {
-            roles.retain(|_, (used_at, shared)| now.saturating_sub(*used_at) < IDLE || Arc::strong_count(shared) > 1);
+            roles.retain(|_, entry| now.saturating_sub(entry.used_at) < IDLE || Arc::strong_count(&entry.shared) > 1);
             if roles.len() >= MOST_ROLES {
                 return Err(Problem::too_busy(&format!(
                     "{MOST_ROLES} roles have been used here within {IDLE:?}, which is the limit; use fewer, or another server"
                 )));
             }
         }
-        let (used_at, shared) = roles.entry(role.clone()).or_default();
-        *used_at = now;
-        Ok(shared.clone())
+        let entry = roles.entry(role.clone()).or_default();
+        entry.used_at = now;
+        Ok(entry.shared.clone())
     }
 
-    /// The election as of this page or a later one, if the role is being timed.
+    /// A copy of the role's election, brought up to date with `role`, if the role is being timed.
     pub(crate) async fn peek(&self, role: Role) -> Option<Election> {
-        let shared = self.roles().get(role.name())?.1.clone();
+        let shared = self.roles().get(role.name())?.shared.clone();
         let mut election = shared.lock().await.election.clone()?;
         election.observe(self.now(), role);
         Some(election)
     }
 }
 
-/// Writes the page that `change` calls for, if any, and gives the election as it is then.
+/// Asks `change` for the role's next state, writes that if there is one, and returns the election
+/// as it is afterwards. `change` is called again if another writer got in first.
 pub(crate) async fn decide(
     server: &Arc<Server>,
     stream: RoleStream,
@@ -81,12 +103,13 @@ pub(crate) async fn decide(
 ) -> Result<Election, Problem> {
     let mut timed = server.elections.enter(&stream.role, server.elections.now())?.lock_owned().await;
     let server = server.clone();
-    // On a task of its own, so that a page's fate is noted even if its client has gone.
+    // The work runs on a task of its own, so that a page's outcome is noted even if its client has
+    // gone.
     let decided = tokio::spawn(async move { timed.decide(&server, &stream, change).await });
     decided.await.map_err(|_| Problem::from(tidepost_replicator::Error::Stopped))?
 }
 
-impl Timed {
+impl TimedRole {
     async fn decide(
         &mut self,
         server: &Server,
@@ -106,7 +129,8 @@ impl Timed {
             self.undecided = None;
         }
         for _ in 0..TRIES {
-            let ((tail, role), now) = (stream.read().await?, server.elections.now());
+            let (tail, role) = stream.read().await?;
+            let now = server.elections.now();
             let election = self.election.get_or_insert_with(|| Election::new(now, role.clone()));
             election.observe(now, role);
             let Some(next) = change(election, now)? else { return Ok(election.clone()) };
@@ -117,6 +141,7 @@ impl Timed {
                 }
                 Appended::Overtaken => {}
                 Appended::Undecided(id) => {
+                    assert!(self.undecided.is_none(), "no page is written behind an undecided one");
                     self.undecided = Some(id);
                     return Err(stalled());
                 }
@@ -132,9 +157,12 @@ mod tests {
 
     #[test]
     fn only_a_role_that_is_idle_makes_room_for_another() {
-        let (elections, role) = (Elections::default(), |n: usize| format!("r{n}").parse::<RoleName>().unwrap());
+        let elections = Elections::default();
+        let role = |n: usize| format!("r{n}").parse::<RoleName>().unwrap();
         let in_use = elections.enter(&role(0), Duration::ZERO).unwrap();
-        (1..MOST_ROLES).for_each(|n| drop(elections.enter(&role(n), Duration::ZERO).unwrap()));
+        for n in 1..MOST_ROLES {
+            elections.enter(&role(n), Duration::ZERO).unwrap();
+        }
         assert!(elections.enter(&role(MOST_ROLES), IDLE / 2).is_err());
         assert!(elections.enter(&role(1), IDLE / 2).is_ok());
 

@@ -1,4 +1,9 @@
-//! The stream `roles/ROLE`, which has a page in each record and is trimmed as it grows.
+//! Stores a role, a named lock for an application's workers, in the stream `roles/ROLE` of this
+//! server.
+//!
+//! Each record is a page: a snapshot of the role's holder and workers, so only the newest matters
+//! and the older ones are trimmed. A page is appended only if the stream still ends where it was
+//! read, which makes each append a compare-and-swap. `elections` decides what to write.
 
 use std::time::Duration;
 
@@ -13,21 +18,24 @@ use crate::http::response::problem::Problem;
 
 /// How long a page waits for its outcome.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// After this many pages, those that are older than so many are trimmed.
+/// The number of pages that a trim keeps, and the number of pages from one trim to the next.
 const KEPT_PAGES: u64 = 256;
-/// Beyond this many, even those that a follower has yet to take.
+/// Pages older than this many are trimmed even if a follower has yet to copy them.
 const MOST_PAGES: u64 = 100_000;
 
+/// The stream of one role. It need not exist yet.
 pub(crate) struct RoleStream {
     pub(crate) role: RoleName,
     pub(crate) name: StreamRef,
     node: Node,
 }
 
+/// What became of a page.
 pub(crate) enum Appended {
     Committed,
-    /// The stream no longer ended there.
+    /// Another writer changed the stream first, so the page was not appended.
     Overtaken,
+    /// The write with this id had no outcome in time, and may still commit.
     Undecided(DeltaId),
 }
 
@@ -42,10 +50,12 @@ impl RoleStream {
     /// Where the stream ends, if it exists, and what its newest page says.
     pub(crate) async fn read(&self) -> Result<(Option<Tail>, Role), Problem> {
         let head = self.node.head(self.name.clone(), false).await?;
-        let (tail, empty) = (head.state.tail(), Role::fold(self.role.clone(), []));
+        let tail = head.state.tail();
+        let empty = Role::fold(self.role.clone(), []);
         let Some(Tail { version: version @ 1.., .. }) = tail else { return Ok((tail, empty)) };
         let deltas = match self.node.read(&head, version - 1, Enough { records: 1, bytes: 1 }).await {
-            // A retention rule has taken all of a role that nobody used. Its epochs still rise.
+            // A retention rule has trimmed every page of a role that nobody used. Its next epoch
+            // must still be higher than all before.
             Err(Error::Store(StoreError::Gone { .. })) => return Ok((tail, empty.advanced_to(version))),
             deltas => deltas?,
         };
@@ -59,7 +69,8 @@ impl RoleStream {
         Ok((tail, Role::of_page(self.role.clone(), page)))
     }
 
-    /// Appends the role's page if the stream still ends at `tail`.
+    /// Appends the role's page if the stream still ends at `tail`. With no `tail`, this creates the
+    /// stream.
     pub(crate) async fn append(&self, tail: Option<Tail>, role: &Role) -> Result<Appended, Problem> {
         let content_type = ContentType::json();
         let change = match tail {
@@ -85,12 +96,14 @@ impl RoleStream {
         }
     }
 
-    /// No heartbeat waits for it, and the next one makes up for one that fails.
+    /// Trims old pages in the background, at every [`KEPT_PAGES`]th version. A trim that fails is
+    /// made up for by the next.
     fn trim_behind(&self, version: u64) {
         if !version.is_multiple_of(KEPT_PAGES) {
             return;
         }
-        let (node, stream) = (self.node.clone(), self.name.clone());
+        let node = self.node.clone();
+        let stream = self.name.clone();
         tokio::spawn(async move {
             let trim = |kept, force| node.trim(stream.clone(), version.saturating_sub(kept) + 1, force, false);
             if trim(KEPT_PAGES, false).await.is_ok_and(|trimmed| !trimmed.needed_by.is_empty()) {

@@ -1,5 +1,9 @@
-//! An open node with its configuration: what the API's handlers work on, whether they were reached
-//! over HTTP or by a command on a stopped server.
+//! [`Server`]: an open node with its configuration, which is the state of every handler.
+//!
+//! The node is the replicator, which owns the data. `tidepost serve` opens a server, and so does a
+//! command that finds it stopped; either way the directory's lock is held for as long as the server
+//! lives. A change of the configuration is written to `tidepost.toml` first and then reloaded, one
+//! reload at a time. In a cluster, only the coordinator (the member that serves) may change it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -13,7 +17,7 @@ use tokio::task::block_in_place;
 
 use super::elections::Elections;
 use super::pipelines::Pipelines;
-use super::read_budget::Answers;
+use super::read_budget::ReadBudget;
 use crate::base::home::{Home, Lock};
 use crate::base::user::as_invoker;
 use crate::cluster::{Member, files};
@@ -21,56 +25,67 @@ use crate::config::{self, Config, Listen, Override};
 use crate::findings;
 use crate::schema::{PeerChange, StatusBody};
 
+/// An open server, shared by all requests.
 pub(crate) struct Server {
     pub(crate) node: Node,
     pub(crate) home: Home,
+    /// Whether the node serves, or was opened by a command.
     mode: Mode,
-    /// The member that has opened it, as its cluster's coordinator.
+    /// The cluster member that has opened this server as its coordinator.
     pub(crate) member: Option<Arc<Member>>,
+    /// Where events go to be logged and counted.
     pub(crate) observer: Observer,
-    /// What request bodies may still take, in bytes.
+    /// What is left of [`BODIES_BYTES`], one permit for each byte.
     pub(crate) body_memory: Arc<Semaphore>,
-    pub(crate) answers: Answers,
+    pub(crate) read_budget: ReadBudget,
     pub(crate) pipelines: Pipelines,
     pub(crate) elections: Elections,
+    /// The `--set` arguments of `tidepost serve`, which outrank the file at each reload.
     pub(crate) overrides: Vec<Override>,
-    /// As it was last written to `server.key`. A rotation holds it until the node has it too.
+    /// The key as it was last written to `server.key`. A rotation keeps this locked until the node
+    /// has the new key too.
     pub(crate) key: tokio::sync::Mutex<SecretKey>,
+    /// The configuration in force.
     config: RwLock<Arc<Config>>,
     /// Reloads take turns, so that an older file cannot be put in force after a newer one.
     reloading: tokio::sync::Mutex<()>,
-    /// Last, so that it is lifted after the node has let go of the data.
+    /// The directory's lock. It is the last field, so that it is released after the node has closed
+    /// the data.
     _lock: Arc<Lock>,
 }
 
-/// All that is needed to open a server, with the right to do so.
+/// All that is needed to open a server, including the lock that gives the right to.
 pub(crate) struct Opening {
     pub(crate) home: Home,
     pub(crate) lock: Arc<Lock>,
     pub(crate) config: Config,
     pub(crate) overrides: Vec<Override>,
     pub(crate) mode: Mode,
+    /// The socket that peers dial, if there is one.
     pub(crate) listener: Option<TcpListener>,
     pub(crate) observer: Observer,
+    /// In a cluster: the member, and its term as the coordinator.
     pub(crate) term: Option<(Arc<Member>, Term)>,
 }
 
 impl Opening {
-    /// With no listener, and nobody to tell of events.
+    /// An opening for a command, which listens nowhere and discards events.
     pub(crate) fn for_command(home: Home, lock: Arc<Lock>, config: Config, mode: Mode) -> Self {
         let (overrides, observer) = (Vec::new(), Arc::new(|_: &_| {}));
         Self { home, lock, config, overrides, mode, listener: None, observer, term: None }
     }
 }
 
-/// The bodies of all requests that have not been answered.
+/// The memory that the bodies of all unanswered requests may take together.
 pub(crate) const BODIES_BYTES: usize = 256 << 20;
-/// The connections that may wait to be accepted.
+/// The number of connections that may wait to be accepted.
 const BACKLOG: u32 = 1024;
+/// The error for a command that would change a stopped member of a cluster.
 const STOPPED_MEMBER: &str = "this is a stopped member of a cluster, whose data and shared settings only the coordinator may \
                               change; start it, or run the command on a member that is running";
 
 impl Server {
+    /// Opens the data and starts the node. A cluster member without a term can only be inspected.
     pub(crate) async fn open(opening: Opening) -> Result<Arc<Self>> {
         let Opening { home, lock, config, overrides, mode, listener, observer, term } = opening;
         let (member, term) = term.unzip();
@@ -80,11 +95,14 @@ impl Server {
         }
         let key = home.key()?;
         let mut options = Options::new(home.data(), key.clone(), config.node.clone());
-        (options.mode, options.listener, options.observer) = (mode, listener, observer.clone());
+        options.mode = mode;
+        options.listener = listener;
+        options.observer = observer.clone();
         let was_made = home.made_file().exists();
-        (options.data_was_made, options.term) = (was_made, term);
+        options.data_was_made = was_made;
+        options.term = term;
         let body_memory = Arc::new(Semaphore::new(BODIES_BYTES));
-        let (node, config) = (Node::open(options).await?, RwLock::new(Arc::new(config)));
+        let node = Node::open(options).await?;
         // On a full disk the next opening tries again.
         if !was_made
             && node.status_at_start().is_some()
@@ -99,23 +117,26 @@ impl Server {
             member,
             observer,
             body_memory,
-            answers: Answers::new(),
+            read_budget: ReadBudget::new(),
             pipelines: Pipelines::default(),
             elections: Elections::default(),
             overrides,
             key: key.into(),
-            config,
+            config: RwLock::new(Arc::new(config)),
             reloading: Default::default(),
             _lock: lock,
         }))
     }
 
+    /// The configuration in force. A later reload does not change the returned value.
     pub(crate) fn config(&self) -> Arc<Config> {
         self.config.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
+    /// Turns the node's status into its JSON, with the findings and the cluster.
     pub(crate) fn describe(&self, status: &Status) -> StatusBody {
-        let (is_running, config) = (self.mode == Mode::Serve, self.config());
+        let is_running = self.mode == Mode::Serve;
+        let config = self.config();
         let mut findings = findings::of(status, &config.node, is_running, &self.home.evidence());
         if self.is_stopped_member() {
             findings.extend(findings::of_stopped_member(files::kept_aside(&self.home)));
@@ -124,7 +145,8 @@ impl Server {
         let body = StatusBody::new(status, &config.node, is_running, findings);
         match &self.member {
             Some(member) => body.within(member.describe()),
-            // The copy of a coordinator that runs looks like that of one which has crashed.
+            // A standby's copy of a running coordinator's data looks like that of one which
+            // crashed, so a stopped member never reports a crash.
             None if self.is_stopped_member() => {
                 StatusBody { last_exit: body.last_exit.filter(|exit| exit == "clean"), ..body }
             }
@@ -136,23 +158,27 @@ impl Server {
         self.member.is_none() && self.config().cluster.is_some()
     }
 
-    /// Fails where a change of the configuration would not last.
+    /// Fails on a stopped member of a cluster, where a change of the configuration would not last.
     pub(crate) fn check_may_edit(&self) -> Result<()> {
         ensure!(!self.is_stopped_member(), STOPPED_MEMBER);
         Ok(())
     }
 
-    /// The peers in force: with those that have joined, and with the keys that they have rotated to.
-    /// While the data cannot be opened, they are those of the configuration.
+    /// The peers in force, including those that joined by an invite, and with the keys that they
+    /// have rotated to. While the data cannot be opened, these are the peers of the configuration.
     pub(crate) async fn peers(&self) -> BTreeMap<ServerName, PeerSettings> {
         self.node.settings().await.map_or_else(|_| self.config().node.peers.clone(), |settings| settings.peers)
     }
 
-    /// Writes the peers that have joined by an invite into the file, where they outlive `data/` and can be edited.
+    /// Writes the guests into the configuration file, where they outlive `data/` and can be edited.
+    /// A guest is a peer that has joined by an invite, and so far is known only to the node.
     pub(crate) async fn adopt_guests(&self) -> Result<()> {
         let _turn = self.reloading.lock().await;
-        // Not all that the file lacks: a peer that an operator has deleted there is in force until the next reload.
-        let (mut guests, given) = (self.peers().await, self.config());
+        // The comparison is with the configuration in force, not with the file. A peer that an
+        // operator has deleted from the file stays in force until the next reload, and must not be
+        // written back.
+        let mut guests = self.peers().await;
+        let given = self.config();
         guests.retain(|name, _| !given.node.peers.contains_key(name));
         for (name, guest) in &guests {
             block_in_place(|| config::adopt_peer(&self.home, &PeerChange::of_guest(name, guest)))
@@ -161,18 +187,21 @@ impl Server {
         if guests.is_empty() { Ok(()) } else { self.put_in_force().await }
     }
 
-    /// Removes a peer that has joined and is not in the file.
+    /// Removes a guest, which is in no file that could be edited.
     pub(crate) async fn dismiss(&self, name: &ServerName) -> Result<(), tidepost_replicator::Error> {
         let _turn = self.reloading.lock().await;
         self.node.dismiss(name.clone()).await
     }
 
-    /// Puts the file in force, apart from the listeners. If it is bad, nothing changes.
+    /// Puts the configuration file in force, apart from its listeners. If it is bad, nothing
+    /// changes.
     pub(crate) async fn reload(&self) -> Result<()> {
         let _turn = self.reloading.lock().await;
         self.put_in_force().await
     }
 
+    /// Reads the file, shares it with the cluster if there is one, and only then gives it to the
+    /// node and the handlers. The caller must have locked `reloading`.
     async fn put_in_force(&self) -> Result<()> {
         let text = self.home.read_config()?;
         let new = Config::parse(&self.home.config, &text, &self.overrides)?.after(&self.config())?;
@@ -185,7 +214,7 @@ impl Server {
     }
 }
 
-/// Listens where `setting` says, if it says to.
+/// Binds a listener, unless the address is `none`. `setting` is the name to give in an error.
 pub(crate) fn bind(setting: &str, Listen(address): Listen) -> Result<Option<TcpListener>> {
     let Some(address) = address else { return Ok(None) };
     let listen = || {

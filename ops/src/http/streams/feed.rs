@@ -1,4 +1,10 @@
-//! `/v1/feed`: the committed records of all streams, in the order in which they committed here or by Lamport stamp.
+//! `GET /v1/feed`: the committed records of all streams that the token may read, merged into one
+//! order.
+//!
+//! The arrival order is that in which records committed on this server, and a cursor resumes it.
+//! The Lamport order sorts by a logical timestamp and is the same on all servers, but cannot be
+//! resumed, because a late record may sort anywhere. The node does the merging, and returns runs:
+//! consecutive deltas (writes) of one stream. This module filters, waits and encodes.
 
 use std::sync::Arc;
 
@@ -14,7 +20,8 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 use utoipa::{IntoParams, ToSchema};
 
-use super::records::{Record, enough, size_of};
+use super::chunk::size_of;
+use super::records::{Record, enough};
 use crate::http::request::access::Access;
 use crate::http::request::parts::{self, Params};
 use crate::http::response::json::{json_answer, json_bytes};
@@ -23,43 +30,47 @@ use crate::http::state::server::Server;
 use crate::schema::pattern::StreamPattern;
 use crate::schema::{FeedBody, FeedGap, FeedOrder, Gap};
 
-/// What is encoded at a time of an answer with `all`.
+/// How much of an answer with `all=true` is read and encoded at a time.
 const PART: Enough = Enough { records: 4096, bytes: 1 << 20 };
 
+/// The query of `GET /v1/feed`.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct FeedParams {
     /// The `cursor` of a page or of a record. Without one, the feed starts at its beginning.
     after: Option<String>,
-    /// A pattern, which may end in `@HOST`.
+    /// Only the streams that match this pattern, which may end in `@HOST`.
     #[serde(rename = "match")]
     #[param(value_type = Option<String>)]
     streams: Option<StreamPattern>,
-    /// 1,000 by default, and at most 100,000.
+    /// The most records to give: 1,000 by default, and at most 100,000.
     limit: Option<u64>,
     /// How long to wait for a record, such as `20s`. At most 5 minutes.
     wait: Option<String>,
     /// `arrival` by default. `lamport` is the same at all servers, and takes no `after`.
     #[param(inline)]
     order: Option<FeedOrder>,
-    /// With `order=lamport`: every record in one answer, as JSON Lines. It takes no `limit` or `wait`.
+    /// With `order=lamport`: every record in one answer, as JSON Lines. It takes no `limit` or
+    /// `wait`.
     #[serde(default)]
     all: bool,
 }
 
+/// One record of the feed.
 #[derive(Serialize, ToSchema)]
 struct FeedRecord<'a> {
     stream: &'a str,
     #[serde(flatten)]
     record: Record<'a>,
-    /// The place just after this record. Null with `order=lamport`.
+    /// The cursor just after this record. Null with `order=lamport`.
     cursor: Option<String>,
     /// Only on the first record after a gap: the versions of its stream that this server lacks.
     #[serde(skip_serializing_if = "Option::is_none")]
     gap: Option<Gap>,
 }
 
-/// Read the records of all streams that the token may read, in the order in which they committed here or by Lamport stamp.
+/// Read the records of all streams that the token may read, in the order in which they committed
+/// here or by Lamport stamp.
 #[utoipa::path(
     get, path = "/v1/feed", operation_id = "readFeed",
     params(FeedParams),
@@ -85,71 +96,101 @@ pub(crate) async fn get(
             "all=true is for order=lamport, with no limit or wait; leave it out, or those",
         ));
     }
-    let mut cursor = after.transpose().map_err(Problem::bad_request)?.unwrap_or_default();
-    let (streams, enough) = (params.streams.unwrap_or_else(StreamPattern::all), enough(params.limit));
+    let cursor = after.transpose().map_err(Problem::bad_request)?.unwrap_or_default();
+    let streams = params.streams.unwrap_or_else(StreamPattern::all);
+    let enough = enough(params.limit);
     let wanted = move |stream: &StreamRef| streams.matches(stream) && access.may_read(stream);
     if params.all {
         return all_by_lamport(server, wanted).await;
     }
-    let (deadline, mut changes) = (Instant::now() + parts::wait(params.wait.as_deref())?, server.node.changes(None));
+    let deadline = Instant::now() + parts::wait(params.wait.as_deref())?;
+    let wait = Wait { deadline, changes: server.node.changes(None) };
     if is_by_lamport {
-        return by_lamport(&server, wanted, enough, (deadline, changes)).await;
+        by_lamport(&server, wanted, enough, wait).await
+    } else {
+        by_arrival(&server, wanted, enough, wait, cursor).await
     }
+}
+
+/// A request's wait for records. It subscribes before the first read, so that it misses no commit.
+struct Wait {
+    deadline: Instant,
+    changes: Changes,
+}
+
+impl Wait {
+    /// Waits for any stream to change. Returns false at the deadline, or if the node has stopped.
+    async fn for_change(&mut self) -> bool {
+        matches!(timeout_at(self.deadline, self.changes.next()).await, Ok(Ok(())))
+    }
+}
+
+/// The first page after `cursor` that has anything `wanted`, or an empty page once the wait is
+/// over.
+async fn by_arrival(
+    server: &Server,
+    wanted: impl Fn(&StreamRef) -> bool + Clone + Send + Sync + 'static,
+    enough: Enough,
+    mut wait: Wait,
+    mut cursor: FeedCursor,
+) -> Result<Response, Problem> {
     loop {
-        let turn = server.answers.turn().await;
-        let page = server.node.feed(cursor, wanted.clone(), turn.enough(enough)).await?;
+        let permit = server.read_budget.begin_read().await;
+        let page = server.node.feed(cursor, wanted.clone(), permit.enough(enough)).await?;
         if !page.runs.is_empty() || enough.records == 0 {
             let read = size_of(page.runs.iter().flat_map(FeedRun::deltas));
             return Ok(json_answer(
-                turn.encode(read, || encoded(&page.runs, Some(page.cursor), page.is_up_to_date)).await?,
+                permit.encode(read, || encoded(&page.runs, Some(page.cursor), page.is_up_to_date)).await?,
             ));
         }
-        drop(turn);
+        drop(permit);
         cursor = page.cursor;
-        if page.is_up_to_date && !matches!(timeout_at(deadline, changes.next()).await, Ok(Ok(()))) {
+        if page.is_up_to_date && !wait.for_change().await {
             return Ok(json_answer(encoded(&[], Some(cursor), true)?.into()));
         }
     }
 }
 
-/// The page is not shortened under load, since all servers must give the same one.
+/// The first page of the Lamport order. It is not shortened under load, since all servers must give
+/// the same one.
 async fn by_lamport(
     server: &Server,
     wanted: impl Fn(&StreamRef) -> bool + Clone,
     enough: Enough,
-    (deadline, mut changes): (Instant, Changes),
+    mut wait: Wait,
 ) -> Result<Response, Problem> {
     loop {
-        let turn = server.answers.turn().await;
+        let permit = server.read_budget.begin_read().await;
         let page = server.node.feed_by_lamport(wanted.clone(), enough).await?;
         if !page.runs.is_empty() || enough.records == 0 {
             let read = size_of(page.runs.iter().flat_map(FeedRun::deltas));
-            return Ok(json_answer(turn.encode(read, || encoded(&page.runs, None, page.is_whole)).await?));
+            return Ok(json_answer(permit.encode(read, || encoded(&page.runs, None, page.is_whole)).await?));
         }
-        drop(turn);
-        if !matches!(timeout_at(deadline, changes.next()).await, Ok(Ok(()))) {
+        drop(permit);
+        if !wait.for_change().await {
             return Ok(json_answer(encoded(&[], None, page.is_whole)?.into()));
         }
     }
 }
 
-/// A failure on the way cuts the connection, so that no client takes part of the order for all.
+/// The whole Lamport order, streamed as JSON Lines. A failure on the way, or the loss of a grant,
+/// cuts the connection, so that no client takes a part of the order for the whole.
 async fn all_by_lamport(
     server: Arc<Server>,
     wanted: impl Fn(&StreamRef) -> bool + Clone + Send + Sync + 'static,
 ) -> Result<Response, Problem> {
-    let place = server.answers.place_for_merge()?;
+    let permit = server.read_budget.begin_merge()?;
     let merge = server.node.merge_by_lamport(wanted.clone()).await?;
-    let parts = stream::try_unfold(Some((merge, place)), move |state| {
+    let parts = stream::try_unfold(Some((merge, permit)), move |state| {
         let wanted = wanted.clone();
         async move {
-            let Some((mut merge, place)) = state else { return Ok(None) };
+            let Some((mut merge, permit)) = state else { return Ok(None) };
             let page = merge.next_page(PART).await?;
             if !page.runs.iter().all(|run| wanted(&run.stream)) {
                 return Err(Problem::new(StatusCode::FORBIDDEN, "the token has lost its grant"));
             }
             let lines = block_in_place(|| as_lines(&page.runs))?;
-            Ok(Some((lines, (!page.is_whole).then_some((merge, place)))))
+            Ok(Some((lines, (!page.is_whole).then_some((merge, permit)))))
         }
     });
     let headers = [(header::CACHE_CONTROL, "no-store"), (header::CONTENT_TYPE, "application/x-ndjson")];
@@ -157,16 +198,18 @@ async fn all_by_lamport(
 }
 
 fn as_lines(runs: &[FeedRun]) -> Result<Vec<u8>, Problem> {
-    let (names, mut lines) = (names_of(runs), Vec::new());
+    let names = names_of(runs);
+    let mut lines = Vec::new();
     for record in records_of(runs, &names, false)? {
-        // A line break can only stand between the tokens of a JSON record, so dropping it changes no value.
+        // A line break can only stand between the tokens of a JSON record, so dropping it changes
+        // no value.
         lines.extend(json_bytes(&record).into_iter().filter(|byte| !b"\r\n".contains(byte)));
         lines.push(b'\n');
     }
     Ok(lines)
 }
 
-/// A page with no cursor has records with none.
+/// Encodes a page. If the page has no `cursor`, its records have none either.
 fn encoded(runs: &[FeedRun], cursor: Option<FeedCursor>, up_to_date: bool) -> Result<Vec<u8>, Problem> {
     let names = names_of(runs);
     let records = records_of(runs, &names, cursor.is_some())?;
@@ -178,10 +221,12 @@ fn encoded(runs: &[FeedRun], cursor: Option<FeedCursor>, up_to_date: bool) -> Re
     Ok(json_bytes(&FeedBody { records, gaps: gaps.collect(), cursor, up_to_date }))
 }
 
+/// The name of each run's stream, written once so that all its records can borrow it.
 fn names_of(runs: &[FeedRun]) -> Vec<String> {
     runs.iter().map(|run| run.stream.to_string()).collect()
 }
 
+/// The records of all runs. `names` comes from [`names_of`].
 fn records_of<'a>(
     runs: &'a [FeedRun],
     names: &'a [String],

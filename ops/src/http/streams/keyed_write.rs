@@ -1,4 +1,8 @@
-//! `POST /v1/records`: many records in one request, each a delta with an idempotency key of its own.
+//! `POST /v1/records`: appends many records in one request, so that no retry can repeat one.
+//!
+//! Each record becomes a delta (an atomic write) of its own, with an idempotency key made of the id
+//! of the client's whole input and the record's number in it. This server queues all of them or
+//! none, but the stream's host judges each alone. `tidepost append --id` uses this route.
 
 use std::sync::Arc;
 
@@ -8,8 +12,8 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use serde::Deserialize;
-use tidepost_replicator::Progress;
-use tidepost_wire::{Framing, IdempotencyKey, Outcome, Records, RecordsError};
+use tidepost_replicator::{Progress, Receipt};
+use tidepost_wire::{Framing, IdempotencyKey, Outcome, Records, RecordsError, Rejection};
 use utoipa::IntoParams;
 
 use super::write::{PostParams, append, submission};
@@ -22,6 +26,7 @@ use crate::http::state::server::Server;
 use crate::schema::contract::{KEYED_RECORDS, RECEIPT_HEADER};
 use crate::schema::{Appended, ReceiptBody};
 
+/// The query parameters from which the keys are made.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct EachParams {
@@ -35,7 +40,8 @@ pub(crate) struct EachParams {
 /// Append up to 4,096 records, so that a second try repeats none.
 ///
 /// Appends each record as a delta of its own, under a key made of the input's id and the record's
-/// number in it. So a second try may divide the input into other requests, and still repeats nothing.
+/// number in it. So a second try may divide the input into other requests, and still repeats
+/// nothing.
 #[utoipa::path(
     post, path = "/v1/records/{*stream}", operation_id = "appendEachRecord",
     params(
@@ -64,40 +70,57 @@ pub(crate) async fn post(
         let detail = format!("this route takes at most {KEYED_RECORDS} records; send them in several requests");
         return Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, detail).counted("too_large"));
     }
-    let (template, mut each) = (submission(&server, &headers, stream, change, Records::none()), Vec::new());
+    let template = submission(&server, &headers, stream, change, Records::none());
+    let mut each = Vec::new();
     all.for_each(|record| each.push(alone(all.framing(), record)))?;
-    let submissions = (u64::from(skip)..).zip(each).map(|(number, records)| {
+    let mut submissions = Vec::with_capacity(each.len());
+    for (number, records) in (u64::from(skip)..).zip(each) {
         let mut submission = template.clone();
-        (submission.records, submission.key) = (records?, Some(IdempotencyKey::for_record(id.as_bytes(), number)));
-        Ok(submission)
-    });
-    let receipts = server.node.submit_all(submissions.collect::<Result<_, RecordsError>>()?).await??;
-    let (mut appended, mut rejected) =
-        (Appended { last: receipts.last().map(ReceiptBody::from), ..Appended::default() }, Vec::new());
-    for (number, receipt) in (u64::from(skip) + 1..).zip(&receipts) {
+        submission.records = records?;
+        submission.key = Some(IdempotencyKey::for_record(id.as_bytes(), number));
+        submissions.push(submission);
+    }
+    let receipts = server.node.submit_all(submissions).await??;
+    answer(&server, &receipts, skip).await
+}
+
+/// A record that the stream's host has rejected.
+struct Rejected<'a> {
+    /// The record's number in the client's whole input, from 1.
+    number: u64,
+    receipt: &'a Receipt,
+    why: &'a Rejection,
+}
+
+/// Counts the outcomes. If any record was rejected, the answer is the problem for the first of
+/// them.
+async fn answer(server: &Server, receipts: &[Receipt], skip: u32) -> Result<Response, Problem> {
+    let mut appended = Appended { last: receipts.last().map(ReceiptBody::from), ..Appended::default() };
+    let mut rejected = Vec::new();
+    for (number, receipt) in (u64::from(skip) + 1..).zip(receipts) {
         match &receipt.progress {
-            Progress::Settled(Outcome::Rejected(rejection)) => rejected.push((number, receipt, rejection)),
+            Progress::Settled(Outcome::Rejected(why)) => rejected.push(Rejected { number, receipt, why }),
             Progress::Settled(Outcome::Committed(_)) => appended.committed += 1,
             Progress::Settled(_) => appended.duplicate += 1,
             _ => appended.queued += 1,
         }
     }
-    let Some((_, receipt, rejection)) = rejected.first() else {
-        return Ok(
-            (if appended.queued > 0 { StatusCode::ACCEPTED } else { StatusCode::OK }, Json(appended)).into_response()
-        );
+    let Some(first) = rejected.first() else {
+        let status = if appended.queued > 0 { StatusCode::ACCEPTED } else { StatusCode::OK };
+        return Ok((status, Json(appended)).into_response());
     };
-    // This answer is the only word of these rejections, so it names them all.
-    let (numbers, Appended { committed, duplicate, queued, .. }) =
-        (ranges(rejected.iter().map(|(number, ..)| *number)), appended);
+    // No dead letter is kept of a rejection that its client is told of, so the answer names them
+    // all.
+    let numbers = ranges(rejected.iter().map(|record| record.number));
+    let Appended { committed, duplicate, queued, .. } = appended;
     let others = format!("{committed} committed, {duplicate} there already, {queued} queued");
-    let problem = write_answer::rejection(&server, &receipt.stream, rejection).await;
+    let problem = write_answer::rejection(server, &first.receipt.stream, first.why).await;
     Err(problem
-        .with_header(RECEIPT_HEADER, receipt.id)
+        .with_header(RECEIPT_HEADER, first.receipt.id)
         .and(&format!("rejected records: {numbers}; others in the request: {others}")))
 }
 
-/// Rising numbers as `1-3, 7`.
+/// Writes rising numbers as ranges, such as `1-3, 7`.
 fn ranges(numbers: impl Iterator<Item = u64>) -> String {
     let numbers: Vec<_> = numbers.collect();
     let ranges = numbers.chunk_by(|a, b| a + 1 == *b).map(|range| match range {
@@ -107,6 +130,7 @@ fn ranges(numbers: impl Iterator<Item = u64>) -> String {
     ranges.collect::<Vec<_>>().join(", ")
 }
 
+/// The body of a delta that has only this record, in the framing of the request.
 fn alone(framing: Framing, record: &[u8]) -> Result<Records, RecordsError> {
     match framing {
         Framing::JsonArray => Records::json([b"[", record, b"]"].concat().into()),

@@ -1,11 +1,17 @@
-//! Reads in the Durable Streams protocol. They serve committed data only.
+//! `GET` and `HEAD` on `/v1/stream`: reads in the Durable Streams protocol, of committed records
+//! only.
+//!
+//! A `GET` is one of four kinds: a whole read through to the end, one page (`max_bytes`), a long
+//! poll, or server-sent events. `reader` fetches the records, and this module chooses the status
+//! and the headers. A whole read promises the stream's end in its headers before it sends the body,
+//! so if it cannot get there it cuts the connection.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode, Version, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Version, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -14,7 +20,9 @@ use tidepost_wire::{Expiry, Life};
 use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
-use super::reader::{Chunk, Reader, Size, Start, View, end_of, live_cursor};
+use super::chunk::{Chunk, Size};
+use super::live_cursor::live_cursor;
+use super::reader::{Reader, Start, View, end_of};
 use super::sse;
 use super::write_answer::end_headers;
 use crate::http::request::access::Access;
@@ -23,27 +31,32 @@ use crate::http::response::etag::Etag;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::contract::{APPLY_HEADER, MAX_DELTA_HEADER};
+use crate::schema::offset::Offset;
 use crate::schema::time_text;
 
-/// A long poll's answer ends with the delta that takes it past this, and `max_bytes` counts as at most this.
+/// The size of a page. A long poll's answer ends with the delta that takes it past this, and
+/// `max_bytes` is capped at this.
 const PAGE_BYTES: usize = 4 << 20;
 /// A read through to the end holds about this much in memory at a time.
 const CHUNK: Size = Size::About(1 << 20);
 
+/// The query of `GET /v1/stream`.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct GetParams {
     /// `-1` for the first record that is kept, `now` for the end, or a `Stream-Next-Offset`.
     offset: Option<String>,
+    /// Wait for records that have yet to commit: for one answer, or as server-sent events.
     #[param(inline)]
     live: Option<Live>,
     /// The last `Stream-Cursor`, so that a cache does not give the last answer again.
     cursor: Option<String>,
-    /// Give one page, of as many records as fit in this and in 4 MiB, and at least one.
+    /// Give one page, of as many records as fit in this many bytes and in 4 MiB, and at least one.
     #[param(value_type = Option<u64>, minimum = 1)]
     max_bytes: Option<NonZeroUsize>,
 }
 
+/// How a client waits for new records.
 #[derive(Deserialize, Clone, Copy, PartialEq, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 enum Live {
@@ -61,7 +74,7 @@ pub(crate) async fn head(State(server): State<Arc<Server>>, Stream(stream): Stre
     let head = server.node.head(stream, false).await?;
     let life = match parts::life(&server, &head) {
         Ok(life) => life,
-        Err(missing) => return Err(parts::with_terms_of_appending(missing, &server, head).await?),
+        Err(missing) => return Err(parts::with_append_hints(missing, &server, head).await?),
     };
     let expiry = life.expiry.map(|expiry| match expiry {
         Expiry::Idle { seconds } => ("stream-ttl", seconds.to_string()),
@@ -98,15 +111,7 @@ pub(crate) async fn get(
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
     let last_event = headers.get("last-event-id").filter(|id| !id.is_empty());
-    let start = match (last_event, offset, live) {
-        (Some(id), _, Some(Live::Sse)) => Start::parse(id.to_str().unwrap_or_default())?,
-        (Some(_), ..) => return Err(Problem::bad_request("Last-Event-ID is only for live=sse; send it as ?offset=")),
-        (None, Some(offset), _) => Start::parse(&offset)?,
-        (None, None, None) => Start::First,
-        (None, None, Some(_)) => {
-            return Err(Problem::bad_request("a live read needs an offset; send -1, now, or a Stream-Next-Offset"));
-        }
-    };
+    let start = start_of(last_event, offset, live)?;
     let page = max_bytes.map(|bytes| Size::AtMost(bytes.get().min(PAGE_BYTES)));
     let deadline = Instant::now() + server.config().api.long_poll;
     let view = if live.is_some() { View::Live } else { View::Committed };
@@ -119,7 +124,8 @@ pub(crate) async fn get(
             if reader.is_finished() && last_event.is_some() {
                 return Ok((StatusCode::NO_CONTENT, end).into_response());
             }
-            // A client that starts at the end of a closed stream is told so in headers too, however it reads.
+            // A client that starts at the end of a closed stream is told so in headers too, however
+            // it reads.
             let end = (reader.is_finished() && start == Start::Now).then_some(end);
             return Ok((end, sse::answer(reader, page, cursor, &headers).await?).into_response());
         }
@@ -134,45 +140,73 @@ pub(crate) async fn get(
             reader.read(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, true)).await?
         }
     };
+    // A whole read that is longer than one chunk has the headers of its last chunk.
     let goes_on = live.is_none() && page.is_none() && !chunk.is_up_to_date;
     let is_up_to_date = chunk.is_up_to_date || goes_on;
     let is_closed = is_up_to_date && reader.life().closed;
     let next = if goes_on { reader.end() } else { chunk.next };
+    let range = Etag { start: chunk.start, next, is_up_to_date, is_closed };
 
-    let tag = (start != Start::Now).then_some(Etag { start: chunk.start, next, is_up_to_date, is_closed });
-    let marks = [
+    let tag = (start != Start::Now).then_some(&range);
+    let progress = [
         is_up_to_date.then(|| ("stream-up-to-date", "true".into())),
         (live.is_some() && !is_closed).then(|| ("stream-cursor", live_cursor(cursor.as_deref()).to_string())),
-        tag.as_ref().map(|tag| ("etag", tag.to_string())),
+        tag.map(|tag| ("etag", tag.to_string())),
     ];
+    let progress = AppendHeaders(progress.into_iter().flatten());
     let found_nothing = live.is_some() && chunk.is_empty();
-    // Only a full page from a real offset stays true, whatever becomes of the stream and its name.
-    let caching = match start {
-        _ if start == Start::Now || found_nothing => "no-store",
-        Start::At(_) if !is_up_to_date && next != reader.end() => "private, max-age=60",
-        _ => "private, no-cache",
-    };
-    let marks = AppendHeaders(marks.into_iter().flatten());
-    let (content, end) = (content_headers(reader.life(), caching), end_headers(next, is_closed));
+    let caching = if found_nothing { "no-store" } else { cache_control(start, &range, reader.end()) };
+    let content = content_headers(reader.life(), caching);
+    let end = end_headers(next, is_closed);
     Ok(if found_nothing {
-        (StatusCode::NO_CONTENT, content, end, marks).into_response()
+        (StatusCode::NO_CONTENT, content, end, progress).into_response()
     } else if tag.is_some_and(|tag| tag.is_in_if_none_match(&headers)) {
-        (StatusCode::NOT_MODIFIED, content, end, marks).into_response()
+        (StatusCode::NOT_MODIFIED, content, end, progress).into_response()
     } else if goes_on {
-        // HTTP/1.0 has no chunks, so only a length lets its client tell the end of an answer from a server that has died.
         let mut length = None;
         if version == Version::HTTP_10 {
-            let parts = through_to_the_end(first.clone(), reader.twin()).into_data_stream();
-            let sum = parts.try_fold(0, async |sum, part| Ok(sum + part.len())).await;
-            length = Some((header::CONTENT_LENGTH, sum.map_err(Problem::try_again)?));
+            length = Some((header::CONTENT_LENGTH, length_of(first.clone(), reader.snapshot()).await?));
         }
-        (content, end, marks, AppendHeaders(length), through_to_the_end(first, reader)).into_response()
+        (content, end, progress, AppendHeaders(length), through_to_the_end(first, reader)).into_response()
     } else {
-        (content, end, marks, first).into_response()
+        (content, end, progress, first).into_response()
     })
 }
 
-/// The headers have promised the end. So a failure on the way cuts the connection, and no client takes part for all.
+/// Where a read begins. `Last-Event-ID` outranks `offset`, because a browser that connects again
+/// sends it along with the URL of its first request.
+fn start_of(last_event: Option<&HeaderValue>, offset: Option<String>, live: Option<Live>) -> Result<Start, Problem> {
+    match (last_event, offset, live) {
+        (Some(id), _, Some(Live::Sse)) => Start::parse(id.to_str().unwrap_or_default()),
+        (Some(_), ..) => Err(Problem::bad_request("Last-Event-ID is only for live=sse; send it as ?offset=")),
+        (None, Some(offset), _) => Start::parse(&offset),
+        (None, None, None) => Ok(Start::First),
+        (None, None, Some(_)) => {
+            Err(Problem::bad_request("a live read needs an offset; send -1, now, or a Stream-Next-Offset"))
+        }
+    }
+}
+
+/// The `Cache-Control` for an answer with this `range` of a stream that ends at `end`. Only a full
+/// page from a real offset stays true, whatever becomes of the stream and its name.
+fn cache_control(start: Start, range: &Etag, end: Offset) -> &'static str {
+    match start {
+        Start::Now => "no-store",
+        Start::At(_) if !range.is_up_to_date && range.next != end => "private, max-age=60",
+        _ => "private, no-cache",
+    }
+}
+
+/// Measures a whole read by doing it once more. HTTP/1.0 has no chunks, so only a length lets its
+/// client tell the end of an answer from a server that has died.
+async fn length_of(first: Bytes, reader: Reader) -> Result<usize, Problem> {
+    let parts = through_to_the_end(first, reader).into_data_stream();
+    let sum = parts.try_fold(0, async |sum, part| Ok(sum + part.len())).await;
+    sum.map_err(Problem::try_again)
+}
+
+/// The body of a whole read: `first`, and then a chunk at a time. A failure on the way cuts the
+/// connection, so that no client takes a part for the whole.
 fn through_to_the_end(first: Bytes, reader: Reader) -> Body {
     let is_json = reader.life().content_type.is_json();
     let rest = stream::try_unfold(Some(reader), move |reader| async move {
@@ -184,7 +218,8 @@ fn through_to_the_end(first: Bytes, reader: Reader) -> Body {
     Body::from_stream(stream::iter([Ok(first)]).chain(rest))
 }
 
-/// Each chunk of a JSON stream is an array. This makes those of one answer join to a single array.
+/// Joins the chunks of a JSON stream into one array: each but the first has a comma in place of its
+/// `[`, and each but the last loses its `]`. The chunks of other streams stay as they are.
 fn part_of_answer(chunk: &Chunk, mut records: Vec<u8>, is_json: bool, is_first: bool) -> Vec<u8> {
     if is_json && !is_first {
         records[0] = b',';
@@ -195,7 +230,8 @@ fn part_of_answer(chunk: &Chunk, mut records: Vec<u8>, is_json: bool, is_first: 
     records
 }
 
-/// Whatever a stream holds, a browser must not run it.
+/// The content type, the caching, and a policy that stops a browser from running what the stream
+/// holds.
 fn content_headers(life: &Life, caching: &str) -> [(header::HeaderName, String); 3] {
     [
         (header::CONTENT_TYPE, life.content_type.to_string()),

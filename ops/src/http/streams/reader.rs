@@ -1,69 +1,81 @@
-//! One client's way through one history of a stream. It holds its place and nothing else, so a
-//! slow reader costs one chunk of memory and delays nobody.
+//! [`Reader`]: one client's position in one stream, for every route that reads a single stream.
+//!
+//! A reader keeps no records, so a slow client costs one chunk of memory and delays nobody. It
+//! never gives records that do not follow from those that its client already has. If the stream was
+//! deleted and made anew, or a restore or a repair has replaced its history, the read fails with
+//! 410.
+//!
+//! The stream's host orders its writes; any other server has a copy, which may be behind. A stream
+//! is broken when two histories of it conflict, until it is repaired.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use axum::http::StatusCode;
 use bytes::Bytes;
 use tidepost_replicator::{Changes, Enough, Error, Head, StoreError, StoredDelta};
-use tidepost_wire::{Expiry, Framing, Life, StreamRef};
+use tidepost_wire::{Expiry, Life, StreamRef};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::records::{each_record, size_of};
+use super::chunk::{Chunk, Size, framed, last_that_fits, size_of};
 use crate::http::request::access::Access;
 use crate::http::request::parts;
 use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::offset::Offset;
 
-/// A reader that waits renews the stream this often within its time to live, but no sooner than this.
+/// A waiting reader renews a stream that expires when idle this many times within its time to live.
 const RENEWALS_IN_TTL: u32 = 3;
+/// The least time between two renewals.
 const SHORTEST_RENEWAL: Duration = Duration::from_millis(100);
-/// An answer that has begun cannot be refused, so it waits this long and tries again while others hold all the memory.
+/// An answer that has begun cannot be refused. While others have all the memory for reads, it tries
+/// again at this interval.
 const BUSY_PAUSE: Duration = Duration::from_millis(100);
 
-/// Live cursors count intervals of this length from 2024-10-09, and jump by up to this many.
-const CURSOR_EPOCH_S: u64 = 1_728_432_000;
-const CURSOR_INTERVAL_S: u64 = 20;
-const CURSOR_JUMP: u32 = 180;
-
-pub(crate) struct Reader {
+/// Reads one incarnation of one stream, forwards.
+pub(super) struct Reader {
     server: Arc<Server>,
     access: Access,
+    /// The state of the stream when the reader last looked.
     head: Head,
+    /// The stream's incarnation, content type and expiry in `head`. The incarnation never changes.
     life: Life,
     /// The end of the stream in `head`.
     end: Offset,
-    /// How far it has read. At a copy that is behind, this may lie beyond `end`.
+    /// How far the client has read. At a copy that is behind, this may lie beyond `end`.
     position: Offset,
+    /// Wakes the reader when the stream changes. Only a live reader has this.
     changes: Option<Changes>,
-    /// Whether its client decodes each chunk of a text alone. That can cost more reads.
-    pub(crate) looks_back: bool,
+    /// Whether chunks are to have [`Chunk::before`], for a client that decodes each chunk of a text
+    /// alone. That can cost more reads.
+    pub(super) looks_back: bool,
 }
 
-/// What a reader looks at.
+/// Which records a reader sees.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum View {
+pub(super) enum View {
     /// What has committed so far.
     Committed,
-    /// That, and what commits while it waits.
+    /// What has committed so far, and what commits while the reader waits.
     Live,
-    /// What has committed so far, and what the host has applied beyond that.
+    /// What has committed so far, and what the host has applied and is not yet known to have
+    /// committed.
     Tentative,
 }
 
 /// Where a read begins.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Start {
+pub(super) enum Start {
     /// At the first record that is kept.
     First,
+    /// At the present end.
     Now,
     At(Offset),
 }
 
 impl Start {
-    pub(crate) fn parse(text: &str) -> Result<Self, Problem> {
+    /// Parses the `offset` of a request.
+    pub(super) fn parse(text: &str) -> Result<Self, Problem> {
         match (text, Offset::parse(text)) {
             ("-1", _) | (_, Some(Offset::START)) => Ok(Self::First),
             ("now", _) => Ok(Self::Now),
@@ -73,40 +85,17 @@ impl Start {
     }
 }
 
-/// How long a chunk is.
-#[derive(Clone, Copy)]
-pub(crate) enum Size {
-    /// It ends with the delta that takes it past this many bytes.
-    About(usize),
-    /// It has as many records as fit in this many bytes, and at least one.
-    AtMost(usize),
-}
-
-/// The place of the records after version `start`.
-pub(crate) struct Chunk {
-    pub(crate) start: u64,
-    pub(crate) next: Offset,
-    pub(crate) is_up_to_date: bool,
-    /// Whether it reaches the end of a closed stream.
-    pub(crate) is_last: bool,
-    /// The last bytes before it, if its reader [looks back](Reader::looks_back) and it may start within a character or a CRLF.
-    pub(crate) before: Vec<u8>,
-}
-
-impl Chunk {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.next.version == self.start
-    }
-}
-
 impl Reader {
-    pub(crate) async fn open(
+    /// Starts to read a stream that exists here. The caller has checked the grant; `access` is kept
+    /// to check it again during a long read.
+    pub(super) async fn open(
         server: Arc<Server>,
         access: Access,
         stream: StreamRef,
         start: Start,
         view: View,
     ) -> Result<Self, Problem> {
+        // The subscription comes before the head is read, so that no change is missed between them.
         let changes = (view == View::Live).then(|| server.node.changes(Some(stream.clone())));
         let head = server.node.head(stream, view == View::Tentative).await?;
         let life = parts::life(&server, &head)?.clone();
@@ -123,42 +112,50 @@ impl Reader {
         };
         server.node.renew(&head);
         let reader = Self { server, access, head, life, end, position, changes, looks_back: false };
-        reader.check_position(reader.end).map(|()| reader)
+        reader.check_position(reader.end)?;
+        Ok(reader)
     }
 
-    /// Moves on to just after a version of the stream as it is now.
-    pub(crate) fn skip_to(&mut self, version: u64) {
+    /// Moves to just after `version`, in whichever history the stream has now.
+    pub(super) fn skip_to(&mut self, version: u64) {
         self.position = Offset::new(self.life.incarnation, version, None);
     }
 
-    /// Another reader at the same place, which is not live.
-    pub(crate) fn twin(&self) -> Self {
-        let (server, access, head) = (self.server.clone(), self.access.clone(), self.head.clone());
-        Self { server, access, head, life: self.life.clone(), changes: None, ..*self }
+    /// A second reader at the same position and with the same end, which sees no further changes.
+    pub(super) fn snapshot(&self) -> Self {
+        Self {
+            server: self.server.clone(),
+            access: self.access.clone(),
+            head: self.head.clone(),
+            life: self.life.clone(),
+            changes: None,
+            ..*self
+        }
     }
 
-    pub(crate) fn life(&self) -> &Life {
+    pub(super) fn life(&self) -> &Life {
         &self.life
     }
 
     /// The end of the stream when the reader last looked.
-    pub(crate) fn end(&self) -> Offset {
+    pub(super) fn end(&self) -> Offset {
         self.end
     }
 
-    /// Whether its end is the stream's. That of a broken stream may be of a history that loses.
+    /// Whether `end` can be trusted as the stream's end. A repair may replace that of a broken
+    /// stream.
     fn knows_the_end(&self) -> bool {
         self.head.broken.is_none()
     }
 
-    /// Whether it has read all of a closed stream.
-    pub(crate) fn is_finished(&self) -> bool {
+    /// Whether the client has read all of a closed stream.
+    pub(super) fn is_finished(&self) -> bool {
         self.knows_the_end() && self.life.closed && self.position.version >= self.end.version
     }
 
-    /// Refuses to read through to the end across a gap, or of a broken stream. Some clients never ask for a second page,
-    /// and would take what they get for all.
-    pub(crate) fn check_can_reach_the_end(&self) -> Result<(), Problem> {
+    /// Refuses to read through to the end of a broken stream, or across a gap. Some clients never
+    /// ask for a second page, and would take the part that they get for the whole.
+    pub(super) fn check_can_reach_the_end(&self) -> Result<(), Problem> {
         if let Some(reason) = &self.head.broken {
             let stream = &self.head.stream;
             return Err(Problem::conflict(format!(
@@ -167,7 +164,8 @@ impl Reader {
         }
         let gaps = self.head.gaps();
         let next_gap = gaps.iter().find(|gap| *gap.end() > self.position.version);
-        // A gap that comes next is named by the read itself.
+        // If the gap begins right at the position, the read itself fails and names the offset after
+        // it.
         let Some(gap) = next_gap.filter(|gap| *gap.start() > self.position.version + 1) else { return Ok(()) };
         let detail = format!(
             "versions {} to {} of {} are a gap here, so it cannot be read through to its end; add ?max_bytes= to read up to the gap in pages",
@@ -178,7 +176,8 @@ impl Reader {
         Err(Problem::new(StatusCode::GONE, detail))
     }
 
-    /// Fails if `known`, a place in the history here, shows that the reader has come by another history.
+    /// Fails if `known`, an offset in this server's history, shows that the client has read another
+    /// history. Only an offset at the reader's own version can show that.
     fn check_position(&self, known: Offset) -> Result<(), Problem> {
         if known.version == self.position.version && known.contradicts(&self.position) {
             return Err(other_history());
@@ -187,17 +186,20 @@ impl Reader {
     }
 
     /// Whether there are records to read, or the end of the stream to tell of.
-    pub(crate) fn has_news(&self) -> bool {
+    pub(super) fn has_news(&self) -> bool {
         self.position.version < self.end.version || self.life.closed
     }
 
-    /// Waits for news, and keeps the stream from expiring as idle meanwhile.
-    pub(crate) async fn wait(&mut self, deadline: Instant) -> Result<(), Problem> {
+    /// Waits until there is news or the deadline has passed, and keeps the stream from expiring as
+    /// idle meanwhile. A reader that is not live returns at once. Fails if the token has lost its
+    /// grant.
+    pub(super) async fn wait(&mut self, deadline: Instant) -> Result<(), Problem> {
         let renew_after = match self.life.expiry {
             Some(Expiry::Idle { seconds }) => (Duration::from_secs(seconds) / RENEWALS_IN_TTL).max(SHORTEST_RENEWAL),
             _ => Duration::MAX,
         };
-        while let (false, Some(changes)) = (self.has_news(), &mut self.changes)
+        while !self.has_news()
+            && let Some(changes) = &mut self.changes
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
             if let Ok(changed) = timeout_at(Instant::now() + left.min(renew_after), changes.next()).await {
@@ -213,6 +215,7 @@ impl Reader {
         self.access.check_still_reads(&self.head.stream)
     }
 
+    /// Takes a newer state of the stream. Fails if the client's position is no longer part of it.
     async fn move_to(&mut self, head: Head) -> Result<(), Problem> {
         let life = parts::life(&self.server, &head)?;
         if life.incarnation != self.life.incarnation {
@@ -225,50 +228,55 @@ impl Reader {
     }
 
     /// Looks again where the stream stands, with or without its tentative deltas.
-    pub(crate) async fn refresh(&mut self, tentative: bool) -> Result<(), Problem> {
+    pub(super) async fn refresh(&mut self, tentative: bool) -> Result<(), Problem> {
         let head = self.server.node.head(self.head.stream.clone(), tentative).await?;
         self.move_to(head).await
     }
 
-    pub(crate) fn head(&self) -> &Head {
+    pub(super) fn head(&self) -> &Head {
         &self.head
     }
 
-    pub(crate) fn position(&self) -> Offset {
+    pub(super) fn position(&self) -> Offset {
         self.position
     }
 
-    /// The next deltas, which are known to go on from the reader's own history. It does not move on.
-    pub(crate) async fn deltas(&self, enough: Enough) -> Result<Vec<StoredDelta>, Problem> {
+    /// Reads the next deltas, and checks that they continue the client's history. The position
+    /// stays.
+    pub(super) async fn deltas(&self, enough: Enough) -> Result<Vec<StoredDelta>, Problem> {
         let start = self.position.version;
         let deltas = self.server.node.read(&self.head, start, enough).await.map_err(|error| self.problem(error))?;
-        self.check_position(self.offset_in(&deltas, start)).map(|()| deltas)
+        self.check_position(self.offset_in(&deltas, start))?;
+        Ok(deltas)
     }
 
-    /// Reads the next chunk, no further than the stream was when the reader last looked.
-    /// `wrap` makes the answer of the records, which are framed as the protocol says.
-    pub(crate) async fn read(
+    /// Reads the next chunk and moves past it, no further than the stream went when the reader last
+    /// looked. `wrap` makes the bytes to send from the framed records. On failure the position
+    /// stays.
+    pub(super) async fn read(
         &mut self,
         size: Size,
         wrap: impl Fn(&Chunk, Vec<u8>) -> Vec<u8>,
     ) -> Result<(Chunk, Bytes), Problem> {
-        let (start, is_json) = (self.position.version, self.life.content_type.is_json());
+        let start = self.position.version;
+        let is_json = self.life.content_type.is_json();
         if let Some(reason) = self.head.broken.as_ref().filter(|_| start >= self.end.version) {
             let detail =
                 format!("{} is broken here, and goes on only after `tidepost repair`: {reason}", self.head.stream);
             return Err(Problem::try_again(detail));
         }
-        let turn = self.server.answers.turn().await;
+        let permit = self.server.read_budget.begin_read().await;
         let mut deltas = Vec::new();
         let mut next = self.position;
         if start < self.end.version {
             let (Size::About(bytes) | Size::AtMost(bytes)) = size;
-            deltas = self.deltas(turn.enough(Enough { records: u64::MAX, bytes })).await?;
+            deltas = self.deltas(permit.enough(Enough { records: u64::MAX, bytes })).await?;
             let version = match size {
                 Size::About(_) => deltas.last().map_or(start, StoredDelta::last_version),
                 Size::AtMost(bytes) => last_that_fits(&deltas, start, bytes)?,
             };
-            // A repair has replaced the history if the records stop short of the end, or reach it with another hash.
+            // A repair has replaced the history if the records stop short of the end, or reach it
+            // with another hash.
             next = self.offset_in(&deltas, version);
             if version == start || (version == self.end.version && next.contradicts(&self.end)) {
                 return Err(other_history());
@@ -277,13 +285,15 @@ impl Reader {
         let is_up_to_date = next.version >= self.end.version && self.knows_the_end();
         let before = self.text_before(&deltas).await?;
         let chunk = Chunk { start, next, is_up_to_date, is_last: self.life.closed && is_up_to_date, before };
-        let body = turn.encode(size_of(&deltas), || Ok(wrap(&chunk, framed(&deltas, &chunk, is_json)?))).await?;
+        let body = permit.encode(size_of(&deltas), || Ok(wrap(&chunk, framed(&deltas, &chunk, is_json)?))).await?;
         self.position = next;
         Ok((chunk, body))
     }
 
-    /// The same for an answer that has begun. It keeps the stream from expiring as idle, and ends with its token's grant.
-    pub(crate) async fn read_on(
+    /// Reads a later chunk of an answer that has begun. Unlike [`Self::read`], this checks the
+    /// token's grant again, keeps the stream from expiring as idle, and waits if the server is too
+    /// busy.
+    pub(super) async fn read_on(
         &mut self,
         size: Size,
         wrap: impl Fn(&Chunk, Vec<u8>) -> Vec<u8>,
@@ -299,23 +309,26 @@ impl Reader {
     }
 
     /// The offset after `version`, which is in `deltas` or just before them.
-    pub(crate) fn offset_in(&self, deltas: &[StoredDelta], version: u64) -> Offset {
+    pub(super) fn offset_in(&self, deltas: &[StoredDelta], version: u64) -> Offset {
         let delta = deltas.get(deltas.partition_point(|delta| delta.last_version() < version));
         Offset::new(self.life.incarnation, version, delta.and_then(|delta| delta.history_hash(version)))
     }
 
-    /// An offset is opaque, so a client that meets missing records is given the one after them.
+    /// Turns a failed read into a problem. If the next records were trimmed or are in a gap, the
+    /// detail gives the offset after them, which a client cannot work out.
     fn problem(&self, error: Error) -> Problem {
         let Error::Store(StoreError::Gone { through, .. }) = error else { return error.into() };
         let next = Offset::new(self.life.incarnation, through, None);
         Problem::from(error).and(&format!("that is the offset {next}"))
     }
 
-    /// The last bytes of a text before `deltas`, if those may go on with a character or a CRLF that began there.
+    /// The last bytes of a text before `deltas`, if those may continue a character or a CRLF.
     async fn text_before(&self, deltas: &[StoredDelta]) -> Result<Vec<u8>, Problem> {
         let after = self.position.version;
         let first = deltas.first().filter(|first| self.looks_back && first.version == after + 1);
         let mut before = Vec::new();
+        // 0x80..0xc0 are the continuation bytes of UTF-8. At most three bytes of a character
+        // precede one.
         if let Some(b'\n' | 0x80..0xc0) = first.and_then(|first| first.records.body().first()) {
             let gaps = self.head.gaps().into_iter().map(|gap| *gap.end()).filter(|end| *end <= after);
             for version in (gaps.fold(self.head.floor(), u64::max)..after).rev().take(3) {
@@ -332,7 +345,7 @@ impl Reader {
 }
 
 /// The offset at the end of a stream that exists.
-pub(crate) async fn end_of(server: &Server, head: &Head) -> Result<Offset, Problem> {
+pub(super) async fn end_of(server: &Server, head: &Head) -> Result<Offset, Problem> {
     let tail = head.state.tail().unwrap_or_default();
     let hash = match head.hash_at_end() {
         Some(hash) => Some(hash),
@@ -341,7 +354,8 @@ pub(crate) async fn end_of(server: &Server, head: &Head) -> Result<Offset, Probl
     Ok(Offset::of(tail, hash))
 }
 
-/// A host that is recovering may yet take back what it had given out.
+/// The problem for an offset beyond the end of a stream that should be complete here. A host that
+/// is recovering may still get those records back from its peers, so its client is told to wait.
 async fn beyond_the_end(server: &Server) -> Problem {
     match server.node.status().await {
         Ok(status) if status.recovering.is_some() => {
@@ -352,61 +366,17 @@ async fn beyond_the_end(server: &Server) -> Problem {
     }
 }
 
+/// The problem for an offset whose records a restore or a repair has replaced.
 fn other_history() -> Problem {
     let detail = "the reader's offset is of a history that this server does not have, as after a restore from an older backup or a \
                   repair; read the stream anew, from -1";
     Problem::new(StatusCode::GONE, detail)
 }
 
+/// The problem for an offset of an earlier incarnation of the stream.
 fn replaced() -> Problem {
     Problem::new(
         StatusCode::GONE,
         "the reader's offset is of another stream of this name, which was deleted; read the stream anew, from -1",
     )
-}
-
-/// What a live reader sends back with its next request, so that a cache cannot answer it with the last one's.
-pub(crate) fn live_cursor(sent: Option<&str>) -> u64 {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let interval = now.as_secs().saturating_sub(CURSOR_EPOCH_S) / CURSOR_INTERVAL_S;
-    let sent = sent.and_then(|sent| sent.parse::<u64>().ok()).filter(|sent| *sent >= interval);
-    sent.map_or(interval, |sent| sent.saturating_add(u64::from(1 + now.subsec_micros() % CURSOR_JUMP)))
-}
-
-/// The version through which the records after `after` fit in `bytes` once they are framed. The first always does.
-fn last_that_fits(deltas: &[StoredDelta], after: u64, bytes: usize) -> Result<u64, Problem> {
-    let is_array = deltas.first().is_some_and(|first| first.records.framing() == Framing::JsonArray);
-    let (mut length, mut last) = (usize::from(is_array), after);
-    each_record(deltas, after, |delta, version, record| {
-        let separator = usize::from(delta.records.framing() != Framing::Whole);
-        length += record.len() + separator;
-        if length <= bytes || version == after + 1 {
-            last = version;
-        }
-    })?;
-    Ok(last)
-}
-
-/// The records of a chunk: as an array in a JSON stream, and else end to end.
-fn framed(deltas: &[StoredDelta], chunk: &Chunk, is_json: bool) -> Result<Vec<u8>, Problem> {
-    let mut body = Vec::with_capacity(size_of(deltas).bytes + 2);
-    if is_json {
-        body.push(b'[');
-    }
-    each_record(deltas, chunk.start, |delta, version, record| {
-        if version > chunk.next.version {
-            return;
-        }
-        if is_json && version > chunk.start + 1 {
-            body.push(b',');
-        }
-        body.extend_from_slice(record);
-        if delta.records.framing() == Framing::Lines {
-            body.push(b'\n');
-        }
-    })?;
-    if is_json {
-        body.push(b']');
-    }
-    Ok(body)
 }

@@ -1,4 +1,8 @@
-//! `/v1/receipts`: what has become of a delta.
+//! `GET /v1/receipts/ID`: what has become of a delta, that is, of one write.
+//!
+//! A write that was only queued is answered with the id of its receipt, and its client asks here
+//! for the outcome. Only the server that accepted the delta and the stream's host know it. A token
+//! sees only the receipts of streams on which it has a grant.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +22,7 @@ use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::ReceiptBody;
 
+/// The query of `GET /v1/receipts/ID`.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct ReceiptParams {
@@ -38,7 +43,8 @@ pub(crate) async fn get(
     Params(ReceiptParams { wait }): Params<ReceiptParams>,
 ) -> Answer<ReceiptBody> {
     let wait = parts::duration("wait", wait.as_deref())?;
-    // A token is checked before the wait too, whose length would tell a stranger when the delta settled.
+    // An application's grant is checked before any wait, whose length would tell a stranger when
+    // the delta got its outcome.
     let first_wait = if matches!(access, Access::Token { .. }) { Duration::ZERO } else { wait };
     let mut receipt = look_up(&server, &access, id, first_wait).await?;
     if first_wait < wait && !matches!(receipt.progress, Progress::Settled(_)) {
@@ -47,10 +53,12 @@ pub(crate) async fn get(
     Ok(Json(ReceiptBody::from(&receipt)))
 }
 
+/// Waits up to `wait` for the delta's outcome, and then checks that the sender may see its receipt.
 async fn look_up(server: &Server, access: &Access, id: DeltaId, wait: Duration) -> Result<Receipt, Problem> {
     let Some(receipt) = server.node.receipt(id, wait).await? else {
         let detail = format!("there is no receipt {id} here; ask the server that accepted the delta, or its host");
         return Err(Problem::new(StatusCode::NOT_FOUND, detail));
     };
-    access.check_receipt(&receipt.stream).map(|()| receipt)
+    access.check_receipt(&receipt.stream)?;
+    Ok(receipt)
 }

@@ -1,9 +1,13 @@
-//! `/v1/records`: records with all that is known of each.
+//! `GET /v1/records`: one page of a stream's records, each with its version, id, origin and time.
+//!
+//! Unlike `/v1/stream`, this always answers in JSON, can start at a plain version, and can include
+//! tentative records, which the stream's host has applied and is not yet known to have committed.
+//! The feed and `queue show` write their records with the same [`Record`] and [`Data`].
 
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::StatusCode;
+
 use axum::response::Response;
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
@@ -13,6 +17,7 @@ use tidepost_wire::ContentType;
 use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
+use super::chunk::{each_record, size_of};
 use super::reader::{Reader, Start, View};
 use crate::http::request::access::Access;
 use crate::http::request::parts::{self, Params, Stream};
@@ -21,18 +26,24 @@ use crate::http::response::problem::Problem;
 use crate::http::state::server::Server;
 use crate::schema::{RecordsPage, time_text};
 
+/// The number of records in a page, unless the client gives `limit`.
 const DEFAULT_LIMIT: u64 = 1000;
+/// The cap on `limit`.
 const MOST_RECORDS: u64 = 100_000;
+/// A page ends once it has about this many bytes of records.
 const MOST_BYTES: usize = 8 << 20;
 
+/// The query of `GET /v1/records`.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct GetParams {
-    /// A version. The first record is version 1. Without it, the page starts at the first record that is kept.
+    /// Start after this version. The first record is version 1. By default, the page starts at the
+    /// first record that is kept.
     after: Option<u64>,
-    /// In the place of `after`: the `offset` of an earlier page. It gets 410 if that history has been replaced.
+    /// In place of `after`: the `offset` of an earlier page. The answer is 410 if that history has
+    /// been replaced.
     offset: Option<String>,
-    /// 1,000 by default, and at most 100,000.
+    /// The most records to give: 1,000 by default, and at most 100,000.
     limit: Option<u64>,
     /// Also give what the host has applied and not yet committed.
     #[serde(default)]
@@ -41,13 +52,20 @@ pub(crate) struct GetParams {
     wait: Option<String>,
 }
 
+/// One record with its metadata.
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Record<'a> {
+    /// The record's number in its stream, from 1.
     version: u64,
+    /// The id of the delta that wrote the record.
     id: String,
+    /// The server at which the record was submitted.
     origin: &'a str,
+    /// When the stream's host took the record, in RFC 3339.
     time: String,
+    /// A logical timestamp, above all that the origin and the host had seen.
     lamport: u64,
+    /// False for a tentative record.
     committed: bool,
     #[serde(flatten)]
     data: Data<'a>,
@@ -56,28 +74,36 @@ pub(crate) struct Record<'a> {
 impl<'a> Record<'a> {
     pub(crate) fn new(delta: &'a StoredDelta, version: u64, content_type: &ContentType, data: &'a [u8]) -> Self {
         let StoredDelta { id, origin, time, lamport, committed, .. } = delta;
-        let (id, origin, time, data) =
-            (id.to_string(), origin.as_str(), time_text(*time), Data::new(content_type, data));
-        Self { version, id, origin, time, lamport: *lamport, committed: *committed, data }
+        Self {
+            version,
+            id: id.to_string(),
+            origin: origin.as_str(),
+            time: time_text(*time),
+            lamport: *lamport,
+            committed: *committed,
+            data: Data::new(content_type, data),
+        }
     }
 }
 
-/// When a page that was asked for with this `limit` has enough.
+/// The size at which a page ends, given the request's `limit`.
 pub(crate) fn enough(limit: Option<u64>) -> Enough {
     Enough { records: limit.unwrap_or(DEFAULT_LIMIT).min(MOST_RECORDS), bytes: MOST_BYTES }
 }
 
-/// One of the two is there.
+/// A record's content. Exactly one of `data` and `data_base64` is present.
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Data<'a> {
     /// The JSON value, or the text.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Value, required = false)]
     data: Option<Readable<'a>>,
+    /// The bytes of a record that is neither JSON nor UTF-8 text.
     #[serde(skip_serializing_if = "Option::is_none")]
     data_base64: Option<String>,
 }
 
+/// Content that can stand in JSON as it is.
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Readable<'a> {
@@ -108,7 +134,8 @@ pub(crate) async fn get(
     Stream(stream): Stream,
     Params(GetParams { after, offset, limit, tentative, wait }): Params<GetParams>,
 ) -> Result<Response, Problem> {
-    let (deadline, enough) = (Instant::now() + parts::wait(wait.as_deref())?, enough(limit));
+    let deadline = Instant::now() + parts::wait(wait.as_deref())?;
+    let enough = enough(limit);
     let start = match (offset, after) {
         (Some(_), Some(_)) => return Err(Problem::bad_request("give after or offset, and not both")),
         (Some(offset), None) => Start::parse(&offset)?,
@@ -130,14 +157,17 @@ pub(crate) async fn get(
             reader.refresh(tentative).await?;
         }
     }
-    let turn = server.answers.turn().await;
-    let enough = turn.enough(enough);
+    let permit = server.read_budget.begin_read().await;
+    let enough = permit.enough(enough);
     let deltas = reader.deltas(enough).await?;
-    Ok(json_answer(turn.encode(size_of(&deltas), || page(&reader, &deltas, enough.records)).await?))
+    Ok(json_answer(permit.encode(size_of(&deltas), || page(&reader, &deltas, enough.records)).await?))
 }
 
+/// Encodes the first `most` records of `deltas` that lie after the reader's position.
 fn page(reader: &Reader, deltas: &[StoredDelta], most: u64) -> Result<Vec<u8>, Problem> {
-    let (head, life, start) = (reader.head(), reader.life(), reader.position());
+    let head = reader.head();
+    let life = reader.life();
+    let start = reader.position();
     let mut records = Vec::new();
     each_record(deltas, start.version, |delta, version, data| {
         if version - start.version <= most {
@@ -157,30 +187,4 @@ fn page(reader: &Reader, deltas: &[StoredDelta], most: u64) -> Result<Vec<u8>, P
         broken: head.broken.clone(),
     };
     Ok(json_bytes(&page))
-}
-
-pub(crate) fn size_of<'a>(deltas: impl IntoIterator<Item = &'a StoredDelta>) -> Enough {
-    deltas.into_iter().fold(Enough { records: 0, bytes: 0 }, |size, StoredDelta { records, .. }| Enough {
-        records: size.records + u64::from(records.count()),
-        bytes: size.bytes + records.body().len(),
-    })
-}
-
-/// Calls `each` with every record after version `after`, its delta and its version.
-pub(crate) fn each_record<'a>(
-    deltas: &'a [StoredDelta],
-    after: u64,
-    mut each: impl FnMut(&'a StoredDelta, u64, &'a [u8]),
-) -> Result<(), Problem> {
-    for delta in deltas {
-        let records = delta.records.split().map_err(|_| {
-            let detail =
-                format!("the host committed {} with records that are not what it says; ask its operator", delta.id);
-            Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
-        })?;
-        for (version, record) in (delta.version..).zip(records).filter(|(version, _)| *version > after) {
-            each(delta, version, record);
-        }
-    }
-    Ok(())
 }

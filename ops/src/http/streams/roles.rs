@@ -1,4 +1,9 @@
-//! `/v1/roles`: an application's workers elect one of themselves. The grants are those on the stream `roles/ROLE`.
+//! `/v1/roles`: leader election for an application's workers.
+//!
+//! A role is a named lock with a lease. Each worker sends heartbeats, and the answer says whether
+//! it holds the role. `state::elections` times the leases and decides, and the role is stored in
+//! the stream `roles/ROLE`. A token needs the grant to read that stream to see the role, and the
+//! grant to append to it to take part.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -24,21 +29,25 @@ use crate::http::state::role_stream::RoleStream;
 use crate::http::state::server::Server;
 use crate::schema::{HeartbeatBody, RoleBody};
 
+/// The leases that a worker may ask for.
 const LEASES: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(24 * 3600);
+/// The longest `run`, the text that tells one process of a worker from the next.
 const RUN_BYTES: usize = 128;
 
+/// Parses a lease, for a heartbeat or for `tidepost role run`.
 pub(crate) fn parse_lease(text: &str) -> Result<Duration, String> {
     let lease = parse_duration(text)?;
     LEASES.contains(&lease).then_some(lease).ok_or_else(|| "give a lease from 1s to 24h".into())
 }
 
-/// What the path names, once it is known that the sender may do to it what the request asks.
-pub(crate) struct Named {
+/// The role and the worker that the path names. It is extracted only if the sender has the grant.
+pub(crate) struct RolePath {
     stream: RoleStream,
+    /// `None` on the route that names no worker.
     member: Option<MemberName>,
 }
 
-impl FromRequestParts<Arc<Server>> for Named {
+impl FromRequestParts<Arc<Server>> for RolePath {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, Problem> {
@@ -61,22 +70,27 @@ impl FromRequestParts<Arc<Server>> for Named {
     }
 }
 
+/// The query of a heartbeat.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct HeartbeatParams {
-    /// Random text of up to 128 bytes, which a process chooses when it starts, and anew after it has lost the role.
+    /// Random text of up to 128 bytes, which a process chooses when it starts, and anew after it
+    /// has lost the role.
     run: String,
-    /// From `1s` to `24h`, and `10s` by default.
+    /// How long the role stays with its holder after a heartbeat: from `1s` to `24h`, and `10s` by
+    /// default.
     lease: Option<String>,
 }
 
+/// The query with which a worker leaves.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct LeaveParams {
-    /// That of its heartbeats.
+    /// The `run` that the worker sent with its heartbeats.
     run: String,
 }
 
+/// Identifies one process of a worker, by its name and a hash of its `run`.
 fn worker(member: Option<MemberName>, run: &str) -> Result<Worker, Problem> {
     let bad = || Problem::bad_request(format!("name a member, and give run 1 to {RUN_BYTES} bytes of random text"));
     let member = member.filter(|_| (1..=RUN_BYTES).contains(&run.len())).ok_or_else(bad)?;
@@ -88,12 +102,12 @@ fn described(election: &Election, now: Duration) -> RoleBody {
     RoleBody::new(election.role(), election.expires_in(now))
 }
 
-/// Tell who holds a role, and who stands by. One that was never used has nobody.
+/// Tell who holds a role, and who stands by. A role that was never used has neither.
 #[utoipa::path(
     get, path = "/v1/roles/{role}", operation_id = "showRole",
     responses((status = 200, description = "The role", body = RoleBody)),
 )]
-pub(crate) async fn show(State(server): State<Arc<Server>>, Named { stream, .. }: Named) -> Answer<RoleBody> {
+pub(crate) async fn show(State(server): State<Arc<Server>>, RolePath { stream, .. }: RolePath) -> Answer<RoleBody> {
     let (_, role) = stream.read().await?;
     Ok(Json(match server.elections.peek(role.clone()).await {
         Some(election) => described(&election, server.elections.now()),
@@ -109,16 +123,18 @@ pub(crate) async fn show(State(server): State<Arc<Server>>, Named { stream, .. }
 )]
 pub(crate) async fn heartbeat(
     State(server): State<Arc<Server>>,
-    Named { stream, member }: Named,
+    RolePath { stream, member }: RolePath,
     Params(HeartbeatParams { run, lease }): Params<HeartbeatParams>,
 ) -> Answer<HeartbeatBody> {
     let lease = parse_lease(lease.as_deref().unwrap_or("10s"));
-    let (lease, worker) = (lease.map_err(|why| Problem::bad_request(format!("lease: {why}")))?, worker(member, &run)?);
+    let lease = lease.map_err(|why| Problem::bad_request(format!("lease: {why}")))?;
+    let worker = worker(member, &run)?;
     let sender = worker.clone();
     let election = elections::decide(&server, stream, move |election, now| {
         election.heartbeat(now, &sender, lease).map_err(Problem::conflict)
     });
-    let (election, now) = (election.await?, server.elections.now());
+    let election = election.await?;
+    let now = server.elections.now();
     Ok(Json(HeartbeatBody {
         holds: worker.holds(election.role()),
         next_in_ms: election.next_heartbeat_in(now, &worker).as_micros().div_ceil(1000) as u64,
@@ -134,7 +150,7 @@ pub(crate) async fn heartbeat(
 )]
 pub(crate) async fn leave(
     State(server): State<Arc<Server>>,
-    Named { stream, member }: Named,
+    RolePath { stream, member }: RolePath,
     Params(LeaveParams { run }): Params<LeaveParams>,
 ) -> Answer<RoleBody> {
     let worker = worker(member, &run)?;

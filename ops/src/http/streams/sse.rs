@@ -1,4 +1,9 @@
-//! A stream as server-sent events. The next chunk is read only once the client has taken the last.
+//! Sends a stream as server-sent events, for `GET /v1/stream?live=sse`.
+//!
+//! Each chunk of records becomes a `data` event, followed by a `control` event with the next
+//! offset. A chunk is read only once the client has taken the last, so a slow client costs no more
+//! memory. Binary streams are sent as base64. No record can forge an event, whatever bytes it
+//! holds.
 
 use std::time::Duration;
 
@@ -11,29 +16,38 @@ use futures_util::{StreamExt, stream};
 use tidepost_wire::ContentType;
 use tokio::time::Instant;
 
-use super::reader::{Chunk, Reader, Size, live_cursor};
+use super::chunk::{Chunk, Size};
+use super::live_cursor::live_cursor;
+use super::reader::Reader;
 use crate::http::request::parts;
 use crate::http::response::problem::Problem;
 
+/// The size of a `data` event, unless the client gives `max_bytes`.
 const EVENT: Size = Size::About(256 << 10);
 /// A quiet stream still gets a control event this often, so that proxies keep the connection.
 const QUIET_TIME: Duration = Duration::from_secs(20);
 const EVENT_STREAM: &str = "text/event-stream";
 
+/// The state of one answer after its first events.
 struct Events {
     reader: Reader,
     size: Size,
+    /// The `streamCursor` of the first events. Later ones never have a lower one.
     cursor: u64,
     is_binary: bool,
+    /// Whether the end of a closed stream has been sent.
     has_ended: bool,
-    /// How an answer ends before its stream does. The protocol's Python client takes a clean end for the end of the
-    /// stream, so it needs a cut connection. Its JavaScript client connects again only after a clean end, and is then
-    /// told the cause. Of the two, only the first asks for `text/event-stream`, as does a browser, which copes with both.
-    cuts_on_trouble: bool,
+    /// Whether a failure cuts the connection, rather than end the answer cleanly. The protocol's
+    /// Python client takes a clean end for the end of the stream, so it needs the cut. Its
+    /// JavaScript client connects again only after a clean end, and is then told the cause. Of the
+    /// two, only the Python client asks for `text/event-stream`. So does a browser, which copes
+    /// with both.
+    cuts_on_failure: bool,
 }
 
-/// Trouble with the first event is answered as a problem. The answer then stays open while the stream and the token do.
-pub(crate) async fn answer(
+/// Starts the events. A failure of the first read is answered as a problem. After that the answer
+/// stays open until the stream is closed or a read fails.
+pub(super) async fn answer(
     mut reader: Reader,
     size: Option<Size>,
     sent_cursor: Option<String>,
@@ -41,13 +55,14 @@ pub(crate) async fn answer(
 ) -> Result<Response, Problem> {
     reader.looks_back = reader.life().content_type.is_text();
     let is_binary = is_binary(&reader.life().content_type);
-    let (size, cursor) = (size.unwrap_or(EVENT), live_cursor(sent_cursor.as_deref()));
+    let size = size.unwrap_or(EVENT);
+    let cursor = live_cursor(sent_cursor.as_deref());
     let (chunk, first) = reader.read(size, |chunk, body| events_of(chunk, body, is_binary, cursor)).await?;
-    let cuts_on_trouble = parts::text(request, "accept").is_some_and(|accepted| accepted.contains(EVENT_STREAM));
-    let events = Events { reader, size, cursor, is_binary, has_ended: chunk.is_last, cuts_on_trouble };
+    let cuts_on_failure = parts::text(request, "accept").is_some_and(|accepted| accepted.contains(EVENT_STREAM));
+    let events = Events { reader, size, cursor, is_binary, has_ended: chunk.is_last, cuts_on_failure };
     let rest = stream::try_unfold(events, async |mut events| match events.next().await {
         Ok(next) => Ok(next.map(|next| (next, events))),
-        Err(problem) if events.cuts_on_trouble => Err(problem),
+        Err(problem) if events.cuts_on_failure => Err(problem),
         Err(_) => Ok(None),
     });
     let headers = [
@@ -64,13 +79,15 @@ fn is_binary(content_type: &ContentType) -> bool {
 }
 
 impl Events {
-    /// There are none after the close of the stream.
+    /// Waits for the next events, for at most [`QUIET_TIME`]. Returns `None` after the stream's
+    /// close.
     async fn next(&mut self) -> Result<Option<Bytes>, Problem> {
         if self.has_ended {
             return Ok(None);
         }
         self.reader.wait(Instant::now() + QUIET_TIME).await?;
-        let (is_binary, cursor) = (self.is_binary, self.cursor.max(live_cursor(None)));
+        let is_binary = self.is_binary;
+        let cursor = self.cursor.max(live_cursor(None));
         let (chunk, events) =
             self.reader.read_on(self.size, |chunk, body| events_of(chunk, body, is_binary, cursor)).await?;
         self.has_ended = chunk.is_last;
@@ -78,21 +95,26 @@ impl Events {
     }
 }
 
-/// Both events have the next offset as their id, so a browser resumes rightly wherever the connection breaks.
+/// A chunk's `data` event, unless it is empty, and its `control` event. Both have the next offset
+/// as their id, so a browser resumes at the right record wherever the connection breaks.
 fn events_of(chunk: &Chunk, body: Vec<u8>, is_binary: bool, cursor: u64) -> Vec<u8> {
-    let data = match is_binary {
-        _ if chunk.is_empty() => Vec::new(),
-        true => BASE64.encode(&body).into_bytes(),
-        false => in_whole_characters(chunk, body),
+    let data = if chunk.is_empty() {
+        Vec::new()
+    } else if is_binary {
+        BASE64.encode(&body).into_bytes()
+    } else {
+        in_whole_characters(chunk, body)
     };
-    let (mut text, next) = (Vec::with_capacity(data.len() + 512), chunk.next.to_string());
+    let mut text = Vec::with_capacity(data.len() + 512);
+    let next = chunk.next.to_string();
     if !data.is_empty() {
         write_event(&mut text, "data", &data, &next);
     }
     let mut control = serde_json::json!({ "streamNextOffset": next });
-    match chunk.is_last {
-        true => control["streamClosed"] = true.into(),
-        false => control["streamCursor"] = cursor.to_string().into(),
+    if chunk.is_last {
+        control["streamClosed"] = true.into();
+    } else {
+        control["streamCursor"] = cursor.to_string().into();
     }
     if chunk.is_up_to_date {
         control["upToDate"] = true.into();
@@ -101,7 +123,8 @@ fn events_of(chunk: &Chunk, body: Vec<u8>, is_binary: bool, cursor: u64) -> Vec<
     text
 }
 
-/// A client decodes each event alone. So a character that spans appends goes with its last byte, and a CRLF with its first.
+/// Moves the edges of a chunk of text so that a client can decode each event alone. A character
+/// that spans two chunks goes with its last byte, and a CRLF goes with its CR.
 fn in_whole_characters(Chunk { before, is_last, .. }: &Chunk, mut text: Vec<u8>) -> Vec<u8> {
     if before.ends_with(b"\r") && text.starts_with(b"\n") {
         text.remove(0);
@@ -111,7 +134,7 @@ fn in_whole_characters(Chunk { before, is_last, .. }: &Chunk, mut text: Vec<u8>)
     text
 }
 
-/// Without a last character that has only begun.
+/// The length of `text` without a last UTF-8 character that is incomplete.
 fn whole_length(text: &[u8]) -> usize {
     let has_only_begun = |at: &usize| {
         str::from_utf8(&text[*at..]).is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
@@ -119,7 +142,8 @@ fn whole_length(text: &[u8]) -> usize {
     (text.len().saturating_sub(3)..text.len()).find(has_only_begun).unwrap_or(text.len())
 }
 
-/// Each line of `data` gets a field of its own, however it ends, so no record can forge an event.
+/// Writes one event. Each line of `data` gets a field of its own, whether it ends in LF, CR or
+/// CRLF, so no record can forge an event.
 fn write_event(text: &mut Vec<u8>, kind: &str, data: &[u8], id: &str) {
     text.extend_from_slice(format!("event: {kind}\n").as_bytes());
     let mut lines = data.split(|byte| *byte == b'\n').peekable();
@@ -133,4 +157,31 @@ fn write_event(text: &mut Vec<u8>, kind: &str, data: &[u8], id: &str) {
         }
     }
     text.extend_from_slice(format!("id: {id}\n\n").as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::schema::offset::Offset;
+
+    fn after(before: &[u8], text: &[u8]) -> Vec<u8> {
+        let before = before.to_vec();
+        let chunk = Chunk { start: 0, next: Offset::START, is_up_to_date: true, is_last: false, before };
+        in_whole_characters(&chunk, text.to_vec())
+    }
+
+    #[test]
+    fn a_character_or_a_crlf_that_spans_two_chunks_is_sent_once() {
+        assert_eq!(after(b"", b"caf\xc3"), b"caf");
+        assert_eq!(after(b"af\xc3", b"\xa9!"), "é!".as_bytes());
+        assert_eq!(after(b"a\r", b"\nb"), b"b");
+    }
+
+    #[test]
+    fn no_line_of_a_record_can_pass_for_a_field() {
+        let mut text = Vec::new();
+        write_event(&mut text, "data", b"a\r\n\nevent: control\r b", "7");
+        let expected = "event: data\ndata:a\ndata:\ndata:event: control\ndata:  b\nid: 7\n\n";
+        assert_eq!(str::from_utf8(&text).unwrap(), expected);
+    }
 }

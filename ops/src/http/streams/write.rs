@@ -1,4 +1,9 @@
-//! Writes: create, append, close and delete. One request is one delta.
+//! `PUT`, `POST` and `DELETE` on `/v1/stream`: create, append, close and delete.
+//!
+//! One request becomes one delta, an atomic write. This module checks the request and builds the
+//! submission, and `write_answer` submits it and words the result. Any server takes a write, queues
+//! it on its disk, and forwards it to the stream's host. Only the host judges the write's
+//! conditions, so they hold across all servers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,11 +24,12 @@ use crate::http::request::encoding::Decoded;
 use crate::http::request::parts::{self, Params, Stream};
 use crate::http::request::terms::{self, IfMatch, closes};
 use crate::http::response::problem::Problem;
-use crate::http::state::pipelines::Place;
+use crate::http::state::pipelines::WriteSlot;
 use crate::http::state::server::Server;
 use crate::schema::offset::Offset;
 use crate::schema::{DryDelete, ReceiptBody};
 
+/// The query of `PUT /v1/stream`.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct PutParams {
@@ -32,6 +38,7 @@ pub(crate) struct PutParams {
     split: Option<Split>,
 }
 
+/// The query of an append, on `/v1/stream` or `/v1/records`.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct PostParams {
@@ -43,6 +50,7 @@ pub(crate) struct PostParams {
     split: Option<Split>,
 }
 
+/// The query of `DELETE /v1/stream`.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(crate) struct DeleteParams {
@@ -51,6 +59,7 @@ pub(crate) struct DeleteParams {
     dry_run: bool,
 }
 
+/// How a body is divided into records.
 #[derive(Deserialize, Clone, Copy, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum Split {
@@ -101,14 +110,16 @@ pub(crate) async fn put(
     if !response.status().is_success() {
         return Ok(response);
     }
-    // Clients adopt the answer's type as the stream's, so it must be that even when the body is a receipt.
+    // Clients adopt the answer's type as the stream's, so it must be that even when the body is a
+    // receipt.
     let content_type = HeaderValue::try_from(content_type.to_string()).expect("a content type is printable ASCII");
     response.headers_mut().insert(header::CONTENT_TYPE, content_type);
     if response.status() == StatusCode::ACCEPTED {
         return Ok(response);
     }
     let location = match scheme.zip(parts::text(&headers, "host")) {
-        // What a proxy's client asked for is not known here.
+        // Behind a proxy, the scheme and host that the client used are not known, so the location
+        // is relative.
         Some((Extension(scheme), host)) if !server.config().api.behind_proxy => {
             format!("{scheme}://{host}{}", uri.path())
         }
@@ -148,10 +159,12 @@ pub(crate) async fn post(
     request: Request,
 ) -> Result<Response, Problem> {
     let producer = terms::producer(&headers)?;
-    let place = producer.map(|producer| server.pipelines.join(&stream, producer));
+    let slot = producer.map(|producer| server.pipelines.join(&stream, producer));
     let Decoded(body, _memory) = Decoded::from_request(request, &server).await?;
     let if_match = terms::if_match(&headers)?;
-    params.create &= if_match != Some(IfMatch::Exists);
+    if if_match == Some(IfMatch::Exists) {
+        params.create = false;
+    }
     let (change, records) = if body.is_empty() && closes(&headers) {
         (Change::Close, Records::none())
     } else {
@@ -164,7 +177,7 @@ pub(crate) async fn post(
         return Err(Problem::bad_request("a producer's number is its key, so leave out the header Idempotency-Key"));
     }
     submission.conditions.extend(terms::sequence(&headers)?);
-    submit_if(&server, &headers, submission, if_match, place).await
+    submit_if(&server, &headers, submission, if_match, slot).await
 }
 
 /// Delete a stream, at its host and at every follower.
@@ -206,21 +219,23 @@ pub(crate) async fn delete(
     Ok(Json(DryDelete { stream: head.stream.to_string(), dry_run, records }).into_response())
 }
 
+/// Submits a write, with the condition of its `If-Match` if it has one.
 async fn submit_if(
     server: &Server,
     headers: &HeaderMap,
     mut submission: Submission,
     if_match: Option<IfMatch>,
-    place: Option<Place>,
+    slot: Option<WriteSlot>,
 ) -> Result<Response, Problem> {
     if let Some(IfMatch::EndsAt(offset)) = if_match {
         submission.conditions.push(at_tail(server, &submission.stream, offset).await?);
     }
-    Write::submit(server, headers, submission, if_match.map(|_| Precondition::Matches), place).await
+    Write::submit(server, headers, submission, if_match.map(|_| Precondition::Matches), slot).await
 }
 
-/// The condition that a stream ends at `offset`. If the history here has the offset's hash, the host need only compare
-/// the version, which a host of any release does. Otherwise the host compares the hash too.
+/// The condition that a stream ends at `offset`. If the history here has the offset's hash, the
+/// host need only compare the version, which a host of any release does. Otherwise the hash is sent
+/// in the place of the incarnation, and the host compares that too.
 async fn at_tail(server: &Server, stream: &StreamRef, offset: Offset) -> Result<Condition, Problem> {
     let Offset { mut incarnation, version, history } = offset;
     if let Some(history) = history {
@@ -232,7 +247,8 @@ async fn at_tail(server: &Server, stream: &StreamRef, offset: Offset) -> Result<
     Ok(Condition::AtTail { incarnation, version })
 }
 
-pub(crate) fn append(headers: &HeaderMap, params: &PostParams, body: Bytes) -> Result<(Change, Records), Problem> {
+/// The change and the records of an append, which must have a content type and at least one record.
+pub(super) fn append(headers: &HeaderMap, params: &PostParams, body: Bytes) -> Result<(Change, Records), Problem> {
     if body.is_empty() {
         return Err(Problem::bad_request(
             "the body is empty; send records, or `Stream-Closed: true` to close the stream",
@@ -248,6 +264,7 @@ pub(crate) fn append(headers: &HeaderMap, params: &PostParams, body: Bytes) -> R
     Ok((Change::Append { content_type, create: params.create, close: closes(headers) }, records))
 }
 
+/// Divides a body into records: the elements of a JSON array, lines if asked, or else one record.
 fn records(content_type: &ContentType, split: Option<Split>, body: Bytes) -> Result<Records, Problem> {
     Ok(match (content_type.is_json(), split) {
         (true, None) => Records::json(without_byte_order_mark(body))?,
@@ -261,12 +278,14 @@ fn records(content_type: &ContentType, split: Option<Split>, body: Bytes) -> Res
     })
 }
 
-/// Windows begins a UTF-8 file with this mark, which is no part of the first record.
+/// Drops the byte-order mark with which Windows begins a UTF-8 file. It is no part of the first
+/// record.
 fn without_byte_order_mark(body: Bytes) -> Bytes {
     body.strip_prefix("\u{feff}".as_bytes()).map_or_else(|| body.clone(), |text| body.slice_ref(text))
 }
 
-/// Drops one CR from the end of each line, so that a file from Windows gives the same records as any other.
+/// Drops one CR from the end of each line, so that a file from Windows gives the same records as
+/// any other.
 fn without_carriage_returns(body: Bytes) -> Bytes {
     if !body.contains(&b'\r') {
         return body;
@@ -280,7 +299,8 @@ fn without_carriage_returns(body: Bytes) -> Bytes {
     text.into()
 }
 
-pub(crate) fn submission(
+/// A submission that waits `api.wait` for its outcome, unless the client prefers not to wait.
+pub(super) fn submission(
     server: &Server,
     headers: &HeaderMap,
     stream: StreamRef,
@@ -289,4 +309,26 @@ pub(crate) fn submission(
 ) -> Submission {
     let wait = if terms::is_async(headers) { Duration::ZERO } else { server.config().api.wait };
     Submission::new(stream, change, records).waiting(wait)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lines(content_type: &str, body: &'static str) -> Vec<String> {
+        let records = records(&content_type.parse().unwrap(), Some(Split::Lines), body.into()).unwrap();
+        let lines = records.split().unwrap().into_iter();
+        lines.map(|line| String::from_utf8_lossy(line).into_owned()).collect()
+    }
+
+    #[test]
+    fn only_text_and_json_lines_lose_what_windows_adds_to_a_file() {
+        let body = "\u{feff}a\r\nb\r\n";
+        for content_type in ["text/plain", "application/X-NDJSON; charset=utf-8", "application/geo+jsonl"] {
+            assert_eq!(lines(content_type, body), ["a", "b"], "{content_type}");
+        }
+        for content_type in ["application/octet-stream", "application/x-bin; like=a/ndjson"] {
+            assert_eq!(lines(content_type, body), ["\u{feff}a\r", "b\r"], "{content_type}");
+        }
+    }
 }

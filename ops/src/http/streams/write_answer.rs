@@ -1,4 +1,10 @@
-//! Submitting one delta, and turning its receipt or its refusal into the answer that its client expects.
+//! Submits one delta (one write) to the node, and turns what comes back into the answer that its
+//! client expects.
+//!
+//! The delta is refused here, or is queued on this server's disk and may get its outcome from the
+//! stream's host in time. No success is answered before the delta is on disk. The status also
+//! depends on the client: one that sent an HTTP precondition must not get a 2xx before the host has
+//! judged it, and an idempotent producer reads meanings of its own into 403 and 409.
 
 use axum::Json;
 use axum::http::{HeaderMap, HeaderName, StatusCode, header};
@@ -8,41 +14,45 @@ use tidepost_wire::{Change, Condition, Outcome, Producer, Rejection, StreamRef, 
 
 use crate::http::request::terms;
 use crate::http::response::problem::Problem;
-use crate::http::state::pipelines::Place;
+use crate::http::state::pipelines::WriteSlot;
 use crate::http::state::server::Server;
 use crate::schema::ReceiptBody;
 use crate::schema::contract::{RECEIPT_HEADER, STATE_HEADER};
 use crate::schema::offset::Offset;
 
-/// A condition of HTTP's own. A client takes any 2xx to mean that it held, and expects 412 if it did not.
+/// A condition of HTTP's own. A client takes any 2xx to mean that it held, and expects 412 if it
+/// did not.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Precondition {
-    /// `If-Match`
+pub(super) enum Precondition {
+    /// The request has `If-Match`.
     Matches,
-    /// `If-None-Match: *`
+    /// The request has `If-None-Match: *`.
     Missing,
 }
 
-/// What an answer depends on, besides the receipt.
-pub(crate) struct Write<'a> {
+/// What the answer to a write depends on, besides its receipt.
+pub(super) struct Write<'a> {
     server: &'a Server,
     stream: StreamRef,
     change: Change,
     has_records: bool,
+    /// The write's number, if its client is an idempotent producer.
     producer: Option<Producer>,
     precondition: Option<Precondition>,
-    /// Whether the client sent `Prefer: respond-async`, and so expects a receipt in place of an outcome.
+    /// Whether the client sent `Prefer: respond-async`, and so expects a receipt in place of an
+    /// outcome.
     is_async: bool,
 }
 
 impl<'a> Write<'a> {
-    /// A producer's write has a `place`, and waits for its turn.
-    pub(crate) async fn submit(
+    /// Submits the write and answers it. A producer's write has a `slot`, and first waits for its
+    /// turn.
+    pub(super) async fn submit(
         server: &'a Server,
         headers: &HeaderMap,
         mut submission: Submission,
         precondition: Option<Precondition>,
-        place: Option<Place>,
+        slot: Option<WriteSlot>,
     ) -> Result<Response, Problem> {
         let producer = submission.conditions.iter().find_map(|condition| match condition {
             Condition::Producer(producer) => Some(*producer),
@@ -58,8 +68,8 @@ impl<'a> Write<'a> {
             is_async: terms::is_async(headers),
         };
         submission.needs_host = write.needs_outcome();
-        let submitted = match place {
-            Some(place) => place.in_turn(server.node.submit(submission)).await?,
+        let submitted = match slot {
+            Some(slot) => slot.in_turn(server.node.submit(submission)).await?,
             None => server.node.submit(submission).await?,
         };
         let receipt = match submitted {
@@ -74,10 +84,12 @@ impl<'a> Write<'a> {
         Ok(([(const { HeaderName::from_static(RECEIPT_HEADER) }, receipt.id.to_string())], answer).into_response())
     }
 
+    /// Whether the client cannot be told of a success until the host has judged the write.
     fn needs_outcome(&self) -> bool {
         self.precondition.is_some() && !self.is_async
     }
 
+    /// The answer for a delta that the node has accepted.
     async fn answer(&self, receipt: &Receipt) -> Result<Response, Problem> {
         let Progress::Settled(outcome) = &receipt.progress else { return self.queued(receipt) };
         let (tail, is_new, last_seq) = match outcome {
@@ -100,6 +112,7 @@ impl<'a> Write<'a> {
         Ok((self.status(is_new), end_headers(end, tail.closed), self.producer_headers(last_seq), ()).into_response())
     }
 
+    /// The status of a success. `is_new` is false if the write repeats an earlier one.
     fn status(&self, is_new: bool) -> StatusCode {
         match self.change {
             Change::Create { .. } if is_new => StatusCode::CREATED,
@@ -109,7 +122,8 @@ impl<'a> Write<'a> {
         }
     }
 
-    /// `last_seq` is the producer's highest number, if this write repeats an earlier one.
+    /// The headers that confirm a producer's write. `last_seq` is the producer's highest number, if
+    /// this write repeats an earlier one.
     fn producer_headers(&self, last_seq: Option<u64>) -> Option<AppendHeaders<[(&'static str, u64); 2]>> {
         let Producer { epoch, seq, .. } = self.producer?;
         Some(AppendHeaders([("producer-epoch", epoch), ("producer-seq", last_seq.unwrap_or(seq))]))
@@ -126,7 +140,8 @@ impl<'a> Write<'a> {
                 .with_header(STATE_HEADER, "queued")
                 .with_header("location", location));
         }
-        // Its place is not known yet, and some clients take an answer with no offset for a failure.
+        // The write's offset is not known yet, but some clients take an answer with none for a
+        // failure.
         let about = [
             (header::LOCATION, location),
             (HeaderName::from_static(STATE_HEADER), "queued".into()),
@@ -135,11 +150,13 @@ impl<'a> Write<'a> {
         if self.producer.is_none() || self.is_async {
             return Ok((StatusCode::ACCEPTED, about, Json(ReceiptBody::from(receipt))).into_response());
         }
-        // The protocol's producers take every status but these two for a failure, and do not send again.
+        // The protocol's producers take every status but 200 and 204 for a failure, and do not send
+        // again.
         let is_new = !receipt.joined && receipt.last_seq.is_none();
         Ok((self.status(is_new), about, self.producer_headers(receipt.last_seq), ()).into_response())
     }
 
+    /// The problem for a rejection. A failed HTTP precondition gets 412.
     async fn rejected(&self, why: &Rejection) -> Problem {
         let mut problem = rejection(self.server, &self.stream, why).await;
         if let (Some(Precondition::Matches), Rejection::NoStream | Rejection::Replaced)
@@ -153,8 +170,9 @@ impl<'a> Write<'a> {
         }
     }
 
-    /// A producer takes any 409 for a gap. It waits for its writes from `Producer-Expected-Seq` on, or from 0 without
-    /// that header, and then sends again without end. So a 409 must name a lower number only if waiting can help.
+    /// Adapts a rejection to an idempotent producer, which takes any 409 for a gap in its numbers.
+    /// It waits for its writes from `Producer-Expected-Seq` on, or from 0 without that header, and
+    /// then sends again without end. So a 409 must name a lower number only if waiting can help.
     async fn rejected_for_producer(&self, problem: Problem, why: &Rejection, producer: Producer) -> Problem {
         let numbered = |problem: Problem, expected| {
             problem.with_header("producer-expected-seq", expected).with_header("producer-received-seq", producer.seq)
@@ -183,7 +201,7 @@ impl<'a> Write<'a> {
 }
 
 /// A rejection as a problem, with the stream's end if the rejection names that.
-pub(crate) async fn rejection(server: &Server, stream: &StreamRef, why: &Rejection) -> Problem {
+pub(super) async fn rejection(server: &Server, stream: &StreamRef, why: &Rejection) -> Problem {
     let problem = Problem::rejection(stream, why);
     match why.tail() {
         Some(tail) => problem.with_header("stream-next-offset", offset_of(server, stream, tail).await),
@@ -191,12 +209,14 @@ pub(crate) async fn rejection(server: &Server, stream: &StreamRef, why: &Rejecti
     }
 }
 
-/// The outcome is certain by now, so a failure to look up the hash must not turn it into an error.
+/// The offset at `tail`, with its history hash if that can be looked up. The write's outcome is
+/// certain by now, so a failed look-up must not turn it into an error.
 async fn offset_of(server: &Server, stream: &StreamRef, tail: Tail) -> Offset {
     Offset::of(tail, server.node.history_hash(stream.clone(), tail).await.unwrap_or(None))
 }
 
-pub(crate) fn end_headers(next: Offset, is_closed: bool) -> AppendHeaders<impl Iterator<Item = (HeaderName, String)>> {
+/// `Stream-Next-Offset`, and `Stream-Closed` if the stream is closed.
+pub(super) fn end_headers(next: Offset, is_closed: bool) -> AppendHeaders<impl Iterator<Item = (HeaderName, String)>> {
     let closed = is_closed.then(|| (HeaderName::from_static("stream-closed"), "true".to_owned()));
     let offset = (const { HeaderName::from_static("stream-next-offset") }, next.to_string());
     AppendHeaders([offset].into_iter().chain(closed))
