@@ -1,4 +1,9 @@
-//! After a start, the log says how the last run ended, what each queue held, and when that has drained.
+//! Logs the backlog after a start: how the last process ended, what each queue held, and when that
+//! has drained.
+//!
+//! `tidepost serve` runs [`log_backlog`] beside the server. It only polls the node's status. Queues
+//! are counted in deltas, each one atomic write. A busy queue may never be empty, so a queue counts
+//! as drained once its oldest delta is younger than this process.
 
 use std::time::{Duration, Instant};
 
@@ -8,20 +13,25 @@ use tracing::{info, warn};
 
 use crate::base::output::{age, count, size};
 
+/// How often the status is read.
 const POLL: Duration = Duration::from_millis(250);
-/// The time between lines on a backlog that moves. One that does not gets none.
+/// The time between lines about a queue that is shrinking. A queue that is not gets no line.
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 /// A queue that drains by itself.
 enum Queue {
+    /// What is on disk here and has yet to be committed.
     Inbound,
-    /// Outbound or unsettled.
+    /// What is for this peer's streams and has no outcome yet, whether or not the peer has acked
+    /// it.
     Sent(ServerName),
+    /// What this peer has yet to copy of the streams hosted here.
     Follower(ServerName),
 }
 
 impl Queue {
-    /// `None` while it is being counted. The queue of a peer that has been removed is no longer waited for.
+    /// The queue's size, or `None` while it is being counted. The queue of a peer that has been
+    /// removed counts as empty, since it will not drain.
     fn depth(&self, status: &Status) -> Option<Depth> {
         let peer = status.peers.iter().find(|peer| Some(peer.name.as_str()) == self.peer());
         match (self, peer) {
@@ -48,9 +58,11 @@ impl Queue {
     }
 }
 
-fn found(queue: &'static str, peer: Option<&ServerName>, depth: Depth) {
+/// Logs what a queue held at the start, unless it was empty. `queue` is its label in the metrics.
+fn log_found(queue: &'static str, peer: Option<&ServerName>, depth: Depth) {
     let Depth { deltas, bytes, oldest, .. } = depth;
-    let (what, oldest) = (count(deltas, "delta"), age(oldest.unwrap_or_default()));
+    let what = count(deltas, "delta");
+    let oldest = age(oldest.unwrap_or_default());
     let place = match (queue, peer) {
         ("follower", Some(peer)) => format!("for {peer} to copy"),
         ("relay", _) => "kept for other servers".into(),
@@ -68,6 +80,8 @@ fn found(queue: &'static str, peer: Option<&ServerName>, depth: Depth) {
     }
 }
 
+/// Logs the state that the last process left, with a warning for all that keeps a queue from
+/// draining.
 fn log_start(status: &Status) {
     match status.last_exit {
         Some(Exit::Crash) => {
@@ -76,16 +90,19 @@ fn log_start(status: &Status) {
         Some(Exit::Clean) => info!(last_exit = "clean", "the last run stopped cleanly"),
         None => info!("this is the first run"),
     }
-    found("inbound", None, status.inbound);
-    found("relay", None, status.relay);
-    let present = status.peers.iter().map(|peer| (&peer.name, peer.outbound, peer.unsettled));
-    for (peer, outbound, unsettled) in
-        present.chain(status.former_peers.iter().map(|peer| (&peer.name, peer.outbound, peer.unsettled)))
-    {
-        found("outbound", Some(peer), outbound);
-        found("unsettled", Some(peer), unsettled);
+    log_found("inbound", None, status.inbound);
+    log_found("relay", None, status.relay);
+    for peer in &status.peers {
+        log_found("outbound", Some(&peer.name), peer.outbound);
+        log_found("unsettled", Some(&peer.name), peer.unsettled);
     }
-    status.dead.iter().for_each(|dead| found("dead", Some(&dead.host), dead.depth));
+    for former in &status.former_peers {
+        log_found("outbound", Some(&former.name), former.outbound);
+        log_found("unsettled", Some(&former.name), former.unsettled);
+    }
+    for dead in &status.dead {
+        log_found("dead", Some(&dead.host), dead.depth);
+    }
     for name in status.former_peers.iter().map(|former| former.name.as_str()) {
         warn!(peer = name, "{name} is no longer a peer, so its queue stays; see `tidepost status`");
     }
@@ -97,35 +114,44 @@ fn log_start(status: &Status) {
     }
 }
 
-/// A queue that is being watched, with its depth at the last line about it, once it has been counted.
+/// A queue that has not been seen to drain yet.
 struct Watched {
     queue: Queue,
+    /// The queue's depth when a line about it was last due. `None` until a backlog is found in it.
     told: Option<u64>,
 }
 
 impl Watched {
-    /// Logs what is new of it, and tells whether it still holds something from before the start.
-    fn is_left(&mut self, status: &Status, running_for: Duration, line_is_due: bool) -> bool {
+    /// Logs what has changed, and returns whether the queue may still hold something from before
+    /// the start.
+    fn report(&mut self, status: &Status, running_for: Duration, line_is_due: bool) -> bool {
         let Some(depth @ Depth { deltas, oldest, .. }) = self.queue.depth(status) else { return true };
-        let (peer, name) = (self.queue.peer(), self.queue.name());
-        let is_left = deltas > 0 && oldest.is_none_or(|oldest| oldest + POLL >= running_for);
+        let peer = self.queue.peer();
+        let name = self.queue.name();
+        let has_backlog = deltas > 0 && oldest.is_none_or(|oldest| oldest + POLL >= running_for);
+        if !has_backlog {
+            let is_removed = peer.is_some_and(|name| status.peers.iter().all(|peer| peer.name.as_str() != name));
+            if self.told.is_some() && !is_removed {
+                info!(peer, "{name} has drained, {} after the start", age(running_for));
+            }
+            return false;
+        }
         match (self.told, &self.queue) {
-            (None, _) if !is_left => return false,
-            (None, Queue::Follower(peer)) => found("follower", Some(peer), depth),
+            // A follower's lag takes time to count, so `log_start` could not report it.
+            (None, Queue::Follower(peer)) => log_found("follower", Some(peer), depth),
             (None, _) => {}
-            _ if !is_left && peer.is_some_and(|name| status.peers.iter().all(|peer| peer.name.as_str() != name)) => {}
-            _ if !is_left => info!(peer, "{name} has drained, {} after the start", age(running_for)),
-            _ if !line_is_due => return true,
+            (Some(_), _) if !line_is_due => return true,
             (Some(told), _) if deltas < told => {
                 info!(peer, deltas, "{name} is draining: {} left", count(deltas, "delta"))
             }
-            _ => {}
+            (Some(_), _) => {}
         }
         self.told = Some(deltas);
-        is_left
+        true
     }
 }
 
+/// Waits until the data is open, and returns the status.
 async fn current(node: &Node) -> Result<Status, Error> {
     loop {
         match node.status().await? {
@@ -135,7 +161,7 @@ async fn current(node: &Node) -> Result<Status, Error> {
     }
 }
 
-/// Ends once all that was queued at the start has drained. What has arrived since does not count.
+/// Logs the backlog, and returns once all that was queued at the start has drained.
 pub(crate) async fn log_backlog(node: &Node) -> Result<(), Error> {
     let mut status = match node.status_at_start() {
         Some(status) => status.clone(),
@@ -145,22 +171,30 @@ pub(crate) async fn log_backlog(node: &Node) -> Result<(), Error> {
     let peers =
         status.peers.iter().flat_map(|peer| [Queue::Sent(peer.name.clone()), Queue::Follower(peer.name.clone())]);
     let mut watched: Vec<_> = peers.chain([Queue::Inbound]).map(|queue| Watched { queue, told: None }).collect();
-    let (began, mut told_at, mut had_any) = (Instant::now(), Instant::now(), false);
+    let began = Instant::now();
+    let mut told_at = began;
+    let mut had_any = false;
     loop {
         let line_is_due = told_at.elapsed() >= PROGRESS_EVERY;
-        watched.retain_mut(|watched| watched.is_left(&status, began.elapsed(), line_is_due));
+        watched.retain_mut(|watched| watched.report(&status, began.elapsed(), line_is_due));
         had_any |= watched.iter().any(|watched| watched.told.is_some());
         if watched.is_empty() {
             break;
         }
-        told_at = if line_is_due { Instant::now() } else { told_at };
+        if line_is_due {
+            told_at = Instant::now();
+        }
         tokio::time::sleep(POLL).await;
         status = current(node).await?;
     }
-    match had_any {
-        _ if !status.former_peers.is_empty() => {}
-        true => info!("all that was queued at the start has drained"),
-        false => info!("no queue had anything to drain"),
+    // A former peer's queue stays, so nothing may be said to have drained.
+    if !status.former_peers.is_empty() {
+        return Ok(());
+    }
+    if had_any {
+        info!("all that was queued at the start has drained");
+    } else {
+        info!("no queue had anything to drain");
     }
     Ok(())
 }

@@ -1,4 +1,9 @@
-//! A member's log lines and gauges.
+//! The log lines and the gauges of a member of a cluster.
+//!
+//! A cluster is one logical server on several machines. The member that holds the role, a lease in
+//! an external role log, is the coordinator; the in-sync members have all that it has acknowledged.
+//! A gauge that this member cannot know is left out, and only the coordinator reports on the
+//! others.
 
 use tidepost_replicator::{ClusterEvent, ClusterStatus};
 use tracing::{error, info, warn};
@@ -7,7 +12,8 @@ use super::gauges::{scrape_of, set};
 use crate::base::output::listed;
 use crate::schema::holds_role;
 
-/// `admits` thins out the kinds that a flapping link or disk can repeat.
+/// Logs a cluster's event. `admits` is asked before each kind of line that a flapping link or disk
+/// can repeat, and says whether to write it.
 pub(super) fn log(event: &ClusterEvent, admits: impl Fn(&'static str) -> bool) {
     match event {
         ClusterEvent::Claimed { epoch } => info!(epoch, "this member has claimed the role, in epoch {epoch}"),
@@ -42,37 +48,44 @@ pub(super) fn log(event: &ClusterEvent, admits: impl Fn(&'static str) -> bool) {
     }
 }
 
+/// The gauges in Prometheus's text format.
 pub(super) fn render(status: &ClusterStatus) -> String {
     scrape_of(|| {
-        let whole = |name, help, value| set(name, help, &[], value);
-        let (leads, is_read) = (holds_role(status), !status.members.is_empty());
-        whole("tidepost_cluster_coordinator", "1 on the member that holds the role.", leads.into());
-        whole(
+        let set_plain = |name, help, value| set(name, help, &[], value);
+        let leads = holds_role(status);
+        // The roster is empty until the role log has been read.
+        let is_read = !status.members.is_empty();
+        set_plain("tidepost_cluster_coordinator", "1 on the member that holds the role.", leads.into());
+        set_plain(
             "tidepost_cluster_hears_coordinator",
             "1 on that member, and on a standby that has heard it lately.",
             (leads || status.hears_coordinator).into(),
         );
-        whole("tidepost_cluster_journal_bytes", "Bytes in this member's journal.", status.journal_bytes as f64);
-        whole("tidepost_cluster_min_in_sync", "The setting cluster.min_in_sync.", status.min_in_sync as f64);
+        set_plain("tidepost_cluster_journal_bytes", "Bytes in this member's journal.", status.journal_bytes as f64);
+        set_plain("tidepost_cluster_min_in_sync", "The setting cluster.min_in_sync.", status.min_in_sync as f64);
         if is_read || status.role_log_error.is_some() {
-            whole(
+            set_plain(
                 "tidepost_cluster_role_log_up",
                 "1 while the role log answers.",
                 status.role_log_error.is_none().into(),
             );
         }
         if is_read {
-            whole("tidepost_cluster_epoch", "The coordinator's epoch.", status.epoch as f64);
-            whole("tidepost_cluster_members", "Members in the roster.", status.members.len() as f64);
+            set_plain("tidepost_cluster_epoch", "The coordinator's epoch.", status.epoch as f64);
+            set_plain("tidepost_cluster_members", "Members in the roster.", status.members.len() as f64);
             let in_sync = status.in_sync().count() as f64;
-            whole(
+            set_plain(
                 "tidepost_cluster_in_sync",
                 "Members that hold all that was acknowledged, with the coordinator.",
                 in_sync,
             );
         }
         if leads {
-            whole("tidepost_cluster_waits_for", "Failed members that writes wait for.", status.waits_for.len() as f64);
+            set_plain(
+                "tidepost_cluster_waits_for",
+                "Failed members that writes wait for.",
+                status.waits_for.len() as f64,
+            );
         }
         for member in status.members.iter().filter(|_| leads) {
             let labels = [("member", member.name.to_string())];

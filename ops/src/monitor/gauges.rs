@@ -1,5 +1,9 @@
-//! Gauges, and the counts that the node keeps. They are made anew from the status at each scrape, so none is stale, and one that is not
-//! known is left out.
+//! The metrics that come from the node's status: all gauges, and the counters that the node keeps
+//! itself.
+//!
+//! They are made anew at each scrape, so none is stale, and one whose value is not known is left
+//! out rather than given as 0. Queues are counted in deltas, each one atomic write. Dashboards and
+//! alerts rely on the names and labels, which docs/monitoring.md lists.
 
 use std::time::Duration;
 
@@ -8,26 +12,29 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use tidepost_replicator::{Depth, LinkState, PeerStatus, Settings, Status};
 use tidepost_wire::ServerName;
 
-use super::metrics::of;
+use super::metrics::peer_label;
 use crate::schema::{Route, State};
 
-/// The text of all that `record` records.
+/// Runs `record` against an empty recorder, and returns what it set in Prometheus's text format.
 pub(super) fn scrape_of(record: impl FnOnce()) -> String {
     let recorder = PrometheusBuilder::new().build_recorder();
     with_local_recorder(&recorder, record);
     recorder.handle().render()
 }
 
+/// Sets a gauge. Call this only inside [`scrape_of`].
 pub(super) fn set(name: &'static str, help: &'static str, labels: &[(&'static str, String)], value: f64) {
     describe_gauge!(name, help);
     gauge!(name, labels).set(value);
 }
 
+/// Sets a counter to a total that the node keeps.
 fn count(name: &'static str, help: &'static str, value: u64) {
     describe_counter!(name, help);
     counter!(name).absolute(value);
 }
 
+/// The metrics in Prometheus's text format. `seen` is `None` while there is no open server.
 pub(super) fn render(state: State, seen: Option<(&Status, &Settings)>) -> String {
     scrape_of(|| {
         let version = [("version", env!("CARGO_PKG_VERSION").into())];
@@ -49,13 +56,17 @@ pub(super) fn render(state: State, seen: Option<(&Status, &Settings)>) -> String
         }
         if let Some((status, settings)) = seen.filter(|(status, _)| status.is_current) {
             set_server(status);
-            status.peers.iter().for_each(|peer| set_peer(peer, Route::of(peer, settings)));
+            for peer in &status.peers {
+                set_peer(peer, Route::of(peer, settings));
+            }
         }
     })
 }
 
+/// Sets the metrics of the whole server, and the queues that [`set_peer`] does not.
 fn set_server(status: &Status) {
-    let (reserve, limit) = (status.reserve_bytes as f64, status.outbound_limit_bytes as f64);
+    let reserve = status.reserve_bytes as f64;
+    let limit = status.outbound_limit_bytes as f64;
     set("tidepost_disk_reserve_bytes", "The free bytes at which new data is refused.", &[], reserve);
     set(
         "tidepost_outbound_limit_bytes",
@@ -82,17 +93,24 @@ fn set_server(status: &Status) {
     );
     set("tidepost_paused", "1 while an operator has paused applying.", &[], status.paused.into());
     set("tidepost_broken_streams", "Streams that have stopped on a fork.", &[], status.broken_count as f64);
+    // The status leaves out these queues while they are empty, but their gauges must then be 0.
     for name in status.peers.iter().map(|peer| &peer.name).chain([&status.name]) {
-        ["inbound", "dead"].into_iter().for_each(|queue| set_queue(queue, name, Depth::default()));
+        set_queue("inbound", name, Depth::default());
+        set_queue("dead", name, Depth::default());
     }
-    status.inbound_from.iter().for_each(|(from, depth)| set_queue("inbound", from, *depth));
-    status.dead.iter().for_each(|dead| set_queue("dead", &dead.host, dead.depth));
+    for (from, depth) in &status.inbound_from {
+        set_queue("inbound", from, *depth);
+    }
+    for dead in &status.dead {
+        set_queue("dead", &dead.host, dead.depth);
+    }
     for former in &status.former_peers {
         set_queue("outbound", &former.name, former.outbound);
         set_queue("unsettled", &former.name, former.unsettled);
     }
 }
 
+/// Sets the gauges of one peer's link, and of the queues that wait for it.
 fn set_peer(peer: &PeerStatus, route: Route) {
     set_queue("outbound", &peer.name, peer.outbound);
     set_queue("unsettled", &peer.name, peer.unsettled);
@@ -100,8 +118,9 @@ fn set_peer(peer: &PeerStatus, route: Route) {
     if peer.lag_known {
         set_queue("follower", &peer.name, peer.follower_lag);
     }
-    let set = |name, help, value| set(name, help, &of(&peer.name), value);
-    let (is_stalled, down_for) = (peer.link == LinkState::Stalled, peer.down_for.unwrap_or_default());
+    let set = |name, help, value| set(name, help, &peer_label(&peer.name), value);
+    let is_stalled = peer.link == LinkState::Stalled;
+    let down_for = peer.down_for.unwrap_or_default();
     let is_connected = is_stalled || peer.link == LinkState::Up;
     set("tidepost_link_up", "1 while there is a connection to the peer.", is_connected.into());
     set("tidepost_link_stalled", "1 while the oldest message is overdue for its ack.", is_stalled.into());
@@ -137,8 +156,9 @@ fn set_peer(peer: &PeerStatus, route: Route) {
     }
 }
 
+/// Sets the depth, size and age of one queue. The age of an empty queue is 0.
 fn set_queue(queue: &'static str, peer: &ServerName, depth: Depth) {
-    let labels: Vec<_> = of(peer).into_iter().chain([("queue", queue.to_owned())]).collect();
+    let labels: Vec<_> = peer_label(peer).into_iter().chain([("queue", queue.to_owned())]).collect();
     set("tidepost_queue_depth", "Deltas in a queue.", &labels, depth.deltas as f64);
     set("tidepost_queue_bytes", "Bytes in a queue.", &labels, depth.bytes as f64);
     if let Some(age) = depth.oldest.or((depth.deltas == 0).then_some(Duration::ZERO)) {

@@ -1,4 +1,8 @@
-//! The server's log. No payload and no secret reaches it, and a line that keeps coming is thinned out.
+//! The server's log: its format, and the line for each event of the node.
+//!
+//! No payload and no secret reaches the log, and text from a peer is escaped. A line that keeps
+//! coming is rate-limited, so that a flapping link or a hostile client cannot fill a disk. Lines go
+//! to standard error through `base::stderr`, which never waits for their reader.
 
 use std::collections::HashMap;
 use std::io::IsTerminal;
@@ -19,21 +23,25 @@ use crate::base::stderr::LogWriter;
 use crate::config::LogFormat;
 use crate::findings::cause_of;
 
-/// Of each kind of line about each peer, this many are written in each period.
+/// The most lines of one [`Kind`] that are written in one [`PERIOD`].
 const BURST: u64 = 5;
+/// The time over which [`BURST`] applies.
 const PERIOD: Duration = Duration::from_secs(30);
 
+/// Whether lines are written as JSON. The subscriber cannot be replaced, so a reload switches this.
 static IS_JSON: AtomicBool = AtomicBool::new(false);
 
+/// Switches between text and JSON, from the next line on.
 pub(crate) fn set_log_format(format: LogFormat) {
     IS_JSON.store(format == LogFormat::Json, Ordering::Relaxed);
 }
 
-/// Logs to standard error, at the level in `TIDEPOST_LOG`. fjall reports its workers' failures only here.
+/// Starts the log, at the level in `TIDEPOST_LOG`. Call this once. The log is also the only place
+/// where fjall, the storage engine, reports the failures of its workers.
 pub(crate) fn start_logging(format: LogFormat) {
     set_log_format(format);
     let layer = || fmt::layer().with_target(false).with_writer(|| LogWriter).log_internal_errors(false);
-    // Each message says in words what its other fields do.
+    // The text format shows only the message, which says in words what the other fields hold.
     let message = debug_fn(|writer, field, value| match field.name() {
         "message" => writer.write_str(&plain_line(&format!("{value:?}"))),
         _ => Ok(()),
@@ -46,15 +54,30 @@ pub(crate) fn start_logging(format: LogFormat) {
     tracing_subscriber::registry().with(formats).with(level).init();
 }
 
+/// Writes the lines for events, and limits their rate.
 #[derive(Default)]
 pub(super) struct Log {
-    /// When each period began, and the lines in it.
-    periods: Mutex<HashMap<Kind, (Instant, u64)>>,
+    periods: Mutex<HashMap<Kind, Period>>,
 }
 
+/// The lines that share one rate limit: those with the same name, about the same peer.
 type Kind = (&'static str, Option<ServerName>);
 
+/// The present period of one [`Kind`].
+struct Period {
+    began: Instant,
+    /// The number of lines in this period, including those that were left out.
+    lines: u64,
+}
+
+impl Period {
+    fn new() -> Self {
+        Self { began: Instant::now(), lines: 0 }
+    }
+}
+
 impl Log {
+    /// Logs an event, unless it is of a kind that gets no line or is over its rate limit.
     pub(super) fn write(&self, event: &Event) {
         match event {
             Event::LinkUp { peer } if self.admits("link up", Some(peer)) => info!(%peer, "the link to {peer} is up"),
@@ -111,16 +134,18 @@ impl Log {
         }
     }
 
+    /// Counts a line, and returns whether to write it. The first line of a new period is preceded
+    /// by the number that were left out in the last.
     fn admits(&self, kind: &'static str, peer: Option<&ServerName>) -> bool {
         let mut periods = self.periods.lock().unwrap_or_else(PoisonError::into_inner);
-        let (began, lines) = periods.entry((kind, peer.cloned())).or_insert((Instant::now(), 0));
-        if began.elapsed() >= PERIOD {
-            if *lines > BURST {
-                info!("{} more lines of the kind \"{kind}\" were left out", *lines - BURST);
+        let period = periods.entry((kind, peer.cloned())).or_insert_with(Period::new);
+        if period.began.elapsed() >= PERIOD {
+            if period.lines > BURST {
+                info!("{} more lines of the kind \"{kind}\" were left out", period.lines - BURST);
             }
-            (*began, *lines) = (Instant::now(), 0);
+            *period = Period::new();
         }
-        *lines += 1;
-        *lines <= BURST
+        period.lines += 1;
+        period.lines <= BURST
     }
 }

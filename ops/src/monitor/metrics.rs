@@ -1,5 +1,8 @@
-//! Counters and histograms, which follow the node's events. Like all metrics here, they are labelled
-//! by peer and never by stream, so their number is bounded.
+//! The counters and histograms that add up the node's events since the process started.
+//!
+//! Like all metrics here, they are labelled by peer and never by stream, so their number is
+//! bounded. Each series exists from its first scrape, at 0, or a rate would miss its first step.
+//! Dashboards and alerts rely on the names and labels, which docs/monitoring.md lists.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -9,12 +12,13 @@ use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use tidepost_replicator::{Event, Status};
 use tidepost_wire::ServerName;
 
-/// From a fast disk to a day's outage, in seconds.
+/// The upper bounds of every histogram's buckets, in seconds: from a fast disk to a day's outage.
 const BUCKETS: [f64; 20] = [
     0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 60.0, 600.0,
     3600.0, 86400.0,
 ];
 
+// The names of the metrics. `Metrics::default` says what each one measures.
 const ACK_LATENCY: &str = "tidepost_ack_latency_seconds";
 const COMMIT_LATENCY: &str = "tidepost_commit_latency_seconds";
 const SYNC_DURATION: &str = "tidepost_sync_duration_seconds";
@@ -24,7 +28,8 @@ const DUPLICATES: &str = "tidepost_duplicates_total";
 const REFUSED: &str = "tidepost_refused_total";
 const DROPPED_LINES: &str = "tidepost_log_lines_dropped_total";
 
-/// Every reason for a refusal. Each counter starts at 0, or a rate would miss its first step.
+/// Every reason for which something can be refused. A new reason must be added here, so that its
+/// counter starts at 0.
 const REASONS: [&str; 36] = [
     "bad_seal",
     "disk_full",
@@ -64,6 +69,7 @@ const REASONS: [&str; 36] = [
     "wrong_name",
 ];
 
+/// The recorder that lasts as long as the process.
 pub(super) struct Metrics(PrometheusRecorder);
 
 impl Default for Metrics {
@@ -79,26 +85,30 @@ impl Default for Metrics {
             describe_counter!(DUPLICATES, "Deltas that came again and were not applied again, by their sender.");
             describe_counter!(REFUSED, "Connections, frames, deltas and requests that were turned away.");
             describe_counter!(DROPPED_LINES, "Lines of the log that were dropped because standard error took none.");
-            let _ = (histogram!(SYNC_DURATION), counter!(COMMITTED));
-            let _ = REASONS.map(|reason| counter!(REFUSED, "reason" => reason));
+            // Naming a series registers it at 0.
+            let _ = histogram!(SYNC_DURATION);
+            let _ = counter!(COMMITTED);
+            for reason in REASONS {
+                let _ = counter!(REFUSED, "reason" => reason);
+            }
         });
         Self(recorder)
     }
 }
 
-pub(super) fn of(peer: &ServerName) -> [(&'static str, String); 1] {
+pub(super) fn peer_label(peer: &ServerName) -> [(&'static str, String); 1] {
     [("peer", peer.to_string())]
 }
 
 impl Metrics {
     pub(super) fn record(&self, event: &Event) {
         with_local_recorder(&self.0, || match event {
-            Event::Acked { peer, delay } => histogram!(ACK_LATENCY, &of(peer)).record(*delay),
-            Event::Settled { host, delay } => histogram!(COMMIT_LATENCY, &of(host)).record(*delay),
+            Event::Acked { peer, delay } => histogram!(ACK_LATENCY, &peer_label(peer)).record(*delay),
+            Event::Settled { host, delay } => histogram!(COMMIT_LATENCY, &peer_label(host)).record(*delay),
             Event::Synced(took) => histogram!(SYNC_DURATION).record(*took),
             Event::Committed { records, .. } => counter!(COMMITTED).increment(*records),
-            Event::Retransmitted { peer } => counter!(RETRANSMISSIONS, &of(peer)).increment(1),
-            Event::Duplicates { from, deltas } => counter!(DUPLICATES, &of(from)).increment(*deltas),
+            Event::Retransmitted { peer } => counter!(RETRANSMISSIONS, &peer_label(peer)).increment(1),
+            Event::Duplicates { from, deltas } => counter!(DUPLICATES, &peer_label(from)).increment(*deltas),
             Event::Refused { reason, .. } => {
                 debug_assert!(REASONS.contains(reason), "{reason} is missing from the reasons");
                 counter!(REFUSED, "reason" => *reason).increment(1);
@@ -107,6 +117,7 @@ impl Metrics {
         });
     }
 
+    /// Folds new samples into the histograms' buckets at intervals, for ever.
     pub(super) async fn upkeep(&self) {
         loop {
             tokio::time::sleep(Duration::from_secs(5)).await;
@@ -114,6 +125,8 @@ impl Metrics {
         }
     }
 
+    /// The metrics in Prometheus's text format. With a current `status`, exactly the present peers
+    /// have series.
     pub(super) fn render(&self, status: Option<&Status>) -> String {
         with_local_recorder(&self.0, || counter!(DROPPED_LINES).absolute(crate::base::stderr::dropped_lines()));
         let Some(status) = status.filter(|status| status.is_current) else {
@@ -121,14 +134,17 @@ impl Metrics {
         };
         let peers = || status.peers.iter().map(|peer| &peer.name);
         with_local_recorder(&self.0, || {
-            for labels in peers().map(of) {
-                let _ = (histogram!(ACK_LATENCY, &labels), counter!(RETRANSMISSIONS, &labels));
+            for labels in peers().map(peer_label) {
+                let _ = histogram!(ACK_LATENCY, &labels);
+                let _ = counter!(RETRANSMISSIONS, &labels);
             }
-            for labels in peers().chain([&status.name]).map(of) {
-                let _ = (histogram!(COMMIT_LATENCY, &labels), counter!(DUPLICATES, &labels));
+            for labels in peers().chain([&status.name]).map(peer_label) {
+                let _ = histogram!(COMMIT_LATENCY, &labels);
+                let _ = counter!(DUPLICATES, &labels);
             }
         });
-        // The recorder cannot drop a series, so those of a peer that has been removed are left out here.
+        // The recorder cannot drop a series, so those of a peer that has been removed are left out
+        // here.
         let names: HashSet<_> = peers().chain([&status.name]).map(ServerName::as_str).collect();
         let is_current = |line: &&str| {
             let peer = line.split_once("{peer=\"").and_then(|(_, rest)| rest.split_once('"'));

@@ -1,4 +1,9 @@
-//! What an operator's tools see: the log, and the listener with `/metrics`, the probes and the status page.
+//! What an operator's tools see of a running server: its log, its metrics, its probes and its
+//! status page.
+//!
+//! `tidepost serve` makes one [`Monitor`] before it opens the data, and gives it every event of the
+//! node. The monitor only observes. It refers to the server and the cluster member weakly, so it
+//! never keeps the data open after they have been dropped.
 
 mod backlog;
 mod cluster;
@@ -7,43 +12,37 @@ mod log;
 mod metrics;
 mod page;
 mod process;
+mod routes;
 
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
 
-use axum::extract::{Request, State};
-use axum::http::uri::Authority;
-use axum::http::{StatusCode, header};
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
-use axum::routing::get;
-use axum::{Json, Router};
 use tidepost_replicator::{Event, Status};
 use tidepost_wire::ServerName;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout_at};
 
 pub(crate) use self::backlog::log_backlog;
 use self::log::Log;
 pub(crate) use self::log::{set_log_format, start_logging};
 use self::metrics::Metrics;
-use crate::base::url::is_loopback;
 use crate::cluster::Member;
-use crate::http::response::browser::PROTECTIONS;
 use crate::http::state::server::Server;
-use crate::schema::{self, StatusBody};
+use crate::schema::State;
 
-/// Just after a start, a scrape waits this long for the queues to be read, and then leaves out what is not known.
-const SCRAPE_PATIENCE: Duration = Duration::from_secs(2);
-const SCRAPE_POLL: Duration = Duration::from_millis(20);
-
+/// The log and the metrics of one process.
 pub(crate) struct Monitor {
     name: ServerName,
     metrics: Metrics,
     log: Log,
-    /// `None` while the data is being opened, and on a standby.
+    /// The open server. `None` while the data is being opened, and on a standby.
     server: watch::Sender<Option<Weak<Server>>>,
+    /// Is set if this process is a member of a cluster.
     member: OnceLock<Weak<Member>>,
+}
+
+/// An open server, and its status at one moment.
+struct Snapshot {
+    server: Arc<Server>,
+    status: Status,
 }
 
 impl Monitor {
@@ -57,15 +56,19 @@ impl Monitor {
         }
     }
 
+    /// Counts and logs an event. It may be called from any thread, and never waits for the log's
+    /// reader.
     pub(crate) fn observe(&self, event: &Event) {
         self.metrics.record(event);
         self.log.write(event);
     }
 
+    /// Notes that the server has been opened, or with `None` that it has been closed.
     pub(crate) fn opened(&self, server: Option<&Arc<Server>>) {
         self.server.send_replace(server.map(Arc::downgrade));
     }
 
+    /// Notes that this process is a member of a cluster.
     pub(crate) fn joined(&self, member: &Arc<Member>) {
         self.member.get_or_init(|| Arc::downgrade(member));
     }
@@ -74,91 +77,26 @@ impl Monitor {
         self.member.get()?.upgrade()
     }
 
-    /// Runs for ever. Without it, histograms that nobody scrapes would grow.
+    /// Folds the histograms' samples at intervals, for ever. Without that they would grow while
+    /// nobody scrapes.
     pub(crate) async fn upkeep(&self) {
         self.metrics.upkeep().await;
     }
 
-    /// These need no token, and show no payload.
-    pub(crate) fn router(self: Arc<Self>, listens_on_loopback: bool) -> Router {
-        let routes = Router::new()
-            .route("/metrics", get(scrape))
-            .route("/healthz", get(async || "ok\n"))
-            .route("/readyz", get(ready))
-            .route("/status.json", get(status))
-            .merge(page::routes())
-            .with_state(self.clone());
-        match listens_on_loopback {
-            true => routes.layer(middleware::from_fn_with_state(self, refuse_foreign_host)),
-            false => routes,
-        }
-    }
-
-    /// The server and its status, or else the state in which it has none.
-    async fn look(&self) -> Result<(Arc<Server>, Status), schema::State> {
-        let seen = self.look_at_server().await;
+    /// The server and its status, or else the state in which there is none to show. A member shows
+    /// its server only while it is sure to be the coordinator.
+    async fn snapshot(&self) -> Result<Snapshot, State> {
+        let seen = self.snapshot_of_server().await;
         match self.member() {
-            Some(member) => seen.ok().filter(|(server, _)| server.node.is_serving()).ok_or_else(|| member.state()),
+            Some(member) => seen.ok().filter(|seen| seen.server.node.is_serving()).ok_or_else(|| member.state()),
             None => seen,
         }
     }
 
-    async fn look_at_server(&self) -> Result<(Arc<Server>, Status), schema::State> {
-        let server = self.server.borrow().clone().ok_or(schema::State::Starting)?;
-        let server = server.upgrade().ok_or(schema::State::Stopped)?;
-        let status = server.node.status().await.map_err(|_| schema::State::Stopped)?;
-        Ok((server, status))
+    async fn snapshot_of_server(&self) -> Result<Snapshot, State> {
+        let server = self.server.borrow().clone().ok_or(State::Starting)?;
+        let server = server.upgrade().ok_or(State::Stopped)?;
+        let status = server.node.status().await.map_err(|_| State::Stopped)?;
+        Ok(Snapshot { server, status })
     }
-}
-
-/// A web page can point its own name at 127.0.0.1 (DNS rebinding), and then read a loopback listener through its
-/// visitor's browser. Such a request has the page's name as its `Host`. One with no `Host` is not a browser's.
-async fn refuse_foreign_host(State(monitor): State<Arc<Monitor>>, request: Request, next: Next) -> Response {
-    let is_local = |host: &[u8]| Authority::try_from(host).is_ok_and(|authority| is_loopback(authority.host()));
-    if request.headers().get_all(header::HOST).iter().all(|host| is_local(host.as_bytes())) {
-        return next.run(request).await;
-    }
-    let detail = "a request to metrics.listen, whose Host is not localhost or a loopback address".into();
-    monitor.observe(&Event::Refused { peer: None, reason: "unauthorized", detail });
-    let remedy = "this port is on loopback, so it serves only requests to localhost or a loopback address; \
-                  use one of those, or have your proxy send one as Host\n";
-    (StatusCode::FORBIDDEN, PROTECTIONS, remedy).into_response()
-}
-
-fn state_of(seen: &Result<(Arc<Server>, Status), schema::State>) -> schema::State {
-    seen.as_ref().map_or_else(|state| *state, |(_, status)| (&status.health).into())
-}
-
-async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
-    let deadline = Instant::now() + SCRAPE_PATIENCE;
-    if monitor.member().is_none() {
-        let _ = timeout_at(deadline, monitor.server.subscribe().wait_for(Option::is_some)).await;
-    }
-    let mut seen = monitor.look().await;
-    let is_counting = |status: &Status| status.is_current && status.peers.iter().any(|peer| !peer.lag_known);
-    while seen.as_ref().is_ok_and(|(_, status)| is_counting(status)) && Instant::now() < deadline {
-        sleep(SCRAPE_POLL).await;
-        seen = monitor.look().await;
-    }
-    let status = seen.as_ref().ok().map(|(_, status)| status);
-    let config = seen.as_ref().ok().map(|(server, _)| server.config());
-    let gauges = gauges::render(state_of(&seen), status.zip(config.as_ref().map(|config| &config.node)));
-    let cluster = monitor.member().map(|member| cluster::render(&member.cluster.status())).unwrap_or_default();
-    let text = gauges + &cluster + &monitor.metrics.render(status) + &process::render();
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
-}
-
-async fn ready(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
-    let state = state_of(&monitor.look().await);
-    let code = if state == schema::State::Ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    (code, format!("{}\n", state.word()))
-}
-
-async fn status(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
-    let body = match (monitor.look().await, monitor.member()) {
-        (Ok((server, status)), _) => server.describe(&status),
-        (Err(_), Some(member)) => member.status(),
-        (Err(state), None) => StatusBody { state, ..StatusBody::starting(monitor.name.clone()) },
-    };
-    ([(header::CACHE_CONTROL, "no-store"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")], Json(body))
 }

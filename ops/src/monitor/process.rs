@@ -1,4 +1,5 @@
-//! The `process_` metrics that Prometheus's own clients give. They come from `/proc`, so only Linux has them.
+//! The `process_` metrics, under the names that Prometheus's own client libraries use, so that
+//! stock dashboards work. They are read from `/proc` at each scrape, so only Linux has them.
 
 #[cfg(not(target_os = "linux"))]
 pub(super) fn render() -> String {
@@ -20,10 +21,12 @@ pub(super) fn render() -> String {
     ];
     let gauges = scrape_of(|| {
         for (name, help, value) in gauges {
-            value.inspect(|value| set(name, help, &[], *value as f64));
+            if let Some(value) = value {
+                set(name, help, &[], value as f64);
+            }
         }
     });
-    // The recorder's counters are whole numbers, and this one is not.
+    // The recorder's counters are whole numbers, so the processor time is written out here.
     const CPU: &str = "process_cpu_seconds_total";
     let cpu =
         |seconds| format!("# HELP {CPU} Processor time, user and system.\n# TYPE {CPU} counter\n{CPU} {seconds}\n");

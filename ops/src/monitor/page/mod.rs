@@ -1,10 +1,14 @@
-//! The read-only status page: fixed files that poll `status.json`, and load nothing from another origin.
+//! Serves the read-only status page, whose files in `assets/` are compiled into the program.
+//!
+//! The page is plain JavaScript with no build step. It polls `status.json`, and loads nothing from
+//! another origin. A new file must be added to [`FILES`].
 
 use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-/// Peers choose some of the text that is shown, so nothing inline may run, and no string may become markup.
+/// The page's Content-Security-Policy. Peers choose some of the text that is shown, so nothing
+/// inline may run, and no string may become markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
@@ -13,13 +17,14 @@ const CSS: &str = "text/css; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const SVG: &str = "image/svg+xml";
 
+/// The entry in [`FILES`] for a file in `assets/`.
 macro_rules! asset {
     ($name:literal, $content_type:expr) => {
         (concat!("/assets/", $name), $content_type, include_str!(concat!("assets/", $name)))
     };
 }
 
-/// The path, type and content of each.
+/// The URL path, content type and content of each file.
 const FILES: &[(&str, &str, &str)] = &[
     ("/", HTML, include_str!("assets/index.html")),
     asset!("icon.svg", SVG),
@@ -42,6 +47,7 @@ const FILES: &[(&str, &str, &str)] = &[
     asset!("verdict.js", SCRIPT),
 ];
 
+/// A route for each of [`FILES`].
 pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     FILES.iter().fold(Router::new(), |router, &(path, content_type, content)| {
         let headers = [

@@ -1,4 +1,5 @@
-// A line chart over the recent past. A line breaks wherever its value was not known.
+// Draws one line chart on a peer's card, as SVG, from the samples that history.js keeps. A line
+// breaks wherever its value was not known, so that a gap is never drawn as 0.
 
 /** @import { Measure, Sample, Values } from "./history.js" */
 import { createSvg, find, forceText, fromTemplate, setAttributes, setChildren, setText } from "./dom.js";
@@ -13,7 +14,9 @@ import { KEPT_MS } from "./history.js";
  * @property {{measure: Measure, label: string}[]} series
  */
 
-/** In pixels. The plot lies between the four edges, and the labels outside them. */
+/**
+ * The chart's layout, in pixels. The plot lies between the four edges, and the labels outside them.
+ */
 const BOX = { height: 124, top: 8, bottom: 100, left: 40, rightMargin: 4, labelGap: 7 };
 /** The time axis is the shortest of these that holds the history. */
 const SPANS_MS = [1, 2, 4, 10, 20].map((minutes) => minutes * 60_000);
@@ -81,7 +84,7 @@ export function drawChart(figure, chart, history, width, now) {
 }
 
 /**
- * A round number, not below `highest`, whose half is round and whole.
+ * The top of the value axis: a round number, not below `highest`, whose half is round and whole.
  * @param {number} highest
  */
 function axisTop(highest) {
@@ -111,7 +114,8 @@ function drawAxis(axis, ticks, place) {
 }
 
 /**
- * Each stretch begins with a line of no length, so that a lone sample shows as a dot.
+ * The SVG path of one series. Each piece begins with a line of no length, so that a lone sample
+ * shows as a dot.
  * @param {Sample[]} samples
  * @param {Measure} measure
  * @param {(at: number) => number} x

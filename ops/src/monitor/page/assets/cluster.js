@@ -1,4 +1,6 @@
-// The cluster that this server runs as: who leads it, and how far each member is.
+// Draws the status page's section on the cluster, if this server is a member of one: which member
+// is the coordinator (the one that serves), and whether each is in sync (has all that was
+// acknowledged).
 
 /** @import { Cluster, Member, Status } from "./status.js" */
 import { find, fromTemplate, setChildren, setFacts, setLook, setText } from "./dom.js";
@@ -31,6 +33,7 @@ export function showCluster({ cluster }) {
 }
 
 /**
+ * The colour and the icon of a member.
  * @param {Member} member
  * @param {Cluster} cluster
  */
@@ -52,7 +55,7 @@ function standing({ name, in_sync }, { coordinator, waits_for }) {
 }
 
 /**
- * Only the coordinator knows it.
+ * Describes a member's link and lag. Only the coordinator knows them, so elsewhere this is empty.
  * @param {Member} member
  */
 function progress({ link, lag, heard_s }) {

@@ -1,4 +1,7 @@
-// How each peer is doing: a word and a shape for its link, and a tone for how much that matters.
+// Works out how each peer (another server) is doing, for the map and the cards: a word and an icon
+// (its mark) for the link, and a colour (its tone) for how much that matters. It touches no
+// element. The server's findings decide whether something is a fault; a link that is down is not
+// one by itself.
 
 /** @import { Peer, Status } from "./status.js" */
 import { duration } from "./format.js";
@@ -10,16 +13,16 @@ import { duration } from "./format.js";
  * @property {Peer["link"] | "away" | "indirect"} link
  * @property {Tone} tone
  * @property {string} mark
- * @property {string} word What it has in common with the peers that are doing as it does.
- * @property {string} phrase The same, with how long it has lasted.
+ * @property {string} word The condition in short, by which like peers are grouped.
+ * @property {string} phrase The word, with how long the condition has lasted.
  */
 
-/** Worst first. */
+/** The tones, worst first. */
 const TONES = /** @type {const} */ (["error", "warning", "quiet", "ok"]);
 const NAMES = new Intl.Collator("en", { numeric: true });
 
 /**
- * Worst first, and like beside like.
+ * The condition of each peer, worst first and then by word and by name.
  * @param {Status} status
  */
 export function conditions(status) {
@@ -30,7 +33,8 @@ export function conditions(status) {
 }
 
 /**
- * A server that is starting or has stopped lists no peers, and its counts mean nothing.
+ * Whether the server's data is open. A server that is starting or has stopped lists no peers, and
+ * its counts mean nothing.
  * @param {Status} status
  */
 export function isOpen({ state }) {
@@ -38,7 +42,7 @@ export function isOpen({ state }) {
 }
 
 /**
- * Whether it has no link, and needs none.
+ * Whether the peer has no link and needs none, being reached through a relay or by files.
  * @param {Peer} peer
  */
 export function isIndirect({ link, route }) {

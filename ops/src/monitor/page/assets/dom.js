@@ -1,4 +1,6 @@
-// Changes the document in place and as text only, so that a selection outlives each update.
+// The helpers with which every part of the status page changes the document. Elements are updated
+// in place, so that a selection or the focus outlives each update. Strings are only ever set as
+// text, never as markup, because peers choose some of them.
 
 /**
  * @param {ParentNode} parent
@@ -43,7 +45,7 @@ export function setLook(element, { tone, mark }) {
 }
 
 /**
- * For a state, which must be true even while it is selected.
+ * Sets a text even while it is selected. Use this for a state, which must never be stale.
  * @param {Element} element
  * @param {string} text
  */
@@ -52,7 +54,7 @@ export function forceText(element, text) {
 }
 
 /**
- * A text in which the selection begins or ends stays as it is until the selection has gone.
+ * Sets a text, unless the selection begins or ends in it, so that an operator can copy it.
  * @param {Element} element
  * @param {string} text
  */
@@ -99,7 +101,8 @@ export function setChildren(parent, items, { key = () => "", create, update }) {
 }
 
 /**
- * An element that is moved loses its selection and focus, so the others are moved around it.
+ * Puts the children in order. An element that is moved loses its selection and focus, so the others
+ * are moved around such an element.
  * @param {Element} parent
  * @param {Element[]} children
  */

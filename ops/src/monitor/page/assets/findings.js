@@ -1,11 +1,16 @@
-// What is wrong and what to type next, worst first.
+// Draws the status page's list of findings, worst first. A finding is the server's own account of
+// something that is wrong, with the command to type next. Commands are set apart so that they can
+// be copied.
 
 /** @import { Finding, Status } from "./status.js" */
 import { find, forceText, fromTemplate, holdsSelection, setAttributes, setChildren, setLook, setText } from "./dom.js";
 import { whole } from "./format.js";
 import { peerAnchor } from "./peers.js";
 
-/** Any more are behind a button, so that the peers stay within reach. */
+/**
+ * The number of findings shown at first. The rest are behind a button, so that the peers stay
+ * within reach.
+ */
 const SHOWN_AT_FIRST = 5;
 const LOOKS = {
   error: { tone: "error", mark: "down" },
@@ -28,7 +33,7 @@ export function showFindings({ findings, peers }) {
   const known = new Set(peers.map((peer) => peer.name));
   section.hidden = findings.length === 0;
   setChildren(list, findings, {
-    // Its words change as time passes, and its commands do not.
+    // A finding's text changes as time passes, but its commands do not, so they identify it.
     key: ({ peer, next }) => JSON.stringify([peer, parts(next).filter((part) => part.isCommand)]),
     create: () => fromTemplate("finding"),
     update: (item, finding) => update(item, finding, known),
@@ -67,7 +72,7 @@ function update(item, { level, peer, what, next }, known) {
 }
 
 /**
- * Commands stand between backticks. One that has no partner is just a character.
+ * Splits a sentence into text and commands, which stand between backticks. A lone backtick is text.
  * @param {string} sentence
  */
 function parts(sentence) {

@@ -1,4 +1,5 @@
-// Numbers and times as an operator reads them.
+// Formats numbers, sizes and times for the status page. The language is fixed, so that the page
+// reads the same in every browser; times are in the browser's zone.
 
 export const UNKNOWN = "unknown";
 
@@ -30,7 +31,7 @@ export function bytes(number) {
 }
 
 /**
- * Its two largest units, as in "3d 4h".
+ * Writes a duration in its two largest units, as in "3d 4h".
  * @param {number} seconds
  */
 export function duration(seconds) {

@@ -1,9 +1,13 @@
-// What this tab has seen of each peer, within a bound. A value that was not known is null, never 0.
+// Keeps the recent samples of each peer for the status page's charts. The server keeps no history,
+// so this is only what the tab has seen, bounded in age and in number. A value that was not known
+// is null, never 0.
 
 /** @import { Peer, Status } from "./status.js" */
 import { FRESH_MS } from "./poll.js";
 
+/** The age at which a sample is dropped. */
 export const KEPT_MS = 30 * 60_000;
+/** The most samples of one peer. */
 const KEPT_SAMPLES = 1000;
 
 /**
@@ -13,6 +17,7 @@ const KEPT_SAMPLES = 1000;
  */
 
 /**
+ * The values to chart for a peer. `current` is false if the status has only last known counts.
  * @param {Peer} peer
  * @param {boolean} current
  * @returns {Values}

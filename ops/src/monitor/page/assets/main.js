@@ -1,4 +1,6 @@
-// Joins the polling to the parts of the page.
+// The entry point of the status page. It starts the polling of `status.json`, hands each answer to
+// the parts that draw the page, and marks the page as old when answers stop. The page only reads:
+// it sends the server nothing else.
 
 /** @import { Answer } from "./verdict.js" */
 import { showCluster } from "./cluster.js";
@@ -12,6 +14,7 @@ import { FRESH_MS, poll } from "./poll.js";
 import { showRefusals, showServer } from "./server.js";
 import { showSilence, showVerdict } from "./verdict.js";
 
+/** How often the page checks whether its last answer has become old. */
 const AGEING_MS = 1000;
 
 const seen = new PeerHistory();
@@ -34,7 +37,10 @@ function show({ status, at }) {
   showPeers(status, peers);
 }
 
-/** A hidden tab is allowed to ask only rarely, so an old answer there is no sign of trouble. */
+/**
+ * Marks the page as old if the last request failed or its answer is overdue. A hidden tab may ask
+ * only rarely, so a late answer there is no sign of trouble.
+ */
 function markIfOld() {
   const now = Date.now();
   const isLate = last !== null && now - last.at > FRESH_MS && !document.hidden;

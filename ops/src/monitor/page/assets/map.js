@@ -1,4 +1,6 @@
-// This server and its links. When they are many, peers that are doing alike share one line.
+// Draws the status page's map: this server, with a line to each of its peers. When there are too
+// many for a line each, peers in the same condition share one. The code calls such a group a
+// bundle; it has nothing to do with the files of that name.
 
 /** @import { Condition } from "./condition.js" */
 /** @import { Status } from "./status.js" */
@@ -7,6 +9,7 @@ import { createSvg, find, forceText, fromTemplate, setAttributes, setChildren, s
 import { count } from "./format.js";
 import { peerAnchor } from "./peers.js";
 
+/** Peers are grouped while the map would have more lines than this. */
 const MOST_LINES = 8;
 
 /**
@@ -36,7 +39,8 @@ export function showMap(status, conditions) {
 }
 
 /**
- * Joins the largest groups first, until the rest fit one to a line.
+ * Returns the peers for each line. The largest groups of like peers are joined first, until the
+ * lines are few enough.
  * @param {Condition[]} conditions
  */
 function bundle(conditions) {

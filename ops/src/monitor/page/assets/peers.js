@@ -1,4 +1,6 @@
-// A card for each peer. Those of healthy peers are folded when there are many.
+// Draws a card on the status page for each peer (another server): its link, what waits for it, and
+// charts of the recent past. Queues are counted in deltas, each one atomic write. When there are
+// many peers, only the cards of those in trouble open by themselves.
 
 /** @import { Chart } from "./chart.js" */
 /** @import { Condition } from "./condition.js" */
@@ -10,7 +12,7 @@ import { find, forceText, fromTemplate, setChildren, setFacts, setLook, setText 
 import { bytes, count, duration, milliseconds, whole } from "./format.js";
 import { measure } from "./history.js";
 
-/** No more cards than these open by themselves. */
+/** The most cards that open by themselves. */
 const MOST_OPEN = 8;
 
 /** @type {Chart[]} */

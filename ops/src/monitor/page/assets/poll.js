@@ -1,8 +1,9 @@
-// Asks for the status again and again, with never more than one request open.
+// Fetches `status.json` again and again for main.js, with never more than one request open. A
+// failure is reported like any other outcome, and never ends the polling.
 
 /** @import { Status } from "./status.js" */
 
-/** From the end of one request to the start of the next. */
+/** The time from the end of one request to the start of the next. */
 const PAUSE_MS = 2000;
 const TIMEOUT_MS = 10_000;
 /** An answer that is older than this no longer describes the present. */
@@ -11,7 +12,7 @@ export const FRESH_MS = 7000;
 /** @typedef {{status: Status} | {failure: string}} Outcome */
 
 /**
- * Never ends.
+ * Calls `report` with the outcome of each request. It never returns.
  * @param {(outcome: Outcome) => void} report
  */
 export async function poll(report) {
@@ -43,7 +44,8 @@ async function ask() {
 }
 
 /**
- * A proxy may answer in the server's place, with anything.
+ * Returns null unless the text is a status. A proxy may answer in the server's place, with
+ * anything.
  * @param {string} text
  * @returns {Status | null}
  */
@@ -57,7 +59,8 @@ function parse(text) {
 }
 
 /**
- * Timers are slowed in a hidden tab, so the pause also ends when the tab is shown again.
+ * Waits before the next request. Timers are slowed in a hidden tab, so the wait also ends when the
+ * tab is shown again.
  * @returns {Promise<void>}
  */
 function pause() {

@@ -1,13 +1,14 @@
-// The facts about this server itself, and what it has refused.
+// Draws the status page's facts about this server itself, and the list of what it has refused.
+// While the server's data is not open, its counts are shown as unknown and never as 0.
 
 /** @import { Status } from "./status.js" */
 import { isOpen } from "./condition.js";
 import { find, fromTemplate, setChildren, setFacts, setText } from "./dom.js";
 import { UNKNOWN, bytes, count, dateAndTime, duration, whole } from "./format.js";
 
-/** The status lists no more than these. */
+/** The most broken streams that a status lists. */
 const BROKEN_LISTED = 1000;
-/** A longer name may be cut short at the top of the page. */
+/** A longer name may be cut short at the top of the page, so it is also given in full here. */
 const NAME_THAT_FITS = 16;
 const EXITS = { clean: "stopped cleanly", crash: "crashed" };
 

@@ -1,4 +1,6 @@
-// The band at the top and the tab's title: whether all is well, and whether that is still known.
+// Draws the band at the top of the status page, and the tab's title: whether all is well with the
+// server. When the server stops answering, the band says so and the rest of the page is marked as
+// old, so that stale figures never pass for present ones.
 
 /** @import { Status } from "./status.js" */
 import { isIndirect } from "./condition.js";
@@ -10,6 +12,7 @@ import { count, duration, timeOfDay, whole } from "./format.js";
  * @typedef {{tone: string, mark: string, headline: string, detail: string}} Verdict
  */
 
+/** The headline for each state other than `ready` and `standby`. */
 const STATES = {
   starting: "Starting",
   stopped: "Stopped",
@@ -25,6 +28,7 @@ export function showVerdict(status) {
 }
 
 /**
+ * Says that the server has not answered, and how old the last answer is.
  * @param {Answer | null} last
  * @param {string | null} failure Why the last request failed, or null if its answer is only late.
  * @param {number} now
@@ -42,6 +46,7 @@ export function showSilence(last, failure, now) {
 }
 
 /**
+ * Sums up a status in one headline, from its state and its findings.
  * @param {Status} status
  * @returns {Verdict}
  */
