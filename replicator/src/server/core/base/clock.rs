@@ -3,6 +3,9 @@
 //! While the server runs, it follows the monotonic clock. Time for which the server was stopped or suspended counts
 //! only as far as the machine's uptime confirms it, since the wall clock alone cannot tell that from a step. So time
 //! for which the machine was switched off does not count, and an age may end late, but never early.
+//!
+//! The clock never goes back. The core gives it the machine's clocks with every input, and stores
+//! its reading with every commit. It also converts between steady times and wall times.
 
 use std::time::Duration;
 
@@ -11,31 +14,38 @@ use tidepost_wire::Timestamp;
 
 use super::io::Now;
 
-/// The wall clock has been stepped once it has moved this far against the steady clock.
+/// A move of the wall clock against the steady clock by this many milliseconds counts as a step.
 const STEP_MS: u128 = 1000;
 /// The most by which [`Now::uptime`] may be out of date.
 pub const UPTIME_AGE: Duration = Duration::from_secs(1);
 /// The monotonic clock has stood still, as in a suspend, if it has lost more than this against the other two.
 const SUSPEND: Duration = Duration::from_secs(5);
-/// An idle server saves its clock after waits that double between these, so that a power cut loses little of a run.
+/// An idle server first saves its clock this long after its start. Each later wait is as long as
+/// the server has run, so a power cut loses at most half of that time.
 const FIRST_SAVE: Duration = Duration::from_secs(60);
+/// The longest wait between two saves of the clock.
 const LONGEST_UNSAVED: Duration = Duration::from_secs(15 * 60);
 /// The start of 2020, when Tidepost did not exist. An earlier time comes from a clock that had not been set.
 const EARLIEST_TRUE_TIME: SteadyTime = SteadyTime(1_577_836_800_000);
 
+/// The steady clock of one server, from its start.
 pub(crate) struct SteadyClock {
+    /// All clocks at the last input.
     reading: ClockReading,
-    /// The clock read `base` when the monotonic clock read `base_elapsed`.
+    /// The steady time at the start, or at the end of the last suspend.
     base: SteadyTime,
+    /// The monotonic clock at that same moment.
     base_elapsed: Duration,
-    /// The wall clock's lead in milliseconds. It changes only at a step, so that converted times do not jitter.
+    /// The wall clock minus the steady clock, in milliseconds. It changes only at a step, so that converted times do not jitter.
     lead: i128,
-    /// When the lead last changed, and what it was before. A start counts as a change.
+    /// When `lead` last changed. A start counts as a change.
     stepped_at: SteadyTime,
+    /// What `lead` was before that.
     former_lead: i128,
-    /// How often the lead has changed in this run.
+    /// How often `lead` has changed since the start.
     steps: u64,
     started_at: SteadyTime,
+    /// When the reading was last given to a commit.
     saved_at: SteadyTime,
 }
 
@@ -68,7 +78,7 @@ fn first_time(store: &Store, wall: Timestamp) -> Result<SteadyTime> {
 }
 
 impl SteadyClock {
-    /// Goes on from the store's last commit.
+    /// Starts the clock from the reading in the store's last commit.
     pub(crate) fn load(store: &Store, now: Now) -> Result<Self> {
         let saved = match store.clock_reading()? {
             Some(saved) => saved,
@@ -93,18 +103,23 @@ impl SteadyClock {
         }
     }
 
+    /// Moves the clock to `now`, and notices a suspend or a step of the wall clock.
     pub(crate) fn advance(&mut self, now: Now) {
         let last = self.reading;
         let mut steady = self.base.after(now.elapsed.saturating_sub(self.base_elapsed));
         let confirmed = last.steady.after(confirmed_since(&last, now));
         if confirmed.since(steady) > SUSPEND {
-            (steady, self.base, self.base_elapsed) = (confirmed, confirmed, now.elapsed);
+            steady = confirmed;
+            self.base = confirmed;
+            self.base_elapsed = now.elapsed;
         }
         // Two threads read the monotonic clock, and may get here in either order.
         self.reading = ClockReading { steady: steady.max(last.steady), wall: now.wall, uptime: now.uptime };
         if lead_of(&self.reading).abs_diff(self.lead) >= STEP_MS {
-            (self.former_lead, self.lead) = (self.lead, lead_of(&self.reading));
-            (self.stepped_at, self.steps) = (last.steady, self.steps + 1);
+            self.former_lead = self.lead;
+            self.lead = lead_of(&self.reading);
+            self.stepped_at = last.steady;
+            self.steps += 1;
         }
     }
 
@@ -116,6 +131,7 @@ impl SteadyClock {
         self.started_at
     }
 
+    /// How often the wall clock has been stepped since the start.
     pub(crate) fn steps(&self) -> u64 {
         self.steps
     }

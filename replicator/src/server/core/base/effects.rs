@@ -8,6 +8,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::time::Duration;
 
 use tidepost_queues::{Gate, Store};
 use tidepost_wire::{
@@ -197,7 +198,7 @@ impl Effects {
         connection: ConnectionId,
         marks: Synced<AckMarks>,
         flow: FlowControl,
-        now: std::time::Duration,
+        now: Duration,
     ) {
         let AckMarks { message_end, committed, settled } = marks.0;
         let ack = Ack {

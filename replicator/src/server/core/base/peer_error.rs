@@ -1,19 +1,28 @@
-//! What a peer's bytes can cost: their connection, and never the node.
+//! The errors that can come of handling what a peer has sent.
+//!
+//! A peer's bytes may cost that peer its connection, and never more. So every check on them gives
+//! a [`PeerError::Link`], and never a panic or an assertion. Only a failure of this server's own
+//! disk is a [`PeerError::Store`], which stops the server's core.
 
 use tidepost_queues::StoreError;
 use tidepost_wire::{BadSignature, Malformed};
 
-/// Why the work on a link could not go on.
+/// Why the handling of a peer's input could not go on.
 #[derive(Debug)]
 pub(crate) enum PeerError {
-    /// It ends the connection, and leaves the store in order.
-    Link { reason: &'static str, detail: String },
-    /// It ends the node, because the open transaction may be half made.
+    /// The input is refused, and the connection that brought it ends. The store is consistent.
+    Link {
+        /// The label under which the metrics count the refusal.
+        reason: &'static str,
+        /// The cause, for the log and for the peer's operator.
+        detail: String,
+    },
+    /// The open transaction may be half made, so the core must be dropped without committing it.
     Store(StoreError),
 }
 
 impl PeerError {
-    /// The peer broke a rule of the protocol.
+    /// The peer has broken a rule of the protocol.
     pub(crate) fn protocol(detail: impl ToString) -> Self {
         Self::Link { reason: "protocol", detail: detail.to_string() }
     }
@@ -42,6 +51,7 @@ impl From<BadSignature> for PeerError {
     }
 }
 
+/// Checks a rule of the protocol. `otherwise` says what the peer did if the rule does not hold.
 pub(crate) fn ensure(holds: bool, otherwise: &str) -> Result<(), PeerError> {
     if holds { Ok(()) } else { Err(PeerError::protocol(otherwise)) }
 }

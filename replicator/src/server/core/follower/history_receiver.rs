@@ -1,53 +1,93 @@
-//! What a follower makes of the history and notices on one connection. It believes none of it:
-//! each run must extend what is held or repeat it exactly.
+//! The history messages and commit notices that a follower gets from a host on one connection.
+//!
+//! The host is not trusted: each run must extend the copy or repeat it exactly, carry its origin's
+//! signature, and later get a commit notice that the host has signed. A run that passes goes to the
+//! [`FollowerFifo`]. A run that contradicts the copy breaks its stream, and a breach of the
+//! protocol ends the connection. Committed history is never changed here.
+//!
+//! Messages are numbered from 0, and their notices come in the same order.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::mem;
 
-use tidepost_queues::{Broken, FollowerTables, Owner, Result, Store, StoredRun, StreamRow, Until};
+use tidepost_queues::{Broken, FollowerTables, Owner, Result, Store, StoredRun, Until};
 use tidepost_wire::{
-    AppliedRun, BranchPosition, CommitProof, Cursor, Frame, Hello, Pattern, Placement, Position, ProofVerifier, Run,
-    Start, Statement, StreamName, StreamRef, StreamState, limits,
+    AppliedRun, BranchPosition, CommitProof, Cursor, Hello, Pattern, Position, ProofVerifier, Run, Start, Statement,
+    StreamRef, StreamState,
 };
 
-use super::inbound::FollowerFifo;
+use super::fifo::{FollowerFifo, NewRun};
 use crate::api::Event;
-use crate::server::core::base::{ConnectionId, Effect, Effects, Env, PeerError, ensure};
-use crate::server::core::history::{Arriving, Fit, Identity, broken, classify, unbreak};
+use crate::server::core::base::{Effects, Env, PeerError, ensure};
+use crate::server::core::history::{Arriving, Fit, Identity, broken, classify};
 use crate::server::core::link::SHARE;
 
-/// A history message that has not been committed.
-struct Arrived {
-    /// For each run that needs a notice: its number in the FIFO, and what the notice must say.
-    runs: Vec<Option<(u64, Statement)>>,
+/// No honest stream comes near this index or version, and counting on from it cannot overflow.
+const IMPOSSIBLE_PLACE: u64 = 1 << 62;
+
+/// The contents of a frame of commit notices.
+pub(crate) struct CommitNotices {
+    /// The number of the history message that they are for.
+    pub(crate) message: u64,
+    /// One for each run of that message, in order.
+    pub(crate) proofs: Vec<CommitProof>,
+    /// The follower's cursor once it has committed those runs.
+    pub(crate) cursor: Option<Cursor>,
+    /// How far the host had committed.
+    pub(crate) reach: BranchPosition,
+}
+
+/// A history message whose runs have not all left the FIFO.
+struct PendingMessage {
+    /// One entry for each run. It is `None` for a run that was not queued, and needs no notice.
+    runs: Vec<Option<AwaitedNotice>>,
+    /// What the message takes of the host's credit.
     cost: u64,
+    /// From the message's notices, once they have come.
     cursor: Option<Cursor>,
 }
 
-/// How a run stands to what the follower has of its stream.
-enum Verdict {
-    /// With the state before it, and what the copy goes without if it takes it.
-    Next(StreamState, Option<Start>),
-    /// The same run is in the FIFO, with this number and this state after it.
-    Held(u64, StreamState),
-    Committed,
-    Conflict(Broken),
+/// A queued run, and what the host has to sign for it to commit.
+#[derive(Clone, Copy)]
+struct AwaitedNotice {
+    /// The run's number in the FIFO.
+    number: u64,
+    statement: Statement,
 }
 
+/// What is done with an arriving run.
+enum Disposition {
+    /// It is queued. `start` is present if the copy then goes without some history.
+    Enqueue { before: StreamState, start: Option<Start> },
+    /// The same run is in the FIFO already.
+    Queued { number: u64, after: StreamState },
+    /// It has committed here before, or lies in a part of the copy that is gone.
+    Ignore,
+    /// Its stream is broken, or breaks now. The run is set aside as evidence.
+    SetAside(Broken),
+}
+
+/// Receives history on one connection.
 pub(crate) struct HistoryReceiver {
+    /// The streams that this server has asked for. History of any other is a breach.
     follow: Vec<Pattern>,
-    arrived: VecDeque<Arrived>,
-    arrived_cost: u64,
-    /// The messages that have been committed, and those whose notices have come.
+    /// The messages from number `committed` on, in order.
+    pending: VecDeque<PendingMessage>,
+    /// The sum of their costs.
+    pending_cost: u64,
+    /// The number of messages whose runs have all left the FIFO. It is at most `noticed`.
     committed: u64,
+    /// The number of messages whose notices have come.
     noticed: u64,
-    /// Runs from earlier connections that have no notice, and that the host has not repeated.
-    unrepeated: BTreeSet<u64>,
-    pages: u64,
-    last_marked: Option<StreamName>,
+    /// The FIFO's runs from earlier connections that have no notice and have not been sent again.
+    /// The host may have lost them in a crash.
+    unconfirmed: BTreeSet<u64>,
+    /// The position in the host's commit index that the copies have to reach, if it has said.
     announced: Option<Position>,
 }
 
 impl HistoryReceiver {
+    /// Begins a connection on which the host has said `hello`.
     pub(crate) fn new(
         tables: &mut FollowerTables,
         inbound: &mut FollowerFifo,
@@ -55,24 +95,24 @@ impl HistoryReceiver {
         follow: &[Pattern],
     ) -> Result<Self> {
         inbound.granted(tables, &hello.grants.read, hello.max_delta);
-        let mut history_receiver = Self {
+        let mut receiver = Self {
             follow: follow.to_vec(),
-            arrived: VecDeque::new(),
-            arrived_cost: 0,
+            pending: VecDeque::new(),
+            pending_cost: 0,
             committed: 0,
             noticed: 0,
-            unrepeated: inbound.runs_from(0).filter(|held| held.notice.is_none()).map(|held| held.number).collect(),
-            pages: 0,
-            last_marked: None,
+            unconfirmed: inbound.numbers_without_notice(),
             announced: None,
         };
-        // These runs take no credit, or a full FIFO could never be repeated. This bounds them instead.
+        // Runs from earlier connections take no credit, or a full FIFO could never be sent again.
+        // So that a host cannot fill the disk by reconnecting, they are dropped beyond this bound.
         if inbound.cost() > 2 * SHARE {
-            history_receiver.replayed(tables, inbound)?;
+            receiver.replayed(tables, inbound)?;
         }
-        Ok(history_receiver)
+        Ok(receiver)
     }
 
+    /// Takes a history message, which costs `cost` of the host's credit.
     pub(crate) fn history(
         &mut self,
         tables: &mut FollowerTables,
@@ -82,215 +122,211 @@ impl HistoryReceiver {
         runs: Vec<AppliedRun>,
         cost: u64,
     ) -> Result<(), PeerError> {
-        let total = runs.iter().map(|applied| applied.run.len()).sum();
+        let total_bytes = runs.iter().map(|applied| applied.run.len()).sum();
         let runs: Result<Vec<_>, _> =
-            runs.into_iter().map(|applied| self.take(tables, env, out, inbound, applied, total)).collect();
-        // Also after a bad run, for the sake of the good ones before it.
-        if total > 0 {
+            runs.into_iter().map(|applied| self.take_run(tables, env, out, inbound, applied, total_bytes)).collect();
+        // The runs before a bad one stay in the FIFO, so they too must learn of their sync.
+        if total_bytes > 0 {
             inbound.await_sync(tables, out);
         }
-        self.arrived.push_back(Arrived { runs: runs?, cost, cursor: None });
-        self.arrived_cost += cost;
+        self.pending.push_back(PendingMessage { runs: runs?, cost, cursor: None });
+        self.pending_cost += cost;
         Ok(())
     }
 
-    fn take(
+    /// Takes one run of a message whose runs have `total_bytes` in all.
+    fn take_run(
         &mut self,
         tables: &mut FollowerTables,
         env: &Env,
         out: &mut Effects,
         inbound: &mut FollowerFifo,
-        AppliedRun { placement, start, run: bytes }: AppliedRun,
-        total: usize,
-    ) -> Result<Option<(u64, Statement)>, PeerError> {
-        let run = Run::from_bytes(&bytes)?;
+        applied: AppliedRun,
+        total_bytes: usize,
+    ) -> Result<Option<AwaitedNotice>, PeerError> {
+        let run = Run::from_bytes(&applied.run)?;
         let stream = run.stream.at(inbound.host());
         ensure(run.deltas().next().is_some(), "a run holds no delta")?;
         ensure(Pattern::any_matches(&self.follow, &run.stream), "history came for a stream that is not followed")?;
-        // What is left of the stream from an earlier connection is gone from its host, and will get no notice.
-        let left = inbound.runs_of(&run.stream).map(|held| held.number).find(|number| self.unrepeated.contains(number));
-        left.filter(|_| start.is_some()).map(|number| inbound.discard(tables, number)).transpose()?;
-        let fit = fit(tables, env, inbound, &stream, (&placement, start), &run)?;
-        if let Verdict::Held(..) | Verdict::Committed = fit {
+        if applied.start.is_some() {
+            // The host no longer has what came before, so earlier runs will never get their notices.
+            let mut earlier = inbound.runs().of_stream(&run.stream).map(|queued| queued.number);
+            let first_unconfirmed = earlier.find(|number| self.unconfirmed.contains(number));
+            drop(earlier);
+            if let Some(number) = first_unconfirmed {
+                inbound.discard(tables, number)?;
+            }
+        }
+        let disposition = decide(tables, env, inbound, &stream, &applied, &run)?;
+        if matches!(disposition, Disposition::Queued { .. } | Disposition::Ignore) {
             out.report(Event::Duplicates { from: stream.host.clone(), deltas: run.deltas().count() as u64 });
         }
-        let (before, start, conflict) = match fit {
-            Verdict::Committed => return Ok(None),
-            Verdict::Held(number, after) => {
-                self.unrepeated.remove(&number);
-                return Ok(Some((number, Statement::notice(&placement, &run, &after))));
+        match disposition {
+            Disposition::Ignore => Ok(None),
+            Disposition::Queued { number, after } => {
+                self.unconfirmed.remove(&number);
+                let statement = Statement::notice(&applied.placement, &run, &after);
+                Ok(Some(AwaitedNotice { number, statement }))
             }
-            Verdict::Next(before, start) => (before, start, None),
-            Verdict::Conflict(broken) => (StreamState { mark: placement.before, life: None }, None, Some(broken)),
-        };
-        let after = placement.state_after(before, &run);
-        let withheld = run.empty_slots().collect();
-        let payload = tables.put_payload_among(Owner::History, &bytes, total)?;
-        let stored =
-            StoredRun { stream: stream.clone(), placement, after: after.mark, payload, withheld, at_hand: None };
-        if let Some(broken) = conflict {
-            inbound.break_stream(tables, out, broken)?;
-            tables.history().set_aside(&stored)?;
-            return Ok(None);
+            Disposition::Enqueue { before, start } => {
+                let after = applied.placement.state_after(before, &run);
+                let stored = store_run(tables, stream, applied, &run, &after, total_bytes)?;
+                tables.observe_lamport(stored.placement.stamp(&run, run.last()));
+                let statement = Statement::notice(&stored.placement, &run, &after);
+                let new = NewRun { deltas: &run, stored, life: after.life, start, notice: None };
+                let number = inbound.enqueue(tables, env.steady(), new);
+                Ok(Some(AwaitedNotice { number, statement }))
+            }
+            Disposition::SetAside(broken) => {
+                let before = StreamState { mark: applied.placement.before, life: None };
+                let after = applied.placement.state_after(before, &run);
+                let stored = store_run(tables, stream, applied, &run, &after, total_bytes)?;
+                inbound.break_stream(tables, out, &broken)?;
+                tables.history().set_aside(&stored)?;
+                Ok(None)
+            }
         }
-        tables.observe_lamport(stored.placement.stamp(&run, run.last()));
-        let statement = Statement::notice(&stored.placement, &run, &after);
-        Ok(Some((inbound.hold(tables, env, &run, (stored, after), start, None), statement)))
     }
 
-    /// Takes the notices of the next message, and tells whether they were. Any others are repeats,
-    /// or early and will be resent.
+    /// Takes commit notices if they are those of the next message, and tells whether they were.
+    /// Any others are repeats, or have come early and will be resent.
     pub(crate) fn notices(
         &mut self,
         tables: &mut FollowerTables,
         inbound: &mut FollowerFifo,
         host: &mut ProofVerifier,
-        (message, words, cursor, reach): (u64, Vec<CommitProof>, Option<Cursor>, BranchPosition),
+        notices: CommitNotices,
     ) -> Result<bool, PeerError> {
-        let next = self.arrived.get_mut((self.noticed - self.committed) as usize);
-        let Some(arrived) = next.filter(|_| message == self.noticed) else {
+        if notices.message != self.noticed {
+            return Ok(false);
+        }
+        let Some(message) = self.pending.get_mut((self.noticed - self.committed) as usize) else {
             return Ok(false);
         };
-        ensure(words.len() == arrived.runs.len(), "notices do not match their message")?;
-        inbound.note_reach(reach);
-        for (run, word) in arrived.runs.iter().zip(words) {
-            if let Some((number, statement)) = *run {
-                host.check(statement, &word)?;
-                inbound.notice(tables, number, word);
+        ensure(notices.proofs.len() == message.runs.len(), "notices do not match their message")?;
+        inbound.note_reach(notices.reach);
+        for (awaited, proof) in message.runs.iter().zip(notices.proofs) {
+            if let Some(AwaitedNotice { number, statement }) = *awaited {
+                host.check(statement, &proof)?;
+                inbound.set_notice(tables, number, proof);
             }
         }
-        arrived.cursor = cursor;
+        message.cursor = notices.cursor;
         self.noticed += 1;
         Ok(true)
     }
 
-    /// Moves the cursor past the messages whose runs have all left the FIFO, in the transaction that
-    /// took them out, and gives the number of messages committed.
+    /// Moves the cursor past the messages whose runs have all left the FIFO, and gives the number of
+    /// such messages so far. The cursor is never on disk before the runs that it covers.
     pub(crate) fn advance(&mut self, tables: &mut FollowerTables, inbound: &mut FollowerFifo) -> u64 {
+        let has_left = |message: &mut PendingMessage| {
+            message.runs.iter().flatten().all(|awaited| inbound.runs().get(awaited.number).is_none())
+        };
         let mut cursor = None;
         while self.committed < self.noticed
-            && let Some(arrived) = self
-                .arrived
-                .pop_front_if(|arrived| !arrived.runs.iter().flatten().any(|(number, _)| inbound.holds(*number)))
+            && let Some(message) = self.pending.pop_front_if(has_left)
         {
             self.committed += 1;
-            self.arrived_cost -= arrived.cost;
-            cursor = arrived.cursor.or(cursor);
+            self.pending_cost -= message.cost;
+            cursor = message.cursor.or(cursor);
         }
-        if cursor.is_some() {
-            inbound.update(tables, |following| following.cursor = cursor);
+        assert!(!self.pending.is_empty() || self.pending_cost == 0, "credit is given back with its message");
+        if let Some(cursor) = cursor {
+            inbound.set_cursor(tables, cursor);
         }
         self.committed
     }
 
-    /// The host cannot use our cursor, and asks what we hold.
-    pub(crate) fn send_marks(
-        &mut self,
-        tables: &mut FollowerTables,
-        out: &mut Effects,
-        inbound: &mut FollowerFifo,
-        connection: ConnectionId,
-        page: u64,
-    ) -> Result<()> {
-        if page != self.pages {
-            return Ok(());
-        }
-        inbound.forget_cursor(tables);
-        let rows = tables.streams_of(inbound.host(), self.last_marked.as_ref(), limits::PAGE_MARKS)?;
-        let marked = |row: StreamRow| {
-            Ok((has_diverged(tables, &row.stream)?, row))
-                .map(|(diverged, row)| (row.stream.name, row.state.mark, diverged))
-        };
-        let marks = rows.into_iter().map(marked).collect::<Result<Vec<_>>>()?;
-        let more = marks.len() == limits::PAGE_MARKS;
-        self.pages += 1;
-        self.last_marked = marks.last().map(|(name, ..)| name.clone()).or(self.last_marked.take());
-        out.after_sync(tables, Effect::Send(connection, Frame::Marks { page, marks, more }));
-        Ok(())
-    }
-
-    /// The host has the history that is held here again.
-    pub(crate) fn agreed(
-        &self,
-        tables: &mut FollowerTables,
-        out: &mut Effects,
-        inbound: &FollowerFifo,
-        name: &StreamName,
-    ) -> Result<()> {
-        let stream = name.at(inbound.host());
-        if has_diverged(tables, &stream)? { unbreak(&mut tables.history(), out, &stream) } else { Ok(()) }
-    }
-
-    /// The host has repeated all that it stands by, so it disowns the rest or no longer grants it.
+    /// The host has sent again all that it will commit. The other runs from earlier connections
+    /// were lost there or are no longer granted, and are dropped.
     pub(crate) fn replayed(&mut self, tables: &mut FollowerTables, inbound: &mut FollowerFifo) -> Result<()> {
-        std::mem::take(&mut self.unrepeated).into_iter().try_for_each(|number| inbound.discard(tables, number))
+        mem::take(&mut self.unconfirmed).into_iter().try_for_each(|number| inbound.discard(tables, number))
     }
 
+    /// Takes the position in an ack of the host's. `None` means that the host is counting again.
     pub(crate) fn announce(&mut self, position: Option<Position>) {
         self.announced = position.and(self.announced.max(position));
     }
 
-    /// The position that the host has said that our copies should reach.
     pub(crate) fn announced(&self) -> Option<Position> {
         self.announced
     }
 
-    /// What the host has in the FIFO that counts against its credit.
+    /// What counts against the host's credit. A paused server commits nothing, so there the runs
+    /// from earlier connections count too.
     pub(crate) fn cost(&self, store: &Store, inbound: &FollowerFifo) -> u64 {
-        if store.paused() { self.arrived_cost.max(inbound.cost()) } else { self.arrived_cost }
+        if store.paused() { self.pending_cost.max(inbound.cost()) } else { self.pending_cost }
     }
 }
 
-fn has_diverged(store: &Store, stream: &StreamRef) -> Result<bool> {
-    Ok(broken(store, stream)?.is_some_and(|broken| matches!(broken.until, Until::Agrees(_))))
-}
-
-fn fit(
+/// Decides what is done with `run`, which is the decoded bytes of `applied`.
+fn decide(
     tables: &mut FollowerTables,
     env: &Env,
     inbound: &mut FollowerFifo,
     stream: &StreamRef,
-    (placement, start): (&Placement, Option<Start>),
+    applied: &AppliedRun,
     run: &Run,
-) -> Result<Verdict, PeerError> {
+) -> Result<Disposition, PeerError> {
+    let placement = &applied.placement;
     let before = placement.before;
-    ensure(before.place.index.max(before.place.version) < 1 << 62, "a run's place is impossible")?;
-    if let Some(broken) = broken(tables, stream)? {
-        return Ok(Verdict::Conflict(broken));
-    }
-    let conflict = |reason, until| Verdict::Conflict(Broken { stream: stream.clone(), reason, until });
-    let head = inbound.head(tables, stream)?;
-    let queued = inbound.run_after(&stream.name, before.place.index);
-    let identity = Identity::Deltas { run, queued: queued.map(|held| &held.run) };
-    let fit = classify(tables, &head.mark, &Arriving { stream, placement, may_skip: start.is_some(), identity })?;
-    let is_beyond = fit == Fit::AfterGap;
-    if fit == Fit::Next || is_beyond {
-        if env.keys.allow_author(placement, &stream.host, run) {
-            let start =
-                start.filter(|start| is_beyond || start.floor > before.place.version || before.place.index == 0);
-            let life = start.as_ref().filter(|_| is_beyond).map_or(head.life, |start| start.life.clone());
-            return Ok(Verdict::Next(StreamState { mark: before, life }, start));
-        }
-        let (origin, version) = (&placement.origin, before.place.version);
-        let reason = format!(
-            "the deltas after version {version} are said to come from {origin}, and no key known for it here sealed them; \
-             if its key here is wrong, correct that, and the stream goes on"
-        );
-        return Ok(conflict(reason, Until::Reconfigured));
-    }
-    if fit == Fit::Early {
-        inbound.forget_cursor(tables);
-        return Err(PeerError::Link {
-            reason: "gap",
-            detail: format!("history of {stream} came with a gap before it"),
-        });
-    }
-    let same = match queued {
-        _ if fit == Fit::Fork => None,
-        Some(held) => Some(Verdict::Held(held.number, held.state_after())),
-        None => Some(Verdict::Committed),
-    };
     let version = before.place.version;
-    Ok(same
-        .unwrap_or_else(|| conflict(format!("its host sent another history after version {version}"), Until::Repaired)))
+    ensure(before.place.index.max(version) < IMPOSSIBLE_PLACE, "a run's place is impossible")?;
+    if let Some(broken) = broken(tables, stream)? {
+        return Ok(Disposition::SetAside(broken));
+    }
+    let breaks = |reason, until| Disposition::SetAside(Broken { stream: stream.clone(), reason, until });
+    let head = inbound.head(tables, &stream.name)?;
+    let queued = inbound.runs().holding_delta_after(&stream.name, before.place.index);
+    let identity = Identity::Deltas { run, queued: queued.map(|queued| &queued.run) };
+    let arriving = Arriving { stream, placement, may_skip: applied.start.is_some(), identity };
+    Ok(match classify(tables, &head.mark, &arriving)? {
+        Fit::Next | Fit::AfterGap if !env.keys.allow_author(placement, &stream.host, run) => {
+            let origin = &placement.origin;
+            let reason = format!(
+                "the deltas after version {version} are said to come from {origin}, and no key known for it here sealed them; \
+                 if its key here is wrong, correct that, and the stream goes on"
+            );
+            breaks(reason, Until::Reconfigured)
+        }
+        Fit::Next => {
+            // No run is missing, but the host may have trimmed records of this one.
+            let start = applied.start.clone().filter(|start| start.floor > version || before.place.index == 0);
+            Disposition::Enqueue { before: head, start }
+        }
+        Fit::AfterGap => {
+            let life = applied.start.as_ref().and_then(|start| start.life.clone());
+            Disposition::Enqueue { before: StreamState { mark: before, life }, start: applied.start.clone() }
+        }
+        Fit::Early => {
+            // The cursor claims history that is not here. The next connection compares marks.
+            inbound.forget_cursor(tables);
+            let detail = format!("history of {stream} came with a gap before it");
+            return Err(PeerError::Link { reason: "gap", detail });
+        }
+        Fit::Repeat | Fit::Unverifiable => match queued {
+            Some(queued) => Disposition::Queued { number: queued.number, after: queued.state_after() },
+            None => Disposition::Ignore,
+        },
+        Fit::Fork => breaks(format!("its host sent another history after version {version}"), Until::Repaired),
+    })
+}
+
+/// Writes a run's payload, as one of several that take `total_bytes`, and describes it for a row.
+fn store_run(
+    tables: &mut FollowerTables,
+    stream: StreamRef,
+    applied: AppliedRun,
+    run: &Run,
+    after: &StreamState,
+    total_bytes: usize,
+) -> Result<StoredRun> {
+    Ok(StoredRun {
+        stream,
+        placement: applied.placement,
+        after: after.mark,
+        payload: tables.put_payload_among(Owner::History, &applied.run, total_bytes)?,
+        withheld: run.empty_slots().collect(),
+        at_hand: None,
+    })
 }

@@ -1,7 +1,12 @@
-//! Keeping a copy's state, by running its `Apply` on what the host has committed.
+//! Keeping an `Apply`'s state in step with history that was committed elsewhere.
 //!
-//! A follower never judges. If it lacks the `Apply`, or that objects, the records go on and the state
-//! stays at its version. Each start tries again from there, since the program may have changed.
+//! An `Apply` is an embedding program's function from a stream's deltas to a key-value state. The
+//! host runs it to judge each delta. Any other server only replays it on what the host committed,
+//! and never rejects anything. If the `Apply` is missing here or objects, the records still commit
+//! and the state *lags*: a row records the version at which it stands. Each start tries to bring
+//! lagging states up to date, since the program may have changed.
+//!
+//! This file writes the state rows and those version rows, within a budget for each transaction.
 
 use tidepost_queues::{HistoryTables, LaggingState, Result, StateOf, Store, StoreError, StoredRun};
 use tidepost_wire::{ApplyName, StreamRef};
@@ -9,20 +14,23 @@ use tidepost_wire::{ApplyName, StreamRef};
 use crate::api::{Enough, Event, Head, Objection, StoredDelta, apply, reading};
 use crate::server::core::base::{Effects, Env};
 
-/// What one step of catching up reads, and the streams that it may pass over.
+/// The history that one step of catching up reads.
 const STEP: Enough = Enough { records: 4096, bytes: 1 << 20 };
-const STREAMS: usize = 256;
-/// One transaction takes no further run after this much, in bytes written with a surcharge for each delta.
+/// The streams that one step may look at without finding work.
+const STREAMS_IN_STEP: usize = 256;
+/// A transaction runs no further `Apply` after this cost, so that acks do not wait long for it.
 const TRANSACTION_COST: u64 = 16 << 20;
+/// What a delta costs, besides the bytes that its `Apply` writes.
 const DELTA_COST: u64 = 1024;
 
-/// Whether more must wait for the next transaction. The end of this one gives the next turn.
+/// Whether more work with an `Apply` has to wait for the next transaction. No timer is needed for
+/// that, because the sync of this one brings another turn.
 pub(crate) fn is_apply_budget_spent(store: &Store) -> bool {
     store.apply_cost() >= TRANSACTION_COST
 }
 
-/// Folds a run in the transaction that commits it.
-pub(crate) fn apply_run(
+/// Runs the `Apply` named `name` on a run with this many records, in the transaction that commits it.
+pub(super) fn apply_run(
     tables: &mut HistoryTables,
     env: &Env,
     out: &mut Effects,
@@ -30,50 +38,62 @@ pub(crate) fn apply_run(
     run: &StoredRun,
     records: u64,
 ) -> Result<()> {
-    let of = StateOf { stream: &run.stream, since: run.after.place.since };
-    if records == 0 || tables.folded_through(of)?.is_some() {
+    let state = StateOf { stream: &run.stream, since: run.after.place.since };
+    if records == 0 {
         return Ok(());
     }
-    let deltas = env.applies.contains_key(name).then(|| reading::deltas_of(tables, run, true));
-    match deltas {
+    let is_lagging = tables.folded_through(state)?.is_some();
+    if is_lagging {
+        return Ok(());
+    }
+    let version_before = run.after.place.version - records;
+    if !env.applies.contains_key(name) {
+        tables.set_lagging_state(state, version_before);
+        return Ok(());
+    }
+    let deltas = match reading::deltas_of(tables, run, true) {
+        Ok(deltas) => deltas,
         // Whoever reads the stream is told of the damage.
-        None | Some(Err(StoreError::Damaged(_))) => tables.set_lagging_state(of, run.after.place.version - records),
-        Some(deltas) => {
-            for delta in deltas? {
-                if !fold(tables, env, out, name, of, &delta)? {
-                    break;
-                }
-            }
+        Err(StoreError::Damaged(_)) => {
+            tables.set_lagging_state(state, version_before);
+            return Ok(());
+        }
+        Err(error) => return Err(error),
+    };
+    for delta in &deltas {
+        if !apply_delta(tables, env, out, name, state, delta)? {
+            break;
         }
     }
     Ok(())
 }
 
-/// Tells whether the state has taken the delta. If not, it is on record where it stands.
-fn fold(
+/// Runs the `Apply` on one delta, and tells whether it took it. If not, the state lags from there.
+fn apply_delta(
     tables: &mut HistoryTables,
     env: &Env,
     out: &mut Effects,
     name: &ApplyName,
-    of: StateOf<'_>,
+    state: StateOf<'_>,
     delta: &StoredDelta,
 ) -> Result<bool> {
-    let before = tables.unwritten_bytes();
-    let objection = apply::run(env.applies[name].as_ref(), tables, of, delta)?;
-    let cost = tables.unwritten_bytes() - before + DELTA_COST;
+    let bytes_before = tables.unwritten_bytes();
+    let objection = apply::run(env.applies[name].as_ref(), tables, state, delta)?;
+    let cost = tables.unwritten_bytes() - bytes_before + DELTA_COST;
     tables.add_apply_cost(cost);
     let cause = match objection {
         None => return Ok(true),
         Some(Objection::Declined(reason)) => format!("it declines what the host committed: {reason}"),
         Some(Objection::Failed(cause)) => cause,
     };
-    tables.set_lagging_state(of, delta.version - 1);
-    out.report(Event::ApplyFailed { stream: of.stream.clone(), id: delta.id, cause });
+    tables.set_lagging_state(state, delta.version - 1);
+    out.report(Event::ApplyFailed { stream: state.stream.clone(), id: delta.id, cause });
     Ok(false)
 }
 
-/// One pass over the copies whose state is short of their records.
+/// The one pass that each start makes over the lagging states, in the order of their streams.
 pub(crate) enum Refolding {
+    /// The pass has dealt with the streams through this one, or with none yet.
     After(Option<StreamRef>),
     Done,
 }
@@ -83,21 +103,23 @@ impl Refolding {
         if env.applies.is_empty() { Self::Done } else { Self::After(None) }
     }
 
+    /// Takes one bounded step, and asks for another turn if the pass has not ended.
     pub(crate) fn step(&mut self, tables: &mut HistoryTables, env: &Env, out: &mut Effects) -> Result<()> {
-        let may_write = !tables.paused() && !is_apply_budget_spent(tables) && env.space(tables).spare_bytes() > 0;
-        for _ in 0..STREAMS {
-            let (Self::After(after), true) = (&*self, may_write) else { return Ok(()) };
+        let Self::After(after) = self else { return Ok(()) };
+        if tables.paused() || is_apply_budget_spent(tables) || env.space(tables).spare_bytes() == 0 {
+            return Ok(());
+        }
+        for _ in 0..STREAMS_IN_STEP {
             let Some(next) = tables.next_lagging_state(after.as_ref())? else {
                 *self = Self::Done;
                 return Ok(());
             };
-            match catch_up(tables, env, out, &next)? {
-                Attempt::PassedOver => *self = Self::After(Some(next.stream)),
-                Attempt::Ended => {
-                    *self = Self::After(Some(next.stream));
-                    break;
-                }
-                Attempt::HasMore => break,
+            let progress = catch_up(tables, env, out, &next)?;
+            if progress != CatchUpStep::HasMore {
+                *after = Some(next.stream);
+            }
+            if progress != CatchUpStep::Skipped {
+                break;
             }
         }
         out.work_again();
@@ -105,61 +127,60 @@ impl Refolding {
     }
 }
 
-/// Takes a step for one stream, and tells whether its state has come as far as it can.
+/// Takes a step for one stream's state, and tells whether that has now come as far as it can.
 pub(crate) fn refold(tables: &mut HistoryTables, env: &Env, out: &mut Effects, stream: &StreamRef) -> Result<bool> {
     let since = tables.stream_state(stream)?.mark.place.since;
-    match tables.folded_through(StateOf { stream, since })? {
-        None => Ok(true),
-        Some(_) if is_apply_budget_spent(tables) => Ok(false),
-        Some(version) => Ok(!matches!(
-            catch_up(tables, env, out, &LaggingState { stream: stream.clone(), since, version })?,
-            Attempt::HasMore
-        )),
+    let Some(version) = tables.folded_through(StateOf { stream, since })? else { return Ok(true) };
+    if is_apply_budget_spent(tables) {
+        return Ok(false);
     }
+    let lagging = LaggingState { stream: stream.clone(), since, version };
+    Ok(catch_up(tables, env, out, &lagging)? != CatchUpStep::HasMore)
 }
 
-enum Attempt {
-    /// No history was read.
-    PassedOver,
-    /// The state has caught up, or cannot in this run.
+/// What one step of catching up came to.
+#[derive(PartialEq, Eq)]
+enum CatchUpStep {
+    /// There was nothing that could be done, and no history was read.
+    Skipped,
+    /// The state has caught up, or cannot until the next start.
     Ended,
     HasMore,
 }
 
-fn catch_up(
-    tables: &mut HistoryTables,
-    env: &Env,
-    out: &mut Effects,
-    LaggingState { stream, since, version }: &LaggingState,
-) -> Result<Attempt> {
-    let (state, of) = (tables.stream_state(stream)?, StateOf { stream, since: *since });
-    let Some(life) = state.life.as_ref().filter(|_| state.mark.place.since == *since) else {
+/// Runs the `Apply` on the next deltas that a lagging state lacks.
+fn catch_up(tables: &mut HistoryTables, env: &Env, out: &mut Effects, lagging: &LaggingState) -> Result<CatchUpStep> {
+    let stream = &lagging.stream;
+    let present = tables.stream_state(stream)?;
+    let is_same_incarnation = present.mark.place.since == lagging.since;
+    let Some(life) = present.life.as_ref().filter(|_| is_same_incarnation) else {
         tables.clear_lagging_state(stream);
-        return Ok(Attempt::PassedOver);
+        return Ok(CatchUpStep::Skipped);
     };
     let Some(name) = life.apply.as_ref().filter(|name| env.applies.contains_key(name)) else {
-        return Ok(Attempt::PassedOver);
+        return Ok(CatchUpStep::Skipped);
     };
-    let head = Head { missing: tables.missing(stream)?, ..Head::of(stream.clone(), state.clone()) };
-    let deltas = match reading::read(tables, &head, *version, STEP) {
-        Err(StoreError::Damaged(_) | StoreError::Gone { .. }) => return Ok(Attempt::Ended),
+    let head = Head { missing: tables.missing(stream)?, ..Head::of(stream.clone(), present.clone()) };
+    let deltas = match reading::read(tables, &head, lagging.version, STEP) {
+        Err(StoreError::Damaged(_) | StoreError::Gone { .. }) => return Ok(CatchUpStep::Ended),
         deltas => deltas?,
     };
-    let mut reached = *version;
+    let state = StateOf { stream, since: lagging.since };
+    let mut reached = lagging.version;
     for delta in &deltas {
-        if !fold(tables, env, out, name, of, delta)? {
-            return Ok(Attempt::Ended);
+        if !apply_delta(tables, env, out, name, state, delta)? {
+            return Ok(CatchUpStep::Ended);
         }
         reached = delta.last_version();
         if is_apply_budget_spent(tables) {
             break;
         }
     }
-    if reached < state.mark.place.version {
-        tables.set_lagging_state(of, reached);
-        return Ok(Attempt::HasMore);
+    if reached < present.mark.place.version {
+        tables.set_lagging_state(state, reached);
+        return Ok(CatchUpStep::HasMore);
     }
     tables.clear_lagging_state(stream);
     out.publish_change(tables, stream);
-    Ok(Attempt::Ended)
+    Ok(CatchUpStep::Ended)
 }

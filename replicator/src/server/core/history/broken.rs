@@ -1,47 +1,61 @@
-//! Stopping one stream, and letting it go on. Each is reported once it is on disk.
+//! Stopping a stream whose history is in doubt, and letting it go on again.
+//!
+//! A *broken* stream takes no more history, because two servers hold different histories of it or
+//! a signature could not be checked. Its committed records stay readable. Each change here is
+//! written to the open transaction, and is reported to operators and readers once it is on disk.
 
-use tidepost_queues::{Broken, HistoryTables, HostTables, Result, Store};
+use tidepost_queues::{Broken, HistoryTables, HostTables, Result, Store, Until};
 use tidepost_wire::StreamRef;
 
 use crate::api::Event;
 use crate::server::core::base::{Effect, Effects, Env};
 
-/// Why a stream is broken, if it is. No row is read while none is.
+/// Why a stream is broken, if it is. No row is read while no stream is broken.
 pub(crate) fn broken(store: &Store, stream: &StreamRef) -> Result<Option<Broken>> {
     if store.broken_count() > 0 { store.broken(stream) } else { Ok(None) }
 }
 
-/// One that is broken already keeps its first reason.
+/// Whether a stream is broken because a peer has another history, and mends itself if they agree.
+pub(crate) fn has_diverged(store: &Store, stream: &StreamRef) -> Result<bool> {
+    Ok(broken(store, stream)?.is_some_and(|broken| matches!(broken.until, Until::Agrees(_))))
+}
+
+/// Breaks a stream. A stream that is broken already keeps its first reason.
 pub(crate) fn mark_broken(tables: &mut HistoryTables, out: &mut Effects, broken: &Broken) -> Result<()> {
-    if tables.mark_broken(broken)? {
-        out.after_sync(
-            tables,
-            Effect::Report(Event::Broken { stream: broken.stream.clone(), reason: broken.reason.clone() }),
-        );
+    let is_new = tables.mark_broken(broken)?;
+    if is_new {
+        let event = Event::Broken { stream: broken.stream.clone(), reason: broken.reason.clone() };
+        out.after_sync(tables, Effect::Report(event));
         out.publish_change(tables, &broken.stream);
     }
     Ok(())
 }
 
-/// A host goes on with the history that it has, and no other that it has signed so far breaks the stream again.
+/// Lets a broken stream take history again.
+pub(crate) fn unbreak(tables: &mut HistoryTables, out: &mut Effects, stream: &StreamRef) -> Result<()> {
+    tables.unmark_broken(stream)?;
+    out.publish_change(tables, stream);
+    out.after_sync(tables, Effect::Report(Event::Mended { stream: stream.clone() }));
+    Ok(())
+}
+
+/// Ends a fork of a stream that is hosted here in favour of the history that is here now.
+///
+/// Any other branch that this host has signed so far is disowned, so a peer that shows one later
+/// does not break the stream again. A new era makes relays drop what they carry of such a branch.
 pub(crate) fn stand_by_own_branch(
     tables: &mut HostTables,
     env: &Env,
     out: &mut Effects,
     stream: &StreamRef,
 ) -> Result<()> {
-    let (lamport, index) = (tables.lamport(), tables.stream_state(stream)?.mark.place.index);
+    let lamport = tables.lamport();
+    let index = tables.stream_state(stream)?.mark.place.index;
     tables.recovery().update_recovered(stream, |recovered| {
-        (recovered.disowned, recovered.skipped) = (lamport, recovered.skipped.min(index))
+        recovered.disowned = lamport;
+        recovered.skipped = recovered.skipped.min(index);
     })?;
     tables.history().drop_kept_floor(stream);
     tables.recovery().begin_era(env.random.era());
     unbreak(&mut tables.history(), out, stream)
-}
-
-pub(crate) fn unbreak(tables: &mut HistoryTables, out: &mut Effects, stream: &StreamRef) -> Result<()> {
-    tables.unmark_broken(stream)?;
-    out.publish_change(tables, stream);
-    out.after_sync(tables, Effect::Report(Event::Mended { stream: stream.clone() }));
-    Ok(())
 }

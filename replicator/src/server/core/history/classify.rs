@@ -89,17 +89,17 @@ fn has_same_run(rows: &Rows, run: &Arriving<'_>, deltas: &Run, queued: Option<&S
 mod tests {
     use super::*;
     use crate::server::core::base::testing::Fixture;
-    use crate::server::core::history::testing::{Link, chain, commit};
+    use crate::server::core::history::testing::{TestRun, chain, commit};
 
     /// The verdicts on a run with its notice and without, which must agree.
-    fn fit(server: &Fixture, link: &Link, may_skip: bool) -> Fit {
-        let head = server.store.stream_state(&link.stream).unwrap().mark;
+    fn fit(server: &Fixture, sample: &TestRun, may_skip: bool) -> Fit {
+        let head = server.store.stream_state(&sample.stream).unwrap().mark;
         let verdict = |identity| {
-            let arriving = Arriving { stream: &link.stream, placement: &link.placement, may_skip, identity };
+            let arriving = Arriving { stream: &sample.stream, placement: &sample.placement, may_skip, identity };
             classify(&server.store, &head, &arriving).unwrap()
         };
-        let signed = verdict(Identity::End(&link.after.mark));
-        assert_eq!(signed, verdict(Identity::Deltas { run: &link.run, queued: None }));
+        let signed = verdict(Identity::End(&sample.after.mark));
+        assert_eq!(signed, verdict(Identity::Deltas { run: &sample.run, queued: None }));
         signed
     }
 
@@ -122,8 +122,8 @@ mod tests {
         commit(&mut server, &chain(&["a", "b", "c"]));
         let other = chain(&["a", "x", "c", "d"]);
         assert_eq!(fit(&server, &other[0], false), Fit::Repeat);
-        for link in &other[1..] {
-            assert_eq!(fit(&server, link, true), Fit::Fork);
+        for sample in &other[1..] {
+            assert_eq!(fit(&server, sample, true), Fit::Fork);
         }
     }
 

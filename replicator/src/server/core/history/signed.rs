@@ -1,4 +1,8 @@
-//! Checking a committed run that comes with its notice: from a relay, in a bundle, or in a peer's answer.
+//! Checking a committed run that comes together with its commit notice.
+//!
+//! Runs come that way from relays, in bundles, and in a peer's answer during a recovery or repair.
+//! Whoever passed the run on is not trusted. A [`SignedRun`] exists only if the stream's host has
+//! signed for the run and its place, and its origin has signed its deltas. Nothing is written here.
 
 use bytes::Bytes;
 use tidepost_queues::{Extent, HistoryEntry, Result, Rows, StoredRun};
@@ -10,33 +14,41 @@ use tidepost_wire::{
 use super::classify::{Arriving, Fit, Identity, classify};
 use crate::server::core::base::{Env, PeerError, ensure};
 
-/// A run that its host has signed for.
+/// A run whose commit notice and origin's seal have been verified.
 pub(crate) struct SignedRun {
     pub(crate) stream: StreamRef,
     pub(crate) placement: Placement,
+    /// Present if the sender says that it lacks what came before. No signature covers this.
     pub(crate) start: Option<Start>,
+    /// `run`, encoded as it arrived.
     pub(crate) bytes: Bytes,
-    pub(crate) after: StreamState,
     pub(crate) run: Run,
+    /// The stream before the run.
     pub(crate) before: StreamState,
+    /// The stream after the run. The notice covers this.
+    pub(crate) after: StreamState,
     pub(crate) notice: CommitProof,
 }
 
-/// Checks each, under any key that the host has had.
+/// Verifies runs of `stream`, each under any key that the stream's host has had.
 pub(crate) fn signed(env: &Env, stream: &StreamRef, runs: Vec<NoticedRun>) -> Result<Vec<SignedRun>, PeerError> {
     let mut host = env.keys.checker(&stream.host);
     runs.into_iter().map(|run| SignedRun::check(env, &mut host, stream, run)).collect()
 }
 
 impl SignedRun {
+    /// Verifies one run of `stream`. `host` has the keys under which its notice is accepted.
     pub(crate) fn check(
         env: &Env,
         host: &mut ProofVerifier,
         stream: &StreamRef,
         noticed: NoticedRun,
     ) -> Result<Self, PeerError> {
-        let NoticedRun { applied: AppliedRun { placement, start, run: bytes }, life, notice } = noticed;
-        let (run, place) = (Run::from_bytes(&bytes)?, placement.before.place);
+        let NoticedRun { applied, life, notice } = noticed;
+        let AppliedRun { placement, start, run: bytes } = applied;
+        let run = Run::from_bytes(&bytes)?;
+        let place = placement.before.place;
+        // Counting on from these numbers must not overflow.
         ensure(place.index.max(place.version).max(placement.lamport) < limits::LAMPORT, "a run's place is impossible")?;
         ensure(run.stream == stream.name && run.deltas().next().is_some(), "a run is not what was asked for")?;
         let before = StreamState { mark: placement.before, life };
@@ -47,30 +59,38 @@ impl SignedRun {
                 format!("no key known here for {} sealed its deltas in {stream}; check that key", placement.origin);
             return Err(PeerError::Link { reason: "bad_seal", detail });
         }
-        Ok(Self { stream: stream.clone(), placement, start, bytes, after, run, before, notice })
+        Ok(Self { stream: stream.clone(), placement, start, bytes, run, before, after, notice })
     }
 
+    /// What the stream was before the run, or `None` if it did not exist.
     pub(crate) fn life_before(&self) -> Option<Life> {
         self.before.life.clone()
     }
 
     /// Classifies the run against a history that ends at `head`. With `may_skip`, the stream may
-    /// go on with it after a gap.
+    /// go on with the run after a gap.
     pub(crate) fn classify(&self, rows: &Rows, head: &Mark, may_skip: bool) -> Result<Fit> {
         let identity = Identity::End(&self.after.mark);
         classify(rows, head, &Arriving { stream: &self.stream, placement: &self.placement, may_skip, identity })
     }
 
-    /// Whether all that came before it was of an earlier incarnation, or held no record.
+    /// Whether a stream that skips to this run loses no record. That is so if all before the run
+    /// was of an earlier incarnation, or held no record.
     pub(crate) fn lacks_nothing(&self) -> bool {
         let before = self.placement.before.place;
         before.since != self.after.mark.place.since || before.version == 0
     }
 
+    /// The run as an entry of the history, once its bytes have been stored at `payload`.
     pub(crate) fn entry(&self, env: &Env, payload: Extent) -> HistoryEntry {
-        let (stream, placement, withheld) =
-            (self.stream.clone(), self.placement.clone(), self.run.empty_slots().collect());
-        let run = StoredRun { stream, placement, after: self.after.mark, payload, withheld, at_hand: None };
+        let run = StoredRun {
+            stream: self.stream.clone(),
+            placement: self.placement.clone(),
+            after: self.after.mark,
+            payload,
+            withheld: self.run.empty_slots().collect(),
+            at_hand: None,
+        };
         HistoryEntry { run, notice: self.notice.clone(), time: env.steady() }
     }
 }

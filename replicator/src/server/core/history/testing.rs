@@ -10,7 +10,7 @@ use super::commit::{Gap, Received, Source, commit_run, move_head};
 use crate::server::core::base::testing::{Fixture, key_of};
 
 /// One run of a history, as its host committed it.
-pub(crate) struct Link {
+pub(crate) struct TestRun {
     pub(crate) stream: StreamRef,
     pub(crate) placement: Placement,
     pub(crate) run: Run,
@@ -18,11 +18,25 @@ pub(crate) struct Link {
     pub(crate) notice: CommitProof,
 }
 
+impl TestRun {
+    /// Writes the run's payload at `server`.
+    pub(crate) fn store(&self, server: &mut Fixture) -> StoredRun {
+        StoredRun {
+            stream: self.stream.clone(),
+            placement: self.placement.clone(),
+            after: self.after.mark,
+            payload: server.store.history().put_payload(Owner::History, &self.run.to_bytes()).unwrap(),
+            withheld: Vec::new(),
+            at_hand: None,
+        }
+    }
+}
+
 /// A history of `notes@north` with one run for each record.
-pub(crate) fn chain(records: &[&'static str]) -> Vec<Link> {
+pub(crate) fn chain(records: &[&'static str]) -> Vec<TestRun> {
     let stream: StreamRef = "notes@north".parse().unwrap();
     let mut state = StreamState::start(&stream);
-    let mut links = Vec::new();
+    let mut runs = Vec::new();
     for (number, record) in (1..).zip(records) {
         let change = Change::Append { content_type: ContentType::binary(), create: true, close: false };
         let delta = Delta::new(change, Vec::new(), Records::whole((*record).into()).unwrap());
@@ -38,30 +52,23 @@ pub(crate) fn chain(records: &[&'static str]) -> Vec<Link> {
         state = placement.state_after(state, &run);
         let statement = Statement::notice(&placement, &run, &state);
         let notice = CommitProof::seal(&stream.host, &key_of("north"), &[statement]).remove(0);
-        links.push(Link { stream: stream.clone(), placement, run, after: state.clone(), notice });
+        runs.push(TestRun { stream: stream.clone(), placement, run, after: state.clone(), notice });
     }
-    links
+    runs
 }
 
 /// Commits runs as received ones, with a gap before any that does not follow the head.
-pub(crate) fn commit(server: &mut Fixture, links: &[Link]) {
-    for Link { stream, placement, run, after, notice } in links {
+pub(crate) fn commit(server: &mut Fixture, runs: &[TestRun]) {
+    for sample @ TestRun { stream, placement, run, after, notice } in runs {
+        let stored = sample.store(server);
+        let bytes = stored.payload.length();
         let mut tables = server.store.history();
         let head = tables.stream_state(stream).unwrap().mark;
         let start = Start { life: after.life.clone(), floor: 0, is_chosen: false };
         let gap = (head != placement.before).then_some(Gap { head: head.place, start });
-        let payload = tables.put_payload(Owner::History, &run.to_bytes()).unwrap();
-        let stored = StoredRun {
-            stream: stream.clone(),
-            placement: placement.clone(),
-            after: after.mark,
-            payload,
-            withheld: Vec::new(),
-            at_hand: None,
-        };
         let received = Received { slots: run.first..=run.last(), records: 1, life: after.life.as_ref(), gap };
         commit_run(&mut tables, &server.env, &mut server.out, stored, notice.clone(), Source::Received(received))
             .unwrap();
-        move_head(&mut tables, stream, after.clone(), payload.length()).unwrap();
+        move_head(&mut tables, stream, after.clone(), bytes).unwrap();
     }
 }

@@ -177,7 +177,7 @@ impl HistorySender {
             fed.notices.cursor = Some(Cursor { view: self.view_hash, reach: tables.reach(through)? });
         }
         let message = Message::History(runs);
-        (fed.end, fed.cost) = (sender.push(env, out, &message, None), message.cost());
+        (fed.end, fed.cost) = (sender.push(env.elapsed(), out, &message, None), message.cost());
         self.fed_cost += fed.cost;
         if fed.tally.deltas > 0 {
             out.report(Event::Step(Step::Sent));

@@ -10,7 +10,7 @@ use tidepost_wire::{Ack, Batch, Frame, Gossip, Grants, Hello, Message, Pattern, 
 use super::flush::Flushes;
 use super::queues::Queues;
 use crate::server::core::base::{AckMarks, ConnectionId, Effect, Effects, Env, Milestone, PeerError, Synced};
-use crate::server::core::follower::HistoryReceiver;
+use crate::server::core::follower::{CommitNotices, HistoryReceiver, MarkPages};
 use crate::server::core::host::{
     BatchSource, HistorySender, HostFifo, MarksPage, OutcomeSender, accept_lane_offers, admit, note_read,
 };
@@ -81,6 +81,7 @@ pub(crate) struct Exchange {
     /// `None` until this server has compared with the peer if it must, and is not recovering.
     hosting: Option<Hosting>,
     history_receiver: HistoryReceiver,
+    mark_pages: MarkPages,
     dialogue: Dialogue,
     flushes: Flushes,
 }
@@ -109,7 +110,7 @@ impl Exchange {
             heartbeat: (settings.link.dead_after.min(Duration::from_millis(hello.dead_after_ms)) / 4)
                 .max(SHORTEST_HEARTBEAT),
             acked_at: env.elapsed(),
-            sender: Sender::new(env, connection, peer.clone(), settings.link, hello.partial),
+            sender: Sender::new(env.elapsed(), connection, peer.clone(), settings.link, hello.partial),
             receiver: Receiver::new(std::mem::take(partial)),
             delta_sender: DeltaSender::new(offers),
             turn: if *deltas_were_cut { Turn::Deltas } else { Turn::History },
@@ -119,6 +120,7 @@ impl Exchange {
             hosting: None,
             dialogue: Dialogue::new(store, env, connection, &hello)?,
             history_receiver: HistoryReceiver::new(&mut store.follower(), inbound, &hello, &settings.follow)?,
+            mark_pages: MarkPages::default(),
             flushes: Flushes::default(),
             began: env.elapsed(),
             hello,
@@ -187,7 +189,7 @@ impl Exchange {
                     &mut store.follower(),
                     &mut queues.inbound,
                     &mut self.words,
-                    (message, words, cursor, reach),
+                    CommitNotices { message, proofs: words, cursor, reach },
                 )? {
                     self.receiver.repeat();
                 }
@@ -200,19 +202,13 @@ impl Exchange {
             Frame::Forgotten { number, through } => self
                 .delta_sender
                 .take_outcomes(number, || queues.outbox.give_up_through(&mut store.origin(), env, through))?,
-            Frame::AskMarks { page } => self.history_receiver.send_marks(
-                &mut store.follower(),
-                out,
-                &mut queues.inbound,
-                self.connection,
-                page,
-            )?,
+            Frame::AskMarks { page } => {
+                self.mark_pages.send(&mut store.follower(), out, &mut queues.inbound, self.connection, page)?
+            }
             Frame::Marks { page, marks, more } => {
                 self.hosting()?.history_sender.marks(store, env, out, MarksPage { number: page, marks, more })?
             }
-            Frame::Agreed(stream) => {
-                self.history_receiver.agreed(&mut store.follower(), out, &queues.inbound, &stream)?
-            }
+            Frame::Agreed(stream) => queues.inbound.agreed(&mut store.follower(), out, &stream)?,
             Frame::Question(number, question) => self.dialogue.asked(number, question),
             Frame::Diverged(stream) => queues.inbound.diverged(&mut store.follower(), out, &stream)?,
             Frame::Renew(streams) => {
@@ -291,7 +287,7 @@ impl Exchange {
             deltas = history_sender.acked(tables, &mut queues.lag, ack.committed)?;
             outcome_sender.acked(tables, ack.settled)?;
         }
-        for end in self.sender.acked(env, out, ack)?.into_iter().flatten() {
+        for end in self.sender.acked(env.elapsed(), out, ack)?.into_iter().flatten() {
             deltas += queues.outbox.acked(&mut tables.origin(), env, end)?;
         }
         queues.drained.add(env.elapsed(), deltas);
@@ -311,20 +307,20 @@ impl Exchange {
             return Ok(());
         }
         let committed = self.history_receiver.advance(&mut store.follower(), &mut queues.inbound);
-        self.receiver.vouch(store, out, self.connection, committed, self.delta_sender.outcome_frames());
+        self.receiver.ack_after_sync(store, out, self.connection, committed, self.delta_sender.outcome_frames());
         self.dialogue.work(&mut store.recovery(), env, out, &queues.peer, self.hosting.is_some())?;
         self.begin_hosting(&mut store.host(), env, out, queues)?;
         if let Some(Hosting { outcome_sender, .. }) = &mut self.hosting {
             outcome_sender.send_due(store, out, self.connection).map_err(PeerError::unreadable)?;
         }
-        queues.renewals.send(env, out, self.connection, queues.settings.link.dead_after);
+        queues.renewals.send(env.elapsed(), out, self.connection, queues.settings.link.dead_after);
         self.flushes.answer_if_done(out, self.connection, queues);
-        self.sender.resend_if_due(env, out);
-        self.sender.transmit(env, out);
+        self.sender.resend_if_due(env.elapsed(), &env.random, out);
+        self.sender.transmit(env.elapsed(), out);
         if self.sender.has_room()
             && let Some(answer) = self.dialogue.answer(&mut store.follower(), env, queues.as_asker())?
         {
-            self.sender.push(env, out, &answer, None);
+            self.sender.push(env.elapsed(), out, &answer, None);
         }
         let mut idle_turns = 0;
         while idle_turns < Turn::KINDS && self.sender.has_room() {
@@ -361,9 +357,8 @@ impl Exchange {
             0
         };
         let announced = queues.lag.goal(store).filter(|_| self.hosting.is_some() && !self.awaits_relay);
-        if let Some((marks, flow)) = self.receiver.ack(room, announced) {
+        if self.receiver.send_ack(env.elapsed(), out, self.connection, room, announced) {
             self.acked_at = env.elapsed();
-            out.send_ack(self.connection, marks, flow, env.elapsed());
         }
     }
 
@@ -384,7 +379,7 @@ impl Exchange {
                 else {
                     return Ok(false);
                 };
-                self.sender.push(env, out, &message, Some(end));
+                self.sender.push(env.elapsed(), out, &message, Some(end));
                 Ok(true)
             }
             Turn::History => {
@@ -393,7 +388,7 @@ impl Exchange {
             }
             Turn::Items => {
                 let Some(items) = self.loads.pop_front() else { return Ok(false) };
-                self.sender.push(env, out, &Message::Carried(items), None);
+                self.sender.push(env.elapsed(), out, &Message::Carried(items), None);
                 // The mesh may make the next.
                 self.expected_loads -= 1;
                 out.work_again();
@@ -458,7 +453,7 @@ impl Exchange {
     }
 
     pub(crate) fn acknowledge(&mut self, vouched: Synced<AckMarks>) {
-        self.receiver.acknowledge(vouched);
+        self.receiver.synced(vouched);
     }
 
     pub(crate) fn hurry(&mut self, now: Duration) {

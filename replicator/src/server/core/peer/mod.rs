@@ -382,7 +382,7 @@ impl Peer {
             {
                 self.dialler.hurry(env.elapsed());
             }
-            _ => self.dialler.wait(env, worked),
+            _ => self.dialler.wait(env.elapsed(), &env.random, worked),
         }
         if self.epoch > 0 && matches!(end, End::Lost(_)) {
             self.dialler.expect_failover(env.elapsed(), self.heard_at);
@@ -415,7 +415,7 @@ impl Peer {
         self.awaited_until.take_if(|until| *until <= env.elapsed());
         let Some(connection) = &mut self.connection else {
             if self.closed.is_none() {
-                self.dialler.dial_if_due(env, out, &self.queues.peer, &self.queues.settings);
+                self.dialler.dial_if_due(env.elapsed(), out, &self.queues.peer, &self.queues.settings);
             }
             return Ok(());
         };

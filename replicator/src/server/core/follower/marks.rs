@@ -1,0 +1,51 @@
+//! Telling a host where each copy stands, when it cannot use the follower's cursor.
+//!
+//! A *mark* is the end of a copy's committed history, with its hash. The host asks for the marks a
+//! page at a time, in the order of the streams' names, and then sends what each copy lacks. A page
+//! leaves only after a sync, because the host will not send again what a mark covers.
+
+use tidepost_queues::{FollowerTables, Result};
+use tidepost_wire::{Frame, StreamName, limits};
+
+use super::fifo::FollowerFifo;
+use crate::server::core::base::{ConnectionId, Effect, Effects};
+use crate::server::core::history::has_diverged;
+
+/// How far the marks have been sent on one connection.
+#[derive(Default)]
+pub(crate) struct MarkPages {
+    /// The number of the next page. A request for any other is a repeat, and is ignored.
+    next_page: u64,
+    /// The last stream on the pages so far.
+    last_stream: Option<StreamName>,
+}
+
+impl MarkPages {
+    /// Answers the host's request for `page`.
+    pub(crate) fn send(
+        &mut self,
+        tables: &mut FollowerTables,
+        out: &mut Effects,
+        inbound: &mut FollowerFifo,
+        connection: ConnectionId,
+        page: u64,
+    ) -> Result<()> {
+        if page != self.next_page {
+            return Ok(());
+        }
+        // The host has no use for the cursor, and gives another once the copies have caught up.
+        inbound.forget_cursor(tables);
+        let mut marks = Vec::new();
+        for row in tables.streams_of(inbound.host(), self.last_stream.as_ref(), limits::PAGE_MARKS)? {
+            let diverged = has_diverged(tables, &row.stream)?;
+            marks.push((row.stream.name, row.state.mark, diverged));
+        }
+        if let Some((name, ..)) = marks.last() {
+            self.last_stream = Some(name.clone());
+        }
+        self.next_page += 1;
+        let more = marks.len() == limits::PAGE_MARKS;
+        out.after_sync(tables, Effect::Send(connection, Frame::Marks { page, marks, more }));
+        Ok(())
+    }
+}
