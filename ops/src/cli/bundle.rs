@@ -15,8 +15,8 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use super::args::{BundleCommand, Export};
-use super::files::{Destination, open_input};
-use super::interruption::unless_interrupted;
+use super::common::files::{Destination, open_input};
+use super::common::interruption::unless_interrupted;
 use crate::base::blocking::Blocking;
 use crate::base::failure::NotDone;
 use crate::base::output::{self, count, listed, size, tell};

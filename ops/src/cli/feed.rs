@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use serde_json::value::RawValue;
 
 use super::args::Feed;
-use super::follow::Pages;
+use super::common::follow::Pages;
 use super::read::{PAGE, write_json};
 use crate::base::failure::WrongUsage;
 use crate::base::output::{self, tell};

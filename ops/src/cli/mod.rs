@@ -4,27 +4,25 @@ mod append;
 pub(crate) mod args;
 mod backup;
 mod bundle;
-mod change;
 mod check;
 mod cluster;
+mod common;
 mod demo;
 mod feed;
-mod files;
-mod follow;
 mod help;
 mod init;
-mod interruption;
 mod invite;
 mod key;
 mod listings;
 mod peer;
 mod queue;
 mod read;
-mod recovery;
+mod repair;
 mod retention;
 mod role;
 mod serve;
 mod status;
+mod stream;
 mod token;
 mod verify;
 
@@ -81,23 +79,23 @@ async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
         Command::Bundle(command) => bundle::run(client, command, json).await,
         Command::Token(command) => token::run(client, command, json).await,
         Command::Role(command) => role::run(client, command, json).await,
-        Command::Create { stream, content_type } => change::create(client, &stream, &content_type, json).await,
+        Command::Create { stream, content_type } => stream::create(client, &stream, &content_type, json).await,
         Command::Append(options) => append::run(client, options, json).await,
         Command::Read { stream, after, meta, follow } => read::run(client, &stream, after, meta || json, follow).await,
         Command::Feed(options) => feed::run(client, options).await,
         Command::Streams => listings::streams(client, json).await,
-        Command::Close { stream } => change::close(client, &stream, json).await,
-        Command::Delete { stream, discarding } => change::delete(client, &stream, discarding, json).await,
-        Command::Forget { stream, discarding } => change::forget(client, &stream, discarding, json).await,
-        Command::Receipt { id, wait } => change::receipt(client, id, wait, json).await,
+        Command::Close { stream } => stream::close(client, &stream, json).await,
+        Command::Delete { stream, discarding } => stream::delete(client, &stream, discarding, json).await,
+        Command::Forget { stream, discarding } => stream::forget(client, &stream, discarding, json).await,
+        Command::Receipt { id, wait } => stream::receipt(client, id, wait, json).await,
         Command::Status { watch: false } => status::run(client, json).await,
         Command::Status { watch: true } => status::watch(client, json).await,
         Command::Health => status::health(client, json).await,
         Command::Queue(command) => queue::run(client, command, json).await,
         Command::Verify { stream } => verify::run(client, stream, json).await,
-        Command::Repair(options) => recovery::repair(client, options, json).await,
+        Command::Repair(options) => repair::repair(client, options, json).await,
         Command::Restore(Restore { dry_run, yes, .. }) => {
-            recovery::finish(client, Discarding { dry_run, yes }, json).await
+            repair::finish(client, Discarding { dry_run, yes }, json).await
         }
         Command::Retire => retention::retire(client, json).await,
         Command::Trim(options) => retention::trim(client, options, json).await,

@@ -6,8 +6,8 @@ use tidepost_replicator::Mode;
 use tidepost_wire::ServerName;
 
 use super::args::{Discarding, PeerCommand, PeerFlags, PeerList};
-use super::change::confirm;
 use super::listings;
+use super::stream::confirm;
 use crate::base::failure::WrongUsage;
 use crate::base::output::{self, count, tell};
 use crate::client::{Call, Client, parsed};

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tidepost_wire::ContentType;
 
-use super::follow::Pages;
+use super::common::follow::Pages;
 use crate::base::output;
 use crate::base::url::escaped;
 use crate::client::{Client, parsed};

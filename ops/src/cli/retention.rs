@@ -4,7 +4,7 @@ use anyhow::Result;
 use tidepost_replicator::Mode;
 
 use super::args::Trim;
-use super::change::confirm;
+use super::stream::confirm;
 use crate::base::output::{self, count, listed, tell};
 use crate::base::url::escaped;
 use crate::client::Client;

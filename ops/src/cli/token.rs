@@ -4,8 +4,8 @@ use anyhow::Result;
 use axum::http::Method;
 
 use super::args::{Discarding, TokenCommand};
-use super::change::confirm;
 use super::listings;
+use super::stream::confirm;
 use crate::base::output::{self, tell};
 use crate::client::{Call, Client, parsed};
 use crate::schema::{TokenAdded, TokenEntry, TokenName, TokenRemoval};

@@ -2,11 +2,11 @@
 //! itself and calling the same routes. From a standby of a cluster it follows to the coordinator.
 
 mod call;
+mod connect;
 mod http;
 mod members;
-mod opened;
+mod offline;
 mod retry;
-mod route;
 mod spool;
 
 use std::ops::ControlFlow;
@@ -22,13 +22,13 @@ use tokio::sync::mpsc;
 
 pub(crate) use self::call::{Call, Download, foreign, parsed, succeeded};
 use self::call::{Upload, collected};
+pub(crate) use self::connect::LOCK_PATIENCE;
+use self::connect::Route;
 pub(crate) use self::http::NoAnswer;
 use self::http::{http_client, local_url};
 use self::members::Members;
 pub(crate) use self::members::OutOfReach;
 pub(crate) use self::retry::Patience;
-pub(crate) use self::route::LOCK_PATIENCE;
-use self::route::Route;
 use self::spool::spooled;
 use crate::base::failure::WrongUsage;
 use crate::base::home::Home;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use axum::http::{Response, StatusCode};
 use bytes::Bytes;
 
-use super::route::Locked;
+use super::connect::Locked;
 use super::{Call, Client, NoAnswer, POLL, RETRY_PATIENCE, succeeded};
 use crate::base::output::tell;
 

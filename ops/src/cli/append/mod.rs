@@ -24,7 +24,7 @@ use crate::base::progress::Progress;
 use crate::base::random::random_bytes;
 use crate::base::url::escaped;
 use crate::cli::args::Append;
-use crate::cli::change::{queued_advice, receipt_of, stream_call};
+use crate::cli::stream::{queued_advice, receipt_of, stream_call};
 use crate::client::{Call, Client, NoAnswer, Patience, foreign, parsed, succeeded};
 use crate::schema::contract::{CONTENT_TYPE_HEADER, KEYED_RECORDS, MAX_DELTA_HEADER, RECEIPT_HEADER};
 use crate::schema::{Appended, ReceiptBody};
@@ -102,7 +102,7 @@ pub(super) async fn run(client: &mut Client, mut options: Append, json: bool) ->
         tell!("note: {note}");
     }
     if appender.sent() == 0 && options.create {
-        crate::cli::change::create(appender.client, &options.stream, &appender.content_type, json).await?;
+        crate::cli::stream::create(appender.client, &options.stream, &appender.content_type, json).await?;
     } else {
         appender.fetch_last_receipt().await;
         if json { output::json(&appender.total)? } else { appender.tell_result() }

@@ -2,7 +2,7 @@
 
 mod restore;
 mod save;
-mod site;
+mod staging;
 
 pub(super) use self::restore::run as restore;
 pub(super) use self::save::run as save;

@@ -10,12 +10,12 @@ use tidepost_wire::ServerName;
 use tokio::task::spawn_blocking;
 
 use super::HOLDS;
-use super::site::Site;
+use super::staging::Site;
 use crate::base::blocking::Blocking;
 use crate::base::home::{Home, write_file};
 use crate::base::output::{self, count, size, tell};
-use crate::cli::files::open_input;
-use crate::cli::interruption::unless_interrupted;
+use crate::cli::common::files::open_input;
+use crate::cli::common::interruption::unless_interrupted;
 use crate::cli::verify::{self, Verdict};
 use crate::client::{Client, Target};
 use crate::config::{Config, without_cluster};

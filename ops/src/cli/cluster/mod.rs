@@ -19,7 +19,7 @@ use crate::base::failure::{NotDone, WrongUsage};
 use crate::base::home::{Home, Lock};
 use crate::base::output::{self, listed, tell};
 use crate::cli::args::{ClusterCommand, Discarding, MemberFlags};
-use crate::cli::change::confirm;
+use crate::cli::stream::confirm;
 use crate::client::{Call, Client, LOCK_PATIENCE, OutOfReach, parsed, succeeded};
 use crate::cluster::{Member, NOT_A_MEMBER};
 use crate::config::Config;

@@ -8,7 +8,7 @@ use super::{POLL, STATUS, TAKING_OVER, open_if_stopped};
 use crate::base::failure::NotDone;
 use crate::base::output::{self, listed, tell};
 use crate::cli::args::Discarding;
-use crate::cli::change::confirm;
+use crate::cli::stream::confirm;
 use crate::client::Client;
 use crate::schema::{ClusterBody, ForcedRecovery};
 

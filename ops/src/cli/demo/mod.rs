@@ -1,13 +1,13 @@
 //! `tidepost demo`: three real servers, a cut link and a crash, told in plain words.
 
-mod stage;
+mod servers;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use self::stage::{Actor, Cable};
+use self::servers::{Actor, Cable};
 use crate::base::output;
-use crate::cli::interruption::Interruptions;
+use crate::cli::common::interruption::Interruptions;
 use crate::schema::{Appended, StatusBody, VerifyEntry};
 
 const STREAM: &str = "log@north";

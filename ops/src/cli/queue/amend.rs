@@ -11,7 +11,7 @@ use super::query;
 use crate::base::output::{self, count, tell};
 use crate::base::url::escaped;
 use crate::cli::args::{Chosen, Discarding};
-use crate::cli::change::confirm;
+use crate::cli::stream::confirm;
 use crate::client::{Call, Client, parsed};
 use crate::http::admin::queue::MOST_IDS;
 use crate::schema::{AmendedEntry, Ids, Page, QueueState, StatusBody};

@@ -11,7 +11,7 @@ use crate::base::failure::NotDone;
 use crate::base::output::{self, age, count, tell};
 use crate::base::progress::Progress;
 use crate::cli::args::Drain;
-use crate::cli::interruption::Interruptions;
+use crate::cli::common::interruption::Interruptions;
 use crate::client::{Call, Client, parsed};
 use crate::schema::{Finding, PeerStatusBody, QueueEntry, Reported, Retried, StatusBody};
 

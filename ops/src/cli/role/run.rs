@@ -10,7 +10,7 @@ use super::group::Group;
 use crate::base::output::tell;
 use crate::base::stderr;
 use crate::cli::args::RoleRun;
-use crate::cli::interruption::Interruptions;
+use crate::cli::common::interruption::Interruptions;
 use crate::client::Client;
 
 /// Why the command is to end.

@@ -19,7 +19,7 @@ use self::listeners::Listeners;
 use self::systemd::Systemd;
 use crate::base::home::{Addresses, Home, Lock};
 use crate::base::{memory, stderr};
-use crate::cli::interruption::Interruptions;
+use crate::cli::common::interruption::Interruptions;
 use crate::config::{Config, Listen, Override};
 use crate::http::listener::tls::Certificate;
 use crate::http::routing::auth::Guard;

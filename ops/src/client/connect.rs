@@ -7,7 +7,7 @@ use anyhow::Result;
 use tidepost_replicator::Mode;
 
 use super::http::{NoAnswer, local_url};
-use super::opened::{Opened, Turn};
+use super::offline::{Opened, Turn};
 use super::{Client, POLL, Target};
 use crate::base::home::{Home, Lock};
 use crate::config::Config;

@@ -19,7 +19,7 @@ fn is_standard(file: &Path) -> bool {
 }
 
 /// Opens the `kind` of file that `command` writes, and gives what to call it too.
-pub(super) fn open_input(path: &Path, kind: &str, command: &str) -> Result<(String, File)> {
+pub(crate) fn open_input(path: &Path, kind: &str, command: &str) -> Result<(String, File)> {
     let (name, input) = match is_standard(path) {
         true => ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from)),
         false => (path.display().to_string(), as_invoker(|| File::open(path))),
@@ -30,9 +30,9 @@ pub(super) fn open_input(path: &Path, kind: &str, command: &str) -> Result<(Stri
 }
 
 /// A regular file is written whole or not at all, and only its owner may read it.
-pub(super) struct Destination {
-    pub(super) name: String,
-    pub(super) file: File,
+pub(crate) struct Destination {
+    pub(crate) name: String,
+    pub(crate) file: File,
     /// For a regular file: what is being written, which is removed if this is dropped, and the name that it gets.
     replaces: Option<(Replacement, PathBuf)>,
 }
@@ -43,7 +43,7 @@ fn unwritable(name: &str) -> String {
 
 impl Destination {
     /// `nature` is why it cannot be a terminal.
-    pub(super) fn open(path: &Path, nature: &str) -> Result<Self> {
+    pub(crate) fn open(path: &Path, nature: &str) -> Result<Self> {
         let name = if is_standard(path) { "standard output".into() } else { path.display().to_string() };
         let destination = as_invoker(|| Self::begin(path, name.clone())).with_context(|| unwritable(&name))?;
         ensure!(
@@ -70,17 +70,17 @@ impl Destination {
     }
 
     /// Whether [`Destination::finish`] would replace a file that holds something.
-    pub(super) fn would_overwrite(&self) -> bool {
+    pub(crate) fn would_overwrite(&self) -> bool {
         self.replaces.as_ref().is_some_and(|(_, path)| as_invoker(|| fs::metadata(path)).is_ok_and(|old| old.len() > 0))
     }
 
     /// The file that [`Destination::finish`] would replace, if it can be read.
-    pub(super) fn open_older(&self) -> Option<File> {
+    pub(crate) fn open_older(&self) -> Option<File> {
         as_invoker(|| File::open(&self.replaces.as_ref()?.1).ok())
     }
 
     /// Makes a regular file go beside the one that was named, with `suffix` added to its name.
-    pub(super) fn go_beside(&mut self, suffix: &str) {
+    pub(crate) fn go_beside(&mut self, suffix: &str) {
         if let Some((_, path)) = &mut self.replaces {
             path.as_mut_os_string().push(suffix);
             self.name = path.display().to_string();
@@ -88,7 +88,7 @@ impl Destination {
     }
 
     /// Syncs it, and puts it in its place.
-    pub(super) fn finish(mut self) -> Result<()> {
+    pub(crate) fn finish(mut self) -> Result<()> {
         let mut finish = || match self.replaces.take() {
             Some((partial, path)) => as_invoker(|| partial.finish_as(&path)),
             None if self.file.metadata()?.is_file() => self.file.sync_all(),
@@ -97,7 +97,7 @@ impl Destination {
         finish().with_context(|| unwritable(&self.name))
     }
 
-    pub(super) fn is_standard_output(&self) -> bool {
+    pub(crate) fn is_standard_output(&self) -> bool {
         let id = |stat: rustix::fs::Stat| (stat.st_dev, stat.st_ino);
         rustix::fs::fstat(&self.file).map(id) == rustix::fs::fstat(io::stdout()).map(id)
     }

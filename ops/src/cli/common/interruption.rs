@@ -10,17 +10,17 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 const CLEARING_TIME: Duration = Duration::from_secs(5);
 
 /// One that comes while nobody waits for it is kept.
-pub(super) struct Interruptions([Signal; 2]);
+pub(crate) struct Interruptions([Signal; 2]);
 
 impl Interruptions {
     /// From now on neither signal ends the process.
-    pub(super) fn catch() -> Result<Self> {
+    pub(crate) fn catch() -> Result<Self> {
         Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
     }
 
     /// The same, but the process ends soon after a signal even if it is stuck on a pipe that nobody reads.
     /// What it leaves then is what a crash leaves.
-    pub(super) fn catch_briefly() -> Result<Self> {
+    pub(crate) fn catch_briefly() -> Result<Self> {
         // The command's runtime is gone by the time that its last message is written.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
         let mut watched = Self::catch()?;
@@ -32,7 +32,7 @@ impl Interruptions {
         Self::catch()
     }
 
-    pub(super) async fn next(&mut self) {
+    pub(crate) async fn next(&mut self) {
         let [terminations, interrupts] = &mut self.0;
         tokio::select! {
             _ = terminations.recv() => {}
@@ -42,7 +42,7 @@ impl Interruptions {
 }
 
 /// Ends `work` at a signal, so that what it has half made can be cleared away.
-pub(super) async fn unless_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(crate) async fn unless_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let mut interruptions = Interruptions::catch_briefly()?;
     tokio::select! {
         result = work => result,

@@ -15,21 +15,21 @@ const WAIT: &str = "20s";
 const SILENCE: Duration = Duration::from_secs(90);
 const RETRY: Duration = Duration::from_millis(200);
 
-pub(super) struct Pages {
+pub(crate) struct Pages {
     follows: bool,
     /// Whether the last page reached the end, so that the next one is to be waited for.
-    pub(super) is_up_to_date: bool,
+    pub(crate) is_up_to_date: bool,
     /// Whether a 404 is waited out too.
-    pub(super) may_be_missing: bool,
+    pub(crate) may_be_missing: bool,
 }
 
 impl Pages {
-    pub(super) fn new(follows: bool) -> Self {
+    pub(crate) fn new(follows: bool) -> Self {
         Self { follows, is_up_to_date: false, may_be_missing: false }
     }
 
     /// `path` has a query already.
-    pub(super) async fn next(&self, client: &mut Client, path: &str) -> Result<Response<Bytes>> {
+    pub(crate) async fn next(&self, client: &mut Client, path: &str) -> Result<Response<Bytes>> {
         if !self.follows {
             return client.send_resuming(Call::new(Method::GET, path)).await;
         }

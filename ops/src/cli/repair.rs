@@ -8,9 +8,9 @@ use tidepost_replicator::Mode;
 use tidepost_wire::ServerName;
 
 use super::args::{Discarding, Repair};
-use super::change::confirm;
-use super::interruption::unless_interrupted;
+use super::common::interruption::unless_interrupted;
 use super::status::fetch_promptly;
+use super::stream::confirm;
 use super::verify::remedy;
 use crate::base::failure::NotDone;
 use crate::base::output::{self, count, listed, tell};
