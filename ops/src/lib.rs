@@ -23,7 +23,7 @@ use rustix::fs::Mode;
 use crate::base::home::Home;
 use crate::base::output::tell;
 use crate::base::{failure, stderr, user};
-use crate::cli::args::{Cli, Command, RoleCommand};
+use crate::cli::Cli;
 
 #[doc(hidden)]
 pub fn main() -> ExitCode {
@@ -45,7 +45,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
-    if may_write_in_directory(&cli) {
+    if cli.may_write_in_directory() {
         // The database creates its own files, with whatever mode this allows.
         rustix::process::umask(Mode::RWXG | Mode::RWXO);
         user::act_as_owner(&Home::new(cli.dir.clone(), None))?;
@@ -55,14 +55,4 @@ fn run(cli: Cli) -> anyhow::Result<()> {
     // A thread may still be blocked on standard input.
     runtime.shutdown_background();
     result
-}
-
-/// The other commands stay as they were started, which matters most for the program that `role run` starts.
-fn may_write_in_directory(cli: &Cli) -> bool {
-    match &cli.command {
-        Command::Demo { .. } | Command::Id | Command::Completions { .. } | Command::Manpages { .. } => false,
-        Command::Role(RoleCommand::Run(_) | RoleCommand::Guard) => false,
-        Command::Restore(restore) if restore.check => false,
-        _ => cli.url.is_none(),
-    }
 }

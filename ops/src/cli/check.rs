@@ -1,73 +1,122 @@
-//! `tidepost config check`.
+//! `tidepost config check`, which makes every check that `serve` makes before it takes traffic, and
+//! warns of settings that are valid but probably not meant. It changes nothing, and works whether
+//! or not the server runs. A configuration file with no server beside it is checked alone.
 
 use anyhow::{Result, bail, ensure};
+use clap::Subcommand;
 
-use super::status::fetch_promptly;
+use super::common::status::fetch_status;
 use crate::base::home::Home;
 use crate::base::output::{self, count, tell};
 use crate::client::{Client, Target};
+use crate::cluster;
 use crate::config::{Config, Override};
 use crate::findings::unused_relay_warnings;
 use crate::http::listener::tls::Certificate;
 
-const EDITED: &str = "settings that all members share were changed in this file; they count only once it is reloaded on the \
-                      running coordinator, and anywhere else they are set aside";
-
-/// Checks all that `serve` would before it takes traffic. A file with no server beside it is checked alone.
-pub(super) async fn run(home: &Home, overrides: &[Override], json: bool) -> Result<()> {
-    home.check_exists()?;
-    let (config, path) = (Config::load(home, overrides)?, home.config.display());
-    config.check_listeners()?;
-    config.cluster.iter().try_for_each(|cluster| cluster.place.check_roles())?;
-    let peers = &config.node.peers;
-    if home.key_file().exists() || home.config.starts_with(&home.dir) {
-        let key = home.key()?.public();
-        home.token()?;
-        config.api.tls.as_ref().map(Certificate::load).transpose()?;
-        config.cluster.as_ref().map(|_| crate::cluster::options(home, &config, None)).transpose()?;
-        if let Some((name, _)) = peers.iter().find(|(_, peer)| peer.key == key) {
-            bail!("{path}: the peer {name} has this server's own key; give it the one that `tidepost id` prints there");
-        }
-    }
-    if home.data().exists() {
-        let mut client = Client::new(Target::Dir(home.clone()))?;
-        let name = fetch_promptly(&mut client).await.map(|status| status.name);
-        let name = client.rest().await.and(name)?;
-        ensure!(name == config.node.name, "{path}: a server's name cannot change; set it back to {name}");
-    }
-    let edited = config.cluster.is_some() && crate::cluster::files::is_edited(home);
-    let is_shut = config.link_listen.0.is_none();
-    let unreachable = peers.iter().filter(|(_, peer)| is_shut && peer.addresses.is_empty() && peer.via.is_empty());
-    let warnings: Vec<_> = unreachable
-        .map(|(name, _)| {
-            format!("{name} has no address and link.listen is none, so there can be no link to it, only bundles")
-        })
-        .chain(unused_relay_warnings(&config.node, None))
-        .chain(narrowed_tokens(&config))
-        .chain(edited.then(|| EDITED.into()))
-        .collect();
-    if json {
-        let name = &config.node.name;
-        return output::json(
-            &serde_json::json!({ "valid": true, "name": name, "peers": peers.len(), "warnings": warnings }),
-        );
-    }
-    warnings.iter().for_each(|warning| tell!("warning: {warning}"));
-    output::line(format_args!(
-        "{path} is valid: the server {}, with {}",
-        config.node.name,
-        count(peers.len() as u64, "peer")
-    ))
+/// The subcommands of `tidepost config`.
+#[derive(Debug, Subcommand)]
+pub(super) enum ConfigCommand {
+    /// Check the configuration, the key and the token as `serve` would, and change nothing
+    Check {
+        /// Override a setting, as for `serve`
+        #[arg(long, value_name = "KEY=VALUE")]
+        set: Vec<Override>,
+    },
 }
 
-/// Release 0.1 took a token's bare pattern to mean every host. A server with no peers has only the one.
-fn narrowed_tokens(config: &Config) -> impl Iterator<Item = String> {
+pub(super) async fn run(home: &Home, command: ConfigCommand, json: bool) -> Result<()> {
+    let ConfigCommand::Check { set: overrides } = command;
+    home.check_exists()?;
+    let config = Config::load(home, &overrides)?;
+    config.check_listeners()?;
+    if let Some(cluster) = &config.cluster {
+        cluster.identity.check_roles()?;
+    }
+    if home.key_file().exists() || home.config.starts_with(&home.dir) {
+        check_files(home, &config)?;
+    }
+    if home.data().exists() {
+        check_name_is_unchanged(home, &config).await?;
+    }
+
+    let warnings = warnings(home, &config);
+    let name = &config.node.name;
+    let peers = config.node.peers.len() as u64;
+    if json {
+        return output::json(&serde_json::json!({ "valid": true, "name": name, "peers": peers, "warnings": warnings }));
+    }
+    for warning in &warnings {
+        tell!("warning: {warning}");
+    }
+    let path = home.config.display();
+    output::line(format_args!("{path} is valid: the server {name}, with {}", count(peers, "peer")))
+}
+
+/// Checks the files that `serve` reads besides the configuration.
+fn check_files(home: &Home, config: &Config) -> Result<()> {
+    let key = home.key()?.public();
+    home.token()?;
+    if let Some(files) = &config.api.tls {
+        Certificate::load(files)?;
+    }
+    if config.cluster.is_some() {
+        cluster::options(home, config, None)?;
+    }
+    if let Some((name, _)) = config.node.peers.iter().find(|(_, peer)| peer.key == key) {
+        bail!(
+            "{}: the peer {name} has this server's own key; give it the one that `tidepost id` \
+             prints there",
+            home.config.display()
+        );
+    }
+    Ok(())
+}
+
+/// Fails if the data, or the server that runs on it, has another name than the configuration.
+async fn check_name_is_unchanged(home: &Home, config: &Config) -> Result<()> {
+    let mut client = Client::new(Target::Dir(home.clone()))?;
+    let status = fetch_status(&mut client).await;
+    client.release().await?;
+    let name = status?.name;
+    let path = home.config.display();
+    ensure!(name == config.node.name, "{path}: a server's name cannot change; set it back to {name}");
+    Ok(())
+}
+
+fn warnings(home: &Home, config: &Config) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (name, peer) in &config.node.peers {
+        if config.link_listen.0.is_none() && peer.addresses.is_empty() && peer.via.is_empty() {
+            warnings.push(format!(
+                "{name} has no address and link.listen is none, so there can be no link to it, \
+                 only bundles"
+            ));
+        }
+    }
+    warnings.extend(unused_relay_warnings(&config.node, None));
+    // On a server with no peers, every host is the default host.
+    if !config.node.peers.is_empty() {
+        warnings.extend(bare_pattern_warnings(config));
+    }
+    if config.cluster.is_some() && cluster::files::is_config_edited(home) {
+        let warning = "settings that all members share were changed in this file; they count only \
+                       once it is reloaded on the running coordinator, and anywhere else they are \
+                       set aside";
+        warnings.push(warning.into());
+    }
+    warnings
+}
+
+/// Warns of each token that has a pattern with no `@HOST`, whose meaning has narrowed since 0.1.
+fn bare_pattern_warnings(config: &Config) -> impl Iterator<Item = String> {
     let host = &config.api.default_host;
-    config.tokens.iter().filter(|_| !config.node.peers.is_empty()).filter_map(move |(name, token)| {
+    config.tokens.iter().filter_map(move |(name, token)| {
         let bare = token.grants.bare_patterns().next()?;
         Some(format!(
-            "the token {name} has the pattern {bare}, which covers only {host}'s streams, and in release 0.1 covered every \
-             host's; write {bare}@* for every host again, or {bare}@{host} if only that one is meant"
+            "the token {name} has the pattern {bare}, which covers only {host}'s streams, and in \
+             release 0.1 covered every host's; write {bare}@* for every host again, or \
+             {bare}@{host} if only that one is meant"
         ))
     })
 }

@@ -1,53 +1,87 @@
-//! `tidepost feed`.
+//! `tidepost feed`, which prints the committed records of many streams as lines of JSON.
+//!
+//! In the order of arrival at this server, the feed comes in pages, and a cursor can resume it. In
+//! Lamport order, which all servers agree on, it comes as one download that cannot be resumed,
+//! since a record that arrives late may sort anywhere.
 
 use anyhow::{Context, Result, ensure};
 use axum::http::{Method, Response};
 use bytes::Bytes;
+use clap::Args;
 use futures_util::StreamExt;
 use serde_json::value::RawValue;
+use tidepost_replicator::FeedCursor;
 
-use super::args::Feed;
-use super::common::follow::Pages;
-use super::read::{PAGE, write_json};
+use super::common::follow::{PAGE_RECORDS, Pager};
+use super::common::records::write_json;
 use crate::base::failure::WrongUsage;
 use crate::base::output::{self, tell};
 use crate::base::url::escaped;
-use crate::client::{Call, Client, parsed};
+use crate::client::{Call, Client, parse_json};
 use crate::schema::pattern::StreamPattern;
 use crate::schema::{FeedBody, FeedGap, FeedOrder};
 
-pub(super) async fn run(client: &mut Client, Feed { streams, after, follow, order }: Feed) -> Result<()> {
-    let (streams, mut pages) = (escaped(streams.unwrap_or_else(StreamPattern::all)), Pages::new(follow));
+/// The arguments of `tidepost feed`.
+#[derive(Debug, Args)]
+pub(super) struct FeedArgs {
+    /// Only the streams that match this pattern, which may end in @HOST
+    #[arg(long = "match", value_name = "PATTERN")]
+    streams: Option<StreamPattern>,
+    /// Start after the record that has this cursor
+    #[arg(long, value_name = "CURSOR")]
+    after: Option<FeedCursor>,
+    /// Keep printing records as they commit
+    #[arg(long, short)]
+    follow: bool,
+    #[arg(long, default_value = "arrival")]
+    order: FeedOrder,
+}
+
+pub(super) async fn run(client: &mut Client, args: FeedArgs) -> Result<()> {
+    let FeedArgs { streams, after, follow, order } = args;
+    let pattern = escaped(streams.unwrap_or_else(StreamPattern::all));
     if order == FeedOrder::Lamport {
-        let why = "a late arrival may sort anywhere in the Lamport order, so it cannot be resumed or followed; \
-                   leave out --after and --follow, or --order";
+        let why = "a late arrival may sort anywhere in the Lamport order, so it cannot be resumed \
+                   or followed; leave out --after and --follow, or --order";
         ensure!(after.is_none() && !follow, WrongUsage(why.into()));
-        let mut lines =
-            client.download(Call::new(Method::GET, format!("/v1/feed?order=lamport&all=true&match={streams}"))).await?;
-        // Only whole lines are printed, so that a terminal is never given part of a character.
-        let mut unprinted = Vec::new();
-        while let Some(piece) = lines.next().await {
-            unprinted.extend_from_slice(&piece.context("only the start of the order was printed; run it again")?);
-            let whole = unprinted.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-            output::records(&unprinted[..whole])?;
-            unprinted.drain(..whole);
-        }
-        ensure!(unprinted.is_empty(), "the server's answer ends within a line; upgrade it if it is of release 0.1");
-        return Ok(());
+        return print_in_lamport_order(client, &pattern).await;
     }
+    let mut pager = Pager::new(follow);
     let mut cursor = after.unwrap_or_default().to_string();
-    while follow || !pages.is_up_to_date {
-        let path = format!("/v1/feed?after={}&match={streams}&limit={PAGE}", escaped(&cursor));
-        let response = pages.next(client, &path).await?;
-        let page = print(&response)?;
-        (cursor, pages.is_up_to_date) = (page.cursor.unwrap_or(cursor), page.up_to_date);
+    while follow || !pager.is_up_to_date {
+        let path = format!("/v1/feed?after={}&match={pattern}&limit={PAGE_RECORDS}", escaped(&cursor));
+        let response = pager.next(client, &path).await?;
+        let page = print_page(&response)?;
+        cursor = page.cursor.unwrap_or(cursor);
+        pager.is_up_to_date = page.up_to_date;
     }
     Ok(())
 }
 
-fn print(response: &Response<Bytes>) -> Result<FeedBody<&RawValue>> {
-    let (page, mut text): (FeedBody<&RawValue>, _) = (parsed(response)?, Vec::with_capacity(response.body().len()));
-    page.records.iter().for_each(|record| write_json(&mut text, record));
+/// `pattern` is already escaped for a URL.
+async fn print_in_lamport_order(client: &mut Client, pattern: &str) -> Result<()> {
+    let path = format!("/v1/feed?order=lamport&all=true&match={pattern}");
+    let mut download = client.download(Call::new(Method::GET, path)).await?;
+    // Only whole lines are printed, so that a terminal is never given part of a character.
+    let mut unprinted = Vec::new();
+    while let Some(piece) = download.next().await {
+        let piece = piece.context("only the start of the order was printed; run it again")?;
+        unprinted.extend_from_slice(&piece);
+        let whole = unprinted.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+        output::records(&unprinted[..whole])?;
+        unprinted.drain(..whole);
+    }
+    ensure!(unprinted.is_empty(), "the server's answer ends within a line; upgrade it if it is of release 0.1");
+    Ok(())
+}
+
+/// Prints a page's records, warns of the gaps that it has passed, and gives the parsed page.
+fn print_page(response: &Response<Bytes>) -> Result<FeedBody<&RawValue>> {
+    let page: FeedBody<&RawValue> = parse_json(response)?;
+    let mut text = Vec::with_capacity(response.body().len());
+    for record in &page.records {
+        write_json(&mut text, record);
+    }
     output::records(&text)?;
     for FeedGap { stream, gap } in &page.gaps {
         tell!("warning: {stream} lacks {gap} here, so the feed goes on without that");

@@ -1,50 +1,62 @@
-//! `tidepost init`.
+//! `tidepost init`, which makes a new server's directory with its key, admin token and
+//! configuration. The data itself is made when it is first opened.
+//!
+//! No file that exists is ever replaced, and the configuration is written last. So an `init` that
+//! was cut short can be run again.
+
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
+use clap::Args;
 use data_encoding::HEXLOWER;
-use tidepost_wire::SecretKey;
+use tidepost_wire::{SecretKey, ServerName};
 
-use super::args::{Init, Ports};
+use super::common::flags::Ports;
 use crate::base::home::{Home, read_key, write_file};
 use crate::base::output::{self, tell};
 use crate::base::random::random_bytes;
 use crate::base::user::as_invoker;
 use crate::config::{Config, template};
 
-/// The configuration is written last, so an `init` that was cut short can be run again.
-pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
-    let Init { name, ports: Ports { listen, api, metrics }, no_auth, key_file, if_missing } = options;
-    let (dir, text) = (home.dir.display(), template(&name, listen, api, metrics, !no_auth));
-    let config = Config::parse(&home.config, &text, &[])?;
-    let given = as_invoker(|| key_file.as_deref().map(read_key)).transpose()?;
-    home.make_dir()?;
-    let _lock = home.lock_config()?;
+/// The arguments of `tidepost init`.
+#[derive(Debug, Args)]
+pub(super) struct InitArgs {
+    /// The name by which peers know this server, such as north or north.example
+    #[arg(long)]
+    name: ServerName,
+    #[command(flatten)]
+    ports: Ports,
+    /// Let programs on this machine use streams with no token
+    #[arg(long)]
+    no_auth: bool,
+    /// Use this ed25519 key (PKCS#8 PEM) in place of a new one
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+    /// Do nothing if the directory holds a server already
+    #[arg(long)]
+    if_missing: bool,
+}
 
-    let (has_key, has_config) = (home.key_file().exists(), home.has_config());
+pub(super) fn run(home: &Home, args: InitArgs, json: bool) -> Result<()> {
+    let InitArgs { name, ports, no_auth, key_file, if_missing } = args;
+    let dir = home.dir.display();
+    let text = template(&name, ports.listen, ports.api, ports.metrics, !no_auth);
+    let config = Config::parse(&home.config, &text, &[])?;
+    let given_key = as_invoker(|| key_file.as_deref().map(read_key)).transpose()?;
+    home.make_dir()?;
+    let _config_lock = home.lock_config()?;
+
+    let has_config = home.has_config();
     let has_other_name = has_config && Config::load(home, &[])?.node.name != name;
-    let is_new = !(has_key && has_config);
+    let is_new = !has_config || !home.key_file().exists();
     if !is_new && !if_missing {
         bail!("{dir} holds a server already; give another --dir, or --if-missing to keep it");
     }
     if has_other_name {
-        bail!("{} is for a server with another name; give that name, or another --dir", home.config.display());
+        let path = home.config.display();
+        bail!("{path} is for a server with another name; give that name, or another --dir");
     }
-    if !has_key && given.is_none() && home.data().exists() {
-        bail!(
-            "{dir} holds data but no server.key; put the key back, give it with --key-file, or if it is lost, run `tidepost key rotate`"
-        );
-    }
-    let key = match (has_key.then(|| home.key()).transpose()?, given) {
-        (Some(present), Some(given)) if present.public() != given.public() => {
-            bail!("{dir} holds another key than the one given; leave out --key-file, or give another --dir")
-        }
-        (Some(present), _) => present,
-        (None, given) => {
-            let key = given.map_or_else(|| random_bytes().map(SecretKey::from_seed), Ok)?;
-            write_file(&home.key_file(), &key.to_pem())?;
-            key
-        }
-    };
+    let key = keep_or_write_key(home, given_key)?.public();
     if !home.token_file().exists() {
         write_file(&home.token_file(), &(HEXLOWER.encode(&random_bytes::<32>()?) + "\n"))?;
     }
@@ -52,14 +64,40 @@ pub(super) fn run(home: &Home, options: Init, json: bool) -> Result<()> {
         home.write_config(&text)?;
     }
 
-    let (name, key) = (&config.node.name, key.public());
+    let name = &config.node.name;
     if json {
         return output::json(&serde_json::json!({ "name": name, "key": key.to_string(), "created": is_new }));
     }
-    tell!("{} {name} in {dir}, with the key {key}", if is_new { "made the server" } else { "kept the server" });
+    let verb = if is_new { "made" } else { "kept" };
+    tell!("{verb} the server {name} in {dir}, with the key {key}");
     match config.check_listeners() {
         Err(why) if !has_config => tell!("before it can run: {why}"),
         _ => tell!("next: `tidepost peer add` for each peer, and `tidepost serve`"),
     }
     Ok(())
+}
+
+/// Gives the directory's key. If it has none, this writes the `given` key, or else a new one.
+fn keep_or_write_key(home: &Home, given: Option<SecretKey>) -> Result<SecretKey> {
+    let dir = home.dir.display();
+    if home.key_file().exists() {
+        let present = home.key()?;
+        if given.is_some_and(|given| given.public() != present.public()) {
+            bail!(
+                "{dir} holds another key than the one given; leave out --key-file, or give another \
+                 --dir"
+            );
+        }
+        return Ok(present);
+    }
+    let key = match given {
+        Some(key) => key,
+        None if home.data().exists() => bail!(
+            "{dir} holds data but no server.key; put the key back, give it with --key-file, or if \
+             it is lost, run `tidepost key rotate`"
+        ),
+        None => SecretKey::from_seed(random_bytes()?),
+    };
+    write_file(&home.key_file(), &key.to_pem())?;
+    Ok(key)
 }

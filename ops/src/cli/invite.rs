@@ -1,61 +1,80 @@
-//! `tidepost invite` and `join`.
+//! `tidepost invite` and `tidepost join`, which make two servers each other's peers without their
+//! operators exchanging keys. An invite is a secret that works once, for one name, until it expires.
+//!
+//! Both commands are single requests to their own server. That of `join` dials the inviter. The
+//! grants that each operator gives say what the other server may do with the streams hosted here.
 
-use std::io::{self, Read};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::http::Method;
+use clap::Args;
 use tidepost_replicator::Mode;
+use tidepost_wire::ServerName;
 
-use super::args::{GrantFlags, Invite, Join};
-use crate::base::blocking::Blocking;
+use super::common::flags::GrantFlags;
+use super::common::prompt::read_invite;
 use crate::base::output::{self, tell};
-use crate::base::text;
-use crate::client::{Call, Client, parsed};
-use crate::config::duration_text;
+use crate::client::{Call, Client};
+use crate::config::{duration_text, parse_address, parse_duration};
 use crate::schema::{Invitation, Invited, JoinRequest, PeerChanged};
 
-/// No invite comes near this, however it was wrapped.
-const INPUT_BYTES: u64 = 64 << 10;
+/// The arguments of `tidepost invite`.
+#[derive(Debug, Args)]
+pub(super) struct InviteArgs {
+    /// The name of the server that is to join
+    name: ServerName,
+    /// The address at which that server can dial this one
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
+    address: String,
+    #[command(flatten)]
+    grants: GrantFlags,
+    /// How long the invite can be used
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
+    expires: Duration,
+}
 
-pub(super) async fn invite(client: &mut Client, options: Invite, json: bool) -> Result<()> {
-    let Invite { name, address, grants: GrantFlags { read, append, write }, expires } = options;
+/// The arguments of `tidepost join`.
+#[derive(Debug, Args)]
+pub(super) struct JoinArgs {
+    /// What `tidepost invite` printed at the other server, or - for standard input. Spaces and line
+    /// breaks do not matter
+    #[arg(required = true)]
+    invite: Vec<String>,
+    #[command(flatten)]
+    grants: GrantFlags,
+}
+
+pub(super) async fn invite(client: &mut Client, args: InviteArgs, json: bool) -> Result<()> {
+    let InviteArgs { name, address, grants: GrantFlags { read, append, write }, expires } = args;
     let expires = duration_text(expires);
     let invitation = Invitation { name, address, read, append, write, expires: Some(expires.clone()) };
     client.open_for(Mode::Offline).await?;
-    let invited: Invited =
-        parsed(&client.send(Call::new(Method::POST, "/v1/admin/invites").json(&invitation)?).await?)?;
+    let call = Call::new(Method::POST, "/v1/admin/invites").json(&invitation)?;
+    let invited: Invited = client.request(call).await?;
     output::secret(&invited.invite, &invited, json)?;
     if json {
         return Ok(());
     }
-    let Invitation { name, address, .. } = invitation;
-    tell!("give this only to the operator of {name}, who runs `tidepost join INVITE`; it works once, within {expires}");
     tell!(
-        "this server must then {} at {address}",
-        if client.is_offline() { "be running, and answer" } else { "answer" }
+        "give this only to the operator of {}, who runs `tidepost join INVITE`; it works once, \
+         within {expires}",
+        invitation.name
     );
+    let must = if client.is_offline() { "be running, and answer" } else { "answer" };
+    tell!("this server must then {must} at {}", invitation.address);
     Ok(())
 }
 
-/// The invite in these arguments, or on standard input if they are `-`.
-pub(super) fn given_invite(words: &[String]) -> Result<String> {
-    match words.concat() {
-        invite if invite == "-" => {
-            let input = text::decoded(Blocking(io::stdin()), None).take(INPUT_BYTES);
-            io::read_to_string(input).context("could not read the invite from standard input")
-        }
-        invite => Ok(invite),
-    }
-}
-
-pub(super) async fn join(client: &mut Client, Join { invite, grants }: Join, json: bool) -> Result<()> {
-    let (GrantFlags { read, append, write }, invite) = (grants, given_invite(&invite)?);
-    let call = Call::new(Method::POST, "/v1/admin/join").json(&JoinRequest { invite, read, append, write })?;
-    let answer @ PeerChanged { peer, .. } = &parsed(&client.send(call).await?)?;
+pub(super) async fn join(client: &mut Client, args: JoinArgs, json: bool) -> Result<()> {
+    let GrantFlags { read, append, write } = args.grants;
+    let request = JoinRequest { invite: read_invite(&args.invite)?, read, append, write };
+    let call = Call::new(Method::POST, "/v1/admin/join").json(&request)?;
+    let joined: PeerChanged = client.request(call).await?;
     if json {
-        return output::json(answer);
+        return output::json(&joined);
     }
     let next = if client.is_offline() { "; the link comes up once this server runs" } else { "" };
-    tell!("joined {}, and each is now the other's peer{next}", peer.name);
+    tell!("joined {}, and each is now the other's peer{next}", joined.peer.name);
     Ok(())
 }

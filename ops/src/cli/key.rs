@@ -1,6 +1,11 @@
-//! `tidepost key rotate`.
+//! `tidepost id` and `tidepost key rotate`, which show and replace the key that identifies a server.
+//!
+//! A normal rotation is made by the server, which signs the new key with the old one, so that peers
+//! accept it by themselves. If a stopped server's key is lost, this command writes a new one that
+//! nothing vouches for, and each peer's operator has to enter it.
 
 use anyhow::{Context, Result, ensure};
+use clap::Subcommand;
 use tidepost_replicator::Mode;
 use tidepost_wire::SecretKey;
 
@@ -11,17 +16,39 @@ use crate::client::Client;
 use crate::config::Config;
 use crate::schema::{Rotated, StatusBody};
 
-pub(super) async fn rotate(client: &mut Client, json: bool) -> Result<()> {
+/// The subcommands of `tidepost key`.
+#[derive(Debug, Subcommand)]
+pub(super) enum KeyCommand {
+    /// Change to a new key, which peers learn by themselves. This also replaces a key that is lost
+    Rotate,
+}
+
+/// `tidepost id`.
+pub(super) fn print_id(home: &Home, json: bool) -> Result<()> {
+    let key = home.key()?.public();
+    if json { output::json(&serde_json::json!({ "key": key.to_string() })) } else { output::line(key) }
+}
+
+pub(super) async fn run(client: &mut Client, command: KeyCommand, json: bool) -> Result<()> {
+    match command {
+        KeyCommand::Rotate => rotate(client, json).await,
+    }
+}
+
+async fn rotate(client: &mut Client, json: bool) -> Result<()> {
     client.check_exists()?;
     client.open_for(Mode::Offline).await?;
-    // A running server still has its key in memory, so there it is not lost.
-    let bereft = client.home().filter(|home| !client.finds_it_running() && home.key().is_err());
-    let rotated = match bereft.map(replace_lost).transpose()?.flatten() {
-        Some(rotated) => {
-            // The data takes note of a key when it is opened with it, and a backup needs that.
+    let replaced = match client.home() {
+        // A running server still has its key in memory, so there the key is not lost.
+        Some(home) if !client.seems_running() && home.key().is_err() => replace_lost_key(home)?,
+        _ => None,
+    };
+    let rotated = match replaced {
+        Some(replaced) => {
+            // The data records a key when it is opened with it, and a backup needs that record.
             let opened = client.get::<StatusBody>("/v1/admin/status").await;
             opened.context("the new key is in server.key, and `tidepost id` prints it")?;
-            rotated
+            replaced
         }
         None => client.post("/v1/admin/key/rotate").await?,
     };
@@ -32,24 +59,25 @@ pub(super) async fn rotate(client: &mut Client, json: bool) -> Result<()> {
     if json { output::json(&rotated) } else { output::line(&rotated.key) }
 }
 
-/// Makes a key that no former one vouches for, unless another command has just done so.
-fn replace_lost(home: &Home) -> Result<Option<Rotated>> {
-    let (config, _edits) = (Config::load(home, &[])?, home.lock_config()?);
+/// Writes a new key in place of a lost one. `None` means that another command has just done so.
+fn replace_lost_key(home: &Home) -> Result<Option<Rotated>> {
+    let config = Config::load(home, &[])?;
+    let _config_lock = home.lock_config()?;
     ensure!(
         config.cluster.is_none(),
         "the cluster still has the key; start this member, and it writes server.key again"
     );
-    let name = config.node.name;
     if home.key().is_ok() {
         return Ok(None);
     }
     let busy = || format!("another tidepost command has {} open; wait for it", home.dir.display());
-    let (_data, key) = (home.try_lock()?.with_context(busy)?, SecretKey::from_seed(random_bytes()?));
+    let _data_lock = home.try_lock()?.with_context(busy)?;
+    let key = SecretKey::from_seed(random_bytes()?);
     match home.replace_key(&key)? {
         Some(aside) => tell!("server.key held no usable key, and is kept as {}", aside.display()),
         None => tell!("server.key was missing"),
     }
     let key = key.public().to_string();
-    tell!("made a new key, which peers refuse until each has run `tidepost peer set {name} --key {key}`");
+    tell!("made a new key, which peers refuse until each has run `tidepost peer set {} --key {key}`", config.node.name);
     Ok(Some(Rotated { key, former_key: None }))
 }

@@ -1,11 +1,18 @@
-//! The commands.
+//! The commands of the `tidepost` program, and the dispatch from a parsed command line to each.
+//!
+//! [`command_line`] lists the commands and has the global flags. Every command has a file or folder
+//! here with its own arguments, and [`common`] has what several of them share. Doc comments on clap
+//! items are the `--help` text and the manual pages.
+//!
+//! Most commands work through a [`Client`], so they behave alike on a running and a stopped server.
+//! Data goes to standard output, and messages to standard error.
 
 mod append;
-pub(crate) mod args;
 mod backup;
 mod bundle;
 mod check;
 mod cluster;
+mod command_line;
 mod common;
 mod demo;
 mod feed;
@@ -13,10 +20,10 @@ mod help;
 mod init;
 mod invite;
 mod key;
-mod listings;
 mod peer;
 mod queue;
 mod read;
+mod receipt;
 mod repair;
 mod retention;
 mod role;
@@ -28,87 +35,81 @@ mod verify;
 
 use anyhow::Result;
 
-use self::args::{Cli, ClusterCommand, Command, ConfigCommand, Discarding, KeyCommand, Restore};
+use self::backup::RestoreArgs;
+use self::cluster::ClusterCommand;
+pub(crate) use self::command_line::Cli;
+use self::command_line::Command;
 use crate::base::failure::WrongUsage;
 use crate::base::home::Home;
-use crate::base::output;
 use crate::client::{Client, Target};
 
-pub(crate) async fn run(Cli { command, dir, config, url, allow_cleartext, json }: Cli) -> Result<()> {
+/// Runs the command to its end. A stopped server's data that it opened is closed again by then.
+pub(crate) async fn run(cli: Cli) -> Result<()> {
+    let Cli { command, dir, config, url, allow_cleartext, json } = cli;
+    if url.is_some() && command.needs_directory() {
+        let why = "this command works on a directory, not over HTTP; leave out --url";
+        return Err(WrongUsage(why.into()).into());
+    }
     let home = Home::new(dir, config);
     match command {
-        Command::Demo { .. }
-        | Command::Init(_)
-        | Command::Id
-        | Command::Serve { .. }
-        | Command::Config(_)
-        | Command::Cluster(ClusterCommand::Init(_) | ClusterCommand::Join(_))
-        | Command::Restore(Restore { finish: false, .. })
-            if url.is_some() =>
-        {
-            Err(WrongUsage("this command works on a directory, not over HTTP; leave out --url".into()).into())
+        Command::Demo(args) => demo::run(args).await,
+        Command::Init(args) => init::run(&home, args, json),
+        Command::Id => key::print_id(&home, json),
+        Command::Serve(args) => serve::run(home, args).await,
+        Command::Config(command) => check::run(&home, command, json).await,
+        Command::Restore(RestoreArgs { file: Some(file), check, .. }) => {
+            backup::restore(&home, file, check, json).await
         }
-        Command::Demo { exit } => demo::run(exit).await,
-        Command::Init(options) => init::run(&home, options, json),
-        Command::Id if json => output::json(&serde_json::json!({ "key": home.key()?.public().to_string() })),
-        Command::Id => output::line(home.key()?.public()),
-        Command::Serve { set } => serve::run(home, set).await,
-        Command::Config(ConfigCommand::Check { set }) => check::run(&home, &set, json).await,
-        Command::Restore(Restore { file: Some(file), check, .. }) => backup::restore(&home, file, check, json).await,
-        Command::Cluster(ClusterCommand::Init(options)) => cluster::init(&home, options, allow_cleartext, json).await,
-        Command::Cluster(ClusterCommand::Join(options)) => cluster::join(&home, options, allow_cleartext, json).await,
-        Command::Completions { shell } => help::completions(shell),
-        Command::Manpages { folder } => help::manpages(&folder),
+        Command::Cluster(ClusterCommand::Init(args)) => cluster::init(&home, args, allow_cleartext, json).await,
+        Command::Cluster(ClusterCommand::Join(args)) => cluster::join(&home, args, allow_cleartext, json).await,
+        Command::Completions(args) => help::completions(args),
+        Command::Manpages(args) => help::manpages(args),
         command => {
             let token = std::env::var("TIDEPOST_TOKEN").ok().map(|token| token.trim().to_owned());
             let target = url.map_or(Target::Dir(home), |url| Target::Url { url, token });
             let mut client = Client::for_user(target, allow_cleartext)?;
-            let result = ask(&mut client, command, json).await;
-            result.and(client.rest().await)
+            let result = run_with_client(&mut client, command, json).await;
+            let released = client.release().await;
+            result.and(released)
         }
     }
 }
 
-/// The commands that go through the API.
-async fn ask(client: &mut Client, command: Command, json: bool) -> Result<()> {
+/// Runs one of the commands that go through the API.
+async fn run_with_client(client: &mut Client, command: Command, json: bool) -> Result<()> {
     match command {
         Command::Peer(command) => peer::run(client, command, json).await,
-        Command::Invite(options) => invite::invite(client, options, json).await,
-        Command::Join(options) => invite::join(client, options, json).await,
-        Command::Key(KeyCommand::Rotate) => key::rotate(client, json).await,
+        Command::Invite(args) => invite::invite(client, args, json).await,
+        Command::Join(args) => invite::join(client, args, json).await,
+        Command::Key(command) => key::run(client, command, json).await,
         Command::Bundle(command) => bundle::run(client, command, json).await,
         Command::Token(command) => token::run(client, command, json).await,
         Command::Role(command) => role::run(client, command, json).await,
-        Command::Create { stream, content_type } => stream::create(client, &stream, &content_type, json).await,
-        Command::Append(options) => append::run(client, options, json).await,
-        Command::Read { stream, after, meta, follow } => read::run(client, &stream, after, meta || json, follow).await,
-        Command::Feed(options) => feed::run(client, options).await,
-        Command::Streams => listings::streams(client, json).await,
-        Command::Close { stream } => stream::close(client, &stream, json).await,
-        Command::Delete { stream, discarding } => stream::delete(client, &stream, discarding, json).await,
-        Command::Forget { stream, discarding } => stream::forget(client, &stream, discarding, json).await,
-        Command::Receipt { id, wait } => stream::receipt(client, id, wait, json).await,
-        Command::Status { watch: false } => status::run(client, json).await,
-        Command::Status { watch: true } => status::watch(client, json).await,
+        Command::Create(args) => stream::create(client, args, json).await,
+        Command::Append(args) => append::run(client, args, json).await,
+        Command::Read(args) => read::run(client, args, json).await,
+        Command::Feed(args) => feed::run(client, args).await,
+        Command::Streams => stream::list(client, json).await,
+        Command::Close(args) => stream::close(client, args, json).await,
+        Command::Delete(args) => stream::delete(client, args, json).await,
+        Command::Forget(args) => stream::forget(client, args, json).await,
+        Command::Receipt(args) => receipt::run(client, args, json).await,
+        Command::Status(args) => status::run(client, args, json).await,
         Command::Health => status::health(client, json).await,
         Command::Queue(command) => queue::run(client, command, json).await,
-        Command::Verify { stream } => verify::run(client, stream, json).await,
-        Command::Repair(options) => repair::repair(client, options, json).await,
-        Command::Restore(Restore { dry_run, yes, .. }) => {
-            repair::finish(client, Discarding { dry_run, yes }, json).await
-        }
+        Command::Verify(args) => verify::run(client, args, json).await,
+        Command::Repair(args) => repair::run(client, args, json).await,
+        Command::Restore(args) => backup::finish_recovery(client, args.discarding(), json).await,
         Command::Retire => retention::retire(client, json).await,
-        Command::Trim(options) => retention::trim(client, options, json).await,
+        Command::Trim(args) => retention::trim(client, args, json).await,
         Command::Cluster(command) => cluster::run(client, command, json).await,
-        Command::Backup { file } => backup::save(client, file, json).await,
-        Command::Demo { .. }
+        Command::Backup(args) => backup::save(client, args, json).await,
+        Command::Demo(_)
         | Command::Init(_)
         | Command::Id
-        | Command::Serve { .. }
+        | Command::Serve(_)
         | Command::Config(_)
-        | Command::Completions { .. }
-        | Command::Manpages { .. } => {
-            unreachable!("these need no API")
-        }
+        | Command::Completions(_)
+        | Command::Manpages(_) => unreachable!("these need no API"),
     }
 }

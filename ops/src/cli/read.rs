@@ -1,102 +1,127 @@
-//! `tidepost read`.
+//! `tidepost read`, which prints one stream's committed records, a page at a time.
+//!
+//! It prints through the version that the stream had when the command began, or with `--follow`
+//! until the stream is closed. All that it prints comes from one history. If the stream is deleted,
+//! made again, restored to less or found broken meanwhile, the command fails and says so.
 
 use anyhow::{Result, bail, ensure};
 use axum::http::StatusCode;
-use data_encoding::BASE64;
-use serde::Deserialize;
+use clap::Args;
 use serde_json::value::RawValue;
-use tidepost_wire::ContentType;
 
-use super::common::follow::Pages;
+use super::common::flags::parse_stream;
+use super::common::follow::{PAGE_RECORDS, Pager};
+use super::common::records::{write_data, write_json};
 use crate::base::output;
 use crate::base::url::escaped;
-use crate::client::{Client, parsed};
+use crate::client::{Client, parse_json};
 use crate::schema::RecordsPage;
 
-pub(super) const PAGE: u64 = 20_000;
-
-#[derive(Deserialize)]
-struct Record<'a> {
-    /// Not an `Option` to serde, which would take the record `null` for a missing one.
-    #[serde(borrow, default, deserialize_with = "present")]
-    data: Option<&'a RawValue>,
-    data_base64: Option<&'a str>,
-}
-
-fn present<'de, D: serde::Deserializer<'de>>(value: D) -> Result<Option<&'de RawValue>, D::Error> {
-    Deserialize::deserialize(value).map(Some)
-}
-
-/// Prints through the version that the stream had when the command began, or if it follows, to the stream's close.
-pub(super) async fn run(
-    client: &mut Client,
-    stream: &str,
-    mut from: Option<u64>,
+/// The arguments of `tidepost read`.
+#[derive(Debug, Args)]
+pub(super) struct ReadArgs {
+    #[arg(value_parser = parse_stream)]
+    stream: String,
+    /// Start after this version. The first record is version 1 [default: at the first record that
+    /// is kept]
+    #[arg(long, value_name = "VERSION")]
+    after: Option<u64>,
+    /// Wrap each record in JSON with its version, id, origin and time
+    #[arg(long)]
     meta: bool,
-    follows: bool,
-) -> Result<()> {
-    let (mut pages, mut first) = (Pages::new(follows), None::<(u64, String)>);
-    // Unlike a version, an offset does not go on in another history after a restore.
-    let mut offset = None::<String>;
-    loop {
-        let limit = first.as_ref().filter(|_| !follows).map_or(PAGE, |(end, _)| PAGE.min(end - from.unwrap_or(0)));
-        pages.may_be_missing = first.is_none();
-        let after = match (&offset, from) {
+    /// Keep printing records as they commit, until the stream is closed
+    #[arg(long, short)]
+    follow: bool,
+}
+
+/// The stream as the first page showed it.
+struct Start {
+    version: u64,
+    /// This differs between streams that have had the same name.
+    incarnation: String,
+}
+
+/// Where the next page begins.
+struct Cursor {
+    /// The version of the last record printed. Before the first page it is what `--after` gave.
+    version: Option<u64>,
+    /// The offset after the last record printed. Unlike a version, an offset names one history, so
+    /// the server refuses it if a restore has put another history in its place.
+    offset: Option<String>,
+}
+
+impl Cursor {
+    fn query(&self) -> String {
+        match (&self.offset, self.version) {
             (Some(offset), _) => format!("&offset={}", escaped(offset)),
-            (None, Some(after)) => format!("&after={after}"),
+            (None, Some(version)) => format!("&after={version}"),
             (None, None) => String::new(),
+        }
+    }
+
+    /// Moves past the records of `page`, and gives the version of the last record so far.
+    fn advance(&mut self, page: &RecordsPage<&RawValue>) -> u64 {
+        if !page.records.is_empty() {
+            self.offset = page.offset.clone();
+        }
+        let version = self.version.unwrap_or(page.floor) + page.records.len() as u64;
+        self.version = Some(version);
+        version
+    }
+}
+
+pub(super) async fn run(client: &mut Client, args: ReadArgs, json: bool) -> Result<()> {
+    let ReadArgs { stream, after, meta, follow } = args;
+    let mut pager = Pager::new(follow);
+    let mut cursor = Cursor { version: after, offset: None };
+    let mut start: Option<Start> = None;
+    loop {
+        let limit = match &start {
+            Some(start) if !follow => PAGE_RECORDS.min(start.version - cursor.version.unwrap_or(0)),
+            _ => PAGE_RECORDS,
         };
-        let response = pages.next(client, &format!("/v1/records/{}?limit={limit}{after}", escaped(stream))).await?;
-        let is_gone = response.status() == StatusCode::NOT_FOUND;
-        ensure!(first.is_none() || !is_gone, "{stream}, or its copy here, was deleted during the read");
-        let page: RecordsPage<&RawValue> = parsed(&response)?;
-        let (end, incarnation) = first.get_or_insert_with(|| (page.version, page.incarnation.clone()));
-        ensure!(*incarnation == page.incarnation, "{stream} was deleted and made again during the read; read it anew");
+        pager.may_be_missing = start.is_none();
+        let path = format!("/v1/records/{}?limit={limit}{}", escaped(&stream), cursor.query());
+        let response = pager.next(client, &path).await?;
+        if start.is_some() && response.status() == StatusCode::NOT_FOUND {
+            bail!("{stream}, or its copy here, was deleted during the read");
+        }
+        let page: RecordsPage<&RawValue> = parse_json(&response)?;
+        let start = start.get_or_insert_with(|| Start { version: page.version, incarnation: page.incarnation.clone() });
+        if start.incarnation != page.incarnation {
+            bail!("{stream} was deleted and made again during the read; read it anew");
+        }
+
         let mut text = Vec::with_capacity(response.body().len());
         for record in &page.records {
-            if meta { write_json(&mut text, record) } else { write_data(&mut text, record, &page.content_type)? }
+            if meta || json {
+                write_json(&mut text, record);
+            } else {
+                write_data(&mut text, record, &page.content_type)?;
+            }
         }
         let printed = output::records(&text);
-        if !page.records.is_empty() {
-            offset = page.offset;
-        }
-        let after = *from.insert(from.unwrap_or(page.floor) + page.records.len() as u64);
-        pages.is_up_to_date = after >= if follows { page.version } else { *end } || page.records.is_empty();
-        // A reader that has had enough must also learn that what it has read may not stand.
-        if let Some(reason) = page.broken.filter(|_| pages.is_up_to_date || printed.is_err()) {
+        let reached = cursor.advance(&page);
+        let end = if follow { page.version } else { start.version };
+        pager.is_up_to_date = reached >= end || page.records.is_empty();
+
+        // A reader that closes the pipe early must also learn that what it has read may not stand.
+        if let Some(reason) = &page.broken
+            && (pager.is_up_to_date || printed.is_err())
+        {
             output::even_if_unread(printed)?;
             bail!(
-                "{stream} is broken, so nothing more will come, and a repair may replace these records: {reason}; \
-                 `tidepost status` says what to do"
+                "{stream} is broken, so nothing more will come, and a repair may replace these \
+                 records: {reason}; `tidepost status` says what to do"
             );
         }
         printed?;
-        if pages.is_up_to_date && (!follows || page.closed) {
-            ensure!(after >= *end, "{stream} has lost records during the read, as by a restore; read it anew");
+        if pager.is_up_to_date && (!follow || page.closed) {
+            ensure!(
+                reached >= start.version,
+                "{stream} has lost records during the read, as by a restore; read it anew"
+            );
             return Ok(());
         }
     }
-}
-
-/// A line break can only stand between tokens, so dropping it changes no value.
-pub(super) fn write_json(text: &mut Vec<u8>, json: &RawValue) {
-    json.get().split(['\n', '\r']).for_each(|part| text.extend_from_slice(part.as_bytes()));
-    text.push(b'\n');
-}
-
-pub(super) fn write_data(text: &mut Vec<u8>, record: &RawValue, content_type: &ContentType) -> Result<()> {
-    let Record { data, data_base64 } = serde_json::from_str(record.get())?;
-    let bytes = match data {
-        Some(json) if content_type.is_json() => {
-            write_json(text, json);
-            return Ok(());
-        }
-        Some(string) => serde_json::from_str::<String>(string.get())?.into_bytes(),
-        None => BASE64.decode(data_base64.unwrap_or_default().as_bytes())?,
-    };
-    text.extend_from_slice(&bytes);
-    if content_type.has_line_records() && !bytes.ends_with(b"\n") {
-        text.push(b'\n');
-    }
-    Ok(())
 }

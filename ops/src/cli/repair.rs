@@ -1,83 +1,119 @@
-//! `tidepost repair` and `restore --finish`.
+//! `tidepost repair`, for a stream that is damaged on disk, or broken because it has two histories.
+//!
+//! With `--from` the server fetches a peer's history over their link. With `--accept-loss` it gives
+//! up what is damaged. The server does the work in one request. This command shows the plan first
+//! wherever something would be discarded, and fails unless the stream ends up sound.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use clap::{ArgGroup, Args};
 use tidepost_replicator::Mode;
 use tidepost_wire::ServerName;
 
-use super::args::{Discarding, Repair};
+use super::common::flags::{Discarding, parse_stream};
 use super::common::interruption::unless_interrupted;
-use super::status::fetch_promptly;
-use super::stream::confirm;
-use super::verify::remedy;
-use crate::base::failure::NotDone;
+use super::common::prompt::confirm;
+use super::common::verification::{advice_for, next_steps};
 use crate::base::output::{self, count, listed, tell};
 use crate::base::url::escaped;
 use crate::client::Client;
-use crate::schema::{Finished, Repaired};
+use crate::schema::Repaired;
 
-/// How long `restore --finish` waits for the peers that have a link, and for what origins have handed back.
-const FINISH_PATIENCE: Duration = Duration::from_secs(60);
-const POLL: Duration = Duration::from_millis(25);
+/// The arguments of `tidepost repair`, with exactly one of `from` and `accept_loss`.
+#[derive(Debug, Args)]
+#[command(group(ArgGroup::new("how").required(true).args(["from", "accept_loss"])))]
+pub(super) struct RepairArgs {
+    /// The stream. With --accept-loss it may be left out, to give up only damaged receipts and kept
+    /// deltas
+    #[arg(value_parser = parse_stream)]
+    stream: Option<String>,
+    /// Take this peer's history. Deltas here that are not part of it become dead letters
+    #[arg(long, value_name = "PEER", requires = "stream")]
+    from: Option<ServerName>,
+    /// Turn damage into a permanent gap. At its host, a broken stream continues with the history
+    /// there
+    #[arg(long)]
+    accept_loss: bool,
+    #[command(flatten)]
+    discarding: Discarding,
+}
 
-pub(super) async fn repair(
-    client: &mut Client,
-    Repair { stream, from, discarding, .. }: Repair,
-    json: bool,
-) -> Result<()> {
+pub(super) async fn run(client: &mut Client, args: RepairArgs, json: bool) -> Result<()> {
+    let RepairArgs { stream, from, discarding, .. } = args;
+    let from = from.as_ref();
     let stream = stream.map_or(String::new(), |stream| format!("stream={}&", escaped(stream)));
-    let how = from.as_ref().map_or("accept_loss=true".into(), |peer| format!("from={peer}"));
+    let how = from.map_or("accept_loss=true".into(), |peer| format!("from={peer}"));
     let path = |dry_run| format!("/v1/admin/repair?{stream}{how}&dry_run={dry_run}");
-    if discarding.dry_run || discarding.asks() {
+    if discarding.dry_run {
         let foreseen: Repaired = client.post(path(true)).await?;
-        let plan = plan(&foreseen, from.as_ref());
-        if discarding.dry_run {
-            let text = if plan.is_empty() {
-                "there is nothing to repair".into()
-            } else {
-                format!("would {}", plan.join("\nwould "))
-            };
-            return if json { output::json(&foreseen) } else { output::line(text) };
-        }
-        // Mending discards nothing.
-        if !plan.is_empty() && (from.is_none() || foreseen.was_broken.is_some()) {
-            confirm(client, &format!("{}?", plan.join(",\nand "))).await?;
+        let steps = plan(&foreseen, from);
+        return if json {
+            output::json(&foreseen)
+        } else if steps.is_empty() {
+            output::line("there is nothing to repair")
+        } else {
+            output::line(format_args!("would {}", steps.join("\nwould ")))
+        };
+    }
+    if discarding.asks() {
+        let foreseen: Repaired = client.post(path(true)).await?;
+        let steps = plan(&foreseen, from);
+        // Replacing damaged bytes with a peer's discards nothing, and needs no question.
+        let discards = from.is_none() || foreseen.was_broken.is_some();
+        if discards && !steps.is_empty() {
+            confirm(client, &format!("{}?", steps.join(",\nand "))).await?;
         }
     }
+    // A stopped server needs its links in order to fetch from a peer.
     client.open_for(if from.is_some() { Mode::Serve } else { Mode::Offline }).await?;
     let repaired: Repaired = unless_interrupted(client.post(path(false))).await?;
-    match json {
-        true => output::json(&repaired)?,
-        false => report(&repaired, from.as_ref()),
+    if json {
+        output::json(&repaired)?;
+    } else {
+        report(&repaired, from);
     }
-    check_whole(&repaired, from.as_ref())
+    check_nothing_is_left(&repaired, from)
 }
 
-fn plan(Repaired { stream, found, was_broken, .. }: &Repaired, from: Option<&ServerName>) -> Vec<String> {
-    let stream = stream.as_deref().unwrap_or_default();
-    let curable = found.iter().filter(|damage| damage.versions.is_some() || damage.spare);
-    let damage = curable.map(|damage| match from {
-        Some(peer) => format!("mend from {peer} {damage}"),
-        None => format!("give up for good {damage}"),
-    });
-    let fork = was_broken.as_ref().map(|_| match from {
-        Some(peer) => format!("take the history of {stream} from {peer}, with a gap for what {peer} has trimmed, and keep what differs here as dead letters"),
-        None => {
-            format!("go on with {stream} as it is here, and leave each copy that differs to be repaired from this one")
-        }
-    });
-    damage.chain(fork).collect()
+/// The steps that a repair would take, each as a phrase that begins with a verb. `from` is `None`
+/// for `--accept-loss`.
+fn plan(foreseen: &Repaired, from: Option<&ServerName>) -> Vec<String> {
+    let repairable = foreseen.found.iter().filter(|damage| damage.versions.is_some() || damage.spare);
+    let mut steps: Vec<_> = repairable
+        .map(|damage| match from {
+            Some(peer) => format!("mend from {peer} {damage}"),
+            None => format!("give up for good {damage}"),
+        })
+        .collect();
+    if foreseen.was_broken.is_some() {
+        let stream = foreseen.stream.as_deref().unwrap_or_default();
+        steps.push(match from {
+            Some(peer) => format!(
+                "take the history of {stream} from {peer}, with a gap for what {peer} has trimmed, \
+                 and keep what differs here as dead letters"
+            ),
+            None => format!(
+                "go on with {stream} as it is here, and leave each copy that differs to be \
+                 repaired from this one"
+            ),
+        });
+    }
+    steps
 }
 
+/// Tells the user what the repair has achieved.
 fn report(repaired: &Repaired, from: Option<&ServerName>) {
     let Repaired { stream, found, left, was_broken, broken, dead_letters, version, gaps, .. } = repaired;
     if found.is_empty() && was_broken.is_none() {
         tell!("there is nothing to repair");
     }
-    for damage in found.iter().filter(|damage| left.is_empty() || (from.is_none() && !left.contains(damage))) {
-        tell!("{} {damage}", if from.is_some() { "mended" } else { "gave up" });
+    let verb = if from.is_some() { "mended" } else { "gave up" };
+    for damage in found {
+        // A peer may have mended only part of a range, so with damage left none is called mended.
+        if left.is_empty() || (from.is_none() && !left.contains(damage)) {
+            tell!("{verb} {damage}");
+        }
     }
     if *dead_letters > 0 {
         tell!(
@@ -85,84 +121,39 @@ fn report(repaired: &Repaired, from: Option<&ServerName>) {
             count(*dead_letters, "dead letter")
         );
     }
-    let Some(stream) = stream.as_ref().filter(|_| left.is_empty() && broken.is_none()) else { return };
-    match &gaps[..] {
-        [] => tell!("{stream} is sound, at version {version}"),
-        gaps => tell!("{stream} is sound, at version {version}, and lacks {} for good", listed(gaps)),
+    let Some(stream) = stream else { return };
+    if !left.is_empty() || broken.is_some() {
+        return;
+    }
+    if gaps.is_empty() {
+        tell!("{stream} is sound, at version {version}");
+    } else {
+        tell!("{stream} is sound, at version {version}, and lacks {} for good", listed(gaps));
     }
     if was_broken.is_some() && from.is_some() {
         tell!("versions may now mean other records, so its readers here must start again");
     }
 }
 
-fn check_whole(Repaired { stream, left, broken, .. }: &Repaired, from: Option<&ServerName>) -> Result<()> {
-    left.iter().for_each(|damage| tell!("damage: {damage}"));
-    match (broken, from) {
-        (Some(reason), _) => {
-            bail!(
-                "{} is still broken: {reason}; `tidepost status` says what to do",
-                stream.as_deref().unwrap_or_default()
-            )
-        }
-        _ if left.is_empty() => Ok(()),
-        (None, Some(peer)) => bail!(
-            "damage is left in {}, of which {peer} has no sound copy; name another peer, or give --accept-loss",
-            count(left.len() as u64, "place")
-        ),
-        (None, None) => {
-            let remedies: BTreeSet<_> = left.iter().map(remedy).collect();
-            let next: String = remedies.into_iter().flat_map(|remedy| ["\n  next: ", remedy]).collect();
-            bail!("damage is left in {}{next}", count(left.len() as u64, "place"))
-        }
+/// Fails, with what to try next, if the stream is still broken or damage is left.
+fn check_nothing_is_left(repaired: &Repaired, from: Option<&ServerName>) -> Result<()> {
+    for damage in &repaired.left {
+        tell!("damage: {damage}");
     }
-}
-
-pub(super) async fn finish(client: &mut Client, discarding: Discarding, json: bool) -> Result<()> {
-    let dry_run = discarding.dry_run;
-    if discarding.asks() {
-        let Finished { not_met, .. } = client.post("/v1/admin/recovery/finish?dry_run=true").await?;
-        if !not_met.is_empty() {
-            confirm(client, &format!("go on without what {} may hold?", listed(&not_met))).await?;
-        }
+    if let Some(reason) = &repaired.broken {
+        let stream = repaired.stream.as_deref().unwrap_or_default();
+        bail!("{stream} is still broken: {reason}; `tidepost status` says what to do");
     }
-    if !dry_run {
-        client.open_for(Mode::Offline).await?;
+    if repaired.left.is_empty() {
+        return Ok(());
     }
-    let finished: Finished = client.post(format!("/v1/admin/recovery/finish?dry_run={dry_run}")).await?;
-    let absent = if finished.not_met.is_empty() { "nobody".into() } else { listed(&finished.not_met) };
-    if !dry_run {
-        wait_for_the_end(client).await?;
+    let places = count(repaired.left.len() as u64, "place");
+    if let Some(peer) = from {
+        bail!(
+            "damage is left in {places}, of which {peer} has no sound copy; name another peer, or \
+             give --accept-loss"
+        );
     }
-    match (finished.was_recovering, dry_run) {
-        _ if json => output::json(&finished)?,
-        (false, _) => tell!("the server is not recovering, so there is nothing to finish"),
-        (true, true) => output::line(format_args!("would stop waiting for {absent}"))?,
-        (true, false) if finished.not_met.is_empty() => tell!("the recovery has ended"),
-        (true, false) => tell!(
-            "the recovery has ended without {absent}; a peer that comes later is still compared with, and a stream \
-             that has gone another way by then is broken"
-        ),
-    }
-    Ok(())
-}
-
-async fn wait_for_the_end(client: &mut Client) -> Result<()> {
-    let began = Instant::now();
-    loop {
-        let status = fetch_promptly(client).await?;
-        let Some(recovery) = status.recovering else { return Ok(()) };
-        let why = match &recovery.awaited[..] {
-            [] if status.paused => "applying is paused; run `tidepost queue resume`".into(),
-            _ if began.elapsed() < FINISH_PATIENCE => {
-                tokio::time::sleep(POLL).await;
-                continue;
-            }
-            [] => "it is still committing what origins had kept; `tidepost queue drain` waits for that".into(),
-            linked => format!(
-                "it is still comparing with {}; wait, or `tidepost peer hold` that link and finish again",
-                listed(linked)
-            ),
-        };
-        return Err(NotDone(format!("the recovery has not ended: {why}")).into());
-    }
+    let advice: BTreeSet<_> = repaired.left.iter().map(advice_for).collect();
+    bail!("damage is left in {places}{}", next_steps(advice))
 }

@@ -1,14 +1,34 @@
-//! `tidepost retire` and `trim`.
+//! `tidepost retire` and `tidepost trim`, which both act on this server's history only.
+//!
+//! Retiring moves old history from the database to the archive, where readers still find it, and
+//! applies the retention rules. Trimming removes a stream's oldest records for good, so it asks
+//! first on a terminal.
 
 use anyhow::Result;
+use clap::Args;
 use tidepost_replicator::Mode;
 
-use super::args::Trim;
-use super::stream::confirm;
+use super::common::flags::{Discarding, parse_stream};
+use super::common::prompt::confirm;
 use crate::base::output::{self, count, listed, tell};
 use crate::base::url::escaped;
 use crate::client::Client;
 use crate::schema::{Retired, Trimmed};
+
+/// The arguments of `tidepost trim`.
+#[derive(Debug, Args)]
+pub(super) struct TrimArgs {
+    #[arg(value_parser = parse_stream)]
+    stream: String,
+    /// The first version that stays. The records that stay keep their versions
+    #[arg(long, value_name = "VERSION")]
+    before: u64,
+    /// Also trim records that a follower has yet to copy, which leaves a gap at that follower
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    discarding: Discarding,
+}
 
 pub(super) async fn retire(client: &mut Client, json: bool) -> Result<()> {
     client.open_for(Mode::Offline).await?;
@@ -16,38 +36,43 @@ pub(super) async fn retire(client: &mut Client, json: bool) -> Result<()> {
     if json {
         return output::json(&retired);
     }
-    let (records, receipts) = (count(retired.records, "record"), count(retired.receipts, "receipt row"));
     tell!(
-        "retired {records} and {receipts} to the archive, which leaves {}",
+        "retired {} and {} to the archive, which leaves {}",
+        count(retired.records, "record"),
+        count(retired.receipts, "receipt row"),
         count(retired.recent_records, "recent record")
     );
     Ok(())
 }
 
-pub(super) async fn trim(
-    client: &mut Client,
-    Trim { stream, before, force, discarding }: Trim,
-    json: bool,
-) -> Result<()> {
-    let path =
-        |dry_run| format!("/v1/admin/trim?stream={}&before={before}&force={force}&dry_run={dry_run}", escaped(&stream));
-    let what = |Trimmed { stream, records, needed_by, .. }: &Trimmed| {
-        let gap =
-            if needed_by.is_empty() { String::new() } else { format!(", which leaves a gap at {}", listed(needed_by)) };
-        format!("{} of {stream} below version {before}, on this server only{gap}", count(*records, "record"))
-    };
+pub(super) async fn trim(client: &mut Client, args: TrimArgs, json: bool) -> Result<()> {
+    let TrimArgs { stream, before, force, discarding } = args;
+    let stream = escaped(stream);
+    let path = |dry_run| format!("/v1/admin/trim?stream={stream}&before={before}&force={force}&dry_run={dry_run}");
     if discarding.asks() {
         let foreseen: Trimmed = client.post(path(true)).await?;
-        confirm(client, &format!("trim {}?", what(&foreseen))).await?;
+        confirm(client, &format!("trim {}?", describe_trim(&foreseen, before))).await?;
     }
     if !discarding.dry_run {
         client.open_for(Mode::Offline).await?;
     }
     let trimmed: Trimmed = client.post(path(discarding.dry_run)).await?;
-    match discarding.dry_run {
-        _ if json => output::json(&trimmed)?,
-        true => output::line(format_args!("would trim {}", what(&trimmed)))?,
-        false => tell!("trimmed {}", what(&trimmed)),
+    if json {
+        output::json(&trimmed)?;
+    } else if discarding.dry_run {
+        output::line(format_args!("would trim {}", describe_trim(&trimmed, before)))?;
+    } else {
+        tell!("trimmed {}", describe_trim(&trimmed, before));
     }
     Ok(())
+}
+
+fn describe_trim(trim: &Trimmed, before: u64) -> String {
+    let records = count(trim.records, "record");
+    let gap = if trim.needed_by.is_empty() {
+        String::new()
+    } else {
+        format!(", which leaves a gap at {}", listed(&trim.needed_by))
+    };
+    format!("{records} of {} below version {before}, on this server only{gap}", trim.stream)
 }

@@ -1,62 +1,49 @@
-//! `tidepost status` and `health`.
+//! `tidepost status` and `tidepost health`, which report on one server and change nothing.
+//!
+//! `status` prints the server's state, its queues and links, and its findings, which say what is
+//! stuck and what to do about it. It exits 0 whatever it finds. `health` is for probes: its exit
+//! status says whether this server itself is working.
 
 use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use clap::Args;
 
 use super::cluster::print_members;
+use super::common::status::fetch_status;
 use crate::base::output::{self, Listing, age, count, listed, size, tell};
 use crate::client::Client;
-use crate::cluster::files::{NoCopy, kept_aside};
-use crate::config::Config;
-use crate::findings;
 use crate::schema::{PeerStatusBody, Route, State, StatusBody};
 
+/// The time between two reports of `status --watch`.
 const WATCH_EVERY: Duration = Duration::from_secs(1);
-/// Moves to the top of the terminal, and erases all below.
-const CLEAR: &[u8] = b"\x1b[H\x1b[J";
-/// The API answers once the data is open. After this long, the metrics listener is asked whether that is why.
-const START_PATIENCE: Duration = Duration::from_secs(3);
-pub(super) const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+/// The escape codes that move to the top of the terminal and erase all below.
+const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[J";
 
-async fn fetch(client: &mut Client) -> Result<StatusBody> {
-    client.follows = false;
-    let starting = client.status_while_starting(START_PATIENCE);
-    let status = tokio::select! {
-        status = client.get("/v1/admin/status") => status,
-        Some(status) = starting => Ok(status),
-    };
-    match (status, client.home()) {
-        (Err(error), Some(home)) if error.is::<NoCopy>() => {
-            let (name, findings) =
-                (Config::load(home, &[])?.node.name, findings::of_stopped_member(kept_aside(home)).collect());
-            Ok(StatusBody { state: State::Stopped, findings, ..StatusBody::starting(name) })
-        }
-        (status, _) => status,
-    }
+/// The arguments of `tidepost status`.
+#[derive(Debug, Args)]
+pub(super) struct StatusArgs {
+    /// Show the status again every second
+    #[arg(long)]
+    watch: bool,
 }
 
-/// For those who must not hang with a frozen server.
-pub(super) async fn fetch_promptly(client: &mut Client) -> Result<StatusBody> {
-    let patience = if client.finds_it_running() { ANSWER_PATIENCE } else { Duration::MAX };
-    let status = tokio::time::timeout(patience, fetch(client)).await;
-    status.map_err(|_| anyhow::anyhow!("the server gave no answer in {patience:?}; it may be frozen or overloaded"))?
+pub(super) async fn run(client: &mut Client, args: StatusArgs, json: bool) -> Result<()> {
+    let status = fetch_status(client).await?;
+    if args.watch { watch(client, status, json).await } else { print(&status, json) }
 }
 
-pub(super) async fn run(client: &mut Client, json: bool) -> Result<()> {
-    print(&fetch_promptly(client).await?, json)
-}
-
-/// It outlasts a restart of the server, and lets go of a stopped one between looks so that it can start.
-pub(super) async fn watch(client: &mut Client, json: bool) -> Result<()> {
-    let mut status = Ok(fetch_promptly(client).await?);
-    // A turn every second would keep cutting the links of a drain that has the data open.
-    client.asks_for_turns = false;
+/// Prints the status again and again, through restarts of the server, until nobody reads it. A
+/// stopped server's data is released between reports, so that the server can start.
+async fn watch(client: &mut Client, first: StatusBody, json: bool) -> Result<()> {
+    // Asking for the data every second would keep cutting the links of a drain that has it open.
+    client.waits_for_lock = false;
+    let mut status = Ok(first);
     loop {
-        client.rest().await?;
+        client.release().await?;
         if !json {
-            output::bytes(if std::io::stdout().is_terminal() { CLEAR } else { b"\n" })?;
+            output::bytes(if std::io::stdout().is_terminal() { CLEAR_SCREEN } else { b"\n" })?;
         }
         match &status {
             Ok(status) => print(status, json)?,
@@ -66,20 +53,23 @@ pub(super) async fn watch(client: &mut Client, json: bool) -> Result<()> {
             () = tokio::time::sleep(WATCH_EVERY) => {}
             () = output::closed() => return Ok(()),
         }
-        status = fetch_promptly(client).await;
+        status = fetch_status(client).await;
     }
 }
 
-/// It opens no data, and a peer's trouble is not this server's. A standby is doing all that it should.
+/// Fails unless the server runs and is ready, or is a standby of its cluster. Trouble with a peer
+/// does not count, and a stopped server's data is not opened.
 pub(super) async fn health(client: &mut Client, json: bool) -> Result<()> {
     client.check_exists()?;
-    let status = if client.finds_it_running() { Some(fetch_promptly(client).await?) } else { None };
-    let (state, cluster) = status.map_or((State::Stopped, None), |status| (status.state, status.cluster));
+    let status = if client.seems_running() { Some(fetch_status(client).await?) } else { None };
+    let state = status.as_ref().map_or(State::Stopped, |status| status.state);
+    let cluster = status.and_then(|status| status.cluster);
     let is_removed = cluster.is_some_and(|cluster| cluster.state == "removed");
     let is_healthy = matches!(state, State::Ready | State::Standby) && !is_removed;
-    match json {
-        true => output::json(&serde_json::json!({ "healthy": is_healthy, "state": state }))?,
-        false => output::line(state.word())?,
+    if json {
+        output::json(&serde_json::json!({ "healthy": is_healthy, "state": state }))?;
+    } else {
+        output::line(state.word())?;
     }
     ensure!(is_healthy, "the server is not ready; `tidepost status` says more");
     Ok(())
@@ -101,52 +91,75 @@ fn print(status: &StatusBody, json: bool) -> Result<()> {
     } else if status.state == State::Starting {
         return output::line("it is opening its data");
     }
-    // A member with no server open has no queues to show.
+    // A member of a cluster that has no server open has no counts, and so no time for them.
     if status.time.is_some() {
-        status.cluster.iter().try_for_each(|_| output::line(""))?;
-        print_queues(status)?;
+        if status.cluster.is_some() {
+            output::line("")?;
+        }
+        print_totals(status)?;
+        print_peers(status)?;
+        print_refusals(status)?;
     }
     if status.findings.is_empty() {
         return output::line("\nnothing is stuck");
     }
-    status.findings.iter().try_for_each(|finding| output::line(format_args!("\n{finding}")))
-}
-
-fn print_queues(status: &StatusBody) -> Result<()> {
-    let free = status.free_bytes.map_or(String::new(), |bytes| format!(", {} free", size(bytes)));
-    let (inbound, dead) = (count(status.inbound, "delta"), count(status.dead_letters, "dead letter"));
-    let relay = match status.relay_deltas {
-        0 => String::new(),
-        held => {
-            let (bytes, limit) = (size(status.relay_bytes), size(status.relay_limit_bytes));
-            format!(", {} kept as a relay ({bytes} of {limit})", count(held, "delta"))
-        }
-    };
-    output::line(format_args!("{inbound} inbound, {dead}{relay}{free}\n"))?;
-    let header =
-        ["PEER", "LINK", "OUTBOUND", "UNSETTLED", "FOLLOWER LAG", "OLDEST", "PER SECOND", "ACK DELAY", "LIVENESS"];
-    let mut listing = Listing::new(header, false);
-    listing.page(&status.peers, |peer| {
-        let oldest = if peer.waiting() == 0 { "-".into() } else { age(Duration::from_secs(peer.oldest_age_s)) };
-        let delay = peer.ack_delay_ms.map_or("-".into(), |ms| format!("{ms:.1} ms"));
-        let [unsettled, rate] = [peer.unsettled, peer.drain_per_s].map(|n| n.to_string());
-        let relayed = if peer.relayed > 0 { format!(" ({} relayed)", peer.relayed) } else { String::new() };
-        let outbound = format!("{}{relayed}", peer.outbound);
-        let lag = format!("{}{}", peer.follower_lag, if peer.follower_lag_known { "" } else { "+" });
-        [peer.name.to_string(), link(peer), outbound, unsettled, lag, oldest, rate, delay, liveness(peer)]
-    })?;
-    listing.finish("there are no peers; add one with `tidepost peer add`")?;
-    if !status.refused.is_empty() {
-        output::line("")?;
-        Listing::new(["REFUSED", "COUNT", "THE LAST"], false).page(&status.refused, |refused| {
-            [refused.reason.clone(), refused.count.to_string(), refused.last.clone()]
-        })?;
+    for finding in &status.findings {
+        output::line(format_args!("\n{finding}"))?;
     }
     Ok(())
 }
 
-/// Where having no link is normal, it says what there is instead.
-fn link(peer: &PeerStatusBody) -> String {
+fn print_totals(status: &StatusBody) -> Result<()> {
+    let inbound = count(status.inbound, "delta");
+    let dead = count(status.dead_letters, "dead letter");
+    let relay = match status.relay_deltas {
+        0 => String::new(),
+        deltas => format!(
+            ", {} kept as a relay ({} of {})",
+            count(deltas, "delta"),
+            size(status.relay_bytes),
+            size(status.relay_limit_bytes)
+        ),
+    };
+    let free = status.free_bytes.map_or(String::new(), |bytes| format!(", {} free", size(bytes)));
+    output::line(format_args!("{inbound} inbound, {dead}{relay}{free}\n"))
+}
+
+fn print_peers(status: &StatusBody) -> Result<()> {
+    let header =
+        ["PEER", "LINK", "OUTBOUND", "UNSETTLED", "FOLLOWER LAG", "OLDEST", "PER SECOND", "ACK DELAY", "LIVENESS"];
+    let mut listing = Listing::new(header, false);
+    listing.page(&status.peers, |peer| {
+        let relayed = if peer.relayed > 0 { format!(" ({} relayed)", peer.relayed) } else { String::new() };
+        let still_counting = if peer.follower_lag_known { "" } else { "+" };
+        let oldest = if peer.waiting() == 0 { "-".into() } else { age(Duration::from_secs(peer.oldest_age_s)) };
+        [
+            peer.name.to_string(),
+            link_cell(peer),
+            format!("{}{relayed}", peer.outbound),
+            peer.unsettled.to_string(),
+            format!("{}{still_counting}", peer.follower_lag),
+            oldest,
+            peer.drain_per_s.to_string(),
+            peer.ack_delay_ms.map_or("-".into(), |ms| format!("{ms:.1} ms")),
+            liveness_cell(peer),
+        ]
+    })?;
+    listing.finish("there are no peers; add one with `tidepost peer add`")
+}
+
+/// Prints what other servers have sent and this one has turned away, if there is any.
+fn print_refusals(status: &StatusBody) -> Result<()> {
+    if status.refused.is_empty() {
+        return Ok(());
+    }
+    output::line("")?;
+    let mut listing = Listing::new(["REFUSED", "COUNT", "THE LAST"], false);
+    listing.page(&status.refused, |refused| [refused.reason.clone(), refused.count.to_string(), refused.last.clone()])
+}
+
+/// The state of the link. For a peer that normally has none, it is how that peer is reached.
+fn link_cell(peer: &PeerStatusBody) -> String {
     match peer.route {
         Route::Relay if peer.link == "down" && peer.via.is_empty() => "by relay".into(),
         Route::Relay if peer.link == "down" => format!("via {}", listed(&peer.via)),
@@ -155,7 +168,7 @@ fn link(peer: &PeerStatusBody) -> String {
     }
 }
 
-fn liveness(peer: &PeerStatusBody) -> String {
+fn liveness_cell(peer: &PeerStatusBody) -> String {
     match peer.heard_s.map(|seconds| age(Duration::from_secs(seconds))) {
         Some(age) if peer.liveness == "live" => format!("live, heard {age} ago"),
         Some(age) => format!("expired, not heard for {age} or more"),

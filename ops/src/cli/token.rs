@@ -1,33 +1,65 @@
-//! `tidepost token`.
+//! `tidepost token`, which manages the secrets with which applications use this server's API.
+//!
+//! The server keeps only a token's hash and grants, in its configuration file. So the secret is
+//! printed once, when it is made, and a token whose secret could not be printed is removed again.
 
 use anyhow::Result;
 use axum::http::Method;
+use clap::Subcommand;
 
-use super::args::{Discarding, TokenCommand};
-use super::listings;
-use super::stream::confirm;
-use crate::base::output::{self, tell};
-use crate::client::{Call, Client, parsed};
+use super::common::cells::list_cell;
+use super::common::flags::Discarding;
+use super::common::prompt::confirm;
+use crate::base::output::{self, Listing, tell};
+use crate::client::{Call, Client};
+use crate::schema::pattern::StreamPattern;
 use crate::schema::{TokenAdded, TokenEntry, TokenName, TokenRemoval};
+
+/// The subcommands of `tidepost token`.
+#[derive(Debug, Subcommand)]
+pub(super) enum TokenCommand {
+    /// Add a token, and print its secret, which is shown only this once
+    Add {
+        name: TokenName,
+        /// Streams that it may read. In a pattern, * matches anything; with no @HOST, it covers
+        /// every host
+        #[arg(long, value_name = "PATTERN[@HOST]")]
+        read: Vec<StreamPattern>,
+        /// Streams that it may create and append to
+        #[arg(long, value_name = "PATTERN[@HOST]")]
+        append: Vec<StreamPattern>,
+        /// Streams that it may create, append to, close and delete
+        #[arg(long, value_name = "PATTERN[@HOST]")]
+        write: Vec<StreamPattern>,
+    },
+    /// List the tokens and their grants
+    List,
+    /// Remove a token, so that its secret no longer works
+    Remove {
+        name: TokenName,
+        #[command(flatten)]
+        discarding: Discarding,
+    },
+}
 
 pub(super) async fn run(client: &mut Client, command: TokenCommand, json: bool) -> Result<()> {
     match command {
         TokenCommand::Add { name, read, append, write } => {
             add(client, TokenEntry { name, read, append, write }, json).await
         }
-        TokenCommand::List => listings::tokens(client, json).await,
+        TokenCommand::List => list(client, json).await,
         TokenCommand::Remove { name, discarding } => remove(client, &name, discarding, json).await,
     }
 }
 
 async fn add(client: &mut Client, entry: TokenEntry, json: bool) -> Result<()> {
     let call = Call::new(Method::POST, "/v1/admin/tokens").json(&entry)?;
-    let added: TokenAdded = parsed(&client.send(call).await?)?;
+    let added: TokenAdded = client.request(call).await?;
+    let name = &added.name;
     if let Err(why) = output::secret(&added.token, &added, json) {
         // Nobody can use the token, and its name would stand in the way of another try.
-        let name = &added.name;
-        let removal = client.send(Call::new(Method::DELETE, format!("/v1/admin/tokens?name={name}"))).await;
-        return Err(why.context(match removal.and_then(|answer| parsed::<TokenRemoval>(&answer)) {
+        let removal = Call::new(Method::DELETE, format!("/v1/admin/tokens?name={name}"));
+        return Err(why.context(match client.request::<TokenRemoval>(removal).await {
             Ok(_) => format!("the token {name} was not added"),
             Err(_) => format!("run `tidepost token remove {name}`, and add it again"),
         }));
@@ -35,23 +67,35 @@ async fn add(client: &mut Client, entry: TokenEntry, json: bool) -> Result<()> {
     if json {
         return Ok(());
     }
-    let has_grants = [&entry.read, &entry.append, &entry.write].iter().any(|patterns| !patterns.is_empty());
-    let grants = if has_grants { "" } else { ", with no grant on any stream" };
-    tell!("added the token {}{grants}; keep its secret, which cannot be shown again", added.name);
+    let has_no_grant = entry.read.is_empty() && entry.append.is_empty() && entry.write.is_empty();
+    let grants = if has_no_grant { ", with no grant on any stream" } else { "" };
+    tell!("added the token {name}{grants}; keep its secret, which cannot be shown again");
     Ok(())
+}
+
+async fn list(client: &mut Client, json: bool) -> Result<()> {
+    let mut listing = Listing::new(["TOKEN", "READ", "APPEND", "WRITE"], json);
+    let row = |token: &TokenEntry| {
+        [token.name.to_string(), list_cell(&token.read), list_cell(&token.append), list_cell(&token.write)]
+    };
+    client.pages("/v1/admin/tokens?", |page| listing.page(&page, row)).await?;
+    listing.finish("there are no tokens but admin.token; add one with `tidepost token add`")
 }
 
 async fn remove(client: &mut Client, name: &TokenName, discarding: Discarding, json: bool) -> Result<()> {
     let call = |dry_run| Call::new(Method::DELETE, format!("/v1/admin/tokens?name={name}&dry_run={dry_run}"));
     if discarding.asks() {
-        parsed::<TokenRemoval>(&client.send(call(true)).await?)?;
+        // The dry run fails if there is no such token, which spares the user the question.
+        client.request::<TokenRemoval>(call(true)).await?;
         confirm(client, &format!("remove the token {name}, and lock out whatever uses it?")).await?;
     }
-    let removal: TokenRemoval = parsed(&client.send(call(discarding.dry_run)).await?)?;
-    match discarding.dry_run {
-        _ if json => output::json(&removal)?,
-        true => output::line(format_args!("would remove the token {name}"))?,
-        false => tell!("removed the token {name}"),
+    let removal: TokenRemoval = client.request(call(discarding.dry_run)).await?;
+    if json {
+        output::json(&removal)?;
+    } else if discarding.dry_run {
+        output::line(format_args!("would remove the token {name}"))?;
+    } else {
+        tell!("removed the token {name}");
     }
     Ok(())
 }

@@ -1,4 +1,9 @@
-//! Finding the server: where it listens while it runs, and otherwise its data, with which commands take turns.
+//! Decides where a [`Client`]'s next request goes: to the coordinator of a cluster that it has met,
+//! to the URL that the user gave, to the server that runs in the directory, or else to the data in
+//! that directory, which this process then locks and opens.
+//!
+//! A stopped member of a cluster is never opened in place of a coordinator that has answered
+//! before, since its copy may be behind.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,83 +12,98 @@ use anyhow::Result;
 use tidepost_replicator::Mode;
 
 use super::http::{NoAnswer, local_url};
-use super::offline::{Opened, Turn};
+use super::offline::{OfflineServer, Turn};
 use super::{Client, POLL, Target};
 use crate::base::home::{Home, Lock};
 use crate::config::Config;
 use crate::http::state::server::{Opening, Server, bind};
 
 /// How long a command waits for a directory that another command has open.
-pub(crate) const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) enum Route {
+/// Where requests go.
+pub(super) enum Connection {
+    /// To the API of a running server.
     Http { url: String, token: Option<String> },
-    Opened(Opened),
+    /// To the routes of a stopped server that this process has opened.
+    Offline(OfflineServer),
 }
 
-/// Another command has kept a stopped server's data open for all of [`LOCK_PATIENCE`].
+/// Another command has the data of the stopped server in this directory open.
 #[derive(Debug, thiserror::Error)]
-#[error("another tidepost command has {0} open; wait for it, or start the server so that both can use it")]
+#[error(
+    "another tidepost command has {0} open; wait for it, or start the server so that both can use \
+     it"
+)]
 pub(super) struct Locked(String);
 
 impl Client {
-    /// Makes sure of a route. If that is to a stopped server, it gives the turn for one request.
-    pub(super) async fn find_route(&mut self) -> Result<Option<Turn>> {
-        match &self.route {
-            Some(Route::Http { .. }) => return Ok(None),
-            Some(Route::Opened(opened)) => match opened.turn().await {
+    /// Makes sure that there is a connection. If that is to a stopped server, and only then, this
+    /// gives the turn for one request.
+    pub(super) async fn connect(&mut self) -> Result<Option<Turn>> {
+        match &self.connection {
+            Some(Connection::Http { .. }) => return Ok(None),
+            Some(Connection::Offline(server)) => match server.turn().await {
                 Some(turn) => return Ok(Some(turn)),
-                None => self.rest().await?,
+                None => self.release().await?,
             },
             None => {}
         }
-        let (route, turn) = self.find().await?;
-        self.route = Some(route);
+        let (connection, turn) = self.find_server().await?;
+        self.connection = Some(connection);
         Ok(turn)
     }
 
-    async fn find(&self) -> Result<(Route, Option<Turn>)> {
-        if self.follows
-            && let Some(url) = self.members.coordinator(&self.http, None).await
+    async fn find_server(&self) -> Result<(Connection, Option<Turn>)> {
+        if self.follows_coordinator
+            && let Some(url) = self.members.find_coordinator(&self.http, None).await
         {
-            let token = self.home().and_then(|home| home.token().ok()).or_else(|| self.members.token.clone());
-            return Ok((Route::Http { url, token }, None));
+            let own_token = self.home().and_then(|home| home.token().ok());
+            let token = own_token.or_else(|| self.members.token.clone());
+            return Ok((Connection::Http { url, token }, None));
         }
-        let home = match &self.target {
-            Target::Url { url, token } => return Ok((Route::Http { url: url.clone(), token: token.clone() }, None)),
-            Target::Dir(home) => home,
-        };
-        if self.members.are_known() && home.addresses().is_none() {
-            let dir = home.dir.display();
-            return Err(NoAnswer(format!("the member in {dir} has stopped, and no other is the coordinator")).into());
+        match &self.target {
+            Target::Url { url, token } => Ok((Connection::Http { url: url.clone(), token: token.clone() }, None)),
+            Target::Dir(home) => self.find_server_in(home).await,
         }
-        home.check_exists()?;
-        let (began, mut waiting) = (Instant::now(), None);
-        while began.elapsed() < LOCK_PATIENCE {
-            if let Some(addresses) = home.addresses() {
-                let url = local_url(addresses.commands.unwrap_or(addresses.api));
-                return Ok((Route::Http { url, token: Some(home.token()?) }, None));
-            }
-            if !self.may_open {
-                return Err(NoAnswer(format!("the server in {} is not running", home.dir.display())).into());
-            }
-            if let Some(lock) = home.try_lock()? {
-                drop(waiting);
-                let (opened, turn) = Opened::new(self.open(home.clone(), lock).await?).await;
-                return Ok((Route::Opened(opened), Some(turn)));
-            }
-            if !self.asks_for_turns {
-                break;
-            }
-            waiting = Some(home.queue_up()?);
-            tokio::time::sleep(POLL).await;
-        }
-        Err(Locked(home.dir.display().to_string()).into())
     }
 
-    async fn open(&self, home: Home, lock: Lock) -> Result<Arc<Server>> {
-        let (config, mode) = (Config::load(&home, &[])?, self.mode);
-        let listener = if mode == Mode::Serve { bind("link.listen", config.link_listen)? } else { None };
-        Server::open(Opening { listener, ..Opening::for_command(home, lock.into(), config, mode) }).await
+    /// Waits until a server runs in the directory or its data can be opened, whichever is first.
+    async fn find_server_in(&self, home: &Home) -> Result<(Connection, Option<Turn>)> {
+        let dir = home.dir.display();
+        if self.members.are_known() && home.addresses().is_none() {
+            let why = format!("the member in {dir} has stopped, and no other is the coordinator");
+            return Err(NoAnswer(why).into());
+        }
+        home.check_exists()?;
+        let began = Instant::now();
+        // While this lock is held, whoever has the data open sees that it is wanted.
+        let mut queued = None;
+        while began.elapsed() < LOCK_TIMEOUT {
+            if let Some(addresses) = home.addresses() {
+                let url = local_url(addresses.commands.unwrap_or(addresses.api));
+                return Ok((Connection::Http { url, token: Some(home.token()?) }, None));
+            }
+            if !self.may_open_data {
+                return Err(NoAnswer(format!("the server in {dir} is not running")).into());
+            }
+            if let Some(lock) = home.try_lock()? {
+                drop(queued);
+                let (server, turn) = OfflineServer::new(self.open_data(home.clone(), lock).await?).await;
+                return Ok((Connection::Offline(server), Some(turn)));
+            }
+            if !self.waits_for_lock {
+                break;
+            }
+            queued = Some(home.queue_up()?);
+            tokio::time::sleep(POLL).await;
+        }
+        Err(Locked(dir.to_string()).into())
+    }
+
+    async fn open_data(&self, home: Home, lock: Lock) -> Result<Arc<Server>> {
+        let config = Config::load(&home, &[])?;
+        let listener = if self.mode == Mode::Serve { bind("link.listen", config.link_listen)? } else { None };
+        Server::open(Opening { listener, ..Opening::for_command(home, lock.into(), config, self.mode) }).await
     }
 }

@@ -1,24 +1,26 @@
-//! Finding a cluster's coordinator among the members that one of them has named.
+//! Finds a cluster's coordinator, the member that serves, among the members that an answer named.
 //!
-//! Their URLs come from the role log, and one on loopback may mean another machine's. So a URL gets the token only after
-//! it has shown a proof that takes the cluster's key, and never in the clear unless the operator has chosen that.
+//! The members' URLs come from the cluster's roster, and a loopback URL there may mean another
+//! machine's loopback. So the token goes to a URL only after whatever listens there has shown a
+//! proof that only a holder of the cluster's key can compute. It never goes over plain HTTP off
+//! loopback, unless the operator has allowed that.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use axum::http::{HeaderMap, Method};
+use axum::http::{HeaderMap, HeaderValue, Method};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::http::{NoAnswer, http_client, unanswered};
+use super::http::{NoAnswer, explain_failure, http_client};
 use crate::base::url::is_cleartext;
 use crate::schema::contract::{
     COORDINATOR_HEADER, COORDINATOR_URL_HEADER, FOLLOW_HEADER, MEMBERS_HEADER, PROOF_HEADER,
 };
 
-/// For one member to say whether it holds the role.
-const PROBE_PATIENCE: Duration = Duration::from_secs(2);
-/// How often a request that has had no answer looks whether the role has passed on.
+/// How long one member has to say whether it is the coordinator.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often a request that waits for its answer checks whether there has been a failover.
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 
 /// The coordinator is known, and this command cannot go there.
@@ -26,54 +28,75 @@ const WATCH_EVERY: Duration = Duration::from_secs(1);
 #[error("{0}")]
 pub(crate) struct OutOfReach(String);
 
+/// What a client knows of the cluster that its target belongs to.
 pub(super) struct Members {
-    /// Each URL with the hash of its proof.
-    known: Vec<(String, blake3::Hash)>,
-    /// The one that the member which named them took.
+    /// The members that the client may turn to. It is empty until a member has answered.
+    known: Vec<KnownMember>,
+    /// The token of the request whose answer named the members.
     pub(super) token: Option<String>,
     /// Whether the command was given `--allow-cleartext`.
     allows_cleartext: bool,
-    /// With the system's roots, once a member has TLS.
-    pub(super) secure: Option<reqwest::Client>,
+    /// A client with the system's root certificates, which is made once a member has TLS.
+    tls_client: Option<reqwest::Client>,
+}
+
+/// One member, as an answer named it.
+struct KnownMember {
+    url: String,
+    /// The hash of the proof that this member shows while it is the coordinator.
+    proof_hash: blake3::Hash,
+}
+
+impl KnownMember {
+    /// Parses a header of the form `HASH URL`.
+    fn parse(header: &HeaderValue) -> Option<Self> {
+        let (proof_hash, url) = header.to_str().ok()?.split_once(' ')?;
+        Some(Self { url: url.to_owned(), proof_hash: proof_hash.parse().ok()? })
+    }
 }
 
 impl Members {
     pub(super) fn new(allows_cleartext: bool) -> Self {
-        Self { known: Vec::new(), token: None, allows_cleartext, secure: None }
+        Self { known: Vec::new(), token: None, allows_cleartext, tls_client: None }
     }
 
     pub(super) fn are_known(&self) -> bool {
         !self.known.is_empty()
     }
 
-    pub(super) fn learn(&mut self, answer: &HeaderMap, token: &Option<String>) {
-        let named = answer.get_all(MEMBERS_HEADER).iter().filter_map(|value| {
-            let (check, url) = value.to_str().ok()?.split_once(' ')?;
-            Some((url.to_owned(), check.parse().ok()?))
-        });
-        let named: Vec<_> = named.filter(|(url, _)| self.allows_cleartext || !is_cleartext(url)).collect();
-        if self.secure.is_none() && named.iter().any(|(url, _)| url.starts_with("https:")) {
-            self.secure = http_client(true).ok();
+    /// The HTTP client that can reach every known member, which is `default` unless one has TLS.
+    pub(super) fn client_or<'a>(&'a self, default: &'a reqwest::Client) -> &'a reqwest::Client {
+        self.tls_client.as_ref().unwrap_or(default)
+    }
+
+    /// Takes note of the members that an answer names, if it names any.
+    pub(super) fn learn(&mut self, answer: &HeaderMap, token: Option<&str>) {
+        let named = answer.get_all(MEMBERS_HEADER).iter().filter_map(KnownMember::parse);
+        let usable: Vec<_> = named.filter(|member| self.allows_cleartext || !is_cleartext(&member.url)).collect();
+        if self.tls_client.is_none() && usable.iter().any(|member| member.url.starts_with("https:")) {
+            self.tls_client = http_client(true).ok();
         }
-        if !named.is_empty() {
-            (self.known, self.token) = (named, token.clone());
+        if !usable.is_empty() {
+            self.known = usable;
+            self.token = token.map(str::to_owned);
         }
     }
 
-    /// Whether the member there holds the role.
-    async fn probe(&self, plain: &reqwest::Client, (url, check): &(String, blake3::Hash)) -> Result<bool> {
-        let request = self.secure.as_ref().unwrap_or(plain).request(Method::OPTIONS, format!("{url}/v1/admin/cluster"));
-        let answer = request.header(FOLLOW_HEADER, "true").timeout(PROBE_PATIENCE).send().await;
-        let answer = answer.map_err(|error| unanswered(url, error))?;
+    /// Whether the member proves that it is the coordinator. The probe carries no token.
+    async fn probe(&self, http: &reqwest::Client, member: &KnownMember) -> Result<bool> {
+        let url = &member.url;
+        let request = self.client_or(http).request(Method::OPTIONS, format!("{url}/v1/admin/cluster"));
+        let answer = request.header(FOLLOW_HEADER, "true").timeout(PROBE_TIMEOUT).send().await;
+        let answer = answer.map_err(|error| explain_failure(url, error))?;
         let proof = answer.headers().get(PROOF_HEADER).and_then(|proof| blake3::Hash::from_hex(proof).ok());
-        Ok(proof.is_some_and(|proof| blake3::hash(proof.as_bytes()) == *check))
+        Ok(proof.is_some_and(|proof| blake3::hash(proof.as_bytes()) == member.proof_hash))
     }
 
-    /// The URL of the member that holds the role, unless it is `but`.
-    pub(super) async fn coordinator(&self, plain: &reqwest::Client, but: Option<&str>) -> Option<String> {
-        let others = self.known.iter().filter(|(url, _)| Some(url.as_str()) != but);
+    /// Probes all members at once, other than the one at `except`, and gives the coordinator's URL.
+    pub(super) async fn find_coordinator(&self, http: &reqwest::Client, except: Option<&str>) -> Option<String> {
+        let others = self.known.iter().filter(|member| Some(member.url.as_str()) != except);
         let mut probes: FuturesUnordered<_> = others
-            .map(async |member| matches!(self.probe(plain, member).await, Ok(true)).then_some(&member.0))
+            .map(async |member| matches!(self.probe(http, member).await, Ok(true)).then_some(&member.url))
             .collect();
         while let Some(found) = probes.next().await {
             if found.is_some() {
@@ -83,30 +106,42 @@ impl Members {
         None
     }
 
-    /// Fails if there is no use in waiting for the coordinator that a standby has named. `own` are that standby's URLs.
-    pub(super) async fn check_reach(&self, plain: &reqwest::Client, own: &[String], answer: &HeaderMap) -> Result<()> {
+    /// Fails with [`OutOfReach`] if there is no use in waiting for the coordinator that a standby's
+    /// `answer` names.
+    pub(super) async fn check_reach(
+        &self,
+        http: &reqwest::Client,
+        standby_urls: &[String],
+        answer: &HeaderMap,
+    ) -> Result<()> {
         let text = |name| answer.get(name).and_then(|value| value.to_str().ok());
-        let Some((name, url)) = text(COORDINATOR_HEADER).zip(text(COORDINATOR_URL_HEADER)) else { return Ok(()) };
-        let why = match self.known.iter().find(|(known, _)| known == url) {
-            None => "the token would go there in the clear; give --allow-cleartext if the way there is private".into(),
-            Some(_) if own.iter().any(|own| own == url) => "here that is this member's own address".into(),
-            Some(member) => match self.probe(plain, member).await {
+        let Some(name) = text(COORDINATOR_HEADER) else { return Ok(()) };
+        let Some(url) = text(COORDINATOR_URL_HEADER) else { return Ok(()) };
+        let why = match self.known.iter().find(|member| member.url == url) {
+            None => "the token would go there in the clear; give --allow-cleartext if the way \
+                     there is private"
+                .into(),
+            Some(_) if standby_urls.iter().any(|own| own == url) => "here that is this member's own address".into(),
+            Some(member) => match self.probe(http, member).await {
                 Err(error) if !error.is::<NoAnswer>() => error.to_string(),
                 _ => return Ok(()),
             },
         };
-        let remedy = "run the command on that member, or give each member an API with TLS that the others can reach";
-        Err(OutOfReach(format!("this is a standby, and the coordinator {name} is at {url}, but {why}; {remedy}"))
-            .into())
+        Err(OutOfReach(format!(
+            "this is a standby, and the coordinator {name} is at {url}, but {why}; run the command \
+             on that member, or give each member an API with TLS that the others can reach"
+        ))
+        .into())
     }
 
-    /// Returns if another member than the one at `url` takes the role. A machine that is lost closes no connection.
-    pub(super) async fn replaced(&self, plain: &reqwest::Client, url: &str) -> anyhow::Error {
+    /// Returns [`NoAnswer`] once another member than the one at `url` is the coordinator. Without
+    /// this a request to a lost machine would wait for ever, since nobody closes its connection.
+    pub(super) async fn replaced(&self, http: &reqwest::Client, url: &str) -> anyhow::Error {
         loop {
             tokio::time::sleep(WATCH_EVERY).await;
-            if let Some(other) = self.coordinator(plain, Some(url)).await {
-                return NoAnswer(format!("the server at {url} did not answer, and the coordinator is now at {other}"))
-                    .into();
+            if let Some(other) = self.find_coordinator(http, Some(url)).await {
+                let why = format!("the server at {url} did not answer, and the coordinator is now at {other}");
+                return NoAnswer(why).into();
             }
         }
     }
@@ -124,7 +159,7 @@ mod tests {
         }
         for (allows_cleartext, followed) in [(false, 2), (true, 5)] {
             let mut members = Members::new(allows_cleartext);
-            members.learn(&answer, &None);
+            members.learn(&answer, None);
             assert_eq!(members.known.len(), followed);
         }
         assert!(!is_cleartext("https://b.example"));

@@ -1,5 +1,10 @@
-//! How a command reaches its server: over HTTP while that runs, and otherwise by opening the data
-//! itself and calling the same routes. From a standby of a cluster it follows to the coordinator.
+//! How a command reaches its server. Every command that touches data does so through a [`Client`].
+//!
+//! While the server runs, requests go to it over HTTP. While it is stopped, the client opens the
+//! data directory itself and calls the same routes in this process. Pointed at a standby of a
+//! cluster, the client finds the coordinator, which is the member that serves, and goes there.
+//!
+//! Only one process can have the data open, so the client lets go of it whenever another waits.
 
 mod call;
 mod connect;
@@ -20,15 +25,15 @@ use serde::de::DeserializeOwned;
 use tidepost_replicator::Mode;
 use tokio::sync::mpsc;
 
-pub(crate) use self::call::{Call, Download, foreign, parsed, succeeded};
-use self::call::{Upload, collected};
-pub(crate) use self::connect::LOCK_PATIENCE;
-use self::connect::Route;
+pub(crate) use self::call::{Call, Download, check_success, foreign_answer, parse_json};
+use self::call::{Upload, collect_body};
+use self::connect::Connection;
+pub(crate) use self::connect::LOCK_TIMEOUT;
 pub(crate) use self::http::NoAnswer;
 use self::http::{http_client, local_url};
 use self::members::Members;
 pub(crate) use self::members::OutOfReach;
-pub(crate) use self::retry::Patience;
+pub(crate) use self::retry::RetryPolicy;
 use self::spool::spooled;
 use crate::base::failure::WrongUsage;
 use crate::base::home::Home;
@@ -36,65 +41,76 @@ use crate::base::url::{escaped, is_cleartext};
 use crate::schema::contract::{FOLLOW_HEADER, STANDBY_HEADER};
 use crate::schema::{Page, State, StatusBody};
 
-/// How long a request that is safe to repeat is tried again.
-const RETRY_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a request that is safe to repeat is tried again, through a restart or a failover.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
+/// The time between looks at a lock or a file, while waiting for another process.
 const POLL: Duration = Duration::from_millis(25);
 /// The time between looks for a cluster's next coordinator.
 const FAILOVER_POLL: Duration = Duration::from_millis(50);
 
+/// The server that the user has pointed the command at.
 pub(crate) enum Target {
+    /// The server in this directory, whether it runs or not.
     Dir(Home),
+    /// The running server at this URL, with the token to show it.
     Url { url: String, token: Option<String> },
 }
 
+/// A command's access to one server. It connects at the first request, and again after
+/// [`Client::release`].
 pub(crate) struct Client {
     target: Target,
-    /// What a stopped server is opened for.
+    /// What a stopped server's data is opened for.
     mode: Mode,
-    /// Whether it waits for a command that has the data open, which then has to let go of it for a moment.
-    pub(crate) asks_for_turns: bool,
-    /// Whether it opens a stopped server's data at all.
-    pub(crate) may_open: bool,
-    /// Whether only a cluster's coordinator will do, and not the member that it was pointed at.
-    pub(crate) follows: bool,
+    /// Whether to queue for a stopped server's data while another command has it open. That command
+    /// then has to let go of it for a moment.
+    pub(crate) waits_for_lock: bool,
+    /// Whether to open a stopped server's data at all. If not, a request fails with [`NoAnswer`].
+    pub(crate) may_open_data: bool,
+    /// Whether requests go on to a cluster's coordinator. If not, the target member answers them.
+    pub(crate) follows_coordinator: bool,
     members: Members,
-    route: Option<Route>,
+    /// `None` before the first request and after a release.
+    connection: Option<Connection>,
     /// Whether any request has had an answer, so that the address is known to be right.
     was_answered: bool,
     http: reqwest::Client,
 }
 
 impl Client {
+    /// A client that never follows a cluster's member to a URL that is plain HTTP off loopback.
     pub(crate) fn new(target: Target) -> Result<Self> {
-        let url = if let Target::Url { url, .. } = &target { Some(url.as_str()) } else { None };
-        let http = http_client(url.is_some_and(|url| url.starts_with("https:")))?;
+        let with_tls = matches!(&target, Target::Url { url, .. } if url.starts_with("https:"));
         Ok(Self {
             target,
             mode: Mode::Inspect,
-            asks_for_turns: true,
-            may_open: true,
-            follows: true,
+            waits_for_lock: true,
+            may_open_data: true,
+            follows_coordinator: true,
             members: Members::new(false),
-            route: None,
+            connection: None,
             was_answered: false,
-            http,
+            http: http_client(with_tls)?,
         })
     }
 
-    /// A client for what the user gave. Only with `allows_cleartext` does its token cross a network without TLS.
+    /// A client for a target that the user gave. Its token crosses a network without TLS only with
+    /// `allows_cleartext`.
     pub(crate) fn for_user(target: Target, allows_cleartext: bool) -> Result<Self> {
         if let Target::Url { url, .. } = &target {
-            let why = "--url is plain HTTP off loopback, so the token would cross the network in the clear; \
-                       use https://, or give --allow-cleartext if the way there is private";
+            let why = "--url is plain HTTP off loopback, so the token would cross the network in \
+                       the clear; use https://, or give --allow-cleartext if the way there is \
+                       private";
             ensure!(allows_cleartext || !is_cleartext(url), WrongUsage(why.into()));
         }
         Ok(Self { members: Members::new(allows_cleartext), ..Self::new(target)? })
     }
 
-    /// Sets what a stopped server is opened for. At first that is only to report.
+    /// Sets what later requests open a stopped server's data for. The default is
+    /// [`Mode::Inspect`], so a command that changes anything calls this first.
     pub(crate) async fn open_for(&mut self, mode: Mode) -> Result<()> {
         self.mode = mode;
-        self.rest().await
+        self.release().await
     }
 
     /// Whether a member of a cluster has answered.
@@ -102,63 +118,77 @@ impl Client {
         self.members.are_known()
     }
 
-    /// Whether the last request found the server stopped.
+    /// Whether the last request found the server stopped, and this process has opened its data.
     pub(crate) fn is_offline(&self) -> bool {
-        matches!(self.route, Some(Route::Opened(..)))
+        matches!(self.connection, Some(Connection::Offline(_)))
     }
 
-    /// Lets go of a stopped server's data, so that it can be started. The next request looks for the server anew.
-    pub(crate) async fn rest(&mut self) -> Result<()> {
-        if let Some(Route::Opened(opened)) = self.route.take() {
-            opened.close().await?;
+    /// Lets go of a stopped server's data, so that the server can be started. The next request
+    /// looks for the server anew.
+    pub(crate) async fn release(&mut self) -> Result<()> {
+        if let Some(Connection::Offline(server)) = self.connection.take() {
+            server.close().await?;
         }
         Ok(())
     }
 
-    /// Sends a request once. Any answer is given back, a problem too.
+    /// Sends a request once. An answer with an error status is returned like any other.
     pub(crate) async fn send(&mut self, call: Call) -> Result<Response<Bytes>> {
         self.attempt(call.build()?).await
     }
 
     /// Sends a request that is safe to repeat, and repeats it for a while if the server is away.
-    pub(crate) async fn send_patiently(&mut self, call: Call) -> Result<Response<Bytes>> {
-        self.send_insisting(call, Patience::WhileAway).await
+    pub(crate) async fn send_retrying(&mut self, call: Call) -> Result<Response<Bytes>> {
+        self.send_with_policy(call, RetryPolicy::WhileAway).await
     }
 
-    /// The same for a command's next read. Its first is not repeated, so that a wrong address fails at once.
+    /// Sends one of a series of reads, and repeats it through a restart of the server. The
+    /// command's first request is not repeated, so that a wrong address fails at once.
     pub(crate) async fn send_resuming(&mut self, call: Call) -> Result<Response<Bytes>> {
-        if self.was_answered { self.send_patiently(call).await } else { self.send(call).await }
+        if self.was_answered { self.send_retrying(call).await } else { self.send(call).await }
     }
 
+    /// Sends a request once, and parses the JSON of its answer. An error status is an error.
+    pub(crate) async fn request<T: DeserializeOwned>(&mut self, call: Call) -> Result<T> {
+        parse_json(&self.send(call).await?)
+    }
+
+    /// Sends a `GET` once, and parses its answer.
     pub(crate) async fn get<T: DeserializeOwned>(&mut self, path: impl AsRef<str>) -> Result<T> {
-        parsed(&self.send(Call::new(Method::GET, path)).await?)
+        self.request(Call::new(Method::GET, path)).await
     }
 
-    /// Gets the next of several answers, also through a restart of the server.
+    /// Sends a `GET` as [`Client::send_resuming`] does, and parses its answer.
     pub(crate) async fn get_resuming<T: DeserializeOwned>(&mut self, path: impl AsRef<str>) -> Result<T> {
-        parsed(&self.send_resuming(Call::new(Method::GET, path)).await?)
+        parse_json(&self.send_resuming(Call::new(Method::GET, path)).await?)
     }
 
+    /// Sends a `POST` with no body once, and parses its answer.
     pub(crate) async fn post<T: DeserializeOwned>(&mut self, path: impl AsRef<str>) -> Result<T> {
-        parsed(&self.send(Call::new(Method::POST, path)).await?)
+        self.request(Call::new(Method::POST, path)).await
     }
 
-    /// Gets an answer of any size, which may be read at any pace. Drop it before the next request.
+    /// Gets an answer of any size, which may be read at any pace. The download must be dropped
+    /// before the next request, since on a stopped server that request waits for its end.
     pub(crate) async fn download(&mut self, call: Call) -> Result<Download> {
         let response = self.begin_at_coordinator(call.build()?).await?;
         if response.status().is_success() {
-            return Ok(spooled(response.into_body(), self.home().filter(|_| self.is_offline()).cloned()));
+            let locked = self.home().filter(|_| self.is_offline()).cloned();
+            return Ok(spooled(response.into_body(), locked));
         }
-        succeeded(&collected(response).await?).map(|()| stream::empty().boxed())
+        check_success(&collect_body(response).await?)?;
+        Ok(stream::empty().boxed())
     }
 
-    /// Sends a body of any size, in place of the call's own. Any answer is given back, a problem too.
+    /// Sends `pieces` as the body, in place of the call's own. An answer with an error status is
+    /// returned like any other.
     pub(crate) async fn upload(&mut self, call: Call, pieces: mpsc::Receiver<Bytes>) -> Result<Response<Bytes>> {
         // The pieces cannot be sent twice, so another request finds the coordinator first.
-        if self.finds_it_running() {
+        if self.seems_running() {
             self.send(Call::new(Method::HEAD, "/v1/openapi.json")).await?;
         }
-        collected(self.begin(call.build()?.map(|_| Upload::Pieces(pieces))).await?).await
+        let request = call.build()?.map(|_| Upload::Pieces(pieces));
+        collect_body(self.begin(request).await?).await
     }
 
     /// Gives each page of a listing to `each`. `path` ends in `?` or `&`.
@@ -170,43 +200,51 @@ impl Client {
         self.pages_until(Method::GET, path, |page| each(page).map(ControlFlow::Continue)).await
     }
 
-    /// The same, until `each` has had enough.
+    /// Gives each page of an answer to `each`, until that breaks off. `path` ends in `?` or `&`.
     pub(crate) async fn pages_until<T: DeserializeOwned>(
         &mut self,
         method: Method,
         path: &str,
         mut each: impl FnMut(Vec<T>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        let mut query = Some(String::new());
-        while let Some(after) = query {
+        let mut after = String::new();
+        loop {
             let call = Call::new(method.clone(), format!("{path}{after}"));
-            let response = if method.is_safe() { self.send_resuming(call).await } else { self.send(call).await };
-            let page: Page<T> = parsed(&response?)?;
-            let goes_on = each(page.items)?.is_continue();
-            query = page.next.filter(|_| goes_on).map(|next| format!("after={}", escaped(next)));
+            let response = if method.is_safe() { self.send_resuming(call).await? } else { self.send(call).await? };
+            let page: Page<T> = parse_json(&response)?;
+            let flow = each(page.items)?;
+            match page.next {
+                Some(next) if flow.is_continue() => after = format!("after={}", escaped(next)),
+                _ => return Ok(()),
+            }
         }
-        Ok(())
     }
 
-    /// The server's directory, unless it is reached by a URL.
+    /// The server's directory, unless the server is reached by a URL.
     pub(crate) fn home(&self) -> Option<&Home> {
-        if let Target::Dir(home) = &self.target { Some(home) } else { None }
+        match &self.target {
+            Target::Dir(home) => Some(home),
+            Target::Url { .. } => None,
+        }
     }
 
+    /// Fails if the target is a directory that holds no server.
     pub(crate) fn check_exists(&self) -> Result<()> {
         self.home().map_or(Ok(()), Home::check_exists)
     }
 
-    /// Whether there is a server to ask, as far as can be told without asking it.
-    pub(crate) fn finds_it_running(&self) -> bool {
-        self.members.are_known() || !matches!(&self.target, Target::Dir(home) if home.addresses().is_none())
+    /// Whether there is a running server to ask, as far as can be told without asking it.
+    pub(crate) fn seems_running(&self) -> bool {
+        self.members.are_known() || self.home().is_none_or(|home| home.addresses().is_some())
     }
 
-    /// After `patience`, the status that the metrics listener gives, if the server is still opening its data.
-    pub(crate) fn status_while_starting(&self, patience: Duration) -> impl Future<Output = Option<StatusBody>> + use<> {
-        let (http, home) = (self.http.clone(), self.home().cloned());
+    /// Waits for `delay`, and then gives the status from the metrics listener if the server is
+    /// still opening its data. The API does not answer until the data is open.
+    pub(crate) fn status_while_starting(&self, delay: Duration) -> impl Future<Output = Option<StatusBody>> + use<> {
+        let http = self.http.clone();
+        let home = self.home().cloned();
         async move {
-            tokio::time::sleep(patience).await;
+            tokio::time::sleep(delay).await;
             let url = local_url(home?.addresses()?.metrics?) + "/status.json";
             let status: StatusBody = http.get(url).send().await.ok()?.json().await.ok()?;
             (status.state == State::Starting).then_some(status)
@@ -214,57 +252,71 @@ impl Client {
     }
 
     async fn attempt(&mut self, request: Request<Bytes>) -> Result<Response<Bytes>> {
-        collected(self.begin_at_coordinator(request).await?).await
+        collect_body(self.begin_at_coordinator(request).await?).await
     }
 
-    /// A standby has done nothing, so any request can be sent on from there, and can wait out a failover.
-    /// So can a read that a coordinator has left unanswered.
+    /// Sends a request, and follows a cluster to its coordinator for up to [`RETRY_TIMEOUT`].
+    ///
+    /// A standby changes nothing, so any request that one has answered can be sent again. A request
+    /// that had no answer is sent again only if it is a read.
     async fn begin_at_coordinator(&mut self, request: Request<Bytes>) -> Result<Response<Download>> {
-        let (began, mut pause) = (Instant::now(), Duration::ZERO);
+        let began = Instant::now();
+        let mut pause = Duration::ZERO;
         loop {
             let answer = self.begin(request.clone().map(Upload::Whole)).await;
-            let is_lost_read = request.method().is_safe() && answer.as_ref().is_err_and(|error| error.is::<NoAnswer>());
-            if is_lost_read && self.follows && self.members.are_known() && began.elapsed() < RETRY_PATIENCE {
-                self.route = None;
+            let may_follow = self.follows_coordinator && began.elapsed() < RETRY_TIMEOUT;
+            let is_unanswered = answer.as_ref().is_err_and(|error| error.is::<NoAnswer>());
+            if may_follow && is_unanswered && request.method().is_safe() && self.members.are_known() {
+                self.connection = None;
                 tokio::time::sleep(FAILOVER_POLL).await;
                 continue;
             }
             let response = answer?;
-            let goes_on =
-                self.follows && response.headers().contains_key(STANDBY_HEADER) && began.elapsed() < RETRY_PATIENCE;
-            let Some(Route::Http { url, .. }) = self.route.as_mut().filter(|_| goes_on) else { return Ok(response) };
-            tokio::time::sleep(std::mem::replace(&mut pause, FAILOVER_POLL)).await;
-            match self.members.coordinator(&self.http, None).await {
-                Some(coordinator) => *url = coordinator,
-                None => {
-                    let mut own = vec![url.clone()];
-                    // A member in a directory is asked at its port for commands, and the roster has its API's.
-                    own.extend(self.home().and_then(Home::addresses).map(|addresses| local_url(addresses.api)));
-                    self.members.check_reach(&self.http, &own, response.headers()).await?;
-                }
+            if !may_follow || !response.headers().contains_key(STANDBY_HEADER) {
+                return Ok(response);
             }
+            let Some(Connection::Http { url, .. }) = &mut self.connection else { return Ok(response) };
+            tokio::time::sleep(pause).await;
+            pause = FAILOVER_POLL;
+            if let Some(coordinator) = self.members.find_coordinator(&self.http, None).await {
+                *url = coordinator;
+                continue;
+            }
+            let mut standby_urls = vec![url.clone()];
+            // A member in a directory is asked at its port for commands, but the roster lists it
+            // under the port of its API.
+            let addresses = self.home().and_then(Home::addresses);
+            standby_urls.extend(addresses.map(|addresses| local_url(addresses.api)));
+            self.members.check_reach(&self.http, &standby_urls, response.headers()).await?;
         }
     }
 
-    async fn begin(&mut self, mut request: Request<Upload>) -> Result<Response<Download>> {
-        let response = match (self.find_route().await?, &self.route) {
-            (Some(turn), _) => turn.ask(request.map(Upload::for_router)).await?,
-            (None, Some(Route::Http { url, token })) => {
-                let client = self.members.secure.as_ref().unwrap_or(&self.http);
-                let watches = self.follows && self.members.are_known();
-                if self.follows {
-                    request.headers_mut().insert(FOLLOW_HEADER, HeaderValue::from_static("true"));
-                }
-                let response = tokio::select! {
-                    response = http::send(client, url, token.as_deref(), request) => response?,
-                    error = self.members.replaced(&self.http, url), if watches => return Err(error),
-                };
-                self.members.learn(response.headers(), token);
-                response
-            }
-            (None, _) => unreachable!("a route to a stopped server comes with a turn"),
+    /// Sends a request once, and returns when the head of the answer has come.
+    async fn begin(&mut self, request: Request<Upload>) -> Result<Response<Download>> {
+        let response = match self.connect().await? {
+            Some(turn) => turn.send(request.map(Upload::for_router)).await?,
+            None => self.begin_over_http(request).await?,
         };
         self.was_answered = true;
+        Ok(response)
+    }
+
+    async fn begin_over_http(&mut self, mut request: Request<Upload>) -> Result<Response<Download>> {
+        let Some(Connection::Http { url, token }) = &self.connection else {
+            unreachable!("a connection to a stopped server comes with a turn");
+        };
+        if self.follows_coordinator {
+            request.headers_mut().insert(FOLLOW_HEADER, HeaderValue::from_static("true"));
+        }
+        let client = self.members.client_or(&self.http);
+        let watches_for_failover = self.follows_coordinator && self.members.are_known();
+        let response = tokio::select! {
+            response = http::send(client, url, token.as_deref(), request) => response?,
+            error = self.members.replaced(&self.http, url), if watches_for_failover => {
+                return Err(error);
+            }
+        };
+        self.members.learn(response.headers(), token.as_deref());
         Ok(response)
     }
 }

@@ -1,7 +1,9 @@
-//! A stopped server's data, while a command has it open.
+//! A stopped server whose data a command has opened, in order to call its routes in this process.
 //!
-//! A command may block between its requests for any time, on its input or its output. So a task of its own closes the
-//! data when another process waits for it, and the command's next request looks for the server anew.
+//! Only one process can have the data open, and a command may block between its requests for any
+//! time, on its input or its output. So a background task closes the data as soon as another
+//! process waits for it, and the command's next request looks for the server anew. The data is
+//! never closed during a request: each holds a [`Turn`] until its answer has been read.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -10,33 +12,41 @@ use anyhow::Result;
 use axum::Router;
 use axum::body::Body;
 use axum::http::{Request, Response, StatusCode};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tower::ServiceExt;
 
-use super::{Download, POLL};
+use super::POLL;
+use super::call::Download;
 use crate::base::home::Home;
+use crate::http::routing::auth::trusted;
 use crate::http::state::server::Server;
 
-/// A command that has had the data open for this long lets in whoever waits for it.
-const TURN: Duration = Duration::from_millis(500);
+/// How long a command keeps the data open before it yields to a process that waits for it. It then
+/// gives that process as long to take the data.
+const TIME_SLICE: Duration = Duration::from_millis(500);
 
-pub(super) struct Opened {
+/// A stopped server that this process has opened, and may since have closed for another.
+pub(super) struct OfflineServer {
     home: Home,
-    since: Instant,
+    opened_at: Instant,
     /// Locked from the start of a request to the end of its answer.
     state: Arc<Mutex<State>>,
 }
 
+/// Whether the data is still open. Once closed, it stays closed.
 enum State {
-    Open(Arc<Server>, Router),
-    /// With the result of closing it, until the command has been told of that.
+    Open {
+        server: Arc<Server>,
+        router: Router,
+    },
+    /// The result of closing is kept until [`OfflineServer::close`] hands it to the command.
     Closed(Result<()>),
 }
 
 impl State {
     async fn close(&mut self) {
-        if let Self::Open(server, _) = self {
+        if let Self::Open { server, .. } = self {
             let stopped = server.node.stop().await;
             *self = Self::Closed(stopped.map_err(Into::into));
         }
@@ -46,62 +56,78 @@ impl State {
 /// The right to make one request, during which the data stays open.
 pub(super) struct Turn(OwnedMutexGuard<State>);
 
-impl Opened {
-    /// Gives the first turn too, so that a command always gets a request done for an opening.
+impl OfflineServer {
+    /// Takes over an open server. The first turn comes with it, so that each opening of the data
+    /// gets at least one request done, however many processes wait.
     pub(super) async fn new(server: Arc<Server>) -> (Self, Turn) {
         let home = server.home.clone();
-        let state = Arc::new(Mutex::new(State::Open(server.clone(), crate::http::routing::auth::trusted(server))));
+        let router = trusted(server.clone());
+        let state = Arc::new(Mutex::new(State::Open { server, router }));
         let turn = Turn(state.clone().lock_owned().await);
         tokio::spawn(close_when_wanted(home.clone(), Arc::downgrade(&state)));
-        (Self { home, since: Instant::now(), state }, turn)
+        (Self { home, opened_at: Instant::now(), state }, turn)
     }
 
-    /// `None` if the data has been closed for another process, which has then had its chance to open it.
+    /// The turn for the next request. `None` means that the data has been closed for another
+    /// process, and that this one has had time to open it.
     pub(super) async fn turn(&self) -> Option<Turn> {
         let mut state = self.state.clone().lock_owned().await;
-        if self.since.elapsed() > TURN && self.home.is_wanted() {
+        if self.opened_at.elapsed() > TIME_SLICE && self.home.is_wanted() {
             state.close().await;
         }
-        if matches!(*state, State::Open(..)) {
+        if matches!(*state, State::Open { .. }) {
             return Some(Turn(state));
         }
         let began = Instant::now();
-        while self.home.is_wanted() && began.elapsed() < TURN {
+        while self.home.is_wanted() && began.elapsed() < TIME_SLICE {
             tokio::time::sleep(POLL).await;
         }
         None
     }
 
+    /// Closes the data if it is still open, and fails if closing it failed, now or earlier.
     pub(super) async fn close(self) -> Result<()> {
         let mut state = self.state.lock().await;
         state.close().await;
         match std::mem::replace(&mut *state, State::Closed(Ok(()))) {
             State::Closed(result) => result,
-            State::Open(..) => unreachable!("it has just been closed"),
+            State::Open { .. } => unreachable!("it has just been closed"),
         }
     }
 }
 
 impl Turn {
-    pub(super) async fn ask(self, request: Request<Body>) -> Result<Response<Download>> {
-        let State::Open(server, router) = &*self.0 else { unreachable!("a turn is given only while the data is open") };
+    /// Calls the routes. The turn lasts until the body of the answer is dropped.
+    pub(super) async fn send(self, request: Request<Body>) -> Result<Response<Download>> {
+        let State::Open { server, router } = &*self.0 else {
+            unreachable!("a turn is given only while the data is open");
+        };
         let (head, body) = router.clone().oneshot(request).await?.into_parts();
         if head.status == StatusCode::SERVICE_UNAVAILABLE {
+            // If the node has failed, stopping it gives the cause, which says more than the answer.
             server.node.stop().await?;
         }
-        let body = body.into_data_stream().err_into().inspect(move |_| {
-            let _lasts_as_long_as_the_answer = &self;
-        });
+        let body = self.last_as_long_as(body.into_data_stream().err_into());
         Ok(Response::from_parts(head, body.boxed()))
+    }
+
+    /// Gives the same items as `body`, from a stream that owns this turn.
+    fn last_as_long_as<S: Stream + Unpin>(self, mut body: S) -> impl Stream<Item = S::Item> {
+        stream::poll_fn(move |context| {
+            let _turn = &self;
+            body.poll_next_unpin(context)
+        })
     }
 }
 
+/// Closes the data once another process waits for it. The task ends early if the server is dropped.
 async fn close_when_wanted(home: Home, state: Weak<Mutex<State>>) {
     loop {
-        tokio::time::sleep(TURN).await;
+        tokio::time::sleep(TIME_SLICE).await;
         let Some(state) = state.upgrade() else { return };
         if home.is_wanted() {
-            return state.lock().await.close().await;
+            state.lock().await.close().await;
+            return;
         }
     }
 }

@@ -1,7 +1,9 @@
-//! What a member has in its directory beside a server's files, and how it keeps those as the cluster has them.
+//! The files in the directory of a member of a cluster: those that only a member has, such as the
+//! cluster's key, and the server's key, token and configuration, which all members share.
 //!
-//! `cluster.written` has a fingerprint of each shared file as the cluster last left it. A file that no longer fits its
-//! fingerprint was edited here, and is copied aside before it is written over.
+//! The cluster overwrites the shared files, but an operator's edit is never lost. `cluster.written`
+//! has a fingerprint of each as the cluster last left it. A file that no longer fits its
+//! fingerprint was edited here, and is copied aside before it is overwritten.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -19,134 +21,212 @@ use crate::base::text;
 use crate::config::fingerprint;
 use crate::findings::KeptAside;
 
+/// What stands between a file's name and a number, in the name of a copy that was set aside.
 const SET_ASIDE: &str = ".set-aside-";
+/// The remedy for a member's file that is lost or damaged.
 const REJOIN: &str = "put it back, or move the directory aside and join again under the same name";
 
-pub(crate) fn key(home: &Home) -> Result<SecretKey> {
+/// The cluster's key, with which the members authenticate each other. It is not the server's key.
+pub(super) fn key(home: &Home) -> Result<SecretKey> {
     read_key(&home.dir.join(KEY)).map_err(|why| with_remedy(why, REJOIN))
 }
 
+/// Writes the cluster's key.
 pub(crate) fn write_key(home: &Home, key: &SecretKey) -> Result<()> {
     write_file(&home.dir.join(KEY), &key.to_pem())
 }
 
 /// Makes the cluster's key, unless an earlier try has. The role log may name that one already.
 pub(crate) fn make_key(home: &Home) -> Result<()> {
-    if home.dir.join(KEY).exists() { Ok(()) } else { write_key(home, &SecretKey::from_seed(random_bytes()?)) }
+    if home.dir.join(KEY).exists() {
+        return Ok(());
+    }
+    write_key(home, &SecretKey::from_seed(random_bytes()?))
 }
 
-/// The number that tells this directory from any other that has joined under its name.
-pub(crate) fn seat(home: &Home) -> Result<u64> {
+/// The member's seat: a random number that tells this directory from any other that has joined
+/// under the same name.
+pub(super) fn seat(home: &Home) -> Result<u64> {
     let path = home.dir.join(SEAT);
     let seat = text::read_file(&path).map_err(|why| with_remedy(why, REJOIN))?;
     seat.trim().parse().map_err(|_| anyhow!("{} holds no number; {REJOIN}", path.display()))
 }
 
-/// Makes one, unless an earlier try has.
+/// Makes the member's [`seat`], unless an earlier try has, and gives it.
 pub(crate) fn make_seat(home: &Home) -> Result<u64> {
-    if !home.dir.join(SEAT).exists() {
-        write_file(&home.dir.join(SEAT), &format!("{}\n", u64::from_be_bytes(random_bytes()?)))?;
+    let path = home.dir.join(SEAT);
+    if !path.exists() {
+        write_file(&path, &format!("{}\n", u64::from_be_bytes(random_bytes()?)))?;
     }
     seat(home)
 }
 
-fn given_roles_token() -> Option<String> {
-    std::env::var("TIDEPOST_ROLES_TOKEN").ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty())
+fn roles_token_from_environment() -> Option<String> {
+    let token = std::env::var("TIDEPOST_ROLES_TOKEN").ok()?.trim().to_owned();
+    (!token.is_empty()).then_some(token)
 }
 
-/// The one in the environment, or else the one that this directory was made a member with.
+/// The token for the role log: the one in the environment, or else the one that was saved when this
+/// directory became a member.
 pub(super) fn roles_token(home: &Home) -> Result<Option<String>> {
-    match (given_roles_token(), home.dir.join(ROLES_TOKEN)) {
-        (None, path) if path.exists() => Ok(Some(text::read_file(&path)?.trim().into())),
-        (given, _) => Ok(given),
+    if let Some(token) = roles_token_from_environment() {
+        return Ok(Some(token));
+    }
+    let path = home.dir.join(ROLES_TOKEN);
+    if !path.exists() {
+        return Ok(None);
+    }
+    Ok(Some(text::read_file(&path)?.trim().into()))
+}
+
+/// Saves the role log's token from the environment, if there is one, so that an operator in an
+/// emergency does not have to search for it.
+pub(crate) fn save_roles_token(home: &Home) -> Result<()> {
+    match roles_token_from_environment() {
+        Some(token) => write_file(&home.dir.join(ROLES_TOKEN), &(token + "\n")),
+        None => Ok(()),
     }
 }
 
-/// So that a recovery does not begin with a search for it.
-pub(crate) fn keep_roles_token(home: &Home) -> Result<()> {
-    given_roles_token().map_or(Ok(()), |token| write_file(&home.dir.join(ROLES_TOKEN), &(token + "\n")))
-}
-
-/// Gives what `cluster.roles_ca` is to say.
-pub(crate) fn keep_roles_ca(home: &Home, pem: &str) -> Result<String> {
+/// Writes the role log's certificate authority, and gives the value for `cluster.roles_ca`. That is
+/// a relative path if the configuration lies in the directory too.
+pub(crate) fn write_roles_ca(home: &Home, pem: &str) -> Result<String> {
     let path = home.dir.join(ROLES_CA);
     write_file(&path, pem)?;
     let is_beside = home.config.parent() == Some(&home.dir);
     Ok(if is_beside { ROLES_CA.into() } else { std::path::absolute(path)?.to_string_lossy().into() })
 }
 
-/// A server's three files, as they are to stand in one member's directory.
-pub(crate) struct Texts {
+/// The text of the server's three files that all members share.
+pub(crate) struct SharedFiles {
     pub(crate) config: String,
     pub(crate) key: String,
     pub(crate) token: String,
 }
 
-/// One of them, with the way to take its fingerprint.
-struct Shared<'a>(PathBuf, &'a str, fn(&str) -> blake3::Hash);
+/// Whether the configuration file that is in the directory now can be put in force.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum PresentConfig {
+    Usable,
+    /// It has a mistake, so it is set aside and replaced whatever its fingerprint is.
+    Refused,
+}
 
-impl Texts {
+/// One of the shared files.
+#[derive(Clone, Copy)]
+enum SharedFile {
+    Key,
+    Token,
+    Config,
+}
+
+impl SharedFile {
+    /// The order of the lines in `cluster.written`, and of writing. The configuration is last, since
+    /// no server starts without it.
+    const ALL: [Self; 3] = [Self::Key, Self::Token, Self::Config];
+
+    fn path(self, home: &Home) -> PathBuf {
+        match self {
+            Self::Key => home.key_file(),
+            Self::Token => home.token_file(),
+            Self::Config => home.config.clone(),
+        }
+    }
+
+    /// A hash of `text` that ignores spacing, and in a configuration the member's own settings.
+    fn fingerprint(self, text: &str) -> blake3::Hash {
+        let without_spaces = || blake3::hash(text.split_whitespace().collect::<String>().as_bytes());
+        match self {
+            Self::Key | Self::Token => without_spaces(),
+            Self::Config => fingerprint(text).unwrap_or_else(|_| without_spaces()),
+        }
+    }
+
+    /// The text that is in the directory now, unless it is missing or cannot be used.
+    fn read(self, home: &Home, present_config: PresentConfig) -> Option<String> {
+        match self {
+            Self::Key | Self::Token => text::read_file(&self.path(home)).ok(),
+            Self::Config if present_config == PresentConfig::Refused => None,
+            Self::Config => home.read_config().ok(),
+        }
+    }
+
+    fn write(self, home: &Home, text: &str) -> Result<()> {
+        match self {
+            Self::Key | Self::Token => write_file(&self.path(home), text),
+            Self::Config => home.write_config(text),
+        }
+    }
+}
+
+impl SharedFiles {
+    /// The files as the cluster has replicated them.
     pub(crate) fn of(files: &ServerFiles) -> Result<Self> {
         let text = |bytes: &[u8]| String::from_utf8(bytes.into()).context("one of the cluster's files is not text");
         Ok(Self { config: text(&files.config)?, key: text(&files.key)?, token: text(&files.token)? })
     }
 
-    /// The configuration is last, since no server starts without it.
-    fn each(&self, home: &Home) -> [Shared<'_>; 3] {
-        fn whole(text: &str) -> blake3::Hash {
-            blake3::hash(text.split_whitespace().collect::<String>().as_bytes())
+    fn text(&self, file: SharedFile) -> &str {
+        match file {
+            SharedFile::Key => &self.key,
+            SharedFile::Token => &self.token,
+            SharedFile::Config => &self.config,
         }
-        [
-            Shared(home.key_file(), &self.key, whole),
-            Shared(home.token_file(), &self.token, whole),
-            Shared(home.config.clone(), &self.config, |text| fingerprint(text).unwrap_or_else(|_| whole(text))),
-        ]
     }
 
-    /// Takes note that the cluster has these.
-    pub(crate) fn note(&self, home: &Home) -> Result<()> {
-        let lines = self.each(home).map(|Shared(_, text, print)| format!("{}\n", print(text))).concat();
+    /// Records in `cluster.written` that these are the files as the cluster has them.
+    pub(crate) fn record_fingerprints(&self, home: &Home) -> Result<()> {
+        let lines = SharedFile::ALL.map(|file| format!("{}\n", file.fingerprint(self.text(file)))).concat();
         let path = home.dir.join(WRITTEN);
-        if text::read_file(&path).is_ok_and(|noted| noted == lines) { Ok(()) } else { write_file(&path, &lines) }
+        if text::read_file(&path).is_ok_and(|recorded| recorded == lines) {
+            return Ok(());
+        }
+        write_file(&path, &lines)
     }
 
-    /// Writes those that differ, and gives the copies that it made of edited ones. With `is_refused` the configuration
-    /// counts as edited. After a crash in here a copy may be made once too often, but none is left out.
-    pub(crate) fn write(&self, home: &Home, is_refused: bool) -> Result<Vec<PathBuf>> {
-        let (noted, mut copies) = (text::read_file(&home.dir.join(WRITTEN)).unwrap_or_default(), Vec::new());
-        for (n, Shared(path, text, print)) in self.each(home).into_iter().enumerate() {
-            let present = match path == home.config {
-                true => home.read_config().ok().filter(|_| !is_refused),
-                false => text::read_file(&path).ok(),
-            };
-            let present = present.map(|present| print(&present));
-            if present == Some(print(text)) {
+    /// Writes the files that differ from those in the directory, and gives the copies that it made
+    /// of edited ones. After a crash in here a copy may be made once too often, but never too seldom.
+    pub(crate) fn write(&self, home: &Home, present_config: PresentConfig) -> Result<Vec<PathBuf>> {
+        let recorded = text::read_file(&home.dir.join(WRITTEN)).unwrap_or_default();
+        let mut recorded_lines = recorded.lines();
+        let mut copies = Vec::new();
+        for file in SharedFile::ALL {
+            let recorded = recorded_lines.next();
+            let present = file.read(home, present_config).map(|text| file.fingerprint(&text));
+            if present == Some(file.fingerprint(self.text(file))) {
                 continue;
             }
-            if path.exists() && present.is_none_or(|present| noted.lines().nth(n) != Some(&present.to_hex())) {
+            let is_as_recorded = present.is_some_and(|present| recorded == Some(present.to_hex().as_str()));
+            let path = file.path(home);
+            if !is_as_recorded && path.exists() {
                 copies.push(copy_aside(home, &path)?);
             }
-            if path == home.config { home.write_config(text) } else { write_file(&path, text) }?;
+            file.write(home, self.text(file))?;
         }
-        self.note(home).map(|()| copies)
+        self.record_fingerprints(home)?;
+        Ok(copies)
     }
 }
 
-/// Whether what the members have in common is no longer in the configuration as the cluster left it.
-pub(crate) fn is_edited(home: &Home) -> bool {
-    let present = home.read_config().and_then(|text| fingerprint(&text));
-    let noted = text::read_file(&home.dir.join(WRITTEN));
-    noted.is_ok_and(|noted| present.is_ok_and(|present| noted.lines().last() != Some(&present.to_hex())))
+/// Whether the settings that all members share have been edited in this member's file, since the
+/// cluster last wrote it.
+pub(crate) fn is_config_edited(home: &Home) -> bool {
+    let Ok(present) = home.read_config().and_then(|text| fingerprint(&text)) else { return false };
+    let Ok(recorded) = text::read_file(&home.dir.join(WRITTEN)) else { return false };
+    recorded.lines().last() != Some(present.to_hex().as_str())
 }
 
+/// Copies a file into the member's directory under a name that is not taken, and gives that path.
 fn copy_aside(home: &Home, path: &Path) -> Result<PathBuf> {
     let name = path.file_name().unwrap_or_default().display();
     let mut copies = (1..).map(|number| home.dir.join(format!("{name}{SET_ASIDE}{number}")));
     let copy = copies.find(|copy| copy.symlink_metadata().is_err()).context("no name is free")?;
     let copied = fs::read(path).and_then(|content| filesystem::replace(&copy, &content, PRIVATE));
-    copied.with_context(|| format!("could not copy {} aside", path.display())).map(|()| copy)
+    copied.with_context(|| format!("could not copy {} aside", path.display()))?;
+    Ok(copy)
 }
 
+/// The sorted names of the wanted files in `dir`. A directory that cannot be read has none.
 fn names_in(dir: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -155,35 +235,52 @@ fn names_in(dir: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
     names
 }
 
-/// What the member has set aside for its operator.
+/// The files that the member has set aside for its operator.
 pub(crate) fn kept_aside(home: &Home) -> KeptAside {
-    KeptAside { edited: set_aside(home), diverged: diverged(home) }
+    let edited = names_in(&home.dir, |name| name.contains(SET_ASIDE));
+    let backups = names_in(&home.data(), |name| name.starts_with("diverged-") && name.ends_with(".backup"));
+    KeptAside { edited, diverged: backups.iter().map(|name| format!("data/{name}")).collect() }
 }
 
-/// The copies of edited files, as paths within the directory.
-pub(crate) fn set_aside(home: &Home) -> Vec<String> {
-    names_in(&home.dir, |name| name.contains(SET_ASIDE))
-}
-
-/// The backups of what this member held when it had diverged, likewise.
-pub(crate) fn diverged(home: &Home) -> Vec<String> {
-    let names = names_in(&home.data(), |name| name.starts_with("diverged-") && name.ends_with(".backup"));
-    names.iter().map(|name| format!("data/{name}")).collect()
-}
-
+/// Whether the data has a member's journal, the log of what the coordinator has replicated.
 pub(crate) fn has_journal(home: &Home) -> bool {
     JournalFiles::exist(&home.data())
 }
 
-/// A stopped member has nothing to report on.
+/// A stopped member has no whole copy of the data for a command to report on.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "this member has no copy of the data yet, or only part of one; start it, or run the command on one that is running"
+    "this member has no copy of the data yet, or only part of one; start it, or run the command on \
+     one that is running"
 )]
 pub(crate) struct NoCopy;
 
-/// A store that was stopped in the midst of a snapshot would pass for a server with less history. It needs the lock.
+/// Fails with [`NoCopy`] unless the member has a whole copy. One that was stopped while it received
+/// a snapshot would otherwise pass for a server with less history. The data must be locked.
 pub(crate) fn check_has_copy(home: &Home) -> Result<()> {
     ensure!(has_journal(home) && StandbyStore(&LocalDisk::open(&home.data())?).applied()?.is_some(), NoCopy);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_token(token: &str) -> SharedFiles {
+        SharedFiles { config: "name = 'north'\n".into(), key: "key\n".into(), token: token.into() }
+    }
+
+    #[test]
+    fn a_file_is_copied_aside_only_if_it_was_edited_here() {
+        let dir = tempfile::tempdir().unwrap();
+        let home = Home::new(dir.path().into(), None);
+        for token in ["first", "second"] {
+            assert!(with_token(token).write(&home, PresentConfig::Usable).unwrap().is_empty());
+        }
+        fs::write(home.token_file(), "edited").unwrap();
+        let copies = with_token("third").write(&home, PresentConfig::Usable).unwrap();
+        assert_eq!(fs::read_to_string(&copies[0]).unwrap(), "edited");
+        assert_eq!(fs::read_to_string(home.token_file()).unwrap(), "third");
+        assert_eq!(kept_aside(&home).edited, ["admin.token.set-aside-1"]);
+    }
 }

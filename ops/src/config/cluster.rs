@@ -17,7 +17,7 @@ const LEASES: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Dura
 
 #[derive(Debug, Clone)]
 pub(crate) struct ClusterConfig {
-    pub(crate) place: Place,
+    pub(crate) identity: MemberIdentity,
     pub(crate) lease: Duration,
     pub(crate) min_in_sync: u64,
     pub(crate) journal_bytes: u64,
@@ -25,7 +25,7 @@ pub(crate) struct ClusterConfig {
 
 /// Who a member is, where it is found, and where it finds the others. It stays as it is until the next start.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Place {
+pub(crate) struct MemberIdentity {
     pub(crate) member: MemberName,
     pub(crate) listen: SocketAddr,
     pub(crate) advertise: Option<String>,
@@ -35,7 +35,7 @@ pub(crate) struct Place {
     pub(crate) allow_cleartext: bool,
 }
 
-impl Place {
+impl MemberIdentity {
     /// Fails if using the role log would send its token over a network in the clear, and that was not asked for.
     pub(crate) fn check_roles(&self) -> Result<()> {
         ensure!(
@@ -48,13 +48,13 @@ impl Place {
 }
 
 const CLUSTER: Keys<ClusterConfig> = &[
-    ("cluster.member", |c, v| set(&mut c.place.member, parsed(v))),
-    ("cluster.listen", |c, v| set(&mut c.place.listen, text(v).and_then(parse_socket))),
-    ("cluster.advertise", |c, v| set(&mut c.place.advertise, text(v).and_then(parse_address).map(Some))),
-    ("cluster.api_url", |c, v| set(&mut c.place.api_url, text(v).and_then(parse_url).map(Some))),
-    ("cluster.roles", |c, v| set(&mut c.place.roles, parsed(v))),
-    ("cluster.roles_ca", |c, v| set(&mut c.place.roles_ca, parsed(v).map(Some))),
-    ("cluster.allow_cleartext", |c, v| set(&mut c.place.allow_cleartext, flag(v))),
+    ("cluster.member", |c, v| set(&mut c.identity.member, parsed(v))),
+    ("cluster.listen", |c, v| set(&mut c.identity.listen, text(v).and_then(parse_socket))),
+    ("cluster.advertise", |c, v| set(&mut c.identity.advertise, text(v).and_then(parse_address).map(Some))),
+    ("cluster.api_url", |c, v| set(&mut c.identity.api_url, text(v).and_then(parse_url).map(Some))),
+    ("cluster.roles", |c, v| set(&mut c.identity.roles, parsed(v))),
+    ("cluster.roles_ca", |c, v| set(&mut c.identity.roles_ca, parsed(v).map(Some))),
+    ("cluster.allow_cleartext", |c, v| set(&mut c.identity.allow_cleartext, flag(v))),
     ("cluster.lease", |c, v| set(&mut c.lease, duration(v, LEASES))),
     ("cluster.min_in_sync", |c, v| set(&mut c.min_in_sync, number(v, 1..=16))),
     ("cluster.journal_bytes", |c, v| set(&mut c.journal_bytes, size(v, 1 << 20..=u64::MAX))),
@@ -78,7 +78,7 @@ pub(super) fn build(file: &Path, entries: &[&Entry]) -> Result<Option<ClusterCon
             ))
         })
     };
-    let place = Place {
+    let identity = MemberIdentity {
         member: value_of(needed("member")?, parsed)?,
         listen: value_of(needed("listen")?, |value| text(value).and_then(parse_socket))?,
         advertise: None,
@@ -87,9 +87,9 @@ pub(super) fn build(file: &Path, entries: &[&Entry]) -> Result<Option<ClusterCon
         roles_ca: None,
         allow_cleartext: false,
     };
-    let mut config = ClusterConfig { place, lease: Duration::from_secs(10), min_in_sync: 2, journal_bytes: 1 << 30 };
+    let mut config = ClusterConfig { identity, lease: Duration::from_secs(10), min_in_sync: 2, journal_bytes: 1 << 30 };
     entries.iter().try_for_each(|entry| apply(CLUSTER, &mut config, entry, &entry.path))?;
-    let Place { listen, advertise, roles_ca, .. } = &mut config.place;
+    let MemberIdentity { listen, advertise, roles_ca, .. } = &mut config.identity;
     if listen.ip().is_unspecified() && advertise.is_none() {
         return Err(needed("listen")?.error(format!(
             "the other members cannot dial {listen}; listen on one address, or give the one that they can dial as cluster.advertise"

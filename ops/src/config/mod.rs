@@ -20,14 +20,15 @@ use anyhow::{Result, bail, ensure};
 use tidepost_replicator::Settings;
 use tidepost_wire::ServerName;
 
-pub(crate) use self::cluster::{ClusterConfig, Place, parse_lease};
+pub(crate) use self::cluster::{ClusterConfig, MemberIdentity, parse_lease};
 pub(crate) use self::edit::{
     Edit, add_peer, add_token, adopt_peer, rehearse_peer, remove_peer, remove_token, set_peer, template,
 };
 pub(crate) use self::entries::Override;
 pub(crate) use self::origin::Origin;
 pub(crate) use self::shared::{
-    RolesHint, fingerprint, for_sharing, roles_hint, with_cleartext, with_cluster, with_own, without_cluster,
+    ClusterSetting, RolesHint, fingerprint, for_sharing, roles_hint, with_cleartext, with_cluster, with_own,
+    without_cluster,
 };
 use self::token::Token;
 pub(crate) use self::values::{
@@ -111,10 +112,10 @@ impl Config {
             tracing::warn!("the listen addresses and whether the API has TLS stay as they are until the next start");
         }
         if let Some((new, old)) =
-            new.cluster.as_mut().zip(old.cluster.as_ref()).filter(|(new, old)| new.place != old.place)
+            new.cluster.as_mut().zip(old.cluster.as_ref()).filter(|(new, old)| new.identity != old.identity)
         {
             tracing::warn!("this member's name, its addresses and its role log stay as they are until the next start");
-            new.place = old.place.clone();
+            new.identity = old.identity.clone();
         }
         Ok(new)
     }
@@ -124,7 +125,7 @@ impl Config {
             ("link", self.link_listen.0),
             ("api", Some(self.api.listen)),
             ("metrics", self.metrics_listen.0),
-            ("cluster", self.cluster.as_ref().map(|cluster| cluster.place.listen)),
+            ("cluster", self.cluster.as_ref().map(|cluster| cluster.identity.listen)),
         ];
         let fixed: Vec<_> = all
             .iter()

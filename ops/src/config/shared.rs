@@ -25,6 +25,9 @@ pub(crate) struct RolesHint {
     pub(crate) ca: Option<String>,
 }
 
+/// A key within `[cluster]`, with its value. With `None` the key is not written.
+pub(crate) type ClusterSetting = (&'static str, Option<String>);
+
 fn document(text: &str) -> Result<DocumentMut> {
     text.parse().ok().context("the configuration is not valid TOML; `tidepost config check` names the line")
 }
@@ -98,7 +101,7 @@ pub(crate) fn with_own(shared: &str, own: &str) -> Result<String> {
 }
 
 /// The file with these settings in `[cluster]`.
-pub(crate) fn with_cluster(text: &str, settings: &[(&str, Option<String>)]) -> Result<String> {
+pub(crate) fn with_cluster(text: &str, settings: &[ClusterSetting]) -> Result<String> {
     let mut document = document(text)?;
     let cluster = section(&mut document, SECTION)?;
     for (key, setting) in settings {
@@ -145,8 +148,8 @@ mod tests {
             let config = Config::parse("t.toml".as_ref(), &merged, &[]).unwrap();
             let cluster = config.cluster.unwrap();
             assert_eq!((config.api.wait.as_secs(), cluster.lease.as_secs()), (9, 3), "{merged}");
-            assert_eq!((cluster.place.member.as_str(), config.api.listen.to_string()), ("b", "10.0.0.2:1".into()));
-            assert_eq!(cluster.place.roles, "etcd://b:1/k".parse().unwrap());
+            assert_eq!((cluster.identity.member.as_str(), config.api.listen.to_string()), ("b", "10.0.0.2:1".into()));
+            assert_eq!(cluster.identity.roles, "etcd://b:1/k".parse().unwrap());
             assert!(config.api.auth && merged.contains("# why") && !merged.contains("# ours"), "{merged}");
         }
         assert_eq!(roles_hint(&shared(A)).unwrap().ca.unwrap(), "PEM\nLINES\n");

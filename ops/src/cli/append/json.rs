@@ -1,7 +1,9 @@
-//! Dividing input into JSON values, and finding the next sound one after a bad line.
+//! Divides the input of `tidepost append` into JSON values, each of which keeps its text as it was
+//! written, and finds the next sound value after a bad line.
 //!
-//! A value may span lines, so a torn line shows only when the parser has read into the lines after it. Those are kept
-//! and parsed again. The values on a line are given only together, so that no piece of a bad line becomes a record.
+//! A value may span lines, so a torn line shows only when the parser has read into the lines after
+//! it. Those are kept and parsed again, so that a bad line costs no other. The values on one line
+//! are given out only together, so that no piece of a bad line becomes a record.
 
 use std::io::{self, Read};
 
@@ -10,17 +12,21 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tidepost_wire::{Records, limits};
 
-use super::item::{Each, Flaw, Item, NOT_UTF8, SHOWN_OF_TOO_LONG, TOO_LONG};
+use super::item::{Flaw, Item, ItemSink, NOT_UTF8, SHOWN_OF_TOO_LONG, TOO_LONG};
 
+/// How much is read from the source at a time.
 const READ_BYTES: usize = 64 << 10;
-/// The values on one line are held back until they take this much, so that a line may be endless.
-const HELD_BYTES: usize = 1 << 20;
+/// The values on one line are given out early once they take this much, since a line may be endless.
+const MAX_PENDING_BYTES: usize = 1 << 20;
+/// The UTF-8 byte-order mark, which files that were joined have at the start of each.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+/// The flaw of a number, `true`, `false` or `null` that runs straight into other text.
 const NOT_JSON: &str = "this is not valid JSON; put a string in double quotes, and one value on each line";
 
-pub(super) fn split(source: impl Read, split_array: bool, each: Each) -> Result<()> {
+/// Gives `sink` every record and every flawed line, until it fails or the input ends.
+pub(super) fn split(source: impl Read, split_array: bool, sink: ItemSink) -> Result<()> {
     let input = Input { source, has_ended: false, buffer: Vec::new(), mark: 0, mark_line: 1, at: 0 };
-    let mut splitter = Splitter { input, split_array, each };
+    let mut splitter = Splitter { input, split_array, sink };
     while let Some(first) = splitter.input.next_value()? {
         if first == b'[' && split_array {
             splitter.array()?;
@@ -31,23 +37,33 @@ pub(super) fn split(source: impl Read, split_array: bool, each: Each) -> Result<
     Ok(())
 }
 
+/// Turns the values of an input into items. In its methods' results, the outer error ends the
+/// reading, and an inner [`Flaw`] only costs a line.
 struct Splitter<'a, R> {
     input: Input<R>,
     split_array: bool,
-    each: Each<'a>,
+    sink: ItemSink<'a>,
+}
+
+/// What follows an element of an array.
+enum Separator {
+    Comma,
+    ClosingBracket,
 }
 
 impl<R: Read> Splitter<'_, R> {
-    /// Gives the values up to the end of a line, or none of them if one is flawed.
+    /// Gives out the values up to the end of a line, or none of them if one is flawed.
     fn line(&mut self) -> Result<Result<(), Flaw>> {
         let mut records = Vec::new();
         loop {
-            let (start, first) = (self.input.offset(), self.input.peek()?);
+            let start = self.input.offset();
+            let first = self.input.peek()?;
             let record = match self.input.value()? {
                 Ok(record) => record,
                 Err(flaw) => return Ok(Err(flaw)),
             };
-            if !matches!(first, Some(b'{' | b'[' | b'"')) && self.input.peek()?.is_some_and(|byte| !is_space(byte)) {
+            let is_delimited = matches!(first, Some(b'{' | b'[' | b'"'));
+            if !is_delimited && self.input.peek()?.is_some_and(|byte| !is_space(byte)) {
                 return Ok(Err(self.input.flaw_at(start, NOT_JSON)));
             }
             records.push(record);
@@ -57,32 +73,36 @@ impl<R: Read> Splitter<'_, R> {
                 Some(b'[') => !self.split_array,
                 Some(byte) => byte != BYTE_ORDER_MARK[0],
             };
-            if !goes_on || self.input.offset() > HELD_BYTES {
-                records.into_iter().try_for_each(|record| (self.each)(Item::Record(record)))?;
+            if !goes_on || self.input.offset() > MAX_PENDING_BYTES {
+                for record in records {
+                    (self.sink)(Item::Record(record))?;
+                }
                 return Ok(Ok(()));
             }
         }
     }
 
-    /// Gives the elements of an array as they come, since it may be of any length.
+    /// Gives out the elements of an array as they come, since the array may be of any length.
     fn array(&mut self) -> Result<()> {
         let opened_on = self.input.mark_line;
         self.input.at += 1;
+        // No `]` may follow a comma.
         let mut may_close = true;
         self.input.skip_spaces()?;
-        // Such an array is taken to have an element on each line, so it goes on after a bad one.
-        let is_tall = self.input.mark_line > opened_on;
+        // An array whose `[` ends its line is taken to have an element on each line, so it can go on
+        // after a bad one.
+        let has_element_per_line = self.input.mark_line > opened_on;
         loop {
             if self.input.skip_spaces()? == Some(b']') && may_close {
                 self.input.at += 1;
                 return Ok(());
             }
             match self.element()? {
-                Ok(true) => may_close = false,
-                Ok(false) => return Ok(()),
+                Ok(Separator::Comma) => may_close = false,
+                Ok(Separator::ClosingBracket) => return Ok(()),
                 Err(flaw) => {
                     self.leave_out_line(flaw)?;
-                    if !is_tall || self.input.skip_spaces()?.is_none() {
+                    if !has_element_per_line || self.input.skip_spaces()?.is_none() {
                         return Ok(());
                     }
                     may_close = true;
@@ -91,8 +111,8 @@ impl<R: Read> Splitter<'_, R> {
         }
     }
 
-    /// Gives an element once a comma or the array's end has shown it to be one. Tells whether that was a comma.
-    fn element(&mut self) -> Result<Result<bool, Flaw>> {
+    /// Gives out an element, once the separator after it has shown that it is whole.
+    fn element(&mut self) -> Result<Result<Separator, Flaw>> {
         let record = match self.input.value()? {
             Ok(record) => record,
             Err(flaw) => return Ok(Err(flaw)),
@@ -100,16 +120,21 @@ impl<R: Read> Splitter<'_, R> {
         while self.input.peek()?.is_some_and(is_space) && self.input.offset() <= limits::BODY_BYTES {
             self.input.at += 1;
         }
-        let Some(separator @ (b',' | b']')) = self.input.peek()? else {
-            return Ok(Err(self.input.flaw_at(0, "neither `,` nor `]` follows this element of the array; mend it")));
+        let separator = match self.input.peek()? {
+            Some(b',') => Separator::Comma,
+            Some(b']') => Separator::ClosingBracket,
+            _ => {
+                let why = "neither `,` nor `]` follows this element of the array; mend it";
+                return Ok(Err(self.input.flaw_at(0, why)));
+            }
         };
         self.input.at += 1;
-        (self.each)(Item::Record(record))?;
-        Ok(Ok(separator == b','))
+        (self.sink)(Item::Record(record))?;
+        Ok(Ok(separator))
     }
 
-    /// Leaves out a flawed value's first line. If it is pretty-printed its other lines go too, since some of them
-    /// would pass for values.
+    /// Leaves out a flawed value's first line. If the value is pretty-printed its other lines go
+    /// too, since some of them would pass for values.
     fn leave_out_value(&mut self, flaw: Flaw) -> Result<()> {
         let first_line = self.input.mark_line;
         let has_more_lines = self.input.line_at(self.input.offset().saturating_sub(1)) > first_line;
@@ -130,7 +155,7 @@ impl<R: Read> Splitter<'_, R> {
         }
         let text = &input.buffer[input.mark..input.at];
         let shown = if text.len() > limits::DELTA_BYTES { &text[..SHOWN_OF_TOO_LONG] } else { text.trim_ascii_end() };
-        (self.each)(Item::Unusable(flaw, shown.to_vec()))?;
+        (self.sink)(Item::Unusable(flaw, shown.to_vec()))?;
         while let Some(byte) = input.peek()? {
             input.at += 1;
             input.set_mark();
@@ -146,24 +171,29 @@ fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\r' | b'\n')
 }
 
-/// A reader that can go back to its mark, and that knows its lines.
+/// A buffered reader that can go back to its mark, and that counts lines.
 struct Input<R> {
     source: R,
+    /// Whether `source` has reported its end.
     has_ended: bool,
+    /// What has been read from `source`, from the mark or earlier.
     buffer: Vec<u8>,
-    /// The place in `buffer` before which all has been dealt with, and the line that it is on.
+    /// The index in `buffer` before which all has been dealt with.
     mark: usize,
+    /// The number of the line that the mark is on, from 1.
     mark_line: u64,
-    /// The place of the next byte. It is never before `mark`.
+    /// The index in `buffer` of the next byte. It is never before `mark`.
     at: usize,
 }
 
 impl<R: Read> Input<R> {
-    /// The bytes that have been read since the mark. Unlike `at`, it stays true when the buffer is refilled.
+    /// How many bytes have been consumed since the mark. Unlike `at`, this stays the same when the
+    /// buffer is refilled.
     fn offset(&self) -> usize {
         self.at - self.mark
     }
 
+    /// The number of the line that is `offset` bytes after the mark.
     fn line_at(&self, offset: usize) -> u64 {
         self.mark_line + self.buffer[self.mark..][..offset].iter().filter(|byte| **byte == b'\n').count() as u64
     }
@@ -177,6 +207,7 @@ impl<R: Read> Input<R> {
         self.mark = self.at;
     }
 
+    /// The next byte, or `None` at the end of the input. This blocks until there is one.
     fn peek(&mut self) -> io::Result<Option<u8>> {
         if self.at == self.buffer.len() && !self.has_ended {
             self.refill()?;
@@ -184,10 +215,12 @@ impl<R: Read> Input<R> {
         Ok(self.buffer.get(self.at).copied())
     }
 
+    /// Drops what is before the mark, and reads once from the source.
     #[cold]
     fn refill(&mut self) -> io::Result<()> {
         self.buffer.drain(..self.mark);
-        (self.at, self.mark) = (self.offset(), 0);
+        self.at -= self.mark;
+        self.mark = 0;
         self.buffer.resize(self.at + READ_BYTES, 0);
         let read = self.source.read(&mut self.buffer[self.at..]);
         self.buffer.truncate(self.at + read.as_ref().map_or(0, |length| *length));
@@ -206,7 +239,8 @@ impl<R: Read> Input<R> {
         }
     }
 
-    /// The same between top-level values, where files that were joined each have a byte-order mark.
+    /// Moves the mark past spaces and byte-order marks to the next top-level value, and gives its
+    /// first byte.
     fn next_value(&mut self) -> io::Result<Option<u8>> {
         loop {
             let first = self.skip_spaces()?;
@@ -237,7 +271,7 @@ impl<R: Read> Input<R> {
             Err(error) if error.is_io() => return Err(error.into()),
             Err(error) => Err(self.explain(&error, start)),
             Ok(value) => {
-                // The parser has read one byte beyond a number.
+                // After a number the parser has read one byte too many, which is put back.
                 self.at = self.mark + start + value.get().len();
                 record_of(value)
             }
@@ -245,6 +279,7 @@ impl<R: Read> Input<R> {
         Ok(record.map_err(|why| self.flaw_at(start, why)))
     }
 
+    /// The cause and the remedy of a parse error in the value at the offset `start`.
     fn explain(&self, error: &serde_json::Error, start: usize) -> String {
         let text = error.to_string();
         let what = text.split(" at line ").next().unwrap_or_default();
@@ -253,23 +288,29 @@ impl<R: Read> Input<R> {
             return NOT_UTF8.into();
         }
         if read == b"," {
-            return "a comma stands between two records; leave it out, or put them all in [ ] and give --split-array"
+            return "a comma stands between two records; leave it out, or put them all in [ ] and \
+                    give --split-array"
                 .into();
         }
         let found = self.line_at(self.offset().saturating_sub(1));
         let place = if found > self.line_at(start) { format!(" on line {found}") } else { String::new() };
-        format!("the value that starts there is not valid JSON ({what}{place}); mend it, or use a text/plain stream")
+        format!(
+            "the value that starts there is not valid JSON ({what}{place}); mend it, or use a \
+             text/plain stream"
+        )
     }
 }
 
 impl<R: Read> Read for Input<R> {
-    /// One byte at a time, as serde_json asks for them. It ends at the limit of a record, which bounds the buffer.
+    /// Gives one byte at a time, as serde_json asks for them. It reports the end of the input at
+    /// the size limit of a request, which bounds the buffer.
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.offset() > limits::BODY_BYTES {
             return Ok(0);
         }
-        let (Some(place), Some(byte)) = (buffer.first_mut(), self.peek()?) else { return Ok(0) };
-        *place = byte;
+        let Some(byte) = self.peek()? else { return Ok(0) };
+        let Some(first) = buffer.first_mut() else { return Ok(0) };
+        *first = byte;
         self.at += 1;
         Ok(1)
     }
@@ -279,8 +320,8 @@ fn too_long() -> String {
     format!("{TOO_LONG}; if it is an array of records, give --split-array")
 }
 
-/// A carriage return can only stand between tokens, so without them a file gives the same records
-/// however its lines end.
+/// Makes a record of a value that is within the server's limits. Carriage returns are dropped, so
+/// that a file gives the same records however its lines end. They can only stand between tokens.
 fn record_of(value: Box<RawValue>) -> Result<Vec<u8>, String> {
     let mut record = Box::<str>::from(value).into_string().into_bytes();
     if record.contains(&b'\r') {
@@ -289,6 +330,7 @@ fn record_of(value: Box<RawValue>) -> Result<Vec<u8>, String> {
     if record.len() > limits::DELTA_BYTES {
         return Err(too_long());
     }
+    // Only a value with that many brackets can nest too deep, so no other is parsed again.
     if record.iter().filter(|byte| matches!(byte, b'[' | b'{')).count() > limits::JSON_DEPTH {
         Records::json([b"[", &record[..], b"]"].concat().into()).map_err(|error| error.to_string())?;
     }

@@ -1,44 +1,61 @@
-//! Dividing input into records as it is read: JSON values, lines of text, or all of it as one.
+//! Divides the input of `tidepost append` into records as it is read, by the stream's content type:
+//! into JSON values, into lines of text, or not at all.
+//!
+//! Text is first decoded to UTF-8. No more than about one record is in memory at a time, and a line
+//! with a flaw never costs the lines after it.
 
 use std::io::{BufRead, BufReader, Read};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use encoding_rs::Encoding;
 use tidepost_wire::limits;
 
-use super::item::{Each, Flaw, Item, NOT_UTF8, SHOWN_OF_TOO_LONG, TOO_LONG};
+use super::item::{Flaw, Item, ItemSink, NOT_UTF8, SHOWN_OF_TOO_LONG, TOO_LONG};
 use super::json;
 use crate::base::text;
 
+/// The size of the buffer through which lines are read.
 const READ_BYTES: usize = 64 << 10;
-const HAS_NUL: &str =
-    "it holds a NUL; if the text is UTF-16, give --encoding utf-16le, and if NULs belong in it, use a pipe";
+/// The flaw of a line that holds a NUL.
+const HAS_NUL: &str = "it holds a NUL; if the text is UTF-16, give --encoding utf-16le, and if \
+                       NULs belong in it, use a pipe";
 
+/// How an input is divided into records.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Format {
+    /// Each top-level value is a record. With `split_array`, each element of a top-level array is.
     Json { split_array: bool },
+    /// Each line is a record, without its line ending.
     Lines,
+    /// The whole input is one record, unless it is empty.
     Binary,
 }
 
-/// Calls `each` with every record and every flawed line, until it fails or the input ends.
-pub(super) fn split(input: impl Read, format: Format, encoding: Option<&'static Encoding>, each: Each) -> Result<()> {
+/// Gives `sink` every record and every flawed line, until it fails or the input ends.
+pub(super) fn split(
+    input: impl Read,
+    format: Format,
+    encoding: Option<&'static Encoding>,
+    sink: ItemSink,
+) -> Result<()> {
     match format {
-        Format::Json { split_array } => json::split(text::decoded(input, encoding), split_array, each),
-        Format::Lines => lines(BufReader::with_capacity(READ_BYTES, text::decoded(input, encoding)), each),
+        Format::Json { split_array } => json::split(text::decoded(input, encoding), split_array, sink),
+        Format::Lines => lines(BufReader::with_capacity(READ_BYTES, text::decoded(input, encoding)), sink),
         Format::Binary => {
             let mut whole = Vec::new();
             input.take(limits::DELTA_BYTES as u64 + 1).read_to_end(&mut whole)?;
-            anyhow::ensure!(whole.len() <= limits::DELTA_BYTES, "{TOO_LONG}; cut it up, for example with `split`");
-            if whole.is_empty() { Ok(()) } else { each(Item::Record(whole)) }
+            ensure!(whole.len() <= limits::DELTA_BYTES, "{TOO_LONG}; cut it up, for example with `split`");
+            if whole.is_empty() { Ok(()) } else { sink(Item::Record(whole)) }
         }
     }
 }
 
-/// A line ends at a line feed or with the input, and loses one carriage return from its end, as with the API's `split=lines`.
-fn lines(mut input: impl BufRead, each: Each) -> Result<()> {
+/// Divides text into lines as the API's `split=lines` does: a line ends at a line feed or with the
+/// input, and loses one carriage return from its end.
+fn lines(mut input: impl BufRead, sink: ItemSink) -> Result<()> {
     for number in 1.. {
         let mut line = Vec::new();
+        // The limit leaves room for a line ending after the largest record.
         if input.by_ref().take(limits::DELTA_BYTES as u64 + 2).read_until(b'\n', &mut line)? == 0 {
             break;
         }
@@ -46,18 +63,18 @@ fn lines(mut input: impl BufRead, each: Each) -> Result<()> {
         line.pop_if(|last| *last == b'\r');
         if line.len() > limits::DELTA_BYTES {
             line.truncate(SHOWN_OF_TOO_LONG);
-            each(Item::Unusable(Flaw { line: number, why: TOO_LONG.into() }, line))?;
+            sink(Item::Unusable(Flaw { line: number, why: TOO_LONG.into() }, line))?;
             if !is_ended {
                 input.skip_until(b'\n')?;
             }
             continue;
         }
         if line.contains(&0) {
-            each(Item::NotText(Flaw { line: number, why: HAS_NUL.into() }))?;
+            sink(Item::NotText(Flaw { line: number, why: HAS_NUL.into() }))?;
         } else if str::from_utf8(&line).is_err() {
-            each(Item::NotText(Flaw { line: number, why: NOT_UTF8.into() }))?;
+            sink(Item::NotText(Flaw { line: number, why: NOT_UTF8.into() }))?;
         }
-        each(Item::Record(line))?;
+        sink(Item::Record(line))?;
     }
     Ok(())
 }
@@ -69,7 +86,7 @@ mod tests {
     const JSON: Format = Format::Json { split_array: false };
     const SPLIT: Format = Format::Json { split_array: true };
 
-    /// As a file is read: the first flaw is an error.
+    /// Reads the input as a file is read, where the first flaw is an error.
     fn records(input: impl AsRef<[u8]>, format: Format) -> Result<Vec<String>, String> {
         let mut records = Vec::new();
         let mut keep = |item: Item| {
@@ -80,7 +97,7 @@ mod tests {
         Ok(records)
     }
 
-    /// As a pipe is read. A line that is left out is given as `!NUMBER TEXT`.
+    /// Reads the input as a pipe is read. A line that is left out is given as `!NUMBER TEXT`.
     fn items(input: impl AsRef<[u8]>, format: Format) -> Vec<String> {
         let mut items = Vec::new();
         let mut keep = |item| {

@@ -1,97 +1,153 @@
-//! `tidepost restore`. Nothing is in the server's directory before all of it has been checked.
+//! `tidepost restore FILE`, which makes a server's directory from a backup.
+//!
+//! The backup is unpacked into a staging directory and verified there. Only then is it moved into
+//! the server's directory, so a backup that cannot be read changes nothing. With `--check` the
+//! staging directory is under TMPDIR, and is removed afterwards.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
-use tidepost_replicator::{BackupError, BackupReader, BackupSummary, ServerFiles};
+use anyhow::{Context, Result, anyhow, bail};
+use clap::Args;
+use tidepost_replicator::{BackupError, BackupReader, ServerFiles};
 use tidepost_wire::ServerName;
 use tokio::task::spawn_blocking;
 
-use super::HOLDS;
-use super::staging::Site;
+use super::CONTENTS;
+use super::staging::Staging;
 use crate::base::blocking::Blocking;
 use crate::base::home::{Home, write_file};
 use crate::base::output::{self, count, size, tell};
-use crate::cli::common::files::open_input;
+use crate::cli::common::files::Input;
+use crate::cli::common::flags::Discarding;
 use crate::cli::common::interruption::unless_interrupted;
-use crate::cli::verify::{self, Verdict};
+use crate::cli::common::verification::{Verification, verify};
 use crate::client::{Client, Target};
 use crate::config::{Config, without_cluster};
 
-pub(in crate::cli) async fn run(home: &Home, path: PathBuf, check: bool, json: bool) -> Result<()> {
-    let (from, input) = open_input(&path, "backup", "tidepost backup")?;
-    let site = if check { Site::for_rehearsal()? } else { Site::within(home)? };
-    let scratch = site.scratch.dir.clone();
-    if check {
+/// How the report begins for a backup that is whole and whose history fails verification.
+const DAMAGED_BEFORE: &str = "the backup is intact, but what it holds was damaged or broken before it was made";
+
+/// The arguments of `tidepost restore`, with exactly one of `file` and `finish`.
+#[derive(Debug, Args)]
+pub(crate) struct RestoreArgs {
+    /// The backup, or - for standard input
+    #[arg(required_unless_present = "finish")]
+    pub(crate) file: Option<PathBuf>,
+    /// Only rehearse the restore in a scratch directory under TMPDIR, and verify the result
+    #[arg(long)]
+    pub(crate) check: bool,
+    /// In place of FILE: end a recovery without the peers that will not come
+    #[arg(long, conflicts_with_all = ["file", "check"])]
+    pub(crate) finish: bool,
+    /// With --finish: name the peers that would no longer be waited for, and do nothing
+    #[arg(long, conflicts_with_all = ["file", "check"])]
+    dry_run: bool,
+    /// With --finish: do not ask for confirmation on a terminal
+    #[arg(long, short, conflicts_with_all = ["file", "check"])]
+    yes: bool,
+}
+
+impl RestoreArgs {
+    /// The flags that go with `--finish`.
+    pub(crate) fn discarding(&self) -> Discarding {
+        Discarding { dry_run: self.dry_run, yes: self.yes }
+    }
+}
+
+/// What a backup has turned out to be, once it is unpacked.
+struct Unpacked {
+    name: ServerName,
+    /// The size of the backup.
+    bytes: u64,
+}
+
+/// Restores the backup at `path` into `home`, or with `is_rehearsal` only checks that it could.
+pub(crate) async fn run(home: &Home, path: PathBuf, is_rehearsal: bool, json: bool) -> Result<()> {
+    let Input { name: source, file } = Input::open(&path, "backup", "tidepost backup")?;
+    let staging = if is_rehearsal { Staging::for_rehearsal()? } else { Staging::within(home)? };
+    let scratch = staging.home.dir.clone();
+    if is_rehearsal {
         tell!("rehearsing the restore in {}; TMPDIR chooses that place", scratch.display());
     }
-    let built = unless_interrupted(build(input, site.scratch.clone())).await;
-    let (name, summary, verdict) =
-        built.with_context(|| format!("{from} cannot be restored, and nothing was changed"))?;
-    match check {
-        true => drop(site),
-        false => site.move_to(home)?,
+    let built = unless_interrupted(unpack_and_verify(file, staging.home.clone())).await;
+    let (Unpacked { name, bytes }, verification) =
+        built.with_context(|| format!("{source} cannot be restored, and nothing was changed"))?;
+    if is_rehearsal {
+        drop(staging);
+    } else {
+        staging.move_to(home)?;
     }
 
-    let (damage, Verdict { streams, records, .. }) = (verdict.trouble(), verdict);
-    let dir = if check { &scratch } else { &home.dir }.to_string_lossy();
-    let reported = json.then(|| {
-        output::json(&serde_json::json!({
-            "name": name, "restored": !check, "dir": dir, "bytes": summary.bytes,
+    let damage = verification.failure();
+    let Verification { streams, records, .. } = verification;
+    let dir = if is_rehearsal { &scratch } else { &home.dir }.to_string_lossy();
+    // A failure to print this must not keep the user from hearing what was done.
+    let mut printed = Ok(());
+    if json {
+        printed = output::json(&serde_json::json!({
+            "name": name, "restored": !is_rehearsal, "dir": dir, "bytes": bytes,
             "streams": streams, "records": records, "damage": damage,
-        }))
-    });
-    let history = format!("{} in {}", count(records, "record"), count(streams, "stream"));
-    let damaged = "the backup is intact, but what it holds was damaged or broken before it was made";
-    match (check, damage) {
-        (true, Some(damage)) => bail!("{damaged}: {damage}"),
-        (true, None) => {
-            tell!("{from} is a sound backup of {name} ({}): it holds {HOLDS}, {history}", size(summary.bytes))
-        }
-        (false, damage) => {
-            tell!("restored {name} in {dir}: {HOLDS}, with {history} verified");
-            tell!(
-                "next: make sure that the old {name} never runs again, and `tidepost serve`, which takes back what its peers have had since"
-            );
-            if let Some(damage) = damage {
-                bail!("{damaged}: {damage}; the rest can be served, and `tidepost verify` says how to mend that");
-            }
-        }
+        }));
     }
-    reported.unwrap_or(Ok(()))
+    let history = format!("{} in {}", count(records, "record"), count(streams, "stream"));
+    if is_rehearsal {
+        if let Some(damage) = damage {
+            bail!("{DAMAGED_BEFORE}: {damage}");
+        }
+        tell!("{source} is a sound backup of {name} ({}): it holds {CONTENTS}, {history}", size(bytes));
+        return printed;
+    }
+    tell!("restored {name} in {dir}: {CONTENTS}, with {history} verified");
+    tell!(
+        "next: make sure that the old {name} never runs again, and `tidepost serve`, which takes \
+         back what its peers have had since"
+    );
+    if let Some(damage) = damage {
+        bail!(
+            "{DAMAGED_BEFORE}: {damage}; the rest can be served, and `tidepost verify` says how to \
+             mend that"
+        );
+    }
+    printed
 }
 
-async fn build(input: File, scratch: Home) -> Result<(ServerName, BackupSummary, Verdict)> {
-    let mut client = Client::new(Target::Dir(scratch.clone()))?;
-    let (name, summary) = spawn_blocking(move || unpack(Blocking(input), &scratch)).await??;
-    let verdict = verify::check(&mut client, None, |_| {}).await;
-    let rested = client.rest().await;
-    Ok((name, summary, verdict.and_then(|verdict| rested.map(|()| verdict))?))
+async fn unpack_and_verify(backup: File, staging: Home) -> Result<(Unpacked, Verification)> {
+    let mut client = Client::new(Target::Dir(staging.clone()))?;
+    let unpacked = spawn_blocking(move || unpack(Blocking(backup), &staging)).await??;
+    let verified = verify(&mut client, None, |_| {}).await;
+    let released = client.release().await;
+    let verification = verified?;
+    released?;
+    Ok((unpacked, verification))
 }
 
-fn unpack(input: impl Read, scratch: &Home) -> Result<(ServerName, BackupSummary)> {
-    let backup = BackupReader::start(input).map_err(explained)?;
+/// Writes the backup's files and data into `staging`, as a server that is no member of a cluster.
+fn unpack(input: impl Read, staging: &Home) -> Result<Unpacked> {
+    const UNUSABLE: &str = "a file in it cannot be used";
+    let backup = BackupReader::start(input).map_err(with_remedy)?;
     let ServerFiles { config, key, token } = backup.files();
     let text = |bytes| str::from_utf8(bytes).context("a file in it is not text; use another backup");
-    // What a diverged member keeps aside has the cluster's configuration.
-    let config = without_cluster(text(config)?).context("a file in it cannot be used")?;
-    for (path, text) in
-        [(&scratch.config, &*config), (&scratch.key_file(), text(key)?), (&scratch.token_file(), text(token)?)]
-    {
-        write_file(path, text)?;
-    }
-    let usable = || anyhow::Ok((Config::load(scratch, &[])?.node.name, scratch.key()?, scratch.token()?));
-    let (name, key, _) = usable().context("a file in it cannot be used")?;
-    let summary = backup.restore(&scratch.data(), &name, &key.public()).map_err(explained)?;
-    scratch.note_data_made()?;
-    Ok((name, summary))
+    // The backup that a member makes when it has diverged from its cluster still has `[cluster]`.
+    let config = without_cluster(text(config)?).context(UNUSABLE)?;
+    let key = text(key)?;
+    let token = text(token)?;
+    write_file(&staging.config, &config)?;
+    write_file(&staging.key_file(), key)?;
+    write_file(&staging.token_file(), token)?;
+
+    let name = Config::load(staging, &[]).context(UNUSABLE)?.node.name;
+    let key = staging.key().context(UNUSABLE)?;
+    staging.token().context(UNUSABLE)?;
+    let summary = backup.restore(&staging.data(), &name, &key.public()).map_err(with_remedy)?;
+    staging.note_data_made()?;
+    Ok(Unpacked { name, bytes: summary.bytes })
 }
 
-fn explained(error: BackupError) -> anyhow::Error {
+fn with_remedy(error: BackupError) -> anyhow::Error {
     match error {
-        BackupError::Unreadable(error) => anyhow::anyhow!("it could not be read ({error}); use another copy"),
+        BackupError::Unreadable(error) => anyhow!("it could not be read ({error}); use another copy"),
         error => error.into(),
     }
 }

@@ -1,49 +1,63 @@
-//! `tidepost backup`. It checks the bytes as they pass, and then the history, so it succeeds only with a
-//! whole backup of sound data.
+//! `tidepost backup`, which downloads a snapshot from the server into a file or a pipe.
+//!
+//! The bytes are checked as they pass, and the server's history is verified afterwards, so the
+//! command succeeds only with a whole backup of sound data. A backup that is whole but doubtful
+//! never replaces an older one: it is written beside that, and the command fails.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use axum::http::Method;
 use bytes::{Buf, Bytes};
+use clap::Args;
 use futures_util::StreamExt;
 use tidepost_replicator::{BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
-use super::HOLDS;
+use super::CONTENTS;
 use crate::base::blocking::Blocking;
-use crate::base::output::{self, size, tell};
-use crate::cli::common::files::Destination;
+use crate::base::output::{size, tell};
+use crate::cli::common::files::{Destination, OlderFile};
 use crate::cli::common::interruption::unless_interrupted;
-use crate::cli::verify;
+use crate::cli::common::verification::verify;
 use crate::client::{Call, Client, Download};
 use crate::schema::StatusBody;
 
-/// Writes out each piece of a download before it is read.
+/// The arguments of `tidepost backup`.
+#[derive(Debug, Args)]
+pub(crate) struct BackupArgs {
+    /// Where to write the backup, or - for standard output
+    file: PathBuf,
+}
+
+/// A blocking reader of a download, which also writes every byte to a file before giving it out.
 struct Tee {
     runtime: Handle,
     download: Download,
-    piece: Bytes,
+    /// What has been written to the file and not yet read.
+    unread: Bytes,
     file: File,
 }
 
 impl Read for Tee {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.piece.is_empty() {
+        while self.unread.is_empty() {
             let Some(piece) = self.runtime.block_on(self.download.next()) else { return Ok(0) };
-            self.piece = piece.map_err(|why| io::Error::other(format!("{why:#}")))?;
-            let failed =
-                |error| format!("it could not be written ({error}); check the free space, or the pipe's reader");
-            Blocking(&self.file).write_all(&self.piece).map_err(|error| io::Error::other(failed(error)))?;
+            self.unread = piece.map_err(|why| io::Error::other(format!("{why:#}")))?;
+            Blocking(&self.file).write_all(&self.unread).map_err(|error| {
+                io::Error::other(format!(
+                    "it could not be written ({error}); check the free space, or the pipe's reader"
+                ))
+            })?;
         }
-        (&mut self.piece).reader().read(buffer)
+        (&mut self.unread).reader().read(buffer)
     }
 }
 
-/// What it takes to compare two backups.
+/// The start of a backup, which tells whose it is and whether it continues another.
 struct Identity {
     files: ServerFiles,
     outline: BackupOutline,
@@ -57,83 +71,102 @@ impl Identity {
     }
 }
 
-/// Why a whole backup is not one to rely on.
+/// Why a backup that is whole should still not be relied on.
 struct Doubt {
     /// The cause and the remedy.
     why: String,
-    /// What is added to the file's name, to spare an older backup.
+    /// What is added to the new file's name, if there is an older backup to spare.
     suffix: &'static str,
 }
 
-pub(in crate::cli) async fn run(client: &mut Client, path: PathBuf, json: bool) -> Result<()> {
-    let mut destination = Destination::open(&path, "a backup is binary and holds the key")?;
-    let (file, would_overwrite) = (destination.file.try_clone()?, destination.would_overwrite());
-    let older = destination.open_older();
-    let work = async {
-        // Asked first, since a recovery may end after the backup's moment.
-        let status: StatusBody = client.get("/v1/admin/status").await?;
-        let (summary, identity) = copy(client, file).await?;
-        let recovery = (would_overwrite && status.recovering.is_some()).then(|| Doubt {
-            why:
-                "the server is recovering, and may still lack what the older backup has; back up again once it is ready"
-                    .into(),
-            suffix: ".recovering",
-        });
-        let loss = spawn_blocking(move || look_for_loss(older?, &identity)).await?;
-        Ok((summary, look_for_damage(client).await.or(recovery).or(loss)))
-    };
-    let (BackupSummary { bytes, rows, segments, .. }, doubt) =
-        unless_interrupted(work).await.context("no backup was made")?;
-    let mut kept = String::new();
-    if let Some(doubt) = doubt.as_ref().filter(|_| would_overwrite) {
-        kept = format!("{} is kept as it was, because ", destination.name);
-        destination.go_beside(doubt.suffix);
+pub(crate) async fn run(client: &mut Client, args: BackupArgs, json: bool) -> Result<()> {
+    let mut destination = Destination::open(&args.file, "a backup is binary and holds the key")?;
+    let file = destination.file.try_clone()?;
+    let older = destination.older_file();
+    let has_older = older.is_some();
+    let saved = unless_interrupted(save_and_check(client, file, older)).await;
+    let (BackupSummary { bytes, rows, segments, .. }, doubt) = saved.context("no backup was made")?;
+
+    let mut path = args.file.to_string_lossy().into_owned();
+    let mut spared = String::new();
+    if has_older && let Some(doubt) = &doubt {
+        spared = format!("{} is kept as it was, because ", destination.name);
+        destination.add_suffix(doubt.suffix);
+        path = destination.name.clone();
     }
-    let (name, is_piped) = (destination.name.clone(), destination.is_standard_output());
+    let name = destination.name.clone();
+    let report_channel = destination.report_channel();
     destination.finish()?;
 
-    tell!("wrote a backup of {} to {name}; it holds {HOLDS}, so keep it as secret as the key", size(bytes));
-    let file = if kept.is_empty() { path.to_string_lossy() } else { name.into() };
-    let report =
-        serde_json::json!({ "file": file, "bytes": bytes, "rows": rows, "segments": segments, "holds": HOLDS });
-    match json {
-        true if is_piped => tell!("{report}"),
-        true => output::json(&report)?,
-        false => {}
+    tell!("wrote a backup of {} to {name}; it holds {CONTENTS}, so keep it as secret as the key", size(bytes));
+    if json {
+        report_channel.print(&serde_json::json!({
+            "file": path, "bytes": bytes, "rows": rows, "segments": segments, "holds": CONTENTS,
+        }))?;
     }
-    doubt.map_or(Ok(()), |doubt| Err(anyhow!("{kept}{}", doubt.why)))
+    if let Some(doubt) = doubt {
+        bail!("{spared}{}", doubt.why);
+    }
+    Ok(())
 }
 
-/// History is copied as it is, so the backup has whatever damage the server had. This is checked after the copy,
-/// which misses none that came meanwhile.
+/// Writes a backup to `file`, and gives the gravest doubt about it, if there is one.
+async fn save_and_check(
+    client: &mut Client,
+    file: File,
+    older: Option<OlderFile>,
+) -> Result<(BackupSummary, Option<Doubt>)> {
+    // This is asked first, since a recovery may end after the snapshot is taken.
+    let status: StatusBody = client.get("/v1/admin/status").await?;
+    let (summary, identity) = download(client, file).await?;
+    let recovery = (older.is_some() && status.recovering.is_some()).then(|| Doubt {
+        why: "the server is recovering, and may still lack what the older backup has; back up \
+              again once it is ready"
+            .into(),
+        suffix: ".recovering",
+    });
+    let loss = spawn_blocking(move || look_for_loss(older?.readable?, &identity)).await?;
+    let damage = look_for_damage(client).await;
+    Ok((summary, damage.or(recovery).or(loss)))
+}
+
+/// Verifies the server's history, since a backup copies it as it is, with any damage. This runs
+/// after the download, so that it also finds damage that came during the download.
 async fn look_for_damage(client: &mut Client) -> Option<Doubt> {
-    let why = match verify::check(client, None, |_| {}).await {
-        Ok(verdict) => format!(
-            "what the new backup holds is damaged or broken: {}; `tidepost verify` says how to mend that",
-            verdict.trouble()?
+    let why = match verify(client, None, |_| {}).await {
+        Ok(verification) => format!(
+            "what the new backup holds is damaged or broken: {}; `tidepost verify` says how to \
+             mend that",
+            verification.failure()?
         ),
-        Err(error) => {
-            format!("what the new backup holds could not be checked ({error:#}); run `tidepost restore --check` on it")
-        }
+        Err(error) => format!(
+            "what the new backup holds could not be checked ({error:#}); run \
+             `tidepost restore --check` on it"
+        ),
     };
     Some(Doubt { why, suffix: ".damaged" })
 }
 
-/// A server that has lost its data is ready again once its peers have given back what they have, which may be nothing.
-/// Then the older backup may be the only copy.
+/// Finds out whether the server has lost data since the older backup was made.
+///
+/// Such a server is ready again once its peers have given back what they have, which may be
+/// nothing. The older backup may then be the only copy.
 fn look_for_loss(older: File, new: &Identity) -> Option<Doubt> {
     let (older, _) = Identity::read(BackupReader::start(older).ok()?).ok()?;
-    // Either may have been changed since.
+    // Either the key or the admin token may have been replaced since.
     let is_same_server = older.files.key == new.files.key || older.files.token == new.files.token;
     (is_same_server && !new.outline.continues(&older.outline)).then(|| Doubt {
-        why: "the server has lost data since that was made, and may lack some of what it holds; restore it, or if nothing is missing, move it away".into(),
+        why: "the server has lost data since that was made, and may lack some of what it holds; \
+              restore it, or if nothing is missing, move it away"
+            .into(),
         suffix: ".after-loss",
     })
 }
 
-async fn copy(client: &mut Client, file: File) -> Result<(BackupSummary, Identity)> {
+/// Downloads a backup into `file`, and checks on the way that it is whole.
+async fn download(client: &mut Client, file: File) -> Result<(BackupSummary, Identity)> {
     let download = client.download(Call::new(Method::GET, "/v1/admin/backup?report=true")).await?;
-    let tee = Tee { runtime: Handle::current(), download, piece: Bytes::new(), file };
+    let tee = Tee { runtime: Handle::current(), download, unread: Bytes::new(), file };
     let check = || {
         let (identity, rest) = Identity::read(BackupReader::start(tee)?)?;
         Ok((rest.check()?, identity))

@@ -1,67 +1,87 @@
-//! `tidepost cluster recover --force`.
+//! `tidepost cluster recover --force`, the last resort of a cluster that has lost every member that
+//! was in sync. It makes this member the only one in sync, so that it can become the coordinator.
+//!
+//! Whatever the others acknowledged beyond this member's journal may be lost, and the command says
+//! so before it asks. It works on a running member through the API, and on a stopped one directly.
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::{POLL, STATUS, TAKING_OVER, open_if_stopped};
+use super::stopped::open_if_stopped;
+use super::{CLUSTER_PATH, POLL, TAKEOVER_TIMEOUT};
 use crate::base::failure::NotDone;
 use crate::base::output::{self, listed, tell};
-use crate::cli::args::Discarding;
-use crate::cli::stream::confirm;
+use crate::cli::common::flags::Discarding;
+use crate::cli::common::prompt::confirm;
 use crate::client::Client;
 use crate::schema::{ClusterBody, ForcedRecovery};
 
+/// What a recovery did or would do, and to what kind of member.
+struct Recovered {
+    recovery: ForcedRecovery,
+    member_is_running: bool,
+}
+
 pub(super) async fn run(client: &mut Client, discarding: Discarding, json: bool) -> Result<()> {
-    client.follows = false;
+    client.follows_coordinator = false;
     if discarding.asks() {
-        let (rehearsal, _) = recover(client, true).await?;
-        confirm(client, &format!("{}. Go on?", loss(&rehearsal))).await?;
+        let foreseen = recover(client, true).await?.recovery;
+        confirm(client, &format!("{}. Go on?", describe_loss(&foreseen))).await?;
     }
-    let (recovery, is_running) = recover(client, discarding.dry_run).await?;
-    let (member, loss) = (&recovery.member, loss(&recovery));
-    match discarding.dry_run {
-        _ if json => output::json(&recovery)?,
-        true => output::line(format_args!("would make {member} the only member in sync; {loss}"))?,
-        false => tell!("{member} is now the only member in sync; {loss}"),
+    let Recovered { recovery, member_is_running } = recover(client, discarding.dry_run).await?;
+    let member = &recovery.member;
+    let loss = describe_loss(&recovery);
+    if json {
+        output::json(&recovery)?;
+    } else if discarding.dry_run {
+        output::line(format_args!("would make {member} the only member in sync; {loss}"))?;
+    } else {
+        tell!("{member} is now the only member in sync; {loss}");
     }
-    match (discarding.dry_run, is_running) {
-        (true, _) => {}
-        (false, true) => wait_for_role(client).await?,
-        (false, false) => tell!("next: `tidepost serve` here; the other members realign when they come back"),
+    if discarding.dry_run {
+        return Ok(());
+    }
+    if member_is_running {
+        wait_for_role(client).await?;
+        tell!("it is the coordinator; the other members realign when they come back");
+    } else {
+        tell!("next: `tidepost serve` here; the other members realign when they come back");
     }
     Ok(())
 }
 
-/// Tells also whether the member is running.
-async fn recover(client: &mut Client, dry_run: bool) -> Result<(ForcedRecovery, bool)> {
+async fn recover(client: &mut Client, dry_run: bool) -> Result<Recovered> {
     tell!("waiting out the lease, to see that no other member holds the role");
     let Some(member) = open_if_stopped(client).await? else {
-        return Ok((client.post(format!("{STATUS}/recover?force=true&dry_run={dry_run}")).await?, true));
+        let recovery = client.post(format!("{CLUSTER_PATH}/recover?force=true&dry_run={dry_run}")).await?;
+        return Ok(Recovered { recovery, member_is_running: true });
     };
-    let (name, forced) = (member.cluster.status().member, member.cluster.recover(dry_run).await);
+    let name = member.cluster.status().member;
+    let forced = member.cluster.recover(dry_run).await;
     member.cluster.stop().await;
-    Ok((ForcedRecovery::new(name, dry_run, forced?), false))
+    Ok(Recovered { recovery: ForcedRecovery::new(name, dry_run, forced?), member_is_running: false })
 }
 
-fn loss(ForcedRecovery { may_lose, was_in_sync, head, head_epoch, .. }: &ForcedRecovery) -> String {
-    let by = if was_in_sync.is_empty() { "other members".into() } else { listed(was_in_sync) };
-    match may_lose {
-        false => "it holds all that was acknowledged, so nothing is lost".into(),
-        true => format!(
-            "its journal ends at entry {head} of epoch {head_epoch}, and whatever {by} acknowledged after that may be lost: \
-             records, queued deltas, and changes of peers, tokens and the key. The server takes back what its peers still hold"
-        ),
+fn describe_loss(recovery: &ForcedRecovery) -> String {
+    let ForcedRecovery { may_lose, was_in_sync, head, head_epoch, .. } = recovery;
+    if !may_lose {
+        return "it holds all that was acknowledged, so nothing is lost".into();
     }
+    let others = if was_in_sync.is_empty() { "other members".into() } else { listed(was_in_sync) };
+    format!(
+        "its journal ends at entry {head} of epoch {head_epoch}, and whatever {others} \
+         acknowledged after that may be lost: records, queued deltas, and changes of peers, tokens \
+         and the key. The server takes back what its peers still hold"
+    )
 }
 
 async fn wait_for_role(client: &mut Client) -> Result<()> {
     let began = Instant::now();
-    while client.get::<ClusterBody>(STATUS).await?.state != "coordinator" {
+    while client.get::<ClusterBody>(CLUSTER_PATH).await?.state != "coordinator" {
         let late = "it has not become the coordinator yet; see `tidepost cluster status`";
-        ensure!(began.elapsed() < TAKING_OVER, NotDone(late.into()));
+        ensure!(began.elapsed() < TAKEOVER_TIMEOUT, NotDone(late.into()));
         tokio::time::sleep(POLL).await;
     }
-    tell!("it is the coordinator; the other members realign when they come back");
     Ok(())
 }

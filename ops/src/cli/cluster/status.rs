@@ -1,45 +1,56 @@
-//! `tidepost cluster status`.
+//! `tidepost cluster status`, which prints a cluster as one member sees it, and changes nothing.
+//!
+//! A stopped member is opened in this process, just long enough to read the role log, which lists
+//! the members and says which is the coordinator. Only the coordinator knows the others' lag.
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use tidepost_replicator::MemberState;
 
-use super::{POLL, STATUS, open_if_stopped};
+use super::stopped::open_if_stopped;
+use super::{CLUSTER_PATH, POLL};
 use crate::base::output::{self, Listing, age, listed, size};
-use crate::cli::status::ANSWER_PATIENCE;
+use crate::cli::common::status::STATUS_TIMEOUT;
 use crate::client::Client;
 use crate::cluster::Member;
 use crate::schema::ClusterBody;
 
 pub(super) async fn run(client: &mut Client, json: bool) -> Result<()> {
-    client.follows = false;
-    let cluster: ClusterBody = match open_if_stopped(client).await? {
-        Some(member) => {
-            // Without an answer it says that the roster is not known.
-            let _ = tokio::time::timeout(ANSWER_PATIENCE, role_log_read(&member)).await;
-            let cluster = member.describe();
-            member.cluster.stop().await;
-            cluster
-        }
-        None => tokio::time::timeout(ANSWER_PATIENCE, client.get(STATUS)).await.map_err(|_| {
-            anyhow!("the member gave no answer in {ANSWER_PATIENCE:?}; it may be frozen or overloaded")
-        })??,
-    };
+    let cluster = fetch(client).await?;
     if json {
         return output::json(&cluster);
     }
     print_members(&cluster)?;
     let ClusterBody { head, applied, roles, .. } = &cluster;
-    let journal = size(cluster.journal_bytes);
     output::line(format_args!(
-        "\nthe journal here ends at entry {head}, is applied through {applied}, and takes {journal}"
+        "\nthe journal here ends at entry {head}, is applied through {applied}, and takes {}",
+        size(cluster.journal_bytes)
     ))?;
     output::line(format_args!("the role log is {roles}"))?;
-    cluster.findings.iter().try_for_each(|finding| output::line(format_args!("\n{finding}")))
+    for finding in &cluster.findings {
+        output::line(format_args!("\n{finding}"))?;
+    }
+    Ok(())
 }
 
-async fn role_log_read(member: &Member) {
+async fn fetch(client: &mut Client) -> Result<ClusterBody> {
+    client.follows_coordinator = false;
+    if let Some(member) = open_if_stopped(client).await? {
+        // If the role log does not answer in time, the report says that the members are not known.
+        let _ = tokio::time::timeout(STATUS_TIMEOUT, wait_for_role_log(&member)).await;
+        let cluster = member.describe();
+        member.cluster.stop().await;
+        return Ok(cluster);
+    }
+    match tokio::time::timeout(STATUS_TIMEOUT, client.get(CLUSTER_PATH)).await {
+        Ok(answer) => answer,
+        Err(_) => bail!("the member gave no answer in {STATUS_TIMEOUT:?}; it may be frozen or overloaded"),
+    }
+}
+
+/// Waits until a member that was just opened has read the role log, or has failed to.
+async fn wait_for_role_log(member: &Member) {
     while let status = member.cluster.status()
         && status.members.is_empty()
         && status.role_log_error.is_none()
@@ -49,34 +60,31 @@ async fn role_log_read(member: &Member) {
     }
 }
 
-pub(in crate::cli) fn print_members(cluster: &ClusterBody) -> Result<()> {
+/// Prints who this member and the coordinator are, and a table of all members.
+pub(crate) fn print_members(cluster: &ClusterBody) -> Result<()> {
     let ClusterBody { member, state, coordinator, epoch, in_sync, .. } = cluster;
+    let state = state.replace('_', " ");
     let role = match coordinator {
         Some(coordinator) => format!("the coordinator is {coordinator}, in epoch {epoch}"),
         None => "there is no coordinator".into(),
     };
     let in_sync = if in_sync.is_empty() { "none".into() } else { listed(in_sync) };
-    output::line(format_args!(
-        "this is the member {member} ({}); {role}; in sync: {in_sync}\n",
-        state.replace('_', " ")
-    ))?;
+    output::line(format_args!("this is the member {member} ({state}); {role}; in sync: {in_sync}\n"))?;
     let mut listing = Listing::new(["MEMBER", "ROLE", "IN SYNC", "LINK", "LAG", "ADDRESS", "API"], false);
     listing.page(&cluster.members, |member| {
-        let role = if Some(&member.name) == coordinator.as_ref() { "coordinator" } else { "standby" };
+        let is_coordinator = coordinator.as_ref() == Some(&member.name);
         let link = match (member.link.as_deref(), member.heard_s) {
             (Some(link @ ("down" | "stalled")), Some(seconds)) => {
                 format!("{link}, heard {} ago", age(Duration::from_secs(seconds)))
             }
             (link, _) => link.unwrap_or("-").into(),
         };
-        let (in_sync, lag) =
-            (if member.in_sync { "yes" } else { "no" }, member.lag.map_or("-".into(), |lag| lag.to_string()));
         [
             member.name.to_string(),
-            role.into(),
-            in_sync.into(),
+            if is_coordinator { "coordinator" } else { "standby" }.into(),
+            if member.in_sync { "yes" } else { "no" }.into(),
             link,
-            lag,
+            member.lag.map_or("-".into(), |lag| lag.to_string()),
             member.address.clone(),
             member.api_url.clone(),
         ]

@@ -1,4 +1,8 @@
-//! Asking for the next page of something that is followed, through restarts of the server.
+//! Fetches the pages of records for `tidepost read` and `tidepost feed`.
+//!
+//! With `--follow` the pages go on for ever: the request for the next one is a long poll, and is
+//! repeated through any restart of the server. A command that follows keeps no stopped server's
+//! data open while it waits, since that would keep the server from starting.
 
 use std::time::Duration;
 
@@ -8,59 +12,76 @@ use bytes::Bytes;
 
 use crate::base::failure::PipeClosed;
 use crate::base::output::{self, tell};
-use crate::client::{Call, Client, NoAnswer, succeeded};
+use crate::client::{Call, Client, NoAnswer, check_success};
 
-/// How long the server holds a request, and after how long no answer means a dead connection.
-const WAIT: &str = "20s";
-const SILENCE: Duration = Duration::from_secs(90);
-const RETRY: Duration = Duration::from_millis(200);
+/// The most records that are asked for in one page.
+pub(crate) const PAGE_RECORDS: u64 = 20_000;
 
-pub(crate) struct Pages {
+/// How long the server is asked to hold a long poll.
+const LONG_POLL: &str = "20s";
+/// A request that has had no answer for this long is taken to be on a dead connection.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
+/// The pause before a failed request is sent again.
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+/// How the next page is to be asked for. The caller updates the fields after each page.
+pub(crate) struct Pager {
+    /// Whether the command was given `--follow`.
     follows: bool,
-    /// Whether the last page reached the end, so that the next one is to be waited for.
+    /// Whether the last page reached the end, so that the next one has to be waited for.
     pub(crate) is_up_to_date: bool,
-    /// Whether a 404 is waited out too.
+    /// Whether a command that follows waits for a stream that does not exist yet.
     pub(crate) may_be_missing: bool,
 }
 
-impl Pages {
+impl Pager {
     pub(crate) fn new(follows: bool) -> Self {
         Self { follows, is_up_to_date: false, may_be_missing: false }
     }
 
-    /// `path` has a query already.
+    /// Gets the page at `path`, which must have a query already.
     pub(crate) async fn next(&self, client: &mut Client, path: &str) -> Result<Response<Bytes>> {
         if !self.follows {
             return client.send_resuming(Call::new(Method::GET, path)).await;
         }
         tokio::select! {
-            response = self.insist(client, path) => response,
+            response = self.poll(client, path) => response,
             () = output::closed() => Err(PipeClosed.into()),
         }
     }
 
-    async fn insist(&self, client: &mut Client, path: &str) -> Result<Response<Bytes>> {
-        let (path, mut has_told) =
-            (if self.is_up_to_date { format!("{path}&wait={WAIT}") } else { path.into() }, false);
-        // Holding a stopped server's data would keep it from starting.
-        if self.is_up_to_date && std::mem::take(&mut client.may_open) {
-            client.rest().await?;
+    /// Asks until there is an answer that waiting would not change.
+    async fn poll(&self, client: &mut Client, path: &str) -> Result<Response<Bytes>> {
+        let path = if self.is_up_to_date { format!("{path}&wait={LONG_POLL}") } else { path.into() };
+        if self.is_up_to_date && client.may_open_data {
+            // A stopped server gets no new records, so from here on only a running one is asked.
+            client.may_open_data = false;
+            client.release().await?;
         }
-        let is_passing =
-            |status| [502, 503, 504].contains(&StatusCode::as_u16(&status)) || (self.may_be_missing && status == 404);
+        let mut has_reported = false;
         loop {
-            let trouble = match tokio::time::timeout(SILENCE, client.send(Call::new(Method::GET, &path))).await {
-                Ok(Ok(response)) if is_passing(response.status()) => succeeded(&response),
-                Ok(Err(error)) if error.is::<NoAnswer>() => Err(error),
+            let answer = tokio::time::timeout(ANSWER_TIMEOUT, client.send(Call::new(Method::GET, &path))).await;
+            let failure = match answer {
+                Ok(Ok(response)) if self.is_transient(response.status()) => check_success(&response).err(),
+                Ok(Err(error)) if error.is::<NoAnswer>() => Some(error),
                 Ok(answer) => return answer,
-                Err(_) => Err(anyhow!("the server gave no answer in {SILENCE:?}")),
+                Err(_) => Some(anyhow!("the server gave no answer in {ANSWER_TIMEOUT:?}")),
             };
-            if let (Err(why), false) = (trouble, std::mem::replace(&mut has_told, true)) {
+            if !has_reported && let Some(why) = failure {
                 tell!("waiting: {why}");
+                has_reported = true;
             }
-            client.may_open = false;
-            client.rest().await?;
-            tokio::time::sleep(RETRY).await;
+            client.may_open_data = false;
+            client.release().await?;
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    fn is_transient(&self, status: StatusCode) -> bool {
+        match status {
+            StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT => true,
+            StatusCode::NOT_FOUND => self.may_be_missing,
+            _ => false,
         }
     }
 }

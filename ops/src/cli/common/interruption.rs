@@ -1,4 +1,6 @@
-//! Ctrl-C and SIGTERM, for commands that have something to close or to clear away.
+//! Catches Ctrl-C and SIGTERM for commands that must clean up before they exit, such as by closing
+//! a server's data or removing a half-written file. Once caught, a signal stays caught for the rest
+//! of the process.
 
 use std::thread;
 use std::time::Duration;
@@ -6,44 +8,48 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// How long a command may take to clear up after a signal.
-const CLEARING_TIME: Duration = Duration::from_secs(5);
+/// How long a command may take to clean up after a signal, before the process exits anyway.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// One that comes while nobody waits for it is kept.
-pub(crate) struct Interruptions([Signal; 2]);
+/// The signals that ask the process to end. A signal that comes while nobody waits is remembered.
+pub(crate) struct Interruptions {
+    terminate: Signal,
+    interrupt: Signal,
+}
 
 impl Interruptions {
-    /// From now on neither signal ends the process.
+    /// Catches both signals, so that neither ends the process from now on.
     pub(crate) fn catch() -> Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
     }
 
-    /// The same, but the process ends soon after a signal even if it is stuck on a pipe that nobody reads.
-    /// What it leaves then is what a crash leaves.
-    pub(crate) fn catch_briefly() -> Result<Self> {
-        // The command's runtime is gone by the time that its last message is written.
+    /// Catches both signals, and exits the process [`CLEANUP_TIMEOUT`] after one has come, even if
+    /// it is stuck on a pipe that nobody reads. That exit leaves behind what a crash would.
+    pub(crate) fn catch_with_deadline() -> Result<Self> {
+        // The watchdog needs a runtime of its own, since the command's is gone by the time that its
+        // last message is written.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
         let mut watched = Self::catch()?;
         thread::Builder::new().name("interruption".into()).spawn(move || {
             runtime.block_on(watched.next());
-            thread::sleep(CLEARING_TIME);
+            thread::sleep(CLEANUP_TIMEOUT);
             std::process::exit(1);
         })?;
         Self::catch()
     }
 
+    /// Waits for either signal.
     pub(crate) async fn next(&mut self) {
-        let [terminations, interrupts] = &mut self.0;
         tokio::select! {
-            _ = terminations.recv() => {}
-            _ = interrupts.recv() => {}
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
         }
     }
 }
 
-/// Ends `work` at a signal, so that what it has half made can be cleared away.
+/// Runs `work`, and at a signal drops it and fails, so that the caller's destructors clean up.
 pub(crate) async fn unless_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let mut interruptions = Interruptions::catch_briefly()?;
+    let mut interruptions = Interruptions::catch_with_deadline()?;
     tokio::select! {
         result = work => result,
         () = interruptions.next() => bail!("it was interrupted; run the command again"),

@@ -1,94 +1,116 @@
-//! `tidepost demo`: three real servers, a cut link and a crash, told in plain words.
+//! `tidepost demo`, which takes three real servers through a cut link and a crash, tells the story
+//! as it goes, and then checks that all three hold the same history.
+//!
+//! It touches no existing server. Its own run on loopback, in a temporary directory that is removed
+//! at the end. Every figure that it prints is read back from them.
 
 mod servers;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
 use serde::Deserialize;
 
-use self::servers::{Actor, Cable};
+use self::servers::{DemoServer, Proxy};
 use crate::base::output;
+use crate::cli::common::cells::short_hash;
 use crate::cli::common::interruption::Interruptions;
 use crate::schema::{Appended, StatusBody, VerifyEntry};
 
+/// The one stream of the demo, which north hosts.
 const STREAM: &str = "log@north";
-const EACH_TIME: u64 = 500;
+/// How many records south and east each append in each of their two rounds.
+const RECORDS_PER_ROUND: u64 = 500;
 
+/// Prints a line of the story, and returns from the calling function if that fails.
 macro_rules! say {
     ($($text:tt)*) => { output::line(format_args!($($text)*))? };
 }
 
-pub(super) async fn run(exit: bool) -> Result<()> {
+/// The arguments of `tidepost demo`.
+#[derive(Debug, Args)]
+pub(super) struct DemoArgs {
+    /// Stop the servers at the end, and do not wait for Ctrl-C
+    #[arg(long)]
+    exit: bool,
+}
+
+pub(super) async fn run(args: DemoArgs) -> Result<()> {
     let root =
         tempfile::Builder::new().prefix("tidepost-demo-").tempdir().context("could not make a scratch directory")?;
     let mut interruptions = Interruptions::catch()?;
-    let mut actors = [
-        Actor::init(root.path(), "north").await?,
-        Actor::init(root.path(), "south").await?,
-        Actor::init(root.path(), "east").await?,
+    let mut servers = [
+        DemoServer::init(root.path(), "north").await?,
+        DemoServer::init(root.path(), "south").await?,
+        DemoServer::init(root.path(), "east").await?,
     ];
     let mut result = tokio::select! {
-        result = play(&mut actors) => result,
-        () = interruptions.next() => Err(anyhow::anyhow!("the demo was interrupted before it had checked the copies")),
+        result = play(&mut servers) => result,
+        () = interruptions.next() => {
+            Err(anyhow!("the demo was interrupted before it had checked the copies"))
+        }
     };
-    if result.is_ok() && !exit {
+    if result.is_ok() && !args.exit {
         result = tokio::select! {
-            result = invite(&actors[1]) => result,
+            result = suggest_commands(&servers[1]) => result,
             () = interruptions.next() => Ok(()),
             () = output::closed() => Ok(()),
         };
     }
-    for actor in &mut actors {
-        actor.kill().await?;
+    for server in &mut servers {
+        server.kill().await?;
     }
     result
 }
 
-async fn play([north, south, east]: &mut [Actor; 3]) -> Result<()> {
+async fn play(servers: &mut [DemoServer; 3]) -> Result<()> {
+    let [north, south, east] = servers;
     say!("1. Three servers start on this machine, each a process with its own key and disk.");
     say!("   north hosts the stream {STREAM}. south and east may append to it, and keep copies.");
-    let (south_cable, east_cable) = (Cable::to(north).await?, Cable::to(north).await?);
-    for (remote, cable) in [(&*south, &south_cable), (&*east, &east_cable)] {
-        let (own_key, north_key) = (remote.run(&["id"], "").await?, north.run(&["id"], "").await?);
-        north.run(&["peer", "add", remote.name, "--key", &own_key, "--read", "*", "--append", "*"], "").await?;
-        remote.run(&["peer", "add", "north", "--key", &north_key, "--address", &cable.address], "").await?;
+    let south_proxy = Proxy::to(north).await?;
+    let east_proxy = Proxy::to(north).await?;
+    for (remote, proxy) in [(&*south, &south_proxy), (&*east, &east_proxy)] {
+        let own_key = remote.run(&["id"]).await?;
+        let north_key = north.run(&["id"]).await?;
+        north.run(&["peer", "add", remote.name, "--key", &own_key, "--read", "*", "--append", "*"]).await?;
+        remote.run(&["peer", "add", "north", "--key", &north_key, "--address", &proxy.address]).await?;
     }
-    for actor in [&mut *north, &mut *south, &mut *east] {
-        actor.start().await?;
+    for server in [&mut *north, &mut *south, &mut *east] {
+        server.start().await?;
     }
     let link_is = |state| move |status: &StatusBody| status.peers.iter().all(|peer| peer.link == state);
-    for actor in [&*north, &*south, &*east] {
-        actor.wait_until("its links", link_is("up")).await?;
+    for server in [&*north, &*south, &*east] {
+        server.wait_until("its links", link_is("up")).await?;
     }
 
-    say!("\n2. With the TLS links up, south and east append {EACH_TIME} records each.");
+    say!("\n2. With the TLS links up, south and east append {RECORDS_PER_ROUND} records each.");
     append(south, 0, &[]).await?;
     append(east, 0, &[]).await?;
 
     say!("\n3. The link between south and north is cut. south goes on appending.");
-    south_cable.set_cut(true);
+    south_proxy.cut();
     south.wait_until("the cut", link_is("down")).await?;
     append(south, 1, &[]).await?;
 
     say!("\n4. north is paused, so it acks what east sends and does not apply it yet.");
-    north.run(&["queue", "pause"], "").await?;
+    north.run(&["queue", "pause"]).await?;
     append(east, 1, &["--no-wait"]).await?;
     east.wait_until("the acks", |status| status.peers[0].outbound == 0).await?;
 
     say!("\n5. north and south are killed with kill -9, and started again.");
-    for actor in [&mut *north, &mut *south] {
-        actor.kill().await?;
-        actor.start().await?;
+    for server in [&mut *north, &mut *south] {
+        server.kill().await?;
+        server.start().await?;
     }
-    let (at_north, at_south) =
-        (north.wait_until("its start", |_| true).await?, south.wait_until("its start", |_| true).await?);
+    let at_north = north.wait_until("its start", |_| true).await?;
+    let at_south = south.wait_until("its start", |_| true).await?;
     say!("   north finds {} deltas in its inbound queue.", at_north.inbound);
     say!("   south finds {} deltas in its outbound queue.", at_south.peers[0].outbound);
 
     say!("\n6. The link is mended, north resumes, and the queues drain by themselves.");
-    south_cable.set_cut(false);
-    north.run(&["queue", "resume"], "").await?;
-    for actor in [&*south, &*east, &*north] {
-        actor.run(&["queue", "drain", "--timeout", "60s"], "").await?;
+    south_proxy.mend();
+    north.run(&["queue", "resume"]).await?;
+    for server in [&*south, &*east, &*north] {
+        server.run(&["queue", "drain", "--timeout", "60s"]).await?;
     }
 
     say!("\n7. Each server's copy is read back and verified.");
@@ -98,48 +120,56 @@ async fn play([north, south, east]: &mut [Actor; 3]) -> Result<()> {
     Ok(())
 }
 
-async fn append(actor: &Actor, round: u64, flags: &[&str]) -> Result<()> {
-    let numbers = round * EACH_TIME..(round + 1) * EACH_TIME;
-    let input: String = numbers.map(|n| format!("{{\"from\":\"{}\",\"n\":{n}}}\n", actor.name)).collect();
-    let id = format!("{}-{round}", actor.name);
+/// Appends the records of one round, which carry the server's name and consecutive numbers.
+async fn append(server: &DemoServer, round: u64, flags: &[&str]) -> Result<()> {
+    let numbers = round * RECORDS_PER_ROUND..(round + 1) * RECORDS_PER_ROUND;
+    let input: String = numbers.map(|n| format!("{{\"from\":\"{}\",\"n\":{n}}}\n", server.name)).collect();
+    let id = format!("{}-{round}", server.name);
     let arguments = [&["append", STREAM, "--create", "--json", "--id", &id], flags].concat();
-    let Appended { committed, queued, .. } = serde_json::from_str(&actor.run(&arguments, &input).await?)?;
+    let Appended { committed, queued, .. } = serde_json::from_str(&server.run_with_input(&arguments, &input).await?)?;
     match queued {
-        0 => say!("   {}: {committed} committed at north.", actor.name),
-        _ => say!("   {}: {queued} queued, and synced to its own disk.", actor.name),
+        0 => say!("   {}: {committed} committed at north.", server.name),
+        _ => say!("   {}: {queued} queued, and synced to its own disk.", server.name),
     }
     Ok(())
 }
 
-/// Gives the hash of the history.
-async fn check(actor: &Actor) -> Result<String> {
+/// Checks that the server's copy has each writer's records once and in order, and gives the hash of
+/// its history.
+async fn check(server: &DemoServer) -> Result<String> {
     #[derive(Deserialize)]
     struct Record {
         from: String,
         n: u64,
     }
-    let text = actor.run(&["read", STREAM], "").await?;
+    let text = server.run(&["read", STREAM]).await?;
     let records: Vec<Record> = text.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
     for writer in ["south", "east"] {
         let numbers = records.iter().filter(|record| record.from == writer).map(|record| record.n);
         ensure!(
-            numbers.eq(0..2 * EACH_TIME),
+            numbers.eq(0..2 * RECORDS_PER_ROUND),
             "{} does not hold the records of {writer} once each and in order",
-            actor.name
+            server.name
         );
     }
-    let [verified]: [VerifyEntry; 1] = serde_json::from_str(&actor.run(&["verify", "--json"], "").await?)?;
-    let (name, hash) = (actor.name, &verified.hash[..16]);
-    say!("   {name}: {} records, each writer's once and in order; signatures hold; history hash {hash}", records.len());
+    let [verified]: [VerifyEntry; 1] = serde_json::from_str(&server.run(&["verify", "--json"]).await?)?;
+    let name = server.name;
+    let hash = short_hash(&verified.hash);
+    say!(
+        "   {name}: {} records, each writer's once and in order; signatures hold; history \
+         hash {hash}",
+        records.len()
+    );
     Ok(verified.hash)
 }
 
-async fn invite(south: &Actor) -> Result<()> {
+/// Prints commands for the user to try at south, and then waits for ever.
+async fn suggest_commands(south: &DemoServer) -> Result<()> {
     let program = std::env::current_exe()?;
     let command = format!("{} --dir {}", program.display(), south.home.dir.display());
     say!("\nThe servers are still running. Try these in another terminal:\n");
     say!("  {command} append {STREAM} '{{\"hello\":\"world\"}}'");
-    say!("  {command} read {STREAM} --after {}", 4 * EACH_TIME - 2);
+    say!("  {command} read {STREAM} --after {}", 4 * RECORDS_PER_ROUND - 2);
     say!("  {command} status");
     if let Some(metrics) = south.home.addresses().and_then(|addresses| addresses.metrics) {
         say!("  curl http://{metrics}/metrics");

@@ -1,53 +1,75 @@
-//! `tidepost queue`.
+//! `tidepost queue`, which shows and changes what waits on a server's disk.
+//!
+//! A delta, the unit of one write, is *outbound* until its stream's host acks it, and *unsettled*
+//! from then until the host gives its outcome. It is *inbound* at a server that has stored it and
+//! not yet committed it. One that was rejected or given up is kept as a *dead letter*.
 
 mod amend;
 mod drain;
-mod look;
+mod filter;
+mod list;
+mod remaining;
+mod shape;
+mod show;
 
 use anyhow::Result;
+use clap::Subcommand;
 use tidepost_replicator::Mode;
 
-use self::amend::Verb;
+use self::amend::{DropArgs, RequeueArgs};
+use self::drain::DrainArgs;
+use self::list::ListArgs;
+use self::shape::ShapeArgs;
+use self::show::ShowArgs;
 use crate::base::output::{self, tell};
-use crate::base::url::escaped;
-use crate::cli::args::{Discarding, Filter, QueueCommand};
 use crate::client::Client;
 use crate::schema::Paused;
 
+/// The subcommands of `tidepost queue`.
+#[derive(Debug, Subcommand)]
+pub(super) enum QueueCommand {
+    /// List the deltas that are outbound, unsettled, inbound or dead letters
+    List(ListArgs),
+    /// Show what one queued delta is, why it waits, and what can be done
+    Show(ShowArgs),
+    /// Count the deltas in each queue by age
+    Shape(ShapeArgs),
+    /// Discard dead letters, and outbound deltas that were never sent
+    Drop(DropArgs),
+    /// Submit dead letters again, each as a new delta, in their original order
+    Requeue(RequeueArgs),
+    /// Stop applying deltas, across restarts too. They are still queued and acked
+    Pause,
+    /// Start applying deltas again
+    Resume,
+    /// Wait until nothing is queued. On a stopped server, run the links until then
+    Drain(DrainArgs),
+}
+
 pub(super) async fn run(client: &mut Client, command: QueueCommand, json: bool) -> Result<()> {
     match command {
-        QueueCommand::List { filter, limit } => look::list(client, &filter, limit.map(Into::into), json).await,
-        QueueCommand::Show { id, payload } => look::show(client, id, payload, json).await,
-        QueueCommand::Shape { filter, by_stream } => look::shape(client, &filter, by_stream, json).await,
-        QueueCommand::Drop { chosen, discarding } => amend::run(client, Verb::Drop, chosen, discarding, json).await,
-        QueueCommand::Requeue { chosen, force, dry_run } => {
-            amend::run(client, Verb::Requeue { force }, chosen, Discarding { dry_run, yes: true }, json).await
+        QueueCommand::List(args) => list::run(client, args, json).await,
+        QueueCommand::Show(args) => show::run(client, args, json).await,
+        QueueCommand::Shape(args) => shape::run(client, args, json).await,
+        QueueCommand::Drop(args) => amend::drop_deltas(client, args, json).await,
+        QueueCommand::Requeue(args) => amend::requeue(client, args, json).await,
+        QueueCommand::Pause => {
+            let done = "paused: deltas are still queued and acked, and none is applied until \
+                        `tidepost queue resume`";
+            change_pause(client, "/v1/admin/queue/pause", done, json).await
         }
-        QueueCommand::Pause => set_paused(client, true, json).await,
-        QueueCommand::Resume => set_paused(client, false, json).await,
-        QueueCommand::Drain(options) => drain::run(client, options, json).await,
+        QueueCommand::Resume => change_pause(client, "/v1/admin/queue/resume", "resumed", json).await,
+        QueueCommand::Drain(args) => drain::run(client, args, json).await,
     }
 }
 
-/// The filter as part of a query. Each of its pairs ends in `&`.
-fn query(Filter { peer, stream, dead, state, older_than }: &Filter) -> String {
-    let pairs = [
-        peer.as_ref().map(|peer| format!("peer={peer}&")),
-        stream.as_ref().map(|pattern| format!("stream={}&", escaped(pattern))),
-        dead.then(|| "dead=true&".into()),
-        state.map(|state| format!("state={}&", state.word())),
-        older_than.map(|age| format!("older_than={}ms&", age.as_millis())),
-    ];
-    pairs.into_iter().flatten().collect()
-}
-
-async fn set_paused(client: &mut Client, paused: bool, json: bool) -> Result<()> {
+/// Pauses or resumes by a `POST` to `path`, and then says `done`.
+async fn change_pause(client: &mut Client, path: &str, done: &str, json: bool) -> Result<()> {
     client.open_for(Mode::Offline).await?;
-    let answer: Paused = client.post(if paused { "/v1/admin/queue/pause" } else { "/v1/admin/queue/resume" }).await?;
-    match paused {
-        _ if json => output::json(&answer)?,
-        true => tell!("paused: deltas are still queued and acked, and none is applied until `tidepost queue resume`"),
-        false => tell!("resumed"),
+    let answer: Paused = client.post(path).await?;
+    if json {
+        return output::json(&answer);
     }
+    tell!("{done}");
     Ok(())
 }

@@ -1,4 +1,8 @@
-//! One run for a role: the heartbeats from standing by until the role is lost or released.
+//! A worker's dealings with the server for one try at a role: the heartbeats from standing by,
+//! through holding the role, until it is lost or released.
+//!
+//! A lease is timed from when the heartbeat that won or renewed it was sent. So by the worker's
+//! clock it ends no later than by the server's, however long the answer took.
 
 use std::time::Duration;
 
@@ -8,98 +12,135 @@ use data_encoding::HEXLOWER;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::run::RunArgs;
 use crate::base::output::tell;
 use crate::base::random::random_bytes;
-use crate::cli::args::RoleRun;
-use crate::client::{Call, Client, NoAnswer, parsed};
+use crate::client::{Call, Client, NoAnswer, parse_json};
 use crate::schema::{HeartbeatBody, RoleBody};
 
-/// A request is given a quarter of the lease, within these bounds.
-const LEAST_PATIENCE: Duration = Duration::from_secs(2);
-const MOST_PATIENCE: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_millis(100);
+/// A request may take a quarter of the lease, and at least this long.
+const MIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+/// A request may take a quarter of the lease, and at most this long.
+const MAX_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a worker that leaves keeps trying to tell the server.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The pause before a failed request is sent again.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// The server's word that this run holds the role.
+/// The server's confirmation that this worker holds the role.
 #[derive(Clone, Copy)]
-pub(super) struct Grant {
+pub(super) struct Lease {
     pub(super) epoch: u64,
-    /// The lease is timed from here, so it ends no later than the server thinks.
+    /// When the heartbeat that was confirmed was sent. The lease runs from here.
     pub(super) sent_at: Instant,
 }
 
+/// One try at a role. A worker that has lost the role makes a new candidacy.
 pub(super) struct Candidacy<'a> {
     client: &'a mut Client,
-    options: &'a RoleRun,
-    /// With its run, which no other process has.
+    args: &'a RunArgs,
+    /// The worker's URL. It has a random id, which tells this candidacy from any other under the
+    /// same member name.
     path: String,
-    is_in_trouble: bool,
+    /// Whether the last heartbeat failed. Only the first failure in a row is reported.
+    is_failing: bool,
+}
+
+/// The end of a request whose failure, if any, does not end the candidacy.
+enum Attempt<T> {
+    Answered(T),
+    /// The server was away or failed, so the request may succeed later.
+    Failed(anyhow::Error),
 }
 
 impl<'a> Candidacy<'a> {
-    pub(super) fn new(client: &'a mut Client, options: &'a RoleRun) -> Result<Self> {
-        let (RoleRun { role, member, .. }, run) = (options, HEXLOWER.encode(&random_bytes::<16>()?));
-        Ok(Self { client, options, path: format!("/v1/roles/{role}/members/{member}?run={run}"), is_in_trouble: false })
+    pub(super) fn new(client: &'a mut Client, args: &'a RunArgs) -> Result<Self> {
+        let id = HEXLOWER.encode(&random_bytes::<16>()?);
+        let path = format!("/v1/roles/{}/members/{}?run={id}", args.role, args.member);
+        Ok(Self { client, args, path, is_failing: false })
     }
 
-    /// The inner error is one that may pass.
-    async fn ask<T: DeserializeOwned>(&mut self, call: Call) -> Result<Result<T>> {
-        let patience = (self.options.lease / 4).clamp(LEAST_PATIENCE, MOST_PATIENCE);
-        let trouble = match timeout(patience, self.client.send(call)).await {
-            Ok(Ok(answer)) if answer.status().is_server_error() => parsed(&answer),
-            Ok(Err(error)) if error.is::<NoAnswer>() => Err(error),
-            Ok(answer) => return parsed(&answer?).map(Ok),
-            Err(_) => Err(anyhow!("the server gave no answer in {patience:?}")),
+    /// Sends one request. An error is a refusal that trying again would not change.
+    async fn attempt<T: DeserializeOwned>(&mut self, call: Call) -> Result<Attempt<T>> {
+        let limit = (self.args.lease / 4).clamp(MIN_REQUEST_TIMEOUT, MAX_REQUEST_TIMEOUT);
+        let failure = match timeout(limit, self.client.send(call)).await {
+            Ok(Ok(response)) => match parse_json(&response) {
+                Ok(body) => return Ok(Attempt::Answered(body)),
+                Err(error) if response.status().is_server_error() => error,
+                Err(error) => return Err(error),
+            },
+            Ok(Err(error)) if error.is::<NoAnswer>() => error,
+            Ok(Err(error)) => return Err(error),
+            Err(_) => anyhow!("the server gave no answer in {limit:?}"),
         };
-        self.client.rest().await?;
-        Ok(trouble)
+        // The next request looks for the server anew.
+        self.client.release().await?;
+        Ok(Attempt::Failed(failure))
     }
 
-    /// Sends heartbeats until one is answered, and gives when that one was sent.
-    async fn heartbeat(&mut self) -> Result<(Instant, HeartbeatBody)> {
-        let path = format!("{}&lease={}ms", self.path, self.options.lease.as_millis());
+    /// Sends heartbeats until one is answered. Gives the answer, and when that one was sent.
+    async fn heartbeat(&mut self) -> Result<(HeartbeatBody, Instant)> {
+        let path = format!("{}&lease={}ms", self.path, self.args.lease.as_millis());
         loop {
             let sent_at = Instant::now();
-            let answer = self.ask(Call::new(Method::PUT, &path)).await?;
-            match (std::mem::replace(&mut self.is_in_trouble, answer.is_err()), answer) {
-                (_, Ok(body)) => return Ok((sent_at, body)),
-                (false, Err(why)) => tell!("waiting: {why}"),
-                (true, Err(_)) => {}
+            match self.attempt(Call::new(Method::PUT, &path)).await? {
+                Attempt::Answered(body) => {
+                    self.is_failing = false;
+                    return Ok((body, sent_at));
+                }
+                Attempt::Failed(why) => {
+                    if !self.is_failing {
+                        tell!("waiting: {why}");
+                    }
+                    self.is_failing = true;
+                }
             }
-            sleep(RETRY).await;
+            sleep(RETRY_PAUSE).await;
         }
     }
 
-    pub(super) async fn stand_by(&mut self) -> Result<Grant> {
-        let (RoleRun { role, member, lease, .. }, mut has_told) = (self.options, false);
+    /// Sends heartbeats until this worker holds the role, with at least half of the lease left.
+    pub(super) async fn stand_by(&mut self) -> Result<Lease> {
+        let RunArgs { role, member, lease, .. } = self.args;
+        let mut has_reported = false;
         loop {
-            let (sent_at, HeartbeatBody { holds, next_in_ms, role: RoleBody { holder, epoch, .. } }) =
-                self.heartbeat().await?;
-            match epoch.filter(|_| holds) {
-                Some(epoch) if sent_at.elapsed() < *lease / 2 => return Ok(Grant { epoch, sent_at }),
-                // Too little of it is left to start on, so it is renewed first.
-                Some(_) => continue,
-                None if std::mem::replace(&mut has_told, true) => {}
-                None => tell!("{member} stands by for {role}, which {} holds", holder.as_deref().unwrap_or("nobody")),
+            let (answer, sent_at) = self.heartbeat().await?;
+            if answer.holds
+                && let Some(epoch) = answer.role.epoch
+            {
+                if sent_at.elapsed() < *lease / 2 {
+                    return Ok(Lease { epoch, sent_at });
+                }
+                // Too little of the lease is left to start on, so it is renewed first.
+                continue;
             }
-            sleep(Duration::from_millis(next_in_ms).min(*lease)).await;
+            if !has_reported {
+                let holder = answer.role.holder.as_deref().unwrap_or("nobody");
+                tell!("{member} stands by for {role}, which {holder} holds");
+                has_reported = true;
+            }
+            sleep(Duration::from_millis(answer.next_in_ms).min(*lease)).await;
         }
     }
 
-    /// Renews once a quarter of the lease has gone. `None` means that the role has passed to another.
-    pub(super) async fn renew(&mut self, last: Grant) -> Result<Option<Grant>> {
-        sleep_until(last.sent_at + self.options.lease / 4).await;
-        let (sent_at, body) = self.heartbeat().await?;
-        Ok((body.holds && body.role.epoch == Some(last.epoch)).then_some(Grant { sent_at, ..last }))
+    /// Renews the lease once a quarter of it has gone. `None` means that the role has been lost.
+    pub(super) async fn renew(&mut self, last: Lease) -> Result<Option<Lease>> {
+        sleep_until(last.sent_at + self.args.lease / 4).await;
+        let (answer, sent_at) = self.heartbeat().await?;
+        let still_holds = answer.holds && answer.role.epoch == Some(last.epoch);
+        Ok(still_holds.then_some(Lease { sent_at, ..last }))
     }
 
-    /// Tries for a moment to release the role and to leave the roster. The server sees to both in time anyway.
+    /// Tries briefly to release the role and to leave its list of members. If that fails, the
+    /// server does both by itself in time.
     pub(super) async fn leave(mut self) -> Result<()> {
         let began = Instant::now();
         loop {
-            match self.ask::<RoleBody>(Call::new(Method::DELETE, &self.path)).await? {
+            match self.attempt::<RoleBody>(Call::new(Method::DELETE, &self.path)).await? {
+                Attempt::Answered(_) => return Ok(()),
                 // The server may have moved since the last heartbeat.
-                Err(_) if began.elapsed() < LEAST_PATIENCE => sleep(RETRY).await,
-                left => return left.map(drop),
+                Attempt::Failed(_) if began.elapsed() < LEAVE_TIMEOUT => sleep(RETRY_PAUSE).await,
+                Attempt::Failed(why) => return Err(why),
             }
         }
     }

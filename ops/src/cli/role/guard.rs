@@ -1,11 +1,13 @@
-//! The process that leads a command's group, and ends that group in time even if `role run` is killed or frozen.
+//! `tidepost role guard`, the watchdog process that leads the process group of `role run`'s command.
+//! It ends that group before the role's lease can pass, even if `role run` is killed or frozen.
 //!
-//! It reads deadlines from its standard input. When the first of the latest two passes, or the input ends, the group
-//! gets SIGTERM. At the second it gets SIGKILL, the guard included. That comes sooner if the lifeline ends: a pipe
-//! that `role run` and all of the command hold open, and that the guard has in the place of standard error.
+//! The guard reads [`Deadlines`] from its standard input. When the latest `terminate` passes, or the
+//! input ends, the group gets SIGTERM. At `kill` it gets SIGKILL, the guard included. That comes
+//! sooner if the *lifeline* closes, which is a pipe that `role run` and all of the command's
+//! processes hold open, and that the guard has in place of standard error.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -18,56 +20,94 @@ use tokio::time::{Instant, timeout_at};
 use crate::base::failure::WrongUsage;
 use crate::base::output;
 
-/// What it writes once its clock has started, and before a SIGTERM that nobody asked for.
+/// The byte that the guard writes once its clock has started.
 const READY: u8 = b'.';
-pub(super) const RAN_OUT: u8 = b'!';
+/// The byte that the guard writes before it terminates the group for want of a renewal.
+pub(super) const LEASE_RAN_OUT: u8 = b'!';
 
-/// Counted from the guard's start, so that an order that is delayed gives no more time.
+/// When the guard is to end the group. The times count from the guard's start, so a message that is
+/// delayed gives no more time.
 #[derive(Clone, Copy)]
 pub(super) struct Deadlines {
+    /// When to send SIGTERM.
     pub(super) terminate: Duration,
+    /// When to send SIGKILL.
     pub(super) kill: Duration,
-    /// Once it has started. It may make a group of its own under this id, as `timeout` does, which is ended too.
+    /// The command's process id, once it has started. The command may make a group of its own under
+    /// this id, as `timeout` does, and that group is signalled too.
     pub(super) command: Option<Pid>,
 }
 
 impl Deadlines {
+    /// Both times in milliseconds and then the process id, or 0 for none, all big-endian.
     pub(super) fn to_bytes(self) -> Vec<u8> {
-        let times = [self.terminate, self.kill].map(|time| (time.as_millis() as u64).to_be_bytes()).concat();
-        [&times[..], &self.command.map_or(0, Pid::as_raw_pid).to_be_bytes()].concat()
+        let mut bytes = Vec::new();
+        bytes.extend((self.terminate.as_millis() as u64).to_be_bytes());
+        bytes.extend((self.kill.as_millis() as u64).to_be_bytes());
+        bytes.extend(self.command.map_or(0, Pid::as_raw_pid).to_be_bytes());
+        bytes
     }
 
-    async fn read(orders: &mut pipe::Receiver) -> io::Result<Self> {
-        let mut time = async || orders.read_u64().await.map(Duration::from_millis);
-        let (terminate, kill) = (time().await?, time().await?);
-        Ok(Self { terminate, kill, command: Pid::from_raw(orders.read_i32().await?.max(0)) })
+    async fn read(input: &mut pipe::Receiver) -> io::Result<Self> {
+        let terminate = Duration::from_millis(input.read_u64().await?);
+        let kill = Duration::from_millis(input.read_u64().await?);
+        let command = Pid::from_raw(input.read_i32().await?.max(0));
+        Ok(Self { terminate, kill, command })
     }
 
-    fn signal(self, signal: Signal) -> rustix::io::Result<()> {
-        self.command.inspect(|command| _ = kill_process_group(*command, signal));
+    /// Signals the command's own group, if it has made one, and then the guard's.
+    fn signal_all(self, signal: Signal) -> rustix::io::Result<()> {
+        if let Some(command) = self.command {
+            let _ = kill_process_group(command, signal);
+        }
         kill_process_group(getpid(), signal)
     }
 }
 
+/// The pipes that `role run` gives a guard.
+struct Pipes {
+    lifeline: pipe::Receiver,
+    deadlines: pipe::Receiver,
+}
+
+impl Pipes {
+    /// `None` unless this process leads its own group and has both pipes, as `role run` starts it.
+    fn of_this_process() -> Option<Self> {
+        if getpgrp() != getpid() {
+            return None;
+        }
+        Some(Self { lifeline: as_pipe(io::stderr())?, deadlines: as_pipe(io::stdin())? })
+    }
+}
+
+fn as_pipe(stream: impl AsFd) -> Option<pipe::Receiver> {
+    stream.as_fd().try_clone_to_owned().and_then(pipe::Receiver::from_owned_fd).ok()
+}
+
 pub(super) async fn run() -> Result<()> {
-    let reader = |pipe: BorrowedFd| pipe.try_clone_to_owned().and_then(pipe::Receiver::from_owned_fd).ok();
-    let pipes = (getpgrp() == getpid()).then(|| Some((reader(io::stderr().as_fd())?, reader(io::stdin().as_fd())?)));
-    let Some((mut lifeline, mut orders)) = pipes.flatten() else {
+    let Some(mut pipes) = Pipes::of_this_process() else {
         return Err(WrongUsage("only `tidepost role run` starts this; use that".into()).into());
     };
-    // It outlives what it sends to its own group, and what the command does.
+    // The guard must outlive the signals that it, or the command, sends to their common group.
     let _ignored = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?];
-    let origin = Instant::now();
+    let started_at = Instant::now();
     output::bytes(&[READY])?;
-    let Ok(mut deadlines) = Deadlines::read(&mut orders).await else { return Ok(()) };
+    // With no first deadlines, the role was never won and there is no command to end.
+    let Ok(mut deadlines) = Deadlines::read(&mut pipes.deadlines).await else { return Ok(()) };
     loop {
-        match timeout_at(origin + deadlines.terminate, Deadlines::read(&mut orders)).await {
+        let next = Deadlines::read(&mut pipes.deadlines);
+        match timeout_at(started_at + deadlines.terminate, next).await {
             Ok(Ok(later)) => deadlines = later,
-            Ok(Err(_ended)) => break,
-            Err(_ran_out) => break drop(output::bytes(&[RAN_OUT])),
+            Ok(Err(_input_ended)) => break,
+            Err(_elapsed) => {
+                let _ = output::bytes(&[LEASE_RAN_OUT]);
+                break;
+            }
         }
     }
-    let _ = deadlines.signal(Signal::TERM);
-    let _ = timeout_at(origin + deadlines.kill, tokio::io::copy(&mut lifeline, &mut tokio::io::sink())).await;
-    Ok(deadlines.signal(Signal::KILL)?)
+    let _ = deadlines.signal_all(Signal::TERM);
+    let mut nowhere = tokio::io::sink();
+    let lifeline_closed = tokio::io::copy(&mut pipes.lifeline, &mut nowhere);
+    let _ = timeout_at(started_at + deadlines.kill, lifeline_closed).await;
+    Ok(deadlines.signal_all(Signal::KILL)?)
 }

@@ -1,4 +1,9 @@
-//! `tidepost role`.
+//! `tidepost role`, which elects one of several workers and runs a command only there.
+//!
+//! A role has one holder at a time, on a lease that the holder renews by heartbeats to a server.
+//! Each claim of a role has a higher epoch, which the command can use as a fencing token.
+//! [`run`](mod@run) drives a worker, [`candidacy`] talks to the server, and [`group`] and [`guard`]
+//! see to it that the command has ended before its lease can have passed to another worker.
 
 mod candidacy;
 mod group;
@@ -8,25 +13,41 @@ mod run;
 use std::time::Duration;
 
 use anyhow::Result;
+use clap::Subcommand;
 use tidepost_wire::RoleName;
 
+use self::run::RunArgs;
 use crate::base::output::{self, Listing};
-use crate::cli::args::RoleCommand;
+use crate::base::stderr;
 use crate::client::Client;
 use crate::config::duration_text;
 use crate::schema::RoleBody;
 
+/// The subcommands of `tidepost role`.
+#[derive(Debug, Subcommand)]
+pub(super) enum RoleCommand {
+    /// Show who holds a role, and who stands by
+    Show { role: RoleName },
+    /// Stand by for a role, and run a command while holding it, with the epoch in TIDEPOST_EPOCH
+    Run(RunArgs),
+    /// The watchdog that `role run` starts, which ends the command in time even if `role run` dies
+    #[command(hide = true)]
+    Guard,
+}
+
 pub(super) async fn run(client: &mut Client, command: RoleCommand, json: bool) -> Result<()> {
     match command {
         RoleCommand::Show { role } => show(client, &role, json).await,
-        RoleCommand::Run(options) => match run::run(client, &options).await? {
-            0 => Ok(()),
-            // The status is the command's, which has had its say. No data is open here.
-            status => {
-                crate::base::stderr::flush();
-                std::process::exit(status)
+        RoleCommand::Run(args) => {
+            let status = run::run(client, &args).await?;
+            if status != 0 {
+                // The worker's command has reported its own failure, so only its exit status is
+                // passed on. `role run` never opens a server's data, so there is none to close.
+                stderr::flush();
+                std::process::exit(status);
             }
-        },
+            Ok(())
+        }
         RoleCommand::Guard => guard::run().await,
     }
 }

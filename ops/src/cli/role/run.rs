@@ -1,93 +1,125 @@
-//! `tidepost role run`. The command has ended before the role is released, and before its lease can have passed.
+//! `tidepost role run`, which stands by for a role and runs a command while it holds it.
+//!
+//! The command has always ended before the role is released, and before its lease can have passed
+//! to another worker. A worker that loses the role stands by again. One whose command exits, or that
+//! gets SIGTERM or Ctrl-C, releases the role and exits with the command's status.
 
+use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use anyhow::Result;
+use clap::Args;
+use tidepost_wire::{MemberName, RoleName};
 
-use super::candidacy::{Candidacy, Grant};
+use super::candidacy::{Candidacy, Lease};
 use super::group::Group;
 use crate::base::output::tell;
 use crate::base::stderr;
-use crate::cli::args::RoleRun;
 use crate::cli::common::interruption::Interruptions;
 use crate::client::Client;
+use crate::http::streams::roles::parse_lease;
 
-/// Why the command is to end.
+/// The arguments of `tidepost role run`.
+#[derive(Debug, Args)]
+pub(crate) struct RunArgs {
+    /// The role's name. The role is made on first use
+    pub(super) role: RoleName,
+    /// This worker's name among those that want the role
+    #[arg(long, value_name = "NAME")]
+    pub(super) member: MemberName,
+    /// How long the other workers wait for a holder that has gone silent. At least 1s
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_lease)]
+    pub(super) lease: Duration,
+    /// The program and its arguments
+    #[arg(last = true, required = true)]
+    pub(super) command: Vec<OsString>,
+}
+
+/// Why a worker stops holding the role.
 #[derive(PartialEq)]
-enum Cause {
-    Exited,
-    Stopped,
-    Lost,
+enum StopReason {
+    CommandExited,
+    Interrupted,
+    RoleLost,
 }
 
 /// Gives the status to exit with.
-pub(super) async fn run(client: &mut Client, options: &RoleRun) -> Result<i32> {
+pub(super) async fn run(client: &mut Client, args: &RunArgs) -> Result<i32> {
     // A wait for the reader of standard error would hold up the heartbeats.
     stderr::detach()?;
     client.check_exists()?;
-    // Holding a stopped server's data would keep it from starting.
-    client.may_open = false;
-    let mut stops = Interruptions::catch()?;
+    // Opening a stopped server's data would keep that server from starting.
+    client.may_open_data = false;
+    let mut interruptions = Interruptions::catch()?;
     loop {
-        let mut candidacy = Candidacy::new(client, options)?;
-        let served = serve(&mut candidacy, options, &mut stops).await;
+        let mut candidacy = Candidacy::new(client, args)?;
+        let status = stand_by_and_run(&mut candidacy, args, &mut interruptions).await;
         let left = candidacy.leave().await;
-        if let Some(status) = served? {
+        if let Some(status) = status? {
             if let Err(why) = left {
-                tell!("could not leave {}, so the others may have to wait out a lease: {why}", options.role);
+                tell!("could not leave {}, so the others may have to wait out a lease: {why}", args.role);
             }
             return Ok(status);
         }
     }
 }
 
-/// Stands by, and then runs the command. `None` means that the role was lost.
-async fn serve(candidacy: &mut Candidacy<'_>, options: &RoleRun, stops: &mut Interruptions) -> Result<Option<i32>> {
-    let RoleRun { role, member, .. } = options;
-    let mut group = Group::new(options.lease).await?;
-    let grant = tokio::select! {
+/// Waits for the role, and runs the command until that has ended. Gives the status to exit with, or
+/// `None` if the role was lost.
+async fn stand_by_and_run(
+    candidacy: &mut Candidacy<'_>,
+    args: &RunArgs,
+    interruptions: &mut Interruptions,
+) -> Result<Option<i32>> {
+    let RunArgs { role, member, .. } = args;
+    let mut group = Group::new(args.lease).await?;
+    let lease = tokio::select! {
         biased;
-        () = stops.next() => return Ok(Some(0)),
-        grant = candidacy.stand_by() => grant?,
+        () = interruptions.next() => return Ok(Some(0)),
+        lease = candidacy.stand_by() => lease?,
     };
-    if group.extend(grant.sent_at).await.is_err() {
+    if group.extend(lease.sent_at).await.is_err() {
         return Ok(None);
     }
-    group.start(options, grant.epoch).await?;
-    tell!("{member} holds {role}, in epoch {}", grant.epoch);
-    let cause = hold(candidacy, &mut group, grant, stops).await;
-    let (status, ran_out) = group.end().await?;
-    let cause = cause?;
-    if cause == Cause::Lost || (cause == Cause::Exited && ran_out) {
+    group.start(args, lease.epoch).await?;
+    tell!("{member} holds {role}, in epoch {}", lease.epoch);
+    let reason = keep_renewing(candidacy, &mut group, lease, interruptions).await;
+    // The group is ended even if renewing has failed.
+    let ended = group.end().await?;
+    let reason = reason?;
+    if reason == StopReason::RoleLost || (reason == StopReason::CommandExited && ended.lease_ran_out) {
         tell!("{member} has lost {role}, and its command has ended");
         return Ok(None);
     }
-    Ok(status.map(as_a_shell_gives_it))
+    Ok(ended.status.map(exit_code))
 }
 
-async fn hold(
+async fn keep_renewing(
     candidacy: &mut Candidacy<'_>,
     group: &mut Group,
-    mut grant: Grant,
-    stops: &mut Interruptions,
-) -> Result<Cause> {
+    mut lease: Lease,
+    interruptions: &mut Interruptions,
+) -> Result<StopReason> {
     loop {
         let runs_out = tokio::time::sleep_until(group.terminate_at());
         let renewed = tokio::select! {
             biased;
-            () = stops.next() => return Ok(Cause::Stopped),
-            () = group.exited() => return Ok(Cause::Exited),
+            () = interruptions.next() => return Ok(StopReason::Interrupted),
+            () = group.exited() => return Ok(StopReason::CommandExited),
             () = runs_out => None,
-            renewed = candidacy.renew(grant) => renewed?,
+            renewed = candidacy.renew(lease) => renewed?,
         };
-        match renewed {
-            Some(renewed) if group.extend(renewed.sent_at).await.is_ok() => grant = renewed,
-            _ => return Ok(Cause::Lost),
+        let Some(renewed) = renewed else { return Ok(StopReason::RoleLost) };
+        if group.extend(renewed.sent_at).await.is_err() {
+            return Ok(StopReason::RoleLost);
         }
+        lease = renewed;
     }
 }
 
-fn as_a_shell_gives_it(status: ExitStatus) -> i32 {
+/// The status as a shell gives it, which for a signal is 128 plus its number.
+fn exit_code(status: ExitStatus) -> i32 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
 }

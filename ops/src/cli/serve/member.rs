@@ -1,4 +1,9 @@
-//! `tidepost serve` on a member of a cluster. It stands by, and opens the server for each term as the coordinator.
+//! `tidepost serve` for a member of a cluster, which is one server on several machines.
+//!
+//! The member alternates between two phases. As a standby it keeps the server's key, token and
+//! configuration in its directory as the cluster has them, and turns peers away. For each *term* as
+//! the coordinator it installs the newest of those files, and only then opens the server. Its ports
+//! stay bound throughout, and a [`Gate`] in front of the API decides who answers.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -6,69 +11,74 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tidepost_replicator::findings::holds_role;
 use tidepost_replicator::{Error, Mode, ServerFiles, Term};
 use tokio::net::TcpListener;
+use tokio::signal::unix::Signal;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::listeners::Listeners;
-use super::{Process, Signals};
-use crate::cluster::{Listening, Member};
+use super::process::{Process, Signals};
+use crate::cluster::{Listening, Member, MemberOpening};
 use crate::config::Config;
 use crate::http::routing::gate::Gate;
 use crate::http::state::server::{Opening, Server};
-use crate::schema::holds_role;
 
-/// A coordinator's wait for its server and for the role log, and then for the disk.
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
-/// The wait before files that could not be written are tried again.
-const RETRY: Duration = Duration::from_secs(1);
+/// How long a stop waits for the server, the role log and the disk together.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+/// The pause before shared files that could not be written are tried again.
+const INSTALL_RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// The pause after a failure to accept a connection, which most likely means no free descriptor.
+const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-struct Phases<'a> {
+/// A running member, with what both of its phases use.
+struct RunningMember<'a> {
     process: &'a Process,
     member: Arc<Member>,
     gate: Arc<Gate>,
-    /// It stays bound. Each phase takes connections on a copy.
+    /// The port for peers, if there is one. Each phase accepts on its own copy of this socket.
     link: Option<std::net::TcpListener>,
-    reloads: Notify,
+    /// Passes a SIGHUP to the phase that is running, which makes the reload.
+    reload_wanted: Notify,
 }
 
 pub(super) async fn run(process: Process, config: Config, listeners: Listeners, signals: Signals) -> Result<()> {
-    let (Listeners { link, members, api }, Signals { mut hangups, mut ends }) = (listeners, signals);
-    let listening = members.map(|members| Listening { members, api: process.addresses.api });
-    let (place, settings) = ((process.home.clone(), process.lock.clone()), (config, process.overrides.clone()));
-    let member = Member::open(place, settings, listening, process.observer.clone()).await?;
+    let Listeners { link, members, api } = listeners;
+    let Signals { hangups, mut interruptions } = signals;
+    let member = Member::open(MemberOpening {
+        home: process.home.clone(),
+        lock: process.lock.clone(),
+        config,
+        overrides: process.overrides.clone(),
+        listening: members.map(|members| Listening { members, api: process.addresses.api }),
+        observer: process.observer.clone(),
+    })
+    .await?;
     process.monitor.joined(&member);
-    let (gate, link) = (Gate::new(member.clone()), link.map(TcpListener::into_std).transpose()?);
-    let phases = Phases { process: &process, member: member.clone(), gate: gate.clone(), link, reloads: Notify::new() };
+    let gate = Gate::new(member.clone());
+    let running = RunningMember {
+        process: &process,
+        member: member.clone(),
+        gate: gate.clone(),
+        link: link.map(TcpListener::into_std).transpose()?,
+        reload_wanted: Notify::new(),
+    };
     let api = api.serve(gate.handler());
-    process.started(&format!("the member {} of {}", member.cluster.status().member, member.config().node.name));
+    let own_name = member.cluster.status().member;
+    process.report_started(&format!("the member {own_name} of {}", member.config().node.name));
 
-    let hangups = async {
-        while hangups.recv().await.is_some() {
-            // An earlier reload may be waiting for the very member that these limits let go.
-            let config = Config::load(&process.home, &process.overrides);
-            let has_limits = holds_role(&member.cluster.status())
-                && config.and_then(|config| member.take_limits(&config.after(&member.config())?)).is_ok();
-            if has_limits && !phases.gate.is_open() {
-                warn!(
-                    "this member is still taking over, so only the limits under [cluster] count, and only until it serves; then make the edit again"
-                );
-            } else {
-                phases.reloads.notify_one();
-            }
-        }
-    };
     let stop = async {
-        ends.next().await;
-        process.stopping();
-        timeout(STOP_PATIENCE, member.cluster.stop()).await
+        interruptions.next().await;
+        process.report_stopping();
+        timeout(STOP_TIMEOUT, member.cluster.stop()).await
     };
+    let work = async { tokio::join!(running.run_phases(), running.handle_hangups(hangups), process.run_upkeep()) };
     let stopped = tokio::select! {
         biased;
         stopped = stop => stopped,
-        (_, _, never) = async { tokio::join!(phases.alternate(), hangups, process.upkeep()) } => match never {},
+        (_, _, never) = work => match never {},
     };
     api.stop().await;
     stopped.context("the disk did not answer while stopping; all that was acknowledged is on it")?;
@@ -76,102 +86,146 @@ pub(super) async fn run(process: Process, config: Config, listeners: Listeners, 
     Ok(())
 }
 
-impl Phases<'_> {
-    /// Ends once the member has stopped.
-    async fn alternate(&self) {
+impl RunningMember<'_> {
+    async fn handle_hangups(&self, mut hangups: Signal) {
+        while hangups.recv().await.is_some() {
+            // The limits are applied at once, since an earlier reload may be waiting for the very
+            // member that a lower `cluster.min_in_sync` lets go.
+            let has_new_limits = holds_role(&self.member.cluster.status()) && self.reload_limits().is_ok();
+            if has_new_limits && !self.gate.is_open() {
+                warn!(
+                    "this member is still taking over, so only the limits under [cluster] count, \
+                     and only until it serves; then make the edit again"
+                );
+            } else {
+                self.reload_wanted.notify_one();
+            }
+        }
+    }
+
+    fn reload_limits(&self) -> Result<()> {
+        let config = Config::load(&self.process.home, &self.process.overrides)?;
+        self.member.apply_limits(&config.after(&self.member.config())?)
+    }
+
+    /// Alternates between standing by and coordinating, until the member has stopped.
+    async fn run_phases(&self) {
         let mut files = self.member.cluster.files();
         files.mark_changed();
         while let Some(term) = self.stand_by(&mut files).await {
-            let (epoch, newest) = (term.epoch(), files.borrow_and_update().clone());
-            match self.open(term, newest).await {
+            let epoch = term.epoch();
+            let newest = files.borrow_and_update().clone();
+            match self.open_server(term, newest).await {
                 Ok(server) => self.coordinate(server, epoch).await,
                 Err(why) => error!("could not open the server, so the role is left to another member: {why:#}"),
             }
         }
     }
 
+    /// Stands by until this member has won the role. `None` means that it has stopped.
     async fn stand_by(&self, files: &mut watch::Receiver<Option<ServerFiles>>) -> Option<Term> {
-        // Only on a change: until the member has started afresh, these are older than what it shared as the coordinator.
-        let follow = async {
-            let mut is_due = self.member.has_trouble();
-            loop {
-                is_due = tokio::select! {
-                    Ok(()) = files.changed() => self.member.take(files.borrow_and_update().clone()).is_err(),
-                    () = sleep(RETRY), if is_due => self.member.take(None).is_err(),
-                    () = self.reloads.notified() => {
-                        self.process.reload(async { self.reload() }).await;
-                        self.member.has_trouble()
-                    }
-                };
-            }
-        };
         tokio::select! {
             term = self.member.cluster.next_term() => term,
-            never = follow => never,
+            never = self.keep_files_current(files) => match never {},
             never = self.turn_peers_away() => match never {},
         }
     }
 
-    /// A file with a mistake is refused and left as it is, so that it can be mended.
-    fn reload(&self) -> Result<Arc<Config>> {
-        Config::load(&self.process.home, &self.process.overrides)?;
-        self.member.take(None).map(|()| self.member.config())
+    /// Installs the cluster's shared files whenever they change, and reloads when asked to.
+    ///
+    /// What `files` holds at the start is not installed unless it is marked as changed. Right after
+    /// a term it is older than what this member shared as the coordinator.
+    async fn keep_files_current(&self, files: &mut watch::Receiver<Option<ServerFiles>>) -> Infallible {
+        let mut must_retry = self.member.has_files_error();
+        loop {
+            must_retry = tokio::select! {
+                Ok(()) = files.changed() => {
+                    let newer = files.borrow_and_update().clone();
+                    self.member.install_files(newer).is_err()
+                }
+                () = sleep(INSTALL_RETRY_PAUSE), if must_retry => {
+                    self.member.install_files(None).is_err()
+                }
+                () = self.reload_wanted.notified() => {
+                    self.process.reload(async { self.reload_as_standby() }).await;
+                    self.member.has_files_error()
+                }
+            };
+        }
     }
 
-    fn link(&self) -> Result<Option<TcpListener>> {
+    /// Puts this member's own settings in force. A file with a mistake is refused, and is left as
+    /// it is so that it can be mended.
+    fn reload_as_standby(&self) -> Result<Arc<Config>> {
+        Config::load(&self.process.home, &self.process.overrides)?;
+        self.member.install_files(None)?;
+        Ok(self.member.config())
+    }
+
+    fn copy_link_listener(&self) -> Result<Option<TcpListener>> {
         let copy = self.link.as_ref().map(|link| TcpListener::from_std(link.try_clone()?));
         copy.transpose().context("could not listen for peers")
     }
 
-    /// A peer then dials the next address at once.
+    /// Accepts each peer's connection and closes it, so that the peer dials its next address at once.
     async fn turn_peers_away(&self) -> Infallible {
-        let Ok(Some(listener)) = self.link() else { return pending().await };
+        let Ok(Some(listener)) = self.copy_link_listener() else { return pending().await };
         loop {
             if listener.accept().await.is_err() {
-                // Out of descriptors, most likely.
-                sleep(Duration::from_millis(100)).await;
+                sleep(ACCEPT_RETRY_PAUSE).await;
             }
         }
     }
 
-    async fn open(&self, term: Term, files: Option<ServerFiles>) -> Result<Arc<Server>> {
-        let (process, member) = (self.process, &self.member);
-        member.take(Some(files.context("the store has none of the server's files; restore a backup")?))?;
+    async fn open_server(&self, term: Term, files: Option<ServerFiles>) -> Result<Arc<Server>> {
+        let files = files.context("the store has none of the server's files; restore a backup")?;
+        self.member.install_files(Some(files))?;
         Server::open(Opening {
-            home: process.home.clone(),
-            lock: member.lock.clone(),
-            config: Config::clone(&member.config()),
-            overrides: process.overrides.clone(),
+            home: self.process.home.clone(),
+            lock: self.member.lock.clone(),
+            config: Config::clone(&self.member.config()),
+            overrides: self.process.overrides.clone(),
             mode: Mode::Serve,
-            listener: self.link()?,
-            observer: process.observer.clone(),
-            term: Some((member.clone(), term)),
+            listener: self.copy_link_listener()?,
+            observer: self.process.observer.clone(),
+            term: Some((self.member.clone(), term)),
         })
         .await
     }
 
+    /// Serves until the term ends.
     async fn coordinate(&self, server: Arc<Server>, epoch: u64) {
         self.gate.open_to(Some(&server));
         self.process.monitor.opened(Some(&server));
         info!(epoch, "this member is the coordinator, and serves {}", server.config().node.name);
-        let reloads = async {
-            if let Err(why) = self.member.share_roles(&server.node).await {
-                warn!("a new member may be told of a former role log: {why:#}");
-            }
-            loop {
-                self.reloads.notified().await;
-                self.process.reload(async { server.reload().await.map(|()| server.config()) }).await;
-            }
-        };
+        let background =
+            async { tokio::join!(self.process.run_server_upkeep(&server), self.reload_as_coordinator(&server)) };
         let ended = tokio::select! {
             ended = server.node.ended() => ended,
-            (_, never) = async { tokio::join!(self.process.tend(&server), reloads) } => never,
+            (_, never) = background => match never {},
         };
         self.gate.open_to(None);
         self.process.monitor.opened(None);
         // The member itself logs why it was deposed.
-        if let Some(why) = ended.err().filter(|why| !matches!(why, Error::Deposed)) {
+        if let Err(why) = ended
+            && !matches!(why, Error::Deposed)
+        {
             error!("the server has ended, so the role is left to another member: {why}");
+        }
+    }
+
+    /// Shares the address of this member's role log, and then reloads whenever asked to.
+    async fn reload_as_coordinator(&self, server: &Server) -> Infallible {
+        if let Err(why) = self.member.share_roles(&server.node).await {
+            warn!("a new member may be told of a former role log: {why:#}");
+        }
+        loop {
+            self.reload_wanted.notified().await;
+            let reload = async {
+                server.reload().await?;
+                Ok(server.config())
+            };
+            self.process.reload(reload).await;
         }
     }
 }

@@ -1,4 +1,6 @@
-//! Tells systemd the server's state, if systemd started it.
+//! Tells systemd, through `NOTIFY_SOCKET`, when `tidepost serve` is ready, reloading or stopping.
+//! Without that variable nothing is sent. No message ever holds up the server, and a failure to
+//! send one is only logged.
 
 use std::io;
 
@@ -8,7 +10,8 @@ use tracing::warn;
 
 use crate::base::spool::Spool;
 
-/// A write to `NOTIFY_SOCKET` blocks while its reader is behind, so the messages go through a spool.
+/// The queue of messages for systemd. A thread of its own sends them, since a write to the socket
+/// blocks while its reader is behind. Dropping this flushes the queue.
 pub(super) struct Systemd(Spool);
 
 impl Systemd {
@@ -30,6 +33,9 @@ impl Drop for Systemd {
 }
 
 fn deliver(message: &str) -> io::Result<()> {
-    sd_notify::notify(&[NotifyState::Custom(message)])
-        .inspect_err(|why| warn!("could not write to NOTIFY_SOCKET: {why}"))
+    let sent = sd_notify::notify(&[NotifyState::Custom(message)]);
+    if let Err(why) = &sent {
+        warn!("could not write to NOTIFY_SOCKET: {why}");
+    }
+    sent
 }

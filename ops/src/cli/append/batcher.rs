@@ -1,0 +1,159 @@
+//! Reads the input of `tidepost append` on a thread of its own, and gathers its records into
+//! batches in their order.
+//!
+//! A file gives full batches. A pipe's batch leaves as soon as the pipe pauses, so that a slow
+//! writer's records are not held back. An error in the input comes out only after all the records
+//! before it.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use encoding_rs::Encoding;
+
+use super::item::{Item, tell_left_out};
+use super::source::Source;
+use super::split::Format;
+use crate::base::output::tell;
+
+/// The most records that have been read and wait for a batch. Each may be large, so they are few.
+const READ_AHEAD: usize = 16;
+/// A pipe's batch ends when the pipe has given nothing for this long.
+const PIPE_PAUSE: Duration = Duration::from_millis(5);
+/// A pipe's batch also ends at this age, since a steady trickle never pauses.
+const MAX_PIPE_BATCH_AGE: Duration = Duration::from_millis(100);
+
+/// What a wait for a batch has given.
+pub(super) enum Next {
+    /// At least one record.
+    Batch(Vec<Vec<u8>>),
+    /// Nothing came in the time given.
+    Idle,
+    /// The input has ended.
+    End,
+}
+
+/// The receiving end of the thread that reads the input.
+pub(super) struct Batcher {
+    records: Receiver<Result<Vec<u8>>>,
+    /// The thread, whose result is the number of lines that it has left out.
+    reader: JoinHandle<u64>,
+    is_pipe: bool,
+    /// The record that did not fit the last batch, or the error that ended that batch.
+    carried_over: Option<Result<Vec<u8>>>,
+}
+
+impl Batcher {
+    pub(super) fn start(source: Source, format: Format, encoding: Option<&'static Encoding>) -> Self {
+        let (sender, records) = sync_channel(READ_AHEAD);
+        let is_pipe = source.is_pipe();
+        let reader = std::thread::spawn(move || read_records(&source, format, encoding, &sender));
+        Self { records, reader, is_pipe, carried_over: None }
+    }
+
+    /// Blocks until there is a batch within these limits, or a single record that is larger. It
+    /// waits no longer than `idle_after` for the first record.
+    pub(super) fn next(&mut self, max_records: usize, max_bytes: usize, idle_after: Duration) -> Result<Next> {
+        let first = match self.carried_over.take() {
+            Some(record) => record?,
+            None => match self.records.recv_timeout(idle_after) {
+                Ok(record) => record?,
+                Err(RecvTimeoutError::Timeout) => return Ok(Next::Idle),
+                Err(RecvTimeoutError::Disconnected) => return Ok(Next::End),
+            },
+        };
+        let began = Instant::now();
+        let mut bytes = first.len();
+        let mut batch = vec![first];
+        while batch.len() < max_records && (!self.is_pipe || began.elapsed() < MAX_PIPE_BATCH_AGE) {
+            let received =
+                if self.is_pipe { self.records.recv_timeout(PIPE_PAUSE).ok() } else { self.records.recv().ok() };
+            match received {
+                Some(Ok(record)) if bytes + record.len() <= max_bytes => {
+                    bytes += record.len();
+                    batch.push(record);
+                }
+                other => {
+                    self.carried_over = other;
+                    break;
+                }
+            }
+        }
+        Ok(Next::Batch(batch))
+    }
+
+    /// The number of lines that were left out. This blocks until the input has ended.
+    pub(super) fn finish(self) -> Result<u64> {
+        self.reader.join().map_err(|_| anyhow!("the input could not be read to its end"))
+    }
+}
+
+/// Sends the input's records to `records`, followed by the error that ends the reading, if there is
+/// one. A pipe goes on after a flawed line, which is shown. Gives the number of lines left out.
+fn read_records(
+    source: &Source,
+    format: Format,
+    encoding: Option<&'static Encoding>,
+    records: &SyncSender<Result<Vec<u8>>>,
+) -> u64 {
+    let mut left_out = 0;
+    let mut has_noted_binary = false;
+    let result = source.read(format, encoding, &mut |item| {
+        match item {
+            Item::Unusable(flaw, text) if source.is_pipe() => {
+                tell_left_out(flaw, &text);
+                left_out += 1;
+            }
+            Item::NotText(flaw) if source.is_pipe() => {
+                if !has_noted_binary {
+                    tell!("note: such lines are appended with their bytes unchanged: {flaw}");
+                    has_noted_binary = true;
+                }
+            }
+            item => records.send(Ok(item.into_record()?)).map_err(|_| anyhow!("stopped"))?,
+        }
+        Ok(())
+    });
+    if let Err(error) = result {
+        // If nobody listens, the command has already failed for another cause.
+        let _ = records.send(Err(error));
+    }
+    left_out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn batcher(records: &[&str]) -> Batcher {
+        let source = Source::Arguments(records.iter().map(ToString::to_string).collect());
+        Batcher::start(source, Format::Json { split_array: false }, None)
+    }
+
+    /// The next batch of at most 3 records and 4 bytes, joined by commas. It is empty at the end.
+    fn next_batch(batcher: &mut Batcher) -> Result<String> {
+        loop {
+            match batcher.next(3, 4, Duration::from_secs(1))? {
+                Next::Batch(batch) => return Ok(String::from_utf8(batch.join(&b','))?),
+                Next::Idle => {}
+                Next::End => return Ok(String::new()),
+            }
+        }
+    }
+
+    #[test]
+    fn batches_keep_both_limits_and_the_order_and_a_larger_record_goes_alone() {
+        let mut batcher = batcher(&["1", "2", "3", "44", "55", "666666", "7"]);
+        for expected in ["1,2,3", "44,55", "666666", "7", ""] {
+            assert_eq!(next_batch(&mut batcher).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn the_records_before_an_error_come_out_first() {
+        let mut batcher = batcher(&["1", "oops", "3"]);
+        assert_eq!(next_batch(&mut batcher).unwrap(), "1");
+        assert_eq!(next_batch(&mut batcher).unwrap_err().to_string(), "record 2");
+    }
+}
