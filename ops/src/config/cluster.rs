@@ -1,6 +1,11 @@
-//! `[cluster]`, which only a member has.
+//! Builds the `[cluster]` section, which only a member of a cluster has.
+//!
+//! A cluster is one server on several machines. The section says who this member is and where it
+//! finds the *role log*, the store that records which member serves. Those settings are the
+//! member's own. The lease and the limits are shared by all members, and a reload changes them.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,45 +13,61 @@ use anyhow::{Result, ensure};
 use tidepost_wire::MemberName;
 
 use super::entries::Entry;
-use super::keys::{Keys, apply, check_known, names, set, value_of};
+use super::keys::{Keys, apply, check_known, names, resolve_path, set, value_of};
 use super::values::{Parsed, duration, flag, number, parsed, size, text};
-use super::{parse_address, parse_duration, parse_socket, parse_url};
+use super::{parse_address, parse_socket, parse_url};
 use crate::role_log::RolesUrl;
 
-const LEASES: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(3600);
+/// The name of the section, and so the first part of each of its settings' names.
+pub(super) const SECTION: &str = "cluster";
 
+/// The leases that are allowed.
+const LEASES: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(3600);
+
+/// The `[cluster]` section.
 #[derive(Debug, Clone)]
 pub(crate) struct ClusterConfig {
     pub(crate) identity: MemberIdentity,
+    /// How long the coordinator, the member that serves, keeps that role without renewing it.
     pub(crate) lease: Duration,
+    /// The set of members that hold every acknowledged write does not shrink below this by itself.
     pub(crate) min_in_sync: u64,
+    /// The most journal that is kept for a member that is behind.
     pub(crate) journal_bytes: u64,
 }
 
-/// Who a member is, where it is found, and where it finds the others. It stays as it is until the next start.
+/// Who a member is, where it is found, and where it finds the role log. A reload changes none of it.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct MemberIdentity {
     pub(crate) member: MemberName,
+    /// Where the other members dial in.
     pub(crate) listen: SocketAddr,
+    /// The `HOST:PORT` that they dial, if it is not `listen`. A wildcard `listen` always has one.
     pub(crate) advertise: Option<String>,
+    /// The URL at which clients reach this member's API, if it does not follow from `api.listen`.
     pub(crate) api_url: Option<String>,
+    /// The address of the role log.
     pub(crate) roles: RolesUrl,
+    /// The file with the only certificate authority that is trusted for the role log.
     pub(crate) roles_ca: Option<PathBuf>,
+    /// Whether the role log's token may go over plain HTTP off loopback.
     pub(crate) allow_cleartext: bool,
 }
 
 impl MemberIdentity {
-    /// Fails if using the role log would send its token over a network in the clear, and that was not asked for.
+    /// Fails if the role log's token would cross a network without TLS, and that is not allowed.
     pub(crate) fn check_roles(&self) -> Result<()> {
         ensure!(
             self.allow_cleartext || !self.roles.exposes_token(),
-            "cluster.roles is plain HTTP off loopback, so its token would cross the network in the clear; \
-             use https://, or set cluster.allow_cleartext = true if the way there is private"
+            "cluster.roles is plain HTTP off loopback, so its token would cross the network in \
+             the clear; use https://, or set cluster.allow_cleartext = true if the way there is \
+             private"
         );
         Ok(())
     }
 }
 
+/// The settings of the section.
 const CLUSTER: Keys<ClusterConfig> = &[
     ("cluster.member", |c, v| set(&mut c.identity.member, parsed(v))),
     ("cluster.listen", |c, v| set(&mut c.identity.listen, text(v).and_then(parse_socket))),
@@ -60,41 +81,48 @@ const CLUSTER: Keys<ClusterConfig> = &[
     ("cluster.journal_bytes", |c, v| set(&mut c.journal_bytes, size(v, 1 << 20..=u64::MAX))),
 ];
 
+/// Parses `--lease` for a cluster, with the limits of `cluster.lease`.
 pub(crate) fn parse_lease(text: &str) -> Parsed<Duration> {
-    parse_duration(text).and_then(|_| duration(&text.into(), LEASES))
+    duration(&text.into(), LEASES)
 }
 
-/// The first part of each setting's name.
-pub(super) const SECTION: &str = "cluster";
-
+/// Builds the section from its entries. With no entries, the server is no member of a cluster.
 pub(super) fn build(file: &Path, entries: &[&Entry]) -> Result<Option<ClusterConfig>> {
     let Some(first) = entries.first() else { return Ok(None) };
-    entries.iter().try_for_each(|entry| check_known(entry, &entry.path, names(CLUSTER)))?;
-    let needed = |key: &str| {
+    for entry in entries {
+        check_known(entry, &entry.path, names(CLUSTER))?;
+    }
+    let required = |key: &str| {
         let entry = entries.iter().rfind(|entry| entry.path == [SECTION, key]);
         entry.ok_or_else(|| {
             first.error(format!(
-                "cluster.{key} is missing; put it back, or if this server is no member, leave out [cluster] and run `tidepost cluster init`"
+                "cluster.{key} is missing; put it back, or if this server is no member, leave out \
+                 [cluster] and run `tidepost cluster init`"
             ))
         })
     };
     let identity = MemberIdentity {
-        member: value_of(needed("member")?, parsed)?,
-        listen: value_of(needed("listen")?, |value| text(value).and_then(parse_socket))?,
+        member: value_of(required("member")?, parsed)?,
+        listen: value_of(required("listen")?, |value| text(value).and_then(parse_socket))?,
         advertise: None,
         api_url: None,
-        roles: value_of(needed("roles")?, parsed)?,
+        roles: value_of(required("roles")?, parsed)?,
         roles_ca: None,
         allow_cleartext: false,
     };
     let mut config = ClusterConfig { identity, lease: Duration::from_secs(10), min_in_sync: 2, journal_bytes: 1 << 30 };
-    entries.iter().try_for_each(|entry| apply(CLUSTER, &mut config, entry, &entry.path))?;
+    for entry in entries {
+        apply(CLUSTER, &mut config, entry, &entry.path)?;
+    }
     let MemberIdentity { listen, advertise, roles_ca, .. } = &mut config.identity;
     if listen.ip().is_unspecified() && advertise.is_none() {
-        return Err(needed("listen")?.error(format!(
-            "the other members cannot dial {listen}; listen on one address, or give the one that they can dial as cluster.advertise"
+        return Err(required("listen")?.error(format!(
+            "the other members cannot dial {listen}; listen on one address, or give the one that \
+             they can dial as cluster.advertise"
         )));
     }
-    roles_ca.iter_mut().for_each(|path| *path = file.parent().unwrap_or(Path::new("")).join(&path));
+    if let Some(path) = roles_ca {
+        *path = resolve_path(file, path);
+    }
     Ok(Some(config))
 }

@@ -1,4 +1,9 @@
-//! `tidepost.toml`: reading it strictly, and editing it without losing its comments.
+//! `tidepost.toml`, a server's configuration: reading it strictly, and editing it for an operator.
+//!
+//! [`entries`] flattens the file and the `--set` flags into a list of settings, and [`server`]
+//! builds a [`Config`] from that list. An unknown setting or a bad value is an error that names its
+//! line and what to write instead. [`edit`] changes the file and keeps its comments, and [`shared`]
+//! divides it between a cluster and one of its members.
 
 mod cluster;
 mod comments;
@@ -6,8 +11,12 @@ mod edit;
 mod entries;
 mod keys;
 mod origin;
+mod peers;
 mod rules;
+mod server;
 mod shared;
+#[cfg(test)]
+mod tests;
 pub(crate) mod token;
 mod values;
 
@@ -37,89 +46,118 @@ pub(crate) use self::values::{
 use crate::base::home::Home;
 use crate::schema::TokenName;
 
-/// A server's whole configuration.
+/// The default of `link.listen`.
+pub(crate) const LINK_LISTEN: &str = "0.0.0.0:7400";
+/// The default of `api.listen`.
+pub(crate) const API_LISTEN: &str = "127.0.0.1:7401";
+/// The default of `metrics.listen`.
+pub(crate) const METRICS_LISTEN: &str = "127.0.0.1:7402";
+
+/// A server's whole configuration, with every default filled in.
 #[derive(Debug, Clone)]
 pub(crate) struct Config {
+    /// What the replicator is told: the name, the peers and the limits.
     pub(crate) node: Settings,
+    /// Where peers dial in.
     pub(crate) link_listen: Listen,
+    /// Where the metrics and the status page are served.
     pub(crate) metrics_listen: Listen,
     pub(crate) api: ApiConfig,
+    /// The tokens of applications. The admin token is in a file of its own.
     pub(crate) tokens: BTreeMap<TokenName, Token>,
     pub(crate) log_format: LogFormat,
+    /// `None` unless this directory is a member of a cluster.
     pub(crate) cluster: Option<ClusterConfig>,
 }
 
+/// The `[api]` section.
 #[derive(Debug, Clone)]
 pub(crate) struct ApiConfig {
     pub(crate) listen: SocketAddr,
-    /// Where that was written.
+    /// Where `listen` was set, for an error that is found later. It is empty for the default.
     listen_source: String,
+    /// The host of a stream whose name has no `@HOST`.
     pub(crate) default_host: ServerName,
+    /// How long a write waits for its outcome, before it is answered as queued.
     pub(crate) wait: Duration,
+    /// How long a long poll waits for new records.
     pub(crate) long_poll: Duration,
+    /// Whether streams need a token. It can be off only for an API on loopback with no proxy.
     pub(crate) auth: bool,
+    /// Whether a proxy in front does the TLS, so that the API may listen off loopback without it.
     pub(crate) behind_proxy: bool,
+    /// The web pages that may call the API.
     pub(crate) cors_origins: Vec<Origin>,
     pub(crate) tls: Option<TlsFiles>,
 }
 
-/// `api.cert` and `api.key`.
+/// The paths in `api.cert` and `api.key`, joined to the directory of the configuration file.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct TlsFiles {
     pub(crate) cert: PathBuf,
     pub(crate) key: PathBuf,
 }
 
-pub(crate) const LINK_LISTEN: &str = "0.0.0.0:7400";
-pub(crate) const API_LISTEN: &str = "127.0.0.1:7401";
-pub(crate) const METRICS_LISTEN: &str = "127.0.0.1:7402";
-
 impl Config {
+    /// Reads the configuration of `home`, with `overrides` on top.
     pub(crate) fn load(home: &Home, overrides: &[Override]) -> Result<Self> {
         Self::parse(&home.config, &home.read_config()?, overrides)
     }
 
-    /// `path` is for the messages, and for the files that the text names.
+    /// Parses `text`, with `overrides` on top. The file at `path` is not read: the path appears in
+    /// errors, and relative paths in the text start from its directory.
     pub(crate) fn parse(path: &Path, text: &str, overrides: &[Override]) -> Result<Self> {
         let mut entries = entries::of_file(path, text)?;
         entries.extend(overrides.iter().flat_map(Override::entries));
-        keys::build(path, &entries)
+        server::build(path, &entries)
     }
 
-    /// This as it can be put in force after `old`, with no restart.
-    pub(crate) fn after(self, old: &Self) -> Result<Self> {
-        let mut new = self;
-        ensure!(new.node.name == old.node.name, "a server's name cannot change; set it back to {}", old.node.name);
+    /// This configuration as a reload can put it in force in place of `old`. Settings that need a
+    /// restart keep their old values, with a warning. A change that is not allowed is an error.
+    pub(crate) fn after(mut self, old: &Self) -> Result<Self> {
+        ensure!(self.node.name == old.node.name, "a server's name cannot change; set it back to {}", old.node.name);
         ensure!(
-            new.cluster.is_some() == old.cluster.is_some(),
+            self.cluster.is_some() == old.cluster.is_some(),
             "a running server can neither enter nor leave a cluster; put [cluster] back as it was"
         );
-        let fixed = |config: &Config| (config.link_listen, config.metrics_listen, config.api.listen);
-        let switches_tls = new.api.tls.is_some() != old.api.tls.is_some();
-        let awaits_restart = switches_tls || fixed(&new) != fixed(old);
+        let switches_tls = self.api.tls.is_some() != old.api.tls.is_some();
+        let moves_a_listener = self.link_listen != old.link_listen
+            || self.metrics_listen != old.metrics_listen
+            || self.api.listen != old.api.listen;
         if switches_tls {
-            new.api.tls = old.api.tls.clone();
+            self.api.tls = old.api.tls.clone();
         }
-        (new.link_listen, new.metrics_listen, new.api.listen) = fixed(old);
-        let api = &new.api;
-        // Only a command can have opened a server whose API would be bare off loopback, and it opens no API.
-        let stays_guarded = api.tls.is_some() || api.behind_proxy || !old.api.behind_proxy;
+        self.link_listen = old.link_listen;
+        self.metrics_listen = old.metrics_listen;
+        self.api.listen = old.api.listen;
+        // An `old` with neither TLS nor a proxy off loopback is that of a stopped server that a
+        // command has opened. No API listens there, so there is no guard to lose.
+        let stays_guarded = self.api.tls.is_some() || self.api.behind_proxy || !old.api.behind_proxy;
         ensure!(
-            api.listen.ip().is_loopback() || (api.auth && stays_guarded),
-            "the API listens off loopback until the next start, so api.auth and api.behind_proxy must stay on"
+            self.api.listen.ip().is_loopback() || (self.api.auth && stays_guarded),
+            "the API listens off loopback until the next start, so api.auth and api.behind_proxy \
+             must stay on"
         );
-        if awaits_restart {
-            tracing::warn!("the listen addresses and whether the API has TLS stay as they are until the next start");
+        if switches_tls || moves_a_listener {
+            tracing::warn!(
+                "the listen addresses and whether the API has TLS stay as they are until the next \
+                 start"
+            );
         }
-        if let Some((new, old)) =
-            new.cluster.as_mut().zip(old.cluster.as_ref()).filter(|(new, old)| new.identity != old.identity)
+        if let Some(cluster) = &mut self.cluster
+            && let Some(old_cluster) = &old.cluster
+            && cluster.identity != old_cluster.identity
         {
-            tracing::warn!("this member's name, its addresses and its role log stay as they are until the next start");
-            new.identity = old.identity.clone();
+            tracing::warn!(
+                "this member's name, its addresses and its role log stay as they are until the \
+                 next start"
+            );
+            cluster.identity = old_cluster.identity.clone();
         }
-        Ok(new)
+        Ok(self)
     }
 
+    /// Fails if two listeners would compete for one port.
     pub(crate) fn check_ports(&self) -> Result<()> {
         let all = [
             ("link", self.link_listen.0),
@@ -127,143 +165,34 @@ impl Config {
             ("metrics", self.metrics_listen.0),
             ("cluster", self.cluster.as_ref().map(|cluster| cluster.identity.listen)),
         ];
-        let fixed: Vec<_> = all
-            .iter()
-            .filter_map(|(name, address)| Some((name, address.filter(|address| address.port() != 0)?)))
-            .collect();
-        for (n, (first, a)) in fixed.iter().enumerate() {
-            let overlaps = |b: &SocketAddr| {
-                a.ip() == b.ip() || (a.is_ipv4() == b.is_ipv4() && [a, b].iter().any(|one| one.ip().is_unspecified()))
-            };
-            if let Some((second, _)) = fixed[n + 1..].iter().find(|(_, b)| a.port() == b.port() && overlaps(b)) {
-                bail!("{first}.listen and {second}.listen both use port {}; give each its own", a.port());
+        let listeners: Vec<_> = all.into_iter().filter_map(|(section, address)| Some((section, address?))).collect();
+        for (index, (first, address)) in listeners.iter().enumerate() {
+            let mut later = listeners[index + 1..].iter();
+            if let Some((second, _)) = later.find(|(_, other)| compete(*address, *other)) {
+                bail!("{first}.listen and {second}.listen both use port {}; give each its own", address.port());
             }
         }
         Ok(())
     }
 
-    /// Whether the listeners may be opened where they are set to listen.
+    /// Fails if the listeners must not be opened as they are set: if two compete for a port, or if
+    /// tokens would cross the network with no TLS.
     pub(crate) fn check_listeners(&self) -> Result<()> {
         self.check_ports()?;
         let ApiConfig { listen, listen_source, behind_proxy, tls, .. } = &self.api;
         if !listen.ip().is_loopback() && !behind_proxy && tls.is_none() {
             bail!(
-                "{listen_source}: api.listen is {listen}, which is off loopback, so tokens would cross the network in the clear; \
-                 listen on 127.0.0.1, set api.cert and api.key, or put a TLS proxy in front and set api.behind_proxy = true"
+                "{listen_source}: api.listen is {listen}, which is off loopback, so tokens would \
+                 cross the network in the clear; listen on 127.0.0.1, set api.cert and api.key, or \
+                 put a TLS proxy in front and set api.behind_proxy = true"
             );
         }
         Ok(())
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use tidepost_wire::SecretKey;
-
-    use super::*;
-
-    fn parse(text: &str, overrides: &[&str]) -> Result<Config, String> {
-        let text = text.replace("KEY", &format!("\"{}\"", SecretKey::from_seed([1; 32]).public()));
-        let overrides: Vec<_> = overrides.iter().map(|text| text.parse().unwrap()).collect();
-        Config::parse("t.toml".as_ref(), &text, &overrides).map_err(|error| format!("{error:#}"))
-    }
-
-    #[test]
-    fn values_read_as_people_write_them_and_a_peer_overrides_the_links_defaults() {
-        let text = "name = 'South'\n[peers.NORTH]\nkey = KEY\nread = '*'\nlink.dead_after = '1H 30m'\n\
-                    [link]\ndead_after = '5s'\nredial_max = '2 days'\n[limits]\nmax_delta = '1 mib'";
-        let config = parse(text, &["api.wait=250ms", "limits.outbound_bytes=1000"]).unwrap();
-        let north = &config.node.peers[&"north".parse().unwrap()];
-        assert_eq!((north.link.dead_after.as_secs(), north.link.redial_max.as_secs()), (5400, 172_800));
-        assert_eq!((config.node.max_delta, config.node.outbound_bytes), (1 << 20, 1000));
-        assert_eq!((config.api.default_host.as_str(), config.api.wait.as_millis()), ("south", 250));
-        assert_eq!(north.grants.read.len(), 1);
-    }
-
-    #[test]
-    fn retention_rules_keep_their_order_and_a_later_list_replaces_them() {
-        let text = "name = 'a'\n[retention]\nkeep_recent = 5\n[[retention.rules]]\nmatch = 'audit/*@B'\n\
-                    [[retention.rules]]\nmatch = '*'\nmax_age = '30d'\nmax_bytes = '1 KiB'";
-        let rules = |overrides| {
-            let rules = parse(text, overrides).unwrap().node.retention.into_iter();
-            let days = |age: Duration| age.as_secs() / 86_400;
-            rules
-                .map(|rule| (rule.host.map(|host| host.to_string()), rule.max_age.map(days), rule.max_bytes))
-                .collect::<Vec<_>>()
-        };
-        assert_eq!(parse(text, &[]).unwrap().node.keep_recent, 5);
-        assert_eq!(rules(&[]), [(Some("b".into()), None, None), (None, Some(30), Some(1024))]);
-        assert_eq!(rules(&["retention.rules=[{match='*', max_bytes=7}]"]), [(None, None, Some(7))]);
-        assert_eq!(rules(&["retention.rules=[]"]), []);
-    }
-
-    #[test]
-    fn a_rate_is_in_bytes_or_in_bits() {
-        for (text, bytes) in
-            [("'1 MiB'", 1 << 20), ("'500 kB/s'", 500_000), ("'2 Mbit/s'", 250_000), ("'64kbps'", 8000), ("1000", 1000)]
-        {
-            let config = parse(&format!("name = 'a'\n[peers.b]\nkey = KEY\nrate = {text}"), &[]).unwrap();
-            assert_eq!(config.node.peers.values().next().unwrap().link.rate, Some(bytes), "{text}");
-        }
-    }
-
-    #[test]
-    fn each_mistake_is_named_with_its_line_and_the_way_out() {
-        let cases = [
-            (
-                "name = 'a'\n\n[link]\ndead_afer = '1s'",
-                "line 4: there is no setting link.dead_afer; did you mean link.dead_after?",
-            ),
-            ("name = 'a'\n[lnik]", "line 2: there is no setting lnik"),
-            ("name = 'a'\n[api]\nwait = 5", "line 3: api.wait: write a time"),
-            ("name = 'a'\nlimits.max_delta = '17 MiB'", "line 2: limits.max_delta: the most allowed is 16"),
-            ("name = 'a'\nflow.retry_max = '25h'", "the most allowed is 24h"),
-            ("name = 'a'\n[peers.b]\nread = ['*']", "line 3: the peer b has no key"),
-            (
-                "name = 'a'\n[peers.b]\nkey = KEY\nadress = ['x:1']",
-                "line 4: there is no setting peers.b.adress; did you mean address?",
-            ),
-            ("name = 'a'\n[peers.b]\nkey = KEY\naddress = ['b.example']", "write HOST:PORT"),
-            ("name = 'a'\n[peers.b.example]\nkey = KEY", "[peers.\"b.example\"]"),
-            ("name = 'a'\n[peers.b]\nkey = KEY\n[peers.c]\nkey = KEY", "line 5: the peers b and c have the same key"),
-            ("name = 'a'\n[peers.b]\nkey = KEY\n[peers.B]\nkey = KEY", "line 5: the peer b is there twice"),
-            ("name = 'a'\n[peers.a]\nkey = KEY", "cannot be its own peer"),
-            ("name = 'a'\n[peers.b]\nkey = KEY\nvia = ['c', 'B']", "line 4: b cannot be reached via itself"),
-            ("name = 'a'\n[peers.b]\nkey = KEY\nrelay = 'yes'", "line 4: peers.b.relay: write true or false"),
-            ("name = 'a'\nname = 'b'", "line 2"),
-            ("name =\u{a0}'a'", "no-break space"),
-            ("```toml\nname = 'a'\n```", "``` lines"),
-            ("name = 'a'\n[api]\nauth = false\nbehind_proxy = true", "line 3: api.auth = false is for"),
-            ("name = 'a'\napi.cert = 'a.pem'", "line 2: TLS needs both api.cert and api.key"),
-            ("name = 'a'\nlog.format = 'yaml'", "line 2: log.format: write"),
-            (
-                "name = 'a'\n[peers.b]\nkey = KEY\nfollow_from = 'end'",
-                "line 4: peers.b.follow_from: write \"start\" or",
-            ),
-            ("name = 'a'\n[retention.rules]\nmatch = '*'", "line 3: each rule is a table of its own"),
-            ("name = 'a'\n[[retention.rule]]\nmatch = '*'", "did you mean retention.rules?"),
-            ("name = 'a'\n[[retention.rules]]\nmax_age = '1d'", "line 3: retention rule 1 has no match"),
-            ("name = 'a'\n[[retention.rules]]\nmatch = '*'\nmax_size = 1", "line 4: there is no setting"),
-            (
-                "name = 'a'\n[[retention.rules]]\nmatch = 'a'\n[[retention.rules]]\nmatch = 'b'\nmax_age = 30",
-                "line 6: retention.rules.max_age: write a time",
-            ),
-            ("", "name is missing"),
-            ("name = 'a'\n[cluster]\nlease = '5s'", "line 3: cluster.member is missing"),
-            ("name = 'a'\n[cluster]\nmin_insync = 1", "did you mean cluster.min_in_sync?"),
-            (
-                "name = 'a'\n[cluster]\nmember = 'a'\nroles = 'etcd://e:1/k'\nlisten = '0.0.0.0:1'",
-                "line 5: the other members cannot dial 0.0.0.0:1",
-            ),
-            (
-                "name = 'a'\n[cluster]\nmember = 'a'\nroles = 'etcd://e:1/k'\nlisten = '[::1]:1'\nlease = '900ms'",
-                "line 6: cluster.lease: the least allowed is 1s",
-            ),
-        ];
-        for (text, expected) in cases {
-            let error = parse(text, &[]).unwrap_err();
-            assert!(error.contains(expected), "{text:?} gave {error:?}");
-        }
-        assert!(parse("name = 'a'", &["api.wiat=1s"]).unwrap_err().starts_with("--set api.wiat"));
-    }
+/// Whether two listeners cannot both be bound. With port 0 the system chooses a free port.
+fn compete(a: SocketAddr, b: SocketAddr) -> bool {
+    let has_wildcard = a.is_ipv4() == b.is_ipv4() && (a.ip().is_unspecified() || b.ip().is_unspecified());
+    a.port() != 0 && a.port() == b.port() && (a.ip() == b.ip() || has_wildcard)
 }

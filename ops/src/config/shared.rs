@@ -1,13 +1,17 @@
-//! Dividing a member's configuration into what the whole cluster has in common and what is its own, with the comments.
+//! Divides the configuration of a member of a cluster into the *common part*, which all members
+//! share, and the member's *own settings*, such as its addresses, and merges the two again.
+//!
+//! The coordinator replicates the common part, and each member writes it to its file together with
+//! its own settings. These are pure functions from text to text, and they keep the comments.
 
 use anyhow::{Context, Result};
-use toml_edit::{DocumentMut, Item, Table, TableLike, value};
+use toml_edit::{DocumentMut, Item, Key, Table, TableLike, value};
 
 use super::cluster::SECTION;
-use super::edit::text_like;
+use super::edit::with_line_endings_of;
 use super::parse_socket;
 
-/// Each member's own settings, by section.
+/// The settings that are each member's own, by section.
 const OWN: [(&str, &[&str]); 5] = [
     ("link", &["listen"]),
     ("api", &["listen", "cert", "key", "behind_proxy"]),
@@ -16,12 +20,15 @@ const OWN: [(&str, &[&str]); 5] = [
     (SECTION, &["member", "listen", "advertise", "api_url", "roles", "roles_ca", "allow_cleartext"]),
 ];
 
-/// In what is shared, and in no member's file: the certificate itself, since a path means nothing elsewhere.
+/// The key that holds the role log's certificate authority in the replicated text, where a path
+/// would mean nothing. No member's file has it.
 const CA_TEXT: &str = "roles_ca_pem";
 
-/// What a new member starts with. From then on it is that member's own.
+/// Where a new member first looks for the role log, the store that records who the coordinator is.
+/// From then on that is one of the member's own settings.
 pub(crate) struct RolesHint {
     pub(crate) url: String,
+    /// The certificate authority to trust for it, as PEM.
     pub(crate) ca: Option<String>,
 }
 
@@ -32,16 +39,20 @@ fn document(text: &str) -> Result<DocumentMut> {
     text.parse().ok().context("the configuration is not valid TOML; `tidepost config check` names the line")
 }
 
+/// The section with this name, which is made if it is missing.
 fn section<'a>(document: &'a mut DocumentMut, name: &str) -> Result<&'a mut dyn TableLike> {
     let section = document.entry(name).or_insert(Item::Table(Table::new()));
     section.as_table_like_mut().with_context(|| format!("{name} is not a table"))
 }
 
+/// The configuration without any member's own settings, or the sections that only held those.
 fn common_part(text: &str) -> Result<DocumentMut> {
     let mut document = document(text)?;
     for (name, keys) in OWN {
         let Some(section) = document.get_mut(name).and_then(Item::as_table_like_mut) else { continue };
-        keys.iter().chain([&CA_TEXT]).for_each(|key| drop(section.remove(key)));
+        for key in keys.iter().chain([&CA_TEXT]) {
+            section.remove(key);
+        }
         if section.is_empty() {
             document.remove(name);
         }
@@ -49,22 +60,26 @@ fn common_part(text: &str) -> Result<DocumentMut> {
     Ok(document)
 }
 
-/// It changes with any setting or comment that is not the member's own.
+/// A hash of the common part. It changes with any setting or comment there, and not with blank
+/// lines or indentation.
 pub(crate) fn fingerprint(text: &str) -> Result<blake3::Hash> {
     let common = common_part(text)?.to_string();
     let lines: Vec<_> = common.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     Ok(blake3::hash(lines.join("\n").as_bytes()))
 }
 
-/// What goes into the journal.
+/// The text that the coordinator replicates: the common part, with `roles` for new members.
 pub(crate) fn for_sharing(text: &str, roles: &RolesHint) -> Result<String> {
     let mut document = common_part(text)?;
     let cluster = section(&mut document, SECTION)?;
     cluster.insert("roles", value(&roles.url));
-    roles.ca.iter().for_each(|ca| drop(cluster.insert(CA_TEXT, value(ca))));
+    if let Some(ca) = &roles.ca {
+        cluster.insert(CA_TEXT, value(ca));
+    }
     Ok(document.to_string())
 }
 
+/// Reads back the hint that [`for_sharing`] has put into `shared`.
 pub(crate) fn roles_hint(shared: &str) -> Result<RolesHint> {
     let document = document(shared)?;
     let text = |key| Some(document.get(SECTION)?.get(key)?.as_str()?.to_owned());
@@ -73,54 +88,74 @@ pub(crate) fn roles_hint(shared: &str) -> Result<RolesHint> {
 
 /// The common part of `shared`, with the member's own settings as they are in `own`.
 pub(crate) fn with_own(shared: &str, own: &str) -> Result<String> {
-    let (mut merged, own) = (common_part(shared)?, document(own)?);
+    let mut merged = common_part(shared)?;
+    let own = document(own)?;
     for (name, keys) in OWN {
-        let Some(from) = own.get(name) else { continue };
-        for (key, item) in keys.iter().filter_map(|key| from.as_table_like()?.get_key_value(key)) {
-            let mut heading = Table::new();
-            from.as_table().into_iter().for_each(|table| *heading.decor_mut() = table.decor().clone());
-            match merged.entry(name).or_insert(Item::Table(heading)) {
-                Item::Table(table) => drop(table.insert_formatted(key, item.clone())),
-                // An inline table has no room for comments.
-                inline => {
-                    let bare = item.as_value().map(|value| value.clone().decorated(" ", " "));
-                    inline.as_inline_table_mut().zip(bare).map(|(table, value)| table.insert(key.get(), value));
-                }
-            }
+        let Some(own_section) = own.get(name) else { continue };
+        for (key, item) in keys.iter().filter_map(|key| own_section.as_table_like()?.get_key_value(key)) {
+            let section = merged.entry(name).or_insert_with(|| empty_section_like(own_section));
+            copy_setting(section, key, item);
         }
     }
-    // An API that other machines can reach asks for tokens, whatever the other members do.
     if let Some(api) = merged.get_mut("api").and_then(Item::as_table_like_mut) {
-        let listen = api.get("listen").and_then(|listen| parse_socket(listen.as_str()?.trim()).ok());
-        let is_proxied = api.get("behind_proxy").and_then(Item::as_bool) == Some(true);
-        if is_proxied || listen.is_some_and(|listen| !listen.ip().is_loopback()) {
-            api.remove("auth");
-        }
+        require_auth_if_exposed(api);
     }
     Ok(merged.to_string())
 }
 
-/// The file with these settings in `[cluster]`.
+/// An empty section with the comments that stand around the heading of `model`.
+fn empty_section_like(model: &Item) -> Item {
+    let mut section = Table::new();
+    if let Some(model) = model.as_table() {
+        *section.decor_mut() = model.decor().clone();
+    }
+    Item::Table(section)
+}
+
+/// Copies a setting into `section`, with its comments unless that is an inline table.
+fn copy_setting(section: &mut Item, key: &Key, item: &Item) {
+    if let Some(table) = section.as_table_mut() {
+        table.insert_formatted(key, item.clone());
+    } else if let Some(table) = section.as_inline_table_mut()
+        && let Some(value) = item.as_value()
+    {
+        table.insert(key.get(), value.clone().decorated(" ", " "));
+    }
+}
+
+/// Takes `auth` out of `[api]` if other machines can reach this member's API. That API then asks for
+/// tokens, whatever the other members do.
+fn require_auth_if_exposed(api: &mut dyn TableLike) {
+    let listen = api.get("listen").and_then(|listen| parse_socket(listen.as_str()?.trim()).ok());
+    let is_proxied = api.get("behind_proxy").and_then(Item::as_bool) == Some(true);
+    if is_proxied || listen.is_some_and(|listen| !listen.ip().is_loopback()) {
+        api.remove("auth");
+    }
+}
+
+/// The configuration with these settings in `[cluster]`.
 pub(crate) fn with_cluster(text: &str, settings: &[ClusterSetting]) -> Result<String> {
     let mut document = document(text)?;
     let cluster = section(&mut document, SECTION)?;
     for (key, setting) in settings {
-        setting.iter().for_each(|setting| drop(cluster.insert(key, value(setting))));
+        if let Some(setting) = setting {
+            cluster.insert(key, value(setting));
+        }
     }
-    Ok(text_like(text, &document))
+    Ok(with_line_endings_of(text, &document))
 }
 
-/// The file with `cluster.allow_cleartext` set, if that `is_allowed`.
+/// The configuration with `cluster.allow_cleartext = true` if `is_allowed`, and otherwise as it is.
 pub(crate) fn with_cleartext(text: String, is_allowed: bool) -> Result<String> {
     if !is_allowed {
         return Ok(text);
     }
     let mut document = document(&text)?;
     section(&mut document, SECTION)?.insert("allow_cleartext", value(true));
-    Ok(text_like(&text, &document))
+    Ok(with_line_endings_of(&text, &document))
 }
 
-/// The file of a server of its own. One that is that already stays as it is, byte for byte.
+/// The configuration without `[cluster]`. One that has none stays as it is, byte for byte.
 pub(crate) fn without_cluster(text: &str) -> Result<String> {
     let mut document = document(text)?;
     Ok(if document.remove(SECTION).is_some() { document.to_string() } else { text.into() })
@@ -131,10 +166,12 @@ mod tests {
     use super::*;
     use crate::config::Config;
 
-    const A: &str = "name = 'north'\n[api]\n# ours\nlisten = '127.0.0.1:1'\n# why\nwait = '9s'\nauth = false\n\
-                     [cluster]\nmember = 'a'\nlisten = '127.0.0.1:2'\nroles = 'etcd://a:1/k'\nlease = '3s'\n";
-    const B: &str = "name = 'north'\nlog.format = 'json'\n[api]\n# theirs\nlisten = '10.0.0.2:1'\nbehind_proxy = true\n\
-                     [cluster]\nmember = 'b'\nlisten = '10.0.0.2:2'\nroles = 'etcd://b:1/k'\n";
+    const A: &str = "name = 'north'\n[api]\n# ours\nlisten = '127.0.0.1:1'\n# why\nwait = '9s'\n\
+                     auth = false\n[cluster]\nmember = 'a'\nlisten = '127.0.0.1:2'\n\
+                     roles = 'etcd://a:1/k'\nlease = '3s'\n";
+    const B: &str = "name = 'north'\nlog.format = 'json'\n[api]\n# theirs\n\
+                     listen = '10.0.0.2:1'\nbehind_proxy = true\n[cluster]\nmember = 'b'\n\
+                     listen = '10.0.0.2:2'\nroles = 'etcd://b:1/k'\n";
 
     fn shared(text: &str) -> String {
         for_sharing(text, &RolesHint { url: "etcd://a:1/k".into(), ca: Some("PEM\nLINES\n".into()) }).unwrap()

@@ -1,4 +1,8 @@
-//! Values as people write them. Each error says what to write instead.
+//! Parses single values as people write them: addresses, times, sizes, rates and lists.
+//!
+//! The `parse_` functions take text, and serve the command line and the API as well as the
+//! configuration. The others take a TOML value. Each error says what to write instead, and the
+//! caller adds where the value stood.
 
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -10,9 +14,12 @@ use bytesize::ByteSize;
 use jiff::{Span, SpanRelativeTo, SpanRound, Unit};
 use toml_edit::Value;
 
+/// A value, or what to write instead of its text.
 pub(super) type Parsed<T> = Result<T, String>;
 
-/// No timer is set further off than a century.
+/// The longest that a request may be set to wait, and the longest time between resends.
+pub(super) const DAY: Duration = Duration::from_secs(86_400);
+/// The longest time that can be written. Adding a century to a clock cannot overflow it.
 pub(super) const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// An address to listen on, or `none`.
@@ -36,6 +43,7 @@ impl fmt::Display for Listen {
     }
 }
 
+/// The format of the server's log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum LogFormat {
     Text,
@@ -54,6 +62,7 @@ impl FromStr for LogFormat {
     }
 }
 
+/// Parses an address to listen on, which is `IP:PORT` or `localhost:PORT`.
 pub(crate) fn parse_socket(text: &str) -> Parsed<SocketAddr> {
     let local = text.strip_prefix("localhost:").and_then(|port| Some((Ipv4Addr::LOCALHOST, port.parse().ok()?).into()));
     local
@@ -61,7 +70,7 @@ pub(crate) fn parse_socket(text: &str) -> Parsed<SocketAddr> {
         .ok_or_else(|| format!("{text:?} is no address to listen on; write IP:PORT, such as 127.0.0.1:7400"))
 }
 
-/// A peer's address. Its name is resolved at each dial, not now.
+/// Checks a `HOST:PORT` that is to be dialled. The host is resolved at each dial, and not now.
 pub(crate) fn parse_address(text: &str) -> Parsed<String> {
     let is_host = |host: &str| match host.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')) {
         Some(inner) => inner.split('%').next().is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok()),
@@ -69,11 +78,14 @@ pub(crate) fn parse_address(text: &str) -> Parsed<String> {
     };
     match text.rsplit_once(':') {
         Some((host, port)) if is_host(host) && port.parse::<u16>().is_ok_and(|port| port > 0) => Ok(text.to_owned()),
-        _ => Err(format!("{text:?} is no address; write HOST:PORT, such as north.example:7400 or [2001:db8::1]:7400")),
+        _ => Err(format!(
+            "{text:?} is no address; write HOST:PORT, such as north.example:7400 or \
+             [2001:db8::1]:7400"
+        )),
     }
 }
 
-/// Where an API is.
+/// Checks the base URL of a server's API, and gives it with no closing slash.
 pub(crate) fn parse_url(text: &str) -> Parsed<String> {
     match reqwest::Url::parse(text) {
         Ok(url) if ["http", "https"].contains(&url.scheme()) && url.query().is_none() => {
@@ -83,6 +95,7 @@ pub(crate) fn parse_url(text: &str) -> Parsed<String> {
     }
 }
 
+/// Parses a time of at most [`LONGEST`]. Only 0 needs no unit, and a day is 24 hours.
 pub(crate) fn parse_duration(text: &str) -> Parsed<Duration> {
     let text = text.trim().to_ascii_lowercase();
     let span = if text == "0" { Ok(Span::new()) } else { text.parse::<Span>() };
@@ -91,26 +104,29 @@ pub(crate) fn parse_duration(text: &str) -> Parsed<Duration> {
     duration.ok_or_else(|| "write a time with its unit, such as \"90s\", \"1h 30m\" or \"7d\"".into())
 }
 
+/// Parses a size of at least one byte.
 pub(crate) fn parse_size(text: &str) -> Parsed<u64> {
     size(&text.into(), 1..=u64::MAX)
 }
 
-/// As it would be written in the file, such as `7d` or `1h 30m`.
+/// A time as it would be written in the file, such as `7d` or `1h 30m`.
 pub(crate) fn duration_text(duration: Duration) -> String {
     let in_days = SpanRound::new().largest(Unit::Day).days_are_24_hours();
     let span = Span::try_from(duration).and_then(|span| span.round(in_days));
     span.map_or_else(|_| format!("{}s", duration.as_secs()), |span| format!("{span:#}"))
 }
 
+/// A string, without the spaces around it.
 pub(super) fn text(value: &Value) -> Parsed<&str> {
     value.as_str().map(str::trim).ok_or_else(|| "write it as text, in quotes".into())
 }
 
+/// A string, parsed as a `T`.
 pub(super) fn parsed<T: FromStr<Err: fmt::Display>>(value: &Value) -> Parsed<T> {
     text(value)?.parse().map_err(|error: T::Err| error.to_string())
 }
 
-/// A list, or one item alone.
+/// A list whose items are parsed by `item`. One item alone needs no brackets.
 pub(super) fn list<T>(value: &Value, item: impl Fn(&Value) -> Parsed<T>) -> Parsed<Vec<T>> {
     match value.as_array() {
         Some(items) if items.len() > tidepost_wire::limits::PATTERNS => Err("a list holds at most 1024 items".into()),
@@ -119,7 +135,7 @@ pub(super) fn list<T>(value: &Value, item: impl Fn(&Value) -> Parsed<T>) -> Pars
     }
 }
 
-/// The error does not quote the value, which may be a secret that was pasted in its place.
+/// The hash of a token. The error does not quote the value, which may be the secret itself.
 pub(super) fn hash(value: &Value) -> Parsed<blake3::Hash> {
     text(value)?
         .parse()
@@ -131,17 +147,19 @@ pub(super) fn flag(value: &Value) -> Parsed<bool> {
 }
 
 pub(super) fn duration(value: &Value, allowed: RangeInclusive<Duration>) -> Parsed<Duration> {
-    let duration = parse_duration(value.as_str().unwrap_or(if value.as_integer() == Some(0) { "0" } else { "" }))?;
-    within(duration, allowed, |limit| {
+    // Any other value that is no string gets the error for empty text, which shows how to write one.
+    let text = if value.as_integer() == Some(0) { "0" } else { value.as_str().unwrap_or_default() };
+    within(parse_duration(text)?, allowed, |limit| {
         jiff::SignedDuration::try_from(limit).map_or(String::new(), |limit| format!("{limit:#}"))
     })
 }
 
-/// At least a millisecond, since a timer of zero would spin.
+/// A time of at least a millisecond, since a timer of zero would spin.
 pub(super) fn timer(value: &Value) -> Parsed<Duration> {
     duration(value, Duration::from_millis(1)..=LONGEST)
 }
 
+/// A number of bytes, written as a whole number or as a string with a unit.
 pub(super) fn size(value: &Value, allowed: RangeInclusive<u64>) -> Parsed<u64> {
     let bytes = match value.as_integer() {
         Some(bytes) => u64::try_from(bytes).ok(),
@@ -152,17 +170,14 @@ pub(super) fn size(value: &Value, allowed: RangeInclusive<u64>) -> Parsed<u64> {
     })
 }
 
-/// Bytes a second, written as a size with or without `/s`, or in bits.
+/// A rate in bytes a second, written as a size with or without `/s`, or in bits.
 pub(super) fn rate(value: &Value) -> Parsed<u64> {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_ascii_lowercase);
     let text = text.trim().trim_end_matches("/s").trim_end();
     let in_bits = text.strip_suffix("bit").or(text.strip_suffix("bits")).or(text.strip_suffix("bps"));
-    let bytes = in_bits
-        .unwrap_or(text)
-        .trim()
-        .parse::<ByteSize>()
-        .map(|size| size.as_u64() / if in_bits.is_some() { 8 } else { 1 });
-    let bytes = bytes.map_err(|_| "write a rate, such as \"500 KiB/s\" or \"2 Mbit/s\"")?;
+    let amount = in_bits.unwrap_or(text).trim().parse::<ByteSize>();
+    let amount = amount.map_err(|_| "write a rate, such as \"500 KiB/s\" or \"2 Mbit/s\"")?.as_u64();
+    let bytes = if in_bits.is_some() { amount / 8 } else { amount };
     within(bytes, 100..=u64::MAX, |limit| format!("{limit} bytes a second"))
 }
 
@@ -171,6 +186,7 @@ pub(super) fn number(value: &Value, allowed: RangeInclusive<u64>) -> Parsed<u64>
     within(number.ok_or("write a whole number, with no quotes")?, allowed, |limit| limit.to_string())
 }
 
+/// Fails unless `value` is `allowed`. The error gives the limit in the words of `show`.
 fn within<T: PartialOrd + Copy>(value: T, allowed: RangeInclusive<T>, show: impl Fn(T) -> String) -> Parsed<T> {
     if value < *allowed.start() {
         Err(format!("the least allowed is {}", show(*allowed.start())))

@@ -1,7 +1,9 @@
-//! A role log in one key of etcd, through its JSON gateway. The key holds the newest page, and its revision is the tail.
+//! A cluster's role log in one key of etcd, used through etcd's JSON gateway. The key holds the
+//! newest page, its revision is the log's tail, and an append is a compare-and-swap on that.
 //!
-//! A request goes to the member that answered last. If that fails or is slow, the next gets it too, and the first
-//! answer counts. Of the copies of an append at most one is made, and a random mark in the value tells whether it was.
+//! Requests are hedged. One goes to the member of etcd that answered last. If that fails or is slow,
+//! the next member gets a copy too, and the first answer counts. At most one copy of an append can
+//! succeed, and a random mark in the value tells a copy that failed whether another one did.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -19,69 +21,86 @@ use tidepost_wire::RolePage;
 use super::transport::{Transport, Unanswered, send};
 use crate::base::random::random_bytes;
 
-/// How long a request has to itself.
-const HEAD_START: Duration = Duration::from_millis(400);
-/// The copies of a request that may be unanswered. They go round the members again, since those that were sent
-/// while etcd elected a leader are lost.
-const MOST_COPIES: usize = 12;
+/// How long a request may go unanswered before another copy of it is sent.
+const HEDGE_AFTER: Duration = Duration::from_millis(400);
+/// The most copies of a request that may be unanswered at a time. A member may get several, since
+/// those that were sent while etcd elected a leader are lost.
+const MAX_COPIES: usize = 12;
 
+/// A role log in etcd.
 pub(super) struct Etcd {
     transport: Transport,
-    /// Their URLs.
+    /// The URLs of the members of etcd. There is at least one.
     members: Vec<String>,
-    /// In base64, as the gateway takes all bytes.
+    /// The key, in base64 as the gateway takes all bytes.
     key: String,
+    /// The index in `members` of the one that answered last.
     last_good: AtomicUsize,
 }
 
-/// The value of the key.
+/// The value of the key: a page, with one more field.
 #[derive(Serialize, Deserialize)]
 struct Marked {
+    /// A random id of the append that wrote this page.
     #[serde(default)]
     mark: String,
     #[serde(flatten)]
     page: serde_json::Value,
 }
 
-/// The gateway writes numbers as text, and leaves out whatever is empty or false.
+/// The header of an answer. The gateway writes all numbers as text.
 #[derive(Deserialize)]
 struct Header {
     revision: String,
 }
 
+/// The answer to a read. The gateway leaves out whatever is empty or false.
 #[derive(Deserialize)]
 struct Range {
-    /// Without it, any JSON object would pass for an empty log.
+    /// This is required, since otherwise any JSON object would pass for an empty log.
     #[serde(rename = "header")]
     _header: Value,
     #[serde(default)]
     kvs: Vec<KeyValue>,
 }
 
+/// A key that a read has found.
 #[derive(Deserialize)]
 struct KeyValue {
+    /// The revision at which the key was last written.
     mod_revision: String,
+    /// The value, in base64.
     #[serde(default)]
     value: String,
 }
 
+/// The answer to a compare-and-swap.
 #[derive(Deserialize)]
 struct Transaction {
     header: Header,
     #[serde(default)]
     succeeded: bool,
     #[serde(default)]
-    responses: Vec<Step>,
+    responses: Vec<OperationResult>,
 }
 
+/// The result of one operation in a transaction.
 #[derive(Deserialize)]
-struct Step {
+struct OperationResult {
     response_range: Option<Range>,
 }
 
+/// The gateway's answer to a request that has failed.
 #[derive(Deserialize)]
-struct Complaint {
+struct ErrorBody {
     message: String,
+}
+
+/// The first answer to a request of which several copies may have been sent.
+struct Hedged<T> {
+    answer: T,
+    /// Whether another copy may have reached etcd too, or may still do so.
+    has_other_copies: bool,
 }
 
 impl KeyValue {
@@ -96,44 +115,57 @@ impl Etcd {
         Self { transport, members, key: BASE64.encode(key.as_bytes()), last_good: AtomicUsize::new(0) }
     }
 
+    /// Sends one copy of a request to the member with this index.
     async fn ask_one<T: DeserializeOwned>(&self, member: usize, call: &str, body: &Value) -> Result<T, Unanswered> {
         let url = format!("{}/v3/kv/{call}", self.members[member]);
         let answer = send(self.transport.request(Method::POST, &url).json(body)).await?;
         let parsed = serde_json::from_slice(&answer.body).ok().filter(|_| answer.status.is_success());
         parsed.ok_or_else(|| {
             let why = match serde_json::from_slice(&answer.body) {
-                Ok(Complaint { message }) => {
-                    format!("answered \"{message:.200}\"; see `etcdctl endpoint health` and `etcdctl alarm list`")
+                Ok(ErrorBody { message }) => {
+                    format!(
+                        "answered \"{message:.200}\"; see `etcdctl endpoint health` and \
+                     `etcdctl alarm list`"
+                    )
                 }
                 Err(_) => format!(
-                    "answered {}, and not as etcd does; check that it is a client port of etcd 3.4 or later with enable-grpc-gateway on, and whether it wants TLS",
+                    "answered {}, and not as etcd does; check that it is a client port of etcd \
+                     3.4 or later with enable-grpc-gateway on, and whether it wants TLS",
                     answer.status
                 ),
             };
-            // Even a complaint may follow a write: at its quota, etcd makes one and then says that it has no space.
+            // Even an error may follow a write. At its quota, etcd makes the write and then says
+            // that it has no space.
             Unanswered { why, may_have_arrived: true }
         })
     }
 
-    /// The first answer, and whether another copy of the request may have arrived too.
-    async fn ask<T: DeserializeOwned>(&self, call: &str, body: Value) -> Result<(T, bool), RoleLogError> {
-        let (count, body) = (self.members.len(), &body);
+    /// Sends copies of a request round the members until one answers, or all have failed.
+    async fn ask<T: DeserializeOwned>(&self, call: &str, body: Value) -> Result<Hedged<T>, RoleLogError> {
+        let count = self.members.len();
+        let body = &body;
+        // A member that has failed gets no further copy.
         let mut failures: Vec<Option<String>> = vec![None; count];
-        let (mut next, mut copies, mut has_strays) =
-            (self.last_good.load(Ordering::Relaxed), FuturesUnordered::new(), false);
+        let mut next = self.last_good.load(Ordering::Relaxed);
+        let mut copies = FuturesUnordered::new();
+        let mut failed_copy_may_have_arrived = false;
         loop {
-            let untried = (next..next + count).map(|member| member % count).find(|member| failures[*member].is_none());
-            if let Some(member) = untried.filter(|_| copies.len() < MOST_COPIES) {
+            let candidate =
+                (next..next + count).map(|member| member % count).find(|member| failures[*member].is_none());
+            if let Some(member) = candidate
+                && copies.len() < MAX_COPIES
+            {
                 copies.push(async move { (member, self.ask_one(member, call, body).await) });
                 next = member + 1;
             }
-            match tokio::time::timeout(HEAD_START, copies.next()).await {
+            match tokio::time::timeout(HEDGE_AFTER, copies.next()).await {
                 Ok(Some((member, Ok(answer)))) => {
                     self.last_good.store(member, Ordering::Relaxed);
-                    return Ok((answer, has_strays || !copies.is_empty()));
+                    let has_other_copies = failed_copy_may_have_arrived || !copies.is_empty();
+                    return Ok(Hedged { answer, has_other_copies });
                 }
                 Ok(Some((member, Err(Unanswered { why, may_have_arrived })))) => {
-                    has_strays |= may_have_arrived;
+                    failed_copy_may_have_arrived |= may_have_arrived;
                     failures[member] = Some(format!("etcd at {} {why}", self.members[member]));
                 }
                 Ok(None) => {
@@ -147,14 +179,16 @@ impl Etcd {
 
     async fn newest(&self) -> Result<(LogTail, RolePage), RoleLogError> {
         // A range is linearizable unless it asks not to be.
-        let (Range { mut kvs, .. }, _) = self.ask("range", json!({ "key": self.key })).await?;
-        let Some(found) = kvs.pop() else { return Ok(Default::default()) };
+        let mut range: Range = self.ask("range", json!({ "key": self.key })).await?.answer;
+        let Some(found) = range.kvs.pop() else { return Ok(Default::default()) };
         let foreign =
             || RoleLogError("that key of etcd holds something else; give the role log a key of its own".into());
         let Marked { page, .. } = found.marked().ok_or_else(foreign)?;
-        Ok((LogTail(found.mod_revision), super::page_of(page, foreign)?))
+        Ok((LogTail(found.mod_revision), super::parse_page(page, foreign)?))
     }
 
+    /// Writes `page` if the log still ends at `tail`, and gives the new tail. `None` means that the
+    /// log had moved on, and that the page was certainly not written.
     async fn append_at(&self, tail: &LogTail, page: &RolePage) -> Result<Option<LogTail>, RoleLogError> {
         let mark = HEXLOWER.encode(&random_bytes::<8>().map_err(|error| RoleLogError(error.to_string()))?);
         let value = serde_json::to_vec(&Marked { mark: mark.clone(), page: json!(page) }).expect("a page is JSON");
@@ -165,16 +199,20 @@ impl Etcd {
             "success": [{ "request_put": { "key": self.key, "value": BASE64.encode(&value) } }],
             "failure": [{ "request_range": { "key": self.key } }],
         });
-        let (Transaction { header, succeeded, responses }, has_copies) = self.ask("txn", transaction).await?;
+        let Hedged { answer, has_other_copies } = self.ask("txn", transaction).await?;
+        let Transaction { header, succeeded, responses } = answer;
         if succeeded {
             return Ok(Some(LogTail(header.revision)));
         }
-        let mut found = responses.into_iter().flat_map(|step| step.response_range).flat_map(|range| range.kvs);
+        let mut found = responses.into_iter().flat_map(|result| result.response_range).flat_map(|range| range.kvs);
         match found.find(|found| found.marked().is_some_and(|marked| marked.mark == mark)) {
+            // Another copy of this append has succeeded.
             Some(ours) => Ok(Some(LogTail(ours.mod_revision))),
-            // A copy may have been made, and written over since.
-            None if has_copies => Err(RoleLogError(
-                "etcd was slow, and the outcome of an append is not known; if that lasts, see `etcdctl endpoint health`".into(),
+            // Another copy may have succeeded, and have been overwritten since.
+            None if has_other_copies => Err(RoleLogError(
+                "etcd was slow, and the outcome of an append is not known; if that lasts, see \
+                 `etcdctl endpoint health`"
+                    .into(),
             )),
             None => Ok(None),
         }

@@ -1,4 +1,10 @@
-//! The two places in which a cluster's role can be kept: a stream on a witness, and a key in etcd.
+//! The two implementations of a cluster's role log, the outside store that records which member is
+//! the coordinator and which members are in sync. It lets a cluster do without consensus of its own.
+//!
+//! The log is a series of *pages*, each with the whole state. The replicator's [`RoleLog`] needs
+//! only a linearizable read of the newest page, and an append that succeeds only if the log still
+//! ends at a given *tail*. A stream on a *witness*, which is another Tidepost server, gives both,
+//! and so does a key in etcd. An append whose outcome is not known must be reported as an error.
 
 mod etcd;
 mod transport;
@@ -14,15 +20,17 @@ use tidepost_wire::RolePage;
 
 use self::etcd::Etcd;
 use self::transport::{Transport, Trust};
-use self::url::Place;
+use self::url::Backend;
 pub use self::url::RolesUrl;
 use self::witness::Witness;
 
-/// Nothing is dialled until the log is used. `ca` is PEM: the only authority that is trusted, which also turns on TLS
-/// for etcd. `token` is for a witness, and is never sent to etcd.
+/// Opens the role log at `url`. Nothing is dialled until the log is used.
+///
+/// `ca` is the only certificate authority to trust, as PEM, and for etcd it also turns on TLS.
+/// `token` is for a witness, and is never sent to etcd.
 pub fn open(url: &RolesUrl, ca: Option<&[u8]>, token: Option<String>) -> Result<Arc<dyn RoleLog>> {
     Ok(match &url.0 {
-        Place::Witness { server, stream } => {
+        Backend::Witness { server, stream } => {
             let has_tls = server.starts_with("https:");
             ensure!(
                 has_tls || ca.is_none(),
@@ -31,18 +39,22 @@ pub fn open(url: &RolesUrl, ca: Option<&[u8]>, token: Option<String>) -> Result<
             let trust = ca.map_or(if has_tls { Trust::System } else { Trust::Nobody }, Trust::Only);
             Arc::new(Witness::new(Transport::new(trust)?, server, stream, token)?)
         }
-        Place::Etcd { endpoints, key } => {
+        Backend::Etcd { endpoints, key } => {
             let transport = Transport::new(ca.map_or(Trust::Nobody, Trust::Only))?;
             Arc::new(Etcd::new(transport, if ca.is_some() { "https" } else { "http" }, endpoints, key))
         }
     })
 }
 
-/// A later release's page must not pass for `foreign` data, whose remedy is another log, and so a second lease.
-fn page_of(json: Value, foreign: impl FnOnce() -> RoleLogError) -> Result<RolePage, RoleLogError> {
+/// Parses a page, and gives the error `foreign` for JSON that is none.
+///
+/// A later release's page gets an error of its own. The remedy for foreign data is to use another
+/// log, and a member that followed it could become a second coordinator.
+fn parse_page(json: Value, foreign: impl FnOnce() -> RoleLogError) -> Result<RolePage, RoleLogError> {
     match json["format"].as_u64().filter(|format| RolePage::is_newer(*format)) {
         Some(format) => Err(RoleLogError(format!(
-            "the role log has format {format}, which this release does not read; run a newer release of tidepost here"
+            "the role log has format {format}, which this release does not read; run a newer \
+             release of tidepost here"
         ))),
         None => serde_json::from_value(json).map_err(|_| foreign()),
     }

@@ -1,4 +1,8 @@
-//! HTTP as both role logs use it: straight to the address given, on connections that are kept, with bounded answers.
+//! HTTP as both kinds of role log, the witness and etcd, use it.
+//!
+//! A request goes straight to the address given, with no proxy and no redirect, and its time and the
+//! size of its answer are bounded. A failure says whether the request may have arrived, since an
+//! append that may have been made must not be reported as one that was not.
 
 use std::time::Duration;
 
@@ -6,41 +10,52 @@ use anyhow::{Context, Result, ensure};
 use axum::http::{HeaderMap, Method, StatusCode};
 use reqwest::{Certificate, Client, RequestBuilder, redirect};
 
-/// Callers give up sooner. This bounds what they leave behind.
-const PATIENCE: Duration = Duration::from_secs(20);
-/// Before a witness would close an idle connection, so that no request meets it doing so.
-const IDLE: Duration = Duration::from_secs(5);
-const ANSWER_BYTES: usize = 8 << 20;
+/// The longest that a request may take. The cluster gives up on its own requests sooner, so this
+/// bounds the others, such as a trim in the background.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long an idle connection is kept. A witness keeps one longer, so that no request is sent on a
+/// connection that it is just closing.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The largest answer that is read.
+const MAX_ANSWER_BYTES: usize = 8 << 20;
 
 /// Whose certificates are accepted.
 pub(super) enum Trust<'a> {
-    /// There is no TLS. The system's roots take time to load, and a machine may have none.
+    /// For plain HTTP. The system's roots are not loaded, since that takes time and a machine may
+    /// have none.
     Nobody,
+    /// The system's root certificates.
     System,
-    /// An authority, as PEM.
+    /// Only this certificate authority, as PEM.
     Only(&'a [u8]),
 }
 
+/// An HTTP client that keeps its connections between requests.
 #[derive(Clone)]
 pub(super) struct Transport(Client);
 
+/// A whole answer, with any status.
 pub(super) struct Answer {
     pub(super) status: StatusCode,
     pub(super) headers: HeaderMap,
     pub(super) body: Vec<u8>,
 }
 
+/// The failure of a request that got no usable answer.
 pub(super) struct Unanswered {
-    /// The cause and the remedy.
+    /// The cause and the remedy, as the rest of a sentence that begins with who was asked.
     pub(super) why: String,
-    /// False if there was never a connection to send it on.
+    /// False if there was never a connection to send the request on.
     pub(super) may_have_arrived: bool,
 }
 
 impl Transport {
     pub(super) fn new(trust: Trust) -> Result<Self> {
-        let client =
-            Client::builder().no_proxy().redirect(redirect::Policy::none()).timeout(PATIENCE).pool_idle_timeout(IDLE);
+        let client = Client::builder()
+            .no_proxy()
+            .redirect(redirect::Policy::none())
+            .timeout(REQUEST_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT);
         let client = match trust {
             Trust::Nobody => client.tls_certs_only([]),
             Trust::System => client,
@@ -58,12 +73,13 @@ impl Transport {
     }
 }
 
+/// Sends a request, and reads its whole answer.
 pub(super) async fn send(request: RequestBuilder) -> Result<Answer, Unanswered> {
     let mut response = request.send().await?;
     let mut answer =
         Answer { status: response.status(), headers: std::mem::take(response.headers_mut()), body: Vec::new() };
     while let Some(piece) = response.chunk().await? {
-        if answer.body.len() + piece.len() > ANSWER_BYTES {
+        if answer.body.len() + piece.len() > MAX_ANSWER_BYTES {
             let why = "answered with more than 8 MiB; check that the address is a role log's".into();
             return Err(Unanswered { why, may_have_arrived: true });
         }
@@ -75,14 +91,21 @@ pub(super) async fn send(request: RequestBuilder) -> Result<Answer, Unanswered> 
 impl From<reqwest::Error> for Unanswered {
     fn from(error: reqwest::Error) -> Self {
         let may_have_arrived = !error.is_connect();
-        // rustls's error is inside I/O errors that do not give it as their source.
-        let why = match anyhow::Error::from(error).root_cause().to_string() {
-            cause if cause.contains("certificate") => format!(
-                "cannot be trusted ({}); use a name that its certificate covers, and give its CA with --roles-ca",
+        // Only the text tells, since rustls's error is inside I/O errors that hide it as a source.
+        let cause = anyhow::Error::from(error).root_cause().to_string();
+        let why = if cause.contains("certificate") {
+            format!(
+                "cannot be trusted ({}); use a name that its certificate covers, and give its CA \
+                 with --roles-ca",
                 cause.split(" {").next().unwrap_or_default()
-            ),
-            cause if cause.contains("corrupt message") => "does not speak TLS; turn that on there, or off here".into(),
-            cause => format!("did not answer ({cause}); check that it runs, the way to it, and whether it wants TLS"),
+            )
+        } else if cause.contains("corrupt message") {
+            "does not speak TLS; turn that on there, or off here".into()
+        } else {
+            format!(
+                "did not answer ({cause}); check that it runs, the way to it, and whether it wants \
+                 TLS"
+            )
         };
         Self { why, may_have_arrived }
     }

@@ -1,4 +1,8 @@
-//! The address of a role log.
+//! Parses and prints the address of a cluster's role log, as `--roles` and `cluster.roles` give it.
+//!
+//! The address names either a stream on a witness, which is another Tidepost server, or a key in
+//! etcd. It never holds a secret, since it is shown in the status and shared with new members. So a
+//! user or a password in it is refused, with an error that does not repeat them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,23 +13,31 @@ use tidepost_wire::{StreamName, StreamRef};
 
 use crate::base::url::{escaped, is_cleartext};
 
-const FORMS: &str = "write http(s)://HOST:PORT/v1/stream/NAME for a witness, or etcd://HOST:PORT[,HOST:PORT]/KEY";
+/// The remedy that ends most errors here.
+const FORMS: &str = "write http(s)://HOST:PORT/v1/stream/NAME for a witness, or \
+                     etcd://HOST:PORT[,HOST:PORT]/KEY";
+/// What stands between a witness's address and the name of the stream.
 const STREAM_ROUTE: &str = "/v1/stream/";
-const MOST_ENDPOINTS: usize = 16;
-const KEY_BYTES: usize = 1024;
+/// The most members of etcd that an address may name.
+const MAX_ENDPOINTS: usize = 16;
+/// The longest key in etcd.
+const MAX_KEY_BYTES: usize = 1024;
 
-/// `http(s)://…/v1/stream/NAME` or `etcd://HOST:PORT[,HOST:PORT]…/KEY`.
+/// The address of a role log: `http(s)://…/v1/stream/NAME` or `etcd://HOST:PORT[,HOST:PORT]…/KEY`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct RolesUrl(pub(super) Place);
+pub struct RolesUrl(pub(super) Backend);
 
+/// The store that holds a role log, and where in it the log is.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Place {
-    /// `server` is all that comes before the route, a proxy's prefix too.
+pub(super) enum Backend {
     Witness {
+        /// All of the URL that comes before the route, with any prefix of a proxy.
         server: String,
+        /// The stream's name, not escaped.
         stream: String,
     },
     Etcd {
+        /// The `HOST:PORT` of each member of etcd. There is at least one.
         endpoints: Vec<String>,
         key: String,
     },
@@ -34,7 +46,7 @@ pub(super) enum Place {
 impl RolesUrl {
     /// Whether the witness's token would cross a network without TLS. etcd is sent no secret.
     pub(crate) fn exposes_token(&self) -> bool {
-        matches!(&self.0, Place::Witness { server, .. } if is_cleartext(server))
+        matches!(&self.0, Backend::Witness { server, .. } if is_cleartext(server))
     }
 }
 
@@ -42,15 +54,15 @@ impl FromStr for RolesUrl {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.split_once("://") {
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("etcd") => etcd(rest),
-            _ => witness(text),
-        }
-        .map(Self)
+        let backend = match text.split_once("://") {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("etcd") => parse_etcd(rest)?,
+            _ => parse_witness(text)?,
+        };
+        Ok(Self(backend))
     }
 }
 
-fn witness(text: &str) -> Result<Place, String> {
+fn parse_witness(text: &str) -> Result<Backend, String> {
     let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
     let url = url.ok_or_else(|| format!("that is not the URL of a role log; {FORMS}"))?;
     if !url.username().is_empty() || url.password().is_some() {
@@ -66,27 +78,29 @@ fn witness(text: &str) -> Result<Place, String> {
     }
     let stream = percent_decode_str(stream).decode_utf8();
     let stream = stream.map_err(|_| "the stream's name is not text; write it as percent-encoded UTF-8")?;
-    let checked = match stream.contains('@') {
-        true => stream.parse::<StreamRef>().map(|stream| stream.to_string()),
-        false => stream.parse::<StreamName>().map(|_| stream.to_string()),
+    let checked = if stream.contains('@') {
+        stream.parse::<StreamRef>().map(|stream| stream.to_string())
+    } else {
+        stream.parse::<StreamName>().map(|_| stream.to_string())
     };
     let server = url.origin().ascii_serialization() + prefix;
-    Ok(Place::Witness { server, stream: checked.map_err(|error| error.to_string())? })
+    Ok(Backend::Witness { server, stream: checked.map_err(|error| error.to_string())? })
 }
 
-fn etcd(text: &str) -> Result<Place, String> {
+/// Parses what follows `etcd://`.
+fn parse_etcd(text: &str) -> Result<Backend, String> {
     let (endpoints, key) = text.split_once('/').unwrap_or((text, ""));
-    if !(1..=KEY_BYTES).contains(&key.len()) || key.contains(char::is_control) {
-        return Err(format!("etcd needs a key of 1 to {KEY_BYTES} bytes, with no control character; {FORMS}"));
+    if !(1..=MAX_KEY_BYTES).contains(&key.len()) || key.contains(char::is_control) {
+        return Err(format!("etcd needs a key of 1 to {MAX_KEY_BYTES} bytes, with no control character; {FORMS}"));
     }
-    let endpoints = endpoints.split(',').map(endpoint).collect::<Result<Vec<_>, _>>()?;
-    if endpoints.len() > MOST_ENDPOINTS {
-        return Err(format!("that is more than {MOST_ENDPOINTS} members of etcd; name fewer"));
+    let endpoints = endpoints.split(',').map(parse_endpoint).collect::<Result<Vec<_>, _>>()?;
+    if endpoints.len() > MAX_ENDPOINTS {
+        return Err(format!("that is more than {MAX_ENDPOINTS} members of etcd; name fewer"));
     }
-    Ok(Place::Etcd { endpoints, key: key.into() })
+    Ok(Backend::Etcd { endpoints, key: key.into() })
 }
 
-fn endpoint(text: &str) -> Result<String, String> {
+fn parse_endpoint(text: &str) -> Result<String, String> {
     if text.contains('@') {
         return Err("users of etcd are not supported; leave out the user and the password".into());
     }
@@ -101,8 +115,8 @@ fn endpoint(text: &str) -> Result<String, String> {
 impl fmt::Display for RolesUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Place::Witness { server, stream } => write!(f, "{server}{STREAM_ROUTE}{}", escaped(stream)),
-            Place::Etcd { endpoints, key } => write!(f, "etcd://{}/{key}", endpoints.join(",")),
+            Backend::Witness { server, stream } => write!(f, "{server}{STREAM_ROUTE}{}", escaped(stream)),
+            Backend::Etcd { endpoints, key } => write!(f, "etcd://{}/{key}", endpoints.join(",")),
         }
     }
 }

@@ -1,6 +1,8 @@
-//! A role log in a JSON stream on a Tidepost server, with a page in each record.
+//! A cluster's role log in a JSON stream on a witness, which is another Tidepost server. Each record
+//! is one page, the stream's offset is the log's tail, and an append is a write with `If-Match`.
 //!
-//! Every request insists on the stream's host, so no copy is read and no append waits in a queue for a link.
+//! Every request demands that the witness be the stream's host. So no copy that may be stale is
+//! read, and no append waits in a queue for a link. Old pages are trimmed if the token allows it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,16 +19,19 @@ use crate::schema::ProblemBody;
 use crate::schema::contract::{AT_HOST_HEADER, NO_ROUTE, STANDBY_HEADER};
 use crate::schema::offset::Offset;
 
-/// After this many pages, those that are older than so many are trimmed.
+/// How many pages a trim leaves. There is a trim each time that as many have been appended.
 const KEPT_PAGES: u64 = 256;
 
+/// A role log on a witness.
 pub(super) struct Witness {
     transport: Transport,
+    /// The base URL of the witness's API.
     server: String,
-    /// As it stands in a URL.
+    /// The stream's name, escaped for a URL.
     stream: String,
+    /// What every request carries, the token among it.
     headers: HeaderMap,
-    /// Until the witness says that the token may not.
+    /// True until the witness has refused this token a trim.
     may_trim: Arc<AtomicBool>,
 }
 
@@ -34,7 +39,7 @@ impl Witness {
     pub(super) fn new(transport: Transport, server: &str, stream: &str, token: Option<String>) -> Result<Self> {
         let mut headers = HeaderMap::new();
         headers.insert(AT_HOST_HEADER, HeaderValue::from_static("true"));
-        // This tells the witness that offsets may have their history hashes.
+        // By this the witness knows that it may give offsets with a history hash in them.
         headers.insert(header::USER_AGENT, HeaderValue::from_static(concat!("tidepost/", env!("CARGO_PKG_VERSION"))));
         if let Some(token) = token.as_deref().map(str::trim).filter(|token| !token.is_empty()) {
             let mut bearer = HeaderValue::try_from(format!("Bearer {token}")).map_err(|_| {
@@ -58,27 +63,30 @@ impl Witness {
         send(request).await.map_err(|unanswered| self.error(unanswered.why))
     }
 
+    /// Reads the stream from `offset`.
     async fn get(&self, offset: impl std::fmt::Display) -> Result<Answer, RoleLogError> {
         self.ask(self.request(Method::GET, &format!("/v1/stream/{}?offset={offset}", self.stream))).await
     }
 
+    /// The error for an answer that is not the one expected, with its remedy.
     fn refusal(&self, answer: &Answer) -> RoleLogError {
         let stream = &self.stream;
         match (answer.status, problem(answer)) {
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, Some(ProblemBody { rejected: false, .. })) => {
-                self.error(format_args!(
-                    "answered {}; set TIDEPOST_ROLES_TOKEN to a token that was added there with --read and --append for {stream}",
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, Some(ProblemBody { rejected: false, .. })) => self
+                .error(format_args!(
+                    "answered {}; set TIDEPOST_ROLES_TOKEN to a token that was added there with \
+                     --read and --append for {stream}",
                     answer.status
-                ))
-            }
+                )),
             (_, Some(problem)) => self.error(format_args!("answered: {}", problem.detail)),
             (status, None) => self.error(format_args!(
-                "answered {status}, and not as Tidepost does; check that the address is the witness's api.listen"
+                "answered {status}, and not as Tidepost does; check that the address is the \
+                 witness's api.listen"
             )),
         }
     }
 
-    /// Where the stream ended, by an answer that is a success.
+    /// The offset that an answer gives as the stream's end. This fails unless it is a success.
     fn end(&self, answer: &Answer) -> Result<Offset, RoleLogError> {
         let offset = answer.headers.get("stream-next-offset").and_then(|offset| Offset::parse(offset.to_str().ok()?));
         offset.filter(|_| answer.status.is_success()).ok_or_else(|| self.refusal(answer))
@@ -91,11 +99,13 @@ impl Witness {
         }
         let end = self.end(&answer)?;
         let Some(version) = end.version.checked_sub(1) else { return Ok((tail_at(end), RolePage::default())) };
-        // More may have come meanwhile.
+        // The read starts before the last page that was just seen. More may have come since, so the
+        // tail is taken from this answer.
         let answer = self.get(Offset { version, history: None, ..end }).await?;
         if answer.status == StatusCode::GONE {
             return Err(self.error(format_args!(
-                "no longer has the newest page of {}; if that lasts, delete the stream there, and limit it by max_bytes alone",
+                "no longer has the newest page of {}; if that lasts, delete the stream there, and \
+                 limit it by max_bytes alone",
                 self.stream
             )));
         }
@@ -103,48 +113,60 @@ impl Witness {
         let page =
             serde_json::from_slice::<Vec<serde_json::Value>>(&answer.body).ok().and_then(|mut pages| pages.pop());
         let foreign = || self.error(format_args!("has other records in {}; give a stream of its own", self.stream));
-        Ok((tail_at(end), super::page_of(page.unwrap_or_default(), foreign)?))
+        Ok((tail_at(end), super::parse_page(page.unwrap_or_default(), foreign)?))
     }
 
+    /// Appends `page` if the log still ends at `tail`, and gives the new tail. `None` means that the
+    /// log had moved on, and that the page was certainly not appended.
     async fn append_at(&self, tail: &LogTail, page: &RolePage) -> Result<Option<LogTail>, RoleLogError> {
         let path = format!("/v1/stream/{}", self.stream);
-        // Of several who create a stream, one gets 201, and only that one's records are kept.
-        let (request, made, lost) = match tail.0.as_str() {
-            "" => (self.request(Method::PUT, &path), StatusCode::CREATED, StatusCode::OK),
-            offset => (
-                self.request(Method::POST, &path).header(header::IF_MATCH, format!("\"{offset}\"")),
-                StatusCode::NO_CONTENT,
-                StatusCode::PRECONDITION_FAILED,
-            ),
+        // An empty tail means that there is no stream yet. Of several members that create it, one
+        // gets `201`, and only that one's page is kept.
+        let creates = tail.0.is_empty();
+        let request = if creates {
+            self.request(Method::PUT, &path)
+        } else {
+            self.request(Method::POST, &path).header(header::IF_MATCH, format!("\"{}\"", tail.0))
         };
+        let won = if creates { StatusCode::CREATED } else { StatusCode::NO_CONTENT };
+        let lost = if creates { StatusCode::OK } else { StatusCode::PRECONDITION_FAILED };
         let answer = self.ask(request.json(&[page])).await?;
-        if answer.status == made {
+        if answer.status == won {
             let end = self.end(&answer)?;
-            self.trim_behind(end);
+            self.trim_if_due(end.version);
             return Ok(Some(tail_at(end)));
         }
+        // A standby of a cluster has done nothing. Any other `503` may follow an accepted write.
         let is_undecided = problem(&answer).is_some() && answer.status == StatusCode::SERVICE_UNAVAILABLE;
         if answer.status == StatusCode::ACCEPTED || (is_undecided && !answer.headers.contains_key(STANDBY_HEADER)) {
-            return Err(
-                self.error("has not decided on the append; check that it is ready, and neither paused nor recovering")
-            );
+            return Err(self.error(
+                "has not decided on the append; check that it is ready, and neither paused nor \
+                 recovering",
+            ));
         }
+        // The status counts only if the answer is Tidepost's own, and not that of a proxy.
         let is_lost = answer.status == lost && (self.end(&answer).is_ok() || problem(&answer).is_some());
         if is_lost || is_missing(&answer) { Ok(None) } else { Err(self.refusal(&answer)) }
     }
 
-    /// No append waits for it, and the next one makes up for one that fails.
-    fn trim_behind(&self, Offset { version, .. }: Offset) {
-        if version <= KEPT_PAGES || version % KEPT_PAGES != 0 || !self.may_trim.load(Ordering::Relaxed) {
+    /// Starts a trim in the background, if one is due now that the stream ends at `version`. The
+    /// next trim makes up for one that fails.
+    fn trim_if_due(&self, version: u64) {
+        if version <= KEPT_PAGES || !version.is_multiple_of(KEPT_PAGES) || !self.may_trim.load(Ordering::Relaxed) {
             return;
         }
-        let (stream, may_trim) = (self.stream.clone(), self.may_trim.clone());
+        let stream = self.stream.clone();
+        let may_trim = self.may_trim.clone();
         let path = format!("/v1/admin/trim?stream={stream}&before={}", version - KEPT_PAGES + 1);
         let request = self.request(Method::POST, &path);
         tokio::spawn(async move {
-            if send(request).await.is_ok_and(|answer| [401, 403].contains(&answer.status.as_u16())) {
+            let Ok(answer) = send(request).await else { return };
+            if matches!(answer.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
                 may_trim.store(false, Ordering::Relaxed);
-                tracing::info!("this token may not trim {stream} at the witness, so a retention rule there has to");
+                tracing::info!(
+                    "this token may not trim {stream} at the witness, so a retention rule there \
+                     has to"
+                );
             }
         });
     }
@@ -154,11 +176,13 @@ fn tail_at(end: Offset) -> LogTail {
     LogTail(end.to_string())
 }
 
+/// The body of the answer, if it is one of Tidepost's errors.
 fn problem(answer: &Answer) -> Option<ProblemBody> {
     serde_json::from_slice(&answer.body).ok()
 }
 
-/// A 404 of a proxy, or for a route that is not there, says nothing of the log.
+/// Whether the answer says that the stream does not exist, and so that the log is empty. A `404`
+/// from a proxy, or for a route that is not there, says nothing of the log.
 fn is_missing(answer: &Answer) -> bool {
     answer.status == StatusCode::NOT_FOUND && problem(answer).is_some_and(|problem| problem.detail != NO_ROUTE)
 }
