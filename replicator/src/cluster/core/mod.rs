@@ -1,209 +1,225 @@
 //! One member of a cluster, as a state machine that owns no socket, file or clock.
 //!
-//! It starts as a standby, may become the coordinator, and ends when it ceases to be that. A driver gives
-//! [`Member::handle`] what has happened, calls [`Member::work`] and performs each [`Member::next_action`].
-//! This module is public for the simulator alone, and may change in any release.
+//! A [`Member`] starts as a standby, which copies the coordinator's journal and watches the lease
+//! in the role log (an external log that orders claims). If it wins the lease it becomes the
+//! coordinator, which replicates the server's transactions. It never goes back: when it loses the
+//! role it ends, and the driver makes a new one from the disk.
+//!
+//! A driver passes each event to [`Member::handle`], calls [`Member::work`], and performs each
+//! [`Member::next_action`]. `docs/cluster-protocol.md` gives the rules and why they are safe. This
+//! module is public only for the simulator, and may change in any release.
 
-mod candidate;
-mod charter;
-mod context;
-mod io;
-mod leader;
-mod seat;
+mod base;
+mod bootstrap;
+mod coordinator;
 mod standby;
-mod work;
 
 use std::time::Duration;
 
 use tidepost_wire::{MemberName, PublicKey};
 
-use self::candidate::Candidate;
-pub use self::charter::{ForcedRole, forced_role, founding_role};
-use self::context::Context;
-pub use self::io::{Action, EndReason, Input, Request};
-use self::leader::Leader;
+pub use self::base::{
+    Action, EndReason, Input, JobResult, JournalJob, MemberStorage, Request, SnapshotRead, StorageState, StoreJob,
+    first_log_id,
+};
+use self::base::{DiskState, Effects, Env, RoleLogClient};
+pub use self::bootstrap::{ForcedRole, forced_role, founding_role};
+use self::coordinator::Coordinator;
+pub use self::standby::Candidacy;
 use self::standby::Standby;
-pub use self::work::{JobResult, JournalJob, MemberStorage, SnapshotRead, StorageState, StoreJob, first_log_id};
-use crate::{ClusterStatus, MemberSettings, MemberState, MemberStatus};
+use crate::api::{ClusterStatus, MemberSettings, MemberState, MemberStatus};
 
-/// How eager a new member is for the role.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Candidacy {
-    Normal,
-    /// It has just failed, so the others get to claim first.
-    Deferred,
-    /// It only reads the role log.
-    Passive,
+/// What a member is now. The only transition is from standby to coordinator.
+enum Phase {
+    Standby(Box<Standby>),
+    Coordinator(Box<Coordinator>),
 }
 
-enum Part {
-    Standby(Box<Standby>, Box<Candidate>),
-    Leader(Box<Leader>),
-}
-
+/// One member, from its start until it [ends](Member::end).
 pub struct Member {
-    cx: Context,
-    part: Part,
+    settings: MemberSettings,
+    /// The time that the driver last gave.
+    now: Duration,
+    disk: DiskState,
+    log: RoleLogClient,
+    out: Effects,
+    phase: Phase,
 }
 
 impl Member {
-    /// `key` is the cluster's. `seed` must be different each time.
+    /// Makes a standby. `key` is the cluster's public key. `seed` must differ for every member that
+    /// is ever made, because disk ids and claims draw their random numbers from it.
     pub fn new(
         settings: MemberSettings,
         key: &PublicKey,
-        opened: StorageState,
+        storage: StorageState,
         candidacy: Candidacy,
         seed: u64,
         now: Duration,
     ) -> Self {
-        let mut cx = Context::new(settings, key.to_string(), opened, seed, now);
-        let candidate = Candidate::new(&mut cx, candidacy != Candidacy::Passive, candidacy == Candidacy::Deferred);
-        Self { cx, part: Part::Standby(Box::default(), candidate.into()) }
+        let standby = Standby::new(Env { now, settings: &settings }, candidacy, seed);
+        Self {
+            log: RoleLogClient::new(settings.role.clone(), key.to_string()),
+            settings,
+            now,
+            disk: DiskState::new(storage, now),
+            out: Effects::default(),
+            phase: Phase::Standby(Box::new(standby)),
+        }
     }
 
-    /// `now` is on a monotonic clock.
+    fn env(&self) -> Env<'_> {
+        Env { now: self.now, settings: &self.settings }
+    }
+
+    /// Takes in one event. `now` is on a monotonic clock. A member that has ended only keeps track
+    /// of the disk jobs that finish.
     pub fn handle(&mut self, now: Duration, input: Input) {
-        let cx = &mut self.cx;
-        cx.now = now;
-        if let Input::JobDone(done) = &input {
-            cx.take_note(done);
+        self.now = now;
+        if let Input::JobDone(result) = &input {
+            self.disk.finish_job(result);
         }
-        let (standby, candidate) = match &mut self.part {
-            _ if cx.end.is_some() => return,
-            Part::Leader(leader) => return leader.handle(cx, input),
-            Part::Standby(standby, candidate) => (standby, candidate),
-        };
-        match input {
-            Input::Connected { connection, .. } => standby.connected(cx, connection),
-            Input::Received(connection, frames) => standby.received(cx, connection, frames),
-            Input::Disconnected { connection, .. } => standby.disconnected(connection),
-            Input::JobDone(done) => standby.done(cx, &done),
-            Input::LogRead(answer) => {
-                candidate.read(cx, answer, standby.hears(cx).is_some());
-                if candidate.finds_twin(cx) {
-                    standby.renew_disk_id(cx);
+        if self.end().is_some() {
+            return;
+        }
+        let Self { settings, disk, log, out, phase, .. } = self;
+        let env = Env { now, settings };
+        match phase {
+            Phase::Coordinator(coordinator) => coordinator.handle(env, disk, log, out, input),
+            Phase::Standby(standby) => {
+                if let Some(claim) = standby.handle(env, disk, log, out, input) {
+                    let coordinator = Coordinator::new(env, log, out, claim);
+                    *phase = Phase::Coordinator(Box::new(coordinator));
                 }
             }
-            Input::LogAppended(answer) => {
-                if let Some(won) = candidate.appended(cx, answer) {
-                    standby.close_all(cx);
-                    self.part = Part::Leader(Leader::new(cx, won).into());
-                } else if candidate.finds_twin(cx) {
-                    standby.renew_disk_id(cx);
-                }
-            }
-            Input::Request(ticket, _) => cx.act(Action::Reply(ticket, Err(not_the_coordinator(cx)))),
-            Input::Stop => cx.finish(EndReason::Resigned),
-            Input::DialFailed { .. } | Input::Propose(_) | Input::Stored(_) | Input::ServerEnded => {}
         }
     }
 
-    /// Does all that can be done now.
+    /// Does all that can be done at this time.
     pub fn work(&mut self, now: Duration) {
-        let cx = &mut self.cx;
-        cx.now = now;
-        match &mut self.part {
-            _ if cx.end.is_some() => {}
-            Part::Standby(standby, candidate) => {
-                standby.work(cx);
-                candidate.work(cx);
-            }
-            Part::Leader(leader) => leader.work(cx),
+        self.now = now;
+        if self.end().is_some() {
+            return;
+        }
+        let Self { settings, disk, log, out, phase, .. } = self;
+        let env = Env { now, settings };
+        match phase {
+            Phase::Standby(standby) => standby.work(env, disk, log, out),
+            Phase::Coordinator(coordinator) => coordinator.work(env, disk, log, out),
         }
     }
 
+    /// Takes the oldest action that the driver has yet to perform.
     pub fn next_action(&mut self) -> Option<Action> {
-        self.cx.actions.pop_front()
+        self.out.next_action()
     }
 
     /// When [`Member::work`] must next be called, if nothing happens before.
     pub fn due(&self) -> Duration {
-        let cx = &self.cx;
-        match &self.part {
-            Part::Standby(standby, candidate) => {
-                standby.due(cx).into_iter().chain(candidate.due(cx)).fold(cx.now + cx.pulse(), Duration::min)
-            }
-            Part::Leader(leader) => leader.due(cx),
+        let env = self.env();
+        let due = match &self.phase {
+            Phase::Standby(standby) => standby.due(env, &self.disk, &self.log),
+            Phase::Coordinator(coordinator) => Some(coordinator.due(env, &self.log)),
+        };
+        let next_tick = env.now + env.tick();
+        due.map_or(next_tick, |due| due.min(next_tick))
+    }
+
+    /// Why the member has ended, if it has.
+    pub fn end(&self) -> Option<&EndReason> {
+        self.out.end_reason()
+    }
+
+    fn coordinator(&self) -> Option<&Coordinator> {
+        match &self.phase {
+            Phase::Coordinator(coordinator) => Some(coordinator),
+            Phase::Standby(_) => None,
         }
     }
 
-    pub fn end(&self) -> Option<&EndReason> {
-        self.cx.end.as_ref()
-    }
-
+    /// Whether the member has won the role. This stays true after it has ended.
     pub fn is_coordinator(&self) -> bool {
-        matches!(self.part, Part::Leader(_))
+        self.coordinator().is_some()
     }
 
-    /// Until when its server may answer, if it has one open.
+    /// The time until which this member's server may answer reads, if it has a server open.
     pub fn serves_until(&self) -> Option<Duration> {
-        let Part::Leader(leader) = &self.part else { return None };
-        (self.cx.end.is_none() && leader.is_serving(&self.cx)).then(|| leader.sure_until(&self.cx))
+        if self.end().is_some() {
+            return None;
+        }
+        self.coordinator()?.serves_until(self.env())
     }
 
-    /// Whether a machine could join under this name now, and if not, why.
+    /// Checks that a machine could join under `name` now. The error is a message for the operator.
     pub fn may_admit(&self, name: &MemberName) -> Result<(), String> {
-        let Part::Leader(leader) = &self.part else { return Err(not_the_coordinator(&self.cx)) };
-        leader.may_admit(&self.cx, name)
+        match self.coordinator() {
+            Some(coordinator) => coordinator.may_admit(self.env(), &self.log, name),
+            None => Err(standby::not_the_coordinator(self.env())),
+        }
     }
 
-    /// The name and the entry stay.
+    /// Takes the lease length and the limits from `settings`. The name and the roster entry stay.
     pub fn configure(&mut self, settings: &MemberSettings) {
-        self.cx.settings.take_limits(settings);
+        self.settings.take_limits(settings);
     }
 
+    /// What the member's disk held when its last job finished.
     pub fn storage_state(&self) -> StorageState {
-        StorageState { journal: self.cx.journal.clone(), applied: self.cx.applied }
+        StorageState { journal: self.disk.journal().clone(), applied: self.disk.applied() }
     }
 
+    /// The cluster as this member sees it.
     pub fn status(&self) -> ClusterStatus {
-        let (cx, role) = (&self.cx, &self.cx.role);
-        let is_named = |name: &MemberName| cx.charter().is_some_and(|charter| charter.in_sync.contains_key(name));
-        let member = |name: &MemberName| {
-            let in_sync = if name == cx.me() { cx.is_in_sync() } else { is_named(name) };
-            Some(MemberStatus::new(name.clone(), role.entry(name)?, in_sync))
-        };
+        let env = self.env();
+        let role = self.log.role();
         let mut status = ClusterStatus {
-            members: role.roster().into_iter().filter_map(member).collect(),
+            members: role.roster().into_iter().filter_map(|name| self.member_status(name)).collect(),
             coordinator: role.holder().cloned(),
-            epoch: role.lease().map_or(cx.journal.promised.epoch, |lease| lease.tenure.epoch),
-            head: cx.journal.outline.head().number,
-            applied: cx.applied_number(),
-            journal_bytes: cx.journal.bytes,
-            role_log_error: cx.log_error.clone(),
-            ..ClusterStatus::unknown(&cx.settings)
+            epoch: role.lease().map_or(self.disk.promised().epoch, |lease| lease.tenure.epoch),
+            head: self.disk.head().number,
+            applied: self.disk.applied_number(),
+            journal_bytes: self.disk.journal().bytes,
+            role_log_error: self.log.error().map(String::from),
+            ..ClusterStatus::unknown(&self.settings)
         };
-        match &self.part {
-            _ if cx.end.is_some() => status.coordinator = None,
-            Part::Leader(leader) => leader.describe(cx, &mut status),
-            Part::Standby(standby, candidate) => {
-                if let Some((name, tenure)) = standby.hears(cx).filter(|(_, tenure)| tenure.epoch >= status.epoch) {
-                    (status.coordinator, status.epoch, status.hears_coordinator) =
-                        (Some(name.clone()), tenure.epoch, true);
-                }
-                (status.state, status.twin) = (standing(cx), candidate.twin());
+        match &self.phase {
+            _ if self.end().is_some() => status.coordinator = None,
+            Phase::Coordinator(coordinator) => coordinator.describe(env, &mut status),
+            Phase::Standby(standby) => {
+                status.state = self.standby_state();
+                standby.describe(env, &mut status);
             }
         }
         status
     }
-}
 
-fn standing(cx: &Context) -> MemberState {
-    let is_read = cx.tail.is_some() || cx.role.position() > 0;
-    let is_lost = cx.charter().is_none() || cx.role.position() < cx.journal.promised.epoch;
-    if cx.role.charter().is_some() && cx.charter().is_none() {
-        MemberState::ForeignRoleLog
-    } else if is_read && is_lost && cx.log_error.is_none() {
-        MemberState::RoleLogLost
-    } else if cx.role.has_removed(cx.me()) || (cx.role.entry(cx.me()).is_some() && !cx.is_seated()) {
-        MemberState::Removed
-    } else if cx.applied.is_none() {
-        MemberState::Rebuilding
-    } else {
-        MemberState::Standby
+    /// What the role log says of one member. This member also checks that the disk named is its own.
+    fn member_status(&self, name: &MemberName) -> Option<MemberStatus> {
+        let in_sync = if *name == self.settings.member {
+            self.log.vouches_for(name, &self.disk)
+        } else {
+            self.log.in_sync_disk(name).is_some()
+        };
+        Some(MemberStatus::new(name.clone(), self.log.role().entry(name)?, in_sync))
     }
-}
 
-fn not_the_coordinator(cx: &Context) -> String {
-    format!("{} is not the coordinator; `tidepost cluster status` names the one that is", cx.me())
+    fn standby_state(&self) -> MemberState {
+        let me = &self.settings.member;
+        let log = &self.log;
+        let role = log.role();
+        let has_read_log = log.knows_tail() || role.position() > 0;
+        let is_log_lost = log.charter().is_none() || role.position() < self.disk.promised().epoch;
+        let is_replaced = role.entry(me).is_some() && !log.has_seat(&self.settings);
+        if role.charter().is_some() && log.charter().is_none() {
+            MemberState::ForeignRoleLog
+        } else if has_read_log && is_log_lost && log.error().is_none() {
+            MemberState::RoleLogLost
+        } else if role.has_removed(me) || is_replaced {
+            MemberState::Removed
+        } else if self.disk.applied().is_none() {
+            MemberState::Rebuilding
+        } else {
+            MemberState::Standby
+        }
+    }
 }

@@ -1,0 +1,211 @@
+//! A cluster member's view of its own disk: what the journal has synced, what the store has applied,
+//! and which jobs are under way. It starts every disk job, and takes in every result.
+//!
+//! An entry is *cleared* once every in-sync member has synced it. Only cleared entries are applied,
+//! so a store never has to be rolled back. By entry number, `applied <= cleared` always holds. The
+//! journal's *promise* (to take nothing from an older tenure) never goes back.
+
+use std::time::Duration;
+
+use tidepost_queues::JournalState;
+use tidepost_wire::{DiskId, EpochIndex, LogId, Tenure};
+
+use super::effects::Effects;
+use super::env::Env;
+use super::io::Action;
+use super::storage::{JobResult, JournalJob, StorageState, StoreJob};
+
+/// The least time between two trims of the journal.
+const TRIM_EVERY: Duration = Duration::from_millis(250);
+
+/// When the journal was last trimmed, and with which bounds. The same bounds would free no more.
+struct LastTrim {
+    at: Duration,
+    spare: u64,
+    applied: u64,
+}
+
+/// The member's disk, as of the last job that finished.
+pub(crate) struct DiskState {
+    journal: JournalState,
+    /// The last entry in the store, or `None` while the store is not a whole copy.
+    applied: Option<LogId>,
+    /// The entries through this number are known to be cleared, and the journal has synced them.
+    cleared: u64,
+    /// The number of the journal's last entry when this member started.
+    head_at_start: u64,
+    /// Roughly the bytes that were received from a coordinator and have not been applied.
+    unapplied_bytes: u64,
+    /// When the journal job that is under way began.
+    journal_busy_since: Option<Duration>,
+    is_store_busy: bool,
+    last_trim: LastTrim,
+}
+
+impl DiskState {
+    pub(crate) fn new(storage: StorageState, now: Duration) -> Self {
+        Self {
+            cleared: storage.applied.map_or(0, |applied| applied.number),
+            head_at_start: storage.journal.outline.head().number,
+            journal: storage.journal,
+            applied: storage.applied,
+            unapplied_bytes: 0,
+            journal_busy_since: None,
+            is_store_busy: false,
+            last_trim: LastTrim { at: now, spare: 0, applied: 0 },
+        }
+    }
+
+    pub(crate) fn journal(&self) -> &JournalState {
+        &self.journal
+    }
+
+    pub(crate) fn id(&self) -> DiskId {
+        self.journal.disk
+    }
+
+    /// The newest tenure that this disk has promised to follow.
+    pub(crate) fn promised(&self) -> Tenure {
+        self.journal.promised
+    }
+
+    /// The log ids of the entries that the journal has synced.
+    pub(crate) fn index(&self) -> &EpochIndex {
+        &self.journal.outline
+    }
+
+    /// The last entry that the journal has synced.
+    pub(crate) fn head(&self) -> LogId {
+        self.index().head()
+    }
+
+    /// The last entry in the store, or `None` while the store is not a whole copy.
+    pub(crate) fn applied(&self) -> Option<LogId> {
+        self.applied
+    }
+
+    /// The number of the last entry in the store, or 0 while the store is not a whole copy.
+    pub(crate) fn applied_number(&self) -> u64 {
+        self.applied.map_or(0, |applied| applied.number)
+    }
+
+    /// The number of the last entry that is known to be cleared.
+    pub(crate) fn cleared(&self) -> u64 {
+        self.cleared
+    }
+
+    pub(crate) fn unapplied_bytes(&self) -> u64 {
+        self.unapplied_bytes
+    }
+
+    /// Whether the journal may have lost its last write. A start cannot tell a write that was torn
+    /// from one that was acknowledged and then damaged. The doubt ends once a later entry is cleared.
+    pub(crate) fn may_have_lost_tail(&self) -> bool {
+        self.cleared <= self.head_at_start
+    }
+
+    pub(crate) fn journal_busy_since(&self) -> Option<Duration> {
+        self.journal_busy_since
+    }
+
+    pub(crate) fn is_journal_busy(&self) -> bool {
+        self.journal_busy_since.is_some()
+    }
+
+    pub(crate) fn is_store_busy(&self) -> bool {
+        self.is_store_busy
+    }
+
+    /// Whether no job of either kind is under way.
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.is_journal_busy() && !self.is_store_busy
+    }
+
+    /// Records that the entries through `number` are cleared. A lower number than before is ignored.
+    pub(crate) fn clear_through(&mut self, number: u64) {
+        assert!(number <= self.head().number, "an entry counts as cleared only once it is synced here");
+        self.cleared = self.cleared.max(number);
+    }
+
+    /// Records that the store now stands at `log_id`.
+    pub(crate) fn set_applied(&mut self, log_id: LogId) {
+        assert!(log_id.number <= self.cleared, "only cleared entries reach the store");
+        self.applied = Some(log_id);
+    }
+
+    /// Counts entries that have arrived from the coordinator towards the backlog.
+    pub(crate) fn add_unapplied(&mut self, bytes: u64) {
+        self.unapplied_bytes += bytes;
+    }
+
+    /// Starts a journal job. The journal must be free.
+    pub(crate) fn start_journal_job(&mut self, now: Duration, out: &mut Effects, job: JournalJob) {
+        assert!(!self.is_journal_busy(), "one journal job runs at a time");
+        if let JournalJob::Promise(tenure) = &job {
+            assert!(*tenure > self.promised(), "a promise is to a newer tenure than the last");
+        }
+        self.journal_busy_since = Some(now);
+        out.push(Action::Journal(job));
+    }
+
+    /// Starts a store job. The store must be free, and for any job but `Apply` the journal too.
+    pub(crate) fn start_store_job(&mut self, out: &mut Effects, job: StoreJob) {
+        assert!(!self.is_store_busy, "one store job runs at a time");
+        let is_apply = matches!(job, StoreJob::Apply { .. });
+        assert!(is_apply || !self.is_journal_busy(), "a rebuild or a new disk id waits for the journal");
+        if matches!(job, StoreJob::Erase { .. }) {
+            self.applied = None;
+        }
+        self.is_store_busy = true;
+        out.push(Action::Store(job));
+    }
+
+    /// Starts to apply the cleared entries that the store lacks, if there are any and it is free.
+    pub(crate) fn apply_cleared(&mut self, out: &mut Effects) {
+        if let Some(applied) = self.applied
+            && applied.number < self.cleared
+            && !self.is_store_busy
+        {
+            self.start_store_job(out, StoreJob::Apply { after: applied.number, through: self.cleared });
+        }
+    }
+
+    /// Starts a trim of the journal, if one is due. No other member needs the entries through `spare`.
+    pub(crate) fn trim(&mut self, env: Env<'_>, out: &mut Effects, spare: u64) {
+        let Some(LogId { number: applied, .. }) = self.applied else { return };
+        let has_moved = spare != self.last_trim.spare || applied != self.last_trim.applied;
+        if has_moved && !self.is_journal_busy() && env.now >= self.last_trim.at + TRIM_EVERY {
+            self.last_trim = LastTrim { at: env.now, spare, applied };
+            let cap_bytes = env.settings.journal_bytes;
+            self.start_journal_job(env.now, out, JournalJob::Trim { spare, applied, cap_bytes });
+        }
+    }
+
+    /// Takes in the result of a job, which frees the journal or the store for the next.
+    pub(crate) fn finish_job(&mut self, result: &JobResult) {
+        match result {
+            JobResult::Journal(journal) => {
+                assert!(journal.promised >= self.promised(), "a promise is never taken back");
+                self.journal = journal.clone();
+                self.journal_busy_since = None;
+            }
+            JobResult::Read(..) => self.journal_busy_since = None,
+            JobResult::Applied { log_id, bytes } => {
+                self.set_applied(*log_id);
+                self.is_store_busy = false;
+                // The count is inexact after a start or a rewind, so it restarts when nothing is left.
+                let is_level = *log_id == self.head();
+                self.unapplied_bytes = if is_level { 0 } else { self.unapplied_bytes.saturating_sub(*bytes) };
+            }
+            JobResult::Installed => self.is_store_busy = false,
+            JobResult::Reset(storage) => {
+                self.journal = storage.journal.clone();
+                self.applied = storage.applied;
+                self.cleared = self.applied_number();
+                self.unapplied_bytes = 0;
+                self.is_store_busy = false;
+            }
+            JobResult::SnapshotChunk(..) => {}
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The coordinator's table of links: one [`StandbyLink`] for each other member in the roster.
+//!
+//! The table follows the roster, finds the link that an input belongs to, and answers questions
+//! about a member's progress. A member with no link has synced nothing, and counts as failed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tidepost_wire::{DiskId, MemberName};
+
+use super::entry_log::EntryLog;
+use super::link::StandbyLink;
+use crate::cluster::core::base::{DiskState, Effects, EndReason, Env};
+use crate::cluster::lease::Role;
+use crate::server::core::ConnectionId;
+
+/// The links, by member name. That order makes the coordinator's actions repeatable.
+#[derive(Default)]
+pub(super) struct StandbyLinks(BTreeMap<MemberName, StandbyLink>);
+
+impl StandbyLinks {
+    pub(super) fn get(&self, name: &MemberName) -> Option<&StandbyLink> {
+        self.0.get(name)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&MemberName, &StandbyLink)> {
+        self.0.iter()
+    }
+
+    /// The link to `name`, if it waits for the result of a dial.
+    pub(super) fn dialling(&mut self, name: &MemberName) -> Option<&mut StandbyLink> {
+        self.0.get_mut(name).filter(|link| link.is_dialling())
+    }
+
+    /// The link that uses this connection.
+    pub(super) fn on(&mut self, connection: ConnectionId) -> Option<&mut StandbyLink> {
+        self.0.values_mut().find(|link| link.connection() == Some(connection))
+    }
+
+    /// The last entry that this disk of the member is known to have synced in this tenure, or 0.
+    pub(super) fn synced(&self, name: &MemberName, disk: DiskId) -> u64 {
+        let progress = self.get(name).and_then(StandbyLink::progress);
+        progress.filter(|progress| progress.disk == disk).map_or(0, |progress| progress.synced)
+    }
+
+    /// Whether this disk of the member should be dropped from the in-sync set.
+    pub(super) fn has_failed(&self, now: Duration, name: &MemberName, disk: DiskId) -> bool {
+        self.get(name).is_none_or(|link| link.has_failed(now, disk))
+    }
+
+    /// The last entry that no standby still needs, and that this member has `applied`.
+    pub(super) fn spare(&self, applied: u64) -> u64 {
+        self.0.values().map(StandbyLink::needs_after).fold(applied, u64::min)
+    }
+
+    /// A standby that must be given the role because it holds more, and how this member then ends.
+    pub(super) fn better_claimant(&self) -> Option<(MemberName, EndReason)> {
+        self.iter().find_map(|(name, link)| Some((name.clone(), link.must_yield()?.clone())))
+    }
+
+    /// Drops the links whose roster entry has changed or gone, and makes those that are missing.
+    pub(super) fn match_roster(&mut self, env: Env<'_>, role: &Role, out: &mut Effects) {
+        for (_, link) in self.0.extract_if(.., |name, link| role.entry(name) != Some(link.entry())) {
+            if let Some(connection) = link.connection() {
+                out.close(connection);
+            }
+        }
+        for name in role.roster() {
+            if name != env.me()
+                && !self.0.contains_key(name)
+                && let Some(entry) = role.entry(name)
+            {
+                self.0.insert(name.clone(), StandbyLink::new(env, name.clone(), entry.clone()));
+            }
+        }
+    }
+
+    /// Lets each link dial and send. No member needs the entries through `spare`.
+    pub(super) fn work(
+        &mut self,
+        env: Env<'_>,
+        disk: &mut DiskState,
+        entries: &EntryLog,
+        out: &mut Effects,
+        spare: u64,
+    ) {
+        for link in self.0.values_mut() {
+            link.work(env, disk, entries, out, spare);
+        }
+    }
+
+    /// The earliest timer of any link.
+    pub(super) fn due(&self, now: Duration) -> Option<Duration> {
+        self.0.values().filter_map(|link| link.due(now)).min()
+    }
+}
+
+/// Builds the links of the coordinator `a` for unit tests, by the frames that real standbys send.
+#[cfg(test)]
+pub(super) mod testing {
+    use bytes::Bytes;
+    use tidepost_wire::{MemberDisk, MemberFrame};
+
+    use super::*;
+    use crate::cluster::core::base::testing::*;
+
+    /// A log of epoch 2 with the entries from 6 through `head`.
+    pub(in super::super) fn entry_log(head: u64) -> EntryLog {
+        let mut entries = EntryLog::new(tenure(2), log_id(1, 5), Bytes::new());
+        while entries.head() < head {
+            entries.push(Bytes::new());
+        }
+        entries
+    }
+
+    /// Links on which, at time 0, each of these members has been sent all entries and has acked
+    /// those through its number. Any other member has not answered its dial.
+    pub(in super::super) fn links_synced_to(entries: &EntryLog, members: &[(&str, u64)]) -> StandbyLinks {
+        let settings = settings("a");
+        let env = at(0, &settings);
+        let mut own_disk = disk("a", tenure(2));
+        let mut out = Effects::default();
+        let mut links = StandbyLinks::default();
+        links.match_roster(env, &role(&[]), &mut out);
+        links.work(env, &mut own_disk, entries, &mut out, 0);
+        for (member, synced) in members {
+            let connection = ConnectionId(disk_id(member).0);
+            links.dialling(&name(member)).unwrap().connected(env, &mut out, connection, tenure(2), false);
+            let index = disk(member, tenure(2)).index().clone();
+            let held = MemberDisk { disk: disk_id(member), cleared: Some(index.head()), outline: index };
+            receive(&mut links, entries, member, 0, MemberFrame::Follow(held));
+            links.work(env, &mut own_disk, entries, &mut out, 0);
+            ack(&mut links, entries, member, 0, *synced);
+        }
+        links
+    }
+
+    /// Delivers an ack that echoes a heartbeat of this very moment.
+    pub(in super::super) fn ack(links: &mut StandbyLinks, entries: &EntryLog, member: &str, now: u64, synced: u64) {
+        receive(links, entries, member, now, MemberFrame::Ack { synced, parts: 0, clock_us: Some(now * 1000) });
+    }
+
+    fn receive(links: &mut StandbyLinks, entries: &EntryLog, member: &str, now: u64, frame: MemberFrame) {
+        let link = links.on(ConnectionId(disk_id(member).0)).unwrap();
+        let own_disk = disk("a", tenure(2));
+        link.received(at(now, &settings("a")), &own_disk, &unread_log(), entries, &mut Effects::default(), vec![frame]);
+    }
+}

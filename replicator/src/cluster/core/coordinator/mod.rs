@@ -1,0 +1,355 @@
+//! The coordinator: the cluster member that holds the lease and runs the server.
+//!
+//! It numbers each of the server's transactions as an *entry*, sends it to the standbys, and *clears*
+//! it once every in-sync member has synced it. Only then may the server store and acknowledge it. A
+//! new coordinator first syncs a promise to its own tenure, and clears an empty entry. So its server
+//! never shows anything that the next coordinator might lack.
+//!
+//! Each part below owns its own state. This file routes inputs to them, fixes the order in which
+//! they work, and composes the pages that the coordinator writes to the role log.
+
+mod alignment;
+mod entry_log;
+mod in_sync;
+mod lease;
+mod link;
+mod links;
+mod resignation;
+mod roster;
+mod server;
+
+use std::time::Duration;
+
+use tidepost_queues::{Commit, Loss};
+use tidepost_wire::{Charter, MemberName, RoleChange, Tenure};
+
+use self::entry_log::EntryLog;
+use self::in_sync::InSyncTracker;
+use self::lease::{LeaseKeeper, ReadFinding};
+use self::links::StandbyLinks;
+use self::resignation::Resignation;
+use self::roster::RosterChange;
+use self::server::LocalServer;
+use crate::api::{ClusterEvent, ClusterStatus, MemberState};
+use crate::cluster::core::base::{
+    Action, AppendAnswer, DiskState, Effects, EndReason, Env, Input, JobResult, JournalJob, ReadAnswer, Request,
+    RoleLogClient, WonClaim,
+};
+use crate::server::core::Ticket;
+
+/// A coordinator whose own disk takes this long over one write lets another member have the role.
+const DISK_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The state that only the coordinator has. It lasts for one tenure.
+pub(super) struct Coordinator {
+    tenure: Tenure,
+    lease: LeaseKeeper,
+    /// The entries of this tenure. It is `None` until the coordinator's own promise is synced.
+    entries: Option<EntryLog>,
+    /// It stays empty until `entries` is set.
+    links: StandbyLinks,
+    in_sync: InSyncTracker,
+    server: LocalServer,
+    roster_change: Option<RosterChange>,
+    resignation: Option<Resignation>,
+}
+
+impl Coordinator {
+    pub(super) fn new(env: Env<'_>, log: &RoleLogClient, out: &mut Effects, claim: WonClaim) -> Self {
+        out.report(ClusterEvent::Claimed { epoch: claim.tenure.epoch });
+        Self {
+            tenure: claim.tenure,
+            lease: LeaseKeeper::new(env.now, &claim),
+            entries: None,
+            links: StandbyLinks::default(),
+            in_sync: InSyncTracker::new(log.role()),
+            server: LocalServer::default(),
+            roster_change: None,
+            resignation: None,
+        }
+    }
+
+    /// The time at which this member can no longer be sure that it is the coordinator. Fresh reads
+    /// rest on this. The safety of writes does not.
+    fn expires_at(&self, env: Env<'_>) -> Duration {
+        self.lease.expires_at(env, self.in_sync.followed_at(env, &self.links))
+    }
+
+    /// The time until which the server may answer reads, if it is open and that time has not come.
+    pub(super) fn serves_until(&self, env: Env<'_>) -> Option<Duration> {
+        Some(self.expires_at(env)).filter(|until| self.server.is_open() && env.now < *until)
+    }
+
+    /// Checks that a machine could join under `name` now.
+    pub(super) fn may_admit(&self, env: Env<'_>, log: &RoleLogClient, name: &MemberName) -> Result<(), String> {
+        roster::may_admit(env, log.role(), &self.links, name)
+    }
+
+    pub(super) fn handle(
+        &mut self,
+        env: Env<'_>,
+        disk: &mut DiskState,
+        log: &mut RoleLogClient,
+        out: &mut Effects,
+        input: Input,
+    ) {
+        match input {
+            Input::Connected { connection, dialled, is_outdated } => {
+                match dialled.and_then(|name| self.links.dialling(&name)) {
+                    Some(link) => link.connected(env, out, connection, self.tenure, is_outdated),
+                    // A member that dials in also takes itself for the coordinator. The role log and
+                    // the standbys will show which of the two has lost.
+                    None => out.close(connection),
+                }
+            }
+            Input::DialFailed { member, cause } => {
+                if let Some(link) = self.links.dialling(&member) {
+                    link.disconnect(env, out, cause);
+                }
+            }
+            Input::Received(connection, frames) => {
+                if let (Some(link), Some(entries)) = (self.links.on(connection), &self.entries) {
+                    link.received(env, disk, log, entries, out, frames);
+                }
+            }
+            Input::Disconnected { connection, cause } => {
+                if let Some(link) = self.links.on(connection) {
+                    link.disconnect(env, out, cause);
+                }
+            }
+            Input::JobDone(JobResult::Read(connection, entries)) => {
+                if let Some(link) = self.links.on(connection) {
+                    link.entries_read(env.now, out, entries);
+                }
+            }
+            Input::JobDone(JobResult::SnapshotChunk(connection, read)) => {
+                if let Some(link) = self.links.on(connection) {
+                    link.snapshot_read(env, out, read);
+                }
+            }
+            Input::JobDone(_) => {}
+            Input::LogRead(answer) => self.log_read(env, log, out, answer),
+            Input::LogAppended(answer) => self.log_appended(env, log, out, answer),
+            Input::Propose(body) => {
+                if let Some(entries) = &mut self.entries {
+                    self.server.propose(entries, body);
+                }
+            }
+            Input::Stored(number) => {
+                if let Some(entries) = &self.entries {
+                    disk.set_applied(entries.log_id(number));
+                    self.server.stored();
+                }
+            }
+            Input::ServerEnded => {
+                self.server.ended();
+                self.resign(env, log, out, EndReason::ServerFailed);
+            }
+            Input::Request(ticket, request) => {
+                if let Err(why) = self.accept_request(env, log, out, ticket, request) {
+                    out.push(Action::Reply(ticket, Err(why)));
+                }
+            }
+            Input::Stop => self.resign(env, log, out, EndReason::Resigned),
+        }
+    }
+
+    fn log_read(&mut self, env: Env<'_>, log: &mut RoleLogClient, out: &mut Effects, answer: ReadAnswer) {
+        match self.lease.log_read(env, log, out, answer) {
+            Some(ReadFinding::OlderPage(role)) => self.in_sync.page_may_be_in_log(&role),
+            Some(ReadFinding::Released) => self.lease_released(out),
+            None => {}
+        }
+    }
+
+    fn log_appended(&mut self, env: Env<'_>, log: &mut RoleLogClient, out: &mut Effects, answer: AppendAnswer) {
+        let is_confirmed = self.lease.log_appended(env, log, out, answer);
+        if !is_confirmed {
+            return;
+        }
+        self.in_sync.page_confirmed(log.role());
+        if let Some(change) = self.roster_change.take_if(|change| change.is_sent()) {
+            change.succeed(out);
+        }
+        if log.role().lease().is_none() {
+            self.lease_released(out);
+        }
+    }
+
+    /// Ends the member, because the role log has no lease any more.
+    fn lease_released(&mut self, out: &mut Effects) {
+        match self.resignation.take() {
+            Some(resignation) => resignation.succeed(out),
+            None => out.end(EndReason::Deposed("its lease was taken away by a forced recovery".into())),
+        }
+    }
+
+    /// Begins what an operator asks for. The reply follows once the role log has confirmed it.
+    fn accept_request(
+        &mut self,
+        env: Env<'_>,
+        log: &RoleLogClient,
+        out: &mut Effects,
+        ticket: Ticket,
+        request: Request,
+    ) -> Result<(), String> {
+        if self.roster_change.is_some() || self.resignation.is_some() {
+            return Err("the cluster is in the midst of another change; try again in a moment".into());
+        }
+        match request {
+            Request::Admit(name, entry) => {
+                self.may_admit(env, log, &name)?;
+                self.roster_change = Some(RosterChange::new(env.now, ticket, name, Some(entry)));
+            }
+            Request::Remove(name) => {
+                roster::may_remove(env, log, &name)?;
+                self.roster_change = Some(RosterChange::new(env.now, ticket, name, None));
+            }
+            Request::HandOver(wanted) => {
+                let successor = resignation::choose_successor(env.now, log, &self.links, wanted)?;
+                self.begin_resignation(out, Resignation::requested(env.now, ticket, successor));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the role up because this member is stopping, or its server has failed.
+    fn resign(&mut self, env: Env<'_>, log: &RoleLogClient, out: &mut Effects, reason: EndReason) {
+        if self.resignation.is_none() {
+            let successor = resignation::choose_successor(env.now, log, &self.links, None).ok();
+            self.begin_resignation(out, Resignation::departing(env.now, successor, reason));
+        }
+    }
+
+    fn begin_resignation(&mut self, out: &mut Effects, resignation: Resignation) {
+        assert!(self.resignation.is_none(), "a coordinator resigns once");
+        self.resignation = Some(resignation);
+        self.server.stop(out);
+    }
+
+    pub(super) fn work(&mut self, env: Env<'_>, disk: &mut DiskState, log: &mut RoleLogClient, out: &mut Effects) {
+        // This comes before anything is cleared, so that a process that was frozen does not act on
+        // the acks that it finds waiting.
+        if env.now >= self.expires_at(env) {
+            out.end(EndReason::Deposed("its lease ran out, and not every in-sync member has answered".into()));
+            return;
+        }
+        let writes_began = [disk.journal_busy_since(), self.server.storing_since()];
+        if writes_began.into_iter().flatten().any(|since| env.now >= since + DISK_TIMEOUT) {
+            out.end(EndReason::ServerFailed);
+            return;
+        }
+        self.expire_requests(env.now, out);
+        if self.resignation.is_none()
+            && let Some((successor, reason)) = self.links.better_claimant()
+        {
+            self.begin_resignation(out, Resignation::outclassed(env.now, successor, reason));
+        }
+        if self.entries.is_none() && disk.is_idle() {
+            self.take_over(env, disk, log, out);
+        }
+        self.replicate(env, disk, log, out);
+        self.write_role_log(env, disk, log, out);
+    }
+
+    fn expire_requests(&mut self, now: Duration, out: &mut Effects) {
+        if let Some(change) = self.roster_change.take_if(|change| change.has_timed_out(now)) {
+            change.time_out(out);
+        }
+        if let Some(resignation) = self.resignation.take_if(|resignation| resignation.has_timed_out(now)) {
+            resignation.time_out(out);
+        }
+    }
+
+    /// Syncs the promise to this tenure, and at the next call numbers the tenure's first entry. The
+    /// jobs that the member began as a standby must have finished.
+    fn take_over(&mut self, env: Env<'_>, disk: &mut DiskState, log: &RoleLogClient, out: &mut Effects) {
+        if !log.vouches_for(env.me(), disk) || disk.promised() > self.tenure {
+            out.end(EndReason::Deposed("another coordinator reached it while its claim was on the way".into()));
+        } else if disk.promised() < self.tenure {
+            disk.start_journal_job(env.now, out, JournalJob::Promise(self.tenure));
+        } else {
+            // The first entry is empty, unless it must tell the server that a forced recovery lost data.
+            let has_untold_loss = log.charter().is_some_and(|charter| charter.has_untold_loss);
+            let rows = if has_untold_loss { Loss::Forced.as_rows() } else { Default::default() };
+            self.entries = Some(EntryLog::new(self.tenure, disk.head(), Commit::of_rows(rows).to_entry()));
+        }
+    }
+
+    /// Clears what every awaited disk has synced, and passes new entries to the journal and the links.
+    fn replicate(&mut self, env: Env<'_>, disk: &mut DiskState, log: &RoleLogClient, out: &mut Effects) {
+        let Some(entries) = &mut self.entries else { return };
+        self.links.match_roster(env, log.role(), out);
+        self.in_sync.choose_joiners(env.now, log, &self.links, entries);
+        // As in Raft, an earlier tenure's entries are cleared only together with one of this tenure.
+        let synced_everywhere = self.in_sync.synced_everywhere(env.me(), &self.links, disk.head().number);
+        if synced_everywhere >= entries.first() {
+            disk.clear_through(synced_everywhere);
+        }
+        self.server.work(env.now, entries, disk, out);
+
+        let spare = self.links.spare(disk.applied_number());
+        entries.write_to_journal(env.now, disk, out);
+        self.links.work(env, disk, entries, out, spare);
+        disk.trim(env, out, spare);
+    }
+
+    /// Sends the next page, if the lease needs renewing or anything else in the role should change.
+    fn write_role_log(&mut self, env: Env<'_>, disk: &DiskState, log: &mut RoleLogClient, out: &mut Effects) {
+        self.lease.find_tail(env.now, log, out);
+        if !self.lease.may_append(log, self.in_sync.followed_at(env, &self.links)) {
+            return;
+        }
+        let Some(old) = log.charter() else { return };
+        let is_first_cleared = self.entries.as_ref().is_some_and(|entries| disk.cleared() >= entries.first());
+        let mut charter = Charter {
+            in_sync: self.in_sync.next_set(env, &self.links, &old.in_sync, disk.cleared()),
+            has_untold_loss: old.has_untold_loss && !is_first_cleared,
+            ..old.clone()
+        };
+        if let Some(change) = &self.roster_change {
+            change.amend_charter(&mut charter);
+        }
+        // The lease is released only once the server has ended, so that two never serve at once.
+        let mut lease = Some(env.lease(self.tenure));
+        if let Some(resignation) = &self.resignation
+            && self.server.has_ended()
+        {
+            resignation.amend_charter(env, &mut charter);
+            lease = None;
+        }
+        let has_change = charter != *old || lease.is_none() || self.roster_change.is_some();
+        if !has_change && !self.lease.is_renewal_due(env) && self.in_sync.is_settled(log.role()) {
+            return;
+        }
+        let mut changes = vec![RoleChange::Lease(lease), RoleChange::Charter(charter)];
+        if let Some(change) = &mut self.roster_change {
+            changes.push(change.mark_sent());
+        }
+        let page = log.role().amended(changes);
+        self.in_sync.page_may_be_in_log(&page);
+        self.lease.append(env.now, log, out, page);
+    }
+
+    /// The next time at which a timer gives the coordinator work.
+    pub(super) fn due(&self, env: Env<'_>, log: &RoleLogClient) -> Duration {
+        let timers = [self.links.due(env.now), self.lease.due(env, log)];
+        timers.into_iter().flatten().fold(self.expires_at(env), Duration::min)
+    }
+
+    /// Adds what only the coordinator knows to a status that was made from the role log.
+    pub(super) fn describe(&self, env: Env<'_>, status: &mut ClusterStatus) {
+        status.state = if self.server.is_open() { MemberState::Coordinator } else { MemberState::TakingOver };
+        status.coordinator = Some(env.me().clone());
+        status.epoch = self.tenure.epoch;
+        let Some(entries) = &self.entries else { return };
+        status.waits_for = self.in_sync.failed_members(env, &self.links);
+        for member in &mut status.members {
+            if let Some(link) = self.links.get(&member.name) {
+                link.describe(env.now, entries.head(), member);
+            } else if member.name == *env.me() {
+                member.lag = Some(0);
+            }
+        }
+    }
+}

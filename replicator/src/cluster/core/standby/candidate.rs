@@ -1,0 +1,338 @@
+//! A standby's part in the election: it polls the role log, times the coordinator's lease, keeps its
+//! own roster entry right, and claims the lease when its turn has come.
+//!
+//! A standby times a lease on its own clock, from when it first saw the lease's newest renewal. That
+//! is later than the holder sent it, so the lease ends first for the holder. Only a disk that the
+//! in-sync set names may claim, by an append that is conditional on the page it read. So the winner
+//! holds every acknowledged write, whatever the clocks do.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use tidepost_wire::{Charter, RoleChange, Tenure};
+
+use super::twins::TwinDetector;
+use crate::api::MemberTwin;
+use crate::cluster::core::base::{
+    AppendAnswer, DiskState, Effects, Env, ReadAnswer, RoleLogClient, SentPage, WonClaim,
+};
+use crate::cluster::lease::Role;
+
+/// Whether and when a new member may claim the role.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Candidacy {
+    /// The member claims as soon as its turn has come.
+    Normal,
+    /// The member has just failed as coordinator, so it leaves the role to others for two leases.
+    Deferred,
+    /// The member only reads the role log, and never writes to it.
+    Passive,
+}
+
+/// A standby's timers and pending page in the election.
+pub(super) struct Candidate {
+    /// The random number in this process's claims, which tells them from those of any other.
+    nonce: u64,
+    is_passive: bool,
+    twins: TwinDetector,
+    /// No claim is made before this time.
+    not_before: Duration,
+    /// When the lease was first seen at its present position. It runs from here.
+    lease_seen_at: Duration,
+    next_read: Duration,
+    /// The claim or registration that the log has not answered.
+    sent: Option<SentPage>,
+}
+
+impl Candidate {
+    pub(super) fn new(env: Env<'_>, candidacy: Candidacy, nonce: u64) -> Self {
+        let delay = if candidacy == Candidacy::Deferred { 2 * env.settings.lease } else { Duration::ZERO };
+        Self {
+            nonce,
+            is_passive: candidacy == Candidacy::Passive,
+            twins: TwinDetector::new(nonce),
+            not_before: env.now + delay,
+            lease_seen_at: env.now,
+            next_read: env.now,
+            sent: None,
+        }
+    }
+
+    /// Takes in the answer to a read. `hears_coordinator` tells whether the link to it is alive.
+    pub(super) fn log_read(
+        &mut self,
+        env: Env<'_>,
+        log: &mut RoleLogClient,
+        out: &mut Effects,
+        answer: ReadAnswer,
+        hears_coordinator: bool,
+    ) {
+        self.next_read = env.now + env.tick();
+        if let Some((tail, role)) = log.finish_read(out, answer) {
+            if role.lease_position() != log.role().lease_position() {
+                self.lease_seen_at = env.now;
+            }
+            log.set_role(role);
+            log.set_tail(tail);
+        } else if hears_coordinator {
+            // The coordinator is alive, and most likely cannot reach the log to renew either.
+            self.lease_seen_at = env.now;
+        }
+    }
+
+    /// Takes in the answer to an append. Returns the claim if the page was one, and is confirmed.
+    pub(super) fn log_appended(
+        &mut self,
+        env: Env<'_>,
+        log: &mut RoleLogClient,
+        out: &mut Effects,
+        answer: AppendAnswer,
+    ) -> Option<WonClaim> {
+        let tail = log.finish_append(out, answer);
+        let sent = self.sent.take()?;
+        self.next_read = env.now + env.tick();
+        log.set_tail(tail?);
+        log.set_role(sent.role);
+        let tenure = Tenure { epoch: log.role().position(), run: self.nonce };
+        let is_claim = log.role().lease().is_some_and(|lease| lease.tenure == tenure);
+        is_claim.then_some(WonClaim { tenure, sent_at: sent.at })
+    }
+
+    /// When this member may claim the lease, or `None` if it is not eligible.
+    fn turn(&self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<Duration> {
+        let role = log.role();
+        // A log that stands before the promise has been restored, and its in-sync set may be wrong.
+        let is_log_current = role.position() >= disk.promised().epoch;
+        let is_eligible = !self.is_passive
+            && log.vouches_for(env.me(), disk)
+            && log.has_seat(env.settings)
+            && !self.twins.is_seat_disputed()
+            && is_log_current;
+        if !is_eligible {
+            return None;
+        }
+        // Members take turns in the order of the roster, so that claims seldom collide.
+        let stagger = env.tick() * role.rank(env.me())? as u32;
+        let wait = match (role.lease(), &log.charter()?.successor) {
+            // This disk's own lease from before a restart is over: no other process has the disk open.
+            (Some(lease), _) if lease.tenure == disk.promised() && lease.holder == *env.me() => Duration::ZERO,
+            // This process's own claim got in, and its answer was lost.
+            (Some(lease), _) if lease.tenure.run == self.nonce => Duration::ZERO,
+            (Some(lease), _) => Duration::from_millis(lease.millis).saturating_add(stagger),
+            (None, Some(successor)) if successor == env.me() => Duration::ZERO,
+            (None, Some(_)) => env.silence_timeout() + stagger,
+            (None, None) => stagger,
+        };
+        Some(self.lease_seen_at.saturating_add(wait).max(self.not_before))
+    }
+
+    /// The page that claims the lease. Its position is the new epoch.
+    fn claim(&self, env: Env<'_>, log: &RoleLogClient) -> Option<Role> {
+        let role = log.role();
+        let mut charter = Charter { successor: None, ..log.charter()?.clone() };
+        // The holder is most likely gone, and every write would wait for it. If it is alive, the new
+        // coordinator adds it again.
+        if let Some(holder) = role.holder()
+            && holder != env.me()
+            && charter.in_sync.len() > env.settings.min_in_sync
+        {
+            charter.in_sync.remove(holder);
+        }
+        assert!(charter.in_sync.contains_key(env.me()), "only an in-sync member claims the role");
+        let lease = env.lease(Tenure { epoch: role.next_position(), run: self.nonce });
+        Some(role.amended([RoleChange::Lease(Some(lease)), RoleChange::Charter(charter)]))
+    }
+
+    /// Returns a twin (another running copy of this directory) that the newest page has revealed.
+    pub(super) fn detect_twin(&mut self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<MemberTwin> {
+        if self.is_passive { None } else { self.twins.observe(env, disk, log) }
+    }
+
+    /// The last twin that was seen.
+    pub(super) fn twin(&self) -> Option<MemberTwin> {
+        self.twins.twin()
+    }
+
+    /// Starts the next call to the log, if one is due: a registration, else a claim, else a read.
+    pub(super) fn work(
+        &mut self,
+        env: Env<'_>,
+        disk: &DiskState,
+        log: &mut RoleLogClient,
+        out: &mut Effects,
+        rng: &mut Rng,
+    ) {
+        if log.is_busy() {
+            return;
+        }
+        let is_our_turn = self.turn(env, disk, log).is_some_and(|turn| turn <= env.now);
+        // The roster keeps the addresses of a twin that may be the coordinator, until its lease ends.
+        let may_register = !self.is_passive && (is_our_turn || !self.twins.may_twin_hold_lease(env, disk, log.role()));
+        let mut page = if may_register { self.twins.registration(env, log, rng) } else { None };
+        if page.is_none() && is_our_turn {
+            page = self.claim(env, log);
+        }
+        if let Some(page) = page
+            && log.knows_tail()
+        {
+            self.sent = Some(log.start_append(env.now, out, page));
+        } else if env.now >= self.next_read {
+            log.start_read(out);
+        }
+    }
+
+    /// When the next read or claim is due, unless a call is under way.
+    pub(super) fn due(&self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<Duration> {
+        if log.is_busy() {
+            return None;
+        }
+        match self.turn(env, disk, log) {
+            Some(turn) if log.knows_tail() => Some(self.next_read.min(turn)),
+            _ => Some(self.next_read),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::MemberSettings;
+    use crate::cluster::core::base::testing::*;
+    use crate::cluster::lease::RoleLogError;
+
+    const ALL: [&str; 3] = ["a", "b", "c"];
+
+    /// One standby that has promised epoch 2, in which `a` holds the lease.
+    struct Watcher {
+        settings: MemberSettings,
+        disk: DiskState,
+        log: RoleLogClient,
+        candidate: Candidate,
+    }
+
+    impl Watcher {
+        fn new(member: &str, candidacy: Candidacy) -> Self {
+            let settings = settings(member);
+            let candidate = Candidate::new(at(0, &settings), candidacy, 99);
+            Self { settings, disk: disk(member, tenure(2)), log: unread_log(), candidate }
+        }
+
+        /// A standby that has read `role` at 1 s.
+        fn after_reading(member: &str, role: &Role) -> Self {
+            let mut watcher = Self::new(member, Candidacy::Normal);
+            watcher.read(1000, read_answer(role), false);
+            watcher
+        }
+
+        fn read(&mut self, now: u64, answer: ReadAnswer, hears_coordinator: bool) {
+            let env = at(now, &self.settings);
+            self.candidate.log_read(env, &mut self.log, &mut Effects::default(), answer, hears_coordinator);
+        }
+
+        fn turn(&self) -> Option<Duration> {
+            self.candidate.turn(at(0, &self.settings), &self.disk, &self.log)
+        }
+
+        /// Returns the page that the standby appends at this time.
+        fn work(&mut self, now: u64) -> Option<Role> {
+            let mut out = Effects::default();
+            let env = at(now, &self.settings);
+            self.candidate.work(env, &self.disk, &mut self.log, &mut out, &mut Rng::with_seed(1));
+            take_appended(&mut out)
+        }
+
+        fn appended(&mut self, now: u64, answer: AppendAnswer) -> Option<WonClaim> {
+            let env = at(now, &self.settings);
+            self.candidate.log_appended(env, &mut self.log, &mut Effects::default(), answer)
+        }
+    }
+
+    #[test]
+    fn a_lease_runs_from_when_its_newest_renewal_was_first_seen() {
+        let first = role(&ALL);
+        let mut watcher = Watcher::after_reading("b", &first);
+        watcher.read(5000, read_answer(&first), false);
+        assert_eq!(watcher.turn(), Some(ms(11_000)));
+
+        watcher.read(6000, read_answer(&first.amended([lease("a", 2)])), false);
+        assert_eq!(watcher.turn(), Some(ms(16_000)));
+    }
+
+    #[test]
+    fn each_rank_waits_one_more_tick() {
+        assert_eq!(Watcher::after_reading("c", &role(&ALL)).turn(), Some(ms(11_250)));
+    }
+
+    #[test]
+    fn a_claim_is_sent_at_expiry_and_drops_the_old_holder() {
+        let role = role(&ALL);
+        let mut watcher = Watcher::after_reading("b", &role);
+        assert_eq!(watcher.work(10_999), None);
+        watcher.read(10_999, read_answer(&role), false);
+
+        let page = watcher.work(11_000).unwrap();
+        assert_eq!(page.holder(), Some(&name("b")));
+        assert_eq!(page.charter(), Some(&charter(&["b", "c"])));
+        let claim = watcher.appended(11_400, Ok(Some(tail(&page)))).unwrap();
+        assert_eq!(claim.tenure, Tenure { epoch: 3, run: 99 });
+        assert_eq!(claim.sent_at, ms(11_000));
+    }
+
+    #[test]
+    fn a_claim_keeps_the_old_holder_if_the_set_would_be_too_small() {
+        let page = Watcher::after_reading("b", &role(&["a", "b"])).work(11_000).unwrap();
+        assert_eq!(page.charter(), Some(&charter(&["a", "b"])));
+    }
+
+    #[test]
+    fn a_claim_that_lost_the_race_wins_nothing_and_is_not_repeated_before_a_read() {
+        let mut watcher = Watcher::after_reading("b", &role(&ALL));
+        watcher.work(11_000).unwrap();
+        assert!(watcher.appended(11_100, Ok(None)).is_none());
+        assert_eq!(watcher.work(12_000), None);
+    }
+
+    #[test]
+    fn a_disk_outside_the_set_never_claims() {
+        assert_eq!(Watcher::after_reading("c", &role(&["a", "b"])).turn(), None);
+
+        let mut replaced = Watcher::after_reading("b", &role(&ALL));
+        replaced.disk = disk("other", tenure(2));
+        assert_eq!(replaced.turn(), None);
+    }
+
+    #[test]
+    fn nobody_claims_from_a_log_that_stands_before_its_promise() {
+        let mut watcher = Watcher::after_reading("b", &role(&ALL));
+        watcher.disk = disk("b", tenure(3));
+        assert_eq!(watcher.turn(), None);
+    }
+
+    #[test]
+    fn a_released_lease_goes_to_the_successor_at_once_and_to_others_later() {
+        let handed = Charter { successor: Some(name("c")), ..charter(&ALL) };
+        let released = role(&ALL).amended([RoleChange::Lease(None), RoleChange::Charter(handed)]);
+        assert_eq!(Watcher::after_reading("c", &released).turn(), Some(ms(1000)));
+        assert_eq!(Watcher::after_reading("b", &released).turn(), Some(ms(4250)));
+    }
+
+    #[test]
+    fn a_restarted_holder_claims_at_once_unless_it_is_deferred_or_passive() {
+        for (candidacy, turn) in
+            [(Candidacy::Normal, Some(ms(1000))), (Candidacy::Deferred, Some(ms(20_000))), (Candidacy::Passive, None)]
+        {
+            let mut watcher = Watcher::new("a", candidacy);
+            watcher.read(1000, read_answer(&role(&ALL)), false);
+            assert_eq!(watcher.turn(), turn, "{candidacy:?}");
+        }
+    }
+
+    #[test]
+    fn the_lease_does_not_run_while_the_log_is_down_and_the_coordinator_is_heard() {
+        let mut watcher = Watcher::after_reading("b", &role(&ALL));
+        watcher.read(8000, Err(RoleLogError("down".into())), true);
+        assert_eq!(watcher.turn(), Some(ms(18_000)));
+        watcher.read(9000, Err(RoleLogError("down".into())), false);
+        assert_eq!(watcher.turn(), Some(ms(18_000)));
+    }
+}
