@@ -1,174 +1,233 @@
-//! Handing an item that is next to the part of this server that it is for, by the door that a link uses.
+//! Delivers a verified item that is addressed to this server into the server's own queues.
+//!
+//! Deltas go to the host's FIFO, outcomes to the outbox, runs to a follower's FIFO, and an answer
+//! to the comparison that asked for it. Each goes through the same functions and checks as on a
+//! link. The caller passes only an item that follows without a gap on what this server has of its
+//! subject (its route or stream). A delivery touches only the queues of the peer that signed it.
 
-use tidepost_queues::Result;
+use std::collections::BTreeMap;
+
+use tidepost_queues::{FollowerTables, OriginTables, Owed, Result, Store};
 use tidepost_wire::{
-    Batch, Envelope, EnvelopeKind, EnvelopeOutcomes, Place, ServerName, Start, Subject, Taken, decode,
+    Batch, DeltaId, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Pattern, Place, ServerName, Start,
+    StreamName, Subject, Taken, decode,
 };
 
-use super::Here;
-use super::check::{Checked, Content};
-use super::stock::MeshState;
-use crate::server::core::base::{PeerError, ensure};
+use super::LocalQueues;
+use crate::server::core::base::{Effects, Env, PeerError, ensure};
 use crate::server::core::history::{Fit, SignedRun};
 use crate::server::core::host::{BatchSource, admit};
 use crate::server::core::link::SHARE;
+use crate::server::core::mesh::endpoint::Endpoint;
+use crate::server::core::mesh::routing::Announcements;
+use crate::server::core::mesh::state::MeshState;
+use crate::server::core::mesh::storage::{ItemContent, VerifiedItem};
+use crate::server::core::peer::{Peer, Shared};
 
+/// The result of trying to deliver an item.
 pub(super) enum Delivery {
     Done,
-    /// It has to wait.
+    /// The item cannot be taken now, and may be tried again.
     Blocked,
+    /// The item will never fit. This is never [`PeerError::Store`].
     Refused(PeerError),
 }
 
-impl MeshState {
-    /// Whether nothing of a subject can be taken now.
-    pub(super) fn is_blocked(&self, here: &Here<'_>, subject: &Subject) -> bool {
-        let from = subject.signer();
-        let (Some(peer), Some(end)) = (here.peers.get(from).filter(|peer| !peer.is_closed()), self.ends.get(from))
-        else {
-            return true;
-        };
-        match subject {
-            Subject::Envelopes(route) if route.kind == EnvelopeKind::Deltas => {
-                let is_announced =
-                    self.board.standing(from, here.env.name()).is_some_and(|standing| route.series <= standing.series);
-                let is_comparing = here.store.pending_peers().contains_key(from)
-                    || end.question().is_some()
-                    || end.has_unchecked_news()
-                    || peer.exchange().is_some_and(|exchange| !exchange.is_hosting());
-                let is_full =
-                    here.store.host_fifo_share(from) >= SHARE || here.env.space(here.store).spare_bytes() == 0;
-                !is_announced || is_comparing || is_full || !here.store.is_ordering() || here.store.staged() > 0
-            }
-            Subject::Envelopes(route) => route.kind == EnvelopeKind::Outcomes && !peer.queues.outbox.may_settle(),
-            Subject::History(..) => {
-                peer.queues.inbound.cost() >= SHARE || here.env.space(here.store).spare_bytes() == 0
-            }
+/// Whether no item of `subject` can be delivered now.
+pub(super) fn is_delivery_blocked(
+    state: &MeshState,
+    store: &Store,
+    env: &Env,
+    peers: &BTreeMap<ServerName, Peer>,
+    subject: &Subject,
+) -> bool {
+    let from = subject.signer();
+    let Some(peer) = peers.get(from).filter(|peer| !peer.is_closed()) else { return true };
+    let Some(endpoint) = state.endpoints.get(from) else { return true };
+    let is_disk_full = || env.space(store).spare_bytes() == 0;
+    let Subject::Envelopes(route) = subject else {
+        return peer.queues.inbound.cost() >= SHARE || is_disk_full();
+    };
+    match route.kind {
+        EnvelopeKind::Deltas => {
+            // The origin's status could reveal a loss here, so it must be seen before its deltas.
+            let status = state.routing.announcements.pair_status(from, env.name());
+            let is_announced = status.is_some_and(|status| route.series <= status.series);
+            let may_have_lost_data = store.pending_peers().contains_key(from)
+                || endpoint.may_reveal_loss()
+                || peer.exchange().is_some_and(|exchange| !exchange.is_hosting());
+            let is_recovering = !store.is_ordering() || store.staged() > 0;
+            let is_full = store.host_fifo_share(from) >= SHARE || is_disk_full();
+            !is_announced || may_have_lost_data || is_recovering || is_full
         }
+        EnvelopeKind::Outcomes => !peer.queues.outbox.may_settle(),
+        EnvelopeKind::Answer => false,
     }
+}
 
-    /// `place` is how far this server has come, and the item covers what lies just after that.
-    pub(super) fn deliver(&mut self, here: &mut Here<'_>, item: &Checked, place: Place) -> Result<Delivery> {
-        let result = match &item.content {
-            _ if self.is_blocked(here, &item.subject) => return Ok(Delivery::Blocked),
-            Content::Run(run, floor) => take_run(here, run, *floor),
-            Content::Envelope(envelope) => self.open_envelope(here, envelope, place.index).map(|()| Delivery::Done),
-        };
-        match result {
-            Err(PeerError::Store(error)) => Err(error),
-            Err(peer_error) => Ok(Delivery::Refused(peer_error)),
-            Ok(delivery) => Ok(delivery),
+/// Delivers `item`, which covers what lies just after `place`, this server's place in its subject.
+pub(super) fn deliver_item(
+    state: &mut MeshState,
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    queues: &mut LocalQueues<'_>,
+    item: &VerifiedItem,
+    place: Place,
+) -> Result<Delivery> {
+    if is_delivery_blocked(state, store, env, queues.peers, &item.subject) {
+        return Ok(Delivery::Blocked);
+    }
+    let from = item.subject.signer();
+    let peer = queues.peers.get_mut(from).expect("items from an unknown peer are blocked");
+    let endpoint = state.endpoints.get_mut(from).expect("items from outside our pairs are blocked");
+    let result = match &item.content {
+        ItemContent::Run { run, skip_floor } => deliver_run(&mut store.follower(), env, out, peer, run, *skip_floor),
+        ItemContent::Envelope(envelope) => {
+            let announcements = &state.routing.announcements;
+            let mut delivery = EnvelopeDelivery {
+                envelope,
+                offset: place.index,
+                announcements,
+                endpoint,
+                peer,
+                shared: queues.shared,
+            };
+            delivery.deliver(store, env, out).map(|()| Delivery::Done)
         }
+    };
+    match result {
+        Ok(delivery) => Ok(delivery),
+        Err(PeerError::Store(error)) => Err(error),
+        Err(error) => Ok(Delivery::Refused(error)),
     }
+}
 
-    /// A parcel that is next and does not fit shows that its series means something else at the other end, as after an
-    /// old copy of a directory has been put back. That series is then given up, and another begins.
-    fn open_envelope(&mut self, here: &mut Here<'_>, envelope: &Envelope, offset: u64) -> Result<(), PeerError> {
-        let route = &envelope.header.route;
-        let is_present =
-            self.board.standing(&route.from, &route.to).is_some_and(|standing| standing.series == route.series);
-        let fits = ensure(envelope.header.start == offset, "a parcel begins within one that has been taken");
-        let relayed =
-            self.board.card(&route.from).map(|card| card.relays.values().flatten().cloned().collect::<Vec<_>>());
-        let Some(end) = self.ends.get_mut(&route.from) else { return Ok(()) };
+/// One envelope, and what its delivery may touch.
+struct EnvelopeDelivery<'a> {
+    envelope: &'a Envelope,
+    /// How far this server has come in the envelope's series, the numbering of its origin's deltas.
+    offset: u64,
+    announcements: &'a Announcements,
+    /// The mesh's state for the envelope's sender.
+    endpoint: &'a mut Endpoint,
+    /// The queues for the envelope's sender.
+    peer: &'a mut Peer,
+    shared: &'a mut Shared,
+}
+
+impl EnvelopeDelivery<'_> {
+    /// Delivers the envelope. If it is next and yet does not fit, its series means something else
+    /// at the other endpoint, as after a restore of an old copy. That series is then given up.
+    fn deliver(&mut self, store: &mut Store, env: &Env, out: &mut Effects) -> Result<(), PeerError> {
+        let route = &self.envelope.header.route;
         match route.kind {
             EnvelopeKind::Deltas => {
-                let taken = fits.and_then(|()| take_deltas(here, envelope, is_present));
-                end.took(&mut here.store.mesh(), route.series, offset, *taken.as_ref().unwrap_or(&Taken::TOMBSTONE));
-                taken.map(drop)
+                let result = self.admit_deltas(store, env, out);
+                let taken = match result {
+                    Ok(last) => Taken { through: self.envelope.header.end, last: Some(last) },
+                    Err(_) => Taken::TOMBSTONE,
+                };
+                self.endpoint.record_taken(&mut store.mesh(), route.series, self.offset, taken);
+                result?;
+                Ok(())
             }
             EnvelopeKind::Outcomes => {
-                let taken =
-                    fits.and_then(|()| take_outcomes(here, &route.from, envelope, &relayed.unwrap_or_default()));
-                taken.inspect_err(|_| end.begin_series(&mut here.store.mesh(), here.env))
+                let result = self.settle_outcomes(&mut store.origin(), env, out);
+                if result.is_err() {
+                    self.endpoint.begin_series(&mut store.mesh(), env.now.wall);
+                }
+                result
             }
-            EnvelopeKind::Answer => {
-                end.answered(here.store, here.env, here.out, decode(&envelope.body).map_err(PeerError::from))
-            }
+            EnvelopeKind::Answer => self.endpoint.take_answer(store, env, out, &self.envelope.body),
         }
     }
+
+    fn ensure_aligned(&self) -> Result<(), PeerError> {
+        ensure(self.envelope.header.start == self.offset, "a parcel begins within one that has been taken")
+    }
+
+    /// Admits a batch to the host's FIFO, and returns the id of its last delta.
+    fn admit_deltas(&mut self, store: &mut Store, env: &Env, out: &mut Effects) -> Result<DeltaId, PeerError> {
+        self.ensure_aligned()?;
+        let EnvelopeHeader { route, start, end, .. } = &self.envelope.header;
+        let batch = Batch::from_bytes(self.envelope.body.clone())?;
+        ensure(batch.delta_count() == end - start, "a batch is not what its waybill says")?;
+        let last = batch.last();
+        let source = BatchSource { origin: &route.from, settings: &self.peer.queues.settings, link: None };
+        admit(&mut store.host(), env, out, &mut self.shared.fifo, source, batch)?;
+        // An origin takes outcomes only under its present series, so none are owed for another.
+        let status = self.announcements.pair_status(&route.from, &route.to);
+        if status.is_some_and(|status| status.series == route.series) {
+            store.mesh().owe(&route.from, &Owed { series: route.series, start: *start, end: *end, last });
+        }
+        Ok(last)
+    }
+
+    /// Settles the batch of the sent log that the envelope has the outcomes for.
+    fn settle_outcomes(&mut self, tables: &mut OriginTables, env: &Env, out: &mut Effects) -> Result<(), PeerError> {
+        self.ensure_aligned()?;
+        let header = &self.envelope.header;
+        let EnvelopeOutcomes { last, batches } = decode(&self.envelope.body)?;
+        let queues = &mut self.peer.queues;
+        let sent = queues.outbox.batch_ending(tables, header.end)?;
+        let Some(sent) = sent.filter(|sent| sent.last == last && sent.start().deltas == header.start) else {
+            return Err(PeerError::protocol("outcomes are for other deltas than those queued here"));
+        };
+        if batches.is_empty() {
+            // The host has lost these outcomes.
+            queues.outbox.give_up(tables, env, &sent)?;
+        }
+        // A write waits for the copy here to show it only if some relay may bring that stream.
+        let host_card = self.announcements.route_card(&header.route.from);
+        let may_be_relayed = |stream: &StreamName| {
+            host_card.is_some_and(|card| card.relays.values().any(|granted| Pattern::any_matches(granted, stream)))
+        };
+        for sealed in batches {
+            queues.settle(tables, env, out, &mut self.shared.waiters, sealed, may_be_relayed)?;
+        }
+        ensure(queues.outbox.cursors().settled.deltas >= sent.end.deltas, "outcomes are missing from a parcel")
+    }
 }
 
-/// Step 2.
-fn take_deltas(
-    here: &mut Here<'_>,
-    Envelope { header, body, .. }: &Envelope,
-    is_owed: bool,
-) -> Result<Taken, PeerError> {
-    let (origin, batch) = (&header.route.from, Batch::from_bytes(body.clone())?);
-    ensure(batch.delta_count() == header.end - header.start, "a batch is not what its waybill says")?;
-    let (last, settings) = (batch.last(), &here.peers[origin].queues.settings);
-    let source = BatchSource { origin, settings, link: None };
-    admit(
-        &mut here.store.host(),
-        here.env,
-        here.out,
-        &mut here.shared.as_mut().expect("a delivery has the queues").fifo,
-        source,
-        batch,
-    )?;
-    if is_owed {
-        let owed = tidepost_queues::Owed { series: header.route.series, start: header.start, end: header.end, last };
-        here.store.mesh().owe(origin, &owed);
-    }
-    Ok(Taken { through: header.end, last: Some(last) })
-}
-
-/// A write waits for the copy here to show it only if some relay may bring that.
-fn take_outcomes(
-    here: &mut Here<'_>,
-    host: &ServerName,
-    envelope: &Envelope,
-    relayed: &[tidepost_wire::Pattern],
-) -> Result<(), PeerError> {
-    let EnvelopeOutcomes { last, batches } = decode(&envelope.body)?;
-    let Some(queues) = here.peers.get_mut(host).map(|peer| &mut peer.queues) else { return Ok(()) };
-    let sent = queues
-        .outbox
-        .batch_ending(here.store, envelope.header.end)?
-        .filter(|sent| sent.last == last && sent.start().deltas == envelope.header.start);
-    let Some(sent) = sent else {
-        return Err(PeerError::protocol("outcomes are for other deltas than those queued here"));
-    };
-    if batches.is_empty() {
-        queues.outbox.give_up(&mut here.store.origin(), here.env, &sent)?;
-    }
-    for sealed in batches {
-        queues.settle(
-            &mut here.store.origin(),
-            here.env,
-            here.out,
-            &mut here.shared.as_mut().expect("a delivery has the queues").waiters,
-            sealed,
-            |stream| tidepost_wire::Pattern::any_matches(relayed, stream),
-        )?;
-    }
-    ensure(queues.outbox.cursors().settled.deltas >= sent.end.deltas, "outcomes are missing from a parcel")
-}
-
-/// Step 5, with the notice at hand. A run that does not fit breaks nothing: only the host's present word can do that,
-/// since a relay could be replaying a branch that has been given up.
-fn take_run(here: &mut Here<'_>, run: &SignedRun, floor: Option<u64>) -> Result<Delivery, PeerError> {
-    let (stream, before) = (&run.stream, run.placement.before);
-    let Some(peer) = here.peers.get_mut(&stream.host) else { return Ok(Delivery::Blocked) };
-    let (is_linked, inbound) = (peer.exchange().is_some(), &mut peer.queues.inbound);
-    let head = inbound.noticed_head(here.store, &stream.name)?.mark;
-    let fit = run.classify(here.store, &head, true)?;
-    let leaps = fit == Fit::AfterGap;
-    if !matches!(fit, Fit::Next | Fit::AfterGap) || here.store.is_broken(stream)? {
+/// Puts a run, with its commit notice, in the follower's FIFO for its `host`. `skip_floor` is the
+/// version through which the host has signed that records are gone, if it has.
+///
+/// A run that does not fit the copy is refused, but does not break the copy. A relay could be
+/// replaying a branch that the host has given up, so only the host's present status can do that.
+fn deliver_run(
+    tables: &mut FollowerTables,
+    env: &Env,
+    out: &mut Effects,
+    host: &mut Peer,
+    run: &SignedRun,
+    skip_floor: Option<u64>,
+) -> Result<Delivery, PeerError> {
+    let stream = &run.stream;
+    let is_linked = host.exchange().is_some();
+    let inbound = &mut host.queues.inbound;
+    let head = inbound.noticed_head(tables, &stream.name)?.mark;
+    let fit = run.classify(tables, &head, true)?;
+    if !matches!(fit, Fit::Next | Fit::AfterGap) || tables.is_broken(stream)? {
         let detail = format!("it does not go on from the copy of {stream} here, at version {}", head.place.version);
         return Err(PeerError::Link { reason: "diverged", detail });
     }
-    let start = floor
-        .filter(|floor| leaps || *floor > before.place.version || before.place.since != run.after.mark.place.since);
-    let start = start.or(leaps.then_some(0)).map(|floor| Start { life: run.life_before(), floor, is_chosen: false });
-    // A link is feeding the same copy, and must not find it gone past what it has yet to bring.
-    if is_linked && (leaps || inbound.contradicts(run)) {
+    let has_gap = fit == Fit::AfterGap;
+    // A link is feeding the same copy, and must not find it past what the link has yet to bring.
+    if is_linked && (has_gap || inbound.contradicts(run)) {
         return Ok(Delivery::Blocked);
     }
     if !is_linked {
-        inbound.forget_cursor(&mut here.store.follower());
+        inbound.forget_cursor(tables);
     }
-    inbound.hold_noticed(&mut here.store.follower(), here.env, here.out, run, start)?;
+    let before = run.placement.before.place;
+    let is_create_or_delete = before.since != run.after.mark.place.since;
+    let floor = if has_gap {
+        Some(skip_floor.unwrap_or(0))
+    } else {
+        skip_floor.filter(|floor| *floor > before.version || is_create_or_delete)
+    };
+    let start = floor.map(|floor| Start { life: run.life_before(), floor, is_chosen: false });
+    inbound.hold_noticed(tables, env, out, run, start)?;
     Ok(Delivery::Done)
 }

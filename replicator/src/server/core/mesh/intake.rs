@@ -1,257 +1,251 @@
-//! Taking in bulletins and items. What fails a check is counted and dropped, and changes nothing.
-
-use std::mem;
+//! Takes in a message of items from a link or a bundle.
+//!
+//! An item is a signed envelope (of deltas, outcomes or a recovery's answer) or a committed run.
+//! Each is verified, then delivered if it is the next that this server needs, and then put in the
+//! relay store if anyone still lacks it. So it may be delivered, stored, both or neither. An item
+//! that fails a check is counted and dropped, and the rest of the message is still taken.
 
 use bytes::Bytes;
-use tidepost_queues::{MeshTables, Result};
-use tidepost_wire::{Announcement, Body, EnvelopeKind, Place, ServerName, Subject};
+use tidepost_queues::{Result, Store};
+use tidepost_wire::{EnvelopeKind, Place, RangeSet, ServerName, Subject};
 
-use super::Here;
-use super::board::Heading;
-use super::check::Checked;
-use super::deliver::Delivery;
-use super::relay_store::Turn;
-use super::stock::MeshState;
+use super::LocalQueues;
+use super::deliver::{Delivery, deliver_item};
 use crate::api::Imported;
 use crate::server::core::base::{Effects, Env, PeerError};
+use crate::server::core::mesh::channel::ReceivedRange;
+use crate::server::core::mesh::state::{MeshState, Need};
+use crate::server::core::mesh::storage::{
+    DestinationProgress, EncodedItem, RelayPriority, VerifiedItem, report_refused_input,
+};
 
-/// What became of some items.
+/// What became of one message of items.
 #[derive(Default)]
-pub(super) struct Taken {
+pub(super) struct IntakeReport {
     pub(super) counts: Imported,
-    /// What their sender has so shown that it holds.
-    pub(super) shown: Vec<(Subject, Place, Place)>,
+    /// The ranges of the valid items, which their sender evidently has.
+    pub(super) ranges: Vec<ReceivedRange>,
 }
 
-/// Counts what a neighbour has sent in vain. Only trouble with the store goes further.
-pub(super) fn refuse(out: &mut Effects, neighbour: &ServerName, peer_error: PeerError) -> Result<()> {
-    match peer_error {
-        PeerError::Store(error) => return Err(error),
-        PeerError::Link { reason, detail } => {
-            out.report_refusal(Some(neighbour), reason, format!("something that {neighbour} carried: {detail}"))
-        }
-    }
-    Ok(())
+/// What became of one verified item.
+enum Disposition {
+    /// It has entered this server's own queues, and may also have been stored for others.
+    Delivered,
+    /// It is for this server, and is stored until it can be delivered.
+    Waiting,
+    /// It is stored for other servers.
+    Relayed,
+    /// It is here already, or nobody needs it.
+    Known,
+    /// It is needed, but the relay store has no room.
+    NoRoom,
+    /// It is from another era of its host: from before a loss of data.
+    Stale,
+    Refused(PeerError),
 }
 
-fn reason_of(peer_error: &PeerError) -> Option<String> {
-    if let PeerError::Link { detail, .. } = peer_error { Some(detail.clone()) } else { None }
-}
-
-impl MeshState {
-    /// Gives its heading, unless it is of no concern here or is refused. `age_ms` is the neighbour's word for a beat.
-    pub(super) fn take_announcement(
-        &mut self,
-        here: &mut Here<'_>,
-        neighbour: &ServerName,
-        announcement: Announcement,
-        age_ms: Option<u64>,
-    ) -> Result<Option<Heading>> {
-        let author = announcement.author.clone();
-        let Some(key) = here.env.present_key(&author).copied() else { return Ok(None) };
-        let body = match announcement.verify(&key).map_err(PeerError::from).and_then(|()| Ok(announcement.body()?)) {
-            Ok(body) => body,
-            Err(peer_error) => {
-                let peer_error =
-                    match here.env.keys.of(&author)[1..].iter().find(|old| announcement.verify(old).is_ok()) {
-                        // It set out before the rotation.
-                        Some(old) if author == *here.env.name() || here.env.keys.is_superseded(&author, old) => {
-                            return Ok(None);
-                        }
-                        Some(_) => PeerError::Link {
-                            reason: "removed_key",
-                            detail: format!("it is under a former key of {author}"),
-                        },
-                        None => peer_error,
-                    };
-                return refuse(here.out, neighbour, peer_error).map(|()| None);
+/// Takes the items that `neighbour` has sent, and marks their subjects dirty.
+pub(super) fn take_items(
+    state: &mut MeshState,
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    queues: &mut LocalQueues<'_>,
+    neighbour: &ServerName,
+    items: Vec<Bytes>,
+) -> Result<IntakeReport> {
+    state.review(store, env, out, queues.peers)?;
+    let mut report = IntakeReport::default();
+    let message_bytes = items.iter().map(Bytes::len).sum();
+    for bytes in &items {
+        let item = match verify_arrival(state, env, neighbour, bytes) {
+            Ok(item) => item,
+            Err(error) => {
+                // Nothing that an invalid item says of its deltas is believed, so it counts as one.
+                report.count_refusal(out, neighbour, error, 1)?;
+                continue;
             }
         };
-        if self.must_rethink && !matches!(body, Body::RouteCard(_)) {
-            self.rethink(here)?;
-        }
-        let heading = (body.topic(), author.clone());
-        let held = self.board.announcement(here.env, &heading).map(|held| held.serial);
-        match &body {
-            _ if author == *here.env.name() => self.hear_own(&mut here.store.mesh(), here.env, &announcement, held),
-            _ if heading.0.addressee().is_some_and(|to| !self.pairs.has(&author, to)) => return Ok(None),
-            Body::Heartbeat(beat) if held == Some(announcement.serial) => {
-                self.beats.heard_again(here.env, &author, beat, age_ms)
-            }
-            _ if held >= Some(announcement.serial) => {}
-            _ => {
-                let old = self.board.put_up(&mut here.store.mesh(), announcement, body.clone(), key.fingerprint());
-                self.news.announcements.insert(heading.clone());
-                self.heed(here, &author, old, body, age_ms)?;
-            }
-        }
-        Ok(Some(heading))
+        report.add_range(&item);
+        state.note_in_transit(&item.subject);
+        let encoded = EncodedItem { bytes, message_bytes };
+        let disposition = take_item(state, store, env, out, queues, &item, encoded)?;
+        report.count(out, neighbour, &item, disposition)?;
+        state.dirty.insert(item.subject);
+    }
+    state.dirty.extend(state.relay_store.take_evicted());
+    let left = report.counts.left;
+    if left > 0 {
+        let detail =
+            format!("{left} deltas from {neighbour}, which keeps them until there is room; see limits.relay_bytes");
+        out.report_refusal(Some(neighbour), "relay_full", detail);
+    }
+    Ok(report)
+}
+
+/// Verifies an item, and checks that `neighbour` may bring it. An endpoint takes items from their
+/// signer and from its own relays. A relay takes the items of its pairs from any peer.
+fn verify_arrival(
+    state: &mut MeshState,
+    env: &Env,
+    neighbour: &ServerName,
+    bytes: &Bytes,
+) -> Result<VerifiedItem, PeerError> {
+    let item = state.verifier.verify(env, bytes)?;
+    let pairs = &state.routing.pairs;
+    let me = env.name();
+    let from = item.subject.signer();
+    let is_of_a_pair = match &item.subject {
+        Subject::Envelopes(route) => pairs.contains(from, &route.to),
+        Subject::History(..) => pairs.other_endpoints(from).next().is_some(),
+    };
+    if !is_of_a_pair || from == me {
+        let detail =
+            format!("it is from {from}, and neither end has named this server with --relay, or one is no peer here");
+        return Err(PeerError::Link { reason: "not_carried", detail });
+    }
+    let is_only_for_us = match &item.subject {
+        Subject::Envelopes(route) => route.to == *me,
+        Subject::History(..) => pairs.other_endpoints(from).all(|to| to == me),
+    };
+    let is_our_relay = env.settings.peers.get(neighbour).is_some_and(|peer| peer.relay);
+    if is_only_for_us && neighbour != from && !is_our_relay {
+        let detail = format!("it is from {from}; if it may bring that, run `tidepost peer set {neighbour} --relay`");
+        return Err(PeerError::Link { reason: "not_a_relay", detail });
+    }
+    Ok(item)
+}
+
+/// Delivers a verified item if it is next for this server, and stores it if anyone still lacks it.
+fn take_item(
+    state: &mut MeshState,
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    queues: &mut LocalQueues<'_>,
+    item: &VerifiedItem,
+    encoded: EncodedItem<'_>,
+) -> Result<Disposition> {
+    let subject = &item.subject;
+    if state.routing.required_era(subject).is_some_and(|era| era != item.era) {
+        return Ok(Disposition::Stale);
+    }
+    state.relay_store.discard_other_era(&mut store.mesh(), subject, item.era);
+
+    let mut needs = state.needs_for_item(store, queues.peers, item)?;
+    let own_need = needs.iter().find(|need| need.to == *env.name() && need.place < item.to);
+    let own_use = match own_need.map(|need| need.place) {
+        None => OwnUse::NotNeeded,
+        Some(place) if place < item.from => OwnUse::Later,
+        Some(place) => match deliver_item(state, store, env, out, queues, item, place)? {
+            Delivery::Done => OwnUse::Delivered,
+            Delivery::Blocked => OwnUse::Later,
+            Delivery::Refused(error) => return Ok(Disposition::Refused(error)),
+        },
+    };
+    if own_use == OwnUse::Delivered {
+        needs = state.needs_for_item(store, queues.peers, item)?;
     }
 
-    /// One of ours that is newer than what we now say is from before a loss, with a clock that has since gone back.
-    fn hear_own(
-        &mut self,
-        tables: &mut MeshTables,
-        env: &Env,
-        announcement: &Announcement,
-        held: Option<tidepost_wire::Serial>,
-    ) {
-        if held.is_some_and(|held| held < announcement.serial) {
-            tables.raise_serial(announcement.serial);
-            tables.hurry();
-            self.board.sign_all_again();
-            self.ends.values_mut().for_each(|end| end.begin_series(tables, env));
+    let held = state.holding(subject, &needs).ranges;
+    let was_stored = match storage_priority(env.name(), item, own_use, &needs, &held) {
+        Some(priority) => Some(state.relay_store.insert(&mut store.mesh(), env, item, encoded, priority)?),
+        None => None,
+    };
+    Ok(match (own_use, was_stored) {
+        (OwnUse::Delivered, _) => Disposition::Delivered,
+        (_, None) => Disposition::Known,
+        (_, Some(false)) => Disposition::NoRoom,
+        (OwnUse::Later, Some(true)) => Disposition::Waiting,
+        (OwnUse::NotNeeded, Some(true)) => Disposition::Relayed,
+    })
+}
+
+/// What this server, as a destination, has done with an item.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OwnUse {
+    NotNeeded,
+    Delivered,
+    /// The item is needed, but lies beyond a gap or cannot be taken yet.
+    Later,
+}
+
+/// The priority with which an item goes into the relay store, or `None` if it need not be stored.
+/// `held` is what this server has of the item's subject, including anything just delivered.
+fn storage_priority(
+    me: &ServerName,
+    item: &VerifiedItem,
+    own_use: OwnUse,
+    needs: &[Need],
+    held: &RangeSet,
+) -> Option<RelayPriority> {
+    // A delivered run can be served from the copy here, but its host's signed skip cannot.
+    let must_keep_skip = own_use == OwnUse::Delivered && item.has_skip();
+    let can_serve_from = |place: Place| held.reach(place) >= item.to && !must_keep_skip;
+    if can_serve_from(item.from) {
+        return None;
+    }
+    let others = needs.iter().filter(|need| need.to != *me).map(|need| need.place);
+    let mut lacking = others.filter(|place| *place < item.to && !can_serve_from(*place));
+    if let Some(needed_at) = lacking.clone().filter(|place| item.from <= held.reach(*place)).max() {
+        let deliverable_through = needs.iter().map(|need| held.reach(need.place)).max().unwrap_or_default();
+        return Some(RelayPriority::Deliverable(DestinationProgress { needed_at, deliverable_through }));
+    }
+    let is_needed_later = own_use == OwnUse::Later || lacking.next().is_some();
+    is_needed_later.then_some(RelayPriority::Waiting)
+}
+
+impl IntakeReport {
+    fn add_range(&mut self, item: &VerifiedItem) {
+        match self.ranges.last_mut() {
+            Some(last) if last.subject == item.subject && last.to == item.from => last.to = item.to,
+            _ => self.ranges.push(ReceivedRange { subject: item.subject.clone(), from: item.from, to: item.to }),
         }
     }
 
-    /// Does what a newer bulletin calls for.
-    fn heed(
+    /// Adds an item's deltas to the count for its disposition, and reports a refusal.
+    fn count(
         &mut self,
-        here: &mut Here<'_>,
-        author: &ServerName,
-        old: Option<Body>,
-        new: Body,
-        age_ms: Option<u64>,
+        out: &mut Effects,
+        neighbour: &ServerName,
+        item: &VerifiedItem,
+        disposition: Disposition,
     ) -> Result<()> {
-        let (me, is_same) = (here.env.name().clone(), old.as_ref() == Some(&new));
-        if let Some(end) = self.ends.get_mut(author).filter(|_| new.topic().addressee() == Some(&me) && !is_same) {
-            end.hear(here.env, &new);
-        }
-        match new {
-            Body::Heartbeat(beat) => self.beats.heard(here.env, author, &beat, age_ms),
-            Body::Reads(host, streams) if host == me => {
-                self.renew_for(&mut here.store.host(), here.env, author, streams)?
-            }
-            _ if is_same => {}
-            Body::RouteCard(_) => self.must_rethink = true,
-            Body::PairSettings(to, _) => {
-                [author, &to].into_iter().for_each(|host| self.stir_history(host));
-                self.beat_soon();
-            }
-            Body::PairStatus(to, _) => self.stir_envelopes(author, &to),
-            Body::Page(host, _, marks) => {
-                let mut old = if let Some(Body::Page(.., old)) = old { old } else { Default::default() };
-                let changed: Vec<_> = marks.into_iter().filter(|(id, mark)| old.remove(id) != Some(*mark)).collect();
-                self.stale.extend(changed.into_iter().chain(old).map(|(id, _)| Subject::History(host.clone(), id)));
-            }
-            Body::Reads(..) => {}
-        }
+        let counts = &mut self.counts;
+        let count = match disposition {
+            Disposition::Delivered => match &item.subject {
+                Subject::History(..) => &mut counts.history,
+                Subject::Envelopes(route) => match route.kind {
+                    EnvelopeKind::Deltas => &mut counts.deltas,
+                    EnvelopeKind::Outcomes => &mut counts.outcomes,
+                    EnvelopeKind::Answer => {
+                        counts.has_answer = true;
+                        &mut counts.known
+                    }
+                },
+            },
+            Disposition::Waiting => &mut counts.waiting,
+            Disposition::Relayed => &mut counts.carried,
+            Disposition::Known => &mut counts.known,
+            Disposition::NoRoom => &mut counts.left,
+            Disposition::Stale => &mut counts.stale,
+            Disposition::Refused(error) => return self.count_refusal(out, neighbour, error, item.deltas),
+        };
+        *count += item.deltas;
         Ok(())
     }
 
-    pub(super) fn take_items(
+    fn count_refusal(
         &mut self,
-        here: &mut Here<'_>,
+        out: &mut Effects,
         neighbour: &ServerName,
-        items: Vec<Bytes>,
-    ) -> Result<Taken> {
-        self.review(here)?;
-        let (mut taken, among) = (Taken::default(), items.iter().map(Bytes::len).sum());
-        for bytes in items {
-            let item = match self.check(here.env, &bytes).and_then(|item| self.check_bearer(here.env, neighbour, item))
-            {
-                Ok(item) => item,
-                Err(peer_error) => {
-                    (taken.counts.refused, taken.counts.reason) = (taken.counts.refused + 1, reason_of(&peer_error));
-                    refuse(here.out, neighbour, peer_error)?;
-                    continue;
-                }
-            };
-            match taken.shown.last_mut().filter(|(subject, _, to)| *subject == item.subject && *to == item.from) {
-                Some((.., to)) => *to = item.to,
-                None => taken.shown.push((item.subject.clone(), item.from, item.to)),
-            }
-            self.note_shown(here.env, &item.subject);
-            *self.take_item(here, neighbour, &item, (&bytes, among), &mut taken.counts)? += item.deltas;
-            self.stale.insert(item.subject);
+        error: PeerError,
+        deltas: u64,
+    ) -> Result<()> {
+        self.counts.refused += deltas;
+        if let PeerError::Link { detail, .. } = &error {
+            self.counts.reason = Some(detail.clone());
         }
-        self.stale.append(&mut mem::take(&mut self.relay_store.evicted));
-        if taken.counts.left > 0 {
-            let detail = format!(
-                "{} deltas from {neighbour}, which keeps them until there is room; see limits.relay_bytes",
-                taken.counts.left
-            );
-            here.out.report_refusal(Some(neighbour), "relay_full", detail);
-        }
-        Ok(taken)
-    }
-
-    /// An end takes items from the other end and from its own relays. A relay takes those of its pairs from anyone.
-    fn check_bearer(&self, env: &Env, neighbour: &ServerName, item: Checked) -> Result<Checked, PeerError> {
-        let (me, from) = (env.name(), item.subject.signer());
-        let (is_known, is_only_ours) = match &item.subject {
-            Subject::Envelopes(route) => (self.pairs.has(from, &route.to), route.to == *me),
-            Subject::History(..) => {
-                (self.pairs.other_ends(from).next().is_some(), self.pairs.other_ends(from).all(|to| to == me))
-            }
-        };
-        if !is_known || from == me {
-            let detail = format!(
-                "it is from {from}, and neither end has named this server with --relay, or one is no peer here"
-            );
-            Err(PeerError::Link { reason: "not_carried", detail })
-        } else if is_only_ours && neighbour != from && !env.settings.peers.get(neighbour).is_some_and(|peer| peer.relay)
-        {
-            let detail =
-                format!("it is from {from}; if it may bring that, run `tidepost peer set {neighbour} --relay`");
-            Err(PeerError::Link { reason: "not_a_relay", detail })
-        } else {
-            Ok(item)
-        }
-    }
-
-    /// Delivers it here, shelves it, both or neither, and gives the count that it belongs to.
-    fn take_item<'a>(
-        &mut self,
-        here: &mut Here<'_>,
-        neighbour: &ServerName,
-        item: &Checked,
-        bytes: (&Bytes, usize),
-        counts: &'a mut Imported,
-    ) -> Result<&'a mut u64> {
-        let (me, subject) = (here.env.name().clone(), &item.subject);
-        if self.era_of(subject).is_some_and(|era| era != item.era) {
-            return Ok(&mut counts.stale);
-        } else if self.relay_store.get(subject).is_some_and(|relay_queue| relay_queue.era != item.era) {
-            self.relay_store.condemn(&mut here.store.mesh(), subject);
-        }
-        let mut needs = self.needs_given(here, subject, item.stream(), item.floor())?;
-        let own = needs.iter().find(|need| need.to == me && need.place < item.to).map(|need| need.place);
-        let delivery = match own {
-            Some(place) if item.from <= place => self.deliver(here, item, place)?,
-            Some(_) => Delivery::Blocked,
-            None => Delivery::Done,
-        };
-        if let Delivery::Refused(peer_error) = delivery {
-            counts.reason = reason_of(&peer_error);
-            return refuse(here.out, neighbour, peer_error).map(|()| &mut counts.refused);
-        }
-        let is_delivered = own.is_some() && matches!(delivery, Delivery::Done);
-        counts.has_answer |=
-            is_delivered && matches!(subject, Subject::Envelopes(route) if route.kind == EnvelopeKind::Answer);
-        if is_delivered {
-            needs = self.needs_given(here, subject, item.stream(), item.floor())?;
-        }
-        // A copy here will hold what was delivered to it, but for the host's word that there is a gap before that.
-        let held = self.holding(here, subject, &needs).ranges;
-        let is_held = held.reach(item.from) >= item.to && !(is_delivered && item.has_skip());
-        let lacks =
-            |place: Place| place < item.to && (held.reach(place) < item.to || (is_delivered && item.has_skip()));
-        let others = needs.iter().filter(|need| need.to != me && lacks(need.place) && !is_held);
-        let next = others.clone().filter(|need| item.from <= held.reach(need.place)).map(|need| need.place).max();
-        let waits = others.clone().next().is_some() || (matches!(delivery, Delivery::Blocked) && !is_held);
-        let useful = needs.iter().map(|need| held.reach(need.place)).max().unwrap_or_default();
-        let turn = next.map(|place| Turn::Next { place, useful }).or(waits.then_some(Turn::Waiting));
-        let is_shelved =
-            turn.map(|turn| self.relay_store.put(&mut here.store.mesh(), here.env, item, bytes, turn)).transpose()?;
-        Ok(match (is_delivered, is_shelved, subject) {
-            (true, _, Subject::History(..)) => &mut counts.history,
-            (true, _, Subject::Envelopes(route)) if route.kind == EnvelopeKind::Deltas => &mut counts.deltas,
-            (true, _, Subject::Envelopes(route)) if route.kind == EnvelopeKind::Outcomes => &mut counts.outcomes,
-            (false, Some(true), _) if own.is_some() => &mut counts.waiting,
-            (false, Some(true), _) => &mut counts.carried,
-            (false, Some(false), _) => &mut counts.left,
-            _ => &mut counts.known,
-        })
+        report_refused_input(out, neighbour, error)
     }
 }

@@ -1,4 +1,7 @@
-//! What the mesh adds to a node's status.
+//! The questions that the rest of the core asks of the mesh, for status, drain and retention.
+//!
+//! Most are about an endpoint: a peer that is reached through relays or bundles. The answers come
+//! from its signed announcements and from what neighbours report. Everything here only reads.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,88 +12,102 @@ use tidepost_wire::{EnvelopeKind, Position, Route, ServerName, StreamId, StreamN
 use super::Mesh;
 use crate::api::Depth;
 use crate::server::core::base::Env;
+use crate::server::core::mesh::endpoint::lagging_streams;
 use crate::server::core::peer::Peer;
 
 impl Mesh {
-    /// The relay store, by the server that each thing is on its way to. History counts under its host.
+    /// What the relay store holds. Envelopes for other servers count under their destination.
+    /// History, and envelopes that wait for this server, count under the server that signed them.
     pub(crate) fn relay_depths(&self, env: &Env) -> BTreeMap<ServerName, Depth> {
         let mut depths = BTreeMap::<_, Depth>::new();
-        for relay_queue in self.stock.relay_store.iter().filter(|relay_queue| relay_queue.tally.bytes > 0) {
-            let name = match &relay_queue.subject {
+        for queue in self.state.relay_store.queues().filter(|queue| queue.tally.bytes > 0) {
+            let name = match &queue.subject {
                 Subject::Envelopes(route) if route.to != *env.name() => &route.to,
                 subject => subject.signer(),
             };
-            let (depth, oldest) =
-                (depths.entry(name.clone()).or_default(), Some(env.steady().since(relay_queue.oldest)));
-            *depth = *depth + Depth { deltas: relay_queue.tally.deltas, bytes: relay_queue.tally.bytes, oldest };
+            let oldest = Some(env.steady().since(queue.oldest));
+            let depth = depths.entry(name.clone()).or_default();
+            *depth = *depth + Depth { deltas: queue.tally.deltas, bytes: queue.tally.bytes, oldest };
         }
         depths
     }
 
-    /// The time since a server's newest beat.
+    /// The time since a heartbeat last showed `server` to be running.
     pub(crate) fn heartbeat_age(&self, env: &Env, server: &ServerName) -> Option<Duration> {
-        self.stock.beats.age(env, server)
+        self.state.heartbeats.age(env.elapsed(), server)
     }
 
-    /// Whether this server or a neighbour holds deltas from `origin` for this server that it has not taken yet.
+    /// Whether this server or a neighbour holds deltas from `origin` that are not yet admitted.
     pub(crate) fn has_backlog(&self, env: &Env, origin: &ServerName) -> bool {
-        let (Some(end), Some(theirs)) = (self.stock.ends.get(origin), self.stock.board.standing(origin, env.name()))
-        else {
+        let Some(endpoint) = self.state.endpoints.get(origin) else { return false };
+        let Some(theirs) = self.state.routing.announcements.pair_status(origin, env.name()) else {
             return false;
         };
-        let taken = end.peer_state.taken.get(&theirs.series).map_or(0, |(taken, _)| taken.through).max(theirs.settled);
-        let route =
-            Route { from: origin.clone(), to: env.name().clone(), kind: EnvelopeKind::Deltas, series: theirs.series };
-        let subject = Subject::Envelopes(route);
-        let holdings = self.channels.values().map(|channel| &channel.told).chain([&self.stock.holdings]);
-        let mut ranges = holdings.filter_map(|all| all.get(&subject)).flat_map(|holding| holding.ranges.iter());
-        ranges.any(|(_, to)| to.index > taken)
+        let taken = endpoint.taken_through(theirs.series).max(theirs.settled);
+        let subject = Subject::Envelopes(Route {
+            from: origin.clone(),
+            to: env.name().clone(),
+            kind: EnvelopeKind::Deltas,
+            series: theirs.series,
+        });
+        let at_neighbours = self.channels.values().filter_map(|channel| channel.holding(&subject));
+        let holdings = at_neighbours.chain(self.state.holdings.get(&subject));
+        holdings.flat_map(|holding| holding.ranges.iter()).any(|(_, to)| to.index > taken)
     }
 
+    /// Whether a bundle has ever been exported for the peer or imported from it.
     pub(crate) fn is_bundled(&self, name: &ServerName) -> bool {
-        self.stock.ends.get(name).is_some_and(|end| end.peer_state.is_bundled)
+        self.state.endpoints.get(name).is_some_and(|endpoint| endpoint.row().is_bundled)
     }
 
+    /// The last report of damaged data here that could not be sent to the peer.
     pub(crate) fn damage(&self, name: &ServerName) -> Option<&String> {
-        self.stock.ends.get(name)?.damage.as_ref()
+        self.state.endpoints.get(name)?.damage.as_ref()
     }
 
-    /// A stream hosted here that an end lacks, if it has relays and none of them may be sent that.
-    pub(crate) fn uncarried(&self, env: &Env, end: &ServerName) -> Option<StreamName> {
-        env.settings.via(end).next()?;
-        let mut lacking = self.stock.lacking(end).map(|(copy, _)| &copy.name);
-        lacking
-            .find(|stream| !env.settings.via(end).any(|relay| self.stock.may_relay(relay, env.name(), stream)))
-            .cloned()
+    /// A stream hosted here that `endpoint` lacks, and that none of its relays may read. It is
+    /// `None` for an endpoint without relays.
+    pub(crate) fn uncarried(&self, env: &Env, endpoint: &ServerName) -> Option<StreamName> {
+        env.settings.via(endpoint).next()?;
+        let routing = &self.state.routing;
+        let has_relay =
+            |stream: &StreamName| env.settings.via(endpoint).any(|relay| routing.may_relay(relay, env.name(), stream));
+        let mut lagging = lagging_streams(&routing.announcements, &self.state.copies, endpoint);
+        lagging.find(|stream| !has_relay(stream.name)).map(|stream| stream.name.clone())
     }
 
-    /// Whether something may be about to pass between this server and a relay to `name`, or `name` itself if this
-    /// server carries for it.
+    /// Whether a drain has to wait, because mesh traffic for the peer `name` may be about to pass.
+    /// That traffic goes to the peer's relays or, if this server relays for it, to the peer itself.
     pub(crate) fn is_behind(&self, env: &Env, peers: &BTreeMap<ServerName, Peer>, name: &ServerName) -> bool {
-        let pairs = &self.stock.pairs;
-        let is_served = pairs.carried_ends().any(|end| pairs.are_fellows(end, name));
-        let is_awaited = |peer: &Peer| if is_served { peer.may_dial_in() } else { peer.may_prove_an_end() };
-        if peers.get(name).is_some_and(is_awaited) {
+        let pairs = &self.state.routing.pairs;
+        let is_relayed_for = pairs.relayed_endpoints().iter().any(|endpoint| pairs.share_a_pair(endpoint, name));
+        let is_expected = |peer: &Peer| if is_relayed_for { peer.may_dial_in() } else { peer.may_prove_an_end() };
+        if peers.get(name).is_some_and(is_expected) {
             return true;
         }
-        env.settings.via(name).chain(is_served.then_some(name)).any(|neighbour| match self.channels.get(neighbour) {
-            Some(channel) => !channel.is_quiet() || self.stock.board.has_unsigned() || !self.stock.is_settled(),
+        let has_work = self.state.routing.announcements.has_unsigned() || !self.state.is_reconciled();
+        let mut neighbours = env.settings.via(name).chain(is_relayed_for.then_some(name));
+        neighbours.any(|neighbour| match self.channels.get(neighbour) {
+            Some(channel) => has_work || !channel.is_quiet(),
             None => peers.get(neighbour).is_some_and(Peer::is_near),
         })
     }
 
-    /// Whether an end's marks show that it has a stream hosted here through the run at `position`.
+    /// Whether the marks of `endpoint` show that it has a stream hosted here through the run at
+    /// `position` of the commit index.
     pub(crate) fn has_copied(
         &self,
         store: &Store,
         env: &Env,
-        end: &ServerName,
+        endpoint: &ServerName,
         stream: &StreamRef,
         position: Position,
     ) -> bool {
         let id = StreamId::of(&stream.name);
-        let mark = self.stock.board.page(end, env.name(), id.page()).and_then(|page| page.get(&id));
-        let next = mark.and_then(|(mark, _)| store.history_after(stream, mark.place, 1).ok());
-        next.is_some_and(|next| next.iter().all(|next| *next > position))
+        let Some(copy) = self.state.routing.announcements.copy_mark(endpoint, env.name(), id) else {
+            return false;
+        };
+        let first_lacked = store.history_after(stream, copy.mark.place, 1);
+        first_lacked.is_ok_and(|first_lacked| first_lacked.iter().all(|lacked| *lacked > position))
     }
 }

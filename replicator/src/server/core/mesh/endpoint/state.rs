@@ -1,0 +1,225 @@
+//! The state that this server keeps for the other endpoint of one pair.
+//!
+//! A pair is two servers that replicate through relays or bundles. Each numbers its deltas for the
+//! other in a series, which runs through all its lanes, so one offset says how far they have come.
+//! The durable part of the state is one [`MeshPeerState`] row: our series, and how much of the
+//! other endpoint's series is on disk here. The rest is rebuilt after a start.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use tidepost_queues::{MeshPeerState, MeshTables, Result, Store};
+use tidepost_wire::{Body, DeltaId, Era, PairStatus, Serial, ServerName, Taken, Timestamp};
+
+use super::comparison::StoredComparison;
+use super::reads::RecentReads;
+use super::review::LastReview;
+
+/// The most series of one origin that are remembered. If an older one comes again, the marks of its
+/// lanes still show which deltas are duplicates.
+const MAX_SERIES: usize = 64;
+/// The most envelopes whose outcomes are released in one review.
+const RELEASES_PER_REVIEW: usize = 1024;
+
+/// A point in an origin's deltas. Later series compare greater.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct SeriesOffset {
+    series: Serial,
+    offset: u64,
+}
+
+/// What this server knows of the other endpoint of one of its own pairs.
+pub(crate) struct Endpoint {
+    pub(super) name: ServerName,
+    /// The durable state. It equals the stored row unless `is_unsaved` is set.
+    pub(super) row: MeshPeerState,
+    /// Whether `row` has changes that the review under way has to store.
+    pub(super) is_unsaved: bool,
+    /// Whether something has changed that the next review must act on.
+    pub(super) needs_review: bool,
+    /// What the last review saw of the rest of this server.
+    pub(super) last_review: LastReview,
+    /// The endpoint's series that a neighbour has held since this server started. Our pair status
+    /// reports an earlier series only if it is here, which keeps the status small.
+    series_in_transit: BTreeSet<Serial>,
+    /// The outcomes for the endpoint have been released through this point.
+    released: SeriesOffset,
+    /// The comparison with the endpoint that is under way. `row.inquiry` is its encoding.
+    pub(super) comparison: Option<StoredComparison>,
+    /// The pages of the endpoint's marks that have yet to be checked against the history here.
+    pub(super) unchecked_pages: BTreeSet<u8>,
+    /// The monotonic time at which the endpoint's follower lag is due to be measured, if it is.
+    pub(super) lag_due: Option<Duration>,
+    /// The endpoint's streams that have lately been read here.
+    pub(crate) reads: RecentReads,
+    /// The last report of damaged data here that could not be sent to the endpoint.
+    pub(crate) damage: Option<String>,
+}
+
+impl Endpoint {
+    pub(crate) fn load(store: &Store, name: &ServerName) -> Result<Self> {
+        let row = store.peer_state(name)?;
+        Ok(Self {
+            name: name.clone(),
+            comparison: StoredComparison::load(&row),
+            row,
+            is_unsaved: false,
+            needs_review: false,
+            last_review: LastReview::default(),
+            series_in_transit: BTreeSet::new(),
+            released: SeriesOffset::default(),
+            unchecked_pages: (0..=u8::MAX).collect(),
+            lag_due: Some(Duration::ZERO),
+            reads: RecentReads::default(),
+            damage: None,
+        })
+    }
+
+    /// The durable state.
+    pub(crate) fn row(&self) -> &MeshPeerState {
+        &self.row
+    }
+
+    /// The endpoint's era when our present series began. Our envelopes of deltas carry it.
+    pub(crate) fn host_era(&self) -> Era {
+        let [theirs, _ours] = self.row.eras;
+        theirs
+    }
+
+    /// The offset through which one of the endpoint's series is on disk here. It is `u64::MAX` for
+    /// a series that has been given up.
+    pub(crate) fn taken_through(&self, series: Serial) -> u64 {
+        self.row.taken.get(&series).map_or(0, |(taken, _)| taken.through)
+    }
+
+    pub(crate) fn needs_review(&self) -> bool {
+        self.needs_review
+    }
+
+    /// When the endpoint next needs a review without any input.
+    pub(crate) fn due(&self) -> Option<Duration> {
+        self.lag_due
+    }
+
+    /// Makes the next review do all its work, because settings, keys or routes have changed.
+    pub(crate) fn request_review(&mut self) {
+        self.needs_review = true;
+        self.lag_due = Some(Duration::ZERO);
+    }
+
+    /// Notes a changed announcement that the endpoint has addressed to this server.
+    pub(crate) fn note_announcement(&mut self, now: Duration, body: &Body) {
+        self.needs_review = true;
+        match body {
+            Body::Page(_, page, _) => {
+                self.unchecked_pages.insert(*page);
+            }
+            Body::PairSettings(..) => self.recheck_all_pages(),
+            _ => return,
+        }
+        self.lag_due.get_or_insert(now);
+    }
+
+    pub(super) fn recheck_all_pages(&mut self) {
+        self.unchecked_pages.extend(0..=u8::MAX);
+    }
+
+    /// Notes that a neighbour holds deltas of one of the endpoint's series. Our pair status then
+    /// says how much of that series is here, so that the neighbour can drop it.
+    pub(crate) fn note_series_in_transit(&mut self, series: Serial) {
+        if self.row.taken.contains_key(&series) && self.series_in_transit.insert(series) {
+            self.needs_review = true;
+        }
+    }
+
+    /// Writes the row in the open transaction, and asks for a review to announce the change.
+    pub(super) fn save(&mut self, tables: &mut MeshTables) {
+        tables.set_peer_state(&self.name, &self.row);
+        self.is_unsaved = false;
+        self.needs_review = true;
+    }
+
+    /// Records that a bundle has been exported for the endpoint or imported from it.
+    pub(crate) fn set_bundled(&mut self, tables: &mut MeshTables) {
+        self.row.is_bundled = true;
+        self.save(tables);
+    }
+
+    /// Records the serial of a bundle from the endpoint if it is the newest, and says if it is.
+    pub(crate) fn record_bundle(&mut self, tables: &mut MeshTables, serial: Serial) -> bool {
+        let is_newest = self.row.last_bundle < serial;
+        if is_newest {
+            self.row.last_bundle = serial;
+            self.save(tables);
+        }
+        is_newest
+    }
+
+    /// Begins a new series of our deltas, under which all unsettled ones are sent again. The host
+    /// knows from their lanes which of them it already has.
+    pub(crate) fn begin_series(&mut self, tables: &mut MeshTables, wall: Timestamp) {
+        self.row.series = tables.next_serial(wall);
+        self.save(tables);
+    }
+
+    /// Records how far a series has come, after an envelope of deltas that began at `start`.
+    pub(crate) fn record_taken(&mut self, tables: &mut MeshTables, series: Serial, start: u64, taken: Taken) {
+        self.series_in_transit.insert(series);
+        let (recorded, _settled) = self.row.taken.entry(series).or_insert((taken, start));
+        *recorded = taken;
+        if self.row.taken.len() > MAX_SERIES {
+            self.row.taken.pop_first();
+        }
+        self.save(tables);
+    }
+
+    /// As a host, releases a bounded number of the outcomes that the origin reports as settled.
+    pub(super) fn release_outcomes(&mut self, store: &mut Store, theirs: &PairStatus) -> Result<()> {
+        let settled = SeriesOffset { series: theirs.series, offset: theirs.settled };
+        // A later series has a lower number if the origin lost its data and its clock went back.
+        if settled.series < self.released.series {
+            self.released = SeriesOffset { series: settled.series, offset: 0 };
+        }
+        if self.released >= settled {
+            return Ok(());
+        }
+        let span = [self.released, settled].map(|point| (point.series, point.offset));
+        let cleared = store.mesh().clear_owed(&self.name, span, RELEASES_PER_REVIEW)?;
+        for envelope in &cleared {
+            store.receipts().collected(envelope.last, 1);
+        }
+        self.released = match cleared.get(RELEASES_PER_REVIEW - 1) {
+            Some(last) => SeriesOffset { series: last.series, offset: last.end },
+            None => settled,
+        };
+        self.needs_review |= self.released < settled;
+        Ok(())
+    }
+
+    /// As a host, records how much the origin reports as settled. If that has fallen, the origin
+    /// has lost data and the released outcomes cannot be sent again, so its series is given up.
+    pub(super) fn record_settled(&mut self, theirs: &PairStatus) {
+        let Some((taken, settled)) = self.row.taken.get_mut(&theirs.series) else { return };
+        if theirs.settled < *settled {
+            *taken = Taken::TOMBSTONE;
+        }
+        if theirs.settled != *settled {
+            *settled = theirs.settled;
+            self.is_unsaved = true;
+        }
+    }
+
+    /// Composes this server's pair status. `settled` and `last_settled` describe our own series.
+    pub(super) fn own_status(&self, their_series: Serial, settled: u64, last_settled: Option<DeltaId>) -> PairStatus {
+        let is_reported = |series: &Serial| *series >= their_series || self.series_in_transit.contains(series);
+        let reported = self.row.taken.iter().filter(|(series, _)| is_reported(series));
+        PairStatus {
+            series: self.row.series,
+            settled,
+            last_settled,
+            taken: reported.map(|(series, (taken, _))| (*series, *taken)).collect(),
+            question: self.question().cloned(),
+            diverged: self.row.diverged.clone(),
+        }
+    }
+}

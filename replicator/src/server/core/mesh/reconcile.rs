@@ -1,0 +1,185 @@
+//! Reconciles dirty subjects: brings what this server stores in line with what is needed.
+//!
+//! A subject is a route's envelopes or a stream's history, and is dirty after any change to what is
+//! held or needed of it. Reconciling one delivers its stored items that this server can now take,
+//! drops those that every destination has, and updates the holding that neighbours are told. Each
+//! step is bounded, and a subject with work left is marked dirty again.
+
+use std::time::Duration;
+
+use tidepost_queues::{MeshTables, Result, Store, StoreError};
+use tidepost_wire::{EnvelopeKind, Holding, Subject};
+
+use super::LocalQueues;
+use super::deliver::{Delivery, deliver_item, is_delivery_blocked};
+use crate::server::core::base::{Effects, Env, PeerError};
+use crate::server::core::mesh::endpoint::Endpoint;
+use crate::server::core::mesh::routing::Announcements;
+use crate::server::core::mesh::source::probe_copy;
+use crate::server::core::mesh::state::{MeshState, Need};
+use crate::server::core::mesh::storage::report_refused_input;
+
+/// The most subjects that are reconciled in one step.
+const SUBJECTS_PER_STEP: usize = 4096;
+/// The most stored items of one subject that are delivered in one step.
+const DELIVERIES_PER_STEP: usize = 64;
+/// A subject delivers no further item in a step once it has delivered this many bytes.
+const DELIVERY_BYTES_PER_STEP: u64 = 4 << 20;
+/// How long deltas are kept beyond a gap that their origin will not fill, because it has begun
+/// another series. Another relay may still bring the missing ones.
+const ORPHAN_WAIT: Duration = Duration::from_secs(600);
+
+/// Takes one bounded step towards having no dirty subject.
+pub(super) fn reconcile_step(
+    state: &mut MeshState,
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    queues: &mut LocalQueues<'_>,
+) -> Result<()> {
+    state.review(store, env, out, queues.peers)?;
+    for subject in state.dirty.take_ready(env.elapsed(), SUBJECTS_PER_STEP) {
+        if let Some(era) = state.routing.required_era(&subject) {
+            state.relay_store.discard_other_era(&mut store.mesh(), &subject, era);
+        }
+        deliver_stored(state, store, env, out, queues, &subject)?;
+        let needs = state.needs(store, queues.peers, &subject)?;
+        drop_unneeded(state, &mut store.mesh(), env, &subject, &needs)?;
+        for need in needs.iter().filter(|need| need.to != *env.name()) {
+            probe_copy(state, &mut store.mesh(), env, &subject, need.place)?;
+        }
+        update_holding(state, subject, &needs);
+    }
+    out.work_again_if(state.endpoints.values().any(Endpoint::needs_review));
+    state.relay_store.delete_discarded(&mut store.mesh())
+}
+
+/// Takes steps until no subject is dirty and no endpoint needs a review. Bundles need this, because
+/// the server may stop as soon as the command has its answer.
+pub(super) fn reconcile_fully(
+    state: &mut MeshState,
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    queues: &mut LocalQueues<'_>,
+) -> Result<()> {
+    loop {
+        reconcile_step(state, store, env, out, queues)?;
+        if !state.dirty.has_ready() && !state.endpoints.values().any(Endpoint::needs_review) {
+            return Ok(());
+        }
+    }
+}
+
+/// Delivers a bounded number of the items in the relay store that this server needs next.
+fn deliver_stored(
+    state: &mut MeshState,
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    queues: &mut LocalQueues<'_>,
+    subject: &Subject,
+) -> Result<()> {
+    let mut delivered_bytes = 0;
+    for _ in 0..DELIVERIES_PER_STEP {
+        let Some(queue) = state.relay_store.get(subject).filter(|queue| !queue.ranges.is_empty()) else {
+            return Ok(());
+        };
+        let needs = state.needs(store, queues.peers, subject)?;
+        let own_place = needs.iter().find(|need| need.to == *env.name()).map(|need| need.place);
+        let Some(place) = own_place.filter(|place| queue.ranges.reach(*place) > *place) else {
+            return Ok(());
+        };
+        if is_delivery_blocked(state, store, env, queues.peers, subject) {
+            state.dirty.insert_delayed(env.elapsed(), subject.clone());
+            return Ok(());
+        }
+        let next = store.relay_items_after(queue, queue.serves_from(place), 1)?.pop();
+        let Some(row) = next.filter(|row| row.from <= place) else {
+            // The queue's ranges claim an item that it does not have, so none can be trusted.
+            state.relay_store.discard(&mut store.mesh(), subject);
+            return Ok(());
+        };
+        // A stored item is verified again, since the disk or the keys may have changed.
+        let delivery = match store.payload(&row.payload) {
+            Ok(bytes) => match state.verifier.verify(env, &bytes) {
+                Ok(item) => deliver_item(state, store, env, out, queues, &item, place)?,
+                Err(error) => Delivery::Refused(error),
+            },
+            Err(error @ StoreError::Damaged(_)) => Delivery::Refused(PeerError::unreadable(error)),
+            Err(error) => return Err(error),
+        };
+        match delivery {
+            Delivery::Done => delivered_bytes += row.payload.length(),
+            Delivery::Blocked => {
+                state.dirty.insert_delayed(env.elapsed(), subject.clone());
+                return Ok(());
+            }
+            Delivery::Refused(error) => {
+                report_refused_input(out, subject.signer(), error)?;
+                return state.relay_store.remove(&mut store.mesh(), subject, &row);
+            }
+        }
+        if delivered_bytes >= DELIVERY_BYTES_PER_STEP {
+            break;
+        }
+    }
+    state.dirty.insert(subject.clone());
+    Ok(())
+}
+
+/// Drops from the relay store what every destination has, or can never be given.
+fn drop_unneeded(
+    state: &mut MeshState,
+    tables: &mut MeshTables,
+    env: &Env,
+    subject: &Subject,
+    needs: &[Need],
+) -> Result<()> {
+    let Some(passed) = needs.iter().map(|need| need.place).min() else {
+        state.relay_store.discard(tables, subject);
+        return Ok(());
+    };
+    let Some(queue) = state.relay_store.get(subject) else { return Ok(()) };
+    let has_later_range = queue.ranges.iter().next_back().is_some_and(|(from, _)| from > passed);
+    if has_later_range && is_orphaned(&state.routing.announcements, subject) {
+        let is_at_gap = queue.ranges.reach(passed) == passed;
+        if is_at_gap && env.steady().since(queue.newest) >= ORPHAN_WAIT {
+            state.relay_store.discard(tables, subject);
+            return Ok(());
+        }
+        state.dirty.insert_delayed(env.elapsed(), subject.clone());
+    }
+    let is_done = state.relay_store.prune(tables, subject, passed)?;
+    if !is_done {
+        state.dirty.insert(subject.clone());
+    }
+    Ok(())
+}
+
+/// Whether `subject` is the deltas of a series that their origin has left behind. They are still
+/// delivered, since the origin may have lost them. The old series may have the higher number, if
+/// the origin lost its data and its clock went back.
+fn is_orphaned(announcements: &Announcements, subject: &Subject) -> bool {
+    let Subject::Envelopes(route) = subject else { return false };
+    route.kind == EnvelopeKind::Deltas
+        && announcements.pair_status(&route.from, &route.to).is_some_and(|origin| origin.series != route.series)
+}
+
+/// Records what this server now holds of a reconciled subject, and queues that for the channels.
+fn update_holding(state: &mut MeshState, subject: Subject, needs: &[Need]) {
+    let holding = state.holding(&subject, needs);
+    let old = if holding == Holding::default() {
+        state.holdings.remove(&subject)
+    } else {
+        state.holdings.insert(subject.clone(), holding.clone())
+    };
+    if old.unwrap_or_default() != holding {
+        state.updates.holdings.insert(subject.clone());
+    }
+    // The new holding accounts for this subject's own evictions, but not for those of others.
+    let mut evicted = state.relay_store.take_evicted();
+    evicted.remove(&subject);
+    state.dirty.extend(evicted);
+    state.updates.subjects.insert(subject);
+}

@@ -1,0 +1,168 @@
+//! Builds and signs the envelopes that this server sends to the other endpoint of one of its pairs.
+//!
+//! An envelope is a body under a signed header that gives its route and its offsets in a series,
+//! the numbering of one origin's deltas for one host. The body is a batch from the sent log, the
+//! outcomes of one such batch, or the answer to a recovery's question. Envelopes are not stored
+//! here: each is built again when it is resent, and so is always under the present key.
+
+use bytes::Bytes;
+use tidepost_queues::{BatchReceipt, FollowerTables, OriginTables, Owed, Result, Store};
+use tidepost_wire::{
+    CommitProof, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Era, Item, Place, Question, Route,
+    SealedOutcomes, Statement, Subject, encode,
+};
+
+use super::chunk::{ItemChunk, ROWS_PER_CHUNK};
+use crate::server::core::base::{Effects, Env};
+use crate::server::core::mesh::endpoint::Endpoint;
+use crate::server::core::mesh::routing::Announcements;
+use crate::server::core::mesh::state::DirtySubjects;
+use crate::server::core::peer::Peer;
+use crate::server::core::recovery::answer_when_ready;
+
+/// The target size of an answer. It is larger than on a link, since a round trip may take days.
+const ANSWER_BYTES: u64 = 8 << 20;
+
+/// The body of an envelope that covers the offsets after `start` and through `end`.
+struct EnvelopeBody {
+    start: u64,
+    end: u64,
+    bytes: Bytes,
+}
+
+/// What the envelopes for one endpoint are made from.
+pub(super) struct EnvelopeSource<'a> {
+    pub(super) route: &'a Route,
+    /// The route's destination. Its outbox records which deltas may have been sent.
+    pub(super) peer: &'a mut Peer,
+    pub(super) endpoint: &'a Endpoint,
+    pub(super) announcements: &'a Announcements,
+    /// The route is put back on this list if its answer is not ready.
+    pub(super) dirty: &'a mut DirtySubjects,
+}
+
+impl EnvelopeSource<'_> {
+    /// Adds the route's next envelopes to `chunk`. One signature covers all their headers.
+    pub(super) fn fetch(
+        mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        chunk: &mut ItemChunk,
+    ) -> Result<()> {
+        let route = self.route;
+        assert!(route.from == *env.name(), "a server signs only its own envelopes");
+        // Only envelopes of deltas carry an era and a floor.
+        let mut era = Era::default();
+        let mut floor = 0;
+        let bodies = match route.kind {
+            EnvelopeKind::Deltas if route.series == self.endpoint.row().series => {
+                era = self.endpoint.host_era();
+                floor = self.peer.queues.outbox.cursors().settled.deltas;
+                self.delta_bodies(&mut store.origin(), env, out, chunk)?
+            }
+            EnvelopeKind::Deltas => Vec::new(),
+            EnvelopeKind::Outcomes => outcome_bodies(store, route, chunk)?,
+            EnvelopeKind::Answer => Vec::from_iter(self.answer_body(&mut store.follower(), env, chunk)?),
+        };
+        let header_of =
+            |body: &EnvelopeBody| EnvelopeHeader { route: route.clone(), era, floor, start: body.start, end: body.end };
+        let statements: Vec<_> = bodies.iter().map(|body| Statement::envelope(&header_of(body), &body.bytes)).collect();
+        let proofs = CommitProof::seal(env.name(), &env.key, &statements);
+        for (body, proof) in bodies.into_iter().zip(proofs) {
+            let header = header_of(&body);
+            let EnvelopeBody { start, end, bytes } = body;
+            let item = Item::Envelope(Envelope { header, body: bytes, word: proof }.into());
+            chunk.push(encode(&item), Place::after(start), Place::after(end), end - start);
+        }
+        Ok(())
+    }
+
+    /// The next batches of the sent log that fit `chunk`.
+    fn delta_bodies(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        chunk: &mut ItemChunk,
+    ) -> Result<Vec<EnvelopeBody>> {
+        let offset = chunk.end.index;
+        let reserve = |end, bytes| chunk.reserve_through(Place::after(end), bytes);
+        let batches = self.peer.queues.outbox.export_batches(tables, env, out, offset, ROWS_PER_CHUNK, reserve)?;
+        Ok(batches
+            .into_iter()
+            .map(|batch| EnvelopeBody { start: batch.start, end: batch.end, bytes: batch.bytes })
+            .collect())
+    }
+
+    /// The answer to the endpoint's open question, if this route is for it, and it is ready and
+    /// fits. An endpoint that has a link is answered there instead.
+    fn answer_body(
+        &mut self,
+        tables: &mut FollowerTables,
+        env: &Env,
+        chunk: &mut ItemChunk,
+    ) -> Result<Option<EnvelopeBody>> {
+        let route = self.route;
+        let status = self.announcements.pair_status(&route.to, env.name());
+        let Some((serial, question)) = status.and_then(|status| status.question.as_ref()) else {
+            return Ok(None);
+        };
+        // Through the mesh, a server gets back only the history that it hosts itself.
+        let is_for_other_host = matches!(question, Question::Runs { host, .. } if *host != route.to);
+        let is_already_sent = chunk.end.index != 0;
+        if is_for_other_host || *serial != route.series || is_already_sent || self.peer.exchange().is_some() {
+            return Ok(None);
+        }
+        let asker = self.peer.queues.as_asker();
+        let Some(answer) = answer_when_ready(tables, env, asker, question, ANSWER_BYTES)? else {
+            self.dirty.insert_delayed(env.elapsed(), Subject::Envelopes(route.clone()));
+            return Ok(None);
+        };
+        let bytes = encode(&answer);
+        let fits = chunk.reserve(bytes.len() as u64);
+        Ok(fits.then_some(EnvelopeBody { start: 0, end: 1, bytes }))
+    }
+}
+
+/// The outcomes of the next envelopes whose deltas have all been applied, as far as they fit.
+fn outcome_bodies(store: &Store, route: &Route, chunk: &mut ItemChunk) -> Result<Vec<EnvelopeBody>> {
+    let mut offset = chunk.end.index;
+    let mut bodies = Vec::new();
+    for owed in store.owed_after(&route.to, route.series, offset, ROWS_PER_CHUNK)? {
+        if owed.start > offset {
+            break;
+        }
+        let Some(batches) = outcomes_of(store, &owed)? else { break };
+        let bytes = encode(&EnvelopeOutcomes { last: owed.last, batches });
+        if !chunk.reserve_through(Place::after(owed.end), bytes.len() as u64) {
+            break;
+        }
+        offset = owed.end;
+        bodies.push(EnvelopeBody { start: owed.start, end: owed.end, bytes });
+    }
+    Ok(bodies)
+}
+
+/// The outcomes of one envelope of deltas, or `None` if they are not all known yet. The list is
+/// empty if some of its receipts have been lost, which tells the origin to give the batch up.
+fn outcomes_of(store: &Store, owed: &Owed) -> Result<Option<Vec<SealedOutcomes>>> {
+    let last = owed.last;
+    let mut next = last.number + 1 - (owed.end - owed.start);
+    let mut batches = Vec::new();
+    while next <= last.number {
+        match store.batch_receipts_from(last.lane.delta(next), 1)?.pop() {
+            Some((through, BatchReceipt::Settled(sealed))) if BatchReceipt::outcomes(&sealed)?.first <= next => {
+                next = through + 1;
+                batches.push(sealed);
+            }
+            Some((_, BatchReceipt::Waiting { .. })) => return Ok(None),
+            _ => {
+                // A recovery that is under way may still bring the receipt back.
+                let is_lost = store.is_ordering() && store.staged() == 0;
+                return Ok(is_lost.then(Vec::new));
+            }
+        }
+    }
+    Ok(Some(batches))
+}

@@ -1,0 +1,108 @@
+//! Turns the committed history of a stream on this server into items for the mesh.
+//!
+//! Each item is one run with its host's commit notice. Where history is gone, only the host can
+//! sign a skip, which lets a follower go on after the gap. A relay that meets a gap in its copy, or
+//! a notice under a former key, gets [`StoreError::Damaged`]. Nothing here writes to the store.
+
+use tidepost_queues::{HistoryEntry, Result, Store, StoreError};
+use tidepost_wire::{CarriedRun, CommitProof, Era, Item, Place, Run, Skip, Statement, StreamRef, StreamState, encode};
+
+use super::chunk::{ItemChunk, ROWS_PER_CHUNK};
+use crate::server::core::base::Env;
+use crate::server::core::mesh::storage::ItemVerifier;
+
+/// One stream on this server, as a source of items.
+pub(super) struct HistorySource<'a> {
+    pub(super) store: &'a Store,
+    pub(super) env: &'a Env,
+    pub(super) verifier: &'a mut ItemVerifier,
+    pub(super) stream: StreamRef,
+    /// The era of the stream's host, as far as this server knows it.
+    pub(super) era: Era,
+}
+
+impl HistorySource<'_> {
+    /// Adds the runs after the end of `chunk`, as far as they fit.
+    pub(super) fn fetch(mut self, chunk: &mut ItemChunk) -> Result<()> {
+        let store = self.store;
+        let state = store.stream_state(&self.stream)?;
+        let missing = store.missing(&self.stream)?;
+        if state.mark.place <= chunk.end {
+            return Ok(());
+        }
+        for position in store.history_after(&self.stream, missing.skip(chunk.end), ROWS_PER_CHUNK)? {
+            let HistoryEntry { run: stored, notice, .. } =
+                store.history_if_kept(position)?.ok_or_else(|| self.unservable())?;
+            let place = chunk.end;
+            let before = stored.placement.before.place;
+            let after = stored.after;
+            // A create or a delete voids all earlier history, so it can be applied from any place.
+            let is_reset = before.since != after.place.since;
+            // A follower whose place lies inside a run is on another branch of the history.
+            let is_other_branch = before < place && !is_reset;
+            if missing.hides(&stored) || is_other_branch || !chunk.reserve(stored.payload.length()) {
+                break;
+            }
+
+            let has_gap = before > place && !is_reset;
+            let known_version = if is_reset { 0 } else { before.version };
+            let skip = match missing.before(&stored) {
+                Some(floor) if self.is_host() && (has_gap || floor > known_version) => {
+                    let proof = self.sign(Statement::skip(&self.stream.name, place, &after, floor));
+                    Some(Skip { from: place, floor, word: proof })
+                }
+                _ if has_gap => return Err(self.unservable()),
+                _ => None,
+            };
+            let mut carried = CarriedRun {
+                host: self.stream.host.clone(),
+                era: self.era,
+                run: store.read_run_bytes(&stored)?,
+                life: stored.life_before(&state),
+                placement: stored.placement,
+                notice,
+                skip,
+            };
+            if self.env.keys.of(&self.stream.host).len() > 1 {
+                self.ensure_present_key(&mut carried)?;
+            }
+            let from = if is_reset { Place::default() } else { place };
+            let deltas = after.place.index - before.index;
+            chunk.push(encode(&Item::Run(carried.into())), from, after.place, deltas);
+        }
+        Ok(())
+    }
+
+    /// Makes sure that a run's notice is under its host's present key, the only one that the mesh
+    /// accepts. The host signs the notice again, but only if one of its former keys signed it.
+    fn ensure_present_key(&mut self, carried: &mut CarriedRun) -> Result<()> {
+        let run = Run::from_bytes(&carried.run).map_err(|_| self.unservable())?;
+        let placement = &carried.placement;
+        let before = StreamState { mark: placement.before, life: carried.life.clone() };
+        let statement = Statement::notice(placement, &run, &placement.state_after(before, &run));
+        let host = &self.stream.host;
+        if let Ok(present) = self.verifier.for_signer(self.env, host)
+            && present.check(statement, &carried.notice).is_ok()
+        {
+            return Ok(());
+        }
+        if !self.is_host() || self.env.keys.checker(host).check(statement, &carried.notice).is_err() {
+            return Err(self.unservable());
+        }
+        carried.notice = self.sign(statement);
+        Ok(())
+    }
+
+    fn is_host(&self) -> bool {
+        self.stream.host == *self.env.name()
+    }
+
+    fn sign(&self, statement: Statement) -> CommitProof {
+        assert!(self.is_host(), "only a stream's host signs for its history");
+        CommitProof::seal(&self.stream.host, &self.env.key, &[statement]).swap_remove(0)
+    }
+
+    fn unservable(&self) -> StoreError {
+        StoreError::Damaged(format!("the history of {} (a run is missing)", self.stream))
+    }
+}

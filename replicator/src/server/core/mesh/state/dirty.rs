@@ -1,0 +1,88 @@
+//! The work list of the mesh: the subjects that have to be reconciled.
+//!
+//! A subject is one ordered sequence of items: a route's envelopes, or a stream's history. It is
+//! marked dirty whenever something changes what is held or needed of it. Each step of the mesh
+//! takes some subjects off the list. Marking too much is harmless, but marking too little stalls.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use tidepost_wire::Subject;
+
+/// How long a subject waits if it is blocked by something that does not signal when it clears.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The subjects to reconcile now, and those to reconcile after a pause.
+#[derive(Default)]
+pub(crate) struct DirtySubjects {
+    ready: BTreeSet<Subject>,
+    delayed: BTreeSet<Subject>,
+    /// The monotonic time at which all of `delayed` become ready. The first to be delayed sets it.
+    delayed_until: Duration,
+}
+
+impl DirtySubjects {
+    pub(crate) fn insert(&mut self, subject: Subject) {
+        self.ready.insert(subject);
+    }
+
+    pub(crate) fn extend(&mut self, subjects: impl IntoIterator<Item = Subject>) {
+        self.ready.extend(subjects);
+    }
+
+    /// Marks a subject to be reconciled within [`POLL_INTERVAL`].
+    pub(crate) fn insert_delayed(&mut self, now: Duration, subject: Subject) {
+        if self.delayed.is_empty() {
+            self.delayed_until = now + POLL_INTERVAL;
+        }
+        self.delayed.insert(subject);
+    }
+
+    /// Whether any subject is to be reconciled at once. Delayed subjects do not count.
+    pub(crate) fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    /// When the delayed subjects become ready, if there are any.
+    pub(super) fn due(&self) -> Option<Duration> {
+        (!self.delayed.is_empty()).then_some(self.delayed_until)
+    }
+
+    /// Removes and returns up to `limit` of the subjects that are ready at `now`.
+    pub(crate) fn take_ready(&mut self, now: Duration, limit: usize) -> Vec<Subject> {
+        if self.delayed_until <= now {
+            self.ready.append(&mut self.delayed);
+        }
+        let mut taken = Vec::new();
+        while taken.len() < limit
+            && let Some(subject) = self.ready.pop_first()
+        {
+            taken.push(subject);
+        }
+        taken
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tidepost_wire::StreamId;
+
+    use super::*;
+
+    fn history_of(host: &str) -> Subject {
+        Subject::History(host.parse().unwrap(), StreamId::FIRST)
+    }
+
+    #[test]
+    fn a_later_delay_does_not_postpone_an_earlier_one() {
+        let mut dirty = DirtySubjects::default();
+        dirty.insert_delayed(Duration::ZERO, history_of("a"));
+        dirty.insert_delayed(POLL_INTERVAL / 2, history_of("b"));
+        assert_eq!(dirty.due(), Some(POLL_INTERVAL));
+        assert_eq!(dirty.take_ready(POLL_INTERVAL / 2, 10), []);
+
+        assert_eq!(dirty.take_ready(POLL_INTERVAL, 1), [history_of("a")]);
+        assert!(dirty.has_ready());
+        assert_eq!(dirty.due(), None);
+    }
+}

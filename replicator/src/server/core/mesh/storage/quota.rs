@@ -1,0 +1,113 @@
+//! The arithmetic of the relay store's quota, `limits.relay_bytes`.
+//!
+//! The store holds two kinds of item: envelopes (deltas, outcomes and recovery answers) and stream
+//! history. Envelopes may fill seven eighths of the quota, evicting history to do so. History may
+//! fill whatever envelopes leave, so it always has an eighth. This file only counts bytes.
+
+use tidepost_queues::RelayQueue;
+use tidepost_wire::{Subject, Summary};
+
+/// The two kinds of item that compete for the quota.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ItemKind {
+    Envelopes,
+    History,
+}
+
+impl ItemKind {
+    pub(crate) fn of(subject: &Subject) -> Self {
+        match subject {
+            Subject::Envelopes(_) => Self::Envelopes,
+            Subject::History(..) => Self::History,
+        }
+    }
+}
+
+/// The bytes of each kind that a relay store can take before it evicts items of that same kind.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct RelayRoom {
+    /// What is left of the envelopes' share. History may have to be evicted to use it.
+    pub(crate) envelopes: u64,
+    /// What is left of the whole quota.
+    pub(crate) history: u64,
+}
+
+impl RelayRoom {
+    /// The room that a neighbour reports in its summary.
+    pub(crate) fn reported_in(summary: &Summary) -> Self {
+        let [envelopes, history] = summary.room;
+        Self { envelopes, history }
+    }
+
+    pub(crate) fn for_kind(self, kind: ItemKind) -> u64 {
+        match kind {
+            ItemKind::Envelopes => self.envelopes,
+            ItemKind::History => self.history,
+        }
+    }
+
+    /// Whether an item fits without evicting anything at all.
+    pub(super) fn fits(self, kind: ItemKind, cost: u64) -> bool {
+        cost <= self.for_kind(kind) && cost <= self.history
+    }
+}
+
+/// The bytes that the relay store's queues take. Discarded queues do not count.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct QuotaUsage {
+    pub(super) envelopes: u64,
+    pub(super) history: u64,
+    /// The part of the other two that was stored before any destination could be given it.
+    pub(super) waiting: u64,
+}
+
+impl QuotaUsage {
+    fn of_kind(&mut self, kind: ItemKind) -> &mut u64 {
+        match kind {
+            ItemKind::Envelopes => &mut self.envelopes,
+            ItemKind::History => &mut self.history,
+        }
+    }
+
+    pub(super) fn add(&mut self, queue: &RelayQueue) {
+        *self.of_kind(ItemKind::of(&queue.subject)) += queue.tally.bytes;
+        self.waiting += queue.waiting_bytes;
+    }
+
+    /// Takes back an earlier [`Self::add`]. The queue must not have changed in between.
+    pub(super) fn subtract(&mut self, queue: &RelayQueue) {
+        let used = self.of_kind(ItemKind::of(&queue.subject));
+        assert!(*used >= queue.tally.bytes, "a queue's bytes are counted in the usage");
+        *used -= queue.tally.bytes;
+        assert!(self.waiting >= queue.waiting_bytes, "a queue's waiting bytes are counted");
+        self.waiting -= queue.waiting_bytes;
+    }
+
+    /// What is left of `quota`. The usage can exceed the quota, and then nothing is left.
+    pub(super) fn room(&self, quota: u64) -> RelayRoom {
+        RelayRoom {
+            envelopes: (quota - quota / 8).saturating_sub(self.envelopes),
+            history: quota.saturating_sub(self.envelopes + self.history),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn envelopes_leave_history_an_eighth() {
+        let room = QuotaUsage { envelopes: 700, history: 0, waiting: 0 }.room(800);
+        assert!(!room.fits(ItemKind::Envelopes, 1));
+        assert!(room.fits(ItemKind::History, 100));
+        assert!(!room.fits(ItemKind::History, 101));
+    }
+
+    #[test]
+    fn history_does_not_shrink_the_share_of_envelopes_but_must_be_evicted_for_them() {
+        let room = QuotaUsage { envelopes: 0, history: 900, waiting: 0 }.room(800);
+        assert_eq!(room, RelayRoom { envelopes: 700, history: 0 });
+        assert!(!room.fits(ItemKind::Envelopes, 1));
+    }
+}
