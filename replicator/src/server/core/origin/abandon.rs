@@ -19,7 +19,8 @@ impl Outbox {
     pub(crate) fn give_up(&mut self, tables: &mut OriginTables, env: &Env, sent: &SentBatch) -> Result<()> {
         let cause = DeadCause::Abandoned { may_have_been_sent: self.cursors.may_have_sent(sent) };
         let deltas = self.deltas_of(tables, sent)?;
-        // A create or delete in the batch has unpinned its stream until an outcome that never comes.
+        // A create or delete in the batch has unpinned its stream until an outcome that never
+        // comes.
         for span in self.spans(tables, sent)? {
             tables.set_unpinned(&span.stream.at(&self.host), None);
         }

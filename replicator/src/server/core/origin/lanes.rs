@@ -116,3 +116,94 @@ impl Lanes {
         Ok(Some(batch))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tidepost_wire::{Change, ContentType, Records};
+
+    use super::*;
+    use crate::server::core::base::testing::Fixture;
+
+    fn append(bytes: usize) -> Delta {
+        let change = Change::Append { content_type: ContentType::binary(), create: true, close: false };
+        Delta::new(change, Vec::new(), Records::whole(vec![7; bytes].into()).unwrap())
+    }
+
+    fn north() -> ServerName {
+        "north".parse().unwrap()
+    }
+
+    fn add(lanes: &mut Lanes, server: &mut Fixture, stream: &str, delta: Delta) -> DeltaId {
+        lanes.add(&mut server.store.origin(), &stream.parse().unwrap(), delta)
+    }
+
+    /// Seals the open batch for north, and stores it as the core would.
+    fn seal(lanes: &mut Lanes, server: &mut Fixture) -> Batch {
+        let batch = lanes.seal(&server.store, &server.env, &north()).unwrap().unwrap();
+        let mut cursors = server.store.outbox_cursors(&north()).unwrap();
+        server.store.origin().enqueue_outbound(&batch, server.env.steady(), &mut cursors).unwrap();
+        batch
+    }
+
+    #[test]
+    fn each_host_has_a_lane_that_counts_from_one_across_batches() {
+        let mut server = Fixture::new("south");
+        let mut lanes = Lanes::new([1; 32]);
+        let first = add(&mut lanes, &mut server, "a@north", append(1));
+        let elsewhere = add(&mut lanes, &mut server, "a@east", append(1));
+        assert_eq!([first.number, elsewhere.number], [1, 1]);
+        assert_ne!(first.lane, elsewhere.lane);
+
+        seal(&mut lanes, &mut server);
+        assert_eq!(lanes.unsealed(), ["east".parse().unwrap()]);
+        assert!(lanes.seal(&server.store, &server.env, &north()).unwrap().is_none());
+        assert_eq!(add(&mut lanes, &mut server, "b@north", append(1)), first.lane.delta(2));
+    }
+
+    #[test]
+    fn a_run_ends_at_another_stream_and_after_a_delete() {
+        let mut server = Fixture::new("south");
+        let mut lanes = Lanes::new([1; 32]);
+        for stream in ["a@north", "a@north", "b@north"] {
+            add(&mut lanes, &mut server, stream, append(1));
+        }
+        add(&mut lanes, &mut server, "b@north", Delta::new(Change::Delete, Vec::new(), Records::none()));
+        add(&mut lanes, &mut server, "b@north", append(1));
+        let batch = seal(&mut lanes, &mut server);
+        let runs: Vec<_> = batch.runs().iter().map(|run| (run.stream.as_str(), run.first..=run.last())).collect();
+        assert_eq!(runs, [("a", 1..=2), ("b", 3..=4), ("b", 5..=5)]);
+    }
+
+    #[test]
+    fn a_batch_is_full_by_its_deltas_its_runs_or_its_bytes() {
+        let deltas_until_full = |streams: &[&str], bytes: usize| {
+            let mut server = Fixture::new("south");
+            let mut lanes = Lanes::new([1; 32]);
+            let mut count = 0;
+            while !lanes.is_full(&north(), &append(bytes)) {
+                add(&mut lanes, &mut server, streams[count % streams.len()], append(bytes));
+                count += 1;
+            }
+            count
+        };
+        assert_eq!(deltas_until_full(&["a@north"], 1), limits::BATCH_DELTAS);
+        assert_eq!(deltas_until_full(&["a@north", "b@north"], 1), limits::BATCH_RUNS);
+        assert_eq!(deltas_until_full(&["a@north"], 300 << 10), 3);
+        assert_eq!(deltas_until_full(&["a@north"], 2 * BATCH_TARGET), 1);
+    }
+
+    #[test]
+    fn only_the_first_batch_of_a_lane_names_the_lane_before() {
+        let mut server = Fixture::new("south");
+        let mut before_restart = Lanes::new([1; 32]);
+        let old = add(&mut before_restart, &mut server, "a@north", append(1));
+        assert_eq!(seal(&mut before_restart, &mut server).header().follows, None);
+
+        let mut lanes = Lanes::new([2; 32]);
+        let new = add(&mut lanes, &mut server, "a@north", append(1));
+        assert_ne!(new.lane, old.lane);
+        assert_eq!(seal(&mut lanes, &mut server).header().follows, Some(old));
+        add(&mut lanes, &mut server, "a@north", append(1));
+        assert_eq!(seal(&mut lanes, &mut server).header().follows, None);
+    }
+}

@@ -294,3 +294,170 @@ impl Outbox {
         drop_kept_early(&mut self.log, tables)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tidepost_wire::{
+        BatchHeader, Change, ContentType, Delta, Hash, LaneId, Outcome, Records, Run, RunOutcomes, Slot, Tail,
+        Timestamp,
+    };
+
+    use super::*;
+    use crate::server::core::base::testing::Fixture;
+    use crate::server::core::base::{Milestone, Released};
+
+    const LANE: LaneId = LaneId(7);
+
+    /// A server with an outbox for north.
+    struct Origin {
+        server: Fixture,
+        outbox: Outbox,
+    }
+
+    impl Origin {
+        /// An origin whose log has this many batches of two deltas each, all on disk.
+        fn with_batches(count: u64) -> Self {
+            let mut server = Fixture::new("south");
+            let outbox = Outbox::load(&server.store, &server.env, &mut server.out, &"north".parse().unwrap()).unwrap();
+            let mut origin = Self { server, outbox };
+            for _ in 0..count {
+                origin.enqueue(1);
+            }
+            origin.sync();
+            origin
+        }
+
+        /// Appends a batch of two deltas, each with a record of this size.
+        fn enqueue(&mut self, record_bytes: usize) {
+            let Fixture { store, env, out, .. } = &mut self.server;
+            let change = Change::Append { content_type: ContentType::binary(), create: true, close: false };
+            let delta = Delta::new(change, Vec::new(), Records::whole(vec![7; record_bytes].into()).unwrap());
+            let first = self.outbox.cursors().end.deltas + 1;
+            let run = Run { stream: "a".parse().unwrap(), first, slots: vec![Slot::Delta(delta.into()); 2] };
+            let host = self.outbox.host.clone();
+            let header = BatchHeader { origin: env.name().clone(), host, lane: LANE, follows: None, lamport: 0 };
+            let batch = Batch::seal(header, vec![run], &env.key);
+            self.outbox.enqueue(&mut store.origin(), env, out, &batch).unwrap();
+        }
+
+        fn sync(&mut self) {
+            for released in self.server.sync() {
+                if let Released::Reached(Milestone::Queued(_, marks)) = released {
+                    self.outbox.synced(marks);
+                }
+            }
+        }
+
+        fn batches(&self) -> Vec<SentBatch> {
+            self.server.store.sent_batches(&self.outbox.host, 0, self.outbox.cursors().end.deltas, 100).unwrap()
+        }
+
+        fn ack(&mut self, end: Tally) -> u64 {
+            self.outbox.acked(&mut self.server.store.origin(), &self.server.env, end).unwrap()
+        }
+
+        fn settle(&mut self, batch: &SentBatch) -> u64 {
+            self.outbox.settled(&mut self.server.store.origin(), &self.server.env, batch).unwrap()
+        }
+
+        /// Takes a welcome from a host that has this many deltas, and gives the offset to send
+        /// from.
+        fn welcome(&mut self, admitted: u64) -> u64 {
+            let offers = self.outbox.offers(&self.server.store).unwrap();
+            let tables = &mut self.server.store.origin();
+            self.outbox.welcomed(tables, &self.server.env, &offers, &[admitted]).unwrap().deltas
+        }
+
+        fn start_sending(&mut self) {
+            let link = SendPosition { sent: Tally::default(), window_bytes: 0 };
+            self.outbox.set_sending(&mut self.server.store.origin(), &mut self.server.out, Some(link));
+        }
+
+        /// The stored cursors, as "floor settled acked end".
+        fn cursors(&self) -> String {
+            let stored = self.server.store.outbox_cursors(&self.outbox.host).unwrap();
+            assert_eq!(stored, *self.outbox.cursors());
+            let OutboxCursors { floor, settled, acked, end, .. } = stored;
+            format!("{} {} {} {}", floor.deltas, settled.deltas, acked.deltas, end.deltas)
+        }
+    }
+
+    fn outcomes(first: u64, count: usize, stream: &str) -> Outcomes {
+        let outcomes = vec![Outcome::Committed(Tail::default()); count];
+        let runs = vec![RunOutcomes { stream: stream.parse().unwrap(), index: 0, outcomes }];
+        Outcomes { lane: LANE, first, time: Timestamp(0), lamport: 1, digest: Hash::of(&[]), runs }
+    }
+
+    #[test]
+    fn an_ack_only_moves_forward_and_an_outcome_implies_one() {
+        let mut origin = Origin::with_batches(3);
+        let batches = origin.batches();
+        assert_eq!(origin.settle(&batches[0]), 2);
+        assert_eq!(origin.cursors(), "0 2 2 6");
+        assert_eq!(origin.ack(batches[2].end), 4);
+        assert_eq!(origin.ack(batches[1].end), 0);
+        assert_eq!(origin.settle(&batches[1]), 0);
+        assert_eq!(origin.cursors(), "0 4 6 6");
+    }
+
+    #[test]
+    fn a_welcome_resumes_at_a_whole_batch_and_never_before_what_is_settled() {
+        let mut origin = Origin::with_batches(3);
+        origin.settle(&origin.batches()[0]);
+        assert_eq!(origin.welcome(100), 6);
+        assert_eq!(origin.cursors(), "0 2 6 6");
+        assert_eq!(origin.welcome(5), 4);
+        assert_eq!(origin.cursors(), "0 2 4 6");
+        assert_eq!(origin.welcome(0), 2);
+        assert_eq!(origin.cursors(), "0 2 2 6");
+    }
+
+    #[test]
+    fn outcomes_must_be_for_exactly_the_next_batches() {
+        let origin = Origin::with_batches(2);
+        let matched = |outcomes| origin.outbox.batches_for(&origin.server.store, outcomes).ok().map(|all| all.len());
+        assert_eq!(matched(outcomes(1, 2, "a")), Some(1));
+        assert_eq!(matched(outcomes(1, 4, "a")), Some(2));
+        assert_eq!(matched(outcomes(3, 2, "a")), None, "the first batch is skipped");
+        assert_eq!(matched(outcomes(1, 1, "a")), None, "a batch is settled only in part");
+        assert_eq!(matched(outcomes(1, 2, "b")), None, "the stream is another");
+        assert_eq!(matched(outcomes(1, 6, "a")), None, "this start's lane was never that long");
+    }
+
+    #[test]
+    fn a_batch_may_be_sent_only_once_the_mark_that_covers_it_is_on_disk() {
+        let mut origin = Origin::with_batches(1);
+        let batch = origin.batches().remove(0);
+        assert!(!origin.outbox.cursors().may_have_sent(&batch));
+        origin.start_sending();
+        assert!(origin.outbox.cursors().may_have_sent(&batch));
+        assert!(!origin.outbox.send_mark().covers(&batch));
+        origin.sync();
+        assert!(origin.outbox.send_mark().covers(&batch));
+    }
+
+    #[test]
+    fn only_batches_that_cannot_have_been_sent_are_gathered() {
+        let mut origin = Origin::with_batches(2);
+        origin.outbox.mark_all_as_sent(&mut origin.server.store.origin(), &mut origin.server.out, false);
+        for _ in 0..5 {
+            origin.enqueue(1);
+        }
+        origin.enqueue(64 << 10);
+        let sizes: Vec<_> = origin.batches().iter().map(|batch| batch.deltas).collect();
+        assert_eq!(sizes, [2, 2, 10, 2]);
+    }
+
+    #[test]
+    fn only_settled_batches_expire_and_only_after_their_time() {
+        let mut origin = Origin::with_batches(2);
+        origin.server.env.settings.keep_sent = Duration::from_secs(60);
+        assert_eq!(origin.outbox.due(), None);
+        origin.settle(&origin.batches()[0]);
+        for (seconds, cursors) in [(59, "0 2 2 4"), (1, "2 2 2 4"), (1000, "2 2 2 4")] {
+            origin.server.advance(Duration::from_secs(seconds));
+            origin.outbox.drop_expired(&mut origin.server.store.origin(), &origin.server.env).unwrap();
+            assert_eq!(origin.cursors(), cursors);
+        }
+    }
+}

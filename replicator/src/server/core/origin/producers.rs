@@ -146,3 +146,90 @@ impl<'a> KnownProducer<'a> {
         tables.set_own_producer(self.stream, self.incarnation, &self.write, &row);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tidepost_wire::Tail;
+
+    use super::*;
+    use crate::server::core::base::testing::Fixture;
+
+    /// An origin, seen through one producer of one stream.
+    struct Origin {
+        server: Fixture,
+        stream: StreamRef,
+    }
+
+    impl Origin {
+        /// An origin that has queued the writes 0, 1 and 2 of epoch 5.
+        fn new() -> Self {
+            let mut origin = Self { server: Fixture::new("south"), stream: "a@north".parse().unwrap() };
+            for seq in 0..3 {
+                assert_eq!(origin.accept(5, seq), None);
+            }
+            origin
+        }
+
+        fn known(&self, epoch: u64, seq: u64) -> KnownProducer<'_> {
+            KnownProducer::load(&self.server.store, &self.stream, Producer::new(b"p", epoch, seq)).unwrap()
+        }
+
+        fn accept(&mut self, epoch: u64, seq: u64) -> Option<u64> {
+            let known = KnownProducer::load(&self.server.store, &self.stream, Producer::new(b"p", epoch, seq));
+            known.unwrap().accept(&mut self.server.store.origin())
+        }
+
+        /// Takes an outcome of which the producer is not told.
+        fn correct(&mut self, epoch: u64, seq: u64, outcome: Outcome) {
+            let known = KnownProducer::load(&self.server.store, &self.stream, Producer::new(b"p", epoch, seq));
+            known.unwrap().correct(&mut self.server.store.origin(), &outcome, true).unwrap();
+        }
+    }
+
+    #[test]
+    fn gaps_and_old_epochs_are_predicted_and_repeats_are_known() {
+        let mut origin = Origin::new();
+        assert_eq!(origin.known(5, 3).predicted_rejection(), None);
+        assert_eq!(origin.known(5, 4).predicted_rejection(), Some(Rejection::ProducerGap { expected: 3 }));
+        assert_eq!(origin.known(4, 0).predicted_rejection(), Some(Rejection::StaleEpoch { epoch: 5 }));
+        assert_eq!(origin.known(6, 0).predicted_rejection(), None);
+        assert_eq!(origin.known(6, 1).predicted_rejection(), Some(Rejection::EpochNotFromZero));
+        assert_eq!(origin.known(5, 1).predicted_rejection(), None);
+        assert_eq!(origin.accept(5, 1), Some(2));
+    }
+
+    #[test]
+    fn a_rejection_sets_the_producer_back_to_that_write() {
+        let mut origin = Origin::new();
+        origin.correct(5, 1, Outcome::Rejected(Rejection::NotGranted));
+        assert_eq!(origin.known(5, 3).predicted_rejection(), Some(Rejection::ProducerGap { expected: 1 }));
+        assert!(origin.known(5, 3).follows_dead_letter());
+        assert!(origin.known(5, 1).is_set_back());
+        assert!(!origin.known(5, 1).follows_dead_letter());
+    }
+
+    #[test]
+    fn outcomes_show_what_the_producer_did_at_other_servers() {
+        let mut origin = Origin::new();
+        origin.correct(5, 2, Outcome::Resent { tail: Tail::default(), last_seq: 9 });
+        assert_eq!(origin.known(5, 11).predicted_rejection(), Some(Rejection::ProducerGap { expected: 10 }));
+        origin.correct(5, 2, Outcome::Rejected(Rejection::StaleEpoch { epoch: 8 }));
+        assert_eq!(origin.known(5, 10).predicted_rejection(), Some(Rejection::StaleEpoch { epoch: 8 }));
+        assert_eq!(origin.known(8, 40).predicted_rejection(), None);
+    }
+
+    #[test]
+    fn a_late_rejection_from_an_old_epoch_changes_nothing() {
+        let mut origin = Origin::new();
+        origin.accept(6, 0);
+        origin.correct(5, 2, Outcome::Rejected(Rejection::NotGranted));
+        assert_eq!(origin.known(6, 2).predicted_rejection(), Some(Rejection::ProducerGap { expected: 1 }));
+    }
+
+    #[test]
+    fn a_delete_of_the_stream_forgets_its_producers() {
+        let mut origin = Origin::new();
+        origin.server.store.origin().count_own_delete(&origin.stream).unwrap();
+        assert_eq!(origin.known(1, 7).predicted_rejection(), None);
+    }
+}

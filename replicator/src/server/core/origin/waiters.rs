@@ -203,3 +203,103 @@ fn reply_settled(store: &Store, out: &mut Effects, ticket: Ticket, mut receipt: 
     receipt.history_hash = hash_after_run.filter(|_| has_committed);
     out.reply(store, ticket, Reply::Receipt(receipt));
 }
+
+#[cfg(test)]
+mod tests {
+    use tidepost_wire::{LaneId, Place, Tail};
+
+    use super::*;
+    use crate::server::core::base::Action;
+    use crate::server::core::base::testing::Fixture;
+
+    fn id(number: u64) -> DeltaId {
+        LaneId(7).delta(number)
+    }
+
+    fn stream() -> StreamRef {
+        "a@north".parse().unwrap()
+    }
+
+    fn committed() -> Outcome {
+        Outcome::Committed(Tail::default())
+    }
+
+    /// The write that submitted the delta with this number, and that waits for as many seconds.
+    fn write(number: u64) -> Waiter {
+        let receipt = Receipt::new(id(number), stream(), Progress::Queued);
+        Waiter { receipt, deadline: Duration::from_secs(number), is_write: true, is_submitter: true }
+    }
+
+    /// Syncs, and returns the receipts that have been sent, by ticket.
+    fn answers(server: &mut Fixture) -> Vec<(u64, Receipt)> {
+        server.sync();
+        let answer = |action| match action {
+            Action::Reply(Ticket(ticket), Reply::Receipt(receipt)) => (ticket, receipt),
+            _ => panic!("waiters only send receipts"),
+        };
+        server.actions().into_iter().map(answer).collect()
+    }
+
+    fn tickets(answers: &[(u64, Receipt)]) -> Vec<u64> {
+        answers.iter().map(|(ticket, _)| *ticket).collect()
+    }
+
+    #[test]
+    fn an_outcome_answers_all_who_wait_for_that_delta_and_no_others() {
+        let mut server = Fixture::new("south");
+        let mut waiters = Waiters::default();
+        for (ticket, number) in [(10, 1), (11, 1), (12, 2)] {
+            waiters.add(Ticket(ticket), write(number));
+        }
+        waiters.settle(&server.store, &mut server.out, id(1), &committed(), Visibility::Now(None));
+        let answers = answers(&mut server);
+        assert_eq!(tickets(&answers), [10, 11]);
+        assert_eq!(answers[0].1.progress, Progress::Settled(committed()));
+        assert_eq!(waiters.due(), Some(Duration::from_secs(2)));
+    }
+
+    #[test]
+    fn a_write_to_a_followed_stream_waits_until_the_copy_shows_it() {
+        let mut server = Fixture::new("south");
+        let mut waiters = Waiters::default();
+        for number in 1..=3 {
+            waiters.add(Ticket(number), write(number));
+            waiters.settle(&server.store, &mut server.out, id(number), &committed(), Visibility::AtIndex(number));
+        }
+        assert!(answers(&mut server).is_empty());
+
+        let end = Mark { place: Place { index: 2, ..Place::default() }, hash: Hash::of(b"end") };
+        waiters.copied(&server.store, &mut server.out, &stream(), end);
+        let answers = answers(&mut server);
+        assert_eq!(tickets(&answers), [1, 2]);
+        assert_eq!([answers[0].1.history_hash, answers[1].1.history_hash], [None, Some(end.hash)]);
+
+        assert!(waiters.expired(Duration::from_secs(2)).is_none());
+        let (ticket, receipt) = waiters.expired(Duration::from_secs(3)).unwrap();
+        assert_eq!((ticket, receipt.progress), (Ticket(3), Progress::Settled(committed())));
+        assert_eq!(waiters.due(), None);
+    }
+
+    #[test]
+    fn an_absent_host_ends_its_writes_but_not_requests_for_receipts() {
+        let mut server = Fixture::new("south");
+        let mut waiters = Waiters::default();
+        waiters.add(Ticket(1), write(1));
+        waiters.add(Ticket(2), Waiter { is_write: false, ..write(1) });
+        waiters.host_is_away(&server.store, &mut server.out, &"east".parse().unwrap());
+        assert!(answers(&mut server).is_empty());
+        waiters.host_is_away(&server.store, &mut server.out, &stream().host);
+        assert_eq!(tickets(&answers(&mut server)), [1]);
+    }
+
+    #[test]
+    fn a_submitter_stops_counting_once_it_leaves_or_is_joined() {
+        let mut waiters = Waiters::default();
+        for number in 1..=3 {
+            waiters.add(Ticket(number), write(number));
+        }
+        waiters.remove(Ticket(1));
+        waiters.joined(id(2));
+        assert_eq!([1, 2, 3].map(|number| waiters.submitter_waits(id(number))), [false, false, true]);
+    }
+}
