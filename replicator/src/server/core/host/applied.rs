@@ -1,169 +1,243 @@
-//! Step 3 for one entry of the FIFO: an outcome for each delta, and a run of history for those that commit.
+//! Applying one entry of the host's FIFO, which is step 3 of the protocol.
+//!
+//! Each delta of the entry's batch gets exactly one outcome, and those that commit extend their
+//! stream. A batch is made of runs, each of consecutive deltas for one stream. The stream's new
+//! state is written at once, because the next run is checked against it. The runs and outcomes are
+//! returned, and `round` signs and stores them in the same transaction.
+//!
+//! No outcome may depend on the clock or the configuration, only on the entry and the store. A
+//! replay after a crash must give the same history, because followers may already have seen it.
 
-use tidepost_queues::{DeadCause, Extent, HostEntry, HostTables, Result, Store, StoredRun};
+use tidepost_queues::{DeadCause, Extent, HostTables, Result, Store, StoredRun};
 use tidepost_wire::{
-    Authorship, Batch, Delta, Hash, Incarnation, Outcome, Outcomes, Placement, Rejection, RunOutcomes, Statement,
+    Authorship, Batch, Delta, Hash, Incarnation, Outcome, Outcomes, Placement, Rejection, Run, RunOutcomes, Statement,
     StreamRef, StreamState,
 };
 
-use super::append_rules::{Record, check_append_rules, record_conditions};
-use super::apply_hook::rejection_by_apply;
+use super::append_rules::{ConditionState, check_append_rules, record_conditions};
+use super::apply_hook::{Candidate, run_apply_hook};
 use super::deadlines::note_use;
-use super::replay_filter::{ReplayFilter, create_again};
-use crate::api::{Event, StoredDelta};
+use super::entry::{DequeuedEntry, UnsignedRun};
+use super::replay_filter::{KnownOutcomes, PriorOutcome, ReplayFilter, create_again};
+use crate::api::Event;
 use crate::server::core::base::{Effect, Effects, Env};
 
 /// One entry's results, before the host has signed them.
-pub(super) struct Applied {
-    /// In the FIFO. A staged batch counts as coming after all that is there.
-    pub(super) number: u64,
-    pub(super) entry: HostEntry,
-    /// The outcomes that a staged batch once had.
-    pub(super) known: Option<Outcomes>,
-    /// Those parts of the entry's payload that have become history. A damaged payload has none, and stays whole.
-    pub(super) parts: Option<Vec<Extent>>,
-    /// Each with its stream's state after it, and what its notice is to say.
-    pub(super) runs: Vec<(StoredRun, StreamState, Statement)>,
+pub(super) struct AppliedEntry {
+    pub(super) dequeued: DequeuedEntry,
+    /// The parts of the entry's payload that have become history. The rest of it is to be freed.
+    /// It is `None` for a damaged payload, which stays whole.
+    pub(super) history_parts: Option<Vec<Extent>>,
+    /// The runs in which at least one delta committed, in order.
+    pub(super) runs: Vec<UnsignedRun>,
+    /// One outcome for each delta of the batch, including those that were dropped.
     pub(super) outcomes: Outcomes,
+    /// The number of records that have committed.
     pub(super) records: u64,
 }
 
-impl Applied {
+impl AppliedEntry {
+    /// Applies `batch`, which is the payload of `dequeued`.
     pub(super) fn new(
         tables: &mut HostTables,
         env: &Env,
         out: &mut Effects,
-        number: u64,
-        entry: HostEntry,
-        known: Option<Outcomes>,
+        dequeued: DequeuedEntry,
         batch: &Batch,
     ) -> Result<Self> {
-        // The host keeps no batch of its own, so it needs nothing to know one again by.
+        let entry = &dequeued.entry;
+        // The digest identifies a batch that its origin gives back after a loss. A host keeps no
+        // copy of its own batches, so those need none.
         let digest = if entry.origin == *env.name() { Hash::of(&[]) } else { batch.digest() };
-        let (lane, first, time, lamport) = (entry.last.lane, batch.first().number, entry.time, entry.lamport);
-        let outcomes = Outcomes { lane, first, time, lamport, digest, runs: Vec::new() };
-        let mut applied =
-            Self { number, entry, known, parts: Some(Vec::new()), runs: Vec::new(), outcomes, records: 0 };
-        for (n, authorship) in batch.authorships().into_iter().enumerate() {
-            applied.apply_run(tables, env, out, batch, n, authorship)?;
+        let outcomes = Outcomes {
+            lane: entry.last.lane,
+            first: batch.first().number,
+            time: entry.time,
+            lamport: entry.lamport,
+            digest,
+            runs: Vec::new(),
+        };
+        let mut applied = Self { dequeued, history_parts: Some(Vec::new()), runs: Vec::new(), outcomes, records: 0 };
+        for (run_index, authorship) in batch.authorships().into_iter().enumerate() {
+            applied.apply_run(tables, env, out, batch, run_index, authorship)?;
         }
         Ok(applied)
     }
 
+    /// Applies one run of the batch. `authorship` is the origin's proof that it signed that run.
     fn apply_run(
         &mut self,
         tables: &mut HostTables,
         env: &Env,
         out: &mut Effects,
         batch: &Batch,
-        n: usize,
+        run_index: usize,
         authorship: Option<Authorship>,
     ) -> Result<()> {
-        let run = &batch.runs()[n];
-        let (stream, known) =
-            (run.stream.at(env.name()), self.known.as_ref().and_then(|known| known.runs.get(n).cloned()));
-        if let Some(known) = &known {
-            self.runs.extend(create_again(tables, &self.entry, &stream, run, known)?);
+        let dequeued = &self.dequeued;
+        let entry = &dequeued.entry;
+        let run = &batch.runs()[run_index];
+        let stream = run.stream.at(env.name());
+        let known = dequeued.known_run(run_index);
+        if let Some(known) = known
+            && let Some(create) = create_again(tables, entry, &stream, run, known)?
+        {
+            self.runs.push(create);
         }
-        let (mut state, entry) = (tables.stream_state(&stream)?, &self.entry);
-        let (entered, had) =
-            ((self.number, entry, batch.header().lamport), known.as_ref().map(|known| (known, run.first)));
-        let mut replay_filter = ReplayFilter::new(tables, &stream, entered, had)?;
-        // What waited through a recovery could not be told on entry that its stream would break.
+        let state = tables.stream_state(&stream)?;
+        let known = known.map(|outcomes| KnownOutcomes { run: outcomes, first: run.first });
+        let mut replay_filter = ReplayFilter::new(tables, &stream, dequeued, batch.header().lamport, known)?;
+        // Other entries were rejected on entry if their stream was broken. An entry that waited
+        // through a recovery could not know then that its stream would break.
         let is_broken = (known.is_some() || entry.came_in_recovery) && tables.is_broken(&stream)?;
-        let (origin, lamport) = (entry.origin.clone(), entry.lamport + (run.first - self.outcomes.first));
-        let placement =
-            Placement { origin, lane: entry.last.lane, time: entry.time, lamport, before: state.mark, authorship };
-        let (mut outcomes, mut withheld) = (Vec::with_capacity(run.slots.len()), Vec::new());
+        let placement = Placement {
+            origin: entry.origin.clone(),
+            lane: entry.last.lane,
+            time: entry.time,
+            lamport: entry.lamport + (run.first - self.outcomes.first),
+            before: state.mark,
+            authorship,
+        };
+        let mut applier = RunApplier { dequeued, stream: &stream, run, placement, state, is_broken, records: 0 };
+
+        let mut outcomes = Vec::with_capacity(run.slots.len());
+        let mut withheld = Vec::new();
         for (number, slot) in (run.first..).zip(&run.slots) {
             let Some(delta) = slot.delta() else {
                 withheld.push(number);
                 outcomes.push(Outcome::Rejected(Rejection::Dropped));
                 continue;
             };
-            let as_stored = || StoredDelta::placed(&placement, run, (number, delta), state.mark.place.version + 1);
-            let id = entry.last.lane.delta(number);
-            let past = replay_filter.of(tables, id)?;
-            let objection = past
-                .objection(is_broken, || objection_at_entry_or_now(tables, entry, (&stream, &state), number, delta))?;
-            let objection = match objection {
-                None => rejection_by_apply(tables, env, out, self.number, (&stream, &state), delta, as_stored)?
-                    .map(Outcome::Rejected),
-                objection => objection,
-            };
-            if let Some(reason) = past.unheard(Some(delta), objection.as_ref()) {
-                tables.dead().add_dead_letter(
-                    id,
-                    stream.clone(),
-                    delta,
-                    DeadCause::Rejected(reason.clone()),
-                    entry.arrived,
-                )?;
-                out.after_sync(tables, Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason }));
+            let prior = replay_filter.prior_outcome(tables, entry.last.lane.delta(number))?;
+            match applier.check(tables, env, out, number, delta, &prior)? {
+                Some(outcome) => {
+                    withheld.push(number);
+                    outcomes.push(outcome);
+                }
+                None => outcomes.push(applier.commit(tables, number, delta)?),
             }
-            if let Some(outcome) = objection {
-                withheld.push(number);
-                outcomes.push(outcome);
-                continue;
-            }
-            let existed = state.life.as_ref().map(|life| life.incarnation);
-            placement.advance(&mut state, run, number, delta);
-            match (existed, state.life.is_some()) {
-                (None, true) if entry.origin != stream.host => tables.count_stream(&stream, &entry.origin)?,
-                (Some(life), false) => note_delete(tables, &stream, life)?,
-                _ => {}
-            }
-            state.tail().inspect(|tail| record_conditions(tables, &stream, *tail, delta));
-            self.records += u64::from(delta.records().count());
-            outcomes.push(Outcome::Committed(state.tail().unwrap_or_default()));
         }
-        // After another loss, this index tells whether its deltas were in a stretch that is gone.
-        let index =
-            replay_filter.came_back_at.filter(|_| state.mark == placement.before).unwrap_or(state.mark.place.index);
+
+        let RunApplier { placement, state, records, .. } = applier;
+        self.records += records;
+        let has_grown = state.mark != placement.before;
+        // After another loss, this index tells whether the deltas were in a range that is gone. So
+        // a run that was recovered as history reports the index that it has there.
+        let index = match replay_filter.recovered_index() {
+            Some(index) if !has_grown => index,
+            _ => state.mark.place.index,
+        };
         self.outcomes.runs.push(RunOutcomes { stream: run.stream.clone(), index, outcomes });
-        if state.mark != placement.before {
-            let notice = Statement::notice(&placement, run, &state);
-            let payload = entry.payload.part(batch.bytes(), batch.range_of(n));
-            let stored =
-                StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld, at_hand: None };
-            self.parts.get_or_insert_default().push(payload);
-            self.runs.push((stored, state.clone(), notice));
-            state.life.as_ref().map(|life| note_use(tables, env, &stream.name, life, &entry.origin)).transpose()?;
-            tables.history().set_stream_state(stream, state, payload.length())?;
+        if !has_grown {
+            return Ok(());
         }
-        Ok(())
+
+        let notice = Statement::notice(&placement, run, &state);
+        let payload = entry.payload.part(batch.bytes(), batch.range_of(run_index));
+        let stored =
+            StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld, at_hand: None };
+        self.history_parts.get_or_insert_default().push(payload);
+        self.runs.push(UnsignedRun { stored, state: state.clone(), notice });
+        if let Some(life) = &state.life {
+            note_use(tables, env, &stream.name, life, &entry.origin)?;
+        }
+        tables.history().set_stream_state(stream, state, payload.length())
     }
 }
 
-fn note_delete(tables: &mut HostTables, stream: &StreamRef, life: Incarnation) -> Result<()> {
-    // A late peer must not bring it back.
+/// Takes the deltas of one run in turn, and follows the state of their stream.
+struct RunApplier<'a> {
+    dequeued: &'a DequeuedEntry,
+    stream: &'a StreamRef,
+    run: &'a Run,
+    /// Where the run starts in the stream's history, with its time and Lamport stamp.
+    placement: Placement,
+    /// The stream's state after the deltas that have committed so far.
+    state: StreamState,
+    /// Whether the stream has broken since the entry arrived, so that nothing more may commit.
+    is_broken: bool,
+    /// The number of records that have committed so far.
+    records: u64,
+}
+
+impl RunApplier<'_> {
+    /// Returns the outcome of a delta that must not commit. After `None` the delta must commit,
+    /// because the writes of its stream's `Apply` are then in the open transaction.
+    fn check(
+        &self,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
+        number: u64,
+        delta: &Delta,
+        prior: &PriorOutcome,
+    ) -> Result<Option<Outcome>> {
+        let mut outcome = prior.resolve(self.is_broken, || self.check_as_new(tables, number, delta))?;
+        if outcome.is_none() {
+            let candidate = Candidate {
+                dequeued: self.dequeued,
+                stream: self.stream,
+                state: &self.state,
+                placement: &self.placement,
+                run: self.run,
+                number,
+                delta,
+            };
+            outcome = run_apply_hook(tables, env, out, &candidate)?.map(Outcome::Rejected);
+        }
+        if let Some(reason) = prior.dead_letter_reason(Some(delta), outcome.as_ref()) {
+            let entry = &self.dequeued.entry;
+            let id = entry.last.lane.delta(number);
+            let cause = DeadCause::Rejected(reason.clone());
+            tables.dead().add_dead_letter(id, self.stream.clone(), delta, cause, entry.arrived)?;
+            let event = Event::DeadLetter { id, stream: self.stream.clone(), reason };
+            out.after_sync(tables, Effect::Report(event));
+        }
+        Ok(outcome)
+    }
+
+    /// Checks a delta as if it had never been applied: against what was decided on entry, the
+    /// origin's quota of streams, and the append log's rules. `None` means that it passes.
+    fn check_as_new(&self, store: &Store, number: u64, delta: &Delta) -> Result<Option<Outcome>> {
+        if let Some(refusal) = self.dequeued.refusal_on_entry(number) {
+            return Ok(Some(refusal));
+        }
+        let entry = &self.dequeued.entry;
+        let limit = entry.stream_quota;
+        let creates = self.state.life.is_none() && delta.change().creates().is_some();
+        if creates && entry.origin != self.stream.host && store.streams_made_by(&entry.origin)? >= limit {
+            return Ok(Some(Outcome::Rejected(Rejection::TooManyStreams { limit })));
+        }
+        let conditions = ConditionState::load(store, self.stream, &self.state, delta)?;
+        Ok(check_append_rules(&self.state, delta, &conditions))
+    }
+
+    /// Advances the stream by a delta that has passed [`RunApplier::check`], and returns its
+    /// outcome.
+    fn commit(&mut self, tables: &mut HostTables, number: u64, delta: &Delta) -> Result<Outcome> {
+        let origin = &self.dequeued.entry.origin;
+        let incarnation_before = self.state.life.as_ref().map(|life| life.incarnation);
+        self.placement.advance(&mut self.state, self.run, number, delta);
+        let tail = self.state.tail();
+        match (incarnation_before, tail) {
+            (None, Some(_)) if *origin != self.stream.host => tables.count_stream(self.stream, origin)?,
+            (Some(deleted), None) => note_delete(tables, self.stream, deleted)?,
+            _ => {}
+        }
+        if let Some(tail) = tail {
+            record_conditions(tables, self.stream, tail, delta);
+        }
+        self.records += u64::from(delta.records().count());
+        Ok(Outcome::Committed(tail.unwrap_or_default()))
+    }
+}
+
+/// Frees the quota and the deadline of a stream that has just been deleted.
+fn note_delete(tables: &mut HostTables, stream: &StreamRef, deleted: Incarnation) -> Result<()> {
+    // A peer that a recovery has yet to compare with must not bring the deleted stream back.
     if !tables.pending_peers().is_empty() {
-        tables.recovery().set_ended(stream, life);
+        tables.recovery().set_ended(stream, deleted);
     }
     tables.uncount_stream(stream)?;
     tables.clear_deadline(&stream.name)
-}
-
-pub(super) fn refusal_on_entry(entry: &HostEntry, number: u64) -> Option<Outcome> {
-    let at = entry.refused.binary_search_by_key(&number, |(number, _)| *number).ok()?;
-    Some(Outcome::Rejected(entry.refused[at].1.clone()))
-}
-
-/// The outcome of a delta that must not commit: for what was decided on entry, or for what is stored now.
-fn objection_at_entry_or_now(
-    store: &Store,
-    entry: &HostEntry,
-    (stream, state): (&StreamRef, &StreamState),
-    number: u64,
-    delta: &Delta,
-) -> Result<Option<Outcome>> {
-    if let Some(refusal) = refusal_on_entry(entry, number) {
-        return Ok(Some(refusal));
-    }
-    let limit = entry.stream_quota;
-    let creates = state.life.is_none() && delta.change().creates().is_some();
-    if creates && entry.origin != stream.host && store.streams_made_by(&entry.origin)? >= limit {
-        return Ok(Some(Outcome::Rejected(Rejection::TooManyStreams { limit })));
-    }
-    Ok(check_append_rules(state, delta, &Record::load(store, stream, state, delta)?))
 }

@@ -1,13 +1,33 @@
-//! Putting a delta that the append log allows to its stream's `Apply`.
+//! Runs an embedding program's `Apply` on a delta that the host is about to commit.
+//!
+//! An `Apply` is the program's own validation and state logic, named when a stream is created. It
+//! is the last check of step 3, after the append log's rules. If it accepts the delta, its state
+//! changes are in the open transaction, so the delta must then commit. If it declines or fails,
+//! it has changed nothing.
 
 use tidepost_queues::{HostTables, Result, StateOf};
-use tidepost_wire::{ApplyName, Change, Delta, Rejection, StreamRef, StreamState};
+use tidepost_wire::{ApplyName, Change, Delta, Placement, Rejection, Run, StreamRef, StreamState};
 
+use super::entry::DequeuedEntry;
 use crate::api::{Event, Objection, StoredDelta, apply};
 use crate::server::core::base::{Effects, Env};
 
-/// The `Apply` that has a say in `delta`, and the index at which its incarnation of the stream begins.
-fn in_charge<'a>(state: &'a StreamState, delta: &'a Delta) -> Option<(&'a ApplyName, u64)> {
+/// A delta that has passed every other check, with the place that it would get.
+pub(super) struct Candidate<'a> {
+    pub(super) dequeued: &'a DequeuedEntry,
+    pub(super) stream: &'a StreamRef,
+    /// The stream's state just before the delta.
+    pub(super) state: &'a StreamState,
+    pub(super) placement: &'a Placement,
+    pub(super) run: &'a Run,
+    /// The delta's lane number.
+    pub(super) number: u64,
+    pub(super) delta: &'a Delta,
+}
+
+/// The `Apply` that has a say in `delta`, and the index at which its incarnation of the stream
+/// begins. Closes and deletes are not put to an `Apply`.
+fn apply_for<'a>(state: &'a StreamState, delta: &'a Delta) -> Option<(&'a ApplyName, u64)> {
     match (&state.life, delta.change()) {
         (Some(life), Change::Append { .. }) => Some((life.apply.as_ref()?, state.mark.place.since)),
         (None, Change::Create { apply, .. }) => Some((apply.as_ref()?, state.mark.place.index + 1)),
@@ -15,37 +35,35 @@ fn in_charge<'a>(state: &'a StreamState, delta: &'a Delta) -> Option<(&'a ApplyN
     }
 }
 
-/// Unless it gives a rejection, the writes are in the open transaction, and the delta must commit.
-/// `entry` is the delta's in the FIFO.
-pub(super) fn rejection_by_apply(
+/// Puts the delta to its stream's `Apply`, if there is one, and returns any rejection.
+pub(super) fn run_apply_hook(
     tables: &mut HostTables,
     env: &Env,
     out: &mut Effects,
-    entry: u64,
-    (stream, state): (&StreamRef, &StreamState),
-    delta: &Delta,
-    as_stored: impl FnOnce() -> StoredDelta,
+    candidate: &Candidate<'_>,
 ) -> Result<Option<Rejection>> {
-    let Some((name, since)) = in_charge(state, delta) else {
+    let &Candidate { dequeued, stream, state, placement, run, number, delta } = candidate;
+    let Some((name, since)) = apply_for(state, delta) else {
         return Ok(None);
     };
-    let Some(rules) = env.applies.get(name).filter(|_| tables.had_apply(name, entry)) else {
+    // An `Apply` that was registered after the entry arrived is not used, so a replay agrees.
+    let Some(hook) = env.applies.get(name).filter(|_| dequeued.had_apply(tables, name)) else {
         return Ok(Some(Rejection::NoApply(name.clone())));
     };
     if delta.records().count() == 0 {
         return Ok(None);
     }
-    // A state that has not caught up with the history that came back cannot judge.
+    // A state that has not caught up with recovered history would decide by stale values.
     if tables.has_recovered() && tables.folded_through(StateOf { stream, since })?.is_some() {
         return Ok(Some(Rejection::ApplyFailed));
     }
-    let stored = as_stored();
-    let objection = apply::run(rules.as_ref(), &mut tables.history(), StateOf { stream, since }, &stored)?;
-    Ok(objection.map(|objection| match objection {
-        Objection::Declined(reason) => Rejection::Declined(reason),
-        Objection::Failed(cause) => {
+    let stored = StoredDelta::placed(placement, run, (number, delta), state.mark.place.version + 1);
+    match apply::run(hook.as_ref(), &mut tables.history(), StateOf { stream, since }, &stored)? {
+        None => Ok(None),
+        Some(Objection::Declined(reason)) => Ok(Some(Rejection::Declined(reason))),
+        Some(Objection::Failed(cause)) => {
             out.report(Event::ApplyFailed { stream: stream.clone(), id: stored.id, cause });
-            Rejection::ApplyFailed
+            Ok(Some(Rejection::ApplyFailed))
         }
-    }))
+    }
 }

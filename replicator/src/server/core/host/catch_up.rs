@@ -1,113 +1,177 @@
-//! Finding what a follower lacks when it has no usable cursor: stream by stream, from pages of its marks.
+//! Finds what a follower lacks when it has no valid cursor into the host's commit index.
+//!
+//! The history sender then asks the follower for its marks: the end and history hash of each of its
+//! copies, in pages sorted by stream name. This file walks the host's own streams beside those
+//! pages, a few in each turn, and adds every stream that the follower is behind on to the
+//! [`Rotation`]. A copy whose mark is not in the host's history has diverged, and is sent nothing.
+//! Only one page is in memory at a time, and each stream is added at most once.
 
 use std::collections::BTreeMap;
 
 use tidepost_queues::{HostTables, Result, Store, Until};
-use tidepost_wire::{Mark, Place, Position, ServerName, StreamName};
+use tidepost_wire::{Mark, Place, Position, ServerName, StreamName, StreamRef};
 
 use super::rotation::Rotation;
 use super::view::View;
 use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};
 use crate::server::core::history::{broken, stand_by_own_branch};
 
-/// Streams that are looked at in one step.
-const STREAMS: usize = 256;
+/// The most streams that are looked at in one turn of the core.
+const STREAMS_PER_TURN: usize = 256;
 
 /// One page of a follower's marks, as it came off the wire.
 pub(crate) struct MarksPage {
+    /// The page's number on its connection, from 0.
     pub(crate) number: u64,
+    /// Each stream, the end of its copy, and whether the follower was told that it has diverged.
     pub(crate) marks: Vec<(StreamName, Mark, bool)>,
+    /// Whether another page follows.
     pub(crate) more: bool,
 }
 
-/// The follower's marks for the names after those of the last page.
-struct Page {
-    /// `None` for a stream whose copy is not part of our history, and which gets nothing.
-    places: BTreeMap<StreamName, Option<Place>>,
-    /// The last name that the page speaks for. The last page speaks for all the rest.
+/// The follower that is being caught up.
+pub(super) struct CatchUpTarget<'a> {
+    pub(super) follower: &'a ServerName,
+    pub(super) view: &'a View,
+    /// Where the follower's copies begin, if it has chosen to follow from "now".
+    pub(super) follows_from: Option<Position>,
+}
+
+/// How a follower's copy of one stream stands to the host's history.
+#[derive(Clone, Copy)]
+enum CopyState {
+    /// The follower has nothing of the stream.
+    Absent,
+    /// The copy is part of the host's history, and ends here.
+    EndsAt(Place),
+    Diverged,
+}
+
+/// A page of marks that has been checked against the host's history.
+struct CheckedPage {
+    /// The copies that the follower has. Any other stream in the page's range is absent there.
+    copies: BTreeMap<StreamName, CopyState>,
+    /// The last name in the page's range. It is `None` for the last page, which covers all the
+    /// rest.
     through: Option<StreamName>,
 }
 
+/// The progress of one connection's catch-up.
 #[derive(Default)]
-pub(crate) struct CatchUp {
-    pages: u64,
-    page: Option<Page>,
-    asked: bool,
+pub(super) struct CatchUp {
+    /// The number of the next page to take.
+    next_page: u64,
+    /// Whether that page has been asked for.
+    has_asked: bool,
+    /// The page whose streams are being listed. The next is asked for only when this is done.
+    page: Option<CheckedPage>,
     /// Every stream through this name has been looked at.
     listed: Option<StreamName>,
 }
 
 impl CatchUp {
+    /// Asks the follower for its next page of marks, if that is needed and has not been done.
     pub(super) fn ask(&mut self, out: &mut Effects, connection: ConnectionId) {
-        if self.page.is_none() && !self.asked {
-            self.asked = true;
-            out.send(connection, ImmediateFrame::AskMarks { page: self.pages });
+        if self.page.is_none() && !self.has_asked {
+            self.has_asked = true;
+            out.send(connection, ImmediateFrame::AskMarks { page: self.next_page });
         }
     }
 
-    /// Takes a page of marks, and gives the frames that tell of streams whose marks have left our history or come back to it.
-    pub(super) fn marks(
+    /// Takes a page of marks, or ignores it if it is not the one asked for. Returns the frames that
+    /// tell the follower which of its copies have diverged, and which no longer have.
+    pub(super) fn take_page(
         &mut self,
         store: &Store,
         env: &Env,
         view: &View,
-        MarksPage { number: page, marks, more }: MarksPage,
+        page: MarksPage,
     ) -> Result<Vec<ImmediateFrame>, PeerError> {
-        if page != self.pages || !self.asked {
+        let MarksPage { number, marks, more } = page;
+        if number != self.next_page || !self.has_asked {
             return Ok(Vec::new());
         }
         let names = self.listed.iter().chain(marks.iter().map(|(name, ..)| name));
         ensure(names.is_sorted_by(|a, b| a < b) && !(more && marks.is_empty()), "marks are out of order")?;
         let through = marks.last().filter(|_| more).map(|(name, ..)| name.clone());
-        let (mut places, mut verdicts) = (BTreeMap::new(), Vec::new());
+        let mut copies = BTreeMap::new();
+        let mut frames = Vec::new();
         for (name, mark, had_diverged) in marks.into_iter().filter(|(name, ..)| view.has(name)) {
-            // A mark in what is gone from here cannot be checked. Unless it is in doubt, the copy goes on after a gap.
+            // A mark in history that is gone from here cannot be checked. The copy then goes on
+            // after a gap, unless it was found to have diverged earlier.
             let is_ours = store.passes_through(&name.at(env.name()), &mark)?.unwrap_or(!had_diverged);
             if !is_ours {
-                verdicts.push(ImmediateFrame::Diverged(name.clone()));
+                frames.push(ImmediateFrame::Diverged(name.clone()));
             } else if had_diverged {
-                verdicts.push(ImmediateFrame::Agreed(name.clone()));
+                frames.push(ImmediateFrame::Agreed(name.clone()));
             }
-            places.extend((mark.place.index > 0).then(|| (name, is_ours.then_some(mark.place))));
+            if mark.place.index > 0 {
+                let copy = if is_ours { CopyState::EndsAt(mark.place) } else { CopyState::Diverged };
+                copies.insert(name, copy);
+            }
         }
-        (self.pages, self.asked, self.page) = (page + 1, false, Some(Page { places, through }));
-        Ok(verdicts)
+        self.next_page += 1;
+        self.has_asked = false;
+        self.page = Some(CheckedPage { copies, through });
+        Ok(frames)
     }
 
-    /// Adds the next few streams to `rotation`, and tells whether they were the last. `from` is where the follower's
-    /// copies begin, if it follows from now.
-    pub(super) fn list(
+    /// Adds the next few streams that the follower is behind on to `rotation`. Returns true once
+    /// every stream has been looked at, which ends the catch-up.
+    pub(super) fn list_streams(
         &mut self,
         tables: &mut HostTables,
         env: &Env,
         out: &mut Effects,
-        (follower, view, from): (&ServerName, &View, Option<Position>),
+        target: &CatchUpTarget<'_>,
         rotation: &mut Rotation,
     ) -> Result<bool> {
         let Some(page) = self.page.as_ref().filter(|_| rotation.has_room()) else {
             return Ok(false);
         };
-        let mut rows = tables.streams_of(env.name(), self.listed.as_ref(), STREAMS)?;
+        let mut rows = tables.streams_of(env.name(), self.listed.as_ref(), STREAMS_PER_TURN)?;
         rows.retain(|row| page.through.as_ref().is_none_or(|through| row.stream.name <= *through));
-        let ends_page = rows.len() < STREAMS;
+        let ends_page = rows.len() < STREAMS_PER_TURN;
         self.listed = if ends_page { page.through.clone() } else { rows.last().map(|row| row.stream.name.clone()) };
-        for row in rows.into_iter().filter(|row| view.has(&row.stream.name)) {
-            let (marked, stream) = (page.places.get(&row.stream.name).copied(), row.stream);
-            let Some(place) = marked.unwrap_or(Some(Place::default())) else { continue };
-            if broken(tables, &stream)?.is_some_and(|broken| broken.until == Until::Agrees(follower.clone()))
-                && !tables.is_forgetting(&stream)?
+        for row in rows.into_iter().filter(|row| target.view.has(&row.stream.name)) {
+            let stream = row.stream;
+            let copy = page.copies.get(&stream.name).copied().unwrap_or(CopyState::Absent);
+            let copy_end = match copy {
+                CopyState::Absent => Place::default(),
+                CopyState::EndsAt(place) => place,
+                CopyState::Diverged => continue,
+            };
+            mend_if_agreed(tables, env, out, &stream, target.follower)?;
+            // A new copy that follows from "now" starts at the stream's last run before then.
+            if let (CopyState::Absent, Some(from)) = (copy, target.follows_from)
+                && let Some(position) = tables.last_run_through(&stream, tables.missing(&stream)?.floor(), from)?
             {
-                stand_by_own_branch(tables, env, out, &stream)?;
-            }
-            let from = from.filter(|_| marked.is_none());
-            let last_before = from.map(|from| tables.last_run_through(&stream, tables.missing(&stream)?.floor(), from));
-            match last_before.transpose()?.flatten() {
-                Some(position) => rotation.join(stream.name, position),
-                None if place < row.state.mark.place => rotation.add_runs_after(tables, env, stream.name, place)?,
-                None => {}
+                rotation.join(stream.name, position);
+            } else if copy_end < row.state.mark.place {
+                rotation.add_runs_after(tables, env, stream.name, copy_end)?;
             }
         }
-        out.work_again_if(!ends_page);
-        Ok(self.page.take_if(|_| ends_page).is_some_and(|page| page.through.is_none()))
+        if !ends_page {
+            out.work_again();
+            return Ok(false);
+        }
+        let was_last_page = page.through.is_none();
+        self.page = None;
+        Ok(was_last_page)
     }
+}
+
+/// Lets a stream go on that was broken by a fork with `follower`, whose copy now agrees again.
+fn mend_if_agreed(
+    tables: &mut HostTables,
+    env: &Env,
+    out: &mut Effects,
+    stream: &StreamRef,
+    follower: &ServerName,
+) -> Result<()> {
+    let awaits_follower = broken(tables, stream)?.is_some_and(|broken| broken.until == Until::Agrees(follower.clone()));
+    if awaits_follower && !tables.is_forgetting(stream)? {
+        stand_by_own_branch(tables, env, out, stream)?;
+    }
+    Ok(())
 }

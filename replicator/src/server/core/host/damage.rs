@@ -1,95 +1,107 @@
-//! An entry whose bytes are damaged. Its deltas are rejected, so the FIFO never sticks, and an origin elsewhere keeps
-//! its own sound copies as dead letters. After a loss they may have a past, and that counts as it does for any other.
+//! Applying an entry of the host's FIFO whose bytes are damaged on disk.
+//!
+//! Its deltas are rejected, so that the FIFO never sticks. The batch's receipt still lists them, so
+//! each gets its own outcome, and an origin elsewhere makes dead letters of its sound copies. After
+//! a loss of data a delta may already have had an outcome, and the replay filter then decides as
+//! for any other entry. Nothing commits here, and the damaged bytes stay on disk.
 
-use tidepost_queues::{BatchReceipt, DeadCause, HostEntry, HostTables, Result, Span, StoreError};
+use tidepost_queues::{BatchReceipt, DeadCause, HostTables, Result, Span, StoreError};
 use tidepost_wire::{Hash, Outcome, Outcomes, Rejection, RunOutcomes};
 
-use super::applied::{Applied, refusal_on_entry};
-use super::replay_filter::{PriorOutcome, ReplayFilter};
+use super::applied::AppliedEntry;
+use super::entry::DequeuedEntry;
+use super::replay_filter::{KnownOutcomes, PriorOutcome, ReplayFilter};
 use crate::api::Event;
 use crate::server::core::base::{Effect, Effects, Env};
 
-impl Applied {
-    pub(super) fn of_damaged(
-        tables: &mut HostTables,
-        env: &Env,
-        out: &mut Effects,
-        number: u64,
-        entry: HostEntry,
-        known: Option<Outcomes>,
-        error: &StoreError,
-    ) -> Result<Self> {
-        let detail = format!("the inbound batch that ends with {}: {error}", entry.last);
-        out.report_refusal(Some(&entry.origin).filter(|origin| *origin != env.name()), "unreadable", detail);
-        let spans = match &known {
-            Some(known) => spans_of(known),
-            None => match tables.batch_receipt(entry.last)? {
-                Some(BatchReceipt::Waiting { spans, .. }) => spans,
-                _ => return Err(error.clone()),
-            },
-        };
-        let outcomes = Outcomes {
-            lane: entry.last.lane,
-            first: spans.first().map_or(entry.last.number, |span| span.first),
-            time: entry.time,
-            lamport: entry.lamport,
-            digest: known.as_ref().map_or_else(|| Hash::of(&[]), |known| known.digest),
-            runs: Vec::new(),
-        };
-        let mut applied = Self { number, entry, known, parts: None, runs: Vec::new(), outcomes, records: 0 };
-        for (n, span) in spans.into_iter().enumerate() {
-            let run = applied.reject_run(tables, env, out, n, span)?;
-            applied.outcomes.runs.push(run);
-        }
-        Ok(applied)
+/// Gives an outcome to every delta of an entry whose payload could not be read because of `error`.
+/// It returns that error if the batch's receipt cannot name the deltas either.
+pub(super) fn reject_damaged_entry(
+    tables: &mut HostTables,
+    env: &Env,
+    out: &mut Effects,
+    dequeued: DequeuedEntry,
+    error: &StoreError,
+) -> Result<AppliedEntry> {
+    let entry = &dequeued.entry;
+    let known = dequeued.known_outcomes();
+    let peer = Some(&entry.origin).filter(|origin| *origin != env.name());
+    out.report_refusal(peer, "unreadable", format!("the inbound batch that ends with {}: {error}", entry.last));
+    let spans = match known {
+        Some(known) => spans_of(known),
+        None => match tables.batch_receipt(entry.last)? {
+            Some(BatchReceipt::Waiting { spans, .. }) => spans,
+            _ => return Err(error.clone()),
+        },
+    };
+    let mut outcomes = Outcomes {
+        lane: entry.last.lane,
+        first: spans.first().map_or(entry.last.number, |span| span.first),
+        time: entry.time,
+        lamport: entry.lamport,
+        digest: known.map_or_else(|| Hash::of(&[]), |known| known.digest),
+        runs: Vec::new(),
+    };
+    for (run_index, span) in spans.into_iter().enumerate() {
+        outcomes.runs.push(reject_run(tables, env, out, &dequeued, run_index, span)?);
     }
-
-    fn reject_run(
-        &self,
-        tables: &mut HostTables,
-        env: &Env,
-        out: &mut Effects,
-        n: usize,
-        span: Span,
-    ) -> Result<RunOutcomes> {
-        let (entry, stream) = (&self.entry, span.stream.at(env.name()));
-        let had = self.known.as_ref().map(|known| (&known.runs[n], span.first));
-        // The stamp that its origin had seen cannot be read, so it may have been any.
-        let mut replay_filter = ReplayFilter::new(tables, &stream, (self.number, entry, 0), had)?;
-        // An entry from before a loss may have had its outcomes, and an origin that has those takes no others.
-        let may_have_heard = tables.is_old_entry(self.number) && !entry.came_in_recovery && entry.origin != stream.host;
-        let mut outcomes = Vec::new();
-        for number in span.first..=span.last {
-            if span.is_dropped(number) {
-                outcomes.push(Outcome::Rejected(Rejection::Dropped));
-                continue;
-            }
-            let (id, refusal) = (entry.last.lane.delta(number), refusal_on_entry(entry, number));
-            let past = match replay_filter.of(tables, id)? {
-                PriorOutcome::None if may_have_heard && refusal.is_none() => PriorOutcome::Lost,
-                past => past,
-            };
-            let rejected = refusal.unwrap_or(Outcome::Rejected(Rejection::Damaged));
-            let outcome = past.objection(false, || Ok(Some(rejected.clone())))?.unwrap_or(rejected);
-            if let Some(reason) = past.unheard(None, Some(&outcome)) {
-                let cause = DeadCause::Rejected(reason.clone());
-                tables.dead().add_damaged_letter(id, stream.clone(), entry.payload, cause, entry.arrived)?;
-                out.after_sync(tables, Effect::Report(Event::DeadLetter { id, stream: stream.clone(), reason }));
-            }
-            outcomes.push(outcome);
-        }
-        let index = replay_filter.came_back_at.unwrap_or(tables.stream_state(&stream)?.mark.place.index);
-        Ok(RunOutcomes { stream: span.stream, index, outcomes })
-    }
+    Ok(AppliedEntry { dequeued, history_parts: None, runs: Vec::new(), outcomes, records: 0 })
 }
 
-/// A staged batch has no receipt that lists its deltas. Its outcomes do, the dropped ones too.
+/// Gives outcomes to the deltas of one run, whose stream and lane numbers are in `span`.
+fn reject_run(
+    tables: &mut HostTables,
+    env: &Env,
+    out: &mut Effects,
+    dequeued: &DequeuedEntry,
+    run_index: usize,
+    span: Span,
+) -> Result<RunOutcomes> {
+    let entry = &dequeued.entry;
+    let stream = span.stream.at(env.name());
+    let known = dequeued.known_run(run_index).map(|run| KnownOutcomes { run, first: span.first });
+    // The Lamport stamp in the batch's header cannot be read, so the lowest is assumed.
+    let mut replay_filter = ReplayFilter::new(tables, &stream, dequeued, 0, known)?;
+    // An entry from before a loss may have had its outcomes sent, and an origin that has those
+    // takes no others. The dead letters must then be made here.
+    let origin_may_have_settled =
+        dequeued.predates_loss(tables) && !entry.came_in_recovery && entry.origin != stream.host;
+    let mut outcomes = Vec::new();
+    for number in span.first..=span.last {
+        if span.is_dropped(number) {
+            outcomes.push(Outcome::Rejected(Rejection::Dropped));
+            continue;
+        }
+        let id = entry.last.lane.delta(number);
+        let refusal = dequeued.refusal_on_entry(number);
+        let prior = match replay_filter.prior_outcome(tables, id)? {
+            PriorOutcome::None if origin_may_have_settled && refusal.is_none() => PriorOutcome::Lost,
+            prior => prior,
+        };
+        let rejected = refusal.unwrap_or(Outcome::Rejected(Rejection::Damaged));
+        let outcome = prior.resolve(false, || Ok(Some(rejected.clone())))?.unwrap_or(rejected);
+        if let Some(reason) = prior.dead_letter_reason(None, Some(&outcome)) {
+            let cause = DeadCause::Rejected(reason.clone());
+            tables.dead().add_damaged_letter(id, stream.clone(), entry.payload, cause, entry.arrived)?;
+            let event = Event::DeadLetter { id, stream: stream.clone(), reason };
+            out.after_sync(tables, Effect::Report(event));
+        }
+        outcomes.push(outcome);
+    }
+    let present_index = tables.stream_state(&stream)?.mark.place.index;
+    let index = replay_filter.recovered_index().unwrap_or(present_index);
+    Ok(RunOutcomes { stream: span.stream, index, outcomes })
+}
+
+/// The stream and lane numbers of each run of a staged batch. Such a batch has no receipt, but its
+/// earlier outcomes list every delta, including the dropped ones.
 fn spans_of(known: &Outcomes) -> Vec<Span> {
-    let mut next = known.first;
-    let span = |run: &RunOutcomes| {
-        let first = next;
-        next += run.outcomes.len() as u64;
-        Span { stream: run.stream.clone(), first, last: next - 1, dropped: Vec::new() }
-    };
-    known.runs.iter().map(span).collect()
+    let mut spans = Vec::new();
+    let mut first = known.first;
+    for run in &known.runs {
+        let end = first + run.outcomes.len() as u64;
+        spans.push(Span { stream: run.stream.clone(), first, last: end - 1, dropped: Vec::new() });
+        first = end;
+    }
+    spans
 }

@@ -1,4 +1,9 @@
-//! Recording each use of a stream that expires, which moves its deadline.
+//! Moves the deadline of a stream that expires, each time that the stream is written or read.
+//!
+//! The host also records which peers have used a stream that expires when idle, so that it can ask
+//! them for unreported reads and writes before it deletes the stream. The deleting itself is in
+//! `maintenance`. A deadline only moves later. No delta's outcome depends on anything written here,
+//! so this file may use the clock although the apply step calls it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,7 +21,8 @@ pub(crate) fn deadline_from_now(env: &Env, expiry: Expiry) -> SteadyTime {
     })
 }
 
-/// Takes note that `user` writes or reads a stream hosted here now. No verdict depends on it, so it may use the clock.
+/// Takes note that the server `user` writes or reads a stream hosted here. `life` has the stream's
+/// settings, and nothing is written unless it has an expiry.
 pub(crate) fn note_use(
     tables: &mut HostTables,
     env: &Env,
@@ -31,13 +37,15 @@ pub(crate) fn note_use(
     tables.extend_deadline(stream, deadline_from_now(env, expiry))
 }
 
-/// Takes note of a read.
+/// Takes note that a client of the server `reader` has read a stream hosted here, if that exists.
 pub(crate) fn note_read(tables: &mut HostTables, env: &Env, stream: &StreamName, reader: &ServerName) -> Result<()> {
-    let life = tables.stream_state(&stream.at(env.name()))?.life;
-    life.map_or(Ok(()), |life| note_use(tables, env, stream, &life, reader))
+    let Some(life) = tables.stream_state(&stream.at(env.name()))?.life else { return Ok(()) };
+    note_use(tables, env, stream, &life, reader)
 }
 
-/// The users of a stream that has a deadline. 0.1.0 recorded none, so any peer with a grant may have used its streams.
+/// The peers that have used a stream which has a deadline, each with the time of its last use.
+///
+/// Version 0.1.0 recorded no users, so for its streams every peer with a grant counts as one.
 pub(crate) fn users_of(store: &Store, env: &Env, stream: &StreamName) -> Result<BTreeMap<ServerName, SteadyTime>> {
     if let Some(recorded) = store.stream_users(stream)? {
         return Ok(recorded);
@@ -52,14 +60,15 @@ pub(crate) fn users_of(store: &Store, env: &Env, stream: &StreamName) -> Result<
     Ok(users)
 }
 
-/// Records a use of a stream that expires when idle. To be called before its deadline is set.
+/// Records a use of a stream that expires when idle. It must be called before the deadline is set,
+/// because it knows a new stream by its having none.
 fn note_user(tables: &mut HostTables, env: &Env, stream: &StreamName, user: &ServerName) -> Result<()> {
     let is_new = tables.deadline(stream)?.is_none();
     let is_remote = user != env.name();
     if !is_new && !is_remote {
         return Ok(());
     }
-    // A new stream gets a record even with no user in it, which tells it from a stream of 0.1.0.
+    // A new stream gets a row even with no user in it, which tells it from a stream of 0.1.0.
     let mut users = if is_new { BTreeMap::new() } else { users_of(tables, env, stream)? };
     if is_remote {
         users.insert(user.clone(), env.steady());

@@ -1,37 +1,47 @@
-//! Working through the host's FIFO. The result depends on committed state and the FIFO alone, so a
-//! replay after a crash gives the same history, to the bit.
+//! The host's inbound queue, the FIFO, through which every write to a stream hosted here passes.
+//!
+//! `admit` and local submissions append batches, and the core calls [`HostFifo::apply`] on each
+//! turn. Two rules make each delta commit exactly once. An entry is dequeued in the same
+//! transaction that stores its history and outcomes. And the result of applying it depends only on
+//! committed state and the entry itself, so a replay after a crash gives bit-identical history.
 
 use std::collections::BTreeMap;
 
 use tidepost_queues::{BatchReceipt, HostEntry, HostTables, Result, Store, StoreError};
-use tidepost_wire::{Batch, Outcomes, Rejection};
+use tidepost_wire::{Batch, Rejection};
 
-use super::applied::Applied;
+use super::applied::AppliedEntry;
+use super::damage::reject_damaged_entry;
+use super::entry::{DequeuedEntry, EntrySource};
 use super::round::sign_and_record;
 use crate::server::core::base::{Effect, Effects, Env, Milestone};
 use crate::server::core::origin::Waiters;
 
-/// Entries keep their parsed and hashed batches in memory up to this many bytes in all.
-const PARSED_BYTES: usize = 32 << 20;
-/// One transaction applies about this much at most, in bytes with a surcharge for each delta.
+/// The most memory that parsed batches may take while they wait. Others are read back from disk.
+const CACHE_BYTES: usize = 32 << 20;
+/// A transaction applies no more entries once their cost, in bytes, has reached this.
 const TRANSACTION_COST: u64 = 16 << 20;
+/// What each delta adds to a cost beyond its own bytes, for its rows and its share of memory.
 const DELTA_COST: u64 = 512;
 
+/// The FIFO's state in memory. The entries themselves are in the store, numbered from 0.
 pub(crate) struct HostFifo {
     /// The entries before this one are on disk. Only those may be applied, because a follower
     /// must never see an order that a crash could change.
     synced: u64,
-    parsed: BTreeMap<u64, Batch>,
-    parsed_bytes: usize,
-    /// What has been applied in the open transaction.
+    cache: BatchCache,
+    /// The cost of what has been applied in the open transaction.
     applied_cost: u64,
 }
 
 impl HostFifo {
+    /// Takes over the FIFO of a store that has just been opened, all of which is on disk.
     pub(crate) fn load(store: &Store) -> Self {
-        Self { synced: store.host_fifo().end, parsed: BTreeMap::new(), parsed_bytes: 0, applied_cost: 0 }
+        Self { synced: store.host_fifo().end, cache: BatchCache::default(), applied_cost: 0 }
     }
 
+    /// Appends a batch, and stores with it all that a replay could not decide again: the time, the
+    /// stream quota, and the rejections. `refused` has those that the caller found, by lane number.
     pub(crate) fn enqueue(
         &mut self,
         tables: &mut HostTables,
@@ -45,28 +55,29 @@ impl HostFifo {
                 refused.extend(run.deltas().map(|(number, _)| (number, Rejection::Broken)));
             }
         }
+        // The sort is stable, so a delta that is refused twice keeps the caller's reason.
         refused.sort_by_key(|(number, _)| *number);
         refused.dedup_by_key(|(number, _)| *number);
         let number = tables.host_fifo().end;
         tables.enqueue_at_host(&batch, env.now.wall, env.steady(), refused, env.settings.max_streams)?;
         out.after_sync(tables, Effect::Reached(Milestone::Admitted { end: number + 1 }));
-        if self.parsed_bytes + memory(&batch) <= PARSED_BYTES {
-            self.parsed_bytes += memory(&batch);
-            self.parsed.insert(number, batch);
-        }
+        self.cache.insert(number, batch);
         Ok(())
     }
 
+    /// Takes note that the entries before `end` are on disk.
     pub(crate) fn synced(&mut self, end: u64) {
+        assert!(end > self.synced, "the FIFO's entries reach the disk in order, each once");
         self.synced = end;
     }
 
+    /// Takes note that the open transaction has gone to the writer, so a new one has begun.
     pub(crate) fn commit_taken(&mut self) {
         self.applied_cost = 0;
     }
 
-    /// Step 3, and the writes of step 7. History, outcomes and the dequeue all go into the open
-    /// transaction, so a crash leaves either all of them or the entries still queued.
+    /// Applies the synced entries that fit in the open transaction: step 3 of the protocol, and the
+    /// writes of step 7. A crash leaves either all their results or the entries still queued.
     pub(crate) fn apply(
         &mut self,
         tables: &mut HostTables,
@@ -75,53 +86,113 @@ impl HostFifo {
         waiters: &mut Waiters,
     ) -> Result<()> {
         let mut round = Vec::new();
-        while tables.is_ordering()
-            && !tables.paused()
-            && self.applied_cost < TRANSACTION_COST
-            && let Some((number, entry, known)) = self.dequeue(tables, env)?
-        {
-            let batch = match self.parsed.remove(&number) {
-                Some(batch) => {
-                    self.parsed_bytes -= memory(&batch);
-                    batch
-                }
-                None => match tables.read_batch(&entry.payload) {
-                    Err(error @ StoreError::Damaged(_)) => {
-                        self.applied_cost += entry.deltas.max(1) * DELTA_COST;
-                        round.push(Applied::of_damaged(tables, env, out, number, entry, known, &error)?);
-                        continue;
-                    }
-                    batch => batch?,
-                },
-            };
-            let (cost, before) = (entry.payload.length() + batch.delta_count() * DELTA_COST, tables.unwritten_bytes());
-            round.push(Applied::new(tables, env, out, number, entry, known, &batch)?);
-            // An `Apply` may write more than it was given.
-            self.applied_cost += cost.max(tables.unwritten_bytes() - before);
+        while tables.is_ordering() && !tables.paused() && self.applied_cost < TRANSACTION_COST {
+            let Some(dequeued) = self.dequeue(tables, env)? else { break };
+            round.push(self.apply_entry(tables, env, out, dequeued)?);
         }
-        if round.is_empty() { Ok(()) } else { sign_and_record(tables, env, out, waiters, round) }
+        if round.is_empty() {
+            return Ok(());
+        }
+        sign_and_record(tables, env, out, waiters, round)
     }
 
-    /// The next entry, with its number and any outcomes that it once had. What a recovery has staged is merged with
-    /// the FIFO by their stamps, which gives the order of the first time.
-    fn dequeue(&self, tables: &mut HostTables, env: &Env) -> Result<Option<(u64, HostEntry, Option<Outcomes>)>> {
-        let (store, fifo) = (&*tables, tables.host_fifo());
-        let front = (fifo.start < self.synced).then(|| store.host_entry(fifo.start)).transpose()?;
-        let stamp = |entry: &HostEntry| entry.lamport + if entry.came_in_recovery { store.stamp_base() } else { 0 };
-        let front = front.map(|entry| HostEntry { lamport: stamp(&entry), ..entry });
-        if let Some(staged) = store
-            .first_staged()?
-            .filter(|staged| front.as_ref().is_none_or(|front| staged.entry.lamport < front.lamport))
+    /// Removes the next entry from its queue, in the open transaction.
+    ///
+    /// The batches that a recovery has staged are merged with the FIFO by their Lamport stamps,
+    /// which gives the order in which they were applied the first time.
+    fn dequeue(&self, tables: &mut HostTables, env: &Env) -> Result<Option<DequeuedEntry>> {
+        let front = self.synced_front(tables)?;
+        if let Some(staged) = tables.first_staged()?
+            && front.as_ref().is_none_or(|front| staged.entry.lamport < front.lamport)
         {
             tables.recovery().unstage(&staged.entry);
+            let outcomes = BatchReceipt::outcomes(&staged.outcomes)?;
             let entry = HostEntry { arrived: env.steady(), ..staged.entry };
-            return Ok(Some((u64::MAX, entry, Some(BatchReceipt::outcomes(&staged.outcomes)?))));
+            return Ok(Some(DequeuedEntry { entry, source: EntrySource::Staged { outcomes } }));
         }
-        front.as_ref().inspect(|entry| tables.dequeue_at_host(entry));
-        Ok(front.map(|entry| (fifo.start, entry, None)))
+        let Some(entry) = front else { return Ok(None) };
+        let number = tables.host_fifo().start;
+        assert!(number < self.synced, "only synced entries are applied");
+        tables.dequeue_at_host(&entry);
+        Ok(Some(DequeuedEntry { entry, source: EntrySource::Fifo { number } }))
+    }
+
+    /// Reads the front entry with its final Lamport stamp, if there is one and it is on disk.
+    fn synced_front(&self, store: &Store) -> Result<Option<HostEntry>> {
+        let number = store.host_fifo().start;
+        if number >= self.synced {
+            return Ok(None);
+        }
+        let mut entry = store.host_entry(number)?;
+        if entry.came_in_recovery {
+            // Such an entry stores a relative stamp, so that it follows all that was recovered.
+            entry.lamport += store.stamp_base();
+        }
+        Ok(Some(entry))
+    }
+
+    /// Gives every delta of an entry its outcome, and adds the cost to the open transaction's.
+    fn apply_entry(
+        &mut self,
+        tables: &mut HostTables,
+        env: &Env,
+        out: &mut Effects,
+        dequeued: DequeuedEntry,
+    ) -> Result<AppliedEntry> {
+        let batch = match self.batch_of(tables, &dequeued) {
+            Ok(batch) => batch,
+            Err(error @ StoreError::Damaged(_)) => {
+                self.applied_cost += dequeued.entry.deltas.max(1) * DELTA_COST;
+                return reject_damaged_entry(tables, env, out, dequeued, &error);
+            }
+            Err(error) => return Err(error),
+        };
+        let cost = dequeued.entry.payload.length() + batch.delta_count() * DELTA_COST;
+        let unwritten_before = tables.unwritten_bytes();
+        let applied = AppliedEntry::new(tables, env, out, dequeued, &batch)?;
+        // An `Apply` may write more than it was given.
+        self.applied_cost += cost.max(tables.unwritten_bytes() - unwritten_before);
+        Ok(applied)
+    }
+
+    /// Takes an entry's batch out of the cache, or else reads it from the store.
+    fn batch_of(&mut self, store: &Store, dequeued: &DequeuedEntry) -> Result<Batch> {
+        if let EntrySource::Fifo { number } = dequeued.source
+            && let Some(batch) = self.cache.remove(number)
+        {
+            return Ok(batch);
+        }
+        store.read_batch(&dequeued.entry.payload)
     }
 }
 
-fn memory(batch: &Batch) -> usize {
-    batch.bytes().len() + (batch.delta_count() * DELTA_COST) as usize
+/// Batches as they were parsed and hashed on arrival, so that applying need not do that again.
+#[derive(Default)]
+struct BatchCache {
+    /// The batches, by the number of their entry in the FIFO.
+    batches: BTreeMap<u64, Batch>,
+    /// The memory that `batches` takes, which is at most [`CACHE_BYTES`].
+    bytes: usize,
+}
+
+impl BatchCache {
+    /// Keeps the batch if there is room for it.
+    fn insert(&mut self, number: u64, batch: Batch) {
+        let bytes = self.bytes + Self::memory(&batch);
+        if bytes <= CACHE_BYTES {
+            self.bytes = bytes;
+            self.batches.insert(number, batch);
+        }
+    }
+
+    fn remove(&mut self, number: u64) -> Option<Batch> {
+        let batch = self.batches.remove(&number)?;
+        self.bytes -= Self::memory(&batch);
+        Some(batch)
+    }
+
+    /// An estimate of the bytes that a parsed batch takes.
+    fn memory(batch: &Batch) -> usize {
+        batch.bytes().len() + (batch.delta_count() * DELTA_COST) as usize
+    }
 }

@@ -1,4 +1,11 @@
-//! Steps 4 and 7 on one connection: applied runs at once, and their notices after the commit.
+//! Sends a host's history to one follower over one connection: steps 4 and 7 of the protocol.
+//!
+//! A run (consecutive deltas for one stream) leaves as soon as it is applied, so that the
+//! follower's fsync overlaps the host's. Its commit notice, the host's signed promise, leaves only
+//! once the run is on disk here, and the follower commits nothing without it. The sender resumes
+//! from the follower's cursor into the commit index, or from its marks through [`CatchUp`] if it
+//! has no valid cursor. Each stream's runs leave in order, and a cursor is given only when every
+//! run before it has been sent. The follower's acks move its [`Lag`], which stores the cursor.
 
 use std::time::Duration;
 
@@ -7,63 +14,96 @@ use tidepost_wire::{
     AppliedRun, Cursor, Frame, Hash, Hello, Message, Place, Position, ServerName, Start, StreamRef, limits,
 };
 
-use super::catch_up::{CatchUp, MarksPage};
+use super::catch_up::{CatchUp, CatchUpTarget, MarksPage};
 use super::lag::Lag;
-use super::rotation::Rotation;
+use super::rotation::{Rotation, SendOrder};
 use super::view::View;
 use crate::api::{Event, PeerSettings, Step};
 use crate::server::core::base::{ConnectionId, Effect, Effects, Env, ImmediateFrame, Notices, PeerError, ensure};
 use crate::server::core::link::{Retry, SHARE, SendProgress, Sender};
 
-/// Entries scanned for one message. A follower's cursor also moves after this many entries that are not
-/// for it, so that reconnecting costs what changed.
-const BUDGET: u64 = 1024;
+/// The most entries of the commit index that are scanned for one message.
+const SCAN_ENTRIES: u64 = 1024;
+/// A follower gets a new cursor after this many entries even if none was for it, so that a new
+/// connection does not scan them again.
+const CURSOR_INTERVAL: u64 = 1024;
 
-/// A history message that the follower has not committed.
-#[derive(Default)]
-struct Fed {
+/// A history message that has been sent, and that the follower has not committed.
+struct UncommittedMessage {
     notices: Notices,
-    /// The data offset at which it ends.
+    /// The offset in the connection's data at which the message ends.
     end: u64,
-    /// What it takes of the follower's share.
+    /// What the message takes of the follower's [`SHARE`].
     cost: u64,
+    /// The deltas and bytes of its runs.
     tally: Tally,
+    /// When its first run was committed here, or `None` if it only carries a cursor.
     time: Option<SteadyTime>,
 }
 
-/// What there is to send of one position.
-enum Offer {
-    Run(Box<HistoryEntry>, Option<Start>),
-    /// It has been trimmed or deleted. It ended here, if that is still known.
-    Gone(Option<Place>),
+/// The runs that have been taken from the rotation for one message.
+#[derive(Default)]
+struct Draft {
+    runs: Vec<AppliedRun>,
+    /// The proofs for `runs`, and the highest of their positions.
+    notices: Notices,
+    /// The deltas and bytes of `runs`.
+    tally: Tally,
+    /// When the first of `runs` was committed here.
+    time: Option<SteadyTime>,
+    /// The number of runs that were passed over because they are gone.
+    skipped: usize,
 }
 
+/// What the store has at one position of the commit index.
+enum RunLookup {
+    /// `start` is set if the follower will not get the history just before the run.
+    Found { entry: Box<HistoryEntry>, start: Option<Start> },
+    /// The run has been trimmed or deleted. It ended at `end`, if that is still known.
+    Gone { end: Option<Place> },
+}
+
+/// The holes in the history of the stream that was last looked up. One message's runs are mostly
+/// of one stream, so this saves a read for each.
+struct CachedHoles {
+    stream: StreamRef,
+    missing: Missing,
+}
+
+/// The progress of one connection through the host's history.
 pub(crate) struct HistorySender {
     connection: ConnectionId,
     follower: ServerName,
     view: View,
+    /// The hash of `view` when the connection began, which every cursor carries.
     view_hash: Hash,
+    /// Present while the follower's marks are being compared. The scan starts only after that.
     catch_up: Option<CatchUp>,
     rotation: Rotation,
-    /// Whether the next message takes the streams in rotation.
-    in_turn: bool,
-    /// The last cursor sent. A follower that is filled from its marks gets none before `first_cursor`,
-    /// since it would then be sent again what its marks showed it to have.
-    told: Option<Position>,
-    first_cursor: Position,
-    /// Why a stream is held back.
+    /// How the next message chooses its runs. It alternates while runs are left waiting.
+    order: SendOrder,
+    /// The position of the last cursor that the follower has, or has been sent.
+    last_cursor: Option<Position>,
+    /// Where the scan of the commit index started. No earlier cursor is given, because a follower
+    /// that is caught up from its marks would then be sent again what it already has.
+    scan_start: Position,
+    /// The description of the first unreadable run, which blocks its stream.
     damage: Option<String>,
-    /// The follower's share bounds these, whatever credit it gives.
-    fed: SendProgress<Fed>,
-    fed_cost: u64,
-    /// The messages whose notices have been sent.
-    noticed: u64,
+    uncommitted: SendProgress<UncommittedMessage>,
+    /// The cost of `uncommitted`. No message starts once it reaches [`SHARE`], whatever credit the
+    /// follower gives, which bounds the memory here.
+    uncommitted_cost: u64,
+    /// The number of messages whose notices have been sent. The follower cannot have committed
+    /// more.
+    notices_sent: u64,
+    /// The timer for sending the oldest uncommitted notices again.
     resend: Retry,
-    /// Until `Replayed` is sent: the end of the host's FIFO when the connection began.
-    replaying: Option<u64>,
+    /// The end of the host's FIFO when the connection began, until `Replayed` has been sent.
+    replay_end: Option<u64>,
 }
 
 impl HistorySender {
+    /// Starts from the follower's hello, and restarts its `lag` to match.
     pub(crate) fn new(
         tables: &mut HostTables,
         env: &Env,
@@ -72,34 +112,36 @@ impl HistorySender {
         settings: &PeerSettings,
         lag: &mut Lag,
     ) -> Result<Self> {
-        let view = View::new(settings.grants.read.clone(), hello.follow.clone());
-        // A follower that has just chosen to follow from now must say of which streams it has no copy.
-        let needs_marks = lag.is_far_past_its_cursor() || (hello.follows_from_now && lag.from.is_none());
-        let known = match hello.cursor {
-            Some(cursor) if view.knows(tables, env, &cursor)? && !needs_marks => Some(cursor.reach.position),
+        let view = View { read: settings.grants.read.clone(), follow: hello.follow.clone() };
+        // A follower that has just chosen to follow from "now" must say which streams it has no
+        // copy of.
+        let needs_marks = lag.is_far_past_its_cursor() || (hello.follows_from_now && lag.follows_from().is_none());
+        let cursor = match hello.cursor {
+            Some(cursor) if view.is_valid_cursor(tables, env, &cursor)? && !needs_marks => Some(cursor.reach.position),
             _ => None,
         };
-        let start = known.unwrap_or(tables.position());
-        lag.restart(tables, env, &view, known.unwrap_or_default(), hello.follows_from_now);
+        let scan_start = cursor.unwrap_or(tables.position());
+        lag.restart(tables, env, &view, cursor.unwrap_or_default(), hello.follows_from_now);
         Ok(Self {
             connection,
             follower: hello.from.clone(),
             view_hash: view.hash(tables),
             view,
-            catch_up: known.is_none().then(CatchUp::default),
-            rotation: Rotation::after(start),
-            in_turn: false,
-            told: known,
-            first_cursor: start,
+            catch_up: cursor.is_none().then(CatchUp::default),
+            rotation: Rotation::after(scan_start),
+            order: SendOrder::OldestFirst,
+            last_cursor: cursor,
+            scan_start,
             damage: None,
-            fed: SendProgress::default(),
-            fed_cost: 0,
-            noticed: 0,
+            uncommitted: SendProgress::default(),
+            uncommitted_cost: 0,
+            notices_sent: 0,
             resend: Retry::new(settings.link.stall_after, settings.link.retry_max),
-            replaying: Some(tables.host_fifo().end),
+            replay_end: Some(tables.host_fifo().end),
         })
     }
 
+    /// Takes a page of the follower's marks, and tells it which of those copies have diverged.
     pub(crate) fn marks(
         &mut self,
         store: &Store,
@@ -107,20 +149,18 @@ impl HistorySender {
         out: &mut Effects,
         page: MarksPage,
     ) -> Result<(), PeerError> {
-        if let Some(catch_up) = &mut self.catch_up {
-            for verdict in catch_up.marks(store, env, &self.view, page)? {
-                if let ImmediateFrame::Diverged(stream) = &verdict {
-                    let detail = format!("its copy of {} is not part of the history here", stream.at(env.name()));
-                    out.report(Event::Refused { peer: Some(self.follower.clone()), reason: "diverged", detail });
-                }
-                out.send(self.connection, verdict);
+        let Some(catch_up) = &mut self.catch_up else { return Ok(()) };
+        for frame in catch_up.take_page(store, env, &self.view, page)? {
+            if let ImmediateFrame::Diverged(stream) = &frame {
+                let detail = format!("its copy of {} is not part of the history here", stream.at(env.name()));
+                out.report_refusal(Some(&self.follower), "diverged", detail);
             }
+            out.send(self.connection, frame);
         }
         Ok(())
     }
 
-    /// Step 4: makes the next message, of about `target` bytes, if there is one. It hands that to
-    /// `send`, which gives the offset at which it ends.
+    /// Gives `sender` the next history message, if there is one, and returns whether there was.
     pub(crate) fn send_next(
         &mut self,
         tables: &mut HostTables,
@@ -129,187 +169,256 @@ impl HistorySender {
         lag: &Lag,
         sender: &mut Sender<Option<Tally>>,
     ) -> Result<bool> {
-        if self.fed_cost >= SHARE {
+        if self.uncommitted_cost >= SHARE {
             return Ok(false);
         }
-        let target = sender.message_target();
-        self.look_ahead(tables, env, out, lag)?;
-        let (mut runs, mut fed, mut passed) = (Vec::new(), Fed::default(), 0);
-        let mut last_missing = None;
-        while let Some(position) = self.rotation.next(self.in_turn).filter(|_| runs.len() + passed < limits::BATCH_RUNS)
-        {
-            match self.offer(tables, position, &mut last_missing) {
-                Ok(Offer::Run(entry, _)) if !runs.is_empty() && (fed.tally + entry.run.tally()).bytes > target => break,
-                Ok(Offer::Run(entry, start)) => {
-                    let run = match tables.read_run_bytes(&entry.run) {
-                        Err(error @ StoreError::Damaged(_)) => {
-                            self.hold_back(tables, out, position, &error)?;
-                            continue;
-                        }
-                        run => run?,
-                    };
-                    self.rotation.pass(tables, env, position, Some(entry.run.after.place), self.in_turn)?;
-                    (fed.tally, fed.notices.needs) = (fed.tally + entry.run.tally(), fed.notices.needs.max(position));
-                    fed.time.get_or_insert(entry.time);
-                    fed.notices.proofs.push(entry.notice);
-                    runs.push(AppliedRun { run, start, placement: entry.run.placement });
-                }
-                Ok(Offer::Gone(place)) => {
-                    self.rotation.pass(tables, env, position, place, self.in_turn)?;
-                    passed += 1;
-                }
-                Err(error @ StoreError::Damaged(_)) => self.hold_back(tables, out, position, &error)?,
-                Err(error) => return Err(error),
-            }
-        }
-        self.in_turn = !self.in_turn && !self.rotation.is_empty();
+        self.find_runs(tables, env, out, lag)?;
+        let Draft { runs, mut notices, tally, time, skipped } =
+            self.take_runs(tables, env, out, sender.message_target())?;
+        self.order = match self.order {
+            SendOrder::OldestFirst if !self.rotation.is_empty() => SendOrder::RoundRobin,
+            _ => SendOrder::OldestFirst,
+        };
 
-        let through =
-            Some(self.rotation.sent_through()).filter(|at| self.catch_up.is_none() && *at >= self.first_cursor);
-        let cursor_is_due = through.is_some_and(|at| self.told.is_none_or(|told| at.0 >= told.0 + BUDGET));
-        // The follower's lag has counted what was passed over, and only a cursor takes that off.
-        if runs.is_empty() && !cursor_is_due && (passed == 0 || through.is_none()) {
-            out.work_again_if(passed > 0);
+        let sent_through = self.rotation.sent_through();
+        let may_give_cursor = self.catch_up.is_none() && sent_through >= self.scan_start;
+        // The lag has counted the skipped runs, and only a cursor takes those off it again.
+        let wants_cursor =
+            skipped > 0 || self.last_cursor.is_none_or(|last| sent_through.0 >= last.0 + CURSOR_INTERVAL);
+        let cursor_is_due = may_give_cursor && wants_cursor;
+        if runs.is_empty() && !cursor_is_due {
+            out.work_again_if(skipped > 0);
             return Ok(false);
         }
-        if let Some(through) = through {
-            (self.told, fed.notices.needs) = (Some(through), fed.notices.needs.max(through));
-            fed.notices.cursor = Some(Cursor { view: self.view_hash, reach: tables.reach(through)? });
+        if may_give_cursor {
+            self.last_cursor = Some(sent_through);
+            notices.needs = notices.needs.max(sent_through);
+            notices.cursor = Some(Cursor { view: self.view_hash, reach: tables.reach(sent_through)? });
         }
+
+        assert_eq!(notices.proofs.len(), runs.len(), "each run of a message has its commit notice");
         let message = Message::History(runs);
-        (fed.end, fed.cost) = (sender.push(env.elapsed(), out, &message, None), message.cost());
-        self.fed_cost += fed.cost;
-        if fed.tally.deltas > 0 {
+        let end = sender.push(env.elapsed(), out, &message, None);
+        let cost = message.cost();
+        self.uncommitted_cost += cost;
+        if tally.deltas > 0 {
             out.report(Event::Step(Step::Sent));
         }
-        self.fed.push(1, fed);
+        self.uncommitted.push(1, UncommittedMessage { notices, end, cost, tally, time });
         Ok(true)
     }
 
-    /// `last` is what the stream of the last run offered lacks. The runs of one message are mostly of one stream.
-    fn offer(&self, store: &Store, position: Position, last: &mut Option<(StreamRef, Missing)>) -> Result<Offer> {
+    /// Adds more runs to the rotation: by the follower's marks first, and then from the commit
+    /// index. The scan stays within what `lag` has counted, so no ack subtracts an uncounted run.
+    fn find_runs(&mut self, tables: &mut HostTables, env: &Env, out: &mut Effects, lag: &Lag) -> Result<()> {
+        if let Some(catch_up) = &mut self.catch_up {
+            let target = CatchUpTarget { follower: &self.follower, view: &self.view, follows_from: lag.follows_from() };
+            let is_done = catch_up.list_streams(tables, env, out, &target, &mut self.rotation)?;
+            if !is_done {
+                return Ok(());
+            }
+            self.catch_up = None;
+        }
+        if self.view.is_empty() {
+            return Ok(());
+        }
+        let rotation = &mut self.rotation;
+        let end = lag.counted().min(Position(rotation.scanned().0 + SCAN_ENTRIES));
+        while rotation.scanned() < end && rotation.has_room() {
+            let position = rotation.scan_next();
+            if let Some(run) = self.view.run_at(tables, env, position)? {
+                rotation.add_scanned_run(&run.stream.name);
+            }
+        }
+        out.work_again_if(rotation.scanned() < lag.counted() && rotation.has_room());
+        Ok(())
+    }
+
+    /// Takes runs from the rotation for a message of about `target` bytes. A run that cannot be
+    /// read blocks its stream, and the other streams go on.
+    fn take_runs(&mut self, store: &Store, env: &Env, out: &mut Effects, target: u64) -> Result<Draft> {
+        let mut draft = Draft::default();
+        let mut holes = None;
+        while draft.runs.len() + draft.skipped < limits::BATCH_RUNS
+            && let Some(position) = self.rotation.next(self.order)
+        {
+            let (entry, start) = match self.look_up(store, position, &mut holes) {
+                Ok(RunLookup::Found { entry, start }) => (entry, start),
+                Ok(RunLookup::Gone { end }) => {
+                    self.rotation.pass(store, env, position, end, self.order)?;
+                    draft.skipped += 1;
+                    continue;
+                }
+                Err(error) => {
+                    self.block_if_damaged(store, out, position, error)?;
+                    continue;
+                }
+            };
+            let tally = draft.tally + entry.run.tally();
+            if !draft.runs.is_empty() && tally.bytes > target {
+                break;
+            }
+            let run = match store.read_run_bytes(&entry.run) {
+                Ok(run) => run,
+                Err(error) => {
+                    self.block_if_damaged(store, out, position, error)?;
+                    continue;
+                }
+            };
+            self.rotation.pass(store, env, position, Some(entry.run.after.place), self.order)?;
+            draft.tally = tally;
+            draft.time.get_or_insert(entry.time);
+            draft.notices.needs = draft.notices.needs.max(position);
+            draft.notices.proofs.push(entry.notice);
+            draft.runs.push(AppliedRun { run, start, placement: entry.run.placement });
+        }
+        Ok(draft)
+    }
+
+    /// Reads the entry at `position`, and finds what the follower must be told of the history
+    /// before it.
+    fn look_up(&self, store: &Store, position: Position, holes: &mut Option<CachedHoles>) -> Result<RunLookup> {
         let entry = match store.history_if_kept(position) {
-            Err(StoreError::Damaged(_)) if self.is_given_up(store, position)? => None,
+            Err(StoreError::Damaged(_)) if is_missing_anyway(store, position)? => None,
             entry => entry?,
         };
-        let Some(entry) = entry else { return Ok(Offer::Gone(None)) };
+        let Some(entry) = entry else { return Ok(RunLookup::Gone { end: None }) };
         let run = &entry.run;
-        let (_, missing) = match last {
-            Some(last) if last.0 == run.stream => last,
-            _ => last.insert((run.stream.clone(), store.missing(&run.stream)?)),
+        let CachedHoles { missing, .. } = match holes {
+            Some(cached) if cached.stream == run.stream => cached,
+            _ => holes.insert(CachedHoles { stream: run.stream.clone(), missing: store.missing(&run.stream)? }),
         };
-        let start = if missing.hides(run) {
-            return Ok(Offer::Gone(Some(run.after.place)));
-        } else if self.rotation.is_joining(&run.stream.name) {
+        if missing.hides(run) {
+            return Ok(RunLookup::Gone { end: Some(run.after.place) });
+        }
+        let start = if self.rotation.is_joining(&run.stream.name) {
             let life = run.life_before(&store.stream_state(&run.stream)?);
             Some(Start { life, floor: run.after.place.version, is_chosen: true })
         } else {
             store.start_of(missing, run)?
         };
-        Ok(Offer::Run(entry.into(), start))
+        Ok(RunLookup::Found { entry: entry.into(), start })
     }
 
-    fn is_given_up(&self, store: &Store, position: Position) -> Result<bool> {
-        store.summary_at(position)?.map_or(Ok(true), |run| store.is_given_up(&run.stream, position))
-    }
-
-    fn hold_back(&mut self, store: &Store, out: &mut Effects, position: Position, error: &StoreError) -> Result<()> {
+    /// Reports that the run at `position` is damaged, and sends no more of its stream on this
+    /// connection. Any `error` that is not damage is returned.
+    fn block_if_damaged(
+        &mut self,
+        store: &Store,
+        out: &mut Effects,
+        position: Position,
+        error: StoreError,
+    ) -> Result<()> {
+        if !matches!(error, StoreError::Damaged(_)) {
+            return Err(error);
+        }
         let stream = store.summary_at(position)?.map_or("a stream".into(), |run| run.stream.to_string());
-        let version =
-            store.history_if_kept(position).ok().flatten().map(|entry| entry.run.placement.before.place.version);
-        let beyond = version.map_or("in full".into(), |version| format!("beyond version {version}"));
+        let beyond = match store.history_if_kept(position) {
+            Ok(Some(entry)) => format!("beyond version {}", entry.run.placement.before.place.version),
+            _ => "in full".into(),
+        };
         let detail = format!("{stream} cannot be sent {beyond}: {error}");
         out.report(Event::Unsendable { peer: self.follower.clone(), detail: detail.clone() });
         self.damage.get_or_insert(detail);
-        self.rotation.hold_back(position);
+        self.rotation.block(position);
         Ok(())
     }
 
-    /// Finds more runs for the follower: by its marks first, and then in the commit index. It stays
-    /// within what `lag` has counted, so that nothing is taken off that before it was put on.
-    fn look_ahead(&mut self, tables: &mut HostTables, env: &Env, out: &mut Effects, lag: &Lag) -> Result<()> {
-        if let Some(catch_up) = &mut self.catch_up {
-            if !catch_up.list(tables, env, out, (&self.follower, &self.view, lag.from), &mut self.rotation)? {
-                return Ok(());
-            }
-            self.catch_up = None;
-        }
-        let (end, rotation) = (lag.counted().0.min(self.rotation.scanned.0 + BUDGET), &mut self.rotation);
-        while rotation.scanned.0 < end && rotation.has_room() && !self.view.is_empty() {
-            rotation.scanned.0 += 1;
-            if let Some(run) = self.view.run_at(tables, env, rotation.scanned)? {
-                rotation.add_run(&run.stream.name);
-            }
-        }
-        out.work_again_if(rotation.scanned < lag.counted() && rotation.has_room() && !self.view.is_empty());
-        Ok(())
-    }
-
-    /// Sends the control frames that are due. Data has left through offset `sent`.
+    /// Sends the control frames that are due: a request for marks, commit notices and `Replayed`.
+    /// The connection's data has left through the offset `sent`.
     pub(crate) fn send_control_frames(&mut self, store: &Store, env: &Env, out: &mut Effects, sent: u64) -> Result<()> {
         if let Some(catch_up) = &mut self.catch_up {
             catch_up.ask(out, self.connection);
         }
-        while let Some(fed) = self.fed.item_after(self.noticed)
-            && fed.notices.needs <= env.committed()
-            && fed.end <= sent
+        // A message's notices wait until its runs are on disk here, and must not overtake its data.
+        while let Some(message) = self.uncommitted.item_after(self.notices_sent)
+            && message.notices.needs <= env.committed()
+            && message.end <= sent
         {
-            fed.notices.reach = store.reach(env.committed())?;
-            out.send_notices(self.connection, self.noticed, &fed.notices, env.committed);
-            self.noticed += 1;
+            message.notices.reach = store.reach(env.committed())?;
+            out.send_notices(self.connection, self.notices_sent, &message.notices, env.committed);
+            self.notices_sent += 1;
         }
-        if let Some(oldest) = self.fed.items().next().filter(|_| self.resend.is_due(env.elapsed())) {
-            out.send_notices(self.connection, self.fed.acked(), &oldest.notices, env.committed);
-            out.report(Event::Retransmitted { peer: self.follower.clone() });
-            self.resend.clear();
-        }
-        if self.noticed > self.fed.acked() && self.resend.due().is_none() {
-            self.resend.wait(env.elapsed(), &env.random);
-        }
-        let at_head = self.catch_up.is_none() && (self.rotation.scanned == store.position() || self.view.is_empty());
-        // A run that is held back is not disowned, and the follower's may be its only sound copy.
-        let all_sent = at_head
-            && self.rotation.is_empty()
-            && self.damage.is_none()
-            && self.fed.items().next_back().is_none_or(|last| last.end <= sent);
-        if self.replaying.take_if(|end| all_sent && *end <= store.host_fifo().start && store.staged() == 0).is_some() {
+        self.resend_notices_if_due(env, out);
+        if self.has_replayed(store, sent) {
+            self.replay_end = None;
             out.after_sync(store, Effect::Send(self.connection, Frame::Replayed));
         }
         Ok(())
     }
 
-    /// The follower has committed this many messages. Gives the deltas that are new among them.
+    /// Sends the oldest uncommitted notices again when their timer fires, and keeps that timer set.
+    fn resend_notices_if_due(&mut self, env: &Env, out: &mut Effects) {
+        if self.resend.is_due(env.elapsed())
+            && let Some(oldest) = self.uncommitted.items().next()
+        {
+            out.send_notices(self.connection, self.uncommitted.acked(), &oldest.notices, env.committed);
+            out.report(Event::Retransmitted { peer: self.follower.clone() });
+            self.resend.clear();
+        }
+        if self.notices_sent > self.uncommitted.acked() && self.resend.due().is_none() {
+            self.resend.wait(env.elapsed(), &env.random);
+        }
+    }
+
+    /// Whether `Replayed` is due: every run that an earlier connection may have sent has been
+    /// applied and sent again. The follower then discards the tentative runs that were not
+    /// repeated.
+    fn has_replayed(&self, store: &Store, sent: u64) -> bool {
+        let Some(replay_end) = self.replay_end else { return false };
+        let has_applied_all = replay_end <= store.host_fifo().start && store.staged() == 0;
+        let has_found_all =
+            self.catch_up.is_none() && (self.rotation.scanned() == store.position() || self.view.is_empty());
+        // The follower's tentative copy of a run that is damaged here may be the only sound one.
+        let has_sent_all = self.rotation.is_empty()
+            && self.damage.is_none()
+            && self.uncommitted.items().next_back().is_none_or(|last| last.end <= sent);
+        has_applied_all && has_found_all && has_sent_all
+    }
+
+    /// Takes the follower's ack, which says that it has committed this many messages. Returns the
+    /// number of deltas in the messages that are newly acked.
     pub(crate) fn acked(&mut self, tables: &mut HostTables, lag: &mut Lag, messages: u64) -> Result<u64, PeerError> {
-        ensure(
-            messages <= self.noticed && self.fed.ack(messages).is_ok(),
-            "an ack covers notices that were never sent",
-        )?;
+        let impossible = "an ack covers notices that were never sent";
+        ensure(messages <= self.notices_sent, impossible)?;
+        self.uncommitted.ack(messages).map_err(|_| PeerError::protocol(impossible))?;
         let mut deltas = 0;
-        while let Some(fed) = self.fed.pop_acked() {
-            self.fed_cost -= fed.cost;
+        while let Some(message) = self.uncommitted.pop_acked() {
+            self.uncommitted_cost -= message.cost;
             self.resend.reset();
-            deltas += fed.tally.deltas;
-            lag.took(fed.tally, fed.notices.needs, self.fed.items().find_map(|next| next.time));
-            if let Some(cursor) = fed.notices.cursor {
-                lag.reached(tables, cursor.reach.position, self.first_cursor);
+            deltas += message.tally.deltas;
+            let next_time = self.uncommitted.items().find_map(|next| next.time);
+            lag.message_committed(message.tally, message.notices.needs, next_time);
+            if let Some(cursor) = message.notices.cursor {
+                lag.cursor_committed(tables, cursor.reach.position, self.scan_start);
             }
         }
+        assert!(self.uncommitted_cost == 0 || !self.uncommitted.is_empty(), "only messages in flight have a cost");
         Ok(deltas)
     }
 
-    /// Ends the wait for the next resend of notices.
+    /// Makes the next resend of notices due at `now`, if one is being waited for.
     pub(crate) fn hurry(&mut self, now: Duration) {
         if self.resend.due().is_some() {
             self.resend.hurry(now);
         }
     }
 
+    /// Why a stream cannot be sent in full, if a run of one is damaged.
     pub(crate) fn damage(&self) -> Option<&String> {
         self.damage.as_ref()
     }
 
-    /// When the oldest notices are next resent.
+    /// When the oldest notices are next resent, on the monotonic clock.
     pub(crate) fn due(&self) -> Option<Duration> {
         self.resend.due()
+    }
+}
+
+/// Whether the unreadable run at `position` has been trimmed or given up, so that it is not missed.
+fn is_missing_anyway(store: &Store, position: Position) -> Result<bool> {
+    match store.summary_at(position)? {
+        Some(run) => store.is_given_up(&run.stream, position),
+        None => Ok(true),
     }
 }

@@ -1,4 +1,13 @@
-//! What one follower has yet to take. It is counted in memory, so a dead follower costs no writes.
+//! One follower's lag: how much of the host's history it has yet to commit.
+//!
+//! The queue to a follower is only a cursor into the commit index, the list of all committed runs.
+//! This file stores that cursor when the follower moves it, and counts the runs beyond it in
+//! memory, so a dead follower costs no writes. The count feeds the status, and the cursor keeps
+//! retention from trimming what the follower lacks. A [`Lag`] lives whether or not there is a
+//! connection.
+//!
+//! The history sender sends only runs that have been counted, so that an ack never subtracts what
+//! was not added first.
 
 use tidepost_queues::{FollowerCursor, HostTables, Result, SteadyTime, Store, Tally};
 use tidepost_wire::{Pattern, Position, ServerName, StreamName};
@@ -7,58 +16,78 @@ use super::view::View;
 use crate::api::PeerSettings;
 use crate::server::core::base::{Effects, Env};
 
-/// Entries counted in one turn.
-const BUDGET: u64 = 4096;
-/// A new connection sends at most about this many bytes again before it would rather ask for marks.
+/// The most entries of the commit index that are read in one turn of the core.
+const ENTRIES_PER_TURN: u64 = 4096;
+/// If resuming from the cursor would resend more than this many bytes, a new connection asks for
+/// the follower's marks instead.
 const RESENT_BYTES: u64 = 4 << 20;
 
+/// The cursor of one follower, and the count of what lies beyond it.
 pub(crate) struct Lag {
     follower: ServerName,
     view: View,
-    /// The follower has committed the view through here.
+    /// The cursor: the follower has committed every run of its view through this position.
     committed: Position,
-    /// Where its copies begin, if it follows from now.
-    pub(super) from: Option<Position>,
-    /// `tally` is what the view holds after `committed` and through here.
+    /// Where the follower's copies begin, if it has chosen to follow from "now".
+    follows_from: Option<Position>,
+    backlog: Backlog,
+    past_cursor: PastCursor,
+}
+
+/// The runs of the view that the follower has not committed, as far as they have been counted.
+struct Backlog {
+    /// The commit index has been read through this position.
     counted: Position,
+    /// The deltas and bytes of the counted runs.
     tally: Tally,
+    /// When the oldest counted run was committed here.
     oldest: Option<SteadyTime>,
-    /// The last entry of the view that has been counted.
+    /// The position of the newest counted run, or where the count began if there is none.
     newest: Position,
-    /// Streams take turns, so the follower commits runs beyond its cursor: about this many bytes, through here.
-    past_cursor: (u64, Position),
+}
+
+impl Backlog {
+    /// A count that starts after `position`.
+    fn after(position: Position) -> Self {
+        Self { counted: position, tally: Tally::default(), oldest: None, newest: position }
+    }
+}
+
+/// The runs that the follower has committed beyond its cursor, because streams take turns.
+#[derive(Default)]
+struct PastCursor {
+    /// An upper estimate of their size.
+    bytes: u64,
+    /// None of them is after this position.
+    through: Position,
 }
 
 impl Lag {
     pub(crate) fn load(store: &Store, follower: &ServerName, settings: &PeerSettings) -> Result<Self> {
-        let read = &settings.grants.read[..];
-        let (follow, committed, from) = match store.follower_cursor(follower)? {
-            Some(cursor) if cursor.read == read => (cursor.follow, cursor.committed, cursor.from),
-            // Other grants void the cursor. What the follower holds is not known until it says.
-            Some(cursor) => (cursor.follow, Position(0), cursor.from),
-            // A relay may have its grant only to carry, and may never have a link to say so.
-            None if settings.relay => (Vec::new(), Position(0), None),
-            None => (vec![Pattern::all()], Position(0), None),
+        let read = settings.grants.read.clone();
+        let stored = store.follower_cursor(follower)?;
+        // Under other grants the cursor is invalid, and what the follower has is not known.
+        let valid = stored.as_ref().filter(|cursor| cursor.read == read);
+        let committed = valid.map_or(Position(0), |cursor| cursor.committed);
+        let follows_from = stored.as_ref().and_then(|cursor| cursor.from);
+        let follow = match stored {
+            Some(cursor) => cursor.follow,
+            // A relay may have its grant only to carry streams, and may never connect to say so.
+            None if settings.relay => Vec::new(),
+            None => vec![Pattern::all()],
         };
-        Ok(Self { from, ..Self::new(follower.clone(), View::new(read.to_vec(), follow), committed) })
-    }
-
-    fn new(follower: ServerName, view: View, committed: Position) -> Self {
-        let (tally, past_cursor) = Default::default();
-        Self {
-            follower,
-            view,
+        Ok(Self {
+            follower: follower.clone(),
+            view: View { read, follow },
             committed,
-            from: None,
-            counted: committed,
-            tally,
-            oldest: None,
-            newest: committed,
-            past_cursor,
-        }
+            follows_from,
+            backlog: Backlog::after(committed),
+            past_cursor: PastCursor::default(),
+        })
     }
 
-    /// Counts again from `committed`.
+    /// Sets the view and the cursor, and counts again from there. If the follower has newly chosen
+    /// to follow `from_now`, its copies begin at the present end of the commit index.
     pub(super) fn restart(
         &mut self,
         tables: &mut HostTables,
@@ -67,39 +96,50 @@ impl Lag {
         committed: Position,
         from_now: bool,
     ) {
-        let from = from_now.then(|| self.from.unwrap_or(env.committed()));
-        if from != self.from {
+        let follows_from = from_now.then(|| self.follows_from.unwrap_or(env.committed()));
+        let start_has_moved = follows_from != self.follows_from;
+        if start_has_moved {
+            // The cursor is written lazily, but a crash must not make "now" a later time.
             tables.hurry();
         }
-        let moved = self.view != *view || self.committed != committed || self.from != from;
-        *self = Self { from, ..Self::new(self.follower.clone(), view.clone(), committed) };
-        if moved {
+        let has_changed = start_has_moved || self.view != *view || self.committed != committed;
+        self.view = view.clone();
+        self.committed = committed;
+        self.follows_from = follows_from;
+        self.backlog = Backlog::after(committed);
+        self.past_cursor = PastCursor::default();
+        if has_changed {
             self.save(tables);
         }
     }
 
-    /// The follower has committed a message that held `tally`, and runs through `last`.
-    pub(super) fn took(&mut self, tally: Tally, last: Position, next: Option<SteadyTime>) {
-        self.tally -= tally;
-        self.oldest = next.or(self.oldest).filter(|_| self.tally.deltas > 0);
-        self.past_cursor = (self.past_cursor.0 + tally.bytes, self.past_cursor.1.max(last));
+    /// Subtracts a message that the follower has committed. It held `tally`, and no run after
+    /// `last`. `next_time` is the commit time of the oldest run that is still in flight.
+    pub(super) fn message_committed(&mut self, tally: Tally, last: Position, next_time: Option<SteadyTime>) {
+        let backlog = &mut self.backlog;
+        backlog.tally -= tally;
+        backlog.oldest = if backlog.tally.deltas > 0 { next_time.or(backlog.oldest) } else { None };
+        self.past_cursor.bytes += tally.bytes;
+        self.past_cursor.through = self.past_cursor.through.max(last);
     }
 
-    /// With that, it has committed the view through `position`. Its connection began at `start`.
-    pub(super) fn reached(&mut self, tables: &mut HostTables, position: Position, start: Position) {
-        // After a filling from marks, the tally still holds what the follower had all along.
-        if self.newest <= position || self.committed < start {
-            let (past_cursor, from) = (self.past_cursor, self.from);
-            *self = Self { past_cursor, from, ..Self::new(self.follower.clone(), self.view.clone(), position) };
+    /// Moves the cursor to `position`, which came with a message that the follower has committed.
+    /// The connection began to scan the commit index at `scan_start`.
+    pub(super) fn cursor_committed(&mut self, tables: &mut HostTables, position: Position, scan_start: Position) {
+        // After a catch-up from marks, the count still includes what the follower had all along.
+        let was_catching_up = self.committed < scan_start;
+        if self.backlog.newest <= position || was_catching_up {
+            self.backlog = Backlog::after(position);
         }
-        if self.past_cursor.1 <= position {
-            self.past_cursor.0 = 0;
+        if self.past_cursor.through <= position {
+            self.past_cursor.bytes = 0;
         }
         self.committed = position;
         self.save(tables);
     }
 
-    /// With no link, its marks have shown that it has all that it follows through `position`.
+    /// Moves the cursor of a follower that has no link. Its marks, which came through the mesh,
+    /// show that it has everything that matches `follow` through `position`.
     pub(crate) fn move_to(
         &mut self,
         tables: &mut HostTables,
@@ -107,67 +147,85 @@ impl Lag {
         follow: &[Pattern],
         position: Position,
     ) -> Result<()> {
-        let steps =
-            position.0.checked_sub(self.committed.0).filter(|steps| *steps <= BUDGET && position < self.counted);
-        if steps.is_none() || position >= self.newest || self.view.follow != follow {
-            let view = View::new(self.view.read.clone(), follow.to_vec());
-            self.restart(tables, env, &view, position, self.from.is_some());
+        // A short step within the counted runs is subtracted. After any other, the count restarts.
+        let is_short_step = position.0.checked_sub(self.committed.0).is_some_and(|step| step <= ENTRIES_PER_TURN);
+        let is_within_count = position < self.backlog.counted && position < self.backlog.newest;
+        if !is_short_step || !is_within_count || self.view.follow != follow {
+            let view = View { read: self.view.read.clone(), follow: follow.to_vec() };
+            self.restart(tables, env, &view, position, self.follows_from.is_some());
         } else if position > self.committed {
             for passed in (self.committed.0 + 1..=position.0).map(Position) {
-                self.tally -= self.view.run_at(tables, env, passed)?.map(|run| run.tally).unwrap_or_default();
+                if let Some(run) = self.view.run_at(tables, env, passed)? {
+                    self.backlog.tally -= run.tally;
+                }
             }
             self.committed = position;
-            self.oldest = self.view.run_at(tables, env, Position(position.0 + 1))?.map(|run| run.time).or(self.oldest);
+            if let Some(next) = self.view.run_at(tables, env, Position(position.0 + 1))? {
+                self.backlog.oldest = Some(next.time);
+            }
             self.save(tables);
         }
         Ok(())
     }
 
-    pub(super) fn is_far_past_its_cursor(&self) -> bool {
-        self.past_cursor.0 > RESENT_BYTES
-    }
-
-    pub(super) fn counted(&self) -> Position {
-        self.counted
-    }
-
-    fn save(&self, tables: &mut HostTables) {
-        let (read, follow) = (self.view.read.clone(), self.view.follow.clone());
-        tables.set_follower_cursor(
-            &self.follower,
-            &FollowerCursor { read, follow, committed: self.committed, from: self.from },
-        );
-    }
-
+    /// Counts the next entries of the commit index, and asks for another turn if more are left.
     pub(crate) fn count(&mut self, store: &Store, env: &Env, out: &mut Effects) -> Result<()> {
         let head = store.position();
+        let backlog = &mut self.backlog;
         if self.view.is_empty() {
-            self.counted = head;
+            backlog.counted = head;
         }
-        for position in (self.counted.0 + 1..=head.0.min(self.counted.0 + BUDGET)).map(Position) {
+        let last = head.0.min(backlog.counted.0 + ENTRIES_PER_TURN);
+        for position in (backlog.counted.0 + 1..=last).map(Position) {
             if let Some(run) = self.view.run_at(store, env, position)? {
-                self.tally += run.tally;
-                self.oldest.get_or_insert(run.time);
-                self.newest = position;
+                backlog.tally += run.tally;
+                backlog.oldest.get_or_insert(run.time);
+                backlog.newest = position;
             }
-            self.counted = position;
+            backlog.counted = position;
         }
-        out.work_again_if(self.counted < head);
+        out.work_again_if(backlog.counted < head);
         Ok(())
     }
 
-    /// The position that the follower has to reach, once that has been counted.
-    pub(crate) fn goal(&self, store: &Store) -> Option<Position> {
-        (self.counted >= store.position()).then_some(self.newest)
+    /// Whether the follower has committed so much beyond its cursor that its marks are a cheaper
+    /// place to resume from.
+    pub(super) fn is_far_past_its_cursor(&self) -> bool {
+        self.past_cursor.bytes > RESENT_BYTES
     }
 
-    /// Whether the follower may have yet to take the run of this stream at `position`.
+    /// Where the follower's copies begin, if it has chosen to follow from "now".
+    pub(super) fn follows_from(&self) -> Option<Position> {
+        self.follows_from
+    }
+
+    /// The position through which the commit index has been counted.
+    pub(super) fn counted(&self) -> Position {
+        self.backlog.counted
+    }
+
+    /// The position that the follower has to reach, or `None` until the count is complete.
+    pub(crate) fn goal(&self, store: &Store) -> Option<Position> {
+        (self.backlog.counted >= store.position()).then_some(self.backlog.newest)
+    }
+
+    /// Whether the follower may still lack the run of this stream at `position`.
     pub(crate) fn needs(&self, stream: &StreamName, position: Position) -> bool {
         position > self.committed && self.view.has(stream)
     }
 
-    /// What waits, and when the oldest of it was taken in.
+    /// What the follower has yet to commit, and when the oldest of it was committed here.
     pub(crate) fn waiting(&self) -> (Tally, Option<SteadyTime>) {
-        (self.tally, self.oldest)
+        (self.backlog.tally, self.backlog.oldest)
+    }
+
+    fn save(&self, tables: &mut HostTables) {
+        let cursor = FollowerCursor {
+            read: self.view.read.clone(),
+            follow: self.view.follow.clone(),
+            committed: self.committed,
+            from: self.follows_from,
+        };
+        tables.set_follower_cursor(&self.follower, &cursor);
     }
 }

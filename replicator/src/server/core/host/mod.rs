@@ -1,4 +1,19 @@
-//! The server as a host: steps 2, 3, 4 and 7.
+//! The server as a host: the one server that orders the writes (deltas) of its streams.
+//!
+//! The steps are those of `docs/protocol.md`. A batch passes through the files in this order:
+//!
+//! | Step | File | Job |
+//! |---|---|---|
+//! | 2 | `admit`, `fifo` | Check the batch, drop a resend, and store it in the inbound queue |
+//! | 3 | `fifo`, `entry`, `applied` | Take the next entry, and give each delta an outcome |
+//! | 4 | `history_sender` | Sends the applied runs to a follower |
+//! | 7 | `round` | Signs and stores the history and the outcomes |
+//! | 7 | `history_sender`, `outcome_sender` | Send commit notices and outcomes, after the sync |
+//!
+//! Step 3 decides by `append_rules` and `apply_hook`, by `replay_filter` after a loss of data, and
+//! by `damage` for an unreadable entry. It also moves the `deadlines` of streams that expire. Step
+//! 4 finds a follower's runs with `view`, `catch_up` and `rotation`, and `lag` counts what it
+//! lacks.
 
 mod admit;
 mod append_rules;
@@ -7,6 +22,7 @@ mod apply_hook;
 mod catch_up;
 mod damage;
 mod deadlines;
+mod entry;
 mod fifo;
 mod history_sender;
 mod lag;

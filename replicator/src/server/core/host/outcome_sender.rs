@@ -1,4 +1,10 @@
-//! Sends an origin the outcomes of its deltas, in the order of its lanes, once they are committed.
+//! Sends an origin the outcomes of its deltas over one connection, once they are committed.
+//!
+//! The outcomes are the signed receipts that the host stored when it applied each batch. The origin
+//! settles its batches strictly in order, so they leave lane by lane and in each lane's order. (A
+//! lane is the numbered deltas from one start of the origin.) Every frame waits for the sync of
+//! what was written before it. If receipts are missing because the host has lost data, the origin
+//! is told so instead. The origin's acks mark receipts as collected, which lets them be retired.
 
 use std::collections::VecDeque;
 
@@ -8,160 +14,202 @@ use tidepost_wire::{Batch, DeltaId, Frame, LaneId, LaneOffer, SealedOutcomes};
 use crate::server::core::base::{ConnectionId, Effect, Effects, PeerError, ensure};
 use crate::server::core::link::SendProgress;
 
-/// Frames of outcomes that may be unacked.
+/// The most frames of outcomes that may be unacked.
 const WINDOW: usize = 64;
-/// A frame takes no more batches once it holds this many bytes, or this many batches.
+/// A frame takes no more batches once it holds this many bytes.
 const FRAME_TARGET: usize = 64 * 1024;
+/// The most batches whose outcomes one frame holds.
 const FRAME_BATCHES: usize = 128;
-/// Lanes whose outcomes may be owed on one connection.
+/// The most lanes that may wait for outcomes on one connection, so a peer cannot exhaust memory.
 const LANES: usize = 64 * 1024;
-/// The deltas that become dead letters at their origin in one step, if their outcomes are lost.
-const FORGOTTEN: u64 = 256;
+/// The most deltas that one frame reports as lost, which bounds the origin's work on dead letters.
+const LOST_PER_FRAME: u64 = 256;
 
-struct Owed {
+/// One lane of the origin, and how far its outcomes have been sent. All three counts are lane
+/// numbers.
+struct PendingLane {
     lane: LaneId,
-    told: u64,
+    /// The origin has the outcomes through this number, or they are on their way.
+    sent: u64,
+    /// The origin awaits outcomes through this number.
     length: u64,
-    /// How far it had entered the FIFO when the connection began. Only those receipts can be missing.
-    held: u64,
+    /// The lane had entered the FIFO through this number when the connection began. Only the
+    /// receipts of those deltas can have been lost.
+    admitted_at_start: u64,
 }
 
-/// What there is to tell of a lane.
-enum News {
-    /// And whether there may be more now.
-    Outcomes(Vec<SealedOutcomes>, bool),
-    /// The receipts through this number are lost.
-    Forgotten(u64),
+/// What there is to send next for the oldest lane.
+enum NextFrame {
+    /// The next outcomes, which may be none. `may_have_more` says to look again at once.
+    Outcomes { batches: Vec<SealedOutcomes>, may_have_more: bool },
+    /// The next receipts are lost, up to and including this lane number.
+    Lost { through: u64 },
 }
 
+/// A frame that the origin has not acked.
+struct UnackedFrame {
+    /// The last delta that the frame settles.
+    last: DeltaId,
+    /// The number of receipts in the frame.
+    batches: u64,
+}
+
+/// The outcomes that one connection still has to carry.
 pub(crate) struct OutcomeSender {
-    /// Oldest first. The newest stays, because it may grow.
-    lanes: VecDeque<Owed>,
+    /// The lanes in the origin's order. The newest is never removed, because it may still grow.
+    lanes: VecDeque<PendingLane>,
+    /// The first lane that the origin's hello listed.
     first_offered: Option<LaneId>,
-    /// For each frame that is not acked: its last delta, and its number of batches.
-    unacked: SendProgress<(DeltaId, u64)>,
-    /// Where the front of the FIFO stood when there was last nothing to tell.
+    unacked: SendProgress<UnackedFrame>,
+    /// The number of the FIFO's front entry when there was last nothing to send. New outcomes come
+    /// only with a dequeue, so the store is not read again until the front has moved.
     idle_at: Option<u64>,
 }
 
 impl OutcomeSender {
-    pub(crate) fn new(tables: &mut HostTables, offers: &[LaneOffer], held: &[u64]) -> Self {
-        // The last acks of an earlier connection may have been lost.
-        offers
-            .iter()
-            .filter(|offer| offer.floor > 0)
-            .for_each(|offer| tables.receipts().collected(offer.lane.delta(offer.floor), 0));
-        let lanes = offers.iter().zip(held).map(|(offer, &held)| Owed {
+    /// Starts from the lanes of the origin's hello. `admitted` has the host's mark for each of
+    /// them.
+    pub(crate) fn new(tables: &mut HostTables, offers: &[LaneOffer], admitted: &[u64]) -> Self {
+        // An offer's floor says what the origin has settled, even if the acks for it were lost.
+        for offer in offers.iter().filter(|offer| offer.floor > 0) {
+            tables.receipts().collected(offer.lane.delta(offer.floor), 0);
+        }
+        let lanes = offers.iter().zip(admitted).map(|(offer, &admitted_at_start)| PendingLane {
             lane: offer.lane,
-            told: offer.floor,
+            sent: offer.floor,
             length: offer.length,
-            held,
+            admitted_at_start,
         });
-        let first_offered = offers.first().map(|offer| offer.lane);
-        Self { lanes: lanes.collect(), first_offered, unacked: SendProgress::default(), idle_at: None }
+        Self {
+            lanes: lanes.collect(),
+            first_offered: offers.first().map(|offer| offer.lane),
+            unacked: SendProgress::default(),
+            idle_at: None,
+        }
     }
 
-    pub(super) fn starts_with(&self, lane: LaneId) -> bool {
+    /// Whether `lane` was the first in the origin's hello, which has then settled all earlier ones.
+    pub(super) fn is_first_offered(&self, lane: LaneId) -> bool {
         self.first_offered == Some(lane)
     }
 
-    /// Takes note that the origin is owed the outcomes of a batch that had come before, and so may have them already.
-    pub(super) fn expect_again(&mut self, batch: &Batch) -> Result<(), PeerError> {
-        self.idle_at = None;
-        self.expect(batch)
-    }
-
-    /// The same for a new one. It has none until the front of the FIFO has moved.
+    /// Takes note that the origin awaits the outcomes of a batch that is about to enter the FIFO.
     pub(super) fn expect(&mut self, batch: &Batch) -> Result<(), PeerError> {
         let last = batch.last();
-        match self.lanes.iter_mut().rfind(|owed| owed.lane == last.lane) {
-            Some(owed) => owed.length = owed.length.max(last.number),
-            None => self.lanes.push_back(Owed {
+        match self.lanes.iter_mut().rfind(|pending| pending.lane == last.lane) {
+            Some(pending) => pending.length = pending.length.max(last.number),
+            None => self.lanes.push_back(PendingLane {
                 lane: last.lane,
-                told: batch.first().number - 1,
+                sent: batch.first().number - 1,
                 length: last.number,
-                held: 0,
+                admitted_at_start: 0,
             }),
         }
         ensure(self.lanes.len() <= LANES, "too many lanes wait for their outcomes")
     }
 
+    /// Takes note that the origin awaits the outcomes of a resent batch, which may be stored
+    /// already.
+    pub(super) fn expect_again(&mut self, batch: &Batch) -> Result<(), PeerError> {
+        self.idle_at = None;
+        self.expect(batch)
+    }
+
+    /// Takes the origin's ack, which says that it has recorded this many frames on its disk.
     pub(crate) fn acked(&mut self, tables: &mut HostTables, frames: u64) -> Result<(), PeerError> {
         ensure(self.unacked.ack(frames).is_ok(), "an ack covers outcomes that were never sent")?;
-        while let Some((last, batches)) = self.unacked.pop_acked() {
-            tables.receipts().collected(last, batches);
+        while let Some(frame) = self.unacked.pop_acked() {
+            tables.receipts().collected(frame.last, frame.batches);
         }
         Ok(())
     }
 
+    /// Queues all frames that the window has room for. They leave after the next sync.
     pub(crate) fn send_due(&mut self, store: &Store, out: &mut Effects, connection: ConnectionId) -> Result<()> {
         let front = Some(store.host_fifo().start);
         while self.idle_at != front && self.unacked.len() < WINDOW {
-            let (batches, more) = match self.next_news(store)? {
-                News::Outcomes(batches, more) => (batches, more),
-                News::Forgotten(last) => {
-                    if let Some(owed) = self.lanes.front_mut().filter(|_| self.unacked.is_empty()) {
-                        owed.told = last.min(owed.told + FORGOTTEN);
-                        let through = owed.lane.delta(owed.told);
+            match self.next_frame(store)? {
+                NextFrame::Outcomes { batches, may_have_more } => {
+                    if let Some(pending) = self.lanes.front().filter(|_| !batches.is_empty()) {
                         let number = self.unacked.end();
-                        self.unacked.push(1, (through, 0));
-                        out.after_sync(store, Effect::Send(connection, Frame::Forgotten { number, through }));
+                        let last = pending.lane.delta(pending.sent);
+                        self.unacked.push(1, UnackedFrame { last, batches: batches.len() as u64 });
+                        out.after_sync(store, Effect::Send(connection, Frame::Outcomes { number, batches }));
+                    }
+                    if !may_have_more {
+                        self.idle_at = front;
+                    }
+                }
+                NextFrame::Lost { through } => {
+                    // Such a frame is costly for the origin, so it waits until all others are
+                    // acked.
+                    if let Some(pending) = self.lanes.front_mut().filter(|_| self.unacked.is_empty()) {
+                        pending.sent = through.min(pending.sent + LOST_PER_FRAME);
+                        let number = self.unacked.end();
+                        let last = pending.lane.delta(pending.sent);
+                        self.unacked.push(1, UnackedFrame { last, batches: 0 });
+                        out.after_sync(store, Effect::Send(connection, Frame::Forgotten { number, through: last }));
                     }
                     break;
                 }
-            };
-            if let Some(owed) = self.lanes.front().filter(|_| !batches.is_empty()) {
-                let number = self.unacked.end();
-                self.unacked.push(1, (owed.lane.delta(owed.told), batches.len() as u64));
-                out.after_sync(store, Effect::Send(connection, Frame::Outcomes { number, batches }));
-            }
-            if !more {
-                self.idle_at = front;
             }
         }
         Ok(())
     }
 
-    fn next_news(&mut self, store: &Store) -> Result<News> {
-        while self.lanes.len() > 1 && self.lanes.pop_front_if(|owed| owed.told >= owed.length).is_some() {}
-        let Some(owed) = self.lanes.front_mut().filter(|owed| owed.told < owed.length) else {
-            return Ok(News::Outcomes(Vec::new(), false));
+    /// Reads the next receipts of the oldest unfinished lane, and counts those returned as sent.
+    fn next_frame(&mut self, store: &Store) -> Result<NextFrame> {
+        while self.lanes.len() > 1 && self.lanes[0].is_finished() {
+            self.lanes.pop_front();
+        }
+        let mut batches = Vec::new();
+        let Some(pending) = self.lanes.front_mut().filter(|pending| !pending.is_finished()) else {
+            return Ok(NextFrame::Outcomes { batches, may_have_more: false });
         };
-        let (mut batches, mut bytes) = (Vec::new(), 0);
-        let receipts = store.batch_receipts_from(owed.lane.delta(owed.told + 1), FRAME_BATCHES)?;
-        if let Some(last) = owed.lost_before(receipts.first().map(|(_, receipt)| receipt))? {
-            return Ok(News::Forgotten(last));
+        let receipts = store.batch_receipts_from(pending.lane.delta(pending.sent + 1), FRAME_BATCHES)?;
+        if let Some(through) = pending.lost_before(receipts.first().map(|(_, receipt)| receipt))? {
+            return Ok(NextFrame::Lost { through });
         }
+        let mut bytes = 0;
         for (last, receipt) in receipts {
-            if !batches.is_empty() && owed.lost_before(Some(&receipt))?.is_some() {
-                return Ok(News::Outcomes(batches, true));
+            if !batches.is_empty() && pending.lost_before(Some(&receipt))?.is_some() {
+                return Ok(NextFrame::Outcomes { batches, may_have_more: true });
             }
-            match receipt {
-                // It may reach beyond the lane of an origin that was copied before this batch was gathered.
-                BatchReceipt::Settled(sealed) if owed.told < owed.length && bytes < FRAME_TARGET => {
-                    bytes += sealed.encoded.len();
-                    owed.told = last;
-                    batches.push(sealed);
-                }
-                _ => break,
+            let BatchReceipt::Settled(sealed) = receipt else { break };
+            if pending.is_finished() || bytes >= FRAME_TARGET {
+                break;
             }
+            bytes += sealed.encoded.len();
+            // This may pass `length`, if the origin was restored to before it merged this batch.
+            pending.sent = last;
+            batches.push(sealed);
         }
-        let more = bytes >= FRAME_TARGET || batches.len() == FRAME_BATCHES || owed.told >= owed.length;
-        Ok(News::Outcomes(batches, more))
+        let may_have_more = bytes >= FRAME_TARGET || batches.len() == FRAME_BATCHES || pending.is_finished();
+        Ok(NextFrame::Outcomes { batches, may_have_more })
     }
 }
 
-impl Owed {
-    /// The last of the deltas that are owed next and have no receipt, given the first receipt after those told.
+impl PendingLane {
+    fn is_finished(&self) -> bool {
+        self.sent >= self.length
+    }
+
+    /// If the deltas just after `sent` have lost their receipts, returns the last of those deltas.
+    /// `next` is the first stored receipt after `sent`, if there is one.
     fn lost_before(&self, next: Option<&BatchReceipt>) -> Result<Option<u64>> {
-        let first = match next {
-            _ if self.told >= self.held => return Ok(None),
-            Some(BatchReceipt::Settled(sealed)) => BatchReceipt::outcomes(sealed)?.first,
-            Some(BatchReceipt::Waiting { spans, .. } | BatchReceipt::Abandoned(spans)) => {
-                spans.first().map_or(1, |span| span.first)
-            }
-            None => u64::MAX,
-        };
-        Ok(Some((first - 1).min(self.held).min(self.length)).filter(|last| *last > self.told))
+        if self.sent >= self.admitted_at_start {
+            return Ok(None);
+        }
+        let mut last_lost = self.admitted_at_start.min(self.length);
+        if let Some(next) = next {
+            let first_with_receipt = match next {
+                BatchReceipt::Settled(sealed) => BatchReceipt::outcomes(sealed)?.first,
+                BatchReceipt::Waiting { spans, .. } | BatchReceipt::Abandoned(spans) => {
+                    spans.first().map_or(1, |span| span.first)
+                }
+            };
+            last_lost = last_lost.min(first_with_receipt - 1);
+        }
+        Ok((last_lost > self.sent).then_some(last_lost))
     }
 }

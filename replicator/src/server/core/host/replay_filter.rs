@@ -1,63 +1,68 @@
-//! Applying a delta that may have been applied before, in what the host has lost. What came back as history is not
-//! committed again, what did not commit then does not now, and what had committed and is gone commits again.
+//! Keeps a delta from committing twice, or out of order, after the host has lost data.
+//!
+//! A recovery takes history back from followers, and takes settled batches back from their origins
+//! with the outcomes that this host once signed. Those batches, and any entries that survived in
+//! the FIFO, are then applied again. The apply step asks a [`ReplayFilter`] about each delta:
+//!
+//! - A delta that was recovered as history does not commit again.
+//! - A delta that did not commit the first time does not commit now.
+//! - A delta that had committed and is gone commits again, if no later delta has taken its place.
+//!
+//! On a server that has never lost data, every answer is [`PriorOutcome::None`].
 
 use tidepost_queues::{HostEntry, HostTables, Owner, RecoveredRun, RecoveredStream, Result, Store, StoredRun};
 use tidepost_wire::{
-    Change, Delta, DeltaId, Outcome, Placement, Records, Rejection, Run, RunOutcomes, Slot, Statement, StreamRef,
-    StreamState, Tail, encode,
+    Change, Delta, DeltaId, Outcome, Placement, Records, Rejection, Run, RunOutcomes, Slot, Statement, StreamRef, Tail,
+    encode,
 };
 
+use super::entry::{DequeuedEntry, UnsignedRun};
 use crate::server::core::origin::{lane_id, untaken_reason};
 
-/// What is known of one run's past.
-pub(super) struct ReplayFilter<'a> {
-    stream: &'a StreamRef,
-    recovered: RecoveredStream,
-    /// The outcomes that its origin had kept, and the lane number of the first.
-    known: Option<(&'a RunOutcomes, u64)>,
-    /// Whether history that came back is later than its entry, or it may have been in a stretch that did not come back.
-    is_passed: bool,
-    stamp: u64,
-    /// The index after the last run in which one of its deltas came back.
-    pub(super) came_back_at: Option<u64>,
-    run: Option<RecoveredRun>,
-}
-
+/// What became of a delta before the host lost data.
+#[derive(Debug, PartialEq)]
 pub(super) enum PriorOutcome {
-    /// It has had no outcome that anyone knows of.
+    /// The delta has had no outcome that anyone knows of, so it is applied as a new one.
     None,
-    /// This is its outcome, and it changes nothing.
+    /// The delta keeps this outcome, and changes nothing now.
     Settled(Outcome),
-    /// It had committed, and is not in the history.
+    /// The delta had committed and is missing from the history, so it is to commit again.
     Lost,
-    /// It had committed with this outcome, is not in the history, and has no place there: its versions are now a gap,
-    /// or later deltas came back without it.
+    /// The delta had committed with this outcome and is missing from the history, but has no place
+    /// there any more: its versions are now a gap, or later deltas were recovered without it.
     Stranded(Outcome),
-    /// It is not in the history, and later deltas are.
+    /// The delta has no known outcome, and later history exists. To commit it now could reorder or
+    /// repeat it.
     Overtaken,
 }
 
 impl PriorOutcome {
-    /// The outcome of the delta if it must not commit, given the one that `judge` has for a delta with no past.
-    pub(super) fn objection(
+    /// Returns the outcome of the delta if it must not commit, or `None` if it may. `check_as_new`
+    /// gives that same answer for a delta that has no past.
+    pub(super) fn resolve(
         &self,
         is_broken: bool,
-        judge: impl FnOnce() -> Result<Option<Outcome>>,
+        check_as_new: impl FnOnce() -> Result<Option<Outcome>>,
     ) -> Result<Option<Outcome>> {
         Ok(match self {
             Self::Settled(outcome) | Self::Stranded(outcome) => Some(outcome.clone()),
             _ if is_broken => Some(Outcome::Rejected(Rejection::Broken)),
-            Self::None => judge()?,
-            Self::Lost => judge()?.filter(|outcome| !is_excused(outcome)),
-            // It may have committed, so no rejection that says otherwise will do.
-            Self::Overtaken => judge()?.filter(Outcome::is_duplicate).or(Some(Outcome::Rejected(Rejection::Overtaken))),
+            Self::None => check_as_new()?,
+            Self::Lost => check_as_new()?.filter(|outcome| !is_waived(outcome)),
+            // The delta may have committed, so it gets no rejection that says it cannot have.
+            Self::Overtaken => match check_as_new()? {
+                Some(outcome) if outcome.is_duplicate() => Some(outcome),
+                _ => Some(Outcome::Rejected(Rejection::Overtaken)),
+            },
         })
     }
 
-    /// Why the delta must become a dead letter here: its origin has been told that it committed, and hears no more.
-    /// The delta is absent if it is damaged.
-    pub(super) fn unheard(&self, delta: Option<&Delta>, objection: Option<&Outcome>) -> Option<Rejection> {
-        match (self, objection) {
+    /// Why the delta must become a dead letter at the host, if it must. That is so when its origin
+    /// was told that it committed, and its records are now in no history.
+    ///
+    /// `delta` is `None` if it is damaged, and `outcome` is `None` if it commits now.
+    pub(super) fn dead_letter_reason(&self, delta: Option<&Delta>, outcome: Option<&Outcome>) -> Option<Rejection> {
+        match (self, outcome) {
             (Self::Lost, Some(Outcome::Rejected(reason))) => Some(reason.clone()),
             (Self::Lost, Some(outcome)) => untaken_reason(delta?, outcome),
             (Self::Stranded(_), _) => Some(Rejection::Overtaken),
@@ -66,72 +71,9 @@ impl PriorOutcome {
     }
 }
 
-impl<'a> ReplayFilter<'a> {
-    /// The run is of the entry with this number, and its origin had seen the stamp `seen` when it sealed it.
-    pub(super) fn new(
-        store: &Store,
-        stream: &'a StreamRef,
-        (number, entry, seen): (u64, &HostEntry, u64),
-        known: Option<(&'a RunOutcomes, u64)>,
-    ) -> Result<Self> {
-        let recovered = if store.has_recovered() { store.recovered(stream)? } else { RecoveredStream::default() };
-        let is_passed = match store.is_old_entry(number) {
-            true if !entry.came_in_recovery => entry.lamport <= recovered.lamport,
-            // Any stamp that it had was above that.
-            is_old => seen < recovered.resumed_at && (is_old || store.is_in_doubt(&entry.origin, entry.last)?),
-        };
-        Ok(Self { stream, recovered, known, is_passed, stamp: entry.lamport, came_back_at: None, run: None })
-    }
-
-    /// To be asked for each delta in turn.
-    pub(super) fn of(&mut self, tables: &mut HostTables, id: DeltaId) -> Result<PriorOutcome> {
-        let last = |run: &RecoveredRun| run.first + run.tails.len() as u64 - 1;
-        if self.recovered.index > 0 && self.run.as_ref().is_none_or(|run| last(run) < id.number) {
-            self.run = tables.recovered_run(self.stream, id)?;
-            if let Some(run) = self.run.as_ref().filter(|run| run.first <= id.number) {
-                self.spend(tables, id.lane.delta(last(run)), id);
-            }
-        }
-        let tail = self.run.as_ref().and_then(|run| *run.tails.get(id.number.checked_sub(run.first)? as usize)?);
-        self.came_back_at = tail.and(self.run.as_ref()).map(|run| run.index).or(self.came_back_at);
-        let known =
-            self.known.and_then(|(run, first)| Some((run.outcomes.get((id.number - first) as usize)?, run.index)));
-        Ok(match (tail, known) {
-            (Some(tail), _) => PriorOutcome::Settled(Outcome::Committed(tail)),
-            (None, Some((outcome @ Outcome::Committed(tail), index))) => {
-                let is_forked = index <= self.recovered.forked && self.stamp < self.recovered.resumed_at;
-                let is_passed = index <= self.recovered.skipped || is_forked;
-                match is_passed || tables.has_ended(self.stream, tail.incarnation)? {
-                    // An earlier recovery made it a dead letter, and that is lost too.
-                    false if self.run.is_some() => PriorOutcome::Stranded(outcome.clone()),
-                    false => PriorOutcome::Lost,
-                    true if self.is_in_a_gap(tables, tail)? => PriorOutcome::Stranded(outcome.clone()),
-                    true => PriorOutcome::Settled(outcome.clone()),
-                }
-            }
-            (None, Some((outcome, _))) => PriorOutcome::Settled(outcome.clone()),
-            (None, None) if self.run.is_some() || self.is_passed => PriorOutcome::Overtaken,
-            (None, None) => PriorOutcome::None,
-        })
-    }
-
-    fn is_in_a_gap(&self, store: &Store, tail: &Tail) -> Result<bool> {
-        let is_present = store.stream_state(self.stream)?.life.is_some_and(|life| life.incarnation == tail.incarnation);
-        let holds = |(after, through, is_gap)| is_gap && after < tail.version && tail.version <= through;
-        Ok(is_present && store.missing(self.stream)?.versions().any(holds))
-    }
-
-    /// A run that came back is needed no more once all of it has been judged. Only a batch that has its outcomes is
-    /// sure to hold the whole of one: an origin that was restored may send it in parts.
-    fn spend(&self, tables: &mut HostTables, last: DeltaId, id: DeltaId) {
-        if self.known.is_some() || last == id {
-            tables.recovery().clear_recovered_run(self.stream, last);
-        }
-    }
-}
-
-/// Whether a delta that had committed fails only because the deltas round it are lost.
-fn is_excused(outcome: &Outcome) -> bool {
+/// Whether a rejection is waived for a delta that had committed. These conditions held the first
+/// time, and can fail now only because other deltas around it are lost.
+fn is_waived(outcome: &Outcome) -> bool {
     matches!(
         outcome,
         Outcome::Rejected(
@@ -144,19 +86,158 @@ fn is_excused(outcome: &Outcome) -> bool {
     )
 }
 
-/// A stream that was made after the backup, by a delta that nobody kept, is made again for a run that had committed.
-/// Gives the create, with the state after it and what its notice is to say.
+/// The outcomes that this host once signed for one run, which its origin had kept.
+#[derive(Clone, Copy)]
+pub(super) struct KnownOutcomes<'a> {
+    pub(super) run: &'a RunOutcomes,
+    /// The lane number of the delta that the first outcome is for.
+    pub(super) first: u64,
+}
+
+/// Finds the [`PriorOutcome`] of each delta in one run (consecutive deltas for one stream).
+pub(super) struct ReplayFilter<'a> {
+    stream: &'a StreamRef,
+    /// How much of the stream was recovered as history. It is all zero if none was.
+    recovered: RecoveredStream,
+    known: Option<KnownOutcomes<'a>>,
+    /// Whether recovered history is later than the entry, or the entry may have been applied in a
+    /// range of history that was not recovered.
+    may_be_overtaken: bool,
+    /// The Lamport stamp of the entry.
+    stamp: u64,
+    /// The first recovered run of this lane and stream that does not end before the last delta
+    /// asked about. If it does not hold that delta, a later one of the lane is in the history.
+    recovered_run: Option<RecoveredRun>,
+    /// The stream's index after the last recovered run in which one of the deltas had committed.
+    recovered_index: Option<u64>,
+}
+
+impl<'a> ReplayFilter<'a> {
+    /// A filter for the run of `stream` in `dequeued`. `origin_stamp` is the highest Lamport stamp
+    /// that the origin had seen when it signed the batch.
+    pub(super) fn new(
+        store: &Store,
+        stream: &'a StreamRef,
+        dequeued: &DequeuedEntry,
+        origin_stamp: u64,
+        known: Option<KnownOutcomes<'a>>,
+    ) -> Result<Self> {
+        let entry = &dequeued.entry;
+        let recovered = if store.has_recovered() { store.recovered(stream)? } else { RecoveredStream::default() };
+        let predates_loss = dequeued.predates_loss(store);
+        let may_be_overtaken = if predates_loss && !entry.came_in_recovery {
+            // The entry still has the stamp with which it would have been applied.
+            entry.lamport <= recovered.lamport
+        } else {
+            // If the batch was applied before the loss, all that is known of its stamp then is that
+            // it was above `origin_stamp`. Unrecovered history has stamps below `resumed_at`.
+            origin_stamp < recovered.resumed_at && (predates_loss || store.is_in_doubt(&entry.origin, entry.last)?)
+        };
+        Ok(Self {
+            stream,
+            recovered,
+            known,
+            may_be_overtaken,
+            stamp: entry.lamport,
+            recovered_run: None,
+            recovered_index: None,
+        })
+    }
+
+    /// The stream's index after the last recovered run that holds one of the deltas asked about.
+    pub(super) fn recovered_index(&self) -> Option<u64> {
+        self.recovered_index
+    }
+
+    /// What became of a delta before the loss. It must be asked once for each delta of the run, in
+    /// order, because it removes the stored record of a recovered run when that has been used.
+    pub(super) fn prior_outcome(&mut self, tables: &mut HostTables, id: DeltaId) -> Result<PriorOutcome> {
+        self.load_recovered_run(tables, id)?;
+        if let Some(run) = &self.recovered_run
+            && let Some(slot) = id.number.checked_sub(run.first)
+            && let Some(&Some(tail)) = run.tails.get(slot as usize)
+        {
+            self.recovered_index = Some(run.index);
+            return Ok(PriorOutcome::Settled(Outcome::Committed(tail)));
+        }
+        if let Some(known) = self.known
+            && let Some(outcome) = known.run.outcomes.get((id.number - known.first) as usize)
+        {
+            return match outcome {
+                Outcome::Committed(tail) => self.prior_of_missing_commit(tables, *tail, known.run.index),
+                _ => Ok(PriorOutcome::Settled(outcome.clone())),
+            };
+        }
+        let is_overtaken = self.recovered_run.is_some() || self.may_be_overtaken;
+        Ok(if is_overtaken { PriorOutcome::Overtaken } else { PriorOutcome::None })
+    }
+
+    /// Moves `recovered_run` on, if it ends before `id`.
+    fn load_recovered_run(&mut self, tables: &mut HostTables, id: DeltaId) -> Result<()> {
+        let last_number = |run: &RecoveredRun| run.first + run.tails.len() as u64 - 1;
+        if self.recovered.index == 0 || self.recovered_run.as_ref().is_some_and(|run| last_number(run) >= id.number) {
+            return Ok(());
+        }
+        self.recovered_run = tables.recovered_run(self.stream, id)?;
+        if let Some(run) = self.recovered_run.as_ref().filter(|run| run.first <= id.number) {
+            // The stored record may go once all of the run has its outcomes. Only a staged batch is
+            // sure to hold the whole run: an origin that was restored may send it in parts.
+            let last = id.lane.delta(last_number(run));
+            if self.known.is_some() || last == id {
+                tables.recovery().clear_recovered_run(self.stream, last);
+            }
+        }
+        Ok(())
+    }
+
+    /// Decides for a delta that had committed at `tail`, in a run that ended at `index`, and that
+    /// is in no recovered run.
+    fn prior_of_missing_commit(&self, store: &Store, tail: Tail, index: u64) -> Result<PriorOutcome> {
+        let committed = Outcome::Committed(tail);
+        let is_on_other_branch = index <= self.recovered.forked && self.stamp < self.recovered.resumed_at;
+        let is_gone_for_good =
+            index <= self.recovered.skipped || is_on_other_branch || store.has_ended(self.stream, tail.incarnation)?;
+        Ok(if is_gone_for_good {
+            // Records that were trimmed or deleted are not missed, but those in a gap are.
+            if self.is_in_a_gap(store, tail)? {
+                PriorOutcome::Stranded(committed)
+            } else {
+                PriorOutcome::Settled(committed)
+            }
+        } else if self.recovered_run.is_some() {
+            // A later delta of its lane is in the history, so an earlier recovery made this one a
+            // dead letter, which has now been lost too.
+            PriorOutcome::Stranded(committed)
+        } else {
+            PriorOutcome::Lost
+        })
+    }
+
+    /// Whether the stream, as it is now, has a gap at the version of `tail`.
+    fn is_in_a_gap(&self, store: &Store, tail: Tail) -> Result<bool> {
+        let life = store.stream_state(self.stream)?.life;
+        if life.is_none_or(|life| life.incarnation != tail.incarnation) {
+            return Ok(false);
+        }
+        Ok(store.missing(self.stream)?.gaps().any(|gap| gap.contains(&tail.version)))
+    }
+}
+
+/// Creates a stream again if it has no history, and the first delta of `run` that had committed
+/// is a plain append. The delta that first created the stream has then been lost, and no peer kept
+/// it.
+///
+/// Returns the run of the new create, whose stream state is already in the open transaction.
 pub(super) fn create_again(
     tables: &mut HostTables,
     entry: &HostEntry,
     stream: &StreamRef,
     run: &Run,
     known: &RunOutcomes,
-) -> Result<Option<(StoredRun, StreamState, Statement)>> {
+) -> Result<Option<UnsignedRun>> {
     let committed = run.slots.iter().zip(&known.outcomes).find(|(_, outcome)| matches!(outcome, Outcome::Committed(_)));
-    let Some(Change::Append { content_type, create: false, .. }) =
-        committed.and_then(|(slot, _)| slot.delta()).map(Delta::change)
-    else {
+    let first_change = committed.and_then(|(slot, _)| slot.delta()).map(Delta::change);
+    let Some(Change::Append { content_type, create: false, .. }) = first_change else {
         return Ok(None);
     };
     let before = tables.stream_state(stream)?;
@@ -166,6 +247,7 @@ pub(super) fn create_again(
     let create = Change::Create { content_type: content_type.clone(), close: false, expiry: None, apply: None };
     let slots = vec![Slot::Delta(Delta::new(create, Vec::new(), Records::none()).into())];
     let run = Run { stream: stream.name.clone(), first: 1, slots };
+    // All of this derives from the entry, so that a replay after a crash makes the same create.
     let placement = Placement {
         origin: stream.host.clone(),
         lane: lane_id(&encode(&(stream, entry.last))),
@@ -174,9 +256,141 @@ pub(super) fn create_again(
         before: before.mark,
         authorship: None,
     };
-    let (state, payload) = (placement.state_after(before, &run), tables.put_payload(Owner::History, &run.to_bytes())?);
+    let state = placement.state_after(before, &run);
+    let payload = tables.put_payload(Owner::History, &run.to_bytes())?;
     tables.history().set_stream_state(stream.clone(), state.clone(), payload.length())?;
-    let (notice, stream) = (Statement::notice(&placement, &run, &state), stream.clone());
-    let stored = StoredRun { stream, placement, after: state.mark, payload, withheld: Vec::new(), at_hand: None };
-    Ok(Some((stored, state, notice)))
+    let notice = Statement::notice(&placement, &run, &state);
+    let stored = StoredRun {
+        stream: stream.clone(),
+        placement,
+        after: state.mark,
+        payload,
+        withheld: Vec::new(),
+        at_hand: None,
+    };
+    Ok(Some(UnsignedRun { stored, state, notice }))
+}
+
+#[cfg(test)]
+mod tests {
+    use tidepost_queues::Loss;
+    use tidepost_wire::{Incarnation, LaneId};
+
+    use super::super::entry::EntrySource;
+    use super::*;
+    use crate::server::core::base::testing::Fixture;
+
+    const LANE: LaneId = LaneId(7);
+
+    fn stream() -> StreamRef {
+        "a@north".parse().unwrap()
+    }
+
+    fn tail(version: u64) -> Tail {
+        Tail { incarnation: Incarnation(9), version, closed: false }
+    }
+
+    fn committed(version: u64) -> Outcome {
+        Outcome::Committed(tail(version))
+    }
+
+    fn rejected(rejection: Rejection) -> Option<Outcome> {
+        Some(Outcome::Rejected(rejection))
+    }
+
+    /// Stores that the delta with this number was recovered as history, at that version and stamp.
+    fn recover(server: &mut Fixture, number: u64) {
+        let mut tables = server.store.recovery();
+        let run = RecoveredRun { first: number, index: number, tails: vec![Some(tail(number))] };
+        tables.set_recovered_run(&stream(), LANE.delta(number), &run).unwrap();
+        let reach = |recovered: &mut RecoveredStream| {
+            recovered.index = number;
+            recovered.lamport = number;
+        };
+        tables.update_recovered(&stream(), reach).unwrap();
+    }
+
+    /// The prior outcomes of the deltas 1 to 3, in entry 0 of the FIFO with the stamp `lamport`.
+    fn priors(server: &mut Fixture, lamport: u64, known: Option<Vec<Outcome>>) -> [PriorOutcome; 3] {
+        let mut tables = server.store.host();
+        let entry = HostEntry {
+            origin: "south".parse().unwrap(),
+            last: LANE.delta(3),
+            deltas: 3,
+            time: server.env.now.wall,
+            arrived: server.env.steady(),
+            lamport,
+            came_in_recovery: false,
+            refused: Vec::new(),
+            stream_quota: 1,
+            payload: tables.put_payload(Owner::History, &"unread".into()).unwrap(),
+        };
+        let dequeued = DequeuedEntry { entry, source: EntrySource::Fifo { number: 0 } };
+        let stream = stream();
+        let run = known.map(|outcomes| RunOutcomes { stream: stream.name.clone(), index: 3, outcomes });
+        let known = run.as_ref().map(|run| KnownOutcomes { run, first: 1 });
+        let mut filter = ReplayFilter::new(&tables, &stream, &dequeued, 0, known).unwrap();
+        [1, 2, 3].map(|number| filter.prior_outcome(&mut tables, LANE.delta(number)).unwrap())
+    }
+
+    #[test]
+    fn a_recovered_delta_keeps_its_place_and_overtakes_those_before_it() {
+        let mut server = Fixture::new("north");
+        assert_eq!(priors(&mut server, 1, None), [const { PriorOutcome::None }; 3]);
+        recover(&mut server, 2);
+        let expected = [PriorOutcome::Overtaken, PriorOutcome::Settled(committed(2)), PriorOutcome::None];
+        assert_eq!(priors(&mut server, 1, None), expected);
+    }
+
+    #[test]
+    fn a_missing_commit_is_lost_after_recovered_history_and_stranded_before_it() {
+        let mut server = Fixture::new("north");
+        recover(&mut server, 2);
+        let known = vec![committed(1), committed(2), committed(3)];
+        let expected = [PriorOutcome::Stranded(committed(1)), PriorOutcome::Settled(committed(2)), PriorOutcome::Lost];
+        assert_eq!(priors(&mut server, 1, Some(known)), expected);
+    }
+
+    #[test]
+    fn rejections_and_commits_to_a_deleted_stream_stay_as_they_were() {
+        let mut server = Fixture::new("north");
+        server.store.recovery().set_ended(&stream(), Incarnation(9));
+        let known = [Outcome::Rejected(Rejection::KeyReused), Outcome::Duplicate(tail(1)), committed(2)];
+        assert_eq!(priors(&mut server, 1, Some(known.to_vec())), known.map(PriorOutcome::Settled));
+    }
+
+    #[test]
+    fn an_entry_from_before_the_loss_is_overtaken_by_history_with_a_later_stamp() {
+        let mut server = Fixture::new("north");
+        let mut tables = server.store.recovery();
+        tables.begin_recovery(Loss::Shown, 1);
+        tables.update_recovered(&stream(), |recovered| recovered.lamport = 10).unwrap();
+        assert_eq!(priors(&mut server, 10, None), [const { PriorOutcome::Overtaken }; 3]);
+        assert_eq!(priors(&mut server, 11, None), [const { PriorOutcome::None }; 3]);
+    }
+
+    #[test]
+    fn a_prior_outcome_overrides_the_checks_and_may_need_a_dead_letter() {
+        let gap = rejected(Rejection::ProducerGap { expected: 0 });
+        let no_stream = rejected(Rejection::NoStream);
+        let duplicate = Some(Outcome::Duplicate(tail(1)));
+        // The prior outcome, the result of the checks, the outcome, and the dead letter's reason.
+        let cases = [
+            (PriorOutcome::None, None, None, None),
+            (PriorOutcome::None, gap.clone(), gap.clone(), None),
+            (PriorOutcome::Settled(committed(1)), None, Some(committed(1)), None),
+            (PriorOutcome::Stranded(committed(1)), None, Some(committed(1)), Some(Rejection::Overtaken)),
+            (PriorOutcome::Lost, gap.clone(), None, None),
+            (PriorOutcome::Lost, no_stream.clone(), no_stream, Some(Rejection::NoStream)),
+            (PriorOutcome::Overtaken, None, rejected(Rejection::Overtaken), None),
+            (PriorOutcome::Overtaken, gap, rejected(Rejection::Overtaken), None),
+            (PriorOutcome::Overtaken, duplicate.clone(), duplicate, None),
+        ];
+        for (prior, checked, expected, dead_letter) in cases {
+            let outcome = prior.resolve(false, || Ok(checked)).unwrap();
+            assert_eq!(outcome, expected, "{prior:?}");
+            assert_eq!(prior.dead_letter_reason(None, outcome.as_ref()), dead_letter, "{prior:?}");
+        }
+        assert_eq!(PriorOutcome::Lost.resolve(true, || Ok(None)).unwrap(), rejected(Rejection::Broken));
+    }
 }

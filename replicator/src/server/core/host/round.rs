@@ -1,70 +1,116 @@
-//! Step 7: the writes that commit a round of applied entries, in the transaction that has dequeued them.
+//! Committing a round, which is all the FIFO entries that the host has applied in one turn.
+//!
+//! These are the writes of step 7 of the protocol. They go into the transaction that has dequeued
+//! the entries, so history, receipts and the dequeue reach the disk together or not at all. One
+//! signature covers the round's commit notices (for followers) and outcomes (for origins). Nothing
+//! is sent from here: the senders read both from the store, and send them only after the sync.
+
+use std::collections::BTreeMap;
 
 use tidepost_queues::{BatchReceipt, HostTables, Result};
 use tidepost_wire::{CommitProof, Outcome, Rejection, SealedOutcomes, Statement, encode};
 
-use super::applied::Applied;
+use super::applied::AppliedEntry;
+use super::entry::{EntrySource, UnsignedRun};
 use crate::api::{Event, Step};
 use crate::server::core::base::{Changed, Effect, Effects, Env};
 use crate::server::core::history::{Source, commit_run};
 use crate::server::core::origin::{Settlement, Waiters};
 
-/// One signature covers every notice and outcome of the round. None leaves before the commit.
+/// Signs the results of `round`, and writes them to the open transaction in the order applied.
 pub(super) fn sign_and_record(
     tables: &mut HostTables,
     env: &Env,
     out: &mut Effects,
     waiters: &mut Waiters,
-    round: Vec<Applied>,
+    round: Vec<AppliedEntry>,
 ) -> Result<()> {
-    let host = env.name().clone();
     let encoded: Vec<_> = round.iter().map(|applied| encode(&applied.outcomes)).collect();
+    // The loop further down takes the proofs in this order: an entry's outcomes, then its runs.
     let mut statements = Vec::new();
     for (applied, encoded) in round.iter().zip(&encoded) {
-        statements.push(Statement::outcomes(&applied.entry.origin, encoded));
-        statements.extend(applied.runs.iter().map(|(.., notice)| *notice));
+        statements.push(Statement::outcomes(&applied.dequeued.entry.origin, encoded));
+        statements.extend(applied.runs.iter().map(|run| run.notice));
     }
-    let mut words = CommitProof::seal(&host, &env.key, &statements).into_iter();
-    let mut word = || words.next().expect("there is a word for each statement");
+    let mut proofs = CommitProof::seal(env.name(), &env.key, &statements).into_iter();
+    let mut next_proof = || proofs.next().expect("there is a proof for each statement");
+
     let records = round.iter().map(|applied| applied.records).sum();
     let mut changed = Vec::new();
-    for (Applied { entry, known, parts, runs, outcomes, .. }, encoded) in round.into_iter().zip(encoded) {
-        let sealed = SealedOutcomes { encoded, word: word() };
-        let duplicates = outcomes.iter().filter(|(.., outcome)| outcome.is_duplicate()).count();
-        if duplicates > 0 {
-            out.report(Event::Duplicates { from: entry.origin.clone(), deltas: duplicates as u64 });
+    for (applied, encoded) in round.into_iter().zip(encoded) {
+        report_uncommitted(out, &applied);
+        let sealed = SealedOutcomes { encoded, word: next_proof() };
+        record_outcomes(tables, env, out, waiters, &applied, sealed)?;
+        if let Some(parts) = &applied.history_parts {
+            tables.divide_payload(&applied.dequeued.entry.payload, parts)?;
         }
-        for (.., outcome) in outcomes.iter() {
-            if let Outcome::Rejected(rejection @ Rejection::TooManyStreams { .. }) = outcome {
-                let (peer, detail) = (Some(entry.origin.clone()), format!("a delta: {rejection}"));
-                out.report(Event::Refused { peer, reason: "too_many_streams", detail });
-            }
-        }
-        if entry.origin == host || known.is_some() {
-            tables.receipts().collected(entry.last, 1);
-        }
-        if known.is_some() {
-            tables.receipts().set_batch_receipt(entry.last, BatchReceipt::Settled(sealed));
-        } else if entry.origin == host {
-            let (last, accepted_at, payload) = (entry.last, &|_| entry.arrived, &entry.payload);
-            let hashes = runs.iter().map(|(run, ..)| ((&run.stream.name, run.after.place.index), run.after.hash));
-            let hashes = hashes.collect();
-            let settlement =
-                Settlement { host: &host, last, accepted_at, payload, outcomes: &outcomes, sealed, hashes };
-            settlement.record(&mut tables.origin(), env, out, waiters, |_| false)?;
-        } else {
-            tables.receipts().settle_batch(&host, entry.last, Some(sealed))?;
-        }
-        parts.map(|parts| tables.divide_payload(&entry.payload, &parts)).transpose()?;
-        for (run, state, _) in runs {
-            let stream = run.stream.clone();
-            commit_run(&mut tables.history(), env, out, run, word(), Source::Applied)?;
+        for UnsignedRun { stored, state, .. } in applied.runs {
+            let stream = stored.stream.clone();
+            commit_run(&mut tables.history(), env, out, stored, next_proof(), Source::Applied)?;
             changed.push(Changed { stream, newest: Some((tables.position(), state)) });
         }
     }
+    assert!(proofs.next().is_none(), "every statement that is signed is also stored");
+
     out.report(Event::Step(Step::Applied));
     out.publish_commit(tables, changed);
     out.after_sync(tables, Effect::Report(Event::Step(Step::HostCommitted)));
-    out.after_sync(tables, Effect::Report(Event::Committed { host, records }));
+    out.after_sync(tables, Effect::Report(Event::Committed { host: env.name().clone(), records }));
     Ok(())
+}
+
+/// Reports an entry's duplicates, and its creates that were over quota, to the log and metrics.
+fn report_uncommitted(out: &mut Effects, applied: &AppliedEntry) {
+    let origin = &applied.dequeued.entry.origin;
+    let duplicates = applied.outcomes.iter().filter(|(.., outcome)| outcome.is_duplicate()).count();
+    if duplicates > 0 {
+        out.report(Event::Duplicates { from: origin.clone(), deltas: duplicates as u64 });
+    }
+    for (.., outcome) in applied.outcomes.iter() {
+        if let Outcome::Rejected(rejection @ Rejection::TooManyStreams { .. }) = outcome {
+            out.report_refusal(Some(origin), "too_many_streams", format!("a delta: {rejection}"));
+        }
+    }
+}
+
+/// Stores an entry's signed outcomes as the receipt of its batch.
+///
+/// A receipt may be retired once it is collected, which means that its origin has the outcomes.
+fn record_outcomes(
+    tables: &mut HostTables,
+    env: &Env,
+    out: &mut Effects,
+    waiters: &mut Waiters,
+    applied: &AppliedEntry,
+    sealed: SealedOutcomes,
+) -> Result<()> {
+    let host = env.name();
+    let entry = &applied.dequeued.entry;
+    match applied.dequeued.source {
+        // The origin of a staged batch settled it before the loss, and asks for nothing more.
+        EntrySource::Staged { .. } => {
+            tables.receipts().collected(entry.last, 1);
+            tables.receipts().set_batch_receipt(entry.last, BatchReceipt::Settled(sealed));
+            Ok(())
+        }
+        // The batch was submitted here, so this server settles it as its origin too.
+        EntrySource::Fifo { .. } if entry.origin == *host => {
+            tables.receipts().collected(entry.last, 1);
+            let mut hashes = BTreeMap::new();
+            for UnsignedRun { stored, .. } in &applied.runs {
+                hashes.insert((&stored.stream.name, stored.after.place.index), stored.after.hash);
+            }
+            let settlement = Settlement {
+                host,
+                last: entry.last,
+                accepted_at: &|_| entry.arrived,
+                payload: &entry.payload,
+                outcomes: &applied.outcomes,
+                sealed,
+                hashes,
+            };
+            settlement.record(&mut tables.origin(), env, out, waiters, |_| false)
+        }
+        EntrySource::Fifo { .. } => tables.receipts().settle_batch(host, entry.last, Some(sealed)),
+    }
 }

@@ -137,7 +137,8 @@ impl SentLog {
     /// Whether `id` is a delta of this log that has its outcome, or has been given up.
     pub(crate) fn has_settled(&self, store: &Store, env: &Env, id: DeltaId) -> Result<bool> {
         let lane = store.lane(id.lane)?;
-        if !lane.is_some_and(|lane| lane.host == self.host && lane.origin == *env.name()) {
+        let is_ours = lane.is_some_and(|lane| lane.host == self.host && lane.origin == *env.name());
+        if !is_ours {
             return Ok(false);
         }
         if store.is_retired(id)? {
