@@ -11,6 +11,7 @@ use tidepost_queues::{Disk, Files, Result, RowChanges, SegmentId, SnapshotChunk,
 const META: u8 = 0x01;
 const LANES: u8 = 0x05;
 const HOST_FIFO: u8 = 0x0e;
+const USED_KEYS: u8 = 0x61;
 
 /// A bug put under the real code, to show that the checker finds it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,6 +26,10 @@ pub enum Sabotage {
     JournalUnsynced,
     /// The role log takes an append whatever has come before it.
     LogIgnoresTail,
+    /// An origin discards each delta as soon as it is settled, whatever `keep_sent` says.
+    SettledDeltasDiscarded,
+    /// A host that loses data still has the idempotency keys of what it lost, so it takes those deltas for repeats.
+    UsedKeysOutliveLoss,
 }
 
 #[derive(Clone, Default)]
@@ -114,6 +119,17 @@ impl SimDisk {
         self.state().sabotage = Some(sabotage);
     }
 
+    pub(crate) fn has_sabotage(&self, sabotage: Sabotage) -> bool {
+        self.state().sabotage == Some(sabotage)
+    }
+
+    /// Adds the used idempotency keys of another disk, for [`Sabotage::UsedKeysOutliveLoss`].
+    pub(crate) fn copy_used_keys_from(&self, other: &Self) {
+        let mut rows = other.state().synced_rows.clone();
+        rows.retain(|key, _| key[0] == USED_KEYS);
+        self.state().synced_rows.extend(rows);
+    }
+
     /// Lets this many more writes and syncs succeed, or any number.
     pub(crate) fn set_fuse(&self, writes: Option<u32>) {
         self.state().fuse = writes;
@@ -133,6 +149,11 @@ impl SimDisk {
     pub(crate) fn set_free_bytes(&self, free: Option<u64>) {
         let capacity = free.map(|free| free + self.used_bytes());
         self.state().capacity = capacity;
+    }
+
+    /// Whether a test has limited the space.
+    pub(crate) fn is_limited(&self) -> bool {
+        self.state().capacity.is_some()
     }
 
     pub(crate) fn free_bytes(&self) -> u64 {

@@ -9,9 +9,11 @@ mod conditions;
 mod durability;
 mod history;
 mod outcomes;
+mod retention;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tidepost_queues::Store;
 use tidepost_replicator::protocol::{ConnectionId, Reply, Ticket};
@@ -25,6 +27,8 @@ use self::durability::Durability;
 pub(crate) use self::history::Seen;
 use self::history::{Histories, Turn};
 use self::outcomes::Fates;
+pub(crate) use self::retention::AGE_ERROR;
+use self::retention::Retention;
 use crate::base::disk::SimDisk;
 
 /// Panics, naming the promise, unless the condition holds.
@@ -42,6 +46,7 @@ pub(crate) struct Checker {
     fates: Fates,
     conditions: Conditions,
     balances: Balances,
+    retention: Retention,
 }
 
 /// The store as a power cut would leave it.
@@ -50,8 +55,13 @@ pub(crate) fn synced(name: &ServerName, disk: &SimDisk) -> Store {
 }
 
 impl Checker {
-    pub(crate) fn submitted(&mut self, ticket: Ticket, submission: &Submission) {
-        self.fates.submitted(ticket, submission);
+    pub(crate) fn submitted(&mut self, ticket: Ticket, submission: &Submission, now: Duration) {
+        self.fates.submitted(ticket, submission, now);
+    }
+
+    /// Notes how long the origin must keep its settled deltas from now on.
+    pub(crate) fn set_retention(&mut self, origin: &ServerName, now: Duration, keeps_for: Duration) {
+        self.retention.set(origin, now, keeps_for);
     }
 
     pub(crate) fn replied(&mut self, name: &ServerName, disk: &SimDisk, ticket: Ticket, reply: &Reply) {
@@ -68,6 +78,16 @@ impl Checker {
 
     pub(crate) fn rewinding(&mut self, name: &ServerName, stream: &StreamRef) {
         self.histories.rewinding(name, stream);
+        if stream.host == *name {
+            self.fates.repairing(stream);
+        }
+    }
+
+    /// Notes that an operator has asked a server to remove the records through this version.
+    pub(crate) fn trimming(&mut self, name: &ServerName, stream: &StreamRef, through: u64) {
+        if stream.host == *name {
+            self.fates.trimming(stream, through);
+        }
     }
 
     /// Gives the message that the frame ends, if it ends one.
@@ -86,7 +106,7 @@ impl Checker {
     }
 
     /// Looks at a disk that may have changed.
-    pub(crate) fn audit(&mut self, name: &ServerName, disk: &SimDisk) {
+    pub(crate) fn audit(&mut self, name: &ServerName, disk: &SimDisk, now: Duration) {
         let store = synced(name, disk);
         outcomes::fifo_is_unsettled(name, &store);
         self.histories.audit(name, &store, |turn| {
@@ -100,6 +120,7 @@ impl Checker {
             }
         });
         self.balances.audit(name, &store);
+        self.retention.audit(name, &store, now);
     }
 
     pub(crate) fn seen(&self, name: &ServerName) -> Seen {
@@ -110,12 +131,13 @@ impl Checker {
     pub(crate) fn put_back(&mut self, name: &ServerName, seen: Seen, is_unaware: bool) {
         self.histories.put_back(name, seen, is_unaware);
         self.fates.lost(name, is_unaware);
+        self.retention.lost(name);
     }
 
     /// Once all has drained: every accepted delta has had its one outcome.
     pub(crate) fn settled<'a>(&mut self, disks: impl Iterator<Item = (&'a ServerName, &'a SimDisk)>) {
         let stores = disks.map(|(name, disk)| (name.clone(), synced(name, disk))).collect::<BTreeMap<_, _>>();
         stores.iter().for_each(|(name, store)| self.histories.settle(name, store, |turn| self.fates.turned(&turn)));
-        stores.keys().for_each(|name| self.fates.settled(name, &stores));
+        stores.keys().for_each(|name| self.fates.settled(name, &stores, &self.retention));
     }
 }

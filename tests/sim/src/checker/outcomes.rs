@@ -1,6 +1,7 @@
 //! Promises 2 and 3: an accepted delta commits once, in the order accepted, or is visibly rejected.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use tidepost_queues::{BatchReceipt, DeadCause, Store, StoredRun};
 use tidepost_replicator::protocol::Ticket;
@@ -9,13 +10,19 @@ use tidepost_wire::{Change, Condition, Delta, DeltaId, Hash, Outcome, Records, R
 
 use super::history::Turn;
 use super::promise;
+use super::retention::Retention;
+
+/// The bytes of an idempotency key, or of the key that stands for a producer's number.
+type Key = [u8; 16];
 
 struct Submitted {
     records: Hash,
     /// An earlier submission had the same idempotency key or producer number, so this one may stand for that one.
     is_repeat: bool,
-    /// Another may stand for this one.
-    has_key: bool,
+    /// Its idempotency key or producer number, under which the host takes only one delta.
+    key: Option<Key>,
+    /// When it was submitted, or the first submission with its key was.
+    first_at: Duration,
     /// It is a create with records, which the host does not take if the stream exists.
     creates_with_records: bool,
 }
@@ -33,20 +40,45 @@ struct Committed {
     turn: usize,
     stream: StreamRef,
     records: Hash,
+    key: Option<Key>,
+}
+
+/// How often deltas with the same records were submitted, and how often they are in a history.
+#[derive(Default)]
+struct Counts {
+    submitted: usize,
+    committed: usize,
+}
+
+/// A dead letter: a delta that did not commit, and that a server keeps for its operator.
+struct Letter {
+    records: Hash,
+    cause: DeadCause,
+}
+
+/// The dead letters of one server.
+type Letters = BTreeMap<DeltaId, Letter>;
+
+/// What the last checks of a scenario look at.
+struct Ending<'a> {
+    /// What is synced on each server's disk.
+    stores: &'a BTreeMap<ServerName, Store>,
+    letters: BTreeMap<&'a ServerName, Letters>,
+    retention: &'a Retention,
 }
 
 #[derive(Default)]
 pub(super) struct Fates {
     submitted: BTreeMap<Ticket, Submitted>,
-    submitted_keys: BTreeSet<[u8; 16]>,
+    submitted_keys: BTreeMap<Key, Duration>,
     accepted: BTreeMap<DeltaId, Accepted>,
     committed: BTreeMap<DeltaId, Committed>,
     /// Each with its stream, and the index at which that incarnation began.
-    committed_keys: BTreeSet<(StreamRef, u64, [u8; 16])>,
+    committed_keys: BTreeSet<(StreamRef, u64, Key)>,
     /// For each origin and host: the turns of its commits, in the order of submission.
     turns: BTreeMap<(ServerName, ServerName), BTreeMap<Ticket, usize>>,
     /// A requeued delta has a new id, so it is followed by its records: how often they were submitted, and committed.
-    contents: BTreeMap<Hash, (usize, usize)>,
+    contents: BTreeMap<Hash, Counts>,
     /// What an operator has asked to drop, or to requeue.
     dropped: BTreeSet<DeltaId>,
     dropped_contents: BTreeSet<Hash>,
@@ -54,17 +86,25 @@ pub(super) struct Fates {
     commits: usize,
     /// The servers that have lost data.
     losers: BTreeSet<ServerName>,
+    /// For each stream, the highest version through which an operator has asked its host to trim.
+    trimmed: BTreeMap<StreamRef, u64>,
+    /// The entry of `trimmed` at the time when an operator last asked the host to repair the stream.
+    trimmed_before_repair: BTreeMap<StreamRef, u64>,
 }
 
 impl Fates {
-    pub(super) fn submitted(&mut self, ticket: Ticket, submission: &Submission) {
+    pub(super) fn submitted(&mut self, ticket: Ticket, submission: &Submission, now: Duration) {
         let conditions = submission.key.map(Condition::Once).into_iter().chain(submission.conditions.clone()).collect();
-        let key = Delta::new(submission.change.clone(), conditions, Records::none()).repeat_key();
-        let is_repeat = key.is_some_and(|key| !self.submitted_keys.insert(*key.as_bytes()));
+        let key = repeat_key(&Delta::new(submission.change.clone(), conditions, Records::none()));
+        let is_repeat = key.is_some_and(|key| self.submitted_keys.contains_key(&key));
+        let first_at = match key {
+            Some(key) => *self.submitted_keys.entry(key).or_insert(now),
+            None => now,
+        };
         let creates_with_records = matches!(submission.change, Change::Create { .. }) && submission.records.count() > 0;
         let records = submission.records.hash();
-        self.submitted.insert(ticket, Submitted { records, is_repeat, has_key: key.is_some(), creates_with_records });
-        self.contents.entry(submission.records.hash()).or_default().0 += 1;
+        self.submitted.insert(ticket, Submitted { records, is_repeat, key, first_at, creates_with_records });
+        self.contents.entry(records).or_default().submitted += 1;
     }
 
     pub(super) fn amending(&mut self, amendment: Amendment, id: DeltaId, delta: Option<&Delta>) {
@@ -73,6 +113,19 @@ impl Fates {
             self.dropped_contents.extend(delta.map(|delta| delta.records().hash()));
         } else {
             self.requeued.insert(id);
+        }
+    }
+
+    /// Notes that an operator has asked the host to remove the records through this version.
+    pub(super) fn trimming(&mut self, stream: &StreamRef, through: u64) {
+        let trimmed = self.trimmed.entry(stream.clone()).or_default();
+        *trimmed = through.max(*trimmed);
+    }
+
+    /// Notes that an operator has asked the host to repair the stream, which may cut off its branch.
+    pub(super) fn repairing(&mut self, stream: &StreamRef) {
+        if let Some(through) = self.trimmed.get(stream) {
+            self.trimmed_before_repair.insert(stream.clone(), *through);
         }
     }
 
@@ -97,9 +150,9 @@ impl Fates {
             Turn::Lost(stored, run) => {
                 for (number, delta) in run.deltas() {
                     self.committed.remove(&stored.placement.lane.delta(number));
-                    self.contents
-                        .entry(delta.records().hash())
-                        .and_modify(|(_, times)| *times = times.saturating_sub(1));
+                    if let Some(counts) = self.contents.get_mut(&delta.records().hash()) {
+                        counts.committed = counts.committed.saturating_sub(1);
+                    }
                 }
                 self.forget_keys(stored, run);
             }
@@ -118,10 +171,15 @@ impl Fates {
         for (number, delta) in run.deltas() {
             let id = stored.placement.lane.delta(number);
             self.commits += 1;
-            let committed = Committed { turn: self.commits, stream: stream.clone(), records: delta.records().hash() };
+            let committed = Committed {
+                turn: self.commits,
+                stream: stream.clone(),
+                records: delta.records().hash(),
+                key: repeat_key(delta),
+            };
             promise!(2, self.committed.insert(id, committed).is_none(), "{id} was committed twice");
             if delta.records().count() > 0 {
-                let (submitted, committed) = self.contents.entry(delta.records().hash()).or_default();
+                let Counts { submitted, committed } = self.contents.entry(delta.records().hash()).or_default();
                 *committed += 1;
                 promise!(
                     2,
@@ -177,78 +235,134 @@ impl Fates {
         }
     }
 
-    /// Whether a delta that had committed and is not in the history is accounted for: its host has it as a dead letter,
-    /// or it may be a repeat now, or its origin had stopped keeping it.
-    fn is_accounted_for(&self, id: DeltaId, accepted: &Accepted, stores: &BTreeMap<ServerName, Store>) -> bool {
-        let (submitted, host, store) =
-            (&self.submitted[&accepted.ticket], &accepted.stream.host, &stores[&accepted.origin]);
-        let kept = store.sent_batches(host, 0, u64::MAX - 1, usize::MAX).unwrap();
-        stores[host].dead_letter(id).unwrap().is_some()
-            || self.dropped.contains(&id)
-            || submitted.has_key
-            || submitted.records == Records::none().hash()
-            || !kept.iter().any(|batch| batch.holds(id))
-    }
-
-    pub(super) fn settled(&self, origin: &ServerName, stores: &BTreeMap<ServerName, Store>) {
-        let store = &stores[origin];
+    /// Checks, once all has drained, that every delta which `origin` accepted has had its one outcome.
+    pub(super) fn settled(&self, origin: &ServerName, stores: &BTreeMap<ServerName, Store>, retention: &Retention) {
         self.check_order_in_streams(origin);
-        let hosts = store.dead_queues().unwrap();
-        let letters = hosts.iter().flat_map(|queue| store.dead_letters(&queue.host, 0..u64::MAX, usize::MAX).unwrap());
-        let letters: BTreeMap<_, _> = letters
-            .map(|letter| (letter.id, (store.read_dead_letter(&letter).unwrap().records().hash(), letter.cause)))
-            .collect();
-        let dead_contents: BTreeSet<_> = letters.values().map(|(records, _)| *records).collect();
+        let end = Ending {
+            stores,
+            retention,
+            letters: stores.iter().map(|(name, store)| (name, dead_letters(store))).collect(),
+        };
         for (id, accepted) in self.accepted.iter().filter(|(_, accepted)| accepted.origin == *origin) {
-            let (outcome, letter, records) =
-                (outcome(store, *id), letters.get(id), self.submitted[&accepted.ticket].records);
-            let is_committed = self.committed.contains_key(id);
-            // What became of a requeued change with no records cannot be told from another's.
-            let has_moved_on = records == Records::none().hash()
-                || self.contents[&records].1 > 0
-                || dead_contents.contains(&records)
-                || self.dropped_contents.contains(&records);
-            let is_kept = match letter {
-                Some((kept, _)) => *kept == records,
-                None => self.dropped.contains(id) || (self.requeued.contains(id) && has_moved_on),
-            };
+            let outcome = outcome(&stores[origin], *id);
             promise!(2, accepted.told.is_none() || accepted.told == outcome, "{id} has had two outcomes");
-            let Some(outcome) = outcome else {
-                let is_given_up =
-                    matches!(store.batch_receipts_from(*id, 1).unwrap()[..], [(_, BatchReceipt::Abandoned(_))]);
-                promise!(2, is_given_up, "{id} was accepted and has no outcome");
-                promise!(2, is_kept, "{id} was given up, and is not kept as it was");
-                let is_called_unsent = matches!(letter, Some((_, DeadCause::Abandoned { may_have_been_sent: false })));
-                promise!(2, !(is_called_unsent && is_committed), "{id} is said never to have been sent, and committed");
-                continue;
-            };
-            let agrees = match outcome {
-                Outcome::Committed(_) if !is_committed => {
-                    self.has_lost(&accepted.stream.host) && self.is_accounted_for(*id, accepted, stores)
-                }
-                // It says that the delta may have committed in a stretch that is gone.
-                Outcome::Committed(_) | Outcome::Rejected(Rejection::Overtaken) => true,
-                _ => !is_committed,
-            };
-            promise!(2, agrees, "the history belies {outcome:?} for {id}");
             match outcome {
-                Outcome::Rejected(Rejection::Dropped) => {
-                    promise!(2, self.dropped.contains(id), "{id} was dropped unasked")
+                Some(outcome) => {
+                    self.check_against_history(*id, accepted, &outcome, &end);
+                    self.check_against_letters(*id, accepted, &outcome, &end);
                 }
-                Outcome::Rejected(_) => {
-                    promise!(2, is_kept || accepted.told.is_some(), "{id} was rejected, and its records are lost")
-                }
-                Outcome::Duplicate(_) if self.submitted[&accepted.ticket].creates_with_records => {
-                    promise!(2, accepted.told.is_some(), "{id} was called a duplicate, and its records are lost")
-                }
-                _ => promise!(
-                    2,
-                    letter.is_none_or(|(_, cause)| cause.is_of_a_fork()),
-                    "{id} is a dead letter, and was not rejected"
-                ),
+                None => self.check_abandoned(*id, accepted, &end),
             }
         }
     }
+
+    /// Requires that a delta with no outcome was given up with its host, and is kept as a dead letter.
+    fn check_abandoned(&self, id: DeltaId, accepted: &Accepted, end: &Ending<'_>) {
+        let receipts = end.stores[&accepted.origin].batch_receipts_from(id, 1).unwrap();
+        let is_given_up = matches!(receipts[..], [(_, BatchReceipt::Abandoned(_))]);
+        promise!(2, is_given_up, "{id} was accepted and has no outcome");
+        let letters = &end.letters[&accepted.origin];
+        promise!(2, self.is_kept_as_letter(id, accepted, letters), "{id} was given up, and is not kept as it was");
+        let unsent = DeadCause::Abandoned { may_have_been_sent: false };
+        let is_called_unsent = letters.get(&id).is_some_and(|letter| letter.cause == unsent);
+        promise!(
+            2,
+            !(is_called_unsent && self.committed.contains_key(&id)),
+            "{id} is said never to have been sent, and committed"
+        );
+    }
+
+    /// Requires that a delta is in its stream's history exactly if its outcome says so.
+    fn check_against_history(&self, id: DeltaId, accepted: &Accepted, outcome: &Outcome, end: &Ending<'_>) {
+        let is_committed = self.committed.contains_key(&id);
+        match outcome {
+            Outcome::Committed(tail) if !is_committed && self.has_lost(&accepted.stream.host) => {
+                let is_accounted_for = self.is_accounted_for(id, accepted, tail.version, end);
+                promise!(2, is_accounted_for, "{id} had committed, and did not come back after a loss");
+            }
+            // This outcome says that the delta may have committed in a part of the history that is gone.
+            Outcome::Rejected(Rejection::Overtaken) => {}
+            _ => {
+                let should_be_committed = matches!(outcome, Outcome::Committed(_));
+                promise!(2, is_committed == should_be_committed, "the history belies {outcome:?} for {id}");
+            }
+        }
+    }
+
+    /// Requires that records which the host did not take are a dead letter at their origin, unless the client was told.
+    fn check_against_letters(&self, id: DeltaId, accepted: &Accepted, outcome: &Outcome, end: &Ending<'_>) {
+        let letters = &end.letters[&accepted.origin];
+        let was_told = accepted.told.is_some();
+        match outcome {
+            Outcome::Rejected(Rejection::Dropped) => {
+                promise!(2, self.dropped.contains(&id), "{id} was dropped unasked");
+            }
+            Outcome::Rejected(_) => {
+                let is_kept = self.is_kept_as_letter(id, accepted, letters);
+                promise!(2, is_kept || was_told, "{id} was rejected, and its records are lost");
+            }
+            Outcome::Duplicate(_) if self.submitted[&accepted.ticket].creates_with_records => {
+                promise!(2, was_told, "{id} was called a duplicate, and its records are lost");
+            }
+            _ => {
+                let is_expected = letters.get(&id).is_none_or(|letter| letter.cause.is_of_a_fork());
+                promise!(2, is_expected, "{id} is a dead letter, and was not rejected");
+            }
+        }
+    }
+
+    /// Whether a delta is among one server's dead letters with its records unchanged, or an operator
+    /// has dropped it, or has requeued it and its records have turned up again.
+    fn is_kept_as_letter(&self, id: DeltaId, accepted: &Accepted, letters: &Letters) -> bool {
+        let records = self.submitted[&accepted.ticket].records;
+        if let Some(letter) = letters.get(&id) {
+            return letter.records == records;
+        }
+        // What became of a requeued change with no records cannot be told from another's.
+        let has_turned_up = || {
+            records == Records::none().hash()
+                || self.contents[&records].committed > 0
+                || letters.values().any(|letter| letter.records == records)
+                || self.dropped_contents.contains(&records)
+        };
+        self.dropped.contains(&id) || (self.requeued.contains(&id) && has_turned_up())
+    }
+
+    /// Whether the promises allow a delta that had committed at `version` to be missing from the
+    /// history of a host that has lost data.
+    fn is_accounted_for(&self, id: DeltaId, accepted: &Accepted, version: u64, end: &Ending<'_>) -> bool {
+        let Accepted { origin, stream, ticket, .. } = accepted;
+        let submitted = &self.submitted[ticket];
+        let has_no_records = submitted.records == Records::none().hash();
+        let is_dead_letter = self.is_kept_as_letter(id, accepted, &end.letters[&stream.host]);
+        // A retry took the delta's place if it committed the same records under the same key.
+        let has_committed_as_retry = submitted.key.is_some()
+            && self.committed.values().any(|other| {
+                other.key == submitted.key && other.stream == *stream && other.records == submitted.records
+            });
+        // A repair makes dead letters of the branch that it cuts off, but not of what was trimmed.
+        let was_trimmed = self.trimmed_before_repair.get(stream).is_some_and(|through| version <= *through);
+        // The origin's disk can only narrow this: a delta that is still there could have been sent again.
+        let kept = end.stores[origin].sent_batches(&stream.host, 0, u64::MAX - 1, usize::MAX).unwrap();
+        let was_discarded = end.retention.allowed_discarding(origin, &stream.host, submitted.first_at)
+            && !kept.iter().any(|batch| batch.holds(id));
+        has_no_records || is_dead_letter || has_committed_as_retry || was_trimmed || was_discarded
+    }
+}
+
+fn dead_letters(store: &Store) -> Letters {
+    let mut letters = Letters::new();
+    for queue in store.dead_queues().unwrap() {
+        for letter in store.dead_letters(&queue.host, 0..u64::MAX, usize::MAX).unwrap() {
+            let records = store.read_dead_letter(&letter).unwrap().records().hash();
+            letters.insert(letter.id, Letter { records, cause: letter.cause });
+        }
+    }
+    letters
+}
+
+fn repeat_key(delta: &Delta) -> Option<Key> {
+    delta.repeat_key().map(|key| *key.as_bytes())
 }
 
 pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {

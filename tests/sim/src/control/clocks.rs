@@ -1,14 +1,12 @@
 //! Lets a test read and step a server's wall clock, and checks that the ages which a server reports
 //! survive such steps.
 
-use std::time::Duration;
-
 use tidepost_wire::Timestamp;
 
 use super::Sim;
 use crate::base::clocks::YEAR;
 use crate::base::submissions::name;
-use crate::checker::promise;
+use crate::checker::{AGE_ERROR, promise};
 
 impl Sim {
     pub fn wall_clock(&self, server: &str) -> Timestamp {
@@ -35,10 +33,6 @@ impl Sim {
         let depths = status.peers.iter().map(|peer| peer.waiting()).chain([status.inbound, status.relay]);
         let oldest =
             depths.filter_map(|depth| depth.oldest).chain(self.queued(server).iter().map(|delta| delta.age)).max();
-        promise!(
-            4,
-            oldest < Some(self.now() + Duration::from_secs(10)),
-            "{server} says that something is {oldest:?} old"
-        );
+        promise!(4, oldest < Some(self.now() + AGE_ERROR), "{server} says that something is {oldest:?} old");
     }
 }

@@ -7,7 +7,7 @@ use tidepost_replicator::Step;
 use tidepost_wire::{Ack, Capabilities, Frame, SecretKey};
 
 use super::Sim;
-use crate::base::disk::SimDisk;
+use crate::base::disk::{Sabotage, SimDisk};
 use crate::base::network::PathState;
 use crate::base::submissions::name;
 use crate::checker::Seen;
@@ -74,6 +74,10 @@ impl Sim {
         self.kill(server);
         let disk = disk.copy();
         loss.inspect(|loss| disk.commit(&loss.as_rows()).unwrap());
+        let old = &self.world.servers[&name(server)].disk;
+        if old.has_sabotage(Sabotage::UsedKeysOutliveLoss) {
+            disk.copy_used_keys_from(old);
+        }
         self.world.server(&name(server)).disk = disk;
         self.world.checker.put_back(&name(server), seen.clone(), loss.is_none());
     }

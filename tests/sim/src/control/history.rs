@@ -22,6 +22,7 @@ impl Sim {
     /// Asks the server to remove the records through a version, and does not wait for it.
     pub fn begin_trimming(&mut self, server: &str, stream: &str, through: u64, force: bool) -> Ticket {
         let (ticket, stream) = (self.ticket(), stream.parse().unwrap());
+        self.world.checker.trimming(&name(server), &stream, through);
         self.input(server, Input::Trim { ticket, stream, through, force, dry_run: false });
         ticket
     }

@@ -68,9 +68,9 @@ impl Sim {
 
     /// Changes a server's settings, as a reload does.
     pub fn configure(&mut self, server: &str, change: impl FnOnce(&mut Settings)) {
-        let settings = &mut self.world.server(&name(server)).settings;
-        change(settings);
-        let settings = Box::new(settings.clone());
+        change(&mut self.world.server(&name(server)).settings);
+        self.world.note_retention(&name(server));
+        let settings = Box::new(self.world.server(&name(server)).core_settings());
         self.world.input(&name(server), Input::Configure(settings));
     }
 
@@ -97,7 +97,7 @@ impl Sim {
         for submission in submissions {
             self.tickets += 1;
             tickets.push(Ticket(self.tickets));
-            self.world.checker.submitted(Ticket(self.tickets), &submission);
+            self.world.checker.submitted(Ticket(self.tickets), &submission, self.world.now);
             self.world.give(&name(server), Input::Submit(vec![(Ticket(self.tickets), submission)]));
         }
         self.world.turn(&name(server));

@@ -111,7 +111,7 @@ impl World {
         let server = &self.servers[name];
         let epoch = server.machine.as_ref().map(|machine| machine.life.as_ref().map_or(0, |life| life.epoch));
         if epoch.is_none_or(|epoch| epoch > 0 && epoch == self.cluster.newest_epoch) {
-            self.checker.audit(&server.settings.name, &server.disk);
+            self.checker.audit(&server.settings.name, &server.disk, self.now);
         }
     }
 
@@ -127,7 +127,7 @@ impl World {
         let (seed, now) = (std::array::from_fn(|_| self.rng.u8(..)), self.clocks(name));
         let server = self.server(name);
         if server.core.is_none() {
-            let (disk, key, settings) = (Arc::new(server.disk.clone()), server.key.clone(), server.settings.clone());
+            let (disk, key, settings) = (Arc::new(server.disk.clone()), server.key.clone(), server.core_settings());
             let opened = Core::open(disk, key, settings, server.applies.clone(), Mode::Serve, seed, now);
             if matches!(opened, Err(StoreError::NeedsApply(_))) && server.applies.is_empty() {
                 server.applies = with_stock();
@@ -139,7 +139,16 @@ impl World {
         }
     }
 
+    /// Tells the checker how long the server must now keep its settled deltas. On a disk that a test has limited, they may go at once.
+    pub(crate) fn note_retention(&mut self, name: &ServerName) {
+        let server = &self.servers[name];
+
+        let keeps_for = if server.disk.is_limited() { Duration::ZERO } else { server.settings.keep_sent };
+        self.checker.set_retention(&server.settings.name, self.now, keeps_for);
+    }
+
     pub(crate) fn measure(&mut self, name: &ServerName) {
+        self.note_retention(name);
         self.input(name, Input::DiskFree(self.servers[name].disk.free_bytes()));
     }
 

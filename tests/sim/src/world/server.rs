@@ -12,7 +12,7 @@ use tidepost_wire::{Capabilities, Frame, LogId, SecretKey};
 
 use super::machine::Machine;
 use crate::base::clocks::Clocks;
-use crate::base::disk::SimDisk;
+use crate::base::disk::{Sabotage, SimDisk};
 use crate::base::ledger::with_stock;
 
 /// Gives the frames to send in place of one.
@@ -73,6 +73,15 @@ impl Server {
             machine: None,
             frozen_until: Duration::ZERO,
         }
+    }
+
+    /// The settings that the core is given, which differ from `settings` only by sabotage.
+    pub(crate) fn core_settings(&self) -> Settings {
+        let mut settings = self.settings.clone();
+        if self.disk.has_sabotage(Sabotage::SettledDeltasDiscarded) {
+            settings.keep_sent = Duration::ZERO;
+        }
+        settings
     }
 
     pub(super) fn write(

@@ -1,51 +1,65 @@
-//! Random runs, and proof that their checker can fail.
+//! The random scenarios, and the tests that show that their checker can fail.
 //!
-//! `TIDEPOST_SEEDS=17..18` replays one seed, and `TIDEPOST_SEEDS=x5` runs five times as many of each kind.
+//! `TIDEPOST_SEEDS` chooses the seeds of each kind of scenario: `17..18` replays one, `x5` runs
+//! five times the usual number, and `fresh` runs the usual number from a random start, which it
+//! prints.
 
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
 use std::ops::Range;
 use std::panic::{UnwindSafe, catch_unwind};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+
 use std::thread;
 
-use tidepost_sim::{Sabotage, Sim, Weather, random_cluster, random_mesh, random_rehearsal, random_run};
+use tidepost_sim::{Sabotage, Sim, Weather, append, random_cluster, random_mesh, random_rehearsal, random_run};
+use tidepost_wire::IdempotencyKey;
 
-fn seeds(count: u64) -> Range<u64> {
+/// The seeds that `TIDEPOST_SEEDS` asks for, of a scenario that usually runs `count`.
+fn seeds(test: &str, count: u64) -> Range<u64> {
     let text = std::env::var("TIDEPOST_SEEDS").unwrap_or("x1".into());
+    if text == "fresh" {
+        let first = RandomState::new().hash_one(test) >> 24;
+        // Written directly, because the test runner hides what `eprintln!` prints in a passing test.
+        let line = format!("{test}: TIDEPOST_SEEDS={first}..{}\n", first + count);
+        io::stderr().write_all(line.as_bytes()).unwrap();
+        return first..first + count;
+    }
     if let Some(factor) = text.strip_prefix('x') {
         return 0..count * factor.parse::<u64>().unwrap();
     }
-    let (first, end) = text.split_once("..").expect("TIDEPOST_SEEDS is written like 0..5000 or x5");
+    let (first, end) = text.split_once("..").expect("TIDEPOST_SEEDS is written like 0..5000, x5 or fresh");
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-/// Why the run failed, if it did.
+/// The message with which the scenario panicked, if it did.
 fn failure(run: impl FnOnce() -> Sim + UnwindSafe) -> Option<String> {
     let panic = catch_unwind(|| drop(run())).err()?;
     Some(panic.downcast_ref::<String>().cloned().unwrap_or_default())
 }
 
-/// By default it runs this many.
+/// Runs a scenario with each of its [`seeds`], on every core, and lists all the seeds that fail.
 fn run_every_seed(count: u64, run: fn(u64) -> Sim) {
     let test = thread::current().name().unwrap_or_default().to_owned();
     let run = |seed| {
         let sim = run(seed);
-        // Two builds that print the same fingerprints behaved alike in these runs.
+        // Two builds that print the same fingerprints behaved alike in these scenarios.
         if std::env::var_os("TIDEPOST_FINGERPRINTS").is_some() {
             println!("\nfingerprint {test} {seed} {:016x}", sim.fingerprint());
         }
         sim
     };
-    let (seeds, next, failures) = (seeds(count), AtomicU64::new(seeds(count).start), Mutex::new(Vec::new()));
+    let seeds = Mutex::new(seeds(&test, count));
+    let next_seed = || seeds.lock().unwrap().next();
+    let failures = Mutex::new(Vec::new());
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
-                while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed)) {
-                    let first_line = |why: String| {
-                        format!("TIDEPOST_SEEDS={seed}..{}: {}", seed + 1, why.lines().next().unwrap_or(""))
-                    };
-                    let failure = failure(|| run(seed)).map(first_line);
-                    failures.lock().unwrap().extend(failure);
+                while let Some(seed) = next_seed() {
+                    if let Some(why) = failure(|| run(seed)) {
+                        let first_line = why.lines().next().unwrap_or("");
+                        failures.lock().unwrap().push(format!("TIDEPOST_SEEDS={seed}..{}: {first_line}", seed + 1));
+                    }
                 }
             });
         }
@@ -103,6 +117,7 @@ fn a_seed_replays_exactly() {
     assert_eq!(random_cluster(1, None).fingerprint(), random_cluster(1, None).fingerprint());
 }
 
+/// Requires that some seed with this bug fails, naming this promise and this symptom.
 fn assert_caught(sabotage: Sabotage, promise: &str, symptom: &str) {
     let mut failures = (0..200).filter_map(|seed| failure(|| random_run(seed, Some(sabotage))));
     assert!(failures.any(|why| why.starts_with(promise) && why.contains(symptom)), "{sabotage:?} went unnoticed");
@@ -132,4 +147,44 @@ fn the_checker_catches_a_journal_that_is_not_synced_and_a_role_log_that_takes_an
             "{sabotage:?} went unnoticed"
         );
     }
+}
+
+/// south commits a delta at north, which nobody follows. north is then restored from a backup that
+/// lacks the delta, so only south's kept copy can bring it back.
+fn lose_a_committed_delta(key: Option<IdempotencyKey>, sabotage: Option<Sabotage>) -> Sim {
+    let mut sim = crate::pair(1);
+    if let Some(sabotage) = sabotage {
+        sim.sabotage("north", sabotage);
+        sim.sabotage("south", sabotage);
+    }
+    sim.configure_peer("south", "north", |peer| peer.follow.clear());
+    sim.append("north", "a@north", ["in the backup"]);
+    sim.heal_and_settle();
+    let backup = sim.snapshot("north");
+    let mut submission = append("a@north", "after the backup");
+    submission.key = key;
+    crate::outcome(&mut sim, "south", submission);
+    sim.heal_and_settle();
+    sim.restore("north", &backup);
+    sim.heal_and_settle();
+    sim
+}
+
+/// Requires that the delta comes back without the bug, and that the checker names its loss with it.
+fn assert_loss_is_caught(key: Option<IdempotencyKey>, sabotage: Sabotage) {
+    let sound = lose_a_committed_delta(key, None);
+    assert_eq!(sound.committed("north", "a@north"), ["in the backup", "after the backup"]);
+    let why = failure(|| lose_a_committed_delta(key, Some(sabotage)));
+    let why = why.unwrap_or_else(|| panic!("{sabotage:?} went unnoticed"));
+    assert!(why.starts_with("promise 2") && why.contains("did not come back after a loss"), "{why}");
+}
+
+#[test]
+fn the_checker_catches_an_origin_that_discards_what_it_should_keep() {
+    assert_loss_is_caught(None, Sabotage::SettledDeltasDiscarded);
+}
+
+#[test]
+fn the_checker_catches_a_lost_delta_that_is_taken_for_a_repeat_of_itself() {
+    assert_loss_is_caught(Some(IdempotencyKey::new(b"key")), Sabotage::UsedKeysOutliveLoss);
 }
