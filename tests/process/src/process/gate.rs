@@ -31,7 +31,8 @@ impl Gate {
 impl Server {
     /// Makes the server's next opening of its data wait until the test opens the gate.
     pub fn block_opening(&self) -> Gate {
-        let (format, real) = (self.dir.join("data/format"), self.dir.join("data/format.real"));
+        let format = self.dir.join("data/format");
+        let real = self.dir.join("data/format.real");
         // A running server must never find the file missing.
         let pipe = self.dir.join("data/format.pipe");
         fs::hard_link(&format, &real).unwrap();

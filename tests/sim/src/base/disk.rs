@@ -1,4 +1,9 @@
 //! A disk in memory that loses or tears whatever was not synced when its power is cut.
+//!
+//! It implements the `Disk` trait under the real queue code: sorted rows that change atomically,
+//! and append-only files called segments. It can also fill up, fail after a chosen number of
+//! writes, and carry a [`Sabotage`]. Every write goes to shared state, so clones of a [`SimDisk`]
+//! are the same disk.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -7,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use bytes::Bytes;
 use tidepost_queues::{Disk, Files, Result, RowChanges, SegmentId, SnapshotChunk, StoreError};
 
-/// The first bytes of the keys that a [`Sabotage`] meddles with.
+// The first bytes of the keys of the tables that a sabotage alters. See `docs/disk-format.md`.
 const META: u8 = 0x01;
 const LANES: u8 = 0x05;
 const HOST_FIFO: u8 = 0x0e;
@@ -18,44 +23,51 @@ const USED_KEYS: u8 = 0x61;
 pub enum Sabotage {
     /// A commit is called synced one commit too soon.
     AckBeforeSync,
-    /// The host's dequeue is a transaction of its own, after the commit.
+    /// The host removes a delta from its FIFO in a transaction of its own, after the commit.
     DequeueApart,
-    /// No lane's mark is ever found, so a resend looks new.
+    /// The host never finds how far it has taken an origin's deltas, so a resend looks new.
     NoDuplicateCheck,
     /// A cluster's journals sync nothing but their headers.
     JournalUnsynced,
-    /// The role log takes an append whatever has come before it.
+    /// The role log, which records who holds a cluster's lease, takes an append whatever has come
+    /// before it.
     LogIgnoresTail,
     /// An origin discards each delta as soon as it is settled, whatever `keep_sent` says.
     SettledDeltasDiscarded,
-    /// A host that loses data still has the idempotency keys of what it lost, so it takes those deltas for repeats.
+    /// A host that loses data still has the idempotency keys of what it lost, so it takes those
+    /// deltas for repeats.
     UsedKeysOutliveLoss,
 }
 
+/// One segment.
 #[derive(Clone, Default)]
 struct File {
     bytes: Vec<u8>,
-    /// The length that is synced. Until the first sync not even the name is.
+    /// The length that is synced, or `None` before the first sync, when a power cut may lose the
+    /// whole file.
     synced: Option<usize>,
 }
 
+/// The contents of a disk, and the faults that are set on it.
 #[derive(Clone, Default)]
 struct State {
     synced_rows: BTreeMap<Vec<u8>, Bytes>,
-    /// Only a sabotaged disk has any.
+    /// The changes that a power cut would lose. Only [`Sabotage::AckBeforeSync`] leaves any.
     unsynced_rows: RowChanges,
     files: BTreeMap<SegmentId, File>,
-    /// The writes that still succeed before the power goes.
-    fuse: Option<u32>,
+    /// The writes and syncs that still succeed before the power goes, or `None` for no limit.
+    writes_left: Option<u32>,
     sabotage: Option<Sabotage>,
-    /// The bytes that it can hold, if that is limited.
+    /// The bytes that the disk can hold, or `None` for no limit.
     capacity: Option<u64>,
+    /// The rows that the server has read. Reads by the checker do not count.
     rows_read: u64,
 }
 
 impl State {
-    fn spend_fuse(&mut self) -> Result<()> {
-        match &mut self.fuse {
+    /// Counts one write or sync, and fails if the power has gone.
+    fn count_write(&mut self) -> Result<()> {
+        match &mut self.writes_left {
             Some(0) => return Err(StoreError::io("write", "the power is off")),
             Some(left) => *left -= 1,
             None => {}
@@ -64,7 +76,7 @@ impl State {
     }
 
     fn sync_rows(&mut self, changes: RowChanges) -> Result<()> {
-        self.spend_fuse()?;
+        self.count_write()?;
         for (key, value) in changes {
             match value {
                 Some(value) => self.synced_rows.insert(key, value),
@@ -87,24 +99,24 @@ impl SimDisk {
         self.state.lock().unwrap()
     }
 
-    /// What would be left if the power went now. It cannot be written.
+    /// A view of what would be left if the power went now. It must not be written.
     pub(crate) fn synced(&self) -> Self {
         Self { state: self.state.clone(), only_synced: true }
     }
 
-    /// Another disk that holds the same.
+    /// An independent disk with the same contents and faults.
     pub(crate) fn copy(&self) -> Self {
         Self { state: Arc::new(self.state().clone().into()), only_synced: false }
     }
 
-    /// Its rows and segments.
+    /// The rows and segments, for comparison with another disk.
     pub(crate) fn contents(&self) -> impl PartialEq + use<> {
         let state = self.state();
         (state.synced_rows.clone(), state.files.iter().map(|(id, file)| (*id, file.bytes.clone())).collect::<Vec<_>>())
     }
 
-    /// The same as a snapshot, in many small parts.
-    pub(crate) fn parts(&self) -> VecDeque<SnapshotChunk> {
+    /// The rows and segments as a snapshot for another cluster member, in many small chunks.
+    pub(crate) fn snapshot_chunks(&self) -> VecDeque<SnapshotChunk> {
         const PIECE_BYTES: usize = 50_000;
         let state = self.state();
         let rows: Vec<_> = state.synced_rows.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
@@ -130,13 +142,14 @@ impl SimDisk {
         self.state().synced_rows.extend(rows);
     }
 
-    /// Lets this many more writes and syncs succeed, or any number.
-    pub(crate) fn set_fuse(&self, writes: Option<u32>) {
-        self.state().fuse = writes;
+    /// Lets this many more writes and syncs succeed, or with `None` any number.
+    pub(crate) fn fail_after_writes(&self, writes: Option<u32>) {
+        self.state().writes_left = writes;
     }
 
-    pub(crate) fn has_blown(&self) -> bool {
-        self.state().fuse == Some(0)
+    /// Whether the writes that were allowed are used up.
+    pub(crate) fn is_out_of_writes(&self) -> bool {
+        self.state().writes_left == Some(0)
     }
 
     pub(crate) fn used_bytes(&self) -> u64 {
@@ -145,7 +158,7 @@ impl SimDisk {
         rows.chain(state.files.values().map(|file| file.bytes.len())).sum::<usize>() as u64
     }
 
-    /// Leaves this many bytes free, or any number.
+    /// Limits the disk so that this many bytes are free now, or with `None` lifts the limit.
     pub(crate) fn set_free_bytes(&self, free: Option<u64>) {
         let capacity = free.map(|free| free + self.used_bytes());
         self.state().capacity = capacity;
@@ -156,6 +169,7 @@ impl SimDisk {
         self.state().capacity.is_some()
     }
 
+    /// The free bytes, as a server measures them. An unlimited disk reports the largest number.
     pub(crate) fn free_bytes(&self) -> u64 {
         let capacity = self.state().capacity;
         capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(self.used_bytes()))
@@ -178,16 +192,13 @@ impl SimDisk {
     /// Flips a bit in the last byte of the newest segment.
     pub(crate) fn damage_the_end(&self) {
         let mut state = self.state();
-        state
-            .files
-            .values_mut()
-            .next_back()
-            .and_then(|file| file.bytes.last_mut())
-            .into_iter()
-            .for_each(|byte| *byte ^= 1);
+        if let Some(byte) = state.files.values_mut().next_back().and_then(|file| file.bytes.last_mut()) {
+            *byte ^= 1;
+        }
     }
 
-    /// Of what was not synced, some is lost, some is kept and some is garbled.
+    /// Applies a power cut. Of each unsynced tail, a random part is lost, a part is kept and a part
+    /// is garbled.
     pub(crate) fn cut_power(&self, rng: &mut fastrand::Rng) {
         let mut state = self.state();
         state.unsynced_rows.clear();
@@ -214,7 +225,8 @@ impl Disk for SimDisk {
     }
 
     fn scan(&self, keys: Range<&[u8]>, limit: usize) -> Result<Vec<(Vec<u8>, Bytes)>> {
-        let (mut state, keys) = (self.state(), keys.start.to_vec()..keys.end.to_vec());
+        let mut state = self.state();
+        let keys = keys.start.to_vec()..keys.end.to_vec();
         let synced = state.synced_rows.range(keys.clone()).take(limit.saturating_add(state.unsynced_rows.len()));
         let mut rows: RowChanges = synced.map(|(key, value)| (key.clone(), Some(value.clone()))).collect();
         if !self.only_synced {
@@ -225,7 +237,8 @@ impl Disk for SimDisk {
     }
 
     fn commit(&self, changes: &RowChanges) -> Result<()> {
-        let (mut state, mut changes) = (self.state(), changes.clone());
+        let mut state = self.state();
+        let mut changes = changes.clone();
         match state.sabotage {
             Some(Sabotage::AckBeforeSync) => changes = std::mem::replace(&mut state.unsynced_rows, changes),
             Some(Sabotage::DequeueApart) => {
@@ -241,7 +254,7 @@ impl Disk for SimDisk {
 impl Files for SimDisk {
     fn append(&self, segment: SegmentId, at: u64, bytes: &[u8]) -> Result<()> {
         let mut state = self.state();
-        state.spend_fuse()?;
+        state.count_write()?;
         let file = state.files.entry(segment).or_default();
         assert_eq!(file.bytes.len() as u64, at, "a write to {segment} is not at its end");
         file.bytes.extend_from_slice(bytes);
@@ -250,10 +263,12 @@ impl Files for SimDisk {
 
     fn sync(&self, segment: SegmentId) -> Result<()> {
         let mut state = self.state();
-        state.spend_fuse()?;
+        state.count_write()?;
         let is_skipped = state.sabotage == Some(Sabotage::JournalUnsynced);
         let file = state.files.get_mut(&segment).filter(|file| !is_skipped || file.synced.is_none());
-        file.into_iter().for_each(|file| file.synced = Some(file.bytes.len()));
+        if let Some(file) = file {
+            file.synced = Some(file.bytes.len());
+        }
         Ok(())
     }
 
@@ -268,7 +283,7 @@ impl Files for SimDisk {
 
     fn cut(&self, segment: SegmentId, length: u64) -> Result<()> {
         let mut state = self.state();
-        state.spend_fuse()?;
+        state.count_write()?;
         if length == 0 {
             state.files.remove(&segment);
         } else if let Some(file) = state.files.get_mut(&segment) {

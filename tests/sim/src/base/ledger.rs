@@ -1,4 +1,8 @@
-//! The example ledger, on the servers of a simulation.
+//! The example stock ledger as the application of a simulation, and builders for its writes.
+//!
+//! The ledger is an `Apply`: rules that judge each write and commit their state with it. Each
+//! record changes the balance of an item, and no balance may go below zero. Every simulated server
+//! starts with it, in a form that panics on one item, to test that a panic leaves no partial state.
 
 #[path = "../../../../replicator/examples/ledger/stock.rs"]
 mod stock;
@@ -11,9 +15,10 @@ use tidepost_wire::{ContentType, Records};
 /// The item on which the ledger panics, after it has written.
 pub const GLASS: &str = "glass";
 
-struct Fragile;
+/// The ledger's rules, followed by a panic if the state now has [`GLASS`].
+struct PanickingStock;
 
-impl Apply for Fragile {
+impl Apply for PanickingStock {
     fn apply(&self, delta: &StoredDelta, state: &mut State<'_>) -> Result<(), Box<dyn std::error::Error>> {
         stock::Stock.apply(delta, state)?;
         if state.get(GLASS).is_some() {
@@ -24,21 +29,23 @@ impl Apply for Fragile {
     }
 }
 
-/// What every server runs with at first.
+/// The rules with which every server starts.
 pub fn with_stock() -> Applies {
-    stock_as(Fragile)
+    stock_as(PanickingStock)
 }
 
-/// Other rules under the ledger's name.
+/// Registers other rules under the ledger's name.
 pub fn stock_as(rules: impl Apply + 'static) -> Applies {
     Applies::from([("stock".parse().unwrap(), Arc::new(rules) as Arc<dyn Apply>)])
 }
 
+/// A create of a stream that runs the ledger's rules.
 pub fn create_ledger(stream: &str) -> Submission {
     Submission::create(stream.parse().unwrap(), ContentType::json(), Some("stock".parse().unwrap()))
 }
 
-/// One delta of these changes. `serial` tells it from others.
+/// One delta with a record for each of these changes. `serial` makes its bytes differ from those of
+/// other deltas.
 pub fn movements(stream: &str, serial: usize, changes: &[(&str, i64)]) -> Submission {
     let records: Vec<_> = changes
         .iter()

@@ -1,5 +1,8 @@
-//! Paths between servers, and the connections over them. As on TLS, what arrives is in order and
-//! unaltered. Unlike TLS, an old frame may also arrive again.
+//! The simulated network: a path between each two machines, and the connections over it.
+//!
+//! This file only computes when bytes arrive, and the event loop delivers them. As on TLS, what
+//! arrives is in order and unaltered, and nothing arrives after a loss. Unlike on TLS, an old frame
+//! may also arrive again.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -7,14 +10,15 @@ use std::time::Duration;
 use tidepost_replicator::protocol::ConnectionId;
 use tidepost_wire::{Capabilities, Frame, ServerName};
 
-/// Frames that a direction remembers, to repeat one of them.
+/// The recent frames that each direction keeps, to repeat one of them.
 const REMEMBERED: usize = 8;
 
 /// The way between two servers, the same in both directions.
 #[derive(Debug, Clone, Copy)]
 pub struct Path {
-    /// One way.
+    /// The least one-way delay.
     pub delay: Duration,
+    /// The most that is added to the delay, at random.
     pub jitter: Duration,
     pub bytes_per_s: u64,
     /// The chance that a frame is followed by a repeat of a recent one.
@@ -22,10 +26,11 @@ pub struct Path {
     pub state: PathState,
 }
 
+/// Whether a path carries traffic.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PathState {
     Open,
-    /// Dials fail at once.
+    /// Dials fail at once. Connections that are open go on working.
     Refusing,
     /// Everything is discarded, and nobody is told.
     Swallowing,
@@ -33,27 +38,33 @@ pub enum PathState {
 
 impl Default for Path {
     fn default() -> Self {
-        let (delay, jitter) = (Duration::from_millis(5), Duration::from_millis(2));
+        let delay = Duration::from_millis(5);
+        let jitter = Duration::from_millis(2);
         Self { delay, jitter, bytes_per_s: 100_000_000, repeats: 0.0, state: PathState::Open }
     }
 }
 
-/// One end of a connection, and what it sends. The two ends of one are numbered 2n and 2n + 1.
+/// One end of a connection, and the state of what it sends. The two ends of a connection have the
+/// ids 2n and 2n + 1.
 pub(crate) struct End {
     pub(crate) server: ServerName,
     pub(crate) peer: ServerName,
-    /// False once it has closed or its server has died.
+    /// False once this end has closed or its server has died.
     pub(crate) open: bool,
     /// What both ends offer, or `None` if they exchange no introductions.
     pub(crate) capabilities: Option<Capabilities>,
-    /// Nothing arrives after bytes that were lost.
+    /// Whether bytes from this end were lost, after which no more arrive.
     severed: bool,
+    /// When the bytes sent so far will all have left.
     line_free_at: Duration,
+    /// When the latest bytes arrive. Later bytes never arrive sooner.
     last_arrival: Duration,
+    /// The latest frames, newest first. They are kept only while the path repeats frames.
     recent: VecDeque<Vec<u8>>,
 }
 
 impl End {
+    /// Whether the capabilities that the two ends agreed on allow this frame.
     pub(crate) fn may_carry(&self, frame: &Frame) -> bool {
         match self.capabilities {
             Some(capabilities) => capabilities.contains(frame.needs()),
@@ -62,13 +73,17 @@ impl End {
     }
 }
 
+/// The opposite end of a connection.
 pub(crate) fn other(end: ConnectionId) -> ConnectionId {
     ConnectionId(end.0 ^ 1)
 }
 
+/// Every path and every connection of a simulation.
 #[derive(Default)]
 pub(crate) struct Network {
+    /// The paths by their two machines, in sorted order.
     paths: BTreeMap<[ServerName; 2], Path>,
+    /// Every end that has ever existed, indexed by its id.
     ends: Vec<End>,
 }
 
@@ -77,29 +92,32 @@ impl Network {
         self.paths.entry([a.min(b).clone(), a.max(b).clone()]).or_default()
     }
 
-    /// How long a byte that `server` sent now would wait behind earlier ones, on its busiest connection.
+    /// How long a byte that `server` sent now would wait behind earlier ones, on its busiest
+    /// connection.
     pub(crate) fn queueing(&self, server: &ServerName, now: Duration) -> Duration {
         let ends = self.ends.iter().filter(|end| end.open && end.server == *server);
         ends.map(|end| end.line_free_at.saturating_sub(now)).max().unwrap_or_default()
     }
 
+    /// Opens every path. A connection that has lost bytes stays severed.
     pub(crate) fn mend(&mut self) {
-        self.paths.values_mut().for_each(|path| path.state = PathState::Open);
+        for path in self.paths.values_mut() {
+            path.state = PathState::Open;
+        }
     }
 
-    /// Gives the dialler's end.
+    /// Opens a connection, and returns the dialler's end.
     pub(crate) fn connect(&mut self, dialler: &ServerName, listener: &ServerName) -> ConnectionId {
         for (server, peer) in [(dialler, listener), (listener, dialler)] {
-            let (server, peer, zero, recent) = (server.clone(), peer.clone(), Duration::ZERO, VecDeque::new());
             self.ends.push(End {
-                server,
-                peer,
+                server: server.clone(),
+                peer: peer.clone(),
                 open: true,
                 capabilities: None,
                 severed: false,
-                line_free_at: zero,
-                last_arrival: zero,
-                recent,
+                line_free_at: Duration::ZERO,
+                last_arrival: Duration::ZERO,
+                recent: VecDeque::new(),
             });
         }
         ConnectionId(self.ends.len() as u64 - 2)
@@ -114,7 +132,8 @@ impl Network {
         ends.filter(|(_, end)| end.open && end.server == *server).map(|(id, _)| id).collect()
     }
 
-    /// When `length` bytes that leave `from` now have all arrived, if they do.
+    /// Sends `length` bytes from an end, and returns when the last arrives, or `None` if they are
+    /// lost.
     pub(crate) fn arrival(
         &mut self,
         from: ConnectionId,
@@ -122,8 +141,10 @@ impl Network {
         now: Duration,
         rng: &mut fastrand::Rng,
     ) -> Option<Duration> {
-        let (server, peer) = (self.end(from).server.clone(), self.end(from).peer.clone());
-        let (path, end) = (*self.path(&server, &peer), self.end(from));
+        let server = self.end(from).server.clone();
+        let peer = self.end(from).peer.clone();
+        let path = *self.path(&server, &peer);
+        let end = self.end(from);
         end.severed |= path.state == PathState::Swallowing;
         end.line_free_at = end.line_free_at.max(now) + Duration::from_secs_f64(length as f64 / path.bytes_per_s as f64);
         end.last_arrival = end.last_arrival.max(end.line_free_at + path.delay + path.jitter.mul_f64(rng.f64()));
@@ -132,13 +153,15 @@ impl Network {
 
     /// Remembers a frame, and sometimes gives a recent one to send again.
     pub(crate) fn repeat(&mut self, from: ConnectionId, frame: &[u8], rng: &mut fastrand::Rng) -> Option<Vec<u8>> {
-        let (server, peer) = (self.end(from).server.clone(), self.end(from).peer.clone());
-        let (chance, recent) = (self.path(&server, &peer).repeats, &mut self.end(from).recent);
+        let server = self.end(from).server.clone();
+        let peer = self.end(from).peer.clone();
+        let chance = self.path(&server, &peer).repeats;
+        let recent = &mut self.end(from).recent;
         if chance == 0.0 {
             return None;
         }
         recent.truncate(REMEMBERED - 1);
         recent.push_front(frame.to_vec());
-        (rng.f64() < chance).then(|| recent[rng.usize(..recent.len())].clone())
+        if rng.f64() < chance { Some(recent[rng.usize(..recent.len())].clone()) } else { None }
     }
 }

@@ -5,15 +5,17 @@
 use tidepost_replicator::Submission;
 use tidepost_wire::{Change, ContentType, Pattern, Records, ServerName};
 
+/// Parses the name of a server or a machine.
 pub(crate) fn name(text: &str) -> ServerName {
     text.parse().unwrap()
 }
 
+/// Parses patterns of stream names, as grants and `follow` take them.
 pub fn patterns(texts: &[&str]) -> Vec<Pattern> {
     texts.iter().map(|text| text.parse().unwrap()).collect()
 }
 
-/// Text that compresses only a little.
+/// Seeded text that compresses only a little.
 pub fn noise(seed: u64, length: usize) -> String {
     let mut rng = fastrand::Rng::with_seed(seed);
     std::iter::repeat_with(|| rng.alphanumeric()).take(length).collect()
@@ -26,7 +28,7 @@ pub fn append(stream: &str, text: &str) -> Submission {
     Submission::new(stream.parse().unwrap(), change, records)
 }
 
-/// The same, to a stream that must exist.
+/// An append of one JSON string to a stream that must exist.
 pub fn append_only(stream: &str, text: &str) -> Submission {
     let mut submission = append(stream, text);
     submission.change = Change::Append { content_type: ContentType::json(), create: false, close: false };

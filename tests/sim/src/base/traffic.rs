@@ -1,4 +1,7 @@
-//! A record of the items that have crossed links, and of the bulletins that have.
+//! A record of what has crossed the links: the signed items (writes, outcomes and history) that
+//! relays carry, and the announcements that servers gossip. Tests use it to show that nothing is
+//! sent twice, and hostile relays use it as material to replay. The event loop fills it, and no
+//! server reads it.
 
 use std::collections::BTreeMap;
 
@@ -8,17 +11,21 @@ use tidepost_wire::{Announcement, Frame, Item, Message, Place, Route, Run, Serve
 /// What an item is, whoever sends it and under whichever proof.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Identity {
+    /// Deltas or outcomes between two servers, by their route and the offset at which they end.
     Envelope(Route, u64),
-    /// With the place that it starts from.
+    /// Part of a stream's history, by the place that it starts from.
     Run(StreamRef, Place),
 }
 
+/// Everything that has been sent so far.
 #[derive(Default)]
 pub struct Traffic {
-    /// How often each item has gone from one server to another. The runs that a host feeds over a link count too.
+    /// How often each item has gone from one server to another. History that a host sends directly
+    /// counts too.
     pub crossings: BTreeMap<(ServerName, ServerName, Identity), u64>,
-    /// As they were sent, repeats included.
+    /// The bytes of each item that was carried through the mesh, repeats included.
     pub items: Vec<Bytes>,
+    /// Each announcement that was sent, repeats included.
     pub announcements: Vec<Announcement>,
 }
 
@@ -29,7 +36,9 @@ impl Traffic {
         let mut count = |identity| *self.crossings.entry((from.clone(), to.clone(), identity)).or_default() += 1;
         match message {
             Message::History(runs) => {
-                runs.iter().for_each(|each| count(run(&each.run, from, each.placement.before.place)))
+                for each in runs {
+                    count(run(&each.run, from, each.placement.before.place));
+                }
             }
             Message::Carried(items) => {
                 for bytes in items {

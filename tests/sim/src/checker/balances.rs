@@ -1,5 +1,8 @@
-//! Promise 4 for an `Apply`: at every moment, a ledger's state on a disk is the sum of the records there.
-//! It looks at the streams that are named `stock`.
+//! Checks promise 4 for application state: on every disk, at every moment, a ledger's balances are
+//! the sum of the records there.
+//!
+//! The ledger is the example `Apply`, a set of rules that commits its state in the same transaction
+//! as each write. Only the streams named `stock` use it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,22 +12,26 @@ use tidepost_wire::{Run, ServerName, StreamRef};
 use super::promise;
 use crate::base::ledger::GLASS;
 
+/// What the ledgers have committed.
 #[derive(Default)]
 pub(super) struct Balances {
-    /// What hosts have committed, by stream and the index at which its incarnation began.
+    /// The item and the change of each committed record, by stream and the index at which its
+    /// incarnation began.
     movements: BTreeMap<(StreamRef, u64), Vec<(String, i64)>>,
 }
 
 /// The version at which a ledger's state stands, and its balances.
 pub(crate) fn stored_balances(store: &Store, stream: &StreamRef) -> (u64, BTreeMap<String, i64>) {
     let place = store.stream_state(stream).unwrap().mark.place;
-    let (of, text) = (StateOf { stream, since: place.since }, |bytes: &[u8]| str::from_utf8(bytes).unwrap().to_owned());
+    let of = StateOf { stream, since: place.since };
+    let text = |bytes: &[u8]| str::from_utf8(bytes).unwrap().to_owned();
     let entries = store.state_from(of, b"", usize::MAX).unwrap();
     let balances = entries.iter().map(|(item, balance)| (text(item), text(balance).parse().unwrap())).collect();
     (store.folded_through(of).unwrap().unwrap_or(place.version), balances)
 }
 
 impl Balances {
+    /// Notes the records of a run that a host has committed, in place of any that it has lost.
     pub(super) fn committed(&mut self, stored: &StoredRun, run: &Run) {
         let place = stored.after.place;
         if stored.stream.name.as_str() != "stock" {
@@ -41,13 +48,15 @@ impl Balances {
         }));
     }
 
+    /// Compares each ledger's state in a store with the sum of its records.
     pub(super) fn audit(&self, name: &ServerName, store: &Store) {
         for stream in self.movements.keys().map(|(stream, _)| stream).collect::<BTreeSet<_>>() {
             let state = store.stream_state(stream).unwrap();
             if state.life.is_none_or(|life| life.apply.is_none()) {
                 continue;
             }
-            let ((version, stored), mut sums) = (stored_balances(store, stream), BTreeMap::new());
+            let (version, stored) = stored_balances(store, stream);
+            let mut sums = BTreeMap::new();
             let is_whole = version == state.mark.place.version;
             // History may come back with a gap, or to a program that lacks the `Apply`.
             let may_lag = stream.host != *name || store.recovered(stream).unwrap().index > 0;

@@ -1,4 +1,6 @@
-//! Promise 2 for conditions: each held where its delta stands in the history.
+//! Checks promise 2 for conditional writes: each condition of a committed delta held at the delta's
+//! place in the history. It replays the runs that each host commits against its own model of the
+//! stream, and shares no code with the host's judgement.
 
 use std::collections::BTreeMap;
 
@@ -8,23 +10,29 @@ use tidepost_wire::{Change, Condition, Run, StreamRef};
 
 use super::promise;
 
-/// What the history of a stream's present incarnation has used.
+/// What the history of a stream's present incarnation (its life from a create to a delete) has
+/// used.
 #[derive(Default)]
 struct Used {
-    /// The index of its create, or 0 while there is none.
+    /// The index of the create, or 0 while the stream does not exist.
     since: u64,
+    /// The number of records.
     version: u64,
     /// Each producer's last epoch and number.
     producers: BTreeMap<[u8; 16], (u64, u64)>,
+    /// The latest sequence value, which the next must exceed.
     sequence: Option<Bytes>,
 }
 
+/// The model of each stream.
 #[derive(Default)]
 pub(super) struct Conditions(BTreeMap<StreamRef, Used>);
 
 impl Conditions {
+    /// Checks the conditions of each delta of a run, and advances the model past it.
     pub(super) fn committed(&mut self, stored: &StoredRun, run: &Run) {
-        let (used, before) = (self.0.entry(stored.stream.clone()).or_default(), stored.placement.before.place.index);
+        let used = self.0.entry(stored.stream.clone()).or_default();
+        let before = stored.placement.before.place.index;
         for (index, (number, delta)) in (before..).zip(run.deltas()) {
             if index == 0 {
                 *used = Used::default();

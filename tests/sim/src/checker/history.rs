@@ -1,4 +1,9 @@
-//! Promises 3 and 4: all copies of a stream are parts of one history, and only ever grow.
+//! Checks promises 3 and 4: all copies of a stream are parts of one history, and only ever grow.
+//!
+//! After each write to a disk, [`Histories::audit`] reads the new runs (consecutive deltas for one
+//! stream) and recomputes their hashes. The host, which orders the stream, defines the history. A
+//! follower may commit only what the host has. A copy may skip or go back only after a trim, an
+//! operator's request or a loss of data.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,41 +15,55 @@ use super::promise;
 /// What has been seen on one server's disk.
 #[derive(Clone, Default)]
 pub(crate) struct Seen {
+    /// The server's commit index through which its history has been checked.
     position: Position,
-    /// Each stream's state as worked out from the bytes of its runs, and the place through which it has been trimmed.
-    streams: BTreeMap<StreamRef, (StreamState, Place)>,
-    /// The streams that an operator has asked to forget or repair, and which may so go back.
+    streams: BTreeMap<StreamRef, SeenStream>,
+    /// The streams that an operator has asked to forget or repair, whose copies may therefore go
+    /// back.
     rewound: BTreeSet<StreamRef>,
+}
+
+/// What has been seen of one stream on one server's disk.
+#[derive(Clone)]
+struct SeenStream {
+    /// The state as worked out from the bytes of the runs.
+    state: StreamState,
+    /// The place through which records have been trimmed. It never goes back.
+    floor: Place,
 }
 
 /// One stream as its host has committed it.
 #[derive(Default)]
-struct Line {
+struct HostHistory {
+    /// The runs in their order, each with its row in the store.
     runs: Vec<(StoredRun, Run)>,
     /// The index that each follower has committed.
     copied: BTreeMap<ServerName, u64>,
 }
 
 /// What became of a run at its host.
-pub(super) enum Turn<'a> {
+pub(super) enum RunEvent<'a> {
+    /// The run has entered the history.
     Committed(&'a StoredRun, &'a Run),
-    /// It was lost, and the stream has gone on without it.
+    /// The host lost the run, and the stream has gone on without it.
     Lost(&'a StoredRun, &'a Run),
-    /// Its host was its origin too, and lost it after every follower had trimmed it. No disk has a trace of it.
+    /// The host was the run's origin too, and lost it after every follower had trimmed it. No disk
+    /// has a trace of it.
     Vanished(&'a StoredRun, &'a Run),
 }
 
+/// Every stream's history, and how much of it each server has.
 #[derive(Default)]
 pub(super) struct Histories {
-    lines: BTreeMap<StreamRef, Line>,
-    /// Every state that a host has committed, on any branch.
+    hosted: BTreeMap<StreamRef, HostHistory>,
+    /// Every state that a host has committed, on any branch, by its history hash.
     signed: BTreeMap<Hash, StreamState>,
     servers: BTreeMap<ServerName, Seen>,
     /// The hosts that have lost data, and whether each was ever left to write without knowing that.
     losses: BTreeMap<ServerName, bool>,
 }
 
-impl Line {
+impl HostHistory {
     /// The number of runs through this index.
     fn through(&self, index: u64) -> usize {
         self.runs.partition_point(|(stored, _)| stored.after.place.index <= index)
@@ -54,19 +73,22 @@ impl Line {
         self.runs[..self.through(run.after.place.index)].last().is_some_and(|(ours, _)| ours.after == run.after)
     }
 
-    fn cut(&mut self, index: u64, may_fork: bool, turned: &mut impl FnMut(Turn<'_>)) {
+    /// Gives up the runs after `index`. Unless the host may fork, no follower may have committed
+    /// any of them.
+    fn cut(&mut self, index: u64, may_fork: bool, report: &mut impl FnMut(RunEvent<'_>)) {
         for (stored, run) in self.runs.split_off(self.through(index)) {
             let holder = self.copied.iter().find(|(_, copied)| **copied >= stored.after.place.index);
             promise!(3, may_fork || holder.is_none(), "{} goes on without what {holder:?} has", stored.stream);
-            turned(Turn::Lost(&stored, &run));
+            report(RunEvent::Lost(&stored, &run));
         }
     }
 }
 
 impl Histories {
-    /// Checks what is new on a disk, and tells `turned` of each run that its host has committed or given up.
-    pub(super) fn audit(&mut self, name: &ServerName, store: &Store, mut turned: impl FnMut(Turn<'_>)) {
-        let seen = self.servers.entry(name.clone()).or_default();
+    /// Checks what is new on a disk, and tells `report` of each run that its host has committed or
+    /// given up.
+    pub(super) fn audit(&mut self, name: &ServerName, store: &Store, mut report: impl FnMut(RunEvent<'_>)) {
+        let mut seen = self.servers.remove(name).unwrap_or_default();
         promise!(3, store.position() >= seen.position, "{name} has lost committed history");
         let mut touched = BTreeSet::new();
         while seen.position < store.position() {
@@ -76,87 +98,134 @@ impl Histories {
             let Some(stored) = entry.map(|entry| entry.run) else { continue };
             let run = store.read_run(&stored);
             promise!(4, run.is_ok(), "{name} cannot read what it committed: {:?}", run.as_ref().err());
-            let (run, stream, before) = (run.unwrap(), &stored.stream, stored.placement.before);
-            let start = StreamState::start(stream);
-            let (state, _) = seen.streams.entry(stream.clone()).or_insert((start.clone(), Place::default()));
-            if before != state.mark {
-                let is_known = seen.rewound.contains(stream) || skip_is_on_record(store, state, &stored);
-                let earlier = if before == start.mark { Some(&start) } else { self.signed.get(&before.hash) };
-                promise!(4, is_known && earlier.is_some(), "{name} spliced {stream} at {:?}", state.mark);
-                if let Some(line) = self.lines.get(stream).filter(|_| stream.host == *name) {
-                    let gap = state.mark.place.index + 1..=before.place.index;
-                    let in_gap = line.runs.iter().filter(|(stored, _)| gap.contains(&stored.after.place.index));
-                    let own = in_gap.filter(|(stored, _)| stored.placement.origin == *name);
-                    own.for_each(|(stored, run)| turned(Turn::Vanished(stored, run)));
-                }
-                *state = earlier.unwrap().clone();
-            }
-            *state = stored.placement.state_after(state.clone(), &run);
+            let run = run.unwrap();
+            let before = self.state_before(name, store, &seen, &stored, &mut report);
+            let state = stored.placement.state_after(before, &run);
+            let stream = stored.stream.clone();
             promise!(4, stored.after == state.mark, "{name} holds a run of {stream} that does not match its hash");
-
-            let (line, loss) = (self.lines.entry(stream.clone()).or_default(), self.losses.get(&stream.host));
-            if stream.host != *name {
-                let is_of_a_branch = loss == Some(&true) && self.signed.contains_key(&state.mark.hash);
-                promise!(
-                    3,
-                    line.holds(&stored) || is_of_a_branch,
-                    "{name} committed to {stream} what its host has not"
-                );
-                line.copied.insert(name.clone(), state.mark.place.index);
-            } else if !(loss.is_some() && line.holds(&stored)) {
-                line.cut(before.place.index, loss == Some(&true), &mut turned);
-                self.signed.insert(state.mark.hash, state.clone());
-                turned(Turn::Committed(&stored, &run));
-                line.runs.push((stored.clone(), run));
+            if stream.host == *name {
+                self.committed_at_host(stored, run, &state, &mut report);
+            } else {
+                self.committed_at_follower(name, &stored);
             }
-            touched.insert(stored.stream);
+            let floor = seen.streams.get(&stream).map_or(Place::default(), |known| known.floor);
+            seen.streams.insert(stream.clone(), SeenStream { state, floor });
+            touched.insert(stream);
         }
         for stream in &seen.rewound {
             let index = store.stream_state(stream).unwrap().mark.place.index;
-            self.lines
-                .entry(stream.clone())
-                .or_default()
-                .copied
-                .entry(name.clone())
-                .and_modify(|copied| *copied = index.min(*copied));
+            if let Some(copied) = self.hosted.entry(stream.clone()).or_default().copied.get_mut(name) {
+                *copied = index.min(*copied);
+            }
         }
-        for (stream, (state, floor)) in seen.streams.iter_mut().filter(|(stream, _)| !seen.rewound.contains(stream)) {
-            let agrees = !touched.contains(stream) || store.stream_state(stream).unwrap() == *state;
+        for (stream, known) in seen.streams.iter_mut().filter(|(stream, _)| !seen.rewound.contains(stream)) {
+            let agrees = !touched.contains(stream) || store.stream_state(stream).unwrap() == known.state;
             promise!(4, agrees, "the state of {stream} at {name} is not the result of its history");
-            let now = store.missing(stream).unwrap().floor();
-            promise!(4, std::mem::replace(floor, now) <= now, "trimmed records of {stream} are back at {name}");
+            let floor = store.missing(stream).unwrap().floor();
+            promise!(4, known.floor <= floor, "trimmed records of {stream} are back at {name}");
+            known.floor = floor;
         }
+        self.servers.insert(name.clone(), seen);
     }
 
-    /// An operator has asked for something that takes the stream back to an earlier point.
+    /// The state that a new run builds on. If that is not the end of the server's copy, the jump
+    /// must have a known cause and lead to a state that the host once committed.
+    fn state_before(
+        &self,
+        name: &ServerName,
+        store: &Store,
+        seen: &Seen,
+        stored: &StoredRun,
+        report: &mut impl FnMut(RunEvent<'_>),
+    ) -> StreamState {
+        let stream = &stored.stream;
+        let before = stored.placement.before;
+        let start = StreamState::start(stream);
+        let state = seen.streams.get(stream).map_or(&start, |known| &known.state);
+        if before == state.mark {
+            return state.clone();
+        }
+        let is_known = seen.rewound.contains(stream) || skip_is_on_record(store, state, stored);
+        let earlier = if before == start.mark { Some(&start) } else { self.signed.get(&before.hash) };
+        promise!(4, is_known && earlier.is_some(), "{name} spliced {stream} at {:?}", state.mark);
+        if stream.host == *name
+            && let Some(history) = self.hosted.get(stream)
+        {
+            let gap = state.mark.place.index + 1..=before.place.index;
+            for (skipped, run) in &history.runs {
+                if gap.contains(&skipped.after.place.index) && skipped.placement.origin == *name {
+                    report(RunEvent::Vanished(skipped, run));
+                }
+            }
+        }
+        earlier.unwrap().clone()
+    }
+
+    /// Extends the stream's history, unless the host has only taken back a run that it had lost.
+    fn committed_at_host(
+        &mut self,
+        stored: StoredRun,
+        run: Run,
+        state: &StreamState,
+        report: &mut impl FnMut(RunEvent<'_>),
+    ) {
+        let history = self.hosted.entry(stored.stream.clone()).or_default();
+        let loss = self.losses.get(&stored.stream.host);
+        if loss.is_some() && history.holds(&stored) {
+            return;
+        }
+        history.cut(stored.placement.before.place.index, loss == Some(&true), report);
+        self.signed.insert(state.mark.hash, state.clone());
+        report(RunEvent::Committed(&stored, &run));
+        history.runs.push((stored, run));
+    }
+
+    /// Requires that the host has committed the run, on its present branch unless it may have
+    /// forked.
+    fn committed_at_follower(&mut self, name: &ServerName, stored: &StoredRun) {
+        let stream = &stored.stream;
+        let history = self.hosted.entry(stream.clone()).or_default();
+        let may_fork = self.losses.get(&stream.host) == Some(&true);
+        let is_of_a_branch = may_fork && self.signed.contains_key(&stored.after.hash);
+        promise!(3, history.holds(stored) || is_of_a_branch, "{name} committed to {stream} what its host has not");
+        history.copied.insert(name.clone(), stored.after.place.index);
+    }
+
+    /// Notes that an operator has asked for something that takes a server's copy back to an earlier
+    /// point.
     pub(super) fn rewinding(&mut self, name: &ServerName, stream: &StreamRef) {
         self.servers.entry(name.clone()).or_default().rewound.insert(stream.clone());
-        self.lines.entry(stream.clone()).or_default().copied.remove(name);
+        self.hosted.entry(stream.clone()).or_default().copied.remove(name);
     }
 
     pub(super) fn seen(&self, name: &ServerName) -> Seen {
         self.servers.get(name).cloned().unwrap_or_default()
     }
 
-    /// The server's disk is again as it was when it had been `seen`.
+    /// Notes that the server's disk is again as it was when it had been `seen`.
     pub(super) fn put_back(&mut self, name: &ServerName, seen: Seen, is_unaware: bool) {
         self.servers.insert(name.clone(), seen);
-        self.lines.values_mut().for_each(|line| _ = line.copied.remove(name));
+        for history in self.hosted.values_mut() {
+            history.copied.remove(name);
+        }
         *self.losses.entry(name.clone()).or_default() |= is_unaware;
     }
 
-    /// Once all has drained: what a host has not taken back by now is lost.
-    pub(super) fn settle(&mut self, name: &ServerName, store: &Store, mut turned: impl FnMut(Turn<'_>)) {
+    /// Counts as lost, once all has drained, whatever a host has not taken back.
+    pub(super) fn settle(&mut self, name: &ServerName, store: &Store, mut report: impl FnMut(RunEvent<'_>)) {
         let Some(&may_fork) = self.losses.get(name) else { return };
-        for (stream, line) in self.lines.iter_mut().filter(|(stream, _)| stream.host == *name) {
-            line.cut(store.stream_state(stream).unwrap().mark.place.index, may_fork, &mut turned);
+        for (stream, history) in self.hosted.iter_mut().filter(|(stream, _)| stream.host == *name) {
+            history.cut(store.stream_state(stream).unwrap().mark.place.index, may_fork, &mut report);
         }
     }
 }
 
-/// Whether a copy that stood at `state` went forward to `run`, and would tell a reader of any records in between.
+/// Whether a copy that stood at `state` went forward to `run`, and would tell a reader of any
+/// records in between.
 fn skip_is_on_record(store: &Store, state: &StreamState, run: &StoredRun) -> bool {
-    let (head, before, stream) = (state.mark.place, run.placement.before.place, &run.stream);
+    let head = state.mark.place;
+    let before = run.placement.before.place;
+    let stream = &run.stream;
     let had = if head.since == before.since { head.version } else { 0 };
     let is_present = store.stream_state(stream).unwrap().mark.place.since == before.since;
     let is_missing = |after| store.missing(stream).unwrap().readable_through(stream, after).is_err();

@@ -1,8 +1,15 @@
-//! Holds the servers to their promises at every step. It lives outside them, so it remembers across
-//! their restarts, and it believes only what is synced on their disks.
+//! The checker, which holds the servers to the promises of `docs/protocol.md` at every step.
 //!
-//! 1. Acknowledged means synced. 2. Exactly one outcome. 3. One order. 4. No silent divergence.
-//! 7. Once faults stop, every queue drains.
+//! The event loop shows it every submission, reply and frame, and a server's disk after each write.
+//! It lives outside the servers, so it remembers across their restarts, and it believes only what
+//! is synced. It changes nothing, draws no random numbers, and panics with the number of the
+//! promise:
+//!
+//! - 1: what is acknowledged is synced.
+//! - 2: each accepted write has exactly one outcome.
+//! - 3: all copies of a stream have one order.
+//! - 4: no copy diverges in silence.
+//! - 7: once faults stop, every queue drains.
 
 mod balances;
 mod conditions;
@@ -25,8 +32,8 @@ pub(crate) use self::balances::stored_balances;
 use self::conditions::Conditions;
 use self::durability::Durability;
 pub(crate) use self::history::Seen;
-use self::history::{Histories, Turn};
-use self::outcomes::Fates;
+use self::history::{Histories, RunEvent};
+use self::outcomes::Outcomes;
 pub(crate) use self::retention::AGE_ERROR;
 use self::retention::Retention;
 use crate::base::disk::SimDisk;
@@ -39,24 +46,26 @@ macro_rules! promise {
 }
 pub(crate) use promise;
 
+/// All that the checker remembers, with one part for each kind of check.
 #[derive(Default)]
 pub(crate) struct Checker {
     durability: Durability,
     histories: Histories,
-    fates: Fates,
+    outcomes: Outcomes,
     conditions: Conditions,
     balances: Balances,
     retention: Retention,
 }
 
-/// The store as a power cut would leave it.
+/// Opens the store as a power cut would leave it.
 pub(crate) fn synced(name: &ServerName, disk: &SimDisk) -> Store {
     Store::open(Arc::new(disk.synced()), name).expect("a synced store opens")
 }
 
 impl Checker {
+    /// Notes what a client is about to submit.
     pub(crate) fn submitted(&mut self, ticket: Ticket, submission: &Submission, now: Duration) {
-        self.fates.submitted(ticket, submission, now);
+        self.outcomes.submitted(ticket, submission, now);
     }
 
     /// Notes how long the origin must keep its settled deltas from now on.
@@ -64,33 +73,37 @@ impl Checker {
         self.retention.set(origin, now, keeps_for);
     }
 
+    /// Checks a reply that a server gives to a client.
     pub(crate) fn replied(&mut self, name: &ServerName, disk: &SimDisk, ticket: Ticket, reply: &Reply) {
         if let Reply::Receipt(receipt) = reply {
-            durability::receipt(name, &synced(name, disk), receipt);
-            self.fates.accepted(name, ticket, receipt);
+            durability::check_receipt(name, &synced(name, disk), receipt);
+            self.outcomes.accepted(name, ticket, receipt);
         }
     }
 
-    /// An operator has asked for this. A crash may undo it, or only keep its reply from coming.
+    /// Notes that an operator has asked to drop or requeue a delta. A crash may undo the change, or
+    /// only keep its reply from coming.
     pub(crate) fn amending(&mut self, amendment: Amendment, id: DeltaId, delta: Option<&Delta>) {
-        self.fates.amending(amendment, id, delta);
+        self.outcomes.amending(amendment, id, delta);
     }
 
+    /// Notes that an operator has asked a server to forget or repair a stream, so that its copy may
+    /// go back.
     pub(crate) fn rewinding(&mut self, name: &ServerName, stream: &StreamRef) {
         self.histories.rewinding(name, stream);
         if stream.host == *name {
-            self.fates.repairing(stream);
+            self.outcomes.repairing(stream);
         }
     }
 
     /// Notes that an operator has asked a server to remove the records through this version.
     pub(crate) fn trimming(&mut self, name: &ServerName, stream: &StreamRef, through: u64) {
         if stream.host == *name {
-            self.fates.trimming(stream, through);
+            self.outcomes.trimming(stream, through);
         }
     }
 
-    /// Gives the message that the frame ends, if it ends one.
+    /// Checks a frame that a server sends. Returns the message that the frame completes, if any.
     pub(crate) fn sent(
         &mut self,
         name: &ServerName,
@@ -101,19 +114,21 @@ impl Checker {
         self.durability.sent(name, &synced(name, disk), from, frame)
     }
 
+    /// Checks the end of a stream that a server shows to its live readers.
     pub(crate) fn told_readers(&self, name: &ServerName, disk: &SimDisk, head: &Head) {
-        durability::head(name, &synced(name, disk), head);
+        durability::check_head(name, &synced(name, disk), head);
     }
 
-    /// Looks at a disk that may have changed.
+    /// Checks whatever is new on a disk.
     pub(crate) fn audit(&mut self, name: &ServerName, disk: &SimDisk, now: Duration) {
         let store = synced(name, disk);
-        outcomes::fifo_is_unsettled(name, &store);
-        self.histories.audit(name, &store, |turn| {
-            self.fates.turned(&turn);
-            if let Turn::Committed(stored, run) = turn {
-                // What had committed commits again, even if the deltas that its conditions counted on are lost.
-                if !self.fates.has_lost(name) {
+        outcomes::check_fifo_is_unsettled(name, &store);
+        self.histories.audit(name, &store, |event| {
+            self.outcomes.note_run(&event);
+            if let RunEvent::Committed(stored, run) = event {
+                // After a loss a delta commits again even if the deltas that its conditions counted
+                // on are gone, so conditions are no longer checked at that host.
+                if !self.outcomes.has_lost(name) {
                     self.conditions.committed(stored, run);
                 }
                 self.balances.committed(stored, run);
@@ -123,21 +138,27 @@ impl Checker {
         self.retention.audit(name, &store, now);
     }
 
+    /// What has been seen on a server's disk so far, to be stored with a snapshot of that disk.
     pub(crate) fn seen(&self, name: &ServerName) -> Seen {
         self.histories.seen(name)
     }
 
-    /// The server has lost all that it wrote after it had been `seen`. Only if it is unaware of that may it fork.
+    /// Notes that a server has lost all that it wrote after it had been `seen`. It may fork its
+    /// streams only if it is unaware of the loss.
     pub(crate) fn put_back(&mut self, name: &ServerName, seen: Seen, is_unaware: bool) {
         self.histories.put_back(name, seen, is_unaware);
-        self.fates.lost(name, is_unaware);
+        self.outcomes.lost(name, is_unaware);
         self.retention.lost(name);
     }
 
-    /// Once all has drained: every accepted delta has had its one outcome.
+    /// Checks, once all has drained, that every accepted delta has had its one outcome.
     pub(crate) fn settled<'a>(&mut self, disks: impl Iterator<Item = (&'a ServerName, &'a SimDisk)>) {
         let stores = disks.map(|(name, disk)| (name.clone(), synced(name, disk))).collect::<BTreeMap<_, _>>();
-        stores.iter().for_each(|(name, store)| self.histories.settle(name, store, |turn| self.fates.turned(&turn)));
-        stores.keys().for_each(|name| self.fates.settled(name, &stores, &self.retention));
+        for (name, store) in stores.iter() {
+            self.histories.settle(name, store, |event| self.outcomes.note_run(&event));
+        }
+        for name in stores.keys() {
+            self.outcomes.settled(name, &stores, &self.retention);
+        }
     }
 }

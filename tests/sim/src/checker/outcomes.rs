@@ -1,4 +1,10 @@
-//! Promises 2 and 3: an accepted delta commits once, in the order accepted, or is visibly rejected.
+//! Checks promises 2 and 3: an accepted delta commits once, in the order accepted, or is visibly
+//! rejected.
+//!
+//! A delta is one write. Its origin is the server that accepted it, and its host is the server that
+//! orders its stream. [`Outcomes`] follows each delta from its submission through its receipt to
+//! the host's history, and at the end of a scenario compares all three with the outcome on the
+//! origin's disk.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,36 +14,41 @@ use tidepost_replicator::protocol::Ticket;
 use tidepost_replicator::{Amendment, Progress, Receipt, Submission};
 use tidepost_wire::{Change, Condition, Delta, DeltaId, Hash, Outcome, Records, Rejection, Run, ServerName, StreamRef};
 
-use super::history::Turn;
+use super::history::RunEvent;
 use super::promise;
 use super::retention::Retention;
 
 /// The bytes of an idempotency key, or of the key that stands for a producer's number.
 type Key = [u8; 16];
 
+/// What a client submitted under one ticket.
 struct Submitted {
+    /// The hash of its records.
     records: Hash,
-    /// An earlier submission had the same idempotency key or producer number, so this one may stand for that one.
+    /// Whether an earlier submission had the same key, so that this one may be answered with the id
+    /// of that one.
     is_repeat: bool,
-    /// Its idempotency key or producer number, under which the host takes only one delta.
+    /// The idempotency key or producer number, under which the host takes only one delta.
     key: Option<Key>,
-    /// When it was submitted, or the first submission with its key was.
+    /// The time of the submission, or of the first submission with the same key.
     first_at: Duration,
-    /// It is a create with records, which the host does not take if the stream exists.
+    /// Whether it is a create with records, which the host does not take if the stream exists.
     creates_with_records: bool,
 }
 
+/// A delta for which its origin has given a receipt.
 struct Accepted {
     origin: ServerName,
     ticket: Ticket,
     stream: StreamRef,
-    /// The outcome that the client was handed, if it was.
+    /// The outcome in the receipt, if the delta had one by then.
     told: Option<Outcome>,
 }
 
+/// A delta that is in its host's history.
 struct Committed {
-    /// Its place among all commits.
-    turn: usize,
+    /// The number of this commit among all commits of the simulation.
+    order: usize,
     stream: StreamRef,
     records: Hash,
     key: Option<Key>,
@@ -67,32 +78,42 @@ struct Ending<'a> {
     retention: &'a Retention,
 }
 
+/// What has become of every delta so far.
 #[derive(Default)]
-pub(super) struct Fates {
+pub(super) struct Outcomes {
     submitted: BTreeMap<Ticket, Submitted>,
+    /// Every key that was submitted, with the time of its first use.
     submitted_keys: BTreeMap<Key, Duration>,
+    /// The deltas with receipts, without those whose receipts a loss of data has voided.
     accepted: BTreeMap<DeltaId, Accepted>,
+    /// The deltas in the hosts' histories, without those that a host has lost and gone on without.
     committed: BTreeMap<DeltaId, Committed>,
-    /// Each with its stream, and the index at which that incarnation began.
+    /// The idempotency keys in use, each with its stream and the index at which that incarnation
+    /// began.
     committed_keys: BTreeSet<(StreamRef, u64, Key)>,
-    /// For each origin and host: the turns of its commits, in the order of submission.
-    turns: BTreeMap<(ServerName, ServerName), BTreeMap<Ticket, usize>>,
-    /// A requeued delta has a new id, so it is followed by its records: how often they were submitted, and committed.
+    /// For each origin and host, the `order` of each commit, in the order of submission.
+    orders: BTreeMap<(ServerName, ServerName), BTreeMap<Ticket, usize>>,
+    /// The counts for each hash of records. A requeued delta has a new id, so it is followed by its
+    /// records.
     contents: BTreeMap<Hash, Counts>,
-    /// What an operator has asked to drop, or to requeue.
+    /// The deltas that an operator has asked to drop.
     dropped: BTreeSet<DeltaId>,
+    /// The hashes of the records of the `dropped` deltas.
     dropped_contents: BTreeSet<Hash>,
+    /// The deltas that an operator has asked to requeue.
     requeued: BTreeSet<DeltaId>,
+    /// The number of commits so far.
     commits: usize,
     /// The servers that have lost data.
     losers: BTreeSet<ServerName>,
     /// For each stream, the highest version through which an operator has asked its host to trim.
     trimmed: BTreeMap<StreamRef, u64>,
-    /// The entry of `trimmed` at the time when an operator last asked the host to repair the stream.
+    /// The entry of `trimmed` at the time when an operator last asked the host to repair the
+    /// stream.
     trimmed_before_repair: BTreeMap<StreamRef, u64>,
 }
 
-impl Fates {
+impl Outcomes {
     pub(super) fn submitted(&mut self, ticket: Ticket, submission: &Submission, now: Duration) {
         let conditions = submission.key.map(Condition::Once).into_iter().chain(submission.conditions.clone()).collect();
         let key = repeat_key(&Delta::new(submission.change.clone(), conditions, Records::none()));
@@ -122,13 +143,15 @@ impl Fates {
         *trimmed = through.max(*trimmed);
     }
 
-    /// Notes that an operator has asked the host to repair the stream, which may cut off its branch.
+    /// Notes that an operator has asked the host to repair the stream, which may cut off its
+    /// branch.
     pub(super) fn repairing(&mut self, stream: &StreamRef) {
         if let Some(through) = self.trimmed.get(stream) {
             self.trimmed_before_repair.insert(stream.clone(), *through);
         }
     }
 
+    /// Notes a receipt, and requires that no two different deltas get one id.
     pub(super) fn accepted(&mut self, origin: &ServerName, ticket: Ticket, receipt: &Receipt) {
         let Some(submitted) = self.submitted.get(&ticket) else { return };
         let told = if let Progress::Settled(outcome) = &receipt.progress { Some(outcome.clone()) } else { None };
@@ -144,10 +167,11 @@ impl Fates {
         self.compare(receipt.id);
     }
 
-    pub(super) fn turned(&mut self, turn: &Turn<'_>) {
-        match turn {
-            Turn::Committed(stored, run) => self.committed(stored, run),
-            Turn::Lost(stored, run) => {
+    /// Notes that a run has entered or left its host's history.
+    pub(super) fn note_run(&mut self, event: &RunEvent<'_>) {
+        match event {
+            RunEvent::Committed(stored, run) => self.committed(stored, run),
+            RunEvent::Lost(stored, run) => {
                 for (number, delta) in run.deltas() {
                     self.committed.remove(&stored.placement.lane.delta(number));
                     if let Some(counts) = self.contents.get_mut(&delta.records().hash()) {
@@ -156,23 +180,25 @@ impl Fates {
                 }
                 self.forget_keys(stored, run);
             }
-            Turn::Vanished(stored, run) => self.forget_keys(stored, run),
+            RunEvent::Vanished(stored, run) => self.forget_keys(stored, run),
         }
     }
 
+    /// Frees the idempotency keys of a run that the host has lost.
     fn forget_keys(&mut self, stored: &StoredRun, run: &Run) {
         for key in run.deltas().filter_map(|(_, delta)| delta.idempotency_key()) {
             self.committed_keys.remove(&(stored.stream.clone(), stored.after.place.since, *key.as_bytes()));
         }
     }
 
+    /// Notes the deltas of a newly committed run, and requires that none is a repeat.
     fn committed(&mut self, stored: &StoredRun, run: &Run) {
         let stream = &stored.stream;
         for (number, delta) in run.deltas() {
             let id = stored.placement.lane.delta(number);
             self.commits += 1;
             let committed = Committed {
-                turn: self.commits,
+                order: self.commits,
                 stream: stream.clone(),
                 records: delta.records().hash(),
                 key: repeat_key(delta),
@@ -195,22 +221,24 @@ impl Fates {
         }
     }
 
-    /// Once a delta is known to be both accepted and committed, it is checked against its submission.
+    /// Checks a delta's content and order, once it is known to be both accepted and committed.
     fn compare(&mut self, id: DeltaId) {
         let (Some(accepted), Some(committed)) = (self.accepted.get(&id), self.committed.get(&id)) else { return };
         let submitted = &self.submitted[&accepted.ticket];
         let is_same = (submitted.records, &accepted.stream) == (committed.records, &committed.stream);
         promise!(2, is_same, "{id} was committed as something else than was submitted");
         if !submitted.is_repeat && !self.losers.contains(&accepted.stream.host) {
-            let turns = self.turns.entry((accepted.origin.clone(), accepted.stream.host.clone())).or_default();
-            turns.insert(accepted.ticket, committed.turn);
-            let (before, after) = (turns.range(..accepted.ticket).next_back(), turns.range(accepted.ticket..).nth(1));
-            let around = [before.map(|(_, turn)| *turn), Some(committed.turn), after.map(|(_, turn)| *turn)];
+            let orders = self.orders.entry((accepted.origin.clone(), accepted.stream.host.clone())).or_default();
+            orders.insert(accepted.ticket, committed.order);
+            let before = orders.range(..accepted.ticket).next_back();
+            let after = orders.range(accepted.ticket..).nth(1);
+            let around = [before.map(|(_, order)| *order), Some(committed.order), after.map(|(_, order)| *order)];
             promise!(3, around.into_iter().flatten().is_sorted(), "{id} was committed out of order");
         }
     }
 
-    /// A server's receipts go with its data. Those of others for its streams stay, unless it may fork.
+    /// Forgets the receipts that a server's loss of data has voided: its own, and if it may fork,
+    /// also those of other origins for its streams.
     pub(super) fn lost(&mut self, name: &ServerName, is_unaware: bool) {
         self.accepted.retain(|_, accepted| accepted.origin != *name && !(is_unaware && accepted.stream.host == *name));
         self.losers.insert(name.clone());
@@ -220,22 +248,26 @@ impl Fates {
         self.losers.contains(name)
     }
 
-    /// History comes back to a host stream by stream, so after a loss the order holds within each.
+    /// Checks the order of an origin's deltas within each stream. History comes back to a host
+    /// stream by stream, so this is the order that holds even after a loss.
     fn check_order_in_streams(&self, origin: &ServerName) {
         let own = self
             .accepted
             .iter()
             .filter(|(_, accepted)| accepted.origin == *origin && !self.submitted[&accepted.ticket].is_repeat);
-        let turns = own.filter_map(|(id, accepted)| {
-            Some(((&accepted.stream, accepted.ticket), (self.committed.get(id)?.turn, id)))
+        let orders = own.filter_map(|(id, accepted)| {
+            Some(((&accepted.stream, accepted.ticket), (self.committed.get(id)?.order, id)))
         });
-        let turns: Vec<_> = turns.collect::<BTreeMap<_, _>>().into_iter().collect();
-        for (((stream, _), (turn, id)), ((next_stream, _), (next_turn, _))) in turns.iter().zip(turns.iter().skip(1)) {
-            promise!(3, stream != next_stream || turn < next_turn, "{id} was committed out of order");
+        let orders: Vec<_> = orders.collect::<BTreeMap<_, _>>().into_iter().collect();
+        for (((stream, _), (order, id)), ((next_stream, _), (next_order, _))) in
+            orders.iter().zip(orders.iter().skip(1))
+        {
+            promise!(3, stream != next_stream || order < next_order, "{id} was committed out of order");
         }
     }
 
-    /// Checks, once all has drained, that every delta which `origin` accepted has had its one outcome.
+    /// Checks, once all has drained, that every delta which `origin` accepted has had its one
+    /// outcome.
     pub(super) fn settled(&self, origin: &ServerName, stores: &BTreeMap<ServerName, Store>, retention: &Retention) {
         self.check_order_in_streams(origin);
         let end = Ending {
@@ -256,7 +288,8 @@ impl Fates {
         }
     }
 
-    /// Requires that a delta with no outcome was given up with its host, and is kept as a dead letter.
+    /// Requires that a delta with no outcome was given up with its host, and is kept as a dead
+    /// letter.
     fn check_abandoned(&self, id: DeltaId, accepted: &Accepted, end: &Ending<'_>) {
         let receipts = end.stores[&accepted.origin].batch_receipts_from(id, 1).unwrap();
         let is_given_up = matches!(receipts[..], [(_, BatchReceipt::Abandoned(_))]);
@@ -280,7 +313,8 @@ impl Fates {
                 let is_accounted_for = self.is_accounted_for(id, accepted, tail.version, end);
                 promise!(2, is_accounted_for, "{id} had committed, and did not come back after a loss");
             }
-            // This outcome says that the delta may have committed in a part of the history that is gone.
+            // This outcome says that the delta may have committed in a part of the history that is
+            // gone.
             Outcome::Rejected(Rejection::Overtaken) => {}
             _ => {
                 let should_be_committed = matches!(outcome, Outcome::Committed(_));
@@ -289,7 +323,8 @@ impl Fates {
         }
     }
 
-    /// Requires that records which the host did not take are a dead letter at their origin, unless the client was told.
+    /// Requires that records which the host did not take are a dead letter at their origin, unless
+    /// the client was told.
     fn check_against_letters(&self, id: DeltaId, accepted: &Accepted, outcome: &Outcome, end: &Ending<'_>) {
         let letters = &end.letters[&accepted.origin];
         let was_told = accepted.told.is_some();
@@ -311,8 +346,8 @@ impl Fates {
         }
     }
 
-    /// Whether a delta is among one server's dead letters with its records unchanged, or an operator
-    /// has dropped it, or has requeued it and its records have turned up again.
+    /// Whether a delta is among one server's dead letters with its records unchanged, or an
+    /// operator has dropped it, or has requeued it and its records have report up again.
     fn is_kept_as_letter(&self, id: DeltaId, accepted: &Accepted, letters: &Letters) -> bool {
         let records = self.submitted[&accepted.ticket].records;
         if let Some(letter) = letters.get(&id) {
@@ -342,7 +377,8 @@ impl Fates {
             });
         // A repair makes dead letters of the branch that it cuts off, but not of what was trimmed.
         let was_trimmed = self.trimmed_before_repair.get(stream).is_some_and(|through| version <= *through);
-        // The origin's disk can only narrow this: a delta that is still there could have been sent again.
+        // The origin's disk can only narrow this: a delta that is still there could have been sent
+        // again.
         let kept = end.stores[origin].sent_batches(&stream.host, 0, u64::MAX - 1, usize::MAX).unwrap();
         let was_discarded = end.retention.allowed_discarding(origin, &stream.host, submitted.first_at)
             && !kept.iter().any(|batch| batch.holds(id));
@@ -365,6 +401,7 @@ fn repeat_key(delta: &Delta) -> Option<Key> {
     delta.repeat_key().map(|key| *key.as_bytes())
 }
 
+/// The outcome that a server's store has on record for a delta.
 pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
     if let Some(why) = store.untaken(id).unwrap() {
         return Some(Outcome::Rejected(why));
@@ -380,8 +417,9 @@ pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
     }
 }
 
-/// What has an outcome has left the FIFO, or a restart would give it a second one.
-pub(super) fn fifo_is_unsettled(name: &ServerName, store: &Store) {
+/// Requires that the front of a host's inbound FIFO has no outcome yet, since a restart would give
+/// it a second one.
+pub(super) fn check_fifo_is_unsettled(name: &ServerName, store: &Store) {
     if let Some(front) = store.host_fifo().next() {
         let id = store.host_entry(front).unwrap().last;
         promise!(

@@ -19,15 +19,18 @@ impl Sim {
         self.world.server(&name(server)).clocks.set_wall(set_at, wall);
     }
 
-    /// Steps it to 1970, by seconds either way, or to any time before 2070.
+    /// Steps a server's wall clock at random: to 1970, by up to a minute either way, or to any time
+    /// before 2070.
     pub(crate) fn step_wall_clock(&mut self, server: &str) {
-        let (wall, rng) = (self.wall_clock(server).0, &mut self.world.rng);
+        let wall = self.wall_clock(server).0;
+        let rng = &mut self.world.rng;
         let choices = [0, wall.saturating_sub(rng.u64(..60_000)), wall + rng.u64(..60_000)];
         let wall = choices.get(rng.usize(..6)).copied().unwrap_or(rng.u64(..100 * YEAR.as_millis() as u64));
         self.set_wall_clock(server, Timestamp(wall));
     }
 
-    /// Nothing can be older than the simulation, but for the steps that are too small to tell from a restart.
+    /// Requires that no queued delta is reported as older than the simulation, by more than a small
+    /// step of the clock can explain.
     pub(crate) fn check_ages(&self, server: &str) {
         let status = self.status(server);
         let depths = status.peers.iter().map(|peer| peer.waiting()).chain([status.inbound, status.relay]);

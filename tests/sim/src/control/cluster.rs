@@ -1,5 +1,9 @@
-//! Simulations in which one server runs on several machines. Each machine is a server of the simulation under its own
-//! name, and speaks under the cluster's. So a coordinator that has been replaced goes on running, as a real one would.
+//! Builds and drives a cluster: one server that runs on several machines, of which the coordinator
+//! (the leader) serves. The role log is the outside register that records who holds the lease and
+//! who is in sync.
+//!
+//! Each machine is a server of the simulation under its own name, and speaks under the cluster's.
+//! So a coordinator that has been replaced goes on running, as a real one would.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,11 +23,15 @@ use crate::base::submissions::name;
 use crate::checker::promise;
 use crate::world::{Machine, Server};
 
-/// A machine's disk as it was at one moment.
-pub struct MachineImage(SimDisk, SimDisk);
+/// A member's two disks, its store and its journal's files, as they were at one moment.
+pub struct MachineImage {
+    store: SimDisk,
+    files: SimDisk,
+}
 
 impl Sim {
-    /// Stops `server`, and makes it a cluster. The first member has its data, and the others have yet to be filled.
+    /// Stops `server`, and makes it a cluster. The first member has its data, and the others have
+    /// yet to be filled.
     pub fn make_cluster(&mut self, server: &str, members: &[&str], change: impl Fn(&mut MemberSettings)) {
         self.stop(server);
         self.world.cluster.server = Some(name(server));
@@ -36,16 +44,21 @@ impl Sim {
             own.machine = Some(Machine::new(settings));
             self.world.servers.insert(name(member), own);
         }
-        let (first, store) = (name(members[0]), self.world.servers[&name(server)].disk.copy());
+        let first = name(members[0]);
+        let store = self.world.servers[&name(server)].disk.copy();
         StandbyStore(&store).found(first_log_id(1), ServerFiles::from(<[_; 3]>::default())).unwrap();
         self.world.server(&first).disk = store.clone();
-        let (files, settings) = (self.world.machine(&first).files.clone(), self.world.machine(&first).settings.clone());
+        let files = self.world.machine(&first).files.clone();
+        let settings = self.world.machine(&first).settings.clone();
         let (_, opened) = MemberStorage::open(Arc::new(store), Arc::new(files), 1, false).unwrap();
         let cluster = &mut self.world.cluster;
         cluster.witness.put(founding_role(&cluster.role().unwrap(), &settings, &cluster.key.public(), &opened).page());
-        members.iter().for_each(|member| self.start(member));
+        for member in members.iter() {
+            self.start(member);
+        }
     }
 
+    /// The names of the cluster's machines.
     pub fn members(&self) -> Vec<String> {
         self.world
             .servers
@@ -55,11 +68,13 @@ impl Sim {
             .collect()
     }
 
-    /// As the role log has it.
+    /// Who holds the lease and who is a member, as the role log has it.
     pub fn role(&self) -> Role {
         self.world.cluster.role().expect("there is a cluster")
     }
 
+    /// The members that the role log lists as in sync, without those that are seen to run on
+    /// another disk than it names.
     pub fn in_sync(&self) -> Vec<String> {
         let in_sync = self.role().charter().map(|charter| charter.in_sync.clone()).unwrap_or_default();
         let disk = |member: &MemberName| {
@@ -83,45 +98,49 @@ impl Sim {
         self.coordinator().unwrap()
     }
 
+    /// A member's own view of the cluster, or `None` if it does not run.
     pub fn member_status(&self, member: &str) -> Option<ClusterStatus> {
-        Some(self.world.servers[&name(member)].machine.as_ref()?.life.as_ref()?.member.status())
+        Some(self.world.servers[&name(member)].machine.as_ref()?.instance.as_ref()?.member.status())
     }
 
-    /// How the member's lives have ended, other than by a crash.
+    /// The reasons for which the member has ended by itself, oldest first. Crashes are not listed.
     pub fn ends(&self, member: &str) -> Vec<EndReason> {
         self.world.cluster.ends.iter().filter(|(own, _)| *own == name(member)).map(|(_, end)| end.clone()).collect()
     }
 
-    /// How often it has had to keep its data aside.
+    /// How often the member has had to set its data aside, because it had entries that the
+    /// coordinator lacks.
     pub fn divergences(&mut self, member: &str) -> usize {
         self.world.machine(&name(member)).divergences
     }
 
+    /// Gives a member an operator's request, and does not wait for the answer.
     pub fn begin_asking(&mut self, member: &str, request: Request) -> Ticket {
-        self.tickets += 1;
-        self.world.tell(&name(member), Some(Input::Request(Ticket(self.tickets), request)));
-        Ticket(self.tickets)
+        let ticket = self.ticket();
+        self.world.member_input(&name(member), Some(Input::Request(ticket, request)));
+        ticket
     }
 
+    /// Gives a member an operator's request, and runs until it has answered.
     pub fn ask_member(&mut self, member: &str, request: Request) -> Result<Option<MemberName>, String> {
         let ticket = self.begin_asking(member, request);
         self.run_until("an answer", |sim| sim.world.cluster.replies.contains_key(&ticket));
         self.world.cluster.replies[&ticket].clone()
     }
 
-    /// What a machine that joins under this name would present.
+    /// The request that admits this machine to the cluster.
     pub fn admission(&mut self, member: &str) -> Request {
         let settings = &self.world.machine(&name(member)).settings;
         Request::Admit(settings.member.clone(), settings.entry.clone())
     }
 
-    /// As SIGTERM does.
+    /// Tells a member to stop, as SIGTERM does.
     pub fn stop_member(&mut self, member: &str) {
         self.world.machine(&name(member)).is_stopping = true;
-        self.world.tell(&name(member), Some(Input::Stop));
+        self.world.member_input(&name(member), Some(Input::Stop));
     }
 
-    /// As SIGSTOP does, with a SIGCONT after this time. Its clock goes on.
+    /// Suspends a machine as SIGSTOP does, with a SIGCONT after this time. Its clock goes on.
     pub fn freeze(&mut self, server: &str, time: Duration) {
         let until = self.world.now + time;
         self.world.server(&name(server)).frozen_until = until;
@@ -138,11 +157,14 @@ impl Sim {
     }
 
     pub fn image(&mut self, member: &str) -> MachineImage {
-        MachineImage(self.world.servers[&name(member)].disk.copy(), self.world.machine(&name(member)).files.copy())
+        MachineImage {
+            store: self.world.servers[&name(member)].disk.copy(),
+            files: self.world.machine(&name(member)).files.copy(),
+        }
     }
 
     /// The machine loses its power, and an old copy of its disk is put back. Nothing tells it so.
-    pub fn put_image_back(&mut self, member: &str, MachineImage(store, files): &MachineImage) {
+    pub fn put_image_back(&mut self, member: &str, MachineImage { store, files }: &MachineImage) {
         self.power_cut(member);
         self.world.cluster.has_old_disks = true;
         self.world.server(&name(member)).disk = store.copy();
@@ -167,11 +189,13 @@ impl Sim {
         }
     }
 
+    /// Sets the chance that a call to the role log comes late, or that its answer is lost.
     pub fn set_log_mishaps(&mut self, chance: f64) {
-        self.world.cluster.witness.mishaps = chance;
+        self.world.cluster.witness.fault_chance = chance;
     }
 
-    /// Writes the page with which a copy of this member's directory would register at another address.
+    /// Writes the page with which a copy of this member's directory would register at another
+    /// address.
     pub fn register_twin(&mut self, member: &str) {
         let settings = &self.world.machine(&name(member)).settings;
         let entry = RosterEntry { address: "twin".into(), ..settings.entry.clone() };
@@ -186,49 +210,62 @@ impl Sim {
 
     pub(crate) fn sabotage_cluster(&mut self, sabotage: Sabotage) {
         self.world.cluster.witness.ignores_the_tail = sabotage == Sabotage::LogIgnoresTail;
-        self.members().iter().for_each(|member| self.world.machine(&name(member)).files.sabotage(sabotage));
+        for member in self.members().iter() {
+            self.world.machine(&name(member)).files.sabotage(sabotage);
+        }
     }
 
-    /// Hands the cluster to a running member, and tells whether that may lose something. If so, `then` must be
-    /// a snapshot of the cluster's server from when that member was last level with it.
+    /// Hands the cluster to a running member, and returns whether that may lose something. If so,
+    /// `then` must be a snapshot of the cluster's server from when that member last had all of it.
     pub fn recover_by_force(&mut self, member: &str, then: &Snapshot) -> bool {
-        let (role, key, machine) = (self.role(), self.world.cluster.key.public(), self.world.machine(&name(member)));
-        let opened = machine.life.as_ref().unwrap().member.storage_state();
+        let role = self.role();
+        let key = self.world.cluster.key.public();
+        let machine = self.world.machine(&name(member));
+        let opened = machine.instance.as_ref().unwrap().member.storage_state();
         let ForcedRole { role, may_lose } = forced_role(&role, &machine.settings, &key, &opened);
         self.world.cluster.witness.put(role.page());
         if may_lose {
-            self.world.cluster.cleared.retain(|_, stamp| opened.journal.outline.holds(*stamp));
+            self.world.cluster.cleared.retain(|_, log_id| opened.journal.outline.holds(*log_id));
             self.world.checker.put_back(self.world.cluster.server.as_ref().unwrap(), then.seen(), false);
         }
         may_lose
     }
 
-    /// Ends all faults, and runs until every member of the roster is in sync and has the same store as the coordinator.
+    /// Ends all faults, and runs until every member of the roster is in sync and has the same store
+    /// as the coordinator.
     pub fn heal_cluster(&mut self) {
         self.world.network.mend();
         self.set_log_mishaps(0.0);
-        self.members().iter().for_each(|member| self.set_clock_pace(member, 1.0));
+        for member in self.members().iter() {
+            self.set_clock_pace(member, 1.0);
+        }
         let server = self.world.cluster.server.clone();
         let others: Vec<_> = self.servers().into_iter().filter(|each| Some(name(each)) != server).collect();
         let limit = self.now() + Duration::from_secs(600);
         // Twice in a row, since a member that is stopping or frozen may still look well.
         for _ in 0..2 {
-            while {
-                others.iter().for_each(|each| self.start(each));
+            loop {
+                for each in &others {
+                    self.start(each);
+                }
                 self.run_for(Duration::from_secs(4));
-                !self.is_level()
-            } {
+                if self.is_level() {
+                    break;
+                }
                 let statuses: Vec<_> = self.members().iter().map(|member| self.member_status(member)).collect();
                 promise!(7, self.now() < limit, "the cluster does not settle: {statuses:#?}\n{:#?}", self.statuses());
             }
         }
-        let (rows, role) = (|member: &str| self.world.servers[&name(member)].disk.contents(), self.role());
+        let rows = |member: &str| self.world.servers[&name(member)].disk.contents();
+        let role = self.role();
         let coordinators = rows(&self.coordinator().unwrap());
         for member in role.roster() {
             promise!(4, rows(member.as_str()) == coordinators, "the store of {member} is not the coordinator's");
         }
     }
 
+    /// Whether every member is in sync and has applied all entries, every link is up, and every
+    /// queue is empty.
     fn is_level(&self) -> bool {
         let Some(status) = self.coordinator().and_then(|holder| self.member_status(&holder)) else { return false };
         let is_level = |member: &str| self.member_status(member).is_some_and(|own| own.applied == status.head);
@@ -238,13 +275,22 @@ impl Sim {
             && self.statuses().iter().all(|status| status.is_drained() && is_linked(status))
     }
 
-    /// Makes a single server of the coordinator again, so that all else can be checked as for any other.
+    /// Makes a single server of the coordinator again, so that all else can be checked as for any
+    /// other.
     pub fn dissolve_cluster(&mut self) {
-        let (holder, members) = (name(&self.coordinator().unwrap()), self.members());
-        members.iter().for_each(|member| self.kill(member));
-        let (server, last) = (self.world.cluster.server.take().unwrap(), &self.world.servers[&holder]);
-        let (disk, clocks) = (last.disk.clone(), last.clocks);
-        (self.world.server(&server).disk, self.world.server(&server).clocks) = (disk, clocks);
-        members.iter().for_each(|member| self.world.remove(&name(member)));
+        let holder = name(&self.coordinator().unwrap());
+        let members = self.members();
+        for member in members.iter() {
+            self.kill(member);
+        }
+        let server = self.world.cluster.server.take().unwrap();
+        let last = &self.world.servers[&holder];
+        let disk = last.disk.clone();
+        let clocks = last.clocks;
+        self.world.server(&server).disk = disk;
+        self.world.server(&server).clocks = clocks;
+        for member in members.iter() {
+            self.world.remove(&name(member));
+        }
     }
 }

@@ -1,4 +1,7 @@
-//! What a test can do to the servers of a simulation.
+//! The faults that a test can cause at a server: crashes, power cuts, lost or old data, cut links,
+//! full or damaged disks, and altered frames. Each takes effect at once, or sets a trap, and lets
+//! no time pass. A loss of data is also reported to the checker, so that it knows what may be
+//! missing.
 
 use std::sync::Arc;
 
@@ -11,25 +14,29 @@ use crate::base::disk::{Sabotage, SimDisk};
 use crate::base::network::PathState;
 use crate::base::submissions::name;
 use crate::checker::Seen;
-use crate::world::{Server, Writing};
+use crate::world::{Crash, Server, Trap, Writing};
 
-/// A disk as it was at one moment.
+/// A server's disk as it was at one moment. The default is an empty disk.
 #[derive(Default)]
-pub struct Snapshot(SimDisk, Seen);
+pub struct Snapshot {
+    disk: SimDisk,
+    /// What the checker had seen on the disk by then.
+    seen: Seen,
+}
 
 impl Snapshot {
     pub(super) fn seen(&self) -> Seen {
-        self.1.clone()
+        self.seen.clone()
     }
 }
 
 impl Sim {
-    /// Unsynced writes are lost or torn, and the server's peers are not told.
+    /// Cuts the server's power. Unsynced writes are lost or torn, and its peers are not told.
     pub fn power_cut(&mut self, server: &str) {
-        self.world.crash(&name(server), true);
+        self.world.crash(&name(server), Crash::Power);
     }
 
-    /// The same, before any of the commit that it is writing has reached the disk.
+    /// Cuts the server's power before any of its pending commit has reached the disk.
     pub fn power_cut_before_the_commit(&mut self, server: &str) {
         self.world.server(&name(server)).writing = Writing::Idle;
         self.power_cut(server);
@@ -37,17 +44,17 @@ impl Sim {
 
     /// Cuts the power of `victim` at the moment when `server` next reports `step`.
     pub fn power_cut_after(&mut self, server: &str, step: Step, victim: &str) {
-        self.world.trap = Some((name(server), step, name(victim)));
+        self.world.trap = Some(Trap { reporter: name(server), step, victim: name(victim) });
     }
 
-    /// Like `kill -9`.
+    /// Ends the server's process as `kill -9` does. Unsynced writes survive.
     pub fn kill(&mut self, server: &str) {
-        self.world.crash(&name(server), false);
+        self.world.crash(&name(server), Crash::Process);
     }
 
     /// Cuts the power when the server has made this many more writes and syncs.
     pub fn power_cut_after_writes(&mut self, server: &str, writes: Option<u32>) {
-        self.world.server(&name(server)).disk.set_fuse(writes);
+        self.world.server(&name(server)).disk.fail_after_writes(writes);
     }
 
     /// The server loses its data and keeps its key, and its next start finds that out.
@@ -55,9 +62,10 @@ impl Sim {
         self.put_back(server, &Snapshot::default(), Some(Loss::Missing));
     }
 
+    /// Copies the server's disk, as a backup or a snapshot of its machine would.
     pub fn snapshot(&self, server: &str) -> Snapshot {
         let server = &self.world.servers[&name(server)];
-        Snapshot(server.disk.copy(), self.world.checker.seen(&server.settings.name))
+        Snapshot { disk: server.disk.copy(), seen: self.world.checker.seen(&server.settings.name) }
     }
 
     /// The server stops, and is restored from a backup.
@@ -70,10 +78,14 @@ impl Sim {
         self.put_back(server, copy, None);
     }
 
-    fn put_back(&mut self, server: &str, Snapshot(disk, seen): &Snapshot, loss: Option<Loss>) {
+    /// Kills the server and replaces its disk. With a `loss`, the disk has the mark that makes the
+    /// next start recover.
+    fn put_back(&mut self, server: &str, Snapshot { disk, seen }: &Snapshot, loss: Option<Loss>) {
         self.kill(server);
         let disk = disk.copy();
-        loss.inspect(|loss| disk.commit(&loss.as_rows()).unwrap());
+        if let Some(loss) = loss {
+            disk.commit(&loss.as_rows()).unwrap();
+        }
         let old = &self.world.servers[&name(server)].disk;
         if old.has_sabotage(Sabotage::UsedKeysOutliveLoss) {
             disk.copy_used_keys_from(old);
@@ -91,11 +103,13 @@ impl Sim {
         self.start(twin);
     }
 
-    /// Sets what the server offers on its next connections. With `None` it speaks only `tidepost/1`.
+    /// Sets what the server offers on its next connections. With `None` it speaks only
+    /// `tidepost/1`.
     pub fn offer(&mut self, server: &str, capabilities: Option<Capabilities>) {
         self.world.server(&name(server)).offer = capabilities;
     }
 
+    /// Starts a server, unless it runs already.
     pub fn start(&mut self, server: &str) {
         self.world.start(&name(server));
     }
@@ -118,7 +132,8 @@ impl Sim {
         Writer::new(disk).write(&store.take_commit().unwrap()).unwrap();
     }
 
-    /// Something else fills the disk until this many bytes are free, or with `None` goes away.
+    /// Leaves this many bytes free on the disk, as if another program had filled it. `None` lifts
+    /// the limit.
     pub fn fill_disk(&mut self, server: &str, free_bytes: Option<u64>) {
         self.world.server(&name(server)).disk.set_free_bytes(free_bytes);
         self.world.measure(&name(server));
@@ -143,7 +158,7 @@ impl Sim {
         self.meddle(server, |frame| vec![if let Frame::Ack(_) = frame { Frame::Ack(Ack::default()) } else { frame }]);
     }
 
-    /// So that a test can sign as the server.
+    /// The server's secret key, with which a test can sign as the server.
     pub fn key(&self, server: &str) -> SecretKey {
         self.world.servers[&name(server)].key.clone()
     }

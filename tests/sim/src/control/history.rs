@@ -1,4 +1,7 @@
-//! What an operator does to the history of a simulation's servers.
+//! What an operator does to a server's stored history: retire it (move old history out of the
+//! database), trim it (remove old records), verify it and repair it. A `begin_` method only asks,
+//! so that a test can crash the server before the answer. The others run until the server has
+//! answered.
 
 use tidepost_replicator::protocol::{Input, Reply, Ticket};
 use tidepost_replicator::{Fault, Head, LinkState, RepairError, Retired, Trimmed};
@@ -7,6 +10,7 @@ use super::Sim;
 use crate::base::submissions::name;
 
 impl Sim {
+    /// Asks the server to move its old history into the archive, and does not wait for it.
     pub fn begin_retiring(&mut self, server: &str) -> Ticket {
         let ticket = self.ticket();
         self.input(server, Input::Retire(ticket));
@@ -21,7 +25,8 @@ impl Sim {
 
     /// Asks the server to remove the records through a version, and does not wait for it.
     pub fn begin_trimming(&mut self, server: &str, stream: &str, through: u64, force: bool) -> Ticket {
-        let (ticket, stream) = (self.ticket(), stream.parse().unwrap());
+        let ticket = self.ticket();
+        let stream = stream.parse().unwrap();
         self.world.checker.trimming(&name(server), &stream, through);
         self.input(server, Input::Trim { ticket, stream, through, force, dry_run: false });
         ticket
@@ -33,37 +38,45 @@ impl Sim {
         trimmed
     }
 
+    /// The end of a stream's committed history at a running server.
     pub fn head(&self, server: &str, stream: &str) -> Head {
         self.core(server).head(&stream.parse().unwrap(), false).unwrap()
     }
 
-    /// What verifying a stream finds.
+    /// Verifies a stream, and returns what is wrong with it.
     pub fn faults(&self, server: &str, stream: &str) -> Vec<Fault> {
-        let (core, head) = (self.core(server), self.head(server, stream));
+        let core = self.core(server);
+        let head = self.head(server, stream);
         core.rows().view().verify_stream(&head.stream, &head.committed, core.keys()).unwrap().faults
     }
 
-    /// One request of the repair of a fork, once there is a link. `None` if the server's run ends before it answers.
+    /// Makes one request of a repair from a peer, once there is a link. Returns `None` if the
+    /// server ends before it answers.
     pub fn repair_step(&mut self, server: &str, stream: &str, from: &str) -> Option<Reply> {
         self.run_until("a link", |sim| !sim.is_running(server) || sim.peer_status(server, from).link == LinkState::Up);
-        let (ticket, stream) = (self.ticket(), stream.parse().unwrap());
+        let ticket = self.ticket();
+        let stream = stream.parse().unwrap();
         self.world.checker.rewinding(&name(server), &stream);
         self.ask(server, ticket, Input::Repair { ticket, stream, from: Some(name(from)), faults: Vec::new() })
     }
 
-    /// Verifies and repairs a stream, as the node does it. With no peer it accepts the loss.
+    /// Verifies and repairs a stream, as the real runtime does. With no peer it accepts the loss of
+    /// what is damaged.
     pub fn repair(&mut self, server: &str, stream: &str, from: Option<&str>) -> Result<(), RepairError> {
-        let (mut faults, stream) = (self.faults(server, stream), stream.parse().unwrap());
+        let mut faults = self.faults(server, stream);
+        let stream = stream.parse().unwrap();
         self.world.checker.rewinding(&name(server), &stream);
         loop {
             if let Some(peer) = from {
                 self.run_until("a link", |sim| sim.peer_status(server, peer).link == LinkState::Up);
             }
-            let (ticket, stream, from) = (self.ticket(), stream.clone(), from.map(name));
+            let ticket = self.ticket();
+            let stream = stream.clone();
+            let from = from.map(name);
             self.input(server, Input::Repair { ticket, stream, from, faults: faults.clone() });
             match self.answer(ticket) {
                 Reply::Repaired(Err(RepairError::NoLink(_))) => {}
-                Reply::Repaired(result) => return result.map(drop),
+                Reply::Repaired(result) => return result.map(|_| ()),
                 Reply::Cut(_) => faults.clear(),
                 reply => panic!("{reply:?} is no answer to a repair"),
             }

@@ -10,7 +10,8 @@ use crate::base::submissions::name;
 use crate::checker::{self, synced};
 
 impl Sim {
-    /// For the server's next start. If that is refused, it runs with the ledger after all.
+    /// Sets the rules for the server's next start. If they are empty and its data needs the ledger,
+    /// it starts with the ledger after all.
     pub fn set_applies(&mut self, server: &str, applies: Applies) {
         self.world.server(&name(server)).applies = applies;
     }

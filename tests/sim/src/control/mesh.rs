@@ -1,4 +1,8 @@
-//! Simulations in which not every server has a link to every other: relays, bundles and keys.
+//! Builds and drives meshes, in which not every server has a link to every other.
+//!
+//! Two servers with no link reach each other through relays (servers that store and forward for
+//! them) or by bundles (the same traffic in a file). This file sets up links, grants and routes,
+//! exports and imports bundles, and rotates keys.
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Exported, Imported, PeerSettings};
@@ -9,48 +13,57 @@ use crate::base::submissions::{name, patterns};
 use crate::base::traffic::Traffic;
 use crate::checker::synced;
 
-fn open_up(peer: &mut PeerSettings) {
-    (peer.grants, peer.follow) =
-        (Grants { read: patterns(&["*"]), append: Vec::new(), write: patterns(&["*"]) }, patterns(&["*"]));
+fn grant_and_follow_all(peer: &mut PeerSettings) {
+    peer.grants = Grants { read: patterns(&["*"]), append: Vec::new(), write: patterns(&["*"]) };
+    peer.follow = patterns(&["*"]);
 }
 
 impl Sim {
-    /// Starts servers that are all peers of each other, with no addresses and no grants, and follow nothing.
+    /// Starts servers that are all peers of each other, with no addresses and no grants, and follow
+    /// nothing.
     pub fn apart(seed: u64, servers: &[&str]) -> Self {
         Self::with_peers(seed, servers, |_, peer| peer.follow.clear())
     }
 
-    /// The first dials the second.
+    /// Makes `a` dial `b`.
     pub fn link(&mut self, a: &str, b: &str) {
         self.configure_peer(a, b, |peer| peer.addresses = vec![b.into()]);
     }
 
-    /// Each grants the other everything, and follows it.
+    /// Makes each of two servers grant the other everything, and follow all its streams.
     pub fn befriend(&mut self, a: &str, b: &str) {
-        self.configure_peer(a, b, open_up);
-        self.configure_peer(b, a, open_up);
+        self.configure_peer(a, b, grant_and_follow_all);
+        self.configure_peer(b, a, grant_and_follow_all);
     }
 
-    /// Makes friends of the two ends of a way, which each name all the relays between them and let them read.
+    /// Befriends the first and the last server of `way`, and makes both use the servers between
+    /// them as relays that may read.
     pub fn route(&mut self, way: &[&str]) {
-        let (first, relays, last) = (way[0], &way[1..way.len() - 1], way[way.len() - 1]);
+        let first = way[0];
+        let relays = &way[1..way.len() - 1];
+        let last = way[way.len() - 1];
         self.befriend(first, last);
         for (end, other, via) in [(first, last, way[1]), (last, first, way[way.len() - 2])] {
             self.configure(end, |settings| {
                 for relay in relays {
                     let peer = settings.peers.get_mut(&name(relay)).unwrap();
-                    (peer.relay, peer.grants.read) = (true, patterns(&["*"]));
+                    peer.relay = true;
+                    peer.grants.read = patterns(&["*"]);
                 }
                 let known = &mut settings.peers.get_mut(&name(other)).unwrap().via;
-                known.extend(Some(name(via)).filter(|via| !known.contains(via)));
+                if !known.contains(&name(via)) {
+                    known.push(name(via));
+                }
             });
         }
     }
 
-    /// Servers that each dial the next, with a route from the first to the last.
+    /// Starts servers that each dial the next, with a route from the first to the last.
     pub fn line(seed: u64, servers: &[&str]) -> Self {
         let mut sim = Self::apart(seed, servers);
-        servers.windows(2).for_each(|pair| sim.link(pair[0], pair[1]));
+        for pair in servers.windows(2) {
+            sim.link(pair[0], pair[1]);
+        }
         sim.route(servers);
         sim.heal_and_settle();
         sim
@@ -66,7 +79,8 @@ impl Sim {
         &self.world.traffic
     }
 
-    /// How far a relay's synced disk has the parcels from one server, without a gap from their start.
+    /// The offset through which a relay has synced the envelopes from one server, with no gap from
+    /// their start.
     pub fn shelved_through(&self, relay: &str, from: &str) -> u64 {
         let relay_store = synced(&name(relay), &self.world.servers[&name(relay)].disk).relay_queues().unwrap();
         let theirs = relay_store.iter().filter(
@@ -75,9 +89,10 @@ impl Sim {
         theirs.map(|relay_queue| relay_queue.ranges.reach(Place::default()).index).max().unwrap_or(0)
     }
 
-    /// `None` if the server declines, or stops meanwhile.
+    /// Exports a bundle for a peer. Returns `None` if the server declines, or stops meanwhile.
     pub fn try_export(&mut self, server: &str, peer: &str, all: bool, most_bytes: u64) -> Option<(Vec<u8>, Exported)> {
-        let (id, mut file) = (self.ticket(), Vec::new());
+        let id = self.ticket();
+        let mut file = Vec::new();
         let mut reply = self.ask(server, id, Input::Export { ticket: id, peer: name(peer), all, most_bytes })?;
         while let Reply::Exported { bytes, exported, is_last } = reply {
             file.extend_from_slice(&bytes);
@@ -90,18 +105,23 @@ impl Sim {
         None
     }
 
+    /// Exports all that is new for a peer, once the server has applied what it has.
     pub fn export(&mut self, server: &str, peer: &str) -> Vec<u8> {
         self.run_until("the end of applying", |sim| !sim.core(server).is_applying());
         self.try_export(server, peer, false, u64::MAX).expect("it exports").0
     }
 
-    /// What came of it, and whether it was whole. If the server stops meanwhile or is full, it counts as cut.
+    /// Imports a bundle. Returns what was taken, and whether the file was whole. If the server
+    /// stops meanwhile or is full, the file counts as cut.
     pub fn import(&mut self, server: &str, file: &[u8]) -> (Imported, Result<(), BundleError>) {
-        let (mut splitter, mut imported, mut label) = (BundleSplitter::default(), Imported::default(), None);
+        let mut splitter = BundleSplitter::default();
+        let mut imported = Imported::default();
+        let mut label = None;
         splitter.push(file);
         let mut take_all = || {
             while let Some(part) = splitter.next_part()? {
-                let (ticket, at) = (self.ticket(), part.at);
+                let ticket = self.ticket();
+                let at = part.at;
                 let Some(Reply::Imported(result)) = self.ask(server, ticket, Input::Import(ticket, label.take(), part))
                 else {
                     return Err(BundleError::Cut(at));

@@ -1,7 +1,9 @@
-//! The seeded simulator: real queue and protocol code, over a disk that loses or tears unsynced
-//! writes and a network that cuts, delays and repeats. One seed replays a whole run.
+//! [`Sim`], the handle by which a test drives a simulation. It names servers by strings, and panics
+//! on anything unexpected.
 //!
-//! A [`Sim`] panics at the first step that breaks a promise.
+//! This file starts servers, submits writes and lets virtual time pass. The other files of the
+//! folder add methods by subject. Time passes only in a method that says that it runs, or that
+//! waits for an answer.
 
 mod clocks;
 mod cluster;
@@ -33,9 +35,10 @@ use crate::world::{Server, World};
 /// How long anything may take that a test waits for, in virtual time.
 const PATIENCE: Duration = Duration::from_secs(3600);
 
-/// Some servers, each a peer of all the others.
+/// A simulation of some servers, each of which is configured as a peer of all the others.
 pub struct Sim {
     pub(crate) world: World,
+    /// The number of tickets given out. A ticket pairs a request with its reply.
     tickets: u64,
 }
 
@@ -48,6 +51,8 @@ impl Sim {
         })
     }
 
+    /// Starts the servers with new keys. `set_up` fills in the settings that each has for the named
+    /// peer.
     fn with_peers(seed: u64, servers: &[&str], set_up: impl Fn(&str, &mut PeerSettings)) -> Self {
         let mut world = World::new(seed);
         let keys: Vec<_> =
@@ -62,7 +67,9 @@ impl Sim {
             let clocks = Clocks::new(world.rng.u64(..));
             world.servers.insert(name(server), Server::new(key.clone(), settings, clocks));
         }
-        servers.iter().for_each(|server| world.start(&name(server)));
+        for server in servers.iter() {
+            world.start(&name(server));
+        }
         Self { world, tickets: 0 }
     }
 
@@ -74,10 +81,12 @@ impl Sim {
         self.world.input(&name(server), Input::Configure(settings));
     }
 
+    /// Changes a server's settings for one peer, as a reload does.
     pub fn configure_peer(&mut self, server: &str, peer: &str, change: impl FnOnce(&mut PeerSettings)) {
         self.configure(server, |settings| change(settings.peers.get_mut(&name(peer)).unwrap()));
     }
 
+    /// The network path between two machines, whose speed, delay and state a test may change.
     pub fn path(&mut self, a: &str, b: &str) -> &mut Path {
         self.world.network.path(&name(a), &name(b))
     }
@@ -87,6 +96,7 @@ impl Sim {
         self.world.server(&name(server)).sync_time = time;
     }
 
+    /// Plants a bug at a server. A bug in the settings takes effect at its next start or reload.
     pub fn sabotage(&mut self, server: &str, sabotage: Sabotage) {
         self.world.server(&name(server)).disk.sabotage(sabotage);
     }
@@ -95,10 +105,10 @@ impl Sim {
     pub fn submit_all(&mut self, server: &str, submissions: impl IntoIterator<Item = Submission>) -> Vec<Ticket> {
         let mut tickets = Vec::new();
         for submission in submissions {
-            self.tickets += 1;
-            tickets.push(Ticket(self.tickets));
-            self.world.checker.submitted(Ticket(self.tickets), &submission, self.world.now);
-            self.world.give(&name(server), Input::Submit(vec![(Ticket(self.tickets), submission)]));
+            let ticket = self.ticket();
+            tickets.push(ticket);
+            self.world.checker.submitted(ticket, &submission, self.world.now);
+            self.world.give(&name(server), Input::Submit(vec![(ticket, submission)]));
         }
         self.world.turn(&name(server));
         tickets
@@ -117,10 +127,12 @@ impl Sim {
         self.run_until("replies", |sim| tickets.iter().rev().all(|ticket| sim.reply(*ticket).is_some()));
     }
 
+    /// Gives a running core a raw input, and a turn to act on it.
     pub fn input(&mut self, server: &str, input: Input) {
         self.world.input(&name(server), input);
     }
 
+    /// Runs for this much virtual time.
     pub fn run_for(&mut self, time: Duration) {
         let limit = self.world.now + time;
         while self.world.step(limit) {}
@@ -134,6 +146,7 @@ impl Sim {
         }
     }
 
+    /// Runs until every link that either side dials is up.
     pub fn run_until_linked(&mut self) {
         self.run_until("the links", |sim| sim.statuses().iter().all(|status| sim.links_are_up(status)));
     }

@@ -1,4 +1,6 @@
-//! What a test can see of a simulation.
+//! What a test can see of a simulation: each server's status, queues, events and records, and
+//! counters of its disk and network. Nothing here changes a server or lets time pass. Methods that
+//! need a server's core panic if it is not running.
 
 use std::hash::Hasher;
 use std::time::Duration;
@@ -12,6 +14,7 @@ use crate::base::submissions::name;
 use crate::checker::promise;
 
 impl Sim {
+    /// The virtual time since the start.
     pub fn now(&self) -> Duration {
         self.world.now
     }
@@ -21,6 +24,7 @@ impl Sim {
         self.world.fingerprint.finish()
     }
 
+    /// The names of all machines, running or not.
     pub fn servers(&self) -> Vec<String> {
         self.world.servers.keys().map(ToString::to_string).collect()
     }
@@ -33,6 +37,7 @@ impl Sim {
         self.world.servers[&name(server)].core.as_ref().unwrap_or_else(|| panic!("{server} is not running"))
     }
 
+    /// The latest reply to a ticket, if one has come.
     pub fn reply(&self, ticket: Ticket) -> Option<&Reply> {
         self.world.replies.get(&ticket)
     }
@@ -45,6 +50,7 @@ impl Sim {
         self.status(server).peers.into_iter().find(|status| status.name == name(peer)).unwrap()
     }
 
+    /// The status of each running server.
     pub(super) fn statuses(&self) -> Vec<Status> {
         self.world.servers.values().filter_map(|server| Some(server.core.as_ref()?.status().unwrap())).collect()
     }
@@ -54,7 +60,7 @@ impl Sim {
         self.statuses().iter().all(|status| status.is_drained() && status.relay.bytes == 0 && self.links_are_up(status))
     }
 
-    /// Those that either side dials.
+    /// Whether every link of this server that either side dials is up.
     pub(super) fn links_are_up(&self, status: &Status) -> bool {
         let dials = |a, b| self.world.servers[a].settings.peers.get(b).is_some_and(|peer| !peer.addresses.is_empty());
         let has_link = |peer| dials(&status.name, peer) || dials(peer, &status.name);
@@ -63,7 +69,8 @@ impl Sim {
 
     /// Every delta in the server's queues, and its dead letters.
     pub fn queued(&self, server: &str) -> Vec<QueuedDelta> {
-        let (mut all, mut next) = (Vec::new(), Some(None));
+        let mut all = Vec::new();
+        let mut next = Some(None);
         while let Some(cursor) = next {
             let (page, after) = self.core(server).list_queues(&Selection::default(), cursor).unwrap();
             all.extend(page);
@@ -72,7 +79,7 @@ impl Sim {
         all
     }
 
-    /// What the server has reported in all its runs, and when.
+    /// What the server has reported through all its starts, and when.
     pub fn events(&self, server: &str) -> impl Iterator<Item = (Duration, &Event)> {
         let server = name(server);
         self.world.events.iter().filter(move |(_, at, _)| *at == server).map(|(time, _, event)| (*time, event))
@@ -92,6 +99,7 @@ impl Sim {
         self.world.servers[&name(server)].disk.used_bytes()
     }
 
+    /// The number of committed records in a server's copy of a stream.
     pub fn version(&self, server: &str, stream: &str) -> u64 {
         self.core(server).head(&stream.parse().unwrap(), false).unwrap().committed.mark.place.version
     }
@@ -106,7 +114,8 @@ impl Sim {
         self.records(server, stream, false)
     }
 
-    /// The same, and then the tentative ones.
+    /// The committed records, followed by the tentative ones, which the host has applied and is not
+    /// yet known to have committed.
     pub fn with_tentative(&self, server: &str, stream: &str) -> Vec<String> {
         self.records(server, stream, true)
     }
@@ -116,8 +125,10 @@ impl Sim {
         records.iter().map(|record| serde_json::from_slice(record).unwrap()).collect()
     }
 
+    /// Reads a stream page by page with the real read path, and skips what was trimmed or lost.
     pub(super) fn raw_records(&self, server: &str, stream: &StreamRef, tentative: bool) -> Vec<Vec<u8>> {
-        let (core, mut records) = (self.core(server), Vec::new());
+        let core = self.core(server);
+        let mut records = Vec::new();
         let head = core.head(stream, tentative).unwrap();
         let mut after = if head.state.mark.place.since == head.committed.mark.place.since { head.floor() } else { 0 };
         while after < head.state.mark.place.version {

@@ -1,4 +1,7 @@
-//! What an operator does to the queues of a simulation's servers.
+//! What an operator does to a server's queues: drop or requeue deltas, hold a link closed, forget a
+//! copy, and give up on a former peer. The checker is told of drops, requeues and forgotten copies
+//! first, since they excuse what would otherwise be a loss. This file also has the helpers that
+//! pair a request with its reply.
 
 use tidepost_replicator::protocol::{Input, Reply, Ticket};
 use tidepost_replicator::{Amended, Amendment, Queue};
@@ -9,21 +12,24 @@ use crate::base::submissions::name;
 use crate::checker::promise;
 
 impl Sim {
+    /// A new ticket, by which a reply is paired with its request.
     pub(super) fn ticket(&mut self) -> Ticket {
         self.tickets += 1;
         Ticket(self.tickets)
     }
 
+    /// Runs until the ticket has a reply.
     pub(super) fn answer(&mut self, ticket: Ticket) -> Reply {
         self.run_until("a reply", |sim| sim.reply(ticket).is_some());
         self.world.replies[&ticket].clone()
     }
 
-    /// `None` if the server's run ends before it answers.
+    /// Gives a server a request, and runs until it answers. Returns `None` if the server ends
+    /// first.
     pub(super) fn ask(&mut self, server: &str, ticket: Ticket, input: Input) -> Option<Reply> {
-        let run = self.world.servers[&name(server)].run;
+        let instance = self.world.servers[&name(server)].instance;
         self.input(server, input);
-        let has_ended = |sim: &Self| !sim.is_running(server) || sim.world.servers[&name(server)].run != run;
+        let has_ended = |sim: &Self| !sim.is_running(server) || sim.world.servers[&name(server)].instance != instance;
         self.run_until("a reply", |sim| sim.reply(ticket).is_some() || has_ended(sim));
         self.world.replies.remove(&ticket)
     }
@@ -58,17 +64,20 @@ impl Sim {
 
     /// Asks the server to delete its copy, and does not wait for it.
     pub fn begin_forgetting(&mut self, server: &str, stream: &str) -> Ticket {
-        let (ticket, stream) = (self.ticket(), stream.parse().unwrap());
+        let ticket = self.ticket();
+        let stream = stream.parse().unwrap();
         self.world.checker.rewinding(&name(server), &stream);
         self.input(server, Input::Forget(ticket, stream));
         ticket
     }
 
+    /// Deletes the server's copy of a stream, and runs until that is synced.
     pub fn forget(&mut self, server: &str, stream: &str) {
         let ticket = self.begin_forgetting(server, stream);
         assert_eq!(self.answer(ticket), Reply::Synced);
     }
 
+    /// Closes the link to a peer and keeps it closed, or lets it open again.
     pub fn hold(&mut self, server: &str, peer: &str, held: bool) {
         self.input(server, Input::Hold(name(peer), held));
     }
@@ -84,9 +93,11 @@ impl Sim {
         }
     }
 
-    /// The status counts, and the listing reads every row. They must agree.
+    /// Requires that the depths in the status, which are counters, agree with a listing of every
+    /// queued delta.
     pub fn check_depths(&self, server: &str) {
-        let (status, queued) = (self.status(server), self.queued(server));
+        let status = self.status(server);
+        let queued = self.queued(server);
         let sent = status.peers.iter().map(|peer| (peer.outbound, peer.unsettled));
         let sent = sent.chain(status.former_peers.iter().map(|peer| (peer.outbound, peer.unsettled)));
         let (outbound, unsettled) =

@@ -1,4 +1,6 @@
-//! A relay that has turned hostile: a test holds its key and its connection, and says what it likes.
+//! A hostile peer inside the simulation. A test kills a server, takes its key and its place on a
+//! connection, and then sends the victim whatever frames it likes. Those frames go straight into
+//! the victim's core, and pass neither the network nor the checker.
 
 use std::time::Duration;
 
@@ -10,11 +12,14 @@ use super::Sim;
 use crate::base::network::other;
 use crate::base::submissions::name;
 
+/// A connection to one server, on which a test plays a peer.
 pub struct Puppet {
     victim: ServerName,
-    /// The victim's end.
+    /// The victim's end of the connection.
     connection: ConnectionId,
+    /// The bytes of messages sent so far.
     offset: u64,
+    /// The number of gossip frames sent so far.
     gossip: u64,
 }
 
@@ -22,7 +27,9 @@ impl Sim {
     /// Kills a server, and connects to one of its peers in its place.
     pub fn take_over(&mut self, server: &str, victim: &str) -> Puppet {
         self.kill(server);
-        let (from, to, key) = (name(server), name(victim), self.key(server).public());
+        let from = name(server);
+        let to = name(victim);
+        let key = self.key(server).public();
         // A connection that is less than this old would be taken for the same dial.
         self.run_for(Duration::from_secs(2));
         let ours = self.world.network.connect(&from, &to);
@@ -45,25 +52,27 @@ impl Sim {
             partial: None,
             epoch: 0,
         };
-        puppet.say(self, Frame::Hello(hello.into()));
+        puppet.send(self, Frame::Hello(hello.into()));
         self.run_for(Duration::from_millis(200));
         puppet
     }
 }
 
 impl Puppet {
-    fn say(&self, sim: &mut Sim, frame: Frame) {
+    fn send(&self, sim: &mut Sim, frame: Frame) {
         sim.world.input(&self.victim, Input::Received(self.connection, vec![frame]));
     }
 
+    /// Sends these encoded items as one message, as a relay would.
     pub fn carry(&mut self, sim: &mut Sim, items: Vec<Bytes>) {
         let bytes = Message::Carried(items).to_bytes();
         let offset = self.offset;
         self.offset += bytes.len() as u64;
-        self.say(sim, Frame::Data { offset, ends_message: true, bytes });
+        self.send(sim, Frame::Data { offset, ends_message: true, bytes });
     }
 
-    /// It says that each is brand new, and that it has a path to everyone.
+    /// Gossips these announcements, with the claims that each is brand new and that the puppet is
+    /// one hop from every server.
     pub fn pass_on(&mut self, sim: &mut Sim, announcements: Vec<Announcement>) {
         let near = sim.world.servers.keys().map(|name| (name.clone(), 1)).collect();
         let announcements = announcements.into_iter().map(|announcement| (announcement, Some(0))).collect();
@@ -73,8 +82,9 @@ impl Puppet {
         );
     }
 
+    /// Sends one frame of gossip.
     pub fn tell(&mut self, sim: &mut Sim, gossip: Gossip) {
         self.gossip += 1;
-        self.say(sim, Frame::Gossip(self.gossip - 1, gossip.into()));
+        self.send(sim, Frame::Gossip(self.gossip - 1, gossip.into()));
     }
 }

@@ -16,8 +16,10 @@ impl Sim {
     pub fn heal_and_settle(&mut self) {
         self.world.trap = None;
         self.world.network.mend();
-        self.world.servers.values().for_each(|server| server.disk.set_free_bytes(None));
-        // Whoever is stopping has stopped by then.
+        for server in self.world.servers.values() {
+            server.disk.set_free_bytes(None);
+        }
+        // A server that was told to stop has stopped after this, and can be started again.
         self.run_for(Duration::from_secs(1));
         let names: Vec<_> = self.world.servers.keys().cloned().collect();
         for name in &names {
@@ -25,7 +27,9 @@ impl Sim {
             self.world.start(name);
             self.world.measure(name);
             self.world.input(name, Input::Pause(false));
-            names.iter().for_each(|peer| self.world.input(name, Input::Hold(peer.clone(), false)));
+            for peer in names.iter() {
+                self.world.input(name, Input::Hold(peer.clone(), false));
+            }
         }
         let limit = self.world.now + PATIENCE;
         let mut calm_rounds = 0;
@@ -36,14 +40,16 @@ impl Sim {
             calm_rounds = if self.queues_are_empty() { calm_rounds + 1 } else { 0 };
         }
         self.world.checker.settled(self.world.servers.iter().map(|(name, server)| (name, &server.disk)));
-        names.iter().for_each(|name| self.check_copies(name));
+        for name in &names {
+            self.check_copies(name);
+            self.check_caught_up(name);
+        }
     }
 
-    /// Once all has drained: each stream verifies, and each copy that is kept is whole or is named
-    /// as broken.
+    /// Requires that each of the server's streams verifies, that all its records can be read or are
+    /// known to be missing, and that a scrub finds no damage.
     fn check_copies(&self, server: &ServerName) {
-        let servers = &self.world.servers;
-        let store = synced(server, &servers[server].disk);
+        let store = synced(server, &self.world.servers[server].disk);
         for row in store.streams_after(None, usize::MAX).unwrap() {
             let verified = store.verify_stream(&row.stream, &row.state, self.core(server.as_str()).keys());
             let is_sound = verified.as_ref().is_ok_and(|verified| verified.faults.is_empty());
@@ -60,10 +66,17 @@ impl Sim {
         }
         let mut next = Some(ScrubCursor::default());
         while let Some(cursor) = next {
-            let flaws;
-            (flaws, next) = store.scrub(cursor).unwrap();
+            let (flaws, after) = store.scrub(cursor).unwrap();
             promise!(4, flaws.is_empty(), "{server} cannot read {flaws:?}");
+            next = after;
         }
+    }
+
+    /// Requires that each copy which the server follows and may read has caught up with its host, or is
+    /// marked as broken.
+    fn check_caught_up(&self, server: &ServerName) {
+        let servers = &self.world.servers;
+        let store = synced(server, &servers[server].disk);
         for (host, settings) in &servers[server].settings.peers {
             let Some(granted) = servers[host].settings.peers.get(server) else { continue };
             let is_kept = |stream: &StreamRef| {

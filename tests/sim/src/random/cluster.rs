@@ -1,4 +1,10 @@
-//! A random run in which one of three servers is a cluster.
+//! The random scenario in which one of three servers, `north`, is a cluster of two to four
+//! machines.
+//!
+//! Machines crash, freeze, lose disks and are parted from each other and from the role log (the
+//! register of who holds the lease), while clients write at any machine that takes itself for the
+//! coordinator. No fault takes the last in-sync disk, so nothing that was acknowledged may be lost.
+//! The order of the random draws defines what a seed does.
 
 use std::time::Duration;
 
@@ -10,27 +16,34 @@ use crate::base::network::PathState;
 use crate::control::Sim;
 use crate::world::WITNESS;
 
+/// The cluster, and its two peers.
 const SERVERS: [&str; 3] = ["north", "south", "east"];
 const MACHINES: [&str; 4] = ["m1", "m2", "m3", "m4"];
+/// The number of moves in a scenario.
 const MOVES: usize = 200;
 
-struct Run {
+/// A scenario in progress.
+struct Scenario {
     sim: Sim,
+    /// The source of the moves. The simulation and the workload have generators of their own.
     rng: fastrand::Rng,
     workload: Workload,
     members: &'static [&'static str],
     lease: Duration,
+    /// The fewest in-sync members with which the cluster commits.
     min_in_sync: usize,
-    /// Until then a removal may still get into the log.
+    /// The time until which a request to remove a member may still reach the role log.
     removing_until: Duration,
 }
 
 /// Runs one seed to its end, and gives the simulation as it was left.
 pub fn random_cluster(seed: u64, sabotage: Option<Sabotage>) -> Sim {
     let mut rng = fastrand::Rng::with_seed(!seed);
-    let (members, lease) = (&MACHINES[..[2, 3, 3, 4][rng.usize(..4)]], Duration::from_secs([1, 1, 4][rng.usize(..3)]));
-    let (min_in_sync, removing_until) = ([1, 2, 2, 2, 3][rng.usize(..5)], Duration::ZERO);
-    let mut run = Run {
+    let members = &MACHINES[..[2, 3, 3, 4][rng.usize(..4)]];
+    let lease = Duration::from_secs([1, 1, 4][rng.usize(..3)]);
+    let min_in_sync = [1, 2, 2, 2, 3][rng.usize(..5)];
+    let removing_until = Duration::ZERO;
+    let mut scenario = Scenario {
         sim: Sim::seeded(seed, &SERVERS),
         workload: Workload::new(rng.fork()),
         rng,
@@ -39,46 +52,55 @@ pub fn random_cluster(seed: u64, sabotage: Option<Sabotage>) -> Sim {
         min_in_sync,
         removing_until,
     };
-    run.set_up(sabotage);
-    let fault_chance = run.pick(&[0.05, 0.15, 0.3]);
+    scenario.set_up(sabotage);
+    let fault_chance = scenario.pick(&[0.05, 0.15, 0.3]);
     for _ in 0..MOVES {
-        if run.rng.f64() < fault_chance {
-            run.fault()
+        if scenario.rng.f64() < fault_chance {
+            scenario.fault()
         } else {
-            run.work()
+            scenario.work()
         }
-        let longest = run.pick(&[0.0001, 0.003, 0.003, 0.03, 0.03, 0.3, 1.5]);
-        run.sim.run_for(lease.mul_f64(longest * run.rng.f64()));
-        if run.rng.u8(..3) == 0 {
-            run.mend();
+        let longest = scenario.pick(&[0.0001, 0.003, 0.003, 0.03, 0.03, 0.3, 1.5]);
+        scenario.sim.run_for(lease.mul_f64(longest * scenario.rng.f64()));
+        if scenario.rng.u8(..3) == 0 {
+            scenario.mend();
         }
     }
-    run.sim.heal_cluster();
-    run.sim.dissolve_cluster();
-    run.sim.heal_and_settle();
+    scenario.sim.heal_cluster();
+    scenario.sim.dissolve_cluster();
+    scenario.sim.heal_and_settle();
     assert!(
-        SERVERS.iter().all(|server| run.sim.status(server).broken.is_empty()),
+        SERVERS.iter().all(|server| scenario.sim.status(server).broken.is_empty()),
         "promise 3 is broken: two histories"
     );
-    run.sim
+    scenario.sim
 }
 
-impl Run {
+impl Scenario {
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.rng.usize(..choices.len())]
     }
 
+    /// Makes a cluster of north, which has some data already, and chooses disk speeds and delays.
     fn set_up(&mut self, sabotage: Option<Sabotage>) {
         for server in SERVERS {
             let keep_recent = self.pick(&[5, 10_000]);
             self.sim.configure(server, |settings| settings.keep_recent = keep_recent);
         }
-        (0..5).for_each(|_| self.submit("north"));
-        let (lease, min_in_sync, journal_bytes) = (self.lease, self.min_in_sync, self.pick(&[0, 1 << 30]));
+        for _ in 0..5 {
+            self.submit("north");
+        }
+        let lease = self.lease;
+        let min_in_sync = self.min_in_sync;
+        let journal_bytes = self.pick(&[0, 1 << 30]);
         self.sim.make_cluster("north", self.members, |member| {
-            (member.lease, member.min_in_sync, member.journal_bytes) = (lease, min_in_sync, journal_bytes);
+            member.lease = lease;
+            member.min_in_sync = min_in_sync;
+            member.journal_bytes = journal_bytes;
         });
-        sabotage.inspect(|sabotage| self.sim.sabotage_cluster(*sabotage));
+        if let Some(sabotage) = sabotage {
+            self.sim.sabotage_cluster(sabotage);
+        }
         for (n, member) in self.members.iter().enumerate() {
             let sync_ms = self.pick(&[1, 5, 50]);
             self.sim.set_sync_time(member, Duration::from_millis(sync_ms));
@@ -88,7 +110,7 @@ impl Run {
         }
     }
 
-    /// At a remote, or at any member that takes itself for the coordinator.
+    /// Submits writes at a peer, or at any member that takes itself for the coordinator.
     fn work(&mut self) {
         let all = self.members.iter().chain(self.members).chain(&SERVERS[1..]).copied();
         let running: Vec<_> = all.filter(|each| self.sim.is_running(each) && !self.sim.is_frozen(each)).collect();
@@ -106,33 +128,45 @@ impl Run {
         self.sim.submit_all(server, submissions);
     }
 
-    /// Half of the time, the holder of the role.
+    /// Picks a member, which half of the time is the holder of the lease.
     fn victim(&mut self) -> &'static str {
         let holder =
             self.sim.role().holder().and_then(|holder| MACHINES.into_iter().find(|each| *each == holder.as_str()));
         holder.filter(|_| self.rng.bool()).unwrap_or_else(|| self.pick(self.members))
     }
 
+    /// Every machine that a member talks to.
     fn others(&self, member: &str) -> Vec<&'static str> {
         self.members.iter().chain(&SERVERS[1..]).chain([&WITNESS]).copied().filter(|each| *each != member).collect()
     }
 
+    /// Starts a member and a peer, and sometimes opens that member's paths.
     fn mend(&mut self) {
-        let (member, remote) = (self.pick(self.members), self.pick(&SERVERS[1..]));
-        [member, remote].into_iter().for_each(|each| self.sim.start(each));
+        let member = self.pick(self.members);
+        let remote = self.pick(&SERVERS[1..]);
+        for each in [member, remote] {
+            self.sim.start(each);
+        }
         if self.rng.u8(..3) == 0 {
-            self.others(member).into_iter().for_each(|other| self.sim.path(member, other).state = PathState::Open);
+            for other in self.others(member) {
+                self.sim.path(member, other).state = PathState::Open;
+            }
         }
     }
 
+    /// Causes one random fault, or makes an operator's request.
     fn fault(&mut self) {
         let member = self.victim();
-        let (other, state) =
-            (self.pick(&self.others(member)), self.pick(&[PathState::Swallowing, PathState::Refusing]));
+        let other = self.pick(&self.others(member));
+        let state = self.pick(&[PathState::Swallowing, PathState::Refusing]);
         match self.rng.u8(..24) {
             0..3 => self.sim.power_cut(member),
             3 => self.sim.kill(member),
-            4 => self.members.iter().for_each(|member| self.sim.power_cut(member)),
+            4 => {
+                for member in self.members {
+                    self.sim.power_cut(member);
+                }
+            }
             5 => {
                 let remote = self.pick(&SERVERS[1..]);
                 self.sim.power_cut(remote);
@@ -142,13 +176,13 @@ impl Run {
             10 => self.sim.path(member, other).state = PathState::Swallowing,
             11 | 12 => self.sim.path(member, WITNESS).state = state,
             13 | 14 => {
-                // It still reaches the remotes, or some of them.
-                let parted =
-                    self.others(member).into_iter().filter(|each| !SERVERS.contains(each) || self.rng.u8(..4) == 0);
-                parted
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|other| self.sim.path(member, other).state = PathState::Swallowing);
+                // The member is parted from the others and the role log, and still reaches most
+                // peers.
+                let mut parted = self.others(member);
+                parted.retain(|each| !SERVERS.contains(each) || self.rng.u8(..4) == 0);
+                for other in parted {
+                    self.sim.path(member, other).state = PathState::Swallowing;
+                }
             }
             15 | 16 => {
                 let pace = self.pick(&[0.1, 0.5, 0.99, 1.01, 2.0, 10.0]);
@@ -165,7 +199,9 @@ impl Run {
             }
             _ if self.sim.is_frozen(member) => {}
             19 => self.sim.stop_member(member),
-            20 | 21 => drop(self.sim.begin_asking(member, Request::HandOver(None))),
+            20 | 21 => {
+                self.sim.begin_asking(member, Request::HandOver(None));
+            }
             _ => {
                 let other = self.pick(self.members);
                 let is_listed = self.sim.role().entry(&other.parse().unwrap()).is_some();
@@ -179,10 +215,12 @@ impl Run {
         }
     }
 
-    /// Whether another disk is in sync, whatever page is still on its way to the log.
+    /// Whether the member's disk may be wiped: another disk stays in sync, whatever append is still
+    /// on its way to the role log.
     fn can_lose(&self, member: &str) -> bool {
         let role = self.sim.role();
-        let (listed, sound) = (&role.charter().unwrap().in_sync, self.sim.in_sync());
+        let listed = &role.charter().unwrap().in_sync;
+        let sound = self.sim.in_sync();
         let is_sound = |each: &str| self.sim.member_status(each).is_some() && sound.iter().any(|sound| sound == each);
         let may_shrink = self.min_in_sync == 1 || self.sim.now() < self.removing_until;
         listed.keys().all(|each| is_sound(each.as_str()))

@@ -1,4 +1,9 @@
-//! A random run: random work and random faults, and then everything must drain.
+//! The random scenario for two to four servers that all have links to each other. `mesh.rs` runs
+//! the same moves on a sparse network.
+//!
+//! Each move is a write, a fault or an operator's action, followed by a random pause. In a
+//! rehearsal, one server is also backed up, restored and wiped. At the end all faults stop, and
+//! everything must drain. The order of the random draws defines what a seed does.
 
 use std::time::Duration;
 
@@ -18,7 +23,9 @@ use crate::checker::promise;
 use crate::control::{Sim, Snapshot};
 
 const SERVERS: [&str; 4] = ["north", "south", "east", "west"];
+/// The choices for a grant or for `follow`. "Everything" is listed twice, to make it likelier.
 const PATTERN_LISTS: [&[&str]; 5] = [&["*"], &["*"], &["logs/*"], &["a", "*2"], &[]];
+/// The steps of the protocol after which a power cut can be set to fall.
 const STEPS: [Step; 8] = [
     Step::Queued,
     Step::Admitted,
@@ -29,57 +36,77 @@ const STEPS: [Step; 8] = [
     Step::HostCommitted,
     Step::FollowerCommitted,
 ];
+/// The number of moves in a scenario.
 pub(super) const MOVES: usize = 150;
 
-pub(super) struct Run {
+/// The server that loses its data in a rehearsal.
+pub(super) struct Victim {
+    name: &'static str,
+    /// Its last backup, which is an empty disk until one is taken.
+    backup: Snapshot,
+}
+
+impl Victim {
+    pub(super) fn new(name: &'static str) -> Self {
+        Self { name, backup: Snapshot::default() }
+    }
+}
+
+/// A scenario in progress.
+pub(super) struct Scenario {
     pub(super) sim: Sim,
+    /// The source of the moves. The simulation and the workload have generators of their own.
     pub(super) rng: fastrand::Rng,
     pub(super) servers: &'static [&'static str],
     pub(super) workload: Workload,
-    /// Whether records may be trimmed, or not followed.
+    /// Whether records may be trimmed, or left out by a follower that starts late.
     pub(super) trims: bool,
-    /// The server that loses its data, with its last backup.
-    pub(super) victim: Option<(&'static str, Snapshot)>,
-    /// Unless every server has a link to every other.
+    /// The server that loses its data, in a rehearsal.
+    pub(super) victim: Option<Victim>,
+    /// The shape of the mesh, or `None` if every server has a link to every other.
     pub(super) layout: Option<Layout>,
 }
 
 /// Runs one seed to its end, and gives the simulation as it was left.
 pub fn random_run(seed: u64, sabotage: Option<Sabotage>) -> Sim {
-    play(seed, sabotage, false)
+    run_scenario(seed, sabotage, None)
 }
 
-/// The same, in which one server is backed up, and now and then loses its data.
+/// Like [`random_run`], but one server is backed up, and now and then loses its data.
 pub fn random_rehearsal(seed: u64) -> Sim {
-    play(seed, None, true)
+    run_scenario(seed, None, Some(Victim::new(SERVERS[0])))
 }
 
-fn play(seed: u64, sabotage: Option<Sabotage>, has_losses: bool) -> Sim {
+fn run_scenario(seed: u64, sabotage: Option<Sabotage>, victim: Option<Victim>) -> Sim {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let servers = &SERVERS[..rng.usize(2..=SERVERS.len())];
-    let (sim, workload, trims) = (Sim::seeded(seed, servers), Workload::new(rng.fork()), rng.bool());
-    let victim = has_losses.then(|| (servers[0], Snapshot::default()));
-    let mut run = Run { sim, workload, rng, servers, trims, victim, layout: None };
-    run.set_up(sabotage);
-    run.make_moves();
-    run.finish(sabotage.is_none())
+    let sim = Sim::seeded(seed, servers);
+    let workload = Workload::new(rng.fork());
+    let trims = rng.bool();
+
+    let mut scenario = Scenario { sim, workload, rng, servers, trims, victim, layout: None };
+    scenario.set_up(sabotage);
+    scenario.make_moves();
+    scenario.finish(sabotage.is_none())
 }
 
-impl Run {
+impl Scenario {
+    /// Makes the random moves, each followed by a pause and sometimes by the restart of a server.
     pub(super) fn make_moves(&mut self) {
-        // Some runs are all faults, and some have long calm stretches in which the pipeline fills.
+        // Some scenarios are all faults, and some have long calm stretches in which the pipeline
+        // fills.
         let fault_chance = self.pick(&[0.05, 0.2, 0.4]);
         for _ in 0..MOVES {
             if self.rng.f64() < fault_chance {
-                if self.layout.is_some() && self.rng.u8(..3) == 0 { self.upset_mesh() } else { self.fault() }
+                if self.layout.is_some() && self.rng.u8(..3) == 0 { self.mesh_fault() } else { self.fault() }
             } else if self.rng.u8(..8) == 0 {
                 self.operate()
             } else if self.rng.u8(..10) == 0 {
-                self.tend()
+                self.retire_or_trim()
             } else if self.victim.is_some() && self.rng.u8(..25) == 0 {
                 self.back_up_or_lose()
             } else if self.rng.u8(..150) == 0 {
-                self.trickle()
+                self.queue_for_held_link()
             } else {
                 self.work()
             }
@@ -92,7 +119,8 @@ impl Run {
         }
     }
 
-    /// Ends all faults, and checks what must then hold.
+    /// Ends all faults, and checks what must then hold. `is_honest` says that no server was
+    /// sabotaged or hostile.
     pub(super) fn finish(mut self, is_honest: bool) -> Sim {
         let servers = self.servers;
         for server in servers.iter().filter(|server| !self.sim.has_applies(server)).collect::<Vec<_>>() {
@@ -101,82 +129,109 @@ impl Run {
         }
         self.sim.heal_and_settle();
         if self.layout.is_some() {
-            // A host that has no link to some peer spares idle streams for a minute after its start.
+            // A host that has no link to some peer spares idle streams for a minute after its
+            // start.
             self.sim.run_for(Duration::from_secs(25));
             self.sim.run_until("the last expiries", Sim::queues_are_empty);
             self.sim.run_for(Duration::from_secs(1));
         }
         for server in servers {
-            let rows = self.sim.core(server).rows();
-            for row in rows.streams_after(None, usize::MAX).unwrap() {
-                let (stream, since) = (&row.stream, row.state.mark.place.since);
-                let is_whole = rows.missing(stream).unwrap().versions().next().is_none();
-                promise!(4, is_whole || self.trims, "records of {stream} are missing at {server} unasked");
-                let lagging_state = rows.folded_through(StateOf { stream, since }).unwrap();
-                promise!(
-                    7,
-                    lagging_state.is_none() || !is_whole,
-                    "the state of {stream} at {server} stays at {lagging_state:?}"
-                );
-            }
-            let hosted = rows.streams_of(&server.parse().unwrap(), None, usize::MAX).unwrap();
-            let expiring = hosted.iter().find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()));
-            promise!(7, expiring.is_none(), "{expiring:?} has not expired");
-            let broken = self.sim.status(server).broken;
-            promise!(3, broken.is_empty(), "{server} was sent two histories of {broken:?}");
-            for (_, event) in self.sim.events(server) {
-                let is_fault =
-                    matches!(event, Event::Refused { reason: "protocol" | "gap" | "bad_seal" | "unreadable", .. });
-                assert!(!is_fault || !is_honest, "honest servers gave {server} cause for {event:?}");
-            }
+            self.check_end_state(server, is_honest);
         }
         self.sim
+    }
+
+    /// Requires that nothing is missing, unexpired or broken at a server, and that honest peers
+    /// never gave it cause to refuse them.
+    fn check_end_state(&self, server: &str, is_honest: bool) {
+        let rows = self.sim.core(server).rows();
+        for row in rows.streams_after(None, usize::MAX).unwrap() {
+            let stream = &row.stream;
+            let since = row.state.mark.place.since;
+            let is_whole = rows.missing(stream).unwrap().versions().next().is_none();
+            promise!(4, is_whole || self.trims, "records of {stream} are missing at {server} unasked");
+            let lagging_state = rows.folded_through(StateOf { stream, since }).unwrap();
+            promise!(
+                7,
+                lagging_state.is_none() || !is_whole,
+                "the state of {stream} at {server} stays at {lagging_state:?}"
+            );
+        }
+        let hosted = rows.streams_of(&server.parse().unwrap(), None, usize::MAX).unwrap();
+        let expiring = hosted.iter().find(|row| row.state.life.as_ref().is_some_and(|life| life.expiry.is_some()));
+        promise!(7, expiring.is_none(), "{expiring:?} has not expired");
+        let broken = self.sim.status(server).broken;
+        promise!(3, broken.is_empty(), "{server} was sent two histories of {broken:?}");
+        for (_, event) in self.sim.events(server) {
+            let is_fault =
+                matches!(event, Event::Refused { reason: "protocol" | "gap" | "bad_seal" | "unreadable", .. });
+            assert!(!is_fault || !is_honest, "honest servers gave {server} cause for {event:?}");
+        }
     }
 
     pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.rng.usize(..choices.len())]
     }
 
-    /// Two servers that deal with each other.
+    /// Picks two servers that write to each other.
     pub(super) fn pair(&mut self) -> (&'static str, &'static str) {
         if let Some(layout) = &self.layout {
             return layout.friends[self.rng.usize(..layout.friends.len())];
         }
-        let (count, first) = (self.servers.len(), self.rng.usize(..self.servers.len()));
+        let count = self.servers.len();
+        let first = self.rng.usize(..self.servers.len());
         (self.servers[first], self.servers[(first + self.rng.usize(1..count)) % count])
     }
 
+    /// Chooses each server's settings and disk speed, and each path.
     pub(super) fn set_up(&mut self, sabotage: Option<Sabotage>) {
-        let is_mesh = self.layout.is_some();
         for (n, a) in self.servers.iter().enumerate() {
             let sync_ms = self.pick(&[1, 5, 50]);
             let keep_recent = self.pick(&[0, 5, 10_000]);
-            self.sim.configure(a, |settings| (settings.min_free_disk, settings.keep_recent) = (0, keep_recent));
+            self.sim.configure(a, |settings| {
+                settings.min_free_disk = 0;
+                settings.keep_recent = keep_recent;
+            });
             if self.rng.u8(..4) == 0 {
-                // No run lasts that long, so this rule must take nothing.
+                // No scenario lasts that long, so this rule must take nothing.
                 let mut rule = RetentionRule::new("*".parse().unwrap());
                 rule.max_age = Some(YEAR);
                 self.sim.configure(a, |settings| settings.retention = vec![rule]);
             }
             self.sim.set_sync_time(a, Duration::from_millis(sync_ms));
-            sabotage.inspect(|sabotage| self.sim.sabotage(a, *sabotage));
+            if let Some(sabotage) = sabotage {
+                self.sim.sabotage(a, sabotage);
+            }
             for b in &self.servers[..n] {
-                let (delay_ms, repeats) = (self.pick(&[1, 10, 150]), self.pick(&[0.0, 0.05, 0.3]));
-                let bytes_per_s = self.pick(&[200_000, 10_000_000, 1_000_000_000]);
-                let path = self.sim.path(a, b);
-                (path.delay, path.repeats, path.bytes_per_s) = (Duration::from_millis(delay_ms), repeats, bytes_per_s);
-                let (messages, bytes, dials) =
-                    (self.pick(&[1, 4, 1024]), self.pick(&[20_000, 32 << 20]), self.rng.bool());
-                let (compress, rate) = (self.rng.bool(), self.pick(&[None, None, Some(100_000)]));
-                self.sim.configure_peer(a, b, |peer| {
-                    (peer.link.compress, peer.link.rate) = (compress, rate);
-                    (peer.link.max_in_flight, peer.link.max_in_flight_bytes) = (messages, bytes);
-                    peer.addresses.retain(|_| dials || is_mesh);
-                });
+                self.set_up_link(a, b);
             }
         }
     }
 
+    /// Chooses the path between two servers, and the flow control that `a` uses on it.
+    fn set_up_link(&mut self, a: &str, b: &str) {
+        let is_mesh = self.layout.is_some();
+        let (delay_ms, repeats) = (self.pick(&[1, 10, 150]), self.pick(&[0.0, 0.05, 0.3]));
+        let bytes_per_s = self.pick(&[200_000, 10_000_000, 1_000_000_000]);
+        let path = self.sim.path(a, b);
+        path.delay = Duration::from_millis(delay_ms);
+        path.repeats = repeats;
+        path.bytes_per_s = bytes_per_s;
+        let messages = self.pick(&[1, 4, 1024]);
+        let bytes = self.pick(&[20_000, 32 << 20]);
+        let dials = self.rng.bool();
+        let compress = self.rng.bool();
+        let rate = self.pick(&[None, None, Some(100_000)]);
+        self.sim.configure_peer(a, b, |peer| {
+            peer.link.compress = compress;
+            peer.link.rate = rate;
+            peer.link.max_in_flight = messages;
+            peer.link.max_in_flight_bytes = bytes;
+            peer.addresses.retain(|_| dials || is_mesh);
+        });
+    }
+
+    /// Submits a few writes at one server, and sometimes stops waiting for the first.
     pub(super) fn work(&mut self) {
         let (server, _) = self.pair();
         if self.sim.is_running(server) {
@@ -189,14 +244,15 @@ impl Run {
         }
     }
 
-    /// Queues enough for a held host, a batch at a time, that some of it is gathered.
-    fn trickle(&mut self) {
+    /// Holds a link closed and queues single writes behind it, so that the origin merges small
+    /// batches into larger ones.
+    fn queue_for_held_link(&mut self) {
         let (origin, host) = self.pair();
         self.sim.hold(origin, host, true);
         for _ in 0..self.rng.usize(8..24) {
             if self.sim.is_running(origin) {
                 let stream = format!("{}@{host}", self.pick(&STREAMS));
-                let any = self.rng.bool().then(|| self.workload.submission(&stream, None));
+                let any = if self.rng.bool() { Some(self.workload.submission(&stream, None)) } else { None };
                 let any = any.filter(|any| self.layout.is_none() || any.stream.host.as_str() == host);
                 let submission = any.unwrap_or_else(|| self.workload.long_append(host));
                 self.sim.submit_all(origin, [submission]);
@@ -206,6 +262,7 @@ impl Run {
         self.sim.hold(origin, host, self.rng.bool());
     }
 
+    /// A random write for a host that the server can reach.
     fn submission(&mut self, server: &str) -> Submission {
         let is_reached = |host: &&str| {
             *host == server || self.layout.as_ref().is_none_or(|layout| layout.friends.contains(&(server, host)))
@@ -217,7 +274,7 @@ impl Run {
             self.sim.world.give(&name(server), Input::Renew(stream.parse().unwrap()));
         }
         let submission = self.workload.submission(&stream, tail);
-        // One that is sent again may be for any host.
+        // A retry of an earlier submission may be for a host that this server cannot reach.
         if hosts.contains(&submission.stream.host.as_str()) { submission } else { self.submission(server) }
     }
 
@@ -234,9 +291,11 @@ impl Run {
         // A restored server has its dead letters again, even those that it had requeued.
         let may_requeue = self.victim.is_none();
         match self.rng.u8(..10) {
-            0..3 => drop(self.sim.begin_amending(a, Amendment::Drop, &ids)),
+            0..3 => {
+                self.sim.begin_amending(a, Amendment::Drop, &ids);
+            }
             3..6 if may_requeue => {
-                // With force, only a letter that may have committed could break a promise.
+                // Force is safe unless some dead letter may have committed already.
                 let is_in_doubt =
                     |delta: &QueuedDelta| delta.cause == Some(DeadCause::Abandoned { may_have_been_sent: true });
                 let force = self.rng.bool() && !self.sim.queued(a).iter().any(is_in_doubt);
@@ -254,16 +313,19 @@ impl Run {
     }
 
     /// Retires or trims, and sometimes cuts the power in the midst of that.
-    fn tend(&mut self) {
+    fn retire_or_trim(&mut self) {
         let (a, b) = self.pair();
         if !self.sim.is_running(a) {
             return;
         }
         match self.rng.u8(..if self.trims { 10 } else { 3 }) {
-            0..3 => drop(self.sim.begin_retiring(a)),
+            0..3 => {
+                self.sim.begin_retiring(a);
+            }
             3..8 => {
                 let stream = format!("{}@{}", self.pick(&STREAMS), self.pick(&[a, a, b]));
-                let (through, force) = (self.rng.u64(..=self.sim.version(a, &stream)), self.rng.bool());
+                let through = self.rng.u64(..=self.sim.version(a, &stream));
+                let force = self.rng.bool();
                 self.sim.begin_trimming(a, &stream, through, force);
             }
             8 => {
@@ -280,8 +342,10 @@ impl Run {
         }
     }
 
+    /// Backs up, restores or wipes the victim.
     fn back_up_or_lose(&mut self) {
-        let (choice, Some((victim, backup))) = (self.rng.u8(..5), &mut self.victim) else { return };
+        let choice = self.rng.u8(..5);
+        let Some(Victim { name: victim, backup }) = &mut self.victim else { return };
         match choice {
             0..3 => *backup = self.sim.snapshot(victim),
             3 => self.sim.restore(victim, backup),
@@ -292,6 +356,7 @@ impl Run {
         }
     }
 
+    /// Removes a peer for a moment, and sometimes gives up what was queued for it.
     pub(super) fn remove_and_add_again(&mut self, server: &str, peer: &str) {
         let mut removed = None;
         self.sim.configure(server, |settings| removed = settings.peers.remove_entry(&peer.parse().unwrap()));
@@ -302,12 +367,14 @@ impl Run {
         self.sim.configure(server, |settings| settings.peers.extend(removed));
     }
 
+    /// Causes one random fault, or changes a setting.
     fn fault(&mut self) {
         let (a, b) = self.pair();
         match self.rng.u8(..24) {
             0 | 1 => self.sim.power_cut(a),
             2..=4 => {
-                let (step, victim) = (self.pick(&STEPS), self.pick(&[a, a, b]));
+                let step = self.pick(&STEPS);
+                let victim = self.pick(&[a, a, b]);
                 self.sim.power_cut_after(a, step, victim);
             }
             5 => {
@@ -320,15 +387,19 @@ impl Run {
             10 => self.sim.path(a, b).state = self.pick(&[PathState::Swallowing, PathState::Open]),
             11 => self.sim.input(a, Input::Pause(self.rng.u8(..3) == 0)),
             12 => {
-                let (read, write) = (patterns(self.pick(&PATTERN_LISTS)), patterns(self.pick(&PATTERN_LISTS)));
-                self.sim.configure_peer(a, b, |peer| (peer.grants.read, peer.grants.write) = (read, write));
+                let read = patterns(self.pick(&PATTERN_LISTS));
+                let write = patterns(self.pick(&PATTERN_LISTS));
+                self.sim.configure_peer(a, b, |peer| {
+                    peer.grants.read = read;
+                    peer.grants.write = write;
+                });
             }
             13 => {
                 let follow = patterns(self.pick(&PATTERN_LISTS));
                 self.sim.configure_peer(a, b, |peer| peer.follow = follow);
             }
             14 => {
-                // Around the least reserve, and nothing at all, at which a write fails.
+                // These lie around the least reserve of 2 MiB. With nothing free, a write fails.
                 let free = self.pick(&[None, None, Some(0), Some(1 << 20), Some((2 << 20) + 30_000), Some(3 << 20)]);
                 self.sim.fill_disk(a, free);
             }
@@ -336,10 +407,12 @@ impl Run {
             15 => self.sim.meddle(a, |frame| vec![frame]),
             16 => self.sim.input(a, Input::Retry(None)),
             17 => {
-                let (keep_ms, streams) = (self.pick(&[0, 500, 1_000_000]), self.pick(&[2, 1000]));
+                let keep_ms = self.pick(&[0, 500, 1_000_000]);
+                let streams = self.pick(&[2, 1000]);
                 let outbound_bytes = self.pick(&[2000, 1 << 30, 1 << 30]);
                 self.sim.configure(a, |settings| {
-                    (settings.keep_sent, settings.max_streams) = (Duration::from_millis(keep_ms), streams);
+                    settings.keep_sent = Duration::from_millis(keep_ms);
+                    settings.max_streams = streams;
                     settings.outbound_bytes = outbound_bytes;
                 });
             }
@@ -351,7 +424,8 @@ impl Run {
                 self.sim.offer(a, offer);
                 self.sim.cut(a, b, PathState::Open);
             }
-            // A recovery does not wait for a server that is no peer.
+            // A rehearsal leaves this out, since a recovery does not wait for a server that is no
+            // peer.
             18 if self.victim.is_none() => self.remove_and_add_again(a, b),
             _ => {
                 let limit = self.pick(&[30, 100_000, 16 << 20, 16 << 20]);

@@ -1,41 +1,51 @@
-//! Random runs on random meshes, which have cycles, and servers that are only relays.
+//! The random scenario for a mesh of up to 12 servers, in which most pairs have no link and reach
+//! each other through relays or bundles (traffic in a file).
+//!
+//! This file lays out a random connected graph with cycles, and adds the faults of a mesh to the
+//! moves of `federation.rs`: partitions, wiped or hostile relays, and stray bundles. The order of
+//! the random draws defines what a seed does.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use tidepost_replicator::protocol::Input;
 
-use super::federation::{MOVES, Run};
+use super::federation::{MOVES, Scenario, Victim};
 use super::workload::Workload;
 use crate::base::network::PathState;
 use crate::base::submissions::patterns;
-use crate::control::{Sim, Snapshot};
+use crate::control::Sim;
 
 const SERVERS: [&str; 12] = ["s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8", "s9", "s10", "s11"];
 
+/// The names of two servers.
 type Pair = (&'static str, &'static str);
 
-/// What goes wrong in a mesh.
+/// The faults of a mesh scenario.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Weather {
-    /// Nothing.
+    /// No faults at all.
     Fair,
-    /// All faults of a random run, partitions, small quotas, wiped relays, and bundles that are lost, cut or late.
+    /// All faults of [`random_run`](crate::random_run), and partitions, small relay quotas, wiped
+    /// relays, and bundles that are lost, cut or late.
     Stormy,
-    /// Those, and relays that alter, reorder and replay what they have seen.
+    /// The faults of `Stormy`, and relays that alter, reorder and replay what they have seen.
     Hostile,
-    /// In place of the wiped relays, one of the ends now and then loses its data.
+    /// The faults of `Stormy`, except that one host now and then loses its data and no relay is
+    /// wiped.
     Rehearsal,
 }
 
+/// The shape of a mesh, and the bundles that travel in it.
 pub(super) struct Layout {
     weather: Weather,
+    /// The pairs with a link, of which the first server dials.
     links: Vec<Pair>,
-    /// Those that write to each other and follow each other, both ways round.
+    /// The pairs that write to each other and follow each other, each listed in both orders.
     pub(super) friends: Vec<Pair>,
     /// The servers that host and write nothing.
     relays: Vec<&'static str>,
-    /// Bundles that are on their way, each with its addressee.
+    /// Every bundle that was exported, with its addressee. Any may be imported late, or twice.
     bundles: Vec<(&'static str, Vec<u8>)>,
 }
 
@@ -45,32 +55,39 @@ pub fn random_mesh(seed: u64, weather: Weather) -> Sim {
     let servers = &SERVERS[..rng.usize(3..=if weather == Weather::Rehearsal { 5 } else { SERVERS.len() })];
     let mut sim = Sim::apart(seed, servers);
     let layout = Some(lay_out(&mut sim, &mut rng, servers, weather));
-    let victim = (weather == Weather::Rehearsal).then(|| (servers[0], Snapshot::default()));
-    let (workload, trims) = (Workload::new(rng.fork()), weather != Weather::Fair && rng.bool());
-    let mut run = Run { sim, workload, rng, servers, trims, victim, layout };
-    run.set_up(None);
+    let victim = (weather == Weather::Rehearsal).then(|| Victim::new(servers[0]));
+    let workload = Workload::new(rng.fork());
+    let trims = weather != Weather::Fair && rng.bool();
+    let mut scenario = Scenario { sim, workload, rng, servers, trims, victim, layout };
+    scenario.set_up(None);
     if weather == Weather::Fair {
-        run.sim.heal_and_settle();
+        scenario.sim.heal_and_settle();
         for _ in 0..MOVES {
-            run.work();
-            let longest_us = run.pick(&[100, 3_000, 30_000, 300_000]);
-            run.sim.run_for(Duration::from_micros(run.rng.u64(..longest_us)));
+            scenario.work();
+            let longest_us = scenario.pick(&[100, 3_000, 30_000, 300_000]);
+            scenario.sim.run_for(Duration::from_micros(scenario.rng.u64(..longest_us)));
         }
     } else {
-        run.make_moves();
-        run.clear_up();
+        scenario.make_moves();
+        scenario.restore_relays();
     }
-    run.finish(weather != Weather::Hostile)
+    scenario.finish(weather != Weather::Hostile)
 }
 
+/// Chooses the links and the pairs of friends, and configures the servers for them.
 fn lay_out(sim: &mut Sim, rng: &mut fastrand::Rng, servers: &'static [&'static str], weather: Weather) -> Layout {
     let count = servers.len();
     let mut links: Vec<Pair> = (1..count).map(|n| (servers[n], servers[rng.usize(n.saturating_sub(3)..n)])).collect();
     for _ in 0..rng.usize(..=count / 2) {
-        let (a, b) = (servers[rng.usize(..count)], servers[rng.usize(..count)]);
-        links.extend(Some((a, b)).filter(|_| a != b && !links.contains(&(a, b)) && !links.contains(&(b, a))));
+        let a = servers[rng.usize(..count)];
+        let b = servers[rng.usize(..count)];
+        if a != b && !links.contains(&(a, b)) && !links.contains(&(b, a)) {
+            links.push((a, b));
+        }
     }
-    links.iter().for_each(|(a, b)| sim.link(a, b));
+    for (a, b) in links.iter() {
+        sim.link(a, b);
+    }
     // A server that recovers compares with all its peers, so it must be able to reach them.
     let mut pairs: Vec<Pair> = match weather {
         Weather::Rehearsal => servers[1..].iter().map(|other| (servers[0], *other)).collect(),
@@ -82,7 +99,11 @@ fn lay_out(sim: &mut Sim, rng: &mut fastrand::Rng, servers: &'static [&'static s
         if a != b && !friends.contains(&(a, b)) {
             friends.extend([(a, b), (b, a)]);
             sim.befriend(a, b);
-            (0..rng.usize(1..=2)).filter_map(|_| way(rng, &links, (a, b))).for_each(|way| sim.route(&way));
+            for _ in 0..rng.usize(1..=2) {
+                if let Some(way) = detour(rng, &links, a, b) {
+                    sim.route(&way);
+                }
+            }
         }
     }
     for (a, b) in links.iter().flat_map(|(a, b)| [(*a, *b), (*b, *a)]).filter(|pair| !friends.contains(pair)) {
@@ -93,12 +114,13 @@ fn lay_out(sim: &mut Sim, rng: &mut fastrand::Rng, servers: &'static [&'static s
     Layout { weather, links, friends, relays, bundles: Vec::new() }
 }
 
-/// A short way between two servers that does not take the link between them, if there is one.
-fn way(rng: &mut fastrand::Rng, links: &[Pair], (from, to): Pair) -> Option<Vec<&'static str>> {
+/// A shortest route between two servers that avoids their direct link, if there is one.
+fn detour(rng: &mut fastrand::Rng, links: &[Pair], from: &'static str, to: &'static str) -> Option<Vec<&'static str>> {
     let mut steps: Vec<_> =
         links.iter().flat_map(|(a, b)| [(*a, *b), (*b, *a)]).filter(|step| *step != (from, to)).collect();
     rng.shuffle(&mut steps);
-    let (mut ways, mut reached) = (VecDeque::from([vec![from]]), vec![from]);
+    let mut ways = VecDeque::from([vec![from]]);
+    let mut reached = vec![from];
     while let Some(way) = ways.pop_front() {
         for (_, next) in steps.iter().filter(|(at, _)| *at == way[way.len() - 1]) {
             if *next == to {
@@ -112,19 +134,23 @@ fn way(rng: &mut fastrand::Rng, links: &[Pair], (from, to): Pair) -> Option<Vec<
     None
 }
 
-impl Run {
+impl Scenario {
     fn layout(&mut self) -> &mut Layout {
         self.layout.as_mut().expect("it is a mesh")
     }
 
+    /// Picks a link, in either direction.
     fn link(&mut self) -> Pair {
         let links = self.layout().links.clone();
         let (a, b) = self.pick(&links);
         if self.rng.bool() { (a, b) } else { (b, a) }
     }
 
-    pub(super) fn upset_mesh(&mut self) {
-        let ((a, b), weather, relays) = (self.link(), self.layout().weather, self.layout().relays.clone());
+    /// Causes one random fault of a mesh, or passes a bundle.
+    pub(super) fn mesh_fault(&mut self) {
+        let (a, b) = self.link();
+        let weather = self.layout().weather;
+        let relays = self.layout().relays.clone();
         match self.rng.u8(..16) {
             0 | 1 => self.sim.power_cut(a),
             2 | 3 => self.sim.cut(a, b, PathState::Open),
@@ -143,11 +169,12 @@ impl Run {
                 let (end, _) = self.pair();
                 self.remove_and_add_again(a, end);
             }
-            11..14 if weather == Weather::Hostile => self.betray(a, b),
+            11..14 if weather == Weather::Hostile => self.replay_as_hostile_relay(a, b),
             _ => self.pass_a_bundle(),
         }
     }
 
+    /// Splits the servers into two random sides, and cuts every link between the sides.
     fn partition(&mut self) {
         let side: Vec<_> = self.servers.iter().copied().filter(|_| self.rng.bool()).collect();
         let state = self.pick(&[PathState::Refusing, PathState::Swallowing]);
@@ -156,8 +183,11 @@ impl Run {
         }
     }
 
+    /// Exports a bundle, and imports that one or an older one, sometimes cut short.
     fn pass_a_bundle(&mut self) {
-        let ((from, to), all, most) = (self.pair(), self.rng.u8(..5) == 0, self.pick(&[0, 20_000, u64::MAX]));
+        let (from, to) = self.pair();
+        let all = self.rng.u8(..5) == 0;
+        let most = self.pick(&[0, 20_000, u64::MAX]);
         if let Some((file, _)) = self.sim.try_export(from, to, all, most) {
             self.layout().bundles.push((to, file));
         }
@@ -170,11 +200,13 @@ impl Run {
         }
     }
 
-    /// One server gives a neighbour things that have crossed any link, in any order, some of them altered.
-    fn betray(&mut self, traitor: &str, victim: &str) {
-        let mut puppet = self.sim.take_over(traitor, victim);
+    /// Makes a server send a neighbour items that have crossed any link, in any order, some with a
+    /// bit flipped.
+    fn replay_as_hostile_relay(&mut self, relay: &str, victim: &str) {
+        let mut puppet = self.sim.take_over(relay, victim);
         for _ in 0..self.rng.usize(1..6) {
-            let (rng, traffic) = (&mut self.rng, self.sim.traffic());
+            let rng = &mut self.rng;
+            let traffic = self.sim.traffic();
             let recent = |rng: &mut fastrand::Rng, count: usize| {
                 let span = if rng.bool() { count } else { count.min(20) };
                 (count > 0).then(|| count - 1 - rng.usize(..span))
@@ -189,10 +221,10 @@ impl Run {
             let mut announcements: Vec<_> = (0..10)
                 .filter_map(|_| Some(traffic.announcements[recent(rng, traffic.announcements.len())?].clone()))
                 .collect();
-            items
-                .iter_mut()
-                .chain(announcements.iter_mut().map(|announcement| &mut announcement.encoded))
-                .for_each(|bytes| alter(rng, bytes));
+            for bytes in items.iter_mut().chain(announcements.iter_mut().map(|announcement| &mut announcement.encoded))
+            {
+                alter(rng, bytes);
+            }
             puppet.pass_on(&mut self.sim, announcements);
             puppet.carry(&mut self.sim, items);
             self.sim.run_for(Duration::from_millis(self.rng.u64(..100)));
@@ -200,14 +232,12 @@ impl Run {
     }
 
     /// Gives relays back their grants, and ends the recovery of those that were wiped.
-    fn clear_up(&mut self) {
+    fn restore_relays(&mut self) {
         for server in self.servers {
             self.sim.configure(server, |settings| {
-                settings
-                    .peers
-                    .values_mut()
-                    .filter(|peer| peer.relay)
-                    .for_each(|peer| peer.grants.read = patterns(&["*"]));
+                for peer in settings.peers.values_mut().filter(|peer| peer.relay) {
+                    peer.grants.read = patterns(&["*"]);
+                }
             });
         }
         for relay in self.layout().relays.clone() {

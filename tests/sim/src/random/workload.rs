@@ -1,4 +1,7 @@
-//! What the applications of a random run write.
+//! Generates the writes of a random scenario: appends, creates, closes and deletes, with
+//! idempotency keys, producer numbers, conditions, expiry and ledger movements. Many are meant to
+//! be rejected. It has its own seeded generator, and only builds submissions; the scenario chooses
+//! where they go.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,10 +12,14 @@ use tidepost_wire::{Change, Condition, ContentType, Expiry, IdempotencyKey, Prod
 use crate::base::ledger::{GLASS, create_ledger, movements};
 use crate::base::submissions::{append, append_only, change, noise};
 
+/// The names of the streams at each host. `stock` is a ledger.
 pub(super) const STREAMS: [&str; 5] = ["a", "b", "logs/1", "logs/2", "stock"];
 
+/// The state of the generator.
 pub(super) struct Workload {
     rng: fastrand::Rng,
+    /// The number of submissions so far. It goes into their records, so that no two are alike by
+    /// accident.
     written: usize,
     /// Submissions with an idempotency key or a producer's number, to be sent again anywhere.
     repeatable: Vec<Submission>,
@@ -29,7 +36,8 @@ impl Workload {
         choices[self.rng.usize(..choices.len())]
     }
 
-    /// `tail` is the stream's end as the server that gets the submission knows it.
+    /// A random write to `stream`. `tail` is the stream's end, as the server that gets the
+    /// submission knows it.
     pub(super) fn submission(&mut self, stream: &str, tail: Option<Tail>) -> Submission {
         self.written += 1;
         let mut submission =
@@ -38,12 +46,13 @@ impl Workload {
         submission
     }
 
-    /// One that is long, and yet too short for a segment.
+    /// An append that is long, and yet too short to be stored in a segment file.
     pub(super) fn long_append(&mut self, host: &str) -> Submission {
         self.written += 1;
         append(&format!("a@{host}"), &format!("{}.{}", self.written, noise(self.written as u64, 30_000)))
     }
 
+    /// A write to a ledger: mostly movements, and sometimes one that the rules reject or panic on.
     fn for_a_ledger(&mut self, stream: &str, tail: Option<Tail>) -> Submission {
         match self.rng.u8(..40) {
             0 => change(stream, Change::Delete),
@@ -59,6 +68,7 @@ impl Workload {
         }
     }
 
+    /// A write to a plain stream.
     fn for_a_log(&mut self, stream: &str, tail: Option<Tail>) -> Submission {
         // One in fifty is long enough for a segment.
         let padding = if self.rng.u8(..50) == 0 { self.rng.usize(60_000..150_000) } else { self.rng.usize(..40) };
@@ -86,7 +96,8 @@ impl Workload {
             34..46 => {
                 let (epoch, seq) = self.producers.entry(stream.into()).or_default();
                 if self.rng.u8(..4) == 0 {
-                    (*epoch, *seq) = (*epoch + 1, 0);
+                    *epoch = *epoch + 1;
+                    *seq = 0;
                 }
                 submission.conditions.push(Condition::Producer(Producer::new(stream.as_bytes(), *epoch, *seq)));
                 *seq += 1;

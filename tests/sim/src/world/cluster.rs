@@ -12,30 +12,44 @@ use tidepost_wire::{LogId, MemberName, RoleName, SecretKey, ServerName};
 
 use super::witness::Witness;
 
-/// What the members have in common.
+/// The state of the one cluster of a simulation.
 pub(crate) struct Cluster {
-    /// The server that they are.
+    /// The name of the server that the members run, or `None` if there is no cluster.
     pub(crate) server: Option<ServerName>,
+    /// The key by which the members know each other.
     pub(crate) key: SecretKey,
     pub(crate) witness: Witness,
     /// The ends of connections between members.
     pub(crate) connections: BTreeSet<ConnectionId>,
+    /// The members' answers to an operator's requests.
     pub(crate) replies: BTreeMap<Ticket, Result<Option<MemberName>, String>>,
+    /// Each time that a member ended by itself, with its machine and its reason.
     pub(crate) ends: Vec<(ServerName, EndReason)>,
-    /// By number, each entry at which some store has stood.
+    /// The log id of each entry that was cleared for the stores, by its number. An entry is cleared
+    /// once every in-sync member has it.
     pub(crate) cleared: BTreeMap<u64, LogId>,
+    /// The highest epoch under which a coordinator has opened its server.
     pub(crate) newest_epoch: u64,
-    /// A disk has lost something in a way of which the role log cannot know.
+    /// Whether a test has made a disk lose something in a way that the role log cannot know of.
     pub(crate) has_old_disks: bool,
 }
 
 impl Cluster {
     pub(super) fn new() -> Self {
-        let (server, witness, connections, replies, ends, cleared, newest_epoch, has_old_disks) = Default::default();
-        let key = SecretKey::from_seed([9; 32]);
-        Self { server, key, witness, connections, replies, ends, cleared, newest_epoch, has_old_disks }
+        Self {
+            server: None,
+            key: SecretKey::from_seed([9; 32]),
+            witness: Witness::default(),
+            connections: BTreeSet::new(),
+            replies: BTreeMap::new(),
+            ends: Vec::new(),
+            cleared: BTreeMap::new(),
+            newest_epoch: 0,
+            has_old_disks: false,
+        }
     }
 
+    /// The role, as the newest page of the role log has it.
     pub(crate) fn role(&self) -> Option<Role> {
         Some(Role::of_page(RoleName::from(self.server.as_ref()?), self.witness.page.clone()))
     }

@@ -1,5 +1,9 @@
-//! What a cluster adds to the promises: one entry is cleared under each number, every disk that the role log names
-//! holds it, and so does every later coordinator.
+//! The checks that a cluster adds to the promises. The coordinator (the leader) writes each commit
+//! as a numbered entry to every member's journal, and the entry is cleared once all in-sync members
+//! have it.
+//!
+//! Only one entry may be cleared under each number. Every disk that the role log lists as in sync
+//! must hold it, and so must every later coordinator.
 
 use tidepost_queues::JournalState;
 use tidepost_wire::{LogId, ServerName};
@@ -7,9 +11,10 @@ use tidepost_wire::{LogId, ServerName};
 use super::World;
 use crate::checker::promise;
 
-/// What lies before a journal is in its store, which is checked as it is applied.
-fn has(journal: &JournalState, stamp: LogId) -> bool {
-    journal.outline.holds(stamp) || journal.outline.base().number > stamp.number
+/// Whether a member has the entry. What lies before its journal is in its store, which is checked
+/// as it is applied.
+fn has(journal: &JournalState, log_id: LogId) -> bool {
+    journal.outline.holds(log_id) || journal.outline.base().number > log_id.number
 }
 
 impl World {
@@ -17,22 +22,26 @@ impl World {
         self.cluster.cleared.values().next_back().copied()
     }
 
-    pub(super) fn check_cleared(&mut self, name: &ServerName, stamp: LogId) {
-        self.check_applied(name, stamp);
+    /// Checks an entry that the coordinator has just cleared.
+    pub(super) fn check_cleared(&mut self, name: &ServerName, log_id: LogId) {
+        self.check_applied(name, log_id);
         self.check_in_sync_set();
     }
 
-    /// A store takes only what has been cleared.
-    pub(super) fn check_applied(&mut self, name: &ServerName, stamp: LogId) {
+    /// Requires that an entry which a store takes agrees with all that were cleared before, and
+    /// records it.
+    pub(super) fn check_applied(&mut self, name: &ServerName, log_id: LogId) {
         let journal = self.machine(name).journal.clone().unwrap();
-        let known = self.cluster.cleared.range(journal.outline.base().number..=stamp.number).next_back();
-        let agrees = journal.outline.holds(stamp) && known.is_none_or(|(_, known)| journal.outline.holds(*known));
-        let later = self.cluster.cleared.range(stamp.number..).next();
-        let is_ancestor = later.is_none_or(|(_, later)| later.tenure >= stamp.tenure);
-        promise!(3, agrees && is_ancestor, "{name} has cleared {stamp:?}, and another {known:?} or {later:?}");
-        self.cluster.cleared.insert(stamp.number, stamp);
+        let known = self.cluster.cleared.range(journal.outline.base().number..=log_id.number).next_back();
+        let agrees = journal.outline.holds(log_id) && known.is_none_or(|(_, known)| journal.outline.holds(*known));
+        let later = self.cluster.cleared.range(log_id.number..).next();
+        let is_ancestor = later.is_none_or(|(_, later)| later.tenure >= log_id.tenure);
+        promise!(3, agrees && is_ancestor, "{name} has cleared {log_id:?}, and another {known:?} or {later:?}");
+        self.cluster.cleared.insert(log_id.number, log_id);
     }
 
+    /// Requires that each running member which the role log lists as in sync has the latest cleared
+    /// entry.
     pub(super) fn check_in_sync_set(&self) {
         let (Some(last), Some(role)) = (self.last_cleared(), self.cluster.role()) else { return };
         for (member, disk) in role.charter().into_iter().flat_map(|charter| &charter.in_sync) {
@@ -43,11 +52,14 @@ impl World {
         }
     }
 
+    /// Requires that a new coordinator has the latest cleared entry.
     pub(super) fn check_takeover(&mut self, name: &ServerName, epoch: u64) {
-        // One that opens late has been replaced already, and can clear nothing.
+        // A coordinator that opens under an older epoch has been replaced already, and can clear
+        // nothing.
         if epoch > self.cluster.newest_epoch {
             self.cluster.newest_epoch = epoch;
-            let (last, journal) = (self.last_cleared(), self.machine(name).journal.clone().unwrap());
+            let last = self.last_cleared();
+            let journal = self.machine(name).journal.clone().unwrap();
             promise!(1, last.is_none_or(|last| has(&journal, last)), "{name} has taken over without {last:?}");
             self.audit(name);
         }

@@ -1,4 +1,9 @@
-//! One machine of a cluster: the real member over two simulated disks, and the server that it opens as coordinator.
+//! Drives one member of a cluster: the real `Member` state machine over two simulated disks, its
+//! journal and its store.
+//!
+//! This file plays the part of the member's runtime. It performs the member's actions, and opens
+//! the server's core when the member becomes the coordinator (the leader). An instance is one life
+//! of the member, from a start until it ends or crashes.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::Hash as _;
@@ -14,74 +19,109 @@ use tidepost_replicator::{Event, MemberSettings};
 use tidepost_wire::{LogId, MemberFrame, MemberName, ServerName, encode};
 
 use super::witness::LogCall;
-use super::{Happening, World, Writing, sound};
+use super::{Crash, Task, World, Writing, expect_sound};
 use crate::base::disk::SimDisk;
 use crate::base::network::{PathState, other};
 
 /// How long a dial that is swallowed takes to fail.
-const DIAL_PATIENCE: Duration = Duration::from_secs(3);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A monotonic clock that runs at its own pace.
 pub(crate) struct Clock {
-    /// A moment in the simulation, and what this clock read then.
-    anchor: (Duration, Duration),
+    /// The virtual time at which the pace was last set.
+    set_at: Duration,
+    /// What this clock read at `set_at`.
+    reading: Duration,
+    /// How many times as fast as virtual time the clock runs.
     pace: f64,
 }
 
 impl Clock {
     fn read(&self, now: Duration) -> Duration {
-        self.anchor.1 + (now - self.anchor.0).mul_f64(self.pace)
+        self.reading + (now - self.set_at).mul_f64(self.pace)
     }
 
+    /// The virtual time at which this clock shows `reading`.
     fn when(&self, reading: Duration) -> Duration {
-        self.anchor.0 + reading.saturating_sub(self.anchor.1).div_f64(self.pace)
+        self.set_at + reading.saturating_sub(self.reading).div_f64(self.pace)
     }
 
     pub(crate) fn set_pace(&mut self, now: Duration, pace: f64) {
-        *self = Self { anchor: (now, self.read(now)), pace };
+        *self = Self { set_at: now, reading: self.read(now), pace };
     }
 }
 
-/// All that a process holds in memory.
-pub(crate) struct Life {
+/// All that one instance of a member has in memory.
+pub(crate) struct MemberInstance {
     pub(crate) member: Member,
     storage: MemberStorage,
+    /// The job on the journal that is under way. It is done when its task comes due.
     journal_job: Option<JournalJob>,
+    /// The job on the store that is under way. It is done when its task comes due.
     store_job: Option<StoreJob>,
-    snapshots: BTreeMap<ConnectionId, (VecDeque<SnapshotChunk>, Option<LogId>)>,
-    /// The epoch under which its server is open.
+    snapshots: BTreeMap<ConnectionId, OutgoingSnapshot>,
+    /// The epoch under which its server is open, or 0 if it has not served.
     pub(crate) epoch: u64,
 }
 
+/// A copy of the store that is being sent to another member.
+struct OutgoingSnapshot {
+    /// The chunks that have yet to be read.
+    chunks: VecDeque<SnapshotChunk>,
+    /// The entry at which the copy stands, once the chunk that names it has been read.
+    log_id: Option<LogId>,
+}
+
+/// A member's settings, journal disk and clock, which outlive its instances. Its store is the disk
+/// of its `Server`.
 pub(crate) struct Machine {
     pub(crate) settings: MemberSettings,
+    /// The disk that holds the journal.
     pub(crate) files: SimDisk,
-    /// As the last job left it.
+    /// The state of the journal after the last job, or `None` while no instance runs.
     pub(crate) journal: Option<JournalState>,
     pub(crate) clock: Clock,
-    pub(crate) life: Option<Life>,
-    /// Counts its lives, so that nothing meant for one reaches the next.
-    pub(super) lives: u64,
+    /// The running instance, if there is one.
+    pub(crate) instance: Option<MemberInstance>,
+    /// Counts the instances that have ended, so that no task for one reaches the next.
+    pub(super) instances_ended: u64,
+    /// Whether an operator has stopped the member, so that it does not restart when it ends.
     pub(crate) is_stopping: bool,
-    /// How often it has been told that it had diverged.
+    /// How often the member has had to set its data aside, because it had entries that the
+    /// coordinator lacks.
     pub(crate) divergences: usize,
 }
 
-pub(crate) enum Errand {
+/// Something that happens to a member after a delay.
+pub(crate) enum MemberTask {
+    /// The job on the journal is done.
     Journal,
+    /// The job on the store is done.
     Store,
+    /// A dial reaches this member.
     Dial(MemberName),
-    Tell(Input),
+    /// The member gets this input.
+    Input(Input),
 }
 
 impl Machine {
     pub(crate) fn new(settings: MemberSettings) -> Self {
-        let (files, clock) = (SimDisk::default(), Clock { anchor: Default::default(), pace: 1.0 });
-        Self { settings, files, journal: None, clock, life: None, lives: 0, is_stopping: false, divergences: 0 }
+        let files = SimDisk::default();
+        let clock = Clock { set_at: Duration::ZERO, reading: Duration::ZERO, pace: 1.0 };
+        Self {
+            settings,
+            files,
+            journal: None,
+            clock,
+            instance: None,
+            instances_ended: 0,
+            is_stopping: false,
+            divergences: 0,
+        }
     }
 
     pub(crate) fn due(&self) -> Option<Duration> {
-        Some(self.clock.when(self.life.as_ref()?.member.due()))
+        Some(self.clock.when(self.instance.as_ref()?.member.due()))
     }
 }
 
@@ -90,71 +130,105 @@ impl World {
         self.server(name).machine.as_mut().unwrap_or_else(|| panic!("{name} is no member"))
     }
 
-    pub(crate) fn begin_life(&mut self, name: &ServerName, candidacy: Candidacy, needs_new_disk_id: bool) {
-        let (store, [id, seed], now) =
-            (Arc::new(self.servers[name].disk.clone()), [0; 2].map(|_| self.rng.u64(..)), self.now);
-        let (key, machine) = (self.cluster.key.public(), self.machine(name));
-        if machine.life.is_none() {
+    /// Starts an instance of the member, unless one runs.
+    pub(crate) fn start_member(&mut self, name: &ServerName, candidacy: Candidacy, needs_new_disk_id: bool) {
+        let store = Arc::new(self.servers[name].disk.clone());
+        let id = self.rng.u64(..);
+        let seed = self.rng.u64(..);
+        let now = self.now;
+        let key = self.cluster.key.public();
+        let machine = self.machine(name);
+        if machine.instance.is_none() {
             let (storage, opened) =
-                sound(name, MemberStorage::open(store, Arc::new(machine.files.clone()), id, needs_new_disk_id));
-            (machine.journal, machine.is_stopping) = (Some(opened.journal.clone()), false);
+                expect_sound(name, MemberStorage::open(store, Arc::new(machine.files.clone()), id, needs_new_disk_id));
+            machine.journal = Some(opened.journal.clone());
+            machine.is_stopping = false;
             let member = Member::new(machine.settings.clone(), &key, opened, candidacy, seed, machine.clock.read(now));
-            let (journal_job, store_job, snapshots, epoch) = Default::default();
-            machine.life = Some(Life { member, storage, journal_job, store_job, snapshots, epoch });
-            self.tell(name, None);
+
+            machine.instance = Some(MemberInstance {
+                member,
+                storage,
+                journal_job: None,
+                store_job: None,
+                snapshots: BTreeMap::new(),
+                epoch: 0,
+            });
+            self.member_input(name, None);
         }
     }
 
-    /// Ends a member, after this many more writes of each job that is under way, or after all of them.
-    pub(crate) fn end_life(&mut self, name: &ServerName, fuse: Option<u32>) {
-        let (store, machine) = (self.servers[name].disk.clone(), self.machine(name));
-        let Some(Life { storage, journal_job, store_job, .. }) = machine.life.take() else { return };
-        (machine.lives, machine.journal) = (machine.lives + 1, None);
-        [&store, &machine.files].into_iter().for_each(|disk| disk.set_fuse(fuse));
-        drop((journal_job.map(|job| storage.journal_job(job)), store_job.map(|job| storage.store_job(job))));
-        [&store, &machine.files].into_iter().for_each(|disk| disk.set_fuse(None));
+    /// Ends the running instance. The jobs that are under way get this many more writes, or with
+    /// `None` finish.
+    pub(crate) fn end_member(&mut self, name: &ServerName, writes: Option<u32>) {
+        let store = self.servers[name].disk.clone();
+        let machine = self.machine(name);
+        let Some(MemberInstance { storage, journal_job, store_job, .. }) = machine.instance.take() else { return };
+        machine.instances_ended += 1;
+        machine.journal = None;
+        for disk in [&store, &machine.files] {
+            disk.fail_after_writes(writes);
+        }
+        if let Some(job) = journal_job {
+            let _ = storage.journal_job(job);
+        }
+        if let Some(job) = store_job {
+            let _ = storage.store_job(job);
+        }
+        for disk in [&store, &machine.files] {
+            disk.fail_after_writes(None);
+        }
     }
 
-    pub(super) fn errand(&mut self, name: &ServerName, after: Duration, errand: Errand) {
-        let life = self.machine(name).lives;
-        self.schedule(self.now + after, name, Happening::Member(life, errand));
+    /// Schedules a task for the present instance.
+    pub(super) fn schedule_for_member(&mut self, name: &ServerName, after: Duration, task: MemberTask) {
+        let instance = self.machine(name).instances_ended;
+        self.schedule(self.now + after, name, Task::Member(instance, task));
     }
 
-    /// Gives a running member an input, if there is one, and a turn.
-    pub(crate) fn tell(&mut self, name: &ServerName, input: Option<Input>) {
-        let (now, machine) = (self.now, self.machine(name));
-        let (now, lives, Some(life)) = (machine.clock.read(now), machine.lives, &mut machine.life) else { return };
-        input.into_iter().for_each(|input| life.member.handle(now, input));
-        life.member.work(now);
-        let end = life.member.end().cloned();
-        for action in std::iter::from_fn(|| life.member.next_action()).collect::<Vec<_>>() {
-            if self.machine(name).lives == lives {
+    /// Gives a running member an input, if there is one, and a turn. A member that then ends is
+    /// restarted, unless it was stopped.
+    pub(crate) fn member_input(&mut self, name: &ServerName, input: Option<Input>) {
+        let now = self.now;
+        let machine = self.machine(name);
+        let now = machine.clock.read(now);
+        let instances_ended = machine.instances_ended;
+        let Some(instance) = &mut machine.instance else { return };
+        if let Some(input) = input {
+            instance.member.handle(now, input);
+        }
+        instance.member.work(now);
+        let end = instance.member.end().cloned();
+        for action in std::iter::from_fn(|| instance.member.next_action()).collect::<Vec<_>>() {
+            if self.machine(name).instances_ended == instances_ended {
                 self.perform_for_member(name, action);
             }
         }
-        if let Some(end) = end.filter(|_| self.machine(name).lives == lives) {
-            self.end_server(name, false);
-            self.end_life(name, None);
-            self.network.open_ends(name).into_iter().for_each(|end| self.close(end));
+        if let Some(end) = end.filter(|_| self.machine(name).instances_ended == instances_ended) {
+            self.end_server(name, Crash::Process);
+            self.end_member(name, None);
+            for end in self.network.open_ends(name) {
+                self.close(end);
+            }
             self.cluster.ends.push((name.clone(), end.clone()));
             if !self.machine(name).is_stopping {
                 let candidacy = if end == EndReason::ServerFailed { Candidacy::Deferred } else { Candidacy::Normal };
-                self.begin_life(name, candidacy, matches!(end, EndReason::RolledBack(_)));
+                self.start_member(name, candidacy, matches!(end, EndReason::RolledBack(_)));
             }
         }
     }
 
-    fn life(&mut self, name: &ServerName) -> &mut Life {
-        self.machine(name).life.as_mut().unwrap()
+    fn instance(&mut self, name: &ServerName) -> &mut MemberInstance {
+        self.machine(name).instance.as_mut().unwrap()
     }
 
+    /// Does what the real runtime would do for one action of the member.
     fn perform_for_member(&mut self, name: &ServerName, action: Action) {
         (self.now, name).hash(&mut self.fingerprint);
         let disk_time = self.servers[name].sync_time.mul_f64(self.rng.f64());
         match action {
             Action::Dial(member, address) => {
                 let delay = self.network.path(name, &address.parse().unwrap()).delay;
-                self.errand(name, delay * 4, Errand::Dial(member));
+                self.schedule_for_member(name, delay * 4, MemberTask::Dial(member));
             }
             Action::Send(end, frame) => {
                 let mut bytes = Vec::new();
@@ -165,63 +239,73 @@ impl World {
             Action::ReadLog => self.call_log(name, LogCall::Read),
             Action::AppendLog(tail, page) => self.call_log(name, LogCall::Append(tail, page)),
             Action::Journal(job) => {
-                assert!(self.life(name).journal_job.replace(job).is_none(), "two jobs on the journal at once");
-                self.errand(name, disk_time, Errand::Journal);
+                assert!(self.instance(name).journal_job.replace(job).is_none(), "two jobs on the journal at once");
+                self.schedule_for_member(name, disk_time, MemberTask::Journal);
             }
             Action::Store(job) => {
                 assert!(self.servers[name].core.is_none(), "the store is the server's");
-                assert!(self.life(name).store_job.replace(job).is_none(), "two jobs on the store at once");
-                self.errand(name, disk_time, Errand::Store);
+                assert!(self.instance(name).store_job.replace(job).is_none(), "two jobs on the store at once");
+                self.schedule_for_member(name, disk_time, MemberTask::Store);
             }
             Action::ReadSnapshot(end) => {
-                let part = self.next_part(name, end);
-                self.errand(name, disk_time, Errand::Tell(Input::JobDone(JobResult::SnapshotChunk(end, part))));
+                let part = self.next_chunk(name, end);
+                self.schedule_for_member(
+                    name,
+                    disk_time,
+                    MemberTask::Input(Input::JobDone(JobResult::SnapshotChunk(end, part))),
+                );
             }
             Action::Serve { epoch } => {
-                self.life(name).epoch = epoch;
+                self.instance(name).epoch = epoch;
                 self.check_takeover(name, epoch);
                 self.open_core(name);
             }
-            Action::Cleared(stamp) => {
-                self.check_cleared(name, stamp);
+            Action::Cleared(log_id) => {
+                self.check_cleared(name, log_id);
                 if let Writing::Proposed(commit) = std::mem::replace(&mut self.server(name).writing, Writing::Idle) {
-                    self.server(name).writing = Writing::Due(commit, Some(stamp));
-                    self.schedule(self.now + disk_time, name, Happening::Write);
+                    self.server(name).writing = Writing::Due(commit, Some(log_id));
+                    self.schedule(self.now + disk_time, name, Task::Write);
                 }
             }
             Action::StopServer => self.input(name, protocol::Input::Stop),
-            Action::Reply(ticket, reply) => drop(self.cluster.replies.insert(ticket, reply)),
+            Action::Reply(ticket, reply) => {
+                self.cluster.replies.insert(ticket, reply);
+            }
             Action::Report(event) => self.events.push((self.now, name.clone(), Event::Cluster(event))),
         }
     }
 
-    fn next_part(&mut self, name: &ServerName, end: ConnectionId) -> SnapshotRead {
+    /// Reads the next chunk of the snapshot for this connection, which is taken at the first read.
+    fn next_chunk(&mut self, name: &ServerName, end: ConnectionId) -> SnapshotRead {
         let disk = self.servers[name].disk.clone();
-        let snapshots = &mut self.life(name).snapshots;
-        let (parts, stamp) = snapshots.entry(end).or_insert_with(|| (disk.parts(), None));
-        let Some(mut part) = parts.pop_front() else {
-            return SnapshotRead::End(snapshots.remove(&end).unwrap().1.expect("a coordinator's store is whole"));
+        let snapshots = &mut self.instance(name).snapshots;
+        let snapshot =
+            snapshots.entry(end).or_insert_with(|| OutgoingSnapshot { chunks: disk.snapshot_chunks(), log_id: None });
+        let Some(mut chunk) = snapshot.chunks.pop_front() else {
+            let log_id = snapshots.remove(&end).unwrap().log_id;
+            return SnapshotRead::End(log_id.expect("a coordinator's store is whole"));
         };
-        *stamp = stamp.or(part.take_log_id());
-        SnapshotRead::Chunk(encode(&part))
+        snapshot.log_id = snapshot.log_id.or(chunk.take_log_id());
+        SnapshotRead::Chunk(encode(&chunk))
     }
 
-    pub(crate) fn run_errand(&mut self, name: &ServerName, life: u64, errand: Errand) {
-        if self.machine(name).lives != life {
+    /// Runs a task that has come due, unless the instance for which it was meant has ended.
+    pub(crate) fn run_member_task(&mut self, name: &ServerName, instance: u64, task: MemberTask) {
+        if self.machine(name).instances_ended != instance {
             return;
         }
-        let done = match errand {
-            Errand::Tell(input) => return self.tell(name, Some(input)),
-            Errand::Dial(member) => return self.dial_member(name, member),
-            Errand::Journal => {
-                let life = self.life(name);
-                sound(name, life.storage.journal_job(life.journal_job.take().unwrap()))
+        let done = match task {
+            MemberTask::Input(input) => return self.member_input(name, Some(input)),
+            MemberTask::Dial(member) => return self.dial_member(name, member),
+            MemberTask::Journal => {
+                let instance = self.instance(name);
+                expect_sound(name, instance.storage.journal_job(instance.journal_job.take().unwrap()))
             }
-            Errand::Store => {
-                let job = self.life(name).store_job.take().unwrap();
+            MemberTask::Store => {
+                let job = self.instance(name).store_job.take().unwrap();
                 self.machine(name).divergences +=
                     usize::from(matches!(job, StoreJob::Erase { has_diverged: true, .. }));
-                sound(name, self.life(name).storage.store_job(job))
+                expect_sound(name, self.instance(name).storage.store_job(job))
             }
         };
         match &done {
@@ -230,28 +314,37 @@ impl World {
             JobResult::Applied { log_id, .. } => self.check_applied(name, *log_id),
             _ => {}
         }
-        self.tell(name, Some(Input::JobDone(done)));
+        self.member_input(name, Some(Input::JobDone(done)));
     }
 
     fn dial_member(&mut self, name: &ServerName, member: MemberName) {
         let peer: ServerName = member.as_str().parse().unwrap();
-        let (state, is_frozen) = (self.network.path(name, &peer).state, self.is_frozen(&peer));
-        let failure = |cause: &str| Errand::Tell(Input::DialFailed { member: member.clone(), cause: cause.into() });
+        let state = self.network.path(name, &peer).state;
+        let is_frozen = self.is_frozen(&peer);
+        let failure =
+            |cause: &str| MemberTask::Input(Input::DialFailed { member: member.clone(), cause: cause.into() });
         if state == PathState::Swallowing || is_frozen {
-            self.errand(name, DIAL_PATIENCE, failure("no answer"));
-        } else if state == PathState::Refusing || self.machine(&peer).life.is_none() {
-            self.errand(name, Duration::ZERO, failure("connection refused"));
+            self.schedule_for_member(name, DIAL_TIMEOUT, failure("no answer"));
+        } else if state == PathState::Refusing || self.machine(&peer).instance.is_none() {
+            self.schedule_for_member(name, Duration::ZERO, failure("connection refused"));
         } else {
             let end = self.network.connect(name, &peer);
             self.cluster.connections.extend([end, other(end)]);
-            self.tell(&peer, Some(Input::Connected { connection: other(end), dialled: None, is_outdated: false }));
-            self.tell(name, Some(Input::Connected { connection: end, dialled: Some(member), is_outdated: false }));
+            self.member_input(
+                &peer,
+                Some(Input::Connected { connection: other(end), dialled: None, is_outdated: false }),
+            );
+            self.member_input(
+                name,
+                Some(Input::Connected { connection: end, dialled: Some(member), is_outdated: false }),
+            );
         }
     }
 
+    /// Gives a member the whole frames that have arrived at this end.
     pub(crate) fn member_received(&mut self, name: &ServerName, end: ConnectionId) {
         let unread = self.unread.entry(end).or_default();
         let frames = std::iter::from_fn(|| MemberFrame::read_from(unread, MemberFrame::BYTES).unwrap()).collect();
-        self.tell(name, Some(Input::Received(end, frames)));
+        self.member_input(name, Some(Input::Received(end, frames)));
     }
 }

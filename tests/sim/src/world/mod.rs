@@ -1,4 +1,9 @@
-//! The simulator's driver: it runs real cores in virtual time, one happening after another.
+//! The event loop. It runs the real protocol core of each server in virtual time, and plays the
+//! part of the real runtime: timers, sockets and the thread that writes commits.
+//!
+//! [`World::step`] takes the earliest task or timer, gives it to its server, and performs the
+//! actions that result. Every frame, reply and disk write passes the checker. All randomness comes
+//! from one seeded generator and all maps are ordered, so a seed replays exactly.
 
 mod cluster;
 mod cluster_checks;
@@ -20,8 +25,8 @@ use tidepost_replicator::{Event, Mode, Step};
 use tidepost_wire::{Frame, PublicKey, ServerName};
 
 use self::cluster::Cluster;
-use self::machine::Errand;
 pub(crate) use self::machine::Machine;
+use self::machine::MemberTask;
 pub(crate) use self::server::{Server, Writing};
 use self::witness::LogCall;
 pub use self::witness::WITNESS;
@@ -33,34 +38,79 @@ use crate::checker::Checker;
 /// Frames cross the network in packets of this size, so that a large one is seen to be arriving.
 const PACKET_BYTES: usize = 16 * 1024;
 
-pub(crate) enum Happening {
+/// Something that happens to one server at a set time.
+pub(crate) enum Task {
+    /// The pending commit reaches the disk.
     Write,
+    /// The core learns that its commit is synced.
     Written(Durable<CommitNumber>),
-    Dial(ServerName, Box<PublicKey>, Duration),
+    /// A dial reaches the peer, which must hold `key`. If it is swallowed, it fails after
+    /// `timeout`.
+    Dial { peer: ServerName, key: Box<PublicKey>, timeout: Duration },
+    /// The core learns that its dial to this peer failed, and why.
     DialFailed(ServerName, &'static str),
+    /// Bytes arrive at this end of a connection.
     Packet(ConnectionId, Vec<u8>),
+    /// This end learns that its connection has closed.
     Closed(ConnectionId),
-    /// For the member in this life.
-    Member(u64, Errand),
+    /// A task for the cluster member, which counts only while it is the instance with this number.
+    Member(u64, MemberTask),
+    /// A member's call reaches the role log. The number is the instance that awaits the answer, if
+    /// any does.
     AtWitness(Option<u64>, LogCall),
 }
 
+/// A task on the agenda.
+struct Scheduled {
+    server: ServerName,
+    /// The server's `instance` when the task was scheduled.
+    instance: u64,
+    task: Task,
+}
+
+/// A power cut that waits for one step of the protocol.
+pub(crate) struct Trap {
+    /// The server that has to report `step`.
+    pub(crate) reporter: ServerName,
+    pub(crate) step: Step,
+    /// The server that then loses its power, before anything else happens.
+    pub(crate) victim: ServerName,
+}
+
+/// How a process is ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Crash {
+    /// Only the process ends. Unsynced writes survive, and its connections are closed.
+    Process,
+    /// The machine loses its power. Unsynced writes are lost or torn, and its peers are not told.
+    Power,
+}
+
+/// Every machine of a simulation, the network between them, and what is yet to happen.
 pub(crate) struct World {
+    /// The only source of chance for disks, the network and the servers.
     pub(crate) rng: fastrand::Rng,
+    /// The virtual time since the start.
     pub(crate) now: Duration,
+    /// The servers by their machines' names. A twin or a cluster member speaks under another name,
+    /// which is in its settings.
     pub(crate) servers: BTreeMap<ServerName, Server>,
     pub(crate) network: Network,
     pub(crate) checker: Checker,
     pub(crate) traffic: Traffic,
+    /// The latest reply to each ticket.
     pub(crate) replies: BTreeMap<Ticket, Reply>,
+    /// All that the servers have reported, with the time and the machine.
     pub(crate) events: Vec<(Duration, ServerName, Event)>,
-    /// Takes in every frame, reply and event, with its time.
+    /// Hashes the time of every action, the start of every frame, and the numbers in every reply.
     pub(crate) fingerprint: DefaultHasher,
-    /// When this server reports this step, that one loses its power, before anything else happens.
-    pub(crate) trap: Option<(ServerName, Step, ServerName)>,
-    agenda: BTreeMap<(Duration, u64), (ServerName, u64, Happening)>,
+    pub(crate) trap: Option<Trap>,
+    /// The pending tasks, by their time and then the order in which they were scheduled.
+    agenda: BTreeMap<(Duration, u64), Scheduled>,
+    /// The number of tasks ever scheduled, which breaks ties on the agenda.
     scheduled: u64,
     pub(crate) cluster: Cluster,
+    /// For each end of a connection, the bytes that have arrived and are not yet a whole frame.
     pub(crate) unread: BTreeMap<ConnectionId, BytesMut>,
 }
 
@@ -92,10 +142,11 @@ impl World {
         self.servers[name].clocks.read(self.now)
     }
 
-    pub(crate) fn schedule(&mut self, at: Duration, name: &ServerName, happening: Happening) {
+    /// Puts a task for a server on the agenda.
+    pub(crate) fn schedule(&mut self, at: Duration, name: &ServerName, task: Task) {
         self.scheduled += 1;
-        let run = self.servers.get(name).map_or(0, |server| server.run);
-        self.agenda.insert((at, self.scheduled), (name.clone(), run, happening));
+        let instance = self.servers.get(name).map_or(0, |server| server.instance);
+        self.agenda.insert((at, self.scheduled), Scheduled { server: name.clone(), instance, task });
     }
 
     pub(crate) fn remove(&mut self, name: &ServerName) {
@@ -106,40 +157,53 @@ impl World {
         self.now < self.servers[name].frozen_until
     }
 
-    /// Shows the checker the server's disk. Of a cluster's disks, only the newest coordinator's counts.
+    /// Shows the checker the server's disk. Of a cluster's disks, only the newest coordinator's
+    /// counts.
     pub(crate) fn audit(&mut self, name: &ServerName) {
         let server = &self.servers[name];
-        let epoch = server.machine.as_ref().map(|machine| machine.life.as_ref().map_or(0, |life| life.epoch));
+        let epoch =
+            server.machine.as_ref().map(|machine| machine.instance.as_ref().map_or(0, |instance| instance.epoch));
         if epoch.is_none_or(|epoch| epoch > 0 && epoch == self.cluster.newest_epoch) {
             self.checker.audit(&server.settings.name, &server.disk, self.now);
         }
     }
 
+    /// Starts a server or a cluster member, unless it runs already.
     pub(crate) fn start(&mut self, name: &ServerName) {
         if self.servers[name].machine.is_some() {
-            self.begin_life(name, Candidacy::Normal, false)
+            self.start_member(name, Candidacy::Normal, false)
         } else {
             self.open_core(name)
         }
     }
 
+    /// Opens a server's core on its disk, unless it is open. If the data needs the ledger's rules
+    /// and the server has none, it gets them, as from an operator who read the error.
     pub(crate) fn open_core(&mut self, name: &ServerName) {
-        let (seed, now) = (std::array::from_fn(|_| self.rng.u8(..)), self.clocks(name));
+        let seed = std::array::from_fn(|_| self.rng.u8(..));
+        let now = self.clocks(name);
         let server = self.server(name);
         if server.core.is_none() {
-            let (disk, key, settings) = (Arc::new(server.disk.clone()), server.key.clone(), server.core_settings());
+            let disk = Arc::new(server.disk.clone());
+            let key = server.key.clone();
+            let settings = server.core_settings();
             let opened = Core::open(disk, key, settings, server.applies.clone(), Mode::Serve, seed, now);
             if matches!(opened, Err(StoreError::NeedsApply(_))) && server.applies.is_empty() {
                 server.applies = with_stock();
                 return self.open_core(name);
             }
-            let epoch = server.machine.as_ref().and_then(|machine| machine.life.as_ref()).map_or(0, |life| life.epoch);
-            server.core.insert(sound(name, opened)).set_epoch(epoch);
+            let epoch = server
+                .machine
+                .as_ref()
+                .and_then(|machine| machine.instance.as_ref())
+                .map_or(0, |instance| instance.epoch);
+            server.core.insert(expect_sound(name, opened)).set_epoch(epoch);
             self.measure(name);
         }
     }
 
-    /// Tells the checker how long the server must now keep its settled deltas. On a disk that a test has limited, they may go at once.
+    /// Tells the checker how long the server must now keep its settled deltas. On a disk that a
+    /// test has limited, they may go at once.
     pub(crate) fn note_retention(&mut self, name: &ServerName) {
         let server = &self.servers[name];
 
@@ -147,76 +211,87 @@ impl World {
         self.checker.set_retention(&server.settings.name, self.now, keeps_for);
     }
 
+    /// Tells the core how much of its disk is free.
     pub(crate) fn measure(&mut self, name: &ServerName) {
         self.note_retention(name);
         self.input(name, Input::DiskFree(self.servers[name].disk.free_bytes()));
     }
 
-    /// Ends a server's process, part of the way through any commit that it is writing. With the
-    /// power goes what was not synced, and nobody tells its peers.
-    pub(crate) fn crash(&mut self, name: &ServerName, power_goes: bool) {
-        self.end_server(name, power_goes);
-        if power_goes {
+    /// Ends a machine's process, part of the way through any commit that it is writing.
+    pub(crate) fn crash(&mut self, name: &ServerName, crash: Crash) {
+        self.end_server(name, crash);
+        if crash == Crash::Power {
             let now = self.now;
             self.server(name).clocks.reboot(now);
         }
         if self.servers[name].machine.is_some() {
-            let (fuse, mut rng) = (self.rng.u32(0..5), self.rng.fork());
-            self.end_life(name, Some(fuse));
-            if power_goes {
+            let writes = self.rng.u32(0..5);
+            let mut rng = self.rng.fork();
+            self.end_member(name, Some(writes));
+            if crash == Crash::Power {
                 self.server(name).disk.cut_power(&mut rng);
                 self.machine(name).files.cut_power(&mut rng);
             }
             self.server(name).frozen_until = Duration::ZERO;
-            self.network.open_ends(name).into_iter().for_each(|end| self.abandon(end, power_goes));
-        }
-    }
-
-    /// The same for all but a member.
-    pub(crate) fn end_server(&mut self, name: &ServerName, power_goes: bool) {
-        let (fuse, mut rng) = (self.rng.u32(0..5), self.rng.fork());
-        let server = self.server(name);
-        let unfinished = match std::mem::replace(&mut server.writing, Writing::Idle) {
-            Writing::Proposed(commit) => Some((commit, None)),
-            Writing::Due(commit, stamp) => Some((commit, stamp)),
-            Writing::Idle | Writing::Done => None,
-        };
-        if let Some((commit, stamp)) = unfinished {
-            server.disk.set_fuse(Some(fuse));
-            drop(server.write(&commit, stamp));
-            server.disk.set_fuse(None);
-        }
-        if power_goes {
-            server.disk.cut_power(&mut rng);
-        }
-        (server.core, server.run) = (None, server.run + 1);
-        self.audit(name);
-        for end in self.network.open_ends(name) {
-            if !self.cluster.connections.contains(&end) {
-                self.abandon(end, power_goes);
+            for end in self.network.open_ends(name) {
+                self.abandon(end, crash);
             }
         }
     }
 
-    fn abandon(&mut self, end: ConnectionId, is_silent: bool) {
-        if is_silent { self.network.end(end).open = false } else { self.close(end) }
+    /// Ends a server's core and its connections to peers. A cluster member on the same machine runs
+    /// on.
+    pub(crate) fn end_server(&mut self, name: &ServerName, crash: Crash) {
+        let writes = self.rng.u32(0..5);
+        let mut rng = self.rng.fork();
+        let server = self.server(name);
+        let unfinished = match std::mem::replace(&mut server.writing, Writing::Idle) {
+            Writing::Proposed(commit) => Some((commit, None)),
+            Writing::Due(commit, log_id) => Some((commit, log_id)),
+            Writing::Idle | Writing::Done => None,
+        };
+        if let Some((commit, log_id)) = unfinished {
+            server.disk.fail_after_writes(Some(writes));
+            let _ = server.write(&commit, log_id);
+            server.disk.fail_after_writes(None);
+        }
+        if crash == Crash::Power {
+            server.disk.cut_power(&mut rng);
+        }
+        server.core = None;
+        server.instance += 1;
+        self.audit(name);
+        for end in self.network.open_ends(name) {
+            if !self.cluster.connections.contains(&end) {
+                self.abandon(end, crash);
+            }
+        }
+    }
+
+    /// Ends one end of a connection whose process has died.
+    fn abandon(&mut self, end: ConnectionId, crash: Crash) {
+        match crash {
+            Crash::Power => self.network.end(end).open = false,
+            Crash::Process => self.close(end),
+        }
     }
 
     /// Breaks a connection. Both ends hear of it, and what is on its way is lost.
     pub(crate) fn reset(&mut self, end: ConnectionId) {
         for end in [end, other(end)] {
-            let (server, at) =
-                (self.network.end(end).server.clone(), self.now + Duration::from_millis(self.rng.u64(0..20)));
-            self.schedule(at, &server, Happening::Closed(end));
+            let server = self.network.end(end).server.clone();
+            let at = self.now + Duration::from_millis(self.rng.u64(0..20));
+            self.schedule(at, &server, Task::Closed(end));
         }
     }
 
+    /// Closes one end. The other end learns of it after all that was sent before.
     pub(crate) fn close(&mut self, end: ConnectionId) {
         self.network.end(end).open = false;
         self.unread.remove(&end);
         if let Some(at) = self.network.arrival(end, 0, self.now, &mut self.rng) {
             let peer = self.network.end(end).peer.clone();
-            self.schedule(at, &peer, Happening::Closed(other(end)));
+            self.schedule(at, &peer, Task::Closed(other(end)));
         }
     }
 
@@ -224,68 +299,63 @@ impl World {
     pub(crate) fn give(&mut self, name: &ServerName, input: Input) {
         let now = self.clocks(name);
         if let Some(core) = &mut self.server(name).core {
-            sound(name, core.handle(now, input));
+            expect_sound(name, core.handle(now, input));
         }
     }
 
+    /// Gives a running server an input, and a turn to act on it.
     pub(crate) fn input(&mut self, name: &ServerName, input: Input) {
         self.give(name, input);
         self.turn(name);
     }
 
+    /// Lets a running core work, starts its next commit if none is being written, and performs its
+    /// actions.
     pub(crate) fn turn(&mut self, name: &ServerName) {
-        let (now, share) = (self.clocks(name), self.rng.f64());
+        let now = self.clocks(name);
+        let sync_share = self.rng.f64();
         let server = self.server(name);
         let Some(core) = &mut server.core else { return };
-        sound(name, core.work(now));
+        expect_sound(name, core.work(now));
         if let Writing::Idle = server.writing
-            && let Some(commit) = sound(name, core.take_commit())
+            && let Some(commit) = expect_sound(name, core.take_commit())
         {
             let writing = Duration::from_secs_f64(commit.bytes() as f64 / server.disk_bytes_per_s as f64);
-            let at = now.elapsed + server.sync_time.mul_f64(share) + writing;
+            let at = now.elapsed + server.sync_time.mul_f64(sync_share) + writing;
             if server.machine.is_some() {
                 let propose = member::Input::Propose(commit.to_entry());
                 server.writing = Writing::Proposed(commit);
-                self.tell(name, Some(propose));
+                self.member_input(name, Some(propose));
             } else {
                 server.writing = Writing::Due(commit, None);
-                self.schedule(at, name, Happening::Write);
+                self.schedule(at, name, Task::Write);
             }
         }
         while let Some(action) = self.server(name).core.as_mut().and_then(Core::next_action) {
             self.perform(name, action);
         }
         if self.servers[name].core.as_ref().is_some_and(Core::has_stopped) {
-            self.end_server(name, false);
+            self.end_server(name, Crash::Process);
             if self.servers[name].machine.is_some() {
-                self.tell(name, Some(member::Input::ServerEnded));
+                self.member_input(name, Some(member::Input::ServerEnded));
             }
         }
     }
 
+    /// Does what the real runtime would do for one action of the core.
     fn perform(&mut self, name: &ServerName, action: Action) {
         (self.now, name).hash(&mut self.fingerprint);
         let speaks_as = &self.servers[name].settings.name.clone();
         match action {
             Action::Dial(peer, settings) => {
                 let at = self.now + self.network.path(name, &peer).delay * 4;
-                self.schedule(at, name, Happening::Dial(peer, Box::new(settings.key), settings.link.handshake_time()));
+                self.schedule(
+                    at,
+                    name,
+                    Task::Dial { peer, key: Box::new(settings.key), timeout: settings.link.handshake_time() },
+                );
             }
-            Action::Send(end, frame) => {
-                assert!(self.network.end(end).may_carry(&frame), "{name} sent {frame:?}, which its peer cannot read");
-                if let Some(message) = self.checker.sent(speaks_as, &self.servers[name].disk, end, &frame) {
-                    self.traffic.message(name, &self.network.end(end).peer, &message);
-                }
-                self.traffic.frame(&frame);
-                let server = self.server(name);
-                if let Frame::Data { bytes, .. } = &frame {
-                    server.data_bytes_sent += bytes.len() as u64;
-                }
-                match &mut server.meddler {
-                    Some(meddle) => meddle(frame).iter().for_each(|frame| self.send_frame(end, frame)),
-                    None => self.send_frame(end, &frame),
-                }
-            }
+            Action::Send(end, frame) => self.check_and_send(name, end, frame),
             Action::Close(end) => self.close(end),
             Action::Configured(..) => {}
             Action::Changed(changes) => {
@@ -295,52 +365,85 @@ impl World {
                 }
             }
             Action::Reply(ticket, reply) => {
-                // Only the numbers count, so that renaming a type or a field leaves the fingerprint as it was.
-                format!("{reply:?}").matches(char::is_numeric).for_each(|digit| digit.hash(&mut self.fingerprint));
+                // Only the numbers count, so that renaming a type or a field leaves the fingerprint
+                // as it was.
+                for digit in format!("{reply:?}").matches(char::is_numeric) {
+                    digit.hash(&mut self.fingerprint);
+                }
                 self.checker.replied(speaks_as, &self.servers[name].disk, ticket, &reply);
                 self.replies.insert(ticket, reply);
             }
             Action::Report(event) => {
-                let sprung = self.trap.take_if(|(at, step, _)| at == name && event == Event::Step(*step));
+                let sprung = self.trap.take_if(|trap| trap.reporter == *name && event == Event::Step(trap.step));
                 self.events.push((self.now, name.clone(), event));
-                if let Some((.., victim)) = sprung {
-                    self.crash(&victim, true);
+                if let Some(Trap { victim, .. }) = sprung {
+                    self.crash(&victim, Crash::Power);
                 }
             }
         }
     }
 
+    /// Shows a frame of the core to the checker, and sends it, or what the server's meddler makes
+    /// of it.
+    fn check_and_send(&mut self, name: &ServerName, end: ConnectionId, frame: Frame) {
+        let speaks_as = &self.servers[name].settings.name;
+        assert!(self.network.end(end).may_carry(&frame), "{name} sent {frame:?}, which its peer cannot read");
+        if let Some(message) = self.checker.sent(speaks_as, &self.servers[name].disk, end, &frame) {
+            self.traffic.message(name, &self.network.end(end).peer, &message);
+        }
+        self.traffic.frame(&frame);
+        let server = self.server(name);
+        if let Frame::Data { bytes, .. } = &frame {
+            server.data_bytes_sent += bytes.len() as u64;
+        }
+        match &mut server.meddler {
+            Some(meddle) => {
+                for frame in meddle(frame) {
+                    self.send_frame(end, &frame);
+                }
+            }
+            None => self.send_frame(end, &frame),
+        }
+    }
+
+    /// Encodes and sends a frame, and sometimes a repeat of a recent one.
     pub(crate) fn send_frame(&mut self, from: ConnectionId, frame: &Frame) {
         let mut bytes = Vec::new();
         frame.write_to(&mut bytes);
         (bytes.len(), &bytes[..bytes.len().min(512)]).hash(&mut self.fingerprint);
         let repeat = self.network.repeat(from, &bytes, &mut self.rng);
-        [bytes].into_iter().chain(repeat).for_each(|bytes| self.send(from, &bytes));
+        self.send(from, &bytes);
+        if let Some(repeat) = repeat {
+            self.send(from, &repeat);
+        }
     }
 
+    /// Schedules the arrival of these bytes, packet by packet.
     pub(crate) fn send(&mut self, from: ConnectionId, bytes: &[u8]) {
         let peer = self.network.end(from).peer.clone();
         for packet in bytes.chunks(PACKET_BYTES) {
             if let Some(at) = self.network.arrival(from, packet.len(), self.now, &mut self.rng) {
-                self.schedule(at, &peer, Happening::Packet(other(from), packet.to_vec()));
+                self.schedule(at, &peer, Task::Packet(other(from), packet.to_vec()));
             }
         }
     }
 
-    /// Does the next thing that is due by `limit`, or else moves the time there and gives false.
+    /// Runs the next task or timer that is due by `limit`. If there is none, moves the time to
+    /// `limit` and returns false.
     pub(crate) fn step(&mut self, limit: Duration) -> bool {
         let timers = self.servers.iter().filter_map(|(name, server)| Some((server.due()?, name)));
         let timer = timers.min().map(|(at, name)| (at, name.clone()));
         let horizon = timer.as_ref().map_or(limit, |(at, _)| limit.min(self.now.max(*at)));
         if let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= horizon) {
-            let ((at, _), (name, run, happening)) = next.remove_entry();
+            let ((at, _), scheduled) = next.remove_entry();
             self.now = self.now.max(at);
-            match self.servers.get(&name).map(|server| server.frozen_until) {
-                Some(thaw) if thaw > self.now && !matches!(happening, Happening::AtWitness(..)) => {
+            match self.servers.get(&scheduled.server).map(|server| server.frozen_until) {
+                // A call that has left for the role log arrives even while its caller is frozen.
+                Some(thaw) if thaw > self.now && !matches!(scheduled.task, Task::AtWitness(..)) => {
                     self.scheduled += 1;
-                    self.agenda.insert((thaw, self.scheduled), (name, run, happening));
+                    self.agenda.insert((thaw, self.scheduled), scheduled);
                 }
-                Some(_) => self.happen(&name, run, happening),
+                Some(_) => self.run_task(&scheduled.server, scheduled.instance, scheduled.task),
                 None => {}
             }
         } else if let Some((at, name)) = timer.filter(|(at, _)| *at <= limit) {
@@ -348,7 +451,7 @@ impl World {
             // A turn takes time, so that a core that is always due still lets the time pass.
             self.now = at.max(self.now + Duration::from_micros(1));
             if self.servers[&name].machine.is_some() {
-                self.tell(&name, None);
+                self.member_input(&name, None);
             }
             self.turn(&name);
         } else {
@@ -358,9 +461,9 @@ impl World {
         true
     }
 
-    fn happen(&mut self, name: &ServerName, run: u64, happening: Happening) {
-        match happening {
-            Happening::Packet(end, bytes) if self.network.end(end).open => {
+    fn run_task(&mut self, name: &ServerName, instance: u64, task: Task) {
+        match task {
+            Task::Packet(end, bytes) if self.network.end(end).open => {
                 let unread = self.unread.entry(end).or_default();
                 unread.extend_from_slice(&bytes);
                 if self.cluster.connections.contains(&end) {
@@ -370,55 +473,65 @@ impl World {
                     std::iter::from_fn(|| Frame::read_from(unread).expect("a frame that was sent is valid")).collect();
                 self.input(name, Input::Received(end, frames));
             }
-            // A machine that is up answers bytes for a connection that it does not know with a reset.
-            Happening::Packet(end, _) if self.servers[name].is_up() => self.close(end),
-            Happening::Packet(..) => {}
-            Happening::Closed(end) if self.network.end(end).open => {
+            // A machine that is up answers bytes for a connection that it does not know with a
+            // reset.
+            Task::Packet(end, _) if self.servers[name].is_up() => self.close(end),
+            Task::Packet(..) => {}
+            Task::Closed(end) if self.network.end(end).open => {
                 self.network.end(end).open = false;
-                let (connection, cause) = (end, "the connection was closed".into());
-                match self.cluster.connections.contains(&end) {
-                    true => self.tell(name, Some(member::Input::Disconnected { connection, cause })),
-                    false => self.input(name, Input::Disconnected { connection, cause }),
+                let connection = end;
+                let cause = "the connection was closed".into();
+                if self.cluster.connections.contains(&end) {
+                    self.member_input(name, Some(member::Input::Disconnected { connection, cause }));
+                } else {
+                    self.input(name, Input::Disconnected { connection, cause });
                 }
             }
-            Happening::Closed(_) => {}
-            Happening::Member(life, errand) => self.run_errand(name, life, errand),
-            Happening::AtWitness(life, call) => self.reach_witness(name, life, call),
-            _ if self.servers[name].run != run => {}
-            Happening::Write => self.write(name),
-            Happening::Written(commit) => {
+            Task::Closed(_) => {}
+            Task::Member(instance, task) => self.run_member_task(name, instance, task),
+            Task::AtWitness(instance, call) => self.reach_witness(name, instance, call),
+            // The tasks below were meant for one instance of the core.
+            _ if self.servers[name].instance != instance => {}
+            Task::Write => self.write(name),
+            Task::Written(commit) => {
                 self.server(name).writing = Writing::Idle;
                 self.give(name, Input::Synced(commit));
                 self.measure(name);
             }
-            Happening::Dial(peer, key, patience) => self.dial(name, peer, *key, patience),
-            Happening::DialFailed(peer, cause) => self.input(name, Input::DialFailed { peer, cause: cause.into() }),
+            Task::Dial { peer, key, timeout } => self.dial(name, peer, *key, timeout),
+            Task::DialFailed(peer, cause) => self.input(name, Input::DialFailed { peer, cause: cause.into() }),
         }
     }
 
+    /// Writes a server's pending commit. A full disk or a planned power cut crashes the server
+    /// instead.
     fn write(&mut self, name: &ServerName) {
         let server = self.server(name);
-        if let Writing::Due(commit, stamp) = std::mem::replace(&mut server.writing, Writing::Done) {
-            // The write fails part of the way. As the node then does, the server forgets all that it held.
+        if let Writing::Due(commit, log_id) = std::mem::replace(&mut server.writing, Writing::Done) {
+            // On a full disk the write fails part of the way. As the real runtime then does, the
+            // server drops all that it had in memory.
             if commit.bytes() > server.disk.free_bytes() {
-                server.writing = Writing::Due(commit, stamp);
-                return self.crash(name, false);
+                server.writing = Writing::Due(commit, log_id);
+                return self.crash(name, Crash::Process);
             }
-            let written = server.write(&commit, stamp);
-            if server.disk.has_blown() {
-                server.disk.set_fuse(None);
-                return self.crash(name, true);
+            let written = server.write(&commit, log_id);
+            if server.disk.is_out_of_writes() {
+                server.disk.fail_after_writes(None);
+                return self.crash(name, Crash::Power);
             }
-            let durable = sound(name, written);
+            let durable = expect_sound(name, written);
             self.audit(name);
             let at = self.now + Duration::from_micros(self.rng.u64(0..200));
-            self.schedule(at, name, Happening::Written(durable));
-            stamp.inspect(|stamp| self.tell(name, Some(member::Input::Stored(stamp.number))));
+            self.schedule(at, name, Task::Written(durable));
+            if let Some(log_id) = log_id {
+                self.member_input(name, Some(member::Input::Stored(log_id.number)));
+            }
         }
     }
 }
 
-/// No fault of the simulator damages what was synced, so a store that fails has found a bug.
-pub(crate) fn sound<T>(name: &ServerName, result: tidepost_queues::Result<T>) -> T {
+/// Unwraps a store's result. No random fault damages what was synced, so a store that fails has
+/// found a bug.
+pub(crate) fn expect_sound<T>(name: &ServerName, result: tidepost_queues::Result<T>) -> T {
     result.unwrap_or_else(|error| panic!("promise 4 is broken: the store of {name} failed: {error}"))
 }

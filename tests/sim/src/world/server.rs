@@ -15,39 +15,47 @@ use crate::base::clocks::Clocks;
 use crate::base::disk::{Sabotage, SimDisk};
 use crate::base::ledger::with_stock;
 
-/// Gives the frames to send in place of one.
+/// A filter on what a server sends, which returns the frames to send in place of each one.
 pub(crate) type Meddler = Box<dyn FnMut(Frame) -> Vec<Frame>>;
 
+/// One machine, and the server that runs on it.
 pub(crate) struct Server {
     pub(crate) key: SecretKey,
     pub(crate) settings: Settings,
+    /// The application rules with which the core next starts.
     pub(crate) applies: Applies,
-    /// What it offers on new connections. With `None` it speaks only `tidepost/1`, as 0.1.0 does.
+    /// The capabilities that it offers on new connections. With `None` it speaks only `tidepost/1`,
+    /// as 0.1.0 does.
     pub(crate) offer: Option<Capabilities>,
     pub(crate) disk: SimDisk,
+    /// The protocol state machine, or `None` while the server does not run.
     pub(crate) core: Option<Core>,
-    /// Counts its starts, so that nothing meant for one run reaches the next.
-    pub(crate) run: u64,
-    /// The most time that a commit takes.
+    /// Counts the ends of its core, so that no task for one core reaches the next.
+    pub(crate) instance: u64,
+    /// The most time that the fsync of a commit takes.
     pub(crate) sync_time: Duration,
-    /// And besides, its bytes at this pace.
+    /// The speed at which a commit's bytes are written, on top of `sync_time`.
     pub(crate) disk_bytes_per_s: u64,
-    /// Changes or drops each frame that it sends, as a faulty or hostile peer would.
+    /// Changes or drops each frame that the server sends, as a faulty or hostile peer would.
     pub(crate) meddler: Option<Meddler>,
+    /// The bytes of all data frames sent, resends included.
     pub(crate) data_bytes_sent: u64,
     pub(crate) clocks: Clocks,
     pub(crate) writing: Writing,
-    /// If it is a member of a cluster. Its core then runs only while it is the coordinator.
+    /// The cluster member on this machine, if there is one. The core then runs only while that
+    /// member is the coordinator.
     pub(crate) machine: Option<Machine>,
-    /// Until then nothing happens to it.
+    /// The time until which no task or timer of this server runs, as after SIGSTOP.
     pub(crate) frozen_until: Duration,
 }
 
+/// How far the server's one pending commit has come.
 pub(crate) enum Writing {
+    /// No commit is pending.
     Idle,
-    /// It waits for the in-sync members.
+    /// The commit waits until the cluster's in-sync members have it.
     Proposed(Arc<Commit>),
-    /// In a cluster, with its place in the journal.
+    /// The commit is on its way to the disk. In a cluster it has its id in the members' journal.
     Due(Arc<Commit>, Option<LogId>),
     /// The commit is on disk, and the core has not heard yet.
     Done,
@@ -55,7 +63,8 @@ pub(crate) enum Writing {
 
 impl Server {
     pub(crate) fn new(key: SecretKey, settings: Settings, clocks: Clocks) -> Self {
-        let (disk, sync_time) = (SimDisk::default(), Duration::from_millis(3));
+        let disk = SimDisk::default();
+        let sync_time = Duration::from_millis(3);
         Self {
             key,
             settings,
@@ -63,7 +72,7 @@ impl Server {
             offer: Some(Capabilities::all()),
             disk,
             core: None,
-            run: 0,
+            instance: 0,
             sync_time,
             disk_bytes_per_s: u64::MAX,
             meddler: None,
@@ -84,22 +93,25 @@ impl Server {
         settings
     }
 
+    /// Writes a commit to the disk with the real writer.
     pub(super) fn write(
         &self,
         commit: &Commit,
-        stamp: Option<LogId>,
+        log_id: Option<LogId>,
     ) -> tidepost_queues::Result<Durable<CommitNumber>> {
         let mut writer = Writer::new(Arc::new(self.disk.clone()));
         match self.machine {
-            Some(_) => writer.write_entry(commit, || stamp.ok_or(StoreError::Closed)),
+            Some(_) => writer.write_entry(commit, || log_id.ok_or(StoreError::Closed)),
             None => writer.write(commit),
         }
     }
 
+    /// Whether any process runs on the machine.
     pub(super) fn is_up(&self) -> bool {
-        self.core.is_some() || self.machine.as_ref().is_some_and(|machine| machine.life.is_some())
+        self.core.is_some() || self.machine.as_ref().is_some_and(|machine| machine.instance.is_some())
     }
 
+    /// When the next timer of the core or of the member is due.
     pub(super) fn due(&self) -> Option<Duration> {
         let due = self.core.iter().filter_map(Core::due).chain(self.machine.as_ref().and_then(Machine::due)).min();
         Some(due?.max(self.frozen_until))
