@@ -1,4 +1,6 @@
-//! `backup` and `restore`.
+//! Tests of `backup` and `restore` with real servers, running and stopped, through files and pipes.
+//! A backup must restore to a true prefix of the data with its queues, and a refused restore must
+//! change nothing.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -16,7 +18,7 @@ use tidepost_tests::process::{Ran, Server, random_bytes, wait_until};
 
 use crate::{DRAIN, alone, init, numbers, pair};
 
-/// A server whose directory is not there.
+/// A server whose directory has yet to be made.
 fn vacant(name: &str) -> Server {
     let server = init(name);
     fs::remove_dir_all(server.dir()).unwrap();
@@ -34,7 +36,7 @@ fn names(dir: impl AsRef<Path>) -> Vec<String> {
     names
 }
 
-/// A running server with history in rows and in a segment.
+/// A running server with history both in database rows and in a segment file.
 fn with_history() -> Server {
     let north = alone();
     north.pipe(&["append", "notes", "--create"], numbers(0..100).as_bytes()).expect(0, "");
@@ -200,7 +202,7 @@ fn a_backup_that_fails_leaves_the_older_one_and_nothing_else() {
     for own in ["server.key", "data/front"] {
         north.run(&["backup", north.dir().join(own).to_str().unwrap()]).expect(2, "own files");
     }
-    // It has a length, and cannot be read.
+    // A directory in a segment's place has a length, and cannot be read.
     fs::create_dir_all(north.dir().join("data/segments/000000000099.seg/inside")).unwrap();
     fails("000000000099.seg");
     fs::copy(init("other").dir().join("server.key"), north.dir().join("server.key")).unwrap();

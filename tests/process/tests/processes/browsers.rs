@@ -1,4 +1,5 @@
-//! CORS, and what guards an API that asks for no token.
+//! Tests of the HTTP API as web pages meet it: CORS for the origins that are listed, and the checks
+//! that protect an API which asks for no token.
 
 use reqwest::Method;
 use reqwest::blocking::{RequestBuilder, Response};

@@ -1,4 +1,6 @@
-//! Servers with no network between them.
+//! Tests of `bundle export` and `bundle import`, by which servers with no network between them
+//! exchange their traffic in files. Bundles may be lost, repeated, swapped, cut or altered, and
+//! every write must still commit once.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -11,7 +13,7 @@ use crate::{assert_holds, init, lines, numbers};
 
 const STREAM: &str = "doc@port";
 
-/// ship and port, stopped, with no address for each other. port grants ship everything.
+/// Two stopped servers, ship and port, with no address for each other. port grants ship everything.
 pub(crate) fn apart() -> (Server, Server) {
     let (ship, port) = (init("ship"), init("port"));
     ship.add_peer(&port, &[]);

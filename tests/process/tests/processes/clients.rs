@@ -1,4 +1,6 @@
-//! The second tier: Durable Streams' own conformance suite and clients, and the examples. `.ci/clients` installs them.
+//! Tests with outside clients against real servers: the conformance suite and the JavaScript and
+//! Python clients of the Durable Streams protocol, and the examples in `clients/`. They run only
+//! with `--ignored`, and `.ci/clients` installs what they need.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
@@ -12,7 +14,7 @@ use tidepost_tests::trace::Trace;
 
 use crate::{DRAIN, alone, init, numbers, pair, peered, program, trio};
 
-/// A program of `clients/`, with a token for `server`.
+/// The command for a program in `clients/`, with a token for `server`.
 fn client(server: &Server, runner: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(runner);
     command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../clients")).args(arguments);
@@ -70,7 +72,8 @@ fn the_conformance_suite_passes_at_a_remote() {
     assert!(streams.as_array().unwrap().len() > 200 && !streams.to_string().contains("@south"));
 }
 
-/// It writes at south, and tails in both ways at east. north is the host.
+/// Runs a client that writes a trace at south, and tails it at east in both live modes. north is
+/// the host.
 fn assert_replays(runner: &str, script: &str, trace: &str) {
     let (([north, south, east], _proxies), trace) = (trio(), Trace::load(trace));
     let (records, path) = (trace.records(), "/v1/stream/doc@north");
@@ -156,8 +159,8 @@ fn one_read_of_either_client_gives_all_of_a_long_stream() {
     }
 }
 
-/// Runs the JavaScript producer for 30 writes, and for 30 more after `between`. Gives the errors that it has counted
-/// after each part.
+/// Runs the JavaScript producer for 30 writes, and for 30 more after `between`. Gives the errors
+/// that it has counted after each part.
 fn errors_of_a_producer(server: &Server, between: impl FnOnce()) -> [String; 2] {
     let arguments = ["checks/plain.js", "produce", &url(server, "/v1/stream/a@north"), "30"];
     let mut producer = client(server, "node", &arguments).stdin(Stdio::piped()).spawn().unwrap();

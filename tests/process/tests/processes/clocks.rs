@@ -1,4 +1,6 @@
-//! Real servers whose wall clock libfaketime steps. `TIDEPOST_FAKETIME` names the library, and `.ci/clocks` runs these.
+//! Tests of real servers whose wall clock is stepped by decades, with libfaketime. Nothing may
+//! expire early or late for it. `TIDEPOST_FAKETIME` names the library, and `.ci/clocks` runs these
+//! tests.
 
 use std::fs;
 

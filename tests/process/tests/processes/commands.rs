@@ -1,4 +1,5 @@
-//! The commands, as a user meets them.
+//! Tests of the everyday commands as a user meets them, from `demo` and `init` on: what they print,
+//! their exit statuses, and the remedies in their errors.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;

@@ -1,4 +1,5 @@
-//! Real documents through real crashes.
+//! Tests that send a real editing trace between servers while each is killed with SIGKILL or loses
+//! its data. The document must come out whole, with no record lost, repeated or reordered.
 
 use std::io::Write;
 use std::process::Stdio;
@@ -60,7 +61,8 @@ fn an_append_with_an_id_that_is_killed_and_run_again_adds_only_what_is_missing()
     first.kill().unwrap();
     first.wait().unwrap();
 
-    // At the other server, and from a file, which divides into other requests.
+    // The second attempt is at the other server and reads a file, so the records are divided into
+    // other requests.
     let file = north.file("post.jsonl", lines(&records));
     north.run(&[&append[..], &["--file", &file]].concat()).expect(0, "were there already");
     south.ok(DRAIN);

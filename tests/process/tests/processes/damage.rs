@@ -1,4 +1,5 @@
-//! Damage to the files that are not segments. A server starts whole or reports it.
+//! Tests that flip bits in, zero or cut the database's files; `repair.rs` covers the segment files.
+//! A damaged server must either start with all its data or report the damage.
 
 use std::collections::BTreeMap;
 use std::fs;

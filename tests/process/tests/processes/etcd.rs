@@ -1,4 +1,5 @@
-//! A role log in a real etcd of three members. `.ci/etcd` runs these.
+//! Tests of the role log, the record of who holds a cluster's lease, in a real etcd of three
+//! members of which some die or freeze. They run only with `--ignored`, by `.ci/etcd`.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -65,7 +66,8 @@ fn a_frozen_member_is_passed_over_whichever_it_is() {
     }
 }
 
-/// A member that hands one request to a real one, and hangs up once that has answered and `meanwhile` has returned.
+/// Starts a stand-in for an etcd member. It hands one request to a real member, and hangs up once
+/// that has answered and `meanwhile` has returned.
 fn losing_the_answer(etcd: &Etcd, meanwhile: impl FnOnce() + Send, client: impl FnOnce(Log)) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("etcd://{},{}/north", listener.local_addr().unwrap(), etcd.address(1));
@@ -100,7 +102,8 @@ fn an_append_whose_answer_is_lost_is_never_taken_for_a_conflict() {
             assert_eq!(direct.read(), Ok((tail, page(1, 1))));
         },
     );
-    // Now it is written over before the second copy arrives, unless the machine is so slow that the copy comes first.
+    // This time the page is overwritten before the retry arrives, unless the machine is so slow
+    // that the retry comes first.
     let (tail, _) = direct.read().unwrap();
     losing_the_answer(&etcd, || _ = direct.advance(2), |log| assert_ne!(log.append(&tail, &page(2, 1)), Ok(None)));
     assert_eq!(direct.read().unwrap().1, page(3, 2));

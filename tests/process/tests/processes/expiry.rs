@@ -1,4 +1,5 @@
-//! A stream with a time to live, whose writer is away.
+//! A test with real servers of a stream that has a time to live. The stream must not expire while a
+//! peer that writes to it is away.
 
 use reqwest::Method;
 use serde_json::json;
@@ -12,7 +13,7 @@ pub(crate) fn create(server: &Server, name: &str, (header, value): (&str, &str))
     assert_eq!(request.header("content-type", "application/json").send().unwrap().status(), 201);
 }
 
-/// It does not count as a read.
+/// Whether the stream exists. Asking does not count as a read, which would renew the stream.
 pub(crate) fn exists(server: &Server, name: &str) -> bool {
     server.request(Method::HEAD, &format!("/v1/stream/{name}@north")).send().unwrap().status() == 200
 }
@@ -22,7 +23,7 @@ fn a_stream_does_not_expire_while_its_writer_is_away() {
     let (north, south, _proxy) = pair();
     create(&south, "used", ("stream-ttl", "3"));
     south.ok(&["peer", "hold", "north"]);
-    // This one has the later deadline, and no user that is away.
+    // This stream has the later deadline, and no user that is away.
     create(&north, "unused", ("stream-ttl", "4"));
     south.pipe(&["append", "used@north", "--no-wait"], numbers(0..5).as_bytes()).expect(0, "");
     wait_until("the unused stream to expire", || !exists(&north, "unused"));

@@ -1,4 +1,5 @@
-//! `read --follow` and `feed`.
+//! Tests of the commands that print records as they commit, `read --follow` and `feed`. They must
+//! go on through a restart of the server, and end when their stream or their pipe does.
 
 use std::io::{BufRead, BufReader};
 

@@ -1,4 +1,5 @@
-//! The HTTP API and the metrics listener.
+//! Tests of the HTTP API and the metrics listener of real servers: writes and reads at a stream's
+//! host and at a peer, receipts for queued writes, and the errors for bad requests.
 
 use reqwest::Method;
 use reqwest::blocking::{RequestBuilder, Response};

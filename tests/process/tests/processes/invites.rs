@@ -1,4 +1,5 @@
-//! `invite` and `join`.
+//! Tests of `invite` and `join`, which make two servers peers with one command each. An invite
+//! works once, and stays used through restarts.
 
 use std::fs;
 
@@ -8,7 +9,7 @@ use tidepost_tests::proxy::{Line, Proxy};
 
 use crate::{DRAIN, alone, init, numbers};
 
-/// north, running, and the address that leads to it.
+/// Starts north, and returns it with a proxy that leads to it.
 fn inviter() -> (Server, Proxy) {
     let north = alone();
     let proxy = north.proxy();

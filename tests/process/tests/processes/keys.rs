@@ -1,4 +1,5 @@
-//! Rotated keys and lost ones.
+//! Tests of rotating and losing a real server's signing key. History that was signed before a
+//! rotation must still verify, and an old key must never come back into use.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -33,7 +34,8 @@ fn f20_history_from_before_and_after_rotations_with_a_backlog_verifies_at_a_new_
     south.ok(DRAIN);
 
     let (north, mut east, _to_east) = peered(north, init("east"));
-    // So that it checks the author's signatures too, of which it is told only the newest key.
+    // east is made a peer of the author, so that it checks the author's signatures too. It is told
+    // only the newest key.
     east.add_peer(&south, &[]);
     east.start(&[]);
     wait_until("the copy", || east.version(STREAM) == 400);

@@ -1,4 +1,5 @@
-//! The feed in the order on which all servers agree.
+//! Tests of the feed in Lamport order, which merges all streams in an order on which every server
+//! agrees, whatever order the records arrived in.
 
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -34,7 +35,7 @@ fn servers_that_got_the_records_in_different_orders_give_the_same_feed() {
     north.start(&["retention.keep_recent=0"]);
     south.start(&[]);
     assert_agree(&[&north, &south]);
-    // What is written after another has been seen comes after it.
+    // A record that is written after another has been seen comes after that one.
     south.ok(&["append", "last", "--create", "1"]);
     south.ok(DRAIN);
     north.ok(&["retire"]);

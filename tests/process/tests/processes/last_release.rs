@@ -1,4 +1,6 @@
-//! Today's program beside a real 0.1.0, whose path is in `TIDEPOST_OLD_BIN`. `.ci/last-release` builds one and runs these.
+//! Tests of today's program beside a real 0.1.0, as host, remote, relay and cluster member.
+//! `TIDEPOST_OLD_BIN` names the old program. The tests run only with `--ignored`, and
+//! `.ci/last-release` builds one and runs them.
 
 use std::path::PathBuf;
 
@@ -15,12 +17,12 @@ fn old_program() -> PathBuf {
     std::env::var_os("TIDEPOST_OLD_BIN").expect("TIDEPOST_OLD_BIN names the program of 0.1.0").into()
 }
 
-/// Makes the server with the old program if it is the one that is named `old`.
+/// Makes the server `name`, with the old program if that name is `old`.
 fn init(name: &str, old: &str) -> Server {
     Server::init(&if name == old { old_program() } else { program() }, name, &[])
 }
 
-/// north hosts, and south dials it. Each is killed while a trace crosses.
+/// Sends a trace from south to its host north, and kills each on the way.
 fn a_trace_crosses_a_link(old: &str) {
     let (mut north, mut south, _proxy) = peered(init("north", old), init("south", old));
     let trace = Trace::load("sveltecomponent");

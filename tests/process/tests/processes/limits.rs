@@ -1,4 +1,5 @@
-//! Limits on strangers, slow clients and the log, a clean stop, and space that comes back.
+//! Tests that a real server stays within its limits: on strangers' connections, slow clients,
+//! memory and the size of its log. They also cover a clean stop, and disk space that is given back.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -103,7 +104,8 @@ fn a_refusal_that_comes_before_the_body_is_read_reaches_a_client_that_is_still_s
 #[test]
 fn bodies_together_hold_bounded_memory() {
     let north = alone();
-    // Each has a buffer of at least the bytes that it sent, and the shorter ones of more.
+    // Each client's buffer holds at least the bytes that it sent, and a shorter body's buffer holds
+    // more.
     for (clients, sent) in [(17, (16 << 20) - 1), (36, 7 << 20)] {
         let (start, refusals) = (post_head(&north, 16 << 20) + &"x".repeat(sent), north.refusals("too_busy"));
         let unfinished: Vec<_> = (0..clients).map(|_| connect(&north, "api", &start)).collect();

@@ -1,4 +1,5 @@
-//! Bad links, with real sockets.
+//! Tests of links between real servers over a proxy that delays, throttles, cuts and swallows.
+//! Queues must keep moving, in order, and one bad peer must not delay another.
 
 use std::net::TcpListener;
 use std::time::Duration;
@@ -74,7 +75,8 @@ fn f10_a_full_outbound_queue_answers_429_and_recovers() {
 #[test]
 fn f13_a_path_that_discards_everything_is_found_dead_and_dialled_again() {
     let (mut north, mut south, proxy) = stopped_pair();
-    // Only south is impatient, so north has to learn from its hello how often to send heartbeats.
+    // Only south has a short timeout, so north has to learn from south's hello how often to send
+    // heartbeats.
     north.start(&[]);
     south.start(&["link.dead_after=2s"]);
     south.wait_for_peer("link", "up");
@@ -155,7 +157,7 @@ fn links_work_over_ipv6() {
 #[test]
 fn text_crosses_the_link_compressed() {
     let (north, south, proxy) = pair();
-    // Slow enough for it to pay.
+    // The rate is low enough for compression to pay.
     south.edit_config(|text| text + "rate = \"8 Mbit/s\"\n");
     south.signal(rustix::process::Signal::HUP);
     south.wait_for_log("reloaded");

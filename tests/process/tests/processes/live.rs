@@ -1,4 +1,5 @@
-//! Live reads, the feed and expiry, over HTTP.
+//! Tests of live reads over HTTP, by long poll and by server-sent events, and of the feed and
+//! expiry. A live reader must get each commit, and a slow one must delay nobody.
 
 use std::io::{BufRead, BufReader, Lines, Read};
 use std::thread;

@@ -1,4 +1,7 @@
-//! Tests of real server processes on loopback. `TIDEPOST_BIN` names another build to test.
+//! The tests that run real `tidepost` processes on loopback, and the setups that they share. By
+//! convention north is the host, the server that orders a stream, and south is its peer. Tests that
+//! need root or outside programs are marked `#[ignore]`, and the scripts in `.ci/` run them.
+//! `TIDEPOST_BIN` names another build to test.
 
 mod backups;
 mod browsers;
@@ -77,7 +80,8 @@ fn alone() -> Server {
     server
 }
 
-/// north and south, stopped. south dials north through the proxy, and is granted everything there.
+/// Two stopped servers, north and south. south dials north through the proxy, and is granted
+/// everything there.
 fn stopped_pair() -> (Server, Server, Proxy) {
     peered(init("north"), init("south"))
 }
@@ -89,7 +93,7 @@ fn peered(north: Server, south: Server) -> (Server, Server, Proxy) {
     (north, south, proxy)
 }
 
-/// The same, running, with the link up.
+/// The servers of [`stopped_pair`], running and with their link up.
 fn pair() -> (Server, Server, Proxy) {
     let (mut north, mut south, proxy) = stopped_pair();
     north.start(&["api.wait=100s"]);
@@ -98,7 +102,8 @@ fn pair() -> (Server, Server, Proxy) {
     (north, south, proxy)
 }
 
-/// north, south and east, running. The last two each dial north through a proxy, and are granted everything there.
+/// Three running servers. south and east each dial north through a proxy, and are granted
+/// everything there.
 fn trio() -> ([Server; 3], [Proxy; 2]) {
     let (north, south, to_south) = pair();
     let (north, mut east, to_east) = peered(north, init("east"));
@@ -107,7 +112,7 @@ fn trio() -> ([Server; 3], [Proxy; 2]) {
     ([north, south, east], [to_south, to_east])
 }
 
-/// Each number on a line.
+/// The numbers of the range, each on a line.
 fn numbers(range: std::ops::Range<u64>) -> String {
     range.map(|n| format!("{n}\n")).collect()
 }
@@ -116,7 +121,8 @@ fn lines(records: &[String]) -> String {
     records.iter().map(|record| format!("{record}\n")).collect()
 }
 
-/// The stream is exactly the trace here, and nothing is left in a queue.
+/// Requires that the server's copy of the stream is exactly the trace, and that nothing is left in
+/// a queue.
 fn assert_holds(server: &Server, stream: &str, trace: &Trace) {
     let text = server.ok(&["read", stream]);
     assert!(text.lines().eq(trace.records()), "{} has a record missing, repeated or moved", server.name);
@@ -125,7 +131,7 @@ fn assert_holds(server: &Server, stream: &str, trace: &Trace) {
     assert_eq!(server.json(&["queue", "list"]), serde_json::json!([]));
 }
 
-/// The copies at these servers are whole and alike, and nothing is left in a queue.
+/// Drains the servers, and requires that their copies are whole and alike.
 #[track_caller]
 fn assert_agree(servers: &[&Server]) {
     servers.iter().chain(servers).for_each(|server| drop(server.ok(DRAIN)));

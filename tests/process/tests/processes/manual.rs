@@ -1,4 +1,5 @@
-//! The manual is true: the commands of the README and the tutorial run as they are printed, and every link leads somewhere.
+//! Tests that the manual is true: the commands of the README and the tutorial run as they are
+//! printed, with the output that is shown, and every link leads somewhere.
 
 mod links;
 mod markdown;
@@ -30,8 +31,9 @@ fn the_tutorial_runs_as_it_is_printed() {
     run_page("docs/tutorial.md", &[]);
 }
 
-/// Runs all blocks but the `skipped` in one shell. Every command must succeed, so a page that shows a failure follows it
-/// with `|| echo "exit status $?"`. Only port numbers and `cargo run` are rewritten.
+/// Runs all blocks but the `skipped` in one shell. Every command must succeed, so a page that shows
+/// a failure follows it with `|| echo "exit status $?"`. Only port numbers and `cargo run` are
+/// rewritten.
 fn run_page(path: &str, skipped: &[&str]) {
     let mut steps = steps_of(&Page::read(path));
     for block in skipped {

@@ -1,4 +1,5 @@
-//! What an operator's tools see: probes, metrics, the log and systemd's socket.
+//! Tests of what an operator's tools see of a real server: the health probes, the metrics, the log
+//! and systemd's notify socket, also with a million queued writes or 100,000 streams.
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
@@ -27,7 +28,8 @@ fn series(server: &Server) -> BTreeSet<String> {
         .collect()
 }
 
-/// For backlogs that take many seconds of the processor, of which a busy machine gives a small share.
+/// The drain command for backlogs that take many seconds of processor time, of which a busy machine
+/// gives a small share.
 const LONG_DRAIN: &[&str] = &["queue", "drain", "--timeout", "20m"];
 const OUTBOUND: &str = r#"tidepost_queue_depth{peer="north",queue="outbound"}"#;
 

@@ -1,4 +1,6 @@
-//! What a remote answers while a stream's host is away, and what becomes of those writes.
+//! Tests of writes at a peer while the stream's host, which alone can commit them, is away. The
+//! peer must promise no more than that they are queued, and each must later commit or become a dead
+//! letter.
 
 use std::io::Write;
 use std::net::TcpStream;
@@ -16,7 +18,8 @@ use crate::{DRAIN, pair};
 
 const LOG: &str = "log@north";
 
-/// north hosts the record 0 and has been killed. It also gives the offset after that record.
+/// A pair whose host north has the record 0 and has been killed. Also returns the offset after that
+/// record.
 fn cut_off() -> (Server, Server, Proxy, String) {
     let (mut north, south, proxy) = pair();
     let end = header(&expect(post(&south, &format!("{LOG}?create=true"), "0"), 204), "stream-next-offset");
@@ -179,7 +182,8 @@ fn a_producer_is_refused_with_no_write_for_a_stream_that_is_known_to_be_closed()
     assert_refused();
     assert_eq!(outbound(&south), 0);
 
-    // After this server's own delete the name stands for a new stream, in which the producer begins again.
+    // After this server's own delete the name stands for a new stream, in which the producer begins
+    // again.
     south.ok(&["delete", LOG, "--yes"]);
     south.ok(&["create", LOG]);
     expect(produce(&south, 0, 0), 200);

@@ -1,4 +1,5 @@
-//! An offset names one history, and means the same however and wherever it was given out.
+//! Tests of the offsets by which HTTP clients resume a read. An offset names one history, so it
+//! means the same at every server, and is refused once a restore has lost that history.
 
 use std::fs;
 

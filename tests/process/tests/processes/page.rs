@@ -1,4 +1,5 @@
-//! The status page in a real browser, against real servers. `.ci/page` runs the tests that need Chromium.
+//! The status page in a real browser, against real servers. `.ci/page` runs the tests that need
+//! Chromium.
 
 mod browser;
 mod mock;

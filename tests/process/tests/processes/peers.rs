@@ -1,4 +1,5 @@
-//! Who gets onto a link, over real TLS, and how a peer is removed.
+//! Tests of who gets onto a link over real TLS, and of removing a peer. A caller with a wrong key
+//! or a wrong name must get nothing in or out.
 
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
@@ -10,7 +11,8 @@ use tidepost_tests::proxy::Line;
 
 use crate::{DRAIN, alone, init, pair, program, stopped_pair};
 
-/// `caller` has a delta for north, and north has a stream that its peers may read.
+/// Requires that nothing passes, though `caller` has a delta for north and north has a stream that
+/// its peers may read.
 fn assert_nothing_passes(north: &Server, caller: &Server, error: &str) {
     north.ok(&["append", "out", "--create", "\"secret\""]);
     wait_until("the refusal", || caller.status()["peers"][0]["last_error"].to_string().contains(error));
@@ -56,7 +58,7 @@ fn a_good_key_with_anothers_name_gets_nothing_in_or_out() {
 #[test]
 fn a_removed_peer_gets_nothing_on_its_live_connection_or_a_new_one() {
     let (north, mut south, proxy) = pair();
-    // Its delta is still on the line when it is removed.
+    // The line is slow, so that the peer's delta is still on it when the peer is removed.
     proxy.set(Line { bits_per_s: Some(80_000), ..Line::default() });
     south.post_bytes("in@north", tidepost_tests::process::random_bytes(1, 2_000_000), false);
     north.run(&["peer", "remove", "south"]).expect(0, "removed");

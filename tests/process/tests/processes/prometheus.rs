@@ -1,5 +1,5 @@
-//! The second tier: the shipped scrape configuration, alerts and dashboard, against a real Prometheus.
-//! They need `prometheus` and `promtool`, so they run only with `--ignored`.
+//! Tests of the shipped scrape configuration, alerts and dashboard against a real Prometheus. They
+//! need `prometheus` and `promtool`, so they run only with `--ignored`, by `.ci/monitoring`.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -18,7 +18,7 @@ use tidepost_tests::proxy::Proxy;
 use crate::clusters::{Cluster, LONG, Witness};
 use crate::{DRAIN, init, numbers, pair};
 
-/// Longer than any of these tests, so that a query over it sees all that happened.
+/// A range that is longer than any of these tests, so that a query over it sees all that happened.
 const WHOLE_RUN: &str = "1h";
 
 fn ops(path: &str) -> PathBuf {
@@ -111,7 +111,8 @@ impl Prometheus {
         });
     }
 
-    /// Waits until the query has given a number at some time. A quantile of nothing is NaN, which fails `>=`.
+    /// Waits until the query has given a number at some time. A quantile of nothing is NaN, which
+    /// fails `>=`.
     fn wait_for_history(&self, query: &str) {
         self.wait_for(&format!("count_over_time((({query}) >= 0)[{WHOLE_RUN}:1s])"));
     }
@@ -139,8 +140,8 @@ impl Drop for Prometheus {
     }
 }
 
-/// Every variable and every panel has data, with all servers and peers chosen and with just these.
-/// For the panels of clusters, `coordinator` stands in for `instance`.
+/// Requires that every variable and every panel has data, both with all servers and peers chosen
+/// and with just these. For the panels of clusters, `coordinator` stands in for `instance`.
 fn check_dashboard(prometheus: &Prometheus, instance: &str, coordinator: &str, peer: &str) {
     let dashboard: Value = serde_json::from_str(&shipped("grafana/dashboard.json")).unwrap();
     let variables = dashboard["templating"]["list"].as_array().unwrap();
@@ -174,7 +175,8 @@ fn check_dashboard(prometheus: &Prometheus, instance: &str, coordinator: &str, p
     }
 }
 
-/// A rule about a metric that no server has would be quiet for ever, and its unit test would still pass.
+/// A rule about a metric that no server has would be quiet for ever, and its unit test would still
+/// pass.
 fn check_rules(prometheus: &Prometheus) {
     let rules = shipped("prometheus/alerts.yml");
     let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');

@@ -1,4 +1,5 @@
-//! Looking into the queues, and dropping, requeueing, holding and forgetting.
+//! Tests of the commands by which an operator works on queued writes and dead letters (rejected
+//! writes): listing, dropping and requeueing them, holding a link closed, and forgetting a copy.
 
 use std::io::{BufRead, BufReader};
 use std::time::Duration;

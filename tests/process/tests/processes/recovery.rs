@@ -1,4 +1,6 @@
-//! A host that has lost data takes it back, and a stream that has gone two ways is never spliced.
+//! Tests of a real host, the server that orders a stream, after it has lost data. It must take its
+//! history back from its peers. If it has written meanwhile, the stream has forked, and must be
+//! marked broken and never spliced.
 
 use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,7 +18,7 @@ fn append(server: &Server, range: std::ops::Range<u64>) {
     server.pipe(&["append", STREAM, "--create"], numbers(range).as_bytes()).expect(0, "committed");
 }
 
-/// south has 200 records, and north's directory is a copy from version 100. Both are stopped.
+/// Two stopped servers. south has 200 records, and north's directory is a copy from version 100.
 fn rolled_back() -> (Server, Server, Proxy) {
     let (mut north, mut south, proxy) = pair();
     append(&north, 0..100);
@@ -33,7 +35,7 @@ fn rolled_back() -> (Server, Server, Proxy) {
     (north, south, proxy)
 }
 
-/// north has then written three others, and both run.
+/// The servers of [`rolled_back`], both running, after north has written three other records.
 fn forked() -> (Server, Server, Proxy) {
     let (mut north, mut south, proxy) = rolled_back();
     append(&north, 900..903);
@@ -156,7 +158,8 @@ fn record(origin: &Server, n: u64) -> String {
 
 #[test]
 fn a_host_that_is_destroyed_after_a_backup_under_load_gets_back_all_that_survived_once() {
-    // east follows the shared stream. south follows nothing, so only its kept deltas can refill the private one.
+    // east follows the shared stream. south follows nothing, so only its kept deltas can refill the
+    // private one.
     const PRIVATE: &str = "private@north";
     let ([mut north, south, mut east], _proxies) = trio();
     north.ok(&["peer", "set", "south", "--clear", "read"]);
@@ -189,7 +192,7 @@ fn a_host_that_is_destroyed_after_a_backup_under_load_gets_back_all_that_survive
     });
     north.ok(DRAIN);
     east.stop();
-    // No copy has these, and the last two are only queued.
+    // No other server has these records, and the last two are only queued.
     let write = |n| assert!(south.post_json(STREAM, &record(&south, n)) < 300);
     (by_south..by_south + 20).for_each(write);
     let before = north.ok(&["read", STREAM]);

@@ -1,4 +1,5 @@
-//! Servers that reach each other only through relays.
+//! Tests of real servers that reach each other only through a relay, a server that stores and
+//! forwards for them. A document must cross even if the two ends are never up together.
 
 use serde_json::json;
 use tidepost_tests::process::{Server, random_bytes, wait_until};
@@ -9,7 +10,8 @@ use crate::{DRAIN, assert_holds, init, lines, numbers};
 
 const STREAM: &str = "doc@c";
 
-/// a, b and c, stopped. The ends dial the relay b, and have no address for each other. c grants a everything.
+/// Three stopped servers, a, b and c. The ends dial the relay b, and have no address for each
+/// other. c grants a everything.
 pub(crate) fn line() -> ([Server; 3], Proxy) {
     line_of(["a", "b", "c"].map(init))
 }
@@ -30,7 +32,8 @@ fn troubles(server: &Server, peer: &str) -> Vec<serde_json::Value> {
     findings.into_iter().filter(|finding| finding["peer"] == peer && finding["level"] != "note").collect()
 }
 
-/// With `relay_follows`, b serves the history from a copy of its own, and otherwise from its relay store.
+/// With `relay_follows`, b serves the history from a copy of its own, and otherwise from its relay
+/// store.
 fn a_trace_crosses(trace: &str, relay_follows: bool) {
     let (trace, ([mut a, mut b, mut c], _proxy)) = (Trace::load(trace), line());
     if !relay_follows {
@@ -52,7 +55,8 @@ fn a_trace_crosses(trace: &str, relay_follows: bool) {
 
     c.start(&[]);
     wait_until("the host to commit", || c.version(STREAM) == records);
-    // Whoever stops the host can see at the relay that the way back is loaded.
+    // An operator who is about to stop the host can see at the relay that the answer has been
+    // handed over.
     wait_until("the relay to hold the answer", || {
         let has_history = b.version(STREAM) == records || b.peer("c")["relay_deltas"].as_u64() >= Some(records);
         has_history && b.peer("a")["relay_deltas"].as_u64() >= Some(records)

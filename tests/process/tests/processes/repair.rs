@@ -1,4 +1,6 @@
-//! Damage to segments, and what peers can mend. It is named, and never served, skipped or deleted.
+//! Tests of damage to the segment files that hold a real server's records, and of `repair`. Damage
+//! must be named, and never served, skipped or deleted. A peer mends it, or the operator accepts
+//! the loss.
 
 use std::fs;
 use std::io::Write;
@@ -26,7 +28,7 @@ fn lines(range: std::ops::Range<u64>) -> String {
     range.map(|n| record(n) + "\n").collect()
 }
 
-/// Both have the stream, and are stopped.
+/// Two stopped servers that both have the stream, most of it in their archives.
 fn with_archives() -> (Server, Server, Proxy) {
     let (mut north, mut south, proxy) = stopped_pair();
     north.start(SETTINGS);
@@ -62,7 +64,7 @@ fn name(path: &Path) -> &str {
     path.file_name().unwrap().to_str().unwrap()
 }
 
-/// Gives how many records come before the damage.
+/// Requires that the damaged file is named, and returns how many records come before the damage.
 #[track_caller]
 fn assert_named(server: &Server, file: &Path) -> u64 {
     server.run(&["verify"]).expect(1, name(file)).expect(1, "damage: log@north, version").expect(1, "--from PEER");

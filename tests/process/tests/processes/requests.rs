@@ -1,4 +1,5 @@
-//! Each parameter and header that Tidepost knows is honoured or refused, on every route.
+//! Tests that every route of the HTTP API either honours or refuses each parameter and header that
+//! Tidepost knows, so that none is silently ignored.
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};

@@ -1,4 +1,6 @@
-//! `trim`, retention rules and `--follow-from`.
+//! Tests of removing old records at real servers, by `trim`, by retention rules and by
+//! `--follow-from`. A reader of removed records must be told so, the space must come back, and the
+//! records must not.
 
 use reqwest::Method;
 use rustix::process::Signal;
@@ -131,7 +133,7 @@ fn a_trim_and_a_delete_give_back_the_space_in_shared_segments() {
     const RECORD: usize = 100_000;
     let mut north = init("north");
     north.start(&["retention.keep_recent=0"]);
-    // The small ones reach segments by retirement.
+    // The small records reach segment files only when they are retired to the archive.
     let record = |n: u64| random_bytes(n, if n % 4 < 2 { RECORD } else { RECORD / 4 });
     for n in 0..160 {
         assert!(north.post_bytes(["kept", "doomed"][n as usize % 2], record(n), true) < 300);

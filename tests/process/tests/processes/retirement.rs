@@ -1,4 +1,5 @@
-//! History moves to the archive, and nobody who reads or writes can tell.
+//! Tests of retirement, which moves a real server's old history out of the database into archive
+//! files. Readers and writers must see no difference, even if the server is killed meanwhile.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, RwLock};
@@ -13,7 +14,7 @@ use crate::{DRAIN, assert_agree, init, numbers, peered, stopped_pair};
 const STREAM: &str = "log@north";
 const FEW_RECENT: &[&str] = &["retention.keep_recent=10", "api.wait=100s"];
 
-/// Sets its flag also when a test fails, so that the threads of its scope end.
+/// Sets its flag when it is dropped, also when a test fails, so that the threads of its scope end.
 struct Ends<'a>(&'a AtomicBool);
 
 impl Drop for Ends<'_> {
@@ -36,7 +37,8 @@ fn kill_9_during_retirement_loses_repeats_and_moves_nothing() {
     south.start(FEW_RECENT);
     let (servers, is_done) = ([north, south].map(RwLock::new), AtomicBool::new(false));
     let (written, retired, cut_short) = (AtomicU64::new(0), [0, 0].map(AtomicU64::new), AtomicU64::new(0));
-    // A server is locked for writing from before its kill until it runs again, so these find it listening.
+    // A server is locked for writing from before its kill until it runs again, so these find it
+    // listening.
     let request = |at: usize, path: &str| servers[at].read().unwrap().request(Method::POST, path);
     let receipts = Mutex::new(Vec::new());
     std::thread::scope(|scope| {
@@ -160,7 +162,7 @@ fn a_recent_page_reads_no_archive_batch_and_an_old_one_at_most_two() {
         assert!((1..=2).contains(&page(after)), "after {after}");
     }
 
-    // Whoever reads on, by any way, crosses from the archive to the recent rows.
+    // Each of these ways to read crosses from the archive to the recent rows.
     assert_eq!(north.ok(&["read", STREAM]), numbers(0..1200));
     let fed = north.ok(&["feed"]);
     assert!(fed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["data"].as_u64().unwrap()).eq(0..1200));

@@ -1,4 +1,6 @@
-//! What every role log must do, and what only a witness does.
+//! Tests of role logs: the registers with a conditional append in which a cluster records who holds
+//! its lease. This file has the contract that every kind must keep, which `etcd.rs` also uses, and
+//! the tests of a witness, which is a Tidepost server that keeps such a log.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -30,7 +32,7 @@ impl Log {
         self.1.block_on(self.0.append(tail, page))
     }
 
-    /// Adds a page as a member would, through whatever trouble passes, and gives its position.
+    /// Appends a page as a member would, retrying through passing errors, and returns its position.
     pub(crate) fn advance(&self, run: u64) -> u64 {
         wait_for("an append to be confirmed", || {
             let (tail, last) = self.read().ok()?;
@@ -61,7 +63,8 @@ pub(crate) fn check_the_contract(open: &(dyn Fn(&str) -> Log + Sync), wipe: &dyn
     a_wiped_log_is_empty_and_is_written_anew(&open("wiped"), || wipe("wiped"));
 }
 
-/// An append whose tail has passed may end as unknown, on a machine that is slow. It is never confirmed.
+/// Requires that an append at an old tail is never confirmed. On a slow machine its result may be
+/// unknown.
 #[track_caller]
 fn assert_conflicts(log: &Log, tail: &LogTail) {
     assert_eq!(wait_for("a verdict", || log.append(tail, &page(99, 99)).ok()), None);

@@ -1,4 +1,5 @@
-//! Roles for applications: `role run`, `role show` and `/v1/roles`.
+//! Tests of roles for applications, which are leases that one worker holds at a time: `role run`,
+//! `role show` and `/v1/roles`. Two workers' commands must never run at once.
 
 use std::fs;
 use std::process::Command;
@@ -11,12 +12,13 @@ use tidepost_tests::process::{Ran, Running, Server, wait_until};
 use crate::http::expect;
 use crate::{alone, init};
 
-/// Long enough to be renewed on a busy machine, and short enough to wait for.
+/// A lease that is long enough to be renewed on a busy machine, and short enough to wait for.
 const SHORT: &str = "3s";
-/// No test outlasts it, so a role that passes on was released.
+/// A lease that no test outlasts, so a role that passes on must have been released.
 const LONG: &str = "1h";
 
-/// It notes its epoch again and again, in a child of the command, until it is ended.
+/// A worker's script. It writes its epoch to a file again and again, from a child process, until it
+/// is ended.
 const NOTING: &str = r#"echo $TIDEPOST_EPOCH; (while echo $TIDEPOST_EPOCH >> "$NOTES"; do sleep 0.02; done); true"#;
 const DEAF: &str = "trap '' TERM; ";
 
@@ -151,7 +153,7 @@ fn a_command_that_exits_releases_the_role_and_gives_its_status() {
     assert_eq!(run("echo $TIDEPOST_ROLE $TIDEPOST_MEMBER $TIDEPOST_EPOCH").expect(0, "").text(), "job a 1\n");
     assert_eq!(run("echo $TIDEPOST_EPOCH; exit 7").expect(7, "").text(), "3\n");
     run("kill -9 $$").expect(137, "");
-    // Its output ends only once what it left behind has.
+    // The command's output ends only once the process that it left behind has ended.
     run("sleep 1000 & exit 0").expect(0, "");
     let piped = site.server.pipe(&["role", "run", "job", "--member", "a", "--", "cat"], b"input");
     assert_eq!(piped.expect(0, "").text(), "input");

@@ -1,4 +1,5 @@
-//! What users build on may only grow. `surface.txt` lists it, and each test fails if something of its kind has gone.
+//! Tests that nothing which users build on has gone: no command, flag, setting, route, field or
+//! metric. `surface.txt` lists them all, and may only grow.
 //!
 //! With `TIDEPOST_SURFACE=grow` they add what is new to the list. New settings are added by hand.
 
@@ -34,7 +35,8 @@ fn assert_none_has_gone(kind: &str, found: &Entries) {
     std::fs::write(path, lines.into_iter().collect::<String>()).unwrap();
 }
 
-/// Adds a command, its flags and its subcommands. The flags of all commands stand only under the program itself.
+/// Adds a command, its flags and its subcommands. The flags of all commands stand only under the
+/// program itself.
 fn add_command(server: &Server, words: &[&str], found: &mut Entries) {
     let (help, name) = (server.ok(&[words, &["-h"]].concat()), [&["tidepost"], words].concat().join(" "));
     for (heading, lines) in help.split("\n\n").filter_map(|section| section.split_once(":\n")) {
@@ -91,7 +93,8 @@ fn items(array: &Value) -> impl Iterator<Item = &Value> {
     array.as_array().into_iter().flatten()
 }
 
-/// Adds each field with its type, and each word that it may hold. The names of the schemas are no promise.
+/// Adds each field with its type, and each word that it may hold. The names of the schemas are no
+/// promise.
 fn add_schema(api: &Value, schema: &Value, at: &str, found: &mut Entries) {
     if let Some(reference) = schema["$ref"].as_str() {
         return add_schema(api, api.pointer(&reference[1..]).unwrap(), at, found);
@@ -139,7 +142,8 @@ fn no_route_parameter_or_field_has_gone() {
     assert_none_has_gone("route", &found.iter().map(|entry| entry.replace("  ", " ")).collect());
 }
 
-/// Adds each metric with its kind and its labels, and the values of those labels that are words of ours.
+/// Adds each metric with its kind and its labels, and the values of those labels that are words of
+/// ours.
 fn add_metrics(server: &Server, found: &mut Entries) {
     let scrape = server.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
     for line in scrape.lines() {
@@ -155,7 +159,8 @@ fn add_metrics(server: &Server, found: &mut Entries) {
     }
 }
 
-/// Runs a command with `--json`, and adds the fields of its report, or of the first item if that is a list.
+/// Runs a command with `--json`, and adds the fields of its report, or of the first item if that is
+/// a list.
 fn report(server: &Server, name: &str, arguments: &[&str], found: &mut Entries) -> Value {
     let report = server.json(&name.split(' ').chain(arguments.iter().copied()).collect::<Vec<_>>());
     let (fields, list) = report.get(0).map_or((&report, ""), |first| (first, "[]"));

@@ -1,4 +1,5 @@
-//! The second tier: faults that take the operating system to make. They need root, loop devices,
+//! Tests with faults that take the operating system to make: a full file system, a power cut and a
+//! failed fsync. Nothing that was acknowledged may be lost. They need root, loop devices,
 //! `mkfs.ext4` and `strace`, so they run only with `--ignored`.
 
 use std::fs::{self, File};
@@ -38,7 +39,7 @@ impl Volume {
         volume
     }
 
-    /// With a long commit interval, so that only a sync gets anything into the image.
+    /// Mounts the image with a long commit interval, so that only an fsync gets anything into it.
     fn mount(&self) {
         run("mount", &["-o", "loop,commit=600", &self.at("image"), &self.at("mount")]);
     }
@@ -135,12 +136,13 @@ fn write_on(server: (String, String), acknowledged: &AtomicU64, stop: &AtomicBoo
     }
 }
 
-/// Every eighth goes to a segment.
+/// The record with this number. Every eighth is large enough for a segment file.
 fn numbered(n: u64) -> Vec<u8> {
     random_bytes(n, if n.is_multiple_of(8) { 70_000 } else { 100 })
 }
 
-/// Runs `fault` while a client writes at `server`, and until 20 more records have been acknowledged before it.
+/// Runs `fault` while a client writes at `server`, and until 20 more records have been acknowledged
+/// before it.
 fn under_load(server: &mut Server, acknowledged: &AtomicU64, fault: impl FnOnce(&mut Server)) {
     let (url, stop) =
         (format!("http://{}/v1/stream/a@north?create=true", server.address("api")), AtomicBool::new(false));
@@ -156,7 +158,8 @@ fn under_load(server: &mut Server, acknowledged: &AtomicU64, fault: impl FnOnce(
     });
 }
 
-/// All that was acknowledged is at both servers, once and in order. The last try may be there too.
+/// Requires that all that was acknowledged is at both servers, once and in order. The last,
+/// unanswered write may be there too.
 fn assert_nothing_was_lost(north: &Server, south: &Server, acknowledged: &AtomicU64) {
     south.ok(DRAIN);
     north.ok(DRAIN);
@@ -206,7 +209,7 @@ fn f17_everything_acknowledged_is_there_after_a_power_cut_of_both_sides() {
     assert_nothing_was_lost(&north, &south, &acknowledged);
 }
 
-/// strace, doing something to every `fdatasync` of a server until it is dropped.
+/// An strace that fails or delays every `fdatasync` of a server, until it is dropped.
 struct Meddler(Child);
 
 impl Meddler {

@@ -1,4 +1,5 @@
-//! The commands on a terminal: questions, the progress bar, and text that must not steer it.
+//! Tests of commands that run on a pseudo-terminal: the questions that they ask before a risky
+//! step, the progress bar, and data that must not be able to send the terminal escape codes.
 
 use std::fs::{File, OpenOptions};
 use std::io::{Read, Write};

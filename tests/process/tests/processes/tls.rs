@@ -1,4 +1,5 @@
-//! TLS on the API.
+//! Tests of TLS on a real server's HTTP API: clients and commands that use it, a certificate that
+//! is renewed by SIGHUP, and the rule that an address off loopback needs one.
 
 use reqwest::blocking::Client;
 use reqwest::{Certificate, Method};

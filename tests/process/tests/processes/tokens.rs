@@ -1,4 +1,5 @@
-//! Tokens, and what their grants let through.
+//! Tests of the tokens with which applications use the HTTP API. A token allows what its grants
+//! name and no more, works from when it is added until it is removed, and is stored only as a hash.
 
 use reqwest::Method;
 use reqwest::blocking::RequestBuilder;
@@ -148,7 +149,8 @@ fn the_commands_work_with_a_granted_token() {
         ["read", "append", "write"].map(|grant| add(&north, grant, &[&format!("--{grant}"), "log"]));
     let stranger = add(&north, "stranger", &["--read", "other", "--write", "other"]);
     run(&north, &appender, &["create", "log", "--content-type", "text/plain"]).expect(0, "created log@north");
-    // Text, and more than one delta holds: the command has to learn both without reading the stream.
+    // Text, and more than one delta holds: the command has to learn both without reading the
+    // stream.
     let lines = "not JSON\n".repeat(500);
     let appended = run(&north, &appender, &["append", "log", "--json", "--file", &north.file("in", &lines)]);
     let appended: Value = serde_json::from_str(&appended.expect(0, "").text()).unwrap();

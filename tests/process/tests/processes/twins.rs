@@ -1,4 +1,5 @@
-//! Two running copies of one directory.
+//! A test of twins: two running copies of one server's directory. Only one may keep the link to
+//! their peer, and the status of all three must name the other.
 
 use serde_json::json;
 use tidepost_tests::process::{Server, wait_until};

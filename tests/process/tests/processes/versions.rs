@@ -1,4 +1,6 @@
-//! A real server, and other releases and other TLS ends that the test plays.
+//! Tests of how a real server agrees on a protocol version. The test plays its peer over TLS, as an
+//! older release, a newer one or another implementation. With no version in common, the server must
+//! say which side to upgrade.
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -31,7 +33,7 @@ fn south_key() -> SecretKey {
     SecretKey::from_seed([1; 32])
 }
 
-/// It shows south's key, and signs with this one.
+/// A TLS identity that shows south's public key, and signs with `signer`.
 fn identity(signer: &SecretKey) -> Arc<CertifiedKey> {
     let signer = default_provider().key_provider.load_private_key(PrivateKeyDer::Pkcs8(signer.to_der().into()));
     Arc::new(CertifiedKey::new(vec![south_key().public().to_spki().into()], signer.unwrap()))
@@ -49,7 +51,7 @@ fn names(protocols: &[&str]) -> Vec<Vec<u8>> {
     protocols.iter().map(|name| name.as_bytes().into()).collect()
 }
 
-/// It would resume a session, if it were given one.
+/// A TLS client that offers these protocols, and would resume a session if it were given one.
 fn offering(protocols: &[&str], signer: &SecretKey) -> Arc<ClientConfig> {
     let mut config = ClientConfig::builder_with_provider(default_provider().into())
         .with_safe_default_protocol_versions()
@@ -110,7 +112,8 @@ fn say(stream: &mut impl Write, frame: &impl serde::Serialize) {
     stream.write_all(&[&(bytes.len() as u32).to_be_bytes()[..], &bytes].concat()).unwrap();
 }
 
-/// Answers north's hello with the same from south, which offers every capability that there may ever be.
+/// Answers north's hello with the same from south, which offers every capability that there may
+/// ever be.
 fn greet(stream: &mut (impl Read + Write)) {
     assert!(matches!(hear(stream).unwrap(), Frame::Lineage(_)));
     let Frame::Introduction(mut introduction) = hear(stream).unwrap() else { panic!("an introduction comes next") };
@@ -273,7 +276,7 @@ fn an_end_that_names_no_protocol_of_ours_is_told_nothing_and_no_session_is_resum
     }
 }
 
-/// The test's own ends take any raw key.
+/// A verifier for the test's own TLS ends, which takes any raw public key.
 #[derive(Debug)]
 struct AnyKey;
 

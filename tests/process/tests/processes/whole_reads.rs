@@ -1,4 +1,5 @@
-//! A read gives all that it promises, or fails where its client sees that.
+//! Tests of long reads over HTTP. A read must give all the records that it promises, in bounded
+//! memory, or fail in a way that its client can see.
 
 use std::fs::File;
 use std::io::{self, Read, Write};

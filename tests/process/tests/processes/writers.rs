@@ -1,4 +1,5 @@
-//! Writers at several servers at once.
+//! Tests of writers at several real servers at once, while links are cut. Every server must end
+//! with the same history, with each writer's records in its order.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -24,7 +25,7 @@ fn three_servers_append_through_cut_links_and_end_with_one_history_in_each_write
     };
     let answers = thread::scope(|scope| {
         let writers = servers.each_ref().map(|server| scope.spawn(|| write(server)));
-        // Its own thread, so that a failure here still ends the writers.
+        // The cuts have their own thread, so that a failure in them still ends the writers.
         let cuts = scope.spawn(|| {
             for (server, proxy) in servers[1..].iter().zip(&proxies).cycle().take(8) {
                 let before = north.version(LOG);

@@ -1,4 +1,6 @@
-//! The example ledger. The checker compares each disk's balances with its records after every write.
+//! Tests of `Apply`, an application's own rules that judge each write and commit their state with
+//! it, on the example stock ledger. They cover power cuts, rules that panic, and servers that lack
+//! the rules. The checker compares each disk's balances with its records after every write.
 
 use std::collections::BTreeMap;
 use std::error::Error;

@@ -1,4 +1,5 @@
-//! Servers whose only link is a person with a file.
+//! Tests of servers that have no link, and exchange bundles: files that carry the same traffic.
+//! Bundles may be lost, repeated, swapped, cut or altered, and every write must still commit once.
 
 use tidepost_replicator::protocol::Input;
 use tidepost_sim::{Sim, noise};

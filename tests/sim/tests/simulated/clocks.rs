@@ -1,4 +1,5 @@
-//! Steps of the wall clock, which no age and no time to live may notice.
+//! Tests that step a server's wall clock by years, either way. Ages, retention times and times to
+//! live must not notice; only an expiry at a fixed time follows the wall clock.
 
 use std::time::Duration;
 
@@ -18,7 +19,8 @@ fn year(number: u32) -> Timestamp {
     Timestamp(0).after((number - 1970) * YEAR)
 }
 
-/// For a step each way, with each way of stopping or none: `begin` runs under the first clock, and `check` after the step.
+/// Runs a test for a step in each direction, with each way of stopping the server and with none.
+/// `begin` runs before the step, and `check` after it.
 fn across_steps(begin: impl Fn(&mut Sim), check: impl Fn(&mut Sim)) {
     let stops: [fn(&mut Sim, &str); 4] = [|_, _| {}, Sim::stop, Sim::kill, Sim::power_cut];
     for (from, to) in [(1970, 2030), (2060, 1970)] {

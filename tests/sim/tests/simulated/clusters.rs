@@ -1,4 +1,6 @@
-//! A server that runs on several machines.
+//! Tests of a cluster: one server that runs on several machines, of which the coordinator (the
+//! leader) serves under a lease. Machines crash, freeze, lose disks and are cut off. A replaced
+//! coordinator must acknowledge nothing, and no acknowledged write may be lost.
 
 use std::time::Duration;
 
@@ -14,7 +16,8 @@ const MEMBERS: [&str; 3] = ["m1", "m2", "m3"];
 const LEASE: Duration = Duration::from_secs(10);
 const NOTES: &str = "notes@north";
 
-/// North is a cluster that held "0" before, m1 is its coordinator, and south is its peer.
+/// Makes north a cluster with the coordinator m1 and the peer south. Its stream already has the
+/// record "0".
 fn cluster_with(members: &[&str], change: impl Fn(&mut MemberSettings)) -> Sim {
     let mut sim = pair(1);
     sim.append("north", NOTES, ["0"]);
@@ -28,7 +31,7 @@ fn cluster() -> Sim {
     cluster_with(&MEMBERS, |_| {})
 }
 
-/// Once all has healed, both servers have just these records.
+/// Ends all faults, and requires that both servers have exactly these records.
 fn assert_holds(mut sim: Sim, records: std::ops::Range<u32>) {
     sim.heal_cluster();
     sim.dissolve_cluster();
@@ -137,7 +140,8 @@ fn a_coordinator_that_was_frozen_past_its_lease_steps_down_before_it_does_anythi
     sim.next_coordinator("m1");
     sim.run_for(2 * LEASE);
     assert!(sim.reply(ticket).is_none() && matches!(sim.ends("m1")[..], [EndReason::Deposed(_)]));
-    // The standbys had synced it, so it counts, as after any crash it may.
+    // The standbys had synced the write, so it commits. A write that was not answered may, after
+    // any crash.
     assert_holds(sim, 0..2);
 }
 
@@ -178,7 +182,7 @@ fn a_member_that_is_behind_replays_the_journal_unless_that_has_passed_its_cap() 
         let before = rebuilds(&sim, "m3");
         sim.kill("m3");
         one_by_one(&mut sim, "m1", NOTES, numbered(1..100));
-        // A new tenure starts a segment.
+        // A new coordinator starts a new segment of the journal.
         sim.ask_member("m1", Request::HandOver(None)).unwrap();
         sim.run_for(5 * SECOND);
         sim.heal_cluster();
@@ -317,7 +321,8 @@ fn a_standby_keeps_its_seat_from_a_twin_under_a_new_disk_id_and_needs_no_snapsho
     let mut sim = cluster_with(&MEMBERS[..2], |_| {});
     let named_disk = |sim: &Sim| sim.role().charter().unwrap().in_sync[&"m2".parse::<MemberName>().unwrap()];
     let snapshots = rebuilds(&sim, "m2");
-    // Each round meets the reads of the role log and the renewals of the lease at another moment.
+    // In each round the fault falls at another moment between the reads of the role log and the
+    // renewals of the lease.
     for round in 0..20 {
         let shared = named_disk(&sim);
         sim.run_for(round * 130 * MS);

@@ -1,4 +1,6 @@
-//! Producers, conditional appends and expiry.
+//! Tests of writes with conditions: producer numbers that make a resend safe, appends that require
+//! a certain end of the stream, and expiry. The stream's host judges each condition, however long
+//! the write was queued elsewhere.
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, Obstacle, Queue, Refusal, Step, Submission};
@@ -136,7 +138,7 @@ fn a_write_that_is_queued_at_the_host_saves_its_stream_from_expiry() {
 #[test]
 fn writes_do_not_put_off_a_fixed_time_to_expire() {
     let mut sim = pair(1);
-    // So that its status has the present time.
+    // This write brings the time in north's status up to date.
     sim.append("north", "other@north", ["a"]);
     let deadline = sim.status("north").time.after(SECOND);
     let mut sim = with_expiry(sim, Expiry::At(deadline));

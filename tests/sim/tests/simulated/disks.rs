@@ -1,4 +1,5 @@
-//! Quotas, space, kept deltas and damage.
+//! Tests of how a server uses its disk: quotas, the reserve of free space, damaged data, and kept
+//! deltas (settled writes that their origin keeps for a time, in case the host loses them).
 
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use tidepost_wire::{Change, Outcome, Rejection};
 
 use crate::{SECOND, count, numbered, outcome, pair};
 
-/// south has 10 MB of settled deltas, and no copy of their stream.
+/// A pair in which south keeps 10 MB of settled deltas, and has no copy of their stream.
 fn pair_with_kept_deltas(keep_sent: Duration) -> Sim {
     let mut sim = pair(1);
     sim.configure("south", |settings| settings.keep_sent = keep_sent);

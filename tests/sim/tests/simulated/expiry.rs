@@ -1,4 +1,5 @@
-//! Streams with a time to live, whose users may be away.
+//! Tests of streams with a time to live. A stream must not expire while a peer that may have queued
+//! a write for it is away, and must expire once that peer has been heard.
 
 use std::time::Duration;
 
@@ -17,12 +18,13 @@ pub(crate) fn create(sim: &mut Sim, server: &str, stream: &str, expiry: Expiry) 
     outcome(sim, server, change(stream, create));
 }
 
-/// At north, which hosts it.
+/// Whether the stream exists at north, its host.
 pub(crate) fn exists(sim: &Sim, stream: &str) -> bool {
     sim.head("north", stream).committed.life.is_some()
 }
 
-/// The stream lives until south's queued write has committed, and expires soon afterwards.
+/// Requires that the stream lives until south's queued write has committed, and expires soon
+/// afterwards.
 fn assert_takes_the_write_and_then_expires(sim: &mut Sim) {
     sim.run_until("the write or the expiry", |sim| sim.version("north", NOTES) == 1 || !exists(sim, NOTES));
     assert_eq!(sim.committed("north", NOTES), ["a"]);

@@ -1,4 +1,6 @@
-//! Flow control: the window, stalls, credit, rate caps and fairness. Speeds are in virtual time.
+//! Tests of flow control on a link: the window of unacknowledged messages, stalls, the receiver's
+//! credit, rate caps and fairness. Speeds are measured in virtual time, so they are exact and do
+//! not depend on the machine.
 
 use std::time::Duration;
 
@@ -9,7 +11,7 @@ use tidepost_wire::{Ack, Frame};
 
 use crate::{MS, SECOND, count, line, numbered, pair, times_of};
 
-/// A pair that only sends deltas, uncompressed, over this line.
+/// A pair on a line of this speed and round trip, with no compression and no history flowing back.
 fn bare_pair(bits_per_s: u64, round_trip: Duration) -> Sim {
     let mut sim = pair(1);
     line(&mut sim, bits_per_s, round_trip);
@@ -25,7 +27,8 @@ fn queue(sim: &mut Sim, server: &str, stream: &str, bytes: u64) {
     sim.submit_all(server, (0..bytes / 50_000).map(|_| append(stream, &text)));
 }
 
-/// Runs for `time`, and gives the bits a second that the server sent, and the longest queue that it made.
+/// Runs for `time`. Returns the bits a second that the server sent, and the longest queueing delay
+/// that it caused.
 fn measure(sim: &mut Sim, server: &str, time: Duration) -> (f64, Duration) {
     let (before, end, mut longest) = (sim.data_bytes_sent(server), sim.now() + time, Duration::ZERO);
     while sim.now() < end {

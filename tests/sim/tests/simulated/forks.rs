@@ -1,4 +1,6 @@
-//! A host that wrote after it had lost data, and the ways back from that.
+//! Tests of forks: a stream's host wrote on after it had lost data, so that it and a follower hold
+//! different histories. The stream must be marked broken and never spliced, and a repair must turn
+//! the losing branch into dead letters (writes that are kept for the operator).
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, DeadCause, Obstacle, Queue};
@@ -9,7 +11,8 @@ use crate::{SECOND, numbered, one_by_one, outcome, pair, trio};
 
 const STREAM: &str = "a@north";
 
-/// south has 0 to 199. north was put back to 99, and wrote 1000 to 1004 before the two met again.
+/// A forked pair. south has the records 0 to 199. north was put back to 99, and wrote 1000 to 1004
+/// before the two met again.
 fn forked(keep_recent: u64) -> Sim {
     let mut sim = pair(1);
     for server in ["north", "south"] {
@@ -145,7 +148,7 @@ fn a_gap_is_still_named_after_a_repair() {
     assert_eq!((sim.head("south", STREAM).gaps(), sim.version("south", STREAM)), (vec![1..=10], 25));
 }
 
-/// Writes 0 to 39, and gives north's disk as it was after 9.
+/// Writes the records 0 to 39, and returns north's disk as it was after record 9.
 fn forty(sim: &mut Sim, origin: &str) -> Snapshot {
     one_by_one(sim, origin, STREAM, numbered(0..10));
     sim.heal_and_settle();
@@ -155,7 +158,8 @@ fn forty(sim: &mut Sim, origin: &str) -> Snapshot {
     copy
 }
 
-/// north is restored, and goes on without these peers. To the checker it may fork.
+/// Restores north, and ends its recovery without these peers. The checker is told that north may
+/// fork.
 fn finish_without(sim: &mut Sim, backup: &Snapshot, peers: &[&str]) {
     peers.iter().for_each(|peer| sim.kill(peer));
     sim.roll_back("north", backup);

@@ -1,4 +1,6 @@
-//! Deltas that were appended one at a time, and are sealed anew as one batch while they wait.
+//! Tests of gathering: writes that were queued one at a time for an absent host are merged and
+//! signed again as one batch, to save rows and signatures. Each must keep its id, its age and its
+//! outcome.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -10,7 +12,7 @@ use tidepost_wire::{DeltaId, IdempotencyKey, Outcome, Rejection};
 
 use crate::{MS, SECOND, dead_letters, line, outcome, parted, progress};
 
-/// Of these, about 160 make a gathered batch.
+/// Texts of such a length that about 160 make one gathered batch.
 fn texts(numbers: Range<u64>) -> Vec<String> {
     numbers.map(|number| noise(number, 1000)).collect()
 }
@@ -54,7 +56,7 @@ fn a_trickle_is_gathered_and_each_delta_keeps_its_id_its_age_and_its_outcome() {
     assert!(sim.committed("north", "a@north") == texts(0..500).into_iter().step_by(2).collect::<Vec<_>>());
     let Outcome::Duplicate(tail) = outcome(&mut sim, "south", accepted[20].1.clone()) else { panic!("it is new") };
     assert_eq!(progress(&mut sim, "south", queued[20].id), Progress::Settled(Outcome::Committed(tail)));
-    // An age is as of the last input.
+    // A core computes ages as of its last input, so it is given one.
     sim.input("south", Input::Pause(false));
     let dead = sim.queued("south");
     assert_eq!(dead.iter().map(|letter| letter.id).collect::<Vec<_>>(), [queued[7].id], "{dead:?}");
@@ -132,7 +134,7 @@ fn a_power_cut_while_gathering_loses_and_repeats_nothing() {
 #[test]
 fn a_listing_names_each_delta_once_though_it_is_gathered_between_two_pages() {
     let mut sim = parted(5);
-    // A page then ends among the batches that are still loose.
+    // With this many, a page of the listing ends among the batches that are not yet gathered.
     sim.append("south", "a@north", (0..8000).map(|number| noise(number, 40)));
     for _ in 0..200 {
         sim.append("south", "a@north", ["short"]);

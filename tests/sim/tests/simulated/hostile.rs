@@ -1,4 +1,6 @@
-//! A relay that alters, reorders, withholds and replays.
+//! Tests with a hostile relay, a server that carries traffic for two others. The test plays the
+//! relay, and alters, reorders, withholds and replays what it carries. Nothing may commit or settle
+//! that its origin or its host did not sign.
 
 use bytes::Bytes;
 use tidepost_sim::{PathState, Sim};
@@ -27,7 +29,7 @@ fn announcements_by(sim: &Sim, author: &str, wanted: impl Fn(Topic) -> bool) -> 
     all
 }
 
-/// The relay has three of the ship's deltas, and the host has seen none.
+/// A line in which the relay has three of the ship's deltas, and the host has seen none.
 fn with_deltas_at_the_relay() -> Sim {
     let mut sim = line();
     sim.stop("home");
@@ -37,7 +39,8 @@ fn with_deltas_at_the_relay() -> Sim {
     sim
 }
 
-/// It has their outcomes and history, and the ship has seen none.
+/// A line in which the relay has the outcomes and the history of three deltas, and the ship has
+/// seen none.
 fn with_answers_at_the_relay() -> Sim {
     let mut sim = with_deltas_at_the_relay();
     visit(&mut sim, "home");
@@ -57,7 +60,8 @@ fn no_altered_byte_of_any_item_commits_or_settles_anything() {
         sim.kill("port");
         sim.start(victim);
         let (mut puppet, genuine) = (sim.take_over("port", victim), signed_by(&sim, signer));
-        // Names ignore letter case, and what a run says of its stream before it is not used where its notice says more.
+        // Some altered bytes change nothing that counts: names ignore letter case, and a run's own
+        // account of its stream is not used where its commit notice says more.
         let meaning = |bytes: &Bytes| match decode(bytes).ok()? {
             Item::Run(run) => Some(Item::Run(CarriedRun { life: None, ..*run }.into())),
             envelope => Some(envelope),

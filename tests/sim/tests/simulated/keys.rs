@@ -1,4 +1,5 @@
-//! Rotated keys, lost keys and removed keys.
+//! Tests of servers' signing keys: rotation, loss and removal. History that was signed before a
+//! rotation must still verify, and an old key must never come back into use.
 
 use tidepost_replicator::{Event, LinkState};
 use tidepost_sim::{PathState, Sim};
@@ -160,7 +161,7 @@ fn a_bundle_brings_a_rotation_and_one_under_a_former_key_brings_nothing() {
     assert!(matches!(sim.import("home", &new).1, Err(BundleError::WrongKey(_))));
 }
 
-/// The two ends, with or without a relay between them, and some history that both have signed.
+/// Two servers, with or without a relay between them, and some history that both have signed.
 fn with_history(by_relay: bool) -> Sim {
     let mut sim = line();
     if !by_relay {

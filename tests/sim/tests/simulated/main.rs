@@ -1,4 +1,7 @@
-//! Tests that run in the simulator, in virtual time.
+//! The tests that run in the simulator, in virtual time, and the setups that they share. Each
+//! module scripts the cases of one subject, and `seeds` runs the random scenarios. The simulator's
+//! checker watches all of them, so a test also fails if any promise breaks on the way. By
+//! convention north is the host, the server that orders a stream, and south is its peer.
 
 mod applies;
 mod bundles;
@@ -33,7 +36,7 @@ use tidepost_replicator::{DeadCause, Event, Progress, Submission};
 use tidepost_sim::{PathState, Sim};
 use tidepost_wire::{DeltaId, Outcome, Rejection};
 
-/// A host and a remote whose link is up.
+/// Two servers, north and south, whose link is up.
 fn pair(seed: u64) -> Sim {
     let mut sim = Sim::seeded(seed, &["north", "south"]);
     sim.heal_and_settle();
@@ -46,7 +49,7 @@ fn trio() -> Sim {
     sim
 }
 
-/// A pair whose link is down, and known to be.
+/// A pair whose link is down, and who both know that.
 fn parted(seed: u64) -> Sim {
     let mut sim = pair(seed);
     sim.cut("north", "south", PathState::Refusing);
@@ -88,7 +91,7 @@ fn dead_letters(sim: &Sim, server: &str) -> Vec<Rejection> {
 const MS: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
 
-/// Sets the path between north and south.
+/// Sets the speed and the round trip of the path between north and south.
 fn line(sim: &mut Sim, bits_per_s: u64, round_trip: Duration) {
     let path = sim.path("north", "south");
     (path.bytes_per_s, path.delay) = (bits_per_s / 8, round_trip / 2);
@@ -107,7 +110,7 @@ fn one_by_one(sim: &mut Sim, server: &str, stream: &str, texts: impl IntoIterato
     texts.into_iter().for_each(|text| sim.append(server, stream, [text]));
 }
 
-/// The bytes on a server's disk once it has had time to give back what it can.
+/// The bytes on a server's disk, once it has had time to free what it no longer needs.
 fn bytes_at_rest(sim: &mut Sim, server: &str) -> u64 {
     sim.run_for(5 * SECOND);
     sim.disk_bytes(server)

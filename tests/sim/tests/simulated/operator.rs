@@ -1,4 +1,6 @@
-//! Dropping, requeueing, holding and forgetting.
+//! Tests of what an operator does to the queues: dropping and requeueing writes, holding a link
+//! closed, and forgetting a copy. Each change must survive a power cut whole or not at all, and a
+//! write that may have been sent cannot be dropped.
 
 use std::time::Duration;
 
@@ -215,7 +217,8 @@ fn a_paused_host_is_seen_to_owe_outcomes_though_it_acks_and_one_that_drains_a_ba
     assert!(sim.peer_status("south", "north").outcome_wait > Some(19 * SECOND));
 }
 
-/// The second of south's three batches is damaged, and holds two deltas. It is the first of its lane.
+/// Damages the second of south's three queued batches. That batch holds two deltas, and is the
+/// first of its lane.
 fn with_a_damaged_batch(seed: u64) -> (Sim, Vec<DeltaId>) {
     let mut sim = parted(seed);
     sim.append("south", "a@north", ["before"]);

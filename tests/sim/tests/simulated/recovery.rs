@@ -1,4 +1,6 @@
-//! A host that has lost data takes it back from followers and origins.
+//! Tests of a host (the server that orders a stream) that is restored from a backup or wiped. It
+//! must take its history back from its followers, and other writes from the servers that first
+//! accepted them, before it orders anything new. Nothing may commit twice.
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Health, Progress, Step};
@@ -164,7 +166,8 @@ fn a_dead_letter_that_a_recovery_made_at_the_host_is_made_again_after_a_second_l
     let mut sim = pair(1);
     sim.configure_peer("south", "north", |peer| peer.follow.clear());
     outcome(&mut sim, "south", append("a@north", "0"));
-    // Nobody keeps the host's own delete, and without it the stream is of another type than the text.
+    // Nobody keeps the host's own delete, and without it the stream is of another type than the
+    // text.
     outcome(&mut sim, "north", change("a@north", Change::Delete));
     let content_type = "text/plain".parse().unwrap();
     let mut text = change("a@north", Change::Append { content_type, create: true, close: false });

@@ -1,4 +1,6 @@
-//! Servers that reach each other through relays.
+//! Tests of servers that have no link to each other, and communicate through relays: servers that
+//! store and forward for them. Writes, outcomes and history must arrive once and in order, even if
+//! the two ends are never up together.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -11,7 +13,7 @@ use tidepost_wire::{Body, Change, ContentType, Expiry, Frame, Outcome, Rejection
 
 use crate::{SECOND, count, dead_letters, numbered, one_by_one, outcome, progress};
 
-/// A ship, a port office and a home server.
+/// Three servers in a line: a ship, a port office that relays, and a home server.
 pub(crate) fn line() -> Sim {
     Sim::line(1, &["ship", "port", "home"])
 }
@@ -385,7 +387,8 @@ fn a_hold_stops_what_goes_through_relays_too() {
     assert_eq!((sim.version("home", "log@home"), sim.version("ship", "news@home")), (1, 1));
 }
 
-/// The first half of the restarts happen while the host is away, so those lanes all wait at once.
+/// The first half of the restarts happen while the host is away. Each start opens a new lane of
+/// deltas, so those lanes all wait at once.
 #[test]
 fn an_origin_that_restarts_ten_thousand_times_is_never_locked_out_and_its_marks_stay_small() {
     let mut sim = line();
@@ -492,7 +495,7 @@ fn a_relay_is_never_sent_history_that_its_grant_does_not_cover() {
         .for_each(|(a, b)| sim.link(a, b));
     sim.route(&["ship", "far", "near", "home"]);
     sim.configure_peer("home", "far", |far| far.grants.read = patterns(&["open/*"]));
-    // It makes itself a relay as far as it can.
+    // This server configures itself as a relay, as far as its own settings allow.
     sim.configure("nosy", |settings| {
         for (name, peer) in &mut settings.peers {
             (peer.relay, peer.follow, peer.via) =

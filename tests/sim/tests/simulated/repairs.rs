@@ -1,4 +1,5 @@
-//! Damage, and the ways back from it.
+//! Tests of damaged data on a server's disk. Damage must be reported and never served, and must not
+//! stop new writes. It is repaired from a peer, or the operator accepts the loss as a gap.
 
 use tidepost_replicator::protocol::Input;
 use tidepost_replicator::{Amendment, DeadCause, Enough, Event, Queue, RetentionRule, StoreError, reading};
@@ -9,7 +10,8 @@ use crate::{SECOND, bytes_at_rest, count, dead_letters, numbered, one_by_one, ou
 
 const STREAM: &str = "a@north";
 
-/// 30 records of which the 16th is damaged at `victim`: in an archive batch if it is short, and else in a segment.
+/// Writes 30 records, and damages the 16th at `victim`. A short record lies in an archive batch,
+/// and a long one in a segment.
 fn damaged(victim: &str, length: usize) -> (Sim, Vec<String>) {
     let (mut sim, mut texts) = (pair(1), numbered(0..30));
     texts[15] = format!("doomed{}", noise(1, length));
@@ -88,7 +90,8 @@ fn a_damaged_inbound_batch_is_rejected_and_its_origin_keeps_a_sound_copy() {
     }
 }
 
-/// north is restored to when its FIFO held three batches, of which the second is now damaged. All had committed.
+/// Restores north to a time when its inbound FIFO held three batches, and damages the second. All
+/// three had committed since.
 fn restored_with_a_damaged_entry(sim: &mut Sim, origin: &str) -> Vec<String> {
     let texts = vec!["a".into(), "doomed".repeat(20_000), "c".into()];
     sim.input("north", Input::Pause(true));
@@ -161,7 +164,7 @@ fn a_batch_that_an_origin_gave_back_and_is_then_damaged_is_a_dead_letter_only_if
         sim.run_for(60 * SECOND);
         sim.damage("north", "doomed");
         if is_followed {
-            // That was the copy in the history, which the second flip mends.
+            // The first flip hit the copy in the history, and this second flip mends that.
             sim.damage("north", "doomed");
             sim.damage("north", "eoomed");
         }

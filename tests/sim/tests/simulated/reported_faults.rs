@@ -1,8 +1,8 @@
 //! Kinds of fault that users of similar systems have reported, restated for Tidepost.
 //!
-//! A test whose name begins with `f7_` is for row 7, here or in any other file, so `kind test --workspace f7_` runs
-//! that row. In every row each accepted delta is committed once or visibly rejected, and the copies agree. A report is
-//! an issue on GitHub, given by its project and number.
+//! A test whose name begins with `f7_` is for row 7, here or in any other file, so `cargo test f7_`
+//! runs that row. In every row each accepted delta is committed once or visibly rejected, and the
+//! copies agree. A report is an issue on GitHub, given by its project and number.
 //!
 //! | # | Report | What happens | What must follow |
 //! |---|---|---|---|
@@ -215,7 +215,8 @@ fn f11_a_full_disk_acks_nothing_false_survives_a_restart_and_resumes_by_itself()
         sim.run_for(120 * SECOND);
         let (taken, status) = (sim.version("north", "a@north"), sim.peer_status("south", "north"));
         assert!((15..45).contains(&taken) && sim.status("north").health == Health::DiskFull, "{taken}");
-        // What it took has been settled and copied: control traffic may use the reserve.
+        // What the server took has been settled and copied, since control traffic may use the
+        // reserve.
         assert_eq!((status.link, status.outbound.deltas, status.unsettled.deltas), (LinkState::Up, 60 - taken, 0));
         assert_eq!(sim.version("south", "a@north"), taken);
         assert!(matches!(sim.submit("north", append("b@north", "no")), Reply::Refused(Refusal::DiskFull { .. })));

@@ -1,4 +1,6 @@
-//! Trims, retention rules, and following from now.
+//! Tests of removing old records: trims, retention rules by age and size, and followers that start
+//! from the present. A trim waits for followers unless it is forced, a reader is told of any gap,
+//! and what was trimmed never comes back.
 
 use std::time::Duration;
 
@@ -48,7 +50,8 @@ fn what_was_trimmed_or_deleted_does_not_come_back_from_a_peer() {
     sim.trim("north", "a@north", 5, false);
     sim.kill("south");
     outcome(&mut sim, "north", change("b@north", Change::Delete));
-    // A restore makes each compare with the other, and other patterns make the follower start from its marks.
+    // Both ways of bringing records back are tried: a restore makes each server compare with the
+    // other, and new patterns make the follower ask again from what it has.
     for server in ["north", "south"] {
         let backup = sim.snapshot(server);
         sim.restore(server, &backup);

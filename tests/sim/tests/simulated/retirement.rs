@@ -1,4 +1,6 @@
-//! Moving history and receipts to the archive.
+//! Tests of retirement, which moves old history and receipts out of the database into archive
+//! files. Readers and retried writes must see no difference, and a power cut at any write must lose
+//! nothing.
 
 use tidepost_replicator::protocol::Reply;
 use tidepost_replicator::{Enough, Progress, reading};
@@ -11,7 +13,8 @@ fn keep_recent(sim: &mut Sim, server: &str, records: u64) {
     sim.configure(server, |settings| settings.keep_recent = records);
 }
 
-/// Short records from both servers in two streams, and long ones of a stream that is then deleted.
+/// Writes short records from both servers to two streams, and long records to a stream that is then
+/// deleted.
 fn mixed_history(seed: u64) -> (Sim, Vec<String>) {
     let (mut sim, mut texts) = (pair(seed), numbered(0..12));
     texts[5] = noise(5, 70_000);

@@ -20,7 +20,8 @@ fn seeds(test: &str, count: u64) -> Range<u64> {
     let text = std::env::var("TIDEPOST_SEEDS").unwrap_or("x1".into());
     if text == "fresh" {
         let first = RandomState::new().hash_one(test) >> 24;
-        // Written directly, because the test runner hides what `eprintln!` prints in a passing test.
+        // Written directly, because the test runner hides what `eprintln!` prints in a passing
+        // test.
         let line = format!("{test}: TIDEPOST_SEEDS={first}..{}\n", first + count);
         io::stderr().write_all(line.as_bytes()).unwrap();
         return first..first + count;

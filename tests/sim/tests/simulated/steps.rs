@@ -1,4 +1,6 @@
-//! The eight steps, and a crash after each.
+//! Tests of the eight steps that a write takes from its origin through the host to a follower's
+//! commit, as `docs/protocol.md` lists them. They check the order of the steps, and that a power
+//! cut after any step loses and repeats nothing.
 
 use std::time::Duration;
 
@@ -41,7 +43,7 @@ fn a_delta_takes_the_eight_steps_in_order() {
             assert!(sim.committed("south", "notes@north").is_empty());
             assert_eq!(sim.status("south").inbound.deltas, 1);
         }
-        // Steps 2 to 4, and 5 and 6, need no wait between them.
+        // Steps 2 to 4 follow each other with no wait, and so do steps 5 and 6.
         let next_wait = [1, 4, 4, 4, 6, 6, 7, 8][n];
         assert!(STEPS[next_wait..].iter().all(|(server, later)| !has_reported(&sim, server, *later)), "after {step:?}");
     }
@@ -95,7 +97,8 @@ fn a_power_cut_of_either_side_after_any_step_loses_and_repeats_nothing() {
     }
 }
 
-/// Leaves the appends in the FIFO of a stopped north, all of them tentative at south.
+/// Leaves the appends in the inbound FIFO of a stopped north. south has them all as tentative:
+/// applied, and not known to be committed.
 fn die_before_committing(sim: &mut Sim, appends: &[(&str, &str, &str)]) {
     sim.input("north", Input::Pause(true));
     for (n, (server, stream, text)) in (1..).zip(appends) {

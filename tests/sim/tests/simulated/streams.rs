@@ -1,4 +1,6 @@
-//! Streams, grants, outcomes and followers, where nothing fails or one thing does.
+//! Tests of the basic behaviour of streams between two or three servers, with at most one fault at
+//! a time: creating, appending, closing and deleting, the grants that allow each, the outcomes that
+//! a writer gets, and what followers copy.
 
 use std::time::Duration;
 
@@ -86,7 +88,7 @@ fn a_delta_for_a_stream_that_was_replaced_meanwhile_is_rejected() {
     sim.heal_and_settle();
     assert_eq!(dead_letters(&sim, "south"), [Rejection::Replaced]);
 
-    // But an origin that replaces the stream itself means the new one.
+    // An origin that replaces the stream itself means its later writes for the new stream.
     sim.cut("north", "south", PathState::Refusing);
     sim.submit_all("south", [change("notes@north", Change::Delete), create(), append_only("notes@north", "new")]);
     sim.heal_and_settle();

@@ -1,4 +1,5 @@
-//! Strangers, impostors, and peers that lie.
+//! Tests of what a server accepts from others: strangers, peers with a wrong or removed key, and
+//! peers that forge or replay signed batches. A peer reads and writes only what it was granted.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -14,7 +15,8 @@ fn refusals(sim: &Sim, server: &str, wanted: &str) -> usize {
     count(sim, server, |event| matches!(event, Event::Refused { reason, .. } if *reason == wanted))
 }
 
-/// south has a delta queued for north, and north has history for south. The path between them is shut.
+/// A pair whose path is closed. south has a delta queued for north, and north has history for
+/// south.
 fn pair_with_work_both_ways() -> Sim {
     let mut sim = pair(1);
     sim.cut("north", "south", PathState::Refusing);
@@ -84,7 +86,7 @@ fn a_peer_gets_nothing_of_a_stream_that_it_was_not_granted_however_it_asks() {
     sim.configure_peer("north", "south", |peer| {
         (peer.grants.read, peer.grants.write, peer.link.compress) = (patterns(&["open"]), patterns(&["open"]), false);
     });
-    // It asks by name, gives its mark for the stream, and takes no notice of what it was granted.
+    // south asks for the stream by name, says how far it has it, and ignores what it was granted.
     sim.configure_peer("south", "north", |peer| peer.follow = patterns(&["secret", "*"]));
     let said = Rc::new(RefCell::new(Vec::new()));
     let heard = said.clone();

@@ -1,4 +1,6 @@
-//! Capabilities, and two running copies of one directory.
+//! Tests of capabilities, which are the protocol extensions that both ends of a link offer, and of
+//! twins: two running copies of one server's directory. Only one twin may have the link, and every
+//! server must report the other.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -11,7 +13,7 @@ use tidepost_wire::{Capabilities, Expiry, Frame, Goodbye, Instance, Twin, Twins}
 use crate::expiry::{create, exists};
 use crate::{SECOND, count, pair};
 
-/// north, and south, which alone dials.
+/// A pair in which only south dials.
 fn hub_and_site(seed: u64) -> Sim {
     let mut sim = Sim::seeded(seed, &["north", "south"]);
     sim.configure_peer("north", "south", |peer| peer.addresses.clear());
@@ -127,7 +129,8 @@ fn a_refusal_for_another_cause_is_not_put_down_to_the_twin() {
     assert_eq!(reply, Reply::Refused(Refusal::Unwelcome("north".parse().unwrap())));
 }
 
-/// south answers each of north's connections by calling it the refused twin, for as long as a frame can say.
+/// Makes south answer each of north's connections by calling north the refused twin, for the
+/// longest time that a frame can state.
 fn accuse_north(sim: &mut Sim) {
     let instance = Rc::new(Cell::new(None));
     let overheard = instance.clone();

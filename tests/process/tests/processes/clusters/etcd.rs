@@ -1,4 +1,5 @@
-//! With the role log in a real etcd.
+//! A failover of a real cluster whose role log, the record of who holds the lease, is in a real
+//! etcd. `.ci/etcd` runs this test.
 
 use tidepost_tests::process::Etcd;
 

@@ -1,4 +1,6 @@
-//! A coordinator that dies, freezes or loses its role log.
+//! Tests of a real cluster whose coordinator (its leader) dies, freezes or loses the role log that
+//! records its lease. Another member must take over with every acknowledged write, and the old one
+//! must acknowledge nothing more.
 
 use std::io::Write;
 use std::process::Stdio;
@@ -15,7 +17,8 @@ use tidepost_tests::trace::Trace;
 use super::{Cluster, LONG, NAMES, NOTES, Roles, SHORT, Witness, probe, view};
 use crate::{assert_agree, assert_holds, init, lines, numbers};
 
-/// `meanwhile` runs just before the loss.
+/// Destroys the coordinator while a document is being written. `meanwhile` runs just before the
+/// loss.
 pub(super) fn lose_the_coordinator_in_mid_flow(roles: &Roles, meanwhile: impl FnOnce()) {
     const STREAM: &str = "doc@north";
     let (trace, mut cluster, mut south) = (Trace::load("rustcode"), Cluster::of(3, roles, SHORT), init("south"));
@@ -66,7 +69,8 @@ fn a_coordinator_that_was_frozen_past_its_lease_acknowledges_nothing() {
     let (others, old) = ([(frozen + 1) % 3, (frozen + 2) % 3], &cluster[frozen]);
     old.signal(Signal::STOP);
     thread::scope(|scope| {
-        // These wait in its sockets, and are the first thing that it finds.
+        // These writes wait in the frozen coordinator's sockets, and are the first thing that it
+        // finds when it thaws.
         let writes: Vec<_> = (100..108).map(|n| scope.spawn(move || post(old, &n.to_string()))).collect();
         let read = scope.spawn(|| old.request(Method::GET, &format!("/v1/stream/{NOTES}")).send().unwrap().status());
         cluster[cluster.coordinator_among(&others)].ok(&["append", NOTES, "2"]);
@@ -92,7 +96,7 @@ fn commands_go_on_through_a_coordinator_that_stops_answering() {
     pipe.write_all(numbers(1..500).as_bytes()).unwrap();
     (0..500).for_each(|n| assert_eq!(reader.line(), n.to_string()));
 
-    // Like a machine that is lost, it closes no connection.
+    // A frozen process closes no connection, like a machine that is lost.
     cluster.wait_for_in_sync(&NAMES[..3]);
     cluster[lost].signal(Signal::STOP);
     pipe.write_all(numbers(500..1000).as_bytes()).unwrap();
@@ -129,7 +133,8 @@ fn with_the_witness_down_the_coordinator_outlasts_its_lease() {
     let epoch = view(coordinator)["epoch"].clone();
     witness.server.kill();
     cluster.append("1");
-    // A read that finds nothing lasts this long, and is answered only by a coordinator that is still sure of its role.
+    // A read that finds nothing lasts this long, and is answered only by a coordinator that is
+    // still sure of its role.
     let held = coordinator.get(&format!("/v1/records/{NOTES}?after=1&wait=5s"));
     assert_eq!((&held["version"], &view(coordinator)["epoch"]), (&json!(1), &epoch));
     assert_eq!(post(coordinator, "2"), Some(204));
@@ -141,7 +146,7 @@ fn writes_wait_for_the_second_copy_and_are_told_why() {
     let mut cluster = Cluster::of(2, &witness.roles, LONG);
     cluster.append("1");
     cluster[1].signal(Signal::STOP);
-    // Whether this is begun or not, it cannot be acknowledged.
+    // Whether or not the coordinator begins this write, it cannot acknowledge it.
     let answer = cluster[0].request(Method::POST, &format!("/v1/stream/{NOTES}")).header("idempotency-key", "k");
     let answer = answer.header("content-type", "application/json").header("prefer", "respond-async").body("2");
     let (again, answer) = (answer.try_clone().unwrap(), answer.send().unwrap());

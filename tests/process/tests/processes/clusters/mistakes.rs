@@ -1,4 +1,5 @@
-//! Bad input gets its cause and its remedy, and loses nothing.
+//! Tests of `cluster` commands that cannot work, such as a bad `init`, `join` or removal. Each must
+//! fail with its cause and its remedy, and lose nothing.
 
 use std::fs;
 

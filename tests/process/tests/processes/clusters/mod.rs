@@ -1,4 +1,6 @@
-//! Clusters of real processes. The server is north, and its members are a, b and c.
+//! Tests of clusters of real processes, and their shared setup. A cluster is one server, here
+//! north, that runs on the members a, b and c. The coordinator serves, the standbys copy it, and a
+//! role log at a witness server or in etcd records who holds the lease.
 
 mod etcd;
 mod failover;
@@ -20,7 +22,8 @@ use crate::{init, program};
 
 pub(crate) const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 const ANY_PORT: &str = "127.0.0.1:0";
-/// For tests that wait for a lease to run out, and for those in which none should.
+/// `SHORT` is the lease for tests that wait for one to run out, and `LONG` for tests in which none
+/// should.
 pub(crate) const SHORT: &str = "3s";
 pub(crate) const LONG: &str = "12s";
 const NOTES: &str = "notes@north";
@@ -75,7 +78,8 @@ pub(crate) fn view(member: &Server) -> Value {
     member.get("/v1/admin/cluster")
 }
 
-/// A member that restarts stays in sync, and can take the role only once it is linked again.
+/// Hands the role to a member. A member that has restarted stays in sync, but can take the role
+/// only once it is linked again.
 pub(crate) fn hand_over(coordinator: &Server, to: &str) {
     let is_fit = |member: &Value| member["name"] == to && member["in_sync"] == true && member["link"] == "up";
     wait_until(&format!("{to} to be linked"), || view(coordinator)["members"].as_array().unwrap().iter().any(is_fit));
@@ -92,12 +96,12 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    /// Returns once all are in sync.
+    /// Starts a cluster of this size, and returns once all members are in sync.
     pub(crate) fn of(size: usize, roles: &Roles, lease: &str) -> Self {
         Self::from(init("north"), size, roles, lease)
     }
 
-    /// The other members run the same program as the first.
+    /// Makes a cluster of `first`. The other members run the same program as it does.
     pub(crate) fn from(mut first: Server, size: usize, roles: &Roles, lease: &str) -> Self {
         roles.init(&first, &["--lease", lease]).expect(0, "is now a cluster");
         first.start(&[]);

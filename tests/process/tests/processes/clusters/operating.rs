@@ -1,4 +1,6 @@
-//! Making, growing, shrinking, watching and leaving a cluster.
+//! Tests of an operator's work on a real cluster: making one from a single server, adding and
+//! removing members, handing over the coordinator's role, watching it and leaving it. Peers and
+//! clients must not notice.
 
 use std::fs;
 use std::io::Write;
@@ -100,7 +102,8 @@ fn a_standby_answers_for_itself_and_names_the_coordinator_for_all_else() {
     );
     assert_eq!(answer.json::<Value>().unwrap()["coordinator"], json!({ "member": "a", "url": url }));
 
-    // With a token of its own, an application's command follows too, and gets no more than its grants.
+    // With a token of its own, an application's command follows too, and gets no more than its
+    // grants.
     let token = standby.ok(&["token", "add", "app", "--append", "notes"]);
     wait_until("the standby to know it", || {
         fs::read_to_string(standby.dir().join("tidepost.toml")).unwrap().contains("tokens.app")

@@ -1,4 +1,6 @@
-//! Members that come back behind, ahead, diverged or wiped.
+//! Tests of cluster members that come back behind, ahead, diverged or wiped. Each must catch up
+//! with the coordinator (the leader), from its journal or from a full copy, and no acknowledged
+//! write may be lost in silence.
 
 use std::fs;
 use std::thread;
@@ -144,7 +146,7 @@ fn a_wiped_member_cannot_take_over_and_is_rebuilt() {
     let mut cluster = Cluster::of(3, &witness.roles, SHORT);
     cluster.append("1");
     cluster.wait_for_in_sync(&NAMES[..3]);
-    // The coordinator first, so that the role log still names the other two.
+    // The coordinator is ended first, so that the role log still lists the other two as in sync.
     let lost = cluster.coordinator();
     let [wiped, whole] = [(lost + 1) % 3, (lost + 2) % 3];
     [lost, wiped, whole].into_iter().for_each(|member| cluster[member].kill());
@@ -160,7 +162,8 @@ fn a_wiped_member_cannot_take_over_and_is_rebuilt() {
     assert_eq!(cluster[wiped].json(&["status"])["state"], "stopped");
     cluster[wiped].start(&[]);
     cluster[wiped].wait_for_finding("error", &["cannot take over"]);
-    // It has watched the lease for longer, so it would be first to claim if it could.
+    // This member has watched the lease for longer, so it would be the first to claim it if it
+    // could.
     cluster[whole].start(&[]);
     assert_eq!(cluster.coordinator(), whole);
     let mut both = [NAMES[wiped], NAMES[whole]];

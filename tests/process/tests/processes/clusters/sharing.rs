@@ -1,4 +1,6 @@
-//! Peers, tokens, settings and the key, which every member must have before a change of them is acknowledged.
+//! Tests of what a cluster's members share besides data: peers, tokens, settings and the server's
+//! key. Every in-sync member must have a change of them before it is acknowledged, so that it
+//! survives a failover.
 
 use std::fs;
 
@@ -99,7 +101,7 @@ fn an_edit_counts_on_the_coordinator_and_is_set_aside_anywhere_else() {
     wait_until("it to be in force", || [reads(&cluster[1], new_token), reads(&cluster[1], &old_token)] == [503, 401]);
     assert_eq!(cluster[1].token(), new_token);
 
-    // What is a member's own stays, and no copy is made for it.
+    // A member's own settings stay as they are, and no copy of the file is made for them.
     cluster[1].edit_config(|text| text + "\n[log]\nformat = 'json'\n");
     cluster[0].ok(&["token", "add", "app"]);
     wait_until("the token", || file(&cluster[1], "tidepost.toml").contains("tokens.app"));

@@ -1,4 +1,5 @@
-//! Two copies of one member's directory, both running.
+//! Tests in which two copies of one cluster member's directory run at once. Only one may hold the
+//! member's seat, and a copy that may have missed writes must never count as in sync.
 
 use std::fs;
 
@@ -49,7 +50,8 @@ fn a_copy_of_a_running_standby_loses_the_seat_and_never_takes_over() {
     cluster.append("3");
     assert!(holds_the_seat(&cluster[1], 1));
 
-    // A restart gives the copy the seat, since nobody else holds it now, but not the place in the in-sync set.
+    // A restart gives the copy the seat, since nobody else holds it now, but not the place in the
+    // in-sync set.
     cluster[0].kill();
     cluster[1].kill();
     twin.kill();

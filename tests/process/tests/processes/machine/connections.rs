@@ -1,4 +1,5 @@
-//! Slow bodies, idle connections, and the operator's way in past a crowd.
+//! Tests of a real server's HTTP connections: slow bodies, idle connections, and a crowd of clients
+//! that uses up every descriptor. The operator's commands must still get in.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -12,12 +13,13 @@ use tidepost_tests::process::{Ran, Server, wait_until};
 use crate::tls::with_tls;
 use crate::{alone, init};
 
-/// It leaves 85 requests to the API, 32 to the port for commands, and 8 to the metrics.
+/// A limit that leaves 85 requests to the API, 32 to the port for commands, and 8 to the metrics.
 const FEW_DESCRIPTORS: &str = "ulimit -n 256";
 const API_REQUESTS: usize = 85;
 const LIVE_READ: &str = "/v1/stream/a?offset=-1&live=sse";
 
-/// Sends a request whose answer has no body, and gives the status line, which is empty if the server has closed.
+/// Sends a request whose answer has no body, and gives the status line, which is empty if the
+/// server has closed.
 fn ask(mut socket: &TcpStream, request: &str) -> String {
     let _ = socket.write_all(request.as_bytes());
     let head: Vec<_> =
@@ -95,7 +97,8 @@ fn crowd(client: &Client, url: &str, token: &str) -> Vec<Response> {
     std::iter::from_fn(read).take_while(|answer| answer.status() == 200).collect()
 }
 
-/// Readers take every request that the API and the port for commands allow, and silent clients every connection.
+/// Requires that commands work while readers take every request that the API and the port for
+/// commands allow, and silent clients take every connection.
 fn assert_operator_gets_in(mut north: Server, certificate: Option<&str>) {
     north.ok(&["append", "a", "--create", "1"]);
     let token = north.ok(&["token", "add", "reader", "--read", "a"]).trim().to_owned();

@@ -1,4 +1,4 @@
-//! Memory goes back to the system after a burst.
+//! A test that a real server gives its memory back to the system after a burst of large writes.
 
 use tidepost_tests::process::{random_bytes, wait_for_ok};
 

@@ -1,4 +1,6 @@
-//! What the machine around a server does to it: users and modes, files that vanish, crowds of clients, and full pipes.
+//! Tests of what the machine around a server does to it: other users and file modes, files that
+//! vanish, crowds of clients, and full pipes. They need Linux. Those that also need root run only
+//! with `--ignored`.
 
 mod connections;
 mod memory;

@@ -1,4 +1,5 @@
-//! What bind mounts, NFS and other systems' tools do to a server's files.
+//! Tests of a server's files under bind mounts and the rules of NFS, and with the stray files that
+//! other systems' tools leave. The server must work, or name the file that is in its way.
 
 use std::fs;
 use std::path::PathBuf;

@@ -1,4 +1,5 @@
-//! Nobody reads a server's standard error or its notify socket.
+//! Tests in which nobody reads a server's standard error or its systemd notify socket. The server
+//! must start, serve and stop all the same, and count the log lines that it drops.
 
 use std::io::{BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::os::unix::net::UnixDatagram;
@@ -99,7 +100,8 @@ fn a_server_goes_on_while_nobody_reads_its_notify_socket() {
     let mut north = init("north");
     let path = north.dir().with_file_name("notify");
     let _unread = UnixDatagram::bind(&path).unwrap();
-    // A sender's own buffer may fill before the receiver's queue does, so each message has a new sender.
+    // A sender's own buffer may fill before the receiver's queue does, so each message has a new
+    // sender.
     let sender = || UnixDatagram::unbound().inspect(|sender| sender.set_nonblocking(true).unwrap()).unwrap();
     while sender().send_to(b".", &path).is_ok() {}
     north.start_after(&format!("export NOTIFY_SOCKET='{}'", path.display()));

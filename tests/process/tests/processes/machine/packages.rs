@@ -1,4 +1,5 @@
-//! The package and the image have all that the program and its service need on a minimal system.
+//! Checks the Debian package's control file, the Dockerfile and the systemd unit, as text. They
+//! must bring all that the program and its service need on a minimal system.
 
 use std::process::Command;
 

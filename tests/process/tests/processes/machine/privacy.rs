@@ -1,4 +1,5 @@
-//! Other users of the machine, and web pages in its browsers, get nothing.
+//! Tests that a server's data and secrets are closed to the machine's other users whatever the
+//! umask, and that web pages in its browsers get nothing.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -19,7 +20,8 @@ fn mode(path: &Path) -> u32 {
     fs::metadata(path).unwrap().mode() & 0o777
 }
 
-/// Runs a command that makes a server, with no umask, in a directory that exists and is open to all.
+/// Runs a command that makes a server, with no umask, in a directory that exists and is open to
+/// all.
 fn made_by(name: &str, arguments: &[&str]) -> Server {
     let server = Server::vacant(None, &program(), name);
     fs::create_dir(server.dir()).unwrap();

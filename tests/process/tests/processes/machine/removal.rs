@@ -1,4 +1,5 @@
-//! Files are removed, renamed or replaced under a running server.
+//! Tests that remove, rename or replace files under a running server. It must notice, and
+//! acknowledge no write that went to a file which is gone.
 
 use std::fs;
 use std::path::Path;

@@ -1,4 +1,5 @@
-//! Root, and other users, run commands on the directory of a service's user. These tests need root.
+//! Tests in which root and other users run commands on the directory of a service's user. Every
+//! file must keep the right owner, and a refusal must be named as one. These tests need root.
 
 use std::fs;
 use std::net::TcpListener;
@@ -17,13 +18,15 @@ const STRANGER: u32 = 61_002;
 const ANY_PORT: &str = "127.0.0.1:0";
 const INIT: &[&str] = &["init", "--name", "north", "--listen", ANY_PORT, "--api", ANY_PORT, "--metrics", ANY_PORT];
 
-/// An empty directory of the service's user. Only root may write beside it, where a copy of the program is.
+/// A server with an empty directory that belongs to the service's user. Only root may write beside
+/// it, where a copy of the program is.
 fn vacant() -> Server {
     let server = Server::vacant(None, &program(), "north");
     fs::create_dir(server.dir()).unwrap();
     chown(server.dir(), Some(SERVICE), Some(SERVICE)).unwrap();
     set_mode(server.dir().parent().unwrap(), 0o755);
-    // Not by this process, where another test's child could inherit the open file and make it busy.
+    // `cp` makes the copy. If this process did, another test's child could inherit the open file
+    // and make it busy.
     assert!(Command::new("cp").arg(program()).arg(server.dir().with_file_name("tidepost")).status().unwrap().success());
     server
 }

@@ -1,11 +1,12 @@
-//! Links within the source tree.
+//! Checks the links of the manual's pages. Each link within the source tree must lead to its file,
+//! its heading and the Rust item that it names, and the README must list every page.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::markdown::{Link, Page, root};
 
-/// From the root of the source tree.
+/// The pages in a folder, as paths from the root of the source tree.
 fn pages_in(folder: &str) -> Vec<PathBuf> {
     let names = fs::read_dir(root().join(folder)).unwrap().map(|entry| entry.unwrap().file_name());
     names.map(|name| Path::new(folder).join(name)).filter(|path| is_a(path, "md")).collect()
@@ -36,7 +37,7 @@ fn fault(page: &Path, link: &Link) -> Option<String> {
     if !anchor.is_empty() && !Page::read(&path).anchors.iter().any(|known| known == anchor) {
         return Some("there is no such heading".into());
     }
-    // Such as `Outbox::enqueue`, and not a path.
+    // Link text that names a Rust item, such as `Outbox::enqueue`, and is not a path.
     let item = link.code.as_deref().filter(|code| is_a(&path, "rs") && !code.contains(['/', '.']))?;
     let (source, name) = (fs::read_to_string(&path).unwrap(), item.rsplit("::").next()?);
     let words: Vec<_> = source.split(|c: char| !c.is_alphanumeric() && c != '_').collect();

@@ -1,4 +1,5 @@
-//! The parts of a page of the manual that can be checked.
+//! Parses a page of the manual into the parts that the tests check: its code blocks, its links and
+//! the anchors of its headings.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,7 +9,7 @@ use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag, TagEnd};
 #[derive(Default)]
 pub(super) struct Page {
     pub(super) blocks: Vec<Block>,
-    /// Pictures too.
+    /// The links, pictures included.
     pub(super) links: Vec<Link>,
     pub(super) anchors: Vec<String>,
 }
@@ -20,7 +21,7 @@ pub(super) struct Block {
 
 pub(super) struct Link {
     pub(super) target: String,
-    /// The last words in backticks that it holds.
+    /// The last words in backticks in the link's text.
     pub(super) code: Option<String>,
 }
 
@@ -29,10 +30,10 @@ pub(super) fn root() -> PathBuf {
 }
 
 impl Page {
-    /// A relative path starts at the root of the source tree.
+    /// Reads a page. A relative path starts at the root of the source tree.
     pub(super) fn read(path: impl AsRef<Path>) -> Self {
         let (source, mut page) = (fs::read_to_string(root().join(path)).unwrap(), Self::default());
-        // Of the block or the heading that is open.
+        // `text` collects the code block or the heading that is open.
         let (mut text, mut is_in_link) = (String::new(), false);
         for event in Parser::new_ext(&source, Options::ENABLE_TABLES) {
             match event {
@@ -62,7 +63,7 @@ impl Page {
         page
     }
 
-    /// As GitHub and its likes name a heading. A repeat gets a number.
+    /// Adds a heading's anchor, as GitHub makes it. A repeated heading gets a number.
     fn add_anchor(&mut self, heading: &str) {
         let name = heading.to_lowercase().replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "");
         let name = name.replace(' ', "-");

@@ -1,4 +1,5 @@
-//! Free ports in the place of those that a page prints.
+//! Replaces the port numbers that a page of the manual prints with free ones, so that its commands
+//! can run beside other tests and beside a real server.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
@@ -6,10 +7,12 @@ use std::ops::Range;
 
 use regex_lite::{Captures, Regex};
 
-/// Below those that systems give out for port 0, so that no other test gets one while its server is stopped.
+/// The ports to choose from. They lie below those that systems give out for port 0, so that no
+/// other test gets one while its server is stopped.
 const CHOICE: Range<u16> = 7500..10_000;
 
-/// For each printed port, a UDP socket with the number of its stand-in. That keeps other runs of these tests off it.
+/// For each printed port, a UDP socket with the number of its stand-in. That keeps other runs of
+/// these tests off it.
 #[derive(Default)]
 pub(super) struct Ports(BTreeMap<String, UdpSocket>);
 

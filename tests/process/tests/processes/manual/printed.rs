@@ -1,4 +1,5 @@
-//! What may differ between a page's output and that of a run. All else must be the same, to the letter.
+//! Removes what may differ between the output that a page of the manual shows and the output of a
+//! real run, such as keys and ages. All else must be the same, to the letter.
 
 use regex_lite::{Captures, Regex};
 
@@ -14,7 +15,8 @@ const VARYING: &[(&str, &str)] = &[
     (r"(?m)^\w+ing: \d+ \w+ left.*\n", ""),
     // A server that runs may have drained before the command asks.
     (r"drained \d+ deltas? in AGE", "drained"),
-    // A link that is down becomes an error with time, has the cause of its last try, and may be amid the next.
+    // A link that is down becomes an error with time, has the cause of its last try, and may be
+    // amid the next.
     (r"(?:warning|error)(: the link to \w+ has been down for AGE): .*;", "LEVEL$1: CAUSE;"),
     (r" \(the next try is in AGE\)", ""),
 ];
@@ -22,7 +24,8 @@ const VARYING: &[(&str, &str)] = &[
 /// The output of one page, or of one run of it.
 #[derive(Default)]
 pub(super) struct Transcript {
-    /// Keys, lanes and hashes. Each is replaced by its place here, so those that are alike on the page must be so in a run.
+    /// The keys, lane ids and hashes seen so far. Each is replaced by its index here, so words that
+    /// are alike on the page must be alike in a run.
     random_words: Vec<String>,
 }
 

@@ -1,4 +1,5 @@
-//! One `sh` that runs a page's blocks in turn, with no pause between them, in a scratch directory.
+//! Runs the command blocks of a page of the manual in one `sh`, in a scratch directory and with no
+//! pause between them, and returns the output of each.
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
@@ -13,7 +14,7 @@ use tidepost_tests::process::wait_for;
 /// The line that the shell prints after each block.
 const END: &str = "--- end of a block ---";
 
-/// It leads a process group, all of which is killed if it is dropped unfinished.
+/// The running shell. It leads a process group, all of which is killed if it is dropped unfinished.
 pub(super) struct Shell {
     process: Child,
     output: PathBuf,
@@ -36,7 +37,8 @@ impl Shell {
         fs::write(&script, format!("trap : INT\n{blocks}")).unwrap();
 
         let (mut sh, both) = (Command::new("sh"), File::create(&output).unwrap());
-        // No proxy, token or `.curlrc` of the user's.
+        // The environment is cleared, so that no proxy, token or `.curlrc` of the user's takes
+        // effect.
         sh.env_clear().env("PATH", path).env("HOME", &home).env("TMPDIR", scratch.path());
         sh.arg("-e").arg(script).current_dir(&home).process_group(0);
         let process = sh.stdin(Stdio::null()).stdout(both.try_clone().unwrap()).stderr(both).spawn().unwrap();
@@ -66,7 +68,7 @@ impl Shell {
         output
     }
 
-    /// A page must stop all that it starts.
+    /// Ends the shell, and requires that the page has stopped all that it started.
     pub(super) fn finish(mut self) {
         assert!(wait_for("the shell to end", || self.process.try_wait().unwrap()).success());
         self.is_finished = test_kill_process_group(self.group()).is_err();

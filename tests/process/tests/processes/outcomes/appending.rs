@@ -1,4 +1,5 @@
-//! `append`, with inputs that are flawed or endless and servers that are away or full.
+//! Tests of `append` with inputs that are flawed or endless, and with servers that are away, full
+//! or not Tidepost at all. Its exit status must say what became of the records.
 
 use std::io::{PipeWriter, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};

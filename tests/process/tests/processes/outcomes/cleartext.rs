@@ -1,6 +1,8 @@
-//! No token crosses a network without TLS, unless that is asked for by name.
+//! Tests that commands and servers send no token over a network without TLS, unless the operator
+//! asks for that by name.
 //!
-//! `0.0.0.0` stands for an address off loopback. It is never dialled, and if a fault did that, only a mock would be reached.
+//! `0.0.0.0` stands for an address off loopback. It is never dialled, and if a fault did that, only
+//! a mock would be reached.
 
 use tidepost_tests::process::{Ran, Server};
 
@@ -20,7 +22,7 @@ fn a_plain_url_off_loopback_is_refused_unless_that_is_asked_for() {
     for command in [&["status"][..], &["append", "a", "1"], &["backup", "-"]] {
         north.run(&[command, &["--url", &url]].concat()).expect(2, "--allow-cleartext");
     }
-    // This one passes the check, and fails before it dials.
+    // This command passes the check, and fails before it dials.
     north
         .run(&["append", "a", "--file", "/nonexistent", "--url", &url, "--allow-cleartext"])
         .expect(1, "could not open");

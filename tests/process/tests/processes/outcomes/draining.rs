@@ -1,4 +1,5 @@
-//! `queue drain` exits 0 only when all has gone through, and listings are whole.
+//! Tests that `queue drain` exits with 0 only when every queued write has gone through, that it
+//! reports each dead letter (a rejected write) once, and that listings are whole.
 
 use std::net::TcpListener;
 
@@ -58,7 +59,8 @@ fn a_drain_for_one_peer_leaves_the_letters_of_another_unreported() {
 fn the_first_drain_of_a_new_stopped_relay_waits_for_the_ends_that_dial_it() {
     let ([mut a, b, mut c], _proxy) = relays::line();
     a.queue("doc@c", &numbers(0..100));
-    // A drain does not say where it listens, so the port is chosen for it, on an address that no other test uses.
+    // A drain does not say where it listens, so the port is chosen for it, on an address that no
+    // other test uses.
     let host = if cfg!(target_os = "linux") { "127.0.0.14" } else { "127.0.0.1" };
     let address = TcpListener::bind((host, 0)).unwrap().local_addr().unwrap().to_string();
     b.edit_config(|text| text.replacen("127.0.0.1:0", &address, 1));

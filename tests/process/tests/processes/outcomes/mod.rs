@@ -1,4 +1,5 @@
-//! A command's exit status says what happened, whatever its pipes and its server do.
+//! Tests that a command's exit status says what happened, whatever its pipes and its server do.
+//! This file has what they share, including a mock web server.
 
 mod appending;
 mod cleartext;
@@ -28,7 +29,8 @@ struct Mock {
 }
 
 impl Mock {
-    /// `answer` is given a request's first line, and returns a status and any header lines.
+    /// Starts the mock. `answer` is given a request's first line, and returns a status and any
+    /// header lines.
     fn start(answer: impl Fn(&str) -> &'static str + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mock = Self { url: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };

@@ -1,4 +1,5 @@
-//! Commands whose output is closed, full or not read for a long time.
+//! Tests of commands whose output is closed, full or not read for a long time. A blocked command
+//! must not block the server or other commands, and must print everything once its reader returns.
 
 use std::io::Read;
 use std::process::Child;
@@ -10,10 +11,11 @@ use tidepost_tests::process::{Ran, Server, random_bytes, wait_until};
 use super::run_unread;
 use crate::{DRAIN, alone, init, numbers, pair, stopped_pair};
 
-/// More than one page of records, and more than the buffers of a socket hold.
+/// The size of the stream: more than one page of records, and more than the buffers of a socket
+/// hold.
 const MEGABYTES: u64 = 24;
 
-/// north has much in a stream that south has yet to copy, and runs.
+/// A running north with a large stream, and a south that has yet to copy it.
 fn with_much_to_print() -> (Server, Server) {
     let (mut north, south, _proxy) = stopped_pair();
     north.start(&[]);

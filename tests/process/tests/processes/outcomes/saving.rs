@@ -1,4 +1,5 @@
-//! A backup never takes the place of a better one, and an export or an import says what it has left out.
+//! Tests of `backup` and bundles on damaged or lost data. A backup must never replace a better one,
+//! and an export or an import must say what it has left out.
 
 use std::fs;
 
@@ -6,7 +7,7 @@ use tidepost_tests::process::{Server, random_bytes, wait_until};
 
 use crate::{alone, init, program, relays, stopped_pair};
 
-/// It is large enough to be stored in a segment.
+/// A record that is large enough to be stored in a segment file.
 fn marked_record() -> String {
     format!("\"<marked>{}\"", "x".repeat(100_000))
 }

@@ -1,4 +1,6 @@
-//! A headless Chromium, driven over WebDriver. It ends when it is dropped.
+//! Drives a headless Chromium over WebDriver, for the tests of the status page. It can evaluate
+//! JavaScript, wait for text, and report the console and the page's requests. The browser ends when
+//! it is dropped.
 
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};
@@ -24,9 +26,9 @@ const FLAGS: &[&str] = &[
     // With a pipe, the browser ends when its driver does.
     "--remote-debugging-pipe",
 ];
-/// Only a test that fails waits this long.
+/// The longest wait. Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);
-/// Looking without a pause would take a core from the page.
+/// The pause between polls. Polling without one would take a core from the page.
 const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
 
 pub(super) struct Browser {
@@ -141,7 +143,8 @@ impl Browser {
         entries.as_array().unwrap().iter().map(|entry| entry["message"].as_str().unwrap().into()).collect()
     }
 
-    /// Asserts that the console is clean, and that the page was loaded once and asked only for what lies under it.
+    /// Asserts that the console is clean, and that the page was loaded once and asked only for what
+    /// lies under it.
     #[track_caller]
     pub(super) fn assert_well_behaved(&self) {
         assert_eq!(self.complaints(), [""; 0]);

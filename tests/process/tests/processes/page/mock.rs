@@ -1,4 +1,5 @@
-//! A reverse proxy that puts a real server's page under a path prefix, and answers `status.json` as a test says.
+//! A mock reverse proxy for the tests of the status page. It serves a real server's page under a
+//! path prefix, and answers `status.json` as the test says.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};

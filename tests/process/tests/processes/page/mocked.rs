@@ -1,4 +1,5 @@
-//! The page behind a path prefix, with answers that real servers would be slow or unwilling to give.
+//! Tests of the status page in a real browser, behind a mock that gives answers which real servers
+//! would be slow or unwilling to give: hostile text, many peers, errors and silence.
 
 use std::cell::Cell;
 

@@ -1,4 +1,6 @@
-//! One release's folder of fixtures.
+//! Reads one release's folder in `tests/fixtures`: the archived directories of its servers, and the
+//! answers that the release gave to commands on them. Tests work on unpacked copies, and never
+//! change the folder.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -22,9 +24,9 @@ pub(super) fn root() -> PathBuf {
 pub(super) struct Reports {
     /// The records that were accepted for each stream, delivered or not.
     pub(super) sent: BTreeMap<String, u64>,
-    /// An application's, at south.
+    /// An application's token at south.
     pub(super) token: String,
-    /// In the order in which they were asked.
+    /// The release's answers, in the order in which the commands were run.
     pub(super) answers: Vec<Report>,
 }
 
@@ -43,7 +45,8 @@ pub(super) fn ask(server: &Server, command: &str) -> Value {
     json!({ "exit": ran.code, "values": values })
 }
 
-/// Each is named as its directory is in the archive. a and b are the members of west.
+/// The servers of a fixture, each named as its directory is in the archive. a and b are the members
+/// of west.
 pub(super) struct Federation {
     pub(super) north: Server,
     pub(super) south: Server,

@@ -1,4 +1,6 @@
-//! Makes this release's fixtures, with the program as it is now.
+//! Makes a new folder in `tests/fixtures` with today's program. It runs a small federation, and
+//! stops it with something in every kind of queue. This is run by hand for a release that changes a
+//! stored format; see `docs/formats.md`.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -18,7 +20,7 @@ use crate::{DRAIN, numbers};
 
 const PORTS: [&str; 6] = ["--listen", "127.0.0.1:0", "--api", "127.0.0.1:0", "--metrics", "127.0.0.1:0"];
 const GRANTS: [&str; 4] = ["--read", "*", "--write", "*"];
-/// Enough that a batch is kept in a segment, and not in its row.
+/// Enough records that a batch is stored in a segment file, and not in its row.
 const MANY: u64 = 15_000;
 /// Fields that change with the clock, the machine or the wording.
 const PASSING: [&str; 5] = ["age_s", "oldest_age_s", "reason", "link", "liveness"];
@@ -176,7 +178,7 @@ fn the_fixtures_of_this_release() {
     for (stream, count) in [(NOTES, 2), (NOTES, MANY), (LOG, 1), (NOTES, 1)] {
         maker.send(south, stream, count);
     }
-    // By the time of a test, that port may be anyone's.
+    // By the time a test uses the fixture, that port may belong to anyone.
     south.edit_config(|text| text.replace(&format!("\"{address}\""), ""));
     south.ok(&["bundle", "export", "--for", "north", &path("south.bundle")]);
     south.ok(&["backup", &path("south.backup")]);

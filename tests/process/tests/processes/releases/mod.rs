@@ -1,7 +1,9 @@
-//! What each release stored still opens whole. `tests/fixtures` has a folder for each, which [`make`] wrote.
+//! What each release stored still opens whole. `tests/fixtures` has a folder for each, which
+//! [`make`] wrote.
 //!
-//! north hosts streams, relays between south and ship, and is the witness of the cluster west. south follows north, and
-//! has deltas queued for both hosts. Each stream in `sent` gets the numbers from 0, so it shows any loss or repeat.
+//! north hosts streams, relays between south and ship, and is the witness of the cluster west.
+//! south follows north, and has deltas queued for both hosts. Each stream in `sent` gets the
+//! numbers from 0, so it shows any loss or repeat.
 
 mod fixture;
 mod make;
@@ -21,7 +23,8 @@ const CLOSED: &str = "closed@north";
 const KEYED: &str = "keyed@north";
 const DEAD_LETTER: &str = "\"too late\"";
 
-/// A later release may add fields, and nothing else.
+/// Whether today's answer has all that the release's answer had. A later release may add fields,
+/// and change nothing else.
 fn still_holds(now: &Value, then: &Value) -> bool {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => {

@@ -1,33 +1,35 @@
-//! Whether a copy of a stream is exactly what its writers had acknowledged.
+//! The soak test's audit: compares a copy of a stream with what its writers had acknowledged, and
+//! lists each record that is lost, repeated, reordered or was never sent.
 
 /// All that one writer has had acknowledged, in its order.
 pub(super) struct Ledger {
     pub(super) writer: String,
     pub(super) stream: &'static str,
-    /// Of each record, by its number.
+    /// The padding of each record, by its number.
     pub(super) paddings: Vec<&'static str>,
 }
 
 impl Ledger {
-    /// As JSON.
+    /// The JSON of the record with this number.
     pub(super) fn record(&self, number: usize, padding: &str) -> String {
         format!("\"{} {number} {padding}\"", self.writer)
     }
 }
 
-/// A record is named by its writer and its number.
+/// What is wrong with one record, which is named by its writer and its number.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Flaw<'a> {
     Lost(&'a str, usize),
     Repeated(&'a str, usize),
-    /// It comes after a later one of its writer's.
+    /// The record comes after a later one of the same writer.
     Reordered(&'a str, usize),
     NeverSent {
         version: usize,
     },
 }
 
-/// `copy` has a record on each line, and `ledgers` are those of the stream's writers.
+/// Lists the flaws of `copy`, which has a record on each line. `ledgers` are those of the stream's
+/// writers.
 pub(super) fn audit<'a>(copy: &str, ledgers: &[&'a Ledger]) -> Vec<Flaw<'a>> {
     let identify = |record: &str| {
         let mut words = record.strip_prefix('"')?.split(' ');

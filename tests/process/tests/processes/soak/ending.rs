@@ -1,4 +1,5 @@
-//! What must hold once the faults and the writers have stopped.
+//! The end of the soak test. Once the faults and the writers have stopped, every queue must drain
+//! unaided, and every copy must pass the audit.
 
 use serde_json::json;
 use tidepost_tests::process::{Server, wait_for_ok};
@@ -7,7 +8,8 @@ use super::audit::{Ledger, audit};
 use super::federation::{Federation, NORTH, Process, SITES, STREAMS};
 use crate::clusters::{NAMES, view};
 
-/// It only looks, since every queue has to drain with no new traffic and no operator.
+/// Waits without doing anything, since every queue has to drain with no new traffic and no
+/// operator.
 pub(super) fn wait_until_drained(federation: &mut Federation) {
     wait_for_ok(|| {
         federation.assert_alive();
@@ -30,7 +32,8 @@ pub(super) fn wait_until_drained(federation: &mut Federation) {
     });
 }
 
-/// A running standby sends every command on, so this stops the members once each has applied all that there is.
+/// Stops the members once each has applied everything, so that each one's own copy can be read. A
+/// running standby would pass every command on.
 fn stop_north(federation: &mut Federation) {
     federation.north.wait_for_in_sync(&NAMES[..NORTH.len()]);
     let head = view(&federation[federation.serving(NORTH)])["head"].as_u64().unwrap();

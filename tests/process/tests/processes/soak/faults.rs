@@ -1,4 +1,5 @@
-//! Random faults. Each is mended after a while, and others begin meanwhile.
+//! The random faults of the soak test: processes are killed, stopped and frozen, and links are cut.
+//! Each fault is mended after a while, and others begin meanwhile.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
@@ -15,17 +16,18 @@ use self::Whom::{Coordinator, Server, Standby};
 use super::federation::{Federation, NORTH, Process};
 use crate::clusters::NAMES;
 
-/// The longest time between faults, and the longest that one lasts, which is more than a lease and than `link.dead_after`.
+/// The longest time between faults, and the longest that one lasts, which is more than a lease and
+/// than `link.dead_after`.
 const GAP_MS: u64 = 4000;
 const OUTAGE_MS: u64 = 6000;
-/// For a request to a process that may be waiting for another.
+/// The timeout for a request to a process that may be waiting for another.
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// Only a run that fails finds no chance for a fault for this long.
+/// The longest wait for a chance to make a fault. Only a failing run waits this long.
 const PATIENCE: Duration = Duration::from_secs(180);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Whom {
-    /// One that is not a cluster.
+    /// A server that is not a cluster.
     Server,
     Coordinator,
     Standby,
@@ -44,7 +46,8 @@ enum Fault {
     Retire,
 }
 
-/// It is shuffled and gone through again and again, so that even a short run has every kind.
+/// The faults to draw from. The list is shuffled and gone through again and again, so that even a
+/// short run has every kind.
 const DECK: [Fault; 17] = [
     Kill(Server),
     Kill(Server),
@@ -69,7 +72,7 @@ const DECK: [Fault; 17] = [
 enum Outage {
     Down(Process),
     Frozen(Process),
-    /// By its place in [`Federation::links`].
+    /// A link, by its index in [`Federation::links`].
     Link(usize),
 }
 
@@ -85,11 +88,11 @@ impl Outage {
 
 pub(super) struct Faults {
     rng: Rng,
-    /// These are never ended.
+    /// The processes that are never ended.
     spared: &'static [Process],
     deck: VecDeque<Fault>,
     next_at: Instant,
-    /// With the time at which each ends.
+    /// The faults in force, each with the time at which it ends.
     outages: Vec<(Outage, Instant)>,
     made: BTreeMap<Fault, u64>,
 }
@@ -103,7 +106,8 @@ impl Faults {
         DECK.iter().all(|fault| self.made.contains_key(fault))
     }
 
-    /// Mends what is due, and makes the next fault if it is time. One that has no chance now goes to the back.
+    /// Mends what is due, and makes the next fault if it is time. A fault that cannot be made now
+    /// goes to the back of the list.
     pub(super) fn step(&mut self, federation: &mut Federation) {
         let now = Instant::now();
         self.outages.extract_if(.., |(_, until)| *until <= now).for_each(|(outage, _)| outage.mend(federation));
@@ -180,7 +184,7 @@ impl Faults {
         self.outages.iter().any(|(each, _)| *each == outage)
     }
 
-    /// One that is neither down nor frozen.
+    /// Chooses a process that is neither down nor frozen.
     fn choose(&mut self, whom: Whom, but: &[Process], federation: &Federation) -> Option<Process> {
         let is_up = |process: &Process| !self.has(Outage::Down(*process)) && !self.has(Outage::Frozen(*process));
         let is_wanted = |process: &Process| {

@@ -1,4 +1,4 @@
-//! The five servers, their links and their streams.
+//! The five real servers of the soak test, with their links and their streams.
 //!
 //! ```text
 //! witness ---- north (members a, b and c)
@@ -6,8 +6,8 @@
 //!    +---- west--relay---- ship
 //! ```
 //!
-//! The witness keeps north's role log, and is also a host and a follower. Only the relay has a link to ship. It serves
-//! north's history from a copy of its own, and the rest from its relay store.
+//! The witness keeps north's role log, and is also a host and a follower. Only the relay has a link
+//! to ship. It serves north's history from a copy of its own, and the rest from its relay store.
 
 use std::ops::{Index, IndexMut};
 use std::{slice, thread};
@@ -41,12 +41,13 @@ const RELAY: Site = &[Relay];
 const SHIP: Site = &[Ship];
 pub(super) const SITES: [Site; 5] = [NORTH, WITNESS, WEST, RELAY, SHIP];
 
-/// These live through the whole of a long run, so that their growth would show. The member still takes and loses the role.
+/// The processes that live through the whole of a long run, so that their growth would show. The
+/// member still takes and loses the role.
 pub(super) const SPARED: [Process; 3] = [Member(2), Process::Witness, Relay];
 
 pub(super) struct Stream {
     pub(super) name: &'static str,
-    /// The host comes first.
+    /// The servers that keep a copy, of which the first is the host.
     pub(super) copies: &'static [Site],
     pub(super) origins: &'static [Site],
 }
@@ -79,12 +80,12 @@ pub(super) struct Federation {
     ship: Server,
     /// For each pair of peers with a link, a proxy to each process of the one that is dialled.
     between_peers: Vec<Vec<Proxy>>,
-    /// By which the coordinator reaches each member.
+    /// The proxies by which the coordinator reaches each member.
     to_members: Vec<Proxy>,
 }
 
 impl Federation {
-    /// Returns once the streams have been made at their hosts.
+    /// Starts every process, and returns once the streams have been made at their hosts.
     pub(super) fn start() -> Self {
         let (witness, [west, relay, ship]) = (Witness::start(), ["west", "relay", "ship"].map(init));
         let north = Cluster::of(NORTH.len(), &witness.roles, SHORT);
@@ -103,7 +104,7 @@ impl Federation {
             all.relay.ok(&["peer", "set", end, "--clear", "follow"]);
         }
         for process in Process::all() {
-            // Those that run already lack the settings.
+            // A process that runs already was started without the settings.
             if all[process].is_running() {
                 all[process].stop();
             }
@@ -115,7 +116,7 @@ impl Federation {
         all
     }
 
-    /// `flags` are what the one that is dialled says of the dialler.
+    /// Makes two servers peers. `flags` are what the dialled server is told about the dialler.
     fn link(&mut self, dialler: Site, dialled: Site, flags: &[&str]) {
         let proxies: Vec<_> = dialled.iter().map(|process| self[*process].proxy()).collect();
         let addresses: Vec<_> = proxies.iter().map(|proxy| format!("--address={}", proxy.address())).collect();
@@ -125,7 +126,7 @@ impl Federation {
         self.between_peers.push(proxies);
     }
 
-    /// Returns once it listens, which is before it has opened its data.
+    /// Starts a process, and returns once it listens, which is before it has opened its data.
     pub(super) fn launch(&mut self, process: Process) {
         let advertise = match process {
             Member(n) => Some(format!("cluster.advertise={}", self.to_members[n].address())),
@@ -154,7 +155,7 @@ impl Federation {
     }
 }
 
-/// A failure that took long to come may not come again.
+/// Keeps the files of a failed run, since a failure that took long to come may not come again.
 impl Drop for Federation {
     fn drop(&mut self) {
         for process in Process::all().filter(|_| thread::panicking()) {

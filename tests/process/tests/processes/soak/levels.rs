@@ -1,7 +1,7 @@
-//! The memory, open files and threads of each process, by quarter of the run.
+//! Samples the memory, open files and threads of each process of the soak test, to find leaks.
 //!
-//! A quarter's level is what nine in ten of its samples do not exceed. In the first the caches fill, so it is the
-//! second that the last is compared with.
+//! A quarter's level is what nine in ten of its samples do not exceed. In the first the caches
+//! fill, so it is the second that the last is compared with.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -40,7 +40,8 @@ pub(super) struct Levels {
 }
 
 impl Levels {
-    /// Takes a sample of each process that runs, if it is time. `at` counts from the start of the run.
+    /// Takes a sample of each process that runs, if it is time. `at` counts from the start of the
+    /// run.
     pub(super) fn sample(&mut self, federation: &Federation, at: Duration) {
         if at >= self.last_at + EVERY {
             for process in Process::all().filter(|process| federation[*process].is_running()) {
@@ -51,7 +52,7 @@ impl Levels {
         }
     }
 
-    /// A quarter with no sample has 0.
+    /// The level of each quarter of the run. A quarter with no sample has 0.
     fn quarters(&self, process: Process, gauge: &Gauge) -> [u64; 4] {
         [0, 1, 2, 3].map(|quarter| {
             let span = self.last_at * quarter / 4..=self.last_at * (quarter + 1) / 4;

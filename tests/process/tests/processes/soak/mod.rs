@@ -1,7 +1,8 @@
-//! The soak: five real servers take steady writes under random faults, and must end with nothing lost, repeated or
-//! reordered, and with level memory, open files and threads.
+//! The soak: five real servers take steady writes under random faults, and must end with nothing
+//! lost, repeated or reordered, and with level memory, open files and threads.
 //!
-//! `TIDEPOST_SOAK` is its length, such as `20m`. `TIDEPOST_SEED` repeats a run's choices, though not its timing.
+//! `TIDEPOST_SOAK` is its length, such as `20m`. `TIDEPOST_SEED` repeats a run's choices, though
+//! not its timing.
 
 mod audit;
 mod ending;
@@ -22,7 +23,8 @@ use self::levels::Levels;
 use self::writers::Writers;
 
 const DEFAULT_LENGTH: Duration = Duration::from_secs(60);
-/// In a shorter run the store's caches are still filling, so its levels are not judged, and no process is spared.
+/// In a shorter run the store's caches are still filling, so its levels are not judged, and no
+/// process is spared.
 const LONG_ENOUGH: Duration = Duration::from_secs(15 * 60);
 const TICK: Duration = Duration::from_millis(50);
 

@@ -1,4 +1,5 @@
-//! Applications that append at a steady pace. Each sends a batch again, under the same key, until it is acknowledged.
+//! The writers of the soak test: applications that append at a steady pace. Each sends a batch
+//! again, under the same idempotency key, until it is acknowledged, and remembers it for the audit.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -14,7 +15,7 @@ use super::federation::{Federation, STREAMS};
 
 /// The longest pause between one writer's batches.
 const PAUSE_MS: u64 = 400;
-/// With no answer by then, the outcome is unknown.
+/// The timeout of a request, after which its outcome is unknown.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Every record is padded with some stretch of this.
@@ -28,12 +29,13 @@ static TEXT: LazyLock<String> = LazyLock::new(|| {
 struct Answers {
     committed: u64,
     queued: u64,
-    /// With `503` or not at all, and so sent again.
+    /// The requests that got `503` or no answer, and so were sent again.
     unknown: u64,
 }
 
 struct Writer {
-    /// Of each process of its server. It moves on to the next when one fails it.
+    /// The API of each process of the writer's server. The writer moves on to the next when one
+    /// fails it.
     apis: Vec<Api>,
     rng: Rng,
     ledger: Ledger,
@@ -41,7 +43,8 @@ struct Writer {
 }
 
 impl Writer {
-    /// The padding of each record of a batch. One in a hundred is over 64 KiB, and so goes to a segment.
+    /// The padding of each record of a batch. One in a hundred is over 64 KiB, and so goes to a
+    /// segment.
     fn batch(&mut self) -> Vec<&'static str> {
         let (records, bytes) = match self.rng.u8(..100) {
             0 if self.rng.bool() => (1..=1, 70_000..200_000),
@@ -90,7 +93,7 @@ impl Writer {
     }
 }
 
-/// One for each origin of each stream.
+/// The running writers, one for each origin of each stream.
 pub(super) struct Writers {
     threads: Vec<JoinHandle<Writer>>,
     is_done: Arc<AtomicBool>,
@@ -124,7 +127,8 @@ impl Writers {
         self.threads.iter().any(JoinHandle::is_finished)
     }
 
-    /// Lets each see its last batch through, so that all that was sent has been acknowledged, and prints their counts.
+    /// Lets each see its last batch through, so that all that was sent has been acknowledged, and
+    /// prints their counts.
     pub(super) fn finish(mut self) -> Vec<Ledger> {
         self.is_done.store(true, Ordering::Relaxed);
         let writers: Vec<_> = self.threads.drain(..).map(|thread| thread.join().expect("a writer failed")).collect();
@@ -142,7 +146,7 @@ impl Writers {
     }
 }
 
-/// So that they end when the test fails.
+/// Stops the writers, so that they also end when the test fails.
 impl Drop for Writers {
     fn drop(&mut self) {
         self.is_done.store(true, Ordering::Relaxed);
