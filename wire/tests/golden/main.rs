@@ -3,7 +3,7 @@
 //!
 //! The samples are in `samples.txt`, and docs/wire-format.md describes them. If this test fails on
 //! one that is there, the code is wrong and the sample is right. For a new variant, give it a value
-//! here and run `cargo test --workspace --test golden -- --ignored`, which only ever appends.
+//! here and run `cargo test --test golden -- --ignored`, which only ever appends.
 
 mod cluster;
 mod history;

@@ -23,7 +23,7 @@ struct Step {
 
 #[test]
 fn the_readme_runs_as_it_is_printed() {
-    run_page("README.md", &["cargo test --workspace", "cargo install --locked --path ops"]);
+    run_page("README.md", &["cargo test", "cargo install --locked --path ops"]);
 }
 
 #[test]
