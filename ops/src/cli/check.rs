@@ -44,7 +44,9 @@ pub(super) async fn run(home: &Home, command: ConfigCommand, json: bool) -> Resu
     let name = &config.node.name;
     let peers = config.node.peers.len() as u64;
     if json {
-        return output::json(&serde_json::json!({ "valid": true, "name": name, "peers": peers, "warnings": warnings }));
+        return output::json(&serde_json::json!({
+            "valid": true, "name": name, "peers": peers, "warnings": warnings,
+        }));
     }
     for warning in &warnings {
         tell!("warning: {warning}");

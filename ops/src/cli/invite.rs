@@ -1,5 +1,6 @@
 //! `tidepost invite` and `tidepost join`, which make two servers each other's peers without their
-//! operators exchanging keys. An invite is a secret that works once, for one name, until it expires.
+//! operators exchanging keys. An invite is a secret that works once, for one name, until it
+//! expires.
 //!
 //! Both commands are single requests to their own server. That of `join` dials the inviter. The
 //! grants that each operator gives say what the other server may do with the streams hosted here.

@@ -1,4 +1,5 @@
-//! `tidepost id` and `tidepost key rotate`, which show and replace the key that identifies a server.
+//! `tidepost id` and `tidepost key rotate`, which show and replace the key that identifies a
+//! server.
 //!
 //! A normal rotation is made by the server, which signs the new key with the old one, so that peers
 //! accept it by themselves. If a stopped server's key is lost, this command writes a new one that

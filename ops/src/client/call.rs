@@ -141,8 +141,11 @@ mod tests {
 
     #[test]
     fn only_a_rejection_in_tideposts_own_problem_format_counts_as_the_hosts() {
-        let problem =
-            |rejected| serde_json::json!({ "title": "", "status": 409, "detail": "closed", "rejected": rejected });
+        let problem = |rejected| {
+            serde_json::json!({
+                "title": "", "status": 409, "detail": "closed", "rejected": rejected,
+            })
+        };
         assert!(error_for("application/problem+json", problem(true)).is::<NotDone>());
         let refusal = error_for("application/problem+json", problem(false));
         assert!(!refusal.is::<NotDone>() && refusal.to_string() == "closed");

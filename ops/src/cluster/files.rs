@@ -121,8 +121,8 @@ enum SharedFile {
 }
 
 impl SharedFile {
-    /// The order of the lines in `cluster.written`, and of writing. The configuration is last, since
-    /// no server starts without it.
+    /// The order of the lines in `cluster.written`, and of writing. The configuration is last,
+    /// since no server starts without it.
     const ALL: [Self; 3] = [Self::Key, Self::Token, Self::Config];
 
     fn path(self, home: &Home) -> PathBuf {
@@ -185,7 +185,8 @@ impl SharedFiles {
     }
 
     /// Writes the files that differ from those in the directory, and gives the copies that it made
-    /// of edited ones. After a crash in here a copy may be made once too often, but never too seldom.
+    /// of edited ones. After a crash in here a copy may be made once too often, but never too
+    /// seldom.
     pub(crate) fn write(&self, home: &Home, present_config: PresentConfig) -> Result<Vec<PathBuf>> {
         let recorded = text::read_file(&home.dir.join(WRITTEN)).unwrap_or_default();
         let mut recorded_lines = recorded.lines();

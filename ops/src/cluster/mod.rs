@@ -45,7 +45,8 @@ pub(crate) struct Member {
     /// `None` if a command has opened the member, only to read the role log.
     started_at: Option<Timestamp>,
     in_force: Mutex<InForce>,
-    /// Held while a change is shared, so that none is made on top of files that lack an earlier one.
+    /// Held while a change is shared, so that none is made on top of files that lack an earlier
+    /// one.
     sharing: tokio::sync::Mutex<()>,
 }
 

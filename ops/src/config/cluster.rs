@@ -36,7 +36,8 @@ pub(crate) struct ClusterConfig {
     pub(crate) journal_bytes: u64,
 }
 
-/// Who a member is, where it is found, and where it finds the role log. A reload changes none of it.
+/// Who a member is, where it is found, and where it finds the role log. A reload changes none of
+/// it.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct MemberIdentity {
     pub(crate) member: MemberName,

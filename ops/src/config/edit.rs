@@ -55,8 +55,8 @@ pub(crate) fn adopt_peer(home: &Home, change: &PeerChange) -> Result<()> {
     edit.save(&edit.with_new_peer(change)?)
 }
 
-/// Fails as adding this peer would, and changes nothing. The file is rewritten as it is, which shows
-/// that it can be written.
+/// Fails as adding this peer would, and changes nothing. The file is rewritten as it is, which
+/// shows that it can be written.
 pub(crate) fn rehearse_peer(home: &Home, change: &PeerChange) -> Result<()> {
     let edit = Edit::begin(home)?;
     edit.peer_in(&edit.with_new_peer(change)?.to_string(), &change.name)?;

@@ -123,8 +123,8 @@ fn copy_setting(section: &mut Item, key: &Key, item: &Item) {
     }
 }
 
-/// Takes `auth` out of `[api]` if other machines can reach this member's API. That API then asks for
-/// tokens, whatever the other members do.
+/// Takes `auth` out of `[api]` if other machines can reach this member's API. That API then asks
+/// for tokens, whatever the other members do.
 fn require_auth_if_exposed(api: &mut dyn TableLike) {
     let listen = api.get("listen").and_then(|listen| parse_socket(listen.as_str()?.trim()).ok());
     let is_proxied = api.get("behind_proxy").and_then(Item::as_bool) == Some(true);

@@ -25,7 +25,8 @@ fn values_read_as_people_write_them_and_a_peer_overrides_the_links_defaults() {
 
 #[test]
 fn retention_rules_keep_their_order_and_a_later_list_replaces_them() {
-    let text = "name = 'a'\n[retention]\nkeep_recent = 5\n[[retention.rules]]\nmatch = 'audit/*@B'\n\
+    let text = "name = 'a'\n[retention]\nkeep_recent = 5\n[[retention.rules]]\n\
+                match = 'audit/*@B'\n\
                 [[retention.rules]]\nmatch = '*'\nmax_age = '30d'\nmax_bytes = '1 KiB'";
     let rules = |overrides| {
         let rules = parse(text, overrides).unwrap().node.retention.into_iter();
@@ -85,7 +86,8 @@ fn each_mistake_is_named_with_its_line_and_the_way_out() {
         ("name = 'a'\n[[retention.rules]]\nmax_age = '1d'", "line 3: retention rule 1 has no match"),
         ("name = 'a'\n[[retention.rules]]\nmatch = '*'\nmax_size = 1", "line 4: there is no setting"),
         (
-            "name = 'a'\n[[retention.rules]]\nmatch = 'a'\n[[retention.rules]]\nmatch = 'b'\nmax_age = 30",
+            "name = 'a'\n[[retention.rules]]\nmatch = 'a'\n[[retention.rules]]\n\
+             match = 'b'\nmax_age = 30",
             "line 6: retention.rules.max_age: write a time",
         ),
         ("", "name is missing"),

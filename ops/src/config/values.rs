@@ -147,7 +147,8 @@ pub(super) fn flag(value: &Value) -> Parsed<bool> {
 }
 
 pub(super) fn duration(value: &Value, allowed: RangeInclusive<Duration>) -> Parsed<Duration> {
-    // Any other value that is no string gets the error for empty text, which shows how to write one.
+    // Any other value that is no string gets the error for empty text, which shows how to write
+    // one.
     let text = if value.as_integer() == Some(0) { "0" } else { value.as_str().unwrap_or_default() };
     within(parse_duration(text)?, allowed, |limit| {
         jiff::SignedDuration::try_from(limit).map_or(String::new(), |limit| format!("{limit:#}"))

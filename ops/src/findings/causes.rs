@@ -15,7 +15,8 @@ use crate::schema::time_text;
 pub(super) fn describe(cause: &Cause) -> String {
     match cause {
         Cause::DiskFull { free_bytes, reserve_bytes, is_current } => format!(
-            "the disk is full ({} free, and limits.min_free_disk keeps {}), so new data is refused{}",
+            "the disk is full ({} free, and limits.min_free_disk keeps {}), so new data is \
+             refused{}",
             free_bytes.map_or("an unknown amount".into(), size),
             size(*reserve_bytes),
             staleness(*is_current)
@@ -79,7 +80,8 @@ pub(super) fn describe(cause: &Cause) -> String {
              that is refused"
         ),
         Cause::RelayStoreNearlyFull { used_bytes, limit_bytes } => format!(
-            "the relay store holds {} of {}; beyond that, what is to be carried waits at its origin",
+            "the relay store holds {} of {}; beyond that, what is to be carried waits at \
+             its origin",
             size(*used_bytes),
             size(*limit_bytes)
         ),

@@ -34,7 +34,8 @@ pub(super) fn describe(cause: &ClusterCause) -> String {
             format!("the role log is out of reach, so nothing can fail over: {error}")
         }
         ClusterCause::CannotTakeOver { in_sync } => format!(
-            "this member hears no coordinator, and is not in sync, so it cannot take over; in sync: {}",
+            "this member hears no coordinator, and is not in sync, so it cannot take over; in \
+             sync: {}",
             if in_sync.is_empty() { "none".into() } else { listed(in_sync) }
         ),
         ClusterCause::NoCoordinator { .. } => "this member hears no coordinator".into(),

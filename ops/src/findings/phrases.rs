@@ -1,5 +1,6 @@
 //! The pieces from which the text of findings is built: short lists of names, and the clauses of a
-//! piece of advice. Each remedy becomes one [`Clause`], so advice says nothing that no remedy backs.
+//! piece of advice. Each remedy becomes one [`Clause`], so advice says nothing that no remedy
+//! backs.
 
 use tidepost_replicator::findings::MAX_NAMED;
 

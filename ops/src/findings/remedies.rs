@@ -74,13 +74,15 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
             _ => step("bring up the links to the servers that it is kept for"),
         },
         Remedy::AskPeer { peer } => ask_peer(peer, cause),
-        Remedy::SendKey { peer, own_name } => {
-            step(format!("send what `tidepost id` prints to the operator of {peer}, who must add it as {own_name}"))
-        }
+        Remedy::SendKey { peer, own_name } => step(format!(
+            "send what `tidepost id` prints to the operator of {peer}, who must add it \
+                          as {own_name}"
+        )),
         Remedy::AddFormerKeys { keys } => {
             let quoted: Vec<_> = keys.iter().map(|key| format!("\"{key}\"")).collect();
             step(format!(
-                "if it was this server's, put former_keys = [{}] at the top of tidepost.toml and reload",
+                "if it was this server's, put former_keys = [{}] at the top of \
+                 tidepost.toml and reload",
                 quoted.join(", ")
             ))
         }
@@ -93,9 +95,10 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
         Remedy::SetVia { peer } => set_via(peer, cause),
         Remedy::MakeRelay { relay } => step(format!("run `tidepost peer set {relay} --relay`")),
         Remedy::AddRelay { relay } => step(format!("run `tidepost peer add {relay} --key KEY --relay`")),
-        Remedy::GrantRead { relay, stream } => {
-            step(format!("let a relay read {stream} and the like, with `tidepost peer set {relay} --read PATTERN`"))
-        }
+        Remedy::GrantRead { relay, stream } => step(format!(
+            "let a relay read {stream} and the like, with \
+                          `tidepost peer set {relay} --read PATTERN`"
+        )),
         Remedy::GrantReadLike { .. } => step(
             "its answers hold history, so if this stays, give the relays --read for all that it \
              copies",
@@ -123,11 +126,13 @@ fn clause(remedy: &Remedy, cause: &Cause) -> Clause {
             stream.host
         )),
         Remedy::RepairHostFrom { stream, follower } => step(format!(
-            "to keep this copy's history, run `tidepost repair STREAM --from {follower}` at {} first",
+            "to keep this copy's history, run `tidepost repair STREAM --from {follower}` \
+             at {} first",
             stream.host
         )),
         Remedy::SaveRecords { stream } => step(format!(
-            "a repair needs a direct link to {}; without one, save what `tidepost read STREAM` gives",
+            "a repair needs a direct link to {}; without one, save what \
+             `tidepost read STREAM` gives",
             stream.host
         )),
         Remedy::Forget { .. } => and("`tidepost forget STREAM` then copies the host's history in its place"),

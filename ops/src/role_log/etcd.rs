@@ -1,9 +1,10 @@
 //! A cluster's role log in one key of etcd, used through etcd's JSON gateway. The key holds the
 //! newest page, its revision is the log's tail, and an append is a compare-and-swap on that.
 //!
-//! Requests are hedged. One goes to the member of etcd that answered last. If that fails or is slow,
-//! the next member gets a copy too, and the first answer counts. At most one copy of an append can
-//! succeed, and a random mark in the value tells a copy that failed whether another one did.
+//! Requests are hedged. One goes to the member of etcd that answered last. If that fails or is
+//! slow, the next member gets a copy too, and the first answer counts. At most one copy of an
+//! append can succeed, and a random mark in the value tells a copy that failed whether another one
+//! did.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -195,7 +196,9 @@ impl Etcd {
         // A key that is missing has the revision 0.
         let revision = if tail.0.is_empty() { "0" } else { &tail.0 };
         let transaction = json!({
-            "compare": [{ "key": self.key, "target": "MOD", "result": "EQUAL", "mod_revision": revision }],
+            "compare": [{
+                "key": self.key, "target": "MOD", "result": "EQUAL", "mod_revision": revision,
+            }],
             "success": [{ "request_put": { "key": self.key, "value": BASE64.encode(&value) } }],
             "failure": [{ "request_range": { "key": self.key } }],
         });

@@ -1,5 +1,6 @@
 //! The two implementations of a cluster's role log, the outside store that records which member is
-//! the coordinator and which members are in sync. It lets a cluster do without consensus of its own.
+//! the coordinator and which members are in sync. It lets a cluster do without consensus of its
+//! own.
 //!
 //! The log is a series of *pages*, each with the whole state. The replicator's [`RoleLog`] needs
 //! only a linearizable read of the newest page, and an append that succeeds only if the log still

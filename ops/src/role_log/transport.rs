@@ -1,8 +1,8 @@
 //! HTTP as both kinds of role log, the witness and etcd, use it.
 //!
-//! A request goes straight to the address given, with no proxy and no redirect, and its time and the
-//! size of its answer are bounded. A failure says whether the request may have arrived, since an
-//! append that may have been made must not be reported as one that was not.
+//! A request goes straight to the address given, with no proxy and no redirect, and its time and
+//! the size of its answer are bounded. A failure says whether the request may have arrived, since
+//! an append that may have been made must not be reported as one that was not.
 
 use std::time::Duration;
 

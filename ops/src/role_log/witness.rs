@@ -1,5 +1,6 @@
-//! A cluster's role log in a JSON stream on a witness, which is another Tidepost server. Each record
-//! is one page, the stream's offset is the log's tail, and an append is a write with `If-Match`.
+//! A cluster's role log in a JSON stream on a witness, which is another Tidepost server. Each
+//! record is one page, the stream's offset is the log's tail, and an append is a write with
+//! `If-Match`.
 //!
 //! Every request demands that the witness be the stream's host. So no copy that may be stale is
 //! read, and no append waits in a queue for a link. Old pages are trimmed if the token allows it.
@@ -39,7 +40,8 @@ impl Witness {
     pub(super) fn new(transport: Transport, server: &str, stream: &str, token: Option<String>) -> Result<Self> {
         let mut headers = HeaderMap::new();
         headers.insert(AT_HOST_HEADER, HeaderValue::from_static("true"));
-        // By this the witness knows that it may give offsets with a history hash in them.
+        // A member of release 0.1 sends no `User-Agent`. With one, the witness knows that it may
+        // give offsets that have a history hash.
         headers.insert(header::USER_AGENT, HeaderValue::from_static(concat!("tidepost/", env!("CARGO_PKG_VERSION"))));
         if let Some(token) = token.as_deref().map(str::trim).filter(|token| !token.is_empty()) {
             let mut bearer = HeaderValue::try_from(format!("Bearer {token}")).map_err(|_| {
@@ -116,8 +118,8 @@ impl Witness {
         Ok((tail_at(end), super::parse_page(page.unwrap_or_default(), foreign)?))
     }
 
-    /// Appends `page` if the log still ends at `tail`, and gives the new tail. `None` means that the
-    /// log had moved on, and that the page was certainly not appended.
+    /// Appends `page` if the log still ends at `tail`, and gives the new tail. `None` means that
+    /// the log had moved on, and that the page was certainly not appended.
     async fn append_at(&self, tail: &LogTail, page: &RolePage) -> Result<Option<LogTail>, RoleLogError> {
         let path = format!("/v1/stream/{}", self.stream);
         // An empty tail means that there is no stream yet. Of several members that create it, one

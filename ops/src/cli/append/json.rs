@@ -16,7 +16,8 @@ use super::item::{Flaw, Item, ItemSink, NOT_UTF8, SHOWN_OF_TOO_LONG, TOO_LONG};
 
 /// How much is read from the source at a time.
 const READ_BYTES: usize = 64 << 10;
-/// The values on one line are given out early once they take this much, since a line may be endless.
+/// The values on one line are given out early once they take this much, since a line may be
+/// endless.
 const MAX_PENDING_BYTES: usize = 1 << 20;
 /// The UTF-8 byte-order mark, which files that were joined have at the start of each.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -89,8 +90,8 @@ impl<R: Read> Splitter<'_, R> {
         // No `]` may follow a comma.
         let mut may_close = true;
         self.input.skip_spaces()?;
-        // An array whose `[` ends its line is taken to have an element on each line, so it can go on
-        // after a bad one.
+        // An array whose `[` ends its line is taken to have an element on each line, so it can go
+        // on after a bad one.
         let has_element_per_line = self.input.mark_line > opened_on;
         loop {
             if self.input.skip_spaces()? == Some(b']') && may_close {

@@ -129,7 +129,8 @@ mod tests {
         let cases: [(&[u8], &str); 8] = [
             (
                 b"{}\n{\"a\":\n{}\n{}\n",
-                "line 2: the value that starts there is not valid JSON (expected `,` or `}` on line 4)",
+                "line 2: the value that starts there is not valid JSON (expected `,` or `}` \
+                 on line 4)",
             ),
             (b"1\n2,3", "line 2: this is not valid JSON"),
             (b"truefalse", "line 1: this is not valid JSON"),

@@ -63,21 +63,23 @@ impl Staging {
         let lock = staging.lock.insert(File::open(&home.dir).with_context(|| format!("could not open {dir}"))?);
         ensure!(lock.try_lock().is_ok(), "another tidepost command is at work in {dir}; wait for it");
         home.check_is_empty(&[STAGING_NAME])?;
-        // With the lock held, a staging directory that exists was left by a restore that was killed.
+        // With the lock held, a staging directory that exists was left by a restore that was
+        // killed.
         staging.is_owned = true;
         staging.remove();
         staging.home.make_dir()?;
         Ok(staging)
     }
 
-    /// Moves the restored server into `home`, or on a failure moves it all back out. A configuration
-    /// that `--config` keeps elsewhere is never replaced, and must be the backup's.
+    /// Moves the restored server into `home`, or on a failure moves it all back out. A
+    /// configuration that `--config` keeps elsewhere is never replaced, and must be the backup's.
     pub(super) fn move_to(mut self, home: &Home) -> Result<()> {
         let config = text::read_file(&self.home.config)?;
         let has_config = home.has_config();
         ensure!(
             !has_config || home.read_config()? == config,
-            "{} exists, and is not the backup's configuration; move it aside, or leave out --config",
+            "{} exists, and is not the backup's configuration; move it aside, or leave out \
+             --config",
             home.config.display()
         );
         let mut result = self.move_parts(home).with_context(|| format!("could not fill {}", home.dir.display()));

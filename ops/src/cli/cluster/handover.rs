@@ -1,6 +1,6 @@
-//! `tidepost cluster handover`, which has a cluster's coordinator, the member that serves, pass that
-//! role to a standby. The command waits for the new coordinator, and exits 3 if that takes too long
-//! or if another member than the chosen one has taken the role.
+//! `tidepost cluster handover`, which has a cluster's coordinator, the member that serves, pass
+//! that role to a standby. The command waits for the new coordinator, and exits 3 if that takes too
+//! long or if another member than the chosen one has taken the role.
 
 use anyhow::{Result, ensure};
 use axum::http::Method;

@@ -45,7 +45,8 @@ pub(crate) async fn run(home: &Home, args: JoinArgs, allow_cleartext: bool, json
     let JoinArgs { invite, flags, ports } = args;
     let invite: MemberInvite = read_invite(&invite)?.parse()?;
     parse_address(&invite.address).map_err(|why| anyhow!("the invite cannot be used: {why}"))?;
-    // The server's name and the role log are placeholders until the coordinator gives the real ones.
+    // The server's name and the role log are placeholders until the coordinator gives the real
+    // ones.
     let own_text = template(&"cluster".parse::<ServerName>()?, ports.listen, ports.api, ports.metrics, true);
     let own_text = with_cleartext(with_cluster(&own_text, &flags.settings(&invite.member)?)?, allow_cleartext)?;
     let trial_text = with_cluster(&own_text, &[("roles", Some("etcd://localhost:2379/cluster".into()))])?;

@@ -1,6 +1,7 @@
 //! Has a server check every checksum, hash and signature of what it stores, page by page, and sums
 //! up what it finds. `tidepost verify` is this check, and `backup` and `restore` run it too. It
-//! changes nothing. The advice for each kind of damage is here as well, since `repair` gives it too.
+//! changes nothing. The advice for each kind of damage is here as well, since `repair` gives it
+//! too.
 
 use std::collections::BTreeSet;
 

@@ -52,7 +52,8 @@ impl DemoServer {
         self.run_with_input(arguments, "").await
     }
 
-    /// Runs a `tidepost` command on this server with this standard input, and gives what it printed.
+    /// Runs a `tidepost` command on this server with this standard input, and gives what it
+    /// printed.
     pub(super) async fn run_with_input(&self, arguments: &[&str], input: &str) -> Result<String> {
         let mut child =
             self.command(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;

@@ -76,7 +76,8 @@ async fn drain(client: &mut Client, args: DrainArgs, json: bool) -> Result<()> {
     let status = wait(client, peer, args.timeout).await?;
     let remaining = Remaining::of(&status, peer, client.is_offline());
 
-    // The listing and the mark get the same bound, so that no letter is marked without being listed.
+    // The listing and the mark get the same bound, so that no letter is marked without being
+    // listed.
     let letter_filter = format!("dead_until={}&{peer_filter}", status.dead_letters_made);
     let mut unreported = DeadLetters::default();
     let mut reported = DeadLetters::default();

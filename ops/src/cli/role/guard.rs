@@ -1,9 +1,10 @@
-//! `tidepost role guard`, the watchdog process that leads the process group of `role run`'s command.
-//! It ends that group before the role's lease can pass, even if `role run` is killed or frozen.
+//! `tidepost role guard`, the watchdog process that leads the process group of `role run`'s
+//! command. It ends that group before the role's lease can pass, even if `role run` is killed or
+//! frozen.
 //!
-//! The guard reads [`Deadlines`] from its standard input. When the latest `terminate` passes, or the
-//! input ends, the group gets SIGTERM. At `kill` it gets SIGKILL, the guard included. That comes
-//! sooner if the *lifeline* closes, which is a pipe that `role run` and all of the command's
+//! The guard reads [`Deadlines`] from its standard input. When the latest `terminate` passes, or
+//! the input ends, the group gets SIGTERM. At `kill` it gets SIGKILL, the guard included. That
+//! comes sooner if the *lifeline* closes, which is a pipe that `role run` and all of the command's
 //! processes hold open, and that the guard has in place of standard error.
 
 use std::io;

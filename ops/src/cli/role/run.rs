@@ -1,8 +1,8 @@
 //! `tidepost role run`, which stands by for a role and runs a command while it holds it.
 //!
 //! The command has always ended before the role is released, and before its lease can have passed
-//! to another worker. A worker that loses the role stands by again. One whose command exits, or that
-//! gets SIGTERM or Ctrl-C, releases the role and exits with the command's status.
+//! to another worker. A worker that loses the role stands by again. One whose command exits, or
+//! that gets SIGTERM or Ctrl-C, releases the role and exits with the command's status.
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;

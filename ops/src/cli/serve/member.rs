@@ -167,7 +167,8 @@ impl RunningMember<'_> {
         copy.transpose().context("could not listen for peers")
     }
 
-    /// Accepts each peer's connection and closes it, so that the peer dials its next address at once.
+    /// Accepts each peer's connection and closes it, so that the peer dials its next address at
+    /// once.
     async fn turn_peers_away(&self) -> Infallible {
         let Ok(Some(listener)) = self.copy_link_listener() else { return pending().await };
         loop {
