@@ -1,7 +1,11 @@
 //! The `tidepost` program: configuration, commands, the HTTP API and metrics.
 //!
 //! It is a library only so that the tests can build the same program. To embed a server, use
-//! `tidepost-replicator`.
+//! `tidepost-replicator`. This file parses the command line, sets the process's user and umask
+//! before any thread starts, runs the command, and turns its error into an exit status.
+//!
+//! Each folder imports only from those before it in this order: `schema`, `base`, `role_log`,
+//! `config`, `findings`, `cluster`, `http`, `client`, `monitor`, `cli`.
 
 mod base;
 mod cli;
@@ -32,10 +36,12 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<failure::PipeClosed>() => ExitCode::SUCCESS,
         Err(error) => {
-            // A server's last words belong in its log, in its format.
-            match tracing::enabled!(tracing::Level::ERROR) {
-                true => tracing::error!("{error:#}"),
-                false => tell!("error: {error:#}"),
+            // A server's fatal error belongs in its log, in the log's format. Other commands have
+            // no log.
+            if tracing::enabled!(tracing::Level::ERROR) {
+                tracing::error!("{error:#}");
+            } else {
+                tell!("error: {error:#}");
             }
             failure::exit_code(&error)
         }

@@ -73,7 +73,7 @@ impl Home {
 
     /// The directories in which earlier starts have set damaged files aside, as paths within the
     /// server's directory.
-    pub(crate) fn evidence(&self) -> Vec<String> {
+    pub(crate) fn damaged_dirs(&self) -> Vec<String> {
         let entries = fs::read_dir(self.data().join("damaged")).into_iter().flatten().flatten();
         let mut numbers: Vec<u64> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
         numbers.sort_unstable();
@@ -221,13 +221,13 @@ impl Home {
 
     /// Signals that this process waits for the data, until the returned lock is dropped. A long
     /// command that has the data open then makes way.
-    pub(crate) fn queue_up(&self) -> Result<Lock> {
+    pub(crate) fn signal_waiting(&self) -> Result<Lock> {
         let file = self.lock_file("lock.waiting")?;
         file.lock_shared().map(|()| Lock(file)).context("could not lock lock.waiting")
     }
 
-    /// Whether some process has called [`Self::queue_up`] and still waits for the data.
-    pub(crate) fn is_wanted(&self) -> bool {
+    /// Whether some process has called [`Self::signal_waiting`] and still waits for the data.
+    pub(crate) fn has_waiter(&self) -> bool {
         self.lock_file("lock.waiting").is_ok_and(|file| file.try_lock().is_err())
     }
 

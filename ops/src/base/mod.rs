@@ -6,6 +6,7 @@
 pub(crate) mod blocking;
 pub(crate) mod failure;
 pub(crate) mod home;
+pub(crate) mod listing;
 pub(crate) mod member_files;
 pub(crate) mod memory;
 pub(crate) mod output;
@@ -16,3 +17,4 @@ pub(crate) mod stderr;
 pub(crate) mod text;
 pub(crate) mod url;
 pub(crate) mod user;
+pub(crate) mod wording;

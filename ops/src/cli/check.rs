@@ -7,7 +7,8 @@ use clap::Subcommand;
 
 use super::common::status::fetch_status;
 use crate::base::home::Home;
-use crate::base::output::{self, count, tell};
+use crate::base::output::{self, tell};
+use crate::base::wording::count;
 use crate::client::{Client, Target};
 use crate::cluster;
 use crate::config::{Config, Override};

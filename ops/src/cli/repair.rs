@@ -15,8 +15,9 @@ use super::common::flags::{Discarding, parse_stream};
 use super::common::interruption::unless_interrupted;
 use super::common::prompt::confirm;
 use super::common::verification::{advice_for, next_steps};
-use crate::base::output::{self, count, listed, tell};
+use crate::base::output::{self, tell};
 use crate::base::url::escaped;
+use crate::base::wording::{count, listed};
 use crate::client::Client;
 use crate::schema::Repaired;
 

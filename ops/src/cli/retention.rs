@@ -10,8 +10,9 @@ use tidepost_replicator::Mode;
 
 use super::common::flags::{Discarding, parse_stream};
 use super::common::prompt::confirm;
-use crate::base::output::{self, count, listed, tell};
+use crate::base::output::{self, tell};
 use crate::base::url::escaped;
+use crate::base::wording::{count, listed};
 use crate::client::Client;
 use crate::schema::{Retired, Trimmed};
 

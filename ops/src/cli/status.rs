@@ -12,7 +12,9 @@ use clap::Args;
 
 use super::cluster::print_members;
 use super::common::status::fetch_status;
-use crate::base::output::{self, Listing, age, count, listed, size, tell};
+use crate::base::listing::Listing;
+use crate::base::output::{self, tell};
+use crate::base::wording::{age, count, listed, size};
 use crate::client::Client;
 use crate::schema::{PeerStatusBody, Route, State, StatusBody};
 

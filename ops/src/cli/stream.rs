@@ -14,8 +14,10 @@ use super::common::cells::{list_cell, short_hash};
 use super::common::flags::{Discarding, parse_stream};
 use super::common::prompt::confirm;
 use super::common::writes::{StreamChange, change_stream};
-use crate::base::output::{self, Listing, count, tell};
+use crate::base::listing::Listing;
+use crate::base::output::{self, tell};
 use crate::base::url::escaped;
+use crate::base::wording::count;
 use crate::client::{Call, Client, parse_json};
 use crate::schema::{Forgotten, Page, StreamEntry};
 

@@ -8,7 +8,9 @@ use clap::Args;
 use super::common::cells::short_hash;
 use super::common::flags::parse_stream;
 use super::common::verification::{next_steps, verify};
-use crate::base::output::{Listing, count, listed, tell};
+use crate::base::listing::Listing;
+use crate::base::output::tell;
+use crate::base::wording::{count, listed};
 use crate::client::Client;
 use crate::schema::VerifyEntry;
 

@@ -95,7 +95,7 @@ impl Client {
             if !self.waits_for_lock {
                 break;
             }
-            queued = Some(home.queue_up()?);
+            queued = Some(home.signal_waiting()?);
             tokio::time::sleep(POLL).await;
         }
         Err(Locked(dir.to_string()).into())

@@ -19,7 +19,7 @@ use tower::ServiceExt;
 use super::POLL;
 use super::call::Download;
 use crate::base::home::Home;
-use crate::http::routing::auth::trusted;
+use crate::http::routing::guard::trusted;
 use crate::http::state::server::Server;
 
 /// How long a command keeps the data open before it yields to a process that waits for it. It then
@@ -72,14 +72,14 @@ impl OfflineServer {
     /// process, and that this one has had time to open it.
     pub(super) async fn turn(&self) -> Option<Turn> {
         let mut state = self.state.clone().lock_owned().await;
-        if self.opened_at.elapsed() > TIME_SLICE && self.home.is_wanted() {
+        if self.opened_at.elapsed() > TIME_SLICE && self.home.has_waiter() {
             state.close().await;
         }
         if matches!(*state, State::Open { .. }) {
             return Some(Turn(state));
         }
         let began = Instant::now();
-        while self.home.is_wanted() && began.elapsed() < TIME_SLICE {
+        while self.home.has_waiter() && began.elapsed() < TIME_SLICE {
             tokio::time::sleep(POLL).await;
         }
         None
@@ -125,7 +125,7 @@ async fn close_when_wanted(home: Home, state: Weak<Mutex<State>>) {
     loop {
         tokio::time::sleep(TIME_SLICE).await;
         let Some(state) = state.upgrade() else { return };
-        if home.is_wanted() {
+        if home.has_waiter() {
             state.lock().await.close().await;
             return;
         }

@@ -61,7 +61,7 @@ async fn pass_on(mut answer: Download, locked: Option<Home>, reader: &Reader) ->
             if let Ok(permit) = timeout(CHECK_AFTER, reader.reserve()).await {
                 break permit?;
             }
-            let is_in_the_way = Instant::now() >= due || locked.as_ref().is_some_and(Home::is_wanted);
+            let is_in_the_way = Instant::now() >= due || locked.as_ref().is_some_and(Home::has_waiter);
             // With no room for a file, the answer goes on at the reader's pace.
             if is_in_the_way && let Ok(ring) = block_in_place(Ring::new) {
                 return pass_through(ring, piece, answer, reader).await;

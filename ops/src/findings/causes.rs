@@ -8,7 +8,7 @@ use tidepost_replicator::{Depth, Loss, TwinCopy, TwinStatus};
 use tidepost_wire::ServerName;
 
 use super::phrases::first_few;
-use crate::base::output::{age, count, listed, size};
+use crate::base::wording::{age, count, listed, size};
 use crate::schema::time_text;
 
 /// Says what is wrong.

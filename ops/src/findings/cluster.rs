@@ -6,7 +6,7 @@ use tidepost_replicator::findings::{ClusterCause, ClusterRemedy};
 use tidepost_wire::MemberName;
 
 use super::phrases::{Clause, or, sentence, step};
-use crate::base::output::{age, listed};
+use crate::base::wording::{age, listed};
 
 /// Says what is wrong.
 pub(super) fn describe(cause: &ClusterCause) -> String {

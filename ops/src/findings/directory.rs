@@ -3,7 +3,7 @@
 //! what they saw, so nothing here does I/O. None of these findings keeps a queue from draining.
 
 use super::phrases::first_few;
-use crate::base::output::listed;
+use crate::base::wording::listed;
 use crate::schema::{Finding, Level};
 
 /// The files that a member of a cluster has kept for an operator, as paths within its directory.

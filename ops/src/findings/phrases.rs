@@ -4,7 +4,7 @@
 
 use tidepost_replicator::findings::MAX_NAMED;
 
-use crate::base::output::listed;
+use crate::base::wording::listed;
 
 /// The words for one remedy, and how they join the words for the remedy before it.
 pub(super) struct Clause {

@@ -12,7 +12,7 @@ use tidepost_replicator::findings::{Cause, IndirectBacklog, IndirectPath, RelayP
 use tidepost_wire::ServerName;
 
 use super::phrases::{Clause, after, and, or, sentence, step};
-use crate::base::output::{age, listed};
+use crate::base::wording::{age, listed};
 
 /// Says what to do about `cause`.
 pub(super) fn advise(remedies: &[Remedy], cause: &Cause) -> String {

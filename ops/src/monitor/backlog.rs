@@ -11,7 +11,7 @@ use tidepost_replicator::{Depth, Error, Exit, LinkState, Node, Status};
 use tidepost_wire::ServerName;
 use tracing::{info, warn};
 
-use crate::base::output::{age, count, size};
+use crate::base::wording::{age, count, size};
 
 /// How often the status is read.
 const POLL: Duration = Duration::from_millis(250);

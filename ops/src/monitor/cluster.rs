@@ -9,7 +9,7 @@ use tidepost_replicator::{ClusterEvent, ClusterStatus};
 use tracing::{error, info, warn};
 
 use super::gauges::{scrape_of, set};
-use crate::base::output::listed;
+use crate::base::wording::listed;
 use crate::schema::holds_role;
 
 /// Logs a cluster's event. `admits` is asked before each kind of line that a flapping link or disk

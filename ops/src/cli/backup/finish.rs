@@ -10,7 +10,8 @@ use anyhow::Result;
 use tidepost_replicator::Mode;
 
 use crate::base::failure::NotDone;
-use crate::base::output::{self, listed, tell};
+use crate::base::output::{self, tell};
+use crate::base::wording::listed;
 use crate::cli::common::flags::Discarding;
 use crate::cli::common::prompt::confirm;
 use crate::cli::common::status::fetch_status;

@@ -19,7 +19,8 @@ use tokio::task::spawn_blocking;
 
 use super::CONTENTS;
 use crate::base::blocking::Blocking;
-use crate::base::output::{size, tell};
+use crate::base::output::tell;
+use crate::base::wording::size;
 use crate::cli::common::files::{Destination, OlderFile};
 use crate::cli::common::interruption::unless_interrupted;
 use crate::cli::common::verification::verify;

@@ -9,7 +9,8 @@ use axum::http::Method;
 use tidepost_wire::MemberName;
 
 use super::CLUSTER_PATH;
-use crate::base::output::{self, listed, tell};
+use crate::base::output::{self, tell};
+use crate::base::wording::listed;
 use crate::cli::common::flags::Discarding;
 use crate::cli::common::prompt::confirm;
 use crate::client::{Call, Client};

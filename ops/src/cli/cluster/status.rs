@@ -10,7 +10,9 @@ use tidepost_replicator::MemberState;
 
 use super::stopped::open_if_stopped;
 use super::{CLUSTER_PATH, POLL};
-use crate::base::output::{self, Listing, age, listed, size};
+use crate::base::listing::Listing;
+use crate::base::output;
+use crate::base::wording::{age, listed, size};
 use crate::cli::common::status::STATUS_TIMEOUT;
 use crate::client::Client;
 use crate::cluster::Member;

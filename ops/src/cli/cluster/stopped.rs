@@ -26,7 +26,7 @@ pub(super) async fn lock_if_stopped(home: &Home) -> Result<Option<Lock>> {
         }
         let dir = home.dir.display();
         ensure!(began.elapsed() < LOCK_TIMEOUT, "another tidepost command has {dir} open; wait for it");
-        _queued = Some(home.queue_up()?);
+        _queued = Some(home.signal_waiting()?);
         tokio::time::sleep(POLL).await;
     }
     Ok(None)

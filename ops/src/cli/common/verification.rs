@@ -7,9 +7,10 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use crate::base::output::{count, listed, tell};
+use crate::base::output::tell;
 use crate::base::progress::Progress;
 use crate::base::url::escaped;
+use crate::base::wording::{count, listed};
 use crate::client::Client;
 use crate::schema::{Damage, StreamEntry, VerifyEntry, VerifyPage};
 

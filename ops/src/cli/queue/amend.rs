@@ -14,8 +14,9 @@ use tidepost_replicator::Mode;
 use tidepost_wire::DeltaId;
 
 use super::filter::Filter;
-use crate::base::output::{self, count, tell};
+use crate::base::output::{self, tell};
 use crate::base::url::escaped;
+use crate::base::wording::count;
 use crate::cli::common::flags::Discarding;
 use crate::cli::common::prompt::confirm;
 use crate::client::{Call, Client};

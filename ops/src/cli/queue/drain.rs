@@ -15,8 +15,9 @@ use tidepost_wire::ServerName;
 
 use super::remaining::Remaining;
 use crate::base::failure::NotDone;
-use crate::base::output::{self, age, count, tell};
+use crate::base::output::{self, tell};
 use crate::base::progress::Progress;
+use crate::base::wording::{age, count};
 use crate::cli::common::interruption::Interruptions;
 use crate::client::{Call, Client, parse_json};
 use crate::config::parse_duration;

@@ -10,7 +10,8 @@ use axum::http::Method;
 use clap::Args;
 
 use super::filter::Filter;
-use crate::base::output::{Listing, age};
+use crate::base::listing::Listing;
+use crate::base::wording::age;
 use crate::client::Client;
 use crate::schema::QueueEntry;
 

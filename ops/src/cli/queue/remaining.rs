@@ -3,7 +3,7 @@
 
 use tidepost_wire::ServerName;
 
-use crate::base::output::count;
+use crate::base::wording::count;
 use crate::schema::{Finding, PeerStatusBody, StatusBody};
 
 /// What a drain waits for, at one moment.

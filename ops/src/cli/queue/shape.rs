@@ -9,7 +9,9 @@ use clap::Args;
 use tidepost_wire::ServerName;
 
 use super::filter::Filter;
-use crate::base::output::{self, Listing, count, tell};
+use crate::base::listing::Listing;
+use crate::base::output::{self, tell};
+use crate::base::wording::count;
 use crate::client::Client;
 use crate::schema::{AGE_LIMITS_S, QueueState, ShapeRow, StatusBody};
 

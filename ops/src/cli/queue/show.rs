@@ -8,7 +8,8 @@ use anyhow::{Result, bail};
 use clap::Args;
 use tidepost_wire::{ContentType, DeltaId};
 
-use crate::base::output::{self, age, count, size};
+use crate::base::output;
+use crate::base::wording::{age, count, size};
 use crate::cli::common::records::write_data;
 use crate::client::Client;
 use crate::schema::{Content, QueueDetail, QueueEntry, QueueState, StatusBody};

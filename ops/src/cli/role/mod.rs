@@ -17,8 +17,8 @@ use clap::Subcommand;
 use tidepost_wire::RoleName;
 
 use self::run::RunArgs;
-use crate::base::output::{self, Listing};
-use crate::base::stderr;
+use crate::base::listing::Listing;
+use crate::base::{output, stderr};
 use crate::client::Client;
 use crate::config::duration_text;
 use crate::schema::RoleBody;

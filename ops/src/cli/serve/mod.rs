@@ -107,7 +107,7 @@ fn observer(monitor: Arc<Monitor>, peer_joined: Arc<Notify>) -> Observer {
 async fn lock_data(home: &Home) -> Result<Lock> {
     let began = Instant::now();
     let dir = home.dir.display();
-    let _queued = home.queue_up()?;
+    let _queued = home.signal_waiting()?;
     let mut has_warned = false;
     loop {
         if let Some(lock) = home.try_lock()? {

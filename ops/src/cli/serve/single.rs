@@ -13,7 +13,7 @@ use tracing::info;
 use super::listeners::Listeners;
 use super::process::{Process, Signals};
 use crate::config::Config;
-use crate::http::routing::auth::Guard;
+use crate::http::routing::guard::Guard;
 use crate::http::state::server::{Opening, Server};
 
 /// How long a stop waits for the disk.

@@ -49,7 +49,7 @@ impl<S: Sync> FromRequestParts<S> for ThisMember {
 /// Tell who the coordinator is, and which members are in sync.
 #[utoipa::path(
     get, path = "/v1/admin/cluster", operation_id = "getCluster",
-    responses((status = 200, description = "As this member sees it", body = ClusterBody)),
+    responses((status = 200, description = "The cluster, as this member sees it", body = ClusterBody)),
 )]
 async fn status(ThisMember(own): ThisMember) -> Json<ClusterBody> {
     Json(own.describe())
@@ -68,7 +68,7 @@ struct InviteParams {
 #[utoipa::path(
     post, path = "/v1/admin/cluster/invites", operation_id = "inviteMember",
     params(InviteParams),
-    responses((status = 200, description = "Whoever has it gets the server's key", body = MemberInvited)),
+    responses((status = 200, description = "The invite. Whoever uses it gets the server's key", body = MemberInvited)),
 )]
 async fn invite(
     ThisMember(own): ThisMember,
@@ -119,7 +119,7 @@ struct RemoveParams {
 #[utoipa::path(
     delete, path = "/v1/admin/cluster/members", operation_id = "removeMember",
     params(RemoveParams),
-    responses((status = 200, description = "It is in the role log", body = MemberRemoval)),
+    responses((status = 200, description = "The removal is in the role log", body = MemberRemoval)),
 )]
 async fn remove(
     ThisMember(own): ThisMember,
@@ -159,7 +159,7 @@ struct RecoverParams {
 
 /// Make this member the only one in sync, so that it takes the role with what it has.
 ///
-/// It first waits out the lease, and gets `409` if another member holds the role.
+/// The request first waits out the lease, and gets `409` if another member holds the role.
 #[utoipa::path(
     post, path = "/v1/admin/cluster/recover", operation_id = "recoverCluster",
     params(RecoverParams),

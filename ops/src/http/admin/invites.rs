@@ -28,7 +28,7 @@ use crate::schema::{Invitation, Invited, JoinRequest, PeerChange, PeerChanged};
 #[utoipa::path(
     post, path = "/v1/admin/invites", operation_id = "invitePeer",
     request_body = Invitation,
-    responses((status = 200, description = "It is on disk", body = Invited)),
+    responses((status = 200, description = "The invite, which is now valid", body = Invited)),
 )]
 pub(crate) async fn invite(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<Invited> {
     let Invitation { name, address, read, append, write, expires } =

@@ -21,7 +21,7 @@ use crate::schema::Rotated;
 /// Change to a new key. Peers learn it by themselves, whenever they next hear from this server.
 #[utoipa::path(
     post, path = "/v1/admin/key/rotate", operation_id = "rotateKey",
-    responses((status = 200, description = "It is on disk and in force", body = Rotated)),
+    responses((status = 200, description = "The new key is on disk and in force", body = Rotated)),
 )]
 pub(crate) async fn rotate(State(server): State<Arc<Server>>) -> Answer<Rotated> {
     // The work runs on a task of its own, so that a client that leaves cannot stop it between the

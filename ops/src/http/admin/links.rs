@@ -33,7 +33,7 @@ pub(crate) struct RetryParams {
 #[utoipa::path(
     post, path = "/v1/admin/peers/retry", operation_id = "retryPeer",
     params(RetryParams),
-    responses((status = 200, description = "Whether it is held", body = Retried)),
+    responses((status = 200, description = "Whether the peer's link is held", body = Retried)),
 )]
 pub(crate) async fn retry(
     State(server): State<Arc<Server>>,
@@ -64,7 +64,7 @@ pub(crate) struct HoldParams {
 #[utoipa::path(
     post, path = "/v1/admin/peers/hold", operation_id = "holdPeer",
     params(HoldParams),
-    responses((status = 200, description = "It is on disk", body = PeerHold)),
+    responses((status = 200, description = "The change is on disk", body = PeerHold)),
 )]
 pub(crate) async fn hold(
     State(server): State<Arc<Server>>,
@@ -77,7 +77,7 @@ pub(crate) async fn hold(
 #[utoipa::path(
     post, path = "/v1/admin/peers/release", operation_id = "releasePeer",
     params(HoldParams),
-    responses((status = 200, description = "It is on disk", body = PeerHold)),
+    responses((status = 200, description = "The change is on disk", body = PeerHold)),
 )]
 pub(crate) async fn release(
     State(server): State<Arc<Server>>,

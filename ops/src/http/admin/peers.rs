@@ -18,7 +18,7 @@ use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
 use crate::base::home::Home;
-use crate::base::output::count;
+use crate::base::wording::count;
 use crate::http::request::body::Body;
 use crate::http::request::parts::Params;
 use crate::http::response::json::Answer;
@@ -50,7 +50,7 @@ pub(crate) async fn list(State(server): State<Arc<Server>>) -> Json<Page<PeerEnt
 #[utoipa::path(
     post, path = "/v1/admin/peers", operation_id = "addPeer",
     request_body = PeerChange,
-    responses((status = 200, description = "It is in force", body = PeerChanged)),
+    responses((status = 200, description = "The change is in force", body = PeerChanged)),
 )]
 pub(crate) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
     let mut change: PeerChange = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
@@ -73,7 +73,7 @@ pub(crate) async fn add(State(server): State<Arc<Server>>, Body(body, _memory): 
 #[utoipa::path(
     patch, path = "/v1/admin/peers", operation_id = "setPeer",
     request_body = PeerChange,
-    responses((status = 200, description = "It is in force", body = PeerChanged)),
+    responses((status = 200, description = "The change is in force", body = PeerChanged)),
 )]
 pub(crate) async fn set(State(server): State<Arc<Server>>, Body(body, _memory): Body) -> Answer<PeerChanged> {
     let change: PeerChange = serde_json::from_slice(&body).map_err(Problem::bad_request)?;
@@ -144,11 +144,11 @@ pub(crate) struct RemoveParams {
 
 /// Remove a peer.
 ///
-/// It works on a former peer too, so a removal that a crash cut short can be finished.
+/// This works on a former peer too, so a removal that a crash cut short can be finished.
 #[utoipa::path(
     delete, path = "/v1/admin/peers", operation_id = "removePeer",
     params(RemoveParams),
-    responses((status = 200, description = "It is in force", body = PeerRemoval)),
+    responses((status = 200, description = "The change is in force", body = PeerRemoval)),
 )]
 pub(crate) async fn remove(
     State(server): State<Arc<Server>>,

@@ -16,7 +16,7 @@ use tidepost_wire::ServerName;
 use utoipa::IntoParams;
 
 use super::streams::head_of;
-use crate::base::output::{count, listed};
+use crate::base::wording::{count, listed};
 use crate::http::request::parts::Params;
 use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;
@@ -44,8 +44,9 @@ pub(crate) struct RepairParams {
     dry_run: bool,
 }
 
-/// Mend a damaged or broken stream from a peer, or give up what is damaged. It is checked before
-/// and after.
+/// Mend a damaged or broken stream from a peer, or give up what is damaged.
+///
+/// The stream is verified before and after.
 #[utoipa::path(
     post, path = "/v1/admin/repair", operation_id = "repairStream",
     params(RepairParams),
@@ -150,8 +151,9 @@ pub(crate) struct FinishParams {
     dry_run: bool,
 }
 
-/// End a recovery's wait for the peers that have no link. The status tells when the recovery has
-/// ended.
+/// End a recovery's wait for the peers that have no link.
+///
+/// The status tells when the recovery has ended.
 #[utoipa::path(
     post, path = "/v1/admin/recovery/finish", operation_id = "finishRecovery",
     params(FinishParams),

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::streams::head_of;
-use crate::base::output::{count, listed};
+use crate::base::wording::{count, listed};
 use crate::http::request::parts::{self, Params};
 use crate::http::response::json::Answer;
 use crate::http::response::problem::Problem;

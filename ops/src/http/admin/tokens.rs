@@ -36,7 +36,7 @@ pub(crate) async fn list(State(server): State<Arc<Server>>) -> Json<Page<TokenEn
 #[utoipa::path(
     post, path = "/v1/admin/tokens", operation_id = "addToken",
     request_body = TokenEntry,
-    responses((status = 200, description = "Its secret, only this once", body = TokenAdded)),
+    responses((status = 200, description = "The token's secret, which is given only this once", body = TokenAdded)),
 )]
 pub(crate) async fn add(
     State(server): State<Arc<Server>>,
@@ -70,7 +70,7 @@ pub(crate) struct RemoveParams {
 #[utoipa::path(
     delete, path = "/v1/admin/tokens", operation_id = "removeToken",
     params(RemoveParams),
-    responses((status = 200, description = "It is in force", body = TokenRemoval)),
+    responses((status = 200, description = "The removal is in force", body = TokenRemoval)),
 )]
 pub(crate) async fn remove(
     State(server): State<Arc<Server>>,

@@ -81,7 +81,7 @@ impl Cursor {
 #[utoipa::path(
     get, path = "/v1/admin/verify", operation_id = "verifyStreams",
     params(VerifyParams),
-    responses((status = 200, description = "A step", body = VerifyPage)),
+    responses((status = 200, description = "What one step of the check found", body = VerifyPage)),
 )]
 pub(crate) async fn get(
     State(server): State<Arc<Server>>,

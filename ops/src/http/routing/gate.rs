@@ -19,7 +19,7 @@ use tower::ServiceExt;
 
 use super::bearer::{self, Bearer};
 use super::{admission, routes};
-use crate::base::output::listed;
+use crate::base::wording::listed;
 use crate::cluster::Member;
 use crate::http::listener::Handler;
 use crate::http::request::access::AdminHashSource;

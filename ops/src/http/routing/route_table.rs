@@ -13,7 +13,7 @@ use axum::http::{HeaderMap, HeaderName, Method, StatusCode, header};
 use utoipa::openapi::path::{Operation, ParameterIn};
 use utoipa::openapi::{OpenApi, RefOr};
 
-use crate::base::output::listed;
+use crate::base::wording::listed;
 use crate::http::request::{encoding, parts};
 use crate::http::response::problem::Problem;
 
@@ -28,6 +28,7 @@ const FORK_HEADERS: [&str; 3] = ["stream-forked-from", "stream-fork-offset", "st
 /// one.
 const PREFER: &str = "prefer";
 
+/// The table, which is built at the first request and never changes.
 static TABLE: LazyLock<Table> = LazyLock::new(|| Table::new(super::routes::described_routes().into_openapi()));
 
 /// What every route takes.

@@ -71,7 +71,8 @@ pub(crate) struct Opening {
 impl Opening {
     /// An opening for a command, which listens nowhere and discards events.
     pub(crate) fn for_command(home: Home, lock: Arc<Lock>, config: Config, mode: Mode) -> Self {
-        let (overrides, observer) = (Vec::new(), Arc::new(|_: &_| {}));
+        let overrides = Vec::new();
+        let observer = Arc::new(|_: &_| {});
         Self { home, lock, config, overrides, mode, listener: None, observer, term: None }
     }
 }
@@ -137,7 +138,7 @@ impl Server {
     pub(crate) fn describe(&self, status: &Status) -> StatusBody {
         let is_running = self.mode == Mode::Serve;
         let config = self.config();
-        let mut findings = findings::of(status, &config.node, is_running, &self.home.evidence());
+        let mut findings = findings::of(status, &config.node, is_running, &self.home.damaged_dirs());
         if self.is_stopped_member() {
             findings.extend(findings::of_stopped_member(files::kept_aside(&self.home)));
             findings.sort_by_key(|finding| finding.level);

@@ -69,8 +69,9 @@ struct FeedRecord<'a> {
     gap: Option<Gap>,
 }
 
-/// Read the records of all streams that the token may read, in the order in which they committed
-/// here or by Lamport stamp.
+/// Read the records of all streams that the token may read.
+///
+/// They come in the order in which they committed here, or by Lamport stamp.
 #[utoipa::path(
     get, path = "/v1/feed", operation_id = "readFeed",
     params(FeedParams),

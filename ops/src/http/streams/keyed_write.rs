@@ -53,8 +53,8 @@ pub(crate) struct EachParams {
     ),
     request_body(content = String, content_type = "*/*"),
     responses(
-        (status = 200, description = "All are committed", body = Appended),
-        (status = 202, description = "Some are only queued", body = Appended),
+        (status = 200, description = "All records are committed", body = Appended),
+        (status = 202, description = "Some records are only queued", body = Appended),
     ),
 )]
 pub(crate) async fn post(

@@ -68,7 +68,7 @@ enum Live {
 #[utoipa::path(
     head, path = "/v1/stream/{*stream}", operation_id = "describeStream",
     params(parts::AtHost),
-    responses((status = 200, description = "It exists", headers(("Stream-Next-Offset" = String)))),
+    responses((status = 200, description = "The stream exists", headers(("Stream-Next-Offset" = String)))),
 )]
 pub(crate) async fn head(State(server): State<Arc<Server>>, Stream(stream): Stream) -> Result<Response, Problem> {
     let head = server.node.head(stream, false).await?;
@@ -97,9 +97,9 @@ pub(crate) async fn head(State(server): State<Arc<Server>>, Stream(stream): Stre
         ("Last-Event-ID" = Option<String>, Header, description = "With `live=sse`, the offset to go on from"),
     ),
     responses(
-        (status = 200, description = "In the stream's type, or as events", body = String, content_type = "*/*", headers(("Stream-Next-Offset" = String))),
+        (status = 200, description = "The records, in the stream's type or as events", body = String, content_type = "*/*", headers(("Stream-Next-Offset" = String))),
         (status = 204, description = "A long poll found nothing, or events have ended", headers(("Stream-Next-Offset" = String))),
-        (status = 304, description = "It is as `If-None-Match` says"),
+        (status = 304, description = "The answer has the tag in `If-None-Match`"),
     ),
 )]
 pub(crate) async fn get(

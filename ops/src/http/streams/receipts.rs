@@ -34,7 +34,7 @@ pub(crate) struct ReceiptParams {
 #[utoipa::path(
     get, path = "/v1/receipts/{id}", operation_id = "getReceipt",
     params(ReceiptParams),
-    responses((status = 200, description = "Its receipt", body = ReceiptBody)),
+    responses((status = 200, description = "The delta's receipt", body = ReceiptBody)),
 )]
 pub(crate) async fn get(
     State(server): State<Arc<Server>>,

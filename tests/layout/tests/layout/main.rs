@@ -36,6 +36,16 @@ fn wire_has_no_cycles() {
 }
 
 #[test]
+fn queues_has_no_cycles() {
+    assert_no_cycles("queues");
+}
+
+#[test]
+fn ops_has_no_cycles() {
+    assert_no_cycles("ops");
+}
+
+#[test]
 fn the_json_shapes_import_nothing_else_of_ops() {
     let imports = imports_of("ops");
     let schema = Path::new("schema");

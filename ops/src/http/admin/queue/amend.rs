@@ -16,7 +16,7 @@ use tidepost_wire::DeltaId;
 use utoipa::IntoParams;
 
 use super::filter::Filter;
-use crate::base::output::count;
+use crate::base::wording::count;
 use crate::http::request::body::Body;
 use crate::http::request::parts::{self, Params, names_of};
 use crate::http::response::json::Answer;
@@ -54,7 +54,7 @@ pub(crate) struct RequeueParams {
     post, path = "/v1/admin/queue/drop", operation_id = "dropQueued",
     params(Filter, AmendParams),
     request_body = Option<Ids>,
-    responses((status = 200, description = "What became of each", body = Page<AmendedEntry>)),
+    responses((status = 200, description = "What became of each delta", body = Page<AmendedEntry>)),
 )]
 pub(crate) async fn drop(
     State(server): State<Arc<Server>>,
@@ -69,7 +69,7 @@ pub(crate) async fn drop(
     post, path = "/v1/admin/queue/requeue", operation_id = "requeueDead",
     params(Filter, AmendParams, RequeueParams),
     request_body = Option<Ids>,
-    responses((status = 200, description = "What became of each", body = Page<AmendedEntry>)),
+    responses((status = 200, description = "What became of each delta", body = Page<AmendedEntry>)),
 )]
 pub(crate) async fn requeue(
     State(server): State<Arc<Server>>,

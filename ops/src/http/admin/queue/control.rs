@@ -34,7 +34,7 @@ pub(crate) struct ReportedParams {
 #[utoipa::path(
     post, path = "/v1/admin/queue/reported", operation_id = "markReported",
     params(ReportedParams),
-    responses((status = 200, description = "It is on disk", body = Reported)),
+    responses((status = 200, description = "The change is on disk", body = Reported)),
 )]
 pub(crate) async fn reported(
     State(server): State<Arc<Server>>,
@@ -50,7 +50,7 @@ pub(crate) async fn reported(
 /// Stop applying. Queueing and acking go on.
 #[utoipa::path(
     post, path = "/v1/admin/queue/pause", operation_id = "pauseQueue",
-    responses((status = 200, description = "It is on disk", body = Paused)),
+    responses((status = 200, description = "The change is on disk", body = Paused)),
 )]
 pub(crate) async fn pause(State(server): State<Arc<Server>>) -> Answer<Paused> {
     server.node.set_paused(true).await?;
@@ -61,7 +61,7 @@ pub(crate) async fn pause(State(server): State<Arc<Server>>) -> Answer<Paused> {
 /// Start applying again.
 #[utoipa::path(
     post, path = "/v1/admin/queue/resume", operation_id = "resumeQueue",
-    responses((status = 200, description = "It is on disk", body = Paused)),
+    responses((status = 200, description = "The change is on disk", body = Paused)),
 )]
 pub(crate) async fn resume(State(server): State<Arc<Server>>) -> Answer<Paused> {
     server.node.set_paused(false).await?;
