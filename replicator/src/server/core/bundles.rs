@@ -1,51 +1,73 @@
-//! The core's side of exporting and importing. Each answer waits until all that it shows is on disk.
+//! Passing requests to export and import bundles to the mesh.
+//!
+//! A bundle is a file that carries replication traffic between two servers, in signed parts. The
+//! mesh reads and writes the parts. The core adds what the mesh cannot do: it learns the key
+//! rotations that a bundle brings before the bundle is checked. Each answer waits for a sync, so an
+//! exported part never shows anything that a crash here could undo.
 
 use tidepost_queues::Result;
 use tidepost_wire::{BundleError, Label, SealedPart};
 
 use super::Core;
 use crate::server::core::base::{Reply, Ticket};
-use crate::server::core::mesh::LocalQueues;
+use crate::server::core::mesh::{ExportRequest, LocalQueues};
 
 impl Core {
-    pub(super) fn answer_by_mesh(
-        &mut self,
-        ticket: Ticket,
-        work: impl FnOnce(&mut Self) -> Result<Reply>,
-    ) -> Result<()> {
-        let reply = if self.may_write() { work(self)? } else { Reply::Unknown };
-        self.out.reply(&self.store, ticket, reply);
+    /// Answers with the first part of a bundle. The ticket names the export from then on.
+    pub(super) fn begin_export(&mut self, ticket: Ticket, request: ExportRequest) -> Result<()> {
+        let Self { store, env, out, peers, shared, mesh, .. } = self;
+        let reply = if env.may_write() {
+            let mut queues = LocalQueues { peers: &mut peers.present, shared };
+            mesh.begin_export(store, env, out, &mut queues, ticket, request)?
+        } else {
+            Reply::Unknown
+        };
+        out.reply(store, ticket, reply);
         Ok(())
     }
 
-    pub(super) fn import(&mut self, ticket: Ticket, label: Option<Label>, part: &SealedPart) -> Result<()> {
-        let label = match label.ok_or_else(|| part.head()) {
-            Ok(label) => label,
-            Err(Ok(head)) => {
-                head.lineages.into_iter().try_for_each(|lineage| self.learn(lineage)).map(|()| head.label)?
-            }
-            Err(Err(_)) => {
-                self.out.reply(&self.store, ticket, Reply::Imported(Err(BundleError::Altered(part.at))));
-                return Ok(());
-            }
+    /// Answers `ticket` with the next part of the bundle that `export` names.
+    pub(super) fn continue_export(&mut self, ticket: Ticket, export: Ticket) -> Result<()> {
+        let Self { store, env, out, peers, mesh, .. } = self;
+        let reply = if env.may_write() {
+            mesh.continue_export(store, env, out, &mut peers.present, export)?
+        } else {
+            Reply::Unknown
         };
-        self.answer_by_mesh(ticket, |core| {
-            // Marks may use the reserve, since they are what lets queues go.
-            if part.item_bytes().is_some_and(|bytes| !core.env.space(&core.store).has_room_for(bytes)) {
-                return Ok(Reply::Refused(core.env.space(&core.store).refusal()));
-            }
-            let mut queues = LocalQueues { peers: &mut core.peers, shared: &mut core.shared };
-            let result = core.mesh.import(&mut core.store, &core.env, &mut core.out, &mut queues, &label, part)?;
-            Ok(Reply::Imported(result.map(|imported| (label, imported))))
-        })
+        out.reply(store, ticket, reply);
+        Ok(())
     }
 
-    /// Whether something that is queued here is about to be applied without further input.
-    pub fn is_applying(&self) -> bool {
-        let store = &self.store;
-        let as_host = (self.store.is_ordering() || store.recovering().is_none())
-            && (!store.host_fifo().is_empty() || store.staged() > 0);
-        let as_follower = self.peers.values().any(|peer| peer.queues.inbound.has_noticed());
-        self.may_write() && !store.paused() && (as_host || as_follower)
+    /// Imports one part of a bundle. `label` is `None` for the first part, which holds the label.
+    pub(super) fn import(&mut self, ticket: Ticket, label: Option<Label>, part: &SealedPart) -> Result<()> {
+        let label = match label {
+            Some(label) => label,
+            None => {
+                let Ok(head) = part.head() else {
+                    let altered = Reply::Imported(Err(BundleError::Altered(part.at)));
+                    self.out.reply(&self.store, ticket, altered);
+                    return Ok(());
+                };
+                for lineage in head.lineages {
+                    self.learn_lineage(lineage)?;
+                }
+                head.label
+            }
+        };
+        let Self { store, env, out, peers, shared, mesh, .. } = self;
+        let space = env.space(store);
+        // Only parts with data need room. The others report progress, which lets queues drain.
+        let lacks_room = part.item_bytes().is_some_and(|bytes| !space.has_room_for(bytes));
+        let reply = if !env.may_write() {
+            Reply::Unknown
+        } else if lacks_room {
+            Reply::Refused(space.refusal())
+        } else {
+            let mut queues = LocalQueues { peers: &mut peers.present, shared };
+            let imported = mesh.import(store, env, out, &mut queues, &label, part)?;
+            Reply::Imported(imported.map(|imported| (label, imported)))
+        };
+        out.reply(store, ticket, reply);
+        Ok(())
     }
 }

@@ -1,91 +1,65 @@
-//! Putting settings in force, at the start and on a reload.
+//! Putting settings and keys in force, across all the parts that depend on them.
+//!
+//! This happens at the start, on a reload, when a guest joins or is dismissed, and when this server
+//! or a peer rotates its key. `admin::trust` decides what the settings are, and
+//! `admin::reconfigure` applies them to the peers. This file has only the order of those steps.
 
-use std::collections::BTreeSet;
-use std::mem;
+use tidepost_queues::Result;
+use tidepost_wire::{Goodbye, Lineage, SecretKey};
 
-use tidepost_queues::{Result, Until};
-use tidepost_wire::{Frame, Goodbye, ServerName};
-
-use super::{Core, Mode};
-use crate::server::core::base::Effect;
-use crate::server::core::peer::Peer;
-use crate::server::core::recovery::await_new_peer;
-
-const BROKEN_IN_PAGE: usize = 1000;
+use super::Core;
+use crate::server::core::admin::{Reconfiguration, known_lineages, reconfigure_peers, send_new_lineages};
 
 impl Core {
-    /// To be called whenever the given settings, our key, or what has been learned of peers has changed.
+    /// Works out the settings in force and applies them. Call it whenever the operator's settings,
+    /// this server's key, or what the trust tables say of the peers has changed.
     pub(super) fn configure(&mut self) -> Result<()> {
+        // An open batch must reach its host's sent log while that host is still a peer.
         self.seal_all()?;
-        let lineages = [&self.env.lineages[..], std::slice::from_ref(&self.env.lineage)].concat();
-        let settings = self.trust.resolve(&mut self.store.trust(), &mut self.env, &mut self.out)?;
-        let hello_changed = mem::replace(&mut self.env.settings, settings.clone()).max_delta != settings.max_delta;
-        self.out.configured(&settings, &self.env.lineage);
-        let retried = self.retry_streams_that_await_a_key()?;
-
-        let shared = &mut self.shared;
-        for (name, mut peer) in self.peers.extract_if(.., |name, _| !settings.peers.contains_key(name)) {
-            peer.leave(
-                &mut self.store.origin(),
-                &self.env,
-                &mut self.out,
-                shared,
-                Goodbye::Refused("it has removed this server from its peers".into()),
-                "it was removed",
-            );
-            shared.waiters.host_is_away(&self.store, &mut self.out, &name);
-        }
-        for (name, wanted) in &settings.peers {
-            let peer = match self.peers.remove(name) {
-                Some(peer) if peer.queues.settings == *wanted && !hello_changed && !retried.contains(name) => peer,
-                Some(mut peer) => {
-                    peer.configure(&mut self.store.origin(), &self.env, &mut self.out, shared, wanted).map(|()| peer)?
-                }
-                None => Peer::load(&self.store, &self.env, &mut self.out, name, wanted)
-                    .inspect(|_| await_new_peer(&mut self.store.recovery(), name, self.is_configured))?,
-            };
-            let queues = &mut self.peers.entry(name.clone()).or_insert(peer).queues;
-            queues.outbox.reconsider_kept();
-            queues.outcomes = self.env.keys.checker(name);
-            if retried.contains(name) {
-                queues.inbound.forget_cursor(&mut self.store.follower());
-            }
-        }
-        let learned: Vec<_> = self
-            .env
-            .lineages
-            .iter()
-            .chain([&self.env.lineage])
-            .filter(|lineage| !lineages.contains(lineage))
-            .cloned()
-            .collect();
-        for connection in self.peers.values().filter_map(Peer::link) {
-            learned.iter().for_each(|lineage| {
-                self.out.after_sync(&self.store, Effect::Send(connection, Frame::Lineage(lineage.clone())))
-            });
-        }
-        self.mesh.configure(&mut self.store, &self.env, &mut self.out, &mut self.peers)?;
+        let Self { store, env, out, peers, shared, trust, .. } = self;
+        let lineages_before: Vec<_> = known_lineages(env).cloned().collect();
+        let settings = trust.resolve(&mut store.trust(), env, out)?;
+        let change = Reconfiguration {
+            is_start: !self.is_configured,
+            hello_changed: settings.max_delta != env.settings.max_delta,
+        };
+        env.settings = settings;
+        // The driver learns the new keys before it is asked to close or dial anything.
+        out.configured(&env.settings, &env.lineage);
+        reconfigure_peers(store, env, out, peers, shared, change)?;
+        send_new_lineages(store, env, out, peers, &lineages_before);
+        self.mesh.configure(store, env, out, &mut peers.present)?;
         self.is_configured = true;
-        self.sweep.restart();
-        self.load_former_outboxes()
+        self.retention.restart();
+        peers.load_former(store, env, out)
     }
 
-    /// Gives their hosts. If the key is still wrong, they break again.
-    fn retry_streams_that_await_a_key(&mut self) -> Result<BTreeSet<ServerName>> {
-        let (mut hosts, mut after) = (BTreeSet::new(), None);
-        while self.mode == Mode::Serve
-            && let page = self.store.broken_after(after.as_ref(), BROKEN_IN_PAGE)?
-            && !page.is_empty()
-        {
-            for broken in page {
-                if broken.until == Until::Reconfigured && self.env.settings.peers.contains_key(&broken.stream.host) {
-                    self.store.history().unmark_broken(&broken.stream)?;
-                    self.out.publish_change(&self.store, &broken.stream);
-                    hosts.insert(broken.stream.host.clone());
-                }
-                after = Some(broken.stream);
-            }
+    /// Takes in a lineage, which is a signed chain of one server's keys, and reconfigures if it
+    /// proves something new.
+    pub(super) fn learn_lineage(&mut self, lineage: Lineage) -> Result<()> {
+        let Self { store, env, out, trust, .. } = self;
+        if lineage.steps() == 0 || !env.may_write() {
+            return Ok(());
         }
-        Ok(hosts)
+        let is_new = trust.learn(&mut store.trust(), env, out, &env.settings, lineage)?;
+        if is_new {
+            self.configure()?;
+        }
+        Ok(())
+    }
+
+    /// Switches to a new signing key. Links start again under it, and a batch that was signed with
+    /// the old key is signed again whenever it is sent.
+    pub(super) fn rekey(&mut self, key: SecretKey) -> Result<()> {
+        self.seal_all()?;
+        let Self { store, env, out, peers, shared, .. } = self;
+        env.key = key;
+        store.hurry();
+        for peer in peers.present.values_mut() {
+            peer.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, "this server has a new key");
+            peer.queues.outbox.note_key(env);
+            peer.retry(env.elapsed());
+        }
+        self.configure()
     }
 }

@@ -1,91 +1,153 @@
-//! Finding the peer that a connection belongs to, and turning away one that is nobody's.
-
-use std::collections::BTreeMap;
+//! Routing the driver's network events to the peer that each connection belongs to.
+//!
+//! A connection is a peer's if it was made under that peer's present key. A peer has at most one
+//! current connection, and at most one *contender*: a second connection that waits while the first
+//! is probed. Events on any other connection are ignored, since the core has closed it already.
+//!
+//! A *stranger*, whose key is no peer's, may present an invite or a lineage (a signed chain of key
+//! rotations). It gets one answer, and none of its frames reaches a queue.
 
 use tidepost_queues::Result;
-use tidepost_wire::{Frame, Goodbye, PublicKey, ServerName};
+use tidepost_wire::{Frame, Goodbye, JoinRequest, Joining, Malformed, PublicKey, ServerName};
 
 use super::Core;
-use crate::server::core::base::{Connected, ConnectionId, Effect, ImmediateFrame};
+use crate::api::Event;
+use crate::server::core::admin::{JoinResult, admit_guest};
+use crate::server::core::base::{Connected, ConnectionId, Effect, Effects, Env, ImmediateFrame};
 use crate::server::core::mesh::{LinkTraffic, LocalQueues};
-use crate::server::core::peer::{Exchange, Peer};
-
-pub(crate) fn peer_on(peers: &mut BTreeMap<ServerName, Peer>, connection: ConnectionId) -> Option<&mut Peer> {
-    peers.values_mut().find(|peer| peer.connection() == Some(connection))
-}
-
-pub(crate) fn exchange_on(peers: &mut BTreeMap<ServerName, Peer>, connection: ConnectionId) -> Option<&mut Exchange> {
-    peer_on(peers, connection)?.exchange_mut()
-}
+use crate::server::core::peer::Peer;
 
 impl Core {
+    /// Gives a new connection to the peer that has its key, or closes it with the reason.
     pub(super) fn connected(&mut self, new: Connected) -> Result<()> {
-        let (connection, key, has_links) = (new.connection, &new.key, self.has_links());
-        let shared = &mut self.shared;
-        if let Some(peer) = new.dialled.as_ref().and_then(|name| self.peers.get_mut(name)) {
-            let failure = (peer.queues.settings.key != *key).then(|| "its key was changed during the dial".into());
-            peer.dial_ended(&mut self.store.origin(), &self.env, &mut self.out, shared, failure);
+        let Self { store, env, out, peers, shared, .. } = self;
+        if let Some(dialled) = new.dialled.as_ref().and_then(|name| peers.get_mut(name)) {
+            let is_stale = dialled.queues.settings.key != new.key;
+            let failure = is_stale.then(|| "its key was changed during the dial".into());
+            dialled.dial_ended(&mut store.origin(), env, out, shared, failure);
         }
-        self.out.send(connection, ImmediateFrame::Lineage(self.env.lineage.clone()));
-        let goodbye = match self.peers.values_mut().find(|peer| peer.queues.settings.key == *key) {
-            _ if !has_links => Goodbye::Leaving,
-            Some(peer) => return peer.connected(&mut self.store.origin(), &self.env, &mut self.out, new),
-            None => self.goodbye_for(key),
-        };
-        self.out.close_with(connection, goodbye);
+        // The other end may know this server only by a former key.
+        out.send(new.connection, ImmediateFrame::Lineage(env.lineage.clone()));
+        if !env.has_links() {
+            out.close_with(new.connection, Goodbye::Leaving);
+            return Ok(());
+        }
+        if let Some(peer) = peers.present.values_mut().find(|peer| peer.queues.settings.key == new.key) {
+            return peer.connected(&mut store.origin(), env, out, new);
+        }
+        let goodbye = turn_away(env, out, &new.key);
+        out.close_with(new.connection, goodbye);
         Ok(())
     }
 
-    /// Lineages are taken first, since the other frames may be under the keys that they bring.
+    pub(super) fn dial_failed(&mut self, name: &ServerName, cause: String) {
+        let Self { store, env, out, peers, shared, .. } = self;
+        if let Some(peer) = peers.get_mut(name) {
+            peer.dial_ended(&mut store.origin(), env, out, shared, Some(cause));
+        }
+    }
+
+    /// Gives frames to their connection's peer, and to the mesh what the peer leaves for it.
     pub(super) fn received(&mut self, connection: ConnectionId, mut frames: Vec<Frame>) -> Result<()> {
-        let is_peers = |peer: &Peer| peer.connection() == Some(connection) || peer.is_contender(connection);
-        for frame in frames.extract_if(.., |frame| matches!(frame, Frame::Lineage(_))).collect::<Vec<_>>() {
+        let is_owner = |peer: &Peer| peer.connection() == Some(connection) || peer.is_contender(connection);
+        // Lineages come first, since the other frames may be signed with the keys that they bring.
+        // Learning one may end this very connection, so its owner is looked up afresh each time.
+        for frame in frames.extract_if(.., |frame| matches!(frame, Frame::Lineage(_))) {
             if let Frame::Lineage(lineage) = frame
-                && self.peers.values().any(is_peers)
+                && self.peers.present.values().any(is_owner)
             {
-                self.learn(lineage)?;
+                self.learn_lineage(lineage)?;
             }
         }
-        let Some(peer) = self.peers.values_mut().find(|peer| is_peers(peer)) else { return Ok(()) };
+        let Self { store, env, out, peers, shared, .. } = self;
+        let Some(peer) = peers.present.values_mut().find(|peer| is_owner(peer)) else {
+            return Ok(());
+        };
         if peer.is_contender(connection) {
-            return peer.received_from_contender(&mut self.store, &self.env, &mut self.out, &mut self.shared, frames);
+            return peer.received_from_contender(store, env, out, shared, frames);
         }
-        let arrivals = peer.received(&mut self.store, &self.env, &mut self.out, &mut self.shared, frames)?;
+        let arrivals = peer.received(store, env, out, shared, frames)?;
         if arrivals.is_empty() {
             return Ok(());
         }
         let traffic = LinkTraffic { neighbour: peer.queues.peer.clone(), connection, arrivals };
-        let mut queues = LocalQueues { peers: &mut self.peers, shared: &mut self.shared };
-        self.mesh.receive(&mut self.store, &self.env, &mut self.out, &mut queues, traffic)
+        let mut queues = LocalQueues { peers: &mut peers.present, shared };
+        self.mesh.receive(store, env, out, &mut queues, traffic)
     }
 
-    /// A stranger that proves to be a peer with a new key is told only to come again.
-    pub(super) fn meet_stranger(
+    /// Ends a connection on which bytes have arrived that are not a frame.
+    pub(super) fn garbled(&mut self, connection: ConnectionId, error: Malformed) -> Result<()> {
+        self.close_if_contender(connection);
+        let Self { store, env, out, peers, shared, .. } = self;
+        match peers.on_connection(connection) {
+            Some(peer) => peer.survive(&mut store.origin(), env, out, shared, Err(error.into())),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn disconnected(&mut self, connection: ConnectionId, cause: String) {
+        self.close_if_contender(connection);
+        let Self { store, env, out, peers, shared, .. } = self;
+        if let Some(peer) = peers.on_connection(connection) {
+            peer.disconnected(&mut store.origin(), env, out, shared, cause);
+        }
+    }
+
+    fn close_if_contender(&mut self, connection: ConnectionId) {
+        for peer in self.peers.present.values_mut() {
+            peer.close_contender(&mut self.out, connection);
+        }
+    }
+
+    /// Answers a stranger's first frame, once whatever that frame has changed is on disk.
+    pub(super) fn answer_stranger(
         &mut self,
         connection: ConnectionId,
         key: &PublicKey,
         frame: Option<Frame>,
     ) -> Result<()> {
         let answer = match frame {
-            _ if !self.has_links() => Frame::Goodbye(Goodbye::Leaving),
-            Some(Frame::Join(request)) => Frame::Joined(self.admit_guest(&request, key)?),
-            Some(Frame::Lineage(lineage)) => self.learn(lineage).map(|()| Frame::Goodbye(self.goodbye_for(key)))?,
-            _ => Frame::Goodbye(self.goodbye_for(key)),
+            _ if !self.env.has_links() => Frame::Goodbye(Goodbye::Leaving),
+            Some(Frame::Join(request)) => Frame::Joined(self.join(&request, key)?),
+            Some(Frame::Lineage(lineage)) => {
+                self.learn_lineage(lineage)?;
+                Frame::Goodbye(turn_away(&self.env, &mut self.out, key))
+            }
+            _ => Frame::Goodbye(turn_away(&self.env, &mut self.out, key)),
         };
         self.out.after_sync(&self.store, Effect::SendLast(connection, answer));
         Ok(())
     }
 
-    fn goodbye_for(&mut self, key: &PublicKey) -> Goodbye {
-        if self.env.settings.peers.values().any(|peer| peer.key == *key) {
-            return Goodbye::Leaving;
-        }
-        self.out.report_refusal(None, "unknown_key", format!("a connection with the key {key}, which is no peer's"));
-        match self.peers.keys().any(|name| self.env.keys.of(name).contains(key)) {
-            true => Goodbye::Refused(format!(
-                "it knows this server by a later key than {key}; run `tidepost peer set --key` there after `tidepost key rotate` here"
-            )),
-            false => Goodbye::Refused(format!("it has no peer with the key {key}; run `tidepost peer add` there")),
+    /// Makes a guest a peer if its invite is valid, and gives the answer for it.
+    fn join(&mut self, request: &JoinRequest, key: &PublicKey) -> Result<Joining> {
+        match admit_guest(&mut self.store.trust(), &self.env, &mut self.out, request, key)? {
+            JoinResult::Joined(peer) => {
+                self.configure()?;
+                self.out.after_sync(&self.store, Effect::Report(Event::Joined { peer }));
+                Ok(Joining::Welcome)
+            }
+            JoinResult::Unchanged(answer) => Ok(answer),
         }
     }
+}
+
+/// Reports a connection under an unknown key, and gives the goodbye that tells its operator what to
+/// do. A stranger that has just proved to be a peer with a new key is only told to dial again.
+fn turn_away(env: &Env, out: &mut Effects, key: &PublicKey) -> Goodbye {
+    let peers = &env.settings.peers;
+    if peers.values().any(|peer| peer.key == *key) {
+        return Goodbye::Leaving;
+    }
+    let detail = format!("a connection with the key {key}, which is no peer's");
+    out.report_refusal(None, "unknown_key", detail);
+    let is_former_key = peers.keys().any(|name| env.keys.of(name).contains(key));
+    Goodbye::Refused(if is_former_key {
+        format!(
+            "it knows this server by a later key than {key}; \
+             run `tidepost peer set --key` there after `tidepost key rotate` here"
+        )
+    } else {
+        format!("it has no peer with the key {key}; run `tidepost peer add` there")
+    })
 }

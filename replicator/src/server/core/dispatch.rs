@@ -1,96 +1,146 @@
-//! Each input to the part that it is for.
+//! Giving each [`Input`] to the part of the protocol that it is for.
+//!
+//! Handling an input records it, and may write to the open transaction. What follows from it, such
+//! as applying or sending, happens in the next call of [`Core::work`]. So a driver can hand over
+//! many inputs, and have them share one turn and one commit.
 
 use tidepost_queues::Result;
 
-use super::connections::peer_on;
-use super::{Core, Mode};
-use crate::server::core::base::{Input, Now, Reply};
-use crate::server::core::mesh::{ExportRequest, LocalQueues};
+use super::Core;
+use crate::server::core::admin::{
+    AmendRequest, InviteRequest, RepairRequest, TrimRequest, abandon_former_peer, amend_deltas, cancel_repair,
+    create_invite, start_repair, stop_awaiting_absent_peers, trim_on_request,
+};
+use crate::server::core::base::{Input, Now, Reply, Ticket};
+use crate::server::core::maintenance::{FollowerProgress, forget_copy, report_read};
+use crate::server::core::mesh::ExportRequest;
+use crate::server::core::writes::{WritePath, watch_receipt};
 
 impl Core {
+    /// Takes one input, which happened at `now`. An error comes only from the store, never from
+    /// what a peer or a client has sent.
     pub fn handle(&mut self, now: Now, input: Input) -> Result<()> {
         self.env.set_time(now);
-        let shared = &mut self.shared;
+        if self.env.is_read_only() && writes_without_reply(&input) {
+            return Ok(());
+        }
+        let Self { store, env, out, peers, shared, .. } = self;
         match input {
-            // These have no reply by which to say that nothing may be written.
-            Input::Dismiss(_)
+            // From the driver itself.
+            Input::Synced(commit) => store.confirm(commit),
+            Input::Barrier(ticket) => out.reply(store, ticket, Reply::Synced),
+            Input::Cancel(ticket) => self.cancel(ticket),
+            Input::DiskFree(bytes) => {
+                env.free_bytes = bytes;
+                self.disk_watch.measured(&mut store.origin(), env, out, peers)?;
+            }
+            Input::Share(files) => store.share(files),
+            Input::Stop => self.stop()?,
+
+            // From applications.
+            Input::Submit(group) => {
+                if let Some(group) = self.parked.park_if_awaited(env, peers, group) {
+                    self.accept_or_refuse(group)?;
+                }
+            }
+            Input::Watch(ticket, id, wait) => watch_receipt(store, env, out, &mut shared.waiters, ticket, id, wait)?,
+            Input::Renew(stream) => report_read(&mut store.host(), env, peers, &mut self.mesh, stream)?,
+
+            // From the network.
+            Input::Connected(connected) => self.connected(*connected)?,
+            Input::Stranger { connection, key, frame } => self.answer_stranger(connection, &key, frame)?,
+            Input::DialFailed { peer, cause } => self.dial_failed(&peer, cause),
+            Input::Received(connection, frames) => self.received(connection, frames)?,
+            Input::Garbled(connection, error) => self.garbled(connection, error)?,
+            Input::Disconnected { connection, cause } => self.disconnected(connection, cause),
+
+            // From an operator, about settings and peers.
+            Input::Configure(settings) => {
+                self.trust.set_given(*settings);
+                self.configure()?;
+            }
+            Input::Rekey(key) => self.rekey(*key)?,
+            Input::Invite { ticket, id, guest, grants, valid_for } => {
+                let request = InviteRequest { ticket, id, guest, grants, valid_for };
+                create_invite(&mut store.trust(), env, out, request)?;
+            }
+            Input::Dismiss(name) => {
+                store.trust().remove_guest(&name);
+                self.configure()?;
+            }
+            Input::Hold(name, is_held) => {
+                if let Some(peer) = peers.get_mut(&name) {
+                    store.trust().set_held(&name, is_held);
+                    peer.reconsider(&mut store.origin(), env, out, shared)?;
+                }
+            }
+            Input::Retry(only) => {
+                for (name, peer) in &mut peers.present {
+                    if only.as_ref().is_none_or(|only| only == name) {
+                        peer.retry(now.elapsed);
+                    }
+                }
+            }
+
+            // From an operator, about queues.
+            Input::Pause(is_paused) => store.set_paused(is_paused),
+            Input::Amend { ticket, amendment, ids, dry_run } => {
+                let mut path = WritePath::new(&mut self.lanes, peers, shared);
+                amend_deltas(store, env, out, &mut path, AmendRequest { ticket, amendment, ids, dry_run })?;
+            }
+            Input::Abandon(ticket, name) => abandon_former_peer(store, env, out, peers, ticket, &name)?,
+            Input::Reported(host, end) => store.dead().mark_letters_reported(host.as_ref(), end)?,
+            Input::Export { ticket, peer, all, most_bytes } => {
+                self.begin_export(ticket, ExportRequest { peer, all, max_bytes: most_bytes })?;
+            }
+            Input::ExportMore(ticket, export) => self.continue_export(ticket, export)?,
+            Input::Import(ticket, label, part) => self.import(ticket, label, &part)?,
+
+            // From an operator, about history.
+            Input::Forget(ticket, stream) => {
+                if let Some(erasure) = forget_copy(&mut store.history(), env, out, ticket, stream)? {
+                    self.forgetting.add(store, env, out, peers, shared, erasure)?;
+                }
+            }
+            Input::Retire(ticket) => self.upkeep.request_retire(store, env, out, &mut self.retention, ticket),
+            Input::Trim { ticket, stream, through, force, dry_run } => {
+                let followers = FollowerProgress { peers, mesh: &self.mesh };
+                let request = TrimRequest { ticket, stream, through, force, dry_run };
+                trim_on_request(&mut store.history(), env, out, followers, &mut self.upkeep, request)?;
+            }
+            Input::Repair { ticket, stream, from, faults } => {
+                start_repair(&mut store.host(), env, out, peers, RepairRequest { ticket, stream, from, faults })?;
+            }
+            Input::GiveUp(flaws) => {
+                for flaw in &flaws {
+                    store.give_up(flaw)?;
+                }
+            }
+            Input::FinishRecovery => stop_awaiting_absent_peers(&mut store.recovery(), env, peers),
+        }
+        Ok(())
+    }
+
+    /// Removes a request from whichever part has it. A ticket does not tell which part that is.
+    fn cancel(&mut self, ticket: Ticket) {
+        let Self { store, env, out, peers, shared, .. } = self;
+        shared.waiters.remove(ticket);
+        cancel_repair(&mut store.origin(), env, out, peers, shared, ticket);
+        self.mesh.end_export(ticket);
+        self.parked.cancel(ticket);
+    }
+}
+
+/// Whether an input changes the store and has no reply by which a read-only server could decline.
+fn writes_without_reply(input: &Input) -> bool {
+    matches!(
+        input,
+        Input::Dismiss(_)
             | Input::GiveUp(_)
             | Input::FinishRecovery
             | Input::Share(_)
             | Input::Hold(..)
             | Input::Pause(_)
             | Input::Reported(..)
-                if self.mode == Mode::Inspect => {}
-            Input::Submit(group) => self.submit(group)?,
-            Input::Watch(ticket, id, wait) => self.watch(ticket, id, wait)?,
-            Input::Barrier(ticket) => self.out.reply(&self.store, ticket, Reply::Synced),
-            Input::Cancel(ticket) => self.cancel(ticket),
-            Input::Rekey(key) => self.rekey(*key)?,
-            Input::Invite { ticket, id, guest, grants, valid_for } => {
-                self.invite(ticket, (id, guest, grants), valid_for)?
-            }
-            Input::Dismiss(name) => self.dismiss(&name)?,
-            Input::Export { ticket, peer, all, most_bytes } => self.answer_by_mesh(ticket, |core| {
-                let request = ExportRequest { peer, all, max_bytes: most_bytes };
-                let mut queues = LocalQueues { peers: &mut core.peers, shared: &mut core.shared };
-                core.mesh.begin_export(&mut core.store, &core.env, &mut core.out, &mut queues, ticket, request)
-            })?,
-            Input::ExportMore(ticket, export) => self.answer_by_mesh(ticket, |core| {
-                core.mesh.continue_export(&mut core.store, &core.env, &mut core.out, &mut core.peers, export)
-            })?,
-            Input::Import(ticket, label, part) => self.import(ticket, label, &part)?,
-            Input::Stranger { connection, key, frame } => self.meet_stranger(connection, &key, frame)?,
-            Input::Abandon(ticket, name) => self.abandon(ticket, &name)?,
-            Input::Amend { ticket, amendment, ids, dry_run } => self.amend(ticket, amendment, &ids, dry_run)?,
-            Input::Forget(ticket, stream) => self.forget(ticket, stream)?,
-            Input::Retire(ticket) => self.retire(ticket),
-            Input::Trim { ticket, stream, through, force, dry_run } => {
-                self.trim(ticket, stream, through, force, dry_run)?
-            }
-            Input::Repair { ticket, stream, from, faults } => self.repair(ticket, stream, from, faults)?,
-            Input::GiveUp(flaws) => flaws.iter().try_for_each(|flaw| self.store.give_up(flaw))?,
-            Input::FinishRecovery => self.finish_recovery(),
-            Input::Share(files) => self.store.share(files),
-            Input::Renew(stream) => self.renew(stream)?,
-            Input::Hold(name, held) => {
-                if let Some(peer) = self.peers.get_mut(&name) {
-                    self.store.trust().set_held(&name, held);
-                    peer.reconsider(&mut self.store.origin(), &self.env, &mut self.out, shared)?;
-                }
-            }
-            Input::DiskFree(bytes) => self.note_free_space(bytes)?,
-            Input::Configure(settings) => {
-                self.trust.given = *settings;
-                self.configure()?;
-            }
-            Input::Pause(paused) => self.store.set_paused(paused),
-            Input::Reported(host, end) => self.store.dead().mark_letters_reported(host.as_ref(), end)?,
-            Input::Retry(only) => {
-                let chosen = self.peers.iter_mut().filter(|(name, _)| only.as_ref().is_none_or(|only| only == *name));
-                chosen.for_each(|(_, peer)| peer.retry(now.elapsed));
-            }
-            Input::Stop => self.stop()?,
-            Input::Synced(commit) => self.store.confirm(commit),
-            Input::Connected(connected) => self.connected(*connected)?,
-            Input::DialFailed { peer, cause } => {
-                if let Some(peer) = self.peers.get_mut(&peer) {
-                    peer.dial_ended(&mut self.store.origin(), &self.env, &mut self.out, shared, Some(cause));
-                }
-            }
-            Input::Received(connection, frames) => self.received(connection, frames)?,
-            Input::Garbled(connection, error) => {
-                self.peers.values_mut().for_each(|peer| peer.close_contender(&mut self.out, connection));
-                if let Some(peer) = peer_on(&mut self.peers, connection) {
-                    peer.survive(&mut self.store.origin(), &self.env, &mut self.out, shared, Err(error.into()))?;
-                }
-            }
-            Input::Disconnected { connection, cause } => {
-                self.peers.values_mut().for_each(|peer| peer.close_contender(&mut self.out, connection));
-                if let Some(peer) = peer_on(&mut self.peers, connection) {
-                    peer.disconnected(&mut self.store.origin(), &self.env, &mut self.out, shared, cause);
-                }
-            }
-        }
-        Ok(())
-    }
+    )
 }

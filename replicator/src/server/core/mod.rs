@@ -1,25 +1,45 @@
 //! The whole protocol of one server, as a state machine that owns no socket, thread or clock.
 //!
 //! A driver repeats four things: it gives [`Core::handle`] what has happened, calls [`Core::work`],
-//! performs each [`Core::next_action`], and when its writer is free hands it [`Core::take_commit`].
-//! The node and the simulator are the two drivers. This module is public for the simulator alone,
-//! and may change in any release.
+//! performs each [`Core::next_action`], and when its disk writer is free hands it
+//! [`Core::take_commit`]. The server's runtime and the simulator are the two drivers. This module
+//! is public for the simulator alone, and may change in any release.
 //!
 //! # The way of a delta
 //!
+//! A delta is one write. Its origin accepts it from a client, its stream's host orders it, and
+//! followers copy it.
+//!
 //! | Step | At | Where |
 //! |---|---|---|
-//! | 1. Queued | origin | `submit` accepts it, `origin::lanes` seals it, `origin::outbox` stores it, `origin::delta_sender` sends it |
+//! | 1. Queued | origin | `writes::submit` accepts it, `origin::lanes` seals it, `origin::outbox` stores it, `origin::delta_sender` sends it |
 //! | 2. Admitted | host | `host::admit` checks it, and `host::fifo` stores it |
 //! | 3. Applied | host | `host::applied`, by the verdicts of `host::append_rules` and `host::apply_hook` |
 //! | 4. Sent | host | `host::history_sender` |
-//! | 5, 6. Held, tentative | follower | `follower::history_receiver` checks it, and `follower::inbound` stores it |
+//! | 5, 6. Stored, tentative | follower | `follower::history_receiver` checks it, and `follower::inbound` stores it |
 //! | 7. Committed | host | `host::round` signs and stores; `host::history_sender` sends the notice, `host::outcome_sender` the outcome |
 //! | 8. Committed | follower | `follower::inbound`; at the origin, `origin::settle` takes the outcome |
 //!
-//! Between two servers it passes through `peer`, which keeps a connection, `exchange`, which gives each frame to
-//! its part, and `link`, which moves messages. Whatever vouches for the disk leaves through `effect`.
-//! `mesh` is the way through relays and bundles, and `recovery` the way back after a loss.
+//! # The folders
+//!
+//! Each folder imports only from those listed before it, and none of them knows [`Core`].
+//!
+//! | Folder | Owns |
+//! |---|---|
+//! | `base` | Inputs and actions, the time, and the effects that wait for a sync |
+//! | `link` | Moving messages over one connection: windows, acks and resends |
+//! | `history` | What hosts and followers both do with committed history |
+//! | `origin`, `host`, `follower` | The three parts that a server plays for a delta |
+//! | `recovery` | Getting data back from peers after a loss, and repairs |
+//! | `peer` | Each peer's connection, and giving each frame to its part |
+//! | `mesh` | Replication through relays and bundle files |
+//! | `writes` | Accepting applications' writes, and their receipts |
+//! | `maintenance` | Expiry, retention, compaction and other background jobs |
+//! | `admin` | Operators' requests, the status, and who the peers are |
+//!
+//! [`Core`] owns the parts and only connects them. `dispatch` routes each input, with the help of
+//! `connections`, `bundles` and `configure`. `turn` has the order of work and the timers, `release`
+//! delivers what waited for a sync, and `queries` has the read-only accessors.
 
 mod admin;
 mod base;
@@ -35,86 +55,75 @@ mod maintenance;
 mod mesh;
 mod origin;
 mod peer;
+mod queries;
 mod recovery;
 mod release;
+mod turn;
 mod writes;
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{Commit, Disk, LastRun, Loss, Result, Store};
-use tidepost_wire::{Goodbye, Hash, Instance, SecretKey, ServerName};
+use tidepost_queues::{Disk, LastRun, Loss, Result, Store};
+use tidepost_wire::{Hash, Instance, SecretKey};
 
 pub use self::admin::QueueCursor;
-use self::admin::Trust;
-pub use self::base::LEAST_RESERVE;
-pub use self::base::UPTIME_AGE;
-pub use self::base::{Action, Changed, Connected, ConnectionId, Input, Now, Reply, Ticket};
+use self::admin::{Trust, recover_if_data_was_lost};
+pub use self::base::{
+    Action, Changed, Connected, ConnectionId, Input, LEAST_RESERVE, Mode, Now, Reply, Ticket, UPTIME_AGE,
+};
 use self::base::{Effects, Env, Random};
 use self::history::Refolding;
 use self::host::HostFifo;
-use self::maintenance::{AlarmReview, Forgetting, Sweep, Upkeep};
-use self::mesh::{LocalQueues, Mesh};
-use self::origin::{Lanes, Outbox, Waiters};
-use self::peer::{Peer, Shared, outboxes};
-use self::writes::Group;
+use self::maintenance::{DiskWatch, Forgetting, Retention, StreamExpiry, Upkeep};
+use self::mesh::Mesh;
+use self::origin::{Lanes, Waiters};
+use self::peer::{Peers, Shared};
 pub use self::writes::read_receipt;
+use self::writes::{ParkedWrites, WriteGroup, WritePath, submit_group};
 use crate::api::{Applies, Event, Exit, Settings};
 
-/// Lazy writes wait this long for a commit that is needed anyway.
-const LAZY_WRITES: Duration = Duration::from_secs(1);
-
-/// Far more serials than a server gives out between two commits, and at most a minute's worth of the wall clock's.
+/// How far the serial numbers of the mesh's announcements jump at a start. That is far more than a
+/// server gives out between two commits, and about a minute of the wall clock that they follow.
 const SERIAL_LEAP: Range<u64> = 1 << 20..1 << 26;
 
-/// What a node is opened for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Mode {
-    /// To run as a server.
-    Serve,
-    /// To queue and apply, with no links. How the last run ended stays on record.
-    Offline,
-    /// Only to report. It applies nothing and writes nothing.
-    Inspect,
-}
-
+/// One server's protocol state. After an error from any method that changes it, the core must be
+/// dropped. What it had not committed is then lost, but nobody was told that it was stored.
 pub struct Core {
+    /// The tables, with the one open transaction that every part writes to.
     store: Store,
+    /// The facts that the parts read. Only the core changes them.
     env: Env,
+    /// All that the parts have asked to be sent, answered or reported.
     out: Effects,
-    mode: Mode,
     trust: Trust,
-    mesh: Mesh,
-    lanes: Lanes,
+    peers: Peers,
+    /// The host's FIFO and the waiting requests, which all peers' traffic reaches.
     shared: Shared,
-    peers: BTreeMap<ServerName, Peer>,
-    /// The sent logs of former peers, whose kept deltas expire like any others.
-    former: BTreeMap<ServerName, Outbox>,
-    /// Writes to a host that refused us, while it is asked again.
-    parked: BTreeMap<ServerName, Vec<Group>>,
+    mesh: Mesh,
+    /// The deltas that have been accepted and not yet sealed. It is empty when a commit is taken.
+    lanes: Lanes,
+    parked: ParkedWrites,
     forgetting: Forgetting,
     refolding: Refolding,
     upkeep: Upkeep,
-    sweep: Sweep,
-    alarm_review: AlarmReview,
-    started: Now,
-    /// When every peer first had a link at once.
-    all_linked_at: Option<Duration>,
+    retention: Retention,
+    expiry: StreamExpiry,
+    disk_watch: DiskWatch,
+    /// How the server's previous process ended, or `None` if that is not known.
     last_exit: Option<Exit>,
-    /// False until the first settings are in force.
+    /// Whether the first settings have been put in force.
     is_configured: bool,
-    stopping: bool,
-    save_at: Option<Duration>,
-    /// Whether the disk was at its reserve when it was last measured.
-    was_full: bool,
+    /// When the lazy writes in the open transaction get a commit of their own, if there are any.
+    save_lazy_writes_at: Option<Duration>,
 }
 
 impl Core {
-    /// `seed` must be secret, and different at every start. After an error from any method the core
-    /// must be dropped: what it had not committed is then lost, and nobody was told of it.
+    /// Opens the server's store on `disk`, and resumes from what is there.
+    ///
+    /// `seed` is the source of all the core's randomness. It must be secret, and different at every
+    /// start.
     pub fn open(
         disk: Arc<dyn Disk>,
         key: SecretKey,
@@ -125,209 +134,117 @@ impl Core {
         now: Now,
     ) -> Result<Self> {
         let mut store = Store::open(disk, &settings.name)?;
-        let last_exit = match store.last_run() {
-            LastRun::Never => None,
-            // The backup was taken while it ran.
-            LastRun::Started if store.new_loss()? == Some(Loss::Restored) => {
-                store.set_last_run(LastRun::Never);
-                None
-            }
-            LastRun::Started => Some(Exit::Crash),
-            LastRun::Stopped => Some(Exit::Clean),
-        };
-        match mode {
-            Mode::Inspect => store.never_commit(),
-            _ => store.run_with(&applies.keys().collect::<Vec<_>>())?,
-        }
-        if mode == Mode::Serve {
-            store.set_last_run(LastRun::Started);
-        }
-        let hashed = Hash::of(&seed);
-        let [jitter, branch, id] =
-            [0, 8, 16].map(|at| u64::from_be_bytes(std::array::from_fn(|n| hashed.as_bytes()[at + n])));
-        store.begin_branch(branch);
-        let instance = Instance { id, started_at: now.wall };
-        let mut env = Env::new(settings.clone(), key, instance, applies, &store, now, Random::with_seed(jitter))?;
+        let last_exit = record_start(&mut store, &applies, mode)?;
+        let numbers = StartNumbers::from_seed(&seed);
+        store.begin_branch(numbers.branch);
+
+        let instance = Instance { id: numbers.instance, started_at: now.wall };
+        let random = Random::with_seed(numbers.random_seed);
+        let mut env = Env::new(settings.clone(), key, instance, applies, &store, now, random)?;
+        env.mode = mode;
         let mut out = Effects::default();
         out.work_again();
-        // Random, so that two starts from one backup do not give out the same serials either.
+        // The leap is random, so that two starts from one backup do not give out the same serials.
         store.mesh().skip_lost_serials(now.wall, env.random.within(SERIAL_LEAP));
+        // The mesh needs the keys in order to load.
         let mut trust = Trust::new(settings);
         trust.resolve(&mut store.trust(), &mut env, &mut out)?;
-        let shared = Shared { fifo: HostFifo::load(&store), waiters: Waiters::default() };
-        let (lanes, peers) = (Lanes::new(seed), BTreeMap::new());
+
         let mut core = Self {
+            shared: Shared { fifo: HostFifo::load(&store), waiters: Waiters::default() },
             mesh: Mesh::load(&store, &env)?,
-            trust,
             forgetting: Forgetting::load(&store)?,
             refolding: Refolding::start(&env),
-            upkeep: Upkeep::default(),
-            sweep: Sweep::default(),
-            alarm_review: AlarmReview::default(),
             store,
             env,
             out,
-            mode,
-            lanes,
-            shared,
-            peers,
-            former: BTreeMap::new(),
-            parked: BTreeMap::new(),
-            was_full: false,
-            started: now,
-            all_linked_at: None,
+            trust,
+            peers: Peers::default(),
+            lanes: Lanes::new(seed),
+            parked: ParkedWrites::default(),
+            upkeep: Upkeep::default(),
+            retention: Retention::default(),
+            expiry: StreamExpiry::default(),
+            disk_watch: DiskWatch::default(),
             last_exit,
             is_configured: false,
-            stopping: false,
-            save_at: None,
+            save_lazy_writes_at: None,
         };
         core.configure()?;
-        core.take_up_loss()?;
-        for (segment, bytes) in core.store.cut_tails().to_vec() {
-            core.out.report(Event::TailCut { segment: segment.to_string(), bytes });
+        recover_if_data_was_lost(&mut core.store.recovery(), &core.env, &mut core.out)?;
+        core.run_deferred_tasks()?;
+        for (segment, bytes) in core.store.cut_tails() {
+            core.out.report(Event::TailCut { segment: segment.to_string(), bytes: *bytes });
         }
-        // A report is asked for once, so it waits for the counts that a server makes as it runs.
+        // A server finds some of its counts in the background. An inspection reports only once, so
+        // it waits for them here.
         while mode == Mode::Inspect && core.out.has_more_work() {
             core.work(now)?;
         }
         Ok(core)
     }
 
-    /// For a cluster's coordinator, whose hellos carry it.
+    /// Sets the epoch of the cluster's coordinator that runs this server. Peers use it to tell the
+    /// present coordinator from a deposed one.
     pub fn set_epoch(&mut self, epoch: u64) {
         self.env.epoch = epoch;
     }
 
-    /// Does all that can be done now, within each part's budget.
-    pub fn work(&mut self, now: Now) -> Result<()> {
-        self.env.set_time(now);
-        self.out.begin_work();
-        self.release_effects();
-        loop {
-            self.turn()?;
-            if !self.release_effects() {
-                break;
-            }
-        }
-        if self.store.has_unsaved() && *self.save_at.get_or_insert(now.elapsed + LAZY_WRITES) <= now.elapsed {
-            self.save_at = None;
-            self.store.hurry();
-        }
-        if self.clock_save_due() == Some(now.elapsed) {
-            self.store.hurry();
-        }
-        Ok(())
-    }
-
-    /// When an idle server must make a commit, so that its ages do not fall back at a power cut.
-    fn clock_save_due(&self) -> Option<Duration> {
-        let is_idle = self.has_links() && !self.store.commit_is_due();
-        is_idle.then(|| self.env.elapsed() + self.env.clock.until_save())
-    }
-
-    fn turn(&mut self) -> Result<()> {
-        self.run_errands()?;
-        if self.may_write() {
-            if !self.store.commit_is_due() {
-                self.keep_up()?;
-            }
-            self.advance_recovery();
-            self.apply_rules()?;
-            let shared = &mut self.shared;
-            shared.fifo.apply(&mut self.store.host(), &self.env, &mut self.out, &mut shared.waiters)?;
-            self.peers.values_mut().try_for_each(|peer| {
-                peer.queues.inbound.commit(&mut self.store.follower(), &self.env, &mut self.out, &mut shared.waiters)
-            })?;
-            self.refolding.step(&mut self.store.history(), &self.env, &mut self.out)?;
-            self.erase_forgotten()?;
-            let mut queues = LocalQueues { peers: &mut self.peers, shared: &mut self.shared };
-            self.mesh.work(&mut self.store, &self.env, &mut self.out, &mut queues)?;
-        }
-        let (has_links, shared) = (self.has_links(), &mut self.shared);
-        for peer in self.peers.values_mut() {
-            peer.queues.lag.count(&self.store, &self.env, &mut self.out)?;
-            if has_links {
-                peer.work(&mut self.store, &self.env, &mut self.out, shared)?;
-            }
-        }
-        for outbox in outboxes(&mut self.peers, &mut self.former) {
-            outbox.find_oldest(&self.store, &mut self.out)?;
-        }
-        if self.mode != Mode::Inspect {
-            for outbox in outboxes(&mut self.peers, &mut self.former) {
-                outbox.drop_expired(&mut self.store.origin(), &self.env)?;
-            }
-        }
-        self.expire_streams()?;
-        self.unpark()?;
-        self.out.work_again_if(self.out.has_tasks());
-        self.expire_waiters(self.env.elapsed())
-    }
-
-    /// Ends the open transaction, if anything waits for it. Its result is an [`Input::Synced`].
-    pub fn take_commit(&mut self) -> Result<Option<Arc<Commit>>> {
-        if self.mode == Mode::Inspect || !self.store.commit_is_due() {
-            return Ok(None);
-        }
-        self.seal_all()?;
-        self.shared.fifo.commit_taken();
-        self.save_at = None;
-        self.store.set_clock_reading(&self.env.clock.save());
-        let commit = self.store.take_commit();
-        if self.may_write() {
-            self.keep_up()?;
-        }
-        Ok(commit)
-    }
-
+    /// Takes the next thing for the driver to do.
     pub fn next_action(&mut self) -> Option<Action> {
         self.out.next_action()
     }
 
-    /// When [`Core::work`] must next be called, if nothing happens before.
-    pub fn due(&self) -> Option<Duration> {
-        let links = self.peers.values().filter(|_| self.has_links()).map(Peer::due);
-        let outboxes = self.peers.values().map(|peer| &peer.queues.outbox).chain(self.former.values());
-        let kept = outboxes.filter(|_| self.mode != Mode::Inspect).map(Outbox::due);
-        let busy = self.out.has_more_work().then_some(self.env.elapsed());
-        let upkeep = [self.upkeep_due(), self.sweep_due(), self.mesh.due()].into_iter().filter(|_| self.may_write());
-        links
-            .chain(kept)
-            .chain(upkeep)
-            .chain([busy, self.save_at, self.clock_save_due(), self.expiry_due(), self.shared.waiters.due()])
-            .flatten()
-            .min()
+    /// Accepts or refuses a group of writes that is not, or no longer, parked.
+    fn accept_or_refuse(&mut self, group: WriteGroup) -> Result<()> {
+        let mut path = WritePath::new(&mut self.lanes, &mut self.peers, &mut self.shared);
+        submit_group(&mut self.store, &self.env, &mut self.out, &mut path, group)
     }
 
-    /// Whether [`Input::Stop`] has run its course.
-    pub fn has_stopped(&self) -> bool {
-        self.stopping && self.out.is_empty() && self.store.is_synced()
+    /// Signs and stores all deltas that have been accepted so far.
+    fn seal_all(&mut self) -> Result<()> {
+        let mut path = WritePath::new(&mut self.lanes, &mut self.peers, &mut self.shared);
+        path.seal_all(&mut self.store, &self.env, &mut self.out)
     }
+}
 
-    fn may_write(&self) -> bool {
-        self.mode != Mode::Inspect && !self.stopping
-    }
-
-    fn has_links(&self) -> bool {
-        self.mode == Mode::Serve && !self.stopping
-    }
-
-    fn stop(&mut self) -> Result<()> {
-        self.stopping = true;
-        self.peers.values_mut().for_each(|peer| {
-            peer.leave(
-                &mut self.store.origin(),
-                &self.env,
-                &mut self.out,
-                &mut self.shared,
-                Goodbye::Leaving,
-                "this server is stopping",
-            )
-        });
-        if self.mode == Mode::Serve {
-            self.store.set_last_run(LastRun::Stopped);
+/// Records in the store that it has been opened in `mode`, and tells how the last process ended.
+fn record_start(store: &mut Store, applies: &Applies, mode: Mode) -> Result<Option<Exit>> {
+    let last_exit = match store.last_run() {
+        LastRun::Never => None,
+        // The backup was taken while the server ran, which is no sign of a crash.
+        LastRun::Started if store.new_loss()? == Some(Loss::Restored) => {
+            store.set_last_run(LastRun::Never);
+            None
         }
-        self.abandon_upkeep();
-        self.expire_waiters(Duration::MAX)
+        LastRun::Started => Some(Exit::Crash),
+        LastRun::Stopped => Some(Exit::Clean),
+    };
+    if mode == Mode::Inspect {
+        store.never_commit();
+    } else {
+        store.run_with(&applies.keys().collect::<Vec<_>>())?;
+    }
+    if mode == Mode::Serve {
+        store.set_last_run(LastRun::Started);
+    }
+    Ok(last_exit)
+}
+
+/// The random numbers of one start. They come from the seed's hash, so they do not reveal the seed.
+struct StartNumbers {
+    /// Seeds the generator that the parts draw from.
+    random_seed: u64,
+    /// Names what this start adds to the commit index.
+    branch: u64,
+    /// Tells this process from any other that runs the same server.
+    instance: u64,
+}
+
+impl StartNumbers {
+    fn from_seed(seed: &[u8; 32]) -> Self {
+        let hash = Hash::of(seed);
+        let number_at = |start: usize| u64::from_be_bytes(std::array::from_fn(|n| hash.as_bytes()[start + n]));
+        Self { random_seed: number_at(0), branch: number_at(8), instance: number_at(16) }
     }
 }

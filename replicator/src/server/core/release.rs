@@ -1,11 +1,13 @@
 //! Handing each effect whose writes have been synced to the part that waits for it.
 //!
-//! Effects are released in the order in which they were asked for. One that is for a connection or
-//! a peer which has gone meanwhile is dropped.
+//! A part that must not act before its writes are on disk, as with an ack, leaves an *effect* with
+//! `base::effects`. After the sync the effect comes out here, and the core routes it, because the
+//! part's peer or connection may have gone meanwhile. An effect for one that has gone is dropped.
+//! Effects are released in the order in which they were asked for.
 
 use super::Core;
-use super::connections::{exchange_on, peer_on};
 use crate::api::{Event, Step};
+use crate::server::core::admin::resume_after_recovery;
 use crate::server::core::base::{Milestone, Released};
 
 impl Core {
@@ -23,12 +25,12 @@ impl Core {
         match released {
             Released::Done => {}
             Released::Frame(connection, frame) => {
-                if peer_on(&mut self.peers, connection).is_some() {
+                if self.peers.on_connection(connection).is_some() {
                     self.out.send_synced(connection, frame);
                 }
             }
             Released::Ack(connection, marks) => {
-                if let Some(exchange) = exchange_on(&mut self.peers, connection) {
+                if let Some(exchange) = self.peers.exchange_on(connection) {
                     exchange.acknowledge(marks);
                 }
             }
@@ -42,15 +44,16 @@ impl Core {
         }
     }
 
+    /// Tells one of this server's own parts that its writes are on disk.
     fn reach(&mut self, milestone: Milestone) {
         match milestone {
             Milestone::Opened(connection) => {
-                if let Some(exchange) = exchange_on(&mut self.peers, connection) {
+                if let Some(exchange) = self.peers.exchange_on(connection) {
                     exchange.opened();
                 }
             }
             Milestone::ItemsReady(connection, items) => {
-                if let Some(exchange) = exchange_on(&mut self.peers, connection) {
+                if let Some(exchange) = self.peers.exchange_on(connection) {
                     exchange.carry(items);
                 }
             }
@@ -68,13 +71,8 @@ impl Core {
                     host.queues.inbound.synced(&self.store, &mut self.out, end);
                 }
             }
-            Milestone::Erased => self.forgetting.is_writing = false,
-            Milestone::Recovered => {
-                if self.store.recovering().is_none() {
-                    self.store.recovery().resume_ordering();
-                    self.out.report(Event::Recovering(None));
-                }
-            }
+            Milestone::Erased => self.forgetting.step_synced(),
+            Milestone::Recovered => resume_after_recovery(&mut self.store.recovery(), &mut self.out),
         }
     }
 }

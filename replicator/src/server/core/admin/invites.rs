@@ -1,95 +1,132 @@
-//! Invites: each lets one server become a peer, once, until it expires.
+//! Invites, each of which lets one server, the *guest*, become a peer.
+//!
+//! An invite can be used once, and only until it expires. It is also valid only in the *era* in
+//! which it was made. A new era begins when this server finds that it has lost data, so a restored
+//! backup cannot bring a used invite back. This file writes only the trust tables. After a guest
+//! has joined, the core must put the settings in force again, which adds the guest to the peers.
 
 use std::time::Duration;
 
-use tidepost_queues::{OpenInvite, Result};
+use tidepost_queues::{OpenInvite, Result, TrustTables};
 use tidepost_wire::{Grants, Hash, JoinRequest, Joining, PublicKey, ServerName};
 
-use crate::api::Event;
-use crate::server::core::Core;
-use crate::server::core::base::{Effect, Reply, Ticket};
+use crate::server::core::base::{Effects, Env, Reply, Ticket};
 
-/// Invites that are neither used nor expired.
-const OPEN: usize = 4096;
+/// The most invites that may be open at once, which bounds the cost of reading them all.
+const MOST_OPEN: usize = 4096;
 
-impl Core {
-    pub(crate) fn invite(
-        &mut self,
-        ticket: Ticket,
-        (id, guest, grants): (Hash, ServerName, Grants),
-        valid_for: Duration,
-    ) -> Result<()> {
-        let may_write = self.may_write();
-        let (now, era, mut invites) = (self.env.steady(), self.store.era(), self.store.open_invites()?);
-        // Those that have expired stay while there is room, so that a guest who comes late is told so.
-        if may_write && invites.len() >= OPEN {
-            let spent = invites.extract_if(.., |invite| invite.expires_at <= now || invite.era != era);
-            spent.for_each(|invite| self.store.trust().remove_invite(&invite.id));
+/// An operator's request for an invite.
+pub(crate) struct InviteRequest {
+    pub(crate) ticket: Ticket,
+    /// The id of the join request that the guest will present.
+    pub(crate) id: Hash,
+    /// The name under which the guest becomes a peer.
+    pub(crate) guest: ServerName,
+    pub(crate) grants: Grants,
+    pub(crate) valid_for: Duration,
+}
+
+/// What came of a guest's request to join. The guest must not be told before the next sync.
+pub(crate) enum JoinResult {
+    /// The guest is now on record under this name, and the core must reconfigure.
+    Joined(ServerName),
+    /// Nothing has changed, and the guest gets this answer.
+    Unchanged(Joining),
+}
+
+/// Stores an invite, or declines the request.
+pub(crate) fn create_invite(
+    tables: &mut TrustTables,
+    env: &Env,
+    out: &mut Effects,
+    request: InviteRequest,
+) -> Result<()> {
+    let InviteRequest { ticket, id, guest, grants, valid_for } = request;
+    let now = env.steady();
+    let era = tables.era();
+    let mut invites = tables.open_invites()?;
+    // Expired invites stay while there is room, so that a guest who comes late is told so.
+    if env.may_write() && invites.len() >= MOST_OPEN {
+        for invalid in invites.extract_if(.., |invite| invite.expires_at <= now || invite.era != era) {
+            tables.remove_invite(&invalid.id);
         }
-        let reply = if !may_write {
-            Reply::Unknown
-        } else if guest == *self.env.name() {
-            Reply::Declined(format!("{guest} is this server; give the name of the one that is to join"))
-        } else if self.env.settings.peers.contains_key(&guest) {
-            Reply::Declined(format!(
-                "{guest} is a peer already; change it with `tidepost peer set`, or remove it first"
-            ))
-        } else if invites.len() >= OPEN {
-            Reply::Declined(format!(
-                "{OPEN} invites are open, which is the limit; wait for some to be used or to expire"
-            ))
-        } else {
-            self.store.trust().add_invite(&OpenInvite { id, guest, grants, expires_at: now.after(valid_for), era });
-            Reply::Synced
-        };
-        self.out.reply(&self.store, ticket, reply);
-        Ok(())
     }
+    let reply = if !env.may_write() {
+        Reply::Unknown
+    } else if guest == *env.name() {
+        Reply::Declined(format!("{guest} is this server; give the name of the one that is to join"))
+    } else if env.settings.peers.contains_key(&guest) {
+        Reply::Declined(format!("{guest} is a peer already; change it with `tidepost peer set`, or remove it first"))
+    } else if invites.len() >= MOST_OPEN {
+        Reply::Declined(format!(
+            "{MOST_OPEN} invites are open, which is the limit; \
+             wait for some to be used or to expire"
+        ))
+    } else {
+        tables.add_invite(&OpenInvite { id, guest, grants, expires_at: now.after(valid_for), era });
+        Reply::Synced
+    };
+    out.reply(tables, ticket, reply);
+    Ok(())
+}
 
-    /// The answer must wait for the sync.
-    pub(crate) fn admit_guest(&mut self, request: &JoinRequest, key: &PublicKey) -> Result<Joining> {
-        let id = request.id();
-        let holder = self
-            .env
-            .settings
-            .peers
-            .keys()
-            .chain([self.env.name()])
-            .find(|name| self.env.present_key(name) == Some(key));
-        let answer = match (self.store.user_of_invite(&id)?, self.store.open_invite(&id)?) {
-            (Some((name, user)), _) if user == *key && holder == Some(&name) => Joining::Again,
-            (Some(_), _) => Joining::Used,
-            (None, Some(invite)) if invite.era == self.store.era() => match holder {
-                _ if invite.expires_at <= self.env.steady() => Joining::Expired,
-                Some(name) => Joining::Refused(format!("it knows this key as {name} already")),
-                None if self.env.settings.peers.contains_key(&invite.guest) => {
-                    Joining::Refused(format!("it has a peer named {} already, with another key", invite.guest))
-                }
-                None => {
-                    let peer = invite.guest.clone();
-                    // Or one of the others would let it back in once it has been removed.
-                    let others = self.store.open_invites()?.into_iter().filter(|other| other.guest == peer);
-                    others.for_each(|other| self.store.trust().remove_invite(&other.id));
-                    self.store.trust().use_invite(invite, *key);
-                    self.configure()?;
-                    self.out.after_sync(&self.store, Effect::Report(Event::Joined { peer }));
-                    return Ok(Joining::Welcome);
-                }
-            },
-            (None, _) => Joining::Unknown,
-        };
-        let why = match &answer {
-            Joining::Again | Joining::Used => "has been used",
-            Joining::Expired => "has expired",
-            Joining::Refused(_) => "is for a name or a key that is taken",
-            Joining::Welcome | Joining::Unknown => "is not known here",
-        };
-        self.out.report_refusal(None, "invite", format!("a guest with the key {key}, whose invite {why}"));
-        Ok(answer)
-    }
+/// Decides on a request to join, from a guest that has proved it holds `key`.
+pub(crate) fn admit_guest(
+    tables: &mut TrustTables,
+    env: &Env,
+    out: &mut Effects,
+    request: &JoinRequest,
+    key: &PublicKey,
+) -> Result<JoinResult> {
+    let id = request.id();
+    let mut known_servers = env.settings.peers.keys().chain([env.name()]);
+    let key_holder = known_servers.find(|name| env.present_key(name) == Some(key));
+    let used_by = tables.user_of_invite(&id)?;
+    let open = tables.open_invite(&id)?.filter(|invite| invite.era == tables.era());
 
-    pub(crate) fn dismiss(&mut self, name: &ServerName) -> Result<()> {
-        self.store.trust().remove_guest(name);
-        self.configure()
+    let answer = match (used_by, open) {
+        // A guest that missed the first answer may ask again, for as long as it is a peer.
+        (Some((name, user)), _) if user == *key && key_holder == Some(&name) => Joining::Again,
+        (Some(_), _) => Joining::Used,
+        (None, None) => Joining::Unknown,
+        (None, Some(invite)) => match objection_to(env, &invite, key_holder) {
+            Some(objection) => objection,
+            None => return Ok(JoinResult::Joined(redeem(tables, invite, key)?)),
+        },
+    };
+    let why = match &answer {
+        Joining::Again | Joining::Used => "has been used",
+        Joining::Expired => "has expired",
+        Joining::Refused(_) => "is for a name or a key that is taken",
+        Joining::Welcome | Joining::Unknown => "is not known here",
+    };
+    out.report_refusal(None, "invite", format!("a guest with the key {key}, whose invite {why}"));
+    Ok(JoinResult::Unchanged(answer))
+}
+
+/// Why an open invite cannot be used. `key_holder` is the known server that has the guest's key.
+fn objection_to(env: &Env, invite: &OpenInvite, key_holder: Option<&ServerName>) -> Option<Joining> {
+    let guest = &invite.guest;
+    if invite.expires_at <= env.steady() {
+        Some(Joining::Expired)
+    } else if let Some(name) = key_holder {
+        Some(Joining::Refused(format!("it knows this key as {name} already")))
+    } else if env.settings.peers.contains_key(guest) {
+        Some(Joining::Refused(format!("it has a peer named {guest} already, with another key")))
+    } else {
+        None
     }
+}
+
+/// Uses up an invite, records its guest under `key`, and gives the guest's name.
+fn redeem(tables: &mut TrustTables, invite: OpenInvite, key: &PublicKey) -> Result<ServerName> {
+    let guest = invite.guest.clone();
+    // Any other invite for this name would let the guest back in after it has been removed.
+    for other in tables.open_invites()? {
+        if other.guest == guest {
+            tables.remove_invite(&other.id);
+        }
+    }
+    tables.use_invite(invite, *key);
+    Ok(guest)
 }

@@ -1,89 +1,78 @@
-//! Starting and ending a recovery, and the tasks that it leaves to the core.
+//! The start and the end of a recovery, which concern the whole server.
+//!
+//! A server that may have lost data, as after a restore, is *recovering*: it commits nothing to its
+//! own streams until it has compared its data with every peer's. The `recovery` folder does each
+//! comparison. This file starts a recovery when the server opens, ends it when no peer is awaited,
+//! and lets an operator stop the wait. All of its state is in the recovery tables.
 
-use tidepost_queues::{PendingPeer, Result};
-use tidepost_wire::Goodbye;
+use tidepost_queues::{OriginTables, PendingPeer, RecoveryTables, Result, Store};
 
-use crate::api::Recovering;
-use crate::server::core::base::{DeferredTask, Effect, Milestone, Reply};
+use crate::api::{Event, Recovering};
+use crate::server::core::base::{DeferredTask, Effect, Effects, Env, Milestone};
+use crate::server::core::peer::Peers;
 use crate::server::core::recovery::{AWAITED, begin_recovery, peers_that_are};
-use crate::server::core::{Core, Mode};
 
-impl Core {
-    /// At the start: begins to recover if the directory says that it has lost something.
-    pub(crate) fn take_up_loss(&mut self) -> Result<()> {
-        if let Some(cause) = self.store.new_loss()? {
-            self.store.recovery().clear_new_loss();
-            let position = self.store.position();
-            self.store.recovery().set_trusted(position);
-            begin_recovery(
-                &mut self.store.recovery(),
-                &self.env,
-                &mut self.out,
-                cause,
-                self.peers.keys().cloned().collect(),
-                self.env.fifo_at_start,
-            );
-            self.out.defer(DeferredTask::MarkAllAsSent);
+/// Begins a recovery if the store was found, when it opened, to have lost something.
+pub(crate) fn recover_if_data_was_lost(tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<()> {
+    let Some(cause) = tables.new_loss()? else {
+        return Ok(());
+    };
+    tables.clear_new_loss();
+    // All history that is here now was committed before the loss.
+    let position = tables.position();
+    tables.set_trusted(position);
+    let peers = env.settings.peers.keys().cloned().collect();
+    begin_recovery(tables, env, out, cause, peers, env.fifo_at_start);
+    out.defer(DeferredTask::MarkAllAsSent);
+    Ok(())
+}
+
+/// Treats every delta in every sent log as perhaps sent, since the record of what was sent may be
+/// among what was lost. An operator can then no longer drop those deltas.
+pub(crate) fn mark_all_as_sent(tables: &mut OriginTables, env: &Env, out: &mut Effects, peers: &mut Peers) {
+    if env.is_read_only() {
+        return;
+    }
+    for peer in peers.present.values_mut() {
+        peer.queues.outbox.mark_all_as_sent(tables, out, peer.queues.is_meshed);
+    }
+    // A former peer's settings are gone, so it may have been reached through relays.
+    for outbox in peers.former.values_mut() {
+        outbox.mark_all_as_sent(tables, out, true);
+    }
+}
+
+/// Ends a recovery that waits for no more peers. Ordering resumes once that is on disk.
+pub(crate) fn end_recovery_if_complete(tables: &mut RecoveryTables, env: &Env, out: &mut Effects) {
+    if tables.recovering().is_some() && peers_that_are(tables, env, AWAITED).next().is_none() {
+        tables.end_recovery();
+        out.after_sync(tables, Effect::Reached(Milestone::Recovered));
+    }
+}
+
+/// Resumes ordering now that the end of a recovery is on disk, unless another has begun since.
+pub(crate) fn resume_after_recovery(tables: &mut RecoveryTables, out: &mut Effects) {
+    if tables.recovering().is_none() {
+        tables.resume_ordering();
+        out.report(Event::Recovering(None));
+    }
+}
+
+/// Stops waiting for the peers that have no link. Each is still compared with when it connects.
+pub(crate) fn stop_awaiting_absent_peers(tables: &mut RecoveryTables, env: &Env, peers: &Peers) {
+    let awaited: Vec<_> = peers_that_are(tables, env, AWAITED).cloned().collect();
+    for name in awaited {
+        if peers.present[&name].exchange().is_none() {
+            tables.set_pending_peer(&name, Some(PendingPeer::Late));
         }
-        self.run_errands()
     }
+}
 
-    /// Ends a recovery that waits for nobody.
-    pub(crate) fn advance_recovery(&mut self) {
-        if self.store.recovering().is_some() && peers_that_are(&self.store, &self.env, AWAITED).next().is_none() {
-            self.store.recovery().end_recovery();
-            self.out.after_sync(&self.store, Effect::Reached(Milestone::Recovered));
-        }
+/// The recovery as the status shows it. That lasts until the deltas that came back are applied.
+pub(super) fn recovery_status(store: &Store, env: &Env) -> Option<Recovering> {
+    let cause = store.recovering();
+    if cause.is_none() && store.staged() == 0 {
+        return None;
     }
-
-    pub(crate) fn finish_recovery(&mut self) {
-        let absent =
-            peers_that_are(&self.store, &self.env, AWAITED).filter(|peer| self.peers[*peer].exchange().is_none());
-        absent
-            .cloned()
-            .collect::<Vec<_>>()
-            .iter()
-            .for_each(|peer| self.store.recovery().set_pending_peer(peer, Some(PendingPeer::Late)));
-    }
-
-    pub(crate) fn recovering(&self) -> Option<Recovering> {
-        let (cause, awaited) =
-            (self.store.recovering(), peers_that_are(&self.store, &self.env, AWAITED).cloned().collect());
-        (cause.is_some() || self.store.staged() > 0).then_some(Recovering { cause, awaited })
-    }
-
-    pub(crate) fn run_errands(&mut self) -> Result<()> {
-        for errand in self.out.take_tasks() {
-            match errand {
-                DeferredTask::MarkAllAsSent if self.mode == Mode::Inspect => {}
-                DeferredTask::MarkAllAsSent => {
-                    let present = self.peers.values_mut().map(|peer| (peer.queues.is_meshed, &mut peer.queues.outbox));
-                    let all = present.chain(self.former.values_mut().map(|outbox| (true, outbox)));
-                    all.for_each(|(is_meshed, outbox)| {
-                        outbox.mark_all_as_sent(&mut self.store.origin(), &mut self.out, is_meshed)
-                    });
-                }
-                DeferredTask::EraseBranch { stream, ticket, peer_head: theirs } => {
-                    self.erase_then(stream, ticket, Reply::Cut(theirs))?
-                }
-                DeferredTask::ResetLinks(stream) => {
-                    let is_hosted = stream.host == *self.env.name();
-                    for (_, peer) in self.peers.iter_mut().filter(|(name, _)| is_hosted || **name == stream.host) {
-                        peer.leave(
-                            &mut self.store.origin(),
-                            &self.env,
-                            &mut self.out,
-                            &mut self.shared,
-                            Goodbye::Leaving,
-                            "a stream was repaired",
-                        );
-                        if !is_hosted {
-                            peer.queues.inbound.forget_cursor(&mut self.store.follower());
-                        }
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
+    Some(Recovering { cause, awaited: peers_that_are(store, env, AWAITED).cloned().collect() })
 }

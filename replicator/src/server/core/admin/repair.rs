@@ -1,93 +1,128 @@
-//! Starting and cancelling an operator's repair of one stream.
+//! Starting, cancelling and following up an operator's repair of one stream.
+//!
+//! A stream needs repair if some of its history is damaged, or if it is *broken*: two servers have
+//! conflicting histories of it. A repair from a peer is handed to that peer's connection, where
+//! [`Repair`] carries it out and answers the request. A repair with no peer accepts the loss, and
+//! is done here at once. At most one repair runs on a server at a time.
 
-use tidepost_queues::{Fault, HostTables, Result};
+use tidepost_queues::{Fault, HostTables, OriginTables, Result, Store};
 use tidepost_wire::{Goodbye, Place, ServerName, StreamRef};
 
 use crate::api::{Event, RepairError};
-use crate::server::core::Core;
 use crate::server::core::base::{DeferredTask, Effect, Effects, Env, Reply, Ticket};
 use crate::server::core::history::stand_by_own_branch;
+use crate::server::core::peer::{Peer, Peers, Shared};
 use crate::server::core::recovery::Repair;
 
-impl Core {
-    pub(crate) fn repair(
-        &mut self,
-        ticket: Ticket,
-        stream: StreamRef,
-        from: Option<ServerName>,
-        faults: Vec<Fault>,
-    ) -> Result<()> {
-        let is_busy = self.store.is_forgetting(&stream)?
-            || self.peers.values().any(|peer| peer.exchange().is_some_and(|exchange| exchange.is_repairing()));
-        let may_write = self.may_write();
-        let (is_hosted, is_broken) = (stream.host == *self.env.name(), self.store.is_broken(&stream)?);
-        let error = match from.map(|name| (self.peers.get_mut(&name).map(|peer| peer.exchange_mut()), name)) {
-            _ if !may_write => {
-                self.out.reply(&self.store, ticket, Reply::Unknown);
-                return Ok(());
-            }
-            _ if is_busy => RepairError::Busy,
-            None if is_broken && !is_hosted => RepairError::BrokenCopy,
-            None => return accept_loss(&mut self.store.host(), &self.env, &mut self.out, ticket, stream, &faults),
-            Some(_) if self.env.space(&self.store).spare_bytes() == 0 => {
-                self.out.reply(&self.store, ticket, Reply::Refused(self.env.space(&self.store).refusal()));
-                return Ok(());
-            }
-            Some((None, name)) => RepairError::NotAPeer(name),
-            Some((_, name)) if !is_hosted && name != stream.host => RepairError::NotItsHost(stream.host),
-            _ if is_hosted && is_broken && (self.store.paused() || !self.store.is_ordering()) => {
-                RepairError::NotApplying
-            }
-            Some((Some(None), name)) => RepairError::NoLink(name),
-            Some((Some(Some(exchange)), peer)) => {
-                *exchange.repair() = Some(Repair::new(ticket, stream, peer, faults, self.store.host_fifo().end));
-                return Ok(());
-            }
-        };
-        self.out.reply(&self.store, ticket, Reply::Repaired(Err(error)));
-        Ok(())
-    }
-
-    /// Ends the repair that nobody waits for. Its question may be open, so the connection ends too.
-    pub(crate) fn cancel_repair(&mut self, ticket: Ticket) {
-        for peer in self.peers.values_mut() {
-            if peer
-                .exchange_mut()
-                .is_some_and(|exchange| exchange.repair().as_ref().is_some_and(|repair| repair.ticket() == ticket))
-            {
-                peer.leave(
-                    &mut self.store.origin(),
-                    &self.env,
-                    &mut self.out,
-                    &mut self.shared,
-                    Goodbye::Leaving,
-                    "a repair was given up",
-                );
-            }
-        }
-    }
+/// A request to repair one stream.
+pub(crate) struct RepairRequest {
+    pub(crate) ticket: Ticket,
+    pub(crate) stream: StreamRef,
+    /// The peer to fetch history from, or `None` to accept the loss.
+    pub(crate) from: Option<ServerName>,
+    /// The damaged ranges of the stream.
+    pub(crate) faults: Vec<Fault>,
 }
 
+/// Starts a repair, or answers with the first reason why it cannot start.
+pub(crate) fn start_repair(
+    tables: &mut HostTables,
+    env: &Env,
+    out: &mut Effects,
+    peers: &mut Peers,
+    request: RepairRequest,
+) -> Result<()> {
+    let RepairRequest { ticket, stream, from, faults } = request;
+    let is_busy = tables.is_forgetting(&stream)?
+        || peers.present.values().filter_map(Peer::exchange).any(|exchange| exchange.is_repairing());
+    let is_broken = tables.is_broken(&stream)?;
+    let is_hosted = stream.host == *env.name();
+    let space = env.space(tables);
+    let failure = |error| Reply::Repaired(Err(error));
+
+    let reply = match from {
+        _ if !env.may_write() => Reply::Unknown,
+        _ if is_busy => failure(RepairError::Busy),
+        None if is_broken && !is_hosted => failure(RepairError::BrokenCopy),
+        None => {
+            accept_loss(tables, env, out, stream, &faults)?;
+            Reply::Repaired(Ok(Place::default()))
+        }
+        Some(_) if space.spare_bytes() == 0 => Reply::Refused(space.refusal()),
+        Some(name) if peers.get(&name).is_none() => failure(RepairError::NotAPeer(name)),
+        Some(name) if !is_hosted && name != stream.host => failure(RepairError::NotItsHost(stream.host)),
+        // At the host, the repair of a fork waits until the FIFO's earlier entries are applied.
+        Some(_) if is_hosted && is_broken && (tables.paused() || !tables.is_ordering()) => {
+            failure(RepairError::NotApplying)
+        }
+        Some(name) => match peers.get_mut(&name).and_then(Peer::exchange_mut) {
+            None => failure(RepairError::NoLink(name)),
+            Some(exchange) => {
+                *exchange.repair() = Some(Repair::new(ticket, stream, name, faults, tables.host_fifo().end));
+                return Ok(());
+            }
+        },
+    };
+    out.reply(tables, ticket, reply);
+    Ok(())
+}
+
+/// Turns the damaged ranges into gaps. If the stream is broken, its host keeps its own branch.
 fn accept_loss(
     tables: &mut HostTables,
     env: &Env,
     out: &mut Effects,
-    ticket: Ticket,
     stream: StreamRef,
     faults: &[Fault],
 ) -> Result<()> {
     for Fault { from, to, .. } in faults {
         tables.history().accept_loss(&stream, *from, *to)?;
-        out.after_sync(
-            tables,
-            Effect::Report(Event::Gap { stream: stream.clone(), after: from.version, through: to.version }),
-        );
+        let gap = Event::Gap { stream: stream.clone(), after: from.version, through: to.version };
+        out.after_sync(tables, Effect::Report(gap));
     }
     if tables.is_broken(&stream)? {
         stand_by_own_branch(tables, env, out, &stream)?;
     }
     out.publish_change(tables, &stream);
     out.defer(DeferredTask::ResetLinks(stream));
-    out.reply(tables, ticket, Reply::Repaired(Ok(Place::default())));
     Ok(())
+}
+
+/// Ends the repair with this ticket, if there is one. The peer may still answer the repair's last
+/// question, so the connection ends too.
+pub(crate) fn cancel_repair(
+    tables: &mut OriginTables,
+    env: &Env,
+    out: &mut Effects,
+    peers: &mut Peers,
+    shared: &mut Shared,
+    ticket: Ticket,
+) {
+    for peer in peers.present.values_mut() {
+        let repair = peer.exchange_mut().and_then(|exchange| exchange.repair().as_ref());
+        if repair.is_some_and(|repair| repair.ticket() == ticket) {
+            peer.leave(tables, env, out, shared, Goodbye::Leaving, "a repair was given up");
+        }
+    }
+}
+
+/// Ends the connections that may carry a repaired stream, so that the next ones start from what is
+/// on disk now. Those are all connections at the host, and the one to the host at a follower.
+pub(crate) fn reset_links_after_repair(
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    peers: &mut Peers,
+    shared: &mut Shared,
+    stream: &StreamRef,
+) {
+    const CAUSE: &str = "a stream was repaired";
+    if stream.host == *env.name() {
+        for peer in peers.present.values_mut() {
+            peer.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, CAUSE);
+        }
+    } else if let Some(host) = peers.get_mut(&stream.host) {
+        host.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, CAUSE);
+        host.queues.inbound.forget_cursor(&mut store.follower());
+    }
 }

@@ -1,23 +1,31 @@
-//! Who is a peer, and by which key: the settings that were given, under what has been learned since.
+//! Working out who the peers are, and which key each has now.
 //!
-//! A rotation is learned from a lineage, whoever brings it, since it proves itself.
+//! The settings in force are those that the operator gave, plus the guests that have joined by
+//! invite, with each peer's key replaced by the newest that it has rotated to. A rotation is
+//! learned from a *lineage*, a chain in which each key signs its successor. A lineage proves
+//! itself, so it is accepted from whoever brings it. No lineage can give a peer the key that
+//! another known server has now.
+//!
+//! This file writes only the trust tables. The core reconfigures whenever something new is learned.
 
 use std::collections::VecDeque;
 use std::mem;
 
 use tidepost_queues::{Result, TrustTables};
-use tidepost_wire::{Descent, Goodbye, Lineage, PublicKey, SecretKey, limits};
+use tidepost_wire::{Descent, Lineage, PublicKey, ServerName, limits};
 
 use crate::api::{Event, PeerSettings, Settings};
-use crate::server::core::Core;
 use crate::server::core::base::{Effect, Effects, Env};
 
-/// The steps of lineages that are no peer's and are kept, in case that server is added.
+/// The most rotations, over all unclaimed lineages, that are kept. Strangers can send these.
 const UNCLAIMED_STEPS: usize = 4096;
 
-/// What the peers are worked out from, besides the store.
+/// What the settings in force are derived from, besides the store.
 pub(crate) struct Trust {
-    pub(crate) given: Settings,
+    /// The settings as the operator gave them.
+    given: Settings,
+    /// Lineages that mention no peer's key, oldest first. They are kept in memory in case their
+    /// server is added later under one of its former keys.
     unclaimed: VecDeque<Lineage>,
 }
 
@@ -26,37 +34,44 @@ impl Trust {
         Self { given, unclaimed: VecDeque::new() }
     }
 
-    /// Sets the keys and lineages of `cx`, and gives the settings that are to be in force.
+    /// Replaces the operator's settings. They take effect at the next [`Trust::resolve`].
+    pub(crate) fn set_given(&mut self, given: Settings) {
+        self.given = given;
+    }
+
+    /// Updates the keys and lineages in `env`, and gives the settings that are to be in force.
     pub(crate) fn resolve(&mut self, tables: &mut TrustTables, env: &mut Env, out: &mut Effects) -> Result<Settings> {
-        let mut settings = Settings { name: env.name().clone(), ..self.given.clone() };
-        for guest in tables.guests()? {
-            if settings.peers.contains_key(&guest.name) {
-                tables.remove_guest(&guest.name);
-            } else {
-                let peer = PeerSettings { grants: guest.grants, link: settings.link, ..PeerSettings::new(guest.key) };
-                settings.peers.insert(guest.name, peer);
-            }
-        }
-        let name = settings.name.clone();
+        let name = env.name().clone();
+        let mut settings = Settings { name: name.clone(), ..self.given.clone() };
+        add_guests(tables, &mut settings)?;
         settings.peers.remove(&name);
+
         let mut former = env.key.lineage().descent(&name, env.key.public()).former;
         former.extend(&settings.former_keys);
-        own_keys(tables, env, former)?;
-        let given = || settings.peers.iter().map(|(name, peer)| (name.clone(), peer.key));
-        let keys: Vec<_> = given().chain([(name.clone(), env.key.public())]).collect();
-        env.keys = tables.learn_keys(keys.clone())?;
+        record_own_former_keys(tables, env, former)?;
+
+        let peer_keys = settings.peers.iter().map(|(name, peer)| (name.clone(), peer.key));
+        let given_keys: Vec<_> = peer_keys.chain([(name.clone(), env.key.public())]).collect();
+        env.keys = tables.learn_keys(given_keys.clone())?;
         for lineage in mem::take(&mut self.unclaimed) {
-            if self.learn(tables, env, out, &settings, lineage)? {
-                env.keys = tables.learn_keys(keys.clone())?;
+            let is_new = self.learn(tables, env, out, &settings, lineage)?;
+            if is_new {
+                env.keys = tables.learn_keys(given_keys.clone())?;
             }
         }
-        settings.peers.iter_mut().for_each(|(name, peer)| peer.key = *env.present_key(name).unwrap_or(&peer.key));
-        (env.lineage, env.lineages) = (env.key.lineage_from(&name, &env.keys.of(&name)[1..]), tables.lineages()?);
+        for (name, peer) in &mut settings.peers {
+            if let Some(present) = env.present_key(name) {
+                peer.key = *present;
+            }
+        }
+        env.lineage = env.key.lineage_from(&name, &env.keys.of(&name)[1..]);
+        env.lineages = tables.lineages()?;
         Ok(settings)
     }
 
-    /// Puts on record what a lineage proves of one of the peers, and tells whether that is new.
-    fn learn(
+    /// Records what a lineage proves about this server or the peers in `settings`, and tells
+    /// whether any of that is new.
+    pub(crate) fn learn(
         &mut self,
         tables: &mut TrustTables,
         env: &Env,
@@ -64,86 +79,75 @@ impl Trust {
         settings: &Settings,
         lineage: Lineage,
     ) -> Result<bool> {
-        let pins = settings.peers.keys().filter_map(|name| Some((name, *env.present_key(name)?)));
-        let pins: Vec<_> = pins.filter(|(_, key)| lineage.mentions(key)).collect();
         let mut is_new = false;
-        for (name, pinned) in pins.iter().filter(|(name, _)| !env.keys.has_learned(name, &lineage)).collect::<Vec<_>>()
-        {
-            let descent = lineage.descent(name, *pinned);
-            let is_anothers = |other| other != *name && env.present_key(other) == Some(&descent.present);
-            if !settings.peers.keys().chain([env.name()]).any(is_anothers) && tables.learn_descent(name, &descent)? {
-                is_new = true;
-                if descent.present != *pinned {
-                    out.after_sync(
-                        tables,
-                        Effect::Report(Event::KeyChanged { peer: (*name).clone(), key: descent.present.into() }),
-                    );
-                }
+        let mut is_claimed = false;
+        for name in settings.peers.keys() {
+            let Some(known_key) = env.present_key(name).filter(|key| lineage.mentions(key)) else {
+                continue;
+            };
+            is_claimed = true;
+            if env.keys.has_learned(name, &lineage) {
+                continue;
+            }
+            let descent = lineage.descent(name, *known_key);
+            if is_key_of_another(env, settings, name, &descent.present) {
+                continue;
+            }
+            let is_new_descent = tables.learn_descent(name, &descent)?;
+            is_new |= is_new_descent;
+            if is_new_descent && descent.present != *known_key {
+                let changed = Event::KeyChanged { peer: name.clone(), key: descent.present.into() };
+                out.after_sync(tables, Effect::Report(changed));
             }
         }
-        // One of our own keys has handed on to these, in a time that a restore has taken away.
-        let own = env.keys.of(env.name());
-        if own.len() < limits::FORMER_KEYS {
-            is_new |= own_keys(tables, env, lineage.heirs(env.name(), own))?;
+        // The lineage may show rotations of this server's own key that a restore made it forget.
+        let own_keys = env.keys.of(env.name());
+        if own_keys.len() < limits::FORMER_KEYS {
+            is_new |= record_own_former_keys(tables, env, lineage.heirs(env.name(), own_keys))?;
         }
-        if pins.is_empty() && lineage.steps() > 0 && !self.unclaimed.contains(&lineage) {
-            self.unclaimed.push_back(lineage);
-            while self.unclaimed.iter().map(Lineage::steps).sum::<usize>() > UNCLAIMED_STEPS {
-                self.unclaimed.pop_front();
-            }
+        if !is_claimed {
+            self.keep_unclaimed(lineage);
         }
         Ok(is_new)
     }
+
+    /// Keeps a lineage that is no peer's, and discards the oldest beyond [`UNCLAIMED_STEPS`].
+    fn keep_unclaimed(&mut self, lineage: Lineage) {
+        if lineage.steps() == 0 || self.unclaimed.contains(&lineage) {
+            return;
+        }
+        self.unclaimed.push_back(lineage);
+        while self.unclaimed.iter().map(Lineage::steps).sum::<usize>() > UNCLAIMED_STEPS {
+            self.unclaimed.pop_front();
+        }
+    }
 }
 
-/// Puts on record that this server has had these keys, and tells whether that is new. The key file alone decides which
-/// is the present one.
-fn own_keys(tables: &mut TrustTables, env: &Env, former: Vec<PublicKey>) -> Result<bool> {
+/// Adds the guests to the peers. A guest that the operator's settings name is a guest no longer.
+fn add_guests(tables: &mut TrustTables, settings: &mut Settings) -> Result<()> {
+    for guest in tables.guests()? {
+        if settings.peers.contains_key(&guest.name) {
+            tables.remove_guest(&guest.name);
+        } else {
+            let peer = PeerSettings { grants: guest.grants, link: settings.link, ..PeerSettings::new(guest.key) };
+            settings.peers.insert(guest.name, peer);
+        }
+    }
+    Ok(())
+}
+
+/// Whether `key` is the present key of this server, or of a peer other than `peer`.
+fn is_key_of_another(env: &Env, settings: &Settings, peer: &ServerName, key: &PublicKey) -> bool {
+    let mut servers = settings.peers.keys().chain([env.name()]);
+    servers.any(|other| other != peer && env.present_key(other) == Some(key))
+}
+
+/// Records that this server has had these keys, and tells whether that is new. The key file alone
+/// decides which key is the present one.
+fn record_own_former_keys(tables: &mut TrustTables, env: &Env, former: Vec<PublicKey>) -> Result<bool> {
     if former.is_empty() {
         return Ok(false);
     }
     let descent = Descent { present: env.key.public(), former, superseded: Vec::new(), proof: Lineage::default() };
-    tables.learn_descent(&env.name().clone(), &descent)
-}
-
-impl Core {
-    /// Our own.
-    pub fn lineage(&self) -> &Lineage {
-        &self.env.lineage
-    }
-
-    /// Those in force.
-    pub fn settings(&self) -> &Settings {
-        &self.env.settings
-    }
-
-    pub(crate) fn learn(&mut self, lineage: Lineage) -> Result<()> {
-        if lineage.steps() > 0 && self.may_write() {
-            let settings = self.env.settings.clone();
-            if self.trust.learn(&mut self.store.trust(), &self.env, &mut self.out, &settings, lineage)? {
-                return self.configure();
-            }
-        }
-        Ok(())
-    }
-
-    /// What was sealed with the old key is sealed anew whenever it is sent. Links begin again, under the new one.
-    pub(crate) fn rekey(&mut self, key: SecretKey) -> Result<()> {
-        self.seal_all()?;
-        self.env.key = key;
-        self.store.hurry();
-        for peer in self.peers.values_mut() {
-            peer.leave(
-                &mut self.store.origin(),
-                &self.env,
-                &mut self.out,
-                &mut self.shared,
-                Goodbye::Leaving,
-                "this server has a new key",
-            );
-            peer.queues.outbox.note_key(&self.env);
-            peer.retry(self.env.elapsed());
-        }
-        self.configure()
-    }
+    tables.learn_descent(env.name(), &descent)
 }

@@ -11,6 +11,7 @@ use tidepost_wire::{BranchPosition, Instance, Lineage, Position, PublicKey, Secr
 use super::clock::SteadyClock;
 use super::effects::Synced;
 use super::io::Now;
+use super::mode::Mode;
 use super::random::Random;
 use super::space::Space;
 use crate::api::{Applies, Settings};
@@ -19,6 +20,10 @@ use crate::api::{Applies, Settings};
 pub(crate) struct Env {
     /// The settings in force: those that were given, plus guests and key rotations.
     pub(crate) settings: Settings,
+    /// What the server was opened for. The core sets it once, before any part runs.
+    pub(crate) mode: Mode,
+    /// Whether the server has been told to stop. Once true, it stays true.
+    pub(crate) is_stopping: bool,
     /// The key with which this server signs.
     pub(crate) key: SecretKey,
     /// Tells this start of the server from other starts, and from a twin.
@@ -37,17 +42,21 @@ pub(crate) struct Env {
     pub(crate) free_bytes: u64,
     /// The machine's clocks, as the driver gave them with the present input.
     pub(crate) now: Now,
+    /// The monotonic clock's reading when the server started.
+    pub(crate) opened_at: Duration,
     /// The clock for stored ages. It has always been advanced to `now`.
     pub(crate) clock: SteadyClock,
     /// The commit index is on disk through this position. It never falls.
     pub(crate) committed: Synced<Position>,
     /// The end of the host's FIFO when the server started. Earlier entries may predate a loss.
     pub(crate) fifo_at_start: u64,
+    /// The seeded source of jitter and random ids, so that a simulation can be replayed.
     pub(crate) random: Random,
 }
 
 impl Env {
-    /// The facts at a start. `keys` and the lineages stay empty until the core resolves its trust.
+    /// The facts at the start of a server in [`Mode::Serve`]. `keys` and the lineages stay empty
+    /// until the core resolves its trust.
     pub(crate) fn new(
         settings: Settings,
         key: SecretKey,
@@ -59,6 +68,8 @@ impl Env {
     ) -> Result<Self> {
         Ok(Self {
             settings,
+            mode: Mode::Serve,
+            is_stopping: false,
             key,
             instance,
             epoch: 0,
@@ -68,6 +79,7 @@ impl Env {
             applies,
             free_bytes: u64::MAX,
             now,
+            opened_at: now.elapsed,
             clock: SteadyClock::load(store, now)?,
             committed: Synced::position_at_open(store),
             fifo_at_start: store.host_fifo().end,
@@ -78,6 +90,21 @@ impl Env {
     /// This server's name.
     pub(crate) fn name(&self) -> &ServerName {
         &self.settings.name
+    }
+
+    /// Whether the server was opened only to report, and so never commits.
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.mode == Mode::Inspect
+    }
+
+    /// Whether the server takes on new work that changes its store.
+    pub(crate) fn may_write(&self) -> bool {
+        !self.is_read_only() && !self.is_stopping
+    }
+
+    /// Whether the server dials its peers and accepts their connections.
+    pub(crate) fn has_links(&self) -> bool {
+        self.mode == Mode::Serve && !self.is_stopping
     }
 
     /// The monotonic clock, which every timer uses.

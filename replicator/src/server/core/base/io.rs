@@ -1,4 +1,13 @@
-//! All that goes into the protocol and comes out of it.
+//! The whole interface between the protocol and the driver that runs it.
+//!
+//! The driver (the server's runtime, or the simulator) owns the sockets, the disk writer and the
+//! clocks. It gives the core each [`Input`] together with the time, [`Now`], and performs the
+//! [`Action`]s that come back, in order. These types are plain data, so a run can be replayed.
+//!
+//! A request carries a [`Ticket`] and gets one [`Reply`] under that ticket. Every reply except the
+//! refusal of a write waits until all that was written before it is on disk. An input with no
+//! ticket has no reply, and a driver that needs to know that it is on disk follows it with an
+//! [`Input::Barrier`].
 
 use std::time::Duration;
 
@@ -13,22 +22,26 @@ use crate::api::{
     Submission, Trimmed,
 };
 
-/// The time, on each of the machine's clocks. Ages are measured on the steady clock, which the core makes of these.
+/// The time on each of the machine's clocks. From these the core derives its steady clock, on which
+/// it measures stored ages.
 #[derive(Debug, Clone, Copy)]
 pub struct Now {
-    /// The monotonic clock, from any start. Every timer uses it.
+    /// The monotonic clock, counted from any fixed moment. Every timer uses it.
     pub elapsed: Duration,
-    /// It may be stepped at any moment, by any amount.
+    /// The wall clock, which may be stepped at any moment and by any amount.
     pub wall: Timestamp,
-    /// `None` on a system that does not tell. It may be up to [`UPTIME_AGE`](super::UPTIME_AGE) old.
+    /// The time since the machine booted, or `None` on a system that does not report it. The
+    /// reading may be up to [`UPTIME_AGE`](super::UPTIME_AGE) old.
     pub uptime: Option<Uptime>,
 }
 
-/// One connection, as the driver numbers them.
+/// Names one connection. The driver chooses the number, and never gives one core the same number
+/// for two connections.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(pub u64);
 
-/// One request that will get one [`Reply`], as the driver numbers them.
+/// Names one request, so that its [`Reply`] can be matched to it. The driver chooses the number,
+/// and never gives one core the same number for two requests.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(pub u64);
 
@@ -36,134 +49,175 @@ pub struct Ticket(pub u64);
 #[derive(Debug)]
 pub struct Connected {
     pub connection: ConnectionId,
-    /// The other end has proved that it holds this key.
+    /// The key that the other end has proved it holds.
     pub key: PublicKey,
-    /// The other end's address. It is only shown to operators.
+    /// The other end's address, which is only shown to operators.
     pub address: String,
-    /// The peer that this server dialled, if it did.
+    /// The peer that this server dialled, or `None` if the other end dialled.
     pub dialled: Option<ServerName>,
-    /// The capabilities for this server to offer. It is `None` under `tidepost/1`, which has no introductions.
+    /// The capabilities for this server to offer, or `None` under the protocol `tidepost/1`, which
+    /// does not negotiate any.
     pub offer: Option<Capabilities>,
 }
 
-/// Something that happened, or that is asked for.
+/// Something that has happened, or that an application or an operator asks for.
 #[derive(Debug)]
 pub enum Input {
-    /// Deltas that are accepted together and in this order, or refused together.
+    /// Submits writes that are accepted together and in this order, or refused together. Each
+    /// ticket gets a [`Reply::Receipt`] or a [`Reply::Refused`].
     Submit(Vec<(Ticket, Submission)>),
-    /// Asks for a receipt, and waits this long for the delta to be settled.
+    /// Asks for a delta's receipt, and waits up to this long for the delta to have an outcome. The
+    /// reply is [`Reply::Receipt`], [`Reply::Archived`] or [`Reply::Unknown`].
     Watch(Ticket, DeltaId, Duration),
-    /// Asks to be told once all that has been seen so far is on disk.
+    /// Asks for a [`Reply::Synced`] once all that has been written so far is on disk.
     Barrier(Ticket),
-    /// Nobody is waiting for this reply any more.
+    /// Says that nobody waits for this ticket's reply any more. A repair or an export under the
+    /// ticket ends, and a write that was accepted stays queued. The reply may still come.
     Cancel(Ticket),
+    /// Puts new settings in force.
     Configure(Box<Settings>),
-    /// Signs with this key from now on. It is in the key file already.
+    /// Makes the server sign with this key from now on. The key must be in the key file already.
     Rekey(Box<SecretKey>),
-    /// Keeps the server's files where the other members of its cluster find them.
+    /// Stores the server's files among its rows, where the other members of its cluster get them.
     Share(ServerFiles),
-    /// Lets this server join, once, by the request with this id.
+    /// Opens an invite, with which one server may become a peer. The reply is [`Reply::Synced`] or
+    /// [`Reply::Declined`].
     Invite {
         ticket: Ticket,
+        /// The id of the join request that the guest will present.
         id: Hash,
+        /// The name under which the guest becomes a peer.
         guest: ServerName,
         grants: Grants,
         valid_for: Duration,
     },
-    /// Removes a peer that has joined and that the settings do not name.
+    /// Removes a peer that joined by an invite and that the settings do not name.
     Dismiss(ServerName),
-    /// Begins a bundle, which this ticket names from then on.
+    /// Begins a bundle, which is a file of replication traffic for one peer. The reply is
+    /// [`Reply::Exported`] or [`Reply::Declined`].
     Export {
+        /// Also names the export in later inputs, until it is cancelled.
         ticket: Ticket,
         peer: ServerName,
+        /// Whether to include even what the peer is known to have.
         all: bool,
+        /// The limit on the bundle's size. Its first item is included even if it is larger.
         most_bytes: u64,
     },
-    /// Asks for the next part of the bundle that the second ticket names.
+    /// Asks, under the first ticket, for the next part of the export that the second one names.
     ExportMore(Ticket, Ticket),
-    /// A part of a bundle, with the label that its first part gave.
+    /// Imports one part of a bundle. The label is `None` for the first part, and for later parts is
+    /// the one in the first part's [`Reply::Imported`].
     Import(Ticket, Option<Label>, SealedPart),
+    /// Stops (`true`) or resumes (`false`) the applying of deltas. They are still queued and acked.
     Pause(bool),
-    /// The dead letters with numbers below this one have been reported, those of one host or of all.
+    /// Records that the dead letters numbered below this have been reported to an operator: the
+    /// letters for one host, or with `None` those for all hosts.
     Reported(Option<ServerName>, u64),
-    /// Ends the waits for the next dial and the next resend: of one peer, or of all.
+    /// Ends the wait before the next dial or resend: to one peer, or with `None` to all peers.
     Retry(Option<ServerName>),
-    /// Gives up some of what is queued for a server that is no longer a peer.
+    /// Gives up some of what is queued for a server that is no longer a peer. The reply is
+    /// [`Reply::Again`] until nothing is left, and then [`Reply::Synced`].
     Abandon(Ticket, ServerName),
-    /// Closes a peer's link and keeps it closed, across restarts too, or ends that.
+    /// Closes a peer's link and keeps it closed across restarts (`true`), or lets it open again.
     Hold(ServerName, bool),
-    /// Drops or requeues the first of these deltas, as many as one transaction takes.
+    /// Drops or requeues the first of these deltas, as many as fit in one transaction. The reply is
+    /// [`Reply::Amended`].
     Amend {
         ticket: Ticket,
         amendment: Amendment,
         ids: Vec<DeltaId>,
+        /// Whether only to report what would be done.
         dry_run: bool,
     },
-    /// Deletes the copy of a stream that is hosted elsewhere.
+    /// Deletes the local copy of a stream that is hosted elsewhere. The reply is [`Reply::Synced`],
+    /// once the copy is gone.
     Forget(Ticket, StreamRef),
-    /// Applies the retention rules and retires all that may be, however little.
+    /// Applies the retention rules, and moves to the archive all history and receipts that may go
+    /// there, however few. The reply is [`Reply::Retired`], or [`Reply::Refused`] on a full disk.
     Retire(Ticket),
-    /// Removes a stream's records through a version.
+    /// Removes a stream's oldest records from this server. The reply is [`Reply::Trimmed`].
     Trim {
         ticket: Ticket,
         stream: StreamRef,
+        /// The last version to remove.
         through: u64,
+        /// Whether to remove the records even if a follower has yet to copy them.
         force: bool,
+        /// Whether only to report what would be removed.
         dry_run: bool,
     },
-    /// Mends these faults of a stream from a peer, and takes that peer's history if the stream is broken. With no
-    /// peer, it gives them up.
+    /// Fetches a stream's damaged ranges again from a peer, and adopts that peer's history if the
+    /// stream has forked. The reply is [`Reply::Repaired`] or [`Reply::Cut`], or [`Reply::Refused`]
+    /// on a full disk.
     Repair {
         ticket: Ticket,
         stream: StreamRef,
+        /// The peer to fetch from. With `None`, the damaged ranges are given up and become gaps.
         from: Option<ServerName>,
+        /// The damaged ranges, as a check of the store found them.
         faults: Vec<Fault>,
     },
-    /// Stops counting on these, if they are spare.
+    /// Makes the store stop relying on these unreadable items, where it can do without them.
     GiveUp(Vec<Flaw>),
-    /// Ends the wait of a recovery for the peers that have no link.
+    /// Makes a recovery from data loss stop waiting for the peers that have no link.
     FinishRecovery,
-    /// A stream that expires when idle has been read here.
+    /// Says that a stream which expires when idle has been read here, which extends its life.
     Renew(StreamRef),
-    /// The free bytes on the disk. To be given right after the [`Input::Synced`] of a large commit, and now and then besides.
+    /// Gives the free bytes on the disk. The driver sends this right after the [`Input::Synced`] of
+    /// a large commit, and periodically besides.
     DiskFree(u64),
-    /// Answers whoever waits, ends the links and records a clean exit.
+    /// Answers all who wait, ends the links and records a clean exit. The driver goes on until
+    /// `Core::has_stopped` is true.
     Stop,
-    /// A commit is on disk.
+    /// Proves that a commit from `Core::take_commit` is on disk.
     Synced(Durable<CommitNumber>),
+    /// A connection has been made under a key that the driver takes for a peer's.
     Connected(Box<Connected>),
-    /// A connection whose key is no peer's, or that only presents an invite, with the first frame if one
-    /// came. Our lineage has been sent on it. It is answered and closed.
+    /// A connection has been made under a key that is no peer's, or only to present an invite. The
+    /// driver has sent this server's lineage (its signed chain of keys) on it. The core sends one
+    /// answer and closes it.
     Stranger {
         connection: ConnectionId,
+        /// The key that the other end has proved it holds.
         key: Box<PublicKey>,
+        /// The first frame from the other end, if one came.
         frame: Option<Frame>,
     },
+    /// An [`Action::Dial`] has ended without a connection.
     DialFailed {
         peer: ServerName,
+        /// The reason, in words for an operator.
         cause: String,
     },
-    /// Bytes arrived, and completed these frames. There may be none.
+    /// Bytes have arrived and completed these frames. An empty list still shows that the peer is
+    /// alive.
     Received(ConnectionId, Vec<Frame>),
-    /// Bytes arrived that are no frame.
+    /// Bytes have arrived that do not decode as a frame.
     Garbled(ConnectionId, tidepost_wire::Malformed),
+    /// A connection has ended.
     Disconnected {
         connection: ConnectionId,
+        /// The reason, in words for an operator.
         cause: String,
     },
 }
 
-/// Something for the driver to do.
+/// Something for the driver to do. Actions must be performed in the order in which they come.
 #[derive(Debug)]
 pub enum Action {
-    /// To be answered with one [`Input::Connected`] or [`Input::DialFailed`].
+    /// Dials a peer. The driver answers with one [`Input::Connected`] or [`Input::DialFailed`].
     Dial(ServerName, Box<PeerSettings>),
+    /// Sends a frame, after those sent earlier on the connection.
     Send(ConnectionId, Frame),
-    /// Sends what is left, and closes.
+    /// Closes a connection, after sending the frames that are still queued for it.
     Close(ConnectionId),
-    /// The settings that are now in force, with joins and rotations, and our own lineage.
+    /// Gives the settings that are now in force, which include invited peers and rotated keys, and
+    /// this server's lineage (its signed chain of keys). The driver needs both for handshakes.
     Configured(Box<Settings>, Lineage),
+    /// Answers the request with this ticket.
     Reply(Ticket, Reply),
+    /// Gives an event to the logs and metrics.
     Report(Event),
     /// Wakes the readers of these streams, whose changes are on disk.
     Changed(Vec<Changed>),
@@ -173,35 +227,51 @@ pub enum Action {
 #[derive(Debug)]
 pub struct Changed {
     pub stream: StreamRef,
-    /// If a run has committed: its position, and the state after it.
+    /// The position of the run that has committed, and the stream's state after that run. It is
+    /// `None` for any other change, such as a trim.
     pub newest: Option<(Position, StreamState)>,
 }
 
+/// The answer to a request. Each [`Input`] says which of these it may get.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Reply {
+    /// Tells how far a delta has come.
     Receipt(Receipt),
+    /// The request was refused, for a reason that a program can act on.
     Refused(Refusal),
-    /// This server has no receipt with that id.
+    /// To an [`Input::Watch`], this says that the server has no receipt with that id. To another
+    /// request it says that the request does not apply, usually because the server is stopping or
+    /// was opened only to report.
     Unknown,
+    /// The request has been carried out, and its writes are on disk.
     Synced,
-    /// Part of the work is done and on disk. The same request does more.
+    /// Part of the work is done and on disk. Repeating the request does more.
     Again,
-    /// Nothing was done, for this cause.
+    /// Nothing was done, for this reason, which is in words for an operator.
     Declined(String),
-    /// The next bytes of a bundle, and all that it holds so far.
+    /// Gives the next part of a bundle.
     Exported {
+        /// The bytes to append to the bundle's file.
         bytes: bytes::Bytes,
+        /// The totals of the bundle so far.
         exported: Exported,
         is_last: bool,
     },
+    /// Gives the bundle's label and what was imported from it, or why a part was refused.
     Imported(Result<(Label, Imported), BundleError>),
+    /// Gives one result for each delta that was reached, in the order of the request.
     Amended(Vec<Amended>),
-    /// The receipt is in the archive, and is for [`read_receipt`](super::read_receipt) to fetch on another thread.
+    /// The receipt is in the archive, which is slow to read. The driver fetches it on another
+    /// thread, with `read_receipt`.
     Archived,
+    /// Tells how much was moved to the archive.
     Retired(Retired),
+    /// Tells what a trim removed or would remove.
     Trimmed(Trimmed),
-    /// A repair has cut the branch here, and is to be asked for again. The peer's history ends at this place.
+    /// A repair has discarded the local branch of a forked stream, and the driver must request the
+    /// repair again. The peer's history ends at this place.
     Cut(Place),
-    /// With the place that the stream will reach by itself.
+    /// A repair has ended. On success it gives the place that the stream will now reach by ordinary
+    /// replication.
     Repaired(Result<Place, RepairError>),
 }

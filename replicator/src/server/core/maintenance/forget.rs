@@ -1,75 +1,122 @@
-//! Deleting the copy of a stream that is hosted elsewhere. The link to its host is closed until that
-//! is done, and then starts from our marks, so a stream that is still followed is copied anew.
+//! Erasing the local copy of a stream, or the branch of a stream that a repair has discarded.
+//!
+//! The store records that an erasure has begun, so it goes on after a restart. [`Forgetting`]
+//! erases one bounded portion in each commit, and answers the requests when nothing is left.
+//!
+//! The link to the stream's host stays closed meanwhile, so that no history arrives for a stream
+//! that is half erased. The link then resumes from what this server has, so a stream that is still
+//! followed is copied anew.
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{Result, Rows};
+use tidepost_queues::{HistoryTables, Result, Rows, Store};
 use tidepost_wire::StreamRef;
 
-use crate::server::core::base::{Effect, Milestone, Reply, Ticket};
+use crate::server::core::base::{Effect, Effects, Env, Milestone, Reply, Ticket};
 use crate::server::core::follower::FollowerFifo;
-use crate::server::core::{Core, Mode};
+use crate::server::core::peer::{Peers, Shared};
 
+/// An erasure that the store has begun, and the request that waits for its end.
+pub(crate) struct Erasure {
+    pub(crate) stream: StreamRef,
+    pub(crate) ticket: Ticket,
+    /// The answer to give once the erasure is on disk.
+    pub(crate) reply: Reply,
+}
+
+/// Begins to erase the copy of a stream, as an operator has asked. The caller must give the result
+/// to [`Forgetting::add`]. It is `None` if the request cannot be met, and has been answered.
+pub(crate) fn forget_copy(
+    tables: &mut HistoryTables,
+    env: &Env,
+    out: &mut Effects,
+    ticket: Ticket,
+    stream: StreamRef,
+) -> Result<Option<Erasure>> {
+    if stream.host == *env.name() || env.is_read_only() {
+        out.reply(tables, ticket, Reply::Unknown);
+        return Ok(None);
+    }
+    if !tables.is_forgetting(&stream)? {
+        tables.begin_forgetting(&stream)?;
+        tables.drop_kept_floor(&stream);
+    }
+    Ok(Some(Erasure { stream, ticket, reply: Reply::Synced }))
+}
+
+/// The erasures that are under way.
 pub(crate) struct Forgetting {
-    /// Each stream, with those who wait for it to be gone, and what they are then told.
+    /// Each stream that is being erased, with the replies to give when it is done.
     streams: BTreeMap<StreamRef, Vec<(Ticket, Reply)>>,
-    /// The last step is not on disk yet.
-    pub(crate) is_writing: bool,
+    /// Whether the last step is still on its way to the disk. The next step waits for it.
+    is_step_unsynced: bool,
 }
 
 impl Forgetting {
+    /// Resumes the erasures that were under way when the server last stopped.
     pub(crate) fn load(rows: &Rows) -> Result<Self> {
-        Ok(Self {
-            streams: rows.forgetting()?.into_iter().map(|stream| (stream, Vec::new())).collect(),
-            is_writing: false,
-        })
-    }
-}
-
-impl Core {
-    pub(crate) fn forget(&mut self, ticket: Ticket, stream: StreamRef) -> Result<()> {
-        if stream.host == *self.env.name() || self.mode == Mode::Inspect {
-            self.out.reply(&self.store, ticket, Reply::Unknown);
-            return Ok(());
-        }
-        if !self.store.is_forgetting(&stream)? {
-            self.store.history().begin_forgetting(&stream)?;
-            self.store.history().drop_kept_floor(&stream);
-        }
-        self.erase_then(stream, ticket, Reply::Synced)
+        let streams = rows.forgetting()?.into_iter().map(|stream| (stream, Vec::new())).collect();
+        Ok(Self { streams, is_step_unsynced: false })
     }
 
-    /// The store has begun to erase some or all of a stream.
-    pub(crate) fn erase_then(&mut self, stream: StreamRef, ticket: Ticket, reply: Reply) -> Result<()> {
-        self.out.publish_change(&self.store, &stream);
-        match self.peers.get_mut(&stream.host) {
-            Some(host) => {
-                host.reconsider(&mut self.store.origin(), &self.env, &mut self.out, &mut self.shared)?;
-                host.queues.inbound.forget(&mut self.store.follower(), &stream.name)?;
-            }
-            None if stream.host == *self.env.name() => {}
-            None => FollowerFifo::load(&self.store, &stream.host)?.forget(&mut self.store.follower(), &stream.name)?,
+    /// Takes on an erasure. For a copy, this closes the link to the host and discards the stream's
+    /// runs that have arrived and not committed.
+    pub(crate) fn add(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        peers: &mut Peers,
+        shared: &mut Shared,
+        erasure: Erasure,
+    ) -> Result<()> {
+        let Erasure { stream, ticket, reply } = erasure;
+        out.publish_change(store, &stream);
+        if let Some(host) = peers.get_mut(&stream.host) {
+            host.reconsider(&mut store.origin(), env, out, shared)?;
+            host.queues.inbound.forget(&mut store.follower(), &stream.name)?;
+        } else if stream.host != *env.name() {
+            // The host is a former peer, whose FIFO is only on disk.
+            let mut fifo = FollowerFifo::load(store, &stream.host)?;
+            fifo.forget(&mut store.follower(), &stream.name)?;
         }
-        self.forgetting.streams.entry(stream).or_default().push((ticket, reply));
+        self.streams.entry(stream).or_default().push((ticket, reply));
         Ok(())
     }
 
-    /// Takes the next step, once the last is on disk.
-    pub(crate) fn erase_forgotten(&mut self) -> Result<()> {
-        let Forgetting { streams, is_writing } = &mut self.forgetting;
-        let Some(next) = streams.first_entry().filter(|_| !*is_writing) else {
+    /// Erases the next portion, if the last one is on disk.
+    pub(crate) fn step(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        peers: &mut Peers,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        if self.is_step_unsynced {
+            return Ok(());
+        }
+        let Some(next) = self.streams.first_entry() else {
             return Ok(());
         };
-        if self.store.history().erase_some(next.key())? {
-            let (stream, tickets) = next.remove_entry();
-            tickets.into_iter().for_each(|(ticket, reply)| self.out.reply(&self.store, ticket, reply));
-            self.peers
-                .get_mut(&stream.host)
-                .map(|host| host.reconsider(&mut self.store.origin(), &self.env, &mut self.out, &mut self.shared))
-                .transpose()?;
+        let is_erased = store.history().erase_some(next.key())?;
+        if is_erased {
+            let (stream, replies) = next.remove_entry();
+            for (ticket, reply) in replies {
+                out.reply(store, ticket, reply);
+            }
+            if let Some(host) = peers.get_mut(&stream.host) {
+                host.reconsider(&mut store.origin(), env, out, shared)?;
+            }
         }
-        *is_writing = true;
-        self.out.after_sync(&self.store, Effect::Reached(Milestone::Erased));
+        self.is_step_unsynced = true;
+        out.after_sync(store, Effect::Reached(Milestone::Erased));
         Ok(())
+    }
+
+    /// Notes that the last step is on disk, which allows the next.
+    pub(crate) fn step_synced(&mut self) {
+        assert!(self.is_step_unsynced, "each step of erasing is synced once");
+        self.is_step_unsynced = false;
     }
 }

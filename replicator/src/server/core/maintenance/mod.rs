@@ -1,13 +1,28 @@
-//! Background work: expiry, retention, retirement and erasure.
+//! The background jobs of a server, each with its own state.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `expiry`, `users` | Deletes the streams hosted here whose time is up |
+//! | `retention`, `followers` | Trims old records by the retention rules |
+//! | `upkeep` | Erases what was trimmed, compacts segments, and moves old history to the archive |
+//! | `forget` | Erases the local copy of a stream, or a discarded branch of one |
+//! | `space` | Reacts to measurements of the disk's free space |
+//!
+//! The core gives each job its turn. A job takes one bounded step at a time, so that it never
+//! delays writes for long, and it finds its place again from the store after a restart.
 
 mod expiry;
+mod followers;
 mod forget;
 mod retention;
 mod space;
 mod upkeep;
 mod users;
 
-pub(crate) use self::expiry::AlarmReview;
-pub(crate) use self::forget::Forgetting;
-pub(crate) use self::retention::Sweep;
+pub(crate) use self::expiry::StreamExpiry;
+pub(crate) use self::followers::FollowerProgress;
+pub(crate) use self::forget::{Erasure, Forgetting, forget_copy};
+pub(crate) use self::retention::Retention;
+pub(crate) use self::space::DiskWatch;
 pub(crate) use self::upkeep::Upkeep;
+pub(crate) use self::users::report_read;

@@ -1,184 +1,321 @@
-//! Trimming, by an operator's word or by the rules. Neither takes what a follower still needs, unless it is forced.
+//! Trimming streams by the retention rules, which limit a stream's size or its records' age.
+//!
+//! [`Retention`] makes repeated *passes* over all streams on this server, one bounded step in each
+//! turn of the core. It trims whole runs (the deltas of one batch for one stream) from the start of
+//! a stream. It never trims a run that a follower has yet to copy, or a damaged run that a repair
+//! could still restore, and it lists such streams for the status.
+//!
+//! A trim only hides records. `upkeep` erases them later.
 
 use std::mem;
 use std::time::Duration;
 
-use tidepost_queues::{Result, StoreError, StreamRow};
+use tidepost_queues::{HistoryTables, Result, SteadyTime, Store, StoreError, StreamRow};
 use tidepost_wire::{Place, Position, ServerName, StreamRef};
 
-use crate::api::{HeldTrim, RetentionRule, Trimmed};
-use crate::server::core::Core;
-use crate::server::core::base::{Reply, Ticket};
-use crate::server::core::peer::Peer;
+use super::followers::FollowerProgress;
+use crate::api::{HeldTrim, RetentionRule};
+use crate::server::core::base::{Effects, Env};
 
-/// One step looks at this many streams, or until it has read this many runs.
-const STREAMS: usize = 256;
-const RUNS: usize = 4096;
-/// Between passes, and more for each stream, so that the rules take little of the time however many there are.
+/// The most streams that one step looks at.
+const STREAMS_PER_STEP: usize = 256;
+/// The most runs that one step trims.
+const RUNS_PER_STEP: usize = 4096;
+/// The shortest pause after a complete pass.
 const PAUSE: Duration = Duration::from_secs(1);
-const PAUSE_FOR_EACH: Duration = Duration::from_millis(1);
-const HELD_LISTED: usize = 100;
+/// The extra pause for each stream, so that passes take little time however many streams there are.
+const PAUSE_PER_STREAM: Duration = Duration::from_millis(1);
+/// The most blocked trims that the status lists.
+const BLOCKED_LISTED: usize = 100;
 
-/// Passes over all streams.
+/// The job that applies the retention rules. Its state is only in memory.
 #[derive(Default)]
-pub(crate) struct Sweep {
+pub(crate) struct Retention {
+    /// The last stream that the current pass has looked at, or `None` between passes.
     after: Option<StreamRef>,
+    /// The earliest time for the next step, on the monotonic clock.
     next_at: Duration,
-    streams: u32,
-    /// Whether this pass has left a stream that may be over its limit.
+    /// The number of streams that the current pass has looked at.
+    streams_seen: u32,
+    /// Whether the current or last pass has left a stream that may still be over its limit.
     is_partial: bool,
-    /// The passes that left none.
-    ended: u64,
-    /// From the last pass, and from this one so far.
-    pub(crate) held: Vec<HeldTrim>,
-    holding: Vec<HeldTrim>,
+    /// The number of passes that have ended and were not partial. It never falls.
+    complete_passes: u64,
+    /// The trims that were blocked in the last pass to end.
+    blocked: Vec<HeldTrim>,
+    /// The trims that have been blocked so far in the current pass.
+    blocked_so_far: Vec<HeldTrim>,
 }
 
-impl Sweep {
-    /// Begins a pass at once, and gives the number of those that will have ended with it.
+impl Retention {
+    /// Begins a new pass at once. Gives the count for [`Retention::has_completed`] that stands for
+    /// the next complete pass.
     pub(crate) fn restart(&mut self) -> u64 {
-        *self = Self { ended: self.ended, ..Self::default() };
-        self.ended + 1
+        *self = Self { complete_passes: self.complete_passes, ..Self::default() };
+        self.complete_passes + 1
     }
-}
 
-impl Core {
-    pub(crate) fn trim(
+    /// Whether this many passes are complete, or no pass can run now.
+    pub(super) fn has_completed(&self, store: &Store, env: &Env, passes: u64) -> bool {
+        self.complete_passes >= passes || !is_active(store, env)
+    }
+
+    /// The streams that are over their limits and could not be trimmed.
+    pub(crate) fn blocked(&self) -> &[HeldTrim] {
+        &self.blocked
+    }
+
+    /// When [`Retention::step`] next has something to do.
+    pub(crate) fn due(&self, store: &Store, env: &Env) -> Option<Duration> {
+        // A partial pass sets no timer until its trims are on disk. The sync brings the next turn.
+        let awaits_sync = self.is_partial && !store.is_synced();
+        (is_active(store, env) && !awaits_sync).then_some(self.next_at)
+    }
+
+    /// Applies the rules to the next streams of the pass, if a step is due.
+    pub(crate) fn step(
         &mut self,
-        ticket: Ticket,
-        stream: StreamRef,
-        through: u64,
-        force: bool,
-        dry_run: bool,
+        tables: &mut HistoryTables,
+        env: &Env,
+        out: &mut Effects,
+        followers: FollowerProgress<'_>,
     ) -> Result<()> {
-        let (store, head) = (&self.store, self.head(&stream, false)?);
-        let place = head.committed.mark.place;
-        let through = through.min(place.version);
-        let gone: u64 = head.missing.versions().map(|(after, end, _)| end.min(through).saturating_sub(after)).sum();
-        let position = store.position_through(&stream, Place { version: through, index: 0, ..place })?;
-        let needed_by = if through > gone { self.followers_that_need(&stream, position).collect() } else { Vec::new() };
-        let trimmed = Trimmed { records: through - gone, needed_by };
-        if dry_run || through == 0 || !(force || trimmed.needed_by.is_empty()) {
-            self.out.reply(&self.store, ticket, Reply::Trimmed(trimmed));
-        } else if self.may_write() {
-            self.store.history().trim(&stream, through, position)?;
-            self.out.publish_change(&self.store, &stream);
-            self.reply_after_chores(ticket, Reply::Trimmed(trimmed));
-        } else {
-            self.out.reply(&self.store, ticket, Reply::Unknown);
-        }
-        Ok(())
-    }
-
-    fn followers_that_need(&self, stream: &StreamRef, position: Position) -> impl Iterator<Item = ServerName> {
-        let followers = self.peers.iter().filter(|_| stream.host == *self.env.name());
-        let needs = move |name, peer: &Peer| {
-            // With no link, its lag counts from the first run that it lacks, which may be of another stream.
-            let has_copied =
-                || peer.exchange().is_none() && self.mesh.has_copied(&self.store, &self.env, name, stream, position);
-            peer.queues.lag.needs(&stream.name, position) && !has_copied()
-        };
-        followers.filter(move |(name, peer)| needs(name, peer)).map(|(name, _)| name.clone())
-    }
-
-    pub(crate) fn sweep_due(&self) -> Option<Duration> {
-        let has_work = !self.env.settings.retention.is_empty() && self.store.is_ordering();
-        // What a partial pass has trimmed is erased before the next one goes on.
-        (has_work && (!self.sweep.is_partial || self.store.is_synced())).then_some(self.sweep.next_at)
-    }
-
-    pub(crate) fn has_swept(&self, passes: u64) -> bool {
-        self.sweep.ended >= passes || self.env.settings.retention.is_empty() || !self.store.is_ordering()
-    }
-
-    pub(crate) fn apply_rules(&mut self) -> Result<()> {
-        let now = self.env.elapsed();
-        if self.env.settings.retention.is_empty() || !self.store.is_ordering() || now < self.sweep.next_at {
+        if !is_active(tables, env) || env.elapsed() < self.next_at {
             return Ok(());
         }
-        let (rows, mut runs) = (self.store.streams_after(self.sweep.after.as_ref(), STREAMS)?, RUNS);
-        if self.sweep.after.is_none() {
-            self.sweep.is_partial = false;
+        if self.after.is_none() {
+            self.is_partial = false;
         }
-        let is_last = rows.len() < STREAMS;
+        let rows = tables.streams_after(self.after.as_ref(), STREAMS_PER_STEP)?;
+        let is_last_page = rows.len() < STREAMS_PER_STEP;
+        let mut runs_left = RUNS_PER_STEP;
         for row in rows {
-            if let Some(rule) = self.env.settings.retention.iter().find(|rule| rule.matches(&row.stream)).cloned() {
-                self.limit(&row, &rule, &mut runs)?;
+            if let Some(rule) = env.settings.retention.iter().find(|rule| rule.matches(&row.stream)) {
+                let scan = Scan { env, followers, row: &row, rule };
+                self.trim_stream(tables, out, &scan, &mut runs_left)?;
             }
-            (self.sweep.after, self.sweep.streams) = (Some(row.stream), self.sweep.streams + 1);
-            if runs == 0 {
-                self.sweep.is_partial = true;
+            self.after = Some(row.stream);
+            self.streams_seen += 1;
+            if runs_left == 0 {
+                self.is_partial = true;
                 return Ok(());
             }
         }
-        if is_last {
-            let sweep = &mut self.sweep;
-            let pause = PAUSE + PAUSE_FOR_EACH * mem::take(&mut sweep.streams);
-            (sweep.after, sweep.held) = (None, mem::take(&mut sweep.holding));
-            (sweep.next_at, sweep.ended) =
-                if sweep.is_partial { (now, sweep.ended) } else { (now + pause, sweep.ended + 1) };
+        if is_last_page {
+            self.end_pass(env.elapsed());
         }
         Ok(())
     }
 
-    /// Trims whole runs. A limit on size leaves the newest, however large it is.
-    fn limit(
+    /// Schedules the next pass: at once after a partial one, and otherwise after a pause.
+    fn end_pass(&mut self, now: Duration) {
+        let streams = mem::take(&mut self.streams_seen);
+        self.after = None;
+        self.blocked = mem::take(&mut self.blocked_so_far);
+        if self.is_partial {
+            self.next_at = now;
+        } else {
+            self.next_at = now + PAUSE + PAUSE_PER_STREAM * streams;
+            self.complete_passes += 1;
+        }
+    }
+
+    /// Trims one stream as far as its rule asks and `runs_left` allows.
+    fn trim_stream(
         &mut self,
-        StreamRow { stream, state, bytes }: &StreamRow,
-        rule: &RetentionRule,
-        runs: &mut usize,
+        tables: &mut HistoryTables,
+        out: &mut Effects,
+        scan: &Scan<'_>,
+        runs_left: &mut usize,
     ) -> Result<()> {
-        let (store, now, head) = (&self.store, self.env.steady(), state.mark.place);
-        let is_over = |bytes: u64, time| {
-            rule.max_bytes.is_some_and(|most| bytes > most) || rule.max_age.is_some_and(|most| now.since(time) > most)
+        let stream = &scan.row.stream;
+        let floor = tables.missing(stream)?.floor();
+        let Some(oldest) = scan.oldest_run_over_limit(tables, floor)? else {
+            return Ok(());
         };
-        let (mut place, mut bytes) = (store.missing(stream)?.floor(), *bytes);
-        let oldest = (place.version < head.version).then(|| store.oldest_after(stream, place)).transpose()?.flatten();
-        let Some((oldest, _)) = oldest.filter(|(_, time)| is_over(bytes, *time)) else { return Ok(()) };
-        if store.is_erasing(stream)? {
-            self.sweep.is_partial = true;
+        // The stream's size still includes the last trim until that has been erased.
+        if tables.is_erasing(stream)? {
+            self.is_partial = true;
             return Ok(());
         }
-        let (floor, mut last, mut is_damaged) = (place.version, oldest, false);
-        let mut held_by = self.followers_that_need(stream, oldest).next();
-        'runs: while held_by.is_none()
-            && let positions @ [_, ..] = &store.history_after(stream, place, *runs)?[..]
-        {
-            for position in positions {
-                let entry = match store.history_if_kept(*position) {
-                    Ok(Some(entry)) => entry,
-                    // The next pass goes on from beyond it, once its bytes no longer count.
-                    Err(StoreError::Damaged(_)) if store.is_given_up(stream, *position)? => {
-                        place = store.missing(stream)?.skip(place);
-                        (last, self.sweep.is_partial) = (store.position_through(stream, place)?, place.version > floor);
-                        break 'runs;
-                    }
-                    Err(StoreError::Damaged(_)) => {
-                        is_damaged = true;
-                        break 'runs;
-                    }
-                    Ok(None) => break 'runs,
-                    Err(error) => return Err(error),
-                };
-                if !is_over(if entry.run.after.place < head { bytes } else { 0 }, entry.time) {
-                    break 'runs;
-                }
-                held_by = self.followers_that_need(stream, *position).next();
-                if held_by.is_some() {
-                    break 'runs;
-                }
-                (place, last, bytes) =
-                    (entry.run.after.place, *position, bytes.saturating_sub(entry.run.payload.length()));
-                *runs -= 1;
-            }
+        let mut cut = Cut { place: floor, position: oldest };
+        match scan.advance(tables, &mut cut, runs_left)? {
+            Stop::Done => {}
+            Stop::NeededBy(follower) => self.note_blocked(stream, Some(follower)),
+            Stop::Damaged => self.note_blocked(stream, None),
+            // The next pass goes on beyond the lost runs, once their bytes no longer count.
+            Stop::SkippedLoss => self.is_partial = cut.place.version > floor.version,
         }
-        if (held_by.is_some() || is_damaged) && self.sweep.holding.len() < HELD_LISTED {
-            self.sweep.holding.push(HeldTrim { stream: stream.clone(), follower: held_by });
-        }
-        if place.since == head.since && place.version > floor {
-            self.store.history().trim(stream, place.version, last)?;
-            self.out.publish_change(&self.store, stream);
+        if cut.place.since == scan.head().since && cut.place.version > floor.version {
+            tables.trim(stream, cut.place.version, cut.position)?;
+            out.publish_change(tables, stream);
         }
         Ok(())
+    }
+
+    fn note_blocked(&mut self, stream: &StreamRef, follower: Option<ServerName>) {
+        if self.blocked_so_far.len() < BLOCKED_LISTED {
+            self.blocked_so_far.push(HeldTrim { stream: stream.clone(), follower });
+        }
+    }
+}
+
+/// Whether there are rules to apply. A server that is recovering from a loss trims nothing.
+fn is_active(store: &Store, env: &Env) -> bool {
+    !env.settings.retention.is_empty() && store.is_ordering()
+}
+
+/// The point through which a stream is to be trimmed.
+struct Cut {
+    /// The place in the stream after the last run that goes.
+    place: Place,
+    /// The position of the last run that goes, in this server's commit index.
+    position: Position,
+}
+
+/// Why a cut goes no further.
+enum Stop {
+    /// The rest of the stream is within its limit, or the step has used up its runs.
+    Done,
+    /// This follower has yet to copy the next run.
+    NeededBy(ServerName),
+    /// The next run is damaged, and waits for a repair.
+    Damaged,
+    /// The cut has moved past damaged runs that an operator has given up.
+    SkippedLoss,
+}
+
+/// A read-only search for the point to which one stream's rule trims it.
+struct Scan<'a> {
+    env: &'a Env,
+    followers: FollowerProgress<'a>,
+    row: &'a StreamRow,
+    rule: &'a RetentionRule,
+}
+
+impl Scan<'_> {
+    /// The end of the stream's history.
+    fn head(&self) -> Place {
+        self.row.state.mark.place
+    }
+
+    /// Whether a stream of this size, whose oldest run has this time, breaks the rule.
+    fn is_over_limit(&self, bytes: u64, oldest: SteadyTime) -> bool {
+        self.rule.max_bytes.is_some_and(|most| bytes > most)
+            || self.rule.max_age.is_some_and(|most| self.env.steady().since(oldest) > most)
+    }
+
+    /// The position of the first run after `floor`, if the stream is over its limit.
+    fn oldest_run_over_limit(&self, store: &Store, floor: Place) -> Result<Option<Position>> {
+        if floor.version >= self.head().version {
+            return Ok(None);
+        }
+        let Some((position, time)) = store.oldest_after(&self.row.stream, floor)? else {
+            return Ok(None);
+        };
+        Ok(self.is_over_limit(self.row.bytes, time).then_some(position))
+    }
+
+    fn follower_that_needs(&self, store: &Store, position: Position) -> Option<ServerName> {
+        self.followers.lacking(store, self.env, &self.row.stream, position).next()
+    }
+
+    /// Moves `cut` past each run that may go, and takes those runs off `runs_left`. At first `cut`
+    /// has the stream's floor and the position of its oldest run.
+    fn advance(&self, store: &Store, cut: &mut Cut, runs_left: &mut usize) -> Result<Stop> {
+        let stream = &self.row.stream;
+        if let Some(follower) = self.follower_that_needs(store, cut.position) {
+            return Ok(Stop::NeededBy(follower));
+        }
+        let mut bytes = self.row.bytes;
+        loop {
+            let positions = store.history_after(stream, cut.place, *runs_left)?;
+            if positions.is_empty() {
+                return Ok(Stop::Done);
+            }
+            for position in positions {
+                let entry = match store.history_if_kept(position) {
+                    Ok(Some(entry)) => entry,
+                    Ok(None) => return Ok(Stop::Done),
+                    Err(StoreError::Damaged(_)) => return self.skip_if_given_up(store, cut, position),
+                    Err(error) => return Err(error),
+                };
+                // A limit on size leaves the newest run, however large that is.
+                let is_newest = entry.run.after.place >= self.head();
+                if !self.is_over_limit(if is_newest { 0 } else { bytes }, entry.time) {
+                    return Ok(Stop::Done);
+                }
+                if let Some(follower) = self.follower_that_needs(store, position) {
+                    return Ok(Stop::NeededBy(follower));
+                }
+                *cut = Cut { place: entry.run.after.place, position };
+                bytes = bytes.saturating_sub(entry.run.payload.length());
+                *runs_left -= 1;
+            }
+        }
+    }
+
+    /// Moves `cut` past the damaged run at `position` if an operator has given that run up.
+    fn skip_if_given_up(&self, store: &Store, cut: &mut Cut, position: Position) -> Result<Stop> {
+        let stream = &self.row.stream;
+        if !store.is_given_up(stream, position)? {
+            return Ok(Stop::Damaged);
+        }
+        cut.place = store.missing(stream)?.skip(cut.place);
+        cut.position = store.position_through(stream, cut.place)?;
+        Ok(Stop::SkippedLoss)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: Duration = Duration::from_secs(50);
+
+    fn stream() -> StreamRef {
+        "orders".parse::<tidepost_wire::StreamName>().unwrap().at(&"north".parse().unwrap())
+    }
+
+    #[test]
+    fn the_pause_after_a_complete_pass_grows_with_the_streams() {
+        let mut retention = Retention { after: Some(stream()), streams_seen: 2500, ..Retention::default() };
+        retention.end_pass(NOW);
+        assert_eq!(retention.next_at, NOW + Duration::from_millis(3500));
+        assert_eq!(retention.complete_passes, 1);
+        assert_eq!(retention.after, None);
+        retention.end_pass(NOW);
+        assert_eq!(retention.next_at, NOW + Duration::from_secs(1));
+    }
+
+    #[test]
+    fn a_partial_pass_does_not_count_and_is_repeated_at_once() {
+        let mut retention = Retention { streams_seen: 2500, is_partial: true, ..Retention::default() };
+        retention.end_pass(NOW);
+        assert_eq!(retention.next_at, NOW);
+        assert_eq!(retention.complete_passes, 0);
+    }
+
+    #[test]
+    fn a_restart_ends_the_pause_and_names_the_next_complete_pass() {
+        let mut retention = Retention::default();
+        retention.end_pass(NOW);
+        assert_eq!(retention.restart(), 2);
+        assert_eq!(retention.next_at, Duration::ZERO);
+        retention.end_pass(NOW);
+        assert_eq!(retention.complete_passes, 2);
+    }
+
+    #[test]
+    fn blocked_trims_are_listed_from_the_end_of_one_pass_to_the_end_of_the_next() {
+        let mut retention = Retention::default();
+        for _ in 0..=BLOCKED_LISTED {
+            retention.note_blocked(&stream(), None);
+        }
+        assert!(retention.blocked().is_empty());
+        retention.end_pass(NOW);
+        assert_eq!(retention.blocked().len(), BLOCKED_LISTED);
+        retention.end_pass(NOW);
+        assert!(retention.blocked().is_empty());
     }
 }

@@ -1,25 +1,45 @@
-//! The free-space reserve. New data stops there, so that acks, commits and deletions, which need
-//! space too, can go on and the queues can drain.
+//! Reacting to each measurement of the disk's free space.
+//!
+//! When space is short, the oldest kept deltas go first. Those are settled deltas that an origin
+//! still stores in case their host loses them, so nothing unsettled is ever dropped here. The
+//! refusal of new data at the reserve is decided elsewhere, by `base::space`.
 
-use std::mem;
-
-use tidepost_queues::Result;
+use tidepost_queues::{OriginTables, Result};
 
 use crate::api::Event;
-use crate::server::core::peer::outboxes;
-use crate::server::core::{Core, Mode};
+use crate::server::core::base::{Effects, Env};
+use crate::server::core::peer::Peers;
 
-impl Core {
-    pub(crate) fn note_free_space(&mut self, free_bytes: u64) -> Result<()> {
-        self.env.free_bytes = free_bytes;
-        // Once for each measurement, so that no more goes than has to.
-        if self.env.space(&self.store).is_short() && self.mode != Mode::Inspect {
-            for outbox in outboxes(&mut self.peers, &mut self.former) {
-                outbox.drop_oldest_kept(&mut self.store.origin())?;
+/// Remembers whether the disk is full, so that only a change is reported.
+#[derive(Default)]
+pub(crate) struct DiskWatch {
+    is_full: bool,
+}
+
+impl DiskWatch {
+    /// Whether free space was down to the reserve at the last measurement.
+    pub(crate) fn is_full(&self) -> bool {
+        self.is_full
+    }
+
+    /// Acts on the new measurement in `env`.
+    pub(crate) fn measured(
+        &mut self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        peers: &mut Peers,
+    ) -> Result<()> {
+        // Each measurement drops one bounded portion, so that no more goes than has to.
+        if env.space(tables).is_short() && !env.is_read_only() {
+            for outbox in peers.outboxes_mut() {
+                outbox.drop_oldest_kept(tables)?;
             }
         }
-        if mem::replace(&mut self.was_full, self.env.space(&self.store).spare_bytes() == 0) != self.was_full {
-            self.out.report(Event::DiskFull(self.was_full));
+        let is_full = env.space(tables).spare_bytes() == 0;
+        if is_full != self.is_full {
+            self.is_full = is_full;
+            out.report(Event::DiskFull(is_full));
         }
         Ok(())
     }

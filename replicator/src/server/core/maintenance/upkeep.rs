@@ -1,156 +1,235 @@
-//! Erasing, compacting and retiring in the background, and for whoever asks.
+//! Giving disk space back, and keeping the database small.
 //!
-//! It takes one bounded step at the start of a transaction. So it never holds up more than one commit, and it erases
-//! nothing that was still in sight in the commit before.
+//! [`Upkeep`] does two kinds of work. The store's *chores* are erasing history that a trim or a
+//! delete has hidden, and compacting segment files that are mostly free. *Retiring* moves old
+//! history and receipts out of the database into the archive. Both run in the background, and an
+//! operator's request can hurry them and wait for their end.
+//!
+//! The core calls [`Upkeep::step`] only at the start of a transaction. So upkeep never delays more
+//! than one commit, and it erases nothing that was still visible in the commit before.
 
 use std::mem;
 use std::time::Duration;
 
-use tidepost_queues::Result;
+use tidepost_queues::{Result, Store};
 use tidepost_wire::Position;
 
+use super::retention::Retention;
 use crate::api::Retired;
-use crate::server::core::Core;
-use crate::server::core::base::{Reply, Ticket};
+use crate::server::core::base::{Effects, Env, Reply, Ticket};
 
-/// History is retired at once when it passes `keep_recent` by as much again, within these numbers of records.
-/// Less than that waits for the pause, so that batches are not tiny.
-const FEWEST: u64 = 1024;
-const PLENTY: u64 = 16 * 1024;
+/// The number of records or receipts that is worth retiring without a pause. Fewer records wait for
+/// [`RETIRE_PAUSE`], so that the archive's batches are not tiny.
+const FULL_BATCH: u64 = 1024;
+/// Retiring starts once the records exceed `keep_recent` by as many again, or by this many.
+const LARGEST_EXCESS: u64 = 16 * 1024;
+/// The pause after retiring history, unless a full batch is waiting.
 const RETIRE_PAUSE: Duration = Duration::from_secs(1);
-/// Between two compactions, and before the next look when the disk has no room for one.
+/// The pause between two compactions that nobody waits for.
 const COMPACT_PAUSE: Duration = Duration::from_millis(100);
+/// The pause before a compaction for which the disk had no room is tried again.
 const NO_ROOM_PAUSE: Duration = Duration::from_secs(5);
 
+/// The job that erases, compacts and retires. Its state is only in memory.
 #[derive(Default)]
 pub(crate) struct Upkeep {
+    /// When less than a full batch of history may next be retired, on the monotonic clock.
     retire_at: Duration,
+    /// When the next segment may be compacted, on the monotonic clock.
     compact_at: Duration,
-    /// Whether the last step left receipts to retire.
+    /// Whether the last background step left receipts to retire.
     has_receipts: bool,
-    retiring: Vec<Retiring>,
-    /// What is answered once all that is out of sight has been erased, and its space given back.
+    /// Operators' requests to retire, oldest first. Background retiring waits while there are any.
+    requests: Vec<RetireRequest>,
+    /// The replies to give once no chore is left that can be done.
     after_chores: Vec<(Ticket, Reply)>,
 }
 
-/// A request to retire all that had committed through a position.
-struct Retiring {
+/// An operator's request to retire all that may be retired.
+struct RetireRequest {
     ticket: Ticket,
+    /// The end of the commit index when the request came. Later history is left alone.
     through: Position,
-    /// The passes of the retention rules that must have ended.
-    sweeps: u64,
+    /// The count of complete retention passes that the request waits for.
+    passes: u64,
+    /// Whether there may be more receipts to retire.
     has_receipts: bool,
-    done: Retired,
+    /// What has been retired for this request so far.
+    retired: Retired,
 }
 
-impl Core {
-    pub(crate) fn retire(&mut self, ticket: Ticket) {
-        if !self.may_write() {
-            return self.out.reply(&self.store, ticket, Reply::Unknown);
+impl Upkeep {
+    /// Takes on an operator's request to apply the retention rules and retire all that may be.
+    pub(crate) fn request_retire(
+        &mut self,
+        store: &Store,
+        env: &Env,
+        out: &mut Effects,
+        retention: &mut Retention,
+        ticket: Ticket,
+    ) {
+        if !env.may_write() {
+            out.reply(store, ticket, Reply::Unknown);
+            return;
         }
-        let (through, sweeps) = (self.store.position(), self.sweep.restart());
-        self.upkeep.retiring.push(Retiring { ticket, through, sweeps, has_receipts: true, done: Retired::default() });
+        let passes = retention.restart();
+        let through = store.position();
+        self.requests.push(RetireRequest { ticket, through, passes, has_receipts: true, retired: Retired::default() });
     }
 
+    /// Delays a reply until what is hidden now has been erased, and its space given back.
     pub(crate) fn reply_after_chores(&mut self, ticket: Ticket, reply: Reply) {
-        self.upkeep.after_chores.push((ticket, reply));
+        self.after_chores.push((ticket, reply));
     }
 
-    /// What was promised is on disk, and the rest goes on at the next start.
-    pub(crate) fn abandon_upkeep(&mut self) {
-        let Upkeep { retiring, after_chores, .. } = mem::take(&mut self.upkeep);
-        retiring.into_iter().for_each(|asked| self.out.reply(&self.store, asked.ticket, Reply::Unknown));
-        after_chores.into_iter().for_each(|(ticket, reply)| self.out.reply(&self.store, ticket, reply));
-    }
-
-    pub(crate) fn keep_up(&mut self) -> Result<()> {
-        if !self.do_chores()? {
-            mem::take(&mut self.upkeep.after_chores)
-                .into_iter()
-                .for_each(|(ticket, reply)| self.out.reply(&self.store, ticket, reply));
+    /// Answers every request, because the server is stopping. The chores resume at the next start.
+    pub(crate) fn stop(&mut self, store: &Store, out: &mut Effects) {
+        let Self { requests, after_chores, .. } = mem::take(self);
+        for request in requests {
+            out.reply(store, request.ticket, Reply::Unknown);
         }
-        if self.upkeep.retiring.is_empty() { self.retire_unasked() } else { self.retire_as_asked() }
+        for (ticket, reply) in after_chores {
+            out.reply(store, ticket, reply);
+        }
     }
 
-    /// Tells whether there are more that can be done.
-    fn do_chores(&mut self) -> Result<bool> {
-        let upkeep = &mut self.upkeep;
-        if !self.store.has_chores() || self.store.history().erase_hidden()? {
-            return Ok(self.store.has_chores());
+    /// When [`Upkeep::step`] next has something to do. While a commit is due or on its way, there
+    /// is no timer, since the end of that commit brings the next step.
+    pub(crate) fn due(&self, store: &Store, env: &Env) -> Option<Duration> {
+        let is_awaited = !self.requests.is_empty() || !self.after_chores.is_empty();
+        let due = [
+            is_awaited.then_some(Duration::ZERO),
+            store.has_chores().then_some(self.compact_at),
+            records_to_retire(store, env).map(|_| self.retire_at),
+        ];
+        due.into_iter().flatten().min().filter(|_| store.is_synced())
+    }
+
+    /// Does one bounded chore and one bounded piece of retiring.
+    pub(crate) fn step(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        retention: &Retention,
+    ) -> Result<()> {
+        assert!(env.may_write(), "a server that is stopping or read-only does no upkeep");
+        let has_more_chores = self.do_chore(store, env)?;
+        if !has_more_chores {
+            for (ticket, reply) in mem::take(&mut self.after_chores) {
+                out.reply(store, ticket, reply);
+            }
         }
-        let Some((segment, bytes)) = self.store.next_sparse()? else {
-            self.store.chores_are_done();
+        if self.requests.is_empty() {
+            self.retire_in_background(store, env)
+        } else {
+            self.retire_for_oldest_request(store, env, out, retention)
+        }
+    }
+
+    /// Erases something, or else compacts a segment. Tells whether more chores can be done.
+    fn do_chore(&mut self, store: &mut Store, env: &Env) -> Result<bool> {
+        if !store.has_chores() {
+            return Ok(false);
+        }
+        let has_erased = store.history().erase_hidden()?;
+        if has_erased {
+            return Ok(store.has_chores());
+        }
+        let Some((segment, bytes)) = store.next_sparse()? else {
+            store.chores_are_done();
             return Ok(false);
         };
-        if !self.env.space(&self.store).has_room_to_rewrite(bytes) {
-            upkeep.compact_at = self.env.elapsed() + NO_ROOM_PAUSE;
+        if !env.space(store).has_room_to_rewrite(bytes) {
+            self.compact_at = env.elapsed() + NO_ROOM_PAUSE;
             return Ok(false);
         }
-        if upkeep.compact_at <= self.env.elapsed() || !upkeep.after_chores.is_empty() {
-            self.store.stop_filling(segment);
-            self.store.is_written(segment)?.then(|| self.store.compact(segment)).transpose()?;
-            upkeep.compact_at = self.env.elapsed() + COMPACT_PAUSE;
+        if self.compact_at <= env.elapsed() || !self.after_chores.is_empty() {
+            store.stop_filling(segment);
+            if store.is_written(segment)? {
+                store.compact(segment)?;
+            }
+            self.compact_at = env.elapsed() + COMPACT_PAUSE;
         }
         Ok(true)
     }
 
-    /// The records beyond those that stay recent, if they are enough for a batch at some time.
-    fn excess(&self) -> Option<u64> {
-        let keep = self.env.settings.keep_recent;
-        let excess = self.store.recent_records().saturating_sub(keep);
-        (excess >= keep.clamp(1, PLENTY) && self.env.space(&self.store).spare_bytes() > 0).then_some(excess)
-    }
-
-    fn retire_unasked(&mut self) -> Result<()> {
-        let (keep, now) = (self.env.settings.keep_recent, self.env.elapsed());
-        if self.excess().is_some_and(|excess| excess >= FEWEST || self.upkeep.retire_at <= now) {
-            self.store.history().retire_history(self.env.committed(), keep)?;
-            self.upkeep.retire_at = now + RETIRE_PAUSE;
+    fn retire_in_background(&mut self, store: &mut Store, env: &Env) -> Result<()> {
+        let keep = env.settings.keep_recent;
+        let now = env.elapsed();
+        if records_to_retire(store, env).is_some_and(|records| records >= FULL_BATCH || self.retire_at <= now) {
+            store.history().retire_history(env.committed(), keep)?;
+            self.retire_at = now + RETIRE_PAUSE;
         }
-        if (self.upkeep.has_receipts || self.store.receipts_due() >= keep.max(FEWEST))
-            && self.env.space(&self.store).spare_bytes() > 0
-        {
-            self.upkeep.has_receipts = self.store.receipts().retire_receipts()?.1;
+        let has_receipts = self.has_receipts || store.receipts_due() >= keep.max(FULL_BATCH);
+        if has_receipts && env.space(store).spare_bytes() > 0 {
+            let (_, has_more) = store.receipts().retire_receipts()?;
+            self.has_receipts = has_more;
         }
         Ok(())
     }
 
-    /// Takes a step for the oldest request.
-    fn retire_as_asked(&mut self) -> Result<()> {
-        let asked = &mut self.upkeep.retiring[0];
-        if self.env.space(&self.store).spare_bytes() == 0 {
-            let refusal = Reply::Refused(self.env.space(&self.store).refusal());
-            mem::take(&mut self.upkeep.retiring)
-                .into_iter()
-                .for_each(|asked| self.out.reply(&self.store, asked.ticket, refusal.clone()));
+    fn retire_for_oldest_request(
+        &mut self,
+        store: &mut Store,
+        env: &Env,
+        out: &mut Effects,
+        retention: &Retention,
+    ) -> Result<()> {
+        let space = env.space(store);
+        if space.spare_bytes() == 0 {
+            for request in mem::take(&mut self.requests) {
+                out.reply(store, request.ticket, Reply::Refused(space.refusal()));
+            }
             return Ok(());
         }
-        let records = self
-            .store
-            .history()
-            .retire_history(asked.through.min(self.env.committed()), self.env.settings.keep_recent)?;
-        let (receipts, more) = if asked.has_receipts { self.store.receipts().retire_receipts()? } else { (0, false) };
-        (asked.done.records, asked.done.receipts) = (asked.done.records + records, asked.done.receipts + receipts);
-        asked.has_receipts = more;
-        let is_done = records == 0 && !more && self.env.committed() >= asked.through;
-        let sweeps = asked.sweeps;
-        if is_done && self.has_swept(sweeps) {
-            let Retiring { ticket, done, .. } = self.upkeep.retiring.remove(0);
-            self.reply_after_chores(ticket, Reply::Retired(done));
-            self.out.work_again();
+        let request = &mut self.requests[0];
+        // Only history that is on disk may be retired.
+        let through = request.through.min(env.committed());
+        let records = store.history().retire_history(through, env.settings.keep_recent)?;
+        request.retired.records += records;
+        if request.has_receipts {
+            let (receipts, has_more) = store.receipts().retire_receipts()?;
+            request.retired.receipts += receipts;
+            request.has_receipts = has_more;
+        }
+        let is_all_retired = records == 0 && !request.has_receipts && through == request.through;
+        if is_all_retired && retention.has_completed(store, env, request.passes) {
+            let RetireRequest { ticket, retired, .. } = self.requests.remove(0);
+            self.reply_after_chores(ticket, Reply::Retired(retired));
+            out.work_again();
         }
         Ok(())
     }
+}
 
-    /// While a commit is due or on its way, its end brings the next step.
-    pub(crate) fn upkeep_due(&self) -> Option<Duration> {
-        let (upkeep, store) = (&self.upkeep, &self.store);
-        let is_asked = !upkeep.retiring.is_empty() || !upkeep.after_chores.is_empty();
-        let due = [
-            is_asked.then_some(Duration::ZERO),
-            store.has_chores().then_some(upkeep.compact_at),
-            self.excess().map(|_| upkeep.retire_at),
-        ];
-        due.into_iter().flatten().min().filter(|_| store.is_synced())
+/// The records in the database beyond `keep_recent`, if they are enough to retire and the disk has
+/// room to do so.
+fn records_to_retire(store: &Store, env: &Env) -> Option<u64> {
+    excess_records(store.recent_records(), env.settings.keep_recent).filter(|_| env.space(store).spare_bytes() > 0)
+}
+
+/// By how many `recent` records exceed `keep`, if that is enough for retiring to start.
+fn excess_records(recent: u64, keep: u64) -> Option<u64> {
+    let excess = recent.saturating_sub(keep);
+    (excess >= keep.clamp(1, LARGEST_EXCESS)).then_some(excess)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retiring_starts_at_twice_what_is_kept_or_at_the_largest_excess() {
+        assert_eq!(excess_records(199, 100), None);
+        assert_eq!(excess_records(200, 100), Some(100));
+        assert_eq!(excess_records(1_000_000 + LARGEST_EXCESS - 1, 1_000_000), None);
+        assert_eq!(excess_records(1_000_000 + LARGEST_EXCESS, 1_000_000), Some(LARGEST_EXCESS));
+    }
+
+    #[test]
+    fn with_nothing_kept_any_record_is_retired() {
+        assert_eq!(excess_records(0, 0), None);
+        assert_eq!(excess_records(1, 0), Some(1));
     }
 }

@@ -4,17 +4,19 @@ mod caught_up;
 mod exchange;
 mod flush;
 mod greeting;
+mod peers;
 mod queues;
 mod status;
 mod twins;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_queues::{OriginTables, Result, Store};
 use tidepost_wire::{Capabilities, Frame, Goodbye, Introduction, Position, ServerName};
 
-pub(crate) use self::exchange::{Arrival, Exchange, Shared};
+use self::exchange::Exchange;
+pub(crate) use self::exchange::{Arrival, Shared};
+pub(crate) use self::peers::Peers;
 use self::queues::Queues;
 pub(crate) use self::twins::refused_as_twin;
 use self::twins::{Contender, KnownTwins};
@@ -22,7 +24,7 @@ use crate::api::{Event, LinkState, PeerSettings};
 use crate::server::core::base::{ConnectionId, Effects, Env, ImmediateFrame, PeerError, ensure};
 use crate::server::core::host::Lag;
 use crate::server::core::link::Dialler;
-use crate::server::core::origin::{OfferedLane, Outbox};
+use crate::server::core::origin::OfferedLane;
 
 /// Two connections that begin within this time are taken as simultaneous dials.
 const SIMULTANEOUS: Duration = Duration::from_secs(2);
@@ -494,12 +496,4 @@ impl Connection {
 /// A peer's words, made fit for a log line or a terminal.
 fn quote(words: &str) -> String {
     words.chars().take(QUOTE).map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c }).collect()
-}
-
-/// Every sent log: those of the peers, and then those of former peers.
-pub(crate) fn outboxes<'a>(
-    peers: &'a mut BTreeMap<ServerName, Peer>,
-    former: &'a mut BTreeMap<ServerName, Outbox>,
-) -> impl Iterator<Item = &'a mut Outbox> {
-    peers.values_mut().map(|peer| &mut peer.queues.outbox).chain(former.values_mut())
 }

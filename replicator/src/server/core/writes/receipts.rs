@@ -1,52 +1,71 @@
-//! Telling how far a delta has come.
+//! Telling a client how far a delta has come: queued, relayed, acked or settled.
+//!
+//! The store keeps one receipt row for each batch, and a delta's [`Receipt`] is derived from that
+//! row and the sent log's cursors. This file only reads the store. A request that wants the outcome
+//! waits in [`Waiters`] until the outcome comes or its time is up. Every reply waits for a sync, so
+//! a receipt never reports progress that a crash could undo.
 
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, Result, Rows, Span, Waits};
+use tidepost_queues::{BatchReceipt, Result, Rows, Span, Store, Waits};
 use tidepost_wire::{DeltaId, Outcome, Rejection, StreamName};
 
 use crate::api::{Progress, Receipt};
-use crate::server::core::Core;
-use crate::server::core::base::{Reply, Ticket};
-use crate::server::core::origin::Waiter;
+use crate::server::core::base::{Effects, Env, Reply, Ticket};
+use crate::server::core::origin::{Waiter, Waiters};
 
-impl Core {
-    pub(crate) fn watch(&mut self, ticket: Ticket, id: DeltaId, wait: Duration) -> Result<()> {
-        if self.store.is_retired(id)? {
-            self.out.reply(&self.store, ticket, Reply::Archived);
-            return Ok(());
-        }
-        match read_receipt(&self.store, id)? {
-            Some(receipt)
-                if wait.is_zero()
-                    || self.stopping
-                    || matches!(receipt.progress, Progress::Settled(_) | Progress::Unknown) =>
-            {
-                self.out.reply(&self.store, ticket, Reply::Receipt(receipt));
-            }
-            Some(receipt) => {
-                let deadline = self.env.elapsed().saturating_add(wait);
-                self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: false, is_submitter: false });
-            }
-            None => self.out.reply(&self.store, ticket, Reply::Unknown),
-        }
-        Ok(())
+/// Answers a request for a receipt, or lets it wait up to `wait` for the delta's outcome.
+pub(crate) fn watch_receipt(
+    store: &Store,
+    env: &Env,
+    out: &mut Effects,
+    waiters: &mut Waiters,
+    ticket: Ticket,
+    id: DeltaId,
+    wait: Duration,
+) -> Result<()> {
+    // Reading the archive is too slow for the protocol's thread.
+    if store.is_retired(id)? {
+        out.reply(store, ticket, Reply::Archived);
+        return Ok(());
     }
-
-    /// Answers the waiters whose time is up at `now`.
-    pub(crate) fn expire_waiters(&mut self, now: Duration) -> Result<()> {
-        while let Some((ticket, known)) = self.shared.waiters.expired(now) {
-            let is_settled = matches!(known.progress, Progress::Settled(_));
-            let latest = if is_settled { None } else { read_receipt(&self.store, known.id)? };
-            let receipt = Receipt { progress: latest.map_or(known.progress, |latest| latest.progress), ..known };
-            self.out.reply(&self.store, ticket, Reply::Receipt(receipt));
-        }
-        Ok(())
+    let Some(receipt) = read_receipt(store, id)? else {
+        out.reply(store, ticket, Reply::Unknown);
+        return Ok(());
+    };
+    let is_final = matches!(receipt.progress, Progress::Settled(_) | Progress::Unknown);
+    if is_final || wait.is_zero() || env.is_stopping {
+        out.reply(store, ticket, Reply::Receipt(receipt));
+    } else {
+        let deadline = env.elapsed().saturating_add(wait);
+        waiters.add(ticket, Waiter { receipt, deadline, is_write: false, is_submitter: false });
     }
+    Ok(())
 }
 
+/// Answers each request whose time is up at `now`, with the progress that its delta has made.
+pub(crate) fn answer_expired_waiters(
+    store: &Store,
+    out: &mut Effects,
+    waiters: &mut Waiters,
+    now: Duration,
+) -> Result<()> {
+    while let Some((ticket, mut receipt)) = waiters.expired(now) {
+        if !matches!(receipt.progress, Progress::Settled(_))
+            && let Some(latest) = read_receipt(store, receipt.id)?
+        {
+            receipt.progress = latest.progress;
+        }
+        out.reply(store, ticket, Reply::Receipt(receipt));
+    }
+    Ok(())
+}
+
+/// Reads a delta's receipt, from the archive if need be. It is `None` for an unknown id.
 pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
-    let (Some(lane), Some((_, batch))) = (store.lane(id.lane)?, store.batch_receipts_from(id, 1)?.pop()) else {
+    let lane = store.lane(id.lane)?;
+    let batch = store.batch_receipts_from(id, 1)?.pop();
+    let (Some(lane), Some((_, batch))) = (lane, batch) else {
         return Ok(None);
     };
     let found = match batch {
@@ -57,22 +76,30 @@ pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
                 Waits::Sent(end) if end > cursors.acked.deltas => Progress::Relayed,
                 _ => Progress::Acked,
             };
-            unless_dropped(spans, id, progress)
+            find_in_spans(spans, id, progress)
         }
-        BatchReceipt::Abandoned(spans) => unless_dropped(spans, id, Progress::Unknown),
+        BatchReceipt::Abandoned(spans) => find_in_spans(spans, id, Progress::Unknown),
         BatchReceipt::Settled(sealed) => {
             let outcomes = BatchReceipt::outcomes(&sealed)?;
             let found = outcomes.iter().find(|(number, ..)| *number == id.number);
+            // A host calls a create of an existing stream a duplicate, and ignores its records. The
+            // origin then records a rejection, which overrides that outcome.
             let untaken = store.untaken(id)?.map(Outcome::Rejected);
-            found.map(|(_, run, outcome)| (run.stream.clone(), Progress::Settled(untaken.unwrap_or(outcome.clone()))))
+            found.map(|(_, run, outcome)| {
+                let outcome = untaken.unwrap_or_else(|| outcome.clone());
+                (run.stream.clone(), Progress::Settled(outcome))
+            })
         }
     };
     Ok(found.map(|(stream, progress)| Receipt::new(id, stream.at(&lane.host), progress)))
 }
 
-fn unless_dropped(spans: Vec<Span>, id: DeltaId, progress: Progress) -> Option<(StreamName, Progress)> {
+/// The stream and progress of a delta in a batch without outcomes. The delta shares the batch's
+/// progress unless an operator has dropped it.
+fn find_in_spans(spans: Vec<Span>, id: DeltaId, of_batch: Progress) -> Option<(StreamName, Progress)> {
     let span = spans.into_iter().find(|span| span.holds(id.number))?;
-    let progress =
-        if span.is_dropped(id.number) { Progress::Settled(Outcome::Rejected(Rejection::Dropped)) } else { progress };
-    Some((span.stream, progress))
+    if span.is_dropped(id.number) {
+        return Some((span.stream, Progress::Settled(Outcome::Rejected(Rejection::Dropped))));
+    }
+    Some((span.stream, of_batch))
 }

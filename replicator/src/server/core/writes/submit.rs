@@ -1,299 +1,147 @@
-//! Accepting deltas from applications.
+//! Accepting or refusing a group of writes, and arranging each one's answer.
+//!
+//! The core calls [`submit_group`] for an application's writes. Every write of the group is checked
+//! before any is queued, so a group is accepted whole or refused whole. An accepted write is
+//! answered after the next sync, or waits longer for its outcome if the host can be reached.
+//!
+//! This file writes the origin's tables itself. Through [`WritePath`] it may also seal a batch.
 
-use tidepost_queues::{BatchReceipt, Result, Unpinned, UnsettledKey, Waits};
-use tidepost_wire::{Change, Condition, Delta, DeltaId, Producer, Rejection, ServerName, StreamRef, limits};
+use tidepost_queues::{Result, Store};
+use tidepost_wire::{Condition, Delta, DeltaId};
 
+use super::path::WritePath;
+use super::refusal::{KeyUse, WriteChecks, key_use};
 use crate::api::{Event, Progress, Receipt, Refusal, Submission};
-use crate::server::core::base::{Env, Reply, Ticket};
+use crate::server::core::base::{Effects, Env, Reply, Ticket};
 use crate::server::core::origin::{KnownProducer, Waiter, incarnation_pin};
-use crate::server::core::peer::{Peer, refused_as_twin};
-use crate::server::core::{Core, Mode};
 
-/// Submissions that are accepted together or refused together.
-pub(crate) type Group = Vec<(Ticket, Submission)>;
+/// Submissions that are accepted together and in order, or refused together.
+pub(crate) type WriteGroup = Vec<(Ticket, Submission)>;
 
-/// How a submission stands to those with its idempotency key that are still unsettled here.
-enum Standing {
-    New,
-    Joins(DeltaId),
-    Clashes,
+/// The delta that stands for a submission in the queues.
+struct Entered {
+    id: DeltaId,
+    /// Whether the submission repeated a delta that was queued already, so nothing new was queued.
+    joined: bool,
 }
 
-impl Core {
-    /// A refusal by the host may be old. So a write waits while the host is asked again.
-    pub(crate) fn submit(&mut self, group: Group) -> Result<()> {
-        let (now, has_links) = (self.env.elapsed(), self.has_links());
-        let mut hosts = group.iter().map(|(_, submission)| &submission.stream.host);
-        let awaited = hosts.find(|host| {
-            self.parked.contains_key(host)
-                || (has_links && self.peers.get_mut(host).is_some_and(|host| host.ask_again(now)))
-        });
-        match awaited.cloned() {
-            Some(host) => self.parked.entry(host).or_default().push(group),
-            None => self.accept_or_refuse(group)?,
-        }
-        Ok(())
-    }
-
-    /// Lets the writes go on whose hosts have answered, or will not.
-    pub(crate) fn unpark(&mut self) -> Result<()> {
-        let is_awaited = |host: &ServerName| !self.stopping && self.peers.get(host).is_some_and(Peer::awaits_answer);
-        let groups: Vec<_> =
-            self.parked.extract_if(.., |host, _| !is_awaited(host)).flat_map(|(_, groups)| groups).collect();
-        groups.into_iter().try_for_each(|group| self.accept_or_refuse(group))
-    }
-
-    pub(crate) fn cancel(&mut self, ticket: Ticket) {
-        self.shared.waiters.remove(ticket);
-        self.cancel_repair(ticket);
-        self.mesh.end_export(ticket);
-        self.parked
-            .values_mut()
-            .for_each(|groups| groups.retain(|group| group.first().is_none_or(|(first, _)| *first != ticket)));
-    }
-
-    fn accept_or_refuse(&mut self, group: Group) -> Result<()> {
-        let bytes = group.iter().map(|(_, submission)| submission.records.body().len() as u64).sum();
-        let deltas: Vec<_> = group.iter().map(|(_, submission)| delta_of(submission, None)).collect();
-        for ((_, Submission { stream, needs_host, .. }), delta) in group.iter().zip(&deltas) {
-            let refusal = match self.standing(stream, delta)? {
-                Standing::New => match self.refusal(stream, delta, bytes)? {
-                    None if *needs_host && !self.host_answers(&stream.host) => {
-                        Some(Refusal::HostAway(stream.host.clone()))
-                    }
-                    None => self.foreseen(stream, delta)?.map(Refusal::Foreseen),
-                    refusal => refusal,
-                },
-                Standing::Joins(_) => None,
-                Standing::Clashes => Some(Refusal::KeyReused),
-            };
-            if let Some(refusal) = refusal {
-                let detail = format!("a write: {refusal}");
-                self.out.report(Event::Refused { peer: None, reason: reason(&refusal), detail });
-                group.iter().for_each(|(ticket, _)| self.out.refuse_write(*ticket, refusal.clone()));
-                return Ok(());
+/// Queues all the writes of a group, or refuses them all with the first refusal that is found.
+pub(crate) fn submit_group(
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    path: &mut WritePath<'_>,
+    group: WriteGroup,
+) -> Result<()> {
+    let group_bytes = group.iter().map(|(_, submission)| submission.records.body().len() as u64).sum();
+    let deltas: Vec<_> = group.iter().map(|(_, submission)| delta_of(submission, None)).collect();
+    let checks = path.checks(store, env);
+    for ((_, submission), delta) in group.iter().zip(&deltas) {
+        if let Some(refusal) = checks.refusal(submission, delta, group_bytes)? {
+            out.report_refusal(None, metric_label(&refusal), format!("a write: {refusal}"));
+            for (ticket, _) in &group {
+                out.refuse_write(*ticket, refusal.clone());
             }
-        }
-        group
-            .into_iter()
-            .zip(deltas)
-            .try_for_each(|((ticket, submission), delta)| self.accept(ticket, submission, delta))
-    }
-
-    /// A repeat joins the first only if the host would be sure to treat the two alike. Otherwise it
-    /// is queued too, and the host finds out whether it is a duplicate.
-    fn standing(&self, stream: &StreamRef, delta: &Delta) -> Result<Standing> {
-        let Some(first) = delta.repeat_key().map(|key| self.store.unsettled_key(stream, key)).transpose()?.flatten()
-        else {
-            return Ok(Standing::New);
-        };
-        if let Some(write) = delta.producer()
-            && KnownProducer::load(&self.store, stream, *write)?.is_set_back()
-        {
-            return Ok(Standing::New);
-        }
-        Ok(match (first.deletes == self.store.own_deletes(stream)?, first.content == delta.content()) {
-            (true, false) if delta.idempotency_key().is_some() => Standing::Clashes,
-            (true, true) if first.terms == delta.terms() => Standing::Joins(first.id),
-            _ => Standing::New,
-        })
-    }
-
-    /// `group_bytes` is the size of all that stands or falls with the delta.
-    fn refusal(&self, stream: &StreamRef, delta: &Delta, group_bytes: u64) -> Result<Option<Refusal>> {
-        let (host, settings) = (&stream.host, &self.env.settings);
-        let waiting = match (self.unfit(stream, delta, group_bytes), self.peers.get(host)) {
-            (Some(full @ Refusal::DiskFull { .. }), _) => return Ok(Some(full)),
-            _ if self.mode == Mode::Inspect || self.stopping => return Ok(Some(Refusal::NotWriting)),
-            (Some(refusal), _) => return Ok(Some(refusal)),
-            _ if let Some(twin) = refused_as_twin(&self.peers, &self.env) => return Ok(Some(twin.refusal)),
-            (None, Some(peer)) => match refusal_by(&self.env, peer, stream, delta) {
-                Some(refusal) => return Ok(Some(refusal)),
-                None => peer.queues.outbox.cursors().waiting().bytes,
-            },
-            (None, None) => self.store.host_fifo_share(host),
-        };
-        // The last write may pass the limit, so that even an empty queue takes one of any legal size.
-        let bytes = waiting + self.lanes.unsealed_bytes(host) + self.store.dead_tally(host)?.bytes;
-        let (limit, link) =
-            (settings.outbound_bytes, || self.peers.get(host).and_then(|host| host.last_error(&self.store, &self.env)));
-        Ok((bytes >= limit).then(|| Refusal::QueueFull { host: host.clone(), bytes, limit, link: link() }))
-    }
-
-    /// Whether an outcome from `host` may come in a moment.
-    fn outcome_is_near(&self, host: &ServerName) -> bool {
-        match self.peers.get(host) {
-            Some(peer) => self.mode == Mode::Serve && (peer.is_near() || peer.queues.is_near_by_relay),
-            None => host == self.env.name() && !self.store.paused() && self.store.recovering().is_none(),
-        }
-    }
-
-    /// The same, but a link that is still being dialled does not count.
-    fn host_answers(&self, host: &ServerName) -> bool {
-        let is_linked = |peer: &Peer| peer.exchange().is_some() || peer.queues.is_near_by_relay;
-        self.outcome_is_near(host) && self.peers.get(host).is_none_or(is_linked)
-    }
-
-    /// What the host would have against a producer's write. While the host answers, it judges the number itself, since
-    /// the producer may have written through other servers too.
-    fn foreseen(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Rejection>> {
-        let Some(write) = delta.producer() else { return Ok(None) };
-        let known = KnownProducer::load(&self.store, stream, *write)?;
-        let objection = known.predicted_rejection();
-        if matches!(objection, Some(Rejection::StaleEpoch { .. })) && known.knows_incarnation() {
-            return Ok(objection);
-        }
-        let closed = self.known_closed(stream, delta)?;
-        Ok(closed.or(objection.filter(|_| !self.host_answers(&stream.host))))
-    }
-
-    /// The rejection of an append that is meant for the copy here, if that is closed. A write that closes may be a
-    /// repeat of the one that closed the stream, which only the host can tell.
-    fn known_closed(&self, stream: &StreamRef, delta: &Delta) -> Result<Option<Rejection>> {
-        let (store, change) = (&self.store, delta.change());
-        let state = store.stream_state(stream)?;
-        let Some(tail) = state.tail().filter(|tail| tail.closed && !change.ends_stream()) else { return Ok(None) };
-        let is_copied = self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name));
-        let may_be_replaced = match store.unpinned(stream)? {
-            Some(Unpinned::UntilCopied(index)) => index > state.mark.place.index,
-            Some(Unpinned::UntilSettled(_)) => true,
-            None => false,
-        };
-        let is_certain = is_copied && !may_be_replaced && change.creates().is_none() && !store.is_broken(stream)?;
-        Ok(is_certain.then_some(Rejection::Closed(tail)))
-    }
-
-    pub fn follows_dead_letter(&self, stream: &StreamRef, write: Producer) -> Result<bool> {
-        Ok(KnownProducer::load(&self.store, stream, write)?.follows_dead_letter())
-    }
-
-    /// Why the delta cannot be queued here, whatever its host and its quota would say.
-    fn unfit(&self, stream: &StreamRef, delta: &Delta, group_bytes: u64) -> Option<Refusal> {
-        let (records, limit) = (delta.records(), self.env.settings.max_delta);
-        if !self.env.space(&self.store).has_room_for(group_bytes) {
-            Some(self.env.space(&self.store).refusal())
-        } else if !delta.is_coherent() || !may_be_given(delta.conditions()) {
-            Some(Refusal::Incoherent)
-        } else if stream.host != *self.env.name() {
-            (!self.peers.contains_key(&stream.host)).then(|| Refusal::NotAPeer(stream.host.clone()))
-        } else {
-            // The body holds separators too, so only a long one has to be measured.
-            let bytes = if records.body().len() as u64 > limit { records.check().unwrap_or(0) as u64 } else { 0 };
-            (bytes > limit).then_some(Refusal::TooLarge { bytes, limit })
-        }
-    }
-
-    pub(crate) fn refusal_of_requeue(&self, submission: &Submission) -> Result<Option<Refusal>> {
-        let (stream, delta) = (&submission.stream, &delta_of(submission, None));
-        let clashes = matches!(self.standing(stream, delta)?, Standing::Clashes);
-        Ok(self.unfit(stream, delta, delta.size() as u64).or(clashes.then_some(Refusal::KeyReused)))
-    }
-
-    /// Queues a dead letter as a new delta, for the incarnation of its stream that is known now.
-    pub(crate) fn enter_again(&mut self, submission: &Submission) -> Result<DeltaId> {
-        self.enter(submission, delta_of(submission, None)).map(|(id, _)| id)
-    }
-
-    /// Gives the delta's id, and whether it is new and has not joined another.
-    fn enter(&mut self, submission: &Submission, mut delta: Delta) -> Result<(DeltaId, bool)> {
-        let stream = &submission.stream;
-        if let Standing::Joins(id) = self.standing(stream, &delta)? {
-            self.out.report(Event::Duplicates { from: self.env.name().clone(), deltas: 1 });
-            self.shared.waiters.joined(id);
-            return Ok((id, false));
-        }
-        if self.peers.get(&stream.host).is_some_and(|host| host.queues.copies(&stream.name))
-            && let Some(pin) = incarnation_pin(&mut self.store.origin(), stream, delta.change())?
-        {
-            delta = delta_of(submission, Some(pin));
-        }
-        Ok((self.add_to_lane(stream, delta)?, true))
-    }
-
-    fn accept(&mut self, ticket: Ticket, submission: Submission, delta: Delta) -> Result<()> {
-        let write = delta.producer().copied();
-        let ((id, is_submitter), host) = (self.enter(&submission, delta)?, &submission.stream.host);
-        let known = write.map(|write| KnownProducer::load(&self.store, &submission.stream, write)).transpose()?;
-        let is_doubted = known.as_ref().is_some_and(|known| known.predicted_rejection().is_some());
-        let last_seq = known.filter(|_| !is_doubted).and_then(|known| known.accept(&mut self.store.origin()));
-        if let Some(write) = write.filter(|_| is_doubted) {
-            self.shared.waiters.track_doubted_write(id, write);
-        }
-        let progress = if host == self.env.name() { Progress::Acked } else { Progress::Queued };
-        let waits = self.outcome_is_near(host) && !submission.wait.is_zero();
-        let receipt =
-            Receipt { joined: !is_submitter, last_seq, is_doubted, ..Receipt::new(id, submission.stream, progress) };
-        if waits {
-            let deadline = self.env.elapsed().saturating_add(submission.wait);
-            self.shared.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, is_submitter });
-        } else {
-            self.out.reply(&self.store, ticket, Reply::Receipt(receipt));
-        }
-        Ok(())
-    }
-
-    pub(crate) fn add_to_lane(&mut self, stream: &StreamRef, delta: Delta) -> Result<DeltaId> {
-        if self.lanes.is_full(&stream.host, &delta) {
-            self.seal(&stream.host)?;
-        }
-        let (key, change) =
-            (delta.repeat_key().map(|key| (key, delta.content(), delta.terms())), delta.change().clone());
-        let id = self.lanes.add(&mut self.store.origin(), stream, delta);
-        if change == Change::Delete {
-            self.store.origin().count_own_delete(stream)?;
-        }
-        if (change.creates().is_some() || change == Change::Delete) && stream.host != self.env.settings.name {
-            self.store.origin().set_unpinned(stream, Some(Unpinned::UntilSettled(id)));
-        }
-        if let Some((key, content, terms)) = key {
-            let unsettled = UnsettledKey { content, terms, deletes: self.store.own_deletes(stream)?, id };
-            self.store.origin().set_unsettled_key(stream, key, &unsettled);
-        }
-        Ok(id)
-    }
-
-    pub(crate) fn seal_all(&mut self) -> Result<()> {
-        self.lanes.unsealed().iter().try_for_each(|host| self.seal(host))
-    }
-
-    /// Deltas for a stream hosted here go straight into the FIFO, like any others that arrive.
-    fn seal(&mut self, host: &ServerName) -> Result<()> {
-        let Some(batch) = self.lanes.seal(&self.store, &self.env, host)? else {
             return Ok(());
-        };
-        match self.peers.get_mut(host) {
-            Some(peer) => peer.queues.outbox.enqueue(&mut self.store.origin(), &self.env, &mut self.out, &batch),
-            None => {
-                let waits = Waits::Fifo(self.store.host_fifo().end);
-                self.store.receipts().set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, waits));
-                self.shared.fifo.enqueue(&mut self.store.host(), &self.env, &mut self.out, batch, Vec::new())
-            }
         }
     }
+    for ((ticket, submission), delta) in group.into_iter().zip(deltas) {
+        accept(store, env, out, path, ticket, submission, delta)?;
+    }
+    Ok(())
 }
 
-fn delta_of(submission: &Submission, pin: Option<Condition>) -> Delta {
-    let conditions = submission
-        .key
-        .map(Condition::Once)
-        .into_iter()
-        .chain(submission.conditions.iter().cloned())
-        .chain(pin)
-        .collect();
+/// Why a dead letter cannot be queued again as this submission, if it cannot.
+pub(crate) fn refusal_of_requeue(checks: &WriteChecks<'_>, submission: &Submission) -> Result<Option<Refusal>> {
+    checks.refusal_ignoring_host(&submission.stream, &delta_of(submission, None))
+}
+
+/// Queues a dead letter's contents as a new delta, for the incarnation of its stream that is known
+/// now. [`refusal_of_requeue`] must have found nothing against it.
+pub(crate) fn submit_requeued(
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    path: &mut WritePath<'_>,
+    submission: &Submission,
+) -> Result<DeltaId> {
+    let entered = enter(store, env, out, path, submission, delta_of(submission, None))?;
+    Ok(entered.id)
+}
+
+/// Queues a write that has passed its checks, and answers it or makes it wait for its outcome.
+fn accept(
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    path: &mut WritePath<'_>,
+    ticket: Ticket,
+    submission: Submission,
+    delta: Delta,
+) -> Result<()> {
+    let producer_write = delta.producer().copied();
+    let Entered { id, joined } = enter(store, env, out, path, &submission, delta)?;
+
+    let mut last_seq = None;
+    let mut is_doubted = false;
+    if let Some(write) = producer_write {
+        let known = KnownProducer::load(store, &submission.stream, write)?;
+        is_doubted = known.predicted_rejection().is_some();
+        if is_doubted {
+            // The host decides, so the number counts for the producer only if the write commits.
+            path.waiters.track_doubted_write(id, write);
+        } else {
+            last_seq = known.accept(&mut store.origin());
+        }
+    }
+
+    let host = &submission.stream.host;
+    let progress = if host == env.name() { Progress::Acked } else { Progress::Queued };
+    let waits = path.checks(store, env).outcome_is_near(host) && !submission.wait.is_zero();
+    let receipt = Receipt { joined, last_seq, is_doubted, ..Receipt::new(id, submission.stream, progress) };
+    if waits {
+        let deadline = env.elapsed().saturating_add(submission.wait);
+        path.waiters.add(ticket, Waiter { receipt, deadline, is_write: true, is_submitter: !joined });
+    } else {
+        out.reply(store, ticket, Reply::Receipt(receipt));
+    }
+    Ok(())
+}
+
+/// Adds the submission's `delta` to its lane, unless it repeats a delta that is still unsettled.
+fn enter(
+    store: &mut Store,
+    env: &Env,
+    out: &mut Effects,
+    path: &mut WritePath<'_>,
+    submission: &Submission,
+    mut delta: Delta,
+) -> Result<Entered> {
+    let stream = &submission.stream;
+    if let KeyUse::Repeats(id) = key_use(store, stream, &delta)? {
+        out.report(Event::Duplicates { from: env.name().clone(), deltas: 1 });
+        path.waiters.joined(id);
+        return Ok(Entered { id, joined: true });
+    }
+    if path.peers.is_copied(stream)
+        && let Some(incarnation) = incarnation_pin(&mut store.origin(), stream, delta.change())?
+    {
+        delta = delta_of(submission, Some(incarnation));
+    }
+    let id = path.add(store, env, out, stream, delta)?;
+    Ok(Entered { id, joined: false })
+}
+
+/// The delta for a submission. `incarnation` binds it to one lifetime of its stream.
+fn delta_of(submission: &Submission, incarnation: Option<Condition>) -> Delta {
+    let key = submission.key.map(Condition::Once);
+    let given = submission.conditions.iter().cloned();
+    let conditions = key.into_iter().chain(given).chain(incarnation).collect();
     Delta::new(submission.change.clone(), conditions, submission.records.clone())
 }
 
-/// Some conditions are only the server's to add, and a long one would make a head that its host cannot decode.
-fn may_be_given(conditions: &[Condition]) -> bool {
-    conditions.iter().all(|condition| match condition {
-        Condition::Sequence(bytes) => bytes.len() <= limits::SEQUENCE_BYTES,
-        Condition::Once(_) | Condition::AtTail { .. } | Condition::Producer(_) => true,
-        _ => false,
-    })
-}
-
-/// The word by which a refusal is counted.
-fn reason(refusal: &Refusal) -> &'static str {
+/// The label under which the metrics and the status count a refusal.
+fn metric_label(refusal: &Refusal) -> &'static str {
     match refusal {
         Refusal::NotAPeer(_) => "not_a_peer",
         Refusal::NotGranted(_) | Refusal::Unwelcome(_) => "not_granted",
@@ -309,12 +157,111 @@ fn reason(refusal: &Refusal) -> &'static str {
     }
 }
 
-/// A write is refused only on the host's word. While that is not known, it is queued.
-fn refusal_by(env: &Env, host: &Peer, stream: &StreamRef, delta: &Delta) -> Option<Refusal> {
-    match host.exchange() {
-        Some(exchange) => {
-            (!exchange.grants().may_submit(&stream.name, delta)).then(|| Refusal::NotGranted(stream.clone()))
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tidepost_wire::{Change, IdempotencyKey, Records, StreamName, limits};
+
+    use super::*;
+    use crate::server::core::base::testing::Fixture;
+    use crate::server::core::base::{Action, Mode};
+    use crate::server::core::host::HostFifo;
+    use crate::server::core::origin::{Lanes, Waiters};
+    use crate::server::core::peer::{Peers, Shared};
+
+    /// The server `north`, which has no peers.
+    struct Server {
+        fixture: Fixture,
+        lanes: Lanes,
+        peers: Peers,
+        shared: Shared,
+    }
+
+    impl Server {
+        fn new() -> Self {
+            let fixture = Fixture::new("north");
+            let shared = Shared { fifo: HostFifo::load(&fixture.store), waiters: Waiters::default() };
+            Self { fixture, lanes: Lanes::new([7; 32]), peers: Peers::default(), shared }
         }
-        None => host.refusal_of_link(env),
+
+        /// Submits a group, syncs it, and gives the replies.
+        fn submit(&mut self, group: Vec<Submission>) -> Vec<Reply> {
+            let Fixture { store, env, out, .. } = &mut self.fixture;
+            let mut path = WritePath::new(&mut self.lanes, &mut self.peers, &mut self.shared);
+            submit_group(store, env, out, &mut path, (0..).map(Ticket).zip(group).collect()).unwrap();
+            path.seal_all(store, env, out).unwrap();
+            self.fixture.sync();
+            let replies = self.fixture.actions().into_iter().filter_map(|action| match action {
+                Action::Reply(_, reply) => Some(reply),
+                _ => None,
+            });
+            replies.collect()
+        }
+
+        fn answer(&mut self, submission: Submission) -> Result<Receipt, Refusal> {
+            match self.submit(vec![submission]).pop() {
+                Some(Reply::Receipt(receipt)) => Ok(receipt),
+                Some(Reply::Refused(refusal)) => Err(refusal),
+                other => panic!("a write got the reply {other:?}"),
+            }
+        }
+    }
+
+    fn append(host: &str, record: &'static str) -> Submission {
+        let stream = "orders".parse::<StreamName>().unwrap().at(&host.parse().unwrap());
+        let change = Change::Append { content_type: "text/plain".parse().unwrap(), create: true, close: false };
+        let mut submission = Submission::new(stream, change, Records::whole(record.into()).unwrap());
+        submission.wait = Duration::ZERO;
+        submission
+    }
+
+    #[test]
+    fn one_refused_write_refuses_its_group_and_nothing_is_stored() {
+        let mut server = Server::new();
+        let refused = Reply::Refused(Refusal::NotAPeer("south".parse().unwrap()));
+        assert_eq!(server.submit(vec![append("north", "a"), append("south", "b")]), [refused.clone(), refused]);
+        assert!(server.fixture.store.host_fifo().is_empty());
+        assert_eq!(server.fixture.out.refusals()[0].reason, "not_a_peer");
+        assert_eq!(server.answer(append("north", "a")).unwrap().id.number, 1);
+    }
+
+    #[test]
+    fn a_repeated_key_joins_the_first_write_only_with_the_same_records() {
+        let mut server = Server::new();
+        let keyed = |record| Submission { key: Some(IdempotencyKey::new(b"order-1")), ..append("north", record) };
+        let first = server.answer(keyed("a")).unwrap();
+        let repeat = server.answer(keyed("a")).unwrap();
+        assert_eq!((first.joined, repeat.joined, repeat.id), (false, true, first.id));
+        assert_eq!(server.answer(keyed("b")), Err(Refusal::KeyReused));
+    }
+
+    #[test]
+    fn only_the_last_write_passes_the_quota() {
+        let mut server = Server::new();
+        server.fixture.env.settings.outbound_bytes = 1;
+        assert!(server.answer(append("north", "longer than the quota")).is_ok());
+        assert!(matches!(server.answer(append("north", "a")), Err(Refusal::QueueFull { limit: 1, .. })));
+    }
+
+    #[test]
+    fn a_client_may_not_give_the_servers_own_conditions_or_an_overlong_sequence() {
+        let mut server = Server::new();
+        let with = |condition| Submission { conditions: vec![condition], ..append("north", "a") };
+        let sequence = |length| Condition::Sequence(vec![b'a'; length].into());
+        assert_eq!(server.answer(with(Condition::Incarnation(Default::default()))), Err(Refusal::Incoherent));
+        assert_eq!(server.answer(with(sequence(limits::SEQUENCE_BYTES + 1))), Err(Refusal::Incoherent));
+        assert!(server.answer(with(sequence(limits::SEQUENCE_BYTES))).is_ok());
+    }
+
+    #[test]
+    fn a_full_disk_is_reported_before_a_read_only_server_and_that_before_a_bad_write() {
+        let mut server = Server::new();
+        server.fixture.env.settings.max_delta = 1;
+        assert_eq!(server.answer(append("north", "abc")), Err(Refusal::TooLarge { bytes: 3, limit: 1 }));
+        server.fixture.env.mode = Mode::Inspect;
+        assert_eq!(server.answer(append("north", "abc")), Err(Refusal::NotWriting));
+        server.fixture.env.free_bytes = 0;
+        assert!(matches!(server.answer(append("north", "abc")), Err(Refusal::DiskFull { .. })));
     }
 }

@@ -1,0 +1,132 @@
+//! Dropping deltas from a batch in a sent log, for an operator.
+//!
+//! A delta may be dropped only if its host cannot have received it. It is replaced by a no-op and
+//! its batch is signed again, so the numbering of its lane has no holes. Nothing of a damaged batch
+//! can be sent, so dropping from one turns its other deltas into dead letters.
+//!
+//! `amend` calls this. It writes the origin's tables, and answers whoever waits for the deltas.
+
+use std::collections::BTreeMap;
+
+use tidepost_queues::{DeadCause, OriginTables, Result, SentBatch, StoreError};
+use tidepost_wire::{Batch, DeltaId, Outcome, Rejection, SecretKey, ServerName, Slot};
+
+use crate::api::{Amended, Obstacle, Queue};
+use crate::server::core::base::{Effects, Env};
+use crate::server::core::origin::{KnownProducer, Outbox, Visibility, Waiters};
+use crate::server::core::peer::{Peer, Peers};
+
+/// What signing a batch again counts against a request's budget, besides the batch's bytes.
+const SEAL_COST: u64 = 8 * 1024;
+/// The outcome of a dropped delta.
+const DROPPED: Outcome = Outcome::Rejected(Rejection::Dropped);
+
+/// A request to drop some deltas of one batch.
+pub(super) struct BatchDrop<'a> {
+    /// The present or former peer whose sent log has the batch.
+    pub(super) host: &'a ServerName,
+    pub(super) sent: &'a SentBatch,
+    /// The deltas to drop, all of which lie within `sent`.
+    pub(super) ids: &'a [DeltaId],
+    /// Whether only to report what would be done.
+    pub(super) dry_run: bool,
+}
+
+/// What became of a [`BatchDrop`].
+pub(super) struct DropResults {
+    /// One result for each id in order, or a single refusal if the disk has no room.
+    pub(super) results: Vec<Amended>,
+    /// The work that was done, in the bytes of `amend`'s budget.
+    pub(super) cost: u64,
+}
+
+impl BatchDrop<'_> {
+    pub(super) fn run(
+        self,
+        tables: &mut OriginTables,
+        env: &Env,
+        out: &mut Effects,
+        peers: &mut Peers,
+        waiters: &mut Waiters,
+    ) -> Result<DropResults> {
+        let Self { host, sent, ids, dry_run } = self;
+        let outbox = peers.outbox_mut(host).expect("each sent log has its outbox");
+        if outbox.cursors().may_have_sent(sent) {
+            let results = vec![Amended::Left(Obstacle::MayHaveBeenSent); ids.len()];
+            return Ok(DropResults { results, cost: 0 });
+        }
+        let mut others: BTreeMap<_, _> = outbox.deltas_of(tables, sent)?.into_iter().collect();
+        let mut results = Vec::new();
+        for id in ids {
+            results.push(match others.remove(id) {
+                Some(_) => Amended::Dropped(Queue::Outbound),
+                None => Amended::Left(Obstacle::NotQueued),
+            });
+        }
+        let cost = sent.payload.length() + SEAL_COST;
+        if dry_run {
+            return Ok(DropResults { results, cost });
+        }
+
+        let intact = match tables.read_batch(&sent.payload) {
+            Ok(batch) => Some(batch),
+            Err(StoreError::Damaged(_)) => None,
+            Err(error) => return Err(error),
+        };
+        let replacement = match &intact {
+            Some(batch) => with_no_ops(batch, ids, &env.key),
+            None => outbox.no_op_batch(tables, env, sent)?,
+        };
+        let space = env.space(tables);
+        if !space.has_room_to_rewrite(replacement.bytes().len() as u64) {
+            let results = vec![Amended::Left(Obstacle::Refused(space.refusal()))];
+            return Ok(DropResults { results, cost: 0 });
+        }
+        let mut gone = ids.to_vec();
+        if let Some(batch) = &intact {
+            outbox.replace(tables, sent, &replacement)?;
+            free_producer_numbers(tables, batch, ids)?;
+        } else {
+            gone.extend(others.keys());
+            let emptied = Outbox::keep_damaged(tables, sent, others, &DeadCause::Damaged)?;
+            outbox.replace(tables, &emptied, &replacement)?;
+        }
+        // The replies come last, because a reply waits only for what was written before it.
+        for id in gone {
+            waiters.settle(tables, out, id, &DROPPED, Visibility::Now(None));
+        }
+        if intact.is_none()
+            && let Some(exchange) = peers.get_mut(host).and_then(Peer::exchange_mut)
+        {
+            exchange.look_past_damage();
+        }
+        Ok(DropResults { results, cost })
+    }
+}
+
+/// The batch with no-ops in place of the deltas `ids`, signed again.
+fn with_no_ops(batch: &Batch, ids: &[DeltaId], key: &SecretKey) -> Batch {
+    let mut runs = batch.runs().to_vec();
+    for DeltaId { number, .. } in ids {
+        let at = runs.partition_point(|run| run.last() < *number);
+        let run = &mut runs[at];
+        run.slots[(number - run.first) as usize] = Slot::Dropped;
+    }
+    Batch::seal(batch.header().clone(), runs, key)
+}
+
+/// Lets each producer use the sequence number of its dropped write again.
+fn free_producer_numbers(tables: &mut OriginTables, batch: &Batch, dropped: &[DeltaId]) -> Result<()> {
+    for run in batch.runs() {
+        let stream = run.stream.at(&batch.header().host);
+        for (number, delta) in run.deltas() {
+            if let Some(write) = delta.producer()
+                && dropped.iter().any(|id| id.number == number)
+            {
+                let known = KnownProducer::load(tables, &stream, *write)?;
+                known.correct(tables, &DROPPED, true)?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,199 @@
+//! The order in which the parts of the protocol work, and when commits and timers are due.
+//!
+//! In a *turn*, each part takes one bounded step. All parts write to the store's one open
+//! transaction, which [`Core::take_commit`] ends. No part waits for the disk: it leaves an effect
+//! that is released after the sync, and the turn goes on.
+//!
+//! A part that has more to do must either ask for another turn or have a timer in [`Core::due`].
+//! Otherwise its work waits for the next input.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidepost_queues::{Commit, LastRun, Result};
+use tidepost_wire::Goodbye;
+
+use super::Core;
+use crate::server::core::admin::{end_recovery_if_complete, mark_all_as_sent, reset_links_after_repair};
+use crate::server::core::base::{DeferredTask, Mode, Now, Reply};
+use crate::server::core::maintenance::{Erasure, FollowerProgress, StreamExpiry};
+use crate::server::core::mesh::LocalQueues;
+use crate::server::core::origin::Outbox;
+use crate::server::core::peer::Peer;
+use crate::server::core::writes::{WritePath, answer_expired_waiters};
+
+/// How long lazy writes, which nobody waits for, may wait for a commit that is needed anyway.
+const LAZY_WRITE_DELAY: Duration = Duration::from_secs(1);
+
+impl Core {
+    /// Does all that can be done now, within each part's budget.
+    pub fn work(&mut self, now: Now) -> Result<()> {
+        self.env.set_time(now);
+        self.out.begin_work();
+        self.release_effects();
+        // An effect that waits for no unsynced write is released at once, and may enable more work.
+        loop {
+            self.turn()?;
+            let has_released = self.release_effects();
+            if !has_released {
+                break;
+            }
+        }
+        if self.store.has_unsaved() {
+            let save_at = *self.save_lazy_writes_at.get_or_insert(now.elapsed + LAZY_WRITE_DELAY);
+            if save_at <= now.elapsed {
+                self.save_lazy_writes_at = None;
+                self.store.hurry();
+            }
+        }
+        if self.clock_save_due() == Some(now.elapsed) {
+            self.store.hurry();
+        }
+        Ok(())
+    }
+
+    /// Gives every part one step. The order follows the data, so that what one part produces is
+    /// taken further in the same turn. It is also the order of the frames and writes that result.
+    fn turn(&mut self) -> Result<()> {
+        // Tasks come first, because they end connections and restrict what may be sent or dropped.
+        self.run_deferred_tasks()?;
+        // History grows before the links work, so that new runs leave for followers in this turn.
+        if self.env.may_write() {
+            self.advance_history()?;
+            let mut queues = LocalQueues { peers: &mut self.peers.present, shared: &mut self.shared };
+            self.mesh.work(&mut self.store, &self.env, &mut self.out, &mut queues)?;
+        }
+        self.work_on_links()?;
+        self.maintain_sent_logs()?;
+        // Expiry and parked writes depend on which links are up, so they follow the links' work.
+        let mut path = WritePath::new(&mut self.lanes, &mut self.peers, &mut self.shared);
+        self.expiry.step(&mut self.store, &self.env, &mut self.out, &mut path, &self.mesh)?;
+        for group in self.parked.take_ready(&self.env, &self.peers) {
+            self.accept_or_refuse(group)?;
+        }
+        self.out.work_again_if(self.out.has_tasks());
+        // Timeouts come last, so that a request gets any outcome that this turn has brought.
+        answer_expired_waiters(&self.store, &mut self.out, &mut self.shared.waiters, self.env.elapsed())
+    }
+
+    /// Does what parts have left to the core, because it concerns parts that they cannot reach.
+    pub(super) fn run_deferred_tasks(&mut self) -> Result<()> {
+        let Self { store, env, out, peers, shared, forgetting, .. } = self;
+        for task in out.take_tasks() {
+            match task {
+                DeferredTask::MarkAllAsSent => mark_all_as_sent(&mut store.origin(), env, out, peers),
+                DeferredTask::EraseBranch { stream, ticket, peer_head } => {
+                    let erasure = Erasure { stream, ticket, reply: Reply::Cut(peer_head) };
+                    forgetting.add(store, env, out, peers, shared, erasure)?;
+                }
+                DeferredTask::ResetLinks(stream) => reset_links_after_repair(store, env, out, peers, shared, &stream),
+            }
+        }
+        Ok(())
+    }
+
+    /// Commits what is queued here, as a host and as a follower, and trims and erases old history.
+    fn advance_history(&mut self) -> Result<()> {
+        let Self { store, env, out, peers, shared, mesh, .. } = self;
+        // Upkeep must be first in its transaction, so that it erases only what an earlier commit
+        // hid. If the transaction is under way, upkeep gets its step in `take_commit`.
+        if !store.commit_is_due() {
+            self.upkeep.step(store, env, out, &self.retention)?;
+        }
+        end_recovery_if_complete(&mut store.recovery(), env, out);
+        self.retention.step(&mut store.history(), env, out, FollowerProgress { peers, mesh })?;
+        shared.fifo.apply(&mut store.host(), env, out, &mut shared.waiters)?;
+        for host in peers.present.values_mut() {
+            host.queues.inbound.commit(&mut store.follower(), env, out, &mut shared.waiters)?;
+        }
+        self.refolding.step(&mut store.history(), env, out)?;
+        self.forgetting.step(store, env, out, peers, shared)
+    }
+
+    /// Lets each peer dial, send and time out. Its lag is counted even by a server without links.
+    fn work_on_links(&mut self) -> Result<()> {
+        let Self { store, env, out, peers, shared, .. } = self;
+        for peer in peers.present.values_mut() {
+            peer.queues.lag.count(store, env, out)?;
+            if env.has_links() {
+                peer.work(store, env, out, shared)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds each sent log's oldest delta for the status, and drops settled deltas that are old.
+    fn maintain_sent_logs(&mut self) -> Result<()> {
+        for outbox in self.peers.outboxes_mut() {
+            outbox.find_oldest(&self.store, &mut self.out)?;
+        }
+        if !self.env.is_read_only() {
+            for outbox in self.peers.outboxes_mut() {
+                outbox.drop_expired(&mut self.store.origin(), &self.env)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the open transaction, if anything waits for it. The driver writes and syncs the commit,
+    /// and then gives the proof to the core as an [`Input::Synced`](super::Input::Synced).
+    pub fn take_commit(&mut self) -> Result<Option<Arc<Commit>>> {
+        if self.env.is_read_only() || !self.store.commit_is_due() {
+            return Ok(None);
+        }
+        // Replies that wait for this commit say that their deltas are in it.
+        self.seal_all()?;
+        self.shared.fifo.commit_taken();
+        self.save_lazy_writes_at = None;
+        self.store.set_clock_reading(&self.env.clock.save());
+        let commit = self.store.take_commit();
+        // A busy server never starts a turn with an empty transaction, so upkeep gets a step here.
+        if self.env.may_write() {
+            self.upkeep.step(&mut self.store, &self.env, &mut self.out, &self.retention)?;
+        }
+        Ok(commit)
+    }
+
+    /// When [`Core::work`] must next be called if no input comes first, on the monotonic clock.
+    pub fn due(&self) -> Option<Duration> {
+        let Self { store, env, peers, .. } = self;
+        // A part that gets no step in a turn must have no timer, or the driver would spin.
+        let links = peers.present.values().filter(|_| env.has_links()).map(Peer::due);
+        let sent_logs = peers.outboxes().filter(|_| !env.is_read_only()).map(Outbox::due);
+        let writers = [self.upkeep.due(store, env), self.retention.due(store, env), self.mesh.due()];
+        let writers = writers.into_iter().filter(|_| env.may_write());
+        let others = [
+            self.out.has_more_work().then_some(env.elapsed()),
+            self.save_lazy_writes_at,
+            self.clock_save_due(),
+            StreamExpiry::due(store, env, peers),
+            self.shared.waiters.due(),
+        ];
+        links.chain(sent_logs).chain(writers).chain(others).flatten().min()
+    }
+
+    /// When an idle server must commit its clock, so that a power cut does not set its ages back.
+    fn clock_save_due(&self) -> Option<Duration> {
+        let is_idle = self.env.has_links() && !self.store.commit_is_due();
+        is_idle.then(|| self.env.elapsed() + self.env.clock.until_save())
+    }
+
+    /// Ends the links, records a clean exit, and answers the requests that wait.
+    pub(super) fn stop(&mut self) -> Result<()> {
+        let Self { store, env, out, peers, shared, upkeep, .. } = self;
+        env.is_stopping = true;
+        for peer in peers.present.values_mut() {
+            peer.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, "this server is stopping");
+        }
+        if env.mode == Mode::Serve {
+            store.set_last_run(LastRun::Stopped);
+        }
+        upkeep.stop(store, out);
+        answer_expired_waiters(store, out, &mut shared.waiters, Duration::MAX)
+    }
+
+    /// Whether the core was told to stop, all its writes are on disk, and no action is left.
+    pub fn has_stopped(&self) -> bool {
+        self.env.is_stopping && self.out.is_empty() && self.store.is_synced()
+    }
+}
