@@ -16,9 +16,9 @@
 //! | 2. Admitted | host | `host::admit` checks it, and `host::fifo` stores it |
 //! | 3. Applied | host | `host::applied`, by the verdicts of `host::append_rules` and `host::apply_hook` |
 //! | 4. Sent | host | `host::history_sender` |
-//! | 5, 6. Stored, tentative | follower | `follower::history_receiver` checks it, and `follower::inbound` stores it |
+//! | 5, 6. Stored, tentative | follower | `follower::history_receiver` checks it, and `follower::fifo` stores it |
 //! | 7. Committed | host | `host::round` signs and stores; `host::history_sender` sends the notice, `host::outcome_sender` the outcome |
-//! | 8. Committed | follower | `follower::inbound`; at the origin, `origin::settle` takes the outcome |
+//! | 8. Committed | follower | `follower::fifo`; at the origin, `origin::settle` takes the outcome |
 //!
 //! # The folders
 //!
