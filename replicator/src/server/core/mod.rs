@@ -12,13 +12,17 @@
 //!
 //! | Step | At | Where |
 //! |---|---|---|
-//! | 1. Queued | origin | `writes::submit` accepts it, `origin::lanes` seals it, `origin::outbox` stores it, `origin::delta_sender` sends it |
+//! | 1. Accepted | origin | `writes::submit` accepts it, and `origin::lanes` numbers and seals it |
+//! | 1. Queued | origin | `origin::outbox` stores it, and `origin::delta_sender` sends it |
 //! | 2. Admitted | host | `host::admit` checks it, and `host::fifo` stores it |
-//! | 3. Applied | host | `host::applied`, by the verdicts of `host::append_rules` and `host::apply_hook` |
+//! | 3. Applied | host | `host::applied`, by `host::append_rules` and `host::apply_hook` |
 //! | 4. Sent | host | `host::history_sender` |
-//! | 5, 6. Stored, tentative | follower | `follower::history_receiver` checks it, and `follower::fifo` stores it |
-//! | 7. Committed | host | `host::round` signs and stores; `host::history_sender` sends the notice, `host::outcome_sender` the outcome |
-//! | 8. Committed | follower | `follower::fifo`; at the origin, `origin::settle` takes the outcome |
+//! | 5. Stored | follower | `follower::history_receiver` checks it, `follower::fifo` stores it |
+//! | 6. Tentative | follower | `follower::fifo` shows it to readers who ask |
+//! | 7. Committed | host | `host::round` signs and stores it |
+//! | 7. Notified | host | `host::history_sender` (notices), `host::outcome_sender` (outcomes) |
+//! | 8. Committed | follower | `follower::fifo` moves it to the history |
+//! | 8. Settled | origin | `origin::settle` records the outcome |
 //!
 //! # The folders
 //!
