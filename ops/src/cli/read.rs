@@ -1,8 +1,8 @@
 //! `tidepost read`, which prints one stream's committed records, a page at a time.
 //!
-//! It prints through the version that the stream had when the command began, or with `--follow`
-//! until the stream is closed. All that it prints comes from one history. If the stream is deleted,
-//! made again, restored to less or found broken meanwhile, the command fails and says so.
+//! The command prints through the version that the stream had when the command began, or with
+//! `--follow` until the stream is closed. All that it prints comes from one history. If the stream
+//! is deleted, made again, restored to less or found broken meanwhile, it fails and says so.
 
 use anyhow::{Result, bail, ensure};
 use axum::http::StatusCode;

@@ -63,7 +63,7 @@ fn has_outcome(receipt: &ReceiptBody) -> bool {
 }
 
 /// Long-polls until the delta has an outcome or the deadline passes, and gives the newest receipt.
-/// It takes a loop, since a server that stops answers early or not at all.
+/// One poll may not do, since a server that stops answers early or not at all.
 async fn wait_for_outcome(
     client: &mut Client,
     id: DeltaId,

@@ -69,7 +69,7 @@ impl OfflineServer {
     }
 
     /// The turn for the next request. `None` means that the data has been closed for another
-    /// process, and that this one has had time to open it.
+    /// process, which has had time to open it.
     pub(super) async fn turn(&self) -> Option<Turn> {
         let mut state = self.state.clone().lock_owned().await;
         if self.opened_at.elapsed() > TIME_SLICE && self.home.has_waiter() {

@@ -108,7 +108,7 @@ pub(crate) struct SharedFiles {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum PresentConfig {
     Usable,
-    /// It has a mistake, so it is set aside and replaced whatever its fingerprint is.
+    /// The file has a mistake, so it is set aside and replaced whatever its fingerprint is.
     Refused,
 }
 

@@ -43,7 +43,8 @@ pub(crate) struct MemberIdentity {
     pub(crate) member: MemberName,
     /// Where the other members dial in.
     pub(crate) listen: SocketAddr,
-    /// The `HOST:PORT` that they dial, if it is not `listen`. A wildcard `listen` always has one.
+    /// The `HOST:PORT` that the other members dial, if it is not `listen`. A wildcard `listen`
+    /// always has one.
     pub(crate) advertise: Option<String>,
     /// The URL at which clients reach this member's API, if it does not follow from `api.listen`.
     pub(crate) api_url: Option<String>,

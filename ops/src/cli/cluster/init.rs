@@ -1,8 +1,8 @@
 //! `tidepost cluster init`, which makes a stopped server the first member of a cluster.
 //!
-//! It writes the member's own files, and founds the cluster in the role log, the store on a witness
-//! or in etcd that says which member serves. `[cluster]` is written to the configuration last.
-//! Until then the directory does not count as a member, and the command can be run again.
+//! The command writes the member's own files, and founds the cluster in the role log, the store on
+//! a witness or in etcd that says which member serves. `[cluster]` is written to the configuration
+//! last. Until then the directory does not count as a member, and the command can be run again.
 
 use std::path::PathBuf;
 use std::sync::Arc;

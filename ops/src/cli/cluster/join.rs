@@ -1,6 +1,6 @@
 //! `tidepost cluster join`, which makes an empty directory a new member of a cluster.
 //!
-//! It presents an invite to the cluster's coordinator, which answers with the keys and the
+//! The command presents an invite to the cluster's coordinator, which answers with the keys and the
 //! configuration. An invite works once, so all that can be checked is checked before it is used.
 //! The data is not copied here: the coordinator sends it once the new member runs.
 

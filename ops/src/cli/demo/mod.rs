@@ -1,8 +1,8 @@
 //! `tidepost demo`, which takes three real servers through a cut link and a crash, tells the story
 //! as it goes, and then checks that all three hold the same history.
 //!
-//! It touches no existing server. Its own run on loopback, in a temporary directory that is removed
-//! at the end. Every figure that it prints is read back from them.
+//! The demo touches no existing server. Its three servers listen on loopback, and have their
+//! directories in a temporary one that is removed at the end.
 
 mod servers;
 

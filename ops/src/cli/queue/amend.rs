@@ -89,7 +89,7 @@ struct Reason {
     text: String,
     /// The id of the first delta that was left for this reason.
     first_id: String,
-    /// How many further deltas were.
+    /// How many further deltas were left for this reason.
     more: u64,
 }
 

@@ -1,9 +1,9 @@
 //! `tidepost queue drain`, which waits until nothing is queued. On a stopped server it opens the
 //! data and runs the links itself meanwhile.
 //!
-//! It exits 0 only if everything has been delivered. It exits 3 if something is left, or if there
-//! are dead letters, which are deltas that were rejected or given up, that no drain has reported
-//! yet. The server marks those as reported only after this command has listed them.
+//! The command exits 0 only if everything has been delivered. It exits 3 if something is left, or
+//! if there are dead letters, which are deltas that were rejected or given up, that no drain has
+//! reported yet. The server marks those as reported only after this command has listed them.
 
 use std::time::{Duration, Instant};
 

@@ -1,6 +1,6 @@
 //! `tidepost serve`, which runs a server until SIGTERM or Ctrl-C.
 //!
-//! This file does the start that every server has: it locks the directory, checks the configuration
+//! This file has the start of every server: it locks the directory, checks the configuration
 //! and binds every port, all before the data is opened. It then hands over to [`single`] for a
 //! server of its own, or to [`member`] for a member of a cluster. [`process`] has what those share.
 
