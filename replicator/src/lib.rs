@@ -1,11 +1,13 @@
 //! Tidepost's replication protocol, and the [`Node`] that runs it over TLS and a data directory.
 //!
-//! A delta that has a [`Receipt`] is on disk. It is then committed exactly once at its stream's
-//! host, in the order in which it was accepted, or it is visibly rejected.
+//! Each *stream* has one *host*, the server that orders its writes. A write, called a *delta*, may
+//! be submitted at any peer of that host. Once it has a [`Receipt`] it is on disk. It is then
+//! committed exactly once at the host, in the order in which it was accepted, or it is visibly
+//! rejected.
 //!
-//! [`Node::open`] starts a server. [`Node::submit`] writes, [`Node::head`] and [`Node::read`] read, and
-//! [`Node::changes`] waits for more. An [`Apply`] gives a stream rules and state of your own. The example
-//! `ledger` shows them together.
+//! [`Node::open`] starts a server. [`Node::submit`] writes, [`Node::head`] and [`Node::read`] read,
+//! and [`Node::changes`] waits for more. An [`Apply`] gives a stream rules and state of your own.
+//! The example `ledger` shows them together. A [`Cluster`] runs one server on several machines.
 //!
 //! ```
 //! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -14,10 +16,12 @@
 //! use tidepost_replicator::wire::{ContentType, Records, SecretKey, StreamRef};
 //! use tidepost_replicator::{Enough, Node, Options, Settings, Submission};
 //!
-//! # let (dir, key) = (tempfile::tempdir()?, SecretKey::from_seed([7; 32]));
+//! # let dir = tempfile::tempdir()?;
+//! # let key = SecretKey::from_seed([7; 32]);
 //! # let data = dir.path().join("data");
 //! let node = Node::open(Options::new(data, key, Settings::new("north".parse()?))).await?;
-//! let (notes, json): (StreamRef, _) = ("notes@north".parse()?, ContentType::json());
+//! let notes: StreamRef = "notes@north".parse()?;
+//! let json = ContentType::json();
 //! node.submit(Submission::create(notes.clone(), json.clone(), None)).await??.unless_rejected()?;
 //! let records = Records::json(r#"["high tide", "low tide"]"#.into())?;
 //! let append = Submission::append(notes.clone(), json, records).waiting(Duration::from_secs(60));
@@ -30,6 +34,9 @@
 //! # Ok(()) }
 //! ```
 
+// `api` has the public types, `transport` the TLS, `server` one server, and `cluster` the layer
+// that replicates a server. Hidden items are public only for Tidepost's own crates and its
+// simulator.
 mod api;
 mod cluster;
 #[doc(hidden)]
@@ -40,10 +47,10 @@ mod transport;
 #[doc(hidden)]
 pub use api::reading;
 pub use api::{
-    Amended, Amendment, Applies, Apply, BadCursor, ClusterEvent, ClusterStatus, DeadLetters, Depth, Enough, Event,
-    Exit, Exported, FeedCursor, FeedPage, FeedRecord, FeedRun, Forced, FormerPeer, Head, Health, HeldTrim, Imported,
-    LamportMerge, LamportPage, LinkSettings, LinkState, MemberLink, MemberSettings, MemberState, MemberStatus,
-    MemberTwin, Obstacle, OpenedDelta, PeerSettings, PeerStatus, Progress, Queue, QueuedDelta, Receipt, Recovering,
+    Amended, Amendment, Applies, Apply, BadCursor, ClusterEvent, ClusterStatus, DeadLetters, Depth, Enough, Error,
+    Event, Exit, Exported, FeedCursor, FeedPage, FeedRecord, FeedRun, Forced, FormerPeer, Head, Health, HeldTrim,
+    Imported, LamportPage, LinkSettings, LinkState, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
+    Observer, Obstacle, OpenedDelta, PeerSettings, PeerStatus, Progress, Queue, QueuedDelta, Receipt, Recovering,
     Refusal, Refusals, RepairError, RetentionRule, Retired, Selection, Settings, State, StatePage, Status, Step,
     StoredDelta, Submission, Trimmed, TwinCopy, TwinStatus,
 };
@@ -52,11 +59,11 @@ pub use cluster::core as member;
 #[doc(hidden)]
 pub use cluster::lease::{Election, Role, RosterFull, Worker};
 pub use cluster::lease::{LogTail, Pending, RoleLog, RoleLogError};
-pub use cluster::runtime::{Cluster, ClusterOptions, Term, Welcome, join_cluster};
+pub use cluster::runtime::{Cluster, ClusterOptions, Welcome, join_cluster};
 #[doc(hidden)]
 pub use server::core as protocol;
 pub use server::core::{Mode, QueueCursor};
-pub use server::runtime::{BackupStream, BundleExport, BundleImport, Changes, Error, Node, Observer, Options, join};
+pub use server::runtime::{BackupStream, BundleExport, BundleImport, Changes, LamportMerge, Node, Options, Term, join};
 pub use tidepost_queues::{BackupError, BackupOutline, BackupReader, BackupRest, BackupSummary, ServerFiles};
 pub use tidepost_queues::{DeadCause, Fault, Flaw, Loss, ScrubCursor, StoreError, Verified};
 pub use tidepost_wire as wire;

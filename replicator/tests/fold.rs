@@ -1,4 +1,8 @@
-//! The role fold, against its rules, on random logs.
+//! Property tests of `Role`, the state of a leader election that is folded from the records of a
+//! log.
+//!
+//! For random logs, the order of the records must not matter, the newest page must say all that the
+//! earlier ones did, and ranks must follow the order of registration.
 
 use proptest::collection::vec;
 use proptest::option;
@@ -45,7 +49,7 @@ fn any_change() -> impl Strategy<Value = RoleChange> {
     ]
 }
 
-/// Positions are few, so that some records share one.
+/// Random records of one role. The positions are few, so that some records share one.
 fn any_records(role: RoleName) -> impl Strategy<Value = Vec<RoleRecord>> {
     let record = move |(position, change)| RoleRecord { role: role.clone(), position, change };
     vec((1..20u64, any_change()).prop_map(record), 0..40)
@@ -55,9 +59,12 @@ fn any_role() -> impl Strategy<Value = Role> {
     any_records(ours()).prop_map(|records| Role::fold(ours(), records))
 }
 
-/// What a reader that takes the changes one by one, in order, ends with.
+/// The model: the roster, lease and charter that result from taking the changes one by one, in
+/// order.
 fn replayed(changes: &[RoleChange]) -> (Vec<MemberName>, Option<Lease>, Option<Charter>) {
-    let (mut roster, mut lease, mut charter) = (Vec::new(), None, None);
+    let mut roster = Vec::new();
+    let mut lease = None;
+    let mut charter = None;
     for change in changes.iter().cloned() {
         match change {
             RoleChange::Member { name, entry } => {
@@ -99,7 +106,8 @@ proptest! {
 
     #[test]
     fn the_newest_page_says_what_all_pages_say(changes in vec(any_change(), 1..40)) {
-        let (mut role, mut all) = (Role::fold(ours(), []), Vec::new());
+        let mut role = Role::fold(ours(), []);
+        let mut all = Vec::new();
         for change in changes {
             role = role.amended([change]);
             all.extend(role.page().records);

@@ -1,4 +1,8 @@
-//! A stock ledger on two embedded servers. The depot hosts it, and the shop writes to it and keeps a copy.
+//! An example of embedding: a stock ledger on two servers in one process, linked over loopback.
+//!
+//! The depot hosts the stream `stock`, and so orders its writes. The shop writes to it and keeps a
+//! copy. Both run the rules in `stock.rs`, which keep a balance for each item and reject an
+//! overdraft.
 //!
 //! `cargo run -p tidepost-replicator --example ledger`
 
@@ -15,36 +19,44 @@ use tokio::net::TcpListener;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long to wait for the outcome of a write.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    run().await?.iter().for_each(|line| println!("{line}"));
+    for line in run().await? {
+        println!("{line}");
+    }
     Ok(())
 }
 
+/// Writes three deltas at the shop, and returns lines that describe their outcomes and the
+/// balances.
 async fn run() -> Result<Vec<String>> {
     let dir = tempfile::tempdir()?;
     let (depot, shop) = open(dir.path()).await?;
-    let (ledger, mut lines): (StreamRef, _) = ("stock@depot".parse()?, Vec::new());
+    let ledger: StreamRef = "stock@depot".parse()?;
+    let mut lines = Vec::new();
     let create = Submission::create(ledger.clone(), ContentType::json(), Some("stock".parse()?));
-    depot.submit(create.waiting(PATIENCE)).await??.unless_rejected()?;
+    depot.submit(create.waiting(TIMEOUT)).await??.unless_rejected()?;
 
     for movements in [
         r#"[{"item": "rope", "change": 10}, {"item": "lamp", "change": 2}]"#,
         r#"[{"item": "rope", "change": -4}]"#,
         r#"[{"item": "rope", "change": -1}, {"item": "lamp", "change": -3}]"#,
     ] {
-        // From here on it is on the shop's disk, whether or not the depot can be reached.
+        // Once `submit` returns, the delta is on the shop's disk, even if the depot is out of
+        // reach.
         let append = Submission::append(ledger.clone(), ContentType::json(), Records::json(movements.into())?);
         let id = shop.submit(append).await??.id;
-        lines.push(match shop.receipt(id, PATIENCE).await?.map(|receipt| receipt.progress) {
+        lines.push(match shop.receipt(id, TIMEOUT).await?.map(|receipt| receipt.progress) {
             Some(Progress::Settled(Outcome::Committed(tail))) => format!("committed through version {}", tail.version),
             Some(Progress::Settled(Outcome::Rejected(why))) => format!("rejected: {why}"),
             _ => "no outcome yet".into(),
         });
     }
 
+    // Wait until the shop has its own copy of the three records that were accepted.
     let mut changes = shop.changes(Some(ledger.clone()));
     while shop.head(ledger.clone(), false).await?.committed.mark.place.version < 3 {
         changes.next().await?;
@@ -58,18 +70,22 @@ async fn run() -> Result<Vec<String>> {
     Ok(lines)
 }
 
+/// Starts the depot and the shop as each other's peers. The shop dials the depot.
 async fn open(dir: &Path) -> Result<(Node, Node)> {
-    let (depot_key, shop_key, listener) = (new_key()?, new_key()?, TcpListener::bind("127.0.0.1:0").await?);
-    let mut the_shop = PeerSettings::new(shop_key.public());
-    (the_shop.grants.read, the_shop.grants.append) = (vec![Pattern::all()], vec![Pattern::all()]);
-    let mut the_depot = PeerSettings::new(depot_key.public());
-    the_depot.addresses = vec![listener.local_addr()?.to_string()];
+    let depot_key = new_key()?;
+    let shop_key = new_key()?;
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let mut shop_as_peer = PeerSettings::new(shop_key.public());
+    shop_as_peer.grants.read = vec![Pattern::all()];
+    shop_as_peer.grants.append = vec![Pattern::all()];
+    let mut depot_as_peer = PeerSettings::new(depot_key.public());
+    depot_as_peer.addresses = vec![listener.local_addr()?.to_string()];
 
     let mut depot = options(dir, "depot", depot_key)?;
-    depot.settings.peers.insert("shop".parse()?, the_shop);
+    depot.settings.peers.insert("shop".parse()?, shop_as_peer);
     depot.listener = Some(listener);
     let mut shop = options(dir, "shop", shop_key)?;
-    shop.settings.peers.insert("depot".parse()?, the_depot);
+    shop.settings.peers.insert("depot".parse()?, depot_as_peer);
     Ok((Node::open(depot).await?, Node::open(shop).await?))
 }
 
@@ -79,7 +95,7 @@ fn options(dir: &Path, name: &str, key: SecretKey) -> Result<Options> {
     Ok(options)
 }
 
-/// A real program keeps its key, with `to_pem` and `from_pem`.
+/// Makes a random key. A real program stores its key, with `to_pem` and `from_pem`.
 fn new_key() -> Result<SecretKey> {
     let mut seed = [0; 32];
     getrandom::fill(&mut seed).map_err(|error| error.to_string())?;

@@ -1,15 +1,22 @@
-//! The ledger's rules: each record moves some of an item, and no balance may go below zero.
+//! The rules of the example ledger, as an `Apply`.
+//!
+//! Each record moves some amount of an item in or out. The stream's state holds each item's
+//! balance, and a delta that would take one below zero is rejected. The rules depend only on the
+//! delta and the state, so the host and every follower compute the same balances.
 
 use std::error::Error;
 
 use serde::Deserialize;
 use tidepost_replicator::{Apply, State, StoredDelta};
 
+/// The ledger's rules. All state is in the stream, so this has none of its own.
 pub(crate) struct Stock;
 
+/// One record of the ledger.
 #[derive(Deserialize)]
 struct Movement {
     item: String,
+    /// The amount that comes in, or if negative goes out.
     change: i64,
 }
 

@@ -1,4 +1,9 @@
-//! An embedding program's own rules for a stream, and the state that they keep.
+//! An embedding program's own rules for a stream, and the key-value state that they keep.
+//!
+//! The protocol calls `run` for each delta (one atomic write) of such a stream, at its host and at
+//! its followers. The rules are foreign code, so `run` catches their panics and bounds their
+//! writes. It buffers those writes, and puts them into the open transaction only if the delta is
+//! accepted. So the state always commits together with the records.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -9,48 +14,64 @@ use bytes::Bytes;
 use tidepost_queues::{HistoryTables, Rows, StateOf, StoreError};
 use tidepost_wire::{ApplyName, limits};
 
-use crate::StoredDelta;
+use super::reading::StoredDelta;
 
 /// Judges each delta of a stream, and keeps state from those that it accepts.
 ///
-/// The stream's host runs it, and its writes commit in the transaction that commits the delta and takes
-/// it from the queue. A follower that has it too runs it on what the host committed, and so has the same state.
+/// The stream's host runs it, and its writes commit in the transaction that commits the delta and
+/// takes it from the queue. A follower that has it too runs it on what the host committed, and so
+/// has the same state.
 ///
-/// It must be a pure function of the delta and the state: no clock, no randomness, no I/O and no memory of its
-/// own. It is called again for the same delta after a crash. All other streams wait for it, so it must be quick.
+/// It must be a pure function of the delta and the state: no clock, no randomness, no I/O and no
+/// memory of its own. It is called again for the same delta after a crash. All other streams wait
+/// for it, so it must be quick.
 pub trait Apply: Send + Sync {
-    /// An error rejects the delta, and its text goes to the delta's origin. A panic rejects it too. Either way
-    /// the writes to `state` are dropped. It is not called for a delta with no records.
+    /// Judges one delta, and updates `state`. It is not called for a delta with no records.
+    ///
+    /// An error rejects the delta, and its text goes to the delta's origin. A panic rejects it too.
+    /// Either way the writes to `state` are dropped.
     fn apply(&self, delta: &StoredDelta, state: &mut State<'_>) -> Result<(), Box<dyn std::error::Error>>;
 }
 
-/// What a node runs with, by the name that a create gives.
+/// The rules that a node runs with, by the name that a stream is created with.
 pub type Applies = BTreeMap<ApplyName, Arc<dyn Apply>>;
 
-/// The keys and values of one stream, with the writes of the present delta. Passing a limit counts as a panic.
+/// The keys and values of one stream, with the writes of the present delta. A write that passes a
+/// limit rejects the delta, as a panic does.
 pub struct State<'a> {
     rows: &'a Rows,
     of: StateOf<'a>,
+    /// The present delta's writes. `None` is a deletion.
     writes: BTreeMap<Bytes, Option<Bytes>>,
+    /// The bytes of the keys and values in `writes`.
     written: usize,
+    /// Whether a write has passed a limit. It and all later writes are then dropped.
     is_over_limit: bool,
-    /// A failed read ends the node's work, whatever the `Apply` made of the missing value.
+    /// The first read that failed. It is an error of the node, whatever the `Apply` made of the
+    /// missing value.
     failure: OnceCell<StoreError>,
 }
 
 impl State<'_> {
-    /// The longest key.
+    /// The length of the longest key, in bytes.
     pub const KEY_BYTES: usize = 1024;
-    /// The longest value.
+    /// The length of the longest value, in bytes.
     pub const VALUE_BYTES: usize = 64 << 10;
-    /// The keys and values that one delta may leave written.
+    /// The most bytes of keys and values that one delta may write.
     pub const DELTA_BYTES: usize = 16 << 20;
 
     /// The value under `key`, if there is one.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Option<Bytes> {
-        match self.writes.get(key.as_ref()) {
-            Some(value) => value.clone(),
-            None => value(self.rows, self.of, key.as_ref()).map_err(|error| self.failure.set(error)).ok()?,
+        if let Some(written) = self.writes.get(key.as_ref()) {
+            return written.clone();
+        }
+        match value(self.rows, self.of, key.as_ref()) {
+            Ok(stored) => stored,
+            Err(error) => {
+                // Only the first failure is kept.
+                let _ = self.failure.set(error);
+                None
+            }
         }
     }
 
@@ -77,7 +98,8 @@ impl State<'_> {
     }
 }
 
-/// No longer key can have been written, and the database takes none of any length.
+/// Reads one value of a stream's state. A key over the limit cannot have been written, and is not
+/// looked up, because the database has a limit of its own.
 pub(crate) fn value(rows: &Rows, of: StateOf<'_>, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
     if key.len() > State::KEY_BYTES { Ok(None) } else { rows.state_value(of, key) }
 }
@@ -86,7 +108,7 @@ pub(crate) fn value(rows: &Rows, of: StateOf<'_>, key: &[u8]) -> Result<Option<B
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StatePage {
-    /// The version of the stream that it is the result of.
+    /// The state is the result of the stream's records through this version.
     pub version: u64,
     /// Keys and their values.
     pub entries: Vec<(Bytes, Bytes)>,
@@ -96,8 +118,9 @@ pub struct StatePage {
 
 /// Why an `Apply` did not take a delta.
 pub(crate) enum Objection {
+    /// The rules returned an error with this text, which goes to the delta's origin.
     Declined(String),
-    /// The text is for this server's operator alone.
+    /// The rules panicked or passed a limit. The text is for this server's operator alone.
     Failed(String),
 }
 
@@ -108,8 +131,8 @@ pub(crate) fn run(
     of: StateOf<'_>,
     delta: &StoredDelta,
 ) -> Result<Option<Objection>, StoreError> {
-    let (writes, failure) = (BTreeMap::new(), OnceCell::new());
-    let mut state = State { rows: tables, of, writes, written: 0, is_over_limit: false, failure };
+    let mut state =
+        State { rows: tables, of, writes: BTreeMap::new(), written: 0, is_over_limit: false, failure: OnceCell::new() };
     let verdict = catch_unwind(AssertUnwindSafe(|| apply.apply(delta, &mut state).map_err(|why| why.to_string())));
     let State { writes, is_over_limit, failure, .. } = state;
     if let Some(error) = failure.into_inner() {
@@ -125,12 +148,15 @@ pub(crate) fn run(
         }
         Ok(Err(reason)) => Some(Objection::Declined(shortened(&reason).into())),
         Ok(Ok(())) => {
-            writes.into_iter().for_each(|(key, value)| tables.set_state_value(of, key, value));
+            for (key, value) in writes {
+                tables.set_state_value(of, key, value);
+            }
             None
         }
     })
 }
 
+/// Cuts a text to the length that a rejection may carry.
 fn shortened(text: &str) -> &str {
     &text[..text.floor_char_boundary(limits::REASON_BYTES)]
 }

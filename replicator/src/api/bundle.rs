@@ -1,23 +1,32 @@
-//! What went into a bundle, and what came of one. The counts are of deltas.
+//! The reports on a bundle, which is a file that carries replication traffic between two servers
+//! that have no link.
+//!
+//! The protocol fills them in as it writes or reads each part, and the runtime hands them to the
+//! caller. Every count is of deltas, which are atomic writes to a stream.
 
 use tidepost_wire::ServerName;
 
+/// What has gone into a bundle.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Exported {
-    /// On their way to a host, with an outcome on its way back, and in committed history.
+    /// The deltas on their way to their host.
     pub deltas: u64,
+    /// The deltas whose outcome is on its way back to their origin.
     pub outcomes: u64,
+    /// The committed deltas on their way to a follower.
     pub history: u64,
-    /// Of the file.
+    /// The size of the file.
     pub bytes: u64,
-    /// Whether its limit has left something out.
+    /// Whether the size limit has left something out.
     pub is_partial: bool,
-    /// Whether something was left out because it is damaged, with what follows it in its queue or stream.
+    /// Whether something was left out because it is damaged, together with what follows it in its
+    /// queue or stream.
     pub met_damage: bool,
 }
 
 impl Exported {
+    /// Adds the counts and the damage of `more`. The size and `is_partial` are the caller's to set.
     pub(crate) fn add(&mut self, more: &Self) {
         self.deltas += more.deltas;
         self.outcomes += more.outcomes;
@@ -26,36 +35,43 @@ impl Exported {
     }
 }
 
+/// What has come of importing a bundle.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Imported {
-    /// Once that is proved.
+    /// The server that made the bundle, once its signature has been checked.
     pub from: Option<ServerName>,
-    /// New here: for streams hosted here, with an outcome, and for the copies here.
+    /// The new deltas for streams that are hosted here.
     pub deltas: u64,
+    /// The deltas that were submitted here and have now got their outcome.
     pub outcomes: u64,
+    /// The new deltas for the copies of other servers' streams.
     pub history: u64,
-    /// Kept for other servers.
+    /// The deltas that are kept to be passed on to other servers.
     pub carried: u64,
-    /// Kept until what lies before them has come, or this server can take them.
+    /// The deltas that are kept until those before them have come, or until this server can take
+    /// them.
     pub waiting: u64,
-    /// Here already, or no longer needed.
+    /// The deltas that were here already, or are no longer needed.
     pub known: u64,
-    /// Sent before their host lost data. They come again once their sender has heard of that.
+    /// The deltas that were sent before their host lost data. They come again once their sender has
+    /// learned of that.
     pub stale: u64,
-    /// There was no room for them, so they need another import.
+    /// The deltas for which there was no room. They need another import.
     pub left: u64,
-    /// They failed a check. An item that cannot be read counts as one.
+    /// The deltas that failed a check. An item that cannot be read counts as one.
     pub refused: u64,
-    /// Why the last of those failed.
+    /// Why the last refused item failed its check.
     pub reason: Option<String>,
-    /// Whether it answered a question of a comparison, as during a recovery. The next bundle asks the next.
+    /// Whether the bundle answered a question of a comparison of histories, as during a recovery.
+    /// The next bundle then asks the next question.
     pub has_answer: bool,
-    /// Whether it is no newer than one that was imported before.
+    /// Whether the bundle is no newer than one that was imported before.
     pub is_old: bool,
 }
 
 impl Imported {
+    /// Adds the report of a later part or bundle to this one.
     pub fn add(&mut self, more: &Self) {
         self.from = self.from.take().or_else(|| more.from.clone());
         self.deltas += more.deltas;

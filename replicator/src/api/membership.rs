@@ -1,4 +1,10 @@
-//! What a member of a cluster is told, and what it tells.
+//! The settings, status and events of one member of a cluster, which is one server on several
+//! machines.
+//!
+//! One member, the *coordinator*, serves. It holds a lease in the *role log*, an external log that
+//! also has the roster of members and the *in-sync set*: those that have every acknowledged write,
+//! and so may take over. Writes are replicated as numbered *entries* of a journal. These types are
+//! plain data.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,26 +15,34 @@ use tidepost_wire::{MemberName, RoleName, RosterEntry};
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemberSettings {
-    /// That of the server's name.
+    /// The name of the cluster's role, which is the server's name.
     pub role: RoleName,
+    /// This member's name.
     pub member: MemberName,
+    /// This member's entry in the roster: its addresses, and the random number of its data
+    /// directory.
     pub entry: RosterEntry,
     /// How long a coordinator keeps the role without renewing it.
     pub lease: Duration,
-    /// The in-sync set does not shrink below this by itself. Writes wait instead.
+    /// The in-sync set does not shrink below this size by itself. Writes wait instead.
     pub min_in_sync: usize,
-    /// The most journal that is kept for a member that is behind. One that needs more is sent a snapshot.
+    /// The most journal that is kept for a member that is behind. A member that needs more is sent
+    /// a snapshot.
     pub journal_bytes: u64,
 }
 
 impl MemberSettings {
-    /// With the default limits.
+    /// Settings with the default limits: a lease of 10 s, two members in sync, and 1 GiB of
+    /// journal.
     pub fn new(role: RoleName, member: MemberName, entry: RosterEntry) -> Self {
         Self { role, member, entry, lease: Duration::from_secs(10), min_in_sync: 2, journal_bytes: 1 << 30 }
     }
 
+    /// Copies the settings that may change while a member runs.
     pub(crate) fn take_limits(&mut self, other: &Self) {
-        (self.lease, self.min_in_sync, self.journal_bytes) = (other.lease, other.min_in_sync, other.journal_bytes);
+        self.lease = other.lease;
+        self.min_in_sync = other.min_in_sync;
+        self.journal_bytes = other.journal_bytes;
     }
 }
 
@@ -36,19 +50,22 @@ impl MemberSettings {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MemberState {
+    /// The member keeps a copy of the data, and follows the coordinator if there is one.
     Standby,
-    /// It has no whole store: it waits for a snapshot, or is taking one.
+    /// The member has no whole copy. It waits for a snapshot, or is receiving one.
     Rebuilding,
-    /// It holds the role and has no server open. It waits for the in-sync members, or applies its journal.
+    /// The member holds the role and has no server open. It waits for the in-sync members, or
+    /// applies its journal.
     TakingOver,
+    /// The member holds the role, and its server may be open.
     Coordinator,
-    /// It has been removed, or another directory has joined under its name.
+    /// The member has been removed, or another directory has joined under its name.
     Removed,
     /// The role log is empty, or older than what this member has seen. Nobody can claim the role.
     RoleLogLost,
     /// The role log is another cluster's.
     ForeignRoleLog,
-    /// Its disk has failed, for this cause. It keeps trying to open it again.
+    /// The member's disk has failed, for this cause. It keeps trying to open it again.
     Failed(String),
 }
 
@@ -56,11 +73,13 @@ pub enum MemberState {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MemberLink {
+    /// The member is taking entries.
     Up,
-    /// It is being sent a snapshot.
+    /// The member is being sent a snapshot.
     Rebuilding,
-    /// It is connected, and is silent or syncs nothing.
+    /// The member is connected, but is silent or syncs nothing.
     Stalled,
+    /// The member is not connected, or runs an older release and is sent nothing.
     Down,
 }
 
@@ -68,21 +87,38 @@ pub enum MemberLink {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemberStatus {
+    /// The member's name.
     pub name: MemberName,
+    /// `HOST:PORT`, where the coordinator dials the member.
     pub address: String,
+    /// The URL of the member's API.
     pub api: String,
+    /// Whether the member is in the in-sync set.
     pub in_sync: bool,
+    /// The state of the coordinator's link to the member. It is `None` at a standby, and for the
+    /// coordinator itself.
     pub link: Option<MemberLink>,
-    /// The entries that it has not synced, if it has said what it holds in this epoch.
+    /// How many entries the member has not synced, if it has reported what it holds in this epoch.
     pub lag: Option<u64>,
+    /// The time since the coordinator last heard from the member, if it has.
     pub silent_for: Option<Duration>,
+    /// Why the coordinator's last connection or dial to the member ended, until the member follows
+    /// again.
     pub last_error: Option<String>,
 }
 
 impl MemberStatus {
     pub(crate) fn new(name: MemberName, entry: &RosterEntry, in_sync: bool) -> Self {
-        let (address, api) = (entry.address.clone(), entry.api.clone());
-        Self { name, address, api, in_sync, link: None, lag: None, silent_for: None, last_error: None }
+        Self {
+            name,
+            address: entry.address.clone(),
+            api: entry.api.clone(),
+            in_sync,
+            link: None,
+            lag: None,
+            silent_for: None,
+            last_error: None,
+        }
     }
 }
 
@@ -90,9 +126,9 @@ impl MemberStatus {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemberTwin {
-    /// The address that the roster had for it.
+    /// The address that the roster had for the other copy.
     pub address: String,
-    /// Whether this process has left the member's place in the roster to it.
+    /// Whether this process has left the member's entry in the roster to the other copy.
     pub has_the_seat: bool,
 }
 
@@ -100,30 +136,39 @@ pub struct MemberTwin {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ClusterStatus {
+    /// The name of the member that reports.
     pub member: MemberName,
+    /// What the reporting member is doing.
     pub state: MemberState,
     /// The holder of the role, whose lease may have expired.
     pub coordinator: Option<MemberName>,
-    /// Whether this standby has heard that member lately.
+    /// Whether the reporting member is a standby that has heard from the coordinator lately.
     pub hears_coordinator: bool,
+    /// The coordinator's epoch. Each new coordinator has a higher one.
     pub epoch: u64,
+    /// The [`MemberSettings::lease`] that is in force.
     pub lease: Duration,
+    /// The [`MemberSettings::min_in_sync`] that is in force.
     pub min_in_sync: usize,
     /// The roster, in the order of registration. It is empty until the role log has been read.
     pub members: Vec<MemberStatus>,
     /// The members that have failed, and that writes still wait for.
     pub waits_for: Vec<MemberName>,
-    /// The last entry in this member's journal, and the last in its store.
+    /// The number of the last entry in this member's journal.
     pub head: u64,
+    /// The number of the last entry in this member's store.
     pub applied: u64,
+    /// The size of this member's journal.
     pub journal_bytes: u64,
     /// Why the role log could not be reached, if the last try failed.
     pub role_log_error: Option<String>,
-    /// The last twin that this standby has seen. It may have stopped since.
+    /// The last running copy of this standby's directory that it has seen. That may have stopped
+    /// since.
     pub twin: Option<MemberTwin>,
 }
 
 impl ClusterStatus {
+    /// The status of a member that knows only its settings.
     pub(crate) fn unknown(settings: &MemberSettings) -> Self {
         Self {
             member: settings.member.clone(),
@@ -143,7 +188,7 @@ impl ClusterStatus {
         }
     }
 
-    /// The coordinator too.
+    /// The members of the in-sync set, including the coordinator.
     pub fn in_sync(&self) -> impl Iterator<Item = &MemberName> {
         self.members.iter().filter(|member| member.in_sync).map(|member| &member.name)
     }
@@ -154,21 +199,18 @@ impl ClusterStatus {
 #[non_exhaustive]
 pub enum ClusterEvent {
     /// This member has gained the role.
-    Claimed {
-        epoch: u64,
-    },
-    /// It has the role no longer, for this cause.
+    Claimed { epoch: u64 },
+    /// This member no longer has the role, for this cause.
     SteppedDown(String),
-    Following {
-        coordinator: MemberName,
-        epoch: u64,
-    },
+    /// This member has begun to follow a new coordinator.
+    Following { coordinator: MemberName, epoch: u64 },
     /// The coordinator has changed the in-sync set to this.
     InSync(Vec<MemberName>),
-    /// Its store is being replaced by a snapshot of the coordinator's.
+    /// This member's store is being replaced by a snapshot of the coordinator's.
     Rebuilding,
-    /// Before that, what it held was written to this backup, because it had diverged.
+    /// This member had diverged, so its store was written to this backup before it was replaced.
     KeptAside(PathBuf),
+    /// The snapshot is whole, and this member has a copy again.
     Rebuilt,
     /// The role log is out of reach for this cause, or with `None` answers again.
     RoleLog(Option<String>),
@@ -176,7 +218,7 @@ pub enum ClusterEvent {
     RoleLogLost,
     /// Another copy of this member's directory is running. This one takes a new disk id.
     Twin(MemberTwin),
-    /// Its disk has failed, and is opened again.
+    /// This member's disk has failed, for this cause. The member keeps trying to open it again.
     Failed(String),
 }
 
@@ -184,11 +226,13 @@ pub enum ClusterEvent {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Forced {
-    /// The members that were in sync. Whatever they acknowledged after this member's last entry is lost with them.
+    /// The members that were in sync. Whatever they acknowledged after this member's last entry is
+    /// lost with them.
     pub was_in_sync: Vec<MemberName>,
-    /// False if this member's disk was in sync.
+    /// Whether acknowledged writes may be lost. It is false if this member's disk was in sync.
     pub may_lose: bool,
-    /// The last entry that this member has, and the epoch that numbered it.
+    /// The number of the last entry that this member has.
     pub head: u64,
+    /// The epoch of the coordinator that numbered that entry.
     pub head_epoch: u64,
 }

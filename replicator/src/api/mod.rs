@@ -1,10 +1,15 @@
-//! The types that an embedding program gives to a node and gets from it.
+//! The public types that an embedding program gives to a node and gets from it.
+//!
+//! Their doc comments are the embedder's reference, and their names stay the same in later
+//! releases. The protocol, the runtime and the cluster all import from here, so this folder imports
+//! from none of them. Most files are plain data. `reading`, `feed` and `apply` also hold the code
+//! that builds their types from the store.
 
 pub(crate) mod apply;
 mod bundle;
+mod error;
 mod event;
 pub(crate) mod feed;
-pub(crate) mod lamport;
 mod membership;
 mod queued;
 pub mod reading;
@@ -16,9 +21,9 @@ mod upkeep;
 pub(crate) use self::apply::Objection;
 pub use self::apply::{Applies, Apply, State, StatePage};
 pub use self::bundle::{Exported, Imported};
-pub use self::event::{Event, Step};
-pub use self::feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun};
-pub use self::lamport::{LamportMerge, LamportPage};
+pub use self::error::Error;
+pub use self::event::{Event, Observer, Step};
+pub use self::feed::{BadCursor, FeedCursor, FeedPage, FeedRecord, FeedRun, LamportPage};
 pub use self::membership::{
     ClusterEvent, ClusterStatus, Forced, MemberLink, MemberSettings, MemberState, MemberStatus, MemberTwin,
 };

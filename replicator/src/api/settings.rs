@@ -1,4 +1,8 @@
-//! All that a node is told about itself and its peers, as one value.
+//! The settings of a node: its name, its peers and its limits, as one value with defaults.
+//!
+//! A program gives them to `Node::open`, and may replace them with `Node::configure`. They are
+//! plain data. `docs/configuration.md` describes the same settings as the `tidepost` program reads
+//! them from its file.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,27 +13,31 @@ use tidepost_wire::{Grants, Pattern, PublicKey, ServerName, StreamRef, limits};
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Settings {
+    /// This server's name. It is the host in the names of the streams that it orders.
     pub name: ServerName,
-    /// Keys that this server once had and has lost with its data. History under them is then taken as its own.
+    /// Keys that this server once had and has lost with its data. History under them is then taken
+    /// as its own.
     pub former_keys: Vec<PublicKey>,
+    /// The servers that this one trusts, by name.
     pub peers: BTreeMap<ServerName, PeerSettings>,
-    /// The most record bytes in one delta for a stream hosted here.
+    /// The most bytes of records in one delta for a stream that is hosted here.
     pub max_delta: u64,
     /// New deltas for a host are refused while this many bytes wait for it, dead letters included.
     pub outbound_bytes: u64,
-    /// The most that is kept on its way to other servers.
+    /// The most bytes that this server stores as a relay, on their way to other servers.
     pub relay_bytes: u64,
-    /// The streams that each peer may have made here.
+    /// The most streams that each peer may have created here.
     pub max_streams: u64,
-    /// New data is refused when the disk has no more than this free.
+    /// New data is refused when the disk has no more than this many bytes free.
     pub min_free_disk: u64,
-    /// How long a delta is kept at its origin after it is settled.
+    /// How long a delta is kept at its origin after it is settled, in case its host loses it.
     pub keep_sent: Duration,
-    /// The newest records, of all streams together, whose history is not retired to the archive.
+    /// How many of the newest records, of all streams together, are not retired to the archive.
     pub keep_recent: u64,
-    /// A stream is limited by the first that matches it. With none, its history is kept for ever.
+    /// The limits on history. The first rule that matches a stream applies. With none, its history
+    /// is kept for ever.
     pub retention: Vec<RetentionRule>,
-    /// For a connection whose peer is not known yet.
+    /// The timers for a connection whose peer is not known yet.
     pub link: LinkSettings,
 }
 
@@ -52,7 +60,8 @@ impl Settings {
         }
     }
 
-    /// The relays through which a peer is reached: those in its `via` that are peers with `relay` set.
+    /// The relays through which a peer is reached: those in its `via` that are peers with `relay`
+    /// set.
     pub fn via<'a>(&'a self, peer: &'a ServerName) -> impl Iterator<Item = &'a ServerName> {
         let named = self.peers.get(peer).into_iter().flat_map(|settings| &settings.via);
         named.filter(move |relay| *relay != peer && self.peers.get(relay).is_some_and(|settings| settings.relay))
@@ -63,17 +72,19 @@ impl Settings {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct RetentionRule {
+    /// The names of the streams that the rule applies to.
     pub pattern: Pattern,
-    /// Only streams of this host.
+    /// If set, the rule applies only to streams of this host.
     pub host: Option<ServerName>,
-    /// Since a record committed here.
+    /// Records are trimmed this long after they committed here.
     pub max_age: Option<Duration>,
-    /// For each stream, as it is stored.
+    /// The oldest records are trimmed when a stream takes more than this many bytes, as it is
+    /// stored.
     pub max_bytes: Option<u64>,
 }
 
 impl RetentionRule {
-    /// One with no limit yet.
+    /// A rule for the streams that match `pattern`, with no limit yet.
     pub fn new(pattern: Pattern) -> Self {
         Self { pattern, host: None, max_age: None, max_bytes: None }
     }
@@ -83,43 +94,48 @@ impl RetentionRule {
     }
 }
 
-/// One peer.
+/// What this server knows of one peer, and what it allows it.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct PeerSettings {
+    /// The peer's public key. A connection counts as the peer's only if it proves this key, or one
+    /// that this was rotated to.
     pub key: PublicKey,
-    /// `HOST:PORT`, tried in turn. A peer with none is never dialled.
+    /// The peer's addresses as `HOST:PORT`, which are tried in turn. A peer with none is never
+    /// dialled.
     pub addresses: Vec<String>,
-    /// Whether it may carry what passes between this server and others. It can read that, but of the streams hosted
-    /// here it is sent only those that `grants` lets it read.
+    /// Whether the peer may carry traffic between this server and others. It can read that traffic.
+    /// Of the streams hosted here, it is sent only those that `grants` lets it read.
     pub relay: bool,
-    /// The relays that are handed what is for this peer, whether or not there is a link to it too.
+    /// The relays that are given the traffic for this peer, whether or not there is a direct link
+    /// too.
     pub via: Vec<ServerName>,
-    /// What it may do with the streams hosted here.
+    /// What the peer may do with the streams hosted here.
     pub grants: Grants,
-    /// Which of its streams to copy, of those that it grants.
+    /// Which of the peer's streams to copy, of those that it grants.
     pub follow: Vec<Pattern>,
-    /// Whether a stream with no copy here is copied without what it held at the first link since this was set.
+    /// Whether to skip old history. A stream with no copy here is then copied without what it held
+    /// at the first link since this was set.
     pub follow_from_now: bool,
-    /// How long it may be away before that is trouble. Only the status uses it.
+    /// How long the peer may be away before that counts as a fault. Only the status uses this.
     pub expect_offline: Duration,
+    /// The timers and bounds of the link to this peer.
     pub link: LinkSettings,
 }
 
 impl PeerSettings {
     /// A peer that is granted nothing, and all of whose granted streams are followed.
     pub fn new(key: PublicKey) -> Self {
-        let (grants, link) = (Grants::default(), LinkSettings::default());
         Self {
             key,
             addresses: Vec::new(),
             relay: false,
             via: Vec::new(),
-            grants,
+            grants: Grants::default(),
             follow: vec![Pattern::all()],
             follow_from_now: false,
             expect_offline: Duration::ZERO,
-            link,
+            link: LinkSettings::default(),
         }
     }
 }
@@ -134,20 +150,22 @@ pub struct LinkSettings {
     pub dead_after: Duration,
     /// A peer that has not been heard for this long is no longer live.
     pub expire_after: Duration,
+    /// The most messages that may be unacked.
     pub max_in_flight: u64,
+    /// The most bytes that may be unacked.
     pub max_in_flight_bytes: u64,
     /// With no ack for this long, nothing new is sent and only the oldest message is resent.
     pub stall_after: Duration,
     /// The longest wait between resends.
     pub retry_max: Duration,
-    /// The most data bytes sent in a second.
+    /// The most bytes of data that are sent in a second, or `None` for no limit.
     pub rate: Option<u64>,
     /// Whether messages are compressed where that pays.
     pub compress: bool,
 }
 
 impl LinkSettings {
-    /// The time from a TCP connection to the peer's hello.
+    /// The time limit from a TCP connection to the peer's hello.
     pub fn handshake_time(&self) -> Duration {
         self.dead_after.min(Duration::from_secs(10))
     }

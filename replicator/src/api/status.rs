@@ -1,4 +1,9 @@
-//! A node's queues and links at one moment.
+//! A snapshot of a node's health, queues and links, as `Node::status` returns it.
+//!
+//! The protocol fills it in, and the runtime adds what outlives a reopening of the data. It is
+//! plain data, from which the status command, the metrics and the alarms are all derived. Counts
+//! are of deltas, which are atomic writes, unless a field says otherwise. The glossary in
+//! `docs/concepts.md` has the other terms.
 
 use std::collections::BTreeMap;
 use std::ops::Add;
@@ -7,87 +12,109 @@ use std::time::Duration;
 use tidepost_queues::{DeadCause, Loss};
 use tidepost_wire::{DeltaId, PublicKey, ServerName, StreamName, StreamRef, Timestamp};
 
-use crate::HeldTrim;
+use super::upkeep::HeldTrim;
 
+/// A node's health, queues and links at one moment.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Status {
+    /// The server's name.
     pub name: ServerName,
+    /// Whether the node takes writes, and if not, why.
     pub health: Health,
-    /// False while the data cannot be opened. The rest is then what was last known, or nothing.
+    /// False while the data cannot be opened. The other fields are then the last that were known,
+    /// or empty.
     pub is_current: bool,
-    /// When it was taken.
+    /// When the status was taken.
     pub time: Timestamp,
+    /// When the node was opened.
     pub started_at: Timestamp,
-    /// How the run before this one ended, if there was one.
+    /// How the server ended the last time, or `None` if this is its first start.
     pub last_exit: Option<Exit>,
+    /// Whether an operator has stopped the applying of deltas.
     pub paused: bool,
-    /// The host's FIFO and every follower FIFO together.
+    /// The deltas that are on disk here and not yet committed, as host and as follower together.
     pub inbound: Depth,
-    /// The same by the server that it came from, which may be this one. One that has none is left out.
+    /// The inbound deltas by the server that they came from, which may be this one. A server with
+    /// none is left out.
     pub inbound_from: BTreeMap<ServerName, Depth>,
-    /// For each host that has any, whether or not it is still a peer.
+    /// The dead letters of each host that has any, whether or not it is still a peer.
     pub dead: Vec<DeadLetters>,
-    /// All that this server has ever made.
+    /// How many dead letters this server has ever made.
     pub dead_letters_made: u64,
+    /// How many streams are broken.
     pub broken_count: u64,
-    /// The first thousand.
+    /// The first thousand broken streams.
     pub broken: Vec<StreamRef>,
     /// The first hundred streams that lack versions which never came or were lost.
     pub streams_with_gaps: Vec<StreamRef>,
+    /// The link and the queues of each peer.
     pub peers: Vec<PeerStatus>,
-    /// Servers that have left the settings while deltas were queued for them. Those stay on disk.
+    /// The servers that were removed from the settings while deltas were queued for them. Those
+    /// deltas stay on disk.
     pub former_peers: Vec<FormerPeer>,
-    /// On the disk when it was last measured, and the part of that which new data may not use.
+    /// The disk's free space when it was last measured.
     pub free_bytes: Option<u64>,
+    /// The free space that new data may not use.
     pub reserve_bytes: u64,
-    /// The most that may wait for one host, dead letters included.
+    /// The most bytes that may wait for one host, dead letters included.
     pub outbound_limit_bytes: u64,
-    /// The seals that this node has signed.
+    /// How many seals this node has signed.
     pub signatures: u64,
-    /// The syncs that its commits have taken since the data was opened.
+    /// How many fsyncs its commits have taken since the data was opened.
     pub syncs: u64,
-    /// The batches that it has read from the archive in that time.
+    /// How many batches have been read from the archive since the data was opened.
     pub archive_reads: u64,
-    /// The records whose history has not been retired.
+    /// How many records have not been retired to the archive.
     pub recent_records: u64,
-    /// The first hundred.
+    /// The first hundred streams that are over their retention limit and cannot be trimmed.
     pub held_trims: Vec<HeldTrim>,
+    /// The recovery that is under way, if there is one.
     pub recovering: Option<Recovering>,
-    /// The relay store, and the most that it may hold.
+    /// What this server stores as a relay, on its way to other servers.
     pub relay: Depth,
+    /// The most bytes that it may store as a relay.
     pub relay_limit_bytes: u64,
     /// What has been turned away since the start, by reason.
     pub refused: Vec<Refusals>,
 }
 
+/// The connections or inputs that were turned away for one reason.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Refusals {
+    /// The reason, which is one of a few fixed labels.
     pub reason: &'static str,
+    /// How many were turned away.
     pub count: u64,
-    /// What the newest was. It may hold a peer's own words.
+    /// A description of the newest. It may hold text that a peer has chosen.
     pub last: String,
 }
 
 impl Refusals {
-    /// Counts some in a list that is ordered by reason.
+    /// Adds `count` refusals to a list that is ordered by reason.
     pub(crate) fn add(all: &mut Vec<Self>, reason: &'static str, count: u64, last: &str) {
-        let (at, last) = (all.partition_point(|each| each.reason < reason), last.to_owned());
+        let at = all.partition_point(|each| each.reason < reason);
+        let last = last.to_owned();
         match all.get_mut(at).filter(|each| each.reason == reason) {
-            Some(each) => (each.count, each.last) = (each.count + count, last),
+            Some(each) => {
+                each.count += count;
+                each.last = last;
+            }
             None => all.insert(at, Self { reason, count, last }),
         }
     }
 }
 
-/// A server that takes back what it has lost, and orders nothing meanwhile.
+/// A recovery, in which a server takes back from its peers what it may have lost. It commits no new
+/// writes to its own streams meanwhile.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Recovering {
-    /// `None` once it only has to commit again what origins had kept.
+    /// Why the server is recovering. It is `None` once it only has to commit again the deltas that
+    /// their origins had kept.
     pub cause: Option<Loss>,
-    /// The peers that it has yet to compare with.
+    /// The peers that the server has yet to compare its data with.
     pub awaited: Vec<ServerName>,
 }
 
@@ -95,34 +122,45 @@ pub struct Recovering {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct DeadLetters {
+    /// The host that the deltas were for.
     pub host: ServerName,
+    /// The number, size and age of the dead letters.
     pub depth: Depth,
+    /// The id of the oldest dead letter.
     pub oldest: DeltaId,
-    /// Why that one is dead.
+    /// Why the oldest is dead.
     pub cause: DeadCause,
 }
 
+/// A server that is no longer a peer, and the deltas that are still queued for it.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct FormerPeer {
+    /// The server's name.
     pub name: ServerName,
+    /// The deltas that it had not acked.
     pub outbound: Depth,
+    /// The deltas that it had acked, and given no outcome for.
     pub unsettled: Depth,
 }
 
 impl FormerPeer {
+    /// How many deltas are queued for the server.
     pub fn deltas(&self) -> u64 {
         self.outbound.deltas + self.unsettled.deltas
     }
 }
 
+/// Whether a node takes writes, and if not, why.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Health {
+    /// The node works normally.
     Ready,
-    /// See [`Status::recovering`].
+    /// The node may have lost data, and compares with its peers. See [`Status::recovering`].
     Recovering,
-    /// Writes are refused, because a peer has its link to a twin of this server, and no peer has one to this copy.
+    /// Writes are refused, because a peer has its link to another running copy of this server, and
+    /// no peer has one to this copy.
     Twin,
     /// New data is refused until there is space.
     DiskFull,
@@ -130,9 +168,12 @@ pub enum Health {
     Failed(String),
 }
 
+/// How a server ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Exit {
+    /// The server was stopped, and recorded that.
     Clean,
+    /// The server ended without recording a clean stop.
     Crash,
 }
 
@@ -140,9 +181,11 @@ pub enum Exit {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Depth {
+    /// How many deltas wait.
     pub deltas: u64,
+    /// Their size.
     pub bytes: u64,
-    /// The age of the oldest, if there is one and it is known.
+    /// The age of the oldest delta, if there is one and its age is known.
     pub oldest: Option<Duration>,
 }
 
@@ -158,53 +201,63 @@ impl Add for Depth {
     }
 }
 
+/// The state of the link to a peer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkState {
+    /// The peer is connected.
     Up,
-    /// Connected, but the oldest message has gone unacked for too long.
+    /// The peer is connected, but the oldest message has gone unacked for too long.
     Stalled,
+    /// The peer is not connected.
     Down,
-    /// An operator keeps it closed.
+    /// An operator keeps the link closed.
     Held,
     /// The peer does not know this server by its name and key, or has a link to a twin of it.
     Refused,
 }
 
+/// The link to one peer, and what waits for it.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct PeerStatus {
+    /// The peer's name.
     pub name: ServerName,
+    /// The state of the link.
     pub link: LinkState,
-    /// The one in force, which after a rotation is not that of the settings.
+    /// The peer's key that is in force. After a rotation it differs from the one in the settings.
     pub key: PublicKey,
-    /// Those that it says that this server once had, and that are not known here. See `Settings::former_keys`.
+    /// The keys that the peer says this server once had, and that are not known here. See
+    /// [`Settings::former_keys`](crate::Settings::former_keys).
     pub forgotten_keys: Vec<PublicKey>,
+    /// Whether the peer has been heard within its `expire_after`, directly or through a relay.
     pub live: bool,
-    /// The time since it is last known to have run, by a link or a beat, up to its `expire_after`. It is `None` until
-    /// it has been heard in this run.
+    /// The time since the peer is last known to have run, by a link or a heartbeat, up to its
+    /// `expire_after`. It is `None` if it has not been heard since this server started.
     pub heard: Option<Duration>,
-    /// The relays that it is reached through, and whether one of them has a path to it now.
+    /// The relays through which the peer is reached.
     pub via: Vec<ServerName>,
+    /// Whether one of those relays has a path to the peer now.
     pub is_near: bool,
-    /// A stream that it lacks, and that none of those relays may be sent.
+    /// A stream that the peer lacks, and that none of its relays is allowed to carry.
     pub uncarried: Option<StreamName>,
-    /// Whether a bundle has been exported for it or imported from it.
+    /// Whether a bundle has been exported for the peer or imported from it.
     pub is_bundled: bool,
-    /// The outbound deltas that a relay has said that it has on its disk.
+    /// How many of the outbound deltas a relay has reported to be on its disk.
     pub relayed: u64,
-    /// What the relay store holds on its way to it, and of its streams.
+    /// What this server stores as a relay, on its way to the peer or from the peer's streams.
     pub relay: Depth,
-    /// How long the link has not been up, within this run.
+    /// How long the link has not been up, since this server started at most.
     pub down_for: Option<Duration>,
+    /// The peer's [`expect_offline`](crate::PeerSettings::expect_offline) setting.
     pub expect_offline: Duration,
-    /// Not yet acked.
+    /// The deltas for the peer's streams that it has not acked.
     pub outbound: Depth,
-    /// Acked, with no outcome yet.
+    /// The deltas that the peer has acked, and given no outcome for.
     pub unsettled: Depth,
-    /// How long it has owed an outcome and given none.
+    /// How long the peer has owed an outcome and given none.
     pub outcome_wait: Option<Duration>,
-    /// Settled, and kept for a while in case the peer loses them.
+    /// The settled deltas that are kept for a while, in case the peer loses them.
     pub kept: Depth,
     /// What the peer has yet to take from the streams hosted here.
     pub follower_lag: Depth,
@@ -212,20 +265,25 @@ pub struct PeerStatus {
     pub lag_known: bool,
     /// Whether the copies here are short of what the peer has announced, or may be.
     pub behind: bool,
-    /// Deltas that the peer has lately taken in a second.
+    /// How many deltas a second the peer has lately taken.
     pub drain_per_s: f64,
+    /// How many messages have been sent and not acked.
     pub in_flight: u64,
-    /// The messages that may be in flight, and their bytes.
+    /// How many messages may be in flight.
     pub window: u64,
+    /// How many bytes may be in flight.
     pub window_bytes: u64,
+    /// The smoothed time from sending a message to its ack.
     pub ack_delay: Option<Duration>,
     /// The time until the next dial or resend.
     pub retry_in: Option<Duration>,
-    /// Why the link is not up, or what holds its queues back. It may hold the peer's own words.
+    /// Why the link is not up, or what blocks its queues. It may hold text that the peer has
+    /// chosen.
     pub last_error: Option<String>,
-    /// Whether something for it is damaged on the disk here.
+    /// Whether something that the peer should be sent is damaged on the disk here.
     pub has_damage: bool,
-    /// The capabilities of this release that the peer does not offer. It is `None` while there is no link.
+    /// The capabilities of this release that the peer does not offer. It is `None` while there is
+    /// no link.
     pub lacks: Option<Vec<String>>,
     /// Two running copies of the peer, or of this server, that compete for this link.
     pub twins: Vec<TwinStatus>,
@@ -235,19 +293,24 @@ pub struct PeerStatus {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct TwinStatus {
+    /// The server that runs twice.
     pub server: ServerName,
     /// The copy that keeps the link.
     pub linked: TwinCopy,
+    /// The copy that is refused.
     pub refused: TwinCopy,
 }
 
+/// One of two running copies of a server.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct TwinCopy {
-    /// Its address, as the server that both copies connect to sees it. It may hold a peer's own words.
+    /// The copy's address, as the server that both copies connect to sees it. It may hold text that
+    /// a peer has chosen.
     pub address: String,
+    /// When the copy was started.
     pub started_at: Timestamp,
-    /// Whether it is the node that reports.
+    /// Whether this copy is the node that reports.
     pub is_this_one: bool,
 }
 
@@ -264,7 +327,7 @@ impl PeerStatus {
 }
 
 impl Status {
-    /// That of a node whose data has never opened.
+    /// The status of a node whose data has never been opened.
     pub(crate) fn unknown(name: ServerName, started_at: Timestamp) -> Self {
         Self {
             name,
@@ -298,11 +361,13 @@ impl Status {
         }
     }
 
-    /// The dead letters that `host` rejected.
+    /// The dead letters of the deltas for `host`.
     pub fn dead_for(&self, host: &ServerName) -> Depth {
         self.dead.iter().find(|dead| dead.host == *host).map(|dead| dead.depth).unwrap_or_default()
     }
 
+    /// Whether every queue is known to be empty, dead letters and the relay store aside, and no
+    /// recovery is under way.
     pub fn is_drained(&self) -> bool {
         self.is_current
             && self.recovering.is_none()

@@ -1,4 +1,9 @@
-//! What an application hands to a node, and what it is told.
+//! The types of a write: what an application submits to a node, and the receipt or refusal that it
+//! gets.
+//!
+//! A submission becomes a *delta*, one atomic write to one stream. The node where it is submitted,
+//! its *origin*, either refuses it and queues nothing, or syncs it to disk and gives a receipt. The
+//! stream's *host* later gives it exactly one outcome. These types are plain data.
 
 use std::time::Duration;
 
@@ -11,17 +16,23 @@ use tidepost_wire::{
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Submission {
+    /// The stream to write to, with its host.
     pub stream: StreamRef,
+    /// Whether the delta creates, appends to, closes or deletes the stream.
     pub change: Change,
+    /// The records to append. They commit all together or not at all.
     pub records: Records,
-    /// The same key on the same stream commits once, at whichever server it is submitted.
+    /// The idempotency key. The same key on the same stream commits once, at whichever server it is
+    /// submitted.
     pub key: Option<IdempotencyKey>,
-    /// What else the host must find before it commits it: an `AtTail`, a `Producer` or a `Sequence`, or one of each.
+    /// What else must hold at the host for the delta to commit: an `AtTail`, a `Producer` or a
+    /// `Sequence`, or one of each.
     pub conditions: Vec<Condition>,
     /// How long to wait for the outcome while the host can be reached. At zero, the answer comes as
     /// soon as the delta is on this server's disk.
     pub wait: Duration,
-    /// Whether it is refused, and not queued, while its host is known to give no outcomes.
+    /// Whether to refuse the submission, rather than queue it, while its host is known to give no
+    /// outcomes.
     pub needs_host: bool,
 }
 
@@ -31,18 +42,21 @@ impl Submission {
         Self { stream, change, records, key: None, conditions: Vec::new(), wait: Duration::ZERO, needs_host: false }
     }
 
-    /// Creates a stream, which `apply` then has a say in. It is no error if the stream exists alike.
+    /// A submission that creates a stream, under the rules named `apply` if any. It is no error if
+    /// the stream exists with the same properties.
     pub fn create(stream: StreamRef, content_type: ContentType, apply: Option<ApplyName>) -> Self {
         Self::new(stream, Change::Create { content_type, close: false, expiry: None, apply }, Records::none())
     }
 
-    /// Appends to a stream that exists.
+    /// A submission that appends to a stream that exists.
     pub fn append(stream: StreamRef, content_type: ContentType, records: Records) -> Self {
         Self::new(stream, Change::Append { content_type, create: false, close: false }, records)
     }
 
-    /// The same, waiting up to this long for its outcome. A rejection that comes in that time is the caller's to
-    /// deal with: it is in the receipt, and no dead letter is kept. See [`Receipt::unless_rejected`].
+    /// Makes the submission wait up to this long for its outcome.
+    ///
+    /// A rejection that comes in that time is the caller's to deal with: it is in the receipt, and
+    /// no dead letter is kept. See [`Receipt::unless_rejected`].
     pub fn waiting(self, wait: Duration) -> Self {
         Self { wait, ..self }
     }
@@ -53,16 +67,23 @@ impl Submission {
 #[non_exhaustive]
 #[must_use = "it may hold a rejection, of which nobody else is told"]
 pub struct Receipt {
+    /// The delta's id, with which [`Node::receipt`](crate::Node::receipt) can ask again.
     pub id: DeltaId,
+    /// The stream that the delta is for.
     pub stream: StreamRef,
+    /// How far the delta has come.
     pub progress: Progress,
-    /// Whether the submission repeated one that was still on its way, and this is that one's receipt.
+    /// Whether the submission repeated one that was still on its way. This is then the earlier
+    /// one's receipt.
     pub joined: bool,
-    /// For a producer's write whose number this server has accepted before: the highest that it has accepted.
+    /// The producer's highest sequence number that this server has accepted, if the write repeats
+    /// an earlier number.
     pub last_seq: Option<u64>,
-    /// Whether this is a producer's write that is out of turn by what is known here, and was queued for its host to judge.
+    /// Whether this is a producer's write that is out of sequence by what is known here, and was
+    /// queued for its host to judge.
     pub is_doubted: bool,
-    /// The history hash after the run that committed the delta, if the submission waited and that was at hand.
+    /// The history hash after the run that committed the delta, if the submission waited and the
+    /// hash was known.
     pub history_hash: Option<Hash>,
 }
 
@@ -71,7 +92,8 @@ impl Receipt {
         Self { id, stream, progress, joined: false, last_seq: None, is_doubted: false, history_hash: None }
     }
 
-    /// The rejection as an error, if that is the outcome. Otherwise the delta has committed or is still on its way.
+    /// Returns the rejection as an error, if that is the outcome. Otherwise the delta has
+    /// committed, is still on its way, or has an [unknown](Progress::Unknown) outcome.
     pub fn unless_rejected(self) -> Result<DeltaId, Rejection> {
         match self.progress {
             Progress::Settled(Outcome::Rejected(rejection)) => Err(rejection),
@@ -80,16 +102,19 @@ impl Receipt {
     }
 }
 
+/// The stages of an accepted delta.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Progress {
-    /// On its origin's disk.
+    /// The delta is on its origin's disk.
     Queued,
-    /// On a relay's disk too. Only the host's word takes it further.
+    /// The delta is on a relay's disk too. The origin keeps it until the host itself confirms it.
     Relayed,
-    /// On its host's disk.
+    /// The delta is on its host's disk.
     Acked,
+    /// The host has given the delta this outcome.
     Settled(Outcome),
-    /// Its host was removed before it gave an outcome, or has lost that. The delta is kept as a dead letter.
+    /// The host was removed before it gave an outcome, or has lost the outcome. The delta is kept
+    /// as a dead letter.
     Unknown,
 }
 
@@ -97,49 +122,61 @@ pub enum Progress {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
+    /// The stream's host is neither this server nor one of its peers.
     #[error("{0} is not a peer of this server; check the name after the '@', or add it with `tidepost peer add`")]
     NotAPeer(ServerName),
+    /// The host has not granted this server that kind of change to this stream.
     #[error(
         "{} has not granted this server that change to {}; ask its operator for --append, or --write to close and delete",
         .0.host, .0.name
     )]
     NotGranted(StreamRef),
+    /// The host refuses this server's link.
     #[error(
         "{0} does not accept this server as a peer; ask its operator to run `tidepost peer add` with our name and key"
     )]
     Unwelcome(ServerName),
+    /// Another running copy of this server has the link to `peer`.
     #[error(
         "this server has a twin, another running copy of its directory, which has the link to {peer} from {address}, so nothing was accepted; stop one of the two, and the other goes on by itself"
     )]
     Twin { peer: ServerName, address: String },
+    /// The records are larger than the host admits in one delta.
     #[error(
         "the records take {bytes} bytes and this host admits {limit}; send smaller deltas, or raise limits.max_delta"
     )]
     TooLarge { bytes: u64, limit: u64 },
+    /// The outbound queue for `host` is at its limit. `link` says what is wrong with the link, if
+    /// anything is.
     #[error(
         "the queue for {host} is full ({bytes} of {limit} bytes, dead letters included), so nothing was accepted; {}, or raise limits.outbound_bytes",
         .link.as_ref().map_or("let it drain, clear its dead letters".into(), |trouble| format!("restore the link ({trouble})"))
     )]
     QueueFull { host: ServerName, bytes: u64, limit: u64, link: Option<String> },
+    /// The disk's free space is down to its reserve.
     #[error(
         "the disk is full ({free} bytes are free, and limits.min_free_disk keeps {reserve}), so nothing was accepted; free some space, and writes resume by themselves"
     )]
     DiskFull { free: u64, reserve: u64 },
+    /// The idempotency key was used before, with other records.
     #[error("this idempotency key is in use with other records; send the same records, or use a new key")]
     KeyReused,
+    /// The change, the records and the conditions do not fit together.
     #[error(
         "an append needs at least one record, framed as its content type says, and a close or a delete takes none; it takes at most one key, tail, producer and sequence of up to 256 bytes"
     )]
     Incoherent,
+    /// The node is stopping, or was opened only to report.
     #[error(
         "this server is not taking writes, because it is stopping or was opened only to report; try again once it runs"
     )]
     NotWriting,
+    /// The submission [needs its host](Submission::needs_host), which gives no outcomes just now.
     #[error(
         "only {0} can judge this write's condition, and it is away, paused or recovering, so nothing was accepted; send it again later"
     )]
     HostAway(ServerName),
-    /// A producer's write that its host would reject, by what is known here.
+    /// The submission is a producer's write that its host would reject, by what is known here.
     #[error(transparent)]
     Foreseen(Rejection),
 }

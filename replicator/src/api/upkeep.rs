@@ -1,13 +1,18 @@
-//! What an operator is told of retiring, trimming and repairing.
+//! The results of an operator's work on stored history: retiring it to the archive, trimming its
+//! oldest records, and repairing it from a peer.
+//!
+//! The protocol makes these values, and `Node::retire`, `Node::trim`, `Node::repair` and the status
+//! return them. They are plain data.
 
 use tidepost_wire::{ServerName, StreamRef};
 
-/// What one call has moved to the archive.
+/// What one call to [`Node::retire`](crate::Node::retire) has moved to the archive.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Retired {
+    /// The number of records.
     pub records: u64,
-    /// Each is for one batch of deltas.
+    /// The number of receipts. One receipt covers a batch of deltas.
     pub receipts: u64,
 }
 
@@ -15,36 +20,47 @@ pub struct Retired {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Trimmed {
+    /// The number of records that the trim covers.
     pub records: u64,
-    /// The followers that have yet to take some of them. Unless it was forced, nothing was then removed.
+    /// The followers that have yet to take some of those records. If there are any, nothing was
+    /// removed unless the trim was forced.
     pub needed_by: Vec<ServerName>,
 }
 
-/// A stream that is over its limit, and cannot be trimmed.
+/// A stream that is over its retention limit, and cannot be trimmed.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct HeldTrim {
+    /// The stream's name and host.
     pub stream: StreamRef,
-    /// The follower that needs what would go. With none, that is damaged, and waits for a repair.
+    /// The follower that still needs the records. If it is `None`, the records are damaged and wait
+    /// for a repair.
     pub follower: Option<ServerName>,
 }
 
-/// Why a repair could not be made. What it had mended stays so.
+/// Why a repair could not be made. Whatever it had already mended stays mended.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum RepairError {
+    /// The server to repair from is not a peer.
     #[error("{0} is not a peer; `tidepost peer list` names them")]
     NotAPeer(ServerName),
+    /// The stream is a copy, and can be repaired only from this server, its host.
     #[error("a copy can be repaired only from its host, {0}")]
     NotItsHost(ServerName),
+    /// There is no link to the server to repair from.
     #[error("there is no link to {0}; see `tidepost status`, and repair again once it is up")]
     NoLink(ServerName),
+    /// The server to repair from has no copy of the stream, or does not grant it.
     #[error("{0} has no copy of the stream, or does not grant it; name another peer, or give --accept-loss")]
     NoCopy(ServerName),
+    /// Another repair is under way.
     #[error("another repair is under way; wait for it")]
     Busy,
+    /// The host is paused or recovering, and so cannot apply its inbound queue first.
     #[error("the host must apply its queue first, and is paused or recovering; see `tidepost status`")]
     NotApplying,
+    /// The stream is a broken copy, which cannot accept a loss by itself.
     #[error("a broken copy cannot go on by itself; repair it --from its host, or run `tidepost repair --from` there")]
     BrokenCopy,
 }

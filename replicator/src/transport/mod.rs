@@ -1,7 +1,12 @@
-//! Connections that prove a key: between peers, and between the members of a cluster.
+//! TLS connections on which each end proves a public key. A server uses them for its peers, and a
+//! cluster member for the other members.
+//!
+//! This folder knows nothing of either protocol, and trusts nobody: it tells its caller which key
+//! was proved, and the caller decides what that key may do. Until then, the number of connections
+//! and the size of what they send are bounded.
 
 mod frames;
-mod lobby;
+mod handshakes;
 mod socket;
 mod tls;
 mod versions;
@@ -9,20 +14,22 @@ mod versions;
 use std::io;
 use std::time::Duration;
 
-pub(crate) use self::frames::{hear, run_both, say, write_frames};
-pub(crate) use self::lobby::{Guest, Lobby, PLACES};
+pub(crate) use self::frames::{read_frame, run_both, write_frame, write_frames};
+pub(crate) use self::handshakes::{Incoming, MAX_PENDING, PendingHandshakes};
 pub(crate) use self::tls::{Stream, Tls, is_joining, speaks};
 pub(crate) use self::versions::Mismatch;
 
-/// The longest frame from a server whose key is not trusted yet: room for the longest lineage.
+/// The longest frame from a server whose key is not trusted yet. It has room for the longest chain
+/// of key rotations.
 pub(crate) const STRANGER_BYTES: usize = 64 << 10;
 
+/// Runs `work` with a time limit, and turns a timeout into an error.
 pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     let result = tokio::time::timeout(limit, work).await;
     result.unwrap_or_else(|_| Err(io::Error::other(format!("no answer within {limit:?}"))))
 }
 
-/// The other end's words, made fit for a terminal.
-pub(crate) fn quoted(words: &str) -> String {
+/// Makes text from the other end safe to show in a terminal: short, and with no control characters.
+pub(crate) fn printable(words: &str) -> String {
     words.chars().filter(|c| !c.is_control()).take(400).collect()
 }

@@ -1,5 +1,8 @@
-//! A TCP socket that tells when bytes have come. TLS shows none until a whole record is there, and on
-//! a thin line that can take longer than a link may be silent.
+//! The buffered TCP socket under each TLS connection. It sets a flag whenever bytes arrive.
+//!
+//! TLS shows no bytes until a whole record is there, and on a slow line that can take longer than a
+//! link may be silent. The connection's reader polls the flag, so that it can report the peer as
+//! alive.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -10,12 +13,13 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::TcpStream;
 
-/// TLS asks for 4 KiB at a time, which would be a system call each.
+/// The size of the read buffer. TLS asks for 4 KiB at a time, which would be a system call each.
 const BUFFER_BYTES: usize = 64 * 1024;
 
+/// A TCP socket with Nagle's algorithm off. Writes pass straight through.
 pub(crate) struct Socket {
     tcp: BufReader<TcpStream>,
-    /// Set by every read that gets bytes.
+    /// Every read that gets bytes sets this flag, and whoever watches it clears it.
     pub(crate) has_read: Arc<AtomicBool>,
 }
 
@@ -28,7 +32,8 @@ impl Socket {
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let (before, result) = (buffer.filled().len(), Pin::new(&mut self.tcp).poll_read(cx, buffer));
+        let before = buffer.filled().len();
+        let result = Pin::new(&mut self.tcp).poll_read(cx, buffer);
         self.has_read.fetch_or(buffer.filled().len() > before, Ordering::Relaxed);
         result
     }

@@ -1,7 +1,9 @@
-//! Mutual TLS 1.3 with raw ed25519 public keys (RFC 7250): no certificates and no authority.
+//! Mutual TLS 1.3 with raw ed25519 public keys (RFC 7250). There are no certificates and no
+//! authority.
 //!
-//! TLS only proves which key the other end holds. Whether that is a peer's is decided afterwards, since a key that
-//! is not known may have been rotated to. Until then, nothing is sent but our own lineage.
+//! The handshake accepts any well-formed key, and only proves that the other end holds it. The
+//! caller must decide whether that key is trusted, because an unknown one may be a peer's after a
+//! rotation. The protocol's version is negotiated by ALPN, and no stream is returned without one.
 
 use std::io;
 use std::sync::Arc;
@@ -26,28 +28,32 @@ use tokio_rustls::{LazyConfigAcceptor, TlsConnector, TlsStream};
 use super::socket::Socket;
 use super::versions::{LIST_BYTES, Mismatch, Protocols};
 
+/// A connection whose handshake is complete.
 pub(crate) type Stream = TlsStream<Socket>;
 
+/// This end's key, with what is needed to accept and to dial under it.
 #[derive(Clone)]
 pub(crate) struct Tls {
     provider: Arc<CryptoProvider>,
     identity: Arc<CertifiedKey>,
+    /// The configuration for incoming connections, with the protocols that this end speaks.
     accepting: Arc<ServerConfig>,
 }
 
 impl Tls {
+    /// The TLS of a server, which accepts peers and servers that present an invite.
     pub(crate) fn for_peers(key: &SecretKey) -> Result<Self, Error> {
         Self::new(key, &[PROTOCOLS, &[JOIN_PROTOCOL]].concat())
     }
 
-    /// It accepts these protocols, and of several that are offered takes the first here.
+    /// Accepts the `protocols`, in this order of preference.
     pub(crate) fn new(key: &SecretKey, protocols: &[&[u8]]) -> Result<Self, Error> {
         let provider = Arc::new(aws_lc_rs::default_provider());
         let signer = provider.key_provider.load_private_key(PrivateKeyDer::Pkcs8(key.to_der().into()))?;
         let identity = Arc::new(CertifiedKey::new(vec![key.public().to_spki().into()], signer));
         let mut config = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&[&TLS13])?
-            .with_client_cert_verifier(Arc::new(RawKey { provider: provider.clone() }))
+            .with_client_cert_verifier(Arc::new(AnyRawKey { provider: provider.clone() }))
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(identity.clone())));
         config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         // A resumed session proves no key, and would let a removed one back in.
@@ -56,30 +62,33 @@ impl Tls {
         Ok(Self { provider, identity, accepting: Arc::new(config) })
     }
 
+    /// Runs the handshake of an incoming connection, and returns the key that the other end has
+    /// proved.
     pub(crate) async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, PublicKey)> {
         let start = LazyConfigAcceptor::new(Acceptor::default(), Socket::new(socket)?).await?;
         let ours = Protocols::among(self.accepting.alpn_protocols.iter().map(Vec::as_slice));
         let offered = || start.client_hello().alpn().into_iter().flatten();
-        let (theirs, is_spoken) = (
-            Protocols::among(offered()),
-            offered().any(|name| self.accepting.alpn_protocols.iter().any(|own| own == name)),
-        );
+        let theirs = Protocols::among(offered());
+        let is_spoken = offered().any(|name| self.accepting.alpn_protocols.iter().any(|own| own == name));
         if is_spoken || theirs.is_empty() {
             let stream = start.into_stream(self.accepting.clone()).await?.into();
-            let key = key_on(&stream)?;
+            let key = proven_key(&stream)?;
             // rustls lets through a client that offers no protocol at all.
-            return if has_protocol(&stream) { Ok((stream, key)) } else { Err(foreign()) };
+            return if has_protocol(&stream) { Ok((stream, key)) } else { Err(not_tidepost()) };
         }
+        // The other end speaks only other versions, so finish the handshake and tell it ours.
         let mut config = ServerConfig::clone(&self.accepting);
         config.alpn_protocols.clear();
         let mut stream = start.into_stream(Arc::new(config)).await?.into();
-        let key = key_on(&stream)?;
+        let key = proven_key(&stream)?;
         // The mismatch is the cause, whether or not the other end stays to hear of it.
         let _ = stream.write_all(ours.to_list().as_bytes()).await.and(stream.shutdown().await);
         Err(io::Error::other(Mismatch { key, ours, theirs }))
     }
 
-    /// Offers these protocols. It succeeds even if the other end then refuses our key, since TLS 1.3 shows that one last.
+    /// Connects, offering these protocols, and returns the key that the other end has proved. It
+    /// succeeds even if the other end then refuses this end's key, because TLS 1.3 shows that one
+    /// last.
     pub(crate) async fn dial(
         &self,
         address: impl ToSocketAddrs,
@@ -89,24 +98,26 @@ impl Tls {
             .with_protocol_versions(&[&TLS13])
             .map_err(io::Error::other)?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(RawKey { provider: self.provider.clone() }))
+            .with_custom_certificate_verifier(Arc::new(AnyRawKey { provider: self.provider.clone() }))
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.identity.clone())));
         config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         config.resumption = Resumption::disabled();
         let socket = TcpStream::connect(address).await?;
-        // An address in place of a name, so that no name goes out in the clear.
-        let (name, ours) = (ServerName::from(socket.peer_addr()?.ip()), Protocols::among(protocols.iter().copied()));
+        // TLS is given the IP address as the name, so that no host name goes out in the clear.
+        let name = ServerName::from(socket.peer_addr()?.ip());
+        let ours = Protocols::among(protocols.iter().copied());
         let connected = TlsConnector::from(Arc::new(config)).connect(name, Socket::new(socket)?).await;
         let stream = connected.map_err(|error| explain(error, &ours))?.into();
-        let key = key_on(&stream)?;
+        let key = proven_key(&stream)?;
         if has_protocol(&stream) {
             return Ok((stream, key));
         }
+        // With no protocol chosen, a Tidepost server lists those that it speaks, and closes.
         let mut list = Vec::new();
         // What came before an error still counts.
         let _ = stream.take(LIST_BYTES as u64).read_to_end(&mut list).await;
         let theirs = Protocols::from_list(&list);
-        Err(if theirs.is_empty() { foreign() } else { io::Error::other(Mismatch { key, ours, theirs }) })
+        Err(if theirs.is_empty() { not_tidepost() } else { io::Error::other(Mismatch { key, ours, theirs }) })
     }
 }
 
@@ -114,11 +125,11 @@ fn has_protocol(stream: &Stream) -> bool {
     stream.get_ref().1.alpn_protocol().is_some()
 }
 
-fn foreign() -> io::Error {
+fn not_tidepost() -> io::Error {
     io::Error::other("the other end does not speak Tidepost's protocol")
 }
 
-fn key_on(stream: &Stream) -> io::Result<PublicKey> {
+fn proven_key(stream: &Stream) -> io::Result<PublicKey> {
     let spki = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
     PublicKey::from_spki(spki.ok_or_else(|| io::Error::other("it showed no key"))?).map_err(io::Error::other)
 }
@@ -133,6 +144,7 @@ pub(crate) fn speaks(stream: &Stream, protocol: &[u8]) -> bool {
     stream.get_ref().1.alpn_protocol() == Some(protocol)
 }
 
+/// Replaces the common errors of a handshake by their likely cause and remedy.
 fn explain(error: io::Error, offered: &Protocols) -> io::Error {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(Error::InvalidMessage(_)) => io::Error::other("it does not speak TLS; give the peer's link.listen port"),
@@ -143,14 +155,16 @@ fn explain(error: io::Error, offered: &Protocols) -> io::Error {
     }
 }
 
+/// The verifier for both ends. It accepts any ed25519 key whose holder signs the handshake.
 #[derive(Debug)]
-struct RawKey {
+struct AnyRawKey {
     provider: Arc<CryptoProvider>,
 }
 
-impl RawKey {
+impl AnyRawKey {
     fn check(&self, spki: &CertificateDer<'_>) -> Result<(), Error> {
-        PublicKey::from_spki(spki).map(drop).map_err(|_| CertificateError::BadEncoding.into())
+        PublicKey::from_spki(spki).map_err(|_| CertificateError::BadEncoding)?;
+        Ok(())
     }
 }
 
@@ -172,8 +186,8 @@ macro_rules! signature_checks {
             spki: &CertificateDer<'_>,
             signed: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            let (spki, algorithms) =
-                (SubjectPublicKeyInfoDer::from(&spki[..]), &self.provider.signature_verification_algorithms);
+            let spki = SubjectPublicKeyInfoDer::from(&spki[..]);
+            let algorithms = &self.provider.signature_verification_algorithms;
             verify_tls13_signature_with_raw_key(message, &spki, signed, algorithms)
         }
 
@@ -187,7 +201,7 @@ macro_rules! signature_checks {
     };
 }
 
-impl ServerCertVerifier for RawKey {
+impl ServerCertVerifier for AnyRawKey {
     signature_checks!();
 
     fn verify_server_cert(
@@ -202,7 +216,7 @@ impl ServerCertVerifier for RawKey {
     }
 }
 
-impl ClientCertVerifier for RawKey {
+impl ClientCertVerifier for AnyRawKey {
     signature_checks!();
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {

@@ -1,8 +1,10 @@
-//! Two ends that speak no protocol in common. Each learns what the other speaks, so that both operators can be told.
+//! Explains a handshake between two ends that share no protocol version, so that both operators can
+//! be told which to upgrade.
 //!
-//! TLS alone would end the handshake with an alert, before either key is shown and without a word of what would have
-//! been accepted. So an end that is offered only Tidepost protocols which it does not speak finishes the handshake with
-//! none chosen, writes the names of its own with spaces between them, and closes. No later release may change this.
+//! TLS alone would end the handshake with an alert, before either key is shown and without saying
+//! what would have been accepted. So an end that is offered only Tidepost protocols which it does
+//! not speak finishes the handshake with none chosen, writes the names of its own with spaces
+//! between them, and closes. No later release may change this.
 
 use std::{fmt, io};
 
@@ -10,7 +12,7 @@ use tidepost_wire::PublicKey;
 
 /// How the name of each of our protocols starts, in every release.
 const FAMILY: &str = "tidepost";
-/// What is read of the other end's list.
+/// The most bytes that are read or kept of the other end's list.
 pub(super) const LIST_BYTES: usize = 256;
 
 /// Names of protocols, such as `tidepost/1`, in a form that is safe to show.
@@ -18,21 +20,28 @@ pub(super) const LIST_BYTES: usize = 256;
 pub(super) struct Protocols(Vec<String>);
 
 impl Protocols {
-    /// Leaves out all that are not Tidepost's.
+    /// Keeps the printable names of Tidepost's protocols, up to [`LIST_BYTES`] of them.
     pub(super) fn among<'a>(names: impl IntoIterator<Item = &'a [u8]>) -> Self {
-        let (names, mut bytes) = (names.into_iter().filter_map(|name| str::from_utf8(name).ok()), 0);
-        let ours = names.filter(|name| name.starts_with(FAMILY) && name.bytes().all(|byte| byte.is_ascii_graphic()));
-        let fits = |name: &&str| {
-            bytes += name.len();
-            bytes <= LIST_BYTES
-        };
-        Self(ours.take_while(fits).map(String::from).collect())
+        let mut kept = Vec::new();
+        let mut bytes = 0;
+        for name in names.into_iter().filter_map(|name| str::from_utf8(name).ok()) {
+            if name.starts_with(FAMILY) && name.bytes().all(|byte| byte.is_ascii_graphic()) {
+                bytes += name.len();
+                if bytes > LIST_BYTES {
+                    break;
+                }
+                kept.push(name.to_owned());
+            }
+        }
+        Self(kept)
     }
 
+    /// Parses the list that the other end has written.
     pub(super) fn from_list(list: &[u8]) -> Self {
         Self::among(list.split(u8::is_ascii_whitespace))
     }
 
+    /// The list as it is written to the other end.
     pub(super) fn to_list(&self) -> String {
         self.0.join(" ")
     }
@@ -41,6 +50,7 @@ impl Protocols {
         self.0.is_empty()
     }
 
+    /// Each name as its kind and its version, such as `tidepost-member` and 2.
     fn versions(&self) -> impl Iterator<Item = (&str, u64)> {
         self.0.iter().filter_map(|name| name.split_once('/').and_then(|(kind, n)| Some((kind, n.parse().ok()?))))
     }
@@ -52,20 +62,21 @@ impl fmt::Display for Protocols {
     }
 }
 
-/// Why a handshake gave no connection, as it travels inside an [`io::Error`].
+/// The error of a handshake with no protocol in common. It travels inside an [`io::Error`].
 #[derive(Debug, thiserror::Error)]
 #[error("it speaks {theirs}, and this end speaks {ours}; {}", self.remedy())]
 pub(crate) struct Mismatch {
-    /// That which the other end has proved.
+    /// The key that the other end has proved.
     pub(crate) key: PublicKey,
     pub(super) ours: Protocols,
     pub(super) theirs: Protocols,
 }
 
 impl Mismatch {
-    /// The reason under which it is counted.
+    /// The reason under which such refusals are counted.
     pub(crate) const REASON: &str = "version";
 
+    /// The mismatch that `error` carries, if it is one.
     pub(crate) fn inside(error: &io::Error) -> Option<&Self> {
         error.get_ref()?.downcast_ref()
     }

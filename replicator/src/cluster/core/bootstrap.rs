@@ -2,8 +2,8 @@
 //! page, and the page of a recovery by force.
 //!
 //! The in-sync set lists the disks that hold every acknowledged write, and only those may claim the
-//! role. Each page made here puts one member's disk in the set alone, and leaves the lease free with
-//! that member first in line. These functions only compute the page. The runtime appends it.
+//! role. Each page made here puts one member's disk in the set alone, and leaves the lease free
+//! with that member first in line. These functions only compute the page. The runtime appends it.
 
 use tidepost_wire::{Charter, PublicKey, RoleChange};
 

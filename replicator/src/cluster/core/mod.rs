@@ -193,7 +193,8 @@ impl Member {
         status
     }
 
-    /// What the role log says of one member. This member also checks that the disk named is its own.
+    /// What the role log says of one member. This member also checks that the disk named is its
+    /// own.
     fn member_status(&self, name: &MemberName) -> Option<MemberStatus> {
         let in_sync = if *name == self.settings.member {
             self.log.vouches_for(name, &self.disk)

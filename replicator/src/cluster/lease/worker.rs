@@ -1,66 +1,77 @@
-//! A role whose members are an application's workers. They only send heartbeats. The server that has the role's log
-//! times the lease, and decides here what each heartbeat changes.
+//! Leader election for an application's workers, which only send heartbeats to a server.
 //!
-//! The server starts a lease when it sees the page, and the worker when it sent the heartbeat. So the worker's ends first.
+//! That server keeps the role's log and times the lease. An `Election` decides which page, a full
+//! restatement of the role, each heartbeat calls for. The caller appends it and reports back with
+//! `observe`, so nothing here does I/O. The server counts a lease from when it saw the page, and
+//! the worker from when it sent the heartbeat. So the lease ends first for the worker, and no two
+//! hold it at once.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_wire::{Lease, MemberName, RoleChange, RosterEntry, Tenure};
 
-use super::Role;
+use super::fold::Role;
 
-/// What each rank adds to a standby's wait.
+/// How much longer each rank waits before it may claim.
 const STAGGER: Duration = Duration::from_secs(1);
-/// How often a standby should ask, so that it does not miss its turn.
+/// How often a standby should send a heartbeat, so that it does not miss its turn.
 const POLL: Duration = Duration::from_millis(250);
+/// How many times the holder should renew within one lease.
 const RENEWALS_IN_LEASE: u32 = 4;
 /// A standby that has been silent for this long is dropped from the roster.
 const SILENCE: Duration = Duration::from_secs(60);
+/// The most members that a role's roster may have.
 const MOST_MEMBERS: usize = 64;
 
 /// One process that wants a role.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Worker {
+    /// The worker's name in the roster.
     pub member: MemberName,
-    /// Its random number, which tells it from another process of the same name.
+    /// The process's random number, which tells it from another process of the same name.
     pub run: u64,
 }
 
 impl Worker {
+    /// Whether the lease is this very process's. It may have expired.
     pub fn holds(&self, role: &Role) -> bool {
         role.lease().is_some_and(|lease| lease.holder == self.member && lease.tenure.run == self.run)
     }
 }
 
+/// A new worker cannot register, because the roster is at its limit.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error(
     "the role has {MOST_MEMBERS} members, which is the limit; stop one, or wait {SILENCE:?} for those that are gone to be dropped"
 )]
 pub struct RosterFull;
 
-/// A role, and what one server's clock knows of it. Times count from any fixed moment.
+/// A role, with the times that one server has observed for it. They count from any fixed moment.
 #[derive(Debug, Clone)]
 pub struct Election {
     role: Role,
-    /// When the lease was first seen as it is.
+    /// When the lease was first seen as it is now. It runs from here.
     seen_at: Duration,
-    /// The last heartbeat of each member of the roster, or when it was first seen there.
+    /// When each member last sent a heartbeat, or was first seen. Its keys are exactly the roster.
     heard_at: BTreeMap<MemberName, Duration>,
 }
 
 impl Election {
-    /// A lease that it finds may have been renewed just now, so all of it is waited out.
+    /// Starts from the log's newest page. A lease in it may have been renewed just now, so all of
+    /// it is waited out.
     pub fn new(now: Duration, role: Role) -> Self {
         let heard_at = role.roster().into_iter().map(|name| (name.clone(), now)).collect();
         Self { role, seen_at: now, heard_at }
     }
 
+    /// The role as of the newest page that was observed.
     pub fn role(&self) -> &Role {
         &self.role
     }
 
-    /// Takes the newest page of the log. A log that has gone back is not believed, and the next page puts it right.
+    /// Takes in the log's newest page. One that is no newer than the last is ignored, and the next
+    /// append then puts the log right.
     pub fn observe(&mut self, now: Duration, role: Role) {
         if role.position() <= self.role.position() {
             return;
@@ -78,10 +89,12 @@ impl Election {
         self.role.lease().map(|_| self.free_at().saturating_sub(now))
     }
 
+    /// When the lease runs out, or when it was seen to be released.
     fn free_at(&self) -> Duration {
         self.seen_at.saturating_add(Duration::from_millis(self.role.lease().map_or(0, |lease| lease.millis)))
     }
 
+    /// When a member of this rank may claim.
     fn turn(&self, rank: usize) -> Duration {
         self.free_at().saturating_add(STAGGER * rank as u32)
     }
@@ -94,23 +107,31 @@ impl Election {
         }
     }
 
-    /// The page that a heartbeat calls for, if any: it registers, renews, or claims when the member's turn has come.
-    /// A worker may be told that it holds the role only once such a page is in the log, straight after the last.
+    /// Returns the page that a heartbeat calls for, if any. It registers the worker, renews its
+    /// lease, or claims when its turn has come.
+    ///
+    /// The worker may be told that it holds the role only once that page is in the log, directly
+    /// after the last one that was observed.
     pub fn heartbeat(&mut self, now: Duration, worker: &Worker, lease: Duration) -> Result<Option<Role>, RosterFull> {
-        let (role, holder, me) = (&self.role, self.role.holder(), &worker.member);
+        let role = &self.role;
+        let holder = role.holder();
+        let me = &worker.member;
         if let Some(heard_at) = self.heard_at.get_mut(me) {
             *heard_at = now;
         }
         let standbys: Vec<_> = role.roster().into_iter().filter(|name| Some(*name) != holder).collect();
         let is_silent = |name: &&MemberName| now.saturating_sub(self.heard_at[*name]) >= SILENCE;
         let mut dropped: Vec<_> = standbys.iter().copied().filter(is_silent).collect();
-        let (rank, millis) = (role.rank(me).unwrap_or(standbys.len()), lease.as_millis() as u64);
+        // A worker that is not in the roster yet ranks last.
+        let rank = role.rank(me).unwrap_or(standbys.len());
+        let millis = lease.as_millis() as u64;
 
         let lease = match role.lease() {
-            // It never shrinks, since the worker may not hear of this renewal and go by the last.
+            // A lease never shrinks, because the worker may miss this answer and go by the last.
             Some(held) if worker.holds(role) => Some(Lease { millis: held.millis.max(millis), ..held.clone() }),
             _ if now >= self.turn(rank) => {
-                // They let their turn pass, and would delay every later claim. One that lives registers again.
+                // The holder and the standbys ahead let their turn pass, and would delay every
+                // later claim. Any of them that is alive registers again.
                 dropped.extend(standbys[..rank].iter().copied().chain(holder.filter(|holder| *holder != me)));
                 let tenure = Tenure { epoch: role.next_position(), run: worker.run };
                 Some(Lease { holder: me.clone(), tenure, millis })
@@ -122,15 +143,21 @@ impl Election {
         if role.entry(me).is_none() {
             changes.push(RoleChange::Member { name: me.clone(), entry: Some(RosterEntry::default()) });
         }
-        match (!changes.is_empty()).then(|| role.amended(changes)) {
-            Some(next) if next.roster().len() > MOST_MEMBERS.max(role.roster().len()) => Err(RosterFull),
-            next => Ok(next),
+        if changes.is_empty() {
+            return Ok(None);
         }
+        let next = role.amended(changes);
+        if next.roster().len() > MOST_MEMBERS.max(role.roster().len()) {
+            return Err(RosterFull);
+        }
+        Ok(Some(next))
     }
 
-    /// The page by which a worker leaves, and gives up the role if it holds it. It cannot give up another process's.
+    /// Returns the page by which a worker leaves the roster, and releases the lease if it holds it.
+    /// A worker cannot release the lease of another process of its name.
     pub fn leave(&self, worker: &Worker) -> Option<Role> {
-        let (role, me) = (&self.role, &worker.member);
+        let role = &self.role;
+        let me = &worker.member;
         if worker.holds(role) {
             return Some(role.amended([tombstone(me), RoleChange::Lease(None)]));
         }

@@ -1,5 +1,11 @@
-//! How a machine becomes a member: it shows the coordinator an invite, and is given the keys and put in the roster.
+//! How a machine becomes a member of a cluster, on both sides.
+//!
+//! The coordinator makes an invite with a random secret. The new machine dials it with a throwaway
+//! key and presents the secret. The coordinator writes it into the roster, and only then sends it
+//! the cluster's key and the server's files. An invite admits one machine, and lives only in
+//! memory.
 
+use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -7,90 +13,119 @@ use tidepost_queues::{ServerFiles, StandbyStore};
 use tidepost_wire::{Hash, MEMBER_PROTOCOLS, MemberFrame, MemberInvite, MemberName, RosterEntry, SecretKey};
 use tokio::io::AsyncWriteExt;
 
-use super::{Cluster, Hub, lock, random};
-use crate::Error;
+use super::Cluster;
+use super::shared::{Shared, lock, random};
+use crate::api::Error;
 use crate::cluster::core::Request;
 use crate::server::runtime::blocking;
-use crate::transport::{Stream, Tls, hear, quoted, say, within};
+use crate::transport::{Stream, Tls, printable, read_frame, within, write_frame};
 
+/// How long an invite can be used.
 const VALID_FOR: Duration = Duration::from_secs(3600);
-/// The invites that may be open at once.
-const INVITES: usize = 64;
-/// For the connection, and then for each frame.
-const PATIENCE: Duration = Duration::from_secs(15);
+/// The most invites that may be open at once.
+const MAX_INVITES: usize = 64;
+/// The time limit for the connection, and then for each frame.
+const TIMEOUT: Duration = Duration::from_secs(15);
+
+/// The open invites, by the hash of their secrets.
+pub(super) type Invites = HashMap<Hash, OpenInvite>;
+
+/// An invite that has not been used.
+pub(super) struct OpenInvite {
+    member: MemberName,
+    expires_at: Instant,
+}
 
 /// What a new member is given.
 #[non_exhaustive]
 pub struct Welcome {
-    /// The cluster's.
+    /// The cluster's key, for [`ClusterOptions::key`](crate::ClusterOptions::key).
     pub key: SecretKey,
+    /// The server's files, as they were last [shared](crate::Node::share).
     pub files: ServerFiles,
 }
 
 impl Cluster {
-    /// Lets one machine join as `member`, within an hour and while this process is the coordinator. If there is a
-    /// member of that name, which must not be running, the new one takes its place.
+    /// Makes an invite with which one machine can join as `member`, within an hour and while this
+    /// process is the coordinator. If there is a member of that name, it must not be running, and
+    /// the new one replaces it. An earlier invite for the same name becomes void.
     pub fn invite(&self, member: MemberName) -> Result<MemberInvite, Error> {
-        let (hub, secret, now) = (self.hub(), random()?, Instant::now());
-        hub.life()?.look(|own| own.may_admit(&member)).map_err(Error::Declined)?;
-        let mut invites = lock(&hub.invites);
-        invites.retain(|_, (name, until)| *until > now && *name != member);
-        if invites.len() >= INVITES {
-            return Err(Error::Declined(format!(
-                "{INVITES} invites are open; use one, or wait an hour for them to expire"
-            )));
+        let shared = self.shared();
+        let secret = random()?;
+        let now = Instant::now();
+        shared.instance()?.with_member(|own| own.may_admit(&member)).map_err(Error::Declined)?;
+        let mut invites = lock(&shared.invites);
+        invites.retain(|_, invite| invite.expires_at > now && invite.member != member);
+        if invites.len() >= MAX_INVITES {
+            let why = format!("{MAX_INVITES} invites are open; use one, or wait an hour for them to expire");
+            return Err(Error::Declined(why));
         }
-        invites.insert(Hash::of(&secret), (member.clone(), now + VALID_FOR));
-        Ok(MemberInvite { address: lock(&hub.settings).entry.address.clone(), key: hub.key.public(), member, secret })
+        invites.insert(Hash::of(&secret), OpenInvite { member: member.clone(), expires_at: now + VALID_FOR });
+        let address = lock(&shared.settings).entry.address.clone();
+        Ok(MemberInvite { address, key: shared.key.public(), member, secret })
     }
 }
 
-impl Hub {
-    pub(super) async fn receive_joiner(&self, mut stream: Stream) -> io::Result<()> {
-        let first = within(PATIENCE, hear(&mut stream, MemberFrame::JOIN_BYTES)).await?;
-        if let MemberFrame::Join { member, secret, entry } = first {
-            let answer = self.admit(member, Hash::of(&secret), entry).await;
-            let answer = answer.unwrap_or_else(|error| MemberFrame::Refused(error.to_string()));
-            within(PATIENCE, say(&mut stream, &answer)).await?;
-        }
-        within(PATIENCE, stream.shutdown()).await
+/// Answers a connection that has not shown the cluster's key. It may only present an invite.
+pub(super) async fn serve_joiner(shared: &Shared, mut stream: Stream) -> io::Result<()> {
+    let first = within(TIMEOUT, read_frame(&mut stream, MemberFrame::JOIN_BYTES)).await?;
+    if let MemberFrame::Join { member, secret, entry } = first {
+        let answer = redeem(shared, member, Hash::of(&secret), entry).await;
+        let answer = answer.unwrap_or_else(|error| MemberFrame::Refused(error.to_string()));
+        within(TIMEOUT, write_frame(&mut stream, &answer)).await?;
     }
-
-    async fn admit(&self, member: MemberName, id: Hash, entry: RosterEntry) -> Result<MemberFrame, Error> {
-        let invite = lock(&self.invites).remove(&id).filter(|(name, until)| *name == member && *until > Instant::now());
-        let void =
-            "the invite has been used, has expired, or is from before a restart; run `tidepost cluster invite` again";
-        let invite = invite.ok_or_else(|| Error::Declined(void.into()))?;
-        let admit = async {
-            if [&entry.address, &entry.api].iter().any(|text| text.chars().any(char::is_control)) {
-                return Err(Error::Declined("an address has a control character".into()));
-            }
-            let life = self.life()?;
-            let disk = life.disk()?;
-            let files = blocking(move || StandbyStore(&*disk).files()).await?.ok_or(Error::Stopped)?;
-            life.ask(Request::Admit(member, entry)).await?;
-            Ok(MemberFrame::Welcome { key: self.key.to_pem(), files: files.into() })
-        };
-        admit.await.inspect_err(|_| drop(lock(&self.invites).insert(id, invite)))
-    }
+    within(TIMEOUT, stream.shutdown()).await
 }
 
-/// Presents an invite, and enters the roster with `entry`, whose seat must be random. [`Error::Declined`] is the
-/// coordinator's refusal. The invite's secret goes only to the cluster's key.
+/// Admits `member` by the invite `id`. The invite is taken out first, so that two machines cannot
+/// use it at once, and is put back if the admission fails.
+async fn redeem(shared: &Shared, member: MemberName, id: Hash, entry: RosterEntry) -> Result<MemberFrame, Error> {
+    let invite = lock(&shared.invites).remove(&id);
+    let Some(invite) = invite.filter(|invite| invite.member == member && invite.expires_at > Instant::now()) else {
+        let why = "the invite has been used, has expired, or is from before a restart; \
+                   run `tidepost cluster invite` again";
+        return Err(Error::Declined(why.into()));
+    };
+    let welcome = admit(shared, member, entry).await;
+    if welcome.is_err() {
+        lock(&shared.invites).insert(id, invite);
+    }
+    welcome
+}
+
+/// Writes a member into the roster, and returns the frame that welcomes it.
+async fn admit(shared: &Shared, member: MemberName, entry: RosterEntry) -> Result<MemberFrame, Error> {
+    if [&entry.address, &entry.api].iter().any(|text| text.chars().any(char::is_control)) {
+        return Err(Error::Declined("an address has a control character".into()));
+    }
+    let instance = shared.instance()?;
+    let disk = instance.disk()?;
+    let files = blocking(move || StandbyStore(&*disk).files()).await?.ok_or(Error::Stopped)?;
+    instance.request(Request::Admit(member, entry)).await?;
+    Ok(MemberFrame::Welcome { key: shared.key.to_pem(), files: files.into() })
+}
+
+/// Presents an invite to the coordinator that made it, and enters the roster with `entry`, whose
+/// seat must be a random number.
+///
+/// The outer error is a failure of the connection. [`Error::Declined`] is the coordinator's
+/// refusal. The invite's secret is sent only once the other end has proved that it holds the
+/// cluster's key.
 pub async fn join_cluster(invite: &MemberInvite, entry: RosterEntry) -> io::Result<Result<Welcome, Error>> {
-    let own = SecretKey::from_seed(random().map_err(io::Error::other)?);
-    let tls = Tls::new(&own, MEMBER_PROTOCOLS).map_err(io::Error::other)?;
-    let (mut stream, theirs) = within(PATIENCE, tls.dial(&invite.address, MEMBER_PROTOCOLS)).await?;
-    if theirs != invite.key {
+    let throwaway_key = SecretKey::from_seed(random().map_err(io::Error::other)?);
+    let tls = Tls::new(&throwaway_key, MEMBER_PROTOCOLS).map_err(io::Error::other)?;
+    let (mut stream, their_key) = within(TIMEOUT, tls.dial(&invite.address, MEMBER_PROTOCOLS)).await?;
+    if their_key != invite.key {
         return Err(io::Error::other("what listens there is not the cluster that made the invite; ask for a new one"));
     }
     let request = MemberFrame::Join { member: invite.member.clone(), secret: invite.secret, entry };
-    within(PATIENCE, say(&mut stream, &request)).await?;
-    match within(PATIENCE, hear(&mut stream, MemberFrame::BYTES)).await? {
+    within(TIMEOUT, write_frame(&mut stream, &request)).await?;
+    match within(TIMEOUT, read_frame(&mut stream, MemberFrame::BYTES)).await? {
         MemberFrame::Welcome { key, files } => {
-            Ok(Ok(Welcome { key: SecretKey::from_pem(&key).map_err(io::Error::other)?, files: files.into() }))
+            let key = SecretKey::from_pem(&key).map_err(io::Error::other)?;
+            Ok(Ok(Welcome { key, files: files.into() }))
         }
-        MemberFrame::Refused(why) => Ok(Err(Error::Declined(quoted(&why)))),
+        MemberFrame::Refused(why) => Ok(Err(Error::Declined(printable(&why)))),
         _ => Err(io::Error::other("the coordinator's answer cannot be understood")),
     }
 }

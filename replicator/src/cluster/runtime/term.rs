@@ -1,114 +1,55 @@
-//! The tie between a coordinator and its server. Each transaction is in every in-sync member's journal before it is
-//! in the store, so a [`Durable`] means all that it does on a single server, and more.
+//! The cluster's side of a term: what a server that runs as the coordinator sees of its member.
+//!
+//! The server's writer thread calls in here for every commit. Each call becomes an input of the
+//! member's state machine, and the answer that a commit is replicated comes back over a channel.
 
 use std::sync::{Arc, Mutex, mpsc};
 
-use tidepost_queues::{Commit, CommitNumber, Durable, LocalDisk, Result, StoreError, Writer};
-use tidepost_wire::{LogId, MemberFrame};
+use bytes::Bytes;
+use tidepost_queues::{Result, StoreError};
+use tidepost_wire::LogId;
 
-use super::life::{Call, Grip, Life};
-use super::lock;
+use super::instance::MemberInstance;
+use super::shared::lock;
 use crate::cluster::core::Input;
+use crate::server::runtime::Coordinator;
 
-/// Leaves room for what a frame has besides.
-const ENTRY_BYTES: usize = MemberFrame::BYTES / 2;
-
-/// The right to open the server, for as long as this member is the coordinator. It goes into
-/// [`Options::term`](crate::Options::term), and that node ends with it. Dropping it gives the role up.
-pub struct Term {
-    epoch: u64,
-    replication: Replication,
-    disk: Arc<LocalDisk>,
-    _grip: Grip,
+/// Connects a server to the instance whose term it was opened with.
+pub(super) struct TermLink {
+    instance: Arc<MemberInstance>,
+    /// The log id of each proposal, once every in-sync member has synced it. The channel closes
+    /// when the instance ends.
+    cleared: Mutex<mpsc::Receiver<LogId>>,
 }
 
-/// The writer's part of a term.
-#[derive(Clone)]
-pub(crate) struct Replication {
-    life: Arc<Life>,
-    cleared: Arc<Mutex<mpsc::Receiver<LogId>>>,
-}
-
-/// Tells how a term stands.
-pub(crate) struct Standing(Arc<Life>);
-
-impl Term {
-    pub(super) fn new(
-        life: Arc<Life>,
-        disk: Arc<LocalDisk>,
-        epoch: u64,
-        cleared: mpsc::Receiver<LogId>,
-        grip: Grip,
-    ) -> Self {
-        Self { epoch, replication: Replication { life, cleared: Arc::new(cleared.into()) }, disk, _grip: grip }
-    }
-
-    pub fn epoch(&self) -> u64 {
-        self.epoch
-    }
-
-    pub(crate) fn disk(&self) -> Arc<LocalDisk> {
-        self.disk.clone()
-    }
-
-    pub(crate) fn replication(&self) -> Replication {
-        self.replication.clone()
-    }
-
-    pub(crate) fn standing(&self) -> Standing {
-        Standing(self.replication.life.clone())
-    }
-
-    pub(crate) fn is_over(&self) -> bool {
-        *self.replication.life.call.borrow() == Call::Abandon
-    }
-
-    /// Calls `stop` when the server is to stop, and again when it has no more time for that.
-    pub(crate) fn on_ending<F: Fn() + Send + 'static>(&self, stop: F) -> impl Future<Output = ()> + Send + use<F> {
-        let mut call = self.replication.life.call.subscribe();
-        async move {
-            for earlier in [&[Call::Serve][..], &[Call::Serve, Call::WindDown]] {
-                drop(call.wait_for(|call| !earlier.contains(call)).await);
-                stop();
-            }
-        }
-    }
-
-    /// The server has met a failure of the disk.
-    pub(crate) fn fail(&self, error: StoreError) {
-        self.replication.life.fail(error);
+impl TermLink {
+    pub(super) fn new(instance: Arc<MemberInstance>, cleared: mpsc::Receiver<LogId>) -> Self {
+        Self { instance, cleared: Mutex::new(cleared) }
     }
 }
 
-impl Drop for Term {
-    fn drop(&mut self) {
-        self.replication.life.tell(Input::ServerEnded);
+impl Coordinator for TermLink {
+    fn propose(&self, entry: Bytes) {
+        self.instance.handle(Input::Propose(entry));
     }
-}
 
-impl Standing {
-    pub(crate) fn is_serving(&self) -> bool {
-        self.0.is_serving()
+    fn wait_until_cleared(&self) -> Result<LogId> {
+        lock(&self.cleared).recv().map_err(|_| StoreError::Closed)
     }
-}
 
-impl Replication {
-    /// It gives [`StoreError::Closed`] if the term ends first. The commit may then still be kept by the next.
-    pub(crate) fn write(&self, writer: &mut Writer, commit: &Commit) -> Result<Durable<CommitNumber>> {
-        let body = commit.to_entry();
-        if body.len() > ENTRY_BYTES {
-            return Err(StoreError::io("add to the journal", "a transaction is larger than 512 MiB"));
-        }
-        self.life.tell(Input::Propose(body));
-        let mut number = 0;
-        let cleared =
-            || lock(&self.cleared).recv().inspect(|stamp| number = stamp.number).map_err(|_| StoreError::Closed);
-        let durable = writer.write_entry(commit, cleared).inspect_err(|error| {
-            if !matches!(error, StoreError::Closed) {
-                self.life.fail(error.clone());
-            }
-        })?;
-        self.life.tell(Input::Stored(number));
-        Ok(durable)
+    fn stored(&self, number: u64) {
+        self.instance.handle(Input::Stored(number));
+    }
+
+    fn disk_failed(&self, error: StoreError) {
+        self.instance.fail(error);
+    }
+
+    fn server_ended(&self) {
+        self.instance.handle(Input::ServerEnded);
+    }
+
+    fn is_serving(&self) -> bool {
+        self.instance.is_serving()
     }
 }

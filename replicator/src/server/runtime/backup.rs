@@ -1,4 +1,8 @@
-//! Backing up a node, and making a data directory from a backup.
+//! Takes a backup of a running node, as a stream of bytes.
+//!
+//! A thread of its own reads a snapshot of the disk, a bounded way ahead of the caller, while the
+//! node goes on. The backup holds all that was acknowledged before it began. This file only reads:
+//! restoring is `BackupReader`'s job.
 
 use std::time::Duration;
 
@@ -9,11 +13,13 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::{Error, Node, blocking, writer};
+use super::Node;
+use super::threads::{blocking, spawn};
+use crate::api::Error;
 
-/// The pieces that are read ahead of whoever takes them. One is about 1 MiB.
+/// How many pieces are read ahead of the caller. A piece is about 1 MiB.
 const PIECES_AHEAD: usize = 2;
-/// How often a backup whose reader has paused looks whether it must let go of the disk.
+/// How often a backup whose caller has paused checks whether it must let go of the disk.
 const PAUSED_POLL: Duration = Duration::from_millis(200);
 
 /// The bytes of a backup, which a [`BackupReader`](crate::BackupReader) checks and restores.
@@ -23,20 +29,23 @@ pub struct BackupStream {
     is_whole: bool,
 }
 
+/// Some bytes of a backup, on their way from its thread to the caller.
 struct Piece {
     bytes: Bytes,
+    /// Whether the backup is whole with this piece.
     completes_backup: bool,
 }
 
 impl BackupStream {
-    /// If the disk fails or the node stops, it ends early or with a piece that says so, and no reader takes the backup.
+    /// Returns the next bytes, or `None` at the end. If the disk fails or the node stops, the
+    /// backup ends early or with a piece that says so, and a reader will refuse it.
     pub async fn next(&mut self) -> Option<Bytes> {
         let piece = self.pieces.recv().await?;
         self.is_whole = piece.completes_backup;
         Some(piece.bytes)
     }
 
-    /// Whether all of it has been taken, with no failure.
+    /// Whether all of the backup has been taken, with no failure.
     pub fn is_whole(&self) -> bool {
         self.is_whole
     }
@@ -44,23 +53,27 @@ impl BackupStream {
 
 impl Node {
     /// Starts a backup of all that has been acknowledged so far. The node goes on meanwhile.
-    /// `key` is that of the key file, which must be one that this data has been used with.
+    ///
+    /// `files` go into the backup with the data. `key` is the public key of the key file among
+    /// them, and must be one that this data has been used with.
     pub async fn backup(&self, files: ServerFiles, key: PublicKey) -> Result<BackupStream, Error> {
         self.barrier().await?;
-        let (disk, name) = (self.glance(|opened| Ok(opened.disk.clone())).await?, self.status().await?.name);
+        let disk = self.read_unsynced(|data| Ok(data.disk.clone())).await?;
+        let name = self.status().await?.name;
         let (pieces, stream) = mpsc::channel(PIECES_AHEAD);
         let runtime = Handle::current();
         blocking(move || {
             Rows::new(disk.clone()).check_own_key(&name, &key)?;
             let backup = Backup::start(disk.clone(), &files)?;
-            writer::spawn("backup", move || runtime.block_on(send(backup, &disk, &pieces)))
+            spawn("backup", move || runtime.block_on(send(backup, &disk, &pieces)))
         })
         .await?;
         Ok(BackupStream { pieces: stream, is_whole: false })
     }
 }
 
-/// A reader may pause for as long as it likes, but must not keep a disk that has failed from being opened again.
+/// Passes the backup's pieces to the caller. The caller may pause for as long as it likes, but that
+/// must not keep a disk that has failed from being opened again.
 async fn send(mut backup: Backup, disk: &LocalDisk, pieces: &mpsc::Sender<Piece>) {
     while let Some(bytes) = backup.next() {
         loop {

@@ -1,36 +1,47 @@
-//! Exporting and importing bundles, a part at a time, so that neither holds a whole one in memory.
+//! The node's calls for bundles, which are files that carry replication between servers with no
+//! link.
+//!
+//! The protocol makes and checks a bundle's contents. This file streams them a part at a time, with
+//! one request to the engine for each, so that no whole bundle is ever in memory.
 
 use bytes::Bytes;
 use tidepost_wire::{BundleSplitter, Label, ServerName};
 
-use super::mailbox::Message;
-use super::{Error, Node};
+use super::{Node, disk_full};
+use crate::api::{Error, Exported, Imported};
 use crate::server::core::{Input, Reply, Ticket};
-use crate::{Exported, Imported};
 
-/// A server that never stops being given work is waited for through this many commits.
-const COMMITS: usize = 128;
+/// The most commits that are waited for until the inbound queues are applied. A busy server may
+/// never empty them.
+const MAX_COMMITS: usize = 128;
 
-/// The bytes of a bundle. Dropping it ends the export.
+/// A bundle that is being exported. Dropping it ends the export.
 pub struct BundleExport {
     node: Node,
+    /// The ticket of the first request, by which the protocol knows this export.
     id: Ticket,
+    /// The bundle's first bytes, until they have been taken.
     first: Option<Bytes>,
     exported: Exported,
     has_ended: bool,
 }
 
-/// Takes the bytes of a bundle. Each part is checked and on disk before the next is looked at.
+/// A bundle that is being imported. Each part is checked and on disk before the next is read.
 pub struct BundleImport {
     node: Node,
     splitter: BundleSplitter,
+    /// The bundle's label, once its first part has been accepted. Later parts are checked against
+    /// it.
     label: Option<Label>,
     imported: Imported,
 }
 
 impl Node {
-    /// Starts a bundle of our marks and all that `peer` is not known to hold, or with `all` of all that it may be
-    /// sent. It settles nothing, so it can be repeated. Even under `max_bytes` it has our marks and one item.
+    /// Starts a bundle for `peer`, with this server's marks and all that the peer is not known to
+    /// hold. With `all`, it has all that the peer may be sent.
+    ///
+    /// An export settles nothing, so it can be repeated. Even under `max_bytes` the bundle has the
+    /// marks and one item.
     pub async fn export_bundle(
         &self,
         peer: ServerName,
@@ -39,12 +50,13 @@ impl Node {
     ) -> Result<BundleExport, Error> {
         self.check_writable().await?;
         self.finish_applying().await?;
-        let (mut id, most_bytes) = (Ticket(0), max_bytes.unwrap_or(u64::MAX));
+        let most_bytes = max_bytes.unwrap_or(u64::MAX);
+        let mut id = Ticket(0);
         let begin = |ticket| {
             id = ticket;
             Input::Export { ticket, peer, all, most_bytes }
         };
-        match self.ask(begin).await? {
+        match self.request(begin).await? {
             Reply::Exported { bytes, exported, .. } => {
                 Ok(BundleExport { node: self.clone(), id, first: Some(bytes), exported, has_ended: false })
             }
@@ -53,6 +65,8 @@ impl Node {
         }
     }
 
+    /// Starts to import a bundle. Give it the bytes with [`BundleImport::write`], and then call
+    /// [`BundleImport::finish`].
     pub fn import_bundle(&self) -> BundleImport {
         BundleImport {
             node: self.clone(),
@@ -62,10 +76,11 @@ impl Node {
         }
     }
 
-    /// So that what one bundle brought has its outcomes in the next, on a server that is open only for the command.
+    /// Waits until the inbound queues are applied. A server that is open only for one command then
+    /// has the outcomes of what one bundle brought ready for the next.
     async fn finish_applying(&self) -> Result<(), Error> {
-        for _ in 0..COMMITS {
-            if !self.inspect(|core| Ok(core.is_applying())).await? {
+        for _ in 0..MAX_COMMITS {
+            if !self.read_synced(|core| Ok(core.is_applying())).await? {
                 break;
             }
         }
@@ -74,20 +89,22 @@ impl Node {
 }
 
 impl BundleExport {
+    /// Returns the bundle's next bytes, or `None` after the last.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         if self.first.is_some() || self.has_ended {
             return Ok(self.first.take());
         }
-        match self.node.ask(|ticket| Input::ExportMore(ticket, self.id)).await? {
+        match self.node.request(|ticket| Input::ExportMore(ticket, self.id)).await? {
             Reply::Exported { bytes, exported, is_last } => {
-                (self.exported, self.has_ended) = (exported, is_last);
+                self.exported = exported;
+                self.has_ended = is_last;
                 Ok(Some(bytes))
             }
             _ => Err(Error::Stopped),
         }
     }
 
-    /// So far.
+    /// What has gone into the bundle so far.
     pub fn exported(&self) -> Exported {
         self.exported
     }
@@ -95,12 +112,13 @@ impl BundleExport {
 
 impl Drop for BundleExport {
     fn drop(&mut self) {
-        self.node.0.mailbox.post(Message::Input(Input::Cancel(self.id)));
+        self.node.0.mailbox.post_input(Input::Cancel(self.id));
     }
 }
 
 impl BundleImport {
-    /// Takes the next bytes, however they are divided. After an error, what came before stays.
+    /// Takes the bundle's next bytes, however they are divided. After an error, what was imported
+    /// before stays.
     pub async fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
         self.splitter.push(bytes);
         let result = self.take_parts().await;
@@ -116,10 +134,10 @@ impl BundleImport {
                 self.node.check_writable().await?;
             }
             let (label, imported) =
-                match self.node.ask(|ticket| Input::Import(ticket, self.label.clone(), part)).await? {
+                match self.node.request(|ticket| Input::Import(ticket, self.label.clone(), part)).await? {
                     Reply::Imported(result) => result?,
                     Reply::Refused(full) => {
-                        return Err(Error::Unavailable { cause: full.to_string(), disk_full: true });
+                        return Err(disk_full(full));
                     }
                     _ => return Err(Error::Stopped),
                 };
@@ -129,13 +147,13 @@ impl BundleImport {
         Ok(())
     }
 
-    /// Waits until what came has been applied. It fails if the bundle's end has not come.
+    /// Waits until what was imported has been applied. It fails if the bundle's end has not come.
     pub async fn finish(&mut self) -> Result<(), Error> {
         self.node.finish_applying().await?;
         Ok(self.splitter.finish()?)
     }
 
-    /// So far.
+    /// What the bundle has brought so far.
     pub fn imported(&self) -> Imported {
         self.imported.clone()
     }

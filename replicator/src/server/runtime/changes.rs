@@ -1,4 +1,9 @@
-//! Waking those who wait for a stream to change. A commit wakes only the readers of its own streams.
+//! Wakes the readers that wait for a stream to change.
+//!
+//! The engine calls `Watchers::wake` once a commit is on disk, and that wakes only the readers of
+//! the commit's streams and those of all streams. A reader may be woken for nothing, but misses no
+//! commit that follows its subscription. A stream has a channel here only while somebody watches
+//! it.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -6,13 +11,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tidepost_wire::StreamRef;
 use tokio::sync::watch;
 
-use super::{Error, Node};
-use crate::Head;
+use super::Node;
+use crate::api::{Error, Head};
 use crate::server::core::Changed;
 
-/// By stream, and under `None` for any stream. Each holds the head after its last change, if that is known.
+/// One channel for each watched stream, and one under `None` for the readers of all streams. Each
+/// holds the stream's head after its last change, if that is known.
 type Senders = HashMap<Option<StreamRef>, watch::Sender<Option<Head>>>;
 
+/// The table of watched streams. The engine and the node's handles share it.
 #[derive(Clone, Default)]
 pub(super) struct Watchers(Arc<Mutex<Senders>>);
 
@@ -21,7 +28,8 @@ impl Watchers {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A stream that changed several times is woken once, with its last change.
+    /// Wakes the readers of the changed streams. A stream that changed several times is woken once,
+    /// with the head after its last change.
     pub(super) fn wake(&self, changes: Vec<Changed>, head_after: impl Fn(&Changed) -> Option<Head>) {
         let mut woken = HashMap::new();
         let senders = self.senders();
@@ -29,22 +37,30 @@ impl Watchers {
             any.send_replace(None);
         }
         if !senders.is_empty() {
-            let watched =
-                changes.iter().filter_map(|change| Some((change, senders.get(&Some(change.stream.clone()))?)));
-            woken.extend(watched.map(|(change, sender)| (&change.stream, (change, sender.clone()))));
+            for change in &changes {
+                if let Some(sender) = senders.get(&Some(change.stream.clone())) {
+                    woken.insert(&change.stream, (change, sender.clone()));
+                }
+            }
         }
         drop(senders);
-        // Without the lock, since a head may have to be read from the disk.
-        woken.into_values().for_each(|(change, sender)| drop(sender.send_replace(head_after(change))));
+        // The lock is released first, because a head may have to be read from the disk.
+        for (change, sender) in woken.into_values() {
+            sender.send_replace(head_after(change));
+        }
     }
 
+    /// Wakes every reader, with no head.
     pub(super) fn wake_all(&self) {
-        self.senders().values().for_each(|sender| drop(sender.send_replace(None)));
+        for sender in self.senders().values() {
+            sender.send_replace(None);
+        }
     }
 }
 
-/// Tells when something has committed. Make it before reading, and no commit can fall between the two.
-/// It also tells when a state has caught up. It keeps its node running, as a clone of that would.
+/// A subscription to commits. Make it before reading, so that no commit can fall between the read
+/// and the wait. It also fires when a stream's state has caught up. It keeps its node running, as a
+/// clone of the node would.
 pub struct Changes {
     node: Node,
     stream: Option<StreamRef>,
@@ -68,8 +84,9 @@ impl Changes {
         }
     }
 
-    /// After [`Changes::next`] on one stream: where it stands, if that is known without [`Node::head`].
-    /// [`Node::read`] gives the newest records from such a head at once.
+    /// Where the watched stream stood after the change that [`Changes::next`] reported, if that is
+    /// known without [`Node::head`]. [`Node::read`] returns the newest records of such a head from
+    /// memory.
     pub fn head(&self) -> Option<Head> {
         self.receiver.borrow().clone()
     }
@@ -78,7 +95,7 @@ impl Changes {
 impl Drop for Changes {
     fn drop(&mut self) {
         let mut senders = self.node.0.watchers.senders();
-        // Under the lock, so that of two that go at once, one sees itself as the last.
+        // The receiver is dropped under the lock, so that of two that go at once, one is the last.
         self.receiver = watch::channel(None).1;
         if senders.get(&self.stream).is_some_and(|sender| sender.receiver_count() == 0) {
             senders.remove(&self.stream);

@@ -1,4 +1,9 @@
-//! Carrying frames between one TLS connection and the engine.
+//! Carries frames between one established TLS connection to a peer and the engine.
+//!
+//! Each connection is one tokio task, which decodes frames and posts them to the mailbox, and
+//! writes those that the engine sends. It decides nothing of the protocol. Memory is bounded both
+//! ways: reading pauses while the engine is behind, and a peer that does not read is reported to
+//! the engine.
 
 use std::io;
 use std::sync::Arc;
@@ -15,38 +20,48 @@ use super::mailbox::{Mailbox, Message};
 use crate::server::core::{ConnectionId, Input};
 use crate::transport::{Stream, run_both, write_frames};
 
-/// Bytes asked of a socket at a time.
+/// The bytes that are asked of a socket at a time.
 const READ_BYTES: usize = 256 * 1024;
-/// Frames are written together until they pass this. So a piece gets TLS records of its own, and the
-/// peer can ack it without waiting for the next.
+/// Frames are gathered for one write until they pass this size. So each piece of a message gets TLS
+/// records of its own, and the peer can ack it without waiting for the next.
 const WRITE_BYTES: usize = 1024;
-/// How often the engine hears of bytes that have not made a whole record yet.
-const SIGN_OF_LIFE: Duration = Duration::from_millis(20);
-/// Reads of one connection that may wait for the engine.
+/// The least time between two reports of bytes that have not made a whole TLS record yet. On a slow
+/// line they show that the peer is alive.
+const PARTIAL_RECORD_EVERY: Duration = Duration::from_millis(20);
+/// How many reads of one connection may wait for the engine.
 const READS_AHEAD: usize = 16;
-/// What may wait to be written besides two windows of data: notices for a whole share, and outcomes.
+/// What may wait to be written besides two windows of data. It allows for the commit notices of all
+/// of a peer's streams, and for outcomes.
 const CONTROL_BYTES: usize = 96 << 20;
 
 /// The engine's end of a connection. Dropping it closes the connection.
-pub(super) struct Outlet {
+pub(super) struct FrameSender {
     frames: mpsc::UnboundedSender<Frame>,
+    /// The weight of the frames that have been queued and not yet encoded.
     waiting_bytes: Arc<AtomicUsize>,
+    /// The limit for `waiting_bytes`.
     most_bytes: usize,
+    /// Its drop tells the connection's task to end.
     _open: oneshot::Sender<()>,
 }
 
-impl Outlet {
-    /// Gives false if more is waiting than a peer that reads could have left there.
-    pub(super) fn send(&self, frame: Frame) -> bool {
+/// More frames wait to be written than a peer that reads could have left there.
+pub(super) struct Overflow;
+
+impl FrameSender {
+    /// Queues a frame. After an error the caller must close the connection.
+    pub(super) fn send(&self, frame: Frame) -> Result<(), Overflow> {
         let waiting = self.waiting_bytes.fetch_add(frame.weight(), Ordering::Relaxed);
         // If the connection has ended, the engine is about to hear of it.
         let _ = self.frames.send(frame);
-        waiting <= self.most_bytes
+        if waiting <= self.most_bytes { Ok(()) } else { Err(Overflow) }
     }
 }
 
-/// Runs a connection to its end. `window_bytes` is the peer's, and a stranger has none: the engine
-/// answers it, and nothing more that it sends is kept or decoded.
+/// Announces a connection to the engine with the input `connected`, and runs it to its end.
+///
+/// `window_bytes` is the peer's send window. It is `None` for a stranger, whose key is not a
+/// peer's. The engine may answer a stranger, but nothing more that it sends is decoded.
 pub(super) async fn carry(
     stream: Stream,
     id: ConnectionId,
@@ -54,11 +69,12 @@ pub(super) async fn carry(
     window_bytes: Option<u64>,
     mailbox: &Mailbox,
 ) {
-    let ((frames, outgoing), (open, closed)) = (mpsc::unbounded_channel(), oneshot::channel());
-    let (waiting_bytes, most_bytes) =
-        (Arc::new(AtomicUsize::new(0)), 2 * window_bytes.unwrap_or(0) as usize + CONTROL_BYTES);
-    let outlet = Outlet { frames, waiting_bytes: waiting_bytes.clone(), most_bytes, _open: open };
-    mailbox.post(Message::Connected(id, outlet, connected));
+    let (frames, outgoing) = mpsc::unbounded_channel();
+    let (open, closed) = oneshot::channel();
+    let waiting_bytes = Arc::new(AtomicUsize::new(0));
+    let most_bytes = 2 * window_bytes.unwrap_or(0) as usize + CONTROL_BYTES;
+    let sender = FrameSender { frames, waiting_bytes: waiting_bytes.clone(), most_bytes, _open: open };
+    mailbox.post(Message::Connected(id, sender, connected));
     let has_read = stream.get_ref().0.has_read.clone();
     let (mut reader, writer) = tokio::io::split(stream);
     // Reading goes on to the end, because closing with bytes unread would destroy our goodbye.
@@ -67,7 +83,7 @@ pub(super) async fn carry(
             Some(_) => read(id, &mut reader, &has_read, mailbox).await,
             None => Input::Disconnected { connection: id, cause: "it was not a peer when it connected".into() },
         };
-        mailbox.post(Message::Input(last));
+        mailbox.post_input(last);
         tokio::io::copy(&mut reader, &mut tokio::io::sink()).await
     };
     let append = |frame: &Frame, buffer: &mut Vec<u8>| {
@@ -77,18 +93,19 @@ pub(super) async fn carry(
     run_both(reading, write_frames(writer, outgoing, WRITE_BYTES, append), closed).await;
 }
 
-/// Passes frames to the engine, and gives the input that ends the connection.
+/// Passes frames to the engine, and returns the input that ends the connection.
 async fn read(
     connection: ConnectionId,
     reader: &mut ReadHalf<Stream>,
     has_read: &AtomicBool,
     mailbox: &Mailbox,
 ) -> Input {
-    let (ahead, mut buffer) = (Arc::new(Semaphore::new(READS_AHEAD)), BytesMut::new());
+    let ahead = Arc::new(Semaphore::new(READS_AHEAD));
+    let mut buffer = BytesMut::new();
     loop {
-        let turn = ahead.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let permit = ahead.clone().acquire_owned().await.expect("the semaphore is never closed");
         buffer.reserve(READ_BYTES);
-        let cause = match or_sign_of_life(reader.read_buf(&mut buffer), has_read).await {
+        let cause = match or_partial_record(reader.read_buf(&mut buffer), has_read).await {
             Some(Ok(0)) => Some("the connection was closed".into()),
             Some(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Some("the connection was cut".into()),
             Some(Err(error)) => Some(error.to_string()),
@@ -105,19 +122,26 @@ async fn read(
                 Err(error) => break Some(error),
             }
         };
-        mailbox.post(Message::Received(Input::Received(connection, frames), turn));
+        mailbox.post(Message::Received(Input::Received(connection, frames), permit));
         if let Some(error) = garbled {
             return Input::Garbled(connection, error);
         }
     }
 }
 
-/// Gives up on `read`, which must be safe to cancel, when the socket gets bytes that do not finish it.
-async fn or_sign_of_life<T>(read: impl Future<Output = T>, has_read: &AtomicBool) -> Option<T> {
-    let (mut read, began) = (std::pin::pin!(read), Instant::now());
-    std::future::poll_fn(|cx| match (read.as_mut().poll(cx), has_read.swap(false, Ordering::Relaxed)) {
-        (Poll::Pending, true) if began.elapsed() >= SIGN_OF_LIFE => Poll::Ready(None),
-        (result, _) => result.map(Some),
+/// Waits for `read`, which must be safe to cancel. It returns `None` instead if the socket gets
+/// bytes that do not finish the read.
+async fn or_partial_record<T>(read: impl Future<Output = T>, has_read: &AtomicBool) -> Option<T> {
+    let mut read = std::pin::pin!(read);
+    let began = Instant::now();
+    std::future::poll_fn(|cx| {
+        let polled = read.as_mut().poll(cx);
+        let got_bytes = has_read.swap(false, Ordering::Relaxed);
+        if polled.is_pending() && got_bytes && began.elapsed() >= PARTIAL_RECORD_EVERY {
+            Poll::Ready(None)
+        } else {
+            polled.map(Some)
+        }
     })
     .await
 }

@@ -1,7 +1,10 @@
-//! Running the protocol over an open data directory.
+//! Runs the protocol's state machine, `Core`, over an open data directory.
 //!
-//! While a commit is being synced, all that arrives gathers in the next one. Two threads run the engine,
-//! one at a time: the writer between its writes, and the protocol's thread during them and for timers.
+//! Each step takes messages from the mailbox, lets the core work, hands its commit to the writer if
+//! that is free, and performs its actions. While one commit is being synced, all that arrives
+//! gathers in the next. Two threads take steps, one at a time under a lock: the writer between its
+//! writes, and the protocol thread during writes and for timers. Any error of the store ends the
+//! engine, and the supervisor then decides whether to open the data again.
 
 use std::collections::HashMap;
 use std::mem;
@@ -10,121 +13,167 @@ use std::time::Duration;
 
 use tidepost_queues::{LocalDisk, Result};
 
-use super::connection::Outlet;
-use super::mailbox::{Message, ReplyTo};
+use super::connection::FrameSender;
+use super::mailbox::{Barrier, Message, ReplyTo};
 use super::supervisor::Supervisor;
+use super::term::Term;
 use super::writer::WriterThread;
+use crate::api::{Event, Health};
 use crate::server::core::{Action, ConnectionId, Core, Input, LEAST_RESERVE, Now, Reply, Ticket};
-use crate::{Event, Health, Term};
 
-/// Messages taken in before the protocol gets a turn.
-const BURST: usize = 1024;
-/// From this many replies on, one task hands them out, so that the runtime is woken once and not for each.
+/// The most messages that one step takes in before it lets the core work.
+const MESSAGES_PER_STEP: usize = 1024;
+/// From this many replies on, one task hands them out, so that tokio is woken once and not for
+/// each.
 const MANY_REPLIES: usize = 8;
-/// A commit that takes this long makes the status say so, and one that takes this long ends the node.
-/// fjall blocks its writers for ever if one of its own threads has died.
+/// A commit that takes this long makes the status report a failed disk.
 const SLOW_COMMIT: Duration = Duration::from_secs(30);
+/// A commit that takes this long ends the node. fjall blocks its writers for ever if one of its own
+/// threads has died.
 pub(super) const STUCK_COMMIT: Duration = Duration::from_secs(300);
 
-/// A data directory, and the protocol's state on it.
-pub(super) struct Opened {
+/// An open data directory, and the protocol's state on it.
+pub(super) struct OpenData {
     pub(super) core: Core,
     pub(super) disk: Arc<LocalDisk>,
-    /// It was to serve, and is open only for reading because the disk is too full for any write.
+    /// Whether the node should serve, but is open only for reading because the disk is too full.
     pub(super) awaits_space: bool,
 }
 
 /// Why an engine ended, if not for an error.
 pub(super) enum Ending {
+    /// The protocol has stopped cleanly, as it was asked to.
     Stopped,
+    /// The disk has space again, so the data should be opened for writing.
     SpaceReturned,
+    /// A commit has taken longer than [`STUCK_COMMIT`].
     Stuck,
-    /// Its term as a cluster's coordinator is over.
+    /// The server's term as a cluster's coordinator is over.
     Deposed,
 }
 
+/// The protocol and its surroundings, for one opening of the data.
 pub(super) struct Engine {
-    pub(super) opened: Opened,
+    pub(super) data: OpenData,
     pub(super) writer: WriterThread,
-    pub(super) replies: HashMap<Ticket, ReplyTo>,
+    /// The callers that wait for a reply.
+    pub(super) waiting: HashMap<Ticket, ReplyTo>,
+    /// The engine holds the supervisor while it runs, so that both threads reach it under one lock.
     pub(super) supervisor: Supervisor,
-    outlets: HashMap<ConnectionId, Outlet>,
-    answered: Vec<(ReplyTo, Reply)>,
+    connections: HashMap<ConnectionId, FrameSender>,
+    /// The replies that are sent at the end of the present step.
+    replies: Vec<(ReplyTo, Reply)>,
+    /// Whether the disk had room for writes when it was last measured.
     has_space: bool,
-    /// When the protocol's thread will next take a step unasked.
+    /// When the protocol thread's timer will make it take the next step.
     wakes_at: Duration,
+    /// Once this is set, no more steps are taken.
     ending: Option<Result<Ending>>,
 }
 
-/// Where both threads find the engine. It is empty before the engine starts and after it ends.
+/// The lock under which both threads reach the engine. It is empty unless the engine is running.
 #[derive(Default)]
-pub(super) struct Seat(Mutex<Option<Engine>>);
+pub(super) struct SharedEngine(Mutex<Option<Engine>>);
 
-impl Seat {
-    /// Runs the engine to its end, on the protocol's thread.
+impl SharedEngine {
+    /// Runs the engine to its end on the protocol thread, and gives it back.
     pub(super) fn run(&self, engine: Engine) -> (Engine, Result<Ending>) {
-        let (bells, clock) = (engine.supervisor.mailbox.bells.clone(), engine.supervisor.clock.clone());
+        let wakeups = engine.supervisor.mailbox.wakeups.clone();
+        let clock = engine.supervisor.clock.clone();
         let lock = || self.0.lock().expect("the writer panicked in the engine");
         *lock() = Some(engine);
         loop {
-            let mut seat = lock();
-            let engine = seat.as_mut().expect("only this thread takes it out");
+            let mut slot = lock();
+            let engine = slot.as_mut().expect("only this thread takes it out");
             engine.wakes_at = engine.step();
             if let Some(ending) = engine.ending.take() {
-                return (seat.take().expect("it was there just now"), ending);
+                return (slot.take().expect("it was there just now"), ending);
             }
             let wakes_at = engine.wakes_at;
-            drop(seat);
-            bells.wait_as_protocol(wakes_at.saturating_sub(clock.now().elapsed));
+            drop(slot);
+            wakeups.wait_as_protocol(wakes_at.saturating_sub(clock.now().elapsed));
         }
     }
 
-    /// Takes a step on the writer's thread if the engine is free. Tells whether that leaves nothing
-    /// for which the protocol's thread must be woken.
-    pub(super) fn step_in(&self) -> bool {
-        let Ok(mut seat) = self.0.try_lock() else { return false };
-        seat.as_mut().is_some_and(|engine| engine.step() >= engine.wakes_at && engine.ending.is_none())
+    /// Takes a step on the writer thread, if the engine is free. Returns false if the protocol
+    /// thread must be woken: no step was taken, the engine has ended, or its timer must be set
+    /// earlier.
+    pub(super) fn try_step(&self) -> bool {
+        let Ok(mut slot) = self.0.try_lock() else { return false };
+        let Some(engine) = slot.as_mut() else { return false };
+        let next_step = engine.step();
+        next_step >= engine.wakes_at && engine.ending.is_none()
     }
 }
 
 impl Engine {
-    pub(super) fn new(opened: Opened, writer: WriterThread, supervisor: Supervisor) -> Self {
-        let (replies, outlets, answered) = Default::default();
+    pub(super) fn new(data: OpenData, writer: WriterThread, supervisor: Supervisor) -> Self {
         Self {
-            opened,
+            data,
             writer,
-            replies,
+            waiting: HashMap::new(),
             supervisor,
-            outlets,
-            answered,
+            connections: HashMap::new(),
+            replies: Vec::new(),
             has_space: false,
             wakes_at: Duration::MAX,
             ending: None,
         }
     }
 
-    /// Handles what has come, and gives the time of the next step. After its ending it does nothing.
+    /// Handles what has come, and returns when the next step is due. Zero means at once.
     fn step(&mut self) -> Duration {
         if self.ending.is_some() {
             return Duration::ZERO;
         }
-        let has_more = self.take_messages().and_then(|has_more| self.turn().map(|()| has_more));
+        let worked = self.work();
         self.send_replies();
-        self.ending = match has_more {
-            _ if self.supervisor.term.as_ref().is_some_and(Term::is_over) => Some(Ok(Ending::Deposed)),
-            Err(error) => Some(Err(error)),
-            _ if self.opened.core.has_stopped() => Some(Ok(Ending::Stopped)),
-            _ if self.opened.awaits_space && self.has_space => Some(Ok(Ending::SpaceReturned)),
-            _ if self.commit_has_taken(STUCK_COMMIT) => Some(Ok(Ending::Stuck)),
-            Ok(true) => None,
-            Ok(false) => return self.opened.core.due().unwrap_or(Duration::MAX).min(self.now().elapsed + SLOW_COMMIT),
+        let has_more = matches!(worked, Ok(true));
+        // The end of a term fails the commit in progress, and that is not a failure of the disk.
+        self.ending = if self.supervisor.term.as_ref().is_some_and(Term::is_over) {
+            Some(Ok(Ending::Deposed))
+        } else if let Err(error) = worked {
+            Some(Err(error))
+        } else {
+            self.reason_to_end().map(Ok)
         };
-        Duration::ZERO
+        if has_more || self.ending.is_some() {
+            return Duration::ZERO;
+        }
+        let watchdog = self.now().elapsed + SLOW_COMMIT;
+        self.data.core.due().map_or(watchdog, |due| due.min(watchdog))
     }
 
-    /// Tells whether there may be more.
+    fn reason_to_end(&self) -> Option<Ending> {
+        if self.data.core.has_stopped() {
+            Some(Ending::Stopped)
+        } else if self.data.awaits_space && self.has_space {
+            Some(Ending::SpaceReturned)
+        } else if self.commit_has_taken(STUCK_COMMIT) {
+            Some(Ending::Stuck)
+        } else {
+            None
+        }
+    }
+
+    /// Does the work of one step. Returns whether more messages may be waiting.
+    fn work(&mut self) -> Result<bool> {
+        let has_more = self.take_messages()?;
+        self.data.core.work(self.now())?;
+        if self.writer.busy_since().is_none()
+            && let Some(commit) = self.data.core.take_commit()?
+        {
+            self.writer.write(commit);
+        }
+        while let Some(action) = self.data.core.next_action() {
+            self.perform(action)?;
+        }
+        Ok(has_more)
+    }
+
+    /// Handles a bounded number of messages. Returns whether more may be waiting.
     fn take_messages(&mut self) -> Result<bool> {
-        for _ in 0..BURST {
+        for _ in 0..MESSAGES_PER_STEP {
             let Ok(message) = self.supervisor.inbox.try_recv() else { return Ok(false) };
             self.handle(message)?;
         }
@@ -132,74 +181,74 @@ impl Engine {
     }
 
     fn send_replies(&mut self) {
-        let answered = mem::take(&mut self.answered);
-        let is_many = answered.len() >= MANY_REPLIES;
-        // One may have given up since it last said.
-        let send = || answered.into_iter().for_each(|(waiting, reply)| drop(waiting.send(Ok(reply))));
-        if is_many { drop(self.supervisor.network.runtime().spawn(async { send() })) } else { send() }
+        let replies = mem::take(&mut self.replies);
+        let is_many = replies.len() >= MANY_REPLIES;
+        let send = move || {
+            for (reply_to, reply) in replies {
+                // The caller may have stopped waiting just now.
+                let _ = reply_to.send(Ok(reply));
+            }
+        };
+        if is_many {
+            self.supervisor.network.runtime().spawn(async move { send() });
+        } else {
+            send();
+        }
     }
 
     fn now(&self) -> Now {
         self.supervisor.clock.now()
     }
 
-    /// In a cluster a commit may wait for a member for any time, and the cluster watches the disk.
+    /// Whether the commit in progress has taken this long. In a cluster this is never so: a commit
+    /// may wait for another member for any time, and the cluster watches the disk itself.
     fn commit_has_taken(&self, time: Duration) -> bool {
-        self.supervisor.term.is_none() && self.writer.busy_since.is_some_and(|since| since.elapsed() >= time)
-    }
-
-    fn turn(&mut self) -> Result<()> {
-        self.opened.core.work(self.now())?;
-        if self.writer.busy_since.is_none()
-            && let Some(commit) = self.opened.core.take_commit()?
-        {
-            self.writer.write(commit);
-        }
-        while let Some(action) = self.opened.core.next_action() {
-            self.perform(action)?;
-        }
-        Ok(())
+        self.supervisor.term.is_none() && self.writer.busy_since().is_some_and(|since| since.elapsed() >= time)
     }
 
     fn handle(&mut self, message: Message) -> Result<()> {
-        let (now, core) = (self.now(), &mut self.opened.core);
+        let now = self.now();
+        let core = &mut self.data.core;
         match message {
             Message::Input(input) => {
-                self.supervisor.note(&input);
+                self.supervisor.remember(&input);
                 if let Input::Cancel(ticket) = &input {
-                    self.replies.remove(ticket);
+                    self.waiting.remove(ticket);
                 }
                 core.handle(now, input)?;
             }
-            Message::Request(input, replies) => {
-                self.replies.extend(replies);
+            Message::Request(input, waiting) => {
+                self.waiting.extend(waiting);
                 core.handle(now, input)?;
             }
-            // Both see the time, and the results of all that came before them.
-            Message::Look(look, barrier) => {
+            Message::Query(query, barrier) => {
+                // The core works first, so that the query sees the time and all earlier messages.
                 core.work(now)?;
-                look(Ok(&self.opened));
-                barrier.into_iter().try_for_each(|barrier| self.barrier(barrier))?;
+                query(Ok(&self.data));
+                if let Some(barrier) = barrier {
+                    self.add_barrier(barrier)?;
+                }
             }
-            Message::Status(reply, barrier) => {
-                let mut status = core.work(now).and_then(|()| core.status())?;
+            Message::Status(reply_to, barrier) => {
+                core.work(now)?;
+                let mut status = core.status()?;
                 if self.commit_has_taken(SLOW_COMMIT) {
                     status.health = Health::Failed(format!("the disk has not finished a write in {SLOW_COMMIT:?}"));
                 }
-                let _ = reply.send(self.supervisor.completed(status));
-                self.barrier(barrier)?;
+                let _ = reply_to.send(self.supervisor.complete_status(status));
+                self.add_barrier(barrier)?;
             }
-            Message::Connected(connection, outlet, input) => {
-                self.outlets.insert(connection, outlet);
+            Message::Connected(connection, sender, input) => {
+                self.connections.insert(connection, sender);
                 core.handle(now, input)?;
             }
-            Message::Received(input, _turn) => core.handle(now, input)?,
+            Message::Received(input, _permit) => core.handle(now, input)?,
             Message::Writer { opening, .. } if opening != self.supervisor.openings => {}
             Message::Writer { free_bytes, written, .. } => {
-                if let Some((result, took)) = written {
-                    self.writer.busy_since = None;
-                    core.handle(now, Input::Synced(result?))?;
-                    self.supervisor.synced(took);
+                if let Some(written) = written {
+                    self.writer.mark_free();
+                    core.handle(now, Input::Synced(written.result?))?;
+                    self.supervisor.commit_synced(written.took);
                 }
                 if let Some(bytes) = free_bytes {
                     self.has_space = bytes >= LEAST_RESERVE;
@@ -211,34 +260,44 @@ impl Engine {
         Ok(())
     }
 
-    fn barrier(&mut self, (ticket, reply_to): (Ticket, ReplyTo)) -> Result<()> {
-        self.replies.insert(ticket, reply_to);
-        self.opened.core.handle(self.now(), Input::Barrier(ticket))
+    fn add_barrier(&mut self, barrier: Barrier) -> Result<()> {
+        self.waiting.insert(barrier.ticket, barrier.reply_to);
+        self.data.core.handle(self.now(), Input::Barrier(barrier.ticket))
     }
 
     fn perform(&mut self, action: Action) -> Result<()> {
         match action {
             Action::Dial(peer, settings) => self.supervisor.network.dial(peer, *settings),
             Action::Send(connection, frame) => {
-                if self.outlets.get(&connection).is_some_and(|outlet| !outlet.send(frame)) {
-                    self.outlets.remove(&connection);
-                    let cause = String::from("it does not read what it is sent");
-                    self.supervisor.report_for_network(&Event::Refused {
-                        peer: None,
-                        reason: "slow_peer",
-                        detail: format!("a peer: {cause}"),
-                    });
-                    self.opened.core.handle(self.now(), Input::Disconnected { connection, cause })?;
+                if let Some(sender) = self.connections.get(&connection)
+                    && sender.send(frame).is_err()
+                {
+                    self.drop_slow_peer(connection)?;
                 }
             }
             Action::Configured(settings, lineage) => self.supervisor.network.configure(*settings, lineage),
-            Action::Close(connection) => drop(self.outlets.remove(&connection)),
-            Action::Reply(ticket, reply) => self.answered.extend(self.replies.remove(&ticket).map(|to| (to, reply))),
+            Action::Close(connection) => {
+                self.connections.remove(&connection);
+            }
+            Action::Reply(ticket, reply) => {
+                if let Some(reply_to) = self.waiting.remove(&ticket) {
+                    self.replies.push((reply_to, reply));
+                }
+            }
             Action::Report(event) => self.supervisor.report(&event),
             Action::Changed(changes) => {
-                self.supervisor.watchers.wake(changes, |change| self.opened.core.head_after(change))
+                self.supervisor.watchers.wake(changes, |change| self.data.core.head_after(change));
             }
         }
         Ok(())
+    }
+
+    /// Closes the connection of a peer that does not read, so that its frames cannot fill memory.
+    fn drop_slow_peer(&mut self, connection: ConnectionId) -> Result<()> {
+        self.connections.remove(&connection);
+        let cause = String::from("it does not read what it is sent");
+        let detail = format!("a peer: {cause}");
+        self.supervisor.report_for_network(&Event::Refused { peer: None, reason: "slow_peer", detail });
+        self.data.core.handle(self.now(), Input::Disconnected { connection, cause })
     }
 }

@@ -1,4 +1,9 @@
-//! Changing who trusts whom: invites, joining by one, and a new key of our own.
+//! The node's calls that change who trusts whom: inviting a server to become a peer, joining by an
+//! invite, and rotating this server's key.
+//!
+//! The methods pass their requests to the protocol, which keeps invites and keys on disk. `join`
+//! needs no node: it dials the inviter itself, and sends the invite's secret only to a key that the
+//! invite vouches for.
 
 use std::io;
 use std::time::Duration;
@@ -6,22 +11,25 @@ use std::time::Duration;
 use tidepost_queues::StoreError;
 use tidepost_wire::{Frame, Grants, Invite, JOIN_PROTOCOL, Joining, PublicKey, SecretKey, ServerName};
 
-use super::{Error, Node};
-use crate::Settings;
+use super::Node;
+use super::engine::OpenData;
+use crate::api::{Error, Settings};
 use crate::server::core::{Input, Reply};
-use crate::transport::{STRANGER_BYTES, Tls, hear, quoted, say, within};
+use crate::transport::{STRANGER_BYTES, Tls, printable, read_frame, within, write_frame};
 
-/// For the connection, and then for the answer.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// The time limit for the connection to an inviter, and then for its answer.
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Node {
-    /// The settings that are in force: those that were given, with the servers that have joined and the keys that
-    /// peers have rotated to. A server that has joined is taken from the given settings once they name it.
+    /// The settings that are in force: those that were given, with the servers that have joined by
+    /// invite and the keys that peers have rotated to. Once the given settings name a server that
+    /// has joined, their entry counts.
     pub async fn settings(&self) -> Result<Settings, Error> {
-        self.inspect(|core| Ok(core.settings().clone())).await
+        self.read_synced(|core| Ok(core.settings().clone())).await
     }
 
-    /// Lets the server named `guest` become a peer with these grants, once. `address` is where it can dial this one.
+    /// Makes an invite with which the server named `guest` can become a peer with these grants,
+    /// once and within `valid_for`. `address` is where the guest can dial this server.
     pub async fn invite(
         &self,
         guest: ServerName,
@@ -32,43 +40,45 @@ impl Node {
         self.check_writable().await?;
         let mut secret = [0; 16];
         getrandom::fill(&mut secret).map_err(|error| StoreError::io("get random bytes", error))?;
-        let own = |opened: &super::engine::Opened| {
-            let name = &opened.core.settings().name;
-            Ok((name.clone(), opened.core.keys().of(name)[0]))
+        let identity = |data: &OpenData| {
+            let name = &data.core.settings().name;
+            Ok((name.clone(), data.core.keys().of(name)[0]))
         };
-        let (name, key) = self.glance(own).await?;
+        let (name, key) = self.read_unsynced(identity).await?;
         let invite = Invite::new(name, key, address, guest.clone(), secret);
-        match self.ask(|ticket| Input::Invite { ticket, id: invite.request().id(), guest, grants, valid_for }).await? {
+        match self
+            .request(|ticket| Input::Invite { ticket, id: invite.request().id(), guest, grants, valid_for })
+            .await?
+        {
             Reply::Synced => Ok(invite),
             Reply::Declined(why) => Err(Error::Declined(why)),
             _ => Err(Error::Stopped),
         }
     }
 
-    /// Removes a server that has joined and that the given settings do not name. Its invite stays used.
+    /// Removes a peer that has joined by invite and that the given settings do not name. Its invite
+    /// stays used.
     pub async fn dismiss(&self, name: ServerName) -> Result<(), Error> {
         self.check_writable().await?;
-        self.tell(Input::Dismiss(name)).await
+        self.apply(Input::Dismiss(name)).await
     }
 
-    /// Goes on with a key that the present one has been [rotated](SecretKey::rotated) to, and waits for no peer.
-    /// Store the key first: from now on every start needs it.
+    /// Switches to a key that the present one has been [rotated](SecretKey::rotated) to. It waits
+    /// for no peer. Store the key first, because every later start needs it.
     pub async fn rotate_key(&self, key: SecretKey) -> Result<(), Error> {
-        match self.tell(Input::Rekey(key.into())).await {
-            // The next opening uses it.
-            Err(Error::Unavailable { .. } | Error::Interrupted(_)) => Ok(()),
-            result => result,
-        }
+        self.apply_lasting(Input::Rekey(key.into())).await
     }
 }
 
-/// Presents an invite as the holder of `key`, and gives the answer and the inviter's present key. Making the inviter
-/// a peer in return is the caller's part. The invite's secret goes only to its key, or to one that this has rotated to.
+/// Presents an invite as the holder of `key`, and returns the inviter's answer and its present key.
+///
+/// The caller must then make the inviter a peer in return. The invite's secret is sent only to the
+/// key in the invite, or to one that this key has been rotated to.
 pub async fn join(key: &SecretKey, invite: &Invite) -> io::Result<(Joining, PublicKey)> {
     let tls = Tls::for_peers(key).map_err(io::Error::other)?;
-    let (mut stream, theirs) = within(PATIENCE, tls.dial(&invite.address, &[JOIN_PROTOCOL])).await?;
-    let talk = async {
-        match hear(&mut stream, STRANGER_BYTES).await? {
+    let (mut stream, theirs) = within(TIMEOUT, tls.dial(&invite.address, &[JOIN_PROTOCOL])).await?;
+    let exchange = async {
+        match read_frame(&mut stream, STRANGER_BYTES).await? {
             Frame::Lineage(lineage) if lineage.descent(&invite.inviter, invite.key).present == theirs => {}
             _ => {
                 return Err(io::Error::other(
@@ -76,12 +86,12 @@ pub async fn join(key: &SecretKey, invite: &Invite) -> io::Result<(Joining, Publ
                 ));
             }
         }
-        say(&mut stream, &Frame::Join(invite.request())).await?;
-        match hear(&mut stream, STRANGER_BYTES).await? {
-            Frame::Joined(Joining::Refused(why)) => Ok(Joining::Refused(quoted(&why))),
+        write_frame(&mut stream, &Frame::Join(invite.request())).await?;
+        match read_frame(&mut stream, STRANGER_BYTES).await? {
+            Frame::Joined(Joining::Refused(why)) => Ok(Joining::Refused(printable(&why))),
             Frame::Joined(answer) => Ok(answer),
             _ => Err(io::Error::other("the server there is stopping, or its disk is full; try again once it runs")),
         }
     };
-    Ok((within(PATIENCE, talk).await?, theirs))
+    Ok((within(TIMEOUT, exchange).await?, theirs))
 }

@@ -1,4 +1,7 @@
-//! The way from every other thread and task to the engine.
+//! The queue through which every other thread and task reaches the engine, which runs the protocol.
+//!
+//! Messages are handled in the order in which they were posted. The queue has no bound of its own:
+//! each sender limits what it has waiting. Posting also wakes a thread to run the engine.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -7,68 +10,98 @@ use std::time::Duration;
 use tidepost_queues::{CommitNumber, Durable, StoreError};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::Error;
-use super::bells::Bells;
-use super::connection::Outlet;
-use super::engine::Opened;
+use super::connection::FrameSender;
+use super::engine::OpenData;
+use super::wakeups::{Urgency, Wakeups};
+use crate::api::{Error, Event, Status};
 use crate::server::core::{ConnectionId, Input, Reply, Ticket};
-use crate::{Event, Status};
 
-/// A larger write is taken in at once, so that it is copied while the disk is busy.
+/// A submission up to this size can wait for the commit in progress. A larger one is taken in at
+/// once, so that it is copied while the disk is busy.
 const SMALL_BYTES: usize = 4096;
 
+/// Where the reply to one ticket goes.
 pub(super) type ReplyTo = oneshot::Sender<Result<Reply, Error>>;
-pub(super) type Look = Box<dyn FnOnce(Result<&Opened, Error>) + Send>;
+/// A function that the engine calls on its state, or with the reason why the data is not open.
+pub(super) type Query = Box<dyn FnOnce(Result<&OpenData, Error>) + Send>;
 
+/// A request to be told when all that a query has seen is on disk. It travels in the query's
+/// message, so that no reopening of the data can fall between the two.
+pub(super) struct Barrier {
+    pub(super) ticket: Ticket,
+    pub(super) reply_to: ReplyTo,
+}
+
+/// The result of writing and syncing one commit.
+pub(super) struct Written {
+    pub(super) result: Result<Durable<CommitNumber>, StoreError>,
+    pub(super) took: Duration,
+}
+
+/// What can be posted to the engine.
 pub(super) enum Message {
+    /// An input for the protocol that gets no reply.
     Input(Input),
     /// An input with tickets, and where the reply to each goes.
     Request(Input, Vec<(Ticket, ReplyTo)>),
-    /// Each comes with its barrier, which must be that of the same opening of the data.
-    Look(Look, Option<(Ticket, ReplyTo)>),
-    Status(oneshot::Sender<Status>, (Ticket, ReplyTo)),
-    Connected(ConnectionId, Outlet, Input),
-    /// The permit lets the connection read on.
+    Query(Query, Option<Barrier>),
+    Status(oneshot::Sender<Status>, Barrier),
+    /// A new connection, the way to send on it, and the input that announces it.
+    Connected(ConnectionId, FrameSender, Input),
+    /// Frames from a connection. Dropping the permit lets that connection read on.
     Received(Input, OwnedSemaphorePermit),
-    /// From the writer of the `opening`th time that the data was opened.
+    /// News from the writer thread.
     Writer {
+        /// Which opening of the data the writer belongs to. News from an earlier one is ignored.
         opening: u64,
+        /// The disk's free space, if it was just measured.
         free_bytes: Option<u64>,
-        written: Option<(Result<Durable<CommitNumber>, StoreError>, Duration)>,
+        written: Option<Written>,
     },
+    /// An event of the network layer, for the observer.
     Report(Event),
 }
 
-/// Each sender bounds what it has waiting here.
+impl Message {
+    /// Under load, waking the engine for each small submission would cost more than handling it.
+    fn urgency(&self) -> Urgency {
+        match self {
+            Self::Request(Input::Submit(group), _) if matches!(&group[..], [(_, only)] if only.records.body().len() <= SMALL_BYTES) => {
+                Urgency::AfterCommit
+            }
+            _ => Urgency::Now,
+        }
+    }
+}
+
+/// The sending end of the queue.
 #[derive(Clone)]
 pub(super) struct Mailbox {
     messages: Sender<Message>,
-    pub(super) bells: Arc<Bells>,
+    pub(super) wakeups: Arc<Wakeups>,
 }
 
 impl Mailbox {
+    /// Returns the mailbox, and the end from which the engine takes the messages.
     pub(super) fn new() -> (Self, Receiver<Message>) {
         let (messages, receiver) = mpsc::channel();
-        (Self { messages, bells: Arc::default() }, receiver)
+        (Self { messages, wakeups: Arc::default() }, receiver)
     }
 
-    /// If the engine has ended, the message is dropped, and whoever waits for its reply hears so.
+    /// Posts a message. If the server has ended it is dropped, which closes any reply channel in
+    /// it.
     pub(super) fn post(&self, message: Message) {
-        let is_urgent = !message.can_wait_for_a_commit();
-        self.post_silently(message);
-        self.bells.ring(is_urgent);
+        let urgency = message.urgency();
+        self.post_without_waking(message);
+        self.wakeups.notify(urgency);
     }
 
-    /// The sender must then run the engine, or ring.
-    pub(super) fn post_silently(&self, message: Message) {
+    pub(super) fn post_input(&self, input: Input) {
+        self.post(Message::Input(input));
+    }
+
+    /// Posts a message. The caller must then run the engine itself, or wake a thread that does.
+    pub(super) fn post_without_waking(&self, message: Message) {
         let _ = self.messages.send(message);
-    }
-}
-
-impl Message {
-    /// Under load, waking the engine for each small write would cost more than handling it.
-    fn can_wait_for_a_commit(&self) -> bool {
-        let Self::Request(Input::Submit(group), _) = self else { return false };
-        matches!(&group[..], [(_, only)] if only.records.body().len() <= SMALL_BYTES)
     }
 }

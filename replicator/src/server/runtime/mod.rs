@@ -1,32 +1,40 @@
-//! A running server, for a tokio program to embed.
+//! A running server, for a tokio program to embed: the threads, sockets and clocks around the
+//! protocol's state machine.
+//!
+//! [`Node`] is the public handle, and its methods are spread over this folder by topic. None of
+//! them touches the protocol's state. Each posts a message to the `Mailbox` and waits for the
+//! reply. The `Engine` takes those messages and runs the protocol, the writer thread syncs its
+//! commits, and the `Supervisor` opens the data again after a failure of the disk. This file has
+//! the handle's life cycle, submitting, and the helpers that send requests.
 
 mod backup;
-mod bells;
 mod bundles;
 mod changes;
 mod clock;
 mod connection;
 mod engine;
 mod joining;
+mod lamport;
 mod mailbox;
 mod network;
 mod operations;
+mod options;
 mod queries;
 mod state;
 mod supervisor;
+mod term;
+mod threads;
 mod upkeep;
+mod wakeups;
 mod writer;
 
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tidepost_queues::{ServerFiles, StoreError};
-use tidepost_wire::{BundleError, DeltaId, SecretKey, StreamRef};
-use tokio::net::TcpListener;
-use tokio::runtime::Handle;
+use tidepost_wire::DeltaId;
 use tokio::sync::{oneshot, watch};
 
 pub use self::backup::BackupStream;
@@ -34,160 +42,91 @@ pub use self::bundles::{BundleExport, BundleImport};
 pub use self::changes::Changes;
 use self::changes::Watchers;
 pub use self::joining::join;
+pub use self::lamport::LamportMerge;
 use self::mailbox::{Mailbox, Message};
 use self::network::Network;
+pub use self::options::Options;
 use self::supervisor::Supervisor;
-pub(crate) use self::writer::{spawn, start_tidying};
-use crate::cluster::runtime::Standing;
+pub use self::term::Term;
+pub(crate) use self::term::{Coordinator, TermStage};
+pub(crate) use self::threads::{blocking, catch_database_panic, spawn, start_tidying};
+use crate::api::{Error, Receipt, Refusal, Settings, Status, Submission};
 use crate::server::core::{Input, Reply, Ticket, read_receipt};
 use crate::transport::Tls;
-use crate::{Applies, Event, Mode, Receipt, Refusal, RepairError, Settings, Status, Submission, Term};
 
-/// Hears every [`Event`], one at a time. The protocol waits for it, so it must be quick.
-pub type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
-
-/// Why a node could not do what it was asked.
-#[derive(Debug, Clone, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    /// The request may or may not have been carried out.
-    #[error("the server has stopped; try again once it runs")]
-    Stopped,
-    /// The request may or may not have been carried out.
-    #[error("the disk failed during the request, so its outcome is unknown: {0}")]
-    Interrupted(String),
-    /// The request may or may not have been carried out.
-    #[error("this member has ceased to be its cluster's coordinator; try again at the new one")]
-    Deposed,
-    /// The request was not carried out. The node keeps trying to open its data again.
-    #[error("the server cannot use its disk just now, so nothing was done: {cause}")]
-    Unavailable { cause: String, disk_full: bool },
-    #[error("{0}, or its copy here, was deleted or repaired during the read; read it anew")]
-    Forgotten(StreamRef),
-    #[error(
-        "that cursor is of another server's feed, or a restore, a trim or a repair has taken away records that lay ahead of it; start again with none"
-    )]
-    VoidCursor,
-    #[error("{0} has no state here: it does not exist, is not copied here, or was created with no Apply")]
-    NoState(StreamRef),
-    #[error(
-        "the state of {stream} stands at version {version}, short of its records; it catches up after a start with an Apply of the stream's name that takes them"
-    )]
-    StateBehind { stream: StreamRef, version: u64 },
-    #[error(transparent)]
-    Repair(#[from] RepairError),
-    /// Nothing was done. It gives the cause and the remedy.
-    #[error("{0}")]
-    Declined(String),
-    #[error(transparent)]
-    Bundle(#[from] BundleError),
-}
-
-/// What a node is opened with.
-#[non_exhaustive]
-pub struct Options {
-    /// Made if it is missing.
-    pub data: PathBuf,
-    /// Whether `data` was made before. If so, and it is missing, the node knows that it has lost what it held.
-    pub data_was_made: bool,
-    /// Peers pin its public half, so it must be the same at every start, or have been [rotated](SecretKey::rotated) to.
-    pub key: SecretKey,
-    pub settings: Settings,
-    /// The rules that streams may be created with.
-    pub applies: Applies,
-    pub mode: Mode,
-    /// Where peers dial in. Without one, the node only dials out.
-    pub listener: Option<TcpListener>,
-    pub observer: Observer,
-    /// For the coordinator of a [`Cluster`](crate::Cluster) that has `data` open. The node ends when the term does.
-    pub term: Option<Term>,
-}
-
-impl Options {
-    /// To serve, with no listener, no observer and no `Apply`.
-    pub fn new(data: PathBuf, key: SecretKey, settings: Settings) -> Self {
-        Self {
-            data,
-            data_was_made: false,
-            key,
-            settings,
-            applies: Applies::new(),
-            mode: Mode::Serve,
-            listener: None,
-            observer: Arc::new(|_| {}),
-            term: None,
-        }
-    }
-}
-
-/// A handle to a running server. It stops when the last clone is dropped.
+/// A handle to a running server. Clones share the server, which stops when the last is dropped.
 #[derive(Clone)]
 pub struct Node(Arc<Inner>);
 
+/// What the clones of a [`Node`] share.
 struct Inner {
     mailbox: Mailbox,
-    tickets: AtomicU64,
+    /// The next ticket. A ticket pairs a request with its reply, and is never used twice.
+    next_ticket: AtomicU64,
     watchers: Watchers,
-    standing: Option<Standing>,
+    /// The cluster member that runs this server, if it is in a cluster.
+    coordinator: Option<Arc<dyn Coordinator>>,
+    /// The status just after the data was first opened, if it could be.
     first_status: Option<Status>,
+    /// The last known status while the data is being opened again, and `None` at other times.
     reopening: watch::Receiver<Option<Status>>,
+    /// How the server ended, or `None` while it runs.
     ended: watch::Receiver<Option<Result<(), Error>>>,
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.mailbox.post(Message::Input(Input::Stop));
+        self.mailbox.post_input(Input::Stop);
     }
 }
 
 impl Node {
-    /// Opens the data directory and starts the protocol. Queues left by the last run begin to drain.
+    /// Opens the data directory and starts the protocol. Queues left from before begin to drain.
     ///
-    /// A node that serves outlives a full or failing disk: it acknowledges nothing meanwhile, and
-    /// goes on by itself. [`Node::status`] tells how it is.
+    /// A node that serves outlives a full or failing disk. It acknowledges nothing meanwhile, and
+    /// resumes by itself. [`Node::status`] reports its health.
     pub async fn open(mut options: Options) -> Result<Self, Error> {
         let tls = Tls::for_peers(&options.key).map_err(|error| StoreError::io("load the key into TLS", error))?;
-        let ((mailbox, inbox), (end, ended)) = (Mailbox::new(), watch::channel(None));
-        let network = Network::new(
-            Handle::current(),
-            tls,
-            mailbox.clone(),
-            options.settings.clone(),
-            options.key.lineage().clone(),
-        );
-        let (listener, standing) = (options.listener.take(), options.term.as_ref().map(Term::standing));
+        let (mailbox, inbox) = Mailbox::new();
+        let network = Network::new(tls, mailbox.clone(), options.settings.clone(), options.key.lineage().clone());
+        let listener = options.listener.take();
+        let coordinator = options.term.as_ref().map(Term::coordinator);
         if let Some(term) = &options.term {
             let mailbox = mailbox.clone();
-            tokio::spawn(term.on_ending(move || mailbox.post(Message::Input(Input::Stop))));
+            tokio::spawn(term.on_ending(move || mailbox.post_input(Input::Stop)));
         }
-        let mut supervisor = Supervisor::new(options, network.clone(), (mailbox.clone(), inbox));
+        let mut supervisor = Supervisor::new(options, network.clone(), mailbox.clone(), inbox);
         let (opened, supervisor) = blocking(move || Ok((supervisor.open_first()?, supervisor))).await?;
 
-        let (first_status, reopening) = (supervisor.first_status.clone(), supervisor.reopening.subscribe());
+        let first_status = supervisor.first_status.clone();
+        let reopening = supervisor.reopening.subscribe();
         let watchers = supervisor.watchers.clone();
         let listening = listener.map(|listener| tokio::spawn(network.listen(listener)));
-        writer::spawn("protocol", move || {
+        let (end, ended) = watch::channel(None);
+        spawn("protocol", move || {
             let result = supervisor.run(opened);
-            listening.inspect(|task| task.abort());
+            if let Some(task) = listening {
+                task.abort();
+            }
             end.send_replace(Some(result));
         })?;
-        Ok(Self(Arc::new(Inner { mailbox, tickets: 0.into(), watchers, standing, first_status, reopening, ended })))
+        let next_ticket = AtomicU64::new(0);
+        Ok(Self(Arc::new(Inner { mailbox, next_ticket, watchers, coordinator, first_status, reopening, ended })))
     }
 
     /// Submits a delta. Once it has a receipt, it is on disk and will get exactly one outcome.
+    /// After a [`Refusal`] nothing of it is queued.
     pub async fn submit(&self, submission: Submission) -> Result<Result<Receipt, Refusal>, Error> {
         Ok(self.submit_all(vec![submission]).await?.map(|mut receipts| receipts.swap_remove(0)))
     }
 
-    /// Submits deltas in this order, with none of anyone else's between them. This server accepts
-    /// all or none; the host then judges each by itself.
+    /// Submits deltas in this order, with no other caller's between them, and returns a receipt for
+    /// each. This server accepts all or none. The host then judges each by itself.
     pub async fn submit_all(&self, submissions: Vec<Submission>) -> Result<Result<Vec<Receipt>, Refusal>, Error> {
-        let submit =
-            |tickets: Range<u64>, submissions: Vec<_>| Input::Submit(tickets.map(Ticket).zip(submissions).collect());
-        let mut receipts = Vec::with_capacity(submissions.len());
-        for reply in self.request(submissions.len(), |tickets| submit(tickets, submissions)).await? {
+        let count = submissions.len();
+        let submit = |tickets: Range<u64>| Input::Submit(tickets.map(Ticket).zip(submissions).collect());
+        let mut receipts = Vec::with_capacity(count);
+        for reply in self.request_many(count, submit).await? {
             match reply {
                 Reply::Receipt(receipt) => receipts.push(receipt),
                 Reply::Refused(refusal) => return Ok(Err(refusal)),
@@ -197,74 +136,95 @@ impl Node {
         Ok(Ok(receipts))
     }
 
-    /// The receipt of a delta that was submitted here or is hosted here, once it is settled or
-    /// `wait` has passed.
+    /// Returns the receipt of a delta once it is settled, or once `wait` has passed. It is `None`
+    /// unless the delta was submitted here or is hosted here.
     pub async fn receipt(&self, id: DeltaId, wait: Duration) -> Result<Option<Receipt>, Error> {
-        match self.ask(|ticket| Input::Watch(ticket, id, wait)).await? {
+        match self.request(|ticket| Input::Watch(ticket, id, wait)).await? {
             Reply::Receipt(receipt) => Ok(Some(receipt)),
-            Reply::Archived => self.view().await.map(|rows| blocking(move || read_receipt(&rows, id)))?.await,
+            Reply::Archived => {
+                let rows = self.view().await?;
+                blocking(move || read_receipt(&rows, id)).await
+            }
             _ => Ok(None),
         }
     }
 
-    /// Replaces the peers and limits. The name stays. What is queued for a peer that is left out
-    /// stays on disk, and goes on if it is added again.
+    /// Replaces the peers and limits. The server's name stays. What is queued for a peer that is
+    /// left out stays on disk, and is sent if the peer is added again.
     pub async fn configure(&self, settings: Settings) -> Result<(), Error> {
-        match self.tell(Input::Configure(Box::new(settings))).await {
-            // The next opening uses them.
-            Err(Error::Unavailable { .. } | Error::Interrupted(_)) => Ok(()),
-            result => result,
-        }
+        self.apply_lasting(Input::Configure(Box::new(settings))).await
     }
 
-    /// In a cluster, gives the other members these files. They have them once this has returned.
+    /// In a cluster, replicates these files to the other members. Every in-sync member has them
+    /// once this has returned.
     pub async fn share(&self, files: ServerFiles) -> Result<(), Error> {
         self.check_writable().await?;
-        self.tell(Input::Share(files)).await
+        self.apply(Input::Share(files)).await
     }
 
-    /// False if this is a cluster's coordinator that may have been replaced. Its writes would then fail, but what it
-    /// reads might be out of date.
+    /// Returns false if this is a cluster's coordinator that may have been replaced. Its writes
+    /// would then fail, and what it reads might be out of date. A single server always returns
+    /// true.
     pub fn is_serving(&self) -> bool {
-        self.0.standing.as_ref().is_none_or(Standing::is_serving)
+        self.0.coordinator.as_ref().is_none_or(|coordinator| coordinator.is_serving())
     }
 
-    /// Answers whoever waits, ends the links and records a clean exit. The data directory is
-    /// then free.
+    /// Answers the callers that wait, ends the links and records a clean exit. The data directory
+    /// is then free.
     pub async fn stop(&self) -> Result<(), Error> {
-        self.0.mailbox.post(Message::Input(Input::Stop));
+        self.0.mailbox.post_input(Input::Stop);
         self.ended().await
     }
 
-    /// Waits until the node has stopped, and gives the failure that stopped it, if one did.
+    /// Waits until the node has stopped, and returns the failure that stopped it, if one did.
     pub async fn ended(&self) -> Result<(), Error> {
         let mut ended = self.0.ended.clone();
         let result = ended.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
         result.unwrap_or(Err(Error::Stopped))
     }
 
-    async fn tell(&self, input: Input) -> Result<(), Error> {
-        self.0.mailbox.post(Message::Input(input));
+    /// Fails if the data is open only for reading, because the disk is too full for any write.
+    async fn check_writable(&self) -> Result<(), Error> {
+        if self.read_unsynced(|data| Ok(data.awaits_space)).await? {
+            return Err(disk_full("it is full; free some space"));
+        }
+        Ok(())
+    }
+
+    /// Gives the protocol an input that has no reply, and waits until its effect is on disk.
+    async fn apply(&self, input: Input) -> Result<(), Error> {
+        self.0.mailbox.post_input(input);
         self.barrier().await
     }
 
-    /// Waits until all that the node has shown so far is on disk.
+    /// Applies an input that the supervisor remembers. A failure of the disk is then no error,
+    /// because the next opening of the data uses the input.
+    async fn apply_lasting(&self, input: Input) -> Result<(), Error> {
+        match self.apply(input).await {
+            Err(Error::Unavailable { .. } | Error::Interrupted(_)) => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Waits until all that the protocol has done so far is on disk.
     async fn barrier(&self) -> Result<(), Error> {
-        self.ask(Input::Barrier).await.map(drop)
+        self.request(Input::Barrier).await?;
+        Ok(())
     }
 
-    async fn ask(&self, input: impl FnOnce(Ticket) -> Input) -> Result<Reply, Error> {
-        self.request(1, |tickets| input(Ticket(tickets.start))).await?.pop().ok_or(Error::Stopped)
+    /// Gives the protocol an input with a new ticket, and waits for the reply.
+    async fn request(&self, input: impl FnOnce(Ticket) -> Input) -> Result<Reply, Error> {
+        let mut replies = self.request_many(1, |tickets| input(Ticket(tickets.start))).await?;
+        replies.pop().ok_or(Error::Stopped)
     }
 
-    /// Gives an input with this many tickets, and waits for the reply to each.
-    async fn request(&self, count: usize, input: impl FnOnce(Range<u64>) -> Input) -> Result<Vec<Reply>, Error> {
-        let first = self.0.tickets.fetch_add(count as u64, Ordering::Relaxed);
-        let tickets = first..first + count as u64;
+    /// Gives the protocol an input with `count` new tickets, and waits for the reply to each.
+    async fn request_many(&self, count: usize, input: impl FnOnce(Range<u64>) -> Input) -> Result<Vec<Reply>, Error> {
+        let tickets = self.take_tickets(count as u64);
         let (senders, receivers): (Vec<_>, Vec<_>) = tickets.clone().map(|_| oneshot::channel()).unzip();
         let mailbox = &self.0.mailbox;
         mailbox.post(Message::Request(input(tickets.clone()), tickets.clone().map(Ticket).zip(senders).collect()));
-        let mut unanswered = Unanswered { mailbox, tickets };
+        let mut unanswered = CancelOnDrop { mailbox, tickets };
         let mut replies = Vec::with_capacity(receivers.len());
         for receiver in receivers {
             replies.push(receiver.await.map_err(|_| Error::Stopped)??);
@@ -272,23 +232,30 @@ impl Node {
         }
         Ok(replies)
     }
-}
 
-/// Tells the engine when a caller gives up, so that a rejection becomes a dead letter.
-struct Unanswered<'a> {
-    mailbox: &'a Mailbox,
-    tickets: Range<u64>,
-}
-
-impl Drop for Unanswered<'_> {
-    fn drop(&mut self) {
-        self.tickets.clone().for_each(|ticket| self.mailbox.post(Message::Input(Input::Cancel(Ticket(ticket)))));
+    fn take_tickets(&self, count: u64) -> Range<u64> {
+        let first = self.0.next_ticket.fetch_add(count, Ordering::Relaxed);
+        first..first + count
     }
 }
 
-/// Runs disk work away from the async threads.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
-) -> Result<T, Error> {
-    Ok(tokio::task::spawn_blocking(work).await.map_err(|error| StoreError::io("read the data directory", error))??)
+/// The error for a request that was not carried out because the disk is full.
+fn disk_full(cause: impl ToString) -> Error {
+    Error::Unavailable { cause: cause.to_string(), disk_full: true }
+}
+
+/// Tells the protocol when a caller stops waiting. A rejection that nobody waits for must become a
+/// dead letter, or it would be lost.
+struct CancelOnDrop<'a> {
+    mailbox: &'a Mailbox,
+    /// The tickets that have had no reply.
+    tickets: Range<u64>,
+}
+
+impl Drop for CancelOnDrop<'_> {
+    fn drop(&mut self) {
+        for ticket in self.tickets.clone() {
+            self.mailbox.post_input(Input::Cancel(Ticket(ticket)));
+        }
+    }
 }

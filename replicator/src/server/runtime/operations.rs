@@ -1,49 +1,57 @@
-//! What an operator does to a node's queues and links. Each is on disk when it returns.
+//! The node's calls with which an operator controls queues and links: pausing, holding, retrying,
+//! and dropping or requeueing deltas.
+//!
+//! Each method only passes a request to the protocol, which does the work. A change is on disk when
+//! the method returns, and is refused while the disk is too full for any write.
 
 use tidepost_wire::{DeltaId, ServerName, StreamRef};
 
-use super::{Error, Node};
+use super::Node;
+use crate::api::{Amended, Amendment, Error};
 use crate::server::core::{Input, Reply};
-use crate::{Amended, Amendment};
 
-/// The ids that are handed to the protocol at a time.
-const IDS: usize = 8192;
+/// The most ids that are handed to the protocol at a time, so that other work gets a turn.
+const IDS_PER_REQUEST: usize = 8192;
 
 impl Node {
-    /// Stops or resumes applying, across restarts too. Queueing and acking go on.
+    /// Stops or resumes the applying of deltas. A pause outlasts restarts. Queueing and acking go
+    /// on.
     pub async fn set_paused(&self, paused: bool) -> Result<(), Error> {
         self.check_writable().await?;
-        self.tell(Input::Pause(paused)).await
+        self.apply(Input::Pause(paused)).await
     }
 
-    /// Closes a peer's link and keeps it closed, across restarts too, or ends that. Queueing goes on.
+    /// Closes a peer's link and keeps it closed, or releases it. A hold outlasts restarts. Queueing
+    /// goes on.
     pub async fn set_held(&self, peer: ServerName, held: bool) -> Result<(), Error> {
         self.check_writable().await?;
-        self.tell(Input::Hold(peer, held)).await
+        self.apply(Input::Hold(peer, held)).await
     }
 
-    /// Takes note, across restarts too, that an operator has been told of the dead letters of one host or of all.
-    /// `made` is the [`crate::Status::dead_letters_made`] from before they were listed.
+    /// Records that an operator has been told of the dead letters of one host, or with `None` of
+    /// all. `made` is the [`Status::dead_letters_made`](crate::Status::dead_letters_made) from
+    /// before they were listed.
     pub async fn mark_reported(&self, host: Option<ServerName>, made: u64) -> Result<(), Error> {
         self.check_writable().await?;
-        self.tell(Input::Reported(host, made)).await
+        self.apply(Input::Reported(host, made)).await
     }
 
-    /// Ends the wait for the next dial or resend, of one peer or of all.
+    /// Ends the backoff before the next dial or resend, for one peer or with `None` for all.
     pub async fn retry(&self, peer: Option<ServerName>) -> Result<(), Error> {
-        self.tell(Input::Retry(peer)).await
+        self.apply(Input::Retry(peer)).await
     }
 
-    /// Drops or requeues these deltas in turn, and tells what became of each. The answer ends early
-    /// after one that [stops the rest](Amended::stops_the_rest).
+    /// Drops or requeues these deltas in order, and returns what became of each. The list ends
+    /// early after one that [stops the rest](Amended::stops_the_rest). With `dry_run` nothing
+    /// changes.
     pub async fn amend(&self, amendment: Amendment, ids: &[DeltaId], dry_run: bool) -> Result<Vec<Amended>, Error> {
         if !dry_run {
             self.check_writable().await?;
         }
         let mut results = Vec::with_capacity(ids.len());
         while results.len() < ids.len() && !results.last().is_some_and(Amended::stops_the_rest) {
-            let ids = ids[results.len()..].iter().take(IDS).copied().collect();
-            match self.ask(|ticket| Input::Amend { ticket, amendment, ids, dry_run }).await? {
+            let ids = ids[results.len()..].iter().take(IDS_PER_REQUEST).copied().collect();
+            match self.request(|ticket| Input::Amend { ticket, amendment, ids, dry_run }).await? {
                 Reply::Amended(more) => results.extend(more),
                 _ => return Err(Error::Stopped),
             }
@@ -51,27 +59,19 @@ impl Node {
         Ok(results)
     }
 
-    /// Deletes the copy of a stream. If its host still offers it and it is still followed, it is
-    /// copied anew. For a stream that is hosted here, it does nothing.
+    /// Deletes this server's copy of a stream. If its host still offers it and it is still
+    /// followed, it is copied anew. This does nothing to a stream that is hosted here.
     pub async fn forget(&self, stream: StreamRef) -> Result<(), Error> {
         self.check_writable().await?;
-        self.ask(|ticket| Input::Forget(ticket, stream)).await.map(drop)
-    }
-
-    /// Gives up on a server that is no longer a peer. Its unsettled deltas become dead letters whose
-    /// outcome is unknown. For one that is a peer, it does nothing.
-    pub async fn abandon(&self, name: &ServerName) -> Result<(), Error> {
-        self.check_writable().await?;
-        while self.ask(|ticket| Input::Abandon(ticket, name.clone())).await? == Reply::Again {}
+        self.request(|ticket| Input::Forget(ticket, stream)).await?;
         Ok(())
     }
 
-    pub(super) async fn check_writable(&self) -> Result<(), Error> {
-        let cause = "it is full; free some space".into();
-        if self.glance(|opened| Ok(opened.awaits_space)).await? {
-            Err(Error::Unavailable { cause, disk_full: true })
-        } else {
-            Ok(())
-        }
+    /// Gives up on a server that is no longer a peer. The unsettled deltas for it become dead
+    /// letters whose outcome is unknown. This does nothing if the server is still a peer.
+    pub async fn abandon(&self, name: &ServerName) -> Result<(), Error> {
+        self.check_writable().await?;
+        while self.request(|ticket| Input::Abandon(ticket, name.clone())).await? == Reply::Again {}
+        Ok(())
     }
 }

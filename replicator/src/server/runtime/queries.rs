@@ -1,32 +1,42 @@
-//! Reading from a node. Each answer is held back until all that it shows is on disk.
+//! The node's calls that only read: the status, streams, feeds, queues and checks of the history.
+//!
+//! A short query runs in the engine, between two messages. Its answer is held back until all that
+//! it saw is on disk, so a caller is never shown records that a crash could undo. A long read runs
+//! on tokio's blocking pool, up to a head that is known to be on disk, and does not delay the
+//! protocol.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tidepost_queues::{Flaw, Rows, ScrubCursor, StoreError, Unpinned, Verified};
 use tidepost_wire::{ContentType, DeltaId, Expiry, Hash, Life, Producer, StreamRef, Tail};
 use tokio::sync::oneshot;
 
-use super::engine::Opened;
-use super::mailbox::{Message, ReplyTo};
-use super::{Error, Node, blocking};
-use crate::server::core::{Core, Input, Ticket};
-use crate::{
-    Enough, FeedCursor, FeedPage, Head, LamportMerge, OpenedDelta, QueueCursor, QueuedDelta, Selection, Status,
-    StoredDelta, api::feed, api::reading,
+use super::Node;
+use super::engine::OpenData;
+use super::lamport::LamportMerge;
+use super::mailbox::{Barrier, Message, ReplyTo};
+use super::threads::blocking;
+use crate::api::{
+    Enough, Error, FeedCursor, FeedPage, Head, LamportPage, OpenedDelta, QueuedDelta, Selection, Status, StoredDelta,
+    feed, reading,
 };
+use crate::server::core::{Core, Input, QueueCursor, Ticket};
 
-/// A status waits this long for the disk. It must come also when the disk hangs.
-const STATUS_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a status waits for the disk. A status must come even when the disk hangs.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
+/// The most streams that one call to [`Node::streams`] returns.
 const STREAMS_IN_PAGE: usize = 500;
 
 impl Node {
+    /// The node's health, queues and links. It answers even while the disk has failed or hangs. See
+    /// [`Status::is_current`].
     pub async fn status(&self) -> Result<Status, Error> {
         if let Some(last_known) = self.0.reopening.borrow().clone() {
             return Ok(last_known);
         }
-        let ((sender, seen), (synced, barrier)) = (oneshot::channel(), oneshot::channel());
-        self.0.mailbox.post(Message::Status(sender, (self.ticket(), synced)));
+        let (sender, seen) = oneshot::channel();
+        let (reply_to, synced) = oneshot::channel();
+        self.0.mailbox.post(Message::Status(sender, self.new_barrier(reply_to)));
         let mut reopening = self.0.reopening.clone();
         let last_known = async { reopening.wait_for(Option::is_some).await.ok()?.clone() };
         let mut status = tokio::select! {
@@ -34,46 +44,54 @@ impl Node {
             status = seen => status.map_err(|_| Error::Stopped)?,
             Some(status) = last_known => return Ok(status),
         };
-        // What it counts as done may have been lost, if the disk failed meanwhile.
-        status.is_current &= matches!(tokio::time::timeout(STATUS_PATIENCE, barrier).await, Ok(Ok(Ok(_))) | Err(_));
+        // If the disk fails before it has synced, what the status counts as done may be lost.
+        if let Ok(reply) = tokio::time::timeout(STATUS_TIMEOUT, synced).await
+            && !matches!(reply, Ok(Ok(_)))
+        {
+            status.is_current = false;
+        }
         Ok(status)
     }
 
-    /// The queues as the last run left them, unless the disk was too full for them to be opened.
+    /// The status just after the data was opened, with the queues as the last process left them. It
+    /// is `None` if the disk was too full for the data to be opened.
     pub fn status_at_start(&self) -> Option<&Status> {
         self.0.first_status.as_ref()
     }
 
-    /// Where a stream stands, with or without its tentative deltas.
+    /// Where a stream stands on this server, with or without its tentative deltas.
     pub async fn head(&self, stream: StreamRef, tentative: bool) -> Result<Head, Error> {
-        self.inspect(move |core| core.head(&stream, tentative)).await
+        self.read_synced(move |core| core.head(&stream, tentative)).await
     }
 
-    /// The deltas that hold the records after version `after`, up to `head`.
+    /// Returns the deltas that hold the records after version `after`, up to `head` or until there
+    /// are `enough`. The first delta may hold earlier records too.
     pub async fn read(&self, head: &Head, after: u64, enough: Enough) -> Result<Vec<StoredDelta>, Error> {
-        match reading::read_at_hand(head, after, enough) {
-            Some(deltas) => Ok(deltas),
-            None => {
-                // A trim may have passed the reader since it took its head.
-                let read = move |rows: &Rows, head: &Head| {
-                    reading::read(rows, head, after, enough).or_else(|error| {
-                        rows.missing(&head.stream)?.readable_through(&head.stream, after).and(Err(error))
-                    })
-                };
-                self.read_history(head, read).await
-            }
+        if let Some(deltas) = reading::read_cached(head, after, enough) {
+            return Ok(deltas);
         }
+        let read = move |rows: &Rows, head: &Head| {
+            let deltas = reading::read(rows, head, after, enough);
+            if deltas.is_err() {
+                // A trim may have passed the reader since it took its head. That is the better
+                // error.
+                rows.missing(&head.stream)?.readable_through(&head.stream, after)?;
+            }
+            deltas
+        };
+        self.read_history(head, read).await
     }
 
-    /// The history hash after the run that holds a version. Two histories that agree on it have the same records through
-    /// that version. It is `None` if the stream is broken here, or this server does not have that part of it.
+    /// The history hash after the run that holds the version `at`. Two histories that agree on it
+    /// have the same records through that version. It is `None` if the stream is broken here, or
+    /// this server does not have that part of it.
     pub async fn history_hash(&self, stream: StreamRef, at: Tail) -> Result<Option<Hash>, Error> {
         let named = stream.clone();
-        let look = move |opened: &Opened| {
-            let rows = opened.core.rows();
+        let query = move |data: &OpenData| {
+            let rows = data.core.rows();
             Ok((rows.stream_state(&named)?, rows.broken(&named)?.is_some(), rows.view()))
         };
-        let (state, is_broken, rows) = self.glance(look).await?;
+        let (state, is_broken, rows) = self.read_unsynced(query).await?;
         let has_it = |end: &Tail| !is_broken && end.incarnation == at.incarnation && end.version >= at.version;
         let Some(end) = state.tail().filter(has_it) else { return Ok(None) };
         match reading::hash_at_end(&state).filter(|_| end.version == at.version) {
@@ -82,76 +100,83 @@ impl Node {
         }
     }
 
-    /// The type of the stream that a delta in the queue here will create, if it finds none.
+    /// The content type with which a delta that is queued here will create the stream, if its host
+    /// has no such stream yet.
     pub async fn queued_type(&self, stream: StreamRef) -> Result<Option<ContentType>, Error> {
-        self.glance(move |opened| {
-            let Some(Unpinned::UntilSettled(id)) = opened.core.rows().unpinned(&stream)? else { return Ok(None) };
-            let delta = opened.core.open_queued(id)?.and_then(|queued| queued.delta.ok());
+        self.read_unsynced(move |data| {
+            let Some(Unpinned::UntilSettled(id)) = data.core.rows().unpinned(&stream)? else { return Ok(None) };
+            let delta = data.core.open_queued(id)?.and_then(|queued| queued.delta.ok());
             Ok(delta.and_then(|delta| delta.change().creates().cloned()))
         })
         .await
     }
 
-    /// Whether this write of a producer meets a gap because an earlier one, which was accepted here, has failed.
+    /// Whether this write of a producer meets a gap in its sequence because an earlier write, which
+    /// was accepted here, has failed.
     pub async fn follows_dead_letter(&self, stream: StreamRef, write: Producer) -> Result<bool, Error> {
-        self.glance(move |opened| opened.core.follows_dead_letter(&stream, write)).await
+        self.read_unsynced(move |data| data.core.follows_dead_letter(&stream, write)).await
     }
 
-    /// Tells the stream's host that it is being read, if it expires when idle. Reading alone does not.
+    /// Tells the stream's host that the stream is being read, if it expires when idle. Reading
+    /// alone does not keep it alive.
     pub fn renew(&self, head: &Head) {
         if matches!(head.committed.life, Some(Life { expiry: Some(Expiry::Idle { .. }), .. })) {
-            self.0.mailbox.post(Message::Input(Input::Renew(head.stream.clone())));
+            self.0.mailbox.post_input(Input::Renew(head.stream.clone()));
         }
     }
 
-    /// The next committed records of the streams that are `wanted`, in the order in which they committed here.
+    /// The next committed records of the streams that are `wanted`, in the order in which they
+    /// committed here. It fails with [`Error::VoidCursor`] rather than skip records.
     pub async fn feed(
         &self,
         after: FeedCursor,
         wanted: impl Fn(&StreamRef) -> bool + Send + 'static,
         enough: Enough,
     ) -> Result<FeedPage, Error> {
-        let (rows, end) = self.glance(|opened| Ok((opened.core.rows().view(), opened.core.committed()))).await?;
-        blocking(move || feed::read(&rows, (after, end), &wanted, enough)).await?.ok_or(Error::VoidCursor)
+        let (rows, end) = self.read_unsynced(|data| Ok((data.core.rows().view(), data.core.committed()))).await?;
+        blocking(move || feed::read(&rows, after, end, &wanted, enough)).await?.ok_or(Error::VoidCursor)
     }
 
-    /// The first committed records of the streams that are `wanted`, by Lamport stamp, host, name and version.
-    /// Servers that hold the same records give the same page.
+    /// The first committed records of the streams that are `wanted`, by Lamport stamp, host, name
+    /// and version. Servers that hold the same records give the same page.
     pub async fn feed_by_lamport(
         &self,
         wanted: impl Fn(&StreamRef) -> bool,
         enough: Enough,
-    ) -> Result<crate::api::lamport::LamportPage, Error> {
+    ) -> Result<LamportPage, Error> {
         LamportMerge::begin(self, wanted, enough.records).await?.next_page(enough).await
     }
 
-    /// The same order with no limit, a page at a time. Each stream counts as far as it had come when this was called.
+    /// Starts to read the order of [`Node::feed_by_lamport`] with no limit, a page at a time. Each
+    /// stream counts as far as it had come when this was called.
     pub async fn merge_by_lamport(&self, wanted: impl Fn(&StreamRef) -> bool) -> Result<LamportMerge, Error> {
         LamportMerge::of_all(self, wanted).await
     }
 
-    /// The next streams that have a history here, deleted ones too. An empty page is the last.
+    /// The next page of the streams that have a history here, deleted ones included. Pass the last
+    /// stream of one page to get the next. An empty page is the last.
     pub async fn streams(&self, after: Option<StreamRef>) -> Result<Vec<Head>, Error> {
-        self.inspect(move |core| {
+        self.read_synced(move |core| {
             let rows = core.rows().streams_after(after.as_ref(), STREAMS_IN_PAGE)?;
             rows.iter().map(|row| core.head(&row.stream, false)).collect()
         })
         .await
     }
 
-    /// The next chosen deltas in the queues, and where to go on from if there may be more.
+    /// The next page of the queued deltas that `selection` chooses, and the cursor for the page
+    /// after it, if there may be one.
     pub async fn list_queues(
         &self,
         selection: &Selection,
         cursor: Option<QueueCursor>,
     ) -> Result<(Vec<QueuedDelta>, Option<QueueCursor>), Error> {
         let selection = selection.clone();
-        self.inspect(move |core| core.list_queues(&selection, cursor)).await
+        self.read_synced(move |core| core.list_queues(&selection, cursor)).await
     }
 
-    /// A delta that is in some queue here, with its records.
+    /// A delta that is in some queue here, with its records, or `None` if it is in none.
     pub async fn open_queued(&self, id: DeltaId) -> Result<Option<OpenedDelta>, Error> {
-        self.inspect(move |core| core.open_queued(id)).await
+        self.read_synced(move |core| core.open_queued(id)).await
     }
 
     /// Checks every checksum, hash and signature of a stream's committed history, up to `head`.
@@ -163,11 +188,13 @@ impl Node {
         Ok(verified)
     }
 
-    /// One bounded step of that, which goes on from `so_far`.
+    /// Does one bounded step of [`Node::verify`], going on from `so_far`. Start with the default.
     pub async fn verify_some(&self, head: &Head, mut so_far: Verified) -> Result<Verified, Error> {
-        let (keys, faults) = (self.glance(|opened| Ok(opened.core.keys().clone())).await?, so_far.faults.len());
+        let keys = self.read_unsynced(|data| Ok(data.core.keys().clone())).await?;
+        let faults = so_far.faults.len();
         let step = move |rows: &Rows, head: &Head| {
-            rows.verify_some(&head.stream, &head.committed, &keys, &mut so_far).map(|()| so_far)
+            rows.verify_some(&head.stream, &head.committed, &keys, &mut so_far)?;
+            Ok(so_far)
         };
         let verified = self.read_history(head, step).await?;
         if verified.faults.len() > faults {
@@ -176,24 +203,27 @@ impl Node {
         Ok(verified)
     }
 
-    /// One bounded step of reading all else that is stored. It gives where to go on, if there is more.
+    /// Does one bounded step of checking all that is stored besides the streams' histories. It
+    /// returns the flaws that it found, and the cursor for the next step if there is more.
     pub async fn scrub(&self, from: ScrubCursor) -> Result<(Vec<Flaw>, Option<ScrubCursor>), Error> {
         let rows = self.view().await?;
         blocking(move || rows.scrub(from)).await
     }
 
-    /// The disk, for another thread.
+    /// A handle through which another thread can read the disk.
     pub(super) async fn view(&self) -> Result<Rows, Error> {
-        self.glance(|opened| Ok(opened.core.rows().view())).await
+        self.read_unsynced(|data| Ok(data.core.rows().view())).await
     }
 
-    /// Reads away from the protocol's thread. What is taken away meanwhile is not called damaged.
+    /// Runs `read` on the blocking pool. If the history is removed meanwhile, the error says so,
+    /// and does not call it damaged.
     async fn read_history<T: Send + 'static>(
         &self,
         head: &Head,
         read: impl FnOnce(&Rows, &Head) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, Error> {
-        let (rows, then) = (self.view().await?, head.clone());
+        let rows = self.view().await?;
+        let then = head.clone();
         let result = blocking(move || read(&rows, &then)).await;
         if result.is_err() {
             self.check_still_there(head).await?;
@@ -204,42 +234,44 @@ impl Node {
     /// Fails if the stream's history no longer leads through `then`.
     async fn check_still_there(&self, then: &Head) -> Result<(), Error> {
         let now = self.head(then.stream.clone(), false).await?;
-        let (old, new) = (then.committed.mark.place, now.committed.mark.place);
+        let old = then.committed.mark.place;
+        let new = now.committed.mark.place;
         if new.index < old.index || new.since != old.since { Err(Error::Forgotten(now.stream)) } else { Ok(()) }
     }
 
-    /// Looks, and waits until all that it saw is on disk.
-    pub(super) async fn inspect<T: Send + 'static>(
+    /// Runs `query` in the engine, and returns its result once all that it saw is on disk.
+    pub(super) async fn read_synced<T: Send + 'static>(
         &self,
-        look: impl FnOnce(&Core) -> Result<T, StoreError> + Send + 'static,
+        query: impl FnOnce(&Core) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, Error> {
-        let (synced, barrier) = oneshot::channel();
-        let seen = self.look(|opened| look(&opened.core), Some(synced)).await?;
-        barrier.await.map_err(|_| Error::Stopped)?.map(|_| seen)
+        let (reply_to, synced) = oneshot::channel();
+        let result = self.query(|data| query(&data.core), Some(self.new_barrier(reply_to))).await?;
+        synced.await.map_err(|_| Error::Stopped)??;
+        Ok(result)
     }
 
-    /// Looks, and does not wait for the disk.
-    pub(super) async fn glance<T: Send + 'static>(
+    /// Runs `query` in the engine, and returns at once. It may see writes that a crash would undo.
+    pub(super) async fn read_unsynced<T: Send + 'static>(
         &self,
-        look: impl FnOnce(&Opened) -> Result<T, StoreError> + Send + 'static,
+        query: impl FnOnce(&OpenData) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, Error> {
-        self.look(look, None).await
+        self.query(query, None).await
     }
 
-    async fn look<T: Send + 'static>(
+    async fn query<T: Send + 'static>(
         &self,
-        look: impl FnOnce(&Opened) -> Result<T, StoreError> + Send + 'static,
-        synced: Option<ReplyTo>,
+        query: impl FnOnce(&OpenData) -> Result<T, StoreError> + Send + 'static,
+        barrier: Option<Barrier>,
     ) -> Result<T, Error> {
-        let (sender, seen) = oneshot::channel();
-        let look = Box::new(move |opened: Result<&Opened, Error>| {
-            drop(sender.send(opened.and_then(|opened| Ok(look(opened)?))))
+        let (sender, result) = oneshot::channel();
+        let answer = Box::new(move |data: Result<&OpenData, Error>| {
+            let _ = sender.send(data.and_then(|data| Ok(query(data)?)));
         });
-        self.0.mailbox.post(Message::Look(look, synced.map(|synced| (self.ticket(), synced))));
-        seen.await.map_err(|_| Error::Stopped)?
+        self.0.mailbox.post(Message::Query(answer, barrier));
+        result.await.map_err(|_| Error::Stopped)?
     }
 
-    fn ticket(&self) -> Ticket {
-        Ticket(self.0.tickets.fetch_add(1, Ordering::Relaxed))
+    fn new_barrier(&self, reply_to: ReplyTo) -> Barrier {
+        Barrier { ticket: Ticket(self.take_tickets(1).start), reply_to }
     }
 }

@@ -1,12 +1,17 @@
-//! Reading the state that an `Apply` keeps. Each answer is the result of committed records, and is on disk.
+//! The node's calls that read a stream's state, the keys and values that an embedding program's
+//! `Apply` keeps beside its records.
+//!
+//! The reads run in the engine. Each answer is the result of all of the stream's committed records,
+//! and is on disk. A state that lags behind its records is an error, and is never shown.
 
 use bytes::Bytes;
 use tidepost_queues::{Rows, StateOf, StoreError};
 use tidepost_wire::StreamRef;
 
-use super::{Error, Node};
-use crate::{State, StatePage, api::apply};
+use super::Node;
+use crate::api::{Error, State, StatePage, apply};
 
+/// The most entries in one page of a state.
 const PAGE_ENTRIES: usize = 256;
 
 impl Node {
@@ -16,9 +21,9 @@ impl Node {
         self.read_state(stream, move |rows, of, _| apply::value(rows, of, &key)).await
     }
 
-    /// Up to 256 entries of a stream's state, from the key `from` on. An empty one is the start.
+    /// Up to 256 entries of a stream's state, from the key `from` on. An empty key is the start.
     pub async fn state(&self, stream: StreamRef, from: impl AsRef<[u8]>) -> Result<StatePage, Error> {
-        // One byte more than any key has orders it among them as the whole would.
+        // Cut to one byte more than any key can have, `from` sorts among the keys as it did whole.
         let from: Vec<_> = from.as_ref().iter().copied().take(State::KEY_BYTES + 1).collect();
         self.read_state(stream, move |rows, of, version| {
             let mut entries = rows.state_from(of, &from, PAGE_ENTRIES + 1)?;
@@ -28,12 +33,13 @@ impl Node {
         .await
     }
 
+    /// Calls `read` with the stream's state and its version, if the state exists and is up to date.
     async fn read_state<T: Send + 'static>(
         &self,
         stream: StreamRef,
         read: impl FnOnce(&Rows, StateOf<'_>, u64) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, Error> {
-        self.inspect(move |core| {
+        self.read_synced(move |core| {
             let state = core.rows().stream_state(&stream)?;
             let of = StateOf { stream: &stream, since: state.mark.place.since };
             Ok(match core.rows().folded_through(of)? {

@@ -1,128 +1,145 @@
-//! The threads that work on the disk: one writes commits, and one gives back space.
+//! The writer thread, which writes and syncs the protocol's commits, one at a time.
+//!
+//! The engine hands it a commit, and it posts back the proof that the commit is durable. Between
+//! commits it runs the engine itself, which saves a switch of threads for each. It also measures
+//! the disk's free space. In a cluster each commit is replicated before it is written to the store.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use tidepost_queues::{Commit, CommitNumber, Durable, LocalDisk, Result, StoreError, Writer};
+use tidepost_queues::{Commit, LocalDisk, Result, StoreError, Writer};
 
-use super::bells::{Bells, Call};
-use super::engine::Seat;
-use super::mailbox::{Mailbox, Message};
-use crate::cluster::runtime::Replication;
+use super::engine::SharedEngine;
+use super::mailbox::{Mailbox, Message, Written};
+use super::term::{Coordinator, write_replicated};
+use super::threads::{catch_database_panic, spawn};
+use super::wakeups::{Wakeups, WriterTask};
 
-/// The free space is measured this often, and whenever this much has been written.
+/// The longest time between two measurements of the free space.
 const MEASURE_EVERY: Duration = Duration::from_millis(200);
+/// The free space is also measured whenever this much has been written.
 const MEASURE_BYTES: u64 = 32 << 10;
-const TIDY_EVERY: Duration = Duration::from_millis(500);
 
+/// All that the writer thread owns.
+pub(super) struct WriterState {
+    pub(super) writer: Writer,
+    /// The cluster member that replicates each commit, if the server is in a cluster.
+    pub(super) coordinator: Option<Arc<dyn Coordinator>>,
+    /// The data directory, whose free space is measured.
+    pub(super) data: PathBuf,
+    /// Which opening of the data this writer belongs to. Its messages carry the number.
+    pub(super) opening: u64,
+    pub(super) mailbox: Mailbox,
+    pub(super) engine: Weak<SharedEngine>,
+}
+
+impl WriterState {
+    fn run(mut self) {
+        let _guard = NotifyProtocolOnExit(self.mailbox.wakeups.clone());
+        let mut measured_at = Instant::now();
+        let mut unmeasured_bytes = 0;
+        loop {
+            let written = match self.mailbox.wakeups.wait_as_writer(MEASURE_EVERY) {
+                WriterTask::Write(commit) => {
+                    unmeasured_bytes += commit.bytes();
+                    let written = self.write(&commit);
+                    self.mailbox.wakeups.finish_write();
+                    Some(written)
+                }
+                WriterTask::Step if measured_at.elapsed() >= MEASURE_EVERY => self.check_files_exist(),
+                WriterTask::Step => None,
+                WriterTask::End => return,
+            };
+            let mut free_bytes = None;
+            if unmeasured_bytes >= MEASURE_BYTES || measured_at.elapsed() >= MEASURE_EVERY {
+                free_bytes = LocalDisk::free_bytes(&self.data).ok();
+                measured_at = Instant::now();
+                unmeasured_bytes = 0;
+            }
+            self.mailbox.post_without_waking(Message::Writer { opening: self.opening, free_bytes, written });
+            let is_handled = self.engine.upgrade().is_some_and(|engine| engine.try_step());
+            if !is_handled {
+                self.mailbox.wakeups.notify_protocol();
+            }
+        }
+    }
+
+    fn write(&mut self, commit: &Commit) -> Written {
+        let began = Instant::now();
+        let result = catch_database_panic(|| match &self.coordinator {
+            Some(coordinator) => write_replicated(coordinator.as_ref(), &mut self.writer, commit),
+            None => self.writer.write(commit),
+        });
+        Written { result, took: began.elapsed() }
+    }
+
+    /// Reports a failed write if the data files have been removed, so that an idle server notices.
+    fn check_files_exist(&self) -> Option<Written> {
+        match self.writer.check_in_place() {
+            Err(error @ StoreError::Removed(_)) => Some(Written { result: Err(error), took: Duration::ZERO }),
+            _ => None,
+        }
+    }
+}
+
+/// Wakes the protocol thread when the writer thread ends. New messages wake only an idle writer, so
+/// if that had panicked in the engine, nobody would notice.
+struct NotifyProtocolOnExit(Arc<Wakeups>);
+
+impl Drop for NotifyProtocolOnExit {
+    fn drop(&mut self) {
+        self.0.notify_protocol();
+    }
+}
+
+/// The engine's handle to the writer thread. Dropping it tells the thread to end.
 pub(super) struct WriterThread {
-    bells: Arc<Bells>,
+    wakeups: Arc<Wakeups>,
+    /// It is `None` only within [`Self::join`].
     thread: Option<JoinHandle<()>>,
-    /// When it was given the commit that it has not answered.
-    pub(super) busy_since: Option<Instant>,
+    /// When the thread was given the commit whose result the engine has not seen yet.
+    busy_since: Option<Instant>,
 }
 
 impl WriterThread {
-    /// What it has to tell goes to the mailbox under the number of this opening of the data.
-    pub(super) fn start(
-        (mut writer, replication): (Writer, Option<Replication>),
-        data: PathBuf,
-        (opening, mailbox): (u64, Mailbox),
-        seat: Weak<Seat>,
-    ) -> Result<Self> {
-        let bells = mailbox.bells.clone();
-        let (mut measured_at, mut unmeasured_bytes) = (Instant::now(), 0);
-        bells.let_writer_end(false);
-        let thread = spawn("writer", move || {
-            let _farewell = Farewell(mailbox.bells.clone());
-            loop {
-                let written = match mailbox.bells.wait_as_writer(MEASURE_EVERY) {
-                    Call::Write(commit) => {
-                        unmeasured_bytes += commit.bytes();
-                        let written = timed_write(&mut writer, replication.as_ref(), &commit);
-                        mailbox.bells.written();
-                        Some(written)
-                    }
-                    // A server whose files have been removed says so with no write to find it out.
-                    Call::Step if measured_at.elapsed() >= MEASURE_EVERY => match writer.check_in_place() {
-                        Err(error @ StoreError::Removed(_)) => Some((Err(error), Duration::ZERO)),
-                        _ => None,
-                    },
-                    Call::Step => None,
-                    Call::End => return,
-                };
-                let mut free_bytes = None;
-                if unmeasured_bytes >= MEASURE_BYTES || measured_at.elapsed() >= MEASURE_EVERY {
-                    (free_bytes, measured_at, unmeasured_bytes) =
-                        (LocalDisk::free_bytes(&data).ok(), Instant::now(), 0);
-                }
-                mailbox.post_silently(Message::Writer { opening, free_bytes, written });
-                if !seat.upgrade().is_some_and(|seat| seat.step_in()) {
-                    mailbox.bells.ring_for_protocol();
-                }
-            }
-        })?;
-        Ok(Self { bells, thread: Some(thread), busy_since: None })
+    pub(super) fn start(state: WriterState) -> Result<Self> {
+        let wakeups = state.mailbox.wakeups.clone();
+        wakeups.reset_writer();
+        let thread = spawn("writer", move || state.run())?;
+        Ok(Self { wakeups, thread: Some(thread), busy_since: None })
     }
 
+    /// When the commit in progress was handed over, or `None` if the writer is free.
+    pub(super) fn busy_since(&self) -> Option<Instant> {
+        self.busy_since
+    }
+
+    /// Hands a commit to the thread, which must be free.
     pub(super) fn write(&mut self, commit: Arc<Commit>) {
+        assert!(self.busy_since.is_none(), "commits are written one at a time");
         self.busy_since = Some(Instant::now());
-        self.bells.hand_over(commit);
+        self.wakeups.start_write(commit);
     }
 
-    /// Waits until it has let go of the disk.
-    pub(super) fn finish(mut self) {
+    /// Records that the result of the commit in progress has arrived.
+    pub(super) fn mark_free(&mut self) {
+        self.busy_since = None;
+    }
+
+    /// Ends the thread, and waits until it has let go of the disk.
+    pub(super) fn join(mut self) {
         let thread = self.thread.take();
         drop(self);
-        let _ = thread.map(JoinHandle::join);
+        if let Some(thread) = thread {
+            let _ = thread.join();
+        }
     }
 }
 
 impl Drop for WriterThread {
     fn drop(&mut self) {
-        self.bells.let_writer_end(true);
+        self.wakeups.end_writer();
     }
-}
-
-/// News is rung to the writer, so if that panics in the engine the protocol's thread must be told.
-struct Farewell(Arc<Bells>);
-
-impl Drop for Farewell {
-    fn drop(&mut self) {
-        self.0.ring_for_protocol();
-    }
-}
-
-fn timed_write(
-    writer: &mut Writer,
-    replication: Option<&Replication>,
-    commit: &Commit,
-) -> (Result<Durable<CommitNumber>>, Duration) {
-    let began = Instant::now();
-    // A panic in the database would otherwise leave the engine waiting for ever.
-    let result = catch_unwind(AssertUnwindSafe(|| match replication {
-        Some(replication) => replication.write(writer, commit),
-        None => writer.write(commit),
-    }));
-    (result.unwrap_or_else(|_| Err(StoreError::io("write", "the database failed"))), began.elapsed())
-}
-
-/// Tidies the disk for as long as it is open.
-pub(crate) fn start_tidying(disk: Weak<LocalDisk>) -> Result<()> {
-    let tidy = move || {
-        while let Some(disk) = disk.upgrade() {
-            // A failure that matters fails the next commit too. Otherwise only some space stays in use.
-            let _ = disk.tidy();
-            drop(disk);
-            thread::sleep(TIDY_EVERY);
-        }
-    };
-    spawn("tidier", tidy).map(drop)
-}
-
-pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    thread::Builder::new().name(name.into()).spawn(work).map_err(|error| StoreError::io("start a thread", error))
 }

@@ -1,5 +1,5 @@
-//! A cluster member's view of its own disk: what the journal has synced, what the store has applied,
-//! and which jobs are under way. It starts every disk job, and takes in every result.
+//! A cluster member's view of its own disk: what the journal has synced, what the store has
+//! applied, and which jobs are under way. It starts every disk job, and takes in every result.
 //!
 //! An entry is *cleared* once every in-sync member has synced it. Only cleared entries are applied,
 //! so a store never has to be rolled back. By entry number, `applied <= cleared` always holds. The
@@ -99,7 +99,8 @@ impl DiskState {
     }
 
     /// Whether the journal may have lost its last write. A start cannot tell a write that was torn
-    /// from one that was acknowledged and then damaged. The doubt ends once a later entry is cleared.
+    /// from one that was acknowledged and then damaged. The doubt ends once a later entry is
+    /// cleared.
     pub(crate) fn may_have_lost_tail(&self) -> bool {
         self.cleared <= self.head_at_start
     }
@@ -121,7 +122,8 @@ impl DiskState {
         !self.is_journal_busy() && !self.is_store_busy
     }
 
-    /// Records that the entries through `number` are cleared. A lower number than before is ignored.
+    /// Records that the entries through `number` are cleared. A lower number than before is
+    /// ignored.
     pub(crate) fn clear_through(&mut self, number: u64) {
         assert!(number <= self.head().number, "an entry counts as cleared only once it is synced here");
         self.cleared = self.cleared.max(number);
@@ -170,7 +172,8 @@ impl DiskState {
         }
     }
 
-    /// Starts a trim of the journal, if one is due. No other member needs the entries through `spare`.
+    /// Starts a trim of the journal, if one is due. No other member needs the entries through
+    /// `spare`.
     pub(crate) fn trim(&mut self, env: Env<'_>, out: &mut Effects, spare: u64) {
         let Some(LogId { number: applied, .. }) = self.applied else { return };
         let has_moved = spare != self.last_trim.spare || applied != self.last_trim.applied;
@@ -193,7 +196,8 @@ impl DiskState {
             JobResult::Applied { log_id, bytes } => {
                 self.set_applied(*log_id);
                 self.is_store_busy = false;
-                // The count is inexact after a start or a rewind, so it restarts when nothing is left.
+                // The count is inexact after a start or a rewind, so it restarts when nothing is
+                // left.
                 let is_level = *log_id == self.head();
                 self.unapplied_bytes = if is_level { 0 } else { self.unapplied_bytes.saturating_sub(*bytes) };
             }

@@ -1,9 +1,9 @@
 //! The interface between a cluster member's state machine and its driver: all that goes in, and all
 //! that comes out.
 //!
-//! An *entry* is one transaction of the server in the replicated journal. It is *cleared* once every
-//! in-sync member has synced it, which is Raft's "committed". The *role log* is the external log
-//! that holds the coordinator's lease, the roster of members and the in-sync set.
+//! An *entry* is one transaction of the server in the replicated journal. It is *cleared* once
+//! every in-sync member has synced it, which is Raft's "committed". The *role log* is the external
+//! log that holds the coordinator's lease, the roster of members and the in-sync set.
 
 use bytes::Bytes;
 use tidepost_wire::{LogId, MemberFrame, MemberName, RolePage, RosterEntry};
@@ -52,7 +52,8 @@ pub enum Input {
     LogAppended(Result<Option<LogTail>, RoleLogError>),
     /// A disk job has succeeded. If one fails, the driver must drop the member instead.
     JobDone(JobResult),
-    /// The server's next transaction. The next must not come before [`Action::Cleared`] for this one.
+    /// The server's next transaction. The next must not come before [`Action::Cleared`] for this
+    /// one.
     Propose(Bytes),
     /// The server has written the cleared entry with this number to the store.
     Stored(u64),
@@ -95,7 +96,8 @@ pub enum Action {
     Cleared(LogId),
     /// Stops the server cleanly. The answer is [`Input::ServerEnded`].
     StopServer,
-    /// Answers an [`Input::Request`] with the successor, if it was a handover, or with why it failed.
+    /// Answers an [`Input::Request`] with the successor, if it was a handover, or with why it
+    /// failed.
     Reply(Ticket, Result<Option<MemberName>, String>),
     /// Passes an event to the observer.
     Report(ClusterEvent),
@@ -111,7 +113,7 @@ pub enum EndReason {
     Resigned,
     /// The server ended unasked, or the disk hangs. The next member should let others claim first.
     ServerFailed,
-    /// The named in-sync member holds acknowledged entries that this one lacks. The next member must
-    /// open its journal under a new disk id.
+    /// The named in-sync member holds acknowledged entries that this one lacks. The next member
+    /// must open its journal under a new disk id.
     RolledBack(MemberName),
 }

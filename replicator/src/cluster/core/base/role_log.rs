@@ -29,7 +29,8 @@ pub(crate) struct SentPage {
 /// A claim of the lease that the log has confirmed.
 pub(crate) struct WonClaim {
     pub(crate) tenure: Tenure,
-    /// When the claim was sent. The holder times its lease from here, before anyone else can see it.
+    /// When the claim was sent. The holder times its lease from here, before anyone else can see
+    /// it.
     pub(crate) sent_at: Duration,
 }
 

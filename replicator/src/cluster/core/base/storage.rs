@@ -101,8 +101,8 @@ pub struct MemberStorage {
 impl MemberStorage {
     /// Opens the journal, and clears away what a crash left.
     ///
-    /// The disk gets a new id, and so is in no in-sync set, if the journal does not go on from where
-    /// the store stands, or if `needs_new_disk_id` is set. `random` must differ at each call.
+    /// The disk gets a new id, and so is in no in-sync set, if the journal does not go on from
+    /// where the store stands, or if `needs_new_disk_id` is set. `random` must differ at each call.
     pub fn open(
         store: Arc<dyn Disk>,
         files: Arc<dyn Files>,
@@ -112,7 +112,8 @@ impl MemberStorage {
         let standby_store = StandbyStore(&*store);
         let mut applied = standby_store.applied()?;
         if applied.is_some() && files.segments()?.is_empty() {
-            // With no journal it may have run as a single server since, so its log id proves nothing.
+            // With no journal it may have run as a single server since, so its log id proves
+            // nothing.
             let unrelated = first_log_id(random);
             standby_store.stand_at(unrelated)?;
             applied = Some(unrelated);
@@ -151,7 +152,8 @@ impl MemberStorage {
                 Ok(JobResult::Applied { log_id: entries.last(), bytes: entries.bytes() })
             }
             StoreJob::Erase { disk, .. } => {
-                // The id changes first, so that no crash leaves an in-sync disk that lacks anything.
+                // The id changes first, so that no crash leaves an in-sync disk that lacks
+                // anything.
                 self.journal.reset(disk, LogId::default())?;
                 store.erase()?;
                 Ok(self.reset_result(None))
@@ -168,7 +170,8 @@ impl MemberStorage {
             }
             StoreJob::RenewId { disk, applied } => {
                 let unapplied = self.read_all_after(applied.number)?;
-                // A crash between these two loses the entries, from a disk that no in-sync set names.
+                // A crash between these two loses the entries, from a disk that no in-sync set
+                // names.
                 self.journal.reset(disk, applied)?;
                 self.journal.append(&unapplied)?;
                 Ok(self.reset_result(Some(applied)))

@@ -1,7 +1,7 @@
 //! Builders for the unit tests of a cluster member's parts.
 //!
-//! The cluster has the members `a`, `b` and `c`, with the default lease of 10 s. So a tick is 250 ms
-//! and the silence timeout is 3 s. Times are given in milliseconds.
+//! The cluster has the members `a`, `b` and `c`, with the default lease of 10 s. So a tick is 250
+//! ms and the silence timeout is 3 s. Times are given in milliseconds.
 
 use std::time::Duration;
 

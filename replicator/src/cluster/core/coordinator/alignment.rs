@@ -1,9 +1,9 @@
-//! Compares a standby's journal with the coordinator's when the standby connects, and decides how it
-//! is brought into line. This is a pure function of what the two hold.
+//! Compares a standby's journal with the coordinator's when the standby connects, and decides how
+//! it is brought into line. This is a pure function of what the two hold.
 //!
-//! Every entry has a log id: the tenure that numbered it, and its number. Two journals agree through
-//! the last log id that they share. What a standby has beyond that may be voided only if it was never
-//! *cleared* (synced by every in-sync member, and so perhaps acknowledged).
+//! Every entry has a log id: the tenure that numbered it, and its number. Two journals agree
+//! through the last log id that they share. What a standby has beyond that may be voided only if it
+//! was never *cleared* (synced by every in-sync member, and so perhaps acknowledged).
 
 use tidepost_wire::{EpochIndex, LogId, MemberDisk};
 
@@ -13,7 +13,8 @@ pub(super) struct Facts {
     pub(super) is_standby_in_sync: bool,
     /// The position in the role log of the last recovery by force that may have lost entries, or 0.
     pub(super) forced_at: u64,
-    /// Whether the coordinator may have lost its last write in a crash, and has cleared nothing since.
+    /// Whether the coordinator may have lost its last write in a crash, and has cleared nothing
+    /// since.
     pub(super) may_have_lost_tail: bool,
 }
 
@@ -22,13 +23,15 @@ pub(super) struct Facts {
 pub(super) enum Alignment {
     /// The standby is sent the entries after this number, which void any others that it has there.
     Resume { after: u64 },
-    /// The standby is sent a snapshot. If it has diverged, it holds cleared entries of another history.
+    /// The standby is sent a snapshot. If it has diverged, it holds cleared entries of another
+    /// history.
     Snapshot { has_diverged: bool },
     /// The standby is in sync, and has entries that the coordinator may have lost in a crash. The
     /// coordinator must hand the role to it.
     StandbyIsAhead,
-    /// The standby is in sync, and has cleared entries that the coordinator lacks. The coordinator's
-    /// disk has been rolled back, so it must hand the role over and give up its disk id.
+    /// The standby is in sync, and has cleared entries that the coordinator lacks. The
+    /// coordinator's disk has been rolled back, so it must hand the role over and give up its disk
+    /// id.
     CoordinatorRolledBack,
 }
 
@@ -60,8 +63,8 @@ pub(super) fn align(ours: &EpochIndex, theirs: &MemberDisk, facts: &Facts) -> Al
 }
 
 /// Whether both journals go on after `common`, and `theirs` with the older tenure. Of two branches
-/// only the older can have been cleared. Both members agree on which that is, so they do not hand the
-/// role back and forth.
+/// only the older can have been cleared. Both members agree on which that is, so they do not hand
+/// the role back and forth.
 fn has_older_branch(theirs: &EpochIndex, ours: &EpochIndex, common: LogId) -> bool {
     let next = common.number + 1;
     theirs.stamp(next).zip(ours.stamp(next)).is_some_and(|(theirs, ours)| theirs.tenure < ours.tenure)

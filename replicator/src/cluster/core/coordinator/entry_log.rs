@@ -1,4 +1,5 @@
-//! The entries that a cluster's coordinator numbers in its tenure, each one transaction of the server.
+//! The entries that a cluster's coordinator numbers in its tenure, each one transaction of the
+//! server.
 //!
 //! The newest entries stay in memory, so that they can be sent to the standbys while the
 //! coordinator's own journal is still syncing them. Numbers are consecutive and are given once. An

@@ -74,8 +74,9 @@ impl InSyncTracker {
         names.into_iter().collect()
     }
 
-    /// The last time at which every other member that could claim the role is known to have followed
-    /// this tenure. It is `None` if one has never shown that, and now if there is no such member.
+    /// The last time at which every other member that could claim the role is known to have
+    /// followed this tenure. It is `None` if one has never shown that, and now if there is no such
+    /// member.
     pub(super) fn followed_at(&self, env: Env<'_>, links: &StandbyLinks) -> Option<Duration> {
         let others = self.maybe_listed.iter().filter(|(name, _)| name != env.me());
         // `None` orders before every `Some`, so one member that has not answered decides.
@@ -108,8 +109,8 @@ impl InSyncTracker {
         }
     }
 
-    /// The set for the next page: `current`, with the joiners that hold the entries through `cleared`,
-    /// and without as many failed members as `min_in_sync` allows.
+    /// The set for the next page: `current`, with the joiners that hold the entries through
+    /// `cleared`, and without as many failed members as `min_in_sync` allows.
     pub(super) fn next_set(
         &self,
         env: Env<'_>,

@@ -2,7 +2,8 @@
 //!
 //! Every page that the coordinator appends renews the lease. The lease counts from when the last
 //! confirmed page was *sent*, and a standby counts from when it *saw* that page, so the lease ends
-//! here first. After an append that fails or conflicts, the log is read to learn who holds the role.
+//! here first. After an append that fails or conflicts, the log is read to learn who holds the
+//! role.
 
 use std::time::Duration;
 

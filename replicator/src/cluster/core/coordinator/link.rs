@@ -2,8 +2,8 @@
 //! entries or a snapshot within a window, and tracking how far it has synced.
 //!
 //! The link also judges when the standby has *failed*, so that it should leave the in-sync set. A
-//! standby's progress belongs to its disk id, a random number that changes whenever the disk may have
-//! lost something. Progress outlives a connection, and never passes what was sent.
+//! standby's progress belongs to its disk id, a random number that changes whenever the disk may
+//! have lost something. Progress outlives a connection, and never passes what was sent.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -46,7 +46,8 @@ enum Connection {
 enum Stage {
     /// The coordinator waits to hear what the standby's disk holds.
     Handshake,
-    /// The standby runs an older release. It gets only heartbeats, so that it knows the coordinator.
+    /// The standby runs an older release. It gets only heartbeats, so that it knows the
+    /// coordinator.
     Outdated,
     Snapshot(SnapshotWindow),
     Entries(EntryWindow),
@@ -101,12 +102,13 @@ pub(super) struct StandbyLink {
     needs_after: u64,
     /// When the standby counts as failed, unless it acks before.
     silent_at: Duration,
-    /// When the standby counts as failed, unless it syncs more before. It is `None` if it owes no ack.
+    /// When the standby counts as failed, unless it syncs more before. It is `None` if it owes no
+    /// ack.
     stalled_at: Option<Duration>,
     /// When the standby last connected or acked.
     heard_at: Option<Duration>,
-    /// When the newest heartbeat that the standby has echoed was sent. It had then promised no newer
-    /// tenure.
+    /// When the newest heartbeat that the standby has echoed was sent. It had then promised no
+    /// newer tenure.
     followed_at: Option<Duration>,
     /// Why the last connection or dial ended, for the status.
     last_error: Option<String>,
@@ -396,8 +398,8 @@ impl StandbyLink {
         }
     }
 
-    /// Sends the entries that the standby lacks from memory, or starts to read them from the journal.
-    /// Returns whether it sent any.
+    /// Sends the entries that the standby lacks from memory, or starts to read them from the
+    /// journal. Returns whether it sent any.
     fn fill_entry_window(&mut self, env: Env<'_>, disk: &mut DiskState, entries: &EntryLog, out: &mut Effects) -> bool {
         let Connection::Up { id, stage: Stage::Entries(window), .. } = &mut self.connection else { return false };
         if !window.may_send(entries.head()) {

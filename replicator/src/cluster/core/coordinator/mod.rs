@@ -1,9 +1,9 @@
 //! The coordinator: the cluster member that holds the lease and runs the server.
 //!
-//! It numbers each of the server's transactions as an *entry*, sends it to the standbys, and *clears*
-//! it once every in-sync member has synced it. Only then may the server store and acknowledge it. A
-//! new coordinator first syncs a promise to its own tenure, and clears an empty entry. So its server
-//! never shows anything that the next coordinator might lack.
+//! It numbers each of the server's transactions as an *entry*, sends it to the standbys, and
+//! *clears* it once every in-sync member has synced it. Only then may the server store and
+//! acknowledge it. A new coordinator first syncs a promise to its own tenure, and clears an empty
+//! entry. So its server never shows anything that the next coordinator might lack.
 //!
 //! Each part below owns its own state. This file routes inputs to them, fixes the order in which
 //! they work, and composes the pages that the coordinator writes to the role log.
@@ -97,8 +97,8 @@ impl Coordinator {
             Input::Connected { connection, dialled, is_outdated } => {
                 match dialled.and_then(|name| self.links.dialling(&name)) {
                     Some(link) => link.connected(env, out, connection, self.tenure, is_outdated),
-                    // A member that dials in also takes itself for the coordinator. The role log and
-                    // the standbys will show which of the two has lost.
+                    // A member that dials in also takes itself for the coordinator. The role log
+                    // and the standbys will show which of the two has lost.
                     None => out.close(connection),
                 }
             }
@@ -269,19 +269,22 @@ impl Coordinator {
         } else if disk.promised() < self.tenure {
             disk.start_journal_job(env.now, out, JournalJob::Promise(self.tenure));
         } else {
-            // The first entry is empty, unless it must tell the server that a forced recovery lost data.
+            // The first entry is empty, unless it must tell the server that a forced recovery lost
+            // data.
             let has_untold_loss = log.charter().is_some_and(|charter| charter.has_untold_loss);
             let rows = if has_untold_loss { Loss::Forced.as_rows() } else { Default::default() };
             self.entries = Some(EntryLog::new(self.tenure, disk.head(), Commit::of_rows(rows).to_entry()));
         }
     }
 
-    /// Clears what every awaited disk has synced, and passes new entries to the journal and the links.
+    /// Clears what every awaited disk has synced, and passes new entries to the journal and the
+    /// links.
     fn replicate(&mut self, env: Env<'_>, disk: &mut DiskState, log: &RoleLogClient, out: &mut Effects) {
         let Some(entries) = &mut self.entries else { return };
         self.links.match_roster(env, log.role(), out);
         self.in_sync.choose_joiners(env.now, log, &self.links, entries);
-        // As in Raft, an earlier tenure's entries are cleared only together with one of this tenure.
+        // As in Raft, an earlier tenure's entries are cleared only together with one of this
+        // tenure.
         let synced_everywhere = self.in_sync.synced_everywhere(env.me(), &self.links, disk.head().number);
         if synced_everywhere >= entries.first() {
             disk.clear_through(synced_everywhere);

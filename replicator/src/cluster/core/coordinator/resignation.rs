@@ -47,7 +47,8 @@ pub(super) struct Resignation {
     /// The operator's request, if there was one.
     ticket: Option<Ticket>,
     successor: Option<MemberName>,
-    /// Whether this member leaves the in-sync set, so that the successor's writes do not wait for it.
+    /// Whether this member leaves the in-sync set, so that the successor's writes do not wait for
+    /// it.
     leaves_in_sync_set: bool,
     /// The reason with which the member ends.
     reason: EndReason,
@@ -65,7 +66,8 @@ impl Resignation {
         Self { leaves_in_sync_set: false, ..Self::departing(now, Some(successor), reason) }
     }
 
-    /// The resignation of a member that is stopping or has failed, and so may not follow the successor.
+    /// The resignation of a member that is stopping or has failed, and so may not follow the
+    /// successor.
     pub(super) fn departing(now: Duration, successor: Option<MemberName>, reason: EndReason) -> Self {
         let leaves_in_sync_set = successor.is_some();
         Self { ticket: None, successor, leaves_in_sync_set, reason, deadline: now + TIMEOUT }

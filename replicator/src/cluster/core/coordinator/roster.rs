@@ -66,8 +66,8 @@ impl RosterChange {
         Self { ticket, name, entry, is_sent: false, deadline: now + TIMEOUT }
     }
 
-    /// Takes a removed member out of the in-sync set. A member that is replaced stays there with its
-    /// old disk, until it is dropped like any other that has failed.
+    /// Takes a removed member out of the in-sync set. A member that is replaced stays there with
+    /// its old disk, until it is dropped like any other that has failed.
     pub(super) fn amend_charter(&self, charter: &mut Charter) {
         if self.entry.is_none() {
             charter.in_sync.remove(&self.name);

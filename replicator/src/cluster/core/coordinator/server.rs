@@ -2,8 +2,8 @@
 //! one transaction in flight has come.
 //!
 //! The server opens only when the tenure's first entry is cleared (synced by every in-sync member)
-//! and applied, so it starts from all that was ever acknowledged. Each transaction is then proposed,
-//! cleared and stored, in that order, before the next is proposed.
+//! and applied, so it starts from all that was ever acknowledged. Each transaction is then
+//! proposed, cleared and stored, in that order, before the next is proposed.
 
 use std::time::Duration;
 

@@ -1,10 +1,10 @@
-//! A standby's part in the election: it polls the role log, times the coordinator's lease, keeps its
-//! own roster entry right, and claims the lease when its turn has come.
+//! A standby's part in the election: it polls the role log, times the coordinator's lease, keeps
+//! its own roster entry right, and claims the lease when its turn has come.
 //!
-//! A standby times a lease on its own clock, from when it first saw the lease's newest renewal. That
-//! is later than the holder sent it, so the lease ends first for the holder. Only a disk that the
-//! in-sync set names may claim, by an append that is conditional on the page it read. So the winner
-//! holds every acknowledged write, whatever the clocks do.
+//! A standby times a lease on its own clock, from when it first saw the lease's newest renewal.
+//! That is later than the holder sent it, so the lease ends first for the holder. Only a disk that
+//! the in-sync set names may claim, by an append that is conditional on the page it read. So the
+//! winner holds every acknowledged write, whatever the clocks do.
 
 use std::time::Duration;
 
@@ -114,7 +114,8 @@ impl Candidate {
         // Members take turns in the order of the roster, so that claims seldom collide.
         let stagger = env.tick() * role.rank(env.me())? as u32;
         let wait = match (role.lease(), &log.charter()?.successor) {
-            // This disk's own lease from before a restart is over: no other process has the disk open.
+            // This disk's own lease from before a restart is over: no other process has the disk
+            // open.
             (Some(lease), _) if lease.tenure == disk.promised() && lease.holder == *env.me() => Duration::ZERO,
             // This process's own claim got in, and its answer was lost.
             (Some(lease), _) if lease.tenure.run == self.nonce => Duration::ZERO,
@@ -130,8 +131,8 @@ impl Candidate {
     fn claim(&self, env: Env<'_>, log: &RoleLogClient) -> Option<Role> {
         let role = log.role();
         let mut charter = Charter { successor: None, ..log.charter()?.clone() };
-        // The holder is most likely gone, and every write would wait for it. If it is alive, the new
-        // coordinator adds it again.
+        // The holder is most likely gone, and every write would wait for it. If it is alive, the
+        // new coordinator adds it again.
         if let Some(holder) = role.holder()
             && holder != env.me()
             && charter.in_sync.len() > env.settings.min_in_sync
@@ -166,7 +167,8 @@ impl Candidate {
             return;
         }
         let is_our_turn = self.turn(env, disk, log).is_some_and(|turn| turn <= env.now);
-        // The roster keeps the addresses of a twin that may be the coordinator, until its lease ends.
+        // The roster keeps the addresses of a twin that may be the coordinator, until its lease
+        // ends.
         let may_register = !self.is_passive && (is_our_turn || !self.twins.may_twin_hold_lease(env, disk, log.role()));
         let mut page = if may_register { self.twins.registration(env, log, rng) } else { None };
         if page.is_none() && is_our_turn {

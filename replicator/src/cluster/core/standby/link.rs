@@ -29,8 +29,8 @@ pub(super) struct CoordinatorLink {
     coordinator: MemberName,
     tenure: Tenure,
     heard_at: Duration,
-    /// Whether the coordinator has been told what this disk holds. No frame is acted on before that.
-    /// It is false at the start, and again after a snapshot.
+    /// Whether the coordinator has been told what this disk holds. No frame is acted on before
+    /// that. It is false at the start, and again after a snapshot.
     has_reported_disk: bool,
     /// The frames that wait for the disk. The coordinator's send windows bound their number.
     inbox: VecDeque<MemberFrame>,

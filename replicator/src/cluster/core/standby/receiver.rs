@@ -3,8 +3,8 @@
 //!
 //! Coordinators dial in. The standby follows one at a time, and refuses any whose tenure is older
 //! than the one that it follows or has promised. The [`CoordinatorLink`] writes entries to the
-//! journal. They are applied here only once the coordinator has said that they are *cleared* (synced
-//! by every in-sync member), so the store never has to be rolled back.
+//! journal. They are applied here only once the coordinator has said that they are *cleared*
+//! (synced by every in-sync member), so the store never has to be rolled back.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -165,7 +165,8 @@ impl EntryReceiver {
     }
 
     pub(super) fn work(&mut self, env: Env<'_>, disk: &mut DiskState, out: &mut Effects, rng: &mut Rng) {
-        // This comes first, so that a new link, which also waits for an idle disk, reports the new id.
+        // This comes first, so that a new link, which also waits for an idle disk, reports the new
+        // id.
         self.start_renewal(disk, out, rng);
         for (connection, _) in self.unidentified.extract_if(.., |_, deadline| *deadline <= env.now) {
             out.close(connection);

@@ -71,8 +71,8 @@ impl TwinDetector {
         })
     }
 
-    /// Looks at the role as it now stands. Returns a twin that has just been found, or that has just
-    /// won the seat. The disk then needs a new id.
+    /// Looks at the role as it now stands. Returns a twin that has just been found, or that has
+    /// just won the seat. The disk then needs a new id.
     pub(super) fn observe(&mut self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<MemberTwin> {
         if log.charter().is_none() || !log.has_seat(env.settings) {
             return None;
@@ -86,8 +86,8 @@ impl TwinDetector {
         let may_twin_lead = self.may_twin_hold_lease(env, disk, role);
         self.seat = match self.seat {
             Seat::Yielded { shared } => {
-                // No coordinator dials this copy, so only a recovery by force can have named its new
-                // disk. The operator has then chosen this copy.
+                // No coordinator dials this copy, so only a recovery by force can have named its
+                // new disk. The operator has then chosen this copy.
                 if shared != disk.id() && is_in_sync {
                     *self = Self::new(self.nonce);
                 }
@@ -122,8 +122,9 @@ impl TwinDetector {
         }
     }
 
-    /// The page that corrects this member's addresses in the roster, or that registers it if the log
-    /// has never heard of it. Returns `None` if no page is needed, or the seat is left to a twin.
+    /// The page that corrects this member's addresses in the roster, or that registers it if the
+    /// log has never heard of it. Returns `None` if no page is needed, or the seat is left to a
+    /// twin.
     pub(super) fn registration(&self, env: Env<'_>, log: &RoleLogClient, rng: &mut Rng) -> Option<Role> {
         let me = env.me();
         let entry = &env.settings.entry;
@@ -139,8 +140,8 @@ impl TwinDetector {
         if let Seat::Reclaiming { shared } = self.seat
             && charter.in_sync.get(me) == Some(&shared)
         {
-            // Either copy may have missed entries. The name stays in the set, so that it still counts
-            // towards `min_in_sync`, but under an id that no disk has.
+            // Either copy may have missed entries. The name stays in the set, so that it still
+            // counts towards `min_in_sync`, but under an id that no disk has.
             let mut charter = charter.clone();
             charter.in_sync.insert(me.clone(), DiskId(rng.u64(..)));
             changes.push(RoleChange::Charter(charter));

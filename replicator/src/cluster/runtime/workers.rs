@@ -1,0 +1,179 @@
+//! The threads that do a cluster member's disk work: one for its journal, one for its store, and
+//! one that reads snapshots of the store for other members.
+//!
+//! Each thread runs its jobs in order, and gives each result to the member's instance. A journal or
+//! store job that fails ends the instance. A snapshot that cannot be read ends only its connection.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::io::Write;
+use std::sync::{Arc, mpsc};
+use std::time::SystemTime;
+
+use tidepost_queues::filesystem::Replacement;
+use tidepost_queues::{Backup, Parts, Result, StandbyStore, StoreError};
+use tidepost_wire::{LogId, encode};
+
+use super::instance::MemberInstance;
+use crate::api::ClusterEvent;
+use crate::cluster::core::{Input, JobResult, JournalJob, MemberStorage, SnapshotRead, StoreJob};
+use crate::server::core::ConnectionId;
+use crate::server::runtime::{catch_database_panic, spawn};
+
+/// A token that is held by everything that may touch an instance's disk. The next instance starts
+/// only when every clone has been dropped.
+#[derive(Clone)]
+pub(super) struct ShutdownGuard {
+    _sender: tokio::sync::mpsc::Sender<()>,
+}
+
+/// Waits for the clones of one [`ShutdownGuard`].
+pub(super) struct ShutdownWaiter(tokio::sync::mpsc::Receiver<()>);
+
+impl ShutdownGuard {
+    pub(super) fn new() -> (Self, ShutdownWaiter) {
+        let (sender, receiver) = tokio::sync::mpsc::channel(1);
+        (Self { _sender: sender }, ShutdownWaiter(receiver))
+    }
+}
+
+impl ShutdownWaiter {
+    /// Returns once no guard is left. It is safe to cancel.
+    pub(super) async fn wait(&mut self) {
+        self.0.recv().await;
+    }
+}
+
+/// A snapshot that is being read for one standby.
+struct Snapshot {
+    chunks: Parts,
+    /// The entry at which the snapshot stands. It is found in one of the chunks.
+    log_id: Option<LogId>,
+}
+
+type Snapshots = HashMap<ConnectionId, Snapshot>;
+/// A job for a thread that owns the state `S`.
+type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
+
+/// The queues of the three threads. Dropping this ends them, once they have done their jobs.
+pub(super) struct DiskWorkers {
+    journal: mpsc::Sender<Job<Arc<MemberStorage>>>,
+    store: mpsc::Sender<Job<Arc<MemberStorage>>>,
+    snapshots: mpsc::Sender<Job<Snapshots>>,
+}
+
+impl DiskWorkers {
+    pub(super) fn start(storage: MemberStorage, guard: &ShutdownGuard) -> Result<Self> {
+        let storage = Arc::new(storage);
+        Ok(Self {
+            journal: start_worker("journal", storage.clone(), guard.clone())?,
+            store: start_worker("replica", storage, guard.clone())?,
+            snapshots: start_worker("snapshots", Snapshots::new(), guard.clone())?,
+        })
+    }
+
+    pub(super) fn run_journal_job(&self, instance: Arc<MemberInstance>, job: JournalJob) {
+        let _ = self.journal.send(Box::new(move |storage| run_job(&instance, || storage.journal_job(job))));
+    }
+
+    pub(super) fn run_store_job(&self, instance: Arc<MemberInstance>, job: StoreJob) {
+        let _ = self.store.send(Box::new(move |storage| run_job(&instance, || store_job(&instance, storage, job))));
+    }
+
+    /// Reads the next chunk of the snapshot for `connection`, which the first call takes.
+    pub(super) fn read_snapshot(&self, instance: Arc<MemberInstance>, connection: ConnectionId) {
+        let job = move |snapshots: &mut Snapshots| {
+            let read = next_chunk(&instance, snapshots, connection)
+                .unwrap_or_else(|error| SnapshotRead::Unreadable(error.to_string()));
+            if !matches!(read, SnapshotRead::Chunk(_)) {
+                snapshots.remove(&connection);
+            }
+            instance.handle(Input::JobDone(JobResult::SnapshotChunk(connection, read)));
+        };
+        let _ = self.snapshots.send(Box::new(job));
+    }
+
+    /// Releases the snapshot of a connection that has ended, if it has one.
+    pub(super) fn drop_snapshot(&self, connection: ConnectionId) {
+        let _ = self.snapshots.send(Box::new(move |snapshots| {
+            snapshots.remove(&connection);
+        }));
+    }
+}
+
+/// Starts a thread that owns `state`, and runs jobs on it until the returned queue is dropped.
+fn start_worker<S: Send + 'static>(name: &str, mut state: S, guard: ShutdownGuard) -> Result<mpsc::Sender<Job<S>>> {
+    let (sender, jobs) = mpsc::channel::<Job<S>>();
+    spawn(name, move || {
+        for job in jobs {
+            job(&mut state);
+        }
+        // The state holds the disk open, so it goes before the guard.
+        drop(state);
+        drop(guard);
+    })?;
+    Ok(sender)
+}
+
+/// Runs a job, and gives the instance its result or its failure.
+fn run_job(instance: &Arc<MemberInstance>, job: impl FnOnce() -> Result<JobResult>) {
+    match catch_database_panic(job) {
+        Ok(result) => instance.handle(Input::JobDone(result)),
+        Err(error) => instance.fail(error),
+    }
+}
+
+/// Runs a store job, with the steps around it that only a real disk needs.
+fn store_job(instance: &MemberInstance, storage: &MemberStorage, job: StoreJob) -> Result<JobResult> {
+    if let StoreJob::Erase { has_diverged, .. } = job {
+        instance.disk()?.interrupt_backups();
+        if has_diverged {
+            back_up_diverged_store(instance)?;
+        }
+    }
+    let result = storage.store_job(job)?;
+    if !matches!(result, JobResult::Installed) {
+        instance.shared.publish_files(&*instance.disk()?)?;
+    }
+    Ok(result)
+}
+
+/// Writes the store to `diverged-TIME.backup`, because it may hold acknowledged data that no other
+/// member has. If this fails, nothing is erased.
+fn back_up_diverged_store(instance: &MemberInstance) -> Result<()> {
+    let Some(files) = StandbyStore(&*instance.disk()?).files()? else { return Ok(()) };
+    let data = &instance.shared.data;
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let path = data.join(format!("diverged-{}.backup", now.as_millis()));
+    let backup = Backup::start(instance.disk()?, &files)?;
+    let write = || {
+        // Every try uses one temporary name, so that it removes what a crash left of the last.
+        let replacement = Replacement::begin(&data.join("diverged.backup"))?;
+        for piece in backup {
+            replacement.file().write_all(&piece)?;
+        }
+        replacement.finish_as(&path)
+    };
+    write().map_err(|error| {
+        StoreError::io(format_args!("keep this member's diverged data as {}", path.display()), error)
+    })?;
+    instance.shared.report(ClusterEvent::KeptAside(path));
+    Ok(())
+}
+
+fn next_chunk(instance: &MemberInstance, snapshots: &mut Snapshots, connection: ConnectionId) -> Result<SnapshotRead> {
+    let snapshot = match snapshots.entry(connection) {
+        Entry::Occupied(begun) => begun.into_mut(),
+        Entry::Vacant(vacant) => vacant.insert(Snapshot { chunks: Parts::of(instance.disk()?)?, log_id: None }),
+    };
+    match snapshot.chunks.next_part()? {
+        Some(mut chunk) => {
+            // The log id is sent last, by itself, so that a store that is cut short never looks
+            // whole.
+            let log_id = chunk.take_log_id();
+            snapshot.log_id = snapshot.log_id.or(log_id);
+            Ok(SnapshotRead::Chunk(encode(&chunk)))
+        }
+        None => snapshot.log_id.map(SnapshotRead::End).ok_or(StoreError::Closed),
+    }
+}
