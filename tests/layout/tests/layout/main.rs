@@ -41,6 +41,11 @@ fn queues_has_no_cycles() {
 }
 
 #[test]
+fn replicator_has_no_cycles() {
+    assert_no_cycles("replicator");
+}
+
+#[test]
 fn ops_has_no_cycles() {
     assert_no_cycles("ops");
 }
