@@ -10,6 +10,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use tidepost_replicator::{Election, Role, RosterFull, Worker};
 
+/// The lease that every worker asks for.
 const LEASE_MS: u64 = 4000;
 const LEASE: Duration = Duration::from_millis(LEASE_MS);
 

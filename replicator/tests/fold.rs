@@ -10,6 +10,7 @@ use proptest::prelude::*;
 use tidepost_replicator::Role;
 use tidepost_wire::{Charter, DiskId, Lease, MemberName, RoleChange, RoleName, RoleRecord, RosterEntry, Tenure};
 
+/// How many names the random records use. The member with this number is in none of them.
 const MEMBERS: u8 = 5;
 
 fn ours() -> RoleName {

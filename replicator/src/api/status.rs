@@ -183,7 +183,7 @@ pub enum Exit {
 pub struct Depth {
     /// How many deltas wait.
     pub deltas: u64,
-    /// Their size.
+    /// The size of the deltas that wait.
     pub bytes: u64,
     /// The age of the oldest delta, if there is one and its age is known.
     pub oldest: Option<Duration>,

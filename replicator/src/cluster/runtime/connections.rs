@@ -30,7 +30,7 @@ const BUFFER_BYTES: usize = 256 << 10;
 pub(super) struct FrameSender {
     /// The queue has no bound of its own. The coordinator's send windows limit what waits in it.
     frames: mpsc::UnboundedSender<MemberFrame>,
-    /// Its drop tells the connection's task to end.
+    /// Dropping this sender tells the connection's task to end.
     _open: oneshot::Sender<()>,
 }
 

@@ -60,7 +60,7 @@ impl Channels {
 /// What the instance's lock guards.
 struct State {
     member: Member,
-    /// It is `None` once the instance has ended. The member then gets no more inputs.
+    /// The channels, or `None` once the instance has ended. The member then gets no more inputs.
     channels: Option<Channels>,
     /// When the timer task will next let the member work, on the member's clock.
     wakes_at: Duration,
@@ -69,7 +69,7 @@ struct State {
 /// One run of the member's state machine, from a start as a standby to its end.
 pub(super) struct MemberInstance {
     pub(super) shared: Arc<Shared>,
-    /// It is weak, so that a connection that lingers does not keep the data directory locked.
+    /// The store. The reference is weak, so that a lingering connection does not keep it locked.
     disk: Weak<LocalDisk>,
     /// Tells the server, if one is opened, when it must stop.
     term_stage: watch::Sender<TermStage>,

@@ -45,7 +45,7 @@ pub(super) struct Shared {
     pub(super) term_offered: Notify,
     pub(super) invites: Mutex<Invites>,
     pub(super) is_stopping: watch::Sender<bool>,
-    /// It becomes true once the data directory is free.
+    /// Whether the member has stopped, and the data directory is free.
     pub(super) has_stopped: watch::Sender<bool>,
 }
 

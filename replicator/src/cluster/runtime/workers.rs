@@ -51,6 +51,7 @@ struct Snapshot {
     log_id: Option<LogId>,
 }
 
+/// The snapshots that are being read, by the connection that each is sent on.
 type Snapshots = HashMap<ConnectionId, Snapshot>;
 /// A job for a thread that owns the state `S`.
 type Job<S> = Box<dyn FnOnce(&mut S) + Send>;

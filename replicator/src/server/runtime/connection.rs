@@ -41,7 +41,7 @@ pub(super) struct FrameSender {
     waiting_bytes: Arc<AtomicUsize>,
     /// The limit for `waiting_bytes`.
     most_bytes: usize,
-    /// Its drop tells the connection's task to end.
+    /// Dropping this sender tells the connection's task to end.
     _open: oneshot::Sender<()>,
 }
 

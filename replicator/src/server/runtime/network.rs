@@ -58,7 +58,7 @@ pub(super) struct Network {
 }
 
 impl Network {
-    /// It must be called within the tokio runtime that is to run the connections.
+    /// Makes a node's networking, whose connections will run on the calling tokio runtime.
     pub(super) fn new(tls: Tls, mailbox: Mailbox, settings: Settings, lineage: Lineage) -> Self {
         Self {
             runtime: Handle::current(),

@@ -40,6 +40,7 @@ pub(super) struct Wakeups {
     writer: Condvar,
 }
 
+/// What the two threads wait on, under one lock.
 #[derive(Default)]
 struct State {
     /// Whether the protocol thread has been notified since its last wait ended.

@@ -97,7 +97,7 @@ impl Drop for NotifyProtocolOnExit {
 /// The engine's handle to the writer thread. Dropping it tells the thread to end.
 pub(super) struct WriterThread {
     wakeups: Arc<Wakeups>,
-    /// It is `None` only within [`Self::join`].
+    /// The thread, which is `None` only within [`Self::join`].
     thread: Option<JoinHandle<()>>,
     /// When the thread was given the commit whose result the engine has not seen yet.
     busy_since: Option<Instant>,

@@ -12,6 +12,7 @@ use super::{Action, DiskState, Effects, Env, ReadAnswer, RoleLogClient, StorageS
 use crate::api::MemberSettings;
 use crate::cluster::lease::{LogTail, Role};
 
+/// The cluster's key, as every charter in these tests has it.
 const CLUSTER_KEY: &str = "key";
 
 pub(crate) fn ms(millis: u64) -> Duration {

@@ -96,7 +96,8 @@ pub(super) struct StandbyLink {
     name: MemberName,
     entry: RosterEntry,
     connection: Connection,
-    /// It is `None` until the standby's journal is in line, and again during a snapshot.
+    /// How far the standby has synced. It is `None` until the standby's journal is in line, and
+    /// again during a snapshot.
     progress: Option<Progress>,
     /// The journal keeps the entries after this number for the standby, as far as its cap allows.
     needs_after: u64,

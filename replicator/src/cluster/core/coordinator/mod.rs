@@ -46,7 +46,7 @@ pub(super) struct Coordinator {
     lease: LeaseKeeper,
     /// The entries of this tenure. It is `None` until the coordinator's own promise is synced.
     entries: Option<EntryLog>,
-    /// It stays empty until `entries` is set.
+    /// The links to the other members. There are none until `entries` is set.
     links: StandbyLinks,
     in_sync: InSyncTracker,
     server: LocalServer,
