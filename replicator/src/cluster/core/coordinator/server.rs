@@ -78,7 +78,7 @@ impl LocalServer {
         if self.stage == Stage::Unopened {
             disk.apply_cleared(out);
             if disk.applied_number() == entries.first() {
-                assert!(!disk.is_store_busy(), "the server gets the store to itself");
+                assert!(disk.cleared() >= entries.first(), "the server opens only on cleared entries");
                 self.stage = Stage::Open;
                 out.push(Action::Serve { epoch: entries.tenure().epoch });
             }
