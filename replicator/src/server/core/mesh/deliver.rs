@@ -1,9 +1,14 @@
-//! Delivers a verified item that is addressed to this server into the server's own queues.
+//! Delivers an item that came through a relay or in a bundle file into this server's own queues.
 //!
-//! Deltas go to the host's FIFO, outcomes to the outbox, runs to a follower's FIFO, and an answer
-//! to the comparison that asked for it. Each goes through the same functions and checks as on a
-//! link. The caller passes only an item that follows without a gap on what this server has of its
-//! subject (its route or stream). A delivery touches only the queues of the peer that signed it.
+//! An item is a run (committed writes to one stream), or an envelope from one server to another. A
+//! run goes to the follower's inbound FIFO. An envelope holds deltas (writes) for the host's
+//! inbound FIFO, outcomes for the outbox of deltas that were sent, or an answer for a recovery from
+//! lost data. Each goes through the same functions and checks as on a direct link, in the open
+//! transaction.
+//!
+//! The caller must pass only a verified item that follows without a gap on what this server has of
+//! that stream or sequence of envelopes. A delivery is made on behalf of the peer that signed the
+//! item, and touches no other peer's queues.
 
 use std::collections::BTreeMap;
 
@@ -56,6 +61,8 @@ pub(super) fn is_delivery_blocked(
             let may_have_lost_data = store.pending_peers().contains_key(from)
                 || endpoint.may_reveal_loss()
                 || peer.exchange().is_some_and(|exchange| !exchange.is_hosting());
+            // Staged batches are those that a recovery has got back. They are applied again in
+            // their old order, before any new delta.
             let is_recovering = !store.is_ordering() || store.staged() > 0;
             let is_full = store.host_fifo_share(from) >= SHARE || is_disk_full();
             !is_announced || may_have_lost_data || is_recovering || is_full
@@ -164,7 +171,8 @@ impl EnvelopeDelivery<'_> {
         Ok(last)
     }
 
-    /// Settles the batch of the sent log that the envelope has the outcomes for.
+    /// Records the envelope's outcomes for the batch that this server sent, which settles that
+    /// batch.
     fn settle_outcomes(&mut self, tables: &mut OriginTables, env: &Env, out: &mut Effects) -> Result<(), PeerError> {
         self.ensure_aligned()?;
         let header = &self.envelope.header;
@@ -193,8 +201,9 @@ impl EnvelopeDelivery<'_> {
 /// Puts a run, with its commit notice, in the follower's FIFO for its `host`. `skip_floor` is the
 /// version through which the host has signed that records are gone, if it has.
 ///
-/// A run that does not fit the copy is refused, but does not break the copy. A relay could be
-/// replaying a branch that the host has given up, so only the host's present status can do that.
+/// A run that does not fit the copy is refused, but does not mark the copy as broken (forked). A
+/// relay could be replaying a branch that the host has given up, so only the host's present status
+/// can do that.
 fn deliver_run(
     tables: &mut FollowerTables,
     env: &Env,
@@ -207,7 +216,10 @@ fn deliver_run(
     let is_linked = host.exchange().is_some();
     let inbound = &mut host.queues.inbound;
     let head = inbound.noticed_head(tables, &stream.name)?.mark;
-    let fit = run.classify(tables, &head, true)?;
+    // The caller passes a run beyond the head only if the host has signed a skip to it, or if it
+    // creates or deletes the stream.
+    let may_skip = true;
+    let fit = run.classify(tables, &head, may_skip)?;
     if !matches!(fit, Fit::Next | Fit::AfterGap) || tables.is_broken(stream)? {
         let detail = format!("it does not go on from the copy of {stream} here, at version {}", head.place.version);
         return Err(PeerError::Link { reason: "diverged", detail });

@@ -1,9 +1,13 @@
-//! Exports a bundle: a file with the gossip and items that a link to one peer would carry.
+//! Exports a bundle: a file for one peer, with the replication traffic that a connection to it
+//! would carry.
 //!
-//! The core asks for one signed part at a time, and replies with it after a sync. A bundle has a
-//! head, then all gossip (announcements and holdings), then items, and an end. Exporting removes
-//! nothing from any queue, so a lost bundle loses no data. The next one has the same items again,
-//! until a bundle from the peer confirms them.
+//! A bundle has a head, then gossip, then items, and an end. Gossip is the servers' signed reports
+//! of their routes and progress, and the ranges of items that this server has. Items are the data.
+//! The caller asks for one signed part at a time, and must release it for writing only after a
+//! sync. No file I/O is done here.
+//!
+//! Exporting never counts as delivery, so a lost bundle loses no data. The next one has the same
+//! items again, until the peer is known to have them.
 
 use std::collections::BTreeMap;
 

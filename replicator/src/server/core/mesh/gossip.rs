@@ -1,9 +1,13 @@
-//! Takes in gossip from a link or a bundle: signed announcements, and a neighbour's holdings.
+//! Takes in gossip, the control traffic of relays and bundle files, from a neighbour: the server at
+//! the other end of the connection, or the one that made the bundle.
 //!
-//! An announcement is a server's statement about its own routes, progress or liveness. It is kept
-//! if its author's present key verifies it and it is the newest on its topic. The subjects (routes
-//! and streams) that it affects are then marked dirty. One that fails a check changes nothing. A
-//! holding is the neighbour's unsigned claim of which items it has, so it settles nothing.
+//! Gossip has two parts. An announcement is a server's signed statement about its own routes,
+//! progress or liveness. It is written to the open transaction if its author's present key verifies
+//! it and it is the newest on its topic. The subjects (ordered sequences of data) that it affects
+//! are then marked dirty, for `reconcile` to look at. One that fails a check changes nothing.
+//!
+//! A holding is the neighbour's unsigned claim of which data it has. It decides what the neighbour
+//! is sent, and can make a write's receipt say `relayed`. It never counts as an ack or an outcome.
 
 use std::collections::BTreeMap;
 
@@ -154,9 +158,9 @@ fn verify_announcement(
     }
 }
 
-/// Handles an announcement of our own with a higher serial than the one that we have now. It is
-/// from before a loss of data, with a clock that has since gone back. Neighbours would ignore all
-/// lower serials, so everything is signed again above it.
+/// Handles an announcement of our own with a higher serial number than the one that we have now. It
+/// is from before a loss of data, with a clock that has since gone back. Neighbours would ignore
+/// all lower serials, so everything is signed again above it.
 fn overtake_lost_serial(state: &mut MeshState, tables: &mut MeshTables, env: &Env, serial: Serial) {
     tables.raise_serial(serial);
     tables.hurry();

@@ -1,8 +1,12 @@
-//! Imports a bundle: a file with the gossip and items that a link from one peer would carry.
+//! Imports a bundle: a file from one peer, with the replication traffic that a connection from it
+//! would carry.
 //!
-//! The core passes in one part at a time. Each part is signed by the bundle's sender, so it is
-//! verified and applied alone, and what came before a damaged part is kept. Its contents then pass
-//! the same checks as on a link, which makes a repeated or old bundle harmless.
+//! After its head, a bundle has parts of gossip (signed announcements of routes and progress, and
+//! holdings, the ranges of data that the sender has) and parts of items (the data). The caller
+//! reads the file, and must pass in the parts in order, head first. Each part is signed by the
+//! bundle's sender, so it is verified and applied alone, in the open transaction, and what came
+//! before a damaged part is kept. Its contents then pass the same checks as on a connection, which
+//! makes a repeated or old bundle harmless.
 
 use std::collections::BTreeMap;
 
@@ -135,7 +139,9 @@ fn take_gossip_part(
     gossip: Gossip,
 ) -> Result<()> {
     for (announcement, _) in gossip.announcements {
-        intake.take_announcement(store, env, out, announcement, None)?;
+        // A bundle may have travelled for any time, so it cannot give a heartbeat's age.
+        let age_ms = None;
+        intake.take_announcement(store, env, out, announcement, age_ms)?;
     }
     intake.state.review(store, env, out, intake.peers)?;
     let sender = intake.state.endpoints.get(&label.from);

@@ -1,9 +1,12 @@
-//! Takes in a message of items from a link or a bundle.
+//! Takes in a message of items from a neighbour: the server at the other end of a connection, or
+//! the one that made a bundle file.
 //!
-//! An item is a signed envelope (of deltas, outcomes or a recovery's answer) or a committed run.
-//! Each is verified, then delivered if it is the next that this server needs, and then put in the
-//! relay store if anyone still lacks it. So it may be delivered, stored, both or neither. An item
-//! that fails a check is counted and dropped, and the rest of the message is still taken.
+//! An item is a signed envelope (of writes, their outcomes or an answer to a recovering server) or
+//! a committed run (consecutive writes to one stream). Each is verified, and then delivered to this
+//! server's queues if it is the next that this server lacks. It is put in the relay store, to be
+//! forwarded or delivered later, if any destination still lacks it. So it may be delivered, stored,
+//! both or neither, all in the open transaction. An item that fails a check is counted and dropped,
+//! and the rest of the message is still processed.
 
 use bytes::Bytes;
 use tidepost_queues::{Result, Store};

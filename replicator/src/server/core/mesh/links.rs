@@ -1,8 +1,11 @@
-//! The mesh's traffic over links: one [`Channel`] for each connected neighbour.
+//! Carries the traffic of the mesh, which replicates through relays, over this server's links (its
+//! connections to peers).
 //!
-//! This file opens and closes channels as connections come and go, hands what arrives to `gossip`
-//! and `intake`, and sends what the channels choose. Everything that it sends waits for a sync,
-//! because a holding, an ack or an item may claim that data is on this server's disk.
+//! Each connected peer that has a part in the mesh is a neighbour, and gets a [`Channel`], which
+//! chooses what to send to it. This file opens and closes channels as connections come and go, and
+//! sends what they choose. It hands arriving gossip (reports of routes, progress and stored ranges)
+//! to `gossip`, and arriving items (the data) to `intake`. Everything that it sends waits for a
+//! sync, because gossip, an ack or an item may claim that data is on this server's disk.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -88,8 +91,9 @@ impl Mesh {
         }
     }
 
-    /// Records for each endpoint whether one of its relays has a path to it. A write waits for its
-    /// outcome only while the host can be reached, so losing the last path answers such writes.
+    /// Records for each endpoint (a peer that is reached through relays) whether one of its relays
+    /// has a path to it. A write waits for its outcome only while the host can be reached, so
+    /// losing the last path answers such writes.
     pub(super) fn update_reachability(
         &self,
         store: &mut Store,
@@ -140,7 +144,9 @@ impl Mesh {
             if let Some(target_bytes) = exchange.room_to_carry()
                 && channel.may_send_items(&self.state)
             {
-                let mut message = ItemMessage::new(target_bytes, u64::MAX);
+                // The first item may be of any size, or a large one could never be sent.
+                let first_item_bytes = u64::MAX;
+                let mut message = ItemMessage::new(target_bytes, first_item_bytes);
                 channel.fill(&mut self.state, store, env, out, peers, &mut message)?;
                 if !message.items.is_empty() {
                     channel.note_message_sent();

@@ -1,15 +1,28 @@
-//! Replication through relays and bundles, both as a user of them and as a relay.
+//! The mesh: replication between servers that need no direct connection. Their traffic goes through
+//! relays, which are servers that store and forward it, or in bundles, which are files.
 //!
 //! Two servers that replicate this way are a **pair**, and each is an **endpoint** of it. Endpoints
-//! sign **announcements**, which say what each needs, and **items**, which carry deltas, outcomes
-//! and history. Items are ordered within a **subject**: one route's envelopes, or one stream's
-//! history. Neighbours tell each other their **holdings**, the ranges that they have of a subject,
-//! and send what is needed and not yet held. Nothing that a relay says can make an endpoint commit,
-//! settle or skip anything. docs/mesh-protocol.md has the design.
+//! sign **items**, which carry deltas (writes), their outcomes and stream history, and
+//! **announcements**, which say how far each endpoint has come. A **subject** is one ordered
+//! sequence of items, such as one stream's history. **Neighbours**, which are servers that share a
+//! connection or exchange bundles, tell each other their **holdings**: the ranges that they have of
+//! each subject. Each sends the other what a destination lacks and the other does not hold.
 //!
-//! The core calls only [`Mesh`]. The folders import one way, each from those before it: `routing`,
-//! `storage`, `endpoint`, `state`, `source`, `channel`. The files beside this one drive them. Only
-//! those files get [`LocalQueues`], and only `deliver` puts an item into the server's own queues.
+//! Nothing that a relay says can make an endpoint commit a delta, accept an outcome or skip
+//! history. docs/mesh-protocol.md has the design. The rest of the server calls only [`Mesh`].
+//!
+//! Each folder imports only those above it in this list:
+//!
+//! - `routing` keeps the announcements, and decides what each neighbour may be given.
+//! - `storage` verifies items, and keeps them until their destinations have them.
+//! - `endpoint` tracks the progress of this server's own pairs.
+//! - `state` joins those three, and works out what each destination lacks.
+//! - `source` reads or builds the items to send.
+//! - `channel` chooses what to send to one neighbour.
+//!
+//! The files beside this one drive the folders. `links`, `export` and `import` move the traffic,
+//! `gossip` and `intake` check what arrives, `reconcile` updates what is stored, and `status`
+//! answers queries. Only `deliver` puts an item into the server's own queues, the [`LocalQueues`].
 
 mod channel;
 mod deliver;
@@ -82,7 +95,7 @@ impl Mesh {
         }
     }
 
-    /// Tells its host that a stream which expires when idle has been read here.
+    /// Announces to the host of `stream`, which expires when idle, that it has been read here.
     pub(super) fn renew(&mut self, env: &Env, stream: &StreamRef) {
         let Some(endpoint) = self.state.endpoints.get_mut(&stream.host) else { return };
         let streams = endpoint.reads.record(env.elapsed(), StreamId::of(&stream.name));
@@ -94,7 +107,7 @@ impl Mesh {
         self.channels.is_empty() && self.state.is_idle()
     }
 
-    /// Takes one bounded step: reconciles dirty subjects, signs announcements, and sends.
+    /// Takes one bounded step: delivers or drops stored items, signs announcements, and sends.
     pub(super) fn work(
         &mut self,
         store: &mut Store,

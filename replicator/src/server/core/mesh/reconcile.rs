@@ -1,9 +1,13 @@
-//! Reconciles dirty subjects: brings what this server stores in line with what is needed.
+//! Brings the data that this server stores as a relay in line with what its destinations still
+//! lack.
 //!
-//! A subject is a route's envelopes or a stream's history, and is dirty after any change to what is
-//! held or needed of it. Reconciling one delivers its stored items that this server can now take,
-//! drops those that every destination has, and updates the holding that neighbours are told. Each
-//! step is bounded, and a subject with work left is marked dirty again.
+//! The work is done for each subject: an ordered sequence of signed items, such as a stream's
+//! history. A subject is marked dirty when its stored items or a destination's progress change.
+//! Reconciling it delivers the stored items that are for this server, drops those that every
+//! destination has, and updates the holding: the ranges that this server tells others it has.
+//!
+//! All of that is written to the open transaction, and nothing is sent. Each step is bounded, so a
+//! subject with work left must be marked dirty again.
 
 use std::time::Duration;
 
@@ -26,7 +30,7 @@ const DELIVERIES_PER_STEP: usize = 64;
 /// A subject delivers no further item in a step once it has delivered this many bytes.
 const DELIVERY_BYTES_PER_STEP: u64 = 4 << 20;
 /// How long deltas are kept beyond a gap that their origin will not fill, because it has begun
-/// another series. Another relay may still bring the missing ones.
+/// another series (numbering) of its deltas. Another relay may still bring the missing ones.
 const ORPHAN_WAIT: Duration = Duration::from_secs(600);
 
 /// Takes one bounded step towards having no dirty subject.

@@ -1,7 +1,10 @@
-//! The questions that the rest of the core asks of the mesh, for status, drain and retention.
+//! Read-only queries about replication through relays and bundle files. They serve the status
+//! report, the wait for empty queues (a drain), and the decision on which history may be trimmed.
 //!
-//! Most are about an endpoint: a peer that is reached through relays or bundles. The answers come
-//! from its signed announcements and from what neighbours report. Everything here only reads.
+//! Most are about an endpoint: a peer that is reached that way. The answers come from the
+//! endpoint's signed announcements of its progress, and from the unsigned reports of neighbours,
+//! the servers that are connected to this one. Both may be out of date. [`Mesh::has_copied`], on
+//! which trimming relies, uses only what the endpoint has signed.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -93,8 +96,8 @@ impl Mesh {
         })
     }
 
-    /// Whether the marks of `endpoint` show that it has a stream hosted here through the run at
-    /// `position` of the commit index.
+    /// Whether `endpoint` has announced that its copy of a stream hosted here goes through
+    /// `position` of the commit index, this server's log of all that it has committed.
     pub(crate) fn has_copied(
         &self,
         store: &Store,
@@ -108,6 +111,7 @@ impl Mesh {
             return false;
         };
         let first_lacked = store.history_after(stream, copy.mark.place, 1);
+        // If the history cannot be read, the safe answer is that the run has not been copied.
         first_lacked.is_ok_and(|first_lacked| first_lacked.iter().all(|lacked| *lacked > position))
     }
 }

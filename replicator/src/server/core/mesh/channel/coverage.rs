@@ -1,9 +1,11 @@
-//! What one neighbour does not have to be sent: what it says that it holds, and what is in flight.
+//! What one neighbour, the next server on a relayed path, does not have to be sent: the ranges that
+//! it says it has, called its holding, and the ranges that are in flight to it.
 //!
-//! Both are ranges of a subject, which is a route's envelopes or a stream's history. A range stays
-//! in flight until the neighbour's holding covers it or nobody needs it. If the neighbour has
-//! processed the message and still does not hold the range, it has declined it. A holding is an
-//! unsigned claim, and changes only what that neighbour is sent. This file only keeps the accounts.
+//! Both are kept for each subject, which is one ordered sequence of data, such as a stream's
+//! history. A range stays in flight until the neighbour's holding covers it or no destination lacks
+//! it. If the neighbour has processed the message and still does not hold the range, it has
+//! declined it. A holding is an unsigned claim, so it must never be a reason to drop data. This
+//! file only keeps the accounts, in memory.
 
 use std::collections::BTreeMap;
 

@@ -1,8 +1,11 @@
-//! The gossip that one neighbour has yet to be sent, and the choice of what goes in the next frame.
+//! The gossip that has yet to be sent to one neighbour, the next server on a relayed path, and the
+//! choice of what goes in the next frame.
 //!
-//! Gossip is signed announcements, and this server's holdings: the ranges that it has of each
-//! subject (a route or a stream). The queue keeps only keys, and reads each value when it is sent,
-//! so a slow neighbour gets only the newest. The forwarding rules are applied at that time too.
+//! Gossip is announcements, which servers sign about their own routes and progress, and this
+//! server's holdings: the ranges that it has of each subject (an ordered sequence of data, such as
+//! a stream's history). The queue keeps only keys, and reads each value when it is sent, so a slow
+//! neighbour gets only the newest. The rules on what the neighbour may be told are applied at that
+//! time too. The queue is in memory, and only reads the rest of the mesh's state.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,10 +1,15 @@
-//! [`Channel`], the state of this server's mesh traffic with one neighbour.
+//! [`Channel`], the state of the relayed traffic with one neighbour: a server that is reached
+//! directly, by a connection or a bundle file.
 //!
-//! A channel lasts for one connection or one exported bundle. It counts the messages of items and
-//! the frames of gossip (announcements and holdings) in each direction, and decides when to resend.
+//! A channel lasts for one connection or one exported bundle, and decides when to resend. It counts
+//! two things in each direction: messages of items, which are the data, and frames of gossip.
+//! Gossip is signed announcements of routes and progress, and holdings, which are the ranges of
+//! items that a server has. A side that has no more gossip adds a summary, which acks the messages.
+//!
 //! One frame of gossip is in flight at a time, outside flow control, so that a full relay still
-//! learns what it may drop. An item is resent only if the neighbour has processed its message and
-//! still does not hold it. A channel only reads the mesh's state, and its caller does the sending.
+//! learns what it may drop. An item is resent only if the neighbour has declined it: it has acked
+//! the message and still does not hold the item. The methods in this file change only the channel,
+//! and the caller does the sending.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -43,7 +48,8 @@ pub(crate) struct Channel {
     pub(super) neighbour: ServerName,
     pub(super) medium: Medium,
     pub(super) coverage: Coverage,
-    /// The subjects of which there may be something to send.
+    /// The subjects (ordered sequences of items, such as a stream's history) of which there may be
+    /// something to send.
     pub(super) pending: BTreeSet<Subject>,
     /// The subject that had the last turn. The next turn goes to the pending subject after it.
     pub(super) last_turn: Option<Subject>,

@@ -1,9 +1,14 @@
-//! Fills a message for a neighbour with items, giving each pending subject a turn in rotation.
+//! Fills a message for a neighbour, the next server on a relayed path, with signed items of data.
 //!
-//! A subject is a route's envelopes or a stream's history. In its turn it sends the first range
-//! that some destination needs and that the neighbour neither holds nor has been sent. A turn has a
-//! size budget, so a busy subject cannot starve the others. An empty message takes an item of any
-//! size, so a large item cannot block its subject. The items themselves are read by `source`.
+//! Items belong to subjects. A subject is a stream's history, or the envelopes (writes or replies)
+//! from one server to another. The subjects take turns. In its turn, a subject sends the first
+//! range that some destination lacks and that the neighbour neither holds nor has been sent. A turn
+//! has a size budget, so a busy subject cannot starve the others. An empty message takes an item of
+//! any size, so a large item cannot block its subject. The exception is a bundle file with a size
+//! limit, where only the file's first item may be of any size.
+//!
+//! `source` reads the items, and may write the open transaction as it does. The caller sends the
+//! message after a sync.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

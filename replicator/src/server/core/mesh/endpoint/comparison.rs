@@ -1,9 +1,14 @@
-//! Detects from another endpoint's announcements that this host may have lost data, and compares.
+//! Detects from an endpoint's reports that this server may have lost data, and gets the data back.
 //!
-//! An endpoint is a peer that is reached through relays or bundles. If it reports a settled delta
-//! or a stream mark that this host does not have, the two run the recovery's [`Comparison`]. Each
-//! question travels in our pair status, and each answer in an envelope. As on a link, an unproved
-//! claim only delays that endpoint's own deltas: nothing else changes until it shows our signature.
+//! An endpoint is a peer that is reached through relays or bundle files. It reports the last of its
+//! deltas (writes) for which it has our outcome, and a mark (a position and a history hash) for
+//! each copy of a stream hosted here. If this server lacks either, it runs the recovery's
+//! [`Comparison`], a series of questions about what the endpoint has. Each question travels in our
+//! signed status, and each answer in a signed envelope. The progress is stored, since a round trip
+//! may take days.
+//!
+//! A report alone proves nothing, so it affects only that endpoint, whose deltas wait meanwhile.
+//! History is taken back only if it carries this server's own signature.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -28,7 +33,8 @@ const MAX_DIVERGED: usize = 4096;
 #[derive(Serialize, Deserialize)]
 pub(super) struct StoredComparison {
     comparison: Comparison,
-    /// This server's era at the last step. In any other, as after a restore, it is void.
+    /// This server's era, a random number that it changes when it loses data, at the last step. In
+    /// any other era the comparison is void.
     era: Era,
     /// The question that waits for its answer, with the serial that the answer must carry.
     question: Option<(Serial, Question)>,
@@ -144,12 +150,17 @@ impl Endpoint {
         if is_pending && !is_due_to_compare(store, env, &self.name) {
             return Ok(());
         }
+        // A lane numbers one origin's deltas between a start and a stop. A claim about a lane that
+        // is another server's, or that cannot be read, is ignored.
         let unknown_delta = last_settled
             .filter(|id| lane_mark(store, env, &self.name, id.lane).is_ok_and(|admitted| admitted < id.number));
         let unknown_marks = self.check_pages(store, env, announcements, copies)?;
         if is_pending || unknown_delta.is_some() || !unknown_marks.is_empty() {
+            // Only a link's handshake can show that the peer has commit notices which are not on
+            // record here.
+            let is_ahead = false;
             self.set_comparison(Some(StoredComparison {
-                comparison: Comparison::new(store, &self.name, false),
+                comparison: Comparison::new(store, &self.name, is_ahead),
                 era: store.era(),
                 question: None,
                 unknown_delta,
@@ -190,8 +201,8 @@ impl Endpoint {
         Ok(unknown)
     }
 
-    /// Accepts that what a finished comparison did not bring back is gone: the endpoint's lane
-    /// goes on after a gap, and its copies with unknown marks have diverged.
+    /// Accepts that what a finished comparison did not bring back is gone: the numbering of the
+    /// endpoint's deltas goes on after a gap, and its copies with unknown marks have diverged.
     fn accept_losses(
         &mut self,
         tables: &mut HostTables,

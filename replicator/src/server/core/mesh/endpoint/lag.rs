@@ -1,8 +1,11 @@
-//! The follower lag of an endpoint: a peer that is reached through relays or bundles.
+//! Measures how far an endpoint's copies of the streams hosted here are behind. An endpoint is a
+//! peer that is reached through relays or bundle files.
 //!
-//! On a link, a follower reports a cursor in the host's commit index. An endpoint only announces a
-//! mark for each stream, so the host derives the cursor from those marks. The result is written to
-//! the same lag counter that a link uses.
+//! Over a direct link, a follower reports one cursor in the commit index, which is this server's
+//! log of all the runs (groups of writes) that it has committed. An endpoint only announces a mark,
+//! the end of its copy, for each stream. So this file derives the cursor from those marks, and
+//! writes it to the same lag counter that a link uses. The cursor must stay before the first run
+//! that the endpoint lacks and can still be sent.
 
 use std::time::Duration;
 
@@ -23,7 +26,8 @@ pub(crate) struct LaggingStream<'a> {
 }
 
 /// The streams hosted here that `endpoint` follows, may read and has not fully copied. An endpoint
-/// that has announced no settings yet is taken to follow everything. Broken copies are left out.
+/// that has announced no settings yet is taken to follow everything. Broken copies, which have
+/// forked and take no more history, are left out.
 pub(crate) fn lagging_streams<'a>(
     announcements: &'a Announcements,
     copies: &'a LocalCopies,

@@ -1,9 +1,19 @@
-//! This server's side of each pair of which it is an endpoint.
+//! This server's progress with each endpoint: a peer that it replicates with through relays
+//! (servers that store and forward) or bundles (files).
 //!
-//! A pair is two servers that replicate through relays or bundles. What a link settles by hellos
-//! and acks, a pair settles by signed announcements. This folder applies the other endpoint's
-//! announcements to that one peer's queues, and composes this server's own. It imports `routing`
-//! and `storage`.
+//! Two such servers may never share a connection. So in place of a handshake and acks, each signs
+//! announcements of its settings and progress. This folder applies an endpoint's announcements to
+//! the queues for that peer, and composes the status that this server announces in return.
+//!
+//! - `state` has [`Endpoint`], the stored and in-memory state for one such peer.
+//! - `review` applies the endpoint's status, and composes ours.
+//! - `comparison` detects that this server has lost data which the endpoint has, and gets it back.
+//! - `lag` measures how far the endpoint's copies of our streams are behind.
+//! - `reads` keeps streams from expiring as idle while they are read at an endpoint.
+//!
+//! The folder writes the store's open transaction and sends nothing. The caller must have verified
+//! the announcements, and must send ours only after that transaction is synced, because they serve
+//! as acks. Of the mesh, the folder imports `routing` and `storage`.
 
 mod comparison;
 mod lag;

@@ -1,8 +1,10 @@
 //! Keeps streams that expire when idle alive while they are read on the far side of a relay.
 //!
-//! A follower without a link to a stream's host announces which streams it has read lately. The
-//! host counts each as a read of its own. Only the newest announcement survives the trip, so each
-//! repeats the reads of the last few seconds.
+//! A stream's host, the server that orders its writes, deletes such a stream once nobody uses it.
+//! So a server that copies the stream through relays signs an announcement of the streams that it
+//! has read lately. The host counts each as a read of its own, if that server may read the stream.
+//! Only the newest announcement survives the trip, so each repeats the reads of the last few
+//! seconds.
 
 use std::collections::BTreeSet;
 use std::mem;

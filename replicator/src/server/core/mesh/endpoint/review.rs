@@ -1,9 +1,14 @@
-//! The review of one pair: applying the other endpoint's announcements to that peer's queues.
+//! The review of one endpoint, a peer that is reached through relays or bundle files: applying its
+//! reported progress to the queues for that peer.
 //!
-//! A pair is two servers that replicate through relays or bundles. Each announces a signed pair
-//! status, which does the work of a link's acks. A review reads the other endpoint's status as an
-//! origin, as a host and as a follower, and then posts this server's own. It runs on every step of
-//! the mesh, so it does that work only if something has changed. It touches only the one peer.
+//! Each of the two servers signs a pair status, which does the work of a connection's acks. A
+//! review reads the endpoint's status in three roles: as the origin of deltas (writes) for it, as
+//! the host that orders its deltas, and as a follower that copies its streams. It then posts this
+//! server's own status, to be signed and sent later.
+//!
+//! A review runs on every step of the mesh, so it does that work only if something has changed. It
+//! writes the open transaction, and touches no other peer's queues. The caller must have verified
+//! the endpoint's status.
 
 use std::mem;
 
@@ -54,6 +59,7 @@ impl ReviewInputs {
 #[derive(Clone, Copy, Default, PartialEq)]
 struct HostProgress {
     fifo_start: u64,
+    /// The batches that a recovery has got back and has yet to apply again.
     staged: u64,
 }
 
@@ -149,8 +155,9 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Takes the host's report of how much of our series it has as an ack. If the report does not
-    /// match the sent log, as after a restore of an old copy, a new series begins.
+    /// Treats the host's report of how many of our deltas it has as an ack. If the report does not
+    /// match our log of sent deltas, as after a restore of an old copy, the deltas are numbered
+    /// again in a new series.
     fn apply_as_origin(&mut self, store: &mut Store, env: &Env, peer: &mut Peer, theirs: &PairStatus) -> Result<()> {
         let queues = &mut peer.queues;
         let Some(taken) = theirs.taken.get(&self.row.series) else { return Ok(()) };
@@ -167,8 +174,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Takes the host's grants, and breaks each copy whose exact mark the host says is not in its
-    /// history.
+    /// Records what the host lets this server read. Marks a copy as broken, so that it takes no
+    /// more history, if the host says that the copy's exact end is not in the host's history.
     fn apply_as_follower(
         &self,
         tables: &mut FollowerTables,

@@ -1,9 +1,14 @@
-//! The state that this server keeps for the other endpoint of one pair.
+//! The state that this server keeps for one endpoint: a peer that it reaches through relays or
+//! bundle files.
 //!
-//! A pair is two servers that replicate through relays or bundles. Each numbers its deltas for the
-//! other in a series, which runs through all its lanes, so one offset says how far they have come.
+//! Each of the two servers numbers its deltas (writes) for the other in a series, which continues
+//! across restarts, so one offset says how far they have come. A delta is settled once its origin
+//! has the outcome from its host, the server that orders the stream. Each side reports these
+//! offsets in a signed pair status. A review, in `review.rs`, applies theirs and composes ours.
+//!
 //! The durable part of the state is one [`MeshPeerState`] row: our series, and how much of the
-//! other endpoint's series is on disk here. The rest is rebuilt after a start.
+//! endpoint's series is on disk here. The rest is rebuilt after a start. A change to the row must
+//! ask for a review or be made during one, or the endpoint never learns of it.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,8 +20,8 @@ use super::comparison::StoredComparison;
 use super::reads::RecentReads;
 use super::review::LastReview;
 
-/// The most series of one origin that are remembered. If an older one comes again, the marks of its
-/// lanes still show which deltas are duplicates.
+/// The most series of one origin that are remembered. If an older one comes again, the ids of its
+/// deltas still show which are duplicates.
 const MAX_SERIES: usize = 64;
 /// The most envelopes whose outcomes are released in one review.
 const RELEASES_PER_REVIEW: usize = 1024;
@@ -80,7 +85,8 @@ impl Endpoint {
         &self.row
     }
 
-    /// The endpoint's era when our present series began. Our envelopes of deltas carry it.
+    /// The endpoint's era (a random number that it changes when it loses data) when our present
+    /// series began. Our envelopes of deltas carry it.
     pub(crate) fn host_era(&self) -> Era {
         let [theirs, _ours] = self.row.eras;
         theirs
@@ -156,7 +162,7 @@ impl Endpoint {
     }
 
     /// Begins a new series of our deltas, under which all unsettled ones are sent again. The host
-    /// knows from their lanes which of them it already has.
+    /// knows from their ids which of them it already has.
     pub(crate) fn begin_series(&mut self, tables: &mut MeshTables, wall: Timestamp) {
         self.row.series = tables.next_serial(wall);
         self.save(tables);
@@ -173,7 +179,8 @@ impl Endpoint {
         self.save(tables);
     }
 
-    /// As a host, releases a bounded number of the outcomes that the origin reports as settled.
+    /// As a host, stops keeping for resends a bounded number of the outcomes that the origin
+    /// reports having.
     pub(super) fn release_outcomes(&mut self, store: &mut Store, theirs: &PairStatus) -> Result<()> {
         let settled = SeriesOffset { series: theirs.series, offset: theirs.settled };
         // A later series has a lower number if the origin lost its data and its clock went back.

@@ -1,9 +1,13 @@
 //! The newest announcement of each server on each topic, including this server's own.
 //!
-//! An announcement is a statement that a server signs about itself, such as who its relays are or
-//! how far it has copied a stream. Those of other servers are verified by the caller, and stored in
-//! the mesh tables. This server's own are kept only in memory: a change is visible here at once,
-//! and reaches neighbours after the next [`Announcements::publish`] has signed it.
+//! An announcement is a statement that a server signs about itself, for servers that it reaches
+//! through relays or bundle files. Examples are its route card, which lists its relays, and its
+//! marks, which say how far it has copied each stream. A higher serial number replaces a lower one.
+//!
+//! The caller must verify another server's announcement, and check that it is newer, before it
+//! inserts it. That writes it to the open transaction. This server's own are kept only in memory: a
+//! posted change is visible here at once, and can be sent after the next [`Announcements::publish`]
+//! has signed it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -70,6 +74,8 @@ impl Announcements {
     pub(super) fn load(store: &Store, env: &Env) -> Result<Self> {
         let mut entries = BTreeMap::new();
         for announcement in store.announcements()? {
+            // One that cannot be decoded counts as missing, which is safe: gossip can bring it
+            // again.
             let Ok(body) = announcement.body() else { continue };
             let author = announcement.author.clone();
             let signing_key = env.keys.of(&author).iter().find(|key| announcement.verify(key).is_ok());

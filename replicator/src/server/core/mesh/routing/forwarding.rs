@@ -1,9 +1,12 @@
-//! The forwarding rules: which announcements and items each neighbour may be given.
+//! The forwarding rules: what each neighbour, a server that is reached directly by a connection or
+//! a bundle file, may be given.
 //!
-//! [`Routing`] owns the announcements (what servers have signed about themselves) and the pairs
-//! (two endpoints and their relays) that follow from them. Channels ask it before they send
-//! anything. Every rule rests on this server's settings or on a signed route card, and never on
-//! what a neighbour merely claims.
+//! The rules cover announcements, which servers sign about themselves, and items, which are the
+//! replicated data. [`Routing`] owns the announcements and the pairs (two endpoint servers and
+//! their relays) that follow from them. Every rule rests on this server's settings or on a route
+//! card, the announcement that lists a server's relays and endpoints. None rests on what a
+//! neighbour merely claims. The rules only read; [`Routing::recompute`] also deletes stale
+//! announcements.
 
 use tidepost_queues::{MeshTables, Result, Store};
 use tidepost_wire::{Body, EnvelopeKind, Era, Pattern, Route, RouteCard, ServerName, StreamName, Subject, Topic};
@@ -71,8 +74,9 @@ impl Routing {
         Ok(())
     }
 
-    /// The era that an item of `subject` must have, if that matters and is known. A host changes
-    /// its era when it loses data, which voids its history and the deltas in transit to it.
+    /// The era that an item of `subject` must have, if that matters and is known. An era is a
+    /// random number that a stream's host changes when it loses data, which voids its history and
+    /// the deltas in transit to it.
     pub(crate) fn required_era(&self, subject: &Subject) -> Option<Era> {
         let host = match subject {
             Subject::Envelopes(Route { kind: EnvelopeKind::Deltas, to, .. }) => to,

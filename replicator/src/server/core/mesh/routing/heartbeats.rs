@@ -4,14 +4,16 @@
 //! says how old it is, and could lie. So a heartbeat also carries its author's monotonic clock. The
 //! fastest heartbeat so far gives the offset between that clock and ours, and a slower one is older
 //! by at least the difference, whatever the relay says. No two servers' wall clocks are compared.
-//! The caller passes in the time, and posts and verifies the announcements.
+//! This state is only in memory. The caller passes in the time, verifies each heartbeat that
+//! arrives, and signs and sends our own.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tidepost_wire::{Heartbeat, Serial, ServerName, Timestamp};
 
-/// The heartbeats that are sent within the shortest time after which anyone expires this server.
+/// The heartbeats that are sent within the shortest time after which any server takes this one for
+/// dead.
 const HEARTBEATS_PER_EXPIRY: u32 = 4;
 /// The shortest interval between heartbeats, however short an expiry a peer announces.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
@@ -106,7 +108,8 @@ impl Heartbeats {
         self.next_at
     }
 
-    /// Makes this server's heartbeat due at once, because someone may now expire it sooner.
+    /// Makes this server's heartbeat due at once, because another server may now have a shorter
+    /// time after which it takes this one for dead.
     pub(crate) fn make_due(&mut self) {
         self.next_at = Duration::ZERO;
     }

@@ -1,9 +1,12 @@
 //! The pairs whose traffic this server takes part in, computed from route cards.
 //!
-//! A pair is two servers, its endpoints, that replicate through relays or bundles. A route card is
-//! a server's signed list of its other endpoints and its relays. A pair exists once either card
-//! names the other endpoint, and its relays are those that either card names. Only signed cards
-//! count, so a neighbour cannot make itself a relay. This file is pure computation.
+//! A pair is two servers, its endpoints, that replicate through relays (servers that store and
+//! forward) or bundles (files). A route card is a server's signed list of its relays and of the
+//! other endpoints of its pairs. A pair exists once either endpoint's card names the other, and its
+//! relays are those that either card names. So no server can make itself a relay.
+//!
+//! This file is pure computation, and checks no signature. The caller must pass only this server's
+//! own card and cards that have been verified, as the mesh's `gossip` does when they arrive.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -40,6 +43,8 @@ impl Pairs {
                 } else if me != author && me != other {
                     continue;
                 }
+                // A relay whose key is not known here stays in `relays`, but is left out of
+                // `co_members`.
                 let members: Vec<_> =
                     relays.iter().chain([author, other]).filter(|name| has_key(name)).cloned().collect();
                 for member in &members {
@@ -87,24 +92,27 @@ impl Pairs {
         relays.is_some_and(|relays| relays.contains(name))
     }
 
-    /// Whether `name` is an endpoint or a relay of the pair of `one` and `other`.
+    /// Whether `name` is an endpoint or a relay of the pair of `one` and `other`. A relay counts
+    /// even if its key is not known here.
     pub(crate) fn is_member(&self, name: &ServerName, one: &ServerName, other: &ServerName) -> bool {
         let is_endpoint = (name == one || name == other) && self.contains(one, other);
         is_endpoint || self.is_relay(name, one, other)
     }
 
-    /// Whether some pair has both servers as members.
+    /// Whether some pair has both servers as members, and both their keys are known here.
     pub(crate) fn share_a_pair(&self, one: &ServerName, other: &ServerName) -> bool {
         self.co_members.get(one).is_some_and(|members| members.contains(other))
     }
 
-    /// Whether `name` is a member of any pair.
+    /// Whether `name` is a member of any pair, and its key is known here. Unlike
+    /// [`Self::is_member`], this is false for a relay whose key is not known.
     pub(crate) fn has_member(&self, name: &ServerName) -> bool {
         self.co_members.contains_key(name)
     }
 
-    /// Whether a peer is or may turn out to be a member. At a relay any peer may, because the card
-    /// that names it may not have arrived yet.
+    /// Whether `name` is or may turn out to be a member of a pair, so that it is worth exchanging
+    /// route cards with it. If this server is a relay, any server may, because the card that names
+    /// it may not have arrived yet.
     pub(crate) fn may_include(&self, name: &ServerName) -> bool {
         self.has_member(name) || !self.relayed_endpoints.is_empty()
     }

@@ -1,8 +1,10 @@
-//! A chunk: the consecutive items that one subject (a route or a stream) adds to a message.
+//! A chunk: consecutive items, the signed units of data that relays carry, on their way into one
+//! message.
 //!
-//! The channel makes an empty chunk with a start, an end and a size budget. The source of the items
-//! asks the chunk whether each next item fits before it reads the payload, and then pushes it. This
-//! file only counts.
+//! All the items belong to one ordered sequence, called a subject, such as a stream's history. The
+//! sender makes an empty chunk with a start, an end and a size budget. The code that reads the
+//! items must reserve room for each before it pushes it, which spares reading a payload that does
+//! not fit. This file only counts, and does no I/O.
 
 use bytes::Bytes;
 use tidepost_wire::Place;

@@ -1,9 +1,15 @@
-//! Builds and signs the envelopes that this server sends to the other endpoint of one of its pairs.
+//! Builds and signs the envelopes that this server sends to an endpoint: a peer that it reaches
+//! through relays or bundle files.
 //!
-//! An envelope is a body under a signed header that gives its route and its offsets in a series,
-//! the numbering of one origin's deltas for one host. The body is a batch from the sent log, the
-//! outcomes of one such batch, or the answer to a recovery's question. Envelopes are not stored
-//! here: each is built again when it is resent, and so is always under the present key.
+//! An envelope is a body under a signed header. The body is a batch of deltas (writes) from this
+//! server's log of sent deltas, the outcomes of one of the endpoint's batches, or the answer to a
+//! question that the endpoint asked after losing data. The header gives the route (sender,
+//! addressee and kind) and the offsets in a series, which numbers one server's deltas for the
+//! other.
+//!
+//! Envelopes are not stored here: each is built again when it is resent, and so is always under the
+//! present key. The outbox records which deltas may have been sent, so the caller must sync before
+//! it sends them.
 
 use bytes::Bytes;
 use tidepost_queues::{BatchReceipt, FollowerTables, OriginTables, Owed, Result, Store};
@@ -52,7 +58,8 @@ impl EnvelopeSource<'_> {
     ) -> Result<()> {
         let route = self.route;
         assert!(route.from == *env.name(), "a server signs only its own envelopes");
-        // Only envelopes of deltas carry an era and a floor.
+        // Only envelopes of deltas carry the host's era, which it changes when it loses data, and a
+        // floor, the offset through which this server has the outcomes.
         let mut era = Era::default();
         let mut floor = 0;
         let bodies = match route.kind {
@@ -61,6 +68,7 @@ impl EnvelopeSource<'_> {
                 floor = self.peer.queues.outbox.cursors().settled.deltas;
                 self.delta_bodies(&mut store.origin(), env, out, chunk)?
             }
+            // The deltas of an earlier series that have no outcome go under the present series.
             EnvelopeKind::Deltas => Vec::new(),
             EnvelopeKind::Outcomes => outcome_bodies(store, route, chunk)?,
             EnvelopeKind::Answer => Vec::from_iter(self.answer_body(&mut store.follower(), env, chunk)?),
@@ -145,7 +153,8 @@ fn outcome_bodies(store: &Store, route: &Route, chunk: &mut ItemChunk) -> Result
 }
 
 /// The outcomes of one envelope of deltas, or `None` if they are not all known yet. The list is
-/// empty if some of its receipts have been lost, which tells the origin to give the batch up.
+/// empty if some of its receipts (stored outcomes) have been lost, which tells the origin to give
+/// the batch up.
 fn outcomes_of(store: &Store, owed: &Owed) -> Result<Option<Vec<SealedOutcomes>>> {
     let last = owed.last;
     let mut next = last.number + 1 - (owed.end - owed.start);
@@ -158,7 +167,8 @@ fn outcomes_of(store: &Store, owed: &Owed) -> Result<Option<Vec<SealedOutcomes>>
             }
             Some((_, BatchReceipt::Waiting { .. })) => return Ok(None),
             _ => {
-                // A recovery that is under way may still bring the receipt back.
+                // A recovery may still bring the receipt back, until it has ended and has applied
+                // again all the batches that it got back (the staged ones).
                 let is_lost = store.is_ordering() && store.staged() == 0;
                 return Ok(is_lost.then(Vec::new));
             }

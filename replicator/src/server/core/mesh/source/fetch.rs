@@ -1,8 +1,14 @@
-//! Chooses where the items of a subject (a route or a stream) are read from, and handles damage.
+//! Chooses where to read the items that are to be sent through a relay or in a bundle file, and
+//! handles damage on this server's disk.
 //!
-//! Damage on this server's disk never stops the mesh. A relay stops claiming what it cannot read,
-//! so that a neighbour sends it again. Nobody can resend what originates here, so that is reported
-//! to the operator.
+//! Items are signed units of data in an ordered sequence, called a subject: a stream's history, or
+//! the envelopes (writes or replies) from one server to another. This server builds its own items.
+//! Those of others come from its copy of the stream, or from the relay store, where they wait to be
+//! forwarded.
+//!
+//! Damage never stops other subjects. A relay records in the open transaction that it no longer has
+//! what it cannot read, so that it is sent that again. Nobody can resend what originates here, so
+//! such damage is reported to the operator.
 
 use std::collections::BTreeMap;
 

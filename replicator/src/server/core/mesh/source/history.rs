@@ -1,8 +1,10 @@
-//! Turns the committed history of a stream on this server into items for the mesh.
+//! Turns the committed history of a stream on this server into items for relays and bundle files.
 //!
-//! Each item is one run with its host's commit notice. Where history is gone, only the host can
-//! sign a skip, which lets a follower go on after the gap. A relay that meets a gap in its copy, or
-//! a notice under a former key, gets [`StoreError::Damaged`]. Nothing here writes to the store.
+//! Each item is one run (consecutive writes from one server) with its commit notice: the signature
+//! by which the stream's host, the server that orders it, says that the run has committed. Where
+//! history is gone, only the host can sign a skip, which lets a follower go on after the gap. A
+//! relay that meets a gap in its copy, or a notice under a former key, gets
+//! [`StoreError::Damaged`]. Nothing here writes to the store.
 
 use tidepost_queues::{HistoryEntry, Result, Store, StoreError};
 use tidepost_wire::{CarriedRun, CommitProof, Era, Item, Place, Run, Skip, Statement, StreamRef, StreamState, encode};

@@ -1,8 +1,10 @@
-//! The work list of the mesh: the subjects that have to be reconciled.
+//! The work list of the mesh, which replicates through relays and bundle files.
 //!
-//! A subject is one ordered sequence of items: a route's envelopes, or a stream's history. It is
-//! marked dirty whenever something changes what is held or needed of it. Each step of the mesh
-//! takes some subjects off the list. Marking too much is harmless, but marking too little stalls.
+//! The list holds subjects. A subject is one ordered sequence of data: a stream's history, or the
+//! writes or replies from one server to another. It must be marked dirty whenever this server
+//! stores more or less of it, or a destination's progress changes. `reconcile` takes subjects off
+//! the list, delivers their stored data and drops what every destination has. Marking too much is
+//! harmless, but a missed mark stalls that subject. The list is only in memory.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

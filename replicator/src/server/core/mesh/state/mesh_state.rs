@@ -1,9 +1,14 @@
-//! [`MeshState`], which holds the mesh's parts and keeps them consistent with each other.
+//! [`MeshState`], which holds the parts of the mesh and keeps them consistent with each other.
 //!
-//! The parts are the routes, the endpoints (peers that are reached through relays or bundles), the
-//! stored items and the work list. The methods here carry a change from one part to the others: new
-//! settings to the routes, a commit to the announced marks, and any of them to the subjects (routes
-//! and streams) that are dirty as a result. They deliver no item and send nothing.
+//! The mesh replicates through relays and bundle files. Its parts are the routing, the endpoints
+//! (the peers that this server reaches that way), the stored items of data, and a work list of
+//! dirty subjects. A subject is one ordered sequence of items, such as a stream's history. Servers
+//! report their routes and progress in signed statements, called announcements.
+//!
+//! The methods here carry a change from one part to the others: new settings to the routing, and a
+//! commit to this server's announcements. Each change must mark the subjects that it affects as
+//! dirty, or they stall. The methods write the open transaction and the endpoints' queues. They
+//! deliver no item and send nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -18,7 +23,8 @@ use crate::server::core::mesh::routing::{AnnouncementKey, Heartbeats, Routing};
 use crate::server::core::mesh::storage::{CopyUpdate, ItemVerifier, LocalCopies, RelayStore};
 use crate::server::core::peer::Peer;
 
-/// The changes that the channels have yet to be told of.
+/// The changes that the channels, which each choose what to send to one neighbour, have yet to be
+/// told of.
 #[derive(Default)]
 pub(crate) struct ChannelUpdates {
     /// The announcements that have been received or signed.
@@ -34,8 +40,8 @@ pub(crate) struct ChannelUpdates {
 /// All that this server knows and holds as part of a mesh, whichever neighbours are connected.
 pub(crate) struct MeshState {
     pub(crate) routing: Routing,
-    /// Whether a route card has changed since the routes were computed. No item is sent or taken
-    /// until they have been recomputed.
+    /// Whether a route card (a server's list of its relays and endpoints) has changed since the
+    /// routes were computed. No item is sent or taken until they have been recomputed.
     pub(crate) routes_are_outdated: bool,
     /// How often the routes have been computed. When it rises, neighbours resend what was declined.
     pub(crate) route_generation: u64,
@@ -135,8 +141,8 @@ impl MeshState {
         Ok(())
     }
 
-    /// Catches up with the rest of this server and with the endpoints' announcements. Items may be
-    /// taken only after this, because it is what notices a loss of data.
+    /// Catches up with the rest of this server and with the endpoints' announcements. The caller
+    /// must do this before it accepts items, because this is where a loss of data is detected.
     pub(crate) fn review(
         &mut self,
         store: &mut Store,
@@ -145,6 +151,8 @@ impl MeshState {
         peers: &mut BTreeMap<ServerName, Peer>,
     ) -> Result<()> {
         let own_card = self.routing.announcements.route_card(env.name());
+        // This server takes a new era, a random number, when it loses data or resolves a fork. Its
+        // route card must then announce that era.
         if self.routes_are_outdated || own_card.is_none_or(|card| card.era != store.era()) {
             self.recompute_routes(store, env, out, peers)?;
         }
@@ -161,7 +169,8 @@ impl MeshState {
         Ok(())
     }
 
-    /// Announces a changed copy to its host, and marks its history dirty.
+    /// Announces to a stream's host how far the copy here has come, and marks the stream's history
+    /// dirty.
     fn apply_copy_update(&mut self, env: &Env, update: CopyUpdate) {
         let CopyUpdate { host, id, mark } = update;
         let announcements = &mut self.routing.announcements;
@@ -276,7 +285,8 @@ impl MeshState {
         }
         let heartbeat = self.heartbeats.next_own(now, env.now.wall, || tables.next_serial(env.now.wall));
         self.routing.announcements.post_always(Body::Heartbeat(heartbeat));
-        self.heartbeats.record(now, env.name(), &heartbeat, Some(0));
+        let age_ms = Some(0);
+        self.heartbeats.record(now, env.name(), &heartbeat, age_ms);
         self.heartbeats.schedule(now, self.shortest_expiry(env));
     }
 

@@ -1,9 +1,13 @@
-//! Who needs a subject and from where, and what this server holds of it.
+//! Computes which servers still lack part of a subject, and which parts this server has.
 //!
-//! A subject is one ordered sequence of items: a route's envelopes, or a stream's history. Needs
-//! decide what is sent, stored and dropped. This server's own need comes from its queues. Any other
-//! comes from what the pair's two endpoints have signed, so no relay can make an item be dropped
-//! early. Everything here only reads.
+//! A subject is one ordered sequence of the data that relays and bundle files carry. It is a
+//! stream's history, or a route: the envelopes (signed batches of writes, or replies) from one
+//! server to another. A [`Need`] is one destination's progress in a subject. Needs decide what is
+//! sent, stored and dropped.
+//!
+//! This server's own need comes from its queues. Any other comes from what the destination and the
+//! data's source have signed, so no relay can make data be dropped early. Everything here only
+//! reads.
 
 use std::collections::BTreeMap;
 
@@ -77,7 +81,8 @@ impl MeshState {
     }
 
     /// The offset after which a route's destination lacks its envelopes, or `None` if it wants
-    /// none. `floor` is how far the envelopes themselves say that their series is settled.
+    /// none. `floor` is the offset through which, by the envelopes' own headers, the origin has the
+    /// outcomes of its deltas.
     fn offset_needed(&self, peers: &BTreeMap<ServerName, Peer>, route: &Route, floor: u64) -> Option<u64> {
         let Route { from, to, kind, series } = route;
         if !self.routing.pairs.contains(from, to) {
@@ -116,7 +121,8 @@ impl MeshState {
         }
     }
 
-    /// The followers of a stream that this server is, or may pass the stream on to.
+    /// The needs of a stream's followers: this server if it is one, and the others if this server
+    /// may pass the stream on.
     fn history_needs(
         &self,
         store: &Store,

@@ -1,9 +1,10 @@
-//! An in-memory index of the streams on this server that may travel through the mesh.
+//! An in-memory index of the streams on this server that may travel through relays or bundle files.
 //!
-//! It covers every stream, hosted here or copied, whose host is an endpoint of a pair that this
-//! server takes part in. The mesh names a stream by a hash, and this index maps that back to the
-//! name and to how much history is here. It only reads the store. An entry lags behind the store
-//! from a stream's commit until the next [`LocalCopies::refresh`].
+//! A stream's host is the server that orders its writes. The index covers the streams, hosted here
+//! or copied, of every host that uses relays or bundles with this server or through it. Relays name
+//! a stream by a hash, and the index maps that back to the name and to how much history is here. It
+//! only reads the store. An entry lags behind the store from a stream's commit until the next
+//! [`LocalCopies::refresh`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -22,6 +23,7 @@ pub(crate) struct LocalCopy {
     pub(crate) name: StreamName,
     /// The end of the committed history.
     pub(crate) mark: Mark,
+    /// Whether the stream takes no more history, as after a fork.
     pub(crate) is_broken: bool,
     /// The ranges of history that are still stored. It is empty for a broken copy.
     pub(crate) stored: RangeSet,

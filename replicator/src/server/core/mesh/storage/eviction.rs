@@ -1,9 +1,12 @@
-//! The relay store's eviction policy: what is dropped so that a new item fits the quota.
+//! The eviction policy of the relay store, where items wait to be forwarded: what is dropped so
+//! that a new item fits the quota.
 //!
-//! The store has one queue for each subject (a route's envelopes, or a stream's history). Envelopes
-//! evict history. Within a kind, the largest queue gives way to a smaller one, so a destination
-//! that is gone cannot keep the others out. Queues lose their last item first, which keeps the rest
-//! deliverable. Nothing is lost by eviction, because each item's source keeps it and resends it.
+//! The store has one queue for each subject. A subject is a stream's history, or a route: the
+//! envelopes (signed writes or replies) from one server to another. Envelopes evict history. Within
+//! a kind, the largest queue gives way to a smaller one, so a destination that is gone cannot keep
+//! the others out. Queues lose their last item first, which keeps the rest deliverable. Evicted
+//! items are deleted in the open transaction. That is safe because an item's signer keeps the data
+//! and resends it.
 
 use std::time::Duration;
 

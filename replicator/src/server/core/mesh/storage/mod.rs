@@ -1,8 +1,17 @@
-//! The items that this server has for the mesh, and the check that every item passes.
+//! Verifies and keeps the items that travel through relays and bundle files.
 //!
-//! An item is a signed envelope (of deltas, outcomes or a recovery's answer) or a committed run.
-//! A relay serves items from its relay store or from its own copy of a stream. This folder imports
-//! only `routing`.
+//! An item is a signed envelope (of writes, their outcomes or an answer to a recovering server) or
+//! a committed run (consecutive writes to one stream). A relay passes items on from its relay
+//! store, or from its own copy of a stream.
+//!
+//! - `verify` checks an item's signatures and numbers.
+//! - `relay_store` keeps items on disk until their destinations have them.
+//! - `quota` counts the relay store's bytes, and `eviction` chooses what to drop when it is full.
+//! - `copies` indexes the streams of which this server has history.
+//!
+//! Only a verified item is stored, and any stored item may be dropped, because its signer keeps the
+//! data and resends it. The folder writes only the mesh tables, in the open transaction, and sends
+//! nothing. Of the mesh, it imports only `routing`.
 
 mod copies;
 mod eviction;

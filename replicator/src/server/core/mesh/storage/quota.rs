@@ -1,8 +1,11 @@
-//! The arithmetic of the relay store's quota, `limits.relay_bytes`.
+//! The arithmetic of `limits.relay_bytes`, the quota of the relay store, where items wait to be
+//! forwarded to other servers.
 //!
-//! The store holds two kinds of item: envelopes (deltas, outcomes and recovery answers) and stream
-//! history. Envelopes may fill seven eighths of the quota, evicting history to do so. History may
-//! fill whatever envelopes leave, so it always has an eighth. This file only counts bytes.
+//! The store holds two kinds of item: stream history, and envelopes, which carry writes and replies
+//! from one server to another. Envelopes may fill seven eighths of the quota, evicting history to
+//! do so. History may fill whatever envelopes leave, so an eighth is kept for it. This file only
+//! counts bytes. `eviction` enforces the quota, and lets a few items exceed it so that traffic
+//! never stops.
 
 use tidepost_queues::RelayQueue;
 use tidepost_wire::{Subject, Summary};

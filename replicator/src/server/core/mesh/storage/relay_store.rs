@@ -1,9 +1,12 @@
-//! The relay store: items that are kept on disk until their destinations have them.
+//! The relay store: signed items of replicated data, kept on disk until their destinations have
+//! them.
 //!
-//! There is one queue for each subject (a route's envelopes, or a stream's history). It holds items
-//! for other servers, and items for this server that cannot be delivered yet. [`RelayStore`] keeps
-//! each queue's header in memory, and writes every change to the mesh tables in the open
-//! transaction. Any item may be dropped at any time, because its source keeps it and resends it.
+//! There is one queue for each subject, which is a stream's history or the envelopes (writes or
+//! replies) from one server to another. A queue holds items for other servers, and items for this
+//! server that cannot be delivered yet. [`RelayStore`] keeps each queue's header in memory, and
+//! writes every change to the mesh tables in the open transaction. The quota's usage always equals
+//! the sum over the live queues. Any item may be dropped at any time, because its signer keeps the
+//! data and resends it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -288,6 +291,7 @@ impl RelayStore {
     }
 
     /// Discards the queue of `subject` if its items are from another era of their host than `era`.
+    /// A host changes its era when it loses data, which voids such items.
     pub(crate) fn discard_other_era(&mut self, tables: &mut MeshTables, subject: &Subject, era: Era) {
         if self.get(subject).is_some_and(|queue| queue.era != era) {
             self.discard(tables, subject);

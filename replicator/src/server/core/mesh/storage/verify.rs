@@ -1,9 +1,12 @@
-//! Verifies items, whether they come from a link, a bundle or this server's own relay store.
+//! Verifies the items that relays and bundle files carry, when they arrive and again when they are
+//! delivered from this server's relay store.
 //!
-//! An item is an envelope (deltas, outcomes or a recovery's answer, signed by their sender) or a
-//! committed run (signed by its host). Only a [`VerifiedItem`] can be stored or delivered, and only
-//! this file makes one. It must be signed by its signer's present key, so that a retired key is of
-//! no use to whoever has it. Nothing here writes to the store.
+//! An item is an envelope (writes, their outcomes or an answer to a recovering server), which its
+//! sender signs. Or it is a committed run (consecutive writes to one stream), which the stream's
+//! host signs. Only a [`VerifiedItem`] can be stored or delivered, and only this file may make one.
+//! The signature must be under the signer's present key, so that a retired key is of no use to
+//! whoever has it. An envelope's body is checked only on delivery. Nothing here writes to the
+//! store.
 
 use std::collections::BTreeMap;
 
@@ -34,7 +37,8 @@ pub(crate) enum ItemContent {
 pub(crate) struct VerifiedItem {
     /// The ordered sequence that the item is part of: a route's envelopes or a stream's history.
     pub(crate) subject: Subject,
-    /// The host's era as the sender knew it. For a run, no signature covers this.
+    /// The host's era, a random number that it changes when it loses data, as the sender knew it.
+    /// For a run, no signature covers this.
     pub(crate) era: Era,
     /// The earliest place from which the item can be applied. It is always before `to`.
     pub(crate) from: Place,
@@ -54,7 +58,8 @@ impl VerifiedItem {
         }
     }
 
-    /// How far an envelope's series was settled when it was sent. Nobody needs what lies before.
+    /// For an envelope of deltas, how far its sender already had the outcomes when it was sent.
+    /// Nobody needs what lies before.
     pub(crate) fn settled_floor(&self) -> Place {
         match &self.content {
             ItemContent::Envelope(envelope) => Place::after(envelope.header.floor),
