@@ -1,10 +1,11 @@
 //! Keeping an `Apply`'s state in step with history that was committed elsewhere.
 //!
-//! An `Apply` is an embedding program's function from a stream's deltas to a key-value state. The
-//! host runs it to judge each delta. Any other server only replays it on what the host committed,
-//! and never rejects anything. If the `Apply` is missing here or objects, the records still commit
-//! and the state *lags*: a row records the version at which it stands. Each start tries to bring
-//! lagging states up to date, since the program may have changed.
+//! An `Apply` is an embedding program's function from a stream's deltas (writes) to a key-value
+//! state. The stream's host, the server that orders it, runs the `Apply` to accept or reject each
+//! delta. Any other server only replays it on what the host committed, and never rejects anything.
+//! If the `Apply` is missing here or objects, the records still commit and the state *lags*: a row
+//! records the version at which it stands. Each start tries to bring lagging states up to date,
+//! since the program may have changed.
 //!
 //! This file writes the state rows and those version rows, within a budget for each transaction.
 
@@ -29,7 +30,8 @@ pub(crate) fn is_apply_budget_spent(store: &Store) -> bool {
     store.apply_cost() >= TRANSACTION_COST
 }
 
-/// Runs the `Apply` named `name` on a run with this many records, in the transaction that commits it.
+/// Runs the `Apply` named `name` on a run (consecutive deltas) with this many records, in the
+/// transaction that commits it.
 pub(super) fn apply_run(
     tables: &mut HistoryTables,
     env: &Env,
@@ -51,9 +53,11 @@ pub(super) fn apply_run(
         tables.set_lagging_state(state, version_before);
         return Ok(());
     }
-    let deltas = match reading::deltas_of(tables, run, true) {
+    let is_committed = true;
+    let deltas = match reading::deltas_of(tables, run, is_committed) {
         Ok(deltas) => deltas,
-        // Whoever reads the stream is told of the damage.
+        // Damage must not stop the commit, so the state lags. Whoever reads the stream is told of
+        // the damage.
         Err(StoreError::Damaged(_)) => {
             tables.set_lagging_state(state, version_before);
             return Ok(());
@@ -127,7 +131,8 @@ impl Refolding {
     }
 }
 
-/// Takes a step for one stream's state, and tells whether that has now come as far as it can.
+/// Replays some more history on one stream's lagging state, and tells whether the state has now
+/// come as far as it can.
 pub(crate) fn refold(tables: &mut HistoryTables, env: &Env, out: &mut Effects, stream: &StreamRef) -> Result<bool> {
     let since = tables.stream_state(stream)?.mark.place.since;
     let Some(version) = tables.folded_through(StateOf { stream, since })? else { return Ok(true) };
@@ -162,6 +167,7 @@ fn catch_up(tables: &mut HistoryTables, env: &Env, out: &mut Effects, lagging: &
     };
     let head = Head { missing: tables.missing(stream)?, ..Head::of(stream.clone(), present.clone()) };
     let deltas = match reading::read(tables, &head, lagging.version, STEP) {
+        // The next records are damaged or trimmed, so the state goes on lagging.
         Err(StoreError::Damaged(_) | StoreError::Gone { .. }) => return Ok(CatchUpStep::Ended),
         deltas => deltas?,
     };

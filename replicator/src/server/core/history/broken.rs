@@ -39,10 +39,12 @@ pub(crate) fn unbreak(tables: &mut HistoryTables, out: &mut Effects, stream: &St
     Ok(())
 }
 
-/// Ends a fork of a stream that is hosted here in favour of the history that is here now.
+/// Ends a fork (two conflicting histories) of a stream that this server orders, in favour of the
+/// history that is here now.
 ///
-/// Any other branch that this host has signed so far is disowned, so a peer that shows one later
-/// does not break the stream again. A new era makes relays drop what they carry of such a branch.
+/// Any other branch that this host has signed so far is abandoned, so a peer that shows one later
+/// does not break the stream again. This server also takes a new era, the random number by which it
+/// signals such a change, so that relays drop what they carry of such a branch.
 pub(crate) fn stand_by_own_branch(
     tables: &mut HostTables,
     env: &Env,

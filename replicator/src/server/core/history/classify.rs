@@ -1,9 +1,13 @@
-//! Deciding how an arriving run relates to the history that this server has of its stream.
+//! Deciding how an arriving run, which is consecutive deltas (writes) to one stream, relates to the
+//! history that this server has of that stream.
 //!
-//! A run can come by link, by relay, in a bundle, or in a peer's answer during a recovery or a
-//! repair. All of them ask [`classify`], which only reads. What to do about the answer is the
-//! caller's policy: a fork on a link breaks the stream, for example, while a fork from a relay is
-//! only refused, because a relay may be replaying a branch that has been given up.
+//! The comparison uses marks. A mark is a position in the history with the hash of everything
+//! before it, so equal marks mean equal histories. Runs from connections, relays, bundle files and
+//! recoveries all go through [`classify`], which only reads and checks no signature.
+//!
+//! What to do about the answer is the caller's policy. A fork on a direct connection stops the
+//! stream, for example, while a fork from a relay is only refused, because a relay may be replaying
+//! a branch that has been given up.
 
 use tidepost_queues::{Result, Rows, StoreError, StoredRun};
 use tidepost_wire::{Mark, Placement, Run, StreamRef};

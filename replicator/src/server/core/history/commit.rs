@@ -1,9 +1,14 @@
-//! Committing a run: the one place where history is added to a stream.
+//! Committing a run, which is consecutive deltas (writes) to one stream: adding it to the stream's
+//! history.
 //!
-//! The host calls [`commit_run`] for what it has just applied, a follower for what came by link,
-//! relay or bundle, and a recovering host for what a peer has given back. It writes only the open
-//! transaction. The caller takes the run out of its FIFO in that same transaction, and publishes
-//! the change, so that readers and followers learn of it only once it is on disk.
+//! The stream's host, the server that orders it, calls [`commit_run`] for a run that it has just
+//! applied. A follower calls it for a run that it has received, and a host that lost data for one
+//! that a peer has given back. There is no quorum: each server commits to its own store.
+//!
+//! Nothing is checked here, so the caller must have verified the run and that it extends the
+//! history. Only the open transaction is written. The caller takes the run out of any inbound queue
+//! in that same transaction, and publishes the change, so that readers and followers learn of it
+//! only once it is on disk.
 
 use std::ops::RangeInclusive;
 
@@ -25,7 +30,7 @@ pub(crate) enum Source<'a> {
 
 /// What is known of a received run without reading its payload.
 pub(crate) struct Received<'a> {
-    /// The lane numbers of all its slots, including those whose deltas did not commit.
+    /// The numbers that the run's origin gave its deltas, including those that did not commit.
     pub(crate) slots: RangeInclusive<u64>,
     pub(crate) records: u64,
     /// What the stream is after the run, or `None` if the run deletes it.
@@ -41,7 +46,8 @@ pub(crate) struct Gap {
     pub(crate) start: Start,
 }
 
-/// Adds `run` to its stream and to the commit index. `notice` is the host's proof that it committed.
+/// Adds `run` to its stream and to the commit index, this server's log of the runs of all streams.
+/// `notice` is the host's proof that it committed.
 pub(crate) fn commit_run(
     tables: &mut HistoryTables,
     env: &Env,
@@ -54,8 +60,9 @@ pub(crate) fn commit_run(
         if let Some(gap) = gap {
             record_gap(tables, out, &run, &gap, life)?;
         }
-        // A repair makes dead letters of a losing branch. Those that are in this history too must
-        // go, or requeueing them would commit them twice.
+        // The repair of a fork keeps the losing branch's deltas as dead letters, for an operator to
+        // requeue. Those that are in this history too must go, or requeueing them would commit them
+        // twice.
         let committed = slots.filter(|number| run.withheld.binary_search(number).is_err());
         let ids = committed.map(|number| run.placement.lane.delta(number));
         tables.dead().remove_fork_letters(&run.stream.host, ids)?;
@@ -75,7 +82,8 @@ pub(crate) fn move_head(tables: &mut HistoryTables, stream: &StreamRef, state: S
     tables.trim_to_kept_floor(stream)
 }
 
-/// Records the versions that are missing before `run`, and reports them unless they were not wanted.
+/// Records the versions that are missing before `run`, and reports them unless they were not
+/// wanted.
 fn record_gap(
     tables: &mut HistoryTables,
     out: &mut Effects,

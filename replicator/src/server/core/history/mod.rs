@@ -1,10 +1,18 @@
-//! Taking runs into a stream's history, whichever way they came.
+//! Adding runs to a stream's committed history, whichever way they came.
 //!
-//! A run is some consecutive deltas of one origin for one stream. The host, the follower, the mesh
-//! and recovery all use this folder, so each rule here is written once: `signed` checks a run's
-//! commit notice, `classify` compares the run with the local history, and `commit` adds it.
-//! `apply_state` keeps an `Apply`'s state in step with received runs, and `broken` stops a stream
-//! that has forked. The folder writes the history tables, and sends nothing to a peer.
+//! A run is consecutive deltas (writes) that one server submitted to one stream. The stream's host,
+//! the server that orders it, signs a commit notice for each run. Hosts, followers, relays and
+//! recovery all use this folder, so each rule is written once.
+//!
+//! - `signed` checks a run's commit notice and its author's signature.
+//! - `classify` finds whether a run is next, a repeat, beyond a gap or a fork.
+//! - `commit` adds a run to the history.
+//! - `apply_state` replays an embedding program's state machine on received runs.
+//! - `broken` stops a stream whose history has forked, and lets it go on again.
+//!
+//! A run from another server must be verified and classified before it is committed, and the caller
+//! does those steps in that order. The folder writes only the store's open transaction, and sends
+//! nothing to a peer. Of the server's core, it imports only `base`.
 
 mod apply_state;
 mod broken;

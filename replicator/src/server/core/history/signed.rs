@@ -1,8 +1,12 @@
-//! Checking a committed run that comes together with its commit notice.
+//! Checking a committed run, which is consecutive deltas (writes) to one stream, that comes
+//! together with its commit notice.
 //!
-//! Runs come that way from relays, in bundles, and in a peer's answer during a recovery or repair.
-//! Whoever passed the run on is not trusted. A [`SignedRun`] exists only if the stream's host has
-//! signed for the run and its place, and its origin has signed its deltas. Nothing is written here.
+//! The notice is the signature by which the stream's host, the server that orders it, says that the
+//! run has committed at its place. Runs come that way from relays, in bundle files, and in a peer's
+//! answer during a recovery or repair. Whoever passed the run on is not trusted. A [`SignedRun`] is
+//! made only if the notice is valid and the run's origin, the server that submitted the deltas, has
+//! signed them too. The notice alone is enough if the origin is the host, or if no key of the
+//! origin is known here. Nothing is written here.
 
 use bytes::Bytes;
 use tidepost_queues::{Extent, HistoryEntry, Result, Rows, StoredRun};
@@ -14,7 +18,8 @@ use tidepost_wire::{
 use super::classify::{Arriving, Fit, Identity, classify};
 use crate::server::core::base::{Env, PeerError, ensure};
 
-/// A run whose commit notice and origin's seal have been verified.
+/// A run whose commit notice has been verified, and also its origin's signature if a key for that
+/// is known here.
 pub(crate) struct SignedRun {
     pub(crate) stream: StreamRef,
     pub(crate) placement: Placement,

@@ -1,4 +1,8 @@
-//! Small histories of one stream, for the unit tests of the parts that take in runs.
+//! Builds small signed histories of one stream, and commits them to a test server's store, for the
+//! unit tests of the code that receives history.
+//!
+//! Each run (a group of consecutive writes) holds one record. The same records always give the same
+//! hashes, so two chains agree up to their first differing record and fork there.
 
 use tidepost_queues::{Owner, StoredRun};
 use tidepost_wire::{

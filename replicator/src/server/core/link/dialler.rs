@@ -1,8 +1,9 @@
 //! Deciding when to dial a peer that has no connection.
 //!
-//! The peer's link calls this while it is down. The dialler keeps at most one dial under way, and
-//! backs off between failures up to the setting `redial_max`. It only asks the driver to dial: the
-//! result comes back to the link, which reports it here.
+//! The dialler keeps at most one dial under way, and backs off between failures up to the setting
+//! `redial_max`. It opens no socket. It asks the driver, which is the runtime or the simulator that
+//! does this server's I/O, to dial. The caller must report the end of each dial with
+//! [`Dialler::dial_ended`], or no other will start.
 
 use std::time::Duration;
 
@@ -22,7 +23,8 @@ const FAILOVER_TIME: Duration = Duration::from_secs(60);
 /// The dial timer of one peer.
 pub(crate) struct Dialler {
     retry: Retry,
-    /// Whether the driver has been asked for a dial and has not answered. No other starts meanwhile.
+    /// Whether the driver has been asked for a dial and has not answered. No other starts
+    /// meanwhile.
     is_dialling: bool,
 }
 

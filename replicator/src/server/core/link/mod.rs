@@ -1,9 +1,15 @@
-//! Moving messages over one connection to a peer, and deciding when to dial for one.
+//! The transport logic of a link, the one TLS connection to a peer: flow control, acks, resends and
+//! dialling.
 //!
-//! This folder is Tidepost's transport logic above TLS. `sender` cuts messages into pieces and
-//! keeps them until they are acked, within a congestion `window` and the peer's credit. `receiver`
-//! joins pieces again and acks a message only once it is on disk. Nothing here knows what a
-//! message holds, and nothing here writes a table.
+//! - `sender` cuts messages into pieces, and keeps each message until it is acked.
+//! - `window`, `pacer` and `compressor` decide how much the sender sends, when, and in what form.
+//! - `receiver` joins the pieces again, acks them, and gives the peer credit to send more.
+//! - `progress` counts cumulative acks, for every kind of traffic.
+//! - `dialler` decides when to dial, and `backoff` is the retry timer.
+//!
+//! A whole message is acked only once it is on the receiver's disk. Nothing here looks at what a
+//! message holds, writes a table or touches a socket: the caller passes in the time, and frames and
+//! dials leave through `Effects`. Of the server's core, the folder imports only `base`.
 
 mod backoff;
 mod compressor;

@@ -1,9 +1,9 @@
 //! How far a peer has acked the things that were sent to it in order on one connection.
 //!
-//! Every kind of traffic uses this one type: data bytes (which carry deltas), history messages,
-//! frames of outcomes, messages of relayed items and frames of gossip. Each counts its own units
-//! from zero, and each ack is cumulative. An ack comes from the peer, so it may be old, repeated
-//! or impossible, and none of those moves anything.
+//! Every kind of traffic uses this one type, such as the connection's data bytes, messages of
+//! stream history and the control frames of relays. Each counts its own units from zero, and each
+//! ack is cumulative. An ack comes from the peer, so it may be old, repeated or for more than was
+//! sent, and none of those changes anything. The type only counts, in memory.
 
 use std::collections::VecDeque;
 
@@ -37,7 +37,8 @@ impl<T> SendProgress<T> {
         self.end
     }
 
-    /// Takes the peer's ack of the first `through` units, and gives the number that are newly acked.
+    /// Takes the peer's ack of the first `through` units, and gives the number that are newly
+    /// acked.
     pub(crate) fn ack(&mut self, through: u64) -> Result<u64, ImpossibleAck> {
         if through > self.end {
             return Err(ImpossibleAck);

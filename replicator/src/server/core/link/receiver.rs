@@ -1,11 +1,14 @@
 //! The receiving half of a connection: it joins pieces into messages, and decides what to ack.
 //!
-//! The caller stores each whole message in the open transaction. The receiver then sends its
-//! counts through the store's gate, and acks a message only when they come back as [`Synced`].
-//! Pieces of a message that is not whole yet are acked as they come, which promises nothing: the
-//! sender keeps a message until all of it is acked. The receiver writes no table.
+//! A whole message is acked only once it is on disk. The caller must store each message in the open
+//! transaction before it calls [`Receiver::ack_after_sync`]. That leaves the counts to be acked,
+//! called marks, at the store's gate, which holds them until the transaction is synced and then
+//! returns them as [`Synced`]. Pieces of a message that is not whole yet are acked as they come,
+//! which promises nothing: the sender keeps a message until all of it is acked. The receiver writes
+//! no table.
 //!
-//! Each ack also carries credit, which bounds how much the peer may add to the inbound FIFOs.
+//! Each ack also carries credit, which bounds how much the peer may add to this server's inbound
+//! queues.
 
 use std::mem;
 use std::time::Duration;
@@ -113,7 +116,8 @@ impl Receiver {
     }
 
     /// Arranges to ack all whole messages so far, once what has been written for them is on disk.
-    /// The same ack covers `committed` history messages and `settled` frames of outcomes.
+    /// The same ack reports two more counts: `committed`, the peer's messages of history that have
+    /// committed here, and `settled`, its frames of write outcomes that are stored.
     pub(crate) fn ack_after_sync(
         &mut self,
         store: &Store,
@@ -143,8 +147,9 @@ impl Receiver {
 
     /// Sends an ack if there is anything new to say, and tells whether it did.
     ///
-    /// The peer may send `room` more, measured by `Message::cost`. `announced` is the position of
-    /// the newest run that this server has for the peer, if that is known.
+    /// The peer may send `room` more, measured by `Message::cost`. `announced` is the position, in
+    /// this server's log of commits, of the newest history that it has for the peer, if that is
+    /// known.
     pub(crate) fn send_ack(
         &mut self,
         now: Duration,

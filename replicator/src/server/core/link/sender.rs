@@ -85,7 +85,7 @@ pub(crate) struct Sender<T> {
 }
 
 impl<T> Sender<T> {
-    /// `resumable` is what the peer's hello says that it has of a message which was cut off.
+    /// `resumable` is what the peer's handshake says that it has of a message which was cut off.
     pub(crate) fn new(
         now: Duration,
         connection: ConnectionId,
@@ -169,7 +169,8 @@ impl<T> Sender<T> {
         end
     }
 
-    /// If the next message begins with what the peer kept of the last connection, goes on from there.
+    /// If the next message begins with what the peer kept of the last connection, goes on from
+    /// there.
     fn skip_what_the_peer_has(&mut self, now: Duration, out: &mut Effects, message: &[u8]) {
         let Some(partial) = self.resumable else { return };
         let is_its_start = self.message_count < RESUMABLE_MESSAGES
@@ -270,7 +271,8 @@ impl<T> Sender<T> {
         (self.bytes_in_flight() > 0).then(|| self.progressed_at + self.settings.stall_after)
     }
 
-    /// Resends the unacked part of the oldest message, if its time has come. The link is then stalled.
+    /// Resends the unacked part of the oldest message, if its time has come. The link is then
+    /// stalled.
     pub(crate) fn resend_if_due(&mut self, now: Duration, random: &Random, out: &mut Effects) {
         if self.resend_at().is_none_or(|due| due > now) {
             return;
