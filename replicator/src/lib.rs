@@ -1,9 +1,10 @@
 //! Tidepost's replication protocol, and the [`Node`] that runs it over TLS and a data directory.
 //!
 //! Each *stream* has one *host*, the server that orders its writes. A write, called a *delta*, may
-//! be submitted at any peer of that host. Once it has a [`Receipt`] it is on disk. It is then
-//! committed exactly once at the host, in the order in which it was accepted, or it is visibly
-//! rejected.
+//! be submitted at the host or at any of its *peers*, the servers whose keys it trusts. Once the
+//! caller has a [`Receipt`], the delta is on the disk of the server that accepted it, even if the
+//! host is out of reach. The delta is then committed exactly once at the host, in the order in
+//! which it was accepted, or it is visibly rejected.
 //!
 //! [`Node::open`] starts a server. [`Node::submit`] writes, [`Node::head`] and [`Node::read`] read,
 //! and [`Node::changes`] waits for more. An [`Apply`] gives a stream rules and state of your own.
@@ -34,9 +35,9 @@
 //! # Ok(()) }
 //! ```
 
-// `api` has the public types, `transport` the TLS, `server` one server, and `cluster` the layer
-// that replicates a server. Hidden items are public only for Tidepost's own crates and its
-// simulator.
+// `api` has the public types, `transport` the TLS, `server` one server, `cluster` the layer that
+// runs a server on several machines, and `findings` the diagnosis of a status. Hidden items are
+// public only for Tidepost's own crates and its simulator.
 mod api;
 mod cluster;
 #[doc(hidden)]

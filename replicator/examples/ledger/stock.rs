@@ -1,8 +1,9 @@
 //! The rules of the example ledger, as an `Apply`.
 //!
 //! Each record moves some amount of an item in or out. The stream's state holds each item's
-//! balance, and a delta that would take one below zero is rejected. The rules depend only on the
-//! delta and the state, so the host and every follower compute the same balances.
+//! balance, and a delta (one atomic write of some records) that would take one below zero is
+//! rejected. The rules depend only on the delta and the state, so the server that orders the stream
+//! and every server that copies it compute the same balances.
 
 use std::error::Error;
 

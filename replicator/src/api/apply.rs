@@ -1,9 +1,10 @@
 //! An embedding program's own rules for a stream, and the key-value state that they keep.
 //!
-//! The protocol calls `run` for each delta (one atomic write) of such a stream, at its host and at
-//! its followers. The rules are foreign code, so `run` catches their panics and bounds their
-//! writes. It buffers those writes, and puts them into the open transaction only if the delta is
-//! accepted. So the state always commits together with the records.
+//! The protocol calls `run` for each delta (one atomic write) of such a stream. It does so at the
+//! stream's host, the server that orders its writes, and at the followers, which keep copies. The
+//! rules are foreign code, so `run` catches their panics and bounds their writes. It buffers those
+//! writes, and puts them into the open transaction only if the delta is accepted. So the state
+//! always commits together with the records.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -28,8 +29,8 @@ use super::reading::StoredDelta;
 pub trait Apply: Send + Sync {
     /// Judges one delta, and updates `state`. It is not called for a delta with no records.
     ///
-    /// An error rejects the delta, and its text goes to the delta's origin. A panic rejects it too.
-    /// Either way the writes to `state` are dropped.
+    /// An error rejects the delta, and its text goes to the delta's origin, the server where it was
+    /// submitted. A panic rejects it too. Either way the writes to `state` are dropped.
     fn apply(&self, delta: &StoredDelta, state: &mut State<'_>) -> Result<(), Box<dyn std::error::Error>>;
 }
 
@@ -47,8 +48,8 @@ pub struct State<'a> {
     written: usize,
     /// Whether a write has passed a limit. It and all later writes are then dropped.
     is_over_limit: bool,
-    /// The first read that failed. It is an error of the node, whatever the `Apply` made of the
-    /// missing value.
+    /// The first read that failed. The `Apply` saw no value for that key, so `run` ignores its
+    /// verdict and returns this error.
     failure: OnceCell<StoreError>,
 }
 

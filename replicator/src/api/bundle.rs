@@ -1,8 +1,11 @@
 //! The reports on a bundle, which is a file that carries replication traffic between two servers
-//! that have no link.
+//! that have no network connection.
 //!
 //! The protocol fills them in as it writes or reads each part, and the runtime hands them to the
-//! caller. Every count is of deltas, which are atomic writes to a stream.
+//! caller. Every count is of deltas, which are atomic writes to a stream. A delta travels from its
+//! *origin*, where it was submitted, to the stream's *host*, which orders it. The host's decision,
+//! the *outcome*, travels back, and the committed delta travels on to the *followers*, which keep
+//! copies. These types are plain data.
 
 use tidepost_wire::ServerName;
 
@@ -63,8 +66,9 @@ pub struct Imported {
     pub refused: u64,
     /// Why the last refused item failed its check.
     pub reason: Option<String>,
-    /// Whether the bundle answered a question of a comparison of histories, as during a recovery.
-    /// The next bundle then asks the next question.
+    /// Whether the bundle answered a question that this server had asked in order to compare its
+    /// streams with the sender's, as it does after losing data. The next export asks the next
+    /// question.
     pub has_answer: bool,
     /// Whether the bundle is no newer than one that was imported before.
     pub is_old: bool,

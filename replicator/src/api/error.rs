@@ -1,8 +1,8 @@
-//! The error of every call to a node or a cluster member.
+//! The error of every call to a node (one running server) or to a member of a cluster.
 //!
-//! An error is not a verdict on a delta: those are a `Refusal` or a `Rejection`. What matters most
-//! to a caller is whether the request may have been carried out all the same, so the variants say
-//! that.
+//! An error is not a verdict on a write. A write that this server does not accept gets a `Refusal`,
+//! and one that cannot commit to its stream gets a `Rejection`. What matters most to a caller is
+//! whether the request may have been carried out all the same, so the variants say that.
 
 use tidepost_queues::StoreError;
 use tidepost_wire::{BundleError, StreamRef};

@@ -1,8 +1,11 @@
 //! The events that a node reports to its observer, for logs, metrics and tests.
 //!
 //! The protocol and the runtime make them, and nothing reads them back, so a program may ignore
-//! any. No event carries the contents of a record. The glossary in `docs/concepts.md` has the
-//! terms.
+//! any. No event carries the contents of a record.
+//!
+//! Most events are about *deltas*, which are atomic writes to a stream. A delta goes from its
+//! *origin*, where it was submitted, to the stream's *host*, which orders it, and on to the
+//! *followers*, which keep copies. The glossary in `docs/concepts.md` has the other terms.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +23,7 @@ pub type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
 /// `docs/protocol.md`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
-    /// 1. A remote synced deltas to its outbound queue.
+    /// 1. An origin other than the host synced deltas to its outbound queue.
     Queued,
     /// 2. The host synced deltas to its inbound FIFO.
     Admitted,
@@ -30,7 +33,7 @@ pub enum Step {
     Sent,
     /// 5. A follower synced applied deltas to its inbound FIFO.
     Held,
-    /// 6. A follower began to show those deltas as tentative.
+    /// 6. A follower began to show those deltas to readers who ask for uncommitted ones.
     Tentative,
     /// 7. The host committed deltas and dequeued them.
     HostCommitted,
@@ -70,7 +73,8 @@ pub enum Event {
     KeyChanged { peer: ServerName, key: Box<PublicKey> },
     /// A stream has two conflicting histories. It commits nothing until it is repaired.
     Broken { stream: StreamRef, reason: String },
-    /// A delta was rejected while nobody waited for it, and is kept as a dead letter.
+    /// A delta was rejected while nobody waited for it, and is kept as a dead letter, for an
+    /// operator to requeue or drop.
     DeadLetter { id: DeltaId, stream: StreamRef, reason: Rejection },
     /// A stream's `Apply` panicked on a delta, passed a limit, or at a follower declined it. A host
     /// rejects that delta. A follower keeps the records, and its state stays before that delta
@@ -85,8 +89,9 @@ pub enum Event {
     Failed { cause: String },
     /// A commit has succeeded again, after [`Event::Failed`].
     Recovered,
-    /// This host lacks deltas of one lane, up to and including `through`, and their origin will not
-    /// send them. The origin gave them up, or has outcomes for them that this host has lost.
+    /// This host lacks deltas of one lane (a numbered sequence from one origin), up to and
+    /// including `through`, and their origin will not send them. The origin gave them up, or has
+    /// outcomes for them that this host has lost.
     LaneGap { origin: ServerName, through: DeltaId },
     /// The server has begun to recover for this cause, or with `None` has finished.
     Recovering(Option<Loss>),

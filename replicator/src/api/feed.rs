@@ -1,10 +1,12 @@
 //! The feed: the committed records of all streams, in the order in which they committed on this
 //! server.
 //!
-//! The feed walks the *commit index*, which gives each committed run (consecutive deltas of one
-//! stream) the next position. A late arrival gets a later position, so a reader that keeps its
-//! cursor misses nothing. If a restore, a repair or a trim has removed records ahead of a cursor,
-//! that cursor is refused. This file only reads the store, on a thread of the caller's choosing.
+//! The feed walks the *commit index*. Unlike Raft's, that is a table: it gives each committed *run*
+//! the next position on this server. A run is consecutive deltas (atomic writes) of one stream. A
+//! late arrival gets a later position, so a reader that keeps its cursor misses nothing. If a
+//! restore, a repair or a trim (the removal of a stream's oldest records) has removed records ahead
+//! of a cursor, that cursor is refused. This file only reads the store, on a thread of the caller's
+//! choosing.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -148,8 +150,8 @@ pub struct FeedPage {
     pub is_up_to_date: bool,
 }
 
-/// One page of the order by Lamport stamp. A record that arrives late may sort anywhere in that
-/// order, so the page has no cursor.
+/// One page of the order by Lamport stamp, a logical timestamp on which all servers agree. A record
+/// that arrives late may sort anywhere in that order, so the page has no cursor.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct LamportPage {
@@ -213,6 +215,7 @@ pub(crate) fn read(
         }
         let at = FeedCursor { position, version: Some(from), ..after };
         let run = match summary.map_or(Ok(None), |run| run_at(rows, &run.stream, at, left.records)) {
+            // The runs before the error are returned, and the next page reports it.
             Err(_) if !runs.is_empty() => break,
             run => run?,
         };
@@ -234,7 +237,8 @@ pub(crate) fn read(
     Ok(Some(FeedPage { runs, cursor, is_up_to_date }))
 }
 
-/// The gap that ends with `version`.
+/// The gap (a range of versions that this server will never have) that ends with `version`, if
+/// there is one.
 pub(crate) fn gap_before(missing: &Missing, version: u64) -> Option<RangeInclusive<u64>> {
     missing.gaps().find(|gap| *gap.end() == version)
 }
@@ -248,6 +252,7 @@ fn run_at(rows: &Rows, stream: &StreamRef, at: FeedCursor, most: u64) -> Result<
         state.mark.place.since == run.after.place.since && run.after.place <= state.mark.place && !missing.hides(run)
     };
     let entry = match rows.load_history(at.position) {
+        // An operator has accepted the loss of this run, so the feed passes over it.
         Err(StoreError::Damaged(_)) if rows.is_given_up(stream, at.position)? => None,
         entry => entry?,
     };
@@ -258,6 +263,7 @@ fn run_at(rows: &Rows, stream: &StreamRef, at: FeedCursor, most: u64) -> Result<
     let from = at.version.max(missing.before(&stored)).unwrap_or(0);
     let after = deltas.first().map_or(stored.after.place.version, |first| from.max(first.version - 1));
     let gap = gap_before(&missing, after);
+    // A run with no record to show is still returned if it opens a gap, to report that gap.
     let opens_gap = gap.is_some() && after == stored.after.place.version && missing.before(&stored).is_some();
     if after >= stored.after.place.version && !opens_gap {
         return Ok(None);

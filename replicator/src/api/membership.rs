@@ -1,10 +1,11 @@
 //! The settings, status and events of one member of a cluster, which is one server on several
 //! machines.
 //!
-//! One member, the *coordinator*, serves. It holds a lease in the *role log*, an external log that
-//! also has the roster of members and the *in-sync set*: those that have every acknowledged write,
-//! and so may take over. Writes are replicated as numbered *entries* of a journal. These types are
-//! plain data.
+//! One member, the *coordinator*, serves, and the others are *standbys*. It holds a lease in the
+//! *role log*, an external log that also has the roster of members and the *in-sync set*: those
+//! that have every acknowledged write, and so may take over. Writes are replicated as numbered
+//! *entries* of each member's on-disk *journal*, and then applied to its *store*, the server's
+//! database. These types are plain data.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -208,7 +209,8 @@ pub enum ClusterEvent {
     InSync(Vec<MemberName>),
     /// This member's store is being replaced by a snapshot of the coordinator's.
     Rebuilding,
-    /// This member had diverged, so its store was written to this backup before it was replaced.
+    /// This member had diverged (it held entries that the coordinator lacks), so its store was
+    /// written to this backup before it was replaced.
     KeptAside(PathBuf),
     /// The snapshot is whole, and this member has a copy again.
     Rebuilt,
@@ -222,7 +224,8 @@ pub enum ClusterEvent {
     Failed(String),
 }
 
-/// What a recovery by force did, or would do.
+/// The result of a recovery by force, or of its dry run. In such a recovery an operator makes one
+/// member the only one in sync.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Forced {

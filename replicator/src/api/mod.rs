@@ -1,9 +1,15 @@
-//! The public types that an embedding program gives to a node and gets from it.
+//! The public types that an embedding program gives to a node (one running server) and gets from
+//! it.
 //!
-//! Their doc comments are the embedder's reference, and their names stay the same in later
-//! releases. The protocol, the runtime and the cluster all import from here, so this folder imports
-//! from none of them. Most files are plain data. `reading`, `feed` and `apply` also hold the code
-//! that builds their types from the store.
+//! - `settings`, `submission`, `error`: a node's configuration, a write, and why a call failed.
+//! - `reading`, `feed`: reading the records of one stream, and of all streams together.
+//! - `apply`: the program's own validation and key-value state for a stream.
+//! - `status`, `event`, `membership`: what a node, or a member of a cluster, reports of itself.
+//! - `queued`, `upkeep`, `bundle`: an operator's work on queues, history and replication by file.
+//!
+//! These doc comments are the embedder's reference, and the names must stay the same in later
+//! releases. `server`, `cluster` and `findings` import this folder, and it imports none of them.
+//! Most files are plain data. `reading` and `feed` also read the store, and only `apply` writes it.
 
 pub(crate) mod apply;
 mod bundle;

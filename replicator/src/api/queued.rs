@@ -1,8 +1,9 @@
 //! The types with which an operator lists single deltas (atomic writes) in a node's queues, and
 //! drops or requeues them.
 //!
-//! A delta waits at its origin until the stream's host has given it an outcome, and at a host or a
-//! follower until it commits there. One that did not commit is kept as a *dead letter*. These types
+//! A delta waits at its *origin*, where it was submitted, until it has an outcome from the stream's
+//! *host*, the server that orders it. At the host, and at each *follower* that keeps a copy, it
+//! waits until it commits there. One that did not commit is kept as a *dead letter*. These types
 //! are plain data, and the protocol does the work.
 
 use std::ops::Range;
@@ -123,7 +124,7 @@ pub enum Amendment {
     ///
     /// With `force`, it also submits those that may have committed at their host and would then
     /// commit twice, and those that close or delete. A delta that [rests on a
-    /// condition](Obstacle::Conditional) then goes without that.
+    /// condition](Obstacle::Conditional) is then submitted without that condition.
     Requeue { force: bool },
 }
 

@@ -2,8 +2,12 @@
 //!
 //! A head is a snapshot of where the stream stands, and the protocol makes it. The functions here
 //! only read, and may run on any thread. History is stored in *runs*, which are consecutive deltas
-//! (atomic writes) of one stream. A page of deltas never skips a version: it ends before a gap or
-//! damage, and the next read reports that as an error.
+//! (atomic writes) of one stream.
+//!
+//! A *version* is a record's sequence number in its stream. A *tentative* run is one that a
+//! follower has on disk, and that the stream's host is not yet known to have committed. A page of
+//! deltas never skips a version: it ends before a gap or damage, and the next read reports that as
+//! an error.
 
 use std::sync::Arc;
 
@@ -14,7 +18,8 @@ use tidepost_wire::{
 
 /// The most runs that are looked up at a time.
 const RUNS: u64 = 2048;
-/// A page ends early rather than read more than this many batches of the archive.
+/// A page ends early rather than read more than this many batches of the archive, the files to
+/// which old history is moved.
 pub(crate) const ARCHIVE_BATCHES: u64 = 2;
 /// The bytes that a delta counts for besides its records, so that a page of tiny ones is bounded
 /// too.
@@ -31,11 +36,12 @@ pub struct Head {
     /// The stream's state after its tentative deltas, if they were asked for. Otherwise it equals
     /// `committed`.
     pub state: StreamState,
-    /// Why the stream is broken, if it is.
+    /// Why the stream is broken, if it is. A broken stream has two conflicting histories, and
+    /// commits nothing until it is repaired.
     pub broken: Option<String>,
     /// The most bytes of records that the stream's host admits in one delta, if that is known.
     pub max_delta: Option<u64>,
-    /// Whether this server follows the stream, and its host last said that it grants that.
+    /// Whether this server follows the stream, and its host last said that this server may read it.
     pub is_copied: bool,
     /// The versions that are trimmed or lost here.
     pub(crate) missing: Missing,
@@ -87,7 +93,7 @@ pub struct StoredDelta {
     pub id: DeltaId,
     /// The server where the delta was submitted.
     pub origin: ServerName,
-    /// The host's clock when it took the delta in.
+    /// The time on the host's clock when the host queued the delta.
     pub time: Timestamp,
     /// The delta's Lamport stamp, which is greater than every stamp that its origin and its host
     /// had seen.
@@ -274,7 +280,8 @@ pub(crate) fn hash_at_end(state: &StreamState) -> Option<Hash> {
     state.life.as_ref().filter(|life| !life.closed).map(|_| state.mark.hash)
 }
 
-/// The hash after the run that holds `version`, in the incarnation that began at the index `since`.
+/// The hash after the run that holds `version`, in the incarnation (one lifetime of the stream,
+/// from a create to a delete) that began at the index `since`.
 pub(crate) fn history_hash(rows: &Rows, stream: &StreamRef, since: u64, version: u64) -> Result<Option<Hash>> {
     let Some(before) = version.checked_sub(1) else { return Ok(None) };
     let run = match rows.run_after(stream, Place { since, version: before, index: u64::MAX }) {

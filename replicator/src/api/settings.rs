@@ -1,8 +1,11 @@
 //! The settings of a node: its name, its peers and its limits, as one value with defaults.
 //!
 //! A program gives them to `Node::open`, and may replace them with `Node::configure`. They are
-//! plain data. `docs/configuration.md` describes the same settings as the `tidepost` program reads
-//! them from its file.
+//! plain data. A *peer* is another server whose key this one trusts, and a *link* is the connection
+//! to it. A stream's *host* is the server that orders its writes, which are called *deltas*.
+//!
+//! `docs/configuration.md` describes the same settings as the `tidepost` program reads them from
+//! its file.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,8 +18,8 @@ use tidepost_wire::{Grants, Pattern, PublicKey, ServerName, StreamRef, limits};
 pub struct Settings {
     /// This server's name. It is the host in the names of the streams that it orders.
     pub name: ServerName,
-    /// Keys that this server once had and has lost with its data. History under them is then taken
-    /// as its own.
+    /// Keys that this server once had and has lost with its data. History that was signed with them
+    /// is then accepted as this server's own.
     pub former_keys: Vec<PublicKey>,
     /// The servers that this one trusts, by name.
     pub peers: BTreeMap<ServerName, PeerSettings>,
@@ -30,7 +33,8 @@ pub struct Settings {
     pub max_streams: u64,
     /// New data is refused when the disk has no more than this many bytes free.
     pub min_free_disk: u64,
-    /// How long a delta is kept at its origin after it is settled, in case its host loses it.
+    /// How long a delta is kept at the server where it was submitted after its outcome is known, in
+    /// case its host loses it.
     pub keep_sent: Duration,
     /// How many of the newest records, of all streams together, are not retired to the archive.
     pub keep_recent: u64,
@@ -114,8 +118,8 @@ pub struct PeerSettings {
     pub grants: Grants,
     /// Which of the peer's streams to copy, of those that it grants.
     pub follow: Vec<Pattern>,
-    /// Whether to skip old history. A stream with no copy here is then copied without what it held
-    /// at the first link since this was set.
+    /// Whether to skip old history. A stream with no copy here is then copied without the records
+    /// that it had when the link first came up after this was set.
     pub follow_from_now: bool,
     /// How long the peer may be away before that counts as a fault. Only the status uses this.
     pub expect_offline: Duration,

@@ -1,8 +1,12 @@
 //! A snapshot of a node's health, queues and links, as `Node::status` returns it.
 //!
 //! The protocol fills it in, and the runtime adds what outlives a reopening of the data. It is
-//! plain data, from which the status command, the metrics and the alarms are all derived. Counts
-//! are of deltas, which are atomic writes, unless a field says otherwise. The glossary in
+//! plain data, from which the status command, the metrics and the alarms are all derived.
+//!
+//! Counts are of deltas, which are atomic writes, unless a field says otherwise. A delta is queued
+//! for its stream's *host*, the server that orders it. The host first *acks* it, once it is on disk
+//! there, and later gives it an *outcome*, such as committed or rejected. A *dead letter* is an
+//! accepted delta that did not commit, and is kept for an operator. The glossary in
 //! `docs/concepts.md` has the other terms.
 
 use std::collections::BTreeMap;
@@ -42,7 +46,7 @@ pub struct Status {
     pub dead: Vec<DeadLetters>,
     /// How many dead letters this server has ever made.
     pub dead_letters_made: u64,
-    /// How many streams are broken.
+    /// How many streams are broken: they have two conflicting histories, and wait for a repair.
     pub broken_count: u64,
     /// The first thousand broken streams.
     pub broken: Vec<StreamRef>,
@@ -59,7 +63,7 @@ pub struct Status {
     pub reserve_bytes: u64,
     /// The most bytes that may wait for one host, dead letters included.
     pub outbound_limit_bytes: u64,
-    /// How many seals this node has signed.
+    /// How many signatures this node has made. Each covers many items.
     pub signatures: u64,
     /// How many fsyncs its commits have taken since the data was opened.
     pub syncs: u64,
@@ -225,7 +229,7 @@ pub struct PeerStatus {
     pub name: ServerName,
     /// The state of the link.
     pub link: LinkState,
-    /// The peer's key that is in force. After a rotation it differs from the one in the settings.
+    /// The peer's present key. After a rotation it differs from the one in the settings.
     pub key: PublicKey,
     /// The keys that the peer says this server once had, and that are not known here. See
     /// [`Settings::former_keys`](crate::Settings::former_keys).
@@ -257,9 +261,9 @@ pub struct PeerStatus {
     pub unsettled: Depth,
     /// How long the peer has owed an outcome and given none.
     pub outcome_wait: Option<Duration>,
-    /// The settled deltas that are kept for a while, in case the peer loses them.
+    /// The deltas that have an outcome and are kept for a while, in case the peer loses them.
     pub kept: Depth,
-    /// What the peer has yet to take from the streams hosted here.
+    /// The deltas of the streams hosted here that the peer has yet to copy.
     pub follower_lag: Depth,
     /// False while `follower_lag` is still being counted, and so may be too low.
     pub lag_known: bool,

@@ -3,7 +3,9 @@
 //!
 //! A submission becomes a *delta*, one atomic write to one stream. The node where it is submitted,
 //! its *origin*, either refuses it and queues nothing, or syncs it to disk and gives a receipt. The
-//! stream's *host* later gives it exactly one outcome. These types are plain data.
+//! stream's *host*, the server that orders its writes, later gives it exactly one *outcome*:
+//! committed, duplicate or rejected. A rejected delta that no caller waits for is kept as a *dead
+//! letter*, for an operator to requeue or drop. These types are plain data.
 
 use std::time::Duration;
 
@@ -79,11 +81,11 @@ pub struct Receipt {
     /// The producer's highest sequence number that this server has accepted, if the write repeats
     /// an earlier number.
     pub last_seq: Option<u64>,
-    /// Whether this is a producer's write that is out of sequence by what is known here, and was
-    /// queued for its host to judge.
+    /// Whether the write has a `Producer` condition whose sequence number looks wrong to this
+    /// server. It was queued all the same, for its host to judge.
     pub is_doubted: bool,
-    /// The history hash after the run that committed the delta, if the submission waited and the
-    /// hash was known.
+    /// The hash of the stream's history after the delta, and after any deltas that were stored in
+    /// one run with it, if the submission waited and the hash was known.
     pub history_hash: Option<Hash>,
 }
 
@@ -176,7 +178,8 @@ pub enum Refusal {
         "only {0} can judge this write's condition, and it is away, paused or recovering, so nothing was accepted; send it again later"
     )]
     HostAway(ServerName),
-    /// The submission is a producer's write that its host would reject, by what is known here.
+    /// The submission has a `Producer` condition, and this server can already tell that the host
+    /// would reject it.
     #[error(transparent)]
     Foreseen(Rejection),
 }

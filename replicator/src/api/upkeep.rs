@@ -1,7 +1,9 @@
-//! The results of an operator's work on stored history: retiring it to the archive, trimming its
-//! oldest records, and repairing it from a peer.
+//! The results of an operator's work on a stream's stored records: *retiring* old ones, which moves
+//! them from the database to archive files; *trimming*, which deletes the oldest on this server;
+//! and *repairing* damaged or conflicting ones from another server.
 //!
-//! The protocol makes these values, and `Node::retire`, `Node::trim`, `Node::repair` and the status
+//! A stream's *host* is the server that orders its writes, and a *follower* keeps a copy. The
+//! protocol makes these values, and `Node::retire`, `Node::trim`, `Node::repair` and the status
 //! return them. They are plain data.
 
 use tidepost_wire::{ServerName, StreamRef};
@@ -60,7 +62,8 @@ pub enum RepairError {
     /// The host is paused or recovering, and so cannot apply its inbound queue first.
     #[error("the host must apply its queue first, and is paused or recovering; see `tidepost status`")]
     NotApplying,
-    /// The stream is a broken copy, which cannot accept a loss by itself.
+    /// The stream is a copy whose history conflicts with its host's, and no server to repair from
+    /// was named. Only a host can go on with its own history.
     #[error("a broken copy cannot go on by itself; repair it --from its host, or run `tidepost repair --from` there")]
     BrokenCopy,
 }
