@@ -1,8 +1,9 @@
 //! Tests of leader election among an application's workers, in virtual time.
 //!
-//! Each test sends heartbeats to an `Election`, as a server would, with a log that accepts every
-//! page. No two workers may believe at once that they hold the lease, and each new holder has a
-//! higher epoch.
+//! Each test sends heartbeats to an `Election`, as a server would, with an in-memory log that
+//! accepts every *page* (an append that restates the roster and the lease). No two workers may
+//! believe at once that they hold the lease, and each new holder has a higher epoch, the fencing
+//! number of its claim.
 
 use std::time::Duration;
 

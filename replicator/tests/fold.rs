@@ -1,8 +1,10 @@
 //! Property tests of `Role`, the state of a leader election that is folded from the records of a
 //! log.
 //!
-//! For random logs, the order of the records must not matter, the newest page must say all that the
-//! earlier ones did, and ranks must follow the order of registration.
+//! A role is a named lock, with a roster of members and a lease. The tests build random logs in
+//! memory. The order of the records must not matter. The newest *page* (one append, which restates
+//! the whole role) must say all that the earlier ones did. A member's *rank*, its turn to claim the
+//! lease, must follow the order of registration.
 
 use proptest::collection::vec;
 use proptest::option;

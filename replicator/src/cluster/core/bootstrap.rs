@@ -1,9 +1,11 @@
-//! The two pages of the role log that name an in-sync set without a coordinator: a cluster's first
-//! page, and the page of a recovery by force.
+//! Computes what is appended to the role log when a cluster has no coordinator (leader) to write
+//! it: at the cluster's founding, and when an operator recovers it by force.
 //!
-//! The in-sync set lists the disks that hold every acknowledged write, and only those may claim the
-//! role. Each page made here puts one member's disk in the set alone, and leaves the lease free
-//! with that member first in line. These functions only compute the page. The runtime appends it.
+//! The *role log* is the external log that holds the lease, the roster and the *in-sync set*: the
+//! disks that hold every acknowledged write, which alone may claim the lease. Each append, a
+//! *page*, restates all three. A page made here puts one member's disk in the set alone, and leaves
+//! the lease free with that member first in line. Nothing here does I/O: the runtime appends the
+//! page.
 
 use tidepost_wire::{Charter, PublicKey, RoleChange};
 
@@ -44,6 +46,7 @@ pub fn forced_role(role: &Role, settings: &MemberSettings, key: &PublicKey, stor
         None => role.clone().advanced_to(promised.saturating_add(EPOCH_LEAP)),
     };
     let vouching = charter.filter(|charter| charter.in_sync.get(&settings.member) == Some(&storage.journal.disk));
+    // A disk that was in sync has lost nothing, so the record of any earlier loss stays as it is.
     let loss = match vouching {
         Some(charter) => RecordedLoss { forced_at: charter.forced_at, has_untold_loss: charter.has_untold_loss },
         None => RecordedLoss { forced_at: role.next_position(), has_untold_loss: true },

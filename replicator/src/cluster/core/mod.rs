@@ -1,13 +1,17 @@
 //! One member of a cluster, as a state machine that owns no socket, file or clock.
 //!
-//! A [`Member`] starts as a standby, which copies the coordinator's journal and watches the lease
-//! in the role log (an external log that orders claims). If it wins the lease it becomes the
-//! coordinator, which replicates the server's transactions. It never goes back: when it loses the
-//! role it ends, and the driver makes a new one from the disk.
+//! A cluster is one server on several machines. A [`Member`] starts as a standby (`standby`), which
+//! copies the leader's journal of transactions and watches its lease in the *role log*, an external
+//! log that orders claims to lead. If it wins the lease it becomes the leader, called the
+//! coordinator (`coordinator`), which runs the server and replicates its transactions. It never
+//! goes back: when it loses the role it ends, and a new one is made from the disk. `base` has the
+//! state that both phases use, and `bootstrap` starts a cluster that has no coordinator.
 //!
-//! A driver passes each event to [`Member::handle`], calls [`Member::work`], and performs each
-//! [`Member::next_action`]. `docs/cluster-protocol.md` gives the rules and why they are safe. This
-//! module is public only for the simulator, and may change in any release.
+//! A *driver*, which is `cluster::runtime` or the simulator, passes each event to
+//! [`Member::handle`], calls [`Member::work`], and performs each [`Member::next_action`]. A write
+//! is acknowledged only once every member that could take over has synced it.
+//! `docs/cluster-protocol.md` gives the rules and why they are safe. This module is public only for
+//! the simulator, and may change in any release.
 
 mod base;
 mod bootstrap;
@@ -76,6 +80,7 @@ impl Member {
     /// of the disk jobs that finish.
     pub fn handle(&mut self, now: Duration, input: Input) {
         self.now = now;
+        // This comes before the test for the end, so that `storage_state` stays true to the disk.
         if let Input::JobDone(result) = &input {
             self.disk.finish_job(result);
         }
@@ -193,8 +198,8 @@ impl Member {
         status
     }
 
-    /// What the role log says of one member. This member also checks that the disk named is its
-    /// own.
+    /// What the role log says of one member. This member counts itself as in sync only if the
+    /// in-sync set names its present disk id, and its store is whole.
     fn member_status(&self, name: &MemberName) -> Option<MemberStatus> {
         let in_sync = if *name == self.settings.member {
             self.log.vouches_for(name, &self.disk)
@@ -209,6 +214,7 @@ impl Member {
         let log = &self.log;
         let role = log.role();
         let has_read_log = log.knows_tail() || role.position() > 0;
+        // An epoch is a position in the log, so a log that ends before the promise has lost pages.
         let is_log_lost = log.charter().is_none() || role.position() < self.disk.promised().epoch;
         let is_replaced = role.entry(me).is_some() && !log.has_seat(&self.settings);
         if role.charter().is_some() && log.charter().is_none() {

@@ -1,9 +1,10 @@
 //! The state of a role (a named lock for leader election), folded from the records of its log.
 //!
 //! A role is a small map: one key for each member of the roster, one for the lease, and one for a
-//! cluster's *charter*, which holds its in-sync set. For each key the record with the highest
-//! position wins, so the same records give the same role in any order. Each append is a *page* that
-//! restates the whole role, so a reader needs only the newest. This is pure data, with no clock.
+//! cluster's *charter*, which holds its key and its in-sync set (the members that have every
+//! acknowledged write). For each key the record with the highest position in the log wins, so the
+//! same records give the same role in any order. Each append is a *page* that restates the whole
+//! role, so a reader needs only the newest. This is pure data, with no clock.
 
 use std::collections::BTreeMap;
 
@@ -12,8 +13,8 @@ use tidepost_wire::{Charter, Lease, MemberName, RoleChange, RoleName, RolePage, 
 /// How many tombstones of removed members a page repeats. Older ones are forgotten.
 const TOMBSTONES: usize = 64;
 
-/// A value, with the position of the page that wrote it. Of two, the greater wins. A tie of
-/// positions falls to the values, and so the same way for every reader.
+/// A value, with the position of the page that wrote it. Of two, the greater wins. If the positions
+/// are equal the values decide, so that every reader gets the same result.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Versioned<T> {
     position: u64,

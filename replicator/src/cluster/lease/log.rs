@@ -1,5 +1,6 @@
 //! The interface to a role log: the external, ordered log in which a cluster keeps its lease, its
-//! roster and its in-sync set.
+//! roster and its in-sync set (the members that have every acknowledged write). Each append is a
+//! *page*, which restates all three, so only the newest is ever read.
 //!
 //! The embedding program implements it, and the cluster's runtime calls it. The cluster's safety
 //! rests on two properties: an append succeeds only at the tail that it names, and no confirmed

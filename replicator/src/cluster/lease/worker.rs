@@ -1,10 +1,11 @@
-//! Leader election for an application's workers, which only send heartbeats to a server.
+//! Leader election for an application's workers, which are processes that compete for a *role* (a
+//! named lock with a lease) by sending heartbeats to a server.
 //!
-//! That server keeps the role's log and times the lease. An `Election` decides which page, a full
-//! restatement of the role, each heartbeat calls for. The caller appends it and reports back with
-//! `observe`, so nothing here does I/O. The server counts a lease from when it saw the page, and
-//! the worker from when it sent the heartbeat. So the lease ends first for the worker, and no two
-//! hold it at once.
+//! That server keeps the role's log and times the lease. An `Election` decides what each heartbeat
+//! appends to that log: nothing, or a *page* that restates the whole roster and the lease. The
+//! caller appends it and reports back with `observe`, so nothing here does I/O. The server counts a
+//! lease from when it saw the page, and the worker from when it sent the heartbeat. So the lease
+//! ends first for the worker, and no two hold it at once.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,7 +14,8 @@ use tidepost_wire::{Lease, MemberName, RoleChange, RosterEntry, Tenure};
 
 use super::fold::Role;
 
-/// How much longer each rank waits before it may claim.
+/// How much longer each standby waits before it may claim than the one before it in the roster. A
+/// standby's place in that order is its rank.
 const STAGGER: Duration = Duration::from_secs(1);
 /// How often a standby should send a heartbeat, so that it does not miss its turn.
 const POLL: Duration = Duration::from_millis(250);
@@ -70,8 +72,8 @@ impl Election {
         &self.role
     }
 
-    /// Takes in the log's newest page. One that is no newer than the last is ignored, and the next
-    /// append then puts the log right.
+    /// Takes in the log's newest page. One that is no newer than the last is ignored, because the
+    /// log may have lost pages. The next append then restates the whole role.
     pub fn observe(&mut self, now: Duration, role: Role) {
         if role.position() <= self.role.position() {
             return;

@@ -1,9 +1,10 @@
-//! The two operations that name a cluster's in-sync set without a coordinator: founding a cluster,
-//! and recovering by force one whose in-sync members are gone.
+//! The two operations that start a cluster which has no coordinator (leader): founding it from a
+//! single server, and recovering it by force when its up-to-date members are gone.
 //!
-//! The in-sync set, in the role log, lists the disks that may claim the role. Both operations put
-//! this member's disk there alone, by one conditional append. So they fail if anyone else writes
-//! meanwhile.
+//! The *role log* is the external log that holds the lease and the *in-sync set*, the disks that
+//! may claim the lease. Both operations put this member's disk in that set alone, by one
+//! conditional append, so they fail if anyone else writes meanwhile. Founding also gives the data
+//! directory a *journal*, the log of replicated entries, and so makes it a member's.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -33,6 +34,7 @@ impl Cluster {
         let ClusterOptions { data, key, settings, log, .. } = options;
         let (tail, page) = with_founding_timeout(log.read()).await?;
         let role = Role::of_page(settings.role.clone(), page);
+        // An earlier try may have written its page, and then failed or lost the answer.
         let is_earlier_try = role.charter().is_some_and(|charter| charter.key == key.public().to_string())
             && role.lease().is_none()
             && role.roster() == [&settings.member];
@@ -65,6 +67,7 @@ impl Cluster {
         let shared = self.shared();
         let settings = lock(&shared.settings).clone();
         let key = shared.key.public();
+        // This first call only fails early, before the wait for the lease.
         self.storage_for_recovery()?;
         let (_, before) = self.read_role(&settings.role).await?;
         if before.position() > 0 && before.charter().is_none_or(|charter| charter.key != key.to_string()) {

@@ -1,8 +1,10 @@
 //! The TLS connections between the members of a cluster: accepting, dialling, and carrying frames
-//! between each socket and the member's running instance.
+//! between each socket and the `MemberInstance`, which runs this member's state machine. Frames are
+//! only encoded and decoded here.
 //!
-//! The coordinator dials the standbys. A connection reaches the instance only if its other end has
-//! proved that it holds the cluster's key. Any other key may only present an invite to join.
+//! The leader, called the coordinator, dials the standbys. A connection reaches the instance only
+//! if its other end has proved that it holds the cluster's key. Any other key may only present an
+//! invite to join.
 
 use std::io;
 use std::sync::Arc;
@@ -67,6 +69,7 @@ async fn accept(shared: Arc<Shared>, incoming: Incoming) {
             return;
         }
     };
+    // Between two instances a member's connection is just dropped, and the coordinator dials again.
     if key != shared.key.public() {
         tokio::select! {
             _ = joining::serve_joiner(&shared, stream) => {}

@@ -1,8 +1,10 @@
-//! Runs one [`Member`] state machine until it ends, and performs its actions.
+//! Runs one [`Member`] state machine (one machine's part in a cluster) until it ends, and performs
+//! its actions: dials, sends, disk jobs and calls to the external log that holds the lease. If the
+//! member becomes the leader, the instance offers a `Term`, the right to open the server.
 //!
 //! An instance has no thread of its own. Whichever thread or task has an input takes the lock,
-//! gives it to the member, and performs the actions that follow. So an entry crosses no more
-//! threads than it must, and no action may block. When the member ends, all of the instance's
+//! gives it to the member, and performs the actions that follow. So a replicated write crosses no
+//! more threads than it must, and no action may block. When the member ends, all of the instance's
 //! channels are dropped together. That closes its connections, ends its disk threads and fails
 //! whoever waits on it.
 
@@ -38,7 +40,8 @@ struct Channels {
     connections: HashMap<ConnectionId, FrameSender>,
     /// The operators' requests that wait for a reply.
     requests: HashMap<Ticket, oneshot::Sender<Result<Option<MemberName>, String>>>,
-    /// The way to the server's writer, once a term has been offered.
+    /// Tells the server's writer thread that every in-sync member has synced its commit. It is set
+    /// once a term has been offered.
     cleared: Option<mpsc::Sender<LogId>>,
     /// The last number that was given to a connection or a ticket.
     last_id: u64,

@@ -1,8 +1,9 @@
 //! How a machine becomes a member of a cluster, on both sides.
 //!
-//! The coordinator makes an invite with a random secret. The new machine dials it with a throwaway
-//! key and presents the secret. The coordinator writes it into the roster, and only then sends it
-//! the cluster's key and the server's files. An invite admits one machine, and lives only in
+//! The cluster's leader, the coordinator, makes an invite with a random secret. The new machine
+//! dials the coordinator with a throwaway key and presents the secret. The coordinator writes the
+//! machine into the roster, and only then sends it the key that all members share and the server's
+//! files (its configuration, key and admin token). An invite admits one machine, and lives only in
 //! memory.
 
 use std::collections::HashMap;
@@ -105,8 +106,8 @@ async fn admit(shared: &Shared, member: MemberName, entry: RosterEntry) -> Resul
     Ok(MemberFrame::Welcome { key: shared.key.to_pem(), files: files.into() })
 }
 
-/// Presents an invite to the coordinator that made it, and enters the roster with `entry`, whose
-/// seat must be a random number.
+/// Presents an invite to the coordinator that made it, and enters the roster with `entry`. Its
+/// `seat`, which identifies the new data directory, must be a random number.
 ///
 /// The outer error is a failure of the connection. [`Error::Declined`] is the coordinator's
 /// refusal. The invite's secret is sent only once the other end has proved that it holds the

@@ -1,10 +1,17 @@
-//! A running member of a cluster, for a tokio program to embed: the threads, sockets and clock
-//! around the member's state machine.
+//! A running member of a cluster (one server on several machines), for a tokio program to embed.
+//! This folder does the I/O for the state machine in `cluster::core`. [`Cluster`] is its handle.
 //!
-//! [`Cluster`] is the public handle. A `MemberInstance` runs one state machine from its start as a
-//! standby until it loses the role or its disk fails. The `MemberSupervisor` then starts the next
-//! from the disk, as after a crash. `Shared` holds what outlives the instances. When an instance
-//! becomes the coordinator, it offers a [`Term`], with which the program opens the server.
+//! - `instance` runs one state machine, from its start as a standby until it ends or its disk
+//!   fails.
+//! - `supervisor` then starts the next from the disk, as after a crash.
+//! - `shared` holds what outlives the instances.
+//! - `connections` and `workers` are the sockets to other members, and the disk threads.
+//! - `term` passes the server's commits to the state machine.
+//! - `bootstrap` and `joining` found a cluster, recover it by force, and admit new machines.
+//!
+//! When a member becomes the leader, called the coordinator, it offers a [`Term`], with which the
+//! program opens the server. A new instance never starts until the last one, and its server, have
+//! let go of the disk.
 
 mod bootstrap;
 mod connections;

@@ -1,9 +1,11 @@
-//! The state of a running cluster member that outlives each instance of its state machine: its
-//! configuration, the way to the role log, and the slots through which the public handle and the
-//! present instance find each other.
+//! The state of a running cluster member that outlives each *instance*, which is one run of its
+//! state machine between two restarts from the disk. That state is its configuration, the client of
+//! the *role log* (the external log that holds the lease), and the slots through which the public
+//! handle and the present instance find each other.
 //!
 //! Every mutex here is held briefly. An instance takes them while it holds its own lock, so none
-//! may be held while calling into an instance. Dropping a `Term` is such a call.
+//! may be held while calling into an instance. Dropping a `Term`, the leader's right to run the
+//! server, is such a call.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

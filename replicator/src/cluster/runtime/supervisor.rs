@@ -1,8 +1,10 @@
 //! Keeps a cluster member going, by running one instance of its state machine after another.
 //!
-//! Each time that the member loses the role or its disk fails, all that is in memory is dropped,
-//! and a new instance starts from the disk, as it would after a crash. The next instance never
-//! starts before the last one's disk threads and server have let go of the disk.
+//! Each time that the member ceases to be the leader (the coordinator) or its disk fails, all that
+//! is in memory is dropped, and a new instance starts from the disk, as it would after a crash. The
+//! next instance never starts before the last one's disk threads and server have let go of the
+//! disk. This file opens and closes the member's *store* (the server's database) and its *journal*
+//! of replicated entries.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,7 +31,7 @@ pub(super) struct Started {
     shutdown: ShutdownWaiter,
 }
 
-/// What one instance's end decides for the next.
+/// Starts each instance, and keeps what the next one must know of how the last one ended.
 pub(super) struct MemberSupervisor {
     shared: Arc<Shared>,
     /// The store. It stays open from one instance to the next, unless it has failed.
@@ -85,6 +87,7 @@ impl MemberSupervisor {
                 Ok(started) => self.run_instance(started).await,
                 Err(error) => self.shared.show_failure(error.to_string()),
             }
+            // The store is still open unless it has failed, and only a failed one needs a pause.
             let pause = if self.disk.is_some() { Duration::ZERO } else { REOPEN_AFTER };
             if timeout(pause, is_stopping.wait_for(|is_stopping| *is_stopping)).await.is_ok() {
                 break;

@@ -1,7 +1,10 @@
-//! The cluster's side of a term: what a server that runs as the coordinator sees of its member.
+//! Connects a server to the cluster member that runs it, for one *term*: the period in which that
+//! member is the leader (the coordinator). It implements the server's `Coordinator` trait.
 //!
-//! The server's writer thread calls in here for every commit. Each call becomes an input of the
-//! member's state machine, and the answer that a commit is replicated comes back over a channel.
+//! The server's writer thread calls in here for every commit, and each call becomes an input of the
+//! member's state machine. The writer then blocks until the commit is *cleared*, which means that
+//! every in-sync member has synced it. If the member ends first the wait fails, so the server never
+//! acknowledges a commit that was not replicated.
 
 use std::sync::{Arc, Mutex, mpsc};
 

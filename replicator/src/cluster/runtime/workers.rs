@@ -1,8 +1,10 @@
-//! The threads that do a cluster member's disk work: one for its journal, one for its store, and
-//! one that reads snapshots of the store for other members.
+//! The threads that do a cluster member's disk work: one for its *journal* (its log of replicated
+//! entries), one for its *store* (the server's database), and one that reads snapshots of the store
+//! for other members.
 //!
-//! Each thread runs its jobs in order, and gives each result to the member's instance. A journal or
-//! store job that fails ends the instance. A snapshot that cannot be read ends only its connection.
+//! Each thread runs its jobs in order, and gives each result to the `MemberInstance`, which runs
+//! the member's state machine. A journal or store job that fails ends the instance. A snapshot that
+//! cannot be read ends only its connection.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -47,7 +49,7 @@ impl ShutdownWaiter {
 /// A snapshot that is being read for one standby.
 struct Snapshot {
     chunks: Parts,
-    /// The entry at which the snapshot stands. It is found in one of the chunks.
+    /// The last journal entry that the snapshot includes. It is found in one of the chunks.
     log_id: Option<LogId>,
 }
 
@@ -126,6 +128,7 @@ fn run_job(instance: &Arc<MemberInstance>, job: impl FnOnce() -> Result<JobResul
 
 /// Runs a store job, with the steps around it that only a real disk needs.
 fn store_job(instance: &MemberInstance, storage: &MemberStorage, job: StoreJob) -> Result<JobResult> {
+    // A backup that is being read must not go on over a store that is being erased.
     if let StoreJob::Erase { has_diverged, .. } = job {
         instance.disk()?.interrupt_backups();
         if has_diverged {

@@ -1,9 +1,11 @@
-//! A cluster member's view of its own disk: what the journal has synced, what the store has
-//! applied, and which jobs are under way. It starts every disk job, and takes in every result.
+//! A cluster member's view of its own disk: what the *journal* (its log of replicated entries) has
+//! synced, what the *store* (the server's database) has applied, and which jobs are under way. It
+//! asks for every journal and store job, and takes in their results, but does no I/O.
 //!
-//! An entry is *cleared* once every in-sync member has synced it. Only cleared entries are applied,
-//! so a store never has to be rolled back. By entry number, `applied <= cleared` always holds. The
-//! journal's *promise* (to take nothing from an older tenure) never goes back.
+//! An entry is *cleared* once every in-sync member has synced it, which is Raft's "committed". Only
+//! cleared entries are applied, so a store never has to be rolled back. By entry number, `applied
+//! <= cleared` always holds. The journal's *promise* (to take nothing from an older *tenure*, one
+//! coordinator's time in office) never goes back.
 
 use std::time::Duration;
 
@@ -135,7 +137,7 @@ impl DiskState {
         self.applied = Some(log_id);
     }
 
-    /// Counts entries that have arrived from the coordinator towards the backlog.
+    /// Counts entries that have arrived from the coordinator towards `unapplied_bytes`.
     pub(crate) fn add_unapplied(&mut self, bytes: u64) {
         self.unapplied_bytes += bytes;
     }

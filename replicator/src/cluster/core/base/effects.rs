@@ -1,6 +1,9 @@
-//! The only way out of a cluster member: the actions that its driver must perform, in order, and
-//! the reason for which the member has ended. Every part of the member adds to this queue, and only
-//! the driver takes from it.
+//! The queue of actions that a cluster member's state machine asks for, such as sending a frame or
+//! syncing its journal, and the reason for which the member has ended.
+//!
+//! The state machine does no I/O, so this is its only output. Every part of it adds to the queue.
+//! Only the *driver*, which is the runtime or the simulator, takes from the queue, and it must
+//! perform the actions in order.
 
 use std::collections::VecDeque;
 

@@ -1,5 +1,8 @@
 //! The time and the settings, which every part of a cluster member may read and none may change.
-//! The member's shared timers derive from the length of the lease, and are defined here.
+//!
+//! The cluster's leader holds a *lease*, which it renews in an external log, the *role log*. The
+//! intervals that several parts use are defined here. They derive from the length of the lease, so
+//! that a shorter lease also gives more frequent heartbeats.
 
 use std::time::Duration;
 
@@ -32,7 +35,8 @@ impl<'a> Env<'a> {
         (self.settings.lease / 2).clamp(Duration::from_secs(1), Duration::from_secs(3))
     }
 
-    /// The lease that this member writes to the role log to claim or renew `tenure`.
+    /// The lease that this member writes to the role log to claim or renew `tenure`, which
+    /// identifies one period as the leader.
     pub(crate) fn lease(self, tenure: Tenure) -> Lease {
         Lease { holder: self.me().clone(), tenure, millis: self.settings.lease.as_millis() as u64 }
     }

@@ -1,9 +1,12 @@
-//! The interface between a cluster member's state machine and its driver: all that goes in, and all
-//! that comes out.
+//! The interface between a cluster member's state machine and its *driver*, the runtime or
+//! simulator that does its I/O: all that goes in, and all that comes out. These types are plain
+//! data.
 //!
-//! An *entry* is one transaction of the server in the replicated journal. It is *cleared* once
-//! every in-sync member has synced it, which is Raft's "committed". The *role log* is the external
-//! log that holds the coordinator's lease, the roster of members and the in-sync set.
+//! An *entry* is one transaction of the server in the replicated *journal*, and is later applied to
+//! the *store*, the server's database. An entry is *cleared* once every in-sync member has synced
+//! it, which is Raft's "committed". The *role log* is the external log that holds the lease of the
+//! coordinator (the leader), the roster of members and the in-sync set. Each append to it is a
+//! *page*, which restates all three.
 
 use bytes::Bytes;
 use tidepost_wire::{LogId, MemberFrame, MemberName, RolePage, RosterEntry};
@@ -52,8 +55,8 @@ pub enum Input {
     LogAppended(Result<Option<LogTail>, RoleLogError>),
     /// A disk job has succeeded. If one fails, the driver must drop the member instead.
     JobDone(JobResult),
-    /// The server's next transaction. The next must not come before [`Action::Cleared`] for this
-    /// one.
+    /// The server's next transaction. Another must not be proposed before [`Action::Cleared`] for
+    /// this one.
     Propose(Bytes),
     /// The server has written the cleared entry with this number to the store.
     Stored(u64),

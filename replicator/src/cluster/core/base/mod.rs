@@ -1,8 +1,15 @@
-//! What a member has both as a standby and as the coordinator.
+//! The state and the types that a member of a cluster uses in both of its phases: as a standby, and
+//! as the coordinator (the leader).
 //!
-//! Each part of the member is passed only those of these that it uses, and by `&mut` only those
-//! that it changes: the time and settings ([`Env`]), the view of its own disk ([`DiskState`]), the
-//! view of the role log ([`RoleLogClient`]) and the queue of its actions ([`Effects`]).
+//! - `io`: the inputs and actions that pass between the member and the runtime or simulator.
+//! - `env`: the time and the settings ([`Env`]), which are read-only.
+//! - `effects`: the queue of actions that the member has asked for ([`Effects`]).
+//! - `disk`: what its journal has synced and its database has applied ([`DiskState`]).
+//! - `role_log`: its view of the external log that holds the lease ([`RoleLogClient`]).
+//! - `storage`: the disk jobs, and the code that runs them. No other file here does I/O.
+//!
+//! Each part of the member is passed only the values that it uses, and by `&mut` only those that it
+//! changes. This folder imports neither `standby` nor `coordinator`.
 
 mod disk;
 mod effects;

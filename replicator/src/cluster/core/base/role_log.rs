@@ -1,9 +1,11 @@
-//! A cluster member's view of the role log, and its calls to that log.
+//! A cluster member's view of the role log, and its calls to that log, which it queues as actions.
 //!
-//! The role log is an external log with conditional appends. Each page restates the whole [`Role`]:
-//! the roster, the lease and the *charter*, which holds the cluster's key and the in-sync set. An
-//! append names the *tail* at which the log was last seen to end, so it succeeds only if nobody has
-//! written since. At most one call is under way, and after any doubt the tail is read again.
+//! The role log is an external log with conditional appends, by which the members elect their
+//! leader. Each append, a *page*, restates the whole [`Role`]: the roster, the lease and the
+//! *charter*. The charter holds the cluster's key and the *in-sync set*, the disks that have every
+//! acknowledged write. An append names the *tail* at which the log was last seen to end, so it
+//! succeeds only if nobody has written since. At most one call is under way, and after an error or
+//! a conflict the tail must be read again.
 
 use std::time::Duration;
 
@@ -72,7 +74,8 @@ impl RoleLogClient {
         self.in_sync_disk(me) == Some(disk.id()) && disk.applied().is_some()
     }
 
-    /// Whether the roster's entry under this member's name is that of this data directory.
+    /// Whether the roster's entry under this member's name has this data directory's `seat`, the
+    /// random number that tells it from another directory that joined under the same name.
     pub(crate) fn has_seat(&self, settings: &MemberSettings) -> bool {
         self.role.entry(&settings.member).is_some_and(|entry| entry.seat == settings.entry.seat)
     }

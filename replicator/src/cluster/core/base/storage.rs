@@ -1,8 +1,9 @@
 //! The jobs that a cluster member runs on its disk, and the code that runs them.
 //!
 //! A member has a *journal* of replicated entries, and a *store*, which is the server's database
-//! with the entries applied. Its *disk id* is a random number for one unbroken journal. The role
-//! log's in-sync set names disk ids, so the id must change before the disk can lose anything.
+//! with the entries applied. Its *disk id* is a random number for one unbroken journal. The
+//! cluster's *in-sync set* lists, by disk id, the disks that have every acknowledged write and so
+//! may take over. The id must therefore change before the disk can lose anything.
 //!
 //! This is the only file of the member's core that does I/O, and the state machine never calls it.
 //! The runtime runs [`MemberStorage`] on worker threads, and the simulator on simulated disks.
@@ -21,7 +22,8 @@ pub(crate) const READ_BYTES: u64 = 4 << 20;
 /// A job that touches only the journal.
 #[derive(Debug)]
 pub enum JournalJob {
-    /// Syncs the promise to take no entries from a tenure older than this one.
+    /// Syncs the promise to take no entries from a tenure (one coordinator's time in office) older
+    /// than this one.
     Promise(Tenure),
     /// Syncs these batches. The first voids whatever the journal holds beyond the entry it follows.
     Append(Vec<Entries>),
@@ -43,8 +45,9 @@ pub enum JournalJob {
 pub enum StoreJob {
     /// Applies a prefix of the entries after number `after` and through number `through`.
     Apply { after: u64, through: u64 },
-    /// Empties the journal and the store, to make way for a snapshot. If the member has diverged,
-    /// the driver first writes a backup of the store.
+    /// Empties the journal and the store, to make way for a snapshot. If the member has diverged
+    /// (it may hold acknowledged entries that the coordinator lacks), the runtime first writes a
+    /// backup of the store.
     Erase { disk: DiskId, has_diverged: bool },
     /// Writes one chunk of a snapshot to the store.
     Install(Bytes),

@@ -1,7 +1,9 @@
-//! Builders for the unit tests of a cluster member's parts.
+//! Builders for the unit tests of a cluster member's parts: settings, disks, and pages of the role
+//! log (the external log that holds the lease and the in-sync set). All are values in memory.
 //!
-//! The cluster has the members `a`, `b` and `c`, with the default lease of 10 s. So a tick is 250
-//! ms and the silence timeout is 3 s. Times are given in milliseconds.
+//! The cluster has the members `a`, `b` and `c`, with the default lease of 10 s. So a tick, the
+//! interval between heartbeats, is 250 ms and the silence timeout is 3 s. Times are given in
+//! milliseconds.
 
 use std::time::Duration;
 

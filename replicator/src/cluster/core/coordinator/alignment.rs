@@ -1,9 +1,11 @@
-//! Compares a standby's journal with the coordinator's when the standby connects, and decides how
-//! it is brought into line. This is a pure function of what the two hold.
+//! Compares a standby's journal (its log of replicated entries) with that of the cluster's leader,
+//! the coordinator, when the two connect. It decides whether the standby resumes from an entry,
+//! needs a snapshot, or must be given the lead. This is a pure function of what the two hold.
 //!
-//! Every entry has a log id: the tenure that numbered it, and its number. Two journals agree
-//! through the last log id that they share. What a standby has beyond that may be voided only if it
-//! was never *cleared* (synced by every in-sync member, and so perhaps acknowledged).
+//! Every entry has a log id: the *tenure* that numbered it, which is like Raft's term, and its
+//! number. Two journals agree through the last log id that they share. What a standby has beyond
+//! that may be overwritten only if it was never *cleared*, which is Raft's "committed": synced by
+//! every in-sync member, and so perhaps acknowledged.
 
 use tidepost_wire::{EpochIndex, LogId, MemberDisk};
 
@@ -11,7 +13,8 @@ use tidepost_wire::{EpochIndex, LogId, MemberDisk};
 pub(super) struct Facts {
     /// Whether the in-sync set names the standby's disk.
     pub(super) is_standby_in_sync: bool,
-    /// The position in the role log of the last recovery by force that may have lost entries, or 0.
+    /// The epoch at which an operator last forced a member that was not in sync to take over, which
+    /// may have lost entries. It is 0 if that never happened.
     pub(super) forced_at: u64,
     /// Whether the coordinator may have lost its last write in a crash, and has cleared nothing
     /// since.
@@ -40,6 +43,7 @@ pub(super) fn align(ours: &EpochIndex, theirs: &MemberDisk, facts: &Facts) -> Al
     // A standby with no whole store has nothing to go on from.
     let Some(cleared) = theirs.cleared else { return Alignment::Snapshot { has_diverged: false } };
     let common = ours.common(&theirs.outline);
+    // Our journal may have been trimmed past the standby's last cleared entry.
     let is_comparable = cleared.number >= ours.base().number;
     let has_diverged = match common {
         Some(common) => common.number < cleared.number,

@@ -1,5 +1,6 @@
-//! The entries that a cluster's coordinator numbers in its tenure, each one transaction of the
-//! server.
+//! The in-memory end of the replicated log at a cluster's leader, the coordinator. Each *entry* is
+//! one transaction of the server. The coordinator numbers entries during its *tenure*, which is
+//! like Raft's term, and asks for them to be appended to its on-disk *journal*.
 //!
 //! The newest entries stay in memory, so that they can be sent to the standbys while the
 //! coordinator's own journal is still syncing them. Numbers are consecutive and are given once. An

@@ -1,9 +1,12 @@
-//! Decides which standbys a write waits for, and what the in-sync set in the role log should be.
+//! Decides which standbys a write waits for, and what the cluster's *in-sync set* should be.
 //!
-//! The set names the disks that may claim the role, so each must hold every *cleared* entry, which
-//! is every entry that may have been acknowledged. The coordinator therefore waits for a disk from
-//! before any page names it, until a later page that leaves it out is confirmed. That also covers a
-//! page whose answer was lost, and that gets into the log late.
+//! The set is like Kafka's ISR. It names the disks that may take over as coordinator (leader), so
+//! each must hold every *cleared* entry, which is every entry that may have been acknowledged. It
+//! is kept in the external *role log*, where each append, a *page*, restates it.
+//!
+//! The coordinator therefore waits for a disk from before any page names it, until a later page
+//! that leaves it out is confirmed. That also covers a page whose answer was lost, and that gets
+//! into the log late. This file changes only its own lists, and the coordinator writes the pages.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -75,8 +78,8 @@ impl InSyncTracker {
     }
 
     /// The last time at which every other member that could claim the role is known to have
-    /// followed this tenure. It is `None` if one has never shown that, and now if there is no such
-    /// member.
+    /// followed this coordinator. It is `None` if one has never shown that, and the present time if
+    /// there is no such member.
     pub(super) fn followed_at(&self, env: Env<'_>, links: &StandbyLinks) -> Option<Duration> {
         let others = self.maybe_listed.iter().filter(|(name, _)| name != env.me());
         // `None` orders before every `Some`, so one member that has not answered decides.
@@ -99,6 +102,8 @@ impl InSyncTracker {
             return;
         }
         for (name, link) in links.iter() {
+            // A standby must have an entry of this coordinator, which shows that it is syncing
+            // them.
             if let Some(progress) = link.live_progress(now)
                 && log.in_sync_disk(name) != Some(progress.disk)
                 && progress.synced >= entries.first()

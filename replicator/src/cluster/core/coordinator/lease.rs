@@ -1,9 +1,11 @@
-//! The coordinator's hold on its lease in the role log, the external log that orders claims.
+//! Renews the lease of a cluster's leader, the coordinator, and notices when it is lost. The lease
+//! is in the *role log*, an external log with conditional appends, each of which is called a
+//! *page*. A *tenure* identifies one claim of the lease, like a term in Raft.
 //!
 //! Every page that the coordinator appends renews the lease. The lease counts from when the last
 //! confirmed page was *sent*, and a standby counts from when it *saw* that page, so the lease ends
 //! here first. After an append that fails or conflicts, the log is read to learn who holds the
-//! role.
+//! lease. If another member does, this one ends.
 
 use std::time::Duration;
 
@@ -104,7 +106,7 @@ impl LeaseKeeper {
         true
     }
 
-    /// Takes in the answer to a read. If another member holds the lease, it ends this one.
+    /// Takes in the answer to a read. If another member holds the lease, this member is ended.
     pub(super) fn log_read(
         &mut self,
         env: Env<'_>,
@@ -115,7 +117,8 @@ impl LeaseKeeper {
         self.next_read = env.now + env.tick();
         let (tail, role) = log.finish_read(out, answer)?;
         let is_ours = role.lease().is_some_and(|lease| lease.tenure == self.tenure);
-        // Every page since this member's claim is known here, so such a log can be written again.
+        // The log is empty, or has gone back to an earlier page of this tenure. Every page since
+        // this member's claim is known here, so such a log can be written again.
         let has_lost_pages = role.position() < log.role().position() && (is_ours || role.position() == 0);
         let mut finding = None;
         if has_lost_pages {

@@ -1,9 +1,11 @@
-//! The coordinator's link to one standby: dialling it, bringing its journal into line, sending it
-//! entries or a snapshot within a window, and tracking how far it has synced.
+//! The link from a cluster's leader, the coordinator, to one standby. It dials the standby, finds
+//! where their journals agree, sends it *entries* (the server's transactions) or a snapshot within
+//! a window, and tracks how far it has synced. It does no I/O, and only queues actions.
 //!
-//! The link also judges when the standby has *failed*, so that it should leave the in-sync set. A
-//! standby's progress belongs to its disk id, a random number that changes whenever the disk may
-//! have lost something. Progress outlives a connection, and never passes what was sent.
+//! The link also judges when the standby has *failed*, so that it should leave the *in-sync set*,
+//! the members that every write waits for. A standby's progress belongs to its disk id, a random
+//! number that changes whenever the disk may have lost something. Progress outlives a connection,
+//! and never passes what was sent.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -108,8 +110,8 @@ pub(super) struct StandbyLink {
     stalled_at: Option<Duration>,
     /// When the standby last connected or acked.
     heard_at: Option<Duration>,
-    /// When the newest heartbeat that the standby has echoed was sent. It had then promised no
-    /// newer tenure.
+    /// When the newest heartbeat that the standby has echoed was sent. The standby had followed no
+    /// newer coordinator by then.
     followed_at: Option<Duration>,
     /// Why the last connection or dial ended, for the status.
     last_error: Option<String>,
@@ -378,7 +380,8 @@ impl StandbyLink {
                 if is_heartbeat_due {
                     *heartbeat_at = env.now + env.tick();
                 }
-                // A standby may apply only entries that it is known to share with the coordinator.
+                // `cleared` is the commit index that the heartbeat carries. A standby may apply
+                // only entries that it is known to share with the coordinator.
                 let cleared = match (&stage, self.progress) {
                     (Stage::Entries(_), Some(progress)) => progress.synced.min(disk.cleared()),
                     _ => 0,

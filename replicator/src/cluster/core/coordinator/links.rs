@@ -1,7 +1,10 @@
-//! The coordinator's table of links: one [`StandbyLink`] for each other member in the roster.
+//! The table of links at a cluster's leader, the coordinator: one [`StandbyLink`] for each other
+//! member in the roster.
 //!
-//! The table follows the roster, finds the link that an input belongs to, and answers questions
-//! about a member's progress. A member with no link has synced nothing, and counts as failed.
+//! The table adds and drops links as the roster changes, and finds the link that a connection
+//! belongs to. It tells the coordinator how many journal entries each standby has synced, whether a
+//! standby has failed, and which entries none of them still needs. A member with no link has synced
+//! nothing, and counts as failed. Nothing here does I/O.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -48,12 +51,14 @@ impl StandbyLinks {
         self.get(name).is_none_or(|link| link.has_failed(now, disk))
     }
 
-    /// The last entry that no standby still needs, and that this member has `applied`.
+    /// The last entry that journals may discard: no standby still needs it, and this member has
+    /// `applied` it.
     pub(super) fn spare(&self, applied: u64) -> u64 {
         self.0.values().map(StandbyLink::needs_after).fold(applied, u64::min)
     }
 
-    /// A standby that must be given the role because it holds more, and how this member then ends.
+    /// A standby that must become the coordinator, because it holds entries that this member may
+    /// have lost, and the reason with which this member then ends.
     pub(super) fn better_claimant(&self) -> Option<(MemberName, EndReason)> {
         self.iter().find_map(|(name, link)| Some((name.clone(), link.must_yield()?.clone())))
     }

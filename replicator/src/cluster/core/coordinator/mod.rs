@@ -1,12 +1,18 @@
-//! The coordinator: the cluster member that holds the lease and runs the server.
+//! The coordinator: the leader of a cluster, which holds the lease and runs the server.
 //!
 //! It numbers each of the server's transactions as an *entry*, sends it to the standbys, and
-//! *clears* it once every in-sync member has synced it. Only then may the server store and
-//! acknowledge it. A new coordinator first syncs a promise to its own tenure, and clears an empty
-//! entry. So its server never shows anything that the next coordinator might lack.
+//! *clears* it (Raft's "commits") once every in-sync member has synced it. Only then may the server
+//! store and acknowledge it. Its time in office is a *tenure*. It first syncs a promise to follow
+//! no older tenure, and clears an entry of its own. So its server never shows anything that the
+//! next coordinator might lack. It does no I/O, and only queues actions.
 //!
-//! Each part below owns its own state. This file routes inputs to them, fixes the order in which
-//! they work, and composes the pages that the coordinator writes to the role log.
+//! - `entry_log`, `server`: the newest entries in memory, and the server's transaction in flight.
+//! - `links`, `link`, `alignment`: the connection to each standby, and where its journal resumes.
+//! - `in_sync`: which standbys a write waits for.
+//! - `lease`, `resignation`, `roster`: keeping the lease, giving it up, and changing the members.
+//!
+//! This file routes inputs to those parts, and fixes the order in which they work. It also composes
+//! each *page*, an append to the external *role log* that restates lease, roster and in-sync set.
 
 mod alignment;
 mod entry_log;
@@ -69,8 +75,8 @@ impl Coordinator {
         }
     }
 
-    /// The time at which this member can no longer be sure that it is the coordinator. Fresh reads
-    /// rest on this. The safety of writes does not.
+    /// The time at which this member can no longer be sure that it is the coordinator. This time
+    /// keeps reads from being stale. The safety of writes depends on no clock.
     fn expires_at(&self, env: Env<'_>) -> Duration {
         self.lease.expires_at(env, self.in_sync.followed_at(env, &self.links))
     }
@@ -127,6 +133,7 @@ impl Coordinator {
                     link.snapshot_read(env, out, read);
                 }
             }
+            // `Member::handle` has already recorded the other results in `disk`.
             Input::JobDone(_) => {}
             Input::LogRead(answer) => self.log_read(env, log, out, answer),
             Input::LogAppended(answer) => self.log_appended(env, log, out, answer),
@@ -143,6 +150,8 @@ impl Coordinator {
             }
             Input::ServerEnded => {
                 self.server.ended();
+                // This does nothing if the server was asked to stop, since a resignation is then
+                // under way.
                 self.resign(env, log, out, EndReason::ServerFailed);
             }
             Input::Request(ticket, request) => {
@@ -277,8 +286,8 @@ impl Coordinator {
         }
     }
 
-    /// Clears what every awaited disk has synced, and passes new entries to the journal and the
-    /// links.
+    /// Clears the entries that every disk which writes wait for has synced, and passes new entries
+    /// to the journal and the links.
     fn replicate(&mut self, env: Env<'_>, disk: &mut DiskState, log: &RoleLogClient, out: &mut Effects) {
         let Some(entries) = &mut self.entries else { return };
         self.links.match_roster(env, log.role(), out);
@@ -322,6 +331,8 @@ impl Coordinator {
             lease = None;
         }
         let has_change = charter != *old || lease.is_none() || self.roster_change.is_some();
+        // An unconfirmed page may have named other disks. Writes wait for those until a later page
+        // is confirmed, so one is then sent even if it changes nothing.
         if !has_change && !self.lease.is_renewal_due(env) && self.in_sync.is_settled(log.role()) {
             return;
         }

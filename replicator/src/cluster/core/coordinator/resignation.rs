@@ -1,8 +1,11 @@
-//! A coordinator that gives its role up in good order, so that no lease has to run out.
+//! The orderly resignation of a cluster's leader, the coordinator, so that no lease has to run out.
 //!
-//! The coordinator first stops its server. It then writes a page to the role log that releases the
-//! lease and names a successor, which may claim at once. The member ends when that page is
-//! confirmed, or after a timeout, in which case the lease runs out as it would after a crash.
+//! The coordinator first stops its server. It then appends a *page* to the *role log*, the external
+//! log that holds the lease. That page releases the lease and names a successor, which may claim at
+//! once. A successor must be *in sync*, and so hold every acknowledged write. The member ends when
+//! that page is confirmed, or after a timeout, in which case the lease runs out as it would after a
+//! crash. This file chooses the successor and tracks the request, and the coordinator sends the
+//! page.
 
 use std::time::Duration;
 
@@ -73,7 +76,8 @@ impl Resignation {
         Self { ticket: None, successor, leaves_in_sync_set, reason, deadline: now + TIMEOUT }
     }
 
-    /// Writes the handover into the charter of the page that releases the lease.
+    /// Writes the handover into the page that releases the lease. `charter` is the part of that
+    /// page with the successor and the in-sync set.
     pub(super) fn amend_charter(&self, env: Env<'_>, charter: &mut Charter) {
         charter.successor = self.successor.clone();
         if self.leaves_in_sync_set && charter.in_sync.len() > env.settings.min_in_sync {

@@ -1,8 +1,9 @@
 //! An operator's request to add a member to the cluster's roster or to remove one.
 //!
-//! The coordinator checks the request here, and then repeats the change in each page that it sends
-//! to the role log until one is confirmed. The operator gets exactly one reply, unless the
-//! coordinator ends first.
+//! The roster is in the *role log*, an external log, beside the *in-sync set* of members that have
+//! every acknowledged write. The coordinator (the leader) checks the request here, and then repeats
+//! the change in each *page* that it appends to that log, until one is confirmed or time runs out.
+//! The operator gets exactly one reply, unless the coordinator ends first.
 
 use std::time::Duration;
 

@@ -1,9 +1,12 @@
-//! The coordinator's view of the server that runs on its store: whether it is open, and how far its
-//! one transaction in flight has come.
+//! Tracks the server that a cluster's leader, the coordinator, runs on its *store* (its database):
+//! whether the server is open, and how far its one transaction in flight has come. This file only
+//! queues actions, and the runtime opens and stops the server.
 //!
-//! The server opens only when the tenure's first entry is cleared (synced by every in-sync member)
-//! and applied, so it starts from all that was ever acknowledged. Each transaction is then
-//! proposed, cleared and stored, in that order, before the next is proposed.
+//! Each transaction is an *entry* of the replicated log. An entry is *cleared*, which is Raft's
+//! "committed", once every in-sync member has synced it. The server opens only when this
+//! coordinator's first entry is cleared and applied, so it starts from all that was ever
+//! acknowledged. Each transaction is then proposed, cleared and stored, in that order, before the
+//! next is proposed.
 
 use std::time::Duration;
 

@@ -1,10 +1,13 @@
-//! A standby's part in the election: it polls the role log, times the coordinator's lease, keeps
-//! its own roster entry right, and claims the lease when its turn has come.
+//! A standby's part in electing a cluster's leader, the coordinator. The lease and the roster are
+//! in the *role log*, an external log in which each append, a *page*, restates them. The standby
+//! polls that log, times the lease, corrects its own addresses in the roster, and claims the lease
+//! when its turn has come. Nothing here does I/O: calls to the log are queued as actions.
 //!
 //! A standby times a lease on its own clock, from when it first saw the lease's newest renewal.
-//! That is later than the holder sent it, so the lease ends first for the holder. Only a disk that
-//! the in-sync set names may claim, by an append that is conditional on the page it read. So the
-//! winner holds every acknowledged write, whatever the clocks do.
+//! That is later than the holder sent it, so the lease ends first for the holder. Only a disk in
+//! the *in-sync set*, those that every write has waited for, may claim, by an append that is
+//! conditional on the page it read. So the winner holds every acknowledged write, whatever the
+//! clocks do.
 
 use std::time::Duration;
 
@@ -58,7 +61,8 @@ impl Candidate {
         }
     }
 
-    /// Takes in the answer to a read. `hears_coordinator` tells whether the link to it is alive.
+    /// Takes in the answer to a read. `hears_coordinator` tells whether the link from the
+    /// coordinator is alive.
     pub(super) fn log_read(
         &mut self,
         env: Env<'_>,
@@ -101,7 +105,8 @@ impl Candidate {
     /// When this member may claim the lease, or `None` if it is not eligible.
     fn turn(&self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient) -> Option<Duration> {
         let role = log.role();
-        // A log that stands before the promise has been restored, and its in-sync set may be wrong.
+        // An epoch is a position in the log. So a log that ends before the epoch which this disk
+        // has promised to follow has been restored, and its in-sync set may be wrong.
         let is_log_current = role.position() >= disk.promised().epoch;
         let is_eligible = !self.is_passive
             && log.vouches_for(env.me(), disk)
@@ -121,6 +126,7 @@ impl Candidate {
             (Some(lease), _) if lease.tenure.run == self.nonce => Duration::ZERO,
             (Some(lease), _) => Duration::from_millis(lease.millis).saturating_add(stagger),
             (None, Some(successor)) if successor == env.me() => Duration::ZERO,
+            // The lease was released to another member, which gets time to claim it first.
             (None, Some(_)) => env.silence_timeout() + stagger,
             (None, None) => stagger,
         };

@@ -1,9 +1,11 @@
-//! A standby's end of its connection from the coordinator.
+//! A standby's end of its connection from the cluster's leader, the coordinator. It does no I/O
+//! itself, and only queues frames and disk jobs.
 //!
-//! The link first syncs a *promise* to take nothing from an older tenure, and only then tells the
-//! coordinator what the disk holds. After that it turns the coordinator's frames into disk jobs, in
-//! order: entries go to the journal, and a snapshot replaces the store. An ack covers only what a
-//! job has synced. A frame that makes no sense is an error, on which the owner closes the link.
+//! The link first syncs a *promise* to take nothing from an older *tenure* (like Raft's term), and
+//! only then tells the coordinator what the disk holds. After that it turns the coordinator's
+//! frames into disk jobs, in order: replicated entries go to the on-disk *journal*, and a snapshot
+//! replaces the *store*, the server's database. An ack covers only what a job has synced. A frame
+//! that makes no sense is an error, on which `EntryReceiver` closes the link.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -17,7 +19,8 @@ use crate::server::core::ConnectionId;
 
 /// No more entries are taken while this many bytes wait to be applied, so that a takeover is quick.
 const BACKLOG_BYTES: u64 = 64 << 20;
-/// No more entries are taken while this many cleared ones wait to be applied.
+/// No more entries are taken while this many cleared (in Raft's terms, committed) ones wait to be
+/// applied.
 const BACKLOG_ENTRIES: u64 = 8192;
 
 /// The coordinator has sent a frame that does not fit this standby's state.
@@ -195,6 +198,8 @@ impl CoordinatorLink {
     ) -> Result<(), ProtocolViolation> {
         let applied = disk.applied().ok_or(ProtocolViolation)?;
         let waiting = disk.cleared().saturating_sub(applied.number);
+        // The limit on bytes counts only while there is a cleared entry to apply. Otherwise the
+        // backlog could not shrink, and the link would wait for ever.
         let is_backlog_full = waiting > BACKLOG_ENTRIES || (waiting > 0 && disk.unapplied_bytes() > BACKLOG_BYTES);
         if disk.is_journal_busy() || is_backlog_full {
             return Ok(());

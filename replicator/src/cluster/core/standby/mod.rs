@@ -1,8 +1,17 @@
-//! A cluster member that is not the coordinator.
+//! A standby: a member of a cluster that is not its leader, the coordinator. It keeps a copy of the
+//! server's data, and takes over if the coordinator fails.
 //!
-//! A standby does two things side by side. Its [`EntryReceiver`] copies the coordinator's journal
-//! and applies it to the store. Its [`Candidate`] watches the lease in the role log, and claims it
-//! when it has run out. This file passes each input to the one that it concerns.
+//! - `receiver` accepts the coordinator's connection, and applies replicated entries to the
+//!   database.
+//! - `link` syncs that connection's entries to the on-disk journal, or installs a snapshot, and
+//!   acks.
+//! - `candidate` watches the lease in the *role log*, an external log, and claims it once it is
+//!   free.
+//! - `twins` detects a second running copy of this member's data directory.
+//!
+//! This file passes each input to the [`EntryReceiver`] or the [`Candidate`]. Nothing here does
+//! I/O: it only queues actions. A standby acks only what it has synced, and claims the lease only
+//! if the role log lists its disk as having every acknowledged write.
 
 mod candidate;
 mod link;
@@ -63,12 +72,14 @@ impl Standby {
             }
             Input::Request(ticket, _) => out.push(Action::Reply(ticket, Err(not_the_coordinator(env)))),
             Input::Stop => out.end(EndReason::Resigned),
+            // Only a coordinator dials or runs a server.
             Input::DialFailed { .. } | Input::Propose(_) | Input::Stored(_) | Input::ServerEnded => {}
         }
         None
     }
 
-    /// Gives up the disk id if the role log shows that a running copy of this directory shares it.
+    /// Replaces the disk id, by which the role log lists this disk as in sync, if the log shows
+    /// that a running copy of this directory shares it.
     fn check_for_twin(&mut self, env: Env<'_>, disk: &DiskState, log: &RoleLogClient, out: &mut Effects) {
         if let Some(twin) = self.candidate.detect_twin(env, disk, log) {
             out.report(ClusterEvent::Twin(twin));

@@ -1,10 +1,12 @@
 //! The receiving side of a cluster's replication: a standby's connections, and the applying of its
-//! journal to its store.
+//! *journal* (its log of replicated entries) to its *store* (the server's database). It does no I/O
+//! itself, and only queues frames and disk jobs.
 //!
-//! Coordinators dial in. The standby follows one at a time, and refuses any whose tenure is older
-//! than the one that it follows or has promised. The [`CoordinatorLink`] writes entries to the
-//! journal. They are applied here only once the coordinator has said that they are *cleared*
-//! (synced by every in-sync member), so the store never has to be rolled back.
+//! The cluster's leader, the coordinator, dials in. The standby follows one at a time, and refuses
+//! any whose *tenure* (like Raft's term) is older than the one that it follows or has promised. The
+//! [`CoordinatorLink`] writes entries to the journal. They are applied here only once the
+//! coordinator has said that they are *cleared*, which is Raft's "committed": synced by every
+//! in-sync member. So the store never has to be rolled back.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -22,7 +24,8 @@ const APPLY_AFTER: Duration = Duration::from_millis(100);
 /// This many cleared entries are applied without that wait.
 const APPLY_ENTRIES: u64 = 1024;
 
-/// The progress of replacing a disk id that a copy of this directory also has.
+/// The progress of replacing this member's disk id, the random number by which its disk is listed
+/// as in sync, because a running copy of this directory has the same id.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum IdRenewal {
     #[default]
@@ -98,14 +101,15 @@ impl EntryReceiver {
         for frame in frames {
             match (frame, self.link_on(connection)) {
                 (MemberFrame::Heartbeat { clock_us, cleared, spare }, Some(link)) => {
-                    // A coordinator tells a standby of no more than that has synced. The bound only
-                    // guards against a faulty one.
+                    // A coordinator reports as cleared only entries that this standby has synced.
+                    // The bound only guards against a faulty coordinator.
                     disk.clear_through(cleared.min(disk.head().number));
                     link.echo_clock(clock_us);
                     self.spare = spare;
                 }
                 (frame, Some(link)) => link.enqueue(frame),
                 (MemberFrame::Lead { from, tenure, to, seat }, None) => {
+                    // The connection has already been closed or refused.
                     if self.unidentified.remove(&connection).is_none() {
                         continue;
                     }
@@ -122,7 +126,7 @@ impl EntryReceiver {
     }
 
     /// The frame that refuses a coordinator of `tenure` which has dialled the member `to` with this
-    /// seat, or `None` if it is to be followed.
+    /// `seat` (the random number of a data directory), or `None` if it is to be followed.
     fn refusal(
         &self,
         env: Env<'_>,

@@ -1,11 +1,14 @@
 //! Detects a *twin*, which is a second running copy of this member's data directory, and decides
 //! which of the two keeps the *seat*, the member's entry in the roster.
 //!
-//! Twins have the same name and disk id, so the in-sync set vouches for both while the coordinator
-//! replicates to only one. The other could then claim the role without all acknowledged writes.
-//! They notice each other in the role log, because each writes its own addresses to the roster.
-//! Each then takes a new disk id, which only a coordinator can put into the set, and only one goes
-//! on writing to the roster. The standby's `Candidate` owns this state, and sends its pages.
+//! Twins have the same name and *disk id*, the random number by which the cluster lists a disk as
+//! having every acknowledged write. So both count as in that *in-sync set*, while the leader (the
+//! coordinator) replicates to only one. The other could then take over without all writes.
+//!
+//! Twins notice each other in the *role log*, the external log with the lease and the roster,
+//! because each writes its own addresses to the roster. Each then takes a new disk id, which only a
+//! coordinator can put into the set, and only one goes on writing to the roster. This file only
+//! decides. The standby's `Candidate` appends the *pages* (records of the role log) that it makes.
 
 use fastrand::Rng;
 use tidepost_wire::{DiskId, RoleChange};
