@@ -1,5 +1,10 @@
 //! What can be wrong with a server, as plain data. Each [`Cause`] carries all the facts that are
-//! needed to describe it, so that whoever words a finding does not look at the status again.
+//! needed to describe it, so that the program which prints a diagnosis need not look at the status
+//! again.
+//!
+//! A *delta* is one atomic write, which is queued for its stream's *host*, the server that orders
+//! it. A *peer* is another server that this one trusts. It is reached by a *link* (a connection),
+//! through a *relay* (a server that stores and forwards), or by *bundles* (files that are carried).
 //!
 //! Every `error` here may hold text that a peer chose, and must be escaped before it is shown.
 
@@ -50,7 +55,7 @@ pub enum Cause {
     LinkError { error: String },
     /// Something that is to go to a peer is damaged on the disk here.
     Damage { error: String },
-    /// The peer has acked deltas, and has given no outcome for too long.
+    /// The peer has acked deltas, and for too long has not said whether they committed.
     OutcomesOverdue { peer: ServerName, unsettled: Depth },
     /// The link is up and has a backlog, of which nothing has finished lately.
     NoProgress { peer: ServerName, waiting: Depth },

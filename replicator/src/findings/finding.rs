@@ -1,5 +1,9 @@
 //! A finding: one thing about a server that an operator should know, with its severity, its cause
-//! and the remedies for it. The rules in this folder build findings, and never change anything.
+//! and the remedies for it.
+//!
+//! The rules in this folder build findings from a status snapshot, and never change anything. The
+//! `tidepost` program prints them. Every finding has at least one remedy, which its constructors
+//! assert.
 
 use tidepost_wire::ServerName;
 

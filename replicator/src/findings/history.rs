@@ -1,6 +1,13 @@
-//! The rules for findings about stored history: a recovery, in which a server that may have lost
-//! data takes it back from its peers; broken streams, which have two histories; gaps; and trims
-//! that a retention rule calls for and that cannot be made.
+//! The rules that diagnose problems with a server's stored records. They only read a status
+//! snapshot and the settings, and return findings, each a cause with its remedies.
+//!
+//! - A *recovery*: the server may have lost data, and waits to take it back from its peers.
+//! - A *broken* stream: it has two conflicting histories, and commits nothing until it is repaired.
+//! - A *gap*: a range of records that this server's copy lacks and will never get.
+//! - A blocked *trim*: a retention rule calls for deleting old records, and they cannot go yet.
+//!
+//! The remedies depend on whether this server is the stream's *host*, which orders its writes, or a
+//! *follower*, which keeps a copy.
 
 use std::collections::BTreeMap;
 

@@ -1,6 +1,10 @@
-//! The rules for findings about the direct link to one peer: why it is not up, or why its queues do
-//! not drain although it is. Twins, which are two running copies of one server's directory, are
-//! reported here too, since they compete for a link.
+//! The rules that diagnose the *link*, the direct connection to one peer: why it is not up, or why
+//! its queues of *deltas* (atomic writes) do not drain although it is. *Twins*, which are two
+//! running copies of one server's directory, are reported here too, since they compete for a link.
+//!
+//! The rules only read a status snapshot and the settings, and return findings, each a cause with
+//! its remedies. A link that is down or stalled is only a note while the peer has been away for
+//! less than its `expect_offline` setting.
 
 use std::time::Duration;
 
@@ -12,7 +16,8 @@ use crate::api::{LinkState, PeerStatus, Settings, Status};
 
 /// A queue whose oldest delta has waited this long is a backlog.
 const BACKLOG_AGE: Duration = Duration::from_secs(60);
-/// An outcome normally follows its ack within one sync, so one that takes this long is overdue.
+/// A peer normally says whether a delta committed within one sync of acking it, so an outcome that
+/// takes this long is overdue.
 const OUTCOME_OVERDUE: Duration = Duration::from_secs(10);
 /// A link that has been down for less than this may only be reconnecting.
 const RECONNECT_TIME: Duration = Duration::from_secs(5);

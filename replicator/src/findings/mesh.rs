@@ -1,8 +1,10 @@
 //! The rules for findings about peers that are reached through relays, which are servers that store
 //! and forward, or by bundles, which are files that an operator carries.
 //!
-//! Such a peer has no link, and that is no fault. What waits for it is only a note, until it has
-//! waited for longer than both [`OVERDUE`] and the peer's `expect_offline`.
+//! Such a peer has no *link* (direct connection), and that is no fault. What waits for it is only a
+//! note, until it has waited for longer than both [`OVERDUE`] and the peer's `expect_offline`. The
+//! rules only read a status snapshot and the settings, and return findings, each a cause with its
+//! remedies.
 
 use std::time::Duration;
 
@@ -15,8 +17,8 @@ use crate::api::{LinkState, PeerStatus, Settings, Status};
 /// A wait for a peer with no link becomes a warning after this long, when the shipped alert fires.
 const OVERDUE: Duration = Duration::from_secs(15 * 60);
 
-/// One finding for each `via` that names no relay. Such settings are accepted, since the commands
-/// that make them may come in any order.
+/// One finding for each name in a peer's `via` (its list of first hops) that is not a relay. Such
+/// settings are accepted, since the commands that make them may come in any order.
 pub fn unused_relays(settings: &Settings) -> Vec<Finding> {
     let mut found = Vec::new();
     for (peer, configured) in &settings.peers {
@@ -38,7 +40,8 @@ pub fn unused_relays(settings: &Settings) -> Vec<Finding> {
 /// One finding for each peer that knows this server by a former key that is not known here.
 ///
 /// A peer at which the key was once mistyped reports the same thing. So this is raised only while
-/// there is a broken stream or a refused signature that the key could explain.
+/// there is a broken stream (one with two conflicting histories) or a refused signature that the
+/// key could explain.
 pub(super) fn of_former_keys(status: &Status) -> Vec<Finding> {
     let has_bad_seals = status.refused.iter().any(|refusals| refusals.reason == "bad_seal");
     if status.broken_count == 0 && !has_bad_seals {

@@ -1,8 +1,14 @@
-//! Diagnosis of a server or a cluster member: what is stuck, why, and what an operator can do.
+//! Diagnosis of a server or a cluster member. Each *finding* is one problem, such as a link that is
+//! down or a full disk, with its cause and the *remedies* that an operator can try.
 //!
-//! [`of_server`] and [`of_cluster`] are pure functions of a status snapshot. They alone decide
-//! which findings are raised, how severe each is, and which remedies are advised. The `tidepost`
-//! program puts the result into words, and the simulator's tests carry the remedies out.
+//! - `finding`, `cause` and `remedy` are the types of a server's findings.
+//! - `server` gathers them, by its own rules and those in `links`, `mesh` (relays) and `history`.
+//! - `route` decides whether a peer is expected to have a direct link.
+//! - `cluster` has the types and the rules for a member of a cluster.
+//!
+//! [`of_server`] and [`of_cluster`] are pure functions of a status snapshot and the settings. They
+//! decide which findings are raised, how severe each is, and which remedies are advised. The
+//! `tidepost` program puts the result into words, and the simulator's tests carry the remedies out.
 //!
 //! These types are not part of the stable API. The enums are exhaustive on purpose, so that a new
 //! cause or remedy does not compile until the program has words for it.

@@ -1,8 +1,12 @@
-//! The actions that an operator can take on a finding, as plain data with their arguments.
+//! The actions that an operator can take on a finding (a diagnosed problem of a server), as plain
+//! data with their arguments.
 //!
 //! The `tidepost` program renders the commands in its advice from these values, and the simulator's
 //! tests carry the same values out. Each action is taken at the server that raised the finding,
 //! unless its comment names another.
+//!
+//! A *delta* is one atomic write, and a *dead letter* is one that was accepted and did not commit.
+//! A stream's *host* is the server that orders its writes, and a *follower* keeps a copy.
 
 use tidepost_wire::{DeltaId, PublicKey, ServerName, StreamName, StreamRef};
 
@@ -48,7 +52,7 @@ pub enum Remedy {
     AddPeer { peer: ServerName },
     /// Remove a peer by force, which turns what is queued for it into dead letters.
     RemovePeer { peer: ServerName },
-    /// Let a held link open again.
+    /// Let a link that an operator has kept closed open again.
     ReleasePeer { peer: ServerName },
     /// End the wait for the next dial or resend.
     RetryPeer { peer: ServerName },

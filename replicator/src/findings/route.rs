@@ -1,5 +1,9 @@
-//! Decides from a peer's status and settings how that peer is normally reached. A missing link is a
-//! fault only for a peer that is reached directly, so the rules for findings branch on this.
+//! Decides how a peer (another server that this one trusts) is normally reached: by a *link*, which
+//! is a direct connection, through *relays* that store and forward, or by *bundles*, which are
+//! files that an operator carries.
+//!
+//! This is a pure function of the peer's status and settings, and only a guess for diagnosis: it
+//! routes no traffic. A missing link is a fault only for a peer that is reached directly.
 
 use crate::api::{LinkState, PeerStatus, Settings};
 
@@ -28,7 +32,8 @@ impl Route {
         } else if peer.is_bundled {
             Self::Bundle
         } else if peer.is_near || (peer.heard.is_some() && peer.link == LinkState::Down) {
-            // A relay knows an endpoint that is more than one hop away only by hearing of it.
+            // The peer is known to run, though it has no link. That is how a relay sees a server
+            // that is more than one hop away.
             Self::Relay
         } else {
             Self::Direct

@@ -1,7 +1,10 @@
-//! Gathers all of a server's findings, and holds the rules about the server as a whole: its disk,
-//! its queues' quotas, its dead letters, and whether it is paused or stopped.
+//! Gathers all of a server's *findings*: its diagnosed problems, each with a cause and remedies. It
+//! also holds the rules about the server as a whole: its disk, the quotas of its queues, its *dead
+//! letters* (accepted writes that did not commit), and whether it is paused or stopped.
 //!
-//! Findings of equal severity stay in the order in which they are gathered here, which users see.
+//! The rules only read a status snapshot and the settings. Their counts are of *deltas*, atomic
+//! writes that are queued for a stream's *host*, the server that orders them. Findings of equal
+//! severity stay in the order in which they are gathered here, which users see.
 
 use tidepost_wire::ServerName;
 
@@ -25,6 +28,7 @@ pub fn of_server(status: &Status, settings: &Settings, is_running: bool) -> Vec<
         found.extend(of_stopped_server(status, settings));
     }
     found.extend(status.former_peers.iter().map(of_former_peer));
+    // While the data is closed, every link shows as down and the queues' sizes are old.
     if status.is_current {
         for peer in &status.peers {
             found.extend(links::of_twins(peer));

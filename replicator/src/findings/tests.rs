@@ -1,4 +1,9 @@
-//! Tests of the rules for findings, on status values that are built by hand. The server is north.
+//! Tests of the rules that turn a status into findings (diagnosed problems with remedies). Each
+//! test builds a status in memory, with no running server, and changes a few fields.
+//!
+//! A healthy status must raise nothing, and each fault must get the expected severity and remedies,
+//! in order. The server is north, with the peers south and hub. The cluster has the members a and
+//! b.
 
 use std::time::Duration;
 
