@@ -1,7 +1,9 @@
 //! Accepts TCP connections, and bounds how many may wait without having shown a trusted key.
 //!
 //! A new connection is always let in. When the limit is reached, the oldest one from the address
-//! that has most is evicted. So strangers who connect and wait cannot keep a peer or a member out.
+//! that has most is evicted. So strangers who connect and wait cannot keep a trusted server out.
+//! The caller runs the TLS handshake, and must close a connection whose `Incoming::eviction`
+//! completes.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};

@@ -1,9 +1,15 @@
-//! TLS connections on which each end proves a public key. A server uses them for its peers, and a
-//! cluster member for the other members.
+//! TLS connections on which each end proves a public key. A server uses them to reach other
+//! servers, and a member of a cluster to reach the other members.
 //!
-//! This folder knows nothing of either protocol, and trusts nobody: it tells its caller which key
-//! was proved, and the caller decides what that key may do. Until then, the number of connections
-//! and the size of what they send are bounded.
+//! - `tls` dials and accepts, over the buffered TCP socket in `socket`.
+//! - `handshakes` bounds the connections that have not shown a trusted key.
+//! - `frames` reads and writes length-prefixed frames.
+//! - `versions` explains a handshake in which the two ends share no protocol version.
+//!
+//! This folder never looks into a frame, imports neither `server` nor `cluster`, and trusts nobody:
+//! it tells its caller which key was proved, and the caller decides what that key may do. Until
+//! then, the caller must bound the connections with `PendingHandshakes`, and what they send with
+//! the limit of `read_frame`.
 
 mod frames;
 mod handshakes;

@@ -1,4 +1,4 @@
-//! Takes a backup of a running node, as a stream of bytes.
+//! Takes a backup of a running server (a `Node`), as a stream of bytes.
 //!
 //! A thread of its own reads a snapshot of the disk, a bounded way ahead of the caller, while the
 //! node goes on. The backup holds all that was acknowledged before it began. This file only reads:
@@ -79,6 +79,7 @@ async fn send(mut backup: Backup, disk: &LocalDisk, pieces: &mpsc::Sender<Piece>
         loop {
             match timeout(PAUSED_POLL, pieces.reserve()).await {
                 Ok(Ok(room)) => break room.send(Piece { bytes, completes_backup: backup.is_whole() }),
+                // The wait goes on unless the disk is being closed, or the caller has gone.
                 Err(_paused) if !disk.has_ended_backups() => {}
                 _ => return,
             }

@@ -1,8 +1,10 @@
 //! The node's calls for bundles, which are files that carry replication between servers with no
-//! link.
+//! network connection.
 //!
-//! The protocol makes and checks a bundle's contents. This file streams them a part at a time, with
-//! one request to the engine for each, so that no whole bundle is ever in memory.
+//! The protocol's state machine makes and checks a bundle's contents. This file streams them a part
+//! at a time, with one request to the protocol for each, so that no whole bundle is ever in memory.
+//! It opens no file: the caller reads or writes the bytes. Each imported part is on disk before the
+//! next is taken, so an import that fails keeps what came before.
 
 use bytes::Bytes;
 use tidepost_wire::{BundleSplitter, Label, ServerName};
@@ -37,11 +39,11 @@ pub struct BundleImport {
 }
 
 impl Node {
-    /// Starts a bundle for `peer`, with this server's marks and all that the peer is not known to
-    /// hold. With `all`, it has all that the peer may be sent.
+    /// Starts a bundle for `peer`, with this server's marks (how much it has stored so far) and all
+    /// that the peer is not known to hold. With `all`, it has all that the peer may be sent.
     ///
-    /// An export settles nothing, so it can be repeated. Even under `max_bytes` the bundle has the
-    /// marks and one item.
+    /// An export removes nothing from the queues, so it can be repeated. Even under `max_bytes` the
+    /// bundle has the marks and one item.
     pub async fn export_bundle(
         &self,
         peer: ServerName,
@@ -122,6 +124,7 @@ impl BundleImport {
     pub async fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
         self.splitter.push(bytes);
         let result = self.take_parts().await;
+        // The parts before the bad one stay, so they are applied as they would be by `finish`.
         if matches!(result, Err(Error::Bundle(_))) {
             self.node.finish_applying().await?;
         }

@@ -1,9 +1,10 @@
 //! Wakes the readers that wait for a stream to change.
 //!
-//! The engine calls `Watchers::wake` once a commit is on disk, and that wakes only the readers of
-//! the commit's streams and those of all streams. A reader may be woken for nothing, but misses no
-//! commit that follows its subscription. A stream has a channel here only while somebody watches
-//! it.
+//! The engine, which runs the protocol, calls `Watchers::wake` once a transaction is on disk. That
+//! wakes only the readers of the streams that changed and those who watch all streams. A reader of
+//! one stream may also be given its `Head`, a snapshot of where the stream now ends. A reader may
+//! be woken for nothing, but misses no commit that follows its subscription. A stream has a channel
+//! here only while somebody watches it.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -59,8 +60,8 @@ impl Watchers {
 }
 
 /// A subscription to commits. Make it before reading, so that no commit can fall between the read
-/// and the wait. It also fires when a stream's state has caught up. It keeps its node running, as a
-/// clone of the node would.
+/// and the wait. It also fires when a stream's `Apply` state has caught up with its records. It
+/// keeps its node running, as a clone of the node would.
 pub struct Changes {
     node: Node,
     stream: Option<StreamRef>,

@@ -1,5 +1,5 @@
-//! Reads the machine's clocks for the protocol, which has none of its own and is given the time
-//! with every input.
+//! Reads the machine's clocks for the protocol's state machine. That has no clock of its own, so
+//! that it can be simulated, and is given the time with every input.
 //!
 //! The monotonic clock drives timers. The wall clock and the machine's uptime let the protocol
 //! measure the ages of stored things across restarts, suspends and steps of the wall clock.

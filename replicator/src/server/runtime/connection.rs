@@ -1,9 +1,10 @@
-//! Carries frames between one established TLS connection to a peer and the engine.
+//! Carries frames between one established TLS connection to a peer (another server) and the engine,
+//! which runs the protocol's state machine.
 //!
-//! Each connection is one tokio task, which decodes frames and posts them to the mailbox, and
-//! writes those that the engine sends. It decides nothing of the protocol. Memory is bounded both
-//! ways: reading pauses while the engine is behind, and a peer that does not read is reported to
-//! the engine.
+//! Each connection is one tokio task, which decodes frames and posts them to the engine's mailbox,
+//! and writes those that the engine sends. It decides nothing of the protocol. Memory is bounded
+//! both ways: reading pauses while the engine is behind, and a peer that does not read is reported
+//! to the engine.
 
 use std::io;
 use std::sync::Arc;
@@ -30,14 +31,14 @@ const WRITE_BYTES: usize = 1024;
 const PARTIAL_RECORD_EVERY: Duration = Duration::from_millis(20);
 /// How many reads of one connection may wait for the engine.
 const READS_AHEAD: usize = 16;
-/// What may wait to be written besides two windows of data. It allows for the commit notices of all
-/// of a peer's streams, and for outcomes.
+/// What may wait to be written besides two windows of data. It allows for the frames that no window
+/// limits: the notices that streams have committed, and the outcomes of writes.
 const CONTROL_BYTES: usize = 96 << 20;
 
 /// The engine's end of a connection. Dropping it closes the connection.
 pub(super) struct FrameSender {
     frames: mpsc::UnboundedSender<Frame>,
-    /// The weight of the frames that have been queued and not yet encoded.
+    /// The approximate memory of the frames that have been queued and not yet encoded.
     waiting_bytes: Arc<AtomicUsize>,
     /// The limit for `waiting_bytes`.
     most_bytes: usize,
@@ -77,7 +78,8 @@ pub(super) async fn carry(
     mailbox.post(Message::Connected(id, sender, connected));
     let has_read = stream.get_ref().0.has_read.clone();
     let (mut reader, writer) = tokio::io::split(stream);
-    // Reading goes on to the end, because closing with bytes unread would destroy our goodbye.
+    // Reading goes on to the end, because closing with bytes unread would reset the connection, and
+    // the peer could lose our last frames.
     let reading = async {
         let last = match window_bytes {
             Some(_) => read(id, &mut reader, &has_read, mailbox).await,

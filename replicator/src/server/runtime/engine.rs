@@ -1,10 +1,12 @@
 //! Runs the protocol's state machine, `Core`, over an open data directory.
 //!
-//! Each step takes messages from the mailbox, lets the core work, hands its commit to the writer if
-//! that is free, and performs its actions. While one commit is being synced, all that arrives
-//! gathers in the next. Two threads take steps, one at a time under a lock: the writer between its
-//! writes, and the protocol thread during writes and for timers. Any error of the store ends the
-//! engine, and the supervisor then decides whether to open the data again.
+//! Each step takes requests and frames from the mailbox and lets the core work. It then hands the
+//! core's *commit*, one database transaction with all writes since the last, to the writer thread
+//! if that is free, and performs the core's actions: sends, dials and replies. While one commit is
+//! being synced, all that arrives gathers in the next. Two threads take steps, one at a time under
+//! a lock: the writer between its writes, and the protocol thread during writes and for timers. An
+//! error of the store ends the engine, unless only a caller's query met it. The supervisor then
+//! decides whether to open the data again.
 
 use std::collections::HashMap;
 use std::mem;
@@ -243,6 +245,7 @@ impl Engine {
                 core.handle(now, input)?;
             }
             Message::Received(input, _permit) => core.handle(now, input)?,
+            // The writer of an engine that has ended may still have posted a result.
             Message::Writer { opening, .. } if opening != self.supervisor.openings => {}
             Message::Writer { free_bytes, written, .. } => {
                 if let Some(written) = written {
@@ -260,6 +263,7 @@ impl Engine {
         Ok(())
     }
 
+    /// Asks the core to answer the barrier's ticket once all that it has written so far is on disk.
     fn add_barrier(&mut self, barrier: Barrier) -> Result<()> {
         self.waiting.insert(barrier.ticket, barrier.reply_to);
         self.data.core.handle(self.now(), Input::Barrier(barrier.ticket))

@@ -1,9 +1,10 @@
-//! The node's calls that change who trusts whom: inviting a server to become a peer, joining by an
-//! invite, and rotating this server's key.
+//! The node's calls that change who trusts whom: inviting a server to become a *peer* (a server
+//! whose key this one accepts), joining by an invite, and rotating this server's key.
 //!
-//! The methods pass their requests to the protocol, which keeps invites and keys on disk. `join`
-//! needs no node: it dials the inviter itself, and sends the invite's secret only to a key that the
-//! invite vouches for.
+//! The methods pass their requests to the protocol's state machine, which keeps invites and keys on
+//! disk. `join` needs no node: it dials the inviter itself, and sends the invite's secret only to
+//! the key in the invite, or to one that a chain of signed rotations (a *lineage*) leads to from
+//! that key.
 
 use std::io;
 use std::time::Duration;
@@ -21,9 +22,9 @@ use crate::transport::{STRANGER_BYTES, Tls, printable, read_frame, within, write
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Node {
-    /// The settings that are in force: those that were given, with the servers that have joined by
-    /// invite and the keys that peers have rotated to. Once the given settings name a server that
-    /// has joined, their entry counts.
+    /// The settings that the node runs with: those that were given, with the servers that have
+    /// joined by invite and the keys that peers have rotated to. Once the given settings name a
+    /// server that has joined, their entry counts.
     pub async fn settings(&self) -> Result<Settings, Error> {
         self.read_synced(|core| Ok(core.settings().clone())).await
     }

@@ -1,5 +1,7 @@
 //! Merges the committed records of many streams into the one order on which all servers agree: by
-//! Lamport stamp, then by host, stream name and version.
+//! Lamport stamp, then by host, stream name and version. A *delta*, one atomic write, gets its
+//! stamp (a logical timestamp) from the stream's *host*, the server that orders its writes. A
+//! *version* is a record's sequence number in its stream.
 //!
 //! This is a k-way merge that runs in the caller's task. It only reads, through `Node::streams` and
 //! `Node::read`, and sees each stream as it was when the merge began. Where a page ends depends
@@ -52,7 +54,8 @@ impl Source {
     }
 
     /// Returns the rank of the stream's next delta, or `None` at its end. It reads on if it must,
-    /// past trims and gaps. A stream that has been deleted meanwhile just ends.
+    /// and skips records that were deleted here or never came. A stream that has been deleted
+    /// meanwhile just ends.
     async fn next_rank(&mut self, node: &Node, step: Enough) -> Result<Option<Rank>, Error> {
         while self.ahead.is_empty() && self.after < self.head.committed.mark.place.version {
             match node.read(&self.head, self.after, step).await {
@@ -70,7 +73,8 @@ impl Source {
         Ok(self.ahead.front().map(|delta| Rank { lamport: delta.lamport, host: host.clone(), name: name.clone() }))
     }
 
-    /// Takes the deltas in memory that sort before `rival`, as far as there is room `left`.
+    /// Takes the deltas in memory that sort before `rival`, the next delta of any other stream, as
+    /// far as there is room `left`.
     fn take(&mut self, rival: Option<&Rank>, left: &mut Enough) -> Option<FeedRun> {
         let stream = &self.head.stream;
         let life = self.head.committed.life.as_ref()?;

@@ -1,7 +1,10 @@
-//! The queue through which every other thread and task reaches the engine, which runs the protocol.
+//! The queue through which every other thread and task reaches the engine, which runs the
+//! protocol's state machine. Callers' requests, frames from other servers and the results of disk
+//! writes all arrive here.
 //!
 //! Messages are handled in the order in which they were posted. The queue has no bound of its own:
-//! each sender limits what it has waiting. Posting also wakes a thread to run the engine.
+//! each sender limits what it has waiting. Posting also wakes a thread to run the engine, except
+//! that a small write may wait until the disk sync in progress has ended.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -20,7 +23,7 @@ use crate::server::core::{ConnectionId, Input, Reply, Ticket};
 /// once, so that it is copied while the disk is busy.
 const SMALL_BYTES: usize = 4096;
 
-/// Where the reply to one ticket goes.
+/// Where the reply to one ticket goes. A ticket is the number that pairs a request with its reply.
 pub(super) type ReplyTo = oneshot::Sender<Result<Reply, Error>>;
 /// A function that the engine calls on its state, or with the reason why the data is not open.
 pub(super) type Query = Box<dyn FnOnce(Result<&OpenData, Error>) + Send>;

@@ -1,11 +1,17 @@
 //! A running server, for a tokio program to embed: the threads, sockets and clocks around the
-//! protocol's state machine.
+//! protocol, which is the state machine in `server::core`.
 //!
-//! [`Node`] is the public handle, and its methods are spread over this folder by topic. None of
-//! them touches the protocol's state. Each posts a message to the `Mailbox` and waits for the
-//! reply. The `Engine` takes those messages and runs the protocol, the writer thread syncs its
-//! commits, and the `Supervisor` opens the data again after a failure of the disk. This file has
-//! the handle's life cycle, submitting, and the helpers that send requests.
+//! [`Node`] is the public handle. Its methods never touch the protocol's state: they post a message
+//! to the `Mailbox` and wait for the reply. A write is answered only once it is synced to disk.
+//! This file has the handle's life cycle, the submitting of *deltas* (atomic writes to a stream),
+//! and the helpers that send requests.
+//!
+//! - `queries`, `state`, `changes`, `lamport`, `backup`: the methods that only read.
+//! - `operations`, `upkeep`, `bundles`, `joining`: the methods for an operator.
+//! - `mailbox`, `engine`, `writer`, `wakeups`: run the protocol, and sync its transactions.
+//! - `supervisor`: opens the data directory, and opens it again after a failure of the disk.
+//! - `network`, `connection`, `clock`, `threads`: sockets, time, and work that blocks.
+//! - `options`, `term`: what a node is opened with, and its hook for running in a cluster.
 
 mod backup;
 mod bundles;
@@ -136,11 +142,12 @@ impl Node {
         Ok(Ok(receipts))
     }
 
-    /// Returns the receipt of a delta once it is settled, or once `wait` has passed. It is `None`
-    /// unless the delta was submitted here or is hosted here.
+    /// Returns the receipt of a delta once it has an outcome, or once `wait` has passed. It is
+    /// `None` unless the delta was submitted here or is hosted here.
     pub async fn receipt(&self, id: DeltaId, wait: Duration) -> Result<Option<Receipt>, Error> {
         match self.request(|ticket| Input::Watch(ticket, id, wait)).await? {
             Reply::Receipt(receipt) => Ok(Some(receipt)),
+            // Reading the archive's files is slow, so it is done outside the engine.
             Reply::Archived => {
                 let rows = self.view().await?;
                 blocking(move || read_receipt(&rows, id)).await
@@ -244,8 +251,8 @@ fn disk_full(cause: impl ToString) -> Error {
     Error::Unavailable { cause: cause.to_string(), disk_full: true }
 }
 
-/// Tells the protocol when a caller stops waiting. A rejection that nobody waits for must become a
-/// dead letter, or it would be lost.
+/// Tells the protocol when a caller stops waiting. A rejection that nobody waits for must be kept
+/// for an operator as a dead letter, or it would be lost.
 struct CancelOnDrop<'a> {
     mailbox: &'a Mailbox,
     /// The tickets that have had no reply.

@@ -1,9 +1,10 @@
-//! Makes a server's connections: it accepts those of peers, and dials when the protocol asks.
+//! Makes a server's connections: it accepts those of *peers*, the servers whose keys are in its
+//! settings, and dials when the protocol's state machine asks.
 //!
-//! After the TLS handshake, a connection whose key is a peer's goes to the engine as a link. Any
-//! other is a *stranger*, which may send one frame: an invite, or the *lineage* of signed rotations
-//! that leads to its key. Retries and backoff are the protocol's. All state here is in memory, and
-//! outlives a reopening of the data.
+//! After the TLS handshake, a connection whose key is a peer's goes to the engine, which runs that
+//! state machine. Any other is a *stranger*, which may send one frame: an invite, or the *lineage*
+//! of signed rotations that leads to its key. The protocol decides when to dial again. All state
+//! here is in memory, and is kept when the data directory is opened again after a failure.
 
 use std::collections::HashMap;
 use std::io;
@@ -30,7 +31,7 @@ const MAX_RESOLVED: usize = 8;
 
 /// What the tasks of one node's connections share.
 struct State {
-    /// A copy of the settings that are in force.
+    /// A copy of the protocol's present settings.
     settings: Settings,
     tls: Tls,
     /// The rotations that lead to this server's present key. A stranger is shown them.
@@ -75,7 +76,7 @@ impl Network {
         &self.runtime
     }
 
-    /// Takes the settings and the lineage that the protocol has put in force.
+    /// Takes the settings and the lineage that the protocol now runs with.
     pub(super) fn configure(&self, settings: Settings, lineage: Lineage) {
         let mut state = self.state();
         state.last_good.retain(|peer, _| settings.peers.contains_key(peer));
@@ -244,6 +245,7 @@ impl Network {
     /// connection.
     async fn carry_peer(&self, stream: Stream, address: SocketAddr, key: PublicKey, dialled: Option<ServerName>) {
         let connection = self.next_id();
+        // Only the newest version of the protocol negotiates capabilities.
         let offer = speaks(&stream, PROTOCOLS[0]).then(Capabilities::all);
         let connected = Connected { connection, key, address: address.to_string(), dialled, offer };
         let connected = Input::Connected(Box::new(connected));

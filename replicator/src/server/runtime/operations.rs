@@ -1,8 +1,11 @@
-//! The node's calls with which an operator controls queues and links: pausing, holding, retrying,
-//! and dropping or requeueing deltas.
+//! The node's calls with which an operator controls a server's queues of *deltas* (atomic writes)
+//! and its links to other servers: pausing, closing a link, redialling, and dropping or requeueing.
+//! A *dead letter* is an accepted delta that did not commit, and a stream's *host* is the server
+//! that orders its writes.
 //!
-//! Each method only passes a request to the protocol, which does the work. A change is on disk when
-//! the method returns, and is refused while the disk is too full for any write.
+//! Each method only passes a request to the protocol's state machine, which does the work. A change
+//! is on disk when the method returns, and is refused while the disk is too full for any write.
+//! `retry` and a dry run store nothing, and so are not refused for that.
 
 use tidepost_wire::{DeltaId, ServerName, StreamRef};
 
@@ -67,10 +70,11 @@ impl Node {
         Ok(())
     }
 
-    /// Gives up on a server that is no longer a peer. The unsettled deltas for it become dead
-    /// letters whose outcome is unknown. This does nothing if the server is still a peer.
+    /// Gives up on a server that is no longer a peer. The deltas for it that have no outcome become
+    /// dead letters whose outcome is unknown. This does nothing if the server is still a peer.
     pub async fn abandon(&self, name: &ServerName) -> Result<(), Error> {
         self.check_writable().await?;
+        // Each request does a bounded part of the work, and `Again` means that more is left.
         while self.request(|ticket| Input::Abandon(ticket, name.clone())).await? == Reply::Again {}
         Ok(())
     }

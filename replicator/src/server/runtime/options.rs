@@ -1,5 +1,6 @@
 //! The argument of `Node::open`: all that an embedding program decides before a server starts. Of
-//! these, only the settings and the key can be changed while it runs.
+//! these, only the settings and the key can be changed while it runs. This is plain data, and
+//! nothing is opened until `Node::open`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -32,8 +33,8 @@ pub struct Options {
     pub listener: Option<TcpListener>,
     /// The function that is called with every event.
     pub observer: Observer,
-    /// The term, if the node runs as the coordinator of a [`Cluster`](crate::Cluster) that has
-    /// `data` open. The node ends when the term does.
+    /// The term (the right to run the server), if the node runs as the coordinator (the leader) of
+    /// a [`Cluster`](crate::Cluster) that has `data` open. The node ends when the term does.
     pub term: Option<Term>,
 }
 

@@ -1,9 +1,13 @@
 //! The node's calls that only read: the status, streams, feeds, queues and checks of the history.
 //!
-//! A short query runs in the engine, between two messages. Its answer is held back until all that
-//! it saw is on disk, so a caller is never shown records that a crash could undo. A long read runs
-//! on tokio's blocking pool, up to a head that is known to be on disk, and does not delay the
-//! protocol.
+//! A short query runs in the engine, between two inputs of the protocol's state machine.
+//! `read_synced` holds its answer back until all that it saw is on disk, so a caller is never shown
+//! records that a crash could undo. `read_unsynced` does not wait, so what it returns may still be
+//! undone. A long read runs on tokio's blocking pool, and does not delay the protocol. It stops at
+//! a `Head`, a snapshot of where a stream ends that is known to be on disk.
+//!
+//! Records are stored in *deltas* (atomic writes), and a *run* is consecutive deltas of one stream.
+//! `Node::renew` is the one call here that has an effect: it puts off a stream's expiry.
 
 use std::time::Duration;
 
@@ -59,7 +63,8 @@ impl Node {
         self.0.first_status.as_ref()
     }
 
-    /// Where a stream stands on this server, with or without its tentative deltas.
+    /// Where a stream stands on this server, with or without its tentative deltas, which the
+    /// stream's host is not yet known to have committed.
     pub async fn head(&self, stream: StreamRef, tentative: bool) -> Result<Head, Error> {
         self.read_synced(move |core| core.head(&stream, tentative)).await
     }
@@ -83,8 +88,8 @@ impl Node {
     }
 
     /// The history hash after the run that holds the version `at`. Two histories that agree on it
-    /// have the same records through that version. It is `None` if the stream is broken here, or
-    /// this server does not have that part of it.
+    /// have the same records through that version. It is `None` if the stream is broken here (it
+    /// has two conflicting histories), or this server does not have that part of it.
     pub async fn history_hash(&self, stream: StreamRef, at: Tail) -> Result<Option<Hash>, Error> {
         let named = stream.clone();
         let query = move |data: &OpenData| {
@@ -197,6 +202,7 @@ impl Node {
             Ok(so_far)
         };
         let verified = self.read_history(head, step).await?;
+        // History that was deleted during the check looks damaged, and must not be reported so.
         if verified.faults.len() > faults {
             self.check_still_there(head).await?;
         }

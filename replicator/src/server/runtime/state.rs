@@ -1,8 +1,9 @@
 //! The node's calls that read a stream's state, the keys and values that an embedding program's
 //! `Apply` keeps beside its records.
 //!
-//! The reads run in the engine. Each answer is the result of all of the stream's committed records,
-//! and is on disk. A state that lags behind its records is an error, and is never shown.
+//! The reads change nothing, and run between two inputs of the protocol's state machine. Each
+//! answer is the result of all of the stream's committed records, and is on disk. A state can lag
+//! behind its records, as when the server ran without that `Apply`. Reading it is then an error.
 
 use bytes::Bytes;
 use tidepost_queues::{Rows, StateOf, StoreError};

@@ -1,10 +1,12 @@
 //! Keeps a server going when its disk fails or fills, and owns what outlives one opening of the
 //! data.
 //!
-//! After a failed write or sync, nobody knows what the disk holds. So the engine and all its state
-//! are dropped, nothing is acknowledged, and the data is opened again as it would be after a crash.
-//! Meanwhile the supervisor answers the mailbox itself, with errors and the last known status. It
-//! runs on the protocol thread. In a cluster it does not reopen, and leaves that to the member.
+//! After a failed write or sync, nobody knows what the disk holds. So the *engine*, which runs the
+//! protocol's state machine, is dropped with all its state, nothing is acknowledged, and the data
+//! is opened again as it would be after a crash. Meanwhile the supervisor itself answers the
+//! *mailbox*, the queue of callers' requests, with errors and the last known status. It runs on the
+//! protocol thread. In a cluster it does not reopen, because the cluster's member owns the disk,
+//! and lends it to the server for a *term* as leader.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -122,6 +124,7 @@ impl Supervisor {
             None => self.open_disk()?,
         };
         self.data_was_made = true;
+        // A disk that is too full for any write is opened only for reading, until it has space.
         let mode = if awaits_space { Mode::Inspect } else { self.mode };
         let settings = self.settings.clone();
         let applies = self.applies.clone();
@@ -254,9 +257,11 @@ impl Supervisor {
                 let _ = reply_to.send(Err(error.clone()));
             }
         }
+        // A failed disk may not give a status, and the one before then stays.
         if let Ok(status) = data.core.status() {
             supervisor.last_status = Some(status);
         }
+        // A writer that is stuck in a commit may never end.
         if !matches!(ending, Ok(Ending::Stuck)) {
             writer.join();
         }

@@ -1,10 +1,12 @@
-//! The seam between a server and the cluster that it may run in.
+//! The interface between a server and the cluster (several machines that act as that one server) in
+//! which it may run.
 //!
-//! A cluster member that becomes the coordinator hands out a [`Term`], and the server is opened
-//! with it. The server then knows the cluster only as a [`Coordinator`], through which its writer
-//! passes every commit. A commit is in every in-sync member's journal before it is in the store. So
-//! "durable" means all that it does on a single server, and the protocol needs to know nothing
-//! more.
+//! A cluster member that becomes the leader, called the coordinator, hands out a [`Term`], and the
+//! server is opened with it. The server then knows the cluster only as a [`Coordinator`], through
+//! which its writer thread passes every commit (one database transaction). A commit is written to
+//! the database only once it is *cleared*: synced to the journal of every member that could take
+//! over. So a commit that is reported as durable survives a failover, and the protocol need not
+//! know about clusters.
 
 use std::sync::Arc;
 

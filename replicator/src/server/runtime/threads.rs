@@ -1,5 +1,9 @@
-//! Runs disk work away from tokio's workers, for a server and for a cluster member alike. Every
-//! failure here, a panic of the database included, becomes an ordinary error of the store.
+//! Helpers that run blocking disk work away from tokio's workers, for a server and for a cluster
+//! member alike: on tokio's blocking pool, on a named thread, or on the thread that compacts the
+//! database.
+//!
+//! `blocking` and `catch_database_panic` turn a panic into an ordinary `StoreError`, so that no
+//! caller waits for ever. `spawn` catches no panic, and the compacting thread ignores its errors.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;

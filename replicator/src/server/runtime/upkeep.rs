@@ -1,8 +1,10 @@
-//! The node's calls with which an operator looks after stored history: retiring it to the archive,
-//! trimming it, repairing it, and ending a recovery.
+//! The node's calls with which an operator looks after a server's stored records: *retiring* old
+//! ones from the database to archive files, *trimming* (deleting) the oldest, repairing them from
+//! another server, and ending a *recovery*, in which a server that lost data waits for its peers.
 //!
-//! Each method passes requests to the protocol, which does the work. A change is on disk when the
-//! method returns, and is refused while the disk is too full for any write.
+//! Each method passes requests to the protocol's state machine, which does the work. A change is on
+//! disk when the method returns, and is refused while the disk is too full for any write. Only a
+//! repair may return early, if the records that it fetches stop coming.
 
 use std::time::Duration;
 
@@ -21,7 +23,8 @@ const LINK_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(25);
 
 impl Node {
-    /// Applies the retention rules, and moves all that is settled and not recent to the archive.
+    /// Applies the retention rules, and moves all that has an outcome and is not recent to the
+    /// archive.
     pub async fn retire(&self) -> Result<Retired, Error> {
         self.check_writable().await?;
         match self.request(Input::Retire).await? {
@@ -45,9 +48,10 @@ impl Node {
         }
     }
 
-    /// Mends the `faults` that [`Node::verify`] found, with the runs of the peer `from`, as far as
-    /// that has them. If the stream is broken, it takes that peer's history, and the deltas of the
-    /// local branch become dead letters.
+    /// Mends the `faults` that [`Node::verify`] found, with the records of the peer `from`, as far
+    /// as that has them. If the stream is broken (it has two conflicting histories), it takes that
+    /// peer's history. The writes of the local branch then become dead letters, for an operator to
+    /// requeue or drop.
     ///
     /// With no peer it accepts the loss: the faults become gaps, and a host goes on with its own
     /// branch.
@@ -58,6 +62,7 @@ impl Node {
         mut faults: Vec<Fault>,
     ) -> Result<(), Error> {
         self.check_writable().await?;
+        // The repair needs a link to the peer, so any backoff before the next dial is ended.
         self.retry(from.clone()).await?;
         let mut changes = self.changes(Some(stream.clone()));
         let mut deadline = Instant::now() + LINK_TIMEOUT;

@@ -1,5 +1,6 @@
-//! Wakes the two threads that can run the engine, the writer and the protocol thread, as seldom as
-//! possible.
+//! Decides which thread to wake when a message is posted for the engine, which runs the protocol's
+//! state machine. Two threads can run the engine: the *writer*, which also syncs each commit (one
+//! database transaction), and the *protocol thread*. They are woken as seldom as possible.
 //!
 //! While the writer is idle, a new message wakes the writer. Most messages lead to a commit, which
 //! it can then sync with no further switch of threads. During a write, and for timers, the protocol

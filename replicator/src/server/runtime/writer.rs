@@ -1,8 +1,11 @@
-//! The writer thread, which writes and syncs the protocol's commits, one at a time.
+//! The writer thread, which writes and syncs the protocol's commits (database transactions), one at
+//! a time.
 //!
-//! The engine hands it a commit, and it posts back the proof that the commit is durable. Between
-//! commits it runs the engine itself, which saves a switch of threads for each. It also measures
-//! the disk's free space. In a cluster each commit is replicated before it is written to the store.
+//! The engine, which runs the protocol's state machine, hands this thread a commit, and the thread
+//! posts back the proof that the commit is durable. Nothing is acknowledged without that proof.
+//! Between commits the thread runs the engine itself, which saves a switch of threads for each. It
+//! also measures the disk's free space. In a cluster each commit is replicated before it is written
+//! to the store.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
