@@ -1,12 +1,16 @@
 //! Tidepost's deterministic simulator. It runs the real protocol and queue code in virtual time,
-//! over a disk that loses or tears unsynced writes and a network that cuts, delays and repeats. One
-//! seed replays a whole scenario.
+//! over a disk that loses or tears unsynced writes and a network that cuts, delays and repeats. It
+//! uses no real socket, file or clock, so one seed replays a whole scenario.
 //!
-//! A test drives a [`Sim`], or calls one of the `random_` scenarios. After every step a checker
-//! compares what the servers said with what is synced on their disks, and panics at the first
-//! broken promise of `docs/protocol.md`.
+//! A test drives a [`Sim`], or calls one of the `random_` scenarios. A checker compares what the
+//! servers say with what is synced on their disks, and panics at the first broken promise. The
+//! promises are the numbered list under "Guarantees" in `docs/concepts.md`.
 //!
-//! Each folder uses only those before it: `base`, `checker`, `world`, `control`, `random`.
+//! - `base` is the simulated hardware and the test data. It imports no other folder.
+//! - `checker` checks the promises, and imports `base`.
+//! - `world` is the event loop, and imports `base` and `checker`.
+//! - `control` has the methods of `Sim`, and imports `base`, `checker` and `world`.
+//! - `random` has the random scenarios, and imports the other four.
 
 mod base;
 mod checker;

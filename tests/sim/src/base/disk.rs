@@ -2,8 +2,9 @@
 //!
 //! It implements the `Disk` trait under the real queue code: sorted rows that change atomically,
 //! and append-only files called segments. It can also fill up, fail after a chosen number of
-//! writes, and carry a [`Sabotage`]. Every write goes to shared state, so clones of a [`SimDisk`]
-//! are the same disk.
+//! writes, and carry a [`Sabotage`], which is a planted bug that the simulator's checker must find.
+//! Every write goes to shared state, so clones of a [`SimDisk`] are the same disk. The checker
+//! reads it through [`SimDisk::synced`], which must show nothing that a power cut could lose.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -19,20 +20,25 @@ const HOST_FIFO: u8 = 0x0e;
 const USED_KEYS: u8 = 0x61;
 
 /// A bug put under the real code, to show that the checker finds it.
+///
+/// A delta is one write. Its origin is the server that accepted it, and its host is the server that
+/// orders its stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sabotage {
     /// A commit is called synced one commit too soon.
     AckBeforeSync,
-    /// The host removes a delta from its FIFO in a transaction of its own, after the commit.
+    /// The host removes a delta from its inbound queue (the FIFO) in a transaction of its own,
+    /// after the commit.
     DequeueApart,
-    /// The host never finds how far it has taken an origin's deltas, so a resend looks new.
+    /// The host never finds its record of which of an origin's deltas it has, so a resend looks
+    /// new.
     NoDuplicateCheck,
     /// A cluster's journals sync nothing but their headers.
     JournalUnsynced,
-    /// The role log, which records who holds a cluster's lease, takes an append whatever has come
-    /// before it.
+    /// The role log, which records who holds a cluster's lease, accepts a conditional append even
+    /// if another append has come first.
     LogIgnoresTail,
-    /// An origin discards each delta as soon as it is settled, whatever `keep_sent` says.
+    /// An origin discards each delta as soon as it has an outcome, whatever `keep_sent` says.
     SettledDeltasDiscarded,
     /// A host that loses data still has the idempotency keys of what it lost, so it takes those
     /// deltas for repeats.
@@ -87,10 +93,12 @@ impl State {
     }
 }
 
-/// One view of a disk. The server's shows all that was written, and the checker's what is synced.
+/// One view of a disk. The server's view shows all that was written, and the checker's view only
+/// what is synced.
 #[derive(Clone, Default)]
 pub(crate) struct SimDisk {
     state: Arc<Mutex<State>>,
+    /// Whether this is the checker's view.
     only_synced: bool,
 }
 
@@ -240,8 +248,10 @@ impl Disk for SimDisk {
         let mut state = self.state();
         let mut changes = changes.clone();
         match state.sabotage {
+            // The previous commit's rows are synced now, and this commit's wait for the next.
             Some(Sabotage::AckBeforeSync) => changes = std::mem::replace(&mut state.unsynced_rows, changes),
             Some(Sabotage::DequeueApart) => {
+                // The other rows are synced first, so a crash can fall before the dequeue.
                 let rest = changes.extract_if(.., |key, _| ![META, HOST_FIFO].contains(&key[0])).collect();
                 state.sync_rows(rest)?;
             }
@@ -264,6 +274,7 @@ impl Files for SimDisk {
     fn sync(&self, segment: SegmentId) -> Result<()> {
         let mut state = self.state();
         state.count_write()?;
+        // The sabotage spares a file's first sync, which covers a journal's header.
         let is_skipped = state.sabotage == Some(Sabotage::JournalUnsynced);
         let file = state.files.get_mut(&segment).filter(|file| !is_skipped || file.synced.is_none());
         if let Some(file) = file {
@@ -295,6 +306,7 @@ impl Files for SimDisk {
 
     fn segments(&self) -> Result<Vec<(SegmentId, u64)>> {
         let state = self.state();
+        // The checker's view lists no segments, so that opening a store on it cuts no tails.
         let files = state.files.iter().filter(|_| !self.only_synced);
         Ok(files.map(|(segment, file)| (*segment, file.bytes.len() as u64)).collect())
     }

@@ -1,8 +1,9 @@
 //! The example stock ledger as the application of a simulation, and builders for its writes.
 //!
-//! The ledger is an `Apply`: rules that judge each write and commit their state with it. Each
-//! record changes the balance of an item, and no balance may go below zero. Every simulated server
-//! starts with it, in a form that panics on one item, to test that a panic leaves no partial state.
+//! The ledger is an `Apply`: an application's rules, which accept or reject each write and commit
+//! their state in the same transaction. Each record changes the balance of an item, and no balance
+//! may go below zero. Every simulated server starts with it, in a form that panics on one item, to
+//! test that a panic leaves no partial state.
 
 #[path = "../../../../replicator/examples/ledger/stock.rs"]
 mod stock;

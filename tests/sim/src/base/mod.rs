@@ -1,5 +1,12 @@
-//! The simulated hardware and the test data: disk, network, clocks, and the writes that tests
-//! submit. These parts know nothing of the event loop or the checker, which both build on them.
+//! The simulated hardware, and the test data that runs over it.
+//!
+//! - `disk`, `network` and `clocks` stand in for a machine's disk, its connections and its time.
+//! - `submissions` builds the writes that tests submit.
+//! - `ledger` is an example application, whose rules run on each write to its streams.
+//! - `traffic` records what the servers have sent each other.
+//!
+//! Nothing here does real I/O or imports another folder of the simulator. The caller supplies the
+//! time and the seeds, because a scenario must replay exactly from its seed.
 
 pub(crate) mod clocks;
 pub(crate) mod disk;

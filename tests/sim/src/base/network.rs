@@ -51,7 +51,8 @@ pub(crate) struct End {
     pub(crate) peer: ServerName,
     /// False once this end has closed or its server has died.
     pub(crate) open: bool,
-    /// What both ends offer, or `None` if they exchange no introductions.
+    /// The protocol extensions that both ends offer, or `None` if an end speaks only `tidepost/1`
+    /// and so sends no `Introduction` frame.
     pub(crate) capabilities: Option<Capabilities>,
     /// Whether bytes from this end were lost, after which no more arrive.
     severed: bool,
@@ -88,6 +89,7 @@ pub(crate) struct Network {
 }
 
 impl Network {
+    /// The path between two machines, which is made with the defaults at its first use.
     pub(crate) fn path(&mut self, a: &ServerName, b: &ServerName) -> &mut Path {
         self.paths.entry([a.min(b).clone(), a.max(b).clone()]).or_default()
     }
@@ -132,8 +134,8 @@ impl Network {
         ends.filter(|(_, end)| end.open && end.server == *server).map(|(id, _)| id).collect()
     }
 
-    /// Sends `length` bytes from an end, and returns when the last arrives, or `None` if they are
-    /// lost.
+    /// Takes up the line from an end with `length` bytes, and returns when the last arrives, or
+    /// `None` if they are lost. The caller must schedule their delivery.
     pub(crate) fn arrival(
         &mut self,
         from: ConnectionId,

@@ -1,14 +1,17 @@
-//! A record of what has crossed the links: the signed items (writes, outcomes and history) that
-//! relays carry, and the announcements that servers gossip. Tests use it to show that nothing is
-//! sent twice, and hostile relays use it as material to replay. The event loop fills it, and no
-//! server reads it.
+//! A record of what servers have sent each other. Tests use it to show that nothing is sent twice,
+//! and hostile relays (servers that forward for others) use it as material to replay.
+//!
+//! It keeps items and announcements. An item is the signed unit that relays carry: an envelope of
+//! writes or of their outcomes, or a run, which is a piece of one stream's history. An announcement
+//! is a signed statement that servers gossip. The event loop fills the record, and no server reads
+//! it, so it cannot change what an honest server does.
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use tidepost_wire::{Announcement, Frame, Item, Message, Place, Route, Run, ServerName, StreamRef, decode};
 
-/// What an item is, whoever sends it and under whichever proof.
+/// What makes two items the same, whoever sends them and whichever signature covers them.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Identity {
     /// Deltas or outcomes between two servers, by their route and the offset at which they end.
@@ -23,13 +26,14 @@ pub struct Traffic {
     /// How often each item has gone from one server to another. History that a host sends directly
     /// counts too.
     pub crossings: BTreeMap<(ServerName, ServerName, Identity), u64>,
-    /// The bytes of each item that was carried through the mesh, repeats included.
+    /// The bytes of each item that went to or from a relay, repeats included.
     pub items: Vec<Bytes>,
     /// Each announcement that was sent, repeats included.
     pub announcements: Vec<Announcement>,
 }
 
 impl Traffic {
+    /// Records the items or the history in a whole message.
     pub(crate) fn message(&mut self, from: &ServerName, to: &ServerName, message: &Message) {
         let run =
             |bytes, host: &ServerName, before| Identity::Run(Run::from_bytes(bytes).unwrap().stream.at(host), before);
@@ -56,6 +60,7 @@ impl Traffic {
         }
     }
 
+    /// Records the announcements in a frame, if it is gossip.
     pub(crate) fn frame(&mut self, frame: &Frame) {
         if let Frame::Gossip(_, gossip) = frame {
             self.announcements.extend(gossip.announcements.iter().map(|(announcement, _)| announcement.clone()));

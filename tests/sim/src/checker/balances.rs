@@ -1,8 +1,10 @@
-//! Checks promise 4 for application state: on every disk, at every moment, a ledger's balances are
-//! the sum of the records there.
+//! Checks promise 4 of "Guarantees" in `docs/concepts.md` (no silent divergence) for application
+//! state: on every disk, a ledger's balances are the sum of the records that it has applied. A
+//! violation panics, and no store is changed.
 //!
 //! The ledger is the example `Apply`, a set of rules that commits its state in the same transaction
-//! as each write. Only the streams named `stock` use it.
+//! as each write. Only the streams named `stock` use it. The expected sums come from the runs
+//! (consecutive writes) that the stream's host, the server that orders it, has committed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,8 +17,8 @@ use crate::base::ledger::GLASS;
 /// What the ledgers have committed.
 #[derive(Default)]
 pub(super) struct Balances {
-    /// The item and the change of each committed record, by stream and the index at which its
-    /// incarnation began.
+    /// The item and the change of each committed record, by stream and by the index of the create
+    /// that began the stream's present life.
     movements: BTreeMap<(StreamRef, u64), Vec<(String, i64)>>,
 }
 
@@ -52,13 +54,15 @@ impl Balances {
     pub(super) fn audit(&self, name: &ServerName, store: &Store) {
         for stream in self.movements.keys().map(|(stream, _)| stream).collect::<BTreeSet<_>>() {
             let state = store.stream_state(stream).unwrap();
+            // The stream does not exist here, or was created as a plain stream with no ledger.
             if state.life.is_none_or(|life| life.apply.is_none()) {
                 continue;
             }
             let (version, stored) = stored_balances(store, stream);
             let mut sums = BTreeMap::new();
             let is_whole = version == state.mark.place.version;
-            // History may come back with a gap, or to a program that lacks the `Apply`.
+            // A follower may lack the `Apply` or some records. So may a host that has lost data and
+            // taken its history back from peers.
             let may_lag = stream.host != *name || store.recovered(stream).unwrap().index > 0;
             promise!(4, is_whole || may_lag, "the state of {stream} lags at its host");
             for (item, change) in &self.movements[&(stream.clone(), state.mark.place.since)][..version as usize] {

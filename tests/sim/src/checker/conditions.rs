@@ -1,6 +1,9 @@
-//! Checks promise 2 for conditional writes: each condition of a committed delta held at the delta's
-//! place in the history. It replays the runs that each host commits against its own model of the
-//! stream, and shares no code with the host's judgement.
+//! Checks promise 2 of "Guarantees" in `docs/concepts.md` for conditional writes: each condition of
+//! a committed delta (one write) held at the delta's place in its stream. A violation panics.
+//!
+//! The host, the server that orders a stream, commits deltas in runs, which are consecutive deltas
+//! for one stream. This file replays those runs against its own model of each stream, and reads no
+//! store. It shares no code with the host's checks, so that a bug there cannot hide itself.
 
 use std::collections::BTreeMap;
 
@@ -10,11 +13,12 @@ use tidepost_wire::{Change, Condition, Run, StreamRef};
 
 use super::promise;
 
-/// What the history of a stream's present incarnation (its life from a create to a delete) has
-/// used.
+/// What the conditions can refer to in a stream's present incarnation (its life from a create to a
+/// delete).
 #[derive(Default)]
 struct Used {
-    /// The index of the create, or 0 while the stream does not exist.
+    /// The position of the create among the stream's deltas, from 1, or 0 while the stream does not
+    /// exist.
     since: u64,
     /// The number of records.
     version: u64,
@@ -38,6 +42,7 @@ impl Conditions {
                 *used = Used::default();
             }
             for condition in delta.conditions() {
+                // The arms for a sequence and a producer also store the new value in the model.
                 let held = match condition {
                     Condition::AtTail { version, .. } => *version == used.version,
                     Condition::Expired { since, through } => *since == used.since && *through >= index,
@@ -46,6 +51,7 @@ impl Conditions {
                         Some((epoch, seq)) if epoch == next.epoch => next.seq == seq + 1,
                         last => next.seq == 0 && last.is_none_or(|(epoch, _)| epoch < next.epoch),
                     },
+                    // The model leaves out incarnations, and `outcomes.rs` checks idempotency keys.
                     Condition::Incarnation(_) | Condition::Once(_) => true,
                     _ => unimplemented!("the checker does not know {condition:?}"),
                 };

@@ -1,9 +1,17 @@
-//! Checks promise 1: no reply, ack or commit notice leaves before what it reports is synced.
+//! Checks promise 1 of "Guarantees" in `docs/concepts.md`: no reply, ack or commit notice leaves a
+//! server before what it reports is synced. A violation panics. Every `store` here is a read-only
+//! view of what a power cut would leave.
 //!
-//! [`Durability`] reassembles the messages that each end of a connection sends, and remembers what
-//! they held. When an ack comes back, the acking server's synced store must have all that the ack
-//! covers. The free functions check replies to clients, and what a server hands to relays, in the
-//! same way.
+//! A delta is one write. Its origin, the server that accepted it, numbers it in a lane (a sequence
+//! of deltas for one host) and sends it in a batch. The host is the server that orders the stream.
+//! It queues the batch in its FIFO (its inbound queue on disk), and sends runs (consecutive deltas
+//! for one stream) to followers, which have FIFOs too. A commit notice follows once the host has
+//! committed the runs.
+//!
+//! [`Durability`] reassembles the messages that each end of a connection sends, and remembers their
+//! contents. When an ack comes back, the acking server's store must have all that the ack covers.
+//! The free functions check replies to clients, and what a server gives to relays (servers that
+//! store and forward for others), in the same way.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -19,7 +27,7 @@ use tidepost_wire::{
 use super::promise;
 use crate::base::network::other;
 
-/// The end of a run, which is some consecutive deltas for one stream.
+/// The point in a stream's history at which a run ends.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct RunEnd {
     stream: StreamRef,
@@ -40,6 +48,7 @@ enum Content {
     Batches(Vec<DeltaId>),
     /// History for a follower.
     Runs(Vec<RunEnd>),
+    /// Relayed items or an answer to a recovering server. Their acks are not checked.
     Other,
 }
 
@@ -59,7 +68,8 @@ struct Sent {
     unacked: VecDeque<(u64, Content)>,
     /// The runs of each history message, by the number of the message.
     histories: Vec<Vec<RunEnd>>,
-    /// The batches in each frame of outcomes, by the number of the frame.
+    /// The first delta of each batch in each frame of outcomes, by the number of the frame. An
+    /// outcome is the host's decision on a delta: committed, duplicate or rejected.
     outcomes: Vec<Vec<DeltaId>>,
     /// The latest ack from the other end.
     acked: Ack,
@@ -72,8 +82,9 @@ pub(super) struct Durability {
 }
 
 impl Durability {
-    /// Checks a frame against the synced store of its sender. Returns the message that it
-    /// completes, if any.
+    /// Records a frame that the server `name` sends from the connection end `from`, and panics if
+    /// the frame claims more than `store` has. Returns the message that the frame completes, if
+    /// any.
     pub(super) fn sent(
         &mut self,
         name: &ServerName,
@@ -87,11 +98,12 @@ impl Durability {
         let sent = self.ends.entry(from).or_default();
         match frame {
             Frame::Hello(hello) => sent.partial = hello.partial,
+            // A data frame at any other offset is a resend of bytes that are recorded already.
             Frame::Data { offset, ends_message, bytes } if *offset == sent.bytes => {
                 sent.bytes += bytes.len() as u64;
                 sent.pieces.extend_from_slice(bytes);
                 if *ends_message {
-                    return Some(sent.message(name, store));
+                    return Some(sent.finish_message(name, store));
                 }
             }
             Frame::Notices { message, .. } => {
@@ -107,8 +119,10 @@ impl Durability {
                 }
                 sent.outcomes.push(ids);
             }
+            // The host has lost some outcomes. This frame replaces the frame of outcomes with its
+            // number, so the acks count it, but it reports nothing that must be on disk.
             Frame::Forgotten { number, .. } if *number == sent.outcomes.len() as u64 => sent.outcomes.push(Vec::new()),
-            Frame::Ack(ack) => self.ends.entry(other(from)).or_default().acked(name, store, *ack),
+            Frame::Ack(ack) => self.ends.entry(other(from)).or_default().check_ack(name, store, *ack),
             Frame::Gossip(_, gossip) => {
                 for (each, _) in gossip.announcements.iter() {
                     check_announcement(name, store, each);
@@ -133,8 +147,9 @@ impl Durability {
 }
 
 impl Sent {
-    /// Checks and records the message that `pieces` now holds whole.
-    fn message(&mut self, name: &ServerName, store: &Store) -> Message {
+    /// Empties `pieces`, which now holds a whole message, checks the message against the store of
+    /// its sender `name`, and records it as not acked.
+    fn finish_message(&mut self, name: &ServerName, store: &Store) -> Message {
         let bytes = Bytes::from(std::mem::take(&mut self.pieces));
         self.messages.push(bytes.clone());
         let message = Message::from_bytes(&bytes).unwrap();
@@ -148,6 +163,7 @@ impl Sent {
                 Content::Batches(ids)
             }
             Message::Answer(_) => Content::Other,
+            // These are signed items on their way to or from a relay.
             Message::Carried(items) => {
                 for bytes in items.iter() {
                     check_item(name, store, bytes);
@@ -160,6 +176,11 @@ impl Sent {
                     let run = Run::from_bytes(&applied.run).unwrap();
                     let id = applied.placement.lane.delta(run.first);
                     let end = RunEnd::of(&run, name, applied.placement.before.place);
+                    // A host may send a run before it commits it, if a crash would leave the deltas
+                    // on its disk to be applied again. After a loss of data, the batches that
+                    // origins give back wait in a staging table and not in the FIFO. They have no
+                    // `BatchReceipt` until they commit, so the check is waived while any batch is
+                    // staged.
                     let is_safe = is_committed(store, &end) || is_stored(store, id) || store.staged() > 0;
                     promise!(1, is_safe, "{name} applied and sent {id} before it was in its FIFO");
                     ends.push(end);
@@ -172,9 +193,9 @@ impl Sent {
         message
     }
 
-    /// Checks an ack for what this end sent, against the synced store of `name`, the server that
-    /// acks.
-    fn acked(&mut self, name: &ServerName, store: &Store, ack: Ack) {
+    /// Checks an ack for what this end sent against the store of `name`, the server that acks. Then
+    /// the ack is the latest, and the messages that it covers are forgotten.
+    fn check_ack(&mut self, name: &ServerName, store: &Store, ack: Ack) {
         while let Some((_, content)) = self.unacked.pop_front_if(|(end, _)| *end <= ack.received) {
             match content {
                 Content::Batches(ids) => {
@@ -205,7 +226,8 @@ impl Sent {
     }
 }
 
-/// Checks an item that goes to a relay, if `name` signed it and is not just passing it on.
+/// Checks an item that goes to a relay, if `name` signed it and is not just passing it on. An item
+/// is a committed run, or an envelope with a message for one other server.
 fn check_item(name: &ServerName, store: &Store, bytes: &Bytes) {
     match decode::<Item>(bytes).unwrap() {
         item if item.signer() != name => {}
@@ -223,6 +245,7 @@ fn check_item(name: &ServerName, store: &Store, bytes: &Bytes) {
             );
         }
         Item::Envelope(envelope) if envelope.header.route.kind == EnvelopeKind::Outcomes => {
+            // `batches` is empty if the host has lost the outcomes, and then it claims nothing.
             let EnvelopeOutcomes { last, batches } = decode(&envelope.body).unwrap();
             promise!(
                 1,
@@ -234,20 +257,21 @@ fn check_item(name: &ServerName, store: &Store, bytes: &Bytes) {
     }
 }
 
-/// Requires that a host has synced every delta that its own announcement to the mesh says it has
-/// taken.
+/// Requires that a host has synced every delta that it says it has admitted to its FIFO. It says so
+/// in an announcement, a signed statement that reaches origins by gossip through relays.
 fn check_announcement(name: &ServerName, store: &Store, announcement: &Announcement) {
     if announcement.author == *name
         && let Ok(Body::PairStatus(_, status)) = announcement.body()
     {
         for id in status.taken.values().filter_map(|taken| taken.last) {
             let is_admitted = store.lane(id.lane).unwrap().is_some_and(|lane| lane.admitted >= id.number);
-            promise!(1, is_admitted, "{name} said that it had taken {id} before its sync");
+            promise!(1, is_admitted, "{name} said that it had admitted {id} before its sync");
         }
     }
 }
 
-/// Requires that a server has synced the delta, or the outcome, that its receipt reports.
+/// Requires that a server has synced the delta, or the outcome, that it reports to a client. The
+/// `Receipt` is that reply, and is not the stored row that is called a `BatchReceipt`.
 pub(super) fn check_receipt(name: &ServerName, store: &Store, Receipt { id, progress, .. }: &Receipt) {
     let holds = if let Progress::Settled(_) = progress {
         super::outcomes::outcome(store, *id).is_some()
@@ -263,7 +287,11 @@ pub(super) fn check_head(name: &ServerName, store: &Store, head: &Head) {
     promise!(1, is_committed(store, &end), "{name} showed its readers {end:?} before its commit");
 }
 
-/// Whether the store has a receipt for the delta's batch, which is written with the batch.
+/// Whether the store has the delta's batch, or has had it.
+///
+/// Origin and host each write a `BatchReceipt` row in the transaction that queues a batch, keyed by
+/// the batch's last delta. The query finds the lane's first row at or after `id`. A lane's batches
+/// are queued in order, so any such row shows that this delta's batch was queued too.
 fn is_stored(store: &Store, id: DeltaId) -> bool {
     !store.batch_receipts_from(id, 1).unwrap().is_empty()
 }
@@ -273,7 +301,8 @@ pub(super) fn is_settled(store: &Store, id: DeltaId) -> bool {
     matches!(store.batch_receipts_from(id, 1).unwrap().pop(), Some((_, BatchReceipt::Settled(_))))
 }
 
-/// Whether an operator could still drop the batch, because its origin has not marked it as sent.
+/// Whether an operator could still drop the batch that ends with `last`, because its origin has not
+/// marked it as sent. Such a batch must not leave, or a dropped delta could commit.
 fn can_be_dropped(store: &Store, last: DeltaId) -> bool {
     let Some(BatchReceipt::Waiting { waits: Waits::Sent(end), .. }) = store.batch_receipt(last).unwrap() else {
         return false;
@@ -284,6 +313,9 @@ fn can_be_dropped(store: &Store, last: DeltaId) -> bool {
 }
 
 /// Whether the store has the stream through this run, or has marked the stream as broken.
+///
+/// A broken stream takes no more history, as when two servers hold different histories of it. A
+/// follower sets the runs of such a stream aside and still acks them, so they never commit.
 fn is_committed(store: &Store, RunEnd { stream, index }: &RunEnd) -> bool {
     store.stream_state(stream).unwrap().mark.place.index >= *index || store.broken(stream).unwrap().is_some()
 }

@@ -1,9 +1,11 @@
-//! Checks promises 3 and 4: all copies of a stream are parts of one history, and only ever grow.
+//! Checks promises 3 and 4 of "Guarantees" in `docs/concepts.md`: all copies of a stream are parts
+//! of one history, and only ever grow. A violation panics, and no store is changed.
 //!
-//! After each write to a disk, [`Histories::audit`] reads the new runs (consecutive deltas for one
-//! stream) and recomputes their hashes. The host, which orders the stream, defines the history. A
-//! follower may commit only what the host has. A copy may skip or go back only after a trim, an
-//! operator's request or a loss of data.
+//! After each write to a disk, [`Histories::audit`] reads the new runs (consecutive writes to one
+//! stream) and recomputes their hashes. The host, the server that orders the stream, defines the
+//! history, and a follower may commit only what the host has committed. A copy may skip or go back
+//! only after a trim (the removal of old records), an operator's request or a loss of data. Only a
+//! host that lost data without knowing it may fork a stream into two branches.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +17,8 @@ use super::promise;
 /// What has been seen on one server's disk.
 #[derive(Clone, Default)]
 pub(crate) struct Seen {
-    /// The server's commit index through which its history has been checked.
+    /// The position through which the server's history has been checked. It counts the runs that
+    /// this server has committed in all streams, and is not shared between servers as in Raft.
     position: Position,
     streams: BTreeMap<StreamRef, SeenStream>,
     /// The streams that an operator has asked to forget or repair, whose copies may therefore go
@@ -37,7 +40,7 @@ struct SeenStream {
 struct HostHistory {
     /// The runs in their order, each with its row in the store.
     runs: Vec<(StoredRun, Run)>,
-    /// The index that each follower has committed.
+    /// How many of the stream's deltas (writes) each follower has committed.
     copied: BTreeMap<ServerName, u64>,
 }
 
@@ -47,8 +50,8 @@ pub(super) enum RunEvent<'a> {
     Committed(&'a StoredRun, &'a Run),
     /// The host lost the run, and the stream has gone on without it.
     Lost(&'a StoredRun, &'a Run),
-    /// The host was the run's origin too, and lost it after every follower had trimmed it. No disk
-    /// has a trace of it.
+    /// The host had also accepted the run's writes from clients, so no other server kept them, and
+    /// it lost the run after every follower had trimmed it. No disk has a trace of it.
     Vanished(&'a StoredRun, &'a Run),
 }
 
@@ -69,6 +72,7 @@ impl HostHistory {
         self.runs.partition_point(|(stored, _)| stored.after.place.index <= index)
     }
 
+    /// Whether the history has a run that ends at the same place, with the same hash.
     fn holds(&self, run: &StoredRun) -> bool {
         self.runs[..self.through(run.after.place.index)].last().is_some_and(|(ours, _)| ours.after == run.after)
     }
@@ -112,6 +116,7 @@ impl Histories {
             seen.streams.insert(stream.clone(), SeenStream { state, floor });
             touched.insert(stream);
         }
+        // A follower that was asked to forget or repair a stream may now have less of it.
         for stream in &seen.rewound {
             let index = store.stream_state(stream).unwrap().mark.place.index;
             if let Some(copied) = self.hosted.entry(stream.clone()).or_default().copied.get_mut(name) {
@@ -211,7 +216,8 @@ impl Histories {
         *self.losses.entry(name.clone()).or_default() |= is_unaware;
     }
 
-    /// Counts as lost, once all has drained, whatever a host has not taken back.
+    /// Counts as lost, once all has drained, whatever a host that lost data has not taken back from
+    /// its peers.
     pub(super) fn settle(&mut self, name: &ServerName, store: &Store, mut report: impl FnMut(RunEvent<'_>)) {
         let Some(&may_fork) = self.losses.get(name) else { return };
         for (stream, history) in self.hosted.iter_mut().filter(|(stream, _)| stream.host == *name) {

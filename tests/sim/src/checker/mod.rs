@@ -1,15 +1,18 @@
-//! The checker, which holds the servers to the promises of `docs/protocol.md` at every step.
+//! The checker, which panics as soon as a simulated server breaks a promise. The promises are the
+//! numbered list under "Guarantees" in `docs/concepts.md`, and the panic gives the number.
 //!
 //! The event loop shows it every submission, reply and frame, and a server's disk after each write.
-//! It lives outside the servers, so it remembers across their restarts, and it believes only what
-//! is synced. It changes nothing, draws no random numbers, and panics with the number of the
-//! promise:
+//! It lives outside the servers, so it remembers across their restarts, and it reads only what is
+//! synced. It changes no server and draws no random numbers. A delta is one write, its origin is
+//! the server that accepted it, and its host is the server that orders its stream.
 //!
-//! - 1: what is acknowledged is synced.
-//! - 2: each accepted write has exactly one outcome.
-//! - 3: all copies of a stream have one order.
-//! - 4: no copy diverges in silence.
-//! - 7: once faults stop, every queue drains.
+//! - `durability` checks promise 1: what is acknowledged is synced.
+//! - `outcomes` and `conditions` check promise 2: each accepted delta has exactly one outcome.
+//! - `history` checks promises 3 and 4: all copies have one order, and none diverges in silence.
+//! - `balances` checks promise 4 for an application's state.
+//! - `retention` tells `outcomes` whether an origin was allowed to discard a delta.
+//!
+//! Promise 7, that every queue drains once faults stop, is checked in `control/settle.rs`.
 
 mod balances;
 mod conditions;
@@ -68,7 +71,7 @@ impl Checker {
         self.outcomes.submitted(ticket, submission, now);
     }
 
-    /// Notes how long the origin must keep its settled deltas from now on.
+    /// Notes how long, from now on, the origin must keep each delta that has an outcome.
     pub(crate) fn set_retention(&mut self, origin: &ServerName, now: Duration, keeps_for: Duration) {
         self.retention.set(origin, now, keeps_for);
     }
@@ -81,8 +84,8 @@ impl Checker {
         }
     }
 
-    /// Notes that an operator has asked to drop or requeue a delta. A crash may undo the change, or
-    /// only keep its reply from coming.
+    /// Notes that an operator has asked to drop or requeue a delta. The request is noted and not
+    /// the reply, because a crash may undo the change, or keep the change and lose the reply.
     pub(crate) fn amending(&mut self, amendment: Amendment, id: DeltaId, delta: Option<&Delta>) {
         self.outcomes.amending(amendment, id, delta);
     }
@@ -103,7 +106,8 @@ impl Checker {
         }
     }
 
-    /// Checks a frame that a server sends. Returns the message that the frame completes, if any.
+    /// Records and checks a frame that a server sends from the connection end `from`. Returns the
+    /// message that the frame completes, if any.
     pub(crate) fn sent(
         &mut self,
         name: &ServerName,
@@ -143,8 +147,8 @@ impl Checker {
         self.histories.seen(name)
     }
 
-    /// Notes that a server has lost all that it wrote after it had been `seen`. It may fork its
-    /// streams only if it is unaware of the loss.
+    /// Notes that a server has lost all that it wrote after it had been `seen`. Only if it is
+    /// unaware of the loss may it fork its streams, which is to write a second history of them.
     pub(crate) fn put_back(&mut self, name: &ServerName, seen: Seen, is_unaware: bool) {
         self.histories.put_back(name, seen, is_unaware);
         self.outcomes.lost(name, is_unaware);

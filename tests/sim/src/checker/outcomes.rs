@@ -1,10 +1,13 @@
-//! Checks promises 2 and 3: an accepted delta commits once, in the order accepted, or is visibly
-//! rejected.
+//! Checks promises 2 and 3 of "Guarantees" in `docs/concepts.md`: an accepted delta commits once,
+//! in the order accepted, or is visibly rejected. A violation panics, and no store is changed.
 //!
 //! A delta is one write. Its origin is the server that accepted it, and its host is the server that
-//! orders its stream. [`Outcomes`] follows each delta from its submission through its receipt to
-//! the host's history, and at the end of a scenario compares all three with the outcome on the
-//! origin's disk.
+//! orders its stream and decides its outcome: committed, duplicate or rejected. A receipt is the
+//! origin's reply to the client, with the delta's id and any outcome so far. A dead letter is a
+//! delta that did not commit, and that a server keeps for its operator to drop or requeue.
+//!
+//! [`Outcomes`] follows each delta from its submission through its receipt to the host's history,
+//! and at the end of a scenario compares all three with the outcome on the origin's disk.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -21,7 +24,8 @@ use super::retention::Retention;
 /// The bytes of an idempotency key, or of the key that stands for a producer's number.
 type Key = [u8; 16];
 
-/// What a client submitted under one ticket.
+/// What a client submitted under one ticket, the number that pairs a request with its reply.
+/// Tickets rise in the order of submission.
 struct Submitted {
     /// The hash of its records.
     records: Hash,
@@ -61,7 +65,7 @@ struct Counts {
     committed: usize,
 }
 
-/// A dead letter: a delta that did not commit, and that a server keeps for its operator.
+/// One dead letter.
 struct Letter {
     records: Hash,
     cause: DeadCause,
@@ -114,6 +118,7 @@ pub(super) struct Outcomes {
 }
 
 impl Outcomes {
+    /// Notes what a client is about to submit.
     pub(super) fn submitted(&mut self, ticket: Ticket, submission: &Submission, now: Duration) {
         let conditions = submission.key.map(Condition::Once).into_iter().chain(submission.conditions.clone()).collect();
         let key = repeat_key(&Delta::new(submission.change.clone(), conditions, Records::none()));
@@ -128,6 +133,7 @@ impl Outcomes {
         self.contents.entry(records).or_default().submitted += 1;
     }
 
+    /// Notes that an operator has asked to drop or requeue a delta.
     pub(super) fn amending(&mut self, amendment: Amendment, id: DeltaId, delta: Option<&Delta>) {
         if amendment == Amendment::Drop {
             self.dropped.insert(id);
@@ -143,8 +149,8 @@ impl Outcomes {
         *trimmed = through.max(*trimmed);
     }
 
-    /// Notes that an operator has asked the host to repair the stream, which may cut off its
-    /// branch.
+    /// Notes that an operator has asked the host to repair the stream. If the stream has forked
+    /// into two histories, the repair may discard the host's.
     pub(super) fn repairing(&mut self, stream: &StreamRef) {
         if let Some(through) = self.trimmed.get(stream) {
             self.trimmed_before_repair.insert(stream.clone(), *through);
@@ -153,6 +159,7 @@ impl Outcomes {
 
     /// Notes a receipt, and requires that no two different deltas get one id.
     pub(super) fn accepted(&mut self, origin: &ServerName, ticket: Ticket, receipt: &Receipt) {
+        // A receipt may also answer a query about an earlier delta, which submits nothing.
         let Some(submitted) = self.submitted.get(&ticket) else { return };
         let told = if let Progress::Settled(outcome) = &receipt.progress { Some(outcome.clone()) } else { None };
         if let Some(first) = self.accepted.get(&receipt.id) {
@@ -167,7 +174,7 @@ impl Outcomes {
         self.compare(receipt.id);
     }
 
-    /// Notes that a run has entered or left its host's history.
+    /// Notes that a run (consecutive deltas for one stream) has entered or left its host's history.
     pub(super) fn note_run(&mut self, event: &RunEvent<'_>) {
         match event {
             RunEvent::Committed(stored, run) => self.committed(stored, run),
@@ -227,6 +234,8 @@ impl Outcomes {
         let submitted = &self.submitted[&accepted.ticket];
         let is_same = (submitted.records, &accepted.stream) == (committed.records, &committed.stream);
         promise!(2, is_same, "{id} was committed as something else than was submitted");
+        // A repeat may have the id of an earlier submission, so its ticket says nothing of the
+        // order. After a loss at the host, only `check_order_in_streams` applies.
         if !submitted.is_repeat && !self.losers.contains(&accepted.stream.host) {
             let orders = self.orders.entry((accepted.origin.clone(), accepted.stream.host.clone())).or_default();
             orders.insert(accepted.ticket, committed.order);
@@ -237,8 +246,8 @@ impl Outcomes {
         }
     }
 
-    /// Forgets the receipts that a server's loss of data has voided: its own, and if it may fork,
-    /// also those of other origins for its streams.
+    /// Forgets the receipts that a server's loss of data has voided. Those are its own and, if it
+    /// is unaware of the loss and so may fork its streams, those of other origins for its streams.
     pub(super) fn lost(&mut self, name: &ServerName, is_unaware: bool) {
         self.accepted.retain(|_, accepted| accepted.origin != *name && !(is_unaware && accepted.stream.host == *name));
         self.losers.insert(name.clone());
@@ -288,8 +297,8 @@ impl Outcomes {
         }
     }
 
-    /// Requires that a delta with no outcome was given up with its host, and is kept as a dead
-    /// letter.
+    /// Requires that a delta with no outcome was abandoned, because its host was removed as a peer
+    /// or lost the outcome, and that it is kept as a dead letter.
     fn check_abandoned(&self, id: DeltaId, accepted: &Accepted, end: &Ending<'_>) {
         let receipts = end.stores[&accepted.origin].batch_receipts_from(id, 1).unwrap();
         let is_given_up = matches!(receipts[..], [(_, BatchReceipt::Abandoned(_))]);
@@ -347,7 +356,7 @@ impl Outcomes {
     }
 
     /// Whether a delta is among one server's dead letters with its records unchanged, or an
-    /// operator has dropped it, or has requeued it and its records have report up again.
+    /// operator has dropped it, or has requeued it and its records have turned up again.
     fn is_kept_as_letter(&self, id: DeltaId, accepted: &Accepted, letters: &Letters) -> bool {
         let records = self.submitted[&accepted.ticket].records;
         if let Some(letter) = letters.get(&id) {
@@ -377,8 +386,8 @@ impl Outcomes {
             });
         // A repair makes dead letters of the branch that it cuts off, but not of what was trimmed.
         let was_trimmed = self.trimmed_before_repair.get(stream).is_some_and(|through| version <= *through);
-        // The origin's disk can only narrow this: a delta that is still there could have been sent
-        // again.
+        // An origin keeps committed deltas for a time, in case the host loses them. The loss is
+        // excused only if the origin was allowed to discard this delta, and did.
         let kept = end.stores[origin].sent_batches(&stream.host, 0, u64::MAX - 1, usize::MAX).unwrap();
         let was_discarded = end.retention.allowed_discarding(origin, &stream.host, submitted.first_at)
             && !kept.iter().any(|batch| batch.holds(id));
@@ -403,6 +412,8 @@ fn repeat_key(delta: &Delta) -> Option<Key> {
 
 /// The outcome that a server's store has on record for a delta.
 pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
+    // The host called this create a duplicate and ignored its records, so the origin treats it as
+    // rejected.
     if let Some(why) = store.untaken(id).unwrap() {
         return Some(Outcome::Rejected(why));
     }
@@ -417,8 +428,8 @@ pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
     }
 }
 
-/// Requires that the front of a host's inbound FIFO has no outcome yet, since a restart would give
-/// it a second one.
+/// Requires that the front of a host's FIFO (its inbound queue on disk) has no outcome yet, since a
+/// restart would apply it again and give it a second one.
 pub(super) fn check_fifo_is_unsettled(name: &ServerName, store: &Store) {
     if let Some(front) = store.host_fifo().next() {
         let id = store.host_entry(front).unwrap().last;

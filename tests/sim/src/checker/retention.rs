@@ -5,7 +5,8 @@
 //! orders its stream. After a delta has committed, its origin keeps it for `keep_sent`, or until
 //! its disk runs short, so that a host that loses data can take it back. The answer rests on the
 //! settings, disk limits and times that the simulator set, and not on what the origin says that it
-//! kept.
+//! kept. This file asserts nothing itself: `outcomes.rs` asks it whether a missing delta is
+//! excused.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -32,7 +33,8 @@ enum Recovery {
     EndedAt(Duration),
 }
 
-/// What each origin had to keep at each time, and when each host last collected it.
+/// How long each origin had to keep its deltas at each time, and when each host that lost data
+/// finished asking for them.
 #[derive(Default)]
 pub(super) struct Retention {
     /// Each origin's periods, oldest first.
@@ -50,7 +52,8 @@ impl Retention {
         }
     }
 
-    /// Notes that the host has lost data, and so has a recovery before it.
+    /// Notes that the host has lost data, and so has yet to recover: to ask its peers for what it
+    /// lost.
     pub(super) fn lost(&mut self, host: &ServerName) {
         self.recoveries.insert(host.clone(), Recovery::Running);
     }

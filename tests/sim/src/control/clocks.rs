@@ -1,5 +1,6 @@
-//! Lets a test read and step a server's wall clock, and checks that the ages which a server reports
-//! survive such steps.
+//! Lets a test read and step a simulated server's wall clock, and checks that such steps do not
+//! inflate the ages that the server reports for its queued writes. A step changes neither virtual
+//! time nor the server's timers.
 
 use tidepost_wire::Timestamp;
 
@@ -29,7 +30,7 @@ impl Sim {
         self.set_wall_clock(server, Timestamp(wall));
     }
 
-    /// Requires that no queued delta is reported as older than the simulation, by more than a small
+    /// Requires that no queued write is reported as older than the simulation, by more than a small
     /// step of the clock can explain.
     pub(crate) fn check_ages(&self, server: &str) {
         let status = self.status(server);

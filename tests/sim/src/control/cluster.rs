@@ -1,9 +1,11 @@
-//! Builds and drives a cluster: one server that runs on several machines, of which the coordinator
-//! (the leader) serves. The role log is the outside register that records who holds the lease and
-//! who is in sync.
+//! The methods by which a test builds, drives and breaks a simulated cluster: one server that runs
+//! on several machines, its members, of which the coordinator (the leader) serves. Each member has
+//! a journal (the replicated log) and a store (the database). The role log is the outside register
+//! that records the role: who holds the lease, who is a member and who is in sync.
 //!
 //! Each machine is a server of the simulation under its own name, and speaks under the cluster's.
-//! So a coordinator that has been replaced goes on running, as a real one would.
+//! So a coordinator that has been replaced goes on running, as a real one would. Once the faults
+//! end, every member's store must equal the coordinator's, or [`Sim::heal_cluster`] panics.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,7 +52,8 @@ impl Sim {
         self.world.server(&first).disk = store.clone();
         let files = self.world.machine(&first).files.clone();
         let settings = self.world.machine(&first).settings.clone();
-        let (_, opened) = MemberStorage::open(Arc::new(store), Arc::new(files), 1, false).unwrap();
+        let (random, needs_new_disk_id) = (1, false);
+        let (_, opened) = MemberStorage::open(Arc::new(store), Arc::new(files), random, needs_new_disk_id).unwrap();
         let cluster = &mut self.world.cluster;
         cluster.witness.put(founding_role(&cluster.role().unwrap(), &settings, &cluster.key.public(), &opened).page());
         for member in members.iter() {
@@ -156,6 +159,7 @@ impl Sim {
         self.world.machine(&name(member)).clock.set_pace(now, pace);
     }
 
+    /// Copies the member's two disks, for [`Sim::put_image_back`].
     pub fn image(&mut self, member: &str) -> MachineImage {
         MachineImage {
             store: self.world.servers[&name(member)].disk.copy(),
@@ -194,8 +198,8 @@ impl Sim {
         self.world.cluster.witness.fault_chance = chance;
     }
 
-    /// Writes the page with which a copy of this member's directory would register at another
-    /// address.
+    /// Appends to the role log what a twin, a running copy of this member's directory, would append
+    /// to register at another address.
     pub fn register_twin(&mut self, member: &str) {
         let settings = &self.world.machine(&name(member)).settings;
         let entry = RosterEntry { address: "twin".into(), ..settings.entry.clone() };
@@ -226,7 +230,8 @@ impl Sim {
         self.world.cluster.witness.put(role.page());
         if may_lose {
             self.world.cluster.cleared.retain(|_, log_id| opened.journal.outline.holds(*log_id));
-            self.world.checker.put_back(self.world.cluster.server.as_ref().unwrap(), then.seen(), false);
+            let is_unaware = false;
+            self.world.checker.put_back(self.world.cluster.server.as_ref().unwrap(), then.seen(), is_unaware);
         }
         may_lose
     }

@@ -1,7 +1,9 @@
-//! The faults that a test can cause at a server: crashes, power cuts, lost or old data, cut links,
-//! full or damaged disks, and altered frames. Each takes effect at once, or sets a trap, and lets
-//! no time pass. A loss of data is also reported to the checker, so that it knows what may be
-//! missing.
+//! The faults that a test can cause at a simulated server: crashes, power cuts, lost or old data,
+//! cut links, full or damaged disks, and altered frames. Each takes effect at once or is armed for
+//! later, and lets no virtual time pass.
+//!
+//! A wipe, a restore or a rollback is also reported to the simulator's checker, so that it knows
+//! what may be missing. Changes by `tamper` and `damage` are not.
 
 use std::sync::Arc;
 
@@ -91,7 +93,8 @@ impl Sim {
             disk.copy_used_keys_from(old);
         }
         self.world.server(&name(server)).disk = disk;
-        self.world.checker.put_back(&name(server), seen.clone(), loss.is_none());
+        let is_unaware = loss.is_none();
+        self.world.checker.put_back(&name(server), seen.clone(), is_unaware);
     }
 
     /// Starts a copy of the server's directory on the machine `twin`, while the server runs on.
@@ -103,8 +106,8 @@ impl Sim {
         self.start(twin);
     }
 
-    /// Sets what the server offers on its next connections. With `None` it speaks only
-    /// `tidepost/1`.
+    /// Sets the protocol extensions that the server offers on its next connections. With `None` it
+    /// speaks only `tidepost/1`.
     pub fn offer(&mut self, server: &str, capabilities: Option<Capabilities>) {
         self.world.server(&name(server)).offer = capabilities;
     }

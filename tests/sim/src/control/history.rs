@@ -1,7 +1,8 @@
 //! What an operator does to a server's stored history: retire it (move old history out of the
 //! database), trim it (remove old records), verify it and repair it. A `begin_` method only asks,
 //! so that a test can crash the server before the answer. The others run until the server has
-//! answered.
+//! answered. The simulator's checker is told of a trim or a repair first, because it would
+//! otherwise take the missing records for a loss.
 
 use tidepost_replicator::protocol::{Input, Reply, Ticket};
 use tidepost_replicator::{Fault, Head, LinkState, RepairError, Retired, Trimmed};
@@ -23,7 +24,9 @@ impl Sim {
         retired
     }
 
-    /// Asks the server to remove the records through a version, and does not wait for it.
+    /// Asks the server to remove the records through a version (a record's number in its stream),
+    /// and does not wait for it. With `force` it removes even those that a follower has yet to
+    /// copy.
     pub fn begin_trimming(&mut self, server: &str, stream: &str, through: u64, force: bool) -> Ticket {
         let ticket = self.ticket();
         let stream = stream.parse().unwrap();
@@ -40,7 +43,8 @@ impl Sim {
 
     /// The end of a stream's committed history at a running server.
     pub fn head(&self, server: &str, stream: &str) -> Head {
-        self.core(server).head(&stream.parse().unwrap(), false).unwrap()
+        let tentative = false;
+        self.core(server).head(&stream.parse().unwrap(), tentative).unwrap()
     }
 
     /// Verifies a stream, and returns what is wrong with it.
@@ -77,6 +81,7 @@ impl Sim {
             match self.answer(ticket) {
                 Reply::Repaired(Err(RepairError::NoLink(_))) => {}
                 Reply::Repaired(result) => return result.map(|_| ()),
+                // The server has discarded its side of a fork, and must be asked again.
                 Reply::Cut(_) => faults.clear(),
                 reply => panic!("{reply:?} is no answer to a repair"),
             }

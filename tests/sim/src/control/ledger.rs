@@ -1,5 +1,7 @@
-//! Lets a test choose the application rules (`Apply`) with which a server starts, and read the
-//! balances that the example ledger has synced.
+//! Lets a test choose the application rules (`Apply`) with which a simulated server starts, and
+//! read the state of the example application, a ledger of stock balances. New rules take effect
+//! only at the server's next start. Balances are read from what is synced, so the server need not
+//! run.
 
 use std::collections::BTreeMap;
 

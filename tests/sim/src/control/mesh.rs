@@ -1,8 +1,11 @@
-//! Builds and drives meshes, in which not every server has a link to every other.
+//! The methods by which a test builds and drives a simulated mesh: a set of servers in which not
+//! every pair has a direct link.
 //!
 //! Two servers with no link reach each other through relays (servers that store and forward for
-//! them) or by bundles (the same traffic in a file). This file sets up links, grants and routes,
-//! exports and imports bundles, and rotates keys.
+//! them) or by bundles (the same traffic in a file). This file sets up links, grants (permissions
+//! on streams) and routes, exports and imports bundles, and rotates keys. A bundle is only bytes in
+//! memory, so a test may lose, repeat or alter it. Virtual time passes while a method waits for a
+//! server.
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Exported, Imported, PeerSettings};
@@ -79,8 +82,8 @@ impl Sim {
         &self.world.traffic
     }
 
-    /// The offset through which a relay has synced the envelopes from one server, with no gap from
-    /// their start.
+    /// The offset through which a relay has synced the envelopes (signed writes or outcomes for one
+    /// addressee) from one server, with no gap from their start.
     pub fn shelved_through(&self, relay: &str, from: &str) -> u64 {
         let relay_store = synced(&name(relay), &self.world.servers[&name(relay)].disk).relay_queues().unwrap();
         let theirs = relay_store.iter().filter(
@@ -89,7 +92,8 @@ impl Sim {
         theirs.map(|relay_queue| relay_queue.ranges.reach(Place::default()).index).max().unwrap_or(0)
     }
 
-    /// Exports a bundle for a peer. Returns `None` if the server declines, or stops meanwhile.
+    /// Exports a bundle for a peer. With `all` it includes what the peer is known to have. Returns
+    /// `None` if the server declines, or stops meanwhile.
     pub fn try_export(&mut self, server: &str, peer: &str, all: bool, most_bytes: u64) -> Option<(Vec<u8>, Exported)> {
         let id = self.ticket();
         let mut file = Vec::new();
@@ -108,7 +112,8 @@ impl Sim {
     /// Exports all that is new for a peer, once the server has applied what it has.
     pub fn export(&mut self, server: &str, peer: &str) -> Vec<u8> {
         self.run_until("the end of applying", |sim| !sim.core(server).is_applying());
-        self.try_export(server, peer, false, u64::MAX).expect("it exports").0
+        let all = false;
+        self.try_export(server, peer, all, u64::MAX).expect("it exports").0
     }
 
     /// Imports a bundle. Returns what was taken, and whether the file was whole. If the server

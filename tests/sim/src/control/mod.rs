@@ -1,9 +1,17 @@
-//! [`Sim`], the handle by which a test drives a simulation. It names servers by strings, and panics
-//! on anything unexpected.
+//! [`Sim`], the handle by which a test drives a simulation. It names servers by strings, does no
+//! real I/O, and panics on anything unexpected. Virtual time passes only inside a method that runs
+//! the simulation or waits for something, so a test's other calls all happen at one moment.
 //!
-//! This file starts servers, submits writes and lets virtual time pass. The other files of the
-//! folder add methods by subject. Time passes only in a method that says that it runs, or that
-//! waits for an answer.
+//! This file starts servers, submits writes and lets time pass. The other files add methods:
+//!
+//! - `observe` reads a server's state, `ledger` an example application's, and `clocks` its time.
+//! - `faults` crashes servers and breaks disks and links, and `puppet` plays a hostile peer.
+//! - `operator` and `history` do what an operator does to queues and to stored records.
+//! - `mesh` sets up servers that have no direct link, and `cluster` one server on several machines.
+//! - `settle` ends all faults, and requires that every queue drains.
+//!
+//! A method that submits a write or excuses a loss must first tell the checker, which otherwise
+//! cannot follow the write, or takes the loss for a bug.
 
 mod clocks;
 mod cluster;
@@ -43,7 +51,8 @@ pub struct Sim {
 }
 
 impl Sim {
-    /// Starts the servers. Each dials all the others, grants them everything and follows them.
+    /// Starts the servers. Each dials all the others, lets them read and write all its streams, and
+    /// follows (copies) all of theirs.
     pub fn seeded(seed: u64, servers: &[&str]) -> Self {
         Self::with_peers(seed, servers, |name, peer| {
             peer.addresses = vec![name.into()];
@@ -121,13 +130,14 @@ impl Sim {
         self.world.replies[&ticket].clone()
     }
 
-    /// Appends each text as a delta of its own, and runs until all are answered.
+    /// Appends each text as a write of its own, and runs until all are answered.
     pub fn append(&mut self, server: &str, stream: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) {
         let tickets = self.submit_all(server, texts.into_iter().map(|text| append(stream, text.as_ref())));
         self.run_until("replies", |sim| tickets.iter().rev().all(|ticket| sim.reply(*ticket).is_some()));
     }
 
-    /// Gives a running core a raw input, and a turn to act on it.
+    /// Gives a running server's state machine a raw input, and a turn to act on it. The checker is
+    /// not told of the input.
     pub fn input(&mut self, server: &str, input: Input) {
         self.world.input(&name(server), input);
     }

@@ -1,6 +1,6 @@
 //! What a test can see of a simulation: each server's status, queues, events and records, and
 //! counters of its disk and network. Nothing here changes a server or lets time pass. Methods that
-//! need a server's core panic if it is not running.
+//! need a server's core, its protocol state machine, panic if the server is not running.
 
 use std::hash::Hasher;
 use std::time::Duration;
@@ -55,7 +55,8 @@ impl Sim {
         self.world.servers.values().filter_map(|server| Some(server.core.as_ref()?.status().unwrap())).collect()
     }
 
-    /// Whether every link is up, and nothing waits anywhere but dead letters.
+    /// Whether every link is up, and nothing waits anywhere but dead letters (writes that did not
+    /// commit, and are kept for the operator).
     pub fn queues_are_empty(&self) -> bool {
         self.statuses().iter().all(|status| status.is_drained() && status.relay.bytes == 0 && self.links_are_up(status))
     }
@@ -67,7 +68,7 @@ impl Sim {
         status.peers.iter().all(|peer| peer.link == LinkState::Up || !has_link(&peer.name))
     }
 
-    /// Every delta in the server's queues, and its dead letters.
+    /// Every delta (write) in the server's queues, and its dead letters.
     pub fn queued(&self, server: &str) -> Vec<QueuedDelta> {
         let mut all = Vec::new();
         let mut next = Some(None);
@@ -101,7 +102,8 @@ impl Sim {
 
     /// The number of committed records in a server's copy of a stream.
     pub fn version(&self, server: &str, stream: &str) -> u64 {
-        self.core(server).head(&stream.parse().unwrap(), false).unwrap().committed.mark.place.version
+        let tentative = false;
+        self.core(server).head(&stream.parse().unwrap(), tentative).unwrap().committed.mark.place.version
     }
 
     /// The rows that the server has read from its disk.
@@ -114,8 +116,8 @@ impl Sim {
         self.records(server, stream, false)
     }
 
-    /// The committed records, followed by the tentative ones, which the host has applied and is not
-    /// yet known to have committed.
+    /// The committed records, followed by the tentative ones. The server that orders the stream has
+    /// applied those, and is not yet known to have committed them.
     pub fn with_tentative(&self, server: &str, stream: &str) -> Vec<String> {
         self.records(server, stream, true)
     }
@@ -130,6 +132,8 @@ impl Sim {
         let core = self.core(server);
         let mut records = Vec::new();
         let head = core.head(stream, tentative).unwrap();
+        // The floor, through which records were trimmed, does not apply if the tentative records
+        // have deleted or recreated the stream.
         let mut after = if head.state.mark.place.since == head.committed.mark.place.since { head.floor() } else { 0 };
         while after < head.state.mark.place.version {
             if let Some(gap) = head.gaps().into_iter().find(|gap| gap.contains(&(after + 1))) {

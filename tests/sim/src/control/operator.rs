@@ -1,7 +1,10 @@
-//! What an operator does to a server's queues: drop or requeue deltas, hold a link closed, forget a
-//! copy, and give up on a former peer. The checker is told of drops, requeues and forgotten copies
-//! first, since they excuse what would otherwise be a loss. This file also has the helpers that
-//! pair a request with its reply.
+//! What an operator does to a simulated server's queues: drop or requeue deltas (writes), hold a
+//! link closed, forget (delete) a copy of a stream, and give up on a former peer. A drop or a
+//! requeue is called an amendment.
+//!
+//! The simulator's checker must be told of drops, requeues and forgotten copies first, since they
+//! excuse what would otherwise be a loss. A `begin_` method only asks, so that a test can crash the
+//! server before the answer. This file also has the helpers that pair a request with its reply.
 
 use tidepost_replicator::protocol::{Input, Reply, Ticket};
 use tidepost_replicator::{Amended, Amendment, Queue};
@@ -43,6 +46,7 @@ impl Sim {
     pub fn begin_amending(&mut self, server: &str, amendment: Amendment, ids: &[DeltaId]) -> Ticket {
         let ticket = self.ticket();
         for id in ids {
+            // A delta that the server must refuse to drop is not excused, so its loss is caught.
             if let Some(opened) = self.core(server).open_queued(*id).unwrap().filter(|opened| opened.may_drop) {
                 self.world.checker.amending(amendment, *id, opened.delta.ok().as_ref());
             }

@@ -1,6 +1,8 @@
 //! A hostile peer inside the simulation. A test kills a server, takes its key and its place on a
 //! connection, and then sends the victim whatever frames it likes. Those frames go straight into
-//! the victim's core, and pass neither the network nor the checker.
+//! the victim's state machine, and pass neither the simulated network nor the checker of
+//! guarantees. The victim's own frames and disk are still checked, so whatever the puppet sends
+//! must not make it break a guarantee.
 
 use std::time::Duration;
 
@@ -33,6 +35,7 @@ impl Sim {
         // A connection that is less than this old would be taken for the same dial.
         self.run_for(Duration::from_secs(2));
         let ours = self.world.network.connect(&from, &to);
+        // No server runs at the puppet's end, so what the victim sends there is not delivered.
         self.world.network.end(ours).open = false;
         let puppet = Puppet { victim: to.clone(), connection: other(ours), offset: 0, gossip: 0 };
         self.world.connected(puppet.connection, key, None);
@@ -63,7 +66,8 @@ impl Puppet {
         sim.world.input(&self.victim, Input::Received(self.connection, vec![frame]));
     }
 
-    /// Sends these encoded items as one message, as a relay would.
+    /// Sends these encoded items (signed writes, outcomes or history) as one message, as a server
+    /// that relays for others would.
     pub fn carry(&mut self, sim: &mut Sim, items: Vec<Bytes>) {
         let bytes = Message::Carried(items).to_bytes();
         let offset = self.offset;
@@ -71,8 +75,8 @@ impl Puppet {
         self.send(sim, Frame::Data { offset, ends_message: true, bytes });
     }
 
-    /// Gossips these announcements, with the claims that each is brand new and that the puppet is
-    /// one hop from every server.
+    /// Gossips these announcements (servers' signed statements about themselves), with the claims
+    /// that each is brand new and that the puppet is one hop from every server.
     pub fn pass_on(&mut self, sim: &mut Sim, announcements: Vec<Announcement>) {
         let near = sim.world.servers.keys().map(|name| (name.clone(), 1)).collect();
         let announcements = announcements.into_iter().map(|announcement| (announcement, Some(0))).collect();

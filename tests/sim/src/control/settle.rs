@@ -1,6 +1,10 @@
-//! The end of a scenario: every fault stops, the queues must drain with no further help, and then
-//! every copy of every stream must be whole and verify. This is promise 7, progress, and the last
-//! check of the others.
+//! The end of a simulated scenario: every fault stops, the queues must drain with no further help,
+//! and then every copy of every stream must verify and have caught up with its host, the server
+//! that orders the stream. A violation panics.
+//!
+//! This checks promise 7 (progress) of "Guarantees" in `docs/concepts.md`, and makes the last check
+//! of the others. To end the faults it restarts servers, opens network paths, lifts disk limits,
+//! and undoes an operator's pauses and holds on links.
 
 use std::time::Duration;
 
@@ -47,7 +51,7 @@ impl Sim {
     }
 
     /// Requires that each of the server's streams verifies, that all its records can be read or are
-    /// known to be missing, and that a scrub finds no damage.
+    /// known to be missing, and that a scrub (a check of stored data) finds no damage.
     fn check_copies(&self, server: &ServerName) {
         let store = synced(server, &self.world.servers[server].disk);
         for row in store.streams_after(None, usize::MAX).unwrap() {
@@ -72,8 +76,8 @@ impl Sim {
         }
     }
 
-    /// Requires that each copy which the server follows and may read has caught up with its host, or is
-    /// marked as broken.
+    /// Requires that each copy which the server follows and may read has caught up with its host. A
+    /// copy that is marked as broken, as after a fork, is exempt, because it waits for an operator.
     fn check_caught_up(&self, server: &ServerName) {
         let servers = &self.world.servers;
         let store = synced(server, &servers[server].disk);

@@ -1,10 +1,11 @@
-//! The random scenario in which one of three servers, `north`, is a cluster of two to four
-//! machines.
+//! The random scenario in which one of three simulated servers, `north`, is a cluster: it runs on
+//! two to four machines, its members, of which the coordinator (the leader) serves.
 //!
-//! Machines crash, freeze, lose disks and are parted from each other and from the role log (the
-//! register of who holds the lease), while clients write at any machine that takes itself for the
-//! coordinator. No fault takes the last in-sync disk, so nothing that was acknowledged may be lost.
-//! The order of the random draws defines what a seed does.
+//! Members crash, freeze, lose disks and are parted from each other and from the role log (the
+//! register of who holds the lease and who is in sync), while clients write at any member that
+//! takes itself for the coordinator. No fault takes the last in-sync disk, so the scenario panics
+//! if anything that was acknowledged is lost. The order of the random draws defines what a seed
+//! does.
 
 use std::time::Duration;
 
@@ -112,6 +113,7 @@ impl Scenario {
 
     /// Submits writes at a peer, or at any member that takes itself for the coordinator.
     fn work(&mut self) {
+        // The members are listed twice, so that a coordinator is picked more often than a peer.
         let all = self.members.iter().chain(self.members).chain(&SERVERS[1..]).copied();
         let running: Vec<_> = all.filter(|each| self.sim.is_running(each) && !self.sim.is_frozen(each)).collect();
         if !running.is_empty() {
@@ -197,6 +199,7 @@ impl Scenario {
                 let (store, journal) = self.pick(&[(true, true), (true, true), (true, false), (false, true)]);
                 self.sim.wipe_member(member, store, journal);
             }
+            // The remaining moves are requests to the member, which it cannot take while frozen.
             _ if self.sim.is_frozen(member) => {}
             19 => self.sim.stop_member(member),
             20 | 21 => {

@@ -1,9 +1,11 @@
-//! The random scenario for two to four servers that all have links to each other. `mesh.rs` runs
-//! the same moves on a sparse network.
+//! The random scenario for two to four simulated servers that all have links to each other.
+//! `mesh.rs` runs the same moves on a sparse network, called a mesh.
 //!
-//! Each move is a write, a fault or an operator's action, followed by a random pause. In a
-//! rehearsal, one server is also backed up, restored and wiped. At the end all faults stop, and
-//! everything must drain. The order of the random draws defines what a seed does.
+//! Each move is a write, a fault or an operator's action, followed by a random pause. A rehearsal
+//! is a scenario in which one server, the victim, is also backed up, restored and wiped. At the end
+//! all faults stop, every queue must drain, and no stream may have two histories. A failure panics
+//! with the number of a promise from "Guarantees" in `docs/concepts.md`. The order of the random
+//! draws defines what a seed does.
 
 use std::time::Duration;
 
@@ -123,6 +125,8 @@ impl Scenario {
     /// sabotaged or hostile.
     pub(super) fn finish(mut self, is_honest: bool) -> Sim {
         let servers = self.servers;
+        // A server that runs without the example ledger's rules must restart with them, so that its
+        // balances can catch up.
         for server in servers.iter().filter(|server| !self.sim.has_applies(server)).collect::<Vec<_>>() {
             self.sim.kill(server);
             self.sim.set_applies(server, with_stock());
@@ -141,8 +145,8 @@ impl Scenario {
         self.sim
     }
 
-    /// Requires that nothing is missing, unexpired or broken at a server, and that honest peers
-    /// never gave it cause to refuse them.
+    /// Requires that no stream at a server lacks records, has outlived its expiry or is marked as
+    /// broken (forked), and that honest peers never gave the server cause to refuse them.
     fn check_end_state(&self, server: &str, is_honest: bool) {
         let rows = self.sim.core(server).rows();
         for row in rows.streams_after(None, usize::MAX).unwrap() {
@@ -244,8 +248,8 @@ impl Scenario {
         }
     }
 
-    /// Holds a link closed and queues single writes behind it, so that the origin merges small
-    /// batches into larger ones.
+    /// Holds a link closed and queues single writes behind it, so that the server that accepted
+    /// them (the origin) merges small batches into larger ones.
     fn queue_for_held_link(&mut self) {
         let (origin, host) = self.pair();
         self.sim.hold(origin, host, true);
@@ -262,7 +266,8 @@ impl Scenario {
         self.sim.hold(origin, host, self.rng.bool());
     }
 
-    /// A random write for a host that the server can reach.
+    /// A random write to a stream whose host, the server that orders it, is this server or one that
+    /// it can reach.
     fn submission(&mut self, server: &str) -> Submission {
         let is_reached = |host: &&str| {
             *host == server || self.layout.as_ref().is_none_or(|layout| layout.friends.contains(&(server, host)))
@@ -288,7 +293,8 @@ impl Scenario {
         self.sim.check_ages(a);
         let chance = self.pick(&[0.3, 1.0]);
         let ids: Vec<_> = self.sim.queued(a).iter().map(|delta| delta.id).filter(|_| self.rng.f64() < chance).collect();
-        // A restored server has its dead letters again, even those that it had requeued.
+        // A restored server has its dead letters (writes that did not commit) again, even those
+        // that it had requeued. A second requeue would commit their records twice.
         let may_requeue = self.victim.is_none();
         match self.rng.u8(..10) {
             0..3 => {
@@ -312,7 +318,8 @@ impl Scenario {
         }
     }
 
-    /// Retires or trims, and sometimes cuts the power in the midst of that.
+    /// Retires old history to archive files or trims (removes) old records, and sometimes cuts the
+    /// power in the midst of that.
     fn retire_or_trim(&mut self) {
         let (a, b) = self.pair();
         if !self.sim.is_running(a) {
@@ -404,6 +411,7 @@ impl Scenario {
                 self.sim.fill_disk(a, free);
             }
             15 if self.rng.u8(..3) == 0 => self.sim.withhold_acks(a),
+            // This passes every frame unchanged, which ends any withholding of acks.
             15 => self.sim.meddle(a, |frame| vec![frame]),
             16 => self.sim.input(a, Input::Retry(None)),
             17 => {

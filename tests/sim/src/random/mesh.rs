@@ -1,9 +1,11 @@
-//! The random scenario for a mesh of up to 12 servers, in which most pairs have no link and reach
-//! each other through relays or bundles (traffic in a file).
+//! The random scenario for a mesh: up to 12 simulated servers, of which most pairs have no link.
+//! They reach each other through relays (servers that store and forward for others) or by bundles
+//! (the same traffic in a file). Only the pairs called friends write to each other.
 //!
 //! This file lays out a random connected graph with cycles, and adds the faults of a mesh to the
-//! moves of `federation.rs`: partitions, wiped or hostile relays, and stray bundles. The order of
-//! the random draws defines what a seed does.
+//! moves of `federation.rs`: partitions, wiped or hostile relays, and stray bundles. Once the
+//! faults end, every queue must drain and all copies must agree, or the scenario panics. The order
+//! of the random draws defines what a seed does.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -31,8 +33,8 @@ pub enum Weather {
     Stormy,
     /// The faults of `Stormy`, and relays that alter, reorder and replay what they have seen.
     Hostile,
-    /// The faults of `Stormy`, except that one host now and then loses its data and no relay is
-    /// wiped.
+    /// The faults of `Stormy`, except that one server with streams of its own now and then loses
+    /// its data, and no relay is wiped.
     Rehearsal,
 }
 
@@ -43,7 +45,7 @@ pub(super) struct Layout {
     links: Vec<Pair>,
     /// The pairs that write to each other and follow each other, each listed in both orders.
     pub(super) friends: Vec<Pair>,
-    /// The servers that host and write nothing.
+    /// The servers that have no friend, and so only forward.
     relays: Vec<&'static str>,
     /// Every bundle that was exported, with its addressee. Any may be imported late, or twice.
     bundles: Vec<(&'static str, Vec<u8>)>,
@@ -71,7 +73,8 @@ pub fn random_mesh(seed: u64, weather: Weather) -> Sim {
         scenario.make_moves();
         scenario.restore_relays();
     }
-    scenario.finish(weather != Weather::Hostile)
+    let is_honest = weather != Weather::Hostile;
+    scenario.finish(is_honest)
 }
 
 /// Chooses the links and the pairs of friends, and configures the servers for them.
@@ -196,12 +199,13 @@ impl Scenario {
             let at = if self.rng.bool() { count - 1 } else { self.rng.usize(..count) };
             let (to, file) = self.layout().bundles[at].clone();
             let length = if self.rng.u8(..4) == 0 { self.rng.usize(..file.len()) } else { file.len() };
+            // The import may fail, since the file may be cut or the server stopped.
             let _ = self.sim.import(to, &file[..length]);
         }
     }
 
-    /// Makes a server send a neighbour items that have crossed any link, in any order, some with a
-    /// bit flipped.
+    /// Makes `relay` send `victim` signed traffic and gossip that has crossed any link, in any
+    /// order, and sometimes with a bit flipped.
     fn replay_as_hostile_relay(&mut self, relay: &str, victim: &str) {
         let mut puppet = self.sim.take_over(relay, victim);
         for _ in 0..self.rng.usize(1..6) {

@@ -1,8 +1,14 @@
-//! The random scenarios. Each takes a seed, makes random writes and faults, then ends the faults
-//! and requires everything to drain.
+//! The random scenarios. Each takes a seed, makes random writes and faults in a new simulation,
+//! then ends the faults and requires every queue to drain. A broken guarantee panics.
+//!
+//! - `federation` runs servers that all have links to each other.
+//! - `mesh` runs servers of which most reach each other only through other servers, or by files.
+//! - `cluster` runs one server on several machines, with two peers.
+//! - `workload` generates the writes for all three.
 //!
 //! A seed must replay exactly, so all choices come from seeded generators. Changing the order of
-//! their draws changes what every seed does, which shows in the fingerprints.
+//! their draws changes what every seed does, and so its fingerprint, the hash of its frames and
+//! replies.
 
 mod cluster;
 mod federation;

@@ -1,7 +1,7 @@
 //! Generates the writes of a random scenario: appends, creates, closes and deletes, with
-//! idempotency keys, producer numbers, conditions, expiry and ledger movements. Many are meant to
-//! be rejected. It has its own seeded generator, and only builds submissions; the scenario chooses
-//! where they go.
+//! idempotency keys, producer numbers, conditions, expiry, and stock movements for the example
+//! ledger application. Many are meant to be rejected. It has its own seeded generator, and only
+//! builds submissions; the scenario chooses where they go.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use tidepost_wire::{Change, Condition, ContentType, Expiry, IdempotencyKey, Prod
 use crate::base::ledger::{GLASS, create_ledger, movements};
 use crate::base::submissions::{append, append_only, change, noise};
 
-/// The names of the streams at each host. `stock` is a ledger.
+/// The names of the streams at each server. `stock` runs the rules of the example ledger.
 pub(super) const STREAMS: [&str; 5] = ["a", "b", "logs/1", "logs/2", "stock"];
 
 /// The state of the generator.
@@ -46,7 +46,8 @@ impl Workload {
         submission
     }
 
-    /// An append that is long, and yet too short to be stored in a segment file.
+    /// An append to a stream that `host` orders. It is long, and yet too short to be stored in a
+    /// segment, one of the append-only files for large payloads.
     pub(super) fn long_append(&mut self, host: &str) -> Submission {
         self.written += 1;
         append(&format!("a@{host}"), &format!("{}.{}", self.written, noise(self.written as u64, 30_000)))

@@ -1,7 +1,9 @@
 //! The state that the members of a simulated cluster share, and what the cluster's checks remember.
 //!
-//! A cluster is one server that runs on several machines, of which the coordinator (the leader)
-//! serves. A simulation has at most one. Without one, this state stays empty.
+//! A cluster is one server that runs on several machines, its members. The coordinator (the leader)
+//! serves, and an outside register called the role log records who that is. A simulation has at
+//! most one cluster. Without one, this state stays empty. This file only holds the data: the event
+//! loop and the tests change it, and `cluster_checks.rs` checks it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,6 +20,7 @@ pub(crate) struct Cluster {
     pub(crate) server: Option<ServerName>,
     /// The key by which the members know each other.
     pub(crate) key: SecretKey,
+    /// The role log.
     pub(crate) witness: Witness,
     /// The ends of connections between members.
     pub(crate) connections: BTreeSet<ConnectionId>,
@@ -25,10 +28,10 @@ pub(crate) struct Cluster {
     pub(crate) replies: BTreeMap<Ticket, Result<Option<MemberName>, String>>,
     /// Each time that a member ended by itself, with its machine and its reason.
     pub(crate) ends: Vec<(ServerName, EndReason)>,
-    /// The log id of each entry that was cleared for the stores, by its number. An entry is cleared
-    /// once every in-sync member has it.
+    /// The id of each journal entry that was cleared, by its number. An entry is cleared
+    /// (committed, in Raft's terms) once every in-sync member has synced it.
     pub(crate) cleared: BTreeMap<u64, LogId>,
-    /// The highest epoch under which a coordinator has opened its server.
+    /// The highest epoch (like a term in Raft) under which a coordinator has opened its server.
     pub(crate) newest_epoch: u64,
     /// Whether a test has made a disk lose something in a way that the role log cannot know of.
     pub(crate) has_old_disks: bool,
@@ -49,7 +52,7 @@ impl Cluster {
         }
     }
 
-    /// The role, as the newest page of the role log has it.
+    /// The lease and the members, as the newest page (append) of the role log has them.
     pub(crate) fn role(&self) -> Option<Role> {
         Some(Role::of_page(RoleName::from(self.server.as_ref()?), self.witness.page.clone()))
     }

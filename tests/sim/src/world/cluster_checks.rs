@@ -1,6 +1,10 @@
-//! The checks that a cluster adds to the promises. The coordinator (the leader) writes each commit
-//! as a numbered entry to every member's journal, and the entry is cleared once all in-sync members
-//! have it.
+//! Checks that a simulated cluster never loses or replaces a replicated commit. A violation panics,
+//! with the number of a promise from "Guarantees" in `docs/concepts.md`.
+//!
+//! The coordinator (the leader) writes each commit as a numbered entry to every member's journal,
+//! its log on disk. The entry is cleared (committed, in Raft's terms) once all in-sync members have
+//! it, and only then may a member apply it to its store. The role log is the outside register that
+//! names the coordinator and the in-sync members.
 //!
 //! Only one entry may be cleared under each number. Every disk that the role log lists as in sync
 //! must hold it, and so must every later coordinator.
@@ -35,6 +39,7 @@ impl World {
         let known = self.cluster.cleared.range(journal.outline.base().number..=log_id.number).next_back();
         let agrees = journal.outline.holds(log_id) && known.is_none_or(|(_, known)| journal.outline.holds(*known));
         let later = self.cluster.cleared.range(log_id.number..).next();
+        // A tenure is one coordinator's time in office. Tenures never fall along one log.
         let is_ancestor = later.is_none_or(|(_, later)| later.tenure >= log_id.tenure);
         promise!(3, agrees && is_ancestor, "{name} has cleared {log_id:?}, and another {known:?} or {later:?}");
         self.cluster.cleared.insert(log_id.number, log_id);
@@ -47,6 +52,8 @@ impl World {
         for (member, disk) in role.charter().into_iter().flat_map(|charter| &charter.in_sync) {
             let machine = self.servers[&member.as_str().parse().unwrap()].machine.as_ref().unwrap();
             let journal = machine.journal.as_ref().filter(|journal| journal.disk == *disk);
+            // A member that is stopped or has a new disk is not checked. Nor is any member once a
+            // test has rolled a disk back or damaged it, because the role log cannot know of that.
             let holds = journal.is_none_or(|journal| has(journal, last)) || self.cluster.has_old_disks;
             promise!(1, holds, "{member} is in sync, and has not synced {last:?}: {journal:?}");
         }

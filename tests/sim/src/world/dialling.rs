@@ -1,6 +1,10 @@
-//! Decides what a dial between two servers comes to, in place of TCP and TLS: a connection, a
-//! refusal or a timeout. As in the real handshake, each end learns the other's public key. An end
-//! that does not know the key sends its own chain of rotated keys, called its lineage.
+//! Decides what a dial between two simulated servers comes to, in place of TCP and TLS: a
+//! connection, a refusal or a timeout. It adds the connection to the network, and gives the result
+//! as an input to each server's core (its protocol state machine).
+//!
+//! As in the real handshake, each end learns the other's true public key. A core is told that it is
+//! connected only if it knows that key. Otherwise it is told of a stranger, and the ends exchange
+//! lineages, the chains of rotated keys by which a core can recognise a peer's new key.
 
 use std::time::Duration;
 
@@ -11,8 +15,8 @@ use super::{Task, World};
 use crate::base::network::{PathState, other};
 
 impl World {
-    /// The machine that answers under the name `peer`. For a cluster it is any member that takes
-    /// itself for the coordinator.
+    /// The machine that answers under the name `peer`. If `peer` is a cluster of machines, it is
+    /// any member that takes itself for the coordinator (the leader).
     fn resolve(&mut self, from: &ServerName, peer: &ServerName) -> ServerName {
         let serves = |name: &&ServerName| {
             let server = &self.servers[*name];
@@ -22,8 +26,8 @@ impl World {
         if machines.is_empty() { peer.clone() } else { machines[self.rng.usize(..machines.len())].clone() }
     }
 
-    /// Tells the server at this end that the other has proved `key`. A machine's name serves as its
-    /// address.
+    /// Tells the server at this end that the other has proved `key`. `dialled` is the peer that
+    /// this end dialled, or `None` if it listened. A machine's name serves as its address.
     pub(crate) fn connected(&mut self, connection: ConnectionId, key: PublicKey, dialled: Option<ServerName>) {
         let end = self.network.end(connection);
         let server = end.server.clone();

@@ -1,9 +1,11 @@
-//! Drives one member of a cluster: the real `Member` state machine over two simulated disks, its
-//! journal and its store.
+//! Drives one member of a cluster, which is one server that runs on several machines. The member is
+//! the real `Member` state machine over two simulated disks: its journal (the replicated log) and
+//! its store (the database to which the log's entries are applied).
 //!
-//! This file plays the part of the member's runtime. It performs the member's actions, and opens
-//! the server's core when the member becomes the coordinator (the leader). An instance is one life
-//! of the member, from a start until it ends or crashes.
+//! This file stands in for the member's runtime. It performs the member's actions, and opens the
+//! server's core (its protocol state machine) when the member becomes the coordinator (the leader).
+//! An instance is one life of the member, from a start until it ends or crashes. No task for one
+//! instance may reach the next, and each disk has at most one job under way.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::Hash as _;
@@ -60,7 +62,7 @@ pub(crate) struct MemberInstance {
     /// The job on the store that is under way. It is done when its task comes due.
     store_job: Option<StoreJob>,
     snapshots: BTreeMap<ConnectionId, OutgoingSnapshot>,
-    /// The epoch under which its server is open, or 0 if it has not served.
+    /// The epoch (like a term in Raft) under which its server is open, or 0 if it has not served.
     pub(crate) epoch: u64,
 }
 
@@ -130,7 +132,9 @@ impl World {
         self.server(name).machine.as_mut().unwrap_or_else(|| panic!("{name} is no member"))
     }
 
-    /// Starts an instance of the member, unless one runs.
+    /// Starts an instance of the member, unless one runs. `candidacy` says whether and when it may
+    /// claim the lease. With `needs_new_disk_id` its disk no longer counts as the one that was in
+    /// sync.
     pub(crate) fn start_member(&mut self, name: &ServerName, candidacy: Candidacy, needs_new_disk_id: bool) {
         let store = Arc::new(self.servers[name].disk.clone());
         let id = self.rng.u64(..);
@@ -168,6 +172,7 @@ impl World {
         for disk in [&store, &machine.files] {
             disk.fail_after_writes(writes);
         }
+        // The jobs may fail part of the way, as in a real crash, and nobody awaits their results.
         if let Some(job) = journal_job {
             let _ = storage.journal_job(job);
         }
@@ -198,6 +203,7 @@ impl World {
         }
         instance.member.work(now);
         let end = instance.member.end().cloned();
+        // An action may end this instance, and its remaining actions are then dropped.
         for action in std::iter::from_fn(|| instance.member.next_action()).collect::<Vec<_>>() {
             if self.machine(name).instances_ended == instances_ended {
                 self.perform_for_member(name, action);
@@ -212,7 +218,8 @@ impl World {
             self.cluster.ends.push((name.clone(), end.clone()));
             if !self.machine(name).is_stopping {
                 let candidacy = if end == EndReason::ServerFailed { Candidacy::Deferred } else { Candidacy::Normal };
-                self.start_member(name, candidacy, matches!(end, EndReason::RolledBack(_)));
+                let needs_new_disk_id = matches!(end, EndReason::RolledBack(_));
+                self.start_member(name, candidacy, needs_new_disk_id);
             }
         }
     }
@@ -261,6 +268,7 @@ impl World {
                 self.open_core(name);
             }
             Action::Cleared(log_id) => {
+                // Every in-sync member has the entry, so the server's commit may now be written.
                 self.check_cleared(name, log_id);
                 if let Writing::Proposed(commit) = std::mem::replace(&mut self.server(name).writing, Writing::Idle) {
                     self.server(name).writing = Writing::Due(commit, Some(log_id));

@@ -1,9 +1,16 @@
-//! The event loop. It runs the real protocol core of each server in virtual time, and plays the
-//! part of the real runtime: timers, sockets and the thread that writes commits.
+//! The event loop. It runs each server's core, the real protocol state machine, in virtual time,
+//! and stands in for the real runtime: timers, sockets and the thread that writes commits. A commit
+//! is one disk transaction of one server. Nothing here does real I/O.
 //!
 //! [`World::step`] takes the earliest task or timer, gives it to its server, and performs the
-//! actions that result. Every frame, reply and disk write passes the checker. All randomness comes
-//! from one seeded generator and all maps are ordered, so a seed replays exactly.
+//! actions that result. Every frame, reply and commit of a core is shown to the checker, which
+//! panics if a guarantee is broken. All randomness comes from one seeded generator and all maps are
+//! ordered, so a seed replays exactly.
+//!
+//! - `server` is the state of one machine, and `dialling` connects two servers.
+//! - `cluster` is the state of a cluster, which is one server that runs on several member machines.
+//! - `machine` drives one member, and `witness` is the role log, which records who leads them.
+//! - `cluster_checks` checks that no replicated commit is lost or replaced.
 
 mod cluster;
 mod cluster_checks;
@@ -44,7 +51,7 @@ pub(crate) enum Task {
     Write,
     /// The core learns that its commit is synced.
     Written(Durable<CommitNumber>),
-    /// A dial reaches the peer, which must hold `key`. If it is swallowed, it fails after
+    /// A dial reaches the peer, which must hold `key`. If the path discards it, it fails after
     /// `timeout`.
     Dial { peer: ServerName, key: Box<PublicKey>, timeout: Duration },
     /// The core learns that its dial to this peer failed, and why.
@@ -53,7 +60,8 @@ pub(crate) enum Task {
     Packet(ConnectionId, Vec<u8>),
     /// This end learns that its connection has closed.
     Closed(ConnectionId),
-    /// A task for the cluster member, which counts only while it is the instance with this number.
+    /// A task for the cluster member. The number names one life of the member (an instance), and
+    /// the task is dropped if that instance has ended.
     Member(u64, MemberTask),
     /// A member's call reaches the role log. The number is the instance that awaits the answer, if
     /// any does.
@@ -92,13 +100,13 @@ pub(crate) struct World {
     pub(crate) rng: fastrand::Rng,
     /// The virtual time since the start.
     pub(crate) now: Duration,
-    /// The servers by their machines' names. A twin or a cluster member speaks under another name,
-    /// which is in its settings.
+    /// The servers by their machines' names. A cluster member or a twin (a second running copy of a
+    /// server) speaks under another name, which is in its settings.
     pub(crate) servers: BTreeMap<ServerName, Server>,
     pub(crate) network: Network,
     pub(crate) checker: Checker,
     pub(crate) traffic: Traffic,
-    /// The latest reply to each ticket.
+    /// The latest reply to each request, by the ticket that numbers the request.
     pub(crate) replies: BTreeMap<Ticket, Reply>,
     /// All that the servers have reported, with the time and the machine.
     pub(crate) events: Vec<(Duration, ServerName, Event)>,
@@ -157,8 +165,8 @@ impl World {
         self.now < self.servers[name].frozen_until
     }
 
-    /// Shows the checker the server's disk. Of a cluster's disks, only the newest coordinator's
-    /// counts.
+    /// Shows the checker the server's disk. Of a cluster's disks, only that of the newest
+    /// coordinator (leader) counts, because the others may lag behind it.
     pub(crate) fn audit(&mut self, name: &ServerName) {
         let server = &self.servers[name];
         let epoch =
@@ -171,14 +179,16 @@ impl World {
     /// Starts a server or a cluster member, unless it runs already.
     pub(crate) fn start(&mut self, name: &ServerName) {
         if self.servers[name].machine.is_some() {
-            self.start_member(name, Candidacy::Normal, false)
+            let needs_new_disk_id = false;
+            self.start_member(name, Candidacy::Normal, needs_new_disk_id)
         } else {
             self.open_core(name)
         }
     }
 
-    /// Opens a server's core on its disk, unless it is open. If the data needs the ledger's rules
-    /// and the server has none, it gets them, as from an operator who read the error.
+    /// Opens a server's core on its disk, unless it is open. If the data needs the rules of the
+    /// example ledger and the server has none, it gets them, as from an operator who read the
+    /// error.
     pub(crate) fn open_core(&mut self, name: &ServerName) {
         let seed = std::array::from_fn(|_| self.rng.u8(..));
         let now = self.clocks(name);
@@ -202,11 +212,10 @@ impl World {
         }
     }
 
-    /// Tells the checker how long the server must now keep its settled deltas. On a disk that a
-    /// test has limited, they may go at once.
+    /// Tells the checker how long the server must now keep the writes that it accepted, once they
+    /// have their outcomes. On a disk that a test has limited, they may go at once.
     pub(crate) fn note_retention(&mut self, name: &ServerName) {
         let server = &self.servers[name];
-
         let keeps_for = if server.disk.is_limited() { Duration::ZERO } else { server.settings.keep_sent };
         self.checker.set_retention(&server.settings.name, self.now, keeps_for);
     }
@@ -252,6 +261,7 @@ impl World {
         };
         if let Some((commit, log_id)) = unfinished {
             server.disk.fail_after_writes(Some(writes));
+            // The write may fail at any point, which is what the crash is meant to cause.
             let _ = server.write(&commit, log_id);
             server.disk.fail_after_writes(None);
         }
@@ -383,8 +393,8 @@ impl World {
         }
     }
 
-    /// Shows a frame of the core to the checker, and sends it, or what the server's meddler makes
-    /// of it.
+    /// Shows a frame of the core to the checker, and sends it. If a test has set a meddler, which
+    /// alters the server's frames, the checker still sees the frame as the core made it.
     fn check_and_send(&mut self, name: &ServerName, end: ConnectionId, frame: Frame) {
         let speaks_as = &self.servers[name].settings.name;
         assert!(self.network.end(end).may_carry(&frame), "{name} sent {frame:?}, which its peer cannot read");
@@ -451,6 +461,7 @@ impl World {
             // A turn takes time, so that a core that is always due still lets the time pass.
             self.now = at.max(self.now + Duration::from_micros(1));
             if self.servers[&name].machine.is_some() {
+                // The timer may be the member's, so the member gets a turn too, with no input.
                 self.member_input(&name, None);
             }
             self.turn(&name);

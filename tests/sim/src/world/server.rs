@@ -1,6 +1,6 @@
 //! One simulated server: its disk, clocks, key and settings, which outlive a crash, and its `Core`,
 //! the real protocol state machine, which does not. The event loop in `mod.rs` drives it, and
-//! writes at most one of its commits at a time.
+//! writes at most one of its commits (disk transactions) at a time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,13 +24,14 @@ pub(crate) struct Server {
     pub(crate) settings: Settings,
     /// The application rules with which the core next starts.
     pub(crate) applies: Applies,
-    /// The capabilities that it offers on new connections. With `None` it speaks only `tidepost/1`,
-    /// as 0.1.0 does.
+    /// The protocol extensions that it offers on new connections. With `None` it speaks only
+    /// `tidepost/1`, as 0.1.0 does.
     pub(crate) offer: Option<Capabilities>,
     pub(crate) disk: SimDisk,
     /// The protocol state machine, or `None` while the server does not run.
     pub(crate) core: Option<Core>,
-    /// Counts the ends of its core, so that no task for one core reaches the next.
+    /// How often its core has ended. Tasks carry this number, so that none for one core reaches the
+    /// next.
     pub(crate) instance: u64,
     /// The most time that the fsync of a commit takes.
     pub(crate) sync_time: Duration,
@@ -43,7 +44,7 @@ pub(crate) struct Server {
     pub(crate) clocks: Clocks,
     pub(crate) writing: Writing,
     /// The cluster member on this machine, if there is one. The core then runs only while that
-    /// member is the coordinator.
+    /// member is the coordinator (the leader).
     pub(crate) machine: Option<Machine>,
     /// The time until which no task or timer of this server runs, as after SIGSTOP.
     pub(crate) frozen_until: Duration,
@@ -84,7 +85,8 @@ impl Server {
         }
     }
 
-    /// The settings that the core is given, which differ from `settings` only by sabotage.
+    /// The settings that the core is given, which differ from `settings` only if a test has planted
+    /// a bug.
     pub(crate) fn core_settings(&self) -> Settings {
         let mut settings = self.settings.clone();
         if self.disk.has_sabotage(Sabotage::SettledDeltasDiscarded) {
@@ -93,7 +95,9 @@ impl Server {
         settings
     }
 
-    /// Writes a commit to the disk with the real writer.
+    /// Writes a commit to the disk with the real writer. In a cluster, a `log_id` of `None` means
+    /// that the in-sync members do not all have the commit yet, so the write fails before any row
+    /// is written.
     pub(super) fn write(
         &self,
         commit: &Commit,

@@ -1,7 +1,10 @@
 //! The simulated role log: the outside register with a conditional append, in which a cluster's
-//! members record who holds the lease. A real cluster keeps it at a witness server or in etcd.
+//! members record who holds the leader's lease. A real cluster keeps it at a witness server or in
+//! etcd. Each append is a page that restates the whole record.
 //!
-//! A call or its answer can be lost, and an append can get in long after its caller gave up.
+//! An append succeeds only if it names the log's present tail, unless a test has planted a bug. A
+//! call or its answer can be lost, and an append can get in long after its caller gave up. This
+//! file changes only the role log, and schedules the members' answers and timeouts.
 
 use std::time::Duration;
 
@@ -72,7 +75,7 @@ impl World {
         Some(path.delay + path.jitter.mul_f64(self.rng.f64()))
     }
 
-    /// Sends a call on its delay, or schedules its timeout, or both.
+    /// Schedules a call's arrival at the role log, or its timeout, or both if it is to arrive late.
     pub(super) fn call_log(&mut self, name: &ServerName, call: LogCall) {
         let delay = self.delay_to_log(name);
         let instance = self.machine(name).instances_ended;
@@ -87,8 +90,8 @@ impl World {
         }
     }
 
-    /// Carries out a call that has arrived. `instance` is the instance that awaits the answer, or
-    /// `None` if the call has timed out.
+    /// Carries out a call that has arrived. `instance` numbers the life of the member that awaits
+    /// the answer, and is `None` if the call has timed out.
     pub(crate) fn reach_witness(&mut self, name: &ServerName, instance: Option<u64>, call: LogCall) {
         let timed_out = call.timed_out();
         let witness = &mut self.cluster.witness;
