@@ -1,6 +1,10 @@
-//! Writes a backlog of deltas (queued writes for another server) straight into a stopped server's
-//! data directory, with the real queue code. The result is what a long outage would leave, without
-//! the wait. The server must not be running meanwhile.
+//! Writes a backlog of deltas (writes) straight into a stopped server's data directory, with the
+//! real queue code. That server, the origin, then has them queued for the host, the server that
+//! orders their streams.
+//!
+//! The result is what a long outage would leave, without the wait: batches signed with the origin's
+//! real key, which the host must accept like any others. The caller must ensure that the origin
+//! does not run meanwhile.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -51,6 +55,7 @@ impl Backlog {
         let before = cursors.newest;
         for first in (0..self.deltas).step_by(self.in_batch as usize) {
             let end = self.deltas.min(first + self.in_batch);
+            // A lane's first batch names the last delta that was queued before the lane.
             let follows = before.filter(|_| first == 0);
             let header = BatchHeader { origin: name.clone(), host: host.clone(), lane, follows, lamport: 0 };
             let batch = Batch::seal(header, self.runs(first..end), &key);

@@ -1,5 +1,6 @@
 //! What tests ask a running server over HTTP: its status, its metrics, and appends and reads.
 //! Requests go to the server's loopback ports, with its admin token unless a method says otherwise.
+//! The methods of [`Server`] that make a request panic if the server does not listen.
 
 use std::fs;
 use std::path::PathBuf;
@@ -93,7 +94,7 @@ impl Server {
         request.header("content-type", "application/json").send().unwrap().status().as_u16()
     }
 
-    /// The committed version of a stream here, or 0.
+    /// The committed version of a stream here, which is the number of its last record, or 0.
     pub fn version(&self, stream: &str) -> u64 {
         self.get(&format!("/v1/records/{stream}?limit=0"))["version"].as_u64().unwrap_or(0)
     }

@@ -1,5 +1,6 @@
 //! Runs commands, and captures what they print and how they end. [`Ran`] is a command that has
-//! ended, and [`Running`] one that a test reads from while it goes on.
+//! ended, and [`Running`] one that a test reads from while it goes on. A `Running` command is
+//! killed when it is dropped, and a wait on it panics if it takes too long.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};

@@ -1,5 +1,6 @@
 //! A real etcd of three members on loopback, for the tests that keep a cluster's lease in etcd. The
-//! program is found on `PATH`, and its data lies in a temporary directory.
+//! program is found on `PATH`, and its data lies in a temporary directory. The members are killed
+//! when the [`Etcd`] is dropped.
 
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpListener};

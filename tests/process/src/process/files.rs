@@ -1,6 +1,7 @@
 //! Access to a server's files from outside the server: finding records in its segments (the
 //! append-only files of large payloads), copying its directory, and putting a copy back. Tests use
-//! these to measure disk use, and to stage damage or a rollback.
+//! these to measure disk use, and to stage damage or a rollback. The caller must stop the server
+//! before it copies or replaces the directory.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,6 +1,7 @@
-//! Helpers for tests of several servers: one server's view of a named peer, the receipt of a queued
-//! write, and bundles (files that carry a link's traffic). All but the wait run commands, so they
-//! work on a stopped server too.
+//! Helpers for tests of several real servers: one server's view of a named peer, the receipt that
+//! says what became of a queued write, and bundles (files that carry a link's traffic). Only
+//! `wait_for_named_peer` needs a running server. The others run commands or read files, and panic
+//! if that fails.
 
 use serde_json::Value;
 
@@ -24,7 +25,8 @@ impl Server {
         wait_until(&what, || named(&self.status()["peers"], name)[field] == value);
     }
 
-    /// Appends records with no wait for the host, and gives the id of the last delta.
+    /// Appends records without waiting for the server that orders the stream to commit them, and
+    /// gives the id of the last write.
     pub fn queue(&self, stream: &str, records: &str) -> String {
         let ran = self.pipe(&["append", stream, "--create", "--no-wait", "--json"], records.as_bytes());
         serde_json::from_slice::<Value>(&ran.expect(0, "").stdout).unwrap()["id"].as_str().unwrap().into()

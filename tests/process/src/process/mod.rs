@@ -1,8 +1,14 @@
-//! Real servers on loopback, driven as a user drives them: by commands and over HTTP.
+//! Real servers on loopback, driven as a user drives them: by commands and over HTTP. A [`Server`]
+//! owns a temporary directory and the process that serves it.
 //!
-//! A [`Server`] owns a temporary directory and the process that serves it. The files of this folder
-//! add its methods by subject. Every listener takes a free port, every wait is for a condition, and
-//! every process is killed when its owner is dropped, so tests can run side by side.
+//! - `server` makes, starts and stops a server, and `command` captures a command's output.
+//! - `api` asks a server over HTTP, and `mesh` has the helpers for tests of several servers.
+//! - `files` reads and copies a server's files, and `usage` reads its use of resources.
+//! - `gate` holds a server while it starts, and `wait` polls for a condition.
+//! - `etcd` runs a real etcd.
+//!
+//! Every listener takes a free port, every wait is for a condition, and every process is killed
+//! when its owner is dropped, so tests can run side by side.
 
 mod api;
 mod command;

@@ -2,7 +2,8 @@
 //! process.
 //!
 //! The server takes new free ports at every start and writes them to `listening.json`, where
-//! [`listening`] finds them. Its standard error goes to a log that is printed if the test fails.
+//! [`listening`] finds them. Its standard error goes to a log that is printed if the test fails. A
+//! `Server` runs at most one `serve` process at a time, and kills it when it is dropped.
 
 use std::fs::{self, OpenOptions};
 use std::io::Write;
@@ -122,7 +123,8 @@ impl Server {
         self.ok(&[&["peer", "add", &peer.name, "--key", &peer.key()], flags].concat());
     }
 
-    /// A proxy to this server's link listener, which keeps its port through the server's restarts.
+    /// A proxy to the listener at which this server's peers connect. The proxy keeps its port
+    /// through the server's restarts.
     pub fn proxy(&self) -> Proxy {
         self.proxy_to("link")
     }
@@ -136,6 +138,7 @@ impl Server {
     /// Starts `serve` with these `--set` values, and waits until it is ready.
     pub fn start(&mut self, settings: &[&str]) {
         self.launch(settings);
+        // The answer comes only once the server has opened its data.
         self.status();
     }
 

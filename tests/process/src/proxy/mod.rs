@@ -1,9 +1,10 @@
-//! A TCP proxy on loopback that stands for a bad network between two servers.
+//! A TCP proxy on loopback that stands for a bad network between two real servers in a test. It
+//! knows nothing of Tidepost's protocol, and touches only its own sockets.
 //!
-//! A test sets its [`Line`] at any time to delay, throttle, refuse or silently discard, and can cut
-//! all connections. The proxy never alters or reorders bytes. Each direction of a connection has
-//! one thread that reads and one that delivers. Arrays of two are indexed by direction: from the
-//! dialler first, then to it.
+//! A test sets the proxy's [`Line`], its delay, speed and faults, at any time, and can cut all
+//! connections. The proxy never alters or reorders bytes, and a direction that has discarded any
+//! delivers no later ones. Each direction of a connection has one thread that reads and one that
+//! delivers. Arrays of two are indexed by direction: from the dialler first, then to it.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -67,6 +68,7 @@ impl Proxy {
                     return;
                 }
                 let far = target().filter(|_| !locked.line.refuses).and_then(|target| TcpStream::connect(target).ok());
+                // Dropping the accepted socket closes it, which the dialler sees as a refusal.
                 let Some(far) = far else { continue };
                 let near = Arc::new(near);
                 let far = Arc::new(far);
@@ -144,6 +146,7 @@ fn read_packets(mut from: &TcpStream, packets: &SyncSender<Packet>, direction: u
     let mut free_at = Instant::now();
     let mut swallowed = false;
     loop {
+        // A failed read ends the connection, as the end of its input does.
         let length = from.read(&mut buffer).unwrap_or(0);
         let line = state.lock().unwrap().line;
         swallowed |= line.swallows;
