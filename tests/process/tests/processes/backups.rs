@@ -1,6 +1,6 @@
 //! Tests of `backup` and `restore` with real servers, running and stopped, through files and pipes.
-//! A backup must restore to a true prefix of the data with its queues, and a refused restore must
-//! change nothing.
+//! A backup must restore to the data and the queues as they were at one moment, and a refused
+//! restore must change nothing.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

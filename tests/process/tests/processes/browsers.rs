@@ -1,5 +1,6 @@
-//! Tests of the HTTP API as web pages meet it: CORS for the origins that are listed, and the checks
-//! that protect an API which asks for no token.
+//! Tests of a real server's HTTP API as web pages meet it: CORS for the web origins that its
+//! configuration lists, and the checks that protect an API which asks for no token. A page from any
+//! other origin must not be allowed to read an answer.
 
 use reqwest::Method;
 use reqwest::blocking::{RequestBuilder, Response};

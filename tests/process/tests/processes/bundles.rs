@@ -1,4 +1,4 @@
-//! Tests of `bundle export` and `bundle import`, by which servers with no network between them
+//! Tests of `bundle export` and `bundle import`, by which real servers with no network between them
 //! exchange their traffic in files. Bundles may be lost, repeated, swapped, cut or altered, and
 //! every write must still commit once.
 

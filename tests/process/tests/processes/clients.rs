@@ -1,6 +1,7 @@
 //! Tests with outside clients against real servers: the conformance suite and the JavaScript and
-//! Python clients of the Durable Streams protocol, and the examples in `clients/`. They run only
-//! with `--ignored`, and `.ci/clients` installs what they need.
+//! Python clients of the Durable Streams protocol, and the examples in `clients/`. Each client must
+//! work unchanged, also at a server that forwards its writes to another. The tests run only with
+//! `--ignored`, and `.ci/clients` installs what they need.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};

@@ -1,5 +1,5 @@
-//! Tests of the everyday commands as a user meets them, from `demo` and `init` on: what they print,
-//! their exit statuses, and the remedies in their errors.
+//! Tests of the everyday commands of the real program as a user meets them, from `demo` and `init`
+//! on: what they print, their exit statuses, and the remedies in their errors.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;

@@ -1,5 +1,5 @@
-//! Tests of `tidepost.toml` as people and commands write it. An edit by a command must keep the
-//! rest of the file as it was, and a mistake must be named with its line.
+//! Tests of `tidepost.toml` as people and the real program's commands write it. An edit by a
+//! command must keep the rest of the file as it was, and a mistake must be named with its line.
 
 use reqwest::Method;
 use rustix::process::Signal;

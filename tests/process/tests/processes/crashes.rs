@@ -1,5 +1,9 @@
-//! Tests that send a real editing trace between servers while each is killed with SIGKILL or loses
-//! its data. The document must come out whole, with no record lost, repeated or reordered.
+//! Tests that send an editing trace (a document's edits, one to a record) between real servers
+//! while each is killed with SIGKILL or loses its data. The document must come out whole, with no
+//! record lost, repeated or reordered.
+//!
+//! A prefix such as `f4_` names a row of the table in
+//! `tests/sim/tests/simulated/reported_faults.rs`.
 
 use std::io::Write;
 use std::process::Stdio;

@@ -1,5 +1,6 @@
-//! Tests that flip bits in, zero or cut the database's files; `repair.rs` covers the segment files.
-//! A damaged server must either start with all its data or report the damage.
+//! Tests that flip bits in, zero or cut the database files of a real server; `repair.rs` covers its
+//! segments, the append-only files of large payloads. A damaged server must either start with all
+//! its data or report the damage.
 
 use std::collections::BTreeMap;
 use std::fs;

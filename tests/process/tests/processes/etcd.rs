@@ -1,5 +1,7 @@
 //! Tests of the role log, the record of who holds a cluster's lease, in a real etcd of three
-//! members of which some die or freeze. They run only with `--ignored`, by `.ci/etcd`.
+//! members of which some die or freeze. An append must be confirmed only if etcd has a majority,
+//! and a lost answer must never pass for a conflict. The tests run only with `--ignored`, by
+//! `.ci/etcd`.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};

@@ -1,5 +1,6 @@
-//! Tests of the commands that print records as they commit, `read --follow` and `feed`. They must
-//! go on through a restart of the server, and end when their stream or their pipe does.
+//! Tests of the commands that print records as a real server commits them, `read --follow` and
+//! `feed`. They must go on through a restart of the server, and end when their stream or their pipe
+//! does.
 
 use std::io::{BufRead, BufReader};
 

@@ -1,5 +1,6 @@
 //! Tests of the HTTP API and the metrics listener of real servers: writes and reads at a stream's
-//! host and at a peer, receipts for queued writes, and the errors for bad requests.
+//! host (the server that orders it) and at a peer, the receipts that say what became of queued
+//! writes, and errors. A peer must answer as the host would, and a bad request must change nothing.
 
 use reqwest::Method;
 use reqwest::blocking::{RequestBuilder, Response};

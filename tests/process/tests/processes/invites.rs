@@ -1,5 +1,5 @@
-//! Tests of `invite` and `join`, which make two servers peers with one command each. An invite
-//! works once, and stays used through restarts.
+//! Tests of `invite` and `join`, which make two real servers peers with one command each. An invite
+//! must work once, and stay used through restarts.
 
 use std::fs;
 

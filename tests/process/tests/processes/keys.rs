@@ -1,5 +1,8 @@
 //! Tests of rotating and losing a real server's signing key. History that was signed before a
 //! rotation must still verify, and an old key must never come back into use.
+//!
+//! A prefix such as `f20_` names a row of the table in
+//! `tests/sim/tests/simulated/reported_faults.rs`.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

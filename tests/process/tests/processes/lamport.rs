@@ -1,5 +1,6 @@
-//! Tests of the feed in Lamport order, which merges all streams in an order on which every server
-//! agrees, whatever order the records arrived in.
+//! Tests of the feed, the read that merges a real server's streams, in the order of the records'
+//! Lamport stamps (logical timestamps). Servers must give the same order, whatever order the
+//! records arrived in.
 
 use reqwest::Method;
 use serde_json::{Value, json};

@@ -1,4 +1,7 @@
-//! Tests of today's program beside a real 0.1.0, as host, remote, relay and cluster member.
+//! Tests of today's program beside a real 0.1.0, with the old program in each part in turn:
+//! ordering a stream, writing to it from another server, forwarding between two servers, and as a
+//! member of a cluster. Data must pass between the two versions whole.
+//!
 //! `TIDEPOST_OLD_BIN` names the old program. The tests run only with `--ignored`, and
 //! `.ci/last-release` builds one and runs them.
 

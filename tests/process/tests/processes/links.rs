@@ -1,5 +1,8 @@
-//! Tests of links between real servers over a proxy that delays, throttles, cuts and swallows.
-//! Queues must keep moving, in order, and one bad peer must not delay another.
+//! Tests of links between real servers over a proxy that delays, throttles, cuts and silently
+//! discards. Queues must keep moving, in order, and one bad peer must not delay another.
+//!
+//! A prefix such as `f7_` names a row of the table in
+//! `tests/sim/tests/simulated/reported_faults.rs`.
 
 use std::net::TcpListener;
 use std::time::Duration;

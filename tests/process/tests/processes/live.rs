@@ -1,5 +1,6 @@
-//! Tests of live reads over HTTP, by long poll and by server-sent events, and of the feed and
-//! expiry. A live reader must get each commit, and a slow one must delay nobody.
+//! Tests of live reads of real servers over HTTP, by long poll and by server-sent events, and of
+//! the feed (one read of many streams) and expiry. A live reader must get each commit, and a slow
+//! one must delay nobody.
 
 use std::io::{BufRead, BufReader, Lines, Read};
 use std::thread;

@@ -1,7 +1,8 @@
 //! The tests that run real `tidepost` processes on loopback, and the setups that they share. By
-//! convention north is the host, the server that orders a stream, and south is its peer. Tests that
-//! need root or outside programs are marked `#[ignore]`, and the scripts in `.ci/` run them.
-//! `TIDEPOST_BIN` names another build to test.
+//! convention north is the host, the server that orders a stream, and south is its peer. A delta is
+//! one write, and a remote is any server but the host. Tests that need root or outside programs are
+//! marked `#[ignore]`, and the scripts in `.ci/` run them. `TIDEPOST_BIN` names another build to
+//! test.
 
 mod backups;
 mod browsers;

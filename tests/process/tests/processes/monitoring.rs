@@ -1,5 +1,9 @@
 //! Tests of what an operator's tools see of a real server: the health probes, the metrics, the log
-//! and systemd's notify socket, also with a million queued writes or 100,000 streams.
+//! and systemd's notify socket, also with a million queued writes or 100,000 streams. Probes must
+//! answer at once, and the number of metric series must not grow with the streams.
+//!
+//! A prefix such as `f15_` names a row of the table in
+//! `tests/sim/tests/simulated/reported_faults.rs`.
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};

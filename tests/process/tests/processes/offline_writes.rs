@@ -1,6 +1,6 @@
-//! Tests of writes at a peer while the stream's host, which alone can commit them, is away. The
-//! peer must promise no more than that they are queued, and each must later commit or become a dead
-//! letter.
+//! Tests of writes at a real peer while the stream's host, which alone can commit them, is away.
+//! The peer must promise no more than that they are queued, and each must later commit or become a
+//! dead letter, which is kept for the operator.
 
 use std::io::Write;
 use std::net::TcpStream;

@@ -1,5 +1,6 @@
-//! The status page in a real browser, against real servers. `.ci/page` runs the tests that need
-//! Chromium.
+//! Tests of the status page in a real browser, against real servers. The page must follow failures
+//! and recoveries without a reload, and show markup in a name as text. `.ci/page` runs the tests
+//! that need Chromium.
 
 mod browser;
 mod mock;

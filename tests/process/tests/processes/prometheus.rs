@@ -1,5 +1,6 @@
-//! Tests of the shipped scrape configuration, alerts and dashboard against a real Prometheus. They
-//! need `prometheus` and `promtool`, so they run only with `--ignored`, by `.ci/monitoring`.
+//! Tests of the shipped scrape configuration, alerts and dashboard against a real Prometheus. An
+//! outage must show in the alerts and the dashboard until its queues have drained. The tests need
+//! `prometheus` and `promtool`, so they run only with `--ignored`, by `.ci/monitoring`.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};

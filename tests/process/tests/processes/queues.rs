@@ -1,5 +1,7 @@
 //! Tests of the commands by which an operator works on queued writes and dead letters (rejected
-//! writes): listing, dropping and requeueing them, holding a link closed, and forgetting a copy.
+//! writes): listing, dropping and requeueing them, holding a link closed, and forgetting (deleting)
+//! a copy of a stream. They run against real servers, and a drop must take only writes that were
+//! chosen and never sent.
 
 use std::io::{BufRead, BufReader};
 use std::time::Duration;

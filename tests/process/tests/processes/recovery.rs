@@ -1,6 +1,9 @@
 //! Tests of a real host, the server that orders a stream, after it has lost data. It must take its
 //! history back from its peers. If it has written meanwhile, the stream has forked, and must be
-//! marked broken and never spliced.
+//! marked broken, which stops its commits. The two histories must never be joined.
+//!
+//! A prefix such as `f5_` names a row of the table in
+//! `tests/sim/tests/simulated/reported_faults.rs`.
 
 use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,6 +1,9 @@
 //! Tests of damage to the segment files that hold a real server's records, and of `repair`. Damage
 //! must be named, and never served, skipped or deleted. A peer mends it, or the operator accepts
 //! the loss.
+//!
+//! A prefix such as `f18_` names a row of the table in
+//! `tests/sim/tests/simulated/reported_faults.rs`.
 
 use std::fs;
 use std::io::Write;

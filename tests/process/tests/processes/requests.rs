@@ -1,5 +1,5 @@
-//! Tests that every route of the HTTP API either honours or refuses each parameter and header that
-//! Tidepost knows, so that none is silently ignored.
+//! Tests that every route of a real server's HTTP API either honours or refuses each parameter and
+//! header that Tidepost knows, so that none is silently ignored.
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};

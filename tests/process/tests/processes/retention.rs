@@ -1,6 +1,9 @@
 //! Tests of removing old records at real servers, by `trim`, by retention rules and by
 //! `--follow-from`. A reader of removed records must be told so, the space must come back, and the
 //! records must not.
+//!
+//! A prefix such as `f6_` names a row of the table in
+//! `tests/sim/tests/simulated/reported_faults.rs`.
 
 use reqwest::Method;
 use rustix::process::Signal;

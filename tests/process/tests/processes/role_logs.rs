@@ -1,6 +1,7 @@
 //! Tests of role logs: the registers with a conditional append in which a cluster records who holds
 //! its lease. This file has the contract that every kind must keep, which `etcd.rs` also uses, and
-//! the tests of a witness, which is a Tidepost server that keeps such a log.
+//! the tests of a witness, which is a real Tidepost server that keeps such a log. A log that cannot
+//! be read must never pass for an empty one.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -1,5 +1,5 @@
-//! Tests of roles for applications, which are leases that one worker holds at a time: `role run`,
-//! `role show` and `/v1/roles`. Two workers' commands must never run at once.
+//! Tests with real processes of roles for applications, which are leases that one worker holds at a
+//! time: `role run`, `role show` and `/v1/roles`. Two workers' commands must never run at once.
 
 use std::fs;
 use std::process::Command;

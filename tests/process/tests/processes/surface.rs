@@ -1,5 +1,5 @@
-//! Tests that nothing which users build on has gone: no command, flag, setting, route, field or
-//! metric. `surface.txt` lists them all, and may only grow.
+//! Tests that nothing which users build on has gone from the real program: no command, flag,
+//! setting, route, field or metric. `surface.txt` lists them all, and may only grow.
 //!
 //! With `TIDEPOST_SURFACE=grow` they add what is new to the list. New settings are added by hand.
 

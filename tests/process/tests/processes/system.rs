@@ -1,6 +1,9 @@
-//! Tests with faults that take the operating system to make: a full file system, a power cut and a
-//! failed fsync. Nothing that was acknowledged may be lost. They need root, loop devices,
-//! `mkfs.ext4` and `strace`, so they run only with `--ignored`.
+//! Tests of real servers under faults that take the operating system to make: a full file system, a
+//! power cut and a failed fsync. Nothing that was acknowledged may be lost. They need root, loop
+//! devices, `mkfs.ext4` and `strace`, so they run only with `--ignored`.
+//!
+//! A prefix such as `f11_` names a row of the table in
+//! `tests/sim/tests/simulated/reported_faults.rs`.
 
 use std::fs::{self, File};
 use std::io::Write;

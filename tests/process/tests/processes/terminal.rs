@@ -1,4 +1,4 @@
-//! Tests of commands that run on a pseudo-terminal: the questions that they ask before a risky
+//! Tests of real commands that run on a pseudo-terminal: the questions that they ask before a risky
 //! step, the progress bar, and data that must not be able to send the terminal escape codes.
 
 use std::fs::{File, OpenOptions};

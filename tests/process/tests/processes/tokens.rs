@@ -1,5 +1,6 @@
-//! Tests of the tokens with which applications use the HTTP API. A token allows what its grants
-//! name and no more, works from when it is added until it is removed, and is stored only as a hash.
+//! Tests of the tokens with which applications use a real server's HTTP API. A token allows what
+//! its grants (permissions on streams) name and no more, works from when it is added until it is
+//! removed, and is stored only as a hash.
 
 use reqwest::Method;
 use reqwest::blocking::RequestBuilder;

@@ -1,5 +1,5 @@
-//! A test of twins: two running copies of one server's directory. Only one may keep the link to
-//! their peer, and the status of all three must name the other.
+//! A test of twins: two running copies of one real server's directory. Only one may keep the link
+//! to their peer, and the status of all three must report the twin.
 
 use serde_json::json;
 use tidepost_tests::process::{Server, wait_until};

@@ -1,5 +1,5 @@
-//! Tests of long reads over HTTP. A read must give all the records that it promises, in bounded
-//! memory, or fail in a way that its client can see.
+//! Tests of long reads of a real server over HTTP. A read must give all the records that it
+//! promises, in bounded memory, or fail in a way that its client can see.
 
 use std::fs::File;
 use std::io::{self, Read, Write};

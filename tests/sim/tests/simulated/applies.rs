@@ -1,6 +1,7 @@
-//! Tests of `Apply`, an application's own rules that judge each write and commit their state with
-//! it, on the example stock ledger. They cover power cuts, rules that panic, and servers that lack
-//! the rules. The checker compares each disk's balances with its records after every write.
+//! Simulator tests of `Apply`, an application's own rules that judge each write and commit their
+//! state with it, on the example stock ledger. They cover power cuts, rules that panic, and servers
+//! that lack the rules. After every write to a disk, its balances must be the sum of the records
+//! that it has applied.
 
 use std::collections::BTreeMap;
 use std::error::Error;

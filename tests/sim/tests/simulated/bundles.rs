@@ -1,5 +1,6 @@
-//! Tests of servers that have no link, and exchange bundles: files that carry the same traffic.
-//! Bundles may be lost, repeated, swapped, cut or altered, and every write must still commit once.
+//! Simulator tests of servers that have no link, and exchange bundles: files that carry what a link
+//! would. Bundles may be lost, repeated, swapped, cut or altered, and every write must still commit
+//! once.
 
 use tidepost_replicator::protocol::Input;
 use tidepost_sim::{Sim, noise};

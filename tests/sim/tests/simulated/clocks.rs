@@ -1,5 +1,6 @@
-//! Tests that step a server's wall clock by years, either way. Ages, retention times and times to
-//! live must not notice; only an expiry at a fixed time follows the wall clock.
+//! Simulator tests that step a server's wall clock by years, either way. Ages, retention times and
+//! times to live must not change with the step; only an expiry at a fixed time follows the wall
+//! clock.
 
 use std::time::Duration;
 

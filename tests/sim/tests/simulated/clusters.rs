@@ -1,6 +1,6 @@
-//! Tests of a cluster: one server that runs on several machines, of which the coordinator (the
-//! leader) serves under a lease. Machines crash, freeze, lose disks and are cut off. A replaced
-//! coordinator must acknowledge nothing, and no acknowledged write may be lost.
+//! Simulator tests of a cluster: one server that runs on several machines, of which the coordinator
+//! (the leader) serves under a lease. Machines crash, freeze, lose disks and are cut off. A
+//! replaced coordinator must acknowledge nothing, and no acknowledged write may be lost.
 
 use std::time::Duration;
 

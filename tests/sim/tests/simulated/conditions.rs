@@ -1,6 +1,7 @@
-//! Tests of writes with conditions: producer numbers that make a resend safe, appends that require
-//! a certain end of the stream, and expiry. The stream's host judges each condition, however long
-//! the write was queued elsewhere.
+//! Simulator tests of writes with conditions: producer numbers that make a resend safe, appends
+//! that require a certain end of the stream, and expiry. The stream's host, the server that orders
+//! it, judges each condition, however long the write was queued elsewhere. A write must commit only
+//! if its conditions hold then.
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, Obstacle, Queue, Refusal, Step, Submission};

@@ -1,5 +1,7 @@
-//! Tests of how a server uses its disk: quotas, the reserve of free space, damaged data, and kept
-//! deltas (settled writes that their origin keeps for a time, in case the host loses them).
+//! Simulator tests of how a server uses its disk: quotas, the reserve of free space, damaged data,
+//! and kept deltas. A kept delta is a write that already has its outcome, and that the server which
+//! accepted it keeps for a time, in case the server that orders the stream loses it. Kept deltas
+//! must give way when space is short, and damage must be reported.
 
 use std::time::Duration;
 

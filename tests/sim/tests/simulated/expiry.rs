@@ -1,5 +1,5 @@
-//! Tests of streams with a time to live. A stream must not expire while a peer that may have queued
-//! a write for it is away, and must expire once that peer has been heard.
+//! Simulator tests of streams with a time to live. A stream must not expire while a peer that may
+//! have queued a write for it is away, and must expire once that peer has been heard.
 
 use std::time::Duration;
 

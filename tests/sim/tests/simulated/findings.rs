@@ -1,5 +1,7 @@
-//! The advice in findings works. Each test brings a server into trouble, carries out the remedies
-//! that its findings name, with their arguments, and sees the findings go away and the data arrive.
+//! Simulator tests of findings: the problems, each with its remedies, that `tidepost status`
+//! reports to an operator. Each test brings a server into trouble, and carries out the remedies
+//! that its findings name, with their arguments. The findings must then go away, and the data must
+//! arrive.
 
 use tidepost_replicator::findings::{self, Cause, Finding, Remedy, Severity};
 use tidepost_replicator::protocol::Input;

@@ -1,6 +1,7 @@
-//! Tests of flow control on a link: the window of unacknowledged messages, stalls, the receiver's
-//! credit, rate caps and fairness. Speeds are measured in virtual time, so they are exact and do
-//! not depend on the machine.
+//! Simulator tests of flow control on a link: the window of unacknowledged messages, stalls, the
+//! receiver's credit, rate caps and fairness. Speeds are measured in virtual time, so they are
+//! exact and do not depend on the machine. A link must be filled without a long queue, and one
+//! backlog must not starve other traffic.
 
 use std::time::Duration;
 

@@ -1,6 +1,9 @@
-//! Tests of forks: a stream's host wrote on after it had lost data, so that it and a follower hold
-//! different histories. The stream must be marked broken and never spliced, and a repair must turn
-//! the losing branch into dead letters (writes that are kept for the operator).
+//! Simulator tests of forks: a stream's host, the server that orders it, wrote on after it had lost
+//! data, so that it and a follower hold different histories. The stream must be marked broken,
+//! which stops its commits, and the two histories must never be joined. A repair must turn the
+//! losing branch into dead letters (writes that are kept for the operator).
+//!
+//! A prefix such as `f5_` names a row of the table in `reported_faults.rs`.
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, DeadCause, Obstacle, Queue};

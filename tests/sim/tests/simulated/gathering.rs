@@ -1,6 +1,6 @@
-//! Tests of gathering: writes that were queued one at a time for an absent host are merged and
-//! signed again as one batch, to save rows and signatures. Each must keep its id, its age and its
-//! outcome.
+//! Simulator tests of gathering: writes that were queued one at a time for an absent host (the
+//! server that orders their stream) are merged and signed again as one batch, to save rows and
+//! signatures. Each write must keep its id, its age and its outcome.
 
 use std::collections::BTreeSet;
 use std::ops::Range;

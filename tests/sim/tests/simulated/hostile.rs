@@ -1,6 +1,7 @@
-//! Tests with a hostile relay, a server that carries traffic for two others. The test plays the
-//! relay, and alters, reorders, withholds and replays what it carries. Nothing may commit or settle
-//! that its origin or its host did not sign.
+//! Simulator tests with a hostile relay, a server that carries traffic for two others. The test
+//! plays the relay, and alters, reorders, withholds and replays what it carries. No write may
+//! commit unless the server that accepted it (its origin) signed it. No outcome or history may
+//! count unless the server that orders the stream (its host) signed it.
 
 use bytes::Bytes;
 use tidepost_sim::{PathState, Sim};

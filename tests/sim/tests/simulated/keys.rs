@@ -1,5 +1,7 @@
-//! Tests of servers' signing keys: rotation, loss and removal. History that was signed before a
-//! rotation must still verify, and an old key must never come back into use.
+//! Simulator tests of servers' signing keys: rotation, loss and removal. History that was signed
+//! before a rotation must still verify, and an old key must never come back into use.
+//!
+//! A prefix such as `f20_` names a row of the table in `reported_faults.rs`.
 
 use tidepost_replicator::{Event, LinkState};
 use tidepost_sim::{PathState, Sim};

@@ -1,7 +1,10 @@
 //! The tests that run in the simulator, in virtual time, and the setups that they share. Each
 //! module scripts the cases of one subject, and `seeds` runs the random scenarios. The simulator's
-//! checker watches all of them, so a test also fails if any promise breaks on the way. By
-//! convention north is the host, the server that orders a stream, and south is its peer.
+//! checker watches all of them, so a test also fails if it breaks a promise of "Guarantees" in
+//! `docs/concepts.md` on the way.
+//!
+//! By convention north is the host, the server that orders a stream, and south is its peer. A delta
+//! is one write, and its origin is the server that accepted it.
 
 mod applies;
 mod bundles;

@@ -1,6 +1,7 @@
-//! Tests of what an operator does to the queues: dropping and requeueing writes, holding a link
-//! closed, and forgetting a copy. Each change must survive a power cut whole or not at all, and a
-//! write that may have been sent cannot be dropped.
+//! Simulator tests of what an operator does to the queues: dropping and requeueing writes, holding
+//! a link closed, and forgetting (deleting) a copy of a stream. A dead letter is a write that did
+//! not commit, and is kept for the operator. Each change must survive a power cut whole or not at
+//! all, and a write that may have been sent cannot be dropped.
 
 use std::time::Duration;
 

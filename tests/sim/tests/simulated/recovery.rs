@@ -1,6 +1,9 @@
-//! Tests of a host (the server that orders a stream) that is restored from a backup or wiped. It
-//! must take its history back from its followers, and other writes from the servers that first
-//! accepted them, before it orders anything new. Nothing may commit twice.
+//! Simulator tests of a host (the server that orders a stream) that is restored from a backup or
+//! wiped. It must take its history back from the followers that copy its streams, and other writes
+//! from the servers that first accepted them, before it orders anything new. Nothing may commit
+//! twice.
+//!
+//! A prefix such as `f5_` names a row of the table in `reported_faults.rs`.
 
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Health, Progress, Step};

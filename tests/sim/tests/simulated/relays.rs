@@ -1,6 +1,7 @@
-//! Tests of servers that have no link to each other, and communicate through relays: servers that
-//! store and forward for them. Writes, outcomes and history must arrive once and in order, even if
-//! the two ends are never up together.
+//! Simulator tests of servers that have no link to each other, and communicate through relays:
+//! servers that store and forward for them. Writes, their outcomes (committed, duplicate or
+//! rejected) and streams' history must arrive once and in order, even if the two ends are never up
+//! together.
 
 use std::cell::RefCell;
 use std::rc::Rc;

@@ -1,5 +1,8 @@
-//! Tests of damaged data on a server's disk. Damage must be reported and never served, and must not
-//! stop new writes. It is repaired from a peer, or the operator accepts the loss as a gap.
+//! Simulator tests of damaged data on a server's disk. Damage must be reported and never served,
+//! and must not stop new writes. It is repaired from a peer, or the operator accepts the loss as a
+//! gap, a range of records that readers are told is missing.
+//!
+//! A prefix such as `f18_` names a row of the table in `reported_faults.rs`.
 
 use tidepost_replicator::protocol::Input;
 use tidepost_replicator::{Amendment, DeadCause, Enough, Event, Queue, RetentionRule, StoreError, reading};

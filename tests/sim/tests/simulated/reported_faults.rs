@@ -1,4 +1,7 @@
-//! Kinds of fault that users of similar systems have reported, restated for Tidepost.
+//! Simulator tests of the kinds of fault that users of similar systems have reported, restated for
+//! Tidepost. A delta is one write. Its host is the server that orders its stream, any other server
+//! is a remote, and the FIFO is the host's inbound queue. A dead letter is a rejected delta that is
+//! kept for the operator.
 //!
 //! A test whose name begins with `f7_` is for row 7, here or in any other file, so `cargo test f7_`
 //! runs that row. In every row each accepted delta is committed once or visibly rejected, and the

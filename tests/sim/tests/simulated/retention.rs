@@ -1,6 +1,9 @@
-//! Tests of removing old records: trims, retention rules by age and size, and followers that start
-//! from the present. A trim waits for followers unless it is forced, a reader is told of any gap,
-//! and what was trimmed never comes back.
+//! Simulator tests of removing old records: trims (an operator's removal of a stream's oldest
+//! records), retention rules by age and size, and followers that start from the present. A trim
+//! waits for followers unless it is forced, a reader is told of any gap, and what was trimmed never
+//! comes back.
+//!
+//! A prefix such as `f6_` names a row of the table in `reported_faults.rs`.
 
 use std::time::Duration;
 

@@ -1,6 +1,6 @@
-//! Tests of retirement, which moves old history and receipts out of the database into archive
-//! files. Readers and retried writes must see no difference, and a power cut at any write must lose
-//! nothing.
+//! Simulator tests of retirement, which moves old history and receipts (the records of what became
+//! of each write) out of the database into archive files. Readers and retried writes must see no
+//! difference, and a power cut at any write must lose nothing.
 
 use tidepost_replicator::protocol::Reply;
 use tidepost_replicator::{Enough, Progress, reading};

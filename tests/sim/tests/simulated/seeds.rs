@@ -1,4 +1,6 @@
-//! The random scenarios, and the tests that show that their checker can fail.
+//! Runs the simulator's random scenarios of writes and faults over many seeds. None may break a
+//! promise of "Guarantees" in `docs/concepts.md`, and a seed must replay exactly. Other tests plant
+//! a bug, and require that the simulator's checker finds it.
 //!
 //! `TIDEPOST_SEEDS` chooses the seeds of each kind of scenario: `17..18` replays one, `x5` runs
 //! five times the usual number, and `fresh` runs the usual number from a random start, which it

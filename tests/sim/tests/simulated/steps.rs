@@ -1,6 +1,7 @@
-//! Tests of the eight steps that a write takes from its origin through the host to a follower's
-//! commit, as `docs/protocol.md` lists them. They check the order of the steps, and that a power
-//! cut after any step loses and repeats nothing.
+//! Simulator tests of the eight steps that a delta (one write) takes, as `docs/protocol.md` lists
+//! them: from its origin, the server that accepts it, through the host, which orders its stream, to
+//! the commit at a follower, which copies the stream. The steps must come in order, and a power cut
+//! after any step must lose and repeat nothing.
 
 use std::time::Duration;
 

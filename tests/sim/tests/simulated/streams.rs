@@ -1,6 +1,7 @@
-//! Tests of the basic behaviour of streams between two or three servers, with at most one fault at
-//! a time: creating, appending, closing and deleting, the grants that allow each, the outcomes that
-//! a writer gets, and what followers copy.
+//! Simulator tests of the basic behaviour of streams between two or three servers, with at most one
+//! fault at a time: creating, appending, closing and deleting, the grants (permissions) that allow
+//! each, the outcomes that a writer gets, and what followers copy. Each accepted write must commit
+//! once at the host, the server that orders its stream, or be visibly rejected.
 
 use std::time::Duration;
 

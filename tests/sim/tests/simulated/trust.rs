@@ -1,5 +1,6 @@
-//! Tests of what a server accepts from others: strangers, peers with a wrong or removed key, and
-//! peers that forge or replay signed batches. A peer reads and writes only what it was granted.
+//! Simulator tests of what a server accepts from others: strangers, peers with a wrong or removed
+//! key, and peers that forge or replay signed batches of writes. A peer must be able to read and
+//! write only what it was granted.
 
 use std::cell::RefCell;
 use std::rc::Rc;

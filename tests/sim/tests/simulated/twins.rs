@@ -1,6 +1,6 @@
-//! Tests of capabilities, which are the protocol extensions that both ends of a link offer, and of
-//! twins: two running copies of one server's directory. Only one twin may have the link, and every
-//! server must report the other.
+//! Simulator tests of capabilities, which are the protocol extensions that both ends of a link
+//! offer, and of twins: two running copies of one server's directory. Only one twin may have the
+//! link to their peer, and every server must report the other.
 
 use std::cell::Cell;
 use std::rc::Rc;

@@ -1,4 +1,5 @@
 //! A failover of a real cluster whose role log, the record of who holds the lease, is in a real
+//! etcd. A document must survive the loss of the coordinator (the leader) and of one member of
 //! etcd. `.ci/etcd` runs this test.
 
 use tidepost_tests::process::Etcd;

@@ -1,5 +1,5 @@
-//! Tests of `cluster` commands that cannot work, such as a bad `init`, `join` or removal. Each must
-//! fail with its cause and its remedy, and lose nothing.
+//! Tests of `cluster` commands that cannot work on real servers, such as a bad `init`, `join` or
+//! removal. Each must fail with its cause and its remedy, and lose nothing.
 
 use std::fs;
 

@@ -1,6 +1,13 @@
 //! Tests of clusters of real processes, and their shared setup. A cluster is one server, here
 //! north, that runs on the members a, b and c. The coordinator serves, the standbys copy it, and a
-//! role log at a witness server or in etcd records who holds the lease.
+//! role log at a witness server or in etcd records who holds the lease. A failover must lose no
+//! acknowledged write, and a replaced coordinator must acknowledge nothing.
+//!
+//! - `failover` and `etcd` lose the coordinator, and `realigning` brings members back.
+//! - `operating` covers an operator's commands, and `mistakes` those that must fail.
+//! - `sharing` covers the settings and keys that members share.
+//! - `twins` runs two copies of one member, and `workers` keeps an application's lease in a
+//!   cluster.
 
 mod etcd;
 mod failover;

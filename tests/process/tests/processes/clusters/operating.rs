@@ -1,6 +1,6 @@
 //! Tests of an operator's work on a real cluster: making one from a single server, adding and
-//! removing members, handing over the coordinator's role, watching it and leaving it. Peers and
-//! clients must not notice.
+//! removing members, handing over the role of coordinator (leader), watching the cluster, and
+//! making it a single server again. Peers and clients must not notice.
 
 use std::fs;
 use std::io::Write;

@@ -1,6 +1,6 @@
-//! Tests of cluster members that come back behind, ahead, diverged or wiped. Each must catch up
-//! with the coordinator (the leader), from its journal or from a full copy, and no acknowledged
-//! write may be lost in silence.
+//! Tests of real cluster members that come back behind, ahead, diverged or wiped. Each must catch
+//! up with the coordinator (the leader), from the coordinator's journal (the replicated log) or
+//! from a full copy, and no acknowledged write may be lost in silence.
 
 use std::fs;
 use std::thread;

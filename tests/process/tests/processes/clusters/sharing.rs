@@ -1,6 +1,6 @@
-//! Tests of what a cluster's members share besides data: peers, tokens, settings and the server's
-//! key. Every in-sync member must have a change of them before it is acknowledged, so that it
-//! survives a failover.
+//! Tests of what a real cluster's members share besides data: peers, tokens, settings and the
+//! server's key. Every in-sync member must have a change of them before it is acknowledged, so that
+//! it survives a failover.
 
 use std::fs;
 

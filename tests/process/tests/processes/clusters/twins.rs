@@ -1,5 +1,6 @@
-//! Tests in which two copies of one cluster member's directory run at once. Only one may hold the
-//! member's seat, and a copy that may have missed writes must never count as in sync.
+//! Tests in which two copies of one real cluster member's directory run at once. Only one may hold
+//! the member's seat (its place in the list of members), and a copy that may have missed writes
+//! must never count as in sync.
 
 use std::fs;
 

@@ -1,5 +1,5 @@
 //! A test of an application's role (a lease that one worker holds at a time) that is kept by a
-//! cluster. The worker must keep its role through a failover of that cluster.
+//! cluster of real servers. The worker must keep its role through a failover of that cluster.
 
 use rustix::process::Signal;
 use tidepost_tests::process::Running;

@@ -1,6 +1,12 @@
-//! Tests of what the machine around a server does to it: other users and file modes, files that
-//! vanish, crowds of clients, and full pipes. They need Linux. Those that also need root run only
-//! with `--ignored`.
+//! Tests of what the machine around a real server does to it. The server must go on working or name
+//! the cause, and must acknowledge no write that it cannot keep. The tests need Linux, and those
+//! that also need root run only with `--ignored`.
+//!
+//! - `users` and `privacy` cover other users, and the owners and modes of files.
+//! - `removal` and `mounts` cover files that vanish, stray files and bind mounts.
+//! - `connections`, `outputs` and `memory` cover crowds of clients, full pipes and bursts of
+//!   writes.
+//! - `packages` checks the files that package the program.
 
 mod connections;
 mod memory;

@@ -1,5 +1,5 @@
-//! Tests of a server's files under bind mounts and the rules of NFS, and with the stray files that
-//! other systems' tools leave. The server must work, or name the file that is in its way.
+//! Tests of a real server's files under bind mounts and the rules of NFS, and with the stray files
+//! that other systems' tools leave. The server must work, or name the file that is in its way.
 
 use std::fs;
 use std::path::PathBuf;

@@ -1,5 +1,5 @@
-//! Tests in which nobody reads a server's standard error or its systemd notify socket. The server
-//! must start, serve and stop all the same, and count the log lines that it drops.
+//! Tests in which nobody reads a real server's standard error or its systemd notify socket. The
+//! server must start, serve and stop all the same, and count the log lines that it drops.
 
 use std::io::{BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::os::unix::net::UnixDatagram;

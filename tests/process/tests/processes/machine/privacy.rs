@@ -1,4 +1,4 @@
-//! Tests that a server's data and secrets are closed to the machine's other users whatever the
+//! Tests that a real server's data and secrets are closed to the machine's other users whatever the
 //! umask, and that web pages in its browsers get nothing.
 
 use std::fs;

@@ -1,4 +1,4 @@
-//! Tests that remove, rename or replace files under a running server. It must notice, and
+//! Tests that remove, rename or replace files under a real, running server. It must notice, and
 //! acknowledge no write that went to a file which is gone.
 
 use std::fs;

@@ -1,5 +1,5 @@
-//! Tests of `append` with inputs that are flawed or endless, and with servers that are away, full
-//! or not Tidepost at all. Its exit status must say what became of the records.
+//! Tests of the real `append` command with inputs that are flawed or endless, and with servers that
+//! are away, full or not Tidepost at all. Its exit status must say what became of the records.
 
 use std::io::{PipeWriter, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -1,5 +1,5 @@
-//! Tests that commands and servers send no token over a network without TLS, unless the operator
-//! asks for that by name.
+//! Tests that real commands and servers send no token over a network without TLS, unless the
+//! operator asks for that by name.
 //!
 //! `0.0.0.0` stands for an address off loopback. It is never dialled, and if a fault did that, only
 //! a mock would be reached.

@@ -1,5 +1,5 @@
-//! Tests that `queue drain` exits with 0 only when every queued write has gone through, that it
-//! reports each dead letter (a rejected write) once, and that listings are whole.
+//! Tests with real servers that `queue drain` exits with 0 only when every queued write has gone
+//! through, that it reports each dead letter (a rejected write) once, and that listings are whole.
 
 use std::net::TcpListener;
 

@@ -1,5 +1,10 @@
-//! Tests that a command's exit status says what happened, whatever its pipes and its server do.
-//! This file has what they share, including a mock web server.
+//! Tests that the exit status of a real `tidepost` command says what happened, whatever its pipes
+//! and its server do. This file has what they share, including a mock web server on loopback.
+//!
+//! - `appending` covers `append`, and `draining` covers `queue drain`.
+//! - `printing` covers output that is closed, full or not read.
+//! - `saving` covers backups and exports of damaged data.
+//! - `cleartext` checks that no token crosses a network without TLS unasked.
 
 mod appending;
 mod cleartext;

@@ -1,5 +1,6 @@
-//! Tests of commands whose output is closed, full or not read for a long time. A blocked command
-//! must not block the server or other commands, and must print everything once its reader returns.
+//! Tests of real commands whose output is closed, full or not read for a long time. A blocked
+//! command must not block the server or other commands, and must print everything once its reader
+//! returns.
 
 use std::io::Read;
 use std::process::Child;

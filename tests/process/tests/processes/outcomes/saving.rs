@@ -1,5 +1,6 @@
-//! Tests of `backup` and bundles on damaged or lost data. A backup must never replace a better one,
-//! and an export or an import must say what it has left out.
+//! Tests of `backup` and of bundles (files that carry traffic between servers) when a real server's
+//! data is damaged or lost. A backup must never replace a better one, and an export or an import
+//! must say what it has left out.
 
 use std::fs;
 

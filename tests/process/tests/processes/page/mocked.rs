@@ -1,5 +1,6 @@
 //! Tests of the status page in a real browser, behind a mock that gives answers which real servers
-//! would be slow or unwilling to give: hostile text, many peers, errors and silence.
+//! would be slow or unwilling to give: hostile text, many peers, errors and silence. Text from a
+//! peer must stay text, and the page must fit a phone.
 
 use std::cell::Cell;
 

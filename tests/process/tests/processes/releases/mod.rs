@@ -1,9 +1,10 @@
-//! What each release stored still opens whole. `tests/fixtures` has a folder for each, which
-//! [`make`] wrote.
+//! Tests that today's program opens all that each earlier release stored, and loses none of it.
+//! `tests/fixtures` has a folder of stopped servers' directories for each release. [`make`] writes
+//! such a folder, and `fixture` unpacks copies of one, on which real servers run.
 //!
-//! north hosts streams, relays between south and ship, and is the witness of the cluster west.
-//! south follows north, and has deltas queued for both hosts. Each stream in `sent` gets the
-//! numbers from 0, so it shows any loss or repeat.
+//! In each fixture, north orders streams, forwards between south and ship, and keeps the lease of
+//! the cluster west. south copies north's streams, and has writes queued for north and ship. Each
+//! stream in `sent` gets the numbers from 0, so it shows any loss or repeat.
 
 mod fixture;
 mod make;

@@ -1,5 +1,5 @@
 //! The end of the soak test. Once the faults and the writers have stopped, every queue must drain
-//! unaided, and every copy must pass the audit.
+//! unaided, and every copy of a stream must hold each acknowledged record once and in order.
 
 use serde_json::json;
 use tidepost_tests::process::{Server, wait_for_ok};

@@ -6,8 +6,10 @@
 //!    +---- west--relay---- ship
 //! ```
 //!
-//! The witness keeps north's role log, and is also a host and a follower. Only the relay has a link
-//! to ship. It serves north's history from a copy of its own, and the rest from its relay store.
+//! north is a cluster: one server on three machines. The witness keeps north's role log, the record
+//! of who holds its lease, and also orders and copies streams. Only the relay, which stores and
+//! forwards for the others, has a link to ship. It serves north's history from a copy of its own,
+//! and the rest from the traffic that it has stored.
 
 use std::ops::{Index, IndexMut};
 use std::{slice, thread};

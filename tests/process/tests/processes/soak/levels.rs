@@ -1,7 +1,8 @@
 //! Samples the memory, open files and threads of each process of the soak test, to find leaks.
 //!
-//! A quarter's level is what nine in ten of its samples do not exceed. In the first the caches
-//! fill, so it is the second that the last is compared with.
+//! The run is divided into quarters, and a quarter's level is the 90th percentile of its samples.
+//! The last quarter may exceed the second only by a margin. The first is left out, because the
+//! caches fill in it.
 
 use std::collections::BTreeMap;
 use std::fmt;

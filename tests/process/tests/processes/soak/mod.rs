@@ -1,8 +1,11 @@
-//! The soak: five real servers take steady writes under random faults, and must end with nothing
-//! lost, repeated or reordered, and with level memory, open files and threads.
+//! The soak test: five real servers take steady writes under random faults. They must end with no
+//! record lost, repeated or reordered, and with no growth in memory, open files or threads.
 //!
-//! `TIDEPOST_SOAK` is its length, such as `20m`. `TIDEPOST_SEED` repeats a run's choices, though
-//! not its timing.
+//! `federation` starts the servers, `writers` appends, `faults` breaks things and `levels` samples
+//! the resources. `ending` then waits for the queues to drain, and has `audit` check each copy.
+//!
+//! `TIDEPOST_SOAK` is the test's length, such as `20m`. Only a run of 15 minutes or more is judged
+//! for growth. `TIDEPOST_SEED` repeats a run's choices, though not its timing.
 
 mod audit;
 mod ending;
