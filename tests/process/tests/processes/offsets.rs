@@ -1,5 +1,5 @@
-//! Tests of the offsets by which HTTP clients resume a read at real servers. Unlike an offset in
-//! Kafka, it includes part of a hash of the stream's history, so it means the same at every server,
+//! Tests of the offsets by which HTTP clients resume a read at real servers. Unlike in Kafka, an
+//! offset includes part of a hash of the stream's history, so it means the same at every server,
 //! and is refused once a restore has lost that history.
 
 use std::fs;
