@@ -1,9 +1,11 @@
-//! Passing requests to export and import bundles to the mesh.
+//! Passing requests to export and import bundles to the `mesh` folder, which replicates between
+//! servers that have no direct connection.
 //!
-//! A bundle is a file that carries replication traffic between two servers, in signed parts. The
-//! mesh reads and writes the parts. The core adds what the mesh cannot do: it learns the key
-//! rotations that a bundle brings before the bundle is checked. Each answer waits for a sync, so an
-//! exported part never shows anything that a crash here could undo.
+//! A *bundle* is a file that carries replication traffic between two servers, in signed parts. The
+//! mesh reads and writes the parts. This file refuses a request if the server is stopping or
+//! read-only, and imported data if the disk is full. It also learns the key rotations that a bundle
+//! brings before the bundle is checked, which the mesh cannot do. Each answer waits for a sync, so
+//! an exported part never shows anything that a crash here could undo.
 
 use tidepost_queues::Result;
 use tidepost_wire::{BundleError, Label, SealedPart};

@@ -1,8 +1,10 @@
-//! Putting settings and keys in force, across all the parts that depend on them.
+//! Applying new settings and keys to all the parts of a server that depend on them.
 //!
-//! This happens at the start, on a reload, when a guest joins or is dismissed, and when this server
-//! or a peer rotates its key. `admin::trust` decides what the settings are, and
+//! This happens at the start, on a reload, when an invited peer joins or is dismissed, and when
+//! this server or a peer rotates its key. `admin::trust` decides what the settings are, and
 //! `admin::reconfigure` applies them to the peers. This file has only the order of those steps.
+//! Writes that have been accepted are signed and stored first, while the old peers and key still
+//! hold.
 
 use tidepost_queues::Result;
 use tidepost_wire::{Goodbye, Lineage, SecretKey};
@@ -11,10 +13,12 @@ use super::Core;
 use crate::server::core::admin::{Reconfiguration, known_lineages, reconfigure_peers, send_new_lineages};
 
 impl Core {
-    /// Works out the settings in force and applies them. Call it whenever the operator's settings,
-    /// this server's key, or what the trust tables say of the peers has changed.
+    /// Works out the settings from those of the operator and the trust tables, and applies them.
+    /// Call it whenever the operator's settings, this server's key, or what the trust tables say of
+    /// the peers has changed.
     pub(super) fn configure(&mut self) -> Result<()> {
-        // An open batch must reach its host's sent log while that host is still a peer.
+        // Accepted writes that are only in memory must reach the stored queue for their stream's
+        // host while that host is still a peer.
         self.seal_all()?;
         let Self { store, env, out, peers, shared, trust, .. } = self;
         let lineages_before: Vec<_> = known_lineages(env).cloned().collect();
@@ -24,7 +28,8 @@ impl Core {
             hello_changed: settings.max_delta != env.settings.max_delta,
         };
         env.settings = settings;
-        // The driver learns the new keys before it is asked to close or dial anything.
+        // The driver, which does the handshakes, learns the new keys before it is asked to close or
+        // dial anything.
         out.configured(&env.settings, &env.lineage);
         reconfigure_peers(store, env, out, peers, shared, change)?;
         send_new_lineages(store, env, out, peers, &lineages_before);
@@ -38,6 +43,7 @@ impl Core {
     /// proves something new.
     pub(super) fn learn_lineage(&mut self, lineage: Lineage) -> Result<()> {
         let Self { store, env, out, trust, .. } = self;
+        // A lineage without a rotation proves nothing.
         if lineage.steps() == 0 || !env.may_write() {
             return Ok(());
         }

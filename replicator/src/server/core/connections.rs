@@ -1,8 +1,11 @@
-//! Routing the driver's network events to the peer that each connection belongs to.
+//! Routing network events to the peer that each connection belongs to. The events come from the
+//! *driver*, which owns the sockets. A *peer* is a server whose name and key this one is set to
+//! trust.
 //!
 //! A connection is a peer's if it was made under that peer's present key. A peer has at most one
-//! current connection, and at most one *contender*: a second connection that waits while the first
-//! is probed. Events on any other connection are ignored, since the core has closed it already.
+//! current connection, and at most one *contender*: a second connection that waits while a probe
+//! tests whether the first is still alive. Events on any other connection are ignored, since the
+//! core has closed it already.
 //!
 //! A *stranger*, whose key is no peer's, may present an invite or a lineage (a signed chain of key
 //! rotations). It gets one answer, and none of its frames reaches a queue.
@@ -47,7 +50,8 @@ impl Core {
         }
     }
 
-    /// Gives frames to their connection's peer, and to the mesh what the peer leaves for it.
+    /// Gives frames to their connection's peer. The peer hands back any relay traffic among them,
+    /// which goes to the mesh.
     pub(super) fn received(&mut self, connection: ConnectionId, mut frames: Vec<Frame>) -> Result<()> {
         let is_owner = |peer: &Peer| peer.connection() == Some(connection) || peer.is_contender(connection);
         // Lineages come first, since the other frames may be signed with the keys that they bring.
@@ -119,7 +123,7 @@ impl Core {
         Ok(())
     }
 
-    /// Makes a guest a peer if its invite is valid, and gives the answer for it.
+    /// Makes a stranger a peer if its invite is valid, and returns the answer to send to it.
     fn join(&mut self, request: &JoinRequest, key: &PublicKey) -> Result<Joining> {
         match admit_guest(&mut self.store.trust(), &self.env, &mut self.out, request, key)? {
             JoinResult::Joined(peer) => {

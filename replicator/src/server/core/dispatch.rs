@@ -1,8 +1,10 @@
-//! Giving each [`Input`] to the part of the protocol that it is for.
+//! Giving each [`Input`] (a request, a network event or a finished sync) to the part of the
+//! protocol that it is for.
 //!
-//! Handling an input records it, and may write to the open transaction. What follows from it, such
-//! as applying or sending, happens in the next call of [`Core::work`]. So a driver can hand over
-//! many inputs, and have them share one turn and one commit.
+//! The inputs come from the *driver*, which runs the [`Core`] and does all its I/O. Handling an
+//! input records it, and may write to the store's open transaction. What follows from it, such as
+//! applying or sending, happens in the next call of [`Core::work`]. So a driver can hand over many
+//! inputs, and have them share one round of work and one commit.
 
 use tidepost_queues::Result;
 

@@ -1,14 +1,17 @@
 //! The whole protocol of one server, as a state machine that owns no socket, thread or clock.
 //!
-//! A driver repeats four things: it gives [`Core::handle`] what has happened, calls [`Core::work`],
-//! performs each [`Core::next_action`], and when its disk writer is free hands it
-//! [`Core::take_commit`]. The server's runtime and the simulator are the two drivers. This module
-//! is public for the simulator alone, and may change in any release.
+//! A *driver* is the code that runs the state machine, [`Core`], and does its I/O. It repeats four
+//! things: it gives [`Core::handle`] what has happened, calls [`Core::work`], performs each
+//! [`Core::next_action`], and when its disk writer is free hands it [`Core::take_commit`]. The
+//! server's runtime and the simulator are the two drivers. This module is public for the simulator
+//! alone, and may change in any release.
 //!
 //! # The way of a delta
 //!
-//! A delta is one write. Its origin accepts it from a client, its stream's host orders it, and
-//! followers copy it.
+//! A *delta* is one write to one stream. Its *origin* is the server that accepts it from a client,
+//! the stream's *host* is the one server that orders it, and *followers* copy it. Unlike in Raft,
+//! there is no quorum, and a delta is applied (given its place and outcome) before it is committed
+//! (stored in the history). No ack or outcome leaves before what it reports is on disk.
 //!
 //! | Step | At | Where |
 //! |---|---|---|
@@ -26,7 +29,8 @@
 //!
 //! # The folders
 //!
-//! Each folder imports only from those listed before it, and none of them knows [`Core`].
+//! `base` imports none of the others. Each other folder imports only from those that stand before
+//! it in this table, and none of them knows [`Core`].
 //!
 //! | Folder | Owns |
 //! |---|---|
@@ -88,8 +92,9 @@ pub use self::writes::read_receipt;
 use self::writes::{ParkedWrites, WriteGroup, WritePath, submit_group};
 use crate::api::{Applies, Event, Exit, Settings};
 
-/// How far the serial numbers of the mesh's announcements jump at a start. That is far more than a
-/// server gives out between two commits, and about a minute of the wall clock that they follow.
+/// How far the serial numbers of this server's announcements, the signed statements that it spreads
+/// through relays, jump at a start. That is far more than a server gives out between two commits,
+/// and about a minute of the wall clock that they follow.
 const SERIAL_LEAP: Range<u64> = 1 << 20..1 << 26;
 
 /// One server's protocol state. After an error from any method that changes it, the core must be
@@ -97,7 +102,7 @@ const SERIAL_LEAP: Range<u64> = 1 << 20..1 << 26;
 pub struct Core {
     /// The tables, with the one open transaction that every part writes to.
     store: Store,
-    /// The facts that the parts read. Only the core changes them.
+    /// The settings, keys, clocks and free space, which the parts read. Only the core changes them.
     env: Env,
     /// All that the parts have asked to be sent, answered or reported.
     out: Effects,
@@ -106,7 +111,8 @@ pub struct Core {
     /// The host's FIFO and the waiting requests, which all peers' traffic reaches.
     shared: Shared,
     mesh: Mesh,
-    /// The deltas that have been accepted and not yet sealed. It is empty when a commit is taken.
+    /// The deltas that have been accepted and not yet signed and stored. It is empty when a commit
+    /// is taken.
     lanes: Lanes,
     parked: ParkedWrites,
     forgetting: Forgetting,
@@ -117,9 +123,10 @@ pub struct Core {
     disk_watch: DiskWatch,
     /// How the server's previous process ended, or `None` if that is not known.
     last_exit: Option<Exit>,
-    /// Whether the first settings have been put in force.
+    /// Whether `configure` has run once, so that a later call is a change and not the start.
     is_configured: bool,
-    /// When the lazy writes in the open transaction get a commit of their own, if there are any.
+    /// When the lazy writes in the open transaction, which nobody waits for, get a commit of their
+    /// own. It is `None` if there are none.
     save_lazy_writes_at: Option<Duration>,
 }
 
@@ -199,7 +206,7 @@ impl Core {
         self.out.next_action()
     }
 
-    /// Accepts or refuses a group of writes that is not, or no longer, parked.
+    /// Accepts or refuses a group of writes that has no dial to wait for (see [`ParkedWrites`]).
     fn accept_or_refuse(&mut self, group: WriteGroup) -> Result<()> {
         let mut path = WritePath::new(&mut self.lanes, &mut self.peers, &mut self.shared);
         submit_group(&mut self.store, &self.env, &mut self.out, &mut path, group)
@@ -239,7 +246,8 @@ fn record_start(store: &mut Store, applies: &Applies, mode: Mode) -> Result<Opti
 struct StartNumbers {
     /// Seeds the generator that the parts draw from.
     random_seed: u64,
-    /// Names what this start adds to the commit index.
+    /// Labels the history that this start commits, so that peers can tell it from what another
+    /// start from the same backup commits.
     branch: u64,
     /// Tells this process from any other that runs the same server.
     instance: u64,

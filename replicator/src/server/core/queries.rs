@@ -1,8 +1,17 @@
-//! The questions that a driver may ask the core at any time. None of them changes anything.
+//! Read-only queries on a server's state machine, [`Core`]: stream heads, the status and the
+//! queues.
 //!
-//! The answers come from the open transaction, so they include writes that are not on disk yet. A
-//! driver must pass an [`Input::Barrier`](super::Input::Barrier) before it shows one to a client.
-//! The exceptions are [`Core::committed`] and [`Core::head_after`], which describe synced data.
+//! The *driver*, which runs the core and does its I/O, may call these at any time. They read the
+//! store's open transaction, so an answer may include writes that a crash would lose. Before it
+//! shows one to a client, the driver must give the core an
+//! [`Input::Barrier`](super::Input::Barrier) and wait for the reply, which comes once those writes
+//! are on disk. [`Core::committed`] and [`Core::head_after`] need no barrier, because they describe
+//! only synced history.
+//!
+//! A stream's *host* is the one server that orders its writes (*deltas*), and a *run* is
+//! consecutive deltas from one server to one stream. Unlike in Raft, a host first *applies* a run,
+//! which fixes its place, and then *commits* it to its disk. A follower may have the run in
+//! between.
 
 use tidepost_queues::{KnownKeys, Result, Rows};
 use tidepost_wire::{DeltaId, Lineage, Position, Producer, StreamRef};
@@ -21,7 +30,8 @@ impl Core {
         &self.store
     }
 
-    /// The position through which the commit index, the list of all committed runs, is on disk.
+    /// The position through which the commit index is on disk. That index is not a number, as in
+    /// Raft, but this server's list of all the runs that it has committed, of any stream.
     pub fn committed(&self) -> Position {
         self.env.committed()
     }
@@ -36,7 +46,7 @@ impl Core {
         &self.env.lineage
     }
 
-    /// The settings in force, which include invited peers and rotated keys.
+    /// The settings that the server runs with: the operator's, plus invited peers and rotated keys.
     pub fn settings(&self) -> &Settings {
         &self.env.settings
     }
@@ -52,7 +62,11 @@ impl Core {
     }
 
     /// Where a stream's history ended after a change that is on disk, whatever has been written
-    /// since. The result is `None` where only [`Core::head`] can tell.
+    /// since.
+    ///
+    /// The result is `None` if the change was not a new run (a trim, for example), if the run
+    /// cannot be read, or if the stream has since been stopped by a fork, cut back or recreated.
+    /// The caller must then use [`Core::head`] and a barrier.
     pub fn head_after(&self, change: &Changed) -> Option<Head> {
         head_after_change(&self.store, &self.env, &self.peers, change)
     }
@@ -87,17 +101,22 @@ impl Core {
         open_delta(&self.store, &self.env, &self.peers, id)
     }
 
-    /// Whether a number before this producer's write is missing because an earlier write, which
-    /// was accepted here, has become a dead letter.
+    /// Whether an idempotent producer's sequence has a gap before `write`, because an earlier write
+    /// was accepted here, did not commit, and is now kept for an operator as a dead letter.
     pub fn follows_dead_letter(&self, stream: &StreamRef, write: Producer) -> Result<bool> {
         Ok(KnownProducer::load(&self.store, stream, write)?.follows_dead_letter())
     }
 
-    /// Whether something that is queued here is about to be applied without further input.
+    /// Whether something that is queued here will enter a stream's history without further input.
     pub fn is_applying(&self) -> bool {
         let store = &self.store;
+        // A host orders no writes while it recovers lost data, and that may wait for peers. Once
+        // the recovery has ended, ordering resumes with the next sync, which needs no peer.
         let awaits_peers = !store.is_ordering() && store.recovering().is_some();
+        // Besides its inbound queue, a host applies the batches that a recovery has staged, which
+        // are those that other servers gave back after the loss.
         let as_host = !awaits_peers && (!store.host_fifo().is_empty() || store.staged() > 0);
+        // A follower commits a queued run once it has the host's commit notice for that run.
         let as_follower = self.peers.present.values().any(|peer| peer.queues.inbound.has_noticed());
         self.env.may_write() && !store.paused() && (as_host || as_follower)
     }

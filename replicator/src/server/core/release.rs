@@ -1,9 +1,10 @@
 //! Handing each effect whose writes have been synced to the part that waits for it.
 //!
-//! A part that must not act before its writes are on disk, as with an ack, leaves an *effect* with
-//! `base::effects`. After the sync the effect comes out here, and the core routes it, because the
-//! part's peer or connection may have gone meanwhile. An effect for one that has gone is dropped.
-//! Effects are released in the order in which they were asked for.
+//! A part of the protocol that must not act before its writes are on disk leaves an *effect* with
+//! `base::effects`: a description of what to do then, such as sending an ack. After the sync the
+//! effect comes out here, and the core routes it, because the part's peer or connection may have
+//! gone meanwhile. An effect for one that has gone is dropped. Effects are released in the order in
+//! which they were asked for. Nothing here waits or does I/O.
 
 use super::Core;
 use crate::api::{Event, Step};

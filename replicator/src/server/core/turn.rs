@@ -1,8 +1,10 @@
 //! The order in which the parts of the protocol work, and when commits and timers are due.
 //!
-//! In a *turn*, each part takes one bounded step. All parts write to the store's one open
-//! transaction, which [`Core::take_commit`] ends. No part waits for the disk: it leaves an effect
-//! that is released after the sync, and the turn goes on.
+//! The *driver*, which runs the [`Core`] and does its I/O, calls [`Core::work`] after each input or
+//! timer. That runs one or more *turns*. In a turn, each part takes one bounded step. All parts
+//! write to the store's one open transaction, which [`Core::take_commit`] ends. No part waits for
+//! the disk: it leaves an *effect*, such as an ack to send, that is released after the sync, and
+//! the turn goes on.
 //!
 //! A part that has more to do must either ask for another turn or have a timer in [`Core::due`].
 //! Otherwise its work waits for the next input.
@@ -57,7 +59,7 @@ impl Core {
     fn turn(&mut self) -> Result<()> {
         // Tasks come first, because they end connections and restrict what may be sent or dropped.
         self.run_deferred_tasks()?;
-        // History grows before the links work, so that new runs leave for followers in this turn.
+        // History grows before the links work, so that new writes leave for followers in this turn.
         if self.env.may_write() {
             self.advance_history()?;
             let mut queues = LocalQueues { peers: &mut self.peers.present, shared: &mut self.shared };
@@ -65,7 +67,8 @@ impl Core {
         }
         self.work_on_links()?;
         self.maintain_sent_logs()?;
-        // Expiry and parked writes depend on which links are up, so they follow the links' work.
+        // Expiry, and the writes that are parked until a dial ends, depend on which links are up,
+        // so they follow the links' work.
         let mut path = WritePath::new(&mut self.lanes, &mut self.peers, &mut self.shared);
         self.expiry.step(&mut self.store, &self.env, &mut self.out, &mut path, &self.mesh)?;
         for group in self.parked.take_ready(&self.env, &self.peers) {
@@ -110,7 +113,8 @@ impl Core {
         self.forgetting.step(store, env, out, peers, shared)
     }
 
-    /// Lets each peer dial, send and time out. Its lag is counted even by a server without links.
+    /// Lets each peer dial, send and time out. Its lag as a follower is counted even by a server
+    /// without links, because the status shows it.
     fn work_on_links(&mut self) -> Result<()> {
         let Self { store, env, out, peers, shared, .. } = self;
         for peer in peers.present.values_mut() {
@@ -122,7 +126,9 @@ impl Core {
         Ok(())
     }
 
-    /// Finds each sent log's oldest delta for the status, and drops settled deltas that are old.
+    /// Looks after each sent log, which stores the writes accepted here for one other host. It
+    /// finds the oldest unacked write for the status, and drops old writes that have their
+    /// outcomes.
     fn maintain_sent_logs(&mut self) -> Result<()> {
         for outbox in self.peers.outboxes_mut() {
             outbox.find_oldest(&self.store, &mut self.out)?;
@@ -141,7 +147,8 @@ impl Core {
         if self.env.is_read_only() || !self.store.commit_is_due() {
             return Ok(None);
         }
-        // Replies that wait for this commit say that their deltas are in it.
+        // Replies that wait for this commit say that their writes are in it, so none may stay in
+        // memory.
         self.seal_all()?;
         self.shared.fifo.commit_taken();
         self.save_lazy_writes_at = None;
@@ -189,6 +196,7 @@ impl Core {
             store.set_last_run(LastRun::Stopped);
         }
         upkeep.stop(store, out);
+        // Every deadline counts as passed, so that no request is left waiting.
         answer_expired_waiters(store, out, &mut shared.waiters, Duration::MAX)
     }
 

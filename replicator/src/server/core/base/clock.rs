@@ -1,11 +1,14 @@
-//! The steady clock, on which every age and every time to live is measured.
+//! The steady clock, on which every stored age and every time to live is measured. Unlike the
+//! monotonic clock it goes on across restarts, and unlike the wall clock it is never stepped.
 //!
-//! While the server runs, it follows the monotonic clock. Time for which the server was stopped or suspended counts
-//! only as far as the machine's uptime confirms it, since the wall clock alone cannot tell that from a step. So time
-//! for which the machine was switched off does not count, and an age may end late, but never early.
+//! While the server runs, it follows the monotonic clock. Time for which the server was stopped or
+//! suspended counts only as far as the machine's uptime confirms it, since the wall clock alone
+//! cannot tell that from a step. So time for which the machine was switched off does not count, and
+//! an age may end late, but never early.
 //!
-//! The clock never goes back. The core gives it the machine's clocks with every input, and stores
-//! its reading with every commit. It also converts between steady times and wall times.
+//! The clock never goes back. The server's state machine gives it the machine's clocks with every
+//! input, and stores its reading with every commit. It also converts between steady times and wall
+//! times.
 
 use std::time::Duration;
 
@@ -18,14 +21,16 @@ use super::io::Now;
 const STEP_MS: u128 = 1000;
 /// The most by which [`Now::uptime`] may be out of date.
 pub const UPTIME_AGE: Duration = Duration::from_secs(1);
-/// The monotonic clock has stood still, as in a suspend, if it has lost more than this against the other two.
+/// The monotonic clock has stood still, as in a suspend, if it has lost more than this against the
+/// other two.
 const SUSPEND: Duration = Duration::from_secs(5);
 /// An idle server first saves its clock this long after its start. Each later wait is as long as
 /// the server has run, so a power cut loses at most half of that time.
 const FIRST_SAVE: Duration = Duration::from_secs(60);
 /// The longest wait between two saves of the clock.
 const LONGEST_UNSAVED: Duration = Duration::from_secs(15 * 60);
-/// The start of 2020, when Tidepost did not exist. An earlier time comes from a clock that had not been set.
+/// The start of 2020, when Tidepost did not exist. An earlier time comes from a clock that had not
+/// been set.
 const EARLIEST_TRUE_TIME: SteadyTime = SteadyTime(1_577_836_800_000);
 
 /// The steady clock of one server, from its start.
@@ -36,7 +41,8 @@ pub(crate) struct SteadyClock {
     base: SteadyTime,
     /// The monotonic clock at that same moment.
     base_elapsed: Duration,
-    /// The wall clock minus the steady clock, in milliseconds. It changes only at a step, so that converted times do not jitter.
+    /// The wall clock minus the steady clock, in milliseconds. It changes only at a step, so that
+    /// converted times do not jitter.
     lead: i128,
     /// When `lead` last changed. A start counts as a change.
     stepped_at: SteadyTime,
@@ -64,11 +70,14 @@ fn confirmed_since(then: &ClockReading, now: Now) -> Duration {
     };
     let by_uptime = Duration::from_millis(after.millis.saturating_sub(before.millis));
     let by_wall = now.wall.since(then.wall);
+    // Either uptime may be stale, so the wall clock is believed within that margin. Beyond it, the
+    // wall clock was stepped, and the least that the uptime proves is used.
     if by_wall <= by_uptime + 2 * UPTIME_AGE { by_wall } else { by_uptime.saturating_sub(UPTIME_AGE) }
 }
 
-/// Where the clock starts in a store that has no reading. Rows of format 1 hold wall times, so it takes the wall clock's
-/// time, unless the newest history shows that the wall clock is wrong now, or was wrong then.
+/// Where the clock starts in a store that has no reading. Rows of disk format 1 hold wall times, so
+/// it takes the wall clock's time, unless the newest history shows that the wall clock is wrong
+/// now, or was wrong then.
 fn first_time(store: &Store, wall: Timestamp) -> Result<SteadyTime> {
     let wall = SteadyTime(wall.0);
     Ok(match store.summary_at(store.position())? {

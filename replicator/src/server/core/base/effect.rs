@@ -1,6 +1,13 @@
-//! The things that a part asks to have done later: after the next sync, or by the core.
+//! The things that a part of the protocol asks to have done later: an [`Effect`] after the next
+//! sync, or a [`DeferredTask`] in the next round of work.
 //!
-//! These are plain data. [`Effects`](super::Effects) queues them, and the core carries them out.
+//! These are plain data. [`Effects`](super::Effects) queues them, and the `Core`, which owns all
+//! the parts, carries them out. An effect waits only for what was written before it was queued, so
+//! a part must write first and ask second.
+//!
+//! A *delta* is one write, a stream's *host* is the server that orders its deltas, and a *run* is
+//! consecutive deltas for one stream. A *FIFO* is the inbound queue of a host or a follower, and a
+//! *sent log* is the queue of deltas that this server has accepted for one host.
 
 use bytes::Bytes;
 use tidepost_wire::{Frame, Place, Position, ServerName, StreamRef};
@@ -19,7 +26,8 @@ pub(crate) enum Effect {
     Report(Event),
     /// Lets the connection's acks say that this much is on disk.
     Ack(ConnectionId, AckMarks),
-    /// Lets commit notices leave through this position, and wakes the readers of these streams.
+    /// Lets followers be told of the commits through this position in the list of committed runs,
+    /// and wakes the readers of these streams.
     Committed(Position, Vec<Changed>),
     /// Tells one of this server's own parts that its writes are on disk.
     Reached(Milestone),
@@ -32,22 +40,24 @@ pub(crate) struct AckMarks {
     pub(crate) message_end: u64,
     /// The history messages whose runs have all been committed.
     pub(crate) committed: u64,
-    /// The frames of outcomes that have been recorded.
+    /// The frames of outcomes (the host's decisions on deltas) that have been recorded.
     pub(crate) settled: u64,
 }
 
 /// A point at which a part waits for its own writes to be synced.
 #[derive(Debug)]
 pub(crate) enum Milestone {
-    /// The hello and the welcome have left, so other frames may follow on this connection.
+    /// The hello and the welcome, which open a connection, have left, so other frames may follow on
+    /// this connection.
     Opened(ConnectionId),
-    /// A message of these relayed items may be sent on this connection.
+    /// A message of these items, which travel by way of relays, may be sent on this connection.
     ItemsReady(ConnectionId, Vec<Bytes>),
     /// The sent log for this host is on disk this far.
     Queued(ServerName, SentLogMarks),
     /// The host's FIFO is on disk before entry `end`, and may be applied that far.
     Admitted { end: u64 },
-    /// The follower's FIFO from `host` is on disk before run `end`, so those runs are tentative.
+    /// The follower's FIFO from `host` is on disk before run `end`, so readers may see those runs
+    /// as tentative.
     Received { host: ServerName, end: u64 },
     /// One step of erasing a stream is on disk, so the next may be taken.
     Erased,
@@ -64,7 +74,7 @@ pub(crate) struct SentLogMarks {
     pub(crate) exposed_bytes: u64,
 }
 
-/// Work that a part leaves to the core, because it concerns parts which that one cannot reach.
+/// Work that a part leaves to the core, because the work changes other parts.
 #[derive(Debug)]
 pub(crate) enum DeferredTask {
     /// Data has been lost here, so any delta in any sent log may have been sent already.

@@ -1,10 +1,12 @@
 //! The only way from the protocol to the outside: frames, replies, events and dials.
 //!
-//! This file keeps the promise that acknowledged means synced. Only it can queue an [`Action`], and
-//! only it can make a [`Synced`] value, which it does for an [`Effect`] that has passed the store's
-//! [`Gate`]. Whatever says that data is on disk (an ack, a commit notice, an outcome, a receipt)
-//! either waits at that gate or is built here from a `Synced`. So code that sends one early does
-//! not compile. What leaves at once is limited to [`ImmediateFrame`]s, refusals, dials and events.
+//! This file keeps the promise that acknowledged means synced. Only it can queue an [`Action`] for
+//! the *driver*, which does the I/O, and only it can make a [`Synced`] value, which it does for an
+//! [`Effect`] that has passed the store's [`Gate`], a queue that holds each effect until all
+//! earlier writes are synced. Whatever says that data is on disk (an ack, a commit notice to a
+//! follower, a write's outcome, a client's receipt) either waits at that gate or is built here from
+//! a `Synced`. So code that sends one early does not compile. What leaves at once is limited to
+//! [`ImmediateFrame`]s, refusals, dials and events.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -38,7 +40,7 @@ impl Default for Synced<AckMarks> {
 }
 
 impl Synced<Position> {
-    /// The end of the commit index as `store` found it on disk.
+    /// The end of the commit index, the list of all committed history, as `store` found it on disk.
     pub(super) fn position_at_open(store: &Store) -> Self {
         Self(store.position_at_open())
     }
@@ -56,7 +58,8 @@ pub(crate) struct FlowControl {
     pub(crate) announced: Option<Position>,
 }
 
-/// The commit notices for one history message.
+/// The commit notices for one history message: the host's signed statements that the message's runs
+/// (groups of consecutive writes to one stream) are on its disk.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Notices {
     /// The notices may leave once the commit index is on disk through this position.
@@ -117,7 +120,7 @@ impl Effects {
         self.actions.push_back(Action::Dial(peer.clone(), Box::new(settings.clone())));
     }
 
-    /// Gives the driver the settings and the lineage that are now in force.
+    /// Gives the driver the new settings, and this server's lineage (its signed chain of keys).
     pub(crate) fn configured(&mut self, settings: &Settings, lineage: &Lineage) {
         self.actions.push_back(Action::Configured(Box::new(settings.clone()), lineage.clone()));
     }
@@ -212,7 +215,8 @@ impl Effects {
         self.actions.push_back(Action::Send(connection, Frame::Ack(ack)));
     }
 
-    /// Sends the notices of the history message with this number. They must be `committed`.
+    /// Sends the notices of the history message with this number. The caller must have checked that
+    /// `committed` has reached `notices.needs`.
     pub(crate) fn send_notices(
         &mut self,
         connection: ConnectionId,

@@ -1,7 +1,8 @@
 //! What the parts of the protocol may read about their server: its settings, keys, clocks and disk.
 //!
-//! Parts get an [`Env`] by shared reference, so none of them can change it. Only the core does,
-//! between two calls to a part: when time passes, a commit is synced, or the settings change.
+//! Parts get an [`Env`] by shared reference, so none of them can change it. Only the `Core`, which
+//! owns the parts, changes it (with `admin::trust` for the keys), between two calls to a part: when
+//! time passes, a commit is synced, or the settings change.
 
 use std::time::Duration;
 
@@ -18,7 +19,8 @@ use crate::api::{Applies, Settings};
 
 /// The read-only facts that the parts of the protocol decide by.
 pub(crate) struct Env {
-    /// The settings in force: those that were given, plus guests and key rotations.
+    /// The operator's settings, plus the peers that joined by invite and the keys that were
+    /// rotated.
     pub(crate) settings: Settings,
     /// What the server was opened for. The core sets it once, before any part runs.
     pub(crate) mode: Mode,
@@ -26,7 +28,8 @@ pub(crate) struct Env {
     pub(crate) is_stopping: bool,
     /// The key with which this server signs.
     pub(crate) key: SecretKey,
-    /// Tells this start of the server from other starts, and from a twin.
+    /// Tells this start of the server from other starts, and from a second running copy of its
+    /// directory.
     pub(crate) instance: Instance,
     /// The epoch of the cluster's coordinator that runs this server, or 0 outside a cluster.
     pub(crate) epoch: u64,
@@ -46,9 +49,11 @@ pub(crate) struct Env {
     pub(crate) opened_at: Duration,
     /// The clock for stored ages. It has always been advanced to `now`.
     pub(crate) clock: SteadyClock,
-    /// The commit index is on disk through this position. It never falls.
+    /// The commit index, which is this server's list of all committed history, is on disk through
+    /// this position. It never falls.
     pub(crate) committed: Synced<Position>,
-    /// The end of the host's FIFO when the server started. Earlier entries may predate a loss.
+    /// The end of the host's FIFO (its inbound queue) when the server started. Earlier entries may
+    /// predate a loss of data.
     pub(crate) fifo_at_start: u64,
     /// The seeded source of jitter and random ids, so that a simulation can be replayed.
     pub(crate) random: Random,
@@ -56,7 +61,7 @@ pub(crate) struct Env {
 
 impl Env {
     /// The facts at the start of a server in [`Mode::Serve`]. `keys` and the lineages stay empty
-    /// until the core resolves its trust.
+    /// until `Trust::resolve` fills them in.
     pub(crate) fn new(
         settings: Settings,
         key: SecretKey,
@@ -127,7 +132,8 @@ impl Env {
         *self.committed.get()
     }
 
-    /// Whether the commit index on disk here passes through `reach`, which a peer has seen.
+    /// Whether the commit index on disk here passes through `reach`, which a peer has seen. It does
+    /// not if this server has lost that history since.
     pub(crate) fn has_reached(&self, store: &Store, reach: BranchPosition) -> Result<bool> {
         Ok(reach.position <= self.committed() && store.reach(reach.position)? == reach)
     }
@@ -137,7 +143,8 @@ impl Env {
         self.keys.of(server).first()
     }
 
-    /// A server's earlier keys, newest first, and no more than a hello may list.
+    /// A server's earlier keys, newest first, and no more than the hello that opens a connection
+    /// may list.
     pub(crate) fn former_keys(&self, server: &ServerName) -> Vec<PublicKey> {
         self.keys.of(server).iter().skip(1).take(limits::FORMER_KEYS).copied().collect()
     }

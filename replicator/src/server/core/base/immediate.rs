@@ -1,13 +1,16 @@
-//! The frames that may leave without waiting for a sync.
+//! The frames that may be sent to a peer without waiting for a sync.
 //!
-//! A part can send at once only an [`ImmediateFrame`], and none of those says that anything is on
-//! this server's disk. Acks, commit notices, outcomes, hellos, welcomes, marks and gossip are left
-//! out on purpose: [`Effects`](super::Effects) sends them only against proof of a sync.
+//! A part of the protocol can send at once only an [`ImmediateFrame`], and none of those says that
+//! anything is on this server's disk. Every frame that does describe stored data is left out on
+//! purpose: acks, commit notices, outcomes, hellos, welcomes, marks and gossip.
+//! [`Effects`](super::Effects) sends those only against proof of a sync. Add a variant here only if
+//! a crash just after sending it cannot make it untrue.
 
 use bytes::Bytes;
 use tidepost_wire::{Frame, Goodbye, Introduction, Lineage, Question, StreamName, Twins};
 
-/// A [`Frame`] that promises nothing about the sender's disk. Each variant is the frame of that name.
+/// A [`Frame`] that promises nothing about the sender's disk. Each variant is the frame of that
+/// name.
 #[derive(Debug)]
 pub(crate) enum ImmediateFrame {
     Lineage(Lineage),

@@ -1,13 +1,17 @@
-//! The whole interface between the protocol and the driver that runs it.
+//! The whole interface between a server's protocol, the *core*, and the *driver* that runs it.
 //!
 //! The driver (the server's runtime, or the simulator) owns the sockets, the disk writer and the
 //! clocks. It gives the core each [`Input`] together with the time, [`Now`], and performs the
-//! [`Action`]s that come back, in order. These types are plain data, so a run can be replayed.
+//! [`Action`]s that come back, in order. These types are plain data, so a simulation can be
+//! replayed.
 //!
 //! A request carries a [`Ticket`] and gets one [`Reply`] under that ticket. Every reply except the
 //! refusal of a write waits until all that was written before it is on disk. An input with no
 //! ticket has no reply, and a driver that needs to know that it is on disk follows it with an
 //! [`Input::Barrier`].
+//!
+//! A *delta* is one write to one stream, and its *receipt* tells a client how far it has come. A
+//! *dead letter* is an accepted delta that did not commit, and is kept for an operator.
 
 use std::time::Duration;
 
@@ -74,7 +78,7 @@ pub enum Input {
     /// Says that nobody waits for this ticket's reply any more. A repair or an export under the
     /// ticket ends, and a write that was accepted stays queued. The reply may still come.
     Cancel(Ticket),
-    /// Puts new settings in force.
+    /// Replaces the operator's settings, and applies them.
     Configure(Box<Settings>),
     /// Makes the server sign with this key from now on. The key must be in the key file already.
     Rekey(Box<SecretKey>),
@@ -212,8 +216,9 @@ pub enum Action {
     Send(ConnectionId, Frame),
     /// Closes a connection, after sending the frames that are still queued for it.
     Close(ConnectionId),
-    /// Gives the settings that are now in force, which include invited peers and rotated keys, and
-    /// this server's lineage (its signed chain of keys). The driver needs both for handshakes.
+    /// Gives the settings that the server now runs with, which include invited peers and rotated
+    /// keys, and this server's lineage (its signed chain of keys). The driver needs both for
+    /// handshakes.
     Configured(Box<Settings>, Lineage),
     /// Answers the request with this ticket.
     Reply(Ticket, Reply),
@@ -227,8 +232,8 @@ pub enum Action {
 #[derive(Debug)]
 pub struct Changed {
     pub stream: StreamRef,
-    /// The position of the run that has committed, and the stream's state after that run. It is
-    /// `None` for any other change, such as a trim.
+    /// The position of the run (consecutive deltas for the stream) that has committed, and the
+    /// stream's state after that run. It is `None` for any other change, such as a trim.
     pub newest: Option<(Position, StreamState)>,
 }
 

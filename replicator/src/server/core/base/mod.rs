@@ -1,4 +1,16 @@
-//! What every part of the protocol builds on: inputs and actions, the time, effects and errors.
+//! The types that every part of a server's protocol uses to learn what happened and to act on it.
+//!
+//! | Files | Contents |
+//! |---|---|
+//! | `io` | The inputs and actions that pass to and from the *driver*, which does all I/O |
+//! | `env`, `mode` | What a part may read: the settings, keys, clocks and the server's mode |
+//! | `clock`, `random`, `space` | The clock for stored ages, randomness, and the disk's reserve |
+//! | `effects`, `effect`, `immediate` | How a part sends and answers, now or after a sync |
+//! | `peer_error` | The errors that a peer's input can cause |
+//! | `rate`, `testing` | A decaying rate for the status, and a fixture for unit tests |
+//!
+//! Nothing here does I/O, writes a table or imports another folder of the core. Whatever says that
+//! data is on disk, such as an ack, can leave only through `effects`, and only after the sync.
 
 mod clock;
 mod effect;

@@ -1,7 +1,7 @@
-//! What a server was opened for, which limits what its protocol may do.
+//! What a server was opened for: to serve, to work offline, or only to report.
 //!
-//! The mode is fixed when the core opens. The parts read it through `Env`, mostly by asking
-//! `Env::may_write` and `Env::has_links`.
+//! The mode limits what the protocol may do, and is fixed when the server opens. The parts of the
+//! protocol read it through `Env`, mostly by asking `Env::may_write` and `Env::has_links`.
 
 /// What a node is opened for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,8 +1,9 @@
 //! The errors that can come of handling what a peer has sent.
 //!
-//! A peer's bytes may cost that peer its connection, and never more. So every check on them gives
-//! a [`PeerError::Link`], and never a panic or an assertion. Only a failure of this server's own
-//! disk is a [`PeerError::Store`], which stops the server's core.
+//! A peer's bytes may cost that peer its connection, and never more. So every check on them gives a
+//! [`PeerError::Link`], and never a panic or an assertion. Only a failure of this server's own disk
+//! is a [`PeerError::Store`], after which the server drops its protocol state (the *core*) and
+//! opens its data again.
 
 use tidepost_queues::StoreError;
 use tidepost_wire::{BadSignature, Malformed};

@@ -1,7 +1,7 @@
 //! Seeded random numbers, for timer jitter and for ids that need not be secret.
 //!
-//! The driver gives the seed, so a simulated run replays exactly. Randomness is an input, like the
-//! time, so drawing a number needs only a shared reference.
+//! The server's runtime or the simulator gives the seed, so a simulated run replays exactly.
+//! Randomness is an input, like the time, so drawing a number needs only a shared reference.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -25,7 +25,8 @@ impl Random {
         self.0.borrow_mut().u64(range)
     }
 
-    /// A new era for this server. It is never 0, which is the era of a server that has had no loss.
+    /// A new era for this server, which labels its life since its last loss of data. It is never 0,
+    /// which is the era of a server that has had no loss.
     pub(crate) fn era(&self) -> Era {
         Era(self.0.borrow_mut().u64(1..))
     }

@@ -4,12 +4,13 @@
 
 use std::time::Duration;
 
-/// The shortest time constant, in seconds. An event that old counts about a third as much as a new one.
+/// The shortest time constant, in seconds. An event that old counts about a third as much as a new
+/// one.
 const SHORTEST_MEMORY_S: f64 = 2.0;
 /// The longest time constant, in seconds.
 const LONGEST_MEMORY_S: f64 = 60.0;
-/// The time constant spans this many gaps between events. On a thin line events come in rare lumps,
-/// and a shorter memory would make the rate swing between them.
+/// The time constant spans this many gaps between events. On a slow link events come in rare
+/// bursts, and a shorter memory would make the rate swing between them.
 const GAPS_REMEMBERED: f64 = 2.0;
 
 /// A rate that decays towards zero while nothing is added.

@@ -1,4 +1,5 @@
-//! The free-space reserve on the disk.
+//! The free-space reserve on the disk, and the rules for what may still be written. This file only
+//! does arithmetic on a measurement that it is given.
 //!
 //! New data is refused once free space is down to the reserve. Acks, commits and deletions need
 //! space too, and they may use the reserve, so the queues of a full server can still drain.
@@ -46,7 +47,8 @@ impl Space {
         self.free >= self.unwritten + bytes + LEAST_RESERVE / 2
     }
 
-    /// Whether kept deltas should be dropped now, before the largest message would be refused.
+    /// Whether the writes that are kept only in case their host loses them should be dropped now,
+    /// before the largest message would be refused.
     pub(crate) fn is_short(self) -> bool {
         self.spare_bytes() < self.reserve.max(limits::MESSAGE_BYTES as u64)
     }

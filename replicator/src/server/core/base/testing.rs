@@ -1,6 +1,9 @@
-//! What the unit tests of the protocol's parts work on: a store in memory, its facts and its effects.
+//! What the unit tests of the protocol's parts work on: a store in memory, an [`Env`] with default
+//! settings, and the [`Effects`] that collect what a part sends.
 //!
-//! The disk here never fails. Faults are the business of the simulator, in `tests/sim`.
+//! Nothing is synced until a test calls [`Fixture::sync`], and time passes only in
+//! [`Fixture::advance`]. The disk here never fails. Faults are the business of the simulator, in
+//! `tests/sim`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
