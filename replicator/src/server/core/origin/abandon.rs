@@ -1,9 +1,11 @@
-//! Giving up deltas that will never have an outcome, because their host lost it or is gone.
+//! Giving up writes (*deltas*) that were accepted here and will never have an outcome, because
+//! their stream's *host*, which decides outcomes, has lost its decision or is no longer a peer.
 //!
-//! Each such delta becomes a dead letter, which an operator can requeue or drop. Its batch then
-//! counts as settled, so that the batches behind it can be. The dead letters, the receipt and the
-//! settled cursor are written in one transaction, so a crash never loses a delta in between. These
-//! methods of the [`Outbox`] have no state of their own.
+//! Each such delta becomes a *dead letter*, which an operator can requeue or drop. Its batch then
+//! counts as *settled*, as if it had its outcomes, because batches settle in order and it would
+//! block those behind it. The dead letters, the batch's receipt (the row from which clients learn
+//! its fate) and the settled cursor are written in one transaction, so a crash never loses a delta
+//! in between. These methods of the [`Outbox`] have no state of their own.
 
 use tidepost_queues::{DeadCause, OriginTables, Result, SentBatch, StoreError};
 use tidepost_wire::{DeltaId, Run, StreamRef};
@@ -19,8 +21,8 @@ impl Outbox {
     pub(crate) fn give_up(&mut self, tables: &mut OriginTables, env: &Env, sent: &SentBatch) -> Result<()> {
         let cause = DeadCause::Abandoned { may_have_been_sent: self.cursors.may_have_sent(sent) };
         let deltas = self.deltas_of(tables, sent)?;
-        // A create or delete in the batch has unpinned its stream until an outcome that never
-        // comes.
+        // After a create or delete, writes are not tied to an incarnation of the stream until its
+        // outcome comes. None will come for this batch, so that note is removed.
         for span in self.spans(tables, sent)? {
             tables.set_unpinned(&span.stream.at(&self.host), None);
         }
@@ -36,6 +38,7 @@ impl Outbox {
             Err(StoreError::Damaged(_)) => Self::keep_damaged(tables, sent, deltas, &cause)?,
             Err(error) => return Err(error),
         };
+        // A receipt without outcomes marks the batch as abandoned.
         tables.receipts().settle_batch(&self.host, sent.last, None)?;
         self.settled(tables, env, &sent)?;
         Ok(())

@@ -1,9 +1,12 @@
-//! Sends the sent log to its host over one connection, and keeps the host's outcomes in order.
+//! Sends the writes (*deltas*) that were accepted here to their streams' host over one connection,
+//! and takes the host's outcomes for them in order.
 //!
-//! The connection's exchange owns a [`DeltaSender`], and asks it for a message whenever the link
-//! has room. Nothing is sent before the host's welcome has said where to resume. From there the
-//! batches leave in the log's order with none left out, and only once they and the "may have been
-//! sent" mark that covers them are on disk. A damaged batch therefore stops all deltas behind it.
+//! The deltas wait in signed batches in the *sent log*, the stored queue for that host. The
+//! connection's `Exchange` owns a [`DeltaSender`], and asks it for a message whenever there is
+//! room. Nothing is sent before the host's *welcome*, its answer to this server's hello, has said
+//! where to resume. From there the batches leave in the log's order with none left out. A batch
+//! leaves only once it is on disk, and so is the mark that says it may have been sent (see
+//! `send_mark`). A damaged batch therefore stops all deltas behind it.
 
 use tidepost_queues::{OriginTables, Result, Store, StoreError, Tally};
 use tidepost_wire::Message;
@@ -18,13 +21,14 @@ const MESSAGE_BATCHES: usize = 64;
 
 /// The progress of one connection through the sent log.
 pub(crate) struct DeltaSender {
-    /// The lanes that this server's hello listed. The welcome answers them in the same order.
+    /// The lanes that this server's hello listed, each of which is the numbered deltas of one start
+    /// of this server. The welcome answers them in the same order.
     offers: Vec<OfferedLane>,
     /// The point in the sent log from which the next message starts, or `None` before the welcome.
     position: Option<Tally>,
     /// The description of the damaged batch at which sending has stopped, if it has.
     damage: Option<String>,
-    /// The frames of outcomes that have been taken, which is also the number of the next one.
+    /// How many frames of outcomes have been recorded, which is also the number of the next one.
     outcome_frames: u64,
 }
 
@@ -121,7 +125,7 @@ impl DeltaSender {
         Ok(())
     }
 
-    /// The number of frames of outcomes that have been taken on this connection.
+    /// The number of frames of outcomes that have been recorded on this connection.
     pub(crate) fn outcome_frames(&self) -> u64 {
         self.outcome_frames
     }
@@ -165,6 +169,7 @@ fn message_after(
 /// Says that the queue is stuck after `offset`, and at which delta if that can still be read.
 fn describe_damage(outbox: &Outbox, store: &Store, offset: u64, error: &StoreError) -> String {
     let stuck = store.sent_batch_after(&outbox.host, offset);
+    // The id only improves the message, so a failure to read it is ignored.
     let deltas = stuck.and_then(|sent| outbox.deltas_of(store, &sent)).unwrap_or_default();
     let at = deltas.first().map_or(String::new(), |(id, _)| format!(" at {id}"));
     format!("the outbound queue for {} is stuck{at}: {error}", outbox.host)

@@ -1,8 +1,11 @@
-//! Reading a sent log for relays and bundles, which carry it when there is no link to the host.
+//! Reading queued writes for relays and bundle files, which carry them when this server has no
+//! connection to their streams' host.
 //!
-//! The mesh asks through [`Outbox::export_batches`](super::Outbox::export_batches), which then
-//! marks what was read as possibly sent. An export acks nothing: the batches stay outbound until
-//! the host itself confirms them.
+//! The writes (*deltas*) lie in signed batches in the *sent log*, the stored queue for that host,
+//! where an offset counts deltas. This file only reads. The `mesh` folder asks through
+//! [`Outbox::export_batches`](super::Outbox::export_batches), which then marks what was read as
+//! possibly sent. An export acks nothing: the batches stay queued until the host itself confirms
+//! them.
 
 use bytes::Bytes;
 use tidepost_queues::{Result, Store, StoreError};

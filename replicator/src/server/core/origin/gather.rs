@@ -1,8 +1,10 @@
-//! Gathering: merging many small batches of a sent log into one while they wait to be sent.
+//! Merging many small batches of writes (*deltas*) into one while they wait in the *sent log*, the
+//! stored queue for the host of their streams.
 //!
 //! An application that appends one record at a time leaves a signed batch for each. The host would
 //! have to verify a signature and write several rows for every one, and the link would carry all
-//! the signatures. The outbox calls this before each append to its log.
+//! the signatures. The `Outbox` calls this before each append to its log, and the merge rewrites
+//! the log's rows in the same transaction.
 //!
 //! Only batches at the end of the log that cannot have been sent are merged, so no host ever sees a
 //! delta under two signatures. Ids, order, ages and receipts stay as they were.
@@ -22,7 +24,8 @@ const FEWEST_BATCHES: usize = 4;
 
 /// The totals of the small batches at the end of a sent log, which would all fit in one batch.
 ///
-/// It counts only batches that were added since the log was loaded, so they are all of one lane.
+/// It counts only batches that were added since the log was loaded, so their deltas are all
+/// numbered in one sequence (one lane).
 #[derive(Default)]
 pub(super) struct Gatherer {
     batches: usize,

@@ -1,8 +1,11 @@
-//! The expiry of kept deltas: those that have their outcome and are still in the sent log.
+//! The expiry of *kept* deltas: writes that were accepted here, have their outcome from the
+//! stream's host, and are still in the *sent log*, the stored queue for that host.
 //!
-//! An origin keeps them so that it can give them back to a host that loses data. They are removed
-//! `keep_sent` after their outcome, or earlier when the disk is short of space. This file raises
-//! the log's floor, always from the oldest batch on and never past the settled cursor.
+//! This server keeps them so that it can give them back to a host that loses data. They are removed
+//! when the setting `keep_sent` has passed since their outcome, or earlier when the disk is short
+//! of space. They lie between the log's `floor` and `settled` cursors. This file raises `floor`,
+//! always from the oldest batch on and never past `settled`, so a delta without an outcome is never
+//! removed.
 
 use std::time::Duration;
 

@@ -1,11 +1,13 @@
-//! Numbers the deltas that are submitted here, and signs those that wait as one batch per host.
+//! Numbers the writes (*deltas*) that are submitted here, and signs those that wait as one batch
+//! for each *host*, the server that orders a stream.
 //!
-//! A lane is the sequence of deltas from this server to one host between a start and a stop. A
+//! A *lane* is the sequence of deltas from this server to one host between a start and a stop. A
 //! delta's id is its lane and its number, and the host detects resends and gaps by that number. So
 //! the numbers of a lane must count from 1 with no holes, and no lane id may ever be used twice.
 //!
-//! Nothing here is stored. The core seals every open batch and stores it before it takes a commit,
-//! and so before any client is told an id.
+//! A new delta joins its lane's *open batch*, which is only in memory. To *seal* the batch is to
+//! sign and close it. Nothing here is stored: the `Core` must seal and store every open batch
+//! before it takes a commit, and so before any client is told an id.
 
 use std::collections::BTreeMap;
 use std::mem;

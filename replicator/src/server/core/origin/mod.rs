@@ -1,5 +1,6 @@
-//! The server as an origin: it accepts writes (deltas) for streams that other servers host, stores
-//! them, sends them, and records the outcome that the host gives each one.
+//! The server as an *origin*: it accepts writes (*deltas*) from clients, stores them, sends each to
+//! its stream's *host*, the one server that orders that stream, and records the host's *outcome*:
+//! committed, duplicate or rejected.
 //!
 //! A delta passes through the files in this order:
 //!
@@ -7,14 +8,19 @@
 //! |---|---|
 //! | `producers` | Predicts the host's answer to an idempotent producer's write |
 //! | `lanes` | Numbers the delta, and signs all waiting deltas as one batch |
-//! | `outbox` | Appends the batch to the sent log for its host, and moves that log's cursors |
-//! | `delta_sender`, `export` | Read the log for a link, or for a relay or a bundle |
+//! | `outbox` | Appends the batch to the *sent log*, the stored queue for its host |
+//! | `delta_sender`, `export` | Read the log for a connection, or for a relay or a bundle file |
 //! | `settle`, `abandon` | Record the host's outcomes, or that there will be none |
 //! | `waiters` | Answers the requests that waited for the outcome |
 //!
 //! An [`Outbox`] is made of parts that each own a little state: `sent_log` (the stored cursors),
 //! `send_mark` (what may have been sent), `gather` (merging small batches), `oldest` (the age of
-//! the queue) and `kept` (the expiry of settled batches).
+//! the queue) and `kept` (the expiry of batches that have their outcomes).
+//!
+//! A delta is sent only once it is on disk. It never vanishes: if it is rejected, its client is
+//! told or it is kept as a dead letter, unless an operator dropped it. The folder writes the
+//! origin's tables, receipts and dead letters. It does no I/O, and of the core's folders it imports
+//! only `base`.
 
 mod abandon;
 mod delta_sender;

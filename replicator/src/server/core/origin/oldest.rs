@@ -1,8 +1,9 @@
-//! Finding the oldest delta of an outbound queue, whose age the status and the metrics report.
+//! Finding the oldest write that a host has not acked, whose age the status and the metrics report.
 //!
-//! A delta that an operator drops stays in the sent log as a no-op, and must not count for the age.
-//! There may be millions of no-ops at the front, so the search passes one page of them in each turn
-//! of the core. It only reads the log, and its progress is not stored.
+//! The writes (*deltas*) for one host are stored in its *sent log*, and the unacked end of that log
+//! is the *outbound queue*. A delta that an operator drops stays in the log as a no-op, and must
+//! not count for the age. There may be millions of no-ops at the front, so the search passes one
+//! page of them in each step. It only reads the log, and its progress is not stored.
 
 use tidepost_queues::{Result, SteadyTime, Store};
 

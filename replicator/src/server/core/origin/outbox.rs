@@ -1,10 +1,14 @@
-//! The outbox: all that an origin has accepted for one host, until it has been kept long enough.
+//! The outbox: the writes (*deltas*) that this server has accepted for one *host*, the server that
+//! orders their streams, from when they are signed until they expire.
 //!
-//! The core appends sealed batches here, and passes on what the host says about them: its welcome
-//! on a new link, its acks, and its outcomes. This file moves the `end`, `acked` and `settled`
-//! cursors of the [`SentLog`] to match. A batch is sent only once it is on disk, batches are
-//! settled strictly in order, and `acked` moves back only when a welcome shows that the host has
-//! lost data. Each other job of the outbox has a part of its own, to which this file delegates.
+//! Signed batches of deltas are appended to a stored queue, the [`SentLog`]. The host then reports
+//! on them in three ways: its *welcome* on a new connection says how many it has, an *ack* says
+//! that a batch is on its disk, and *outcomes* say which deltas committed, which *settles* the
+//! batch. This file moves the log's `end`, `acked` and `settled` cursors to match. Each other job
+//! of the outbox has a part of its own, to which this file delegates.
+//!
+//! A batch is sent only once it is on disk, batches are settled strictly in order, and `acked`
+//! moves back only when a welcome shows that the host has lost data.
 
 use std::ops::Deref;
 use std::time::Duration;
@@ -65,8 +69,8 @@ impl Outbox {
         })
     }
 
-    /// Appends a batch, which is step 1 of the protocol. A crash before the sync loses the batch,
-    /// but nobody has been told by then that it was queued.
+    /// Appends a batch, which is step 1 of `docs/protocol.md`. A crash before the sync loses the
+    /// batch, but nobody has been told by then that it was queued.
     pub(crate) fn enqueue(
         &mut self,
         tables: &mut OriginTables,
@@ -91,8 +95,9 @@ impl Outbox {
 
     /// Sets the acked cursor from the host's welcome, and returns it as the point to send from.
     ///
-    /// `admitted` says how many deltas the host has of each lane in `offers`. The cursor moves back
-    /// if the host has lost deltas that it once acked, but never before the settled cursor.
+    /// `admitted` says how many deltas the host has of each lane in `offers`. (A lane is the
+    /// numbered deltas from one start of this server.) The cursor moves back if the host has lost
+    /// deltas that it once acked, but never before the settled cursor.
     pub(super) fn welcomed(
         &mut self,
         tables: &mut OriginTables,
@@ -123,9 +128,10 @@ impl Outbox {
     }
 
     /// Moves the acked cursor forward to `end`, unless it is there already. Returns the number of
-    /// deltas that have left the outbound queue, not counting no-ops.
+    /// deltas that have left the outbound queue, not counting those that an operator has dropped.
     pub(crate) fn acked(&mut self, tables: &mut OriginTables, env: &Env, end: Tally) -> Result<u64> {
         let before = self.log.cursors;
+        // The host owed no outcome until now, so the wait for one starts with this ack.
         if before.acked == before.settled {
             self.awaited_since = env.elapsed();
         }
@@ -221,7 +227,8 @@ impl Outbox {
         self.mark.lead_link(&mut self.log, tables, out, link);
     }
 
-    /// Takes note that the link cannot get beyond `sent`, so that the rest can be dropped again.
+    /// Takes note that the link cannot get beyond `sent`, so that an operator may drop the rest
+    /// again.
     pub(super) fn sending_stuck_at(&mut self, tables: &mut OriginTables, sent: Tally) {
         self.mark.move_back(&mut self.log, tables, sent);
     }
@@ -279,7 +286,8 @@ impl Outbox {
         self.kept.due(&self.log)
     }
 
-    /// Has the kept deltas checked at once, because `keep_sent` may have changed.
+    /// Has the age of the settled batches checked at once, because the setting `keep_sent` may have
+    /// changed.
     pub(crate) fn reconsider_kept(&mut self) {
         self.kept = KeptExpiry::default();
     }

@@ -1,10 +1,12 @@
-//! What an origin knows of idempotent producers, so that it can answer them while the host is away.
+//! What a server knows of the idempotent producers that write through it, so that it can answer
+//! them while the stream's *host*, which decides what commits, cannot be reached.
 //!
-//! A producer numbers its writes from 0 within an epoch, as in Kafka. The origin stores each one's
-//! epoch and next number, advances them when it queues a write, and corrects them by the host's
-//! outcomes. That knowledge may be stale, since the producer may also use other servers or the
-//! stream may have been made anew. So it is used only to refuse a write or to call it a repeat,
-//! and a repeat is still queued. Only the host decides what commits, and no record is lost.
+//! A producer numbers its writes from 0 within an epoch, as in Kafka. This server, the writes'
+//! *origin*, stores a row with each producer's epoch and next number, advances them when it queues
+//! a write, and corrects them by the host's outcomes (committed, duplicate or rejected). That
+//! knowledge may be stale, since the producer may also use other servers or the stream may have
+//! been made anew. So it is used only to refuse a write or to call it a repeat, and a repeat is
+//! still queued. Only the host decides what commits, and no record is lost.
 
 use tidepost_queues::{OriginTables, OwnProducer, Result, Rows};
 use tidepost_wire::{Incarnation, Outcome, Producer, Rejection, StreamRef};
@@ -14,7 +16,8 @@ pub(crate) struct KnownProducer<'a> {
     stream: &'a StreamRef,
     /// The producer's id, with the epoch and number of the write.
     write: Producer,
-    /// The incarnation of the local copy of the stream, or the default if there is no copy.
+    /// The incarnation (one lifetime of the name) of the local copy of the stream, or the default
+    /// if there is no copy.
     incarnation: Incarnation,
     /// How many deletes of the stream this server has submitted.
     deletes: u64,
@@ -53,8 +56,9 @@ impl<'a> KnownProducer<'a> {
         self.incarnation != Incarnation::default()
     }
 
-    /// Whether a number before this write's is missing because an accepted write has become a dead
-    /// letter. The producer takes that write for done, and will not send it again.
+    /// Whether a number before this write's is missing because an accepted write did not commit,
+    /// and is kept for an operator as a dead letter. The producer takes that write for done, and
+    /// will not send it again.
     pub(crate) fn follows_dead_letter(&self) -> bool {
         let OwnProducer { next: Some(next), dead_through: Some(dead), .. } = self.row_for_epoch() else {
             return false;
@@ -63,7 +67,8 @@ impl<'a> KnownProducer<'a> {
     }
 
     /// Whether a rejection has set the producer back to this write's number or before. A write of
-    /// that number that is still queued will then meet a gap, so this one must not join it.
+    /// that number that is still queued will then meet a gap, so this one must be queued anew and
+    /// not share that write's outcome.
     pub(crate) fn is_set_back(&self) -> bool {
         self.row_for_epoch().next.is_some_and(|next| next <= self.write.seq)
     }
@@ -80,7 +85,7 @@ impl<'a> KnownProducer<'a> {
     }
 
     /// Corrects the row by the outcome of a write that has not committed. `is_dead` says that the
-    /// producer was not told of the outcome.
+    /// producer was not told of the outcome, and so will not send a rejected write again.
     pub(crate) fn correct(self, tables: &mut OriginTables, outcome: &Outcome, is_dead: bool) -> Result<()> {
         let known = self.row_for_epoch();
         match outcome {

@@ -1,11 +1,15 @@
-//! The "may have been sent" mark of a sent log, which separates sending from rewriting.
+//! The "may have been sent" mark, which separates the queued writes that may be sent from those
+//! that may still be rewritten.
 //!
-//! A batch may be sent only if the mark on disk covers it. A batch may be dropped by an operator or
-//! merged with others only if the mark does not cover it. So no host ever sees two versions of one
-//! delta, even across a crash. The mark is stored as `OutboxCursors::exposed_bytes`.
+//! The mark is a byte offset in a *sent log*, the stored queue of batches of writes (*deltas*) for
+//! one host. It *covers* the batches that start before it. A batch may be sent only if the mark on
+//! disk covers it. A batch may be dropped by an operator or merged with others only if the mark
+//! does not cover it. So no host ever sees two versions of one delta, even across a crash. This
+//! file moves the mark, which is stored as `OutboxCursors::exposed_bytes`, and its callers obey
+//! those two rules.
 //!
-//! While a link moves, the mark runs a little ahead of it. A new delta is then covered by the sync
-//! that stores it, and the far end of a long backlog can still be dropped.
+//! While the link to the host is sending, the mark runs a little ahead of it. A new delta is then
+//! covered by the sync that stores it, and the far end of a long backlog can still be dropped.
 
 use tidepost_queues::{OriginTables, SentBatch, Store, Tally};
 

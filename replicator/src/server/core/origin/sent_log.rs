@@ -1,14 +1,17 @@
-//! The sent log for one host: its cursors, and the queries that need nothing else.
+//! The sent log for one host: its cursors, and the queries that need only those and the store.
 //!
-//! The log holds every batch that this server has accepted for the host, in order. An offset counts
-//! the deltas before a point in it. Four cursors divide it, and they never pass each other:
+//! The log holds, in order and in signed batches, every write (*delta*) that this server has
+//! accepted for the streams which that *host* orders. An offset counts the deltas before a point in
+//! the log. Four cursors divide it, and they never pass each other:
 //!
 //! ```text
 //! floor ---- kept ---- settled ---- unsettled ---- acked ---- outbound ---- end
 //! ```
 //!
-//! Outbound deltas wait for the host's ack, unsettled ones for its outcome, and kept ones stay in
-//! case the host loses them. Only the [`Outbox`](super::Outbox) and its parts move the cursors.
+//! Outbound deltas wait for the host's ack, unsettled ones for its outcome (committed, duplicate or
+//! rejected), and kept ones stay in case the host loses them. Only the [`Outbox`](super::Outbox)
+//! and its parts move the cursors. A delta's id is a number within a *lane*, and each start of this
+//! server begins a new lane in the same log.
 
 use bytes::Bytes;
 use tidepost_queues::{
@@ -21,7 +24,7 @@ use crate::server::core::base::Env;
 /// The most rows that one scan of the log holds in memory.
 pub(super) const SENT_LOG_PAGE: usize = 1024;
 
-/// A lane (the deltas of one start of this server, numbered from 1) as a hello lists it.
+/// A lane as this server lists it in the hello that opens a connection.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct OfferedLane {
     pub(crate) lane: LaneOffer,
@@ -173,8 +176,9 @@ impl SentLog {
         }
     }
 
-    /// The stream and lane numbers of each run of a batch that has no outcome. They come from the
-    /// batch's receipt, so they are known even if its bytes are damaged.
+    /// The stream and the delta numbers of each run (consecutive deltas for one stream) of a batch
+    /// that has no outcome. They come from the batch's receipt, a row of its own, so they are known
+    /// even if its bytes are damaged.
     pub(super) fn spans(&self, store: &Store, sent: &SentBatch) -> Result<Vec<Span>> {
         match store.batch_receipt(sent.last)? {
             Some(BatchReceipt::Waiting { spans, .. }) => Ok(spans),
@@ -193,7 +197,8 @@ impl SentLog {
         Ok(deltas)
     }
 
-    /// A batch of no-ops with the lane numbers of `sent`, to replace it when its bytes are damaged.
+    /// A batch of no-ops with the delta numbers of `sent`, to replace it when its bytes are
+    /// damaged.
     pub(crate) fn no_op_batch(&self, store: &Store, env: &Env, sent: &SentBatch) -> Result<Batch> {
         let mut runs = Vec::new();
         for Span { stream, first, last, .. } in self.spans(store, sent)? {

@@ -1,13 +1,20 @@
-//! Settling: what an origin does with the host's outcomes for one batch.
+//! Settling a batch: recording the outcomes of writes that this server accepted from its clients.
 //!
-//! It stores them as the batch's receipt, corrects what it knows of idempotent producers, and
-//! answers the waiting requests. An accepted delta must never vanish, so one that was rejected
-//! becomes a dead letter, unless the request that submitted it still waits and can be told. All of
-//! this goes into one transaction. The caller has verified the outcomes, and moves the sent log's
-//! cursor. A host settles the batches that were submitted at itself here too.
+//! A write is a *delta*. This server is its *origin*, and its stream's *host* gives it an
+//! *outcome*: committed, duplicate or rejected. The deltas of a batch have consecutive numbers, and
+//! a *run* is consecutive deltas for one stream. A host settles the batches that were submitted at
+//! itself here too. The caller must have verified the outcomes, and must move the cursor of any
+//! outbox.
 //!
-//! This file also pins writes to the incarnation (one lifetime of a stream name) that the local
-//! copy shows, because the outcome of a create or delete decides when pinning may resume.
+//! One transaction stores the outcomes as the batch's *receipt*, from which clients' questions are
+//! answered. It also advances the Lamport clock, corrects the rows of idempotent producers, and
+//! notes any create whose records the host ignored. Waiting requests are answered after its sync.
+//! An accepted delta must never vanish, so a rejected one is kept for an operator as a *dead
+//! letter*, unless the request that submitted it still waits and can be told.
+//!
+//! This file also *pins* a write: it adds the condition that the stream is still the incarnation
+//! (one lifetime of its name) that the local copy shows. A create or delete from here suspends
+//! that, and its outcome decides when pinning resumes, so this file updates that stored note too.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -24,12 +31,15 @@ use super::waiters::{Visibility, Waiters};
 use crate::api::Event;
 use crate::server::core::base::{Effect, Effects, Env};
 
+/// Has a request answered without waiting for the local copy, and so without a history hash.
+const NOW_WITHOUT_HASH: Visibility = Visibility::Now(None);
+
 /// The outcomes of one batch that was accepted here, with what is needed to record them.
 pub(crate) struct Settlement<'a> {
     pub(crate) host: &'a ServerName,
     /// The batch's last delta, under which its receipt is stored.
     pub(crate) last: DeltaId,
-    /// Gives the time at which the delta with a lane number was accepted.
+    /// Gives the time at which a delta of the batch was accepted, from the number in its id.
     pub(crate) accepted_at: &'a dyn Fn(u64) -> SteadyTime,
     /// Where the batch's bytes are stored.
     pub(crate) payload: &'a Extent,
@@ -37,8 +47,9 @@ pub(crate) struct Settlement<'a> {
     pub(crate) outcomes: &'a Outcomes,
     /// The outcomes as the host signed them, which become the receipt.
     pub(crate) sealed: SealedOutcomes,
-    /// The history hash after each run that the batch has committed, by the run's stream and the
-    /// index after it. It is empty unless this server is the host.
+    /// The history hash after each run that the batch has committed, by the run's stream and that
+    /// stream's index (its count of committed deltas) after the run. It is empty unless this server
+    /// is the host.
     pub(crate) hashes: BTreeMap<(&'a StreamName, u64), Hash>,
 }
 
@@ -46,7 +57,8 @@ pub(crate) struct Settlement<'a> {
 struct Uncommitted<'a> {
     id: DeltaId,
     stream: &'a StreamRef,
-    /// The delta's slot in its batch, or `None` if the batch is damaged.
+    /// The batch's entry for the delta, which holds the delta or says that an operator dropped it.
+    /// It is `None` if the batch is damaged.
     slot: Option<&'a Slot>,
     outcome: &'a Outcome,
     /// Whether the request that submitted the delta still waits, and so will be told the outcome.
@@ -54,8 +66,9 @@ struct Uncommitted<'a> {
 }
 
 impl Settlement<'_> {
-    /// Writes the receipt and any dead letters, and has the waiters answered after the sync. A
-    /// write to a stream that `is_copied` here waits on until the local copy shows it.
+    /// Writes the receipt and any dead letters, and has the waiters answered after the sync.
+    /// `is_copied` tells whether this server follows a stream. A write to such a stream waits on
+    /// until the local copy shows it, so that its client can read it.
     pub(crate) fn record(
         self,
         tables: &mut OriginTables,
@@ -76,6 +89,9 @@ impl Settlement<'_> {
             let visibility = self.visibility(tables, env, &stream, run.index, is_copied(&run.stream))?;
             for (number, outcome) in numbers.zip(&run.outcomes) {
                 let id = self.last.lane.delta(number);
+                // A write is doubted if this server expected the host to reject it for its
+                // producer's epoch or number, and so queued it without advancing that producer. If
+                // it has committed after all, the producer advances now.
                 let doubted_write = waiters.take_doubted_write(id);
                 if let Outcome::Committed(_) = outcome {
                     if let Some(write) = doubted_write {
@@ -91,7 +107,7 @@ impl Settlement<'_> {
                 // A client that is told the stream's end reads on from there, so it must wait for
                 // the local copy. A rejection that names no end can be told at once.
                 let names_no_end = matches!(&answer, Outcome::Rejected(why) if why.tail().is_none());
-                let visibility = if names_no_end { Visibility::Now(None) } else { visibility };
+                let visibility = if names_no_end { NOW_WITHOUT_HASH } else { visibility };
                 waiters.settle(tables, out, id, &answer, visibility);
             }
         }
@@ -113,7 +129,8 @@ impl Settlement<'_> {
     }
 
     /// Lets writes to `stream` be pinned again once the local copy reaches `index`, if this
-    /// server's last create or delete of the stream is among these lane numbers.
+    /// server's last create or delete of the stream is among the batch's deltas with these
+    /// `numbers`.
     fn resume_pinning_at(
         &self,
         tables: &mut OriginTables,
@@ -144,15 +161,18 @@ impl Settlement<'_> {
         if self.host == env.name() {
             return Ok(Visibility::Now(self.hashes.get(&(&stream.name, index)).copied()));
         }
-        // A copy that is absent or cannot move is not waited for.
+        // A copy that is absent or cannot advance is not waited for. It cannot while an operator
+        // has paused this server, or while the stream is broken, which means stopped by conflicting
+        // history until it is repaired.
         if !is_copied || store.paused() || store.is_broken(stream)? {
-            return Ok(Visibility::Now(None));
+            return Ok(NOW_WITHOUT_HASH);
         }
         let end = store.stream_state(stream)?.mark;
         Ok(match end.place.index.cmp(&index) {
             Ordering::Less => Visibility::AtIndex(index),
             Ordering::Equal => Visibility::Now(Some(end.hash)),
-            Ordering::Greater => Visibility::Now(None),
+            // The copy has moved on, so its hash is no longer the one after this run.
+            Ordering::Greater => NOW_WITHOUT_HASH,
         })
     }
 
@@ -167,7 +187,8 @@ impl Settlement<'_> {
         let Uncommitted { id, stream, slot, outcome, submitter_waits } = uncommitted;
         let delta = slot.and_then(Slot::delta);
         if let Some(write) = delta.and_then(Delta::producer) {
-            KnownProducer::load(tables, stream, *write)?.correct(tables, outcome, !submitter_waits)?;
+            let producer_is_not_told = !submitter_waits;
+            KnownProducer::load(tables, stream, *write)?.correct(tables, outcome, producer_is_not_told)?;
         }
         if submitter_waits {
             return Ok(outcome.clone());
@@ -197,7 +218,7 @@ impl Settlement<'_> {
     }
 }
 
-/// The slot of `batch` that has this lane number.
+/// The entry of `batch` for the delta with this number.
 fn slot_of(batch: &Batch, number: u64) -> Option<&Slot> {
     let runs = batch.runs();
     let run = runs[..runs.partition_point(|run| run.first <= number)].last()?;
@@ -225,8 +246,9 @@ pub(crate) fn untaken_reason(delta: &Delta, outcome: &Outcome) -> Option<Rejecti
 
 /// The condition that ties a change to the incarnation of `stream` that the local copy shows.
 ///
-/// There is none while a create or delete from this server may have replaced that incarnation. The
-/// stored note of such a create or delete is removed here once the copy shows it.
+/// There is none for a change that may create the stream, for a broken copy, or while a create or
+/// delete from this server may have replaced that incarnation. The stored note of such a create or
+/// delete is removed here once the copy shows it.
 pub(crate) fn incarnation_pin(
     tables: &mut OriginTables,
     stream: &StreamRef,

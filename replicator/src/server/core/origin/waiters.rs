@@ -1,4 +1,6 @@
-//! The client requests that wait for the outcome of a delta.
+//! The client requests that wait for the outcome of a write (a *delta*): whether its stream's
+//! *host*, the server that orders the stream, has committed it. Each is answered with a
+//! [`Receipt`].
 //!
 //! A request waits first for the host's outcome. If this server follows the stream, it then waits
 //! until the local copy has the delta, so that the client can read its own write. The wait ends
@@ -14,8 +16,8 @@ use tidepost_wire::{DeltaId, Hash, Mark, Outcome, Producer, ServerName, StreamRe
 use crate::api::{Progress, Receipt};
 use crate::server::core::base::{Effects, Reply, Ticket};
 
-/// The most doubted writes that are tracked. At this number all are forgotten, which only means
-/// that the next write of each of their producers is doubted too.
+/// The most doubted writes (see `Waiters::doubted`) that are tracked. At this number all are
+/// forgotten, which only means that the next write of each of their producers is doubted too.
 const DOUBTED_WRITES: usize = 4096;
 /// The lower bound of a range over all tickets in an index.
 const MIN_TICKET: Ticket = Ticket(0);
@@ -25,8 +27,9 @@ const MAX_TICKET: Ticket = Ticket(u64::MAX);
 /// When a reader of this server can see the result of a delta that has its outcome.
 #[derive(Clone, Copy)]
 pub(crate) enum Visibility {
-    /// The result is visible already or never will be, so the answer is due now. The hash is the
-    /// history hash after the delta's run, if that is known.
+    /// The result is visible already or never will be, so the answer is due now. The hash, which
+    /// goes into the receipt, is that of the stream's history after the delta's run (the
+    /// consecutive deltas for that stream in its batch). It is `None` if it is not known.
     Now(Option<Hash>),
     /// The result is visible once the local copy of the stream has this many deltas.
     AtIndex(u64),
@@ -38,10 +41,11 @@ pub(crate) struct Waiter {
     pub(crate) receipt: Receipt,
     /// When the wait ends at the latest, on the monotonic clock.
     pub(crate) deadline: Duration,
-    /// A write is answered as soon as its host is away. A request for a receipt waits on.
+    /// Whether the request is a write, which is answered as soon as its host is unreachable. A
+    /// request for a receipt waits on.
     pub(crate) is_write: bool,
-    /// Whether this request submitted the delta, and no other has joined it. Its client still has
-    /// the records, so a rejection that it is told needs no dead letter.
+    /// Whether this request submitted the delta, and no retry of the same write has joined it. Its
+    /// client still has the records, so after a rejection they need not be kept as a dead letter.
     pub(crate) is_submitter: bool,
 }
 
