@@ -1,11 +1,16 @@
-//! A follower's FIFO for one host: runs of history wait here for their commit notices.
+//! A follower's *FIFO*, its inbound queue for the streams of one *host*, the server that orders
+//! them.
 //!
-//! A run that is synced here and has no notice is *tentative*: the host has applied it, and may
-//! still lose it in a crash. A run commits once it is both synced and has its notice, and one
-//! transaction adds it to the history and takes it out of the FIFO. So a crash leaves each run in
-//! exactly one of the two. The callers have checked each run and notice before they give it here.
+//! History waits here in *runs* (consecutive writes to one stream) for its *commit notices*, the
+//! host's signed statements that each run is on its disk. A run that is synced here and has no
+//! notice is *tentative*: the host has applied it, and may still lose it in a crash. A run commits
+//! once it is both synced and has its notice, and one transaction adds it to the history and takes
+//! it out of the FIFO. So a crash leaves each run in exactly one of the two. Callers must check
+//! each run and notice before they give it here.
 //!
-//! This file writes the FIFO's rows, the row of what is known about the host, and the history.
+//! This file writes the FIFO's rows, the row of what is known about the host, and the history. It
+//! also marks a stream as *broken*, which stops it, when the copy conflicts with the host's
+//! history.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -28,7 +33,7 @@ use crate::server::core::origin::Waiters;
 /// The uncommitted runs from one host, and what this server knows of that host.
 pub(crate) struct FollowerFifo {
     host: ServerName,
-    /// Equal to the stored row.
+    /// What is known about the host. It is always equal to the stored row.
     following: Following,
     /// How far the host had committed at its last notice. It is stored with the row's next change.
     reach: BranchPosition,
@@ -121,7 +126,8 @@ impl FollowerFifo {
         self.runs.tally()
     }
 
-    /// What the FIFO takes of the host's share, measured as `Message::cost` does.
+    /// What the FIFO takes of the room that this server allows the host, measured as
+    /// `Message::cost` does.
     pub(crate) fn cost(&self) -> u64 {
         self.runs.tally().bytes + self.runs.len() as u64 * Message::cost_of_item(0)
     }
@@ -143,7 +149,7 @@ impl FollowerFifo {
         }
     }
 
-    /// Whether some run has its notice, and so will commit with no further input.
+    /// Whether some run has its commit notice, and so will commit with no further input.
     pub(crate) fn has_noticed(&self) -> bool {
         self.streams_with_notices.iter().any(|stream| self.runs.last_with_notice(stream).is_some())
     }
@@ -184,18 +190,20 @@ impl FollowerFifo {
         self.reach = reach;
     }
 
-    /// Records the point in the host's commit index from which the next connection goes on.
+    /// Records the point in the host's commit index (its list of all committed runs) from which the
+    /// next connection goes on.
     pub(super) fn set_cursor(&mut self, tables: &mut FollowerTables, cursor: Cursor) {
         self.update_row(tables, |following| following.cursor = Some(cursor));
     }
 
-    /// Makes the next connection start by comparing each stream's mark, and not from a cursor.
+    /// Makes the next connection start by comparing each copy's end and hash, and not from a
+    /// cursor.
     pub(crate) fn forget_cursor(&mut self, tables: &mut FollowerTables) {
         self.update_row(tables, |following| following.cursor = None);
     }
 }
 
-/// Steps 5, 6 and 8: a run enters, is synced, gets its notice, and commits.
+/// Steps 5, 6 and 8 of `docs/protocol.md`: a run enters, is synced, gets its notice, and commits.
 impl FollowerFifo {
     /// Adds a run at the back, and gives its number. [`FollowerFifo::await_sync`] must follow.
     pub(super) fn enqueue(&mut self, tables: &mut FollowerTables, now: SteadyTime, new: NewRun<'_>) -> u64 {
@@ -254,7 +262,7 @@ impl FollowerFifo {
         out.after_sync(store, Effect::Reached(milestone));
     }
 
-    /// The runs before `end` are on disk, so they are tentative and may commit.
+    /// Takes note that the runs before `end` are on disk, so they are tentative and may commit.
     pub(crate) fn synced(&mut self, store: &Store, out: &mut Effects, end: u64) {
         self.synced = end;
         self.may_have_ready_runs = true;
@@ -305,7 +313,8 @@ impl FollowerFifo {
                 self.streams_with_notices.insert(name);
             }
         }
-        // Runs that were left for want of budget commit in the next transaction.
+        // One transaction does only so much work for an embedding program's `Apply`. Runs that were
+        // left for that reason commit in the next transaction.
         self.may_have_ready_runs = is_apply_budget_spent(tables);
         if !changed.is_empty() {
             self.save_row(tables);
@@ -386,7 +395,8 @@ impl FollowerFifo {
         Ok(())
     }
 
-    /// The host says that the copy of this stream is not part of its history.
+    /// Breaks a stream because the host says that the copy here is not part of its history. An
+    /// empty copy conflicts with nothing, and is left alone.
     pub(crate) fn diverged(&mut self, tables: &mut FollowerTables, out: &mut Effects, name: &StreamName) -> Result<()> {
         let stream = name.at(&self.host);
         let place = tables.stream_state(&stream)?.mark.place;
@@ -397,7 +407,8 @@ impl FollowerFifo {
         self.break_stream(tables, out, &Broken { stream, reason, until: Until::Agrees(self.host.clone()) })
     }
 
-    /// The host says that a copy which had diverged is part of its history again.
+    /// Lets a stream go on, because the host says that a copy which had diverged is part of its
+    /// history again.
     pub(crate) fn agreed(&self, tables: &mut FollowerTables, out: &mut Effects, name: &StreamName) -> Result<()> {
         let stream = name.at(&self.host);
         if has_diverged(tables, &stream)? {

@@ -1,8 +1,11 @@
-//! The history messages and commit notices that a follower gets from a host on one connection.
+//! Checking the history that a follower gets on one connection from a *host*, the server that
+//! orders the streams.
 //!
-//! The host is not trusted: each run must extend the copy or repeat it exactly, carry its origin's
-//! signature, and later get a commit notice that the host has signed. A run that passes goes to the
-//! [`FollowerFifo`]. A run that contradicts the copy breaks its stream, and a breach of the
+//! A history message holds *runs*: consecutive writes to one stream, signed by their *origin*, the
+//! server that accepted them. The host is not trusted. Each run must extend the copy or repeat it
+//! exactly, carry its origin's signature, and later get a *commit notice* that the host has signed.
+//! A run that passes goes to the inbound queue, the [`FollowerFifo`]. A run that contradicts the
+//! copy *breaks* its stream, which then commits nothing until it is mended. A breach of the
 //! protocol ends the connection. Committed history is never changed here.
 //!
 //! Messages are numbered from 0, and their notices come in the same order.
@@ -31,7 +34,8 @@ pub(crate) struct CommitNotices {
     pub(crate) message: u64,
     /// One for each run of that message, in order.
     pub(crate) proofs: Vec<CommitProof>,
-    /// The follower's cursor once it has committed those runs.
+    /// The follower's cursor once it has committed those runs: the position in the host's list of
+    /// committed runs (its commit index) from which the next connection resumes.
     pub(crate) cursor: Option<Cursor>,
     /// How far the host had committed.
     pub(crate) reach: BranchPosition,
@@ -41,7 +45,7 @@ pub(crate) struct CommitNotices {
 struct PendingMessage {
     /// One entry for each run. It is `None` for a run that was not queued, and needs no notice.
     runs: Vec<Option<AwaitedNotice>>,
-    /// What the message takes of the host's credit.
+    /// What the message takes of the host's credit, the limit on what it may send ahead of commits.
     cost: u64,
     /// From the message's notices, once they have come.
     cursor: Option<Cursor>,
@@ -149,7 +153,8 @@ impl HistoryReceiver {
         ensure(run.deltas().next().is_some(), "a run holds no delta")?;
         ensure(Pattern::any_matches(&self.follow, &run.stream), "history came for a stream that is not followed")?;
         if applied.start.is_some() {
-            // The host no longer has what came before, so earlier runs will never get their notices.
+            // The host no longer has what came before, so earlier runs will never get their
+            // notices.
             let mut earlier = inbound.runs().of_stream(&run.stream).map(|queued| queued.number);
             let first_unconfirmed = earlier.find(|number| self.unconfirmed.contains(number));
             drop(earlier);
@@ -216,8 +221,8 @@ impl HistoryReceiver {
         Ok(true)
     }
 
-    /// Moves the cursor past the messages whose runs have all left the FIFO, and gives the number of
-    /// such messages so far. The cursor is never on disk before the runs that it covers.
+    /// Moves the cursor past the messages whose runs have all left the FIFO, and gives the number
+    /// of such messages so far. The cursor is never on disk before the runs that it covers.
     pub(crate) fn advance(&mut self, tables: &mut FollowerTables, inbound: &mut FollowerFifo) -> u64 {
         let has_left = |message: &mut PendingMessage| {
             message.runs.iter().flatten().all(|awaited| inbound.runs().get(awaited.number).is_none())
@@ -237,8 +242,8 @@ impl HistoryReceiver {
         self.committed
     }
 
-    /// The host has sent again all that it will commit. The other runs from earlier connections
-    /// were lost there or are no longer granted, and are dropped.
+    /// Takes note that the host has sent again all that it will commit. The other runs from earlier
+    /// connections were lost there or are no longer granted, and are dropped.
     pub(crate) fn replayed(&mut self, tables: &mut FollowerTables, inbound: &mut FollowerFifo) -> Result<()> {
         mem::take(&mut self.unconfirmed).into_iter().try_for_each(|number| inbound.discard(tables, number))
     }
@@ -299,7 +304,8 @@ fn decide(
             Disposition::Enqueue { before: StreamState { mark: before, life }, start: applied.start.clone() }
         }
         Fit::Early => {
-            // The cursor claims history that is not here. The next connection compares marks.
+            // The cursor claims history that is not here. Without it, the next connection compares
+            // each copy's end with the host's history.
             inbound.forget_cursor(tables);
             let detail = format!("history of {stream} came with a gap before it");
             return Err(PeerError::Link { reason: "gap", detail });

@@ -1,8 +1,11 @@
-//! Telling a host where each copy stands, when it cannot use the follower's cursor.
+//! Telling a *host*, the server that orders some streams, where each copy of them ends on this
+//! follower.
 //!
-//! A *mark* is the end of a copy's committed history, with its hash. The host asks for the marks a
-//! page at a time, in the order of the streams' names, and then sends what each copy lacks. A page
-//! leaves only after a sync, because the host will not send again what a mark covers.
+//! The host normally resumes from the follower's *cursor*, one position in all of its history. When
+//! it cannot use that, it asks for *marks*: the end of each copy's committed history, with its
+//! hash. It asks a page at a time, in the order of the streams' names, and then sends what each
+//! copy lacks. A page leaves only after a sync, because the host will not send again what a mark
+//! covers. The only write here removes the stored cursor.
 
 use tidepost_queues::{FollowerTables, Result};
 use tidepost_wire::{Frame, StreamName, limits};

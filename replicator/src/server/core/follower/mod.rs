@@ -1,12 +1,20 @@
-//! The server as a follower: it keeps copies of the streams that its peers host.
+//! The server as a *follower*: it keeps copies of other servers' streams. A stream's *host* is the
+//! one server that orders its writes.
 //!
-//! History arrives in runs, which are consecutive deltas of one origin for one stream. A follower
-//! syncs each run to its FIFO for that host before it acks (steps 5 and 6 of docs/protocol.md). It
-//! commits the run only with the host's signed commit notice (step 8). It never judges a delta.
+//! History arrives in *runs*, which are consecutive writes that one server accepted for one stream.
+//! A follower syncs each run to its *FIFO*, the inbound queue for that host, before it acks (steps
+//! 5 and 6 of `docs/protocol.md`). It commits the run only with the host's signed *commit notice*
+//! (step 8). It checks signatures and continuity, but never decides whether a write is accepted.
 //!
-//! `history_receiver` checks what comes over a link, `fifo` stores and commits it, and `queued`
-//! is the FIFO's index in memory. `marks` tells a host where the copies stand, and `renewals`
-//! tells it of reads. The folder writes the follower's and the history's tables.
+//! | File | Job |
+//! |---|---|
+//! | `history_receiver` | Checks the runs and notices that come over a connection |
+//! | `fifo`, `queued` | Store the runs, index them in memory, and commit them |
+//! | `marks` | Tells a host where each copy ends |
+//! | `renewals` | Tells a host which streams were read here, so that they do not expire |
+//!
+//! The folder writes the follower's and the history's tables, and does no I/O. It imports `base`,
+//! `history`, `link` and `origin`.
 
 mod fifo;
 mod history_receiver;

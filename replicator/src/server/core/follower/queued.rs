@@ -1,8 +1,11 @@
-//! The runs in one follower FIFO, indexed in memory by number and by stream.
+//! The index in memory, by number and by stream, of a follower's inbound queue (*FIFO*) for one
+//! host.
 //!
-//! `FollowerFifo` keeps this equal to the FIFO's rows; nothing here touches the disk. Payloads stay
-//! on disk, and the host's share of the FIFO bounds the rest. Within a stream, runs are in the
-//! order of its history, and leave only from the front (to commit) or the back (to be dropped).
+//! The queue holds *runs*, which are consecutive writes to one stream, until the host's *commit
+//! notice* lets each commit. `FollowerFifo` keeps this index equal to the queue's rows, and nothing
+//! here touches the disk. Payloads stay on disk, and the limit on what a host may send ahead bounds
+//! the rest. Within a stream, runs are in the order of its history, and leave only from the front
+//! (to commit) or the back (to be dropped).
 
 use std::collections::{BTreeMap, VecDeque};
 

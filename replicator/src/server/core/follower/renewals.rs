@@ -1,9 +1,9 @@
 //! Telling a host which of its streams have been read here, so that they do not expire as idle.
 //!
-//! A stream can have a time to live that each write or read renews, and only its host keeps the
-//! deadline. Reads of the copy here are collected, and sent to the host in `Renew` frames. Those
-//! are not acked, so what was sent shortly before a connection ended is sent again on the next.
-//! All of this is in memory, and is lost at a restart.
+//! A stream can have a time to live that each write or read renews, and only its *host*, the server
+//! that orders its writes, keeps the deadline. Reads of the copy here are collected, and sent to
+//! the host in `Renew` frames. Those are not acked, so what was sent shortly before a connection
+//! ended is sent again on the next. All of this is in memory, and is lost at a restart.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -50,6 +50,7 @@ impl Renewals {
 
     /// Sends a frame if one is due. `dead_after` is the connection's timeout.
     pub(crate) fn send(&mut self, now: Duration, out: &mut Effects, connection: ConnectionId, dead_after: Duration) {
+        // The last frames on the previous connection may have been lost with it.
         if self.connection != Some(connection) {
             self.connection = Some(connection);
             let in_doubt = [mem::take(&mut self.sent_in_period), mem::take(&mut self.sent_in_last_period)];

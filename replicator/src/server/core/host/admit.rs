@@ -1,10 +1,14 @@
-//! Admission to the host's FIFO, which is step 2 of the protocol for a batch from another server.
+//! Admitting a batch of writes from another server to the host's inbound queue, the *FIFO*. This is
+//! step 2 of `docs/protocol.md`.
 //!
-//! Every such batch comes through [`admit`], whether by link, relay or bundle. A lane is the
-//! numbered sequence of deltas from one start of an origin, and the host stores one high-water mark
-//! for each. A batch enters only if it is the very next of its lane, so a resend never enters twice
-//! and nothing is skipped. Whatever depends on the configuration (grants and size limits) is
-//! decided here and stored with the entry, so that a replay after a crash gives the same outcomes.
+//! The *host* is this server, which orders the streams that the writes (*deltas*) are for. Their
+//! *origin* is the server that accepted and signed them. Every such batch comes through [`admit`],
+//! whether over a link, through a relay or in a bundle file. A *lane* is the numbered sequence of
+//! deltas from one start of an origin, and the host stores one high-water *mark* for each.
+//!
+//! A batch enters only if it is the very next of its lane, so a resend never enters twice and
+//! nothing is skipped. Whatever depends on the configuration (grants and size limits) is decided
+//! here and stored with the entry, so that a replay after a crash gives the same outcomes.
 
 use tidepost_queues::{BatchReceipt, HostTables, Lane, Store, Waits};
 use tidepost_wire::{Batch, Delta, Grants, LaneId, LaneOffer, Rejection, ServerName, StreamName};
@@ -78,7 +82,7 @@ pub(crate) fn admit(
     Ok(fifo.enqueue(tables, env, out, batch, refused)?)
 }
 
-/// The lane number and the rejection of each delta in `batch` that is refused on entry.
+/// The number and the rejection of each delta in `batch` that is refused on entry.
 fn refused_deltas(env: &Env, grants: &Grants, batch: &Batch) -> Vec<(u64, Rejection)> {
     let mut refused = Vec::new();
     for run in batch.runs() {
@@ -115,8 +119,9 @@ pub(crate) fn lane_mark(store: &Store, env: &Env, origin: &ServerName, lane: Lan
 
 /// Returns the mark of each lane that `origin` offers, which tells it where to resume.
 ///
-/// An origin never resends what it has settled. A mark below that floor could never be filled, so
-/// the gap is reported and the mark is raised to the floor.
+/// An offer's `floor` is the last delta for which the origin has an outcome, and it never resends
+/// those. A mark below that floor could never be filled, so the gap is reported and the mark is
+/// raised to the floor.
 pub(crate) fn accept_lane_offers(
     tables: &mut HostTables,
     env: &Env,

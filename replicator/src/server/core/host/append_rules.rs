@@ -1,10 +1,15 @@
-//! The append log's rules: whether a delta may commit, given the state of its stream.
+//! The append log's rules: whether a write (a *delta*) may commit, given the state of its stream.
 //!
-//! The host asks [`check_append_rules`] about each delta that it applies. That is a pure function,
-//! so a replay after a crash gives the same answers. It covers the kind of change (create, append,
-//! close or delete) and the delta's conditions, such as an idempotency key, a producer's epoch and
-//! number, or an expected end. The order of the checks decides which rejection a client sees.
-//! [`record_conditions`] stores what later checks need, in the transaction that commits the delta.
+//! The stream's *host*, the one server that orders it, asks [`check_append_rules`] about each
+//! delta. That is a pure function, so a replay after a crash gives the same answers. It covers the
+//! kind of change (create, append, close or delete) and the delta's conditions, such as an
+//! idempotency key, a producer's epoch and number, or an expected end. The order of the checks
+//! decides which rejection a client sees. [`record_conditions`] stores what later checks need, in
+//! the transaction that commits the delta.
+//!
+//! An *incarnation* is one lifetime of a stream's name, from a create to a delete. A state's `life`
+//! describes the present one, and its *tail* is where that ends. Both are `None` if there is no
+//! stream.
 
 use bytes::Bytes;
 use tidepost_queues::{HostTables, LastWrite, Result, Rows, UsedKey};
@@ -17,7 +22,8 @@ pub(super) struct ConditionState {
     used_key: Option<UsedKey>,
     /// The last committed write of the delta's producer.
     last_write: Option<LastWrite>,
-    /// The last `Stream-Seq` that committed. It is loaded only if the delta has one.
+    /// The last value of the client's `Stream-Seq` header that committed, which must rise with each
+    /// write. It is loaded only if the delta has one.
     last_sequence: Option<Bytes>,
 }
 
@@ -122,7 +128,8 @@ fn check_change(state: &StreamState, delta: &Delta, last_write: Option<LastWrite
     }
     match delta.change() {
         Change::Create { content_type, close, expiry, apply } => {
-            // A client that knows nothing of an `Apply` may still make sure that the stream exists.
+            // A client that knows nothing of the stream's `Apply` (an embedding program's rules)
+            // may still make sure that the stream exists.
             let is_alike = content_type.agrees_with(&life.content_type)
                 && *close == life.closed
                 && *expiry == life.expiry

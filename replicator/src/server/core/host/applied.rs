@@ -1,9 +1,12 @@
-//! Applying one entry of the host's FIFO, which is step 3 of the protocol.
+//! Applying one batch of writes (*deltas*) from the host's inbound queue, the *FIFO*. This is step
+//! 3 of `docs/protocol.md`.
 //!
-//! Each delta of the entry's batch gets exactly one outcome, and those that commit extend their
-//! stream. A batch is made of runs, each of consecutive deltas for one stream. The stream's new
-//! state is written at once, because the next run is checked against it. The runs and outcomes are
-//! returned, and `round` signs and stores them in the same transaction.
+//! The *host* is the one server that orders a stream, and a batch's *origin* is the server that
+//! accepted it from clients. To *apply* a delta is to give it exactly one outcome (committed,
+//! duplicate or rejected), and to extend its stream if it commits. A batch is made of *runs*, each
+//! of consecutive deltas for one stream. The stream's new state is written at once, because the
+//! next run is checked against it, and so are its conditions, quota, deadline and any dead letters.
+//! The runs and outcomes are returned, and `round` signs and stores them in the same transaction.
 //!
 //! No outcome may depend on the clock or the configuration, only on the entry and the store. A
 //! replay after a crash must give the same history, because followers may already have seen it.
@@ -78,6 +81,7 @@ impl AppliedEntry {
         let entry = &dequeued.entry;
         let run = &batch.runs()[run_index];
         let stream = run.stream.at(env.name());
+        // Outcomes are known only for a batch that its origin gave back after a loss of data.
         let known = dequeued.known_run(run_index);
         if let Some(known) = known
             && let Some(create) = create_again(tables, entry, &stream, run, known)?
@@ -87,8 +91,10 @@ impl AppliedEntry {
         let state = tables.stream_state(&stream)?;
         let known = known.map(|outcomes| KnownOutcomes { run: outcomes, first: run.first });
         let mut replay_filter = ReplayFilter::new(tables, &stream, dequeued, batch.header().lamport, known)?;
-        // Other entries were rejected on entry if their stream was broken. An entry that waited
-        // through a recovery could not know then that its stream would break.
+        // A broken stream has conflicting histories, and commits nothing until it is repaired.
+        // Ordinary entries were rejected on entry if their stream was broken. An entry that was
+        // given back in a recovery, or waited through one, could not know then that its stream
+        // would break.
         let is_broken = (known.is_some() || entry.came_in_recovery) && tables.is_broken(&stream)?;
         let placement = Placement {
             origin: entry.origin.clone(),
@@ -101,6 +107,7 @@ impl AppliedEntry {
         let mut applier = RunApplier { dequeued, stream: &stream, run, placement, state, is_broken, records: 0 };
 
         let mut outcomes = Vec::with_capacity(run.slots.len());
+        // The numbers of the deltas that do not commit, whose contents followers are not sent.
         let mut withheld = Vec::new();
         for (number, slot) in (run.first..).zip(&run.slots) {
             let Some(delta) = slot.delta() else {

@@ -1,9 +1,10 @@
-//! Runs an embedding program's `Apply` on a delta that the host is about to commit.
+//! Runs an embedding program's `Apply` on a write (a *delta*) that is about to commit at its
+//! stream's *host*, the one server that orders that stream.
 //!
 //! An `Apply` is the program's own validation and state logic, named when a stream is created. It
-//! is the last check of step 3, after the append log's rules. If it accepts the delta, its state
-//! changes are in the open transaction, so the delta must then commit. If it declines or fails,
-//! it has changed nothing.
+//! is the last check of a delta, after those of `append_rules`. If it accepts the delta, its state
+//! changes are in the open transaction, so the delta must then commit. If it declines or fails, it
+//! has changed nothing.
 
 use tidepost_queues::{HostTables, Result, StateOf};
 use tidepost_wire::{ApplyName, Change, Delta, Placement, Rejection, Run, StreamRef, StreamState};
@@ -20,13 +21,13 @@ pub(super) struct Candidate<'a> {
     pub(super) state: &'a StreamState,
     pub(super) placement: &'a Placement,
     pub(super) run: &'a Run,
-    /// The delta's lane number.
+    /// The number in the delta's id.
     pub(super) number: u64,
     pub(super) delta: &'a Delta,
 }
 
-/// The `Apply` that has a say in `delta`, and the index at which its incarnation of the stream
-/// begins. Closes and deletes are not put to an `Apply`.
+/// The `Apply` that must check `delta`, and the index of the delta that created the stream. Closes
+/// and deletes are not put to an `Apply`.
 fn apply_for<'a>(state: &'a StreamState, delta: &'a Delta) -> Option<(&'a ApplyName, u64)> {
     match (&state.life, delta.change()) {
         (Some(life), Change::Append { .. }) => Some((life.apply.as_ref()?, state.mark.place.since)),

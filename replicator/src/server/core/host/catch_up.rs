@@ -1,10 +1,15 @@
-//! Finds what a follower lacks when it has no valid cursor into the host's commit index.
+//! Finds what a follower lacks of the streams that this server hosts, when it has no valid cursor.
 //!
-//! The history sender then asks the follower for its marks: the end and history hash of each of its
-//! copies, in pages sorted by stream name. This file walks the host's own streams beside those
-//! pages, a few in each turn, and adds every stream that the follower is behind on to the
-//! [`Rotation`]. A copy whose mark is not in the host's history has diverged, and is sent nothing.
-//! Only one page is in memory at a time, and each stream is added at most once.
+//! A follower's *cursor* is normally its position in the host's *commit index*, the list of all
+//! committed runs (a *run* is consecutive writes to one stream). Without one, the history sender
+//! asks the follower for its *marks*: the end and history hash of each of its copies, in pages
+//! sorted by stream name. This file walks the host's own streams beside those pages, a few at a
+//! time, and adds every stream that the follower is behind on to the [`Rotation`] of streams to
+//! send.
+//!
+//! A copy whose mark is not in the host's history has *diverged*, and is sent nothing. Only one
+//! page is in memory at a time, and each stream is added at most once. The only write here restarts
+//! a stream that had stopped over a fork with this follower, once the follower's copy agrees again.
 
 use std::collections::BTreeMap;
 

@@ -1,9 +1,12 @@
-//! Applying an entry of the host's FIFO whose bytes are damaged on disk.
+//! Applying a batch of writes (*deltas*) whose bytes are damaged in the host's inbound queue, the
+//! *FIFO*.
 //!
-//! Its deltas are rejected, so that the FIFO never sticks. The batch's receipt still lists them, so
-//! each gets its own outcome, and an origin elsewhere makes dead letters of its sound copies. After
-//! a loss of data a delta may already have had an outcome, and the replay filter then decides as
-//! for any other entry. Nothing commits here, and the damaged bytes stay on disk.
+//! Its deltas are rejected, so that the FIFO never sticks. The batch's *receipt*, a separate row,
+//! still lists them, so each gets its own outcome. If their *origin*, the server that accepted
+//! them, is another one, it keeps its sound copies for an operator as *dead letters*. After a loss
+//! of data a delta may already have had an outcome, and `replay_filter` then decides as for any
+//! other entry. This file writes only the dead letters that the origin will not make. Nothing
+//! commits here, and the damaged bytes stay on disk.
 
 use tidepost_queues::{BatchReceipt, DeadCause, HostTables, Result, Span, StoreError};
 use tidepost_wire::{Hash, Outcome, Outcomes, Rejection, RunOutcomes};
@@ -48,7 +51,8 @@ pub(super) fn reject_damaged_entry(
     Ok(AppliedEntry { dequeued, history_parts: None, runs: Vec::new(), outcomes, records: 0 })
 }
 
-/// Gives outcomes to the deltas of one run, whose stream and lane numbers are in `span`.
+/// Gives outcomes to the deltas of one run (consecutive deltas for one stream), whose stream and
+/// numbers are in `span`.
 fn reject_run(
     tables: &mut HostTables,
     env: &Env,
@@ -79,7 +83,9 @@ fn reject_run(
             prior => prior,
         };
         let rejected = refusal.unwrap_or(Outcome::Rejected(Rejection::Damaged));
-        let outcome = prior.resolve(false, || Ok(Some(rejected.clone())))?.unwrap_or(rejected);
+        // The reason to give is the damage, even if a fork has also stopped the stream.
+        let is_broken = false;
+        let outcome = prior.resolve(is_broken, || Ok(Some(rejected.clone())))?.unwrap_or(rejected);
         if let Some(reason) = prior.dead_letter_reason(None, Some(&outcome)) {
             let cause = DeadCause::Rejected(reason.clone());
             tables.dead().add_damaged_letter(id, stream.clone(), entry.payload, cause, entry.arrived)?;
@@ -93,8 +99,8 @@ fn reject_run(
     Ok(RunOutcomes { stream: span.stream, index, outcomes })
 }
 
-/// The stream and lane numbers of each run of a staged batch. Such a batch has no receipt, but its
-/// earlier outcomes list every delta, including the dropped ones.
+/// The stream and delta numbers of each run of a batch that its origin gave back after a loss. Such
+/// a batch has no receipt, but its earlier outcomes list every delta, including the dropped ones.
 fn spans_of(known: &Outcomes) -> Vec<Span> {
     let mut spans = Vec::new();
     let mut first = known.first;

@@ -1,9 +1,10 @@
 //! Moves the deadline of a stream that expires, each time that the stream is written or read.
 //!
-//! The host also records which peers have used a stream that expires when idle, so that it can ask
-//! them for unreported reads and writes before it deletes the stream. The deleting itself is in
-//! `maintenance`. A deadline only moves later. No delta's outcome depends on anything written here,
-//! so this file may use the clock although the apply step calls it.
+//! This runs at the stream's *host*, the one server that orders its writes. The host also records
+//! which peers have used a stream that expires when idle, so that it can ask them for unreported
+//! reads and writes before it deletes the stream. The deleting itself is in `maintenance`. A
+//! deadline only moves later. No write's outcome depends on anything written here, so this file may
+//! use the clock although `applied`, which must be deterministic, calls it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,9 +1,11 @@
-//! What goes into the host's apply step, and the runs that come out of it.
+//! The values that go into and come out of the step in which a host applies a batch of writes
+//! (*deltas*) to its streams.
 //!
-//! The FIFO hands a [`DequeuedEntry`] to the apply step, which makes an [`UnsignedRun`] of each
-//! part that commits. An entry is normally the front of the FIFO. After a loss of data it may
-//! instead be staged: an origin has given back a batch that this host once applied, with its
-//! outcomes. These are plain values, and nothing here writes to the store.
+//! The host's inbound queue, the *FIFO*, hands a [`DequeuedEntry`] to that step, which makes an
+//! [`UnsignedRun`] of each part that commits. An entry is normally the front of the FIFO. After a
+//! loss of data it may instead be *staged*: the server that first accepted the batch, its *origin*,
+//! has given it back with the outcomes that this host once signed, and it waits in a table of its
+//! own. These are plain values, and nothing here writes to the store.
 
 use tidepost_queues::{HostEntry, Store, StoredRun};
 use tidepost_wire::{ApplyName, Outcome, Outcomes, RunOutcomes, Statement, StreamState};
@@ -42,7 +44,7 @@ impl DequeuedEntry {
         matches!(self.source, EntrySource::Fifo { number } if store.is_old_entry(number))
     }
 
-    /// Whether the `Apply` of this name was registered when the entry arrived.
+    /// Whether the embedding program's `Apply` of this name was registered when the entry arrived.
     pub(super) fn had_apply(&self, store: &Store, name: &ApplyName) -> bool {
         match self.source {
             EntrySource::Fifo { number } => store.had_apply(name, number),
@@ -51,7 +53,7 @@ impl DequeuedEntry {
         }
     }
 
-    /// The rejection that the delta with this lane number was given on entry, if it was given one.
+    /// The rejection that the delta with this number was given on entry, if it was given one.
     pub(super) fn refusal_on_entry(&self, number: u64) -> Option<Outcome> {
         let refused = &self.entry.refused;
         let at = refused.binary_search_by_key(&number, |(number, _)| *number).ok()?;
@@ -64,6 +66,6 @@ pub(super) struct UnsignedRun {
     pub(super) stored: StoredRun,
     /// The stream's state after the run.
     pub(super) state: StreamState,
-    /// What the run's commit notice is to say.
+    /// The statement to sign for followers, which says that the run has committed.
     pub(super) notice: Statement,
 }

@@ -1,9 +1,12 @@
-//! The host's inbound queue, the FIFO, through which every write to a stream hosted here passes.
+//! The host's inbound queue, the *FIFO*, through which every write (*delta*) to a stream hosted
+//! here passes. A stream's *host* is the one server that orders it.
 //!
-//! `admit` and local submissions append batches, and the core calls [`HostFifo::apply`] on each
-//! turn. Two rules make each delta commit exactly once. An entry is dequeued in the same
-//! transaction that stores its history and outcomes. And the result of applying it depends only on
-//! committed state and the entry itself, so a replay after a crash gives bit-identical history.
+//! `admit` and local submissions append batches of deltas, and the `Core` calls [`HostFifo::apply`]
+//! in each turn of work. To *apply* an entry is to give each of its deltas an outcome and, if it
+//! commits, its place in its stream. Two rules make each delta commit exactly once. An entry is
+//! dequeued in the same transaction that stores its history and outcomes. And the result of
+//! applying it depends only on committed state and the entry itself, so a replay after a crash
+//! gives bit-identical history.
 
 use std::collections::BTreeMap;
 
@@ -41,7 +44,8 @@ impl HostFifo {
     }
 
     /// Appends a batch, and stores with it all that a replay could not decide again: the time, the
-    /// stream quota, and the rejections. `refused` has those that the caller found, by lane number.
+    /// stream quota, and the rejections. `refused` has those that the caller found, by delta
+    /// number.
     pub(crate) fn enqueue(
         &mut self,
         tables: &mut HostTables,
@@ -51,6 +55,7 @@ impl HostFifo {
         mut refused: Vec<(u64, Rejection)>,
     ) -> Result<()> {
         for run in batch.runs() {
+            // A broken stream has conflicting histories, and commits nothing until it is repaired.
             if tables.is_broken(&run.stream.at(env.name()))? {
                 refused.extend(run.deltas().map(|(number, _)| (number, Rejection::Broken)));
             }
@@ -76,8 +81,9 @@ impl HostFifo {
         self.applied_cost = 0;
     }
 
-    /// Applies the synced entries that fit in the open transaction: step 3 of the protocol, and the
-    /// writes of step 7. A crash leaves either all their results or the entries still queued.
+    /// Applies the synced entries that fit in the open transaction: step 3 of `docs/protocol.md`,
+    /// and the writes of step 7. A crash leaves either all their results or the entries still
+    /// queued.
     pub(crate) fn apply(
         &mut self,
         tables: &mut HostTables,
@@ -86,6 +92,7 @@ impl HostFifo {
         waiters: &mut Waiters,
     ) -> Result<()> {
         let mut round = Vec::new();
+        // A host orders nothing while it recovers lost data, or while an operator has paused it.
         while tables.is_ordering() && !tables.paused() && self.applied_cost < TRANSACTION_COST {
             let Some(dequeued) = self.dequeue(tables, env)? else { break };
             round.push(self.apply_entry(tables, env, out, dequeued)?);
@@ -98,8 +105,9 @@ impl HostFifo {
 
     /// Removes the next entry from its queue, in the open transaction.
     ///
-    /// The batches that a recovery has staged are merged with the FIFO by their Lamport stamps,
-    /// which gives the order in which they were applied the first time.
+    /// After a loss of data, other servers give back batches that this host once applied, and the
+    /// recovery *stages* those in a table of their own. They are merged with the FIFO by their
+    /// Lamport stamps, which gives the order in which they were applied the first time.
     fn dequeue(&self, tables: &mut HostTables, env: &Env) -> Result<Option<DequeuedEntry>> {
         let front = self.synced_front(tables)?;
         if let Some(staged) = tables.first_staged()?

@@ -1,11 +1,16 @@
-//! Sends a host's history to one follower over one connection: steps 4 and 7 of the protocol.
+//! Sends the history of the streams that this server hosts to one follower over one connection:
+//! steps 4 and 7 of `docs/protocol.md`.
 //!
-//! A run (consecutive deltas for one stream) leaves as soon as it is applied, so that the
-//! follower's fsync overlaps the host's. Its commit notice, the host's signed promise, leaves only
-//! once the run is on disk here, and the follower commits nothing without it. The sender resumes
-//! from the follower's cursor into the commit index, or from its marks through [`CatchUp`] if it
-//! has no valid cursor. Each stream's runs leave in order, and a cursor is given only when every
-//! run before it has been sent. The follower's acks move its [`Lag`], which stores the cursor.
+//! A *run* (consecutive writes to one stream) leaves as soon as it is applied, which is before it
+//! is on disk here, so that the follower's fsync overlaps the host's. Its *commit notice*, the
+//! host's signed promise, leaves only once the run is on disk, and the follower commits nothing
+//! without it.
+//!
+//! The *commit index* is not a number, as in Raft, but the host's list of all committed runs, and a
+//! follower's *cursor* is a position in it. The sender resumes from that cursor. If there is no
+//! valid one, [`CatchUp`] compares the follower's *marks*, the end and hash of each copy. Each
+//! stream's runs leave in order, and a cursor is given only when every run before it has been sent.
+//! The follower's acks move its [`Lag`], which stores the cursor.
 
 use std::time::Duration;
 
@@ -33,7 +38,7 @@ struct UncommittedMessage {
     notices: Notices,
     /// The offset in the connection's data at which the message ends.
     end: u64,
-    /// What the message takes of the follower's [`SHARE`].
+    /// What the message takes of [`SHARE`], the limit on what the follower holds uncommitted.
     cost: u64,
     /// The deltas and bytes of its runs.
     tally: Tally,
@@ -98,7 +103,8 @@ pub(crate) struct HistorySender {
     notices_sent: u64,
     /// The timer for sending the oldest uncommitted notices again.
     resend: Retry,
-    /// The end of the host's FIFO when the connection began, until `Replayed` has been sent.
+    /// The end of the host's FIFO (its inbound queue) when the connection began, until `Replayed`
+    /// has been sent.
     replay_end: Option<u64>,
 }
 
@@ -362,10 +368,11 @@ impl HistorySender {
     }
 
     /// Whether `Replayed` is due: every run that an earlier connection may have sent has been
-    /// applied and sent again. The follower then discards the tentative runs that were not
+    /// applied and sent again. The follower then discards the uncommitted runs that were not
     /// repeated.
     fn has_replayed(&self, store: &Store, sent: u64) -> bool {
         let Some(replay_end) = self.replay_end else { return false };
+        // Staged batches are those given back after a loss of data, which are applied again too.
         let has_applied_all = replay_end <= store.host_fifo().start && store.staged() == 0;
         let has_found_all =
             self.catch_up.is_none() && (self.rotation.scanned() == store.position() || self.view.is_empty());

@@ -1,13 +1,14 @@
-//! One follower's lag: how much of the host's history it has yet to commit.
+//! One follower's lag: how much it has yet to commit of the streams that this server hosts.
 //!
-//! The queue to a follower is only a cursor into the commit index, the list of all committed runs.
-//! This file stores that cursor when the follower moves it, and counts the runs beyond it in
-//! memory, so a dead follower costs no writes. The count feeds the status, and the cursor keeps
-//! retention from trimming what the follower lacks. A [`Lag`] lives whether or not there is a
-//! connection.
+//! The queue to a follower is only a *cursor* into the *commit index*, the host's list of all
+//! committed runs. (A *run* is consecutive writes, or *deltas*, for one stream.) This file stores
+//! that cursor when the follower moves it. It counts in memory the later runs that are in the
+//! follower's [`View`], so a dead follower costs no writes. The count feeds the status, and the
+//! cursor keeps retention from trimming what the follower lacks. A [`Lag`] lives whether or not
+//! there is a connection.
 //!
-//! The history sender sends only runs that have been counted, so that an ack never subtracts what
-//! was not added first.
+//! The history sender must send only runs that have been counted, so that an ack never subtracts
+//! what was not added first.
 
 use tidepost_queues::{FollowerCursor, HostTables, Result, SteadyTime, Store, Tally};
 use tidepost_wire::{Pattern, Position, ServerName, StreamName};
@@ -19,7 +20,7 @@ use crate::server::core::base::{Effects, Env};
 /// The most entries of the commit index that are read in one turn of the core.
 const ENTRIES_PER_TURN: u64 = 4096;
 /// If resuming from the cursor would resend more than this many bytes, a new connection asks for
-/// the follower's marks instead.
+/// the follower's marks (the end of each of its copies) instead.
 const RESENT_BYTES: u64 = 4 << 20;
 
 /// The cursor of one follower, and the count of what lies beyond it.
@@ -53,7 +54,8 @@ impl Backlog {
     }
 }
 
-/// The runs that the follower has committed beyond its cursor, because streams take turns.
+/// The runs that the follower has committed beyond its cursor, because streams take turns to be
+/// sent, and so runs leave out of the order of the index.
 #[derive(Default)]
 struct PastCursor {
     /// An upper estimate of their size.
@@ -138,8 +140,8 @@ impl Lag {
         self.save(tables);
     }
 
-    /// Moves the cursor of a follower that has no link. Its marks, which came through the mesh,
-    /// show that it has everything that matches `follow` through `position`.
+    /// Moves the cursor of a follower that has no link. Its marks, which came through relays or in
+    /// a bundle file, show that it has everything that matches `follow` through `position`.
     pub(crate) fn move_to(
         &mut self,
         tables: &mut HostTables,

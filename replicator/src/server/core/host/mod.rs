@@ -1,6 +1,9 @@
-//! The server as a host: the one server that orders the writes (deltas) of its streams.
+//! The server as a *host*: the one server that orders the writes (*deltas*) of its streams.
 //!
-//! The steps are those of `docs/protocol.md`. A batch passes through the files in this order:
+//! Deltas come in signed batches from their *origins*, the servers that accepted them from clients.
+//! The host gives each an *outcome* (committed, duplicate or rejected), and sends its followers the
+//! committed ones in *runs* of consecutive deltas for one stream. Unlike in Raft, a delta is
+//! applied before it is committed. The steps are those of `docs/protocol.md`:
 //!
 //! | Step | File | Job |
 //! |---|---|---|
@@ -14,6 +17,10 @@
 //! by `damage` for an unreadable entry. It also moves the `deadlines` of streams that expire. Step
 //! 4 finds a follower's runs with `view`, `catch_up` and `rotation`, and `lag` counts what it
 //! lacks.
+//!
+//! Each delta commits at most once, and a replay after a crash gives the same history. The folder
+//! writes the host's tables, history, receipts and dead letters, and does no I/O. It imports
+//! `base`, `history`, `link` and `origin`.
 
 mod admit;
 mod append_rules;

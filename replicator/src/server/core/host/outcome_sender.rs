@@ -1,10 +1,13 @@
-//! Sends an origin the outcomes of its deltas over one connection, once they are committed.
+//! Sends another server the outcomes of its writes (*deltas*) over one connection: committed,
+//! duplicate or rejected.
 //!
-//! The outcomes are the signed receipts that the host stored when it applied each batch. The origin
-//! settles its batches strictly in order, so they leave lane by lane and in each lane's order. (A
-//! lane is the numbered deltas from one start of the origin.) Every frame waits for the sync of
-//! what was written before it. If receipts are missing because the host has lost data, the origin
-//! is told so instead. The origin's acks mark receipts as collected, which lets them be retired.
+//! That server is the deltas' *origin*, and this one is their streams' *host*. The host signed each
+//! batch's outcomes when it applied the batch, and stored them as its *receipt*. The origin records
+//! outcomes strictly in order, so they leave lane by lane and in each lane's order. (A *lane* is
+//! the numbered deltas from one start of the origin.) Every frame waits for the sync of what was
+//! written before it. If receipts are missing because the host has lost data, the origin is told so
+//! instead. The only write here marks the receipts that the origin has acked, which may then move
+//! to the archive.
 
 use std::collections::VecDeque;
 
@@ -25,16 +28,16 @@ const LANES: usize = 64 * 1024;
 /// The most deltas that one frame reports as lost, which bounds the origin's work on dead letters.
 const LOST_PER_FRAME: u64 = 256;
 
-/// One lane of the origin, and how far its outcomes have been sent. All three counts are lane
-/// numbers.
+/// One lane of the origin, and how far its outcomes have been sent. All three counts are numbers of
+/// deltas within the lane.
 struct PendingLane {
     lane: LaneId,
     /// The origin has the outcomes through this number, or they are on their way.
     sent: u64,
     /// The origin awaits outcomes through this number.
     length: u64,
-    /// The lane had entered the FIFO through this number when the connection began. Only the
-    /// receipts of those deltas can have been lost.
+    /// The lane had entered the FIFO, the host's inbound queue, through this number when the
+    /// connection began. Only the receipts of those deltas can have been lost.
     admitted_at_start: u64,
 }
 
@@ -42,13 +45,13 @@ struct PendingLane {
 enum NextFrame {
     /// The next outcomes, which may be none. `may_have_more` says to look again at once.
     Outcomes { batches: Vec<SealedOutcomes>, may_have_more: bool },
-    /// The next receipts are lost, up to and including this lane number.
+    /// The next receipts are lost, up to and including the delta with this number.
     Lost { through: u64 },
 }
 
 /// A frame that the origin has not acked.
 struct UnackedFrame {
-    /// The last delta that the frame settles.
+    /// The last delta whose outcome, or its loss, the frame reports.
     last: DeltaId,
     /// The number of receipts in the frame.
     batches: u64,
@@ -67,10 +70,11 @@ pub(crate) struct OutcomeSender {
 }
 
 impl OutcomeSender {
-    /// Starts from the lanes of the origin's hello. `admitted` has the host's mark for each of
-    /// them.
+    /// Starts from the lanes of the origin's hello. `admitted` says how many deltas of each have
+    /// entered the FIFO.
     pub(crate) fn new(tables: &mut HostTables, offers: &[LaneOffer], admitted: &[u64]) -> Self {
-        // An offer's floor says what the origin has settled, even if the acks for it were lost.
+        // An offer's floor says which outcomes the origin has recorded, even if the acks for it
+        // were lost.
         for offer in offers.iter().filter(|offer| offer.floor > 0) {
             tables.receipts().collected(offer.lane.delta(offer.floor), 0);
         }

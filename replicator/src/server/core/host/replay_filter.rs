@@ -1,14 +1,18 @@
-//! Keeps a delta from committing twice, or out of order, after the host has lost data.
+//! Keeps a write (a *delta*) from committing twice, or out of order, after its stream's *host*, the
+//! server that orders it, has lost data.
 //!
-//! A recovery takes history back from followers, and takes settled batches back from their origins
-//! with the outcomes that this host once signed. Those batches, and any entries that survived in
-//! the FIFO, are then applied again. The apply step asks a [`ReplayFilter`] about each delta:
+//! A recovery takes history back from followers, and takes batches of deltas back from their
+//! *origins*, the servers that first accepted them, with the outcomes that this host once signed.
+//! Those batches, and any entries that survived in the host's inbound queue (the *FIFO*), are then
+//! applied again. The apply step asks a [`ReplayFilter`] about each delta:
 //!
 //! - A delta that was recovered as history does not commit again.
 //! - A delta that did not commit the first time does not commit now.
 //! - A delta that had committed and is gone commits again, if no later delta has taken its place.
 //!
-//! On a server that has never lost data, every answer is [`PriorOutcome::None`].
+//! On a server that has never lost data, every answer is [`PriorOutcome::None`]. This file removes
+//! the records of recovered history as it uses them, and [`create_again`] writes a stream whose
+//! create was lost.
 
 use tidepost_queues::{HostEntry, HostTables, Owner, RecoveredRun, RecoveredStream, Result, Store, StoredRun};
 use tidepost_wire::{
@@ -38,7 +42,8 @@ pub(super) enum PriorOutcome {
 
 impl PriorOutcome {
     /// Returns the outcome of the delta if it must not commit, or `None` if it may. `check_as_new`
-    /// gives that same answer for a delta that has no past.
+    /// gives that same answer for a delta that has no past. `is_broken` says that the stream has
+    /// conflicting histories, and so takes nothing new.
     pub(super) fn resolve(
         &self,
         is_broken: bool,
@@ -57,8 +62,8 @@ impl PriorOutcome {
         })
     }
 
-    /// Why the delta must become a dead letter at the host, if it must. That is so when its origin
-    /// was told that it committed, and its records are now in no history.
+    /// Why the delta must be kept for an operator as a dead letter at the host, if it must. That is
+    /// so when its origin was told that it committed, and its records are now in no history.
     ///
     /// `delta` is `None` if it is damaged, and `outcome` is `None` if it commits now.
     pub(super) fn dead_letter_reason(&self, delta: Option<&Delta>, outcome: Option<&Outcome>) -> Option<Rejection> {
@@ -90,7 +95,7 @@ fn is_waived(outcome: &Outcome) -> bool {
 #[derive(Clone, Copy)]
 pub(super) struct KnownOutcomes<'a> {
     pub(super) run: &'a RunOutcomes,
-    /// The lane number of the delta that the first outcome is for.
+    /// The number of the delta that the first outcome is for.
     pub(super) first: u64,
 }
 
@@ -105,8 +110,9 @@ pub(super) struct ReplayFilter<'a> {
     may_be_overtaken: bool,
     /// The Lamport stamp of the entry.
     stamp: u64,
-    /// The first recovered run of this lane and stream that does not end before the last delta
-    /// asked about. If it does not hold that delta, a later one of the lane is in the history.
+    /// The first recovered run of this stream and lane (the numbered deltas from one start of the
+    /// origin) that does not end before the last delta asked about. If it does not hold that delta,
+    /// a later one of the lane is in the history.
     recovered_run: Option<RecoveredRun>,
     /// The stream's index after the last recovered run in which one of the deltas had committed.
     recovered_index: Option<u64>,
@@ -180,8 +186,9 @@ impl<'a> ReplayFilter<'a> {
         }
         self.recovered_run = tables.recovered_run(self.stream, id)?;
         if let Some(run) = self.recovered_run.as_ref().filter(|run| run.first <= id.number) {
-            // The stored record may go once all of the run has its outcomes. Only a staged batch is
-            // sure to hold the whole run: an origin that was restored may send it in parts.
+            // The stored record may go once all of the run has its outcomes. Only a batch that was
+            // given back with its outcomes is sure to hold the whole run: an origin that was
+            // restored may send it in parts.
             let last = id.lane.delta(last_number(run));
             if self.known.is_some() || last == id {
                 tables.recovery().clear_recovered_run(self.stream, last);

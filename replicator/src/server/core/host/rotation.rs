@@ -1,10 +1,12 @@
-//! Chooses which run the host sends next to a follower, among the streams that have runs waiting.
+//! Chooses which *run* (consecutive writes to one stream) a stream's host sends next to a follower,
+//! among the streams that have runs waiting.
 //!
-//! A run is known by its position in the commit index, the list of all committed runs. The history
-//! sender adds runs as it scans that index, and normally takes the oldest. Behind a backlog, every
-//! other message takes the streams in turn instead, so that a busy stream cannot hold up a quiet
-//! one. Either way the runs of one stream leave in order. The state belongs to one connection, and
-//! is bounded: runs that do not fit are looked up in the store again when their time comes.
+//! A run is known by its position in the *commit index*, the host's list of all committed runs. The
+//! history sender adds runs as it scans that index, and normally takes the oldest. Behind a
+//! backlog, every other message takes the streams in turn instead, so that a busy stream cannot
+//! hold up a quiet one. Either way the runs of one stream leave in order. The state belongs to one
+//! connection, and is bounded: runs that do not fit are looked up in the store again when their
+//! time comes. Nothing here writes to the store.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
@@ -31,7 +33,8 @@ pub(super) enum SendOrder {
 /// The runs of one stream that wait to be sent.
 #[derive(Default)]
 struct WaitingStream {
-    /// The positions of the next runs, in order. It is empty only if the stream is blocked.
+    /// The positions of the next runs, in order. It is empty only if the stream is blocked by a run
+    /// that cannot be read.
     runs: VecDeque<Position>,
     /// Whether scanned runs beyond `runs` may exist, which must then be looked up in the store.
     has_more: bool,

@@ -1,9 +1,14 @@
-//! Committing a round, which is all the FIFO entries that the host has applied in one turn.
+//! Committing a *round*: all the batches of writes that the host has just applied from its inbound
+//! queue, the *FIFO*.
 //!
-//! These are the writes of step 7 of the protocol. They go into the transaction that has dequeued
-//! the entries, so history, receipts and the dequeue reach the disk together or not at all. One
-//! signature covers the round's commit notices (for followers) and outcomes (for origins). Nothing
-//! is sent from here: the senders read both from the store, and send them only after the sync.
+//! Applying has produced *runs* (consecutive writes that extend one stream) and an *outcome* for
+//! each write. This file stores the runs as history and each batch's outcomes as its *receipt*,
+//! which is step 7 of `docs/protocol.md`. That goes into the transaction that has dequeued the
+//! batches, so history, receipts and the dequeue reach the disk together or not at all.
+//!
+//! One signature covers the round's commit notices, for followers, and its outcomes, for the
+//! *origins* that accepted the writes. Nothing is sent to a peer from here: the senders read both
+//! from the store, and send them only after the sync.
 
 use std::collections::BTreeMap;
 
@@ -75,7 +80,7 @@ fn report_uncommitted(out: &mut Effects, applied: &AppliedEntry) {
 
 /// Stores an entry's signed outcomes as the receipt of its batch.
 ///
-/// A receipt may be retired once it is collected, which means that its origin has the outcomes.
+/// A receipt is marked as fit for the archive once the batch's origin has the outcomes.
 fn record_outcomes(
     tables: &mut HostTables,
     env: &Env,
@@ -87,13 +92,14 @@ fn record_outcomes(
     let host = env.name();
     let entry = &applied.dequeued.entry;
     match applied.dequeued.source {
-        // The origin of a staged batch settled it before the loss, and asks for nothing more.
+        // The origin gave this batch back after a loss of data here. It has the outcomes from
+        // before the loss, and asks for nothing more.
         EntrySource::Staged { .. } => {
             tables.receipts().collected(entry.last, 1);
             tables.receipts().set_batch_receipt(entry.last, BatchReceipt::Settled(sealed));
             Ok(())
         }
-        // The batch was submitted here, so this server settles it as its origin too.
+        // The batch was submitted here, so this server records the outcomes as its origin too.
         EntrySource::Fifo { .. } if entry.origin == *host => {
             tables.receipts().collected(entry.last, 1);
             let mut hashes = BTreeMap::new();
@@ -109,6 +115,7 @@ fn record_outcomes(
                 sealed,
                 hashes,
             };
+            // A host has the stream itself, so there is no copy to wait for.
             settlement.record(&mut tables.origin(), env, out, waiters, |_| false)
         }
         EntrySource::Fifo { .. } => tables.receipts().settle_batch(host, entry.last, Some(sealed)),

@@ -1,9 +1,10 @@
-//! A follower's view: the part of the host's commit index that is sent to that follower.
+//! A follower's view: the part of this server's history that is sent to that follower.
 //!
-//! The commit index lists every run that this server has committed, in order. A run is in the view
-//! if its stream is hosted here, the follower may read it, and the follower has asked for it. A
-//! follower's cursor is a position in the index, and is valid only for the view that it was given
-//! in. Nothing here writes to the store.
+//! The *commit index* lists every *run* (consecutive writes to one stream) that this server has
+//! committed, in order. A run is in the view if this server is its stream's *host* (the one that
+//! orders it), the follower may read it, and the follower has asked for it. A follower's cursor is
+//! a position in the index, and is valid only for the view that it was given in. Nothing here
+//! writes to the store.
 
 use tidepost_queues::{Result, RunSummary, Store};
 use tidepost_wire::{Cursor, Hash, Pattern, Position, StreamName, encode};
