@@ -1,11 +1,12 @@
-//! Carrying out an operator's request to drop or requeue a list of deltas.
+//! Carrying out an operator's request to drop or requeue a list of queued writes (*deltas*).
 //!
 //! This file finds each delta, decides whether the request applies to the queue that it is in, and
-//! bounds the work. `drop` and `requeue` do the rest. Only dead letters (accepted deltas that did
-//! not commit) can be requeued. Only dead letters and deltas that were never sent can be dropped.
+//! bounds the work. It removes dead letters itself, and `drop` and `requeue` do the rest. Only
+//! *dead letters* (accepted deltas that did not commit) can be requeued. Only dead letters and
+//! deltas that were never sent can be dropped.
 //!
 //! One request is one transaction, so a crash leaves each delta in exactly one queue. The reply
-//! covers a prefix of the list, and the driver asks again for the remainder.
+//! covers a prefix of the list, and the caller asks again for the remainder.
 
 use tidepost_queues::{Result, Store};
 use tidepost_wire::DeltaId;

@@ -1,6 +1,8 @@
-//! The depth of a queue as the status shows it: its deltas, its bytes and its oldest delta's age.
+//! The depth of a queue as the status shows it: its writes (*deltas*), its bytes and its oldest
+//! delta's age.
 //!
-//! Ages are measured on the steady clock, which ignores steps of the wall clock.
+//! Ages are measured on the steady clock, which ignores steps of the wall clock. This file only
+//! reads.
 
 use tidepost_queues::{Result, SteadyTime, Store, Tally};
 
@@ -15,7 +17,8 @@ pub(super) fn depth_of(tally: Tally, oldest: Option<SteadyTime>, now: SteadyTime
     Depth { deltas, bytes, oldest }
 }
 
-/// The depths of the two queues in the sent log to one host.
+/// The depths of the two queues in a sent log, which holds the deltas accepted here for the streams
+/// of one other server, their host.
 pub(super) struct SentLogDepths {
     /// The deltas that the host has not acked.
     pub(super) outbound: Depth,

@@ -1,10 +1,13 @@
-//! Dropping deltas from a batch in a sent log, for an operator.
+//! Dropping writes (*deltas*) that wait to be sent to their stream's *host*, for an operator.
 //!
-//! A delta may be dropped only if its host cannot have received it. It is replaced by a no-op and
-//! its batch is signed again, so the numbering of its lane has no holes. Nothing of a damaged batch
-//! can be sent, so dropping from one turns its other deltas into dead letters.
+//! The deltas lie in signed batches in the *sent log*, the stored queue for that host. One may be
+//! dropped only if the host cannot have received it. It is replaced by a no-op and its batch is
+//! signed again, because the host accepts no holes in the deltas' numbering. Nothing of a damaged
+//! batch can be sent, so dropping from one turns its other deltas into *dead letters*, which are
+//! kept for an operator.
 //!
-//! `amend` calls this. It writes the origin's tables, and answers whoever waits for the deltas.
+//! `amend` calls this. It rewrites the batch and its receipt, sets back the sequence numbers of
+//! idempotent producers, and answers the requests that wait for the deltas.
 
 use std::collections::BTreeMap;
 
@@ -91,7 +94,8 @@ impl BatchDrop<'_> {
             let emptied = Outbox::keep_damaged(tables, sent, others, &DeadCause::Damaged)?;
             outbox.replace(tables, &emptied, &replacement)?;
         }
-        // The replies come last, because a reply waits only for what was written before it.
+        // The replies come last, because a reply waits only for what was written before it. A
+        // dropped delta is in no history, so they have no copy to wait for and no hash to give.
         for id in gone {
             waiters.settle(tables, out, id, &DROPPED, Visibility::Now(None));
         }
@@ -124,7 +128,9 @@ fn free_producer_numbers(tables: &mut OriginTables, batch: &Batch, dropped: &[De
                 && dropped.iter().any(|id| id.number == number)
             {
                 let known = KnownProducer::load(tables, &stream, *write)?;
-                known.correct(tables, &DROPPED, true)?;
+                // The producer may have been answered "queued", and then takes the write for done.
+                let producer_is_not_told = true;
+                known.correct(tables, &DROPPED, producer_is_not_told)?;
             }
         }
     }

@@ -1,8 +1,9 @@
 //! Giving up what is queued for a server that is no longer a peer.
 //!
 //! Removing a peer deletes nothing: its queues stay on disk, and resume if it is added again. Only
-//! an operator's request to abandon it ends that. Its unsettled deltas then become dead letters, so
-//! no accepted write disappears. The local copies of its streams stay.
+//! an operator's request to abandon it ends that. The writes (*deltas*) for its streams that have
+//! no outcome then become *dead letters*, which an operator can requeue or drop, so no accepted
+//! write disappears. The local copies of its streams stay.
 
 use tidepost_queues::{OriginTables, OutboxCursors, Result, Store};
 use tidepost_wire::ServerName;
@@ -20,7 +21,8 @@ const BYTES_PER_STEP: u64 = 8 << 20;
 const DELTAS_PER_STEP: u64 = 8192;
 
 /// Takes one bounded step in abandoning `name`, and answers [`Reply::Again`] if more remain. The
-/// last step discards the uncommitted runs from that server, and any operator's hold on its link.
+/// last step discards the uncommitted history from that server, and any operator's hold on its
+/// link.
 pub(crate) fn abandon_former_peer(
     store: &mut Store,
     env: &Env,
@@ -46,8 +48,8 @@ pub(crate) fn abandon_former_peer(
     Ok(())
 }
 
-/// Turns the oldest unsettled batches into dead letters, and removes the oldest settled ones from
-/// the log. Gives `false` once there was nothing to remove.
+/// Shrinks the stored queue for `host`: the oldest batches without outcomes become dead letters,
+/// and the oldest of all are removed. Gives `false` once there was nothing to remove.
 fn shrink_sent_log(tables: &mut OriginTables, env: &Env, outbox: &mut Outbox, host: &ServerName) -> Result<bool> {
     let OutboxCursors { settled, end, .. } = *outbox.cursors();
     for sent in tables.sent_batches(host, settled.deltas, end.deltas, BATCHES_PER_STEP)? {

@@ -1,8 +1,9 @@
 //! Finding a stream's [`Head`]: where its history ends on this server, which is what a reader needs
 //! to know before it reads.
 //!
-//! At a follower the head may include *tentative* runs, which the host has applied but is not yet
-//! known to have committed. This file only reads.
+//! At a follower the head may include *tentative* runs. A *run* is consecutive writes (*deltas*)
+//! for one stream. It is tentative if the stream's *host*, the server that orders it, has given it
+//! a place but is not yet known to have it on disk. This file only reads.
 
 use tidepost_queues::{Result, Store};
 use tidepost_wire::StreamRef;
@@ -50,7 +51,8 @@ pub(crate) fn tentative_head(store: &Store, env: &Env, peers: &Peers, stream: &S
 /// run's deltas are included, so that waiting readers need not fetch them.
 ///
 /// The result is `None` if the change was not a run, if the run cannot be read, or if the stream
-/// has since been broken, cut back or recreated. Readers must then ask for the head themselves.
+/// has since been broken (stopped by conflicting history), cut back or recreated. Readers must then
+/// ask for the head themselves.
 pub(crate) fn head_after_change(store: &Store, env: &Env, peers: &Peers, change: &Changed) -> Option<Head> {
     let (position, state) = change.newest.as_ref()?;
     let current = committed_head(store, env, peers, &change.stream).ok()?;

@@ -3,7 +3,7 @@
 //! An invite can be used once, and only until it expires. It is also valid only in the *era* in
 //! which it was made. A new era begins when this server finds that it has lost data, so a restored
 //! backup cannot bring a used invite back. This file writes only the trust tables. After a guest
-//! has joined, the core must put the settings in force again, which adds the guest to the peers.
+//! has joined, the caller must run `Core::configure`, which adds the guest to the peers.
 
 use std::time::Duration;
 

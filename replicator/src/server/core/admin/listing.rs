@@ -1,9 +1,13 @@
-//! Listing the deltas in every queue, one bounded page at a time. This file only reads.
+//! Listing the writes (*deltas*) in every queue, one bounded page at a time. This file only reads.
 //!
-//! A listing goes through the host's FIFO, then each present or former peer's sent log and the FIFO
-//! of runs from that peer, and last each host's dead letters. The queues move between pages, so the
-//! caller holds a [`QueueCursor`] and no snapshot. The end of each queue is fixed when the listing
-//! reaches it, so a listing ends even while deltas keep arriving.
+//! A listing starts with the *host's FIFO*, the inbound queue for the streams that this server
+//! orders. Then, for each present or former peer, it goes through the *sent log* of deltas for that
+//! peer's streams, and the *follower's FIFO* of uncommitted history from that peer, which holds
+//! *runs* of consecutive deltas. Last come the *dead letters*, accepted deltas that did not commit.
+//!
+//! The queues move between pages, so the caller holds a [`QueueCursor`] and no snapshot. The end of
+//! each queue is fixed by the time that the listing reaches it, so a listing ends even while deltas
+//! keep arriving.
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
@@ -218,7 +222,8 @@ impl Page<'_> {
         let rest = store.sent_batches(&host, first.end.deltas, offsets.end, rows)?;
         let mut receipts: BTreeMap<_, _> = store.batch_receipts_from(first.last, rows + 1)?.into_iter().collect();
         for sent in [first].iter().chain(&rest) {
-            // The receipts that were fetched are those of one lane.
+            // The receipts that were fetched are those of one lane, the deltas from one start of
+            // this server.
             if self.is_full() || sent.last.lane != lane {
                 break;
             }

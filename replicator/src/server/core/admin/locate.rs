@@ -1,7 +1,9 @@
-//! Finding which queue on this server has a delta, given its id.
+//! Finding which queue on this server has a write (a *delta*), given its id.
 //!
 //! `tidepost queue show` uses this to open a delta, and `amend` to decide what may be done with
-//! one. A delta that has committed here, or that was dropped, is in no queue. This file only reads.
+//! one. A delta that has committed here, or that was dropped, is in no queue. A stream's *host* is
+//! the server that orders it, and a *FIFO* is the inbound queue of a host or a follower. This file
+//! only reads.
 
 use tidepost_queues::{BatchReceipt, DeadLetter, HostEntry, InboundRun, Result, SentBatch, Store, StoreError, Waits};
 use tidepost_wire::{Delta, DeltaId, Run, StreamRef};
@@ -23,8 +25,8 @@ pub(super) enum Location {
     FollowerFifo(Box<InboundRun>),
 }
 
-/// Finds a delta. One that is both in a sent log and on its way back from its host is reported as
-/// [`Location::Sent`].
+/// Finds a delta. One that is both in the queue to its host and on its way back from its host is
+/// reported as [`Location::Sent`].
 pub(super) fn locate_delta(store: &Store, peers: &Peers, id: DeltaId) -> Result<Option<Location>> {
     if let Some(letter) = store.dead_letter(id)? {
         return Ok(Some(Location::Dead(letter)));
@@ -42,7 +44,7 @@ pub(super) fn locate_delta(store: &Store, peers: &Peers, id: DeltaId) -> Result<
     }
     let mut runs = peers.present.values().flat_map(|peer| peer.queues.inbound.runs_from(0));
     let found = runs.find(|inbound| inbound.run.placement.lane == id.lane && inbound.slots.contains(&id.number));
-    // A run has only the hash of a delta that its host did not commit.
+    // A run of history has only the hash of a delta that its host did not commit.
     let found = found.filter(|inbound| inbound.run.withheld.binary_search(&id.number).is_err());
     Ok(found.map(|inbound| Location::FollowerFifo(Box::new(inbound.clone()))))
 }

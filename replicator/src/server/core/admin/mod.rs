@@ -1,15 +1,18 @@
-//! What an operator, or a reader of streams, asks of a server.
+//! Carrying out operators' requests, and building the reports that operators and readers ask for.
 //!
 //! | Files | Job |
 //! |---|---|
-//! | `status`, `peer_status`, `depth`, `heads`, `listing`, `locate` | Reports, which only read |
-//! | `amend`, `drop`, `requeue`, `former` | Removing deltas from the queues, or retrying them |
-//! | `trim`, `repair`, `recovery` | Changing history, and recovering it after a loss |
-//! | `trust`, `invites`, `reconfigure` | Deciding who the peers are, and by which keys |
+//! | `status`, `peer_status`, `depth` | Report the server's health and the sizes of its queues |
+//! | `listing`, `locate`, `heads` | List or find queued writes, and tell where a stream ends |
+//! | `amend`, `drop`, `requeue`, `former` | Remove writes from the queues, or retry them |
+//! | `trim`, `repair`, `recovery` | Change history, and recover it after a loss |
+//! | `trust`, `invites`, `reconfigure` | Decide who the peers are, and by which keys |
 //!
-//! The core calls these with just the parts that each one uses. Only `trust` has state of its own.
-//! Reports include writes that are not on disk yet, so the driver waits for a sync before it shows
-//! one.
+//! The `Core` calls these with just the parts that each one uses, and no other folder imports this
+//! one. Only `trust` has state of its own, and nothing here does I/O. The first two rows only read,
+//! and the rest write to the store's open transaction, with replies that wait for its sync. A
+//! report includes writes that are not on disk yet, so its caller must wait for a sync before it
+//! shows one.
 
 mod amend;
 mod depth;

@@ -1,7 +1,8 @@
 //! Building the part of the status that describes one peer: its link, and the queues to it.
 //!
-//! A peer may be reached over its link, through the mesh of relays and bundles, or both, so the
-//! figures combine what the [`Peer`] and the [`Mesh`] know. This file only reads.
+//! A peer may be reached over its *link* (a direct connection), through the *mesh* of relays and
+//! bundle files, or both, so the figures combine what the [`Peer`] and the [`Mesh`] know. This file
+//! only reads.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

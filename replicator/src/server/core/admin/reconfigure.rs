@@ -1,9 +1,13 @@
-//! Bringing the running peers into line with the settings that have just been put in force.
+//! Bringing the running peers into line with new settings.
 //!
-//! The core calls this at the start and after each change of settings or keys, with the new
-//! settings already in [`Env`]. A hello (the first frame that describes a server to its peer)
-//! states the settings, so a peer whose settings have changed gets a new connection. Other links
-//! are left undisturbed. Removing a peer deletes none of its queues.
+//! `Core::configure` calls this at the start and after each change of settings or keys, with the
+//! new settings already in [`Env`]. A hello (the first frame that describes a server to its peer)
+//! states the settings, so a peer whose settings have changed gets a new connection. Other
+//! connections are left undisturbed. Removing a peer deletes none of its queues.
+//!
+//! A copy of a stream is *broken*, and stops, if a signature in its history fails. The key
+//! configured here may have been wrong, so this file also lets such copies try again. It tells
+//! peers of new key rotations too.
 
 use std::collections::BTreeSet;
 
@@ -58,7 +62,8 @@ pub(crate) fn reconfigure_peers(
         };
         peer.queues.outbox.reconsider_kept();
         peer.queues.outcomes = env.keys.checker(name);
-        // The cursor has passed the runs that were set aside, and the host must send them again.
+        // The cursor from which this peer resumes has passed the history that was set aside when
+        // the copy broke. Without the cursor, the peer sends that history again.
         if is_retried {
             peer.queues.inbound.forget_cursor(&mut store.follower());
         }

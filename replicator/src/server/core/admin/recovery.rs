@@ -2,8 +2,8 @@
 //!
 //! A server that may have lost data, as after a restore, is *recovering*: it commits nothing to its
 //! own streams until it has compared its data with every peer's. The `recovery` folder does each
-//! comparison. This file starts a recovery when the server opens, ends it when no peer is awaited,
-//! and lets an operator stop the wait. All of its state is in the recovery tables.
+//! comparison. This file starts a recovery when the server opens, ends it when no peer is left to
+//! wait for, and lets an operator stop the wait. All of its state is in the recovery tables.
 
 use tidepost_queues::{OriginTables, PendingPeer, RecoveryTables, Result, Store};
 
@@ -27,8 +27,8 @@ pub(crate) fn recover_if_data_was_lost(tables: &mut RecoveryTables, env: &Env, o
     Ok(())
 }
 
-/// Treats every delta in every sent log as perhaps sent, since the record of what was sent may be
-/// among what was lost. An operator can then no longer drop those deltas.
+/// Treats every write that is queued for another server as perhaps sent, since the record of what
+/// was sent may be among what was lost. An operator can then no longer drop those writes.
 pub(crate) fn mark_all_as_sent(tables: &mut OriginTables, env: &Env, out: &mut Effects, peers: &mut Peers) {
     if env.is_read_only() {
         return;
@@ -38,11 +38,13 @@ pub(crate) fn mark_all_as_sent(tables: &mut OriginTables, env: &Env, out: &mut E
     }
     // A former peer's settings are gone, so it may have been reached through relays.
     for outbox in peers.former.values_mut() {
-        outbox.mark_all_as_sent(tables, out, true);
+        let is_meshed = true;
+        outbox.mark_all_as_sent(tables, out, is_meshed);
     }
 }
 
-/// Ends a recovery that waits for no more peers. Ordering resumes once that is on disk.
+/// Ends a recovery that waits for no more peers. The ordering of writes to this server's streams
+/// resumes once that is on disk.
 pub(crate) fn end_recovery_if_complete(tables: &mut RecoveryTables, env: &Env, out: &mut Effects) {
     if tables.recovering().is_some() && peers_that_are(tables, env, AWAITED).next().is_none() {
         tables.end_recovery();
@@ -68,7 +70,8 @@ pub(crate) fn stop_awaiting_absent_peers(tables: &mut RecoveryTables, env: &Env,
     }
 }
 
-/// The recovery as the status shows it. That lasts until the deltas that came back are applied.
+/// The recovery as the status shows it. That lasts until the writes that peers gave back, which
+/// wait as staged batches, are applied.
 pub(super) fn recovery_status(store: &Store, env: &Env) -> Option<Recovering> {
     let cause = store.recovering();
     if cause.is_none() && store.staged() == 0 {

@@ -4,6 +4,9 @@
 //! conflicting histories of it. A repair from a peer is handed to that peer's connection, where
 //! [`Repair`] carries it out and answers the request. A repair with no peer accepts the loss, and
 //! is done here at once. At most one repair runs on a server at a time.
+//!
+//! The stream's *host*, the server that orders it, may repair from any peer. A follower may repair
+//! only from the host.
 
 use tidepost_queues::{Fault, HostTables, OriginTables, Result, Store};
 use tidepost_wire::{Goodbye, Place, ServerName, StreamRef};
@@ -51,7 +54,8 @@ pub(crate) fn start_repair(
         Some(_) if space.spare_bytes() == 0 => Reply::Refused(space.refusal()),
         Some(name) if peers.get(&name).is_none() => failure(RepairError::NotAPeer(name)),
         Some(name) if !is_hosted && name != stream.host => failure(RepairError::NotItsHost(stream.host)),
-        // At the host, the repair of a fork waits until the FIFO's earlier entries are applied.
+        // At the host, the repair of a fork waits until the earlier entries of the inbound queue
+        // are applied, which they are not while the server is paused or recovering.
         Some(_) if is_hosted && is_broken && (tables.paused() || !tables.is_ordering()) => {
             failure(RepairError::NotApplying)
         }

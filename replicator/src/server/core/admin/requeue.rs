@@ -1,12 +1,13 @@
 //! Submitting a dead letter again, for an operator.
 //!
-//! A dead letter is an accepted delta that did not commit. Requeueing removes it and queues its
-//! contents as a new delta, in one transaction. Without `force`, a letter stays where it is if
-//! requeueing could surprise the operator: a condition would have to be left out, the delta could
-//! commit twice, or it would close or delete whichever stream has its name now.
+//! A *dead letter* is an accepted write (a *delta*) that did not commit. Requeueing removes it and
+//! queues its contents as a new delta, in one transaction. Without `force`, a letter stays where it
+//! is if requeueing could surprise the operator: a condition would have to be left out, the delta
+//! could commit twice, or it would close or delete whichever stream has its name now.
 //!
-//! The host's quota does not stop a requeue, since the letter counts against it already. Nor do the
-//! host's grants: if the host rejects the delta, it becomes a dead letter again.
+//! The quota on what is queued for the stream's *host*, the server that orders it, does not stop a
+//! requeue, since the letter counts against it already. Nor do the permissions that the host has
+//! granted: if the host rejects the delta, it becomes a dead letter again.
 
 use tidepost_queues::{DeadCause, DeadLetter, Result, Store, StoreError};
 use tidepost_wire::{Change, Condition, Delta, Rejection};
@@ -84,8 +85,8 @@ fn change_for_requeue(delta: &Delta, stream_exists: bool) -> Change {
 fn must_leave_out(condition: &Condition, cause: &DeadCause) -> bool {
     let DeadCause::Rejected(rejection) = cause else { return false };
     match condition {
-        // A rejected number is free for other records. The letter could then pass for a repeat of
-        // those, and vanish.
+        // A producer's rejected sequence number is free for other records. The letter could then
+        // pass for a repeat of those, and vanish.
         Condition::Producer(_) => true,
         // After a fork or a loss, the tail's version may stand for other records.
         Condition::AtTail { .. } => {

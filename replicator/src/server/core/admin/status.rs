@@ -1,9 +1,9 @@
-//! Building the server's [`Status`], from which `tidepost status`, the findings and the metrics
-//! are made.
+//! Building the server's [`Status`], from which `tidepost status`, its diagnosis of problems, and
+//! the metrics are made.
 //!
-//! This file only reads. The status includes writes that are not on disk yet, so the driver waits
-//! for a sync before it shows one. Its lists of streams are capped, so its cost does not grow with
-//! their number.
+//! This file only reads. The status includes writes that are not on disk yet, so the caller must
+//! wait for a sync before it shows one. Its lists of streams are capped, so its cost does not grow
+//! with their number.
 
 use std::collections::BTreeMap;
 
@@ -93,7 +93,8 @@ impl StatusSources<'_> {
     }
 
     /// What is on disk here and not yet committed, by the server that sent it. A sender counts both
-    /// as an origin of deltas and as a host of streams that are followed here.
+    /// for its writes (deltas) to streams that this server orders, and for the history of its own
+    /// streams that are followed here.
     fn inbound_by_sender(&self) -> Result<BTreeMap<ServerName, Depth>> {
         let as_host = self.store.host_fifo_by_origin()?;
         let as_follower = self.peers.present.iter().filter_map(|(host, peer)| {

@@ -1,4 +1,5 @@
-//! An operator's trim, which removes a stream's oldest records from this server alone.
+//! An operator's trim, which removes a stream's oldest records from this server alone. Other
+//! servers keep their copies.
 //!
 //! Unless it is forced, a trim removes nothing if a follower has yet to copy any of the records.
 //! The records are hidden at once, and the reply waits until [`Upkeep`] has erased them.

@@ -1,12 +1,13 @@
 //! Working out who the peers are, and which key each has now.
 //!
-//! The settings in force are those that the operator gave, plus the guests that have joined by
-//! invite, with each peer's key replaced by the newest that it has rotated to. A rotation is
-//! learned from a *lineage*, a chain in which each key signs its successor. A lineage proves
-//! itself, so it is accepted from whoever brings it. No lineage can give a peer the key that
-//! another known server has now.
+//! The settings *in force*, with which the server runs, are those that the operator gave, plus the
+//! *guests*, which are peers that have joined by invite, with each peer's key replaced by the
+//! newest that it has rotated to. A rotation is learned from a *lineage*, a chain in which each key
+//! signs its successor. A lineage proves itself, so it is accepted from whoever brings it. No
+//! lineage can give a peer the key that another known server has now.
 //!
-//! This file writes only the trust tables. The core reconfigures whenever something new is learned.
+//! This file writes only the trust tables and the keys in [`Env`]. The caller must run
+//! `Core::configure` whenever something new is learned.
 
 use std::collections::VecDeque;
 use std::mem;

@@ -1,9 +1,9 @@
 //! Deleting the streams hosted here that have expired.
 //!
-//! Only a stream's host decides that it has expired. The host then queues a conditional delete like
-//! any other write, so neither a replay of its FIFO nor a follower needs a clock. A time to live
-//! runs on the steady clock, which ignores steps of the wall clock. A fixed time of expiry runs on
-//! the wall clock.
+//! Only a stream's *host*, the one server that orders its writes, decides that it has expired. The
+//! host then queues a conditional delete like any other write, so neither a follower nor a replay
+//! of the host's inbound queue needs a clock. A time to live runs on the steady clock, which
+//! ignores steps of the wall clock. A fixed time of expiry runs on the wall clock.
 //!
 //! The store keeps a *deadline* for each such stream, which every use moves on, and an *alarm*,
 //! which is when [`StreamExpiry`] next checks it. A stream may expire late, but never early.
@@ -104,7 +104,8 @@ impl StreamExpiry {
         store.host().set_alarm(name, env.steady().after(RECHECK))
     }
 
-    /// How long a stream with the time to live `ttl` still has, apart from any wait for its users.
+    /// How long a stream with the time to live `ttl` still has, apart from any wait for the peers
+    /// that use it to report their reads and writes.
     fn idle_time_left(&self, env: &Env, ttl: Duration, deadline: SteadyTime) -> Duration {
         let until_deadline = deadline.since(env.steady());
         let was_used_since_start = deadline > env.clock.started_at().after(ttl);
@@ -115,7 +116,9 @@ impl StreamExpiry {
     }
 }
 
-/// Whether streams may expire now. Without links, no follower could report its reads.
+/// Whether streams may expire now. Without links, no follower could report its reads. A server that
+/// is paused, or that orders no writes because it is recovering lost data, could not apply the
+/// delete.
 fn may_expire(store: &Store, env: &Env) -> bool {
     env.has_links() && !store.paused() && store.is_ordering()
 }

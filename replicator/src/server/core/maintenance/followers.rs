@@ -1,4 +1,5 @@
-//! Finding the followers that would miss records if a stream hosted here were trimmed.
+//! Finding the followers that would miss records if a stream's oldest records were removed
+//! (*trimmed*) here, at its *host*, the server that they copy it from.
 //!
 //! Both the retention rules and an operator's trim ask this before they remove anything. A follower
 //! that misses records gets a permanent gap in its copy. This file only reads.
@@ -15,13 +16,14 @@ use crate::server::core::peer::{Peer, Peers};
 pub(crate) struct FollowerProgress<'a> {
     /// The peers, which know the progress that was made over links.
     pub(crate) peers: &'a Peers,
-    /// The mesh, which knows the progress that was made through relays and bundles.
+    /// The mesh, which knows the progress that was made through relays and bundle files.
     pub(crate) mesh: &'a Mesh,
 }
 
 impl FollowerProgress<'_> {
-    /// The followers that have yet to copy `stream` through the run at `position` of the commit
-    /// index. A stream that is hosted elsewhere has no followers here.
+    /// The followers that have yet to copy `stream` through the run (a group of consecutive writes)
+    /// at `position` in the list of all committed runs. A stream that is hosted elsewhere has no
+    /// followers here.
     pub(crate) fn lacking(
         self,
         store: &Store,
@@ -32,7 +34,8 @@ impl FollowerProgress<'_> {
         let is_hosted = stream.host == *env.name();
         let lacks = move |name, peer: &Peer| {
             // Without a link, a follower's lag starts at the first run that it lacks, which may be
-            // of another stream. Its marks in the mesh are exact for each stream.
+            // of another stream. The ends of its copies, which it has reported through the mesh,
+            // are exact for each stream.
             let has_copied = || peer.exchange().is_none() && self.mesh.has_copied(store, env, name, stream, position);
             is_hosted && peer.queues.lag.needs(&stream.name, position) && !has_copied()
         };

@@ -1,11 +1,12 @@
-//! Erasing the local copy of a stream, or the branch of a stream that a repair has discarded.
+//! Erasing the local copy of a stream, or the branch of a forked stream that a repair has
+//! discarded.
 //!
 //! The store records that an erasure has begun, so it goes on after a restart. [`Forgetting`]
 //! erases one bounded portion in each commit, and answers the requests when nothing is left.
 //!
-//! The link to the stream's host stays closed meanwhile, so that no history arrives for a stream
-//! that is half erased. The link then resumes from what this server has, so a stream that is still
-//! followed is copied anew.
+//! The link to the stream's *host*, the server that the copy comes from, stays closed meanwhile, so
+//! that no history arrives for a stream that is half erased. The link then resumes from what this
+//! server has, so a stream that is still followed is copied anew.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +26,8 @@ pub(crate) struct Erasure {
 }
 
 /// Begins to erase the copy of a stream, as an operator has asked. The caller must give the result
-/// to [`Forgetting::add`]. It is `None` if the request cannot be met, and has been answered.
+/// to [`Forgetting::add`]. It is `None` if the stream is hosted here or the server is read-only,
+/// and the request has then been answered.
 pub(crate) fn forget_copy(
     tables: &mut HistoryTables,
     env: &Env,
@@ -60,7 +62,7 @@ impl Forgetting {
     }
 
     /// Takes on an erasure. For a copy, this closes the link to the host and discards the stream's
-    /// runs that have arrived and not committed.
+    /// history that has arrived and not committed.
     pub(crate) fn add(
         &mut self,
         store: &mut Store,
@@ -73,10 +75,11 @@ impl Forgetting {
         let Erasure { stream, ticket, reply } = erasure;
         out.publish_change(store, &stream);
         if let Some(host) = peers.get_mut(&stream.host) {
+            // The store now shows an erasure under way, so this closes the link.
             host.reconsider(&mut store.origin(), env, out, shared)?;
             host.queues.inbound.forget(&mut store.follower(), &stream.name)?;
         } else if stream.host != *env.name() {
-            // The host is a former peer, whose FIFO is only on disk.
+            // The host is a former peer, whose inbound queue is only on disk.
             let mut fifo = FollowerFifo::load(store, &stream.host)?;
             fifo.forget(&mut store.follower(), &stream.name)?;
         }
@@ -105,6 +108,7 @@ impl Forgetting {
             for (ticket, reply) in replies {
                 out.reply(store, ticket, reply);
             }
+            // The link may open again, unless something else keeps it closed.
             if let Some(host) = peers.get_mut(&stream.host) {
                 host.reconsider(&mut store.origin(), env, out, shared)?;
             }

@@ -1,4 +1,4 @@
-//! The background jobs of a server, each with its own state.
+//! The background jobs of a server, which remove what has expired and give disk space back.
 //!
 //! | File | Job |
 //! |---|---|
@@ -8,8 +8,11 @@
 //! | `forget` | Erases the local copy of a stream, or a discarded branch of one |
 //! | `space` | Reacts to measurements of the disk's free space |
 //!
-//! The core gives each job its turn. A job takes one bounded step at a time, so that it never
-//! delays writes for long, and it finds its place again from the store after a restart.
+//! Each job has its own state, and the `Core` calls it in each turn of work or after a measurement.
+//! A job takes one bounded step at a time, so that it never delays writes for long, and it finds
+//! its place again from the store after a restart. The jobs write to the store's open transaction
+//! and do no I/O themselves. The folder imports `base`, `follower`, `host`, `mesh`, `peer` and
+//! `writes`.
 
 mod expiry;
 mod followers;

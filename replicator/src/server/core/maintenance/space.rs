@@ -1,8 +1,10 @@
 //! Reacting to each measurement of the disk's free space.
 //!
-//! When space is short, the oldest kept deltas go first. Those are settled deltas that an origin
-//! still stores in case their host loses them, so nothing unsettled is ever dropped here. The
-//! refusal of new data at the reserve is decided elsewhere, by `base::space`.
+//! When space is short, this file removes the oldest *kept* writes. Those were accepted here and
+//! already have their outcome from the stream's host, and are stored only in case that host loses
+//! them. A write without an outcome is never dropped here. This file also reports when the disk
+//! becomes full or has room again. The refusal of new data at the reserve is decided elsewhere, by
+//! `base::space`.
 
 use tidepost_queues::{OriginTables, Result};
 

@@ -2,11 +2,12 @@
 //!
 //! [`Upkeep`] does two kinds of work. The store's *chores* are erasing history that a trim or a
 //! delete has hidden, and compacting segment files that are mostly free. *Retiring* moves old
-//! history and receipts out of the database into the archive. Both run in the background, and an
-//! operator's request can hurry them and wait for their end.
+//! history and *receipts* (the stored outcomes of writes) out of the database into files, the
+//! *archive*, where they can still be read. Both run in the background, and an operator's request
+//! can hurry them and wait for their end.
 //!
-//! The core calls [`Upkeep::step`] only at the start of a transaction. So upkeep never delays more
-//! than one commit, and it erases nothing that was still visible in the commit before.
+//! The `Core` calls [`Upkeep::step`] only at the start of a transaction. So upkeep never delays
+//! more than one commit, and it erases nothing that was still visible in the commit before.
 
 use std::mem;
 use std::time::Duration;
@@ -48,7 +49,8 @@ pub(crate) struct Upkeep {
 /// An operator's request to retire all that may be retired.
 struct RetireRequest {
     ticket: Ticket,
-    /// The end of the commit index when the request came. Later history is left alone.
+    /// The end of the commit index, the list of all committed history, when the request came. Later
+    /// history is left alone.
     through: Position,
     /// The count of complete retention passes that the request waits for.
     passes: u64,
@@ -144,6 +146,7 @@ impl Upkeep {
             self.compact_at = env.elapsed() + NO_ROOM_PAUSE;
             return Ok(false);
         }
+        // The pause between compactions is skipped while a request waits for them.
         if self.compact_at <= env.elapsed() || !self.after_chores.is_empty() {
             store.stop_filling(segment);
             if store.is_written(segment)? {

@@ -1,9 +1,13 @@
-//! The remote users of a stream that expires when idle: sending their reads, and waiting for them.
+//! Keeping a stream that expires when idle alive while other servers use it.
 //!
-//! A stream is idle only if the peers that use it have been idle too, and their writes and reads
-//! may be waiting behind a cut link. So a stream whose deadline has passed lives on until each peer
-//! that has used it is *caught up*: the host has received all that the peer did up to the deadline.
-//! The host stops waiting for a peer that has been away for longer than it is expected to be.
+//! Only the stream's *host*, the server that orders its writes, keeps its deadline. Its *users* are
+//! the peers that have written or read it. [`report_read`] passes a read on any server to the host,
+//! and [`wait_for_users`] runs at the host.
+//!
+//! A stream is idle only if its users have been idle too, and their writes and reads may be waiting
+//! behind a cut link. So a stream whose deadline has passed lives on until each user is *caught
+//! up*: the host has received all that the peer did up to the deadline. The host stops waiting for
+//! a peer that has been away for longer than it is expected to be.
 
 use std::time::Duration;
 
@@ -78,7 +82,8 @@ fn wait_for_user(
     let heard_on_link = peer.heard_at().map(|at| now.before(env.elapsed() - at));
     let heard_by_relay = mesh.heartbeat_age(env, &peer.queues.peer).map(|age| now.before(age));
     let can_flush = peer.capabilities().is_some_and(|link| link.contains(Capabilities::FLUSH));
-    // A peer that cannot be asked to flush is judged by its signs of life and its known backlog.
+    // To flush is to send all that is queued and then say so. A peer that cannot be asked to flush
+    // is judged by its signs of life and its known backlog.
     match peer.exchange_mut() {
         Some(exchange) if can_flush => exchange.ask_to_flush(env, out, deadline),
         Some(exchange) => {

@@ -1,9 +1,10 @@
 //! Writes that wait while a host which has refused this server is dialled again.
 //!
-//! A host's refusal of the link makes this server refuse writes for that host. But the refusal may
-//! be old, and the host's operator may have added this server since. So a new write triggers a dial
-//! and is *parked* here until that dial has a result. Parked writes are only in memory and have not
-//! been answered. The writes that are parked for one host leave in the order in which they came.
+//! A stream's *host* is the server that orders its writes. If a host has refused this server's
+//! connection, this server refuses writes to that host's streams. But the refusal may be old, and
+//! the host's operator may have added this server since. So a new write triggers a dial and is
+//! *parked* here until that dial has a result. Parked writes are only in memory and have not been
+//! answered. The writes that are parked for one host leave in the order in which they came.
 
 use std::collections::BTreeMap;
 

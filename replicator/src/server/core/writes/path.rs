@@ -1,12 +1,14 @@
-//! Numbering an accepted delta, and moving it into the durable queue for its host.
+//! Numbering an accepted write (a *delta*), and moving it into the durable queue for its stream's
+//! *host*, the one server that orders that stream.
 //!
-//! A delta first joins the open batch of its lane, which is the numbered sequence of deltas from
-//! this start of the server to one host. Sealing signs that batch and stores it: in the sent log if
-//! the host is a peer, or in the host FIFO if the host is this server.
+//! A delta first joins the open batch of its *lane*, which is the numbered sequence of deltas from
+//! this start of the server to one host. *Sealing* signs that batch and stores it. If the host is a
+//! peer, it goes into the *sent log*, the outbound queue for that peer. If the host is this server,
+//! it goes into the host's inbound queue, the *FIFO*.
 //!
 //! An open batch is only in memory, though rows that name its deltas are written at once. So the
-//! core must call [`WritePath::seal_all`] before it takes a commit, and before it changes the peers
-//! or the signing key.
+//! `Core` must call [`WritePath::seal_all`] before it takes a commit, and before it changes the
+//! peers or the signing key.
 
 use tidepost_queues::{BatchReceipt, Result, Store, Unpinned, UnsettledKey, Waits};
 use tidepost_wire::{Change, Delta, DeltaId, ServerName, StreamRef};
@@ -17,7 +19,7 @@ use crate::server::core::host::HostFifo;
 use crate::server::core::origin::{Lanes, Waiters};
 use crate::server::core::peer::{Peers, Shared};
 
-/// The parts that a write passes through at its origin, borrowed from the core for one call.
+/// The parts that a write passes through on this server, borrowed from the core for one call.
 pub(crate) struct WritePath<'a> {
     pub(super) lanes: &'a mut Lanes,
     /// The peers, whose sent logs take the batches for other hosts.
@@ -60,10 +62,12 @@ impl<'a> WritePath<'a> {
         if is_delete {
             tables.count_own_delete(stream)?;
         }
-        // Later appends must not be bound to the incarnation that this delta may replace.
+        // Later appends must not be bound to the incarnation (one lifetime of the stream) that this
+        // delta may replace.
         if may_replace_stream && stream.host != *env.name() {
             tables.set_unpinned(stream, Some(Unpinned::UntilSettled(id)));
         }
+        // Until the delta has its outcome, a retry with the same key finds it by this row.
         if let Some((key, content, terms)) = keyed {
             let deletes = tables.own_deletes(stream)?;
             tables.set_unsettled_key(stream, key, &UnsettledKey { content, terms, deletes, id });
@@ -90,6 +94,7 @@ impl<'a> WritePath<'a> {
         // The host's own deltas pass through its FIFO, like those that arrive from peers.
         let waits = Waits::Fifo(store.host_fifo().end);
         store.receipts().set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, waits));
+        // The list of refusals is empty, since each delta was checked when it was accepted.
         self.fifo.enqueue(&mut store.host(), env, out, batch, Vec::new())
     }
 }

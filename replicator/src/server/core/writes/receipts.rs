@@ -1,9 +1,12 @@
-//! Telling a client how far a delta has come: queued, relayed, acked or settled.
+//! Telling a client how far its write (a *delta*) has come on the way to the stream's *host*, the
+//! server that orders it.
 //!
-//! The store keeps one receipt row for each batch, and a delta's [`Receipt`] is derived from that
-//! row and the sent log's cursors. This file only reads the store. A request that wants the outcome
-//! waits in [`Waiters`] until the outcome comes or its time is up. Every reply waits for a sync, so
-//! a receipt never reports progress that a crash could undo.
+//! A [`Receipt`] says that the delta is queued here, is stored by a relay, has been acked by the
+//! host, or is *settled*, which means that it has an outcome: committed, duplicate or rejected. The
+//! store keeps one receipt row for each batch, and a delta's receipt is derived from that row and
+//! the cursors of the queue to its host. This file only reads the store. A request that wants the
+//! outcome waits in [`Waiters`] until the outcome comes or its time is up. Every reply waits for a
+//! sync, so a receipt never reports progress that a crash could undo.
 
 use std::time::Duration;
 
@@ -82,8 +85,8 @@ pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
         BatchReceipt::Settled(sealed) => {
             let outcomes = BatchReceipt::outcomes(&sealed)?;
             let found = outcomes.iter().find(|(number, ..)| *number == id.number);
-            // A host calls a create of an existing stream a duplicate, and ignores its records. The
-            // origin then records a rejection, which overrides that outcome.
+            // A host calls a create of an existing stream a duplicate, and ignores its records.
+            // This server then records a rejection, which overrides that outcome.
             let untaken = store.untaken(id)?.map(Outcome::Rejected);
             found.map(|(_, run, outcome)| {
                 let outcome = untaken.unwrap_or_else(|| outcome.clone());

@@ -1,8 +1,11 @@
-//! Deciding whether an origin refuses a write. Nothing here changes any state.
+//! Deciding whether this server refuses a client's write (a *delta*). Nothing here changes any
+//! state.
 //!
-//! A refusal means that nothing was stored. The origin refuses what it cannot queue (no disk space,
-//! a full queue, a malformed delta), and what it knows that the host would turn down. Whatever it
-//! does not know is left to the host: the write is queued, and may be rejected later.
+//! An accepted delta is queued for its stream's *host*, the one server that orders that stream, and
+//! is *unsettled* until the host has given its outcome. A refusal means that nothing was stored.
+//! This server refuses what it cannot queue (no disk space, a full queue, a malformed delta), and
+//! what it knows that the host would turn down. Whatever it does not know is left to the host: the
+//! write is queued, and may be rejected later.
 //!
 //! Clients see only the first refusal that applies, so the order of the checks is behaviour.
 
@@ -25,7 +28,8 @@ pub(super) enum KeyUse {
     Conflicts,
 }
 
-/// A repeat shares the first delta's outcome only if the host is sure to treat the two alike.
+/// Finds whether `delta` repeats an unsettled one. A repeat shares the first delta's outcome only
+/// if the host is sure to treat the two alike.
 pub(super) fn key_use(store: &Store, stream: &StreamRef, delta: &Delta) -> Result<KeyUse> {
     let Some(key) = delta.repeat_key() else {
         return Ok(KeyUse::New);
@@ -33,12 +37,15 @@ pub(super) fn key_use(store: &Store, stream: &StreamRef, delta: &Delta) -> Resul
     let Some(first) = store.unsettled_key(stream, key)? else {
         return Ok(KeyUse::New);
     };
+    // A rejection has sent the producer back, so the queued write with this number will be rejected
+    // too, and the retry must not share its outcome.
     if let Some(write) = delta.producer()
         && KnownProducer::load(store, stream, *write)?.is_set_back()
     {
         return Ok(KeyUse::New);
     }
-    // Keys belong to one incarnation of a stream, and a delete in between starts another.
+    // Keys belong to one incarnation (lifetime) of a stream, and a delete in between starts
+    // another.
     if first.deletes != store.own_deletes(stream)? {
         return Ok(KeyUse::New);
     }
@@ -54,7 +61,8 @@ pub(crate) struct WriteChecks<'a> {
     pub(super) store: &'a Store,
     pub(super) env: &'a Env,
     pub(super) peers: &'a Peers,
-    /// The open batches, whose bytes count against a host's quota before they are stored.
+    /// The deltas that are accepted and still only in memory, whose bytes count against a host's
+    /// quota before they are stored.
     pub(super) lanes: &'a Lanes,
 }
 
@@ -128,6 +136,7 @@ impl WriteChecks<'_> {
         if records.body().len() as u64 <= limit {
             return None;
         }
+        // Records that cannot be measured are not refused for their size.
         let bytes = records.check().unwrap_or(0) as u64;
         (bytes > limit).then_some(Refusal::TooLarge { bytes, limit })
     }
@@ -184,6 +193,7 @@ impl WriteChecks<'_> {
         let Some(tail) = state.tail().filter(|tail| tail.closed && !change.ends_stream()) else {
             return Ok(None);
         };
+        // A create or delete from this server may have replaced the stream that the copy shows.
         let may_be_replaced = match self.store.unpinned(stream)? {
             Some(Unpinned::UntilCopied(index)) => index > state.mark.place.index,
             Some(Unpinned::UntilSettled(_)) => true,
