@@ -23,7 +23,7 @@ pub(super) enum TokenCommand {
     Add {
         name: TokenName,
         /// Streams that it may read. In a pattern, * matches anything; with no @HOST, it covers
-        /// every host
+        /// only the streams of api.default_host, and with @* those of every host
         #[arg(long, value_name = "PATTERN[@HOST]")]
         read: Vec<StreamPattern>,
         /// Streams that it may create and append to
