@@ -1,8 +1,10 @@
 //! The `history` benchmark: whether a long stream makes appends, starts, reads or memory costlier.
 //!
-//! Four servers each host one stream, at two lengths and with retirement on and off. Retirement
-//! moves old history out of the database into archive files. The servers take turns at each
-//! measurement, so that changes in the disk's speed affect all alike.
+//! Four real servers on loopback each hold one stream, which is short or long and has retirement on
+//! or off. Retirement moves old history out of the database into archive files. The servers take
+//! turns at each measurement, so that changes in the disk's speed affect all alike. With retirement
+//! on, a stream that is ten times as long should cost at most a quarter more. A missed target is
+//! only marked in the table.
 
 use std::path::Path;
 use std::time::Instant;
@@ -15,7 +17,8 @@ use crate::base::report::median;
 use crate::base::report::{rounded, table, verdict};
 use crate::systems::{Poster, runtime};
 
-/// The records in each append. Small appends make the most database rows for a number of records.
+/// The records in each append, which the server stores as one write, called a delta. Small appends
+/// make the most database rows for a number of records.
 const IN_DELTA: u64 = 10;
 /// The concurrent connections that fill a stream.
 const WRITERS: u64 = 64;
@@ -48,6 +51,7 @@ struct Host {
 struct Figure {
     name: &'static str,
     target: Target,
+    /// A value for each time that the figure was measured.
     samples: Vec<f64>,
 }
 
@@ -59,7 +63,8 @@ fn record(number: u64) -> String {
 }
 
 impl Host {
-    /// Starts a server and fills its stream, measuring as it goes.
+    /// Starts a server and fills its stream with this many `records`, measuring as it goes. It then
+    /// retires what is due, and times a start after `kill -9`.
     fn filled(program: &Path, setting: &'static str, records: u64) -> Self {
         let mut host = Self { server: Server::init(program, "north", &[]), setting, figures: Vec::new() };
         host.server.start(&[setting, "api.wait=60s"]);
@@ -99,8 +104,9 @@ impl Host {
         self.note(name, target, began.elapsed().as_secs_f64() * 1e3);
     }
 
-    /// Reads the page after a version, and gives the archive batches and the milliseconds that this
-    /// took.
+    /// Reads the page after the version `after`, which is a record's sequence number. Gives the
+    /// number of batches that the server read from its archive files, and the milliseconds that the
+    /// request took.
     fn page(&self, after: u64) -> (f64, f64) {
         let batches = || self.server.metric("tidepost_archive_batch_reads_total").unwrap();
         let before = batches();
@@ -111,6 +117,7 @@ impl Host {
         (batches() - before, took)
     }
 
+    /// Measures a read of the newest page, and of `count` pages at random places in the stream.
     fn read_pages(&mut self, count: usize, rng: &mut fastrand::Rng) {
         let version = self.server.version("long");
         let (batches, took) = self.page(version - PAGE);
@@ -124,6 +131,7 @@ impl Host {
     }
 }
 
+/// Opens a connection for appends to the stream `long`, which the first append creates.
 async fn poster(server: &Server) -> Poster {
     Poster::to(server, "/v1/stream/long?create=true", "content-type: application/json\r\n").await
 }
@@ -149,11 +157,14 @@ fn append_in_turn(hosts: &mut [Host], appends: usize) {
     }
 }
 
+/// Fills the four servers, measures them in rounds, and prints the table.
 pub(crate) fn run(program: &Path, is_tiny: bool) {
     let sizes = if is_tiny { [2000, 20_000] } else { [1_000_000, 10_000_000] };
     let rounds = if is_tiny { 1 } else { 9 };
     let appends = if is_tiny { 20 } else { 3000 };
     let pages = if is_tiny { 2 } else { 20 };
+    // `keep_recent` is how many of the newest records stay in the database. No stream reaches the
+    // second value, so that turns retirement off.
     let settings = ["retention.keep_recent=10000", "retention.keep_recent=1000000000000"];
     let hosts = settings.iter().flat_map(|setting| sizes.map(|size| Host::filled(program, setting, size)));
     let mut hosts: Vec<_> = hosts.collect();

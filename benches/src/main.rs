@@ -1,8 +1,14 @@
 //! The command line of Tidepost's benchmarks, with one subcommand for each benchmark.
 //!
-//! Each benchmark starts real servers on loopback, checks what it reads back, and prints Markdown
-//! tables. The program under test is the `tidepost` that was built beside this one, unless
-//! `--program` names another. `docs/performance.md` gives the methods and the results.
+//! Each benchmark starts real servers on loopback, with their data under `TMPDIR`, and prints
+//! Markdown tables. A server that fails, or a record that is read back wrong, causes a panic, while
+//! a missed target is only marked in its table. The program under test is the `tidepost` that was
+//! built beside this one, unless `--program` names another.
+//!
+//! `compare`, `scale`, `cluster`, `history`, `link` and `queues` each hold the benchmark of that
+//! name. `link` also takes the samples of `window`, which `plot` draws. `systems` starts and drives
+//! the servers, and `base` has the records and the formatting. `docs/performance.md` gives the
+//! methods and the results.
 
 mod base;
 mod cluster;
@@ -61,6 +67,8 @@ fn main() -> ExitCode {
     }
 }
 
+/// Runs the chosen benchmark. An error means that a program is missing or that the results of
+/// `compare` could not be written.
 fn run(Cli { benchmark, tiny, program }: Cli) -> Result<(), String> {
     let beside = || std::env::current_exe().expect("a program knows its path").with_file_name("tidepost");
     let program = program.unwrap_or_else(beside);

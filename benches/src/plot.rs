@@ -1,5 +1,9 @@
 //! Draws the samples of the `window` benchmark as an SVG file: the link's speed, the sender's
 //! window and the ack delay, as three charts over one time axis. `docs/links.md` shows the result.
+//!
+//! The window is the most bytes that a server may have sent to its peer and not yet had
+//! acknowledged, and the ack delay is how long an acknowledgement takes. `link.rs` takes the
+//! samples, and this file only writes the picture.
 
 use std::path::Path;
 
@@ -19,6 +23,7 @@ const CHARTS: [(&str, Measure); 3] = [
 const INK: RGBColor = RGBColor(0x1f, 0x6f, 0xb2);
 const GRID: RGBColor = RGBColor(0xe4, 0xe4, 0xe4);
 
+/// Writes the charts to the file `svg`. `samples` must be in the order of time, and not empty.
 pub(crate) fn draw(samples: &[Sample], svg: &Path) {
     let page = SVGBackend::new(svg, (760, 600)).into_drawing_area();
     page.fill(&WHITE).unwrap();

@@ -1,8 +1,11 @@
 //! The `queues` benchmark: how long an operator's commands take when a server has a million deltas
 //! (writes) queued for an absent peer, and a tenth of that.
 //!
-//! The backlog is written straight into the stopped server's data. The commands are the real ones,
-//! so each time includes the start of a process.
+//! South queues the deltas for north, the host of their streams, which accepts or rejects each.
+//! South keeps a rejected delta as a *dead letter*, which an operator can drop or requeue. The
+//! backlog is written straight into the stopped server's data. The commands are the real ones, so
+//! each time includes the start of a process. Each must exit with the expected status, and in the
+//! end north must hold as many records as were not dropped.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -15,6 +18,7 @@ use tidepost_tests::process::{Ran, Server};
 /// The name and the seconds of each step, in the order of the table.
 type Times = Vec<(&'static str, f64)>;
 
+/// Runs `work`, and adds its duration to `times` under the name `what`.
 fn time(times: &mut Times, what: &'static str, work: impl FnOnce()) {
     let began = Instant::now();
     work();
@@ -29,14 +33,16 @@ fn command(times: &mut Times, server: &Server, line: &'static str, code: i32) {
     });
 }
 
+/// Fetches the server's metrics, as Prometheus would.
 fn scrape(server: &Server) {
     server.anonymous(Method::GET, "metrics", "/metrics").send().unwrap().text().unwrap();
 }
 
-/// Times each command on a backlog of `deltas`, and also returns the origin's peak memory in bytes.
+/// Times each command on a backlog of `deltas`, and also returns south's peak memory in bytes.
 ///
-/// Each delta is a batch of its own, which makes the most database rows. The streams do not exist
-/// at first, so the host rejects every delta, and the later commands work on dead letters.
+/// Each delta is signed and stored as a batch of its own, which makes the most database rows. The
+/// streams do not exist at first, so the host rejects every delta, and the later commands work on
+/// dead letters.
 fn round(program: &Path, deltas: u64) -> (Times, u64) {
     let mut north = Server::init(program, "north", &[]);
     let mut south = Server::init(program, "south", &[]);
@@ -63,6 +69,7 @@ fn round(program: &Path, deltas: u64) -> (Times, u64) {
         command(&mut times, &south, line, 0);
     }
     north.start(&[]);
+    // The exit status is 3, because the drain produces dead letters.
     command(&mut times, &south, "queue drain", 3);
     for n in 1..10 {
         north.ok(&["create", &format!("s{n}")]);
@@ -70,6 +77,7 @@ fn round(program: &Path, deltas: u64) -> (Times, u64) {
     command(&mut times, &south, "queue drop --all --dead --stream s1", 0);
     command(&mut times, &south, "queue requeue --all", 0);
     south.ok(&["queue", "drain"]);
+    // The deltas of two of the ten streams, s0 and s1, were dropped.
     assert_eq!((1..10).map(|n| north.version(&format!("s{n}"))).sum::<u64>(), deltas / 10 * 8);
     (times, south.peak_memory())
 }
@@ -93,6 +101,7 @@ fn with_streams(program: &Path, streams: u64) -> Times {
     times
 }
 
+/// Times every step at both sizes, and prints the table.
 pub(crate) fn run(program: &Path, is_tiny: bool) {
     let sizes = if is_tiny { [100, 1000] } else { [100_000, 1_000_000] };
     let [(small, small_memory), (large, large_memory)] = sizes.map(|deltas| {

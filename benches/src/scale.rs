@@ -1,8 +1,12 @@
 //! The `scale` benchmark: how costs grow with a backlog, with followers and with streams, and what
 //! an idle server costs.
 //!
-//! Each workload runs on real servers at its full size and at a tenth of that. The table gives the
-//! median of the rounds for both sizes.
+//! Each workload runs on real servers on loopback, at its full size and at a tenth of that. The
+//! table gives the median of the rounds for both sizes. A missed target is only marked there.
+//!
+//! A stream's *host* is the server that orders its writes, and a *follower* is a peer that keeps a
+//! copy. A write's *origin* is the server that took it from the client, and queues it until the
+//! host has it.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -34,7 +38,9 @@ pub(crate) struct Options {
 enum Target {
     /// The figure is only reported.
     Free,
+    /// The figure is less than this value.
     Under(f64),
+    /// The figure is exactly 0.
     Zero,
     /// The figure is at least this multiple of the figure at a tenth of the size.
     AtLeastTimes(f64),
@@ -64,7 +70,8 @@ struct Work {
     size: usize,
     /// The size with `--tiny`.
     tiny_size: usize,
-    /// Runs one round with this program at this size.
+    /// Runs one round with this program at this size. Every round must give the same figures in the
+    /// same order, since they are matched by position.
     run: fn(&Path, usize) -> Vec<Figure>,
 }
 
@@ -75,6 +82,7 @@ const WORKS: [Work; 4] = [
     Work { id: "idle", name: "Idle with 10 peers", size: 10, tiny_size: 2, run: idle },
 ];
 
+/// Runs the chosen workloads, and prints a table for each.
 pub(crate) fn run(program: &Path, options: &Options, is_tiny: bool) {
     for work in WORKS.iter().filter(|work| options.only.is_empty() || options.only.iter().any(|id| id == work.id)) {
         let (size, rounds) = if is_tiny { (work.tiny_size, 1) } else { (work.size, options.rounds) };
@@ -95,11 +103,13 @@ pub(crate) fn run(program: &Path, options: &Options, is_tiny: bool) {
     }
 }
 
+/// The most memory that the server's process has had, in MiB.
 fn peak_mib(server: &Server) -> f64 {
     server.peak_memory() as f64 / MIB
 }
 
-/// Records are queued for a host that is away. Their origin restarts, and then the host returns.
+/// Queues `count` records at south while their host north is stopped. It then times two restarts of
+/// south with that backlog, and the delivery once north runs again.
 fn backlog(program: &Path, count: usize) -> Vec<Figure> {
     let records = Records::new(Format::Binary, 256, count);
     let load = Load::Batches { per_request: 1000 };
@@ -144,8 +154,8 @@ fn star(program: &Path, peers: usize) -> (Server, Vec<Server>) {
     (host, peers)
 }
 
-/// Writes to a host with many followers. Each append waits for its commit, so each is a batch of
-/// its own.
+/// Writes to a host with many followers. Each append waits for its commit, so the host signs each
+/// as a batch of its own. It should need no more signatures for many followers than for few.
 fn followers(program: &Path, peers: usize) -> Vec<Figure> {
     let batches = 2 * peers as u64;
     let batch_bytes = 64 * 1024;
@@ -154,7 +164,8 @@ fn followers(program: &Path, peers: usize) -> Vec<Figure> {
     let signed = signatures();
     let began = Instant::now();
     for n in 0..batches {
-        assert_eq!(host.post_bytes("wide", random_bytes(n, batch_bytes), true), 204);
+        let waits_for_commit = true;
+        assert_eq!(host.post_bytes("wide", random_bytes(n, batch_bytes), waits_for_commit), 204);
     }
     for peer in peers.iter() {
         wait_until("a follower", || peer.version("wide@north") == batches);
@@ -175,7 +186,7 @@ fn followers(program: &Path, peers: usize) -> Vec<Figure> {
 }
 
 /// Measures the reconnect of a follower that has copied every stream, of which ten changed while it
-/// was away.
+/// was away. The bytes that this takes should not depend on the number of streams.
 fn streams(program: &Path, count: usize) -> Vec<Figure> {
     let mut north = Server::init(program, "north", &[]);
     let mut south = Server::init(program, "south", &[]);
@@ -188,6 +199,7 @@ fn streams(program: &Path, count: usize) -> Vec<Figure> {
     south.start(&[]);
     south.ok(&["queue", "drain"]);
     north.ok(&["queue", "drain"]);
+    // The peak is read now, since it is lost when south's process ends.
     let copying_mib = peak_mib(&south);
     south.stop();
 
@@ -214,17 +226,21 @@ fn streams(program: &Path, count: usize) -> Vec<Figure> {
     ]
 }
 
-/// Watches a host for several heartbeats after it has replicated one record.
+/// Measures the memory, processor time and disk writes of a host that has replicated one record and
+/// then has nothing to do but exchange heartbeats with its peers.
 fn idle(program: &Path, peers: usize) -> Vec<Figure> {
     let watch = Duration::from_secs(10 + 2 * peers as u64);
     let (host, peers) = star(program, peers);
-    assert_eq!(host.post_bytes("quiet", random_bytes(0, 256), true), 204);
+    let waits_for_commit = true;
+    assert_eq!(host.post_bytes("quiet", random_bytes(0, 256), waits_for_commit), 204);
     for peer in peers.iter() {
         wait_until("a follower", || peer.version("quiet@north") == 1);
     }
-    // The host writes its followers' cursors a second later, and that must not count as idle work.
+    // A second later the host saves how far each follower has come, and that write must not count
+    // as idle work.
     std::thread::sleep(Duration::from_secs(3));
-    // A write to a page that is dirty already would not be counted.
+    // The kernel does not count a write to a page that is dirty already, so all pages are synced
+    // first.
     disk::settle();
     let before = host.usage();
     std::thread::sleep(watch);

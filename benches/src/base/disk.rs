@@ -12,7 +12,8 @@ use rustix::fs::{major, minor};
 
 use crate::base::records::Records;
 
-/// Flushes the page cache, so that a measurement does not pay for the writes of an earlier one.
+/// Writes the dirty pages of every file system to disk, as `sync` does, so that a measurement does
+/// not pay for the writes of an earlier one.
 pub(crate) fn settle() {
     rustix::fs::sync();
 }
@@ -21,6 +22,7 @@ pub(crate) fn settle() {
 pub(crate) fn written_bytes() -> Option<u64> {
     let device = fs::metadata(std::env::temp_dir()).ok()?.dev();
     let counters = fs::read_to_string(format!("/sys/dev/block/{}:{}/stat", major(device), minor(device))).ok()?;
+    // The seventh field counts the sectors written, which Linux always takes as 512 bytes.
     Some(counters.split_whitespace().nth(6)?.parse::<u64>().ok()? * 512)
 }
 

@@ -26,10 +26,14 @@ pub(crate) struct Records {
 }
 
 impl Records {
+    /// Generates `count` records of `size` bytes, numbered from 0. `size` must leave room for the
+    /// number and for two quotes, so it must be at least 11.
     pub(crate) fn new(format: Format, size: usize, count: usize) -> Self {
         let mut bytes = vec![0; count * (size + 1)];
         fastrand::Rng::with_seed(1).fill(&mut bytes);
         for (number, record) in bytes.chunks_mut(size + 1).enumerate() {
+            // The bytes become printable ASCII with no quote or backslash, so that none needs an
+            // escape. A binary record only has to avoid the line feed that ends it.
             if format == Format::Json {
                 for byte in record.iter_mut() {
                     *byte = b'#' + *byte % 92;
@@ -65,6 +69,7 @@ impl Records {
         (self.count() * self.size) as u64
     }
 
+    /// The record with this number, without its separator.
     pub(crate) fn get(&self, number: usize) -> Bytes {
         self.bytes.slice(number * (self.size + 1)..).slice(..self.size)
     }
@@ -73,7 +78,7 @@ impl Records {
         (0..self.count()).map(|number| self.get(number))
     }
 
-    /// The buffer in pieces of `records` records each, with their separators.
+    /// The buffer in chunks of `records` records each, with their separators.
     pub(crate) fn chunks(&self, records: usize) -> impl Iterator<Item = Bytes> {
         self.bytes.chunks(records * (self.size + 1)).map(|chunk| self.bytes.slice_ref(chunk))
     }
@@ -90,11 +95,13 @@ pub(crate) struct Audit<'a> {
 }
 
 impl<'a> Audit<'a> {
+    /// Starts an audit of `records`, which were divided among this many `writers`.
     pub(crate) fn new(records: &'a Records, writers: usize) -> Self {
         Self { records, next: (0..writers).collect(), seen: 0 }
     }
 
-    /// Checks the next record that was read, and panics if it is not one that is due.
+    /// Checks the next record that was read, and panics unless it is its writer's next record,
+    /// unchanged.
     pub(crate) fn take(&mut self, record: &[u8]) {
         let number = record.get(1..=DIGITS).and_then(|digits| str::from_utf8(digits).ok()?.parse::<usize>().ok());
         let number = number.filter(|number| *number < self.records.count()).expect("a record came back changed");

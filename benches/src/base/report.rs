@@ -7,7 +7,8 @@ pub(crate) fn median(mut values: Vec<f64>) -> f64 {
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
-/// Formats a number to three significant digits, with commas between thousands.
+/// Formats a number to three significant digits, with commas between thousands and at most four
+/// decimals.
 pub(crate) fn rounded(value: f64) -> String {
     if !value.is_normal() {
         return value.to_string();

@@ -1,7 +1,9 @@
 //! Measures a failover: the time from `kill -9` of a cluster's coordinator (its leader) until
 //! another member has acknowledged a write.
 //!
-//! Each round starts a new cluster of three on loopback, and checks afterwards that no acknowledged
+//! The coordinator holds a lease, which it renews while it runs. The other members, the standbys,
+//! may take over only once that lease has run out, so several lengths of lease are tried. Each
+//! round starts a new cluster of three on loopback, and checks afterwards that no acknowledged
 //! record was lost or repeated.
 
 use std::path::Path;
@@ -14,7 +16,7 @@ use crate::base::report::median;
 use crate::base::report::{table, verdict};
 use crate::systems::Cluster;
 
-/// The leases that are tried, in seconds. A standby takes over only after the lease has run out.
+/// The leases that are tried, in seconds.
 const LEASES_S: [u64; 3] = [1, 3, 10];
 /// The seconds that a failover may take beyond the lease.
 const TARGET_S: f64 = 2.0;
@@ -24,8 +26,8 @@ const STREAM: &str = "bench";
 pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
     let rows = LEASES_S[..if is_tiny { 1 } else { LEASES_S.len() }].iter().map(|&lease_s| {
         let lease = Duration::from_secs(lease_s);
-        // The time depends on how long ago the lease was renewed, so the kills are spread between
-        // two renewals.
+        // A failover's time depends on how long ago the lease was renewed. So each round writes for
+        // a different time, from a quarter to a half of the lease, before its kill.
         let times = (0..rounds).map(|round| fail_over(program, lease, lease / 4 + lease / 4 * round / rounds));
         let mut times: Vec<_> = times.map(|time| time.as_secs_f64()).collect();
         eprintln!("a lease of {lease_s} s: {times:.2?}");
@@ -39,8 +41,8 @@ pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
     table(["Lease", "Fastest", "Median", "Slowest", "Target", ""], rows)
 }
 
-/// Writes for the time `writing`, kills the coordinator, and returns the time until the next
-/// commit.
+/// Writes for the time `writing`, kills the coordinator, and returns the time from the kill until a
+/// standby has committed a write.
 fn fail_over(program: &Path, lease: Duration, writing: Duration) -> Duration {
     let mut first = Server::init(program, "north", &[]);
     let cluster = Cluster::around(&mut first, program, lease, &[]);

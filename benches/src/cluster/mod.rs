@@ -1,6 +1,12 @@
-//! The `cluster` benchmark, for one server that runs on three machines with a leader, called the
-//! coordinator. This file holds the arguments and runs the two parts: the time to fail over, and
-//! the throughput beside a single server's.
+//! The `cluster` benchmark. A cluster is one Tidepost server that runs on several machines, called
+//! members. One member, the coordinator, is the leader and serves all requests.
+//!
+//! - `failover` times how long writes stop when the coordinator is killed.
+//! - `throughput` compares a cluster's rate of writes with a single server's.
+//!
+//! This file has the arguments, runs those two parts and prints their tables. Each round starts a
+//! new cluster of three processes on loopback, so all members share one disk and no network delay
+//! is measured. A round in which a record is lost or repeated panics, and gives no figure.
 
 mod failover;
 mod throughput;
@@ -24,6 +30,7 @@ enum Part {
     Throughput,
 }
 
+/// Runs the chosen parts. With `is_tiny`, each has one small round.
 pub(crate) fn run(program: &Path, options: &Options, is_tiny: bool) {
     let rounds = if is_tiny { 1 } else { options.rounds };
     if options.only != Some(Part::Throughput) {

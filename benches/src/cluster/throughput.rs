@@ -1,6 +1,10 @@
-//! Measures what replication inside a cluster costs. The workloads of `compare` run at a single
-//! server and at a cluster of three in turn. A round fails if the cluster changed its coordinator
-//! or lost an in-sync member meanwhile.
+//! Measures what replication inside a cluster costs. A cluster is one server on several machines,
+//! whose coordinator (its leader) acknowledges a write only once every in-sync member has it on
+//! disk.
+//!
+//! The workloads of `compare`, apart from those that drain a backlog, run at a single server and at
+//! a cluster of three in turn. A round panics if the cluster changed its coordinator meanwhile, or
+//! ends with a member out of sync, since its rate would not be that of three copies.
 
 use std::path::Path;
 use std::time::Duration;
@@ -36,11 +40,14 @@ pub(super) fn measure(program: &Path, rounds: u32, is_tiny: bool) -> String {
     table(["Records a second", "A single server", "Three members", "Share", ""], rows)
 }
 
-/// Runs one round, and returns its records a second. With a `lease`, the host is a cluster.
+/// Runs one round, and returns its records a second. With a `lease`, the stream's host (the server
+/// that orders its writes) is a cluster, and with `None` a single server.
 fn rate(program: &Path, work: &Work, records: &Records, lease: Option<Duration>) -> f64 {
-    // A follower would cost both the same, and so flatter the cluster.
+    // The records are read at the host. Copying them to a second server would slow the single
+    // server and the cluster equally, and so make the cluster look better than it is.
     let route = if work.route == Route::HostToFollower { Route::AtHost } else { work.route };
     let mut host = Tidepost::start_as(program, route, work.format, Link::Direct, lease);
+    // The epoch rises whenever a member becomes the coordinator.
     let epoch = |host: &Tidepost| lease.map(|_| host.north.json(&["cluster", "status"])["epoch"].clone());
     let before = epoch(&host);
     let round = Round::run(work, System::Tidepost, &mut host, records);

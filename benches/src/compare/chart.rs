@@ -1,5 +1,8 @@
 //! Draws the results of `compare` as an SVG bar chart. There is one panel for each workload that
 //! the other systems ran too, and each panel has its own scale from zero. Lengths are in pixels.
+//!
+//! The SVG is returned as text, and the caller writes the file. A system that acknowledges before
+//! it fsyncs gets a lighter bar and a remark, since it promises less than the others.
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
@@ -16,6 +19,7 @@ const ROW_HEIGHT: i32 = 24;
 /// The width of the labels to the left of the bars.
 const BARS_START: i32 = 200;
 const LONGEST_BAR: f64 = 460.0;
+/// The colour of Tidepost.
 const OURS: RGBColor = RGBColor(0x1f, 0x6f, 0xb2);
 /// The colour of another system that fsyncs before it acknowledges.
 const SYNCED: RGBColor = RGBColor(0x6b, 0x72, 0x7a);
@@ -24,6 +28,7 @@ const UNSYNCED: RGBColor = RGBColor(0xc9, 0xcd, 0xd2);
 
 /// Returns the text of the SVG file.
 pub(super) fn draw(results: &Results) -> String {
+    // A workload with `beside` is one that only Tidepost runs, so it would have a single bar.
     let works: Vec<_> = results.works().filter(|work| work.beside.is_none()).collect();
     let mut svg = String::new();
     {
@@ -51,6 +56,7 @@ fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, work: &Work, results: &Resul
         results.of(work, system).map(|figure| if is_latency { figure.latency_us()[0] } else { figure.per_s() })
     });
     let most = values.iter().flatten().copied().fold(0.0, f64::max);
+    // The bars begin in row 2, below the panel's title.
     for (row, (system, value)) in (2..).zip(System::ALL.into_iter().zip(values)) {
         let (colour, remark) = match system {
             System::Tidepost => (OURS, ""),

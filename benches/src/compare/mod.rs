@@ -1,8 +1,13 @@
 //! The `compare` benchmark: Tidepost beside NATS JetStream and RabbitMQ.
 //!
-//! In every round each system runs each workload (a [`Work`]) in turn, on new directories. This
+//! In every round each system runs each workload (a [`Work`]) in turn, on two new servers. This
 //! file holds the arguments and that loop, and writes `compare.md` and `compare.svg`. A system that
-//! is not installed is reported as missing, unless `--systems` asks for it.
+//! is not installed is reported as missing, which is an error only if `--systems` asks for it.
+//!
+//! - `work` lists the workloads and their targets.
+//! - `round` times one system at one workload, and panics unless every record is read back intact.
+//! - `results` collects the rounds, and reduces them to medians.
+//! - `table` and `chart` format the results as Markdown and as SVG, and measure nothing.
 
 mod chart;
 mod results;
@@ -36,6 +41,8 @@ pub(crate) struct Options {
     out: PathBuf,
 }
 
+/// Runs all rounds, prints the tables and writes both files. With `is_tiny` there is one small
+/// round.
 pub(crate) fn run(programs: &Programs, options: &Options, is_tiny: bool) -> Result<(), String> {
     let mut results = Results::default();
     for system in
@@ -64,7 +71,8 @@ pub(crate) fn run(programs: &Programs, options: &Options, is_tiny: bool) -> Resu
     std::fs::write(out("compare.svg"), chart::draw(&results)).map_err(unwritable)
 }
 
-/// Runs one round of a workload on every system that is present.
+/// Runs one round of a workload on every system that is installed, once for each of its ways to
+/// publish. Beside Tidepost it also measures plain file writes of the same records.
 fn run_work(programs: &Programs, work: &Work, is_tiny: bool, results: &mut Results) {
     let count = |system| work.count(system, is_tiny);
     let all = Records::new(work.format, work.record_bytes, System::ALL.map(count).into_iter().max().unwrap_or(0));
@@ -82,8 +90,8 @@ fn run_work(programs: &Programs, work: &Work, is_tiny: bool, results: &mut Resul
     }
 }
 
-/// The bytes on Tidepost's link for each payload byte. Counting slows the link, so this is a
-/// separate, untimed round.
+/// The bytes on the connection between Tidepost's two servers for each payload byte. The proxy that
+/// counts them is slow, so this is a separate, untimed round with a tenth of the records.
 fn link_bytes(programs: &Programs, work: &Work, all: &Records) -> f64 {
     let mut pair = Tidepost::start(programs.tidepost(), work.route, work.format, Link::Counted);
     let records = all.first(all.count().div_ceil(10));

@@ -1,5 +1,9 @@
 //! Holds every round that `compare` has measured, and reduces rounds to medians for the tables and
-//! the chart. Where a system was tried with several ways to publish, its fastest way counts.
+//! the chart. A round is one timed run of one system at one workload. Nothing here measures or
+//! prints.
+//!
+//! NATS has several ways to publish in bulk. Where a system was tried with more than one, its
+//! fastest way counts, so that no comparison gains from a poor choice for the other system.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +25,7 @@ pub(super) struct Results {
     pub(super) link_bytes: BTreeMap<&'static str, f64>,
 }
 
-/// The rounds of one system at one workload, with one way to publish.
+/// The rounds of one system at one workload, with one way to publish. There is at least one round.
 #[derive(Clone, Copy)]
 pub(super) struct Figure<'a> {
     pub(super) rounds: &'a [Round],
@@ -57,6 +61,7 @@ impl Results {
         self.versions.iter().filter(|(_, version)| version.is_ok()).map(|(system, _)| *system).collect()
     }
 
+    /// Whether the system was wanted and cannot run. One that `--systems` left out is not missing.
     pub(super) fn is_missing(&self, system: System) -> bool {
         self.versions.get(&system).is_some_and(Result::is_err)
     }
@@ -66,21 +71,26 @@ impl Results {
         WORKS.iter().filter(|work| self.rounds.keys().any(|(id, ..)| *id == work.id))
     }
 
-    /// The figure of the system's fastest way to publish.
+    /// The figure of the system's fastest way to publish at the workload `id`, or `None` if the
+    /// system did not run it.
     fn of_id(&self, id: &str, system: System) -> Option<Figure<'_>> {
         let ways = self.rounds.iter().filter(|((work, of, _), _)| (*work, *of) == (id, system));
         ways.map(|((.., way), rounds)| Figure { rounds, way: *way }).max_by(|a, b| a.per_s().total_cmp(&b.per_s()))
     }
 
+    /// The figure that the tables show for this system at this workload.
     pub(super) fn of(&self, work: &Work, system: System) -> Option<Figure<'_>> {
         self.of_id(work.id, system)
     }
 
-    /// The figure of another system with which Tidepost's at this workload is compared.
+    /// The figure of the system `peer` with which Tidepost's at this workload is compared. For a
+    /// workload that only Tidepost runs, it comes from the one that `work.beside` names.
     pub(super) fn beside(&self, work: &Work, peer: System) -> Option<Figure<'_>> {
         self.of_id(work.beside.unwrap_or(work.id), peer)
     }
 
+    /// The figure of plain file writes, whose `way` means nothing. This panics unless Tidepost has
+    /// run the workload.
     pub(super) fn plain(&self, work: &Work) -> Figure<'_> {
         Figure { rounds: &self.plain[work.id], way: Publishing::Pipelined }
     }

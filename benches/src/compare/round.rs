@@ -1,4 +1,6 @@
 //! Times one system at one workload, once, on a pair of servers that the caller has started.
+//! Records are written at the pair's first server and read at its second. The pair must hold no
+//! records yet.
 //!
 //! A round also counts fsyncs and disk bytes. It panics unless every record can be read back once,
 //! unchanged and in order; for throughput, that check is outside the timed part.
@@ -30,6 +32,8 @@ impl Round {
         Self { per_s: records.count() as f64 / took.as_secs_f64(), ..Self::default() }
     }
 
+    /// A round from the latency of each record. The records went one after another, so the sum of
+    /// `times` gives the rate.
     fn of_latencies(records: &Records, mut times: Vec<Duration>) -> Self {
         times.sort();
         let latency_us = [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e6);
@@ -47,6 +51,8 @@ impl Round {
         }
     }
 
+    /// Writes `records` to `pair` as `work` says, and times that. `system` is the one that `pair`
+    /// runs.
     pub(crate) fn run(work: &Work, system: System, pair: &mut dyn Pair, records: &Records) -> Self {
         disk::settle();
         let written = disk::written_bytes();
@@ -61,6 +67,8 @@ impl Round {
                 Self::of_rate(records, began.elapsed())
             }
         };
+        // Each of Tidepost's write requests becomes one delta, which is its unit of an atomic
+        // write.
         let deltas = match work.load {
             Load::Batches { per_request } => records.count().div_ceil(per_request),
             Load::Singles { .. } => records.count(),
@@ -71,6 +79,7 @@ impl Round {
         round.disk_bytes = written
             .zip(disk::written_bytes())
             .map(|(before, after)| (after - before) as f64 / records.payload_bytes() as f64);
+        // A latency round has already checked each record as it read it.
         if work.timing != Timing::Latency {
             assert_eq!(pair.readable(), records.count(), "there are more records than were written");
             pair.read(&mut Audit::new(records, work.load.writers()));
@@ -90,6 +99,7 @@ fn drain(system: System, pair: &mut dyn Pair, records: &Records, load: Load) -> 
     let mut began = Instant::now();
     pair.start_second();
     if system != System::Tidepost {
+        // The clock restarts at each look, so it runs from the look that finds a record.
         wait_until("the first record", || {
             began = Instant::now();
             pair.readable() > 0

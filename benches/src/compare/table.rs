@@ -1,5 +1,10 @@
-//! Formats the results of `compare` as Markdown tables. Each function below [`all`] makes one table
-//! from the medians in [`Results`], and measures nothing.
+//! Formats the results of `compare`, the benchmark of Tidepost beside NATS and RabbitMQ, as
+//! Markdown tables. [`all`] joins the tables, which are made from the medians in [`Results`].
+//! Nothing here measures or prints.
+//!
+//! A system that is not installed shows as "missing", and is never judged against a target. In the
+//! titles, a delta is one write request, and the plain limit is the rate at which two files take
+//! the same bytes with fsync and no server.
 
 use super::results::{Figure, Results};
 use super::work::{LATENCY_TARGET, Timing, Work};
@@ -34,6 +39,7 @@ fn by_system(
     table([title].into_iter().chain(System::ALL.map(System::name)), rows)
 }
 
+/// The rate of each system, or for a workload that times latency its p50 and p99.
 fn speeds(results: &Results) -> String {
     by_system(results, "Records a second", results.works(), |work, figure| match work.timing {
         Timing::Latency => format!("{} µs", figure.latency_us().map(rounded).join(" / ")),
@@ -41,6 +47,7 @@ fn speeds(results: &Results) -> String {
     })
 }
 
+/// Each system's write amplification, at the workloads that all systems run.
 fn disk_bytes(results: &Results) -> String {
     let works = results.works().filter(|work| work.beside.is_none());
     by_system(results, "Disk bytes for a payload byte", works, |_, figure| {
@@ -57,6 +64,7 @@ fn known(value: Option<f64>) -> String {
 fn targets(results: &Results) -> String {
     let mut rows = Vec::new();
     for (work, ours) in results.works().filter_map(|work| Some((work, results.of(work, System::Tidepost)?))) {
+        // `judged` is the ratio and whether it meets the target, or `None` if `peer` has no figure.
         let mut row = |name, peer: System, target: String, judged: Option<(f64, bool)>| {
             let absent = if results.is_missing(peer) { "missing" } else { "not run" };
             let (ratio, met) = judged.map_or((absent.into(), ""), |(ratio, met)| (rounded(ratio), verdict(met)));

@@ -1,5 +1,9 @@
 //! The workloads of `compare`, as data: the records, how they are written, what is timed, and the
 //! ratio to the other systems that Tidepost should reach. The `cluster` benchmark reuses them.
+//!
+//! Each workload runs on two servers. For Tidepost these are the stream's *host*, which orders its
+//! writes, and a *remote*, which forwards writes to the host and as a *follower* also keeps a copy.
+//! Nothing here runs anything. Every `id` must be unique, since the results are kept by it.
 
 use crate::base::records::Format;
 use crate::systems::{Load, Publishing, Route, System};
@@ -15,19 +19,21 @@ pub(crate) enum Timing {
     Drain,
 }
 
-/// One workload.
+/// One workload, which is one row of the tables.
 pub(crate) struct Work {
     /// The name that `--only` takes.
     pub(super) id: &'static str,
     /// The label in tables and charts.
     pub(crate) name: &'static str,
     pub(crate) timing: Timing,
+    /// Which of Tidepost's servers is written to and which is read. The other systems ignore it.
     pub(crate) route: Route,
     pub(crate) format: Format,
     pub(crate) record_bytes: usize,
+    /// How many writers there are, and how many records go in a request.
     pub(super) load: Load,
-    /// The number of records for each of [`System::ALL`], chosen so that each system runs for a few
-    /// seconds. A system with 0 skips the workload.
+    /// The number of records for each of [`System::ALL`], in that order, chosen so that each system
+    /// runs for a few seconds. A system with 0 skips the workload.
     counts: [usize; 4],
     /// For a workload that only Tidepost runs, the id of the workload whose figures for the other
     /// systems it is compared with.
@@ -37,7 +43,7 @@ pub(crate) struct Work {
 }
 
 /// The system that latency is compared with, and the highest ratios of Tidepost's p50 and p99 to
-/// its own.
+/// that system's.
 pub(super) const LATENCY_TARGET: (System, [f64; 2]) = (System::NatsAlways, [1.5, 2.0]);
 
 /// The base workload, from which the others differ in a few fields.
@@ -53,7 +59,8 @@ pub(super) const BATCHES: Work = Work {
     beside: None,
     targets: &[(System::Nats, 5.0), (System::NatsAlways, 75.0), (System::Rabbitmq, 25.0)],
 };
-/// A backlog that is queued in batches and delivered when its host returns.
+/// A backlog that is queued in batches at the remote while the stream's host is stopped, and is
+/// delivered when the host starts again.
 const DRAIN: Work = Work {
     id: "drain",
     name: "Drain, queued in batches",

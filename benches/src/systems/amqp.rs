@@ -1,5 +1,6 @@
 //! A client for one RabbitMQ queue over AMQP 0-9-1, which `rabbitmq.rs` uses to write and read.
-//! Messages are persistent, and a write counts only once its publisher confirm has come.
+//! Messages are persistent, and a write counts only once its publisher confirm has come. The client
+//! connects to loopback, and panics on any error or refused message.
 
 use std::collections::VecDeque;
 
@@ -10,6 +11,7 @@ use lapin::{BasicProperties, Channel, Connection, ConnectionProperties, Consumer
 use super::in_time;
 use crate::base::records::Records;
 
+/// The name of the queue, which is the same on both nodes.
 pub(super) const QUEUE: &str = "bench";
 /// The most messages that may await their confirms, or a reader's ack.
 const WINDOW: u16 = 2000;
@@ -24,11 +26,13 @@ pub(super) struct Queue {
     _connection: Connection,
 }
 
+/// Waits for a publisher confirm, and panics if the broker refused the message.
 async fn confirmed(confirm: PublisherConfirm) {
     assert!(in_time("a confirm", confirm).await.unwrap().is_ack(), "a publish was refused");
 }
 
 impl Queue {
+    /// Connects to the node at this port on loopback, and turns publisher confirms on.
     pub(super) async fn connect(port: u16) -> Self {
         let address = format!("amqp://127.0.0.1:{port}");
         let connection = Connection::connect(&address, ConnectionProperties::default()).await.unwrap();
@@ -43,6 +47,7 @@ impl Queue {
         self.channel.queue_declare(QUEUE.into(), passive, Default::default()).await.unwrap()
     }
 
+    /// Publishes one record, and gives its confirm without waiting for it.
     async fn send(&self, record: &[u8]) -> PublisherConfirm {
         let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
         self.channel.basic_publish("".into(), QUEUE.into(), Default::default(), record, properties).await.unwrap()
@@ -67,6 +72,7 @@ impl Queue {
         }
     }
 
+    /// Starts a consumer, to which the broker sends up to [`WINDOW`] unacknowledged messages.
     pub(super) async fn consume(&self) -> Reader {
         self.channel.basic_qos(WINDOW, Default::default()).await.unwrap();
         Reader(
@@ -79,6 +85,7 @@ impl Queue {
 pub(super) struct Reader(Consumer);
 
 impl Reader {
+    /// Waits for the next record. Every [`ACK_EVERY`]th one is acknowledged, with all before it.
     pub(super) async fn next(&mut self) -> Vec<u8> {
         let delivery = in_time("a record", self.0.next()).await.unwrap().unwrap();
         if delivery.delivery_tag.is_multiple_of(ACK_EVERY) {

@@ -1,5 +1,6 @@
 //! Finds and starts NATS and RabbitMQ, the brokers that Tidepost is compared with. This file is
-//! compiled with the feature `brokers`; without it `no_brokers.rs` takes its place.
+//! compiled with the feature `brokers`; without it `no_brokers.rs` takes its place. Nothing is
+//! downloaded or installed here: a broker that is not on `PATH` is reported as missing.
 
 use std::path::PathBuf;
 
@@ -23,7 +24,7 @@ impl Brokers {
         Self { nats: on_path("nats-server"), rabbitmq: Install::find() }
     }
 
-    /// The broker's version, or the reason that it cannot run.
+    /// The broker's version, or the reason that it cannot run. `broker` must not be Tidepost.
     pub(super) fn version(&self, broker: System) -> Result<String, &'static str> {
         if broker == System::Rabbitmq {
             self.rabbitmq.as_ref().map(Install::version).ok_or(NO_RABBITMQ)
@@ -32,7 +33,7 @@ impl Brokers {
         }
     }
 
-    /// Starts a broker that has a [version](Self::version).
+    /// Starts a broker's two servers. This panics if [`Self::version`] says that it cannot run.
     pub(super) fn start(&self, broker: System, way: Publishing) -> Box<dyn Pair> {
         if broker == System::Rabbitmq {
             Box::new(Rabbitmq::start(self.rabbitmq.as_ref().expect(NO_RABBITMQ)))

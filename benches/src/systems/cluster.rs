@@ -1,14 +1,17 @@
 //! Turns a Tidepost server into a cluster of three on loopback, with the commands that an operator
-//! would use.
+//! would use. A cluster is one server that runs as several processes, called members.
 //!
 //! The first member is the coordinator (the leader), and two standbys join it. A fourth server, the
-//! witness, hosts the log that records who holds the lease.
+//! witness, hosts the log that records which member holds the coordinator's lease. The cluster is
+//! handed to a benchmark only once all three members are *in sync*, which means that each has every
+//! acknowledged write.
 
 use std::path::Path;
 use std::time::Duration;
 
 use tidepost_tests::process::{Server, wait_until};
 
+/// The address that has the system choose a free port on loopback.
 const ANY_PORT: &str = "127.0.0.1:0";
 
 /// The processes of a cluster other than its first member. They end when this is dropped.
@@ -18,7 +21,8 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    /// Starts `first`, which is stopped, as the coordinator. Returns once all three are in sync.
+    /// Starts `first`, which must be stopped, as the coordinator. Each member gets `settings` as
+    /// its `--set` values. Returns once all three are in sync.
     pub(crate) fn around(first: &mut Server, program: &Path, lease: Duration, settings: &[&str]) -> Self {
         let mut witness = Server::init(program, "witness", &["--no-auth"]);
         witness.start(&[]);

@@ -17,7 +17,8 @@ pub(super) fn on_path(name: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
 }
 
-/// Ports on loopback that were free a moment ago.
+/// Distinct ports on loopback that were free a moment ago. Another process could take one before
+/// its server does.
 pub(super) fn free_ports<const N: usize>() -> [u16; N] {
     [(); N].map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap()).map(|held| held.local_addr().unwrap().port())
 }
@@ -46,12 +47,15 @@ pub(super) struct Daemon {
 }
 
 impl Daemon {
+    /// Starts `command`, with its output appended to the file `log`.
     pub(super) fn spawn(command: &mut Command, log: PathBuf) -> Self {
         let file = OpenOptions::new().create(true).append(true).open(&log).unwrap();
         command.process_group(0).stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
         Self { child: Some(command.spawn().unwrap()), log }
     }
 
+    /// Waits until this port on loopback accepts connections, and panics if the process exits
+    /// first.
     pub(super) fn wait_for_port(&mut self, port: u16) {
         wait_until("a server to listen", || {
             assert!(self.child.as_mut().unwrap().try_wait().unwrap().is_none(), "a server did not start");
@@ -64,9 +68,12 @@ impl Daemon {
         self.end(Signal::TERM);
     }
 
+    /// Signals the whole group, and waits for its leader and then up to two seconds for the rest.
     fn end(&mut self, signal: Signal) {
         if let Some(mut child) = self.child.take() {
             let group = Pid::from_child(&child);
+            // Errors are ignored, since the group may have ended already and this also runs in
+            // `drop`.
             let _ = kill_process_group(group, signal);
             let _ = child.wait();
             // An orphan that nobody reaps would stay in the group for ever, so this wait is short.

@@ -1,5 +1,6 @@
 //! A minimal HTTP client for Tidepost's API on loopback. The client shares its cores with the
-//! servers, so it does as little as it can. Any answer but a success panics.
+//! servers, so it does as little as it can. Any answer but a success panics. [`Poster`] writes its
+//! requests by hand, and needs any response that has a body to give its `content-length`.
 
 use std::io::Write;
 

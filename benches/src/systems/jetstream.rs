@@ -1,6 +1,7 @@
-//! A JetStream client over the official NATS client, with each of the three ways to publish in
-//! bulk. `nats.rs` uses it to write records and to call the JetStream API. A refused publish
-//! panics, so no figure counts a record that was not acknowledged.
+//! A JetStream client over the official NATS client, with three ways to publish in bulk: an ack for
+//! each message, atomic batches, and fast ingest. `nats.rs` uses it to write records and to call
+//! the JetStream API. A refused publish panics, so no figure counts a record that was not
+//! acknowledged.
 
 use async_nats::{Client, ConnectOptions, HeaderMap, Message, Subscriber};
 use bytes::Bytes;
@@ -10,6 +11,7 @@ use serde_json::Value;
 use super::{Publishing, in_time};
 use crate::base::records::Records;
 
+/// The NATS subject on which records are published.
 pub(super) const SUBJECT: &str = "bench";
 /// The most messages that may be unacknowledged.
 const WINDOW: usize = 4000;
@@ -30,6 +32,7 @@ fn check_ack(ack: &Message) {
     assert!(ack.payload.starts_with(br#"{"stream""#), "a publish was refused: {ack:?}");
 }
 
+/// Waits for the next reply on a subscription.
 async fn next(acks: &mut Subscriber) -> Message {
     in_time("an ack", acks.next()).await.unwrap()
 }
@@ -46,12 +49,13 @@ impl JetStream {
         answer(&reply.map_err(|error| error.to_string())?)
     }
 
-    /// Subscribes to a new reply subject.
+    /// Subscribes to a new reply subject, and gives its name and the subscription.
     pub(super) async fn inbox(&self) -> (String, Subscriber) {
         let inbox = self.0.new_inbox();
         (inbox.clone(), self.0.subscribe(inbox).await.unwrap())
     }
 
+    /// Publishes a message whose reply is to go to `reply_to`, and does not wait for that.
     pub(super) async fn send(&self, subject: &'static str, reply_to: &str, payload: Bytes) {
         self.0.publish_with_reply(subject, reply_to.to_owned(), payload).await.unwrap();
     }
@@ -61,6 +65,8 @@ impl JetStream {
         check_ack(&self.0.request(SUBJECT, record).await.unwrap());
     }
 
+    /// Publishes the records in order, and returns once all are acknowledged. For the two batched
+    /// ways, the stream must have been created to allow them.
     pub(super) async fn publish_all(&self, records: &Records, way: Publishing) {
         match way {
             Publishing::Pipelined => self.pipelined(records).await,
@@ -98,6 +104,7 @@ impl JetStream {
             headers.insert("Nats-Batch-Commit", "1");
             self.0.publish_with_reply_and_headers(SUBJECT, inbox.clone(), headers, record).await.unwrap();
             unacked += 1;
+            // The last batch waits for every ack, and any other only until the window has room.
             while unacked >= if is_last { 1 } else { WINDOW / BATCH } {
                 check_ack(&next(&mut acks).await);
                 unacked -= 1;
@@ -110,6 +117,7 @@ impl JetStream {
     async fn fast_ingest(&self, records: &Records) {
         let inbox = self.0.new_inbox();
         let mut acks = self.0.subscribe(format!("{inbox}.>")).await.unwrap();
+        // Only the first message may go before the server's first ack, which sets the pace.
         let mut may_send_through = 1;
         for (place, record) in (1..).zip(records.iter()) {
             while place > may_send_through {
@@ -117,10 +125,12 @@ impl JetStream {
                 let number = |name| ack[name].as_u64().unwrap() as usize;
                 may_send_through = number("seq") + number("msgs") * (WINDOW / BATCH);
             }
-            // Start, append and commit are 0, 1 and 2.
+            // The reply subject also gives the operation: 0 starts the batch, 1 appends and 2
+            // commits.
             let step = if place == records.count() { 2 } else { u8::from(place > 1) };
             self.send(SUBJECT, &format!("{inbox}.{BATCH}.fail.{place}.{step}.$FI"), record).await;
         }
+        // Acks for flow control may still come. Only the final ack names the stream.
         while answer(&next(&mut acks).await).unwrap()["stream"].is_null() {}
     }
 }

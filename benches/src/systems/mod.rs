@@ -1,8 +1,15 @@
-//! Starts and drives the systems under test, behind the [`Pair`] trait.
+//! Starts and drives the systems under test, behind the [`Pair`] trait. A pair is two servers of
+//! one system, as processes on loopback with TLS between them. Their files are in temporary
+//! directories, and they end when the pair is dropped. A failure of a server panics.
 //!
-//! Each system runs as two processes on loopback with TLS between them. The clients of NATS and
-//! RabbitMQ take long to build, so they are compiled only with the feature `brokers`. Without it
-//! those systems count as missing.
+//! - `tidepost` is Tidepost's pair, `http` its client, and `cluster` makes one server a cluster.
+//! - `nats` is the pair of NATS JetStream, and `jetstream` its client.
+//! - `rabbitmq` is RabbitMQ's pair, and `amqp` its client.
+//! - `brokers` finds those two systems on `PATH`, and `daemon` runs their processes.
+//!
+//! The clients of NATS and RabbitMQ take long to build, so they are compiled only with the feature
+//! `brokers`. Without it those systems count as missing. Of the other folders, this one imports
+//! only `base`.
 
 #[cfg(feature = "brokers")]
 mod amqp;
@@ -42,6 +49,7 @@ pub(crate) enum Load {
 }
 
 impl Load {
+    /// The number of writers, each of whose records must be read back in their own order.
     pub(crate) fn writers(self) -> usize {
         match self {
             Self::Batches { .. } => 1,
@@ -82,22 +90,26 @@ impl Publishing {
 }
 
 /// Two connected servers of one system. Records are written at the first, and read at the second.
+/// With some of Tidepost's routes, one server is both.
 pub(crate) trait Pair {
     /// Writes the records, and returns once every one is acknowledged.
     fn write(&self, records: &Records, load: Load);
 
-    /// How many records can be read.
+    /// How many records can be read at the second server.
     fn readable(&self) -> usize;
 
-    /// Reads records into the audit until it has seen them all.
+    /// Reads records into the audit until it has seen them all. This can be called only once, since
+    /// a broker may consume what is read.
     fn read(&self, audit: &mut Audit<'_>);
 
     /// Writes each record once the one before has been acknowledged and read. Returns the times
     /// from write to read.
     fn one_at_a_time(&self, records: &Records) -> Vec<Duration>;
 
+    /// Stops the second server cleanly, so that later writes queue at the first.
     fn stop_second(&mut self);
 
+    /// Starts the second server again on its data. It may not be connected to the first yet.
     fn start_second(&mut self);
 
     /// The fsyncs that both servers have made, if the system reports them.
@@ -148,8 +160,8 @@ impl Programs {
         }
     }
 
-    /// Starts a system that has a [version](Self::version). `route` and `format` apply only to
-    /// Tidepost, and `way` only to NATS.
+    /// Starts a pair. The caller must have checked with [`Self::version`] that the system can run.
+    /// `route` and `format` apply only to Tidepost, and `way` only to NATS.
     pub(crate) fn start(&self, system: System, way: Publishing, route: Route, format: Format) -> Box<dyn Pair> {
         match system {
             System::Tidepost => Box::new(Tidepost::start(&self.tidepost, route, format, Link::Direct)),

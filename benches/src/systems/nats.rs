@@ -1,6 +1,9 @@
 //! NATS JetStream as a [`Pair`]: a stream with file storage at a hub, and its mirror at a leaf
 //! node. Records are written at the hub and read at the leaf. Both servers listen on loopback, and
 //! keep all their files in one temporary directory.
+//!
+//! By default NATS acknowledges a write before it fsyncs. With `syncs_always` it fsyncs first, as
+//! Tidepost does. Any refused request panics, except while waiting for the leaf.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -34,6 +37,7 @@ pub(super) struct Nats {
     leaf: Node,
     /// The leaf's client port, which it takes again after a restart.
     leaf_port: u16,
+    /// How batches are published. The stream is created to allow this way.
     way: Publishing,
     program: PathBuf,
     runtime: Runtime,
@@ -41,6 +45,7 @@ pub(super) struct Nats {
 }
 
 impl Node {
+    /// Starts the server that `NAME.conf` in `dir` configures, and connects to it at `port`.
     fn start(program: &Path, dir: &Path, name: &str, port: u16, runtime: &Runtime) -> Self {
         let mut command = Command::new(program);
         command.current_dir(dir).args(["--config", &format!("{name}.conf")]);
@@ -80,6 +85,8 @@ impl Nats {
         nats
     }
 
+    /// Creates the stream `bench` at the hub and its mirror `copy` at the leaf, and waits until the
+    /// mirror is connected.
     fn make_streams(&self) {
         let ask = |node: &Node, subject, request| self.runtime.block_on(node.client.ask(subject, request));
         let atomic = self.way == Publishing::Atomic;
@@ -94,6 +101,8 @@ impl Nats {
         ask(&self.leaf, "$JS.API.STREAM.CREATE.copy", copy).unwrap();
         wait_until("the mirror to connect", || {
             let info = ask(&self.leaf, "$JS.API.STREAM.INFO.copy", json!({})).unwrap();
+            // `active` is the time since the mirror last heard from its source, and is negative
+            // before then.
             info["mirror"]["active"].as_i64().is_some_and(|age| age >= 0)
         });
     }
@@ -126,12 +135,15 @@ impl Pair for Nats {
 
     fn readable(&self) -> usize {
         let info = self.runtime.block_on(self.leaf.client.ask("$JS.API.STREAM.INFO.copy", json!({})));
+        // A leaf that has just restarted may not answer yet. That counts as no records, and the
+        // caller asks again.
         info.map_or(0, |info| info["state"]["messages"].as_u64().unwrap() as usize)
     }
 
     fn read(&self, audit: &mut Audit<'_>) {
         self.runtime.block_on(async {
-            self.consume(None).await;
+            let deliver_to = None;
+            self.consume(deliver_to).await;
             let (inbox, mut messages) = self.leaf.client.inbox().await;
             while !audit.is_whole() {
                 if audit.seen().is_multiple_of(PULL) {

@@ -1,5 +1,6 @@
 //! Takes the place of `brokers.rs` in a build without the feature `brokers`, which has no client of
-//! NATS or RabbitMQ. Both brokers then count as missing, and `compare` runs only Tidepost.
+//! NATS or RabbitMQ. Both brokers then count as missing, and `compare` runs only Tidepost. The
+//! methods here must keep the signatures of those in `brokers.rs`.
 
 use super::{Pair, Publishing, System};
 
@@ -16,6 +17,7 @@ impl Brokers {
         Err("this build lacks its client; build with `--features brokers`")
     }
 
+    /// Never called, since callers start only a broker whose `version` is not an error.
     pub(super) fn start(&self, broker: System, _: Publishing) -> Box<dyn Pair> {
         unreachable!("{broker:?} has no version, so nothing starts it")
     }

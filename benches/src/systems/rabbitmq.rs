@@ -1,6 +1,9 @@
-//! RabbitMQ as a [`Pair`]: a shovel moves messages from a quorum queue on one node to a quorum
-//! queue on another, and acknowledges each once it is confirmed. Everything listens on loopback,
-//! and keeps its files in one temporary directory.
+//! RabbitMQ as a [`Pair`]: a shovel, which is RabbitMQ's forwarder, moves messages over TLS from a
+//! quorum queue on the first node to a quorum queue on the second. It acknowledges a message at the
+//! first only once the second has confirmed it. The nodes are not clustered, so each queue has one
+//! replica. Everything listens on loopback, and keeps its files in one temporary directory. The
+//! nodes have their own Erlang port mapper, and so stay apart from any other RabbitMQ on the
+//! machine.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -25,6 +28,7 @@ pub(super) struct Install {
 }
 
 impl Install {
+    /// Looks on `PATH`, and gives `None` unless the server, `erl` and `epmd` are all there.
     pub(super) fn find() -> Option<Self> {
         on_path("erl")?;
         Some(Self { server: on_path("rabbitmq-server")?, epmd: on_path("epmd")? })
@@ -49,6 +53,7 @@ struct Ports {
     amqp: u16,
     /// The port for the other node's shovel.
     tls: u16,
+    /// The port for Erlang's own protocol between nodes, which a node always opens.
     distribution: u16,
     /// The port of Erlang's port mapper, which both nodes share.
     epmd: u16,
@@ -120,8 +125,11 @@ impl Node {
 
 /// The two running nodes, with a connection to the queue on each.
 pub(super) struct Rabbitmq {
+    /// The queue on the first node, to which records are written.
     source: Queue,
+    /// The queue on the second node, from which records are read.
     destination: Queue,
+    /// The command of the second node, which is kept to start it again.
     second: Node,
     /// The first node, the second node and Erlang's port mapper, in that order.
     daemons: [Daemon; 3],
@@ -130,9 +138,11 @@ pub(super) struct Rabbitmq {
 }
 
 impl Rabbitmq {
+    /// Starts the port mapper and both nodes, and returns once the shovel consumes the first queue.
     pub(super) fn start(install: &Install) -> Self {
         let dir = TempDir::new().unwrap();
         let runtime = runtime();
+        // `a` to `c` are the first node's ports, and `x` to `z` the second's.
         let [epmd, a, b, c, x, y, z] = free_ports();
         write_certificates(dir.path());
         let mut mapper = Command::new(&install.epmd);

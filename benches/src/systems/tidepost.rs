@@ -1,7 +1,10 @@
-//! Tidepost as a [`Pair`], with its default settings, driven through its HTTP API.
+//! Tidepost as a [`Pair`]: two real servers on loopback, driven through their HTTP API. They have
+//! the default settings, but for a longer wait for each write's commit.
 //!
 //! The server `north` hosts the stream, which means that it orders the writes. `south` is its peer,
-//! called the remote. The [`Route`] says which of them takes the writes and which is read.
+//! called the remote, which forwards its writes to north and may keep a copy of the stream. The
+//! [`Route`] says which of them takes the writes and which is read. A request that fails, or a
+//! record that comes back changed, causes a panic.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -20,9 +23,11 @@ use super::{Cluster, Load, Pair, in_time, runtime};
 use crate::base::records::{Audit, Format, Records};
 
 const STREAM: &str = "bench@north";
-/// The requests that a writer of batches has in flight. Its producer numbers keep them in order.
+/// The requests that a writer of batches has in flight. Each has a producer's sequence number, by
+/// which the server keeps them in order.
 pub(super) const PIPELINE: usize = 16;
-/// A write waits this long for its commit, so that a slow disk makes a slow round and not a 202.
+/// A write waits this long for its commit, so that a slow disk makes a slow round and not the
+/// answer 202, which says only that the write is queued.
 const SETTINGS: [&str; 1] = ["api.wait=60s"];
 
 /// Where records are appended, and where they are read.
@@ -41,6 +46,7 @@ pub(crate) enum Route {
 /// How the two servers are connected.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Link {
+    /// One server dials the other with nothing between them.
     Direct,
     /// The link goes through a proxy, which counts its bytes and slows it.
     Counted,
@@ -52,6 +58,7 @@ pub(crate) struct Tidepost {
     pub(crate) south: Server,
     route: Route,
     format: Format,
+    /// The proxy of a [`Link::Counted`].
     proxy: Option<Proxy>,
     /// Whether the server that is read is stopped. Writes then do not wait for their commit.
     is_second_away: bool,
@@ -65,7 +72,8 @@ impl Tidepost {
         Self::start_as(program, route, format, link, None)
     }
 
-    /// Like [`Tidepost::start`]. With a `lease`, north is the coordinator of a cluster of three.
+    /// Like [`Tidepost::start`]. With a `lease`, north is the coordinator (the leader) of a cluster
+    /// of three.
     pub(crate) fn start_as(program: &Path, route: Route, format: Format, link: Link, lease: Option<Duration>) -> Self {
         let north = Server::init(program, "north", &[]);
         let south = Server::init(program, "south", &[]);
@@ -76,6 +84,8 @@ impl Tidepost {
             pair.proxy = Some(pair.south.proxy());
         }
         let address = pair.proxy.as_ref().map_or(pair.south.address("link").to_string(), Proxy::address);
+        // A peer copies every stream that it may read, so a remote that is to keep no copy gets no
+        // `--read`.
         let reads = if matches!(route, Route::RemoteToHost | Route::AtHost) { &[][..] } else { &["--read", "*"] };
         pair.south.add_peer(&pair.north, &[]);
         pair.north.add_peer(&pair.south, &[&["--address", &address, "--append", "*"], reads].concat());
@@ -101,7 +111,8 @@ impl Tidepost {
         crate::base::disk::settle();
         let began = Instant::now();
         self.south.launch(&[SETTINGS[0], &listen]);
-        assert_eq!(self.south.post_bytes("probe@north", b"probe".into(), false), 202);
+        let waits_for_commit = false;
+        assert_eq!(self.south.post_bytes("probe@north", b"probe".into(), waits_for_commit), 202);
         began.elapsed()
     }
 
@@ -119,7 +130,8 @@ impl Tidepost {
         if matches!(self.route, Route::RemoteToHost | Route::AtHost) { &self.north } else { &self.south }
     }
 
-    /// Opens a connection for appends to the stream.
+    /// Opens a connection for appends to the stream. While the host is stopped, its requests ask to
+    /// be answered once they are queued.
     async fn appender(&self) -> Poster {
         let query = if self.format == Format::Binary { "?split=lines" } else { "" };
         let prefer = if self.is_second_away { "prefer: respond-async\r\n" } else { "" };
@@ -144,6 +156,8 @@ impl Pair for Tidepost {
         };
         let chunks: Vec<_> = records.chunks(per_request).collect();
         let chunks = &chunks;
+        // The batches are one writer's, spread over several connections, so they need sequence
+        // numbers to stay in order.
         let is_numbered = matches!(load, Load::Batches { .. });
         runtime().block_on(async {
             let writers = (0..connections).map(|first| async move {
@@ -159,10 +173,12 @@ impl Pair for Tidepost {
     }
 
     fn readable(&self) -> usize {
+        // A stream's version is the number of its last record, counted from 1.
         self.second().version(STREAM) as usize
     }
 
     fn read(&self, audit: &mut Audit<'_>) {
+        // The offset -1 is the start of the stream.
         let mut offset = "-1".to_owned();
         while !audit.is_whole() {
             let path = format!("/v1/stream/{STREAM}?offset={offset}");
@@ -202,6 +218,7 @@ impl Pair for Tidepost {
     }
 
     fn stop_second(&mut self) {
+        // Only on this route is north the second server while another takes the writes.
         assert_eq!(self.route, Route::RemoteToHost);
         self.north.stop();
         self.is_second_away = true;
@@ -225,6 +242,7 @@ struct Events {
 }
 
 impl Events {
+    /// Waits for the next `data` event, and gives its base64. Events of other kinds are skipped.
     async fn next_data(&mut self) -> Vec<u8> {
         loop {
             while let Some(end) = self.text.windows(2).position(|pair| pair == b"\n\n") {
