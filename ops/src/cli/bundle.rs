@@ -1,9 +1,10 @@
-//! `tidepost bundle export` and `import`. A bundle is a file that holds what a link would carry to
-//! one peer, for servers that have no network between them.
+//! `tidepost bundle export` and `import`. A bundle is a file that carries replication traffic to
+//! one peer, for servers that have no network between them. It holds deltas (writes) for that peer
+//! to order, the outcomes of the peer's own deltas, and history for it to copy.
 //!
-//! The server makes and checks bundles. These commands only stream the bytes between it and a file
-//! or a pipe, and report what it says. An export that fails leaves no file. An import that fails
-//! keeps what it had taken, and either can be repeated without harm.
+//! The server makes and checks bundles. These commands only stream the bytes between the server and
+//! a file or a pipe, and print the server's report. An export that fails leaves no file. An import
+//! that fails keeps what it had already stored, and either can be repeated without harm.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -155,7 +156,7 @@ async fn import(client: &mut Client, path: &Path, json: bool) -> Result<()> {
     let imported: Option<Imported> = if result.is_ok() {
         Some(parse_json(&response)?)
     } else {
-        // A failed import says what it had taken until then.
+        // A failed import says what it had stored until then.
         serde_json::from_slice(response.body()).ok().and_then(|body: ProblemBody| body.imported)
     };
     if let Some(error) = read_error.get() {
@@ -211,8 +212,8 @@ fn send_pieces(mut input: impl Read, pieces: &mpsc::Sender<Bytes>) -> io::Result
     }
 }
 
-/// Tells the user what became of the deltas in `what` was imported. Nothing is said of a bundle
-/// that did not get as far as proving who wrote it.
+/// Tells the user what became of the imported deltas. `what` is "a bundle" or "the start of a
+/// bundle". Nothing is said of a bundle that did not get as far as proving who wrote it.
 fn describe_import(imported: &Imported, what: &str) {
     let Some(from) = &imported.from else { return };
     let pending = [imported.carried, imported.waiting, imported.left, imported.stale, imported.refused];

@@ -34,6 +34,8 @@ pub(super) async fn run(home: &Home, command: ConfigCommand, json: bool) -> Resu
     if let Some(cluster) = &config.cluster {
         cluster.identity.check_roles()?;
     }
+    // A configuration that `--config` names outside the directory is checked alone, unless the
+    // directory has a key and so holds a server.
     if home.key_file().exists() || home.config.starts_with(&home.dir) {
         check_files(home, &config)?;
     }
@@ -87,6 +89,7 @@ async fn check_name_is_unchanged(home: &Home, config: &Config) -> Result<()> {
     Ok(())
 }
 
+/// Describes the settings that are valid but probably not meant.
 fn warnings(home: &Home, config: &Config) -> Vec<String> {
     let mut warnings = Vec::new();
     for (name, peer) in &config.node.peers {
@@ -98,7 +101,8 @@ fn warnings(home: &Home, config: &Config) -> Vec<String> {
         }
     }
     warnings.extend(unused_relay_warnings(&config.node, None));
-    // On a server with no peers, every host is the default host.
+    // A token's pattern with no `@HOST` covers only the default host's streams. A server with no
+    // peers has no other host's streams, so it needs no warning.
     if !config.node.peers.is_empty() {
         warnings.extend(bare_pattern_warnings(config));
     }

@@ -1,8 +1,9 @@
-//! `tidepost feed`, which prints the committed records of many streams as lines of JSON.
+//! `tidepost feed`, which prints the committed records of many streams as lines of JSON. It changes
+//! nothing.
 //!
 //! In the order of arrival at this server, the feed comes in pages, and a cursor can resume it. In
-//! Lamport order, which all servers agree on, it comes as one download that cannot be resumed,
-//! since a record that arrives late may sort anywhere.
+//! the order of the records' Lamport timestamps, which all servers agree on, it comes as one
+//! download that cannot be resumed, since a record that arrives late may sort anywhere.
 
 use anyhow::{Context, Result, ensure};
 use axum::http::{Method, Response};
@@ -58,7 +59,7 @@ pub(super) async fn run(client: &mut Client, args: FeedArgs) -> Result<()> {
     Ok(())
 }
 
-/// `pattern` is already escaped for a URL.
+/// Prints the whole feed in Lamport order. `pattern` must already be escaped for a URL.
 async fn print_in_lamport_order(client: &mut Client, pattern: &str) -> Result<()> {
     let path = format!("/v1/feed?order=lamport&all=true&match={pattern}");
     let mut download = client.download(Call::new(Method::GET, path)).await?;
@@ -75,7 +76,8 @@ async fn print_in_lamport_order(client: &mut Client, pattern: &str) -> Result<()
     Ok(())
 }
 
-/// Prints a page's records, warns of the gaps that it has passed, and gives the parsed page.
+/// Prints a page's records, warns of any ranges of records that this server lacks for good, and
+/// gives the parsed page.
 fn print_page(response: &Response<Bytes>) -> Result<FeedBody<&RawValue>> {
     let page: FeedBody<&RawValue> = parse_json(response)?;
     let mut text = Vec::with_capacity(response.body().len());

@@ -48,6 +48,7 @@ pub(super) fn run(home: &Home, args: InitArgs, json: bool) -> Result<()> {
 
     let has_config = home.has_config();
     let has_other_name = has_config && Config::load(home, &[])?.node.name != name;
+    // A directory that lacks either file is not a whole server yet, so `init` completes it.
     let is_new = !has_config || !home.key_file().exists();
     if !is_new && !if_missing {
         bail!("{dir} holds a server already; give another --dir, or --if-missing to keep it");

@@ -2,8 +2,10 @@
 //! operators exchanging keys. An invite is a secret that works once, for one name, until it
 //! expires.
 //!
-//! Both commands are single requests to their own server. That of `join` dials the inviter. The
-//! grants that each operator gives say what the other server may do with the streams hosted here.
+//! Both commands are single requests to their own server. For `join`, that server then dials the
+//! one that made the invite. The grants that each operator gives say what the other server may do
+//! with the streams that the operator's own server hosts: copy them, append to them, or also close
+//! and delete them.
 
 use std::time::Duration;
 

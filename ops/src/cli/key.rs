@@ -24,7 +24,7 @@ pub(super) enum KeyCommand {
     Rotate,
 }
 
-/// `tidepost id`.
+/// Prints the public key, for `tidepost id`.
 pub(super) fn print_id(home: &Home, json: bool) -> Result<()> {
     let key = home.key()?.public();
     if json { output::json(&serde_json::json!({ "key": key.to_string() })) } else { output::line(key) }
@@ -36,6 +36,8 @@ pub(super) async fn run(client: &mut Client, command: KeyCommand, json: bool) ->
     }
 }
 
+/// Has the server rotate its key, or replaces the key here if the server is stopped and
+/// `server.key` is missing or unusable.
 async fn rotate(client: &mut Client, json: bool) -> Result<()> {
     client.check_exists()?;
     client.open_for(Mode::Offline).await?;
@@ -46,7 +48,8 @@ async fn rotate(client: &mut Client, json: bool) -> Result<()> {
     };
     let rotated = match replaced {
         Some(replaced) => {
-            // The data records a key when it is opened with it, and a backup needs that record.
+            // This request is made only to open the data, which then records the new key. A backup
+            // needs that record.
             let opened = client.get::<StatusBody>("/v1/admin/status").await;
             opened.context("the new key is in server.key, and `tidepost id` prints it")?;
             replaced

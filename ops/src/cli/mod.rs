@@ -1,11 +1,13 @@
 //! The commands of the `tidepost` program, and the dispatch from a parsed command line to each.
 //!
-//! [`command_line`] lists the commands and has the global flags. Every command has a file or folder
-//! here with its own arguments, and [`common`] has what several of them share. Doc comments on clap
-//! items are the `--help` text and the manual pages.
+//! [`command_line`] lists the commands and has the global flags. Each command, or group of related
+//! commands, has a file or folder here with its own arguments, and [`common`] has what several of
+//! them share. Doc comments on clap items are the `--help` text and the manual pages.
 //!
-//! Most commands work through a [`Client`], so they behave alike on a running and a stopped server.
-//! Data goes to standard output, and messages to standard error.
+//! Most commands are calls to the server's HTTP API through a [`Client`]. If the server is stopped,
+//! the client opens its data in this process and calls the same routes, so a command behaves alike
+//! either way. The server cannot start meanwhile, so the client must be released before any long
+//! wait. Data goes to standard output, and messages to standard error.
 
 mod append;
 mod backup;
@@ -69,6 +71,8 @@ pub(crate) async fn run(cli: Cli) -> Result<()> {
             let target = url.map_or(Target::Dir(home), |url| Target::Url { url, token });
             let mut client = Client::for_user(target, allow_cleartext)?;
             let result = run_with_client(&mut client, command, json).await;
+            // The data is closed even if the command has failed, and the command's own error comes
+            // first.
             let released = client.release().await;
             result.and(released)
         }

@@ -1,8 +1,11 @@
 //! `tidepost peer`, which manages the servers that this one exchanges streams with.
 //!
 //! Every subcommand is a request to the server. For `add`, `set` and `remove`, the server edits its
-//! own configuration file and puts the change in force. A hold, which keeps a link closed, is
-//! stored with the data and not in that file.
+//! own configuration file and applies the change at once. `hold` keeps the link, the connection to
+//! a peer, closed until `release`. That is stored with the data and not in the file.
+//!
+//! A peer for which deltas (writes) are still queued is removed only with `--force`. Those deltas
+//! become dead letters, which are kept for an operator to requeue or drop.
 
 use std::time::Duration;
 
@@ -216,13 +219,15 @@ async fn list(client: &mut Client, json: bool) -> Result<()> {
 async fn remove(client: &mut Client, name: &ServerName, force: bool, discarding: Discarding, json: bool) -> Result<()> {
     let call =
         |dry_run| Call::new(Method::DELETE, format!("/v1/admin/peers?peer={name}&force={force}&dry_run={dry_run}"));
-    let mut removal: PeerRemoval = client.request(call(true)).await?;
+    let dry_run = true;
+    let mut removal: PeerRemoval = client.request(call(dry_run)).await?;
     if !discarding.dry_run {
         if removal.dead_letters > 0 && discarding.asks() {
             confirm(client, &format!("remove {name}{}?", dead_letters_clause(&removal))).await?;
         }
         client.open_for(Mode::Offline).await?;
-        removal = client.request(call(false)).await?;
+        let dry_run = false;
+        removal = client.request(call(dry_run)).await?;
     }
     if json {
         output::json(&removal)?;

@@ -1,8 +1,10 @@
-//! `tidepost read`, which prints one stream's committed records, a page at a time.
+//! `tidepost read`, which prints one stream's committed records, a page at a time. It changes
+//! nothing.
 //!
-//! The command prints through the version that the stream had when the command began, or with
-//! `--follow` until the stream is closed. All that it prints comes from one history. If the stream
-//! is deleted, made again, restored to less or found broken meanwhile, it fails and says so.
+//! A version is the sequence number of a record. The command prints through the version that the
+//! stream had when the command began, or with `--follow` until the stream is closed. All that it
+//! prints comes from one history. If the stream is deleted, made again, restored from an older
+//! backup or found *broken* (to have two conflicting histories) meanwhile, it fails and says so.
 
 use anyhow::{Result, bail, ensure};
 use axum::http::StatusCode;
@@ -45,8 +47,9 @@ struct Start {
 struct Cursor {
     /// The version of the last record printed. Before the first page it is what `--after` gave.
     version: Option<u64>,
-    /// The offset after the last record printed. Unlike a version, an offset names one history, so
-    /// the server refuses it if a restore has put another history in its place.
+    /// The offset after the last record printed. Unlike a version, an offset includes part of a
+    /// hash of the history before it, so the server refuses it if a restore has put another history
+    /// in its place.
     offset: Option<String>,
 }
 
@@ -64,6 +67,8 @@ impl Cursor {
         if !page.records.is_empty() {
             self.offset = page.offset.clone();
         }
+        // With no `--after`, the read began after `floor`, the last version that has been trimmed
+        // away.
         let version = self.version.unwrap_or(page.floor) + page.records.len() as u64;
         self.version = Some(version);
         version
@@ -80,6 +85,8 @@ pub(super) async fn run(client: &mut Client, args: ReadArgs, json: bool) -> Resu
             Some(start) if !follow => PAGE_RECORDS.min(start.version - cursor.version.unwrap_or(0)),
             _ => PAGE_RECORDS,
         };
+        // A stream is waited for only before its first page. If it is missing later, it was
+        // deleted.
         pager.may_be_missing = start.is_none();
         let path = format!("/v1/records/{}?limit={limit}{}", escaped(&stream), cursor.query());
         let response = pager.next(client, &path).await?;
@@ -105,7 +112,8 @@ pub(super) async fn run(client: &mut Client, args: ReadArgs, json: bool) -> Resu
         let end = if follow { page.version } else { start.version };
         pager.is_up_to_date = reached >= end || page.records.is_empty();
 
-        // A reader that closes the pipe early must also learn that what it has read may not stand.
+        // A reader that closes the pipe early must also learn that what it has read may be replaced
+        // by a repair.
         if let Some(reason) = &page.broken
             && (pager.is_up_to_date || printed.is_err())
         {

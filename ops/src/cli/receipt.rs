@@ -1,7 +1,10 @@
 //! `tidepost receipt`, which shows how far a delta, the unit of one write, has come: from queued on
-//! this server's disk to its outcome at the stream's host. It changes nothing.
+//! this server's disk to its outcome, which is the decision of the stream's host, the server that
+//! orders it. It changes nothing.
 //!
-//! With `--wait` the exit status is 0 only if the delta has a version, and otherwise 3.
+//! With `--wait` the exit status is 0 only if the delta has a version, a sequence number in the
+//! stream, which shows that it was committed or was a duplicate. A rejection, or no outcome in
+//! time, gives 3.
 
 use std::time::Duration;
 

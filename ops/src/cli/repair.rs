@@ -1,8 +1,11 @@
-//! `tidepost repair`, for a stream that is damaged on disk, or broken because it has two histories.
+//! `tidepost repair`, for a stream that is damaged on disk, or broken because two servers hold
+//! conflicting histories of it.
 //!
-//! With `--from` the server fetches a peer's history over their link. With `--accept-loss` it gives
-//! up what is damaged. The server does the work in one request. This command shows the plan first
-//! wherever something would be discarded, and fails unless the stream ends up sound.
+//! With `--from` the server fetches a peer's history over their connection, and local writes that
+//! are not in that history become dead letters, which an operator can requeue. With `--accept-loss`
+//! it gives up what is damaged, which leaves a permanent gap in the stream. The server does the
+//! work in one request. On a terminal this command shows the plan first wherever something would be
+//! discarded. It fails unless the stream ends up sound.
 
 use std::collections::BTreeSet;
 
@@ -47,7 +50,8 @@ pub(super) async fn run(client: &mut Client, args: RepairArgs, json: bool) -> Re
     let how = from.map_or("accept_loss=true".into(), |peer| format!("from={peer}"));
     let path = |dry_run| format!("/v1/admin/repair?{stream}{how}&dry_run={dry_run}");
     if discarding.dry_run {
-        let foreseen: Repaired = client.post(path(true)).await?;
+        let dry_run = true;
+        let foreseen: Repaired = client.post(path(dry_run)).await?;
         let steps = plan(&foreseen, from);
         return if json {
             output::json(&foreseen)
@@ -58,7 +62,8 @@ pub(super) async fn run(client: &mut Client, args: RepairArgs, json: bool) -> Re
         };
     }
     if discarding.asks() {
-        let foreseen: Repaired = client.post(path(true)).await?;
+        let dry_run = true;
+        let foreseen: Repaired = client.post(path(dry_run)).await?;
         let steps = plan(&foreseen, from);
         // Replacing damaged bytes with a peer's discards nothing, and needs no question.
         let discards = from.is_none() || foreseen.was_broken.is_some();
@@ -68,7 +73,8 @@ pub(super) async fn run(client: &mut Client, args: RepairArgs, json: bool) -> Re
     }
     // A stopped server needs its links in order to fetch from a peer.
     client.open_for(if from.is_some() { Mode::Serve } else { Mode::Offline }).await?;
-    let repaired: Repaired = unless_interrupted(client.post(path(false))).await?;
+    let dry_run = false;
+    let repaired: Repaired = unless_interrupted(client.post(path(dry_run))).await?;
     if json {
         output::json(&repaired)?;
     } else {
@@ -80,6 +86,8 @@ pub(super) async fn run(client: &mut Client, args: RepairArgs, json: bool) -> Re
 /// The steps that a repair would take, each as a phrase that begins with a verb. `from` is `None`
 /// for `--accept-loss`.
 fn plan(foreseen: &Repaired, from: Option<&ServerName>) -> Vec<String> {
+    // A repair covers damaged history, which has `versions`, and the `spare` rows that nothing
+    // waits for. It does not cover damaged queues.
     let repairable = foreseen.found.iter().filter(|damage| damage.versions.is_some() || damage.spare);
     let mut steps: Vec<_> = repairable
         .map(|damage| match from {

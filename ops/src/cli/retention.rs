@@ -1,8 +1,8 @@
 //! `tidepost retire` and `tidepost trim`, which both act on this server's history only.
 //!
-//! Retiring moves old history from the database to the archive, where readers still find it, and
-//! applies the retention rules. Trimming removes a stream's oldest records for good, so it asks
-//! first on a terminal.
+//! Retiring moves old history from the database to files called the archive, where readers still
+//! find it. It also applies the retention rules, which remove history beyond a configured age or
+//! size. Trimming removes a stream's oldest records for good, so it asks first on a terminal.
 
 use anyhow::Result;
 use clap::Args;
@@ -51,7 +51,8 @@ pub(super) async fn trim(client: &mut Client, args: TrimArgs, json: bool) -> Res
     let stream = escaped(stream);
     let path = |dry_run| format!("/v1/admin/trim?stream={stream}&before={before}&force={force}&dry_run={dry_run}");
     if discarding.asks() {
-        let foreseen: Trimmed = client.post(path(true)).await?;
+        let dry_run = true;
+        let foreseen: Trimmed = client.post(path(dry_run)).await?;
         confirm(client, &format!("trim {}?", describe_trim(&foreseen, before))).await?;
     }
     if !discarding.dry_run {

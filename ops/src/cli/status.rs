@@ -1,8 +1,8 @@
 //! `tidepost status` and `tidepost health`, which report on one server and change nothing.
 //!
-//! `status` prints the server's state, its queues and links, and its findings, which say what is
-//! stuck and what to do about it. It exits 0 whatever it finds. `health` is for probes: its exit
-//! status says whether this server itself is working.
+//! `status` prints the server's state, its queues of deltas (writes), its links to peers, and its
+//! findings, which say what is stuck and what to do about it. It exits 0 whatever it finds.
+//! `health` is for probes: its exit status says whether this server itself is working.
 
 use std::io::IsTerminal;
 use std::time::Duration;
@@ -36,10 +36,12 @@ pub(super) async fn run(client: &mut Client, args: StatusArgs, json: bool) -> Re
     if args.watch { watch(client, status, json).await } else { print(&status, json) }
 }
 
-/// Prints the status again and again, through restarts of the server, until nobody reads it. A
-/// stopped server's data is released between reports, so that the server can start.
+/// Prints the status again and again, through restarts of the server, until nobody reads it. If the
+/// server is stopped, the command opens its data for each report and closes it in between, so that
+/// the server can start.
 async fn watch(client: &mut Client, first: StatusBody, json: bool) -> Result<()> {
-    // Asking for the data every second would keep cutting the links of a drain that has it open.
+    // Asking for the data every second would make a `queue drain` that has it open close it, and
+    // its links, each time.
     client.waits_for_lock = false;
     let mut status = Ok(first);
     loop {
@@ -93,7 +95,8 @@ fn print(status: &StatusBody, json: bool) -> Result<()> {
     } else if status.state == State::Starting {
         return output::line("it is opening its data");
     }
-    // A member of a cluster that has no server open has no counts, and so no time for them.
+    // `time` is when the counts were taken. A member of a cluster that has no server open, such as
+    // a standby, has neither.
     if status.time.is_some() {
         if status.cluster.is_some() {
             output::line("")?;
@@ -130,7 +133,8 @@ fn print_totals(status: &StatusBody) -> Result<()> {
 fn print_peers(status: &StatusBody) -> Result<()> {
     let header =
         ["PEER", "LINK", "OUTBOUND", "UNSETTLED", "FOLLOWER LAG", "OLDEST", "PER SECOND", "ACK DELAY", "LIVENESS"];
-    let mut listing = Listing::new(header, false);
+    let json = false;
+    let mut listing = Listing::new(header, json);
     listing.page(&status.peers, |peer| {
         let relayed = if peer.relayed > 0 { format!(" ({} relayed)", peer.relayed) } else { String::new() };
         let still_counting = if peer.follower_lag_known { "" } else { "+" };
@@ -156,7 +160,8 @@ fn print_refusals(status: &StatusBody) -> Result<()> {
         return Ok(());
     }
     output::line("")?;
-    let mut listing = Listing::new(["REFUSED", "COUNT", "THE LAST"], false);
+    let json = false;
+    let mut listing = Listing::new(["REFUSED", "COUNT", "THE LAST"], json);
     listing.page(&status.refused, |refused| [refused.reason.clone(), refused.count.to_string(), refused.last.clone()])
 }
 
@@ -170,6 +175,7 @@ fn link_cell(peer: &PeerStatusBody) -> String {
     }
 }
 
+/// Whether the peer has been heard from lately, and how long ago.
 fn liveness_cell(peer: &PeerStatusBody) -> String {
     match peer.heard_s.map(|seconds| age(Duration::from_secs(seconds))) {
         Some(age) if peer.liveness == "live" => format!("live, heard {age} ago"),

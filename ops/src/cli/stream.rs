@@ -1,8 +1,9 @@
 //! The commands on whole streams: `tidepost create`, `close`, `delete`, `forget` and `streams`.
 //!
 //! The first three are writes, which go to the stream's host, the one server that orders it.
-//! `forget` only deletes this server's copy of a stream that is hosted elsewhere. Both `delete` and
-//! `forget` ask first on a terminal, and have a dry run.
+//! `forget` only deletes this server's copy of a stream that is hosted elsewhere. `streams` lists
+//! the streams that this server has. Both `delete` and `forget` ask first on a terminal, and have a
+//! dry run.
 
 use anyhow::Result;
 use axum::http::{Method, StatusCode};
@@ -85,13 +86,15 @@ pub(super) async fn delete(client: &mut Client, args: DiscardArgs, json: bool) -
 pub(super) async fn forget(client: &mut Client, args: DiscardArgs, json: bool) -> Result<()> {
     let DiscardArgs { stream, discarding } = args;
     let path = |dry_run| format!("/v1/admin/forget?stream={}&dry_run={dry_run}", escaped(&stream));
-    let mut forgotten: Forgotten = client.post(path(true)).await?;
+    let dry_run = true;
+    let mut forgotten: Forgotten = client.post(path(dry_run)).await?;
     if discarding.asks() {
         confirm(client, &format!("this deletes {}. Go on?", describe_copy(&forgotten))).await?;
     }
     if !discarding.dry_run {
         client.open_for(Mode::Offline).await?;
-        forgotten = client.post(path(false)).await?;
+        let dry_run = false;
+        forgotten = client.post(path(dry_run)).await?;
     }
     if json {
         output::json(&forgotten)?;
@@ -117,7 +120,7 @@ fn describe_copy(copy: &Forgotten) -> String {
     format!("the copy of {}, with {}; {afterwards}", copy.stream, count(copy.records, "record"))
 }
 
-/// `tidepost streams`.
+/// Prints a row for each stream that is hosted or copied here, for `tidepost streams`.
 pub(super) async fn list(client: &mut Client, json: bool) -> Result<()> {
     let mut listing = Listing::new(["STREAM", "VERSION", "STATE", "TYPE", "HASH"], json);
     let row = |entry: &StreamEntry| {

@@ -1,7 +1,8 @@
 //! `tidepost token`, which manages the secrets with which applications use this server's API.
 //!
-//! The server keeps only a token's hash and grants, in its configuration file. So the secret is
-//! printed once, when it is made, and a token whose secret could not be printed is removed again.
+//! The server keeps only a token's hash and its grants, the patterns of the streams that it may
+//! use, in its configuration file. So the secret is printed once, when it is made, and a token
+//! whose secret could not be printed is removed again.
 
 use anyhow::Result;
 use axum::http::Method;
@@ -87,7 +88,8 @@ async fn remove(client: &mut Client, name: &TokenName, discarding: Discarding, j
     let call = |dry_run| Call::new(Method::DELETE, format!("/v1/admin/tokens?name={name}&dry_run={dry_run}"));
     if discarding.asks() {
         // The dry run fails if there is no such token, which spares the user the question.
-        client.request::<TokenRemoval>(call(true)).await?;
+        let dry_run = true;
+        client.request::<TokenRemoval>(call(dry_run)).await?;
         confirm(client, &format!("remove the token {name}, and lock out whatever uses it?")).await?;
     }
     let removal: TokenRemoval = client.request(call(discarding.dry_run)).await?;

@@ -1,6 +1,7 @@
 //! `tidepost verify`, which has the server check every checksum, hash and signature of what it
-//! stores, and prints a row for each stream. It changes nothing. If anything is damaged or broken,
-//! the command fails and says how to repair it.
+//! stores, and prints a row for each stream. It changes nothing. If anything is damaged, or a
+//! stream is *broken* because it has two conflicting histories, the command fails and says how to
+//! repair it.
 
 use anyhow::{Result, bail};
 use clap::Args;
@@ -14,7 +15,8 @@ use crate::base::wording::{count, listed};
 use crate::client::Client;
 use crate::schema::VerifyEntry;
 
-/// The advice that comes first in a cluster, where a sound copy may be at hand.
+/// The advice that comes first in a cluster, where another machine may have a sound copy of the
+/// same data.
 const CLUSTER_ADVICE: &str = "this is one member's copy, and another's may be whole: run \
                               `tidepost cluster handover` and verify again; if that passes, stop \
                               the damaged member and delete its data/, and otherwise go on below";

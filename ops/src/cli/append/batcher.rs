@@ -1,5 +1,5 @@
 //! Reads the input of `tidepost append` on a thread of its own, and gathers its records into
-//! batches in their order.
+//! batches in their order. A batch is the records of one request, and `sender.rs` sends it.
 //!
 //! A file gives full batches. A pipe's batch leaves as soon as the pipe pauses, so that a slow
 //! writer's records are not held back. An error in the input comes out only after all the records
@@ -90,7 +90,8 @@ impl Batcher {
 }
 
 /// Sends the input's records to `records`, followed by the error that ends the reading, if there is
-/// one. A pipe goes on after a flawed line, which is shown. Gives the number of lines left out.
+/// one. A pipe goes on after a flawed line, which is shown to the user. Gives the number of lines
+/// left out.
 fn read_records(
     source: &Source,
     format: Format,
@@ -116,7 +117,7 @@ fn read_records(
         Ok(())
     });
     if let Err(error) = result {
-        // If nobody listens, the command has already failed for another cause.
+        // If the receiver is gone, the command has already failed for another cause.
         let _ = records.send(Err(error));
     }
     left_out

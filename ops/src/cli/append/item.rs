@@ -1,7 +1,8 @@
 //! What dividing the input of `tidepost append` yields: records, and lines that have a flaw.
 //!
-//! The splitters report every flaw and go on. Their caller decides what a flaw means: in a file it
-//! is an error, and in a pipe the line is shown to the user so that it is not silently lost.
+//! The splitters in `split.rs` and `json.rs` report every flaw and go on. Their caller decides what
+//! a flaw means: in a file it is an error, and in a pipe the line is shown to the user so that it
+//! is not silently lost.
 
 use anyhow::Result;
 
@@ -38,7 +39,8 @@ pub(super) struct Flaw {
 }
 
 impl Item {
-    /// The record, for an input that can be mended and read again, where any flaw is an error.
+    /// The record, or the flaw as an error. This suits a file, which can be corrected and read
+    /// again.
     pub(super) fn into_record(self) -> Result<Vec<u8>, Flaw> {
         match self {
             Self::Record(record) => Ok(record),

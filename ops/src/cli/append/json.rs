@@ -1,9 +1,11 @@
 //! Divides the input of `tidepost append` into JSON values, each of which keeps its text as it was
-//! written, and finds the next sound value after a bad line.
+//! written, and finds the next valid value after a bad line.
 //!
-//! A value may span lines, so a torn line shows only when the parser has read into the lines after
-//! it. Those are kept and parsed again, so that a bad line costs no other. The values on one line
-//! are given out only together, so that no piece of a bad line becomes a record.
+//! A value may span lines, so a line that was cut short shows only when the parser has read into
+//! the lines after it. So the input is kept from a *mark* at the start of the value, and those
+//! later lines are parsed again and are not lost. The values on one line are given out only
+//! together, so that no piece of a bad line becomes a record. The exceptions are the elements of an
+//! array that is split, and a line of more than 1 MiB.
 
 use std::io::{self, Read};
 

@@ -1,9 +1,10 @@
 //! `tidepost append`, which appends records from its arguments, a file or a pipe to one stream.
 //!
 //! [`source`] opens the input, [`split`] and [`json`] divide it into records, [`batcher`] gathers
-//! those into batches, and [`sender`] sends them in order. A file or arguments are checked whole
-//! first, so that a bad line appends nothing. A pipe cannot be read twice, so there a bad line is
-//! shown and left out, the rest goes on, and the command exits 3 at the end.
+//! those into batches, and [`sender`] sends them in order. `item` has the records and flawed lines
+//! that pass between those steps. A file or arguments are checked whole first, so that a bad line
+//! appends nothing. A pipe cannot be read twice, so there a bad line is shown and left out, the
+//! rest goes on, and the command exits 3 at the end.
 
 mod batcher;
 mod item;
@@ -79,7 +80,8 @@ pub(super) async fn run(client: &mut Client, mut args: AppendArgs, json: bool) -
     let source = Source::open(std::mem::take(&mut args.records), args.file.take())?;
     client.open_for(Mode::Offline).await?;
     let head = fetch_head(client, &args.stream, &source).await?;
-    // A token that may append and not read is refused the `HEAD`, and is still told the type.
+    // A token that may append and not read is refused the `HEAD`, but the refusal still gives the
+    // stream's type, in a header of its own.
     let type_header = if head.status().is_success() { "content-type" } else { CONTENT_TYPE_HEADER };
     let known_type = parse_header(&head, type_header);
     let content_type = args.content_type.clone().or(known_type).unwrap_or_else(ContentType::json);
@@ -111,8 +113,8 @@ pub(super) async fn run(client: &mut Client, mut args: AppendArgs, json: bool) -
     Ok(())
 }
 
-/// Asks for the stream's content type and size limit. A passing failure is waited out, since it
-/// must not be taken for a stream that is not known here.
+/// Asks for the stream's content type and size limit. A temporary failure is retried, since it must
+/// not be mistaken for a stream that this server does not know, whose type would default to JSON.
 async fn fetch_head(client: &mut Client, stream: &str, source: &Source) -> Result<Response<Bytes>> {
     let call = || stream_call(Method::HEAD, stream);
     if source.is_pipe() {

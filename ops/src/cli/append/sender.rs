@@ -1,5 +1,7 @@
 //! Sends the batches of `tidepost append` to the server, one request at a time and in order, and
-//! counts what has become of their records.
+//! counts what has become of their records. A record is *committed* once the stream's host, the
+//! server that orders it, has accepted it for good. Until then it is *queued* on the disk of the
+//! server that took the request.
 //!
 //! Every request can be sent again without appending anything twice. Without `--id` each has an
 //! idempotency key of its own. With `--id` the server derives a key for each record from the id and
@@ -33,7 +35,8 @@ use crate::schema::{Appended, ReceiptBody};
 const MAX_BATCH_BYTES: usize = 512 * 1024;
 /// The most records in one request.
 const MAX_BATCH_RECORDS: usize = 10_000;
-/// A stopped server's data is released once the input has been silent for this long.
+/// If the command has opened a stopped server's data, it closes that once the input has been silent
+/// for this long, so that the server can start.
 const IDLE_AFTER: Duration = Duration::from_millis(200);
 
 /// The state of one `tidepost append`, from its first request to its report.
@@ -50,11 +53,13 @@ pub(super) struct Sender<'a> {
     key_prefix: String,
     /// The number of the latest request. A resend keeps its number.
     requests: u64,
+    /// The counts of all requests so far, and the receipt of the last.
     total: Appended,
     /// The records of a pipe that were left out as too large for the host. They keep their numbers
     /// in the input.
     too_large: u64,
-    /// Whether the last batch got no outcome in time. The next ones then do not wait for theirs.
+    /// Whether the last batch was answered as only queued. The next ones then do not wait for the
+    /// host's decision either.
     host_is_slow: bool,
     /// The answer to the last batch, if `total` lacks its receipt.
     last_answer: Option<Response<Bytes>>,
@@ -127,6 +132,7 @@ impl<'a> Sender<'a> {
 
     /// The most records in the next batch.
     fn batch_records(&self) -> usize {
+        // A binary body has no separators, so a request can hold only one record.
         if self.format == Format::Binary {
             1
         } else if self.args.id.is_none() {
@@ -155,6 +161,8 @@ impl<'a> Sender<'a> {
                     self.batch_bytes = self.batch_bytes.min(part_bytes / 2);
                     continue;
                 }
+                // One record alone is too large. The rest of a pipe could not be read again, so
+                // only that line is left out.
                 Err(why) if self.is_pipe && self.format != Format::Binary => {
                     tell_left_out(why, &part[0]);
                     self.too_large += 1;
@@ -201,7 +209,7 @@ impl<'a> Sender<'a> {
         let batch = if self.args.id.is_some() {
             parse_json(&response)?
         } else {
-            // A login page in the server's place answers `200` too.
+            // A proxy's login page may answer `200` too, but only the server sends a receipt.
             ensure!(response.headers().contains_key(RECEIPT_HEADER), foreign_answer(&response));
             self.last_answer = Some(response);
             // A duplicate here can only be this command's own resend, so it counts as committed.
@@ -237,8 +245,9 @@ impl<'a> Sender<'a> {
         Ok(())
     }
 
-    /// Adds the last batch's receipt to the total, or one with no version if it cannot be fetched.
-    /// That is no error, since all has been appended, and a script would append it all again.
+    /// Adds the last batch's receipt, which is the server's report on that write, to the total, or
+    /// one with no version if it cannot be fetched. A failure to fetch it is no error, since all
+    /// has been appended, and a script that saw an error would append it all again.
     async fn fetch_last_receipt(&mut self) {
         let Some(answer) = &self.last_answer else { return };
         let receipt = receipt_of(self.client, answer).await.unwrap_or_else(|_| ReceiptBody {

@@ -2,7 +2,7 @@
 //!
 //! What matters about an input is whether it can be read twice. Arguments and files can, so they
 //! are checked before anything is appended. A file may be growing, so both readings cover only the
-//! bytes that it had when it was opened.
+//! bytes that it had when it was opened. The input is only ever read.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek};

@@ -2,7 +2,7 @@
 //! into JSON values, into lines of text, or not at all.
 //!
 //! Text is first decoded to UTF-8. No more than about one record is in memory at a time, and a line
-//! with a flaw never costs the lines after it.
+//! with a flaw is reported without losing the records after it.
 
 use std::io::{BufRead, BufReader, Read};
 

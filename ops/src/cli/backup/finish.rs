@@ -1,8 +1,9 @@
 //! `tidepost restore --finish`, which ends a recovery without the peers that will not come.
 //!
-//! A server that may have lost data orders no writes until it has compared its history with every
-//! peer. Finishing gives up the wait for those that have no link, and with it whatever only they
-//! hold. The command then waits until the recovery has really ended, or exits 3.
+//! A server that may have lost data, as after a restore, is *recovering*: it commits nothing to its
+//! own streams until it has compared its history with every peer's, and fetched what it lacks.
+//! Finishing gives up the wait for the peers that are not connected, so whatever only they hold may
+//! be lost. The command then waits until the recovery has really ended, or exits 3.
 
 use std::time::{Duration, Instant};
 
@@ -19,7 +20,7 @@ use crate::client::Client;
 use crate::schema::Finished;
 
 /// How long the command waits for the server to compare with the peers that do have a link, and to
-/// commit the deltas that they have handed back.
+/// commit the writes that they have sent again.
 const END_TIMEOUT: Duration = Duration::from_secs(60);
 /// The time between looks at the status meanwhile.
 const POLL: Duration = Duration::from_millis(25);
@@ -27,7 +28,8 @@ const POLL: Duration = Duration::from_millis(25);
 pub(crate) async fn run(client: &mut Client, discarding: Discarding, json: bool) -> Result<()> {
     let path = |dry_run| format!("/v1/admin/recovery/finish?dry_run={dry_run}");
     if discarding.asks() {
-        let Finished { not_met, .. } = client.post(path(true)).await?;
+        let dry_run = true;
+        let Finished { not_met, .. } = client.post(path(dry_run)).await?;
         if !not_met.is_empty() {
             confirm(client, &format!("go on without what {} may hold?", listed(&not_met))).await?;
         }
@@ -58,6 +60,8 @@ pub(crate) async fn run(client: &mut Client, discarding: Discarding, json: bool)
     Ok(())
 }
 
+/// Polls the status until the recovery has ended. It fails at the timeout, or at once if only a
+/// pause of the server holds the recovery up.
 async fn wait_for_the_end(client: &mut Client) -> Result<()> {
     let began = Instant::now();
     loop {

@@ -1,9 +1,13 @@
 //! `tidepost backup` and the three forms of `tidepost restore`.
 //!
 //! A backup is one file with all that a server needs: its key, configuration, tokens, queues and
-//! history. [`save`](mod@save) writes one, and [`restore`](mod@restore) makes a directory from one
-//! or only rehearses that. A restored server may be behind, so it first *recovers* the rest from
-//! its peers, and [`finish`] ends that recovery's wait for peers that will not come.
+//! history. A restored server may be behind its peers, so it first *recovers* the rest from them.
+//!
+//! - [`save`](mod@save) writes a backup, and never replaces an older one with a doubtful one.
+//! - [`restore`](mod@restore) makes a server's directory from a backup, or with `--check` only
+//!   rehearses that. It never writes over an existing server.
+//! - `staging` has the temporary directory in which a restore is unpacked and verified.
+//! - [`finish`] ends a recovery's wait for peers that will not come.
 
 mod finish;
 mod restore;

@@ -57,7 +57,7 @@ impl RestoreArgs {
     }
 }
 
-/// What a backup has turned out to be, once it is unpacked.
+/// The server's name and the size of a backup that has been unpacked.
 struct Unpacked {
     name: ServerName,
     /// The size of the backup.
@@ -114,6 +114,8 @@ pub(crate) async fn run(home: &Home, path: PathBuf, is_rehearsal: bool, json: bo
     printed
 }
 
+/// Unpacks the backup into `staging`, and checks the hashes and signatures of all its streams.
+/// Damage is reported in the `Verification`, and is no error.
 async fn unpack_and_verify(backup: File, staging: Home) -> Result<(Unpacked, Verification)> {
     let mut client = Client::new(Target::Dir(staging.clone()))?;
     let unpacked = spawn_blocking(move || unpack(Blocking(backup), &staging)).await??;

@@ -1,8 +1,10 @@
 //! `tidepost backup`, which downloads a snapshot from the server into a file or a pipe.
 //!
 //! The bytes are checked as they pass, and the server's history is verified afterwards, so the
-//! command succeeds only with a whole backup of sound data. A backup that is whole but doubtful
-//! never replaces an older one: it is written beside that, and the command fails.
+//! command succeeds only with a whole backup of sound data. A whole backup is still *doubtful* if
+//! its history is damaged, or if the server is recovering lost data or has lost some since the
+//! older backup at that path was made. It then never replaces the older one: it is written beside
+//! that, and the command fails.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -76,7 +78,7 @@ impl Identity {
 struct Doubt {
     /// The cause and the remedy.
     why: String,
-    /// What is added to the new file's name, if there is an older backup to spare.
+    /// What is added to the new file's name, if there is an older backup that must not be replaced.
     suffix: &'static str,
 }
 
@@ -117,7 +119,8 @@ async fn save_and_check(
     file: File,
     older: Option<OlderFile>,
 ) -> Result<(BackupSummary, Option<Doubt>)> {
-    // This is asked first, since a recovery may end after the snapshot is taken.
+    // The status is fetched first, since a recovery that was under way at the snapshot may have
+    // ended by the end of the download.
     let status: StatusBody = client.get("/v1/admin/status").await?;
     let (summary, identity) = download(client, file).await?;
     let recovery = (older.is_some() && status.recovering.is_some()).then(|| Doubt {
@@ -151,7 +154,8 @@ async fn look_for_damage(client: &mut Client) -> Option<Doubt> {
 /// Finds out whether the server has lost data since the older backup was made.
 ///
 /// Such a server is ready again once its peers have given back what they have, which may be
-/// nothing. The older backup may then be the only copy.
+/// nothing. The older backup may then be the only copy. An older file that cannot be read as a
+/// backup raises no doubt.
 fn look_for_loss(older: File, new: &Identity) -> Option<Doubt> {
     let (older, _) = Identity::read(BackupReader::start(older).ok()?).ok()?;
     // Either the key or the admin token may have been replaced since.

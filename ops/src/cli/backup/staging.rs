@@ -103,6 +103,8 @@ impl Staging {
         filesystem::sync(&home.dir)
     }
 
+    /// Removes the staging directory if it is this process's. Errors are ignored, since this also
+    /// runs in `drop`.
     fn remove(&self) {
         for _ in 0..REMOVAL_TRIES {
             if self.is_owned && self.home.dir.exists() {

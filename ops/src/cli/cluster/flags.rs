@@ -1,5 +1,7 @@
 //! The flags with which `tidepost cluster init` and `join` say where a new member of a cluster is
-//! found, and the `[cluster]` settings that they turn into.
+//! found, and the `[cluster]` settings that they turn into. A cluster is one server on several
+//! machines, each of which is a member. Nothing here writes the configuration, and no settings are
+//! made that leave the other members without an address to dial.
 
 use std::net::SocketAddr;
 

@@ -1,6 +1,7 @@
 //! `tidepost cluster handover`, which has a cluster's coordinator, the member that serves, pass
-//! that role to a standby. The command waits for the new coordinator, and exits 3 if that takes too
-//! long or if another member than the chosen one has taken the role.
+//! that role to a standby, which is one of the other members. The command waits for the new
+//! coordinator, and exits 3 if that takes too long or if another member than the chosen one has
+//! taken the role.
 
 use anyhow::{Result, ensure};
 use axum::http::Method;
@@ -42,6 +43,8 @@ pub(super) async fn run(client: &mut Client, to: Option<MemberName>, json: bool)
 /// Waits until the member that gave the role up has heard from the next coordinator, and until that
 /// one answers requests.
 async fn wait_for_successor(client: &mut Client) -> Result<MemberName> {
+    // The member that the command was pointed at is asked itself, since there may be no coordinator
+    // to redirect to yet.
     client.follows_coordinator = false;
     let successor = loop {
         let status: ClusterBody = client.get(CLUSTER_PATH).await?;

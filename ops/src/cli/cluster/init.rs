@@ -1,8 +1,10 @@
-//! `tidepost cluster init`, which makes a stopped server the first member of a cluster.
+//! `tidepost cluster init`, which makes a stopped server the first member of a cluster. A cluster
+//! is one server on several machines, each of which is a member.
 //!
-//! The command writes the member's own files, and founds the cluster in the role log, the store on
-//! a witness or in etcd that says which member serves. `[cluster]` is written to the configuration
-//! last. Until then the directory does not count as a member, and the command can be run again.
+//! The command writes the member's own files, and founds the cluster in the role log, the store in
+//! etcd or on another Tidepost server that says which member serves. `[cluster]` is written to the
+//! configuration last. Until then the directory does not count as a member, and the command can be
+//! run again.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -84,7 +86,8 @@ pub(crate) async fn run(home: &Home, args: InitArgs, allow_cleartext: bool, json
     };
     let config = Config::parse(&home.config, &own_files.config, &[])?;
     config.check_listeners()?;
-    // An earlier try has opened the data already, if it got as far as making a journal.
+    // An earlier try has opened the data already, if it got as far as making the journal, which is
+    // the log that the members replicate.
     if !files::has_journal(home) {
         open_data_once(home, lock.clone(), old_config).await?;
     }

@@ -1,8 +1,10 @@
-//! `tidepost cluster join`, which makes an empty directory a new member of a cluster.
+//! `tidepost cluster join`, which makes an empty directory a new member of a cluster. A cluster is
+//! one server on several machines, each of which is a member.
 //!
-//! The command presents an invite to the cluster's coordinator, which answers with the keys and the
-//! configuration. An invite works once, so all that can be checked is checked before it is used.
-//! The data is not copied here: the coordinator sends it once the new member runs.
+//! The command presents an invite, a secret code from `tidepost cluster invite`, to the cluster's
+//! coordinator (its leader), which answers with the keys and the configuration. An invite works
+//! once, so all that can be checked is checked before it is used. The data is not copied here: the
+//! coordinator sends it once the new member runs.
 
 use std::fs;
 use std::time::Duration;
@@ -25,7 +27,8 @@ use crate::config::{
     Config, MemberIdentity, parse_address, roles_hint, template, with_cleartext, with_cluster, with_own,
 };
 
-/// How long the trial read of the role log may take.
+/// How long the trial read of the role log may take. That is the external store which records who
+/// the coordinator is.
 const ROLE_LOG_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The arguments of `tidepost cluster join`.
@@ -47,7 +50,8 @@ pub(crate) async fn run(home: &Home, args: JoinArgs, allow_cleartext: bool, json
     parse_address(&invite.address).map_err(|why| anyhow!("the invite cannot be used: {why}"))?;
     // The server's name and the role log are placeholders until the coordinator gives the real
     // ones.
-    let own_text = template(&"cluster".parse::<ServerName>()?, ports.listen, ports.api, ports.metrics, true);
+    let auth = true;
+    let own_text = template(&"cluster".parse::<ServerName>()?, ports.listen, ports.api, ports.metrics, auth);
     let own_text = with_cleartext(with_cluster(&own_text, &flags.settings(&invite.member)?)?, allow_cleartext)?;
     let trial_text = with_cluster(&own_text, &[("roles", Some("etcd://localhost:2379/cluster".into()))])?;
     let trial = Config::parse(&home.config, &trial_text, &[])?;
@@ -148,6 +152,7 @@ fn write_files(home: &Home, own_text: &str, welcome: &Welcome) -> Result<Config>
     Ok(config)
 }
 
+/// Reads the role log once, to show that this member can reach it.
 async fn try_role_log(home: &Home, identity: &MemberIdentity) -> Result<()> {
     let (log, _) = open_role_log(home, identity)?;
     let Ok(answer) = tokio::time::timeout(ROLE_LOG_TIMEOUT, log.read()).await else {

@@ -1,9 +1,13 @@
 //! `tidepost cluster`, which runs one server on several machines, called members.
 //!
-//! The member that holds the cluster's *role* is the coordinator and serves, and the others stand
-//! by. The *role log*, kept on a witness or in etcd, records that holder and the roster of members.
-//! `init` and `join` write a member's directory. `status` and `recover` ask the member itself, and
-//! also work while it is stopped. The other subcommands are requests to the coordinator.
+//! The member that holds the cluster's *role*, a lease on leadership, is the coordinator and
+//! serves. The others stand by. The *role log* records that holder and the roster of members, and
+//! is kept in etcd or on a witness, which is a separate Tidepost server.
+//!
+//! - `init` and `join` write a member's directory, with the addresses from `flags`.
+//! - `status` and `recover` ask the member itself, which `stopped` opens if it is not running.
+//! - `handover`, and `invite` and `remove` in `roster`, are requests to the coordinator. They fail
+//!   on a stopped member, which cannot say where the coordinator is.
 
 mod flags;
 mod handover;

@@ -1,8 +1,11 @@
-//! `tidepost cluster recover --force`, the last resort of a cluster that has lost every member that
-//! was in sync. It makes this member the only one in sync, so that it can become the coordinator.
+//! `tidepost cluster recover --force`, the last resort of a cluster that has lost every in-sync
+//! member. A cluster is one server on several machines, and only a member that is in sync, and so
+//! has every acknowledged write, may become its coordinator (its leader). The command declares this
+//! member the only one in sync.
 //!
-//! Whatever the others acknowledged beyond this member's journal may be lost, and the command says
-//! so before it asks. It works on a running member through the API, and on a stopped one directly.
+//! Whatever the others acknowledged beyond the end of this member's journal, its replicated log,
+//! may be lost, and the command says so before it asks. It works on a running member through the
+//! API, and on a stopped one directly.
 
 use std::time::Instant;
 
@@ -18,7 +21,7 @@ use crate::cli::common::prompt::confirm;
 use crate::client::Client;
 use crate::schema::{ClusterBody, ForcedRecovery};
 
-/// What a recovery did or would do, and to what kind of member.
+/// What a recovery did or would do, and whether the member runs.
 struct Recovered {
     recovery: ForcedRecovery,
     member_is_running: bool,
@@ -27,7 +30,8 @@ struct Recovered {
 pub(super) async fn run(client: &mut Client, discarding: Discarding, json: bool) -> Result<()> {
     client.follows_coordinator = false;
     if discarding.asks() {
-        let foreseen = recover(client, true).await?.recovery;
+        let dry_run = true;
+        let foreseen = recover(client, dry_run).await?.recovery;
         confirm(client, &format!("{}. Go on?", describe_loss(&foreseen))).await?;
     }
     let Recovered { recovery, member_is_running } = recover(client, discarding.dry_run).await?;
@@ -52,6 +56,7 @@ pub(super) async fn run(client: &mut Client, discarding: Discarding, json: bool)
     Ok(())
 }
 
+/// Forces the recovery, or with `dry_run` only reports what it would lose.
 async fn recover(client: &mut Client, dry_run: bool) -> Result<Recovered> {
     tell!("waiting out the lease, to see that no other member holds the role");
     let Some(member) = open_if_stopped(client).await? else {
@@ -77,6 +82,7 @@ fn describe_loss(recovery: &ForcedRecovery) -> String {
     )
 }
 
+/// Waits until this member has become the coordinator.
 async fn wait_for_role(client: &mut Client) -> Result<()> {
     let began = Instant::now();
     while client.get::<ClusterBody>(CLUSTER_PATH).await?.state != "coordinator" {

@@ -1,8 +1,9 @@
-//! `tidepost cluster invite` and `remove`, which change who is a member of a cluster. Both are
-//! requests to the coordinator, the member that serves.
+//! `tidepost cluster invite` and `remove`, which change which machines are members of a cluster,
+//! and so run its one server. Both are requests to the coordinator, the member that serves.
 //!
-//! Every member has the server's key and tokens. So an invite is as secret as those, and a member
-//! that is removed still has them until its directory is deleted.
+//! Every member has the server's key and tokens. So an invite, the single-use code with which a
+//! machine joins, is as secret as those, and a member that is removed still has them until its
+//! directory is deleted.
 
 use anyhow::Result;
 use axum::http::Method;
@@ -35,7 +36,8 @@ pub(super) async fn remove(client: &mut Client, member: MemberName, discarding: 
     let describe =
         |removal: &MemberRemoval| format!("the member {member}, which leaves {} in sync", listed(&removal.in_sync));
     if discarding.asks() {
-        let foreseen = client.request(call(true)).await?;
+        let dry_run = true;
+        let foreseen = client.request(call(dry_run)).await?;
         confirm(client, &format!("remove {}?", describe(&foreseen))).await?;
     }
     let removal: MemberRemoval = client.request(call(discarding.dry_run)).await?;

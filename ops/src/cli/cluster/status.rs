@@ -1,7 +1,10 @@
-//! `tidepost cluster status`, which prints a cluster as one member sees it, and changes nothing.
+//! `tidepost cluster status`, which prints a cluster as one member sees it, and changes nothing. A
+//! cluster is one server on several machines, called members, of which the coordinator is the
+//! leader.
 //!
-//! A stopped member is opened in this process, just long enough to read the role log, which lists
-//! the members and says which is the coordinator. Only the coordinator knows the others' lag.
+//! A stopped member is opened in this process, just long enough to read the role log, the external
+//! store that lists the members and says which is the coordinator. Only the coordinator knows the
+//! others' lag.
 
 use std::time::Duration;
 
@@ -72,7 +75,8 @@ pub(crate) fn print_members(cluster: &ClusterBody) -> Result<()> {
     };
     let in_sync = if in_sync.is_empty() { "none".into() } else { listed(in_sync) };
     output::line(format_args!("this is the member {member} ({state}); {role}; in sync: {in_sync}\n"))?;
-    let mut listing = Listing::new(["MEMBER", "ROLE", "IN SYNC", "LINK", "LAG", "ADDRESS", "API"], false);
+    let json = false;
+    let mut listing = Listing::new(["MEMBER", "ROLE", "IN SYNC", "LINK", "LAG", "ADDRESS", "API"], json);
     listing.page(&cluster.members, |member| {
         let is_coordinator = coordinator.as_ref() == Some(&member.name);
         let link = match (member.link.as_deref(), member.heard_s) {

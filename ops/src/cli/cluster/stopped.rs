@@ -1,7 +1,8 @@
-//! Lets a `tidepost cluster` command work on a directory whose server or member is stopped.
+//! Lets a `tidepost cluster` command work on a directory whose server is stopped. That may be a
+//! single server, or a member, which is one of the machines of a cluster.
 //!
-//! Only one process may have a directory's data open. These functions take that lock, and wait
-//! their turn if another command has it. They never take it from a server that runs.
+//! Only one process may have a directory's data open. These functions take the lock that ensures
+//! this, and wait their turn if another command has it. They never take it from a server that runs.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -18,8 +19,10 @@ use crate::config::Config;
 pub(super) async fn lock_if_stopped(home: &Home) -> Result<Option<Lock>> {
     home.check_exists()?;
     let began = Instant::now();
-    // While this lock is held, whoever has the data open sees that it is wanted.
+    // While `_queued` holds its lock, whichever command has the data open sees that another is
+    // waiting for it.
     let mut _queued = None;
+    // Only a running server publishes its addresses.
     while home.addresses().is_none() {
         if let Some(lock) = home.try_lock()? {
             return Ok(Some(lock));
@@ -33,7 +36,8 @@ pub(super) async fn lock_if_stopped(home: &Home) -> Result<Option<Lock>> {
 }
 
 /// Opens the client's member in this process, unless it runs or is reached by a URL. Opened like
-/// this it reads the role log and never claims the role. The caller must stop it again.
+/// this it reads the role log, which says who leads the cluster, and never tries to lead. The
+/// caller must stop it again.
 pub(super) async fn open_if_stopped(client: &Client) -> Result<Option<Arc<Member>>> {
     let Some(home) = client.home() else { return Ok(None) };
     let Some(lock) = lock_if_stopped(home).await? else { return Ok(None) };

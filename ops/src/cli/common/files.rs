@@ -1,5 +1,5 @@
-//! The files that backups and bundles are written to and read from. `-` means standard output or
-//! standard input.
+//! The files that backups and bundles are written to and read from. A bundle carries replication
+//! traffic to a peer that has no network connection. `-` means standard output or standard input.
 //!
 //! These files belong to the user who started the command. So they are opened with that user's
 //! rights, even while root acts as the owner of the server's directory. A regular file is written
@@ -49,7 +49,8 @@ pub(crate) struct Destination {
     /// What messages call it: its path, or "standard output".
     pub(crate) name: String,
     pub(crate) file: File,
-    /// `None` for standard output, a pipe or a device, which are written in place.
+    /// The temporary file and its final path. It is `None` for standard output, a pipe or a device,
+    /// which are written in place.
     staged: Option<Staged>,
 }
 
@@ -109,7 +110,8 @@ impl Destination {
         })
     }
 
-    /// Adds `suffix` to the name that a regular file will get, which spares the older file.
+    /// Adds `suffix` to the name that a regular file will get, so that the older file is not
+    /// replaced.
     pub(crate) fn add_suffix(&mut self, suffix: &str) {
         if let Some(staged) = &mut self.staged {
             staged.path.as_mut_os_string().push(suffix);

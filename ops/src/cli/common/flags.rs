@@ -1,5 +1,6 @@
 //! The groups of flags, and the parser of stream names, that several commands share. The doc
-//! comments on the fields are `--help` text.
+//! comments on the fields are `--help` text. Nothing here contacts a server. A stream's host is the
+//! one server that orders its writes.
 
 use std::io::IsTerminal;
 use std::net::SocketAddr;

@@ -1,8 +1,9 @@
 //! Fetches the pages of records for `tidepost read` and `tidepost feed`.
 //!
 //! With `--follow` the pages go on for ever: the request for the next one is a long poll, and is
-//! repeated through any restart of the server. A command that follows keeps no stopped server's
-//! data open while it waits, since that would keep the server from starting.
+//! repeated through any restart of the server. If the server is stopped, the command reads what is
+//! there by opening the server's data itself. It closes that data before it waits, since the server
+//! could not start meanwhile.
 
 use std::time::Duration;
 

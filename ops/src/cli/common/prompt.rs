@@ -13,8 +13,9 @@ use crate::client::Client;
 /// The most that is read as an invite. None comes near this, however its lines were wrapped.
 const MAX_INVITE_BYTES: u64 = 64 << 10;
 
-/// Asks on the terminal, and fails unless the answer is yes. A stopped server's data is released
-/// first, since the user may take any time to answer.
+/// Asks on the terminal, and fails unless the answer is yes. If the command has opened a stopped
+/// server's data, that is closed first, since the user may take any time to answer and the server
+/// could not start meanwhile.
 pub(crate) async fn confirm(client: &mut Client, question: &str) -> Result<()> {
     client.release().await?;
     tell!("{question} [y/N]");

@@ -1,8 +1,9 @@
 //! Fetches a server's status for the commands that report on it, or that wait for it to change.
 //!
-//! The status is that of the server that the command was pointed at, even if it is a standby of a
-//! cluster. There is also one for a server that is still opening its data, and for a stopped member
-//! that has no data yet, although neither can answer through the API.
+//! The status is that of the server that the command was pointed at, even if that is a standby in a
+//! cluster, whose other requests go to the leader, called the coordinator. A server that is still
+//! opening its data, and a stopped member of a cluster that has no data yet, cannot answer through
+//! the API. Each still gets a status that says so.
 
 use std::time::Duration;
 
@@ -20,8 +21,8 @@ pub(crate) const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 /// still opening its data.
 const STARTING_CHECK_DELAY: Duration = Duration::from_secs(3);
 
-/// The server's status. A frozen server makes this fail, and not hang. The client stops following a
-/// cluster's coordinator, for its later requests too.
+/// The server's status. A frozen server makes this fail rather than hang. The client stops
+/// following a cluster's coordinator, for its later requests too.
 pub(crate) async fn fetch_status(client: &mut Client) -> Result<StatusBody> {
     // Opening a stopped server's data may take any time.
     let limit = if client.seems_running() { STATUS_TIMEOUT } else { Duration::MAX };

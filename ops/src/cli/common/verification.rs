@@ -2,6 +2,10 @@
 //! up what it finds. `tidepost verify` is this check, and `backup` and `restore` run it too. It
 //! changes nothing. The advice for each kind of damage is here as well, since `repair` gives it
 //! too.
+//!
+//! *Damage* is stored data that fails a check. A *broken* stream is one of which two servers hold
+//! conflicting histories. Both count as failures in the result, and neither is an error of the
+//! check itself.
 
 use std::collections::BTreeSet;
 
@@ -26,7 +30,8 @@ pub(crate) struct Verification {
     /// The records that were checked.
     pub(crate) records: u64,
     failed_streams: u64,
-    /// The damaged rows that are no stream's history: queues, receipts and kept deltas.
+    /// The damaged rows that are no stream's history: queued writes, the receipts that record their
+    /// outcomes, and the copies of writes that are kept in case their host loses them.
     other_damage: u64,
     /// The first failure, in words. `None` means that everything has passed.
     first_failure: Option<String>,

@@ -1,8 +1,9 @@
 //! Sends a write to a stream and reports on it, for `create`, `close`, `delete` and `append`.
 //!
-//! Each write becomes a delta, and its receipt says how far that has come. A delta that is on this
-//! server's disk and has not reached the stream's host yet is reported as queued. That is a
-//! success, since the delta is then delivered without any further action.
+//! Each write becomes a *delta*, which only the stream's *host*, the one server that orders it, can
+//! commit. A delta's *receipt* says how far it has come. One that is on this server's disk and has
+//! no decision from the host yet is reported as queued. That is a success, since the delta is then
+//! delivered without any further action.
 
 use anyhow::{Context, Result};
 use axum::http::{Method, Response, StatusCode};

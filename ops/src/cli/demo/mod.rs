@@ -1,6 +1,11 @@
 //! `tidepost demo`, which takes three real servers through a cut link and a crash, tells the story
 //! as it goes, and then checks that all three hold the same history.
 //!
+//! North hosts the one stream, which means that it orders the writes. South and east append to it
+//! and keep copies, and must end up with every record once and in its writer's order. This file has
+//! the story and the checks, and `servers` runs the processes and the proxies whose connections are
+//! cut.
+//!
 //! The demo touches no existing server. Its three servers listen on loopback, and have their
 //! directories in a temporary one that is removed at the end.
 
@@ -62,6 +67,7 @@ pub(super) async fn run(args: DemoArgs) -> Result<()> {
     result
 }
 
+/// Goes through the steps of the story, and fails if any copy is wrong at the end.
 async fn play(servers: &mut [DemoServer; 3]) -> Result<()> {
     let [north, south, east] = servers;
     say!("1. Three servers start on this machine, each a process with its own key and disk.");

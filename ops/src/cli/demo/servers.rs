@@ -1,4 +1,4 @@
-//! What `tidepost demo` plays with: servers that are real child processes, each with a directory of
+//! The servers and the network of `tidepost demo`: real child processes, each with a directory of
 //! its own, and proxies between them whose connections can be cut.
 //!
 //! Everything listens on a free port on loopback. The servers are driven only through the command

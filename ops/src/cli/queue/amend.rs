@@ -1,8 +1,11 @@
-//! `tidepost queue drop` and `requeue`, which discard queued deltas or submit dead letters again.
+//! `tidepost queue drop` and `requeue`. A delta is one write, and a dead letter is a delta that did
+//! not commit and is kept for an operator. `drop` discards dead letters and deltas that were never
+//! sent, and `requeue` submits dead letters again.
 //!
-//! The server decides for each delta whether it can be done, and answers a page at a time. This
-//! file sums those answers up. The work is not atomic: a command that is cut short says how far it
-//! got, and can be run again. A drop that asked first takes nothing that came after its question.
+//! The server decides for each delta whether it is *taken* (dropped or requeued) or *left* alone,
+//! and answers a page at a time. This file sums those answers up. The work is not atomic: a command
+//! that is cut short says how far it got, and can be run again. A `drop --all` that asks for
+//! confirmation takes no delta that appeared after it asked.
 
 use std::ops::ControlFlow;
 
@@ -98,10 +101,12 @@ pub(super) async fn drop_deltas(client: &mut Client, args: DropArgs, json: bool)
     let path = |dry_run| format!("/v1/admin/queue/drop?dry_run={dry_run}&");
     let mut bounds = String::new();
     if discarding.asks() {
-        // These bounds keep out the deltas that are written, or die, while the question stands.
+        // These bounds keep out the deltas that are written, or become dead letters, while the user
+        // is being asked.
         let status: StatusBody = client.get("/v1/admin/status").await?;
         bounds = format!("dead_until={}&as_of={}&", status.dead_letters_made, escaped(status.time.unwrap_or_default()));
-        let foreseen = amend(client, &path(true), &selection, &bounds, true).await?;
+        let dry_run = true;
+        let foreseen = amend(client, &path(dry_run), &selection, &bounds, dry_run).await?;
         if foreseen.has_taken_any() {
             confirm(client, &format!("drop {} for good?", foreseen.describe_taken())).await?;
         }
@@ -190,6 +195,7 @@ impl Report {
     fn add_page(&mut self, page: Vec<AmendedEntry>) -> ControlFlow<()> {
         for entry in page {
             self.add_reason(&entry);
+            // `from` is the queue that the delta was taken from, or `None` if it was left.
             match entry.from {
                 Some(QueueState::Dead) => self.dead_letters += 1,
                 Some(_) => self.unsent += 1,

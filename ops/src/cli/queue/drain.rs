@@ -1,5 +1,5 @@
-//! `tidepost queue drain`, which waits until nothing is queued. On a stopped server it opens the
-//! data and runs the links itself meanwhile.
+//! `tidepost queue drain`, which waits until no delta (write) is queued to or from a peer. On a
+//! stopped server it opens the data and connects to the peers itself meanwhile.
 //!
 //! The command exits 0 only if everything has been delivered. It exits 3 if something is left, or
 //! if there are dead letters, which are deltas that were rejected or given up, that no drain has
@@ -77,11 +77,13 @@ async fn drain(client: &mut Client, args: DrainArgs, json: bool) -> Result<()> {
     let status = wait(client, peer, args.timeout).await?;
     let remaining = Remaining::of(&status, peer, client.is_offline());
 
-    // The listing and the mark get the same bound, so that no letter is marked without being
-    // listed.
+    // The requests that list dead letters and that mark them as reported get the same bound, so
+    // that none is marked without being listed.
     let letter_filter = format!("dead_until={}&{peer_filter}", status.dead_letters_made);
     let mut unreported = DeadLetters::default();
     let mut reported = DeadLetters::default();
+    // A status that is not `current` means that the data cannot be opened, so nothing could be
+    // listed.
     if status.current && status.dead_letters > 0 {
         unreported = DeadLetters::list(client, &format!("unreported=true&{letter_filter}")).await?;
         if args.fail_on_dead && unreported.count == 0 {
@@ -99,7 +101,7 @@ async fn drain(client: &mut Client, args: DrainArgs, json: bool) -> Result<()> {
     failures.extend(describe_remaining(&remaining));
     failures.extend(unreported.describe(if unreported.count <= made_meanwhile { "produced" } else { "found" }));
     failures.extend(reported.describe("found"));
-    // The mark comes last, so that the next drain reports the letters if this one could not.
+    // The dead letters are marked last, so that the next drain reports them if this one could not.
     if unreported.count > 0
         && let Err(why) = client.post::<Reported>(format!("/v1/admin/queue/reported?{letter_filter}")).await
     {
@@ -109,7 +111,9 @@ async fn drain(client: &mut Client, args: DrainArgs, json: bool) -> Result<()> {
         return Err(NotDone(failures.join("\n")).into());
     }
 
-    match Remaining::of(&before, peer, false).deltas {
+    // Only the count is used here, which does not depend on `is_offline`.
+    let is_offline = false;
+    match Remaining::of(&before, peer, is_offline).deltas {
         0 => tell!("drained"),
         deltas => tell!("drained {} in {}", count(deltas, "delta"), age(began.elapsed())),
     }

@@ -1,5 +1,6 @@
 //! The flags with which `tidepost queue list`, `shape`, `drop` and `requeue` choose among queued
-//! deltas. The server does the filtering, so this file only turns the flags into a query.
+//! deltas (writes). The server does the filtering, so this file only turns the flags into a query.
+//! A delta must meet every flag that is given, and with none all deltas are chosen.
 
 use std::time::Duration;
 

@@ -1,5 +1,5 @@
-//! `tidepost queue list`, which prints a row for each queued delta and changes nothing. A queue may
-//! be of any length, so each page is printed as it comes and none is kept.
+//! `tidepost queue list`, which prints a row for each queued delta (one write) and changes nothing.
+//! A queue may be of any length, so each page is printed as it comes and none is kept.
 
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;

@@ -1,8 +1,15 @@
-//! `tidepost queue`, which shows and changes what waits on a server's disk.
+//! `tidepost queue`, which shows and changes the writes that wait on a server's disk.
 //!
-//! A delta, the unit of one write, is *outbound* until its stream's host acks it, and *unsettled*
-//! from then until the host gives its outcome. It is *inbound* at a server that has stored it and
-//! not yet committed it. One that was rejected or given up is kept as a *dead letter*.
+//! A delta, the unit of one write, goes to its stream's host, the one server that orders it. It is
+//! *outbound* until the host acks that it has it on disk, and *unsettled* from then until the host
+//! says whether it committed. It is *inbound* at a server that has stored it and not yet committed
+//! it. One that was rejected or given up is kept as a *dead letter*.
+//!
+//! - `list`, `show` and `shape` only report, and `filter` has the flags that choose deltas.
+//! - `amend` has `drop` and `requeue`. A sound outbound delta is dropped only if never sent.
+//! - `drain` waits until the queues are empty, and `remaining` works out what is left.
+//!
+//! `pause` and `resume` are in this file. Every subcommand works through the server's API.
 
 mod amend;
 mod drain;

@@ -1,5 +1,10 @@
-//! Works out from one status what `tidepost queue drain` still waits for, why, and whether more
-//! waiting could change that. This is a pure function of the status.
+//! Works out what `tidepost queue drain` still waits for, why, and whether more waiting could
+//! change that. This is a pure function of one status of the server.
+//!
+//! A drain waits for deltas (writes) that are queued to or from a peer, for copies of streams that
+//! are behind, and for a recovery of lost data. Waiting cannot help with deltas for a server that
+//! is no longer a peer, or with a *broken* stream, which has two conflicting histories. The reasons
+//! are the status's *findings*, its diagnoses of what is stuck.
 
 use tidepost_wire::ServerName;
 
@@ -14,7 +19,7 @@ pub(super) struct Remaining<'a> {
     pub(super) items: Vec<String>,
     /// The findings that say why those things wait.
     pub(super) reasons: Vec<&'a Finding>,
-    /// Whether any of them may yet end by waiting.
+    /// Whether any of the `items` may yet end by waiting.
     pub(super) may_end: bool,
 }
 
@@ -29,7 +34,8 @@ impl<'a> Remaining<'a> {
     /// What remains for the peer `only`, or with `None` for the whole server.
     ///
     /// `is_offline` means that the drain has opened a stopped server itself. Nobody is expected to
-    /// resume such a server or to release its links, so there a pause or a hold ends the wait.
+    /// resume such a server if it is paused, or to reopen a link that an operator has held closed,
+    /// so there the drain does not wait for either.
     pub(super) fn of(status: &'a StatusBody, only: Option<&ServerName>, is_offline: bool) -> Self {
         let is_chosen = |name: &ServerName| only.is_none_or(|only| only == name);
         let mut remaining = Self { deltas: 0, items: Vec::new(), reasons: Vec::new(), may_end: false };
@@ -80,7 +86,8 @@ impl<'a> Remaining<'a> {
     }
 }
 
-/// Whether any of `peers` has no link, and so depends on `relay`.
+/// Whether any of `peers` has no link, and is reached through `relay`, a server that forwards its
+/// traffic.
 fn is_relay_to_any(relay: &ServerName, peers: &[&PeerStatusBody]) -> bool {
     peers.iter().any(|peer| peer.link != "up" && peer.via.contains(relay))
 }

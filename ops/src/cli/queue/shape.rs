@@ -1,6 +1,6 @@
-//! `tidepost queue shape`, which counts queued deltas by age, for each peer or stream, and changes
-//! nothing. The server counts one stretch of its queues for each page, and this command adds the
-//! pages up. Its memory is bounded however many streams have something queued.
+//! `tidepost queue shape`, which counts queued deltas (writes) by age, for each peer or stream, and
+//! changes nothing. The server counts one stretch of its queues for each page, and this command
+//! adds the pages up. Its memory is bounded however many streams have something queued.
 
 use std::collections::BTreeMap;
 
@@ -66,7 +66,8 @@ pub(super) async fn run(client: &mut Client, args: ShapeArgs, json: bool) -> Res
     let hidden = if by_stream { rows.split_off(MAX_STREAMS_SHOWN.min(rows.len())) } else { Vec::new() };
     let first = if by_stream { "STREAM" } else { "PEER" };
     let header = [first, "QUEUE", "TOTAL", "<10s", "<1m", "<10m", "<1h", "<6h", "<1d", "<7d", "OLDER"];
-    let mut listing = Listing::new(header, false);
+    let json = false;
+    let mut listing = Listing::new(header, json);
     listing.page(&rows, |row| {
         std::array::from_fn(|column| match column {
             0 => row.stream.clone().unwrap_or_else(|| row.peer.to_string()),
@@ -83,6 +84,7 @@ pub(super) async fn run(client: &mut Client, args: ShapeArgs, json: bool) -> Res
     mention_follower_lag(client, filter.peer.as_ref()).await
 }
 
+/// Adds one page's row to the sum for its peer, queue and stream.
 fn add_row(sums: &mut BTreeMap<RowKey, ShapeRow>, mut row: ShapeRow) {
     if sums.len() >= MAX_ROWS_COUNTED && !sums.contains_key(&RowKey::of(&row)) {
         row.stream = Some(OTHER_STREAMS.into());
@@ -99,7 +101,8 @@ fn add_row(sums: &mut BTreeMap<RowKey, ShapeRow>, mut row: ShapeRow) {
     }
 }
 
-/// Tells what followers have yet to copy. That is sent from history, so no queue shows it.
+/// Tells what followers, the peers that copy this server's streams, have yet to get. That is sent
+/// straight from the streams' history, so no queue shows it.
 async fn mention_follower_lag(client: &mut Client, only: Option<&ServerName>) -> Result<()> {
     let status: StatusBody = client.get("/v1/admin/status").await?;
     for peer in &status.peers {

@@ -1,6 +1,9 @@
-//! `tidepost queue show`, which describes one queued delta or prints its records, and changes
-//! nothing. For a delta that is merely waiting, the reason and the next step are those of the
-//! server's findings about the delta's peer.
+//! `tidepost queue show`, which describes one queued delta (one write) or prints its records, and
+//! changes nothing.
+//!
+//! A dead letter, which is a delta that did not commit, has a reason of its own. For a delta that
+//! is merely waiting, the reason and the next step come from the findings in the server's status,
+//! which say what is stuck for the delta's peer.
 
 use std::time::Duration;
 
@@ -88,11 +91,13 @@ fn print_content(content: &Content) -> Result<()> {
     Ok(())
 }
 
+/// Prints what to do next about a damaged delta, a dead letter, or a delta that waits.
 fn print_advice(detail: &QueueDetail, status: &StatusBody) -> Result<()> {
     let QueueEntry { id, peer, reason, .. } = &detail.entry;
     if detail.damage.is_some() && detail.may_drop {
         return print_field("next", &format!("submit it again from its source, and run `tidepost queue drop {id}`"));
     }
+    // Only a dead letter has a reason of its own.
     if reason.is_some() {
         let next = format!("mend the cause and run `tidepost queue requeue {id}`, or `tidepost queue drop {id}`");
         return print_field("next", &next);

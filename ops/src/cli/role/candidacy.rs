@@ -1,5 +1,7 @@
-//! A worker's dealings with the server for one try at a role: the heartbeats from standing by,
-//! through holding the role, until it is lost or released.
+//! The requests that a worker, one `tidepost role run` process, sends to the server to win and keep
+//! a role, which is a named lock with a lease. The worker sends heartbeats while it stands by and
+//! while it holds the role, until that is lost or released. Nothing here starts or ends the
+//! worker's command.
 //!
 //! A lease is timed from when the heartbeat that won or renewed it was sent. So by the worker's
 //! clock it ends no later than by the server's, however long the answer took.
@@ -30,6 +32,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The server's confirmation that this worker holds the role.
 #[derive(Clone, Copy)]
 pub(super) struct Lease {
+    /// The number of this claim of the role. Each new claim has a higher one.
     pub(super) epoch: u64,
     /// When the heartbeat that was confirmed was sent. The lease runs from here.
     pub(super) sent_at: Instant,
@@ -46,7 +49,7 @@ pub(super) struct Candidacy<'a> {
     is_failing: bool,
 }
 
-/// The end of a request whose failure, if any, does not end the candidacy.
+/// The result of a request that the server has not refused.
 enum Attempt<T> {
     Answered(T),
     /// The server was away or failed, so the request may succeed later.

@@ -1,8 +1,10 @@
-//! The process group in which `tidepost role run` runs its command while it holds a role.
+//! The process group in which `tidepost role run` runs its command while it holds a role, which is
+//! a named lock with a lease.
 //!
-//! The group has the [guard](super::guard) as its leader, then the command, and all that the
-//! command starts. This file starts them, and sends the guard new deadlines at each renewal of the
-//! lease. Without a renewal the group gets SIGTERM and then SIGKILL, both before the lease ends.
+//! The group has the [guard](super::guard), a watchdog process, as its leader, then the command,
+//! and all that the command starts. This file starts them, and sends the guard new deadlines at
+//! each renewal of the lease. Without a renewal the group gets SIGTERM and then SIGKILL, both
+//! before the lease ends.
 
 use std::io::{self, IsTerminal, PipeWriter};
 use std::path::{Path, PathBuf};

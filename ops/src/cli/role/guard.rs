@@ -1,6 +1,6 @@
 //! `tidepost role guard`, the watchdog process that leads the process group of `role run`'s
-//! command. It ends that group before the role's lease can pass, even if `role run` is killed or
-//! frozen.
+//! command. The role is a named lock with a lease, and the guard ends the group before that lease
+//! can pass to another worker, even if `role run` is killed or frozen.
 //!
 //! The guard reads [`Deadlines`] from its standard input. When the latest `terminate` passes, or
 //! the input ends, the group gets SIGTERM. At `kill` it gets SIGKILL, the guard included. That

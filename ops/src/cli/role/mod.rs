@@ -1,7 +1,8 @@
 //! `tidepost role`, which elects one of several workers and runs a command only there.
 //!
-//! A role has one holder at a time, on a lease that the holder renews by heartbeats to a server.
-//! Each claim of a role has a higher epoch, which the command can use as a fencing token.
+//! A role is a named lock for leader election, and a worker is one `tidepost role run` process. A
+//! role has one holder at a time, on a lease that the holder renews by heartbeats to a server. Each
+//! claim of a role has a higher epoch, which the command can use as a fencing token.
 //! [`run`](mod@run) drives a worker, [`candidacy`] talks to the server, and [`group`] and [`guard`]
 //! see to it that the command has ended before its lease can have passed to another worker.
 
@@ -69,7 +70,8 @@ async fn show(client: &mut Client, role: &RoleName, json: bool) -> Result<()> {
         }
         _ => output::line(format_args!("nobody holds {role}"))?,
     }
-    let mut listing = Listing::new(["MEMBER", "STATE", "RANK"], false);
+    let json = false;
+    let mut listing = Listing::new(["MEMBER", "STATE", "RANK"], json);
     listing.page(&body.members, |member| {
         let state = if body.holder.as_ref() == Some(&member.name) { "holder" } else { "standby" };
         [member.name.clone(), state.into(), member.rank.to_string()]

@@ -1,4 +1,5 @@
-//! `tidepost role run`, which stands by for a role and runs a command while it holds it.
+//! `tidepost role run`, which stands by for a role and runs a command while it holds it. A role is
+//! a named lock that a server leases to one worker at a time, and this process is one worker.
 //!
 //! The command has always ended before the role is released, and before its lease can have passed
 //! to another worker. A worker that loses the role stands by again. One whose command exits, or
@@ -80,6 +81,8 @@ async fn stand_by_and_run(
         () = interruptions.next() => return Ok(Some(0)),
         lease = candidacy.stand_by() => lease?,
     };
+    // If the guard, the watchdog that leads the group, has gone, nothing would end the command in
+    // time. So the role counts as lost.
     if group.extend(lease.sent_at).await.is_err() {
         return Ok(None);
     }
@@ -89,6 +92,8 @@ async fn stand_by_and_run(
     // The group is ended even if renewing has failed.
     let ended = group.end().await?;
     let reason = reason?;
+    // A command that the guard ended for want of a renewal did not finish by itself, so its worker
+    // stands by again.
     if reason == StopReason::RoleLost || (reason == StopReason::CommandExited && ended.lease_ran_out) {
         tell!("{member} has lost {role}, and its command has ended");
         return Ok(None);
@@ -96,6 +101,7 @@ async fn stand_by_and_run(
     Ok(ended.status.map(exit_code))
 }
 
+/// Renews the lease and passes each new deadline to the group, until there is a reason to stop.
 async fn keep_renewing(
     candidacy: &mut Candidacy<'_>,
     group: &mut Group,

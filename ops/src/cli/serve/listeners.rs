@@ -92,8 +92,8 @@ impl Listeners {
         let metrics_http = Http {
             handler: handler_of(monitor),
             requests: METRICS_REQUESTS.min(descriptors / 32) as usize,
-            // No request there is turned away for the limit. Every answer is short, and a health
-            // check that failed would have the server restarted.
+            // No request to the metrics port is turned away for the limit. Every answer is short,
+            // and a health check that failed would have the server restarted.
             is_exempt: |_| true,
             certificate: None,
             observer,
@@ -108,6 +108,7 @@ impl Listeners {
 }
 
 impl Api {
+    /// Starts answering on both ports, each with its own limit on the requests in progress.
     pub(super) fn serve(self, handler: Handler) -> Serving {
         let requests = API_REQUESTS.min(self.descriptors / 8) as usize;
         let commands = Http { handler, requests, is_exempt: is_control, ..self.metrics_http };
@@ -117,9 +118,9 @@ impl Api {
     }
 }
 
-/// Whether a request is an operator's, a worker's heartbeat, or a search for a cluster's
-/// coordinator. Readers and writers must not crowd these out. Exempting them is safe, since without
-/// the right token each is refused before its body is read.
+/// Whether a request is an operator's, a heartbeat of `tidepost role run`, or a client's search for
+/// a cluster's leader. Readers and writers must not crowd these out. Exempting them is safe, since
+/// without the right token each is refused before its body is read.
 fn is_control(request: &Request) -> bool {
     let path = request.uri().path();
     path.starts_with("/v1/admin/") || path.starts_with("/v1/roles/") || request.method() == Method::OPTIONS
@@ -140,6 +141,7 @@ impl Serving {
 /// spare connections included, which leaves room for links and the disk.
 fn raise_descriptor_limit() -> u64 {
     let maximum = getrlimit(Resource::Nofile).maximum;
+    // If the limit cannot be raised, the shares are taken from the present one.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

@@ -2,8 +2,10 @@
 //!
 //! The member alternates between two phases. As a standby it keeps the server's key, token and
 //! configuration in its directory as the cluster has them, and turns peers away. For each *term* as
-//! the coordinator it installs the newest of those files, and only then opens the server. Its ports
-//! stay bound throughout, and a [`Gate`] in front of the API decides who answers.
+//! the coordinator, the member that leads and serves, it writes the newest of those *shared files*
+//! to its directory, and only then opens the server. Its ports stay bound throughout, and a
+//! [`Gate`] in front of the API decides who answers. Which member holds the coordinator's *role* is
+//! recorded in the role log, an external store, and is not decided here.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -89,8 +91,9 @@ pub(super) async fn run(process: Process, config: Config, listeners: Listeners, 
 impl RunningMember<'_> {
     async fn handle_hangups(&self, mut hangups: Signal) {
         while hangups.recv().await.is_some() {
-            // The limits are applied at once, since an earlier reload may be waiting for the very
-            // member that a lower `cluster.min_in_sync` lets go.
+            // The limits are applied at once, since an earlier reload may be waiting for an absent
+            // member, which a lower `cluster.min_in_sync` would let the cluster go on without. If
+            // the file is bad, the full reload below reports that.
             let has_new_limits = holds_role(&self.member.cluster.status()) && self.reload_limits().is_ok();
             if has_new_limits && !self.gate.is_open() {
                 warn!(
@@ -144,6 +147,7 @@ impl RunningMember<'_> {
                     self.member.install_files(newer).is_err()
                 }
                 () = sleep(INSTALL_RETRY_PAUSE), if must_retry => {
+                    // With `None`, the newest files that the member has had are installed again.
                     self.member.install_files(None).is_err()
                 }
                 () = self.reload_wanted.notified() => {
@@ -154,8 +158,8 @@ impl RunningMember<'_> {
         }
     }
 
-    /// Puts this member's own settings in force. A file with a mistake is refused, and is left as
-    /// it is so that it can be mended.
+    /// Applies the settings that are this member's own, such as its log format. A file with a
+    /// mistake is refused, and is left as it is so that it can be mended.
     fn reload_as_standby(&self) -> Result<Arc<Config>> {
         Config::load(&self.process.home, &self.process.overrides)?;
         self.member.install_files(None)?;
@@ -178,6 +182,7 @@ impl RunningMember<'_> {
         }
     }
 
+    /// Installs the shared files, and then opens the server for this term.
     async fn open_server(&self, term: Term, files: Option<ServerFiles>) -> Result<Arc<Server>> {
         let files = files.context("the store has none of the server's files; restore a backup")?;
         self.member.install_files(Some(files))?;
@@ -205,6 +210,7 @@ impl RunningMember<'_> {
             ended = server.node.ended() => ended,
             (_, never) = background => match never {},
         };
+        // The term is over, so the API and the metrics stop using this server.
         self.gate.open_to(None);
         self.process.monitor.opened(None);
         // The member itself logs why it was deposed.

@@ -1,8 +1,13 @@
 //! `tidepost serve`, which runs a server until SIGTERM or Ctrl-C.
 //!
-//! This file has the start of every server: it locks the directory, checks the configuration
-//! and binds every port, all before the data is opened. It then hands over to [`single`] for a
-//! server of its own, or to [`member`] for a member of a cluster. [`process`] has what those share.
+//! This file has the start of every server: it locks the directory, checks the configuration and
+//! binds every port, all before the data is opened. So no two processes ever have the data open,
+//! and a mistake in the setup fails at once.
+//!
+//! - [`single`] then runs a server that has one machine.
+//! - [`member`] instead runs one member of a cluster, which is one server on several machines.
+//! - [`process`] has the state and the background work that those two share.
+//! - `listeners` binds and serves the ports, and `systemd` reports the state to systemd.
 
 mod listeners;
 mod member;
@@ -73,6 +78,8 @@ pub(super) async fn run(home: Home, args: ServeArgs) -> Result<()> {
     let (listeners, addresses) =
         Listeners::bind(&config, certificate.clone(), monitor_routes, observer.clone()).await?;
     let systemd = Systemd::start()?;
+    // A failure to write `listening.json`, as on a full disk, must not stop the start. `Process`
+    // tries again.
     let announcement = Mutex::new(home.announce(&addresses).ok());
     let process = Process {
         home,
@@ -93,7 +100,8 @@ pub(super) async fn run(home: Home, args: ServeArgs) -> Result<()> {
     }
 }
 
-/// An observer that gives every event to the monitor, and signals each peer that joins.
+/// An observer that gives every event to the monitor, and notifies `peer_joined` when a server
+/// becomes a peer by invite.
 fn observer(monitor: Arc<Monitor>, peer_joined: Arc<Notify>) -> Observer {
     Arc::new(move |event: &Event| {
         monitor.observe(event);
@@ -103,7 +111,8 @@ fn observer(monitor: Arc<Monitor>, peer_joined: Arc<Notify>) -> Observer {
     })
 }
 
-/// Takes the lock on the data. A command that has it is asked to let go, and a server is not.
+/// Takes the lock on the data. A command that has opened the data is asked to close it, and is
+/// waited for. Another server is waited for only briefly.
 async fn lock_data(home: &Home) -> Result<Lock> {
     let began = Instant::now();
     let dir = home.dir.display();

@@ -1,8 +1,10 @@
 //! The state and the background work of a `tidepost serve` process that are the same for a single
-//! server and for a member of a cluster: telling systemd and the log how it fares, letting commands
-//! find it, and the parts of a reload that belong to the process.
+//! server and for a member of a cluster (one server on several machines): telling systemd and the
+//! log how it fares, letting commands find it, and the parts of a reload that belong to the
+//! process.
 //!
-//! A [`Process`] lasts from start to exit, while a member may open and close its server many times.
+//! A [`Process`] lasts from start to exit, and holds the lock on the data throughout. A member has
+//! the server open only while it leads its cluster, so it may open and close it many times.
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -42,9 +44,12 @@ pub(super) struct Process {
     pub(super) addresses: Addresses,
     /// The API's certificate, if it has TLS.
     pub(super) certificate: Option<Certificate>,
+    /// The log and the metrics.
     pub(super) monitor: Arc<Monitor>,
+    /// The callback that gives the replicator's events to `monitor`.
     pub(super) observer: Observer,
-    /// Notified whenever there may be a peer that has joined by invite and is not yet in the file.
+    /// Notified whenever there may be a peer that has joined by invite and is not yet in the
+    /// configuration file.
     pub(super) peer_joined: Arc<Notify>,
     pub(super) systemd: Systemd,
 }
@@ -120,8 +125,8 @@ impl Process {
         let _: (_, Infallible) = tokio::join!(log_backlog(&server.node), record_joined_peers);
     }
 
-    /// Runs `reload`, which puts a new configuration in force and gives it. This then applies the
-    /// log format and the certificate, and tells the log and systemd the result.
+    /// Runs `reload`, which applies a new configuration to the server and gives it. This then
+    /// applies the log format and the certificate, and tells the log and systemd the result.
     pub(super) async fn reload(&self, reload: impl Future<Output = Result<Arc<Config>>>) {
         let mut reloading = vec![NotifyState::Reloading];
         reloading.extend(NotifyState::monotonic_usec_now());

@@ -1,5 +1,6 @@
 //! `tidepost serve` for a server that is no member of a cluster. It opens the data, serves the API,
-//! reloads at each SIGHUP, and stops at SIGTERM or Ctrl-C, or when its node has ended.
+//! reloads at each SIGHUP, and stops at SIGTERM or Ctrl-C, or when its node, the replication
+//! engine, has ended by itself.
 //!
 //! A stop takes a bounded time even if the disk hangs. Cutting it short loses nothing, since all
 //! that was acknowledged has been synced.
