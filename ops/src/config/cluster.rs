@@ -1,8 +1,9 @@
 //! Builds the `[cluster]` section, which only a member of a cluster has.
 //!
-//! A cluster is one server on several machines. The section says who this member is and where it
-//! finds the *role log*, the store that records which member serves. Those settings are the
-//! member's own. The lease and the limits are shared by all members, and a reload changes them.
+//! A cluster is one server on several machines. Each machine is a member. The section says who this
+//! member is and where it finds the *role log*, the store that records which member serves. Those
+//! settings are the member's own. The lease and the limits are shared by all members, and a reload
+//! changes them.
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
@@ -30,9 +31,11 @@ pub(crate) struct ClusterConfig {
     pub(crate) identity: MemberIdentity,
     /// How long the coordinator, the member that serves, keeps that role without renewing it.
     pub(crate) lease: Duration,
-    /// The set of members that hold every acknowledged write does not shrink below this by itself.
+    /// The fewest members that must stay in sync, which means holding every acknowledged write.
+    /// Writes wait rather than let that set shrink further, unless an operator removes a member.
     pub(crate) min_in_sync: u64,
-    /// The most journal that is kept for a member that is behind.
+    /// The most bytes of the journal, the log that the members replicate, that are kept for a
+    /// member that is behind.
     pub(crate) journal_bytes: u64,
 }
 

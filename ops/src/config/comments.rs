@@ -2,7 +2,8 @@
 //! the value, and those between the items if it is a list.
 //!
 //! An item that stays keeps its comments. One that goes and has comments is commented out, so that
-//! they still have something to refer to.
+//! they still have something to refer to. This changes only the parsed document, and `edit.rs`
+//! writes the file.
 
 use toml_edit::{Array, RawString, Value};
 

@@ -2,8 +2,8 @@
 //! and tokens that the API is asked for.
 //!
 //! An operator also edits the file by hand, so each change keeps its comments and line endings. A
-//! change is made under a lock, is parsed before it is saved, and replaces the file atomically.
-//! Nothing here puts a change in force. That is the caller's reload.
+//! change is made under a lock, is parsed before it is saved, and replaces the file atomically. A
+//! running server uses the change only once the caller has reloaded it.
 
 use std::net::SocketAddr;
 
@@ -15,7 +15,7 @@ use super::{Config, Listen, comments};
 use crate::base::home::{Home, Lock};
 use crate::schema::{PeerChange, PeerEntry, TokenEntry, TokenName};
 
-/// The configuration of a new server. Unless `auth`, its streams need no token.
+/// The configuration of a new server. If `auth` is false, its streams need no token.
 pub(crate) fn template(name: &ServerName, link: Listen, api: SocketAddr, metrics: Listen, auth: bool) -> String {
     let auth = if auth { "" } else { "# Streams are open to every program on this machine.\nauth = false\n" };
     format!(

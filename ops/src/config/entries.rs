@@ -1,8 +1,8 @@
 //! Flattens the configuration file, and each `--set` flag, into a list of entries.
 //!
 //! An entry is one setting with its full path, its value and the line or flag that gave it. So the
-//! builders need not care how TOML spelled a table, and every error can point to its source. No
-//! name or value is checked here.
+//! code that builds the configuration from them need not care how TOML spelled a table, and every
+//! error can point to its source. No name or value is checked here.
 
 use std::path::Path;
 use std::str::FromStr;

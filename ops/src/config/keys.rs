@@ -1,8 +1,9 @@
-//! The machinery of the tables of settings. Each section of the configuration has a table that maps
-//! a setting's name to a function that parses its value and stores it.
+//! Looks up the settings of `tidepost.toml` by name. Each section has a table that maps a setting's
+//! name to a function that parses its value and stores it.
 //!
-//! A builder first calls [`check_known`] on every entry, since [`apply`] skips a name that is not
-//! in its table. Entries are applied in order, so a later one replaces an earlier one.
+//! An entry is one setting as it was written, in the file or in a `--set` flag. The code that
+//! builds a section must first call [`check_known`] on every entry, since [`apply`] skips a name
+//! that is not in its table. Entries are applied in order, so a later one replaces an earlier one.
 
 use std::path::{Path, PathBuf};
 

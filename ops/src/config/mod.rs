@@ -1,9 +1,15 @@
 //! `tidepost.toml`, a server's configuration: reading it strictly, and editing it for an operator.
+//! An unknown setting or a bad value is an error that names its line and what to write instead.
 //!
-//! [`entries`] flattens the file and the `--set` flags into a list of settings, and [`server`]
-//! builds a [`Config`] from that list. An unknown setting or a bad value is an error that names its
-//! line and what to write instead. [`edit`] changes the file and keeps its comments, and [`shared`]
-//! divides it between a cluster and one of its members.
+//! - [`entries`] flattens the file and the `--set` flags into a list of settings.
+//! - [`server`] builds a [`Config`] from that list, and leaves four sections to `peers`, `token`,
+//!   `rules` (retention) and `cluster`.
+//! - `keys` looks settings up by name, and `values` and `origin` parse single values.
+//! - [`edit`] changes the file, and `comments` keeps the operator's comments meanwhile.
+//! - [`shared`] separates what all machines of a cluster share from what is each one's own.
+//!
+//! In this folder only `edit` writes the file, and it saves a change only if the result parses.
+//! Nothing here applies a configuration to a running server, which is left to the caller's reload.
 
 mod cluster;
 mod comments;
@@ -76,7 +82,8 @@ pub(crate) struct ApiConfig {
     pub(crate) listen: SocketAddr,
     /// Where `listen` was set, for an error that is found later. It is empty for the default.
     listen_source: String,
-    /// The host of a stream whose name has no `@HOST`.
+    /// The server that is taken to host a stream whose name has no `@HOST`. A token's pattern with
+    /// no `@HOST` also covers only this server's streams.
     pub(crate) default_host: ServerName,
     /// How long a write waits for its outcome, before it is answered as queued.
     pub(crate) wait: Duration,
@@ -112,8 +119,9 @@ impl Config {
         server::build(path, &entries)
     }
 
-    /// This configuration as a reload can put it in force in place of `old`. Settings that need a
-    /// restart keep their old values, with a warning. A change that is not allowed is an error.
+    /// Adjusts this newly read configuration so that a reload can use it in place of `old`.
+    /// Settings that need a restart keep their old values, with a warning. A change that is not
+    /// allowed is an error.
     pub(crate) fn after(mut self, old: &Self) -> Result<Self> {
         ensure!(self.node.name == old.node.name, "a server's name cannot change; set it back to {}", old.node.name);
         ensure!(
@@ -131,7 +139,7 @@ impl Config {
         self.metrics_listen = old.metrics_listen;
         self.api.listen = old.api.listen;
         // An `old` with neither TLS nor a proxy off loopback is that of a stopped server that a
-        // command has opened. No API listens there, so there is no guard to lose.
+        // command has opened. No API listens there, so there is no protection to lose.
         let stays_guarded = self.api.tls.is_some() || self.api.behind_proxy || !old.api.behind_proxy;
         ensure!(
             self.api.listen.ip().is_loopback() || (self.api.auth && stays_guarded),

@@ -1,8 +1,9 @@
 //! Builds the peers, the servers that this one exchanges streams with, from `[peers.NAME]` tables.
 //!
 //! Every peer has a key that no other peer has, and a name that differs from the server's own. The
-//! settings of a link can be given at the top of the file for all peers, and in a peer's table for
-//! that one. The path of each entry here is `peers`, the peer's name, and then the setting.
+//! settings of a link, the connection to a peer, can be given at the top of the file for all peers,
+//! and in a peer's table for that one. An entry is one setting as it was written, and its path here
+//! is always `peers`, the peer's name, and then the setting.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -2,7 +2,8 @@
 //! size of the history that this server keeps of the streams that it matches.
 //!
 //! A stream is limited by the first rule that matches it, so the rules keep their order. A list
-//! from `--set` replaces the file's as a whole.
+//! from `--set` replaces the file's as a whole. This file only parses the rules, and removes no
+//! history.
 
 use anyhow::Result;
 use tidepost_replicator::RetentionRule;
@@ -22,7 +23,7 @@ const LIMITS: Keys<RetentionRule> = &[
     ("max_bytes", |r, v| set(&mut r.max_bytes, size(v, 1..=u64::MAX).map(Some))),
 ];
 
-/// Whether the entry is the list of rules, or lies below its name.
+/// Whether the entry, one setting as it was written, is the list of rules, or lies below its name.
 pub(super) fn is_about_rules(entry: &Entry) -> bool {
     entry.path.iter().take(2).eq(KEY.split('.'))
 }

@@ -1,4 +1,5 @@
-//! Builds a whole [`Config`] from the entries of the file and of `--set`.
+//! Builds a whole [`Config`] from entries, each of which is one setting as the file or a `--set`
+//! flag gave it. Nothing here reads a file.
 //!
 //! The settings of the server itself are listed here, with their limits and defaults. The entries
 //! for peers, tokens, retention rules and the cluster go to the builders in the files beside this
@@ -17,7 +18,7 @@ use super::peers::LINK;
 use super::values::{DAY, LONGEST, LogFormat, duration, flag, list, number, parse_socket, parsed, size, text};
 use super::{API_LISTEN, ApiConfig, Config, LINK_LISTEN, METRICS_LISTEN, cluster, peers, rules, token};
 
-/// The settings that a server has once.
+/// The settings of the server as a whole, as opposed to those of a peer, a token or a rule.
 const SERVER: Keys<Config> = &[
     ("name", |c, v| set(&mut c.node.name, parsed(v))),
     ("former_keys", |c, v| set(&mut c.node.former_keys, list(v, parsed))),

@@ -1,8 +1,10 @@
-//! Divides the configuration of a member of a cluster into the *common part*, which all members
-//! share, and the member's *own settings*, such as its addresses, and merges the two again.
+//! A cluster is one server on several machines, called members. This file divides a member's
+//! configuration into the *common part*, which all members share, and the member's *own settings*,
+//! such as its addresses, and merges the two again.
 //!
-//! The coordinator replicates the common part, and each member writes it to its file together with
-//! its own settings. These are pure functions from text to text, and they keep the comments.
+//! The coordinator, the member that leads, replicates the common part, and each member writes it to
+//! its file together with its own settings. These are pure functions from text to text, and they
+//! keep the comments.
 
 use anyhow::{Context, Result};
 use toml_edit::{DocumentMut, Item, Key, Table, TableLike, value};

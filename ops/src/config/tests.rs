@@ -1,10 +1,14 @@
-//! Tests of reading a whole configuration: what people may write, what each mistake is told, and
-//! what a reload may change.
+//! Tests of parsing a whole configuration from text, with no files and no server.
+//!
+//! Values must be accepted in the forms that people write. Each mistake must be refused with an
+//! error that gives its line and the remedy. A reload must keep the listen addresses, and must not
+//! take the protection off an API that other machines can reach.
 
 use tidepost_wire::SecretKey;
 
 use super::*;
 
+/// Parses `text` with these `--set` values. `KEY` in the text stands for a valid public key.
 fn parse(text: &str, overrides: &[&str]) -> Result<Config, String> {
     let text = text.replace("KEY", &format!("\"{}\"", SecretKey::from_seed([1; 32]).public()));
     let overrides: Vec<_> = overrides.iter().map(|text| text.parse().unwrap()).collect();

@@ -1,8 +1,9 @@
 //! The tokens with which applications use the API: making a secret, hashing it, and building the
 //! tokens from the configuration's `[tokens.NAME]` tables.
 //!
-//! The configuration holds only a token's hash and grants, and never its secret. No two tokens have
-//! the same hash, so a secret identifies its token.
+//! The configuration holds only a token's hash and its grants, the patterns of the streams that it
+//! may use, and never its secret. No two tokens have the same hash, so a secret identifies its
+//! token.
 
 use std::collections::BTreeMap;
 
@@ -34,8 +35,8 @@ pub(crate) struct Token {
     pub(crate) grants: TokenGrants,
 }
 
-/// Hashes a secret. One has 256 random bits, so a slow hash would add nothing. Values of this type
-/// compare in constant time.
+/// Hashes a secret. A secret has 256 random bits, so a slow hash would add nothing. The resulting
+/// `blake3::Hash` values compare in constant time.
 pub(crate) fn hash(secret: &str) -> blake3::Hash {
     blake3::hash(secret.as_bytes())
 }

@@ -1,5 +1,11 @@
-//! Puts the cause of a server's finding into words, for the finding's `what`. The text is made
-//! from the facts in the [`Cause`] alone, and may hold a peer's own words.
+//! Puts the cause of a finding into words. A finding is one problem that the replicator has
+//! diagnosed in a server's status, and this text is its `what`. `remedies.rs` words what to do
+//! about it.
+//!
+//! The text is made from the facts in the [`Cause`] alone, with no I/O. It may quote a peer, so
+//! whoever shows it must escape it. It uses the operator's terms, from the glossary in
+//! `docs/concepts.md`: a *delta* is one write, a *link* is the connection to a peer, and a peer
+//! with no link is reached through a *relay* server or by a file called a *bundle*.
 
 use std::time::Duration;
 
@@ -115,6 +121,7 @@ pub(crate) fn cause_of(loss: Loss) -> &'static str {
     }
 }
 
+/// A closing clause that says that the counts are old, unless they are current.
 fn staleness(is_current: bool) -> &'static str {
     if is_current { "" } else { "; the counts are the last that were known" }
 }
@@ -135,12 +142,15 @@ fn link_not_up(outage: &Outage, state: &str) -> String {
     format!("the link to {} {state}: {error}{}", outage.peer, backlog_if_any(outage.waiting))
 }
 
+/// Says how full the queue of writes for the server `host` is.
 fn quota(host: &ServerName, state: &str, used_bytes: u64, limit_bytes: u64) -> String {
     let used = size(used_bytes);
     let limit = size(limit_bytes);
     format!("the queue for {host} is {state} ({used} of {limit}, dead letters included)")
 }
 
+/// Describes a recovery, in which a server that may have lost data gets it back from its peers.
+/// `awaited` are those that it has yet to compare its data with.
 fn recovering(loss: Option<Loss>, awaited: &[ServerName]) -> String {
     let because = loss.map_or(String::new(), |loss| format!(", because {}", cause_of(loss)));
     let until = if awaited.is_empty() {
@@ -154,6 +164,7 @@ fn recovering(loss: Option<Loss>, awaited: &[ServerName]) -> String {
     )
 }
 
+/// Describes a twin, which is a second running copy of one server's directory.
 fn twin(peer: &ServerName, twins: &TwinStatus) -> String {
     let identify = |copy: &TwinCopy| format!("at {}, started {}", copy.address, time_text(copy.started_at));
     let linked = identify(&twins.linked);
@@ -168,6 +179,8 @@ fn twin(peer: &ServerName, twins: &TwinStatus) -> String {
     format!("{} has a twin: two copies of its directory are running; {whose_link}", twins.server)
 }
 
+/// Says by which relays, or by bundle, a peer with no direct link is reached, and what is in the
+/// way.
 fn how_reached(peer: &ServerName, path: &IndirectPath) -> String {
     let IndirectPath::Relay { via, state } = path else {
         return format!("{peer} is reached by bundle");
@@ -182,6 +195,7 @@ fn how_reached(peer: &ServerName, path: &IndirectPath) -> String {
     format!("{peer} is reached through {relays}{obstacle}")
 }
 
+/// Describes what waits for a peer that is reached by relay or bundle.
 fn indirect_backlog(facts: &IndirectBacklog) -> String {
     let heard = match facts.heard {
         Some(time) if facts.is_live => format!("; it was heard {} ago", age(time)),

@@ -1,5 +1,11 @@
-//! Puts the findings about a cluster into words: each cause for the finding's `what`, and each
-//! remedy as one clause of its `next`. The cause only chooses among a remedy's phrasings.
+//! Puts the findings about a cluster into words. A finding is one problem that the replicator has
+//! diagnosed: its cause becomes the text `what`, and each remedy one clause of the text `next`. The
+//! cause only chooses among a remedy's phrasings, and nothing here does I/O.
+//!
+//! A cluster is one server on several machines, called *members*. The *coordinator* is the member
+//! that leads, and the *role log* is the external store that records which one that is. Only a
+//! member that is *in sync*, and so has every acknowledged write, can take over. A *twin* is a
+//! second running copy of one member's directory.
 
 use tidepost_replicator::MemberLink;
 use tidepost_replicator::findings::{ClusterCause, ClusterRemedy};
@@ -130,6 +136,7 @@ fn clause(remedy: &ClusterRemedy, cause: &ClusterCause) -> Clause {
     }
 }
 
+/// Words the advice to start these members.
 fn start_members(members: &[MemberName], cause: &ClusterCause) -> Clause {
     match cause {
         // This continues "bring back the role log".

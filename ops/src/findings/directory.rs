@@ -1,6 +1,10 @@
-//! The findings about files in a server's directory, which only the program knows of: copies of
-//! damaged files, and a cluster member's shared files. Callers look at the directory and pass in
-//! what they saw, so nothing here does I/O. None of these findings keeps a queue from draining.
+//! Raises the findings (problems to show in the status) about files in a server's directory, which
+//! the replicator knows nothing of. They concern copies of damaged files, and the key, token and
+//! configuration that all members of a cluster share, which the leader, called the coordinator,
+//! sends to each.
+//!
+//! Callers look at the directory and pass in what they saw, so nothing here does I/O. None of these
+//! findings keeps a queue from draining.
 
 use super::phrases::first_few;
 use crate::base::wording::listed;
@@ -8,7 +12,8 @@ use crate::schema::{Finding, Level};
 
 /// The files that a member of a cluster has kept for an operator, as paths within its directory.
 pub(crate) struct KeptAside {
-    /// Copies of shared files that were edited here, and that the cluster's have replaced.
+    /// Copies of shared files that were edited here, and were then overwritten with the cluster's
+    /// version.
     pub(crate) edited: Vec<String>,
     /// Backups of what the member held when its history had diverged from the cluster's.
     pub(crate) diverged: Vec<String>,
@@ -46,6 +51,7 @@ pub(crate) fn of_stopped_member(kept: KeptAside) -> impl Iterator<Item = Finding
     [stopped].into_iter().chain(of_kept_aside(kept))
 }
 
+/// Reports the files that a member has kept for an operator, if there are any.
 pub(super) fn of_kept_aside(kept: KeptAside) -> Vec<Finding> {
     let mut found = Vec::new();
     if !kept.edited.is_empty() {

@@ -1,9 +1,14 @@
-//! Findings in words: what is stuck, why, and what to type next. `tidepost status`, `queue drain`
-//! and the status page all show these.
+//! Puts findings into words. A finding is one diagnosed problem of a server: its cause, and the
+//! remedies that an operator can try. `tidepost status`, `queue drain` and the status page show
+//! them.
 //!
-//! The replicator decides which findings there are and which remedies they advise, and this folder
-//! only words them. The exceptions are in [`directory`], which reports on files that the replicator
-//! knows nothing of.
+//! The replicator decides which findings there are and which remedies they advise, as typed values.
+//! This folder only words them, does no I/O, and gives advice only where a remedy backs it.
+//!
+//! - `causes` and `remedies` word a server's findings, and `cluster` those of a cluster.
+//! - `phrases` joins the words of several remedies into one sentence.
+//! - [`directory`] is the exception: it raises findings of its own, about files in the server's
+//!   directory that the replicator knows nothing of.
 
 mod causes;
 mod cluster;
@@ -53,8 +58,9 @@ pub(crate) fn of_cluster(
     found
 }
 
-/// A one-line warning for each `via` in the settings that names no relay. With `involving`, only
-/// those in which that server is the peer or the relay.
+/// A one-line warning for each `via` in the settings that names no relay. A peer's `via` lists the
+/// servers that are to forward its traffic, and each must be a peer with `relay = true`. With
+/// `involving`, only those in which that server is the peer or the relay.
 pub(crate) fn unused_relay_warnings(settings: &Settings, involving: Option<&ServerName>) -> Vec<String> {
     let is_wanted = |finding: &&findings::Finding| match (&finding.cause, involving) {
         (Cause::UnusedRelay { peer, relay, .. }, Some(name)) => peer == name || relay == name,
@@ -65,6 +71,7 @@ pub(crate) fn unused_relay_warnings(settings: &Settings, involving: Option<&Serv
     wanted.map(|finding| format!("{}; {}", finding.what, finding.next)).collect()
 }
 
+/// Turns one of the replicator's typed findings into the text that the API gives.
 fn worded(finding: &findings::Finding) -> Finding {
     Finding {
         level: level_of(finding.severity),

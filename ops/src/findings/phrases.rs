@@ -1,6 +1,8 @@
-//! The pieces from which the text of findings is built: short lists of names, and the clauses of a
-//! piece of advice. Each remedy becomes one [`Clause`], so advice says nothing that no remedy
-//! backs.
+//! The pieces from which the text of a finding, a problem shown in a server's status, is built:
+//! short lists of names, and the clauses of its advice.
+//!
+//! Each remedy that the replicator proposes becomes one [`Clause`], and [`sentence`] joins them in
+//! their order. So the advice says nothing that no remedy backs. These are pure functions.
 
 use tidepost_replicator::findings::MAX_NAMED;
 

@@ -1,4 +1,7 @@
-//! Puts the remedies of a server's finding into words, for the finding's `next`.
+//! Puts the remedies of a finding into words. A finding is one problem that the replicator has
+//! diagnosed in a server's status, and this text is its `next`, which tells the operator what to
+//! do. Nothing here chooses a remedy or carries one out. The glossary in `docs/concepts.md` defines
+//! the terms in the text.
 //!
 //! Each [`Remedy`] becomes one clause, and the command in that clause is made from the remedy's own
 //! arguments. The finding's cause only chooses among phrasings. Commands stand in backticks.
@@ -165,6 +168,7 @@ fn wait(cause: &Cause) -> Clause {
     }
 }
 
+/// Words the advice to stop waiting for absent peers, for a server that is getting lost data back.
 fn finish_recovery(cause: &Cause) -> Clause {
     let command = "`tidepost restore --finish`";
     step(match cause {
@@ -204,6 +208,7 @@ fn ask_peer(peer: &ServerName, cause: &Cause) -> Clause {
     })
 }
 
+/// Words the advice to name a relay, a server that forwards traffic, on the way to `peer`.
 fn set_via(peer: &ServerName, cause: &Cause) -> Clause {
     match cause {
         Cause::LinkDown(_) => or("be reached with --via"),
@@ -215,6 +220,7 @@ fn set_via(peer: &ServerName, cause: &Cause) -> Clause {
     }
 }
 
+/// Words the advice to exchange bundles, the files that stand in for a connection, with `peer`.
 fn exchange_bundles(peer: &ServerName, cause: &Cause) -> Clause {
     match cause {
         Cause::LinkDown(_) => after(" or ", "by bundle"),
