@@ -1,6 +1,9 @@
-//! Fuzzes the decoders of the frames between peers and between cluster members. No input may cause
-//! a panic. The checks are shared with the wire crate's property tests, and `fuzz/run frames` runs
-//! this target.
+//! Fuzzes the decoders of frames, the length-prefixed units on a connection between two servers or
+//! between two members of a cluster.
+//!
+//! No input may cause a panic, and a frame that decodes must read the same once it is encoded
+//! again. The checks are in `wire/tests/formats/exercise.rs`, which the wire crate's property tests
+//! share. `fuzz/run frames` runs this target.
 
 #![no_main]
 

@@ -1,6 +1,11 @@
-//! Runs untrusted bytes through every decoder and check that a server would use. No input may cause
-//! a panic, and whatever decodes must survive a round trip. The property tests and the fuzz targets
-//! both call this code.
+//! Runs arbitrary bytes through the decoders and checks that a server applies to what its peers
+//! send. No input may cause a panic, and whatever decodes must survive a round trip. The property
+//! tests and the fuzz targets both call this code.
+//!
+//! A *frame* is the unit on a connection. A *delta* is one write, a *batch* is consecutive deltas
+//! under one signature, and a *run* is those of a batch that are for one stream. A *message*
+//! carries batches or runs over a connection, and a *bundle* is a file that carries them in place
+//! of one.
 
 use bytes::{Bytes, BytesMut};
 use tidepost_wire::{
@@ -32,7 +37,8 @@ pub(crate) fn frames(bytes: &[u8]) {
     }
 }
 
-/// Takes the bytes as a batch, as a message, and as a bundle.
+/// Takes the bytes as a batch, as a message, and as a bundle. Bytes that do not decode are no
+/// failure.
 pub(crate) fn deltas(bytes: &[u8]) {
     let bytes = Bytes::copy_from_slice(bytes);
     batch(bytes.clone());
@@ -67,7 +73,7 @@ pub(crate) fn deltas(bytes: &[u8]) {
     }
 }
 
-/// Decodes the bytes as a batch, and asserts that its accessors agree and that a stranger's key
+/// Decodes the bytes as a batch, and asserts that its accessors agree and that an unrelated key
 /// does not verify it.
 fn batch(bytes: Bytes) {
     let Ok(batch) = Batch::from_bytes(bytes) else { return };

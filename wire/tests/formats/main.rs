@@ -1,5 +1,10 @@
 //! Property tests of every wire format: what is encoded decodes to the same value, signatures cover
 //! all that they should, limits hold, and no bytes cause a panic. `values` generates the inputs.
+//!
+//! The tests call the wire crate directly, with a fixed seed. In their names, a *delta* is one
+//! write, a *batch* is consecutive deltas that their *origin* has signed, and its *seal* is that
+//! signature. A *run* is consecutive deltas of a batch for one stream. A *notice* is the signed
+//! statement of the stream's host, the server that orders it, that a run is committed.
 
 mod exercise;
 mod values;
@@ -19,6 +24,7 @@ fn frame_bytes(frame: &Frame) -> Vec<u8> {
     bytes
 }
 
+/// A copy of `bytes` with one bit inverted.
 fn flipped(bytes: &[u8], at: Index, bit: u8) -> Vec<u8> {
     let mut bytes = bytes.to_vec();
     let at = at.index(bytes.len());

@@ -1,5 +1,9 @@
 //! The proptest strategies that generate valid values of each wire format, for the round-trip tests
 //! in `main.rs`. Every value stays within the protocol's limits, so a decoder must accept it.
+//!
+//! Two fixed keys do the signing. One is the *origin's*, the server at which writes (deltas) are
+//! submitted and signed in batches. The other is the *host's*, the server that orders a stream and
+//! signs what it has committed.
 
 use bytes::Bytes;
 use proptest::collection::vec;
@@ -88,7 +92,7 @@ fn delta() -> impl Strategy<Value = Delta> {
     )
 }
 
-/// A batch that is sealed with [`origin_key`].
+/// A batch of up to six deltas for two streams, which is signed with [`origin_key`].
 pub(crate) fn batch() -> impl Strategy<Value = Batch> {
     let follows = option::of((any::<u64>(), 1..1000u64).prop_map(|(lane, number)| LaneId(lane).delta(number)));
     let deltas = vec((0..2usize, option::weighted(0.9, delta())), 1..7);
@@ -110,6 +114,8 @@ pub(crate) fn batch() -> impl Strategy<Value = Batch> {
     )
 }
 
+/// The place in history that a host would give the batch's run at the index `run`, as the first of
+/// its stream. A run is consecutive deltas for one stream.
 pub(crate) fn placement_of(batch: &Batch, run: usize) -> Placement {
     let BatchHeader { origin, host, lane, lamport, .. } = batch.header().clone();
     let before = StreamState::start(&batch.runs()[run].stream.at(&host)).mark;
@@ -264,6 +270,7 @@ fn route() -> impl Strategy<Value = Route> {
     })
 }
 
+/// Encoded items, which are the units of data that relays and bundle files carry.
 pub(crate) fn items() -> impl Strategy<Value = Vec<Bytes>> {
     let envelope = (route(), [number(), number(), number()], bytes(), proofs()).prop_map(
         |(route, [floor, start, end], body, mut words)| {
@@ -281,6 +288,8 @@ pub(crate) fn items() -> impl Strategy<Value = Vec<Bytes>> {
     vec(prop_oneof![envelope, run].prop_map(|item| encode(&item)), 0..3)
 }
 
+/// Gossip, in which servers tell each other what they need and what they have, so that relays know
+/// what to pass on.
 pub(crate) fn gossip() -> impl Strategy<Value = Gossip> {
     let body = prop_oneof![
         (server(), patterns()).prop_map(|(relay, read)| Body::RouteCard(RouteCard {

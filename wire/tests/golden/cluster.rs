@@ -1,5 +1,9 @@
-//! Golden samples of the frames between a cluster's members, and of the pages of a role log. Each
-//! value here must encode to its released bytes in `samples.txt`, and decode from them.
+//! Golden samples of the formats of a cluster, which is one server on several machines, called
+//! members. They are the frames between members, and the JSON pages of the role log, the external
+//! store that lists the members and says which one leads.
+//!
+//! Each value here must encode to the bytes that `samples.txt` has recorded for it, and decode from
+//! them, so that members of different releases understand each other.
 
 use bytes::BytesMut;
 use tidepost_wire::*;

@@ -1,5 +1,11 @@
-//! Golden samples of deltas, batches, the history hash, commit notices and outcomes. Each value
-//! here must encode to its released bytes in `samples.txt`, and decode from them.
+//! Golden samples of the formats that make up a stream's history. A *delta* is one write, a *batch*
+//! is consecutive deltas under their origin's signature, and a *run* is those of a batch for one
+//! stream. The stream's host, here north, chains the runs in a *history hash*. It signs a *commit
+//! notice* for each run, and an *outcome* for each delta, which says whether it committed.
+//!
+//! Each value here must encode to the bytes that `samples.txt` has recorded for it, and decode from
+//! them, so that servers of different releases understand each other. Recorded signatures must
+//! still verify.
 
 use tidepost_wire::*;
 
@@ -63,7 +69,8 @@ fn runs(samples: &mut Samples) {
         samples.value(&format!("StreamState/{n}"), state_after(&applied));
         assert_north_said(notice(&applied), &samples.value(&format!("CommitProof/{n}"), word));
         for slot in run.slots {
-            // A new kind of slot needs a sample of a run that has one.
+            // This match stops compiling for a new kind of slot, which then needs a sample of a run
+            // that has one.
             kinds[match slot {
                 Slot::Delta(_) => 0,
                 Slot::Withheld(_) => 1,

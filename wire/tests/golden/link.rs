@@ -1,5 +1,10 @@
-//! Golden samples of the frames and messages on a link between two peers. Each value here must
-//! encode to its released bytes in `samples.txt`, and decode from them.
+//! Golden samples of what passes over a link, the TLS connection between two servers. A *frame* is
+//! the unit on that connection, and a *message* is a group of writes or of history that data frames
+//! carry in pieces. With *questions* and *answers*, a server gets lost data back from a peer.
+//!
+//! Each value here must encode to the bytes that `samples.txt` has recorded for it, and decode from
+//! them, so that servers of different releases understand each other. A compressed message need
+//! only decode, since zstd's output may change.
 
 use bytes::BytesMut;
 use tidepost_wire::*;
@@ -42,7 +47,7 @@ fn messages(samples: &mut Samples) {
         Message::Answer(encode(&Answer::Marks(vec![(of("notes"), mark())]))),
         Message::Carried(items().iter().map(encode).collect()),
     ] {
-        // A new kind needs a value above.
+        // This match stops compiling for a new kind of message, which then needs a value above.
         let name = match message {
             Message::Deltas(_) => "Message/Deltas",
             Message::History(_) => "Message/History",
@@ -54,7 +59,8 @@ fn messages(samples: &mut Samples) {
     let twice = Message::Deltas(vec![batch().bytes().clone(); 2]);
     let packed = Message::compress(&twice.to_bytes()).unwrap();
     let released = samples.packed("Message/Compressed", &packed);
-    // The kind, and the length that it unpacks to.
+    // The first three bytes do not depend on zstd. They are the message's kind and its uncompressed
+    // length.
     assert_eq!(packed[..3], released[..3]);
     assert_eq!(Message::from_bytes(&released), Ok(twice));
 }

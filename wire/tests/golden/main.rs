@@ -1,9 +1,11 @@
 //! The golden test of the wire format: every release must decode the released bytes to the same
 //! values, and encode those values to the same bytes.
 //!
-//! The samples are in `samples.txt`, and docs/wire-format.md describes them. If this test fails on
-//! one that is there, the code is wrong and the sample is right. For a new variant, give it a value
-//! here and run `cargo test --test golden -- --ignored`, which only ever appends.
+//! `trust`, `history`, `link`, `mesh` and `cluster` each build the values of one group of formats,
+//! partly from the constants in `values`, and `samples` compares them. The released bytes are in
+//! `samples.txt`, and docs/wire-format.md describes them. If this test fails on a sample that is
+//! there, the code is wrong and the sample is right. For a new variant, give it a value here and
+//! run `cargo test --test golden -- --ignored`, which only ever appends.
 
 mod cluster;
 mod history;

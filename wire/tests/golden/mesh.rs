@@ -1,5 +1,11 @@
-//! Golden samples of what relays and bundle files carry: items, announcements and gossip. Each
-//! value here must encode to its released bytes in `samples.txt`, and decode from them.
+//! Golden samples of the formats by which two servers replicate with no direct connection, through
+//! a relay server or a file called a *bundle*. An *item* is one unit of the data that is carried,
+//! an *announcement* is a server's signed statement about itself, and *gossip* passes on
+//! announcements and says which items a server has.
+//!
+//! Each value here must encode to the bytes that `samples.txt` has recorded for it, and decode from
+//! them, so that servers of different releases understand each other. Recorded signatures must
+//! still verify.
 
 use bytes::Bytes;
 use tidepost_wire::*;
@@ -53,6 +59,7 @@ fn bodies() -> Vec<Body> {
     ]
 }
 
+/// Decodes an item, and asserts that its signatures verify.
 fn checked_item(bytes: &[u8]) -> Item {
     let item = decode(bytes).unwrap();
     match &item {
@@ -88,9 +95,10 @@ fn bundles(samples: &mut Samples) {
         assert_eq!(parts[0].head().unwrap(), head);
         parts[1..].iter().map(|part| part.open().unwrap()).collect::<Vec<_>>()
     };
-    // Nothing can pack a part of no items, so these bytes do not depend on zstd.
+    // A part with no items is never compressed, so these bytes do not depend on zstd.
     let plain = [Part::Gossip(gossip()), Part::Items(Vec::new()), Part::End];
-    // A new kind of part needs a sample of a bundle that has one.
+    // This pattern stops compiling for a new kind of part, which then needs a sample of a bundle
+    // that has one.
     plain.iter().for_each(|(Part::Gossip(_) | Part::Items(_) | Part::End)| ());
     assert_eq!(read(samples.bytes("bundle/plain", write(&plain))), plain);
     let packed = [Part::Items(items().iter().chain(&items()).map(encode).collect()), Part::End];

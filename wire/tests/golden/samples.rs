@@ -1,6 +1,7 @@
-//! Compares encodings with the released ones in `samples.txt`, and checks that no variant of any
-//! serialised enum lacks a sample. Each line of that file is a name, then `hex` or `text`, and then
-//! the bytes. The file is only ever appended to.
+//! The harness of the golden test. It compares today's encodings with the samples in `samples.txt`,
+//! which are the bytes that releases have written. It also reads the crate's sources, to check that
+//! no variant of any serialised enum lacks a sample. Each line of that file is a name, then `hex`
+//! or `text`, and then the bytes. The file is only ever appended to.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{Debug, Display};
@@ -45,7 +46,7 @@ impl Samples {
     }
 
     /// Returns the released bytes without comparing them, because zstd may compress differently
-    /// now.
+    /// now. If `name` has no sample, this records it as missing and returns `written`.
     pub(crate) fn packed(&mut self, name: &str, written: impl AsRef<[u8]>) -> Bytes {
         assert!(self.compared.insert(name.into()), "two values are named {name}");
         self.released.remove(name).unwrap_or_else(|| {
@@ -88,9 +89,11 @@ impl Samples {
     ) {
         let mut names = None;
         let mut values = values.into_iter();
+        // This always fails, and is called only to fill in `names`.
         drop(T::deserialize(VariantNames(&mut names)));
         let (kind, variants) = names.expect("it is an enum");
         for (number, variant) in variants.iter().enumerate() {
+            // The first byte of an encoded enum is the index of its variant.
             let value = values.next().filter(|value| usize::from(encode(value)[0]) == number);
             let value = value.unwrap_or_else(|| panic!("{kind}::{variant} needs a value, in the place {number}"));
             assert_eq!(read(&self.bytes(&format!("{kind}/{variant}"), write(&value))), value);
@@ -127,7 +130,8 @@ pub(crate) trait Sample: Serialize + DeserializeOwned + PartialEq + Debug {}
 
 impl<T: Serialize + DeserializeOwned + PartialEq + Debug> Sample for T {}
 
-/// The name of every enum in the crate that derives its bytes.
+/// The name of every enum in the crate that derives `Serialize`, found by searching the text of the
+/// sources.
 fn serialised_enums() -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     let mut paths = vec![PathBuf::from(SOURCES)];

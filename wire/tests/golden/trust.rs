@@ -1,5 +1,10 @@
-//! Golden samples of keys, key files, key rotations, invites and the ALPN names. Each value here
-//! must encode to its released bytes in `samples.txt`, and decode from them.
+//! Golden samples of the formats by which servers come to trust each other: keys, key files, the
+//! signed record of a key's rotations, the ALPN names of the TLS protocols, and invites, which are
+//! single-use codes for becoming a peer or a member of a cluster.
+//!
+//! Each value here must encode to the bytes that `samples.txt` has recorded for it, and decode from
+//! them, so that servers of different releases understand each other. A sample named `word/…` is
+//! text that people copy, and must still parse.
 
 use tidepost_wire::*;
 

@@ -1,6 +1,10 @@
 //! The fixed keys and values from which several golden samples are built. Changing one changes the
 //! bytes that are compared with `samples.txt`, so none may change. Neighbouring fields have
 //! different values, so that two cannot swap places unnoticed.
+//!
+//! In the samples, south submits writes (*deltas*) and signs them as one *batch*, in which the
+//! deltas for each stream form a *run*. North hosts the streams: it orders the runs, and signs a
+//! commit *notice* for each run and the *outcome* of each delta.
 
 use std::fmt::Debug;
 use std::str::FromStr;
@@ -14,6 +18,7 @@ pub(crate) const PLACE: Place = Place { since: 3, version: 300, index: 30 };
 pub(crate) const INCARNATION: Incarnation = Incarnation(0x0102_0304_0506_0708);
 pub(crate) const TAIL: Tail = Tail { incarnation: INCARNATION, version: 301, closed: true };
 
+/// Parses a name or any other value from its text.
 pub(crate) fn of<T: FromStr<Err: Debug>>(text: &str) -> T {
     text.parse().unwrap()
 }
@@ -54,8 +59,8 @@ pub(crate) fn conditions() -> Vec<Condition> {
     ]
 }
 
-/// A batch of three runs, so that one leaf of the tree has no sibling. The batch has each change,
-/// framing and condition.
+/// A batch of three runs, so that one leaf of its Merkle tree has no sibling. The batch has each
+/// change, framing and condition.
 pub(crate) fn batch() -> Batch {
     let slot = |change, conditions: &[Condition], records: Result<Records, RecordsError>| {
         Slot::Delta(Delta::new(change, conditions.to_vec(), records.unwrap()).into())
@@ -83,8 +88,8 @@ pub(crate) fn batch() -> Batch {
     Batch::seal(header, runs.into(), &south_key())
 }
 
-/// The runs of the batch, each at the start of its stream. The last delta of the first did not
-/// commit.
+/// The runs of the batch, each at the start of its stream. The last delta of the first run did not
+/// commit, so only its hash is left.
 pub(crate) fn applied_runs() -> Vec<AppliedRun> {
     let batch = batch();
     let applied = |(mut run, authorship): (Run, _)| {
@@ -112,7 +117,8 @@ pub(crate) fn outcomes() -> Outcomes {
     Outcomes { lane: LANE, first: 1, time: TIME, lamport: 1001, digest: batch().digest(), runs }
 }
 
-/// The host's one seal over the notice of each applied run, and then the outcomes.
+/// The proofs, all under one signature of north's, of each applied run's notice and then of the
+/// outcomes.
 pub(crate) fn proofs() -> Vec<CommitProof> {
     let mut statements: Vec<_> = applied_runs().iter().map(notice).collect();
     statements.push(Statement::outcomes(&of("south"), &encode(&outcomes())));
@@ -123,6 +129,7 @@ pub(crate) fn sealed_outcomes() -> SealedOutcomes {
     SealedOutcomes { encoded: encode(&outcomes()), word: proofs().remove(3) }
 }
 
+/// Asserts that the proof shows north's signature over `statement`.
 pub(crate) fn assert_north_said(statement: Statement, word: &CommitProof) {
     ProofVerifier::new(of("north"), &[north_key().public()]).check(statement, word).unwrap();
 }
@@ -146,7 +153,9 @@ pub(crate) fn gossip() -> Gossip {
     }
 }
 
-/// The batch in an envelope, and the first applied run with a skip.
+/// One of each kind of item that a relay carries: the batch in an envelope that south has signed,
+/// and the first applied run with a skip, which is north's signed permission to jump over missing
+/// history.
 pub(crate) fn items() -> [Item; 2] {
     let header = EnvelopeHeader { route: route(), era: Era(52), floor: 190, start: 200, end: 207 };
     let body = batch().bytes().clone();

@@ -1,4 +1,9 @@
-//! Tests of the check itself, on small crates with and without a planted cycle.
+//! Tests of the check for import cycles between folders, on small crates that are given as text and
+//! are parsed but never compiled.
+//!
+//! Every way in which Rust can name an item of another folder must count as an import, and what
+//! only looks like one, such as a string or a doc link, must not. A cycle must be reported with an
+//! import for each of its edges.
 
 use std::path::Path;
 

@@ -1,4 +1,5 @@
-//! The rule for imports between folders, and the search for what breaks it.
+//! The rule for imports between folders, and the search for the cycles that break it. The search
+//! takes a crate's imports as a list, and reads no files.
 //!
 //! A folder depends on its subfolders, because it declares them. So a subfolder may not import what
 //! the files of any folder above it define. Sibling folders, each taken with all that is below it,
@@ -45,6 +46,8 @@ pub(crate) fn find(imports: &[Import]) -> Vec<Cycle> {
     let mut reported = BTreeSet::new();
     for (from, edges) in &graph {
         for (to, imports) in edges {
+            // An import from a parent folder is a cycle by itself, since the parent declares the
+            // subfolder.
             if from.starts_with(to) {
                 let up = Edge { from: from.clone(), to: to.clone(), imports: imports.clone() };
                 let down = Edge { from: to.clone(), to: from.clone(), imports: Vec::new() };

@@ -1,7 +1,8 @@
 //! Follows the paths in a parsed crate to the files that define what they name.
 //!
 //! Re-exports, renames and globs are seen through, so an item belongs to the same file by whichever
-//! path it is reached. A path into another crate resolves to nothing.
+//! path it is reached. A path into another crate resolves to nothing. The result is the list of
+//! imports in which `cycles.rs` looks for cycles between folders. Nothing here reads a file.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -66,11 +67,14 @@ fn targets_of(modules: &Modules, name: &Segments, module: &Module) -> Vec<(Strin
     }
     for path in module.mentions.iter().collect::<BTreeSet<_>>() {
         let mut targets = resolver.resolve(name, path);
-        // Code cannot mention a module by itself, so that is a variable with the module's name.
+        // Code cannot mention a module by itself, so a path that resolves to one is really a
+        // variable with the module's name.
         targets.retain(|target| matches!(target, Target::ItemIn(_)));
         found.extend(targets.into_iter().map(|target| (path.join("::"), target)));
     }
     for call in module.macro_calls.iter().collect::<BTreeSet<_>>() {
+        // A `macro_rules` macro can be called with no `use`, so one that is not bound here is
+        // looked for in every module.
         if resolver.look_up(name, call).is_empty() {
             let defining = modules.iter().filter(|(_, other)| other.macros.contains(call));
             found.extend(defining.map(|(other, _)| (format!("{call}!"), Target::ItemIn(other.clone()))));
@@ -111,6 +115,7 @@ impl Resolver<'_> {
         targets
     }
 
+    /// Whether a `use` in `module` binds `name`.
     fn imports(&self, module: &Segments, name: &str) -> bool {
         self.modules[module].uses.iter().any(|(bound, _)| bound == name)
     }

@@ -1,8 +1,10 @@
-//! Checks that the folders of each product crate import each other in one direction only.
+//! Checks that the folders of `wire`, `queues`, `replicator` and `ops` import each other in one
+//! direction only, and that `ops/src/schema` imports nothing else of its crate.
 //!
 //! `modules` parses a crate, `imports` follows each path in it to the file that defines the item,
-//! and `cycles` states the rule. The sources are only read, so no product crate has to be built.
-//! Unit tests count like any other code. A method call names no path, and so is not seen.
+//! and `cycles` states the rule. `cases` tests the check itself. The sources are only read, so none
+//! of those crates has to be built. Unit tests count like any other code. A method call names no
+//! path, and so is not seen.
 
 mod cases;
 mod cycles;

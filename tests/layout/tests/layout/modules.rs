@@ -1,7 +1,9 @@
 //! Parses a crate into its modules: the names that each one binds, and the paths that it mentions.
 //!
-//! Nothing is resolved here. A name that is bound inside a function counts as bound in its module,
-//! and the arguments of macros and attributes are searched for anything that looks like a path.
+//! This is the first step of the check for import cycles between folders. Nothing is resolved here,
+//! which is left to `imports.rs`, and files are read only through the function that the caller
+//! gives. A name that is bound inside a function counts as bound in its module, and the arguments
+//! of macros and attributes are searched for anything that looks like a path.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
