@@ -1,11 +1,23 @@
-//! The `tidepost` program: configuration, commands, the HTTP API and metrics.
+//! The `tidepost` program: configuration, commands, the HTTP API and metrics. The replication
+//! protocol is not here, but in `tidepost-replicator`, which is also the crate with which to embed
+//! a server.
 //!
-//! It is a library only so that the tests can build the same program. To embed a server, use
-//! `tidepost-replicator`. This file parses the command line, sets the process's user and umask
-//! before any thread starts, runs the command, and turns its error into an exit status.
+//! This is a library only so that the tests can build the same program. This file parses the
+//! command line, sets the process's user and umask before any thread starts, runs the command, and
+//! turns its error into an exit status.
 //!
-//! Each folder imports only from those before it in this order: `schema`, `base`, `role_log`,
-//! `config`, `findings`, `cluster`, `http`, `client`, `monitor`, `cli`.
+//! A folder may import only the folders above it in this list:
+//!
+//! - `schema`: the JSON shapes and headers that the API and its clients share.
+//! - `base`: standard streams, exit statuses and the server's directory.
+//! - `role_log`: clients for the external store in which a cluster elects its coordinator.
+//! - `config`: reading and editing `tidepost.toml`.
+//! - `findings`: the wording of the problems that a status shows, and of their remedies.
+//! - `cluster`: the files and settings of one member of a cluster.
+//! - `http`: the HTTP API.
+//! - `client`: how a command calls that API, whether the server is running or stopped.
+//! - `monitor`: the log, metrics, probes and status page.
+//! - `cli`: the commands, including `serve`.
 
 mod base;
 mod cli;

@@ -10,7 +10,8 @@ use std::process::ExitCode;
 #[error("{0}")]
 pub(crate) struct WrongUsage(pub(crate) String);
 
-/// The stream's host rejected the write, or the work did not finish in time. The command exits 3.
+/// The stream's host, the server that orders its writes, rejected the write, or the work did not
+/// finish in time. The command exits 3.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct NotDone(pub(crate) String);

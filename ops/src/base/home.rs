@@ -107,7 +107,8 @@ impl Home {
     }
 
     /// Runs `work` on the configuration's path. A configuration that is kept outside the directory
-    /// is a file that the command was given, so root uses it as root.
+    /// is a file that the command was given. So if root is acting as the directory's owner, it
+    /// becomes root again for this.
     fn using_config<T>(&self, work: impl FnOnce(&Path) -> T) -> T {
         if self.keeps_config_elsewhere() { as_invoker(|| work(&self.config)) } else { work(&self.config) }
     }

@@ -1,7 +1,7 @@
 //! Prints a listing on standard output a page at a time, as a table or with `--json` as one array.
 //!
 //! A listing may have millions of rows, so no more than a page is ever kept in memory. Cells are
-//! escaped, because peers choose some of their text.
+//! escaped, because other servers choose some of their text.
 
 use anyhow::Result;
 use serde::Serialize;

@@ -1,12 +1,13 @@
-//! The names of the files that a member of a cluster has in its directory, beside those of any
-//! server. `cluster::files` reads and writes them. They are named here so that `home` can keep them
-//! private, and can stop a command from writing over them.
+//! The names of the files that a member of a cluster (one server on several machines) has in its
+//! directory, beside those of any server. `cluster::files` reads and writes them. They are named
+//! here so that `home` can keep them private, and can stop a command from writing over them.
 
 /// The private key with which the members prove to each other that they are members.
 pub(crate) const KEY: &str = "cluster.key";
 /// A random number that tells this directory from another that joins under the same name.
 pub(crate) const SEAT: &str = "cluster.seat";
-/// A fingerprint of each shared file as the cluster last wrote it, which reveals a local edit.
+/// A hash of each file that the members share (the server's key, admin token and configuration) as
+/// the cluster last wrote it, which reveals a local edit.
 pub(crate) const WRITTEN: &str = "cluster.written";
 /// The credential for the role log, the external store that elects the coordinator.
 pub(crate) const ROLES_TOKEN: &str = "roles.token";

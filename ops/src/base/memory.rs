@@ -20,6 +20,7 @@ pub(crate) async fn keep_releasing() -> Infallible {
     loop {
         tokio::time::sleep(RELEASE_EVERY).await;
         // A forced collection would also release what a busy server is about to use again.
-        mimalloc::collect(false);
+        let force = false;
+        mimalloc::collect(force);
     }
 }

@@ -1,7 +1,16 @@
-//! The parts that the rest of the program builds on: its standard streams and exit statuses, the
-//! server's directory and the user that owns it, and small helpers for text, URLs and randomness.
+//! The program's dealings with its process and its directory, and small helpers.
 //!
-//! Nothing here knows of the configuration, the API or a command.
+//! - `output`, `listing` and `progress` print a command's results, tables and progress.
+//! - `stderr`, `spool` and `blocking` write to the standard streams, also when a reader is slow.
+//! - `failure` has the errors that decide the exit status.
+//! - `home` and `member_files` have the paths, permissions and locks of a server's directory, and
+//!   `user` makes root act as that directory's owner.
+//! - `text`, `url`, `wording`, `random` and `memory` decode text, escape URLs, word counts and
+//!   sizes, give random bytes, and set the allocator.
+//!
+//! This folder imports no other folder of the crate. It never parses the configuration, opens the
+//! database or uses the network. Commands must print through it, so that a closed pipe causes no
+//! panic and text from another server cannot steer the terminal.
 
 pub(crate) mod blocking;
 pub(crate) mod failure;

@@ -1,7 +1,8 @@
 //! Escapes text for a URL, and tells whether a URL leaves this machine.
 //!
 //! The tests for loopback decide where a token may be sent without TLS, and which requests are
-//! served without one. They look only at the text and resolve no name, and doubt counts as remote.
+//! served without one. They look only at the text and resolve no name, and whatever is not plainly
+//! loopback counts as remote.
 
 use std::net::IpAddr;
 
