@@ -1,9 +1,12 @@
-//! The files in the directory of a member of a cluster: those that only a member has, such as the
-//! cluster's key, and the server's key, token and configuration, which all members share.
+//! Reads and writes the files in the directory of a member of a cluster, which is one server on
+//! several machines. These are the files that only a member has, such as the cluster's key and the
+//! credentials for the role log (the external store that elects the coordinator), and the *shared
+//! files*: the server's key, admin token and configuration, which are the same at all members.
 //!
-//! The cluster overwrites the shared files, but an operator's edit is never lost. `cluster.written`
-//! has a fingerprint of each as the cluster last left it. A file that no longer fits its
-//! fingerprint was edited here, and is copied aside before it is overwritten.
+//! The cluster overwrites the shared files, but an operator's edit is never lost. The file
+//! `cluster.written` has a fingerprint (a hash) of each shared file as the cluster last left it. A
+//! file that no longer matches its fingerprint was edited here, and is copied aside before it is
+//! overwritten.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -36,7 +39,8 @@ pub(crate) fn write_key(home: &Home, key: &SecretKey) -> Result<()> {
     write_file(&home.dir.join(KEY), &key.to_pem())
 }
 
-/// Makes the cluster's key, unless an earlier try has. The role log may name that one already.
+/// Makes the cluster's key, unless an earlier try has. That key is kept, because the role log may
+/// name it already.
 pub(crate) fn make_key(home: &Home) -> Result<()> {
     if home.dir.join(KEY).exists() {
         return Ok(());
@@ -104,7 +108,7 @@ pub(crate) struct SharedFiles {
     pub(crate) token: String,
 }
 
-/// Whether the configuration file that is in the directory now can be put in force.
+/// Whether the configuration file that is in the directory now can be used.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum PresentConfig {
     Usable,
@@ -188,6 +192,8 @@ impl SharedFiles {
     /// of edited ones. After a crash in here a copy may be made once too often, but never too
     /// seldom.
     pub(crate) fn write(&self, home: &Home, present_config: PresentConfig) -> Result<Vec<PathBuf>> {
+        // Without readable fingerprints every file that differs counts as edited, which errs on the
+        // side of keeping a copy.
         let recorded = text::read_file(&home.dir.join(WRITTEN)).unwrap_or_default();
         let mut recorded_lines = recorded.lines();
         let mut copies = Vec::new();
@@ -210,7 +216,7 @@ impl SharedFiles {
 }
 
 /// Whether the settings that all members share have been edited in this member's file, since the
-/// cluster last wrote it.
+/// cluster last wrote it. It is false if either that file or the fingerprints cannot be read.
 pub(crate) fn is_config_edited(home: &Home) -> bool {
     let Ok(present) = home.read_config().and_then(|text| fingerprint(&text)) else { return false };
     let Ok(recorded) = text::read_file(&home.dir.join(WRITTEN)) else { return false };

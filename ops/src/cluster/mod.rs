@@ -1,10 +1,18 @@
-//! A member of a cluster as the program sees it: the replicator's [`Cluster`], together with the
-//! member's directory and the configuration that is in force.
+//! [`Member`]: one machine of a cluster. It joins the replicator's [`Cluster`], which does the
+//! replication and the failover, to the member's directory and the configuration that it runs with.
 //!
-//! A cluster is one server on several machines. The member that holds the *role* is the coordinator
-//! and opens the server, so a [`Member`] outlasts the servers that it opens. The *role log* records
-//! that holder and the *roster* of members. [`files`] owns the member's files on disk, and
-//! [`sharing`] keeps the server's key, token and configuration the same at all members.
+//! A cluster is one server on several machines. The member that holds the *role*, a lease, is the
+//! coordinator: it alone opens the data and serves requests. A `Member` lasts as long as its
+//! process, and may open and close the server many times. The *role log*, an external store,
+//! records the holder of the role and the *roster*, which lists the members and their addresses.
+//!
+//! - `files` reads and writes the member's files, and copies a local edit aside before overwriting
+//!   it.
+//! - `options` builds the replicator's options from the configuration.
+//! - `sharing` keeps the server's key, admin token and configuration the same at all members.
+//!
+//! A member must install the newest shared files before it opens the server. This folder imports
+//! `schema`, `base`, `role_log`, `config` and `findings`, and serves no HTTP.
 
 pub(crate) mod files;
 mod options;
@@ -36,7 +44,8 @@ pub(crate) struct Member {
     pub(crate) observer: Observer,
     /// The lock on the data, which the member shares with each server that it opens.
     pub(crate) lock: Arc<Lock>,
-    /// What the roster says of this member. It does not change until the next start.
+    /// This member's entry in the roster: its addresses, and the random id of its directory. It
+    /// does not change until the next start.
     entry: RosterEntry,
     /// Where this member finds the role log.
     roles: RolesHint,
@@ -45,12 +54,13 @@ pub(crate) struct Member {
     /// `None` if a command has opened the member, only to read the role log.
     started_at: Option<Timestamp>,
     in_force: Mutex<InForce>,
-    /// Held while a change is shared, so that none is made on top of files that lack an earlier
-    /// one.
+    /// Locked while a change of the shared files is replicated, so that each change builds on the
+    /// one before it.
     sharing: tokio::sync::Mutex<()>,
 }
 
-/// What a member currently goes by.
+/// The configuration and admin token that are *in force*, which means in use by the running member.
+/// The files on disk may have been edited since.
 struct InForce {
     config: Arc<Config>,
     /// The text that `config` was parsed from.
@@ -115,6 +125,8 @@ impl Member {
         }))
     }
 
+    /// Locks the settings in use, for reading or writing. The lock is not reentrant, and `config`
+    /// and `admin` take it too.
     fn in_force(&self) -> MutexGuard<'_, InForce> {
         self.in_force.lock().unwrap_or_else(PoisonError::into_inner)
     }

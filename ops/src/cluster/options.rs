@@ -1,5 +1,6 @@
 //! Turns a member's configuration and files into what the replicator needs to open it: its entry in
-//! the cluster's roster, its limits, and its role log, which records who the coordinator is.
+//! the roster (the cluster's list of members and their addresses), its limits, and a client for the
+//! role log, the external store that records which member is the coordinator and serves requests.
 //!
 //! Nothing here writes a file or uses the network, so `config check` can use it as a check.
 
@@ -32,7 +33,8 @@ fn cluster_section(config: &Config) -> Result<&ClusterConfig> {
 }
 
 /// What the roster is to say of this member. With no `bound` addresses, the configured ones count.
-/// `seat` tells this directory from any other that has joined under the same name.
+/// `seat` is a random number that tells this directory from any other that has joined under the
+/// same name.
 pub(crate) fn roster_entry(config: &Config, seat: u64, bound: Option<BoundAddresses>) -> Result<RosterEntry> {
     let identity = &cluster_section(config)?.identity;
     let bound = bound.unwrap_or(BoundAddresses { members: identity.listen, api: config.api.listen });
@@ -58,7 +60,8 @@ pub(super) fn member_settings(config: &Config, entry: RosterEntry) -> Result<Mem
     Ok(settings)
 }
 
-/// The member's role log, which is not dialled yet, and what a new member needs to find it.
+/// The member's role log, which is not dialled yet, and the URL and certificate authority with
+/// which a new member can find it.
 pub(crate) fn open_role_log(home: &Home, identity: &MemberIdentity) -> Result<(Arc<dyn RoleLog>, RolesHint)> {
     identity.check_roles()?;
     let ca = identity.roles_ca.as_deref().map(text::read_file).transpose().context("cluster.roles_ca")?;
