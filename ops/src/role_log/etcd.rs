@@ -1,10 +1,12 @@
-//! A cluster's role log in one key of etcd, used through etcd's JSON gateway. The key holds the
-//! newest page, its revision is the log's tail, and an append is a compare-and-swap on that.
+//! Keeps a cluster's role log, the record of which member is its coordinator, in one key of etcd,
+//! through etcd's JSON gateway. Each *page* of the log restates the whole state, so the key holds
+//! only the newest. The key's revision serves as the log's *tail* (its end position), and an append
+//! is a compare-and-swap on that revision.
 //!
 //! Requests are hedged. One goes to the member of etcd that answered last. If that fails or is
 //! slow, the next member gets a copy too, and the first answer counts. At most one copy of an
-//! append can succeed, and a random mark in the value tells a copy that failed whether another one
-//! did.
+//! append can succeed. A random id in the value, `mark`, tells a copy that failed whether another
+//! one succeeded. Below, "member" always means a member of etcd.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;

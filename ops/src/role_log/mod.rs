@@ -1,11 +1,18 @@
-//! The two implementations of a cluster's role log, the outside store that records which member is
-//! the coordinator and which members are in sync. It lets a cluster do without consensus of its
-//! own.
+//! The two clients for a cluster's *role log*: the external store that records which member is the
+//! coordinator (the one that serves) and which members are in sync. It lets a cluster do without a
+//! consensus algorithm of its own.
 //!
 //! The log is a series of *pages*, each with the whole state. The replicator's [`RoleLog`] needs
 //! only a linearizable read of the newest page, and an append that succeeds only if the log still
-//! ends at a given *tail*. A stream on a *witness*, which is another Tidepost server, gives both,
-//! and so does a key in etcd. An append whose outcome is not known must be reported as an error.
+//! ends at a given position, its *tail*. An append whose outcome is not known must be reported as
+//! an error, and never as one that lost the race.
+//!
+//! - `witness` keeps the log in a stream on a *witness*, which is another Tidepost server.
+//! - `etcd` keeps it in one key of etcd.
+//! - `transport` is the HTTP client of both, and `url` parses the log's address.
+//!
+//! This folder only reads and writes pages; the replicator decides what they say. It imports `base`
+//! and `schema`.
 
 mod etcd;
 mod transport;
@@ -49,8 +56,8 @@ pub fn open(url: &RolesUrl, ca: Option<&[u8]>, token: Option<String>) -> Result<
 
 /// Parses a page, and gives the error `foreign` for JSON that is none.
 ///
-/// A later release's page gets an error of its own. The remedy for foreign data is to use another
-/// log, and a member that followed it could become a second coordinator.
+/// A later release's page gets an error of its own. The error for foreign data advises the use of
+/// another log, and a member whose operator took that advice could become a second coordinator.
 fn parse_page(json: Value, foreign: impl FnOnce() -> RoleLogError) -> Result<RolePage, RoleLogError> {
     match json["format"].as_u64().filter(|format| RolePage::is_newer(*format)) {
         Some(format) => Err(RoleLogError(format!(

@@ -1,4 +1,5 @@
-//! HTTP as both kinds of role log, the witness and etcd, use it.
+//! The HTTP client with which a cluster reaches its role log, the external store that records who
+//! its coordinator is. That store is etcd or a witness, which is another Tidepost server.
 //!
 //! A request goes straight to the address given, with no proxy and no redirect, and its time and
 //! the size of its answer are bounded. A failure says whether the request may have arrived, since

@@ -1,4 +1,5 @@
-//! Parses and prints the address of a cluster's role log, as `--roles` and `cluster.roles` give it.
+//! Parses and prints the address of a cluster's role log, the external store that records who its
+//! coordinator is. `--roles` and `cluster.roles` give the address.
 //!
 //! The address names either a stream on a witness, which is another Tidepost server, or a key in
 //! etcd. It never holds a secret, since it is shown in the status and shared with new members. So a

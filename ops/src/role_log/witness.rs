@@ -1,9 +1,11 @@
-//! A cluster's role log in a JSON stream on a witness, which is another Tidepost server. Each
-//! record is one page, the stream's offset is the log's tail, and an append is a write with
-//! `If-Match`.
+//! Keeps a cluster's role log, the record of which member is its coordinator, in a JSON stream on a
+//! witness, which is another Tidepost server. Each record is one *page*, which restates the whole
+//! state. The offset at the stream's end serves as the log's *tail*, and an append is a write with
+//! `If-Match` on that offset.
 //!
-//! Every request demands that the witness be the stream's host. So no copy that may be stale is
-//! read, and no append waits in a queue for a link. Old pages are trimmed if the token allows it.
+//! Every request demands that the witness be the stream's host, the one server that orders its
+//! writes. So no replica that may be stale is read, and no append waits in a queue to be forwarded.
+//! An append whose outcome is not known is an error. Old pages are trimmed if the token allows it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
