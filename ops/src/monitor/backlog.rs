@@ -1,9 +1,9 @@
 //! Logs the backlog after a start: how the last process ended, what each queue held, and when that
 //! has drained.
 //!
-//! `tidepost serve` runs [`log_backlog`] beside the server. It only polls the node's status. Queues
-//! are counted in deltas, each one atomic write. A busy queue may never be empty, so a queue counts
-//! as drained once its oldest delta is younger than this process.
+//! `tidepost serve` runs [`log_backlog`] beside the server. It only polls the server's status, and
+//! changes nothing. Queues are counted in deltas, each one atomic write. A busy queue may never be
+//! empty, so a queue counts as drained once its oldest delta is younger than this process.
 
 use std::time::{Duration, Instant};
 
@@ -20,12 +20,12 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 /// A queue that drains by itself.
 enum Queue {
-    /// What is on disk here and has yet to be committed.
+    /// The deltas that are on disk here and have yet to be committed.
     Inbound,
-    /// What is for this peer's streams and has no outcome yet, whether or not the peer has acked
-    /// it.
+    /// The deltas for this peer's streams that it has not yet committed or rejected, whether or not
+    /// it has acked them.
     Sent(ServerName),
-    /// What this peer has yet to copy of the streams hosted here.
+    /// The deltas of this server's own streams that this peer has yet to copy.
     Follower(ServerName),
 }
 
@@ -128,6 +128,8 @@ impl Watched {
         let Some(depth @ Depth { deltas, oldest, .. }) = self.queue.depth(status) else { return true };
         let peer = self.queue.peer();
         let name = self.queue.name();
+        // A delta that is at least as old as this watch was queued before the start. One `POLL` is
+        // allowed as slack, and a delta of unknown age counts as old.
         let has_backlog = deltas > 0 && oldest.is_none_or(|oldest| oldest + POLL >= running_for);
         if !has_backlog {
             let is_removed = peer.is_some_and(|name| status.peers.iter().all(|peer| peer.name.as_str() != name));

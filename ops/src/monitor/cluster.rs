@@ -2,8 +2,8 @@
 //!
 //! A cluster is one logical server on several machines. The member that holds the role, a lease in
 //! an external role log, is the coordinator; the in-sync members have all that it has acknowledged.
-//! A gauge that this member cannot know is left out, and only the coordinator reports on the
-//! others.
+//! The roster is the role log's list of members. A gauge that this member cannot know is left out,
+//! and only the coordinator reports on the other members.
 
 use tidepost_replicator::{ClusterEvent, ClusterStatus};
 use tracing::{error, info, warn};

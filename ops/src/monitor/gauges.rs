@@ -1,9 +1,10 @@
-//! The metrics that come from the node's status: all gauges, and the counters that the node keeps
-//! itself.
+//! Turns the server's status into Prometheus metrics: its state, its queues, and its link to each
+//! peer (another server that it replicates with). Most are gauges, and three are counters whose
+//! totals are in the status. Nothing here changes the server.
 //!
-//! They are made anew at each scrape, so none is stale, and one whose value is not known is left
-//! out rather than given as 0. Queues are counted in deltas, each one atomic write. Dashboards and
-//! alerts rely on the names and labels, which docs/monitoring.md lists.
+//! The metrics are made anew at each scrape, so none is stale, and one whose value is not known is
+//! left out rather than given as 0. Queues are counted in deltas, each one atomic write. Dashboards
+//! and alerts rely on the names and labels, which docs/monitoring.md lists.
 
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ pub(super) fn set(name: &'static str, help: &'static str, labels: &[(&'static st
     gauge!(name, labels).set(value);
 }
 
-/// Sets a counter to a total that the node keeps.
+/// Sets a counter to a total from the status. Call this only inside [`scrape_of`].
 fn count(name: &'static str, help: &'static str, value: u64) {
     describe_counter!(name, help);
     counter!(name).absolute(value);
@@ -51,9 +52,13 @@ pub(super) fn render(state: State, seen: Option<(&Status, &Settings)>) -> String
             let labels = [("state", each.word().into())];
             set("tidepost_state", "1 for the state that the server is in.", &labels, (each == state).into());
         }
+        // The free space is given even if the status is not current, because a full disk may be why
+        // the data cannot be opened.
         if let Some(bytes) = seen.and_then(|(status, _)| status.free_bytes) {
             set("tidepost_disk_free_bytes", "Free bytes where the data is.", &[], bytes as f64);
         }
+        // While the data cannot be opened, the status is not current: its counts are the last that
+        // were known, or empty. They would pass for present values, so they are left out.
         if let Some((status, settings)) = seen.filter(|(status, _)| status.is_current) {
             set_server(status);
             for peer in &status.peers {
@@ -115,48 +120,58 @@ fn set_peer(peer: &PeerStatus, route: Route) {
     set_queue("outbound", &peer.name, peer.outbound);
     set_queue("unsettled", &peer.name, peer.unsettled);
     set_queue("relay", &peer.name, peer.relay);
+    // A follower's lag is too low while it is still being counted.
     if peer.lag_known {
         set_queue("follower", &peer.name, peer.follower_lag);
     }
-    let set = |name, help, value| set(name, help, &peer_label(&peer.name), value);
+    let set_for_peer = |name, help, value| set(name, help, &peer_label(&peer.name), value);
     let is_stalled = peer.link == LinkState::Stalled;
     let down_for = peer.down_for.unwrap_or_default();
     let is_connected = is_stalled || peer.link == LinkState::Up;
-    set("tidepost_link_up", "1 while there is a connection to the peer.", is_connected.into());
-    set("tidepost_link_stalled", "1 while the oldest message is overdue for its ack.", is_stalled.into());
-    set("tidepost_link_held", "1 while an operator keeps the link closed.", (peer.link == LinkState::Held).into());
-    set(
+    set_for_peer("tidepost_link_up", "1 while there is a connection to the peer.", is_connected.into());
+    set_for_peer("tidepost_link_stalled", "1 while the oldest message is overdue for its ack.", is_stalled.into());
+    set_for_peer(
+        "tidepost_link_held",
+        "1 while an operator keeps the link closed.",
+        (peer.link == LinkState::Held).into(),
+    );
+    set_for_peer(
         "tidepost_link_down_seconds",
         "Time since the link was last up and not stalled, within this run.",
         down_for.as_secs_f64(),
     );
-    set(
+    set_for_peer(
         "tidepost_expect_offline_seconds",
         "How long the peer may be away with no alert.",
         peer.expect_offline.as_secs_f64(),
     );
-    set(
+    set_for_peer(
         "tidepost_link_optional",
         "1 for a peer that is reached by relay or bundle, so that having no link is normal.",
         (route != Route::Direct).into(),
     );
-    set("tidepost_peer_live", "1 while the peer has been heard lately, directly or not.", peer.live.into());
+    set_for_peer("tidepost_peer_live", "1 while the peer has been heard lately, directly or not.", peer.live.into());
     if let Some(age) = peer.heard {
-        set(
+        set_for_peer(
             "tidepost_peer_heard_seconds",
             "Time since the peer was heard, up to link.expire_after.",
             age.as_secs_f64(),
         );
     }
-    set("tidepost_relayed_deltas", "Outbound deltas that are on a relay's disk.", peer.relayed as f64);
-    set("tidepost_in_flight", "Messages sent and not yet acked.", peer.in_flight as f64);
+    set_for_peer("tidepost_relayed_deltas", "Outbound deltas that are on a relay's disk.", peer.relayed as f64);
+    set_for_peer("tidepost_in_flight", "Messages sent and not yet acked.", peer.in_flight as f64);
     if is_connected {
-        set("tidepost_window", "Messages that may be in flight.", peer.window as f64);
-        set("tidepost_window_bytes", "Bytes that may be in flight.", peer.window_bytes as f64);
+        set_for_peer("tidepost_window", "Messages that may be in flight.", peer.window as f64);
+        set_for_peer("tidepost_window_bytes", "Bytes that may be in flight.", peer.window_bytes as f64);
     }
 }
 
 /// Sets the depth, size and age of one queue. The age of an empty queue is 0.
+///
+/// A delta is `outbound` until the peer acks it, and then `unsettled` until the peer reports its
+/// outcome. `inbound` deltas are on disk here and not yet committed, `dead` ones did not commit and
+/// are kept for an operator, `relay` ones are stored here on their way between other servers, and
+/// `follower` ones are those of this server's streams that the peer has yet to copy.
 fn set_queue(queue: &'static str, peer: &ServerName, depth: Depth) {
     let labels: Vec<_> = peer_label(peer).into_iter().chain([("queue", queue.to_owned())]).collect();
     set("tidepost_queue_depth", "Deltas in a queue.", &labels, depth.deltas as f64);

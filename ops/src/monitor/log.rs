@@ -1,8 +1,9 @@
-//! The server's log: its format, and the line for each event of the node.
+//! The server's log: its format, and the line for each `Event` that the replicator reports, such as
+//! a link to a peer going down.
 //!
 //! No payload and no secret reaches the log, and text from a peer is escaped. A line that keeps
 //! coming is rate-limited, so that a flapping link or a hostile client cannot fill a disk. Lines go
-//! to standard error through `base::stderr`, which never waits for their reader.
+//! to standard error through `base::stderr`, which drops lines rather than wait for a slow reader.
 
 use std::collections::HashMap;
 use std::io::IsTerminal;

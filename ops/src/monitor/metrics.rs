@@ -1,8 +1,11 @@
-//! The counters and histograms that add up the node's events since the process started.
+//! The counters and histograms that add up the replicator's events, such as acks, syncs and
+//! refusals, since the process started. `gauges` has the metrics that come from the server's
+//! status.
 //!
-//! Like all metrics here, they are labelled by peer and never by stream, so their number is
-//! bounded. Each series exists from its first scrape, at 0, or a rate would miss its first step.
-//! Dashboards and alerts rely on the names and labels, which docs/monitoring.md lists.
+//! Like all metrics here, they may be labelled by peer (another server that this one replicates
+//! with) but never by stream, so their number is bounded. Each series exists from its first scrape,
+//! at 0, or a rate would miss its first step. Dashboards and alerts rely on the names and labels,
+//! which docs/monitoring.md lists.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -125,8 +128,9 @@ impl Metrics {
         }
     }
 
-    /// The metrics in Prometheus's text format. With a current `status`, exactly the present peers
-    /// have series.
+    /// The metrics in Prometheus's text format. If `status` is current, exactly the present peers
+    /// have series. It is not current while the data cannot be opened, and its list of peers may
+    /// then be empty or out of date, so no series is added or left out.
     pub(super) fn render(&self, status: Option<&Status>) -> String {
         with_local_recorder(&self.0, || counter!(DROPPED_LINES).absolute(crate::base::stderr::dropped_lines()));
         let Some(status) = status.filter(|status| status.is_current) else {

@@ -1,9 +1,17 @@
 //! What an operator's tools see of a running server: its log, its metrics, its probes and its
 //! status page.
 //!
-//! `tidepost serve` makes one [`Monitor`] before it opens the data, and gives it every event of the
-//! node. The monitor only observes. It refers to the server and the cluster member weakly, so it
-//! never keeps the data open after they have been dropped.
+//! `tidepost serve` makes one [`Monitor`] before it opens the data, and gives it every `Event` that
+//! the replicator reports, such as a link that went down.
+//!
+//! - `log` and `metrics` turn those events into log lines, and into counters and histograms.
+//! - `gauges` and `process` make metrics at each scrape, from the server's status and from `/proc`.
+//! - `cluster` has the log lines and gauges of a member of a cluster.
+//! - `backlog` logs what was queued at the start, and when it has drained.
+//! - `routes` serves the metrics and probes, and `page` the status page.
+//!
+//! The monitor only observes, and changes no data or setting. It refers to the server and the
+//! cluster member weakly, so it never keeps the data open after they have been dropped.
 
 mod backlog;
 mod cluster;

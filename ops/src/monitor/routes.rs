@@ -2,7 +2,8 @@
 //! page with its `/status.json`.
 //!
 //! They need no token, so they only read and show no payload and no secret. They answer in every
-//! state, also while the data is being opened and on a cluster's standby.
+//! state, also while the data is being opened and on a cluster's standby, which is a member that is
+//! not serving.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -68,6 +69,8 @@ fn state_of(seen: &Result<Snapshot, schema::State>) -> schema::State {
 /// `/metrics`, in Prometheus's text format.
 async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
     let deadline = Instant::now() + SCRAPE_PATIENCE;
+    // A single server is about to open its data, so the scrape waits for that. A member of a
+    // cluster may stay a standby for ever. After a timeout the scrape gives what is known.
     if monitor.member().is_none() {
         let _ = timeout_at(deadline, monitor.server.subscribe().wait_for(Option::is_some)).await;
     }
