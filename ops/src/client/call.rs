@@ -89,7 +89,7 @@ pub(super) async fn collect_body(response: Response<Download>) -> Result<Respons
 }
 
 /// Fails with the error that the answer describes, unless its status is a success. A rejection by
-/// the stream's host becomes [`NotDone`], which exits 3.
+/// the stream's host, the server that orders its writes, becomes [`NotDone`], which exits 3.
 pub(crate) fn check_success(response: &Response<Bytes>) -> Result<()> {
     let status = response.status();
     if status.is_success() {

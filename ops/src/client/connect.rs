@@ -1,6 +1,6 @@
-//! Decides where a [`Client`]'s next request goes: to the coordinator of a cluster that it has met,
-//! to the URL that the user gave, to the server that runs in the directory, or else to the data in
-//! that directory, which this process then locks and opens.
+//! Decides where a [`Client`]'s next request goes: to the coordinator (the serving member) of a
+//! cluster that has answered it before, to the URL that the user gave, to the server that runs in
+//! the directory, or else to the data in that directory, which this process then locks and opens.
 //!
 //! A stopped member of a cluster is never opened in place of a coordinator that has answered
 //! before, since its copy may be behind.
@@ -39,7 +39,7 @@ pub(super) struct Locked(String);
 
 impl Client {
     /// Makes sure that there is a connection. If that is to a stopped server, and only then, this
-    /// gives the turn for one request.
+    /// gives a `Turn`, which keeps the data open for one request.
     pub(super) async fn connect(&mut self) -> Result<Option<Turn>> {
         match &self.connection {
             Some(Connection::Http { .. }) => return Ok(None),
@@ -58,6 +58,8 @@ impl Client {
         if self.follows_coordinator
             && let Some(url) = self.members.find_coordinator(&self.http, None).await
         {
+            // The directory's admin token is preferred. If there is none to read, the token that
+            // the members last answered is used.
             let own_token = self.home().and_then(|home| home.token().ok());
             let token = own_token.or_else(|| self.members.token.clone());
             return Ok((Connection::Http { url, token }, None));
@@ -77,7 +79,8 @@ impl Client {
         }
         home.check_exists()?;
         let began = Instant::now();
-        // While this lock is held, whoever has the data open sees that it is wanted.
+        // While this lock is held, the process that has the data open can see that another one
+        // waits for it.
         let mut queued = None;
         while began.elapsed() < LOCK_TIMEOUT {
             if let Some(addresses) = home.addresses() {

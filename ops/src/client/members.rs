@@ -1,9 +1,10 @@
-//! Finds a cluster's coordinator, the member that serves, among the members that an answer named.
+//! Finds a cluster's coordinator, the one member that serves requests, so that a command can follow
+//! a failover. The candidates are the members that the headers of an earlier answer named.
 //!
-//! The members' URLs come from the cluster's roster, and a loopback URL there may mean another
-//! machine's loopback. So the token goes to a URL only after whatever listens there has shown a
-//! proof that only a holder of the cluster's key can compute. It never goes over plain HTTP off
-//! loopback, unless the operator has allowed that.
+//! The members' URLs come from the cluster's roster (its list of members), and a loopback URL there
+//! may mean another machine's loopback. So the token goes to a URL only after whatever listens
+//! there has shown a proof that only a holder of the cluster's key can compute. It never goes over
+//! plain HTTP off loopback, unless the operator has allowed that.
 
 use std::time::Duration;
 
@@ -74,7 +75,9 @@ impl Members {
         let named = answer.get_all(MEMBERS_HEADER).iter().filter_map(KnownMember::parse);
         let usable: Vec<_> = named.filter(|member| self.allows_cleartext || !is_cleartext(&member.url)).collect();
         if self.tls_client.is_none() && usable.iter().any(|member| member.url.starts_with("https:")) {
-            self.tls_client = http_client(true).ok();
+            // If the system's certificates cannot be loaded, members with TLS fail their probes.
+            let with_tls = true;
+            self.tls_client = http_client(with_tls).ok();
         }
         if !usable.is_empty() {
             self.known = usable;

@@ -1,10 +1,19 @@
-//! How a command reaches its server. Every command that touches data does so through a [`Client`].
+//! [`Client`]: how a command reaches its server. Every command that touches data goes through one.
 //!
 //! While the server runs, requests go to it over HTTP. While it is stopped, the client opens the
-//! data directory itself and calls the same routes in this process. Pointed at a standby of a
-//! cluster, the client finds the coordinator, which is the member that serves, and goes there.
+//! data directory itself and calls the same routes in this process. In a cluster (one server on
+//! several machines) only the coordinator serves, so a client that meets a standby finds the
+//! coordinator and goes there.
 //!
-//! Only one process can have the data open, so the client lets go of it whenever another waits.
+//! - `call` has the request and its answer, and `connect` chooses where a request goes.
+//! - `http` sends it to a running server, `offline` to a stopped one, and `members` finds a
+//!   coordinator.
+//! - `retry` repeats a request that is safe to repeat, and `spool` buffers a download for a slow
+//!   reader.
+//!
+//! Only one process can have the data open, so between requests the client closes it if another
+//! process is waiting. A write that had no answer is sent again only if its caller asks for
+//! retries.
 
 mod call;
 mod connect;
@@ -81,13 +90,14 @@ impl Client {
     /// A client that never follows a cluster's member to a URL that is plain HTTP off loopback.
     pub(crate) fn new(target: Target) -> Result<Self> {
         let with_tls = matches!(&target, Target::Url { url, .. } if url.starts_with("https:"));
+        let allows_cleartext = false;
         Ok(Self {
             target,
             mode: Mode::Inspect,
             waits_for_lock: true,
             may_open_data: true,
             follows_coordinator: true,
-            members: Members::new(false),
+            members: Members::new(allows_cleartext),
             connection: None,
             was_answered: false,
             http: http_client(with_tls)?,
@@ -183,7 +193,7 @@ impl Client {
     /// Sends `pieces` as the body, in place of the call's own. An answer with an error status is
     /// returned like any other.
     pub(crate) async fn upload(&mut self, call: Call, pieces: mpsc::Receiver<Bytes>) -> Result<Response<Bytes>> {
-        // The pieces cannot be sent twice, so another request finds the coordinator first.
+        // The pieces cannot be sent twice, so a `HEAD` finds the coordinator first.
         if self.seems_running() {
             self.send(Call::new(Method::HEAD, "/v1/openapi.json")).await?;
         }

@@ -104,7 +104,8 @@ impl Turn {
         };
         let (head, body) = router.clone().oneshot(request).await?.into_parts();
         if head.status == StatusCode::SERVICE_UNAVAILABLE {
-            // If the node has failed, stopping it gives the cause, which says more than the answer.
+            // If the replicator has failed, stopping it gives the cause, which says more than the
+            // answer.
             server.node.stop().await?;
         }
         let body = self.last_as_long_as(body.into_data_stream().err_into());

@@ -2,7 +2,8 @@
 //! restarts, a full queue or disk, or another command that has a stopped server's data open.
 //!
 //! A request that had no answer may have taken effect, so callers pass only reads and writes with
-//! an idempotency key. A stopped server's data is released between tries, so that it can start.
+//! an idempotency key. A stopped server's data is released between tries, so that the server can be
+//! started.
 
 use std::time::{Duration, Instant};
 
@@ -63,6 +64,8 @@ impl Client {
                 away_since = None;
                 continue;
             }
+            // A server that has just died may be restarting. Opening its data now would get in its
+            // way, so it is given `RESTART_GRACE` to come back.
             let away_since = away_since.get_or_insert_with(Instant::now);
             while !self.seems_running() && away_since.elapsed() < RESTART_GRACE {
                 tokio::time::sleep(POLL).await;

@@ -1,8 +1,9 @@
 //! Keeps a slow reader of a large answer, such as a backup, from holding up the server.
 //!
-//! A running server may drop a client that takes nothing for 30 s, and a stopped one stays locked
-//! until the answer has been read. So once the reader falls behind, the rest of the answer is
-//! fetched into a temporary file. The reader gets the same bytes in the same order either way.
+//! A running server may drop a client that takes nothing for 30 s, and a stopped server's data,
+//! which the command has opened itself, stays locked until the answer has been read. So once the
+//! reader falls behind, the rest of the answer is fetched into a temporary file. The reader gets
+//! the same bytes in the same order either way.
 
 use std::fs::File;
 use std::io;
