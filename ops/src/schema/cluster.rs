@@ -3,7 +3,8 @@
 //!
 //! A cluster is one logical server on several machines, its members. The member that holds the
 //! role, a lease in an external role log, is the coordinator and serves requests. It copies each
-//! commit to the members' journals, and acknowledges a write only once every in-sync member has it.
+//! transaction to the members' journals (their on-disk logs), and acknowledges a write only once
+//! every in-sync member has it. The roster is the role log's list of members.
 
 use std::collections::BTreeSet;
 

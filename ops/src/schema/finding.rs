@@ -1,7 +1,8 @@
 //! A finding as an operator reads it: one thing that is stuck or at risk, and the next step.
 //!
-//! The `findings` folder words them. They travel in the status, and `tidepost status`, `tidepost
-//! queue drain` and the status page show them.
+//! This file has only the JSON shape; the `findings` folder writes the text. Findings are part of
+//! the server's status, and `tidepost status`, `tidepost queue drain` and the status page show
+//! them.
 
 use std::fmt;
 

@@ -1,9 +1,11 @@
-//! The JSON with which servers become peers and stay in touch without a link.
+//! The JSON of the admin routes for invites, key rotation and bundles. A peer is another server
+//! that this one replicates with.
 //!
 //! An invite is a single-use secret with which another server makes itself a peer. A rotation
 //! replaces this server's key. A bundle is a file that carries replication traffic between two
-//! peers; its contents are counted in deltas, each one atomic write. The types that hold an invite
-//! have no `Debug`, so that none can reach a log.
+//! peers; its contents are counted in deltas, each one atomic write, which travels from its origin
+//! (the server where it was submitted) to its host (the server that orders its stream). The types
+//! that hold an invite have no `Debug`, so that none can reach a log.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Pattern, ServerName};

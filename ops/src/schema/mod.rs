@@ -1,5 +1,11 @@
-//! What the HTTP API and its clients agree on: the JSON shapes, and the headers, offsets and
-//! patterns that go with them. The commands print the same JSON with `--json`.
+//! The JSON shapes, headers and text formats that the HTTP API and its clients share. The commands
+//! print the same JSON with `--json`.
+//!
+//! Most files have the bodies of one group of routes, and are named after it. `mesh` has those of
+//! invites, key rotation and bundles (files that carry replication traffic), and `upkeep` those of
+//! `verify`, `repair` and `trim`. `contract` has the names of headers, `offset` a read position,
+//! `pattern` a pattern of stream names, `page` the envelope of a listing, and `problem` the body of
+//! an error.
 //!
 //! Scripts rely on every field name, so a field may be added but never renamed or removed. The doc
 //! comments of the types that derive `ToSchema` are published in `/v1/openapi.json`. This folder

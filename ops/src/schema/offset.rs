@@ -1,8 +1,10 @@
-//! The offset of the Durable Streams protocol, with which a client says where to read on.
+//! Parses and prints an offset: a read position in a stream, as the Durable Streams protocol (the
+//! HTTP API under `/v1/stream`) passes it to and from clients.
 //!
 //! Clients treat an offset as opaque text, but may compare two, so the text of one stream's offsets
 //! sorts as their records do. An offset means the same at every server. It names the incarnation
 //! (one lifetime of the stream's name) and the version (the number of the last record read).
+//! Usually it also has part of the history hash, a hash chain over all writes up to that version.
 
 use std::fmt;
 

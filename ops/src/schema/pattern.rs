@@ -1,8 +1,10 @@
-//! A pattern that chooses streams by their name and their host, such as `orders/*@north`.
+//! A pattern that chooses streams by their name and their host, such as `orders/*@north`. A
+//! stream's host is the server that orders its writes.
 //!
-//! It has two uses, which differ only for a pattern that names no host. As a token's grant, such a
-//! pattern covers the default host alone, so that a grant is never wider than it looks. As a filter
-//! of the feed or of a queue listing, it covers every host.
+//! It has two uses, which differ only for a pattern that names no host. As a token's grant (a
+//! permission), such a pattern covers only the default host, `api.default_host`, so that a grant is
+//! never wider than it looks. As a filter of the feed (all streams' records, merged) or of a queue
+//! listing, it covers every host.
 
 use std::fmt;
 use std::str::FromStr;
@@ -48,6 +50,7 @@ impl StreamPattern {
 
     /// Whether the pattern, as a filter, lets `stream` through.
     pub(crate) fn matches(&self, stream: &StreamRef) -> bool {
+        // With the stream's own host as the default, a pattern that names no host covers it.
         self.grants(stream, &stream.host)
     }
 

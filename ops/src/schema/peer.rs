@@ -1,8 +1,10 @@
 //! The JSON of `/v1/admin/peers` and of `tidepost peer`.
 //!
 //! A peer is a server whose name and public key are in this server's configuration. The fields
-//! mirror the settings in the peer's table of `tidepost.toml`. Grants (`read`, `append`, `write`)
-//! are patterns of the streams hosted here; `follow` has patterns of the streams hosted there.
+//! mirror the settings in the peer's table of `tidepost.toml`. A stream is hosted at the server
+//! that orders its writes. The grants (`read`, `append`, `write`) are patterns of the streams
+//! hosted here that the peer may use; `follow` has patterns of the peer's streams that this server
+//! copies. A relay is a server that stores and forwards traffic for others.
 
 use std::str::FromStr;
 

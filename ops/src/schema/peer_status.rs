@@ -1,8 +1,10 @@
-//! One peer's part of the status: its link, and the queues that wait for it.
+//! The JSON of one peer in the server's status: the state of the connection to it (its link), and
+//! the queues that wait for it. It is a snapshot, converted from the replicator's `PeerStatus`.
 //!
 //! A peer is another server that this one exchanges streams with, over a direct link, through a
 //! relay (a server that stores and forwards), or by bundle (a file). Queues are counted in deltas,
-//! each one atomic write. The status page reads these fields too, as `status.d.ts` lists them.
+//! each one atomic write. The status page reads these fields too, so a change here may need one in
+//! its `status.d.ts`.
 
 use std::time::Duration;
 

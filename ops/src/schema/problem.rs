@@ -1,6 +1,7 @@
 //! The body of every error that the API answers with, in the style of RFC 9457.
 //!
-//! `http::response::problem` writes it, and the commands and a cluster's witness client read it.
+//! `http::response::problem` writes it, and the commands read it. So does `role_log::witness`, with
+//! which a cluster calls another Tidepost server, perhaps of another release.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

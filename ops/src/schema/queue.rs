@@ -1,8 +1,9 @@
 //! The JSON of `/v1/admin/queue` and of `tidepost queue`.
 //!
 //! Queues hold deltas, each one atomic write to a stream. A delta is `outbound` until the stream's
-//! host acks it, `unsettled` until the host gives its outcome, and `inbound` while it waits to be
-//! committed here. A delta that did not commit is `dead`: a dead letter, kept for an operator.
+//! host (the server that orders its writes) acks it, `unsettled` until the host reports whether it
+//! committed, and `inbound` while it waits to be committed here. A delta that did not commit is
+//! `dead`: a dead letter, kept for an operator.
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;

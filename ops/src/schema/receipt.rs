@@ -1,7 +1,8 @@
-//! The JSON that tells a writer what has become of its writes.
+//! The JSON of a receipt, which tells a writer what has become of one write.
 //!
 //! A delta is one atomic write to a stream. It is queued at the server that accepted it, and gets
-//! its outcome from the stream's host, the one server that orders the stream's writes.
+//! its outcome (committed, duplicate or rejected) from the stream's host, the one server that
+//! orders the stream's writes.
 
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::{Progress, Receipt};

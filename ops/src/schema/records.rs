@@ -1,4 +1,6 @@
-//! The JSON of the reads that give each record with its metadata: `/v1/records` and `/v1/feed`.
+//! The JSON of the reads that give each record with its metadata: `/v1/records` for one stream, and
+//! `/v1/feed` for all streams merged. A record's version is its number in its stream, and a gap is
+//! a range of versions that this server will never have.
 //!
 //! The pages are generic in their record, because the server writes records that borrow from stored
 //! data, while the commands pass each one on as raw JSON.

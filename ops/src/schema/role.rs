@@ -1,8 +1,9 @@
 //! The JSON of `/v1/roles` and of `tidepost role`.
 //!
 //! A role is a named lock with which an application's workers elect one of themselves. Each worker
-//! sends heartbeats; the holder's renew its lease, and a standby's claims the role once the lease
-//! has expired.
+//! sends heartbeats; a heartbeat from the holder renews its lease, and one from a standby claims
+//! the role once the lease has expired. These roles are a service for applications; a cluster's own
+//! coordinator is described in `cluster`.
 
 use std::time::Duration;
 

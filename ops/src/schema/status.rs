@@ -3,7 +3,9 @@
 //!
 //! It is a snapshot that is converted from the replicator's `Status`, and holds no payload and no
 //! secret, because `/status.json` needs no token. Queues are counted in deltas, each one atomic
-//! write. The status page reads these fields too, as `status.d.ts` lists them.
+//! write. A peer is another server that this one replicates with, and a finding is a problem
+//! together with its remedy. The status page reads these fields too, so a change here may need one
+//! in its `status.d.ts`.
 
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::{Exit, Health, Loss, Recovering, Settings, Status};

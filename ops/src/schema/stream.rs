@@ -1,5 +1,9 @@
 //! The JSON that describes whole streams: an entry of `tidepost streams`, and what deleting a
 //! stream or a local copy removes. A stream's version is the number of its last record.
+//!
+//! A stream is hosted at the one server that orders its writes, and any other server, a remote, may
+//! keep a copy. A stream is broken when two histories of it conflict. The replicator's `Head` is a
+//! snapshot of where a stream stands on this server.
 
 use serde::{Deserialize, Serialize};
 use tidepost_replicator::Head;

@@ -2,7 +2,8 @@
 //!
 //! A token is a bearer secret with which an application calls this server's API. Its grants are
 //! patterns of the streams that it may use, and [`TokenGrants::allow`] is the one place that reads
-//! them. The secret and its hash are the business of `config::token`.
+//! them. The secret and its hash are handled in `config::token`. A pattern that names no host (the
+//! server that orders a stream's writes) covers only the streams of `api.default_host`.
 
 use std::fmt;
 use std::str::FromStr;

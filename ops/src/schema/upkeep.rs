@@ -3,7 +3,9 @@
 //!
 //! A version is a record's number in its stream. A stream is broken when two histories of it
 //! conflict. Retiring moves old history from the database to archive files, and trimming removes
-//! it. Kept deltas are settled writes that their origin stores in case the host loses them.
+//! it. Kept deltas are writes that already have their outcome, and that the server which submitted
+//! them still stores in case the stream's host, the server that orders its writes, loses them. A
+//! receipt records the outcome of a write.
 
 use std::fmt;
 use std::ops::RangeInclusive;
