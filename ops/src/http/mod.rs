@@ -1,12 +1,17 @@
-//! The HTTP API: applications' reads and writes, and every operation of an administrator.
+//! The HTTP API: applications' reads and writes, and every operation of an administrator. A request
+//! passes through the first three of these in order:
 //!
-//! A request passes through these folders in order. `listener` takes the connection, `routing`
-//! checks the token and finds the handler, and the handlers in `streams` and `admin` turn the
-//! request into calls on the replicator's `Node`. They share `request` (extractors), `state` (the
-//! open server) and `response` (errors and headers).
+//! - `listener` takes the connection, and enforces timeouts and the limit on requests.
+//! - `routing` checks the token and the parameters, and finds the handler.
+//! - `streams` (for applications) and `admin` have the handlers. They turn the request into calls
+//!   on the replicator's `Node`, the handle through which a server's data is read and written.
+//! - `request` (extractors), `state` (the open server) and `response` (errors and headers) are
+//!   shared by the handlers.
 //!
-//! No protocol logic lives here. The commands use the same routes, in their own process if the
-//! server is stopped, so they work alike on a running server and a stopped one.
+//! No replication logic lives here, and only the `Node` touches the database. No request from the
+//! network reaches a handler before `routing` has admitted it. The commands use the same routes, in
+//! their own process if the server is stopped, so they work alike on a running server and a stopped
+//! one.
 
 pub(crate) mod admin;
 pub(crate) mod listener;

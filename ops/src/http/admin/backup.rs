@@ -1,8 +1,9 @@
 //! `GET /v1/admin/backup`: streams a backup of the whole server, while it goes on working.
 //!
-//! The node writes a snapshot of the data. This module adds the configuration, the private key and
-//! the admin token, so the answer is as secret as the server's directory. A backup that fails must
-//! never look whole: either the connection is cut, or the last frame reports the failure.
+//! The replicator writes a snapshot of the data. This module adds the configuration, the private
+//! key and the admin token, so the answer is as secret as the server's directory. A backup that
+//! fails must never look whole: either the connection is cut, or the backup's last frame reports
+//! the failure.
 
 use std::sync::Arc;
 
@@ -34,7 +35,7 @@ fn files(server: &Server) -> Result<(ServerFiles, PublicKey)> {
     let config = home.read_config()?;
     let is_ours = Config::parse(&home.config, &config, &[])?.node.name == name;
     ensure!(is_ours, "{}: a server's name cannot change; set it back to {name}", home.config.display());
-    // A cluster is restored as one server.
+    // A cluster is restored as one server, so its `[cluster]` section is left out.
     let config = without_cluster(&config)?;
     let key = home.key()?;
     let token = home.token()? + "\n";

@@ -1,9 +1,9 @@
 //! `/v1/admin/bundle`: exports and imports bundles, the files that carry replication traffic
-//! between two peers that have no link.
+//! between two peers (servers that replicate with each other) that have no network connection.
 //!
-//! Both directions are streamed, so a bundle may be of any size. The node writes and verifies the
-//! contents. An import keeps what it has verified even if the rest fails, and importing a bundle
-//! again does no harm.
+//! Both directions are streamed, so a bundle may be of any size. The replicator writes and verifies
+//! the contents. An import keeps what it has verified even if the rest fails, and importing a
+//! bundle again does no harm.
 
 use std::sync::Arc;
 use std::time::Duration;

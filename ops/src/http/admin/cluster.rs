@@ -1,10 +1,11 @@
 //! `/v1/admin/cluster`: shows and changes the membership of a cluster, one logical server on
 //! several machines.
 //!
-//! The member that holds the role is the coordinator, and the in-sync members have all that it has
-//! acknowledged. These routes need no open server. `routing::gate` lets the status and a forced
-//! recovery through on any member, and the rest only on the one that holds the role. A server that
-//! is in no cluster answers 409.
+//! The member that holds the role, a lease in the external role log, is the coordinator and serves
+//! requests. The in-sync members have all that it has acknowledged, and the roster lists all
+//! members. These routes do not need the data to be open. `routing::gate` lets the status and a
+//! forced recovery through on any member, and the rest only on the one that holds the role. A
+//! server that is in no cluster answers 409.
 
 use std::sync::Arc;
 

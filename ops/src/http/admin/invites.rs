@@ -1,5 +1,5 @@
-//! `/v1/admin/invites` and `/v1/admin/join`: the two halves of making two servers peers without
-//! exchanging keys by hand.
+//! `/v1/admin/invites` and `/v1/admin/join`: the two halves of making two servers peers, which know
+//! each other's keys and replicate with each other, without exchanging keys by hand.
 //!
 //! The inviter makes an invite, a single-use secret that names the invited server. That server
 //! joins by dialling the inviter with it, and then writes the inviter into its own configuration.
@@ -101,7 +101,8 @@ fn check_welcome(joining: Joining, inviter: &ServerName, is_peer: bool) -> Resul
 }
 
 /// Checks all that could keep the inviter from becoming a peer here, so that the invite is not used
-/// up in vain. `key_in_force` is the inviter's key, if it is a peer already.
+/// up in vain. `key_in_force` is the key by which this server now knows the inviter, if it is a
+/// peer already.
 fn check_can_join(
     server: &Server,
     Invite { inviter, guest, key, .. }: &Invite,

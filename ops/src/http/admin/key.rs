@@ -1,9 +1,10 @@
 //! `POST /v1/admin/key/rotate`: replaces the key with which this server signs and is known to its
-//! peers.
+//! peers, the servers that it replicates with.
 //!
-//! The order of the steps is what matters. The new key goes to the cluster's journal if there is a
-//! cluster, then to `server.key`, and only then to the node. So no peer can learn of a key that is
-//! not on disk, and after a crash the next start puts the written key in force.
+//! The order of the steps is what matters. In a cluster, the new key is first replicated to the
+//! other members. Then it is written to `server.key`, and only then given to the replicator's
+//! `Node`, which tells the peers. So no peer can learn of a key that is not on disk, and after a
+//! crash the next start uses the written key.
 
 use std::sync::Arc;
 
@@ -35,6 +36,8 @@ async fn replace(server: &Server) -> Result<Rotated, Problem> {
     let mut key = server.key.lock().await;
     let home = &server.home;
     let former = key.public();
+    // A valid key that somebody else has put in the file must not be overwritten. A file that
+    // cannot be read is left to `replace_key`, which moves a damaged one aside.
     if block_in_place(|| home.key()).is_ok_and(|written| written.public() != former) {
         let path = home.key_file();
         return Err(Problem::conflict(format!(

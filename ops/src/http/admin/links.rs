@@ -1,5 +1,5 @@
 //! `/v1/admin/peers/retry`, `/hold` and `/release`: an operator's control of the link, the one
-//! connection between this server and a peer.
+//! connection between this server and a peer (another server that it replicates with).
 //!
 //! A retry only cuts short a backoff. A hold keeps the link closed until it is released, across
 //! restarts too, while writes for the peer go on being queued. Neither changes the configuration
@@ -40,7 +40,8 @@ pub(crate) async fn retry(
     Params(RetryParams { peer }): Params<RetryParams>,
 ) -> Answer<Retried> {
     let Some(peer) = peer else {
-        server.node.retry(None).await?;
+        let every_peer = None;
+        server.node.retry(every_peer).await?;
         return Ok(Json(Retried { name: None, held: false }));
     };
     check_is_peer(&server, &peer).await?;

@@ -1,8 +1,17 @@
-//! The routes under `/v1/admin`, one for each thing that a command can ask of a server.
+//! The handlers under `/v1/admin`, which the operator's commands call.
 //!
-//! `routing` lets only the admin token reach them, so no handler here checks a grant. A route that
-//! discards something takes `dry_run`, and a listing comes in bounded pages. The doc comments of
-//! the handlers and of their parameters are published in `/v1/openapi.json`.
+//! - `status`, `streams` and `verify` report on the server; `streams` also deletes a local copy.
+//! - `peers`, `invites`, `tokens` and `key` change whom the server trusts and its own key, and so
+//!   write `tidepost.toml` or `server.key`.
+//! - `links` and `queue` control the connections to other servers and the writes that are queued.
+//! - `backup` and `bundles` stream data out as files, and `bundles` takes such a file in.
+//! - `recovery` repairs lost or damaged data, and `retention` frees space.
+//! - `cluster` changes the membership of a cluster.
+//!
+//! From the network, `routing` lets only the admin token reach them, so no handler here checks a
+//! permission. A route that discards something that the operator names takes `dry_run`, and long
+//! listings come in bounded pages. The doc comments of the handlers and of their parameters are
+//! published in `/v1/openapi.json`.
 
 pub(crate) mod backup;
 pub(crate) mod bundles;

@@ -1,10 +1,11 @@
 //! `/v1/admin/peers`: lists, adds, changes and removes the servers that this one exchanges streams
 //! with.
 //!
-//! A change is written to `tidepost.toml` and reloaded, so it is in force by the time that it is
-//! answered. A guest is a peer that has joined by an invite and is not in the file yet. Removing a
-//! peer never silently loses the deltas (writes) queued for it: without `force` it is refused, and
-//! with `force` they become dead letters, which an operator can requeue.
+//! A change is written to `tidepost.toml` and reloaded, so the running server uses it by the time
+//! that it is answered. A guest is a peer that has joined by an invite and is not in the file yet.
+//! Removing a peer never silently loses the deltas (writes) queued for it: without `force` it is
+//! refused, and with `force` they become dead letters, which are kept for an operator to requeue or
+//! drop.
 
 use std::sync::Arc;
 
@@ -92,8 +93,8 @@ pub(super) fn check_not_overridden(server: &Server, change: &PeerChange) -> Resu
     }
 }
 
-/// Edits the file with `edit` and puts it in force. A guest is first written to the file. Returns
-/// whether the edit changed anything.
+/// Edits the file with `edit` and reloads it. A guest is first written to the file. Returns whether
+/// the edit changed anything.
 pub(super) async fn apply(
     server: &Server,
     change: &PeerChange,
@@ -185,6 +186,7 @@ pub(crate) async fn remove(
         server.reload().await.map_err(Problem::not_in_force)?;
         return Err(has_a_queue(&name, dead_letters));
     }
+    // This turns the deltas that are still queued for the peer into dead letters.
     server.node.abandon(&name).await?;
     Ok(Json(PeerRemoval { name, dry_run, dead_letters }))
 }
@@ -193,6 +195,7 @@ pub(crate) async fn remove(
 /// peer nor a former peer that still has a queue.
 async fn unsettled(server: &Server, name: &ServerName) -> Result<Option<u64>, Problem> {
     let status = server.node.status().await?;
+    // While the data cannot be opened the counts may be stale, and a queue could pass for empty.
     if !status.is_current {
         return Err(Problem::new(
             StatusCode::SERVICE_UNAVAILABLE,

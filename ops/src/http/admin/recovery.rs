@@ -1,10 +1,12 @@
 //! `/v1/admin/repair` and `/v1/admin/recovery/finish`: an operator's decisions about lost or
 //! damaged data.
 //!
-//! A repair replaces a stream's damaged or conflicting history with a peer's, or with `accept_loss`
-//! gives the damage up, which leaves a gap. It verifies the stream before and after, and reports
-//! both. A server that may have lost data is recovering, and commits nothing to its own streams
-//! until it has compared with every peer; `finish` stops the wait for those that are away.
+//! A repair replaces a stream's damaged or conflicting history with that of a peer (another server
+//! that has the stream), or with `accept_loss` gives the damage up, which leaves a gap: a range of
+//! records that is missing for good. A stream with conflicting histories is called broken. A repair
+//! verifies the stream before and after, and reports both. A server that may have lost data is
+//! recovering, and commits nothing to its own streams until it has compared with every peer;
+//! `finish` stops the wait for those that are away.
 
 use std::sync::Arc;
 
@@ -71,8 +73,9 @@ pub(crate) async fn repair(
     Ok(Json(repaired))
 }
 
-/// Checks that the stream can be repaired `from` that peer, or without one. The node checks this
-/// too, but a dry run, or a stream that needs nothing, must be refused as a real repair would be.
+/// Checks that the stream can be repaired `from` that peer, or without one. The replicator checks
+/// this too, but a dry run, or a stream that needs nothing, must be refused as a real repair would
+/// be.
 async fn check_source(server: &Server, head: &Head, from: Option<&ServerName>) -> Result<(), RepairError> {
     let settings = &server.config().node;
     let peers = server.peers().await;
@@ -103,7 +106,8 @@ async fn mend(node: &Node, mut head: Head, from: Option<ServerName>, report: &mu
     while has_work {
         let first = faults.first().map(|fault| fault.from);
         node.repair(stream.clone(), from.clone(), faults).await?;
-        head = node.head(stream.clone(), false).await?;
+        let with_tentative = false;
+        head = node.head(stream.clone(), with_tentative).await?;
         faults = node.verify(&head).await?.faults;
         has_work = faults.first().zip(first).is_some_and(|(fault, first)| fault.from > first);
         report.dead_letters = node.status().await?.dead_letters_made.saturating_sub(letters);
@@ -116,9 +120,9 @@ async fn mend(node: &Node, mut head: Head, from: Option<ServerName>, report: &mu
     Ok(())
 }
 
-/// Discards damaged receipts and kept deltas (settled writes that are stored in case their host
-/// loses them), which no peer can mend. Damage in a queue is only reported, because its deltas are
-/// still owed.
+/// Discards damaged receipts and kept deltas (writes that have their outcome, and are stored in
+/// case the server that orders their stream loses them). No peer can mend these "spares". Damage in
+/// a queue is only reported, because its deltas have yet to be delivered.
 async fn give_up_spares(node: &Node, report: &mut Repaired) -> Result<(), Error> {
     let mut cursor = Some(ScrubCursor::default());
     let mut named = 0;

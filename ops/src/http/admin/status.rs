@@ -1,5 +1,6 @@
-//! `GET /v1/admin/status`: a snapshot of the server's state, queues and links, with findings on
-//! what is stuck. It changes nothing. On a cluster's standby, `routing::gate` answers in its place.
+//! `GET /v1/admin/status`: a snapshot of the server's state, its queues and its connections to
+//! other servers, with findings, each a problem and its remedy. It changes nothing. On a member of
+//! a cluster that is not serving, `routing::gate` answers in place of this handler.
 
 use std::sync::Arc;
 

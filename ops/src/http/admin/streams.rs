@@ -3,7 +3,8 @@
 //!
 //! A stream is either hosted here, which means that this server orders its writes, or is a copy of
 //! one that a peer hosts. Forgetting a copy touches no other server, and is refused for a hosted
-//! stream. A stream is broken when two histories of it conflict.
+//! stream. A stream is broken when two histories of it conflict. A `Head` is a snapshot of where
+//! one stream stands on this server.
 
 use std::sync::Arc;
 
@@ -34,7 +35,10 @@ pub(crate) struct StreamsParams {
 /// The committed state of the stream that an operator has named. Fails with 404 unless the stream
 /// exists here or is broken.
 pub(super) async fn head_of(server: &Server, stream: &str) -> Result<Head, Problem> {
-    let head = server.node.head(StreamRef::parse(stream, &server.config().api.default_host)?, false).await?;
+    let stream = StreamRef::parse(stream, &server.config().api.default_host)?;
+    let with_tentative = false;
+    let head = server.node.head(stream, with_tentative).await?;
+    // `life` is called only for its 404, which it gives unless the stream exists.
     if head.broken.is_none() {
         parts::life(server, &head)?;
     }
@@ -90,7 +94,9 @@ pub(crate) async fn forget(
         let detail = format!("{stream} is hosted here, so this is no copy; `tidepost delete` deletes it everywhere");
         return Err(Problem::conflict(detail));
     }
-    let head = server.node.head(stream.clone(), true).await?;
+    // Tentative deltas are stored here and not yet known to have committed. They count as a copy.
+    let with_tentative = true;
+    let head = server.node.head(stream.clone(), with_tentative).await?;
     if head.state.mark.place.index == 0 && head.broken.is_none() {
         let detail = format!("there is no copy of {stream} here; `tidepost streams` lists them");
         return Err(Problem::new(StatusCode::NOT_FOUND, detail));

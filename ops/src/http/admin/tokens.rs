@@ -1,9 +1,9 @@
 //! `/v1/admin/tokens`: lists, adds and removes the bearer tokens with which applications use
 //! streams.
 //!
-//! A change is written to `tidepost.toml` and reloaded, so it is in force by the time that it is
-//! answered. If the reload fails, the edit is undone. Only a token's hash is stored: its secret is
-//! in the answer that adds it, and nowhere else.
+//! A change is written to `tidepost.toml` and reloaded, so the running server uses it by the time
+//! that it is answered. If the reload fails, the edit is undone. Only a token's hash is stored: its
+//! secret is in the answer that adds it, and nowhere else.
 
 use std::sync::Arc;
 

@@ -3,8 +3,9 @@
 //!
 //! A check may take hours, so each request does one short step and returns a cursor, and the server
 //! keeps no state in between. The history of each stream is checked first, in the order of their
-//! names, and then the queues and receipts. The server goes on working meanwhile, so a stream may
-//! grow or be replaced between two steps.
+//! names, and then the queues and the receipts (the stored outcomes of writes), which the
+//! replicator calls a scrub. The server goes on working meanwhile, so a stream may grow or be
+//! replaced between two steps.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -143,6 +144,8 @@ impl Step<'_> {
     async fn check(&mut self, head: &Head, partial: Option<Box<Partial>>) -> Result<Option<Box<Partial>>, Problem> {
         let stream = &head.stream;
         let place = head.committed.mark.place;
+        // `since` changes with each create or delete of the stream, and `index` falls only if its
+        // history was cut back.
         let goes_on =
             |old: &Partial| old.stream == *stream && old.head.since == place.since && old.head.index <= place.index;
         let (so_far, first_damage) =

@@ -3,8 +3,8 @@
 //!
 //! hyper does not say whether a connection is idle, reading a head or writing an answer, so this
 //! module infers that by wrapping the socket and the answer's body. A request that is with its
-//! handler is never timed out or evicted. A client that stops reading its answer is *paused*, and
-//! may stay so for as long as the memory for paused clients lasts.
+//! handler is never timed out or evicted (closed to make room). A client that stops reading its
+//! answer is *paused*, and may stay so for as long as the memory for paused clients lasts.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;

@@ -1,9 +1,13 @@
 //! Serves HTTP/1.1 on a socket, within limits, so that slow or idle clients can neither use up the
-//! server nor shut its operator out. It knows nothing of routes: it calls a [`Handler`].
+//! server nor shut its operator out. It knows nothing of routes or tokens: it calls a [`Handler`].
+//!
+//! This file accepts connections. `connection` serves one, `activity` tracks what it is doing and
+//! when it times out, and `tls` loads the certificate.
 //!
 //! The limit is on requests in progress, and a listener keeps a few more connections than that. So
 //! when it is full, some connection is only waiting for a request, and the one that has waited
-//! longest is closed to make room for a new one.
+//! longest is closed (evicted) to make room for a new one. A connection with a request in progress
+//! is never evicted.
 
 mod activity;
 mod connection;

@@ -1,5 +1,7 @@
-//! Tests of a connection's timeouts. They run in tokio's paused time and over a pipe in memory, so
-//! a day passes at once and no port is opened.
+//! Tests of an HTTP connection's timeouts. An idle connection and a slow request head must be
+//! closed on time, a slow handler must not be, and a client may stop reading its answer only while
+//! the memory for such clients lasts. The tests run in tokio's paused time and over a pipe in
+//! memory, so a day passes at once and no port is opened.
 
 use axum::http::uri::Scheme;
 use axum::routing::get;

@@ -1,7 +1,7 @@
 //! Loads the API's TLS certificate from `api.cert` and `api.key`, and replaces it on a reload.
 //!
 //! This is the ordinary X.509 certificate that applications see; links between servers use their
-//! own keys. A reload that fails leaves the old certificate in force. No error quotes the private
+//! own keys. A reload that fails leaves the old certificate in use. No error quotes the private
 //! key.
 
 use std::sync::{Arc, PoisonError, RwLock};
@@ -16,7 +16,7 @@ use crate::base::text;
 use crate::base::user::as_invoker;
 use crate::config::TlsFiles;
 
-/// The certificate in force. All clones share it.
+/// The certificate in use. All clones share it.
 #[derive(Clone)]
 pub(crate) struct Certificate(Arc<RwLock<TlsAcceptor>>);
 

@@ -1,8 +1,9 @@
 //! Decides which streams the sender of a request may use.
 //!
-//! `routing` identifies the sender by its token, and attaches an [`Access`] to the request. The
-//! grants are looked up in the configuration in force at each question, and never cached. So a long
-//! upload or a live read asks again, and ends once its token has been removed.
+//! `routing` identifies the sender by its token, and attaches an [`Access`] to the request. A
+//! token's grants, its permissions to read, append to or write the streams that match a pattern,
+//! are looked up in the current configuration at each check, and never cached. So a long upload or
+//! a live read checks again, and ends once its token has been removed.
 
 use std::sync::Arc;
 

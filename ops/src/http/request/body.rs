@@ -3,7 +3,8 @@
 //!
 //! A client must not be able to tie up the server by sending slowly or by promising much. So memory
 //! is reserved only as the bytes arrive, and only so many bodies may be slow at once. A body that
-//! is refused has had no effect. The sender's grant is checked again once the body is in.
+//! is refused has had no effect. The token's permission is checked again once the body is in, since
+//! the token may have been removed meanwhile.
 
 use std::sync::Arc;
 use std::time::Duration;

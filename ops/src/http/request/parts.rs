@@ -1,9 +1,9 @@
 //! Extractors and parsers for the path, the query and the headers that many routes share.
 //!
-//! [`Stream`] is the important one: it resolves the stream's name and checks the sender's grant, so
-//! a handler that takes it is authorised. A stream's host is the one server that orders its writes.
-//! A route gets only the headers that its OpenAPI description declares, so some types here do
-//! nothing but declare one.
+//! [`Stream`] is the important one: it resolves the stream's name and checks that the sender's
+//! token may use it, so a handler that takes it is authorised. A stream's host is the one server
+//! that orders its writes. `routing` refuses a header that one route declares in its OpenAPI
+//! description on every route that does not, so some types here do nothing but declare one.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -46,8 +46,10 @@ impl FromRequestParts<Arc<Server>> for Stream {
                 check_host(server, &parts.headers, &stream)?;
                 Ok(Self(stream))
             }
+            // A token that may append but not read is still told how to form its writes.
             Err(refusal) if parts.method == Method::HEAD && access.may_append(&stream) => {
-                Err(with_append_hints(refusal, server, server.node.head(stream, false).await?).await?)
+                let with_tentative = false;
+                Err(with_append_hints(refusal, server, server.node.head(stream, with_tentative).await?).await?)
             }
             Err(refusal) => Err(refusal),
         }
@@ -162,10 +164,12 @@ pub(crate) fn content_type(headers: &HeaderMap) -> Result<Option<ContentType>, P
     named(headers, "content-type")
 }
 
-/// The present incarnation of the stream. If it has none, the 404 says why that may be.
+/// The properties of the stream, such as its content type, if it exists on this server. If it does
+/// not, this fails with a 404 that says why that may be.
 pub(crate) fn life<'a>(server: &Server, head: &'a Head) -> Result<&'a Life, Problem> {
     head.state.life.as_ref().ok_or_else(|| {
-        let stream = &head.stream; let config = server.config();
+        let stream = &head.stream;
+        let config = server.config();
         let detail = match &head.broken {
             Some(reason) => format!("{stream} is broken here, and has nothing committed: {reason}"),
             None if stream.host == config.node.name => format!("{stream} does not exist; create it first"),

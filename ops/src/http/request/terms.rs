@@ -1,8 +1,9 @@
 //! Parses the headers that set the terms of a write: its conditions, its idempotency key or
 //! producer number, the stream's expiry, and whether to wait for the outcome.
 //!
-//! Most are defined by the Durable Streams protocol. This module checks only their syntax. The
-//! stream's host, which orders all its writes, judges the conditions.
+//! Most are defined by Durable Streams, the open HTTP protocol that `/v1/stream` speaks. This
+//! module checks only their syntax. The stream's host, which orders all its writes, judges the
+//! conditions.
 
 use axum::http::{HeaderMap, header};
 use bytes::Bytes;

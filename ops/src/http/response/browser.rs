@@ -1,5 +1,6 @@
 //! The headers for browsers: CORS for the pages in `api.cors_origins`, and protections that keep
-//! any other page from embedding an answer. `routing` adds them to every answer of the API.
+//! any other page from embedding an answer. `routing` adds them to the answer of every request that
+//! passes through `admission`.
 //!
 //! A header that a route takes or gives must be listed here, or a page's script cannot use it.
 

@@ -1,5 +1,6 @@
 //! The entity tag of an answer to `GET /v1/stream`, written as `"START:OFFSET"` with an optional
-//! suffix.
+//! suffix. `START` is the number of the record after which the answer begins, and `OFFSET` is the
+//! read position at its end.
 //!
 //! A stream only grows, so the range of records identifies the body, and no hash of it is needed. A
 //! client sends the tag back in `If-None-Match` to spare a read, or in `If-Match` to write only if

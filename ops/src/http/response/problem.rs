@@ -26,7 +26,7 @@ pub(crate) struct Problem {
     rejected: bool,
     /// Further headers of the answer. Each name is in lower case.
     headers: Vec<(&'static str, String)>,
-    /// The reason under which the refusal is counted, unless the node has counted it already.
+    /// The reason under which the refusal is counted, unless the replicator has counted it already.
     counted: Option<Counted>,
     /// Whether the request's body may not have been read.
     is_early: bool,
@@ -116,8 +116,9 @@ impl Problem {
         Self { coordinator: Some(coordinator.into()), ..named }
     }
 
-    /// The problem for a change of the server's files that could not be put in force. If the node
-    /// stopped meanwhile, the change may still take effect, and the detail says so.
+    /// The problem for a change of the server's files that the running server could not start to
+    /// use. If the replicator stopped meanwhile, the change may still take effect, and the detail
+    /// says so.
     pub(crate) fn not_in_force(why: anyhow::Error) -> Self {
         match why.downcast_ref() {
             Some(error @ (Error::Deposed | Error::Stopped | Error::Interrupted(_))) => {
@@ -188,6 +189,8 @@ impl Display for Problem {
 
 impl From<Refusal> for Problem {
     fn from(refusal: Refusal) -> Self {
+        // A refusal counts as `rejected` if it repeats or anticipates the decision of the stream's
+        // host.
         let (status, rejected) = match refusal {
             Refusal::NotAPeer(_) => (StatusCode::NOT_FOUND, false),
             Refusal::NotGranted(_) | Refusal::Unwelcome(_) => (StatusCode::FORBIDDEN, true),

@@ -1,9 +1,9 @@
 //! The steps that every request from the network passes through, before and after its handler.
 //!
 //! Before: the token is identified, and then the parameters and headers are checked. No handler
-//! sees a request that fails either. After: a refusal is counted, the headers for browsers are
-//! added, and the answer is compressed. The steps are one function rather than layers of the
-//! router, each of which would box and clone for every request.
+//! sees a request that fails either. After: a refusal is counted for the metrics, the headers for
+//! browsers are added, and the answer is compressed. The steps are one function rather than layers
+//! of the router, each of which would box and clone for every request.
 
 use std::sync::Arc;
 
@@ -72,9 +72,10 @@ fn admit(config: &Config, admin: blake3::Hash, request: &Request) -> Result<Bear
     Ok(bearer)
 }
 
-/// Whether the request is from a cluster member of release 0.1, which keeps its role log on this
-/// server. Such a member sends no `User-Agent` and cannot read an offset with a history hash, so it
-/// would lose its role log the moment that this server was upgraded.
+/// Whether the request is from a cluster member of release 0.1, which keeps its role log (the
+/// record of who its coordinator is) in a stream on this server. Such a member sends no
+/// `User-Agent` and cannot read an offset with a history hash, so it would lose its role log the
+/// moment that this server was upgraded.
 fn takes_no_hashes(request: &HeaderMap) -> bool {
     request.contains_key(AT_HOST_HEADER) && !request.contains_key(header::USER_AGENT)
 }

@@ -1,9 +1,9 @@
 //! Identifies the sender of a request by its bearer token, and decides which routes it may reach.
 //!
 //! The admin token reaches every route. An application's token reaches only streams, records,
-//! receipts, roles and the feed, whose handlers then check its grants. With `api.auth = false`, a
-//! request to loopback needs no token for those routes, apart from roles. Only hashes of tokens are
-//! compared, and in constant time.
+//! receipts, roles and the feed, whose handlers then check its grants (its permissions on streams),
+//! and the OpenAPI description. With `api.auth = false`, a request to loopback needs no token for
+//! those routes, apart from roles. Only hashes of tokens are compared, and in constant time.
 
 use std::sync::Arc;
 
@@ -37,8 +37,8 @@ impl Bearer {
     }
 }
 
-/// Finds the request's token among those in force, or refuses the request. `admin` is the hash of
-/// the admin token.
+/// Finds the request's token among those that are valid now, or refuses the request. `admin` is the
+/// hash of the admin token.
 pub(super) fn identify(config: &Config, admin: blake3::Hash, request: &Request) -> Result<Bearer, Problem> {
     let shown = bearer(request.headers()).map(token::hash);
     if shown == Some(admin) {

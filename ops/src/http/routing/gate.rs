@@ -1,9 +1,13 @@
-//! The API of a member of a cluster, which stands in front of the server while that comes and goes.
+//! The entrance to the API on a member of a cluster, which is one server on several machines.
 //!
-//! Only the coordinator, the member that holds the role, has an open server. The [`Gate`] lets a
-//! request through only while this member is sure to be the coordinator, and checks that again
-//! after a read, so that no stale data is served. A standby answers 503 and names the coordinator.
-//! Writes need every in-sync member, but no request waits for ever on one that is gone.
+//! Only the coordinator, the member that holds the role (a lease), has the data open, and a member
+//! may gain or lose the role at any time. The [`Gate`] lets a request through to the data only
+//! while this member is sure to be the coordinator, and checks that again after a read, so that no
+//! stale data is served. A standby answers 503 and names the coordinator, except that any member
+//! gives its own status and serves `GET /v1/admin/cluster` and a forced recovery.
+//!
+//! A write is acknowledged only once every in-sync member has it, as in Kafka. If one of those is
+//! gone, a request waits for a bounded time and then gets 503.
 
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
@@ -114,6 +118,8 @@ impl Gate {
             if began.elapsed() >= LEAST_PATIENCE {
                 let status = member.cluster.status();
                 let is_up_to_date = status.hears_coordinator && status.in_sync().any(|name| *name == status.member);
+                // With `api.auth` off, an application's request needs no token, so it is not held
+                // up any longer.
                 return !is_up_to_date && member.config().api.auth;
             }
             sleep(POLL_TO_BEGIN).await;
@@ -122,7 +128,8 @@ impl Gate {
     }
 
     /// Answers an admitted request. A command that `follows` the coordinator is also told of all
-    /// members.
+    /// members. A member's proof is a value that only members can compute, by which the command
+    /// recognises the coordinator before it sends its token.
     async fn route(&self, request: Request, bearer: Bearer, follows: bool) -> Response {
         let mut response = self.dispatch(request, bearer, follows).await.into_response();
         if !follows {
@@ -143,6 +150,7 @@ impl Gate {
         let path = request.uri().path();
         if let Some(rest) = path.strip_prefix(CLUSTER) {
             let status = self.member.cluster.status();
+            // The cluster's status and a forced recovery must work while nobody holds the role.
             if !["", "/recover"].contains(&rest) && !holds_role(&status) {
                 return Err(not_here(&status));
             }
@@ -152,6 +160,8 @@ impl Gate {
         let is_read = request.method().is_safe();
         let is_status = is_read && path == STATUS;
         let is_edit = !is_read && EDITS.contains(&path);
+        // A command that follows the coordinator wants the coordinator's status, and not a
+        // standby's.
         let takes_own_status = is_status && !follows;
         let patience = self.member.config().api.wait.max(LEAST_PATIENCE);
         if takes_own_status && !self.is_open() {

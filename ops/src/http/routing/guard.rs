@@ -2,7 +2,8 @@
 //!
 //! [`Guard`] serves the network: every request passes through `admission`, which checks its token.
 //! [`trusted`] checks nothing, and must only be called in the process of a command that has opened
-//! the data itself, where the directory's permissions have already decided who may.
+//! a stopped server's data itself, where the directory's permissions have already decided who may
+//! use the data.
 
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -27,7 +28,7 @@ pub(crate) fn trusted(server: Arc<Server>) -> Router {
 /// The API as the network sees it, on a server that is not in a cluster.
 pub(crate) struct Guard {
     server: Arc<Server>,
-    /// The hash of the admin token in force.
+    /// The hash of the admin token that is valid now.
     admin: RwLock<blake3::Hash>,
     router: Router,
 }
@@ -37,8 +38,8 @@ impl Guard {
         Arc::new(Self { router: routes::router(server.clone()), server, admin: token::hash(admin_token).into() })
     }
 
-    /// Puts a new admin token in force. Live reads and uploads under the old one are refused at
-    /// their next check.
+    /// Replaces the admin token. Live reads and uploads under the old one are refused at their next
+    /// check.
     pub(crate) fn replace_admin_token(&self, admin_token: &str) {
         *self.admin.write().unwrap_or_else(PoisonError::into_inner) = token::hash(admin_token);
     }

@@ -1,8 +1,10 @@
 //! Checks a request's parameters and headers against a table of what each route takes.
 //!
-//! The table is made from the routes' OpenAPI descriptions, so a handler gets only what it has
-//! declared. A condition, key or option that Tidepost knows is therefore honoured or refused, and
-//! never ignored. `admission` calls [`check`] after the token and before the handler.
+//! The table is made from the routes' OpenAPI descriptions, and a parameter or header that any
+//! route declares is refused on the routes that do not. So a condition, key or option that Tidepost
+//! knows is honoured or refused, and never ignored. The exception is `Prefer`, which HTTP lets a
+//! server ignore. Unknown headers pass, and unknown parameters pass only under `/v1/stream/`.
+//! `admission` calls [`check`] after the token and before the handler.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::LazyLock;
@@ -113,8 +115,9 @@ impl Table {
         Ok(())
     }
 
-    /// Refuses a known header that the route does not take, or that comes twice. `siblings` are all
-    /// the routes at the same path.
+    /// Refuses a known header that the route does not take, or that comes twice. Only
+    /// `If-None-Match` may come twice, because it is a list. `siblings` are all the routes at the
+    /// same path.
     fn check_headers(&self, route: &Route, siblings: &[Route], headers: &HeaderMap) -> Result<(), Problem> {
         for name in headers.keys().filter(|name| self.known_headers.contains(*name)) {
             if name == header::CONTENT_ENCODING {

@@ -5,8 +5,8 @@
 //! replicator's `Election` has the rules. The requests for one role are decided one at a time, and
 //! a decision counts only once its page has committed.
 //!
-//! The timers may be lost at any time: a role that is met anew has its whole lease waited out
-//! again.
+//! The timers are only in memory, and may be lost at any time. That is safe, because a lease that
+//! this server is not yet timing counts as having just been renewed.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -23,7 +23,8 @@ use crate::http::response::problem::Problem;
 const MOST_ROLES: usize = 4096;
 /// A role that has had no request for this long is forgotten when room is needed.
 const IDLE: Duration = Duration::from_secs(60);
-/// How often a page is decided anew, if something else keeps writing to the stream.
+/// The most times that one request decides and tries to write a page, if something else keeps
+/// writing to the stream.
 const TRIES: usize = 3;
 
 /// The roles whose leases this server is timing.

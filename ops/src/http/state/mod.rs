@@ -1,8 +1,15 @@
-//! The state that outlives a request: the open [`Server`](server::Server), and the budgets,
-//! producers' queues and elections that it holds for the handlers.
+//! The state that the API's handlers share between requests.
 //!
-//! Only the node's data and the configuration file are durable. All else here is in memory, and may
-//! be lost at any restart without harm.
+//! - `server` has [`Server`](server::Server): the replicator's `Node`, which owns the data, with
+//!   the configuration in use. It also reloads that configuration.
+//! - `read_budget` limits the memory and processors that readers take.
+//! - `pipelines` puts an idempotent producer's concurrent writes back in order.
+//! - `elections` times the leases of roles (named locks for applications), and `role_stream` stores
+//!   each role in a stream.
+//!
+//! Only the `Node`'s data, which includes those streams, and the files in the server's directory
+//! are durable. All else here is in memory, and may be lost at any restart without harm. Within
+//! `http`, this folder imports only `response`.
 
 pub(crate) mod elections;
 pub(crate) mod pipelines;

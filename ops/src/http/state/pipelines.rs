@@ -2,8 +2,10 @@
 //!
 //! A producer numbers its writes, and sends several at once on as many connections, so they can
 //! overtake each other. A write that was queued ahead of its turn would be rejected by the stream's
-//! host, perhaps long after its client could do anything about it. This is only a best effort, in
-//! memory: a write waits a short time for a missing one, and the host still enforces the order.
+//! host (the server that orders its writes), perhaps long after its client could do anything about
+//! it. This is only a best effort, in memory: a write waits a short time for a missing one, and the
+//! host still enforces the order. A gap here is a number that is missing from a producer's
+//! sequence.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Mutex, PoisonError};
@@ -83,6 +85,9 @@ impl WriteSlot {
         let seq = self.seq;
         let is_first = changes.borrow().next == 0 && seq < FIRST_WRITES;
         let patience = if is_first { FIRST_PATIENCE } else { PATIENCE };
+        // The first wait is for writes that have not begun to arrive, and its timeout is no error:
+        // the host then judges the order. The second is for earlier writes whose bodies are
+        // arriving.
         let _ = tokio::time::timeout(patience, changes.wait_for(|pipeline| pipeline.next >= seq)).await;
         let _ = changes.wait_for(|pipeline| pipeline.waiting.first().is_none_or(|first| *first >= seq)).await;
         let pass_on = async move {
@@ -95,7 +100,7 @@ impl WriteSlot {
 
 impl Pipelines {
     /// Notes that a new write has been answered with a success, so that its producer will not send
-    /// it again.
+    /// it again. No waiting write depends on this, so none is woken.
     pub(crate) fn acknowledged(&self, stream: &StreamRef, producer: Producer) {
         self.pipeline(stream, producer).send_if_modified(|pipeline| {
             let begins_anew = producer.seq == 0;

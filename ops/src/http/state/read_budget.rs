@@ -22,8 +22,8 @@ const SMALL_BYTES: usize = 128 << 10;
 const SHORT_PAGE: Enough = Enough { records: 256, bytes: 32 << 10 };
 /// The most answers that are read and encoded at one time.
 const READS: usize = 16;
-/// The most answers that merge all streams by Lamport stamp. Each keeps a cursor in every stream
-/// until it ends.
+/// The most answers that merge all streams by their logical (Lamport) timestamps. Each keeps a
+/// cursor in every stream until it ends.
 const MERGES: usize = 2;
 /// The work of encoding a record's metadata, as an equivalent number of bytes.
 const RECORD_COST: usize = 64;

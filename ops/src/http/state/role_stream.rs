@@ -20,7 +20,8 @@ use crate::http::response::problem::Problem;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The number of pages that a trim keeps, and the number of pages from one trim to the next.
 const KEPT_PAGES: u64 = 256;
-/// Pages older than this many are trimmed even if a follower has yet to copy them.
+/// Pages older than this many are trimmed even if a follower (a server that copies the stream) has
+/// yet to copy them.
 const MOST_PAGES: u64 = 100_000;
 
 /// The stream of one role. It need not exist yet.
@@ -49,7 +50,8 @@ impl RoleStream {
 
     /// Where the stream ends, if it exists, and what its newest page says.
     pub(crate) async fn read(&self) -> Result<(Option<Tail>, Role), Problem> {
-        let head = self.node.head(self.name.clone(), false).await?;
+        let with_tentative = false;
+        let head = self.node.head(self.name.clone(), with_tentative).await?;
         let tail = head.state.tail();
         let empty = Role::fold(self.role.clone(), []);
         let Some(Tail { version: version @ 1.., .. }) = tail else { return Ok((tail, empty)) };
@@ -105,7 +107,10 @@ impl RoleStream {
         let node = self.node.clone();
         let stream = self.name.clone();
         tokio::spawn(async move {
-            let trim = |kept, force| node.trim(stream.clone(), version.saturating_sub(kept) + 1, force, false);
+            let dry_run = false;
+            let trim = |kept, force| node.trim(stream.clone(), version.saturating_sub(kept) + 1, force, dry_run);
+            // The first trim is not forced, so it removes nothing if a follower still needs those
+            // pages. The second is forced, so that an absent follower cannot fill the disk.
             if trim(KEPT_PAGES, false).await.is_ok_and(|trimmed| !trimmed.needed_by.is_empty()) {
                 let _ = trim(MOST_PAGES, true).await;
             }

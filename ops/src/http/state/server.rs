@@ -1,9 +1,11 @@
-//! [`Server`]: an open node with its configuration, which is the state of every handler.
+//! [`Server`]: the state that every handler gets. It has the *node*, which is the replicator's
+//! handle on the open data, and the configuration *in force*, which is the one last loaded and may
+//! differ from the file.
 //!
-//! The node is the replicator, which owns the data. `tidepost serve` opens a server, and so does a
-//! command that finds it stopped; either way the directory's lock is held for as long as the server
-//! lives. A change of the configuration is written to `tidepost.toml` first and then reloaded, one
-//! reload at a time. In a cluster, only the coordinator (the member that serves) may change it.
+//! `tidepost serve` opens a `Server`, and so does a command that finds none running. Either way the
+//! directory's lock is held for as long as the `Server` lives. A change of the configuration is
+//! written to `tidepost.toml` first and then reloaded, one reload at a time. In a cluster, only the
+//! coordinator (the member that serves) may change it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -104,7 +106,8 @@ impl Server {
         options.term = term;
         let body_memory = Arc::new(Semaphore::new(BODIES_BYTES));
         let node = Node::open(options).await?;
-        // On a full disk the next opening tries again.
+        // The marker `data.made` lets a later start notice that `data/` was lost. There is no
+        // status if the disk was too full to open the data, and the next opening then tries again.
         if !was_made
             && node.status_at_start().is_some()
             && let Err(why) = home.note_data_made()
@@ -205,6 +208,8 @@ impl Server {
     /// node and the handlers. The caller must have locked `reloading`.
     async fn put_in_force(&self) -> Result<()> {
         let text = self.home.read_config()?;
+        // `after` keeps the old value of each setting that needs a restart, and refuses a change
+        // that a running server cannot make.
         let new = Config::parse(&self.home.config, &text, &self.overrides)?.after(&self.config())?;
         if let Some(member) = &self.member {
             member.share_config(&self.node, &new, text).await?;

@@ -1,8 +1,9 @@
 //! Turns stored deltas into the bytes of an answer.
 //!
-//! A delta is one atomic write, and holds one or more records, each with its own version. A
-//! [`Chunk`] is a range of consecutive records that is sent in one piece, and may begin or end
-//! inside a delta. `reader` decides which deltas to read. Nothing here does I/O.
+//! A delta is one atomic write, and holds one or more records, each with its own version, which is
+//! its number in the stream. A [`Chunk`] is a range of consecutive records that is sent in one
+//! piece, and may begin or end inside a delta. `reader` decides which deltas to read. Nothing here
+//! does I/O.
 
 use axum::http::StatusCode;
 use tidepost_replicator::{Enough, StoredDelta};

@@ -3,8 +3,9 @@
 //!
 //! The arrival order is that in which records committed on this server, and a cursor resumes it.
 //! The Lamport order sorts by a logical timestamp and is the same on all servers, but cannot be
-//! resumed, because a late record may sort anywhere. The node does the merging, and returns runs:
-//! consecutive deltas (writes) of one stream. This module filters, waits and encodes.
+//! resumed, because a late record may sort anywhere. The replicator does the merging, and returns
+//! runs: consecutive deltas (writes) of one stream. This module filters, waits and encodes. It
+//! changes nothing, and must give no record of a stream that the token may not read.
 
 use std::sync::Arc;
 
@@ -105,7 +106,8 @@ pub(crate) async fn get(
         return all_by_lamport(server, wanted).await;
     }
     let deadline = Instant::now() + parts::wait(params.wait.as_deref())?;
-    let wait = Wait { deadline, changes: server.node.changes(None) };
+    let all_streams = None;
+    let wait = Wait { deadline, changes: server.node.changes(all_streams) };
     if is_by_lamport {
         by_lamport(&server, wanted, enough, wait).await
     } else {
@@ -201,7 +203,8 @@ async fn all_by_lamport(
 fn as_lines(runs: &[FeedRun]) -> Result<Vec<u8>, Problem> {
     let names = names_of(runs);
     let mut lines = Vec::new();
-    for record in records_of(runs, &names, false)? {
+    let with_cursors = false;
+    for record in records_of(runs, &names, with_cursors)? {
         // A line break can only stand between the tokens of a JSON record, so dropping it changes
         // no value.
         lines.extend(json_bytes(&record).into_iter().filter(|byte| !b"\r\n".contains(byte)));

@@ -2,7 +2,8 @@
 //!
 //! Each record becomes a delta (an atomic write) of its own, with an idempotency key made of the id
 //! of the client's whole input and the record's number in it. This server queues all of them or
-//! none, but the stream's host judges each alone. `tidepost append --id` uses this route.
+//! none, but the stream's host, the server that orders its writes, commits or rejects each alone.
+//! `tidepost append --id` uses this route.
 
 use std::sync::Arc;
 
@@ -109,8 +110,8 @@ async fn answer(server: &Server, receipts: &[Receipt], skip: u32) -> Result<Resp
         let status = if appended.queued > 0 { StatusCode::ACCEPTED } else { StatusCode::OK };
         return Ok((status, Json(appended)).into_response());
     };
-    // No dead letter is kept of a rejection that its client is told of, so the answer names them
-    // all.
+    // A rejected delta is kept for an operator (as a dead letter) only if no client is told of it.
+    // So the answer must name every rejected record.
     let numbers = ranges(rejected.iter().map(|record| record.number));
     let Appended { committed, duplicate, queued, .. } = appended;
     let others = format!("{committed} committed, {duplicate} there already, {queued} queued");

@@ -1,5 +1,5 @@
-//! The `Stream-Cursor` of the Durable Streams protocol, which keeps caches from looping a live
-//! reader.
+//! Computes the `Stream-Cursor` of Durable Streams, the protocol of `/v1/stream`. The cursor keeps
+//! an HTTP cache from giving a live (long-polling or SSE) reader the same answer for ever.
 //!
 //! A live reader sends the cursor back in its next URL. The cursor counts intervals of time, so
 //! readers at one offset share a URL and a cache can collapse their requests. It is always higher

@@ -1,5 +1,6 @@
-//! `GET` and `HEAD` on `/v1/stream`: reads in the Durable Streams protocol, of committed records
-//! only.
+//! `GET` and `HEAD` on `/v1/stream`: reads of committed records, in the open HTTP protocol Durable
+//! Streams. An offset is a client's position in a stream, and a chunk is a range of consecutive
+//! records that is read and sent in one piece.
 //!
 //! A `GET` is one of four kinds: a whole read through to the end, one page (`max_bytes`), a long
 //! poll, or server-sent events. `reader` fetches the records, and this module chooses the status
@@ -71,7 +72,8 @@ enum Live {
     responses((status = 200, description = "The stream exists", headers(("Stream-Next-Offset" = String)))),
 )]
 pub(crate) async fn head(State(server): State<Arc<Server>>, Stream(stream): Stream) -> Result<Response, Problem> {
-    let head = server.node.head(stream, false).await?;
+    let with_tentative = false;
+    let head = server.node.head(stream, with_tentative).await?;
     let life = match parts::life(&server, &head) {
         Ok(life) => life,
         Err(missing) => return Err(parts::with_append_hints(missing, &server, head).await?),
@@ -119,7 +121,8 @@ pub(crate) async fn get(
 
     let (chunk, first) = match (live, page) {
         (Some(Live::Sse), _) => {
-            let end = (end_headers(reader.end(), true), [("stream-up-to-date", "true")]);
+            let is_closed = true;
+            let end = (end_headers(reader.end(), is_closed), [("stream-up-to-date", "true")]);
             // This is the only answer after which a browser's `EventSource` does not connect again.
             if reader.is_finished() && last_event.is_some() {
                 return Ok((StatusCode::NO_CONTENT, end).into_response());
@@ -137,7 +140,8 @@ pub(crate) async fn get(
         (None, None) => {
             reader.check_can_reach_the_end()?;
             let is_json = reader.life().content_type.is_json();
-            reader.read(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, true)).await?
+            let is_first = true;
+            reader.read(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, is_first)).await?
         }
     };
     // A whole read that is longer than one chunk has the headers of its last chunk.
@@ -211,8 +215,9 @@ fn through_to_the_end(first: Bytes, reader: Reader) -> Body {
     let is_json = reader.life().content_type.is_json();
     let rest = stream::try_unfold(Some(reader), move |reader| async move {
         let Some(mut reader) = reader else { return Ok::<_, Problem>(None) };
+        let is_first = false;
         let (chunk, part) =
-            reader.read_on(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, false)).await?;
+            reader.read_on(CHUNK, |chunk, records| part_of_answer(chunk, records, is_json, is_first)).await?;
         Ok(Some((part, (!chunk.is_up_to_date).then_some(reader))))
     });
     Body::from_stream(stream::iter([Ok(first)]).chain(rest))

@@ -6,7 +6,10 @@
 //! 410.
 //!
 //! The stream's host orders its writes; any other server has a copy, which may be behind. A stream
-//! is broken when two histories of it conflict, until it is repaired.
+//! is broken when two histories of it conflict, until it is repaired. Records are stored in deltas,
+//! each one atomic write, and a record's version is its number in the stream. An incarnation is one
+//! lifetime of a stream's name, from a create to a delete. A gap is a range of versions that this
+//! server will never have.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -110,6 +113,7 @@ impl Reader {
             Start::At(offset) if offset.version > end.version && has_all => return Err(beyond_the_end(&server).await),
             Start::At(offset) => offset,
         };
+        // A read counts as a use of a stream that expires when idle.
         server.node.renew(&head);
         let reader = Self { server, access, head, life, end, position, changes, looks_back: false };
         reader.check_position(reader.end)?;
@@ -204,9 +208,10 @@ impl Reader {
         {
             if let Ok(changed) = timeout_at(Instant::now() + left.min(renew_after), changes.next()).await {
                 changed?;
+                let with_tentative = false;
                 let head = match changes.head() {
                     Some(head) => head,
-                    None => self.server.node.head(self.head.stream.clone(), false).await?,
+                    None => self.server.node.head(self.head.stream.clone(), with_tentative).await?,
                 };
                 self.move_to(head).await?;
             }

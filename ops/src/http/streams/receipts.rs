@@ -1,8 +1,9 @@
 //! `GET /v1/receipts/ID`: what has become of a delta, that is, of one write.
 //!
 //! A write that was only queued is answered with the id of its receipt, and its client asks here
-//! for the outcome. Only the server that accepted the delta and the stream's host know it. A token
-//! sees only the receipts of streams on which it has a grant.
+//! for the outcome. Only the server that accepted the delta and the stream's host, the server that
+//! orders its writes, know that outcome. A token sees only the receipts of streams that it may read
+//! or append to.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,8 +1,12 @@
-//! `GET /v1/records`: one page of a stream's records, each with its version, id, origin and time.
+//! `GET /v1/records`: one page of a stream's records, each with its version (its number in the
+//! stream), the id of the write that made it, its origin (the server where that write was
+//! submitted) and its time.
 //!
 //! Unlike `/v1/stream`, this always answers in JSON, can start at a plain version, and can include
-//! tentative records, which the stream's host has applied and is not yet known to have committed.
-//! The feed and `queue show` write their records with the same [`Record`] and [`Data`].
+//! tentative records, which the stream's host (the server that orders its writes) has put in order
+//! but is not yet known to have on disk. Unlike in Raft, such a record is called applied before it
+//! is committed. The feed and `queue show` write their records with the same [`Record`] and
+//! [`Data`].
 
 use std::sync::Arc;
 

@@ -2,8 +2,9 @@
 //!
 //! A role is a named lock with a lease. Each worker sends heartbeats, and the answer says whether
 //! it holds the role. `state::elections` times the leases and decides, and the role is stored in
-//! the stream `roles/ROLE`. A token needs the grant to read that stream to see the role, and the
-//! grant to append to it to take part.
+//! the stream `roles/ROLE`. A token needs permission to read that stream to see the role, and
+//! permission to append to it to take part. A `run` is a random id of one process of a worker, so
+//! that a restarted worker is not taken for the holder.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;

@@ -1,9 +1,9 @@
 //! Sends a stream as server-sent events, for `GET /v1/stream?live=sse`.
 //!
-//! Each chunk of records becomes a `data` event, followed by a `control` event with the next
-//! offset. A chunk is read only once the client has taken the last, so a slow client costs no more
-//! memory. Binary streams are sent as base64. No record can forge an event, whatever bytes it
-//! holds.
+//! Each chunk, a range of consecutive records, becomes a `data` event. A `control` event follows
+//! with the next offset, from which the client can resume. A chunk is read only once the client has
+//! taken the last, so a slow client costs no more memory. Binary streams are sent as base64. No
+//! record can forge an event, whatever bytes it holds.
 
 use std::time::Duration;
 
@@ -63,6 +63,7 @@ pub(super) async fn answer(
     let rest = stream::try_unfold(events, async |mut events| match events.next().await {
         Ok(next) => Ok(next.map(|next| (next, events))),
         Err(problem) if events.cuts_on_failure => Err(problem),
+        // This client connects again after a clean end, and is then told the cause.
         Err(_) => Ok(None),
     });
     let headers = [

@@ -1,9 +1,10 @@
 //! `PUT`, `POST` and `DELETE` on `/v1/stream`: create, append, close and delete.
 //!
 //! One request becomes one delta, an atomic write. This module checks the request and builds the
-//! submission, and `write_answer` submits it and words the result. Any server takes a write, queues
-//! it on its disk, and forwards it to the stream's host. Only the host judges the write's
-//! conditions, so they hold across all servers.
+//! submission, and `write_answer` submits it and words the result. This server queues the write on
+//! its disk, and forwards it to the stream's host, the one server that orders the stream's writes,
+//! unless it is the host itself. Only the host judges the write's conditions, so they hold across
+//! all servers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -162,6 +163,7 @@ pub(crate) async fn post(
     let slot = producer.map(|producer| server.pipelines.join(&stream, producer));
     let Decoded(body, _memory) = Decoded::from_request(request, &server).await?;
     let if_match = terms::if_match(&headers)?;
+    // `If-Match: *` demands that the stream exist, so the write must not create it.
     if if_match == Some(IfMatch::Exists) {
         params.create = false;
     }
@@ -209,7 +211,8 @@ pub(crate) async fn delete(
     if if_match.is_some() {
         return Err(Problem::bad_request("a dry run does not ask the host, so leave out If-Match, or dry_run"));
     }
-    let head = server.node.head(stream, false).await?;
+    let with_tentative = false;
+    let head = server.node.head(stream, with_tentative).await?;
     let records = match parts::life(&server, &head) {
         Ok(_) => Some(head.committed.mark.place.version - head.floor()),
         // A stream may exist at its host and have no copy here.

@@ -1,10 +1,12 @@
-//! Submits one delta (one write) to the node, and turns what comes back into the answer that its
-//! client expects.
+//! Submits one delta (one write) to the replicator, and turns what comes back into the answer that
+//! its client expects.
 //!
-//! The delta is refused here, or is queued on this server's disk and may get its outcome from the
-//! stream's host in time. No success is answered before the delta is on disk. The status also
-//! depends on the client: one that sent an HTTP precondition must not get a 2xx before the host has
-//! judged it, and an idempotent producer reads meanings of its own into 403 and 409.
+//! The delta is refused here, or is queued on this server's disk and may get its outcome
+//! (committed, duplicate or rejected) in time from the stream's host, the server that orders its
+//! writes. A receipt says how far the delta has come. No success is answered before the delta is on
+//! disk. The status also depends on the client: one that sent an HTTP precondition must not get a
+//! 2xx before the host has judged it, and an idempotent producer, which numbers its writes, takes a
+//! 403 to mean that it is fenced and a 409 to mean that a number is missing.
 
 use axum::Json;
 use axum::http::{HeaderMap, HeaderName, StatusCode, header};
@@ -78,6 +80,7 @@ impl<'a> Write<'a> {
             Err(refusal) => return Err(Problem::from(refusal).for_producer(producer.is_some())),
         };
         let answer = write.answer(&receipt).await;
+        // Only a new number is noted. `last_seq` is set if the write repeats an earlier one.
         if let Some(producer) = producer.filter(|_| answer.is_ok() && receipt.last_seq.is_none()) {
             server.pipelines.acknowledged(&write.stream, producer);
         }
@@ -89,9 +92,11 @@ impl<'a> Write<'a> {
         self.precondition.is_some() && !self.is_async
     }
 
-    /// The answer for a delta that the node has accepted.
+    /// The answer for a delta that the replicator has accepted.
     async fn answer(&self, receipt: &Receipt) -> Result<Response, Problem> {
         let Progress::Settled(outcome) = &receipt.progress else { return self.queued(receipt) };
+        // `joined` means that the write repeated one that was still on its way, and shares its
+        // receipt.
         let (tail, is_new, last_seq) = match outcome {
             Outcome::Committed(tail) => (*tail, !receipt.joined, None),
             Outcome::Duplicate(tail) => (*tail, false, None),
@@ -132,6 +137,8 @@ impl<'a> Write<'a> {
     /// The answer for a delta that is on the disk here and has no outcome yet.
     fn queued(&self, receipt: &Receipt) -> Result<Response, Problem> {
         let location = format!("/v1/receipts/{}", receipt.id);
+        // `is_doubted` marks a producer's write that seems out of sequence from here. The host may
+        // well reject it, so it must not be answered with a success yet.
         if self.needs_outcome() || (receipt.is_doubted && !self.is_async) {
             let detail = format!(
                 "the write is queued here and its host has not judged its condition or its number yet, so it may still commit; {location} will tell"
@@ -180,6 +187,8 @@ impl<'a> Write<'a> {
         match *why {
             Rejection::StaleEpoch { .. } => problem,
             Rejection::ProducerGap { expected } => {
+                // A dead letter is a queued write that was rejected and is kept for an operator.
+                // The look-up only refines the answer, so its failure counts as finding none.
                 let is_dead =
                     self.server.node.follows_dead_letter(self.stream.clone(), producer).await.unwrap_or(false);
                 let remedy = if is_dead {

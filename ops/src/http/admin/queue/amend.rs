@@ -1,8 +1,9 @@
 //! `POST /v1/admin/queue/drop` and `/requeue`: an operator's changes to queued deltas (writes).
 //!
-//! A dead letter, a delta that did not commit, can be dropped or submitted again. An outbound delta
-//! can be dropped only if it was never sent. The node decides for each delta, and the answer says
-//! what became of it. A request names its deltas either by id or by a filter, and never by both.
+//! A dead letter, a delta that did not commit, can be dropped or submitted again. An outbound
+//! delta, one that waits to be acked by another server, can be dropped only if it was never sent.
+//! The replicator decides for each delta, and the answer says what became of it. A request names
+//! its deltas either by id or by a filter, and never by both.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

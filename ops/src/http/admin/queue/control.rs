@@ -1,5 +1,5 @@
-//! `/v1/admin/queue/pause`, `/resume` and `/reported`: the switches of the queues, which the node
-//! keeps across restarts.
+//! `/v1/admin/queue/pause`, `/resume` and `/reported`: the switches of the queues, which last
+//! across restarts.
 //!
 //! While a server is paused it still queues and acks deltas (writes), but applies none to its
 //! streams. `tidepost queue drain` fails if it finds dead letters, the deltas that did not commit,

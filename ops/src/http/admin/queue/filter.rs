@@ -1,10 +1,11 @@
 //! The query parameters that choose queued deltas (writes), for listing, dropping or requeuing
 //! them.
 //!
-//! [`Filter`] turns them into the node's `Selection` and fetches one page. The position between
-//! pages is a cursor that the client carries, so the server keeps nothing. `as_of`, `dead_since`
-//! and `dead_until` fix the set at the time of an earlier status, so that a command acts only on
-//! what it has shown its user.
+//! [`Filter`] turns them into the replicator's `Selection` and fetches one page. The position
+//! between pages is a cursor that the client carries, so the server keeps nothing. `as_of`,
+//! `dead_since` and `dead_until` fix the set at the time of an earlier status, so that a command
+//! acts only on what it has shown its user. A dead letter is a delta that did not commit, and is
+//! kept for an operator.
 
 use data_encoding::BASE64URL_NOPAD;
 use serde::Deserialize;
@@ -57,6 +58,8 @@ impl Filter {
         let mut selection = Selection::default();
         selection.peer = self.peer.clone();
         selection.dead_made = self.dead_since..self.dead_until.unwrap_or(u64::MAX);
+        // Only the first page checks the name. Dropping a former peer's last deltas makes its name
+        // unknown, and that must not fail the pages that follow.
         if let Some(peer) = self.peer.as_ref().filter(|_| self.after.is_none()) {
             check_is_known(server, peer).await?;
         }
@@ -88,6 +91,7 @@ pub(super) async fn check_is_known(server: &Server, name: &ServerName) -> Result
     let status = server.node.status().await?;
     let peers = status.peers.iter().map(|peer| &peer.name).chain(status.former_peers.iter().map(|peer| &peer.name));
     let mut names = peers.chain(status.dead.iter().map(|dead| &dead.host)).chain(status.inbound_from.keys());
+    // While the data cannot be opened the status may lack names, so no name is refused.
     let is_known = *name == status.name || !status.is_current || names.any(|known| known == name);
     if is_known { Ok(()) } else { Err(Problem::not_a_peer(name)) }
 }

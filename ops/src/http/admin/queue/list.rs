@@ -1,8 +1,8 @@
 //! `GET /v1/admin/queue` and `/queue/shape`: lists the queued deltas (writes) that pass a filter,
 //! or counts them by age.
 //!
-//! Both only read, and both cover one page of deltas for each request. The client adds up the pages
-//! of a shape.
+//! Both only read, and both cover one page of deltas for each request. A shape is a histogram of
+//! the deltas' ages for each server and queue, and the client adds up its pages.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -38,7 +38,8 @@ pub(crate) async fn list(
     State(server): State<Arc<Server>>,
     Params(filter): Params<Filter>,
 ) -> Answer<Page<QueueEntry>> {
-    let Page { items, next } = filter.page(&server, None).await?;
+    let any_queue = None;
+    let Page { items, next } = filter.page(&server, any_queue).await?;
     Ok(Json(Page { items: items.iter().map(QueueEntry::from).collect(), next }))
 }
 
@@ -55,7 +56,8 @@ pub(crate) async fn shape(
     Params(filter): Params<Filter>,
     Params(ShapeParams { by_stream }): Params<ShapeParams>,
 ) -> Answer<Page<ShapeRow>> {
-    let Page { items, next } = filter.page(&server, None).await?;
+    let any_queue = None;
+    let Page { items, next } = filter.page(&server, any_queue).await?;
     let mut rows = BTreeMap::new();
     for QueuedDelta { peer, stream, queue, age, .. } in &items {
         let stream = by_stream.then_some(stream);
