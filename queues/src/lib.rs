@@ -38,8 +38,8 @@ pub use engine::handle::{
     DeadLetterTables, FollowerTables, HistoryTables, HostTables, MeshTables, OriginTables, ReceiptTables,
     RecoveryTables, Tables, TrustTables,
 };
-pub use engine::meta::{LastRun, PendingPeer};
-pub use engine::payload::{Extent, Owner};
+pub use engine::meta::{LastShutdown, PendingPeer};
+pub use engine::payload::{Extent, PayloadOwner};
 pub use engine::rows::Rows;
 pub use engine::store::Store;
 pub use journal::{Journal, JournalState};
@@ -47,21 +47,21 @@ pub use local::{JournalFiles, LocalDisk, Opening, Parts};
 pub use standby::StandbyStore;
 pub use tables::dead_letters::{DeadCause, DeadLetter, DeadQueue};
 pub use tables::follower::fifo::{Following, InboundRun};
-pub use tables::history::apply_state::{LaggingState, StateOf};
+pub use tables::history::apply_state::{LaggingState, StateId};
 pub use tables::history::archive::Section;
 pub use tables::history::commit_index::{HistoryEntry, RunSummary, StoredRun};
 pub use tables::history::missing::{Missing, Trim};
-pub use tables::history::streams::{Broken, StreamRow, Until};
+pub use tables::history::streams::{Broken, StreamRow, BrokenUntil};
 pub use tables::host::fifo::{HostEntry, Lane};
 pub use tables::host::followers::FollowerCursor;
 pub use tables::host::producers::LastWrite;
 pub use tables::host::used_keys::UsedKey;
-pub use tables::mesh::peer_state::{MeshPeerState, Owed};
+pub use tables::mesh::peer_state::{MeshPeerState, PendingOutcomes};
 pub use tables::mesh::relay_store::{RelayItem, RelayQueue};
 pub use tables::origin::outbox::{OutboxCursors, OwnLane, SentBatch};
 pub use tables::origin::producers::OwnProducer;
-pub use tables::origin::unsettled::{Unpinned, UnsettledKey};
-pub use tables::receipts::batches::{BatchReceipt, Span, Waits};
+pub use tables::origin::unsettled::{IncarnationUnknown, UnsettledKey};
+pub use tables::receipts::batches::{BatchReceipt, Span, QueuedAt};
 pub use tables::recovery::progress::{RecoveredRun, RecoveredStream, Staged};
 pub use tables::trust::invites::{Guest, OpenInvite};
 pub use tables::trust::keys::KnownKeys;

@@ -10,7 +10,7 @@ use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
 use tidepost_replicator::Role;
-use tidepost_wire::{Charter, DiskId, Lease, MemberName, RoleChange, RoleName, RoleRecord, RosterEntry, Tenure};
+use tidepost_wire::{ClusterState, DiskId, Lease, MemberName, RoleChange, RoleName, RoleRecord, RosterEntry, Tenure};
 
 /// How many names the random records use. The member with this number is in none of them.
 const MEMBERS: u8 = 5;
@@ -38,7 +38,7 @@ fn joins(name: MemberName) -> RoleChange {
 fn any_change() -> impl Strategy<Value = RoleChange> {
     let entry = (0..3u64).prop_map(|seat| RosterEntry { seat, ..RosterEntry::default() });
     let lease = (any_member(), any::<u64>()).prop_map(|(holder, run)| lease_of(holder, run));
-    let charter = (any_member(), any::<u64>()).prop_map(|(name, disk)| Charter {
+    let charter = (any_member(), any::<u64>()).prop_map(|(name, disk)| ClusterState {
         key: "key".into(),
         in_sync: [(name, DiskId(disk))].into(),
         successor: None,
@@ -64,7 +64,7 @@ fn any_role() -> impl Strategy<Value = Role> {
 
 /// The model: the roster, lease and charter that result from taking the changes one by one, in
 /// order.
-fn replayed(changes: &[RoleChange]) -> (Vec<MemberName>, Option<Lease>, Option<Charter>) {
+fn replayed(changes: &[RoleChange]) -> (Vec<MemberName>, Option<Lease>, Option<ClusterState>) {
     let mut roster = Vec::new();
     let mut lease = None;
     let mut charter = None;

@@ -57,7 +57,7 @@ impl Offset {
 }
 
 fn start_of(hash: Hash) -> u64 {
-    u64::from_be_bytes(hash.start())
+    u64::from_be_bytes(hash.prefix())
 }
 
 /// Reads a field of exactly 16 hexadecimal digits.

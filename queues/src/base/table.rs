@@ -27,7 +27,7 @@ pub(crate) enum Table {
     Following = 0x09,
     Followers = 0x0a,
     DeadQueues = 0x0b,
-    Unpinned = 0x0c,
+    IncarnationUnknown = 0x0c,
     UnsettledKeys = 0x0d,
     HostFifo = 0x0e,
     Keys = 0x0f,
@@ -50,7 +50,7 @@ pub(crate) enum Table {
     Freed = 0x20,
     Sparse = 0x21,
     RowShares = 0x22,
-    Collected = 0x23,
+    RetirableReceipts = 0x23,
     RetiredLanes = 0x24,
     LiveSections = 0x25,
     PendingPeer = 0x26,
@@ -70,7 +70,7 @@ pub(crate) enum Table {
     Clock = 0x38,
     StreamUsers = 0x39,
     OwnProducers = 0x3a,
-    Untaken = 0x3b,
+    IgnoredCreates = 0x3b,
     Gaps = 0x3c,
     DeadReported = 0x3d,
 
@@ -94,7 +94,7 @@ pub(crate) enum Table {
     Dead = 0xc3,
     DeadIds = 0xc4,
     RelayItems = 0xc5,
-    Owed = 0xc6,
+    PendingOutcomes = 0xc6,
 }
 
 /// The keyspace of the database that holds a table. Rows that change alike are kept together, so

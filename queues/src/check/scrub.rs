@@ -3,7 +3,7 @@
 //!
 //! `tidepost verify` drives the scrub in bounded steps, usually on a view beside a running server.
 //! Reading a row makes the database verify its checksum, and reading a payload verifies its CRC.
-//! The scrub only reads. [`Store::give_up`] is the one write, with which a repair writes off
+//! The scrub only reads. [`Store::write_off`] is the one write, with which a repair writes off
 //! damaged data that nothing waits for.
 
 use serde::{Deserialize, Serialize};
@@ -146,7 +146,7 @@ impl Rows {
 impl Store {
     /// Writes off a spare payload that cannot be read, so that it is no longer used or reported.
     /// Its bytes stay on disk. A flaw that is not spare is left alone.
-    pub fn give_up(&mut self, Flaw { key, is_spare, .. }: &Flaw) -> Result<()> {
+    pub fn write_off(&mut self, Flaw { key, is_spare, .. }: &Flaw) -> Result<()> {
         match self.get_bytes(key)?.filter(|_| *is_spare) {
             Some(value) if key[0] == Table::Sent as u8 => {
                 self.put(Key::raw(key.clone()), &decode_row::<SentBatch>(key, &value)?.with_payload_kept());

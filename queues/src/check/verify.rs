@@ -96,7 +96,7 @@ impl Rows {
         keys: &KnownKeys,
         so_far: &mut Verified,
     ) -> Result<()> {
-        let notices = keys.checker(&stream.host);
+        let notices = keys.verifier(&stream.host);
         so_far.signed = !keys.of(&stream.host).is_empty();
         let mut checker = Checker { stream, head, keys, notices };
         let mut runs = 0;
@@ -152,7 +152,7 @@ impl Rows {
                 return Ok(None);
             }
             Err(error @ StoreError::Damaged(_)) => {
-                let (from, to) = match self.history_if_kept(position) {
+                let (from, to) = match self.history_entry(position) {
                     Ok(Some(entry)) => (entry.run.placement.before.place, entry.run.after),
                     _ => {
                         let section = self.sections_after(stream, missing.skip(mark.place), 1)?.pop();

@@ -113,7 +113,7 @@ impl Writer {
 
     /// A writer that shares its lock with every [`Rows::view`] of `rows`, so that those may read
     /// while it writes.
-    pub fn beside(rows: &Rows) -> Self {
+    pub fn sharing_latch_with(rows: &Rows) -> Self {
         Self { disk: rows.disk.clone(), latch: rows.latch.clone() }
     }
 
@@ -214,7 +214,7 @@ mod tests {
             let dir = TempDir::new().unwrap();
             let disk = Arc::new(LocalDisk::open(dir.path()).unwrap());
             let store = Store::open(disk, &"north".parse().unwrap()).unwrap();
-            Self { writer: Writer::beside(&store), store, gate: Gate::default(), _dir: dir }
+            Self { writer: Writer::sharing_latch_with(&store), store, gate: Gate::default(), _dir: dir }
         }
 
         fn write_and_hold(&mut self, value: u8) {
@@ -261,7 +261,7 @@ mod tests {
         let mut fixture = Fixture::new();
         fixture.store.put_lazily(Key::new(Table::Holds), &true);
         fixture.gate.hold(&fixture.store, 1);
-        fixture.store.hurry();
+        fixture.store.request_commit();
         fixture.gate.hold(&fixture.store, 2);
         assert_eq!(fixture.released(), [1]);
     }

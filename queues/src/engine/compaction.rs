@@ -121,7 +121,7 @@ impl Store {
             self.put(freed(file).number(range.start), &range);
             if *bytes >= LEAST_BYTES.max(row.length / FREE_FRACTION) {
                 self.put(sparse().number(segment.0), &segment);
-                self.has_chores = true;
+                self.may_have_garbage = true;
             }
         }
         self.put(segment_key(file), &row);
@@ -148,7 +148,7 @@ impl Store {
     }
 
     /// The next segment that is due for compaction, and the bytes that compacting it would write.
-    pub fn next_sparse(&self) -> Result<Option<(SegmentId, u64)>> {
+    pub fn next_to_compact(&self) -> Result<Option<(SegmentId, u64)>> {
         let Some(segment) = self.first(sparse().all())? else { return Ok(None) };
         let row = self.get(segment_key(self.relocation(segment)?.file))?.unwrap_or_default();
         Ok(Some((segment, row.length.saturating_sub(row.freed.unwrap_or(0)))))
@@ -191,7 +191,7 @@ impl Store {
     }
 
     /// Closes a segment to further payloads. Its owner begins a new one.
-    pub fn stop_filling(&mut self, segment: SegmentId) {
+    pub fn close_segment(&mut self, segment: SegmentId) {
         self.open_segments.retain(|_, open| *open != segment);
     }
 }

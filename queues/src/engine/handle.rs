@@ -11,7 +11,7 @@ use std::ops::Deref;
 use bytes::Bytes;
 use serde::Serialize;
 
-use super::payload::{Extent, Owner};
+use super::payload::{Extent, PayloadOwner};
 use super::store::Store;
 use crate::base::error::Result;
 use crate::base::table::Key;
@@ -33,8 +33,8 @@ impl<G> Deref for Tables<'_, G> {
 /// What every group may do: its rows own payloads, and any of them may need a sync.
 impl<G> Tables<'_, G> {
     /// Makes a commit due, even if only lazy writes are waiting.
-    pub fn hurry(&mut self) {
-        self.store.hurry();
+    pub fn request_commit(&mut self) {
+        self.store.request_commit();
     }
 
     /// Raises the Lamport clock to a stamp that another server has given out.
@@ -43,12 +43,12 @@ impl<G> Tables<'_, G> {
     }
 
     /// Stores one of several payloads that arrived together and take `total` bytes in all.
-    pub fn put_payload_among(&mut self, owner: Owner, bytes: &Bytes, total: usize) -> Result<Extent> {
+    pub fn put_payload_among(&mut self, owner: PayloadOwner, bytes: &Bytes, total: usize) -> Result<Extent> {
         self.store.put_payload_among(owner, bytes, total)
     }
 
     /// Stores a payload that arrived by itself.
-    pub fn put_payload(&mut self, owner: Owner, bytes: &Bytes) -> Result<Extent> {
+    pub fn put_payload(&mut self, owner: PayloadOwner, bytes: &Bytes) -> Result<Extent> {
         self.store.put_payload(owner, bytes)
     }
 

@@ -20,7 +20,7 @@ use crate::base::tally::Tally;
 
 /// What a store knows of the last time that a server ran on it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum LastRun {
+pub enum LastShutdown {
     /// No server has run on the store.
     #[default]
     Never,
@@ -37,7 +37,7 @@ pub(crate) struct Meta {
     pub(crate) server: Option<ServerName>,
     /// The number of the last commit that was handed to the writer.
     pub(crate) commit: CommitNumber,
-    pub(crate) last_run: LastRun,
+    pub(crate) last_shutdown: LastShutdown,
     /// Whether the operator has stopped the applying of deltas.
     pub(crate) paused: bool,
     /// The highest Lamport stamp that the server has seen or given out.

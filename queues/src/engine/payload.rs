@@ -27,7 +27,7 @@ const SEGMENT_BYTES: u64 = 10_000_000;
 /// What a payload is stored for. Each owner fills its own segments, so payloads that are released
 /// at about the same time share a file, which can then be removed whole.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Owner {
+pub enum PayloadOwner {
     /// An inbound FIFO, from which the payload passes to the history.
     History,
     /// Retired history and receipts. These are always stored in segments.
@@ -197,16 +197,16 @@ pub(crate) fn cut_unused_segments(disk: &dyn Disk) -> Result<Vec<(SegmentId, u64
 
 impl Store {
     /// Stores a payload that arrived by itself.
-    pub(crate) fn put_payload(&mut self, owner: Owner, bytes: &Bytes) -> Result<Extent> {
+    pub(crate) fn put_payload(&mut self, owner: PayloadOwner, bytes: &Bytes) -> Result<Extent> {
         self.put_payload_among(owner, bytes, bytes.len())
     }
 
     /// Stores one of several payloads that arrived together and take `total` bytes in all. The
     /// total decides between a row and a segment.
-    pub fn put_payload_among(&mut self, owner: Owner, bytes: &Bytes, total: usize) -> Result<Extent> {
-        if total < ROW_BYTES && owner != Owner::Archive {
+    pub fn put_payload_among(&mut self, owner: PayloadOwner, bytes: &Bytes, total: usize) -> Result<Extent> {
+        if total < ROW_BYTES && owner != PayloadOwner::Archive {
             self.meta.last_payload += 1;
-            let row = PayloadRow { number: self.meta.last_payload, is_sent: owner != Owner::History };
+            let row = PayloadRow { number: self.meta.last_payload, is_sent: owner != PayloadOwner::History };
             // Copied, or the row would keep alive the whole buffer that the bytes arrived in.
             self.put_bytes(row_key(row).into_bytes(), Bytes::copy_from_slice(bytes));
             return Ok(Extent::new(Container::Row(row), 0, bytes));
@@ -221,7 +221,7 @@ impl Store {
 
     /// The segment for `owner`'s next payload, with its row. A new segment is begun if the last is
     /// full or gone.
-    fn segment_with_room(&mut self, owner: Owner) -> Result<(SegmentId, Segment)> {
+    fn segment_with_room(&mut self, owner: PayloadOwner) -> Result<(SegmentId, Segment)> {
         if let Some(&segment) = self.open_segments.get(&owner)
             && let Some(row) = self.get(segment_key(segment))?
             && row.length < SEGMENT_BYTES
@@ -230,7 +230,7 @@ impl Store {
         }
         self.meta.last_segment += 1;
         let segment = SegmentId(self.meta.last_segment);
-        let freed = matches!(owner, Owner::History | Owner::Archive | Owner::Relay).then_some(0);
+        let freed = matches!(owner, PayloadOwner::History | PayloadOwner::Archive | PayloadOwner::Relay).then_some(0);
         self.open_segments.insert(owner, segment);
         Ok((segment, Segment { freed, ..Segment::default() }))
     }

@@ -18,8 +18,8 @@ use tidepost_wire::{Position, ServerName, StreamRef, encode, limits};
 
 use super::clock::SteadyTime;
 use super::commit::{Commit, CommitNumber, Durable};
-use super::meta::{LastRun, Meta, PendingPeer, meta_key};
-use super::payload::{Owner, cut_unused_segments};
+use super::meta::{LastShutdown, Meta, PendingPeer, meta_key};
+use super::payload::{PayloadOwner, cut_unused_segments};
 use super::rows::Rows;
 use crate::base::disk::{Disk, SegmentId};
 use crate::base::error::{Result, StoreError};
@@ -39,13 +39,13 @@ pub struct Store {
     /// The counters, which are written out with every commit.
     pub(crate) meta: Meta,
     /// The segment to which each owner's payloads are being appended. Every start begins new ones.
-    pub(crate) open_segments: BTreeMap<Owner, SegmentId>,
+    pub(crate) open_segments: BTreeMap<PayloadOwner, SegmentId>,
     /// No expiry alarm is set for before this time. `None` means that there is no alarm.
     pub(crate) first_alarm: Option<SteadyTime>,
     /// What this start has added to the commit index.
     pub(crate) branch: Branch,
     /// Whether there may be history to erase or a segment to compact.
-    pub(crate) has_chores: bool,
+    pub(crate) may_have_garbage: bool,
     /// The stream at which the search for history to erase resumes. `None` is the first.
     pub(crate) erasing_from: Option<StreamRef>,
     /// A copy of the row that lists the peers which a recovery has not finished comparing with.
@@ -90,7 +90,7 @@ impl Store {
             rows,
             durable: meta.commit,
             branch: Branch { id: 0, opened_at: meta.position },
-            has_chores: true,
+            may_have_garbage: true,
             erasing_from: None,
             cut_tails,
             meta,
@@ -135,7 +135,7 @@ impl Store {
 
     /// Makes a commit due even if only lazy writes are waiting. Whatever is held at a gate from now
     /// on waits for that commit.
-    pub fn hurry(&mut self) {
+    pub fn request_commit(&mut self) {
         self.is_commit_due = true;
     }
 
@@ -145,7 +145,7 @@ impl Store {
     }
 
     /// Whether the open transaction has any rows, lazy ones included.
-    pub fn has_unsaved(&self) -> bool {
+    pub fn has_uncommitted_rows(&self) -> bool {
         !self.rows.open.rows.is_empty()
     }
 
@@ -200,14 +200,14 @@ impl Store {
         self.durable
     }
 
-    /// How the last server on this store ended, until [`Store::set_last_run`] changes it.
-    pub fn last_run(&self) -> LastRun {
-        self.meta.last_run
+    /// How the last server on this store ended, until [`Store::set_last_shutdown`] changes it.
+    pub fn last_shutdown(&self) -> LastShutdown {
+        self.meta.last_shutdown
     }
 
-    pub fn set_last_run(&mut self, last_run: LastRun) {
-        self.meta.last_run = last_run;
-        self.hurry();
+    pub fn set_last_shutdown(&mut self, last_shutdown: LastShutdown) {
+        self.meta.last_shutdown = last_shutdown;
+        self.request_commit();
     }
 
     /// Whether the operator has stopped the applying of deltas.
@@ -217,7 +217,7 @@ impl Store {
 
     pub fn set_paused(&mut self, paused: bool) {
         self.meta.paused = paused;
-        self.hurry();
+        self.request_commit();
     }
 
     /// The highest Lamport stamp seen.

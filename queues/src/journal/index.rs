@@ -58,7 +58,7 @@ impl Index {
     /// Adds a segment with no entries yet. If it does not go on from the others, the journal starts with it.
     pub(super) fn begin(&mut self, id: SegmentId, header: Header) -> &mut Segment {
         let is_same_disk = self.segments.back().is_some_and(|last| last.header.disk == header.disk);
-        if !is_same_disk || !self.outline().holds(header.after) {
+        if !is_same_disk || !self.outline().contains(header.after) {
             self.void.extend(self.segments.drain(..).map(|segment| segment.id));
         }
         let last = header.after.number;

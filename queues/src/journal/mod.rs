@@ -149,7 +149,7 @@ impl Journal {
         let (outline, is_full) =
             (index.outline(), index.segments.back().is_none_or(|last| last.length >= SEGMENT_BYTES));
         drop(index);
-        if !outline.holds(*after) {
+        if !outline.contains(*after) {
             return Err(StoreError::io("add to the journal", format_args!("it has no entry {}", after.number)));
         } else if is_full || outline.head() != *after || header.tenure != *tenure {
             self.begin(Header { after: *after, tenure: *tenure, ..header })?;
@@ -176,7 +176,7 @@ impl Journal {
     /// The entries after `after`: at least one, none beyond `through`, and about `bytes` of them at most.
     pub fn read(&self, after: u64, through: u64, bytes: u64) -> Result<Entries> {
         let index = self.index();
-        let found = index.holding(after + 1).zip(index.outline().stamp(after));
+        let found = index.holding(after + 1).zip(index.outline().log_id(after));
         let (segment, after) = found.ok_or_else(|| StoreError::damaged(format_args!("journal entry {}", after + 1)))?;
         let (id, header, through) = (segment.id, segment.header, through.min(segment.last));
         let (mut number, span) = segment.span(after.number + 1, bytes);

@@ -51,7 +51,7 @@ impl Commit {
 impl Store {
     /// Stores the server's files in a row, so that they reach the other members in order with all
     /// other writes.
-    pub fn share(&mut self, files: ServerFiles) {
+    pub fn store_shared_files(&mut self, files: ServerFiles) {
         self.put(files_key(), &files.into());
     }
 }
@@ -66,7 +66,7 @@ impl StandbyStore<'_> {
         self.0.get(&key)?.map(|value| decode_row(&key, &value)).transpose()
     }
 
-    /// The server's files as they were last [shared](Store::share).
+    /// The server's files as they were last [shared](Store::store_shared_files).
     pub fn files(&self) -> Result<Option<ServerFiles>> {
         let key = files_key().into_bytes();
         let Some(value) = self.0.get(&key)? else { return Ok(None) };
@@ -74,14 +74,14 @@ impl StandbyStore<'_> {
     }
 
     /// Turns a single server's store into a new cluster's first, whose journal goes on after `id`.
-    pub fn found(&self, id: LogId, files: ServerFiles) -> Result<()> {
+    pub fn bootstrap(&self, id: LogId, files: ServerFiles) -> Result<()> {
         let mut rows = log_id_row(id);
         rows.insert(files_key().into_bytes(), Some(encode(&<[Bytes; 3]>::from(files))));
         self.0.commit(&rows)
     }
 
     /// Declares the store whole, and standing at the journal entry `id`.
-    pub fn stand_at(&self, id: LogId) -> Result<()> {
+    pub fn mark_applied(&self, id: LogId) -> Result<()> {
         self.cut_tails()?;
         self.0.commit(&log_id_row(id))
     }

@@ -166,7 +166,7 @@ fn data_is_restored_only_under_its_own_name_and_key() {
     let north = "north".parse().unwrap();
     let mut store = Store::open(disk.clone(), &north).unwrap();
     store.trust().learn_keys([(north, key(1))]).unwrap();
-    store.hurry();
+    store.request_commit();
     Writer::new(disk.clone()).write(&store.take_commit().unwrap()).unwrap();
     let bytes = whole(Backup::start(disk, &files()).unwrap());
     let restored = |name, key| restore(&bytes, &TempDir::new().unwrap().path().join("data"), name, key);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tempfile::TempDir;
-use tidepost_queues::{Extent, Files, Gate, LocalDisk, Owner, Result, SegmentId, Store, StoreError, Writer};
+use tidepost_queues::{Extent, Files, Gate, LocalDisk, PayloadOwner, Result, SegmentId, Store, StoreError, Writer};
 
 struct Opened {
     store: Store,
@@ -26,7 +26,7 @@ impl Opened {
     }
 
     fn put(&mut self, length: usize) -> Extent {
-        self.store.put_payload_among(Owner::History, &Bytes::from(vec![7; length]), length).unwrap()
+        self.store.put_payload_among(PayloadOwner::History, &Bytes::from(vec![7; length]), length).unwrap()
     }
 }
 

@@ -27,7 +27,7 @@ fn body(epoch: u64, number: u64, bytes: usize) -> Bytes {
 
 /// Syncs these entries together.
 fn add(journal: &Journal, epoch: u64, numbers: std::ops::RangeInclusive<u64>, bytes: usize) {
-    let after = journal.state().outline.stamp(numbers.start() - 1).unwrap();
+    let after = journal.state().outline.log_id(numbers.start() - 1).unwrap();
     let bodies = numbers.map(|number| body(epoch, number, bytes)).collect();
     journal.append(&[Entries { after, tenure: tenure(epoch), bodies }]).unwrap();
 }

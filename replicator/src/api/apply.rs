@@ -12,7 +12,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidepost_queues::{HistoryTables, Rows, StateOf, StoreError};
+use tidepost_queues::{HistoryTables, Rows, StateId, StoreError};
 use tidepost_wire::{ApplyName, limits};
 
 use super::reading::StoredDelta;
@@ -41,7 +41,7 @@ pub type Applies = BTreeMap<ApplyName, Arc<dyn Apply>>;
 /// limit rejects the delta, as a panic does.
 pub struct State<'a> {
     rows: &'a Rows,
-    of: StateOf<'a>,
+    of: StateId<'a>,
     /// The present delta's writes. `None` is a deletion.
     writes: BTreeMap<Bytes, Option<Bytes>>,
     /// The bytes of the keys and values in `writes`.
@@ -101,7 +101,7 @@ impl State<'_> {
 
 /// Reads one value of a stream's state. A key over the limit cannot have been written, and is not
 /// looked up, because the database has a limit of its own.
-pub(crate) fn value(rows: &Rows, of: StateOf<'_>, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+pub(crate) fn value(rows: &Rows, of: StateId<'_>, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
     if key.len() > State::KEY_BYTES { Ok(None) } else { rows.state_value(of, key) }
 }
 
@@ -129,7 +129,7 @@ pub(crate) enum Objection {
 pub(crate) fn run(
     apply: &dyn Apply,
     tables: &mut HistoryTables,
-    of: StateOf<'_>,
+    of: StateId<'_>,
     delta: &StoredDelta,
 ) -> Result<Option<Objection>, StoreError> {
     let mut state =

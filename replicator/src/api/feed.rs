@@ -189,7 +189,7 @@ pub(crate) fn read(
     mut left: Enough,
 ) -> Result<Option<FeedPage>> {
     if after.position > end
-        || rows.reach_at(after.position)?.branch != after.branch
+        || rows.stored_branch_position(after.position)?.branch != after.branch
         || !pass_trims(rows, &mut after, wanted)?
     {
         return Ok(None);
@@ -228,7 +228,7 @@ pub(crate) fn read(
             runs.push(run);
         }
     }
-    cursor.branch = rows.reach_at(cursor.position)?.branch;
+    cursor.branch = rows.stored_branch_position(cursor.position)?.branch;
     // A trim that came meanwhile may have taken what this page passed over.
     if !pass_trims(rows, &mut after, wanted)? {
         return Ok(None);
@@ -260,16 +260,16 @@ fn run_at(rows: &Rows, stream: &StreamRef, at: FeedCursor, most: u64) -> Result<
         return Ok(None);
     };
     let mut deltas = reading::deltas_of(rows, &stored, true)?;
-    let from = at.version.max(missing.before(&stored)).unwrap_or(0);
+    let from = at.version.max(missing.missing_before(&stored)).unwrap_or(0);
     let after = deltas.first().map_or(stored.after.place.version, |first| from.max(first.version - 1));
     let gap = gap_before(&missing, after);
     // A run with no record to show is still returned if it opens a gap, to report that gap.
-    let opens_gap = gap.is_some() && after == stored.after.place.version && missing.before(&stored).is_some();
+    let opens_gap = gap.is_some() && after == stored.after.place.version && missing.missing_before(&stored).is_some();
     if after >= stored.after.place.version && !opens_gap {
         return Ok(None);
     }
     let through = stored.after.place.version.min(after.saturating_add(most));
-    let start = FeedCursor { branch: rows.reach_at(at.position)?.branch, ..at };
+    let start = FeedCursor { branch: rows.stored_branch_position(at.position)?.branch, ..at };
     deltas.retain(|delta| delta.last_version() > after && delta.version <= through);
     let run = FeedRun {
         stream: stored.stream.clone(),

@@ -135,7 +135,7 @@ impl StoredDelta {
             id: placement.lane.delta(number),
             origin: placement.origin.clone(),
             time: placement.time,
-            lamport: placement.stamp(run, number),
+            lamport: placement.lamport_of(run, number),
             version,
             committed: true,
             records: delta.records().clone(),

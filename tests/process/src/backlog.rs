@@ -9,7 +9,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tidepost_queues::{BatchReceipt, LocalDisk, SteadyTime, Store, Waits, Writer};
+use tidepost_queues::{BatchReceipt, LocalDisk, SteadyTime, Store, QueuedAt, Writer};
 use tidepost_wire::{
     Batch, BatchHeader, Change, ContentType, Delta, LaneId, Records, Run, SecretKey, ServerName, Slot,
 };
@@ -62,7 +62,7 @@ impl Backlog {
             store.origin().enqueue_outbound(&batch, time, &mut cursors).unwrap();
             store
                 .receipts()
-                .set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, Waits::Sent(cursors.end.deltas)));
+                .set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, QueuedAt::Sent(cursors.end.deltas)));
             if end == self.deltas || store.unwritten_bytes() >= COMMIT_BYTES {
                 let durable = writer.write(&store.take_commit().unwrap()).unwrap();
                 store.confirm(durable);

@@ -20,7 +20,7 @@ impl Hash {
     /// The first `BYTES` bytes of the hash, for an id that need not be as long. `BYTES` is at most
     /// 32.
     #[doc(hidden)]
-    pub fn start<const BYTES: usize>(&self) -> [u8; BYTES] {
+    pub fn prefix<const BYTES: usize>(&self) -> [u8; BYTES] {
         const { assert!(BYTES <= 32, "a hash has 32 bytes") };
         std::array::from_fn(|n| self.0[n])
     }

@@ -93,7 +93,7 @@ impl PublicKey {
     /// The first 128 bits of the key's hash, for a row that only has to notice a change of key.
     #[doc(hidden)]
     pub fn fingerprint(&self) -> u128 {
-        u128::from_be_bytes(Hash::of(self.as_bytes()).start())
+        u128::from_be_bytes(Hash::of(self.as_bytes()).prefix())
     }
 
     /// Checks that this key signed `fields`, by the strict rules that refuse malleable signatures.

@@ -3,8 +3,8 @@
 //! A peer pins a server's public key. A step that both the old and the new key signed moves that
 //! pin to the new key. A step that only the new key signed, because the old one was lost, never
 //! moves a pin: it only tells someone who already trusts the new key which older keys signed the
-//! server's history. Lineages come from untrusted peers, so only [`Lineage::descent`] and
-//! [`Lineage::heirs`], which check signatures, prove anything.
+//! server's history. Lineages come from untrusted peers, so only [`Lineage::key_history`] and
+//! [`Lineage::successors`], which check signatures, prove anything.
 
 use serde::{Deserialize, Serialize};
 
@@ -55,7 +55,7 @@ pub struct Lineage(#[serde(deserialize_with = "at_most::<{ limits::FORMER_KEYS }
 
 /// What a lineage proves to someone who has pinned one of its keys.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Descent {
+pub struct KeyHistory {
     /// The key to which the pin moves. It is the pinned key itself if no valid step leads on.
     pub present: PublicKey,
     /// The keys that have signed for a successor.
@@ -104,7 +104,7 @@ impl Lineage {
 
     /// The keys, other than the `known` ones, that a known key has signed for as its successor,
     /// directly or through other steps, and on any branch.
-    pub fn heirs(&self, name: &ServerName, known: &[PublicKey]) -> Vec<PublicKey> {
+    pub fn successors(&self, name: &ServerName, known: &[PublicKey]) -> Vec<PublicKey> {
         let mut keys = known.to_vec();
         let leads_on = |keys: &[_], step: &Succession| {
             step.by_old.is_some() && keys.contains(&step.old) && !keys.contains(&step.new)
@@ -121,7 +121,7 @@ impl Lineage {
     ///
     /// The walks forwards and backwards each stop at the first bad signature, so a forged lineage
     /// costs little to refuse.
-    pub fn descent(&self, name: &ServerName, pinned: PublicKey) -> Descent {
+    pub fn key_history(&self, name: &ServerName, pinned: PublicKey) -> KeyHistory {
         // Forwards from the pin, along steps that both keys signed.
         let mut present = pinned;
         let mut superseded = Vec::new();
@@ -154,7 +154,7 @@ impl Lineage {
 
         let valid = self.0.iter().zip(is_valid).filter(|(_, is_valid)| *is_valid);
         let proof = Self(valid.map(|(step, _)| step.clone()).collect());
-        Descent { present, superseded, former: keys.split_off(1), proof }
+        KeyHistory { present, superseded, former: keys.split_off(1), proof }
     }
 }
 
@@ -171,10 +171,10 @@ mod tests {
         let first = SecretKey::from_seed([1; 32]);
         let second = first.rotated(&north(), [2; 32]);
         let third = SecretKey::from_pem(&second.rotated(&north(), [3; 32]).to_pem().replace('\n', "\r\n")).unwrap();
-        let descent = third.lineage().descent(&north(), first.public());
+        let descent = third.lineage().key_history(&north(), first.public());
         assert_eq!((descent.present, descent.former), (third.public(), vec![second.public(), first.public()]));
-        assert_eq!(third.lineage().descent(&north(), third.public()).former.len(), 2);
-        assert_eq!(third.lineage().descent(&"south".parse().unwrap(), first.public()).present, first.public());
+        assert_eq!(third.lineage().key_history(&north(), third.public()).former.len(), 2);
+        assert_eq!(third.lineage().key_history(&"south".parse().unwrap(), first.public()).present, first.public());
     }
 
     #[test]
@@ -182,9 +182,9 @@ mod tests {
         let victim = SecretKey::from_seed([1; 32]);
         let thief = SecretKey::from_seed([2; 32]);
         let mut lineage = thief.lineage_from(&north(), &[victim.public()]);
-        assert_eq!(lineage.descent(&north(), thief.public()).former, [victim.public()]);
-        assert_eq!(lineage.descent(&north(), victim.public()).present, victim.public());
+        assert_eq!(lineage.key_history(&north(), thief.public()).former, [victim.public()]);
+        assert_eq!(lineage.key_history(&north(), victim.public()).present, victim.public());
         lineage.0[0].by_old = Some(lineage.0[0].by_new);
-        assert_eq!(lineage.descent(&north(), victim.public()).present, victim.public());
+        assert_eq!(lineage.key_history(&north(), victim.public()).present, victim.public());
     }
 }

@@ -51,14 +51,14 @@ impl EpochIndex {
     }
 
     /// The id of the entry with this number, if it lies from the base through the head.
-    pub fn stamp(&self, number: u64) -> Option<LogId> {
+    pub fn log_id(&self, number: u64) -> Option<LogId> {
         let end = self.boundaries().find(|end| end.number >= number).filter(|_| number >= self.base.number)?;
         Some(LogId { number, ..end })
     }
 
     /// Whether `id` is the base or one of the journal's entries.
-    pub fn holds(&self, id: LogId) -> bool {
-        self.stamp(id.number) == Some(id)
+    pub fn contains(&self, id: LogId) -> bool {
+        self.log_id(id.number) == Some(id)
     }
 
     /// Adds the entries after the head and through `end`, all in the tenure of `end`. Does nothing
@@ -118,16 +118,16 @@ mod tests {
         let empty = index(&[(2, 5)]);
         assert_eq!(empty.base(), id(2, 5));
         assert_eq!(empty.head(), id(2, 5));
-        assert_eq!([4, 5, 6].map(|number| empty.stamp(number)), [None, Some(id(2, 5)), None]);
+        assert_eq!([4, 5, 6].map(|number| empty.log_id(number)), [None, Some(id(2, 5)), None]);
     }
 
     #[test]
     fn each_number_belongs_to_the_tenure_that_wrote_it() {
         let index = index(&[(1, 5), (1, 10), (4, 20)]);
-        let ids = [4, 5, 10, 11, 20, 21].map(|number| index.stamp(number));
+        let ids = [4, 5, 10, 11, 20, 21].map(|number| index.log_id(number));
         assert_eq!(ids, [None, Some(id(1, 5)), Some(id(1, 10)), Some(id(4, 11)), Some(id(4, 20)), None]);
-        assert!(index.holds(id(4, 11)));
-        assert!(!index.holds(id(1, 11)));
+        assert!(index.contains(id(4, 11)));
+        assert!(!index.contains(id(1, 11)));
     }
 
     #[test]
@@ -141,7 +141,7 @@ mod tests {
     fn two_claimants_of_one_epoch_share_nothing() {
         let rival = LogId { tenure: Tenure { epoch: 1, run: 8 }, number: 5 };
         let ours = index(&[(1, 0), (1, 5)]);
-        assert!(!ours.holds(rival));
+        assert!(!ours.contains(rival));
         assert_eq!(ours.common(&EpochIndex::after(rival)), None);
     }
 }

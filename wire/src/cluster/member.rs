@@ -49,10 +49,10 @@ impl Entries {
 pub struct MemberDisk {
     pub disk: DiskId,
     /// The ids of the entries in the member's journal.
-    pub outline: EpochIndex,
+    pub epochs: EpochIndex,
     /// The last entry that the member knows to be committed. Absent while the member has no whole
     /// store.
-    pub cleared: Option<LogId>,
+    pub committed: Option<LogId>,
 }
 
 /// One frame between members.
@@ -80,16 +80,16 @@ pub enum MemberFrame {
         /// The coordinator's monotonic clock, to be echoed.
         clock_us: u64,
         /// The commit point: the member may apply its journal through this entry.
-        cleared: u64,
+        committed: u64,
         /// No member needs the entries through this one, so they may be discarded.
-        spare: u64,
+        discardable: u64,
     },
     /// The member's cumulative progress.
     Ack {
         /// The last entry that came on this connection and is synced, or 0.
         synced: u64,
         /// The number of chunks of the present snapshot that the member has stored.
-        parts: u64,
+        chunks: u64,
         /// The clock of the last heartbeat that the member received.
         clock_us: Option<u64>,
     },

@@ -51,7 +51,7 @@ pub struct Lease {
 
 /// The state that a cluster's role has besides its members and its lease.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Charter {
+pub struct ClusterState {
     /// The public half of the key that the members share, as `tidepost id` would print it.
     pub key: String,
     /// The members, with their disks, that hold everything that was acknowledged.
@@ -74,7 +74,7 @@ pub enum RoleChange {
         entry: Option<RosterEntry>,
     },
     Lease(Option<Lease>),
-    Charter(Charter),
+    Charter(ClusterState),
 }
 
 /// The present value of one key of a role.

@@ -34,7 +34,7 @@ pub struct Placement {
 
 impl Placement {
     /// The Lamport stamp of the delta with this lane number, which must lie in `run`.
-    pub fn stamp(&self, run: &Run, number: u64) -> u64 {
+    pub fn lamport_of(&self, run: &Run, number: u64) -> u64 {
         self.lamport + (number - run.first)
     }
 
@@ -74,7 +74,7 @@ impl Placement {
             .number(self.lane.0)
             .number(number)
             .number(self.time.0)
-            .number(self.stamp(run, number))
+            .number(self.lamport_of(run, number))
             .finish()
     }
 }
@@ -84,14 +84,14 @@ impl Placement {
 pub struct AppliedRun {
     pub placement: Placement,
     /// Present if the sender will not send the history before this run.
-    pub start: Option<Start>,
+    pub start: Option<ResumePoint>,
     /// An encoded [`Run`](crate::Run).
     pub run: Bytes,
 }
 
 /// What a follower needs to go on from a run without the history before it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Start {
+pub struct ResumePoint {
     /// What the stream was before the run. The run's commit notice covers the state that follows
     /// from this, so a false value is detected.
     pub life: Option<Life>,

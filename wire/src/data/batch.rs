@@ -123,7 +123,7 @@ impl Batch {
     /// Merges consecutive batches of one lane into one, under a new seal.
     ///
     /// Panics if there is no batch.
-    pub fn gather(batches: Vec<Self>, key: &SecretKey) -> Self {
+    pub fn merge(batches: Vec<Self>, key: &SecretKey) -> Self {
         assert!(!batches.is_empty(), "there is a batch to gather");
         let lamport = batches.iter().map(|batch| batch.header.lamport).max().unwrap_or(0);
         let header = BatchHeader { lamport, ..batches[0].header.clone() };

@@ -33,7 +33,7 @@ impl IdempotencyKey {
 
 /// The first 16 bytes of the hash of `fields`.
 fn short(fields: Fields) -> [u8; 16] {
-    fields.finish().start()
+    fields.finish().prefix()
 }
 
 /// One write of a client that numbers its writes from 0 within each of its epochs.

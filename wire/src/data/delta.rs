@@ -131,7 +131,7 @@ impl Delta {
     /// The hash of the change and of the conditions that the client gave. The host treats two
     /// deltas alike only if these agree.
     #[doc(hidden)]
-    pub fn terms(&self) -> Hash {
+    pub fn conditions_hash(&self) -> Hash {
         let given: Vec<_> = self.given_conditions().collect();
         Hash::of(&encode(&(self.change(), given)))
     }
@@ -147,7 +147,7 @@ impl Delta {
     /// The hash that a repeat under the same idempotency key must share. It covers the records, and
     /// whether the delta ends the stream.
     #[doc(hidden)]
-    pub fn content(&self) -> Hash {
+    pub fn content_hash(&self) -> Hash {
         Fields::hashed_in(Domain::Content)
             .hash(&self.records.hash())
             .number(self.change().ends_stream().into())

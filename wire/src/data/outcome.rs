@@ -191,5 +191,5 @@ pub struct SealedOutcomes {
     /// The encoded [`Outcomes`]. These exact bytes are signed, so they are never encoded again.
     pub encoded: Bytes,
     /// The host's signature over `encoded` and the origin's name.
-    pub word: CommitProof,
+    pub proof: CommitProof,
 }

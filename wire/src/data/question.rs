@@ -62,7 +62,7 @@ pub enum Answer {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamRuns {
     #[serde(deserialize_with = "at_most::<{ limits::ANSWER_RUNS }, _, _>")]
-    pub runs: Vec<NoticedRun>,
+    pub runs: Vec<CommittedRun>,
     /// The end of the sender's copy, or the zero place if the asker may not read the stream.
     pub head: Place,
     /// Whether the sender has further runs that it can read.
@@ -71,7 +71,7 @@ pub struct StreamRuns {
 
 /// A committed run, with everything needed to verify it alone.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NoticedRun {
+pub struct CommittedRun {
     pub applied: AppliedRun,
     /// What the stream was before the run.
     pub life: Option<Life>,

@@ -124,7 +124,7 @@ impl StreamState {
             self.mark.place = fresh;
             self.life = None;
         } else if let (None, Some(content_type)) = (&self.life, delta.change().creates()) {
-            let incarnation = Incarnation(u64::from_be_bytes(hash.start()));
+            let incarnation = Incarnation(u64::from_be_bytes(hash.prefix()));
             let (expiry, apply) = match delta.change() {
                 Change::Create { expiry, apply, .. } => (*expiry, apply.clone()),
                 _ => (None, None),

@@ -40,9 +40,9 @@ pub const JOIN_PROTOCOL: &[u8] = b"tidepost-join/1";
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor {
     /// The hash of the patterns that chose the streams. Under other patterns the cursor is void.
-    pub view: Hash,
+    pub patterns_hash: Hash,
     /// The last position in the host's commit index that the follower has committed.
-    pub reach: BranchPosition,
+    pub committed: BranchPosition,
 }
 
 /// A position in a host's commit index, tagged so that the host can tell whether it still has that
@@ -91,24 +91,24 @@ pub struct Hello {
     pub follows_from_now: bool,
     /// Where the sender, as a follower, wants the receiver's history to resume.
     pub cursor: Option<Cursor>,
-    /// Whether the sender's copies may hold history that came by relay or bundle, which `reach`
-    /// does not cover.
+    /// Whether the sender's copies may hold history that came by relay or bundle, which
+    /// `host_committed` does not cover.
     pub has_carried_history: bool,
     /// How far the receiver had committed when it last sent a commit notice. A host that finds this
     /// beyond its own history has lost data.
-    pub reach: BranchPosition,
+    pub host_committed: BranchPosition,
     /// The sender's lanes that are not wholly settled, and its newest, oldest first.
     #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
     pub lanes: Vec<LaneOffer>,
     /// The start of a message that the sender was receiving when the last connection ended.
-    pub partial: Option<Partial>,
+    pub partial: Option<PartialMessage>,
     /// The epoch of the sender's coordinator if the sender is a cluster, and otherwise 0.
     pub epoch: u64,
 }
 
 /// Identifies the first bytes of a message, so that a new connection need not resend them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Partial {
+pub struct PartialMessage {
     /// The number of bytes that arrived.
     pub length: u64,
     /// The hash of the bytes that arrived.
@@ -154,7 +154,7 @@ pub enum Frame {
     /// host that is recovering delays this frame.
     Welcome {
         #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
-        held: Vec<u64>,
+        admitted: Vec<u64>,
     },
     /// The last frame of a connection.
     Goodbye(Goodbye),
@@ -166,12 +166,12 @@ pub enum Frame {
     Notices {
         message: u64,
         #[serde(deserialize_with = "at_most::<{ limits::BATCH_RUNS }, _, _>")]
-        words: Vec<CommitProof>,
+        proofs: Vec<CommitProof>,
         /// Where the follower stands once these runs commit. Absent while the host is catching it
         /// up stream by stream, from its marks.
         cursor: Option<Cursor>,
         /// How far the host has committed. The follower returns this in its next hello.
-        reach: BranchPosition,
+        host_committed: BranchPosition,
     },
     /// The host's decisions on batches of the receiver's deltas. `number` counts these frames from
     /// 0.
@@ -207,7 +207,7 @@ pub enum Frame {
     Question(u64, Question),
     /// Replaces the `Outcomes` frame with this number: the host accepted the lane's next deltas,
     /// through the one given, but has lost their outcomes.
-    Forgotten { number: u64, through: DeltaId },
+    OutcomesLost { number: u64, through: DeltaId },
     /// A server's key rotations. The first frame in each direction has the sender's own, which may
     /// make its key known to the receiver. Later ones are those of other servers.
     Lineage(Lineage),
@@ -248,16 +248,16 @@ impl Frame {
     }
 
     /// Roughly the bytes of memory that the frame holds, for bounding queues of frames.
-    pub fn weight(&self) -> usize {
+    pub fn memory_bytes(&self) -> usize {
         // A generous estimate for one entry of a list.
         const ITEM: usize = 512;
         let heap_bytes = match self {
             Self::Data { bytes, .. } => bytes.len(),
-            Self::Notices { words, .. } => words.len() * ITEM,
+            Self::Notices { proofs, .. } => proofs.len() * ITEM,
             Self::Outcomes { batches, .. } => batches.iter().map(|sealed| sealed.encoded.len() + ITEM).sum(),
             Self::Marks { marks, .. } => marks.len() * ITEM,
             Self::Lineage(lineage) => lineage.steps() * ITEM,
-            Self::Gossip(_, gossip) => gossip.weight(),
+            Self::Gossip(_, gossip) => gossip.memory_bytes(),
             Self::Renew(streams) => streams.len() * ITEM,
             Self::Question(_, Question::Runs { after, .. }) => after.len() * ITEM,
             _ => 0,

@@ -46,7 +46,7 @@ impl StreamId {
     pub const LAST: Self = Self([u8::MAX; 16]);
 
     pub fn of(name: &StreamName) -> Self {
-        Self(Fields::hashed_in(Domain::StreamId).text(name.as_str()).finish().start())
+        Self(Fields::hashed_in(Domain::StreamId).text(name.as_str()).finish().prefix())
     }
 
     /// The number of the page of marks that lists this stream.
@@ -56,7 +56,7 @@ impl StreamId {
 }
 
 /// The key under which a newer announcement replaces an older one. Each variant stands for the
-/// [`Body`] of the same name. Announcements are sent in this order, so that each arrives after
+/// [`AnnouncementBody`] of the same name. Announcements are sent in this order, so that each arrives after
 /// those needed to interpret it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Topic {
@@ -86,7 +86,7 @@ pub struct RouteCard {
     /// Each relay, with the patterns of the author's streams that it may be sent.
     pub relays: BTreeMap<ServerName, Vec<Pattern>>,
     /// The other endpoints of the author's pairs.
-    pub ends: BTreeSet<ServerName>,
+    pub endpoints: BTreeSet<ServerName>,
 }
 
 /// The author's settings for one other endpoint, which on a link would be in its hello.
@@ -123,7 +123,7 @@ pub struct PairStatus {
     pub last_settled: Option<DeltaId>,
     /// What the author has of the addressee's present series, and of any earlier one that a
     /// neighbour still stores.
-    pub taken: BTreeMap<Serial, Taken>,
+    pub admitted: BTreeMap<Serial, SeriesProgress>,
     /// The author's open request for data that it may have lost, with the request's serial.
     pub question: Option<(Serial, Question)>,
     /// The addressee's marks that are not in the author's history.
@@ -132,14 +132,14 @@ pub struct PairStatus {
 
 /// How much of a series is on its host's disk.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Taken {
+pub struct SeriesProgress {
     /// The host has every delta of the series through this number.
     pub through: u64,
     /// The id of the delta at `through`.
     pub last: Option<DeltaId>,
 }
 
-impl Taken {
+impl SeriesProgress {
     /// The value for a series of which the host takes no more. An origin that still has deltas in
     /// it begins another series.
     pub const TOMBSTONE: Self = Self { through: u64::MAX, last: None };
@@ -149,7 +149,7 @@ impl Taken {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heartbeat {
     /// Identifies the author's process: all heartbeats since one start have the same value.
-    pub run: Serial,
+    pub instance: Serial,
     /// The time on the author's monotonic clock. It exposes a relay that saves heartbeats and gives
     /// them out later.
     pub clock_ms: u64,
@@ -157,7 +157,7 @@ pub struct Heartbeat {
 
 /// The content of an announcement. A server name in a variant is the addressee's.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Body {
+pub enum AnnouncementBody {
     RouteCard(RouteCard),
     /// The author's marks for the streams whose ids start with this byte.
     Page(ServerName, u8, MarkPage),
@@ -169,7 +169,7 @@ pub enum Body {
     Heartbeat(Heartbeat),
 }
 
-impl Body {
+impl AnnouncementBody {
     pub fn topic(&self) -> Topic {
         match self {
             Self::RouteCard(_) => Topic::RouteCard,
@@ -182,7 +182,7 @@ impl Body {
     }
 }
 
-/// An encoded [`Body`], under its author's signature.
+/// An encoded [`AnnouncementBody`], under its author's signature.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Announcement {
     pub author: ServerName,
@@ -202,12 +202,12 @@ fn signed(author: &ServerName, serial: Serial, speaks: u32, encoded: &[u8]) -> F
 }
 
 impl Announcement {
-    pub fn sign(author: &ServerName, serial: Serial, body: &Body, key: &SecretKey) -> Self {
+    pub fn sign(author: &ServerName, serial: Serial, body: &AnnouncementBody, key: &SecretKey) -> Self {
         Self::sign_speaking(VERSION, author, serial, body, key)
     }
 
     /// Signs an announcement that claims the version `speaks`.
-    fn sign_speaking(speaks: u32, author: &ServerName, serial: Serial, body: &Body, key: &SecretKey) -> Self {
+    fn sign_speaking(speaks: u32, author: &ServerName, serial: Serial, body: &AnnouncementBody, key: &SecretKey) -> Self {
         let encoded = encode(body);
         let signature = key.sign(&signed(author, serial, speaks, &encoded));
         Self { author: author.clone(), serial, speaks, encoded, signature }
@@ -218,7 +218,7 @@ impl Announcement {
     }
 
     /// Decodes the content. This does not check the signature: [`Self::verify`] does.
-    pub fn body(&self) -> Result<Body, Malformed> {
+    pub fn body(&self) -> Result<AnnouncementBody, Malformed> {
         ensure(self.encoded.len() <= limits::ANNOUNCEMENT_BYTES, "a bulletin is longer than the limit of 1 MiB")?;
         decode(&self.encoded)
     }
@@ -231,7 +231,7 @@ mod tests {
     #[test]
     fn an_announcement_from_a_later_release_is_read_and_no_relay_can_change_what_it_speaks() {
         let key = SecretKey::from_seed([1; 32]);
-        let body = Body::RouteCard(RouteCard::default());
+        let body = AnnouncementBody::RouteCard(RouteCard::default());
         let later = Announcement::sign_speaking(VERSION + 1, &"north".parse().unwrap(), Serial(1), &body, &key);
         let read: Announcement = decode(&encode(&later)).unwrap();
         assert_eq!((read.verify(&key.public()), read.body()), (Ok(()), Ok(body)));

@@ -2,7 +2,7 @@
 //! connection.
 //!
 //! After [`MAGIC`] and a big-endian `u32` version come parts, each a `u32` length, a signature and
-//! a body. The first body is a [`BundleHead`], and the last part is [`Part::End`]. Each signature
+//! a body. The first body is a [`BundleHead`], and the last part is [`BundlePart::End`]. Each signature
 //! covers the bundle's sender, addressee and serial and the part's number, so a part can be trusted
 //! before the next is read, and cannot be moved. The caller does the file I/O, and must check each
 //! part's signature before it acts on the part.
@@ -68,7 +68,7 @@ pub enum BundleError {
 
 /// The identity of one bundle, which the signature of each of its parts covers.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Label {
+pub struct BundleId {
     /// The server that exported and signed the bundle.
     pub from: ServerName,
     /// The only server that may import the bundle.
@@ -80,7 +80,7 @@ pub struct Label {
 /// The body of a bundle's first part.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BundleHead {
-    pub label: Label,
+    pub id: BundleId,
     /// The exporter's own key rotations, and then those that it knows of other servers.
     #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
     pub lineages: Vec<Lineage>,
@@ -88,7 +88,7 @@ pub struct BundleHead {
 
 /// The content of a part after the head.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Part {
+pub enum BundlePart {
     /// Announcements and holdings. All gossip comes before the items.
     Gossip(Gossip),
     /// Encoded [`Item`](crate::Item)s.
@@ -97,7 +97,7 @@ pub enum Part {
     End,
 }
 
-impl Label {
+impl BundleId {
     /// The bytes that the exporter signs for one part.
     fn signed(&self, number: u64, body: &[u8]) -> Fields {
         Fields::signed_as("tidepost 1 bundle").bytes(&encode(self)).number(number).hash(&Hash::of(body))
@@ -110,14 +110,14 @@ impl Label {
     }
 
     /// Encodes and signs the part with this number. The head is number 0.
-    pub fn seal(&self, number: u64, part: Part, key: &SecretKey) -> Bytes {
+    pub fn seal(&self, number: u64, part: BundlePart, key: &SecretKey) -> Bytes {
         let (kind, bytes) = match part {
-            Part::Items(items) => {
+            BundlePart::Items(items) => {
                 let plain = Message::Carried(items).to_bytes();
                 (ITEMS, Message::compress(&plain).unwrap_or(plain))
             }
-            Part::Gossip(gossip) => (GOSSIP, encode(&gossip)),
-            Part::End => (END, Bytes::new()),
+            BundlePart::Gossip(gossip) => (GOSSIP, encode(&gossip)),
+            BundlePart::End => (END, Bytes::new()),
         };
         self.frame(number, &[&[kind], &bytes[..]].concat(), key).into()
     }
@@ -126,7 +126,7 @@ impl Label {
 impl BundleHead {
     /// The first bytes of a bundle: the magic, the version and the signed head.
     pub fn seal(&self, key: &SecretKey) -> Bytes {
-        [MAGIC, &VERSION.to_be_bytes(), &self.label.frame(0, &encode(self), key)].concat().into()
+        [MAGIC, &VERSION.to_be_bytes(), &self.id.frame(0, &encode(self), key)].concat().into()
     }
 }
 
@@ -136,14 +136,14 @@ pub struct SealedPart {
     /// The part's number in the bundle. The head is number 0.
     pub number: u64,
     /// The offset in the file at which the part starts.
-    pub at: u64,
+    pub offset: u64,
     signature: Signature,
     body: Bytes,
 }
 
 impl SealedPart {
     /// Whether `key` signed this part, at this number, for the bundle with this label.
-    pub fn is_signed(&self, label: &Label, key: &PublicKey) -> bool {
+    pub fn is_signed(&self, label: &BundleId, key: &PublicKey) -> bool {
         key.verify(&label.signed(self.number, &self.body), &self.signature).is_ok()
     }
 
@@ -158,12 +158,12 @@ impl SealedPart {
     }
 
     /// Decodes any part but the first.
-    pub fn open(&self) -> Result<Part, Malformed> {
+    pub fn open(&self) -> Result<BundlePart, Malformed> {
         match &self.body[..] {
-            [END] => Ok(Part::End),
-            [GOSSIP, rest @ ..] => decode(rest).map(Part::Gossip),
+            [END] => Ok(BundlePart::End),
+            [GOSSIP, rest @ ..] => decode(rest).map(BundlePart::Gossip),
             [ITEMS, ..] if let Message::Carried(items) = Message::from_bytes(&self.body.slice(1..))? => {
-                Ok(Part::Items(items))
+                Ok(BundlePart::Items(items))
             }
             _ => Err(Malformed("a part is of no known kind")),
         }
@@ -181,7 +181,7 @@ pub struct BundleSplitter {
     at: u64,
     /// The number of parts returned so far.
     parts: u64,
-    /// Whether the last part returned was [`Part::End`].
+    /// Whether the last part returned was [`BundlePart::End`].
     has_ended: bool,
 }
 
@@ -201,16 +201,16 @@ impl BundleSplitter {
         }
         let Some((length, rest)) = self.buffer.split_first_chunk::<U32_BYTES>() else { return Ok(None) };
         let length = u32::from_be_bytes(*length) as usize;
-        let at = self.at;
+        let offset = self.at;
         if !(SIGNATURE_BYTES..=PART_BYTES).contains(&length) {
-            return Err(BundleError::Altered(at));
+            return Err(BundleError::Altered(offset));
         }
         if rest.len() < length {
             return Ok(None);
         }
         let bytes = self.buffer.split_to(U32_BYTES + length).freeze().slice(U32_BYTES..);
-        let signature = decode(&bytes[..SIGNATURE_BYTES]).map_err(|_| BundleError::Altered(at))?;
-        let part = SealedPart { number: self.parts, at, signature, body: bytes.slice(SIGNATURE_BYTES..) };
+        let signature = decode(&bytes[..SIGNATURE_BYTES]).map_err(|_| BundleError::Altered(offset))?;
+        let part = SealedPart { number: self.parts, offset, signature, body: bytes.slice(SIGNATURE_BYTES..) };
         self.at += (U32_BYTES + length) as u64;
         self.parts += 1;
         self.has_ended = part.body[..] == [END];

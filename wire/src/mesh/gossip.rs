@@ -36,42 +36,42 @@ pub struct Gossip {
     #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
     pub holdings: Vec<(Subject, Holding)>,
     /// Present when the sender has no more announcements or holdings to report.
-    pub summary: Option<Summary>,
+    pub summary: Option<GossipSummary>,
 }
 
 /// The state of the sender once it has reported all its announcements and holdings.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
+pub struct GossipSummary {
     /// The number of the receiver's messages of items that the reported holdings account for.
-    pub taken: u64,
+    pub messages_received: u64,
     /// The number of messages of items that the sender has sent, if it has nothing more that it can
     /// send now.
-    pub sent: Option<u64>,
+    pub messages_sent: Option<u64>,
     /// The bytes that the sender has room for: first of envelopes, and then of history.
     pub room: [u64; 2],
     /// A counter that rises when the sender has recomputed its routes, and so may accept
     /// announcements that it declined before.
-    pub rethought: u64,
+    pub routes_version: u64,
     /// A counter that rises when the sender has made room, and so may accept items that it declined
     /// before.
-    pub freed: u64,
+    pub room_version: u64,
     /// The servers to which the sender has a path of links that are up, each with the number of
     /// hops.
     #[serde(deserialize_with = "at_most::<{ limits::GOSSIP_ENTRIES }, _, _>")]
-    pub near: Vec<(ServerName, u8)>,
+    pub hops: Vec<(ServerName, u8)>,
 }
 
 impl Holding {
     /// An estimate of the bytes that the holding and its subject take in gossip.
-    pub fn weight(&self) -> usize {
+    pub fn estimated_bytes(&self) -> usize {
         64 * (self.ranges.iter().len() + 1)
     }
 }
 
 impl Gossip {
     /// Roughly the bytes of memory that the gossip holds.
-    pub fn weight(&self) -> usize {
+    pub fn memory_bytes(&self) -> usize {
         let announcements = self.announcements.iter().map(|(announcement, _)| announcement.encoded.len() + 128);
-        announcements.chain(self.holdings.iter().map(|(_, holding)| holding.weight())).sum()
+        announcements.chain(self.holdings.iter().map(|(_, holding)| holding.estimated_bytes())).sum()
     }
 }

@@ -102,7 +102,7 @@ pub struct Envelope {
     /// An encoded value of the kind that the header's route names.
     pub body: Bytes,
     /// The sender's signature over the header and the body.
-    pub word: CommitProof,
+    pub proof: CommitProof,
 }
 
 /// A committed run of one stream's deltas, with everything needed to verify it alone.
@@ -131,7 +131,7 @@ pub struct Skip {
     /// The records through this version are gone.
     pub floor: u64,
     /// The host's signature over [`Statement::skip`].
-    pub word: CommitProof,
+    pub proof: CommitProof,
 }
 
 /// The unit that a relay stores and forwards.

@@ -57,7 +57,7 @@ impl RangeSet {
 
     /// The furthest place to which the set goes on from `place` without a gap. That is `place`
     /// itself if the set lacks what comes next.
-    pub fn reach(&self, place: Place) -> Place {
+    pub fn contiguous_end(&self, place: Place) -> Place {
         self.iter().find(|(from, to)| (*from..*to).contains(&place)).map_or(place, |(_, to)| to)
     }
 
@@ -103,7 +103,7 @@ mod tests {
             }
             for n in 0..flags.len() {
                 let reach = n + flags[n..].iter().take_while(|is_set| **is_set).count();
-                assert_eq!(ranges.reach(at(n as u64)), at(reach as u64));
+                assert_eq!(ranges.contiguous_end(at(n as u64)), at(reach as u64));
             }
         }
     }
@@ -153,7 +153,7 @@ mod tests {
     #[test]
     fn reach_stops_at_a_gap_and_next_after_finds_its_end() {
         let ranges = set(&[(2, 4), (6, 8)]);
-        assert_eq!([1, 2, 3, 4, 6, 9].map(|n| ranges.reach(at(n)).index), [1, 4, 4, 4, 8, 9]);
+        assert_eq!([1, 2, 3, 4, 6, 9].map(|n| ranges.contiguous_end(at(n)).index), [1, 4, 4, 4, 8, 9]);
         let next = [1, 2, 5, 6].map(|n| ranges.next_after(at(n)));
         assert_eq!(next, [Some(at(2)), Some(at(6)), Some(at(6)), None]);
     }

@@ -45,7 +45,7 @@ pub(crate) fn deltas(bytes: &[u8]) {
     let mut splitter = BundleSplitter::default();
     splitter.push(&bytes);
     while let Ok(Some(part)) = splitter.next_part() {
-        assert!(part.at < bytes.len() as u64);
+        assert!(part.offset < bytes.len() as u64);
         drop((part.head(), part.open()));
     }
     match Message::from_bytes(&bytes) {

@@ -157,9 +157,9 @@ proptest! {
 
     #[test]
     fn a_bundle_reads_back_however_the_bytes_are_divided(gossip in gossip(), items in items(), step in 1..200usize) {
-        let label = Label { from: "south".parse().unwrap(), to: "north".parse().unwrap(), serial: Serial(7) };
-        let head = BundleHead { label: label.clone(), lineages: vec![lineage()] };
-        let parts = [Part::Gossip(gossip), Part::Items(items), Part::End];
+        let label = BundleId { from: "south".parse().unwrap(), to: "north".parse().unwrap(), serial: Serial(7) };
+        let head = BundleHead { id: label.clone(), lineages: vec![lineage()] };
+        let parts = [BundlePart::Gossip(gossip), BundlePart::Items(items), BundlePart::End];
         let sealed = (1..).zip(&parts).map(|(number, part)| label.seal(number, part.clone(), &origin_key()));
         let file = [head.seal(&origin_key())].into_iter().chain(sealed).collect::<Vec<_>>().concat();
         let mut splitter = BundleSplitter::default();
@@ -230,7 +230,7 @@ fn a_frame_is_refused_on_its_length_alone() {
 #[test]
 fn a_list_is_refused_at_its_limit() {
     let read =
-        |lanes| Frame::read_from(&mut BytesMut::from(&frame_bytes(&Frame::Welcome { held: vec![0; lanes] })[..]));
+        |lanes| Frame::read_from(&mut BytesMut::from(&frame_bytes(&Frame::Welcome { admitted: vec![0; lanes] })[..]));
     assert!(read(limits::HELLO_LANES).is_ok());
     assert!(read(limits::HELLO_LANES + 1).is_err());
     let holding = |count| {

@@ -131,7 +131,7 @@ pub(crate) fn placement_of(batch: &Batch, run: usize) -> Placement {
 
 fn sealed_outcomes() -> impl Strategy<Value = SealedOutcomes> {
     (outcomes(), proofs())
-        .prop_map(|(outcomes, mut words)| SealedOutcomes { encoded: encode(&outcomes), word: words.remove(0) })
+        .prop_map(|(outcomes, mut words)| SealedOutcomes { encoded: encode(&outcomes), proof: words.remove(0) })
 }
 
 fn question() -> impl Strategy<Value = Question> {
@@ -147,7 +147,7 @@ fn question() -> impl Strategy<Value = Question> {
 fn answer() -> impl Strategy<Value = Answer> {
     let run = (batch(), proofs()).prop_map(|(batch, mut words)| {
         let applied = AppliedRun { placement: placement_of(&batch, 0), start: None, run: batch.runs()[0].to_bytes() };
-        NoticedRun { applied, life: None, notice: words.remove(0) }
+        CommittedRun { applied, life: None, notice: words.remove(0) }
     });
     let runs = (vec(run, 0..2), mark(), any::<bool>()).prop_map(|(runs, mark, more)| StreamRuns {
         runs,
@@ -173,7 +173,7 @@ pub(crate) fn message() -> impl Strategy<Value = Message> {
     let history = |batch: Batch| {
         let applied = |(n, run): (usize, &Run)| AppliedRun {
             placement: placement_of(&batch, n),
-            start: (n % 2 == 1).then_some(Start { life: None, floor: run.first, is_chosen: n == 1 }),
+            start: (n % 2 == 1).then_some(ResumePoint { life: None, floor: run.first, is_chosen: n == 1 }),
             run: run.to_bytes(),
         };
         Message::History(batch.runs().iter().enumerate().map(applied).collect())
@@ -247,7 +247,7 @@ fn branch_position() -> impl Strategy<Value = BranchPosition> {
 }
 
 fn cursor() -> impl Strategy<Value = Option<Cursor>> {
-    option::of((hash(), branch_position()).prop_map(|(view, reach)| Cursor { view, reach }))
+    option::of((hash(), branch_position()).prop_map(|(patterns_hash, committed)| Cursor { patterns_hash, committed }))
 }
 
 fn proofs() -> impl Strategy<Value = Vec<CommitProof>> {
@@ -275,14 +275,14 @@ pub(crate) fn items() -> impl Strategy<Value = Vec<Bytes>> {
     let envelope = (route(), [number(), number(), number()], bytes(), proofs()).prop_map(
         |(route, [floor, start, end], body, mut words)| {
             let header = EnvelopeHeader { route, era: Era(floor), floor, start, end };
-            Item::Envelope(Envelope { header, body, word: words.remove(0) }.into())
+            Item::Envelope(Envelope { header, body, proof: words.remove(0) }.into())
         },
     );
     let run = (batch(), proofs()).prop_map(|(batch, mut words)| {
         let host = batch.header().host.clone();
         let placement = placement_of(&batch, 0);
         let run = batch.runs()[0].to_bytes();
-        let skip = words.get(1).map(|word| Skip { from: Place::default(), floor: 1, word: word.clone() });
+        let skip = words.get(1).map(|word| Skip { from: Place::default(), floor: 1, proof: word.clone() });
         Item::Run(CarriedRun { host, era: Era(1), placement, run, life: None, notice: words.remove(0), skip }.into())
     });
     vec(prop_oneof![envelope, run].prop_map(|item| encode(&item)), 0..3)
@@ -292,23 +292,23 @@ pub(crate) fn items() -> impl Strategy<Value = Vec<Bytes>> {
 /// what to pass on.
 pub(crate) fn gossip() -> impl Strategy<Value = Gossip> {
     let body = prop_oneof![
-        (server(), patterns()).prop_map(|(relay, read)| Body::RouteCard(RouteCard {
+        (server(), patterns()).prop_map(|(relay, read)| AnnouncementBody::RouteCard(RouteCard {
             relays: [(relay, read)].into(),
             ..RouteCard::default()
         })),
-        (server(), stream(), mark()).prop_map(|(host, name, mark)| Body::Page(
+        (server(), stream(), mark()).prop_map(|(host, name, mark)| AnnouncementBody::Page(
             host,
             0,
             [(StreamId::of(&name), (mark, false))].into()
         )),
-        number().prop_map(|clock_ms| Body::Heartbeat(Heartbeat { run: Serial(1), clock_ms })),
+        number().prop_map(|clock_ms| AnnouncementBody::Heartbeat(Heartbeat { instance: Serial(1), clock_ms })),
     ];
     let announcement =
         (server(), body).prop_map(|(author, body)| Announcement::sign(&author, Serial(1), &body, &origin_key()));
     let holding = (route(), mark(), mark()).prop_map(|(route, from, to)| {
         (Subject::Envelopes(route), Holding { ranges: vec![(from.place, to.place)].into(), copied: to.place })
     });
-    let summary = option::of(number().prop_map(|taken| Summary { taken, ..Summary::default() }));
+    let summary = option::of(number().prop_map(|messages_received| GossipSummary { messages_received, ..GossipSummary::default() }));
     (vec((announcement, option::of(number())), 0..3), vec(holding, 0..3), summary)
         .prop_map(|(announcements, holdings, summary)| Gossip { announcements, holdings, summary })
 }
@@ -320,7 +320,7 @@ fn hello() -> impl Strategy<Value = Hello> {
         acked: a,
         length: a.max(b),
     });
-    let partial = option::of((number(), hash()).prop_map(|(length, hash)| Partial { length, hash }));
+    let partial = option::of((number(), hash()).prop_map(|(length, hash)| PartialMessage { length, hash }));
     let lists = [patterns(), patterns(), patterns(), patterns()];
     (
         [server(), server()],
@@ -335,7 +335,7 @@ fn hello() -> impl Strategy<Value = Hello> {
                 [from, to],
                 [dead_after_ms, max_delta],
                 [read, append, write, follow],
-                (cursor, reach, follows_from_now),
+                (cursor, host_committed, follows_from_now),
                 lanes,
                 partial,
             )| Hello {
@@ -350,7 +350,7 @@ fn hello() -> impl Strategy<Value = Hello> {
                 cursor,
                 epoch: max_delta / 2,
                 has_carried_history: cursor.is_none(),
-                reach,
+                host_committed,
                 lanes,
                 partial,
             },
@@ -384,7 +384,7 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
         number().prop_map(Frame::ProbeReply),
         twins.prop_map(|twins| Frame::Twins(twins.into())),
         hello().prop_map(|hello| Frame::Hello(Box::new(hello))),
-        vec(number(), 0..4).prop_map(|held| Frame::Welcome { held }),
+        vec(number(), 0..4).prop_map(|admitted| Frame::Welcome { admitted }),
         goodbye.prop_map(Frame::Goodbye),
         (number(), any::<bool>(), bytes()).prop_map(|(offset, ends_message, bytes)| Frame::Data {
             offset,
@@ -394,9 +394,9 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
         ack.prop_map(Frame::Ack),
         (number(), proofs(), cursor(), branch_position()).prop_map(|(message, words, cursor, reach)| Frame::Notices {
             message,
-            words,
+            proofs: words,
             cursor,
-            reach
+            host_committed: reach
         }),
         (number(), vec(sealed_outcomes(), 0..3)).prop_map(|(number, batches)| Frame::Outcomes { number, batches }),
         number().prop_map(|page| Frame::AskMarks { page }),
@@ -405,7 +405,7 @@ pub(crate) fn frame() -> impl Strategy<Value = Frame> {
         stream().prop_map(Frame::Diverged),
         stream().prop_map(Frame::Agreed),
         (number(), any::<u64>(), number())
-            .prop_map(|(number, lane, last)| Frame::Forgotten { number, through: LaneId(lane).delta(last) }),
+            .prop_map(|(number, lane, last)| Frame::OutcomesLost { number, through: LaneId(lane).delta(last) }),
         (number(), question()).prop_map(|(number, question)| Frame::Question(number, question)),
         Just(Frame::Replayed),
         Just(Frame::Lineage(lineage())),

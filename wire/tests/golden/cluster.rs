@@ -24,7 +24,7 @@ pub(crate) fn check(samples: &mut Samples) {
     let read = |bytes: &[u8]| MemberFrame::read_from(&mut BytesMut::from(bytes), MemberFrame::BYTES).unwrap().unwrap();
     samples.variants_as(frames(), write, read);
 
-    let charter = Charter {
+    let charter = ClusterState {
         key: north_key().public().to_string(),
         in_sync: [(of("a"), DISK), (of("b"), DiskId(104))].into(),
         successor: Some(of("b")),
@@ -54,16 +54,16 @@ fn entry() -> RosterEntry {
 }
 
 fn frames() -> Vec<MemberFrame> {
-    let mut outline = EpochIndex::after(STAMP);
-    outline.extend(LogId { tenure: TENURE, number: 94 });
+    let mut epochs = EpochIndex::after(STAMP);
+    epochs.extend(LogId { tenure: TENURE, number: 94 });
     vec![
         MemberFrame::Lead { from: of("a"), tenure: TENURE, to: of("b"), seat: 93 },
-        MemberFrame::Follow(MemberDisk { disk: DISK, outline, cleared: Some(STAMP) }),
+        MemberFrame::Follow(MemberDisk { disk: DISK, epochs, committed: Some(STAMP) }),
         MemberFrame::Outranked(TENURE),
         MemberFrame::Refused("who?".into()),
         MemberFrame::Entries(Entries { after: STAMP, tenure: TENURE, bodies: vec!["".into(), "an entry".into()] }),
-        MemberFrame::Heartbeat { clock_us: 95, cleared: 96, spare: 97 },
-        MemberFrame::Ack { synced: 98, parts: 99, clock_us: Some(95) },
+        MemberFrame::Heartbeat { clock_us: 95, committed: 96, discardable: 97 },
+        MemberFrame::Ack { synced: 98, chunks: 99, clock_us: Some(95) },
         MemberFrame::Rebuild { has_diverged: true },
         MemberFrame::Chunk("a part".into()),
         MemberFrame::Rebuilt(STAMP),

@@ -45,8 +45,8 @@ fn batches(samples: &mut Samples) {
     }
 
     let (_, conditional) = read.runs()[0].deltas().last().unwrap();
-    samples.bytes("hash/content", conditional.content().as_bytes());
-    samples.bytes("hash/terms", conditional.terms().as_bytes());
+    samples.bytes("hash/content", conditional.content_hash().as_bytes());
+    samples.bytes("hash/terms", conditional.conditions_hash().as_bytes());
     samples.bytes("hash/record-key", IdempotencyKey::for_record(b"order 17", 18).as_bytes());
     let produced = Delta::new(Change::Close, conditions()[3..4].to_vec(), Records::none());
     samples.bytes("hash/producer-key", produced.repeat_key().unwrap().as_bytes());
@@ -83,7 +83,7 @@ fn runs(samples: &mut Samples) {
 
 fn outcomes_and_rejections(samples: &mut Samples) {
     let sealed = samples.value("SealedOutcomes", sealed_outcomes());
-    assert_north_said(Statement::outcomes(&of("south"), &sealed.encoded), &sealed.word);
+    assert_north_said(Statement::outcomes(&of("south"), &sealed.encoded), &sealed.proof);
     assert_eq!(decode(&sealed.encoded), Ok(outcomes()));
     samples.variants([
         Outcome::Committed(TAIL),

@@ -26,7 +26,7 @@ pub(crate) fn check(samples: &mut Samples) {
         Question::Lanes { from: 60 },
         Question::Kept { after: 61, through: 62 },
     ]);
-    let noticed = NoticedRun { applied: started_run(), life: Some(life()), notice: proofs().remove(1) };
+    let noticed = CommittedRun { applied: started_run(), life: Some(life()), notice: proofs().remove(1) };
     samples.variants([
         Answer::Marks(vec![(of("notes"), mark())]),
         Answer::Runs(vec![StreamRuns { runs: vec![noticed], head: PLACE, more: true }]),
@@ -37,7 +37,7 @@ pub(crate) fn check(samples: &mut Samples) {
 }
 
 fn started_run() -> AppliedRun {
-    AppliedRun { start: Some(Start { life: Some(life()), floor: 68, is_chosen: true }), ..applied_runs().remove(1) }
+    AppliedRun { start: Some(ResumePoint { life: Some(life()), floor: 68, is_chosen: true }), ..applied_runs().remove(1) }
 }
 
 fn messages(samples: &mut Samples) {
@@ -66,8 +66,8 @@ fn messages(samples: &mut Samples) {
 }
 
 fn frames() -> Vec<Frame> {
-    let reach = BranchPosition { position: Position(10), branch: 0x0a0b_0c0d_0e0f_1011 };
-    let cursor = Some(Cursor { view: Hash::of(b"a view"), reach: BranchPosition { position: Position(9), ..reach } });
+    let host_committed = BranchPosition { position: Position(10), branch: 0x0a0b_0c0d_0e0f_1011 };
+    let cursor = Some(Cursor { patterns_hash: Hash::of(b"a view"), committed: BranchPosition { position: Position(9), ..host_committed } });
     let hello = Hello {
         from: of("south"),
         to: of("north"),
@@ -79,9 +79,9 @@ fn frames() -> Vec<Frame> {
         follows_from_now: true,
         cursor,
         has_carried_history: false,
-        reach,
+        host_committed,
         lanes: vec![LaneOffer { lane: LANE, floor: 11, acked: 12, length: 13 }],
-        partial: Some(Partial { length: 14, hash: Hash::of(b"a start") }),
+        partial: Some(PartialMessage { length: 14, hash: Hash::of(b"a start") }),
         epoch: 15,
     };
     let ack =
@@ -91,11 +91,11 @@ fn frames() -> Vec<Frame> {
     let twins = Twins { linked: twin(1, "192.0.2.1:1"), refused: twin(2, "192.0.2.2:2"), valid_for_ms: 39 };
     vec![
         Frame::Hello(hello.into()),
-        Frame::Welcome { held: vec![16] },
+        Frame::Welcome { admitted: vec![16] },
         Frame::Goodbye(Goodbye::Leaving),
         Frame::Data { offset: 17, ends_message: true, bytes: "a piece".into() },
         Frame::Ack(ack),
-        Frame::Notices { message: 23, words: proofs()[..3].to_vec(), cursor, reach },
+        Frame::Notices { message: 23, proofs: proofs()[..3].to_vec(), cursor, host_committed },
         Frame::Outcomes { number: 24, batches: vec![sealed_outcomes()] },
         Frame::AskMarks { page: 25 },
         Frame::Marks { page: 26, marks: vec![(of("notes"), mark(), true)], more: false },
@@ -105,7 +105,7 @@ fn frames() -> Vec<Frame> {
         Frame::Renew(vec![of("notes"), of("blob")]),
         Frame::Agreed(of("notes")),
         Frame::Question(28, Question::Lanes { from: 29 }),
-        Frame::Forgotten { number: 30, through: LANE.delta(31) },
+        Frame::OutcomesLost { number: 30, through: LANE.delta(31) },
         Frame::Lineage(lineage()),
         Frame::Gossip(32, gossip().into()),
         Frame::GossipAck(33),

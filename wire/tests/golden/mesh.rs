@@ -21,7 +21,7 @@ pub(crate) fn check(samples: &mut Samples) {
     samples.variants([Subject::Envelopes(route()), Subject::History(north(), notes)]);
     samples.value("EnvelopeOutcomes", EnvelopeOutcomes { last: LANE.delta(7), batches: vec![sealed_outcomes()] });
     samples.variants(bodies());
-    samples.variants(bodies().iter().map(Body::topic));
+    samples.variants(bodies().iter().map(AnnouncementBody::topic));
     let announcement =
         samples.value("Announcement", Announcement::sign(&of("south"), Serial(70), &bodies()[0], &south_key()));
     assert_eq!((announcement.verify(&south_key().public()), announcement.body()), (Ok(()), Ok(bodies().remove(0))));
@@ -29,7 +29,7 @@ pub(crate) fn check(samples: &mut Samples) {
     bundles(samples);
 }
 
-fn bodies() -> Vec<Body> {
+fn bodies() -> Vec<AnnouncementBody> {
     let north = || of::<ServerName>("north");
     let notes = StreamId::of(&of("notes"));
     let relays = [(of("east"), vec![of("*")]), (of("west"), Vec::new())].into();
@@ -45,17 +45,17 @@ fn bodies() -> Vec<Body> {
         series: Serial(74),
         settled: 75,
         last_settled: Some(LANE.delta(76)),
-        taken: [(Serial(77), Taken::TOMBSTONE), (Serial(78), Taken { through: 79, last: Some(LANE.delta(80)) })].into(),
+        admitted: [(Serial(77), SeriesProgress::TOMBSTONE), (Serial(78), SeriesProgress { through: 79, last: Some(LANE.delta(80)) })].into(),
         question: Some((Serial(81), Question::Marks { after: None })),
         diverged: [(notes, mark())].into(),
     };
     vec![
-        Body::RouteCard(RouteCard { era: Era(71), relays, ends: [north()].into() }),
-        Body::Page(north(), notes.page(), [(notes, (mark(), true))].into()),
-        Body::PairSettings(north(), terms),
-        Body::PairStatus(north(), standing.into()),
-        Body::Reads(north(), [notes].into()),
-        Body::Heartbeat(Heartbeat { run: Serial(82), clock_ms: 83 }),
+        AnnouncementBody::RouteCard(RouteCard { era: Era(71), relays, endpoints: [north()].into() }),
+        AnnouncementBody::Page(north(), notes.page(), [(notes, (mark(), true))].into()),
+        AnnouncementBody::PairSettings(north(), terms),
+        AnnouncementBody::PairStatus(north(), standing.into()),
+        AnnouncementBody::Reads(north(), [notes].into()),
+        AnnouncementBody::Heartbeat(Heartbeat { instance: Serial(82), clock_ms: 83 }),
     ]
 }
 
@@ -65,13 +65,13 @@ fn checked_item(bytes: &[u8]) -> Item {
     match &item {
         Item::Envelope(envelope) => {
             let statement = Statement::envelope(&envelope.header, &envelope.body);
-            ProofVerifier::new(of("south"), &[south_key().public()]).check(statement, &envelope.word).unwrap();
+            ProofVerifier::new(of("south"), &[south_key().public()]).check(statement, &envelope.proof).unwrap();
         }
         Item::Run(carried) => {
             let applied = AppliedRun { placement: carried.placement.clone(), start: None, run: carried.run.clone() };
             assert_north_said(notice(&applied), &carried.notice);
-            let Skip { from, floor, word } = carried.skip.as_ref().unwrap();
-            assert_north_said(Statement::skip(&of("notes"), *from, &state_after(&applied).mark, *floor), word);
+            let Skip { from, floor, proof } = carried.skip.as_ref().unwrap();
+            assert_north_said(Statement::skip(&of("notes"), *from, &state_after(&applied).mark, *floor), proof);
         }
     }
     item
@@ -79,11 +79,11 @@ fn checked_item(bytes: &[u8]) -> Item {
 
 fn bundles(samples: &mut Samples) {
     let head = BundleHead {
-        label: Label { from: of("south"), to: of("north"), serial: Serial(84) },
+        id: BundleId { from: of("south"), to: of("north"), serial: Serial(84) },
         lineages: vec![lineage()],
     };
-    let write = |parts: &[Part]| {
-        let sealed = (1..).zip(parts).map(|(number, part)| head.label.seal(number, part.clone(), &south_key()));
+    let write = |parts: &[BundlePart]| {
+        let sealed = (1..).zip(parts).map(|(number, part)| head.id.seal(number, part.clone(), &south_key()));
         [head.seal(&south_key())].into_iter().chain(sealed).collect::<Vec<_>>().concat()
     };
     let read = |file: Bytes| {
@@ -91,16 +91,16 @@ fn bundles(samples: &mut Samples) {
         splitter.push(&file);
         let parts: Vec<_> = std::iter::from_fn(|| splitter.next_part().unwrap()).collect();
         splitter.finish().unwrap();
-        assert!(parts.iter().all(|part| part.is_signed(&head.label, &south_key().public())));
+        assert!(parts.iter().all(|part| part.is_signed(&head.id, &south_key().public())));
         assert_eq!(parts[0].head().unwrap(), head);
         parts[1..].iter().map(|part| part.open().unwrap()).collect::<Vec<_>>()
     };
     // A part with no items is never compressed, so these bytes do not depend on zstd.
-    let plain = [Part::Gossip(gossip()), Part::Items(Vec::new()), Part::End];
+    let plain = [BundlePart::Gossip(gossip()), BundlePart::Items(Vec::new()), BundlePart::End];
     // This pattern stops compiling for a new kind of part, which then needs a sample of a bundle
     // that has one.
-    plain.iter().for_each(|(Part::Gossip(_) | Part::Items(_) | Part::End)| ());
+    plain.iter().for_each(|(BundlePart::Gossip(_) | BundlePart::Items(_) | BundlePart::End)| ());
     assert_eq!(read(samples.bytes("bundle/plain", write(&plain))), plain);
-    let packed = [Part::Items(items().iter().chain(&items()).map(encode).collect()), Part::End];
+    let packed = [BundlePart::Items(items().iter().chain(&items()).map(encode).collect()), BundlePart::End];
     assert_eq!(read(samples.packed("bundle/packed", write(&packed))), packed);
 }

@@ -32,8 +32,8 @@ pub(crate) fn check(samples: &mut Samples) {
         assert_eq!((read.public(), read.lineage()), (key.public(), key.lineage()));
     }
     let lineage = samples.value("Lineage", lineage());
-    assert_eq!(lineage.descent(&of("south"), south_key().public()).present, rotated.public());
-    assert_eq!(lineage.descent(&of("south"), rotated.public()).proof, lineage);
+    assert_eq!(lineage.key_history(&of("south"), south_key().public()).present, rotated.public());
+    assert_eq!(lineage.key_history(&of("south"), rotated.public()).proof, lineage);
 
     let refused = Joining::Refused("no".into());
     samples.variants([Joining::Welcome, Joining::Again, Joining::Used, Joining::Expired, Joining::Unknown, refused]);

@@ -126,7 +126,7 @@ pub(crate) fn proofs() -> Vec<CommitProof> {
 }
 
 pub(crate) fn sealed_outcomes() -> SealedOutcomes {
-    SealedOutcomes { encoded: encode(&outcomes()), word: proofs().remove(3) }
+    SealedOutcomes { encoded: encode(&outcomes()), proof: proofs().remove(3) }
 }
 
 /// Asserts that the proof shows north's signature over `statement`.
@@ -143,13 +143,13 @@ pub(crate) fn route() -> Route {
 }
 
 pub(crate) fn gossip() -> Gossip {
-    let beat = Body::Heartbeat(Heartbeat { run: Serial(42), clock_ms: 43 });
+    let beat = AnnouncementBody::Heartbeat(Heartbeat { instance: Serial(42), clock_ms: 43 });
     let holding = Holding { ranges: vec![(Place::after(1), PLACE)].into(), copied: Place::after(2) };
-    let near = vec![(of("east"), 200)];
+    let hops = vec![(of("east"), 200)];
     Gossip {
         announcements: vec![(Announcement::sign(&of("south"), Serial(44), &beat, &south_key()), Some(45))],
         holdings: vec![(Subject::Envelopes(route()), holding)],
-        summary: Some(Summary { taken: 46, sent: Some(47), room: [48, 49], rethought: 50, freed: 51, near }),
+        summary: Some(GossipSummary { messages_received: 46, messages_sent: Some(47), room: [48, 49], routes_version: 50, room_version: 51, hops }),
     }
 }
 
@@ -165,10 +165,10 @@ pub(crate) fn items() -> [Item; 2] {
     let skip = Some(Skip {
         from: PLACE,
         floor: 53,
-        word: CommitProof::seal(&of("north"), &north_key(), &[skipped]).remove(0),
+        proof: CommitProof::seal(&of("north"), &north_key(), &[skipped]).remove(0),
     });
     let AppliedRun { placement, run, .. } = applied;
     let notice = proofs().remove(0);
     let carried = CarriedRun { host: of("north"), era: Era(52), placement, run, life: None, notice, skip };
-    [Item::Envelope(Envelope { header, body, word }.into()), Item::Run(carried.into())]
+    [Item::Envelope(Envelope { header, body, proof: word }.into()), Item::Run(carried.into())]
 }

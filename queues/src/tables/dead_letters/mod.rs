@@ -18,7 +18,7 @@ use crate::base::table::{Key, Table};
 use crate::base::tally::Tally;
 use crate::engine::clock::SteadyTime;
 use crate::engine::handle::DeadLetterTables;
-use crate::engine::payload::{Extent, Owner};
+use crate::engine::payload::{Extent, PayloadOwner};
 use crate::engine::rows::Rows;
 use crate::engine::store::Store;
 
@@ -190,7 +190,7 @@ impl DeadLetterTables<'_> {
     ) -> Result<()> {
         let slots = vec![Slot::Delta(Box::new(delta.clone()))];
         let run = Run { stream: stream.name.clone(), first: id.number, slots };
-        let payload = self.put_payload(Owner::DeadLetters, &run.to_bytes())?;
+        let payload = self.put_payload(PayloadOwner::DeadLetters, &run.to_bytes())?;
         let number = self.store.meta.dead_letters_made;
         self.push_dead_letter(DeadLetter { number, id, stream, cause, time, payload, is_damaged: false })
     }

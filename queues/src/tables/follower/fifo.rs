@@ -7,7 +7,7 @@
 //! payload passes on without a copy.
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{BranchPosition, CommitProof, Cursor, Life, Pattern, ServerName, Start, StreamState};
+use tidepost_wire::{BranchPosition, CommitProof, Cursor, Life, Pattern, ServerName, ResumePoint, StreamState};
 
 use crate::base::error::Result;
 use crate::base::table::{Key, Table};
@@ -33,7 +33,7 @@ pub struct InboundRun {
     /// The host's commit notice, if it has come while the run still has to wait.
     pub notice: Option<CommitProof>,
     /// Present if the copy goes without some history before this run.
-    pub start: Option<Start>,
+    pub start: Option<ResumePoint>,
 }
 
 impl InboundRun {
@@ -52,7 +52,7 @@ pub struct Following {
     /// How far this server has committed the host's history, which is where the host resumes.
     pub cursor: Option<Cursor>,
     /// How far the host had committed when it last sent a notice.
-    pub reach: BranchPosition,
+    pub host_committed: BranchPosition,
     /// What the host last said that this server may read.
     pub readable: Vec<Pattern>,
     /// The most record bytes that the host admits in one delta, as it last reported.

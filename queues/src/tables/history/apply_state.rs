@@ -18,7 +18,7 @@ use crate::engine::store::Store;
 
 /// Names the state of one incarnation of a stream.
 #[derive(Debug, Clone, Copy)]
-pub struct StateOf<'a> {
+pub struct StateId<'a> {
     pub stream: &'a StreamRef,
     /// The index of the delta that created the incarnation.
     pub since: u64,
@@ -46,7 +46,7 @@ fn states_of(stream: &StreamRef) -> Key<StateRow> {
     Key::new(Table::State).stream(stream)
 }
 
-fn rows_of(of: StateOf<'_>) -> Key<StateRow> {
+fn rows_of(of: StateId<'_>) -> Key<StateRow> {
     states_of(of.stream).number(of.since)
 }
 
@@ -55,18 +55,18 @@ fn lagging_state() -> Key<LaggingState> {
 }
 
 impl Rows {
-    pub fn state_value(&self, of: StateOf<'_>, key: &[u8]) -> Result<Option<Bytes>> {
+    pub fn state_value(&self, of: StateId<'_>, key: &[u8]) -> Result<Option<Bytes>> {
         Ok(self.get(rows_of(of).bytes(key))?.map(|row| row.value))
     }
 
     /// The first `limit` keys from `from` on, with their values.
-    pub fn state_from(&self, of: StateOf<'_>, from: &[u8], limit: usize) -> Result<Vec<(Bytes, Bytes)>> {
+    pub fn state_from(&self, of: StateId<'_>, from: &[u8], limit: usize) -> Result<Vec<(Bytes, Bytes)>> {
         let rows = self.scan(rows_of(of).bytes(from)..rows_of(of).end(), limit)?;
         Ok(rows.into_iter().map(|row| (row.key, row.value)).collect())
     }
 
     /// The version at which a state stands, or `None` if it is level with its stream.
-    pub fn folded_through(&self, of: StateOf<'_>) -> Result<Option<u64>> {
+    pub fn lagging_version(&self, of: StateId<'_>) -> Result<Option<u64>> {
         Ok(self.get(lagging_state().stream(of.stream))?.filter(|row| row.since == of.since).map(|row| row.version))
     }
 
@@ -89,7 +89,7 @@ impl Store {
     /// Replaying the host's inbound FIFO must give the same outcomes as the first attempt. So
     /// entries that are already queued are not judged by a new `Apply`, and this fails if one that
     /// they need is absent.
-    pub fn run_with(&mut self, applies: &[&ApplyName]) -> Result<()> {
+    pub fn set_applies(&mut self, applies: &[&ApplyName]) -> Result<()> {
         let fifo = self.host_fifo();
         let known = &mut self.meta.applies;
         let is_needed = |since: u64| fifo.end > since.max(fifo.start);
@@ -108,7 +108,7 @@ impl Store {
 
 impl HistoryTables<'_> {
     /// Writes one key of a state, or deletes it if `value` is `None`.
-    pub fn set_state_value(&mut self, of: StateOf<'_>, key: Bytes, value: Option<Bytes>) {
+    pub fn set_state_value(&mut self, of: StateId<'_>, key: Bytes, value: Option<Bytes>) {
         match value {
             Some(value) => self.put(rows_of(of).bytes(&key), &StateRow { since: of.since, key, value }),
             None => self.delete(rows_of(of).bytes(&key)),
@@ -121,7 +121,7 @@ impl HistoryTables<'_> {
     }
 
     /// Records that a state reflects only the records through `version`.
-    pub fn set_lagging_state(&mut self, of: StateOf<'_>, version: u64) {
+    pub fn set_lagging_state(&mut self, of: StateId<'_>, version: u64) {
         self.put(
             lagging_state().stream(of.stream),
             &LaggingState { stream: of.stream.clone(), since: of.since, version },

@@ -22,7 +22,7 @@ use crate::base::table::{Key, Table};
 use crate::base::tally::Tally;
 use crate::engine::clock::SteadyTime;
 use crate::engine::handle::HistoryTables;
-use crate::engine::payload::{Extent, Owner};
+use crate::engine::payload::{Extent, PayloadOwner};
 use crate::engine::rows::Rows;
 
 /// Roughly the bytes that a run takes in a section besides its payload, for sizing a buffer.
@@ -204,7 +204,7 @@ impl HistoryTables<'_> {
         let copied: usize = runs.iter().filter_map(|run| run.payload.as_ref()).map(Bytes::len).sum();
         let section = Section {
             batch,
-            extent: self.put_payload(Owner::Archive, &encode_versioned(&runs, copied + ENTRY_BYTES * runs.len()))?,
+            extent: self.put_payload(PayloadOwner::Archive, &encode_versioned(&runs, copied + ENTRY_BYTES * runs.len()))?,
             first: first.position,
             last: last.position,
             before: first.entry.run.placement.before.place,

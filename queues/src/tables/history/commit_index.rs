@@ -37,7 +37,7 @@ pub struct StoredRun {
     /// The bytes of the payload, if they have already been read and checked. `payload` may then
     /// point to nothing, because retirement moves small payloads into the archive.
     #[serde(skip)]
-    pub at_hand: Option<Bytes>,
+    pub loaded_payload: Option<Bytes>,
 }
 
 impl StoredRun {
@@ -68,7 +68,7 @@ impl HistoryEntry {
     /// The entry with its payload's bytes attached, so that reading the run needs no further
     /// lookup.
     pub(crate) fn with_payload(mut self, payload: Option<Bytes>) -> Self {
-        self.run.at_hand = payload;
+        self.run.loaded_payload = payload;
         self
     }
 }
@@ -128,7 +128,7 @@ impl Rows {
     }
 
     /// The entry at any position that the commit index has reached, unless it has been erased.
-    pub fn history_if_kept(&self, position: Position) -> Result<Option<HistoryEntry>> {
+    pub fn history_entry(&self, position: Position) -> Result<Option<HistoryEntry>> {
         let _latch = self.read_latch();
         self.entry(position)
     }
@@ -158,7 +158,7 @@ impl Rows {
 
     /// Tags a position that the commit index has reached with its branch, which tells it from the
     /// same position in a history that was lost.
-    pub fn reach_at(&self, position: Position) -> Result<BranchPosition> {
+    pub fn stored_branch_position(&self, position: Position) -> Result<BranchPosition> {
         let branch = self.first(branch_key(position)..Key::new(Table::Branches).end())?;
         Ok(BranchPosition { position, branch: branch.unwrap_or(0) })
     }
@@ -202,7 +202,7 @@ impl Rows {
 
     /// The first run of `stream` that ends after `place`.
     pub fn run_after(&self, stream: &StreamRef, place: Place) -> Result<Option<HistoryEntry>> {
-        self.history_after(stream, place, 1)?.pop().map_or(Ok(None), |position| self.history_if_kept(position))
+        self.history_after(stream, place, 1)?.pop().map_or(Ok(None), |position| self.history_entry(position))
     }
 
     /// Whether the stream's history passes through `mark`, or `None` if that part of it is gone or
@@ -263,7 +263,7 @@ impl Rows {
 
     /// The payload of a run, which is read only if it is not already attached.
     fn bytes_of(&self, stored: &StoredRun) -> Result<Bytes> {
-        stored.at_hand.clone().map_or_else(|| self.payload(&stored.payload), Ok)
+        stored.loaded_payload.clone().map_or_else(|| self.payload(&stored.payload), Ok)
     }
 
     /// Reads and decodes a run, with each delta that did not commit replaced by its hash.
@@ -297,13 +297,13 @@ impl Store {
         self.branch.opened_at
     }
 
-    /// Tags a position with its branch as [`Rows::reach_at`] does, without reading the disk for
+    /// Tags a position with its branch as [`Rows::stored_branch_position`] does, without reading the disk for
     /// positions that this start has committed.
-    pub fn reach(&self, position: Position) -> Result<BranchPosition> {
+    pub fn branch_position(&self, position: Position) -> Result<BranchPosition> {
         if position > self.branch.opened_at {
             Ok(BranchPosition { position, branch: self.branch.id })
         } else {
-            self.reach_at(position)
+            self.stored_branch_position(position)
         }
     }
 }

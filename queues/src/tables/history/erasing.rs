@@ -77,13 +77,13 @@ impl Rows {
 
 impl Store {
     /// Whether there may be history to erase or a segment to compact.
-    pub fn has_chores(&self) -> bool {
-        self.has_chores
+    pub fn may_have_garbage(&self) -> bool {
+        self.may_have_garbage
     }
 
     /// Records that nothing is left to erase or to compact, until a later write makes more.
-    pub fn chores_are_done(&mut self) {
-        self.has_chores = false;
+    pub fn mark_garbage_collected(&mut self) {
+        self.may_have_garbage = false;
     }
 }
 
@@ -92,7 +92,7 @@ impl HistoryTables<'_> {
     pub(crate) fn begin_erasing(&mut self, stream: &StreamRef) -> Result<()> {
         let place = self.get(erasing().stream(stream))?.map(|old| old.place).unwrap_or_default();
         self.put(erasing().stream(stream), &Erasing { stream: stream.clone(), place, key: Vec::new() });
-        self.store.has_chores = true;
+        self.store.may_have_garbage = true;
         self.store.erasing_from = None;
         Ok(())
     }

@@ -9,7 +9,7 @@
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Condition, Delta, IdempotencyKey, Incarnation, Place, ServerName, StreamRef, StreamState};
 
-use super::apply_state::StateOf;
+use super::apply_state::StateId;
 use super::commit_index::HistoryEntry;
 use super::erasing::Budget;
 use crate::base::error::{Result, StoreError};
@@ -55,7 +55,7 @@ impl Rows {
 }
 
 impl HistoryTables<'_> {
-    /// Starts to remove all of a stream. Nothing may be added to it until [`Self::erase_some`] has
+    /// Starts to remove all of a stream. Nothing may be added to it until [`Self::forget_step`] has
     /// finished.
     pub fn begin_forgetting(&mut self, stream: &StreamRef) -> Result<()> {
         self.unmark_broken(stream)?;
@@ -68,7 +68,7 @@ impl HistoryTables<'_> {
     }
 
     /// Starts to remove the history after `common`, and to keep its deltas as dead letters with
-    /// this cause. Nothing may be added to the stream until [`Self::erase_some`] has finished.
+    /// this cause. Nothing may be added to the stream until [`Self::forget_step`] has finished.
     ///
     /// `common` must be in the present incarnation, or be the start of all history. An `Apply`'s
     /// state cannot be taken back, so it is erased and later rebuilt.
@@ -76,7 +76,7 @@ impl HistoryTables<'_> {
         let place = common.mark.place;
         let life = self.stream_state(stream)?.life.map(|life| life.incarnation);
         if common.life.as_ref().is_some_and(|life| life.apply.is_some()) {
-            self.set_lagging_state(StateOf { stream, since: place.since }, 0);
+            self.set_lagging_state(StateId { stream, since: place.since }, 0);
         } else {
             self.clear_lagging_state(stream);
         }
@@ -93,7 +93,7 @@ impl HistoryTables<'_> {
     }
 
     /// Takes one step of forgetting or cutting a stream. Returns whether the work is finished.
-    pub fn erase_some(&mut self, stream: &StreamRef) -> Result<bool> {
+    pub fn forget_step(&mut self, stream: &StreamRef) -> Result<bool> {
         let Some(mut row) = self.get(forgotten().stream(stream))? else {
             return Ok(true);
         };

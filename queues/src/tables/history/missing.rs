@@ -10,7 +10,7 @@
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Incarnation, Life, Place, Position, RangeSet, Start, StreamRef, StreamState};
+use tidepost_wire::{Incarnation, Life, Place, Position, RangeSet, ResumePoint, StreamRef, StreamState};
 
 use super::commit_index::StoredRun;
 use crate::base::error::{Result, StoreError};
@@ -90,7 +90,7 @@ impl Missing {
     /// The ranges of a history ending at `head` that this server can send to another. What came
     /// before a delete or a create counts as present, since the run with that delta replaces all of
     /// it.
-    pub fn kept(&self, head: Place) -> RangeSet {
+    pub fn servable(&self, head: Place) -> RangeSet {
         let mut kept = RangeSet::from(vec![(Place::default(), head)]);
         for hole in &self.holes {
             let is_earlier_incarnation = hole.from == Place::default() && hole.to.version == 0;
@@ -113,7 +113,7 @@ impl Missing {
 
     /// The version through which records are missing, if a hole ends just before `run` or inside
     /// it.
-    pub fn before(&self, run: &StoredRun) -> Option<u64> {
+    pub fn missing_before(&self, run: &StoredRun) -> Option<u64> {
         let before = run.placement.before.place;
         let after = run.after.place;
         self.holes.iter().rfind(|hole| before <= hole.to && hole.to < after).map(|hole| hole.to.version)
@@ -220,7 +220,7 @@ impl Rows {
     /// not matter.
     pub fn is_given_up(&self, stream: &StreamRef, position: Position) -> Result<bool> {
         let missing = self.missing(stream)?;
-        Ok(match self.history_if_kept(position) {
+        Ok(match self.history_entry(position) {
             Ok(entry) => entry.is_none_or(|entry| missing.hides(&entry.run)),
             Err(StoreError::Damaged(_)) => {
                 let _latch = self.read_latch();
@@ -232,9 +232,9 @@ impl Rows {
 
     /// What a follower needs in order to go on from `run`, if the history just before the run is
     /// missing.
-    pub fn start_of(&self, missing: &Missing, run: &StoredRun) -> Result<Option<Start>> {
-        let Some(floor) = missing.before(run) else { return Ok(None) };
-        Ok(Some(Start { life: run.life_before(&self.stream_state(&run.stream)?), floor, is_chosen: false }))
+    pub fn start_of(&self, missing: &Missing, run: &StoredRun) -> Result<Option<ResumePoint>> {
+        let Some(floor) = missing.missing_before(run) else { return Ok(None) };
+        Ok(Some(ResumePoint { life: run.life_before(&self.stream_state(&run.stream)?), floor, is_chosen: false }))
     }
 }
 
@@ -369,7 +369,7 @@ impl HistoryTables<'_> {
     }
 
     /// Records the history that a copy ending at `head` goes without when it jumps ahead to `run`.
-    pub fn skip_to(&mut self, head: Place, run: &StoredRun, start: &Start) -> Result<()> {
+    pub fn skip_to(&mut self, head: Place, run: &StoredRun, start: &ResumePoint) -> Result<()> {
         let before = run.placement.before.place;
         let after = run.after.place;
         let from = if head.since == after.since { head } else { Place::default() };
@@ -483,12 +483,12 @@ mod tests {
 
     #[test]
     fn a_trim_or_a_gap_cannot_be_served_but_an_earlier_incarnation_need_not_be() {
-        let kept = missing(&[trim(3), gap(5, 8)]).kept(at(10));
+        let kept = missing(&[trim(3), gap(5, 8)]).servable(at(10));
         assert_eq!(kept.iter().collect::<Vec<_>>(), [(at(3), at(5)), (at(8), at(10))]);
         let recreated = Place { since: 7, version: 0, index: 0 };
         let head = Place { since: 7, version: 2, index: 9 };
         let missing = missing(&[Hole { from: Place::default(), to: recreated, is_gap: false }]);
-        assert_eq!(missing.kept(head).iter().collect::<Vec<_>>(), [(Place::default(), head)]);
+        assert_eq!(missing.servable(head).iter().collect::<Vec<_>>(), [(Place::default(), head)]);
         assert_eq!(missing.versions().count(), 0);
     }
 

@@ -30,12 +30,12 @@ pub struct Broken {
     pub stream: StreamRef,
     /// The cause, in words for the operator.
     pub reason: String,
-    pub until: Until,
+    pub until: BrokenUntil,
 }
 
 /// What mends a broken stream, besides a repair.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Until {
+pub enum BrokenUntil {
     /// Only a repair mends the stream.
     Repaired,
     /// The cause may be a wrong key in the settings here, so other settings get another try.

@@ -75,7 +75,7 @@ impl Store {
 impl HostTables<'_> {
     /// Up to `limit` streams whose alarms are due at `now`. They are not returned again, so the
     /// caller must set a new alarm for each, or clear its deadline.
-    pub fn rung_alarms(&mut self, now: SteadyTime, limit: usize) -> Result<Vec<StreamName>> {
+    pub fn take_due_alarms(&mut self, now: SteadyTime, limit: usize) -> Result<Vec<StreamName>> {
         let Some(first) = self.store.first_alarm.filter(|first| *first <= now) else {
             return Ok(Vec::new());
         };

@@ -18,7 +18,7 @@ use crate::base::tally::Tally;
 use crate::engine::clock::SteadyTime;
 use crate::engine::handle::HostTables;
 use crate::engine::meta::FifoShare;
-use crate::engine::payload::{Extent, Owner};
+use crate::engine::payload::{Extent, PayloadOwner};
 use crate::engine::rows::{Rows, decode_row};
 use crate::engine::store::Store;
 
@@ -155,7 +155,7 @@ impl HostTables<'_> {
         } else {
             self.store.take_stamps(batch.delta_count())
         };
-        let payload = self.put_payload(Owner::History, batch.bytes())?;
+        let payload = self.put_payload(PayloadOwner::History, batch.bytes())?;
         let entry = HostEntry {
             origin: header.origin.clone(),
             last,

@@ -16,8 +16,8 @@ use crate::engine::rows::Rows;
 /// What committed under one idempotency key.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UsedKey {
-    /// The delta's `content` hash. A repeat with other content is rejected.
-    pub content: Hash,
+    /// The delta's `content_hash`. A repeat with other content is rejected.
+    pub content_hash: Hash,
     /// The stream's end just after the delta, which is reported to a repeat.
     pub tail: Tail,
 }

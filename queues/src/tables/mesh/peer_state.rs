@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{
-    Announcement, DeltaId, Era, Holding, Mark, Serial, ServerName, StreamId, Subject, Taken, Timestamp, Topic, encode,
+    Announcement, DeltaId, Era, Holding, Mark, Serial, ServerName, StreamId, Subject, SeriesProgress, Timestamp, Topic, encode,
 };
 
 use crate::base::error::Result;
@@ -35,9 +35,9 @@ pub struct MeshPeerState {
     pub eras: [Era; 2],
     /// For each of the peer's series, how far it has been admitted here, and the offset before
     /// which no outcomes remain to be sent.
-    pub taken: BTreeMap<Serial, (Taken, u64)>,
+    pub admitted: BTreeMap<Serial, (SeriesProgress, u64)>,
     /// The encoded state of a comparison of data with the peer, which may span many restarts.
-    pub inquiry: Option<Bytes>,
+    pub comparison: Option<Bytes>,
     /// The peer's marks that are not in this server's history, and that a comparison has not
     /// changed.
     pub diverged: BTreeMap<StreamId, Mark>,
@@ -46,7 +46,7 @@ pub struct MeshPeerState {
 /// An envelope of deltas that this server has admitted as their host, and whose outcomes their
 /// origin may not have yet.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Owed {
+pub struct PendingOutcomes {
     pub series: Serial,
     /// The envelope holds the deltas after this offset in the series.
     pub start: u64,
@@ -65,8 +65,8 @@ fn peer_state(peer: &ServerName) -> Key<MeshPeerState> {
 }
 
 /// The prefix of an origin's envelopes that await outcomes, each keyed by its series and its end.
-fn owed(origin: &ServerName) -> Key<Owed> {
-    Key::new(Table::Owed).server(origin)
+fn pending_outcomes(origin: &ServerName) -> Key<PendingOutcomes> {
+    Key::new(Table::PendingOutcomes).server(origin)
 }
 
 /// The prefix of a peer's holdings, keyed by the number of the bundle's part that listed them.
@@ -93,8 +93,8 @@ impl Rows {
 
     /// The first `limit` envelopes of a series that end after `offset`, and whose outcomes `origin`
     /// may lack.
-    pub fn owed_after(&self, origin: &ServerName, series: Serial, offset: u64, limit: usize) -> Result<Vec<Owed>> {
-        let all = || owed(origin).number(series.0);
+    pub fn pending_outcomes_after(&self, origin: &ServerName, series: Serial, offset: u64, limit: usize) -> Result<Vec<PendingOutcomes>> {
+        let all = || pending_outcomes(origin).number(series.0);
         self.scan(all().number(offset).successor()..all().end(), limit)
     }
 
@@ -115,7 +115,7 @@ impl RecoveryTables<'_> {
     /// Changes the server's era, which tells peers that its earlier statements may no longer hold.
     pub fn begin_era(&mut self, era: Era) {
         self.store.meta.era = era;
-        self.hurry();
+        self.request_commit();
     }
 }
 
@@ -136,17 +136,17 @@ impl MeshTables<'_> {
     }
 
     /// Records an envelope whose outcomes must be sent back to `origin`.
-    pub fn owe(&mut self, origin: &ServerName, row: &Owed) {
-        self.put(owed(origin).number(row.series.0).number(row.end), row);
+    pub fn add_pending_outcomes(&mut self, origin: &ServerName, row: &PendingOutcomes) {
+        self.put(pending_outcomes(origin).number(row.series.0).number(row.end), row);
     }
 
     /// Removes and returns up to `limit` envelopes whose ends lie in `span`. That is two inclusive
     /// bounds, each a series and an offset.
-    pub fn clear_owed(&mut self, origin: &ServerName, span: [(Serial, u64); 2], limit: usize) -> Result<Vec<Owed>> {
-        let [from, through] = span.map(|(series, offset)| owed(origin).number(series.0).number(offset));
+    pub fn clear_pending_outcomes(&mut self, origin: &ServerName, span: [(Serial, u64); 2], limit: usize) -> Result<Vec<PendingOutcomes>> {
+        let [from, through] = span.map(|(series, offset)| pending_outcomes(origin).number(series.0).number(offset));
         let rows = self.scan(from..through.successor(), limit)?;
         for row in &rows {
-            self.delete(owed(origin).number(row.series.0).number(row.end));
+            self.delete(pending_outcomes(origin).number(row.series.0).number(row.end));
         }
         Ok(rows)
     }
@@ -177,10 +177,10 @@ impl MeshTables<'_> {
     /// Skips, at a start, the serials that may have been issued and never stored.
     ///
     /// While the wall clock is behind the serials they only count up, so those would be issued
-    /// again. `leap` must be more than the server issues between two commits.
-    pub fn skip_lost_serials(&mut self, now: Timestamp, leap: u64) {
+    /// again. `count` must be more than the server issues between two commits.
+    pub fn skip_lost_serials(&mut self, now: Timestamp, count: u64) {
         if serial_at(now) <= self.store.meta.serial {
-            self.store.meta.serial = Serial(self.store.meta.serial.0.saturating_add(leap));
+            self.store.meta.serial = Serial(self.store.meta.serial.0.saturating_add(count));
         }
     }
 

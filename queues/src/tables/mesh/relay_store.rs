@@ -15,7 +15,7 @@ use crate::base::table::{Key, Table};
 use crate::base::tally::Tally;
 use crate::engine::clock::SteadyTime;
 use crate::engine::handle::MeshTables;
-use crate::engine::payload::{Extent, Owner};
+use crate::engine::payload::{Extent, PayloadOwner};
 use crate::engine::rows::Rows;
 
 /// The bytes that each item is charged against the quota besides its own, so that the quota bounds
@@ -46,15 +46,15 @@ pub struct RelayQueue {
     pub floor: Place,
     /// For history, the two places between which the latest item that skips some history lets a
     /// copy jump.
-    pub leap: Option<(Place, Place)>,
+    pub skip: Option<(Place, Place)>,
     /// For history, the place through which this server's own copy cannot be passed on.
-    pub spoiled: Place,
+    pub unservable_through: Place,
     /// When the queue's first remaining item arrived.
     pub oldest: SteadyTime,
     /// When the latest item arrived.
     pub newest: SteadyTime,
     /// Whether the queue has been discarded, and only waits to be emptied.
-    pub is_condemned: bool,
+    pub is_discarded: bool,
 }
 
 /// The row for one item, which covers what lies after `from` and through `to`.
@@ -72,14 +72,14 @@ pub struct RelayItem {
 
 impl RelayQueue {
     /// This queue, marked as discarded.
-    pub fn condemned(self) -> Self {
-        Self { is_condemned: true, ..self }
+    pub fn discarded(self) -> Self {
+        Self { is_discarded: true, ..self }
     }
 
     /// The place after which to look for the next item for a copy that stands at `place`. That is
     /// later than `place` if an item lets the copy jump.
     pub fn serves_from(&self, place: Place) -> Place {
-        self.leap.filter(|(from, before)| (*from..*before).contains(&place)).map_or(place, |(_, before)| before)
+        self.skip.filter(|(from, before)| (*from..*before).contains(&place)).map_or(place, |(_, before)| before)
     }
 }
 
@@ -140,11 +140,11 @@ impl MeshTables<'_> {
             waiting_bytes: 0,
             swept: Place::default(),
             floor: Place::default(),
-            leap: None,
-            spoiled: Place::default(),
+            skip: None,
+            unservable_through: Place::default(),
             oldest: SteadyTime::default(),
             newest: SteadyTime::default(),
-            is_condemned: false,
+            is_discarded: false,
         }
     }
 
@@ -171,7 +171,7 @@ impl MeshTables<'_> {
         if let Some(old) = self.relay_item_ending(relay_queue, to)? {
             self.remove_relay_item(relay_queue, &old)?;
         }
-        let payload = self.put_payload_among(Owner::Relay, bytes, among)?;
+        let payload = self.put_payload_among(PayloadOwner::Relay, bytes, among)?;
         let item = RelayItem { from, to, deltas, is_waiting, time, payload };
         if relay_queue.tally.bytes == 0 {
             relay_queue.oldest = time;

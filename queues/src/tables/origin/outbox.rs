@@ -19,10 +19,10 @@ use crate::base::table::{Key, Table};
 use crate::base::tally::Tally;
 use crate::engine::clock::SteadyTime;
 use crate::engine::handle::OriginTables;
-use crate::engine::payload::{Extent, Owner};
+use crate::engine::payload::{Extent, PayloadOwner};
 use crate::engine::rows::Rows;
 use crate::tables::host::fifo::Lane;
-use crate::tables::receipts::batches::{BatchReceipt, Waits};
+use crate::tables::receipts::batches::{BatchReceipt, QueuedAt};
 
 /// The cursors of one sent log. Each `Tally` cursor is the total of all that lies before it, and
 /// `floor <= settled <= acked <= end`.
@@ -47,14 +47,14 @@ pub struct OutboxCursors {
     /// A batch that starts before this many bytes may have gone to a relay or into a bundle. No
     /// link can show that such a batch will not arrive, so `exposed_bytes` is never taken back
     /// below this.
-    pub handed_bytes: u64,
+    pub relay_exposed_bytes: u64,
     /// The offset through which a relay has reported that it has the log on its disk.
     pub relayed: u64,
     /// The fingerprint of the key that signs new batches.
-    pub sealer: u128,
+    pub signing_key: u128,
     /// The batches before this offset were signed with an earlier key, and are signed again when
     /// they are sent.
-    pub resealed: u64,
+    pub reseal_through: u64,
     /// What has been dropped from the batches between `settled` and `end`.
     pub dropped: Tally,
     /// The part of `dropped` that lies before `acked`.
@@ -122,7 +122,7 @@ impl SentBatch {
     }
 
     /// The batch's lane numbers, in ranges that were each accepted at one time.
-    pub fn stretches(&self) -> impl Iterator<Item = (RangeInclusive<u64>, SteadyTime)> {
+    pub fn accepted_ranges(&self) -> impl Iterator<Item = (RangeInclusive<u64>, SteadyTime)> {
         let starts = [(self.last.number - self.deltas + 1, self.time)].into_iter().chain(self.later.iter().copied());
         let ends = self.later.iter().map(|(next, _)| next - 1).chain([self.last.number]);
         starts.zip(ends).map(|((first, time), last)| (first..=last, time))
@@ -134,7 +134,7 @@ impl SentBatch {
     }
 
     /// Whether the delta `id` is in this batch.
-    pub fn holds(&self, id: DeltaId) -> bool {
+    pub fn contains(&self, id: DeltaId) -> bool {
         id.lane == self.last.lane && id.number <= self.last.number && self.last.number - id.number < self.deltas
     }
 
@@ -228,7 +228,7 @@ impl OriginTables<'_> {
 
     /// Replaces the last batches of the log with `batch`, which has the same deltas. The `old`
     /// batches must never have been sent, and have dropped nothing.
-    pub fn gather_outbound(&mut self, old: &[SentBatch], batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
+    pub fn merge_outbound(&mut self, old: &[SentBatch], batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
         assert!(!old.is_empty(), "there are batches to gather");
         for sent in old {
             self.delete(log(&batch.header().host).number(sent.end.deltas));
@@ -236,7 +236,7 @@ impl OriginTables<'_> {
             self.release_sent(sent)?;
         }
         let mut times: Vec<_> =
-            old.iter().flat_map(SentBatch::stretches).map(|(numbers, time)| (*numbers.start(), time)).collect();
+            old.iter().flat_map(SentBatch::accepted_ranges).map(|(numbers, time)| (*numbers.start(), time)).collect();
         times.dedup_by_key(|(_, time)| *time);
         cursors.end = old[0].start();
         self.push_outbound(batch, old[0].time, times.split_off(1), cursors)
@@ -254,7 +254,7 @@ impl OriginTables<'_> {
         let host = &batch.header().host;
         let last = batch.last();
         let deltas = batch.delta_count();
-        let payload = self.put_payload(Owner::Sent(host.clone()), batch.bytes())?;
+        let payload = self.put_payload(PayloadOwner::Sent(host.clone()), batch.bytes())?;
         let bytes = payload.length();
         cursors.end += Tally { deltas, bytes };
         cursors.newest = Some(last);
@@ -271,7 +271,7 @@ impl OriginTables<'_> {
             keeps_payload: false,
         };
         self.put(log(host).number(sent.end.deltas), &sent);
-        self.store.receipts().set_batch_receipt(last, BatchReceipt::submitted(batch, Waits::Sent(sent.end.deltas)));
+        self.store.receipts().set_batch_receipt(last, BatchReceipt::submitted(batch, QueuedAt::Sent(sent.end.deltas)));
         self.set_outbox_cursors(host, cursors);
         Ok(())
     }
@@ -281,7 +281,7 @@ impl OriginTables<'_> {
     pub fn replace_outbound(&mut self, old: &SentBatch, batch: &Batch, cursors: &mut OutboxCursors) -> Result<()> {
         let host = &batch.header().host;
         self.release_sent(old)?;
-        let payload = self.put_payload(Owner::Sent(host.clone()), batch.bytes())?;
+        let payload = self.put_payload(PayloadOwner::Sent(host.clone()), batch.bytes())?;
         let dropped_deltas = batch.runs().iter().flat_map(Run::empty_slots).count() as u64;
         let new = SentBatch { dropped_deltas, payload, keeps_payload: false, ..old.clone() };
         cursors.dropped = cursors.dropped + new.dropped() - old.dropped();
@@ -300,7 +300,7 @@ impl OriginTables<'_> {
         );
         cursors.settled = batch.end;
         cursors.lane_start = batch.end.deltas - batch.last.number;
-        self.store.receipts().collected(batch.last, 1);
+        self.store.receipts().mark_retirable(batch.last, 1);
         cursors.dropped -= batch.dropped();
         cursors.dropped_acked -= batch.dropped();
         self.set_outbox_cursors(host, cursors);

@@ -14,15 +14,15 @@ use crate::base::error::{Result, StoreError};
 use crate::base::table::{Key, Table};
 use crate::engine::handle::OriginTables;
 use crate::engine::rows::Rows;
-use crate::tables::receipts::batches::{BatchReceipt, Waits};
+use crate::tables::receipts::batches::{BatchReceipt, QueuedAt};
 
 /// An idempotency key, or a producer's number, whose delta has no outcome yet.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UnsettledKey {
-    /// The delta's `content` hash, which a repeat must share.
-    pub content: Hash,
+    /// The delta's `content_hash`, which a repeat must share.
+    pub content_hash: Hash,
     /// The hash of the delta's change and conditions.
-    pub terms: Hash,
+    pub conditions_hash: Hash,
     /// The value of [`Rows::own_deletes`] when the delta was accepted.
     pub deletes: u64,
     /// The delta that holds the key.
@@ -35,7 +35,7 @@ pub struct UnsettledKey {
 /// create or delete the stream, that copy may be of another incarnation than the one that the next
 /// delta is meant for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Unpinned {
+pub enum IncarnationUnknown {
     /// Until this create or delete has its outcome.
     UntilSettled(DeltaId),
     /// Until the copy has reached this index.
@@ -50,18 +50,18 @@ fn deletes_key(stream: &StreamRef) -> Key<u64> {
     Key::new(Table::OwnDeletes).stream(stream)
 }
 
-fn unpinned_key(stream: &StreamRef) -> Key<Unpinned> {
-    Key::new(Table::Unpinned).stream(stream)
+fn incarnation_unknown_key(stream: &StreamRef) -> Key<IncarnationUnknown> {
+    Key::new(Table::IncarnationUnknown).stream(stream)
 }
 
-fn untaken_key(id: DeltaId) -> Key<Rejection> {
-    Key::new(Table::Untaken).delta(id)
+fn ignored_create_key(id: DeltaId) -> Key<Rejection> {
+    Key::new(Table::IgnoredCreates).delta(id)
 }
 
 impl Rows {
     /// Why a create's records became a dead letter although its host called the create a duplicate.
-    pub fn untaken(&self, id: DeltaId) -> Result<Option<Rejection>> {
-        self.get(untaken_key(id))
+    pub fn ignored_create(&self, id: DeltaId) -> Result<Option<Rejection>> {
+        self.get(ignored_create_key(id))
     }
 
     /// The queued delta that holds `key` on this stream, if there is one.
@@ -75,15 +75,15 @@ impl Rows {
     }
 
     /// How long new deltas for the stream name no incarnation, or `None` if they name the copy's.
-    pub fn unpinned(&self, stream: &StreamRef) -> Result<Option<Unpinned>> {
-        self.get(unpinned_key(stream))
+    pub fn incarnation_unknown(&self, stream: &StreamRef) -> Result<Option<IncarnationUnknown>> {
+        self.get(incarnation_unknown_key(stream))
     }
 }
 
 impl OriginTables<'_> {
     /// Records why the records of the duplicate create `id` became a dead letter.
-    pub fn set_untaken(&mut self, id: DeltaId, why: &Rejection) {
-        self.put(untaken_key(id), why);
+    pub fn set_ignored_create(&mut self, id: DeltaId, why: &Rejection) {
+        self.put(ignored_create_key(id), why);
     }
 
     /// Counts one more request by this server to delete the stream.
@@ -98,7 +98,7 @@ impl OriginTables<'_> {
 
     /// Stores the receipt of a batch in which deltas have been dropped, and frees their keys so
     /// that no repeat joins them.
-    pub fn replace_batch_receipt(&mut self, batch: &Batch, waits: Waits) -> Result<()> {
+    pub fn replace_batch_receipt(&mut self, batch: &Batch, queued_at: QueuedAt) -> Result<()> {
         let last = batch.last();
         let host = &batch.header().host;
         let Some(BatchReceipt::Waiting { spans, keys, .. }) = self.batch_receipt(last)? else {
@@ -112,14 +112,14 @@ impl OriginTables<'_> {
                 self.delete(unsettled_key(&stream, key));
             }
         }
-        self.store.receipts().set_batch_receipt(last, BatchReceipt::submitted(batch, waits));
+        self.store.receipts().set_batch_receipt(last, BatchReceipt::submitted(batch, queued_at));
         Ok(())
     }
 
-    pub fn set_unpinned(&mut self, stream: &StreamRef, unpinned: Option<Unpinned>) {
-        match unpinned {
-            Some(unpinned) => self.put(unpinned_key(stream), &unpinned),
-            None => self.delete(unpinned_key(stream)),
+    pub fn set_incarnation_unknown(&mut self, stream: &StreamRef, unknown: Option<IncarnationUnknown>) {
+        match unknown {
+            Some(unknown) => self.put(incarnation_unknown_key(stream), &unknown),
+            None => self.delete(incarnation_unknown_key(stream)),
         }
     }
 

@@ -27,7 +27,7 @@ pub struct Span {
 
 impl Span {
     /// Whether the delta with this lane number is in the run.
-    pub fn holds(&self, number: u64) -> bool {
+    pub fn contains(&self, number: u64) -> bool {
         (self.first..=self.last).contains(&number)
     }
 
@@ -38,7 +38,7 @@ impl Span {
 
 /// Where a batch waits for its outcomes.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub enum Waits {
+pub enum QueuedAt {
     /// In the sent log of an origin that is not the host, with the offset just after the batch.
     Sent(u64),
     /// In the host's inbound FIFO, with the number of its entry.
@@ -51,7 +51,7 @@ pub enum BatchReceipt {
     /// The batch has no outcomes yet.
     Waiting {
         spans: Vec<Span>,
-        waits: Waits,
+        queued_at: QueuedAt,
         /// At the origin, the idempotency keys to free once the batch is settled, each with the
         /// index of its span.
         keys: Vec<(u32, IdempotencyKey)>,
@@ -65,16 +65,16 @@ pub enum BatchReceipt {
 
 impl BatchReceipt {
     /// The receipt of a batch that came from another server.
-    pub fn admitted(batch: &Batch, waits: Waits) -> Self {
-        Self::Waiting { spans: spans(batch), waits, keys: Vec::new() }
+    pub fn admitted(batch: &Batch, queued_at: QueuedAt) -> Self {
+        Self::Waiting { spans: spans(batch), queued_at, keys: Vec::new() }
     }
 
     /// The receipt of a batch that was submitted here.
-    pub fn submitted(batch: &Batch, waits: Waits) -> Self {
+    pub fn submitted(batch: &Batch, queued_at: QueuedAt) -> Self {
         let keys = (0..).zip(batch.runs()).flat_map(|(span, run)| {
             run.deltas().filter_map(move |(_, delta)| delta.repeat_key().map(|key| (span, key)))
         });
-        Self::Waiting { spans: spans(batch), waits, keys: keys.collect() }
+        Self::Waiting { spans: spans(batch), queued_at, keys: keys.collect() }
     }
 
     /// Decodes outcomes that were checked before they were stored.

@@ -2,7 +2,7 @@
 //! small.
 //!
 //! A receipt records the outcomes of one batch of deltas (writes). It may be retired once the
-//! batch's origin has those outcomes on disk, which is called collected. A lane, the sequence of
+//! batch's origin has those outcomes on disk, which makes it retirable. A lane, the sequence of
 //! deltas from one origin to one host, is retired strictly in order. So one number for each lane
 //! says which receipts are retired, and a row for each range of them says where they are. Retired
 //! receipts can still be looked up.
@@ -15,7 +15,7 @@ use crate::base::error::Result;
 use crate::base::format::{decode_versioned, encode_versioned};
 use crate::base::table::{Key, Table};
 use crate::engine::handle::ReceiptTables;
-use crate::engine::payload::{Extent, Owner};
+use crate::engine::payload::{Extent, PayloadOwner};
 use crate::engine::rows::Rows;
 use crate::engine::store::Store;
 
@@ -36,8 +36,8 @@ pub(crate) struct ReceiptRange {
 
 /// The prefix of the lanes that have receipts to retire. Each row holds the last delta whose origin
 /// has its outcome on disk.
-fn collected() -> Key<DeltaId> {
-    Key::new(Table::Collected)
+fn retirable() -> Key<DeltaId> {
+    Key::new(Table::RetirableReceipts)
 }
 
 /// The key of the lane number through which a lane's receipts are retired.
@@ -79,15 +79,15 @@ impl Store {
 impl ReceiptTables<'_> {
     /// Records that the origin has the outcomes of this many more batches, through `last`, so their
     /// receipts may be retired.
-    pub fn collected(&mut self, last: DeltaId, batches: u64) {
+    pub fn mark_retirable(&mut self, last: DeltaId, batches: u64) {
         self.store.meta.retired.receipts_due += batches;
-        self.put_lazily(collected().number(last.lane.0), &last);
+        self.put_lazily(retirable().number(last.lane.0), &last);
     }
 
     /// Retires some of the receipts that are ready. Returns their number, and whether there may be
     /// more.
     pub fn retire_receipts(&mut self) -> Result<(u64, bool)> {
-        let lanes = self.scan(collected().all(), RANGES)?;
+        let lanes = self.scan(retirable().all(), RANGES)?;
         let mut finished_lanes = 0;
         let mut count = 0;
         for _ in 0..RANGES {
@@ -95,7 +95,7 @@ impl ReceiptTables<'_> {
             let (retired, is_full) = self.retire_range(through)?;
             count += retired;
             if !is_full {
-                self.delete(collected().number(through.lane.0));
+                self.delete(retirable().number(through.lane.0));
                 finished_lanes += 1;
             }
         }
@@ -128,7 +128,7 @@ impl ReceiptTables<'_> {
         for (number, _) in &rows {
             self.delete(receipts().delta(lane.delta(*number)));
         }
-        let extent = self.put_payload(Owner::Archive, &encode_versioned(&rows, bytes))?;
+        let extent = self.put_payload(PayloadOwner::Archive, &encode_versioned(&rows, bytes))?;
         self.put(ranges().delta(last), &ReceiptRange { last, extent });
         self.put(retired_key(lane), &last.number);
         self.store.rows.open.rearranges = true;

@@ -37,10 +37,10 @@ pub struct RecoveredStream {
     /// Every delta that committed in a part that did not come back has a lower stamp than this.
     pub resumed_at: u64,
     /// The earliest place from which a peer has history beyond a gap, and that peer.
-    pub nearest: Option<(Place, ServerName)>,
+    pub nearest_resume: Option<(Place, ServerName)>,
     /// A run that is not here, and whose stamp is no higher than this, is of a branch that has been
     /// given up.
-    pub disowned: u64,
+    pub abandoned_lamport: u64,
 }
 
 /// A run that came back as history. If its origin sends its deltas again, their outcomes are made
@@ -152,7 +152,7 @@ impl Store {
     }
 
     /// The position through which the commit index is known to be from before the last loss.
-    pub fn trusted(&self) -> Position {
+    pub fn trusted_position(&self) -> Position {
         self.meta.recovery.trusted
     }
 
@@ -167,7 +167,7 @@ impl Store {
     }
 
     /// The number of batches that are staged.
-    pub fn staged(&self) -> u64 {
+    pub fn staged_count(&self) -> u64 {
         self.meta.recovery.staged
     }
 
@@ -189,7 +189,7 @@ impl RecoveryTables<'_> {
         recovery.cause = Some(cause);
         recovery.old_entries = recovery.old_entries.max(old_entries);
         self.store.is_ordering = false;
-        self.hurry();
+        self.request_commit();
     }
 
     /// Ends a recovery. The FIFO entries that arrived meanwhile get stamps above all that came
@@ -197,7 +197,7 @@ impl RecoveryTables<'_> {
     pub fn end_recovery(&mut self) {
         self.store.meta.recovery.base = self.store.take_stamps(self.store.meta.recovery.reserved);
         self.store.meta.recovery.cause = None;
-        self.hurry();
+        self.request_commit();
     }
 
     /// Reserves `count` stamps for a batch that arrives during a recovery. Returns the first, as an
@@ -264,7 +264,7 @@ impl RecoveryTables<'_> {
     /// Counts one more settled fork.
     pub fn count_fork(&mut self) {
         self.store.meta.forks += 1;
-        self.hurry();
+        self.request_commit();
     }
 
     /// Stores a batch that came back from its origin, to be applied again.

@@ -9,7 +9,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tidepost_wire::{Descent, Lineage, Placement, ProofVerifier, PublicKey, Run, ServerName};
+use tidepost_wire::{KeyHistory, Lineage, Placement, ProofVerifier, PublicKey, Run, ServerName};
 
 use crate::base::error::{Result, StoreError};
 use crate::base::table::{Key, Table};
@@ -49,7 +49,7 @@ impl KnownKeys {
     }
 
     /// A verifier that accepts the signature of `host` under any key that it has had.
-    pub fn checker(&self, host: &ServerName) -> ProofVerifier {
+    pub fn verifier(&self, host: &ServerName) -> ProofVerifier {
         ProofVerifier::new(host.clone(), self.of(host))
     }
 
@@ -102,7 +102,7 @@ impl TrustTables<'_> {
                 self.put_lazily(keyrings().server(&server), &ring);
                 // A first key can be read from the configuration again, but a former one cannot.
                 if ring.keys.len() > 1 {
-                    self.hurry();
+                    self.request_commit();
                 }
             }
             known.0.insert(server, ring);
@@ -111,7 +111,7 @@ impl TrustTables<'_> {
     }
 
     /// Stores what a verified lineage has proved of `server`. Returns whether any of it was new.
-    pub fn learn_descent(&mut self, server: &ServerName, descent: &Descent) -> Result<bool> {
+    pub fn learn_descent(&mut self, server: &ServerName, descent: &KeyHistory) -> Result<bool> {
         let old = self.get(keyrings().server(server))?.unwrap_or_default();
         let mut ring = old.clone();
         if ring.superseded.contains(&descent.present) {

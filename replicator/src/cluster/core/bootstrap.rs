@@ -7,7 +7,7 @@
 //! the lease free with that member first in line. Nothing here does I/O: the runtime appends the
 //! page.
 
-use tidepost_wire::{Charter, PublicKey, RoleChange};
+use tidepost_wire::{ClusterState, PublicKey, RoleChange};
 
 use super::base::StorageState;
 use crate::api::MemberSettings;
@@ -24,7 +24,7 @@ pub struct ForcedRole {
     pub may_lose: bool,
 }
 
-/// What a page records about lost writes. The fields are those of [`Charter`].
+/// What a page records about lost writes. The fields are those of [`ClusterState`].
 #[derive(Default)]
 struct RecordedLoss {
     forced_at: u64,
@@ -64,7 +64,7 @@ fn with_sole_member(
     loss: RecordedLoss,
 ) -> Role {
     let name = &settings.member;
-    let charter = Charter {
+    let charter = ClusterState {
         key: key.to_string(),
         in_sync: [(name.clone(), storage.journal.disk)].into(),
         successor: Some(name.clone()),

@@ -8,7 +8,7 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_wire::{Charter, Lease, MemberName, RoleChange, RoleName, RolePage, RoleRecord, RosterEntry};
+use tidepost_wire::{ClusterState, Lease, MemberName, RoleChange, RoleName, RolePage, RoleRecord, RosterEntry};
 
 /// How many tombstones of removed members a page repeats. Older ones are forgotten.
 const TOMBSTONES: usize = 64;
@@ -31,7 +31,7 @@ pub struct Role {
     members: BTreeMap<MemberName, Versioned<Option<RosterEntry>>>,
     /// A value of `None` means that the lease was released, or at position 0 never claimed.
     lease: Versioned<Option<Lease>>,
-    charter: Option<Versioned<Charter>>,
+    charter: Option<Versioned<ClusterState>>,
 }
 
 impl Role {
@@ -136,7 +136,7 @@ impl Role {
     }
 
     /// The cluster's key and in-sync set. Only a cluster's role has a charter.
-    pub fn charter(&self) -> Option<&Charter> {
+    pub fn charter(&self) -> Option<&ClusterState> {
         self.charter.as_ref().map(|charter| &charter.value)
     }
 

@@ -137,7 +137,7 @@ fn start_journal(data: &Path, files: ServerFiles) -> Result<Option<(StorageState
         }
         JournalFiles::remove(data)?;
     }
-    StandbyStore(&*disk).found(first_log_id(id), files)?;
+    StandbyStore(&*disk).bootstrap(first_log_id(id), files)?;
     Ok(Some((open()?, disk)))
 }
 

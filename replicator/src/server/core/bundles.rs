@@ -8,7 +8,7 @@
 //! an exported part never shows anything that a crash here could undo.
 
 use tidepost_queues::Result;
-use tidepost_wire::{BundleError, Label, SealedPart};
+use tidepost_wire::{BundleError, BundleId, SealedPart};
 
 use super::Core;
 use crate::server::core::base::{Reply, Ticket};
@@ -41,19 +41,19 @@ impl Core {
     }
 
     /// Imports one part of a bundle. `label` is `None` for the first part, which holds the label.
-    pub(super) fn import(&mut self, ticket: Ticket, label: Option<Label>, part: &SealedPart) -> Result<()> {
+    pub(super) fn import(&mut self, ticket: Ticket, label: Option<BundleId>, part: &SealedPart) -> Result<()> {
         let label = match label {
             Some(label) => label,
             None => {
                 let Ok(head) = part.head() else {
-                    let altered = Reply::Imported(Err(BundleError::Altered(part.at)));
+                    let altered = Reply::Imported(Err(BundleError::Altered(part.offset)));
                     self.out.reply(&self.store, ticket, altered);
                     return Ok(());
                 };
                 for lineage in head.lineages {
                     self.learn_lineage(lineage)?;
                 }
-                head.label
+                head.id
             }
         };
         let Self { store, env, out, peers, shared, mesh, .. } = self;

@@ -60,7 +60,7 @@ impl Core {
         self.seal_all()?;
         let Self { store, env, out, peers, shared, .. } = self;
         env.key = key;
-        store.hurry();
+        store.request_commit();
         for peer in peers.present.values_mut() {
             peer.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, "this server has a new key");
             peer.queues.outbox.note_key(env);

@@ -36,7 +36,7 @@ impl Core {
                 env.free_bytes = bytes;
                 self.disk_watch.measured(&mut store.origin(), env, out, peers)?;
             }
-            Input::Share(files) => store.share(files),
+            Input::Share(files) => store.store_shared_files(files),
             Input::Stop => self.stop()?,
 
             // From applications.
@@ -115,7 +115,7 @@ impl Core {
             }
             Input::GiveUp(flaws) => {
                 for flaw in &flaws {
-                    store.give_up(flaw)?;
+                    store.write_off(flaw)?;
                 }
             }
             Input::FinishRecovery => stop_awaiting_absent_peers(&mut store.recovery(), env, peers),

@@ -73,7 +73,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{Disk, LastRun, Loss, Result, Store};
+use tidepost_queues::{Disk, LastShutdown, Loss, Result, Store};
 use tidepost_wire::{Hash, Instance, SecretKey};
 
 pub use self::admin::QueueCursor;
@@ -221,23 +221,23 @@ impl Core {
 
 /// Records in the store that it has been opened in `mode`, and tells how the last process ended.
 fn record_start(store: &mut Store, applies: &Applies, mode: Mode) -> Result<Option<Exit>> {
-    let last_exit = match store.last_run() {
-        LastRun::Never => None,
+    let last_exit = match store.last_shutdown() {
+        LastShutdown::Never => None,
         // The backup was taken while the server ran, which is no sign of a crash.
-        LastRun::Started if store.new_loss()? == Some(Loss::Restored) => {
-            store.set_last_run(LastRun::Never);
+        LastShutdown::Started if store.new_loss()? == Some(Loss::Restored) => {
+            store.set_last_shutdown(LastShutdown::Never);
             None
         }
-        LastRun::Started => Some(Exit::Crash),
-        LastRun::Stopped => Some(Exit::Clean),
+        LastShutdown::Started => Some(Exit::Crash),
+        LastShutdown::Stopped => Some(Exit::Clean),
     };
     if mode == Mode::Inspect {
         store.never_commit();
     } else {
-        store.run_with(&applies.keys().collect::<Vec<_>>())?;
+        store.set_applies(&applies.keys().collect::<Vec<_>>())?;
     }
     if mode == Mode::Serve {
-        store.set_last_run(LastRun::Started);
+        store.set_last_shutdown(LastShutdown::Started);
     }
     Ok(last_exit)
 }

@@ -115,7 +115,7 @@ impl Core {
         let awaits_peers = !store.is_ordering() && store.recovering().is_some();
         // Besides its inbound queue, a host applies the batches that a recovery has staged, which
         // are those that other servers gave back after the loss.
-        let as_host = !awaits_peers && (!store.host_fifo().is_empty() || store.staged() > 0);
+        let as_host = !awaits_peers && (!store.host_fifo().is_empty() || store.staged_count() > 0);
         // A follower commits a queued run once it has the host's commit notice for that run.
         let as_follower = self.peers.present.values().any(|peer| peer.queues.inbound.has_noticed());
         self.env.may_write() && !store.paused() && (as_host || as_follower)

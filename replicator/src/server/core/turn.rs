@@ -12,7 +12,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidepost_queues::{Commit, LastRun, Result};
+use tidepost_queues::{Commit, LastShutdown, Result};
 use tidepost_wire::Goodbye;
 
 use super::Core;
@@ -41,15 +41,15 @@ impl Core {
                 break;
             }
         }
-        if self.store.has_unsaved() {
+        if self.store.has_uncommitted_rows() {
             let save_at = *self.save_lazy_writes_at.get_or_insert(now.elapsed + LAZY_WRITE_DELAY);
             if save_at <= now.elapsed {
                 self.save_lazy_writes_at = None;
-                self.store.hurry();
+                self.store.request_commit();
             }
         }
         if self.clock_save_due() == Some(now.elapsed) {
-            self.store.hurry();
+            self.store.request_commit();
         }
         Ok(())
     }
@@ -193,7 +193,7 @@ impl Core {
             peer.leave(&mut store.origin(), env, out, shared, Goodbye::Leaving, "this server is stopping");
         }
         if env.mode == Mode::Serve {
-            store.set_last_run(LastRun::Stopped);
+            store.set_last_shutdown(LastShutdown::Stopped);
         }
         upkeep.stop(store, out);
         // Every deadline counts as passed, so that no request is left waiting.

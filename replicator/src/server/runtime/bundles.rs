@@ -7,7 +7,7 @@
 //! next is taken, so an import that fails keeps what came before.
 
 use bytes::Bytes;
-use tidepost_wire::{BundleSplitter, Label, ServerName};
+use tidepost_wire::{BundleSplitter, BundleId, ServerName};
 
 use super::{Node, disk_full};
 use crate::api::{Error, Exported, Imported};
@@ -34,7 +34,7 @@ pub struct BundleImport {
     splitter: BundleSplitter,
     /// The bundle's label, once its first part has been accepted. Later parts are checked against
     /// it.
-    label: Option<Label>,
+    label: Option<BundleId>,
     imported: Imported,
 }
 

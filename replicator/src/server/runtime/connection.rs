@@ -52,7 +52,7 @@ pub(super) struct Overflow;
 impl FrameSender {
     /// Queues a frame. After an error the caller must close the connection.
     pub(super) fn send(&self, frame: Frame) -> Result<(), Overflow> {
-        let waiting = self.waiting_bytes.fetch_add(frame.weight(), Ordering::Relaxed);
+        let waiting = self.waiting_bytes.fetch_add(frame.memory_bytes(), Ordering::Relaxed);
         // If the connection has ended, the engine is about to hear of it.
         let _ = self.frames.send(frame);
         if waiting <= self.most_bytes { Ok(()) } else { Err(Overflow) }
@@ -90,7 +90,7 @@ pub(super) async fn carry(
     };
     let append = |frame: &Frame, buffer: &mut Vec<u8>| {
         frame.write_to(buffer);
-        waiting_bytes.fetch_sub(frame.weight(), Ordering::Relaxed);
+        waiting_bytes.fetch_sub(frame.memory_bytes(), Ordering::Relaxed);
     };
     run_both(reading, write_frames(writer, outgoing, WRITE_BYTES, append), closed).await;
 }

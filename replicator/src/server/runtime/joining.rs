@@ -80,7 +80,7 @@ pub async fn join(key: &SecretKey, invite: &Invite) -> io::Result<(Joining, Publ
     let (mut stream, theirs) = within(TIMEOUT, tls.dial(&invite.address, &[JOIN_PROTOCOL])).await?;
     let exchange = async {
         match read_frame(&mut stream, STRANGER_BYTES).await? {
-            Frame::Lineage(lineage) if lineage.descent(&invite.inviter, invite.key).present == theirs => {}
+            Frame::Lineage(lineage) if lineage.key_history(&invite.inviter, invite.key).present == theirs => {}
             _ => {
                 return Err(io::Error::other(
                     "the server there holds another key than the invite's; ask for a new invite, with the right address",

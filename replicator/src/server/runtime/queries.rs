@@ -11,7 +11,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{Flaw, Rows, ScrubCursor, StoreError, Unpinned, Verified};
+use tidepost_queues::{Flaw, Rows, ScrubCursor, StoreError, IncarnationUnknown, Verified};
 use tidepost_wire::{ContentType, DeltaId, Expiry, Hash, Life, Producer, StreamRef, Tail};
 use tokio::sync::oneshot;
 
@@ -109,7 +109,7 @@ impl Node {
     /// has no such stream yet.
     pub async fn queued_type(&self, stream: StreamRef) -> Result<Option<ContentType>, Error> {
         self.read_unsynced(move |data| {
-            let Some(Unpinned::UntilSettled(id)) = data.core.rows().unpinned(&stream)? else { return Ok(None) };
+            let Some(IncarnationUnknown::UntilSettled(id)) = data.core.rows().incarnation_unknown(&stream)? else { return Ok(None) };
             let delta = data.core.open_queued(id)?.and_then(|queued| queued.delta.ok());
             Ok(delta.and_then(|delta| delta.change().creates().cloned()))
         })

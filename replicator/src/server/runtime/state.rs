@@ -6,7 +6,7 @@
 //! behind its records, as when the server ran without that `Apply`. Reading it is then an error.
 
 use bytes::Bytes;
-use tidepost_queues::{Rows, StateOf, StoreError};
+use tidepost_queues::{Rows, StateId, StoreError};
 use tidepost_wire::StreamRef;
 
 use super::Node;
@@ -38,12 +38,12 @@ impl Node {
     async fn read_state<T: Send + 'static>(
         &self,
         stream: StreamRef,
-        read: impl FnOnce(&Rows, StateOf<'_>, u64) -> Result<T, StoreError> + Send + 'static,
+        read: impl FnOnce(&Rows, StateId<'_>, u64) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, Error> {
         self.read_synced(move |core| {
             let state = core.rows().stream_state(&stream)?;
-            let of = StateOf { stream: &stream, since: state.mark.place.since };
-            Ok(match core.rows().folded_through(of)? {
+            let of = StateId { stream: &stream, since: state.mark.place.since };
+            Ok(match core.rows().lagging_version(of)? {
                 _ if state.life.is_none_or(|life| life.apply.is_none()) => Err(Error::NoState(stream)),
                 Some(version) => Err(Error::StateBehind { stream, version }),
                 None => Ok(read(core.rows(), of, state.mark.place.version)?),

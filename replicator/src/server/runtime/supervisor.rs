@@ -228,7 +228,7 @@ impl Supervisor {
         self.watchers.wake_all();
         let shared = Arc::<SharedEngine>::default();
         let writer = WriterThread::start(WriterState {
-            writer: Writer::beside(data.core.rows()),
+            writer: Writer::sharing_latch_with(data.core.rows()),
             coordinator: self.term.as_ref().map(Term::coordinator),
             data: self.data.clone(),
             opening: self.openings,

@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tidepost_queues::{StateOf, Store, StoredRun};
+use tidepost_queues::{StateId, Store, StoredRun};
 use tidepost_wire::{Run, ServerName, StreamRef};
 
 use super::promise;
@@ -25,11 +25,11 @@ pub(super) struct Balances {
 /// The version at which a ledger's state stands, and its balances.
 pub(crate) fn stored_balances(store: &Store, stream: &StreamRef) -> (u64, BTreeMap<String, i64>) {
     let place = store.stream_state(stream).unwrap().mark.place;
-    let of = StateOf { stream, since: place.since };
+    let of = StateId { stream, since: place.since };
     let text = |bytes: &[u8]| str::from_utf8(bytes).unwrap().to_owned();
     let entries = store.state_from(of, b"", usize::MAX).unwrap();
     let balances = entries.iter().map(|(item, balance)| (text(item), text(balance).parse().unwrap())).collect();
-    (store.folded_through(of).unwrap().unwrap_or(place.version), balances)
+    (store.lagging_version(of).unwrap().unwrap_or(place.version), balances)
 }
 
 impl Balances {

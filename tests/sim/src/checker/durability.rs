@@ -16,11 +16,11 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use tidepost_queues::{BatchReceipt, Store, Waits};
+use tidepost_queues::{BatchReceipt, Store, QueuedAt};
 use tidepost_replicator::protocol::ConnectionId;
 use tidepost_replicator::{Head, Progress, Receipt};
 use tidepost_wire::{
-    Ack, Announcement, Batch, Body, DeltaId, EnvelopeKind, EnvelopeOutcomes, Frame, Hash, Item, Message, Partial,
+    Ack, Announcement, Batch, AnnouncementBody, DeltaId, EnvelopeKind, EnvelopeOutcomes, Frame, Hash, Item, Message, PartialMessage,
     Place, Run, ServerName, StreamRef, decode,
 };
 
@@ -63,7 +63,7 @@ struct Sent {
     /// arrived.
     messages: Vec<Bytes>,
     /// The start of a message that this end said in its hello that it already has.
-    partial: Option<Partial>,
+    partial: Option<PartialMessage>,
     /// The messages that are not acked, each with the offset at which it ends.
     unacked: VecDeque<(u64, Content)>,
     /// The runs of each history message, by the number of the message.
@@ -121,7 +121,7 @@ impl Durability {
             }
             // The host has lost some outcomes. This frame replaces the frame of outcomes with its
             // number, so the acks count it, but it reports nothing that must be on disk.
-            Frame::Forgotten { number, .. } if *number == sent.outcomes.len() as u64 => sent.outcomes.push(Vec::new()),
+            Frame::OutcomesLost { number, .. } if *number == sent.outcomes.len() as u64 => sent.outcomes.push(Vec::new()),
             Frame::Ack(ack) => self.ends.entry(other(from)).or_default().check_ack(name, store, *ack),
             Frame::Gossip(_, gossip) => {
                 for (each, _) in gossip.announcements.iter() {
@@ -135,7 +135,7 @@ impl Durability {
 
     /// Continues a message of which the other end has the start from an earlier connection.
     fn resume(&mut self, from: ConnectionId) {
-        let Partial { length, hash } = self.ends[&other(from)].partial.expect("a hello offered it");
+        let PartialMessage { length, hash } = self.ends[&other(from)].partial.expect("a hello offered it");
         let earlier =
             self.ends.values().flat_map(|sent| sent.messages.iter().map(|bytes| &bytes[..]).chain([&sent.pieces[..]]));
         let start = earlier.filter_map(|bytes| bytes.get(..length as usize)).find(|start| Hash::of(start) == hash);
@@ -181,7 +181,7 @@ impl Sent {
                     // origins give back wait in a staging table and not in the FIFO. They have no
                     // `BatchReceipt` until they commit, so the check is waived while any batch is
                     // staged.
-                    let is_safe = is_committed(store, &end) || is_stored(store, id) || store.staged() > 0;
+                    let is_safe = is_committed(store, &end) || is_stored(store, id) || store.staged_count() > 0;
                     promise!(1, is_safe, "{name} applied and sent {id} before it was in its FIFO");
                     ends.push(end);
                 }
@@ -261,9 +261,9 @@ fn check_item(name: &ServerName, store: &Store, bytes: &Bytes) {
 /// in an announcement, a signed statement that reaches origins by gossip through relays.
 fn check_announcement(name: &ServerName, store: &Store, announcement: &Announcement) {
     if announcement.author == *name
-        && let Ok(Body::PairStatus(_, status)) = announcement.body()
+        && let Ok(AnnouncementBody::PairStatus(_, status)) = announcement.body()
     {
-        for id in status.taken.values().filter_map(|taken| taken.last) {
+        for id in status.admitted.values().filter_map(|taken| taken.last) {
             let is_admitted = store.lane(id.lane).unwrap().is_some_and(|lane| lane.admitted >= id.number);
             promise!(1, is_admitted, "{name} said that it had admitted {id} before its sync");
         }
@@ -304,7 +304,7 @@ pub(super) fn is_settled(store: &Store, id: DeltaId) -> bool {
 /// Whether an operator could still drop the batch that ends with `last`, because its origin has not
 /// marked it as sent. Such a batch must not leave, or a dropped delta could commit.
 fn can_be_dropped(store: &Store, last: DeltaId) -> bool {
-    let Some(BatchReceipt::Waiting { waits: Waits::Sent(end), .. }) = store.batch_receipt(last).unwrap() else {
+    let Some(BatchReceipt::Waiting { queued_at: QueuedAt::Sent(end), .. }) = store.batch_receipt(last).unwrap() else {
         return false;
     };
     store.outboxes().unwrap().iter().any(|(host, cursors)| {

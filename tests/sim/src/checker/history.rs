@@ -97,7 +97,7 @@ impl Histories {
         let mut touched = BTreeSet::new();
         while seen.position < store.position() {
             seen.position.0 += 1;
-            let entry = store.history_if_kept(seen.position).unwrap();
+            let entry = store.history_entry(seen.position).unwrap();
             promise!(3, entry.is_some() || !seen.rewound.is_empty(), "{name} has erased history unasked");
             let Some(stored) = entry.map(|entry| entry.run) else { continue };
             let run = store.read_run(&stored);

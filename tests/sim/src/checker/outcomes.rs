@@ -390,7 +390,7 @@ impl Outcomes {
         // excused only if the origin was allowed to discard this delta, and did.
         let kept = end.stores[origin].sent_batches(&stream.host, 0, u64::MAX - 1, usize::MAX).unwrap();
         let was_discarded = end.retention.allowed_discarding(origin, &stream.host, submitted.first_at)
-            && !kept.iter().any(|batch| batch.holds(id));
+            && !kept.iter().any(|batch| batch.contains(id));
         has_no_records || is_dead_letter || has_committed_as_retry || was_trimmed || was_discarded
     }
 }
@@ -414,7 +414,7 @@ fn repeat_key(delta: &Delta) -> Option<Key> {
 pub(super) fn outcome(store: &Store, id: DeltaId) -> Option<Outcome> {
     // The host called this create a duplicate and ignored its records, so the origin treats it as
     // rejected.
-    if let Some(why) = store.untaken(id).unwrap() {
+    if let Some(why) = store.ignored_create(id).unwrap() {
         return Some(Outcome::Rejected(why));
     }
     match store.batch_receipts_from(id, 1).unwrap().pop()?.1 {

@@ -48,7 +48,7 @@ impl Sim {
         }
         let first = name(members[0]);
         let store = self.world.servers[&name(server)].disk.copy();
-        StandbyStore(&store).found(first_log_id(1), ServerFiles::from(<[_; 3]>::default())).unwrap();
+        StandbyStore(&store).bootstrap(first_log_id(1), ServerFiles::from(<[_; 3]>::default())).unwrap();
         self.world.server(&first).disk = store.clone();
         let files = self.world.machine(&first).files.clone();
         let settings = self.world.machine(&first).settings.clone();
@@ -229,7 +229,7 @@ impl Sim {
         let ForcedRole { role, may_lose } = forced_role(&role, &machine.settings, &key, &opened);
         self.world.cluster.witness.put(role.page());
         if may_lose {
-            self.world.cluster.cleared.retain(|_, log_id| opened.journal.outline.holds(*log_id));
+            self.world.cluster.cleared.retain(|_, log_id| opened.journal.outline.contains(*log_id));
             let is_unaware = false;
             self.world.checker.put_back(self.world.cluster.server.as_ref().unwrap(), then.seen(), is_unaware);
         }

@@ -89,7 +89,7 @@ impl Sim {
         let theirs = relay_store.iter().filter(
             |relay_queue| matches!(&relay_queue.subject, Subject::Envelopes(route) if route.from == name(from)),
         );
-        theirs.map(|relay_queue| relay_queue.ranges.reach(Place::default()).index).max().unwrap_or(0)
+        theirs.map(|relay_queue| relay_queue.ranges.contiguous_end(Place::default()).index).max().unwrap_or(0)
     }
 
     /// Exports a bundle for a peer. With `all` it includes what the peer is known to have. Returns
@@ -126,7 +126,7 @@ impl Sim {
         let mut take_all = || {
             while let Some(part) = splitter.next_part()? {
                 let ticket = self.ticket();
-                let at = part.at;
+                let at = part.offset;
                 let Some(Reply::Imported(result)) = self.ask(server, ticket, Input::Import(ticket, label.take(), part))
                 else {
                     return Err(BundleError::Cut(at));

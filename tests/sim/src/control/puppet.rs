@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tidepost_replicator::protocol::{ConnectionId, Input};
-use tidepost_wire::{Announcement, BranchPosition, Frame, Gossip, Grants, Hello, Message, ServerName, Summary};
+use tidepost_wire::{Announcement, BranchPosition, Frame, Gossip, Grants, Hello, Message, ServerName, GossipSummary};
 
 use super::Sim;
 use crate::base::network::other;
@@ -50,7 +50,7 @@ impl Sim {
             follows_from_now: false,
             cursor: None,
             has_carried_history: false,
-            reach: BranchPosition::default(),
+            host_committed: BranchPosition::default(),
             lanes: Vec::new(),
             partial: None,
             epoch: 0,
@@ -78,11 +78,11 @@ impl Puppet {
     /// Gossips these announcements (servers' signed statements about themselves), with the claims
     /// that each is brand new and that the puppet is one hop from every server.
     pub fn pass_on(&mut self, sim: &mut Sim, announcements: Vec<Announcement>) {
-        let near = sim.world.servers.keys().map(|name| (name.clone(), 1)).collect();
+        let hops = sim.world.servers.keys().map(|name| (name.clone(), 1)).collect();
         let announcements = announcements.into_iter().map(|announcement| (announcement, Some(0))).collect();
         self.tell(
             sim,
-            Gossip { announcements, holdings: Vec::new(), summary: Some(Summary { near, ..Summary::default() }) },
+            Gossip { announcements, holdings: Vec::new(), summary: Some(GossipSummary { hops, ..GossipSummary::default() }) },
         );
     }
 

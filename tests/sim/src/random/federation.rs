@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::StateOf;
+use tidepost_queues::StateId;
 use tidepost_replicator::protocol::{Input, Ticket};
 use tidepost_replicator::{Amendment, Applies, DeadCause, Event, QueuedDelta, RetentionRule, Step, Submission};
 use tidepost_wire::Capabilities;
@@ -154,7 +154,7 @@ impl Scenario {
             let since = row.state.mark.place.since;
             let is_whole = rows.missing(stream).unwrap().versions().next().is_none();
             promise!(4, is_whole || self.trims, "records of {stream} are missing at {server} unasked");
-            let lagging_state = rows.folded_through(StateOf { stream, since }).unwrap();
+            let lagging_state = rows.lagging_version(StateId { stream, since }).unwrap();
             promise!(
                 7,
                 lagging_state.is_none() || !is_whole,

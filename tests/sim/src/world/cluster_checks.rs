@@ -18,7 +18,7 @@ use crate::checker::promise;
 /// Whether a member has the entry. What lies before its journal is in its store, which is checked
 /// as it is applied.
 fn has(journal: &JournalState, log_id: LogId) -> bool {
-    journal.outline.holds(log_id) || journal.outline.base().number > log_id.number
+    journal.outline.contains(log_id) || journal.outline.base().number > log_id.number
 }
 
 impl World {
@@ -37,7 +37,7 @@ impl World {
     pub(super) fn check_applied(&mut self, name: &ServerName, log_id: LogId) {
         let journal = self.machine(name).journal.clone().unwrap();
         let known = self.cluster.cleared.range(journal.outline.base().number..=log_id.number).next_back();
-        let agrees = journal.outline.holds(log_id) && known.is_none_or(|(_, known)| journal.outline.holds(*known));
+        let agrees = journal.outline.contains(log_id) && known.is_none_or(|(_, known)| journal.outline.contains(*known));
         let later = self.cluster.cleared.range(log_id.number..).next();
         // A tenure is one coordinator's time in office. Tenures never fall along one log.
         let is_ancestor = later.is_none_or(|(_, later)| later.tenure >= log_id.tenure);

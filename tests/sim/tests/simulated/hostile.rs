@@ -6,7 +6,7 @@
 use bytes::Bytes;
 use tidepost_sim::{PathState, Sim};
 use tidepost_wire::{
-    Announcement, Body, CarriedRun, CommitProof, Gossip, Holding, Item, Place, Serial, Skip, Statement, Subject, Topic,
+    Announcement, AnnouncementBody, CarriedRun, CommitProof, Gossip, Holding, Item, Place, Serial, Skip, Statement, Subject, Topic,
     decode, encode,
 };
 
@@ -118,8 +118,8 @@ fn a_relay_cannot_make_a_gap_by_withholding_history() {
         panic!("the relay has no history")
     };
     let statement = Statement::skip(&"log".parse().unwrap(), Place::default(), &last.placement.before, 2);
-    for word in [last.notice.clone(), CommitProof::seal(&last.host, &sim.key("port"), &[statement]).remove(0)] {
-        last.skip = Some(Skip { from: Place::default(), floor: 2, word });
+    for proof in [last.notice.clone(), CommitProof::seal(&last.host, &sim.key("port"), &[statement]).remove(0)] {
+        last.skip = Some(Skip { from: Place::default(), floor: 2, proof });
         puppet.carry(&mut sim, vec![encode(&Item::Run(last.clone()))]);
     }
     sim.run_for(SECOND);
@@ -142,8 +142,8 @@ fn a_relay_that_claims_to_hold_everything_settles_nothing_and_another_way_still_
     let holding = Holding { ranges: vec![(Place::default(), Place::END)].into(), copied: Place::END };
     let mut standing =
         announcements_by(&sim, "home", |topic| matches!(topic, Topic::PairStatus(_))).pop().unwrap().body().unwrap();
-    let Body::PairStatus(_, lie) = &mut standing else { panic!() };
-    lie.taken.insert(envelope.header.route.series, tidepost_wire::Taken { through: 1, last: None });
+    let AnnouncementBody::PairStatus(_, lie) = &mut standing else { panic!() };
+    lie.admitted.insert(envelope.header.route.series, tidepost_wire::SeriesProgress { through: 1, last: None });
     let forged = Announcement::sign(&"home".parse().unwrap(), Serial(u64::MAX), &standing, &sim.key("port"));
     for victim in ["ship", "honest"] {
         let holdings = vec![(Subject::Envelopes(envelope.header.route.clone()), holding.clone())];

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tidepost_replicator::protocol::{Input, Reply};
 use tidepost_replicator::{Amended, Amendment, Event, Obstacle, Progress, Queue};
 use tidepost_sim::{Identity, PathState, Sim, append, append_only, change, noise, patterns};
-use tidepost_wire::{Body, Change, ContentType, Expiry, Frame, Outcome, Rejection, Timestamp, Topic, limits};
+use tidepost_wire::{AnnouncementBody, Change, ContentType, Expiry, Frame, Outcome, Rejection, Timestamp, Topic, limits};
 
 use crate::{SECOND, count, dead_letters, numbered, one_by_one, outcome, progress};
 
@@ -423,8 +423,8 @@ fn an_origin_that_restarts_ten_thousand_times_is_never_locked_out_and_its_marks_
         .traffic()
         .announcements
         .iter()
-        .filter_map(|each| if let Ok(Body::PairStatus(_, standing)) = each.body() { Some(standing) } else { None });
-    assert_eq!(standings.map(|standing| standing.taken.len()).max(), Some(1));
+        .filter_map(|each| if let Ok(AnnouncementBody::PairStatus(_, standing)) = each.body() { Some(standing) } else { None });
+    assert_eq!(standings.map(|standing| standing.admitted.len()).max(), Some(1));
     assert_eq!(count(&sim, "home", |event| matches!(event, Event::Refused { .. } | Event::LaneGap { .. })), 0);
 }
 
@@ -472,7 +472,7 @@ fn a_series_that_has_ended_is_told_of_only_while_a_neighbour_has_held_it() {
     let series_told = |sim: &Sim| {
         let all = sim.traffic().announcements.iter().filter(|each| each.author.as_str() == "home");
         let standings = all.filter_map(|each| match each.body() {
-            Ok(Body::PairStatus(_, standing)) => Some((each.serial, standing.taken.len())),
+            Ok(AnnouncementBody::PairStatus(_, standing)) => Some((each.serial, standing.admitted.len())),
             _ => None,
         });
         standings.max().map(|(_, series)| series)

@@ -183,10 +183,10 @@ fn an_old_notice_commits_nothing_new_and_an_altered_outcome_settles_nothing() {
     let mut sim = pair(1);
     let mut first = None;
     sim.meddle("north", move |mut frame| {
-        if let Frame::Notices { words, .. } = &mut frame
-            && !words.is_empty()
+        if let Frame::Notices { proofs, .. } = &mut frame
+            && !proofs.is_empty()
         {
-            *words = first.get_or_insert(words.clone()).clone();
+            *proofs = first.get_or_insert(proofs.clone()).clone();
         }
         vec![frame]
     });

@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use tidepost_wire::{Charter, DiskId, MemberName, RoleName, RolePage, Tenure};
+use tidepost_wire::{ClusterState, DiskId, MemberName, RoleName, RolePage, Tenure};
 
 use super::disk::DiskState;
 use super::effects::Effects;
@@ -60,7 +60,7 @@ impl RoleLogClient {
     }
 
     /// The role's charter, unless there is none or it is another cluster's.
-    pub(crate) fn charter(&self) -> Option<&Charter> {
+    pub(crate) fn charter(&self) -> Option<&ClusterState> {
         self.role.charter().filter(|charter| charter.key == self.cluster_key)
     }
 

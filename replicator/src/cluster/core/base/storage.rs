@@ -118,11 +118,11 @@ impl MemberStorage {
             // With no journal it may have run as a single server since, so its log id proves
             // nothing.
             let unrelated = first_log_id(random);
-            standby_store.stand_at(unrelated)?;
+            standby_store.mark_applied(unrelated)?;
             applied = Some(unrelated);
         }
         let journal = Journal::open(files, DiskId(random))?;
-        let continues_store = applied.is_some_and(|applied| journal.state().outline.holds(applied));
+        let continues_store = applied.is_some_and(|applied| journal.state().outline.contains(applied));
         if needs_new_disk_id || !continues_store {
             journal.reset(DiskId(random), applied.unwrap_or_default())?;
         }
@@ -168,7 +168,7 @@ impl MemberStorage {
             }
             StoreJob::FinishSnapshot { disk, log_id } => {
                 self.journal.reset(disk, log_id)?;
-                store.stand_at(log_id)?;
+                store.mark_applied(log_id)?;
                 Ok(self.reset_result(Some(log_id)))
             }
             StoreJob::RenewId { disk, applied } => {

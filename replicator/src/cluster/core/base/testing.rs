@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use tidepost_queues::JournalState;
-use tidepost_wire::{Charter, DiskId, EpochIndex, Lease, LogId, MemberName, RoleChange, RosterEntry, Tenure};
+use tidepost_wire::{ClusterState, DiskId, EpochIndex, Lease, LogId, MemberName, RoleChange, RosterEntry, Tenure};
 
 use super::{Action, DiskState, Effects, Env, ReadAnswer, RoleLogClient, StorageState};
 use crate::api::MemberSettings;
@@ -61,8 +61,8 @@ pub(crate) fn disk(member: &str, promised: Tenure) -> DiskState {
     DiskState::new(storage, Duration::ZERO)
 }
 
-pub(crate) fn charter(in_sync: &[&str]) -> Charter {
-    Charter {
+pub(crate) fn charter(in_sync: &[&str]) -> ClusterState {
+    ClusterState {
         key: CLUSTER_KEY.into(),
         in_sync: in_sync.iter().map(|member| (name(member), disk_id(member))).collect(),
         successor: None,

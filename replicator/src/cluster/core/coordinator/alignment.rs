@@ -41,8 +41,8 @@ pub(super) enum Alignment {
 /// Decides how to bring the standby that holds `theirs` into line with the journal `ours`.
 pub(super) fn align(ours: &EpochIndex, theirs: &MemberDisk, facts: &Facts) -> Alignment {
     // A standby with no whole store has nothing to go on from.
-    let Some(cleared) = theirs.cleared else { return Alignment::Snapshot { has_diverged: false } };
-    let common = ours.common(&theirs.outline);
+    let Some(cleared) = theirs.committed else { return Alignment::Snapshot { has_diverged: false } };
+    let common = ours.common(&theirs.epochs);
     // Our journal may have been trimmed past the standby's last cleared entry.
     let is_comparable = cleared.number >= ours.base().number;
     let has_diverged = match common {
@@ -54,12 +54,12 @@ pub(super) fn align(ours: &EpochIndex, theirs: &MemberDisk, facts: &Facts) -> Al
         if has_diverged && is_comparable {
             return Alignment::CoordinatorRolledBack;
         }
-        if facts.may_have_lost_tail && common.is_some_and(|common| has_older_branch(&theirs.outline, ours, common)) {
+        if facts.may_have_lost_tail && common.is_some_and(|common| has_older_branch(&theirs.epochs, ours, common)) {
             return Alignment::StandbyIsAhead;
         }
     }
     match common {
-        Some(common) if !has_diverged && ours.holds(common) && theirs.outline.holds(common) => {
+        Some(common) if !has_diverged && ours.contains(common) && theirs.epochs.contains(common) => {
             Alignment::Resume { after: common.number }
         }
         _ => Alignment::Snapshot { has_diverged },
@@ -71,7 +71,7 @@ pub(super) fn align(ours: &EpochIndex, theirs: &MemberDisk, facts: &Facts) -> Al
 /// the role back and forth.
 fn has_older_branch(theirs: &EpochIndex, ours: &EpochIndex, common: LogId) -> bool {
     let next = common.number + 1;
-    theirs.stamp(next).zip(ours.stamp(next)).is_some_and(|(theirs, ours)| theirs.tenure < ours.tenure)
+    theirs.log_id(next).zip(ours.log_id(next)).is_some_and(|(theirs, ours)| theirs.tenure < ours.tenure)
 }
 
 #[cfg(test)]
@@ -84,14 +84,14 @@ mod tests {
 
     /// Aligns a standby whose journal has epoch 1 through `head`. The coordinator keeps the entries
     /// after 10, with epoch 1 through 20 and epoch 4 through 25.
-    fn aligned(head: u64, cleared: Option<u64>, facts: &Facts) -> Alignment {
+    fn aligned(head: u64, committed: Option<u64>, facts: &Facts) -> Alignment {
         let mut ours = EpochIndex::after(log_id(1, 10));
         ours.extend(log_id(1, 20));
         ours.extend(log_id(4, 25));
         let mut index = EpochIndex::after(log_id(1, 0));
         index.extend(log_id(1, head));
-        let cleared = cleared.map(|number| log_id(1, number));
-        align(&ours, &MemberDisk { disk: disk_id("b"), outline: index, cleared }, facts)
+        let committed = committed.map(|number| log_id(1, number));
+        align(&ours, &MemberDisk { disk: disk_id("b"), epochs: index, committed }, facts)
     }
 
     #[test]

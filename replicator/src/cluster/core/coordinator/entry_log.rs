@@ -158,7 +158,7 @@ mod tests {
     #[test]
     fn the_index_covers_entries_that_are_not_synced() {
         let index = log_through(8).index(&disk("a", tenure(2)));
-        assert!(index.holds(log_id(1, 5)) && index.holds(log_id(2, 6)));
+        assert!(index.contains(log_id(1, 5)) && index.contains(log_id(2, 6)));
         assert_eq!(index.head(), log_id(2, 8));
     }
 

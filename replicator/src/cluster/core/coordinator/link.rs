@@ -242,7 +242,7 @@ impl StandbyLink {
                     self.realign(env, disk, log, entries, out, &theirs);
                 }
                 (MemberFrame::Follow(_), Some(Stage::Outdated)) => {}
-                (MemberFrame::Ack { synced, parts, clock_us }, _) => self.acked(env, synced, parts, clock_us),
+                (MemberFrame::Ack { synced, chunks, clock_us }, _) => self.acked(env, synced, chunks, clock_us),
                 (MemberFrame::Outranked(newer), _) => {
                     return out.end(EndReason::Deposed(format!("{} follows epoch {}", self.name, newer.epoch)));
                 }
@@ -395,7 +395,7 @@ impl StandbyLink {
                 }
                 let has_sent_entries = self.fill_entry_window(env, disk, entries, out);
                 if has_sent_entries || is_heartbeat_due {
-                    out.send(id, MemberFrame::Heartbeat { clock_us: env.now.as_micros() as u64, cleared, spare });
+                    out.send(id, MemberFrame::Heartbeat { clock_us: env.now.as_micros() as u64, committed: cleared, discardable: spare });
                 }
             }
             Connection::Down { .. } | Connection::Dialling => {}

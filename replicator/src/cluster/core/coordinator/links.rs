@@ -132,7 +132,7 @@ pub(super) mod testing {
             let connection = ConnectionId(disk_id(member).0);
             links.dialling(&name(member)).unwrap().connected(env, &mut out, connection, tenure(2), false);
             let index = disk(member, tenure(2)).index().clone();
-            let held = MemberDisk { disk: disk_id(member), cleared: Some(index.head()), outline: index };
+            let held = MemberDisk { disk: disk_id(member), committed: Some(index.head()), epochs: index };
             receive(&mut links, entries, member, 0, MemberFrame::Follow(held));
             links.work(env, &mut own_disk, entries, &mut out, 0);
             ack(&mut links, entries, member, 0, *synced);
@@ -142,7 +142,7 @@ pub(super) mod testing {
 
     /// Delivers an ack that echoes a heartbeat of this very moment.
     pub(in super::super) fn ack(links: &mut StandbyLinks, entries: &EntryLog, member: &str, now: u64, synced: u64) {
-        receive(links, entries, member, now, MemberFrame::Ack { synced, parts: 0, clock_us: Some(now * 1000) });
+        receive(links, entries, member, now, MemberFrame::Ack { synced, chunks: 0, clock_us: Some(now * 1000) });
     }
 
     fn receive(links: &mut StandbyLinks, entries: &EntryLog, member: &str, now: u64, frame: MemberFrame) {

@@ -27,7 +27,7 @@ mod server;
 use std::time::Duration;
 
 use tidepost_queues::{Commit, Loss};
-use tidepost_wire::{Charter, MemberName, RoleChange, Tenure};
+use tidepost_wire::{ClusterState, MemberName, RoleChange, Tenure};
 
 use self::entry_log::EntryLog;
 use self::in_sync::InSyncTracker;
@@ -314,7 +314,7 @@ impl Coordinator {
         }
         let Some(old) = log.charter() else { return };
         let is_first_cleared = self.entries.as_ref().is_some_and(|entries| disk.cleared() >= entries.first());
-        let mut charter = Charter {
+        let mut charter = ClusterState {
             in_sync: self.in_sync.next_set(env, &self.links, &old.in_sync, disk.cleared()),
             has_untold_loss: old.has_untold_loss && !is_first_cleared,
             ..old.clone()

@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use tidepost_wire::{Charter, MemberName};
+use tidepost_wire::{ClusterState, MemberName};
 
 use super::links::StandbyLinks;
 use crate::cluster::core::base::{Action, Effects, EndReason, Env, RoleLogClient};
@@ -78,7 +78,7 @@ impl Resignation {
 
     /// Writes the handover into the page that releases the lease. `charter` is the part of that
     /// page with the successor and the in-sync set.
-    pub(super) fn amend_charter(&self, env: Env<'_>, charter: &mut Charter) {
+    pub(super) fn amend_charter(&self, env: Env<'_>, charter: &mut ClusterState) {
         charter.successor = self.successor.clone();
         if self.leaves_in_sync_set && charter.in_sync.len() > env.settings.min_in_sync {
             charter.in_sync.remove(env.me());
@@ -115,7 +115,7 @@ mod tests {
     use crate::cluster::core::base::testing::*;
     use crate::cluster::lease::RoleLogError;
 
-    fn amended(resignation: &Resignation, in_sync: &[&str]) -> Charter {
+    fn amended(resignation: &Resignation, in_sync: &[&str]) -> ClusterState {
         let mut charter = charter(in_sync);
         resignation.amend_charter(at(0, &settings("a")), &mut charter);
         charter
@@ -153,7 +153,7 @@ mod tests {
     fn a_requested_handover_keeps_the_set_and_replies_with_the_successor() {
         let requested = Resignation::requested(ms(0), Ticket(4), name("c"));
         let all = ["a", "b", "c"];
-        assert_eq!(amended(&requested, &all), Charter { successor: Some(name("c")), ..charter(&all) });
+        assert_eq!(amended(&requested, &all), ClusterState { successor: Some(name("c")), ..charter(&all) });
 
         let mut out = Effects::default();
         requested.succeed(&mut out);

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use tidepost_wire::{Charter, MemberName, RoleChange, RosterEntry};
+use tidepost_wire::{ClusterState, MemberName, RoleChange, RosterEntry};
 
 use super::links::StandbyLinks;
 use crate::cluster::core::base::{Action, Effects, Env, RoleLogClient};
@@ -69,7 +69,7 @@ impl RosterChange {
 
     /// Takes a removed member out of the in-sync set. A member that is replaced stays there with
     /// its old disk, until it is dropped like any other that has failed.
-    pub(super) fn amend_charter(&self, charter: &mut Charter) {
+    pub(super) fn amend_charter(&self, charter: &mut ClusterState) {
         if self.entry.is_none() {
             charter.in_sync.remove(&self.name);
         }

@@ -12,7 +12,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tidepost_wire::{Charter, RoleChange, Tenure};
+use tidepost_wire::{ClusterState, RoleChange, Tenure};
 
 use super::twins::TwinDetector;
 use crate::api::MemberTwin;
@@ -136,7 +136,7 @@ impl Candidate {
     /// The page that claims the lease. Its position is the new epoch.
     fn claim(&self, env: Env<'_>, log: &RoleLogClient) -> Option<Role> {
         let role = log.role();
-        let mut charter = Charter { successor: None, ..log.charter()?.clone() };
+        let mut charter = ClusterState { successor: None, ..log.charter()?.clone() };
         // The holder is most likely gone, and every write would wait for it. If it is alive, the
         // new coordinator adds it again.
         if let Some(holder) = role.holder()
@@ -318,7 +318,7 @@ mod tests {
 
     #[test]
     fn a_released_lease_goes_to_the_successor_at_once_and_to_others_later() {
-        let handed = Charter { successor: Some(name("c")), ..charter(&ALL) };
+        let handed = ClusterState { successor: Some(name("c")), ..charter(&ALL) };
         let released = role(&ALL).amended([RoleChange::Lease(None), RoleChange::Charter(handed)]);
         assert_eq!(Watcher::after_reading("c", &released).turn(), Some(ms(1000)));
         assert_eq!(Watcher::after_reading("b", &released).turn(), Some(ms(4250)));

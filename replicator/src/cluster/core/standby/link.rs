@@ -142,7 +142,7 @@ impl CoordinatorLink {
         }
         if self.next_ack <= env.now {
             self.next_ack = env.now + env.tick();
-            let ack = MemberFrame::Ack { synced: self.synced, parts: self.stored_chunks, clock_us: self.clock_us };
+            let ack = MemberFrame::Ack { synced: self.synced, chunks: self.stored_chunks, clock_us: self.clock_us };
             out.send(self.connection, ack);
         }
         Ok(())
@@ -157,8 +157,8 @@ impl CoordinatorLink {
             return;
         }
         let index = disk.index().clone();
-        let cleared = disk.applied().map(|applied| index.stamp(disk.cleared()).unwrap_or(applied));
-        out.send(self.connection, MemberFrame::Follow(MemberDisk { disk: disk.id(), outline: index, cleared }));
+        let committed = disk.applied().map(|applied| index.log_id(disk.cleared()).unwrap_or(applied));
+        out.send(self.connection, MemberFrame::Follow(MemberDisk { disk: disk.id(), epochs: index, committed }));
         self.has_reported_disk = true;
     }
 
@@ -214,7 +214,7 @@ impl CoordinatorLink {
         let (Some(first), Some(last)) = (batches.first(), batches.last()) else { return Err(ProtocolViolation) };
         let is_consecutive = batches.windows(2).all(|pair| pair[0].last() == pair[1].after);
         // An append voids what follows `after`, and a cleared entry must never be voided.
-        let extends_journal = disk.index().holds(first.after) && first.after.number >= disk.cleared();
+        let extends_journal = disk.index().contains(first.after) && first.after.number >= disk.cleared();
         if !is_consecutive || !extends_journal {
             return Err(ProtocolViolation);
         }

@@ -100,12 +100,12 @@ impl EntryReceiver {
         }
         for frame in frames {
             match (frame, self.link_on(connection)) {
-                (MemberFrame::Heartbeat { clock_us, cleared, spare }, Some(link)) => {
+                (MemberFrame::Heartbeat { clock_us, committed, discardable }, Some(link)) => {
                     // A coordinator reports as cleared only entries that this standby has synced.
                     // The bound only guards against a faulty coordinator.
-                    disk.clear_through(cleared.min(disk.head().number));
+                    disk.clear_through(committed.min(disk.head().number));
                     link.echo_clock(clock_us);
-                    self.spare = spare;
+                    self.spare = discardable;
                 }
                 (frame, Some(link)) => link.enqueue(frame),
                 (MemberFrame::Lead { from, tenure, to, seat }, None) => {

@@ -56,7 +56,7 @@ pub(crate) fn tentative_head(store: &Store, env: &Env, peers: &Peers, stream: &S
 pub(crate) fn head_after_change(store: &Store, env: &Env, peers: &Peers, change: &Changed) -> Option<Head> {
     let (position, state) = change.newest.as_ref()?;
     let current = committed_head(store, env, peers, &change.stream).ok()?;
-    let run = store.history_if_kept(*position).ok()??.run;
+    let run = store.history_entry(*position).ok()??.run;
     let is_cached = run.payload.length() <= LARGEST_CACHED_RUN && state.life.is_some();
     let newest = if is_cached { reading::deltas_of(store, &run, true).ok()? } else { Vec::new() };
 

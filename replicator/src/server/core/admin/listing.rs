@@ -232,7 +232,7 @@ impl Page<'_> {
             let from = sent.last.number + 1 - (sent.end.deltas - offsets.start);
             let through = sent.last.number - sent.end.deltas.saturating_sub(offsets.end);
             let times = sent
-                .stretches()
+                .accepted_ranges()
                 .map(|(numbers, time)| (from.max(*numbers.start())..=through.min(*numbers.end()), time));
             let receipt = receipts.remove(&sent.last.number);
             let queue = queue_of_sent(sent, &cursors);

@@ -5,7 +5,7 @@
 //! the server that orders it, and a *FIFO* is the inbound queue of a host or a follower. This file
 //! only reads.
 
-use tidepost_queues::{BatchReceipt, DeadLetter, HostEntry, InboundRun, Result, SentBatch, Store, StoreError, Waits};
+use tidepost_queues::{BatchReceipt, DeadLetter, HostEntry, InboundRun, Result, SentBatch, Store, StoreError, QueuedAt};
 use tidepost_wire::{Delta, DeltaId, Run, StreamRef};
 
 use super::listing::{describe_dead_letter, describe_inbound, queue_of_sent};
@@ -33,13 +33,13 @@ pub(super) fn locate_delta(store: &Store, peers: &Peers, id: DeltaId) -> Result<
     }
     if let Some(lane) = store.lane(id.lane)?
         && !store.is_retired(id)?
-        && let Some((_, BatchReceipt::Waiting { spans, waits, .. })) = store.batch_receipts_from(id, 1)?.pop()
-        && let Some(span) = spans.iter().find(|span| span.holds(id.number) && !span.is_dropped(id.number))
+        && let Some((_, BatchReceipt::Waiting { spans, queued_at, .. })) = store.batch_receipts_from(id, 1)?.pop()
+        && let Some(span) = spans.iter().find(|span| span.contains(id.number) && !span.is_dropped(id.number))
     {
         let stream = span.stream.at(&lane.host);
-        return Ok(Some(match waits {
-            Waits::Sent(end) => Location::Sent(stream, store.sent_batch_ending(&lane.host, end)?),
-            Waits::Fifo(number) => Location::HostFifo(stream, store.host_entry(number)?),
+        return Ok(Some(match queued_at {
+            QueuedAt::Sent(end) => Location::Sent(stream, store.sent_batch_ending(&lane.host, end)?),
+            QueuedAt::Fifo(number) => Location::HostFifo(stream, store.host_entry(number)?),
         }));
     }
     let mut runs = peers.present.values().flat_map(|peer| peer.queues.inbound.runs_from(0));

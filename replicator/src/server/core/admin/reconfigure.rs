@@ -11,7 +11,7 @@
 
 use std::collections::BTreeSet;
 
-use tidepost_queues::{HistoryTables, Result, Store, Until};
+use tidepost_queues::{HistoryTables, Result, Store, BrokenUntil};
 use tidepost_wire::{Frame, Goodbye, Lineage, ServerName};
 
 use crate::server::core::base::{Effect, Effects, Env, Mode};
@@ -61,7 +61,7 @@ pub(crate) fn reconfigure_peers(
             }
         };
         peer.queues.outbox.reconsider_kept();
-        peer.queues.outcomes = env.keys.checker(name);
+        peer.queues.outcomes = env.keys.verifier(name);
         // The cursor from which this peer resumes has passed the history that was set aside when
         // the copy broke. Without the cursor, the peer sends that history again.
         if is_retried {
@@ -91,7 +91,7 @@ fn retry_streams_broken_by_a_key(
             return Ok(hosts);
         }
         for broken in page {
-            if broken.until == Until::Reconfigured && env.settings.peers.contains_key(&broken.stream.host) {
+            if broken.until == BrokenUntil::Reconfigured && env.settings.peers.contains_key(&broken.stream.host) {
                 tables.unmark_broken(&broken.stream)?;
                 out.publish_change(tables, &broken.stream);
                 hosts.insert(broken.stream.host.clone());

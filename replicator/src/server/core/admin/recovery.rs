@@ -74,7 +74,7 @@ pub(crate) fn stop_awaiting_absent_peers(tables: &mut RecoveryTables, env: &Env,
 /// wait as staged batches, are applied.
 pub(super) fn recovery_status(store: &Store, env: &Env) -> Option<Recovering> {
     let cause = store.recovering();
-    if cause.is_none() && store.staged() == 0 {
+    if cause.is_none() && store.staged_count() == 0 {
         return None;
     }
     Some(Recovering { cause, awaited: peers_that_are(store, env, AWAITED).cloned().collect() })

@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 use std::mem;
 
 use tidepost_queues::{Result, TrustTables};
-use tidepost_wire::{Descent, Lineage, PublicKey, ServerName, limits};
+use tidepost_wire::{KeyHistory, Lineage, PublicKey, ServerName, limits};
 
 use crate::api::{Event, PeerSettings, Settings};
 use crate::server::core::base::{Effect, Effects, Env};
@@ -47,7 +47,7 @@ impl Trust {
         add_guests(tables, &mut settings)?;
         settings.peers.remove(&name);
 
-        let mut former = env.key.lineage().descent(&name, env.key.public()).former;
+        let mut former = env.key.lineage().key_history(&name, env.key.public()).former;
         former.extend(&settings.former_keys);
         record_own_former_keys(tables, env, former)?;
 
@@ -90,7 +90,7 @@ impl Trust {
             if env.keys.has_learned(name, &lineage) {
                 continue;
             }
-            let descent = lineage.descent(name, *known_key);
+            let descent = lineage.key_history(name, *known_key);
             if is_key_of_another(env, settings, name, &descent.present) {
                 continue;
             }
@@ -104,7 +104,7 @@ impl Trust {
         // The lineage may show rotations of this server's own key that a restore made it forget.
         let own_keys = env.keys.of(env.name());
         if own_keys.len() < limits::FORMER_KEYS {
-            is_new |= record_own_former_keys(tables, env, lineage.heirs(env.name(), own_keys))?;
+            is_new |= record_own_former_keys(tables, env, lineage.successors(env.name(), own_keys))?;
         }
         if !is_claimed {
             self.keep_unclaimed(lineage);
@@ -149,6 +149,6 @@ fn record_own_former_keys(tables: &mut TrustTables, env: &Env, former: Vec<Publi
     if former.is_empty() {
         return Ok(false);
     }
-    let descent = Descent { present: env.key.public(), former, superseded: Vec::new(), proof: Lineage::default() };
+    let descent = KeyHistory { present: env.key.public(), former, superseded: Vec::new(), proof: Lineage::default() };
     tables.learn_descent(env.name(), &descent)
 }

@@ -135,7 +135,7 @@ impl Env {
     /// Whether the commit index on disk here passes through `reach`, which a peer has seen. It does
     /// not if this server has lost that history since.
     pub(crate) fn has_reached(&self, store: &Store, reach: BranchPosition) -> Result<bool> {
-        Ok(reach.position <= self.committed() && store.reach(reach.position)? == reach)
+        Ok(reach.position <= self.committed() && store.branch_position(reach.position)? == reach)
     }
 
     /// The key that this server or a peer signs with now, or `None` for an unknown server.

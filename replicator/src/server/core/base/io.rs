@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use tidepost_queues::{CommitNumber, Durable, Fault, Flaw, ServerFiles, Uptime};
 use tidepost_wire::{
-    BundleError, Capabilities, DeltaId, Frame, Grants, Hash, Label, Lineage, Place, Position, PublicKey, SealedPart,
+    BundleError, Capabilities, DeltaId, Frame, Grants, Hash, BundleId, Lineage, Place, Position, PublicKey, SealedPart,
     SecretKey, ServerName, StreamRef, StreamState, Timestamp,
 };
 
@@ -112,7 +112,7 @@ pub enum Input {
     ExportMore(Ticket, Ticket),
     /// Imports one part of a bundle. The label is `None` for the first part, and for later parts is
     /// the one in the first part's [`Reply::Imported`].
-    Import(Ticket, Option<Label>, SealedPart),
+    Import(Ticket, Option<BundleId>, SealedPart),
     /// Stops (`true`) or resumes (`false`) the applying of deltas. They are still queued and acked.
     Pause(bool),
     /// Records that the dead letters numbered below this have been reported to an operator: the
@@ -263,7 +263,7 @@ pub enum Reply {
         is_last: bool,
     },
     /// Gives the bundle's label and what was imported from it, or why a part was refused.
-    Imported(Result<(Label, Imported), BundleError>),
+    Imported(Result<(BundleId, Imported), BundleError>),
     /// Gives one result for each delta that was reached, in the order of the request.
     Amended(Vec<Amended>),
     /// The receipt is in the archive, which is slow to read. The driver fetches it on another

@@ -16,10 +16,10 @@ use std::collections::BTreeSet;
 use std::mem;
 
 use tidepost_queues::{
-    Broken, FollowerTables, Following, InboundRun, Owner, Result, SteadyTime, Store, StoredRun, Tally, Until,
+    Broken, FollowerTables, Following, InboundRun, PayloadOwner, Result, SteadyTime, Store, StoredRun, Tally, BrokenUntil,
 };
 use tidepost_wire::{
-    BranchPosition, CommitProof, Cursor, Life, Message, Pattern, Run, ServerName, Start, StreamName, StreamState,
+    BranchPosition, CommitProof, Cursor, Life, Message, Pattern, Run, ServerName, ResumePoint, StreamName, StreamState,
 };
 
 use super::queued::QueuedRuns;
@@ -56,7 +56,7 @@ pub(super) struct NewRun<'a> {
     /// What the stream is after the run, or `None` if the run deletes it.
     pub(super) life: Option<Life>,
     /// Present if the copy goes without some history before the run.
-    pub(super) start: Option<Start>,
+    pub(super) start: Option<ResumePoint>,
     pub(super) notice: Option<CommitProof>,
 }
 
@@ -68,7 +68,7 @@ impl FollowerFifo {
         let end = stored.last().map_or(following.fifo_start, |last| last.number + 1);
         let mut fifo = Self {
             host: host.clone(),
-            reach: following.reach,
+            reach: following.host_committed,
             following,
             runs: QueuedRuns::default(),
             end,
@@ -167,7 +167,7 @@ impl FollowerFifo {
     fn update_row(&mut self, tables: &mut FollowerTables, change: impl FnOnce(&mut Following)) {
         let before = self.following.clone();
         self.following.fifo_start = self.runs.starting_at(0).next().map_or(self.end, |oldest| oldest.number);
-        self.following.reach = self.reach;
+        self.following.host_committed = self.reach;
         change(&mut self.following);
         if self.following != before {
             tables.set_following(&self.host, &self.following);
@@ -232,7 +232,7 @@ impl FollowerFifo {
         env: &Env,
         out: &mut Effects,
         run: &SignedRun,
-        start: Option<Start>,
+        start: Option<ResumePoint>,
     ) -> Result<()> {
         if let Some(tentative) = self.runs.first_without_notice(&run.stream.name) {
             let number = tentative.number;
@@ -242,8 +242,8 @@ impl FollowerFifo {
             }
             self.discard(tables, number)?;
         }
-        let payload = tables.put_payload(Owner::History, &run.bytes)?;
-        tables.observe_lamport(run.placement.stamp(&run.run, run.run.last()));
+        let payload = tables.put_payload(PayloadOwner::History, &run.bytes)?;
+        tables.observe_lamport(run.placement.lamport_of(&run.run, run.run.last()));
         let new = NewRun {
             deltas: &run.run,
             stored: run.entry(env, payload).run,
@@ -404,7 +404,7 @@ impl FollowerFifo {
             return Ok(());
         }
         let reason = format!("its host no longer has the history that is held here, through version {}", place.version);
-        self.break_stream(tables, out, &Broken { stream, reason, until: Until::Agrees(self.host.clone()) })
+        self.break_stream(tables, out, &Broken { stream, reason, until: BrokenUntil::Agrees(self.host.clone()) })
     }
 
     /// Lets a stream go on, because the host says that a copy which had diverged is part of its

@@ -13,9 +13,9 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 
-use tidepost_queues::{Broken, FollowerTables, Owner, Result, Store, StoredRun, Until};
+use tidepost_queues::{Broken, FollowerTables, PayloadOwner, Result, Store, StoredRun, BrokenUntil};
 use tidepost_wire::{
-    AppliedRun, BranchPosition, CommitProof, Cursor, Hello, Pattern, Position, ProofVerifier, Run, Start, Statement,
+    AppliedRun, BranchPosition, CommitProof, Cursor, Hello, Pattern, Position, ProofVerifier, Run, ResumePoint, Statement,
     StreamRef, StreamState,
 };
 
@@ -62,7 +62,7 @@ struct AwaitedNotice {
 /// What is done with an arriving run.
 enum Disposition {
     /// It is queued. `start` is present if the copy then goes without some history.
-    Enqueue { before: StreamState, start: Option<Start> },
+    Enqueue { before: StreamState, start: Option<ResumePoint> },
     /// The same run is in the FIFO already.
     Queued { number: u64, after: StreamState },
     /// It has committed here before, or lies in a part of the copy that is gone.
@@ -176,7 +176,7 @@ impl HistoryReceiver {
             Disposition::Enqueue { before, start } => {
                 let after = applied.placement.state_after(before, &run);
                 let stored = store_run(tables, stream, applied, &run, &after, total_bytes)?;
-                tables.observe_lamport(stored.placement.stamp(&run, run.last()));
+                tables.observe_lamport(stored.placement.lamport_of(&run, run.last()));
                 let statement = Statement::notice(&stored.placement, &run, &after);
                 let new = NewRun { deltas: &run, stored, life: after.life, start, notice: None };
                 let number = inbound.enqueue(tables, env.steady(), new);
@@ -292,7 +292,7 @@ fn decide(
                 "the deltas after version {version} are said to come from {origin}, and no key known for it here sealed them; \
                  if its key here is wrong, correct that, and the stream goes on"
             );
-            breaks(reason, Until::Reconfigured)
+            breaks(reason, BrokenUntil::Reconfigured)
         }
         Fit::Next => {
             // No run is missing, but the host may have trimmed records of this one.
@@ -314,7 +314,7 @@ fn decide(
             Some(queued) => Disposition::Queued { number: queued.number, after: queued.state_after() },
             None => Disposition::Ignore,
         },
-        Fit::Fork => breaks(format!("its host sent another history after version {version}"), Until::Repaired),
+        Fit::Fork => breaks(format!("its host sent another history after version {version}"), BrokenUntil::Repaired),
     })
 }
 
@@ -331,8 +331,8 @@ fn store_run(
         stream,
         placement: applied.placement,
         after: after.mark,
-        payload: tables.put_payload_among(Owner::History, &applied.run, total_bytes)?,
+        payload: tables.put_payload_among(PayloadOwner::History, &applied.run, total_bytes)?,
         withheld: run.empty_slots().collect(),
-        at_hand: None,
+        loaded_payload: None,
     })
 }

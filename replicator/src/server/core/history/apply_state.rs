@@ -9,7 +9,7 @@
 //!
 //! This file writes the state rows and those version rows, within a budget for each transaction.
 
-use tidepost_queues::{HistoryTables, LaggingState, Result, StateOf, Store, StoreError, StoredRun};
+use tidepost_queues::{HistoryTables, LaggingState, Result, StateId, Store, StoreError, StoredRun};
 use tidepost_wire::{ApplyName, StreamRef};
 
 use crate::api::{Enough, Event, Head, Objection, StoredDelta, apply, reading};
@@ -40,11 +40,11 @@ pub(super) fn apply_run(
     run: &StoredRun,
     records: u64,
 ) -> Result<()> {
-    let state = StateOf { stream: &run.stream, since: run.after.place.since };
+    let state = StateId { stream: &run.stream, since: run.after.place.since };
     if records == 0 {
         return Ok(());
     }
-    let is_lagging = tables.folded_through(state)?.is_some();
+    let is_lagging = tables.lagging_version(state)?.is_some();
     if is_lagging {
         return Ok(());
     }
@@ -78,7 +78,7 @@ fn apply_delta(
     env: &Env,
     out: &mut Effects,
     name: &ApplyName,
-    state: StateOf<'_>,
+    state: StateId<'_>,
     delta: &StoredDelta,
 ) -> Result<bool> {
     let bytes_before = tables.unwritten_bytes();
@@ -135,7 +135,7 @@ impl Refolding {
 /// come as far as it can.
 pub(crate) fn refold(tables: &mut HistoryTables, env: &Env, out: &mut Effects, stream: &StreamRef) -> Result<bool> {
     let since = tables.stream_state(stream)?.mark.place.since;
-    let Some(version) = tables.folded_through(StateOf { stream, since })? else { return Ok(true) };
+    let Some(version) = tables.lagging_version(StateId { stream, since })? else { return Ok(true) };
     if is_apply_budget_spent(tables) {
         return Ok(false);
     }
@@ -171,7 +171,7 @@ fn catch_up(tables: &mut HistoryTables, env: &Env, out: &mut Effects, lagging: &
         Err(StoreError::Damaged(_) | StoreError::Gone { .. }) => return Ok(CatchUpStep::Ended),
         deltas => deltas?,
     };
-    let state = StateOf { stream, since: lagging.since };
+    let state = StateId { stream, since: lagging.since };
     let mut reached = lagging.version;
     for delta in &deltas {
         if !apply_delta(tables, env, out, name, state, delta)? {

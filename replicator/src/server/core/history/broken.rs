@@ -4,7 +4,7 @@
 //! a signature could not be checked. Its committed records stay readable. Each change here is
 //! written to the open transaction, and is reported to operators and readers once it is on disk.
 
-use tidepost_queues::{Broken, HistoryTables, HostTables, Result, Store, Until};
+use tidepost_queues::{Broken, HistoryTables, HostTables, Result, Store, BrokenUntil};
 use tidepost_wire::StreamRef;
 
 use crate::api::Event;
@@ -17,7 +17,7 @@ pub(crate) fn broken(store: &Store, stream: &StreamRef) -> Result<Option<Broken>
 
 /// Whether a stream is broken because a peer has another history, and mends itself if they agree.
 pub(crate) fn has_diverged(store: &Store, stream: &StreamRef) -> Result<bool> {
-    Ok(broken(store, stream)?.is_some_and(|broken| matches!(broken.until, Until::Agrees(_))))
+    Ok(broken(store, stream)?.is_some_and(|broken| matches!(broken.until, BrokenUntil::Agrees(_))))
 }
 
 /// Breaks a stream. A stream that is broken already keeps its first reason.
@@ -54,7 +54,7 @@ pub(crate) fn stand_by_own_branch(
     let lamport = tables.lamport();
     let index = tables.stream_state(stream)?.mark.place.index;
     tables.recovery().update_recovered(stream, |recovered| {
-        recovered.disowned = lamport;
+        recovered.abandoned_lamport = lamport;
         recovered.skipped = recovered.skipped.min(index);
     })?;
     tables.history().drop_kept_floor(stream);

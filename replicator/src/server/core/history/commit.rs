@@ -12,8 +12,8 @@
 
 use std::ops::RangeInclusive;
 
-use tidepost_queues::{HistoryEntry, HistoryTables, Result, StateOf, StoredRun};
-use tidepost_wire::{CommitProof, Life, Place, Start, StreamRef, StreamState};
+use tidepost_queues::{HistoryEntry, HistoryTables, Result, StateId, StoredRun};
+use tidepost_wire::{CommitProof, Life, Place, ResumePoint, StreamRef, StreamState};
 
 use super::apply_state::apply_run;
 use crate::api::Event;
@@ -43,7 +43,7 @@ pub(crate) struct Gap {
     /// Where the local history ended before the run.
     pub(crate) head: Place,
     /// What the sender says of the history before the run.
-    pub(crate) start: Start,
+    pub(crate) start: ResumePoint,
 }
 
 /// Adds `run` to its stream and to the commit index, this server's log of the runs of all streams.
@@ -103,9 +103,9 @@ fn record_gap(
         out.after_sync(tables, Effect::Report(event));
     }
     // An `Apply` needs every record, so its state stays at the last version before the gap.
-    let state = StateOf { stream: &run.stream, since };
+    let state = StateId { stream: &run.stream, since };
     let has_apply = life.is_some_and(|life| life.apply.is_some());
-    if before_run > last_here && has_apply && tables.folded_through(state)?.is_none() {
+    if before_run > last_here && has_apply && tables.lagging_version(state)?.is_none() {
         tables.set_lagging_state(state, last_here);
     }
     Ok(())

@@ -11,7 +11,7 @@
 use bytes::Bytes;
 use tidepost_queues::{Extent, HistoryEntry, Result, Rows, StoredRun};
 use tidepost_wire::{
-    AppliedRun, CommitProof, Life, Mark, NoticedRun, Placement, ProofVerifier, Run, Start, Statement, StreamRef,
+    AppliedRun, CommitProof, Life, Mark, CommittedRun, Placement, ProofVerifier, Run, ResumePoint, Statement, StreamRef,
     StreamState, limits,
 };
 
@@ -24,7 +24,7 @@ pub(crate) struct SignedRun {
     pub(crate) stream: StreamRef,
     pub(crate) placement: Placement,
     /// Present if the sender says that it lacks what came before. No signature covers this.
-    pub(crate) start: Option<Start>,
+    pub(crate) start: Option<ResumePoint>,
     /// `run`, encoded as it arrived.
     pub(crate) bytes: Bytes,
     pub(crate) run: Run,
@@ -36,8 +36,8 @@ pub(crate) struct SignedRun {
 }
 
 /// Verifies runs of `stream`, each under any key that the stream's host has had.
-pub(crate) fn signed(env: &Env, stream: &StreamRef, runs: Vec<NoticedRun>) -> Result<Vec<SignedRun>, PeerError> {
-    let mut host = env.keys.checker(&stream.host);
+pub(crate) fn signed(env: &Env, stream: &StreamRef, runs: Vec<CommittedRun>) -> Result<Vec<SignedRun>, PeerError> {
+    let mut host = env.keys.verifier(&stream.host);
     runs.into_iter().map(|run| SignedRun::check(env, &mut host, stream, run)).collect()
 }
 
@@ -47,9 +47,9 @@ impl SignedRun {
         env: &Env,
         host: &mut ProofVerifier,
         stream: &StreamRef,
-        noticed: NoticedRun,
+        noticed: CommittedRun,
     ) -> Result<Self, PeerError> {
-        let NoticedRun { applied, life, notice } = noticed;
+        let CommittedRun { applied, life, notice } = noticed;
         let AppliedRun { placement, start, run: bytes } = applied;
         let run = Run::from_bytes(&bytes)?;
         let place = placement.before.place;
@@ -94,7 +94,7 @@ impl SignedRun {
             after: self.after.mark,
             payload,
             withheld: self.run.empty_slots().collect(),
-            at_hand: None,
+            loaded_payload: None,
         };
         HistoryEntry { run, notice: self.notice.clone(), time: env.steady() }
     }

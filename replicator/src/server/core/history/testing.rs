@@ -4,9 +4,9 @@
 //! Each run (a group of consecutive writes) holds one record. The same records always give the same
 //! hashes, so two chains agree up to their first differing record and fork there.
 
-use tidepost_queues::{Owner, StoredRun};
+use tidepost_queues::{PayloadOwner, StoredRun};
 use tidepost_wire::{
-    Change, CommitProof, ContentType, Delta, LaneId, Placement, Records, Run, Slot, Start, Statement, StreamRef,
+    Change, CommitProof, ContentType, Delta, LaneId, Placement, Records, Run, Slot, ResumePoint, Statement, StreamRef,
     StreamState, Timestamp,
 };
 
@@ -29,9 +29,9 @@ impl TestRun {
             stream: self.stream.clone(),
             placement: self.placement.clone(),
             after: self.after.mark,
-            payload: server.store.history().put_payload(Owner::History, &self.run.to_bytes()).unwrap(),
+            payload: server.store.history().put_payload(PayloadOwner::History, &self.run.to_bytes()).unwrap(),
             withheld: Vec::new(),
-            at_hand: None,
+            loaded_payload: None,
         }
     }
 }
@@ -68,7 +68,7 @@ pub(crate) fn commit(server: &mut Fixture, runs: &[TestRun]) {
         let bytes = stored.payload.length();
         let mut tables = server.store.history();
         let head = tables.stream_state(stream).unwrap().mark;
-        let start = Start { life: after.life.clone(), floor: 0, is_chosen: false };
+        let start = ResumePoint { life: after.life.clone(), floor: 0, is_chosen: false };
         let gap = (head != placement.before).then_some(Gap { head: head.place, start });
         let received = Received { slots: run.first..=run.last(), records: 1, life: after.life.as_ref(), gap };
         commit_run(&mut tables, &server.env, &mut server.out, stored, notice.clone(), Source::Received(received))

@@ -10,7 +10,7 @@
 //! nothing is skipped. Whatever depends on the configuration (grants and size limits) is decided
 //! here and stored with the entry, so that a replay after a crash gives the same outcomes.
 
-use tidepost_queues::{BatchReceipt, HostTables, Lane, Store, Waits};
+use tidepost_queues::{BatchReceipt, HostTables, Lane, Store, QueuedAt};
 use tidepost_wire::{Batch, Delta, Grants, LaneId, LaneOffer, Rejection, ServerName, StreamName};
 
 use super::fifo::HostFifo;
@@ -77,7 +77,7 @@ pub(crate) fn admit(
         };
         out.report_refusal(Some(origin), reason, format!("a delta: {rejection}"));
     }
-    let waits = Waits::Fifo(tables.host_fifo().end);
+    let waits = QueuedAt::Fifo(tables.host_fifo().end);
     tables.receipts().set_batch_receipt(batch.last(), BatchReceipt::admitted(&batch, waits));
     Ok(fifo.enqueue(tables, env, out, batch, refused)?)
 }

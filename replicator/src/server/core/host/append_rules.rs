@@ -49,7 +49,7 @@ impl ConditionState {
 /// Stores the key, producer and sequence of a delta that has brought its stream to `tail`.
 pub(crate) fn record_conditions(tables: &mut HostTables, stream: &StreamRef, tail: Tail, delta: &Delta) {
     if let Some(key) = delta.idempotency_key() {
-        tables.set_used_key(stream, key, &UsedKey { content: delta.content(), tail });
+        tables.set_used_key(stream, key, &UsedKey { content_hash: delta.content_hash(), tail });
     }
     if let Some(producer) = delta.producer() {
         tables.set_last_write(stream, tail.incarnation, producer, tail.closed);
@@ -66,7 +66,7 @@ pub(super) fn check_append_rules(state: &StreamState, delta: &Delta, stored: &Co
         return Some(Outcome::Duplicate(tail.unwrap_or_default()));
     }
     if let Some(used) = &stored.used_key {
-        let is_repeat = used.content == delta.content();
+        let is_repeat = used.content_hash == delta.content_hash();
         return if is_repeat { Some(Outcome::Duplicate(used.tail)) } else { reject(Rejection::KeyReused) };
     }
     if tail.is_none() && delta.change().creates().is_none() {
@@ -111,7 +111,7 @@ fn expects_other_tail(state: &StreamState, delta: &Delta) -> bool {
         let Condition::AtTail { incarnation, version } = condition else { return false };
         let Some(tail) = state.tail() else { return true };
         // In place of the incarnation, a client may give the start of the history hash at the end.
-        let names_this_history = incarnation.0.to_be_bytes() == state.mark.hash.start();
+        let names_this_history = incarnation.0.to_be_bytes() == state.mark.hash.prefix();
         tail.version != *version || (tail.incarnation != *incarnation && !names_this_history)
     })
 }
@@ -241,7 +241,7 @@ mod tests {
     #[test]
     fn each_condition_is_checked_against_the_stream() {
         let at_tail = |incarnation, version| Condition::AtTail { incarnation: Incarnation(incarnation), version };
-        let hash_start = u64::from_be_bytes(state(Some(OPEN)).mark.hash.start());
+        let hash_start = u64::from_be_bytes(state(Some(OPEN)).mark.hash.prefix());
         let cases = [
             (Condition::Incarnation(Incarnation(9)), None),
             (Condition::Incarnation(Incarnation(8)), reject(Rejection::Replaced)),
@@ -289,7 +289,7 @@ mod tests {
         let once = vec![Condition::Once(IdempotencyKey::new(b"k"))];
         let with_record =
             |record: &'static str| Delta::new(append(), once.clone(), Records::whole(record.into()).unwrap());
-        let used_key = Some(UsedKey { content: with_record("x").content(), tail: OPEN });
+        let used_key = Some(UsedKey { content_hash: with_record("x").content_hash(), tail: OPEN });
         let stored = ConditionState { used_key, ..ConditionState::default() };
         let closed = state(Some(CLOSED));
         assert_eq!(check_append_rules(&closed, &with_record("x"), &stored), Some(Outcome::Duplicate(OPEN)));

@@ -142,7 +142,7 @@ impl AppliedEntry {
         let notice = Statement::notice(&placement, run, &state);
         let payload = entry.payload.part(batch.bytes(), batch.range_of(run_index));
         let stored =
-            StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld, at_hand: None };
+            StoredRun { stream: stream.clone(), placement, after: state.mark, payload, withheld, loaded_payload: None };
         self.history_parts.get_or_insert_default().push(payload);
         self.runs.push(UnsignedRun { stored, state: state.clone(), notice });
         if let Some(life) = &state.life {

@@ -6,7 +6,7 @@
 //! changes are in the open transaction, so the delta must then commit. If it declines or fails, it
 //! has changed nothing.
 
-use tidepost_queues::{HostTables, Result, StateOf};
+use tidepost_queues::{HostTables, Result, StateId};
 use tidepost_wire::{ApplyName, Change, Delta, Placement, Rejection, Run, StreamRef, StreamState};
 
 use super::entry::DequeuedEntry;
@@ -55,11 +55,11 @@ pub(super) fn run_apply_hook(
         return Ok(None);
     }
     // A state that has not caught up with recovered history would decide by stale values.
-    if tables.has_recovered() && tables.folded_through(StateOf { stream, since })?.is_some() {
+    if tables.has_recovered() && tables.lagging_version(StateId { stream, since })?.is_some() {
         return Ok(Some(Rejection::ApplyFailed));
     }
     let stored = StoredDelta::placed(placement, run, (number, delta), state.mark.place.version + 1);
-    match apply::run(hook.as_ref(), &mut tables.history(), StateOf { stream, since }, &stored)? {
+    match apply::run(hook.as_ref(), &mut tables.history(), StateId { stream, since }, &stored)? {
         None => Ok(None),
         Some(Objection::Declined(reason)) => Ok(Some(Rejection::Declined(reason))),
         Some(Objection::Failed(cause)) => {

@@ -13,7 +13,7 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{HostTables, Result, Store, Until};
+use tidepost_queues::{HostTables, Result, Store, BrokenUntil};
 use tidepost_wire::{Mark, Place, Position, ServerName, StreamName, StreamRef};
 
 use super::rotation::Rotation;
@@ -174,7 +174,7 @@ fn mend_if_agreed(
     stream: &StreamRef,
     follower: &ServerName,
 ) -> Result<()> {
-    let awaits_follower = broken(tables, stream)?.is_some_and(|broken| broken.until == Until::Agrees(follower.clone()));
+    let awaits_follower = broken(tables, stream)?.is_some_and(|broken| broken.until == BrokenUntil::Agrees(follower.clone()));
     if awaits_follower && !tables.is_forgetting(stream)? {
         stand_by_own_branch(tables, env, out, stream)?;
     }

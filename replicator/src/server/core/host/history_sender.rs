@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use tidepost_queues::{HistoryEntry, HostTables, Missing, Result, SteadyTime, Store, StoreError, Tally};
 use tidepost_wire::{
-    AppliedRun, Cursor, Frame, Hash, Hello, Message, Place, Position, ServerName, Start, StreamRef, limits,
+    AppliedRun, Cursor, Frame, Hash, Hello, Message, Place, Position, ServerName, ResumePoint, StreamRef, limits,
 };
 
 use super::catch_up::{CatchUp, CatchUpTarget, MarksPage};
@@ -63,7 +63,7 @@ struct Draft {
 /// What the store has at one position of the commit index.
 enum RunLookup {
     /// `start` is set if the follower will not get the history just before the run.
-    Found { entry: Box<HistoryEntry>, start: Option<Start> },
+    Found { entry: Box<HistoryEntry>, start: Option<ResumePoint> },
     /// The run has been trimmed or deleted. It ended at `end`, if that is still known.
     Gone { end: Option<Place> },
 }
@@ -123,7 +123,7 @@ impl HistorySender {
         // copy of.
         let needs_marks = lag.is_far_past_its_cursor() || (hello.follows_from_now && lag.follows_from().is_none());
         let cursor = match hello.cursor {
-            Some(cursor) if view.is_valid_cursor(tables, env, &cursor)? && !needs_marks => Some(cursor.reach.position),
+            Some(cursor) if view.is_valid_cursor(tables, env, &cursor)? && !needs_marks => Some(cursor.committed.position),
             _ => None,
         };
         let scan_start = cursor.unwrap_or(tables.position());
@@ -199,7 +199,7 @@ impl HistorySender {
         if may_give_cursor {
             self.last_cursor = Some(sent_through);
             notices.needs = notices.needs.max(sent_through);
-            notices.cursor = Some(Cursor { view: self.view_hash, reach: tables.reach(sent_through)? });
+            notices.cursor = Some(Cursor { patterns_hash: self.view_hash, committed: tables.branch_position(sent_through)? });
         }
 
         assert_eq!(notices.proofs.len(), runs.len(), "each run of a message has its commit notice");
@@ -284,7 +284,7 @@ impl HistorySender {
     /// Reads the entry at `position`, and finds what the follower must be told of the history
     /// before it.
     fn look_up(&self, store: &Store, position: Position, holes: &mut Option<CachedHoles>) -> Result<RunLookup> {
-        let entry = match store.history_if_kept(position) {
+        let entry = match store.history_entry(position) {
             Err(StoreError::Damaged(_)) if is_missing_anyway(store, position)? => None,
             entry => entry?,
         };
@@ -299,7 +299,7 @@ impl HistorySender {
         }
         let start = if self.rotation.is_joining(&run.stream.name) {
             let life = run.life_before(&store.stream_state(&run.stream)?);
-            Some(Start { life, floor: run.after.place.version, is_chosen: true })
+            Some(ResumePoint { life, floor: run.after.place.version, is_chosen: true })
         } else {
             store.start_of(missing, run)?
         };
@@ -319,7 +319,7 @@ impl HistorySender {
             return Err(error);
         }
         let stream = store.summary_at(position)?.map_or("a stream".into(), |run| run.stream.to_string());
-        let beyond = match store.history_if_kept(position) {
+        let beyond = match store.history_entry(position) {
             Ok(Some(entry)) => format!("beyond version {}", entry.run.placement.before.place.version),
             _ => "in full".into(),
         };
@@ -341,7 +341,7 @@ impl HistorySender {
             && message.notices.needs <= env.committed()
             && message.end <= sent
         {
-            message.notices.reach = store.reach(env.committed())?;
+            message.notices.reach = store.branch_position(env.committed())?;
             out.send_notices(self.connection, self.notices_sent, &message.notices, env.committed);
             self.notices_sent += 1;
         }
@@ -373,7 +373,7 @@ impl HistorySender {
     fn has_replayed(&self, store: &Store, sent: u64) -> bool {
         let Some(replay_end) = self.replay_end else { return false };
         // Staged batches are those given back after a loss of data, which are applied again too.
-        let has_applied_all = replay_end <= store.host_fifo().start && store.staged() == 0;
+        let has_applied_all = replay_end <= store.host_fifo().start && store.staged_count() == 0;
         let has_found_all =
             self.catch_up.is_none() && (self.rotation.scanned() == store.position() || self.view.is_empty());
         // The follower's tentative copy of a run that is damaged here may be the only sound one.
@@ -397,7 +397,7 @@ impl HistorySender {
             let next_time = self.uncommitted.items().find_map(|next| next.time);
             lag.message_committed(message.tally, message.notices.needs, next_time);
             if let Some(cursor) = message.notices.cursor {
-                lag.cursor_committed(tables, cursor.reach.position, self.scan_start);
+                lag.cursor_committed(tables, cursor.committed.position, self.scan_start);
             }
         }
         assert!(self.uncommitted_cost == 0 || !self.uncommitted.is_empty(), "only messages in flight have a cost");

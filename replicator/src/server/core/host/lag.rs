@@ -102,7 +102,7 @@ impl Lag {
         let start_has_moved = follows_from != self.follows_from;
         if start_has_moved {
             // The cursor is written lazily, but a crash must not make "now" a later time.
-            tables.hurry();
+            tables.request_commit();
         }
         let has_changed = start_has_moved || self.view != *view || self.committed != committed;
         self.view = view.clone();

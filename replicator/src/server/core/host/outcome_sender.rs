@@ -76,7 +76,7 @@ impl OutcomeSender {
         // An offer's floor says which outcomes the origin has recorded, even if the acks for it
         // were lost.
         for offer in offers.iter().filter(|offer| offer.floor > 0) {
-            tables.receipts().collected(offer.lane.delta(offer.floor), 0);
+            tables.receipts().mark_retirable(offer.lane.delta(offer.floor), 0);
         }
         let lanes = offers.iter().zip(admitted).map(|(offer, &admitted_at_start)| PendingLane {
             lane: offer.lane,
@@ -123,7 +123,7 @@ impl OutcomeSender {
     pub(crate) fn acked(&mut self, tables: &mut HostTables, frames: u64) -> Result<(), PeerError> {
         ensure(self.unacked.ack(frames).is_ok(), "an ack covers outcomes that were never sent")?;
         while let Some(frame) = self.unacked.pop_acked() {
-            tables.receipts().collected(frame.last, frame.batches);
+            tables.receipts().mark_retirable(frame.last, frame.batches);
         }
         Ok(())
     }
@@ -152,7 +152,7 @@ impl OutcomeSender {
                         let number = self.unacked.end();
                         let last = pending.lane.delta(pending.sent);
                         self.unacked.push(1, UnackedFrame { last, batches: 0 });
-                        out.after_sync(store, Effect::Send(connection, Frame::Forgotten { number, through: last }));
+                        out.after_sync(store, Effect::Send(connection, Frame::OutcomesLost { number, through: last }));
                     }
                     break;
                 }

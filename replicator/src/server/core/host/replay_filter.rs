@@ -14,7 +14,7 @@
 //! the records of recovered history as it uses them, and [`create_again`] writes a stream whose
 //! create was lost.
 
-use tidepost_queues::{HostEntry, HostTables, Owner, RecoveredRun, RecoveredStream, Result, Store, StoredRun};
+use tidepost_queues::{HostEntry, HostTables, PayloadOwner, RecoveredRun, RecoveredStream, Result, Store, StoredRun};
 use tidepost_wire::{
     Change, Delta, DeltaId, Outcome, Placement, Records, Rejection, Run, RunOutcomes, Slot, Statement, StreamRef, Tail,
     encode,
@@ -264,7 +264,7 @@ pub(super) fn create_again(
         authorship: None,
     };
     let state = placement.state_after(before, &run);
-    let payload = tables.put_payload(Owner::History, &run.to_bytes())?;
+    let payload = tables.put_payload(PayloadOwner::History, &run.to_bytes())?;
     tables.history().set_stream_state(stream.clone(), state.clone(), payload.length())?;
     let notice = Statement::notice(&placement, &run, &state);
     let stored = StoredRun {
@@ -273,7 +273,7 @@ pub(super) fn create_again(
         after: state.mark,
         payload,
         withheld: Vec::new(),
-        at_hand: None,
+        loaded_payload: None,
     };
     Ok(Some(UnsignedRun { stored, state, notice }))
 }
@@ -330,7 +330,7 @@ mod tests {
             came_in_recovery: false,
             refused: Vec::new(),
             stream_quota: 1,
-            payload: tables.put_payload(Owner::History, &"unread".into()).unwrap(),
+            payload: tables.put_payload(PayloadOwner::History, &"unread".into()).unwrap(),
         };
         let dequeued = DequeuedEntry { entry, source: EntrySource::Fifo { number: 0 } };
         let stream = stream();

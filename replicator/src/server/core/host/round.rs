@@ -44,7 +44,7 @@ pub(super) fn sign_and_record(
     let mut changed = Vec::new();
     for (applied, encoded) in round.into_iter().zip(encoded) {
         report_uncommitted(out, &applied);
-        let sealed = SealedOutcomes { encoded, word: next_proof() };
+        let sealed = SealedOutcomes { encoded, proof: next_proof() };
         record_outcomes(tables, env, out, waiters, &applied, sealed)?;
         if let Some(parts) = &applied.history_parts {
             tables.divide_payload(&applied.dequeued.entry.payload, parts)?;
@@ -95,13 +95,13 @@ fn record_outcomes(
         // The origin gave this batch back after a loss of data here. It has the outcomes from
         // before the loss, and asks for nothing more.
         EntrySource::Staged { .. } => {
-            tables.receipts().collected(entry.last, 1);
+            tables.receipts().mark_retirable(entry.last, 1);
             tables.receipts().set_batch_receipt(entry.last, BatchReceipt::Settled(sealed));
             Ok(())
         }
         // The batch was submitted here, so this server records the outcomes as its origin too.
         EntrySource::Fifo { .. } if entry.origin == *host => {
-            tables.receipts().collected(entry.last, 1);
+            tables.receipts().mark_retirable(entry.last, 1);
             let mut hashes = BTreeMap::new();
             for UnsignedRun { stored, .. } in &applied.runs {
                 hashes.insert((&stored.stream.name, stored.after.place.index), stored.after.hash);

@@ -47,6 +47,6 @@ impl View {
     /// Whether this host, with the history that it has now, could have issued `cursor` in this
     /// view.
     pub(super) fn is_valid_cursor(&self, store: &Store, env: &Env, cursor: &Cursor) -> Result<bool> {
-        Ok(cursor.view == self.hash(store) && env.has_reached(store, cursor.reach)?)
+        Ok(cursor.patterns_hash == self.hash(store) && env.has_reached(store, cursor.committed)?)
     }
 }

@@ -228,7 +228,7 @@ mod tests {
         assert_eq!(acked(&mut receiver, 0), Some(40));
 
         assert!(receiver.piece(40, true, message().slice(40..)).unwrap().is_some());
-        server.store.hurry();
+        server.store.request_commit();
         receiver.ack_after_sync(&server.store, &mut server.out, CONNECTION, 0, 0);
         assert!(server.out.release(&server.store).is_none());
         receiver.piece(length, false, message().slice(..10)).unwrap();

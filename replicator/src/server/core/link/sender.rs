@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tidepost_wire::{Ack, Hash, Message, Partial, ServerName};
+use tidepost_wire::{Ack, Hash, Message, PartialMessage, ServerName};
 
 use super::RESUMABLE_MESSAGES;
 use super::backoff::Retry;
@@ -71,7 +71,7 @@ pub(crate) struct Sender<T> {
     pacer: Pacer,
     compressor: Compressor,
     /// The start of a message that the peer has kept from an earlier connection.
-    resumable: Option<Partial>,
+    resumable: Option<PartialMessage>,
     /// The number of messages so far.
     message_count: u64,
     /// A moving average of the messages' lengths.
@@ -91,7 +91,7 @@ impl<T> Sender<T> {
         connection: ConnectionId,
         peer: ServerName,
         settings: LinkSettings,
-        resumable: Option<Partial>,
+        resumable: Option<PartialMessage>,
     ) -> Self {
         Self {
             connection,
@@ -337,7 +337,7 @@ mod tests {
 
     const START: Duration = Duration::ZERO;
 
-    fn sender(resumable: Option<Partial>) -> Sender<char> {
+    fn sender(resumable: Option<PartialMessage>) -> Sender<char> {
         let settings = LinkSettings { compress: false, ..LinkSettings::default() };
         Sender::new(START, ConnectionId(1), "north".parse().unwrap(), settings, resumable)
     }
@@ -409,7 +409,7 @@ mod tests {
         let start = Hash::of(&message(3000).to_bytes()[..2000]);
         for (hash, first_byte) in [(start, 2000), (Hash::of(b"another"), 0)] {
             let mut out = Effects::default();
-            let end = sender(Some(Partial { length: 2000, hash })).push(START, &mut out, &message(3000), 'a');
+            let end = sender(Some(PartialMessage { length: 2000, hash })).push(START, &mut out, &message(3000), 'a');
             assert_eq!(data_sent(&mut out), first_byte..end);
         }
     }

@@ -68,7 +68,7 @@ impl StreamExpiry {
             self.all_linked_at = Some(env.elapsed());
         }
         self.review.step(&mut store.host(), env, out)?;
-        for name in store.host().rung_alarms(env.steady(), ALARMS_PER_TURN)? {
+        for name in store.host().take_due_alarms(env.steady(), ALARMS_PER_TURN)? {
             self.check(store, env, out, path, mesh, &name)?;
         }
         Ok(())

@@ -102,7 +102,7 @@ impl Forgetting {
         let Some(next) = self.streams.first_entry() else {
             return Ok(());
         };
-        let is_erased = store.history().erase_some(next.key())?;
+        let is_erased = store.history().forget_step(next.key())?;
         if is_erased {
             let (stream, replies) = next.remove_entry();
             for (ticket, reply) in replies {

@@ -234,7 +234,7 @@ impl Scan<'_> {
                 return Ok(Stop::Done);
             }
             for position in positions {
-                let entry = match store.history_if_kept(position) {
+                let entry = match store.history_entry(position) {
                     Ok(Some(entry)) => entry,
                     Ok(None) => return Ok(Stop::Done),
                     Err(StoreError::Damaged(_)) => return self.skip_if_given_up(store, cut, position),

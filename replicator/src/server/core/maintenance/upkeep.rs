@@ -101,7 +101,7 @@ impl Upkeep {
         let is_awaited = !self.requests.is_empty() || !self.after_chores.is_empty();
         let due = [
             is_awaited.then_some(Duration::ZERO),
-            store.has_chores().then_some(self.compact_at),
+            store.may_have_garbage().then_some(self.compact_at),
             records_to_retire(store, env).map(|_| self.retire_at),
         ];
         due.into_iter().flatten().min().filter(|_| store.is_synced())
@@ -131,15 +131,15 @@ impl Upkeep {
 
     /// Erases something, or else compacts a segment. Tells whether more chores can be done.
     fn do_chore(&mut self, store: &mut Store, env: &Env) -> Result<bool> {
-        if !store.has_chores() {
+        if !store.may_have_garbage() {
             return Ok(false);
         }
         let has_erased = store.history().erase_hidden()?;
         if has_erased {
-            return Ok(store.has_chores());
+            return Ok(store.may_have_garbage());
         }
-        let Some((segment, bytes)) = store.next_sparse()? else {
-            store.chores_are_done();
+        let Some((segment, bytes)) = store.next_to_compact()? else {
+            store.mark_garbage_collected();
             return Ok(false);
         };
         if !env.space(store).has_room_to_rewrite(bytes) {
@@ -148,7 +148,7 @@ impl Upkeep {
         }
         // The pause between compactions is skipped while a request waits for them.
         if self.compact_at <= env.elapsed() || !self.after_chores.is_empty() {
-            store.stop_filling(segment);
+            store.close_segment(segment);
             if store.is_written(segment)? {
                 store.compact(segment)?;
             }

@@ -12,10 +12,10 @@
 
 use std::collections::BTreeMap;
 
-use tidepost_queues::{FollowerTables, OriginTables, Owed, Result, Store};
+use tidepost_queues::{FollowerTables, OriginTables, PendingOutcomes, Result, Store};
 use tidepost_wire::{
-    Batch, DeltaId, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Pattern, Place, ServerName, Start,
-    StreamName, Subject, Taken, decode,
+    Batch, DeltaId, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Pattern, Place, ServerName, ResumePoint,
+    StreamName, Subject, SeriesProgress, decode,
 };
 
 use super::LocalQueues;
@@ -63,7 +63,7 @@ pub(super) fn is_delivery_blocked(
                 || peer.exchange().is_some_and(|exchange| !exchange.is_hosting());
             // Staged batches are those that a recovery has got back. They are applied again in
             // their old order, before any new delta.
-            let is_recovering = !store.is_ordering() || store.staged() > 0;
+            let is_recovering = !store.is_ordering() || store.staged_count() > 0;
             let is_full = store.host_fifo_share(from) >= SHARE || is_disk_full();
             !is_announced || may_have_lost_data || is_recovering || is_full
         }
@@ -132,8 +132,8 @@ impl EnvelopeDelivery<'_> {
             EnvelopeKind::Deltas => {
                 let result = self.admit_deltas(store, env, out);
                 let taken = match result {
-                    Ok(last) => Taken { through: self.envelope.header.end, last: Some(last) },
-                    Err(_) => Taken::TOMBSTONE,
+                    Ok(last) => SeriesProgress { through: self.envelope.header.end, last: Some(last) },
+                    Err(_) => SeriesProgress::TOMBSTONE,
                 };
                 self.endpoint.record_taken(&mut store.mesh(), route.series, self.offset, taken);
                 result?;
@@ -166,7 +166,7 @@ impl EnvelopeDelivery<'_> {
         // An origin takes outcomes only under its present series, so none are owed for another.
         let status = self.announcements.pair_status(&route.from, &route.to);
         if status.is_some_and(|status| status.series == route.series) {
-            store.mesh().owe(&route.from, &Owed { series: route.series, start: *start, end: *end, last });
+            store.mesh().add_pending_outcomes(&route.from, &PendingOutcomes { series: route.series, start: *start, end: *end, last });
         }
         Ok(last)
     }
@@ -239,7 +239,7 @@ fn deliver_run(
     } else {
         skip_floor.filter(|floor| *floor > before.version || is_create_or_delete)
     };
-    let start = floor.map(|floor| Start { life: run.life_before(), floor, is_chosen: false });
+    let start = floor.map(|floor| ResumePoint { life: run.life_before(), floor, is_chosen: false });
     inbound.hold_noticed(tables, env, out, run, start)?;
     Ok(Delivery::Done)
 }

@@ -12,7 +12,7 @@
 use std::collections::BTreeMap;
 
 use tidepost_queues::{MeshPeerState, Result, Store};
-use tidepost_wire::{BundleHead, Label, Part, ServerName, limits};
+use tidepost_wire::{BundleHead, BundleId, BundlePart, ServerName, limits};
 
 use super::reconcile::reconcile_fully;
 use super::{LocalQueues, Mesh};
@@ -43,7 +43,7 @@ pub(crate) struct ExportRequest {
 /// An export that is under way.
 pub(super) struct BundleExport {
     channel: Channel,
-    label: Label,
+    label: BundleId,
     /// The number of the next part. The head is part 0.
     next_part: u64,
     max_bytes: u64,
@@ -113,11 +113,11 @@ impl Mesh {
             }
         }
 
-        let label = Label { from: env.name().clone(), to: peer, serial: store.mesh().next_serial(env.now.wall) };
+        let label = BundleId { from: env.name().clone(), to: peer, serial: store.mesh().next_serial(env.now.wall) };
         // The serial must be on disk before the file is, or a crash could let it be used again.
-        store.hurry();
+        store.request_commit();
         let lineages = [&env.lineage].into_iter().chain(&env.lineages).take(limits::GOSSIP_ENTRIES);
-        let head = BundleHead { label: label.clone(), lineages: lineages.cloned().collect() };
+        let head = BundleHead { id: label.clone(), lineages: lineages.cloned().collect() };
         let bytes = head.seal(&env.key);
         let exported = Exported { bytes: bytes.len() as u64, ..Exported::default() };
         let export = BundleExport { channel, label, next_part: 1, max_bytes, has_items: false, exported };
@@ -137,7 +137,7 @@ impl Mesh {
     ) -> Result<Reply> {
         let Some(export) = self.exports.get_mut(&ticket) else { return Ok(Reply::Unknown) };
         let part = export.build_part(&mut self.state, store, env, out, peers)?;
-        let is_last = part == Part::End;
+        let is_last = part == BundlePart::End;
         let bytes = export.label.seal(export.next_part, part, &env.key);
         export.next_part += 1;
         export.exported.bytes += bytes.len() as u64;
@@ -162,9 +162,9 @@ impl BundleExport {
         env: &Env,
         out: &mut Effects,
         peers: &mut BTreeMap<ServerName, Peer>,
-    ) -> Result<Part> {
+    ) -> Result<BundlePart> {
         if self.channel.has_gossip() {
-            return Ok(Part::Gossip(self.channel.pop_gossip(env, state)));
+            return Ok(BundlePart::Gossip(self.channel.pop_gossip(env, state)));
         }
         let room = self.max_bytes.saturating_sub(self.exported.bytes + FRAMING_BYTES);
         // A bundle always includes its first item, so that any size limit makes progress.
@@ -176,9 +176,9 @@ impl BundleExport {
         self.exported.add(&message.counts);
         self.exported.is_partial = message.items.is_empty() && message.is_full();
         if message.items.is_empty() {
-            return Ok(Part::End);
+            return Ok(BundlePart::End);
         }
         self.has_items = true;
-        Ok(Part::Items(message.items))
+        Ok(BundlePart::Items(message.items))
     }
 }

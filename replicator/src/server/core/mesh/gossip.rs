@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 use tidepost_queues::{HostTables, MeshTables, OriginTables, Result, Store};
 use tidepost_wire::{
-    Announcement, Body, EnvelopeKind, Gossip, Holding, MarkPage, PublicKey, Serial, ServerName, Subject,
+    Announcement, AnnouncementBody, EnvelopeKind, Gossip, Holding, MarkPage, PublicKey, Serial, ServerName, Subject,
 };
 
 use crate::server::core::base::{Effects, Env, PeerError};
@@ -79,7 +79,7 @@ impl GossipIntake<'_> {
             }
         };
         // An earlier route card in the same frame may have made the pair that this belongs to.
-        if self.state.routes_are_outdated && !matches!(body, Body::RouteCard(_)) {
+        if self.state.routes_are_outdated && !matches!(body, AnnouncementBody::RouteCard(_)) {
             self.state.recompute_routes(store, env, out, self.peers)?;
         }
 
@@ -98,7 +98,7 @@ impl GossipIntake<'_> {
             let old = state.routing.announcements.insert(&mut store.mesh(), announcement, body.clone(), signer);
             state.updates.announcements.insert(key.clone());
             apply_announcement(state, &mut store.host(), env, &key.author, old, body, age_ms)?;
-        } else if let Body::Heartbeat(heartbeat) = &body
+        } else if let AnnouncementBody::Heartbeat(heartbeat) = &body
             && held == Some(serial)
         {
             state.heartbeats.record_duplicate(env.elapsed(), &key.author, heartbeat, age_ms);
@@ -127,7 +127,7 @@ impl GossipIntake<'_> {
             && let Some(need) = self.state.needs(tables, self.peers, subject)?.pop()
             && let Some(host) = self.peers.get_mut(&route.to)
         {
-            host.queues.outbox.relayed(tables, holding.ranges.reach(need.place).index)?;
+            host.queues.outbox.relayed(tables, holding.ranges.contiguous_end(need.place).index)?;
         }
         Ok(())
     }
@@ -139,7 +139,7 @@ fn verify_announcement(
     env: &Env,
     present_key: &PublicKey,
     announcement: &Announcement,
-) -> Result<Option<Body>, PeerError> {
+) -> Result<Option<AnnouncementBody>, PeerError> {
     let error = match announcement.verify(present_key) {
         Ok(()) => match announcement.body() {
             Ok(body) => return Ok(Some(body)),
@@ -163,7 +163,7 @@ fn verify_announcement(
 /// all lower serials, so everything is signed again above it.
 fn overtake_lost_serial(state: &mut MeshState, tables: &mut MeshTables, env: &Env, serial: Serial) {
     tables.raise_serial(serial);
-    tables.hurry();
+    tables.request_commit();
     state.routing.announcements.sign_all_again();
     for endpoint in state.endpoints.values_mut() {
         endpoint.begin_series(tables, env.now.wall);
@@ -176,8 +176,8 @@ fn apply_announcement(
     tables: &mut HostTables,
     env: &Env,
     author: &ServerName,
-    old: Option<Body>,
-    new: Body,
+    old: Option<AnnouncementBody>,
+    new: AnnouncementBody,
     age_ms: Option<u64>,
 ) -> Result<()> {
     let me = env.name();
@@ -189,24 +189,24 @@ fn apply_announcement(
         endpoint.note_announcement(env.elapsed(), &new);
     }
     match new {
-        Body::Heartbeat(heartbeat) => state.heartbeats.record(env.elapsed(), author, &heartbeat, age_ms),
-        Body::Reads(host, streams) => {
+        AnnouncementBody::Heartbeat(heartbeat) => state.heartbeats.record(env.elapsed(), author, &heartbeat, age_ms),
+        AnnouncementBody::Reads(host, streams) => {
             if host == *me {
                 apply_announced_reads(tables, env, &state.copies, author, streams)?;
             }
         }
         // The other kinds describe a state, so one that is only signed again changes nothing.
         _ if !has_changed => {}
-        Body::RouteCard(_) => state.routes_are_outdated = true,
-        Body::PairSettings(to, _) => {
+        AnnouncementBody::RouteCard(_) => state.routes_are_outdated = true,
+        AnnouncementBody::PairSettings(to, _) => {
             state.mark_history_dirty(author);
             state.mark_history_dirty(&to);
             state.heartbeats.make_due();
         }
-        Body::PairStatus(to, _) => state.mark_envelopes_dirty(author, &to),
-        Body::Page(host, _, marks) => {
+        AnnouncementBody::PairStatus(to, _) => state.mark_envelopes_dirty(author, &to),
+        AnnouncementBody::Page(host, _, marks) => {
             let old_marks = match old {
-                Some(Body::Page(.., marks)) => marks,
+                Some(AnnouncementBody::Page(.., marks)) => marks,
                 _ => MarkPage::new(),
             };
             let all = marks.keys().chain(old_marks.keys());

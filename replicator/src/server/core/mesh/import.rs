@@ -11,7 +11,7 @@
 use std::collections::BTreeMap;
 
 use tidepost_queues::{Result, Store};
-use tidepost_wire::{BundleError, Gossip, Label, Part, SealedPart, ServerName};
+use tidepost_wire::{BundleError, Gossip, BundleId, BundlePart, SealedPart, ServerName};
 
 use super::gossip::GossipIntake;
 use super::intake::take_items;
@@ -40,7 +40,7 @@ impl Mesh {
         env: &Env,
         out: &mut Effects,
         queues: &mut LocalQueues<'_>,
-        label: &Label,
+        label: &BundleId,
         part: &SealedPart,
     ) -> Result<Result<Imported, BundleError>> {
         let from = &label.from;
@@ -58,18 +58,18 @@ impl Mesh {
             return Ok(Ok(Imported { is_old: !is_newest, ..imported }));
         }
         match part.open() {
-            Ok(Part::Gossip(gossip)) => {
+            Ok(BundlePart::Gossip(gossip)) => {
                 let intake = GossipIntake { state: &mut self.state, peers: queues.peers, neighbour: from };
                 take_gossip_part(intake, store, env, out, label, part.number, gossip)?;
             }
-            Ok(Part::Items(items)) => {
+            Ok(BundlePart::Items(items)) => {
                 let report = take_items(&mut self.state, store, env, out, queues, from, items)?;
                 imported.add(&report.counts);
                 reconcile_fully(&mut self.state, store, env, out, queues)?;
             }
-            Ok(Part::End) => reconcile_fully(&mut self.state, store, env, out, queues)?,
+            Ok(BundlePart::End) => reconcile_fully(&mut self.state, store, env, out, queues)?,
             Err(_) => {
-                let error = BundleError::Altered(part.at);
+                let error = BundleError::Altered(part.offset);
                 report_bad_bundle(out, queues.peers, from, &error);
                 return Ok(Err(error));
             }
@@ -85,7 +85,7 @@ impl Mesh {
         env: &Env,
         out: &mut Effects,
         peers: &mut BTreeMap<ServerName, Peer>,
-        label: &Label,
+        label: &BundleId,
     ) -> Result<bool> {
         self.pair_by_bundle(store, env, out, peers, &label.from)?;
         let Some(endpoint) = self.state.endpoints.get_mut(&label.from) else { return Ok(false) };
@@ -98,12 +98,12 @@ impl Mesh {
 }
 
 /// Checks that a part is addressed to this server, and signed by the peer that its label names.
-fn verify_part(env: &Env, label: &Label, part: &SealedPart) -> Result<SigningKey, BundleError> {
+fn verify_part(env: &Env, label: &BundleId, part: &SealedPart) -> Result<SigningKey, BundleError> {
     let from = &label.from;
     let signer = env.keys.of(from).iter().find(|key| part.is_signed(label, key));
     match signer {
         // The head has been verified, so a later part that fails was changed on the way.
-        None if part.number > 0 => Err(BundleError::Altered(part.at)),
+        None if part.number > 0 => Err(BundleError::Altered(part.offset)),
         None if env.present_key(from).is_some() => Err(BundleError::WrongKey(from.clone())),
         _ if label.to != *env.name() => {
             Err(BundleError::Misaddressed { from: from.clone(), to: label.to.clone(), here: env.name().clone() })
@@ -134,7 +134,7 @@ fn take_gossip_part(
     store: &mut Store,
     env: &Env,
     out: &mut Effects,
-    label: &Label,
+    label: &BundleId,
     part_number: u64,
     gossip: Gossip,
 ) -> Result<()> {

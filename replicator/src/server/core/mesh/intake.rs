@@ -184,14 +184,14 @@ fn storage_priority(
 ) -> Option<RelayPriority> {
     // A delivered run can be served from the copy here, but its host's signed skip cannot.
     let must_keep_skip = own_use == OwnUse::Delivered && item.has_skip();
-    let can_serve_from = |place: Place| held.reach(place) >= item.to && !must_keep_skip;
+    let can_serve_from = |place: Place| held.contiguous_end(place) >= item.to && !must_keep_skip;
     if can_serve_from(item.from) {
         return None;
     }
     let others = needs.iter().filter(|need| need.to != *me).map(|need| need.place);
     let mut lacking = others.filter(|place| *place < item.to && !can_serve_from(*place));
-    if let Some(needed_at) = lacking.clone().filter(|place| item.from <= held.reach(*place)).max() {
-        let deliverable_through = needs.iter().map(|need| held.reach(need.place)).max().unwrap_or_default();
+    if let Some(needed_at) = lacking.clone().filter(|place| item.from <= held.contiguous_end(*place)).max() {
+        let deliverable_through = needs.iter().map(|need| held.contiguous_end(need.place)).max().unwrap_or_default();
         return Some(RelayPriority::Deliverable(DestinationProgress { needed_at, deliverable_through }));
     }
     let is_needed_later = own_use == OwnUse::Later || lacking.next().is_some();

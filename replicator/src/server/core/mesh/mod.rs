@@ -44,7 +44,7 @@ use std::mem;
 use std::time::Duration;
 
 use tidepost_queues::{Result, Store};
-use tidepost_wire::{Body, ServerName, StreamId, StreamRef};
+use tidepost_wire::{AnnouncementBody, ServerName, StreamId, StreamRef};
 
 use self::channel::Channel;
 use self::export::BundleExport;
@@ -99,7 +99,7 @@ impl Mesh {
     pub(super) fn renew(&mut self, env: &Env, stream: &StreamRef) {
         let Some(endpoint) = self.state.endpoints.get_mut(&stream.host) else { return };
         let streams = endpoint.reads.record(env.elapsed(), StreamId::of(&stream.name));
-        self.state.routing.announcements.post_always(Body::Reads(stream.host.clone(), streams));
+        self.state.routing.announcements.post_always(AnnouncementBody::Reads(stream.host.clone(), streams));
     }
 
     /// Whether this server has no part in a mesh. It then does no work for one, and has no timer.

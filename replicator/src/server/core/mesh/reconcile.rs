@@ -91,7 +91,7 @@ fn deliver_stored(
         };
         let needs = state.needs(store, queues.peers, subject)?;
         let own_place = needs.iter().find(|need| need.to == *env.name()).map(|need| need.place);
-        let Some(place) = own_place.filter(|place| queue.ranges.reach(*place) > *place) else {
+        let Some(place) = own_place.filter(|place| queue.ranges.contiguous_end(*place) > *place) else {
             return Ok(());
         };
         if is_delivery_blocked(state, store, env, queues.peers, subject) {
@@ -147,7 +147,7 @@ fn drop_unneeded(
     let Some(queue) = state.relay_store.get(subject) else { return Ok(()) };
     let has_later_range = queue.ranges.iter().next_back().is_some_and(|(from, _)| from > passed);
     if has_later_range && is_orphaned(&state.routing.announcements, subject) {
-        let is_at_gap = queue.ranges.reach(passed) == passed;
+        let is_at_gap = queue.ranges.contiguous_end(passed) == passed;
         if is_at_gap && env.steady().since(queue.newest) >= ORPHAN_WAIT {
             state.relay_store.discard(tables, subject);
             return Ok(());

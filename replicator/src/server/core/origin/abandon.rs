@@ -24,7 +24,7 @@ impl Outbox {
         // After a create or delete, writes are not tied to an incarnation of the stream until its
         // outcome comes. None will come for this batch, so that note is removed.
         for span in self.spans(tables, sent)? {
-            tables.set_unpinned(&span.stream.at(&self.host), None);
+            tables.set_incarnation_unknown(&span.stream.at(&self.host), None);
         }
         let sent = match tables.read_batch(&sent.payload) {
             Ok(batch) => {

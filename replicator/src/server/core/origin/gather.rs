@@ -93,6 +93,6 @@ impl Gatherer {
             Err(StoreError::Damaged(_)) => return Ok(()),
             Err(error) => return Err(error),
         };
-        tables.gather_outbound(old, &Batch::gather(batches, &env.key), &mut log.cursors)
+        tables.merge_outbound(old, &Batch::merge(batches, &env.key), &mut log.cursors)
     }
 }

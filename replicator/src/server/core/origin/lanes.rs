@@ -22,7 +22,7 @@ const BATCH_TARGET: usize = 1 << 20;
 
 /// Derives a lane id from `bytes` by hashing, so that other bytes give another id.
 pub(crate) fn lane_id(bytes: &[u8]) -> LaneId {
-    LaneId(u64::from_be_bytes(Hash::of(bytes).start()))
+    LaneId(u64::from_be_bytes(Hash::of(bytes).prefix()))
 }
 
 /// A lane, with its open batch: the deltas that have a number and are not sealed yet.
@@ -83,7 +83,7 @@ impl Lanes {
             Some(run) if run.continues_with(&stream.name) => run.slots.push(slot),
             _ => lane.runs.push(Run { stream: stream.name.clone(), first: lane.length, slots: vec![slot] }),
         }
-        tables.hurry();
+        tables.request_commit();
         lane.id.delta(lane.length)
     }
 

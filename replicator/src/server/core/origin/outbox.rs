@@ -13,7 +13,7 @@
 use std::ops::Deref;
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, OriginTables, OutboxCursors, Result, SentBatch, SteadyTime, Store, Tally, Waits};
+use tidepost_queues::{BatchReceipt, OriginTables, OutboxCursors, Result, SentBatch, SteadyTime, Store, Tally, QueuedAt};
 use tidepost_wire::{Batch, Outcomes, ServerName};
 
 use super::export::{ExportPage, ExportedBatch};
@@ -205,7 +205,7 @@ impl Outbox {
     /// dropped. The caller has checked that `old` cannot have been sent.
     pub(crate) fn replace(&mut self, tables: &mut OriginTables, old: &SentBatch, batch: &Batch) -> Result<()> {
         assert!(!self.log.cursors.may_have_sent(old), "a batch that may have been sent is never rewritten");
-        tables.replace_batch_receipt(batch, Waits::Sent(old.end.deltas))?;
+        tables.replace_batch_receipt(batch, QueuedAt::Sent(old.end.deltas))?;
         self.oldest.resume();
         tables.replace_outbound(old, batch, &mut self.log.cursors)
     }

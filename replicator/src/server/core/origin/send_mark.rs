@@ -98,8 +98,8 @@ impl SendMark {
     /// Covers the log through `end_bytes`, which is about to leave by relay or bundle. No link can
     /// show that such batches did not arrive, so the mark never moves back past them.
     pub(super) fn cover_export(&self, log: &mut SentLog, tables: &mut OriginTables, out: &mut Effects, end_bytes: u64) {
-        if end_bytes > log.cursors.handed_bytes {
-            log.cursors.handed_bytes = end_bytes;
+        if end_bytes > log.cursors.relay_exposed_bytes {
+            log.cursors.relay_exposed_bytes = end_bytes;
             log.cursors.exposed_bytes = log.cursors.exposed_bytes.max(end_bytes);
             log.save(tables);
             self.sync_now(log, tables, out);
@@ -110,7 +110,7 @@ impl SendMark {
     pub(super) fn cover_all(&self, log: &mut SentLog, tables: &mut OriginTables, out: &mut Effects, as_exported: bool) {
         log.cursors.exposed_bytes = log.cursors.end.bytes;
         if as_exported {
-            log.cursors.handed_bytes = log.cursors.end.bytes;
+            log.cursors.relay_exposed_bytes = log.cursors.end.bytes;
         }
         log.save(tables);
         self.sync_now(log, tables, out);
@@ -123,13 +123,13 @@ impl SendMark {
     pub(super) fn move_back(&mut self, log: &mut SentLog, tables: &mut OriginTables, sent: Tally) {
         self.target_bytes = 0;
         self.synced.exposed_bytes = sent.bytes;
-        log.cursors.exposed_bytes = sent.bytes.max(log.cursors.handed_bytes);
+        log.cursors.exposed_bytes = sent.bytes.max(log.cursors.relay_exposed_bytes);
         log.save(tables);
     }
 
     /// Makes a commit due, because a batch waits for the mark to be on disk.
     fn sync_now(&self, log: &SentLog, tables: &mut OriginTables, out: &mut Effects) {
-        tables.hurry();
+        tables.request_commit();
         self.await_sync(log, tables, out);
     }
 }

@@ -70,9 +70,9 @@ impl SentLog {
     /// The note is stored with the log's next change.
     pub(super) fn note_key(&mut self, env: &Env) {
         let sealer = env.key.public().fingerprint();
-        if self.cursors.sealer != sealer {
-            self.cursors.sealer = sealer;
-            self.cursors.resealed = self.cursors.end.deltas;
+        if self.cursors.signing_key != sealer {
+            self.cursors.signing_key = sealer;
+            self.cursors.reseal_through = self.cursors.end.deltas;
         }
     }
 
@@ -81,7 +81,7 @@ impl SentLog {
     /// A batch from before a key rotation is signed again each time that it is sent. Nothing is
     /// rewritten, so a rotation takes no time however long the backlog is.
     pub(super) fn sealed_bytes(&self, store: &Store, env: &Env, sent: &SentBatch) -> Result<Bytes> {
-        if sent.start().deltas >= self.cursors.resealed {
+        if sent.start().deltas >= self.cursors.reseal_through {
             return store.payload(&sent.payload);
         }
         let batch = store.read_batch(&sent.payload)?;

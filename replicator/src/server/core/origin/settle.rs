@@ -20,7 +20,7 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use tidepost_queues::{DeadCause, Extent, OriginTables, Result, SteadyTime, Store, StoreError, Unpinned};
+use tidepost_queues::{DeadCause, Extent, OriginTables, Result, SteadyTime, Store, StoreError, IncarnationUnknown};
 use tidepost_wire::{
     Batch, Change, Condition, Delta, DeltaId, Hash, Life, Outcome, Outcomes, Rejection, SealedOutcomes, ServerName,
     Slot, StreamName, StreamRef,
@@ -140,11 +140,11 @@ impl Settlement<'_> {
         index: u64,
     ) -> Result<()> {
         if self.host != env.name()
-            && let Some(Unpinned::UntilSettled(id)) = tables.unpinned(stream)?
+            && let Some(IncarnationUnknown::UntilSettled(id)) = tables.incarnation_unknown(stream)?
             && id.lane == self.last.lane
             && numbers.contains(&id.number)
         {
-            tables.set_unpinned(stream, Some(Unpinned::UntilCopied(index)));
+            tables.set_incarnation_unknown(stream, Some(IncarnationUnknown::UntilCopied(index)));
         }
         Ok(())
     }
@@ -196,7 +196,7 @@ impl Settlement<'_> {
         let reason = if let Outcome::Rejected(reason) = outcome {
             reason.clone()
         } else if let Some(reason) = delta.and_then(|delta| untaken_reason(delta, outcome)) {
-            tables.set_untaken(id, &reason);
+            tables.set_ignored_create(id, &reason);
             reason
         } else {
             return Ok(outcome.clone());
@@ -258,8 +258,8 @@ pub(crate) fn incarnation_pin(
         return Ok(None);
     }
     let state = tables.stream_state(stream)?;
-    match tables.unpinned(stream)? {
-        Some(Unpinned::UntilCopied(index)) if index <= state.mark.place.index => tables.set_unpinned(stream, None),
+    match tables.incarnation_unknown(stream)? {
+        Some(IncarnationUnknown::UntilCopied(index)) if index <= state.mark.place.index => tables.set_incarnation_unknown(stream, None),
         Some(_) => return Ok(None),
         None => {}
     }

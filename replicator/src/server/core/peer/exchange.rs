@@ -105,7 +105,7 @@ impl Exchange {
         let Queues { peer, settings, inbound, partial, deltas_were_cut, .. } = queues;
         let mut exchange = Self {
             connection,
-            words: env.keys.checker(peer),
+            words: env.keys.verifier(peer),
             open: false,
             heartbeat: (settings.link.dead_after.min(Duration::from_millis(hello.dead_after_ms)) / 4)
                 .max(SHORTEST_HEARTBEAT),
@@ -142,13 +142,13 @@ impl Exchange {
         out: &mut Effects,
         queues: &mut Queues,
     ) -> Result<(), PeerError> {
-        if self.hosting.is_none() && tables.is_ordering() && tables.staged() == 0 && !self.dialogue.is_comparing() {
+        if self.hosting.is_none() && tables.is_ordering() && tables.staged_count() == 0 && !self.dialogue.is_comparing() {
             let held = accept_lane_offers(tables, env, out, &queues.peer, &self.hello.lanes)?;
             let history_sender =
                 HistorySender::new(tables, env, self.connection, &self.hello, &queues.settings, &mut queues.lag)?;
             self.hosting =
                 Some(Hosting { outcome_sender: OutcomeSender::new(tables, &self.hello.lanes, &held), history_sender });
-            out.after_sync(tables, Effect::Send(self.connection, Frame::Welcome { held }));
+            out.after_sync(tables, Effect::Send(self.connection, Frame::Welcome { admitted: held }));
         }
         Ok(())
     }
@@ -165,8 +165,8 @@ impl Exchange {
         arrivals: &mut Vec<Arrival>,
     ) -> Result<(), PeerError> {
         match frame {
-            Frame::Welcome { held } => {
-                self.delta_sender.welcomed(&mut store.origin(), env, &mut queues.outbox, &held)?
+            Frame::Welcome { admitted } => {
+                self.delta_sender.welcomed(&mut store.origin(), env, &mut queues.outbox, &admitted)?
             }
             // These are about the connection itself, and are dealt with before they get here.
             Frame::Hello(_) | Frame::Goodbye(_) | Frame::Lineage(_) | Frame::Introduction(_) => {}
@@ -184,12 +184,12 @@ impl Exchange {
             }
             Frame::Resume { offset } => self.receiver.resume(offset)?,
             Frame::Ack(ack) => self.ack(&mut store.host(), env, out, queues, &ack)?,
-            Frame::Notices { message, words, cursor, reach } => {
+            Frame::Notices { message, proofs, cursor, host_committed } => {
                 if !self.history_receiver.notices(
                     &mut store.follower(),
                     &mut queues.inbound,
                     &mut self.words,
-                    CommitNotices { message, proofs: words, cursor, reach },
+                    CommitNotices { message, proofs, cursor, reach: host_committed },
                 )? {
                     self.receiver.repeat();
                 }
@@ -199,7 +199,7 @@ impl Exchange {
                     queues.settle(&mut store.origin(), env, out, &mut shared.waiters, sealed, |_| true)
                 })
             })?,
-            Frame::Forgotten { number, through } => self
+            Frame::OutcomesLost { number, through } => self
                 .delta_sender
                 .take_outcomes(number, || queues.outbox.give_up_through(&mut store.origin(), env, through))?,
             Frame::AskMarks { page } => {

@@ -3,7 +3,7 @@
 use std::mem;
 
 use tidepost_queues::{OriginTables, Result, Store};
-use tidepost_wire::{Frame, Goodbye, Hash, Hello, Introduction, Partial};
+use tidepost_wire::{Frame, Goodbye, Hash, Hello, Introduction, PartialMessage};
 
 use super::exchange::{Exchange, Shared};
 use super::{Connection, End, Peer, SIMULTANEOUS, Stage};
@@ -76,8 +76,8 @@ impl Peer {
             follows_from_now: settings.follow_from_now,
             cursor: self.queues.inbound.following().cursor,
             has_carried_history: self.queues.is_meshed,
-            reach: self.queues.inbound.following().reach,
-            partial: partial.map(|bytes| Partial { length: bytes.len() as u64, hash: Hash::of(bytes) }),
+            host_committed: self.queues.inbound.following().host_committed,
+            partial: partial.map(|bytes| PartialMessage { length: bytes.len() as u64, hash: Hash::of(bytes) }),
             lanes: offers.iter().map(|offer| offer.lane).collect(),
             epoch: env.epoch,
         };

@@ -50,7 +50,7 @@ impl Queues {
             peer: peer.clone(),
             settings: settings.clone(),
             outbox: Outbox::load(store, env, out, peer)?,
-            outcomes: env.keys.checker(peer),
+            outcomes: env.keys.verifier(peer),
             inbound: FollowerFifo::load(store, peer)?,
             lag: Lag::load(store, peer, settings)?,
             renewals: Renewals::default(),
@@ -91,7 +91,7 @@ impl Queues {
         sealed: SealedOutcomes,
         may_come: impl Fn(&StreamName) -> bool,
     ) -> Result<(), PeerError> {
-        self.outcomes.check(Statement::outcomes(env.name(), &sealed.encoded), &sealed.word)?;
+        self.outcomes.check(Statement::outcomes(env.name(), &sealed.encoded), &sealed.proof)?;
         let outcomes: Outcomes = decode(&sealed.encoded)?;
         let first = outcomes.lane.delta(outcomes.first);
         let batches = match self.outbox.batches_for(tables, outcomes) {

@@ -71,7 +71,7 @@ impl Peer {
             None => Some(self.announced.unwrap_or_default()),
         };
         announced.is_none_or(|announced| {
-            announced > following.cursor.map(|cursor| cursor.reach.position).unwrap_or_default()
+            announced > following.cursor.map(|cursor| cursor.committed.position).unwrap_or_default()
         })
     }
 

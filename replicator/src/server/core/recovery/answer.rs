@@ -2,7 +2,7 @@
 
 use tidepost_queues::{BatchReceipt, FollowerTables, Result, Store, StoreError};
 use tidepost_wire::{
-    Answer, AppliedRun, KeptLane, NoticedRun, Place, Question, ServerName, Start, StreamRef, StreamRuns, limits,
+    Answer, AppliedRun, KeptLane, CommittedRun, Place, Question, ServerName, ResumePoint, StreamRef, StreamRuns, limits,
 };
 
 use crate::api::PeerSettings;
@@ -124,7 +124,7 @@ fn runs_of(store: &Store, env: &Env, stream: &StreamRef, mut place: Place, fille
         && let positions @ [_, ..] = &store.history_after(stream, missing.skip(place), limits::BATCH_RUNS)?[..]
     {
         for position in positions {
-            let Some(entry) = unless_damaged(store.history_if_kept(*position))?.flatten() else {
+            let Some(entry) = unless_damaged(store.history_entry(*position))?.flatten() else {
                 let section = store.sections_after(stream, missing.skip(place), 1)?.pop();
                 (place, follows_damage) = (section.map_or(state.mark.place, |section| section.after.place), true);
                 break;
@@ -141,10 +141,10 @@ fn runs_of(store: &Store, env: &Env, stream: &StreamRef, mut place: Place, fille
             if !filled.takes(run.len() as u64) {
                 return Ok(StreamRuns { more: true, ..answer });
             }
-            let (life, floor) = (stored.life_before(&state), missing.before(stored));
+            let (life, floor) = (stored.life_before(&state), missing.missing_before(stored));
             let floor = floor.or(std::mem::take(&mut follows_damage).then_some(stored.placement.before.place.version));
-            let start = floor.map(|floor| Start { life: life.clone(), floor, is_chosen: false });
-            answer.runs.push(NoticedRun {
+            let start = floor.map(|floor| ResumePoint { life: life.clone(), floor, is_chosen: false });
+            answer.runs.push(CommittedRun {
                 applied: AppliedRun { placement: entry.run.placement, start, run },
                 life,
                 notice: entry.notice,

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tidepost_queues::{Broken, PendingPeer, RecoveredStream, RecoveryTables, Result, Store, Until};
+use tidepost_queues::{Broken, PendingPeer, RecoveredStream, RecoveryTables, Result, Store, BrokenUntil};
 use tidepost_wire::{Answer, Mark, Place, Position, Question, ServerName, StreamName, StreamRef, StreamRuns};
 
 use super::progress::{AWAITED, found_loss, peers_that_are};
@@ -43,7 +43,7 @@ impl Comparison {
     pub(crate) fn new(store: &Store, peer: &ServerName, is_ahead: bool) -> Self {
         let pending_peers = store.pending_peers().get(peer);
         let may_skip = matches!(pending_peers, Some(PendingPeer::Late | PendingPeer::Deferred));
-        let trusted = pending_peers.map_or(Position(0), |_| store.trusted());
+        let trusted = pending_peers.map_or(Position(0), |_| store.trusted_position());
         let (foreign, kept) = Default::default();
         Self {
             peer: peer.clone(),
@@ -175,12 +175,12 @@ impl Comparison {
             |other: &ServerName| *other != self.peer && peers_that_are(tables, &env, AWAITED).any(|peer| peer == other);
         if tables
             .recovered(&run.stream)?
-            .nearest
+            .nearest_resume
             .is_some_and(|(place, other)| head < place && place < from && is_awaited(&other))
         {
             return Ok(true);
         }
-        tables.update_recovered(&run.stream, |recovered| recovered.nearest = Some((from, self.peer.clone())))?;
+        tables.update_recovered(&run.stream, |recovered| recovered.nearest_resume = Some((from, self.peer.clone())))?;
         Ok(!self.may_skip)
     }
 
@@ -201,7 +201,7 @@ impl Comparison {
             let fit = run.classify(tables, &head, run.start.is_some())?;
             if matches!(fit, Fit::Repeat | Fit::Unverifiable) {
                 continue;
-            } else if run.placement.lamport <= recovered.disowned {
+            } else if run.placement.lamport <= recovered.abandoned_lamport {
                 return Ok(false);
             }
             let goes_on = fit == Fit::Next
@@ -241,7 +241,7 @@ impl Comparison {
         mark_broken(
             &mut tables.history(),
             out,
-            &Broken { stream: stream.clone(), reason, until: Until::Agrees(peer.clone()) },
+            &Broken { stream: stream.clone(), reason, until: BrokenUntil::Agrees(peer.clone()) },
         )
     }
 }

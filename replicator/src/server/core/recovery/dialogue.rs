@@ -43,7 +43,7 @@ impl Dialogue {
     /// It compares if the hello speaks of a notice, an ack or an outcome that is not on record here. That claim costs
     /// only the peer's own link some time. Nothing else changes until it has shown our signature.
     pub(crate) fn new(store: &Store, env: &Env, connection: ConnectionId, hello: &Hello) -> Result<Self, PeerError> {
-        let is_ahead = !env.has_reached(store, hello.reach)?;
+        let is_ahead = !env.has_reached(store, hello.host_committed)?;
         let mut is_in_doubt = is_ahead
             || store.pending_peers().contains_key(&hello.from)
             || (hello.has_carried_history && hello.cursor.is_none());

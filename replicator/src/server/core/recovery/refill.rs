@@ -1,7 +1,7 @@
 //! Taking back a batch that its origin had kept. Our own seal on its outcomes is what lets it in.
 
 use bytes::Bytes;
-use tidepost_queues::{HostEntry, Lane, Owner, RecoveryTables, Staged};
+use tidepost_queues::{HostEntry, Lane, PayloadOwner, RecoveryTables, Staged};
 use tidepost_wire::{Batch, Hash, Outcomes, Run, SealedOutcomes, ServerName, Statement, decode};
 
 use super::progress::found_loss;
@@ -22,7 +22,7 @@ pub(super) fn stage(
     ensure(header.origin == *origin && header.host == host, "a kept batch is another server's")?;
     let (admitted, statement) =
         (lane_mark(tables, env, origin, last.lane)?, Statement::outcomes(origin, &sealed.encoded));
-    let is_ours = env.keys.checker(&host).check(statement, &sealed.word).is_ok();
+    let is_ours = env.keys.verifier(&host).check(statement, &sealed.proof).is_ok();
     let is_sealed = env.keys.of(origin).iter().any(|key| batch.verify(key).is_ok());
     let outcomes = decode::<Outcomes>(&sealed.encoded).ok().filter(|_| is_ours && is_sealed);
     // An origin that was itself restored may hold other batches than those that it had sent. That shows as a gap.
@@ -46,7 +46,7 @@ pub(super) fn stage(
         came_in_recovery: false,
         refused: Vec::new(),
         stream_quota: u64::MAX,
-        payload: tables.put_payload(Owner::History, batch.bytes())?,
+        payload: tables.put_payload(PayloadOwner::History, batch.bytes())?,
     };
     tables.observe_lamport(outcomes.lamport + batch.delta_count());
     tables.host().set_lane(last.lane, &Lane { origin: origin.clone(), host, admitted: last.number });

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use tidepost_queues::{DeadCause, Fault, Owner, RecoveryTables, Result, Section, Store, StoreError};
+use tidepost_queues::{DeadCause, Fault, PayloadOwner, RecoveryTables, Result, Section, Store, StoreError};
 use tidepost_wire::{Answer, Life, Mark, Place, Question, ServerName, StreamRef, StreamRuns, StreamState};
 
 use crate::api::RepairError;
@@ -82,7 +82,7 @@ impl Repair {
                 return Ok(None);
             }
             Phase::Mending(..)
-                if self.is_hosted(env) && (tables.host_fifo().start < self.fifo_end || tables.staged() > 0) =>
+                if self.is_hosted(env) && (tables.host_fifo().start < self.fifo_end || tables.staged_count() > 0) =>
             {
                 return Ok(None);
             }
@@ -119,7 +119,7 @@ impl Repair {
         if tables.history().erase_aside(&self.stream, ASIDE)? == ASIDE
             || !refold(&mut tables.history(), env, out, &self.stream)?
         {
-            tables.hurry();
+            tables.request_commit();
             return Ok(());
         }
         if self.is_hosted(env) {
@@ -242,9 +242,9 @@ impl Repair {
 fn mend(tables: &mut RecoveryTables, env: &Env, run: SignedRun, gathered: &mut Vec<SignedRun>) -> Result<()> {
     let (stream, before) = (run.stream.clone(), run.placement.before);
     let Some(position) = tables.history_after(&stream, before.place, 1)?.pop() else { return Ok(()) };
-    match tables.history_if_kept(position) {
+    match tables.history_entry(position) {
         Ok(ours) if ours.as_ref().is_some_and(|ours| ours.run.after == run.after.mark) => {
-            let payload = tables.put_payload(Owner::History, &run.bytes)?;
+            let payload = tables.put_payload(PayloadOwner::History, &run.bytes)?;
             tables.history().mend_run(position, run.entry(env, payload).run)
         }
         Err(StoreError::Damaged(_)) => {
@@ -273,7 +273,7 @@ fn rebuild(
     if runs.last().is_some_and(|last| last.after.mark == section.after) {
         let mut entries = Vec::new();
         for run in &runs {
-            let payload = tables.put_payload(Owner::History, &run.bytes)?;
+            let payload = tables.put_payload(PayloadOwner::History, &run.bytes)?;
             entries.push(run.entry(env, payload));
         }
         tables.history().mend_section(stream, section, entries)?;

@@ -1,7 +1,7 @@
 //! Taking a run that a peer has given back into the history of a stream hosted here.
 
-use tidepost_queues::{Owner, RecoveredRun, RecoveryTables, Result};
-use tidepost_wire::Start;
+use tidepost_queues::{PayloadOwner, RecoveredRun, RecoveryTables, Result};
+use tidepost_wire::ResumePoint;
 
 use crate::server::core::base::{Effects, Env};
 use crate::server::core::history::{Gap, Received, SignedRun, Source, commit_run, move_head};
@@ -11,10 +11,10 @@ impl SignedRun {
     /// Commits it as the next of its stream, with all that applying it had put on record.
     pub(super) fn take_back(self, tables: &mut RecoveryTables, env: &Env, out: &mut Effects) -> Result<()> {
         let (stream, placement, run) = (&self.stream, &self.placement, &self.run);
-        let (head, payload) = (tables.stream_state(stream)?, tables.put_payload(Owner::History, &self.bytes)?);
+        let (head, payload) = (tables.stream_state(stream)?, tables.put_payload(PayloadOwner::History, &self.bytes)?);
         let (entry, skips) = (self.entry(env, payload), placement.before != head.mark);
         // The records of this run are here, whatever the peer has trimmed.
-        let start = self.start.clone().filter(|_| skips).map(|start| Start { floor: 0, is_chosen: false, ..start });
+        let start = self.start.clone().filter(|_| skips).map(|start| ResumePoint { floor: 0, is_chosen: false, ..start });
         let gap = start.map(|start| Gap { head: head.mark.place, start });
         let (mut state, mut tails, mut records) = (self.before.clone(), vec![None; run.slots.len()], 0);
         for (number, delta) in run.deltas() {
@@ -42,7 +42,7 @@ impl SignedRun {
                 &RecoveredRun { first: run.first, index: state.mark.place.index, tails },
             )?;
         }
-        let (lamport, index) = (placement.stamp(run, run.last()), state.mark.place.index);
+        let (lamport, index) = (placement.lamport_of(run, run.last()), state.mark.place.index);
         tables.update_recovered(stream, |recovered| {
             (recovered.index, recovered.lamport) = (index, lamport);
             if skips {

@@ -10,7 +10,7 @@
 //! `Core` must call [`WritePath::seal_all`] before it takes a commit, and before it changes the
 //! peers or the signing key.
 
-use tidepost_queues::{BatchReceipt, Result, Store, Unpinned, UnsettledKey, Waits};
+use tidepost_queues::{BatchReceipt, Result, Store, IncarnationUnknown, UnsettledKey, QueuedAt};
 use tidepost_wire::{Change, Delta, DeltaId, ServerName, StreamRef};
 
 use super::refusal::WriteChecks;
@@ -53,7 +53,7 @@ impl<'a> WritePath<'a> {
         if self.lanes.is_full(&stream.host, &delta) {
             self.seal(store, env, out, &stream.host)?;
         }
-        let keyed = delta.repeat_key().map(|key| (key, delta.content(), delta.terms()));
+        let keyed = delta.repeat_key().map(|key| (key, delta.content_hash(), delta.conditions_hash()));
         let is_delete = *delta.change() == Change::Delete;
         let may_replace_stream = is_delete || delta.change().creates().is_some();
 
@@ -65,12 +65,12 @@ impl<'a> WritePath<'a> {
         // Later appends must not be bound to the incarnation (one lifetime of the stream) that this
         // delta may replace.
         if may_replace_stream && stream.host != *env.name() {
-            tables.set_unpinned(stream, Some(Unpinned::UntilSettled(id)));
+            tables.set_incarnation_unknown(stream, Some(IncarnationUnknown::UntilSettled(id)));
         }
         // Until the delta has its outcome, a retry with the same key finds it by this row.
-        if let Some((key, content, terms)) = keyed {
+        if let Some((key, content_hash, conditions_hash)) = keyed {
             let deletes = tables.own_deletes(stream)?;
-            tables.set_unsettled_key(stream, key, &UnsettledKey { content, terms, deletes, id });
+            tables.set_unsettled_key(stream, key, &UnsettledKey { content_hash, conditions_hash, deletes, id });
         }
         Ok(id)
     }
@@ -92,7 +92,7 @@ impl<'a> WritePath<'a> {
             return peer.queues.outbox.enqueue(&mut store.origin(), env, out, &batch);
         }
         // The host's own deltas pass through its FIFO, like those that arrive from peers.
-        let waits = Waits::Fifo(store.host_fifo().end);
+        let waits = QueuedAt::Fifo(store.host_fifo().end);
         store.receipts().set_batch_receipt(batch.last(), BatchReceipt::submitted(&batch, waits));
         // The list of refusals is empty, since each delta was checked when it was accepted.
         self.fifo.enqueue(&mut store.host(), env, out, batch, Vec::new())

@@ -10,7 +10,7 @@
 
 use std::time::Duration;
 
-use tidepost_queues::{BatchReceipt, Result, Rows, Span, Store, Waits};
+use tidepost_queues::{BatchReceipt, Result, Rows, Span, Store, QueuedAt};
 use tidepost_wire::{DeltaId, Outcome, Rejection, StreamName};
 
 use crate::api::{Progress, Receipt};
@@ -72,11 +72,11 @@ pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
         return Ok(None);
     };
     let found = match batch {
-        BatchReceipt::Waiting { spans, waits, .. } => {
+        BatchReceipt::Waiting { spans, queued_at, .. } => {
             let cursors = store.outbox_cursors(&lane.host)?;
-            let progress = match waits {
-                Waits::Sent(end) if end > cursors.acked.deltas.max(cursors.relayed) => Progress::Queued,
-                Waits::Sent(end) if end > cursors.acked.deltas => Progress::Relayed,
+            let progress = match queued_at {
+                QueuedAt::Sent(end) if end > cursors.acked.deltas.max(cursors.relayed) => Progress::Queued,
+                QueuedAt::Sent(end) if end > cursors.acked.deltas => Progress::Relayed,
                 _ => Progress::Acked,
             };
             find_in_spans(spans, id, progress)
@@ -87,7 +87,7 @@ pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
             let found = outcomes.iter().find(|(number, ..)| *number == id.number);
             // A host calls a create of an existing stream a duplicate, and ignores its records.
             // This server then records a rejection, which overrides that outcome.
-            let untaken = store.untaken(id)?.map(Outcome::Rejected);
+            let untaken = store.ignored_create(id)?.map(Outcome::Rejected);
             found.map(|(_, run, outcome)| {
                 let outcome = untaken.unwrap_or_else(|| outcome.clone());
                 (run.stream.clone(), Progress::Settled(outcome))
@@ -100,7 +100,7 @@ pub fn read_receipt(store: &Rows, id: DeltaId) -> Result<Option<Receipt>> {
 /// The stream and progress of a delta in a batch without outcomes. The delta shares the batch's
 /// progress unless an operator has dropped it.
 fn find_in_spans(spans: Vec<Span>, id: DeltaId, of_batch: Progress) -> Option<(StreamName, Progress)> {
-    let span = spans.into_iter().find(|span| span.holds(id.number))?;
+    let span = spans.into_iter().find(|span| span.contains(id.number))?;
     if span.is_dropped(id.number) {
         return Some((span.stream, Progress::Settled(Outcome::Rejected(Rejection::Dropped))));
     }

@@ -9,7 +9,7 @@
 //!
 //! Clients see only the first refusal that applies, so the order of the checks is behaviour.
 
-use tidepost_queues::{Result, Store, Unpinned};
+use tidepost_queues::{Result, Store, IncarnationUnknown};
 use tidepost_wire::{Condition, Delta, DeltaId, Rejection, ServerName, StreamRef, limits};
 
 use crate::api::{Refusal, Submission};
@@ -49,11 +49,11 @@ pub(super) fn key_use(store: &Store, stream: &StreamRef, delta: &Delta) -> Resul
     if first.deletes != store.own_deletes(stream)? {
         return Ok(KeyUse::New);
     }
-    if first.content != delta.content() {
+    if first.content_hash != delta.content_hash() {
         let has_own_key = delta.idempotency_key().is_some();
         return Ok(if has_own_key { KeyUse::Conflicts } else { KeyUse::New });
     }
-    Ok(if first.terms == delta.terms() { KeyUse::Repeats(first.id) } else { KeyUse::New })
+    Ok(if first.conditions_hash == delta.conditions_hash() { KeyUse::Repeats(first.id) } else { KeyUse::New })
 }
 
 /// A read-only view of all that the checks of a write depend on.
@@ -194,9 +194,9 @@ impl WriteChecks<'_> {
             return Ok(None);
         };
         // A create or delete from this server may have replaced the stream that the copy shows.
-        let may_be_replaced = match self.store.unpinned(stream)? {
-            Some(Unpinned::UntilCopied(index)) => index > state.mark.place.index,
-            Some(Unpinned::UntilSettled(_)) => true,
+        let may_be_replaced = match self.store.incarnation_unknown(stream)? {
+            Some(IncarnationUnknown::UntilCopied(index)) => index > state.mark.place.index,
+            Some(IncarnationUnknown::UntilSettled(_)) => true,
             None => false,
         };
         let is_certain = self.peers.is_copied(stream)

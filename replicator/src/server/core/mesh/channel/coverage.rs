@@ -95,7 +95,7 @@ impl Coverage {
     pub(super) fn forget_confirmed(&mut self, subject: &Subject, passed: Place) {
         let Some(ranges) = self.in_flight.get_mut(subject) else { return };
         let holding = self.holdings.get(subject);
-        let held_through = |from: Place| holding.map_or(from, |holding| holding.ranges.reach(from));
+        let held_through = |from: Place| holding.map_or(from, |holding| holding.ranges.contiguous_end(from));
         ranges.retain(|range| held_through(range.from.max(passed)) < range.to);
         if ranges.is_empty() {
             self.in_flight.remove(subject);
@@ -173,8 +173,8 @@ mod tests {
         let mut coverage = two_messages();
         coverage.forget_declined(1);
         let covered = coverage.covered(&subject());
-        assert_eq!(covered.reach(Place::after(0)), Place::after(10));
-        assert_eq!(covered.reach(Place::after(20)), Place::after(30));
+        assert_eq!(covered.contiguous_end(Place::after(0)), Place::after(10));
+        assert_eq!(covered.contiguous_end(Place::after(20)), Place::after(30));
         assert!(coverage.has_unprocessed(1));
     }
 

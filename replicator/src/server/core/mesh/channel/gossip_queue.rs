@@ -109,7 +109,7 @@ impl GossipQueue {
             && let Some(subject) = self.holdings.pop_first()
         {
             if let Some(holding) = self.holding_to_send(state, neighbour, &subject) {
-                bytes += holding.weight();
+                bytes += holding.estimated_bytes();
                 gossip.holdings.push((subject, holding));
             }
         }

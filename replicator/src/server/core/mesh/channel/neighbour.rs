@@ -14,7 +14,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tidepost_wire::{Announcement, Body, Frame, Gossip, Holding, Place, Serial, ServerName, Subject, Summary, limits};
+use tidepost_wire::{Announcement, AnnouncementBody, Frame, Gossip, Holding, Place, Serial, ServerName, Subject, GossipSummary, limits};
 
 use super::coverage::{Coverage, MAX_HOLDINGS};
 use super::gossip_queue::GossipQueue;
@@ -63,9 +63,9 @@ pub(crate) struct Channel {
     /// The neighbour's frames of gossip that have been taken, and so the number of its next.
     gossip_received: u64,
     /// The neighbour's last summary. A side sends one when it has no other gossip left to send.
-    pub(super) their_summary: Option<Summary>,
+    pub(super) their_summary: Option<GossipSummary>,
     /// The last summary that was sent to the neighbour.
-    our_summary: Option<Summary>,
+    our_summary: Option<GossipSummary>,
     /// The timer for resending. It is set while the neighbour has declined something.
     retry: Retry,
 }
@@ -124,7 +124,7 @@ impl Channel {
 
     /// The number of links from the neighbour to `endpoint`, if it reports a path that is up.
     pub(crate) fn hops_to(&self, endpoint: &ServerName) -> Option<u8> {
-        let near = &self.their_summary.as_ref()?.near;
+        let near = &self.their_summary.as_ref()?.hops;
         near.iter().find(|(name, _)| name == endpoint).map(|(_, hops)| *hops)
     }
 
@@ -140,8 +140,8 @@ impl Channel {
     /// Whether each side has sent all that it can, and the other has it. Heartbeats do not count.
     pub(crate) fn is_quiet(&self) -> bool {
         let has_received_all =
-            self.their_summary.as_ref().is_some_and(|theirs| theirs.sent == Some(self.messages_received));
-        let has_sent_all = self.our_summary.as_ref().is_some_and(|ours| ours.sent == Some(self.messages.end()));
+            self.their_summary.as_ref().is_some_and(|theirs| theirs.messages_sent == Some(self.messages_received));
+        let has_sent_all = self.our_summary.as_ref().is_some_and(|ours| ours.messages_sent == Some(self.messages.end()));
         let has_changes_in_flight = self.gossip_frames.items().any(|frame| frame.has_changes);
         has_received_all && has_sent_all && !has_changes_in_flight && !self.has_gossip()
     }
@@ -184,18 +184,18 @@ impl Channel {
     }
 
     /// Takes the neighbour's summary, and resends what it may now accept.
-    pub(crate) fn take_summary(&mut self, state: &MeshState, new: Summary) {
+    pub(crate) fn take_summary(&mut self, state: &MeshState, new: GossipSummary) {
         // A count of more messages than were sent is read as a count of all of them.
-        if self.messages.ack(new.taken.min(self.messages.end())).is_ok() {
+        if self.messages.ack(new.messages_received.min(self.messages.end())).is_ok() {
             while self.messages.pop_acked().is_some() {}
         }
         if let Some(old) = self.their_summary.take() {
-            let has_new_routes = new.rethought != old.rethought;
+            let has_new_routes = new.routes_version != old.routes_version;
             if has_new_routes {
                 self.gossip_queue.forget_known(&self.neighbour);
                 self.queue_everything(state);
             }
-            if has_new_routes || new.freed != old.freed {
+            if has_new_routes || new.room_version != old.room_version {
                 self.resend_declined();
                 self.retry.reset();
             }
@@ -285,7 +285,7 @@ impl Channel {
             let summary = self.summary(env, state, hops);
             // A change of room alone is not worth a frame.
             let has_changed =
-                self.our_summary.as_ref().is_none_or(|last| Summary { room: summary.room, ..last.clone() } != summary);
+                self.our_summary.as_ref().is_none_or(|last| GossipSummary { room: summary.room, ..last.clone() } != summary);
             if has_changed || gossip != Gossip::default() {
                 self.our_summary = Some(summary.clone());
                 gossip.summary = Some(summary);
@@ -294,7 +294,7 @@ impl Channel {
         if gossip == Gossip::default() {
             return None;
         }
-        let is_heartbeat = |announcement: &Announcement| matches!(announcement.body(), Ok(Body::Heartbeat(_)));
+        let is_heartbeat = |announcement: &Announcement| matches!(announcement.body(), Ok(AnnouncementBody::Heartbeat(_)));
         let has_changes = !gossip.holdings.is_empty()
             || !gossip.announcements.iter().all(|(announcement, _)| is_heartbeat(announcement));
         let number = self.gossip_frames.end();
@@ -303,7 +303,7 @@ impl Channel {
         Some(Frame::Gossip(number, gossip.into()))
     }
 
-    fn summary(&self, env: &Env, state: &MeshState, hops: &BTreeMap<ServerName, u8>) -> Summary {
+    fn summary(&self, env: &Env, state: &MeshState, hops: &BTreeMap<ServerName, u8>) -> GossipSummary {
         let has_sent_all = self.their_summary.is_some()
             && !self.has_pending()
             && !self.coverage.has_unprocessed(self.messages.acked());
@@ -312,13 +312,13 @@ impl Channel {
         };
         let near = hops.iter().filter(|(endpoint, _)| is_of_interest(endpoint)).take(limits::GOSSIP_ENTRIES);
         let room = state.relay_store.room(env);
-        Summary {
-            taken: self.messages_received,
-            sent: has_sent_all.then_some(self.messages.end()),
+        GossipSummary {
+            messages_received: self.messages_received,
+            messages_sent: has_sent_all.then_some(self.messages.end()),
             room: [room.envelopes, room.history],
-            rethought: state.route_generation,
-            freed: state.relay_store.times_freed(),
-            near: near.map(|(endpoint, hops)| (endpoint.clone(), *hops)).collect(),
+            routes_version: state.route_generation,
+            room_version: state.relay_store.times_freed(),
+            hops: near.map(|(endpoint, hops)| (endpoint.clone(), *hops)).collect(),
         }
     }
 }
@@ -357,7 +357,7 @@ mod tests {
         let fixture = Fixture::new("ship");
         let (state, mut channel) = open(&fixture);
         channel.note_message_sent();
-        channel.take_summary(&state, Summary { taken: u64::MAX, ..Summary::default() });
+        channel.take_summary(&state, GossipSummary { messages_received: u64::MAX, ..GossipSummary::default() });
         channel.note_message_sent();
         assert_eq!(channel.messages.acked(), 1);
         assert_eq!(channel.messages.len(), 1);

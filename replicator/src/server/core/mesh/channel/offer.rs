@@ -200,7 +200,7 @@ impl Channel {
         need: &Need,
         message: &ItemMessage,
     ) -> Option<ItemChunk> {
-        let place = covered.reach(need.place);
+        let place = covered.contiguous_end(need.place);
         let in_flight = self.coverage.bytes_in_flight(&plan.subject, need.place);
         let window = self.window_bytes(&plan.subject, &need.to);
         // With nothing in flight, one item is offered even to a neighbour that has no room.

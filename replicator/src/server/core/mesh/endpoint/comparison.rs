@@ -47,7 +47,7 @@ pub(super) struct StoredComparison {
 impl StoredComparison {
     /// Decodes the comparison in `row`. One that cannot be decoded counts as none.
     pub(super) fn load(row: &MeshPeerState) -> Option<Self> {
-        decode(row.inquiry.as_ref()?).ok()
+        decode(row.comparison.as_ref()?).ok()
     }
 }
 
@@ -63,7 +63,7 @@ impl Endpoint {
     }
 
     fn set_comparison(&mut self, comparison: Option<StoredComparison>) {
-        self.row.inquiry = comparison.as_ref().map(encode);
+        self.row.comparison = comparison.as_ref().map(encode);
         self.comparison = comparison;
         self.is_unsaved = true;
     }

@@ -13,7 +13,7 @@
 use std::mem;
 
 use tidepost_queues::{FollowerTables, OutboxCursors, PendingPeer, Result, Store};
-use tidepost_wire::{Body, PairStatus, Serial, ServerName};
+use tidepost_wire::{AnnouncementBody, PairStatus, Serial, ServerName};
 
 use super::lag::measure_endpoint_lag;
 use super::state::Endpoint;
@@ -85,7 +85,7 @@ impl Endpoint {
         copies: &LocalCopies,
     ) -> Result<ReviewChanges> {
         let inputs = ReviewInputs::read(store, &self.name, peer);
-        let host_progress = HostProgress { fifo_start: store.host_fifo().start, staged: store.staged() };
+        let host_progress = HostProgress { fifo_start: store.host_fifo().start, staged: store.staged_count() };
         let last = mem::replace(&mut self.last_review, LastReview { inputs: Some(inputs), host_progress });
         let changes = ReviewChanges {
             has_applied: last.host_progress != host_progress,
@@ -151,7 +151,7 @@ impl Endpoint {
             _ => outbox.last_settled(store)?,
         };
         let ours = self.own_status(theirs.series, settled, last_settled);
-        announcements.post(Body::PairStatus(self.name.clone(), ours.into()));
+        announcements.post(AnnouncementBody::PairStatus(self.name.clone(), ours.into()));
         Ok(())
     }
 
@@ -160,7 +160,7 @@ impl Endpoint {
     /// again in a new series.
     fn apply_as_origin(&mut self, store: &mut Store, env: &Env, peer: &mut Peer, theirs: &PairStatus) -> Result<()> {
         let queues = &mut peer.queues;
-        let Some(taken) = theirs.taken.get(&self.row.series) else { return Ok(()) };
+        let Some(taken) = theirs.admitted.get(&self.row.series) else { return Ok(()) };
         if taken.through <= queues.outbox.cursors().settled.deltas {
             return Ok(());
         }

@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tidepost_queues::{MeshPeerState, MeshTables, Result, Store};
-use tidepost_wire::{Body, DeltaId, Era, PairStatus, Serial, ServerName, Taken, Timestamp};
+use tidepost_wire::{AnnouncementBody, DeltaId, Era, PairStatus, Serial, ServerName, SeriesProgress, Timestamp};
 
 use super::comparison::StoredComparison;
 use super::reads::RecentReads;
@@ -49,7 +49,7 @@ pub(crate) struct Endpoint {
     series_in_transit: BTreeSet<Serial>,
     /// The outcomes for the endpoint have been released through this point.
     released: SeriesOffset,
-    /// The comparison with the endpoint that is under way. `row.inquiry` is its encoding.
+    /// The comparison with the endpoint that is under way. `row.comparison` is its encoding.
     pub(super) comparison: Option<StoredComparison>,
     /// The pages of the endpoint's marks that have yet to be checked against the history here.
     pub(super) unchecked_pages: BTreeSet<u8>,
@@ -95,7 +95,7 @@ impl Endpoint {
     /// The offset through which one of the endpoint's series is on disk here. It is `u64::MAX` for
     /// a series that has been given up.
     pub(crate) fn taken_through(&self, series: Serial) -> u64 {
-        self.row.taken.get(&series).map_or(0, |(taken, _)| taken.through)
+        self.row.admitted.get(&series).map_or(0, |(taken, _)| taken.through)
     }
 
     pub(crate) fn needs_review(&self) -> bool {
@@ -114,13 +114,13 @@ impl Endpoint {
     }
 
     /// Notes a changed announcement that the endpoint has addressed to this server.
-    pub(crate) fn note_announcement(&mut self, now: Duration, body: &Body) {
+    pub(crate) fn note_announcement(&mut self, now: Duration, body: &AnnouncementBody) {
         self.needs_review = true;
         match body {
-            Body::Page(_, page, _) => {
+            AnnouncementBody::Page(_, page, _) => {
                 self.unchecked_pages.insert(*page);
             }
-            Body::PairSettings(..) => self.recheck_all_pages(),
+            AnnouncementBody::PairSettings(..) => self.recheck_all_pages(),
             _ => return,
         }
         self.lag_due.get_or_insert(now);
@@ -133,7 +133,7 @@ impl Endpoint {
     /// Notes that a neighbour holds deltas of one of the endpoint's series. Our pair status then
     /// says how much of that series is here, so that the neighbour can drop it.
     pub(crate) fn note_series_in_transit(&mut self, series: Serial) {
-        if self.row.taken.contains_key(&series) && self.series_in_transit.insert(series) {
+        if self.row.admitted.contains_key(&series) && self.series_in_transit.insert(series) {
             self.needs_review = true;
         }
     }
@@ -169,12 +169,12 @@ impl Endpoint {
     }
 
     /// Records how far a series has come, after an envelope of deltas that began at `start`.
-    pub(crate) fn record_taken(&mut self, tables: &mut MeshTables, series: Serial, start: u64, taken: Taken) {
+    pub(crate) fn record_taken(&mut self, tables: &mut MeshTables, series: Serial, start: u64, taken: SeriesProgress) {
         self.series_in_transit.insert(series);
-        let (recorded, _settled) = self.row.taken.entry(series).or_insert((taken, start));
+        let (recorded, _settled) = self.row.admitted.entry(series).or_insert((taken, start));
         *recorded = taken;
-        if self.row.taken.len() > MAX_SERIES {
-            self.row.taken.pop_first();
+        if self.row.admitted.len() > MAX_SERIES {
+            self.row.admitted.pop_first();
         }
         self.save(tables);
     }
@@ -191,9 +191,9 @@ impl Endpoint {
             return Ok(());
         }
         let span = [self.released, settled].map(|point| (point.series, point.offset));
-        let cleared = store.mesh().clear_owed(&self.name, span, RELEASES_PER_REVIEW)?;
+        let cleared = store.mesh().clear_pending_outcomes(&self.name, span, RELEASES_PER_REVIEW)?;
         for envelope in &cleared {
-            store.receipts().collected(envelope.last, 1);
+            store.receipts().mark_retirable(envelope.last, 1);
         }
         self.released = match cleared.get(RELEASES_PER_REVIEW - 1) {
             Some(last) => SeriesOffset { series: last.series, offset: last.end },
@@ -206,9 +206,9 @@ impl Endpoint {
     /// As a host, records how much the origin reports as settled. If that has fallen, the origin
     /// has lost data and the released outcomes cannot be sent again, so its series is given up.
     pub(super) fn record_settled(&mut self, theirs: &PairStatus) {
-        let Some((taken, settled)) = self.row.taken.get_mut(&theirs.series) else { return };
+        let Some((taken, settled)) = self.row.admitted.get_mut(&theirs.series) else { return };
         if theirs.settled < *settled {
-            *taken = Taken::TOMBSTONE;
+            *taken = SeriesProgress::TOMBSTONE;
         }
         if theirs.settled != *settled {
             *settled = theirs.settled;
@@ -219,12 +219,12 @@ impl Endpoint {
     /// Composes this server's pair status. `settled` and `last_settled` describe our own series.
     pub(super) fn own_status(&self, their_series: Serial, settled: u64, last_settled: Option<DeltaId>) -> PairStatus {
         let is_reported = |series: &Serial| *series >= their_series || self.series_in_transit.contains(series);
-        let reported = self.row.taken.iter().filter(|(series, _)| is_reported(series));
+        let reported = self.row.admitted.iter().filter(|(series, _)| is_reported(series));
         PairStatus {
             series: self.row.series,
             settled,
             last_settled,
-            taken: reported.map(|(series, (taken, _))| (*series, *taken)).collect(),
+            admitted: reported.map(|(series, (taken, _))| (*series, *taken)).collect(),
             question: self.question().cloned(),
             diverged: self.row.diverged.clone(),
         }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use tidepost_queues::{MeshTables, Result, Store};
 use tidepost_wire::{
-    Announcement, Body, Mark, MarkPage, PairSettings, PairStatus, RouteCard, ServerName, StreamId, Topic, limits,
+    Announcement, AnnouncementBody, Mark, MarkPage, PairSettings, PairStatus, RouteCard, ServerName, StreamId, Topic, limits,
 };
 
 use super::pairs::Pairs;
@@ -45,7 +45,7 @@ pub(crate) struct CopyMark {
 /// What is known under one key.
 struct Entry {
     /// The present content. For this server's own announcement it may be newer than `signed`.
-    body: Body,
+    body: AnnouncementBody,
     /// The form that is sent to neighbours. It is `None` until our own body is first signed.
     signed: Option<SignedForm>,
 }
@@ -128,9 +128,9 @@ impl Announcements {
         &mut self,
         tables: &mut MeshTables,
         announcement: Announcement,
-        body: Body,
+        body: AnnouncementBody,
         signer: u128,
-    ) -> Option<Body> {
+    ) -> Option<AnnouncementBody> {
         assert!(announcement.author != self.me, "our own announcements are posted, not received");
         let key = AnnouncementKey { topic: body.topic(), author: announcement.author.clone() };
         tables.keep_announcement(&key.topic, &announcement);
@@ -158,7 +158,7 @@ impl Announcements {
         is_current.then_some(&signed.announcement)
     }
 
-    fn body(&self, topic: Topic, author: &ServerName) -> Option<&Body> {
+    fn body(&self, topic: Topic, author: &ServerName) -> Option<&AnnouncementBody> {
         let entry = self.entries.get(&AnnouncementKey { topic, author: author.clone() })?;
         Some(&entry.body)
     }
@@ -166,7 +166,7 @@ impl Announcements {
     /// Every route card with its author. They are the first entries, since their topic sorts first.
     pub(super) fn route_cards(&self) -> impl Iterator<Item = (&ServerName, &RouteCard)> {
         self.entries.iter().map_while(|(key, entry)| match &entry.body {
-            Body::RouteCard(card) => Some((&key.author, card)),
+            AnnouncementBody::RouteCard(card) => Some((&key.author, card)),
             _ => None,
         })
     }
@@ -174,7 +174,7 @@ impl Announcements {
     /// The relays and the other endpoints that `author` has named.
     pub(crate) fn route_card(&self, author: &ServerName) -> Option<&RouteCard> {
         match self.body(Topic::RouteCard, author)? {
-            Body::RouteCard(card) => Some(card),
+            AnnouncementBody::RouteCard(card) => Some(card),
             _ => None,
         }
     }
@@ -182,7 +182,7 @@ impl Announcements {
     /// What `from` lets `to` read, and which of `to`'s streams it follows.
     pub(crate) fn pair_settings(&self, from: &ServerName, to: &ServerName) -> Option<&PairSettings> {
         match self.body(Topic::PairSettings(to.clone()), from)? {
-            Body::PairSettings(_, settings) => Some(settings),
+            AnnouncementBody::PairSettings(_, settings) => Some(settings),
             _ => None,
         }
     }
@@ -190,7 +190,7 @@ impl Announcements {
     /// How far the deltas between the two servers have come, as `from` reports it to `to`.
     pub(crate) fn pair_status(&self, from: &ServerName, to: &ServerName) -> Option<&PairStatus> {
         match self.body(Topic::PairStatus(to.clone()), from)? {
-            Body::PairStatus(_, status) => Some(status),
+            AnnouncementBody::PairStatus(_, status) => Some(status),
             _ => None,
         }
     }
@@ -199,7 +199,7 @@ impl Announcements {
     /// pair settings do not list is from before it lost its data, and is ignored.
     pub(crate) fn mark_page(&self, follower: &ServerName, host: &ServerName, page: u8) -> Option<&MarkPage> {
         match self.body(Topic::Page(host.clone(), page), follower)? {
-            Body::Page(.., marks) if self.pair_settings(follower, host)?.pages.contains(&page) => Some(marks),
+            AnnouncementBody::Page(.., marks) if self.pair_settings(follower, host)?.pages.contains(&page) => Some(marks),
             _ => None,
         }
     }
@@ -218,14 +218,14 @@ impl Announcements {
     }
 
     /// Sets this server's announcement on a topic, to be signed if it differs from the last.
-    pub(crate) fn post(&mut self, body: Body) {
+    pub(crate) fn post(&mut self, body: AnnouncementBody) {
         if self.body(body.topic(), &self.me) != Some(&body) {
             self.post_always(body);
         }
     }
 
     /// Sets this server's announcement on a topic, to be signed even if it is unchanged.
-    pub(crate) fn post_always(&mut self, body: Body) {
+    pub(crate) fn post_always(&mut self, body: AnnouncementBody) {
         let key = self.own_key(body.topic());
         self.unsigned.insert(key.topic.clone());
         let signed = self.entries.remove(&key).and_then(|old| old.signed);
@@ -238,9 +238,9 @@ impl Announcements {
         let key = self.own_key(Topic::Page(host.clone(), id.page()));
         let is_new_page = mark.is_some() && !self.entries.contains_key(&key);
         if is_new_page {
-            self.post_always(Body::Page(host.clone(), id.page(), MarkPage::new()));
+            self.post_always(AnnouncementBody::Page(host.clone(), id.page(), MarkPage::new()));
         }
-        if let Some(Entry { body: Body::Page(.., marks), .. }) = self.entries.get_mut(&key) {
+        if let Some(Entry { body: AnnouncementBody::Page(.., marks), .. }) = self.entries.get_mut(&key) {
             let new = mark.map(|copy| (copy.mark, copy.is_broken));
             let old = match new {
                 Some(new) => marks.insert(id, new),
@@ -265,7 +265,7 @@ impl Announcements {
             former_keys: env.former_keys(peer),
             pages: (0..=u8::MAX).filter(has_page).collect(),
         };
-        self.post(Body::PairSettings(peer.clone(), settings));
+        self.post(AnnouncementBody::PairSettings(peer.clone(), settings));
     }
 
     /// Makes the next [`Self::publish`] sign all of this server's announcements with a new serial.

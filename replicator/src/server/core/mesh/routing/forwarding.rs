@@ -9,7 +9,7 @@
 //! announcements.
 
 use tidepost_queues::{MeshTables, Result, Store};
-use tidepost_wire::{Body, EnvelopeKind, Era, Pattern, Route, RouteCard, ServerName, StreamName, Subject, Topic};
+use tidepost_wire::{AnnouncementBody, EnvelopeKind, Era, Pattern, Route, RouteCard, ServerName, StreamName, Subject, Topic};
 
 use super::announcements::{AnnouncementKey, Announcements};
 use super::pairs::Pairs;
@@ -60,7 +60,7 @@ impl Routing {
     pub(crate) fn recompute(&mut self, tables: &mut MeshTables, env: &Env) -> Result<()> {
         let card = own_route_card(tables, env)?;
         self.has_relays = !card.relays.is_empty();
-        self.announcements.post(Body::RouteCard(card));
+        self.announcements.post(AnnouncementBody::RouteCard(card));
 
         let fingerprint = env.key.public().fingerprint();
         if fingerprint != self.own_fingerprint {
@@ -150,7 +150,7 @@ fn own_route_card(store: &Store, env: &Env) -> Result<RouteCard> {
             card.relays.insert(name.clone(), peer.grants.read.clone());
         }
         if env.settings.via(name).next().is_some() || store.peer_state(name)?.is_bundled {
-            card.ends.insert(name.clone());
+            card.endpoints.insert(name.clone());
         }
     }
     Ok(card)

@@ -65,7 +65,7 @@ impl Heartbeats {
         claimed_age_ms: Option<u64>,
     ) {
         let offset_ms = now.as_millis() as i128 - i128::from(heartbeat.clock_ms);
-        let min_offset_ms = match self.last.get(author).filter(|last| last.clock_id == heartbeat.run) {
+        let min_offset_ms = match self.last.get(author).filter(|last| last.clock_id == heartbeat.instance) {
             Some(last) => {
                 let drift_ms = (now - last.received_at).as_millis() as i128 / DRIFT_DIVISOR;
                 offset_ms.min(last.min_offset_ms + drift_ms)
@@ -79,7 +79,7 @@ impl Heartbeats {
         let delay_ms = u64::try_from(offset_ms - min_offset_ms).unwrap_or(u64::MAX);
         let new_age = claimed_age_ms.map(|claimed| Duration::from_millis(claimed.max(delay_ms)));
         let age = new_age.into_iter().chain(self.age(now, author)).min();
-        let last = LastHeartbeat { clock_id: heartbeat.run, min_offset_ms, received_at: now, age };
+        let last = LastHeartbeat { clock_id: heartbeat.instance, min_offset_ms, received_at: now, age };
         self.last.insert(author.clone(), last);
     }
 
@@ -92,7 +92,7 @@ impl Heartbeats {
         heartbeat: &Heartbeat,
         claimed_age_ms: Option<u64>,
     ) {
-        if self.last.get(author).is_some_and(|last| last.clock_id == heartbeat.run && last.age.is_none()) {
+        if self.last.get(author).is_some_and(|last| last.clock_id == heartbeat.instance && last.age.is_none()) {
             self.record(now, author, heartbeat, claimed_age_ms);
         }
     }
@@ -128,7 +128,7 @@ impl Heartbeats {
             _ => OwnClock { id: new_clock_id(), wall_offset_ms },
         };
         self.own_clock = Some(clock);
-        Heartbeat { run: clock.id, clock_ms: now.as_millis() as u64 }
+        Heartbeat { instance: clock.id, clock_ms: now.as_millis() as u64 }
     }
 
     /// Sets the timer, given the shortest time after which any server takes this one for expired.
@@ -150,7 +150,7 @@ mod tests {
     }
 
     fn signed_at(seconds: u64) -> Heartbeat {
-        Heartbeat { run: Serial(1), clock_ms: seconds * 1000 }
+        Heartbeat { instance: Serial(1), clock_ms: seconds * 1000 }
     }
 
     #[test]
@@ -184,9 +184,9 @@ mod tests {
     #[test]
     fn a_suspend_begins_a_new_clock() {
         let mut heartbeats = Heartbeats::default();
-        assert_eq!(heartbeats.next_own(at(1), Timestamp(1000), || Serial(1)).run, Serial(1));
-        assert_eq!(heartbeats.next_own(at(2), Timestamp(2500), || Serial(2)).run, Serial(1));
-        assert_eq!(heartbeats.next_own(at(3), Timestamp(60_000), || Serial(3)).run, Serial(3));
+        assert_eq!(heartbeats.next_own(at(1), Timestamp(1000), || Serial(1)).instance, Serial(1));
+        assert_eq!(heartbeats.next_own(at(2), Timestamp(2500), || Serial(2)).instance, Serial(1));
+        assert_eq!(heartbeats.next_own(at(3), Timestamp(60_000), || Serial(3)).instance, Serial(3));
     }
 
     #[test]

@@ -34,7 +34,7 @@ impl Pairs {
     ) -> Self {
         let mut pairs = Self::default();
         for (&author, card) in cards {
-            for other in card.ends.iter().filter(|other| *other != author && has_key(other)) {
+            for other in card.endpoints.iter().filter(|other| *other != author && has_key(other)) {
                 let named_by_other = cards.get(other).into_iter().flat_map(|card| card.relays.keys());
                 let named = card.relays.keys().chain(named_by_other);
                 let relays: BTreeSet<_> = named.filter(|relay| *relay != author && *relay != other).cloned().collect();
@@ -128,7 +128,7 @@ mod tests {
 
     fn card(endpoints: &[&str], relays: &[&str]) -> RouteCard {
         RouteCard {
-            ends: endpoints.iter().map(|text| name(text)).collect(),
+            endpoints: endpoints.iter().map(|text| name(text)).collect(),
             relays: relays.iter().map(|text| (name(text), Vec::new())).collect(),
             ..RouteCard::default()
         }

@@ -12,7 +12,7 @@
 //! it sends them.
 
 use bytes::Bytes;
-use tidepost_queues::{BatchReceipt, FollowerTables, OriginTables, Owed, Result, Store};
+use tidepost_queues::{BatchReceipt, FollowerTables, OriginTables, PendingOutcomes, Result, Store};
 use tidepost_wire::{
     CommitProof, Envelope, EnvelopeHeader, EnvelopeKind, EnvelopeOutcomes, Era, Item, Place, Question, Route,
     SealedOutcomes, Statement, Subject, encode,
@@ -80,7 +80,7 @@ impl EnvelopeSource<'_> {
         for (body, proof) in bodies.into_iter().zip(proofs) {
             let header = header_of(&body);
             let EnvelopeBody { start, end, bytes } = body;
-            let item = Item::Envelope(Envelope { header, body: bytes, word: proof }.into());
+            let item = Item::Envelope(Envelope { header, body: bytes, proof: proof }.into());
             chunk.push(encode(&item), Place::after(start), Place::after(end), end - start);
         }
         Ok(())
@@ -137,7 +137,7 @@ impl EnvelopeSource<'_> {
 fn outcome_bodies(store: &Store, route: &Route, chunk: &mut ItemChunk) -> Result<Vec<EnvelopeBody>> {
     let mut offset = chunk.end.index;
     let mut bodies = Vec::new();
-    for owed in store.owed_after(&route.to, route.series, offset, ROWS_PER_CHUNK)? {
+    for owed in store.pending_outcomes_after(&route.to, route.series, offset, ROWS_PER_CHUNK)? {
         if owed.start > offset {
             break;
         }
@@ -155,7 +155,7 @@ fn outcome_bodies(store: &Store, route: &Route, chunk: &mut ItemChunk) -> Result
 /// The outcomes of one envelope of deltas, or `None` if they are not all known yet. The list is
 /// empty if some of its receipts (stored outcomes) have been lost, which tells the origin to give
 /// the batch up.
-fn outcomes_of(store: &Store, owed: &Owed) -> Result<Option<Vec<SealedOutcomes>>> {
+fn outcomes_of(store: &Store, owed: &PendingOutcomes) -> Result<Option<Vec<SealedOutcomes>>> {
     let last = owed.last;
     let mut next = last.number + 1 - (owed.end - owed.start);
     let mut batches = Vec::new();
@@ -169,7 +169,7 @@ fn outcomes_of(store: &Store, owed: &Owed) -> Result<Option<Vec<SealedOutcomes>>
             _ => {
                 // A recovery may still bring the receipt back, until it has ended and has applied
                 // again all the batches that it got back (the staged ones).
-                let is_lost = store.is_ordering() && store.staged() == 0;
+                let is_lost = store.is_ordering() && store.staged_count() == 0;
                 return Ok(is_lost.then(Vec::new));
             }
         }

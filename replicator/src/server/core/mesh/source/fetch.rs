@@ -95,7 +95,7 @@ fn fetch_relayed(
     subject: &Subject,
     chunk: &mut ItemChunk,
 ) -> Result<()> {
-    let servable_end = state.servable_from_copy(subject).reach(chunk.end);
+    let servable_end = state.servable_from_copy(subject).contiguous_end(chunk.end);
     if servable_end == chunk.end {
         return fetch_from_relay_store(&mut state.relay_store, &mut state.dirty, tables, out, subject, chunk);
     }
@@ -130,7 +130,7 @@ fn fetch_from_relay_store(
     subject: &Subject,
     chunk: &mut ItemChunk,
 ) -> Result<()> {
-    let Some(queue) = relay_store.get(subject).filter(|queue| queue.ranges.reach(chunk.end) > chunk.end) else {
+    let Some(queue) = relay_store.get(subject).filter(|queue| queue.ranges.contiguous_end(chunk.end) > chunk.end) else {
         return Ok(());
     };
     let rows = tables.relay_items_after(queue, queue.serves_from(chunk.end), ROWS_PER_CHUNK)?;
@@ -168,11 +168,11 @@ pub(crate) fn probe_copy(
     place: Place,
 ) -> Result<()> {
     let host = subject.signer();
-    let place = state.relay_store.get(subject).map_or(place, |queue| place.max(queue.spoiled));
+    let place = state.relay_store.get(subject).map_or(place, |queue| place.max(queue.unservable_through));
     let needs_probe = state.copies.get(subject).is_some_and(|copy| place < copy.verified_from)
         && host != env.name()
         && env.keys.of(host).len() > 1
-        && state.servable_from_copy(subject).reach(place) > place;
+        && state.servable_from_copy(subject).contiguous_end(place) > place;
     if !needs_probe {
         return Ok(());
     }

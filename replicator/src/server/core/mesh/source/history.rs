@@ -34,7 +34,7 @@ impl HistorySource<'_> {
         }
         for position in store.history_after(&self.stream, missing.skip(chunk.end), ROWS_PER_CHUNK)? {
             let HistoryEntry { run: stored, notice, .. } =
-                store.history_if_kept(position)?.ok_or_else(|| self.unservable())?;
+                store.history_entry(position)?.ok_or_else(|| self.unservable())?;
             let place = chunk.end;
             let before = stored.placement.before.place;
             let after = stored.after;
@@ -48,10 +48,10 @@ impl HistorySource<'_> {
 
             let has_gap = before > place && !is_reset;
             let known_version = if is_reset { 0 } else { before.version };
-            let skip = match missing.before(&stored) {
+            let skip = match missing.missing_before(&stored) {
                 Some(floor) if self.is_host() && (has_gap || floor > known_version) => {
                     let proof = self.sign(Statement::skip(&self.stream.name, place, &after, floor));
-                    Some(Skip { from: place, floor, word: proof })
+                    Some(Skip { from: place, floor, proof: proof })
                 }
                 _ if has_gap => return Err(self.unservable()),
                 _ => None,
@@ -88,7 +88,7 @@ impl HistorySource<'_> {
         {
             return Ok(());
         }
-        if !self.is_host() || self.env.keys.checker(host).check(statement, &carried.notice).is_err() {
+        if !self.is_host() || self.env.keys.verifier(host).check(statement, &carried.notice).is_err() {
             return Err(self.unservable());
         }
         carried.notice = self.sign(statement);

@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tidepost_queues::{MeshTables, Result, Store};
-use tidepost_wire::{Body, EnvelopeKind, Holding, Route, ServerName, Subject};
+use tidepost_wire::{AnnouncementBody, EnvelopeKind, Holding, Route, ServerName, Subject};
 
 use super::dirty::DirtySubjects;
 use crate::server::core::base::{Effects, Env};
@@ -284,7 +284,7 @@ impl MeshState {
             return;
         }
         let heartbeat = self.heartbeats.next_own(now, env.now.wall, || tables.next_serial(env.now.wall));
-        self.routing.announcements.post_always(Body::Heartbeat(heartbeat));
+        self.routing.announcements.post_always(AnnouncementBody::Heartbeat(heartbeat));
         let age_ms = Some(0);
         self.heartbeats.record(now, env.name(), &heartbeat, age_ms);
         self.heartbeats.schedule(now, self.shortest_expiry(env));

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 use tidepost_queues::{Result, Store};
 use tidepost_wire::{
-    EnvelopeKind, Holding, Pattern, Place, RangeSet, Route, ServerName, StreamId, StreamName, Subject, Taken,
+    EnvelopeKind, Holding, Pattern, Place, RangeSet, Route, ServerName, StreamId, StreamName, Subject, SeriesProgress,
 };
 
 use super::mesh_state::MeshState;
@@ -69,7 +69,7 @@ impl MeshState {
             (Subject::Envelopes(route), _) => {
                 let floor = self.relay_store.get(subject).map_or(floor, |queue| queue.floor.max(floor));
                 match self.offset_needed(peers, route, floor.index) {
-                    Some(offset) if offset != Taken::TOMBSTONE.through => {
+                    Some(offset) if offset != SeriesProgress::TOMBSTONE.through => {
                         Ok(vec![Need { to: route.to.clone(), place: Place::after(offset) }])
                     }
                     _ => Ok(Vec::new()),
@@ -96,7 +96,7 @@ impl MeshState {
             (EnvelopeKind::Deltas, _) => {
                 let taken = match own_state {
                     Some(endpoint) => endpoint.taken_through(*series),
-                    None => announced.and_then(|status| status.taken.get(series)).map_or(0, |taken| taken.through),
+                    None => announced.and_then(|status| status.admitted.get(series)).map_or(0, |taken| taken.through),
                 };
                 let settled = match announcements.pair_status(from, to) {
                     Some(origin) if origin.series == *series => origin.settled,
@@ -161,7 +161,7 @@ impl MeshState {
         let Some(copy) = self.copies.get(subject) else { return RangeSet::default() };
         let mut ranges = copy.stored.clone();
         if let Some(queue) = self.relay_store.get(subject) {
-            ranges.remove(Place::default(), queue.spoiled);
+            ranges.remove(Place::default(), queue.unservable_through);
         }
         ranges
     }

@@ -112,7 +112,7 @@ impl LocalCopies {
                 out.report_refusal(None, "too_many_streams", detail);
             }
         } else if mark.place.index > 0 || is_broken {
-            let stored = if is_broken { RangeSet::default() } else { store.missing(stream)?.kept(mark.place) };
+            let stored = if is_broken { RangeSet::default() } else { store.missing(stream)?.servable(mark.place) };
             let verified_from = old.map_or(Place::END, |old| old.verified_from);
             let copy = LocalCopy { name: stream.name.clone(), mark, is_broken, stored, verified_from };
             update.mark = Some(copy.copy_mark());

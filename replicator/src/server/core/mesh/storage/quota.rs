@@ -8,7 +8,7 @@
 //! never stops.
 
 use tidepost_queues::RelayQueue;
-use tidepost_wire::{Subject, Summary};
+use tidepost_wire::{Subject, GossipSummary};
 
 /// The two kinds of item that compete for the quota.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub(crate) struct RelayRoom {
 
 impl RelayRoom {
     /// The room that a neighbour reports in its summary.
-    pub(crate) fn reported_in(summary: &Summary) -> Self {
+    pub(crate) fn reported_in(summary: &GossipSummary) -> Self {
         let [envelopes, history] = summary.room;
         Self { envelopes, history }
     }

@@ -105,7 +105,7 @@ impl RelayStore {
     pub(crate) fn load(store: &Store) -> Result<Self> {
         let mut relay_store = Self::default();
         for queue in store.relay_queues()? {
-            if queue.is_condemned {
+            if queue.is_discarded {
                 relay_store.discarded.push(queue);
             } else {
                 relay_store.attach(queue);
@@ -115,7 +115,7 @@ impl RelayStore {
     }
 
     fn attach(&mut self, queue: RelayQueue) {
-        assert!(!queue.is_condemned, "a discarded queue never becomes live again");
+        assert!(!queue.is_discarded, "a discarded queue never becomes live again");
         self.usage.add(&queue);
         self.queues.insert(queue.subject.clone(), queue);
     }
@@ -147,7 +147,7 @@ impl RelayStore {
         if queue.tally.bytes < bytes_before {
             self.note_room_freed();
         }
-        if queue.tally.bytes == 0 && queue.spoiled == Place::default() {
+        if queue.tally.bytes == 0 && queue.unservable_through == Place::default() {
             tables.remove_relay_queue(&queue);
         } else {
             tables.save_relay_queue(&queue);
@@ -195,7 +195,7 @@ impl RelayStore {
         self.ensure_queue(tables, env, subject, item.stream(), item.era);
         let stored = self.update(tables, subject, |tables, queue| {
             queue.floor = queue.floor.max(item.settled_floor());
-            queue.leap = item.skipped_range().or(queue.leap);
+            queue.skip = item.skipped_range().or(queue.skip);
             let span = (item.from, item.to, item.deltas);
             let is_waiting = matches!(priority, RelayPriority::Waiting);
             tables.add_relay_item(queue, span, (encoded.bytes, encoded.message_bytes), is_waiting, env.steady())
@@ -226,7 +226,7 @@ impl RelayStore {
     ) -> Result<()> {
         self.ensure_queue(tables, env, subject, Some(&copy.name), era);
         self.update(tables, subject, |_, queue| {
-            queue.spoiled = copy.mark.place;
+            queue.unservable_through = copy.mark.place;
             Ok(())
         })?;
         Ok(())
@@ -242,8 +242,8 @@ impl RelayStore {
         let has_declined = mem::take(&mut self.has_declined);
         self.update(tables, subject, |tables, queue| {
             queue.ranges.remove(item.from, item.to);
-            if queue.leap.is_some_and(|(_, run_start)| (item.from..item.to).contains(&run_start)) {
-                queue.leap = None;
+            if queue.skip.is_some_and(|(_, run_start)| (item.from..item.to).contains(&run_start)) {
+                queue.skip = None;
             }
             tables.remove_relay_item(queue, item)
         })?;
@@ -256,7 +256,7 @@ impl RelayStore {
     pub(crate) fn prune(&mut self, tables: &mut MeshTables, subject: &Subject, passed: Place) -> Result<bool> {
         let Some(queue) = self.get(subject) else { return Ok(true) };
         let through = queue.serves_from(passed);
-        let is_past_unservable = Place::default() < queue.spoiled && queue.spoiled <= passed;
+        let is_past_unservable = Place::default() < queue.unservable_through && queue.unservable_through <= passed;
         let has_passed_items = match queue.ranges.iter().next() {
             Some((from, _)) => from < passed,
             None => queue.tally.bytes > 0,
@@ -273,7 +273,7 @@ impl RelayStore {
             }
             queue.floor = passed;
             if is_past_unservable {
-                queue.spoiled = Place::default();
+                queue.unservable_through = Place::default();
             }
             Ok(is_done)
         })?;
@@ -283,7 +283,7 @@ impl RelayStore {
     /// Gives up the whole queue of `subject` at once. [`Self::delete_discarded`] deletes its rows.
     pub(crate) fn discard(&mut self, tables: &mut MeshTables, subject: &Subject) {
         let Some(queue) = self.detach(subject) else { return };
-        let queue = queue.condemned();
+        let queue = queue.discarded();
         tables.save_relay_queue(&queue);
         self.discarded.push(queue);
         self.note_room_freed();
@@ -322,7 +322,7 @@ impl RelayStore {
     /// Deletes a bounded number of rows from one discarded queue.
     pub(crate) fn delete_discarded(&mut self, tables: &mut MeshTables) -> Result<()> {
         let Some(mut queue) = self.discarded.pop() else { return Ok(()) };
-        assert!(queue.is_condemned, "only a discarded queue is deleted whole");
+        assert!(queue.is_discarded, "only a discarded queue is deleted whole");
         let is_empty = tables.sweep_relay_queue(&mut queue, Place::END, DELETES_PER_STEP)?;
         if is_empty {
             tables.remove_relay_queue(&queue);
@@ -381,14 +381,14 @@ mod tests {
             let bytes = Bytes::from(vec![0; (COST - RelayItem::cost_of(0)) as usize]);
             let header = EnvelopeHeader { route: route_to(host), era: Era(0), floor: 0, start, end: start + 1 };
             let statement = Statement::envelope(&header, &bytes);
-            let word = CommitProof::seal(env.name(), &env.key, &[statement]).swap_remove(0);
+            let proof = CommitProof::seal(env.name(), &env.key, &[statement]).swap_remove(0);
             let item = VerifiedItem {
                 subject: subject(host),
                 era: Era(0),
                 from: Place::after(start),
                 to: Place::after(start + 1),
                 deltas: 1,
-                content: ItemContent::Envelope(Envelope { header, body: bytes.clone(), word }.into()),
+                content: ItemContent::Envelope(Envelope { header, body: bytes.clone(), proof }.into()),
             };
             let encoded = EncodedItem { bytes: &bytes, message_bytes: bytes.len() };
             self.relay_store.insert(&mut store.mesh(), env, &item, encoded, priority).unwrap()
@@ -442,7 +442,7 @@ mod tests {
         let stored = [0, 1, 2, 3].map(|start| relay.offer("hq", start));
         assert_eq!(stored, [true, true, true, false]);
         let gone = relay.relay_store.get(&subject("gone")).unwrap();
-        assert_eq!(gone.ranges.reach(Place::default()), Place::after(4));
+        assert_eq!(gone.ranges.contiguous_end(Place::default()), Place::after(4));
         assert_eq!(relay.relay_store.take_evicted(), BTreeSet::from([subject("gone")]));
     }
 

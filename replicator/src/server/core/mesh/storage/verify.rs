@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use tidepost_queues::Result;
 use tidepost_wire::{
-    AppliedRun, CarriedRun, Envelope, Era, Item, NoticedRun, Place, ProofVerifier, Run, ServerName, Statement,
+    AppliedRun, CarriedRun, Envelope, Era, Item, CommittedRun, Place, ProofVerifier, Run, ServerName, Statement,
     StreamId, StreamName, Subject, decode, limits,
 };
 
@@ -152,7 +152,7 @@ fn verify_item(env: &Env, verifier: &mut ProofVerifier, item: Item) -> Result<Ve
 
 fn verify_envelope(verifier: &mut ProofVerifier, envelope: Box<Envelope>) -> Result<VerifiedItem, PeerError> {
     let header = &envelope.header;
-    verifier.check(Statement::envelope(header, &envelope.body), &envelope.word)?;
+    verifier.check(Statement::envelope(header, &envelope.body), &envelope.proof)?;
     let deltas = header.end.saturating_sub(header.start);
     let is_possible = (1..=limits::BATCH_DELTAS as u64).contains(&deltas)
         && header.floor <= header.start
@@ -171,12 +171,12 @@ fn verify_envelope(verifier: &mut ProofVerifier, envelope: Box<Envelope>) -> Res
 fn verify_run(env: &Env, verifier: &mut ProofVerifier, carried: CarriedRun) -> Result<VerifiedItem, PeerError> {
     let CarriedRun { host, era, placement, run, life, notice, skip } = carried;
     let stream = Run::from_bytes(&run)?.stream.at(&host);
-    let noticed = NoticedRun { applied: AppliedRun { placement, start: None, run }, life, notice };
+    let noticed = CommittedRun { applied: AppliedRun { placement, start: None, run }, life, notice };
     let signed = SignedRun::check(env, verifier, &stream, noticed)?;
     let before = signed.placement.before.place;
     let after = signed.after.mark;
     if let Some(skip) = &skip {
-        verifier.check(Statement::skip(&stream.name, skip.from, &after, skip.floor), &skip.word)?;
+        verifier.check(Statement::skip(&stream.name, skip.from, &after, skip.floor), &skip.proof)?;
     }
     ensure(before < after.place, "a run's place is impossible")?;
     let from = if before.since != after.place.since {
