@@ -1,5 +1,13 @@
 //! The values that Tidepost servers exchange and store, and their encodings.
 //!
+//! Each folder of the source imports only from those above it in this list:
+//!
+//! - `base` has the encoding, hashes, keys, names and size limits.
+//! - `data` has the writes to streams, and the signed statements about them.
+//! - `mesh` has what travels through relay servers and in files.
+//! - `link` has the frames of a direct connection between two servers.
+//! - `cluster` has the formats with which several machines act as one server.
+//!
 //! Nothing here reads a clock, a file or a socket. Every decoder treats its input as untrusted: it
 //! checks its limits before it allocates, and answers bad input with an error, never a panic.
 //!

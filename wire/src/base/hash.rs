@@ -1,8 +1,8 @@
 //! BLAKE3 hashes, and the builder for the bytes that are hashed or signed.
 //!
 //! Each kind of hash starts with its own [`Domain`] byte, and each kind of signature with its own
-//! context string, so none can pass for another. History stores these hashes for ever: the domain
-//! numbers and the layout of [`Fields`] must never change.
+//! context string, so none can pass for another. Streams' histories store these hashes for ever:
+//! the domain numbers and the layout of [`Fields`] must never change.
 
 use std::fmt;
 

@@ -1,5 +1,5 @@
-//! The small numeric identifiers: of lanes, of deltas, of positions in a commit index, and of
-//! times.
+//! The small numeric identifiers: of lanes, of deltas, of positions in a server's log of commits,
+//! and of times.
 //!
 //! A delta is one atomic write to a stream. A lane is the sequence of deltas that one server (the
 //! origin) sent to another (the host) between a start and a stop. Each start takes a new random
@@ -58,8 +58,9 @@ impl FromStr for DeltaId {
     }
 }
 
-/// A position in one server's commit index, which numbers the runs of deltas that the server has
-/// committed, over all its streams. The first run is at 1.
+/// A position in one server's commit index, which is not Raft's number of that name, but a log of
+/// the runs (consecutive deltas for one stream) that the server has committed, over all its
+/// streams. The first run is at 1.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position(pub u64);
 

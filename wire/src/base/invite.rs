@@ -4,7 +4,7 @@
 //! An operator copies the code from the inviter to the guest. It holds the inviter's address and
 //! public key, so the guest can authenticate the inviter, and a secret that authenticates the
 //! guest. This module has the codes, and a guest server's request and its answer. The replicator
-//! enforces single use and expiry. No `Debug` output shows a secret.
+//! crate enforces single use and expiry. No `Debug` output shows a secret.
 
 use std::fmt;
 use std::str::FromStr;

@@ -3,7 +3,7 @@
 //! They bound the memory that decoding a peer's bytes can take. They are frozen: raising one would
 //! let this release send what an older one refuses. Each container has room for the largest thing
 //! that it holds. A delta is one write, a run is consecutive deltas for one stream, a batch is runs
-//! under one signature, and a message is batches or runs on a link.
+//! under one signature, and a message is batches or runs on a connection between two servers.
 
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
@@ -35,9 +35,11 @@ pub const RUN_BYTES: usize = BATCH_BYTES + 128 * KIB;
 pub const MESSAGE_BYTES: usize = BATCH_BYTES + 512 * KIB;
 /// The most bytes in one frame on a link. Messages are cut into pieces that fit.
 pub const FRAME_BYTES: usize = 2 * MIB;
-/// The most lanes that a hello, or one answer to a recovering server, lists.
+/// The most lanes that a handshake, or one answer to a recovering server, lists. A lane is one
+/// server's deltas for another between a start and a stop.
 pub const HELLO_LANES: usize = 1024;
-/// The most streams in one page of marks, or in another list of streams in a frame.
+/// The most streams in one page of marks (the ends of copies), or in another list of streams in a
+/// frame.
 pub const PAGE_MARKS: usize = 1024;
 /// The most runs of one stream in an answer to a recovering server.
 pub const ANSWER_RUNS: usize = 4096;
@@ -47,11 +49,11 @@ pub const PATTERNS: usize = 1024;
 pub const FORMER_KEYS: usize = 256;
 /// The most bytes in one item that relays carry: the largest run, with its proofs.
 pub const ITEM_BYTES: usize = RUN_BYTES + 128 * KIB;
-/// The most bytes in the body of one announcement in a mesh.
+/// The most bytes in the body of one announcement, a signed status that relays pass on.
 pub const ANNOUNCEMENT_BYTES: usize = MIB;
 /// The most entries in each list of one gossip frame, and the most lineages in a bundle.
 pub const GOSSIP_ENTRIES: usize = 1024;
-/// The most ranges that a server reports for one subject that it stores for a mesh.
+/// The most ranges that a server reports for one sequence of items that it stores for relaying.
 pub const RANGES: usize = 64;
 /// The exclusive upper bound on a Lamport stamp. No honest stamp comes near it, and counting on
 /// from below it cannot overflow.

@@ -1,8 +1,9 @@
 //! Merkle trees, with which one signature covers many items and each item can be verified alone.
 //!
-//! An origin signs one tree over the runs of a batch, and a host one over the notices and outcomes
-//! of a transaction. A proof shows only that a leaf is in the tree, not where, so each leaf must
-//! hash whatever fixes its own position. The shape of the tree is part of the wire format.
+//! A server that submits writes signs one tree for each batch of them. The server that orders the
+//! writes signs one for all that it states about a transaction. A proof shows only that a leaf is
+//! in the tree, not where, so each leaf must hash whatever fixes its own position. The shape of the
+//! tree is part of the wire format.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,5 +1,14 @@
-//! What every other folder builds on: the encoding, hashes, keys, names, ids, invites and the
-//! protocol's limits. Nothing here imports from the rest of the crate.
+//! The building blocks of every format in this crate.
+//!
+//! - `codec` encodes and decodes values and frames, and `limits` bounds their sizes.
+//! - `hash` and `merkle` build what is hashed and signed.
+//! - `key` has a server's keys, and `lineage` the signed chain of their rotations.
+//! - `name` and `id` have the validated names and the numeric identifiers.
+//! - `invite` has the codes with which servers join each other, and `text_form` the text of those
+//!   codes and of public keys.
+//!
+//! These values are stored on disk and read by other releases, so a released encoding never
+//! changes. The folder does no I/O, and imports nothing from the rest of the crate.
 
 pub(crate) mod codec;
 pub(crate) mod hash;

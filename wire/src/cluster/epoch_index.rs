@@ -1,10 +1,11 @@
 //! The ids of the entries in a cluster's journal, and how two members find the last entry that they
 //! share.
 //!
-//! The journal is the replicated log of the cluster's transactions. A tenure is one coordinator's
-//! time in office, like a term in Raft. An [`EpochIndex`] keeps only the last entry of each tenure,
-//! like Kafka's leader epoch cache, so a member can send it whole when a coordinator connects. An
-//! index may come from another member, so no method panics on one that is out of order.
+//! The journal is the replicated log of the cluster's transactions. A tenure is the time in office
+//! of one coordinator (leader), like a term in Raft. An [`EpochIndex`] keeps only the last entry of
+//! each tenure, like Kafka's leader epoch cache, so a member can send it whole when a coordinator
+//! connects. An index may come from another member, so no method panics on one that is out of
+//! order.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,10 +1,12 @@
 //! The frames with which a cluster's coordinator replicates its journal to the other members.
 //!
-//! The journal is a log of storage transactions, and a tenure is one coordinator's time in office.
-//! The coordinator dials and sends [`MemberFrame::Lead`]. The member answers
-//! [`MemberFrame::Follow`], and is then sent what it lacks: entries if their journals overlap, and
-//! otherwise a snapshot first. Each frame is a big-endian `u32` length and then postcard. Released
-//! frames never change. This module only encodes and decodes.
+//! A cluster is one logical server on several machines, its members, and the coordinator is their
+//! leader. The journal is a log of storage transactions. A tenure is one coordinator's time in
+//! office, like a term in Raft, and its epoch is its number. The coordinator dials and sends
+//! [`MemberFrame::Lead`]. The member answers [`MemberFrame::Follow`], and is then sent what it
+//! lacks: entries if their journals overlap, and otherwise a snapshot first. Each frame is a
+//! big-endian `u32` length and then postcard. Released frames never change. This module only
+//! encodes and decodes.
 
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
@@ -63,7 +65,8 @@ pub enum MemberFrame {
         from: MemberName,
         tenure: Tenure,
         to: MemberName,
-        /// The roster's id for the directory that joined as `to`.
+        /// The id that the cluster's list of members has for the data directory that joined as
+        /// `to`.
         seat: u64,
     },
     /// The member has synced its promise to take nothing from an older epoch. The member sends this

@@ -1,9 +1,11 @@
 //! A run of deltas after its host has applied it, and the hash chain over a stream's history.
 //!
-//! A run is consecutive deltas (writes) from one origin server for one stream. The stream's host
-//! gives it a [`Placement`]: the history that it extends, a time and Lamport stamps. Hosts,
-//! followers and checks of stored data all compute the history hash from the run and its placement
-//! with the code here, so equal hashes mean equal histories. What is hashed must never change.
+//! A run is consecutive deltas (writes) from one origin server for one stream. The stream's host,
+//! the one server that orders it, applies the run: it accepts or rejects each delta and gives the
+//! run a [`Placement`]. Unlike in Raft, that comes before the commit. A placement has the history
+//! that the run extends, a time and Lamport stamps. Hosts, followers and checks of stored data all
+//! compute the history hash from the run and its placement with the code here, so equal hashes mean
+//! equal histories. What is hashed must never change.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -21,6 +23,7 @@ use crate::base::name::ServerName;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
     pub origin: ServerName,
+    /// The origin's sequence of deltas for this host, in which the run's deltas are numbered.
     pub lane: LaneId,
     /// The time on the host's wall clock when the run entered its inbound queue.
     pub time: Timestamp,
@@ -56,7 +59,7 @@ impl Placement {
         run.deltas().fold(self.before.hash, |hash, (number, delta)| self.chain(&hash, run, number, delta))
     }
 
-    /// Checks that the origin sealed `run` for `host`. The host's own runs carry no seal.
+    /// Checks that the origin sealed (signed) `run` for `host`. The host's own runs carry no seal.
     pub fn verify_author(&self, origin_key: &PublicKey, host: &ServerName, run: &Run) -> Result<(), BadSignature> {
         if self.origin == *host {
             return Ok(());

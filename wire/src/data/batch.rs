@@ -1,11 +1,11 @@
-//! A batch: consecutive deltas (writes) that an origin server accepted for one host, under one
-//! signature.
+//! A batch: consecutive deltas (writes) under one signature. The server that accepted them from
+//! clients, their origin, sends the batch to their host, the server that orders their streams.
 //!
 //! Neighbouring deltas for the same stream are grouped into runs. The signature, called the seal,
-//! covers the header and the Merkle root of the runs, so a follower can verify one run without
-//! seeing the others. A batch is encoded once, and those same bytes are stored and sent. It always
-//! has at least one run, and its deltas have consecutive numbers in one lane, which is the origin's
-//! sequence for that host since it started.
+//! covers the header and the Merkle root of the runs, so a server that copies one stream can verify
+//! one run without seeing the others. A batch is encoded once, and those same bytes are stored and
+//! sent. It always has at least one run, and its deltas have consecutive numbers in one lane, which
+//! is the origin's sequence for that host since it started.
 
 use std::ops::Range;
 

@@ -1,9 +1,10 @@
 //! The preconditions that a delta (a write) can carry, for deduplication and optimistic
 //! concurrency.
 //!
-//! The origin server signs them as part of the delta, and the stream's host evaluates them when it
-//! applies the delta. This module only defines the values. Keys and producer names that clients
-//! choose are hashed to 16 bytes, so they have a fixed size on the wire and on disk.
+//! The server where the delta is submitted, its origin, signs them as part of the delta. The
+//! stream's host, the server that orders it, evaluates them when it applies the delta. This module
+//! only defines the values. Keys and producer names that clients choose are hashed to 16 bytes, so
+//! they have a fixed size on the wire and on disk.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};

@@ -1,8 +1,9 @@
 //! A stream's content type, and what it implies about the stream's records.
 //!
-//! The type is fixed when a stream is created, and the stream's host rejects an append whose type
-//! does not agree with it. It also decides how a request body divides into records. A value is
-//! always printable ASCII, even when decoded from a peer, so it is safe to put in an HTTP header.
+//! The type is fixed when a stream is created, and the server that orders the stream rejects an
+//! append whose type does not agree with it. It also decides how a request body divides into
+//! records. A value is always printable ASCII, even when decoded from a peer, so it is safe to put
+//! in an HTTP header.
 
 use std::str::FromStr;
 use std::sync::Arc;

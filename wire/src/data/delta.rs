@@ -3,7 +3,8 @@
 //! A delta is a head (the change and its preconditions) and a body of records. It is made at the
 //! server where a client submits it, its origin, and never changes afterwards. The head keeps the
 //! bytes that the origin encoded, so every server computes the same hash. Decoding checks only
-//! sizes: the stream's host calls `check` before it trusts the records.
+//! sizes: the stream's host, the server that orders it, must call `check` before it trusts the
+//! records.
 
 use std::mem::discriminant;
 use std::sync::OnceLock;

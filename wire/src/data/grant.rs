@@ -1,9 +1,9 @@
 //! Access control between servers: patterns of stream names, and what a peer may do with the
 //! streams that they match.
 //!
-//! A host, the server that owns a stream, keeps one [`Grants`] for each peer. It consults them
-//! before it accepts a write or sends history. Whatever no pattern allows is denied. Matching never
-//! backtracks, so a pattern from a peer cannot make it slow.
+//! A host, the server that orders a stream's writes, keeps one [`Grants`] for each peer. It
+//! consults them before it accepts a write or sends history. Whatever no pattern allows is denied.
+//! Matching never backtracks, so a pattern from a peer cannot make it slow.
 
 use std::str::FromStr;
 use std::sync::Arc;

@@ -1,9 +1,12 @@
-//! A message: the unit of data that is sent, acked and resent on a link between two servers.
+//! A message: the unit of data that is sent, acked and resent on a link, the connection between two
+//! servers.
 //!
-//! A message groups encoded batches of writes, runs of history, or items for a relay. The link cuts
-//! its bytes into frames, and a bundle file holds them whole. This module encodes and compresses
-//! messages, and defines their cost, which both ends must compute alike because flow control counts
-//! it. Decoding checks counts and sizes, and leaves the contents encoded.
+//! A message groups encoded batches (signed writes for the server that orders them), runs (pieces
+//! of a stream's history) or items (what relays forward). Or it holds one answer to a server that
+//! has lost data. The link cuts its bytes into frames, and a bundle file holds them whole. This
+//! module encodes and compresses messages, and defines their cost, which both ends must compute
+//! alike because flow control counts it. Decoding checks counts and sizes, and leaves the contents
+//! encoded.
 
 use bytes::Bytes;
 

@@ -1,9 +1,18 @@
-//! The replicated data, whichever way it travels.
+//! The replicated data, which is the same on a direct connection, through a relay or in a file.
 //!
-//! A delta is one atomic write to a stream. The server where it was submitted (its origin) groups
-//! deltas into runs and signs them as a batch. The one server that orders the stream (its host)
-//! gives each run a placement in the history, and signs commit notices and outcomes. Links, relays
-//! and bundles all carry these same types. This folder imports only from `base`.
+//! A delta is one atomic write to a stream. The server where it was submitted, its origin, sends it
+//! to the one server that orders the stream, its host. Other servers copy the host's history.
+//!
+//! - `delta`, `records`, `condition` and `content_type` define one write.
+//! - `run` groups consecutive deltas for one stream, and `batch` puts runs under the origin's
+//!   signature.
+//! - `applied` and `stream` give a run its place in a stream's history, and compute the hash chain.
+//! - `outcome` has the host's decision on each delta, and `proof` its signatures.
+//! - `grant` says what a peer may read and write.
+//! - `message` is the unit that is sent and acked, and `question` has the requests for lost data.
+//!
+//! Every server must compute the same hashes from the same deltas, so what is hashed or signed
+//! never changes. The folder does no I/O, and imports only from `base`.
 
 pub(crate) mod applied;
 pub(crate) mod batch;

@@ -1,9 +1,9 @@
 //! A host's decision on each delta (write): committed, duplicate or rejected.
 //!
-//! The host of a stream makes one outcome for every delta in a batch, signs them, and sends them to
-//! the origin server that submitted the batch. The origin stores them as receipts. The texts of
-//! [`Rejection`] are shown to users. The variants' order is their encoding, so new ones go at the
-//! end.
+//! A stream's host is the server that orders its writes. It makes one outcome for every delta in a
+//! batch, signs them, and sends them to the origin, the server that submitted the batch. The origin
+//! stores them as receipts. The texts of [`Rejection`] are shown to users. The variants' order is
+//! their encoding, so new ones go at the end.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -122,7 +122,7 @@ impl Outcome {
     }
 }
 
-/// The outcomes of one run's deltas.
+/// The outcomes of one run: consecutive deltas of a batch for the same stream.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunOutcomes {
     pub stream: StreamName,
@@ -140,7 +140,7 @@ pub struct RunOutcomes {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcomes {
     pub lane: LaneId,
-    /// The lane number of the first delta.
+    /// The first delta's number in its lane, the origin's sequence of deltas for this host.
     pub first: u64,
     /// The time that the host gave the batch when it entered the inbound queue.
     pub time: Timestamp,

@@ -1,9 +1,10 @@
 //! How a server signs statements about its data, and how others verify them.
 //!
-//! A stream's host states that a run of deltas has committed (a commit notice), and what became of
-//! a batch (its outcomes). All the statements of one transaction are the leaves of a Merkle tree
-//! whose root is signed once. Each gets a [`CommitProof`] that verifies alone, so it can pass
-//! through servers that are not trusted. Envelopes in a mesh are signed in the same way.
+//! A stream's host, the server that orders it, states that a run of consecutive writes has
+//! committed (a commit notice), and what became of each write in a batch (its outcomes). All the
+//! statements of one transaction are the leaves of a Merkle tree whose root is signed once. Each
+//! gets a [`CommitProof`] that verifies alone, so it can pass through servers that are not trusted.
+//! Envelopes, which carry writes and replies through relays, are signed in the same way.
 
 use std::collections::VecDeque;
 

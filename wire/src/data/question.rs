@@ -1,9 +1,12 @@
 //! The requests and responses with which a server gets lost data back from its peers.
 //!
-//! A host that was restored asks followers for their copies of its streams. It also asks origins,
-//! the servers that submitted writes, for the batches that they keep in their sent logs. An offset
-//! in a sent log counts the deltas before that point. A server has one question open on a
-//! connection at a time, and believes only those parts of an answer that carry a host's signature.
+//! A host, the server that orders a stream, may have been restored from a backup. It then asks its
+//! followers for their copies of its streams. It also asks origins, the servers that submitted
+//! writes, for the batches that they keep in their sent logs. A sent log is an origin's record of
+//! the deltas (writes) that it has sent to one host, and an offset in it counts the deltas before
+//! that point. The log is divided into lanes, one for each start of the origin. A server has one
+//! question open on a connection at a time, and believes only those parts of an answer that carry a
+//! host's signature.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -23,8 +26,8 @@ pub enum Question {
     /// Asks how far the receiver has committed each of the asker's streams, for names after
     /// `after`.
     Marks { after: Option<StreamName> },
-    /// Asks for the committed runs of each stream that end after the given place. `host` is the
-    /// asker or the receiver.
+    /// Asks for the committed runs (groups of consecutive deltas) of each stream that end after the
+    /// given place. `host` is the asker or the receiver.
     Runs {
         host: ServerName,
         #[serde(deserialize_with = "at_most::<{ limits::PAGE_MARKS }, _, _>")]
@@ -32,7 +35,8 @@ pub enum Question {
     },
     /// Asks which lanes the receiver's sent log for the asker holds, from this offset on.
     Lanes { from: u64 },
-    /// Asks for the settled batches between two offsets in the receiver's sent log.
+    /// Asks for the batches that have their outcomes, between two offsets in the receiver's sent
+    /// log.
     Kept { after: u64, through: u64 },
 }
 

@@ -1,7 +1,8 @@
 //! A run: consecutive deltas (writes) of one lane for one stream.
 //!
-//! A lane numbers the deltas that one origin server sent to one host. The run is the unit that is
-//! proved, stored in history and copied to followers. It has one slot for each lane number. A delta
+//! A lane numbers the deltas that one server, their origin, sent to the server that orders their
+//! streams, their host, between a start and a stop. The run is the unit that is verified, stored in
+//! a stream's history and copied to other servers. It has one slot for each lane number. A delta
 //! that the host rejects can be replaced by its hash, which leaves the run's own hash unchanged, so
 //! the origin's signature still verifies. Decoding enforces that a run has at least one slot, and
 //! that a delete is only ever the last.
@@ -18,7 +19,8 @@ use crate::base::name::StreamName;
 #[derive(Debug, Clone)]
 pub enum Slot {
     Delta(Box<Delta>),
-    /// A delta that did not commit. Followers get only its hash, which the origin's seal needs.
+    /// A delta that did not commit. Followers get only its hash, which is needed to verify the
+    /// origin's signature.
     Withheld(Hash),
     /// A delta that its origin dropped before sending it. The slot does nothing but keep the lane's
     /// numbers free of gaps.

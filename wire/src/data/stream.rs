@@ -2,9 +2,10 @@
 //! advances it.
 //!
 //! A stream's name can be created and deleted many times; each lifetime is an incarnation. The
-//! history and its hash chain go on through all of them. The stream's host and every follower
-//! compute the same [`StreamState`] from the same deltas, and the host signs it, so the rule in
-//! `advance` is part of the wire format. Whether a delta is allowed is decided elsewhere.
+//! history and its hash chain go on through all of them. The server that orders the stream (its
+//! host) and every server that copies it compute the same [`StreamState`] from the same deltas, and
+//! the host signs it, so the rule in `advance` is part of the wire format. Nothing here checks that
+//! a delta is allowed: the host has decided that before.
 
 use std::time::Duration;
 

@@ -1,7 +1,7 @@
-//! The optional features of a link between two peers, and the values with which they are
-//! negotiated. Each end sends an [`Introduction`], and may then use only the features that both
-//! offered. The types for detecting twins, which are two running copies of one server's directory,
-//! are here too.
+//! The optional features of a link, the connection between two peers, and the values with which
+//! they are negotiated. Each end sends an [`Introduction`], and may then use only the features that
+//! both offered. The types for detecting twins, which are two running copies of one server's
+//! directory, are here too.
 //!
 //! To add a capability:
 //!
@@ -40,7 +40,7 @@ impl Capabilities {
     }
 }
 
-/// What each end of a `tidepost/2` connection says before its hello.
+/// What each end of a `tidepost/2` connection says before its hello, the handshake frame.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Introduction {
     /// All the capabilities that the sender offers.

@@ -2,8 +2,10 @@
 //!
 //! Each frame is a big-endian `u32` length and then that many bytes of postcard. On one link each
 //! end can be an origin that sends deltas (writes), a host that orders its own streams, and a
-//! follower that copies the other's. This module only encodes and decodes; the replicator holds the
-//! state.
+//! follower that copies the other's. The data travels in messages, which are cut into `Data`
+//! frames. History travels in runs (consecutive deltas for one stream), and a follower commits a
+//! run only once it has the host's signed commit notice. This module only encodes and decodes; the
+//! replicator holds the state.
 //!
 //! Postcard has no field tags, so a released frame never changes: new variants go at the end, and
 //! each needs one of the [`Capabilities`]. docs/wire-format.md has the rules.
@@ -45,8 +47,8 @@ pub struct Cursor {
     pub committed: BranchPosition,
 }
 
-/// A position in a host's commit index, tagged so that the host can tell whether it still has that
-/// same commit.
+/// A position in a host's commit index (its log of the runs of all streams), tagged so that the
+/// host can tell whether it still has that same commit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BranchPosition {
     pub position: Position,
@@ -97,7 +99,7 @@ pub struct Hello {
     /// How far the receiver had committed when it last sent a commit notice. A host that finds this
     /// beyond its own history has lost data.
     pub host_committed: BranchPosition,
-    /// The sender's lanes that are not wholly settled, and its newest, oldest first.
+    /// The sender's lanes in which some delta has no outcome yet, and its newest, oldest first.
     #[serde(deserialize_with = "at_most::<{ limits::HELLO_LANES }, _, _>")]
     pub lanes: Vec<LaneOffer>,
     /// The start of a message that the sender was receiving when the last connection ended.
@@ -211,8 +213,8 @@ pub enum Frame {
     /// A server's key rotations. The first frame in each direction has the sender's own, which may
     /// make its key known to the receiver. Later ones are those of other servers.
     Lineage(Lineage),
-    /// The sender's news for the mesh, numbered from 0. The next is sent once this one has been
-    /// acked.
+    /// The sender's control data for replication through relays, numbered from 0. The next is sent
+    /// once this one has been acked.
     Gossip(u64, Box<Gossip>),
     /// Acks the gossip with this number.
     GossipAck(u64),

@@ -1,6 +1,11 @@
-//! The frames that two peers exchange on a link, which is the one TLS connection between them, and
-//! the optional capabilities that they negotiate. Frames carry the types of `data` and `mesh`. No
-//! other folder imports from here.
+//! The formats of a link, which is the one TLS connection between two peers.
+//!
+//! `frame` has every frame that the peers exchange. `capability` has the optional features that
+//! they negotiate, so that different releases can work together. A released frame never changes,
+//! and a new one may be sent only if both ends have offered its capability.
+//!
+//! The folder only encodes and decodes; the replicator keeps a link's state. It imports from
+//! `base`, `data` and `mesh`, and no other folder imports from it.
 
 pub(crate) mod capability;
 pub(crate) mod frame;

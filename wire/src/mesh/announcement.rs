@@ -1,10 +1,12 @@
 //! Announcements: the signed state that a server publishes to those that it reaches through relays
-//! or bundles.
+//! (servers that store and forward) or bundles (files).
 //!
 //! Two such servers, a pair of endpoints, may never share a connection, so announcements take the
-//! place of a link's handshake and acks. Relays pass them on but cannot forge them. Each
-//! announcement has a topic, and for each author and topic only the one with the highest serial
-//! counts. So losing, repeating or reordering them does no harm.
+//! place of a connection's handshake and acks. They give the author's relays, its settings, how far
+//! its deltas (writes) have come, and its marks, which are the ends of its copies of streams.
+//! Relays pass them on but cannot forge them. Each announcement has a topic, and for each author
+//! and topic only the one with the highest serial counts. So losing, repeating or reordering them
+//! does no harm. Decoding checks no signature: the caller must call [`Announcement::verify`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -56,8 +58,8 @@ impl StreamId {
 }
 
 /// The key under which a newer announcement replaces an older one. Each variant stands for the
-/// [`AnnouncementBody`] of the same name. Announcements are sent in this order, so that each arrives after
-/// those needed to interpret it.
+/// [`AnnouncementBody`] of the same name. Announcements are sent in this order, so that each
+/// arrives after those needed to interpret it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Topic {
     RouteCard,
@@ -121,8 +123,8 @@ pub struct PairStatus {
     pub settled: u64,
     /// The id of the last settled delta.
     pub last_settled: Option<DeltaId>,
-    /// What the author has of the addressee's present series, and of any earlier one that a
-    /// neighbour still stores.
+    /// What the author has of the addressee's present series, and of any earlier one that a relay
+    /// has been seen to store.
     pub admitted: BTreeMap<Serial, SeriesProgress>,
     /// The author's open request for data that it may have lost, with the request's serial.
     pub question: Option<(Serial, Question)>,
@@ -148,7 +150,8 @@ impl SeriesProgress {
 /// A sign that the author is running.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heartbeat {
-    /// Identifies the author's process: all heartbeats since one start have the same value.
+    /// Identifies the author's process: all heartbeats since one start have the same value, unless
+    /// the author's wall clock has jumped against its monotonic clock.
     pub instance: Serial,
     /// The time on the author's monotonic clock. It exposes a relay that saves heartbeats and gives
     /// them out later.

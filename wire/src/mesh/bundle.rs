@@ -2,10 +2,10 @@
 //! connection.
 //!
 //! After [`MAGIC`] and a big-endian `u32` version come parts, each a `u32` length, a signature and
-//! a body. The first body is a [`BundleHead`], and the last part is [`BundlePart::End`]. Each signature
-//! covers the bundle's sender, addressee and serial and the part's number, so a part can be trusted
-//! before the next is read, and cannot be moved. The caller does the file I/O, and must check each
-//! part's signature before it acts on the part.
+//! a body. The first body is a [`BundleHead`], and the last part is [`BundlePart::End`]. Each
+//! signature covers the bundle's sender, addressee and serial and the part's number, so a part can
+//! be trusted before the next is read, and cannot be moved. The caller does the file I/O, and must
+//! check each part's signature before it acts on the part.
 
 use bytes::{Buf, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
@@ -89,7 +89,8 @@ pub struct BundleHead {
 /// The content of a part after the head.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum BundlePart {
-    /// Announcements and holdings. All gossip comes before the items.
+    /// Control data: servers' signed reports of their progress, and the ranges that the exporter
+    /// stores. All gossip comes before the items.
     Gossip(Gossip),
     /// Encoded [`Item`](crate::Item)s.
     Items(Vec<Bytes>),

@@ -1,8 +1,11 @@
-//! Gossip: the control data that two neighbours in a mesh exchange, on a link or in a bundle.
+//! Gossip: the control data that two adjacent servers on a relayed path exchange, on a connection
+//! or in a bundle file.
 //!
-//! It forwards signed announcements, and reports which ranges of items the sender stores and how
-//! much room it has. Only the announcements are signed. The rest is the neighbour's own claim, so
-//! it must affect nothing but what that neighbour is sent.
+//! It forwards announcements, which are what servers have signed about their own routes and
+//! progress. It also reports the sender's holdings, the ranges of items (units of replicated data)
+//! that it stores, and how much room it has. Only the announcements are signed. The rest is the
+//! sender's own claim, so it must never be a reason to drop data or to count it as delivered. This
+//! module only defines the values.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,9 +1,11 @@
 //! The items that relays and bundle files carry between servers that have no direct link.
 //!
-//! An item is either an envelope, addressed from one server to another, or a committed run of a
-//! stream's history, which any follower may use. Each item is signed by its author and says where
-//! it belongs, so every hop can verify it alone and items may arrive in any order. This module
-//! defines the values; the replicator verifies, stores and forwards them.
+//! An item is an envelope or a run. An envelope is addressed from one server to another, and holds
+//! deltas (writes) for their host, the server that orders their streams, or a reply. A run is
+//! consecutive committed deltas of one stream, which any server that copies the stream may use.
+//! Each item is signed by its author and says where it belongs, so every hop can verify it alone
+//! and items may arrive in any order. This module defines the values; the replicator verifies,
+//! stores and forwards them.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -70,7 +72,8 @@ pub struct EnvelopeHeader {
     /// For deltas, the host's era as far as the sender knew it. A host changes its era after a
     /// loss, and so refuses deltas that were sent before the loss.
     pub era: Era,
-    /// For deltas, the number through which the series was settled when the envelope left.
+    /// For deltas, the number in the series through which the sender had the outcomes when the
+    /// envelope left.
     pub floor: u64,
     /// The envelope covers the deltas after this number in the series.
     pub start: u64,

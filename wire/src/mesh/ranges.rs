@@ -1,9 +1,9 @@
 //! A set of ranges of places, which records what parts of a sequence a server stores.
 //!
-//! Servers in a mesh report such sets to their neighbours, and each is then sent only what it
-//! lacks. A place is a point between two deltas, so the range `(from, to)` stands for the deltas
-//! after `from` and through `to`. Every way to make a set, decoding included, normalises it, so a
-//! peer cannot break its invariant.
+//! Servers that relay data report such sets to each other, and each is then sent only what it
+//! lacks. A place is a point between two deltas (writes), so the range `(from, to)` stands for the
+//! deltas after `from` and through `to`. Every way to make a set, decoding included, normalises it,
+//! so its ranges are always sorted, not empty and apart, whatever a peer sends.
 
 use serde::{Deserialize, Deserializer, Serialize};
 
