@@ -1,11 +1,13 @@
 //! Dead letters: accepted deltas (writes) that did not commit, kept whole for an operator to
 //! requeue or drop.
 //!
-//! A delta becomes one if its host rejects it while no client is waiting, if its outcome can never
-//! be known, or if a repair gives up its branch of history. There is one queue for each host.
-//! Letters are numbered as they are made, which for rejections is the order of acceptance, so
-//! requeueing from the front keeps that order. Each queue's row counts exactly its letters. These
-//! tables are written through `DeadLetterTables`.
+//! A delta becomes one if its *host*, the server that orders its stream, rejects it while no client
+//! is waiting. It also does if its outcome can never be known, or if it was on the losing branch of
+//! a *fork*, two conflicting histories of one stream.
+//!
+//! There is one queue for each host. Letters are numbered as they are made, which for rejections is
+//! the order of acceptance, so requeueing from the front keeps that order. Each queue's row counts
+//! exactly its letters. These tables are written through `DeadLetterTables`.
 
 use std::fmt;
 use std::ops::Range;
@@ -73,8 +75,8 @@ pub struct DeadLetter {
     pub cause: DeadCause,
     /// When the delta was accepted.
     pub time: SteadyTime,
-    /// The delta, encoded as a run of one. It is a copy, so that the letter does not keep a sent
-    /// log's segment on disk.
+    /// The delta, encoded as a run of one. It is a copy, so that the letter does not keep a whole
+    /// file of the outbound queue on disk.
     payload: Extent,
     /// Whether `payload` is instead the damaged batch that held the delta, which the letter does
     /// not own.
@@ -117,8 +119,8 @@ fn queues() -> Key<DeadQueue> {
     Key::new(Table::DeadQueues)
 }
 
-/// The key of the number below which a drain has reported a host's letters. The row is deleted with
-/// the host's last letter.
+/// The key of the number below which `tidepost queue drain` has reported a host's letters. The row
+/// is deleted with the host's last letter.
 fn reported(host: &ServerName) -> Key<u64> {
     Key::new(Table::DeadReported).server(host)
 }

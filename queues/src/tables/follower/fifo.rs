@@ -1,10 +1,10 @@
-//! A follower's inbound FIFOs, one for each host whose streams it copies, and what it knows of each
-//! host.
+//! The inbound queues of a *follower*, a server that copies streams, and its progress in copying.
+//! There is one FIFO for each *host*, the server that orders a stream's writes.
 //!
 //! A host sends a run (consecutive writes to one stream) as soon as it has applied it, and a signed
-//! commit notice once the run is on its own disk. The run waits here in between, stored but
-//! tentative. With its notice, one transaction moves it from the FIFO to the history, and its
-//! payload passes on without a copy.
+//! commit notice once the run is on its own disk. The run waits here in between, stored but not
+//! committed. Once the caller has checked the notice, one transaction moves it from the FIFO to the
+//! history, and its stored bytes pass on without a copy.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{BranchPosition, CommitProof, Cursor, Life, Pattern, ServerName, ResumePoint, StreamState};
@@ -21,7 +21,8 @@ use crate::tables::history::commit_index::StoredRun;
 pub struct InboundRun {
     /// The run's number in its FIFO.
     pub number: u64,
-    /// The run's lane numbers, including those of deltas that did not commit.
+    /// The numbers that the run's deltas (writes) got at the server where they were submitted,
+    /// including those of deltas that did not commit.
     pub slots: std::ops::RangeInclusive<u64>,
     /// The number of records in the run.
     pub records: u64,

@@ -86,9 +86,9 @@ impl Store {
 
     /// Records the `Apply`s with which the server runs from now on.
     ///
-    /// Replaying the host's inbound FIFO must give the same outcomes as the first attempt. So
-    /// entries that are already queued are not judged by a new `Apply`, and this fails if one that
-    /// they need is absent.
+    /// Replaying the inbound queue of the streams that this server orders (the host's FIFO) must
+    /// give the same outcomes as the first attempt. So entries that are already queued are not
+    /// judged by a new `Apply`, and this fails if one that they need is absent.
     pub fn set_applies(&mut self, applies: &[&ApplyName]) -> Result<()> {
         let fifo = self.host_fifo();
         let known = &mut self.meta.applies;

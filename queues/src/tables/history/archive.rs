@@ -1,9 +1,13 @@
-//! The archive: old history that retirement has moved out of the rows and into segment files.
+//! The archive: old history that has been *retired*, which means moved out of the database's rows
+//! and into append-only *segment* files.
 //!
-//! An archive batch is a range of positions in the commit index. Each stream's consecutive runs in
-//! it form one checksummed section of a segment, which also holds the payloads that had been in
-//! rows. Two kinds of row index a batch: one directory, with a few bytes for each position, and one
-//! row for each section. Counting and seeking therefore read no segment. A section's bytes never
+//! History is stored in *runs*, each of consecutive writes to one stream, and the *commit index*
+//! gives each run a position. An archive *batch* is a range of those positions. Each stream's
+//! consecutive runs in it form one checksummed *section* of a segment, which also holds those of
+//! their payloads (encoded writes) that had been in rows.
+//!
+//! Two kinds of row index a batch: one directory, with a few bytes for each position, and one row
+//! for each section. Counting and seeking therefore read no segment. A section's bytes never
 //! change: erasing or mending a run replaces the section.
 
 use std::ops::Range;

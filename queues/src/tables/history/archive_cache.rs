@@ -1,10 +1,11 @@
 //! A cache of the archive's decoded sections and directories, so that reading old history in order
 //! decodes each only once.
 //!
-//! The archive holds retired history in batches. A section is one stream's runs in a batch, and a
-//! directory is a batch's index. Each view of the rows has its own cache. Nothing is ever
-//! invalidated: a directory never changes, and a section that was replaced has another extent. The
-//! cache is bounded by emptying it when it is full.
+//! The archive is the files to which old history is moved, a *batch* at a time. A *section* is one
+//! stream's part of a batch, a list of *runs* (consecutive writes), and a *directory* is a batch's
+//! index. Each reader of the store, called a view, has its own cache. Nothing is ever invalidated:
+//! a directory never changes, and a section that was replaced has another *extent* (address and
+//! checksum). The cache is bounded by emptying it when it is full.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

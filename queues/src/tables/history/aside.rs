@@ -1,9 +1,9 @@
 //! Runs that arrived for a broken stream and could not commit, kept as evidence until the stream is
-//! repaired or forgotten.
+//! repaired or its copy here is deleted.
 //!
 //! A stream breaks when it has two conflicting histories. A run (consecutive writes) that is set
 //! aside belongs to no queue and is no part of the history, so readers never see it. Each row owns
-//! its run's payload.
+//! its run's *payload*, the stored bytes, which are freed with the row.
 
 use tidepost_wire::StreamRef;
 

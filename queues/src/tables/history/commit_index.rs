@@ -1,10 +1,12 @@
 //! The commit index: every run that has committed on this server, in order, with an index into it
-//! for each stream.
+//! for each stream. Unlike Raft's commit index, this is a table and not one number.
 //!
 //! A run is consecutive deltas (writes) of one stream. Each gets the next position, counted over
-//! all streams, and positions have no gaps: erasing a run leaves its position empty, because
-//! followers' cursors name positions. A place is a point in one stream's history. The newest
-//! entries are rows and older ones are in the archive; the lookups here hide which.
+//! all streams, and positions have no gaps: erasing a run leaves its position empty, because the
+//! servers that copy this history resume by position. A place is a point in one stream's history.
+//!
+//! The newest entries are database rows, and older ones have been *retired* to the files of the
+//! archive; the lookups here hide which.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -22,7 +24,8 @@ use crate::engine::store::Store;
 /// The number of index rows that are read at a time.
 const PAGE: usize = 1024;
 
-/// A run that its host has applied, and whose bytes are stored on this server.
+/// A run that its host (the server that orders its stream) has applied, and whose bytes are stored
+/// on this server.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StoredRun {
     pub stream: StreamRef,
@@ -32,7 +35,7 @@ pub struct StoredRun {
     pub after: Mark,
     /// The location of the encoded run.
     pub payload: Extent,
-    /// The lane numbers of the deltas in `payload` that did not commit, in rising order.
+    /// The deltas in `payload` that did not commit, by the numbers in their ids, in rising order.
     pub withheld: Vec<u64>,
     /// The bytes of the payload, if they have already been read and checked. `payload` may then
     /// point to nothing, because retirement moves small payloads into the archive.
@@ -297,8 +300,8 @@ impl Store {
         self.branch.opened_at
     }
 
-    /// Tags a position with its branch as [`Rows::stored_branch_position`] does, without reading the disk for
-    /// positions that this start has committed.
+    /// Tags a position with its branch as [`Rows::stored_branch_position`] does, without reading
+    /// the disk for positions that this start has committed.
     pub fn branch_position(&self, position: Position) -> Result<BranchPosition> {
         if position > self.branch.opened_at {
             Ok(BranchPosition { position, branch: self.branch.id })

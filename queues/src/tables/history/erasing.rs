@@ -1,10 +1,14 @@
-//! Deletes history that a trim or a delete has hidden, and frees its payloads.
+//! Deletes stored history that readers can no longer see, and frees its space. A *trim* (the
+//! removal of a stream's oldest records) or the deletion of a stream only hides history, in one
+//! transaction.
 //!
-//! Hiding is one transaction, but the history may be huge, so it is erased in bounded steps that
-//! the replicator takes in the background. A row for each stream records how far that has come, and
-//! a restart resumes from it. Erasing removes the runs at or below the stream's floor (the end of
-//! its missing start), and the rows of its earlier incarnations (lifetimes). Readers see no change.
-//! `forget` uses the same steps.
+//! The history may be huge, so it is erased in bounded steps that the replicator takes in the
+//! background. A row for each stream records how far that has come, and a restart resumes from it.
+//! Readers see no change. `forget` uses the same steps.
+//!
+//! Erasing removes the rows of a stream's earlier *incarnations* (lifetimes), and its *runs*
+//! (consecutive writes) up to its *floor*, the point at which its hidden start ends. A recent run
+//! is a row, and an old one is in a *section*, one block of the archive's files.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Incarnation, Place, StreamRef};

@@ -1,5 +1,6 @@
-//! Takes a stream's history back to an earlier point: to nothing when an operator forgets a copy,
-//! or to the point of a fork when a repair gives up this server's branch.
+//! Takes a stream's history back to an earlier point: to nothing when an operator *forgets*
+//! (deletes) this server's copy, or to the point of a *fork* when a repair *cuts* off this server's
+//! branch. A fork is two conflicting histories of one stream.
 //!
 //! One transaction resets the stream's state, and later ones erase the history beyond it in bounded
 //! steps. A row records the progress, so a restart resumes, and nothing may be added to the stream

@@ -1,11 +1,12 @@
-//! The parts of each stream's history that this server does not have: a start that was trimmed or
-//! deleted, and gaps.
+//! The parts of each stream's history that this server does not have: a start that was *trimmed*
+//! (its oldest records were removed) or deleted, and gaps.
 //!
 //! Each part is a hole between two places (points in the stream's history). A gap is a hole that
 //! nobody chose: its records never came or were lost. One transaction hides a hole's records from
-//! readers, exact to the record, and `erasing` later deletes the whole runs below the floor, which
-//! is the end of the hole at the start. A trim never hides a stream's newest run as a whole, since
-//! that run brings a follower to the stream's end.
+//! readers, exact to the record, and `erasing` later deletes the whole *runs* (consecutive writes,
+//! stored together) below the *floor*, which is the end of the hole at the start. A trim never
+//! hides a stream's newest run as a whole, since a server that copies the stream needs that run to
+//! reach the stream's end.
 
 use std::ops::RangeInclusive;
 
@@ -293,7 +294,8 @@ impl HistoryTables<'_> {
     /// Hides the records through `version`, as a gap if `is_gap` is set, and records a trim.
     fn raise_floor(&mut self, stream: &StreamRef, version: u64, position: Position, is_gap: bool) -> Result<()> {
         let head = self.stream_state(stream)?.mark.place;
-        // The hole stops one index short of the head, so the newest run is never erased.
+        // An index counts the stream's writes. The hole stops one index short of the head, so the
+        // newest run is never erased.
         let to = Place { version, index: head.index - 1, ..head };
         self.add_hole(stream, Hole { from: Place::default(), to, is_gap })?;
         self.note_trim(stream, position, version)

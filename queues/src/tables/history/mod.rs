@@ -1,9 +1,15 @@
-//! The committed history of every stream on this server, whether it is hosted here or copied.
+//! The committed writes of every stream on this server, whether this server orders the stream or
+//! copies it. They are stored in *runs*, each of consecutive writes to one stream.
 //!
-//! `commit_index` and `streams` hold the history and each stream's state. `retire` moves old
-//! history to the `archive`. `missing` hides trimmed or lost parts, `erasing` then deletes them,
-//! and `forget` takes a stream back to an earlier point. These tables are written through
-//! `HistoryTables`.
+//! - `commit_index` lists all runs in the order in which they committed here.
+//! - `streams` has where each stream ends, and `apply_state` an embedding program's state for it.
+//! - `retire` moves old runs from rows to the files of the `archive`; `archive_cache` caches reads.
+//! - `missing` hides deleted or lost records from readers, and `erasing` then frees their space.
+//! - `forget` takes a stream back to an earlier point.
+//! - `aside` keeps the runs that conflict with a stream's history.
+//!
+//! A run and its stream's new state must be written in one transaction. Erasing a run never frees
+//! its position in the commit index for another. These tables are written through `HistoryTables`.
 
 pub(crate) mod apply_state;
 pub(crate) mod archive;

@@ -1,9 +1,11 @@
-//! Retirement: moves the oldest history out of the database's rows and into the archive, which
-//! keeps the database small.
+//! Retirement: moves the oldest history out of the database's rows and into the *archive*, which is
+//! in append-only segment files. That keeps the database small.
 //!
-//! Each step takes the next range of the commit index as one archive batch, and groups its runs by
-//! stream into sections. The sections are written and the rows deleted in one commit, so readers
-//! find every run in exactly one of the two. The replicator decides when to take a step.
+//! History is stored in *runs*, each of consecutive writes to one stream, which the *commit index*
+//! lists in order. Each step takes the next range of that list as one archive *batch*, and groups
+//! its runs by stream into *sections*. The sections are written and the rows deleted in one commit,
+//! so readers find every run either in a row or in the archive. The replicator decides when to take
+//! a step.
 
 use std::collections::BTreeMap;
 

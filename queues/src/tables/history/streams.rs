@@ -1,10 +1,10 @@
 //! The committed state of each stream, and the list of broken streams.
 //!
-//! A stream's row is the head of its history, and must be updated in the transaction that adds to
-//! that history. The row outlives a delete, because the history of the name goes on. A stream is
-//! broken when its history conflicts with a peer's or fails verification, and it then commits
-//! nothing until it is repaired. The store's count of broken streams always equals the number of
-//! their rows.
+//! A stream's row says where its history ends, with the hash there. The caller must update it in
+//! the transaction that adds to that history. The row outlives a delete, because the history of the
+//! name goes on. A stream is broken when its history conflicts with another server's or fails
+//! verification, and it then commits nothing until it is repaired. The store's count of broken
+//! streams always equals the number of their rows.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{ServerName, StreamName, StreamRef, StreamState};

@@ -1,9 +1,10 @@
-//! When each stream that is hosted here expires, and which peers have used it.
+//! The expiry times of the streams that this server hosts (whose writes it orders), and which other
+//! servers have used each. A stream may expire at a set time, or after it has been idle.
 //!
 //! Each stream with a deadline has exactly one alarm, a row in a table that is sorted by time. When
 //! the alarm is due, the replicator looks at the stream, and either expires it or sets the alarm
 //! again. Moving a deadline later leaves the alarm where it is, so renewing a stream on each read
-//! costs one lazy write, and no sync.
+//! costs one *lazy* write, which waits for the next transaction and causes no sync.
 
 use std::collections::BTreeMap;
 

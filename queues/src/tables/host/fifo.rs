@@ -1,11 +1,14 @@
-//! The host's inbound FIFO: every batch of deltas (writes) for the streams hosted here, in the
-//! order in which it will be applied.
+//! The inbound FIFO of a *host*, the server that orders a stream's writes. It holds every batch of
+//! *deltas* (atomic writes) for the streams hosted here, in the order in which they will be
+//! applied.
 //!
 //! A batch is acked once its entry is on disk. The entry records everything that was decided on
-//! arrival, so replaying the FIFO after a crash gives the same history. Each lane, the sequence of
-//! deltas from one origin since its start, has a high-water mark that moves in the same
-//! transaction, by which a resend is always recognised. The FIFO's bounds and each origin's share
-//! of it are kept in the store's counters.
+//! arrival, so replaying the FIFO after a crash gives the same history.
+//!
+//! A delta's *origin* is the server where it was submitted, and a *lane* is the numbered sequence
+//! of deltas from one origin to one host since the origin started. Each lane has a high-water mark
+//! that moves in the transaction that queues a batch, so the caller can always recognise a resend.
+//! The FIFO's bounds and each origin's share of it are kept in the store's counters.
 
 use std::ops::Range;
 

@@ -1,10 +1,11 @@
 //! How far each follower, a peer that copies streams hosted here, has committed this server's
 //! history.
 //!
-//! A host keeps no queue for a follower: a position in its own commit index stands for one. The
-//! position is valid only for the streams that the stored patterns select. The row is written
-//! lazily, so after a crash it may be behind; the follower reports its true position when it
-//! connects.
+//! A *host*, the server that orders a stream's writes, keeps no queue for a follower. It keeps a
+//! position in its *commit index*, the table of all that it has committed, much like a consumer's
+//! offset in Kafka. The position is valid only for the streams that the stored patterns select.
+//! Writing the row causes no sync, so after a crash it may be behind; the follower reports its true
+//! position when it connects.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Pattern, Position, ServerName};

@@ -1,6 +1,13 @@
-//! What a server stores as a host, the one server that orders a stream's writes: its inbound queue,
-//! the state for deduplication, quotas and expiry, and how far each follower has come. These tables
-//! are written through `HostTables`.
+//! What a server stores as a *host*, the one server that orders a stream's writes.
+//!
+//! - `fifo`: the queue of writes that have arrived and are yet to be applied.
+//! - `used_keys`, `producers`: the idempotency keys and sequence numbers that have committed.
+//! - `quota`: how many streams each other server has created here.
+//! - `deadlines`: when streams expire.
+//! - `followers`: how far each server that copies these streams has come.
+//!
+//! These tables are written through `HostTables`. The caller must take a write off the queue in the
+//! same transaction that commits it and records its key, so that it commits once despite any crash.
 
 pub(crate) mod deadlines;
 pub(crate) mod fifo;

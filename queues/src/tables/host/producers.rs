@@ -1,5 +1,5 @@
-//! The host's record of each idempotent producer's last write to a stream, and of the stream's last
-//! sequence.
+//! Each idempotent producer's last write to a stream, and the stream's last sequence, as recorded
+//! by its *host*, the server that orders its writes.
 //!
 //! A producer is a client that numbers its writes within an epoch. A sequence is a byte string that
 //! a writer may attach, and that must rise. The host checks each write against these rows, and

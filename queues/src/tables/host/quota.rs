@@ -1,5 +1,5 @@
-//! Counts the streams that each peer has created on this server, so that the host can enforce a
-//! quota.
+//! Counts the streams that each peer (another server) has created on this server, so that a quota
+//! can be enforced.
 //!
 //! One row for each such stream names its creator, and one row for each peer holds its count. Both
 //! change in the transaction that creates or deletes the stream, so the count always equals the

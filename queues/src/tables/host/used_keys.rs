@@ -1,9 +1,9 @@
 //! The idempotency keys under which writes have committed on the streams hosted here.
 //!
-//! The host looks a write's key up before it applies the write, and stores the key in the
-//! transaction that commits it, so a repeat commits nothing. Keys stay in rows even when their
-//! history is trimmed or archived. They belong to one incarnation (lifetime) of a stream, and are
-//! erased with it.
+//! A stream's *host*, the server that orders its writes, looks a write's key up before it applies
+//! the write, and stores the key in the transaction that commits it, so a repeat commits nothing.
+//! Keys stay in rows even when their history is deleted for its age or archived. They belong to one
+//! incarnation (lifetime) of a stream, and are erased with it.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Hash, IdempotencyKey, Incarnation, StreamRef, Tail};

@@ -1,11 +1,14 @@
-//! What a server stores about the peers that it reaches through relays or bundle files, with no
-//! link of its own.
+//! What a server stores about the peers to which it has no connection, and that it reaches through
+//! *relays* (servers that store and forward) or *bundle* files.
 //!
-//! Such peers exchange signed announcements in place of handshakes, and envelopes of deltas
-//! (writes) in place of messages. Deltas are numbered in a series, which spans restarts. These rows
-//! hold the newest announcements, how far each series has come, and which envelopes' outcomes must
-//! still be sent back. This module also issues the server's serials, which order its announcements
-//! and must never repeat, and stores its era, which changes after a loss.
+//! Such peers exchange *announcements*, signed statements of their state, in place of handshakes.
+//! *Deltas* (writes) travel in *envelopes* from their *origin*, where they were submitted, to their
+//! *host*, which orders them. The origin numbers them in a *series*, which spans restarts. These
+//! rows hold the newest announcements, how far each series has come, and which envelopes' outcomes
+//! must still be sent back.
+//!
+//! This module also issues the server's *serials*, which order its announcements and must never
+//! repeat. It stores the server's *era* too, which changes after a loss of data.
 
 use std::collections::BTreeMap;
 
@@ -38,8 +41,8 @@ pub struct MeshPeerState {
     pub admitted: BTreeMap<Serial, (SeriesProgress, u64)>,
     /// The encoded state of a comparison of data with the peer, which may span many restarts.
     pub comparison: Option<Bytes>,
-    /// The peer's marks that are not in this server's history, and that a comparison has not
-    /// changed.
+    /// The points (with their hashes) that the peer has reported in streams, that are not in this
+    /// server's history, and that a comparison has not changed.
     pub diverged: BTreeMap<StreamId, Mark>,
 }
 
@@ -69,7 +72,8 @@ fn pending_outcomes(origin: &ServerName) -> Key<PendingOutcomes> {
     Key::new(Table::PendingOutcomes).server(origin)
 }
 
-/// The prefix of a peer's holdings, keyed by the number of the bundle's part that listed them.
+/// The prefix of a peer's holdings (what it reported that it stores), keyed by the number of the
+/// bundle's part that listed them.
 fn bundled(peer: &ServerName) -> Key<Vec<(Subject, Holding)>> {
     Key::new(Table::BundledHoldings).server(peer)
 }

@@ -1,10 +1,13 @@
-//! The relay store: the items that this server carries between other servers, until their
+//! The relay store: the *items* that this server carries between other servers, until their
 //! destinations have them.
 //!
-//! There is one queue for each subject, which is a route of envelopes or one stream's history. Each
-//! item covers a range of places (points) in its subject. Every item has a copy at its source, so
-//! any may be dropped. The caller keeps each [`RelayQueue`] in memory; the methods here update it
-//! along with its items, and the caller must save it in the same transaction.
+//! An item is either an *envelope*, a signed message between two servers with deltas (writes),
+//! their outcomes or recovered data, or a piece of one stream's committed history. There is one
+//! queue for each *subject*: one route of envelopes, or one stream. Each item covers a range of
+//! *places* (points) in its subject. Every item has a copy at its source, so any may be dropped.
+//!
+//! The caller verifies each item, and keeps each [`RelayQueue`] in memory. The methods here update
+//! the queue along with its items, and the caller must save it in the same transaction.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -32,7 +35,8 @@ pub struct RelayQueue {
     pub stream: Option<StreamName>,
     /// The fingerprint of the key under which the items were verified.
     pub signer: u128,
-    /// The host's era under which the items were accepted.
+    /// The era of the stream's host when the items were accepted. A server's era changes when it
+    /// loses data.
     pub era: Era,
     /// The ranges of the subject that the items cover.
     pub ranges: RangeSet,

@@ -1,6 +1,13 @@
-//! What a server stores as an origin, the server at which clients submit deltas (writes): the log
-//! of what it sends to each host, and what it must remember of deltas that have no outcome yet.
-//! These tables are written through `OriginTables`.
+//! What a server stores as an *origin*, the server at which clients submit *deltas* (atomic
+//! writes). It keeps each delta at least until the stream's *host*, the server that orders it, has
+//! sent an outcome.
+//!
+//! - `outbox`: the log of the deltas for each host, with how far they are acked and have outcomes.
+//! - `unsettled`: the idempotency keys of deltas with no outcome, by which a repeat is recognised.
+//! - `producers`: the sequence numbers that idempotent producers have used here.
+//!
+//! A delta that may have been sent must never be changed, because its host may already have it.
+//! These tables are written through `OriginTables`, in the store's open transaction.
 
 pub(crate) mod outbox;
 pub(crate) mod producers;

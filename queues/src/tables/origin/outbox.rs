@@ -1,13 +1,15 @@
-//! The sent log: the batches of deltas (writes) that this server has accepted for each other host,
-//! in order.
+//! The sent log: the batches of deltas (writes) that clients have submitted here, in order. There
+//! is one log for each other *host*, a server that orders a stream's writes. A batch is consecutive
+//! deltas under one signature.
 //!
 //! Cursors divide each log into three parts: batches that are settled (have outcomes) and are only
-//! kept in case the host loses them, batches that are acked but unsettled, and the outbound queue.
-//! The caller keeps the cursors in memory, and the methods here update both them and their row.
+//! kept in case the host loses them, batches that the host has acked but not settled, and the
+//! outbound queue of those that it has not acked. The caller keeps the cursors in memory, and the
+//! methods here update both them and their row.
 //!
-//! An offset counts the deltas in the log before some point, across restarts. Dropping a delta
-//! moves no offset and no cursor: it stays as a no-op, and is only subtracted from the queue's
-//! depth.
+//! An offset counts the deltas in the log before some point, across restarts. Each start of this
+//! server also numbers its deltas from 1, in a new *lane*. A delta that an operator drops moves no
+//! offset and no cursor: it stays as a no-op, and is only subtracted from the queue's depth.
 
 use std::ops::RangeInclusive;
 
@@ -83,7 +85,7 @@ impl OutboxCursors {
     }
 }
 
-/// One sealed batch in a sent log.
+/// One signed batch in a sent log.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SentBatch {
     pub last: DeltaId,

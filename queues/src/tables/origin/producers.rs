@@ -1,10 +1,10 @@
 //! How far each idempotent producer has come, as the server that accepts its writes (the origin)
 //! knows it.
 //!
-//! A producer is a client that numbers its writes within an epoch. The stream's host has the final
-//! say on those numbers, but may be out of reach. These rows let the origin check a write's number
-//! when it accepts it. Each belongs to one incarnation (lifetime) of a stream, and is erased with
-//! it.
+//! A producer is a client that numbers its writes within an epoch. The stream's *host*, the server
+//! that orders its writes, has the final say on those numbers, but may be out of reach. These rows
+//! let the origin check a write's number when it accepts it. Each belongs to one incarnation
+//! (lifetime) of a stream, and is erased with it.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Incarnation, Producer, StreamRef};

@@ -1,11 +1,13 @@
-//! What an origin remembers about deltas (writes) that it has accepted, while their host has yet to
-//! decide on them.
+//! What a server remembers about the *deltas* (writes) that clients have submitted to it, while
+//! they are *unsettled*: their *host*, the server that orders their stream, has yet to decide on
+//! them.
 //!
 //! A client may repeat a write, or delete and create a stream again, while the host is out of
-//! reach. These rows let the origin join a repeat to the delta that is already queued, and tell
-//! which lifetime of a stream a new delta is meant for. An idempotency key is reserved in the
-//! transaction that queues its delta, and freed in the one that settles or drops it. One further
-//! table explains a rare kind of dead letter.
+//! reach. These rows let this server, the *origin*, answer a repeat with the delta that is already
+//! queued, and tell which *incarnation* (lifetime) of a stream a new delta is meant for. An
+//! idempotency key is reserved in the transaction that queues its delta, and freed in the one that
+//! settles or drops it. One further table records why the records of a create did not commit, when
+//! the host found that the stream already existed.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Batch, DeltaId, Hash, IdempotencyKey, Rejection, Run, StreamRef};

@@ -1,10 +1,12 @@
 //! The receipts that record what became of each delta (write), with one row for each batch.
 //!
-//! A batch is consecutive deltas of one lane, which numbers what one origin server sent to one
-//! host. Both servers store its receipt. The receipt starts as waiting, written in the transaction
-//! that queues the batch, and becomes settled with the host's signed outcomes, or abandoned.
-//! Clients look receipts up by delta id, and a host answers a resend from them. `retire` moves old
-//! ones out of the rows.
+//! A delta goes from its *origin*, where it was submitted, to its stream's *host*, which gives it
+//! an outcome. A *lane* numbers the deltas from one origin to one host, and a *batch* is
+//! consecutive deltas of one lane. Both servers store the batch's receipt.
+//!
+//! The receipt starts as waiting, written in the transaction that queues the batch, and becomes
+//! settled with the host's signed outcomes, or abandoned. Clients look receipts up by delta id, and
+//! a host answers a resend from them. `retire` moves old ones out of the rows.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Batch, DeltaId, IdempotencyKey, Outcomes, Run, SealedOutcomes, ServerName, StreamName, decode};
@@ -14,8 +16,8 @@ use crate::base::table::{Key, Table};
 use crate::engine::handle::ReceiptTables;
 use crate::engine::rows::Rows;
 
-/// The stream and the lane numbers of one run, so that a queue can be listed without reading its
-/// payloads.
+/// The stream and the lane numbers of one run (a batch's consecutive deltas for one stream), so
+/// that a queue can be listed without reading its payloads.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Span {
     pub stream: StreamName,

@@ -1,11 +1,11 @@
-//! Moves old receipts out of the database's rows and into segment files, which keeps the database
-//! small.
+//! *Retires* old receipts: moves them out of the database's rows and into append-only segment
+//! files, which keeps the database small.
 //!
 //! A receipt records the outcomes of one batch of deltas (writes). It may be retired once the
-//! batch's origin has those outcomes on disk, which makes it retirable. A lane, the sequence of
-//! deltas from one origin to one host, is retired strictly in order. So one number for each lane
-//! says which receipts are retired, and a row for each range of them says where they are. Retired
-//! receipts can still be looked up.
+//! batch's *origin*, the server where it was submitted, has those outcomes on disk, which makes it
+//! retirable. A lane, the sequence of deltas from one origin to the one server that orders them, is
+//! retired strictly in order. So one number for each lane says which receipts are retired, and a
+//! row for each range of them says where they are. Retired receipts can still be looked up.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{DeltaId, LaneId};

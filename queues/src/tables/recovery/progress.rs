@@ -1,11 +1,14 @@
-//! The stored progress of a recovery, in which a host that has lost data gets it back from its
-//! peers.
+//! The stored progress of a recovery, in which a *host* (the server that orders a stream's writes)
+//! that has lost data gets it back from other servers.
 //!
-//! Followers return committed history, and origins return the batches of deltas (writes) that they
-//! had kept. These rows record which peers are still to be heard, which deltas came back as history
-//! and so must not commit twice, and which batches are staged to be applied again in their old
-//! order. Lamport stamps give that order. The host orders no new deltas from the start of a
-//! recovery until its end is on disk.
+//! *Followers*, which copy its streams, return committed history in *runs* of consecutive deltas
+//! (writes). *Origins*, where deltas were submitted, return the batches of deltas that they had
+//! kept. A *lane* numbers the deltas from one origin.
+//!
+//! These rows record which peers are still to be heard, which deltas came back as history and so
+//! must not commit twice, and which batches are *staged*: they wait to be applied again in their
+//! old order. Their Lamport stamps (logical timestamps) give that order. The host orders no new
+//! deltas from the start of a recovery until its end is on disk.
 
 use std::collections::BTreeMap;
 
@@ -161,7 +164,7 @@ impl Store {
         self.meta.recovery.has_recovered
     }
 
-    /// How often a fork has been settled here.
+    /// How often a fork (two conflicting histories of one stream) has been resolved here.
     pub fn forks(&self) -> u64 {
         self.meta.forks
     }
@@ -261,7 +264,7 @@ impl RecoveryTables<'_> {
         self.delete(recovered_runs(stream, last).number(last.number));
     }
 
-    /// Counts one more settled fork.
+    /// Counts one more resolved fork.
     pub fn count_fork(&mut self) {
         self.store.meta.forks += 1;
         self.request_commit();

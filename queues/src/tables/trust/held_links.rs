@@ -1,6 +1,6 @@
-//! The links that an operator has put on hold.
+//! The *links* (connections to other servers) that an operator has put on hold.
 //!
-//! A held link to a peer stays closed until the operator releases it, while deltas for that peer go
+//! A held link to a peer stays closed until the operator releases it, while writes for that peer go
 //! on queueing. The hold is a row, so that it survives a restart. The row's presence is all that
 //! counts. The replicator closes and refuses the connections.
 

@@ -1,9 +1,10 @@
 //! The invites that this server has issued, and the peers that have joined by them.
 //!
-//! An invite is a single-use code with which another server becomes a peer. Only a hash of its
-//! secret is stored. Using an invite spends it and records the new peer in one transaction. That
-//! peer is called a guest until the configuration file names it. The caller checks an invite's
-//! expiry and era.
+//! An invite is a single-use code with which another server becomes a *peer*, a server whose key
+//! this one trusts. Only a hash of its secret is stored. Using an invite spends it and records the
+//! new peer in one transaction. That peer is called a guest until the configuration file names it.
+//! The caller must check that an invite has not expired, and was not issued before this server lost
+//! data.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Era, Grants, Hash, PublicKey, ServerName};

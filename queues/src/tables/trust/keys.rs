@@ -1,10 +1,11 @@
-//! Every public key that this server and each of its peers is known to have had.
+//! Every public key that this server and each of its peers (the servers that it trusts) is known to
+//! have had.
 //!
-//! Links and relays accept only a server's present key. But history that an earlier key signed
-//! stays for ever and must still verify, so keys are never forgotten. Keys come from the
-//! configuration, and from lineages, the signed chains of key rotations that the caller has
-//! verified. Once a server has rotated away from a key, nothing makes that key its present one
-//! again.
+//! Connections and relayed traffic are accepted only under a server's present key. But history that
+//! an earlier key signed stays for ever and must still verify, so keys are never forgotten. Keys
+//! come from the configuration, and from lineages, the signed chains of key rotations that the
+//! caller has verified. Once a server has rotated away from a key, nothing makes that key its
+//! present one again.
 
 use std::collections::BTreeMap;
 
@@ -53,8 +54,9 @@ impl KnownKeys {
         ProofVerifier::new(host.clone(), self.of(host))
     }
 
-    /// Whether `run` carries its origin's signature. If no key is known for the origin, the run is
-    /// allowed on the strength of its host's commit notice.
+    /// Whether `run` (consecutive writes to one stream) is signed by its origin, the server where
+    /// it was submitted. If no key is known for the origin this returns true, so the caller must
+    /// check the signature of `host`, which ordered the run.
     pub fn allow_author(&self, placement: &Placement, host: &ServerName, run: &Run) -> bool {
         let keys = self.of(&placement.origin);
         keys.is_empty() || keys.iter().any(|key| placement.verify_author(key, host, run).is_ok())
