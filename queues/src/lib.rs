@@ -1,9 +1,12 @@
-//! What a Tidepost server keeps on disk: its queues, its history and their payloads.
+//! What a Tidepost server keeps on disk: its queues of writes on their way to or from other
+//! servers, and the committed history of its streams. Both are *rows* in a sorted key-value store,
+//! with bulk bytes (*payloads*) in append-only files called *segments*.
 //!
-//! Changes gather in a [`Store`], which reads its own writes. They leave it as a [`Commit`], which
-//! a [`Writer`] puts on a [`Disk`] whole or not at all. Only that gives a [`Durable`], and only a
-//! `Durable` opens the [`Gate`] behind which acks and replies wait. The crate has no sockets, and
-//! makes no decisions of the protocol.
+//! Changes gather in a [`Store`], which reads its own writes. They leave it as a [`Commit`], one
+//! transaction, which a [`Writer`] puts on a [`Disk`] whole or not at all. Only a synced write
+//! gives a [`Durable`], and only a `Durable` opens the [`Gate`] behind which acks and replies wait.
+//! So nothing is acknowledged before it is on disk. The crate has no sockets, and leaves the
+//! protocol's decisions to `tidepost-replicator`.
 //!
 //! | Folder | Holds |
 //! |---|---|

@@ -1,10 +1,17 @@
 //! The backup format: a whole server as one stream of bytes, independent of the database that
 //! stores it.
 //!
-//! A header is followed by frames: the server's three files, its rows by rising key, the pieces of
-//! its segment files in order, and an end. `write` produces that stream from a running server,
-//! `read` validates it, and `restore` makes a data directory from it. Nothing in a frame is used
-//! before its hash has been checked. A backup holds the server's secret key.
+//! A header is followed by frames: the server's configuration, key and token, the rows of its
+//! database by rising key, the pieces of its segments (append-only data files) in order, and an
+//! end.
+//!
+//! - `frame` encodes the header and the frames, and chains their hashes.
+//! - `write` produces the stream from a running server, and only reads its disk.
+//! - `read` validates a stream, and `restore` makes a new data directory from one.
+//! - `outline` tells whether one backup continues the history of another.
+//!
+//! Nothing in a frame is used before its hash has been checked. A backup holds the server's secret
+//! key.
 
 mod frame;
 mod outline;

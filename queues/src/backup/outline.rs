@@ -2,9 +2,10 @@
 //! two.
 //!
 //! The backup command asks this before it overwrites an older backup, which may be the only copy of
-//! what was lost. The commit index numbers everything that a server has committed, and each start
-//! of the server tags its positions with a random branch number. Two backups that have the same
-//! branch at a position have the same history up to it.
+//! what was lost. The *commit index* is a table that gives a position to everything that a server
+//! has committed. Each start of the server tags the positions that it adds with a random *branch*
+//! number. Two backups that have the same branch at a position have the same history up to it.
+//! Nothing here does I/O.
 
 use std::collections::BTreeMap;
 

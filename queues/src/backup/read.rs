@@ -1,9 +1,9 @@
 //! Reads and validates a backup, one frame at a time.
 //!
 //! A backup is untrusted input: whoever altered it may have recomputed its hashes. So beyond those,
-//! the reader enforces that keys rise, that segments are in order and have no gaps, and that no
-//! frame can take much memory. A backup counts as sound only once its end frame has been read.
-//! Nothing here writes to a disk.
+//! the reader enforces that the keys of the database's rows rise, that segments (append-only data
+//! files) are in order and have no gaps, and that no frame can take much memory. A backup counts as
+//! sound only once its end frame has been read. Nothing here writes to a disk.
 
 use std::io::Read;
 

@@ -1,9 +1,9 @@
 //! Makes a new data directory from a backup.
 //!
 //! The directory is marked as restored, so the server that next runs on it knows that it may lack
-//! acknowledged data, and recovers from its peers before it orders writes. Only the data directory
-//! is written here. The caller writes the configuration, key and token, and moves the directory
-//! into place.
+//! acknowledged data, and fetches what it lacks from other servers before it commits new writes to
+//! its own streams. Only the data directory is written here. The caller writes the configuration,
+//! key and token, and moves the directory into place.
 
 use std::io::Read;
 use std::path::Path;

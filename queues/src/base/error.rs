@@ -1,8 +1,8 @@
 //! The one error type of the storage layer.
 //!
 //! Each message is shown to an operator as it is, so it names the cause and the remedy. Callers
-//! match on [`StoreError::Damaged`] to go on past one unreadable payload, and on
-//! [`StoreError::Gone`] to report trimmed records.
+//! match on [`StoreError::Damaged`] to go on past one piece of data that cannot be read, and on
+//! [`StoreError::Gone`] to report records that were deleted here or never arrived.
 
 use std::fmt::Display;
 use std::path::PathBuf;

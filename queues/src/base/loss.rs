@@ -1,9 +1,10 @@
 //! The marker that a data directory may lack data that it once acknowledged.
 //!
 //! A restore, or an opening that finds a damaged log, writes the marker as one row, before any
-//! server runs on the data. The protocol reads the row at its next start, deletes it, and begins a
-//! recovery from its peers. Because the marker is on disk, a crash in between cannot make the
-//! server forget the loss.
+//! server runs on the data. The server reads the row at its next start, deletes it, and begins a
+//! *recovery*, in which it fetches what it lacks from its peers (the other servers that it
+//! replicates with). Because the marker is on disk, a crash in between cannot make the server
+//! forget the loss.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::encode;

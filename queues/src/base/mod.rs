@@ -1,5 +1,16 @@
-//! What the storage engine and the disk implementations share: the disk traits, the table numbers
-//! and keys, errors, and format versions. Nothing here imports from the rest of the crate.
+//! The types that every other folder of this crate builds on. Stored data is *rows* in a sorted
+//! key-value store, and append-only files called *segments*.
+//!
+//! - `disk`: the traits for that storage, which the real and the simulated disk implement.
+//! - `table`: the number of each table, and how keys are built.
+//! - `format`: the version number of stored data.
+//! - `loss`: the row that records a loss of acknowledged data.
+//! - `snapshot`: the chunks in which a whole store is copied.
+//! - `error`, `tally`, `overlay`: the error type, a queue's size, and merging unwritten rows.
+//! - `filesystem`: private files and atomic replacement. No other file here does I/O.
+//!
+//! Nothing here imports from the rest of the crate. Table numbers and encodings are the disk
+//! format, so later releases must still read what they describe.
 
 pub(crate) mod disk;
 pub(crate) mod error;

@@ -1,7 +1,8 @@
 //! The unit in which a whole store is copied, to a backup or to another member of a cluster.
 //!
-//! A snapshot is all the rows in key order, and then the bytes of each segment file. Members send
-//! chunks to each other in this encoding, so it is frozen.
+//! A snapshot is all the rows of the database in key order, and then the bytes of each *segment*,
+//! an append-only file of bulk data. Members send chunks to each other in this encoding, so fields
+//! and variants must never be reordered or retyped.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};

@@ -107,7 +107,8 @@ pub(crate) enum Space {
     Log,
     /// The small payloads of history and of the inbound queues.
     Payload,
-    /// The sent logs, the dead letters and the relay store, which are all deleted in time.
+    /// The queues of outgoing writes, of writes that did not commit, and of relayed traffic. All of
+    /// these are deleted in time.
     Sent,
     /// Rows that are written once and kept.
     Index,

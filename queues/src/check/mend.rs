@@ -2,9 +2,10 @@
 //! peer.
 //!
 //! A run is consecutive deltas (writes) of one stream. The caller has verified the copies and
-//! stored their payloads. Every run keeps its position in the commit index, so the cursors of
-//! followers stay valid. A run may be in a row, or in a section of the archive, which is then
-//! written anew.
+//! stored their *payloads*, the encoded bytes. Every run keeps its position in the *commit index*,
+//! the table of all committed runs, so the cursors of the servers that copy it stay valid. A recent
+//! run is in a database row. An old one is in a *section* of the archive, one checksummed block of
+//! a file, which is then written anew.
 
 use tidepost_wire::{Position, StreamRef};
 

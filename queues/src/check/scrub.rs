@@ -1,10 +1,12 @@
-//! Checks everything that is stored besides history: it reads every row, and every payload of a
-//! queue or of retired receipts.
+//! Checks everything that is stored besides the streams' history. It reads every row of the
+//! database, and the *payloads* (bulk bytes, stored apart) of the queues and of archived
+//! *receipts*, which record the outcomes of writes. A *batch* is consecutive writes, called deltas,
+//! with one payload.
 //!
-//! `tidepost verify` drives the scrub in bounded steps, usually on a view beside a running server.
-//! Reading a row makes the database verify its checksum, and reading a payload verifies its CRC.
-//! The scrub only reads. [`Store::write_off`] is the one write, with which a repair writes off
-//! damaged data that nothing waits for.
+//! `tidepost verify` drives the scrub in bounded steps, usually on a read-only view beside a
+//! running server. Reading a row makes the database verify its checksum, and reading a payload
+//! verifies its CRC. The scrub only reads. [`Store::write_off`] is the one write, with which a
+//! repair writes off damaged data that nothing waits for.
 
 use serde::{Deserialize, Serialize};
 
@@ -37,8 +39,8 @@ pub struct ScrubCursor(Vec<u8>);
 pub struct Flaw {
     /// A description for the operator.
     pub what: String,
-    /// Whether nothing waits for the payload: it holds old receipts, or a kept copy of settled
-    /// deltas.
+    /// Whether nothing waits for the payload: it holds old receipts, or a spare copy of deltas that
+    /// already have their outcomes.
     pub is_spare: bool,
     /// The key of the row that refers to the payload.
     key: Vec<u8>,

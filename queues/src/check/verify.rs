@@ -1,10 +1,14 @@
 //! Verifies one stream's stored history against its checksums, its hash chain and its signatures.
 //!
-//! History is a sequence of runs, each of consecutive deltas (writes). Every run that should be
-//! here must follow the one before, carry its host's commit notice and its origin's signature, and
-//! lead to the stream's head. The check only reads. It works in bounded steps, and may run on a
-//! view while the server appends, trims and retires history. Damage is collected as faults, and
-//! does not stop the check.
+//! History is a sequence of *runs*, each of consecutive deltas (writes). A *place* is a point in
+//! that history, and a *mark* is a place with the hash there. Every run that should be here must
+//! follow the one before, and lead to the stream's head. It must be signed by its *origin*, where
+//! it was submitted, and have a signed *commit notice* from its *host*, the server that ordered it.
+//! A signature is not checked if no key is known for its server.
+//!
+//! The check only reads. It works in bounded steps, and may run on another thread while the server
+//! appends, deletes and archives history. Damage is collected as faults, and does not stop the
+//! check.
 
 use serde::{Deserialize, Serialize};
 use tidepost_wire::{Mark, Place, Position, ProofVerifier, Statement, StreamRef, StreamState};

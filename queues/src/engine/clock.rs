@@ -1,5 +1,5 @@
-//! The steady time in which all stored ages and deadlines are measured, and the row that carries it
-//! from one start to the next.
+//! The *steady* time, a clock that runs on across restarts and never steps, in which all stored
+//! ages and deadlines are measured, and the row that carries it from one start to the next.
 //!
 //! Retention and expiry must not jump when the wall clock is set. So each commit stores a reading
 //! of the steady clock beside the wall clock and the machine's uptime, from which the next start

@@ -1,10 +1,10 @@
 //! The path from a transaction to the proof that it is on disk.
 //!
 //! The [`Store`] hands over each transaction as a [`Commit`]. A [`Writer`], usually on another
-//! thread, syncs its segment bytes and then its rows, and returns a [`Durable`]. Once the store has
-//! been given that, the [`Gate`] releases the acks and replies that waited for the commit. Only
-//! this module can construct a `Durable`, which is how the compiler enforces that acknowledged
-//! means synced.
+//! thread, syncs the bulk bytes that it appends to *segment* files and then its database rows, and
+//! returns a [`Durable`]. Once the store has been given that, the [`Gate`] releases the acks and
+//! replies that waited for the commit. Only this module can construct a `Durable`, which is how the
+//! compiler enforces that acknowledged means synced.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, PoisonError, RwLock};
@@ -168,7 +168,7 @@ impl<T> Default for Gate<T> {
 
 impl<T> Gate<T> {
     /// Holds `value` until everything that has been written to `store` so far is on disk. Lazy
-    /// writes are not waited for.
+    /// writes, which a crash may lose without harm, are not waited for.
     pub fn hold(&mut self, store: &Store, value: T) {
         self.waiting.push_back((store.barrier(), value));
     }

@@ -1,10 +1,11 @@
-//! Reclaims the space of segment files whose payloads are released at different times.
+//! Reclaims space in *segments*, the append-only files that hold *payloads* (the bulk bytes of
+//! writes), when those payloads are released at different times.
 //!
 //! Released byte ranges are recorded in rows. Once enough of a segment is free, the replicator has
 //! it compacted: its live bytes are copied to a new file, and one row records the new file and the
-//! ranges left out. An extent goes on naming the segment and the offset that it was first given, so
-//! no row that refers to a payload has to change. Here "segment" means that original name, and
-//! "file" the one that holds the bytes now.
+//! ranges left out. A payload's *extent*, its stored address, goes on naming the segment and the
+//! offset that it was first given, so no row that refers to a payload has to change. Here "segment"
+//! means that original name, and "file" the one that holds the bytes now.
 
 use std::ops::Range;
 

@@ -1,9 +1,11 @@
-//! Write access to one group of tables.
+//! Handles that each allow writing to one group of the store's tables. There is a group for each
+//! part of the protocol, and `tables` has a folder for each group.
 //!
 //! Any code that has a [`Store`] may read every table. To write a table it needs that group's
-//! handle, so a function's signature shows what it can change. All handles write to the store's
-//! one open transaction. A handle also gives the handles of the other groups that its part of the
-//! protocol must change in the same transaction, and no others.
+//! handle, so a function's signature shows what it can change. All handles write to the store's one
+//! open transaction. A handle also gives the handles of the other groups that its part of the
+//! protocol must change in the same transaction, and no others. These limits bind other crates:
+//! code in this one can reach the whole store.
 
 use std::marker::PhantomData;
 use std::ops::Deref;
@@ -93,15 +95,18 @@ macro_rules! group {
 }
 
 group! {
-    /// The sent logs, and what an origin knows of its unsettled keys and its producers.
+    /// For writes that were submitted here: the queue to each server that orders them, the
+    /// idempotency keys that have no outcome yet, and the producers' sequence numbers.
     Origin, OriginTables, origin
 }
 group! {
-    /// The host's FIFO, lane marks, used keys, producers, quotas, deadlines and follower cursors.
+    /// For the streams that this server orders: the inbound queue, the state for deduplication,
+    /// quotas and expiry, and each follower's progress.
     Host, HostTables, host
 }
 group! {
-    /// A follower's FIFO for each host, and what it knows of that host.
+    /// For the streams that this server copies: the uncommitted writes from each server that orders
+    /// them, and how far the copy has come.
     Follower, FollowerTables, follower
 }
 group! {
@@ -109,23 +114,23 @@ group! {
     History, HistoryTables, history
 }
 group! {
-    /// The receipts of batches, at their origin and at their host.
+    /// The outcomes of writes, both where they were submitted and where they were ordered.
     Receipts, ReceiptTables, receipts
 }
 group! {
-    /// The dead letters for each host.
+    /// Accepted writes that did not commit, kept for an operator.
     DeadLetters, DeadLetterTables, dead
 }
 group! {
-    /// The progress of a recovery, and what has come back in it.
+    /// The progress of getting lost data back from other servers, and what has come back.
     Recovery, RecoveryTables, recovery
 }
 group! {
-    /// Announcements, the state of each mesh peer, and the relay store.
+    /// The state of replication through relays and files, and what is stored for other servers.
     Mesh, MeshTables, mesh
 }
 group! {
-    /// Keys, invites, guests and held links.
+    /// Other servers' keys, invites, the servers that joined by them, and links kept closed.
     Trust, TrustTables, trust
 }
 
@@ -144,7 +149,8 @@ also_writes!(OriginTables: receipts -> ReceiptTables, dead -> DeadLetterTables);
 also_writes!(HistoryTables: dead -> DeadLetterTables);
 also_writes!(FollowerTables: history -> HistoryTables);
 also_writes!(RecoveryTables: history -> HistoryTables, host -> HostTables);
-// A host is the origin of the deltas that are submitted at it.
+// A host (the server that orders a stream) is also the origin of the writes that are submitted at
+// it.
 also_writes!(
     HostTables: history -> HistoryTables,
     receipts -> ReceiptTables,

@@ -2,8 +2,14 @@
 //!
 //! [`Meta`] holds the counters of all the tables. It is one row, which every commit rewrites, so
 //! the counters always agree with the rows that they count. The modules in `tables` change its
-//! fields directly. The list of peers that a recovery waits for is a second such row. Both are part
-//! of the disk format: never reorder or retype a field.
+//! fields directly. A second such row lists the peers that a *recovery* waits for, in which the
+//! server fetches lost data from them. Both are part of the disk format: never reorder or retype a
+//! field.
+//!
+//! A *delta* is one atomic write, and a *run* is consecutive deltas of one stream. The *commit
+//! index* is the table that gives each committed run a position. The *host's FIFO* queues the
+//! deltas for the streams that this server orders, each from an *origin*, the server where it was
+//! submitted.
 
 use std::collections::BTreeMap;
 
@@ -49,8 +55,8 @@ pub(crate) struct Meta {
     pub(crate) retired: Retired,
     /// The number of the last trim, which is any event that took records out of a stream.
     pub(crate) trims: u64,
-    /// How often a fork has been settled here. While this is 0, checks for the remains of one are
-    /// skipped.
+    /// How often a fork (two conflicting histories of one stream) has been resolved here. While
+    /// this is 0, checks for the remains of one are skipped.
     pub(crate) forks: u64,
     pub(crate) recovery: RecoveryState,
     /// The number of rows in the table of broken streams.
@@ -63,9 +69,11 @@ pub(crate) struct Meta {
     pub(crate) last_segment: u64,
     /// The id of the newest queue of the relay store. Ids are not reused.
     pub(crate) last_relay_queue: u64,
-    /// The highest serial that the server is known to have issued in a mesh.
+    /// The highest serial that the server is known to have issued. Serials order the signed
+    /// statements that it sends through relays.
     pub(crate) serial: Serial,
-    /// The server's present era, which changes after a loss or a settled fork.
+    /// The server's present era, which changes after a loss or a resolved fork, and so tells peers
+    /// that its earlier statements may no longer hold.
     pub(crate) era: Era,
     /// The numbers of the entries in the host's inbound FIFO. Both ends only rise.
     pub(crate) host_fifo: std::ops::Range<u64>,
@@ -104,6 +112,7 @@ pub(crate) struct RecoveryState {
     /// The Lamport stamp from which the reserved stamps count. It is set when a recovery ends.
     pub(crate) base: u64,
     /// The number of batches that have come back from their origins and wait to be applied again.
+    /// Such a batch is called staged.
     pub(crate) staged: u64,
     /// No staged batch has a lower Lamport stamp, so a scan can start here.
     pub(crate) staged_from: u64,

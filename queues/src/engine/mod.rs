@@ -1,9 +1,15 @@
-//! The transaction engine, which works on any disk and knows little of what the rows mean.
+//! The transaction engine: it gathers a server's writes into one transaction at a time, syncs each,
+//! and proves that it did. It runs on any `Disk`, and knows little of what the rows mean.
 //!
-//! A `Store` gathers writes in one open transaction, and `Rows` reads through that to the disk. A
-//! `Writer` makes each commit durable. Bulk bytes are stored as payloads, apart from the rows that
-//! refer to them. The `tables` folder builds on this one, and adds the methods for each kind of
-//! row.
+//! - `store` holds the open transaction, and `rows` reads through that to the disk.
+//! - `handle` limits each caller to writing one group of tables.
+//! - `commit` writes and syncs a finished transaction, and holds replies back until then.
+//! - `payload` stores bulk bytes apart from the rows, and `compaction` reclaims their space.
+//! - `meta` and `clock` are the rows with the store's counters and its time.
+//!
+//! A transaction reaches the disk whole or not at all, and a payload is synced no later than the
+//! row that refers to it. Outside its tests, this folder imports only `base`. `tables` builds on
+//! it, and adds the methods for each kind of row.
 
 pub(crate) mod clock;
 pub(crate) mod commit;

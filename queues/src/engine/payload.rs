@@ -1,9 +1,11 @@
-//! Payloads: the bulk bytes of batches and runs, stored apart from the rows that refer to them.
+//! Payloads: the encoded bytes of a server's queued and committed writes, stored apart from the
+//! database rows that refer to them.
 //!
 //! A payload is written once: into a row of its own if it is small, and otherwise at the end of a
-//! segment file. The [`Extent`] that locates it can then pass from a queue's row to history's
-//! without a copy. Every read checks the extent's CRC. Each extent has one holder, which must
-//! release it exactly once; a segment is removed with its last payload.
+//! *segment*, an append-only file. The [`Extent`] that locates it can then pass from a queue's row
+//! to a row of the committed history without a copy. Every read checks the extent's CRC. Each
+//! extent has one holder, which must release it exactly once; a segment is removed with its last
+//! payload. An extent that is divided has one holder for each part.
 
 use std::fmt;
 use std::ops::Range;
@@ -32,7 +34,7 @@ pub enum PayloadOwner {
     History,
     /// Retired history and receipts. These are always stored in segments.
     Archive,
-    /// The sent log for this host.
+    /// The queue of outgoing writes for this server, which orders them.
     Sent(ServerName),
     DeadLetters,
     /// The items that a relay stores for other servers.

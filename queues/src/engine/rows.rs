@@ -1,4 +1,5 @@
-//! Reading rows, from the disk and from the commits that have not reached it yet.
+//! Reads *rows*, the entries of the sorted key-value store, from the disk and from the *commits*
+//! (transactions) that have not reached it yet.
 //!
 //! The store's own [`Rows`] overlays its pending commits on the disk, so it reads its own writes. A
 //! [view](Rows::view) reads only the disk, and is for other threads. This module has the generic

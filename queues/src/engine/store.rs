@@ -1,11 +1,11 @@
-//! The store: a server's rows together with the one open transaction, in which writes gather until
-//! the writer is free.
+//! The store: a server's *rows* (its key-value data) together with the one open transaction. Writes
+//! gather there while the `Writer` is syncing the transaction before, so that many share a sync.
 //!
 //! One thread at a time uses it, and reads see all earlier writes at once. [`Store::take_commit`]
 //! ends the transaction, and [`Store::confirm`] reports that it is on disk; commits are numbered,
-//! and are confirmed in order. An ordinary write makes a commit due, while a lazy write only leaves
-//! with the next one. The store itself writes to the disk only when it opens, to truncate what a
-//! crash left.
+//! and are confirmed in order. An ordinary write makes a commit due, while a *lazy* write only
+//! waits for the next one, and a crash may lose it. The store itself writes to the disk only when
+//! it opens, to truncate what a crash left.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -25,7 +25,8 @@ use crate::base::disk::{Disk, SegmentId};
 use crate::base::error::{Result, StoreError};
 use crate::base::table::Key;
 
-/// The part of the commit index that the server has written since it started.
+/// The part of the commit index (the table of all committed writes, by position) that the server
+/// has written since it started.
 pub(crate) struct Branch {
     /// A random number that tells these positions from the same ones written before a loss.
     pub(crate) id: u64,
@@ -50,8 +51,8 @@ pub struct Store {
     pub(crate) erasing_from: Option<StreamRef>,
     /// A copy of the row that lists the peers which a recovery has not finished comparing with.
     pub(crate) pending_peers: BTreeMap<ServerName, PendingPeer>,
-    /// Whether the server may order deltas. False from the start of a recovery until its end is on
-    /// disk.
+    /// Whether the server may commit new writes to its own streams. False from the start of a
+    /// recovery of lost data until the end of that recovery is on disk.
     pub(crate) is_ordering: bool,
     /// The work that `Apply` rules have done on received history in the open transaction.
     pub(crate) apply_cost: u64,
@@ -220,7 +221,7 @@ impl Store {
         self.request_commit();
     }
 
-    /// The highest Lamport stamp seen.
+    /// The highest Lamport stamp (logical timestamp) that the server has seen or given out.
     pub fn lamport(&self) -> u64 {
         self.meta.lamport
     }

@@ -1,9 +1,13 @@
-//! The store of a cluster member that is not serving, which follows the coordinator's journal.
+//! The database of a *standby*: a machine of a cluster that only keeps a copy, while another, the
+//! *coordinator*, runs the server.
 //!
-//! The journal is the replicated log of the coordinator's commits. A standby applies those directly
-//! to its disk, with no [`Store`] open, or is rebuilt from a snapshot. The log id of the last
-//! applied entry is a row, written atomically with that entry. A store without that row is not
-//! whole and must not be served, so a rebuild deletes the row first and writes it last.
+//! The *journal* is the replicated log of the coordinator's transactions. A standby applies its
+//! entries directly to the disk, with no [`Store`] open, or is rebuilt from a snapshot. The caller
+//! must apply only entries that every in-sync member has synced, because none can be undone.
+//!
+//! The *log id* (like Raft's term and index) of the last applied entry is a row, written atomically
+//! with that entry. A store without that row is not whole and must not be served, so a rebuild
+//! deletes the row first and writes it last.
 
 use bytes::Bytes;
 use tidepost_wire::{Entries, LogId, decode, encode};

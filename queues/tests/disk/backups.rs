@@ -1,5 +1,6 @@
-//! Tests of the backup format: a backup holds all that was committed when it began, and a reader
-//! refuses one that is cut, altered or malformed.
+//! Tests of the backup format, on real temporary directories and with no server. A backup must hold
+//! all that was committed when it began, whatever is written meanwhile. A reader must refuse one
+//! that is cut, altered or malformed, and a restore one of another server's name or key.
 
 use std::path::Path;
 use std::sync::Arc;

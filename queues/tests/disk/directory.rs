@@ -1,5 +1,8 @@
-//! Tests of a store on a real data directory: what an opening refuses or cleans up, and that
-//! nothing is released before its commit is on disk.
+//! Tests of a `Store` on a real temporary directory, with no server.
+//!
+//! An opening must refuse a directory that is locked, incomplete or another server's, and must cut
+//! the bytes that a crash left at the end of a segment (an append-only data file). The `Gate`, at
+//! which acks wait, must release nothing before its commit is on disk.
 
 use std::fs;
 use std::path::Path;

@@ -1,5 +1,10 @@
 //! Tests of what an opening does when a write-ahead log or a database file has lost something. A
 //! loss of acknowledged commits must be reported, and never passed over in silence.
+//!
+//! The tests overwrite or truncate files in a real temporary directory, and open it again. There
+//! are two logs: `front` takes small transactions, and the database (fjall) has its own *journal*.
+//! The file `high-water` records how many commits were acknowledged, and `accept-loss` is an
+//! operator's consent to go on without some.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;

@@ -1,6 +1,7 @@
 //! Tests of the storage layer on real directories, for what the simulator's disk cannot show:
 //! locks, file formats, and files that are damaged, removed or from a newer release. Each test
-//! works in a temporary directory of its own.
+//! works in a temporary directory of its own, in this process and with no server. Throughout, a
+//! write that was reported as synced must be read back, or its loss must be reported.
 
 mod backups;
 mod directory;

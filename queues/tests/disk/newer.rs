@@ -1,5 +1,8 @@
 //! Tests that data written by a later release is refused with an error that names its format, and
 //! that not a byte of it is changed.
+//!
+//! Each test writes a real directory, backup or cluster journal, raises the format number in its
+//! bytes, and compares all files before and after the attempt to open it.
 
 use std::fmt::Display;
 use std::fs;

@@ -1,5 +1,9 @@
-//! Tests that the very next commit fails once any file that an opening needs has been removed or
-//! replaced. Otherwise the server would acknowledge writes that a restart cannot find.
+//! Tests that the very next commit fails once any file that the next start needs has been removed
+//! or replaced. Otherwise the server would acknowledge writes that a restart cannot find.
+//!
+//! The tests rename, replace and overwrite the files of a real temporary directory while a
+//! `LocalDisk` has it open. `front` and `rows/0.jnl` are its two write-ahead logs, and `high-water`
+//! records how many commits were acknowledged.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,5 +1,8 @@
-//! Tests that rows on a real disk read back the same wherever they are stored: in the front log
-//! (the small write-ahead log before the database), in fjall's write-ahead log, or in its tables.
+//! Tests that rows (key-value entries) in a real temporary directory read back the same wherever
+//! they are stored: in the front log (the small write-ahead log before the database), in the
+//! write-ahead log of the database, fjall, or in its tables. The tests commit, reopen the directory
+//! with or without a clean stop, and compare. A torn last write must vanish whole, and a hole in a
+//! log must be reported.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
